@@ -1,0 +1,1 @@
+"""Race LLM backends on a frozen panel of labelled items."""

@@ -1,0 +1,94 @@
+"""The `evalkit` command: finds the verb, and turns errors into messages and exit codes."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from evalkit.errors import EvalkitError
+from evalkit.text import one_line
+from evalkit.version import __version__
+
+VERBS = (
+    "demo",
+    "freeze",
+    "init",
+    "check",
+    "run",
+    "report",
+    "gate",
+    "decode",
+    "reproduce",
+    "simulate",
+)
+
+
+class _Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in VERBS:
+            return None
+        command: click.Command = import_module(f"evalkit.cli.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            # Left to click this exits 1, which would read as a regression.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 4
+
+
+@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="evalkit")
+def cli() -> None:
+    """How many valid classifications per second does each backend give you, and does it change
+    your labels?
+
+    \b
+    Examples:
+      evalkit demo
+      evalkit freeze labels.csv --text review --label sentiment -o panel
+      evalkit run --panel panel --backend ollama=http://127.0.0.1:11434
+    """
+
+
+def exit_code_of(arguments: list[str] | None = None) -> int:
+    """Run a command. Only a verdict may exit 1: a crash never reads as a regression."""
+    try:
+        return int(cli.main(arguments, prog_name="evalkit", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return 2
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted.", err=True)
+        return 130
+    except EvalkitError as error:
+        return _complain(str(error), error.exit_code)
+    except OSError as error:
+        where = f": {error.filename}" if error.filename else ""
+        bad_path = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
+        code = 2 if isinstance(error, (*bad_path, PermissionError)) else 4
+        return _complain(f"{error.strerror or error}{where}", code)
+    except Exception as error:
+        import traceback
+
+        # The error's own text is left out: it may quote a request, and so a key.
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        click.echo(f"{frames}Internal error in evalkit: {type(error).__name__}", err=True)
+        if os.environ.get("EVALKIT_DEBUG"):
+            click.echo(repr(error), err=True)
+        return 4
+
+
+def _complain(message: str, code: int) -> int:
+    click.echo(f"Error: {one_line(message)}", err=True)
+    return code
+
+
+def main() -> None:
+    sys.exit(exit_code_of())

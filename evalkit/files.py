@@ -1,0 +1,98 @@
+"""Reading and writing the small files that describe panels, races, runs and studies."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from evalkit.errors import InputError, suggest
+
+# Version 1: the first release. A change that older readers would misread raises the number, and
+# `parse` migrates from every earlier one.
+FORMAT_VERSION = 1
+
+T = TypeVar("T", bound=msgspec.Struct)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it with the UTF-8 encoding") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes, "
+            "and a path with backslashes needs 'single' ones"
+        ) from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return msgspec.json.decode(read_text(path))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+
+
+def stamp(kind: str) -> dict[str, Any]:
+    """The two keys that open every stored file."""
+    return {"format": f"evalkit.{kind}", "version": FORMAT_VERSION}
+
+
+def without_stamp(data: Any, kind: str, where: object) -> dict[str, Any]:
+    """Check a file's format and version, and return the rest. Typed files may leave both out."""
+    expected = stamp(kind)["format"]
+    if not isinstance(data, dict) or data.get("format", expected) != expected:
+        raise InputError(f"{where} is not an evalkit {kind} file")
+    version = data.get("version", FORMAT_VERSION)
+    if type(version) is not int or version < 1:
+        raise InputError(f"{where}: version must be a whole number from 1, not {version!r}")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{where} has format version {version}, newer than this evalkit reads "
+            f"({FORMAT_VERSION}): upgrade evalkit"
+        )
+    return {key: value for key, value in data.items() if key not in ("format", "version")}
+
+
+def parse(data: Any, shape: type[T], where: object) -> T:
+    try:
+        return msgspec.convert(data, shape)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{where}: {str(error).replace('`$.', '`')}") from None
+
+
+def parse_typed(data: Any, shape: type[T], where: object) -> T:
+    """Like `parse`, for what a person typed: an unknown key is a slip, not something to skip."""
+    known = shape.__struct_encode_fields__
+    for key in data if isinstance(data, Mapping) else ():
+        if key not in known:
+            raise InputError(f"{where}: unknown key {key!r}; {suggest(key, known)}")
+    return parse(data, shape, where)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A crash or a full disk leaves the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def write_stamped(path: Path, kind: str, value: msgspec.Struct) -> None:
+    write_json(path, stamp(kind) | msgspec.to_builtins(value))

@@ -1,0 +1,1 @@
+"""Panels: reading sources, sampling, the task, and rendering prompts."""

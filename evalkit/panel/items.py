@@ -1,0 +1,76 @@
+"""The frozen part of a panel: its items, and the record of how they were drawn."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from evalkit import files
+from evalkit.errors import InputError
+
+ITEMS_FILE = "items.jsonl"
+ORIGIN_FILE = "panel.json"
+
+
+class Item(msgspec.Struct, frozen=True, gc=False):
+    id: str
+    fields: dict[str, str]
+    label: str | None = None
+    stratum: str | None = None
+
+
+class Cell(msgspec.Struct, frozen=True):
+    """How many of the source's rows had one label and stratum."""
+
+    label: str | None
+    stratum: str | None
+    rows: int
+
+
+class Origin(msgspec.Struct, kw_only=True):
+    digest: str  # SHA-256 of the items file
+    source: str  # a name without its folder: panels get published
+    revision: str | None = None
+    credit: str | None = None
+    seed: int
+    sampling: str  # balanced, proportional or all
+    items: int
+    labels: dict[str, int]
+    strata: dict[str, int]
+    skipped: dict[str, int]
+    source_cells: list[Cell]  # what a queue forecast is weighted back to
+
+
+def encode_items(items: Sequence[Item]) -> bytes:
+    return msgspec.json.Encoder().encode_lines(items)
+
+
+def items_digest(items: Sequence[Item]) -> str:
+    return hashlib.sha256(encode_items(items)).hexdigest()
+
+
+def write_items(folder: Path, items: Sequence[Item], origin: Origin) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    files.write_atomically(folder / ITEMS_FILE, encode_items(items))
+    files.write_stamped(folder / ORIGIN_FILE, "panel", origin)
+
+
+def read_items(folder: Path) -> tuple[list[Item], Origin]:
+    path = folder / ORIGIN_FILE
+    origin = files.parse(files.without_stamp(files.read_json(path), "panel", path), Origin, path)
+    path = folder / ITEMS_FILE
+    # Read as text, so that a checkout with Windows line ends keeps its digest.
+    content = files.read_text(path).encode()
+    if hashlib.sha256(content).hexdigest() != origin.digest:
+        raise InputError(
+            f"{path} was edited after it was frozen (its digest no longer matches {ORIGIN_FILE}): "
+            "restore it, or change the source and freeze again"
+        )
+    try:
+        items = msgspec.json.Decoder(Item).decode_lines(content)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not items or len({item.id for item in items}) != len(items):
+        raise InputError(f"{path} must hold at least one item, each with an id of its own")
+    return items, origin

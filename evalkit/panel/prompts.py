@@ -1,0 +1,57 @@
+"""Rendering items into user messages. An item's text is a value, never a template."""
+
+from collections.abc import Sequence
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from evalkit.errors import InputError
+from evalkit.panel.items import Item
+
+MAX_PROMPT_CHARS = 4_000_000
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    # Tasks arrive inside other people's runs, and these two can fill memory in one step.
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: object, operator: str, left: object, right: object) -> object:
+        raise jinja2.TemplateError(f"the operator {operator} is not allowed")
+
+
+def render_prompts(template: str, items: Sequence[Item], where: object) -> list[str]:
+    sandbox = _Sandbox(undefined=jinja2.StrictUndefined)
+    sandbox.globals.clear()
+    try:
+        compiled = sandbox.from_string(template)
+        prompts = [_render(compiled, item) for item in items]
+    except jinja2.UndefinedError as error:
+        raise InputError(
+            f"{where}: the template uses a field that the items lack ({error}); "
+            f"they have {', '.join(items[0].fields)}"
+        ) from None
+    except Exception as error:  # a template can raise whatever its filters raise
+        raise InputError(f"{where}: the template cannot be rendered: {error}") from None
+    if len(set(prompts)) == 1 and any(item.fields != items[0].fields for item in items):
+        raise InputError(
+            f"{where}: the template gives every item the same prompt; "
+            f"write a field as {placeholder(next(iter(items[0].fields)))}"
+        )
+    return prompts
+
+
+def placeholder(field: str) -> str:
+    """How a template names a field."""
+    reserved = {"fields", "self", "true", "false", "none", "not", "if", "in", "is", "and", "or"}
+    if field.isascii() and field.isidentifier() and field.lower() not in reserved:
+        return f"{{{{ {field} }}}}"
+    return f"{{{{ fields[{field!r}] }}}}"
+
+
+def _render(template: jinja2.Template, item: Item) -> str:
+    pieces, size = [], 0
+    for piece in template.generate(item.fields | {"fields": item.fields}):
+        pieces.append(piece)
+        if (size := size + len(piece)) > MAX_PROMPT_CHARS:
+            raise jinja2.TemplateError(f"item {item.id} is over {MAX_PROMPT_CHARS:,} characters")
+    return "".join(pieces)
