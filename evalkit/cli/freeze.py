@@ -1,0 +1,77 @@
+"""`evalkit freeze`"""
+
+from typing import Any
+
+import click
+
+
+@click.command("freeze")
+@click.argument("source")
+@click.option("-o", "--output", required=True, metavar="PANEL", help="The folder to write.")
+@click.option(
+    "--text",
+    required=True,
+    multiple=True,
+    metavar="COL",
+    help="A column to classify; repeat it for several.",
+)
+@click.option("--label", metavar="COL", help="The reference labels. Without them, no accuracy.")
+@click.option("--id", metavar="COL", help="Unique ids.  [default: made from the text]")
+@click.option(
+    "--raters",
+    metavar="COL,COL",
+    help="Columns of ratings: an item is contested where they disagree, else clear.",
+)
+@click.option("--stratum", metavar="COL", help="Groups to draw from and report on.")
+@click.option("--size", metavar="N|all", help="How many items.  [default: 200, or all there is]")
+@click.option(
+    "--sampling",
+    type=click.Choice(["balanced", "proportional"]),
+    default="balanced",
+    show_default=True,
+    help="Equal numbers of each label and stratum, or the source's mix.",
+)
+@click.option("--seed", default=0, show_default=True, help="Another seed gives another draw.")
+@click.option(
+    "--encoding", metavar="NAME", help="Of a text file, such as cp1252.  [default: UTF-8]"
+)
+@click.option(
+    "--sheet", metavar="NAME", help="Of a workbook.  [default: the first with the columns]"
+)
+@click.option("--no-header", is_flag=True, help="The first row is data; give columns by position.")
+@click.option("--split", metavar="NAME", help="Of a data set that has several.")
+@click.option("--revision", metavar="REV", help="The hub branch, tag or commit to read.")
+@click.option("--schema", metavar="FILE", help="Your own JSON Schema for the answer.")
+@click.option(
+    "--label-path",
+    metavar="PATH",
+    help="Where your schema has the label, such as verdict.kind.  [default: label]",
+)
+@click.option("--credit", metavar="TEXT", help="Who made and labelled the data; kept in the panel.")
+@click.option("--json", "as_json", is_flag=True, help="Print the digest and the counts as JSON.")
+def command(size: str | None, no_header: bool, as_json: bool, **options: Any) -> None:
+    """Draw a panel of items from your labelled data.
+
+    SOURCE is a CSV, TSV, XLSX, JSON, JSONL or Parquet file, a folder saved by `datasets`, or a hub
+    data set (owner/name, or owner/name:config). COL is a column's name in any case, or its position
+    counted from 0. The same rows and seed give the same panel, in any order and any format.
+
+    \b
+    Examples:
+      evalkit freeze reviews.csv --text review --label sentiment -o panel
+      evalkit freeze calls.xlsx --text question --text answer --label gold \\
+          --raters ann,bob --size 60 -o panel
+      evalkit freeze fancyzhx/ag_news --split test --text text --label label -o panel
+    """
+    import json
+
+    from evalkit.panel.freeze import freeze
+    from evalkit.panel.summary import summary_json, summary_text
+
+    options["size"] = int(size) if size and size.isdecimal() else size
+    frozen = freeze(header=not no_header, **options)
+    click.echo(summary_text(frozen), err=as_json)
+    for warning in frozen.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+    if as_json:
+        click.echo(json.dumps(summary_json(frozen), indent=2))

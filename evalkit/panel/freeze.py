@@ -1,0 +1,137 @@
+"""Freezing a panel: read a source, draw items from it, and write them beside a task."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evalkit import files
+from evalkit.errors import InputError, suggest
+from evalkit.panel.folder import inspect_folder
+from evalkit.panel.items import ITEMS_FILE, Origin, items_digest
+from evalkit.panel.limits import MAX_PANEL_ITEMS
+from evalkit.panel.lint import panel_warnings
+from evalkit.panel.panel import LoadedPanel
+from evalkit.panel.pool import Roles, read_pool
+from evalkit.panel.sampling import SAMPLINGS, Size, draw
+from evalkit.panel.schema import Schema
+from evalkit.panel.sources.opening import open_table
+from evalkit.panel.sources.table import Wanted
+from evalkit.panel.spelling import natural_order
+from evalkit.text import one_line
+
+Column = str | int  # a name, or a position counted from 0
+
+
+@dataclass(frozen=True)
+class Frozen:
+    panel: LoadedPanel
+    rows_read: int
+    notes: list[str]  # what was decided, merged, left out or kept
+    warnings: list[str]
+
+
+def freeze(
+    source: object,
+    output: str | os.PathLike[str],
+    *,
+    text: Column | Sequence[Column],
+    label: Column | None = None,
+    id: Column | None = None,
+    raters: Sequence[Column] | None = None,
+    stratum: Column | None = None,
+    size: Size = None,
+    seed: int = 0,
+    sampling: str = "balanced",
+    encoding: str | None = None,
+    sheet: str | int | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+    header: bool = True,
+    schema: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    label_path: str | None = None,
+    credit: str | None = None,
+) -> Frozen:
+    """Freeze a path, a hub name, a DataFrame or a `datasets.Dataset` into the folder `output`."""
+    rater_columns = raters.split(",") if isinstance(raters, str) else raters or ()
+    roles = Roles(
+        text=[_typed(each) for each in ([text] if isinstance(text, str | int) else text)],
+        label=None if label is None else _typed(label),
+        id=None if id is None else _typed(id),
+        stratum=None if stratum is None else _typed(stratum),
+        raters=[_typed(each) for each in rater_columns],
+    )
+    _check_options(roles, size, seed, sampling)
+    path = Path(output).expanduser()
+    if isinstance(source, str | os.PathLike) and _resolved(source) == _resolved(path / ITEMS_FILE):
+        raise InputError(f"freezing into {path} would overwrite the source: choose another folder")
+    folder = inspect_folder(path, _given_schema(schema), label_path)
+    table = open_table(
+        source,
+        Wanted(roles.columns, roles.label, header),
+        encoding=encoding,
+        sheet=None if sheet is None else str(sheet),
+        split=split,
+        revision=revision,
+    )
+    pool = read_pool(table, roles, keep_all=size == "all")
+    items, source_cells = draw(pool, size, sampling, seed)
+    origin = Origin(
+        digest=items_digest(items),
+        source=one_line(table.name),
+        revision=table.revision or revision,
+        credit=credit,
+        seed=seed,
+        sampling="all" if size == "all" else sampling,
+        items=len(items),
+        labels=_counts(item.label for item in items),
+        strata=_counts(item.stratum for item in items),
+        skipped=dict(sorted((+pool.skipped).items())),
+        source_cells=source_cells,
+    )
+    panel = folder.write(items, origin)
+    notes = [one_line(note, 2000) for note in pool.notes + folder.notes]
+    warnings = [one_line(warning) for warning in pool.warnings + folder.warnings]
+    return Frozen(panel, pool.rows_read, notes, warnings + panel_warnings(panel))
+
+
+def _typed(column: Column) -> str:
+    if not (name := str(column).strip()):
+        raise InputError("a column's name is empty: give an unnamed column by its position")
+    return name
+
+
+def _resolved(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _check_options(roles: Roles, size: Size, seed: int, sampling: str) -> None:
+    if not roles.text:
+        raise InputError("name at least one --text column")
+    if roles.raters and roles.stratum is not None:
+        raise InputError("give --raters or --stratum, not both: the raters make the strata")
+    if len(roles.raters) == 1:
+        raise InputError("--raters needs at least two columns, as in --raters first,second")
+    if size not in (None, "all") and (type(size) is not int or not 1 <= size <= MAX_PANEL_ITEMS):
+        raise InputError(
+            f"--size must be all, or a whole number from 1 to {MAX_PANEL_ITEMS:,}, not {size!r}"
+        )
+    if type(seed) is not int or not -(2**63) <= seed < 2**63:
+        raise InputError(f"--seed must be a whole number that fits 64 bits, not {seed!r}")
+    if sampling not in SAMPLINGS:
+        raise InputError(f"unknown sampling {sampling!r}; {suggest(sampling, SAMPLINGS)}")
+
+
+def _given_schema(schema: str | os.PathLike[str] | Mapping[str, Any] | None) -> Schema | None:
+    if schema is None:
+        return None
+    if isinstance(schema, Mapping):
+        return Schema(dict(schema))
+    return Schema(files.read_json(Path(schema).expanduser()), schema)
+
+
+def _counts(names: Iterable[str | None]) -> dict[str, int]:
+    counts = Counter(name for name in names if name is not None)
+    return {name: counts[name] for name in sorted(counts, key=natural_order)}

@@ -1,0 +1,6 @@
+"""How large an item and a panel may be. A source may have any number of rows."""
+
+MAX_ITEM_CHARS = 1_000_000
+MAX_PANEL_ITEMS = 250_000
+MAX_PANEL_BYTES = 500_000_000
+MAX_LABELS = 10_000

@@ -1,0 +1,92 @@
+"""What would spoil a race on a panel, as far as can be told before any request is sent."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from jsonschema import Draft202012Validator
+from referencing import Registry
+
+from evalkit.panel.answer_fields import AnswerField, answer_fields
+from evalkit.panel.panel import LoadedPanel
+from evalkit.panel.schema import parse_answer
+from evalkit.text import one_line
+
+_SKIPPED = "llama.cpp and Ollama ignore it"
+_NOT_IN_XGRAMMAR = "vLLM switches to another grammar engine for it"
+_NOT_STRICT = "OpenAI's strict mode refuses it"
+TROUBLESOME_KEYWORDS = {
+    "uniqueItems": f"{_SKIPPED}, and {_NOT_IN_XGRAMMAR}",
+    "contains": f"{_SKIPPED}, and {_NOT_IN_XGRAMMAR}",
+    "patternProperties": _SKIPPED,
+    "not": f"{_SKIPPED}, and {_NOT_STRICT}",
+    "if": f"{_SKIPPED}, and {_NOT_STRICT}",
+    "multipleOf": _NOT_IN_XGRAMMAR,
+    "allOf": _NOT_STRICT,
+    "dependentRequired": _NOT_STRICT,
+    "dependentSchemas": _NOT_STRICT,
+}
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+# A bound of 3 is known to work and one of 5,000 to crash; where it starts is not known.
+LARGE_LENGTH = 1000
+
+
+def panel_warnings(panel: LoadedPanel) -> list[str]:
+    keywords = {warning for part in panel.schema.parts() for warning in _keyword_warnings(part)}
+    return [one_line(warning) for warning in (*_label_warnings(panel), *sorted(keywords))]
+
+
+def _keyword_warnings(part: dict[str, Any]) -> Iterator[str]:
+    for keyword in TROUBLESOME_KEYWORDS.keys() & part.keys():
+        yield f"the schema uses {keyword}: {TROUBLESOME_KEYWORDS[keyword]}"
+    kinds = part.get("type", [])
+    if (bounds := [bound for bound in BOUNDS if bound in part]) and "integer" not in kinds:
+        yield (
+            f"the schema uses {' and '.join(bounds)} on a number: llama.cpp and Ollama ignore "
+            "that, and vLLM may write blank lines up to the output cap; use an integer or an enum"
+        )
+    for keyword in ("minLength", "maxLength"):
+        if part.get(keyword, 0) > LARGE_LENGTH:
+            yield (
+                f"the schema uses {keyword} {part[keyword]}: a bound this large can crash Ollama "
+                "and fail on llama.cpp; limit the answer with max_tokens"
+            )
+    if (pattern := part.get("pattern")) is not None:
+        if re.search(r"\\[dDwWsS]", pattern):
+            yield (
+                f"the schema uses the pattern {pattern}: a class such as \\d crashes Ollama, and "
+                "llama.cpp ignores it or fails; spell it out, as in [0-9]"
+            )
+        if not (pattern.startswith("^") and pattern.endswith("$")):
+            yield f"the schema uses the pattern {pattern}: llama.cpp needs it inside ^ and $"
+
+
+def _label_warnings(panel: LoadedPanel) -> Iterator[str]:
+    path = panel.task.label
+    field = next((each for each in answer_fields(panel.schema) if each.path == path), None)
+    if field is None:
+        yield f"the schema does not list the label {path!r} as a property: an answer may lack it"
+        return
+    if not field.required:
+        yield f"the schema does not require the label {path!r}: a valid answer may lack it"
+    if labels := _unreachable_labels(panel, field):
+        yield (
+            f"the schema cannot produce the reference labels "
+            f"{one_line(', '.join(map(repr, labels)), 300)}: their items will always count as wrong"
+        )
+
+
+def _unreachable_labels(panel: LoadedPanel, field: AnswerField) -> list[str]:
+    if panel.label_choices is not None:
+        return panel.unreachable_labels
+    validator = Draft202012Validator(panel.schema.document, registry=Registry())
+    accepts = validator.evolve(schema=field.part).is_valid
+    labels = sorted(set(panel.references.values()))
+    return [label for label in labels if not any(map(accepts, _values_spelled(label)))]
+
+
+def _values_spelled(label: str) -> Iterator[Any]:
+    yield from (label, label.lower(), label.upper())
+    with suppress(ValueError):
+        yield parse_answer(label.lower())

@@ -1,0 +1,154 @@
+"""The pool: every row of a source that has text, with its label and stratum settled."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from evalkit.errors import InputError
+from evalkit.panel.labels import label_key
+from evalkit.panel.limits import MAX_ITEM_CHARS, MAX_LABELS, MAX_PANEL_ITEMS
+from evalkit.panel.sources.cells import cell_text
+from evalkit.panel.sources.table import Table
+from evalkit.panel.spelling import WHOLE_NUMBER, category, lookalikes, merged_spellings
+from evalkit.text import counted, one_line
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Which column plays which part."""
+
+    text: list[str]
+    label: str | None
+    id: str | None
+    stratum: str | None
+    raters: list[str]
+
+    @property
+    def columns(self) -> list[str]:
+        single = [column for column in (self.label, self.id, self.stratum) if column is not None]
+        return [*self.text, *single, *self.raters]
+
+
+class Row(msgspec.Struct, gc=False):
+    """Empty strings stand for what the row lacks."""
+
+    content: bytes  # the texts as a JSON array: hashed as it is, and far smaller than str
+    id: str
+    label: str
+    stratum: str
+
+
+@dataclass
+class Pool:
+    fields: list[str]
+    rows: list[Row] = field(default_factory=list)
+    rows_read: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
+    _check_columns(table, roles)
+    pool = Pool(table.columns[: len(roles.text)])
+    first_with_id: dict[str, int] = {}
+    thinly_rated = 0
+    for number, values in table.rows:
+        pool.rows_read += 1
+        try:
+            row, ratings = _row([cell_text(value) for value in values], roles)
+        except UnicodeError:
+            raise InputError(
+                f"{table.place(number)} holds text that is not valid Unicode"
+            ) from None
+        except ValueError as error:
+            raise InputError(f"{table.place(number)}: {error}") from None
+        if row is None:
+            pool.skipped["no text"] += 1
+            continue
+        if row.id and (first := first_with_id.setdefault(row.id, number)) != number:
+            raise InputError(
+                f"{table.place(number)} repeats the id {one_line(row.id, 60)!r} of {table.unit} "
+                f"{first}: make the ids unique, or leave out --id"
+            )
+        thinly_rated += ratings < 2
+        pool.rows.append(row)
+        if keep_all and len(pool.rows) > MAX_PANEL_ITEMS:
+            raise InputError(f"a panel holds at most {MAX_PANEL_ITEMS:,} items: give a --size")
+    if not pool.rows:
+        raise InputError(f"{table.name} has no row with text in {', '.join(pool.fields)}")
+    pool.notes, pool.warnings = table.notes, table.warnings
+    if roles.raters and thinly_rated:
+        pool.warnings.append(
+            f"{counted(thinly_rated, 'row')} with fewer than two ratings counted as clear"
+        )
+    if all(WHOLE_NUMBER.fullmatch(row.id) and row.id.endswith(".0") for row in pool.rows):
+        for row in pool.rows:
+            row.id = row.id.removesuffix(".0")
+    for part, column in (("label", roles.label), ("stratum", roles.stratum)):
+        if column is not None:
+            _merge(pool, part, column)
+    return pool
+
+
+def _check_columns(table: Table, roles: Roles) -> None:
+    texts = table.columns[: len(roles.text)]
+    if len(set(texts)) != len(texts):
+        raise InputError(f"the --text columns need different names, not {', '.join(texts)}")
+    at = len(texts)
+    if roles.label is not None and table.positions[at] in table.positions[:at]:
+        raise InputError(
+            f"{table.columns[at]} is both the label and a text, so prompts would hold the answer"
+        )
+    raters = table.positions[len(table.positions) - len(roles.raters) :]
+    if len(set(raters)) != len(raters):
+        raise InputError("--raters names one column twice")
+
+
+def _row(cells: Sequence[str], roles: Roles) -> tuple[Row | None, int]:
+    """The row, unless it has no text, and how many raters rated it."""
+    texts, rest = cells[: len(roles.text)], iter(cells[len(roles.text) :])
+    if not (size := sum(map(len, texts))):
+        return None, 0
+    if size > MAX_ITEM_CHARS:
+        raise ValueError(f"the text has {size:,} characters, over the limit of {MAX_ITEM_CHARS:,}")
+    label = "" if roles.label is None else next(rest)
+    id = "" if roles.id is None else next(rest)
+    stratum = "" if roles.stratum is None else next(rest)
+    if roles.id is not None and not id:
+        raise ValueError("the id is empty: fill it in, or leave out --id")
+    (label + id + stratum).encode()  # half a surrogate pair fails here, where the row is known
+    ratings = [label_key(rating) for rating in map(category, rest) if rating]
+    if roles.raters:
+        stratum = "contested" if len(set(ratings)) > 1 else "clear"
+    label, stratum = (sys.intern(text) if category(text) else "" for text in (label, stratum))
+    return Row(msgspec.json.encode(texts), id, label, stratum), len(ratings)
+
+
+def _merge(pool: Pool, part: str, column: str) -> None:
+    counts = Counter(text for row in pool.rows if (text := getattr(row, part)))
+    if not counts:
+        raise InputError(f"the --{part} column {column} is empty in every row that has text")
+    spellings = merged_spellings(counts)
+    if len(names := set(spellings.values())) > MAX_LABELS:
+        raise InputError(
+            f"the --{part} column {column} has {len(names):,} different values, over the limit "
+            f"of {MAX_LABELS:,}: is it the right column?"
+        )
+    for row in pool.rows:
+        setattr(row, part, spellings.get(getattr(row, part), ""))
+    changes = [
+        f"{text!r} as {spellings[text]!r} ({counted(count, 'row')})"
+        for text, count in sorted(counts.items())
+        if text != spellings[text]
+    ]
+    if changes:
+        pool.notes.append(f"Merged {part} spellings: read {', '.join(changes)}.")
+    for group in lookalikes(names):
+        pool.warnings.append(
+            f"{' and '.join(map(repr, group))} each count as a {part} of their own; "
+            "if they are one, mend the source"
+        )

@@ -1,0 +1,58 @@
+"""Data sets of the `datasets` library: on the hub, saved in a folder, or in memory."""
+
+from pathlib import Path
+from typing import Any
+
+import datasets
+import huggingface_hub
+import huggingface_hub.constants
+
+from evalkit.errors import InputError
+from evalkit.panel.sources.columnar import BATCH_ROWS, arrow_rows
+from evalkit.panel.sources.table import Table, Wanted, position_of
+from evalkit.text import one_line
+
+
+def read_hub(source: str, split: str | None, revision: str | None, wanted: Wanted) -> Table:
+    """Read `owner/name` or `owner/name:config` at one commit, which the table records."""
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    name, _, config = source.partition(":")
+    try:
+        # Asked first, because `datasets` falls back on any cached revision when it gets no answer.
+        commit = huggingface_hub.dataset_info(name, revision=revision, timeout=30).sha
+        splits = datasets.load_dataset(name, config or None, revision=commit)
+    except Exception as error:  # these libraries share no base error
+        hint = f" (write {name}:CONFIG)" if "Config name is missing" in str(error) else ""
+        raise InputError(
+            f"{source} is not a file here, and cannot be loaded as a hub data set{hint}: "
+            f"{one_line(str(error), 300)}"
+        ) from None
+    table = read_dataset(splits, source, split, wanted)
+    table.revision = commit
+    return table
+
+
+def read_saved(folder: Path, split: str | None, wanted: Wanted) -> Table:
+    try:
+        saved = datasets.load_from_disk(str(folder))
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"{folder} cannot be read as a saved data set: {error}") from None
+    return read_dataset(saved, folder.resolve().name, split, wanted)
+
+
+def read_dataset(dataset: Any, name: str, split: str | None, wanted: Wanted) -> Table:
+    if isinstance(dataset, datasets.DatasetDict):
+        splits = [str(each) for each in dataset]
+        if split is None and len(splits) != 1:
+            raise InputError(f"{name} has the splits {', '.join(splits)}: choose one with --split")
+        split = splits[position_of(split, splits, name, "split") if split else 0]
+        dataset, name = dataset[split], f"{name} (split {split})"
+    elif split is not None and split != str(dataset.split):
+        raise InputError(f"{name} is a single split: leave out --split")
+    table = Table(name, "row")
+    names = [dataset.column_names[at] for at in table.choose(dataset.column_names, wanted)]
+    chosen = dataset.select_columns(list(dict.fromkeys(names)))
+    batches = chosen.with_format("arrow").iter(BATCH_ROWS)
+    table.rows = arrow_rows(batches, names, chosen.features.to_dict(), table)
+    return table

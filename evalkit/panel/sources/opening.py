@@ -1,0 +1,110 @@
+"""Choosing the reader for a source. A reader's library loads only when it is needed."""
+
+import os
+import re
+import sys
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from evalkit.errors import InputError
+from evalkit.panel.sources.columnar import read_frame, read_parquet
+from evalkit.panel.sources.delimited import read_delimited
+from evalkit.panel.sources.records import read_records
+from evalkit.panel.sources.table import Table, Wanted
+
+FILE_KINDS = {
+    "delimited": (".csv", ".tsv", ".tab", ".psv", ".txt"),
+    "workbook": (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"),
+    "json": (".json", ".jsonl", ".ndjson"),
+    "parquet": (".parquet", ".pq"),
+}
+
+
+def open_table(
+    source: object,
+    wanted: Wanted,
+    *,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+) -> Table:
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    kind = _kind_of_object(source) if path is None else _kind_of_path(path, source)
+    if sheet is not None and kind != "workbook":
+        raise InputError("--sheet applies only to a workbook")
+    if split is not None and kind not in ("hub", "saved", "Dataset"):
+        raise InputError("--split applies only to a hub data set or a saved one")
+    if not wanted.header and kind not in ("delimited", "workbook"):
+        raise InputError("--no-header applies only to CSV, TSV and workbooks")
+    if path is None:
+        return _read_object(source, kind, split, wanted)
+    match kind:
+        case "delimited":
+            return read_delimited(path, encoding, wanted)
+        case "json":
+            return read_records(path, encoding, wanted)
+        case "parquet":
+            return read_parquet(path, wanted)
+        case "workbook":
+            from evalkit.panel.sources.spreadsheet import read_spreadsheet
+
+            return read_spreadsheet(path, sheet, wanted)
+    from evalkit.panel.sources.hub import read_hub, read_saved
+
+    if kind == "saved":
+        return read_saved(path, split, wanted)
+    return read_hub(str(source), split, revision, wanted)
+
+
+def _read_object(source: Any, kind: str, split: str | None, wanted: Wanted) -> Table:
+    if kind == "DataFrame":
+        return read_frame(source, wanted)
+    from evalkit.panel.sources.hub import read_dataset
+
+    return read_dataset(source, kind, split, wanted)
+
+
+def _kind_of_object(source: object) -> str:
+    # Whoever made the object has loaded its library.
+    pandas, datasets = sys.modules.get("pandas"), sys.modules.get("datasets")
+    if pandas and isinstance(source, pandas.DataFrame):
+        return "DataFrame"
+    if datasets and isinstance(source, datasets.Dataset | datasets.DatasetDict):
+        return "Dataset"
+    raise InputError(
+        "the source must be a path, a hub name, a pandas DataFrame or a datasets.Dataset, "
+        f"not {type(source).__name__}"
+    )
+
+
+def _kind_of_path(path: Path, typed: object) -> str:
+    if path.is_dir():
+        if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+            return "saved"
+        raise InputError(f"{path} is a folder that `datasets` did not save: name a file in it")
+    if not path.exists():
+        if isinstance(typed, str) and _is_hub_name(typed):
+            return "hub"
+        raise InputError(f"{path} does not exist{_hint(path)}")
+    if not path.stat().st_size:
+        raise InputError(f"{path.name} is empty")
+    for kind, suffixes in FILE_KINDS.items():
+        if path.suffix.lower() in suffixes:
+            return kind
+    known = " ".join(suffix for suffixes in FILE_KINDS.values() for suffix in suffixes)
+    raise InputError(f"cannot tell the format of {path.name}: its name must end in one of {known}")
+
+
+def _is_hub_name(name: str) -> bool:
+    """`owner/name`, unless it ends like a file's name or starts in a folder that is here."""
+    match = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)(:[\w.-]+)?", name, re.ASCII)
+    return bool(match and not Path(match[1]).exists() and not re.search(r"\.[a-zA-Z]+$", match[2]))
+
+
+def _hint(path: Path) -> str:
+    neighbours = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
+    if nearest := get_close_matches(path.name, neighbours, n=1, cutoff=0.7):
+        return f"; did you mean {path.with_name(nearest[0])}?"
+    return "" if path.suffix else "; a hub data set is named owner/name"

@@ -1,0 +1,92 @@
+"""What `evalkit freeze` prints."""
+
+import shlex
+import textwrap
+from collections import Counter
+from typing import Any
+
+from rich.cells import cell_len, set_cell_size
+
+from evalkit.panel.freeze import Frozen
+from evalkit.panel.panel import LoadedPanel
+from evalkit.panel.task import TASK_FILE
+from evalkit.text import counted, one_line, percent, printable
+
+WIDTH = 100
+MAX_TABLE_ROWS = 100
+MAX_PROMPT_LINES = 14
+
+
+def summary_json(frozen: Frozen) -> dict[str, Any]:
+    origin = frozen.panel.origin
+    keys = ("digest", "items", "labels", "strata", "skipped")
+    return {key: getattr(origin, key) for key in keys}
+
+
+def summary_text(frozen: Frozen) -> str:
+    panel, origin = frozen.panel, frozen.panel.origin
+    how = "every row" if origin.sampling == "all" else f"{origin.sampling}, seed {origin.seed}"
+    at = f" at {origin.revision}" if origin.revision else ""
+    facts = [
+        f"Froze {counted(origin.items, 'item')} into {panel.folder} ({how}; "
+        f"digest {origin.digest[:12]}).",
+        f"Read {counted(frozen.rows_read, 'row')} of {origin.source}{at}.",
+        *(f"Skipped {counted(count, 'row')}: {why}." for why, count in origin.skipped.items()),
+        *frozen.notes,
+    ]
+    advice = [
+        f"At best, this panel rules out a change in {percent(1 - 0.05 ** (1 / origin.items))} "
+        "of labels or more (95% confidence).",
+        f"Next, say what the labels mean in {panel.folder / TASK_FILE}, then race:",
+    ]
+    command = f"  evalkit run --panel {shlex.quote(str(panel.folder))} --backend NAME=URL"
+    sections = [
+        _wrapped(facts),
+        _count_table(panel),
+        ["Rubric:", *_excerpt(panel.task.rubric)],
+        [f"Prompt of item {one_line(panel.items[0].id, 60)}:", *_excerpt(panel.prompts[0])],
+        [*_wrapped(advice), printable(command)],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _wrapped(sentences: list[str]) -> list[str]:
+    wrapper = textwrap.TextWrapper(
+        WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    return [line for sentence in sentences for line in wrapper.wrap(one_line(sentence))]
+
+
+def _excerpt(text: str) -> list[str]:
+    lines = [
+        line
+        for paragraph in printable(text[: WIDTH * MAX_PROMPT_LINES * 2]).splitlines()
+        for line in textwrap.wrap(paragraph, WIDTH - 4) or [""]
+    ]
+    if len(lines) > MAX_PROMPT_LINES:
+        lines[MAX_PROMPT_LINES:] = [f"... ({len(text):,} characters in all)"]
+    return [f"  | {line}".rstrip() for line in lines]
+
+
+def _count_table(panel: LoadedPanel) -> list[str]:
+    origin = panel.origin
+    drawn = Counter((item.label, item.stratum) for item in panel.items)
+    shown = [part for part, counts in enumerate((origin.labels, origin.strata)) if counts]
+    if not shown:
+        return []
+    rows = [[*(("label", "stratum")[part] for part in shown), "items", "source rows"]]
+    for cell in origin.source_cells[:MAX_TABLE_ROWS]:
+        group = (cell.label, cell.stratum)
+        names = [one_line(group[part] or "(none)", 36 if len(shown) > 1 else 72) for part in shown]
+        rows.append([*names, f"{drawn[group]:,}", f"{cell.rows:,}"])
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "".join(
+            "  " + (set_cell_size(text, width) if at < len(shown) else text.rjust(width))
+            for at, (text, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    ]
+    if (more := len(origin.source_cells) - MAX_TABLE_ROWS) > 0:
+        lines.append(f"  ... and {more:,} more; --json lists every label and stratum")
+    return lines
