@@ -1,5 +1,6 @@
 """The pool: every row of a source that has text, with its label and stratum settled."""
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from evalkit.panel.sources.cells import cell_text
 from evalkit.panel.sources.table import Table
 from evalkit.panel.spelling import WHOLE_NUMBER, category, lookalikes, merged_spellings
 from evalkit.text import counted, one_line
+
+_TOTAL = re.compile(rb'^\["(grand )?(total|sum)s?:?"', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
     if not pool.rows:
         raise InputError(f"{table.name} has no row with text in {', '.join(pool.fields)}")
     pool.notes, pool.warnings = table.notes, table.warnings
+    if _TOTAL.search(pool.rows[-1].content):
+        pool.warnings.append("the last row was read as an item; if it is a total, delete it")
     if roles.raters and thinly_rated:
         pool.warnings.append(
             f"{counted(thinly_rated, 'row')} with fewer than two ratings counted as clear"

@@ -14,7 +14,7 @@ from evalkit.panel.limits import MAX_ITEM_CHARS
 from evalkit.panel.sources.decoding import read_lines
 from evalkit.panel.sources.grid import Layout, extent, fill, find_layout, is_blank
 from evalkit.panel.sources.table import Table, Wanted
-from evalkit.text import counted
+from evalkit.text import counted, one_line
 
 # Where two fit equally well the earlier wins: prose is likeliest to hold the comma.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
@@ -133,6 +133,7 @@ def _checked_rows(reader: _Reader, layout: Layout, table: Table) -> Iterator[tup
             if len(cells) != width or (width > named and not is_blank(cells[named:])):
                 raise InputError(
                     f"{table.place(number)} has {counted(len(cells), 'cell')} "
+                    f"({one_line(reader.separator.join(cells), 30)!r}) "
                     f"where line {start} has {named}; {QUOTING}"
                 )
             if _looks_like_several_rows(cells, reader.separator):
@@ -151,6 +152,6 @@ def _looks_like_several_rows(cells: list[str], separator: str) -> bool:
     row = separator.join(cells)
     if "\n" not in row or len(cells) == 1:
         return False
-    # A separator with a space after it is likelier to be punctuation.
-    counts = [line.count(separator) - line.count(separator + " ") for line in row.split("\n")]
-    return all(count >= len(cells) - 1 for count in counts)
+    # A separator before a space or a line's end is likelier to be punctuation.
+    between_cells = re.compile(f"{re.escape(separator)}(?! |$)")
+    return all(len(between_cells.findall(line)) >= len(cells) - 1 for line in row.split("\n"))

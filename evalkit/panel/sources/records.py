@@ -10,6 +10,7 @@ from typing import Any
 from evalkit.errors import InputError
 from evalkit.panel.sources.decoding import read_lines
 from evalkit.panel.sources.table import NumberedRow, Table, Wanted, name_key
+from evalkit.text import one_line
 
 Record = dict[str, Any]
 Numbered = Iterable[tuple[int, Any]]
@@ -46,7 +47,10 @@ def _decode(text: str, path: Path, first_line: int) -> Any:
         return _DECODER.decode(text.rstrip())
     except json.JSONDecodeError as error:
         place = f"line {first_line + error.lineno - 1}, column {error.colno}"
-        raise InputError(f"{path.name}, {place} is not valid JSON: {error.msg}") from None
+        near = one_line(text[max(0, error.pos - 15) : error.pos + 15])
+        raise InputError(
+            f"{path.name}, {place} is not valid JSON: {error.msg}, near {near!r}"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path.name}, from line {first_line}: {error}") from None
 
@@ -54,7 +58,8 @@ def _decode(text: str, path: Path, first_line: int) -> Any:
 def _is_one_record_a_line(path: Path, encoding: str | None) -> bool:
     """Judged by content, because either form is saved under either extension."""
     lines = list(islice(filter(str.strip, read_lines(path, encoding)), 2))
-    return len(lines) != 1 and all(line.rstrip().endswith("}") for line in lines[:1])
+    first = "".join(lines[:1]).strip()
+    return not lines or (len(lines) > 1 and first.startswith("{") and first.endswith("}"))
 
 
 def _lines(path: Path, encoding: str | None) -> Numbered:
