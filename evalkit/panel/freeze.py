@@ -20,7 +20,7 @@ from evalkit.panel.schema import Schema
 from evalkit.panel.sources.opening import open_table
 from evalkit.panel.sources.table import Wanted
 from evalkit.panel.spelling import natural_order
-from evalkit.text import one_line
+from evalkit.text import one_line, printable
 
 Column = str | int  # a name, or a position counted from 0
 
@@ -81,8 +81,8 @@ def freeze(
     origin = Origin(
         digest=items_digest(items),
         source=one_line(table.name),
-        revision=table.revision or revision,
-        credit=credit,
+        revision=table.revision or (revision and printable(revision)),
+        credit=credit and printable(credit),
         seed=seed,
         sampling="all" if size == "all" else sampling,
         items=len(items),
