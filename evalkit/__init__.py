@@ -1,1 +1,56 @@
-"""Race LLM backends on a frozen panel of labelled items."""
+"""Race LLM backends on a frozen panel of labelled items.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from evalkit.errors import EvalkitError, InputError
+from evalkit.version import __version__
+
+if TYPE_CHECKING:
+    from evalkit.api.panels import Panel, freeze, load_panel
+    from evalkit.api.racing import check, decode, run
+    from evalkit.api.reproducing import reproduce
+    from evalkit.api.results import Report, Result
+    from evalkit.api.runs import Run, gate, load_run, make_report
+
+__all__ = [
+    "EvalkitError",
+    "InputError",
+    "Panel",
+    "Report",
+    "Result",
+    "Run",
+    "__version__",
+    "check",
+    "decode",
+    "freeze",
+    "gate",
+    "load_panel",
+    "load_run",
+    "make_report",
+    "reproduce",
+    "run",
+]
+
+# Loaded on first use, so that `import evalkit` and `evalkit --help` stay quick.
+_HOMES = {
+    "panels": ("Panel", "freeze", "load_panel"),
+    "racing": ("check", "decode", "run"),
+    "reproducing": ("reproduce",),
+    "results": ("Report", "Result"),
+    "runs": ("Run", "gate", "load_run", "make_report"),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"evalkit.api.{module}"), name)
+    raise AttributeError(f"module 'evalkit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

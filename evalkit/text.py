@@ -43,3 +43,12 @@ def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+
+
+def sentence(text: str) -> str:
+    opening = text[:1].upper() if not text.startswith("http") else text[:1]
+    return opening + text[1:] + ("" if text.endswith((".", "?")) else ".")
+
+
+def duration_range(shortest_s: float, longest_s: float) -> str:
+    return " to ".join(dict.fromkeys([duration(shortest_s), duration(longest_s)]))

@@ -21,11 +21,11 @@ def answer_fields(schema: Schema) -> Iterator[AnswerField]:
         for name, inner in part.get("properties", {}).items():
             field = AnswerField(
                 ".".join([*path, name]),
-                schema._followed(inner),
+                schema.followed(inner),
                 required and name in part.get("required", ()),
             )
             yield field
             if len(path) + 1 < MAX_DEPTH:
                 yield from inside(field.part, [*path, name], field.required)
 
-    return inside(schema._followed(schema.document), [], True)
+    return inside(schema.followed(schema.document), [], True)

@@ -55,3 +55,12 @@ def _render(template: jinja2.Template, item: Item) -> str:
         if (size := size + len(piece)) > MAX_PROMPT_CHARS:
             raise jinja2.TemplateError(f"item {item.id} is over {MAX_PROMPT_CHARS:,} characters")
     return "".join(pieces)
+
+
+def count_words(*texts: str) -> int:
+    return sum(len(text.split()) for text in texts)
+
+
+def looks_cut(prompt_tokens: int, words: int) -> bool:
+    """A word takes at least a token, so a count well under the words is of a shortened prompt."""
+    return prompt_tokens < 0.9 * words

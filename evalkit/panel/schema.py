@@ -86,7 +86,7 @@ class Schema:
 
     def label_choices(self, path: str) -> list[str] | None:
         """The labels that the property at a dotted path can take, where the schema lists them."""
-        part = self._followed(self.document)
+        part = self.followed(self.document)
         for name in path.split("."):
             if not (properties := part.get("properties")):
                 return None
@@ -95,14 +95,15 @@ class Schema:
                     f"{self._where} has no property {name!r} for the task's label; "
                     f"{suggest(name, properties)}"
                 )
-            part = self._followed(properties[name])
+            part = self.followed(properties[name])
         if "const" in part:
             return [label_text(part["const"])]
         if "enum" in part:
             return [label_text(choice) for choice in part["enum"]]
         return ["true", "false"] if part.get("type") == "boolean" else None
 
-    def _followed(self, part: Any) -> dict[str, Any]:
+    def followed(self, part: Any) -> dict[str, Any]:
+        """A part of the schema, with what its $ref points to merged in."""
         if isinstance(part, dict) and "$ref" in part:
             target = self._resolver.lookup(part["$ref"]).contents
             return target | part if isinstance(target, dict) else part

@@ -1,0 +1,1 @@
+"""Everything that is computed from a run. Nothing here reaches a server."""

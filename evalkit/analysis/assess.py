@@ -1,0 +1,61 @@
+"""From conditions to conclusions. Measured and published figures both go through here."""
+
+from evalkit.analysis.forecast import add_forecast
+from evalkit.analysis.likeness import likeness_findings, shorter_answer_findings
+from evalkit.analysis.model import Report
+from evalkit.analysis.ranking import compare, ranking_findings, ratio_between
+from evalkit.analysis.recommendation import Limits, recommend, recommend_decode
+from evalkit.analysis.remedies import finding, in_order
+from evalkit.analysis.request import measured_request
+from evalkit.analysis.scaling import queueing_findings, scaling_of
+from evalkit.analysis.scoring import Entrant
+from evalkit.errors import InputError
+
+
+def assess(report: Report, limits: Limits, entrants: dict[str, Entrant]) -> Report:
+    """Complete a report that has its conditions and backends."""
+    classified = report.classified
+    for condition in classified:
+        if condition.speedup is not None:
+            continue  # as published: the rates beside it were rounded
+        ratio = ratio_between(condition, classified[0])
+        condition.speedup = ratio.value
+        condition.speedup_ci = None if condition is classified[0] else ratio.interval
+    report.comparisons = compare(report.conditions)
+    report.scaling = scaling_of(report.conditions)
+    measured = {condition.backend for condition in report.conditions}
+    backends = [backend for backend in report.backends if backend.name in measured]
+    report.findings += [
+        *ranking_findings(report.comparisons),
+        *queueing_findings(report.scaling, classified),
+        *likeness_findings(backends, report.runs),
+        *shorter_answer_findings(backends),
+    ]
+    if report.kind == "classification":
+        _decide(report, limits, entrants)
+    elif limits != Limits():
+        raise InputError("--queue and the limits are for classification runs, not decode ones")
+    elif not (choice := recommend_decode(report.decoded)):
+        message = "No condition has a decode rate with over 95% of its requests answered."
+        report.findings.append(finding("no_recommendation", None, message))
+    else:
+        report.recommendation = choice
+    report.findings = in_order(report.findings)
+    return report
+
+
+def _decide(report: Report, limits: Limits, entrants: dict[str, Entrant]) -> None:
+    choice = report.recommendation = recommend(report.classified, limits, report.findings)
+    if choice is None:
+        return
+    levels = {one.concurrency: one for one in report.classified if one.backend == choice.backend}
+    entrant = entrants.get(choice.backend)
+    if entrant:
+        choice.request = measured_request(entrant)
+    if limits.queue:
+        add_forecast(choice, levels[choice.concurrency], entrant, limits.queue)
+    still_growing = any(one.backend == choice.backend and not one.knee for one in report.scaling)
+    if still_growing and len(levels) > 1 and choice.concurrency == max(levels):
+        choice.caveats.append(
+            "Its rate was still growing at the highest level tried; -c auto looks further."
+        )

@@ -1,0 +1,81 @@
+"""Evidence that a backend served items from its prefix cache, as it could not on fresh work."""
+
+from collections.abc import Iterator
+from os.path import commonprefix
+
+from evalkit.analysis.model import Finding
+from evalkit.analysis.remedies import finding
+from evalkit.analysis.resources import cached_share, counter_share, quantile
+from evalkit.analysis.scoring import Entrant
+from evalkit.panel.panel import LoadedPanel
+from evalkit.text import figure, percent
+
+_TOLERATED_SHARE = 0.05
+_SUSPICIOUS_SPEEDUP = 3
+_SMALLEST_GAIN_S = 0.02
+
+
+def cache_findings(entrant: Entrant) -> Iterator[Finding]:
+    if entrant.run.panel and (message := _evidence(entrant, entrant.run.panel)):
+        yield finding("cache_reuse", entrant.name, message)
+
+
+def _evidence(entrant: Entrant, panel: LoadedPanel) -> str | None:
+    answers = list(entrant.answers())
+    if not answers:
+        return None
+    control, off = entrant.server.cache_control, entrant.run.manifest.race.cache == "off"
+    share = cached_share(answers)
+    if off:
+        counted = share if share is not None else counter_share(entrant.passes, "cached", "prompt")
+        if counted and counted > _TOLERATED_SHARE:
+            return f"{percent(counted)} of prompt tokens came from cache, which is meant to be off."
+        if counted is None and control in ("none", "unload"):
+            return "The cache is meant to be off, but this engine has no switch for it."
+    if any(response.cached_tokens for response in answers):
+        own_shares = _own_shares(panel)
+        reused = sum(
+            one.prompt_tokens - one.cached_tokens < own_shares[one.id] * one.prompt_tokens / 2
+            for one in answers
+            if one.prompt_tokens and one.cached_tokens
+        )
+        if reused > _TOLERATED_SHARE * len(answers):
+            return f"The item's own text came from cache in {reused:,} of {len(answers):,} answers."
+    if share is not None:
+        return None
+    if quicker := _first_tokens_got_quicker(entrant):
+        return quicker
+    fresh_each_pass = len(entrant.server.startups_s) > len(entrant.passes)
+    if control == "none" and len(entrant.passes) > 1 and not fresh_each_pass:
+        return (
+            "Prompts were sent more than once to a server that neither reports nor lets evalkit "
+            "control its cache, so reuse cannot be ruled out."
+        )
+    return None
+
+
+def _own_shares(panel: LoadedPanel) -> dict[str, float]:
+    """For each item, the share of its prompt that no other item's prompt begins with."""
+    ordered = sorted(zip(panel.prompts, [item.id for item in panel.items], strict=True))
+    shares = {}
+    for index, (prompt, item_id) in enumerate(ordered):
+        neighbours = ordered[max(index - 1, 0) : index] + ordered[index + 1 : index + 2]
+        prefixes = (commonprefix([prompt, other]) for other, _ in neighbours)  # noqa: RUF071
+        shared = max(map(len, prefixes), default=0)
+        shares[item_id] = (len(prompt) - shared) / max(len(panel.task.rubric) + len(prompt), 1)
+    return shares
+
+
+def _first_tokens_got_quicker(entrant: Entrant) -> str | None:
+    first, *later = entrant.passes
+    before_s = quantile((one.first_token_s for one in first.answered), 0.5) or 0.0
+    for again in later:
+        after_s = quantile((one.first_token_s for one in again.answered), 0.5)
+        if after_s is None or again.facts.start.concurrency < first.facts.start.concurrency:
+            continue
+        if before_s > max(_SUSPICIOUS_SPEEDUP * after_s, after_s + _SMALLEST_GAIN_S):
+            return (
+                f"Time to first token fell from {figure(before_s)} s to {figure(after_s)} s when "
+                "the same prompts were sent again."
+            )
+    return None

@@ -1,0 +1,94 @@
+"""The figures of one backend at one concurrency, on a panel."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean, geometric_mean
+
+from evalkit.analysis import agreement
+from evalkit.analysis.intervals import around
+from evalkit.analysis.model import Condition, Interval
+from evalkit.analysis.resources import (
+    cached_share,
+    counter_share,
+    quantile,
+    quantile_over,
+    shared_figures,
+    total,
+)
+from evalkit.analysis.scoring import Entrant, ScoredPass
+from evalkit.record.facts import Response
+
+
+def valid_rates(passes: Sequence[ScoredPass]) -> dict[int, float]:
+    return {one.facts.start.round: one.valid / one.seconds for one in passes}
+
+
+def condition_of(entrant: Entrant, passes: list[ScoredPass]) -> Condition:
+    answered = [one.answered for one in passes]
+    answers = [response for group in answered for response in group]
+    all_have_valid = all(one.valid for one in passes)
+
+    def per_second(counts: Sequence[int | None]) -> tuple[float | None, Interval | None]:
+        if None in counts:
+            return None, None
+        rates = [(count or 0) / one.seconds for count, one in zip(counts, passes, strict=True)]
+        # One kind of mean for all of a condition's rates, so that valid never exceeds answered.
+        centre = geometric_mean(rates) if all_have_valid and min(rates) else fmean(rates)
+        return centre, around(centre, rates)
+
+    def tokens(field: str) -> list[int | None]:
+        # A pass with no answers produced no tokens, provided that the others show it is counted.
+        counts = [total(getattr(one, field) for one in group) if group else 0 for group in answered]
+        return counts if answers else [None]
+
+    valid_per_s, valid_per_s_ci = per_second([one.valid for one in passes])
+    requests_per_s, requests_per_s_ci = per_second([len(group) for group in answered])
+    condition = Condition(
+        **shared_figures(entrant, passes),
+        pass_rates=valid_rates(passes),
+        valid=sum(one.valid for one in passes),
+        valid_per_s=valid_per_s or 0.0,
+        valid_per_s_ci=valid_per_s_ci,
+        rate_basis="steady" if all(one.steady for one in passes) else "wall",
+        requests_per_s=requests_per_s or 0.0,
+        requests_per_s_ci=requests_per_s_ci,
+        first_answer_p50_s=quantile((one.first_answer_s for one in answers), 0.5),
+        answers_overlap=_overlap(answered),
+        output_tokens=total(tokens("output_tokens")),
+        cached_share=cached_share(answers),
+        repeat_agreement=agreement.among([one.labels for one in passes]),
+    )
+    condition.prompt_tokens_per_s, condition.prompt_tokens_per_s_ci = per_second(
+        tokens("prompt_tokens")
+    )
+    condition.output_tokens_per_s, condition.output_tokens_per_s_ci = per_second(
+        tokens("output_tokens")
+    )
+    condition.latency_p50_s, condition.latency_p50_s_ci = quantile_over(answered, "latency_s", 0.5)
+    condition.latency_p95_s, condition.latency_p95_s_ci = quantile_over(answered, "latency_s", 0.95)
+    condition.ttft_p50_s, condition.ttft_p50_s_ci = quantile_over(answered, "first_token_s", 0.5)
+    if condition.cached_share is None:
+        condition.cached_share = counter_share(passes, "cached", "prompt")
+    if condition.gpu_watts:
+        condition.valid_per_wh = condition.valid_per_s * 3600 / condition.gpu_watts
+    overall, condition.strata, condition.confusion = agreement.against_references(
+        entrant.run, passes
+    )
+    if overall:
+        condition.accuracy, condition.macro_f1 = overall.accuracy, overall.macro_f1
+    return condition
+
+
+def _overlap(passes: list[list[Response]]) -> bool | None:
+    known = False
+    for answers in passes:
+        # The middle half of each answer, so that a last token read late is not taken for overlap.
+        spans = sorted(
+            (one.sent_s + (3 * first + last) / 4, one.sent_s + (first + 3 * last) / 4)
+            for one in answers
+            if (first := one.first_token_s or 0) < (last := one.last_token_s or 0)
+        )
+        if any(later[0] < earlier[1] for earlier, later in pairwise(spans)):
+            return True
+        known |= len(spans) > 1
+    return False if known else None

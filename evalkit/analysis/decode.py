@@ -1,0 +1,75 @@
+"""The figures of one backend, prompt length and number of users, in a decode run."""
+
+from statistics import fmean
+
+from evalkit.analysis.intervals import around, typical
+from evalkit.analysis.model import DecodeCondition
+from evalkit.analysis.resources import cached_share, quantile, quantile_over, shared_figures, total
+from evalkit.analysis.scoring import Entrant, ScoredPass, wall_s
+from evalkit.record.facts import Response
+
+# The end-of-text token, and the bytes of a rare character, make no chunk of their own.
+_TOKENS_WITHOUT_A_CHUNK = 0.03
+
+
+def length_name(prompt_tokens: int) -> str:
+    return f"{prompt_tokens:,} tokens"
+
+
+def decode_condition_of(entrant: Entrant, passes: list[ScoredPass]) -> DecodeCondition:
+    fresh = [[r for r in one.answered if r.phase == "fresh"] for one in passes]
+    cached = [[r for r in one.answered if r.phase == "cached"] for one in passes]
+    decoded = [response for group in cached for response in group]
+    length = passes[0].facts.start.prompt_tokens or 0
+    condition = DecodeCondition(
+        **shared_figures(entrant, passes),
+        workload=length_name(length),
+        prompt_tokens=length,
+        measured_prompt_tokens=quantile((r.prompt_tokens for group in fresh for r in group), 0.5),
+        cached_share=cached_share(decoded),
+        server_tokens_per_s_per_user=_mean(
+            [
+                r.output_tokens / r.server_decode_s
+                for r in decoded
+                if r.output_tokens and r.server_decode_s
+            ]
+        ),
+    )
+    condition.ttft_p50_s, condition.ttft_p50_s_ci = quantile_over(fresh, "first_token_s", 0.5)
+    per_user = [_mean([rate for r in group if (rate := _decode_rate(r))]) for group in cached]
+    if all(per_user):
+        rates = [rate or 0.0 for rate in per_user]
+        # A user whose request failed decoded nothing, so it is not multiplied in.
+        totals = [rate * len(group) for rate, group in zip(rates, cached, strict=True)]
+        condition.pass_rates = {
+            one.facts.start.round: rate for one, rate in zip(passes, totals, strict=True)
+        }
+        condition.decode_tokens_per_s_per_user = typical(rates)
+        condition.decode_tokens_per_s_total = typical(totals)
+        condition.decode_tokens_per_s_total_ci = around(typical(totals), totals)
+    gap_s = quantile((response.median_gap_s for response in decoded), 0.5)
+    if gap_s and all(map(_one_token_a_chunk, decoded)):
+        condition.median_gap_tokens_per_s = 1 / gap_s
+    written = [total(response.output_tokens for response in group) for group in fresh]
+    if all(written):
+        end_to_end = [
+            (tokens or 0) / wall_s([r for r in one.responses if r.phase == "fresh"])
+            for tokens, one in zip(written, passes, strict=True)
+        ]
+        condition.output_tokens_per_s = typical(end_to_end)
+        condition.output_tokens_per_s_ci = around(typical(end_to_end), end_to_end)
+    return condition
+
+
+def _mean(values: list[float]) -> float | None:
+    return fmean(values) if values else None
+
+
+def _decode_rate(response: Response) -> float | None:
+    span_s = (response.last_token_s or 0) - (response.first_token_s or 0)
+    return response.output_tokens / span_s if response.output_tokens and span_s > 0 else None
+
+
+def _one_token_a_chunk(response: Response) -> bool:
+    tokens = response.output_tokens or 0
+    return abs(tokens - response.chunks) <= 1 + _TOKENS_WITHOUT_A_CHUNK * tokens

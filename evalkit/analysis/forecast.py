@@ -1,0 +1,47 @@
+"""How long a queue will take. A balanced panel is not the queue, so items are weighted back."""
+
+from collections import Counter
+
+from evalkit.analysis.intervals import around, typical
+from evalkit.analysis.model import Condition, Recommendation
+from evalkit.analysis.scoring import Entrant, ScoredPass, items_by_id
+from evalkit.text import percent
+
+
+def add_forecast(
+    choice: Recommendation, condition: Condition, entrant: Entrant | None, items: int
+) -> None:
+    """Hours until `items` have a valid answer; what is invalid is taken to be sent again."""
+    rates = list(condition.pass_rates.values())
+    choice.queue_items, choice.queue_weighted = items, False
+    if entrant and (weights := _weights(entrant, choice)):
+        rates = [_weighted_rate(one, weights) for one in entrant.at(condition.concurrency)]
+        choice.queue_weighted = True
+    if not (rate := typical(rates)):
+        return
+    choice.queue_hours = items / rate / 3600
+    choice.queue_hours_ci = around(choice.queue_hours, rates)
+    if entrant and (price := entrant.backend.price_per_hour) is not None:
+        choice.queue_cost = choice.queue_hours * price
+        choice.queue_cost_ci = around(choice.queue_cost, rates)
+
+
+def _weights(entrant: Entrant, choice: Recommendation) -> list[float] | None:
+    """For each item, how many of the source's rows it stands for."""
+    assert entrant.run.panel
+    source = {(c.label, c.stratum): c.rows for c in entrant.run.panel.origin.source_cells}
+    cells = [(item.label, item.stratum) for item in items_by_id(entrant.run)]
+    drawn = Counter(cells)
+    if not drawn.keys() <= source.keys():
+        return None
+    if left_out := sum(rows for cell, rows in source.items() if cell not in drawn):
+        share = percent(left_out / sum(source.values()))
+        choice.caveats.append(f"The panel has no item like {share} of the source's rows.")
+    return [source[cell] / drawn[cell] for cell in cells]
+
+
+def _weighted_rate(one: ScoredPass, weights: list[float]) -> float:
+    slot_s = [response.slot_s for response in one.responses]
+    valid = sum(w for w, outcome in zip(weights, one.outcomes, strict=True) if outcome == "valid")
+    weighted_slot_s = sum(w * seconds for w, seconds in zip(weights, slot_s, strict=True))
+    return valid / (one.seconds * weighted_slot_s / sum(slot_s))

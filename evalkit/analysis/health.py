@@ -1,0 +1,149 @@
+"""Findings about one backend's own behaviour, and an example of each kind of invalid answer."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from evalkit.analysis.cache import cache_findings
+from evalkit.analysis.model import Example, Finding, Measured
+from evalkit.analysis.remedies import finding
+from evalkit.analysis.scoring import Entrant
+from evalkit.panel.prompts import count_words, looks_cut
+from evalkit.record.manifest import Problem
+from evalkit.text import counted, one_line, percent, sentence
+
+_GOOD_OUTCOMES = ("valid", "answered")
+_TOLERATED_SHARE = 0.01
+_EXAMPLE_CHARS = 300
+
+
+def problem_finding(backend: str, problem: Problem) -> Finding:
+    level = f"at concurrency {problem.concurrency}, " if problem.concurrency else ""
+    return finding(
+        problem.code, backend, sentence(level + problem.message), problem.log_tail or None
+    )
+
+
+def health_findings(
+    entrant: Entrant, conditions: Sequence[Measured], others: Sequence[Entrant]
+) -> list[Finding]:
+    found = [problem_finding(entrant.name, problem) for problem in entrant.server.problems]
+    already_known = {one.code for one in found}
+    seen = [*_from_answers(entrant), *_truncation(entrant, others), *cache_findings(entrant)]
+    found += [one for one in seen if one.code not in already_known]
+    own = [one for one in conditions if one.backend == entrant.name]
+    return [*found, *_failures(entrant, own), *_client(entrant.name, own), *_unfinished(entrant)]
+
+
+def examples(entrant: Entrant) -> Iterator[Example]:
+    shown = set(_GOOD_OUTCOMES)
+    for one in entrant.passes:
+        for outcome in sorted(set(one.outcomes) - shown):
+            shown.add(outcome)
+            response = one.responses[one.outcomes.index(outcome)]
+            cause = entrant.judge.cause(response, outcome) if entrant.judge else response.error
+            yield Example(
+                backend=entrant.name,
+                concurrency=one.facts.start.concurrency,
+                id=response.id,
+                outcome=outcome,
+                cause=one_line(cause, _EXAMPLE_CHARS),
+                text=(response.text or response.reasoning)[:_EXAMPLE_CHARS],
+            )
+
+
+def _failures(entrant: Entrant, conditions: Sequence[Measured]) -> Iterator[Finding]:
+    parts = []
+    for one in conditions:
+        bad = Counter({k: n for k, n in (one.outcomes or {}).items() if k not in _GOOD_OUTCOMES})
+        if bad.total() > _TOLERATED_SHARE * (one.attempted or 0):
+            kinds = ", ".join(f"{count:,} {outcome}" for outcome, count in bad.most_common())
+            parts.append(f"{bad.total():,} of {one.attempted:,} at {_level(one)} ({kinds})")
+    message = f"No valid answer to {'; '.join(parts)}." if parts else ""
+    if failing := sum(one.failing and one.padded for one in entrant.passes):
+        message += (
+            f" In {counted(failing, 'pass')} over 5% of requests, unscored ones included, got no "
+            "answer, so the rate there is valid items over wall time."
+        )
+    if message:
+        yield finding("failures", entrant.name, message.strip())
+
+
+def _level(condition: Measured) -> str:
+    workload = f" with {condition.workload}" if condition.workload else ""
+    return f"concurrency {condition.concurrency}{workload}"
+
+
+def _client(name: str, conditions: Sequence[Measured]) -> Iterator[Finding]:
+    evidence = [
+        f"{_level(one)} ({percent(one.client.cpu_share)} of a core, events "
+        f"{one.client.loop_lag_s * 1000:.1f} ms late)"
+        for one in conditions
+        if one.client and one.client.bound
+    ]
+    if evidence:
+        message = f"The client may have limited the result at {'; '.join(evidence)}."
+        yield finding("client_bound", name, message)
+
+
+def _unfinished(entrant: Entrant) -> Iterator[Finding]:
+    server, race = entrant.server, entrant.run.manifest.race
+    planned = len(server.levels) * race.repeats * max(len(set(race.prompt_tokens)), 1)
+    if server.ready and len(entrant.passes) < planned:
+        message = f"{len(entrant.passes)} of its {counted(planned, 'pass')} finished."
+        yield finding("incomplete_run", entrant.name, message)
+    elif not server.ready and not server.problems:
+        yield finding("incomplete_run", entrant.name, "The run stopped before it was checked.")
+
+
+def _from_answers(entrant: Entrant) -> Iterator[Finding]:
+    panel, name = entrant.run.panel, entrant.name
+    thought = sum(response.thought for response in entrant.answers())
+    if thought and not (panel and panel.task.thinking):
+        message = f"The model thought in {counted(thought, 'answer')}; thinking is meant to be off."
+        yield finding("thinking_on", name, message)
+    judged = Counter(
+        (outcome, label is None)
+        for one in entrant.passes
+        for outcome, label in zip(one.outcomes, one.labels, strict=True)
+    )
+    if broken := judged["invalid_json", True] + judged["schema_violation", True]:
+        message = f"{counted(broken, 'answer')} ended normally but broke the schema."
+        yield finding("schema_not_enforced", name, message)
+    if unlabelled := judged["valid", True]:
+        yield finding("no_label", name, f"No label in {counted(unlabelled, 'valid answer')}.")
+
+
+def prompt_counts(entrant: Entrant) -> dict[str, int]:
+    return {one.id: one.prompt_tokens for one in entrant.answers() if one.prompt_tokens}
+
+
+def _truncation(entrant: Entrant, others: Sequence[Entrant]) -> Iterator[Finding]:
+    panel = entrant.run.panel
+    if panel is None or not (counts := prompt_counts(entrant)):
+        return
+    rubric_words = count_words(panel.task.rubric)
+    cut = {
+        item.id
+        for item, prompt in zip(panel.items, panel.prompts, strict=True)
+        if item.id in counts and looks_cut(counts[item.id], rubric_words + count_words(prompt))
+    }
+    for other in others:
+        same_prompts = other.run.manifest.requests_digest == entrant.run.manifest.requests_digest
+        if other is not entrant and same_prompts:
+            cut |= _far_below(counts, prompt_counts(other))
+    if cut:
+        example = min(cut)
+        yield finding(
+            "prompt_truncated",
+            entrant.name,
+            f"For {counted(len(cut), 'item')} the server counted far fewer tokens than the prompt "
+            f"has words, or than another backend counted (item {example}: {counts[example]:,}).",
+        )
+
+
+def _far_below(counts: dict[str, int], theirs: dict[str, int]) -> set[str]:
+    """Tokenizers and templates differ, so a ratio is judged against the usual one."""
+    ratios = {key: counts[key] / theirs[key] for key in counts.keys() & theirs.keys()}
+    usual = median(ratios.values()) if ratios else 1.0
+    return {key for key, ratio in ratios.items() if ratio < 0.7 * min(usual, 1.0) or ratio < 0.4}

@@ -1,0 +1,305 @@
+"""The shape of a report. Field names are its JSON keys; None is "not measured"."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, Literal
+
+import msgspec
+
+from evalkit.record.manifest import Host, Identity, SearchStep
+
+Interval = tuple[float, float]
+Verdict = Literal["faster", "slower", "tie", "inconclusive"]
+
+
+class Agreement(msgspec.Struct, kw_only=True):
+    same: int
+    different: int
+    missing: int
+    kappa: float | None = None
+
+    @property
+    def share(self) -> float:
+        return self.same / (self.same + self.different + self.missing)
+
+
+class Accuracy(msgspec.Struct, kw_only=True):
+    accuracy: float
+    macro_f1: float
+
+
+class Client(msgspec.Struct, kw_only=True):
+    """The worst that any pass saw of the client itself."""
+
+    bound: bool
+    cpu_share: float
+    loop_lag_s: float
+    achieved_concurrency: float
+    peak_concurrency: int
+
+
+class Measured(msgspec.Struct, kw_only=True):
+    """What classification and decode conditions share."""
+
+    backend: str
+    concurrency: int
+    workload: str | None = None  # only conditions of one workload are compared
+    run: int = 0  # an index into the report's runs
+    simulated: bool = False
+    published: bool = False
+    passes: int | None = None
+    pass_rates: dict[int, float] = {}  # by round
+    attempted: int | None = None
+    unanswered: int | None = None
+    outcomes: dict[str, int] | None = None
+    ttft_p50_s: float | None = None
+    ttft_p50_s_ci: Interval | None = None
+    output_tokens_per_s: float | None = None
+    output_tokens_per_s_ci: Interval | None = None
+    mean_output_tokens: float | None = None
+    cached_share: float | None = None
+    draft_acceptance: float | None = None
+    gpu_gib: float | None = None
+    gpu_memory_of: str | None = None
+    gpu_busy: float | None = None
+    gpu_watts: float | None = None
+    server_gib: float | None = None
+    server_cpu_cores: float | None = None
+    client: Client | None = None
+
+    @property
+    def rate(self) -> float | None:
+        """The figure that conditions are ranked by."""
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend} at concurrency {self.concurrency}"
+
+
+class Condition(Measured, kw_only=True):
+    valid: int | None = None
+    valid_per_s: float
+    valid_per_s_ci: Interval | None = None
+    rate_basis: Literal["steady", "wall"] = "wall"
+    requests_per_s: float
+    requests_per_s_ci: Interval | None = None
+    speedup: float | None = None
+    speedup_ci: Interval | None = None
+    latency_p50_s: float | None = None
+    latency_p50_s_ci: Interval | None = None
+    latency_p95_s: float | None = None
+    latency_p95_s_ci: Interval | None = None
+    first_answer_p50_s: float | None = None
+    answers_overlap: bool | None = None  # were two ever being written at once?
+    prompt_tokens_per_s: float | None = None
+    prompt_tokens_per_s_ci: Interval | None = None
+    output_tokens: int | None = None
+    valid_per_wh: float | None = None
+    agreement: Agreement | None = None
+    repeat_agreement: Agreement | None = None
+    accuracy: float | None = None
+    macro_f1: float | None = None
+    strata: dict[str, Accuracy] = {}
+    confusion: dict[str, dict[str, int]] = {}  # reference, then answer
+
+    @property
+    def rate(self) -> float:
+        return self.valid_per_s
+
+    @property
+    def valid_share(self) -> float | None:
+        return self.valid / self.attempted if self.attempted and self.valid is not None else None
+
+
+class DecodeCondition(Measured, kw_only=True):
+    prompt_tokens: int | None = None
+    measured_prompt_tokens: float | None = None
+    decode_tokens_per_s_per_user: float | None = None
+    decode_tokens_per_s_total: float | None = None
+    decode_tokens_per_s_total_ci: Interval | None = None
+    median_gap_tokens_per_s: float | None = None
+    server_tokens_per_s_per_user: float | None = None
+
+    @property
+    def rate(self) -> float | None:
+        return self.decode_tokens_per_s_total
+
+
+class Comparison(msgspec.Struct, kw_only=True):
+    """The verdict is on a against b."""
+
+    a: str
+    b: str
+    concurrency: int
+    workload: str | None = None
+    ratio: float | None
+    ratio_ci: Interval | None
+    verdict: Verdict
+    paired: bool
+    repeats_needed: int | None
+
+
+class ScalingStep(msgspec.Struct, kw_only=True):
+    low: int
+    high: int
+    efficiency: float | None
+    kind: Literal["scales", "slows", "queueing", "saturation", "flat", "client_bound", "failing"]
+
+
+class Scaling(msgspec.Struct, kw_only=True):
+    backend: str
+    workload: str | None = None
+    knee: int | None  # None where the rate was still growing at the highest level
+    steps: list[ScalingStep]
+
+    def stretches(self) -> Iterator[tuple[str, int, int]]:
+        """Neighbouring steps of one kind, joined: the kind, and the lowest and highest level."""
+        for kind, group in groupby(self.steps, lambda step: step.kind):
+            steps = list(group)
+            yield kind, steps[0].low, steps[-1].high
+
+
+class Finding(msgspec.Struct, kw_only=True):
+    code: str
+    backend: str | None
+    message: str
+    remedy: str
+    detail: str | None = None
+
+
+class Choice(msgspec.Struct, kw_only=True):
+    backend: str
+    concurrency: int
+    reason: str
+
+
+class RunnerUp(msgspec.Struct, kw_only=True):
+    backend: str
+    concurrency: int
+    ratio: float | None
+    ratio_ci: Interval | None
+    verdict: Verdict  # on the recommended condition against this one
+
+
+class Recommendation(Choice, kw_only=True):
+    ruled_out: list[Choice] = []
+    runner_up: RunnerUp | None = None
+    single_user: Choice | None = None
+    caveats: list[str] = []
+    queue_items: int | None = None
+    queue_weighted: bool | None = None
+    queue_hours: float | None = None
+    queue_hours_ci: Interval | None = None
+    queue_cost: float | None = None
+    queue_cost_ci: Interval | None = None
+    request: dict[str, Any] | None = None
+
+
+class Answer(msgspec.Struct, kw_only=True):
+    label: str
+    rationale: str
+    conditions: list[str]
+
+
+class Flip(msgspec.Struct, kw_only=True):
+    id: str
+    text: str
+    reference: str | None
+    answers: list[Answer]
+
+
+class PairAgreement(Agreement, kw_only=True):
+    a: str
+    a_concurrency: int
+    b: str
+    b_concurrency: int
+
+
+class Example(msgspec.Struct, kw_only=True):
+    backend: str
+    concurrency: int
+    id: str
+    outcome: str
+    cause: str
+    text: str
+
+
+class PromptTokens(msgspec.Struct, kw_only=True):
+    mean: float
+    median: float
+    min: int
+    max: int
+
+
+class BackendSummary(msgspec.Struct, kw_only=True):
+    name: str
+    run: int = 0
+    identity: Identity | None
+    weights: str | None = None
+    replicas: int = 1
+    managed: bool = False
+    startup_s: float | None = None
+    price_per_hour: float | None = None
+    prompt_tokens: PromptTokens | None = None
+    mean_output_tokens: float | None = None
+    level_agreement: Agreement | None = None
+    search: list[SearchStep] = []
+    search_stopped_by: str | None = None
+
+
+class RunSummary(msgspec.Struct, kw_only=True):
+    name: str
+    created: str
+    evalkit: str
+    host: Host
+    method: str
+    cache: str
+    repeats: int
+    warmup: int
+    workers: int
+    timeout_s: float
+    requests_digest: str | None
+
+
+class PanelSummary(msgspec.Struct, kw_only=True):
+    name: str
+    digest: str
+    items: int
+    labels: dict[str, int]
+    strata: dict[str, int]
+    credit: str | None
+
+
+class StudySummary(msgspec.Struct, kw_only=True):
+    name: str
+    credit: str
+    hardware: str
+    protocol: str
+
+
+class Report(msgspec.Struct, kw_only=True):
+    kind: Literal["classification", "decode"]
+    simulated: bool = False
+    published: bool = False
+    recommendation: Recommendation | None = None
+    findings: list[Finding] = []
+    conditions: list[Measured]
+    comparisons: list[Comparison] = []
+    scaling: list[Scaling] = []
+    agreement: list[PairAgreement] = []
+    flips: list[Flip] = []
+    examples: list[Example] = []
+    backends: list[BackendSummary]
+    runs: list[RunSummary] = []
+    panel: PanelSummary | None = None
+    study: StudySummary | None = None
+
+    @property
+    def classified(self) -> list[Condition]:
+        """The conditions of a classification report. The first is the baseline."""
+        return [one for one in self.conditions if isinstance(one, Condition)]
+
+    @property
+    def decoded(self) -> list[DecodeCondition]:
+        return [one for one in self.conditions if isinstance(one, DecodeCondition)]

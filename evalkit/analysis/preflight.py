@@ -1,0 +1,47 @@
+"""The result of `evalkit check`."""
+
+import msgspec
+
+from evalkit.analysis.health import problem_finding
+from evalkit.analysis.model import Finding, Interval
+from evalkit.analysis.remedies import in_order
+from evalkit.record.manifest import Identity, Manifest
+
+
+class CheckedBackend(msgspec.Struct, kw_only=True):
+    name: str
+    usable: bool
+    identity: Identity | None
+    latency_s: float | None
+    startup_s: float | None
+
+
+class Preflight(msgspec.Struct, kw_only=True):
+    ok: bool  # every backend is usable, and nothing was found
+    simulated: bool
+    estimated_s: Interval | None
+    backends: list[CheckedBackend]
+    findings: list[Finding]
+    warnings: list[str]
+
+
+def preflight_of(manifest: Manifest, estimate: Interval | None, warnings: list[str]) -> Preflight:
+    servers = manifest.servers
+    findings = [problem_finding(name, p) for name, one in servers.items() for p in one.problems]
+    return Preflight(
+        ok=not findings,
+        simulated=any(one.identity and one.identity.simulated for one in servers.values()),
+        estimated_s=estimate if any(one.ready for one in servers.values()) else None,
+        backends=[
+            CheckedBackend(
+                name=name,
+                usable=one.ready,
+                identity=one.identity,
+                latency_s=one.latency_s,
+                startup_s=max(one.startups_s, default=None),
+            )
+            for name, one in servers.items()
+        ],
+        findings=in_order(findings),
+        warnings=warnings,
+    )

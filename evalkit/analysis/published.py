@@ -1,0 +1,109 @@
+"""A study's figures as conditions, so that they get the same analysis as a run's."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from evalkit.analysis.assess import assess
+from evalkit.analysis.decode import length_name
+from evalkit.analysis.model import (
+    Agreement,
+    BackendSummary,
+    Condition,
+    DecodeCondition,
+    Measured,
+    Report,
+    StudySummary,
+)
+from evalkit.analysis.recommendation import Limits
+from evalkit.record.manifest import Identity
+from evalkit.record.study import Figures, Study, StudyBackend
+
+
+def report_on_study(study: Study, limits: Limits, rows: Sequence[Figures] | None = None) -> Report:
+    about, rows = study.description, rows or study.rows
+    names = list(dict.fromkeys(row.backend for row in rows))
+    models = list(dict.fromkeys(row.model for row in rows))
+    ordered = sorted(
+        rows,
+        key=lambda row: (
+            names.index(row.backend),
+            models.index(row.model),
+            row.prompt_tokens or 0,
+            row.concurrency,
+        ),
+    )
+    conditions: list[Measured] = []
+    for row in ordered:
+        decode = about.kind == "decode"
+        condition = _decoded(row) if decode else _classified(row, about.items, ordered[0])
+        condition.published = True
+        condition.pass_rates = {1: condition.rate or 0.0}
+        condition.ttft_p50_s, condition.gpu_gib = row.ttft_p50_s, row.gpu_gib
+        condition.output_tokens_per_s = row.output_tokens_per_s
+        condition.cached_share = row.cached_share
+        condition.draft_acceptance = about.backends.get(
+            row.backend, StudyBackend()
+        ).draft_acceptance
+        conditions.append(condition)
+    report = Report(
+        kind=about.kind,
+        published=True,
+        conditions=conditions,
+        backends=[_backend(study, name, conditions) for name in names],
+        study=StudySummary(
+            name=study.name, credit=about.credit, hardware=about.hardware, protocol=about.protocol
+        ),
+    )
+    return assess(report, limits, {})
+
+
+def _classified(row: Figures, items: int | None, baseline: Figures) -> Condition:
+    rate = row.requests_per_s or 0.0
+    condition = Condition(
+        backend=row.backend,
+        concurrency=row.concurrency,
+        attempted=items,
+        valid=row.valid,
+        valid_per_s=rate * (row.valid or 0) / (items or 1),
+        requests_per_s=rate,
+        speedup=row.speedup,
+        latency_p50_s=row.latency_p50_s,
+        latency_p95_s=row.latency_p95_s,
+        mean_output_tokens=row.output_tokens_per_s and row.output_tokens_per_s / rate,
+    )
+    if items and row.same_labels is not None:
+        # Which items were invalid is not published, so this is the fewest that can be missing.
+        missing = items - min(row.valid or 0, baseline.valid or 0)
+        different = max(items - row.same_labels - missing, 0)
+        condition.agreement = Agreement(same=row.same_labels, different=different, missing=missing)
+    return condition
+
+
+def _decoded(row: Figures) -> DecodeCondition:
+    parts = [row.model, length_name(row.prompt_tokens) if row.prompt_tokens else None]
+    return DecodeCondition(
+        backend=row.backend,
+        concurrency=row.concurrency,
+        workload=", ".join(filter(None, parts)) or None,
+        prompt_tokens=row.prompt_tokens,
+        decode_tokens_per_s_per_user=row.decode_tokens_per_s_per_user,
+        decode_tokens_per_s_total=row.decode_tokens_per_s_total,
+        median_gap_tokens_per_s=row.median_gap_tokens_per_s,
+    )
+
+
+def _backend(study: Study, name: str, conditions: list[Measured]) -> BackendSummary:
+    about = study.description.backends.get(name, StudyBackend())
+    lengths = [
+        c.mean_output_tokens for c in conditions if c.backend == name and c.mean_output_tokens
+    ]
+    return BackendSummary(
+        name=name,
+        identity=Identity(
+            engine=about.engine or name,
+            model=about.model or "model not named",
+            version=about.version,
+        ),
+        weights=about.weights,
+        mean_output_tokens=about.mean_output_tokens or (fmean(lengths) if lengths else None),
+    )

@@ -1,0 +1,77 @@
+"""Backends against each other: verdicts, rankings that flip, and rankings too close to call."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import combinations, pairwise
+
+from evalkit.analysis.intervals import MARGIN, Ratio, ratio_of
+from evalkit.analysis.model import Comparison, Finding, Measured
+from evalkit.analysis.remedies import finding
+from evalkit.text import percent
+
+CLOSE = 0.10
+
+
+def ratio_between(a: Measured, b: Measured) -> Ratio:
+    if not a.pass_rates or not b.pass_rates:
+        return Ratio(None)
+    return ratio_of(a.pass_rates, b.pass_rates, interleaved=a.run == b.run)
+
+
+def compare(conditions: Sequence[Measured]) -> list[Comparison]:
+    """Each backend against every earlier one, at each level that they share."""
+    comparisons = []
+    for b, a in combinations(conditions, 2):
+        if a.backend != b.backend and (a.concurrency, a.workload) == (b.concurrency, b.workload):
+            ratio = ratio_between(a, b)
+            comparisons.append(
+                Comparison(
+                    a=a.backend,
+                    b=b.backend,
+                    concurrency=a.concurrency,
+                    workload=a.workload,
+                    ratio=ratio.value,
+                    ratio_ci=ratio.interval,
+                    verdict=ratio.verdict,
+                    paired=ratio.paired,
+                    repeats_needed=ratio.repeats_needed,
+                )
+            )
+    return [one for levels in _by_pair(comparisons) for one in levels]
+
+
+def _by_pair(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:
+    pairs = defaultdict(list)
+    for one in comparisons:
+        pairs[one.workload, one.b, one.a].append(one)
+    return list(pairs.values())
+
+
+def ranking_findings(comparisons: Sequence[Comparison]) -> Iterator[Finding]:
+    for levels in _by_pair(comparisons):
+        a, b = levels[0].a, levels[0].b
+        scope = f"With {levels[0].workload}, " if levels[0].workload else ""
+        gaps = [max(one.ratio, 1 / one.ratio) - 1 if one.ratio else 1.0 for one in levels]
+        if max(gaps) <= CLOSE and not any(one.verdict in ("faster", "slower") for one in levels):
+            message = f"{b} and {a} are too close to rank: within {percent(max(gaps))}"
+            yield finding("too_close", a, f"{scope}{message} at every shared level.")
+            continue
+        leads = [(one, leader) for one in levels if (leader := _leader(one))]
+        for (before, led), (after, leads_now) in pairwise(leads):
+            if led != leads_now:
+                untested = "" if after.ratio_ci else " (single figures, so not tested)"
+                yield finding(
+                    "crossover",
+                    leads_now,
+                    f"{scope}{led} leads at concurrency {before.concurrency}, and {leads_now} "
+                    f"overtakes it at {after.concurrency}{untested}.",
+                )
+
+
+def _leader(one: Comparison) -> str | None:
+    """Ahead by more than the margin, and by more than the noise where that is known."""
+    if not one.ratio or (one.ratio_ci and one.ratio_ci[0] <= 1 <= one.ratio_ci[1]):
+        return None
+    if one.ratio > 1 + MARGIN:
+        return one.a
+    return one.b if one.ratio < 1 / (1 + MARGIN) else None

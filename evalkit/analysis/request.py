@@ -1,0 +1,72 @@
+"""The measured request as a short program, so that the real queue sends the same thing."""
+
+from pprint import pformat
+from textwrap import indent
+from typing import Any
+
+from evalkit.analysis.scoring import Entrant
+from evalkit.record.race import EMBEDDED
+
+# What the openai SDK takes as keywords; the rest of a body goes in its extra_body.
+_SDK_KEYWORDS = {
+    "model",
+    "messages",
+    "temperature",
+    "seed",
+    "max_tokens",
+    "max_completion_tokens",
+    "stream",
+    "stream_options",
+    "response_format",
+    "top_p",
+    "frequency_penalty",
+    "presence_penalty",
+}
+
+
+def measured_request(entrant: Entrant) -> dict[str, Any] | None:
+    request, panel = entrant.server.request, entrant.run.panel
+    if request is None or panel is None:
+        return None
+    result = {"api": request.api, "url": request.url, "body": request.body}
+    result["template"] = panel.task.template
+    note = (
+        "# The user message is the first item's; render task.toml's template for each of yours.\n"
+    )
+    if entrant.backend.url == EMBEDDED:
+        note += (
+            "# The embedded server has stopped: use the address of a llama-server of your own.\n"
+        )
+    if request.api == "ollama":
+        return result | {"python": note + _for_ollama(request.url, request.body)}
+    sdk = {key: value for key, value in request.body.items() if key in _SDK_KEYWORDS}
+    if extra := {key: value for key, value in request.body.items() if key not in sdk}:
+        sdk["extra_body"] = extra
+    base_url = request.url.partition("/chat/completions")[0]
+    program = _for_openai(base_url, entrant.backend.api_key_env, sdk)
+    return result | {"base_url": base_url, "sdk_arguments": sdk, "python": note + program}
+
+
+def _literal(value: object) -> str:
+    return pformat(value, width=90, sort_dicts=False)
+
+
+def _for_openai(base_url: str, key_variable: str | None, arguments: dict[str, Any]) -> str:
+    key = f"os.environ[{key_variable!r}]" if key_variable else "'unused'"
+    keywords = "".join(f"{name}={_literal(value)},\n" for name, value in arguments.items())
+    return (
+        ("import os\n" if key_variable else "")
+        + "from openai import OpenAI\n\n"
+        + f"client = OpenAI(base_url={base_url!r}, api_key={key})\n"
+        + f"stream = client.chat.completions.create(\n{indent(keywords, '    ')})\n"
+        + "answer = ''.join(c.choices[0].delta.content or '' for c in stream if c.choices)\n"
+    )
+
+
+def _for_ollama(url: str, body: dict[str, Any]) -> str:
+    return (
+        "import json\nfrom urllib.request import urlopen\n\n"
+        f"body = {_literal(body)}\n"
+        f"with urlopen({url!r}, json.dumps(body).encode()) as stream:\n"
+        "    answer = ''.join(json.loads(line)['message']['content'] for line in stream)\n"
+    )

@@ -1,0 +1,152 @@
+"""The figures that every kind of condition has: counts, tokens, the machine and the client."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from evalkit.analysis.intervals import around
+from evalkit.analysis.model import Client, Interval
+from evalkit.analysis.scoring import Entrant, ScoredPass
+from evalkit.record.facts import ClientFacts, Response, Sample
+
+_BUSY_CORE = 0.85
+# A first token waits on the loop about three times: to be sent, for its headers, and to be read.
+_WAITS_PER_TOKEN = 3
+_HARMLESS_DELAY_S = 0.01
+_HARMLESS_DELAY_SHARE = 0.02
+_HARMLESS_CPU_SHARE = 0.1
+
+
+def total(counts: Iterable[int | None]) -> int | None:
+    """A sum over part of the answers would understate, so one unknown makes it unknown."""
+    known = 0
+    seen = False
+    for count in counts:
+        if count is None:
+            return None
+        known, seen = known + count, True
+    return known if seen else None
+
+
+def quantile(values: Iterable[float | None], share: float) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(np.quantile(known, share)) if known else None
+
+
+def quantile_over(
+    groups: Sequence[Sequence[Response]], field: str, share: float
+) -> tuple[float | None, Interval | None]:
+    """A quantile over all passes, with an interval from how it varies between them."""
+    values = [[getattr(response, field) for response in group] for group in groups]
+    pooled = quantile((value for group in values for value in group), share)
+    return pooled, around(pooled, [quantile(group, share) for group in values])
+
+
+def shared_figures(entrant: Entrant, passes: list[ScoredPass]) -> dict[str, Any]:
+    answers = [response for one in passes for response in one.answered]
+    attempted = sum(len(one.responses) for one in passes)
+    output_tokens = total(response.output_tokens for response in answers)
+    return {
+        "backend": entrant.name,
+        "concurrency": passes[0].facts.start.concurrency,
+        "run": entrant.run_index,
+        "simulated": entrant.simulated,
+        "passes": len(passes),
+        "attempted": attempted,
+        "unanswered": attempted - len(answers),
+        "outcomes": dict(Counter(outcome for one in passes for outcome in one.outcomes)),
+        "mean_output_tokens": None if output_tokens is None else output_tokens / len(answers),
+        "draft_acceptance": _draft_acceptance(passes, answers),
+        "client": _client(passes),
+    } | _machine(passes)
+
+
+def cached_share(answers: Sequence[Response]) -> float | None:
+    cached = total(response.cached_tokens for response in answers)
+    prompt = total(response.prompt_tokens for response in answers)
+    return cached / prompt if cached is not None and prompt else None
+
+
+def counter_share(passes: list[ScoredPass], part: str, whole: str) -> float | None:
+    counters = [one.facts.end.counters for one in passes]
+    if not all(part in one and whole in one for one in counters):
+        return None
+    whole_count = sum(one[whole] for one in counters)
+    return sum(one[part] for one in counters) / whole_count if whole_count else None
+
+
+def _draft_acceptance(passes: list[ScoredPass], answers: list[Response]) -> float | None:
+    if drafted := sum(response.drafted_tokens or 0 for response in answers):
+        return sum(response.accepted_tokens or 0 for response in answers) / drafted
+    return counter_share(passes, "accepted", "drafted")
+
+
+def _under_load(one: ScoredPass) -> list[Sample]:
+    """Samples from while scored requests were out, not from the ramp before or after."""
+    if not one.facts.samples or one.responses[0].phase:
+        return one.facts.samples
+    first = min(response.sent_s for response in one.responses)
+    last = max(response.sent_s + response.latency_s for response in one.responses)
+    return [sample for sample in one.facts.samples if first <= sample.at_s <= last]
+
+
+def _machine(passes: list[ScoredPass]) -> dict[str, Any]:
+    loaded = [_under_load(one) for one in passes]
+    every = [sample for one in passes for sample in one.facts.samples]
+
+    def mean_of(field: str) -> float | None:
+        values = [getattr(sample, field) for samples in loaded for sample in samples]
+        known = [value for value in values if value is not None]
+        return fmean(known) if known else None
+
+    cores = []
+    for samples in loaded:
+        used = [(one.at_s, one.server_cpu_s) for one in samples if one.server_cpu_s is not None]
+        if len(used) > 1 and used[-1][1] >= used[0][1]:
+            cores.append((used[-1][1] - used[0][1]) / (used[-1][0] - used[0][0]))
+    fullest = max(every, key=lambda sample: sample.gpu_bytes or 0, default=Sample(at_s=0))
+    server_bytes = max((sample.server_bytes or 0 for sample in every), default=0)
+    return {
+        "gpu_gib": fullest.gpu_bytes / 2**30 if fullest.gpu_bytes else None,
+        "gpu_memory_of": fullest.gpu_memory_of,
+        "gpu_busy": mean_of("gpu_busy"),
+        "gpu_watts": mean_of("gpu_watts"),
+        "server_gib": server_bytes / 2**30 or None,
+        "server_cpu_cores": fmean(cores) if cores else None,
+    }
+
+
+def _client(passes: list[ScoredPass]) -> Client:
+    loops = [client for one in passes for client in one.facts.end.clients]
+
+    def summed(one: ScoredPass, field: str) -> Any:
+        by_worker = {client.worker: getattr(client, field) for client in one.facts.end.clients}
+        return sum(by_worker.values())
+
+    return Client(
+        bound=any(_client_bound(one) for one in passes),
+        cpu_share=max(client.cpu_share for client in loops),
+        loop_lag_s=max(client.loop_lag_s for client in loops),
+        achieved_concurrency=min(summed(one, "mean_in_flight") for one in passes),
+        peak_concurrency=min(summed(one, "peak_in_flight") for one in passes),
+    )
+
+
+def _client_bound(one: ScoredPass) -> bool:
+    latency_s = quantile((response.latency_s for response in one.answered), 0.5)
+    if latency_s is None or one.failing:
+        return False
+    first_token_s = quantile((response.first_token_s for response in one.answered), 0.5)
+    noticeable_s = max(_HARMLESS_DELAY_S, _HARMLESS_DELAY_SHARE * (first_token_s or latency_s))
+
+    def strained(client: ClientFacts) -> bool:
+        return (
+            client.cpu_share > _BUSY_CORE
+            or _WAITS_PER_TOKEN * client.loop_lag_s > noticeable_s
+            or client.cpu_per_request_s > _HARMLESS_CPU_SHARE * latency_s
+        )
+
+    return any(map(strained, one.facts.end.clients))

@@ -1,0 +1,90 @@
+"""What each backend gains from concurrency."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from evalkit.analysis.model import Condition, Finding, Measured, Scaling, ScalingStep
+from evalkit.analysis.remedies import finding
+from evalkit.record.rules import FAILING_SHARE, FLAT_BELOW
+from evalkit.text import figure
+
+_SCALES_FROM = 0.5
+_WAITING_SHARE = 0.7
+_KNEE_SHARE = 0.9
+
+
+def sheds_load(condition: Measured) -> bool:
+    return (condition.unanswered or 0) > FAILING_SHARE * (condition.attempted or 0)
+
+
+def scaling_of(conditions: Sequence[Measured]) -> list[Scaling]:
+    series = defaultdict(list)
+    for condition in conditions:
+        series[condition.backend, condition.workload].append(condition)
+    return [
+        Scaling(
+            backend=backend,
+            workload=workload,
+            knee=_knee(levels),
+            steps=[scaling_step(low, high) for low, high in pairwise(levels)],
+        )
+        for (backend, workload), levels in series.items()
+    ]
+
+
+def _knee(levels: list[Measured]) -> int | None:
+    best = max(one.rate or 0 for one in levels)
+    knee = next(one for one in levels if (one.rate or 0) >= _KNEE_SHARE * best)
+    return None if knee is levels[-1] or not best else knee.concurrency
+
+
+def scaling_step(low: Measured, high: Measured) -> ScalingStep:
+    step = ScalingStep(low=low.concurrency, high=high.concurrency, efficiency=None, kind="failing")
+    if not low.rate or not high.rate:
+        return step
+    step.efficiency = math.log(high.rate / low.rate) / math.log(high.concurrency / low.concurrency)
+    if sheds_load(low) or sheds_load(high):
+        return step
+    waiting = _share_spent_waiting(low, high)
+    if step.efficiency >= _SCALES_FROM:
+        step.kind = "scales"
+    elif high.client and high.client.bound:
+        step.kind = "client_bound"
+    elif step.efficiency >= FLAT_BELOW:
+        step.kind = "slows"
+    elif waiting is None:
+        step.kind = "flat"
+    else:
+        step.kind = "queueing" if waiting >= _WAITING_SHARE else "saturation"
+    return step
+
+
+def _share_spent_waiting(low: Measured, high: Measured) -> float | None:
+    """Of the added latency, how much comes before the first token."""
+    if not isinstance(low, Condition) or not isinstance(high, Condition):
+        return None
+    if not (low.ttft_p50_s and high.ttft_p50_s and low.latency_p50_s and high.latency_p50_s):
+        return None
+    added_s = high.latency_p50_s - low.latency_p50_s
+    return (high.ttft_p50_s - low.ttft_p50_s) / added_s if added_s > 0 else None
+
+
+def queueing_findings(
+    scaling: Sequence[Scaling], conditions: Sequence[Condition]
+) -> Iterator[Finding]:
+    for series in scaling:
+        if not (steps := [step for step in series.steps if step.kind == "queueing"]):
+            continue
+        levels = {one.concurrency: one for one in conditions if one.backend == series.backend}
+        low, high = levels[steps[0].low], levels[steps[-1].high]
+        overlap = " Its answers never overlap: it writes one at a time."
+        yield finding(
+            "queueing",
+            series.backend,
+            f"Requests queue from concurrency {low.concurrency} to {high.concurrency}: the rate "
+            f"goes from {figure(low.rate)} to {figure(high.rate)} valid/s, while time to first "
+            f"token grows from {figure(low.ttft_p50_s or 0)} to {figure(high.ttft_p50_s or 0)} s."
+            + (overlap if high.answers_overlap is False else ""),
+        )

@@ -1,0 +1,1 @@
+"""The public Python API. `evalkit` exports its names; the command line is built on it."""

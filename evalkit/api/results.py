@@ -1,0 +1,99 @@
+"""What the verbs return."""
+
+import json
+import os
+from collections.abc import Callable
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from evalkit import files
+from evalkit.analysis.model import Report as Figures
+from evalkit.report.document import Document
+from evalkit.report.export import format_of, render_document, save_charts
+from evalkit.report.race import report_document
+from evalkit.report.spreadsheet import as_csv, condition_rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+StrPath = str | os.PathLike[str]
+
+
+class Result:
+    """The result of `check`, `gate` or `reproduce`. It prints as text, and shows as a page."""
+
+    def __init__(
+        self, kind: str, data: msgspec.Struct, document: Callable[..., Document], exit_code: int
+    ) -> None:
+        self._kind = kind
+        self._data = data
+        self._build = document
+        self._exit_code = exit_code
+
+    @property
+    def verdict(self) -> str | None:
+        """The verdict of a gate or a reproduction; None for other results."""
+        return getattr(self._data, "verdict", None)
+
+    @property
+    def exit_code(self) -> int:
+        """What the command line exits with for this result."""
+        return self._exit_code
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same document that `--json` prints."""
+        data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self._data))
+        return files.stamp(self._kind) | data
+
+    def render(self, format: str = "text") -> str:
+        """As `text`, `json`, `md` or `html`; a report also as `csv`."""
+        if format == "json":
+            return json.dumps(self.to_dict(), indent=2) + "\n"
+        return render_document(self._document, format)
+
+    def save(self, path: StrPath) -> None:
+        """Write a file, in the format that its ending names."""
+        Path(path).write_text(self.render(format_of(Path(path))), encoding="utf-8")
+
+    def __str__(self) -> str:
+        return self.render()
+
+    def __repr__(self) -> str:
+        return f"<evalkit {self._kind}: {self._document(True).headline!r}>"
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's styles out of the notebook's.
+        page = escape(self.render("html"))
+        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:720px;border:0"></iframe>'
+
+    def _document(self, brief: bool) -> Document:
+        return self._build(self._data, brief=brief)
+
+
+class Report(Result):
+    """The analysis of runs or of a study."""
+
+    def __init__(self, figures: Figures) -> None:
+        super().__init__("report", figures, report_document, 0)
+        self._figures = figures
+
+    @property
+    def conditions(self) -> "pd.DataFrame":
+        """One row for each backend and concurrency, with the CSV's columns."""
+        import pandas as pd
+
+        return pd.DataFrame(condition_rows(self._figures))
+
+    def render(self, format: str = "text") -> str:
+        if format == "csv":
+            return as_csv(condition_rows(self._figures))
+        if format == "html":
+            return render_document(self._document, format, self._figures)
+        return super().render(format)
+
+    def save_charts(self, folder: StrPath) -> list[Path]:
+        """Write each chart as PNG and SVG, and return the files."""
+        return save_charts(self._figures, Path(folder))

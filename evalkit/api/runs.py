@@ -1,0 +1,126 @@
+"""Stored runs, and all that can be learned from them with no server."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict, Unpack
+
+from evalkit import files, shipped
+from evalkit.analysis import gate as gating
+from evalkit.analysis.gate_rules import Rules
+from evalkit.analysis.published import report_on_study
+from evalkit.analysis.recommendation import Limits
+from evalkit.analysis.runs import report_on, response_rows
+from evalkit.api.results import Report, Result, StrPath
+from evalkit.errors import InputError
+from evalkit.record.manifest import MANIFEST_FILE
+from evalkit.record.reader import StoredRun, read_run
+from evalkit.record.study import STUDY_FILE, Study, read_study
+from evalkit.report.verdicts import gate_document
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+EXIT_CODES = {"pass": 0, "reproduced": 0, "fail": 1, "not_reproduced": 1, "inconclusive": 3}
+
+
+class LimitOptions(TypedDict, total=False):
+    queue: int | None
+    max_p95: float | None
+    min_valid: float | None
+    min_agreement: float | None
+    max_gpu_gib: float | None
+
+
+class Run:
+    """The stored record of a race. It can be used wherever a run's path can."""
+
+    def __init__(self, stored: StoredRun) -> None:
+        self._stored = stored
+
+    @property
+    def path(self) -> Path:
+        """The run's folder."""
+        return self._stored.folder
+
+    @cached_property
+    def conditions(self) -> "pd.DataFrame":
+        """One row for each backend and concurrency."""
+        return self.report().conditions
+
+    @cached_property
+    def responses(self) -> "pd.DataFrame":
+        """One row for each scored request."""
+        import pandas as pd
+
+        return pd.DataFrame(response_rows([self._stored]))
+
+    def report(self, **limits: Unpack[LimitOptions]) -> Report:
+        """The same as `make_report(run, **limits)`."""
+        return make_report(self, **limits)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"<evalkit run {str(self.path)!r}: {len(self._stored.passes)} passes>"
+
+
+def load_run(path: StrPath) -> Run:
+    """Open a run's folder, and verify its digests."""
+    return Run(stored_run(path))
+
+
+def stored_run(source: StrPath) -> StoredRun:
+    return source._stored if isinstance(source, Run) else read_run(Path(source).expanduser())
+
+
+def run_or_study(source: StrPath) -> StoredRun | Study:
+    path = Path(source).expanduser()
+    if (path / MANIFEST_FILE).exists():
+        return stored_run(source)
+    if (path / STUDY_FILE).exists() or os.fspath(source) in shipped.studies():
+        return read_study(os.fspath(source))
+    cause = f"has no {MANIFEST_FILE} or {STUDY_FILE}" if path.exists() else "does not exist"
+    raise InputError(
+        f"{path} is not a run or a study: it {cause}. "
+        f"The shipped studies are {', '.join(shipped.studies())}"
+    )
+
+
+def make_report(source: StrPath, /, *more: StrPath, **limits: Unpack[LimitOptions]) -> Report:
+    """Analyse a study, a run, or several runs of one panel.
+
+    The limits are the options of `evalkit report`: queue, max_p95, min_valid, min_agreement and
+    max_gpu_gib.
+    """
+    given = {key: value for key, value in limits.items() if value is not None}
+    checked = files.parse_typed(given, Limits, "the limits")
+    sources = [run_or_study(one) for one in (source, *more)]
+    if isinstance(sources[0], Study) and not more:
+        return Report(report_on_study(sources[0], checked))
+    runs = [one for one in sources if isinstance(one, StoredRun)]
+    if len(runs) < len(sources):
+        raise InputError("a study is reported alone; `evalkit reproduce` sets one beside a run")
+    return Report(report_on(runs, checked))
+
+
+def gate(
+    baseline: StrPath,
+    candidate: StrPath,
+    *,
+    tolerance: float | None = None,
+    exact: bool = False,
+    max_slowdown: float | None = None,
+) -> Result:
+    """Did the candidate run change the baseline run's labels, validity or speed?
+
+    The verdict is `pass`, `fail` or `inconclusive`. The tolerance is 0.05 unless given.
+    """
+    if exact and tolerance is not None:
+        raise InputError("give a tolerance or ask for exact labels, not both")
+    options = {"tolerance": tolerance, "exact": exact, "max_slowdown": max_slowdown}
+    given = {key: value for key, value in options.items() if value is not None}
+    rules = files.parse(given, Rules, "a share is a number from 0 to 1")
+    result = gating.gate(stored_run(baseline), stored_run(candidate), rules)
+    return Result("gate", result, gate_document, EXIT_CODES[result.verdict])

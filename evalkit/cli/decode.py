@@ -1,0 +1,32 @@
+"""`evalkit decode`"""
+
+from typing import Any
+
+import click
+
+import evalkit
+from evalkit.cli import options
+from evalkit.cli.output import race_and_report
+
+
+@click.command("decode")
+@options.race_file
+@click.option(
+    "--prompt-tokens",
+    metavar="N,N",
+    callback=options.numbers,
+    help="Prompt lengths, by the server's own count.",
+)
+@options.backend_options
+@options.measuring_options
+def command(as_json: bool, **settings: Any) -> None:
+    """Measure token speed on prompts of given lengths.
+
+    All users (-c) send a fresh prompt at once, for the time to first token; then the same prompt
+    again, for the decode rate. Answers are free text, capped at 256 tokens.
+
+    \b
+    Example:
+      evalkit decode --backend vllm=http://127.0.0.1:8000 --prompt-tokens 4000,16000 -c 1,8
+    """
+    race_and_report(lambda: evalkit.decode(**settings), as_json)

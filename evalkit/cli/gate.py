@@ -1,0 +1,33 @@
+"""`evalkit gate`"""
+
+from typing import Any
+
+import click
+
+import evalkit
+from evalkit.cli import options
+from evalkit.cli.output import chosen_format, show
+
+
+@click.command("gate")
+@click.argument("baseline", metavar="BASELINE_RUN")
+@click.argument("candidate", metavar="CANDIDATE_RUN")
+@click.option(
+    "--tolerance", type=options.Share(), help="Of labels that may change.  [default: 0.05]"
+)
+@click.option("--exact", is_flag=True, help="Fail on any flip, noise or not.")
+@click.option("--max-slowdown", type=options.Share(), help="Also fail on a larger drop in speed.")
+@options.destination(["text", "json", "md", "html"])
+def command(format: str | None, output: str | None, as_json: bool, **rules: Any) -> int:
+    """Did the upgrade change my labels?
+
+    Changes are judged against the backend's own noise. It exits 0 on a pass, 1 on a regression,
+    and 3 when the runs cannot settle it.
+
+    \b
+    Examples:
+      evalkit gate runs/before runs/after
+      evalkit gate runs/before runs/after --max-slowdown 10% --format md
+    """
+    format = chosen_format(format, output, as_json)
+    return show(evalkit.gate(**rules), format, output)

@@ -1,0 +1,154 @@
+"""Options that several verbs share."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from evalkit.errors import InputError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+class Share(click.ParamType[float]):
+    name = "share"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        text = str(value).strip()
+        try:
+            share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        except ValueError:
+            share = -1
+        if not 0 <= share <= 1:
+            self.fail(f"{text!r} is not a share: write it like 0.05 or 5%", param, ctx)
+        return share
+
+
+def numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+    if text is None or (text.lower() == "auto" and param.name == "concurrency"):
+        return text and "auto"
+    parts = text.replace(",", " ").split()
+    if not parts or not all(part.isdecimal() and int(part) for part in parts):
+        raise InputError(f"{param.opts[-1]} takes whole numbers from 1, like 1,2,4, not {text!r}")
+    return [int(part) for part in parts]
+
+
+def _backends(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> object:
+    backends: dict[str, object] = {}
+    for text in given:
+        name, equals, addresses = text.partition("=")
+        if not equals or not addresses or "://" in name:
+            raise InputError("write a backend as NAME=URL, like ollama=http://127.0.0.1:11434")
+        if name in backends:
+            raise InputError(f"two backends are named {name!r}; replicas are NAME=URL,URL")
+        urls = re.split(r",(?=https?://)", addresses)
+        backends[name] = urls if len(urls) > 1 else addresses
+    return backends or None
+
+
+def _by_backend(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> object:
+    values: dict[str | None, str] = {}
+    for text in given:
+        name, _, value = text.partition("=")
+        named = bool(value.strip("="))
+        values[name if named else None] = value if named else text
+    return values or None
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+race_file = click.argument("race", required=False, metavar="[RACE.toml]")
+output_option = click.option(
+    "-o", "--output", metavar="RUN", help="The folder to write.  [default: runs/DATE-TIME]"
+)
+resume_option = click.option(
+    "--resume", is_flag=True, help="Keep the finished passes in RUN, and do the rest."
+)
+backend_options = together(
+    click.option(
+        "--backend",
+        "backends",
+        multiple=True,
+        metavar="NAME=URL",
+        callback=_backends,
+        help="A server to race, or NAME=embedded; repeat for several. The first is the baseline.",
+    ),
+    click.option(
+        "--model",
+        multiple=True,
+        metavar="[NAME=]M",
+        callback=_by_backend,
+        help="The model, for every backend or for one.  [default: the server's only one]",
+    ),
+    click.option(
+        "--api-key-env",
+        multiple=True,
+        metavar="[NAME=]VARIABLE",
+        callback=_by_backend,
+        help="The environment variable that holds the API key.",
+    ),
+    click.option(
+        "-c",
+        "--concurrency",
+        metavar="N,N|auto",
+        callback=numbers,
+        help="Requests in flight at once.  [default: 1,2,4,8]",
+    ),
+    click.option(
+        "--repeats", type=int, metavar="N", help="Passes of each condition.  [default: 3]"
+    ),
+    click.option("--warmup", type=int, metavar="N", help="Unscored first requests.  [default: 3]"),
+    click.option(
+        "--timeout", type=float, metavar="SECONDS", help="For one request.  [default: 1800]"
+    ),
+)
+panel_options = together(
+    click.option("--panel", metavar="PATH|NAME", help="A frozen panel, demo or earnings-evasion."),
+    click.option(
+        "--method",
+        type=click.Choice(["steady", "batch"]),
+        help="The rate of a long queue, or the panel alone over wall time.  [default: steady]",
+    ),
+    click.option(
+        "--cache",
+        type=click.Choice(["shared", "off"]),
+        help="Whether the rubric may come from the prefix cache.  [default: shared]",
+    ),
+)
+measuring_options = together(
+    output_option,
+    resume_option,
+    click.option(
+        "--no-preflight",
+        "preflight",
+        flag_value=False,
+        default=True,
+        help="Race without checking the backends first.",
+    ),
+    click.option("--workers", type=int, metavar="N", help="Send from N processes. Needs Ray."),
+    click.option("--ray", metavar="ADDRESS", help="Put the workers on this Ray cluster."),
+    json_option,
+)
+
+
+def destination(formats: list[str]) -> Callable[[F], F]:
+    return together(
+        click.option(
+            "--format",
+            type=click.Choice(formats),
+            help="[default: what the ending of FILE says, or text]",
+        ),
+        click.option("-o", "--output", metavar="FILE", help="Write to a file instead of stdout."),
+        json_option,
+    )

@@ -1,0 +1,58 @@
+"""`evalkit report`"""
+
+from typing import Any
+
+import click
+
+import evalkit
+from evalkit.cli import options
+from evalkit.cli.output import chosen_format, deliver, show
+
+
+@click.command("report")
+@click.argument("sources", nargs=-1, required=True, metavar="RUN|STUDY...")
+@options.destination(["text", "json", "csv", "md", "html"])
+@click.option("--responses", is_flag=True, help="List every answer instead.")
+@click.option("--charts", metavar="FOLDER", help="Also write each chart as PNG and SVG.")
+@click.option("--queue", type=int, metavar="N", help="Forecast the hours for N items.")
+@click.option("--max-p95", type=float, metavar="SECONDS", help="The longest p95 latency to accept.")
+@click.option("--min-valid", type=options.Share(), help="Of answers.  [default: 0.99]")
+@click.option("--min-agreement", type=options.Share(), help="Of items, with the baseline's labels.")
+@click.option("--max-gpu-gib", type=float, metavar="G", help="The most GPU memory to accept.")
+def command(
+    sources: tuple[str, ...],
+    format: str | None,
+    output: str | None,
+    as_json: bool,
+    responses: bool,
+    charts: str | None,
+    **limits: Any,
+) -> None:
+    """Which backend, at which concurrency? Needs no server.
+
+    Several runs of one panel are joined. The recommendation is the fastest condition within the
+    limits.
+
+    \b
+    Examples:
+      evalkit report runs/night --queue 500000 --max-p95 30
+      evalkit report runs/ollama runs/vllm -o report.html
+      evalkit report dgx-spark-classification
+    """
+    format = chosen_format(format, output, as_json)
+    if responses:
+        deliver(_responses(sources, format), output)
+    if charts or not responses:
+        report = evalkit.make_report(*sources, **limits)
+        if charts:
+            click.echo(f"Wrote {len(report.save_charts(charts))} chart files", err=True)
+        if not responses:
+            show(report, format, output)
+
+
+def _responses(sources: tuple[str, ...], format: str) -> str:
+    from evalkit.analysis.runs import response_rows
+    from evalkit.api.runs import stored_run
+    from evalkit.report.responses import render_responses
+
+    return render_responses(response_rows([stored_run(source) for source in sources]), format)

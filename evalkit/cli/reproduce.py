@@ -1,0 +1,39 @@
+"""`evalkit reproduce`"""
+
+from typing import Any
+
+import click
+
+import evalkit
+from evalkit.cli import options
+from evalkit.cli.output import show
+
+
+@click.command("reproduce")
+@click.argument("original", metavar="STUDY|RUN")
+@click.option("--race", metavar="RACE.toml", help="A race file of your own, with the backends.")
+@options.backend_options
+@options.output_option
+@options.resume_option
+@click.option(
+    "--tolerance",
+    type=options.Share(),
+    default=0.15,
+    show_default=True,
+    help="How far a speed-up may be from the original's.",
+)
+@click.option("--same-hardware", is_flag=True, help="Compare absolute rates too, not only ratios.")
+@options.json_option
+def command(as_json: bool, **settings: Any) -> int:
+    """Do a study's or a run's results hold on your backends?
+
+    Name your backends as in the original. Its protocol and levels are used unless you give others;
+    none of its commands is run, and none of its addresses contacted. It exits 0 if every claim
+    holds, 1 if any fails, and 3 if some could not be measured.
+
+    \b
+    Examples:
+      evalkit reproduce dgx-spark-classification --race race.toml
+      evalkit reproduce their-run --backend vllm=http://127.0.0.1:8000
+    """
+    return show(evalkit.reproduce(**settings), "json" if as_json else "text")

@@ -1,0 +1,28 @@
+"""`evalkit run`"""
+
+from typing import Any
+
+import click
+
+import evalkit
+from evalkit.cli import options
+from evalkit.cli.output import race_and_report
+
+
+@click.command("run")
+@options.race_file
+@options.panel_options
+@options.backend_options
+@options.measuring_options
+def command(as_json: bool, **settings: Any) -> None:
+    """Race backends on a panel, and print the report.
+
+    Flags override the race file. Failed requests and backends are results, so they exit 0.
+
+    \b
+    Examples:
+      evalkit run --panel panel --backend ollama=http://127.0.0.1:11434 -c 1,4
+      evalkit run --panel demo --backend local=embedded -c auto
+      evalkit run race.toml -o runs/night --resume
+    """
+    race_and_report(lambda: evalkit.run(**settings), as_json)

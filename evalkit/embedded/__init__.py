@@ -1,0 +1,1 @@
+"""The built-in llama.cpp server and its model."""

@@ -1,0 +1,83 @@
+"""Turning SmolLM2's files from the hub into one Q8_0 GGUF."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import ml_dtypes  # noqa: F401  (teaches numpy the weights' type, bfloat16)
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file
+
+_Q8_0 = gguf.GGMLQuantizationType.Q8_0
+
+
+def convert(source: Path, target: Path, name: str, advance: Callable[[int, int], None]) -> None:
+    config = _read(source / "config.json")
+    writer = gguf.GGUFWriter(target, "llama")
+    writer.add_name(name)
+    _add_shape(writer, config)
+    _add_tokenizer(writer, source, config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    tensors = sorted(load_file(source / "model.safetensors").items())
+    for done, (hub_name, stored) in enumerate(tensors, 1):
+        tensor = stored.astype(np.float32)
+        if (part := hub_name.split(".")[-2]) in heads:
+            tensor = _interleave_rotary_pairs(tensor, heads[part])
+        gguf_name = str(names.get_name(hub_name, try_suffixes=(".weight",)))
+        if tensor.ndim == 2:
+            writer.add_tensor(gguf_name, gguf.quantize(tensor, _Q8_0), raw_dtype=_Q8_0)
+        else:
+            writer.add_tensor(gguf_name, tensor)
+        advance(done, len(tensors))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _read(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def _interleave_rotary_pairs(weight: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
+    """The hub pairs row i of a head with row i + half; ggml pairs neighbouring rows."""
+    rows = np.arange(len(weight)).reshape(heads, 2, -1)
+    return weight[rows.transpose(0, 2, 1).ravel()]
+
+
+def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any]) -> None:
+    tokenizer = _read(source / "tokenizer.json")
+    vocabulary = tokenizer["model"]["vocab"]
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    special = {token["content"] for token in tokenizer["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens]
+    )
+    writer.add_token_merges(tokenizer["model"]["merges"])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_pad_token_id(config["pad_token_id"])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(_read(source / "tokenizer_config.json")["chat_template"])

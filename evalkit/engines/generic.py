@@ -1,0 +1,114 @@
+"""Any OpenAI-compatible server. It gets only what a hosted API accepts; other engines add to it."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from evalkit.engines.chat_stream import ChatStream
+from evalkit.engines.probe import Probe, entries, text_at
+from evalkit.engines.stream import StreamReader
+from evalkit.panel.task import Decoding
+from evalkit.record.facts import Response
+from evalkit.record.manifest import CacheControl, Identity
+
+
+def neutral_sampling(decoding: Decoding, repeat_field: str, no_top_k: int) -> dict[str, float]:
+    """Left out, these come from the model's or the engine's defaults, and so differ."""
+    neutral = {"top_p": 1.0, "min_p": 0.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+    # At temperature 0, lifting top_k changes no token and slows llama.cpp's sampler.
+    return neutral | {repeat_field: 1.0} | ({"top_k": no_top_k} if decoding.temperature else {})
+
+
+@dataclass(frozen=True)
+class Question:
+    """All of a request but the user message."""
+
+    rubric: str
+    schema: Any  # None asks for free text
+    decoding: Decoding
+    cache: Literal["shared", "off"]
+
+    def messages(self, prompt: str) -> list[dict[str, str]]:
+        system = [{"role": "system", "content": self.rubric}] if self.rubric else []
+        return [*system, {"role": "user", "content": prompt}]
+
+
+class Engine:
+    name: ClassVar[str] = "openai"
+    api: ClassVar[Literal["openai", "ollama"]] = "openai"
+    chat_route: ClassVar[str] = "chat/completions"
+    cache_control: ClassVar[CacheControl] = "none"
+    keeps_connections: ClassVar[bool] = True
+    # Names for the output cap. Where there are several, the preflight finds the one that works.
+    cap_fields: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self.cap_field = self.cap_fields[0]
+
+    @classmethod
+    async def recognises(cls, probe: Probe) -> bool:
+        listed = entries(await probe.json("models"), "data")
+        return any(entry.get("owned_by") == cls.name for entry in listed)
+
+    @classmethod
+    async def models(cls, probe: Probe) -> list[str]:
+        listed = entries(await probe.json("models"), "data")
+        return [name for entry in listed if (name := text_at(entry, "id"))]
+
+    async def is_served(self, probe: Probe) -> bool:
+        """False only where the server lists its models and ours is not among them."""
+        return not await self.models(probe) or bool(await self._listing(probe))
+
+    async def identity(self, probe: Probe) -> Identity:
+        return Identity(engine=self.name, model=self.model)
+
+    def body(self, question: Question, prompt: str) -> dict[str, Any]:
+        body = {
+            "model": self.model,
+            "messages": question.messages(prompt),
+            "temperature": question.decoding.temperature,
+            "seed": question.decoding.seed,
+            self.cap_field: question.decoding.max_tokens,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if question.schema is not None:
+            schema = {"name": "answer", "strict": True, "schema": question.schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        return body
+
+    def reader(self, response: Response) -> StreamReader:
+        return ChatStream(response)
+
+    async def counters(self, probe: Probe) -> dict[str, float]:
+        """Any of: drafted, accepted, cached and prompt, as running totals of tokens."""
+        return {}
+
+    async def unload(self, probe: Probe) -> None:
+        """Free the GPU and empty the cache, where the engine's cache control is `unload`."""
+
+    async def _listing(self, probe: Probe) -> dict[str, Any]:
+        for entry in entries(await probe.json("models"), "data"):
+            if self.model == entry.get("id") or self.model in (entry.get("aliases") or ()):
+                return entry
+        return {}
+
+
+class SelfHostedEngine(Engine):
+    """What vLLM, SGLang and llama.cpp have in common."""
+
+    cap_fields = ("max_tokens",)
+    repeat_field: ClassVar[str] = "repetition_penalty"
+    no_top_k: ClassVar[int] = -1
+
+    def body(self, question: Question, prompt: str) -> dict[str, Any]:
+        thinking = {"chat_template_kwargs": {"enable_thinking": question.decoding.thinking}}
+        sampling = neutral_sampling(question.decoding, self.repeat_field, self.no_top_k)
+        return super().body(question, prompt) | sampling | thinking
+
+
+def last_part(path: str | None) -> str | None:
+    """A model's repository name, or its file's name without the folders of the server's owner."""
+    if path is None or (path.count("/") == 1 and path[0] not in "/.~"):
+        return path
+    return path.replace("\\", "/").rstrip("/").rpartition("/")[2]

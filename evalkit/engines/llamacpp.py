@@ -1,0 +1,33 @@
+"""llama.cpp's server, which the embedded backend also is."""
+
+from typing import Any
+
+from evalkit.engines.generic import Question, SelfHostedEngine, last_part
+from evalkit.engines.probe import Probe, number_at, text_at
+from evalkit.record.manifest import Identity
+
+
+class LlamaCpp(SelfHostedEngine):
+    name = "llamacpp"
+    cache_control = "switch"
+    repeat_field = "repeat_penalty"
+    no_top_k = 0
+    # It closes the connection after a stream without saying so, and evalkit never retries.
+    keeps_connections = False
+
+    async def identity(self, probe: Probe) -> Identity:
+        props = await probe.json("/props")
+        return Identity(
+            engine=self.name,
+            model=self.model,
+            version=text_at(props, "build_info"),
+            source=last_part(text_at(props, "model_path")),
+            weight_format="gguf",
+            quantization=text_at(props, "model_ftype"),
+            parameters=number_at(await self._listing(probe), "meta", "n_params"),
+            slots=number_at(props, "total_slots"),
+            context=number_at(props, "default_generation_settings", "n_ctx"),
+        )
+
+    def body(self, question: Question, prompt: str) -> dict[str, Any]:
+        return super().body(question, prompt) | {"cache_prompt": question.cache == "shared"}

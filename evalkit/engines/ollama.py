@@ -1,0 +1,140 @@
+"""Ollama, through its native API: its /v1 routes cannot set the context or refuse to truncate."""
+
+import asyncio
+import re
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from evalkit.engines.generic import Engine, Question, neutral_sampling
+from evalkit.engines.probe import Probe, Unusable, entries, number_at, text_at
+from evalkit.engines.stream import UNREADABLE, StreamReader, error_message
+from evalkit.record.facts import Response
+from evalkit.record.manifest import Identity
+
+_UNLOAD_POLLS = 50
+
+
+class _Message(msgspec.Struct, gc=False):
+    content: str | None = None
+    thinking: str | None = None
+
+
+class _Line(msgspec.Struct, gc=False):
+    message: _Message | None = None
+    done: bool | None = None
+    done_reason: str | None = None
+    prompt_eval_count: int | None = None
+    eval_count: int | None = None
+    eval_duration: int | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Line).decode
+
+
+class _OllamaStream(StreamReader):
+    def _read_line(self, line: bytes, at_s: float) -> None:
+        if line.isspace():
+            return
+        try:
+            event = _decode(line)
+        except UNREADABLE:
+            event = _Line()
+        if event.error:
+            self._fail(error_message(line))
+        elif event.message is None and event.done is None:
+            self._not_the_protocol(line)
+        elif event.message:
+            self._add_text(event.message.content, event.message.thinking, at_s)
+        if event.done:
+            self.done = True
+            self.response.finish_reason = event.done_reason or "stop"
+            self.response.prompt_tokens = event.prompt_eval_count
+            self.response.output_tokens = event.eval_count
+            if event.eval_duration:
+                self.response.server_decode_s = event.eval_duration / 1e9
+
+    def _read_rest(self, line: bytes, at_s: float) -> None:
+        try:
+            _decode(line)
+        except UNREADABLE:
+            if not line or line.startswith(b"{"):
+                return
+        self._read_line(line, at_s)
+
+
+class Ollama(Engine):
+    name = "ollama"
+    api = "ollama"
+    chat_route = "/api/chat"
+    cache_control = "unload"
+    cap_fields = ("num_predict",)
+
+    @classmethod
+    async def recognises(cls, probe: Probe) -> bool:
+        return "version" in await probe.json("/api/version") and (
+            "models" in await probe.json("/api/tags")
+        )
+
+    @classmethod
+    async def models(cls, probe: Probe) -> list[str]:
+        listed = entries(await probe.json("/api/tags"), "models")
+        return [name for entry in listed if (name := text_at(entry, "name"))]
+
+    async def is_served(self, probe: Probe) -> bool:
+        return bool(await self._listing(probe))
+
+    async def identity(self, probe: Probe) -> Identity:
+        listing = await self._listing(probe)
+        shown = await probe.json("/api/show", {"model": self.model})
+        return Identity(
+            engine=self.name,
+            model=self.model,
+            version=text_at(await probe.json("/api/version"), "version"),
+            digest=text_at(listing, "digest"),
+            weight_format=text_at(listing, "details", "format"),
+            quantization=text_at(listing, "details", "quantization_level"),
+            parameters=number_at(shown, "model_info", "general.parameter_count"),
+        )
+
+    def body(self, question: Question, prompt: str) -> dict[str, Any]:
+        decoding = question.decoding
+        options = neutral_sampling(decoding, "repeat_penalty", 0) | {
+            "temperature": decoding.temperature,
+            "seed": decoding.seed,
+            self.cap_field: decoding.max_tokens,
+            "num_ctx": decoding.context,
+        }
+        body = {
+            "model": self.model,
+            "messages": question.messages(prompt),
+            "stream": True,
+            "think": decoding.thinking,
+            "truncate": False,
+            "shift": False,
+            "options": options,
+        }
+        return body if question.schema is None else body | {"format": question.schema}
+
+    def reader(self, response: Response) -> StreamReader:
+        return _OllamaStream(response)
+
+    async def unload(self, probe: Probe) -> None:
+        with suppress(Unusable):
+            await probe.fetch("/api/chat", {"model": self.model, "messages": [], "keep_alive": 0})
+            # The reply comes before the memory is free.
+            for _ in range(_UNLOAD_POLLS):
+                loaded = await Probe(probe.session, probe.address).json("/api/ps")
+                if not self._entry_in(loaded):
+                    return
+                await asyncio.sleep(0.1)
+
+    async def _listing(self, probe: Probe) -> dict[str, Any]:
+        return self._entry_in(await probe.json("/api/tags"))
+
+    def _entry_in(self, listing: dict[str, Any]) -> dict[str, Any]:
+        ours = re.compile(re.escape(self.model) + "(:latest)?", re.IGNORECASE)
+        listed = entries(listing, "models")
+        return next((entry for entry in listed if ours.fullmatch(str(entry.get("name")))), {})

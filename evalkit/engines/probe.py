@@ -1,0 +1,122 @@
+"""Untimed questions to a server: what it is, what it serves, what it has counted."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from evalkit.engines.address import Address
+from evalkit.engines.stream import UNREADABLE
+from evalkit.errors import EvalkitError
+
+SIMULATED_HEADER = "X-Evalkit-Simulated"
+_TIMEOUT_S = 30
+_MAX_BYTES = 16 * 2**20
+
+
+class Unusable(EvalkitError):
+    """A backend cannot be measured. The others go on."""
+
+    def __init__(self, message: str, code: str = "unusable", log_tail: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+        self.log_tail = log_tail
+
+
+def open_session(headers: dict[str, str], proxy: str | None) -> aiohttp.ClientSession:
+    """A client with no pool limit, no deadline of its own, and no proxy from the environment."""
+    return aiohttp.ClientSession(
+        # Servers close idle connections after 5 s; dropping ours sooner avoids racing them.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        timeout=aiohttp.ClientTimeout(total=None),
+        headers={"Content-Type": "application/json", "Accept-Encoding": "identity"} | headers,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        proxy=proxy,
+    )
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, aiohttp.ClientConnectorError):
+        cause = error.os_error
+        return os.strerror(cause.errno or 0) if isinstance(cause, ConnectionError) else str(cause)
+    return str(error) or type(error).__name__
+
+
+@dataclass
+class Probe:
+    session: aiohttp.ClientSession
+    address: Address
+    simulated: bool = False
+    _seen: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    async def fetch(self, route: str, body: object = None) -> tuple[int, bytes]:
+        try:
+            async with self.session.request(
+                "GET" if body is None else "POST",
+                self.address.at(route),
+                data=None if body is None else msgspec.json.encode(body),
+                allow_redirects=False,
+                # llama.cpp closes some connections without saying so.
+                headers={"Connection": "close"},
+                timeout=aiohttp.ClientTimeout(total=_TIMEOUT_S),
+            ) as reply:
+                self.simulated |= SIMULATED_HEADER in reply.headers
+                content = bytearray()
+                async for data in reply.content.iter_any():
+                    if len(content) > _MAX_BYTES:
+                        break
+                    content += data
+                return reply.status, bytes(content)
+        except (aiohttp.ClientError, OSError) as error:
+            cause = f"no reply in {_TIMEOUT_S} s" if isinstance(error, TimeoutError) else None
+            raise Unusable(f"cannot reach {self.address}: {cause or describe(error)}") from None
+
+    async def json(self, route: str, body: object = None) -> dict[str, Any]:
+        """The object at a route, asked for once. It is empty where the server has none."""
+        if route not in self._seen:
+            try:
+                status, content = await self.fetch(route, body)
+                found = msgspec.json.decode(content) if status == 200 else {}
+            except (Unusable, *UNREADABLE):
+                found = {}
+            self._seen[route] = found if isinstance(found, dict) else {}
+        return self._seen[route]
+
+    async def metrics(self, names: dict[str, str]) -> dict[str, float]:
+        """Prometheus counters, summed over their labels and renamed by `names`."""
+        totals: defaultdict[str, float] = defaultdict(float)
+        try:
+            status, content = await self.fetch("/metrics")
+            text = content.decode(errors="replace") if status == 200 else ""
+            for family in text_string_to_metric_families(text):
+                for sample in family.samples:
+                    if sample.name in names:
+                        totals[names[sample.name]] += sample.value
+        except (Unusable, ValueError):
+            return {}
+        return dict(totals)
+
+
+def entries(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    found = document.get(key)
+    return [entry for entry in found if isinstance(entry, dict)] if isinstance(found, list) else []
+
+
+def text_at(document: object, *path: str) -> str | None:
+    value = _at(document, path)
+    return value if isinstance(value, str) and value else None
+
+
+def number_at(document: object, *path: str) -> int | None:
+    value = _at(document, path)
+    return value if type(value) is int else None
+
+
+def _at(document: object, path: tuple[str, ...]) -> object:
+    for key in path:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document

@@ -1,0 +1,42 @@
+"""SGLang."""
+
+from evalkit.engines.generic import SelfHostedEngine, last_part
+from evalkit.engines.probe import Probe, number_at, text_at
+from evalkit.engines.stream import StreamReader
+from evalkit.record.facts import Response
+from evalkit.record.manifest import Identity
+
+# Its acceptance rate is a gauge of the latest batch, not of a pass, so it is not read.
+_COUNTERS = {"sglang:cached_tokens_total": "cached", "sglang:prompt_tokens_total": "prompt"}
+
+
+class Sglang(SelfHostedEngine):
+    name = "sglang"
+    cache_control = "salt"
+    _reports_cache = False
+
+    async def identity(self, probe: Probe) -> Identity:
+        info = await probe.json("/server_info") or await probe.json("/get_server_info")
+        self._reports_cache = info.get("enable_cache_report") is True
+        load_format = text_at(info, "load_format")
+        return Identity(
+            engine=self.name,
+            model=self.model,
+            version=text_at(info, "version"),
+            source=last_part(text_at(info, "model_path")),
+            revision=text_at(info, "revision"),
+            weight_format=load_format if load_format in ("gguf", "safetensors") else None,
+            quantization=text_at(info, "quantization"),
+            speculation=text_at(info, "speculative_algorithm"),
+            slots=number_at(info, "max_running_requests"),
+            context=number_at(await self._listing(probe), "max_model_len")
+            or number_at(info, "context_length"),
+        )
+
+    def reader(self, response: Response) -> StreamReader:
+        if self._reports_cache:
+            response.cached_tokens = 0  # it leaves the count out when it is zero
+        return super().reader(response)
+
+    async def counters(self, probe: Probe) -> dict[str, float]:
+        return await probe.metrics(_COUNTERS)

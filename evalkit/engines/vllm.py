@@ -1,0 +1,31 @@
+"""vLLM, plain or with speculation."""
+
+from evalkit.engines.generic import SelfHostedEngine, last_part
+from evalkit.engines.probe import Probe, number_at, text_at
+from evalkit.record.manifest import Identity
+
+_COUNTERS = {
+    "vllm:spec_decode_num_draft_tokens_total": "drafted",
+    "vllm:spec_decode_num_accepted_tokens_total": "accepted",
+    "vllm:prefix_cache_hits_total": "cached",
+    "vllm:prefix_cache_queries_total": "prompt",
+}
+
+
+class Vllm(SelfHostedEngine):
+    name = "vllm"
+    cache_control = "salt"
+
+    async def identity(self, probe: Probe) -> Identity:
+        listing = await self._listing(probe)
+        return Identity(
+            engine=self.name,
+            model=self.model,
+            version=text_at(await probe.json("/version"), "version"),
+            source=last_part(text_at(listing, "root")),
+            speculation="on" if "drafted" in await self.counters(probe) else None,
+            context=number_at(listing, "max_model_len"),
+        )
+
+    async def counters(self, probe: Probe) -> dict[str, float]:
+        return await probe.metrics(_COUNTERS)

@@ -1,0 +1,1 @@
+"""Measuring: the timed loop, rounds, the preflight, servers, samples and workers."""

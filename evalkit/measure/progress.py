@@ -1,0 +1,58 @@
+"""Telling the user how a race is going, on stderr, at no cost to the timed loop."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from evalkit import clock
+from evalkit.text import duration, one_line
+
+
+class Progress:
+    """A live bar on a terminal, and a line for each pass anywhere else."""
+
+    def __init__(self, *, quiet: bool) -> None:
+        self._quiet = quiet
+        self._live = not quiet and sys.stderr.isatty()
+        self.returned = 0
+
+    def say(self, message: str) -> None:
+        if not self._quiet:
+            print(one_line(message), file=sys.stderr, flush=True)
+
+    @contextmanager
+    def during_pass(
+        self, title: str, requests: int, pass_s: float | None, after_s: float | None
+    ) -> Iterator[None]:
+        """`pass_s` and `after_s` are guesses at this pass and at all that follows it."""
+        self.returned = 0
+        began = clock.now()
+
+        def time_left() -> str:
+            spent_s = clock.now() - began
+            if after_s is None or not (pass_s or self.returned):
+                return ""
+            done = self.returned / requests
+            whole_s = spent_s / done if done > 0.2 or not pass_s else pass_s
+            return f"about {duration(max(whole_s - spent_s, 0) + after_s)} left"
+
+        if not self._live:
+            self.say(", ".join(filter(None, [title, time_left()])))
+            yield
+            return
+        from rich.console import Console
+        from rich.live import Live
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        def line() -> Table:
+            row = Table.grid(padding=(0, 1))
+            bar = ProgressBar(requests, self.returned, width=20)
+            row.add_row(Text(one_line(title)), bar, f"{self.returned}/{requests}", time_left())
+            return row
+
+        console = Console(stderr=True)
+        with Live(console=console, get_renderable=line, refresh_per_second=2, transient=True):
+            yield
+        self.say(f"{title}: {duration(clock.now() - began)}")

@@ -1,0 +1,154 @@
+"""`--workers`: the same timed loop in several Ray actors, each with a share of slots and items."""
+
+import asyncio
+import logging
+import os
+import queue
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from evalkit import clock
+from evalkit.errors import EvalkitError, InputError
+from evalkit.measure.loop import Emit, Load, TimedLoop
+from evalkit.measure.rounds import Drive
+from evalkit.open_files import allow_connections
+from evalkit.record.facts import ClientFacts, Response
+
+_POLL_S = 0.1
+_START_TIMEOUT_S = 120
+
+
+class Worker:
+    """Runs in an actor. The loop has a thread of its own, so that calls never wait on it."""
+
+    def __init__(self) -> None:
+        self._loop = clock.new_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._responses: queue.SimpleQueue[Response] = queue.SimpleQueue()
+
+    def ready(self) -> None:
+        pass
+
+    def load(self, load: Load, slots: range, number: int) -> None:
+        allow_connections(len(slots))
+        self._timed = TimedLoop(load, self._responses.put, slots, number)
+        self._stop = asyncio.Event()
+
+    def go(self) -> None:
+        work = self._timed.run(keep_on_until=self._stop)
+        self._result: Future[ClientFacts] = asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def take(self) -> list[Response]:
+        if self._result.done():
+            self._result.result()  # raises what the loop raised
+        return [self._responses.get() for _ in range(self._responses.qsize())]
+
+    def stop(self) -> ClientFacts:
+        self._loop.call_soon_threadsafe(self._stop.set)
+        return self._result.result()
+
+
+def shares(load: Load, workers: int) -> list[tuple[Load, range]]:
+    """Each worker's slots, and items in proportion. No item is in two shares."""
+    items, slots = len(load.prompts), load.concurrency
+    count = min(workers, slots, items)
+    edges = [slots * number // count for number in range(count + 1)]
+    spare = items - count  # after one for each worker
+    cuts = [number + spare * edge // slots for number, edge in enumerate(edges)]
+    return [
+        (replace(load, prompts=load.prompts[cuts[n] : cuts[n + 1]]), range(edges[n], edges[n + 1]))
+        for n in range(count)
+    ]
+
+
+async def _drive(actors: list[Any], load: Load, emit: Emit) -> list[ClientFacts]:
+    parts = shares(load, len(actors))
+    busy = actors[: len(parts)]
+    await asyncio.gather(*(actor.load.remote(*parts[n], n) for n, actor in enumerate(busy)))
+    await asyncio.gather(*(actor.go.remote() for actor in busy))
+    waiting = len(load.prompts)
+    while waiting:
+        await asyncio.sleep(_POLL_S)
+        for responses in await asyncio.gather(*(actor.take.remote() for actor in busy)):
+            waiting -= len(responses)
+            for response in responses:
+                emit(response)
+    return list(await asyncio.gather(*(actor.stop.remote() for actor in busy)))
+
+
+@contextmanager
+def ray_workers(count: int | None, address: str | None) -> Iterator[tuple[Drive, int]]:
+    """Start the actors: `count` of them, or one for each node of the cluster."""
+    if count is not None and count < 1:
+        raise InputError("workers must be at least 1")
+    ray = _import_ray(local=address is None)
+    ours = not ray.is_initialized()
+    if ours:
+        _connect(ray, address)
+    actors: list[Any] = []
+
+    async def drive(load: Load, emit: Emit) -> list[ClientFacts]:
+        try:
+            return await _drive(actors, load, emit)
+        except ray.exceptions.RayError as error:
+            raise EvalkitError(
+                f"a worker was lost ({type(error).__name__}), which voids this pass; "
+                "finished passes are kept, and --resume redoes it"
+            ) from None
+
+    try:
+        # Never restarted or retried: that could send a request twice.
+        remote = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(Worker)
+        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+        on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        for number in range(count or len(nodes)):
+            strategy = on_node(nodes[number % len(nodes)], soft=False)
+            actors.append(remote.options(scheduling_strategy=strategy).remote())
+        try:
+            ray.get([actor.ready.remote() for actor in actors], timeout=_START_TIMEOUT_S)
+        except ray.exceptions.RayError as error:
+            raise EvalkitError(
+                f"the workers did not start ({type(error).__name__}): every node needs this "
+                "version of evalkit"
+            ) from None
+        yield drive, len(actors)
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+        if ours:
+            ray.shutdown()
+
+
+def _import_ray(*, local: bool) -> Any:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if local:  # despite its name, on every system this keeps Ray to loopback
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    try:
+        import ray
+    except ImportError:
+        raise InputError(
+            "workers need Ray: install evalkit with its ray extra, or run `pip install ray`"
+        ) from None
+    return ray
+
+
+def _connect(ray: Any, address: str | None) -> None:
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address is None:
+        ray.init(
+            "local",
+            include_dashboard=False,
+            num_cpus=0,
+            num_gpus=0,
+            object_store_memory=100 * 2**20,
+            **quiet,
+        )
+        return
+    try:
+        ray.init(address, **quiet)
+    except (ConnectionError, ValueError) as error:
+        raise EvalkitError(f"cannot join the Ray cluster at {address}: {error}") from None

@@ -1,0 +1,95 @@
+"""The lines of a pass file. They hold what happened, never a score."""
+
+from typing import Literal
+
+import msgspec
+
+# Why a request has no complete answer.
+Failure = Literal["timeout", "connection", "server", "cut", "size"]
+
+
+class PassStart(msgspec.Struct, tag="start", kw_only=True):
+    backend: str
+    concurrency: int
+    round: int  # from 1
+    prompt_tokens: int | None = None  # the target length, in a decode run
+    started: str
+    server_slots: int | None = None
+
+
+class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True, gc=False):
+    """One request. `sent_s` counts from the start of the load; other times, from the send."""
+
+    id: str = ""
+    phase: Literal["fresh", "cached"] | None = None  # in a decode run
+    worker: int = 0
+    replica: int = 0
+    sent_s: float = 0.0
+    slot_s: float = 0.0  # how long the slot was taken, the client's own work included
+    latency_s: float = 0.0
+    first_token_s: float | None = None
+    first_answer_s: float | None = None
+    last_token_s: float | None = None
+    median_gap_s: float | None = None  # between chunks, which need not be tokens
+    chunks: int = 0
+    status: int | None = None
+    failure: Failure | None = None
+    error: str = ""
+    text: str = ""
+    reasoning: str = ""
+    refusal: str = ""
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    drafted_tokens: int | None = None
+    accepted_tokens: int | None = None
+    server_decode_s: float | None = None
+
+    @property
+    def thought(self) -> bool:
+        return bool(
+            self.reasoning.strip()
+            or self.reasoning_tokens
+            or self.text.lstrip().startswith("<think>")
+        )
+
+
+class Sample(msgspec.Struct, tag="sample", kw_only=True, omit_defaults=True):
+    """A reading of this machine during a pass."""
+
+    at_s: float
+    gpu_bytes: int | None = None
+    gpu_memory_of: Literal["server", "device", "all processes"] | None = None
+    gpu_busy: float | None = None
+    gpu_watts: float | None = None
+    server_bytes: int | None = None
+    server_cpu_s: float | None = None  # cumulative
+
+
+class ClientFacts(msgspec.Struct, kw_only=True):
+    """How one timed loop fared while its scored requests were out."""
+
+    worker: int = 0
+    slots: int
+    stalled_slots: int = 0  # whose lead-in request never returned
+    padding_sent: int = 0
+    padding_failed: int = 0
+    peak_in_flight: int
+    mean_in_flight: float
+    cpu_share: float
+    cpu_per_request_s: float
+    loop_lag_s: float  # how long a ready event typically waited
+    loop_lag_max_s: float
+
+
+class PassEnd(msgspec.Struct, tag="end", kw_only=True):
+    """The last line. A file without it is an unfinished pass."""
+
+    responses: int
+    clients: list[ClientFacts]
+    counters: dict[str, float] = {}  # what the server's own counters grew by
+
+
+Line = PassStart | Response | Sample | PassEnd

@@ -1,0 +1,60 @@
+"""The race: which backends get which load. Its keys are those of a race file."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+MAX_CONCURRENCY = 16_384
+EMBEDDED = "embedded"
+
+Level = Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)]
+Levels = Annotated[list[Level], Meta(min_length=1)] | Literal["auto"]
+Seconds = Annotated[float, Meta(gt=0, le=7 * 86_400)]
+
+
+class Backend(msgspec.Struct, kw_only=True, omit_defaults=True):
+    url: str | Annotated[list[str], Meta(min_length=1)]
+    model: str | None = None
+    engine: str | None = None
+    concurrency: Levels | None = None
+    api_key_env: str | None = None
+    headers: dict[str, str] = {}
+    proxy: str | None = None
+    extra_body: dict[str, Any] = {}
+    omit: list[str] = []
+    start: list[str] = []
+    env: dict[str, str | int | float] = {}
+    start_timeout: Seconds = 1800.0
+    slots: Level | None = None
+    local: bool | None = None
+    weights: str | None = None
+    price_per_hour: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.url] if isinstance(self.url, str) else self.url
+
+    @property
+    def managed(self) -> bool:
+        return bool(self.start) or self.url == EMBEDDED
+
+
+class Race(msgspec.Struct, kw_only=True):
+    panel: str | None = None
+    prompt_tokens: list[Annotated[int, Meta(ge=100, le=1_000_000)]] = []
+    concurrency: Levels = msgspec.field(default_factory=lambda: [1, 2, 4, 8])
+    repeats: Annotated[int, Meta(ge=1, le=1000)] = 3
+    warmup: Annotated[int, Meta(ge=0, le=1000)] = 3
+    method: Literal["steady", "batch"] = "steady"
+    cache: Literal["shared", "off"] = "shared"
+    timeout: Seconds = 1800.0
+    max_reply_mib: Annotated[float, Meta(gt=0, le=1024)] = 8.0
+    auto_seconds: Seconds = 600.0
+    seed: int = 0
+    backends: dict[str, Backend] = {}
+
+    def levels_of(self, backend: str) -> list[int] | None:
+        """A backend's concurrency levels in rising order, or None if they must be searched for."""
+        levels = self.backends[backend].concurrency or self.concurrency
+        return None if levels == "auto" else sorted(set(levels))

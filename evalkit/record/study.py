@@ -1,0 +1,140 @@
+"""A study: published figures with their protocol, as a folder. It is data, and never executed."""
+
+import csv
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from evalkit import files, shipped
+from evalkit.errors import InputError, suggest
+
+STUDY_FILE = "study.toml"
+RACE_FILE = "race.toml"
+_FIGURES_FILE = "figures.csv"
+# What a reproduction takes from a study's race file. Its backends are never read.
+PROTOCOL_KEYS = ("panel", "prompt_tokens", "repeats", "warmup", "method", "cache", "seed")
+
+Positive = Annotated[float, Meta(gt=0, le=1e12)]
+Count = Annotated[int, Meta(ge=0)]
+
+
+class StudyBackend(msgspec.Struct, kw_only=True):
+    engine: str | None = None
+    version: str | None = None
+    model: str | None = None
+    weights: str | None = None
+    mean_output_tokens: Positive | None = None
+    draft_acceptance: Annotated[float, Meta(ge=0, le=1)] | None = None
+
+
+class Description(msgspec.Struct, kw_only=True):
+    kind: Literal["classification", "decode"]
+    credit: str
+    hardware: str
+    protocol: str
+    items: Annotated[int, Meta(ge=1)] | None = None
+    model: str | None = None  # of several in the figures, the one that the race file reruns
+    backends: dict[str, StudyBackend] = {}
+
+
+class Figures(msgspec.Struct, kw_only=True):
+    """One row of figures.csv. An empty cell was not published."""
+
+    backend: str
+    concurrency: Annotated[int, Meta(ge=1)]
+    model: str | None = None
+    prompt_tokens: Count | None = None
+    requests_per_s: Positive | None = None
+    speedup: Positive | None = None
+    latency_p50_s: Positive | None = None
+    latency_p95_s: Positive | None = None
+    ttft_p50_s: Positive | None = None
+    output_tokens_per_s: Positive | None = None
+    gpu_gib: Positive | None = None
+    valid: Count | None = None
+    same_labels: Count | None = None
+    decode_tokens_per_s_per_user: Positive | None = None
+    decode_tokens_per_s_total: Positive | None = None
+    median_gap_tokens_per_s: Positive | None = None
+    cached_share: Annotated[float, Meta(ge=0, le=1)] | None = None
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path
+    description: Description
+    rows: list[Figures]
+
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name
+
+    @property
+    def rerun_rows(self) -> list[Figures]:
+        model = self.description.model or self.rows[0].model
+        return [row for row in self.rows if row.model in (None, model)]
+
+    def protocol(self) -> dict[str, Any]:
+        path = self.folder / RACE_FILE
+        race = files.without_stamp(files.read_toml(path), "race", path)
+        protocol = {key: race[key] for key in PROTOCOL_KEYS if key in race}
+        if "panel" in protocol:
+            own = (self.folder / str(protocol["panel"])).resolve()
+            if own.is_relative_to(self.folder.resolve()) and own.is_dir():
+                protocol["panel"] = str(own)
+            elif protocol["panel"] in shipped.panels():
+                protocol["panel"] = str(shipped.panels()[protocol["panel"]])
+            else:
+                raise InputError(f"{path}: the panel must be shipped, or inside the study's folder")
+        return protocol
+
+
+def read_study(name: str | Path) -> Study:
+    folder = shipped.locate(name, STUDY_FILE, shipped.studies())
+    path = folder / STUDY_FILE
+    data = files.without_stamp(files.read_toml(path), "study", path)
+    description = files.parse_typed(data, Description, path)
+    for backend, table in data.get("backends", {}).items():
+        files.parse_typed(table, StudyBackend, f"{path}, backend {backend!r}")
+    return Study(folder, description, _read_figures(folder / _FIGURES_FILE, description))
+
+
+def _read_figures(path: Path, description: Description) -> list[Figures]:
+    text = files.read_text(path).strip()
+    separator = max(",;\t", key=text.partition("\n")[0].count)
+    lines = csv.reader(io.StringIO(text), delimiter=separator)
+    header = [name.strip().lower() for name in next(lines, [])]
+    for name in filter(None, header):
+        if name not in (known := Figures.__struct_fields__):
+            raise InputError(f"{path}: unknown column {name!r} in line 1; {suggest(name, known)}")
+    rate = "requests_per_s" if description.kind == "classification" else "decode_tokens_per_s_total"
+    rows: dict[tuple[object, ...], Figures] = {}
+    for cells in lines:
+        where = f"{path}, line {lines.line_num}"
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(f"{where} has more cells than the header")
+        filled = {
+            key: cell.strip() for key, cell in zip(header, cells, strict=False) if cell.strip()
+        }
+        if not filled:
+            continue
+        try:
+            row = msgspec.convert(filled, Figures, strict=False)
+        except msgspec.ValidationError as error:
+            raise InputError(f"{where}: {error}; write numbers like 1234.5") from None
+        if getattr(row, rate) is None:
+            raise InputError(f"{where} has no {rate}")
+        if max(row.valid or 0, row.same_labels or 0) > (description.items or 0):
+            raise InputError(f"{where} counts more items than `items` in {STUDY_FILE}")
+        if description.kind == "classification" and row.valid is None:
+            raise InputError(f"{where} has no count of valid answers, so no valid rate")
+        key = (row.backend, row.model, row.prompt_tokens, row.concurrency)
+        if rows.setdefault(key, row) is not row:
+            raise InputError(f"{where} repeats an earlier row's backend and concurrency")
+    if not rows:
+        raise InputError(f"{path} has no figures")
+    return list(rows.values())

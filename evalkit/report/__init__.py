@@ -1,0 +1,1 @@
+"""Showing results: each becomes a document, and each format has one exporter."""

@@ -1,0 +1,170 @@
+"""A report's tables of speed, tokens and resources."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from evalkit.analysis.model import Comparison, Measured, Report, Scaling
+from evalkit.analysis.outcomes import OUTCOMES
+from evalkit.report.document import Entry, Paragraph, Section, count, number, share, span, table
+from evalkit.text import one_line
+
+Column = tuple[str, Callable[[Any], str | None]]
+
+CONDITION: list[Column] = [("backend", lambda c: c.backend), ("c", lambda c: str(c.concurrency))]
+_WORKLOAD: Column = ("workload", lambda c: c.workload)
+_TEXT = ("backend", "workload", "against", "verdict", "steps", "knee")
+_STEP_WORDS = {"queueing": "queues", "saturation": "saturates", "client_bound": "client-bound"}
+
+
+def recommended(report: Report) -> Measured | None:
+    choice = report.recommendation
+    key = choice and (choice.backend, choice.concurrency)
+    return next((c for c in report.classified if (c.backend, c.concurrency) == key), None)
+
+
+def figure_sections(report: Report) -> Iterator[Section]:
+    if not report.conditions:
+        return
+    yield _speed(report) if report.kind == "classification" else _decode(report)
+    yield from _tokens_and_resources(report)
+    yield from _outcomes(report)
+    if report.comparisons:
+        yield _comparisons(report)
+    if any(series.steps for series in report.scaling):
+        yield _scaling(report)
+
+
+def _speed(report: Report) -> Section:
+    columns: list[Column] = [
+        *CONDITION,
+        ("valid/s", lambda c: number(c.valid_per_s)),
+        ("95% interval", lambda c: span(c.valid_per_s_ci)),
+        ("speed-up", lambda c: number(c.speedup)),
+        ("requests/s", lambda c: number(c.requests_per_s)),
+        ("valid", lambda c: f"{c.valid:,}/{c.attempted:,}"),
+        ("p50 s", lambda c: number(c.latency_p50_s)),
+        ("p95 s", lambda c: number(c.latency_p95_s)),
+        ("TTFT s", lambda c: number(c.ttft_p50_s)),
+    ]
+    note = (
+        f"c is concurrency, and TTFT the median time to first token. Speed-up is over "
+        f"{report.conditions[0].name}. Requests/s and times cover completed answers."
+    )
+    if not report.published and not all(one.valid_per_s_ci for one in report.classified):
+        note += " An interval takes at least two passes with valid answers."
+    rows = table(report.conditions, columns, highlight=recommended(report))
+    return Section("Speed", [rows, Paragraph(note, aside=True)])
+
+
+def _decode(report: Report) -> Section:
+    columns: list[Column] = [
+        _WORKLOAD,
+        ("backend", lambda c: c.backend),
+        ("users", lambda c: str(c.concurrency)),
+        ("TTFT s", lambda c: number(c.ttft_p50_s)),
+        ("per user", lambda c: number(c.decode_tokens_per_s_per_user)),
+        ("total", lambda c: number(c.decode_tokens_per_s_total)),
+        ("95% interval", lambda c: span(c.decode_tokens_per_s_total_ci)),
+        ("by gap", lambda c: number(c.median_gap_tokens_per_s)),
+        ("end to end", lambda c: number(c.output_tokens_per_s)),
+    ]
+    note = (
+        "Rates are tokens/s. TTFT is the median time to first token on fresh prompts. The total "
+        "is the rate per user times the users, which holds only while all decode at once; end to "
+        "end is output over wall time on fresh prompts. By gap is one over the median gap."
+    )
+    rows = table(report.conditions, columns, text_columns=_TEXT)
+    return Section("Decode speed", [rows, Paragraph(note, aside=True)])
+
+
+def _tokens_and_resources(report: Report) -> Iterator[Section]:
+    tokens: list[Column] = [
+        ("prompt tok/s", lambda c: number(c.prompt_tokens_per_s)),
+        ("output tok/s", lambda c: number(c.output_tokens_per_s)),
+        ("output tokens", lambda c: count(c.output_tokens)),
+    ]
+    if report.kind == "decode":
+        tokens = [
+            ("prompt", lambda c: number(c.measured_prompt_tokens)),
+            ("server's tok/s", lambda c: number(c.server_tokens_per_s_per_user)),
+        ]
+    tokens += [
+        ("per answer", lambda c: number(c.mean_output_tokens)),
+        ("cached", lambda c: share(c.cached_share)),
+        ("drafts accepted", lambda c: share(c.draft_acceptance)),
+    ]
+    resources: list[Column] = [
+        ("GPU GiB", lambda c: number(c.gpu_gib)),
+        ("used by", lambda c: c.gpu_memory_of),
+        ("GPU busy", lambda c: share(c.gpu_busy)),
+        ("GPU watts", lambda c: number(c.gpu_watts)),
+        ("valid/Wh", lambda c: number(getattr(c, "valid_per_wh", None))),
+        ("server GiB", lambda c: number(c.server_gib)),
+        ("server cores", lambda c: number(c.server_cpu_cores)),
+    ]
+    for title, columns in (("Tokens", tokens), ("Resources", resources)):
+        if shown := [c for c in report.conditions if any(read(c) for _, read in columns)]:
+            rows = table(shown, [_WORKLOAD, *CONDITION, *columns], text_columns=_TEXT)
+            yield Section(title, [rows])
+
+
+def _outcomes(report: Report) -> Iterator[Section]:
+    if not report.examples:
+        return
+
+    def tally(condition: Measured) -> str:
+        outcomes = condition.outcomes or {}
+        order = ("answered", *reversed(OUTCOMES))
+        return ", ".join(f"{outcomes[name]:,} {name}" for name in order if name in outcomes)
+
+    columns = [_WORKLOAD, *CONDITION, ("outcomes", tally)]
+    entries = [
+        Entry(
+            f"{one.outcome} from {one.backend}, item {one.id}",
+            [one.cause, *([f"“{one_line(one.text, 200)}”"] if one.text.strip() else [])],
+        )
+        for one in report.examples
+    ]
+    rows = table(report.conditions, columns, text_columns=(*_TEXT, "outcomes"))
+    yield Section("Outcomes, with an example of each failure", [rows, *entries])
+
+
+def _comparisons(report: Report) -> Section:
+    def verdict(one: Comparison) -> str:
+        return one.verdict + (f"; needs {one.repeats_needed} repeats" if one.repeats_needed else "")
+
+    columns: list[Column] = [
+        _WORKLOAD,
+        ("backend", lambda c: c.a),
+        ("against", lambda c: c.b),
+        CONDITION[1],
+        ("ratio", lambda c: number(c.ratio)),
+        ("95% interval", lambda c: span(c.ratio_ci)),
+        ("verdict", verdict),
+    ]
+    note = "Faster, slower and tie need the whole interval beyond, or inside, a margin of 5%."
+    if not any(one.ratio_ci for one in report.comparisons):
+        columns.pop()
+        note = "Single figures have no interval, so every verdict is inconclusive."
+    if len(report.runs) > 1:
+        note += " Separate runs were not interleaved: drift between them counts as a difference."
+    rows = table(report.comparisons, columns, text_columns=_TEXT)
+    return Section("Comparisons", [rows, Paragraph(note, aside=True)])
+
+
+def _scaling(report: Report) -> Section:
+    def steps(series: Scaling) -> str:
+        stretches = series.stretches()
+        return "; ".join(
+            f"{_STEP_WORDS.get(kind, kind)} from {a} to {b}" for kind, a, b in stretches
+        )
+
+    columns: list[Column] = [
+        _WORKLOAD,
+        CONDITION[0],
+        ("knee", lambda s: str(s.knee or "not reached")),
+        ("steps", steps),
+    ]
+    rows = table([one for one in report.scaling if one.steps], columns, text_columns=_TEXT)
+    note = "The knee is the lowest concurrency within 90% of the backend's best rate."
+    return Section("Scaling", [rows, Paragraph(note, aside=True)])

@@ -1,0 +1,90 @@
+"""A report's sections on labels: agreement, accuracy, and the items that flip."""
+
+from collections.abc import Iterator
+
+from evalkit.analysis.model import Agreement, Condition, Flip, Report
+from evalkit.report.document import (
+    Block,
+    Entry,
+    Paragraph,
+    Section,
+    Table,
+    at_most,
+    count,
+    share,
+    table,
+)
+from evalkit.report.figures import CONDITION, Column, recommended
+from evalkit.text import one_line
+
+_WIDEST_MATRIX = 8
+
+
+def _same(agreement: Agreement | None) -> str | None:
+    if agreement is None:
+        return None
+    return f"{agreement.same:,}/{agreement.same + agreement.different + agreement.missing:,}"
+
+
+def _score(value: float | None) -> str | None:
+    return None if value is None else f"{value:.2f}"
+
+
+def label_sections(report: Report, *, brief: bool) -> Iterator[Section]:
+    if not (conditions := report.classified):
+        return
+    columns: list[Column] = [
+        *CONDITION,
+        ("same", lambda c: c.agreement and count(c.agreement.same)),
+        ("different", lambda c: c.agreement and count(c.agreement.different)),
+        ("missing", lambda c: c.agreement and count(c.agreement.missing)),
+        ("kappa", lambda c: c.agreement and _score(c.agreement.kappa)),
+        ("own repeats", lambda c: _same(c.repeat_agreement)),
+        ("accuracy", lambda c: share(c.accuracy)),
+        ("macro-F1", lambda c: _score(c.macro_f1)),
+    ]
+    note = f"Items against {conditions[0].name}. Agreement is consistency, not accuracy."
+    if levels := [
+        f"{b.name} {_same(b.level_agreement)}" for b in report.backends if b.level_agreement
+    ]:
+        note += f" The same at all of a backend's levels: {', '.join(levels)}."
+    yield Section("Labels", [table(conditions, columns), Paragraph(note, aside=True)])
+    if strata := list(conditions[0].strata):
+        yield Section("Accuracy (macro-F1) by stratum", _by_stratum(conditions, strata))
+    shown = recommended(report) or conditions[0]
+    if isinstance(shown, Condition) and shown.confusion:
+        title = f"Reference labels against the answers of {shown.name}"
+        yield Section(title, [_confusion(shown)], on_terminal=False)
+    if report.flips:
+        entries = [_flip(flip, 90 if brief else 600) for flip in report.flips]
+        title = f"Items that flip ({len(entries):,})"
+        yield Section(title, at_most(entries, 3 if brief else 100))
+
+
+def _by_stratum(conditions: list[Condition], strata: list[str]) -> list[Block]:
+    def column(name: str) -> Column:
+        return name, lambda c: f"{share(c.strata[name].accuracy)} ({c.strata[name].macro_f1:.2f})"
+
+    groups = (strata[start : start + 4] for start in range(0, len(strata), 4))
+    return [table(conditions, [*CONDITION, *map(column, group)]) for group in groups]
+
+
+def _confusion(condition: Condition) -> Table:
+    confusion = condition.confusion
+    given = {answer for row in confusion.values() for answer in row}
+    answers = [*confusion, *sorted(given - confusion.keys())]
+    if len(answers) <= _WIDEST_MATRIX:
+        rows = [[ref, *(f"{row.get(a, 0):,}" for a in answers)] for ref, row in confusion.items()]
+        return Table(["reference", *answers], rows, [False] + [True] * len(answers))
+    wrong = [(n, ref, a) for ref, row in confusion.items() for a, n in row.items() if a != ref]
+    rows = [[ref, answer, f"{n:,}"] for n, ref, answer in sorted(wrong, reverse=True)[:20]]
+    return Table(["reference", "commonest wrong answers", "times"], rows, [False, False, True])
+
+
+def _flip(flip: Flip, width: int) -> Entry:
+    reference = f" (reference: {flip.reference})" if flip.reference is not None else ""
+    answers = [
+        f"{one.label}, from {', '.join(one.conditions)}: “{one_line(one.rationale, width)}”"
+        for one in flip.answers
+    ]
+    return Entry(f"{flip.id}{reference}", [one_line(flip.text, width), *answers])

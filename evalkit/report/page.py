@@ -1,0 +1,24 @@
+"""A document as one HTML file. It has no script and fetches nothing: charts are inline SVG."""
+
+from collections.abc import Sequence
+
+import jinja2
+from markupsafe import Markup
+
+from evalkit.report.charts import Chart
+from evalkit.report.document import Document
+from evalkit.text import printable
+
+
+def as_html(document: Document, charts: Sequence[Chart] = ()) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("evalkit.report", "templates"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters["kind"] = lambda block: type(block).__name__
+    # Vega escapes every text that it draws.
+    drawn = [(chart.title, Markup(chart.svg())) for chart in charts]
+    return environment.get_template("page.html").render(document=document, charts=drawn)

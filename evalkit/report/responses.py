@@ -1,0 +1,44 @@
+"""`report --responses`: every scored request, in any format."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from evalkit.report.document import SIMULATED, Document, Entry, Section, count, number
+from evalkit.report.export import render_document
+from evalkit.report.spreadsheet import as_csv
+from evalkit.text import counted
+
+
+def render_responses(rows: Iterable[dict[str, Any]], format: str) -> str:
+    if format == "json":
+        return "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n"
+    if format == "csv":
+        return as_csv(rows)
+    return render_document(lambda _: _document(rows), format)
+
+
+def _document(rows: Iterable[dict[str, Any]]) -> Document:
+    entries, simulated = [], False
+    for row in rows:
+        simulated |= row["simulated"]
+        facts = {
+            "label": row["label"],
+            "reference": row["reference"],
+            "first token s": number(row["ttft_s"]),
+            "latency s": number(row["latency_s"]),
+            "prompt tokens": count(row["prompt_tokens"]),
+            "output tokens": count(row["output_tokens"]),
+        }
+        known = "; ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
+        where = f"{row['backend']} c{row['concurrency']}, pass {row['pass']}"
+        lines = [line for line in (known, row["error"], row["text"]) if line.strip()]
+        entries.append(Entry(f"{row['id']}, {where}: {row['outcome']}", lines))
+    return Document(
+        title="evalkit responses",
+        headline=counted(len(entries), "scored request"),
+        tone="plain",
+        banners=[SIMULATED] if simulated else [],
+        lead=[],
+        sections=[Section("Responses", entries)],
+    )

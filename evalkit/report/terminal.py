@@ -1,0 +1,96 @@
+"""A document as text for a terminal, at most 100 columns wide."""
+
+import io
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from evalkit.report.document import Block, Code, Document, Entry, Paragraph, Table
+from evalkit.text import one_line, printable
+
+WIDTH = 100
+_STYLES = {"plain": "bold", "good": "bold green", "bad": "bold red", "unsure": "bold yellow"}
+
+
+def _text(content: str, style: str = "") -> Text:
+    return Text(one_line(content), style=style, overflow="fold")
+
+
+def as_text(document: Document, *, width: int = WIDTH, colour: bool = False) -> str:
+    output = io.StringIO()
+    console = Console(
+        file=output,
+        width=max(min(width, WIDTH), 20),
+        force_terminal=colour,
+        force_jupyter=False,
+        color_system="standard" if colour else None,
+    )
+    for banner in document.banners:
+        console.print(_text(banner, "bold yellow"))
+    console.print(_text(document.headline, _STYLES[document.tone]))
+    for line in document.lead:
+        console.print(_text(line))
+    for section in [*document.findings_section, *document.sections]:
+        if section.on_terminal:
+            console.print()
+            console.print(_text(section.title, "bold underline"))
+            for block in section.blocks:
+                _print_block(console, block)
+    return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
+
+
+def _print_block(console: Console, block: Block) -> None:
+    match block:
+        case Paragraph():
+            console.print(_text(block.text, "dim" if block.aside else ""))
+        case Code():
+            console.print(Padding(Text(printable(block.text.rstrip()), "dim"), (0, 0, 0, 4)))
+        case Entry():
+            console.print(_text(block.title, "bold"))
+            for line in block.lines:
+                console.print(Padding(_text(line), (0, 0, 0, 2)))
+            if block.code:
+                _print_block(console, Code(block.code))
+        case Table():
+            for part in _split_to_fit(block, console.width):
+                console.print(_grid(part))
+
+
+def _split_to_fit(table: Table, width: int) -> list[Table]:
+    """A figure is never folded: columns that do not fit go below, beside the naming ones again."""
+    widths = [
+        max(Text(one_line(cell)).cell_len for cell in column)
+        for column in zip(table.headings, *table.rows, strict=True)
+    ]
+    needs = [
+        2 + (w if numeric else min(w, 16)) for w, numeric in zip(widths, table.numeric, strict=True)
+    ]
+    naming = next((n + 1 for n, name in enumerate(table.headings) if name in ("c", "users")), 1)
+    groups: list[list[int]] = [[*range(naming)]]
+    for column in range(naming, len(needs)):
+        if len(groups[-1]) > naming and sum(needs[n] for n in [*groups[-1], column]) > width + 2:
+            groups.append([*range(naming)])
+        groups[-1].append(column)
+    return [
+        Table(
+            [table.headings[n] for n in group],
+            [[row[n] for n in group] for row in table.rows],
+            [table.numeric[n] for n in group],
+            table.highlight,
+        )
+        for group in groups
+    ]
+
+
+def _grid(table: Table) -> RichTable:
+    grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading, numeric in zip(table.headings, table.numeric, strict=True):
+        grid.add_column(
+            _text(heading), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold"
+        )
+    for index, row in enumerate(table.rows):
+        grid.add_row(*map(_text, row), style="bold" if index == table.highlight else "")
+    return grid

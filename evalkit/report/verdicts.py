@@ -1,0 +1,150 @@
+"""The gate, a reproduction and the preflight, as documents."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from evalkit.analysis.gate import Change, Gate, Pair
+from evalkit.analysis.preflight import Preflight
+from evalkit.analysis.reproduction import Reproduction
+from evalkit.report.document import (
+    SIMULATED,
+    Document,
+    Entry,
+    Paragraph,
+    Section,
+    Tone,
+    at_most,
+    number,
+    share,
+    table,
+)
+from evalkit.report.figures import Column
+from evalkit.text import duration_range, one_line, sentence
+
+_TONES: dict[str, Tone] = {
+    "pass": "good",
+    "reproduced": "good",
+    "fail": "bad",
+    "not_reproduced": "bad",
+    "inconclusive": "unsure",
+}
+
+
+def gate_document(gate: Gate, *, brief: bool) -> Document:
+    return Document(
+        title="evalkit gate",
+        headline=f"Gate: {gate.verdict}",
+        tone=_TONES[gate.verdict],
+        banners=[SIMULATED] if gate.simulated else [],
+        lead=[gate.reason, *gate.notes],
+        findings=gate.findings,
+        sections=list(_gate_sections(gate, brief)),
+    )
+
+
+def _gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
+    def noise(pair: Pair) -> str | None:
+        sides = [share(pair.labels.baseline_noise), share(pair.labels.candidate_noise)]
+        return " → ".join(side or "?" for side in sides) if any(sides) else None
+
+    columns: list[Column] = [
+        ("backend", lambda p: p.candidate),
+        ("c", lambda p: str(p.concurrency)),
+        ("labels", lambda p: p.labels.verdict),
+        ("change", lambda p: share(p.labels.effect)),
+        ("at most", lambda p: share(p.labels.upper_bound)),
+        ("p", lambda p: p.labels.p_value and f"{p.labels.p_value:.2g}"),
+        ("own noise", noise),
+        ("valid", lambda p: f"{share(p.validity.baseline)} → {share(p.validity.candidate)}"),
+        ("speed", lambda p: p.speed and f"{number(p.speed.ratio) or '?'} {p.speed.verdict}"),
+    ]
+    if gate.pairs:
+        yield Section(
+            "Conditions", [table(gate.pairs, columns, text_columns=("backend", "labels"))]
+        )
+    differences = gate.differences or ["Nothing that the servers or the tasks report."]
+    yield Section("What differs", [Paragraph(one) for one in differences])
+    if gate.changes:
+        entries = [_change(change, 80 if brief else 400) for change in gate.changes]
+        title = f"Changed items ({len(gate.changed):,})"
+        yield Section(title, at_most(entries, 20 if brief else 100))
+
+
+def _change(change: Change, width: int) -> Entry:
+    def side(name: str, labels: list[str], rationale: str | None) -> str:
+        shown = labels[0] if len(set(labels)) == 1 else ", ".join(labels)
+        return f"{name}: {shown}" + (f" “{one_line(rationale, width)}”" if rationale else "")
+
+    return Entry(
+        f"{change.id}, {change.backend} at concurrency {change.concurrency}",
+        [
+            one_line(change.text, width),
+            side("before", change.before, change.before_rationale),
+            side("after", change.after, change.after_rationale),
+        ],
+    )
+
+
+def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
+    columns: list[Column] = [
+        ("claim", lambda c: c.kind),
+        ("about", lambda c: c.subject),
+        ("published" if result.study else "original", lambda c: c.shown(c.published)),
+        ("measured", lambda c: c.shown(c.measured)),
+        ("verdict", lambda c: c.verdict.replace("_", " ")),
+    ]
+    sections = []
+    if result.claims:
+        rows = table(result.claims, columns, text_columns=("claim", "about", "verdict"))
+        sections.append(Section("Claims", [rows]))
+    if result.gate:
+        sections += _gate_sections(result.gate, brief)
+    parts = (("Labels", result.labels), ("Speed", result.speed))
+    lead = [f"{name}: {p.verdict.replace('_', ' ')}. {p.reason}" for name, p in parts if p]
+    banners = [f"Published figures: {result.study.credit}"] if result.study else []
+    headline = f"{result.verdict.replace('_', ' ').capitalize()}: {result.original}"
+    if result.simulated:
+        banners.insert(0, f"{SIMULATED} This tests the instrument and reproduces nothing.")
+        outcome = {"reproduced": "matches", "not_reproduced": "does not match"}
+        headline = f"The simulation {outcome.get(result.verdict, 'may match')} {result.original}"
+        lead = [f"{name}: {part.reason}" for name, part in parts if part]
+    return Document(
+        title=f"evalkit reproduce: {result.original}",
+        headline=headline,
+        tone=_TONES[result.verdict],
+        banners=banners,
+        lead=[*(lead or [result.reason]), *result.notes, f"The new run is in {result.run}."],
+        findings=result.findings,
+        sections=sections,
+    )
+
+
+def preflight_document(result: Preflight, *, brief: bool) -> Document:
+    def known(field: str) -> Any:
+        return lambda one: one.identity and str(getattr(one.identity, field) or "")
+
+    columns: list[Column] = [
+        ("backend", lambda b: b.name),
+        ("usable", lambda b: "yes" if b.usable else "no"),
+        *((field, known(field)) for field in ("engine", "version", "model", "slots", "context")),
+        ("start s", lambda b: number(b.startup_s)),
+        ("request s", lambda b: number(b.latency_s)),
+    ]
+    usable = sum(one.usable for one in result.backends)
+    lead = [f"Warning: {sentence(warning)}" for warning in result.warnings]
+    if result.estimated_s:
+        lead.insert(0, f"The race should take {duration_range(*result.estimated_s)}.")
+    text_columns = ("backend", "usable", "engine", "version", "model")
+    return Document(
+        title="evalkit check",
+        headline="Ready to race"
+        if result.ok
+        else f"{usable} of {len(result.backends)} backends can be raced; see the findings",
+        tone="good" if result.ok else "unsure",
+        banners=[SIMULATED] if result.simulated else [],
+        lead=lead,
+        findings=result.findings,
+        sections=[
+            Section("Backends", [table(result.backends, columns, text_columns=text_columns)])
+        ],
+    )

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server with known timings, for tests and benchmarks."""
