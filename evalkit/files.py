@@ -11,7 +11,7 @@ import msgspec
 from evalkit.errors import InputError, suggest
 
 # Version 1: the first release. A change that older readers would misread raises the number, and
-# `parse` migrates from every earlier one.
+# `without_stamp` then migrates from every earlier one.
 FORMAT_VERSION = 1
 
 T = TypeVar("T", bound=msgspec.Struct)

@@ -92,7 +92,8 @@ def check_labels(
         check.verdict, check.reason = "fail", f"{size}, over {tolerance}"
     elif change.p_value is not None and change.p_value <= alpha:
         check.verdict = "fail"
-        check.reason = f"{size}; not by chance (p = {change.p_value:.2g}), nor under {tolerance}"
+        chance = f"that is not chance (p = {change.p_value:.2g})"
+        check.reason = f"{size}; {chance}, nor under {tolerance}"
     else:
         advice = _what_would_settle(change.items, min(len(baseline[0]), len(candidate[0])), rules)
         check.reason = f"{size}, which neither shows a change nor is under {tolerance}; {advice}"
@@ -115,9 +116,10 @@ def check_validity(baseline: Sequence[Row], candidate: Sequence[Row], pairs: int
     )
     p_value = validity_drop_p(baseline, candidate)
     dropped = round(before - after, 9) > _VALIDITY_DROP and p_value <= _VALIDITY_ALPHA / pairs
+    moved = "fell" if dropped else "went"
     return ValidityCheck(
         verdict="fail" if dropped else "pass",
-        reason=f"validity {'fell' if dropped else 'went'} from {percent(before)} to {percent(after)}",
+        reason=f"validity {moved} from {percent(before)} to {percent(after)}",
         baseline=before,
         candidate=after,
         p_value=p_value,

@@ -25,10 +25,13 @@ def command(output: str | None, as_json: bool) -> None:
     Example:
       evalkit demo -o runs/demo
     """
+    from evalkit import shipped
+
+    panel = shipped.panels()["demo"]  # even where the user has a folder of that name
     click.echo(
         "SmolLM2-135M is so small a model that it shows the tool, not good labels.", err=True
     )
     race_and_report(
-        lambda: evalkit.run(panel="demo", backends=_BACKENDS, concurrency=[1, 4], output=output),
+        lambda: evalkit.run(panel=panel, backends=_BACKENDS, concurrency=[1, 4], output=output),
         as_json,
     )

@@ -1,5 +1,6 @@
 """The child process: llama.cpp's own HTTP server, on loopback, until it is stopped."""
 
+import os
 import sys
 import threading
 from pathlib import Path
@@ -27,7 +28,8 @@ def serve(model: str, name: str, port: str, slots: str, context: str) -> None:
     cores = psutil.cpu_count(logical=False) or 1
     if sys.platform == "linux":
         cores = min(cores, len(psutil.Process().cpu_affinity()))
-    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = cores
+    threads = int(os.environ.get("OMP_NUM_THREADS") or cores)
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
     _server = xllamacpp.Server(params)
     threading.Event().wait()
 

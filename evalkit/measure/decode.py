@@ -58,12 +58,12 @@ class DecodeWorkload:
         overhead = await self._count_tokens(link, 0)
         tokens_per_word = (await self._count_tokens(link, 50) - overhead) / 50
         for length in self._lengths:
-            link.record.prompt_words[length] = await self._fit(
+            link.record.prompt_words[str(length)] = await self._fit(
                 link, length, overhead, tokens_per_word
             )
 
     def loads(self, link: Link, start: PassStart) -> list[Load]:
-        words = link.record.prompt_words[start.prompt_tokens or 0]
+        words = link.record.prompt_words[str(start.prompt_tokens)]
         cell = f"{self._seed}:{start.prompt_tokens}:{start.concurrency}:{start.round}"
         # The mark keeps a seeded prompt fresh for a server that has seen this run before.
         prompts = [

@@ -115,7 +115,7 @@ class Target:
             feed(data, arrived - sent)
             if (room := room - len(data)) < 0:
                 reader.response.failure = "size"
-                reader.response.error = f"the reply is over {self.max_reply_bytes / 2**20:g} MiB"
+                reader.response.error = f"the reply is over {self.max_reply_bytes / 2**20:.4g} MiB"
                 break
             if reader.done:
                 if not reply.content.is_eof():  # reading the body's end keeps the connection

@@ -76,7 +76,7 @@ class Server(msgspec.Struct, kw_only=True):
     levels: list[int] = []
     search: list[SearchStep] = []
     search_stopped_by: str | None = None
-    prompt_words: dict[int, int] = {}  # the words that make each prompt length, in a decode run
+    prompt_words: dict[str, int] = {}  # the words that make each prompt length, in a decode run
     startups_s: list[float] = []
     problems: list[Problem] = []
 

@@ -47,7 +47,7 @@ Block = Paragraph | Table | Entry | Code
 class Section:
     title: str
     blocks: Sequence[Block]
-    on_terminal: bool = True
+    formats: tuple[str, ...] = ("text", "md", "html")
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,9 @@ class Document:
     def findings_section(self) -> list[Section]:
         entries = [finding_entry(finding) for finding in self.findings]
         return [Section("Findings", entries)] if entries else []
+
+    def sections_for(self, format: str) -> list[Section]:
+        return [one for one in (*self.findings_section, *self.sections) if format in one.formats]
 
 
 def table(

@@ -54,7 +54,7 @@ def label_sections(report: Report, *, brief: bool) -> Iterator[Section]:
     shown = recommended(report) or conditions[0]
     if isinstance(shown, Condition) and shown.confusion:
         title = f"Reference labels against the answers of {shown.name}"
-        yield Section(title, [_confusion(shown)], on_terminal=False)
+        yield Section(title, [_confusion(shown)], formats=("md", "html"))
     if report.flips:
         entries = [_flip(flip, 90 if brief else 600) for flip in report.flips]
         title = f"Items that flip ({len(entries):,})"

@@ -20,7 +20,7 @@ def as_markdown(document: Document) -> str:
     parts = [f"# {_escaped(document.headline)}"]
     parts += [f"> **{_escaped(banner)}**" for banner in document.banners]
     parts += map(_escaped, document.lead)
-    for section in [*document.findings_section, *document.sections]:
+    for section in document.sections_for("md"):
         parts += [f"## {_escaped(section.title)}", *map(_block, section.blocks)]
     return "\n\n".join(parts) + "\n"
 

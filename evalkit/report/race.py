@@ -27,7 +27,7 @@ def report_document(report: Report, *, brief: bool) -> Document:
     sections = [*figure_sections(report), *label_sections(report, brief=brief)]
     sections.append(Section("What was run", list(_what_was_run(report))))
     if choice and choice.request:
-        sections.append(Section("The request to send", [Code(choice.request["python"])], False))
+        sections.append(Section("The request to send", [Code(choice.request["python"])], ("html",)))
     return Document(
         title=f"evalkit report: {subject}",
         headline=_headline(report),

@@ -33,12 +33,11 @@ def as_text(document: Document, *, width: int = WIDTH, colour: bool = False) -> 
     console.print(_text(document.headline, _STYLES[document.tone]))
     for line in document.lead:
         console.print(_text(line))
-    for section in [*document.findings_section, *document.sections]:
-        if section.on_terminal:
-            console.print()
-            console.print(_text(section.title, "bold underline"))
-            for block in section.blocks:
-                _print_block(console, block)
+    for section in document.sections_for("text"):
+        console.print()
+        console.print(_text(section.title, "bold underline"))
+        for block in section.blocks:
+            _print_block(console, block)
     return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
 
 

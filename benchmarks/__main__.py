@@ -1,0 +1,7 @@
+"""Every figure of docs/performance.md, in one run. Peers are included where they are on PATH."""
+
+from benchmarks import capacity, cluster, load, offline, study
+
+for benchmark in (load, capacity, offline, cluster, study):
+    print(f"\n## {benchmark.__doc__.splitlines()[0]}\n", flush=True)
+    benchmark.main()

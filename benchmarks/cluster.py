@@ -1,0 +1,67 @@
+"""A real two-node Ray cluster, and the rate through it against one process's.
+
+Ray looks for outside addresses, so it runs only in a network namespace that holds just loopback.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+
+from benchmarks.clients import run_evalkit
+from benchmarks.load import MANY_STREAMS, STREAMS, trial
+from benchmarks.simulator import simulator
+from evalkit.open_files import allow_connections
+
+
+def isolated(*command: object) -> list[str]:
+    return ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *map(str, command)]
+
+
+def can_isolate() -> bool:
+    try:
+        return subprocess.run(isolated("true"), capture_output=True).returncode == 0
+    except FileNotFoundError:
+        return False
+
+
+@contextmanager
+def two_nodes() -> Iterator[str]:
+    if [name for name, link in psutil.net_if_stats().items() if link.isup] != ["lo"]:
+        raise RuntimeError("there is more than loopback here: run this through isolated()")
+    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    from ray.cluster_utils import Cluster
+
+    node = {"num_cpus": 0, "object_store_memory": 100 * 2**20, "node_ip_address": "127.0.0.1"}
+    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+    try:
+        cluster.add_node(**node)
+        yield cluster.address
+    finally:
+        cluster.shutdown()
+
+
+def compare() -> None:
+    allow_connections(2 * MANY_STREAMS)
+    with simulator(slots=MANY_STREAMS) as url, two_nodes() as address:
+        alone = trial(run_evalkit, url, STREAMS, 6)
+        spread = trial(
+            lambda job: run_evalkit(job, "--workers", 2, "--ray", address), url, STREAMS, 6
+        )
+    one, two = (one.reading.report["conditions"][0]["valid_per_s"] for one in (alone, spread))
+    print(f"at {STREAMS} streams: {one:.1f}/s from one process, {two:.1f}/s from two Ray nodes")
+    print(f"({two / one - 1:+.2%}; first-token error {spread.first_token_error_ms:.1f} ms)")
+
+
+def main() -> None:
+    if can_isolate():
+        subprocess.run(isolated(sys.executable, "-m", "benchmarks.cluster", "inside"), check=True)
+    else:
+        print("Ray is skipped: this user may not make a network namespace")
+
+
+if __name__ == "__main__":
+    compare() if sys.argv[1:] else main()

@@ -1,0 +1,48 @@
+"""Running a command while watching its whole process tree."""
+
+import os
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_LIMIT_S = 600
+
+
+@dataclass
+class Usage:
+    output: str
+    wall_s: float
+    cpu_s: float
+    peak_mb: float  # of the largest single process
+    tree_mb: list[tuple[float, float]]  # summed RSS, by perf_counter time
+
+
+def watch(command: list[object], folder: Path, env: dict[str, str] | None = None) -> Usage:
+    began, cpu_by_process, tree_mb = time.perf_counter(), {}, []
+    out, err = folder / "stdout", folder / "stderr"
+    with out.open("w") as stdout, err.open("w") as stderr:
+        child = subprocess.Popen(
+            list(map(str, command)), stdout=stdout, stderr=stderr, env=os.environ | (env or {})
+        )
+    root = psutil.Process(child.pid)
+    while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
+        with suppress(psutil.Error):
+            tree = [root, *root.children(recursive=True)]
+            cpu_by_process |= {one.pid: sum(one.cpu_times()[:2]) for one in tree}
+            tree_mb.append((time.perf_counter(), sum(one.memory_info().rss for one in tree) / 1e6))
+            if time.perf_counter() - began > _LIMIT_S:
+                for one in tree:
+                    one.kill()
+        time.sleep(0.25)
+    _, status, usage = ended
+    child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode:
+        raise RuntimeError(f"{command[0]} failed: {(out.read_text() + err.read_text())[-1500:]}")
+    # The kernel's count misses children that nobody waited for; the polled one, a last moment.
+    cpu_s = max(usage.ru_utime + usage.ru_stime, sum(cpu_by_process.values()))
+    wall_s = time.perf_counter() - began
+    return Usage(out.read_text(), wall_s, cpu_s, usage.ru_maxrss / 1e3, tree_mb)

@@ -1,0 +1,95 @@
+"""Writes the pages that come from the code: reference.md and findings.md."""
+
+import inspect
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import click
+
+import evalkit
+from evalkit.analysis.remedies import FINDINGS
+from evalkit.cli.main import VERBS, cli
+
+_NOTICE = "<!-- Written by `make docs`. Edit the code, not this page. -->"
+_EXIT_CODES = """| exit code | meaning |
+| --- | --- |
+| 0 | done, or passed; a run with failed requests or backends is done |
+| 1 | a regression, or not reproduced |
+| 2 | bad usage or input |
+| 3 | inconclusive |
+| 4 | nothing could be measured, the run could not be written, or an internal error |
+| 130 | interrupted |"""
+
+
+def _commands() -> Iterator[str]:
+    root = click.Context(cli, info_name="evalkit", terminal_width=96)
+    for verb in VERBS:
+        command = cli.get_command(root, verb)
+        yield f"### evalkit {verb}"
+        yield f"```text\n{command.get_help(click.Context(command, root, verb))}\n```"
+
+
+def _signature(function: object) -> str:
+    signature = inspect.signature(function)
+    parameters = [
+        one.replace(annotation=one.empty)
+        for one in signature.parameters.values()
+        if one.name != "self"
+    ]
+    return str(signature.replace(parameters=parameters, return_annotation=signature.empty))
+
+
+def members(kind: type) -> dict[str, object]:
+    """A class's own public attributes, and those it has from evalkit's other classes."""
+    ours = [base for base in reversed(kind.__mro__) if base.__module__.startswith("evalkit")]
+    return {name: getattr(kind, name) for base in ours for name in vars(base) if name[0] != "_"}
+
+
+def _api() -> Iterator[str]:
+    public = {name: getattr(evalkit, name) for name in evalkit.__all__}
+    for name, value in public.items():
+        if inspect.isfunction(value):
+            yield f"### {name}\n\n```text\n{name}{_signature(value)}\n```"
+            yield inspect.getdoc(value)
+    for name, value in public.items():
+        if inspect.isclass(value):
+            yield f"### {name}\n\n{inspect.getdoc(value)}"
+            lines = [
+                f"- `{member}{_signature(part) if callable(part) else ''}`: {inspect.getdoc(part)}"
+                for member, part in members(value).items()
+                if callable(part) or isinstance(part, property | cached_property)
+            ]
+            yield from ["\n".join(lines)] if lines else []
+
+
+def pages() -> dict[str, str]:
+    reference = [
+        _NOTICE,
+        "# Reference",
+        "Results go to stdout, and progress and messages to stderr. With `--json`, stdout holds\n"
+        "one JSON document. `EVALKIT_DEBUG=1` adds the text of an internal error, which may hold\n"
+        "secrets.",
+        _EXIT_CODES,
+        "## Commands",
+        *_commands(),
+        "## Python",
+        "These names of `evalkit`, and `__version__`, are public. Every submodule is private, and\n"
+        "the classes are returned, not built. Settings are the [race file's keys](formats.md).",
+        *_api(),
+    ]
+    rows = [f"| `{code}` | {meaning} | {remedy} |" for code, (meaning, remedy) in FINDINGS.items()]
+    findings = [
+        _NOTICE,
+        "# Findings",
+        "A finding is something that the reader of a result must know. Its code is stable; its\n"
+        "message gives the evidence. The [method](method.md) has the rules behind each.",
+        "\n".join(["| code | meaning | remedy |", "| --- | --- | --- |", *rows]),
+    ]
+    both = {"reference.md": reference, "findings.md": findings}
+    return {name: "\n\n".join(parts) + "\n" for name, parts in both.items()}
+
+
+if __name__ == "__main__":
+    for name, content in pages().items():
+        Path(__file__).with_name(name).write_text(content, encoding="utf-8")

@@ -1,0 +1,111 @@
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from evalkit.panel.items import Cell, Item, Origin, items_digest, write_items
+
+ROOT = Path(__file__).parents[2]
+EVALKIT = [sys.executable, "-m", "evalkit"]
+LABELS = ["positive", "negative", "neutral"]
+SCHEMA = {
+    "type": "object",
+    "properties": {"label": {"type": "string", "enum": LABELS}, "rationale": {"type": "string"}},
+    "required": ["label", "rationale"],
+    "additionalProperties": False,
+}
+
+
+def write_panel(folder, size=12, *, schema=SCHEMA, task="", text="item {} is here", rows=None):
+    """Items take the labels in turn; `rows` is how many source rows had each label."""
+    items = [
+        Item(f"i{n:03}", {"text": text.replace("{}", str(n), 1)}, LABELS[n % 3], "ab"[n % 2])
+        for n in range(size)
+    ]
+    cells = [Cell(label, s, (rows or {}).get(label, 10)) for label in LABELS for s in "ab"]
+    origin = Origin(
+        digest=items_digest(items),
+        source="test",
+        seed=0,
+        sampling="balanced",
+        items=size,
+        labels={},
+        strata={},
+        skipped={},
+        source_cells=cells,
+    )
+    write_items(folder, items, origin)
+    (folder / "schema.json").write_text(json.dumps(schema))
+    (folder / "task.toml").write_text(f'rubric = "Label it."\ntemplate = "{{{{ text }}}}"\n{task}')
+    return folder
+
+
+def number_of(call):
+    return int(call.prompt.partition("item ")[2].split()[0])
+
+
+def labelled(label, rationale="why"):
+    return json.dumps({"label": label, "rationale": rationale})
+
+
+def findings(report, code):
+    return [finding for finding in report["findings"] if finding["code"] == code]
+
+
+def codes(report):
+    return {finding["code"] for finding in report["findings"]}
+
+
+def shared_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the public data set {name} is not beside the checkout")
+    return path
+
+
+def tool(name):
+    prefixes = [str(path) for path in (ROOT / ".servers").glob("*/bin")]
+    found = shutil.which(name, path=os.pathsep.join([*prefixes, os.environ["PATH"]]))
+    if not found:
+        give_up = pytest.fail if os.environ.get("EVALKIT_REQUIRE_TOOLS") else pytest.skip
+        give_up(f"{name} is not installed")
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        return reserved.getsockname()[1]
+
+
+def wait_until(condition, patience_s=90):
+    deadline = time.monotonic() + patience_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def simulator_command(port, *options):
+    quick = ["--first-token", "0.01", "--tokens", "4", "--gap", "0.005", "--lifetime", "300"]
+    return [*EVALKIT, "simulate", "--port", str(port), *quick, *map(str, options)]
+
+
+@contextmanager
+def simulator_process(*options):
+    with subprocess.Popen(simulator_command(0, *options), stdout=subprocess.PIPE) as process:
+        try:
+            yield process.stdout.readline().split()[-1].decode()
+        finally:
+            process.terminate()

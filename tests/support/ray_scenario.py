@@ -1,0 +1,48 @@
+"""Runs inside a network namespace, and leaves run folders for test_workers.py to judge."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from benchmarks.cluster import two_nodes
+from benchmarks.simulator import true_timings
+from tests.support.helpers import EVALKIT, simulator_process, wait_until, write_panel
+
+
+def workers():
+    return [one for one in psutil.Process().children(recursive=True) if one.name().startswith("ray::Worker")]
+
+
+def main(folder):
+    facts = {}
+    with simulator_process() as url:
+
+        def race(name, *more):
+            settings = ["--panel", folder / "panel", f"--backend=a={url}", "-c", "1,5", "--repeats", 2]
+            command = [*EVALKIT, "run", *settings, "--warmup", 0, "--no-preflight", "-o", folder / name]
+            return subprocess.Popen(list(map(str, [*command, *more])), stderr=subprocess.PIPE, text=True)
+
+        write_panel(folder / "panel", 40)
+        race("alone").wait()
+        true_timings(url)
+        race("local", "--workers", 2, "--method", "batch").wait()
+        facts["requests_in_batches"] = len(true_timings(url))
+        with two_nodes() as address:
+            on_cluster = ["--workers", 2, "--ray", address]
+            process = race("cluster", *on_cluster)
+            wait_until(lambda: len(list(folder.glob("cluster/passes/*"))) > 1)
+            facts["nodes_with_a_worker"] = len({worker.ppid() for worker in workers()})
+            workers()[0].kill()
+            facts["message"], facts["exit_code"] = process.communicate()[1], process.returncode
+            first = min(folder.glob("cluster/passes/*"))
+            finished = first.read_bytes()
+            race("cluster", *on_cluster, "--resume").wait()
+            facts["first_pass_kept"] = first.read_bytes() == finished
+    (folder / "facts.json").write_text(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

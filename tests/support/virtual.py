@@ -1,0 +1,26 @@
+"""An event loop with real sockets and virtual time: when nothing is ready, the clock jumps."""
+
+import asyncio
+import selectors
+
+_DELIVERY_S = 0.0003  # real time for loopback to deliver what was just written
+
+
+class _JumpingSelector(selectors.SelectSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        if timeout is None or timeout <= 0:
+            return super().select(timeout)
+        if not (ready := super().select(_DELIVERY_S)):
+            self.now += timeout
+        return ready
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        self.jumping = _JumpingSelector()
+        super().__init__(self.jumping)
+
+    def time(self):
+        return self.jumping.now

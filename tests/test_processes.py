@@ -1,0 +1,185 @@
+"""Managed servers, interruptions and resuming, with real processes in real time."""
+
+import json
+import resource
+import signal
+import subprocess
+import sys
+from collections import Counter
+
+import psutil
+import pytest
+import tomli_w
+
+import evalkit
+from tests.support.helpers import (
+    EVALKIT,
+    codes,
+    findings,
+    free_port,
+    is_listening,
+    simulator_command,
+    simulator_process,
+    wait_until,
+    write_panel,
+)
+
+# Leaves behind a child that detaches from it, then becomes the server.
+WITH_A_DAEMON = """
+import os, subprocess, sys
+sleeper = [sys.executable, "-c", "import time; time.sleep(200)"]
+launch = f"import subprocess; print(subprocess.Popen({sleeper}, start_new_session=True).pid)"
+subprocess.run([sys.executable, "-c", launch], stdout=open("daemons", "a"))
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+def race_file(folder, backends, **settings):
+    write_panel(folder / "panel", 24)
+    race = {"panel": "panel", "concurrency": [1, 2], "repeats": 2, "backends": backends}
+    (folder / "race.toml").write_text(tomli_w.dumps(race | settings))
+
+
+def managed(port, *options):
+    start = [sys.executable, "-c", WITH_A_DAEMON, *simulator_command(port, *options)]
+    return {"url": f"http://127.0.0.1:{port}", "start": start}
+
+
+def daemons_alive(folder):
+    return [
+        pid for pid in map(int, (folder / "daemons").read_text().split()) if psutil.pid_exists(pid)
+    ]
+
+
+def start_run(folder, *more, **options):
+    command = [*EVALKIT, "run", "race.toml", "-o", "run", "--json", *more]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, cwd=folder, text=True, **pipes, **options)
+
+
+def passes(folder):
+    return sorted((folder / "run" / "passes").glob("*.jsonl"))
+
+
+def assert_complete(folder, count=4):
+    rows = evalkit.load_run(folder / "run").responses
+    sent = Counter(zip(rows["concurrency"], rows["pass"], rows["id"], strict=True))
+    assert (len(sent), set(sent.values()), len(passes(folder))) == (24 * count, {1}, count)
+
+
+def test_backends_take_turns_on_one_port_and_a_failed_start_is_a_result(cli, tmp_path):
+    port = free_port()
+    dying = [sys.executable, "-c", "print('loading'); exit('out of memory')"]
+    backends = {
+        "each-level": managed(port, "--slots", "{concurrency}"),
+        "once": managed(port, "--model", "$HOME; other"),
+        "dying": {"url": f"http://127.0.0.1:{port}", "start": dying},
+        "absent": {"url": f"http://127.0.0.1:{port}", "start": ["no-such-program"]},
+        "silent": managed(free_port()) | {"url": f"http://127.0.0.1:{port}", "start_timeout": 0.5},
+    }
+    race_file(tmp_path, backends, repeats=1)
+    result = cli("run", "race.toml", "-o", "run", "--json")
+    report = result.json()
+    assert (result.code, [one["valid"] for one in report["conditions"]]) == (0, [24] * 4)
+    assert report["backends"][1]["identity"]["model"] == "$HOME; other"
+    assert report["conditions"][0]["server_gib"] > 0
+    servers = json.loads((tmp_path / "run" / "manifest.json").read_text())["servers"]
+    assert [len(servers[name]["startups_s"]) for name in ("each-level", "once")] == [3, 2]
+    dead, absent, silent = findings(report, "start_failed")
+    assert set(dead["detail"].splitlines()) == {"loading", "out of memory"}
+    assert "cannot run no-such-program" in absent["message"]
+    assert "not ready in 0.5 s" in silent["message"]
+    assert (is_listening(port), daemons_alive(tmp_path)) == (False, [])
+
+
+def test_a_taken_port_is_never_measured(cli, tmp_path):
+    with simulator_process() as url:
+        race_file(tmp_path, {"a": managed(int(url.rpartition(":")[2]))})
+        result = cli("run", "race.toml", "--json")
+    assert (result.code, result.json()["conditions"]) == (4, [])
+    assert "already taken" in findings(result.json(), "start_failed")[0]["message"]
+
+
+@pytest.mark.parametrize(("how", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_stopped_run_leaves_no_server_and_is_reported_and_resumed(cli, tmp_path, how, code):
+    port = free_port()
+    race_file(tmp_path, {"a": managed(port)})
+    # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
+    process = start_run(tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    wait_until(lambda: len(passes(tmp_path)) > 1)
+    process.send_signal(how)
+    _, errors = process.communicate()
+    assert (process.returncode, "Traceback" in errors) == (code, False)
+    wait_until(lambda: not is_listening(port) and not daemons_alive(tmp_path))
+    finished = passes(tmp_path)[0].read_bytes()
+    assert "incomplete_run" in codes(cli("report", "run", "--json").json())
+    assert "incomplete_run" not in codes(
+        cli("run", "race.toml", "-o", "run", "--resume", "--json").json()
+    )
+    assert passes(tmp_path)[0].read_bytes() == finished
+    assert_complete(tmp_path)
+
+
+@pytest.mark.parametrize("room", [300, 5000])
+def test_a_full_disk_is_named_and_resumed(cli, tmp_path, room):
+    with simulator_process() as url:
+        race_file(tmp_path, {"a": {"url": url}})
+        limit = resource.RLIMIT_FSIZE, (room, room)
+        process = start_run(tmp_path, preexec_fn=lambda: resource.setrlimit(*limit))
+        _, errors = process.communicate()
+        assert (process.returncode, "--resume" in errors, "Traceback" in errors) == (4, True, False)
+        assert cli("run", "race.toml", "-o", "run", "--resume").code == 0
+    assert_complete(tmp_path)
+
+
+def test_a_pass_cut_at_any_byte_is_redone_and_the_rest_kept(lab, tmp_path):
+    server, settings = lab.mock(), {"panel": lab.panel(24), "output": tmp_path / "run"}
+    lab.run(server, repeats=2, **settings)
+    for kept in (0, 10, 500, -400, -20, -2):
+        last = passes(tmp_path)[-1]
+        last.write_bytes(last.read_bytes()[:kept])
+        server.calls.clear()
+        lab.run(server, repeats=2, resume=True, **settings)
+        assert len(server.calls) == 24
+        assert_complete(tmp_path, 2)
+
+
+def test_a_run_is_never_overwritten_nor_resumed_as_something_else(lab, tmp_path):
+    server, output = lab.mock(engine="vllm"), tmp_path / "run"
+    lab.run(server, output=output, repeats=2)
+    for change, cause in [
+        ({"resume": False}, "already holds a run"),
+        ({"repeats": 3}, r"race has changed \(repeats\)"),
+        ({"panel": lab.panel(13)}, "items have changed"),
+        ({"panel": lab.panel(task="seed = 1")}, "task or schema has changed"),
+        ({"output": lab.panel()}, "other files"),
+    ]:
+        with pytest.raises(evalkit.InputError, match=cause):
+            lab.run(server, **{"output": output, "repeats": 2, "resume": True} | change)
+    passes(tmp_path)[-1].unlink()
+    server.routes["/version"] = {"version": "9.9"}
+    report = lab.report(server, output=output, repeats=2, resume=True)
+    assert "version 0.32.0 → 9.9" in findings(report, "unusable")[0]["message"]
+    assert report["conditions"][0]["passes"] == 1
+
+
+def test_two_runs_cannot_write_one_folder(cli, tmp_path):
+    with simulator_process() as url:
+        race_file(tmp_path, {"a": {"url": url}}, repeats=200)
+        first = start_run(tmp_path)
+        wait_until(lambda: passes(tmp_path))
+        second = cli("run", "race.toml", "-o", "run", "--resume")
+        first.kill()
+        first.communicate()
+    assert (second.code, "another evalkit" in second.err) == (2, True)
+
+
+@pytest.mark.parametrize(("hard", "code"), [(1024, 0), (100, 2)])
+def test_a_low_open_file_limit_is_raised_or_named(tmp_path, hard, code):
+    with simulator_process("--slots", 200) as url:
+        race_file(tmp_path, {"a": {"url": url}}, concurrency=[200], repeats=1)
+        limit = resource.RLIMIT_NOFILE, (100, hard)
+        process = start_run(tmp_path, preexec_fn=lambda: resource.setrlimit(*limit))
+        out, errors = process.communicate()
+    assert process.returncode == code
+    assert "ulimit -n 328" in errors if code else json.loads(out)["conditions"][0]["valid"] == 24

@@ -1,0 +1,157 @@
+"""What a release promises: stored files keep opening, and the public surface keeps working.
+
+Nothing in fixtures/v1 is ever regenerated. A deliberate addition is added to surface.json.
+"""
+
+import inspect
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import click
+import pytest
+
+import evalkit
+from docs.generate import members, pages
+from evalkit.analysis.outcomes import OUTCOMES
+from evalkit.analysis.remedies import FINDINGS
+from evalkit.api.racing import RaceSettings
+from evalkit.api.runs import EXIT_CODES, LimitOptions
+from evalkit.cli.main import VERBS
+from evalkit.cli.main import cli as commands
+from evalkit.measure.plan import make_plan
+from evalkit.record.race import Backend, Race
+from tests.support.helpers import ROOT
+
+V1 = ROOT / "tests" / "fixtures" / "v1"
+PROSE = ("message", "remedy", "reason", "caveats", "python", "cause")
+KEYED_BY_DATA = (
+    "outcomes",
+    "labels",
+    "strata",
+    "skipped",
+    "confusion",
+    "pass_rates",
+    "body",
+    "sdk_arguments",
+)
+
+
+def assert_holds(now, then, where=""):
+    """All that was there still is, with the same figures. Wording may change."""
+    if isinstance(then, dict):
+        for key in then.keys() - PROSE:
+            assert_holds(now[key], then[key], f"{where}.{key}")
+    elif isinstance(then, list):
+        for new, old in zip(now, then, strict=True):
+            assert_holds(new, old, where)
+    else:
+        assert now == (pytest.approx(then) if isinstance(then, float) else then), where
+
+
+@pytest.mark.parametrize("run", ["run", "decode-run"])
+def test_a_version_1_run_gives_the_same_figures(run):
+    expected = json.loads((V1 / f"{run}.report.json").read_text())
+    assert_holds(evalkit.make_report(V1 / run).to_dict(), expected)
+
+
+def test_a_version_1_panel_and_race_file_open_whole():
+    manifest = json.loads((V1 / "run" / "manifest.json").read_text())
+    assert evalkit.load_panel(V1 / "panel").digest == manifest["items_digest"]
+    race = make_plan(V1 / "every-key.toml", {}).race
+    assert (race.levels_of("server"), race.cache, race.max_reply_mib) == ([1, 3], "off", 2)
+    assert race.backends["server"].env == {"SLOTS": "{concurrency}"}
+
+
+def test_a_version_1_run_still_resumes_from_its_race_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("evalkit.measure.link.model_file", lambda *_: V1 / "race.toml")
+    copy = shutil.copytree(V1 / "run", tmp_path / "run")
+    assert len(evalkit.run(V1 / "race.toml", output=copy, resume=True).responses) == 24
+
+
+def keys_of(value, path=""):
+    if isinstance(value, list):
+        return {key for inner in value for key in keys_of(inner, path)}
+    if not isinstance(value, dict):
+        return set()
+    found = {f"{path}{key}" for key in value}
+    for key, inner in value.items():
+        if key not in KEYED_BY_DATA or (isinstance(inner, dict) and "verdict" in inner):
+            found |= keys_of(inner, f"{path}{key}.")
+    return found
+
+
+def surface(lab, cli):
+    root = click.Context(commands)
+    api = {}
+    for name in evalkit.__all__:
+        value = getattr(evalkit, name)
+        if inspect.isfunction(value):
+            api[name] = list(inspect.signature(value).parameters)
+        else:
+            api[name] = sorted(members(value)) if inspect.isclass(value) else []
+    flipping, other = lab.simulator(flip_share=0.2, invalid_share=0.1), lab.simulator(label_seed=1)
+    run, second = (lab.run(a, other, repeats=2, concurrency=[1, 2]).path for a in (flipping, other))
+    backend = f"--backend=a={other.backend['url']}"
+    documents = {
+        "freeze": ["freeze", ROOT / "panels/demo/pool.jsonl", "--text", "text", "-o", "frozen"],
+        "check": ["check", "--panel", "demo", backend],
+        "report": ["report", run, "--queue", 10, "--min-valid", 0.999],
+        "decode": ["report", V1 / "decode-run"],
+        "study": ["report", "dgx-spark-classification"],
+        "responses": ["report", run, "--responses"],
+        "gate": ["gate", run, second, "--max-slowdown", 0.1],
+        "reproduce": ["reproduce", second, backend],
+    }
+    return {
+        "api": api,
+        "settings": sorted([*RaceSettings.__annotations__, *LimitOptions.__annotations__]),
+        "race keys": sorted([*Race.__struct_fields__, *Backend.__struct_fields__]),
+        "flags": {
+            verb: sorted(
+                flag
+                for one in commands.get_command(root, verb).params
+                for flag in one.opts
+                if flag[0] == "-"
+            )
+            for verb in VERBS
+        },
+        "json": {
+            name: sorted(keys_of(cli(*one, "--json").json())) for name, one in documents.items()
+        },
+        "csv": sorted(cli("report", run, "--format", "csv").out.splitlines()[0].split(",")),
+        "outcomes": list(OUTCOMES),
+        "findings": sorted(FINDINGS),
+        "exit codes": EXIT_CODES
+        | {"input": evalkit.InputError.exit_code, "other": evalkit.EvalkitError.exit_code},
+    }
+
+
+def test_the_public_surface_changes_only_on_purpose(lab, cli):
+    assert surface(lab, cli) == json.loads((V1 / "surface.json").read_text())
+
+
+def test_the_generated_pages_are_current():
+    for name, content in pages().items():
+        assert (ROOT / "docs" / name).read_text(encoding="utf-8") == content, "run `make docs`"
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_help_and_measuring_load_no_heavy_library():
+    def loaded(code):
+        command = [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"]
+        return set(
+            subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+        )
+
+    heavy = {"numpy", "pandas", "scipy", "altair", "ray"}
+    assert not loaded("import evalkit; evalkit.run") & heavy
+    show_help = "from evalkit.cli.main import exit_code_of; exit_code_of(['--help'])"
+    assert not loaded(show_help) & {*heavy, "aiohttp", "rich", "msgspec"}

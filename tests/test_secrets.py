@@ -1,0 +1,68 @@
+"""A secret appears in no file, message or report, even where a server echoes it."""
+
+import sys
+
+import pytest
+
+from tests.support.helpers import free_port, labelled, number_of
+from tests.support.mock import event
+
+KEY = "k3y/with+odd=chars-0123456789"
+
+
+def everything_in(folder):
+    return "".join(path.read_text() for path in folder.rglob("*") if path.is_file())
+
+
+def test_a_key_is_sent_and_masked_wherever_it_is_echoed(lab, cli, monkeypatch, tmp_path):
+    async def echo(call):
+        sent = call.request.headers["Authorization"]
+        match number_of(call) % 4 if call.scored else None:
+            case 0:
+                call.refuse(401, "x" * 975 + sent)
+            case 1:
+                await call.send(event(error={"message": sent}))
+            case 2:
+                await call.answer(labelled("neutral", sent))
+            case _:
+                await call.answer()
+
+    monkeypatch.setenv("MY_VARIABLE", KEY)
+    server = lab.mock(echo, engine="vllm", routes={"/version": {"version": KEY}})
+    race = ["--panel", lab.panel(), "--backend", f"a={server.url}", "-c", 1, "--repeats", 1]
+    result = cli("run", *race, "--api-key-env", "MY_VARIABLE", "-o", "run", "--json")
+    assert server.calls[0].request.headers["Authorization"] == f"Bearer {KEY}"
+    assert result.json()["conditions"][0]["valid"] == 6
+    assert KEY[:6] not in result.out + result.err + everything_in(tmp_path / "run")
+
+
+@pytest.mark.parametrize("key", ["sk-abcdefghijklmnopqrstuvwx", "plainSecret123", "abc123def456=="])
+def test_a_key_given_in_place_of_its_variable_is_not_repeated(cli, key):
+    result = cli("run", "--panel", "demo", "--backend", "a=127.0.0.1:1", "--api-key-env", key)
+    assert (result.code, key[:8] in result.err) == (2, False)
+
+
+def test_secrets_in_a_race_file_and_a_servers_log_are_masked(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_TOKEN", "hunter-inherited")
+    show = "import os, sys; print(sys.argv, *map(os.getenv, ['HF_TOKEN', 'ODD', 'VLLM_API_KEY']))"
+    (tmp_path / "race.toml").write_text(f"""
+        panel = "demo"
+        [backends.a]
+        url = "http://user:hunter-url@127.0.0.1:{free_port()}/v1?api_key=hunter-query"
+        start = ["{sys.executable}", "-c", "{show}", "--api-key", "hunter-flag",
+                 "--hf-token=hunter-joined", "--max-num-batched-tokens", "4096"]
+        env = {{ ODD = "hunter-odd", VLLM_API_KEY = "hunter2", OLLAMA_NUM_PARALLEL = "4" }}
+        headers = {{ X-Tenant = "hunter-header" }}
+        extra_body = {{ auth = {{ token = "hunter-body" }}, top_k = 20 }}
+    """)
+    result = cli("run", "race.toml", "-o", "run")
+    stored = everything_in(tmp_path / "run")
+    assert "hunter" not in result.out + result.err + stored
+    for kept in ("'--max-num-batched-tokens', '4096'", '"OLLAMA_NUM_PARALLEL": "4"', '"top_k": 20'):
+        assert kept in stored
+
+
+def test_a_short_key_does_not_change_an_answer(lab, monkeypatch):
+    monkeypatch.setenv("KEY", "neutral")
+    server = lab.mock(lambda call: call.answer(labelled("neutral")))
+    assert lab.condition(server, api_key_env="KEY")["valid"] == 12

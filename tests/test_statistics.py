@@ -1,0 +1,133 @@
+"""Seeded simulations of the rules in docs/method.md."""
+
+import json
+
+import numpy as np
+import pytest
+
+from evalkit.analysis.agreement import kappa
+from evalkit.analysis.change import items_needed
+from evalkit.analysis.gate_rules import Rules, check_labels, check_speed, check_validity
+from evalkit.analysis.intervals import around, ratio_of, typical
+from tests.support.helpers import shared_data
+
+
+def drifting(generator, count):
+    """Each pass has its own 3% mood, on top of a machine that slowly wanders."""
+    return generator.normal(0, 0.03, count) + np.cumsum(generator.normal(0, 0.01, count))
+
+
+def test_intervals_of_rates_cover_the_truth_under_drift():
+    generator, covered = np.random.default_rng(1), 0
+    for _ in range(3000):
+        trend = generator.normal(0, 0.02) * np.array([-1, 0, 1])
+        rates = list(5 * np.exp(generator.normal(0, 0.03, 3) + trend))
+        low, high = around(typical(rates), rates)
+        covered += low <= 5 <= high
+    assert 0.93 <= covered / 3000 <= 0.98
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+def test_intervals_of_ratios_cover_the_truth(interleaved):
+    generator, covered = np.random.default_rng(2), 0
+    for _ in range(1500):
+        mood = np.exp(drifting(generator, 6) if interleaved else generator.normal(0, 0.03, 6))
+        a, b = (dict(enumerate(side)) for side in (1.5 * mood[[0, 3, 4]], mood[[1, 2, 5]]))
+        low, high = ratio_of(a, b, interleaved=interleaved).interval
+        covered += low <= 1.5 <= high
+    assert 0.93 <= covered / 1500 <= 0.98
+
+
+@pytest.mark.parametrize(
+    ("rates", "verdict"),
+    [
+        ([2.0, 2.02, 1.98], "faster"),
+        ([0.5, 0.51, 0.49], "slower"),
+        ([1.0, 1.001, 0.999], "tie"),
+        ([1.1, 1.3, 1.2], "inconclusive"),
+        ([2.0], "inconclusive"),
+        ([2.0, 0.0, 2.0], "inconclusive"),
+    ],
+)
+def test_verdicts_need_the_whole_interval(rates, verdict):
+    ratio = ratio_of(dict(enumerate(rates)), dict.fromkeys(range(3), 1.0), interleaved=True)
+    assert ratio.verdict == verdict
+    assert ratio.repeats_needed == (5 if rates == [1.1, 1.3, 1.2] else None)
+
+
+def side(generator, truth, noise, passes=3, invalid=0.0):
+    flips = generator.random((len(truth), passes)) < noise
+    labels = (truth[:, None] + flips * generator.integers(1, 3, flips.shape)) % 3
+    lost = generator.random(flips.shape) < invalid
+    return [tuple(row) for row in np.where(lost, None, labels.astype(str)).tolist()]
+
+
+def gate_fails(generator, items, noise, *, changed=0, pairs=1, invalid=0.0):
+    truth = generator.integers(0, 3, items)
+    after = (truth + (np.arange(items) < changed)) % 3
+    sides = [side(generator, labels, noise, invalid=invalid) for labels in (truth, after)]
+    checks = check_labels(*sides, Rules(), pairs), check_validity(*sides, pairs)
+    return any(check.verdict == "fail" for check in checks)
+
+
+@pytest.mark.parametrize("items", [60, 200])
+@pytest.mark.parametrize(("noise", "invalid"), [(0.01, 0), (0.02, 0), (0.01, 0.01)])
+def test_the_gate_seldom_raises_a_false_alarm(items, noise, invalid):
+    generator = np.random.default_rng(3)
+    assert sum(gate_fails(generator, items, noise, invalid=invalid) for _ in range(200)) <= 10
+
+
+def test_many_conditions_do_not_multiply_false_alarms():
+    generator = np.random.default_rng(4)
+    gates = ([gate_fails(generator, 60, 0.02, pairs=6) for _ in range(6)] for _ in range(100))
+    assert sum(map(any, gates)) <= 5
+
+
+def test_the_gate_catches_a_change_in_5_percent_of_200_items():
+    generator = np.random.default_rng(5)
+    assert sum(gate_fails(generator, 200, 0.02, changed=10) for _ in range(200)) >= 190
+
+
+def test_items_needed_for_each_tolerance():
+    assert [items_needed(tolerance) for tolerance in (0.05, 0.02, 0.01)] == [59, 149, 299]
+    for items, verdict in ((58, "inconclusive"), (59, "pass")):
+        rows = [("a",) * 3] * items
+        assert check_labels(rows, rows, Rules(), 1).verdict == verdict
+
+
+@pytest.mark.parametrize(("flips", "verdict"), [(0, "pass"), (4, "inconclusive"), (12, "fail")])
+def test_with_one_pass_a_side_only_a_large_change_fails(flips, verdict):
+    after = [("b",)] * flips + [("a",)] * (60 - flips)
+    assert check_labels([("a",)] * 60, after, Rules(), 1).verdict == verdict
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_two_runs_of_invalid_answers_do_not_pass_as_agreement(exact):
+    rows = [(None,) * 3] * 200
+    assert check_labels(rows, rows, Rules(exact=exact), 1).verdict == "inconclusive"
+
+
+def test_scattered_invalid_answers_fail_and_a_rise_in_validity_does_not():
+    generator, truth = np.random.default_rng(6), np.zeros(200, int)
+    clean, lossy = side(generator, truth, 0), side(generator, truth, 0, invalid=0.05)
+    assert check_validity(clean, lossy, 1).verdict == "fail"
+    assert check_validity(lossy, clean, 1).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("rates", "verdict"),
+    [([0.7, 0.71, 0.69], "fail"), ([1, 1.01, 0.99], "pass"), ([0.8, 1, 0.9], "inconclusive")],
+)
+def test_speed_is_judged_by_its_interval(rates, verdict):
+    assert check_speed({1: 1, 2: 1.01, 3: 0.99}, dict(enumerate(rates)), 0.1, 1).verdict == verdict
+
+
+def test_kappa_matches_the_published_examples():
+    for case in json.loads(shared_data("reference-statistics.json").read_text())["cohen_kappa"]:
+        rows = enumerate(case["table"])
+        table = {(str(i), str(j)): n for i, row in rows for j, n in enumerate(row) if n}
+        assert kappa(table) == pytest.approx(case["computed"])
+
+
+def test_kappa_is_absent_where_only_one_label_was_ever_given():
+    assert kappa({("a", "a"): 60}) is None

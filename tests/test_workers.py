@@ -1,0 +1,64 @@
+"""Ray workers, on a real two-node cluster in a network namespace that holds just loopback."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import evalkit
+from benchmarks.cluster import can_isolate, isolated
+from evalkit.measure.loop import Load
+from evalkit.measure.workers import shares
+from tests.support.helpers import ROOT
+
+
+@pytest.fixture(scope="module")
+def scenario(tmp_path_factory):
+    if not can_isolate():
+        pytest.skip("this user may not make a network namespace")
+    folder = tmp_path_factory.mktemp("ray")
+    command = isolated(sys.executable, "-m", "tests.support.ray_scenario", folder)
+    subprocess.run(command, cwd=ROOT, check=True, timeout=500)
+    return folder, json.loads((folder / "facts.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["local", "cluster"])
+def test_workers_give_the_same_items_labels_and_counts_as_one_process(scenario, name):
+    folder, _ = scenario
+    columns = ["concurrency", "pass", "id", "outcome", "label", "text", "output_tokens"]
+    alone, spread = (evalkit.load_run(folder / one) for one in ("alone", name))
+    assert len(spread.responses) == 160
+    assert spread.responses[columns].equals(alone.responses[columns])
+    assert spread.report().to_dict()["runs"][0]["workers"] == 2
+
+
+def test_no_request_is_sent_twice(scenario):
+    assert scenario[1]["requests_in_batches"] == 160
+
+
+def test_a_lost_worker_voids_its_pass_and_loses_nothing_finished(scenario):
+    _, facts = scenario
+    assert (facts["nodes_with_a_worker"], facts["exit_code"], facts["first_pass_kept"]) == (
+        2,
+        4,
+        True,
+    )
+    assert "a worker was lost" in facts["message"]
+
+
+@given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 20))
+def test_every_item_and_slot_is_in_exactly_one_share(items, slots, workers):
+    prompts = [(str(number), "") for number in range(items)]
+    parts = shares(Load(None, None, prompts, slots, ""), workers)
+    assert [prompt for load, _ in parts for prompt in load.prompts] == prompts
+    assert [slot for _, own in parts for slot in own] == list(range(slots))
+    assert all(load.prompts and own for load, own in parts)
+
+
+def test_without_ray_the_flag_says_what_to_install(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    result = cli("run", "--panel", "demo", "--backend", "a=127.0.0.1:1", "--workers", 2)
+    assert (result.code, "pip install ray" in result.err) == (2, True)
