@@ -126,7 +126,7 @@ def run_aiperf(job: Job) -> Reading:
         "--artifact-dir": job.folder / "out",
     }
     more = ["--streaming", "--use-server-token-count", "--no-gpu-telemetry", "--no-server-metrics"]
-    quiet = _OFFLINE | {"HF_HUB_OFFLINE": "0"}  # offline, it takes a folder for a hub name
+    quiet = _OFFLINE | {"HF_HUB_OFFLINE": ""}  # offline, it takes a folder for a hub name
     usage = watch(["aiperf", "profile", *_flags(options), *more], job.folder, quiet)
     result = job.result("out/profile_export_aiperf.json")
     return Reading(usage, result["time_to_first_token"]["p50"] / 1000)
