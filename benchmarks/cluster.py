@@ -7,13 +7,14 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import psutil
 
 from benchmarks.clients import run_evalkit
 from benchmarks.load import MANY_STREAMS, STREAMS, trial
 from benchmarks.simulator import simulator
+from evalkit.measure.ray_setup import SMALL_NODE, starting_locally
 from evalkit.open_files import allow_connections
 
 
@@ -32,16 +33,18 @@ def can_isolate() -> bool:
 def two_nodes() -> Iterator[str]:
     if [name for name, link in psutil.net_if_stats().items() if link.isup] != ["lo"]:
         raise RuntimeError("there is more than loopback here: run this through isolated()")
-    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    from ray.cluster_utils import Cluster
+    node = SMALL_NODE | {"node_ip_address": "127.0.0.1"}
+    with ExitStack() as stack:
+        with starting_locally(stack):
+            from ray.cluster_utils import Cluster
 
-    node = {"num_cpus": 0, "object_store_memory": 100 * 2**20, "node_ip_address": "127.0.0.1"}
-    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
-    try:
-        cluster.add_node(**node)
+            head = node | {"include_dashboard": False}
+            cluster = Cluster(initialize_head=True, head_node_args=head)
+            stack.callback(cluster.shutdown)
+            cluster.add_node(**node)
+        # Whoever joins would otherwise look for an outside address of its own.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         yield cluster.address
-    finally:
-        cluster.shutdown()
 
 
 def compare() -> None:

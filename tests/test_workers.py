@@ -39,6 +39,10 @@ def test_no_request_is_sent_twice(scenario):
     assert scenario[1]["requests_in_batches"] == 160
 
 
+def test_a_ray_that_we_start_does_not_look_for_a_cloud(scenario):
+    assert scenario[1]["looks_for_a_cloud"] is False
+
+
 def test_a_lost_worker_voids_its_pass_and_loses_nothing_finished(scenario):
     _, facts = scenario
     assert (facts["nodes_with_a_worker"], facts["exit_code"], facts["first_pass_kept"]) == (

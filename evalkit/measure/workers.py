@@ -1,8 +1,6 @@
 """`--workers`: the same timed loop in several Ray actors, each with a share of slots and items."""
 
 import asyncio
-import logging
-import os
 import queue
 import threading
 from collections.abc import Iterator
@@ -14,11 +12,13 @@ from typing import Any
 from evalkit import clock
 from evalkit.errors import EvalkitError, InputError
 from evalkit.measure.loop import Emit, Load, TimedLoop
+from evalkit.measure.ray_setup import connected_ray
 from evalkit.measure.rounds import Drive
 from evalkit.open_files import allow_connections
 from evalkit.record.facts import ClientFacts, Response
 
 _POLL_S = 0.1
+_MOST_WORKERS = 256
 _START_TIMEOUT_S = 120
 
 
@@ -83,12 +83,8 @@ async def _drive(actors: list[Any], load: Load, emit: Emit) -> list[ClientFacts]
 @contextmanager
 def ray_workers(count: int | None, address: str | None) -> Iterator[tuple[Drive, int]]:
     """Start the actors: `count` of them, or one for each node of the cluster."""
-    if count is not None and count < 1:
-        raise InputError("workers must be at least 1")
-    ray = _import_ray(local=address is None)
-    ours = not ray.is_initialized()
-    if ours:
-        _connect(ray, address)
+    if count is not None and not 1 <= count <= _MOST_WORKERS:
+        raise InputError(f"workers must be from 1 to {_MOST_WORKERS}")
     actors: list[Any] = []
 
     async def drive(load: Load, emit: Emit) -> list[ClientFacts]:
@@ -100,55 +96,27 @@ def ray_workers(count: int | None, address: str | None) -> Iterator[tuple[Drive,
                 "finished passes are kept, and --resume redoes it"
             ) from None
 
-    try:
-        # Never restarted or retried: that could send a request twice.
-        remote = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(Worker)
-        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-        on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
-        for number in range(count or len(nodes)):
-            strategy = on_node(nodes[number % len(nodes)], soft=False)
-            actors.append(remote.options(scheduling_strategy=strategy).remote())
+    with connected_ray(address) as ray:
         try:
-            ray.get([actor.ready.remote() for actor in actors], timeout=_START_TIMEOUT_S)
-        except ray.exceptions.RayError as error:
-            raise EvalkitError(
-                f"the workers did not start ({type(error).__name__}): every node needs this "
-                "version of evalkit"
-            ) from None
-        yield drive, len(actors)
-    finally:
-        for actor in actors:
-            ray.kill(actor)
-        if ours:
-            ray.shutdown()
+            _start_actors(ray, count, actors)
+            yield drive, len(actors)
+        finally:
+            for actor in actors:
+                ray.kill(actor)
 
 
-def _import_ray(*, local: bool) -> Any:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if local:  # despite its name, on every system this keeps Ray to loopback
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+def _start_actors(ray: Any, count: int | None, actors: list[Any]) -> None:
+    # Never restarted or retried: that could send a request twice.
+    remote = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(Worker)
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+    on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+    for number in range(count or len(nodes)):
+        strategy = on_node(nodes[number % len(nodes)], soft=False)
+        actors.append(remote.options(scheduling_strategy=strategy).remote())
     try:
-        import ray
-    except ImportError:
-        raise InputError(
-            "workers need Ray: install evalkit with its ray extra, or run `pip install ray`"
+        ray.get([actor.ready.remote() for actor in actors], timeout=_START_TIMEOUT_S)
+    except ray.exceptions.RayError as error:
+        raise EvalkitError(
+            f"the workers did not start ({type(error).__name__}): every node needs this "
+            "version of evalkit"
         ) from None
-    return ray
-
-
-def _connect(ray: Any, address: str | None) -> None:
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
-    if address is None:
-        ray.init(
-            "local",
-            include_dashboard=False,
-            num_cpus=0,
-            num_gpus=0,
-            object_store_memory=100 * 2**20,
-            **quiet,
-        )
-        return
-    try:
-        ray.init(address, **quiet)
-    except (ConnectionError, ValueError) as error:
-        raise EvalkitError(f"cannot join the Ray cluster at {address}: {error}") from None

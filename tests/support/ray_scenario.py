@@ -3,12 +3,15 @@
 import json
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
 from benchmarks.cluster import two_nodes
 from benchmarks.simulator import true_timings
+from evalkit.measure.ray_setup import starting_locally
 from tests.support.helpers import EVALKIT, simulator_process, wait_until, write_panel
 
 
@@ -16,8 +19,18 @@ def workers():
     return [one for one in psutil.Process().children(recursive=True) if one.name().startswith("ray::Worker")]
 
 
+def looks_for_a_cloud():
+    """Runs Ray's own start-up check, with the step that would send anything taken out."""
+    with ExitStack() as stack, starting_locally(stack):
+        from ray._common.usage import usage_lib
+
+        with patch.object(usage_lib, "get_cloud_from_metadata_requests") as lookup:
+            usage_lib.get_cluster_config_to_report(Path.home() / "ray_bootstrap_config.yaml")
+    return lookup.called
+
+
 def main(folder):
-    facts = {}
+    facts = {"looks_for_a_cloud": looks_for_a_cloud()}
     with simulator_process() as url:
 
         def race(name, *more):
