@@ -23,7 +23,7 @@ _EXIT_CODES = """| exit code | meaning |
 
 
 def _commands() -> Iterator[str]:
-    root = click.Context(cli, info_name="evalkit", terminal_width=96)
+    root = click.Context(cli, info_name="evalkit", terminal_width=96, **cli.context_settings)
     for verb in VERBS:
         command = cli.get_command(root, verb)
         yield f"### evalkit {verb}"

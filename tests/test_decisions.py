@@ -140,3 +140,28 @@ def test_a_backend_that_the_candidate_could_not_measure_is_no_pass(lab, cli):
 def test_runs_with_no_level_in_common_are_bad_input(lab, cli):
     result = cli("gate", changing(lab), changing(lab, concurrency=4))
     assert (result.code, "share no backend and concurrency" in result.err) == (2, True)
+
+
+def test_no_backend_stands_in_for_a_baseline_that_was_not_measured(lab):
+    backends = {"first": {"url": lab.mock().url, "model": "gone"}, "second": lab.mock().url}
+    report = lab.run(backends=backends, preflight=True).report(min_agreement=0.9).to_dict()
+    (condition,) = report["conditions"]
+    assert [report["baseline"], condition["speedup"], condition["agreement"]] == [None] * 3
+    assert report["recommendation"] is None
+
+
+def test_an_interrupted_candidate_does_not_pass(lab, cli):
+    before, after = changing(lab), changing(lab)
+    max((after / "passes").iterdir()).unlink()
+    assert cli("gate", before, after).code == 3
+
+
+def test_a_setting_that_was_turned_on_is_a_difference(lab):
+    def sglang(**info):
+        listing = {"data": [{"id": "q", "owned_by": "sglang"}]}
+        return lab.mock(routes={"/v1/models": listing, "/server_info": info})
+
+    plain, tuned = sglang(), sglang(quantization="fp8", speculative_algorithm="NEXTN")
+    assert "not_like_for_like" in codes(lab.report(plain, tuned))
+    differences = evalkit.gate(lab.run(plain), lab.run(tuned)).to_dict()["differences"]
+    assert differences == ["a: quantization none → fp8", "a: speculation none → NEXTN"]

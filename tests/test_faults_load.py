@@ -210,3 +210,36 @@ def test_agreement_joins_by_id_and_a_failed_item_is_missing(lab):
     assert flipping["agreement"] == {"same": 57, "different": 2, "missing": 1, "kappa": 0}
     assert steady["repeat_agreement"]["same"] == 60
     assert [flip["id"] for flip in report["flips"]] == ["i003", "i040"]
+
+
+def test_a_check_that_could_not_be_made_is_not_a_clean_one(lab, cli):
+    async def script(call):
+        call.refuse(500, "the runner crashed") if call.canary else await call.answer()
+
+    result = cli("check", "--panel", lab.panel(), f"--backend=a={lab.mock(script).url}", "--json")
+    assert (result.json()["ok"], codes(result.json())) == (False, {"failures"})
+
+
+def test_counts_that_are_always_zero_do_not_hide_a_cache(lab):
+    async def script(call):
+        await call.answer(wait=0.3 if len(server.calls) <= 12 else 0.03, cached=0)
+
+    server = lab.mock(script)
+    assert "cache_reuse" in codes(lab.report(server, repeats=2))
+
+
+def test_a_hung_server_gives_up_its_turn(lab, monkeypatch):
+    monkeypatch.setattr("evalkit.measure.self_watch._TICK_S", 600)
+    hung = lab.mock(lambda call: asyncio.sleep(1e6))
+    report = lab.report(hung, lab.mock())
+    assert (len(hung.calls), [one["backend"] for one in report["conditions"]]) == (4, ["b"])
+    assert "hung" in findings(report, "unusable")[0]["message"]
+
+
+def test_ollama_is_unloaded_even_when_it_rejects_the_task(lab):
+    async def script(call):
+        call.refuse(500)
+
+    rejecting = lab.mock(script, engine="ollama")
+    lab.run(rejecting, lab.mock(), preflight=True)
+    assert rejecting.unloads == 1

@@ -143,3 +143,19 @@ def test_decode_refuses_a_server_that_cuts_prompts(lab):
     report = lab.report(lab.simulator(), cutting, prompt_tokens=[4000])
     assert "prompt_truncated" in codes(report)
     assert {one["backend"] for one in report["conditions"]} == {"a"}
+
+
+def test_decode_keeps_the_lengths_that_fit(lab):
+    cutting = lab.mock(lambda call: call.answer(prompt=min(len(call.prompt.split()), 1024)))
+    report = lab.report(cutting, prompt_tokens=[500, 4000])
+    assert [one["prompt_tokens"] for one in report["conditions"]] == [500]
+    assert codes(report) == {"prompt_truncated"}
+
+
+def test_an_answer_delivered_all_at_once_has_no_decode_rate(lab):
+    def buffered(call):
+        return call.answer(wait=5, write=0.001, prompt=len(call.prompt.split()), completion=256)
+
+    condition = lab.condition(lab.mock(buffered), prompt_tokens=[200])
+    assert condition["decode_tokens_per_s_total"] is None
+    assert condition["output_tokens_per_s"] == approx(256 / 5.001)

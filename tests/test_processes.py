@@ -163,6 +163,18 @@ def test_a_run_is_never_overwritten_nor_resumed_as_something_else(lab, tmp_path)
     assert report["conditions"][0]["passes"] == 1
 
 
+def test_a_backend_that_was_mended_by_an_upgrade_is_raced_on_resuming(lab, tmp_path):
+    async def script(call):
+        await call.answer() if "/mended" in old.routes else call.refuse(500)
+
+    old, settings = lab.mock(script, engine="vllm"), {"output": tmp_path / "run", "resume": True}
+    servers = lab.mock(), old
+    assert len(lab.report(*servers, preflight=True, **settings)["conditions"]) == 1
+    old.routes |= {"/mended": "", "/version": {"version": "9.9"}}
+    report = lab.report(*servers, preflight=True, **settings)
+    assert (len(report["conditions"]), findings(report, "unusable")) == (2, [])
+
+
 def test_two_runs_cannot_write_one_folder(cli, tmp_path):
     with simulator_process() as url:
         race_file(tmp_path, {"a": {"url": url}}, repeats=200)

@@ -57,7 +57,8 @@ def test_a_version_1_run_gives_the_same_figures(run):
     assert_holds(evalkit.make_report(V1 / run).to_dict(), expected)
 
 
-def test_a_version_1_panel_and_race_file_open_whole():
+def test_a_version_1_panel_and_race_file_open_whole(monkeypatch):
+    monkeypatch.setenv("FIXTURE_KEY", "not-a-real-key")
     manifest = json.loads((V1 / "run" / "manifest.json").read_text())
     assert evalkit.load_panel(V1 / "panel").digest == manifest["items_digest"]
     race = make_plan(V1 / "every-key.toml", {}).race

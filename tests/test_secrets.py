@@ -1,9 +1,11 @@
 """A secret appears in no file, message or report, even where a server echoes it."""
 
+import pickle
 import sys
 
 import pytest
 
+from evalkit.measure.plan import make_plan
 from tests.support.helpers import free_port, labelled, number_of
 from tests.support.mock import event
 
@@ -60,6 +62,33 @@ def test_secrets_in_a_race_file_and_a_servers_log_are_masked(cli, monkeypatch, t
     assert "hunter" not in result.out + result.err + stored
     for kept in ("'--max-num-batched-tokens', '4096'", '"OLLAMA_NUM_PARALLEL": "4"', '"top_k": 20'):
         assert kept in stored
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        {"url": "user:hunter22hunter@127.0.0.1:1"},
+        {"url": "http://user:p@hunter-long@127.0.0.1:1"},
+        {"extra_body": {"auth": "Bearer hunter12345"}},
+        {"start": ["serve", "--api-key", "ab&hunter12345"]},
+        {"start": ["serve", "--api-key", "first-key", "hunter-second"]},
+        {"start": ["sh", "-c", "serve --api-key hunter-inside"]},
+        {"start": ["docker", "run", "-e", "HF_TOKEN=a&hunter"]},
+        {"start": ["serve"], "env": {"VLLM_API_KEY": 9876543210}},
+    ],
+)
+def test_a_secret_is_masked_whole_however_it_is_given(backend):
+    plan = make_plan(None, {"backends": {"a": {"url": "127.0.0.1:1"} | backend}})
+    stored = repr(plan.secrets.publishable_race())
+    assert "hunter" not in stored
+    assert "9876543210" not in stored
+
+
+def test_workers_are_given_no_secret_but_their_own_backends(monkeypatch):
+    monkeypatch.setenv("CLOUD_SECRET", "hunter12345")
+    other = {"url": "127.0.0.1:2", "headers": {"X-Key": "hunter67890"}}
+    plan = make_plan(None, {"backends": {"a": "127.0.0.1:1", "b": other}})
+    assert b"hunter" not in pickle.dumps(plan.secrets.of_backend("a"))
 
 
 def test_a_short_key_does_not_change_an_answer(lab, monkeypatch):

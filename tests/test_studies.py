@@ -123,6 +123,7 @@ def test_a_run_reproduces_with_separate_verdicts_and_none_of_it_is_executed(lab,
     [
         ("panel/items.jsonl", "item 3", "item 4", "was edited"),
         ("panel/task.toml", "Label it", "Label us", "task or schema"),
+        ("panel/task.toml", 'label = "label"', 'label = "rationale"', "task or schema"),
         ("panel/schema.json", "neutral", "unsure", "task or schema"),
         ("panel/task.toml", "schema.json", "../manifest.json", "outside"),
         ("manifest.json", '"version": 1', '"version": 2', "upgrade evalkit"),

@@ -2,7 +2,7 @@
 
 from evalkit.analysis.forecast import add_forecast
 from evalkit.analysis.likeness import likeness_findings, shorter_answer_findings
-from evalkit.analysis.model import Report
+from evalkit.analysis.model import Baseline, Report
 from evalkit.analysis.ranking import compare, ranking_findings, ratio_between
 from evalkit.analysis.recommendation import Limits, recommend, recommend_decode
 from evalkit.analysis.remedies import finding, in_order
@@ -15,12 +15,13 @@ from evalkit.errors import InputError
 def assess(report: Report, limits: Limits, entrants: dict[str, Entrant]) -> Report:
     """Complete a report that has its conditions and backends."""
     classified = report.classified
-    for condition in classified:
-        if condition.speedup is not None:
-            continue  # as published: the rates beside it were rounded
-        ratio = ratio_between(condition, classified[0])
-        condition.speedup = ratio.value
-        condition.speedup_ci = None if condition is classified[0] else ratio.interval
+    if baseline := report.baseline_condition:
+        report.baseline = Baseline(backend=baseline.backend, concurrency=baseline.concurrency)
+        for condition in classified:
+            if condition.speedup is None:  # a published one stands: the rates were rounded
+                ratio = ratio_between(condition, baseline)
+                condition.speedup = ratio.value
+                condition.speedup_ci = None if condition is baseline else ratio.interval
     report.comparisons = compare(report.conditions)
     report.scaling = scaling_of(report.conditions)
     measured = {condition.backend for condition in report.conditions}

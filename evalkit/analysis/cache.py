@@ -41,10 +41,11 @@ def _evidence(entrant: Entrant, panel: LoadedPanel) -> str | None:
         )
         if reused > _TOLERATED_SHARE * len(answers):
             return f"The item's own text came from cache in {reused:,} of {len(answers):,} answers."
+    # A gateway may fill in zeros, so only counts that show a working cache are taken on trust.
+    if not share and (quicker := _first_tokens_got_quicker(entrant)):
+        return quicker
     if share is not None:
         return None
-    if quicker := _first_tokens_got_quicker(entrant):
-        return quicker
     fresh_each_pass = len(entrant.server.startups_s) > len(entrant.passes)
     if control == "none" and len(entrant.passes) > 1 and not fresh_each_pass:
         return (

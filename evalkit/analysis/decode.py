@@ -10,6 +10,7 @@ from evalkit.record.facts import Response
 
 # The end-of-text token, and the bytes of a rare character, make no chunk of their own.
 _TOKENS_WITHOUT_A_CHUNK = 0.03
+_MOST_TOKENS_A_CHUNK = 32
 
 
 def length_name(prompt_tokens: int) -> str:
@@ -67,7 +68,13 @@ def _mean(values: list[float]) -> float | None:
 
 def _decode_rate(response: Response) -> float | None:
     span_s = (response.last_token_s or 0) - (response.first_token_s or 0)
-    return response.output_tokens / span_s if response.output_tokens and span_s > 0 else None
+    tokens = response.output_tokens
+    if not tokens or span_s <= 0:
+        return None
+    # An answer that a proxy held back, and then delivered at once, times the proxy.
+    few_chunks = tokens > _MOST_TOKENS_A_CHUNK * response.chunks
+    few_reads = response.median_gap_s == 0 and span_s < 0.1 * response.latency_s
+    return None if few_chunks or few_reads else tokens / span_s
 
 
 def _one_token_a_chunk(response: Response) -> bool:

@@ -78,7 +78,8 @@ def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:
         f"{b.name} at concurrency {level}"
         for a, b in backends
         for _, level in a.conditions
-        if (0, level) not in b.conditions and (level in b.server.levels or not b.server.ready)
+        if len(b.conditions.get((0, level), ())) < b.run.manifest.race.repeats
+        and (level in b.server.levels or not b.server.ready)
     ]
     if not shared and not unmeasured:
         raise InputError(
@@ -168,7 +169,7 @@ def _changes(a: Entrant, b: Entrant, level: int, exact: bool) -> Iterator[Change
 def _conclude(pairs: list[Pair], unmeasured: list[str]) -> tuple[Outcome, str]:
     verdict = worst(check.verdict for pair in pairs for check in pair.checks)
     if unmeasured and verdict != "fail":
-        return "inconclusive", f"The candidate has no finished pass of {', '.join(unmeasured)}."
+        return "inconclusive", f"The candidate did not finish {', '.join(unmeasured)}."
     deciding = [pair for pair in pairs if any(check.verdict == verdict for check in pair.checks)]
     if verdict == "pass" and len(pairs) > 1:
         return verdict, f"Every check passes in all {len(pairs)} conditions."
@@ -182,7 +183,7 @@ def _conclude(pairs: list[Pair], unmeasured: list[str]) -> tuple[Outcome, str]:
 
 def _server_differences(a: Entrant, b: Entrant) -> list[str]:
     old, new = a.server.identity, b.server.identity
-    changes = new.changes_from(old, settings_too=True) if old and new else []
+    changes = new.all_changes_from(old) if old and new else []
     for key in ("start", "env", "extra_body", "omit", "weights"):
         if (was := getattr(a.backend, key)) != (now := getattr(b.backend, key)):
             changes.append(f"{key} {was} → {now}")

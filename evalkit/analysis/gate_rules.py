@@ -129,7 +129,8 @@ def check_validity(baseline: Sequence[Row], candidate: Sequence[Row], pairs: int
 def check_speed(
     baseline: Mapping[int, float], candidate: Mapping[int, float], max_slowdown: float, pairs: int
 ) -> SpeedCheck:
-    ratio = ratio_of(candidate, baseline, interleaved=False, confidence=1 - _ALPHA / pairs)
+    ratio = ratio_of(candidate, baseline, interleaved=False)
+    widened = ratio_of(candidate, baseline, interleaved=False, confidence=1 - _ALPHA / pairs)
     check = SpeedCheck(
         verdict="inconclusive",
         reason="the baseline has no valid answers to compare the speed with",
@@ -145,7 +146,7 @@ def check_speed(
         f"the rate is {figure(ratio.value)} times the baseline's ({spread}), "
         f"and {figure(floor)} is allowed"
     )
-    if high < floor:
+    if (widened.interval or (low, high))[1] < floor:
         check.verdict = "fail"
     elif low >= floor:
         check.verdict = "pass"

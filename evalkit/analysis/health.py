@@ -88,7 +88,7 @@ def _client(name: str, conditions: Sequence[Measured]) -> Iterator[Finding]:
 
 def _unfinished(entrant: Entrant) -> Iterator[Finding]:
     server, race = entrant.server, entrant.run.manifest.race
-    planned = len(server.levels) * race.repeats * max(len(set(race.prompt_tokens)), 1)
+    planned = len(server.levels) * race.repeats * len(server.prompt_lengths)
     if server.ready and len(entrant.passes) < planned:
         message = f"{len(entrant.passes)} of its {counted(planned, 'pass')} finished."
         yield finding("incomplete_run", entrant.name, message)

@@ -36,6 +36,8 @@ def _same_weights(first: BackendSummary, second: BackendSummary) -> bool:
         or a.weight_format != b.weight_format
     ):
         return False
+    if (a.engine, a.version) == (b.engine, b.version) and a.quantization != b.quantization:
+        return False  # this build reports quantisation, so one side has none
     fully_described = all((a.quantization, b.quantization, a.parameters, b.parameters))
     if fully_described and a.engine != b.engine:  # engines name one model differently
         return True
@@ -56,6 +58,7 @@ def likeness_findings(
         yield finding("not_like_for_like", None, message)
     aspects: dict[str, Callable[[RunSummary], str]] = {
         "task (rubric, template, schema or decoding)": lambda run: (run.requests_digest or "")[:12],
+        "property that is the label": lambda run: run.label_path,
         "method": lambda run: run.method,
         "cache mode": lambda run: run.cache,
         "client machine": lambda run: ", ".join([run.host.system, *run.host.gpus]),

@@ -168,6 +168,11 @@ class Finding(msgspec.Struct, kw_only=True):
     detail: str | None = None
 
 
+class Baseline(msgspec.Struct, kw_only=True):
+    backend: str
+    concurrency: int
+
+
 class Choice(msgspec.Struct, kw_only=True):
     backend: str
     concurrency: int
@@ -260,6 +265,8 @@ class RunSummary(msgspec.Struct, kw_only=True):
     workers: int
     timeout_s: float
     requests_digest: str | None
+    label_path: str
+    resumed: bool
 
 
 class PanelSummary(msgspec.Struct, kw_only=True):
@@ -284,6 +291,7 @@ class Report(msgspec.Struct, kw_only=True):
     published: bool = False
     recommendation: Recommendation | None = None
     findings: list[Finding] = []
+    baseline: Baseline | None = None  # None where the first backend was not measured
     conditions: list[Measured]
     comparisons: list[Comparison] = []
     scaling: list[Scaling] = []
@@ -297,8 +305,13 @@ class Report(msgspec.Struct, kw_only=True):
 
     @property
     def classified(self) -> list[Condition]:
-        """The conditions of a classification report. The first is the baseline."""
         return [one for one in self.conditions if isinstance(one, Condition)]
+
+    @property
+    def baseline_condition(self) -> Condition | None:
+        """Another backend never stands in: it would agree with itself, and pass for the first."""
+        first = next(iter(self.classified), None)
+        return first if first and first.backend == self.backends[0].name else None
 
     @property
     def decoded(self) -> list[DecodeCondition]:

@@ -17,8 +17,9 @@ FINDINGS = {
         "Read its log in the run's logs folder, and try the start command by hand.",
     ),
     "unusable": (
-        "A backend could not be reached, lacks the model, rejects the task, or changed mid-run.",
-        "Mend the cause, confirm it with `evalkit check`, and run again with --resume.",
+        "A backend could not be reached, lacks the model, rejects the task, hung, or changed.",
+        "Mend the server, confirm it with `evalkit check`, and run again with --resume. If its "
+        "settings must change, race it alone and name both runs to `evalkit report`.",
     ),
     "no_recommendation": (
         "No condition meets the limits.",

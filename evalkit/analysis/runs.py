@@ -71,7 +71,7 @@ def report_on(runs: Sequence[StoredRun], limits: Limits) -> Report:
 def _compare_labels(report: Report, entrants: list[Entrant]) -> None:
     labels = [agreement.labels_of(passes) for e in entrants for passes in e.conditions.values()]
     labelled = list(zip(report.classified, labels, strict=True))
-    for condition, own in labelled:
+    for condition, own in labelled if report.baseline_condition else ():
         condition.agreement = agreement.between(labels[0], own)
     report.agreement = [
         PairAgreement(
@@ -127,6 +127,8 @@ def _run_summary(run: StoredRun) -> RunSummary:
         workers=manifest.workers,
         timeout_s=race.timeout,
         requests_digest=manifest.requests_digest,
+        label_path=manifest.label_path,
+        resumed=manifest.resumed,
     )
 
 

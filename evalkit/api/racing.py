@@ -86,6 +86,8 @@ def decode(
     **settings: Unpack[RaceSettings],
 ) -> "Run":
     """Measure token speed on seeded prompts of the lengths in `prompt_tokens`."""
+    if settings.get("method") == "steady" or settings.get("cache") == "off":
+        raise InputError("decode's protocol fixes the method (batch) and the cache (shared)")
     plan = make_plan(race, settings)
     return measure(plan, True, output, quiet, resume, preflight, workers, ray)
 

@@ -17,13 +17,15 @@ from evalkit.cli.output import race_and_report
     callback=options.numbers,
     help="Prompt lengths, by the server's own count.",
 )
+@options.panel_options
 @options.backend_options
 @options.measuring_options
 def command(as_json: bool, **settings: Any) -> None:
     """Measure token speed on prompts of given lengths.
 
     All users (-c) send a fresh prompt at once, for the time to first token; then the same prompt
-    again, for the decode rate. Answers are free text, capped at 256 tokens.
+    again, for the decode rate. Answers are free text, capped at 256 tokens. It uses no panel,
+    and its method is always batch, with the cache shared.
 
     \b
     Example:

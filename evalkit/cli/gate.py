@@ -15,7 +15,7 @@ from evalkit.cli.output import chosen_format, show
 @click.option(
     "--tolerance", type=options.Share(), help="Of labels that may change.  [default: 0.05]"
 )
-@click.option("--exact", is_flag=True, help="Fail on any flip, noise or not.")
+@click.option("--exact", is_flag=True, help="Fail if any item's labels differ at all.")
 @click.option("--max-slowdown", type=options.Share(), help="Also fail on a larger drop in speed.")
 @options.destination(["text", "json", "md", "html"])
 def command(format: str | None, output: str | None, as_json: bool, **rules: Any) -> int:

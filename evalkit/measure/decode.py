@@ -12,6 +12,7 @@ from evalkit.measure.request import marked, unique_mark
 from evalkit.panel.panel import LoadedPanel
 from evalkit.panel.task import Decoding
 from evalkit.record.facts import PassStart
+from evalkit.record.manifest import Problem
 from evalkit.record.race import Race
 
 _OUTPUT_CAP = 256
@@ -38,7 +39,6 @@ class DecodeWorkload:
     def __init__(self, race: Race) -> None:
         self._lengths = sorted(set(race.prompt_tokens))
         self._seed = race.seed
-        self.prompt_lengths: list[int | None] = list(self._lengths)
         context = int(self._lengths[-1] * 1.05) + _OUTPUT_CAP + 64
         decoding = Decoding(seed=race.seed % 2**31, max_tokens=_OUTPUT_CAP, context=context)
         self.question = Question("", None, decoding, "shared")
@@ -58,9 +58,14 @@ class DecodeWorkload:
         overhead = await self._count_tokens(link, 0)
         tokens_per_word = (await self._count_tokens(link, 50) - overhead) / 50
         for length in self._lengths:
-            link.record.prompt_words[str(length)] = await self._fit(
-                link, length, overhead, tokens_per_word
-            )
+            try:
+                words = await self._fit(link, length, overhead, tokens_per_word)
+            except Unusable as error:
+                if not link.record.prompt_words:
+                    raise
+                link.record.problems.append(Problem(code="prompt_truncated", message=str(error)))
+                return  # the longer ones cannot fit either
+            link.record.prompt_words[str(length)] = words
 
     def loads(self, link: Link, start: PassStart) -> list[Load]:
         words = link.record.prompt_words[str(start.prompt_tokens)]

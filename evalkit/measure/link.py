@@ -43,6 +43,7 @@ class Link:
         self._process: ServerProcess | None = None
         self._probes: list[Probe] = []
         self._level: int | None = None
+        self._used = False  # the model may have been loaded on our account
         self._gguf: Path | None = None
         self._gguf_digest: str | None = None
         if self.backend.url == EMBEDDED:
@@ -79,8 +80,12 @@ class Link:
 
     async def ask(self, question: Question, prompt: str, replica: int = 0) -> Response:
         """One unscored request."""
+        self._used = True
         body = self.target.encode(question, prompt, unique_mark())
         return await self.target.send(self._probes[0].session, body, Response(replica=replica))
+
+    def mark_warm(self, latency_s: float) -> None:
+        self.latency_s, self._used = latency_s, True
 
     async def counters(self) -> dict[str, float]:
         totals: Counter[str] = Counter()
@@ -89,8 +94,8 @@ class Link:
         return dict(totals)
 
     async def unload(self) -> None:
-        if self.target.engine.cache_control == "unload":
-            self.latency_s = None
+        if self._probes and self._used and self.target.engine.cache_control == "unload":
+            self.latency_s, self._used = None, False
             for probe in self._probes:
                 await self.target.engine.unload(probe)
 
@@ -133,7 +138,7 @@ class Link:
             omit=backend.omit,
             timeout_s=race.timeout,
             max_reply_bytes=int(race.max_reply_mib * 2**20),
-            secrets=self._plan.secrets,
+            secrets=self._plan.secrets.of_backend(self.name),
         )
 
     async def _start(self, command: list[str], level: int) -> None:
@@ -167,8 +172,10 @@ class Link:
             identity = await engine.identity(probe)
             identity.simulated = probe.simulated or bool(known and known.simulated)
             identity.digest = self._gguf_digest or identity.digest
-            scrubbed = self._plan.secrets.scrub_settings(msgspec.to_builtins(identity))
-            identities.append(msgspec.convert(scrubbed, Identity))
+            for field, value in msgspec.structs.asdict(identity).items():
+                if isinstance(value, str) and field != "engine":
+                    setattr(identity, field, self._plan.secrets.scrub_answer(value))
+            identities.append(identity)
         self._accept(identities)
         return engine
 

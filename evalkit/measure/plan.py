@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evalkit import files
+from evalkit import files, shipped
 from evalkit.engines.address import Address
 from evalkit.engines.detect import ENGINES
 from evalkit.errors import InputError, suggest
+from evalkit.panel.items import ORIGIN_FILE
 from evalkit.record.race import EMBEDDED, Backend, Race
 from evalkit.record.secrets import Secrets
 
@@ -35,8 +36,10 @@ def make_plan(
         path = Path(race_file)
         data |= files.without_stamp(files.read_toml(path), "race", path)
         base, where = path.resolve().parent, str(path)
-        if isinstance(panel := data.get("panel"), str) and (base / panel).exists():
-            data["panel"] = str(base / panel)
+        if isinstance(panel := data.get("panel"), str):
+            beside = base / Path(panel).expanduser()
+            is_own = (beside / ORIGIN_FILE).exists()
+            data["panel"] = str(beside if is_own else shipped.panels().get(panel, beside))
     given = {key: value for key, value in settings.items() if value is not None}
     for_each = {key: given.pop(key) for key in ("model", "api_key_env") if key in given}
     listed = data.pop("backends", {})

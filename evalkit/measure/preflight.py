@@ -88,6 +88,11 @@ async def check_classification(
     if trouble := _length_trouble(link, question, longest, long_reply):
         message = f"the longest item ({longest_id}) does not fit: {trouble}"
         link.record.problems.append(Problem(code="prompt_truncated", message=message))
+    probes = [("schema enforcement", reply) for reply in canaries]
+    for subject, reply in probes + ([] if trouble else [("the longest item", long_reply)]):
+        if reply.failure:
+            message = f"{subject} could not be checked: {reply.error}"
+            link.record.problems.append(Problem(code="failures", message=message))
 
 
 def _always_fails(typical: Response, canary: Response) -> bool:

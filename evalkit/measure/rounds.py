@@ -8,6 +8,7 @@ from itertools import cycle, groupby, islice
 
 from evalkit import clock
 from evalkit.engines.probe import Unusable
+from evalkit.errors import InputError
 from evalkit.measure.link import Link
 from evalkit.measure.loop import Emit, Load
 from evalkit.measure.plan import Plan
@@ -20,10 +21,12 @@ from evalkit.open_files import allow_connections
 from evalkit.record.facts import ClientFacts, PassStart, Response
 from evalkit.record.manifest import Manifest, Problem
 from evalkit.record.writer import RunWriter
+from evalkit.text import duration
 
 Drive = Callable[[Load, Emit], Awaitable[list[ClientFacts]]]
 
 _FEWEST_SEARCH_REQUESTS = 8
+_HUNG_AFTER_S = 3600  # one dead server must not take the whole night from the others
 
 
 def timestamp() -> str:
@@ -41,23 +44,22 @@ class Racer:
     async def prepare(self, link: Link, *, check: bool, searching: bool) -> None:
         """Check a backend and choose its levels, or record why it cannot be used."""
         record, levels = link.record, self._plan.race.levels_of(link.name)
-        record.problems, record.levels = [], levels or [1]
+        record.identity, record.problems, record.levels = None, [], levels or [1]
         self._progress.say(f"{'Starting' if link.backend.managed else 'Checking'} {link.name}")
         try:
             await link.open(record.levels[0])
             await self._workload.prepare(link, check=check)
             if levels is None and searching:
                 await search(record, self._plan.race.auto_seconds, lambda c: self._try(link, c))
-            if check or levels is None:
-                await link.unload()
             record.ready = True
         except Unusable as error:
             self._record_problem(link, error)
         finally:
+            await link.unload()
             await link.close()
 
     async def race(self, links: dict[str, Link], manifest: Manifest, writer: RunWriter) -> None:
-        everything = schedule(manifest, self._workload)
+        everything = schedule(manifest)
         finished = set(map(Step.of, writer.finished))
         waiting = [step for step in everything if step not in finished]
         forecast = Forecast(manifest, self._workload)
@@ -92,9 +94,16 @@ class Racer:
         writer.save()
         start = PassStart(**step._asdict(), started=timestamp(), server_slots=link.slots)
         before = await link.counters()
+        answered_at = clock.now()
+        patience_s = max(_HUNG_AFTER_S, 3 * self._plan.race.timeout)
         with writer.new_pass(start) as output:
 
             def emit(response: Response) -> None:
+                nonlocal answered_at
+                if response.failure != "timeout":
+                    answered_at = clock.now()
+                elif clock.now() - answered_at > patience_s:
+                    raise Unusable(f"it hung: nothing but timeouts for {duration(patience_s)}")
                 output.add_response(response)
                 self._progress.returned += 1
 
@@ -123,13 +132,13 @@ class Racer:
             for prompt in islice(cycle(self._unscored), self._plan.race.warmup)
         ]
         # The quickest, because the first may include loading the model.
-        link.latency_s = min((one.latency_s for one in replies if not one.failure), default=0.0)
+        link.mark_warm(min((one.latency_s for one in replies if not one.failure), default=0.0))
 
     async def _try(self, link: Link, level: int) -> list[Response]:
         self._progress.say(f"Searching {link.name} at concurrency {level}")
         responses: list[Response] = []
-        allow_connections(level)
-        with suppress(Unusable):  # a level too high to start is where failures begin
+        with suppress(Unusable, InputError):  # a level too high to try is where failures begin
+            allow_connections(level)
             await self._warm(link, level)
             count = max(2 * level, _FEWEST_SEARCH_REQUESTS)
             prompts = [("", marked(prompt)) for prompt in islice(cycle(self._unscored), count)]

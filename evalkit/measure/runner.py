@@ -47,6 +47,7 @@ class Runner:
             race_fingerprint=_fingerprint(plan),
             items_digest=panel.origin.digest if panel else None,
             requests_digest=panel.requests_digest if panel else None,
+            label_path=panel.task.label if panel else "",
             host=machine.describe_host(),
             servers={name: link.record for name, link in self._links.items()},
         )

@@ -18,7 +18,7 @@ class Step(NamedTuple):
         return cls(start.backend, start.concurrency, start.prompt_tokens, start.round)
 
 
-def schedule(manifest: Manifest, workload: Workload) -> list[Step]:
+def schedule(manifest: Manifest) -> list[Step]:
     """Backends take turns, in reverse order every other round, so that drift favours none."""
     ready = [name for name, server in manifest.servers.items() if server.ready]
     return [
@@ -26,14 +26,14 @@ def schedule(manifest: Manifest, workload: Workload) -> list[Step]:
         for number in range(1, manifest.race.repeats + 1)
         for name in (ready if number % 2 else reversed(ready))
         for level in manifest.servers[name].levels
-        for length in workload.prompt_lengths
+        for length in manifest.servers[name].prompt_lengths
     ]
 
 
 def likely_duration(manifest: Manifest, workload: Workload) -> tuple[float, float] | None:
     """Seconds for the race, if every server batches perfectly and if every one queues."""
     race, shortest, longest = manifest.race, 0.0, 0.0
-    steps = schedule(manifest, workload)
+    steps = schedule(manifest)
     for step in steps:
         latency_s = manifest.servers[step.backend].latency_s
         if latency_s is None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -10,6 +11,8 @@ from dataclasses import replace
 from typing import Any
 
 from evalkit import clock
+from evalkit.engines.address import Address
+from evalkit.engines.probe import Unusable
 from evalkit.errors import EvalkitError, InputError
 from evalkit.measure.loop import Emit, Load, TimedLoop
 from evalkit.measure.ray_setup import connected_ray
@@ -47,6 +50,9 @@ class Worker:
             self._result.result()  # raises what the loop raised
         return [self._responses.get() for _ in range(self._responses.qsize())]
 
+    def abandon(self) -> None:
+        self._result.cancel()
+
     def stop(self) -> ClientFacts:
         self._loop.call_soon_threadsafe(self._stop.set)
         return self._result.result()
@@ -71,12 +77,16 @@ async def _drive(actors: list[Any], load: Load, emit: Emit) -> list[ClientFacts]
     await asyncio.gather(*(actor.load.remote(*parts[n], n) for n, actor in enumerate(busy)))
     await asyncio.gather(*(actor.go.remote() for actor in busy))
     waiting = len(load.prompts)
-    while waiting:
-        await asyncio.sleep(_POLL_S)
-        for responses in await asyncio.gather(*(actor.take.remote() for actor in busy)):
-            waiting -= len(responses)
-            for response in responses:
-                emit(response)
+    try:
+        while waiting:
+            await asyncio.sleep(_POLL_S)
+            for responses in await asyncio.gather(*(actor.take.remote() for actor in busy)):
+                waiting -= len(responses)
+                for response in responses:
+                    emit(response)
+    except Unusable:
+        await asyncio.gather(*(actor.abandon.remote() for actor in busy))
+        raise
     return list(await asyncio.gather(*(actor.stop.remote() for actor in busy)))
 
 
@@ -88,6 +98,8 @@ def ray_workers(count: int | None, address: str | None) -> Iterator[tuple[Drive,
     actors: list[Any] = []
 
     async def drive(load: Load, emit: Emit) -> list[ClientFacts]:
+        if elsewhere and any(Address(url, "").on_this_machine for url in load.target.urls):
+            raise Unusable("workers on other machines cannot reach a loopback address")
         try:
             return await _drive(actors, load, emit)
         except ray.exceptions.RayError as error:
@@ -97,6 +109,8 @@ def ray_workers(count: int | None, address: str | None) -> Iterator[tuple[Drive,
             ) from None
 
     with connected_ray(address) as ray:
+        hosts = {node["NodeManagerHostname"] for node in ray.nodes() if node["Alive"]}
+        elsewhere = hosts != {socket.gethostname()}
         try:
             _start_actors(ray, count, actors)
             yield drive, len(actors)

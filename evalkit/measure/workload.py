@@ -19,7 +19,6 @@ _BLIND_SPACING_S = 0.002
 class Workload(Protocol):
     panel: LoadedPanel | None
     question: Question
-    prompt_lengths: list[int | None]
 
     def unscored_prompts(self) -> list[str]:
         """Prompts for warm-ups and searches. Each is marked before it is sent."""
@@ -45,7 +44,6 @@ class PanelWorkload:
     def __init__(self, panel: LoadedPanel, race: Race) -> None:
         self.panel: LoadedPanel | None = panel
         self.question = Question(panel.task.rubric, panel.schema.document, panel.task, race.cache)
-        self.prompt_lengths: list[int | None] = [None]
         self._race = race
         self._prompts = list(zip([item.id for item in panel.items], panel.prompts, strict=True))
 

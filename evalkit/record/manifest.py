@@ -35,12 +35,22 @@ class Identity(msgspec.Struct, kw_only=True):
     context: int | None = None
     simulated: bool = False
 
-    def changes_from(self, before: "Identity", *, settings_too: bool = False) -> list[str]:
+    def changes_from(self, before: "Identity") -> list[str]:
         """How the software or the weights differ, in what both identities know."""
-        skipped = () if settings_too else ("slots", "context")
-        names = [name for name in self.__struct_fields__ if name not in skipped]
-        pairs = ((name, getattr(before, name), getattr(self, name)) for name in names)
-        return [f"{name} {old} → {new}" for name, old, new in pairs if old and new and old != new]
+        return [
+            f"{name} {old} → {new}"
+            for name, old, new in self._differing(before)
+            if old and new and name not in ("slots", "context")
+        ]
+
+    def all_changes_from(self, before: "Identity") -> list[str]:
+        """Settings too, and what only one side reports: speculation may have been turned on."""
+        changes = self._differing(before)
+        return [f"{name} {old or 'none'} → {new or 'none'}" for name, old, new in changes]
+
+    def _differing(self, before: "Identity") -> list[tuple[str, object, object]]:
+        pairs = ((key, getattr(before, key), getattr(self, key)) for key in self.__struct_fields__)
+        return [(name, old, new) for name, old, new in pairs if old != new]
 
 
 class Problem(msgspec.Struct, frozen=True, kw_only=True):
@@ -80,6 +90,10 @@ class Server(msgspec.Struct, kw_only=True):
     startups_s: list[float] = []
     problems: list[Problem] = []
 
+    @property
+    def prompt_lengths(self) -> list[int | None]:
+        return [int(length) for length in self.prompt_words] or [None]
+
 
 class Host(msgspec.Struct, kw_only=True):
     """The machine that sent the requests."""
@@ -100,6 +114,12 @@ class Manifest(msgspec.Struct, kw_only=True):
     race_fingerprint: str  # tells a changed race even where the change is masked
     items_digest: str | None
     requests_digest: str | None
+    label_path: str = "label"  # it changes no request, but it changes every score
     host: Host
     workers: int = 1
+    resumed: bool = False
     servers: dict[str, Server]
+
+    @property
+    def task_key(self) -> tuple[str | None, str]:
+        return self.requests_digest, self.label_path if self.requests_digest else ""

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -20,8 +21,9 @@ _SECRET_WORD = re.compile(
     re.IGNORECASE,
 )
 _NAMED_VALUE = re.compile(r"""(?=(?:(--[\w.-]+)\s+|([\w.-]+)"?\s*[=:]\s*)["']?([^\s"'&]+))""")
-_URL_USER = re.compile(r"://([^/@\s]+)@")
+_URL_USER = re.compile(r"(?:://|^(?=[^/\s]*:[^/\s]*@))([^/\s]+)@")
 _TOKEN_SHAPED = re.compile(r"\b(?:sk-|hf_)[\w-]{16,}")
+_SWITCHES = {"", "0", "1", "true", "false", "none", "bearer"}
 _PLAIN_SETTING = re.compile(r"[\d.,:]{0,7}|true|false|\{concurrency\}", re.IGNORECASE)
 _ENGINE_SETTING = re.compile(r"(OLLAMA|VLLM|SGLANG|LLAMA|GGML|CUDA|OMP|NCCL|TORCH)_.*")
 
@@ -41,16 +43,36 @@ def _within(text: str) -> set[str]:
     return found | {unquote(value) for value in found}
 
 
-def _secrets_of(backend: Backend) -> set[str]:
-    found = _within(" ".join([*backend.urls, backend.proxy or "", *backend.start]))
-    found |= _within(json.dumps(backend.extra_body, indent=0).replace(",\n", "\n"))
-    found.add(os.environ.get(backend.api_key_env or "", "").strip())
-    for name, setting in (backend.env | backend.headers).items():
-        value = str(setting)
-        found |= _within(value)
+def _named(name: str, value: object) -> Iterator[str]:
+    """Secrets in a setting: the whole value if its name says so, and any that are inside it."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _named(key, inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _named(name, inner)
+    else:
+        yield from _within(text := str(value))
         if _sounds_secret(name):
-            found |= {value, *value.split()[-1:]}  # a header's value may be "Bearer KEY"
-    return found
+            yield from (text, *text.split()[-1:])  # it may be "Bearer KEY"
+
+
+def _in_command(command: list[str]) -> Iterator[str]:
+    flag = ""
+    for argument in command:
+        name, equals, value = argument.partition("=")
+        yield from _named("" if argument.startswith("--") else flag, argument)
+        if equals and " " not in name:
+            yield from _named(name, value)
+        if argument.startswith("-"):
+            flag = "" if equals else argument  # a flag may take several keys
+
+
+def _secrets_of(backend: Backend) -> set[str]:
+    tables = [backend.urls, backend.proxy, backend.extra_body, backend.env, backend.headers]
+    key = os.environ.get(backend.api_key_env or "", "").strip()
+    found = {key, *_named("", tables), *_in_command(backend.start)}
+    return {value for value in found if value.lower() not in _SWITCHES}
 
 
 def _withheld(backend: Backend) -> dict[str, set[str]]:
@@ -87,10 +109,12 @@ def _distinctive(values: set[str]) -> set[str]:
 class Secrets:
     """The secrets of one race."""
 
-    def __init__(self, race: Race) -> None:
+    def __init__(self, race: Race, *, inherited: bool = True) -> None:
+        """Servers inherit our environment, so its secrets may show in their logs."""
         self._race = race
         known: set[str] = set()
-        possible = {value for name, value in os.environ.items() if _sounds_secret(name)}
+        environment = os.environ if inherited else {}
+        possible = {value for name, value in environment.items() if _sounds_secret(name)}
         for backend in race.backends.values():
             known |= _secrets_of(backend)
             for table, names in _withheld(backend).items():
@@ -98,6 +122,10 @@ class Secrets:
         self._in_settings = _pattern(known)
         self._in_messages = _pattern(known | _distinctive(possible))
         self._in_answers = _pattern(_distinctive(known))
+
+    def of_backend(self, name: str) -> "Secrets":
+        """Only what a request to one backend needs, since requests travel to workers."""
+        return Secrets(Race(backends={name: self._race.backends[name]}), inherited=False)
 
     def scrub(self, message: str) -> str:
         return self._in_messages.sub(MASK, message)
@@ -111,7 +139,9 @@ class Secrets:
             return {key: self.scrub_settings(inner) for key, inner in value.items()}
         if isinstance(value, list):
             return [self.scrub_settings(inner) for inner in value]
-        return self._in_settings.sub(MASK, value) if isinstance(value, str) else value
+        if isinstance(value, str):
+            return self._in_settings.sub(MASK, value)
+        return MASK if self._in_settings.fullmatch(str(value)) else value
 
     def race_without_secrets(self) -> dict[str, Any]:
         race: dict[str, Any] = msgspec.to_builtins(self._race)

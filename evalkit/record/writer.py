@@ -143,11 +143,12 @@ def _same_race(folder: Path, wanted: Manifest) -> Manifest:
     ]
     if stored.items_digest != wanted.items_digest:
         cause = "the panel's items have changed"
-    elif stored.requests_digest != wanted.requests_digest:
+    elif stored.task_key != wanted.task_key:
         cause = "the panel's task or schema has changed"
     elif stored.race_fingerprint != wanted.race_fingerprint:
         cause = f"the race has changed ({', '.join(changed) or 'backends'})"
     else:
+        stored.resumed = True
         return stored
     raise InputError(f"cannot resume {folder}: {cause}")
 

@@ -73,7 +73,14 @@ def _finished(chart: Any, title: str, origin: str | None) -> dict[str, Any]:
         .configure_view(stroke=None)
         .configure_title(fontSize=14, subtitleColor="#a4400a", subtitleFontSize=12)
         .configure_axis(gridColor="#e8e8e8", labelFontSize=11, titleFontWeight="normal")
-        .configure_legend(orient="bottom", title=None, columns=3, labelFontSize=12, labelLimit=120)
+        .configure_legend(
+            orient="bottom",
+            title=None,
+            columns=3,
+            labelFontSize=12,
+            labelLimit=120,
+            symbolOpacity=1,
+        )
         .to_dict(validate=False)
     )
     return spec
@@ -126,7 +133,9 @@ def _trade_off(report: Report, backends: list[str]) -> Any:
     if not rows:
         return None
     base = _data(rows).encode(
-        x=alt.X("p95:Q", title="p95 latency, s (numbers are concurrency)"),
+        x=alt.X(
+            "p95:Q", title="p95 latency, s (numbers are concurrency)", scale=alt.Scale(zero=True)
+        ),
         y=alt.Y("rate:Q", title="valid/s"),
         color=_by_backend(backends)["color"],
     )

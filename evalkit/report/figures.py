@@ -47,9 +47,11 @@ def _speed(report: Report) -> Section:
         ("TTFT s", lambda c: number(c.ttft_p50_s)),
     ]
     note = (
-        f"c is concurrency, and TTFT the median time to first token. Speed-up is over "
-        f"{report.conditions[0].name}. Requests/s and times cover completed answers."
+        "c is concurrency, and TTFT the median time to first token. Requests/s and times cover "
+        "completed answers. "
     )
+    baseline = report.baseline_condition
+    note += f"Speed-up is over {baseline.name}." if baseline else "The baseline was not measured."
     if not report.published and not all(one.valid_per_s_ci for one in report.classified):
         note += " An interval takes at least two passes with valid answers."
     rows = table(report.conditions, columns, highlight=recommended(report))
@@ -148,6 +150,8 @@ def _comparisons(report: Report) -> Section:
         note = "Single figures have no interval, so every verdict is inconclusive."
     if len(report.runs) > 1:
         note += " Separate runs were not interleaved: drift between them counts as a difference."
+    if any(run.resumed for run in report.runs):
+        note += " A run was resumed, so its passes may lie far apart in time."
     rows = table(report.comparisons, columns, text_columns=_TEXT)
     return Section("Comparisons", [rows, Paragraph(note, aside=True)])
 

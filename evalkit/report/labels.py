@@ -43,7 +43,9 @@ def label_sections(report: Report, *, brief: bool) -> Iterator[Section]:
         ("accuracy", lambda c: share(c.accuracy)),
         ("macro-F1", lambda c: _score(c.macro_f1)),
     ]
-    note = f"Items against {conditions[0].name}. Agreement is consistency, not accuracy."
+    note = "Agreement is consistency, not accuracy."
+    if baseline := report.baseline_condition:
+        note = f"Items against {baseline.name}. {note}"
     if levels := [
         f"{b.name} {_same(b.level_agreement)}" for b in report.backends if b.level_agreement
     ]:

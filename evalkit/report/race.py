@@ -59,7 +59,8 @@ def _lead(choice: Recommendation, report: Report) -> Iterator[str]:
             verdict = f"gives {percent(1 / second.ratio)} of that rate, with no interval to test it"
         yield f"The runner-up, {second.backend} at {second.concurrency}, {verdict}."
     if choice.single_user and choice.concurrency > 1 and report.kind == "classification":
-        yield f"For a single user: {choice.single_user.backend}, at {choice.single_user.reason}."
+        alone = choice.single_user
+        yield f"The fastest for a single user is {alone.backend}, at {alone.reason}."
     if choice.queue_hours is not None:
         yield _forecast(choice)
     yield from choice.caveats
