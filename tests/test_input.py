@@ -106,7 +106,7 @@ def test_a_race_file_saved_on_windows_reads_the_same_or_names_the_encoding(tmp_p
     path = tmp_path / "race.toml"
     path.write_text(RACE)
     plain = make_plan(path, {}).race
-    path.write_text(RACE, encoding="utf-8-sig", newline="\r\n")
+    path.write_text('method = "Steady"\n' + RACE, encoding="utf-8-sig", newline="\r\n")
     assert make_plan(path, {}).race == plain
     path.write_text(RACE, encoding="utf-16")
     with pytest.raises(evalkit.InputError, match="UTF-8"):

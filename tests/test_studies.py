@@ -56,7 +56,9 @@ def test_each_study_has_a_race_file_for_its_backends_and_a_marked_page(cli, tmp_
 def test_a_study_of_ones_own_is_a_folder_saved_in_any_usual_way(tmp_path):
     own = shutil.copytree(shipped.studies()[FIRST], tmp_path / "mine")
     figures = (own / "figures.csv").read_text().replace("0.4426,9.76", "0.2,").replace(",", ";")
-    (own / "figures.csv").write_text(figures.replace("backend", "Backend") + ";;\n", "utf-8-sig")
+    (own / "figures.csv").write_text(
+        "Our figures;;\n\n" + figures.replace("backend", "Backend") + ";;\n", "utf-8-sig"
+    )
     choice = evalkit.make_report(own).to_dict()["recommendation"]
     assert (choice["backend"], choice["concurrency"]) == ("vllm", 8)
     (own / "figures.csv").write_text(figures.replace("0.0453", "0,0453"))

@@ -92,11 +92,13 @@ def _set_on_backends(tables: dict[str, dict[str, Any]], key: str, value: Any) ->
 
 
 def _tidied(table: dict[str, Any]) -> dict[str, Any]:
-    """Accept one number for a list of them, and a path for text."""
+    """Accept one number for a list of them, a keyword in any case, and a path for text."""
     tidy = dict(table)
     for key, value in table.items():
         if key in ("concurrency", "prompt_tokens") and isinstance(value, int | range):
             tidy[key] = [value] if isinstance(value, int) else list(value)
+        elif key in ("concurrency", "method", "cache", "engine") and isinstance(value, str):
+            tidy[key] = value.strip().lower()
         elif isinstance(value, os.PathLike):
             tidy[key] = os.fspath(value)
     return tidy

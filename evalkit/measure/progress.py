@@ -40,17 +40,17 @@ class Progress:
             self.say(", ".join(filter(None, [title, time_left()])))
             yield
             return
-        from rich.console import Console
+        from rich.console import Console, Group
         from rich.live import Live
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
 
-        def line() -> Table:
+        def line() -> Group:
             row = Table.grid(padding=(0, 1))
             bar = ProgressBar(requests, self.returned, width=20)
-            row.add_row(Text(one_line(title)), bar, f"{self.returned}/{requests}", time_left())
-            return row
+            row.add_row(bar, f"{self.returned}/{requests}", time_left())
+            return Group(Text(one_line(title), no_wrap=True, overflow="ellipsis"), row)
 
         console = Console(stderr=True)
         with Live(console=console, get_renderable=line, refresh_per_second=2, transient=True):

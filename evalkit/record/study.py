@@ -1,8 +1,9 @@
 """A study: published figures with their protocol, as a folder. It is data, and never executed."""
 
 import csv
-import io
+import re
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,7 @@ from evalkit.errors import InputError, suggest
 STUDY_FILE = "study.toml"
 RACE_FILE = "race.toml"
 _FIGURES_FILE = "figures.csv"
+_HEADER = re.compile(r'(^|[,;\t])[ "]*backend[ "]*($|[,;\t])', re.IGNORECASE)
 # What a reproduction takes from a study's race file. Its backends are never read.
 PROTOCOL_KEYS = ("panel", "prompt_tokens", "repeats", "warmup", "method", "cache", "seed")
 
@@ -104,13 +106,15 @@ def read_study(name: str | Path) -> Study:
 
 
 def _read_figures(path: Path, description: Description) -> list[Figures]:
-    text = files.read_text(path).strip()
-    separator = max(",;\t", key=text.partition("\n")[0].count)
-    lines = csv.reader(io.StringIO(text), delimiter=separator)
-    header = [name.strip().lower() for name in next(lines, [])]
+    text = files.read_text(path).split("\n")
+    titles = next((n for n, line in enumerate(text) if _HEADER.search(line)), None)
+    if titles is None:
+        raise InputError(f"{path} has no header with a column named backend")
+    lines = csv.reader(text, delimiter=max(",;\t", key=text[titles].count))
+    header = ["_".join(name.lower().split()) for name in next(islice(lines, titles, None))]
     for name in filter(None, header):
         if name not in (known := Figures.__struct_fields__):
-            raise InputError(f"{path}: unknown column {name!r} in line 1; {suggest(name, known)}")
+            raise InputError(f"{path}: unknown column {name!r}; {suggest(name, known)}")
     rate = "requests_per_s" if description.kind == "classification" else "decode_tokens_per_s_total"
     rows: dict[tuple[object, ...], Figures] = {}
     for cells in lines:
