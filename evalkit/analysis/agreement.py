@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from evalkit.analysis.model import Accuracy, Agreement, Answer, Flip
+from evalkit.analysis.figures import Accuracy, Agreement
+from evalkit.analysis.model import Answer, Flip
 from evalkit.analysis.outcomes import rationale_of
 from evalkit.analysis.scoring import Entrant, ScoredPass, items_by_id
 from evalkit.record.reader import StoredRun

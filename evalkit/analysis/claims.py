@@ -6,7 +6,8 @@ from typing import Literal
 
 import msgspec
 
-from evalkit.analysis.model import Condition, DecodeCondition, Measured, Report
+from evalkit.analysis.figures import Condition, DecodeCondition, Measured
+from evalkit.analysis.model import Report
 from evalkit.analysis.ranking import CLOSE
 from evalkit.analysis.scaling import scaling_step
 from evalkit.text import figure, percent

@@ -5,8 +5,8 @@ from itertools import pairwise
 from statistics import fmean, geometric_mean
 
 from evalkit.analysis import agreement
+from evalkit.analysis.figures import Condition, Interval
 from evalkit.analysis.intervals import around
-from evalkit.analysis.model import Condition, Interval
 from evalkit.analysis.resources import (
     cached_share,
     counter_share,

@@ -2,8 +2,8 @@
 
 from statistics import fmean
 
+from evalkit.analysis.figures import DecodeCondition
 from evalkit.analysis.intervals import around, typical
-from evalkit.analysis.model import DecodeCondition
 from evalkit.analysis.resources import cached_share, quantile, quantile_over, shared_figures, total
 from evalkit.analysis.scoring import Entrant, ScoredPass, wall_s
 from evalkit.record.facts import Response

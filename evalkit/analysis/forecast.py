@@ -2,8 +2,9 @@
 
 from collections import Counter
 
+from evalkit.analysis.figures import Condition
 from evalkit.analysis.intervals import around, typical
-from evalkit.analysis.model import Condition, Recommendation
+from evalkit.analysis.model import Recommendation
 from evalkit.analysis.scoring import Entrant, ScoredPass, items_by_id
 from evalkit.text import percent
 

@@ -7,6 +7,7 @@ import msgspec
 from evalkit.analysis.agreement import NO_LABEL, item_text
 from evalkit.analysis.change import Row
 from evalkit.analysis.conditions import valid_rates
+from evalkit.analysis.differences import server_differences, task_differences
 from evalkit.analysis.gate_rules import (
     Check,
     LabelCheck,
@@ -22,7 +23,6 @@ from evalkit.analysis.gate_rules import (
 )
 from evalkit.analysis.model import Finding
 from evalkit.analysis.outcomes import rationale_of
-from evalkit.analysis.remedies import finding
 from evalkit.analysis.scoring import Entrant, ScoredPass, items_by_id, require_same_items, score
 from evalkit.errors import InputError
 from evalkit.record.reader import StoredRun
@@ -72,7 +72,7 @@ def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:
         raise InputError("the gate compares labels, and a decode run has none")
     require_same_items([baseline, candidate])
     before, after = score([baseline]), score([candidate])
-    backends = list(pair_backends(before, after))
+    backends = list(_pair_backends(before, after))
     shared = [(a, b, c) for a, b in backends for _, c in a.conditions if (0, c) in b.conditions]
     unmeasured = [
         f"{b.name} at concurrency {level}"
@@ -89,7 +89,7 @@ def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:
     pairs = [_check(a, b, level, rules, len(shared)) for a, b, level in shared]
     changes = [one for a, b, level in shared for one in _changes(a, b, level, rules.exact)]
     verdict, reason = _conclude(pairs, unmeasured)
-    differences, findings = _task_differences(baseline, candidate)
+    differences, findings = task_differences(baseline, candidate)
     return Gate(
         verdict=verdict,
         reason=reason,
@@ -99,7 +99,7 @@ def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:
         pairs=pairs,
         unmeasured=unmeasured,
         differences=[
-            *(one for a, b in backends for one in _server_differences(a, b)),
+            *(one for a, b in backends for one in server_differences(a, b)),
             *differences,
         ],
         notes=list(_notes(before, shared)),
@@ -108,7 +108,9 @@ def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:
     )
 
 
-def pair_backends(before: list[Entrant], after: list[Entrant]) -> Iterator[tuple[Entrant, Entrant]]:
+def _pair_backends(
+    before: list[Entrant], after: list[Entrant]
+) -> Iterator[tuple[Entrant, Entrant]]:
     if len(before) == len(after) == 1:
         yield before[0], after[0]
     else:
@@ -179,33 +181,6 @@ def _conclude(pairs: list[Pair], unmeasured: list[str]) -> tuple[Outcome, str]:
     return verdict, sentence(
         f"for {first.candidate} at concurrency {first.concurrency}, {reasons}"
     ) + more
-
-
-def _server_differences(a: Entrant, b: Entrant) -> list[str]:
-    old, new = a.server.identity, b.server.identity
-    changes = new.all_changes_from(old) if old and new else []
-    for key in ("start", "env", "extra_body", "omit", "weights"):
-        if (was := getattr(a.backend, key)) != (now := getattr(b.backend, key)):
-            changes.append(f"{key} {was} → {now}")
-    return [f"{b.name}: {change}" for change in changes]
-
-
-def _task_differences(baseline: StoredRun, candidate: StoredRun) -> tuple[list[str], list[Finding]]:
-    old, new = baseline.panel, candidate.panel
-    assert old and new
-    changes = [
-        f"task: {key} changed" if key in ("rubric", "template") else f"task: {key} {was} → {now}"
-        for key in old.task.__struct_fields__
-        if (was := getattr(old.task, key)) != (now := getattr(new.task, key))
-    ]
-    if msgspec.json.encode(old.schema.document) != msgspec.json.encode(new.schema.document):
-        changes.append("task: schema changed")
-    for key in ("method", "cache"):
-        was, now = getattr(baseline.manifest.race, key), getattr(candidate.manifest.race, key)
-        if was != now:
-            changes.append(f"race: {key} {was} → {now}")
-    message = f"The runs were not asked the same ({'; '.join(changes)})."
-    return changes, [finding("not_like_for_like", None, message)] if changes else []
 
 
 def _notes(before: list[Entrant], shared: list[tuple[Entrant, Entrant, int]]) -> Iterator[str]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from evalkit.analysis.cache import cache_findings
-from evalkit.analysis.model import Example, Finding, Measured
+from evalkit.analysis.figures import Measured
+from evalkit.analysis.model import Example, Finding
 from evalkit.analysis.remedies import finding
 from evalkit.analysis.scoring import Entrant
 from evalkit.panel.prompts import count_words, looks_cut

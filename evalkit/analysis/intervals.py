@@ -7,7 +7,8 @@ from statistics import fmean, geometric_mean, variance
 
 from scipy.special import stdtrit
 
-from evalkit.analysis.model import Interval, Verdict
+from evalkit.analysis.figures import Interval
+from evalkit.analysis.model import Verdict
 
 MARGIN = 0.05
 _MOST_REPEATS = 50

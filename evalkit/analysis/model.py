@@ -6,124 +6,16 @@ from typing import Any, Literal
 
 import msgspec
 
+from evalkit.analysis.figures import (
+    Agreement,
+    Condition,
+    DecodeCondition,
+    Interval,
+    Measured,
+)
 from evalkit.record.manifest import Host, Identity, SearchStep
 
-Interval = tuple[float, float]
 Verdict = Literal["faster", "slower", "tie", "inconclusive"]
-
-
-class Agreement(msgspec.Struct, kw_only=True):
-    same: int
-    different: int
-    missing: int
-    kappa: float | None = None
-
-    @property
-    def share(self) -> float:
-        return self.same / (self.same + self.different + self.missing)
-
-
-class Accuracy(msgspec.Struct, kw_only=True):
-    accuracy: float
-    macro_f1: float
-
-
-class Client(msgspec.Struct, kw_only=True):
-    """The worst that any pass saw of the client itself."""
-
-    bound: bool
-    cpu_share: float
-    loop_lag_s: float
-    achieved_concurrency: float
-    peak_concurrency: int
-
-
-class Measured(msgspec.Struct, kw_only=True):
-    """What classification and decode conditions share."""
-
-    backend: str
-    concurrency: int
-    workload: str | None = None  # only conditions of one workload are compared
-    run: int = 0  # an index into the report's runs
-    simulated: bool = False
-    published: bool = False
-    passes: int | None = None
-    pass_rates: dict[int, float] = {}  # by round
-    attempted: int | None = None
-    unanswered: int | None = None
-    outcomes: dict[str, int] | None = None
-    ttft_p50_s: float | None = None
-    ttft_p50_s_ci: Interval | None = None
-    output_tokens_per_s: float | None = None
-    output_tokens_per_s_ci: Interval | None = None
-    mean_output_tokens: float | None = None
-    cached_share: float | None = None
-    draft_acceptance: float | None = None
-    gpu_gib: float | None = None
-    gpu_memory_of: str | None = None
-    gpu_busy: float | None = None
-    gpu_watts: float | None = None
-    server_gib: float | None = None
-    server_cpu_cores: float | None = None
-    client: Client | None = None
-
-    @property
-    def rate(self) -> float | None:
-        """The figure that conditions are ranked by."""
-        raise NotImplementedError
-
-    @property
-    def name(self) -> str:
-        return f"{self.backend} at concurrency {self.concurrency}"
-
-
-class Condition(Measured, kw_only=True):
-    valid: int | None = None
-    valid_per_s: float
-    valid_per_s_ci: Interval | None = None
-    rate_basis: Literal["steady", "wall"] = "wall"
-    requests_per_s: float
-    requests_per_s_ci: Interval | None = None
-    speedup: float | None = None
-    speedup_ci: Interval | None = None
-    latency_p50_s: float | None = None
-    latency_p50_s_ci: Interval | None = None
-    latency_p95_s: float | None = None
-    latency_p95_s_ci: Interval | None = None
-    first_answer_p50_s: float | None = None
-    answers_overlap: bool | None = None  # were two ever being written at once?
-    prompt_tokens_per_s: float | None = None
-    prompt_tokens_per_s_ci: Interval | None = None
-    output_tokens: int | None = None
-    valid_per_wh: float | None = None
-    agreement: Agreement | None = None
-    repeat_agreement: Agreement | None = None
-    accuracy: float | None = None
-    macro_f1: float | None = None
-    strata: dict[str, Accuracy] = {}
-    confusion: dict[str, dict[str, int]] = {}  # reference, then answer
-
-    @property
-    def rate(self) -> float:
-        return self.valid_per_s
-
-    @property
-    def valid_share(self) -> float | None:
-        return self.valid / self.attempted if self.attempted and self.valid is not None else None
-
-
-class DecodeCondition(Measured, kw_only=True):
-    prompt_tokens: int | None = None
-    measured_prompt_tokens: float | None = None
-    decode_tokens_per_s_per_user: float | None = None
-    decode_tokens_per_s_total: float | None = None
-    decode_tokens_per_s_total_ci: Interval | None = None
-    median_gap_tokens_per_s: float | None = None
-    server_tokens_per_s_per_user: float | None = None
-
-    @property
-    def rate(self) -> float | None:
-        return self.decode_tokens_per_s_total
 
 
 class Comparison(msgspec.Struct, kw_only=True):

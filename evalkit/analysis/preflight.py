@@ -2,8 +2,9 @@
 
 import msgspec
 
+from evalkit.analysis.figures import Interval
 from evalkit.analysis.health import problem_finding
-from evalkit.analysis.model import Finding, Interval
+from evalkit.analysis.model import Finding
 from evalkit.analysis.remedies import in_order
 from evalkit.record.manifest import Identity, Manifest
 

@@ -5,15 +5,8 @@ from statistics import fmean
 
 from evalkit.analysis.assess import assess
 from evalkit.analysis.decode import length_name
-from evalkit.analysis.model import (
-    Agreement,
-    BackendSummary,
-    Condition,
-    DecodeCondition,
-    Measured,
-    Report,
-    StudySummary,
-)
+from evalkit.analysis.figures import Agreement, Condition, DecodeCondition, Measured
+from evalkit.analysis.model import BackendSummary, Report, StudySummary
 from evalkit.analysis.recommendation import Limits
 from evalkit.record.manifest import Identity
 from evalkit.record.study import Figures, Study, StudyBackend

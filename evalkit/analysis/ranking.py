@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import combinations, pairwise
 
+from evalkit.analysis.figures import Measured
 from evalkit.analysis.intervals import MARGIN, Ratio, ratio_of
-from evalkit.analysis.model import Comparison, Finding, Measured
+from evalkit.analysis.model import Comparison, Finding
 from evalkit.analysis.remedies import finding
 from evalkit.text import percent
 

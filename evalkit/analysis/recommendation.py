@@ -7,14 +7,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from evalkit.analysis.model import (
-    Choice,
-    Condition,
-    DecodeCondition,
-    Finding,
-    Recommendation,
-    RunnerUp,
-)
+from evalkit.analysis.figures import Condition, DecodeCondition
+from evalkit.analysis.model import Choice, Finding, Recommendation, RunnerUp
 from evalkit.analysis.ranking import ratio_between
 from evalkit.analysis.remedies import finding
 from evalkit.analysis.scaling import sheds_load

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from evalkit.analysis.figures import Client, Interval
 from evalkit.analysis.intervals import around
-from evalkit.analysis.model import Client, Interval
 from evalkit.analysis.scoring import Entrant, ScoredPass
 from evalkit.record.facts import ClientFacts, Response, Sample
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import altair as alt
 import vl_convert
 
-from evalkit.analysis.model import Measured, Report
+from evalkit.analysis.figures import Measured
+from evalkit.analysis.model import Report
 from evalkit.analysis.outcomes import OUTCOMES
 from evalkit.text import one_line
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from evalkit.analysis.model import Agreement, Condition, Flip, Report
+from evalkit.analysis.figures import Agreement, Condition
+from evalkit.analysis.model import Flip, Report
 from evalkit.report.document import (
     Block,
     Entry,
@@ -14,7 +15,7 @@ from evalkit.report.document import (
     share,
     table,
 )
-from evalkit.report.figures import CONDITION, Column, recommended
+from evalkit.report.tables import CONDITION, Column, recommended
 from evalkit.text import one_line
 
 _WIDEST_MATRIX = 8

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from evalkit.analysis.likeness import describe_weights
 from evalkit.analysis.model import BackendSummary, Recommendation, Report, RunSummary
 from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Section, span
-from evalkit.report.figures import figure_sections
 from evalkit.report.labels import label_sections
+from evalkit.report.tables import figure_sections
 from evalkit.text import counted, figure, percent, sentence
 
 _RULED_OUT_SHOWN = 3

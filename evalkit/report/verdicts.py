@@ -18,7 +18,7 @@ from evalkit.report.document import (
     share,
     table,
 )
-from evalkit.report.figures import Column
+from evalkit.report.tables import Column
 from evalkit.text import duration_range, one_line, sentence
 
 _TONES: dict[str, Tone] = {

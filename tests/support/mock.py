@@ -29,7 +29,9 @@ def delta(finish=None, **fields):
 
 def usage(prompt=100, completion=20, cached=None):
     details = {} if cached is None else {"prompt_tokens_details": {"cached_tokens": cached}}
-    return event(choices=[], usage={"prompt_tokens": prompt, "completion_tokens": completion} | details)
+    return event(
+        choices=[], usage={"prompt_tokens": prompt, "completion_tokens": completion} | details
+    )
 
 
 def ndjson(**line):
@@ -60,7 +62,9 @@ class Call:
         if text is None:
             text = '{"zq": "xyzzy"}' if self.canary else GOOD
         if self.ollama:
-            halves = [ndjson(message={"content": half}, done=False) for half in (text[:1], text[1:])]
+            halves = [
+                ndjson(message={"content": half}, done=False) for half in (text[:1], text[1:])
+            ]
             end = ndjson(done=True, done_reason=finish, prompt_eval_count=prompt, eval_count=20)
         else:
             halves = [delta(content=text[:1]), delta(content=text[1:])]
@@ -68,7 +72,9 @@ class Call:
         await self.send(wait, halves[0], write, halves[1], end)
 
     def refuse(self, status, message="busy", **headers):
-        self.reply = web.json_response({"error": {"message": message}}, status=status, headers=headers)
+        self.reply = web.json_response(
+            {"error": {"message": message}}, status=status, headers=headers
+        )
 
     def hang_up(self):
         self.request.transport.abort()

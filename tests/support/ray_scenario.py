@@ -16,7 +16,11 @@ from tests.support.helpers import EVALKIT, simulator_process, wait_until, write_
 
 
 def workers():
-    return [one for one in psutil.Process().children(recursive=True) if one.name().startswith("ray::Worker")]
+    return [
+        one
+        for one in psutil.Process().children(recursive=True)
+        if one.name().startswith("ray::Worker")
+    ]
 
 
 def looks_for_a_cloud():
@@ -34,9 +38,28 @@ def main(folder):
     with simulator_process() as url:
 
         def race(name, *more):
-            settings = ["--panel", folder / "panel", f"--backend=a={url}", "-c", "1,5", "--repeats", 2]
-            command = [*EVALKIT, "run", *settings, "--warmup", 0, "--no-preflight", "-o", folder / name]
-            return subprocess.Popen(list(map(str, [*command, *more])), stderr=subprocess.PIPE, text=True)
+            settings = [
+                "--panel",
+                folder / "panel",
+                f"--backend=a={url}",
+                "-c",
+                "1,5",
+                "--repeats",
+                2,
+            ]
+            command = [
+                *EVALKIT,
+                "run",
+                *settings,
+                "--warmup",
+                0,
+                "--no-preflight",
+                "-o",
+                folder / name,
+            ]
+            return subprocess.Popen(
+                list(map(str, [*command, *more])), stderr=subprocess.PIPE, text=True
+            )
 
         write_panel(folder / "panel", 40)
         race("alone").wait()

@@ -1,0 +1,35 @@
+"""What differs between two runs' servers, tasks and races."""
+
+import msgspec
+
+from evalkit.analysis.model import Finding
+from evalkit.analysis.remedies import finding
+from evalkit.analysis.scoring import Entrant
+from evalkit.record.reader import StoredRun
+
+
+def server_differences(a: Entrant, b: Entrant) -> list[str]:
+    old, new = a.server.identity, b.server.identity
+    changes = new.all_changes_from(old) if old and new else []
+    for key in ("start", "env", "extra_body", "omit", "weights"):
+        if (was := getattr(a.backend, key)) != (now := getattr(b.backend, key)):
+            changes.append(f"{key} {was} → {now}")
+    return [f"{b.name}: {change}" for change in changes]
+
+
+def task_differences(baseline: StoredRun, candidate: StoredRun) -> tuple[list[str], list[Finding]]:
+    old, new = baseline.panel, candidate.panel
+    assert old and new
+    changes = [
+        f"task: {key} changed" if key in ("rubric", "template") else f"task: {key} {was} → {now}"
+        for key in old.task.__struct_fields__
+        if (was := getattr(old.task, key)) != (now := getattr(new.task, key))
+    ]
+    if msgspec.json.encode(old.schema.document) != msgspec.json.encode(new.schema.document):
+        changes.append("task: schema changed")
+    for key in ("method", "cache"):
+        was, now = getattr(baseline.manifest.race, key), getattr(candidate.manifest.race, key)
+        if was != now:
+            changes.append(f"race: {key} {was} → {now}")
+    message = f"The runs were not asked the same ({'; '.join(changes)})."
+    return changes, [finding("not_like_for_like", None, message)] if changes else []
