@@ -12,6 +12,8 @@ _SUFFIXES |= {".html": "html", ".htm": "html"}
 
 
 def format_of(path: Path) -> str:
+    if not path.suffix:
+        return "text"
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"cannot tell a format from {path.name}: end it in {', '.join(_SUFFIXES)}")
     return _SUFFIXES[path.suffix.lower()]
