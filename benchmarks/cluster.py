@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import psutil
 
@@ -42,6 +43,8 @@ def two_nodes() -> Iterator[str]:
             cluster = Cluster(initialize_head=True, head_node_args=head)
             stack.callback(cluster.shutdown)
             cluster.add_node(**node)
+            # Ray made the cluster's token in the scratch home, where whoever joins will not look.
+            os.environ["RAY_AUTH_TOKEN_PATH"] = str(Path.home() / ".ray" / "auth_token")
         # Whoever joins would otherwise look for an outside address of its own.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         yield cluster.address
