@@ -1,17 +1,12 @@
-"""What a release promises: stored files keep opening, and the public surface keeps working.
-
-Nothing in fixtures/v1 is ever regenerated. A deliberate addition is added to surface.json.
-"""
+"""The public surface keeps working. A deliberate addition is added to surface.json."""
 
 import inspect
 import json
 import re
-import shutil
 import subprocess
 import sys
 
 import click
-import pytest
 
 import evalkit
 from docs.generate import members, pages
@@ -21,12 +16,10 @@ from evalkit.api.racing import RaceSettings
 from evalkit.api.runs import EXIT_CODES, LimitOptions
 from evalkit.cli.main import VERBS
 from evalkit.cli.main import cli as commands
-from evalkit.measure.plan import make_plan
 from evalkit.record.race import Backend, Race
 from tests.support.helpers import ROOT
 
 V1 = ROOT / "tests" / "fixtures" / "v1"
-PROSE = ("message", "remedy", "reason", "caveats", "python", "cause")
 KEYED_BY_DATA = (
     "outcomes",
     "labels",
@@ -37,39 +30,6 @@ KEYED_BY_DATA = (
     "body",
     "sdk_arguments",
 )
-
-
-def assert_holds(now, then, where=""):
-    """All that was there still is, with the same figures. Wording may change."""
-    if isinstance(then, dict):
-        for key in then.keys() - PROSE:
-            assert_holds(now[key], then[key], f"{where}.{key}")
-    elif isinstance(then, list):
-        for new, old in zip(now, then, strict=True):
-            assert_holds(new, old, where)
-    else:
-        assert now == (pytest.approx(then) if isinstance(then, float) else then), where
-
-
-@pytest.mark.parametrize("run", ["run", "decode-run"])
-def test_a_version_1_run_gives_the_same_figures(run):
-    expected = json.loads((V1 / f"{run}.report.json").read_text())
-    assert_holds(evalkit.make_report(V1 / run).to_dict(), expected)
-
-
-def test_a_version_1_panel_and_race_file_open_whole(monkeypatch):
-    monkeypatch.setenv("FIXTURE_KEY", "not-a-real-key")
-    manifest = json.loads((V1 / "run" / "manifest.json").read_text())
-    assert evalkit.load_panel(V1 / "panel").digest == manifest["items_digest"]
-    race = make_plan(V1 / "every-key.toml", {}).race
-    assert (race.levels_of("server"), race.cache, race.max_reply_mib) == ([1, 3], "off", 2)
-    assert race.backends["server"].env == {"SLOTS": "{concurrency}"}
-
-
-def test_a_version_1_run_still_resumes_from_its_race_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("evalkit.measure.link.model_file", lambda *_: V1 / "race.toml")
-    copy = shutil.copytree(V1 / "run", tmp_path / "run")
-    assert len(evalkit.run(V1 / "race.toml", output=copy, resume=True).responses) == 24
 
 
 def keys_of(value, path=""):

@@ -1,0 +1,101 @@
+"""What release 1.0.0 stored keeps opening. It wrote fixtures/v1, which is never regenerated.
+
+run, decode-run and ollama-run come from real servers. The others come from scripted ones.
+"""
+
+import json
+import shutil
+
+import pytest
+
+import evalkit
+from evalkit.engines.address import Address
+from evalkit.measure.plan import make_plan
+from tests.support.helpers import LABELS, ROOT, codes, labelled, number_of
+
+V1 = ROOT / "tests" / "fixtures" / "v1"
+RUNS = sorted(path.parent.name for path in V1.glob("*/manifest.json"))
+PROSE = ("message", "remedy", "reason", "caveats", "python", "cause", "notes")
+
+
+def pinned(name):
+    return json.loads((V1 / name).read_text(encoding="utf-8"))
+
+
+def assert_holds(now, then, where=""):
+    """All that was there still is, with the same figures. Wording may change."""
+    if isinstance(then, dict):
+        for key in then.keys() - PROSE:
+            assert_holds(now[key], then[key], f"{where}.{key}")
+    elif isinstance(then, list):
+        for new, old in zip(now, then, strict=True):
+            assert_holds(new, old, where)
+    else:
+        assert now == (pytest.approx(then) if isinstance(then, float) else then), where
+
+
+def the_pinned_server(lab):
+    """It answers as the server of unfinished-run and of several-run's first backend did."""
+    return lab.mock(lambda call: call.answer(labelled(LABELS[number_of(call) % 3])), engine="vllm")
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_run_gives_the_same_figures(run):
+    expected = pinned(f"{run}.report.json")
+    queue = expected["recommendation"]["queue_items"]
+    assert_holds(evalkit.make_report(V1 / run, queue=queue).to_dict(), expected)
+
+
+def test_two_runs_give_the_same_gate():
+    result = evalkit.gate(V1 / "several-run", V1 / "upgraded-run", max_slowdown=0.1)
+    assert_holds(result.to_dict(), pinned("gate.json"))
+
+
+def test_a_baseline_gates_a_new_candidate(lab):
+    backends = {"steady": the_pinned_server(lab).url}
+    panel = V1 / "several-run" / "panel"
+    candidate = lab.run(backends=backends, panel=panel, concurrency=[1, 4], repeats=2)
+    result = evalkit.gate(V1 / "several-run", candidate, exact=True).to_dict()
+    assert result["verdict"] == "pass"
+    assert [pair["concurrency"] for pair in result["pairs"]] == [1, 4]
+    assert result["differences"] == []
+    assert evalkit.gate(V1 / "upgraded-run", candidate, exact=True).verdict == "fail"
+
+
+def test_an_unfinished_run_resumes_and_keeps_its_finished_passes(lab, tmp_path, monkeypatch):
+    server = the_pinned_server(lab)
+    here = Address.parse(server.url)
+    monkeypatch.setattr(Address, "parse", lambda _: here)  # the pinned port may be taken
+    copy = shutil.copytree(V1 / "unfinished-run", tmp_path / "run")
+    finished = {path: path.read_bytes() for path in sorted((copy / "passes").iterdir())[:2]}
+    report = evalkit.run(V1 / "unfinished-race.toml", output=copy, resume=True).report().to_dict()
+    assert len(server.scored) == 2 * 9
+    assert [one["valid"] for one in report["conditions"]] == [18, 18]
+    assert codes(report) == set()
+    assert {path: path.read_bytes() for path in finished} == finished
+
+
+def test_an_unfinished_run_is_not_resumed_as_another_race(tmp_path):
+    copy = shutil.copytree(V1 / "unfinished-run", tmp_path / "run")
+    other_tenant = {"vllm": {"headers": {"X-Tenant": "billing"}}}
+    with pytest.raises(evalkit.InputError, match="the race has changed"):
+        evalkit.run(V1 / "unfinished-race.toml", output=copy, resume=True, backends=other_tenant)
+    assert (copy / "manifest.json").read_bytes() == (
+        V1 / "unfinished-run" / "manifest.json"
+    ).read_bytes()
+
+
+def test_a_panel_and_a_race_file_open_whole(monkeypatch):
+    monkeypatch.setenv("FIXTURE_KEY", "not-a-real-key")
+    assert evalkit.load_panel(V1 / "panel").digest == pinned("run/manifest.json")["items_digest"]
+    race = make_plan(V1 / "every-key.toml", {}).race
+    assert race.levels_of("server") == [1, 3]
+    assert race.cache == "off"
+    assert race.max_reply_mib == 2
+    assert race.backends["server"].env == {"SLOTS": "{concurrency}"}
+
+
+@pytest.mark.parametrize("draw", pinned("digests.json"), ids=lambda draw: str(draw["options"]))
+def test_the_same_file_and_seed_freeze_to_the_same_digest(tmp_path, draw):
+    options = {"text": "text", "label": "label"} | draw["options"]
+    assert evalkit.freeze(V1 / "source.csv", tmp_path, **options).digest == draw["digest"]
