@@ -10,9 +10,19 @@ import msgspec
 
 from evalkit.errors import InputError, suggest
 
-# Version 1: the first release. A change that older readers would misread raises the number, and
-# `without_stamp` then migrates from every earlier one.
-FORMAT_VERSION = 1
+# Each kind of file has its own version, raised by any change that an older reader would misread.
+VERSIONS = {
+    "panel": 1,
+    "task": 1,
+    "race": 1,
+    "study": 1,
+    "run": 1,
+    "pass": 1,
+    "check": 1,
+    "report": 1,
+    "gate": 1,
+    "reproduction": 1,
+}
 
 T = TypeVar("T", bound=msgspec.Struct)
 
@@ -45,22 +55,27 @@ def read_json(path: Path) -> Any:
 
 def stamp(kind: str) -> dict[str, Any]:
     """The two keys that open every stored file."""
-    return {"format": f"evalkit.{kind}", "version": FORMAT_VERSION}
+    return {"format": f"evalkit.{kind}", "version": VERSIONS[kind]}
 
 
-def without_stamp(data: Any, kind: str, where: object) -> dict[str, Any]:
-    """Check a file's format and version, and return the rest. Typed files may leave both out."""
+def version_of(data: Any, kind: str, where: object) -> int:
+    """Check a file's stamp. A typed file may leave it out, and is then of version 1 for good."""
     expected = stamp(kind)["format"]
     if not isinstance(data, dict) or data.get("format", expected) != expected:
         raise InputError(f"{where} is not an evalkit {kind} file")
-    version = data.get("version", FORMAT_VERSION)
+    version = data.get("version", 1)
     if type(version) is not int or version < 1:
         raise InputError(f"{where}: version must be a whole number from 1, not {version!r}")
-    if version > FORMAT_VERSION:
+    if version > VERSIONS[kind]:
         raise InputError(
             f"{where} has format version {version}, newer than this evalkit reads "
-            f"({FORMAT_VERSION}): upgrade evalkit"
+            f"({VERSIONS[kind]}): upgrade evalkit"
         )
+    return version
+
+
+def without_stamp(data: Any, kind: str, where: object) -> dict[str, Any]:
+    version_of(data, kind, where)
     return {key: value for key, value in data.items() if key not in ("format", "version")}
 
 
