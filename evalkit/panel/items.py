@@ -56,10 +56,14 @@ def write_items(folder: Path, items: Sequence[Item], origin: Origin) -> None:
     files.write_stamped(folder / ORIGIN_FILE, "panel", origin)
 
 
-def read_items(folder: Path) -> tuple[list[Item], Origin]:
-    path = folder / ORIGIN_FILE
-    origin = files.parse(files.without_stamp(files.read_json(path), "panel", path), Origin, path)
-    path = folder / ITEMS_FILE
+def copy_items(source: Path, folder: Path, origin: Origin) -> None:
+    """Encoding the items again could change their bytes, and so break their digest."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files.write_atomically(folder / ITEMS_FILE, _verified(source / ITEMS_FILE, origin))
+    files.write_atomically(folder / ORIGIN_FILE, (source / ORIGIN_FILE).read_bytes())
+
+
+def _verified(path: Path, origin: Origin) -> bytes:
     # Read as text, so that a checkout with Windows line ends keeps its digest.
     content = files.read_text(path).encode()
     if hashlib.sha256(content).hexdigest() != origin.digest:
@@ -67,6 +71,14 @@ def read_items(folder: Path) -> tuple[list[Item], Origin]:
             f"{path} was edited after it was frozen (its digest no longer matches {ORIGIN_FILE}): "
             "restore it, or change the source and freeze again"
         )
+    return content
+
+
+def read_items(folder: Path) -> tuple[list[Item], Origin]:
+    path = folder / ORIGIN_FILE
+    origin = files.parse(files.without_stamp(files.read_json(path), "panel", path), Origin, path)
+    path = folder / ITEMS_FILE
+    content = _verified(path, origin)
     try:
         items = msgspec.json.Decoder(Item).decode_lines(content)
     except msgspec.DecodeError as error:

@@ -9,7 +9,7 @@ import msgspec
 
 from evalkit import files, shipped
 from evalkit.errors import InputError
-from evalkit.panel.items import ORIGIN_FILE, Item, Origin, read_items, write_items
+from evalkit.panel.items import ORIGIN_FILE, Item, Origin, copy_items, read_items
 from evalkit.panel.labels import label_key
 from evalkit.panel.prompts import render_prompts
 from evalkit.panel.schema import Schema
@@ -58,7 +58,7 @@ class LoadedPanel:
 
     def copy_to(self, folder: Path) -> None:
         """Write a copy that needs no file outside its folder."""
-        write_items(folder, self.items, self.origin)
+        copy_items(self.folder, folder, self.origin)
         write_task(folder, msgspec.structs.replace(self.task, schema=SCHEMA_FILE))
         files.write_json(folder / SCHEMA_FILE, self.schema.document)
 
