@@ -1,11 +1,8 @@
 """From a plan to a run folder, or to the preflight alone."""
 
 import errno
-import hashlib
 from contextlib import ExitStack
 from pathlib import Path
-
-import msgspec
 
 from evalkit import clock
 from evalkit.errors import EvalkitError, InputError
@@ -21,6 +18,7 @@ from evalkit.measure.workload import PanelWorkload, Workload
 from evalkit.open_files import allow_connections
 from evalkit.panel.lint import panel_warnings
 from evalkit.panel.panel import read_panel
+from evalkit.record.fingerprint import fingerprint
 from evalkit.record.manifest import UNUSABLE_CODES, Manifest
 from evalkit.record.writer import RunWriter, open_run
 from evalkit.text import duration_range
@@ -44,7 +42,7 @@ class Runner:
             evalkit=__version__,
             created=timestamp(),
             race=published,
-            race_fingerprint=_fingerprint(plan),
+            race_fingerprint=fingerprint(plan.secrets.race_without_secrets()),
             items_digest=panel.origin.digest if panel else None,
             requests_digest=panel.requests_digest if panel else None,
             label_path=panel.task.label if panel else "",
@@ -137,11 +135,3 @@ def _workload(plan: Plan, decode: bool) -> Workload:
         raise InputError("decode cannot search for levels: list the users, such as -c 1,4,8")
     race.panel, race.method, race.cache = None, "batch", "shared"  # its protocol fixes these
     return DecodeWorkload(race)
-
-
-def _fingerprint(plan: Plan) -> str:
-    race = plan.secrets.race_without_secrets()
-    del race["panel"]  # the digests say whether it is the same, wherever it lies
-    content = msgspec.json.encode([list(race["backends"]), race], order="sorted")
-    # Slow to compute, as a withheld variable may be a secret that could otherwise be guessed.
-    return hashlib.pbkdf2_hmac("sha256", content, b"evalkit.race", 50_000).hex()

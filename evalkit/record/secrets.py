@@ -143,15 +143,15 @@ class Secrets:
             return self._in_settings.sub(MASK, value)
         return MASK if self._in_settings.fullmatch(str(value)) else value
 
-    def race_without_secrets(self) -> dict[str, Any]:
+    def race_without_secrets(self) -> Race:
         race: dict[str, Any] = msgspec.to_builtins(self._race)
         for backend in race["backends"].values():
             for key in backend.keys() & {"url", "proxy", "start", "headers", "env", "extra_body"}:
                 backend[key] = self.scrub_settings(backend[key])
-        return race
+        return msgspec.convert(race, Race)
 
     def publishable_race(self) -> Race:
-        race = self.race_without_secrets()
+        race = msgspec.to_builtins(self.race_without_secrets())
         for name, backend in self._race.backends.items():
             for table, names in _withheld(backend).items():
                 for withheld in names:
