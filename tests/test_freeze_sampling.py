@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from evalkit.errors import InputError
-from evalkit.panel.freeze import freeze
+from evalkit.panel.freeze.freezing import freeze
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from evalkit.errors import InputError
-from evalkit.panel.freeze import freeze
+from evalkit.panel.freeze.freezing import freeze
 from evalkit.panel.panel import read_panel
 
 TASK, SCHEMA = Path("panel/task.toml"), Path("panel/schema.json")

@@ -7,7 +7,7 @@ import pytest
 
 import evalkit
 from evalkit.measure.plan import make_plan
-from evalkit.panel.schema import Schema
+from evalkit.task.schema import Schema
 from tests.support.helpers import (
     SCHEMA,
     findings,

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from evalkit.errors import InputError
-from evalkit.panel.freeze import freeze
+from evalkit.panel.freeze.freezing import freeze
 
 ROWS = [("Never again", "bad"), ('Said "fine",\nand left', "good"), ("café", "good")]
 QUOTED = '"Said ""fine"",\nand left"'

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from evalkit.errors import InputError
-from evalkit.panel.freeze import freeze
+from evalkit.panel.freeze.freezing import freeze
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ from evalkit.analysis.figures import Measured
 from evalkit.analysis.model import Example, Finding
 from evalkit.analysis.remedies import finding
 from evalkit.analysis.scoring import Entrant
-from evalkit.panel.prompts import count_words, looks_cut
 from evalkit.record.manifest import Problem
+from evalkit.task.prompts import count_words, looks_cut
 from evalkit.text import counted, one_line, percent, sentence
 
 _GOOD_OUTCOMES = ("valid", "answered")

@@ -3,10 +3,10 @@
 from functools import lru_cache
 from typing import Any
 
-from evalkit.panel.labels import label_text
 from evalkit.panel.panel import LoadedPanel
-from evalkit.panel.schema import parse_answer
 from evalkit.record.facts import Response
+from evalkit.task.labels import label_text
+from evalkit.task.schema import parse_answer
 
 # In order: a request's outcome is the first that applies.
 OUTCOMES = (

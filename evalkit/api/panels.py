@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from evalkit.panel import freeze as freezing
+from evalkit.panel.freeze import freezing
 from evalkit.panel.panel import LoadedPanel, read_panel
 
 if TYPE_CHECKING:

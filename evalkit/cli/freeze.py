@@ -65,8 +65,8 @@ def command(size: str | None, no_header: bool, as_json: bool, **options: Any) ->
     """
     import json
 
-    from evalkit.panel.freeze import freeze
-    from evalkit.panel.summary import summary_json, summary_text
+    from evalkit.panel.freeze.freezing import freeze
+    from evalkit.report.frozen import summary_json, summary_text
 
     options["size"] = int(size) if size and size.isdecimal() else size
     frozen = freeze(header=not no_header, **options)

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal
 from evalkit.engines.chat_stream import ChatStream
 from evalkit.engines.probe import Probe, entries, text_at
 from evalkit.engines.stream import StreamReader
-from evalkit.panel.task import Decoding
 from evalkit.record.facts import Response
 from evalkit.record.manifest import CacheControl, Identity
+from evalkit.task.task import Decoding
 
 
 def neutral_sampling(decoding: Decoding, repeat_field: str, no_top_k: int) -> dict[str, float]:

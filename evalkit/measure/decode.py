@@ -10,10 +10,10 @@ from evalkit.measure.link import Link
 from evalkit.measure.loop import Load
 from evalkit.measure.request import marked, unique_mark
 from evalkit.panel.panel import LoadedPanel
-from evalkit.panel.task import Decoding
 from evalkit.record.facts import PassStart
 from evalkit.record.manifest import Problem
 from evalkit.record.race import Race
+from evalkit.task.task import Decoding
 
 _OUTPUT_CAP = 256
 _AIM, _TOLERANCE, _TRIES = 0.01, 0.03, 6

@@ -8,10 +8,10 @@ from evalkit.engines.generic import Question
 from evalkit.engines.probe import Unusable
 from evalkit.measure.link import Link
 from evalkit.measure.request import marked
-from evalkit.panel.prompts import count_words, looks_cut
-from evalkit.panel.schema import parse_answer
 from evalkit.record.facts import Response
 from evalkit.record.manifest import Problem, Request
+from evalkit.task.prompts import count_words, looks_cut
+from evalkit.task.schema import parse_answer
 from evalkit.text import one_line
 
 # No prompt mentions these, so only a server that enforces the schema can answer with them.

@@ -16,11 +16,11 @@ from evalkit.measure.rounds import Drive, Racer, timestamp
 from evalkit.measure.schedule import likely_duration
 from evalkit.measure.workload import PanelWorkload, Workload
 from evalkit.open_files import allow_connections
-from evalkit.panel.lint import panel_warnings
 from evalkit.panel.panel import read_panel
 from evalkit.record.fingerprint import fingerprint
 from evalkit.record.manifest import UNUSABLE_CODES, Manifest
 from evalkit.record.writer import RunWriter, open_run
+from evalkit.task.lint import panel_warnings
 from evalkit.text import duration_range
 from evalkit.version import __version__
 

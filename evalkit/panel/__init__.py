@@ -1,1 +1,1 @@
-"""Panels: reading sources, sampling, the task, and rendering prompts."""
+"""Panels: frozen items beside their task."""

@@ -10,10 +10,10 @@ import msgspec
 from evalkit import files, shipped
 from evalkit.errors import InputError
 from evalkit.panel.items import ORIGIN_FILE, Item, Origin, copy_items, read_items
-from evalkit.panel.labels import label_key
-from evalkit.panel.prompts import render_prompts
-from evalkit.panel.schema import Schema
-from evalkit.panel.task import SCHEMA_FILE, TASK_FILE, Task, read_task, write_task
+from evalkit.task.labels import label_key
+from evalkit.task.prompts import render_prompts
+from evalkit.task.schema import Schema
+from evalkit.task.task import SCHEMA_FILE, TASK_FILE, Task, read_task, write_task
 
 
 @dataclass(frozen=True)

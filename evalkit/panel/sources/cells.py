@@ -6,7 +6,7 @@ import unicodedata
 from datetime import datetime, time
 from decimal import Decimal
 
-from evalkit.panel.labels import label_text
+from evalkit.task.labels import label_text
 
 
 def cell_text(value: object) -> str:

@@ -6,9 +6,9 @@ from itertools import islice
 from statistics import median
 
 from evalkit.errors import InputError
-from evalkit.panel.labels import label_key
 from evalkit.panel.sources.cells import cell_text
 from evalkit.panel.sources.table import NumberedRow, Table, Wanted, is_position
+from evalkit.task.labels import label_key
 from evalkit.text import counted, one_line
 
 HEAD_ROWS = 500

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from evalkit.errors import InputError, suggest
-from evalkit.panel.labels import label_key
 from evalkit.panel.sources.cells import cell_text
+from evalkit.task.labels import label_key
 from evalkit.text import one_line
 
 NumberedRow = tuple[int, Sequence[object]]

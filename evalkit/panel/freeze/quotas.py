@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from evalkit.panel.spelling import natural_order
+from evalkit.panel.freeze.spelling import natural_order
 
 Group = tuple[str, str]  # a label and a stratum; either may be empty
 

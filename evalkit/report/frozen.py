@@ -7,9 +7,9 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
-from evalkit.panel.freeze import Frozen
+from evalkit.panel.freeze.freezing import Frozen
 from evalkit.panel.panel import LoadedPanel
-from evalkit.panel.task import TASK_FILE
+from evalkit.task.task import TASK_FILE
 from evalkit.text import counted, one_line, percent, printable
 
 WIDTH = 100

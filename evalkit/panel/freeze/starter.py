@@ -10,11 +10,11 @@ from typing import Any
 import tomli_w
 
 from evalkit import files
-from evalkit.panel.answer_fields import AnswerField, answer_fields
 from evalkit.panel.items import Item
-from evalkit.panel.prompts import placeholder
-from evalkit.panel.schema import Schema
-from evalkit.panel.task import SCHEMA_FILE, Decoding
+from evalkit.task.prompts import placeholder
+from evalkit.task.properties import AnswerField, answer_fields
+from evalkit.task.schema import Schema
+from evalkit.task.task import SCHEMA_FILE, Decoding
 
 _FINGERPRINT = "# While this file is unedited, freezing again refreshes it. Fingerprint: "
 _CHAT_TEMPLATE_TOKENS = 128

@@ -12,7 +12,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from evalkit.errors import InputError, suggest
-from evalkit.panel.labels import label_text
+from evalkit.task.labels import label_text
 from evalkit.text import one_line
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 
-from evalkit.panel.labels import label_key
 from evalkit.panel.sources.cells import cell_text
+from evalkit.task.labels import label_key
 
 # What an integer becomes when a program exports it from a column that also has gaps.
 WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0+")

@@ -8,13 +8,13 @@ from typing import Any
 
 from evalkit import files
 from evalkit.errors import InputError
-from evalkit.panel.answer_fields import answer_fields
+from evalkit.panel.freeze.starter import is_unedited, starter_schema, starter_task, tokens_needed
 from evalkit.panel.items import ITEMS_FILE, ORIGIN_FILE, Item, Origin, write_items
 from evalkit.panel.panel import LoadedPanel
-from evalkit.panel.prompts import render_prompts
-from evalkit.panel.schema import Schema
-from evalkit.panel.starter import is_unedited, starter_schema, starter_task, tokens_needed
-from evalkit.panel.task import SCHEMA_FILE, TASK_FILE, Task, read_task
+from evalkit.task.prompts import render_prompts
+from evalkit.task.properties import answer_fields
+from evalkit.task.schema import Schema
+from evalkit.task.task import SCHEMA_FILE, TASK_FILE, Task, read_task
 from evalkit.text import one_line
 
 

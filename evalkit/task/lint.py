@@ -8,9 +8,9 @@ from typing import Any
 from jsonschema import Draft202012Validator
 from referencing import Registry
 
-from evalkit.panel.answer_fields import AnswerField, answer_fields
 from evalkit.panel.panel import LoadedPanel
-from evalkit.panel.schema import parse_answer
+from evalkit.task.properties import AnswerField, answer_fields
+from evalkit.task.schema import parse_answer
 from evalkit.text import one_line
 
 _SKIPPED = "llama.cpp and Ollama ignore it"

@@ -10,12 +10,12 @@ from typing import Literal
 import msgspec
 
 from evalkit.errors import InputError
-from evalkit.panel import quotas
+from evalkit.panel.freeze import quotas
+from evalkit.panel.freeze.pool import Pool, Row
+from evalkit.panel.freeze.quotas import Group
+from evalkit.panel.freeze.spelling import natural_order
 from evalkit.panel.items import Cell, Item
 from evalkit.panel.limits import MAX_PANEL_BYTES
-from evalkit.panel.pool import Pool, Row
-from evalkit.panel.quotas import Group
-from evalkit.panel.spelling import natural_order
 from evalkit.text import counted, one_line
 
 DEFAULT_SIZE = 200

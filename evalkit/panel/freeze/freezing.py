@@ -9,17 +9,17 @@ from typing import Any
 
 from evalkit import files
 from evalkit.errors import InputError, suggest
-from evalkit.panel.folder import inspect_folder
+from evalkit.panel.freeze.folder import inspect_folder
+from evalkit.panel.freeze.pool import Roles, read_pool
+from evalkit.panel.freeze.sampling import SAMPLINGS, Size, draw
+from evalkit.panel.freeze.spelling import natural_order
 from evalkit.panel.items import ITEMS_FILE, Origin, items_digest
 from evalkit.panel.limits import MAX_PANEL_ITEMS
-from evalkit.panel.lint import panel_warnings
 from evalkit.panel.panel import LoadedPanel
-from evalkit.panel.pool import Roles, read_pool
-from evalkit.panel.sampling import SAMPLINGS, Size, draw
-from evalkit.panel.schema import Schema
 from evalkit.panel.sources.opening import open_table
 from evalkit.panel.sources.table import Wanted
-from evalkit.panel.spelling import natural_order
+from evalkit.task.lint import panel_warnings
+from evalkit.task.schema import Schema
 from evalkit.text import one_line, printable
 
 Column = str | int  # a name, or a position counted from 0

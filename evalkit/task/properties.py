@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from evalkit.panel.schema import Schema
+from evalkit.task.schema import Schema
 
 MAX_DEPTH = 5  # a schema may contain itself
 

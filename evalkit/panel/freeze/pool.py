@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 import msgspec
 
 from evalkit.errors import InputError
-from evalkit.panel.labels import label_key
+from evalkit.panel.freeze.spelling import WHOLE_NUMBER, category, lookalikes, merged_spellings
 from evalkit.panel.limits import MAX_ITEM_CHARS, MAX_LABELS, MAX_PANEL_ITEMS
 from evalkit.panel.sources.cells import cell_text
 from evalkit.panel.sources.table import Table
-from evalkit.panel.spelling import WHOLE_NUMBER, category, lookalikes, merged_spellings
+from evalkit.task.labels import label_key
 from evalkit.text import counted, one_line
 
 _TOTAL = re.compile(rb'^\["(grand )?(total|sum)s?:?"', re.IGNORECASE)

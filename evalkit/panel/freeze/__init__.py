@@ -1,0 +1,1 @@
+"""Drawing a panel from a source, and writing its folder."""
