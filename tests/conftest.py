@@ -9,7 +9,7 @@ from hypothesis import settings
 import evalkit
 from evalkit import clock
 from evalkit.cli.main import exit_code_of
-from evalkit.measure import gpu
+from evalkit.measure.servers import gpu
 from evalkit.simulator.server import Behaviour, Simulator
 from tests.support.helpers import write_panel
 from tests.support.mock import Mock

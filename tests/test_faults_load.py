@@ -69,7 +69,7 @@ def test_our_deadline_ends_a_stall_and_a_drip_and_their_time_counts(lab):
 
 
 def test_a_request_may_take_longer_than_the_libraries_defaults(lab, monkeypatch):
-    monkeypatch.setattr("evalkit.measure.self_watch._TICK_S", 60)
+    monkeypatch.setattr("evalkit.measure.load.self_watch._TICK_S", 60)
     server = lab.mock(lambda call: call.answer(wait=700, write=700))
     assert lab.condition(server, panel=lab.panel(1))["valid"] == 1
 
@@ -229,7 +229,7 @@ def test_counts_that_are_always_zero_do_not_hide_a_cache(lab):
 
 
 def test_a_hung_server_gives_up_its_turn(lab, monkeypatch):
-    monkeypatch.setattr("evalkit.measure.self_watch._TICK_S", 600)
+    monkeypatch.setattr("evalkit.measure.load.self_watch._TICK_S", 600)
     hung = lab.mock(lambda call: asyncio.sleep(1e6))
     report = lab.report(hung, lab.mock())
     assert (len(hung.calls), [one["backend"] for one in report["conditions"]]) == (4, ["b"])

@@ -9,7 +9,7 @@ from pytest import approx
 
 import evalkit
 from evalkit import clock
-from evalkit.measure import gpu, machine
+from evalkit.measure.servers import gpu, machine
 from evalkit.record.facts import Sample
 from tests.support.helpers import codes, findings, simulator_process
 

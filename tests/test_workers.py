@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import evalkit
 from benchmarks.cluster import can_isolate, isolated
-from evalkit.measure.loop import Load
-from evalkit.measure.workers import shares
+from evalkit.measure.load.closed_loop import Load
+from evalkit.measure.load.workers import shares
 from tests.support.helpers import ROOT
 
 

@@ -9,13 +9,13 @@ from itertools import cycle, groupby, islice
 from evalkit import clock
 from evalkit.engines.probe import Unusable
 from evalkit.errors import InputError
-from evalkit.measure.link import Link
-from evalkit.measure.loop import Emit, Load
+from evalkit.measure.load.closed_loop import Emit, Load
 from evalkit.measure.plan import Plan
 from evalkit.measure.progress import Progress
-from evalkit.measure.request import marked
 from evalkit.measure.schedule import Forecast, Step, schedule
 from evalkit.measure.search import search
+from evalkit.measure.servers.link import Link
+from evalkit.measure.wire.transport import marked
 from evalkit.measure.workload import Workload, steady_load
 from evalkit.open_files import allow_connections
 from evalkit.record.facts import ClientFacts, PassStart, Response

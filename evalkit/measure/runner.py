@@ -6,14 +6,14 @@ from pathlib import Path
 
 from evalkit import clock
 from evalkit.errors import EvalkitError, InputError
-from evalkit.measure import machine
 from evalkit.measure.decode import DecodeWorkload
-from evalkit.measure.link import Link
-from evalkit.measure.loop import drive_here
+from evalkit.measure.load.closed_loop import drive_here
 from evalkit.measure.plan import Plan
 from evalkit.measure.progress import Progress
 from evalkit.measure.rounds import Drive, Racer, timestamp
 from evalkit.measure.schedule import likely_duration
+from evalkit.measure.servers import machine
+from evalkit.measure.servers.link import Link
 from evalkit.measure.workload import PanelWorkload, Workload
 from evalkit.open_files import allow_connections
 from evalkit.panel.panel import read_panel
@@ -67,7 +67,7 @@ class Runner:
         with ExitStack() as stack:
             drive: Drive = drive_here
             if workers is not None or ray is not None:
-                from evalkit.measure.workers import ray_workers
+                from evalkit.measure.load.workers import ray_workers
 
                 drive, self.manifest.workers = stack.enter_context(ray_workers(workers, ray))
             again = f"finished passes are kept; continue with: --resume -o {folder}"

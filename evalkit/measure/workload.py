@@ -4,10 +4,10 @@ import hashlib
 from typing import Protocol
 
 from evalkit.engines.generic import Question
-from evalkit.measure import preflight
-from evalkit.measure.link import Link
-from evalkit.measure.loop import Load
-from evalkit.measure.request import unique_mark
+from evalkit.measure.load.closed_loop import Load
+from evalkit.measure.preflight import classification as preflight
+from evalkit.measure.servers.link import Link
+from evalkit.measure.wire.transport import unique_mark
 from evalkit.panel.panel import LoadedPanel
 from evalkit.record.facts import PassStart
 from evalkit.record.race import Race

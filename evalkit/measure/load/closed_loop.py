@@ -17,8 +17,8 @@ import msgspec
 from evalkit import clock
 from evalkit.engines.generic import Question
 from evalkit.engines.probe import open_session
-from evalkit.measure.request import Target, marked
-from evalkit.measure.self_watch import SelfWatch
+from evalkit.measure.load.self_watch import SelfWatch
+from evalkit.measure.wire.transport import Target, marked
 from evalkit.record.facts import ClientFacts, Response
 
 Emit = Callable[[Response], None]

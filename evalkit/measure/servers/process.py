@@ -12,7 +12,7 @@ from pathlib import Path
 from evalkit import clock
 from evalkit.engines.address import Address
 from evalkit.engines.probe import Probe, Unusable
-from evalkit.measure import keeper
+from evalkit.measure.servers import keeper
 from evalkit.record.secrets import Secrets
 
 _TAIL_LINES = 20

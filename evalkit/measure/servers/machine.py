@@ -10,7 +10,7 @@ import psutil
 
 from evalkit import clock
 from evalkit.engines.address import Address
-from evalkit.measure import gpu
+from evalkit.measure.servers import gpu
 from evalkit.record.facts import Sample
 from evalkit.record.manifest import Host
 

@@ -14,8 +14,8 @@ from evalkit import clock
 from evalkit.engines.address import Address
 from evalkit.engines.probe import Unusable
 from evalkit.errors import EvalkitError, InputError
-from evalkit.measure.loop import Emit, Load, TimedLoop
-from evalkit.measure.ray_setup import connected_ray
+from evalkit.measure.load.closed_loop import Emit, Load, TimedLoop
+from evalkit.measure.load.ray_setup import connected_ray
 from evalkit.measure.rounds import Drive
 from evalkit.open_files import allow_connections
 from evalkit.record.facts import ClientFacts, Response

@@ -13,10 +13,10 @@ from evalkit.engines.address import Address
 from evalkit.engines.detect import detect, kind_of
 from evalkit.engines.generic import Engine, Question
 from evalkit.engines.probe import Probe, Unusable, open_session
-from evalkit.measure import gpu, keeper, machine
 from evalkit.measure.plan import Plan, request_headers
-from evalkit.measure.process import ServerProcess, require_free
-from evalkit.measure.request import Target, unique_mark
+from evalkit.measure.servers import gpu, keeper, machine
+from evalkit.measure.servers.process import ServerProcess, require_free
+from evalkit.measure.wire.transport import Target, unique_mark
 from evalkit.record.facts import Response
 from evalkit.record.manifest import Identity, Server
 from evalkit.record.race import EMBEDDED

@@ -6,8 +6,8 @@ import msgspec
 
 from evalkit.engines.generic import Question
 from evalkit.engines.probe import Unusable
-from evalkit.measure.link import Link
-from evalkit.measure.request import marked
+from evalkit.measure.servers.link import Link
+from evalkit.measure.wire.transport import marked
 from evalkit.record.facts import Response
 from evalkit.record.manifest import Problem, Request
 from evalkit.task.prompts import count_words, looks_cut

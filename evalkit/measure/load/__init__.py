@@ -1,0 +1,1 @@
+"""When requests are sent, and from which process."""

@@ -1,0 +1,1 @@
+"""Starting, identifying, watching and stopping the servers of a backend."""
