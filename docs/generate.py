@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 import evalkit
-from evalkit.analysis.remedies import FINDINGS
+from evalkit.analysis.findings.finding import FINDINGS
 from evalkit.cli.main import VERBS, cli
 
 _NOTICE = "<!-- Written by `make docs`. Edit the code, not this page. -->"

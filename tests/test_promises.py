@@ -10,8 +10,8 @@ import click
 
 import evalkit
 from docs.generate import members, pages
-from evalkit.analysis.outcomes import OUTCOMES
-from evalkit.analysis.remedies import FINDINGS
+from evalkit.analysis.findings.finding import FINDINGS
+from evalkit.analysis.scoring.outcomes import OUTCOMES
 from evalkit.api.racing import RaceSettings
 from evalkit.api.runs import EXIT_CODES, LimitOptions
 from evalkit.cli.main import VERBS

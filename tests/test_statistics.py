@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from evalkit.analysis.agreement import kappa
-from evalkit.analysis.change import items_needed
-from evalkit.analysis.gate_rules import Rules, check_labels, check_speed, check_validity
-from evalkit.analysis.intervals import around, ratio_of, typical
+from evalkit.analysis.figures.labels import kappa
+from evalkit.analysis.gate.checks import Rules, check_labels, check_speed, check_validity
+from evalkit.analysis.stats.change import items_needed
+from evalkit.analysis.stats.intervals import around, ratio_of, typical
 from tests.support.helpers import shared_data
 
 

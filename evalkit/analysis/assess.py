@@ -1,14 +1,14 @@
 """From conditions to conclusions. Measured and published figures both go through here."""
 
-from evalkit.analysis.forecast import add_forecast
-from evalkit.analysis.likeness import likeness_findings, shorter_answer_findings
+from evalkit.analysis.decide.forecast import add_forecast
+from evalkit.analysis.decide.ranking import compare, ranking_findings, ratio_between
+from evalkit.analysis.decide.recommendation import Limits, recommend, recommend_decode
+from evalkit.analysis.decide.request import measured_request
+from evalkit.analysis.decide.scaling import queueing_findings, scaling_of
+from evalkit.analysis.findings.finding import finding, in_order
+from evalkit.analysis.findings.likeness import likeness_findings, shorter_answer_findings
 from evalkit.analysis.model import Baseline, Report
-from evalkit.analysis.ranking import compare, ranking_findings, ratio_between
-from evalkit.analysis.recommendation import Limits, recommend, recommend_decode
-from evalkit.analysis.remedies import finding, in_order
-from evalkit.analysis.request import measured_request
-from evalkit.analysis.scaling import queueing_findings, scaling_of
-from evalkit.analysis.scoring import Entrant
+from evalkit.analysis.scoring.backends import Entrant
 from evalkit.errors import InputError
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from evalkit.analysis.figures import (
+from evalkit.analysis.figures.model import (
     Agreement,
     Condition,
     DecodeCondition,

@@ -7,10 +7,14 @@ from typing import Any
 
 import msgspec
 
-from evalkit.analysis import agreement, health
 from evalkit.analysis.assess import assess
-from evalkit.analysis.conditions import condition_of
-from evalkit.analysis.decode import decode_condition_of
+from evalkit.analysis.decide.recommendation import Limits
+from evalkit.analysis.figures import labels as agreement
+from evalkit.analysis.figures.classification import condition_of
+from evalkit.analysis.figures.decode import decode_condition_of
+from evalkit.analysis.figures.shared import total
+from evalkit.analysis.findings import health
+from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import (
     BackendSummary,
     PairAgreement,
@@ -19,10 +23,7 @@ from evalkit.analysis.model import (
     Report,
     RunSummary,
 )
-from evalkit.analysis.recommendation import Limits
-from evalkit.analysis.remedies import finding
-from evalkit.analysis.resources import total
-from evalkit.analysis.scoring import Entrant, require_same_items, score
+from evalkit.analysis.scoring.backends import Entrant, require_same_items, score
 from evalkit.errors import InputError
 from evalkit.record.reader import StoredRun
 

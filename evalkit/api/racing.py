@@ -41,7 +41,7 @@ def check(
     race: StrPath | None = None, *, quiet: bool = False, **settings: Unpack[RaceSettings]
 ) -> "Result":
     """Try each backend with a few requests, and estimate how long the race would take."""
-    from evalkit.analysis.preflight import preflight_of
+    from evalkit.analysis.readiness import preflight_of
     from evalkit.api.results import Result
     from evalkit.report.verdicts import preflight_document
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Unpack
 
-from evalkit.analysis.reproduction import reproduction_of
+from evalkit.analysis.studies.reproduction import reproduction_of
 from evalkit.api.racing import RaceSettings, measure
 from evalkit.api.results import Result, StrPath
 from evalkit.api.runs import EXIT_CODES, run_or_study, stored_run

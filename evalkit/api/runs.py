@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from evalkit import files, shipped
-from evalkit.analysis import gate as gating
-from evalkit.analysis.gate_rules import Rules
-from evalkit.analysis.published import report_on_study
-from evalkit.analysis.recommendation import Limits
+from evalkit.analysis.decide.recommendation import Limits
+from evalkit.analysis.gate import verdict as gating
+from evalkit.analysis.gate.checks import Rules
 from evalkit.analysis.runs import report_on, response_rows
+from evalkit.analysis.studies.published import report_on_study
 from evalkit.api.results import Report, Result, StrPath
 from evalkit.errors import InputError
 from evalkit.record.manifest import MANIFEST_FILE

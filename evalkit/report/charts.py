@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import altair as alt
 import vl_convert
 
-from evalkit.analysis.figures import Measured
+from evalkit.analysis.figures.model import Measured
 from evalkit.analysis.model import Report
-from evalkit.analysis.outcomes import OUTCOMES
+from evalkit.analysis.scoring.outcomes import OUTCOMES
 from evalkit.text import one_line
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers; shapes do it in grey print.

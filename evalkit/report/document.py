@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from evalkit.analysis.figures import Interval
+from evalkit.analysis.figures.model import Interval
 from evalkit.analysis.model import Finding
 from evalkit.text import figure, percent
 

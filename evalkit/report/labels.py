@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from evalkit.analysis.figures import Agreement, Condition
+from evalkit.analysis.figures.model import Agreement, Condition
 from evalkit.analysis.model import Flip, Report
 from evalkit.report.document import (
     Block,

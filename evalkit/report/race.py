@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from evalkit.analysis.likeness import describe_weights
+from evalkit.analysis.findings.likeness import describe_weights
 from evalkit.analysis.model import BackendSummary, Recommendation, Report, RunSummary
 from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Section, span
 from evalkit.report.labels import label_sections

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from evalkit.analysis.model import Report
-from evalkit.analysis.outcomes import OUTCOMES
+from evalkit.analysis.scoring.outcomes import OUTCOMES
 from evalkit.text import printable
 
 _NOT_FLAT = ("confusion", "pass_rates")

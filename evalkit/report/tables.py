@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from evalkit.analysis.figures import Measured
+from evalkit.analysis.figures.model import Measured
 from evalkit.analysis.model import Comparison, Report, Scaling
-from evalkit.analysis.outcomes import OUTCOMES
+from evalkit.analysis.scoring.outcomes import OUTCOMES
 from evalkit.report.document import Entry, Paragraph, Section, count, number, share, span, table
 from evalkit.text import one_line
 

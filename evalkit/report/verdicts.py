@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from evalkit.analysis.gate import Change, Gate, Pair
-from evalkit.analysis.preflight import Preflight
-from evalkit.analysis.reproduction import Reproduction
+from evalkit.analysis.gate.verdict import Change, Gate, Pair
+from evalkit.analysis.readiness import Preflight
+from evalkit.analysis.studies.reproduction import Reproduction
 from evalkit.report.document import (
     SIMULATED,
     Document,

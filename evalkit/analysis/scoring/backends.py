@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 
-from evalkit.analysis.outcomes import FAILURE_OUTCOMES, Judge
+from evalkit.analysis.scoring.outcomes import FAILURE_OUTCOMES, Judge
 from evalkit.errors import InputError
 from evalkit.panel.items import Item
 from evalkit.record.facts import Response

@@ -6,13 +6,13 @@ from typing import Literal
 import msgspec
 
 from evalkit import shipped
-from evalkit.analysis.claims import Claim, Claims
-from evalkit.analysis.gate import Gate, gate
-from evalkit.analysis.gate_rules import Outcome, Rules, worst
+from evalkit.analysis.decide.recommendation import Limits
+from evalkit.analysis.gate.checks import Outcome, Rules, worst
+from evalkit.analysis.gate.verdict import Gate, gate
 from evalkit.analysis.model import Finding, Report, StudySummary
-from evalkit.analysis.published import report_on_study
-from evalkit.analysis.recommendation import Limits
 from evalkit.analysis.runs import report_on
+from evalkit.analysis.studies.claims import Claim, Claims
+from evalkit.analysis.studies.published import report_on_study
 from evalkit.record.reader import StoredRun
 from evalkit.record.study import PROTOCOL_KEYS, Study
 from evalkit.text import counted

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 
+from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import BackendSummary, Finding, RunSummary
-from evalkit.analysis.remedies import finding
 from evalkit.record.manifest import Identity
 from evalkit.text import percent
 

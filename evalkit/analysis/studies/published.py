@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from evalkit.analysis.assess import assess
-from evalkit.analysis.decode import length_name
-from evalkit.analysis.figures import Agreement, Condition, DecodeCondition, Measured
+from evalkit.analysis.decide.recommendation import Limits
+from evalkit.analysis.figures.decode import length_name
+from evalkit.analysis.figures.model import Agreement, Condition, DecodeCondition, Measured
 from evalkit.analysis.model import BackendSummary, Report, StudySummary
-from evalkit.analysis.recommendation import Limits
 from evalkit.record.manifest import Identity
 from evalkit.record.study import Figures, Study, StudyBackend
 

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from evalkit.analysis.figures import Interval
-from evalkit.analysis.health import problem_finding
+from evalkit.analysis.figures.model import Interval
+from evalkit.analysis.findings.finding import in_order
+from evalkit.analysis.findings.health import problem_finding
 from evalkit.analysis.model import Finding
-from evalkit.analysis.remedies import in_order
 from evalkit.record.manifest import Identity, Manifest
 
 

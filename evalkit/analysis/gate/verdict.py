@@ -4,11 +4,9 @@ from collections.abc import Iterator
 
 import msgspec
 
-from evalkit.analysis.agreement import NO_LABEL, item_text
-from evalkit.analysis.change import Row
-from evalkit.analysis.conditions import valid_rates
-from evalkit.analysis.differences import server_differences, task_differences
-from evalkit.analysis.gate_rules import (
+from evalkit.analysis.figures.classification import valid_rates
+from evalkit.analysis.figures.labels import NO_LABEL, item_text
+from evalkit.analysis.gate.checks import (
     Check,
     LabelCheck,
     Outcome,
@@ -21,9 +19,17 @@ from evalkit.analysis.gate_rules import (
     differs,
     worst,
 )
+from evalkit.analysis.gate.differences import server_differences, task_differences
 from evalkit.analysis.model import Finding
-from evalkit.analysis.outcomes import rationale_of
-from evalkit.analysis.scoring import Entrant, ScoredPass, items_by_id, require_same_items, score
+from evalkit.analysis.scoring.backends import (
+    Entrant,
+    ScoredPass,
+    items_by_id,
+    require_same_items,
+    score,
+)
+from evalkit.analysis.scoring.outcomes import rationale_of
+from evalkit.analysis.stats.change import Row
 from evalkit.errors import InputError
 from evalkit.record.reader import StoredRun
 from evalkit.text import counted, sentence

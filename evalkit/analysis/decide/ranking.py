@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import combinations, pairwise
 
-from evalkit.analysis.figures import Measured
-from evalkit.analysis.intervals import MARGIN, Ratio, ratio_of
+from evalkit.analysis.figures.model import Measured
+from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Comparison, Finding
-from evalkit.analysis.remedies import finding
+from evalkit.analysis.stats.intervals import MARGIN, Ratio, ratio_of
 from evalkit.text import percent
 
 CLOSE = 0.10

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from evalkit.analysis.figures import Condition, Measured
+from evalkit.analysis.figures.model import Condition, Measured
+from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Finding, Scaling, ScalingStep
-from evalkit.analysis.remedies import finding
 from evalkit.record.rules import FAILING_SHARE, FLAT_BELOW
 from evalkit.text import figure
 

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, geometric_mean
 
-from evalkit.analysis import agreement
-from evalkit.analysis.figures import Condition, Interval
-from evalkit.analysis.intervals import around
-from evalkit.analysis.resources import (
+from evalkit.analysis.figures import labels as agreement
+from evalkit.analysis.figures.model import Condition, Interval
+from evalkit.analysis.figures.shared import (
     cached_share,
     counter_share,
     quantile,
@@ -15,7 +14,8 @@ from evalkit.analysis.resources import (
     shared_figures,
     total,
 )
-from evalkit.analysis.scoring import Entrant, ScoredPass
+from evalkit.analysis.scoring.backends import Entrant, ScoredPass
+from evalkit.analysis.stats.intervals import around
 from evalkit.record.facts import Response
 
 

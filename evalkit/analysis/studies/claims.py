@@ -6,10 +6,10 @@ from typing import Literal
 
 import msgspec
 
-from evalkit.analysis.figures import Condition, DecodeCondition, Measured
+from evalkit.analysis.decide.ranking import CLOSE
+from evalkit.analysis.decide.scaling import scaling_step
+from evalkit.analysis.figures.model import Condition, DecodeCondition, Measured
 from evalkit.analysis.model import Report
-from evalkit.analysis.ranking import CLOSE
-from evalkit.analysis.scaling import scaling_step
 from evalkit.text import figure, percent
 
 _SHARE_POINTS = 0.05

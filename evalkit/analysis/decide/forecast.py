@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from evalkit.analysis.figures import Condition
-from evalkit.analysis.intervals import around, typical
+from evalkit.analysis.figures.model import Condition
 from evalkit.analysis.model import Recommendation
-from evalkit.analysis.scoring import Entrant, ScoredPass, items_by_id
+from evalkit.analysis.scoring.backends import Entrant, ScoredPass, items_by_id
+from evalkit.analysis.stats.intervals import around, typical
 from evalkit.text import percent
 
 

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from evalkit.analysis.cache import cache_findings
-from evalkit.analysis.figures import Measured
+from evalkit.analysis.figures.model import Measured
+from evalkit.analysis.findings.cache import cache_findings
+from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Example, Finding
-from evalkit.analysis.remedies import finding
-from evalkit.analysis.scoring import Entrant
+from evalkit.analysis.scoring.backends import Entrant
 from evalkit.record.manifest import Problem
 from evalkit.task.prompts import count_words, looks_cut
 from evalkit.text import counted, one_line, percent, sentence

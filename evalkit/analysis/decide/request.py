@@ -4,7 +4,7 @@ from pprint import pformat
 from textwrap import indent
 from typing import Any
 
-from evalkit.analysis.scoring import Entrant
+from evalkit.analysis.scoring.backends import Entrant
 from evalkit.record.race import EMBEDDED
 
 # What the openai SDK takes as keywords; the rest of a body goes in its extra_body.

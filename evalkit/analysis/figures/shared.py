@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from evalkit.analysis.figures import Client, Interval
-from evalkit.analysis.intervals import around
-from evalkit.analysis.scoring import Entrant, ScoredPass
+from evalkit.analysis.figures.model import Client, Interval
+from evalkit.analysis.scoring.backends import Entrant, ScoredPass
+from evalkit.analysis.stats.intervals import around
 from evalkit.record.facts import ClientFacts, Response, Sample
 
 _BUSY_CORE = 0.85

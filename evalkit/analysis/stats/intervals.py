@@ -7,7 +7,7 @@ from statistics import fmean, geometric_mean, variance
 
 from scipy.special import stdtrit
 
-from evalkit.analysis.figures import Interval
+from evalkit.analysis.figures.model import Interval
 from evalkit.analysis.model import Verdict
 
 MARGIN = 0.05

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from evalkit.analysis.change import Row, items_needed, label_change, validity_drop_p
-from evalkit.analysis.figures import Interval
-from evalkit.analysis.intervals import ratio_of
+from evalkit.analysis.figures.model import Interval
+from evalkit.analysis.stats.change import Row, items_needed, label_change, validity_drop_p
+from evalkit.analysis.stats.intervals import ratio_of
 from evalkit.text import counted, figure, percent
 
 Outcome = Literal["pass", "fail", "inconclusive"]

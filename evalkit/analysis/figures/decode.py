@@ -2,10 +2,16 @@
 
 from statistics import fmean
 
-from evalkit.analysis.figures import DecodeCondition
-from evalkit.analysis.intervals import around, typical
-from evalkit.analysis.resources import cached_share, quantile, quantile_over, shared_figures, total
-from evalkit.analysis.scoring import Entrant, ScoredPass, wall_s
+from evalkit.analysis.figures.model import DecodeCondition
+from evalkit.analysis.figures.shared import (
+    cached_share,
+    quantile,
+    quantile_over,
+    shared_figures,
+    total,
+)
+from evalkit.analysis.scoring.backends import Entrant, ScoredPass, wall_s
+from evalkit.analysis.stats.intervals import around, typical
 from evalkit.record.facts import Response
 
 # The end-of-text token, and the bytes of a rare character, make no chunk of their own.

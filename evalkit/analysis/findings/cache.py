@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from os.path import commonprefix
 
+from evalkit.analysis.figures.shared import cached_share, counter_share, quantile
+from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Finding
-from evalkit.analysis.remedies import finding
-from evalkit.analysis.resources import cached_share, counter_share, quantile
-from evalkit.analysis.scoring import Entrant
+from evalkit.analysis.scoring.backends import Entrant
 from evalkit.panel.panel import LoadedPanel
 from evalkit.text import figure, percent
 

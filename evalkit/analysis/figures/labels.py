@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from evalkit.analysis.figures import Accuracy, Agreement
+from evalkit.analysis.figures.model import Accuracy, Agreement
 from evalkit.analysis.model import Answer, Flip
-from evalkit.analysis.outcomes import rationale_of
-from evalkit.analysis.scoring import Entrant, ScoredPass, items_by_id
+from evalkit.analysis.scoring.backends import Entrant, ScoredPass, items_by_id
+from evalkit.analysis.scoring.outcomes import rationale_of
 from evalkit.record.reader import StoredRun
 
 Labels = Sequence[str | None]  # one for each item; None where it has no valid label

@@ -2,9 +2,9 @@
 
 import msgspec
 
+from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Finding
-from evalkit.analysis.remedies import finding
-from evalkit.analysis.scoring import Entrant
+from evalkit.analysis.scoring.backends import Entrant
 from evalkit.record.reader import StoredRun
 
 

@@ -7,11 +7,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from evalkit.analysis.figures import Condition, DecodeCondition
+from evalkit.analysis.decide.ranking import ratio_between
+from evalkit.analysis.decide.scaling import sheds_load
+from evalkit.analysis.figures.model import Condition, DecodeCondition
+from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Choice, Finding, Recommendation, RunnerUp
-from evalkit.analysis.ranking import ratio_between
-from evalkit.analysis.remedies import finding
-from evalkit.analysis.scaling import sheds_load
 from evalkit.text import counted, figure, percent
 
 Share = Annotated[float, Meta(ge=0, le=1)]

@@ -1,0 +1,1 @@
+"""Conditions set against each other: rankings, scaling and the recommendation."""

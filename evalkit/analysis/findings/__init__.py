@@ -1,0 +1,1 @@
+"""Evidence that a reader must know of. `report.words.findings` says it."""

@@ -1,0 +1,1 @@
+"""Did a candidate run change a baseline run's labels, validity or speed?"""

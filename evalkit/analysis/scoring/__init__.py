@@ -1,0 +1,1 @@
+"""What became of each item, grouped by backend and condition."""

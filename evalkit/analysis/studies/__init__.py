@@ -1,0 +1,1 @@
+"""Published figures, and whether a run reproduces them."""
