@@ -84,3 +84,9 @@ def cli(capsys, tmp_path, monkeypatch):
         return SimpleNamespace(code=code, out=out, err=err, json=lambda: json.loads(out))
 
     return invoke
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    """llama.cpp's threads spin while they wait for each other, which crawls on a busy machine."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -1,0 +1,58 @@
+"""Items that were served from a prefix cache."""
+
+import pytest
+from pytest import approx
+
+from tests.support.helpers import codes, findings
+
+
+def caching(reports):
+    seen = set()
+
+    async def script(call):
+        key = (call.body.get("cache_salt"), call.prompt)
+        again = key in seen
+        seen.add(key)
+        cached = (99 if again else 0) if reports else None
+        await call.answer(wait=0.03 if again else 0.3, cached=cached)
+
+    return script
+
+
+@pytest.mark.parametrize("reports", [True, False])
+def test_a_salt_keeps_later_levels_from_being_served_from_cache(lab, reports):
+    report = lab.report(lab.mock(caching(reports), engine="vllm"), concurrency=[1, 2], warmup=3)
+    assert [one["ttft_p50_s"] for one in report["conditions"]] == approx([0.3, 0.3])
+    assert "cache_reuse" not in codes(report)
+
+
+@pytest.mark.parametrize(("reports", "evidence"), [(True, "own text"), (False, "first token fell")])
+def test_reuse_that_cannot_be_prevented_is_flagged(lab, reports, evidence):
+    report = lab.report(lab.mock(caching(reports)), concurrency=[1, 2])
+    assert evidence in findings(report, "cache_reuse")[0]["message"]
+    assert report["conditions"][1]["cached_share"] == (0.99 if reports else None)
+
+
+def test_an_unload_that_did_not_empty_the_cache_is_noticed(lab):
+    server = lab.mock(caching(reports=False), engine="ollama")
+    assert "cache_reuse" in codes(lab.report(server, repeats=2))
+    assert server.unloads == 2
+
+
+def test_a_cached_rubric_is_reuse_only_where_the_cache_should_be_off(lab):
+    server = lab.mock(lambda call: call.answer(cached=40), engine="llamacpp")
+    assert "cache_reuse" not in codes(lab.report(server, repeats=2))
+    assert "cache_reuse" in codes(lab.report(server, cache="off"))
+
+
+def test_an_uncontrolled_silent_cache_cannot_be_ruled_out(lab):
+    assert "cache_reuse" not in codes(lab.report(lab.mock()))
+    assert "cache_reuse" in codes(lab.report(lab.mock(), repeats=2))
+
+
+def test_counts_that_are_always_zero_do_not_hide_a_cache(lab):
+    async def script(call):
+        await call.answer(wait=0.3 if len(server.calls) <= 12 else 0.03, cached=0)
+
+    server = lab.mock(script)
+    assert "cache_reuse" in codes(lab.report(server, repeats=2))

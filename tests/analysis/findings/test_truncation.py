@@ -1,0 +1,18 @@
+"""Prompts that a server cut without saying so."""
+
+import pytest
+
+from tests.support.helpers import codes, findings, number_of
+
+
+@pytest.mark.parametrize("preflight", [True, False])
+def test_a_prompt_count_far_below_the_text_is_flagged(lab, preflight):
+    panel = lab.panel(3, text="item {} " + "word " * 6000)
+    server = lab.mock(lambda call: call.answer(prompt=2050))
+    assert "prompt_truncated" in codes(lab.report(server, panel=panel, preflight=preflight))
+
+
+def test_a_prompt_count_far_below_another_backends_is_flagged(lab):
+    whole = lab.mock(lambda call: call.answer(prompt=900 if number_of(call) == 5 else 100))
+    cut = lab.mock(lambda call: call.answer(prompt=500 if number_of(call) == 5 else 110))
+    assert [one["backend"] for one in findings(lab.report(whole, cut), "prompt_truncated")] == ["b"]

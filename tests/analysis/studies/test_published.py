@@ -1,0 +1,62 @@
+"""Published figures through the ordinary analysis."""
+
+import shutil
+
+import pytest
+
+import evalkit
+from evalkit import shipped
+from evalkit.measure.plan import make_plan
+from tests.support.helpers import codes, findings
+
+FIRST = "dgx-spark-classification"
+
+
+def test_the_first_studys_conclusions_follow_from_its_figures():
+    report = evalkit.make_report(FIRST).to_dict()
+    kinds = {one["backend"]: {step["kind"] for step in one["steps"]} for one in report["scaling"]}
+    assert kinds.pop("ollama") == {"queueing"}
+    assert list(kinds.values()) == [{"scales"}] * 3
+    assert [one["message"][:15] for one in findings(report, "too_close")] == ["vllm and sglang"]
+    choice = report["recommendation"]
+    assert (choice["backend"], choice["concurrency"]) == ("vllm-mtp", 8)
+    assert "9.76 times" in choice["reason"]
+    assert "not_like_for_like" in codes(report)
+    assert "shorter_answers" not in codes(report)
+    assert report["published"]
+    assert all(one["valid_per_s_ci"] is None for one in report["conditions"])
+
+
+def test_the_decode_studies_conclusions_follow_from_their_figures():
+    report = evalkit.make_report("rtx5090-prompt-length").to_dict()
+    short, long = (one["message"] for one in findings(report, "crossover"))
+    assert "4,000 tokens, vllm leads at concurrency 4, and ark overtakes it at 8" in short
+    assert "16,000 tokens, vllm leads at concurrency 16, and ark overtakes it at 24" in long
+    report = evalkit.make_report("dgx-spark-decode").to_dict()
+    choice = report["recommendation"]
+    assert (choice["backend"], choice["concurrency"]) == ("vllm", 256)
+    assert choice["single_user"]["backend"] == "llama.cpp"
+    assert "crossover" not in codes(report)
+
+
+@pytest.mark.parametrize("name", shipped.studies())
+def test_each_study_has_a_race_file_for_its_backends_and_a_marked_page(cli, tmp_path, name):
+    assert cli("init", "--study", name).code == 0
+    report = evalkit.make_report(name)
+    backends = [backend["name"] for backend in report.to_dict()["backends"]]
+    assert list(make_plan(tmp_path / "race.toml", {}).race.backends) == backends
+    page = report.render("html")
+    assert page.count("<svg") == page.count(">Published figures<") > 0
+
+
+def test_a_study_of_ones_own_is_a_folder_saved_in_any_usual_way(tmp_path):
+    own = shutil.copytree(shipped.studies()[FIRST], tmp_path / "mine")
+    figures = (own / "figures.csv").read_text().replace("0.4426,9.76", "0.2,").replace(",", ";")
+    (own / "figures.csv").write_text(
+        "Our figures;;\n\n" + figures.replace("backend", "Backend") + ";;\n", "utf-8-sig"
+    )
+    choice = evalkit.make_report(own).to_dict()["recommendation"]
+    assert (choice["backend"], choice["concurrency"]) == ("vllm", 8)
+    (own / "figures.csv").write_text(figures.replace("0.0453", "0,0453"))
+    with pytest.raises(evalkit.InputError, match="line 2"):
+        evalkit.make_report(own)

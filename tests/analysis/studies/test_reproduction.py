@@ -1,0 +1,64 @@
+"""Reproductions of studies and of runs."""
+
+import json
+
+from pytest import approx
+
+import evalkit
+from benchmarks.study import fitted_behaviours
+
+FIRST = "dgx-spark-classification"
+
+
+def fitted(lab, **replaced):
+    behaviours = fitted_behaviours(speed=400)
+    servers = {name: lab.simulator(**behaviours[replaced.get(name, name)]) for name in behaviours}
+    return [f"--backend={name}={server.backend['url']}" for name, server in servers.items()]
+
+
+def test_simulators_fitted_to_the_first_study_match_it_and_are_not_called_a_reproduction(lab, cli):
+    result = cli("reproduce", FIRST, *fitted(lab), "-o", "rerun", "--json")
+    report = result.json()
+    assert (result.code, report["simulated"]) == (0, True)
+    speedups = [claim for claim in report["claims"] if claim["kind"] == "speedup"]
+    assert len(speedups) == 14
+    for claim in speedups:
+        assert claim["measured"] == approx(claim["published"], rel=0.1)
+    assert {claim["kind"] for claim in report["claims"]} == {
+        *("ranking", "speedup", "scaling", "validity", "agreement")
+    }
+    assert "stands in" in report["notes"][0]
+    assert len(evalkit.load_run("rerun").responses) == 900
+
+
+def test_mtp_at_plain_speed_does_not_reproduce(lab, cli):
+    result = cli("reproduce", FIRST, *fitted(lab, **{"vllm-mtp": "vllm"}))
+    assert result.code == 1
+    assert "The simulation does not match" in result.out
+
+
+def test_missing_backends_are_inconclusive_and_rates_count_only_on_the_same_hardware(lab, cli):
+    ollama = fitted(lab)[0]
+    assert cli("reproduce", FIRST, ollama).code == 3
+    assert cli("reproduce", FIRST, ollama, "--same-hardware").code == 1
+    wrong = cli("reproduce", FIRST, ollama.replace("ollama", "olama"))
+    assert (wrong.code, "did you mean 'ollama'" in wrong.err) == (2, True)
+
+
+def test_a_run_reproduces_with_separate_verdicts_and_none_of_it_is_executed(lab, cli, tmp_path):
+    run = lab.run(lab.simulator(), panel=lab.panel(60), concurrency=[4, 8], warmup=1).path
+    theirs, trap = lab.mock(), tmp_path / "executed"
+    manifest = json.loads((run / "manifest.json").read_text())
+    manifest["race"]["backends"]["a"] = {"url": theirs.url, "start": ["touch", str(trap)]}
+    (run / "manifest.json").write_text(json.dumps(manifest))
+
+    def verdicts(**behaviour):
+        url = lab.simulator(**behaviour).backend["url"]
+        result = cli("reproduce", run, "--backend", f"mine={url}", "--json")
+        return result.code, result.json()["labels"]["verdict"], result.json()["speed"]["verdict"]
+
+    assert verdicts(first_token_s=0.1) == (0, "reproduced", "reproduced")
+    assert verdicts(label_seed=1) == (1, "not_reproduced", "reproduced")
+    assert verdicts(slots=4) == (1, "reproduced", "not_reproduced")
+    assert cli("reproduce", run).code == 2
+    assert (theirs.hits, trap.exists()) == ([], False)

@@ -1,0 +1,106 @@
+"""Bad input gets one line that names the cause."""
+
+import pytest
+
+from evalkit.measure.plan import make_plan
+from tests.support.helpers import (
+    findings,
+    free_port,
+    write_panel,
+)
+
+
+def complaint(result, code=2):
+    (line,) = [line for line in result.err.splitlines() if not line.startswith("Checking")]
+    assert (result.code, result.out, line[:7]) == (code, "", "Error: ")
+    return line
+
+
+def test_a_wrong_url_and_an_unknown_model_leave_nothing_behind(lab, cli, tmp_path):
+    def run(url, *more):
+        return cli("run", "--panel", "demo", "--backend", f"a={url}", "-o", "run", *more)
+
+    assert "Connection refused" in complaint(run(f"127.0.0.1:{free_port()}"), 4)
+    assert "is not an address" in complaint(run("embeded"))
+    assert "not look like a model server" in complaint(run(lab.mock().url + "/docs"), 4)
+    ollama = lab.mock(engine="ollama").url
+    assert "did you mean 'smol135:latest'" in complaint(run(ollama, "--model", "smol135:lates"), 4)
+    assert "name one with --model" in complaint(run(ollama), 4)
+    assert "no model 'nope'" in complaint(
+        run(lab.mock(engine="llamacpp").url, "--model", "nope"), 4
+    )
+    assert "GGUF" in complaint(run("embedded", "--model", "nope"))
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_unusable_backend_is_recorded_and_the_others_go_on(lab, cli):
+    backends = [f"--backend=dead=127.0.0.1:{free_port()}", f"--backend=live={lab.mock().url}"]
+    result = cli("run", "--panel", lab.panel(), *backends, "-c", 1, "--repeats", 1, "--json")
+    assert result.code == 0
+    assert [one["backend"] for one in findings(result.json(), "unusable")] == ["dead"]
+    assert [one["backend"] for one in result.json()["conditions"]] == ["live"]
+
+
+def test_a_run_in_which_no_request_reached_a_server_exits_4(lab, cli):
+    dead = f"a=127.0.0.1:{free_port()}"
+    assert cli("run", "--panel", "demo", "--backend", dead, "--no-preflight", "-c", 1).code == 4
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "cause"),
+    [
+        ("task.toml", "{{ text }}", "{{ review }}", "'review' is undefined"),
+        ("task.toml", "{{ text }}", "{text}", "write a field as {{ text }}"),
+        ("task.toml", "{{ text }}", "{{ text.__class__.__mro__ }}", "cannot be rendered"),
+        ("task.toml", "{{ text }}", "{{ text * 10000000000 }}", "not allowed"),
+        ("task.toml", "rubric", "Rubrik", "did you mean 'rubric'"),
+        ("task.toml", "rubric", 'label = "lable"\nrubric', "did you mean 'label'"),
+        ("schema.json", '"object"', '"objet"', "not a valid JSON Schema"),
+        ("schema.json", '"string"}', '"string", "pattern": "\\\\p{L}"}', "cannot compile"),
+        ("schema.json", '{"type": "string"}', '{"$ref": "#/properties/rationale"}', "circle"),
+        ("schema.json", "}", "", "not valid JSON"),
+        ("items.jsonl", "item 1", "item 2", "was edited"),
+        ("panel.json", '"version": 1', '"version": 9', "upgrade evalkit"),
+    ],
+)
+def test_a_broken_panel_is_named(cli, tmp_path, file, old, new, cause):
+    path = write_panel(tmp_path / "panel") / file
+    path.write_text(path.read_text().replace(old, new, 1))
+    assert cause in complaint(cli("run", "--panel", "panel", "--backend", "a=127.0.0.1:1"))
+
+
+RACE = 'panel = "demo"\nconcurrency = [1, 2]\n[backends.a]\nurl = "http://127.0.0.1:1"\n'
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("concurrency", "concurency", "did you mean 'concurrency'"),
+        ("url", "URL", "did you mean 'url'"),
+        ("backends.a", "backend.a", "did you mean 'backends'"),
+        ("backends.a", "backends", "[backends.NAME]"),
+        ("[1, 2]", "[0]", ">= 1"),
+        ("[1, 2]", "[99999]", "<= 16384"),
+        ('"demo"', "“demo”", "straight quotes"),
+        ('"demo"', '"C:\\Users\\panel"', "backslashes"),
+        ('"demo"', '"nowhere"', "does not exist"),
+        ("url", 'engine = "vlm"\nurl', "did you mean 'vllm'"),
+        ("url", 'api_key_env = "UNSET_KEY"\nurl', "UNSET_KEY"),
+        ("url", 'start = "vllm serve"\nurl', "start"),
+    ],
+)
+def test_a_broken_race_file_is_named(cli, tmp_path, old, new, cause):
+    (tmp_path / "race.toml").write_text(RACE.replace(old, new, 1), encoding="utf-8")
+    assert cause in complaint(cli("run", "race.toml"))
+
+
+def test_init_writes_a_usable_race_once(cli, tmp_path):
+    assert cli("init", "new").code == 0
+    assert make_plan(tmp_path / "new" / "race.toml", {}).race.backends["local"].managed
+    assert "already exists" in complaint(cli("init", "new"))
+
+
+def test_a_crash_never_reads_as_a_regression(cli, monkeypatch):
+    monkeypatch.setattr("evalkit.api.runs.stored_run", lambda _: {}["a-secret-value"])
+    result = cli("gate", "a", "b")
+    assert (result.code, "Internal error" in result.err) == (4, True)

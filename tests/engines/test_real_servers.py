@@ -1,0 +1,128 @@
+"""Real inference: the embedded server, Ollama and llama-server, with SmolLM2-135M."""
+
+import json
+import os
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import openai
+import pandas as pd
+import psutil
+import pytest
+import tomli_w
+
+import evalkit
+from evalkit import shipped
+from evalkit.embedded import server
+from evalkit.embedded.models import DEFAULT_MODEL, model_file
+from tests.support.helpers import (
+    ROOT,
+    findings,
+    free_port,
+    is_listening,
+    simulator_process,
+    tool,
+    wait_until,
+)
+
+pytestmark = [pytest.mark.real, pytest.mark.usefixtures("one_thread")]
+
+
+@contextmanager
+def serving(command, port, env=None):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=os.environ | (env or {}), **quiet) as process:
+        try:
+            wait_until(lambda: is_listening(port))
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def gguf():
+    return model_file(DEFAULT_MODEL, Path())
+
+
+@pytest.fixture(scope="module")
+def panel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("panel")
+    rows = pd.DataFrame(
+        {"text": ["I love it.", "It broke.", "Café au lait 🎉"], "label": ["good", "bad", "good"]}
+    )
+    schema = json.loads((ROOT / "schemas" / "sentiment.json").read_text())
+    schema["properties"]["label"]["enum"] = ["good", "bad"]
+    schema["properties"]["rationale"]["maxLength"] = 12
+    return evalkit.freeze(rows, folder, text="text", label="label", schema=schema, size="all")
+
+
+@pytest.fixture(scope="module")
+def ollama(gguf, tmp_path_factory):
+    """A backend table that starts an Ollama which has the model."""
+    home, port, program = tmp_path_factory.mktemp("ollama"), free_port(), tool("ollama")
+    env = {"HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    (home / "Modelfile").write_text(f"FROM {gguf}\nPARAMETER num_thread 1\n")
+    with serving([program, "serve"], port, env) as url:
+        create = [program, "create", "smol", "-f", home / "Modelfile"]
+        subprocess.run(create, env=os.environ | env, check=True, capture_output=True)
+    return {"url": url, "start": [program, "serve"], "env": env}
+
+
+def test_one_race_file_starts_races_and_stops_real_servers(cli, tmp_path, gguf, panel, ollama):
+    port = free_port()
+    llama = [tool("llama-server"), "--host", "127.0.0.1", "--port", str(port), "--offline"]
+    llama += ["--no-webui", "--cache-ram", "0", "-np", "2", "-c", "1024", "-t", "1", "-m"]
+    backends = {
+        "ollama": ollama | {"env": ollama["env"] | {"OLLAMA_NUM_PARALLEL": "{concurrency}"}},
+        "llama-server": {"url": f"http://127.0.0.1:{port}", "start": [*llama, str(gguf)]},
+        "broken": {"url": f"http://127.0.0.1:{port}", "start": [*llama, "missing.gguf"]},
+        "embedded": {"url": "embedded", "model": str(gguf)},
+    }
+    race = {"panel": str(panel.path), "concurrency": [1, 2], "repeats": 1, "warmup": 1}
+    (tmp_path / "race.toml").write_text(tomli_w.dumps(race | {"backends": backends}))
+    before = set(psutil.Process().children(recursive=True))
+    result = cli("run", "race.toml", "--json")
+    report = result.json()
+    assert (result.code, [one["valid"] for one in report["conditions"]]) == (0, [3] * 6)
+    reached = [one for one in report["backends"] if one["identity"]]
+    assert [one["identity"]["engine"] for one in reached] == ["ollama", "llamacpp", "llamacpp"]
+    assert len({one["prompt_tokens"]["mean"] for one in reached}) == 1
+    assert "missing.gguf" in findings(report, "start_failed")[0]["detail"]
+    assert not findings(report, "schema_not_enforced")
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def our_text_and_the_sdks(folder, panel, backend):
+    """The first item's answer as evalkit read it, and as the report's own program reads it."""
+    settings = {"concurrency": 1, "repeats": 1, "warmup": 0, "cache": "off", "quiet": True}
+    run = evalkit.run(panel=panel, backends={"a": backend}, output=folder, **settings)
+    program = {}
+    exec(run.report().to_dict()["recommendation"]["request"]["python"], program)
+    return run.responses.set_index("id")["text"][panel.items["id"][0]], program
+
+
+def test_our_reader_gets_the_sdks_text_from_the_embedded_server(tmp_path, gguf, panel):
+    port = free_port()
+    with serving(server.command(gguf, "smol", port, "1", 512), port) as url:
+        wait_until(
+            lambda: evalkit.check(panel=panel, backends={"a": url}, quiet=True).exit_code == 0
+        )
+        ours, program = our_text_and_the_sdks(tmp_path / "run", panel, url)
+    assert isinstance(program["client"], openai.OpenAI)
+    assert ours == program["answer"]
+
+
+@pytest.mark.parametrize("engine", ["openai", "ollama"])
+def test_our_readers_get_the_reference_text_from_ollama(tmp_path, panel, ollama, engine):
+    with serving(ollama["start"], int(ollama["url"].rpartition(":")[2]), ollama["env"]) as url:
+        backend = {"url": url, "engine": engine}
+        ours, program = our_text_and_the_sdks(tmp_path / "run", panel, backend)
+    assert ours == program["answer"]
+
+
+def test_the_sdk_reads_the_simulator_as_we_do(tmp_path):
+    with simulator_process() as url:
+        demo = evalkit.load_panel(shipped.panels()["demo"])
+        ours, program = our_text_and_the_sdks(tmp_path / "run", demo, url)
+    assert ours == program["answer"]

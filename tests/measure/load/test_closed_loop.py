@@ -1,0 +1,71 @@
+"""Rates against servers whose true capacity is known, on a virtual clock."""
+
+import asyncio
+from statistics import median
+
+import pytest
+from pytest import approx
+
+from tests.support.helpers import codes, number_of
+from tests.support.mock import Call
+
+
+def test_replicas_share_the_slots_and_are_one_fleet(lab):
+    quick, slow = lab.mock(), lab.mock(lambda call: Call.answer(call, wait=0.3))
+    fleet = {"fleet": {"url": [quick.url, slow.url]}}
+    (condition,) = lab.report(backends=fleet, concurrency=4, panel=lab.panel(120))["conditions"]
+    assert (len(quick.scored), len(slow.scored)) == approx((80, 40), abs=2)
+    assert condition["valid_per_s"] == approx(2 / 0.2 + 2 / 0.4, rel=0.02)
+
+
+@pytest.mark.parametrize("slots", [8, 1])
+def test_the_steady_rate_is_the_true_capacity(lab, slots):
+    server = lab.simulator(slots=slots)
+    condition = lab.condition(server, panel=lab.panel(60), concurrency=8, warmup=3)
+    assert condition["valid_per_s"] == approx(slots / 0.4, rel=0.001)
+    assert condition["client"]["achieved_concurrency"] == approx(8)
+    recorded = median(timing["first_token_s"] for timing in server.timings)
+    assert condition["ttft_p50_s"] == approx(recorded)
+
+
+@pytest.mark.parametrize("slots", [8, 1])
+def test_answers_of_uneven_length_do_not_bias_the_steady_rate(lab, slots):
+    seats = asyncio.Semaphore(slots)
+
+    async def script(call):
+        async with seats:
+            await call.answer(wait=0.05, write=0.05 + number_of(call) % 6 * 0.02)
+
+    condition = lab.condition(lab.mock(script), panel=lab.panel(60), concurrency=8, warmup=3)
+    assert condition["valid_per_s"] == approx(slots / 0.15, rel=0.03)
+
+
+def test_the_batch_method_sends_the_panel_alone_and_counts_the_ramp_down(lab):
+    server = lab.mock()
+    condition = lab.condition(server, panel=lab.panel(60), concurrency=8, method="batch")
+    assert len(server.calls) == 60
+    assert condition["valid_per_s"] == approx(60 / (8 * 0.2))
+
+
+def test_more_slots_than_items_still_gives_the_queues_rate(lab):
+    condition = lab.condition(lab.simulator(slots=16), concurrency=32, warmup=1)
+    assert condition["valid_per_s"] == approx(16 / 0.4, rel=0.03)
+
+
+def test_a_slot_stuck_on_its_lead_in_is_not_credited(lab):
+    async def script(call):
+        await call.answer(wait=1000 if call is server.calls[0] else 0.1)
+
+    server = lab.mock(script)
+    assert lab.condition(server, concurrency=4)["valid_per_s"] == approx(3 / 0.2)
+
+
+def test_failing_filler_waits_and_withdraws_the_steady_formula(lab):
+    async def script(call):
+        await call.answer() if call.scored else call.refuse(400)
+
+    server = lab.mock(script)
+    report = lab.report(server, concurrency=8)
+    assert len(server.calls) < 60
+    assert report["conditions"][0]["rate_basis"] == "wall"
+    assert "failures" in codes(report)

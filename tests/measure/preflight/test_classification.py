@@ -1,0 +1,71 @@
+"""What the preflight finds before a race."""
+
+import pytest
+
+from tests.support.helpers import codes, findings, number_of
+from tests.support.mock import DONE, GOOD, delta, usage
+
+
+@pytest.mark.parametrize("works", ["max_tokens", "max_completion_tokens"])
+@pytest.mark.parametrize("other_is_rejected", [True, False])
+def test_the_name_of_the_output_cap_is_found_by_trying(lab, works, other_is_rejected):
+    async def script(call):
+        if works not in call.body and other_is_rejected:
+            return call.refuse(400, "unsupported parameter")
+        return await call.answer(completion=min(call.body.get(works, 99), 20))
+
+    server = lab.mock(script)
+    lab.run(server, preflight=True)
+    assert [call.body.get(works) for call in server.scored] == [256] * 12
+
+
+def test_the_preflight_catches_good_json_that_only_imitates_the_prompt(lab):
+    report = lab.report(lab.mock(lambda call: call.answer(GOOD)), preflight=True)
+    assert report["conditions"][0]["valid"] == 12
+    assert "schema_not_enforced" in codes(report)
+    assert not codes(lab.report(lab.mock(), preflight=True))
+
+
+@pytest.mark.parametrize(
+    ("thought", "finish", "outcome"),
+    [("hmm " * 256, "length", "truncated"), (GOOD, "stop", "empty")],
+)
+def test_thinking_that_takes_the_answers_place_is_diagnosed(lab, cli, thought, finish, outcome):
+    async def script(call):
+        if call.body.get("chat_template_kwargs") == {"enable_thinking": False}:
+            return await call.answer()
+        return await call.send(0.1, delta(finish, reasoning=thought), usage(), DONE)
+
+    server = lab.mock(script)
+    report = lab.report(server)
+    assert report["conditions"][0]["outcomes"] == {outcome: 12}
+    assert "thinking" in report["examples"][0]["cause"]
+    checked = cli("check", "--panel", lab.panel(), "--backend", f"a={server.url}", "--json")
+    assert codes(checked.json()) == {"thinking_on"}
+    assert lab.condition(lab.mock(script, engine="vllm"))["valid"] == 12
+
+
+def test_ollama_is_asked_to_refuse_a_long_prompt_instead_of_cutting_it(lab):
+    async def script(call):
+        refuses = call.body["truncate"] is False and call.body["shift"] is False
+        if refuses and number_of(call) == 11:
+            return call.refuse(400, "the input length exceeds the context length")
+        return await call.answer()
+
+    report = lab.report(lab.mock(script, engine="ollama"), preflight=True)
+    assert report["conditions"][0]["outcomes"] == {"valid": 11, "server_error": 1}
+    assert "exceeds the context" in findings(report, "prompt_truncated")[0]["message"]
+
+
+def test_a_prompt_that_leaves_no_room_for_the_answer_is_caught_before_the_race(lab):
+    server = lab.mock(lambda call: call.answer(prompt=900), engine="vllm")
+    (finding,) = findings(lab.report(server, preflight=True), "prompt_truncated")
+    assert "context of 1024" in finding["message"]
+
+
+def test_a_check_that_could_not_be_made_is_not_a_clean_one(lab, cli):
+    async def script(call):
+        call.refuse(500, "the runner crashed") if call.canary else await call.answer()
+
+    result = cli("check", "--panel", lab.panel(), f"--backend=a={lab.mock(script).url}", "--json")
+    assert (result.json()["ok"], codes(result.json())) == (False, {"failures"})

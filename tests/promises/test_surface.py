@@ -1,0 +1,91 @@
+"""The public surface keeps working. A deliberate addition is added to surface.json."""
+
+import inspect
+import json
+
+import click
+
+import evalkit
+from docs.generate import members
+from evalkit.analysis.findings.finding import FINDINGS
+from evalkit.analysis.scoring.outcomes import OUTCOMES
+from evalkit.api.racing import RaceSettings
+from evalkit.api.runs import EXIT_CODES, LimitOptions
+from evalkit.cli.main import VERBS
+from evalkit.cli.main import cli as commands
+from evalkit.record.race import Backend, Race
+from tests.support.helpers import ROOT
+
+V1 = ROOT / "tests" / "fixtures" / "v1"
+KEYED_BY_DATA = (
+    "outcomes",
+    "labels",
+    "strata",
+    "skipped",
+    "confusion",
+    "pass_rates",
+    "body",
+    "sdk_arguments",
+)
+
+
+def keys_of(value, path=""):
+    if isinstance(value, list):
+        return {key for inner in value for key in keys_of(inner, path)}
+    if not isinstance(value, dict):
+        return set()
+    found = {f"{path}{key}" for key in value}
+    for key, inner in value.items():
+        if key not in KEYED_BY_DATA or (isinstance(inner, dict) and "verdict" in inner):
+            found |= keys_of(inner, f"{path}{key}.")
+    return found
+
+
+def surface(lab, cli):
+    root = click.Context(commands)
+    api = {}
+    for name in evalkit.__all__:
+        value = getattr(evalkit, name)
+        if inspect.isfunction(value):
+            api[name] = list(inspect.signature(value).parameters)
+        else:
+            api[name] = sorted(members(value)) if inspect.isclass(value) else []
+    flipping, other = lab.simulator(flip_share=0.2, invalid_share=0.1), lab.simulator(label_seed=1)
+    run, second = (lab.run(a, other, repeats=2, concurrency=[1, 2]).path for a in (flipping, other))
+    backend = f"--backend=a={other.backend['url']}"
+    documents = {
+        "freeze": ["freeze", ROOT / "panels/demo/pool.jsonl", "--text", "text", "-o", "frozen"],
+        "check": ["check", "--panel", "demo", backend],
+        "report": ["report", run, "--queue", 10, "--min-valid", 0.999],
+        "decode": ["report", V1 / "decode-run"],
+        "study": ["report", "dgx-spark-classification"],
+        "responses": ["report", run, "--responses"],
+        "gate": ["gate", run, second, "--max-slowdown", 0.1],
+        "reproduce": ["reproduce", second, backend],
+    }
+    return {
+        "api": api,
+        "settings": sorted([*RaceSettings.__annotations__, *LimitOptions.__annotations__]),
+        "race keys": sorted([*Race.__struct_fields__, *Backend.__struct_fields__]),
+        "flags": {
+            verb: sorted(
+                flag
+                for one in commands.get_command(root, verb).params
+                for flag in one.opts
+                if flag[0] == "-"
+            )
+            for verb in VERBS
+        },
+        "json": {
+            name: sorted(keys_of(cli(*one, "--json").json())) for name, one in documents.items()
+        },
+        "csv": sorted(cli("report", run, "--format", "csv").out.splitlines()[0].split(",")),
+        "outcomes": list(OUTCOMES),
+        "findings": sorted(FINDINGS),
+        "exit codes": EXIT_CODES
+        | {"input": evalkit.InputError.exit_code, "other": evalkit.EvalkitError.exit_code},
+    }
+
+
+def test_the_public_surface_changes_only_on_purpose(lab, cli):
+    assert surface(lab, cli) == json.loads((V1 / "surface.json").read_text())
