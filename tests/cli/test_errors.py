@@ -12,7 +12,9 @@ from tests.support.helpers import (
 
 def complaint(result, code=2):
     (line,) = [line for line in result.err.splitlines() if not line.startswith("Checking")]
-    assert (result.code, result.out, line[:7]) == (code, "", "Error: ")
+    assert result.code == code
+    assert result.out == ""
+    assert line[:7] == "Error: "
     return line
 
 
@@ -103,4 +105,5 @@ def test_init_writes_a_usable_race_once(cli, tmp_path):
 def test_a_crash_never_reads_as_a_regression(cli, monkeypatch):
     monkeypatch.setattr("evalkit.api.runs.stored_run", lambda _: {}["a-secret-value"])
     result = cli("gate", "a", "b")
-    assert (result.code, "Internal error" in result.err) == (4, True)
+    assert result.code == 4
+    assert "Internal error" in result.err

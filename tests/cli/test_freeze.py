@@ -90,7 +90,8 @@ def test_files_from_the_wild_give_their_true_counts(run, file):
     for label, count in file["label_counts"].items():
         expected[label.lower()] += count
     assert {label.lower(): count for label, count in result["labels"].items()} == expected
-    assert (result["items"], result["skipped"]) == (file["rows"], {})
+    assert result["items"] == file["rows"]
+    assert result["skipped"] == {}
 
 
 @needs_data

@@ -43,11 +43,9 @@ def test_sglang_keeps_its_key_to_itself_and_an_omitted_count_is_zero(lab):
     run = lab.run(lab.mock(routes=SGLANG))
     report = run.report().to_dict()
     identity = report["backends"][0]["identity"]
-    assert (identity["engine"], identity["revision"], identity["slots"]) == (
-        "sglang",
-        "6a9e13bd",
-        8,
-    )
+    assert identity["engine"] == "sglang"
+    assert identity["revision"] == "6a9e13bd"
+    assert identity["slots"] == 8
     assert report["conditions"][0]["cached_share"] == 0
     manifest = (run.path / "manifest.json").read_text()
     assert "the-servers-own-key" not in manifest
@@ -61,7 +59,9 @@ def test_salts_are_one_for_each_pass_or_one_for_each_request(lab, options):
         lab.run(server, repeats=2, cache=cache)
         assert len({call.body["cache_salt"] for call in server.scored}) == salts
     body = server.calls[0].body
-    assert (body["max_tokens"], body["repetition_penalty"], body["temperature"]) == (256, 1, 0)
+    assert body["max_tokens"] == 256
+    assert body["repetition_penalty"] == 1
+    assert body["temperature"] == 0
     assert body["response_format"]["json_schema"] == {
         "name": "answer",
         "strict": True,
@@ -75,7 +75,8 @@ def test_llama_cpp_and_ollama_get_their_own_switches(lab):
     lab.run(llama, ollama, cache="off", panel=lab.panel(1, task="seed = 7\ncontext = 2048"))
     assert llama.calls[0].body["cache_prompt"] is False
     body = ollama.calls[0].body
-    assert (body["think"], list(body["format"]["properties"])) == (False, ["label", "rationale"])
+    assert body["think"] is False
+    assert list(body["format"]["properties"]) == ["label", "rationale"]
     wanted = {"seed": 7, "num_ctx": 2048, "num_predict": 256, "draft_num_predict": 2}
     assert body["options"] | wanted == body["options"]
 

@@ -84,7 +84,8 @@ def test_one_race_file_starts_races_and_stops_real_servers(cli, tmp_path, gguf, 
     before = set(psutil.Process().children(recursive=True))
     result = cli("run", "race.toml", "--json")
     report = result.json()
-    assert (result.code, [one["valid"] for one in report["conditions"]]) == (0, [3] * 6)
+    assert result.code == 0
+    assert [one["valid"] for one in report["conditions"]] == [3] * 6
     reached = [one for one in report["backends"] if one["identity"]]
     assert [one["identity"]["engine"] for one in reached] == ["ollama", "llamacpp", "llamacpp"]
     assert len({one["prompt_tokens"]["mean"] for one in reached}) == 1

@@ -32,7 +32,8 @@ def test_reasoning_is_the_first_token_and_is_flagged(lab, field):
         parts, engine = [ndjson(message={"thinking": "hmm"}, done=False), 0.5, last], "ollama"
     report = lab.report(lab.mock(sending(0.1, *parts), engine=engine))
     condition = report["conditions"][0]
-    assert (condition["ttft_p50_s"], condition["first_answer_p50_s"]) == approx((0.1, 0.6))
+    assert condition["ttft_p50_s"] == approx(0.1)
+    assert condition["first_answer_p50_s"] == approx(0.6)
     assert "thinking_on" in codes(report)
 
 
@@ -90,7 +91,8 @@ def test_an_error_under_status_200_is_a_failure_with_its_message(lab, engine, pa
     report = lab.report(lab.mock(sending(0.01, *parts), engine=engine))
     condition = report["conditions"][0]
     assert condition["outcomes"] == {"server_error": 12}
-    assert (condition["latency_p50_s"], condition["requests_per_s"]) == (None, 0)
+    assert condition["latency_p50_s"] is None
+    assert condition["requests_per_s"] == 0
     assert report["examples"][0]["cause"] == "engine died"
 
 
@@ -134,7 +136,8 @@ def test_a_dropped_connection_is_told_apart_before_and_after_the_reply_began(lab
 
 def test_a_connection_held_open_after_the_end_does_not_lengthen_the_request(lab):
     condition = lab.condition(lab.mock(sending(0.2, delta(content=GOOD), END, 500)))
-    assert (condition["valid"], condition["latency_p95_s"]) == (12, approx(0.2))
+    assert condition["valid"] == 12
+    assert condition["latency_p95_s"] == approx(0.2)
 
 
 @pytest.mark.parametrize("how", ["bytewise", "at once", "crlf"])
@@ -151,7 +154,8 @@ def test_characters_split_between_reads_stay_whole(lab, how):
 def test_keep_alive_comments_are_neither_tokens_nor_errors(lab):
     parts = [b":\n\n", 0.2, b": keep-alive\n\n", 0.1, delta(content=GOOD), b":\n\n", END]
     condition = lab.condition(lab.mock(sending(*parts)))
-    assert (condition["valid"], condition["ttft_p50_s"]) == (12, approx(0.3))
+    assert condition["valid"] == 12
+    assert condition["ttft_p50_s"] == approx(0.3)
 
 
 @pytest.mark.parametrize("piece", [delta(content=" " * 4000), b"x" * 4000])

@@ -74,8 +74,6 @@ def test_any_split_of_a_stream_reads_the_same(pieces, line_end, native, data):
     for start, end in zip([0, *cuts], [*cuts, len(stream)], strict=True):
         reader.feed(stream[start:end], 1.0)
     reader.close(2.0)
-    assert (response.text, response.chunks, response.failure) == (
-        "".join(pieces),
-        len(pieces),
-        None,
-    )
+    assert response.text == "".join(pieces)
+    assert response.chunks == len(pieces)
+    assert response.failure is None

@@ -34,7 +34,9 @@ def passes(folder):
 def assert_complete(folder, count=4):
     rows = evalkit.load_run(folder / "run").responses
     sent = Counter(zip(rows["concurrency"], rows["pass"], rows["id"], strict=True))
-    assert (len(sent), set(sent.values()), len(passes(folder))) == (24 * count, {1}, count)
+    assert len(sent) == 24 * count
+    assert set(sent.values()) == {1}
+    assert len(passes(folder)) == count
 
 
 @pytest.mark.parametrize(("how", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
@@ -46,7 +48,8 @@ def test_a_stopped_run_leaves_no_server_and_is_reported_and_resumed(cli, tmp_pat
     wait_until(lambda: len(passes(tmp_path)) > 1)
     process.send_signal(how)
     _, errors = process.communicate()
-    assert (process.returncode, "Traceback" in errors) == (code, False)
+    assert process.returncode == code
+    assert "Traceback" not in errors
     wait_until(lambda: not is_listening(port) and not daemons_alive(tmp_path))
     finished = passes(tmp_path)[0].read_bytes()
     assert "incomplete_run" in codes(cli("report", "run", "--json").json())
@@ -64,7 +67,9 @@ def test_a_full_disk_is_named_and_resumed(cli, tmp_path, room):
         limit = resource.RLIMIT_FSIZE, (room, room)
         process = start_run(tmp_path, preexec_fn=lambda: resource.setrlimit(*limit))
         _, errors = process.communicate()
-        assert (process.returncode, "--resume" in errors, "Traceback" in errors) == (4, True, False)
+        assert process.returncode == 4
+        assert "--resume" in errors
+        assert "Traceback" not in errors
         assert cli("run", "race.toml", "-o", "run", "--resume").code == 0
     assert_complete(tmp_path)
 
@@ -109,7 +114,8 @@ def test_a_backend_that_was_mended_by_an_upgrade_is_raced_on_resuming(lab, tmp_p
     assert len(lab.report(*servers, preflight=True, **settings)["conditions"]) == 1
     old.routes |= {"/mended": "", "/version": {"version": "9.9"}}
     report = lab.report(*servers, preflight=True, **settings)
-    assert (len(report["conditions"]), findings(report, "unusable")) == (2, [])
+    assert len(report["conditions"]) == 2
+    assert findings(report, "unusable") == []
 
 
 def test_two_runs_cannot_write_one_folder(cli, tmp_path):
@@ -120,7 +126,8 @@ def test_two_runs_cannot_write_one_folder(cli, tmp_path):
         second = cli("run", "race.toml", "-o", "run", "--resume")
         first.kill()
         first.communicate()
-    assert (second.code, "another evalkit" in second.err) == (2, True)
+    assert second.code == 2
+    assert "another evalkit" in second.err
 
 
 @pytest.mark.parametrize(("hard", "code"), [(1024, 0), (100, 2)])

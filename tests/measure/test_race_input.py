@@ -26,4 +26,6 @@ def test_flags_override_the_file_and_its_paths_are_relative_to_it(tmp_path):
     panel = write_panel(tmp_path / "mine")
     (tmp_path / "race.toml").write_text(RACE.replace("demo", "mine") + "concurrency = [16]\n")
     race = make_plan(tmp_path / "race.toml", {"concurrency": 4, "model": {"a": "m"}}).race
-    assert (race.panel, race.levels_of("a"), race.backends["a"].model) == (str(panel), [4], "m")
+    assert race.panel == str(panel)
+    assert race.levels_of("a") == [4]
+    assert race.backends["a"].model == "m"

@@ -9,7 +9,8 @@ def test_a_hung_server_gives_up_its_turn(lab, monkeypatch):
     monkeypatch.setattr("evalkit.measure.load.self_watch._TICK_S", 600)
     hung = lab.mock(lambda call: asyncio.sleep(1e6))
     report = lab.report(hung, lab.mock())
-    assert (len(hung.calls), [one["backend"] for one in report["conditions"]]) == (4, ["b"])
+    assert len(hung.calls) == 4
+    assert [one["backend"] for one in report["conditions"]] == ["b"]
     assert "hung" in findings(report, "unusable")[0]["message"]
 
 

@@ -22,4 +22,5 @@ def test_an_edited_run_is_caught(lab, cli, file, old, new, cause):
     (path,) = run.glob(file)
     path.write_text(path.read_text().replace(old, new, 1))
     result = cli("reproduce", run, "--backend", f"a={server.url}")
-    assert (result.code, cause in result.err) == (2, True)
+    assert result.code == 2
+    assert cause in result.err

@@ -41,7 +41,8 @@ def test_a_key_is_sent_and_masked_wherever_it_is_echoed(lab, cli, monkeypatch, t
 @pytest.mark.parametrize("key", ["sk-abcdefghijklmnopqrstuvwx", "plainSecret123", "abc123def456=="])
 def test_a_key_given_in_place_of_its_variable_is_not_repeated(cli, key):
     result = cli("run", "--panel", "demo", "--backend", "a=127.0.0.1:1", "--api-key-env", key)
-    assert (result.code, key[:8] in result.err) == (2, False)
+    assert result.code == 2
+    assert key[:8] not in result.err
 
 
 def test_secrets_in_a_race_file_and_a_servers_log_are_masked(cli, monkeypatch, tmp_path):

@@ -79,7 +79,8 @@ def test_the_page_draws_its_charts_offline_and_fits_a_phone(nasty_runs, tmp_path
             assert chart.locator(".role-mark path").count() > 0
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         assert page.locator("img, script").count() == 0
-        assert (trouble, requests) == ([], [path.as_uri()])
+        assert trouble == []
+        assert requests == [path.as_uri()]
         browser.close()
 
 
@@ -113,8 +114,11 @@ def test_a_copied_run_gives_the_same_report_with_no_server_or_panel(lab, cli, tm
 def test_what_was_not_measured_is_empty_in_the_csv(lab, cli):
     run = lab.run(lab.mock(), panel=lab.panel(2)).path
     (row,) = csv.DictReader(io.StringIO(cli("report", run, "--format", "csv").out))
-    assert (row["gpu_gib"], row["valid_per_s_ci_low"], row["cached_share"]) == ("", "", "")
-    assert (row["outcomes_valid"], row["outcomes_timeout"]) == ("2", "0")
+    assert row["gpu_gib"] == ""
+    assert row["valid_per_s_ci_low"] == ""
+    assert row["cached_share"] == ""
+    assert row["outcomes_valid"] == "2"
+    assert row["outcomes_timeout"] == "0"
 
 
 @pytest.mark.parametrize("width", [100, 60, 40])

@@ -9,7 +9,8 @@ def test_decode_hits_the_length_and_gives_the_published_rates_beside_the_honest_
     server = lab.simulator(slots=1, tokens=11, gap_s=0.1, first_token_s=0.5)
     alone, queued = lab.report(server, prompt_tokens=[2000], concurrency=[1, 4])["conditions"]
     assert alone["measured_prompt_tokens"] == approx(2000, rel=0.03)
-    assert (alone["ttft_p50_s"], alone["median_gap_tokens_per_s"]) == approx((0.5, 10))
+    assert alone["ttft_p50_s"] == approx(0.5)
+    assert alone["median_gap_tokens_per_s"] == approx(10)
     assert queued["decode_tokens_per_s_per_user"] == approx(11)
     assert queued["decode_tokens_per_s_total"] == approx(44)
     assert queued["output_tokens_per_s"] == approx(11 / 1.5)
@@ -19,7 +20,8 @@ def test_decode_repeats_each_fresh_prompt_once_and_withholds_gaps_between_chunks
     server = lab.mock(lambda call: call.answer(prompt=len(call.prompt.split())), engine="vllm")
     condition = lab.condition(server, prompt_tokens=[300], concurrency=3, repeats=2)
     sent = [(c.prompt, c.body["cache_salt"]) for c in server.calls if c.body["max_tokens"] == 256]
-    assert (len(sent), len(set(sent))) == (12, 6)
+    assert len(sent) == 12
+    assert len(set(sent)) == 6
     assert condition["median_gap_tokens_per_s"] is None
 
 

@@ -11,10 +11,12 @@ def test_fast_but_often_invalid_is_not_recommended(lab):
     sloppy = lab.simulator(first_token_s=0.01, gap_s=0.01, invalid_share=0.2)
     run = lab.run(lab.simulator(), sloppy, concurrency=[1, 4], repeats=2, panel=lab.panel(30))
     choice = run.report().to_dict()["recommendation"]
-    assert (choice["backend"], choice["concurrency"]) == ("a", 4)
+    assert choice["backend"] == "a"
+    assert choice["concurrency"] == 4
     assert [one["backend"] for one in choice["ruled_out"]] == ["b", "b"]
     assert "valid, under 99%" in choice["ruled_out"][0]["reason"]
-    assert (choice["single_user"]["backend"], choice["runner_up"]["verdict"]) == ("a", "faster")
+    assert choice["single_user"]["backend"] == "a"
+    assert choice["runner_up"]["verdict"] == "faster"
     assert run.report(min_valid=0.5).to_dict()["recommendation"]["backend"] == "b"
 
 
@@ -40,7 +42,8 @@ def test_the_forecast_is_weighted_back_to_the_source(lab):
     panel = lab.panel(rows={"positive": 80, "negative": 10, "neutral": 10})
     choice = lab.run(server, panel=panel, repeats=2).report(queue=3600).to_dict()["recommendation"]
     hours = 0.8 * 1.0 + 0.2 * 0.2
-    assert (choice["queue_hours"], choice["queue_cost"]) == approx((hours, 2 * hours))
+    assert choice["queue_hours"] == approx(hours)
+    assert choice["queue_cost"] == approx(2 * hours)
     assert choice["queue_hours_ci"] == approx([hours, hours])
 
 
@@ -56,7 +59,9 @@ def test_no_backend_stands_in_for_a_baseline_that_was_not_measured(lab):
     backends = {"first": {"url": lab.mock().url, "model": "gone"}, "second": lab.mock().url}
     report = lab.run(backends=backends, preflight=True).report(min_agreement=0.9).to_dict()
     (condition,) = report["conditions"]
-    assert [report["baseline"], condition["speedup"], condition["agreement"]] == [None] * 3
+    assert report["baseline"] is None
+    assert condition["speedup"] is None
+    assert condition["agreement"] is None
     assert report["recommendation"] is None
 
 

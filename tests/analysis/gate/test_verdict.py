@@ -9,7 +9,8 @@ from tests.support.helpers import labelled, number_of
 def test_runs_on_different_items_are_refused(lab, cli, verb):
     runs = [lab.run(lab.simulator(), panel=lab.panel(size)).path for size in (3, 4)]
     result = cli(verb, *runs)
-    assert (result.code, "different items" in result.err) == (2, True)
+    assert result.code == 2
+    assert "different items" in result.err
 
 
 def changing(lab, *changed, name="a", wait=0.02, **settings):
@@ -28,7 +29,8 @@ def test_the_gates_verdicts_and_exit_codes(lab, cli):
     assert [cli("gate", before, after, "--exact").code for after in (same, one)] == [0, 1]
     assert cli("gate", before, one, "--tolerance", 0.1).code == 0
     result = cli("gate", before, many, "--json").json()
-    assert (result["verdict"], result["changed"]) == ("fail", [f"i00{n}" for n in range(6)])
+    assert result["verdict"] == "fail"
+    assert result["changed"] == [f"i00{n}" for n in range(6)]
     assert result["changes"][0]["after_rationale"] == "so negative"
     assert "- before: positive" in cli("gate", before, many, "--format", "md").out
 
@@ -46,12 +48,14 @@ def test_a_backend_that_the_candidate_could_not_measure_is_no_pass(lab, cli):
     broken = {"a": working.backend, "b": working.backend | {"model": "gone"}}
     after = lab.run(backends=broken, panel=panel, preflight=True)
     result = cli("gate", before.path, after.path, "--json")
-    assert (result.code, result.json()["unmeasured"]) == (3, ["b at concurrency 1"])
+    assert result.code == 3
+    assert result.json()["unmeasured"] == ["b at concurrency 1"]
 
 
 def test_runs_with_no_level_in_common_are_bad_input(lab, cli):
     result = cli("gate", changing(lab), changing(lab, concurrency=4))
-    assert (result.code, "share no backend and concurrency" in result.err) == (2, True)
+    assert result.code == 2
+    assert "share no backend and concurrency" in result.err
 
 
 def test_an_interrupted_candidate_does_not_pass(lab, cli):

@@ -19,7 +19,8 @@ def test_the_first_studys_conclusions_follow_from_its_figures():
     assert list(kinds.values()) == [{"scales"}] * 3
     assert [one["message"][:15] for one in findings(report, "too_close")] == ["vllm and sglang"]
     choice = report["recommendation"]
-    assert (choice["backend"], choice["concurrency"]) == ("vllm-mtp", 8)
+    assert choice["backend"] == "vllm-mtp"
+    assert choice["concurrency"] == 8
     assert "9.76 times" in choice["reason"]
     assert "not_like_for_like" in codes(report)
     assert "shorter_answers" not in codes(report)
@@ -34,7 +35,8 @@ def test_the_decode_studies_conclusions_follow_from_their_figures():
     assert "16,000 tokens, vllm leads at concurrency 16, and ark overtakes it at 24" in long
     report = evalkit.make_report("dgx-spark-decode").to_dict()
     choice = report["recommendation"]
-    assert (choice["backend"], choice["concurrency"]) == ("vllm", 256)
+    assert choice["backend"] == "vllm"
+    assert choice["concurrency"] == 256
     assert choice["single_user"]["backend"] == "llama.cpp"
     assert "crossover" not in codes(report)
 
@@ -56,7 +58,8 @@ def test_a_study_of_ones_own_is_a_folder_saved_in_any_usual_way(tmp_path):
         "Our figures;;\n\n" + figures.replace("backend", "Backend") + ";;\n", "utf-8-sig"
     )
     choice = evalkit.make_report(own).to_dict()["recommendation"]
-    assert (choice["backend"], choice["concurrency"]) == ("vllm", 8)
+    assert choice["backend"] == "vllm"
+    assert choice["concurrency"] == 8
     (own / "figures.csv").write_text(figures.replace("0.0453", "0,0453"))
     with pytest.raises(evalkit.InputError, match="line 2"):
         evalkit.make_report(own)

@@ -19,7 +19,8 @@ def fitted(lab, **replaced):
 def test_simulators_fitted_to_the_first_study_match_it_and_are_not_called_a_reproduction(lab, cli):
     result = cli("reproduce", FIRST, *fitted(lab), "-o", "rerun", "--json")
     report = result.json()
-    assert (result.code, report["simulated"]) == (0, True)
+    assert result.code == 0
+    assert report["simulated"] is True
     speedups = [claim for claim in report["claims"] if claim["kind"] == "speedup"]
     assert len(speedups) == 14
     for claim in speedups:
@@ -42,7 +43,8 @@ def test_missing_backends_are_inconclusive_and_rates_count_only_on_the_same_hard
     assert cli("reproduce", FIRST, ollama).code == 3
     assert cli("reproduce", FIRST, ollama, "--same-hardware").code == 1
     wrong = cli("reproduce", FIRST, ollama.replace("ollama", "olama"))
-    assert (wrong.code, "did you mean 'ollama'" in wrong.err) == (2, True)
+    assert wrong.code == 2
+    assert "did you mean 'ollama'" in wrong.err
 
 
 def test_a_run_reproduces_with_separate_verdicts_and_none_of_it_is_executed(lab, cli, tmp_path):
@@ -61,4 +63,5 @@ def test_a_run_reproduces_with_separate_verdicts_and_none_of_it_is_executed(lab,
     assert verdicts(label_seed=1) == (1, "not_reproduced", "reproduced")
     assert verdicts(slots=4) == (1, "reproduced", "not_reproduced")
     assert cli("reproduce", run).code == 2
-    assert (theirs.hits, trap.exists()) == ([], False)
+    assert theirs.hits == []
+    assert not trap.exists()

@@ -14,7 +14,8 @@ def test_replicas_share_the_slots_and_are_one_fleet(lab):
     quick, slow = lab.mock(), lab.mock(lambda call: Call.answer(call, wait=0.3))
     fleet = {"fleet": {"url": [quick.url, slow.url]}}
     (condition,) = lab.report(backends=fleet, concurrency=4, panel=lab.panel(120))["conditions"]
-    assert (len(quick.scored), len(slow.scored)) == approx((80, 40), abs=2)
+    assert len(quick.scored) == approx(80, abs=2)
+    assert len(slow.scored) == approx(40, abs=2)
     assert condition["valid_per_s"] == approx(2 / 0.2 + 2 / 0.4, rel=0.02)
 
 

@@ -45,11 +45,9 @@ def test_a_ray_that_we_start_does_not_look_for_a_cloud(scenario):
 
 def test_a_lost_worker_voids_its_pass_and_loses_nothing_finished(scenario):
     _, facts = scenario
-    assert (facts["nodes_with_a_worker"], facts["exit_code"], facts["first_pass_kept"]) == (
-        2,
-        4,
-        True,
-    )
+    assert facts["nodes_with_a_worker"] == 2
+    assert facts["exit_code"] == 4
+    assert facts["first_pass_kept"] is True
     assert "a worker was lost" in facts["message"]
 
 
@@ -65,4 +63,5 @@ def test_every_item_and_slot_is_in_exactly_one_share(items, slots, workers):
 def test_without_ray_the_flag_says_what_to_install(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     result = cli("run", "--panel", "demo", "--backend", "a=127.0.0.1:1", "--workers", 2)
-    assert (result.code, "pip install ray" in result.err) == (2, True)
+    assert result.code == 2
+    assert "pip install ray" in result.err

@@ -68,4 +68,5 @@ def test_a_check_that_could_not_be_made_is_not_a_clean_one(lab, cli):
         call.refuse(500, "the runner crashed") if call.canary else await call.answer()
 
     result = cli("check", "--panel", lab.panel(), f"--backend=a={lab.mock(script).url}", "--json")
-    assert (result.json()["ok"], codes(result.json())) == (False, {"failures"})
+    assert result.json()["ok"] is False
+    assert codes(result.json()) == {"failures"}

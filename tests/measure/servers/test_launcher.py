@@ -31,7 +31,8 @@ def test_backends_take_turns_on_one_port_and_a_failed_start_is_a_result(cli, tmp
     race_file(tmp_path, backends, repeats=1)
     result = cli("run", "race.toml", "-o", "run", "--json")
     report = result.json()
-    assert (result.code, [one["valid"] for one in report["conditions"]]) == (0, [24] * 4)
+    assert result.code == 0
+    assert [one["valid"] for one in report["conditions"]] == [24] * 4
     assert report["backends"][1]["identity"]["model"] == "$HOME; other"
     assert report["conditions"][0]["server_gib"] > 0
     servers = json.loads((tmp_path / "run" / "manifest.json").read_text())["servers"]
@@ -40,12 +41,14 @@ def test_backends_take_turns_on_one_port_and_a_failed_start_is_a_result(cli, tmp
     assert set(dead["detail"].splitlines()) == {"loading", "out of memory"}
     assert "cannot run no-such-program" in absent["message"]
     assert "not ready in 0.5 s" in silent["message"]
-    assert (is_listening(port), daemons_alive(tmp_path)) == (False, [])
+    assert not is_listening(port)
+    assert daemons_alive(tmp_path) == []
 
 
 def test_a_taken_port_is_never_measured(cli, tmp_path):
     with simulator_process() as url:
         race_file(tmp_path, {"a": managed(int(url.rpartition(":")[2]))})
         result = cli("run", "race.toml", "--json")
-    assert (result.code, result.json()["conditions"]) == (4, [])
+    assert result.code == 4
+    assert result.json()["conditions"] == []
     assert "already taken" in findings(result.json(), "start_failed")[0]["message"]

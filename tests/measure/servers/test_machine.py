@@ -68,8 +68,13 @@ def test_samples_reach_the_report_and_never_a_remote_backend(two_gpus, tmp_path,
         monkeypatch.setattr(psutil.Process, "name", lambda _: "ssh")
         tunnelled = race("tunnelled", {"a": url})["conditions"][0]
     here, remote = report["conditions"]
-    assert (here["gpu_gib"], here["gpu_busy"]) == approx((30, 0.6))
+    assert here["gpu_gib"] == approx(30)
+    assert here["gpu_busy"] == approx(0.6)
     assert here["valid_per_wh"] == approx(here["valid_per_s"] * 3600 / 300)
-    assert (remote["gpu_gib"], remote["valid_per_wh"], tunnelled["gpu_gib"]) == (None,) * 3
+    assert remote["gpu_gib"] is None
+    assert remote["valid_per_wh"] is None
+    assert tunnelled["gpu_gib"] is None
     host = report["runs"][0]["host"]
-    assert (host["gpus"], host["gpu_driver"], host["cuda"]) == (["Card", "Card"], "580.1", "13.2")
+    assert host["gpus"] == ["Card", "Card"]
+    assert host["gpu_driver"] == "580.1"
+    assert host["cuda"] == "13.2"

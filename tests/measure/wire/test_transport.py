@@ -57,7 +57,8 @@ def test_a_proxy_is_used_only_where_the_backend_names_it(lab, monkeypatch):
     for name in ("HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"):
         monkeypatch.setenv(name, proxy.url)
     lab.run(server, preflight=True)
-    assert (len(server.scored), proxy.hits) == (12, [])
+    assert len(server.scored) == 12
+    assert proxy.hits == []
     server.backend["proxy"] = proxy.url
     run = lab.run(server)
     assert len(proxy.scored) == 12

@@ -107,7 +107,8 @@ def test_a_nested_integer_label_is_described_and_remembered():
         frozen_from([1, 2], schema=schema)
     assert frozen_from([1, 2], schema=schema, label_path="verdict.stars").warnings == []
     panel = frozen_from([2, 1]).panel
-    assert (panel.task.label, panel.label_choices) == ("verdict.stars", ["1", "2"])
+    assert panel.task.label == "verdict.stars"
+    assert panel.label_choices == ["1", "2"]
     assert "- verdict: object\n  - stars: exactly one of these labels\n    - 1" in panel.task.rubric
 
 

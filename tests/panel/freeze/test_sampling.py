@@ -77,7 +77,8 @@ def test_raters_who_agree_against_the_reference_are_not_contested(draw):
 def test_odd_shares_do_not_tilt_the_strata(draw):
     rows = [(f"{text} {s}", label, s) for text, label in rows_with(a=5, b=5) for s in "uv"]
     origin = draw(rows, stratum="x", size=6).panel.origin
-    assert (origin.labels, origin.strata) == ({"a": 3, "b": 3}, {"u": 3, "v": 3})
+    assert origin.labels == {"a": 3, "b": 3}
+    assert origin.strata == {"u": 3, "v": 3}
 
 
 def test_an_empty_stratum_of_a_label_is_named(draw):

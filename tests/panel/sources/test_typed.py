@@ -119,7 +119,8 @@ def test_a_hub_branch_is_read_and_recorded_as_its_commit(dataset, monkeypatch, t
     options = {"text": "text", "label": "label", "split": "test", "revision": "v2"}
     origin = freeze("owner/set:en", "panel", **options).panel.origin
     assert asked == [("owner/set", "en", "c0ffee")]
-    assert (origin.source, origin.revision) == ("owner/set:en (split test)", "c0ffee")
+    assert origin.source == "owner/set:en (split test)"
+    assert origin.revision == "c0ffee"
     assert origin.labels == {"no": 1, "yes": 1}
     assert huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY
     assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
