@@ -22,14 +22,35 @@ def test_the_api_works_inside_a_running_event_loop(tmp_path):
     assert len(evalkit.load_run(run).responses) == 24
 
 
-def test_help_and_measuring_load_no_heavy_library():
-    def loaded(code):
-        command = [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"]
-        return set(
-            subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-        )
+HEAVY = {"numpy", "pandas", "scipy", "sklearn", "altair", "ray"}
+# Prints what is loaded as each pass ends, the last moment at which a request is timed.
+WATCHED_RUN = """
+import sys
+from evalkit.cli.main import exit_code_of
+from evalkit.record.writer import PassWriter
 
-    heavy = {"numpy", "pandas", "scipy", "altair", "ray"}
-    assert not loaded("import evalkit; evalkit.run") & heavy
+finish = PassWriter.finish
+PassWriter.finish = lambda *given: (print("loaded:", *sys.modules), finish(*given))
+sys.exit(exit_code_of(sys.argv[1:]))
+"""
+
+
+def output_of(code, *arguments):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_no_heavy_library_is_loaded_while_requests_are_timed(tmp_path):
+    with simulator_process() as url:
+        race = ["--panel", "demo", f"--backend=a={url}", "-c", "1,2", "--repeats", 1]
+        printed = output_of(WATCHED_RUN, "run", *race, "-o", tmp_path / "run")
+    passes = [set(line.split()) for line in printed.splitlines() if line.startswith("loaded:")]
+    assert len(passes) == 2
+    assert "aiohttp" in passes[-1]
+    assert passes[-1] & HEAVY == set()
+
+
+def test_help_loads_nothing_but_the_command_line():
     show_help = "from evalkit.cli.main import exit_code_of; exit_code_of(['--help'])"
-    assert not loaded(show_help) & {*heavy, "aiohttp", "rich", "msgspec"}
+    loaded = set(output_of(f"{show_help}; import sys; print(*sys.modules)").split())
+    assert loaded & {*HEAVY, "aiohttp", "rich", "msgspec"} == set()

@@ -4,17 +4,16 @@ import json
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from evalkit.cli.main import exit_code_of
 from evalkit.panel.panel import read_panel
+from tests.support.helpers import DATA, shared_data
 
-DATA = Path(__file__).parents[3] / "shared" / "data"
 EXPECTED = DATA / "wild" / "expected.json"
-WILD = json.loads(EXPECTED.read_text()) if EXPECTED.exists() else []
-needs_data = pytest.mark.skipif(not DATA.exists(), reason="the public label files are absent")
+# Without the list one case stands for it, so that its absence is seen.
+WILD = json.loads(EXPECTED.read_text()) if EXPECTED.exists() else [{"file": EXPECTED.name}]
 
 
 @pytest.fixture
@@ -81,7 +80,7 @@ def test_freezing_a_csv_loads_no_heavy_library(source, tmp_path):
 
 @pytest.mark.parametrize("file", WILD, ids=lambda file: file["file"])
 def test_files_from_the_wild_give_their_true_counts(run, file):
-    path = DATA / "wild" / file["file"]
+    path = shared_data(f"wild/{file['file']}")
     flags = f"--text {file['text_column']} --label {file['label_column']} --size all --json"
     if "cp1252" in file["format"]:
         assert "--encoding" in run(path, flags, code=2).err
@@ -94,23 +93,20 @@ def test_files_from_the_wild_give_their_true_counts(run, file):
     assert result["skipped"] == {}
 
 
-@needs_data
 def test_three_raters_give_ten_items_in_each_label_and_stratum(run, tmp_path):
     flags = "--text question --text answer --label human --raters gpt_4o,llama_3_8b,mixtral_8x7b"
-    run(DATA / "subjective-qa" / "specificity.csv", f"{flags} --size 60")
+    run(shared_data("subjective-qa/specificity.csv"), f"{flags} --size 60")
     panel = read_panel(tmp_path / "panel")
     assert list(Counter((item.label, item.stratum) for item in panel.items).values()) == [10] * 6
     cells = panel.origin.source_cells
     assert sum(cell.rows for cell in cells if cell.stratum == "contested") == 309
 
 
-@needs_data
 def test_a_default_draw_misses_none_of_77_labels(run):
-    printed = run(DATA / "banking77" / "test.csv", "--text text --label category --json")
+    printed = run(shared_data("banking77/test.csv"), "--text text --label category --json")
     assert Counter(json.loads(printed.out)["labels"].values()) == {3: 46, 2: 31}
 
 
-@needs_data
 def test_stray_quotes_in_circa_cost_no_row(run):
     flags = "--text question-x --text answer-y --label goldstandard1 --id id --size all --json"
-    assert json.loads(run(DATA / "circa" / "circa.tsv", flags).out)["items"] == 6853
+    assert json.loads(run(shared_data("circa/circa.tsv"), flags).out)["items"] == 6853

@@ -13,6 +13,7 @@ import pytest
 from evalkit.panel.items import Cell, Item, Origin, items_digest, write_items
 
 ROOT = Path(__file__).parents[2]
+DATA = ROOT.parent / "shared" / "data"
 EVALKIT = [sys.executable, "-m", "evalkit"]
 LABELS = ["positive", "negative", "neutral"]
 SCHEMA = {
@@ -63,20 +64,21 @@ def codes(report):
     return {finding["code"] for finding in report["findings"]}
 
 
+def missing(reason):
+    """A skip on a developer's machine, and a failure in CI, which must run everything."""
+    (pytest.fail if os.environ.get("EVALKIT_REQUIRE_ALL") else pytest.skip)(reason)
+
+
 def shared_data(name):
-    path = ROOT.parent / "shared" / "data" / name
-    if not path.exists():
-        pytest.skip(f"the public data set {name} is not beside the checkout")
-    return path
+    if not (DATA / name).exists():
+        missing(f"the public data set {name} is not beside the checkout")
+    return DATA / name
 
 
 def tool(name):
     prefixes = [str(path) for path in (ROOT / ".servers").glob("*/bin")]
     found = shutil.which(name, path=os.pathsep.join([*prefixes, os.environ["PATH"]]))
-    if not found:
-        give_up = pytest.fail if os.environ.get("EVALKIT_REQUIRE_TOOLS") else pytest.skip
-        give_up(f"{name} is not installed")
-    return found
+    return found or missing(f"{name} is not installed")
 
 
 def free_port():
