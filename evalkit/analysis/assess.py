@@ -7,12 +7,12 @@ from evalkit.analysis.decide.request import measured_request
 from evalkit.analysis.decide.scaling import queueing_findings, scaling_of
 from evalkit.analysis.findings.finding import finding, in_order
 from evalkit.analysis.findings.likeness import likeness_findings, shorter_answer_findings
-from evalkit.analysis.model import Baseline, Report
-from evalkit.analysis.scoring.backends import Entrant
+from evalkit.analysis.model import Analysis, Baseline
+from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.errors import InputError
 
 
-def assess(report: Report, limits: Limits, entrants: dict[str, Entrant]) -> Report:
+def assess(report: Analysis, limits: Limits, entrants: dict[str, ScoredBackend]) -> Analysis:
     """Complete a report that has its conditions and backends."""
     classified = report.classified
     if baseline := report.baseline_condition:
@@ -45,7 +45,7 @@ def assess(report: Report, limits: Limits, entrants: dict[str, Entrant]) -> Repo
     return report
 
 
-def _decide(report: Report, limits: Limits, entrants: dict[str, Entrant]) -> None:
+def _decide(report: Analysis, limits: Limits, entrants: dict[str, ScoredBackend]) -> None:
     choice = report.recommendation = recommend(report.classified, limits, report.findings)
     if choice is None:
         return

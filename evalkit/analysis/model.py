@@ -8,14 +8,14 @@ import msgspec
 
 from evalkit.analysis.figures.model import (
     Agreement,
-    Condition,
-    DecodeCondition,
+    ClassificationFigures,
+    DecodeFigures,
+    Figures,
     Interval,
-    Measured,
 )
 from evalkit.record.manifest import Host, Identity, SearchStep
 
-Verdict = Literal["faster", "slower", "tie", "inconclusive"]
+SpeedVerdict = Literal["faster", "slower", "tie", "inconclusive"]
 
 
 class Comparison(msgspec.Struct, kw_only=True):
@@ -27,7 +27,7 @@ class Comparison(msgspec.Struct, kw_only=True):
     workload: str | None = None
     ratio: float | None
     ratio_ci: Interval | None
-    verdict: Verdict
+    verdict: SpeedVerdict
     paired: bool
     repeats_needed: int | None
 
@@ -76,7 +76,7 @@ class RunnerUp(msgspec.Struct, kw_only=True):
     concurrency: int
     ratio: float | None
     ratio_ci: Interval | None
-    verdict: Verdict  # on the recommended condition against this one
+    verdict: SpeedVerdict  # on the recommended condition against this one
 
 
 class Recommendation(Choice, kw_only=True):
@@ -93,7 +93,7 @@ class Recommendation(Choice, kw_only=True):
     request: dict[str, Any] | None = None
 
 
-class Answer(msgspec.Struct, kw_only=True):
+class GivenLabel(msgspec.Struct, kw_only=True):
     label: str
     rationale: str
     conditions: list[str]
@@ -103,7 +103,7 @@ class Flip(msgspec.Struct, kw_only=True):
     id: str
     text: str
     reference: str | None
-    answers: list[Answer]
+    answers: list[GivenLabel]
 
 
 class PairAgreement(Agreement, kw_only=True):
@@ -177,14 +177,14 @@ class StudySummary(msgspec.Struct, kw_only=True):
     protocol: str
 
 
-class Report(msgspec.Struct, kw_only=True):
+class Analysis(msgspec.Struct, kw_only=True):
     kind: Literal["classification", "decode"]
     simulated: bool = False
     published: bool = False
     recommendation: Recommendation | None = None
     findings: list[Finding] = []
     baseline: Baseline | None = None  # None where the first backend was not measured
-    conditions: list[Measured]
+    conditions: list[Figures]
     comparisons: list[Comparison] = []
     scaling: list[Scaling] = []
     agreement: list[PairAgreement] = []
@@ -196,15 +196,15 @@ class Report(msgspec.Struct, kw_only=True):
     study: StudySummary | None = None
 
     @property
-    def classified(self) -> list[Condition]:
-        return [one for one in self.conditions if isinstance(one, Condition)]
+    def classified(self) -> list[ClassificationFigures]:
+        return [one for one in self.conditions if isinstance(one, ClassificationFigures)]
 
     @property
-    def baseline_condition(self) -> Condition | None:
+    def baseline_condition(self) -> ClassificationFigures | None:
         """Another backend never stands in: it would agree with itself, and pass for the first."""
         first = next(iter(self.classified), None)
         return first if first and first.backend == self.backends[0].name else None
 
     @property
-    def decoded(self) -> list[DecodeCondition]:
-        return [one for one in self.conditions if isinstance(one, DecodeCondition)]
+    def decoded(self) -> list[DecodeFigures]:
+        return [one for one in self.conditions if isinstance(one, DecodeFigures)]

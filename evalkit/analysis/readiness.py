@@ -17,7 +17,7 @@ class CheckedBackend(msgspec.Struct, kw_only=True):
     startup_s: float | None
 
 
-class Preflight(msgspec.Struct, kw_only=True):
+class Readiness(msgspec.Struct, kw_only=True):
     ok: bool  # every backend is usable, and nothing was found
     simulated: bool
     estimated_s: Interval | None
@@ -26,10 +26,10 @@ class Preflight(msgspec.Struct, kw_only=True):
     warnings: list[str]
 
 
-def preflight_of(manifest: Manifest, estimate: Interval | None, warnings: list[str]) -> Preflight:
+def readiness_of(manifest: Manifest, estimate: Interval | None, warnings: list[str]) -> Readiness:
     servers = manifest.servers
     findings = [problem_finding(name, p) for name, one in servers.items() for p in one.problems]
-    return Preflight(
+    return Readiness(
         ok=not findings,
         simulated=any(one.identity and one.identity.simulated for one in servers.values()),
         estimated_s=estimate if any(one.ready for one in servers.values()) else None,

@@ -10,36 +10,36 @@ import msgspec
 from evalkit.analysis.assess import assess
 from evalkit.analysis.decide.recommendation import Limits
 from evalkit.analysis.figures import labels as agreement
-from evalkit.analysis.figures.classification import condition_of
-from evalkit.analysis.figures.decode import decode_condition_of
+from evalkit.analysis.figures.classification import classification_figures
+from evalkit.analysis.figures.decode import decode_figures
 from evalkit.analysis.figures.shared import total
 from evalkit.analysis.findings import health
 from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import (
+    Analysis,
     BackendSummary,
     PairAgreement,
     PanelSummary,
     PromptTokens,
-    Report,
     RunSummary,
 )
-from evalkit.analysis.scoring.backends import Entrant, require_same_items, score
+from evalkit.analysis.scoring.backends import ScoredBackend, require_same_items, score
 from evalkit.errors import InputError
 from evalkit.record.reader import StoredRun
 
 
-def score_together(runs: Sequence[StoredRun]) -> list[Entrant]:
+def score_together(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
     if len({run.folder.resolve() for run in runs}) < len(runs):
         raise InputError("a run is named twice")
     require_same_items(runs)
     return score(runs)
 
 
-def report_on(runs: Sequence[StoredRun], limits: Limits) -> Report:
+def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
     entrants = score_together(runs)
     panel = runs[0].panel
-    measure = condition_of if panel else decode_condition_of
-    report = Report(
+    measure = classification_figures if panel else decode_figures
+    report = Analysis(
         kind="classification" if panel else "decode",
         simulated=any(entrant.simulated for entrant in entrants),
         conditions=[measure(e, passes) for e in entrants for passes in e.conditions.values()],
@@ -69,7 +69,7 @@ def report_on(runs: Sequence[StoredRun], limits: Limits) -> Report:
     return assess(report, limits, {entrant.name: entrant for entrant in entrants})
 
 
-def _compare_labels(report: Report, entrants: list[Entrant]) -> None:
+def _compare_labels(report: Analysis, entrants: list[ScoredBackend]) -> None:
     labels = [agreement.labels_of(passes) for e in entrants for passes in e.conditions.values()]
     labelled = list(zip(report.classified, labels, strict=True))
     for condition, own in labelled if report.baseline_condition else ():
@@ -90,7 +90,7 @@ def _compare_labels(report: Report, entrants: list[Entrant]) -> None:
     report.flips = agreement.flips(entrants)
 
 
-def _backend_summary(entrant: Entrant) -> BackendSummary:
+def _backend_summary(entrant: ScoredBackend) -> BackendSummary:
     server, backend = entrant.server, entrant.backend
     lengths = [response.output_tokens for response in entrant.answers()]
     written = total(lengths)

@@ -41,18 +41,18 @@ def check(
     race: StrPath | None = None, *, quiet: bool = False, **settings: Unpack[RaceSettings]
 ) -> "Result":
     """Try each backend with a few requests, and estimate how long the race would take."""
-    from evalkit.analysis.readiness import preflight_of
+    from evalkit.analysis.readiness import readiness_of
     from evalkit.api.results import Result
-    from evalkit.report.verdicts import preflight_document
+    from evalkit.report.verdicts import readiness_document
 
     plan = make_plan(race, settings)
     runner = Runner(
         plan, decode=plan.race.panel is None and bool(plan.race.prompt_tokens), quiet=quiet
     )
     estimate = runner.check()
-    result = preflight_of(runner.manifest, estimate, runner.warnings)
+    result = readiness_of(runner.manifest, estimate, runner.warnings)
     usable = any(backend.usable for backend in result.backends)
-    return Result("check", result, preflight_document, 0 if usable else 4)
+    return Result("check", result, readiness_document, 0 if usable else 4)
 
 
 def run(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from evalkit import files
-from evalkit.analysis.model import Report as Figures
+from evalkit.analysis.model import Analysis
 from evalkit.report.document import Document
 from evalkit.report.export import format_of, render_document, save_charts
 from evalkit.report.race import report_document
@@ -76,24 +76,24 @@ class Result:
 class Report(Result):
     """The analysis of runs or of a study."""
 
-    def __init__(self, figures: Figures) -> None:
-        super().__init__("report", figures, report_document, 0)
-        self._figures = figures
+    def __init__(self, analysis: Analysis) -> None:
+        super().__init__("report", analysis, report_document, 0)
+        self._analysis = analysis
 
     @property
     def conditions(self) -> "pd.DataFrame":
         """One row for each backend and concurrency, with the CSV's columns."""
         import pandas as pd
 
-        return pd.DataFrame(condition_rows(self._figures))
+        return pd.DataFrame(condition_rows(self._analysis))
 
     def render(self, format: str = "text") -> str:
         if format == "csv":
-            return as_csv(condition_rows(self._figures))
+            return as_csv(condition_rows(self._analysis))
         if format == "html":
-            return render_document(self._document, format, self._figures)
+            return render_document(self._document, format, self._analysis)
         return super().render(format)
 
     def save_charts(self, folder: StrPath) -> list[Path]:
         """Write each chart as PNG and SVG, and return the files."""
-        return save_charts(self._figures, Path(folder))
+        return save_charts(self._analysis, Path(folder))

@@ -9,8 +9,8 @@ from evalkit import files, shipped
 from evalkit.analysis.decide.recommendation import Limits
 from evalkit.analysis.gate import verdict as gating
 from evalkit.analysis.gate.checks import Rules
-from evalkit.analysis.runs import report_on, response_rows
-from evalkit.analysis.studies.published import report_on_study
+from evalkit.analysis.runs import analyse_runs, response_rows
+from evalkit.analysis.studies.published import analyse_study
 from evalkit.api.results import Report, Result, StrPath
 from evalkit.errors import InputError
 from evalkit.record.manifest import MANIFEST_FILE
@@ -98,11 +98,11 @@ def make_report(source: StrPath, /, *more: StrPath, **limits: Unpack[LimitOption
     checked = files.parse_typed(given, Limits, "the limits")
     sources = [run_or_study(one) for one in (source, *more)]
     if isinstance(sources[0], Study) and not more:
-        return Report(report_on_study(sources[0], checked))
+        return Report(analyse_study(sources[0], checked))
     runs = [one for one in sources if isinstance(one, StoredRun)]
     if len(runs) < len(sources):
         raise InputError("a study is reported alone; `evalkit reproduce` sets one beside a run")
-    return Report(report_on(runs, checked))
+    return Report(analyse_runs(runs, checked))
 
 
 def gate(

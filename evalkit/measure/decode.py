@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from evalkit.engines.generic import Question
 from evalkit.engines.probe import Unusable
-from evalkit.measure.load.closed_loop import Load
+from evalkit.measure.load.closed_loop import Job
 from evalkit.measure.preflight import classification as preflight
 from evalkit.measure.servers.link import Link
 from evalkit.measure.wire.transport import marked, unique_mark
@@ -67,7 +67,7 @@ class DecodeWorkload:
                 return  # the longer ones cannot fit either
             link.record.prompt_words[str(length)] = words
 
-    def loads(self, link: Link, start: PassStart) -> list[Load]:
+    def loads(self, link: Link, start: PassStart) -> list[Job]:
         words = link.record.prompt_words[str(start.prompt_tokens)]
         cell = f"{self._seed}:{start.prompt_tokens}:{start.concurrency}:{start.round}"
         # The mark keeps a seeded prompt fresh for a server that has seen this run before.
@@ -75,7 +75,7 @@ class DecodeWorkload:
             (f"user-{user}", marked(_prompt(f"{cell}:{user}", words)))
             for user in range(1, start.concurrency + 1)
         ]
-        fresh = Load(link.target, self.question, prompts, start.concurrency, unique_mark())
+        fresh = Job(link.endpoint, self.question, prompts, start.concurrency, unique_mark())
         return [replace(fresh, phase="fresh"), replace(fresh, phase="cached")]
 
     async def _fit(self, link: Link, length: int, overhead: int, tokens_per_word: float) -> int:

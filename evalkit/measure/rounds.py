@@ -9,10 +9,10 @@ from itertools import cycle, groupby, islice
 from evalkit import clock
 from evalkit.engines.probe import Unusable
 from evalkit.errors import InputError
-from evalkit.measure.load.closed_loop import Emit, Load
+from evalkit.measure.load.closed_loop import Emit, Job
 from evalkit.measure.plan import Plan
 from evalkit.measure.progress import Progress
-from evalkit.measure.schedule import Forecast, Step, schedule
+from evalkit.measure.schedule import PassTimes, Step, schedule
 from evalkit.measure.search import search
 from evalkit.measure.servers.link import Link
 from evalkit.measure.wire.transport import marked
@@ -23,7 +23,7 @@ from evalkit.record.manifest import Manifest, Problem
 from evalkit.record.writer import RunWriter
 from evalkit.text import duration
 
-Drive = Callable[[Load, Emit], Awaitable[list[ClientFacts]]]
+Drive = Callable[[Job, Emit], Awaitable[list[ClientFacts]]]
 
 _FEWEST_SEARCH_REQUESTS = 8
 _HUNG_AFTER_S = 3600  # one dead server must not take the whole night from the others
@@ -62,7 +62,7 @@ class Racer:
         everything = schedule(manifest)
         finished = set(map(Step.of, writer.finished))
         waiting = [step for step in everything if step not in finished]
-        forecast = Forecast(manifest, self._workload)
+        times = PassTimes(manifest, self._workload)
         for (name, _), turn in groupby(list(waiting), lambda step: (step.backend, step.round)):
             link, gave_up = links[name], set[int | None]()
             try:
@@ -75,7 +75,7 @@ class Racer:
                         f"Pass {len(everything) - len(waiting)}/{len(everything)}: {_name(step)}"
                     )
                     requests = self._workload.requests_in_pass(step.concurrency)
-                    guesses = forecast.pass_s(step), forecast.total_s(waiting)
+                    guesses = times.pass_s(step), times.total_s(waiting)
                     began = clock.now()
                     try:
                         with self._progress.during_pass(title, requests, *guesses):
@@ -85,7 +85,7 @@ class Racer:
                         self._record_problem(link, error, level)
                         writer.save()
                     else:
-                        forecast.learn(step, clock.now() - began)
+                        times.learn(step, clock.now() - began)
             finally:
                 await link.close()
 
@@ -128,7 +128,7 @@ class Racer:
             return
         replies = [
             await link.ask(self._workload.question, marked(prompt), replica)
-            for replica in range(len(link.target.urls))
+            for replica in range(len(link.endpoint.urls))
             for prompt in islice(cycle(self._unscored), self._plan.race.warmup)
         ]
         # The quickest, because the first may include loading the model.

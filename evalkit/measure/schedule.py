@@ -51,7 +51,7 @@ def likely_duration(manifest: Manifest, workload: Workload) -> tuple[float, floa
     return shortest, longest
 
 
-class Forecast:
+class PassTimes:
     """Expects a pass to take as long as the most similar one so far."""
 
     def __init__(self, manifest: Manifest, workload: Workload) -> None:

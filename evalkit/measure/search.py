@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from evalkit import clock
 from evalkit.record.facts import Response
-from evalkit.record.manifest import SearchStep, Server
+from evalkit.record.manifest import BackendFacts, SearchStep
 from evalkit.record.rules import FAILING_SHARE, FLAT_BELOW
 
 HIGHEST_LEVEL = 1024
@@ -13,7 +13,7 @@ _LEVELS_KEPT = 3
 
 
 async def search(
-    record: Server, budget_s: float, try_level: Callable[[int], Awaitable[list[Response]]]
+    record: BackendFacts, budget_s: float, try_level: Callable[[int], Awaitable[list[Response]]]
 ) -> None:
     """Double the concurrency while it pays, and set the record's levels."""
     began = clock.now()

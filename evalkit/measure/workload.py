@@ -4,7 +4,7 @@ import hashlib
 from typing import Protocol
 
 from evalkit.engines.generic import Question
-from evalkit.measure.load.closed_loop import Load
+from evalkit.measure.load.closed_loop import Job
 from evalkit.measure.preflight import classification as preflight
 from evalkit.measure.servers.link import Link
 from evalkit.measure.wire.transport import unique_mark
@@ -28,15 +28,15 @@ class Workload(Protocol):
     async def prepare(self, link: Link, *, check: bool) -> None:
         """Learn what must be known of a backend. Raises Unusable if it cannot be measured."""
 
-    def loads(self, link: Link, start: PassStart) -> list[Load]: ...
+    def loads(self, link: Link, start: PassStart) -> list[Job]: ...
 
 
 def steady_load(
     link: Link, question: Question, prompts: list[tuple[str, str]], concurrency: int
-) -> Load:
+) -> Job:
     latency_s = link.latency_s or link.record.latency_s or _BLIND_SPACING_S * concurrency
-    return Load(
-        link.target, question, prompts, concurrency, unique_mark(), concurrency > 1, latency_s
+    return Job(
+        link.endpoint, question, prompts, concurrency, unique_mark(), concurrency > 1, latency_s
     )
 
 
@@ -58,11 +58,11 @@ class PanelWorkload:
             await preflight.check_classification(link, self.question, self._prompts)
         link.record.request = preflight.example_request(link, self.question, self._prompts[0][1])
 
-    def loads(self, link: Link, start: PassStart) -> list[Load]:
+    def loads(self, link: Link, start: PassStart) -> list[Job]:
         prompts = self._in_order(start.round)
         if self._race.method == "steady":
             return [steady_load(link, self.question, prompts, start.concurrency)]
-        return [Load(link.target, self.question, prompts, start.concurrency, unique_mark())]
+        return [Job(link.endpoint, self.question, prompts, start.concurrency, unique_mark())]
 
     def _in_order(self, round_number: int) -> list[tuple[str, str]]:
         """The same for every backend, and different in every round."""

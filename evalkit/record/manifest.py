@@ -62,7 +62,7 @@ class Problem(msgspec.Struct, frozen=True, kw_only=True):
     log_tail: str = ""
 
 
-class Request(msgspec.Struct, kw_only=True):
+class ExampleRequest(msgspec.Struct, kw_only=True):
     """One item's request as it was sent, less the cache salt."""
 
     api: Literal["openai", "ollama"]
@@ -76,11 +76,11 @@ class SearchStep(msgspec.Struct, kw_only=True):
     failed_share: float
 
 
-class Server(msgspec.Struct, kw_only=True):
+class BackendFacts(msgspec.Struct, kw_only=True):
     identity: Identity | None = None
     cache_control: CacheControl = "none"
     cap_field: str | None = None  # the output cap's name, where the preflight had to find it
-    request: Request | None = None
+    request: ExampleRequest | None = None
     ready: bool = False  # checked, with its levels chosen
     latency_s: float | None = None  # of one request alone, in the preflight
     levels: list[int] = []
@@ -118,7 +118,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     host: Host
     workers: int = 1
     resumed: bool = False
-    servers: dict[str, Server]
+    servers: dict[str, BackendFacts]
 
     @property
     def task_key(self) -> tuple[str | None, str]:

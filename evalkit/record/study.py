@@ -43,7 +43,7 @@ class Description(msgspec.Struct, kw_only=True):
     backends: dict[str, StudyBackend] = {}
 
 
-class Figures(msgspec.Struct, kw_only=True):
+class PublishedRow(msgspec.Struct, kw_only=True):
     """One row of figures.csv. An empty cell was not published."""
 
     backend: str
@@ -69,14 +69,14 @@ class Figures(msgspec.Struct, kw_only=True):
 class Study:
     folder: Path
     description: Description
-    rows: list[Figures]
+    rows: list[PublishedRow]
 
     @property
     def name(self) -> str:
         return self.folder.resolve().name
 
     @property
-    def rerun_rows(self) -> list[Figures]:
+    def rerun_rows(self) -> list[PublishedRow]:
         model = self.description.model or self.rows[0].model
         return [row for row in self.rows if row.model in (None, model)]
 
@@ -105,7 +105,7 @@ def read_study(name: str | Path) -> Study:
     return Study(folder, description, _read_figures(folder / _FIGURES_FILE, description))
 
 
-def _read_figures(path: Path, description: Description) -> list[Figures]:
+def _read_figures(path: Path, description: Description) -> list[PublishedRow]:
     text = files.read_text(path).split("\n")
     titles = next((n for n, line in enumerate(text) if _HEADER.search(line)), None)
     if titles is None:
@@ -113,10 +113,10 @@ def _read_figures(path: Path, description: Description) -> list[Figures]:
     lines = csv.reader(text, delimiter=max(",;\t", key=text[titles].count))
     header = ["_".join(name.lower().split()) for name in next(islice(lines, titles, None))]
     for name in filter(None, header):
-        if name not in (known := Figures.__struct_fields__):
+        if name not in (known := PublishedRow.__struct_fields__):
             raise InputError(f"{path}: unknown column {name!r}; {suggest(name, known)}")
     rate = "requests_per_s" if description.kind == "classification" else "decode_tokens_per_s_total"
-    rows: dict[tuple[object, ...], Figures] = {}
+    rows: dict[tuple[object, ...], PublishedRow] = {}
     for cells in lines:
         where = f"{path}, line {lines.line_num}"
         if any(cell.strip() for cell in cells[len(header) :]):
@@ -127,7 +127,7 @@ def _read_figures(path: Path, description: Description) -> list[Figures]:
         if not filled:
             continue
         try:
-            row = msgspec.convert(filled, Figures, strict=False)
+            row = msgspec.convert(filled, PublishedRow, strict=False)
         except msgspec.ValidationError as error:
             raise InputError(f"{where}: {error}; write numbers like 1234.5") from None
         if getattr(row, rate) is None:

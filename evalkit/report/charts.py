@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import altair as alt
 import vl_convert
 
-from evalkit.analysis.figures.model import Measured
-from evalkit.analysis.model import Report
+from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.model import Analysis
 from evalkit.analysis.scoring.outcomes import OUTCOMES
 from evalkit.text import one_line
 
@@ -31,7 +31,7 @@ class Chart(NamedTuple):
         return vl_convert.vegalite_to_png(self.spec, scale=3, allowed_base_urls=[])
 
 
-def charts_of(report: Report) -> list[Chart]:
+def charts_of(report: Analysis) -> list[Chart]:
     origin = "SIMULATED" if report.simulated else "Published figures" if report.published else None
     return [
         Chart(name, title, _finished(chart, title, origin))
@@ -40,7 +40,7 @@ def charts_of(report: Report) -> list[Chart]:
     ]
 
 
-def _drawn(report: Report) -> Iterator[tuple[str, str, Any]]:
+def _drawn(report: Analysis) -> Iterator[tuple[str, str, Any]]:
     backends = [one_line(backend.name) for backend in report.backends]
     if report.kind == "decode":
         workloads = list(dict.fromkeys(one.workload for one in report.conditions))
@@ -98,9 +98,7 @@ def _by_backend(backends: list[str]) -> dict[str, Any]:
     }
 
 
-def _against_load(
-    conditions: Sequence[Measured], field: str, backends: list[str], load: str
-) -> Any:
+def _against_load(conditions: Sequence[Figures], field: str, backends: list[str], load: str) -> Any:
     rows: list[dict[str, Any]] = []
     for one in conditions:
         if (value := getattr(one, field)) is not None:
@@ -125,7 +123,7 @@ def _against_load(
     )
 
 
-def _trade_off(report: Report, backends: list[str]) -> Any:
+def _trade_off(report: Analysis, backends: list[str]) -> Any:
     rows = [
         {"backend": one_line(c.backend), "c": c.concurrency, "rate": c.rate, "p95": c.latency_p95_s}
         for c in report.classified
@@ -147,7 +145,7 @@ def _trade_off(report: Report, backends: list[str]) -> Any:
     )
 
 
-def _label(condition: Measured) -> str:
+def _label(condition: Figures) -> str:
     return f"{one_line(condition.backend)} c{condition.concurrency}"
 
 
@@ -164,7 +162,7 @@ def _bars(rows: list[dict[str, Any]], title: str) -> Any:
     )
 
 
-def _outcomes(report: Report) -> Any:
+def _outcomes(report: Analysis) -> Any:
     rows = [
         {"condition": _label(one), "outcome": outcome, "share": count / one.attempted}
         for one in report.classified
@@ -181,7 +179,7 @@ def _outcomes(report: Report) -> Any:
     )
 
 
-def _agreement(report: Report, backends: list[str]) -> Any:
+def _agreement(report: Analysis, backends: list[str]) -> Any:
     rows = [
         {"condition": _label(one), "backend": one_line(one.backend), "share": one.agreement.share}
         for one in report.classified

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from evalkit.analysis.model import Report
+from evalkit.analysis.model import Analysis
 from evalkit.errors import InputError
 from evalkit.report.document import Document
 
@@ -20,7 +20,7 @@ def format_of(path: Path) -> str:
 
 
 def render_document(
-    build: Callable[[bool], Document], format: str, charted: Report | None = None
+    build: Callable[[bool], Document], format: str, charted: Analysis | None = None
 ) -> str:
     """`build` makes the document, brief or in full."""
     if format == "text":
@@ -39,7 +39,7 @@ def render_document(
     raise InputError(f"this result has no format {format!r}")
 
 
-def save_charts(report: Report, folder: Path) -> list[Path]:
+def save_charts(report: Analysis, folder: Path) -> list[Path]:
     from evalkit.report.charts import charts_of
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from evalkit.analysis.figures.model import Agreement, Condition
-from evalkit.analysis.model import Flip, Report
+from evalkit.analysis.figures.model import Agreement, ClassificationFigures
+from evalkit.analysis.model import Analysis, Flip
 from evalkit.report.document import (
     Block,
     Entry,
@@ -31,7 +31,7 @@ def _score(value: float | None) -> str | None:
     return None if value is None else f"{value:.2f}"
 
 
-def label_sections(report: Report, *, brief: bool) -> Iterator[Section]:
+def label_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
     if not (conditions := report.classified):
         return
     columns: list[Column] = [
@@ -55,7 +55,7 @@ def label_sections(report: Report, *, brief: bool) -> Iterator[Section]:
     if strata := list(conditions[0].strata):
         yield Section("Accuracy (macro-F1) by stratum", _by_stratum(conditions, strata))
     shown = recommended(report) or conditions[0]
-    if isinstance(shown, Condition) and shown.confusion:
+    if isinstance(shown, ClassificationFigures) and shown.confusion:
         title = f"Reference labels against the answers of {shown.name}"
         yield Section(title, [_confusion(shown)], formats=("md", "html"))
     if report.flips:
@@ -64,7 +64,7 @@ def label_sections(report: Report, *, brief: bool) -> Iterator[Section]:
         yield Section(title, at_most(entries, 3 if brief else 100))
 
 
-def _by_stratum(conditions: list[Condition], strata: list[str]) -> list[Block]:
+def _by_stratum(conditions: list[ClassificationFigures], strata: list[str]) -> list[Block]:
     def column(name: str) -> Column:
         return name, lambda c: f"{share(c.strata[name].accuracy)} ({c.strata[name].macro_f1:.2f})"
 
@@ -72,7 +72,7 @@ def _by_stratum(conditions: list[Condition], strata: list[str]) -> list[Block]:
     return [table(conditions, [*CONDITION, *map(column, group)]) for group in groups]
 
 
-def _confusion(condition: Condition) -> Table:
+def _confusion(condition: ClassificationFigures) -> Table:
     confusion = condition.confusion
     given = {answer for row in confusion.values() for answer in row}
     answers = [*confusion, *sorted(given - confusion.keys())]

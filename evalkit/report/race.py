@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evalkit.analysis.findings.likeness import describe_weights
-from evalkit.analysis.model import BackendSummary, Recommendation, Report, RunSummary
+from evalkit.analysis.model import Analysis, BackendSummary, Recommendation, RunSummary
 from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Section, span
 from evalkit.report.labels import label_sections
 from evalkit.report.tables import figure_sections
@@ -18,7 +18,7 @@ _RUNNER_UP = {
 }
 
 
-def report_document(report: Report, *, brief: bool) -> Document:
+def report_document(report: Analysis, *, brief: bool) -> Document:
     choice = report.recommendation
     banners = [SIMULATED] if report.simulated else []
     if report.study:
@@ -39,7 +39,7 @@ def report_document(report: Report, *, brief: bool) -> Document:
     )
 
 
-def _headline(report: Report) -> str:
+def _headline(report: Analysis) -> str:
     if not (choice := report.recommendation):
         return "No recommendation"
     if report.kind == "decode":
@@ -47,7 +47,7 @@ def _headline(report: Report) -> str:
     return f"Use {choice.backend} at concurrency {choice.concurrency}"
 
 
-def _lead(choice: Recommendation, report: Report) -> Iterator[str]:
+def _lead(choice: Recommendation, report: Analysis) -> Iterator[str]:
     yield choice.reason
     for faster in choice.ruled_out[:_RULED_OUT_SHOWN]:
         yield f"Faster, but ruled out: {faster.backend} at {faster.concurrency} ({faster.reason})."
@@ -77,7 +77,7 @@ def _forecast(choice: Recommendation) -> str:
     return text + (", weighted to the source's mix." if choice.queue_weighted else ".")
 
 
-def _what_was_run(report: Report) -> Iterator[Block]:
+def _what_was_run(report: Analysis) -> Iterator[Block]:
     if study := report.study:
         yield Entry("Study", [f"Hardware: {study.hardware}", " ".join(study.protocol.split())])
     if panel := report.panel:

@@ -7,14 +7,14 @@ from typing import Any
 
 import msgspec
 
-from evalkit.analysis.model import Report
+from evalkit.analysis.model import Analysis
 from evalkit.analysis.scoring.outcomes import OUTCOMES
 from evalkit.text import printable
 
 _NOT_FLAT = ("confusion", "pass_rates")
 
 
-def condition_rows(report: Report) -> list[dict[str, Any]]:
+def condition_rows(report: Analysis) -> list[dict[str, Any]]:
     """One flat row for each condition, with the same columns whatever was measured."""
     rows = []
     for condition in report.conditions:

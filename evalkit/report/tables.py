@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from evalkit.analysis.figures.model import Measured
-from evalkit.analysis.model import Comparison, Report, Scaling
+from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.model import Analysis, Comparison, Scaling
 from evalkit.analysis.scoring.outcomes import OUTCOMES
 from evalkit.report.document import Entry, Paragraph, Section, count, number, share, span, table
 from evalkit.text import one_line
@@ -17,13 +17,13 @@ _TEXT = ("backend", "workload", "against", "verdict", "steps", "knee")
 _STEP_WORDS = {"queueing": "queues", "saturation": "saturates", "client_bound": "client-bound"}
 
 
-def recommended(report: Report) -> Measured | None:
+def recommended(report: Analysis) -> Figures | None:
     choice = report.recommendation
     key = choice and (choice.backend, choice.concurrency)
     return next((c for c in report.classified if (c.backend, c.concurrency) == key), None)
 
 
-def figure_sections(report: Report) -> Iterator[Section]:
+def figure_sections(report: Analysis) -> Iterator[Section]:
     if not report.conditions:
         return
     yield _speed(report) if report.kind == "classification" else _decode(report)
@@ -35,7 +35,7 @@ def figure_sections(report: Report) -> Iterator[Section]:
         yield _scaling(report)
 
 
-def _speed(report: Report) -> Section:
+def _speed(report: Analysis) -> Section:
     columns: list[Column] = [
         *CONDITION,
         ("valid/s", lambda c: number(c.valid_per_s)),
@@ -59,7 +59,7 @@ def _speed(report: Report) -> Section:
     return Section("Speed", [rows, Paragraph(note, aside=True)])
 
 
-def _decode(report: Report) -> Section:
+def _decode(report: Analysis) -> Section:
     columns: list[Column] = [
         _WORKLOAD,
         ("backend", lambda c: c.backend),
@@ -80,7 +80,7 @@ def _decode(report: Report) -> Section:
     return Section("Decode speed", [rows, Paragraph(note, aside=True)])
 
 
-def _tokens_and_resources(report: Report) -> Iterator[Section]:
+def _tokens_and_resources(report: Analysis) -> Iterator[Section]:
     tokens: list[Column] = [
         ("prompt tok/s", lambda c: number(c.prompt_tokens_per_s)),
         ("output tok/s", lambda c: number(c.output_tokens_per_s)),
@@ -111,11 +111,11 @@ def _tokens_and_resources(report: Report) -> Iterator[Section]:
             yield Section(title, [rows])
 
 
-def _outcomes(report: Report) -> Iterator[Section]:
+def _outcomes(report: Analysis) -> Iterator[Section]:
     if not report.examples:
         return
 
-    def tally(condition: Measured) -> str:
+    def tally(condition: Figures) -> str:
         outcomes = condition.outcomes or {}
         order = ("answered", *reversed(OUTCOMES))
         return ", ".join(f"{outcomes[name]:,} {name}" for name in order if name in outcomes)
@@ -132,7 +132,7 @@ def _outcomes(report: Report) -> Iterator[Section]:
     yield Section("Outcomes, with an example of each failure", [rows, *entries])
 
 
-def _comparisons(report: Report) -> Section:
+def _comparisons(report: Analysis) -> Section:
     def verdict(one: Comparison) -> str:
         return one.verdict + (f"; needs {one.repeats_needed} repeats" if one.repeats_needed else "")
 
@@ -157,7 +157,7 @@ def _comparisons(report: Report) -> Section:
     return Section("Comparisons", [rows, Paragraph(note, aside=True)])
 
 
-def _scaling(report: Report) -> Section:
+def _scaling(report: Analysis) -> Section:
     def steps(series: Scaling) -> str:
         stretches = series.stretches()
         return "; ".join(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from evalkit.analysis.gate.verdict import Change, Gate, Pair
-from evalkit.analysis.readiness import Preflight
+from evalkit.analysis.readiness import Readiness
 from evalkit.analysis.studies.reproduction import Reproduction
 from evalkit.report.document import (
     SIMULATED,
@@ -119,7 +119,7 @@ def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
     )
 
 
-def preflight_document(result: Preflight, *, brief: bool) -> Document:
+def readiness_document(result: Readiness, *, brief: bool) -> Document:
     def known(field: str) -> Any:
         return lambda one: one.identity and str(getattr(one.identity, field) or "")
 

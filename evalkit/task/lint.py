@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 from referencing import Registry
 
 from evalkit.panel.panel import LoadedPanel
-from evalkit.task.properties import AnswerField, answer_fields
+from evalkit.task.properties import Property, properties_of
 from evalkit.task.schema import parse_answer
 from evalkit.text import one_line
 
@@ -64,7 +64,7 @@ def _keyword_warnings(part: dict[str, Any]) -> Iterator[str]:
 
 def _label_warnings(panel: LoadedPanel) -> Iterator[str]:
     path = panel.task.label
-    field = next((each for each in answer_fields(panel.schema) if each.path == path), None)
+    field = next((each for each in properties_of(panel.schema) if each.path == path), None)
     if field is None:
         yield f"the schema does not list the label {path!r} as a property: an answer may lack it"
         return
@@ -77,7 +77,7 @@ def _label_warnings(panel: LoadedPanel) -> Iterator[str]:
         )
 
 
-def _unreachable_labels(panel: LoadedPanel, field: AnswerField) -> list[str]:
+def _unreachable_labels(panel: LoadedPanel, field: Property) -> list[str]:
     if panel.label_choices is not None:
         return panel.unreachable_labels
     validator = Draft202012Validator(panel.schema.document, registry=Registry())

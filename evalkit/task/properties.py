@@ -1,4 +1,4 @@
-"""The fields that a schema asks of an answer, by dotted path."""
+"""The properties that a schema asks of an answer, by dotted path."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,22 +10,22 @@ MAX_DEPTH = 5  # a schema may contain itself
 
 
 @dataclass(frozen=True)
-class AnswerField:
+class Property:
     path: str
-    part: dict[str, Any]  # the field's own schema
+    part: dict[str, Any]  # its own schema
     required: bool  # and so is every object around it
 
 
-def answer_fields(schema: Schema) -> Iterator[AnswerField]:
-    def inside(part: dict[str, Any], path: list[str], required: bool) -> Iterator[AnswerField]:
+def properties_of(schema: Schema) -> Iterator[Property]:
+    def inside(part: dict[str, Any], path: list[str], required: bool) -> Iterator[Property]:
         for name, inner in part.get("properties", {}).items():
-            field = AnswerField(
+            found = Property(
                 ".".join([*path, name]),
                 schema.followed(inner),
                 required and name in part.get("required", ()),
             )
-            yield field
+            yield found
             if len(path) + 1 < MAX_DEPTH:
-                yield from inside(field.part, [*path, name], field.required)
+                yield from inside(found.part, [*path, name], found.required)
 
     return inside(schema.followed(schema.document), [], True)

@@ -125,7 +125,7 @@ def test_what_was_not_measured_is_empty_in_the_csv(lab, cli):
 def test_the_text_fits_its_width_with_every_figure_whole(lab, width):
     name = "a-backend-with-a-really-very-long-name-indeed"
     run = lab.run(backends={name: lab.simulator().backend}, repeats=2, concurrency=[1, 8])
-    text = as_text(report_document(run.report()._figures, brief=True), width=width)
+    text = as_text(report_document(run.report()._analysis, brief=True), width=width)
     assert max(map(len, text.splitlines())) <= width
     assert "20.0 to 20.0" in text
     assert "…" not in text.partition("Items that flip")[0]

@@ -2,15 +2,18 @@
 
 from collections import Counter
 
-from evalkit.analysis.figures.model import Condition
+from evalkit.analysis.figures.model import ClassificationFigures
 from evalkit.analysis.model import Recommendation
-from evalkit.analysis.scoring.backends import Entrant, ScoredPass, items_by_id
+from evalkit.analysis.scoring.backends import ScoredBackend, ScoredPass, items_by_id
 from evalkit.analysis.stats.intervals import around, typical
 from evalkit.text import percent
 
 
 def add_forecast(
-    choice: Recommendation, condition: Condition, entrant: Entrant | None, items: int
+    choice: Recommendation,
+    condition: ClassificationFigures,
+    entrant: ScoredBackend | None,
+    items: int,
 ) -> None:
     """Hours until `items` have a valid answer; what is invalid is taken to be sent again."""
     rates = list(condition.pass_rates.values())
@@ -27,7 +30,7 @@ def add_forecast(
         choice.queue_cost_ci = around(choice.queue_cost, rates)
 
 
-def _weights(entrant: Entrant, choice: Recommendation) -> list[float] | None:
+def _weights(entrant: ScoredBackend, choice: Recommendation) -> list[float] | None:
     """For each item, how many of the source's rows it stands for."""
     assert entrant.run.panel
     source = {(c.label, c.stratum): c.rows for c in entrant.run.panel.origin.source_cells}

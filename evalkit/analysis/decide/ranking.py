@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import combinations, pairwise
 
-from evalkit.analysis.figures.model import Measured
+from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Comparison, Finding
 from evalkit.analysis.stats.intervals import MARGIN, Ratio, ratio_of
@@ -13,13 +13,13 @@ from evalkit.text import percent
 CLOSE = 0.10
 
 
-def ratio_between(a: Measured, b: Measured) -> Ratio:
+def ratio_between(a: Figures, b: Figures) -> Ratio:
     if not a.pass_rates or not b.pass_rates:
         return Ratio(None)
     return ratio_of(a.pass_rates, b.pass_rates, interleaved=a.run == b.run)
 
 
-def compare(conditions: Sequence[Measured]) -> list[Comparison]:
+def compare(conditions: Sequence[Figures]) -> list[Comparison]:
     """Each backend against every earlier one, at each level that they share."""
     comparisons = []
     for b, a in combinations(conditions, 2):

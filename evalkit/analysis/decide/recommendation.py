@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from evalkit.analysis.decide.ranking import ratio_between
 from evalkit.analysis.decide.scaling import sheds_load
-from evalkit.analysis.figures.model import Condition, DecodeCondition
+from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures
 from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Choice, Finding, Recommendation, RunnerUp
 from evalkit.text import counted, figure, percent
@@ -29,7 +29,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     max_gpu_gib: Positive | None = None
 
 
-def _objections(condition: Condition, limits: Limits) -> Iterator[str]:
+def _objections(condition: ClassificationFigures, limits: Limits) -> Iterator[str]:
     """What was not measured cannot be shown to meet a limit."""
     valid = condition.valid_share
     if valid is not None and (valid < limits.min_valid or not valid):
@@ -52,10 +52,10 @@ def _objections(condition: Condition, limits: Limits) -> Iterator[str]:
 
 
 def recommend(
-    conditions: Sequence[Condition], limits: Limits, findings: list[Finding]
+    conditions: Sequence[ClassificationFigures], limits: Limits, findings: list[Finding]
 ) -> Recommendation | None:
     """Where nothing qualifies, adds a finding that says why."""
-    eligible: list[Condition] = []
+    eligible: list[ClassificationFigures] = []
     ruled_out, rejected = [], []
     for one in sorted(conditions, key=lambda one: -one.rate):
         if why := "; ".join(_objections(one, limits)):
@@ -97,7 +97,7 @@ def recommend(
     return choice
 
 
-def _reason(best: Condition, baseline: Condition) -> str:
+def _reason(best: ClassificationFigures, baseline: ClassificationFigures) -> str:
     interval = best.valid_per_s_ci
     reason = f"{figure(best.rate)} valid classifications/s"
     if interval:
@@ -110,7 +110,7 @@ def _reason(best: Condition, baseline: Condition) -> str:
     return f"The fastest {origin}condition within the limits: {reason}."
 
 
-def recommend_decode(conditions: Sequence[DecodeCondition]) -> Recommendation | None:
+def recommend_decode(conditions: Sequence[DecodeFigures]) -> Recommendation | None:
     """The choice is for the first workload with a contest; the reason covers them all."""
     workloads = defaultdict(list)
     for one in sorted(conditions, key=lambda one: -(one.rate or 0)):

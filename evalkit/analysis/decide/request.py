@@ -4,7 +4,7 @@ from pprint import pformat
 from textwrap import indent
 from typing import Any
 
-from evalkit.analysis.scoring.backends import Entrant
+from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.record.race import EMBEDDED
 
 # What the openai SDK takes as keywords; the rest of a body goes in its extra_body.
@@ -24,7 +24,7 @@ _SDK_KEYWORDS = {
 }
 
 
-def measured_request(entrant: Entrant) -> dict[str, Any] | None:
+def measured_request(entrant: ScoredBackend) -> dict[str, Any] | None:
     request, panel = entrant.server.request, entrant.run.panel
     if request is None or panel is None:
         return None

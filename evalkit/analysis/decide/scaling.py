@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from evalkit.analysis.figures.model import Condition, Measured
+from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Finding, Scaling, ScalingStep
 from evalkit.record.rules import FAILING_SHARE, FLAT_BELOW
@@ -16,11 +16,11 @@ _WAITING_SHARE = 0.7
 _KNEE_SHARE = 0.9
 
 
-def sheds_load(condition: Measured) -> bool:
+def sheds_load(condition: Figures) -> bool:
     return (condition.unanswered or 0) > FAILING_SHARE * (condition.attempted or 0)
 
 
-def scaling_of(conditions: Sequence[Measured]) -> list[Scaling]:
+def scaling_of(conditions: Sequence[Figures]) -> list[Scaling]:
     series = defaultdict(list)
     for condition in conditions:
         series[condition.backend, condition.workload].append(condition)
@@ -35,13 +35,13 @@ def scaling_of(conditions: Sequence[Measured]) -> list[Scaling]:
     ]
 
 
-def _knee(levels: list[Measured]) -> int | None:
+def _knee(levels: list[Figures]) -> int | None:
     best = max(one.rate or 0 for one in levels)
     knee = next(one for one in levels if (one.rate or 0) >= _KNEE_SHARE * best)
     return None if knee is levels[-1] or not best else knee.concurrency
 
 
-def scaling_step(low: Measured, high: Measured) -> ScalingStep:
+def scaling_step(low: Figures, high: Figures) -> ScalingStep:
     step = ScalingStep(low=low.concurrency, high=high.concurrency, efficiency=None, kind="failing")
     if not low.rate or not high.rate:
         return step
@@ -62,9 +62,9 @@ def scaling_step(low: Measured, high: Measured) -> ScalingStep:
     return step
 
 
-def _share_spent_waiting(low: Measured, high: Measured) -> float | None:
+def _share_spent_waiting(low: Figures, high: Figures) -> float | None:
     """Of the added latency, how much comes before the first token."""
-    if not isinstance(low, Condition) or not isinstance(high, Condition):
+    if not isinstance(low, ClassificationFigures) or not isinstance(high, ClassificationFigures):
         return None
     if not (low.ttft_p50_s and high.ttft_p50_s and low.latency_p50_s and high.latency_p50_s):
         return None
@@ -73,7 +73,7 @@ def _share_spent_waiting(low: Measured, high: Measured) -> float | None:
 
 
 def queueing_findings(
-    scaling: Sequence[Scaling], conditions: Sequence[Condition]
+    scaling: Sequence[Scaling], conditions: Sequence[ClassificationFigures]
 ) -> Iterator[Finding]:
     for series in scaling:
         if not (steps := [step for step in series.steps if step.kind == "queueing"]):

@@ -5,7 +5,7 @@ from itertools import pairwise
 from statistics import fmean, geometric_mean
 
 from evalkit.analysis.figures import labels as agreement
-from evalkit.analysis.figures.model import Condition, Interval
+from evalkit.analysis.figures.model import ClassificationFigures, Interval
 from evalkit.analysis.figures.shared import (
     cached_share,
     counter_share,
@@ -14,7 +14,7 @@ from evalkit.analysis.figures.shared import (
     shared_figures,
     total,
 )
-from evalkit.analysis.scoring.backends import Entrant, ScoredPass
+from evalkit.analysis.scoring.backends import ScoredBackend, ScoredPass
 from evalkit.analysis.stats.intervals import around
 from evalkit.record.facts import Response
 
@@ -23,7 +23,9 @@ def valid_rates(passes: Sequence[ScoredPass]) -> dict[int, float]:
     return {one.facts.start.round: one.valid / one.seconds for one in passes}
 
 
-def condition_of(entrant: Entrant, passes: list[ScoredPass]) -> Condition:
+def classification_figures(
+    entrant: ScoredBackend, passes: list[ScoredPass]
+) -> ClassificationFigures:
     answered = [one.answered for one in passes]
     answers = [response for group in answered for response in group]
     all_have_valid = all(one.valid for one in passes)
@@ -43,7 +45,7 @@ def condition_of(entrant: Entrant, passes: list[ScoredPass]) -> Condition:
 
     valid_per_s, valid_per_s_ci = per_second([one.valid for one in passes])
     requests_per_s, requests_per_s_ci = per_second([len(group) for group in answered])
-    condition = Condition(
+    condition = ClassificationFigures(
         **shared_figures(entrant, passes),
         pass_rates=valid_rates(passes),
         valid=sum(one.valid for one in passes),

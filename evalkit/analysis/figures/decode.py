@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from evalkit.analysis.figures.model import DecodeCondition
+from evalkit.analysis.figures.model import DecodeFigures
 from evalkit.analysis.figures.shared import (
     cached_share,
     quantile,
@@ -10,7 +10,7 @@ from evalkit.analysis.figures.shared import (
     shared_figures,
     total,
 )
-from evalkit.analysis.scoring.backends import Entrant, ScoredPass, wall_s
+from evalkit.analysis.scoring.backends import ScoredBackend, ScoredPass, wall_s
 from evalkit.analysis.stats.intervals import around, typical
 from evalkit.record.facts import Response
 
@@ -23,12 +23,12 @@ def length_name(prompt_tokens: int) -> str:
     return f"{prompt_tokens:,} tokens"
 
 
-def decode_condition_of(entrant: Entrant, passes: list[ScoredPass]) -> DecodeCondition:
+def decode_figures(entrant: ScoredBackend, passes: list[ScoredPass]) -> DecodeFigures:
     fresh = [[r for r in one.answered if r.phase == "fresh"] for one in passes]
     cached = [[r for r in one.answered if r.phase == "cached"] for one in passes]
     decoded = [response for group in cached for response in group]
     length = passes[0].facts.start.prompt_tokens or 0
-    condition = DecodeCondition(
+    condition = DecodeFigures(
         **shared_figures(entrant, passes),
         workload=length_name(length),
         prompt_tokens=length,

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from evalkit.analysis.figures.model import Accuracy, Agreement
-from evalkit.analysis.model import Answer, Flip
-from evalkit.analysis.scoring.backends import Entrant, ScoredPass, items_by_id
+from evalkit.analysis.model import Flip, GivenLabel
+from evalkit.analysis.scoring.backends import ScoredBackend, ScoredPass, items_by_id
 from evalkit.analysis.scoring.outcomes import rationale_of
 from evalkit.record.reader import StoredRun
 
@@ -107,7 +107,7 @@ def item_text(fields: Mapping[str, str]) -> str:
     return text if len(text) <= _SHOWN_CHARS else text[:_SHOWN_CHARS] + "…"
 
 
-def flips(entrants: Sequence[Entrant]) -> list[Flip]:
+def flips(entrants: Sequence[ScoredBackend]) -> list[Flip]:
     """Items that got more than one valid label, anywhere."""
     run = entrants[0].run
     references = run.panel.references if run.panel else {}
@@ -121,13 +121,13 @@ def flips(entrants: Sequence[Entrant]) -> list[Flip]:
     for index, (item, row) in enumerate(zip(items_by_id(run), rows, strict=False)):
         if len(set(row) - {None}) < 2:
             continue
-        answers: dict[str, Answer] = {}
+        answers: dict[str, GivenLabel] = {}
         for label, (condition, one) in zip(row, passes, strict=True):
             if label is None:
                 continue
             if label not in answers:
                 rationale = rationale_of(one.responses[index].text)
-                answers[label] = Answer(label=label, rationale=rationale, conditions=[])
+                answers[label] = GivenLabel(label=label, rationale=rationale, conditions=[])
             if condition not in answers[label].conditions:
                 answers[label].conditions.append(condition)
         text, reference = item_text(item.fields), references.get(item.id)

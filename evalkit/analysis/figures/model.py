@@ -23,7 +23,7 @@ class Accuracy(msgspec.Struct, kw_only=True):
     macro_f1: float
 
 
-class Client(msgspec.Struct, kw_only=True):
+class ClientFigures(msgspec.Struct, kw_only=True):
     """The worst that any pass saw of the client itself."""
 
     bound: bool
@@ -33,7 +33,7 @@ class Client(msgspec.Struct, kw_only=True):
     peak_concurrency: int
 
 
-class Measured(msgspec.Struct, kw_only=True):
+class Figures(msgspec.Struct, kw_only=True):
     """What classification and decode conditions share."""
 
     backend: str
@@ -60,7 +60,7 @@ class Measured(msgspec.Struct, kw_only=True):
     gpu_watts: float | None = None
     server_gib: float | None = None
     server_cpu_cores: float | None = None
-    client: Client | None = None
+    client: ClientFigures | None = None
 
     @property
     def rate(self) -> float | None:
@@ -72,7 +72,7 @@ class Measured(msgspec.Struct, kw_only=True):
         return f"{self.backend} at concurrency {self.concurrency}"
 
 
-class Condition(Measured, kw_only=True):
+class ClassificationFigures(Figures, kw_only=True):
     valid: int | None = None
     valid_per_s: float
     valid_per_s_ci: Interval | None = None
@@ -107,7 +107,7 @@ class Condition(Measured, kw_only=True):
         return self.valid / self.attempted if self.attempted and self.valid is not None else None
 
 
-class DecodeCondition(Measured, kw_only=True):
+class DecodeFigures(Figures, kw_only=True):
     prompt_tokens: int | None = None
     measured_prompt_tokens: float | None = None
     decode_tokens_per_s_per_user: float | None = None

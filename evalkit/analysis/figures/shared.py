@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from evalkit.analysis.figures.model import Client, Interval
-from evalkit.analysis.scoring.backends import Entrant, ScoredPass
+from evalkit.analysis.figures.model import ClientFigures, Interval
+from evalkit.analysis.scoring.backends import ScoredBackend, ScoredPass
 from evalkit.analysis.stats.intervals import around
 from evalkit.record.facts import ClientFacts, Response, Sample
 
@@ -45,7 +45,7 @@ def quantile_over(
     return pooled, around(pooled, [quantile(group, share) for group in values])
 
 
-def shared_figures(entrant: Entrant, passes: list[ScoredPass]) -> dict[str, Any]:
+def shared_figures(entrant: ScoredBackend, passes: list[ScoredPass]) -> dict[str, Any]:
     answers = [response for one in passes for response in one.answered]
     attempted = sum(len(one.responses) for one in passes)
     output_tokens = total(response.output_tokens for response in answers)
@@ -119,14 +119,14 @@ def _machine(passes: list[ScoredPass]) -> dict[str, Any]:
     }
 
 
-def _client(passes: list[ScoredPass]) -> Client:
+def _client(passes: list[ScoredPass]) -> ClientFigures:
     loops = [client for one in passes for client in one.facts.end.clients]
 
     def summed(one: ScoredPass, field: str) -> Any:
         by_worker = {client.worker: getattr(client, field) for client in one.facts.end.clients}
         return sum(by_worker.values())
 
-    return Client(
+    return ClientFigures(
         bound=any(_client_bound(one) for one in passes),
         cpu_share=max(client.cpu_share for client in loops),
         loop_lag_s=max(client.loop_lag_s for client in loops),

@@ -6,7 +6,7 @@ from os.path import commonprefix
 from evalkit.analysis.figures.shared import cached_share, counter_share, quantile
 from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Finding
-from evalkit.analysis.scoring.backends import Entrant
+from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.panel.panel import LoadedPanel
 from evalkit.text import figure, percent
 
@@ -15,12 +15,12 @@ _SUSPICIOUS_SPEEDUP = 3
 _SMALLEST_GAIN_S = 0.02
 
 
-def cache_findings(entrant: Entrant) -> Iterator[Finding]:
+def cache_findings(entrant: ScoredBackend) -> Iterator[Finding]:
     if entrant.run.panel and (message := _evidence(entrant, entrant.run.panel)):
         yield finding("cache_reuse", entrant.name, message)
 
 
-def _evidence(entrant: Entrant, panel: LoadedPanel) -> str | None:
+def _evidence(entrant: ScoredBackend, panel: LoadedPanel) -> str | None:
     answers = list(entrant.answers())
     if not answers:
         return None
@@ -67,7 +67,7 @@ def _own_shares(panel: LoadedPanel) -> dict[str, float]:
     return shares
 
 
-def _first_tokens_got_quicker(entrant: Entrant) -> str | None:
+def _first_tokens_got_quicker(entrant: ScoredBackend) -> str | None:
     first, *later = entrant.passes
     before_s = quantile((one.first_token_s for one in first.answered), 0.5) or 0.0
     for again in later:

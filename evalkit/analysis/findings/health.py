@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from evalkit.analysis.figures.model import Measured
+from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.cache import cache_findings
 from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Example, Finding
-from evalkit.analysis.scoring.backends import Entrant
+from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.record.manifest import Problem
 from evalkit.task.prompts import count_words, looks_cut
 from evalkit.text import counted, one_line, percent, sentence
@@ -26,7 +26,7 @@ def problem_finding(backend: str, problem: Problem) -> Finding:
 
 
 def health_findings(
-    entrant: Entrant, conditions: Sequence[Measured], others: Sequence[Entrant]
+    entrant: ScoredBackend, conditions: Sequence[Figures], others: Sequence[ScoredBackend]
 ) -> list[Finding]:
     found = [problem_finding(entrant.name, problem) for problem in entrant.server.problems]
     already_known = {one.code for one in found}
@@ -36,7 +36,7 @@ def health_findings(
     return [*found, *_failures(entrant, own), *_client(entrant.name, own), *_unfinished(entrant)]
 
 
-def examples(entrant: Entrant) -> Iterator[Example]:
+def examples(entrant: ScoredBackend) -> Iterator[Example]:
     shown = set(_GOOD_OUTCOMES)
     for one in entrant.passes:
         for outcome in sorted(set(one.outcomes) - shown):
@@ -53,7 +53,7 @@ def examples(entrant: Entrant) -> Iterator[Example]:
             )
 
 
-def _failures(entrant: Entrant, conditions: Sequence[Measured]) -> Iterator[Finding]:
+def _failures(entrant: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
     parts = []
     for one in conditions:
         bad = Counter({k: n for k, n in (one.outcomes or {}).items() if k not in _GOOD_OUTCOMES})
@@ -70,12 +70,12 @@ def _failures(entrant: Entrant, conditions: Sequence[Measured]) -> Iterator[Find
         yield finding("failures", entrant.name, message.strip())
 
 
-def _level(condition: Measured) -> str:
+def _level(condition: Figures) -> str:
     workload = f" with {condition.workload}" if condition.workload else ""
     return f"concurrency {condition.concurrency}{workload}"
 
 
-def _client(name: str, conditions: Sequence[Measured]) -> Iterator[Finding]:
+def _client(name: str, conditions: Sequence[Figures]) -> Iterator[Finding]:
     evidence = [
         f"{_level(one)} ({percent(one.client.cpu_share)} of a core, events "
         f"{one.client.loop_lag_s * 1000:.1f} ms late)"
@@ -87,7 +87,7 @@ def _client(name: str, conditions: Sequence[Measured]) -> Iterator[Finding]:
         yield finding("client_bound", name, message)
 
 
-def _unfinished(entrant: Entrant) -> Iterator[Finding]:
+def _unfinished(entrant: ScoredBackend) -> Iterator[Finding]:
     server, race = entrant.server, entrant.run.manifest.race
     planned = len(server.levels) * race.repeats * len(server.prompt_lengths)
     if server.ready and len(entrant.passes) < planned:
@@ -97,7 +97,7 @@ def _unfinished(entrant: Entrant) -> Iterator[Finding]:
         yield finding("incomplete_run", entrant.name, "The run stopped before it was checked.")
 
 
-def _from_answers(entrant: Entrant) -> Iterator[Finding]:
+def _from_answers(entrant: ScoredBackend) -> Iterator[Finding]:
     panel, name = entrant.run.panel, entrant.name
     thought = sum(response.thought for response in entrant.answers())
     if thought and not (panel and panel.task.thinking):
@@ -115,11 +115,11 @@ def _from_answers(entrant: Entrant) -> Iterator[Finding]:
         yield finding("no_label", name, f"No label in {counted(unlabelled, 'valid answer')}.")
 
 
-def prompt_counts(entrant: Entrant) -> dict[str, int]:
+def prompt_counts(entrant: ScoredBackend) -> dict[str, int]:
     return {one.id: one.prompt_tokens for one in entrant.answers() if one.prompt_tokens}
 
 
-def _truncation(entrant: Entrant, others: Sequence[Entrant]) -> Iterator[Finding]:
+def _truncation(entrant: ScoredBackend, others: Sequence[ScoredBackend]) -> Iterator[Finding]:
     panel = entrant.run.panel
     if panel is None or not (counts := prompt_counts(entrant)):
         return

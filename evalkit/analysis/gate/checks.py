@@ -12,7 +12,7 @@ from evalkit.analysis.stats.change import Row, items_needed, label_change, valid
 from evalkit.analysis.stats.intervals import ratio_of
 from evalkit.text import counted, figure, percent
 
-Outcome = Literal["pass", "fail", "inconclusive"]
+GateVerdict = Literal["pass", "fail", "inconclusive"]
 
 _ALPHA = 0.05
 _VALIDITY_ALPHA = 0.025  # one side of a 5% test
@@ -26,7 +26,7 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Check(msgspec.Struct, kw_only=True):
-    verdict: Outcome
+    verdict: GateVerdict
     reason: str
 
 
@@ -50,7 +50,7 @@ class SpeedCheck(Check, kw_only=True):
     ratio_ci: Interval | None
 
 
-def worst(verdicts: Iterable[Outcome]) -> Outcome:
+def worst(verdicts: Iterable[GateVerdict]) -> GateVerdict:
     seen = set(verdicts)
     return "fail" if "fail" in seen else "inconclusive" if "inconclusive" in seen else "pass"
 

@@ -4,11 +4,11 @@ import msgspec
 
 from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Finding
-from evalkit.analysis.scoring.backends import Entrant
+from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.record.reader import StoredRun
 
 
-def server_differences(a: Entrant, b: Entrant) -> list[str]:
+def server_differences(a: ScoredBackend, b: ScoredBackend) -> list[str]:
     old, new = a.server.identity, b.server.identity
     changes = new.all_changes_from(old) if old and new else []
     for key in ("start", "env", "extra_body", "omit", "weights"):

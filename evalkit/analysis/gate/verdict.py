@@ -8,8 +8,8 @@ from evalkit.analysis.figures.classification import valid_rates
 from evalkit.analysis.figures.labels import NO_LABEL, item_text
 from evalkit.analysis.gate.checks import (
     Check,
+    GateVerdict,
     LabelCheck,
-    Outcome,
     Rules,
     SpeedCheck,
     ValidityCheck,
@@ -22,7 +22,7 @@ from evalkit.analysis.gate.checks import (
 from evalkit.analysis.gate.differences import server_differences, task_differences
 from evalkit.analysis.model import Finding
 from evalkit.analysis.scoring.backends import (
-    Entrant,
+    ScoredBackend,
     ScoredPass,
     items_by_id,
     require_same_items,
@@ -60,7 +60,7 @@ class Change(msgspec.Struct, kw_only=True):
 
 
 class Gate(msgspec.Struct, kw_only=True):
-    verdict: Outcome
+    verdict: GateVerdict
     reason: str
     simulated: bool
     changed: list[str]
@@ -115,15 +115,15 @@ def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:
 
 
 def _pair_backends(
-    before: list[Entrant], after: list[Entrant]
-) -> Iterator[tuple[Entrant, Entrant]]:
+    before: list[ScoredBackend], after: list[ScoredBackend]
+) -> Iterator[tuple[ScoredBackend, ScoredBackend]]:
     if len(before) == len(after) == 1:
         yield before[0], after[0]
     else:
         yield from ((a, b) for a in before for b in after if a.name == b.name)
 
 
-def _listed(entrants: list[Entrant]) -> str:
+def _listed(entrants: list[ScoredBackend]) -> str:
     levels = {e.name: ", ".join(str(level) for _, level in e.conditions) for e in entrants}
     return " and ".join(f"{name} at {text or 'no level'}" for name, text in levels.items())
 
@@ -132,7 +132,7 @@ def _rows(passes: list[ScoredPass]) -> list[Row]:
     return list(zip(*(one.labels for one in passes), strict=True))
 
 
-def _check(a: Entrant, b: Entrant, level: int, rules: Rules, pairs: int) -> Pair:
+def _check(a: ScoredBackend, b: ScoredBackend, level: int, rules: Rules, pairs: int) -> Pair:
     before, after = _rows(a.at(level)), _rows(b.at(level))
     speed = None
     if rules.max_slowdown is not None:
@@ -151,7 +151,7 @@ def _check(a: Entrant, b: Entrant, level: int, rules: Rules, pairs: int) -> Pair
     )
 
 
-def _changes(a: Entrant, b: Entrant, level: int, exact: bool) -> Iterator[Change]:
+def _changes(a: ScoredBackend, b: ScoredBackend, level: int, exact: bool) -> Iterator[Change]:
     sides = a.at(level), b.at(level)
     rows = zip(items_by_id(a.run), *map(_rows, sides), strict=True)
     for index, (item, before, after) in enumerate(rows):
@@ -174,7 +174,7 @@ def _changes(a: Entrant, b: Entrant, level: int, exact: bool) -> Iterator[Change
         )
 
 
-def _conclude(pairs: list[Pair], unmeasured: list[str]) -> tuple[Outcome, str]:
+def _conclude(pairs: list[Pair], unmeasured: list[str]) -> tuple[GateVerdict, str]:
     verdict = worst(check.verdict for pair in pairs for check in pair.checks)
     if unmeasured and verdict != "fail":
         return "inconclusive", f"The candidate did not finish {', '.join(unmeasured)}."
@@ -189,7 +189,9 @@ def _conclude(pairs: list[Pair], unmeasured: list[str]) -> tuple[Outcome, str]:
     ) + more
 
 
-def _notes(before: list[Entrant], shared: list[tuple[Entrant, Entrant, int]]) -> Iterator[str]:
+def _notes(
+    before: list[ScoredBackend], shared: list[tuple[ScoredBackend, ScoredBackend, int]]
+) -> Iterator[str]:
     compared = {(a.name, level) for a, _, level in shared}
     for entrant in before:
         if levels := [str(c) for _, c in entrant.conditions if (entrant.name, c) not in compared]:

@@ -10,7 +10,7 @@ from evalkit.analysis.scoring.outcomes import FAILURE_OUTCOMES, Judge
 from evalkit.errors import InputError
 from evalkit.panel.items import Item
 from evalkit.record.facts import Response
-from evalkit.record.manifest import Server
+from evalkit.record.manifest import BackendFacts
 from evalkit.record.race import Backend
 from evalkit.record.reader import Pass, StoredRun
 from evalkit.record.rules import FAILING_SHARE
@@ -69,14 +69,14 @@ class ScoredPass:
 
 
 @dataclass
-class Entrant:
+class ScoredBackend:
     """One backend of one run."""
 
     name: str
     run: StoredRun
     run_index: int
     backend: Backend
-    server: Server
+    server: BackendFacts
     judge: Judge | None
     passes: list[ScoredPass] = field(default_factory=list)  # in the order they were measured
 
@@ -118,16 +118,16 @@ def require_same_items(runs: Sequence[StoredRun]) -> None:
             )
 
 
-def score(runs: Sequence[StoredRun]) -> list[Entrant]:
+def score(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
     """Every backend of the runs. One whose name recurs is told apart by its run."""
     uses = Counter(name for run in runs for name in run.manifest.servers)
     distinct_names = len({run.name for run in runs}) == len(runs)
-    entrants: list[Entrant] = []
+    entrants: list[ScoredBackend] = []
     for index, run in enumerate(runs):
         judge = Judge(run.panel) if run.panel else None
         tag = run.name if distinct_names else f"run {index + 1}"
         own = {
-            name: Entrant(
+            name: ScoredBackend(
                 f"{name} ({tag})" if uses[name] > 1 else name,
                 run,
                 index,

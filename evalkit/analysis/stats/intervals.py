@@ -8,7 +8,7 @@ from statistics import fmean, geometric_mean, variance
 from scipy.special import stdtrit
 
 from evalkit.analysis.figures.model import Interval
-from evalkit.analysis.model import Verdict
+from evalkit.analysis.model import SpeedVerdict
 
 MARGIN = 0.05
 _MOST_REPEATS = 50
@@ -45,11 +45,11 @@ class Ratio:
     repeats_needed: int | None = None
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> SpeedVerdict:
         return _verdict(self.interval)
 
 
-def _verdict(interval: Interval | None) -> Verdict:
+def _verdict(interval: Interval | None) -> SpeedVerdict:
     if interval is None:
         return "inconclusive"
     low, high = interval

@@ -8,8 +8,8 @@ import msgspec
 
 from evalkit.analysis.decide.ranking import CLOSE
 from evalkit.analysis.decide.scaling import scaling_step
-from evalkit.analysis.figures.model import Condition, DecodeCondition, Measured
-from evalkit.analysis.model import Report
+from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
+from evalkit.analysis.model import Analysis
 from evalkit.text import figure, percent
 
 _SHARE_POINTS = 0.05
@@ -43,16 +43,16 @@ def _near(kind: str, subject: str, published: float, got: float | None, toleranc
     return _claim(kind, subject, published, got, abs((got or 0) / published - 1) <= tolerance)
 
 
-def _subject(one: Measured) -> str:
+def _subject(one: Figures) -> str:
     return one.name + (f", {one.workload}" if _length(one) else "")
 
 
-def _length(one: Measured) -> int | None:
-    return one.prompt_tokens if isinstance(one, DecodeCondition) else None
+def _length(one: Figures) -> int | None:
+    return one.prompt_tokens if isinstance(one, DecodeFigures) else None
 
 
 class Claims:
-    def __init__(self, published: Report, measured: Report, tolerance: float) -> None:
+    def __init__(self, published: Analysis, measured: Analysis, tolerance: float) -> None:
         self._published = published
         self._measured = measured
         self._tolerance = tolerance
@@ -66,7 +66,7 @@ class Claims:
                 )
         return claims
 
-    def _twin(self, one: Measured) -> Measured | None:
+    def _twin(self, one: Figures) -> Figures | None:
         """A published figure that names no prompt length is met by any."""
         twins = (
             other
@@ -76,11 +76,11 @@ class Claims:
         )
         return next(twins, None)
 
-    def _rate(self, one: Measured) -> float | None:
+    def _rate(self, one: Figures) -> float | None:
         twin = self._twin(one)
         return twin.rate if twin else None
 
-    def _ratio(self, a: Measured, b: Measured) -> float | None:
+    def _ratio(self, a: Figures, b: Figures) -> float | None:
         above, below = self._rate(a), self._rate(b)
         return above / below if above is not None and below else None
 
@@ -94,11 +94,11 @@ class Claims:
                 yield _claim("ranking", subject, lead, ratio, (ratio or 0) > 1)
 
     def _speedups(self) -> Iterator[Claim]:
-        baselines: dict[str | None, Measured] = {}
+        baselines: dict[str | None, Figures] = {}
         for one in self._published.conditions:
             baseline = baselines.setdefault(one.workload, one)
             if one is not baseline and one.rate and baseline.rate:
-                stated = one.speedup if isinstance(one, Condition) else None
+                stated = one.speedup if isinstance(one, ClassificationFigures) else None
                 speedup, got = stated or one.rate / baseline.rate, self._ratio(one, baseline)
                 yield _near("speedup", _subject(one), speedup, got, self._tolerance)
 
@@ -113,7 +113,7 @@ class Claims:
                 if kind in ("queueing", "scales"):
                     yield self._still_does(kind, levels[low], levels[high])
 
-    def _still_does(self, kind: str, low: Measured, high: Measured) -> Claim:
+    def _still_does(self, kind: str, low: Figures, high: Figures) -> Claim:
         first, second = self._twin(low), self._twin(high)
         got = scaling_step(first, second).kind if first and second else None
         # A gain that was only just enough to count as scaling may now fall just short.
@@ -128,7 +128,7 @@ class Claims:
         same_baseline = bool(published and measured) and self._twin(published[0]) is measured[0]
         for one in published:
             twin = self._twin(one)
-            got = twin if isinstance(twin, Condition) else None
+            got = twin if isinstance(twin, ClassificationFigures) else None
             shares = [("validity", one.valid_share, got.valid_share if got else None)]
             if one.agreement and one is not published[0]:
                 agreed = got.agreement.share if got and got.agreement and same_baseline else None

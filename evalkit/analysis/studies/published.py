@@ -6,13 +6,15 @@ from statistics import fmean
 from evalkit.analysis.assess import assess
 from evalkit.analysis.decide.recommendation import Limits
 from evalkit.analysis.figures.decode import length_name
-from evalkit.analysis.figures.model import Agreement, Condition, DecodeCondition, Measured
-from evalkit.analysis.model import BackendSummary, Report, StudySummary
+from evalkit.analysis.figures.model import Agreement, ClassificationFigures, DecodeFigures, Figures
+from evalkit.analysis.model import Analysis, BackendSummary, StudySummary
 from evalkit.record.manifest import Identity
-from evalkit.record.study import Figures, Study, StudyBackend
+from evalkit.record.study import PublishedRow, Study, StudyBackend
 
 
-def report_on_study(study: Study, limits: Limits, rows: Sequence[Figures] | None = None) -> Report:
+def analyse_study(
+    study: Study, limits: Limits, rows: Sequence[PublishedRow] | None = None
+) -> Analysis:
     about, rows = study.description, rows or study.rows
     names = list(dict.fromkeys(row.backend for row in rows))
     models = list(dict.fromkeys(row.model for row in rows))
@@ -25,7 +27,7 @@ def report_on_study(study: Study, limits: Limits, rows: Sequence[Figures] | None
             row.concurrency,
         ),
     )
-    conditions: list[Measured] = []
+    conditions: list[Figures] = []
     for row in ordered:
         decode = about.kind == "decode"
         condition = _decoded(row) if decode else _classified(row, about.items, ordered[0])
@@ -38,7 +40,7 @@ def report_on_study(study: Study, limits: Limits, rows: Sequence[Figures] | None
             row.backend, StudyBackend()
         ).draft_acceptance
         conditions.append(condition)
-    report = Report(
+    report = Analysis(
         kind=about.kind,
         published=True,
         conditions=conditions,
@@ -50,9 +52,11 @@ def report_on_study(study: Study, limits: Limits, rows: Sequence[Figures] | None
     return assess(report, limits, {})
 
 
-def _classified(row: Figures, items: int | None, baseline: Figures) -> Condition:
+def _classified(
+    row: PublishedRow, items: int | None, baseline: PublishedRow
+) -> ClassificationFigures:
     rate = row.requests_per_s or 0.0
-    condition = Condition(
+    condition = ClassificationFigures(
         backend=row.backend,
         concurrency=row.concurrency,
         attempted=items,
@@ -72,9 +76,9 @@ def _classified(row: Figures, items: int | None, baseline: Figures) -> Condition
     return condition
 
 
-def _decoded(row: Figures) -> DecodeCondition:
+def _decoded(row: PublishedRow) -> DecodeFigures:
     parts = [row.model, length_name(row.prompt_tokens) if row.prompt_tokens else None]
-    return DecodeCondition(
+    return DecodeFigures(
         backend=row.backend,
         concurrency=row.concurrency,
         workload=", ".join(filter(None, parts)) or None,
@@ -85,7 +89,7 @@ def _decoded(row: Figures) -> DecodeCondition:
     )
 
 
-def _backend(study: Study, name: str, conditions: list[Measured]) -> BackendSummary:
+def _backend(study: Study, name: str, conditions: list[Figures]) -> BackendSummary:
     about = study.description.backends.get(name, StudyBackend())
     lengths = [
         c.mean_output_tokens for c in conditions if c.backend == name and c.mean_output_tokens

@@ -7,19 +7,19 @@ import msgspec
 
 from evalkit import shipped
 from evalkit.analysis.decide.recommendation import Limits
-from evalkit.analysis.gate.checks import Outcome, Rules, worst
+from evalkit.analysis.gate.checks import GateVerdict, Rules, worst
 from evalkit.analysis.gate.verdict import Gate, gate
-from evalkit.analysis.model import Finding, Report, StudySummary
-from evalkit.analysis.runs import report_on
+from evalkit.analysis.model import Analysis, Finding, StudySummary
+from evalkit.analysis.runs import analyse_runs
 from evalkit.analysis.studies.claims import Claim, Claims
-from evalkit.analysis.studies.published import report_on_study
+from evalkit.analysis.studies.published import analyse_study
 from evalkit.record.reader import StoredRun
 from evalkit.record.study import PROTOCOL_KEYS, Study
 from evalkit.text import counted
 
-Verdict = Literal["reproduced", "not_reproduced", "inconclusive"]
+ReproductionVerdict = Literal["reproduced", "not_reproduced", "inconclusive"]
 
-_VERDICTS: dict[Outcome, Verdict] = {
+_VERDICTS: dict[GateVerdict, ReproductionVerdict] = {
     "pass": "reproduced",
     "fail": "not_reproduced",
     "inconclusive": "inconclusive",
@@ -28,12 +28,12 @@ _LABEL_KINDS = ("validity", "agreement")
 
 
 class Part(msgspec.Struct, kw_only=True):
-    verdict: Verdict
+    verdict: ReproductionVerdict
     reason: str
 
 
 class Reproduction(msgspec.Struct, kw_only=True):
-    verdict: Verdict
+    verdict: ReproductionVerdict
     reason: str
     simulated: bool
     original: str
@@ -50,7 +50,7 @@ class Reproduction(msgspec.Struct, kw_only=True):
 def reproduction_of(
     original: Study | StoredRun, rerun: StoredRun, *, tolerance: float, same_hardware: bool
 ) -> Reproduction:
-    measured = report_on([rerun], Limits())
+    measured = analyse_runs([rerun], Limits())
     stated, labels_gate = _stated(original), None
     claims = Claims(stated, measured, tolerance).all(same_hardware=same_hardware)
     labels = _judge([claim for claim in claims if claim.kind in _LABEL_KINDS])
@@ -79,13 +79,13 @@ def reproduction_of(
     )
 
 
-def _stated(original: Study | StoredRun) -> Report:
+def _stated(original: Study | StoredRun) -> Analysis:
     if isinstance(original, Study):
-        return report_on_study(original, Limits(), original.rerun_rows)
-    return report_on([original], Limits())
+        return analyse_study(original, Limits(), original.rerun_rows)
+    return analyse_runs([original], Limits())
 
 
-def _judge(claims: list[Claim]) -> tuple[Outcome, str] | None:
+def _judge(claims: list[Claim]) -> tuple[GateVerdict, str] | None:
     if not claims:
         return None
     verdicts = [claim.verdict for claim in claims]

@@ -18,7 +18,7 @@ from evalkit import clock
 from evalkit.engines.generic import Question
 from evalkit.engines.probe import open_session
 from evalkit.measure.load.self_watch import SelfWatch
-from evalkit.measure.wire.transport import Target, marked
+from evalkit.measure.wire.transport import Endpoint, marked
 from evalkit.record.facts import ClientFacts, Response
 
 Emit = Callable[[Response], None]
@@ -27,8 +27,8 @@ _SHORTEST_WAIT_S = 0.05
 
 
 @dataclass(frozen=True)
-class Load:
-    target: Target
+class Job:
+    endpoint: Endpoint
     question: Question
     prompts: list[tuple[str, str]]  # id and user message, in the order they are sent
     concurrency: int
@@ -41,7 +41,7 @@ class Load:
 class TimedLoop:
     """Runs some or all of a load's slots."""
 
-    def __init__(self, load: Load, emit: Emit, slots: range, worker: int = 0) -> None:
+    def __init__(self, load: Job, emit: Emit, slots: range, worker: int = 0) -> None:
         self._load = load
         self._emit = emit
         self._slots = slots
@@ -60,9 +60,9 @@ class TimedLoop:
     async def run(self, keep_on_until: asyncio.Event | None = None) -> ClientFacts:
         """Send the items. The load stays on until they are back, or until the given event."""
         stop = keep_on_until or self.items_returned
-        target = self._load.target
+        endpoint = self._load.endpoint
         gc.freeze()  # a full collection over a large panel would stall every stream
-        async with open_session(target.headers, target.proxy) as session:
+        async with open_session(endpoint.headers, endpoint.proxy) as session:
             self._start = clock.now()
             slots = [asyncio.create_task(self._slot(session, slot, stop)) for slot in self._slots]
             stopped = asyncio.create_task(stop.wait())
@@ -91,7 +91,7 @@ class TimedLoop:
 
     async def _slot(self, session: aiohttp.ClientSession, slot: int, stop: asyncio.Event) -> None:
         load = self._load
-        replica = slot % len(load.target.urls)
+        replica = slot % len(load.endpoint.urls)
         if load.padded:
             spacing_s = load.latency_s / load.concurrency
             await asyncio.sleep(slot * spacing_s)
@@ -127,12 +127,12 @@ class TimedLoop:
 
     async def _send(self, session: aiohttp.ClientSession, prompt: str, response: Response) -> None:
         load = self._load
-        body = load.target.encode(load.question, prompt, load.salt)
+        body = load.endpoint.encode(load.question, prompt, load.salt)
         response.sent_s = clock.now() - self._start
         self._watch.count(+1)
-        await load.target.send(session, body, response)
+        await load.endpoint.send(session, body, response)
         self._watch.count(-1)
 
 
-async def drive_here(load: Load, emit: Emit) -> list[ClientFacts]:
+async def drive_here(load: Job, emit: Emit) -> list[ClientFacts]:
     return [await TimedLoop(load, emit, range(load.concurrency)).run()]

@@ -14,7 +14,7 @@ from evalkit import clock
 from evalkit.engines.address import Address
 from evalkit.engines.probe import Unusable
 from evalkit.errors import EvalkitError, InputError
-from evalkit.measure.load.closed_loop import Emit, Load, TimedLoop
+from evalkit.measure.load.closed_loop import Emit, Job, TimedLoop
 from evalkit.measure.load.ray_setup import connected_ray
 from evalkit.measure.rounds import Drive
 from evalkit.open_files import allow_connections
@@ -36,7 +36,7 @@ class Worker:
     def ready(self) -> None:
         pass
 
-    def load(self, load: Load, slots: range, number: int) -> None:
+    def load(self, load: Job, slots: range, number: int) -> None:
         allow_connections(len(slots))
         self._timed = TimedLoop(load, self._responses.put, slots, number)
         self._stop = asyncio.Event()
@@ -58,7 +58,7 @@ class Worker:
         return self._result.result()
 
 
-def shares(load: Load, workers: int) -> list[tuple[Load, range]]:
+def shares(load: Job, workers: int) -> list[tuple[Job, range]]:
     """Each worker's slots, and items in proportion. No item is in two shares."""
     items, slots = len(load.prompts), load.concurrency
     count = min(workers, slots, items)
@@ -71,7 +71,7 @@ def shares(load: Load, workers: int) -> list[tuple[Load, range]]:
     ]
 
 
-async def _drive(actors: list[Any], load: Load, emit: Emit) -> list[ClientFacts]:
+async def _drive(actors: list[Any], load: Job, emit: Emit) -> list[ClientFacts]:
     parts = shares(load, len(actors))
     busy = actors[: len(parts)]
     await asyncio.gather(*(actor.load.remote(*parts[n], n) for n, actor in enumerate(busy)))
@@ -97,8 +97,8 @@ def ray_workers(count: int | None, address: str | None) -> Iterator[tuple[Drive,
         raise InputError(f"workers must be from 1 to {_MOST_WORKERS}")
     actors: list[Any] = []
 
-    async def drive(load: Load, emit: Emit) -> list[ClientFacts]:
-        if elsewhere and any(Address(url, "").on_this_machine for url in load.target.urls):
+    async def drive(load: Job, emit: Emit) -> list[ClientFacts]:
+        if elsewhere and any(Address(url, "").on_this_machine for url in load.endpoint.urls):
             raise Unusable("workers on other machines cannot reach a loopback address")
         try:
             return await _drive(actors, load, emit)

@@ -9,7 +9,7 @@ from evalkit.engines.probe import Unusable
 from evalkit.measure.servers.link import Link
 from evalkit.measure.wire.transport import marked
 from evalkit.record.facts import Response
-from evalkit.record.manifest import Problem, Request
+from evalkit.record.manifest import ExampleRequest, Problem
 from evalkit.task.prompts import count_words, looks_cut
 from evalkit.task.schema import parse_answer
 from evalkit.text import one_line
@@ -30,17 +30,17 @@ def with_cap(question: Question, max_tokens: int) -> Question:
     return replace(question, decoding=decoding)
 
 
-def example_request(link: Link, question: Question, prompt: str) -> Request:
-    target = link.target
-    body = target.body(question, prompt)
-    scrub = target.secrets.scrub_settings
-    body |= scrub({key: body[key] for key in target.extra_body})
-    return Request(api=target.engine.api, url=scrub(str(target.urls[0])), body=body)
+def example_request(link: Link, question: Question, prompt: str) -> ExampleRequest:
+    endpoint = link.endpoint
+    body = endpoint.body(question, prompt)
+    scrub = endpoint.secrets.scrub_settings
+    body |= scrub({key: body[key] for key in endpoint.extra_body})
+    return ExampleRequest(api=endpoint.engine.api, url=scrub(str(endpoint.urls[0])), body=body)
 
 
 async def find_cap_field(link: Link, question: Question, prompt: str) -> None:
     """Some servers reject one name for the output cap, and others silently ignore the other."""
-    engine = link.target.engine
+    engine = link.endpoint.engine
     if len(engine.cap_fields) == 1:
         return
     accepted = []
@@ -72,7 +72,7 @@ async def check_classification(
     forcing = replace(
         with_cap(question, max(question.decoding.max_tokens, 64)), schema=_CANARY_SCHEMA
     )
-    replicas = range(len(link.target.urls))
+    replicas = range(len(link.endpoint.urls))
     canaries = [await link.ask(forcing, marked(shortest), replica) for replica in replicas]
     long_reply = await link.ask(question, marked(longest))
     typical = await link.ask(question, marked(by_length[len(by_length) // 2][1]))
@@ -117,7 +117,7 @@ def _length_trouble(link: Link, question: Question, prompt: str, reply: Response
     if reply.failure or not reply.prompt_tokens:
         return None
     context = link.record.identity and link.record.identity.context
-    if link.target.engine.api == "ollama":
+    if link.endpoint.engine.api == "ollama":
         context = question.decoding.context
     cap = question.decoding.max_tokens
     if context and reply.prompt_tokens + cap > context:

@@ -16,9 +16,9 @@ from evalkit.engines.probe import Probe, Unusable, open_session
 from evalkit.measure.plan import Plan, request_headers
 from evalkit.measure.servers import gpu, keeper, machine
 from evalkit.measure.servers.process import ServerProcess, require_free
-from evalkit.measure.wire.transport import Target, unique_mark
+from evalkit.measure.wire.transport import Endpoint, unique_mark
 from evalkit.record.facts import Response
-from evalkit.record.manifest import Identity, Server
+from evalkit.record.manifest import BackendFacts, Identity
 from evalkit.record.race import EMBEDDED
 
 _LEVEL = "{concurrency}"
@@ -27,12 +27,12 @@ _LEVEL = "{concurrency}"
 class Link:
     """Call `open` before each use, and `close` before another backend needs the GPU."""
 
-    target: Target
+    endpoint: Endpoint
 
     def __init__(self, name: str, plan: Plan, context: int) -> None:
         self.name = name
         self.backend = plan.race.backends[name]
-        self.record = Server()
+        self.record = BackendFacts()
         self.log: Path | None = None
         self.strict = True  # False races a server that does not say what it serves
         self.may_linger = False  # the server of a killed run may still be on its way out
@@ -81,8 +81,8 @@ class Link:
     async def ask(self, question: Question, prompt: str, replica: int = 0) -> Response:
         """One unscored request."""
         self._used = True
-        body = self.target.encode(question, prompt, unique_mark())
-        return await self.target.send(self._probes[0].session, body, Response(replica=replica))
+        body = self.endpoint.encode(question, prompt, unique_mark())
+        return await self.endpoint.send(self._probes[0].session, body, Response(replica=replica))
 
     def mark_warm(self, latency_s: float) -> None:
         self.latency_s, self._used = latency_s, True
@@ -90,14 +90,14 @@ class Link:
     async def counters(self) -> dict[str, float]:
         totals: Counter[str] = Counter()
         for probe in self._probes:
-            totals.update(await self.target.engine.counters(probe))
+            totals.update(await self.endpoint.engine.counters(probe))
         return dict(totals)
 
     async def unload(self) -> None:
-        if self._probes and self._used and self.target.engine.cache_control == "unload":
+        if self._probes and self._used and self.endpoint.engine.cache_control == "unload":
             self.latency_s, self._used = None, False
             for probe in self._probes:
-                await self.target.engine.unload(probe)
+                await self.endpoint.engine.unload(probe)
 
     def sampler(self) -> machine.Sampler:
         """Samples of this machine are credited only to a backend that runs on it."""
@@ -129,7 +129,7 @@ class Link:
         engine = await self._identify(model)
         engine.cap_field = self.record.cap_field or engine.cap_field
         self.record.cache_control = "none" if "cache_salt" in backend.omit else engine.cache_control
-        self.target = Target(
+        self.endpoint = Endpoint(
             engine=engine,
             urls=[probe.address.at(engine.chat_route) for probe in self._probes],
             headers=headers,

@@ -44,7 +44,7 @@ def _merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Target:
+class Endpoint:
     """All that it takes to send a request to a backend, here or in a worker."""
 
     engine: Engine

@@ -12,7 +12,7 @@ from evalkit.panel.freeze.starter import is_unedited, starter_schema, starter_ta
 from evalkit.panel.items import ITEMS_FILE, ORIGIN_FILE, Item, Origin, write_items
 from evalkit.panel.panel import LoadedPanel
 from evalkit.task.prompts import render_prompts
-from evalkit.task.properties import answer_fields
+from evalkit.task.properties import properties_of
 from evalkit.task.schema import Schema
 from evalkit.task.task import SCHEMA_FILE, TASK_FILE, Task, read_task
 from evalkit.text import one_line
@@ -118,7 +118,7 @@ def _previous_origin(folder: Path) -> Origin | None:
 
 
 def _check_label_path(schema: Schema, label_path: str) -> None:
-    paths = [each.path for each in answer_fields(schema) if "properties" not in each.part]
+    paths = [each.path for each in properties_of(schema) if "properties" not in each.part]
     if label_path not in paths:
         remedy = (
             f"give --label-path one of {one_line(', '.join(paths), 300)}"

@@ -12,7 +12,7 @@ import tomli_w
 from evalkit import files
 from evalkit.panel.items import Item
 from evalkit.task.prompts import placeholder
-from evalkit.task.properties import AnswerField, answer_fields
+from evalkit.task.properties import Property, properties_of
 from evalkit.task.schema import Schema
 from evalkit.task.task import SCHEMA_FILE, Decoding
 
@@ -94,7 +94,7 @@ def _template(fields: list[str]) -> str:
 
 def _rubric(schema: Schema, label_path: str) -> str:
     lines = ["Classify the user's text.", "", "Answer with one JSON object that has these fields:"]
-    for field in answer_fields(schema):
+    for field in properties_of(schema):
         indent, name = "  " * field.path.count("."), field.path.rpartition(".")[2]
         lines.append(f"{indent}- {name}: {_description(field, label_path)}")
         if field.path == label_path:
@@ -102,7 +102,7 @@ def _rubric(schema: Schema, label_path: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _description(field: AnswerField, label_path: str) -> str:
+def _description(field: Property, label_path: str) -> str:
     part, is_label = field.part, field.path == label_path
     said = f"{part['description'].rstrip('.')}; " if part.get("description") else ""
     if "enum" in part:

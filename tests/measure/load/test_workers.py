@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import evalkit
 from benchmarks.cluster import can_isolate, isolated
-from evalkit.measure.load.closed_loop import Load
+from evalkit.measure.load.closed_loop import Job
 from evalkit.measure.load.workers import shares
 from tests.support.helpers import ROOT
 
@@ -54,7 +54,7 @@ def test_a_lost_worker_voids_its_pass_and_loses_nothing_finished(scenario):
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 20))
 def test_every_item_and_slot_is_in_exactly_one_share(items, slots, workers):
     prompts = [(str(number), "") for number in range(items)]
-    parts = shares(Load(None, None, prompts, slots, ""), workers)
+    parts = shares(Job(None, None, prompts, slots, ""), workers)
     assert [prompt for load, _ in parts for prompt in load.prompts] == prompts
     assert [slot for _, own in parts for slot in own] == list(range(slots))
     assert all(load.prompts and own for load, own in parts)
