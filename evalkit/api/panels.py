@@ -34,7 +34,7 @@ class Panel:
         """One row for each item: id, fields, label, stratum, and the rendered prompt."""
         import pandas as pd
 
-        rows = zip(self._loaded.items, self._loaded.prompts, strict=True)
+        rows = zip(self._loaded.items, self._loaded.variant.prompts.values(), strict=True)
         return pd.DataFrame(
             [(item.id, item.fields, item.label, item.stratum, prompt) for item, prompt in rows],
             columns=["id", "fields", "label", "stratum", "prompt"],

@@ -20,7 +20,6 @@ from evalkit.panel.panel import read_panel
 from evalkit.record.fingerprint import fingerprint
 from evalkit.record.manifest import UNUSABLE_CODES, Manifest
 from evalkit.record.writer import RunWriter, open_run
-from evalkit.task.lint import panel_warnings
 from evalkit.text import duration_range
 from evalkit.version import __version__
 
@@ -33,7 +32,7 @@ class Runner:
         race, panel = plan.race, self._workload.panel
         levels = [level for name in race.backends for level in race.levels_of(name) or [1]]
         allow_connections(max(levels))
-        self.warnings = panel_warnings(panel) if panel else []
+        self.warnings = panel.warnings if panel else []
         context = self._workload.question.decoding.context
         self._links = {name: Link(name, plan, context) for name in race.backends}
         published = plan.secrets.publishable_race()
@@ -44,8 +43,8 @@ class Runner:
             race=published,
             race_fingerprint=fingerprint(plan.secrets.race_without_secrets()),
             items_digest=panel.origin.digest if panel else None,
-            requests_digest=panel.requests_digest if panel else None,
-            label_path=panel.task.label if panel else "",
+            requests_digest=panel.variant.requests_digest if panel else None,
+            label_path=panel.variant.task.label if panel else "",
             host=machine.describe_host(),
             servers={name: link.record for name, link in self._links.items()},
         )

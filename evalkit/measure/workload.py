@@ -43,9 +43,11 @@ def steady_load(
 class PanelWorkload:
     def __init__(self, panel: LoadedPanel, race: Race) -> None:
         self.panel: LoadedPanel | None = panel
-        self.question = Question(panel.task.rubric, panel.schema.document, panel.task, race.cache)
+        self.question = Question(
+            panel.variant.task.rubric, panel.variant.schema.document, panel.variant.task, race.cache
+        )
         self._race = race
-        self._prompts = list(zip([item.id for item in panel.items], panel.prompts, strict=True))
+        self._prompts = list(panel.variant.prompts.items())
 
     def unscored_prompts(self) -> list[str]:
         return [prompt for _, prompt in self._in_order(0)]

@@ -53,7 +53,7 @@ def read_run(folder: Path) -> StoredRun:
         panel = read_panel(folder / PANEL_FOLDER, foreign=True)
         if panel.origin.digest != manifest.items_digest:
             raise InputError(f"the items in {folder} are not the ones that it measured")
-        if (panel.requests_digest, panel.task.label) != manifest.task_key:
+        if (panel.variant.requests_digest, panel.variant.task.label) != manifest.task_key:
             raise InputError(f"the task or schema in {folder} was edited after it was measured")
     ids = sorted(item.id for item in panel.items) if panel else None
     passes: dict[tuple[object, ...], Pass] = {}

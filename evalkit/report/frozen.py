@@ -40,11 +40,12 @@ def summary_text(frozen: Frozen) -> str:
         f"Next, say what the labels mean in {panel.folder / TASK_FILE}, then race:",
     ]
     command = f"  evalkit run --panel {shlex.quote(str(panel.folder))} --backend NAME=URL"
+    first = panel.items[0].id
     sections = [
         _wrapped(facts),
         _count_table(panel),
-        ["Rubric:", *_excerpt(panel.task.rubric)],
-        [f"Prompt of item {one_line(panel.items[0].id, 60)}:", *_excerpt(panel.prompts[0])],
+        ["Rubric:", *_excerpt(panel.variant.task.rubric)],
+        [f"Prompt of item {one_line(first, 60)}:", *_excerpt(panel.variant.prompts[first])],
         [*_wrapped(advice), printable(command)],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)

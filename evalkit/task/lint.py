@@ -1,16 +1,16 @@
 """What would spoil a race on a panel, as far as can be told before any request is sent."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
 from jsonschema import Draft202012Validator
 from referencing import Registry
 
-from evalkit.panel.panel import LoadedPanel
 from evalkit.task.properties import Property, properties_of
 from evalkit.task.schema import parse_answer
+from evalkit.task.variant import TaskVariant
 from evalkit.text import one_line
 
 _SKIPPED = "llama.cpp and Ollama ignore it"
@@ -32,9 +32,9 @@ BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 LARGE_LENGTH = 1000
 
 
-def panel_warnings(panel: LoadedPanel) -> list[str]:
-    keywords = {warning for part in panel.schema.parts() for warning in _keyword_warnings(part)}
-    return [one_line(warning) for warning in (*_label_warnings(panel), *sorted(keywords))]
+def task_warnings(variant: TaskVariant, references: Collection[str]) -> list[str]:
+    keywords = {warning for part in variant.schema.parts() for warning in _keyword_warnings(part)}
+    return [one_line(one) for one in (*_label_warnings(variant, references), *sorted(keywords))]
 
 
 def _keyword_warnings(part: dict[str, Any]) -> Iterator[str]:
@@ -62,27 +62,26 @@ def _keyword_warnings(part: dict[str, Any]) -> Iterator[str]:
             yield f"the schema uses the pattern {pattern}: llama.cpp needs it inside ^ and $"
 
 
-def _label_warnings(panel: LoadedPanel) -> Iterator[str]:
-    path = panel.task.label
-    field = next((each for each in properties_of(panel.schema) if each.path == path), None)
-    if field is None:
+def _label_warnings(variant: TaskVariant, references: Collection[str]) -> Iterator[str]:
+    path = variant.task.label
+    found = next((each for each in properties_of(variant.schema) if each.path == path), None)
+    if found is None:
         yield f"the schema does not list the label {path!r} as a property: an answer may lack it"
         return
-    if not field.required:
+    if not found.required:
         yield f"the schema does not require the label {path!r}: a valid answer may lack it"
-    if labels := _unreachable_labels(panel, field):
+    if labels := _unreachable(sorted(set(references)), variant, found):
         yield (
             f"the schema cannot produce the reference labels "
             f"{one_line(', '.join(map(repr, labels)), 300)}: their items will always count as wrong"
         )
 
 
-def _unreachable_labels(panel: LoadedPanel, field: Property) -> list[str]:
-    if panel.label_choices is not None:
-        return panel.unreachable_labels
-    validator = Draft202012Validator(panel.schema.document, registry=Registry())
-    accepts = validator.evolve(schema=field.part).is_valid
-    labels = sorted(set(panel.references.values()))
+def _unreachable(labels: list[str], variant: TaskVariant, holder: Property) -> list[str]:
+    if variant.label_choices is not None:
+        return sorted(set(labels) - set(variant.label_choices))
+    validator = Draft202012Validator(variant.schema.document, registry=Registry())
+    accepts = validator.evolve(schema=holder.part).is_valid
     return [label for label in labels if not any(map(accepts, _values_spelled(label)))]
 
 

@@ -1,12 +1,11 @@
 """Rendering items into user messages. An item's text is a value, never a template."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from evalkit.errors import InputError
-from evalkit.panel.items import Item
 
 MAX_PROMPT_CHARS = 4_000_000
 
@@ -19,23 +18,27 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         raise jinja2.TemplateError(f"the operator {operator} is not allowed")
 
 
-def render_prompts(template: str, items: Sequence[Item], where: object) -> list[str]:
+def render_prompts(
+    template: str, items: Mapping[str, dict[str, str]], where: object
+) -> dict[str, str]:
+    """Each item's user message, from its fields; both by its id."""
+    first = next(iter(items.values()))
     sandbox = _Sandbox(undefined=jinja2.StrictUndefined)
     sandbox.globals.clear()
     try:
         compiled = sandbox.from_string(template)
-        prompts = [_render(compiled, item) for item in items]
+        prompts = {key: _render(compiled, key, fields) for key, fields in items.items()}
     except jinja2.UndefinedError as error:
         raise InputError(
             f"{where}: the template uses a field that the items lack ({error}); "
-            f"they have {', '.join(items[0].fields)}"
+            f"they have {', '.join(first)}"
         ) from None
     except Exception as error:  # a template can raise whatever its filters raise
         raise InputError(f"{where}: the template cannot be rendered: {error}") from None
-    if len(set(prompts)) == 1 and any(item.fields != items[0].fields for item in items):
+    if len(set(prompts.values())) == 1 and any(fields != first for fields in items.values()):
         raise InputError(
             f"{where}: the template gives every item the same prompt; "
-            f"write a field as {placeholder(next(iter(items[0].fields)))}"
+            f"write a field as {placeholder(next(iter(first)))}"
         )
     return prompts
 
@@ -48,12 +51,12 @@ def placeholder(field: str) -> str:
     return f"{{{{ fields[{field!r}] }}}}"
 
 
-def _render(template: jinja2.Template, item: Item) -> str:
+def _render(template: jinja2.Template, item_id: str, fields: dict[str, str]) -> str:
     pieces, size = [], 0
-    for piece in template.generate(item.fields | {"fields": item.fields}):
+    for piece in template.generate(fields | {"fields": fields}):
         pieces.append(piece)
         if (size := size + len(piece)) > MAX_PROMPT_CHARS:
-            raise jinja2.TemplateError(f"item {item.id} is over {MAX_PROMPT_CHARS:,} characters")
+            raise jinja2.TemplateError(f"item {item_id} is over {MAX_PROMPT_CHARS:,} characters")
     return "".join(pieces)
 
 

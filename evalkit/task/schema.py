@@ -61,6 +61,10 @@ class Schema:
         self._resolver = Registry().resolver_with_root(self._root)
         self._check_references(self._root, self._resolver)
 
+    def is_same(self, other: "Schema") -> bool:
+        """The order of properties counts: it is the order in which a model writes them."""
+        return json.dumps(self.document) == json.dumps(other.document)
+
     def accepts(self, answer: Any) -> bool:
         try:
             return self._validator.is_valid(answer)

@@ -26,6 +26,12 @@ class Task(Decoding, frozen=True, kw_only=True):
     template: str
     schema: str = SCHEMA_FILE  # a path, relative to the task file
     label: str = "label"  # a dotted path into the answer
+    shape: str = "default"
+
+    @property
+    def fields(self) -> list[str]:
+        """The parts of the answer that are labels."""
+        return [self.label]
 
 
 def read_task(folder: Path) -> Task:

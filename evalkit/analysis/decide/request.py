@@ -29,7 +29,7 @@ def measured_request(entrant: ScoredBackend) -> dict[str, Any] | None:
     if request is None or panel is None:
         return None
     result = {"api": request.api, "url": request.url, "body": request.body}
-    result["template"] = panel.task.template
+    result["template"] = panel.variant.task.template
     note = (
         "# The user message is the first item's; render task.toml's template for each of yours.\n"
     )

@@ -57,13 +57,15 @@ def _evidence(entrant: ScoredBackend, panel: LoadedPanel) -> str | None:
 
 def _own_shares(panel: LoadedPanel) -> dict[str, float]:
     """For each item, the share of its prompt that no other item's prompt begins with."""
-    ordered = sorted(zip(panel.prompts, [item.id for item in panel.items], strict=True))
+    ordered = sorted((prompt, item_id) for item_id, prompt in panel.variant.prompts.items())
     shares = {}
     for index, (prompt, item_id) in enumerate(ordered):
         neighbours = ordered[max(index - 1, 0) : index] + ordered[index + 1 : index + 2]
         prefixes = (commonprefix([prompt, other]) for other, _ in neighbours)  # noqa: RUF071
         shared = max(map(len, prefixes), default=0)
-        shares[item_id] = (len(prompt) - shared) / max(len(panel.task.rubric) + len(prompt), 1)
+        shares[item_id] = (len(prompt) - shared) / max(
+            len(panel.variant.task.rubric) + len(prompt), 1
+        )
     return shares
 
 

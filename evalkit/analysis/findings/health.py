@@ -100,7 +100,7 @@ def _unfinished(entrant: ScoredBackend) -> Iterator[Finding]:
 def _from_answers(entrant: ScoredBackend) -> Iterator[Finding]:
     panel, name = entrant.run.panel, entrant.name
     thought = sum(response.thought for response in entrant.answers())
-    if thought and not (panel and panel.task.thinking):
+    if thought and not (panel and panel.variant.task.thinking):
         message = f"The model thought in {counted(thought, 'answer')}; thinking is meant to be off."
         yield finding("thinking_on", name, message)
     judged = Counter(
@@ -123,11 +123,11 @@ def _truncation(entrant: ScoredBackend, others: Sequence[ScoredBackend]) -> Iter
     panel = entrant.run.panel
     if panel is None or not (counts := prompt_counts(entrant)):
         return
-    rubric_words = count_words(panel.task.rubric)
+    rubric_words = count_words(panel.variant.task.rubric)
     cut = {
-        item.id
-        for item, prompt in zip(panel.items, panel.prompts, strict=True)
-        if item.id in counts and looks_cut(counts[item.id], rubric_words + count_words(prompt))
+        item_id
+        for item_id, prompt in panel.variant.prompts.items()
+        if item_id in counts and looks_cut(counts[item_id], rubric_words + count_words(prompt))
     }
     for other in others:
         same_prompts = other.run.manifest.requests_digest == entrant.run.manifest.requests_digest

@@ -1,7 +1,5 @@
 """What differs between two runs' servers, tasks and races."""
 
-import msgspec
-
 from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
@@ -22,10 +20,10 @@ def task_differences(baseline: StoredRun, candidate: StoredRun) -> tuple[list[st
     assert old and new
     changes = [
         f"task: {key} changed" if key in ("rubric", "template") else f"task: {key} {was} → {now}"
-        for key in old.task.__struct_fields__
-        if (was := getattr(old.task, key)) != (now := getattr(new.task, key))
+        for key in old.variant.task.__struct_fields__
+        if (was := getattr(old.variant.task, key)) != (now := getattr(new.variant.task, key))
     ]
-    if msgspec.json.encode(old.schema.document) != msgspec.json.encode(new.schema.document):
+    if not old.variant.schema.is_same(new.variant.schema):
         changes.append("task: schema changed")
     for key in ("method", "cache"):
         was, now = getattr(baseline.manifest.race, key), getattr(candidate.manifest.race, key)

@@ -35,9 +35,9 @@ Judgement = tuple[str, str | None]  # the outcome, and a valid answer's label
 
 class Judge:
     def __init__(self, panel: LoadedPanel) -> None:
-        self._schema = panel.schema
-        self._label_path = panel.task.label.split(".")
-        self._cap = panel.task.max_tokens
+        self._schema = panel.variant.schema
+        self._label_path = panel.variant.task.label.split(".")
+        self._cap = panel.variant.task.max_tokens
         # At temperature 0 most answers repeat from pass to pass.
         self._judge_text = lru_cache(maxsize=50_000)(self._read)
 

@@ -10,11 +10,11 @@ from evalkit import files
 from evalkit.errors import InputError
 from evalkit.panel.freeze.starter import is_unedited, starter_schema, starter_task, tokens_needed
 from evalkit.panel.items import ITEMS_FILE, ORIGIN_FILE, Item, Origin, write_items
-from evalkit.panel.panel import LoadedPanel
-from evalkit.task.prompts import render_prompts
+from evalkit.panel.panel import LoadedPanel, fields_by_id
 from evalkit.task.properties import properties_of
 from evalkit.task.schema import Schema
 from evalkit.task.task import SCHEMA_FILE, TASK_FILE, Task, read_task
+from evalkit.task.variant import TaskVariant
 from evalkit.text import one_line
 
 
@@ -35,9 +35,8 @@ class PanelFolder:
         schema = self.own_schema or Schema(starter_schema(_labels(origin)), self.schema_path)
         starter = "" if self.edited_task else starter_task(items, schema, self.label_path)
         task = self.edited_task or _parsed(starter)
-        prompts = render_prompts(task.template, items, self.path / TASK_FILE)
-        choices = schema.label_choices(task.label)
-        panel = LoadedPanel(self.path, items, origin, task, schema, prompts, choices)
+        variant = TaskVariant.rendered(task, schema, fields_by_id(items), self.path / TASK_FILE)
+        panel = LoadedPanel(self.path, items, origin, variant)
         self._review(panel)
 
         write_items(self.path, items, origin)
@@ -48,10 +47,10 @@ class PanelFolder:
         return panel
 
     def _review(self, panel: LoadedPanel) -> None:
-        task, where = panel.task, self.path / TASK_FILE
+        task, where = panel.variant.task, self.path / TASK_FILE
         if self.previous and self.previous.digest != panel.origin.digest:
             self.notes.append(f"Replaced the {self.previous.items:,} items that {self.path} held.")
-        if not self.own_schema and not panel.label_choices:
+        if not self.own_schema and not panel.variant.label_choices:
             self.warnings.append(
                 f'without labels any answer counts: list yours as the "enum" of "label" in '
                 f"{self.schema_path}, and explain them in the rubric in {where}"
@@ -61,7 +60,8 @@ class PanelFolder:
         self.notes.append(f"Kept your edited {where}.")
         if unused := [name for name in panel.items[0].fields if not _may_use(task.template, name)]:
             self.warnings.append(f"the template in {where} does not use {', '.join(unused)}")
-        if (needed := tokens_needed(task.rubric, panel.prompts, task.max_tokens)) > task.context:
+        prompts = list(panel.variant.prompts.values())
+        if (needed := tokens_needed(task.rubric, prompts, task.max_tokens)) > task.context:
             self.warnings.append(
                 f"the longest item may need {needed:,} tokens: raise the context of "
                 f"{task.context:,} in {where}"

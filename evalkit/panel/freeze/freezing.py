@@ -18,7 +18,6 @@ from evalkit.panel.limits import MAX_PANEL_ITEMS
 from evalkit.panel.panel import LoadedPanel
 from evalkit.panel.sources.opening import open_table
 from evalkit.panel.sources.table import Wanted
-from evalkit.task.lint import panel_warnings
 from evalkit.task.schema import Schema
 from evalkit.text import one_line, printable
 
@@ -94,7 +93,7 @@ def freeze(
     panel = folder.write(items, origin)
     notes = [one_line(note, 2000) for note in pool.notes + folder.notes]
     warnings = [one_line(warning) for warning in pool.warnings + folder.warnings]
-    return Frozen(panel, pool.rows_read, notes, warnings + panel_warnings(panel))
+    return Frozen(panel, pool.rows_read, notes, warnings + panel.warnings)
 
 
 def _typed(column: Column) -> str:

@@ -40,18 +40,18 @@ def contents():
 def test_odd_names_labels_and_template_syntax_stay_text(column):
     labels, text = ['say """so"""', "back\\slash"], "{{ 7 * 7 }} {% if %} {#"
     panel = frozen_from(labels, column, text).panel
-    assert panel.task == read_panel("panel").task
+    assert panel.variant.task == read_panel("panel").variant.task
     assert sorted(read_panel("panel").prompts) == [f"{text} 0", f"{text} 1"]
-    assert all(label in panel.task.rubric for label in labels)
+    assert all(label in panel.variant.task.rubric for label in labels)
 
 
 def test_the_starter_context_holds_the_longest_item():
-    assert frozen_from("ab", text="1234567890" * 2000).panel.task.context > 20_256
+    assert frozen_from("ab", text="1234567890" * 2000).panel.variant.task.context > 20_256
 
 
 def test_without_labels_the_starter_works_and_says_what_to_edit():
     frozen = frozen_from("ab", label=None)
-    assert read_panel("panel").schema.accepts({"label": "any", "rationale": "Because."})
+    assert read_panel("panel").variant.schema.accepts({"label": "any", "rationale": "Because."})
     assert str(SCHEMA) in frozen.warnings[0]
 
 
@@ -60,8 +60,8 @@ def test_an_unedited_starter_does_not_go_stale():
     TASK.write_bytes(TASK.read_bytes().replace(b"\n", b"\r\n"))
     frozen_from(["new", "newer"], "review")
     panel = read_panel("panel")
-    assert panel.label_choices == ["new", "newer"]
-    assert "newer" in panel.task.rubric
+    assert panel.variant.label_choices == ["new", "newer"]
+    assert "newer" in panel.variant.task.rubric
 
 
 def test_an_edited_task_is_kept_and_its_misfits_are_named():
@@ -107,9 +107,12 @@ def test_a_nested_integer_label_is_described_and_remembered():
         frozen_from([1, 2], schema=schema)
     assert frozen_from([1, 2], schema=schema, label_path="verdict.stars").warnings == []
     panel = frozen_from([2, 1]).panel
-    assert panel.task.label == "verdict.stars"
-    assert panel.label_choices == ["1", "2"]
-    assert "- verdict: object\n  - stars: exactly one of these labels\n    - 1" in panel.task.rubric
+    assert panel.variant.task.label == "verdict.stars"
+    assert panel.variant.label_choices == ["1", "2"]
+    assert (
+        "- verdict: object\n  - stars: exactly one of these labels\n    - 1"
+        in panel.variant.task.rubric
+    )
 
 
 @pytest.mark.parametrize(

@@ -161,4 +161,4 @@ def test_a_nested_label_that_the_first_record_lacks_is_found(read):
     ]
     frozen = read(json.dumps(tasks), "in.json", text="data.text", label="annotations.0.choices")
     assert rows_of(frozen) == [("a", None), ("b", "yes")]
-    assert sorted(frozen.panel.prompts) == ["a", "b"]
+    assert sorted(frozen.panel.variant.prompts.values()) == ["a", "b"]

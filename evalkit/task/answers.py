@@ -1,0 +1,135 @@
+"""What became of an item: its outcome, and its labels by field. Nothing is repaired."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
+
+from evalkit.task.labels import label_text
+from evalkit.task.schema import Schema, parse_answer
+
+# In order: an item's outcome is the first that applies.
+OUTCOMES = (
+    "timeout",
+    "connection_error",
+    "server_error",
+    "incomplete_stream",
+    "refused",
+    "truncated",
+    "empty",
+    "invalid_json",
+    "schema_violation",
+    "valid",
+)
+_FAILURE_OUTCOMES = {
+    "timeout": "timeout",
+    "connection": "connection_error",
+    "server": "server_error",
+    "cut": "incomplete_stream",
+    "abandoned": "incomplete_stream",
+    "size": "truncated",
+}
+_RUNAWAY_BLANKS = 32
+
+
+class Answer(Protocol):
+    """As much of a response as it takes to read it."""
+
+    items: tuple[str, ...]
+    text: str
+    error: str
+    refusal: str
+    chunks: int
+    finish_reason: str | None
+    output_tokens: int | None
+
+    @property
+    def failure(self) -> str | None: ...
+
+    @property
+    def thought(self) -> bool: ...
+
+
+class Reading(NamedTuple):
+    outcome: str
+    labels: Mapping[str, str | None] = {}  # of a valid answer; None for a field that it lacks
+
+    @property
+    def label(self) -> str | None:
+        """The first field's."""
+        return next(iter(self.labels.values()), None)
+
+
+def without_text(answer: Answer) -> Reading | None:
+    """The reading of a request that failed or was refused, which is the same in every shape."""
+    if answer.failure:
+        return Reading(_FAILURE_OUTCOMES[answer.failure])
+    if answer.refusal or answer.finish_reason == "content_filter":
+        return Reading("refused")
+    return None
+
+
+class JsonReader:
+    """Reads answers that are one JSON document under a schema."""
+
+    def __init__(self, schema: Schema, fields: Sequence[str], max_tokens: int) -> None:
+        self._schema = schema
+        self._fields = fields
+        self._cap = max_tokens
+        # At temperature 0 most answers repeat from pass to pass.
+        self._read_text = lru_cache(maxsize=50_000)(self._parse)
+        # A million answers share a few readings.
+        self._valid = lru_cache(maxsize=50_000)(self._reading)
+
+    def read(self, answer: Answer) -> Reading:
+        if answer.finish_reason == "length":
+            return Reading("truncated")
+        reading = self._read_text(answer.text)
+        if reading.outcome in ("empty", "invalid_json") and answer.output_tokens == self._cap:
+            return Reading("truncated")  # some servers say "stop" at the cap
+        return reading
+
+    def cause(self, answer: Answer, outcome: str) -> str:
+        """Why a text is not valid, in a few words."""
+        if outcome == "schema_violation":
+            return self._schema.violation(parse_answer(answer.text))
+        if answer.thought:
+            return "the model was thinking instead of answering"
+        if outcome == "truncated":
+            blanks = len(answer.text) - len(answer.text.rstrip())
+            runaway = blanks >= min(_RUNAWAY_BLANKS, self._cap // 2)
+            return (
+                "it wrote whitespace up to the output cap" if runaway else "it hit the output cap"
+            )
+        try:
+            parse_answer(answer.text)
+        except ValueError as error:
+            return str(error) if outcome == "invalid_json" else "it has no text"
+        return ""
+
+    def _parse(self, text: str) -> Reading:
+        if not text or text.isspace():
+            return Reading("empty")
+        try:
+            value = parse_answer(text)
+        except ValueError:
+            return Reading("invalid_json")
+        if not self._schema.accepts(value):
+            return Reading("schema_violation")
+        return self._valid(tuple(_label_at(value, field) for field in self._fields))
+
+    def _reading(self, labels: tuple[str | None, ...]) -> Reading:
+        return Reading("valid", dict(zip(self._fields, labels, strict=True)))
+
+
+def _label_at(value: Any, path: str) -> str | None:
+    for name in path.split("."):
+        if not isinstance(value, dict) or name not in value:
+            return None
+        value = value[name]
+    return label_text(value)
+
+
+def rationale_of(valid_text: str) -> str:
+    answer = parse_answer(valid_text)
+    rationale = answer.get("rationale") if isinstance(answer, dict) else None
+    return label_text(rationale if isinstance(rationale, str) else valid_text)

@@ -1,0 +1,36 @@
+"""One request, before any engine has given it a body."""
+
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import msgspec
+
+from evalkit.task.task import Decoding
+
+Phase = Literal["fresh", "cached"]
+
+
+def unique_mark() -> str:
+    return secrets.token_hex(4)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    items: tuple[str, ...]  # the ids that it asks about
+    rubric: str
+    prompt: str
+    schema: Any  # None asks for free text
+    decoding: Decoding
+    phase: Phase | None = None  # in a decode run
+
+    def messages(self) -> list[dict[str, str]]:
+        system = [{"role": "system", "content": self.rubric}] if self.rubric else []
+        return [*system, {"role": "user", "content": self.prompt}]
+
+    def marked(self) -> "Request":
+        """A request that costs what a fresh one costs, and warms no cache for the original."""
+        return replace(self, prompt=f"{unique_mark()} {self.prompt}")
+
+    def capped(self, max_tokens: int) -> "Request":
+        return replace(self, decoding=msgspec.structs.replace(self.decoding, max_tokens=max_tokens))
