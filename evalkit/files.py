@@ -16,14 +16,17 @@ VERSIONS = {
     "task": 1,
     "race": 1,
     "study": 1,
-    "run": 1,
-    "pass": 1,
+    "run": 2,  # 2 lists conditions and stores variants
+    "pass": 2,  # 2 names its condition, and holds every request with its role
+    "preparation": 1,
+    "variant": 1,
     "check": 1,
     "report": 1,
     "gate": 1,
     "reproduction": 1,
 }
 
+StrPath = str | os.PathLike[str]
 T = TypeVar("T", bound=msgspec.Struct)
 
 
@@ -93,6 +96,10 @@ def parse_typed(data: Any, shape: type[T], where: object) -> T:
         if key not in known:
             raise InputError(f"{where}: unknown key {key!r}; {suggest(key, known)}")
     return parse(data, shape, where)
+
+
+def read_stamped(path: Path, kind: str, shape: type[T]) -> T:
+    return parse(without_stamp(read_json(path), kind, path), shape, path)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -7,16 +7,16 @@ from evalkit.analysis.decide.request import measured_request
 from evalkit.analysis.decide.scaling import queueing_findings, scaling_of
 from evalkit.analysis.findings.finding import finding, in_order
 from evalkit.analysis.findings.likeness import likeness_findings, shorter_answer_findings
-from evalkit.analysis.model import Analysis, Baseline
+from evalkit.analysis.model import Analysis
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.errors import InputError
 
 
-def assess(report: Analysis, limits: Limits, entrants: dict[str, ScoredBackend]) -> Analysis:
+def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -> Analysis:
     """Complete a report that has its conditions and backends."""
     classified = report.classified
-    if baseline := report.baseline_condition:
-        report.baseline = Baseline(backend=baseline.backend, concurrency=baseline.concurrency)
+    if baseline := report.baseline_figures:
+        report.baseline = baseline.condition
         for condition in classified:
             if condition.speedup is None:  # a published one stands: the rates were rounded
                 ratio = ratio_between(condition, baseline)
@@ -33,7 +33,7 @@ def assess(report: Analysis, limits: Limits, entrants: dict[str, ScoredBackend])
         *shorter_answer_findings(backends),
     ]
     if report.kind == "classification":
-        _decide(report, limits, entrants)
+        _decide(report, limits, scored)
     elif limits != Limits():
         raise InputError("--queue and the limits are for classification runs, not decode ones")
     elif not (choice := recommend_decode(report.decoded)):
@@ -45,18 +45,19 @@ def assess(report: Analysis, limits: Limits, entrants: dict[str, ScoredBackend])
     return report
 
 
-def _decide(report: Analysis, limits: Limits, entrants: dict[str, ScoredBackend]) -> None:
+def _decide(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -> None:
     choice = report.recommendation = recommend(report.classified, limits, report.findings)
     if choice is None:
         return
-    levels = {one.concurrency: one for one in report.classified if one.backend == choice.backend}
-    entrant = entrants.get(choice.backend)
-    if entrant:
-        choice.request = measured_request(entrant)
+    best = choice.condition
+    levels = {one.condition: one for one in report.classified if one.condition.setup == best.setup}
+    backend = scored.get(best.backend)
+    if backend:
+        choice.request = measured_request(backend, best.variant)
     if limits.queue:
-        add_forecast(choice, levels[choice.concurrency], entrant, limits.queue)
-    still_growing = any(one.backend == choice.backend and not one.knee for one in report.scaling)
-    if still_growing and len(levels) > 1 and choice.concurrency == max(levels):
+        add_forecast(choice, levels[best], backend, limits.queue)
+    still_growing = any(one.setup == best.setup and not one.knee for one in report.scaling)
+    if still_growing and len(levels) > 1 and best.load == max(one.load for one in levels):
         choice.caveats.append(
             "Its rate was still growing at the highest level tried; -c auto looks further."
         )

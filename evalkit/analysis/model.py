@@ -13,6 +13,7 @@ from evalkit.analysis.figures.model import (
     Figures,
     Interval,
 )
+from evalkit.record.conditions import Condition, Setup
 from evalkit.record.manifest import Host, Identity, SearchStep
 
 SpeedVerdict = Literal["faster", "slower", "tie", "inconclusive"]
@@ -21,9 +22,8 @@ SpeedVerdict = Literal["faster", "slower", "tie", "inconclusive"]
 class Comparison(msgspec.Struct, kw_only=True):
     """The verdict is on a against b."""
 
-    a: str
-    b: str
-    concurrency: int
+    a: Condition
+    b: Condition
     workload: str | None = None
     ratio: float | None
     ratio_ci: Interval | None
@@ -40,7 +40,7 @@ class ScalingStep(msgspec.Struct, kw_only=True):
 
 
 class Scaling(msgspec.Struct, kw_only=True):
-    backend: str
+    setup: Setup
     workload: str | None = None
     knee: int | None  # None where the rate was still growing at the highest level
     steps: list[ScalingStep]
@@ -60,20 +60,13 @@ class Finding(msgspec.Struct, kw_only=True):
     detail: str | None = None
 
 
-class Baseline(msgspec.Struct, kw_only=True):
-    backend: str
-    concurrency: int
-
-
 class Choice(msgspec.Struct, kw_only=True):
-    backend: str
-    concurrency: int
+    condition: Condition
     reason: str
 
 
 class RunnerUp(msgspec.Struct, kw_only=True):
-    backend: str
-    concurrency: int
+    condition: Condition
     ratio: float | None
     ratio_ci: Interval | None
     verdict: SpeedVerdict  # on the recommended condition against this one
@@ -96,7 +89,7 @@ class Recommendation(Choice, kw_only=True):
 class GivenLabel(msgspec.Struct, kw_only=True):
     label: str
     rationale: str
-    conditions: list[str]
+    conditions: list[Condition]
 
 
 class Flip(msgspec.Struct, kw_only=True):
@@ -107,15 +100,12 @@ class Flip(msgspec.Struct, kw_only=True):
 
 
 class PairAgreement(Agreement, kw_only=True):
-    a: str
-    a_concurrency: int
-    b: str
-    b_concurrency: int
+    a: Condition
+    b: Condition
 
 
 class Example(msgspec.Struct, kw_only=True):
-    backend: str
-    concurrency: int
+    condition: Condition
     id: str
     outcome: str
     cause: str
@@ -183,7 +173,7 @@ class Analysis(msgspec.Struct, kw_only=True):
     published: bool = False
     recommendation: Recommendation | None = None
     findings: list[Finding] = []
-    baseline: Baseline | None = None  # None where the first backend was not measured
+    baseline: Condition | None = None  # None where the first backend was not measured
     conditions: list[Figures]
     comparisons: list[Comparison] = []
     scaling: list[Scaling] = []
@@ -200,7 +190,7 @@ class Analysis(msgspec.Struct, kw_only=True):
         return [one for one in self.conditions if isinstance(one, ClassificationFigures)]
 
     @property
-    def baseline_condition(self) -> ClassificationFigures | None:
+    def baseline_figures(self) -> ClassificationFigures | None:
         """Another backend never stands in: it would agree with itself, and pass for the first."""
         first = next(iter(self.classified), None)
         return first if first and first.backend == self.backends[0].name else None

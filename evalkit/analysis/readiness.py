@@ -6,7 +6,8 @@ from evalkit.analysis.figures.model import Interval
 from evalkit.analysis.findings.finding import in_order
 from evalkit.analysis.findings.health import problem_finding
 from evalkit.analysis.model import Finding
-from evalkit.record.manifest import Identity, Manifest
+from evalkit.record.manifest import Identity, Manifest, SetupFacts
+from evalkit.task.variant import DEFAULT_VARIANT
 
 
 class CheckedBackend(msgspec.Struct, kw_only=True):
@@ -27,21 +28,21 @@ class Readiness(msgspec.Struct, kw_only=True):
 
 
 def readiness_of(manifest: Manifest, estimate: Interval | None, warnings: list[str]) -> Readiness:
-    servers = manifest.servers
-    findings = [problem_finding(name, p) for name, one in servers.items() for p in one.problems]
+    backends = manifest.backends
+    findings = [problem_finding(name, p) for name, one in backends.items() for p in one.problems]
     return Readiness(
         ok=not findings,
-        simulated=any(one.identity and one.identity.simulated for one in servers.values()),
-        estimated_s=estimate if any(one.ready for one in servers.values()) else None,
+        simulated=any(one.identity and one.identity.simulated for one in backends.values()),
+        estimated_s=estimate if any(one.ready for one in backends.values()) else None,
         backends=[
             CheckedBackend(
                 name=name,
                 usable=one.ready,
                 identity=one.identity,
-                latency_s=one.latency_s,
+                latency_s=one.setups.get(DEFAULT_VARIANT, SetupFacts()).latency_s,
                 startup_s=max(one.startups_s, default=None),
             )
-            for name, one in servers.items()
+            for name, one in backends.items()
         ],
         findings=in_order(findings),
         warnings=warnings,

@@ -1,6 +1,5 @@
 """The verbs that send requests. Analysis loads after measuring, to keep the client small."""
 
-import os
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from itertools import count
@@ -8,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from evalkit.errors import EvalkitError, InputError
-from evalkit.measure.plan import Plan, make_plan
-from evalkit.measure.runner import Runner, nothing_measured
+from evalkit.files import StrPath
+from evalkit.measure.plan import Plan, plan_classification, plan_decode
+from evalkit.measure.race_input import read_race
+from evalkit.measure.start import RunOptions, check_race, nothing_measured, run_race
 
 if TYPE_CHECKING:
     from evalkit.api.results import Result
     from evalkit.api.runs import Run
-
-StrPath = str | os.PathLike[str]
 
 
 class RaceSettings(TypedDict, total=False):
@@ -45,12 +44,11 @@ def check(
     from evalkit.api.results import Result
     from evalkit.report.verdicts import readiness_document
 
-    plan = make_plan(race, settings)
-    runner = Runner(
-        plan, decode=plan.race.panel is None and bool(plan.race.prompt_tokens), quiet=quiet
-    )
-    estimate = runner.check()
-    result = readiness_of(runner.manifest, estimate, runner.warnings)
+    given = read_race(race, settings)
+    decoding = given.race.panel is None and given.race.prompt_tokens
+    plan = plan_decode(given) if decoding else plan_classification(given)
+    manifest, estimate = check_race(plan, quiet=quiet)
+    result = readiness_of(manifest, estimate, plan.panel.warnings if plan.panel else [])
     usable = any(backend.usable for backend in result.backends)
     return Result("check", result, readiness_document, 0 if usable else 4)
 
@@ -70,8 +68,11 @@ def run(
 
     Settings are the keys of a race file, and override it. It works inside a running event loop.
     """
-    plan = make_plan(race, settings)
-    return measure(plan, False, output, quiet, resume, preflight, workers, ray)
+    given, folder = read_race(race, settings), run_folder(output, resume)
+    options = RunOptions(
+        folder=folder, resume=resume, preflight=preflight, workers=workers, ray=ray, quiet=quiet
+    )
+    return measure(plan_classification(given), options)
 
 
 def decode(
@@ -88,8 +89,11 @@ def decode(
     """Measure token speed on seeded prompts of the lengths in `prompt_tokens`."""
     if settings.get("method") == "steady" or settings.get("cache") == "off":
         raise InputError("decode's protocol fixes the method (batch) and the cache (shared)")
-    plan = make_plan(race, settings)
-    return measure(plan, True, output, quiet, resume, preflight, workers, ray)
+    given, folder = read_race(race, settings), run_folder(output, resume)
+    options = RunOptions(
+        folder=folder, resume=resume, preflight=preflight, workers=workers, ray=ray, quiet=quiet
+    )
+    return measure(plan_decode(given), options)
 
 
 class NothingMeasured(EvalkitError):
@@ -100,29 +104,19 @@ class NothingMeasured(EvalkitError):
         self.run = run
 
 
-def measure(
-    plan: Plan,
-    decoding: bool,
-    output: StrPath | None,
-    quiet: bool,
-    resume: bool = False,
-    preflight: bool = True,
-    workers: int | None = None,
-    ray: str | None = None,
-) -> "Run":
-    folder = _folder(output, resume)
-    runner = Runner(plan, decode=decoding, quiet=quiet)
-    runner.run(folder, resume=resume, preflight=preflight, workers=workers, ray=ray)
+def measure(plan: Plan, options: RunOptions) -> "Run":
+    run_race(plan, options)
+    folder = options.folder
     from evalkit.api.runs import Run, stored_run
 
     stored = stored_run(folder)
-    responses = (response for one in stored.passes for response in one.responses)
+    responses = (response for one in stored.passes for response in one.scored)
     if all(response.failure == "connection" for response in responses):
         raise NothingMeasured(f"{nothing_measured(stored.manifest)}; see {folder}", Run(stored))
     return Run(stored)
 
 
-def _folder(output: StrPath | None, resume: bool) -> Path:
+def run_folder(output: StrPath | None, resume: bool) -> Path:
     if output is not None:
         return Path(output).expanduser()
     if resume:

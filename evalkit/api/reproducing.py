@@ -2,12 +2,18 @@
 
 from typing import Any, Unpack
 
-from evalkit.analysis.studies.reproduction import reproduction_of
-from evalkit.api.racing import RaceSettings, measure
-from evalkit.api.results import Result, StrPath
+from msgspec.structs import replace
+
+from evalkit.analysis.studies.reproduction import Reproduction, reproduction_of
+from evalkit.api.racing import RaceSettings, measure, run_folder
+from evalkit.api.results import Result
 from evalkit.api.runs import EXIT_CODES, run_or_study, stored_run
 from evalkit.errors import InputError, suggest
-from evalkit.measure.plan import Plan, make_plan
+from evalkit.files import StrPath
+from evalkit.measure.plan import plan_classification, plan_decode
+from evalkit.measure.race_input import read_race
+from evalkit.measure.start import RunOptions
+from evalkit.record.race import Race
 from evalkit.record.reader import StoredRun
 from evalkit.record.study import PROTOCOL_KEYS, Study
 from evalkit.report.verdicts import reproduction_document
@@ -37,15 +43,23 @@ def reproduce(
         raise InputError(
             f"name your servers with --race or --backend NAME=URL, for {', '.join(levels)}"
         )
-    plan = make_plan(race, settings, protocol)
-    if isinstance(source, StoredRun):
-        plan.race.panel = protocol.get("panel")  # labels can only be compared on its own items
-    _match_backends(plan, levels, keep_levels=settings.get("concurrency") is not None)
-    rerun = measure(plan, "panel" not in protocol, output, quiet, resume)
-    result = reproduction_of(
-        source, stored_run(rerun), tolerance=tolerance, same_hardware=same_hardware
+    given = read_race(race, settings, protocol)
+    keep_levels = settings.get("concurrency") is not None
+    given = given._replace(race=_matched(given.race, levels, keep_levels=keep_levels))
+    options = RunOptions(folder=run_folder(output, resume), resume=resume, quiet=quiet)
+    # Labels can only be compared on a run's own items, asked as it asked them.
+    panel = source.panel if isinstance(source, StoredRun) else None
+    classifying = panel or "panel" in protocol
+    rerun = measure(
+        plan_classification(given, panel) if classifying else plan_decode(given), options
     )
-    return Result("reproduction", result, reproduction_document, EXIT_CODES[result.verdict])
+    return _result(
+        reproduction_of(source, stored_run(rerun), tolerance=tolerance, same_hardware=same_hardware)
+    )
+
+
+def _result(found: Reproduction) -> Result:
+    return Result("reproduction", found, reproduction_document, EXIT_CODES[found.verdict])
 
 
 def _of_study(study: Study) -> tuple[dict[str, Any], dict[str, set[int]]]:
@@ -57,25 +71,24 @@ def _of_study(study: Study) -> tuple[dict[str, Any], dict[str, set[int]]]:
 
 def _of_run(run: StoredRun) -> tuple[dict[str, Any], dict[str, set[int]]]:
     protocol = {key: getattr(run.manifest.race, key) for key in PROTOCOL_KEYS if key != "panel"}
-    if run.panel:
-        protocol["panel"] = str(run.panel.folder)
-    levels: dict[str, set[int]] = {name: set() for name in run.manifest.servers}
+    levels: dict[str, set[int]] = {name: set() for name in run.manifest.backends}
     for one in run.passes:
-        levels[one.start.backend].add(one.start.concurrency)
+        levels[one.start.condition.backend].add(one.start.condition.concurrency)
     if not run.passes:
         raise InputError(f"{run.folder} has no finished pass to reproduce")
     return protocol, {name: measured for name, measured in levels.items() if measured}
 
 
-def _match_backends(plan: Plan, levels: dict[str, set[int]], *, keep_levels: bool) -> None:
-    """Give the user's backends the original's order and levels."""
-    backends = plan.race.backends
+def _matched(race: Race, levels: dict[str, set[int]], *, keep_levels: bool) -> Race:
+    """The user's backends, in the original's order and at its levels."""
+    backends = race.backends
     if len(backends) == len(levels) == 1:
         backends = dict(zip(levels, backends.values(), strict=True))
     for name in backends.keys() - levels.keys():
         raise InputError(f"the original has no backend {name!r}; {suggest(name, levels)}")
-    # In place, as the plan's secrets refer to this race.
-    plan.race.backends = {name: backends[name] for name in levels if name in backends}
-    if not keep_levels:
-        for name, backend in plan.race.backends.items():
-            backend.concurrency = sorted(levels[name])
+    matched = {
+        name: backends[name] if keep_levels else replace(backends[name], concurrency=sorted(own))
+        for name, own in levels.items()
+        if name in backends
+    }
+    return replace(race, backends=matched)

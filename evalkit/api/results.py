@@ -1,7 +1,6 @@
 """What the verbs return."""
 
 import json
-import os
 from collections.abc import Callable
 from html import escape
 from pathlib import Path
@@ -11,15 +10,15 @@ import msgspec
 
 from evalkit import files
 from evalkit.analysis.model import Analysis
+from evalkit.files import StrPath
 from evalkit.report.document import Document
 from evalkit.report.export import format_of, render_document, save_charts
 from evalkit.report.race import report_document
 from evalkit.report.spreadsheet import as_csv, condition_rows
+from evalkit.report.views import view
 
 if TYPE_CHECKING:
     import pandas as pd
-
-StrPath = str | os.PathLike[str]
 
 
 class Result:
@@ -45,7 +44,7 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The same document that `--json` prints."""
-        data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self._data))
+        data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(view(self._data)))
         return files.stamp(self._kind) | data
 
     def render(self, format: str = "text") -> str:

@@ -9,13 +9,15 @@ from evalkit import files, shipped
 from evalkit.analysis.decide.recommendation import Limits
 from evalkit.analysis.gate import verdict as gating
 from evalkit.analysis.gate.checks import Rules
-from evalkit.analysis.runs import analyse_runs, response_rows
+from evalkit.analysis.runs import analyse_runs
 from evalkit.analysis.studies.published import analyse_study
-from evalkit.api.results import Report, Result, StrPath
+from evalkit.api.results import Report, Result
 from evalkit.errors import InputError
+from evalkit.files import StrPath
 from evalkit.record.manifest import MANIFEST_FILE
 from evalkit.record.reader import StoredRun, read_run
 from evalkit.record.study import STUDY_FILE, Study, read_study
+from evalkit.report.response_rows import response_rows
 from evalkit.report.verdicts import gate_document
 
 if TYPE_CHECKING:

@@ -51,8 +51,8 @@ def command(
 
 
 def _responses(sources: tuple[str, ...], format: str) -> str:
-    from evalkit.analysis.runs import response_rows
     from evalkit.api.runs import stored_run
+    from evalkit.report.response_rows import response_rows
     from evalkit.report.responses import render_responses
 
     return render_responses(response_rows([stored_run(source) for source in sources]), format)

@@ -34,7 +34,7 @@ async def detect(probe: Probe, name: str | None, model: str | None) -> Engine:
         raise Unusable(
             f"{probe.address} lists {', '.join(served) or 'no models'}: name one with --model"
         )
-    engine = kind(model or served[0])
+    engine = await kind.serving(probe, model or served[0])
     if not await engine.is_served(probe):
         advice = suggest(engine.model, served) if served else "it has none"
         raise Unusable(f"{probe.address} has no model {engine.model!r}; {advice}")

@@ -1,13 +1,14 @@
 """Any OpenAI-compatible server. It gets only what a hosted API accepts; other engines add to it."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from evalkit.engines.chat_stream import ChatStream
 from evalkit.engines.probe import Probe, entries, text_at
 from evalkit.engines.stream import StreamReader
 from evalkit.record.facts import Response
 from evalkit.record.manifest import CacheControl, Identity
+from evalkit.task.request import Request
 from evalkit.task.task import Decoding
 
 
@@ -19,19 +20,6 @@ def neutral_sampling(decoding: Decoding, repeat_field: str, no_top_k: int) -> di
 
 
 @dataclass(frozen=True)
-class Question:
-    """All of a request but the user message."""
-
-    rubric: str
-    schema: Any  # None asks for free text
-    decoding: Decoding
-    cache: Literal["shared", "off"]
-
-    def messages(self, prompt: str) -> list[dict[str, str]]:
-        system = [{"role": "system", "content": self.rubric}] if self.rubric else []
-        return [*system, {"role": "user", "content": prompt}]
-
-
 class Engine:
     name: ClassVar[str] = "openai"
     api: ClassVar[Literal["openai", "ollama"]] = "openai"
@@ -41,9 +29,14 @@ class Engine:
     # Names for the output cap. Where there are several, the preflight finds the one that works.
     cap_fields: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
 
-    def __init__(self, model: str) -> None:
-        self.model = model
-        self.cap_field = self.cap_fields[0]
+    model: str
+    cap_field: str | None = None  # the one that works, once that is known
+    shared_cache: bool = True
+
+    @classmethod
+    async def serving(cls, probe: Probe, model: str) -> Self:
+        """The engine as this server is set up."""
+        return cls(model)
 
     @classmethod
     async def recognises(cls, probe: Probe) -> bool:
@@ -62,18 +55,18 @@ class Engine:
     async def identity(self, probe: Probe) -> Identity:
         return Identity(engine=self.name, model=self.model)
 
-    def body(self, question: Question, prompt: str) -> dict[str, Any]:
+    def body(self, request: Request) -> dict[str, Any]:
         body = {
             "model": self.model,
-            "messages": question.messages(prompt),
-            "temperature": question.decoding.temperature,
-            "seed": question.decoding.seed,
-            self.cap_field: question.decoding.max_tokens,
+            "messages": request.messages(),
+            "temperature": request.decoding.temperature,
+            "seed": request.decoding.seed,
+            self.cap_field or self.cap_fields[0]: request.decoding.max_tokens,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        if question.schema is not None:
-            schema = {"name": "answer", "strict": True, "schema": question.schema}
+        if request.schema is not None:
+            schema = {"name": "answer", "strict": True, "schema": request.schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         return body
 
@@ -101,10 +94,10 @@ class SelfHostedEngine(Engine):
     repeat_field: ClassVar[str] = "repetition_penalty"
     no_top_k: ClassVar[int] = -1
 
-    def body(self, question: Question, prompt: str) -> dict[str, Any]:
-        thinking = {"chat_template_kwargs": {"enable_thinking": question.decoding.thinking}}
-        sampling = neutral_sampling(question.decoding, self.repeat_field, self.no_top_k)
-        return super().body(question, prompt) | sampling | thinking
+    def body(self, request: Request) -> dict[str, Any]:
+        thinking = {"chat_template_kwargs": {"enable_thinking": request.decoding.thinking}}
+        sampling = neutral_sampling(request.decoding, self.repeat_field, self.no_top_k)
+        return super().body(request) | sampling | thinking
 
 
 def last_part(path: str | None) -> str | None:

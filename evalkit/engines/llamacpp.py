@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from evalkit.engines.generic import Question, SelfHostedEngine, last_part
+from evalkit.engines.generic import SelfHostedEngine, last_part
 from evalkit.engines.probe import Probe, number_at, text_at
 from evalkit.record.manifest import Identity
+from evalkit.task.request import Request
 
 
 class LlamaCpp(SelfHostedEngine):
@@ -29,5 +30,5 @@ class LlamaCpp(SelfHostedEngine):
             context=number_at(props, "default_generation_settings", "n_ctx"),
         )
 
-    def body(self, question: Question, prompt: str) -> dict[str, Any]:
-        return super().body(question, prompt) | {"cache_prompt": question.cache == "shared"}
+    def body(self, request: Request) -> dict[str, Any]:
+        return super().body(request) | {"cache_prompt": self.shared_cache}

@@ -7,11 +7,12 @@ from typing import Any
 
 import msgspec
 
-from evalkit.engines.generic import Engine, Question, neutral_sampling
+from evalkit.engines.generic import Engine, neutral_sampling
 from evalkit.engines.probe import Probe, Unusable, entries, number_at, text_at
 from evalkit.engines.stream import UNREADABLE, StreamReader, error_message
 from evalkit.record.facts import Response
 from evalkit.record.manifest import Identity
+from evalkit.task.request import Request
 
 _UNLOAD_POLLS = 50
 
@@ -99,24 +100,24 @@ class Ollama(Engine):
             parameters=number_at(shown, "model_info", "general.parameter_count"),
         )
 
-    def body(self, question: Question, prompt: str) -> dict[str, Any]:
-        decoding = question.decoding
+    def body(self, request: Request) -> dict[str, Any]:
+        decoding = request.decoding
         options = neutral_sampling(decoding, "repeat_penalty", 0) | {
             "temperature": decoding.temperature,
             "seed": decoding.seed,
-            self.cap_field: decoding.max_tokens,
+            "num_predict": decoding.max_tokens,
             "num_ctx": decoding.context,
         }
         body = {
             "model": self.model,
-            "messages": question.messages(prompt),
+            "messages": request.messages(),
             "stream": True,
             "think": decoding.thinking,
             "truncate": False,
             "shift": False,
             "options": options,
         }
-        return body if question.schema is None else body | {"format": question.schema}
+        return body if request.schema is None else body | {"format": request.schema}
 
     def reader(self, response: Response) -> StreamReader:
         return _OllamaStream(response)

@@ -1,5 +1,8 @@
 """SGLang."""
 
+from dataclasses import dataclass
+from typing import Any, Self
+
 from evalkit.engines.generic import SelfHostedEngine, last_part
 from evalkit.engines.probe import Probe, number_at, text_at
 from evalkit.engines.stream import StreamReader
@@ -10,14 +13,22 @@ from evalkit.record.manifest import Identity
 _COUNTERS = {"sglang:cached_tokens_total": "cached", "sglang:prompt_tokens_total": "prompt"}
 
 
+async def _info(probe: Probe) -> dict[str, Any]:
+    return await probe.json("/server_info") or await probe.json("/get_server_info")
+
+
+@dataclass(frozen=True)
 class Sglang(SelfHostedEngine):
     name = "sglang"
     cache_control = "salt"
-    _reports_cache = False
+    reports_cache: bool = False
+
+    @classmethod
+    async def serving(cls, probe: Probe, model: str) -> Self:
+        return cls(model, reports_cache=(await _info(probe)).get("enable_cache_report") is True)
 
     async def identity(self, probe: Probe) -> Identity:
-        info = await probe.json("/server_info") or await probe.json("/get_server_info")
-        self._reports_cache = info.get("enable_cache_report") is True
+        info = await _info(probe)
         load_format = text_at(info, "load_format")
         return Identity(
             engine=self.name,
@@ -34,7 +45,7 @@ class Sglang(SelfHostedEngine):
         )
 
     def reader(self, response: Response) -> StreamReader:
-        if self._reports_cache:
+        if self.reports_cache:
             response.cached_tokens = 0  # it leaves the count out when it is zero
         return super().reader(response)
 

@@ -1,138 +1,62 @@
-"""Putting a race together from a file and flags, and refusing one that cannot be run."""
+"""All that is settled before the first request: the race, what it asks, and how servers start."""
 
-import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from evalkit import files, shipped
-from evalkit.engines.address import Address
-from evalkit.engines.detect import ENGINES
-from evalkit.errors import InputError, suggest
-from evalkit.panel.items import ORIGIN_FILE
-from evalkit.record.race import EMBEDDED, Backend, Race
+from msgspec.structs import replace
+
+from evalkit.errors import InputError
+from evalkit.measure.race_input import RaceInput
+from evalkit.measure.servers.launcher import Launcher
+from evalkit.open_files import allow_connections
+from evalkit.panel.panel import LoadedPanel, read_panel
+from evalkit.record.conditions import Load
+from evalkit.record.race import Race
 from evalkit.record.secrets import Secrets
-
-_VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
+from evalkit.task.decode import decode_variants
+from evalkit.task.variant import Variant
 
 
 @dataclass(frozen=True)
 class Plan:
     race: Race
-    base: Path  # where relative paths start, and where servers are started
+    base: Path  # where servers are started
     secrets: Secrets
+    panel: LoadedPanel | None  # a decode run has none
+    variants: Mapping[str, Variant]
+    launchers: Mapping[str, Launcher]
+
+    def loads_of(self, backend: str) -> list[Load] | None:
+        """None where they must be searched for."""
+        levels = self.race.levels_of(backend)
+        return None if levels is None else [Load(level) for level in levels]
 
 
-def make_plan(
-    race_file: str | os.PathLike[str] | None,
-    settings: Mapping[str, Any],
-    defaults: Mapping[str, Any] | None = None,
-) -> Plan:
-    """Settings override the race file, which overrides the defaults."""
-    data, base, where = dict(defaults or {}), Path.cwd(), "the race"
-    if race_file is not None:
-        path = Path(race_file)
-        data |= files.without_stamp(files.read_toml(path), "race", path)
-        base, where = path.resolve().parent, str(path)
-        if isinstance(panel := data.get("panel"), str):
-            beside = base / Path(panel).expanduser()
-            is_own = (beside / ORIGIN_FILE).exists()
-            data["panel"] = str(beside if is_own else shipped.panels().get(panel, beside))
-    given = {key: value for key, value in settings.items() if value is not None}
-    for_each = {key: given.pop(key) for key in ("model", "api_key_env") if key in given}
-    listed = data.pop("backends", {})
-    if not isinstance(listed, dict) or not all(isinstance(one, dict) for one in listed.values()):
-        raise InputError(f"{where}: write each backend as a table, [backends.NAME]")
-    tables = _choose_backends(listed, given.pop("backends", None))
-    for key, value in for_each.items():
-        _set_on_backends(tables, key, value)
-    if "concurrency" in given:
-        for table in tables.values():
-            table.pop("concurrency", None)
-    race = files.parse_typed(_tidied(data | given), Race, where)
-    race.backends = {
-        name: files.parse_typed(_tidied(table), Backend, f"{where}, backend {name!r}")
-        for name, table in tables.items()
-    }
-    secrets = Secrets(race)
-    if not race.backends:
-        raise InputError("no backend to race: give --backend NAME=URL, or a race file")
-    for name, backend in race.backends.items():
-        try:
-            _check_backend(name, backend)
-        except InputError as error:
-            raise InputError(secrets.scrub(f"backend {name!r}: {error}")) from None
-    return Plan(race, base, secrets)
+def plan_classification(given: RaceInput, panel: LoadedPanel | None = None) -> Plan:
+    """A `panel` takes the place of the race's own."""
+    race = given.race
+    if panel is None:
+        if race.panel is None:
+            hint = (
+                "; a race with prompt_tokens is for `evalkit decode`" if race.prompt_tokens else ""
+            )
+            raise InputError(f"no panel to race on: give --panel, or panel in the race file{hint}")
+        panel = read_panel(race.panel)
+    return _plan(replace(race, prompt_tokens=[]), given.base, panel, [panel.variant])
 
 
-def _choose_backends(
-    listed: dict[str, dict[str, Any]], given: Mapping[str, Any] | None
-) -> dict[str, dict[str, Any]]:
-    """Backends given directly are the ones raced. One of the file's keeps its other settings."""
-    if not given:
-        return listed
-    return {
-        name: listed.get(name, {}) | (dict(own) if isinstance(own, Mapping) else {"url": own})
-        for name, own in given.items()
-    }
+def plan_decode(given: RaceInput) -> Plan:
+    race = replace(given.race, panel=None, method="batch", cache="shared")  # its protocol
+    if not race.prompt_tokens:
+        raise InputError("no prompt lengths: give --prompt-tokens, such as 4000,16000")
+    if any(race.levels_of(name) is None for name in race.backends):
+        raise InputError("decode cannot search for levels: list the users, such as -c 1,4,8")
+    return _plan(race, given.base, None, [*decode_variants(race.prompt_tokens, race.seed)])
 
 
-def _set_on_backends(tables: dict[str, dict[str, Any]], key: str, value: Any) -> None:
-    """A value is for every backend, or a mapping from backend names; None stands for the rest."""
-    values = dict(value) if isinstance(value, Mapping) else {None: value}
-    for name in values.keys() - tables.keys() - {None}:
-        raise InputError(
-            f"{key} is given for a backend that is not raced; {suggest(str(name), tables)}"
-        )
-    for name, table in tables.items():
-        if (chosen := values.get(name, values.get(None))) is not None:
-            table[key] = str(chosen)
-
-
-def _tidied(table: dict[str, Any]) -> dict[str, Any]:
-    """Accept one number for a list of them, a keyword in any case, and a path for text."""
-    tidy = dict(table)
-    for key, value in table.items():
-        if key in ("concurrency", "prompt_tokens") and isinstance(value, int | range):
-            tidy[key] = [value] if isinstance(value, int) else list(value)
-        elif key in ("concurrency", "method", "cache", "engine") and isinstance(value, str):
-            tidy[key] = value.strip().lower()
-        elif isinstance(value, os.PathLike):
-            tidy[key] = os.fspath(value)
-    return tidy
-
-
-def _check_backend(name: str, backend: Backend) -> None:
-    if not name.strip():
-        raise InputError("it needs a name")
-    if backend.engine is not None and backend.engine not in ENGINES:
-        raise InputError(f"unknown engine {backend.engine!r}; {suggest(backend.engine, ENGINES)}")
-    if backend.url == EMBEDDED:
-        if backend.start:
-            raise InputError("the embedded server takes no start command")
-        return
-    if backend.slots is not None:
-        raise InputError("slots is a setting of the embedded server alone")
-    if backend.env and not backend.start:
-        raise InputError("env is for a server that evalkit starts: add start")
-    for url in [*backend.urls, *filter(None, [backend.proxy])]:
-        Address.parse(url)
-    for header, value in request_headers(backend).items():
-        if not (header + value).isprintable():
-            raise InputError(f"the header {header!r} holds a line break or a control character")
-        if header.lower() == "authorization" and any("@" in url for url in backend.urls):
-            raise InputError("give credentials in the URL or as a key, not both")
-
-
-def request_headers(backend: Backend) -> dict[str, str]:
-    variable = backend.api_key_env
-    if variable is None:
-        return backend.headers
-    if key := os.environ.get(variable, "").strip():
-        return backend.headers | {"Authorization": f"Bearer {key}"}
-    if _VARIABLE_NAME.fullmatch(variable):
-        raise InputError(f"the variable {variable}, which should hold its API key, is not set")
-    # It may be the key itself, so it is not repeated.
-    raise InputError("api_key_env must be the name of a variable that is set, not the key itself")
+def _plan(race: Race, base: Path, panel: LoadedPanel | None, variants: list[Variant]) -> Plan:
+    allow_connections(max(level for name in race.backends for level in race.levels_of(name) or [1]))
+    context = max(variant.context for variant in variants)
+    launchers = {name: Launcher.of(one, base, context) for name, one in race.backends.items()}
+    return Plan(race, base, Secrets(race), panel, {one.name: one for one in variants}, launchers)

@@ -2,80 +2,82 @@
 
 from typing import NamedTuple
 
-from evalkit.measure.workload import Workload
-from evalkit.record.facts import PassStart
+from evalkit.measure.plan import Plan
+from evalkit.record.conditions import Condition
 from evalkit.record.manifest import Manifest
+from evalkit.task.decode import DecodeVariant
 
 
-class Step(NamedTuple):
-    backend: str
-    concurrency: int
-    prompt_tokens: int | None
+class PlannedPass(NamedTuple):
+    condition: Condition
     round: int
 
-    @classmethod
-    def of(cls, start: PassStart) -> "Step":
-        return cls(start.backend, start.concurrency, start.prompt_tokens, start.round)
 
-
-def schedule(manifest: Manifest) -> list[Step]:
+def schedule(manifest: Manifest) -> list[PlannedPass]:
     """Backends take turns, in reverse order every other round, so that drift favours none."""
-    ready = [name for name, server in manifest.servers.items() if server.ready]
+    names = list(manifest.backends)
     return [
-        Step(name, level, length, number)
+        PlannedPass(condition, number)
         for number in range(1, manifest.race.repeats + 1)
-        for name in (ready if number % 2 else reversed(ready))
-        for level in manifest.servers[name].levels
-        for length in manifest.servers[name].prompt_lengths
+        for name in (names if number % 2 else reversed(names))
+        for condition in manifest.conditions_of(name)
     ]
 
 
-def likely_duration(manifest: Manifest, workload: Workload) -> tuple[float, float] | None:
+def scored_requests(plan: Plan, condition: Condition) -> int:
+    variant = plan.variants[condition.variant]
+    if isinstance(variant, DecodeVariant):
+        return 2 * condition.concurrency
+    return len(variant.prompts)
+
+
+def _checked_latency_s(manifest: Manifest, condition: Condition) -> float | None:
+    return manifest.backends[condition.backend].setups[condition.variant].latency_s
+
+
+def likely_duration(plan: Plan, manifest: Manifest) -> tuple[float, float] | None:
     """Seconds for the race, if every server batches perfectly and if every one queues."""
     race, shortest, longest = manifest.race, 0.0, 0.0
-    steps = schedule(manifest)
-    for step in steps:
-        latency_s = manifest.servers[step.backend].latency_s
-        if latency_s is None:
+    warm_ups_s = {}
+    for condition in manifest.conditions:
+        if (latency_s := _checked_latency_s(manifest, condition)) is None:
             return None
-        requests = workload.requests_in_pass(step.concurrency)
-        if race.method == "steady" and step.concurrency > 1:
-            requests += 2 * step.concurrency
-        shortest += latency_s * max(requests / step.concurrency, 1)
+        requests, slots = scored_requests(plan, condition), condition.concurrency
+        if race.method == "steady" and slots > 1:
+            requests += 2 * slots
+        shortest += latency_s * max(requests / slots, 1)
         longest += latency_s * requests
-    for name in {step.backend for step in steps}:
-        server = manifest.servers[name]
-        each_round_s = race.warmup * (server.latency_s or 0) + max(server.startups_s, default=0)
-        shortest += race.repeats * each_round_s
-        longest += race.repeats * each_round_s
-    return shortest, longest
+        warm_ups_s[condition.setup] = race.warmup * latency_s
+    starts = (manifest.backends[name].startups_s for name in {one.backend for one in warm_ups_s})
+    untimed_s = sum(warm_ups_s.values()) + sum(max(times, default=0) for times in starts)
+    return race.repeats * (shortest + untimed_s), race.repeats * (longest + untimed_s)
 
 
 class PassTimes:
     """Expects a pass to take as long as the most similar one so far."""
 
-    def __init__(self, manifest: Manifest, workload: Workload) -> None:
+    def __init__(self, plan: Plan, manifest: Manifest) -> None:
+        self._plan = plan
         self._manifest = manifest
-        self._workload = workload
-        self._took_s: dict[Step, float] = {}
+        self._took_s: dict[Condition, float] = {}
 
-    def learn(self, step: Step, took_s: float) -> None:
-        self._took_s[step._replace(round=0)] = took_s
+    def learn(self, condition: Condition, took_s: float) -> None:
+        self._took_s[condition] = took_s
 
-    def pass_s(self, step: Step) -> float | None:
-        if seen := [one for one in self._took_s if one.backend == step.backend]:
+    def pass_s(self, condition: Condition) -> float | None:
+        if seen := [one for one in self._took_s if one.backend == condition.backend]:
             nearest = min(
                 seen,
                 key=lambda one: (
-                    one.prompt_tokens != step.prompt_tokens,
-                    abs(one.concurrency - step.concurrency),
+                    one.variant != condition.variant,
+                    abs(one.concurrency - condition.concurrency),
                 ),
             )
             return self._took_s[nearest]
-        if latency_s := self._manifest.servers[step.backend].latency_s:
-            return latency_s * self._workload.requests_in_pass(step.concurrency)
+        if latency_s := _checked_latency_s(self._manifest, condition):
+            return latency_s * scored_requests(self._plan, condition)
         return max(self._took_s.values(), default=None)
 
-    def total_s(self, steps: list[Step]) -> float | None:
-        guesses = [self.pass_s(step) for step in steps]
+    def total_s(self, passes: list[PlannedPass]) -> float | None:
+        guesses = [self.pass_s(one.condition) for one in passes]
         return None if None in guesses else sum(filter(None, guesses))

@@ -5,31 +5,29 @@ from collections.abc import Awaitable, Callable
 
 from evalkit import clock
 from evalkit.record.facts import Response
-from evalkit.record.manifest import BackendFacts, SearchStep
+from evalkit.record.manifest import Search, SearchStep
 from evalkit.record.rules import FAILING_SHARE, FLAT_BELOW
 
 HIGHEST_LEVEL = 1024
 _LEVELS_KEPT = 3
 
 
-async def search(
-    record: BackendFacts, budget_s: float, try_level: Callable[[int], Awaitable[list[Response]]]
-) -> None:
-    """Double the concurrency while it pays, and set the record's levels."""
+async def search(budget_s: float, try_level: Callable[[int], Awaitable[list[Response]]]) -> Search:
+    """Double the concurrency while it pays."""
     began = clock.now()
-    record.search = []
-    level = 1
+    steps: list[SearchStep] = []
     while True:
-        step_began = clock.now()
-        record.search.append(_step(level, await try_level(level)))
+        step_began, level = clock.now(), 2 ** len(steps)
+        steps.append(_step(level, await try_level(level)))
         # The next step takes at least as long as this one.
         spent_s = 2 * clock.now() - step_began - began
-        if reason := _reason_to_stop(record.search, spent_s > budget_s):
-            break
-        level *= 2
-    record.search_stopped_by = reason
-    healthy = [step.concurrency for step in record.search if step.failed_share <= FAILING_SHARE]
-    record.levels = sorted({1, *healthy[-_LEVELS_KEPT:]})
+        if reason := _reason_to_stop(steps, spent_s > budget_s):
+            return Search(steps=steps, stopped_by=reason)
+
+
+def levels_worth_measuring(found: Search) -> list[int]:
+    healthy = [step.concurrency for step in found.steps if step.failed_share <= FAILING_SHARE]
+    return sorted({1, *healthy[-_LEVELS_KEPT:]})
 
 
 def _step(level: int, responses: list[Response]) -> SearchStep:

@@ -76,7 +76,7 @@ def _verified(path: Path, origin: Origin) -> bytes:
 
 def read_items(folder: Path) -> tuple[list[Item], Origin]:
     path = folder / ORIGIN_FILE
-    origin = files.parse(files.without_stamp(files.read_json(path), "panel", path), Origin, path)
+    origin = files.read_stamped(path, "panel", Origin)
     path = folder / ITEMS_FILE
     content = _verified(path, origin)
     try:

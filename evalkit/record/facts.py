@@ -1,27 +1,37 @@
-"""The lines of a pass file. They hold what happened, never a score."""
+"""The lines of a pass file and of a preparation file. They hold what happened, never a score."""
 
 from typing import Literal
 
 import msgspec
 
-# Why a request has no complete answer.
-Failure = Literal["timeout", "connection", "server", "cut", "size"]
+from evalkit.record.conditions import Condition
+from evalkit.task.request import Phase
+
+# Why a request has no complete answer. Only an unscored one is ever abandoned.
+Failure = Literal["timeout", "connection", "server", "cut", "size", "abandoned"]
+# Why a request was sent. Lead-ins and filler keep a server full around the scored ones.
+Role = Literal["scored", "lead-in", "filler", "warm-up", "check", "search"]
 
 
 class PassStart(msgspec.Struct, tag="start", kw_only=True):
-    backend: str
-    concurrency: int
+    condition: Condition
     round: int  # from 1
-    prompt_tokens: int | None = None  # the target length, in a decode run
     started: str
     server_slots: int | None = None
+
+
+class SearchStart(msgspec.Struct, tag="search"):
+    """In a preparation file: the requests that follow try this condition."""
+
+    condition: Condition
 
 
 class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True, gc=False):
     """One request. `sent_s` counts from the start of the load; other times, from the send."""
 
-    id: str = ""
-    phase: Literal["fresh", "cached"] | None = None  # in a decode run
+    role: Role
+    items: tuple[str, ...] = ()  # the ids that it asked about
+    phase: Phase | None = None  # in a decode run
     worker: int = 0
     replica: int = 0
     sent_s: float = 0.0
@@ -74,8 +84,6 @@ class ClientFacts(msgspec.Struct, kw_only=True):
     worker: int = 0
     slots: int
     stalled_slots: int = 0  # whose lead-in request never returned
-    padding_sent: int = 0
-    padding_failed: int = 0
     peak_in_flight: int
     mean_in_flight: float
     cpu_share: float
@@ -87,7 +95,7 @@ class ClientFacts(msgspec.Struct, kw_only=True):
 class PassEnd(msgspec.Struct, tag="end", kw_only=True):
     """The last line. A file without it is an unfinished pass."""
 
-    responses: int
+    responses: int  # of every role
     clients: list[ClientFacts]
     counters: dict[str, float] = {}  # what the server's own counters grew by
 

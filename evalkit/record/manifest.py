@@ -1,14 +1,17 @@
-"""The manifest of a run: its race, its machine, and what was learned of each server."""
+"""The manifest of a run: its race, machine and conditions, and what is known of each backend."""
 
 from typing import Any, Literal
 
 import msgspec
 
+from evalkit.record.conditions import Condition, Load
 from evalkit.record.race import Race
 
 MANIFEST_FILE = "manifest.json"
 PANEL_FOLDER = "panel"
 PASSES_FOLDER = "passes"
+VARIANTS_FOLDER = "variants"
+PREPARATION_FOLDER = "preparation"
 LOGS_FOLDER = "logs"
 
 # What evalkit can do about an engine's prefix cache: give each pass or request its own
@@ -18,7 +21,7 @@ CacheControl = Literal["salt", "switch", "unload", "none"]
 UNUSABLE_CODES = ("unusable", "start_failed")
 
 
-class Identity(msgspec.Struct, kw_only=True):
+class Identity(msgspec.Struct, frozen=True, kw_only=True):
     """Chosen fields only: some servers put their API key in their self-description."""
 
     engine: str
@@ -39,16 +42,12 @@ class Identity(msgspec.Struct, kw_only=True):
         """How the software or the weights differ, in what both identities know."""
         return [
             f"{name} {old} → {new}"
-            for name, old, new in self._differing(before)
+            for name, old, new in self.differences_from(before)
             if old and new and name not in ("slots", "context")
         ]
 
-    def all_changes_from(self, before: "Identity") -> list[str]:
+    def differences_from(self, before: "Identity") -> list[tuple[str, object, object]]:
         """Settings too, and what only one side reports: speculation may have been turned on."""
-        changes = self._differing(before)
-        return [f"{name} {old or 'none'} → {new or 'none'}" for name, old, new in changes]
-
-    def _differing(self, before: "Identity") -> list[tuple[str, object, object]]:
         pairs = ((key, getattr(before, key), getattr(self, key)) for key in self.__struct_fields__)
         return [(name, old, new) for name, old, new in pairs if old != new]
 
@@ -58,11 +57,11 @@ class Problem(msgspec.Struct, frozen=True, kw_only=True):
 
     code: str
     message: str
-    concurrency: int | None = None
+    load: Load | None = None  # where the server is started for each
     log_tail: str = ""
 
 
-class ExampleRequest(msgspec.Struct, kw_only=True):
+class ExampleRequest(msgspec.Struct, frozen=True, kw_only=True):
     """One item's request as it was sent, less the cache salt."""
 
     api: Literal["openai", "ollama"]
@@ -70,32 +69,37 @@ class ExampleRequest(msgspec.Struct, kw_only=True):
     body: dict[str, Any]
 
 
-class SearchStep(msgspec.Struct, kw_only=True):
+class SearchStep(msgspec.Struct, frozen=True, kw_only=True):
     concurrency: int
     answers_per_s: float
     failed_share: float
 
 
-class BackendFacts(msgspec.Struct, kw_only=True):
+class Search(msgspec.Struct, frozen=True, kw_only=True):
+    steps: list[SearchStep]
+    stopped_by: str
+
+
+class SetupFacts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What was learned of one variant on one backend."""
+
+    request: ExampleRequest | None = None
+    latency_s: float | None = None  # of one request alone, in the preflight
+    prompt_words: int | None = None  # that make a decode variant's length there
+    search: Search | None = None
+
+
+class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
     identity: Identity | None = None
     cache_control: CacheControl = "none"
     cap_field: str | None = None  # the output cap's name, where the preflight had to find it
-    request: ExampleRequest | None = None
-    ready: bool = False  # checked, with its levels chosen
-    latency_s: float | None = None  # of one request alone, in the preflight
-    levels: list[int] = []
-    search: list[SearchStep] = []
-    search_stopped_by: str | None = None
-    prompt_words: dict[str, int] = {}  # the words that make each prompt length, in a decode run
+    ready: bool = False  # checked, with its conditions listed
+    setups: dict[str, SetupFacts] = {}  # by variant; one that it cannot take is left out
     startups_s: list[float] = []
     problems: list[Problem] = []
 
-    @property
-    def prompt_lengths(self) -> list[int | None]:
-        return [int(length) for length in self.prompt_words] or [None]
 
-
-class Host(msgspec.Struct, kw_only=True):
+class Host(msgspec.Struct, frozen=True, kw_only=True):
     """The machine that sent the requests."""
 
     system: str
@@ -107,19 +111,20 @@ class Host(msgspec.Struct, kw_only=True):
     cuda: str | None = None
 
 
-class Manifest(msgspec.Struct, kw_only=True):
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     evalkit: str
     created: str
     race: Race  # with its secrets masked
     race_fingerprint: str  # tells a changed race even where the change is masked
     items_digest: str | None
-    requests_digest: str | None
+    requests_digest: str | None  # of the panel's own variant
     label_path: str = "label"  # it changes no request, but it changes every score
     host: Host
     workers: int = 1
     resumed: bool = False
-    servers: dict[str, BackendFacts]
+    variants: dict[str, str] = {}  # the SHA-256 of each one's file; a decode run stores none
+    conditions: list[Condition] = []  # all that are to be measured; a search adds to them
+    backends: dict[str, BackendFacts]
 
-    @property
-    def task_key(self) -> tuple[str | None, str]:
-        return self.requests_digest, self.label_path if self.requests_digest else ""
+    def conditions_of(self, backend: str) -> list[Condition]:
+        return [one for one in self.conditions if one.backend == backend]

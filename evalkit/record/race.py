@@ -13,7 +13,7 @@ Levels = Annotated[list[Level], Meta(min_length=1)] | Literal["auto"]
 Seconds = Annotated[float, Meta(gt=0, le=7 * 86_400)]
 
 
-class Backend(msgspec.Struct, kw_only=True, omit_defaults=True):
+class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     url: str | Annotated[list[str], Meta(min_length=1)]
     model: str | None = None
     engine: str | None = None
@@ -40,7 +40,7 @@ class Backend(msgspec.Struct, kw_only=True, omit_defaults=True):
         return bool(self.start) or self.url == EMBEDDED
 
 
-class Race(msgspec.Struct, kw_only=True):
+class Race(msgspec.Struct, frozen=True, kw_only=True):
     panel: str | None = None
     prompt_tokens: list[Annotated[int, Meta(ge=100, le=1_000_000)]] = []
     concurrency: Levels = msgspec.field(default_factory=lambda: [1, 2, 4, 8])

@@ -1,120 +1,116 @@
 """Writing a run folder, so that whatever finished survives a crash or a full disk."""
 
-import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import filelock
-import msgspec
+from msgspec.structs import replace
 
 from evalkit import files
 from evalkit.errors import InputError
 from evalkit.panel.panel import LoadedPanel
-from evalkit.record.facts import ClientFacts, PassEnd, PassStart, Response, Sample
+from evalkit.record.facts import PassStart
 from evalkit.record.manifest import (
     LOGS_FOLDER,
     MANIFEST_FILE,
     PANEL_FOLDER,
     PASSES_FOLDER,
+    PREPARATION_FOLDER,
+    VARIANTS_FOLDER,
     Manifest,
 )
-from evalkit.record.reader import finished_passes, read_manifest
+from evalkit.record.passes import LineWriter, PassWriter, drop_unfinished, pass_files
+from evalkit.record.reader import StoredRun, read_run
+from evalkit.record.variants import write_variants
+from evalkit.task.variant import TaskVariant, Variant
 
 _LOCK_FILE = ".lock"
-_BEFORE_THE_MANIFEST = {_LOCK_FILE, PANEL_FOLDER, f".{MANIFEST_FILE}.partial"}
-
-
-class PassWriter:
-    def __init__(self, path: Path, start: PassStart) -> None:
-        self._file = path.open("xb")
-        self._encode = msgspec.json.Encoder().encode
-        self._responses = 0
-        self._write(files.stamp("pass") | msgspec.to_builtins(start))
-
-    def add_response(self, response: Response) -> None:
-        self._responses += 1
-        self._write(response)
-
-    def add_sample(self, sample: Sample) -> None:
-        self._write(sample)
-
-    def finish(self, clients: list[ClientFacts], counters: dict[str, float]) -> None:
-        os.fsync(self._file.fileno())  # the end line must not reach the disk before the rest
-        self._write(PassEnd(responses=self._responses, clients=clients, counters=counters))
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _write(self, line: object) -> None:
-        self._file.write(self._encode(line) + b"\n")
-        self._file.flush()
+_BEFORE_THE_MANIFEST = {_LOCK_FILE, PANEL_FOLDER, VARIANTS_FOLDER, f".{MANIFEST_FILE}.partial"}
 
 
 class RunWriter:
-    def __init__(self, folder: Path, manifest: Manifest, *, resumed: bool) -> None:
-        self.folder = folder
-        self.manifest = manifest
-        self.resumed = resumed
-        self.finished: list[PassStart] = []
-        kept = set()
-        for path, finished in finished_passes(folder):
-            self.finished.append(finished.start)
-            kept.add(path)
-        for path in set((folder / PASSES_FOLDER).glob("[0-9]*.jsonl")) - kept:
-            path.unlink()
-        self._last_number = max((int(path.name.partition("-")[0]) for path in kept), default=0)
+    def __init__(self, run: StoredRun) -> None:
+        """`run` is what the folder holds so far."""
+        self.folder = run.folder
+        self.variants = run.variants
+        self.finished = [one.start for one in run.passes]
+        self._backends = list(run.manifest.backends)
+        numbers = (int(path.name.partition("-")[0]) for path in pass_files(run.folder))
+        self._last_number = max(numbers, default=0)
 
-    def save(self) -> None:
-        files.write_stamped(self.folder / MANIFEST_FILE, "run", self.manifest)
+    def save(self, manifest: Manifest) -> None:
+        files.write_stamped(self.folder / MANIFEST_FILE, "run", manifest)
 
     def log_path(self, backend: str) -> Path:
-        number = list(self.manifest.servers).index(backend) + 1
-        return self.folder / LOGS_FOLDER / f"{number}-{_slug(backend)}.log"
+        return self.folder / LOGS_FOLDER / f"{self._stem(backend)}.log"
+
+    @contextmanager
+    def preparation(self, backend: str) -> Iterator[LineWriter]:
+        """For the requests that come before a backend's passes. Each attempt has its own file."""
+        folder, stem = self.folder / PREPARATION_FOLDER, self._stem(backend)
+        attempt = len(list(folder.glob(f"{stem}-*.jsonl"))) + 1
+        with closing(LineWriter(folder / f"{stem}-{attempt}.jsonl", "ab")) as lines:
+            lines.add(files.stamp("preparation") | {"type": "start", "backend": backend})
+            yield lines
 
     @contextmanager
     def new_pass(self, start: PassStart) -> Iterator[PassWriter]:
         self._last_number += 1
-        name = f"{self._last_number:06}-{_slug(start.backend)}-c{start.concurrency}-r{start.round}"
-        (self.folder / PASSES_FOLDER).mkdir(exist_ok=True)
-        writer = PassWriter(self.folder / PASSES_FOLDER / f"{name}.jsonl", start)
-        try:
-            yield writer
-        finally:
-            writer.close()
+        backend, load = _slug(start.condition.backend), start.condition.load
+        name = f"{self._last_number:06}-{backend}-c{load.concurrency}-r{start.round}.jsonl"
+        with closing(LineWriter(self.folder / PASSES_FOLDER / name, "xb")) as lines:
+            yield PassWriter(lines, start)
         self.finished.append(start)
 
     def discard(self) -> None:
         """Take back a new run that holds nothing, so that its name can be used again."""
-        shutil.rmtree(self.folder / PANEL_FOLDER, ignore_errors=True)
+        for name in (PANEL_FOLDER, VARIANTS_FOLDER, PREPARATION_FOLDER):
+            shutil.rmtree(self.folder / name, ignore_errors=True)
         (self.folder / MANIFEST_FILE).unlink()
+
+    def _stem(self, backend: str) -> str:
+        return f"{self._backends.index(backend) + 1}-{_slug(backend)}"
 
 
 @contextmanager
 def open_run(
-    folder: Path, manifest: Manifest, panel: LoadedPanel | None, *, resume: bool
-) -> Iterator[RunWriter]:
+    folder: Path,
+    manifest: Manifest,
+    panel: LoadedPanel | None,
+    variants: Mapping[str, Variant],
+    *,
+    resume: bool,
+) -> Iterator[tuple[RunWriter, Manifest]]:
+    """Gives the manifest to go on from. A resumed run keeps its own, and its own prompts."""
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
     half_made = _LOCK_FILE in names and names <= _BEFORE_THE_MANIFEST
     if names and MANIFEST_FILE not in names and not half_made:
         raise InputError(f"{folder} already holds other files: name a new folder with -o")
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
-        resumed = (folder / MANIFEST_FILE).exists()
-        if resumed and not resume:
+        if not (folder / MANIFEST_FILE).exists():
+            if panel:
+                panel.copy_to(folder / PANEL_FOLDER)
+            run = StoredRun(folder, manifest, panel, variants, [])
+        elif resume:
+            run = read_run(folder)
+            _require_same_race(run, manifest, panel)
+            drop_unfinished(folder)
+            manifest = replace(run.manifest, resumed=True)
+        else:
             raise InputError(
                 f"{folder} already holds a run: name a new folder with -o, or add --resume"
             )
-        if resumed:
-            manifest = _same_race(folder, manifest)
-        elif panel:
-            panel.copy_to(folder / PANEL_FOLDER)
-        writer = RunWriter(folder, manifest, resumed=resumed)
-        writer.save()
-        yield writer
+        if not manifest.variants:
+            tasks = [one for one in run.variants.values() if isinstance(one, TaskVariant)]
+            manifest = replace(manifest, variants=write_variants(folder, tasks))
+        writer = RunWriter(run)
+        del run  # its passes would stay in memory while new ones are timed
+        writer.save(manifest)
+        yield writer, manifest
 
 
 @contextmanager
@@ -134,8 +130,8 @@ def _locked(folder: Path) -> Iterator[None]:
                 folder.rmdir()
 
 
-def _same_race(folder: Path, wanted: Manifest) -> Manifest:
-    stored = read_manifest(folder)
+def _require_same_race(run: StoredRun, wanted: Manifest, panel: LoadedPanel | None) -> None:
+    stored = run.manifest
     changed = [
         key
         for key in stored.race.__struct_fields__
@@ -143,14 +139,13 @@ def _same_race(folder: Path, wanted: Manifest) -> Manifest:
     ]
     if stored.items_digest != wanted.items_digest:
         cause = "the panel's items have changed"
-    elif stored.task_key != wanted.task_key:
+    elif run.panel and panel and not run.panel.variant.asks_as(panel.variant):
         cause = "the panel's task or schema has changed"
     elif stored.race_fingerprint != wanted.race_fingerprint:
         cause = f"the race has changed ({', '.join(changed) or 'backends'})"
     else:
-        stored.resumed = True
-        return stored
-    raise InputError(f"cannot resume {folder}: {cause}")
+        return
+    raise InputError(f"cannot resume {run.folder}: {cause}")
 
 
 def _slug(name: str) -> str:

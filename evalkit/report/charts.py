@@ -8,7 +8,8 @@ import vl_convert
 
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.model import Analysis
-from evalkit.analysis.scoring.outcomes import OUTCOMES
+from evalkit.report.views import short_name
+from evalkit.task.answers import OUTCOMES
 from evalkit.text import one_line
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers; shapes do it in grey print.
@@ -125,7 +126,12 @@ def _against_load(conditions: Sequence[Figures], field: str, backends: list[str]
 
 def _trade_off(report: Analysis, backends: list[str]) -> Any:
     rows = [
-        {"backend": one_line(c.backend), "c": c.concurrency, "rate": c.rate, "p95": c.latency_p95_s}
+        {
+            "backend": one_line(c.backend),
+            "c": c.concurrency,
+            "rate": c.rate,
+            "p95": c.latency_p95_s,
+        }
         for c in report.classified
         if c.latency_p95_s is not None
     ]
@@ -145,8 +151,8 @@ def _trade_off(report: Analysis, backends: list[str]) -> Any:
     )
 
 
-def _label(condition: Figures) -> str:
-    return f"{one_line(condition.backend)} c{condition.concurrency}"
+def _label(figures: Figures) -> str:
+    return one_line(short_name(figures.condition))
 
 
 def _bars(rows: list[dict[str, Any]], title: str) -> Any:

@@ -16,6 +16,7 @@ from evalkit.report.document import (
     table,
 )
 from evalkit.report.tables import CONDITION, Column, recommended
+from evalkit.report.views import short_name
 from evalkit.text import one_line
 
 _WIDEST_MATRIX = 8
@@ -45,8 +46,8 @@ def label_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
         ("macro-F1", lambda c: _score(c.macro_f1)),
     ]
     note = "Agreement is consistency, not accuracy."
-    if baseline := report.baseline_condition:
-        note = f"Items against {baseline.name}. {note}"
+    if baseline := report.baseline_figures:
+        note = f"Items against {baseline.condition}. {note}"
     if levels := [
         f"{b.name} {_same(b.level_agreement)}" for b in report.backends if b.level_agreement
     ]:
@@ -56,7 +57,7 @@ def label_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
         yield Section("Accuracy (macro-F1) by stratum", _by_stratum(conditions, strata))
     shown = recommended(report) or conditions[0]
     if isinstance(shown, ClassificationFigures) and shown.confusion:
-        title = f"Reference labels against the answers of {shown.name}"
+        title = f"Reference labels against the answers of {shown.condition}"
         yield Section(title, [_confusion(shown)], formats=("md", "html"))
     if report.flips:
         entries = [_flip(flip, 90 if brief else 600) for flip in report.flips]
@@ -87,7 +88,8 @@ def _confusion(condition: ClassificationFigures) -> Table:
 def _flip(flip: Flip, width: int) -> Entry:
     reference = f" (reference: {flip.reference})" if flip.reference is not None else ""
     answers = [
-        f"{one.label}, from {', '.join(one.conditions)}: “{one_line(one.rationale, width)}”"
+        f"{one.label}, from {', '.join(map(short_name, one.conditions))}: "
+        f"“{one_line(one.rationale, width)}”"
         for one in flip.answers
     ]
     return Entry(f"{flip.id}{reference}", [one_line(flip.text, width), *answers])

@@ -43,24 +43,25 @@ def _headline(report: Analysis) -> str:
     if not (choice := report.recommendation):
         return "No recommendation"
     if report.kind == "decode":
-        return f"Fastest decoding: {choice.backend} at {counted(choice.concurrency, 'user')}"
-    return f"Use {choice.backend} at concurrency {choice.concurrency}"
+        best = choice.condition
+        return f"Fastest decoding: {best.backend} at {counted(best.concurrency, 'user')}"
+    return f"Use {choice.condition}"
 
 
 def _lead(choice: Recommendation, report: Analysis) -> Iterator[str]:
     yield choice.reason
     for faster in choice.ruled_out[:_RULED_OUT_SHOWN]:
-        yield f"Faster, but ruled out: {faster.backend} at {faster.concurrency} ({faster.reason})."
+        yield f"Faster, but ruled out: {faster.condition} ({faster.reason})."
     if more := choice.ruled_out[_RULED_OUT_SHOWN:]:
         yield f"The limits rule out {counted(len(more), 'more faster condition')}."
     if second := choice.runner_up:
         verdict = _RUNNER_UP[second.verdict]
         if second.ratio and not second.ratio_ci:
             verdict = f"gives {percent(1 / second.ratio)} of that rate, with no interval to test it"
-        yield f"The runner-up, {second.backend} at {second.concurrency}, {verdict}."
-    if choice.single_user and choice.concurrency > 1 and report.kind == "classification":
+        yield f"The runner-up, {second.condition}, {verdict}."
+    if choice.single_user and choice.condition.concurrency > 1 and report.kind == "classification":
         alone = choice.single_user
-        yield f"The fastest for a single user is {alone.backend}, at {alone.reason}."
+        yield f"The fastest for a single user is {alone.condition.backend}, at {alone.reason}."
     if choice.queue_hours is not None:
         yield _forecast(choice)
     yield from choice.caveats

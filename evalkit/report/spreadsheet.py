@@ -5,10 +5,9 @@ import io
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import msgspec
-
 from evalkit.analysis.model import Analysis
-from evalkit.analysis.scoring.outcomes import OUTCOMES
+from evalkit.report.views import view
+from evalkit.task.answers import OUTCOMES
 from evalkit.text import printable
 
 _NOT_FLAT = ("confusion", "pass_rates")
@@ -18,7 +17,7 @@ def condition_rows(report: Analysis) -> list[dict[str, Any]]:
     """One flat row for each condition, with the same columns whatever was measured."""
     rows = []
     for condition in report.conditions:
-        figures = msgspec.to_builtins(condition)
+        figures = view(condition)
         if figures["outcomes"] is not None and report.kind == "classification":
             figures["outcomes"] = {name: figures["outcomes"].get(name, 0) for name in OUTCOMES}
         rows.append(dict(_flattened({k: v for k, v in figures.items() if k not in _NOT_FLAT})))

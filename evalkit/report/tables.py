@@ -5,13 +5,16 @@ from typing import Any
 
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.model import Analysis, Comparison, Scaling
-from evalkit.analysis.scoring.outcomes import OUTCOMES
 from evalkit.report.document import Entry, Paragraph, Section, count, number, share, span, table
+from evalkit.task.answers import OUTCOMES
 from evalkit.text import one_line
 
 Column = tuple[str, Callable[[Any], str | None]]
 
-CONDITION: list[Column] = [("backend", lambda c: c.backend), ("c", lambda c: str(c.concurrency))]
+CONDITION: list[Column] = [
+    ("backend", lambda c: c.backend),
+    ("c", lambda c: str(c.concurrency)),
+]
 _WORKLOAD: Column = ("workload", lambda c: c.workload)
 _TEXT = ("backend", "workload", "against", "verdict", "steps", "knee")
 _STEP_WORDS = {"queueing": "queues", "saturation": "saturates", "client_bound": "client-bound"}
@@ -19,8 +22,7 @@ _STEP_WORDS = {"queueing": "queues", "saturation": "saturates", "client_bound": 
 
 def recommended(report: Analysis) -> Figures | None:
     choice = report.recommendation
-    key = choice and (choice.backend, choice.concurrency)
-    return next((c for c in report.classified if (c.backend, c.concurrency) == key), None)
+    return next((c for c in report.classified if choice and c.condition == choice.condition), None)
 
 
 def figure_sections(report: Analysis) -> Iterator[Section]:
@@ -51,8 +53,10 @@ def _speed(report: Analysis) -> Section:
         "c is concurrency, and TTFT the median time to first token. Requests/s and times cover "
         "completed answers. "
     )
-    baseline = report.baseline_condition
-    note += f"Speed-up is over {baseline.name}." if baseline else "The baseline was not measured."
+    baseline = report.baseline_figures
+    note += (
+        f"Speed-up is over {baseline.condition}." if baseline else "The baseline was not measured."
+    )
     if not report.published and not all(one.valid_per_s_ci for one in report.classified):
         note += " An interval takes at least two passes with valid answers."
     rows = table(report.conditions, columns, highlight=recommended(report))
@@ -123,7 +127,7 @@ def _outcomes(report: Analysis) -> Iterator[Section]:
     columns = [_WORKLOAD, *CONDITION, ("outcomes", tally)]
     entries = [
         Entry(
-            f"{one.outcome} from {one.backend}, item {one.id}",
+            f"{one.outcome} from {one.condition.backend}, item {one.id}",
             [one.cause, *([f"“{one_line(one.text, 200)}”"] if one.text.strip() else [])],
         )
         for one in report.examples
@@ -138,9 +142,9 @@ def _comparisons(report: Analysis) -> Section:
 
     columns: list[Column] = [
         _WORKLOAD,
-        ("backend", lambda c: c.a),
-        ("against", lambda c: c.b),
-        CONDITION[1],
+        ("backend", lambda c: c.a.backend),
+        ("against", lambda c: c.b.backend),
+        ("c", lambda c: str(c.a.concurrency)),
         ("ratio", lambda c: number(c.ratio)),
         ("95% interval", lambda c: span(c.ratio_ci)),
         ("verdict", verdict),
@@ -166,7 +170,7 @@ def _scaling(report: Analysis) -> Section:
 
     columns: list[Column] = [
         _WORKLOAD,
-        CONDITION[0],
+        ("backend", lambda s: s.setup.backend),
         ("knee", lambda s: str(s.knee or "not reached")),
         ("steps", steps),
     ]

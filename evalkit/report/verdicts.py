@@ -48,8 +48,8 @@ def _gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
         return " → ".join(side or "?" for side in sides) if any(sides) else None
 
     columns: list[Column] = [
-        ("backend", lambda p: p.candidate),
-        ("c", lambda p: str(p.concurrency)),
+        ("backend", lambda p: p.candidate.backend),
+        ("c", lambda p: str(p.candidate.concurrency)),
         ("labels", lambda p: p.labels.verdict),
         ("change", lambda p: share(p.labels.effect)),
         ("at most", lambda p: share(p.labels.upper_bound)),
@@ -76,7 +76,7 @@ def _change(change: Change, width: int) -> Entry:
         return f"{name}: {shown}" + (f" “{one_line(rationale, width)}”" if rationale else "")
 
     return Entry(
-        f"{change.id}, {change.backend} at concurrency {change.concurrency}",
+        f"{change.id}, {change.condition}",
         [
             one_line(change.text, width),
             side("before", change.before, change.before_rationale),

@@ -57,6 +57,13 @@ class TaskVariant:
         same_task = msgspec.structs.replace(task, schema=SCHEMA_FILE) == self.task
         return same_task and schema.is_same(self.schema)
 
+    def asks_as(self, other: "TaskVariant") -> bool:
+        """Whether it is written as the other is, or only its template's spelling differs."""
+        template = self.task.template
+        respelled = msgspec.structs.replace(other.task, template=template)
+        same_prompts = other.task.template == template or other.prompts == self.prompts
+        return same_prompts and self.is_written_as(respelled, other.schema)
+
     def requests(self, ids: Iterable[str]) -> list[Request]:
         return self._shape.requests({key: self.prompts[key] for key in ids})
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from evalkit.measure.plan import make_plan
+from evalkit.measure.race_input import read_race
 from tests.support.helpers import (
     findings,
     free_port,
@@ -98,7 +98,7 @@ def test_a_broken_race_file_is_named(cli, tmp_path, old, new, cause):
 
 def test_init_writes_a_usable_race_once(cli, tmp_path):
     assert cli("init", "new").code == 0
-    assert make_plan(tmp_path / "new" / "race.toml", {}).race.backends["local"].managed
+    assert read_race(tmp_path / "new" / "race.toml", {}).race.backends["local"].managed
     assert "already exists" in complaint(cli("init", "new"))
 
 

@@ -70,7 +70,7 @@ def test_any_split_of_a_stream_reads_the_same(pieces, line_end, native, data):
         stream = b": hi\n\n".join(delta(content=piece) for piece in pieces) + over_two_lines + DONE
     stream = stream.replace(b"\n", line_end)
     cuts = sorted(data.draw(st.sets(st.integers(1, len(stream) - 1), max_size=60)))
-    reader = (Ollama if native else Engine)("m").reader(response := Response())
+    reader = (Ollama if native else Engine)("m").reader(response := Response(role="scored"))
     for start, end in zip([0, *cuts], [*cuts, len(stream)], strict=True):
         reader.feed(stream[start:end], 1.0)
     reader.close(2.0)

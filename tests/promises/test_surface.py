@@ -8,12 +8,12 @@ import click
 import evalkit
 from docs.generate import members
 from evalkit.analysis.findings.finding import FINDINGS
-from evalkit.analysis.scoring.outcomes import OUTCOMES
 from evalkit.api.racing import RaceSettings
 from evalkit.api.runs import EXIT_CODES, LimitOptions
 from evalkit.cli.main import VERBS
 from evalkit.cli.main import cli as commands
 from evalkit.record.race import Backend, Race
+from evalkit.task.answers import OUTCOMES
 from tests.support.helpers import ROOT
 
 V1 = ROOT / "tests" / "fixtures" / "v1"

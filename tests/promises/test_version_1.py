@@ -10,7 +10,7 @@ import pytest
 
 import evalkit
 from evalkit.engines.address import Address
-from evalkit.measure.plan import make_plan
+from evalkit.measure.race_input import read_race
 from tests.support.helpers import LABELS, ROOT, codes, labelled, number_of
 
 V1 = ROOT / "tests" / "fixtures" / "v1"
@@ -88,7 +88,7 @@ def test_an_unfinished_run_is_not_resumed_as_another_race(tmp_path):
 def test_a_panel_and_a_race_file_open_whole(monkeypatch):
     monkeypatch.setenv("FIXTURE_KEY", "not-a-real-key")
     assert evalkit.load_panel(V1 / "panel").digest == pinned("run/manifest.json")["items_digest"]
-    race = make_plan(V1 / "every-key.toml", {}).race
+    race = read_race(V1 / "every-key.toml", {}).race
     assert race.levels_of("server") == [1, 3]
     assert race.cache == "off"
     assert race.max_reply_mib == 2

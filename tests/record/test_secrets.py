@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from evalkit.measure.plan import make_plan
+from evalkit.measure.race_input import read_race
+from evalkit.record.secrets import Secrets
 from tests.support.helpers import free_port, labelled, number_of
 from tests.support.mock import event
 
@@ -79,8 +80,8 @@ def test_secrets_in_a_race_file_and_a_servers_log_are_masked(cli, monkeypatch, t
     ],
 )
 def test_a_secret_is_masked_whole_however_it_is_given(backend):
-    plan = make_plan(None, {"backends": {"a": {"url": "127.0.0.1:1"} | backend}})
-    stored = repr(plan.secrets.publishable_race())
+    race = read_race(None, {"backends": {"a": {"url": "127.0.0.1:1"} | backend}}).race
+    stored = repr(Secrets(race).publishable_race())
     assert "hunter" not in stored
     assert "9876543210" not in stored
 
@@ -88,8 +89,8 @@ def test_a_secret_is_masked_whole_however_it_is_given(backend):
 def test_workers_are_given_no_secret_but_their_own_backends(monkeypatch):
     monkeypatch.setenv("CLOUD_SECRET", "hunter12345")
     other = {"url": "127.0.0.1:2", "headers": {"X-Key": "hunter67890"}}
-    plan = make_plan(None, {"backends": {"a": "127.0.0.1:1", "b": other}})
-    assert b"hunter" not in pickle.dumps(plan.secrets.of_backend("a"))
+    race = read_race(None, {"backends": {"a": "127.0.0.1:1", "b": other}}).race
+    assert b"hunter" not in pickle.dumps(Secrets(race).of_backend("a"))
 
 
 def test_a_short_key_does_not_change_an_answer(lab, monkeypatch):

@@ -34,5 +34,5 @@ def test_no_schema_makes_evalkit_fetch_anything(lab, cli, monkeypatch, keyword):
     bait = lab.mock()
     panel = lab.panel(1, schema=SCHEMA | {keyword: f"{bait.url}/schema.json"})
     result = cli("run", "--panel", panel, "--backend", f"a={lab.mock().url}", "-c", 1)
-    assert result.code == 2 if keyword.lower().endswith("ref") else 0
+    assert result.code == (2 if keyword.lower().endswith("ref") else 0)
     assert bait.hits == []

@@ -4,7 +4,8 @@ from collections import Counter
 
 from evalkit.analysis.figures.model import ClassificationFigures
 from evalkit.analysis.model import Recommendation
-from evalkit.analysis.scoring.backends import ScoredBackend, ScoredPass, items_by_id
+from evalkit.analysis.scoring.backends import ScoredBackend, items_by_id
+from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.intervals import around, typical
 from evalkit.text import percent
 
@@ -12,29 +13,29 @@ from evalkit.text import percent
 def add_forecast(
     choice: Recommendation,
     condition: ClassificationFigures,
-    entrant: ScoredBackend | None,
+    backend: ScoredBackend | None,
     items: int,
 ) -> None:
     """Hours until `items` have a valid answer; what is invalid is taken to be sent again."""
     rates = list(condition.pass_rates.values())
     choice.queue_items, choice.queue_weighted = items, False
-    if entrant and (weights := _weights(entrant, choice)):
-        rates = [_weighted_rate(one, weights) for one in entrant.at(condition.concurrency)]
+    if backend and (weights := _weights(backend, choice)):
+        rates = [_weighted_rate(one, weights) for one in backend.conditions[choice.condition]]
         choice.queue_weighted = True
     if not (rate := typical(rates)):
         return
     choice.queue_hours = items / rate / 3600
     choice.queue_hours_ci = around(choice.queue_hours, rates)
-    if entrant and (price := entrant.backend.price_per_hour) is not None:
+    if backend and (price := backend.config.price_per_hour) is not None:
         choice.queue_cost = choice.queue_hours * price
         choice.queue_cost_ci = around(choice.queue_cost, rates)
 
 
-def _weights(entrant: ScoredBackend, choice: Recommendation) -> list[float] | None:
+def _weights(backend: ScoredBackend, choice: Recommendation) -> list[float] | None:
     """For each item, how many of the source's rows it stands for."""
-    assert entrant.run.panel
-    source = {(c.label, c.stratum): c.rows for c in entrant.run.panel.origin.source_cells}
-    cells = [(item.label, item.stratum) for item in items_by_id(entrant.run)]
+    assert backend.run.panel
+    source = {(c.label, c.stratum): c.rows for c in backend.run.panel.origin.source_cells}
+    cells = [(item.label, item.stratum) for item in items_by_id(backend.run)]
     drawn = Counter(cells)
     if not drawn.keys() <= source.keys():
         return None
@@ -45,7 +46,11 @@ def _weights(entrant: ScoredBackend, choice: Recommendation) -> list[float] | No
 
 
 def _weighted_rate(one: ScoredPass, weights: list[float]) -> float:
-    slot_s = [response.slot_s for response in one.responses]
-    valid = sum(w for w, outcome in zip(weights, one.outcomes, strict=True) if outcome == "valid")
+    slot_s = [result.response.slot_s for result in one.results]
+    valid = sum(
+        w
+        for w, result in zip(weights, one.results, strict=True)
+        if result.reading.outcome == "valid"
+    )
     weighted_slot_s = sum(w * seconds for w, seconds in zip(weights, slot_s, strict=True))
     return valid / (one.seconds * weighted_slot_s / sum(slot_s))

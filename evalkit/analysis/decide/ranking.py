@@ -23,13 +23,12 @@ def compare(conditions: Sequence[Figures]) -> list[Comparison]:
     """Each backend against every earlier one, at each level that they share."""
     comparisons = []
     for b, a in combinations(conditions, 2):
-        if a.backend != b.backend and (a.concurrency, a.workload) == (b.concurrency, b.workload):
+        if a.condition.on(b.backend) == b.condition:
             ratio = ratio_between(a, b)
             comparisons.append(
                 Comparison(
-                    a=a.backend,
-                    b=b.backend,
-                    concurrency=a.concurrency,
+                    a=a.condition,
+                    b=b.condition,
                     workload=a.workload,
                     ratio=ratio.value,
                     ratio_ci=ratio.interval,
@@ -44,13 +43,13 @@ def compare(conditions: Sequence[Figures]) -> list[Comparison]:
 def _by_pair(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:
     pairs = defaultdict(list)
     for one in comparisons:
-        pairs[one.workload, one.b, one.a].append(one)
+        pairs[one.b.setup, one.a.setup].append(one)
     return list(pairs.values())
 
 
 def ranking_findings(comparisons: Sequence[Comparison]) -> Iterator[Finding]:
     for levels in _by_pair(comparisons):
-        a, b = levels[0].a, levels[0].b
+        a, b = levels[0].a.backend, levels[0].b.backend
         scope = f"With {levels[0].workload}, " if levels[0].workload else ""
         gaps = [max(one.ratio, 1 / one.ratio) - 1 if one.ratio else 1.0 for one in levels]
         if max(gaps) <= CLOSE and not any(one.verdict in ("faster", "slower") for one in levels):
@@ -64,8 +63,8 @@ def ranking_findings(comparisons: Sequence[Comparison]) -> Iterator[Finding]:
                 yield finding(
                     "crossover",
                     leads_now,
-                    f"{scope}{led} leads at concurrency {before.concurrency}, and {leads_now} "
-                    f"overtakes it at {after.concurrency}{untested}.",
+                    f"{scope}{led} leads at {before.a.load}, and {leads_now} "
+                    f"overtakes it at {after.a.concurrency}{untested}.",
                 )
 
 
@@ -74,5 +73,5 @@ def _leader(one: Comparison) -> str | None:
     if not one.ratio or (one.ratio_ci and one.ratio_ci[0] <= 1 <= one.ratio_ci[1]):
         return None
     if one.ratio > 1 + MARGIN:
-        return one.a
-    return one.b if one.ratio < 1 / (1 + MARGIN) else None
+        return one.a.backend
+    return one.b.backend if one.ratio < 1 / (1 + MARGIN) else None

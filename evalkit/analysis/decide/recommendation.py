@@ -12,6 +12,7 @@ from evalkit.analysis.decide.scaling import sheds_load
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures
 from evalkit.analysis.findings.finding import finding
 from evalkit.analysis.model import Choice, Finding, Recommendation, RunnerUp
+from evalkit.record.conditions import Load
 from evalkit.text import counted, figure, percent
 
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -59,11 +60,9 @@ def recommend(
     ruled_out, rejected = [], []
     for one in sorted(conditions, key=lambda one: -one.rate):
         if why := "; ".join(_objections(one, limits)):
-            rejected.append(f"{one.name}: {why}")
+            rejected.append(f"{one.condition}: {why}")
             if not eligible:
-                ruled_out.append(
-                    Choice(backend=one.backend, concurrency=one.concurrency, reason=why)
-                )
+                ruled_out.append(Choice(condition=one.condition, reason=why))
         else:
             eligible.append(one)
     if not eligible:
@@ -75,23 +74,21 @@ def recommend(
         return None
     best = eligible[0]
     choice = Recommendation(
-        backend=best.backend,
-        concurrency=best.concurrency,
+        condition=best.condition,
         reason=_reason(best, conditions[0]),
         ruled_out=ruled_out,
     )
     if len(eligible) > 1:
         second, ratio = eligible[1], ratio_between(best, eligible[1])
         choice.runner_up = RunnerUp(
-            backend=second.backend,
-            concurrency=second.concurrency,
+            condition=second.condition,
             ratio=ratio.value,
             ratio_ci=ratio.interval,
             verdict=ratio.verdict,
         )
-    if alone := next((one for one in eligible if one.concurrency == 1), None):
+    if alone := next((one for one in eligible if one.condition.load == Load(1)), None):
         reason = f"{figure(alone.rate)} valid classifications/s"
-        choice.single_user = Choice(backend=alone.backend, concurrency=1, reason=reason)
+        choice.single_user = Choice(condition=alone.condition, reason=reason)
     if doubts := [f.code for f in findings if f.backend == best.backend and f.code in _DOUBTS]:
         choice.caveats.append(f"Its rate is in doubt: see {', '.join(doubts)}.")
     return choice
@@ -103,7 +100,7 @@ def _reason(best: ClassificationFigures, baseline: ClassificationFigures) -> str
     if interval:
         reason += f" (95% interval {figure(interval[0])} to {figure(interval[1])})"
     if best is not baseline and best.speedup:
-        reason += f", {figure(best.speedup)} times {baseline.name}"
+        reason += f", {figure(best.speedup)} times {baseline.condition}"
     if best.valid_share is not None:
         reason += f", with {percent(best.valid_share)} of answers valid"
     origin = "simulated " if best.simulated else "published " if best.published else ""
@@ -115,15 +112,20 @@ def recommend_decode(conditions: Sequence[DecodeFigures]) -> Recommendation | No
     workloads = defaultdict(list)
     for one in sorted(conditions, key=lambda one: -(one.rate or 0)):
         if one.rate and not sheds_load(one):
-            workloads[one.workload].append(one)
+            workloads[one.condition.variant].append(one)
     in_order = [
-        workloads[w] for w in dict.fromkeys(c.workload for c in conditions) if w in workloads
+        workloads[w]
+        for w in dict.fromkeys(c.condition.variant for c in conditions)
+        if w in workloads
     ]
     if not in_order:
         return None
     sentences, singles = [], []
     for ranked in in_order:
-        best, alone = ranked[0], next((one for one in ranked if one.concurrency == 1), None)
+        best, alone = (
+            ranked[0],
+            next((one for one in ranked if one.condition.load == Load(1)), None),
+        )
         text = f"{best.backend} has the highest decode total, {figure(best.rate or 0)} tokens/s "
         text += f"at {counted(best.concurrency, 'user')}"
         if alone and alone is not best:
@@ -133,10 +135,8 @@ def recommend_decode(conditions: Sequence[DecodeFigures]) -> Recommendation | No
     contests = (n for n, ranked in enumerate(in_order) if len({c.backend for c in ranked}) > 1)
     index = next(contests, 0)
     best, alone = in_order[index][0], singles[index]
-    choice = Recommendation(
-        backend=best.backend, concurrency=best.concurrency, reason=" ".join(sentences)
-    )
+    choice = Recommendation(condition=best.condition, reason=" ".join(sentences))
     if alone:
         reason = f"{figure(alone.rate or 0)} tokens/s with {alone.workload}"
-        choice.single_user = Choice(backend=alone.backend, concurrency=1, reason=reason)
+        choice.single_user = Choice(condition=alone.condition, reason=reason)
     return choice

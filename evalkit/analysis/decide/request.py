@@ -24,8 +24,8 @@ _SDK_KEYWORDS = {
 }
 
 
-def measured_request(entrant: ScoredBackend) -> dict[str, Any] | None:
-    request, panel = entrant.server.request, entrant.run.panel
+def measured_request(backend: ScoredBackend, variant: str) -> dict[str, Any] | None:
+    request, panel = backend.facts.setups[variant].request, backend.run.panel
     if request is None or panel is None:
         return None
     result = {"api": request.api, "url": request.url, "body": request.body}
@@ -33,7 +33,7 @@ def measured_request(entrant: ScoredBackend) -> dict[str, Any] | None:
     note = (
         "# The user message is the first item's; render task.toml's template for each of yours.\n"
     )
-    if entrant.backend.url == EMBEDDED:
+    if backend.config.url == EMBEDDED:
         note += (
             "# The embedded server has stopped: use the address of a llama-server of your own.\n"
         )
@@ -43,7 +43,7 @@ def measured_request(entrant: ScoredBackend) -> dict[str, Any] | None:
     if extra := {key: value for key, value in request.body.items() if key not in sdk}:
         sdk["extra_body"] = extra
     base_url = request.url.partition("/chat/completions")[0]
-    program = _for_openai(base_url, entrant.backend.api_key_env, sdk)
+    program = _for_openai(base_url, backend.config.api_key_env, sdk)
     return result | {"base_url": base_url, "sdk_arguments": sdk, "python": note + program}
 
 

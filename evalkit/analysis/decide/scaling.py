@@ -23,15 +23,15 @@ def sheds_load(condition: Figures) -> bool:
 def scaling_of(conditions: Sequence[Figures]) -> list[Scaling]:
     series = defaultdict(list)
     for condition in conditions:
-        series[condition.backend, condition.workload].append(condition)
+        series[condition.condition.setup].append(condition)
     return [
         Scaling(
-            backend=backend,
-            workload=workload,
+            setup=setup,
+            workload=levels[0].workload,
             knee=_knee(levels),
             steps=[scaling_step(low, high) for low, high in pairwise(levels)],
         )
-        for (backend, workload), levels in series.items()
+        for setup, levels in series.items()
     ]
 
 
@@ -42,10 +42,15 @@ def _knee(levels: list[Figures]) -> int | None:
 
 
 def scaling_step(low: Figures, high: Figures) -> ScalingStep:
-    step = ScalingStep(low=low.concurrency, high=high.concurrency, efficiency=None, kind="failing")
+    step = ScalingStep(
+        low=low.concurrency,
+        high=high.concurrency,
+        efficiency=None,
+        kind="failing",
+    )
     if not low.rate or not high.rate:
         return step
-    step.efficiency = math.log(high.rate / low.rate) / math.log(high.concurrency / low.concurrency)
+    step.efficiency = math.log(high.rate / low.rate) / math.log(step.high / step.low)
     if sheds_load(low) or sheds_load(high):
         return step
     waiting = _share_spent_waiting(low, high)
@@ -78,12 +83,12 @@ def queueing_findings(
     for series in scaling:
         if not (steps := [step for step in series.steps if step.kind == "queueing"]):
             continue
-        levels = {one.concurrency: one for one in conditions if one.backend == series.backend}
+        levels = {one.concurrency: one for one in conditions if one.condition.setup == series.setup}
         low, high = levels[steps[0].low], levels[steps[-1].high]
         overlap = " Its answers never overlap: it writes one at a time."
         yield finding(
             "queueing",
-            series.backend,
+            series.setup.backend,
             f"Requests queue from concurrency {low.concurrency} to {high.concurrency}: the rate "
             f"goes from {figure(low.rate)} to {figure(high.rate)} valid/s, while time to first "
             f"token grows from {figure(low.ttft_p50_s or 0)} to {figure(high.ttft_p50_s or 0)} s."

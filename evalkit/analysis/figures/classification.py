@@ -14,17 +14,18 @@ from evalkit.analysis.figures.shared import (
     shared_figures,
     total,
 )
-from evalkit.analysis.scoring.backends import ScoredBackend, ScoredPass
+from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.intervals import around
 from evalkit.record.facts import Response
 
 
 def valid_rates(passes: Sequence[ScoredPass]) -> dict[int, float]:
-    return {one.facts.start.round: one.valid / one.seconds for one in passes}
+    return {one.round: one.valid / one.seconds for one in passes}
 
 
 def classification_figures(
-    entrant: ScoredBackend, passes: list[ScoredPass]
+    backend: ScoredBackend, passes: list[ScoredPass]
 ) -> ClassificationFigures:
     answered = [one.answered for one in passes]
     answers = [response for group in answered for response in group]
@@ -45,8 +46,8 @@ def classification_figures(
 
     valid_per_s, valid_per_s_ci = per_second([one.valid for one in passes])
     requests_per_s, requests_per_s_ci = per_second([len(group) for group in answered])
-    condition = ClassificationFigures(
-        **shared_figures(entrant, passes),
+    figures = ClassificationFigures(
+        **shared_figures(backend, passes),
         pass_rates=valid_rates(passes),
         valid=sum(one.valid for one in passes),
         valid_per_s=valid_per_s or 0.0,
@@ -60,25 +61,23 @@ def classification_figures(
         cached_share=cached_share(answers),
         repeat_agreement=agreement.among([one.labels for one in passes]),
     )
-    condition.prompt_tokens_per_s, condition.prompt_tokens_per_s_ci = per_second(
+    figures.prompt_tokens_per_s, figures.prompt_tokens_per_s_ci = per_second(
         tokens("prompt_tokens")
     )
-    condition.output_tokens_per_s, condition.output_tokens_per_s_ci = per_second(
+    figures.output_tokens_per_s, figures.output_tokens_per_s_ci = per_second(
         tokens("output_tokens")
     )
-    condition.latency_p50_s, condition.latency_p50_s_ci = quantile_over(answered, "latency_s", 0.5)
-    condition.latency_p95_s, condition.latency_p95_s_ci = quantile_over(answered, "latency_s", 0.95)
-    condition.ttft_p50_s, condition.ttft_p50_s_ci = quantile_over(answered, "first_token_s", 0.5)
-    if condition.cached_share is None:
-        condition.cached_share = counter_share(passes, "cached", "prompt")
-    if condition.gpu_watts:
-        condition.valid_per_wh = condition.valid_per_s * 3600 / condition.gpu_watts
-    overall, condition.strata, condition.confusion = agreement.against_references(
-        entrant.run, passes
-    )
+    figures.latency_p50_s, figures.latency_p50_s_ci = quantile_over(answered, "latency_s", 0.5)
+    figures.latency_p95_s, figures.latency_p95_s_ci = quantile_over(answered, "latency_s", 0.95)
+    figures.ttft_p50_s, figures.ttft_p50_s_ci = quantile_over(answered, "first_token_s", 0.5)
+    if figures.cached_share is None:
+        figures.cached_share = counter_share(passes, "cached", "prompt")
+    if figures.gpu_watts:
+        figures.valid_per_wh = figures.valid_per_s * 3600 / figures.gpu_watts
+    overall, figures.strata, figures.confusion = agreement.against_references(backend.run, passes)
     if overall:
-        condition.accuracy, condition.macro_f1 = overall.accuracy, overall.macro_f1
-    return condition
+        figures.accuracy, figures.macro_f1 = overall.accuracy, overall.macro_f1
+    return figures
 
 
 def _overlap(passes: list[list[Response]]) -> bool | None:

@@ -10,9 +10,11 @@ from evalkit.analysis.figures.shared import (
     shared_figures,
     total,
 )
-from evalkit.analysis.scoring.backends import ScoredBackend, ScoredPass, wall_s
+from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.analysis.scoring.passes import ScoredPass, wall_s
 from evalkit.analysis.stats.intervals import around, typical
 from evalkit.record.facts import Response
+from evalkit.task.decode import DecodeVariant
 
 # The end-of-text token, and the bytes of a rare character, make no chunk of their own.
 _TOKENS_WITHOUT_A_CHUNK = 0.03
@@ -23,13 +25,15 @@ def length_name(prompt_tokens: int) -> str:
     return f"{prompt_tokens:,} tokens"
 
 
-def decode_figures(entrant: ScoredBackend, passes: list[ScoredPass]) -> DecodeFigures:
+def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFigures:
     fresh = [[r for r in one.answered if r.phase == "fresh"] for one in passes]
     cached = [[r for r in one.answered if r.phase == "cached"] for one in passes]
     decoded = [response for group in cached for response in group]
-    length = passes[0].facts.start.prompt_tokens or 0
-    condition = DecodeFigures(
-        **shared_figures(entrant, passes),
+    variant = passes[0].variant
+    assert isinstance(variant, DecodeVariant)
+    length = variant.prompt_tokens
+    figures = DecodeFigures(
+        **shared_figures(backend, passes),
         workload=length_name(length),
         prompt_tokens=length,
         measured_prompt_tokens=quantile((r.prompt_tokens for group in fresh for r in group), 0.5),
@@ -42,30 +46,28 @@ def decode_figures(entrant: ScoredBackend, passes: list[ScoredPass]) -> DecodeFi
             ]
         ),
     )
-    condition.ttft_p50_s, condition.ttft_p50_s_ci = quantile_over(fresh, "first_token_s", 0.5)
+    figures.ttft_p50_s, figures.ttft_p50_s_ci = quantile_over(fresh, "first_token_s", 0.5)
     per_user = [_mean([rate for r in group if (rate := _decode_rate(r))]) for group in cached]
     if all(per_user):
         rates = [rate or 0.0 for rate in per_user]
         # A user whose request failed decoded nothing, so it is not multiplied in.
         totals = [rate * len(group) for rate, group in zip(rates, cached, strict=True)]
-        condition.pass_rates = {
-            one.facts.start.round: rate for one, rate in zip(passes, totals, strict=True)
-        }
-        condition.decode_tokens_per_s_per_user = typical(rates)
-        condition.decode_tokens_per_s_total = typical(totals)
-        condition.decode_tokens_per_s_total_ci = around(typical(totals), totals)
+        figures.pass_rates = {one.round: rate for one, rate in zip(passes, totals, strict=True)}
+        figures.decode_tokens_per_s_per_user = typical(rates)
+        figures.decode_tokens_per_s_total = typical(totals)
+        figures.decode_tokens_per_s_total_ci = around(typical(totals), totals)
     gap_s = quantile((response.median_gap_s for response in decoded), 0.5)
     if gap_s and all(map(_one_token_a_chunk, decoded)):
-        condition.median_gap_tokens_per_s = 1 / gap_s
+        figures.median_gap_tokens_per_s = 1 / gap_s
     written = [total(response.output_tokens for response in group) for group in fresh]
     if all(written):
         end_to_end = [
             (tokens or 0) / wall_s([r for r in one.responses if r.phase == "fresh"])
             for tokens, one in zip(written, passes, strict=True)
         ]
-        condition.output_tokens_per_s = typical(end_to_end)
-        condition.output_tokens_per_s_ci = around(typical(end_to_end), end_to_end)
-    return condition
+        figures.output_tokens_per_s = typical(end_to_end)
+        figures.output_tokens_per_s_ci = around(typical(end_to_end), end_to_end)
+    return figures
 
 
 def _mean(values: list[float]) -> float | None:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from evalkit.analysis.figures.model import Accuracy, Agreement
 from evalkit.analysis.model import Flip, GivenLabel
-from evalkit.analysis.scoring.backends import ScoredBackend, ScoredPass, items_by_id
-from evalkit.analysis.scoring.outcomes import rationale_of
+from evalkit.analysis.scoring.backends import ScoredBackend, items_by_id
+from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.record.reader import StoredRun
+from evalkit.task.answers import rationale_of
 
 Labels = Sequence[str | None]  # one for each item; None where it has no valid label
 NO_LABEL = "(no valid answer)"
@@ -107,29 +108,25 @@ def item_text(fields: Mapping[str, str]) -> str:
     return text if len(text) <= _SHOWN_CHARS else text[:_SHOWN_CHARS] + "…"
 
 
-def flips(entrants: Sequence[ScoredBackend]) -> list[Flip]:
+def flips(backends: Sequence[ScoredBackend]) -> list[Flip]:
     """Items that got more than one valid label, anywhere."""
-    run = entrants[0].run
+    run = backends[0].run
     references = run.panel.references if run.panel else {}
-    passes = [
-        (f"{entrant.name} c{one.facts.start.concurrency}", one)
-        for entrant in entrants
-        for one in entrant.passes
-    ]
-    rows = zip(*(one.labels for _, one in passes), strict=True)
+    passes = [one for backend in backends for one in backend.passes]
+    rows = zip(*(one.labels for one in passes), strict=True)
     found = []
     for index, (item, row) in enumerate(zip(items_by_id(run), rows, strict=False)):
         if len(set(row) - {None}) < 2:
             continue
         answers: dict[str, GivenLabel] = {}
-        for label, (condition, one) in zip(row, passes, strict=True):
+        for label, one in zip(row, passes, strict=True):
             if label is None:
                 continue
             if label not in answers:
-                rationale = rationale_of(one.responses[index].text)
+                rationale = rationale_of(one.results[index].response.text)
                 answers[label] = GivenLabel(label=label, rationale=rationale, conditions=[])
-            if condition not in answers[label].conditions:
-                answers[label].conditions.append(condition)
+            if one.condition not in answers[label].conditions:
+                answers[label].conditions.append(one.condition)
         text, reference = item_text(item.fields), references.get(item.id)
         found.append(Flip(id=item.id, text=text, reference=reference, answers=[*answers.values()]))
     return found

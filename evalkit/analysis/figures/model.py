@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from evalkit.record.conditions import Condition
+
 Interval = tuple[float, float]
 
 
@@ -36,9 +38,8 @@ class ClientFigures(msgspec.Struct, kw_only=True):
 class Figures(msgspec.Struct, kw_only=True):
     """What classification and decode conditions share."""
 
-    backend: str
-    concurrency: int
-    workload: str | None = None  # only conditions of one workload are compared
+    condition: Condition
+    workload: str | None = None  # what a decode variant is called in tables
     run: int = 0  # an index into the report's runs
     simulated: bool = False
     published: bool = False
@@ -68,8 +69,12 @@ class Figures(msgspec.Struct, kw_only=True):
         raise NotImplementedError
 
     @property
-    def name(self) -> str:
-        return f"{self.backend} at concurrency {self.concurrency}"
+    def backend(self) -> str:
+        return self.condition.backend
+
+    @property
+    def concurrency(self) -> int:
+        return self.condition.concurrency
 
 
 class ClassificationFigures(Figures, kw_only=True):

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from evalkit.analysis.figures.model import ClientFigures, Interval
-from evalkit.analysis.scoring.backends import ScoredBackend, ScoredPass
+from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.intervals import around
 from evalkit.record.facts import ClientFacts, Response, Sample
 
@@ -45,19 +46,18 @@ def quantile_over(
     return pooled, around(pooled, [quantile(group, share) for group in values])
 
 
-def shared_figures(entrant: ScoredBackend, passes: list[ScoredPass]) -> dict[str, Any]:
+def shared_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> dict[str, Any]:
     answers = [response for one in passes for response in one.answered]
-    attempted = sum(len(one.responses) for one in passes)
+    attempted = sum(len(one.results) for one in passes)
     output_tokens = total(response.output_tokens for response in answers)
     return {
-        "backend": entrant.name,
-        "concurrency": passes[0].facts.start.concurrency,
-        "run": entrant.run_index,
-        "simulated": entrant.simulated,
+        "condition": passes[0].condition,
+        "run": backend.run_index,
+        "simulated": backend.simulated,
         "passes": len(passes),
         "attempted": attempted,
-        "unanswered": attempted - len(answers),
-        "outcomes": dict(Counter(outcome for one in passes for outcome in one.outcomes)),
+        "unanswered": attempted - sum(len(response.items) for response in answers),
+        "outcomes": dict(sum((one.outcomes for one in passes), Counter())),
         "mean_output_tokens": None if output_tokens is None else output_tokens / len(answers),
         "draft_acceptance": _draft_acceptance(passes, answers),
         "client": _client(passes),

@@ -15,19 +15,19 @@ _SUSPICIOUS_SPEEDUP = 3
 _SMALLEST_GAIN_S = 0.02
 
 
-def cache_findings(entrant: ScoredBackend) -> Iterator[Finding]:
-    if entrant.run.panel and (message := _evidence(entrant, entrant.run.panel)):
-        yield finding("cache_reuse", entrant.name, message)
+def cache_findings(backend: ScoredBackend) -> Iterator[Finding]:
+    if backend.run.panel and (message := _evidence(backend, backend.run.panel)):
+        yield finding("cache_reuse", backend.name, message)
 
 
-def _evidence(entrant: ScoredBackend, panel: LoadedPanel) -> str | None:
-    answers = list(entrant.answers())
+def _evidence(backend: ScoredBackend, panel: LoadedPanel) -> str | None:
+    answers = list(backend.answers())
     if not answers:
         return None
-    control, off = entrant.server.cache_control, entrant.run.manifest.race.cache == "off"
+    control, off = backend.facts.cache_control, backend.run.manifest.race.cache == "off"
     share = cached_share(answers)
     if off:
-        counted = share if share is not None else counter_share(entrant.passes, "cached", "prompt")
+        counted = share if share is not None else counter_share(backend.passes, "cached", "prompt")
         if counted and counted > _TOLERATED_SHARE:
             return f"{percent(counted)} of prompt tokens came from cache, which is meant to be off."
         if counted is None and control in ("none", "unload"):
@@ -35,19 +35,19 @@ def _evidence(entrant: ScoredBackend, panel: LoadedPanel) -> str | None:
     if any(response.cached_tokens for response in answers):
         own_shares = _own_shares(panel)
         reused = sum(
-            one.prompt_tokens - one.cached_tokens < own_shares[one.id] * one.prompt_tokens / 2
+            one.prompt_tokens - one.cached_tokens < own_shares[one.items[0]] * one.prompt_tokens / 2
             for one in answers
             if one.prompt_tokens and one.cached_tokens
         )
         if reused > _TOLERATED_SHARE * len(answers):
             return f"The item's own text came from cache in {reused:,} of {len(answers):,} answers."
     # A gateway may fill in zeros, so only counts that show a working cache are taken on trust.
-    if not share and (quicker := _first_tokens_got_quicker(entrant)):
+    if not share and (quicker := _first_tokens_got_quicker(backend)):
         return quicker
     if share is not None:
         return None
-    fresh_each_pass = len(entrant.server.startups_s) > len(entrant.passes)
-    if control == "none" and len(entrant.passes) > 1 and not fresh_each_pass:
+    fresh_each_pass = len(backend.facts.startups_s) > len(backend.passes)
+    if control == "none" and len(backend.passes) > 1 and not fresh_each_pass:
         return (
             "Prompts were sent more than once to a server that neither reports nor lets evalkit "
             "control its cache, so reuse cannot be ruled out."
@@ -69,12 +69,12 @@ def _own_shares(panel: LoadedPanel) -> dict[str, float]:
     return shares
 
 
-def _first_tokens_got_quicker(entrant: ScoredBackend) -> str | None:
-    first, *later = entrant.passes
+def _first_tokens_got_quicker(backend: ScoredBackend) -> str | None:
+    first, *later = backend.passes
     before_s = quantile((one.first_token_s for one in first.answered), 0.5) or 0.0
     for again in later:
         after_s = quantile((one.first_token_s for one in again.answered), 0.5)
-        if after_s is None or again.facts.start.concurrency < first.facts.start.concurrency:
+        if after_s is None or again.condition.load < first.condition.load:
             continue
         if before_s > max(_SUSPICIOUS_SPEEDUP * after_s, after_s + _SMALLEST_GAIN_S):
             return (

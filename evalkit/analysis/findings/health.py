@@ -19,41 +19,40 @@ _EXAMPLE_CHARS = 300
 
 
 def problem_finding(backend: str, problem: Problem) -> Finding:
-    level = f"at concurrency {problem.concurrency}, " if problem.concurrency else ""
+    level = f"at {problem.load}, " if problem.load else ""
     return finding(
         problem.code, backend, sentence(level + problem.message), problem.log_tail or None
     )
 
 
 def health_findings(
-    entrant: ScoredBackend, conditions: Sequence[Figures], others: Sequence[ScoredBackend]
+    backend: ScoredBackend, conditions: Sequence[Figures], others: Sequence[ScoredBackend]
 ) -> list[Finding]:
-    found = [problem_finding(entrant.name, problem) for problem in entrant.server.problems]
+    found = [problem_finding(backend.name, problem) for problem in backend.facts.problems]
     already_known = {one.code for one in found}
-    seen = [*_from_answers(entrant), *_truncation(entrant, others), *cache_findings(entrant)]
+    seen = [*_from_answers(backend), *_truncation(backend, others), *cache_findings(backend)]
     found += [one for one in seen if one.code not in already_known]
-    own = [one for one in conditions if one.backend == entrant.name]
-    return [*found, *_failures(entrant, own), *_client(entrant.name, own), *_unfinished(entrant)]
+    own = [one for one in conditions if one.backend == backend.name]
+    return [*found, *_failures(backend, own), *_client(backend.name, own), *_unfinished(backend)]
 
 
-def examples(entrant: ScoredBackend) -> Iterator[Example]:
+def examples(backend: ScoredBackend) -> Iterator[Example]:
     shown = set(_GOOD_OUTCOMES)
-    for one in entrant.passes:
+    for one in backend.passes:
         for outcome in sorted(set(one.outcomes) - shown):
             shown.add(outcome)
-            response = one.responses[one.outcomes.index(outcome)]
-            cause = entrant.judge.cause(response, outcome) if entrant.judge else response.error
+            result = next(result for result in one.results if result.reading.outcome == outcome)
+            response = result.response
             yield Example(
-                backend=entrant.name,
-                concurrency=one.facts.start.concurrency,
-                id=response.id,
+                condition=one.condition,
+                id=result.id,
                 outcome=outcome,
-                cause=one_line(cause, _EXAMPLE_CHARS),
+                cause=one_line(one.variant.cause(response, outcome), _EXAMPLE_CHARS),
                 text=(response.text or response.reasoning)[:_EXAMPLE_CHARS],
             )
 
 
-def _failures(entrant: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
+def _failures(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
     parts = []
     for one in conditions:
         bad = Counter({k: n for k, n in (one.outcomes or {}).items() if k not in _GOOD_OUTCOMES})
@@ -61,18 +60,18 @@ def _failures(entrant: ScoredBackend, conditions: Sequence[Figures]) -> Iterator
             kinds = ", ".join(f"{count:,} {outcome}" for outcome, count in bad.most_common())
             parts.append(f"{bad.total():,} of {one.attempted:,} at {_level(one)} ({kinds})")
     message = f"No valid answer to {'; '.join(parts)}." if parts else ""
-    if failing := sum(one.failing and one.padded for one in entrant.passes):
+    if failing := sum(one.failing and one.padded for one in backend.passes):
         message += (
             f" In {counted(failing, 'pass')} over 5% of requests, unscored ones included, got no "
             "answer, so the rate there is valid items over wall time."
         )
     if message:
-        yield finding("failures", entrant.name, message.strip())
+        yield finding("failures", backend.name, message.strip())
 
 
 def _level(condition: Figures) -> str:
     workload = f" with {condition.workload}" if condition.workload else ""
-    return f"concurrency {condition.concurrency}{workload}"
+    return f"{condition.condition.load}{workload}"
 
 
 def _client(name: str, conditions: Sequence[Figures]) -> Iterator[Finding]:
@@ -87,26 +86,26 @@ def _client(name: str, conditions: Sequence[Figures]) -> Iterator[Finding]:
         yield finding("client_bound", name, message)
 
 
-def _unfinished(entrant: ScoredBackend) -> Iterator[Finding]:
-    server, race = entrant.server, entrant.run.manifest.race
-    planned = len(server.levels) * race.repeats * len(server.prompt_lengths)
-    if server.ready and len(entrant.passes) < planned:
-        message = f"{len(entrant.passes)} of its {counted(planned, 'pass')} finished."
-        yield finding("incomplete_run", entrant.name, message)
+def _unfinished(backend: ScoredBackend) -> Iterator[Finding]:
+    server, race = backend.facts, backend.run.manifest.race
+    planned = len(backend.planned) * race.repeats
+    if server.ready and len(backend.passes) < planned:
+        message = f"{len(backend.passes)} of its {counted(planned, 'pass')} finished."
+        yield finding("incomplete_run", backend.name, message)
     elif not server.ready and not server.problems:
-        yield finding("incomplete_run", entrant.name, "The run stopped before it was checked.")
+        yield finding("incomplete_run", backend.name, "The run stopped before it was checked.")
 
 
-def _from_answers(entrant: ScoredBackend) -> Iterator[Finding]:
-    panel, name = entrant.run.panel, entrant.name
-    thought = sum(response.thought for response in entrant.answers())
+def _from_answers(backend: ScoredBackend) -> Iterator[Finding]:
+    panel, name = backend.run.panel, backend.name
+    thought = sum(response.thought for response in backend.answers())
     if thought and not (panel and panel.variant.task.thinking):
         message = f"The model thought in {counted(thought, 'answer')}; thinking is meant to be off."
         yield finding("thinking_on", name, message)
     judged = Counter(
-        (outcome, label is None)
-        for one in entrant.passes
-        for outcome, label in zip(one.outcomes, one.labels, strict=True)
+        (result.reading.outcome, result.reading.label is None)
+        for one in backend.passes
+        for result in one.results
     )
     if broken := judged["invalid_json", True] + judged["schema_violation", True]:
         message = f"{counted(broken, 'answer')} ended normally but broke the schema."
@@ -115,13 +114,13 @@ def _from_answers(entrant: ScoredBackend) -> Iterator[Finding]:
         yield finding("no_label", name, f"No label in {counted(unlabelled, 'valid answer')}.")
 
 
-def prompt_counts(entrant: ScoredBackend) -> dict[str, int]:
-    return {one.id: one.prompt_tokens for one in entrant.answers() if one.prompt_tokens}
+def prompt_counts(backend: ScoredBackend) -> dict[str, int]:
+    return {one.items[0]: one.prompt_tokens for one in backend.answers() if one.prompt_tokens}
 
 
-def _truncation(entrant: ScoredBackend, others: Sequence[ScoredBackend]) -> Iterator[Finding]:
-    panel = entrant.run.panel
-    if panel is None or not (counts := prompt_counts(entrant)):
+def _truncation(backend: ScoredBackend, others: Sequence[ScoredBackend]) -> Iterator[Finding]:
+    panel = backend.run.panel
+    if panel is None or not (counts := prompt_counts(backend)):
         return
     rubric_words = count_words(panel.variant.task.rubric)
     cut = {
@@ -130,14 +129,14 @@ def _truncation(entrant: ScoredBackend, others: Sequence[ScoredBackend]) -> Iter
         if item_id in counts and looks_cut(counts[item_id], rubric_words + count_words(prompt))
     }
     for other in others:
-        same_prompts = other.run.manifest.requests_digest == entrant.run.manifest.requests_digest
-        if other is not entrant and same_prompts:
+        same_prompts = other.run.manifest.requests_digest == backend.run.manifest.requests_digest
+        if other is not backend and same_prompts:
             cut |= _far_below(counts, prompt_counts(other))
     if cut:
         example = min(cut)
         yield finding(
             "prompt_truncated",
-            entrant.name,
+            backend.name,
             f"For {counted(len(cut), 'item')} the server counted far fewer tokens than the prompt "
             f"has words, or than another backend counted (item {example}: {counts[example]:,}).",
         )

@@ -7,10 +7,11 @@ from evalkit.record.reader import StoredRun
 
 
 def server_differences(a: ScoredBackend, b: ScoredBackend) -> list[str]:
-    old, new = a.server.identity, b.server.identity
-    changes = new.all_changes_from(old) if old and new else []
+    old, new = a.facts.identity, b.facts.identity
+    differences = new.differences_from(old) if old and new else []
+    changes = [f"{key} {was or 'none'} → {now or 'none'}" for key, was, now in differences]
     for key in ("start", "env", "extra_body", "omit", "weights"):
-        if (was := getattr(a.backend, key)) != (now := getattr(b.backend, key)):
+        if (was := getattr(a.config, key)) != (now := getattr(b.config, key)):
             changes.append(f"{key} {was} → {now}")
     return [f"{b.name}: {change}" for change in changes]
 
@@ -25,6 +26,8 @@ def task_differences(baseline: StoredRun, candidate: StoredRun) -> tuple[list[st
     ]
     if not old.variant.schema.is_same(new.variant.schema):
         changes.append("task: schema changed")
+    if old.variant.task.template == new.variant.task.template:
+        changes += ["task: prompts changed"] if old.variant.prompts != new.variant.prompts else []
     for key in ("method", "cache"):
         was, now = getattr(baseline.manifest.race, key), getattr(candidate.manifest.race, key)
         if was != now:

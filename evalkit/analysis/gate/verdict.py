@@ -1,6 +1,7 @@
 """The gate: did the candidate run change the baseline run's labels, validity or speed?"""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 
@@ -23,22 +24,22 @@ from evalkit.analysis.gate.differences import server_differences, task_differenc
 from evalkit.analysis.model import Finding
 from evalkit.analysis.scoring.backends import (
     ScoredBackend,
-    ScoredPass,
     items_by_id,
     require_same_items,
     score,
 )
-from evalkit.analysis.scoring.outcomes import rationale_of
+from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.change import Row
 from evalkit.errors import InputError
+from evalkit.record.conditions import Condition
 from evalkit.record.reader import StoredRun
+from evalkit.task.answers import rationale_of
 from evalkit.text import counted, sentence
 
 
 class Pair(msgspec.Struct, kw_only=True):
-    baseline: str
-    candidate: str
-    concurrency: int
+    baseline: Condition
+    candidate: Condition
     labels: LabelCheck
     validity: ValidityCheck
     speed: SpeedCheck | None
@@ -50,8 +51,7 @@ class Pair(msgspec.Struct, kw_only=True):
 
 class Change(msgspec.Struct, kw_only=True):
     id: str
-    backend: str
-    concurrency: int
+    condition: Condition  # the candidate's
     text: str
     before: list[str]  # its label in each pass
     after: list[str]
@@ -66,11 +66,33 @@ class Gate(msgspec.Struct, kw_only=True):
     changed: list[str]
     changes: list[Change]
     pairs: list[Pair]
-    unmeasured: list[str]  # conditions that the candidate planned, and did not finish
+    unmeasured: list[Condition]  # those that the candidate planned, and did not finish
     differences: list[str]
     notes: list[str]
     findings: list[Finding]
     rules: Rules
+
+
+class _Twins(NamedTuple):
+    """One of the baseline's conditions, and the same on the candidate's backend."""
+
+    old: ScoredBackend
+    new: ScoredBackend
+    baseline: Condition
+    candidate: Condition
+
+    @property
+    def before(self) -> list[ScoredPass]:
+        return self.old.conditions[self.baseline]
+
+    @property
+    def after(self) -> list[ScoredPass]:
+        return self.new.conditions.get(self.candidate, [])
+
+    @property
+    def unfinished(self) -> bool:
+        planned = self.candidate in self.new.planned or not self.new.facts.ready
+        return planned and len(self.after) < self.new.run.manifest.race.repeats
 
 
 def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:
@@ -79,27 +101,26 @@ def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:
     require_same_items([baseline, candidate])
     before, after = score([baseline]), score([candidate])
     backends = list(_pair_backends(before, after))
-    shared = [(a, b, c) for a, b in backends for _, c in a.conditions if (0, c) in b.conditions]
-    unmeasured = [
-        f"{b.name} at concurrency {level}"
+    twins = [
+        _Twins(a, b, condition, condition.on(b.name))
         for a, b in backends
-        for _, level in a.conditions
-        if len(b.conditions.get((0, level), ())) < b.run.manifest.race.repeats
-        and (level in b.server.levels or not b.server.ready)
+        for condition in a.conditions
     ]
+    shared = [one for one in twins if one.after]
+    unmeasured = [one.candidate for one in twins if one.unfinished]
     if not shared and not unmeasured:
         raise InputError(
             "the runs share no backend and concurrency: the baseline has "
             f"{_listed(before)}; the candidate has {_listed(after)}"
         )
-    pairs = [_check(a, b, level, rules, len(shared)) for a, b, level in shared]
-    changes = [one for a, b, level in shared for one in _changes(a, b, level, rules.exact)]
+    pairs = [_check(one, rules, len(shared)) for one in shared]
+    changes = [change for one in shared for change in _changes(one, rules.exact)]
     verdict, reason = _conclude(pairs, unmeasured)
     differences, findings = task_differences(baseline, candidate)
     return Gate(
         verdict=verdict,
         reason=reason,
-        simulated=any(entrant.simulated for pair in backends for entrant in pair),
+        simulated=any(backend.simulated for pair in backends for backend in pair),
         changed=sorted({change.id for change in changes}),
         changes=changes,
         pairs=pairs,
@@ -123,8 +144,8 @@ def _pair_backends(
         yield from ((a, b) for a in before for b in after if a.name == b.name)
 
 
-def _listed(entrants: list[ScoredBackend]) -> str:
-    levels = {e.name: ", ".join(str(level) for _, level in e.conditions) for e in entrants}
+def _listed(backends: list[ScoredBackend]) -> str:
+    levels = {e.name: ", ".join(str(one.concurrency) for one in e.conditions) for e in backends}
     return " and ".join(f"{name} at {text or 'no level'}" for name, text in levels.items())
 
 
@@ -132,40 +153,40 @@ def _rows(passes: list[ScoredPass]) -> list[Row]:
     return list(zip(*(one.labels for one in passes), strict=True))
 
 
-def _check(a: ScoredBackend, b: ScoredBackend, level: int, rules: Rules, pairs: int) -> Pair:
-    before, after = _rows(a.at(level)), _rows(b.at(level))
+def _check(twins: _Twins, rules: Rules, pairs: int) -> Pair:
+    before, after = _rows(twins.before), _rows(twins.after)
     speed = None
     if rules.max_slowdown is not None:
-        rates = valid_rates(a.at(level)), valid_rates(b.at(level))
+        rates = valid_rates(twins.before), valid_rates(twins.after)
         speed = check_speed(*rates, rules.max_slowdown, pairs)
-        if level > 1 and a.run.manifest.race.method != b.run.manifest.race.method:
+        if twins.baseline.concurrency > 1 and twins.before[0].padded != twins.after[0].padded:
             speed.verdict = "inconclusive"
             speed.reason = "rates from the steady and the batch method cannot be compared"
     return Pair(
-        baseline=a.name,
-        candidate=b.name,
-        concurrency=level,
+        baseline=twins.baseline,
+        candidate=twins.candidate,
         labels=check_labels(before, after, rules, pairs),
         validity=check_validity(before, after, pairs),
         speed=speed,
     )
 
 
-def _changes(a: ScoredBackend, b: ScoredBackend, level: int, exact: bool) -> Iterator[Change]:
-    sides = a.at(level), b.at(level)
-    rows = zip(items_by_id(a.run), *map(_rows, sides), strict=True)
+def _changes(twins: _Twins, exact: bool) -> Iterator[Change]:
+    sides = twins.before, twins.after
+    rows = zip(items_by_id(twins.old.run), *map(_rows, sides), strict=True)
     for index, (item, before, after) in enumerate(rows):
         usual = [max(row, key=row.count) for row in (before, after)]
         if not differs(before, after) or not (exact or usual[0] != usual[1]):
             continue
         rationales = [
-            None if label is None else rationale_of(passes[row.index(label)].responses[index].text)
+            None
+            if label is None
+            else rationale_of(passes[row.index(label)].results[index].response.text)
             for label, row, passes in zip(usual, (before, after), sides, strict=True)
         ]
         yield Change(
             id=item.id,
-            backend=b.name,
-            concurrency=level,
+            condition=twins.candidate,
             text=item_text(item.fields),
             before=[NO_LABEL if label is None else label for label in before],
             after=[NO_LABEL if label is None else label for label in after],
@@ -174,31 +195,27 @@ def _changes(a: ScoredBackend, b: ScoredBackend, level: int, exact: bool) -> Ite
         )
 
 
-def _conclude(pairs: list[Pair], unmeasured: list[str]) -> tuple[GateVerdict, str]:
+def _conclude(pairs: list[Pair], unmeasured: list[Condition]) -> tuple[GateVerdict, str]:
     verdict = worst(check.verdict for pair in pairs for check in pair.checks)
     if unmeasured and verdict != "fail":
-        return "inconclusive", f"The candidate did not finish {', '.join(unmeasured)}."
+        return "inconclusive", f"The candidate did not finish {', '.join(map(str, unmeasured))}."
     deciding = [pair for pair in pairs if any(check.verdict == verdict for check in pair.checks)]
     if verdict == "pass" and len(pairs) > 1:
         return verdict, f"Every check passes in all {len(pairs)} conditions."
     first = deciding[0]
     reasons = "; ".join(check.reason for check in first.checks if check.verdict == verdict)
     more = f" So it is in {counted(len(deciding) - 1, 'more condition')}." if deciding[1:] else ""
-    return verdict, sentence(
-        f"for {first.candidate} at concurrency {first.concurrency}, {reasons}"
-    ) + more
+    return verdict, sentence(f"for {first.candidate}, {reasons}") + more
 
 
-def _notes(
-    before: list[ScoredBackend], shared: list[tuple[ScoredBackend, ScoredBackend, int]]
-) -> Iterator[str]:
-    compared = {(a.name, level) for a, _, level in shared}
-    for entrant in before:
-        if levels := [str(c) for _, c in entrant.conditions if (entrant.name, c) not in compared]:
-            yield f"Not compared: {entrant.name} at concurrency {', '.join(levels)}."
-    if any(len(a.at(level)) == len(b.at(level)) == 1 for a, b, level in shared):
+def _notes(before: list[ScoredBackend], shared: list[_Twins]) -> Iterator[str]:
+    compared = {one.baseline for one in shared}
+    for backend in before:
+        if levels := [str(c.concurrency) for c in backend.conditions if c not in compared]:
+            yield f"Not compared: {backend.name} at concurrency {', '.join(levels)}."
+    if any(len(one.before) == len(one.after) == 1 for one in shared):
         yield "With one pass a side, the backend's own noise is unknown."
-    elif not all(a.backend.managed and b.backend.managed for a, b, _ in shared):
+    elif not all(one.old.config.managed and one.new.config.managed for one in shared):
         yield (
             "evalkit did not restart the servers between passes, so noise that is fixed for each "
             "server start counts as change."

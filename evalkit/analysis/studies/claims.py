@@ -44,7 +44,7 @@ def _near(kind: str, subject: str, published: float, got: float | None, toleranc
 
 
 def _subject(one: Figures) -> str:
-    return one.name + (f", {one.workload}" if _length(one) else "")
+    return str(one.condition) + (f", {one.workload}" if _length(one) else "")
 
 
 def _length(one: Figures) -> int | None:
@@ -71,7 +71,7 @@ class Claims:
         twins = (
             other
             for other in self._measured.conditions
-            if (other.backend, other.concurrency) == (one.backend, one.concurrency)
+            if (other.backend, other.condition.load) == (one.backend, one.condition.load)
             and _length(one) in (None, _length(other))
         )
         return next(twins, None)
@@ -87,16 +87,16 @@ class Claims:
     def _rankings(self) -> Iterator[Claim]:
         for pair in combinations(self._published.conditions, 2):
             fast, slow = sorted(pair, key=lambda one: -(one.rate or 0))
-            same_load = (fast.concurrency, fast.workload) == (slow.concurrency, slow.workload)
+            same_load = fast.condition.on(slow.backend) == slow.condition
             if same_load and slow.rate and (lead := (fast.rate or 0) / slow.rate) > 1 + CLOSE:
                 subject = f"{_subject(fast)} leads {slow.backend}"
                 ratio = self._ratio(fast, slow)
                 yield _claim("ranking", subject, lead, ratio, (ratio or 0) > 1)
 
     def _speedups(self) -> Iterator[Claim]:
-        baselines: dict[str | None, Figures] = {}
+        baselines: dict[str, Figures] = {}
         for one in self._published.conditions:
-            baseline = baselines.setdefault(one.workload, one)
+            baseline = baselines.setdefault(one.condition.variant, one)
             if one is not baseline and one.rate and baseline.rate:
                 stated = one.speedup if isinstance(one, ClassificationFigures) else None
                 speedup, got = stated or one.rate / baseline.rate, self._ratio(one, baseline)
@@ -107,7 +107,7 @@ class Claims:
             levels = {
                 one.concurrency: one
                 for one in self._published.conditions
-                if (one.backend, one.workload) == (series.backend, series.workload)
+                if one.condition.setup == series.setup
             }
             for kind, low, high in series.stretches():
                 if kind in ("queueing", "scales"):

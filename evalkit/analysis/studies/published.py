@@ -8,8 +8,11 @@ from evalkit.analysis.decide.recommendation import Limits
 from evalkit.analysis.figures.decode import length_name
 from evalkit.analysis.figures.model import Agreement, ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.model import Analysis, BackendSummary, StudySummary
+from evalkit.record.conditions import Condition, Load
 from evalkit.record.manifest import Identity
 from evalkit.record.study import PublishedRow, Study, StudyBackend
+from evalkit.task.decode import decode_name
+from evalkit.task.variant import DEFAULT_VARIANT
 
 
 def analyse_study(
@@ -30,16 +33,14 @@ def analyse_study(
     conditions: list[Figures] = []
     for row in ordered:
         decode = about.kind == "decode"
-        condition = _decoded(row) if decode else _classified(row, about.items, ordered[0])
-        condition.published = True
-        condition.pass_rates = {1: condition.rate or 0.0}
-        condition.ttft_p50_s, condition.gpu_gib = row.ttft_p50_s, row.gpu_gib
-        condition.output_tokens_per_s = row.output_tokens_per_s
-        condition.cached_share = row.cached_share
-        condition.draft_acceptance = about.backends.get(
-            row.backend, StudyBackend()
-        ).draft_acceptance
-        conditions.append(condition)
+        figures = _decoded(row) if decode else _classified(row, about.items, ordered[0])
+        figures.published = True
+        figures.pass_rates = {1: figures.rate or 0.0}
+        figures.ttft_p50_s, figures.gpu_gib = row.ttft_p50_s, row.gpu_gib
+        figures.output_tokens_per_s = row.output_tokens_per_s
+        figures.cached_share = row.cached_share
+        figures.draft_acceptance = about.backends.get(row.backend, StudyBackend()).draft_acceptance
+        conditions.append(figures)
     report = Analysis(
         kind=about.kind,
         published=True,
@@ -52,13 +53,18 @@ def analyse_study(
     return assess(report, limits, {})
 
 
+def _decode_condition(row: PublishedRow) -> Condition:
+    length = decode_name(row.prompt_tokens) if row.prompt_tokens else None
+    variant = "/".join(filter(None, [row.model, length])) or DEFAULT_VARIANT
+    return Condition(row.backend, variant, Load(row.concurrency))
+
+
 def _classified(
     row: PublishedRow, items: int | None, baseline: PublishedRow
 ) -> ClassificationFigures:
     rate = row.requests_per_s or 0.0
-    condition = ClassificationFigures(
-        backend=row.backend,
-        concurrency=row.concurrency,
+    figures = ClassificationFigures(
+        condition=Condition(row.backend, DEFAULT_VARIANT, Load(row.concurrency)),
         attempted=items,
         valid=row.valid,
         valid_per_s=rate * (row.valid or 0) / (items or 1),
@@ -72,15 +78,14 @@ def _classified(
         # Which items were invalid is not published, so this is the fewest that can be missing.
         missing = items - min(row.valid or 0, baseline.valid or 0)
         different = max(items - row.same_labels - missing, 0)
-        condition.agreement = Agreement(same=row.same_labels, different=different, missing=missing)
-    return condition
+        figures.agreement = Agreement(same=row.same_labels, different=different, missing=missing)
+    return figures
 
 
 def _decoded(row: PublishedRow) -> DecodeFigures:
     parts = [row.model, length_name(row.prompt_tokens) if row.prompt_tokens else None]
     return DecodeFigures(
-        backend=row.backend,
-        concurrency=row.concurrency,
+        condition=_decode_condition(row),
         workload=", ".join(filter(None, parts)) or None,
         prompt_tokens=row.prompt_tokens,
         decode_tokens_per_s_per_user=row.decode_tokens_per_s_per_user,

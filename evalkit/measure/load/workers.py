@@ -1,4 +1,4 @@
-"""`--workers`: the same timed loop in several Ray actors, each with a share of slots and items."""
+"""`--workers`: a job shared among Ray actors, each with its part of the load and the requests."""
 
 import asyncio
 import queue
@@ -7,16 +7,16 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from evalkit import clock
 from evalkit.engines.address import Address
 from evalkit.engines.probe import Unusable
 from evalkit.errors import EvalkitError, InputError
-from evalkit.measure.load.closed_loop import Emit, Job, TimedLoop
+from evalkit.measure.load.drive import send_job
+from evalkit.measure.load.job import Drive, Job
 from evalkit.measure.load.ray_setup import connected_ray
-from evalkit.measure.rounds import Drive
+from evalkit.measure.wire.asker import Emit
 from evalkit.open_files import allow_connections
 from evalkit.record.facts import ClientFacts, Response
 
@@ -31,18 +31,19 @@ class Worker:
     def __init__(self) -> None:
         self._loop = clock.new_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self._responses: queue.SimpleQueue[Response] = queue.SimpleQueue()
 
     def ready(self) -> None:
         pass
 
-    def load(self, load: Job, slots: range, number: int) -> None:
-        allow_connections(len(slots))
-        self._timed = TimedLoop(load, self._responses.put, slots, number)
+    def prepare(self, job: Job) -> None:
+        allow_connections(len(job.slots))
+        self._job = job
         self._stop = asyncio.Event()
+        # Its own queue, so that what an abandoned job leaves behind reaches no later pass.
+        self._responses: queue.SimpleQueue[Response] = queue.SimpleQueue()
 
     def go(self) -> None:
-        work = self._timed.run(keep_on_until=self._stop)
+        work = send_job(self._job, self._responses.put, keep_on_until=self._stop)
         self._result: Future[ClientFacts] = asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def take(self) -> list[Response]:
@@ -58,36 +59,31 @@ class Worker:
         return self._result.result()
 
 
-def shares(load: Job, workers: int) -> list[tuple[Job, range]]:
-    """Each worker's slots, and items in proportion. No item is in two shares."""
-    items, slots = len(load.prompts), load.concurrency
-    count = min(workers, slots, items)
-    edges = [slots * number // count for number in range(count + 1)]
-    spare = items - count  # after one for each worker
-    cuts = [number + spare * edge // slots for number, edge in enumerate(edges)]
-    return [
-        (replace(load, prompts=load.prompts[cuts[n] : cuts[n + 1]]), range(edges[n], edges[n + 1]))
-        for n in range(count)
-    ]
+async def _drive(actors: list[Any], job: Job, emit: Emit) -> list[ClientFacts]:
+    shares = job.shares(len(actors))
+    busy = actors[: len(shares)]
 
+    async def collect() -> int:
+        """Passes on what has come back, and counts the job's own requests in it."""
+        taken = await asyncio.gather(*(actor.take.remote() for actor in busy))
+        responses = [response for some in taken for response in some]
+        for response in responses:
+            emit(response)
+        return sum(response.role == job.role for response in responses)
 
-async def _drive(actors: list[Any], load: Job, emit: Emit) -> list[ClientFacts]:
-    parts = shares(load, len(actors))
-    busy = actors[: len(parts)]
-    await asyncio.gather(*(actor.load.remote(*parts[n], n) for n, actor in enumerate(busy)))
+    await asyncio.gather(*(actor.prepare.remote(shares[n]) for n, actor in enumerate(busy)))
     await asyncio.gather(*(actor.go.remote() for actor in busy))
-    waiting = len(load.prompts)
+    waiting = len(job.requests)
     try:
         while waiting:
             await asyncio.sleep(_POLL_S)
-            for responses in await asyncio.gather(*(actor.take.remote() for actor in busy)):
-                waiting -= len(responses)
-                for response in responses:
-                    emit(response)
+            waiting -= await collect()
     except Unusable:
         await asyncio.gather(*(actor.abandon.remote() for actor in busy))
         raise
-    return list(await asyncio.gather(*(actor.stop.remote() for actor in busy)))
+    clients = await asyncio.gather(*(actor.stop.remote() for actor in busy))
+    await collect()  # the last filler
+    return list(clients)
 
 
 @contextmanager
@@ -97,11 +93,11 @@ def ray_workers(count: int | None, address: str | None) -> Iterator[tuple[Drive,
         raise InputError(f"workers must be from 1 to {_MOST_WORKERS}")
     actors: list[Any] = []
 
-    async def drive(load: Job, emit: Emit) -> list[ClientFacts]:
-        if elsewhere and any(Address(url, "").on_this_machine for url in load.endpoint.urls):
+    async def drive(job: Job, emit: Emit) -> list[ClientFacts]:
+        if elsewhere and any(Address(url, "").on_this_machine for url in job.endpoint.urls):
             raise Unusable("workers on other machines cannot reach a loopback address")
         try:
-            return await _drive(actors, load, emit)
+            return await _drive(actors, job, emit)
         except ray.exceptions.RayError as error:
             raise EvalkitError(
                 f"a worker was lost ({type(error).__name__}), which voids this pass; "

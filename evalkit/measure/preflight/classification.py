@@ -1,17 +1,18 @@
-"""A few unscored requests that show whether a backend does what it is asked. 200 proves nothing."""
+"""Does a backend enforce a schema, keep from thinking, and fit the longest item?"""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-import msgspec
-
-from evalkit.engines.generic import Question
 from evalkit.engines.probe import Unusable
-from evalkit.measure.servers.link import Link
-from evalkit.measure.wire.transport import marked
+from evalkit.measure.preflight.basics import find_cap_field, thinking_problems
+from evalkit.measure.preflight.learned import Learned
+from evalkit.measure.wire.asker import Asker
 from evalkit.record.facts import Response
-from evalkit.record.manifest import ExampleRequest, Problem
+from evalkit.record.manifest import Identity, Problem, SetupFacts
 from evalkit.task.prompts import count_words, looks_cut
+from evalkit.task.request import Request
 from evalkit.task.schema import parse_answer
+from evalkit.task.variant import TaskVariant
 from evalkit.text import one_line
 
 # No prompt mentions these, so only a server that enforces the schema can answer with them.
@@ -22,77 +23,56 @@ _CANARY_SCHEMA = {
     "required": [_CANARY_KEY],
     "additionalProperties": False,
 }
-_TINY_CAP = 4
 
 
-def with_cap(question: Question, max_tokens: int) -> Question:
-    decoding = msgspec.structs.replace(question.decoding, max_tokens=max_tokens)
-    return replace(question, decoding=decoding)
-
-
-def example_request(link: Link, question: Question, prompt: str) -> ExampleRequest:
-    endpoint = link.endpoint
-    body = endpoint.body(question, prompt)
-    scrub = endpoint.secrets.scrub_settings
-    body |= scrub({key: body[key] for key in endpoint.extra_body})
-    return ExampleRequest(api=endpoint.engine.api, url=scrub(str(endpoint.urls[0])), body=body)
-
-
-async def find_cap_field(link: Link, question: Question, prompt: str) -> None:
-    """Some servers reject one name for the output cap, and others silently ignore the other."""
-    engine = link.endpoint.engine
-    if len(engine.cap_fields) == 1:
-        return
-    accepted = []
-    for field in engine.cap_fields:
-        engine.cap_field = field
-        reply = await link.ask(with_cap(question, _TINY_CAP), marked(prompt))
-        if reply.failure in ("timeout", "connection"):
-            break
-        if not reply.failure:
-            accepted.append(field)
-            if (reply.output_tokens or reply.chunks) <= _TINY_CAP + 1:
-                accepted = [field]
-                break
-    engine.cap_field = link.record.cap_field = (accepted or engine.cap_fields)[0]
-
-
-def check_thinking(link: Link, question: Question, replies: list[Response]) -> None:
-    if not question.decoding.thinking and any(reply.thought for reply in replies):
-        message = "the model thought before answering, although thinking is meant to be off"
-        link.record.problems.append(Problem(code="thinking_on", message=message))
-
-
-async def check_classification(
-    link: Link, question: Question, prompts: list[tuple[str, str]]
-) -> None:
-    by_length = sorted(prompts, key=lambda one: len(one[1].encode()))
-    (_, shortest), (longest_id, longest) = by_length[0], by_length[-1]
-    await find_cap_field(link, question, shortest)
-    forcing = replace(
-        with_cap(question, max(question.decoding.max_tokens, 64)), schema=_CANARY_SCHEMA
-    )
-    replicas = range(len(link.endpoint.urls))
-    canaries = [await link.ask(forcing, marked(shortest), replica) for replica in replicas]
-    long_reply = await link.ask(question, marked(longest))
-    typical = await link.ask(question, marked(by_length[len(by_length) // 2][1]))
+async def learn_task(
+    asker: Asker, variant: TaskVariant, identity: Identity, *, check: bool
+) -> Learned:
+    """Raises Unusable if the backend cannot answer the task at all."""
+    requests = variant.requests(variant.prompts)
+    if not check:
+        return Learned({variant.name: SetupFacts(request=asker.endpoint.example(requests[0]))})
+    by_length = sorted(requests, key=lambda one: len(one.prompt.encode()))
+    shortest, longest = by_length[0], by_length[-1]
+    cap_field = await find_cap_field(asker, shortest)
+    asker = asker.with_cap_field(cap_field)
+    forcing = replace(shortest.capped(max(variant.task.max_tokens, 64)), schema=_CANARY_SCHEMA)
+    canaries = [await asker.ask(forcing, replica) for replica in asker.replicas]
+    long_reply = await asker.ask(longest)
+    typical = await asker.ask(by_length[len(by_length) // 2])
     if typical.failure and long_reply.failure and _always_fails(typical, canaries[0]):
         raise Unusable(f"it cannot answer the task: {typical.error}")
-    if not typical.failure:
-        link.record.latency_s = typical.latency_s
-    check_thinking(link, question, [*canaries, long_reply, typical])
+    context = variant.context if asker.endpoint.engine.api == "ollama" else identity.context
+    problems = [
+        *thinking_problems(shortest, [*canaries, long_reply, typical]),
+        *_schema_problems(canaries),
+        *_length_problems(longest, long_reply, context),
+    ]
+    setup = SetupFacts(
+        request=asker.endpoint.example(requests[0]),
+        latency_s=None if typical.failure else typical.latency_s,
+    )
+    return Learned({variant.name: setup}, cap_field, problems)
+
+
+def _unchecked(subject: str, reply: Response) -> Problem:
+    return Problem(code="failures", message=f"{subject} could not be checked: {reply.error}")
+
+
+def _schema_problems(canaries: list[Response]) -> Iterator[Problem]:
     if unforced := next((reply for reply in canaries if _ignored_schema(reply)), None):
         answer = one_line(unforced.text, 80)
         message = f"a schema that allows one answer only was answered with “{answer}”"
-        link.record.problems.append(Problem(code="schema_not_enforced", message=message))
-    if trouble := _length_trouble(link, question, longest, long_reply):
-        message = f"the longest item ({longest_id}) does not fit: {trouble}"
-        link.record.problems.append(Problem(code="prompt_truncated", message=message))
-    probes = [("schema enforcement", reply) for reply in canaries]
-    for subject, reply in probes + ([] if trouble else [("the longest item", long_reply)]):
-        if reply.failure:
-            message = f"{subject} could not be checked: {reply.error}"
-            link.record.problems.append(Problem(code="failures", message=message))
+        yield Problem(code="schema_not_enforced", message=message)
+    yield from (_unchecked("schema enforcement", reply) for reply in canaries if reply.failure)
+
+
+def _length_problems(longest: Request, reply: Response, context: int | None) -> Iterator[Problem]:
+    if trouble := _length_trouble(longest, reply, context):
+        message = f"the longest item ({', '.join(longest.items)}) does not fit: {trouble}"
+        yield Problem(code="prompt_truncated", message=message)
+    elif reply.failure:
+        yield _unchecked("the longest item", reply)
 
 
 def _always_fails(typical: Response, canary: Response) -> bool:
@@ -111,17 +91,14 @@ def _ignored_schema(reply: Response) -> bool:
         return True
 
 
-def _length_trouble(link: Link, question: Question, prompt: str, reply: Response) -> str | None:
+def _length_trouble(request: Request, reply: Response, context: int | None) -> str | None:
     if reply.status in (400, 413, 422):
         return reply.error
     if reply.failure or not reply.prompt_tokens:
         return None
-    context = link.record.identity and link.record.identity.context
-    if link.endpoint.engine.api == "ollama":
-        context = question.decoding.context
-    cap = question.decoding.max_tokens
+    cap = request.decoding.max_tokens
     if context and reply.prompt_tokens + cap > context:
         return f"{reply.prompt_tokens} tokens and a cap of {cap} pass the context of {context}"
-    if looks_cut(reply.prompt_tokens, words := count_words(question.rubric, prompt)):
+    if looks_cut(reply.prompt_tokens, words := count_words(request.rubric, request.prompt)):
         return f"the server counted {reply.prompt_tokens} tokens for {words} words, so it was cut"
     return None

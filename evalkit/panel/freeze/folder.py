@@ -109,7 +109,7 @@ def _previous_origin(folder: Path) -> Origin | None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and a panel is a folder")
     if (path := folder / ORIGIN_FILE).exists():
-        return files.parse(files.without_stamp(files.read_json(path), "panel", path), Origin, path)
+        return files.read_stamped(path, "panel", Origin)
     if (folder / ITEMS_FILE).exists():
         raise InputError(
             f"{folder / ITEMS_FILE} is not part of a panel and would be lost: choose another folder"

@@ -6,7 +6,7 @@ import pytest
 
 import evalkit
 from evalkit import shipped
-from evalkit.measure.plan import make_plan
+from evalkit.measure.race_input import read_race
 from tests.support.helpers import codes, findings
 
 FIRST = "dgx-spark-classification"
@@ -46,7 +46,7 @@ def test_each_study_has_a_race_file_for_its_backends_and_a_marked_page(cli, tmp_
     assert cli("init", "--study", name).code == 0
     report = evalkit.make_report(name)
     backends = [backend["name"] for backend in report.to_dict()["backends"]]
-    assert list(make_plan(tmp_path / "race.toml", {}).race.backends) == backends
+    assert list(read_race(tmp_path / "race.toml", {}).race.backends) == backends
     page = report.render("html")
     assert page.count("<svg") == page.count(">Published figures<") > 0
 

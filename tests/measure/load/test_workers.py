@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import evalkit
 from benchmarks.cluster import can_isolate, isolated
-from evalkit.measure.load.closed_loop import Job
-from evalkit.measure.load.workers import shares
+from evalkit.measure.load.job import Job
+from evalkit.record.conditions import Load
 from tests.support.helpers import ROOT
 
 
@@ -53,11 +53,11 @@ def test_a_lost_worker_voids_its_pass_and_loses_nothing_finished(scenario):
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 20))
 def test_every_item_and_slot_is_in_exactly_one_share(items, slots, workers):
-    prompts = [(str(number), "") for number in range(items)]
-    parts = shares(Job(None, None, prompts, slots, ""), workers)
-    assert [prompt for load, _ in parts for prompt in load.prompts] == prompts
-    assert [slot for _, own in parts for slot in own] == list(range(slots))
-    assert all(load.prompts and own for load, own in parts)
+    requests = list(range(items))
+    jobs = Job(None, requests, Load(slots)).shares(workers)
+    assert [request for job in jobs for request in job.requests] == requests
+    assert [slot for job in jobs for slot in job.slots] == list(range(slots))
+    assert all(job.requests and job.slots for job in jobs)
 
 
 def test_without_ray_the_flag_says_what_to_install(cli, monkeypatch):

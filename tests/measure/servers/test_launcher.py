@@ -35,7 +35,7 @@ def test_backends_take_turns_on_one_port_and_a_failed_start_is_a_result(cli, tmp
     assert [one["valid"] for one in report["conditions"]] == [24] * 4
     assert report["backends"][1]["identity"]["model"] == "$HOME; other"
     assert report["conditions"][0]["server_gib"] > 0
-    servers = json.loads((tmp_path / "run" / "manifest.json").read_text())["servers"]
+    servers = json.loads((tmp_path / "run" / "manifest.json").read_text())["backends"]
     assert [len(servers[name]["startups_s"]) for name in ("each-level", "once")] == [3, 2]
     dead, absent, silent = findings(report, "start_failed")
     assert set(dead["detail"].splitlines()) == {"loading", "out of memory"}

@@ -41,7 +41,7 @@ def test_odd_names_labels_and_template_syntax_stay_text(column):
     labels, text = ['say """so"""', "back\\slash"], "{{ 7 * 7 }} {% if %} {#"
     panel = frozen_from(labels, column, text).panel
     assert panel.variant.task == read_panel("panel").variant.task
-    assert sorted(read_panel("panel").prompts) == [f"{text} 0", f"{text} 1"]
+    assert sorted(read_panel("panel").variant.prompts.values()) == [f"{text} 0", f"{text} 1"]
     assert all(label in panel.variant.task.rubric for label in labels)
 
 

@@ -1,0 +1,95 @@
+"""A pass, scored: a result for each item, and the time that its items took."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+
+import msgspec
+
+from evalkit.record.conditions import Condition
+from evalkit.record.facts import Response
+from evalkit.record.passes import Pass
+from evalkit.record.rules import FAILING_SHARE
+from evalkit.task.answers import Reading
+from evalkit.task.variant import Variant
+
+
+class ItemResult(msgspec.Struct, frozen=True, gc=False):
+    id: str
+    response: Response  # which other items may share
+    reading: Reading
+
+
+def wall_s(responses: Sequence[Response]) -> float:
+    ends = (response.sent_s + response.latency_s for response in responses)
+    return max(ends) - min(response.sent_s for response in responses)
+
+
+@dataclass(frozen=True)
+class ScoredPass:
+    condition: Condition  # under the name that its backend has in this analysis
+    variant: Variant
+    facts: Pass
+    padded: bool
+
+    @property
+    def round(self) -> int:
+        return self.facts.start.round
+
+    @property
+    def responses(self) -> list[Response]:
+        return self.facts.scored
+
+    @cached_property
+    def results(self) -> list[ItemResult]:
+        """In the order of the items' ids."""
+        results = (
+            ItemResult(item, response, reading)
+            for response in self.responses
+            for item, reading in zip(response.items, self.variant.read(response), strict=True)
+        )
+        return sorted(results, key=attrgetter("id"))
+
+    @cached_property
+    def labels(self) -> list[str | None]:
+        return [result.reading.label for result in self.results]
+
+    @cached_property
+    def outcomes(self) -> Counter[str]:
+        return Counter(result.reading.outcome for result in self.results)
+
+    @property
+    def valid(self) -> int:
+        return self.outcomes["valid"]
+
+    @cached_property
+    def answered(self) -> list[Response]:
+        return [response for response in self.responses if not response.failure]
+
+    @cached_property
+    def failing(self) -> bool:
+        """Fast failures use up the panel before any steady state exists."""
+        sent, lost = len(self.responses), len(self.responses) - len(self.answered)
+        with_padding = (lost + self.facts.padding_failed) / (sent + self.facts.padding_sent)
+        return max(lost / sent, with_padding) > FAILING_SHARE
+
+    @property
+    def steady(self) -> bool:
+        return self.padded and not self.failing
+
+    @cached_property
+    def seconds(self) -> float:
+        """The time that this pass's items took; every rate is a count over it."""
+        if not self.steady:
+            return wall_s(self.responses)
+        slot_s: defaultdict[int, float] = defaultdict(float)
+        for response in self.responses:
+            slot_s[response.worker] += response.slot_s
+        sent = Counter(response.worker for response in self.responses)
+        # Worker by worker, since each has its own share of the items.
+        return len(self.responses) / sum(
+            (client.slots - client.stalled_slots) * sent[client.worker] / slot_s[client.worker]
+            for client in self.facts.end.clients
+        )

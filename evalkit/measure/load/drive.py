@@ -1,0 +1,48 @@
+"""Running a job in this process: its pacer decides when, and a transport sends."""
+
+import asyncio
+import gc
+from contextlib import aclosing, closing
+from typing import Any
+
+from evalkit.measure.load.closed_loop import closed_loop
+from evalkit.measure.load.job import Job
+from evalkit.measure.load.sender import Sender
+from evalkit.measure.wire.asker import Emit
+from evalkit.measure.wire.transport import Transport
+from evalkit.record.facts import ClientFacts
+
+
+async def drive_here(job: Job, emit: Emit) -> list[ClientFacts]:
+    return [await send_job(job, emit)]
+
+
+async def send_job(job: Job, emit: Emit, keep_on_until: asyncio.Event | None = None) -> ClientFacts:
+    """The load stays on until the job's requests are back, or until the given event."""
+    finished = asyncio.Event()
+    stop = keep_on_until or finished
+    gc.freeze()  # a full collection over a large panel would stall every stream
+    try:
+        async with aclosing(Transport(job.endpoint)) as transport:
+            with closing(Sender(job, transport, emit, finished)) as sender:
+                tasks = [asyncio.create_task(one) for one in closed_loop(job, sender, stop)]
+                await _see_out(tasks, sender, stop)
+    finally:
+        gc.unfreeze()
+    return sender.facts()
+
+
+async def _see_out(tasks: list[asyncio.Task[None]], sender: Sender, stop: asyncio.Event) -> None:
+    stopped = asyncio.create_task(stop.wait())
+    everything = asyncio.gather(*tasks)
+    try:
+        either: list[asyncio.Future[Any]] = [everything, stopped]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        # Filler left running in the server would slow the next pass.
+        await asyncio.wait([everything], timeout=2 * sender.longest_s + 1)
+        if everything.done():
+            everything.result()
+    finally:
+        for task in (*tasks, stopped):
+            task.cancel()
+        await asyncio.gather(everything, *tasks, return_exceptions=True)

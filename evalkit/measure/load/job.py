@@ -1,0 +1,45 @@
+"""Requests to send under one load, and the parts that workers take of them."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+
+from evalkit.measure.wire.asker import Emit
+from evalkit.measure.wire.endpoint import Endpoint
+from evalkit.record.conditions import Load
+from evalkit.record.facts import ClientFacts, Role
+from evalkit.task.request import Request, unique_mark
+
+
+@dataclass(frozen=True)
+class Job:
+    endpoint: Endpoint
+    requests: list[Request]  # in the order they are sent
+    load: Load
+    role: Role = "scored"
+    # One request's latency, over which lead-ins are spread. Without it there is no padding.
+    lead_in_s: float | None = None
+    salt: str = field(default_factory=unique_mark)
+    worker: int = 0
+    workers: int = 1
+
+    @property
+    def slots(self) -> range:
+        """Those of the load's slots that this worker runs."""
+        total = self.load.concurrency
+        return range(total * self.worker // self.workers, total * (self.worker + 1) // self.workers)
+
+    def shares(self, workers: int) -> list["Job"]:
+        """Each worker's job, with requests in proportion to its slots. None is in two."""
+        count = min(workers, self.load.concurrency, len(self.requests))
+        spare = len(self.requests) - count  # after one for each worker
+        jobs = []
+        for number in range(count):
+            job = replace(self, worker=number, workers=count)
+            first = number + spare * job.slots.start // self.load.concurrency
+            end = number + 1 + spare * job.slots.stop // self.load.concurrency
+            jobs.append(replace(job, requests=self.requests[first:end]))
+        return jobs
+
+
+# Sends a job, from this process or from workers.
+Drive = Callable[[Job, Emit], Awaitable[list[ClientFacts]]]

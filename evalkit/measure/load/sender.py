@@ -1,0 +1,67 @@
+"""Between a pacer and the transport: every request is sent, counted and recorded in one place."""
+
+import asyncio
+
+import msgspec
+
+from evalkit import clock
+from evalkit.measure.load.job import Job
+from evalkit.measure.load.self_watch import SelfWatch
+from evalkit.measure.wire.asker import Emit
+from evalkit.measure.wire.transport import Transport
+from evalkit.record.facts import ClientFacts, Response, Role
+from evalkit.task.request import Request
+
+
+class Sender:
+    def __init__(self, job: Job, transport: Transport, emit: Emit, finished: asyncio.Event) -> None:
+        """`finished` is set once the job's own requests are all back."""
+        self.began = clock.now()
+        self.longest_s = 0.0
+        self._job = job
+        self._transport = transport
+        self._emit = emit
+        self._finished = finished
+        self._waiting = len(job.requests)
+        self._stalled = 0
+        self._watch = SelfWatch()
+        self._facts: ClientFacts | None = None
+
+    async def send(self, request: Request, role: Role, replica: int, due: float) -> Response:
+        """`due` is when its turn began, so that the client's own work is counted."""
+        job, watch = self._job, self._watch
+        own = role == job.role
+        if own:
+            watch.open()
+        body = job.endpoint.encode(request, job.salt)
+        response = Response(
+            role=role, items=request.items, phase=request.phase, worker=job.worker, replica=replica
+        )
+        response.sent_s = clock.now() - self.began
+        watch.count(+1)
+        try:
+            await self._transport.send(body, response)
+        finally:
+            watch.count(-1)
+            response.slot_s = clock.now() - due
+            self._stalled += role == "lead-in" and response.failure == "abandoned"
+            self._emit(response)
+        if own:
+            self._count_back(response)
+        return response
+
+    def close(self) -> None:
+        self._watch.stop()
+
+    def facts(self) -> ClientFacts:
+        assert self._facts is not None
+        return msgspec.structs.replace(
+            self._facts, worker=self._job.worker, stalled_slots=self._stalled
+        )
+
+    def _count_back(self, response: Response) -> None:
+        self.longest_s = max(self.longest_s, response.latency_s)
+        self._waiting -= 1
+        if not self._waiting:
+            self._facts = self._watch.facts(len(self._job.slots))
+            self._finished.set()

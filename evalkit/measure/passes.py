@@ -1,0 +1,113 @@
+"""One pass: a condition's requests, sent once, with samples of the machine."""
+
+import asyncio
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from evalkit import clock
+from evalkit.engines.probe import Unusable
+from evalkit.measure.load.job import Drive, Job
+from evalkit.measure.plan import Plan
+from evalkit.measure.progress import Progress
+from evalkit.measure.schedule import PlannedPass
+from evalkit.measure.servers.server import Server
+from evalkit.measure.servers.turn import Turn
+from evalkit.measure.wire.asker import Emit
+from evalkit.record.conditions import Condition, Load
+from evalkit.record.facts import PassStart, Response
+from evalkit.record.passes import PassWriter
+from evalkit.record.writer import RunWriter
+from evalkit.task.decode import DecodeVariant
+from evalkit.task.request import Request, unique_mark
+from evalkit.text import duration
+
+_HUNG_AFTER_S = 3600  # one dead server must not take the whole night from the others
+# Without warm-ups nothing says how long a request takes; this still keeps slots out of step.
+_BLIND_SPACING_S = 0.002
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def unscored_requests(plan: Plan, condition: Condition) -> list[Request]:
+    """For warm-ups and searches. Each is marked before it is sent."""
+    variant = plan.variants[condition.variant]
+    if isinstance(variant, DecodeVariant):
+        return [variant.short_request()]
+    return variant.shuffled(plan.race.seed, 0)
+
+
+async def warm_up(plan: Plan, turn: Turn, condition: Condition, emit: Emit) -> float | None:
+    """Returns the time to spread a steady load's lead-ins over; one slot needs none."""
+    warm_s = await turn.warm_up(condition, unscored_requests(plan, condition), emit)
+    if condition.load == Load(1):
+        return None
+    checked_s = turn.facts.setups[condition.variant].latency_s
+    return warm_s or checked_s or _BLIND_SPACING_S * condition.concurrency
+
+
+async def measure_pass(
+    plan: Plan, turn: Turn, planned: PlannedPass, writer: RunWriter, drive: Drive, bar: Progress
+) -> None:
+    condition = planned.condition
+    server = await turn.server_for(condition.load)
+    start = PassStart(
+        condition=condition,
+        round=planned.round,
+        started=timestamp(),
+        server_slots=server.identity.slots,
+    )
+    with writer.new_pass(start) as output:
+        lead_in_s = await warm_up(plan, turn, condition, output.add_response)
+        if plan.race.method == "batch":
+            lead_in_s = None
+        salt = unique_mark()
+        jobs = [
+            Job(server.endpoint, requests, condition.load, lead_in_s=lead_in_s, salt=salt)
+            for requests in _waves(plan, turn, planned)
+        ]
+        await _send(server, jobs, output, drive, _watching(output, plan.race.timeout, bar))
+    await turn.empty_cache()
+
+
+def _waves(plan: Plan, turn: Turn, planned: PlannedPass) -> list[list[Request]]:
+    condition = planned.condition
+    variant = plan.variants[condition.variant]
+    if isinstance(variant, DecodeVariant):
+        words = turn.facts.setups[variant.name].prompt_words or 0
+        return variant.waves(words, condition.concurrency, planned.round)
+    return [variant.shuffled(plan.race.seed, planned.round)]
+
+
+def _watching(output: PassWriter, timeout_s: float, progress: Progress) -> Emit:
+    answered_at = clock.now()
+    patience_s = max(_HUNG_AFTER_S, 3 * timeout_s)
+
+    def emit(response: Response) -> None:
+        nonlocal answered_at
+        output.add_response(response)
+        progress.returned += response.role == "scored"
+        if response.failure != "timeout":
+            answered_at = clock.now()
+        elif clock.now() - answered_at > patience_s:
+            raise Unusable(f"it hung: nothing but timeouts for {duration(patience_s)}")
+
+    return emit
+
+
+async def _send(
+    server: Server, jobs: list[Job], output: PassWriter, drive: Drive, emit: Emit
+) -> None:
+    before = await server.counters()
+    sampling = asyncio.create_task(server.sampler().run(output.add_sample))
+    try:
+        clients = [client for job in jobs for client in await drive(job, emit)]
+    finally:
+        sampling.cancel()
+        with suppress(asyncio.CancelledError):
+            await sampling
+    after = await server.counters()
+    growth = {name: after[name] - before[name] for name in before.keys() & after.keys()}
+    restarted = any(value < 0 for value in growth.values())
+    output.finish(clients, {} if restarted else growth)

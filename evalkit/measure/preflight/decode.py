@@ -1,0 +1,61 @@
+"""How many words a backend counts as each of a decode run's prompt lengths."""
+
+from evalkit.engines.probe import Unusable
+from evalkit.measure.preflight.basics import find_cap_field, thinking_problems
+from evalkit.measure.preflight.learned import Learned
+from evalkit.measure.wire.asker import Asker
+from evalkit.record.manifest import Problem, SetupFacts
+from evalkit.task.decode import DecodeVariant
+
+_AIM, _TOLERANCE, _TRIES = 0.01, 0.03, 6
+_SAMPLE_WORDS = 50
+
+
+async def learn_lengths(asker: Asker, variants: list[DecodeVariant], *, check: bool) -> Learned:
+    """The variants are in rising length. Raises Unusable if not even the first fits."""
+    cap_field, problems, setups = None, list[Problem](), dict[str, SetupFacts]()
+    if check:
+        short = variants[0].short_request()
+        cap_field = await find_cap_field(asker, short)
+        asker = asker.with_cap_field(cap_field)
+        problems += thinking_problems(short, [await asker.ask(short.capped(16))])
+    overhead = await _count_tokens(asker, variants[0], 0)
+    per_word = (await _count_tokens(asker, variants[0], _SAMPLE_WORDS) - overhead) / _SAMPLE_WORDS
+    for variant in variants:
+        try:
+            words = await _fit(asker, variant, overhead, per_word)
+        except Unusable as error:
+            if not setups:
+                raise
+            problems.append(Problem(code="prompt_truncated", message=str(error)))
+            break  # the longer ones cannot fit either
+        setups[variant.name] = SetupFacts(prompt_words=words)
+    return Learned(setups, cap_field, problems)
+
+
+async def _fit(asker: Asker, variant: DecodeVariant, overhead: int, per_word: float) -> int:
+    length, tried = variant.prompt_tokens, {}
+    for _ in range(_TRIES):
+        if per_word <= 0:
+            break
+        words = max(1, round((length - overhead) / per_word))
+        tokens = await _count_tokens(asker, variant, words)
+        tried[words] = abs(tokens / length - 1)
+        if tried[words] <= _AIM or (len(tried) > 1 and tried[words] <= _TOLERANCE):
+            return words
+        per_word = min((tokens - overhead) / words, 10)
+        if tokens < 0.7 * length:  # far more than a poor guess explains
+            break
+    raise Unusable(
+        f"no prompt counts as {length:,} tokens there: the server cuts prompts, or miscounts",
+        "prompt_truncated",
+    )
+
+
+async def _count_tokens(asker: Asker, variant: DecodeVariant, words: int) -> int:
+    reply = await asker.ask(variant.request("count", words).capped(1))
+    if reply.failure:
+        raise Unusable(f"it cannot answer a prompt of {words:,} words: {reply.error}")
+    if not reply.prompt_tokens:
+        raise Unusable("it reports no token counts, and decode has no other measure of length")
+    return reply.prompt_tokens

@@ -1,0 +1,12 @@
+"""What a preflight returns."""
+
+from dataclasses import dataclass, field
+
+from evalkit.record.manifest import Problem, SetupFacts
+
+
+@dataclass(frozen=True)
+class Learned:
+    setups: dict[str, SetupFacts]  # by variant; one that the backend cannot take is left out
+    cap_field: str | None = None
+    problems: list[Problem] = field(default_factory=list)

@@ -1,0 +1,112 @@
+"""Before a backend's first pass: its preflight, and the choice of its conditions."""
+
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice
+
+from msgspec.structs import replace
+
+from evalkit.engines.probe import Unusable
+from evalkit.errors import InputError
+from evalkit.measure.load.job import Drive, Job
+from evalkit.measure.passes import unscored_requests, warm_up
+from evalkit.measure.plan import Plan
+from evalkit.measure.preflight.classification import learn_task
+from evalkit.measure.preflight.decode import learn_lengths
+from evalkit.measure.progress import Progress
+from evalkit.measure.search import levels_worth_measuring, search
+from evalkit.measure.servers.server import Access
+from evalkit.measure.servers.turn import Turn
+from evalkit.measure.wire.asker import asking
+from evalkit.open_files import allow_connections
+from evalkit.record.conditions import Condition, Load, Setup
+from evalkit.record.facts import Response, SearchStart
+from evalkit.record.manifest import BackendFacts
+from evalkit.task.decode import DecodeVariant
+
+_FEWEST_SEARCH_REQUESTS = 8
+
+
+Record = Callable[[Response | SearchStart], None]
+
+
+async def prepare(
+    access: Access, before: BackendFacts, record: Record, progress: Progress, *, drive: Drive | None
+) -> tuple[BackendFacts, list[Condition]]:
+    """What was learned, and the conditions to measure. Without `drive`, none is searched for."""
+    plan, name = access.plan, access.backend
+    progress.say(f"{'Starting' if access.launcher.backend.managed else 'Checking'} {name}")
+    async with aclosing(Turn(access, BackendFacts(startups_s=before.startups_s))) as turn:
+        try:
+            preparation = _Preparation(plan, name, turn, record, progress)
+            conditions = await preparation.conditions(access.strict, drive)
+        except Unusable as error:
+            problem = turn.note(error)
+            if len(plan.race.backends) > 1:
+                progress.say(f"Cannot use {name}: {problem.message}")
+            return turn.facts, []
+    return replace(turn.facts, ready=True), conditions
+
+
+@dataclass(frozen=True)
+class _Preparation:
+    plan: Plan
+    backend: str
+    turn: Turn
+    record: Record
+    progress: Progress
+
+    async def conditions(self, check: bool, drive: Drive | None) -> list[Condition]:
+        listed = self.plan.loads_of(self.backend)
+        loads, drive = listed or [Load(1)], None if listed else drive
+        try:
+            await self._preflight(loads[0], check)
+            setups = [Setup(self.backend, variant) for variant in self.turn.facts.setups]
+            if drive:
+                return [one for setup in setups for one in await self._search(setup, drive)]
+            return [setup.under(load) for load in loads for setup in setups]
+        finally:
+            if check or drive or self.plan.panel is None:  # or else no request loaded a model
+                await self.turn.empty_cache()
+
+    async def _preflight(self, load: Load, check: bool) -> None:
+        server, panel = await self.turn.server_for(load), self.plan.panel
+        async with asking(server.endpoint, "check", self.record) as asker:
+            if panel:
+                learned = await learn_task(asker, panel.variant, server.identity, check=check)
+            else:
+                lengths = [v for v in self.plan.variants.values() if isinstance(v, DecodeVariant)]
+                learned = await learn_lengths(asker, lengths, check=check)
+        self.turn.learn(
+            setups=learned.setups, cap_field=learned.cap_field, problems=learned.problems
+        )
+
+    async def _search(self, setup: Setup, drive: Drive) -> list[Condition]:
+        found = await search(self.plan.race.auto_seconds, partial(self._try, setup, drive))
+        setups = self.turn.facts.setups
+        self.turn.learn(
+            setups=setups | {setup.variant: replace(setups[setup.variant], search=found)}
+        )
+        return [setup.under(Load(level)) for level in levels_worth_measuring(found)]
+
+    async def _try(self, setup: Setup, drive: Drive, level: int) -> list[Response]:
+        condition, tried = setup.under(Load(level)), list[Response]()
+        self.progress.say(f"Searching {condition}")
+        self.record(SearchStart(condition))
+
+        def emit(response: Response) -> None:
+            self.record(response)
+            if response.role == "search":
+                tried.append(response)
+
+        with suppress(Unusable, InputError):  # a level too high to try is where failures begin
+            allow_connections(level)
+            server = await self.turn.server_for(condition.load)
+            lead_in_s = await warm_up(self.plan, self.turn, condition, emit)
+            count = max(2 * level, _FEWEST_SEARCH_REQUESTS)
+            chosen = islice(cycle(unscored_requests(self.plan, condition)), count)
+            requests = [request.marked() for request in chosen]
+            await drive(Job(server.endpoint, requests, condition.load, "search", lead_in_s), emit)
+        return tried

@@ -1,0 +1,111 @@
+"""A backend's server while it runs: started if need be, reached, and identified."""
+
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from evalkit.engines.address import Address
+from evalkit.engines.probe import Probe, open_session
+from evalkit.measure.plan import Plan
+from evalkit.measure.race_input import request_headers
+from evalkit.measure.servers import gpu, machine
+from evalkit.measure.servers.identify import as_one, engine_at, identity_at
+from evalkit.measure.servers.launcher import Launcher
+from evalkit.measure.servers.process import ServerProcess, require_free
+from evalkit.measure.wire.endpoint import Endpoint
+from evalkit.record.conditions import Load
+from evalkit.record.manifest import Identity
+
+
+@dataclass(frozen=True)
+class Server:
+    launcher: Launcher
+    endpoint: Endpoint
+    identity: Identity
+    probes: list[Probe]
+    process: ServerProcess | None
+    startup_s: float | None
+
+    @property
+    def alive(self) -> bool:
+        return self.process is None or self.process.running
+
+    async def counters(self) -> dict[str, float]:
+        totals: Counter[str] = Counter()
+        for probe in self.probes:
+            totals.update(await self.endpoint.engine.counters(probe))
+        return dict(totals)
+
+    async def unload(self) -> None:
+        for probe in self.probes:
+            await self.endpoint.engine.unload(probe)
+
+    def sampler(self) -> machine.Sampler:
+        """Samples of this machine are credited only to a backend that runs on it."""
+        backend, addresses = self.launcher.backend, [probe.address for probe in self.probes]
+        local = backend.local
+        serving = []
+        if local is None:
+            local = not backend.proxy and all(one.on_this_machine for one in addresses)
+        if local and (self.process or gpu.devices()):
+            serving = machine.listeners(addresses)
+        if not local or (not backend.local and any(map(machine.leads_elsewhere, serving))):
+            return machine.Sampler(None, [], on_gpu=False)
+        keeper_pid = self.process.keeper_pid if self.process else None
+        return machine.Sampler(keeper_pid, serving, on_gpu=self.launcher.gguf is None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    """How a backend's server is reached during one run."""
+
+    plan: Plan
+    backend: str
+    log: Path | None = None
+    strict: bool = True  # False races a server that does not say what it serves
+    port_patience_s: float = 0.0
+
+    @property
+    def launcher(self) -> Launcher:
+        return self.plan.launchers[self.backend]
+
+    @asynccontextmanager
+    async def server(self, load: Load, known: Identity | None) -> AsyncIterator[Server]:
+        """Raises Unusable if it cannot be had, or is not the server that is `known`."""
+        plan, launcher = self.plan, self.launcher
+        backend, launch = launcher.backend, launcher.launch(load)
+        headers, secrets = request_headers(backend), plan.secrets
+        async with AsyncExitStack() as stack:
+            session = await stack.enter_async_context(open_session(headers, backend.proxy))
+            probes = [Probe(session, Address.parse(url)) for url in launch.urls]
+            process = startup_s = None
+            if launch.command:
+                for probe in probes:
+                    await require_free(probe.address, self.port_patience_s)
+                process = ServerProcess(launch.command, launch.env, plan.base, self.log, secrets)
+                stack.callback(process.stop)
+                startup_s = await process.await_ready(probes, backend.start_timeout)
+            replicas = []
+            for probe in probes:
+                engine = await engine_at(
+                    probe, backend.engine, launch.model, known, strict=self.strict
+                )
+                found = await identity_at(probe, engine, secrets)
+                digest = launcher.gguf_digest or found.digest
+                replicas.append(msgspec.structs.replace(found, digest=digest))
+            endpoint = Endpoint(
+                engine=replace(engine, shared_cache=plan.race.cache == "shared"),
+                urls=[probe.address.at(engine.chat_route) for probe in probes],
+                headers=headers,
+                proxy=backend.proxy,
+                extra_body=backend.extra_body,
+                omit=backend.omit,
+                timeout_s=plan.race.timeout,
+                max_reply_bytes=int(plan.race.max_reply_mib * 2**20),
+                secrets=secrets.of_backend(self.backend),
+            )
+            yield Server(launcher, endpoint, as_one(replicas, known), probes, process, startup_s)

@@ -1,0 +1,117 @@
+"""From a plan to a run folder, or to the preflight alone."""
+
+import errno
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from evalkit import clock
+from evalkit.errors import EvalkitError
+from evalkit.measure.load.drive import drive_here
+from evalkit.measure.load.job import Drive
+from evalkit.measure.passes import timestamp
+from evalkit.measure.plan import Plan
+from evalkit.measure.preparation import prepare
+from evalkit.measure.progress import Progress
+from evalkit.measure.runner import Runner
+from evalkit.measure.schedule import likely_duration
+from evalkit.measure.servers import machine
+from evalkit.measure.servers.server import Access
+from evalkit.record.fingerprint import fingerprint
+from evalkit.record.manifest import BackendFacts, Manifest
+from evalkit.record.writer import open_run
+from evalkit.version import __version__
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """How a race is run this time. None of it is part of the race."""
+
+    folder: Path
+    resume: bool = False
+    preflight: bool = True
+    workers: int | None = None
+    ray: str | None = None
+    quiet: bool = False
+
+
+def new_manifest(plan: Plan, workers: int = 1) -> Manifest:
+    panel = plan.panel
+    return Manifest(
+        evalkit=__version__,
+        created=timestamp(),
+        race=msgspec.structs.replace(
+            plan.secrets.publishable_race(), panel=panel.folder.resolve().name if panel else None
+        ),
+        race_fingerprint=fingerprint(plan.secrets.race_without_secrets()),
+        items_digest=panel.origin.digest if panel else None,
+        requests_digest=panel.variant.requests_digest if panel else None,
+        label_path=panel.variant.task.label if panel else "",
+        host=machine.describe_host(),
+        workers=workers,
+        backends=dict.fromkeys(plan.race.backends, BackendFacts()),
+    )
+
+
+def check_race(plan: Plan, *, quiet: bool) -> tuple[Manifest, tuple[float, float] | None]:
+    """The manifest as it would be before the first pass, and the race's likely duration."""
+    progress, backends, conditions = Progress(quiet=quiet), {}, []
+    for name in plan.race.backends:
+        access = Access(plan=plan, backend=name)
+        preparing = prepare(access, BackendFacts(), lambda _: None, progress, drive=None)
+        backends[name], own = clock.run(preparing)
+        conditions += own
+    manifest = msgspec.structs.replace(new_manifest(plan), backends=backends, conditions=conditions)
+    searched = any(plan.loads_of(name) is None for name in backends)
+    return manifest, None if searched else likely_duration(plan, manifest)
+
+
+def run_race(plan: Plan, options: RunOptions) -> None:
+    progress = Progress(quiet=options.quiet)
+    for warning in plan.panel.warnings if plan.panel else ():
+        progress.say(f"Warning: {warning}")
+    again = f"finished passes are kept; continue with: --resume -o {options.folder}"
+    with ExitStack() as stack:
+        drive: Drive = drive_here
+        workers = 1
+        if options.workers is not None or options.ray is not None:
+            from evalkit.measure.load.workers import ray_workers
+
+            drive, workers = stack.enter_context(ray_workers(options.workers, options.ray))
+        try:
+            _measure(plan, options, new_manifest(plan, workers), drive, progress)
+        except KeyboardInterrupt:
+            progress.say(f"Stopped: {again}")
+            raise
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise EvalkitError(f"cannot write the run ({error.strerror}): {again}") from None
+
+
+def _measure(
+    plan: Plan, options: RunOptions, wanted: Manifest, drive: Drive, progress: Progress
+) -> None:
+    opening = open_run(options.folder, wanted, plan.panel, plan.variants, resume=options.resume)
+    with opening as (writer, manifest):
+        plan = replace(plan, variants=writer.variants)
+        runner = Runner(
+            plan, manifest, writer, drive=drive, progress=progress, preflight=options.preflight
+        )
+        clock.run(runner.prepare_backends())
+        if runner.manifest.conditions:
+            clock.run(runner.run_rounds())
+        elif not manifest.resumed and not any(b.managed for b in plan.race.backends.values()):
+            writer.discard()  # with a managed server, its log is a result
+            raise nothing_measured(runner.manifest)
+
+
+def nothing_measured(manifest: Manifest) -> EvalkitError:
+    causes = [
+        f"{name}: {facts.problems[-1].message}"
+        for name, facts in manifest.backends.items()
+        if facts.problems
+    ]
+    return EvalkitError("; ".join(causes) or "no request reached a server")

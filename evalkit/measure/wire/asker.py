@@ -1,0 +1,40 @@
+"""Single requests outside any load: checks and warm-ups."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, replace
+
+from evalkit.measure.wire.endpoint import Endpoint
+from evalkit.measure.wire.transport import Transport
+from evalkit.record.facts import Response, Role
+from evalkit.task.request import Request, unique_mark
+
+Emit = Callable[[Response], None]
+
+
+@dataclass(frozen=True)
+class Asker:
+    endpoint: Endpoint
+    transport: Transport
+    role: Role
+    emit: Emit
+
+    @property
+    def replicas(self) -> range:
+        return range(len(self.endpoint.urls))
+
+    def with_cap_field(self, name: str | None) -> "Asker":
+        return replace(self, endpoint=self.endpoint.with_cap_field(name))
+
+    async def ask(self, request: Request, replica: int = 0) -> Response:
+        """It is marked, so that it warms no cache for a scored request."""
+        response = Response(role=self.role, items=request.items, replica=replica)
+        await self.transport.send(self.endpoint.encode(request.marked(), unique_mark()), response)
+        self.emit(response)
+        return response
+
+
+@asynccontextmanager
+async def asking(endpoint: Endpoint, role: Role, emit: Emit) -> AsyncIterator[Asker]:
+    async with aclosing(Transport(endpoint)) as transport:
+        yield Asker(endpoint, transport, role, emit)

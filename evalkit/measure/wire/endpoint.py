@@ -1,0 +1,62 @@
+"""Where a backend's requests go, and the bytes that they are sent as."""
+
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+from yarl import URL
+
+from evalkit.engines.generic import Engine
+from evalkit.record.manifest import CacheControl, ExampleRequest
+from evalkit.record.secrets import Secrets
+from evalkit.task.request import Request
+
+
+def _merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    return body | {
+        key: _merged(body[key], value)
+        if isinstance(value, dict) and isinstance(body.get(key), dict)
+        else value
+        for key, value in extra.items()
+    }
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """All that it takes to send a request to a backend, here or in a worker."""
+
+    engine: Engine
+    urls: list[URL]  # one for each replica
+    headers: dict[str, str]
+    proxy: str | None
+    extra_body: dict[str, Any]
+    omit: list[str]
+    timeout_s: float
+    max_reply_bytes: int
+    secrets: Secrets
+
+    @property
+    def cache_control(self) -> CacheControl:
+        return "none" if "cache_salt" in self.omit else self.engine.cache_control
+
+    def with_cap_field(self, name: str | None) -> "Endpoint":
+        return replace(self, engine=replace(self.engine, cap_field=name))
+
+    def body(self, request: Request) -> dict[str, Any]:
+        body = self.engine.body(request)
+        for key in self.omit:
+            body.pop(key, None)
+        return _merged(body, self.extra_body) if self.extra_body else body
+
+    def encode(self, request: Request, pass_salt: str) -> bytes:
+        body = self.body(request)
+        if self.cache_control == "salt":
+            body["cache_salt"] = pass_salt if self.engine.shared_cache else secrets.token_hex(8)
+        return msgspec.json.encode(body)
+
+    def example(self, request: Request) -> ExampleRequest:
+        """The request as it may be published."""
+        body, scrub = self.body(request), self.secrets.scrub_settings
+        body |= scrub({key: body[key] for key in self.extra_body})
+        return ExampleRequest(api=self.engine.api, url=scrub(str(self.urls[0])), body=body)

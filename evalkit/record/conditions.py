@@ -1,0 +1,41 @@
+"""What is measured. A condition is the only key that passes and figures are grouped by."""
+
+import msgspec
+
+
+class Load(msgspec.Struct, frozen=True, order=True):
+    concurrency: int
+
+    def __str__(self) -> str:
+        return f"concurrency {self.concurrency}"
+
+
+class Setup(msgspec.Struct, frozen=True):
+    backend: str
+    variant: str
+
+    def under(self, load: Load) -> "Condition":
+        return Condition(self.backend, self.variant, load)
+
+
+class Condition(msgspec.Struct, frozen=True):
+    """A setup under one load."""
+
+    backend: str
+    variant: str
+    load: Load
+
+    @property
+    def concurrency(self) -> int:
+        return self.load.concurrency
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.backend, self.variant)
+
+    def on(self, backend: str) -> "Condition":
+        """The same work, given to another backend."""
+        return msgspec.structs.replace(self, backend=backend)
+
+    def __str__(self) -> str:
+        return f"{self.backend} at {self.load}"

@@ -1,0 +1,40 @@
+"""Every scored item of some runs, as flat rows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from evalkit.analysis.runs import score_together
+from evalkit.record.reader import StoredRun
+from evalkit.report.views import condition_keys
+from evalkit.task.decode import DecodeVariant
+
+
+def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
+    for backend in score_together(runs):
+        references = backend.run.panel.references if backend.run.panel else {}
+        for one in backend.passes:
+            where = condition_keys(one.condition) | {"pass": one.round}
+            if isinstance(one.variant, DecodeVariant):
+                where["target_prompt_tokens"] = one.variant.prompt_tokens
+            for result in one.results:
+                response = result.response
+                yield where | {
+                    **({"phase": response.phase} if response.phase else {}),
+                    "id": result.id,
+                    "outcome": result.reading.outcome,
+                    "label": result.reading.label,
+                    "reference": references.get(result.id),
+                    "text": response.text,
+                    "reasoning": response.reasoning,
+                    "error": response.error,
+                    "status": response.status,
+                    "finish_reason": response.finish_reason,
+                    "sent_s": response.sent_s,
+                    "ttft_s": response.first_token_s,
+                    "first_answer_s": response.first_answer_s,
+                    "latency_s": response.latency_s,
+                    "prompt_tokens": response.prompt_tokens,
+                    "output_tokens": response.output_tokens,
+                    "cached_tokens": response.cached_tokens,
+                    "simulated": backend.simulated,
+                }

@@ -1,0 +1,78 @@
+"""Run folders written straight from made-up answers, so that analysis needs no socket."""
+
+import heapq
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from evalkit.measure.plan import plan_classification
+from evalkit.measure.race_input import read_race
+from evalkit.measure.schedule import schedule
+from evalkit.measure.start import new_manifest
+from evalkit.record.conditions import Condition
+from evalkit.record.facts import ClientFacts, PassStart, Response
+from evalkit.record.manifest import BackendFacts, Identity, SetupFacts
+from evalkit.record.writer import open_run
+from tests.support.helpers import labelled
+
+_AT_EASE = dict.fromkeys(["cpu_share", "cpu_per_request_s", "loop_lag_s", "loop_lag_max_s"], 0.0)
+
+
+class Asked(NamedTuple):
+    number: int  # the item's place in the panel
+    reference: str | None
+    concurrency: int
+    round: int
+
+
+def answer(label="positive", *, seconds=0.2, **facts):
+    """The facts of a response, for a script to return. Any of them can be given."""
+    times = {"slot_s": seconds, "latency_s": seconds, "last_token_s": seconds}
+    usual = {"status": 200, "finish_reason": "stop", "prompt_tokens": 100, "output_tokens": 20}
+    return times | usual | {"first_token_s": seconds / 2, "text": labelled(label)} | facts
+
+
+def failure(kind="server", *, seconds=0.01, **facts):
+    return {"failure": kind, "error": kind, "slot_s": seconds, "latency_s": seconds} | facts
+
+
+class Scripted:
+    """A backend. Its script takes an `Asked`, and returns a label or a response's facts."""
+
+    def __init__(self, script=lambda asked: asked.reference, *, identity=(), **config):
+        self.script = script
+        self.identity = Identity(**{"engine": "vllm", "model": "m"} | dict(identity))
+        self.config = {"url": "127.0.0.1:1"} | config
+
+
+def write_run(folder, backends, **race):
+    """`backends` are `Scripted` ones by name, and `race` has a race file's other keys."""
+    tables = {name: one.config for name, one in backends.items()}
+    plan = plan_classification(read_race(None, race | {"backends": tables}))
+    ready = BackendFacts(ready=True, cache_control="salt", setups={"default": SetupFacts()})
+    manifest = replace(
+        new_manifest(plan),
+        backends={name: replace(ready, identity=one.identity) for name, one in backends.items()},
+        conditions=[
+            Condition(name, "default", load) for name in backends for load in plan.loads_of(name)
+        ],
+    )
+    with open_run(folder, manifest, plan.panel, plan.variants, resume=False) as (writer, _):
+        for condition, number in schedule(manifest):
+            start = PassStart(condition=condition, round=number, started="")
+            with writer.new_pass(start) as output:
+                _write_pass(output, start, plan.panel, backends[condition.backend].script)
+    return folder
+
+
+def _write_pass(output, start, panel, script):
+    slots = start.condition.concurrency
+    free_at = [0.0] * slots
+    for number, item in enumerate(panel.items):
+        facts = script(Asked(number, item.label, slots, start.round))
+        facts = answer(facts) if isinstance(facts, str) else facts
+        response = Response(role="scored", items=(item.id,), sent_s=free_at[0], **facts)
+        heapq.heapreplace(free_at, response.sent_s + response.slot_s)
+        output.add_response(response)
+    client = ClientFacts(slots=slots, peak_in_flight=slots, mean_in_flight=slots, **_AT_EASE)
+    output.finish([client], {})
