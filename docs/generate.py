@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 import evalkit
-from evalkit.analysis.findings.finding import FINDINGS
 from evalkit.cli.main import VERBS, cli
+from evalkit.report.words.findings import FINDINGS
 
 _NOTICE = "<!-- Written by `make docs`. Edit the code, not this page. -->"
 _EXIT_CODES = """| exit code | meaning |

@@ -1,11 +1,10 @@
 """From conditions to conclusions. Measured and published figures both go through here."""
 
-from evalkit.analysis.decide.forecast import add_forecast
+from evalkit.analysis.decide.forecast import forecast
+from evalkit.analysis.decide.model import Limits, MeasuredRequest, Recommendation
 from evalkit.analysis.decide.ranking import compare, ranking_findings, ratio_between
-from evalkit.analysis.decide.recommendation import Limits, recommend, recommend_decode
-from evalkit.analysis.decide.request import measured_request
+from evalkit.analysis.decide.recommendation import recommend, recommend_decode
 from evalkit.analysis.decide.scaling import queueing_findings, scaling_of
-from evalkit.analysis.findings.finding import finding, in_order
 from evalkit.analysis.findings.likeness import likeness_findings, shorter_answer_findings
 from evalkit.analysis.model import Analysis
 from evalkit.analysis.scoring.backends import ScoredBackend
@@ -17,14 +16,14 @@ def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -
     classified = report.classified
     if baseline := report.baseline_figures:
         report.baseline = baseline.condition
-        for condition in classified:
-            if condition.speedup is None:  # a published one stands: the rates were rounded
-                ratio = ratio_between(condition, baseline)
-                condition.speedup = ratio.value
-                condition.speedup_ci = None if condition is baseline else ratio.interval
+        for figures in classified:
+            if figures.speedup is None:  # a published one stands: the rates were rounded
+                ratio = ratio_between(figures, baseline)
+                figures.speedup = ratio.value
+                figures.speedup_ci = None if figures is baseline else ratio.interval
     report.comparisons = compare(report.conditions)
     report.scaling = scaling_of(report.conditions)
-    measured = {condition.backend for condition in report.conditions}
+    measured = {figures.backend for figures in report.conditions}
     backends = [backend for backend in report.backends if backend.name in measured]
     report.findings += [
         *ranking_findings(report.comparisons),
@@ -32,32 +31,30 @@ def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -
         *likeness_findings(backends, report.runs),
         *shorter_answer_findings(backends),
     ]
-    if report.kind == "classification":
-        _decide(report, limits, scored)
-    elif limits != Limits():
+    if report.kind == "decode" and limits != Limits():
         raise InputError("--queue and the limits are for classification runs, not decode ones")
-    elif not (choice := recommend_decode(report.decoded)):
-        message = "No condition has a decode rate with over 95% of its requests answered."
-        report.findings.append(finding("no_recommendation", None, message))
+    if report.kind == "decode":
+        choice = recommend_decode(report.decoded)
     else:
+        choice = recommend(classified, limits, report.findings)
+    if isinstance(choice, Recommendation):
         report.recommendation = choice
-    report.findings = in_order(report.findings)
+        if report.kind == "classification":
+            _complete(choice, report, limits, scored.get(choice.best.backend))
+    else:
+        report.findings.append(choice)
     return report
 
 
-def _decide(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -> None:
-    choice = report.recommendation = recommend(report.classified, limits, report.findings)
-    if choice is None:
-        return
-    best = choice.condition
-    levels = {one.condition: one for one in report.classified if one.condition.setup == best.setup}
-    backend = scored.get(best.backend)
-    if backend:
-        choice.request = measured_request(backend, best.variant)
+def _complete(
+    choice: Recommendation, report: Analysis, limits: Limits, backend: ScoredBackend | None
+) -> None:
+    best = choice.best.condition
+    if backend and backend.run.panel and (sent := backend.facts.setups[best.variant].request):
+        template = backend.run.panel.variant.task.template
+        choice.request = MeasuredRequest(sent, template, backend.config)
     if limits.queue:
-        add_forecast(choice, levels[best], backend, limits.queue)
-    still_growing = any(one.setup == best.setup and not one.knee for one in report.scaling)
-    if still_growing and len(levels) > 1 and best.load == max(one.load for one in levels):
-        choice.caveats.append(
-            "Its rate was still growing at the highest level tried; -c auto looks further."
-        )
+        choice.forecast = forecast(choice.best, backend, limits.queue)
+    series = next(one for one in report.scaling if one.setup == best.setup)
+    at_the_top = bool(series.steps) and series.steps[-1].high == best.concurrency
+    choice.still_growing = at_the_top and not series.knee

@@ -2,21 +2,17 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
-from evalkit.analysis.figures.model import (
-    Agreement,
-    ClassificationFigures,
-    DecodeFigures,
-    Figures,
-    Interval,
-)
+from evalkit.analysis.decide.model import Recommendation
+from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.stats.agreement import Agreement
+from evalkit.analysis.stats.intervals import Interval, SpeedVerdict
 from evalkit.record.conditions import Condition, Setup
 from evalkit.record.manifest import Host, Identity, SearchStep
-
-SpeedVerdict = Literal["faster", "slower", "tie", "inconclusive"]
 
 
 class Comparison(msgspec.Struct, kw_only=True):
@@ -50,40 +46,6 @@ class Scaling(msgspec.Struct, kw_only=True):
         for kind, group in groupby(self.steps, lambda step: step.kind):
             steps = list(group)
             yield kind, steps[0].low, steps[-1].high
-
-
-class Finding(msgspec.Struct, kw_only=True):
-    code: str
-    backend: str | None
-    message: str
-    remedy: str
-    detail: str | None = None
-
-
-class Choice(msgspec.Struct, kw_only=True):
-    condition: Condition
-    reason: str
-
-
-class RunnerUp(msgspec.Struct, kw_only=True):
-    condition: Condition
-    ratio: float | None
-    ratio_ci: Interval | None
-    verdict: SpeedVerdict  # on the recommended condition against this one
-
-
-class Recommendation(Choice, kw_only=True):
-    ruled_out: list[Choice] = []
-    runner_up: RunnerUp | None = None
-    single_user: Choice | None = None
-    caveats: list[str] = []
-    queue_items: int | None = None
-    queue_weighted: bool | None = None
-    queue_hours: float | None = None
-    queue_hours_ci: Interval | None = None
-    queue_cost: float | None = None
-    queue_cost_ci: Interval | None = None
-    request: dict[str, Any] | None = None
 
 
 class GivenLabel(msgspec.Struct, kw_only=True):

@@ -2,10 +2,9 @@
 
 import msgspec
 
-from evalkit.analysis.figures.model import Interval
-from evalkit.analysis.findings.finding import in_order
-from evalkit.analysis.findings.health import problem_finding
-from evalkit.analysis.model import Finding
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.findings.run import reported
+from evalkit.analysis.stats.intervals import Interval
 from evalkit.record.manifest import Identity, Manifest, SetupFacts
 from evalkit.task.variant import DEFAULT_VARIANT
 
@@ -29,7 +28,7 @@ class Readiness(msgspec.Struct, kw_only=True):
 
 def readiness_of(manifest: Manifest, estimate: Interval | None, warnings: list[str]) -> Readiness:
     backends = manifest.backends
-    findings = [problem_finding(name, p) for name, one in backends.items() for p in one.problems]
+    findings = [found for name, one in backends.items() for found in reported(name, one.problems)]
     return Readiness(
         ok=not findings,
         simulated=any(one.identity and one.identity.simulated for one in backends.values()),
@@ -44,6 +43,6 @@ def readiness_of(manifest: Manifest, estimate: Interval | None, warnings: list[s
             )
             for name, one in backends.items()
         ],
-        findings=in_order(findings),
+        findings=findings,
         warnings=warnings,
     )

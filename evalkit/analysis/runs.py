@@ -7,13 +7,15 @@ from statistics import fmean, median
 import msgspec
 
 from evalkit.analysis.assess import assess
-from evalkit.analysis.decide.recommendation import Limits
-from evalkit.analysis.figures import labels as agreement
+from evalkit.analysis.decide.model import Limits
 from evalkit.analysis.figures.classification import classification_figures
 from evalkit.analysis.figures.decode import decode_figures
+from evalkit.analysis.figures.labels import flips, labels_of
 from evalkit.analysis.figures.shared import total
-from evalkit.analysis.findings import health
-from evalkit.analysis.findings.finding import finding
+from evalkit.analysis.findings.answers import UnreachableLabels, examples
+from evalkit.analysis.findings.health import health_findings
+from evalkit.analysis.findings.run import Simulated
+from evalkit.analysis.findings.truncation import prompt_counts
 from evalkit.analysis.model import (
     Analysis,
     BackendSummary,
@@ -23,6 +25,7 @@ from evalkit.analysis.model import (
     RunSummary,
 )
 from evalkit.analysis.scoring.backends import ScoredBackend, require_same_items, score
+from evalkit.analysis.stats.agreement import among, between
 from evalkit.errors import InputError
 from evalkit.record.manifest import SetupFacts
 from evalkit.record.reader import StoredRun
@@ -48,11 +51,10 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
         runs=[_run_summary(run) for run in runs],
     )
     for backend in backends:
-        report.findings += health.health_findings(backend, report.conditions, backends)
-        report.examples += health.examples(backend)
+        report.findings += health_findings(backend, report.conditions, backends)
+        report.examples += examples(backend)
     if simulated := [backend.name for backend in backends if backend.simulated]:
-        message = f"No model ran behind {', '.join(simulated)}: its timings and labels are made up."
-        report.findings.append(finding("simulated", None, message))
+        report.findings.append(Simulated(backends=simulated))
     if panel:
         origin = panel.origin
         report.panel = PanelSummary(
@@ -65,28 +67,27 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
         )
         _compare_labels(report, backends)
         if unreachable := panel.unreachable_labels:
-            message = f"No valid answer can be {', '.join(unreachable[:10])}."
-            report.findings.append(finding("unreachable_labels", None, message))
+            report.findings.append(UnreachableLabels(labels=unreachable))
     return assess(report, limits, {backend.name: backend for backend in backends})
 
 
 def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
-    labels = [agreement.labels_of(passes) for e in backends for passes in e.conditions.values()]
+    labels = [labels_of(passes) for e in backends for passes in e.conditions.values()]
     labelled = list(zip(report.classified, labels, strict=True))
     for figures, own in labelled if report.baseline_figures else ():
-        figures.agreement = agreement.between(labels[0], own)
+        figures.agreement = between(labels[0], own)
     report.agreement = [
         PairAgreement(
             a=a.condition,
             b=b.condition,
-            **msgspec.structs.asdict(agreement.between(a_labels, b_labels)),
+            **msgspec.structs.asdict(between(a_labels, b_labels)),
         )
         for (a, a_labels), (b, b_labels) in combinations(labelled, 2)
     ]
     for summary in report.backends:
         levels = [own for figures, own in labelled if figures.backend == summary.name]
-        summary.level_agreement = agreement.among(levels)
-    report.flips = agreement.flips(backends)
+        summary.level_agreement = among(levels)
+    report.flips = flips(backends)
 
 
 def _backend_summary(backend: ScoredBackend) -> BackendSummary:
@@ -107,7 +108,7 @@ def _backend_summary(backend: ScoredBackend) -> BackendSummary:
         search=search.steps if search else [],
         search_stopped_by=search.stopped_by if search else None,
     )
-    if backend.run.panel and (counts := list(health.prompt_counts(backend).values())):
+    if backend.run.panel and (counts := list(prompt_counts(backend).values())):
         summary.prompt_tokens = PromptTokens(
             mean=fmean(counts), median=median(counts), min=min(counts), max=max(counts)
         )

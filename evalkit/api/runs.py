@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from evalkit import files, shipped
-from evalkit.analysis.decide.recommendation import Limits
+from evalkit.analysis.decide.model import Limits
 from evalkit.analysis.gate import verdict as gating
 from evalkit.analysis.gate.checks import Rules
 from evalkit.analysis.runs import analyse_runs

@@ -8,7 +8,7 @@ import vl_convert
 
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.model import Analysis
-from evalkit.report.views import short_name
+from evalkit.report.words.names import short_name
 from evalkit.task.answers import OUTCOMES
 from evalkit.text import one_line
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from evalkit.analysis.figures.model import Interval
-from evalkit.analysis.model import Finding
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.stats.intervals import Interval
+from evalkit.report.words.findings import Worded, worded
 from evalkit.text import figure, percent
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class Document:
 
     @property
     def findings_section(self) -> list[Section]:
-        entries = [finding_entry(finding) for finding in self.findings]
+        entries = [finding_entry(finding) for finding in worded(self.findings)]
         return [Section("Findings", entries)] if entries else []
 
     def sections_for(self, format: str) -> list[Section]:
@@ -104,7 +105,7 @@ def span(interval: Interval | None) -> str | None:
     return interval and f"{figure(interval[0])} to {figure(interval[1])}"
 
 
-def finding_entry(finding: Finding) -> Entry:
+def finding_entry(finding: Worded) -> Entry:
     title = finding.code + (f": {finding.backend}" if finding.backend else "")
     return Entry(title, [finding.message, f"Remedy: {finding.remedy}"], finding.detail)
 

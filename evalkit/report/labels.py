@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from evalkit.analysis.figures.model import Agreement, ClassificationFigures
+from evalkit.analysis.figures.model import ClassificationFigures
 from evalkit.analysis.model import Analysis, Flip
+from evalkit.analysis.stats.agreement import Agreement
 from evalkit.report.document import (
     Block,
     Entry,
@@ -16,7 +17,7 @@ from evalkit.report.document import (
     table,
 )
 from evalkit.report.tables import CONDITION, Column, recommended
-from evalkit.report.views import short_name
+from evalkit.report.words.names import short_name
 from evalkit.text import one_line
 
 _WIDEST_MATRIX = 8

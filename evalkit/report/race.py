@@ -2,20 +2,14 @@
 
 from collections.abc import Iterator
 
-from evalkit.analysis.findings.likeness import describe_weights
-from evalkit.analysis.model import Analysis, BackendSummary, Recommendation, RunSummary
-from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Section, span
+from evalkit.analysis.model import Analysis, BackendSummary, RunSummary
+from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Section
 from evalkit.report.labels import label_sections
+from evalkit.report.program import request_view
 from evalkit.report.tables import figure_sections
-from evalkit.text import counted, figure, percent, sentence
-
-_RULED_OUT_SHOWN = 3
-_RUNNER_UP = {
-    "faster": "is shown to be slower",
-    "slower": "is shown to be faster",
-    "tie": "ties with it",
-    "inconclusive": "cannot be told apart from it",
-}
+from evalkit.report.words.names import describe_weights
+from evalkit.report.words.recommendation import headline, lead
+from evalkit.text import counted, figure, sentence
 
 
 def report_document(report: Analysis, *, brief: bool) -> Document:
@@ -27,55 +21,17 @@ def report_document(report: Analysis, *, brief: bool) -> Document:
     sections = [*figure_sections(report), *label_sections(report, brief=brief)]
     sections.append(Section("What was run", list(_what_was_run(report))))
     if choice and choice.request:
-        sections.append(Section("The request to send", [Code(choice.request["python"])], ("html",)))
+        program = request_view(choice.request)["python"]
+        sections.append(Section("The request to send", [Code(program)], ("html",)))
     return Document(
         title=f"evalkit report: {subject}",
-        headline=_headline(report),
+        headline=headline(choice),
         tone="good" if choice else "unsure",
         banners=banners,
-        lead=list(_lead(choice, report)) if choice else [],
+        lead=list(lead(choice)) if choice else [],
         findings=report.findings,
         sections=sections,
     )
-
-
-def _headline(report: Analysis) -> str:
-    if not (choice := report.recommendation):
-        return "No recommendation"
-    if report.kind == "decode":
-        best = choice.condition
-        return f"Fastest decoding: {best.backend} at {counted(best.concurrency, 'user')}"
-    return f"Use {choice.condition}"
-
-
-def _lead(choice: Recommendation, report: Analysis) -> Iterator[str]:
-    yield choice.reason
-    for faster in choice.ruled_out[:_RULED_OUT_SHOWN]:
-        yield f"Faster, but ruled out: {faster.condition} ({faster.reason})."
-    if more := choice.ruled_out[_RULED_OUT_SHOWN:]:
-        yield f"The limits rule out {counted(len(more), 'more faster condition')}."
-    if second := choice.runner_up:
-        verdict = _RUNNER_UP[second.verdict]
-        if second.ratio and not second.ratio_ci:
-            verdict = f"gives {percent(1 / second.ratio)} of that rate, with no interval to test it"
-        yield f"The runner-up, {second.condition}, {verdict}."
-    if choice.single_user and choice.condition.concurrency > 1 and report.kind == "classification":
-        alone = choice.single_user
-        yield f"The fastest for a single user is {alone.condition.backend}, at {alone.reason}."
-    if choice.queue_hours is not None:
-        yield _forecast(choice)
-    yield from choice.caveats
-
-
-def _forecast(choice: Recommendation) -> str:
-    def with_interval(value: str, interval: str | None) -> str:
-        return f"{value} (95% interval {interval})" if interval else value
-
-    hours = with_interval(f"{figure(choice.queue_hours or 0)} hours", span(choice.queue_hours_ci))
-    text = f"A queue of {counted(choice.queue_items or 0, 'item')} takes {hours}"
-    if choice.queue_cost is not None:
-        text += f" and costs {with_interval(figure(choice.queue_cost), span(choice.queue_cost_ci))}"
-    return text + (", weighted to the source's mix." if choice.queue_weighted else ".")
 
 
 def _what_was_run(report: Analysis) -> Iterator[Block]:

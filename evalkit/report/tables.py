@@ -21,8 +21,7 @@ _STEP_WORDS = {"queueing": "queues", "saturation": "saturates", "client_bound": 
 
 
 def recommended(report: Analysis) -> Figures | None:
-    choice = report.recommendation
-    return next((c for c in report.classified if choice and c.condition == choice.condition), None)
+    return report.recommendation.best if report.recommendation else None
 
 
 def figure_sections(report: Analysis) -> Iterator[Section]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from evalkit.analysis.gate.verdict import Change, Gate, Pair
+from evalkit.analysis.gate.model import Change, Gate, Pair
 from evalkit.analysis.readiness import Readiness
 from evalkit.analysis.studies.reproduction import Reproduction
 from evalkit.report.document import (
@@ -19,6 +19,8 @@ from evalkit.report.document import (
     table,
 )
 from evalkit.report.tables import Column
+from evalkit.report.words import gate as gate_words
+from evalkit.report.words import reproduction as words
 from evalkit.text import duration_range, one_line, sentence
 
 _TONES: dict[str, Tone] = {
@@ -36,7 +38,7 @@ def gate_document(gate: Gate, *, brief: bool) -> Document:
         headline=f"Gate: {gate.verdict}",
         tone=_TONES[gate.verdict],
         banners=[SIMULATED] if gate.simulated else [],
-        lead=[gate.reason, *gate.notes],
+        lead=[gate_words.reason(gate), *gate_words.notes(gate)],
         findings=gate.findings,
         sections=list(_gate_sections(gate, brief)),
     )
@@ -62,7 +64,8 @@ def _gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
         yield Section(
             "Conditions", [table(gate.pairs, columns, text_columns=("backend", "labels"))]
         )
-    differences = gate.differences or ["Nothing that the servers or the tasks report."]
+    differences = list(map(gate_words.difference, gate.differences))
+    differences = differences or ["Nothing that the servers or the tasks report."]
     yield Section("What differs", [Paragraph(one) for one in differences])
     if gate.changes:
         entries = [_change(change, 80 if brief else 400) for change in gate.changes]
@@ -88,9 +91,9 @@ def _change(change: Change, width: int) -> Entry:
 def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
     columns: list[Column] = [
         ("claim", lambda c: c.kind),
-        ("about", lambda c: c.subject),
-        ("published" if result.study else "original", lambda c: c.shown(c.published)),
-        ("measured", lambda c: c.shown(c.measured)),
+        ("about", words.subject),
+        ("published" if result.study else "original", lambda c: words.shown(c, c.published)),
+        ("measured", lambda c: words.shown(c, c.measured)),
         ("verdict", lambda c: c.verdict.replace("_", " ")),
     ]
     sections = []
@@ -99,21 +102,25 @@ def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
         sections.append(Section("Claims", [rows]))
     if result.gate:
         sections += _gate_sections(result.gate, brief)
-    parts = (("Labels", result.labels), ("Speed", result.speed))
-    lead = [f"{name}: {p.verdict.replace('_', ' ')}. {p.reason}" for name, p in parts if p]
+    parts = [(name, p, words.part_reason(p)) for name, p in words.parts(result).items()]
+    lead = [f"{name}: {p.verdict.replace('_', ' ')}. {reason}" for name, p, reason in parts]
     banners = [f"Published figures: {result.study.credit}"] if result.study else []
     headline = f"{result.verdict.replace('_', ' ').capitalize()}: {result.original}"
     if result.simulated:
         banners.insert(0, f"{SIMULATED} This tests the instrument and reproduces nothing.")
         outcome = {"reproduced": "matches", "not_reproduced": "does not match"}
         headline = f"The simulation {outcome.get(result.verdict, 'may match')} {result.original}"
-        lead = [f"{name}: {part.reason}" for name, part in parts if part]
+        lead = [f"{name}: {reason}" for name, _, reason in parts]
     return Document(
         title=f"evalkit reproduce: {result.original}",
         headline=headline,
         tone=_TONES[result.verdict],
         banners=banners,
-        lead=[*(lead or [result.reason]), *result.notes, f"The new run is in {result.run}."],
+        lead=[
+            *(lead or [words.reason(result)]),
+            *words.notes(result),
+            f"The new run is in {result.run}.",
+        ],
         findings=result.findings,
         sections=sections,
     )

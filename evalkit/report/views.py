@@ -4,24 +4,34 @@ from typing import Any
 
 import msgspec
 
-from evalkit.analysis.gate.verdict import Gate, Pair
-from evalkit.analysis.model import Comparison, GivenLabel, PairAgreement, Scaling
+from evalkit.analysis.decide.model import Forecast, Recommendation
+from evalkit.analysis.gate.checks import Check, Rules
+from evalkit.analysis.gate.model import Gate, Pair
+from evalkit.analysis.model import Analysis, Comparison, GivenLabel, PairAgreement, Scaling
+from evalkit.analysis.readiness import Readiness
+from evalkit.analysis.studies.reproduction import Part, Reproduction
 from evalkit.record.conditions import Condition
+from evalkit.report.program import request_view
+from evalkit.report.words import gate, recommendation, reproduction
+from evalkit.report.words.findings import worded
+from evalkit.report.words.names import short_name
+
+Keys = dict[str, Any]
 
 
-def condition_keys(condition: Condition) -> dict[str, Any]:
+def condition_keys(condition: Condition) -> Keys:
     return {"backend": condition.backend, "concurrency": condition.concurrency}
 
 
 def view(value: Any) -> Any:
-    """A struct's fields are its keys, and those of its `condition` stand among them."""
+    """As plain data. The keys of a `condition` stand among those of what it belongs to."""
     match value:
         case Condition():
             return condition_keys(value)
         case msgspec.Struct():
-            fields = _fields(value)
-            own = fields.pop("condition", None)
-            return (view(own) if own else {}) | view(fields)
+            return view(_keys(value))
+        case {"condition": Condition() as condition, **others}:
+            return condition_keys(condition) | view(others)
         case dict():
             return {key: view(inner) for key, inner in value.items()}
         case list():
@@ -29,25 +39,99 @@ def view(value: Any) -> Any:
     return value
 
 
-def _fields(value: msgspec.Struct) -> dict[str, Any]:
-    fields = msgspec.structs.asdict(value)
+def _fields(value: msgspec.Struct, *hidden: str) -> Keys:
+    return {key: inner for key, inner in msgspec.structs.asdict(value).items() if key not in hidden}
+
+
+def _keys(value: msgspec.Struct) -> Keys:
+    """A struct's fields are its keys, except as listed here."""
     match value:
+        case Analysis() | Readiness():
+            return _fields(value) | {"findings": worded(value.findings)}
         case Comparison(a=a, b=b):
-            fields |= {"a": a.backend, "b": b.backend, "concurrency": a.concurrency}
+            sides = {"a": a.backend, "b": b.backend, "concurrency": a.concurrency}
+            return sides | _fields(value, "a", "b")
         case PairAgreement(a=a, b=b):
-            fields |= {"a": a.backend, "a_concurrency": a.concurrency}
-            fields |= {"b": b.backend, "b_concurrency": b.concurrency}
-        case Pair(baseline=a, candidate=b):
-            fields |= {"baseline": a.backend, "candidate": b.backend}
-            fields |= {"concurrency": a.concurrency}
+            sides = {"a": a.backend, "a_concurrency": a.concurrency}
+            return _fields(value) | sides | {"b": b.backend, "b_concurrency": b.concurrency}
         case Scaling():
-            return {"backend": fields.pop("setup").backend} | fields
+            return {"backend": value.setup.backend} | _fields(value, "setup")
         case GivenLabel():
-            fields["conditions"] = [short_name(one) for one in value.conditions]
+            return _fields(value) | {"conditions": [short_name(one) for one in value.conditions]}
+        case Recommendation():
+            return _recommendation(value)
         case Gate():
-            fields["unmeasured"] = [str(one) for one in value.unmeasured]
-    return fields
+            return _gate(value)
+        case Reproduction():
+            return _reproduction(value)
+        case Part():
+            return {"verdict": value.verdict, "reason": reproduction.part_reason(value)}
+    return _fields(value)
 
 
-def short_name(condition: Condition) -> str:
-    return f"{condition.backend} c{condition.concurrency}"
+def _recommendation(choice: Recommendation) -> Keys:
+    second, alone = choice.runner_up, choice.single_user
+    queue = [key for key in Forecast.__struct_fields__ if key != "unlike_the_panel"]
+    return {
+        **condition_keys(choice.best.condition),
+        "reason": recommendation.reason(choice),
+        "ruled_out": [
+            {"condition": one.figures.condition, "reason": recommendation.objections(one)}
+            for one in choice.ruled_out
+        ],
+        "runner_up": second
+        and {
+            "condition": second.figures.condition,
+            "ratio": second.ratio.value,
+            "ratio_ci": second.ratio.interval,
+            "verdict": second.ratio.verdict,
+        },
+        "single_user": alone
+        and {"condition": alone.condition, "reason": recommendation.rate(alone)},
+        "caveats": list(recommendation.caveats(choice)),
+        **{f"queue_{key}": getattr(choice.forecast, key, None) for key in queue},
+        "request": choice.request and request_view(choice.request),
+    }
+
+
+def _gate(result: Gate) -> Keys:
+    return {
+        "verdict": result.verdict,
+        "reason": gate.reason(result),
+        **_fields(result, "not_compared", "noise_known", "servers_restarted"),
+        "pairs": [_pair(one, result.rules) for one in result.pairs],
+        "unmeasured": [str(one) for one in result.unmeasured],
+        "differences": [gate.difference(one) for one in result.differences],
+        "notes": list(gate.notes(result)),
+        "findings": worded(result.findings),
+    }
+
+
+def _pair(pair: Pair, rules: Rules) -> Keys:
+    def checked(check: Check) -> Keys:
+        opening = {"verdict": check.verdict, "reason": gate.check_reason(check, rules)}
+        return opening | _fields(check, "flipped", "passes", "comparable")
+
+    return {
+        "baseline": pair.baseline.backend,
+        "candidate": pair.candidate.backend,
+        "concurrency": pair.candidate.concurrency,
+        "labels": checked(pair.labels),
+        "validity": checked(pair.validity),
+        "speed": pair.speed and checked(pair.speed),
+    }
+
+
+def _reproduction(result: Reproduction) -> Keys:
+    return {
+        "verdict": result.verdict,
+        "reason": reproduction.reason(result),
+        **_fields(result, "same_hardware", "deviations", "stand_in_panel", "models_not_rerun"),
+        "claims": [
+            {"kind": one.kind, "subject": reproduction.subject(one)} | _fields(one, "about")
+            for one in result.claims
+        ],
+        "notes": list(reproduction.notes(result)),
+        "findings": worded(result.findings),
+        "gate": result.gate,
+    }

@@ -28,6 +28,7 @@ class DecodeVariant:
     prompt_tokens: int
     seed: int
     context: int
+    thinks: bool = False
 
     @property
     def name(self) -> str:

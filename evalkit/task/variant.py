@@ -42,6 +42,10 @@ class TaskVariant:
     def context(self) -> int:
         return self.task.context
 
+    @property
+    def thinks(self) -> bool:
+        return self.task.thinking
+
     @cached_property
     def requests_digest(self) -> str:
         """SHA-256 of all that is asked of a server. The schema's property order counts."""

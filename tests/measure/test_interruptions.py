@@ -130,12 +130,22 @@ def test_two_runs_cannot_write_one_folder(cli, tmp_path):
     assert "another evalkit" in second.err
 
 
-@pytest.mark.parametrize(("hard", "code"), [(1024, 0), (100, 2)])
-def test_a_low_open_file_limit_is_raised_or_named(tmp_path, hard, code):
+def race_with_few_files(tmp_path, hard):
     with simulator_process("--slots", 200) as url:
         race_file(tmp_path, {"a": {"url": url}}, concurrency=[200], repeats=1)
         limit = resource.RLIMIT_NOFILE, (100, hard)
         process = start_run(tmp_path, preexec_fn=lambda: resource.setrlimit(*limit))
         out, errors = process.communicate()
-    assert process.returncode == code
-    assert "ulimit -n 328" in errors if code else json.loads(out)["conditions"][0]["valid"] == 24
+    return process.returncode, out, errors
+
+
+def test_a_low_open_file_limit_is_raised(tmp_path):
+    code, out, _ = race_with_few_files(tmp_path, hard=1024)
+    assert code == 0
+    assert json.loads(out)["conditions"][0]["valid"] == 24
+
+
+def test_an_open_file_limit_that_cannot_be_raised_is_named(tmp_path):
+    code, _, errors = race_with_few_files(tmp_path, hard=100)
+    assert code == 2
+    assert "ulimit -n 328" in errors

@@ -1,4 +1,4 @@
-"""The public surface keeps working. A deliberate addition is added to surface.json."""
+"""The public surface keeps working. A deliberate addition is listed in added.txt."""
 
 import inspect
 import json
@@ -7,16 +7,17 @@ import click
 
 import evalkit
 from docs.generate import members
-from evalkit.analysis.findings.finding import FINDINGS
 from evalkit.api.racing import RaceSettings
 from evalkit.api.runs import EXIT_CODES, LimitOptions
 from evalkit.cli.main import VERBS
 from evalkit.cli.main import cli as commands
 from evalkit.record.race import Backend, Race
+from evalkit.report.words.findings import FINDINGS
 from evalkit.task.answers import OUTCOMES
 from tests.support.helpers import ROOT
 
 V1 = ROOT / "tests" / "fixtures" / "v1"
+ADDED = ROOT / "tests" / "promises" / "added.txt"
 KEYED_BY_DATA = (
     "outcomes",
     "labels",
@@ -87,5 +88,17 @@ def surface(lab, cli):
     }
 
 
-def test_the_public_surface_changes_only_on_purpose(lab, cli):
-    assert surface(lab, cli) == json.loads((V1 / "surface.json").read_text())
+def names_in(value, path=""):
+    if isinstance(value, dict):
+        return {name for key, inner in value.items() for name in names_in(inner, f"{path}{key}: ")}
+    if isinstance(value, list):
+        return {path.rstrip(": ")} | {f"{path}{inner}" for inner in value}
+    return {f"{path}{value}"}
+
+
+def test_the_public_surface_only_grows_and_only_on_purpose(lab, cli):
+    now, released = surface(lab, cli), json.loads((V1 / "surface.json").read_text())
+    assert names_in(released) - names_in(now) == set()
+    assert sorted(names_in(now) - names_in(released)) == ADDED.read_text().splitlines()
+    for name, parameters in released["api"].items():
+        assert [one for one in now["api"][name] if one in parameters] == parameters

@@ -1,48 +1,27 @@
 """How long a queue will take. A balanced panel is not the queue, so items are weighted back."""
 
-from collections import Counter
-
-from evalkit.analysis.figures.model import ClassificationFigures
-from evalkit.analysis.model import Recommendation
-from evalkit.analysis.scoring.backends import ScoredBackend, items_by_id
+from evalkit.analysis.decide.model import Forecast
+from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.analysis.scoring.mix import source_mix
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.intervals import around, typical
-from evalkit.text import percent
 
 
-def add_forecast(
-    choice: Recommendation,
-    condition: ClassificationFigures,
-    backend: ScoredBackend | None,
-    items: int,
-) -> None:
+def forecast(figures: Figures, backend: ScoredBackend | None, items: int) -> Forecast:
     """Hours until `items` have a valid answer; what is invalid is taken to be sent again."""
-    rates = list(condition.pass_rates.values())
-    choice.queue_items, choice.queue_weighted = items, False
-    if backend and (weights := _weights(backend, choice)):
-        rates = [_weighted_rate(one, weights) for one in backend.conditions[choice.condition]]
-        choice.queue_weighted = True
+    result, rates = Forecast(items=items), list(figures.pass_rates.values())
+    if backend and (mix := source_mix(backend.run)):
+        rates = [_weighted_rate(one, mix.weights) for one in backend.conditions[figures.condition]]
+        result.weighted, result.unlike_the_panel = True, mix.left_out
     if not (rate := typical(rates)):
-        return
-    choice.queue_hours = items / rate / 3600
-    choice.queue_hours_ci = around(choice.queue_hours, rates)
+        return result
+    result.hours = items / rate / 3600
+    result.hours_ci = around(result.hours, rates)
     if backend and (price := backend.config.price_per_hour) is not None:
-        choice.queue_cost = choice.queue_hours * price
-        choice.queue_cost_ci = around(choice.queue_cost, rates)
-
-
-def _weights(backend: ScoredBackend, choice: Recommendation) -> list[float] | None:
-    """For each item, how many of the source's rows it stands for."""
-    assert backend.run.panel
-    source = {(c.label, c.stratum): c.rows for c in backend.run.panel.origin.source_cells}
-    cells = [(item.label, item.stratum) for item in items_by_id(backend.run)]
-    drawn = Counter(cells)
-    if not drawn.keys() <= source.keys():
-        return None
-    if left_out := sum(rows for cell, rows in source.items() if cell not in drawn):
-        share = percent(left_out / sum(source.values()))
-        choice.caveats.append(f"The panel has no item like {share} of the source's rows.")
-    return [source[cell] / drawn[cell] for cell in cells]
+        result.cost = result.hours * price
+        result.cost_ci = around(result.cost, rates)
+    return result
 
 
 def _weighted_rate(one: ScoredPass, weights: list[float]) -> float:

@@ -5,12 +5,26 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations, pairwise
 
 from evalkit.analysis.figures.model import Figures
-from evalkit.analysis.findings.finding import finding
-from evalkit.analysis.model import Comparison, Finding
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.model import Comparison
 from evalkit.analysis.stats.intervals import MARGIN, Ratio, ratio_of
-from evalkit.text import percent
 
 CLOSE = 0.10
+
+
+class TooClose(Finding, frozen=True, kw_only=True):
+    code: str = "too_close"
+    levels: list[Comparison]
+    widest_gap: float
+
+
+class Crossover(Finding, frozen=True, kw_only=True):
+    """Its backend overtakes the other."""
+
+    code: str = "crossover"
+    led: str
+    before: Comparison
+    after: Comparison
 
 
 def ratio_between(a: Figures, b: Figures) -> Ratio:
@@ -49,22 +63,22 @@ def _by_pair(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:
 
 def ranking_findings(comparisons: Sequence[Comparison]) -> Iterator[Finding]:
     for levels in _by_pair(comparisons):
-        a, b = levels[0].a.backend, levels[0].b.backend
-        scope = f"With {levels[0].workload}, " if levels[0].workload else ""
         gaps = [max(one.ratio, 1 / one.ratio) - 1 if one.ratio else 1.0 for one in levels]
         if max(gaps) <= CLOSE and not any(one.verdict in ("faster", "slower") for one in levels):
-            message = f"{b} and {a} are too close to rank: within {percent(max(gaps))}"
-            yield finding("too_close", a, f"{scope}{message} at every shared level.")
+            both = [condition for one in levels for condition in (one.b, one.a)]
+            yield TooClose(
+                backend=both[1].backend, conditions=both, levels=levels, widest_gap=max(gaps)
+            )
             continue
         leads = [(one, leader) for one in levels if (leader := _leader(one))]
         for (before, led), (after, leads_now) in pairwise(leads):
             if led != leads_now:
-                untested = "" if after.ratio_ci else " (single figures, so not tested)"
-                yield finding(
-                    "crossover",
-                    leads_now,
-                    f"{scope}{led} leads at {before.a.load}, and {leads_now} "
-                    f"overtakes it at {after.a.concurrency}{untested}.",
+                yield Crossover(
+                    backend=leads_now,
+                    conditions=[before.a.on(led), after.a.on(leads_now)],
+                    led=led,
+                    before=before,
+                    after=after,
                 )
 
 

@@ -6,14 +6,19 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
-from evalkit.analysis.findings.finding import finding
-from evalkit.analysis.model import Finding, Scaling, ScalingStep
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.model import Scaling, ScalingStep
 from evalkit.record.rules import FAILING_SHARE, FLAT_BELOW
-from evalkit.text import figure
 
 _SCALES_FROM = 0.5
 _WAITING_SHARE = 0.7
 _KNEE_SHARE = 0.9
+
+
+class Queueing(Finding, frozen=True, kw_only=True):
+    code: str = "queueing"
+    low: ClassificationFigures
+    high: ClassificationFigures
 
 
 def sheds_load(condition: Figures) -> bool:
@@ -85,12 +90,6 @@ def queueing_findings(
             continue
         levels = {one.concurrency: one for one in conditions if one.condition.setup == series.setup}
         low, high = levels[steps[0].low], levels[steps[-1].high]
-        overlap = " Its answers never overlap: it writes one at a time."
-        yield finding(
-            "queueing",
-            series.setup.backend,
-            f"Requests queue from concurrency {low.concurrency} to {high.concurrency}: the rate "
-            f"goes from {figure(low.rate)} to {figure(high.rate)} valid/s, while time to first "
-            f"token grows from {figure(low.ttft_p50_s or 0)} to {figure(high.ttft_p50_s or 0)} s."
-            + (overlap if high.answers_overlap is False else ""),
+        yield Queueing(
+            backend=low.backend, conditions=[low.condition, high.condition], low=low, high=high
         )

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, geometric_mean
 
-from evalkit.analysis.figures import labels as agreement
-from evalkit.analysis.figures.model import ClassificationFigures, Interval
+from evalkit.analysis.figures.labels import against_references
+from evalkit.analysis.figures.model import ClassificationFigures
 from evalkit.analysis.figures.shared import (
     cached_share,
     counter_share,
@@ -16,7 +16,8 @@ from evalkit.analysis.figures.shared import (
 )
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.analysis.stats.intervals import around
+from evalkit.analysis.stats.agreement import among
+from evalkit.analysis.stats.intervals import Interval, around
 from evalkit.record.facts import Response
 
 
@@ -59,7 +60,7 @@ def classification_figures(
         answers_overlap=_overlap(answered),
         output_tokens=total(tokens("output_tokens")),
         cached_share=cached_share(answers),
-        repeat_agreement=agreement.among([one.labels for one in passes]),
+        repeat_agreement=among([one.labels for one in passes]),
     )
     figures.prompt_tokens_per_s, figures.prompt_tokens_per_s_ci = per_second(
         tokens("prompt_tokens")
@@ -74,7 +75,7 @@ def classification_figures(
         figures.cached_share = counter_share(passes, "cached", "prompt")
     if figures.gpu_watts:
         figures.valid_per_wh = figures.valid_per_s * 3600 / figures.gpu_watts
-    overall, figures.strata, figures.confusion = agreement.against_references(backend.run, passes)
+    overall, figures.strata, figures.confusion = against_references(backend.run, passes)
     if overall:
         figures.accuracy, figures.macro_f1 = overall.accuracy, overall.macro_f1
     return figures

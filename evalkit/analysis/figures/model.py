@@ -4,25 +4,9 @@ from typing import Literal
 
 import msgspec
 
+from evalkit.analysis.stats.agreement import Accuracy, Agreement
+from evalkit.analysis.stats.intervals import Interval
 from evalkit.record.conditions import Condition
-
-Interval = tuple[float, float]
-
-
-class Agreement(msgspec.Struct, kw_only=True):
-    same: int
-    different: int
-    missing: int
-    kappa: float | None = None
-
-    @property
-    def share(self) -> float:
-        return self.same / (self.same + self.different + self.missing)
-
-
-class Accuracy(msgspec.Struct, kw_only=True):
-    accuracy: float
-    macro_f1: float
 
 
 class ClientFigures(msgspec.Struct, kw_only=True):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from evalkit.analysis.figures.model import ClientFigures, Interval
+from evalkit.analysis.figures.model import ClientFigures
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.analysis.stats.intervals import around
+from evalkit.analysis.stats.intervals import Interval, around
 from evalkit.record.facts import ClientFacts, Response, Sample
 
 _BUSY_CORE = 0.85

@@ -4,23 +4,43 @@ from collections.abc import Iterator
 from os.path import commonprefix
 
 from evalkit.analysis.figures.shared import cached_share, counter_share, quantile
-from evalkit.analysis.findings.finding import finding
-from evalkit.analysis.model import Finding
+from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.panel.panel import LoadedPanel
-from evalkit.text import figure, percent
 
 _TOLERATED_SHARE = 0.05
 _SUSPICIOUS_SPEEDUP = 3
 _SMALLEST_GAIN_S = 0.02
 
 
-def cache_findings(backend: ScoredBackend) -> Iterator[Finding]:
-    if backend.run.panel and (message := _evidence(backend, backend.run.panel)):
-        yield finding("cache_reuse", backend.name, message)
+class CacheReuse(Finding, frozen=True, kw_only=True):
+    code: str = "cache_reuse"
 
 
-def _evidence(backend: ScoredBackend, panel: LoadedPanel) -> str | None:
+class CachedThoughOff(CacheReuse, frozen=True, kw_only=True):
+    share: float  # of prompt tokens
+
+
+class CachedItems(CacheReuse, frozen=True, kw_only=True):
+    reused: int
+    answers: int
+
+
+class QuickerAgain(CacheReuse, frozen=True, kw_only=True):
+    first_s: float  # to the first token
+    again_s: float
+
+
+class CacheUnknown(CacheReuse, frozen=True, kw_only=True):
+    meant_to_be_off: bool
+
+
+def cache_reuse(backend: ScoredBackend) -> Iterator[Finding]:
+    if backend.run.panel and (found := _evidence(backend, backend.run.panel)):
+        yield found
+
+
+def _evidence(backend: ScoredBackend, panel: LoadedPanel) -> CacheReuse | None:
     answers = list(backend.answers())
     if not answers:
         return None
@@ -29,9 +49,9 @@ def _evidence(backend: ScoredBackend, panel: LoadedPanel) -> str | None:
     if off:
         counted = share if share is not None else counter_share(backend.passes, "cached", "prompt")
         if counted and counted > _TOLERATED_SHARE:
-            return f"{percent(counted)} of prompt tokens came from cache, which is meant to be off."
+            return CachedThoughOff(backend=backend.name, share=counted)
         if counted is None and control in ("none", "unload"):
-            return "The cache is meant to be off, but this engine has no switch for it."
+            return CacheUnknown(backend=backend.name, meant_to_be_off=True)
     if any(response.cached_tokens for response in answers):
         own_shares = _own_shares(panel)
         reused = sum(
@@ -40,7 +60,7 @@ def _evidence(backend: ScoredBackend, panel: LoadedPanel) -> str | None:
             if one.prompt_tokens and one.cached_tokens
         )
         if reused > _TOLERATED_SHARE * len(answers):
-            return f"The item's own text came from cache in {reused:,} of {len(answers):,} answers."
+            return CachedItems(backend=backend.name, reused=reused, answers=len(answers))
     # A gateway may fill in zeros, so only counts that show a working cache are taken on trust.
     if not share and (quicker := _first_tokens_got_quicker(backend)):
         return quicker
@@ -48,10 +68,7 @@ def _evidence(backend: ScoredBackend, panel: LoadedPanel) -> str | None:
         return None
     fresh_each_pass = len(backend.facts.startups_s) > len(backend.passes)
     if control == "none" and len(backend.passes) > 1 and not fresh_each_pass:
-        return (
-            "Prompts were sent more than once to a server that neither reports nor lets evalkit "
-            "control its cache, so reuse cannot be ruled out."
-        )
+        return CacheUnknown(backend=backend.name, meant_to_be_off=False)
     return None
 
 
@@ -69,7 +86,7 @@ def _own_shares(panel: LoadedPanel) -> dict[str, float]:
     return shares
 
 
-def _first_tokens_got_quicker(backend: ScoredBackend) -> str | None:
+def _first_tokens_got_quicker(backend: ScoredBackend) -> CacheReuse | None:
     first, *later = backend.passes
     before_s = quantile((one.first_token_s for one in first.answered), 0.5) or 0.0
     for again in later:
@@ -77,8 +94,10 @@ def _first_tokens_got_quicker(backend: ScoredBackend) -> str | None:
         if after_s is None or again.condition.load < first.condition.load:
             continue
         if before_s > max(_SUSPICIOUS_SPEEDUP * after_s, after_s + _SMALLEST_GAIN_S):
-            return (
-                f"Time to first token fell from {figure(before_s)} s to {figure(after_s)} s when "
-                "the same prompts were sent again."
+            return QuickerAgain(
+                backend=backend.name,
+                conditions=[again.condition],
+                first_s=before_s,
+                again_s=after_s,
             )
     return None

@@ -1,26 +1,38 @@
 """Whether the backends were given the same work on the same terms."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 
-from evalkit.analysis.findings.finding import finding
-from evalkit.analysis.model import BackendSummary, Finding, RunSummary
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.model import BackendSummary, RunSummary
 from evalkit.record.manifest import Identity
-from evalkit.text import percent
 
 _SHORTER = 0.10
+_ASPECTS: dict[str, Callable[[RunSummary], str]] = {
+    "task": lambda run: (run.requests_digest or "")[:12],
+    "label_path": lambda run: run.label_path,
+    "method": lambda run: run.method,
+    "cache": lambda run: run.cache,
+    "host": lambda run: ", ".join([run.host.system, *run.host.gpus]),
+}
 
 
-def describe_weights(backend: BackendSummary) -> str:
-    identity = backend.identity
-    if identity is None:
-        return "unknown"
-    size = identity.parameters and f"{identity.parameters / 1e6:,.0f}M parameters"
-    known = [identity.weight_format, identity.quantization]
-    facts = [backend.weights or " ".join(filter(None, known)), size]
-    inside = ", ".join(fact for fact in facts if fact)
-    return f"{identity.model} ({inside})" if inside else identity.model
+class WeightsDiffer(Finding, frozen=True, kw_only=True):
+    code: str = "not_like_for_like"
+    backends: list[BackendSummary]
+
+
+class RunsDiffer(Finding, frozen=True, kw_only=True):
+    code: str = "not_like_for_like"
+    aspect: str
+    values: list[tuple[str, str]]  # by run
+
+
+class ShorterAnswers(Finding, frozen=True, kw_only=True):
+    code: str = "shorter_answers"
+    tokens: float
+    longest: str
+    longest_tokens: float
 
 
 def _same_weights(first: BackendSummary, second: BackendSummary) -> bool:
@@ -54,36 +66,17 @@ def likeness_findings(
 ) -> Iterator[Finding]:
     known = [backend for backend in backends if backend.identity]
     if not all(_same_weights(a, b) for a, b in combinations(known, 2)):
-        message = f"The weights are not shown to be the same: {_grouped(known, describe_weights)}."
-        yield finding("not_like_for_like", None, message)
-    aspects: dict[str, Callable[[RunSummary], str]] = {
-        "task (rubric, template, schema or decoding)": lambda run: (run.requests_digest or "")[:12],
-        "property that is the label": lambda run: run.label_path,
-        "method": lambda run: run.method,
-        "cache mode": lambda run: run.cache,
-        "client machine": lambda run: ", ".join([run.host.system, *run.host.gpus]),
-    }
-    for aspect, describe in aspects.items():
-        if len(set(map(describe, runs))) > 1:
-            values = "; ".join(f"{run.name}: {describe(run)}" for run in runs)
-            yield finding("not_like_for_like", None, f"The {aspect} differs ({values}).")
-
-
-def _grouped(backends: Sequence[BackendSummary], describe: Callable[[BackendSummary], str]) -> str:
-    groups = defaultdict(list)
-    for backend in backends:
-        groups[describe(backend)].append(backend.name)
-    return "; ".join(f"{', '.join(names)}: {value}" for value, names in groups.items())
+        yield WeightsDiffer(backends=known)
+    for aspect, read in _ASPECTS.items():
+        if len(set(map(read, runs))) > 1:
+            yield RunsDiffer(aspect=aspect, values=[(run.name, read(run)) for run in runs])
 
 
 def shorter_answer_findings(backends: Sequence[BackendSummary]) -> Iterator[Finding]:
     lengths = {one.name: one.mean_output_tokens for one in backends if one.mean_output_tokens}
     for name, length in lengths.items():
         longest = max(lengths, key=lengths.__getitem__)
-        if (shortfall := 1 - length / lengths[longest]) > _SHORTER:
-            yield finding(
-                "shorter_answers",
-                name,
-                f"Its answers average {length:.0f} tokens, {percent(shortfall)} fewer than the "
-                f"{lengths[longest]:.0f} of {longest}.",
+        if 1 - length / lengths[longest] > _SHORTER:
+            yield ShorterAnswers(
+                backend=name, tokens=length, longest=longest, longest_tokens=lengths[longest]
             )

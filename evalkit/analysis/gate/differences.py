@@ -1,36 +1,47 @@
 """What differs between two runs' servers, tasks and races."""
 
-from evalkit.analysis.findings.finding import finding
-from evalkit.analysis.model import Finding
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.record.reader import StoredRun
 
+_TOO_LONG_TO_SHOW = ("rubric", "template")
 
-def server_differences(a: ScoredBackend, b: ScoredBackend) -> list[str]:
+
+class Difference(NamedTuple):
+    of: str  # a backend's name, "task" or "race"
+    key: str
+    values: tuple[object, object] | None = None  # before and after, where they are short
+
+
+class AskedOtherwise(Finding, frozen=True, kw_only=True):
+    code: str = "not_like_for_like"
+    differences: list[Difference]
+
+
+def _differing(of: str, old: object, new: object, keys: Iterable[str]) -> Iterator[Difference]:
+    for key in keys:
+        if (was := getattr(old, key)) != (now := getattr(new, key)):
+            yield Difference(of, key, None if key in _TOO_LONG_TO_SHOW else (was, now))
+
+
+def server_differences(a: ScoredBackend, b: ScoredBackend) -> Iterator[Difference]:
     old, new = a.facts.identity, b.facts.identity
-    differences = new.differences_from(old) if old and new else []
-    changes = [f"{key} {was or 'none'} → {now or 'none'}" for key, was, now in differences]
-    for key in ("start", "env", "extra_body", "omit", "weights"):
-        if (was := getattr(a.config, key)) != (now := getattr(b.config, key)):
-            changes.append(f"{key} {was} → {now}")
-    return [f"{b.name}: {change}" for change in changes]
+    if old and new:
+        yield from _differing(b.name, old, new, old.__struct_fields__)
+    keys = ("start", "env", "extra_body", "omit", "weights")
+    yield from _differing(b.name, a.config, b.config, keys)
 
 
-def task_differences(baseline: StoredRun, candidate: StoredRun) -> tuple[list[str], list[Finding]]:
-    old, new = baseline.panel, candidate.panel
-    assert old and new
-    changes = [
-        f"task: {key} changed" if key in ("rubric", "template") else f"task: {key} {was} → {now}"
-        for key in old.variant.task.__struct_fields__
-        if (was := getattr(old.variant.task, key)) != (now := getattr(new.variant.task, key))
-    ]
-    if not old.variant.schema.is_same(new.variant.schema):
-        changes.append("task: schema changed")
-    if old.variant.task.template == new.variant.task.template:
-        changes += ["task: prompts changed"] if old.variant.prompts != new.variant.prompts else []
-    for key in ("method", "cache"):
-        was, now = getattr(baseline.manifest.race, key), getattr(candidate.manifest.race, key)
-        if was != now:
-            changes.append(f"race: {key} {was} → {now}")
-    message = f"The runs were not asked the same ({'; '.join(changes)})."
-    return changes, [finding("not_like_for_like", None, message)] if changes else []
+def task_differences(baseline: StoredRun, candidate: StoredRun) -> Iterator[Difference]:
+    assert baseline.panel and candidate.panel
+    old, new = baseline.panel.variant, candidate.panel.variant
+    yield from _differing("task", old.task, new.task, old.task.__struct_fields__)
+    if not old.schema.is_same(new.schema):
+        yield Difference("task", "schema")
+    if old.task.template == new.task.template and old.prompts != new.prompts:
+        yield Difference("task", "prompts")
+    races = baseline.manifest.race, candidate.manifest.race
+    yield from _differing("race", *races, ("method", "cache"))

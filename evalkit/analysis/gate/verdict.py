@@ -3,25 +3,18 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import msgspec
-
 from evalkit.analysis.figures.classification import valid_rates
 from evalkit.analysis.figures.labels import NO_LABEL, item_text
 from evalkit.analysis.gate.checks import (
-    Check,
-    GateVerdict,
-    LabelCheck,
     Rules,
-    SpeedCheck,
-    ValidityCheck,
     check_labels,
     check_speed,
     check_validity,
     differs,
     worst,
 )
-from evalkit.analysis.gate.differences import server_differences, task_differences
-from evalkit.analysis.model import Finding
+from evalkit.analysis.gate.differences import AskedOtherwise, server_differences, task_differences
+from evalkit.analysis.gate.model import Change, Gate, Pair
 from evalkit.analysis.scoring.backends import (
     ScoredBackend,
     items_by_id,
@@ -34,43 +27,6 @@ from evalkit.errors import InputError
 from evalkit.record.conditions import Condition
 from evalkit.record.reader import StoredRun
 from evalkit.task.answers import rationale_of
-from evalkit.text import counted, sentence
-
-
-class Pair(msgspec.Struct, kw_only=True):
-    baseline: Condition
-    candidate: Condition
-    labels: LabelCheck
-    validity: ValidityCheck
-    speed: SpeedCheck | None
-
-    @property
-    def checks(self) -> list[Check]:
-        return [check for check in (self.labels, self.validity, self.speed) if check]
-
-
-class Change(msgspec.Struct, kw_only=True):
-    id: str
-    condition: Condition  # the candidate's
-    text: str
-    before: list[str]  # its label in each pass
-    after: list[str]
-    before_rationale: str | None
-    after_rationale: str | None
-
-
-class Gate(msgspec.Struct, kw_only=True):
-    verdict: GateVerdict
-    reason: str
-    simulated: bool
-    changed: list[str]
-    changes: list[Change]
-    pairs: list[Pair]
-    unmeasured: list[Condition]  # those that the candidate planned, and did not finish
-    differences: list[str]
-    notes: list[str]
-    findings: list[Finding]
-    rules: Rules
 
 
 class _Twins(NamedTuple):
@@ -115,11 +71,11 @@ def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:
         )
     pairs = [_check(one, rules, len(shared)) for one in shared]
     changes = [change for one in shared for change in _changes(one, rules.exact)]
-    verdict, reason = _conclude(pairs, unmeasured)
-    differences, findings = task_differences(baseline, candidate)
+    verdict = worst(check.verdict for pair in pairs for check in pair.checks)
+    differences = list(task_differences(baseline, candidate))
+    compared = {one.baseline for one in shared}
     return Gate(
-        verdict=verdict,
-        reason=reason,
+        verdict="inconclusive" if unmeasured and verdict != "fail" else verdict,
         simulated=any(backend.simulated for pair in backends for backend in pair),
         changed=sorted({change.id for change in changes}),
         changes=changes,
@@ -129,8 +85,10 @@ def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:
             *(one for a, b in backends for one in server_differences(a, b)),
             *differences,
         ],
-        notes=list(_notes(before, shared)),
-        findings=findings,
+        not_compared=[one for old in before for one in old.conditions if one not in compared],
+        noise_known=not any(len(one.before) == len(one.after) == 1 for one in shared),
+        servers_restarted=all(one.old.config.managed and one.new.config.managed for one in shared),
+        findings=[AskedOtherwise(differences=differences)] if differences else [],
         rules=rules,
     )
 
@@ -160,8 +118,7 @@ def _check(twins: _Twins, rules: Rules, pairs: int) -> Pair:
         rates = valid_rates(twins.before), valid_rates(twins.after)
         speed = check_speed(*rates, rules.max_slowdown, pairs)
         if twins.baseline.concurrency > 1 and twins.before[0].padded != twins.after[0].padded:
-            speed.verdict = "inconclusive"
-            speed.reason = "rates from the steady and the batch method cannot be compared"
+            speed.verdict, speed.comparable = "inconclusive", False
     return Pair(
         baseline=twins.baseline,
         candidate=twins.candidate,
@@ -192,31 +149,4 @@ def _changes(twins: _Twins, exact: bool) -> Iterator[Change]:
             after=[NO_LABEL if label is None else label for label in after],
             before_rationale=rationales[0],
             after_rationale=rationales[1],
-        )
-
-
-def _conclude(pairs: list[Pair], unmeasured: list[Condition]) -> tuple[GateVerdict, str]:
-    verdict = worst(check.verdict for pair in pairs for check in pair.checks)
-    if unmeasured and verdict != "fail":
-        return "inconclusive", f"The candidate did not finish {', '.join(map(str, unmeasured))}."
-    deciding = [pair for pair in pairs if any(check.verdict == verdict for check in pair.checks)]
-    if verdict == "pass" and len(pairs) > 1:
-        return verdict, f"Every check passes in all {len(pairs)} conditions."
-    first = deciding[0]
-    reasons = "; ".join(check.reason for check in first.checks if check.verdict == verdict)
-    more = f" So it is in {counted(len(deciding) - 1, 'more condition')}." if deciding[1:] else ""
-    return verdict, sentence(f"for {first.candidate}, {reasons}") + more
-
-
-def _notes(before: list[ScoredBackend], shared: list[_Twins]) -> Iterator[str]:
-    compared = {one.baseline for one in shared}
-    for backend in before:
-        if levels := [str(c.concurrency) for c in backend.conditions if c not in compared]:
-            yield f"Not compared: {backend.name} at concurrency {', '.join(levels)}."
-    if any(len(one.before) == len(one.after) == 1 for one in shared):
-        yield "With one pass a side, the backend's own noise is unknown."
-    elif not all(one.old.config.managed and one.new.config.managed for one in shared):
-        yield (
-            "evalkit did not restart the servers between passes, so noise that is fixed for each "
-            "server start counts as change."
         )

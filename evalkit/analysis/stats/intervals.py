@@ -4,11 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean, variance
+from typing import Literal
 
 from scipy.special import stdtrit
 
-from evalkit.analysis.figures.model import Interval
-from evalkit.analysis.model import SpeedVerdict
+Interval = tuple[float, float]
+SpeedVerdict = Literal["faster", "slower", "tie", "inconclusive"]
 
 MARGIN = 0.05
 _MOST_REPEATS = 50

@@ -10,41 +10,35 @@ from evalkit.analysis.decide.ranking import CLOSE
 from evalkit.analysis.decide.scaling import scaling_step
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.model import Analysis
-from evalkit.text import figure, percent
 
 _SHARE_POINTS = 0.05
 
 
 class Claim(msgspec.Struct, kw_only=True):
     kind: str
-    subject: str
+    about: list[Figures]  # the original's; a ranking and a stretch of scaling have two
     published: float | str | None
     measured: float | str | None
     verdict: Literal["holds", "fails", "not_measured"]
 
-    def shown(self, value: float | str | None) -> str:
-        if value is None or isinstance(value, str):
-            return value or ""
-        return percent(value) if self.kind in ("validity", "agreement") else figure(value)
-
 
 def _claim(
-    kind: str, subject: str, published: float | str, measured: float | str | None, holds: bool
+    kind: str,
+    about: list[Figures],
+    published: float | str,
+    measured: float | str | None,
+    holds: bool,
 ) -> Claim:
-    claim = Claim(
-        kind=kind, subject=subject, published=published, measured=measured, verdict="fails"
-    )
+    claim = Claim(kind=kind, about=about, published=published, measured=measured, verdict="fails")
     if measured is None or holds:
         claim.verdict = "not_measured" if measured is None else "holds"
     return claim
 
 
-def _near(kind: str, subject: str, published: float, got: float | None, tolerance: float) -> Claim:
-    return _claim(kind, subject, published, got, abs((got or 0) / published - 1) <= tolerance)
-
-
-def _subject(one: Figures) -> str:
-    return str(one.condition) + (f", {one.workload}" if _length(one) else "")
+def _near(
+    kind: str, about: list[Figures], published: float, got: float | None, tolerance: float
+) -> Claim:
+    return _claim(kind, about, published, got, abs((got or 0) / published - 1) <= tolerance)
 
 
 def _length(one: Figures) -> int | None:
@@ -61,9 +55,7 @@ class Claims:
         claims = [*self._rankings(), *self._speedups(), *self._scaling(), *self._labels()]
         for one in self._published.conditions:
             if same_hardware and one.rate:
-                claims.append(
-                    _near("rate", _subject(one), one.rate, self._rate(one), self._tolerance)
-                )
+                claims.append(_near("rate", [one], one.rate, self._rate(one), self._tolerance))
         return claims
 
     def _twin(self, one: Figures) -> Figures | None:
@@ -89,9 +81,8 @@ class Claims:
             fast, slow = sorted(pair, key=lambda one: -(one.rate or 0))
             same_load = fast.condition.on(slow.backend) == slow.condition
             if same_load and slow.rate and (lead := (fast.rate or 0) / slow.rate) > 1 + CLOSE:
-                subject = f"{_subject(fast)} leads {slow.backend}"
                 ratio = self._ratio(fast, slow)
-                yield _claim("ranking", subject, lead, ratio, (ratio or 0) > 1)
+                yield _claim("ranking", [fast, slow], lead, ratio, (ratio or 0) > 1)
 
     def _speedups(self) -> Iterator[Claim]:
         baselines: dict[str, Figures] = {}
@@ -100,7 +91,7 @@ class Claims:
             if one is not baseline and one.rate and baseline.rate:
                 stated = one.speedup if isinstance(one, ClassificationFigures) else None
                 speedup, got = stated or one.rate / baseline.rate, self._ratio(one, baseline)
-                yield _near("speedup", _subject(one), speedup, got, self._tolerance)
+                yield _near("speedup", [one], speedup, got, self._tolerance)
 
     def _scaling(self) -> Iterator[Claim]:
         for series in self._published.scaling:
@@ -119,9 +110,8 @@ class Claims:
         # A gain that was only just enough to count as scaling may now fall just short.
         gain, stated = self._ratio(high, low) or 0, (high.rate or 0) / (low.rate or 1)
         nearly = kind == "scales" and got == "slows" and gain >= stated * (1 - self._tolerance)
-        subject = f"{_subject(low)} to {high.concurrency}"
         measured = None if got == "client_bound" else got
-        return _claim("scaling", subject, kind, measured, got == kind or nearly)
+        return _claim("scaling", [low, high], kind, measured, got == kind or nearly)
 
     def _labels(self) -> Iterator[Claim]:
         published, measured = self._published.classified, self._measured.classified
@@ -136,4 +126,4 @@ class Claims:
             for kind, stated, share in shares:
                 if stated is not None:
                     holds = round(stated - (share or 0), 9) <= _SHARE_POINTS
-                    yield _claim(kind, _subject(one), stated, share, holds)
+                    yield _claim(kind, [one], stated, share, holds)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from evalkit.analysis.assess import assess
-from evalkit.analysis.decide.recommendation import Limits
+from evalkit.analysis.decide.model import Limits
 from evalkit.analysis.figures.decode import length_name
-from evalkit.analysis.figures.model import Agreement, ClassificationFigures, DecodeFigures, Figures
+from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.model import Analysis, BackendSummary, StudySummary
+from evalkit.analysis.stats.agreement import Agreement
 from evalkit.record.conditions import Condition, Load
 from evalkit.record.manifest import Identity
 from evalkit.record.study import PublishedRow, Study, StudyBackend

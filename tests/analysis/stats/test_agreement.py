@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from evalkit.analysis.figures.labels import kappa
+from evalkit.analysis.stats.agreement import kappa
 from tests.support.helpers import shared_data
 
 

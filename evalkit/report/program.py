@@ -4,7 +4,7 @@ from pprint import pformat
 from textwrap import indent
 from typing import Any
 
-from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.analysis.decide.model import MeasuredRequest
 from evalkit.record.race import EMBEDDED
 
 # What the openai SDK takes as keywords; the rest of a body goes in its extra_body.
@@ -24,16 +24,14 @@ _SDK_KEYWORDS = {
 }
 
 
-def measured_request(backend: ScoredBackend, variant: str) -> dict[str, Any] | None:
-    request, panel = backend.facts.setups[variant].request, backend.run.panel
-    if request is None or panel is None:
-        return None
+def request_view(measured: MeasuredRequest) -> dict[str, Any]:
+    request = measured.sent
     result = {"api": request.api, "url": request.url, "body": request.body}
-    result["template"] = panel.variant.task.template
+    result["template"] = measured.template
     note = (
         "# The user message is the first item's; render task.toml's template for each of yours.\n"
     )
-    if backend.config.url == EMBEDDED:
+    if measured.backend.url == EMBEDDED:
         note += (
             "# The embedded server has stopped: use the address of a llama-server of your own.\n"
         )
@@ -43,7 +41,7 @@ def measured_request(backend: ScoredBackend, variant: str) -> dict[str, Any] | N
     if extra := {key: value for key, value in request.body.items() if key not in sdk}:
         sdk["extra_body"] = extra
     base_url = request.url.partition("/chat/completions")[0]
-    program = _for_openai(base_url, backend.config.api_key_env, sdk)
+    program = _for_openai(base_url, measured.backend.api_key_env, sdk)
     return result | {"base_url": base_url, "sdk_arguments": sdk, "python": note + program}
 
 

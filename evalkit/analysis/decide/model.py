@@ -1,0 +1,74 @@
+"""A recommendation: the figures that it rests on, and none of its words."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.stats.intervals import Interval, Ratio
+from evalkit.record.manifest import ExampleRequest
+from evalkit.record.race import Backend
+
+Share = Annotated[float, Meta(ge=0, le=1)]
+Positive = Annotated[float, Meta(gt=0)]
+
+
+class Limits(msgspec.Struct, frozen=True, kw_only=True):
+    queue: Annotated[int, Meta(ge=1)] | None = None
+    max_p95: Positive | None = None
+    min_valid: Share = 0.99
+    min_agreement: Share | None = None
+    max_gpu_gib: Positive | None = None
+
+
+class Objection(msgspec.Struct, frozen=True):
+    to: Literal["validity", "unanswered", "agreement", "p95", "gpu_memory"]
+    value: float | None  # None where it was not measured
+    limit: float
+
+
+class RuledOut(msgspec.Struct, frozen=True):
+    figures: Figures
+    objections: list[Objection]
+
+
+class RunnerUp(msgspec.Struct, frozen=True):
+    figures: Figures
+    ratio: Ratio  # of the recommended condition over this one
+
+
+class Leaders(msgspec.Struct, frozen=True):
+    """The fastest of one decode variant."""
+
+    best: Figures
+    single_user: Figures | None
+
+
+class Forecast(msgspec.Struct, kw_only=True):
+    items: int
+    weighted: bool = False
+    unlike_the_panel: float = 0.0  # the share of the source's rows that no item stands for
+    hours: float | None = None
+    hours_ci: Interval | None = None
+    cost: float | None = None
+    cost_ci: Interval | None = None
+
+
+class MeasuredRequest(msgspec.Struct, frozen=True):
+    sent: ExampleRequest
+    template: str
+    backend: Backend
+
+
+class Recommendation(msgspec.Struct, kw_only=True):
+    best: Figures
+    baseline: Figures | None = None
+    ruled_out: list[RuledOut] = []  # those that are faster
+    runner_up: RunnerUp | None = None
+    single_user: Figures | None = None
+    leaders: list[Leaders] = []
+    doubts: list[str] = []  # the codes of findings that make its speed less than it seems
+    still_growing: bool = False
+    forecast: Forecast | None = None
+    request: MeasuredRequest | None = None

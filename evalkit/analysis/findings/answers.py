@@ -1,0 +1,93 @@
+"""Findings about a backend's answers, and an example of each kind of invalid one."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.model import Example
+from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.analysis.scoring.passes import ScoredPass
+from evalkit.text import one_line
+
+_GOOD_OUTCOMES = ("valid", "answered")
+_TOLERATED_SHARE = 0.01
+_EXAMPLE_CHARS = 300
+
+
+class Failures(Finding, frozen=True, kw_only=True):
+    code: str = "failures"
+    invalid: list[tuple[Figures, Counter[str]]]
+    unsteady_passes: int
+
+
+class FaultyAnswers(Finding, frozen=True, kw_only=True):
+    """Its code says what is wrong with them."""
+
+    answers: int
+
+
+class UnreachableLabels(Finding, frozen=True, kw_only=True):
+    code: str = "unreachable_labels"
+    labels: list[str]
+
+
+def failures(backend: ScoredBackend, own: Sequence[Figures]) -> Iterator[Finding]:
+    invalid = []
+    for one in own:
+        bad = Counter({k: n for k, n in (one.outcomes or {}).items() if k not in _GOOD_OUTCOMES})
+        if bad.total() > _TOLERATED_SHARE * (one.attempted or 0):
+            invalid.append((one, bad))
+    unsteady = [one.condition for one in backend.passes if one.failing and one.padded]
+    if affected := {*unsteady, *(one.condition for one, _ in invalid)}:
+        yield Failures(
+            backend=backend.name,
+            conditions=[one for one in backend.conditions if one in affected],
+            invalid=invalid,
+            unsteady_passes=len(unsteady),
+        )
+
+
+def _thought(one: ScoredPass) -> int:
+    return 0 if one.variant.thinks else sum(response.thought for response in one.answered)
+
+
+def _broke_the_schema(one: ScoredPass) -> int:
+    return one.outcomes["invalid_json"] + one.outcomes["schema_violation"]
+
+
+def _unlabelled(one: ScoredPass) -> int:
+    return one.valid - (len(one.labels) - one.labels.count(None))
+
+
+_FAULTS: dict[str, Callable[[ScoredPass], int]] = {
+    "thinking_on": _thought,
+    "schema_not_enforced": _broke_the_schema,
+    "no_label": _unlabelled,
+}
+
+
+def faulty_answers(backend: ScoredBackend) -> Iterator[Finding]:
+    for code, count in _FAULTS.items():
+        counts = {key: sum(map(count, passes)) for key, passes in backend.conditions.items()}
+        if answers := sum(counts.values()):
+            affected = [condition for condition, faulty in counts.items() if faulty]
+            yield FaultyAnswers(
+                code=code, backend=backend.name, conditions=affected, answers=answers
+            )
+
+
+def examples(backend: ScoredBackend) -> Iterator[Example]:
+    shown = set(_GOOD_OUTCOMES)
+    for one in backend.passes:
+        for outcome in sorted(set(one.outcomes) - shown):
+            shown.add(outcome)
+            result = next(result for result in one.results if result.reading.outcome == outcome)
+            response = result.response
+            yield Example(
+                condition=one.condition,
+                id=result.id,
+                outcome=outcome,
+                cause=one_line(one.variant.cause(response, outcome), _EXAMPLE_CHARS),
+                text=(response.text or response.reasoning)[:_EXAMPLE_CHARS],
+            )

@@ -1,0 +1,45 @@
+"""Findings about what was and was not measured."""
+
+from collections.abc import Iterator
+
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.record.manifest import Problem
+
+
+class Simulated(Finding, frozen=True, kw_only=True):
+    code: str = "simulated"
+    backends: list[str]
+
+
+class Reported(Finding, frozen=True, kw_only=True):
+    """What the run itself noted, outside its passes."""
+
+    problem: Problem
+
+
+class PassesMissing(Finding, frozen=True, kw_only=True):
+    code: str = "incomplete_run"
+    finished: int
+    planned: int
+
+
+class NeverChecked(Finding, frozen=True, kw_only=True):
+    code: str = "incomplete_run"
+
+
+def reported(backend: str, problems: list[Problem]) -> list[Finding]:
+    return [Reported(code=one.code, backend=backend, problem=one) for one in problems]
+
+
+def unfinished(backend: ScoredBackend) -> Iterator[Finding]:
+    repeats = backend.run.manifest.race.repeats
+    if short := [c for c in backend.planned if len(backend.conditions.get(c, ())) < repeats]:
+        yield PassesMissing(
+            backend=backend.name,
+            conditions=short,
+            finished=len(backend.passes),
+            planned=len(backend.planned) * repeats,
+        )
+    elif not backend.facts.ready and not backend.facts.problems:
+        yield NeverChecked(backend=backend.name)

@@ -1,0 +1,42 @@
+"""Prompts that a server cut without saying so."""
+
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.task.prompts import count_words, looks_cut
+
+
+class PromptsCut(Finding, frozen=True, kw_only=True):
+    code: str = "prompt_truncated"
+    counted_tokens: dict[str, int]  # by item
+
+
+def prompt_counts(backend: ScoredBackend) -> dict[str, int]:
+    return {one.items[0]: one.prompt_tokens for one in backend.answers() if one.prompt_tokens}
+
+
+def truncation(backend: ScoredBackend, others: Sequence[ScoredBackend]) -> Iterator[Finding]:
+    panel = backend.run.panel
+    if panel is None or not (counts := prompt_counts(backend)):
+        return
+    rubric_words = count_words(panel.variant.task.rubric)
+    cut = {
+        item_id
+        for item_id, prompt in panel.variant.prompts.items()
+        if item_id in counts and looks_cut(counts[item_id], rubric_words + count_words(prompt))
+    }
+    for other in others:
+        same_prompts = other.run.manifest.requests_digest == backend.run.manifest.requests_digest
+        if other is not backend and same_prompts:
+            cut |= _far_below(counts, prompt_counts(other))
+    if cut:
+        yield PromptsCut(backend=backend.name, counted_tokens={key: counts[key] for key in cut})
+
+
+def _far_below(counts: dict[str, int], theirs: dict[str, int]) -> set[str]:
+    """Tokenizers and templates differ, so a ratio is judged against the usual one."""
+    ratios = {key: counts[key] / theirs[key] for key in counts.keys() & theirs.keys()}
+    usual = median(ratios.values()) if ratios else 1.0
+    return {key for key, ratio in ratios.items() if ratio < 0.7 * min(usual, 1.0) or ratio < 0.4}

@@ -1,0 +1,52 @@
+"""The result of a gate."""
+
+import msgspec
+
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.gate.checks import (
+    Check,
+    GateVerdict,
+    LabelCheck,
+    Rules,
+    SpeedCheck,
+    ValidityCheck,
+)
+from evalkit.analysis.gate.differences import Difference
+from evalkit.record.conditions import Condition
+
+
+class Pair(msgspec.Struct, kw_only=True):
+    baseline: Condition
+    candidate: Condition
+    labels: LabelCheck
+    validity: ValidityCheck
+    speed: SpeedCheck | None
+
+    @property
+    def checks(self) -> list[Check]:
+        return [check for check in (self.labels, self.validity, self.speed) if check]
+
+
+class Change(msgspec.Struct, kw_only=True):
+    id: str
+    condition: Condition  # the candidate's
+    text: str
+    before: list[str]  # its label in each pass
+    after: list[str]
+    before_rationale: str | None
+    after_rationale: str | None
+
+
+class Gate(msgspec.Struct, kw_only=True):
+    verdict: GateVerdict
+    simulated: bool
+    changed: list[str]
+    changes: list[Change]
+    pairs: list[Pair]
+    unmeasured: list[Condition]  # those that the candidate planned, and did not finish
+    differences: list[Difference]
+    not_compared: list[Condition]  # the baseline's
+    noise_known: bool
+    servers_restarted: bool
+    findings: list[Finding]
+    rules: Rules

@@ -1,0 +1,105 @@
+"""Findings about one backend's own behaviour."""
+
+from evalkit.analysis.findings.answers import Failures, FaultyAnswers, UnreachableLabels
+from evalkit.analysis.findings.cache import CachedItems, CachedThoughOff, CacheUnknown, QuickerAgain
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.findings.health import ClientBound
+from evalkit.analysis.findings.truncation import PromptsCut
+from evalkit.report.words.names import level
+from evalkit.text import counted, figure, percent
+
+CODES = {
+    "client_bound": (
+        "evalkit's own process may have limited or delayed the result.",
+        "Give evalkit a free core, spread the load with --workers, or lower the concurrency.",
+    ),
+    "failures": (
+        "Over 1% of a backend's requests gave no valid answer.",
+        "See the examples. For errors lower the concurrency; for truncation raise max_tokens, ask "
+        "for a shorter rationale, or limit the grammar's whitespace.",
+    ),
+    "schema_not_enforced": (
+        "The server returned text that the schema does not allow.",
+        "Turn on structured output in the server, upgrade it, or simplify the schema.",
+    ),
+    "thinking_on": (
+        "The model reasoned although the task turns thinking off.",
+        "Set the backend's engine, or send the switch that this server reads in extra_body.",
+    ),
+    "prompt_truncated": (
+        "A prompt does not fit, or the server counted too few tokens for it.",
+        "Raise the task's context and the server's context length.",
+    ),
+    "no_label": (
+        "Valid answers lack the task's label.",
+        "Make the label a required property of the schema, and name it in task.toml.",
+    ),
+    "unreachable_labels": (
+        "The schema cannot produce some reference labels, so accuracy is understated.",
+        "Add them to the schema's enum, spelled as in the panel.",
+    ),
+    "cache_reuse": (
+        "Items' own text came from the prefix cache, or that cannot be ruled out.",
+        "Turn the server's prompt cache off (llama.cpp: --cache-ram 0), or let evalkit start it "
+        "with {concurrency} in env, so that every pass meets a fresh server.",
+    ),
+}
+
+
+def message(finding: Finding) -> str | None:
+    match finding:
+        case ClientBound():
+            evidence = (
+                f"{level(one)} ({percent(one.client.cpu_share)} of a core, events "
+                f"{one.client.loop_lag_s * 1000:.1f} ms late)"
+                for one in finding.figures
+                if one.client
+            )
+            return f"The client may have limited the result at {'; '.join(evidence)}."
+        case Failures():
+            return _failures(finding)
+        case FaultyAnswers(code="thinking_on", answers=count):
+            return f"The model thought in {counted(count, 'answer')}; thinking is meant to be off."
+        case FaultyAnswers(code="schema_not_enforced", answers=count):
+            return f"{counted(count, 'answer')} ended normally but broke the schema."
+        case FaultyAnswers(code="no_label", answers=count):
+            return f"No label in {counted(count, 'valid answer')}."
+        case UnreachableLabels():
+            return f"No valid answer can be {', '.join(finding.labels[:10])}."
+        case PromptsCut(counted_tokens=tokens):
+            return (
+                f"For {counted(len(tokens), 'item')} the server counted far fewer tokens than the "
+                "prompt has words, or than another backend counted "
+                f"(item {min(tokens)}: {tokens[min(tokens)]:,})."
+            )
+        case CachedThoughOff(share=share):
+            return f"{percent(share)} of prompt tokens came from cache, which is meant to be off."
+        case CachedItems(reused=reused, answers=answers):
+            return f"The item's own text came from cache in {reused:,} of {answers:,} answers."
+        case QuickerAgain():
+            return (
+                f"Time to first token fell from {figure(finding.first_s)} s to "
+                f"{figure(finding.again_s)} s when the same prompts were sent again."
+            )
+        case CacheUnknown(meant_to_be_off=True):
+            return "The cache is meant to be off, but this engine has no switch for it."
+        case CacheUnknown():
+            return (
+                "Prompts were sent more than once to a server that neither reports nor lets "
+                "evalkit control its cache, so reuse cannot be ruled out."
+            )
+    return None
+
+
+def _failures(finding: Failures) -> str:
+    parts = []
+    for one, bad in finding.invalid:
+        kinds = ", ".join(f"{count:,} {outcome}" for outcome, count in bad.most_common())
+        parts.append(f"{bad.total():,} of {one.attempted:,} at {level(one)} ({kinds})")
+    sentences = [f"No valid answer to {'; '.join(parts)}."] if parts else []
+    if finding.unsteady_passes:
+        sentences.append(
+            f"In {counted(finding.unsteady_passes, 'pass')} over 5% of requests, unscored ones "
+            "included, got no answer, so the rate there is valid items over wall time."
+        )
+    return " ".join(sentences)

@@ -1,0 +1,89 @@
+"""Findings about conditions set against each other."""
+
+from collections import defaultdict
+
+from evalkit.analysis.decide.ranking import Crossover, TooClose
+from evalkit.analysis.decide.scaling import Queueing
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.findings.likeness import RunsDiffer, ShorterAnswers, WeightsDiffer
+from evalkit.analysis.gate.differences import AskedOtherwise
+from evalkit.analysis.model import Comparison
+from evalkit.report.words.gate import difference
+from evalkit.report.words.names import describe_weights
+from evalkit.text import figure, percent
+
+CODES = {
+    "not_like_for_like": (
+        "Weights, format, cache, task, method or machine differ between backends.",
+        "Read the result as a comparison of whole stacks, not of engines.",
+    ),
+    "shorter_answers": (
+        "A backend's answers are over 10% shorter than another's.",
+        "Compare output tokens per second too, and check that the short answers are good enough.",
+    ),
+    "queueing": (
+        "More concurrency only makes requests wait.",
+        "Give the server more slots (OLLAMA_NUM_PARALLEL, -np, --max-num-seqs), or send fewer "
+        "requests at once.",
+    ),
+    "crossover": (
+        "The ranking of two backends flips with load.",
+        "Choose for the load that you will really send.",
+    ),
+    "too_close": (
+        "Two backends are within 10% at every shared level, and neither is shown faster.",
+        "Choose between them on other grounds, or run more repeats.",
+    ),
+}
+_ASPECTS = {
+    "task": "task (rubric, template, schema or decoding)",
+    "label_path": "property that is the label",
+    "method": "method",
+    "cache": "cache mode",
+    "host": "client machine",
+}
+
+
+def message(finding: Finding) -> str | None:
+    match finding:
+        case WeightsDiffer():
+            groups = defaultdict(list)
+            for backend in finding.backends:
+                groups[describe_weights(backend)].append(backend.name)
+            listed = "; ".join(f"{', '.join(names)}: {value}" for value, names in groups.items())
+            return f"The weights are not shown to be the same: {listed}."
+        case RunsDiffer():
+            values = "; ".join(f"{run}: {value}" for run, value in finding.values)
+            return f"The {_ASPECTS[finding.aspect]} differs ({values})."
+        case AskedOtherwise():
+            listed = "; ".join(map(difference, finding.differences))
+            return f"The runs were not asked the same ({listed})."
+        case ShorterAnswers(tokens=tokens, longest_tokens=most):
+            return (
+                f"Its answers average {tokens:.0f} tokens, {percent(1 - tokens / most)} fewer "
+                f"than the {most:.0f} of {finding.longest}."
+            )
+        case Queueing(low=low, high=high):
+            overlap = " Its answers never overlap: it writes one at a time."
+            return (
+                f"Requests queue from concurrency {low.concurrency} to {high.concurrency}: the "
+                f"rate goes from {figure(low.rate)} to {figure(high.rate)} valid/s, while time to "
+                f"first token grows from {figure(low.ttft_p50_s or 0)} to "
+                f"{figure(high.ttft_p50_s or 0)} s."
+            ) + (overlap if high.answers_overlap is False else "")
+        case Crossover(before=before, after=after):
+            untested = "" if after.ratio_ci else " (single figures, so not tested)"
+            return (
+                f"{_scope(before)}{finding.led} leads at {before.a.load}, and {finding.backend} "
+                f"overtakes it at {after.a.concurrency}{untested}."
+            )
+        case TooClose(levels=[first, *_]):
+            return (
+                f"{_scope(first)}{first.b.backend} and {first.a.backend} are too close to rank: "
+                f"within {percent(finding.widest_gap)} at every shared level."
+            )
+    return None
+
+
+def _scope(comparison: Comparison) -> str:
+    return f"With {comparison.workload}, " if comparison.workload else ""

@@ -1,0 +1,59 @@
+"""Findings about what was and was not measured."""
+
+from evalkit.analysis.decide.model import RuledOut
+from evalkit.analysis.decide.recommendation import NoDecodeRate, NoneWithinLimits
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.findings.run import NeverChecked, PassesMissing, Reported, Simulated
+from evalkit.report.words.recommendation import objections
+from evalkit.text import counted, sentence
+
+_NAMED = 4
+
+CODES = {
+    "simulated": (
+        "A backend is the simulator.",
+        "Use these figures to test evalkit or a script, never to judge a model or an engine.",
+    ),
+    "incomplete_run": (
+        "Some planned passes are missing; only finished ones are reported.",
+        "Run the same command again with --resume.",
+    ),
+    "start_failed": (
+        "A managed server did not start, or its port was taken.",
+        "Read its log in the run's logs folder, and try the start command by hand.",
+    ),
+    "unusable": (
+        "A backend could not be reached, lacks the model, rejects the task, hung, or changed.",
+        "Mend the server, confirm it with `evalkit check`, and run again with --resume. If its "
+        "settings must change, race it alone and name both runs to `evalkit report`.",
+    ),
+    "no_recommendation": (
+        "No condition meets the limits.",
+        "Mend what rules them out, or loosen the limit (such as --min-valid).",
+    ),
+}
+
+
+def message(finding: Finding) -> str | None:
+    match finding:
+        case Simulated(backends=names):
+            return f"No model ran behind {', '.join(names)}: its timings and labels are made up."
+        case Reported(problem=problem):
+            return sentence((f"at {problem.load}, " if problem.load else "") + problem.message)
+        case PassesMissing():
+            return f"{finding.finished} of its {counted(finding.planned, 'pass')} finished."
+        case NeverChecked():
+            return "The run stopped before it was checked."
+        case NoneWithinLimits():
+            return _ruled_out(finding.ruled_out)
+        case NoDecodeRate():
+            return "No condition has a decode rate with over 95% of its requests answered."
+    return None
+
+
+def _ruled_out(ruled_out: list[RuledOut]) -> str:
+    sentences = ["No condition meets the limits." if ruled_out else "Nothing was measured."]
+    sentences += [f"{one.figures.condition}: {objections(one)}." for one in ruled_out[:_NAMED]]
+    if more := ruled_out[_NAMED:]:
+        sentences.append(f"{len(more)} slower ones miss them too.")
+    return " ".join(sentences)

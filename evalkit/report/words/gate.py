@@ -1,0 +1,93 @@
+"""A gate's verdict in words."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from evalkit.analysis.gate.checks import Check, LabelCheck, Rules, SpeedCheck, ValidityCheck
+from evalkit.analysis.gate.differences import Difference
+from evalkit.analysis.gate.model import Gate
+from evalkit.analysis.stats.change import items_needed
+from evalkit.text import counted, figure, percent, sentence
+
+
+def reason(gate: Gate) -> str:
+    verdict, pairs = gate.verdict, gate.pairs
+    if gate.unmeasured and verdict != "fail":
+        return f"The candidate did not finish {', '.join(map(str, gate.unmeasured))}."
+    if verdict == "pass" and len(pairs) > 1:
+        return f"Every check passes in all {len(pairs)} conditions."
+    first, *others = (pair for pair in pairs if any(c.verdict == verdict for c in pair.checks))
+    reasons = (check_reason(one, gate.rules) for one in first.checks if one.verdict == verdict)
+    more = f" So it is in {counted(len(others), 'more condition')}." if others else ""
+    return sentence(f"for {first.candidate}, {'; '.join(reasons)}") + more
+
+
+def notes(gate: Gate) -> Iterator[str]:
+    for backend, own in groupby(gate.not_compared, lambda one: one.backend):
+        levels = ", ".join(str(one.concurrency) for one in own)
+        yield f"Not compared: {backend} at concurrency {levels}."
+    if not gate.noise_known:
+        yield "With one pass a side, the backend's own noise is unknown."
+    elif not gate.servers_restarted:
+        yield (
+            "evalkit did not restart the servers between passes, so noise that is fixed for each "
+            "server start counts as change."
+        )
+
+
+def difference(one: Difference) -> str:
+    if one.values is None:
+        return f"{one.of}: {one.key} changed"
+    was, now = ("none" if value is None else value for value in one.values)
+    return f"{one.of}: {one.key} {was} → {now}"
+
+
+def check_reason(check: Check, rules: Rules) -> str:
+    if isinstance(check, LabelCheck):
+        return _labels(check, rules)
+    if isinstance(check, SpeedCheck):
+        return _speed(check, rules)
+    assert isinstance(check, ValidityCheck)
+    moved = "fell" if check.verdict == "fail" else "went"
+    return f"validity {moved} from {percent(check.baseline)} to {percent(check.candidate)}"
+
+
+def _labels(check: LabelCheck, rules: Rules) -> str:
+    if check.effect is None or check.upper_bound is None:
+        return "no item has a valid answer on either side"
+    if rules.exact:
+        return f"{counted(check.flipped, 'item')} flipped, and --exact allows none"
+    noise = "" if check.p_value is None else " beyond the backend's own noise"
+    size = f"{percent(check.effect)} of labels changed{noise} "
+    size += f"(at most {percent(check.upper_bound)})"
+    tolerance = f"the tolerance of {percent(rules.tolerance)}"
+    if check.verdict == "pass":
+        return f"{size}, under {tolerance}"
+    if check.verdict == "inconclusive":
+        advice = _what_would_settle(check, rules)
+        return f"{size}, which neither shows a change nor is under {tolerance}; {advice}"
+    if check.p_value is None:
+        return f"{size}, over {tolerance}"
+    return f"{size}; that is not chance (p = {check.p_value:.2g}), nor under {tolerance}"
+
+
+def _what_would_settle(check: LabelCheck, rules: Rules) -> str:
+    needed = items_needed(rules.tolerance)
+    if check.items < needed:
+        return f"passing it takes at least {needed} items with valid answers, not {check.items}"
+    if check.passes < 3:
+        return "3 repeats a side would tell noise from change"
+    return f"a larger panel ({max(2 * check.items, 200):,} items) or more repeats would settle it"
+
+
+def _speed(check: SpeedCheck, rules: Rules) -> str:
+    if not check.comparable:
+        return "rates from the steady and the batch method cannot be compared"
+    if check.ratio is None:
+        return "the baseline has no valid answers to compare the speed with"
+    spread = " to ".join(map(figure, check.ratio_ci)) if check.ratio_ci else "no interval"
+    more = "; more repeats would settle it" if check.verdict == "inconclusive" else ""
+    return (
+        f"the rate is {figure(check.ratio)} times the baseline's ({spread}), "
+        f"and {figure(1 - (rules.max_slowdown or 0))} is allowed{more}"
+    )

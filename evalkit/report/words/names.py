@@ -1,0 +1,26 @@
+"""What conditions and weights are called."""
+
+from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.model import BackendSummary
+from evalkit.record.conditions import Condition
+
+
+def short_name(condition: Condition) -> str:
+    return f"{condition.backend} c{condition.concurrency}"
+
+
+def level(figures: Figures) -> str:
+    """A condition, where its backend is already named."""
+    workload = f" with {figures.workload}" if figures.workload else ""
+    return f"{figures.condition.load}{workload}"
+
+
+def describe_weights(backend: BackendSummary) -> str:
+    identity = backend.identity
+    if identity is None:
+        return "unknown"
+    size = identity.parameters and f"{identity.parameters / 1e6:,.0f}M parameters"
+    known = [identity.weight_format, identity.quantization]
+    facts = [backend.weights or " ".join(filter(None, known)), size]
+    inside = ", ".join(fact for fact in facts if fact)
+    return f"{identity.model} ({inside})" if inside else identity.model

@@ -1,0 +1,114 @@
+"""A recommendation in words."""
+
+from collections.abc import Iterator
+
+from evalkit.analysis.decide.model import Forecast, Leaders, Objection, Recommendation, RuledOut
+from evalkit.analysis.figures.model import ClassificationFigures, Figures
+from evalkit.analysis.stats.intervals import Interval
+from evalkit.text import counted, figure, percent
+
+_RULED_OUT_SHOWN = 3
+_RUNNER_UP = {
+    "faster": "is shown to be slower",
+    "slower": "is shown to be faster",
+    "tie": "ties with it",
+    "inconclusive": "cannot be told apart from it",
+}
+_MEASURES = {"agreement": "agreement", "p95": "p95 latency", "gpu_memory": "GPU memory"}
+
+
+def headline(choice: Recommendation | None) -> str:
+    if choice is None:
+        return "No recommendation"
+    best = choice.best
+    if choice.leaders:
+        return f"Fastest decoding: {best.backend} at {counted(best.concurrency, 'user')}"
+    return f"Use {best.condition}"
+
+
+def lead(choice: Recommendation) -> Iterator[str]:
+    yield reason(choice)
+    for faster in choice.ruled_out[:_RULED_OUT_SHOWN]:
+        yield f"Faster, but ruled out: {faster.figures.condition} ({objections(faster)})."
+    if more := choice.ruled_out[_RULED_OUT_SHOWN:]:
+        yield f"The limits rule out {counted(len(more), 'more faster condition')}."
+    if second := choice.runner_up:
+        verdict = _RUNNER_UP[second.ratio.verdict]
+        if (ratio := second.ratio.value) and not second.ratio.interval:
+            verdict = f"gives {percent(1 / ratio)} of that rate, with no interval to test it"
+        yield f"The runner-up, {second.figures.condition}, {verdict}."
+    if (alone := choice.single_user) and choice.best.concurrency > 1 and not choice.leaders:
+        yield f"The fastest for a single user is {alone.backend}, at {rate(alone)}."
+    if choice.forecast and choice.forecast.hours is not None:
+        yield _forecast(choice.forecast)
+    yield from caveats(choice)
+
+
+def rate(figures: Figures) -> str:
+    if isinstance(figures, ClassificationFigures):
+        return f"{figure(figures.rate)} valid classifications/s"
+    return f"{figure(figures.rate or 0)} tokens/s with {figures.workload}"
+
+
+def reason(choice: Recommendation) -> str:
+    best = choice.best
+    if not isinstance(best, ClassificationFigures):
+        return " ".join(map(_leaders, choice.leaders))
+    text = rate(best) + _interval(best.valid_per_s_ci)
+    if choice.baseline and best is not choice.baseline and best.speedup:
+        text += f", {figure(best.speedup)} times {choice.baseline.condition}"
+    if best.valid_share is not None:
+        text += f", with {percent(best.valid_share)} of answers valid"
+    origin = "simulated " if best.simulated else "published " if best.published else ""
+    return f"The fastest {origin}condition within the limits: {text}."
+
+
+def objections(ruled_out: RuledOut) -> str:
+    return "; ".join(map(_objection, ruled_out.objections))
+
+
+def caveats(choice: Recommendation) -> Iterator[str]:
+    if choice.doubts:
+        yield f"Its rate is in doubt: see {', '.join(choice.doubts)}."
+    if choice.forecast and (share := choice.forecast.unlike_the_panel):
+        yield f"The panel has no item like {percent(share)} of the source's rows."
+    if choice.still_growing:
+        yield "Its rate was still growing at the highest level tried; -c auto looks further."
+
+
+def _objection(objection: Objection) -> str:
+    value, limit = objection.value, objection.limit
+    if value is None:
+        return f"its {_MEASURES[objection.to]} was not measured"
+    match objection.to:
+        case "validity":
+            return f"{percent(value)} valid, under {percent(limit)}"
+        case "unanswered":
+            return f"{counted(int(value), 'request')} got no answer"
+        case "agreement":
+            return f"{percent(value)} agreement, under {percent(limit)}"
+        case "p95":
+            return f"p95 latency {figure(value)} s, over {limit:g}"
+        case "gpu_memory":
+            return f"GPU memory {figure(value)} GiB, over {limit:g}"
+
+
+def _leaders(leaders: Leaders) -> str:
+    best, alone = leaders.best, leaders.single_user
+    text = f"{best.backend} has the highest decode total, {figure(best.rate or 0)} tokens/s "
+    text += f"at {counted(best.concurrency, 'user')}"
+    if alone and alone is not best:
+        text += f"; for one user {alone.backend} is fastest, at {figure(alone.rate or 0)}"
+    return f"With {best.workload}, {text}." if best.workload else f"{text}."
+
+
+def _interval(interval: Interval | None) -> str:
+    return f" (95% interval {figure(interval[0])} to {figure(interval[1])})" if interval else ""
+
+
+def _forecast(forecast: Forecast) -> str:
+    hours = f"{figure(forecast.hours or 0)} hours{_interval(forecast.hours_ci)}"
+    text = f"A queue of {counted(forecast.items, 'item')} takes {hours}"
+    if forecast.cost is not None:
+        text += f" and costs {figure(forecast.cost)}{_interval(forecast.cost_ci)}"
+    return text + (", weighted to the source's mix." if forecast.weighted else ".")

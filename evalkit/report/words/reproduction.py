@@ -1,0 +1,65 @@
+"""A reproduction's verdict in words."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from evalkit.analysis.figures.model import DecodeFigures
+from evalkit.analysis.studies.claims import Claim
+from evalkit.analysis.studies.reproduction import Part, Reproduction
+from evalkit.report.words import gate
+from evalkit.text import counted, figure, percent
+
+
+def parts(result: Reproduction) -> dict[str, Part]:
+    return {name: one for name, one in (("Labels", result.labels), ("Speed", result.speed)) if one}
+
+
+def reason(result: Reproduction) -> str:
+    reasons = (f"{name}: {part_reason(part)}" for name, part in parts(result).items())
+    return " ".join(reasons) or "There is no claim to check."
+
+
+def part_reason(part: Part) -> str:
+    if part.gate and (part.gate.verdict, part.verdict) == ("pass", "inconclusive"):
+        return "Labels hold where measured, but some conditions were not."
+    if part.gate:
+        return gate.reason(part.gate)
+    tally = Counter(claim.verdict for claim in part.claims)
+    text = f"{tally['holds']} of {counted(tally.total(), 'claim')} held"
+    text += f", {tally['fails']} failed" if tally["fails"] else ""
+    text += f", {tally['not_measured']} could not be measured" if tally["not_measured"] else ""
+    return text + "."
+
+
+def notes(result: Reproduction) -> Iterator[str]:
+    if result.stand_in_panel:
+        yield (
+            f"The study's items are not public: the shipped panel {result.stand_in_panel} stands "
+            "in for the original."
+        )
+    if result.models_not_rerun:
+        yield f"Figures for {', '.join(result.models_not_rerun)} are not rerun."
+    if not result.study:
+        yield "The original's digests match its panel, and its answers were scored again."
+    for one in result.deviations:
+        yield f"Unlike the original, {one.key} was {one.rerun}, not {one.original}."
+    if not result.same_hardware:
+        compared = (
+            "Only ratios were" if result.speed else "One condition has no ratio, so speed was not"
+        )
+        yield f"{compared} compared; --same-hardware also compares absolute rates."
+
+
+def subject(claim: Claim) -> str:
+    first, last = claim.about[0], claim.about[-1]
+    has_length = isinstance(first, DecodeFigures) and first.prompt_tokens
+    text = f"{first.condition}, {first.workload}" if has_length else str(first.condition)
+    if claim.kind == "ranking":
+        return f"{text} leads {last.backend}"
+    return f"{text} to {last.concurrency}" if claim.kind == "scaling" else text
+
+
+def shown(claim: Claim, value: float | str | None) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return percent(value) if claim.kind in ("validity", "agreement") else figure(value)
