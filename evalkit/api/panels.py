@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from evalkit.panel.freeze import freezing
 from evalkit.panel.panel import LoadedPanel, read_panel
+from evalkit.report.frozen import summary_json, summary_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,6 +51,21 @@ class Panel:
         return f"<evalkit panel {str(self.path)!r}: {len(self)} items>"
 
 
+class Freezing:
+    """A panel that was just frozen, with all that there is to tell about it."""
+
+    def __init__(self, **options: Any) -> None:
+        self._frozen = freezing.freeze(**options)
+        self.panel = Panel(self._frozen.panel)
+        self.warnings = self._frozen.warnings
+
+    def to_dict(self) -> dict[str, Any]:
+        return summary_json(self._frozen)
+
+    def __str__(self) -> str:
+        return summary_text(self._frozen)
+
+
 def freeze(
     source: object,
     output: str | os.PathLike[str],
@@ -75,10 +91,10 @@ def freeze(
 
     The keywords are the options of `evalkit freeze`. What it would warn of is a Python warning.
     """
-    frozen = freezing.freeze(**locals())
+    frozen = Freezing(**locals())
     for warning in frozen.warnings:
         warnings.warn(warning, stacklevel=2)
-    return Panel(frozen.panel)
+    return frozen.panel
 
 
 def load_panel(panel: str | os.PathLike[str]) -> Panel:

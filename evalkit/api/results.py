@@ -10,15 +10,28 @@ import msgspec
 
 from evalkit import files
 from evalkit.analysis.model import Analysis
+from evalkit.errors import InputError
 from evalkit.files import StrPath
 from evalkit.report.document import Document
-from evalkit.report.export import format_of, render_document, save_charts
+from evalkit.report.export import render_document, save_charts
 from evalkit.report.race import report_document
 from evalkit.report.spreadsheet import as_csv, condition_rows
 from evalkit.report.views import view
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+_SUFFIXES = {".txt": "text", ".json": "json", ".csv": "csv", ".md": "md"}
+_SUFFIXES |= {".html": "html", ".htm": "html"}
+
+
+def format_of(path: Path) -> str:
+    if not path.suffix:
+        return "text"
+    if path.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"cannot tell a format from {path.name}: end it in {', '.join(_SUFFIXES)}")
+    return _SUFFIXES[path.suffix.lower()]
 
 
 class Result:
@@ -96,3 +109,9 @@ class Report(Result):
     def save_charts(self, folder: StrPath) -> list[Path]:
         """Write each chart as PNG and SVG, and return the files."""
         return save_charts(self._analysis, Path(folder))
+
+
+def for_terminal(result: Result, *, width: int, colour: bool) -> str:
+    from evalkit.report.terminal import as_text
+
+    return as_text(result._document(True), width=width, colour=colour)

@@ -1,6 +1,7 @@
 """Stored runs, and all that can be learned from them with no server."""
 
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, Unpack
@@ -18,6 +19,7 @@ from evalkit.record.manifest import MANIFEST_FILE
 from evalkit.record.reader import StoredRun, read_run
 from evalkit.record.study import STUDY_FILE, Study, read_study
 from evalkit.report.response_rows import response_rows
+from evalkit.report.responses import render_responses
 from evalkit.report.verdicts import gate_document
 
 if TYPE_CHECKING:
@@ -105,6 +107,10 @@ def make_report(source: StrPath, /, *more: StrPath, **limits: Unpack[LimitOption
     if len(runs) < len(sources):
         raise InputError("a study is reported alone; `evalkit reproduce` sets one beside a run")
     return Report(analyse_runs(runs, checked))
+
+
+def list_responses(sources: Iterable[StrPath], format: str) -> str:
+    return render_responses(response_rows([stored_run(source) for source in sources]), format)
 
 
 def gate(

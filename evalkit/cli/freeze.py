@@ -65,13 +65,12 @@ def command(size: str | None, no_header: bool, as_json: bool, **options: Any) ->
     """
     import json
 
-    from evalkit.panel.freeze.freezing import freeze
-    from evalkit.report.frozen import summary_json, summary_text
+    from evalkit.api.panels import Freezing
 
     options["size"] = int(size) if size and size.isdecimal() else size
-    frozen = freeze(header=not no_header, **options)
-    click.echo(summary_text(frozen), err=as_json)
+    frozen = Freezing(header=not no_header, **options)
+    click.echo(frozen, err=as_json)
     for warning in frozen.warnings:
         click.echo(f"Warning: {warning}", err=True)
     if as_json:
-        click.echo(json.dumps(summary_json(frozen), indent=2))
+        click.echo(json.dumps(frozen.to_dict(), indent=2))

@@ -2,7 +2,6 @@
 
 import click
 
-from evalkit.errors import InputError
 from evalkit.text import one_line
 
 
@@ -17,16 +16,8 @@ def command(folder: str, study: str | None) -> None:
       evalkit init
       evalkit init spark --study dgx-spark-classification
     """
-    from pathlib import Path
+    from evalkit.api.race_files import write_race_file
 
-    from evalkit import files
-    from evalkit.record.study import RACE_FILE, read_study
-
-    source = read_study(study).folder if study else Path(__file__).parent
-    content, path = files.read_text(source / RACE_FILE), Path(folder) / RACE_FILE
-    if path.exists():
-        raise InputError(f"{path} already exists, and is left as it is")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(content, encoding="utf-8")
+    path = write_race_file(folder, study)
     then = f"reproduce {study} --race {path}" if study else f"check {path}"
     click.echo(one_line(f"Wrote {path}. Read and edit it, then run: evalkit {then}"), err=True)

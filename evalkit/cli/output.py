@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def chosen_format(format: str | None, output: str | None, as_json: bool) -> str:
-    from evalkit.report.export import format_of
+    from evalkit.api.results import format_of
 
     if as_json and format not in (None, "json"):
         raise InputError(f"--json and --format {format} ask for different things")
@@ -40,11 +40,11 @@ def deliver(content: str, output: str | None = None) -> None:
 
 def show(result: "Result", format: str, output: str | None = None) -> int:
     if format == "text" and not output and sys.stdout.isatty():
-        from evalkit.report.terminal import as_text
+        from evalkit.api.results import for_terminal
 
         colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         width = shutil.get_terminal_size().columns
-        deliver(as_text(result._document(True), width=width, colour=colour))
+        deliver(for_terminal(result, width=width, colour=colour))
     else:
         deliver(result.render(format), output)
     return result.exit_code

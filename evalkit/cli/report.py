@@ -41,18 +41,12 @@ def command(
     """
     format = chosen_format(format, output, as_json)
     if responses:
-        deliver(_responses(sources, format), output)
+        from evalkit.api.runs import list_responses
+
+        deliver(list_responses(sources, format), output)
     if charts or not responses:
         report = evalkit.make_report(*sources, **limits)
         if charts:
             click.echo(f"Wrote {len(report.save_charts(charts))} chart files", err=True)
         if not responses:
             show(report, format, output)
-
-
-def _responses(sources: tuple[str, ...], format: str) -> str:
-    from evalkit.api.runs import stored_run
-    from evalkit.report.response_rows import response_rows
-    from evalkit.report.responses import render_responses
-
-    return render_responses(response_rows([stored_run(source) for source in sources]), format)

@@ -7,17 +7,6 @@ from evalkit.analysis.model import Analysis
 from evalkit.errors import InputError
 from evalkit.report.document import Document
 
-_SUFFIXES = {".txt": "text", ".json": "json", ".csv": "csv", ".md": "md"}
-_SUFFIXES |= {".html": "html", ".htm": "html"}
-
-
-def format_of(path: Path) -> str:
-    if not path.suffix:
-        return "text"
-    if path.suffix.lower() not in _SUFFIXES:
-        raise InputError(f"cannot tell a format from {path.name}: end it in {', '.join(_SUFFIXES)}")
-    return _SUFFIXES[path.suffix.lower()]
-
 
 def render_document(
     build: Callable[[bool], Document], format: str, charted: Analysis | None = None

@@ -1,0 +1,17 @@
+"""Writing a race file to start from."""
+
+from pathlib import Path
+
+from evalkit import files
+from evalkit.errors import InputError
+from evalkit.record.study import RACE_FILE, read_study
+
+
+def write_race_file(folder: files.StrPath, study: str | None) -> Path:
+    source = read_study(study).folder if study else Path(__file__).parent
+    content, path = files.read_text(source / RACE_FILE), Path(folder) / RACE_FILE
+    if path.exists():
+        raise InputError(f"{path} already exists, and is left as it is")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content, encoding="utf-8")
+    return path
