@@ -13,6 +13,7 @@ from evalkit.measure.servers import gpu
 from evalkit.simulator.server import Behaviour, Simulator
 from tests.support.helpers import write_panel
 from tests.support.mock import Mock
+from tests.support.stored import Shelf
 from tests.support.virtual import VirtualLoop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -71,6 +72,11 @@ def lab(tmp_path, monkeypatch):
     yield Lab(tmp_path, loop, servers)
     loop.run_until_complete(servers.aclose())
     loop.close()
+
+
+@pytest.fixture
+def shelf(tmp_path):
+    return Shelf(tmp_path)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -109,8 +109,8 @@ def _distinctive(values: set[str]) -> set[str]:
 class Secrets:
     """The secrets of one race."""
 
-    def __init__(self, race: Race, *, inherited: bool = True) -> None:
-        """Servers inherit our environment, so its secrets may show in their logs."""
+    def __init__(self, race: Race, asked: Iterable[str] = (), *, inherited: bool = True) -> None:
+        """`asked` is the task's own text. Servers inherit our environment, so its secrets count."""
         self._race = race
         known: set[str] = set()
         environment = os.environ if inherited else {}
@@ -121,11 +121,15 @@ class Secrets:
                 possible |= {str(getattr(backend, table)[name]) for name in names}
         self._in_settings = _pattern(known)
         self._in_messages = _pattern(known | _distinctive(possible))
-        self._in_answers = _pattern(_distinctive(known))
+        # A run holds its task in the clear, and an answer must be free to repeat it.
+        hidden = _distinctive(known)
+        self._in_task = {value for text in asked for value in hidden if value in text}
+        self._in_answers = _pattern(hidden - self._in_task)
 
     def of_backend(self, name: str) -> "Secrets":
         """Only what a request to one backend needs, since requests travel to workers."""
-        return Secrets(Race(backends={name: self._race.backends[name]}), inherited=False)
+        own = Race(backends={name: self._race.backends[name]})
+        return Secrets(own, self._in_task, inherited=False)
 
     def scrub(self, message: str) -> str:
         return self._in_messages.sub(MASK, message)

@@ -1,7 +1,8 @@
 """A variant: a named task. It turns items into requests, and an answer into a result for each."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import msgspec
@@ -67,6 +68,12 @@ class TaskVariant:
         respelled = msgspec.structs.replace(other.task, template=template)
         same_prompts = other.task.template == template or other.prompts == self.prompts
         return same_prompts and self.is_written_as(respelled, other.schema)
+
+    def texts(self) -> Iterator[str]:
+        """All the words that a model is shown or held to."""
+        yield self.task.rubric
+        yield json.dumps(self.schema.document, ensure_ascii=False)
+        yield from self.prompts.values()
 
     def requests(self, ids: Iterable[str]) -> list[Request]:
         return self._shape.requests({key: self.prompts[key] for key in ids})

@@ -7,7 +7,7 @@ import pytest
 
 from evalkit.measure.race_input import read_race
 from evalkit.record.secrets import Secrets
-from tests.support.helpers import free_port, labelled, number_of
+from tests.support.helpers import LABELS, free_port, labelled, number_of
 from tests.support.mock import event
 
 KEY = "k3y/with+odd=chars-0123456789"
@@ -93,7 +93,8 @@ def test_workers_are_given_no_secret_but_their_own_backends(monkeypatch):
     assert b"hunter" not in pickle.dumps(Secrets(race).of_backend("a"))
 
 
-def test_a_short_key_does_not_change_an_answer(lab, monkeypatch):
-    monkeypatch.setenv("KEY", "neutral")
-    server = lab.mock(lambda call: call.answer(labelled("neutral")))
-    assert lab.condition(server, api_key_env="KEY")["valid"] == 12
+@pytest.mark.parametrize("key", ["neutral", "positive", "rationale"])
+def test_a_key_that_is_a_word_of_the_task_does_not_change_an_answer(lab, monkeypatch, key):
+    monkeypatch.setenv("KEY", key)
+    server = lab.mock(lambda call: call.answer(labelled(LABELS[number_of(call) % 3])))
+    assert lab.condition(server, api_key_env="KEY")["accuracy"] == 1

@@ -1,10 +1,12 @@
 """Run folders written straight from made-up answers, so that analysis needs no socket."""
 
 import heapq
+from itertools import count
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+import evalkit
 from evalkit.measure.plan import plan_classification
 from evalkit.measure.race_input import read_race
 from evalkit.measure.schedule import schedule
@@ -13,7 +15,7 @@ from evalkit.record.conditions import Condition
 from evalkit.record.facts import ClientFacts, PassStart, Response
 from evalkit.record.manifest import BackendFacts, Identity, SetupFacts
 from evalkit.record.writer import open_run
-from tests.support.helpers import labelled
+from tests.support.helpers import labelled, write_panel
 
 _AT_EASE = dict.fromkeys(["cpu_share", "cpu_per_request_s", "loop_lag_s", "loop_lag_max_s"], 0.0)
 
@@ -36,13 +38,40 @@ def failure(kind="server", *, seconds=0.01, **facts):
     return {"failure": kind, "error": kind, "slot_s": seconds, "latency_s": seconds} | facts
 
 
+def right(asked):
+    return asked.reference
+
+
 class Scripted:
     """A backend. Its script takes an `Asked`, and returns a label or a response's facts."""
 
-    def __init__(self, script=lambda asked: asked.reference, *, identity=(), **config):
+    def __init__(self, script=right, *, identity=(), **config):
         self.script = script
         self.identity = Identity(**{"engine": "vllm", "model": "m"} | dict(identity))
         self.config = {"url": "127.0.0.1:1"} | config
+
+
+class Shelf:
+    """Stored runs for one test."""
+
+    def __init__(self, folder):
+        self.folder, self._names = folder, count(1)
+
+    def panel(self, size=12, **options):
+        return write_panel(self.folder / f"frozen{next(self._names)}", size, **options)
+
+    def run(self, *scripts, backends=None, panel=None, **race):
+        """By default one pass of 12 items, one at a time, on backends a, b, c..."""
+        named = backends or dict(zip("abcdefghi", scripts, strict=False))
+        named = {k: one if isinstance(one, Scripted) else Scripted(one) for k, one in named.items()}
+        race = {"concurrency": 1, "repeats": 1, "panel": panel or self.panel()} | race
+        return write_run(self.folder / f"stored{next(self._names)}", named, **race)
+
+    def report(self, *scripts, **race):
+        return evalkit.make_report(self.run(*scripts, **race)).to_dict()
+
+    def condition(self, *scripts, **race):
+        return self.report(*scripts, **race)["conditions"][0]
 
 
 def write_run(folder, backends, **race):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.helpers import codes, findings, number_of
+from tests.support.helpers import codes, findings
+from tests.support.stored import answer
 
 
 @pytest.mark.parametrize("preflight", [True, False])
@@ -12,7 +13,9 @@ def test_a_prompt_count_far_below_the_text_is_flagged(lab, preflight):
     assert "prompt_truncated" in codes(lab.report(server, panel=panel, preflight=preflight))
 
 
-def test_a_prompt_count_far_below_another_backends_is_flagged(lab):
-    whole = lab.mock(lambda call: call.answer(prompt=900 if number_of(call) == 5 else 100))
-    cut = lab.mock(lambda call: call.answer(prompt=500 if number_of(call) == 5 else 110))
-    assert [one["backend"] for one in findings(lab.report(whole, cut), "prompt_truncated")] == ["b"]
+def test_a_prompt_count_far_below_another_backends_is_flagged(shelf):
+    report = shelf.report(
+        lambda asked: answer(prompt_tokens=900 if asked.number == 5 else 100),
+        lambda asked: answer(prompt_tokens=500 if asked.number == 5 else 110),
+    )
+    assert [one["backend"] for one in findings(report, "prompt_truncated")] == ["b"]

@@ -2,8 +2,10 @@
 
 import pytest
 
+import evalkit
 from tests.support.helpers import codes, findings, labelled
 from tests.support.mock import GOOD
+from tests.support.stored import answer
 
 
 @pytest.mark.parametrize(
@@ -20,24 +22,26 @@ from tests.support.mock import GOOD
     ],
     ids=lambda value: value[:20],
 )
-def test_nothing_is_repaired(lab, text, outcome):
-    report = lab.report(lab.mock(lambda call: call.answer(text)), panel=lab.panel(2))
+def test_nothing_is_repaired(shelf, text, outcome):
+    report = shelf.report(lambda _: answer(text=text), panel=shelf.panel(2))
     assert report["conditions"][0]["outcomes"] == {outcome: 2}
     assert "schema_not_enforced" in codes(report)
 
 
 @pytest.mark.parametrize("start", ['{"label": "positive",', GOOD])
-def test_whitespace_up_to_the_cap_is_truncation_even_after_a_whole_object(lab, start):
-    report = lab.report(lab.mock(lambda call: call.answer(start + "\n" * 200, finish="length")))
+def test_whitespace_up_to_the_cap_is_truncation_even_after_a_whole_object(shelf, start):
+    report = shelf.report(lambda _: answer(text=start + "\n" * 200, finish_reason="length"))
     assert report["conditions"][0]["outcomes"] == {"truncated": 12}
     assert "whitespace" in report["examples"][0]["cause"]
     assert "12 truncated" in findings(report, "failures")[0]["message"]
 
 
-def test_a_nested_boolean_label_is_read_and_what_cannot_match_is_found(lab):
+def test_a_nested_boolean_label_is_read_and_what_cannot_match_is_found(shelf):
     schema = {"properties": {"verdict": {"properties": {"ok": {"type": "boolean"}}}}}
-    panel = lab.panel(3, schema=schema, task='label = "verdict.ok"')
-    run = lab.run(lab.mock(lambda call: call.answer('{"verdict": {"ok": true}}')), panel=panel)
+    panel = shelf.panel(3, schema=schema, task='label = "verdict.ok"')
+    run = evalkit.load_run(
+        shelf.run(lambda _: answer(text='{"verdict": {"ok": true}}'), panel=panel)
+    )
     assert run.responses["label"].tolist() == ["true"] * 3
     assert findings(run.report().to_dict(), "unreachable_labels")
-    assert findings(lab.report(lab.mock(lambda call: call.answer("{}")), panel=panel), "no_label")
+    assert findings(shelf.report(lambda _: answer(text="{}"), panel=panel), "no_label")

@@ -1,0 +1,27 @@
+"""Findings about a backend's answers."""
+
+from evalkit.analysis.decide.model import Limits
+from evalkit.analysis.findings.answers import Failures
+from evalkit.analysis.runs import analyse_runs
+from evalkit.record.conditions import Condition, Load
+from evalkit.record.reader import read_run
+from tests.support.helpers import findings
+from tests.support.stored import answer, right
+
+
+def cut_short_under_load(asked):
+    crowded = asked.concurrency == 4 and asked.number < 3
+    return answer(finish_reason="length" if crowded else "stop")
+
+
+def test_a_finding_carries_its_condition_and_its_numbers(shelf):
+    run = read_run(shelf.run(right, cut_short_under_load, concurrency=[1, 4]))
+    (found,) = (f for f in analyse_runs([run], Limits()).findings if isinstance(f, Failures))
+    assert found.conditions == [Condition("b", "default", Load(4))]
+    assert [counts for _, counts in found.invalid] == [{"truncated": 3}]
+
+
+def test_a_report_gives_a_findings_condition_beside_its_words(shelf):
+    (found,) = findings(shelf.report(cut_short_under_load, concurrency=[1, 4]), "failures")
+    assert [one["concurrency"] for one in found["conditions"]] == [4]
+    assert "3 of 12 at concurrency 4 (3 truncated)" in found["message"]
