@@ -1,6 +1,7 @@
 """What was sent, stored once for each variant, so that a run never depends on rendering again."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,18 @@ def write_variants(run: Path, variants: list[TaskVariant]) -> dict[str, str]:
         path = _path(run, position)
         path.parent.mkdir(exist_ok=True)
         stored = _Stored(variant.name, variant.task, variant.schema.document, variant.prompts)
-        files.write_stamped(path, "variant", stored)
-        digests[variant.name] = _digest(path)
+        digests[variant.name] = _write(path, files.stamp("variant") | msgspec.to_builtins(stored))
     return digests
+
+
+def _write(path: Path, document: object) -> str:
+    """Piece by piece: a whole copy of the prompts would stay in the timed process's memory."""
+    digest = hashlib.sha256()
+    with files.writing_atomically(path) as file:
+        for piece in json.JSONEncoder(ensure_ascii=False, indent=2).iterencode(document):
+            file.write(content := piece.encode())
+            digest.update(content)
+    return digest.hexdigest()
 
 
 def read_variants(run: Path, digests: dict[str, str]) -> dict[str, TaskVariant]:
