@@ -10,7 +10,8 @@ import evalkit
 from evalkit import clock
 from evalkit.cli.main import exit_code_of
 from evalkit.measure.servers import gpu
-from evalkit.simulator.server import Behaviour, Simulator
+from evalkit.simulator.behaviour import Behaviour
+from evalkit.simulator.server import Simulator
 from tests.support.helpers import write_panel
 from tests.support.mock import Mock
 from tests.support.stored import Shelf

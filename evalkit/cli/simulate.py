@@ -20,10 +20,28 @@ def _slowdown(ctx: click.Context, param: click.Parameter, text: str | None) -> d
     raise InputError(f"write --slowdown as LOAD:FACTOR pairs, like 2:1.1,8:1.5, not {text!r}")
 
 
+def _outage(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        after_s, away_s = map(float, text.split(":"))
+        if after_s >= 0 and away_s > 0:
+            return after_s, away_s
+    raise InputError(f"write --outage as AFTER:SECONDS, like 5:4, not {text!r}")
+
+
 @click.command("simulate", context_settings={"show_default": True})
 @click.option("--port", type=click.IntRange(0, 65_535), required=True, help="0 picks a free one.")
 @click.option("--slots", type=click.IntRange(1), default=8, help="Served at once; the rest wait.")
 @click.option("--first-token", "first_token_s", type=_SECONDS, default=0.2, metavar="SECONDS")
+@click.option(
+    "--per-word",
+    "word_s",
+    type=_SECONDS,
+    default=0.0,
+    metavar="SECONDS",
+    help="Added to the first token's time, for each word of the user message.",
+)
 @click.option("--tokens", type=click.IntRange(1, 100_000), default=88, help="One in each chunk.")
 @click.option("--gap", "gap_s", type=_SECONDS, default=0.02, metavar="SECONDS", help="Per token.")
 @click.option(
@@ -31,6 +49,15 @@ def _slowdown(ctx: click.Context, param: click.Parameter, text: str | None) -> d
     metavar="LOAD:FACTOR,...",
     callback=_slowdown,
     help="A reply that starts with at least LOAD being served takes FACTOR times as long.",
+)
+@click.option(
+    "--prefix-first", is_flag=True, help="Waiting prompts with a cached opening go first."
+)
+@click.option(
+    "--outage",
+    metavar="AFTER:SECONDS",
+    callback=_outage,
+    help="Go away for SECONDS, from AFTER seconds after the first chat request.",
 )
 @click.option("--label-seed", default=0, help="Another seed gives other labels.")
 @click.option("--flip-share", type=options.Share(), default=0.0, help="Labels flipped by chance.")
@@ -51,7 +78,8 @@ def command(port: int, lifetime: float, **behaviour: Any) -> None:
 
     from evalkit import clock
     from evalkit.open_files import allow_connections
-    from evalkit.simulator.server import Behaviour, Simulator
+    from evalkit.simulator.behaviour import Behaviour
+    from evalkit.simulator.server import Simulator
 
     with suppress(InputError):  # the limit matters only if that many clients come
         allow_connections(2 * behaviour["slots"])

@@ -5,8 +5,7 @@ import json
 import math
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from aiohttp import web
@@ -14,6 +13,8 @@ from aiohttp import web
 from evalkit import clock
 from evalkit.engines.probe import SIMULATED_HEADER
 from evalkit.simulator.answers import answer, chance
+from evalkit.simulator.behaviour import Behaviour
+from evalkit.simulator.slots import Slots
 
 _HEADERS = {SIMULATED_HEADER: "true"}
 _TIMINGS_KEPT = 200_000
@@ -21,31 +22,22 @@ _CHARS_PER_TOKEN = 3
 _TEMPLATE_TOKENS = 8
 
 
-@dataclass(frozen=True)
-class Behaviour:
-    slots: int = 8
-    first_token_s: float = 0.2
-    tokens: int = 88
-    gap_s: float = 0.02
-    # How many times longer a reply takes when it starts with at least so many being served.
-    slowdown: dict[int, float] = field(default_factory=dict)
-    label_seed: int = 0
-    flip_share: float = 0.0
-    invalid_share: float = 0.0
-    model: str = "simulated"
-
-
 def _event(**fields: object) -> bytes:
     chunk = {"id": "simulated", "object": "chat.completion.chunk", "created": 0} | fields
     return f"data: {json.dumps(chunk)}\n\n".encode()
+
+
+async def _listen(runner: web.AppRunner, port: int) -> None:
+    await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
 
 
 class Simulator:
     def __init__(self, behaviour: Behaviour) -> None:
         self.behaviour = behaviour
         self.timings: deque[dict[str, float]] = deque(maxlen=_TIMINGS_KEPT)
-        self._slots = asyncio.Semaphore(behaviour.slots)
-        self._serving = self._requests = 0
+        self._slots = Slots(behaviour.slots, prefix_first=behaviour.prefix_first)
+        self._requests = 0
+        self._first_request = asyncio.Event()
         self._frames: dict[str, bytes] = {}
 
     @asynccontextmanager
@@ -57,11 +49,25 @@ class Simulator:
         app.router.add_get("/timings", self._timings)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
         await runner.setup()
-        try:
-            await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(runner.cleanup)
+            await _listen(runner, port)
+            if outage := self.behaviour.outage:
+                stack.callback(asyncio.create_task(self._go_away(runner, *outage)).cancel)
             yield f"http://127.0.0.1:{runner.addresses[0][1]}"
-        finally:
-            await runner.cleanup()
+
+    async def _go_away(self, runner: web.AppRunner, after_s: float, away_s: float) -> None:
+        """As in a restart: connections are dropped, and the port is closed."""
+        port = runner.addresses[0][1]
+        await self._first_request.wait()
+        await asyncio.sleep(after_s)
+        for site in runner.sites:
+            await site.stop()
+        for connection in runner.server.connections if runner.server else ():
+            if connection.transport:
+                connection.transport.abort()
+        await asyncio.sleep(away_s)
+        await _listen(runner, port)
 
     async def _models(self, request: web.Request) -> web.Response:
         model = {"id": self.behaviour.model, "object": "model", "created": 0, "owned_by": "evalkit"}
@@ -75,15 +81,16 @@ class Simulator:
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         arrived = clock.now()
+        self._first_request.set()
         try:
             body = await request.json()
             pieces, finish, usage = self._compose(body)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             error = {"error": {"message": "not a chat request that the simulator can answer"}}
             return web.json_response(error, status=400, headers=_HEADERS)
-        model = self.behaviour.model
+        model, prompt = self.behaviour.model, str(body["messages"][-1]["content"])
         if not body.get("stream"):
-            await self._generate(None, pieces, arrived)
+            await self._generate(None, prompt, pieces, arrived)
             message = {"role": "assistant", "content": "".join(pieces)}
             choice = {"index": 0, "message": message, "finish_reason": finish}
             whole = {"id": "simulated", "object": "chat.completion", "created": 0, "model": model}
@@ -93,7 +100,7 @@ class Simulator:
         reply = web.StreamResponse(headers=_HEADERS | {"Content-Type": "text/event-stream"})
         await reply.prepare(request)
         await reply.write(self._delta({"role": "assistant"}))
-        await self._generate(request.transport, pieces, arrived)
+        await self._generate(request.transport, prompt, pieces, arrived)
         ending = self._delta({}, finish)
         if (body.get("stream_options") or {}).get("include_usage"):
             ending += _event(model=model, choices=[], usage=usage)
@@ -125,15 +132,16 @@ class Simulator:
         return pieces[:cap], "length" if cap < count else "stop", usage
 
     async def _generate(
-        self, transport: asyncio.Transport | None, pieces: list[str], arrived: float
+        self, transport: asyncio.Transport | None, prompt: str, pieces: list[str], arrived: float
     ) -> None:
         behaviour, loop = self.behaviour, asyncio.get_running_loop()
-        queued = self._slots.locked()
-        async with self._slots:
-            self._serving += 1
-            steps = [load for load in behaviour.slowdown if load <= self._serving]
+        reading_s = behaviour.first_token_s
+        if behaviour.word_s:
+            reading_s += behaviour.word_s * len(prompt.split())
+        async with self._slots.taken(prompt) as queued:
+            steps = [load for load in behaviour.slowdown if load <= self._slots.serving]
             stretch = behaviour.slowdown[max(steps)] if steps else 1.0
-            first_due = (clock.now() if queued else arrived) + behaviour.first_token_s * stretch
+            first_due = (clock.now() if queued else arrived) + reading_s * stretch
             sent_at: list[float] = []
             finished = loop.create_future()
 
@@ -152,10 +160,7 @@ class Simulator:
                     loop.call_later(max(due - now, 0), send_next)
 
             loop.call_later(max(first_due - clock.now(), 0), send_next)
-            try:
-                await finished
-            finally:
-                self._serving -= 1
+            await finished
         first_token_s, latency_s = sent_at[0] - arrived, sent_at[-1] - arrived
         self.timings.append(
             {"arrived_s": arrived, "first_token_s": first_token_s, "latency_s": latency_s}
