@@ -1,6 +1,7 @@
 """Rendering items into user messages. An item's text is a value, never a template."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from os.path import commonprefix
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -8,6 +9,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from evalkit.errors import InputError
 
 MAX_PROMPT_CHARS = 4_000_000
+_CHANCE_CHARS = 20
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -58,6 +60,16 @@ def _render(template: jinja2.Template, item_id: str, fields: dict[str, str]) -> 
         if (size := size + len(piece)) > MAX_PROMPT_CHARS:
             raise jinja2.TemplateError(f"item {item_id} is over {MAX_PROMPT_CHARS:,} characters")
     return "".join(pieces)
+
+
+def shared_opening(template: str, prompts: Collection[str]) -> int:
+    """The length of what every prompt opens with, and a server may so have in its cache."""
+    shared = commonprefix(list(prompts))  # noqa: RUF071
+    fixed = len(commonprefix([template, shared]))  # noqa: RUF071
+    whole_words = max(shared.rfind(" "), shared.rfind("\n")) + 1
+    # Items' own texts may open alike too: by design if at length, and else by chance.
+    by_design = len(set(prompts)) > 1 and whole_words - fixed >= _CHANCE_CHARS
+    return whole_words if by_design else fixed
 
 
 def count_words(*texts: str) -> int:

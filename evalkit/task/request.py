@@ -23,6 +23,7 @@ class Request:
     schema: Any  # None asks for free text
     decoding: Decoding
     phase: Phase | None = None  # in a decode run
+    opening: int = 0  # how many characters of the prompt come before the item's own text
 
     def messages(self) -> list[dict[str, str]]:
         system = [{"role": "system", "content": self.rubric}] if self.rubric else []
@@ -30,7 +31,8 @@ class Request:
 
     def marked(self) -> "Request":
         """A request that costs what a fresh one costs, and warms no cache for the original."""
-        return replace(self, prompt=f"{unique_mark()} {self.prompt}")
+        opening, own = self.prompt[: self.opening], self.prompt[self.opening :]
+        return replace(self, prompt=f"{opening}{unique_mark()} {own}")
 
     def capped(self, max_tokens: int) -> "Request":
         return replace(self, decoding=msgspec.structs.replace(self.decoding, max_tokens=max_tokens))

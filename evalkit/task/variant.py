@@ -10,7 +10,7 @@ import msgspec
 from evalkit.errors import InputError, suggest
 from evalkit.task.answers import Answer, Reading, without_text
 from evalkit.task.decode import DecodeVariant
-from evalkit.task.prompts import render_prompts
+from evalkit.task.prompts import render_prompts, shared_opening
 from evalkit.task.request import Request
 from evalkit.task.schema import Schema
 from evalkit.task.shapes import SHAPES
@@ -30,6 +30,7 @@ class TaskVariant:
         self.schema = schema
         self.prompts = prompts
         self.label_choices = schema.label_choices(task.label)
+        self._opening = shared_opening(task.template, prompts.values())
         self._shape = SHAPES[task.shape](self.task, schema)
 
     @classmethod
@@ -76,7 +77,7 @@ class TaskVariant:
         yield from self.prompts.values()
 
     def requests(self, ids: Iterable[str]) -> list[Request]:
-        return self._shape.requests({key: self.prompts[key] for key in ids})
+        return self._shape.requests({key: self.prompts[key] for key in ids}, self._opening)
 
     def shuffled(self, seed: int, round_number: int) -> list[Request]:
         """Every item, in an order that is the same for every backend and differs by round."""

@@ -11,8 +11,8 @@ from evalkit.task.task import Task
 
 
 class Shape(Protocol):
-    def requests(self, prompts: Mapping[str, str]) -> list[Request]:
-        """The requests that ask about these items, in their order."""
+    def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
+        """The requests that ask about these items, in their order. All share an opening."""
 
     def read(self, answer: Answer) -> Sequence[Reading]:
         """One reading for each item of a request that was answered."""

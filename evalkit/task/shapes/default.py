@@ -14,9 +14,9 @@ class Default:
         self._schema = schema
         self._reader = JsonReader(schema, task.fields, task.max_tokens)
 
-    def requests(self, prompts: Mapping[str, str]) -> list[Request]:
+    def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
         task, schema = self._task, self._schema.document
-        return [Request((key,), task.rubric, text, schema, task) for key, text in prompts.items()]
+        return [Request((key,), task.rubric, text, schema, task, opening=opening) for key, text in prompts.items()]
 
     def read(self, answer: Answer) -> Sequence[Reading]:
         return (self._reader.read(answer),)
