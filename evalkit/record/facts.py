@@ -11,6 +11,7 @@ from evalkit.task.request import Phase
 Failure = Literal["timeout", "connection", "server", "cut", "size", "abandoned"]
 # Why a request was sent. Lead-ins and filler keep a server full around the scored ones.
 Role = Literal["scored", "lead-in", "filler", "warm-up", "check", "search"]
+PADDING = ("lead-in", "filler")
 
 
 class PassStart(msgspec.Struct, tag="start", kw_only=True):

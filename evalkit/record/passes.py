@@ -11,7 +11,7 @@ import msgspec
 from evalkit import files
 from evalkit.errors import InputError
 from evalkit.record import v1
-from evalkit.record.facts import ClientFacts, Line, PassEnd, PassStart, Response, Sample
+from evalkit.record.facts import PADDING, ClientFacts, Line, PassEnd, PassStart, Response, Sample
 from evalkit.record.manifest import PASSES_FOLDER
 
 _LINES = msgspec.json.Decoder(Line)
@@ -108,7 +108,7 @@ def _read_pass(content: bytes, path: Path) -> Pass:
     if len(responses) != end.responses:
         raise ValueError(f"it has {len(responses)} of {end.responses} responses")
     unscored = [one for one in responses if one.role != "scored"]
-    padding = [one for one in unscored if one.role != "warm-up" and one.failure != "abandoned"]
+    padding = [one for one in unscored if one.role in PADDING and one.failure != "abandoned"]
     return Pass(
         start=start,
         scored=[one for one in responses if one.role == "scored"],

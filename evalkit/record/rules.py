@@ -1,6 +1,16 @@
-"""Thresholds that measuring and analysis must agree on. docs/method.md gives their reasons."""
+"""Rules that measuring and analysis must agree on. docs/method.md gives their reasons."""
 
 # Above this share of requests without an answer there is no steady state to measure.
 FAILING_SHARE = 0.05
 # A step in concurrency is flat where log(rate ratio) / log(concurrency ratio) is under this.
 FLAT_BELOW = 0.15
+
+
+def replica_of(slot: int, replicas: int) -> int:
+    """Slots are numbered through all workers, in the workers' order."""
+    return slot % replicas
+
+
+def is_failing(lost: int, sent: int) -> bool:
+    """One lost request is an accident, however few were sent."""
+    return lost == sent > 0 or lost > max(1, FAILING_SHARE * sent)

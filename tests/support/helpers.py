@@ -24,7 +24,16 @@ SCHEMA = {
 }
 
 
-def write_panel(folder, size=12, *, schema=SCHEMA, task="", text="item {} is here", rows=None):
+def write_panel(
+    folder,
+    size=12,
+    *,
+    schema=SCHEMA,
+    task="",
+    text="item {} is here",
+    rows=None,
+    template="{{ text }}",
+):
     """Items take the labels in turn; `rows` is how many source rows had each label."""
     items = [
         Item(f"i{n:03}", {"text": text.replace("{}", str(n), 1)}, LABELS[n % 3], "ab"[n % 2])
@@ -44,7 +53,7 @@ def write_panel(folder, size=12, *, schema=SCHEMA, task="", text="item {} is her
     )
     write_items(folder, items, origin)
     (folder / "schema.json").write_text(json.dumps(schema))
-    (folder / "task.toml").write_text(f'rubric = "Label it."\ntemplate = "{{{{ text }}}}"\n{task}')
+    (folder / "task.toml").write_text(f'rubric = "Label it."\ntemplate = "{template}"\n{task}')
     return folder
 
 

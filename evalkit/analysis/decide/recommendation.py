@@ -17,6 +17,7 @@ from evalkit.analysis.findings.finding import Finding
 from evalkit.record.conditions import Load
 
 _DOUBTS = ("client_bound", "cache_reuse", "prompt_truncated", "shorter_answers", "incomplete_run")
+_DOUBTS_OF_ONE_CONDITION = ("unsteady_rate", "drift", "machine_busy")
 
 
 class NoneWithinLimits(Finding, frozen=True, kw_only=True):
@@ -48,6 +49,12 @@ def _over(value: float | None, limit: float) -> bool:
     return value is None or value > limit
 
 
+def _doubts(finding: Finding, figures: Figures) -> bool:
+    if finding.code in _DOUBTS_OF_ONE_CONDITION:
+        return figures.condition in finding.conditions
+    return finding.code in _DOUBTS and finding.backend == figures.backend
+
+
 def _for_one_user(fastest_first: Sequence[Figures]) -> Figures | None:
     return next((one for one in fastest_first if one.condition.load == Load(1)), None)
 
@@ -74,7 +81,7 @@ def recommend(
         ruled_out=faster,
         runner_up=RunnerUp(others[0], ratio_between(best, others[0])) if others else None,
         single_user=_for_one_user(eligible),
-        doubts=[f.code for f in findings if f.backend == best.backend and f.code in _DOUBTS],
+        doubts=list(dict.fromkeys(one.code for one in findings if _doubts(one, best))),
     )
 
 

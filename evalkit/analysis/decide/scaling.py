@@ -8,7 +8,7 @@ from itertools import pairwise
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import Scaling, ScalingStep
-from evalkit.record.rules import FAILING_SHARE, FLAT_BELOW
+from evalkit.record.rules import FLAT_BELOW, is_failing
 
 _SCALES_FROM = 0.5
 _WAITING_SHARE = 0.7
@@ -22,7 +22,7 @@ class Queueing(Finding, frozen=True, kw_only=True):
 
 
 def sheds_load(condition: Figures) -> bool:
-    return (condition.unanswered or 0) > FAILING_SHARE * (condition.attempted or 0)
+    return is_failing(condition.unanswered or 0, condition.attempted or 0)
 
 
 def scaling_of(conditions: Sequence[Figures]) -> list[Scaling]:

@@ -6,6 +6,7 @@ from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.answers import failures, faulty_answers
 from evalkit.analysis.findings.cache import cache_reuse
 from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.findings.rates import rate_findings
 from evalkit.analysis.findings.run import reported, unfinished
 from evalkit.analysis.findings.truncation import truncation
 from evalkit.analysis.scoring.backends import ScoredBackend
@@ -24,7 +25,13 @@ def health_findings(
     seen = [*faulty_answers(backend), *truncation(backend, others), *cache_reuse(backend)]
     found += [one for one in seen if one.code not in already_known]
     own = [one for one in figures if one.backend == backend.name]
-    return [*found, *failures(backend, own), *_client(backend.name, own), *unfinished(backend)]
+    return [
+        *found,
+        *failures(backend, own),
+        *_client(backend.name, own),
+        *rate_findings(backend),
+        *unfinished(backend),
+    ]
 
 
 def _client(backend: str, own: Sequence[Figures]) -> Iterator[Finding]:

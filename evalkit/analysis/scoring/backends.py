@@ -82,6 +82,7 @@ def score(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
 def _scored(run: StoredRun, run_index: int, stored_name: str, name: str) -> ScoredBackend:
     manifest = run.manifest
     padded = manifest.race.method == "steady"
+    replicas = len(manifest.race.backends[stored_name].urls)
     return ScoredBackend(
         name=name,
         run=run,
@@ -90,7 +91,7 @@ def _scored(run: StoredRun, run_index: int, stored_name: str, name: str) -> Scor
         facts=manifest.backends[stored_name],
         planned=[condition.on(name) for condition in manifest.conditions_of(stored_name)],
         passes=[
-            ScoredPass(condition.on(name), run.variants[condition.variant], one, padded)
+            ScoredPass(condition.on(name), run.variants[condition.variant], one, padded, replicas)
             for one in run.passes
             if (condition := one.start.condition).backend == stored_name
         ],

@@ -1,6 +1,6 @@
 """A pass, scored: a result for each item, and the time that its items took."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +8,11 @@ from operator import attrgetter
 
 import msgspec
 
+from evalkit.analysis.scoring.steady import SteadyRate, steady_rate
 from evalkit.record.conditions import Condition
-from evalkit.record.facts import Response
+from evalkit.record.facts import PADDING, Response
 from evalkit.record.passes import Pass
-from evalkit.record.rules import FAILING_SHARE
+from evalkit.record.rules import is_failing
 from evalkit.task.answers import Reading
 from evalkit.task.variant import Variant
 
@@ -33,6 +34,7 @@ class ScoredPass:
     variant: Variant
     facts: Pass
     padded: bool
+    replicas: int
 
     @property
     def round(self) -> int:
@@ -41,6 +43,10 @@ class ScoredPass:
     @property
     def responses(self) -> list[Response]:
         return self.facts.scored
+
+    @cached_property
+    def padding(self) -> list[Response]:
+        return [one for one in self.facts.unscored if one.role in PADDING]
 
     @cached_property
     def results(self) -> list[ItemResult]:
@@ -72,24 +78,21 @@ class ScoredPass:
     def failing(self) -> bool:
         """Fast failures use up the panel before any steady state exists."""
         sent, lost = len(self.responses), len(self.responses) - len(self.answered)
-        with_padding = (lost + self.facts.padding_failed) / (sent + self.facts.padding_sent)
-        return max(lost / sent, with_padding) > FAILING_SHARE
+        with_padding = lost + self.facts.padding_failed, sent + self.facts.padding_sent
+        return is_failing(lost, sent) or is_failing(*with_padding)
 
     @property
     def steady(self) -> bool:
         return self.padded and not self.failing
 
     @cached_property
+    def steady_rate(self) -> SteadyRate | None:
+        if not self.steady:
+            return None
+        return steady_rate(self.responses, self.padding, self.facts.end.clients, self.replicas)
+
+    @cached_property
     def seconds(self) -> float:
         """The time that this pass's items took; every rate is a count over it."""
-        if not self.steady:
-            return wall_s(self.responses)
-        slot_s: defaultdict[int, float] = defaultdict(float)
-        for response in self.responses:
-            slot_s[response.worker] += response.slot_s
-        sent = Counter(response.worker for response in self.responses)
-        # Worker by worker, since each has its own share of the items.
-        return len(self.responses) / sum(
-            (client.slots - client.stalled_slots) * sent[client.worker] / slot_s[client.worker]
-            for client in self.facts.end.clients
-        )
+        rate = self.steady_rate
+        return len(self.responses) / rate.value if rate else wall_s(self.responses)

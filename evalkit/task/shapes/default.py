@@ -16,7 +16,10 @@ class Default:
 
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
         task, schema = self._task, self._schema.document
-        return [Request((key,), task.rubric, text, schema, task, opening=opening) for key, text in prompts.items()]
+        return [
+            Request((key,), task.rubric, text, schema, task, opening=opening)
+            for key, text in prompts.items()
+        ]
 
     def read(self, answer: Answer) -> Sequence[Reading]:
         return (self._reader.read(answer),)

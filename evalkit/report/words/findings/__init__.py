@@ -7,10 +7,11 @@ import msgspec
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.run import Reported
 from evalkit.record.conditions import Condition
-from evalkit.report.words.findings import backends, comparisons, runs
+from evalkit.report.words.findings import backends, comparisons, rates, runs
 
+_BY_URGENCY = (runs, backends, rates, comparisons)
 # code: (what it means, what to do)
-FINDINGS = runs.CODES | backends.CODES | comparisons.CODES
+FINDINGS = {code: words for module in _BY_URGENCY for code, words in module.CODES.items()}
 
 
 class Worded(msgspec.Struct, kw_only=True):
@@ -29,8 +30,7 @@ def worded(findings: Iterable[Finding]) -> list[Worded]:
 
 
 def _worded(finding: Finding) -> Worded:
-    message = runs.message(finding) or backends.message(finding) or comparisons.message(finding)
-    assert message, f"{type(finding).__name__} has no words"
+    message = next(filter(None, (module.message(finding) for module in _BY_URGENCY)))
     _, remedy = FINDINGS.get(finding.code, FINDINGS["unusable"])
     return Worded(
         code=finding.code,

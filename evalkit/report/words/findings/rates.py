@@ -1,0 +1,51 @@
+"""Findings that a rate is less than it seems."""
+
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.findings.rates import CountDisagrees, Drift, OneWave, SlotsLeftOut
+from evalkit.text import figure
+
+CODES = {
+    "unsteady_rate": (
+        "The scored items were not a fair sample of all that the server was doing.",
+        "Use a panel with several times more items than the concurrency.",
+    ),
+    "drift": (
+        "A backend's rate rose or fell by over a quarter from its first passes to its last.",
+        "Look for heat, throttling, a cache or other work. A long queue will run at the late rate "
+        "if the cause lasts; more repeats show where it settles.",
+    ),
+}
+
+
+def _loads(finding: Finding) -> str:
+    return ", ".join(str(condition.load) for condition in finding.conditions)
+
+
+def message(finding: Finding) -> str | None:
+    match finding:
+        case CountDisagrees():
+            evidence = (
+                f"{figure(timed)} against {figure(counted)} requests/s at {condition.load}"
+                for condition, (timed, counted) in zip(
+                    finding.conditions, finding.rates, strict=True
+                )
+            )
+            return (
+                "The scored items' times disagree with a plain count of all answers: "
+                f"{'; '.join(evidence)}. The lower rate is given. Latencies there are the scored "
+                "items', and a long queue's may differ."
+            )
+        case SlotsLeftOut():
+            return f"At {_loads(finding)}, a replica had no scored item, so it is not in the rate."
+        case OneWave():
+            return (
+                f"At {_loads(finding)}, the panel is smaller than the concurrency and its items "
+                "take uneven times, so a pass may end before the server has settled."
+            )
+        case Drift():
+            evidence = (
+                f"from {figure(early)} to {figure(late)} requests/s at {condition.load}"
+                for condition, (early, late) in zip(finding.conditions, finding.rates, strict=True)
+            )
+            return f"The rate drifted between the first passes and the last: {'; '.join(evidence)}."
+    return None
