@@ -16,13 +16,13 @@ from evalkit.measure.plan import Plan
 from evalkit.measure.preflight.classification import learn_task
 from evalkit.measure.preflight.decode import learn_lengths
 from evalkit.measure.progress import Progress
-from evalkit.measure.search import levels_worth_measuring, search
+from evalkit.measure.search import Trial, search
 from evalkit.measure.servers.server import Access
 from evalkit.measure.servers.turn import Turn
 from evalkit.measure.wire.asker import asking
 from evalkit.open_files import allow_connections
 from evalkit.record.conditions import Condition, Load, Setup
-from evalkit.record.facts import Response, SearchStart
+from evalkit.record.facts import PADDING, Response, SearchStart
 from evalkit.record.manifest import BackendFacts
 from evalkit.task.decode import DecodeVariant
 
@@ -84,29 +84,32 @@ class _Preparation:
         )
 
     async def _search(self, setup: Setup, drive: Drive) -> list[Condition]:
-        found = await search(self.plan.race.auto_seconds, partial(self._try, setup, drive))
+        found, levels = await search(self.plan.race.auto_seconds, partial(self._try, setup, drive))
         setups = self.turn.facts.setups
         self.turn.learn(
             setups=setups | {setup.variant: replace(setups[setup.variant], search=found)}
         )
-        return [setup.under(Load(level)) for level in levels_worth_measuring(found)]
+        return [setup.under(Load(level)) for level in levels]
 
-    async def _try(self, setup: Setup, drive: Drive, level: int) -> list[Response]:
-        condition, tried = setup.under(Load(level)), list[Response]()
+    async def _try(self, setup: Setup, drive: Drive, level: int) -> Trial:
+        condition, trial = setup.under(Load(level)), Trial()
         self.progress.say(f"Searching {condition}")
         self.record(SearchStart(condition))
 
         def emit(response: Response) -> None:
             self.record(response)
             if response.role == "search":
-                tried.append(response)
+                trial.own.append(response)
+            elif response.role in PADDING:
+                trial.padding.append(response)
 
-        with suppress(Unusable, InputError):  # a level too high to try is where failures begin
+        with suppress(Unusable, InputError):  # too high for the server, or for this machine
             allow_connections(level)
             server = await self.turn.server_for(condition.load)
             lead_in_s = await warm_up(self.plan, self.turn, condition, emit)
             count = max(2 * level, _FEWEST_SEARCH_REQUESTS)
             chosen = islice(cycle(unscored_requests(self.plan, condition)), count)
             requests = [request.marked() for request in chosen]
-            await drive(Job(server.endpoint, requests, condition.load, "search", lead_in_s), emit)
-        return tried
+            job = Job(server.endpoint, requests, condition.load, "search", lead_in_s)
+            trial.replicas, trial.clients = len(server.endpoint.urls), await drive(job, emit)
+        return trial

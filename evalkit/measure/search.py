@@ -1,52 +1,93 @@
 """`-c auto`: a short search for the levels worth measuring. Its own rates are never reported."""
 
-import math
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from evalkit import clock
-from evalkit.record.facts import Response
+from evalkit.analysis.scoring.steady import steady_rate
+from evalkit.record.facts import ClientFacts, Response
 from evalkit.record.manifest import Search, SearchStep
-from evalkit.record.rules import FAILING_SHARE, FLAT_BELOW
+from evalkit.record.rules import FAILING_SHARE, FLAT_BELOW, KNEE_SHARE
 
 HIGHEST_LEVEL = 1024
-_LEVELS_KEPT = 3
+_FLAT_STEPS = 2
+_ACCIDENTS = 2  # failures in a step that prove nothing, however short it is
+_LONG_SHARE = 0.1
 
 
-async def search(budget_s: float, try_level: Callable[[int], Awaitable[list[Response]]]) -> Search:
-    """Double the concurrency while it pays."""
+@dataclass
+class Trial:
+    """What came of one level. It has no clients if the level could not be tried."""
+
+    own: list[Response] = field(default_factory=list)
+    padding: list[Response] = field(default_factory=list)
+    clients: list[ClientFacts] = field(default_factory=list)
+    replicas: int = 1
+
+    @property
+    def lost(self) -> int:
+        return sum(bool(one.failure) for one in self.own)
+
+    @property
+    def failing(self) -> bool:
+        return not self.clients or self.lost > max(_ACCIDENTS, FAILING_SHARE * len(self.own))
+
+
+async def search(
+    budget_s: float, try_level: Callable[[int], Awaitable[Trial]]
+) -> tuple[Search, list[int]]:
+    """Double the concurrency while it pays. Also returns the levels worth measuring."""
     began = clock.now()
     steps: list[SearchStep] = []
     while True:
         step_began, level = clock.now(), 2 ** len(steps)
-        steps.append(_step(level, await try_level(level)))
+        trial = await try_level(level)
+        if trial.failing and trial.clients:  # a bad moment passes, and overload does not
+            trial = await try_level(level)
+        steps.append(_step(level, trial))
         # The next step takes at least as long as this one.
         spent_s = 2 * clock.now() - step_began - began
-        if reason := _reason_to_stop(steps, spent_s > budget_s):
-            return Search(steps=steps, stopped_by=reason)
+        if reason := _reason_to_stop(steps, trial, spent_s > budget_s):
+            healthy = steps[:-1] if trial.failing else steps
+            return Search(steps=steps, stopped_by=reason), _around_the_knee(healthy)
 
 
-def levels_worth_measuring(found: Search) -> list[int]:
-    healthy = [step.concurrency for step in found.steps if step.failed_share <= FAILING_SHARE]
-    return sorted({1, *healthy[-_LEVELS_KEPT:]})
-
-
-def _step(level: int, responses: list[Response]) -> SearchStep:
-    if not responses:
+def _step(level: int, trial: Trial) -> SearchStep:
+    answers = sorted((one for one in trial.own if not one.failure), key=lambda one: one.slot_s)
+    if not answers or not trial.clients:
         return SearchStep(concurrency=level, answers_per_s=0.0, failed_share=1.0)
-    answers = sum(not response.failure for response in responses)
+    # A step is short, so that a few long answers would decide it. They count as the next longest.
+    longest_s = answers[-min(max(1, int(_LONG_SHARE * len(answers))) + 1, len(answers))].slot_s
+    capped = [replace(one, slot_s=min(one.slot_s, longest_s)) for one in answers]
+    rate = steady_rate(capped, trial.padding, trial.clients, trial.replicas)
     return SearchStep(
-        concurrency=level,
-        answers_per_s=level * answers / sum(response.slot_s for response in responses),
-        failed_share=1 - answers / len(responses),
+        concurrency=level, answers_per_s=rate.value, failed_share=trial.lost / len(trial.own)
     )
 
 
-def _reason_to_stop(steps: list[SearchStep], out_of_time: bool) -> str | None:
-    last = steps[-1]
-    if last.failed_share > FAILING_SHARE:
-        return "failures began"
-    if len(steps) > 1 and math.log2(last.answers_per_s / steps[-2].answers_per_s) < FLAT_BELOW:
+def _reason_to_stop(steps: list[SearchStep], last: Trial, out_of_time: bool) -> str | None:
+    if last.failing:
+        return "failures began" if last.clients else "that level could not be tried"
+    if _steps_since_a_gain(steps) >= _FLAT_STEPS:
         return "the rate stopped growing"
-    if last.concurrency >= HIGHEST_LEVEL:
+    if steps[-1].concurrency >= HIGHEST_LEVEL:
         return "the highest level was reached"
     return "the time budget was spent" if out_of_time else None
+
+
+def _steps_since_a_gain(steps: list[SearchStep]) -> int:
+    to_beat, since = 0.0, 0
+    for step in steps:
+        since += 1
+        if step.answers_per_s >= to_beat * 2**FLAT_BELOW:
+            to_beat, since = step.answers_per_s, 0
+    return since
+
+
+def _around_the_knee(healthy: list[SearchStep]) -> list[int]:
+    """One, and three levels about the lowest that comes near the best rate."""
+    best = max((step.answers_per_s for step in healthy), default=0)
+    near = (n for n, step in enumerate(healthy) if step.answers_per_s >= KNEE_SHARE * best)
+    return sorted({1, *(step.concurrency for step in healthy[: next(near, 0) + 2][-3:])})

@@ -4,6 +4,8 @@
 FAILING_SHARE = 0.05
 # A step in concurrency is flat where log(rate ratio) / log(concurrency ratio) is under this.
 FLAT_BELOW = 0.15
+# The knee is the lowest concurrency with this share of the best rate.
+KNEE_SHARE = 0.9
 
 
 def replica_of(slot: int, replicas: int) -> int:

@@ -8,11 +8,10 @@ from itertools import pairwise
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import Scaling, ScalingStep
-from evalkit.record.rules import FLAT_BELOW, is_failing
+from evalkit.record.rules import FLAT_BELOW, KNEE_SHARE, is_failing
 
 _SCALES_FROM = 0.5
 _WAITING_SHARE = 0.7
-_KNEE_SHARE = 0.9
 
 
 class Queueing(Finding, frozen=True, kw_only=True):
@@ -42,7 +41,7 @@ def scaling_of(conditions: Sequence[Figures]) -> list[Scaling]:
 
 def _knee(levels: list[Figures]) -> int | None:
     best = max(one.rate or 0 for one in levels)
-    knee = next(one for one in levels if (one.rate or 0) >= _KNEE_SHARE * best)
+    knee = next(one for one in levels if (one.rate or 0) >= KNEE_SHARE * best)
     return None if knee is levels[-1] or not best else knee.concurrency
 
 
