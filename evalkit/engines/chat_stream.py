@@ -48,6 +48,8 @@ class _Chunk(msgspec.Struct, gc=False):
     timings: _Timings | None = None
     error: Any = None
     object: str | None = None
+    model: Any = None
+    id: Any = None
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
@@ -119,6 +121,10 @@ class ChatStream(StreamReader):
                     response.refusal += delta.refusal
             if choice.finish_reason:
                 response.finish_reason = choice.finish_reason
+            if chunk.model:
+                response.model = str(chunk.model)
+            if chunk.id:
+                response.reply_id = str(chunk.id)
         if usage := chunk.usage:
             response.prompt_tokens = usage.prompt_tokens
             response.output_tokens = usage.completion_tokens

@@ -24,6 +24,7 @@ class _Message(msgspec.Struct, gc=False):
 
 class _Line(msgspec.Struct, gc=False):
     message: _Message | None = None
+    model: Any = None
     done: bool | None = None
     done_reason: str | None = None
     prompt_eval_count: int | None = None
@@ -51,6 +52,7 @@ class _OllamaStream(StreamReader):
             self._add_text(event.message.content, event.message.thinking, at_s)
         if event.done:
             self.done = True
+            self.response.model = str(event.model or "")
             self.response.finish_reason = event.done_reason or "stop"
             self.response.prompt_tokens = event.prompt_eval_count
             self.response.output_tokens = event.eval_count

@@ -8,6 +8,7 @@ from itertools import cycle, islice
 
 from msgspec.structs import replace
 
+from evalkit.analysis.scoring.models import disowned, own_model
 from evalkit.engines.probe import Unusable
 from evalkit.errors import InputError
 from evalkit.measure.load.job import Drive, Job
@@ -50,13 +51,14 @@ async def prepare(
     return replace(turn.facts, ready=True), conditions
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Preparation:
     plan: Plan
     backend: str
     turn: Turn
     record: Record
     progress: Progress
+    model: str | None = None  # as replies to the search name it
 
     async def conditions(self, check: bool, drive: Drive | None) -> list[Condition]:
         listed = self.plan.loads_of(self.backend)
@@ -98,6 +100,8 @@ class _Preparation:
 
         def emit(response: Response) -> None:
             self.record(response)
+            self.model = self.model or own_model(None, [response])
+            response = disowned(response, self.model)
             if response.role == "search":
                 trial.own.append(response)
             elif response.role in PADDING:

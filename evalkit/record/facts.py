@@ -44,6 +44,9 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
     median_gap_s: float | None = None  # between chunks, which need not be tokens
     chunks: int = 0
     status: int | None = None
+    model: str = ""  # as the reply names it
+    reply_id: str = ""
+    cache_hit: bool = False  # a header says that the whole reply was a stored one
     failure: Failure | None = None
     error: str = ""
     text: str = ""

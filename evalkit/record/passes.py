@@ -11,7 +11,7 @@ import msgspec
 from evalkit import files
 from evalkit.errors import InputError
 from evalkit.record import v1
-from evalkit.record.facts import PADDING, ClientFacts, Line, PassEnd, PassStart, Response, Sample
+from evalkit.record.facts import ClientFacts, Line, PassEnd, PassStart, Response, Sample
 from evalkit.record.manifest import PASSES_FOLDER
 
 _LINES = msgspec.json.Decoder(Line)
@@ -23,10 +23,14 @@ class Pass:
     start: PassStart
     scored: list[Response]
     unscored: list[Response]
-    padding_sent: int  # lead-ins and filler that ran to their end
-    padding_failed: int
+    unrecorded: tuple[int, int]  # version 1 only counted its padding: sent, and failed
     samples: list[Sample]
     end: PassEnd
+
+    def in_order(self) -> list[Response]:
+        """Every request as it was sent, the warm-ups first."""
+        every = [*self.unscored, *self.scored]
+        return sorted(every, key=lambda one: (one.role != "warm-up", one.sent_s))
 
 
 class LineWriter:
@@ -107,14 +111,11 @@ def _read_pass(content: bytes, path: Path) -> Pass:
     responses = [line for line in lines if isinstance(line, Response)]
     if len(responses) != end.responses:
         raise ValueError(f"it has {len(responses)} of {end.responses} responses")
-    unscored = [one for one in responses if one.role != "scored"]
-    padding = [one for one in unscored if one.role in PADDING and one.failure != "abandoned"]
     return Pass(
         start=start,
         scored=[one for one in responses if one.role == "scored"],
-        unscored=unscored,
-        padding_sent=sent + len(padding),
-        padding_failed=failed + sum(bool(one.failure) for one in padding),
+        unscored=[one for one in responses if one.role != "scored"],
+        unrecorded=(sent, failed),
         samples=[line for line in lines if isinstance(line, Sample)],
         end=end,
     )

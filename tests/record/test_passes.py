@@ -35,10 +35,11 @@ def test_a_request_that_was_given_up_is_recorded_and_is_no_failure_of_the_server
         await call.answer(wait=1000 if call is server.calls[0] else 0.1)
 
     server = lab.mock(script)
-    (stored,) = read_run(lab.run(server, concurrency=4).path).passes
+    run = lab.run(server, concurrency=4)
+    (stored,) = read_run(run.path).passes
     assert len(stored.scored + stored.unscored) == len(server.calls)
     assert [one.failure for one in stored.unscored if one.failure] == ["abandoned"]
-    assert stored.padding_failed == 0
+    assert run.conditions["rate_basis"][0] == "steady"
 
 
 @pytest.mark.parametrize(("concurrency", "role"), [(2, "check"), ("auto", "search")])

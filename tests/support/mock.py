@@ -43,7 +43,7 @@ class Call:
 
     def __init__(self, request, body):
         self.request, self.body = request, body
-        self.reply = None
+        self.reply, self.headers = None, {}
         self.prompt = body["messages"][-1]["content"]
         self.ollama = request.path == "/api/chat"
         schema = body.get("format") or body.get("response_format", {})
@@ -53,12 +53,16 @@ class Call:
     async def send(self, *parts):
         """Bytes are written, and numbers are seconds to wait."""
         if self.reply is None:
-            self.reply = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+            self.reply = web.StreamResponse(
+                headers={"Content-Type": "text/event-stream"} | self.headers
+            )
             await self.reply.prepare(self.request)
         for part in parts:
             await (self.reply.write(part) if isinstance(part, bytes) else asyncio.sleep(part))
 
-    async def answer(self, text=None, *, wait=0.1, write=0.1, finish="stop", prompt=100, **counts):
+    async def answer(
+        self, text=None, *, wait=0.1, write=0.1, finish="stop", prompt=100, says=None, **counts
+    ):
         if text is None:
             text = '{"zq": "xyzzy"}' if self.canary else GOOD
         if self.ollama:
@@ -68,6 +72,8 @@ class Call:
             end = ndjson(done=True, done_reason=finish, prompt_eval_count=prompt, eval_count=20)
         else:
             halves = [delta(content=text[:1]), delta(content=text[1:])]
+            if says:  # such as the reply's model or id
+                halves[0] = event(choices=[{"delta": {"content": text[:1]}}], **says)
             end = delta(finish) + usage(prompt, **counts) + DONE
         await self.send(wait, halves[0], write, halves[1], end)
 

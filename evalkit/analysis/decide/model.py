@@ -23,7 +23,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Objection(msgspec.Struct, frozen=True):
-    to: Literal["validity", "unanswered", "agreement", "p95", "gpu_memory"]
+    to: Literal["validity", "unanswered", "agreement", "p95", "gpu_memory", "replayed"]
     value: float | None  # None where it was not measured
     limit: float
 

@@ -14,6 +14,7 @@ from evalkit.analysis.decide.ranking import ratio_between
 from evalkit.analysis.decide.scaling import sheds_load
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.findings.provenance import Replayed
 from evalkit.record.conditions import Load
 
 _DOUBTS = ("client_bound", "cache_reuse", "prompt_truncated", "shorter_answers", "incomplete_run")
@@ -65,8 +66,10 @@ def recommend(
     """Where nothing qualifies, a finding says why."""
     eligible: list[ClassificationFigures] = []
     faster = []
+    replayed = {key for one in findings if isinstance(one, Replayed) for key in one.conditions}
     for one in sorted(conditions, key=lambda one: -one.rate):
-        if not (objections := list(_objections(one, limits))):
+        objections = [Objection("replayed", None, 0)] if one.condition in replayed else []
+        if not (objections := [*objections, *_objections(one, limits)]):
             eligible.append(one)
         elif not eligible:
             faster.append(RuledOut(one, objections))

@@ -6,6 +6,7 @@ from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.answers import failures, faulty_answers
 from evalkit.analysis.findings.cache import cache_reuse
 from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.findings.provenance import provenance_findings
 from evalkit.analysis.findings.rates import rate_findings
 from evalkit.analysis.findings.run import reported, unfinished
 from evalkit.analysis.findings.truncation import truncation
@@ -30,6 +31,7 @@ def health_findings(
         *failures(backend, own),
         *_client(backend.name, own),
         *rate_findings(backend),
+        *provenance_findings(backend),
         *unfinished(backend),
     ]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
 
+from evalkit.analysis.scoring.models import own_model
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.errors import InputError
 from evalkit.panel.items import Item
@@ -25,6 +26,7 @@ class ScoredBackend:
     run_index: int
     config: Backend
     facts: BackendFacts
+    model: str | None  # as its own replies name it
     planned: list[Condition]
     passes: list[ScoredPass]  # in the order they were measured
 
@@ -83,16 +85,23 @@ def _scored(run: StoredRun, run_index: int, stored_name: str, name: str) -> Scor
     manifest = run.manifest
     padded = manifest.race.method == "steady"
     replicas = len(manifest.race.backends[stored_name].urls)
+    facts = manifest.backends[stored_name]
+    own = [one for one in run.passes if one.start.condition.backend == stored_name]
+    replies = (response for one in own for response in one.in_order())
+    model = own_model(facts.identity.model if facts.identity else None, replies)
     return ScoredBackend(
         name=name,
         run=run,
         run_index=run_index,
         config=manifest.race.backends[stored_name],
-        facts=manifest.backends[stored_name],
+        facts=facts,
+        model=model,
         planned=[condition.on(name) for condition in manifest.conditions_of(stored_name)],
         passes=[
-            ScoredPass(condition.on(name), run.variants[condition.variant], one, padded, replicas)
-            for one in run.passes
-            if (condition := one.start.condition).backend == stored_name
+            ScoredPass(
+                condition.on(name), run.variants[condition.variant], one, padded, replicas, model
+            )
+            for one in own
+            for condition in [one.start.condition]
         ],
     )

@@ -8,6 +8,7 @@ from operator import attrgetter
 
 import msgspec
 
+from evalkit.analysis.scoring.models import disowned
 from evalkit.analysis.scoring.steady import SteadyRate, steady_rate
 from evalkit.record.conditions import Condition
 from evalkit.record.facts import PADDING, Response
@@ -35,18 +36,19 @@ class ScoredPass:
     facts: Pass
     padded: bool
     replicas: int
+    model: str | None  # as the backend's own replies name it
 
     @property
     def round(self) -> int:
         return self.facts.start.round
 
-    @property
+    @cached_property
     def responses(self) -> list[Response]:
-        return self.facts.scored
+        return [disowned(one, self.model) for one in self.facts.scored]
 
     @cached_property
     def padding(self) -> list[Response]:
-        return [one for one in self.facts.unscored if one.role in PADDING]
+        return [disowned(one, self.model) for one in self.facts.unscored if one.role in PADDING]
 
     @cached_property
     def results(self) -> list[ItemResult]:
@@ -78,8 +80,10 @@ class ScoredPass:
     def failing(self) -> bool:
         """Fast failures use up the panel before any steady state exists."""
         sent, lost = len(self.responses), len(self.responses) - len(self.answered)
-        with_padding = lost + self.facts.padding_failed, sent + self.facts.padding_sent
-        return is_failing(lost, sent) or is_failing(*with_padding)
+        more_sent, more_lost = self.facts.unrecorded
+        ended = [one.failure for one in self.padding if one.failure != "abandoned"]
+        more_sent, more_lost = more_sent + len(ended), more_lost + sum(map(bool, ended))
+        return is_failing(lost, sent) or is_failing(lost + more_lost, sent + more_sent)
 
     @property
     def steady(self) -> bool:

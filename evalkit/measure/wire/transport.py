@@ -8,6 +8,7 @@ from statistics import median
 import aiohttp
 
 from evalkit import clock
+from evalkit.engines.gateways import is_cache_hit
 from evalkit.engines.probe import describe, open_session
 from evalkit.engines.stream import StreamReader, error_message
 from evalkit.measure.wire.endpoint import Endpoint
@@ -15,6 +16,7 @@ from evalkit.record.facts import Failure, Response
 
 _ERROR_BODY_BYTES = 65_536
 _ERROR_CHARS = 1000
+_NAME_CHARS = 200
 _OVERSIZED_CHARS = 10_000
 _LAST_BYTES_S = 0.01
 
@@ -46,6 +48,7 @@ class Transport:
                 ) as reply,
             ):
                 response.status = reply.status
+                response.cache_hit = is_cache_hit(reply.headers)
                 if reply.status >= 300:
                     await _read_error(reply, response)
                 else:
@@ -95,6 +98,8 @@ class Transport:
         response.reasoning = scrub(response.reasoning)[:kept]
         response.refusal = scrub(response.refusal)[:kept]
         response.finish_reason = response.finish_reason and scrub(response.finish_reason)
+        response.model = scrub(response.model)[:_NAME_CHARS]
+        response.reply_id = scrub(response.reply_id)[:_NAME_CHARS]
         if response.error:
             error = self._endpoint.secrets.scrub(response.error)[:_ERROR_CHARS]
             response.error = error.encode(errors="backslashreplace").decode()

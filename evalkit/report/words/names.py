@@ -1,6 +1,7 @@
 """What conditions and weights are called."""
 
 from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import BackendSummary
 from evalkit.record.conditions import Condition
 
@@ -13,6 +14,11 @@ def level(figures: Figures) -> str:
     """A condition, where its backend is already named."""
     workload = f" with {figures.workload}" if figures.workload else ""
     return f"{figures.condition.load}{workload}"
+
+
+def loads(finding: Finding) -> str:
+    levels = dict.fromkeys(str(condition.concurrency) for condition in finding.conditions)
+    return f"concurrency {', '.join(levels)}"
 
 
 def describe_weights(backend: BackendSummary) -> str:

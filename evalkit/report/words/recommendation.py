@@ -78,6 +78,8 @@ def caveats(choice: Recommendation) -> Iterator[str]:
 
 def _objection(objection: Objection) -> str:
     value, limit = objection.value, objection.limit
+    if objection.to == "replayed":
+        return "its answers came from a cache"
     if value is None:
         return f"its {_MEASURES[objection.to]} was not measured"
     match objection.to:

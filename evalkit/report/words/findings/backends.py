@@ -1,14 +1,27 @@
 """Findings about one backend's own behaviour."""
 
+from itertools import islice
+
 from evalkit.analysis.findings.answers import Failures, FaultyAnswers, UnreachableLabels
 from evalkit.analysis.findings.cache import CachedItems, CachedThoughOff, CacheUnknown, QuickerAgain
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.health import ClientBound
+from evalkit.analysis.findings.provenance import OtherModel, Replayed
 from evalkit.analysis.findings.truncation import PromptsCut
-from evalkit.report.words.names import level
+from evalkit.report.words.names import level, loads
 from evalkit.text import counted, figure, percent
 
 CODES = {
+    "replayed_answers": (
+        "A cache in front of the model gave stored answers, so neither speed nor labels are the "
+        "model's of today.",
+        "Turn the gateway's response cache off, or bypass it with headers or extra_body, and race "
+        "again.",
+    ),
+    "other_model": (
+        "Some replies name another model. They count as errors.",
+        "Turn the gateway's fallback off, or stay at a concurrency below it.",
+    ),
     "client_bound": (
         "evalkit's own process may have limited or delayed the result.",
         "Give evalkit a free core, spread the load with --workers, or lower the concurrency.",
@@ -45,9 +58,23 @@ CODES = {
     ),
 }
 
+_REPLAYS = {
+    "header": "their headers say so",
+    "id": "they have the ids of earlier replies",
+    "time": "they came over three times as fast as the same items behind a unique marker",
+}
+
 
 def message(finding: Finding) -> str | None:
     match finding:
+        case Replayed():
+            return f"Answers at {loads(finding)} came from a cache: {_REPLAYS[finding.evidence]}."
+        case OtherModel():
+            others = (f"{name} gave {counted(n, 'answer')}" for name, n in finding.answers.items())
+            return (
+                f"At {loads(finding)}, {' and '.join(islice(others, 3))} in place of "
+                f"{finding.own}. They are not credited."
+            )
         case ClientBound():
             evidence = (
                 f"{level(one)} ({percent(one.client.cpu_share)} of a core, events "

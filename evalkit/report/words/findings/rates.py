@@ -2,6 +2,7 @@
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.rates import CountDisagrees, Drift, OneWave, SlotsLeftOut
+from evalkit.report.words.names import loads
 from evalkit.text import figure
 
 CODES = {
@@ -15,10 +16,6 @@ CODES = {
         "if the cause lasts; more repeats show where it settles.",
     ),
 }
-
-
-def _loads(finding: Finding) -> str:
-    return ", ".join(str(condition.load) for condition in finding.conditions)
 
 
 def message(finding: Finding) -> str | None:
@@ -36,10 +33,10 @@ def message(finding: Finding) -> str | None:
                 "items', and a long queue's may differ."
             )
         case SlotsLeftOut():
-            return f"At {_loads(finding)}, a replica had no scored item, so it is not in the rate."
+            return f"At {loads(finding)}, a replica had no scored item, so it is not in the rate."
         case OneWave():
             return (
-                f"At {_loads(finding)}, the panel is smaller than the concurrency and its items "
+                f"At {loads(finding)}, the panel is smaller than the concurrency and its items "
                 "take uneven times, so a pass may end before the server has settled."
             )
         case Drift():

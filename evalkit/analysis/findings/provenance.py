@@ -1,0 +1,84 @@
+"""Answers that the backend's own model did not write just then."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal
+
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.analysis.scoring.models import is_foreign
+from evalkit.analysis.scoring.passes import ScoredPass
+from evalkit.record.facts import Response
+
+Evidence = Literal["header", "id", "time"]
+
+_QUICKER = 3
+_SMALLEST_GAIN_S = 0.01
+_AT_ONCE_S = 0.001
+
+
+class OtherModel(Finding, frozen=True, kw_only=True):
+    code: str = "other_model"
+    own: str | None
+    answers: Counter[str]  # by the other model's name
+
+
+class Replayed(Finding, frozen=True, kw_only=True):
+    code: str = "replayed_answers"
+    evidence: Evidence
+
+
+def provenance_findings(backend: ScoredBackend) -> Iterator[Finding]:
+    foreign = [
+        (one.condition, response.model)
+        for one in backend.passes
+        for response in one.facts.scored
+        if is_foreign(response, backend.model)
+    ]
+    if foreign:
+        conditions = list(dict.fromkeys(condition for condition, _ in foreign))
+        answers = Counter(model for _, model in foreign)
+        yield OtherModel(
+            backend=backend.name, conditions=conditions, own=backend.model, answers=answers
+        )
+    if backend.run.panel and (replays := [(one.condition, why) for one, why in _replays(backend)]):
+        conditions = list(dict.fromkeys(condition for condition, _ in replays))
+        yield Replayed(backend=backend.name, conditions=conditions, evidence=replays[0][1])
+
+
+def _replays(backend: ScoredBackend) -> Iterator[tuple[ScoredPass, Evidence]]:
+    marked = [r for one in backend.passes for r in one.facts.unscored if not r.failure]
+    header_tells = not (marked and all(response.cache_hit for response in marked))
+    seen: set[tuple[tuple[str, ...], str]] = set()
+    for one in backend.passes:
+        uses = Counter(response.reply_id for response in one.answered)
+        # An id that is the same for every item tells nothing.
+        ids = {(r.items, r.reply_id) for r in one.answered if r.reply_id and uses[r.reply_id] == 1}
+        # A server that starts afresh may count its ids from 1 again.
+        restarts = backend.config.managed or backend.run.manifest.resumed
+        if header_tells and any(response.cache_hit for response in one.answered):
+            yield one, "header"
+        elif len(ids & seen) > 1 and not restarts:
+            yield one, "id"
+        elif _too_quick(one, marked):
+            yield one, "time"
+        seen |= ids
+
+
+def _writing_s(response: Response) -> float:
+    return (response.last_token_s or 0) - (response.first_token_s or 0)
+
+
+def _too_quick(one: ScoredPass, marked: list[Response]) -> bool:
+    """No cache has seen a marked request. A prefix cache saves the reading, never the writing."""
+    items = {response.items for response in marked}
+    twins = [response for response in one.answered if response.items in items]
+    if len(twins) < 2:
+        return False
+    latency_s, writing_s = min(r.latency_s for r in marked), min(map(_writing_s, marked))
+    quick = sum(
+        response.latency_s < min(latency_s / _QUICKER, latency_s - _SMALLEST_GAIN_S)
+        and _writing_s(response) < writing_s / _QUICKER + _AT_ONCE_S
+        for response in twins
+    )
+    return 2 * quick > len(twins)
