@@ -9,7 +9,7 @@ from hypothesis import settings
 import evalkit
 from evalkit import clock
 from evalkit.cli.main import exit_code_of
-from evalkit.measure.servers import gpu
+from evalkit.measure.servers import gpu, machine
 from evalkit.simulator.behaviour import Behaviour
 from evalkit.simulator.server import Simulator
 from tests.support.helpers import write_panel
@@ -70,6 +70,7 @@ def lab(tmp_path, monkeypatch):
     monkeypatch.setattr(clock, "cpu_time", lambda: 0.0)
     monkeypatch.setattr(clock, "run", loop.run_until_complete)
     monkeypatch.setattr(gpu, "devices", list)
+    monkeypatch.setattr(machine, "listeners", lambda _: [])
     yield Lab(tmp_path, loop, servers)
     loop.run_until_complete(servers.aclose())
     loop.close()

@@ -3,7 +3,7 @@
 from evalkit.engines.generic import Engine
 from evalkit.engines.llamacpp import LlamaCpp
 from evalkit.engines.ollama import Ollama
-from evalkit.engines.probe import Probe, Unusable
+from evalkit.engines.probe import Probe, Unreachable, Unusable
 from evalkit.engines.sglang import Sglang
 from evalkit.engines.stream import error_message
 from evalkit.engines.vllm import Vllm
@@ -25,6 +25,8 @@ async def detect(probe: Probe, name: str | None, model: str | None) -> Engine:
         )
     kind = await kind_of(probe, name)
     served = await kind.models(probe)
+    if status in (502, 503, 504) and not served and model is None:
+        raise Unreachable(f"{probe.address} is not ready (HTTP {status}: {error_message(content)})")
     if model is None and len(served) != 1:
         if status != 200 and not served:
             raise Unusable(

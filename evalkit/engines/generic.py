@@ -53,7 +53,8 @@ class Engine:
         return not await self.models(probe) or bool(await self._listing(probe))
 
     async def identity(self, probe: Probe) -> Identity:
-        return Identity(engine=self.name, model=self.model)
+        source = last_part(text_at(await self._listing(probe), "root"))
+        return Identity(engine=self.name, model=self.model, source=source)
 
     def body(self, request: Request) -> dict[str, Any]:
         body = {

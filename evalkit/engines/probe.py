@@ -27,6 +27,10 @@ class Unusable(EvalkitError):
         self.log_tail = log_tail
 
 
+class Unreachable(Unusable):
+    """No server answers there, for now."""
+
+
 def open_session(headers: dict[str, str], proxy: str | None) -> aiohttp.ClientSession:
     """A client with no pool limit, no deadline of its own, and no proxy from the environment."""
     return aiohttp.ClientSession(
@@ -73,7 +77,7 @@ class Probe:
                 return reply.status, bytes(content)
         except (aiohttp.ClientError, OSError) as error:
             cause = f"no reply in {_TIMEOUT_S} s" if isinstance(error, TimeoutError) else None
-            raise Unusable(f"cannot reach {self.address}: {cause or describe(error)}") from None
+            raise Unreachable(f"cannot reach {self.address}: {cause or describe(error)}") from None
 
     async def json(self, route: str, body: object = None) -> dict[str, Any]:
         """The object at a route, asked for once. It is empty where the server has none."""

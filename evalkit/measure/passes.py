@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from evalkit import clock
@@ -10,11 +11,13 @@ from evalkit.measure.load.job import Drive, Job
 from evalkit.measure.plan import Plan
 from evalkit.measure.progress import Progress
 from evalkit.measure.schedule import PlannedPass
+from evalkit.measure.servers import cpu
+from evalkit.measure.servers.outage import Presence
 from evalkit.measure.servers.server import Server
 from evalkit.measure.servers.turn import Turn
 from evalkit.measure.wire.asker import Emit
 from evalkit.record.conditions import Condition, Load
-from evalkit.record.facts import PassStart, Response
+from evalkit.record.facts import PassEnd, PassStart, Response
 from evalkit.record.passes import PassWriter
 from evalkit.record.writer import RunWriter
 from evalkit.task.decode import DecodeVariant
@@ -30,9 +33,9 @@ def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def unscored_requests(plan: Plan, condition: Condition) -> list[Request]:
+def unscored_requests(plan: Plan, variant_name: str) -> list[Request]:
     """For warm-ups and searches. Each is marked before it is sent."""
-    variant = plan.variants[condition.variant]
+    variant = plan.variants[variant_name]
     if isinstance(variant, DecodeVariant):
         return [variant.short_request()]
     return variant.shuffled(plan.race.seed, 0)
@@ -40,17 +43,26 @@ def unscored_requests(plan: Plan, condition: Condition) -> list[Request]:
 
 async def warm_up(plan: Plan, turn: Turn, condition: Condition, emit: Emit) -> float | None:
     """Returns the time to spread a steady load's lead-ins over; one slot needs none."""
-    warm_s = await turn.warm_up(condition, unscored_requests(plan, condition), emit)
+    warm_s = await turn.warm_up(condition, unscored_requests(plan, condition.variant), emit)
     if condition.load == Load(1):
         return None
     checked_s = turn.facts.setups[condition.variant].latency_s
     return warm_s or checked_s or _BLIND_SPACING_S * condition.concurrency
 
 
-async def measure_pass(
-    plan: Plan, turn: Turn, planned: PlannedPass, writer: RunWriter, drive: Drive, bar: Progress
-) -> None:
-    condition = planned.condition
+@dataclass(frozen=True)
+class Means:
+    """What every pass of a run is measured with."""
+
+    plan: Plan
+    writer: RunWriter
+    drive: Drive
+    progress: Progress
+
+
+async def measure_pass(means: Means, turn: Turn, planned: PlannedPass, presence: Presence) -> bool:
+    """Returns whether the server stayed to the end."""
+    plan, condition = means.plan, planned.condition
     server = await turn.server_for(condition.load)
     start = PassStart(
         condition=condition,
@@ -58,8 +70,9 @@ async def measure_pass(
         started=timestamp(),
         server_slots=server.identity.slots,
     )
-    with writer.new_pass(start) as output:
-        lead_in_s = await warm_up(plan, turn, condition, output.add_response)
+    with means.writer.new_pass(start) as output:
+        emit = presence.watching(output.add_response)
+        lead_in_s = await warm_up(plan, turn, condition, emit)
         if plan.race.method == "batch":
             lead_in_s = None
         salt = unique_mark()
@@ -67,8 +80,13 @@ async def measure_pass(
             Job(server.endpoint, requests, condition.load, lead_in_s=lead_in_s, salt=salt)
             for requests in _waves(plan, turn, planned)
         ]
-        await _send(server, jobs, output, drive, _watching(output, plan.race.timeout, bar))
+        emit = _watching(emit, plan.race.timeout, means.progress)
+        end = await _send(server, jobs, output, means.drive, emit)
+        end.server_away = await presence.was_away(turn, condition.load, output.add_response)
+        await server.require_unchanged()
+        output.finish(end)
     await turn.empty_cache()
+    return not end.server_away
 
 
 def _waves(plan: Plan, turn: Turn, planned: PlannedPass) -> list[list[Request]]:
@@ -80,13 +98,13 @@ def _waves(plan: Plan, turn: Turn, planned: PlannedPass) -> list[list[Request]]:
     return [variant.shuffled(plan.race.seed, planned.round)]
 
 
-def _watching(output: PassWriter, timeout_s: float, progress: Progress) -> Emit:
+def _watching(record: Emit, timeout_s: float, progress: Progress) -> Emit:
     answered_at = clock.now()
     patience_s = max(_HUNG_AFTER_S, 3 * timeout_s)
 
     def emit(response: Response) -> None:
         nonlocal answered_at
-        output.add_response(response)
+        record(response)
         progress.returned += response.role == "scored"
         if response.failure != "timeout":
             answered_at = clock.now()
@@ -98,16 +116,23 @@ def _watching(output: PassWriter, timeout_s: float, progress: Progress) -> Emit:
 
 async def _send(
     server: Server, jobs: list[Job], output: PassWriter, drive: Drive, emit: Emit
-) -> None:
+) -> PassEnd:
     before = await server.counters()
-    sampling = asyncio.create_task(server.sampler().run(output.add_sample))
+    sampler = server.sampler()
+    cpu_before = cpu.read(sampler.serving)
+    sampling = asyncio.create_task(sampler.run(output.add_sample))
     try:
         clients = [client for job in jobs for client in await drive(job, emit)]
     finally:
         sampling.cancel()
         with suppress(asyncio.CancelledError):
             await sampling
+    cpu_use = cpu.use_between(cpu_before, cpu.read(sampler.serving))
     after = await server.counters()
     growth = {name: after[name] - before[name] for name in before.keys() & after.keys()}
     restarted = any(value < 0 for value in growth.values())
-    output.finish(clients, {} if restarted else growth)
+    return PassEnd(clients=clients, counters={} if restarted else growth, cpu=cpu_use)
+
+
+def new_presence(plan: Plan, *, has_answered: bool = False) -> Presence:
+    return Presence(unscored_requests(plan, next(iter(plan.variants))), has_answered=has_answered)

@@ -59,5 +59,5 @@ def _plan(race: Race, base: Path, panel: LoadedPanel | None, variants: list[Vari
     allow_connections(max(level for name in race.backends for level in race.levels_of(name) or [1]))
     context = max(variant.context for variant in variants)
     launchers = {name: Launcher.of(one, base, context) for name, one in race.backends.items()}
-    secrets = Secrets(race, panel.variant.texts() if panel else ())
+    secrets = Secrets(race, [*panel.variant.texts(), *panel.references.values()] if panel else ())
     return Plan(race, base, secrets, panel, {one.name: one for one in variants}, launchers)

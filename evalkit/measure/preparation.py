@@ -18,6 +18,7 @@ from evalkit.measure.preflight.classification import learn_task
 from evalkit.measure.preflight.decode import learn_lengths
 from evalkit.measure.progress import Progress
 from evalkit.measure.search import Trial, search
+from evalkit.measure.servers.outage import SHORTEST_PATIENCE_S, Presence
 from evalkit.measure.servers.server import Access
 from evalkit.measure.servers.turn import Turn
 from evalkit.measure.wire.asker import asking
@@ -34,14 +35,20 @@ Record = Callable[[Response | SearchStart], None]
 
 
 async def prepare(
-    access: Access, before: BackendFacts, record: Record, progress: Progress, *, drive: Drive | None
+    access: Access,
+    before: BackendFacts,
+    record: Record,
+    progress: Progress,
+    presence: Presence,
+    *,
+    drive: Drive | None,
 ) -> tuple[BackendFacts, list[Condition]]:
     """What was learned, and the conditions to measure. Without `drive`, none is searched for."""
     plan, name = access.plan, access.backend
     progress.say(f"{'Starting' if access.launcher.backend.managed else 'Checking'} {name}")
     async with aclosing(Turn(access, BackendFacts(startups_s=before.startups_s))) as turn:
         try:
-            preparation = _Preparation(plan, name, turn, record, progress)
+            preparation = _Preparation(plan, name, turn, record, progress, presence)
             conditions = await preparation.conditions(access.strict, drive)
         except Unusable as error:
             problem = turn.note(error)
@@ -58,13 +65,19 @@ class _Preparation:
     turn: Turn
     record: Record
     progress: Progress
+    presence: Presence
     model: str | None = None  # as replies to the search name it
 
     async def conditions(self, check: bool, drive: Drive | None) -> list[Condition]:
         listed = self.plan.loads_of(self.backend)
         loads, drive = listed or [Load(1)], None if listed else drive
         try:
-            await self._preflight(loads[0], check)
+            try:
+                await self._preflight(loads[0], check)
+            except Unusable:
+                if not await self._outlasted(loads[0]):
+                    raise
+                await self._preflight(loads[0], check)
             setups = [Setup(self.backend, variant) for variant in self.turn.facts.setups]
             if drive:
                 return [one for setup in setups for one in await self._search(setup, drive)]
@@ -73,17 +86,24 @@ class _Preparation:
             if check or drive or self.plan.panel is None:  # or else no request loaded a model
                 await self.turn.empty_cache()
 
+    async def _outlasted(self, load: Load) -> bool:
+        """Whether the server was away. It is back by then."""
+        if not await self.presence.was_away(self.turn, load, self.record):
+            return False
+        await self.presence.await_return(self.turn, load, self.record, SHORTEST_PATIENCE_S)
+        self.turn.note(Unusable("it was away for a while before its first pass", "outage"))
+        return True
+
     async def _preflight(self, load: Load, check: bool) -> None:
         server, panel = await self.turn.server_for(load), self.plan.panel
-        async with asking(server.endpoint, "check", self.record) as asker:
+        async with asking(server.endpoint, "check", self.presence.watching(self.record)) as asker:
             if panel:
                 learned = await learn_task(asker, panel.variant, server.identity, check=check)
             else:
                 lengths = [v for v in self.plan.variants.values() if isinstance(v, DecodeVariant)]
                 learned = await learn_lengths(asker, lengths, check=check)
-        self.turn.learn(
-            setups=learned.setups, cap_field=learned.cap_field, problems=learned.problems
-        )
+        problems = self.turn.facts.problems + learned.problems
+        self.turn.learn(setups=learned.setups, cap_field=learned.cap_field, problems=problems)
 
     async def _search(self, setup: Setup, drive: Drive) -> list[Condition]:
         found, levels = await search(self.plan.race.auto_seconds, partial(self._try, setup, drive))
@@ -98,8 +118,10 @@ class _Preparation:
         self.progress.say(f"Searching {condition}")
         self.record(SearchStart(condition))
 
+        record = self.presence.watching(self.record)
+
         def emit(response: Response) -> None:
-            self.record(response)
+            record(response)
             self.model = self.model or own_model(None, [response])
             response = disowned(response, self.model)
             if response.role == "search":
@@ -112,8 +134,9 @@ class _Preparation:
             server = await self.turn.server_for(condition.load)
             lead_in_s = await warm_up(self.plan, self.turn, condition, emit)
             count = max(2 * level, _FEWEST_SEARCH_REQUESTS)
-            chosen = islice(cycle(unscored_requests(self.plan, condition)), count)
+            chosen = islice(cycle(unscored_requests(self.plan, condition.variant)), count)
             requests = [request.marked() for request in chosen]
             job = Job(server.endpoint, requests, condition.load, "search", lead_in_s)
             trial.replicas, trial.clients = len(server.endpoint.urls), await drive(job, emit)
+            await self._outlasted(condition.load)
         return trial

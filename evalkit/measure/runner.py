@@ -1,17 +1,15 @@
 """Running a race: each backend prepared once, then the rounds. Only this writes the manifest."""
 
+from collections import Counter
 from contextlib import aclosing
 from itertools import groupby
 
 from msgspec.structs import replace
 
 from evalkit import clock
-from evalkit.engines.probe import Unusable
-from evalkit.measure.load.job import Drive
-from evalkit.measure.passes import measure_pass
-from evalkit.measure.plan import Plan
+from evalkit.engines.probe import Unreachable, Unusable
+from evalkit.measure.passes import Means, measure_pass, new_presence
 from evalkit.measure.preparation import prepare
-from evalkit.measure.progress import Progress
 from evalkit.measure.schedule import (
     PassTimes,
     PlannedPass,
@@ -20,32 +18,29 @@ from evalkit.measure.schedule import (
     scored_requests,
 )
 from evalkit.measure.servers import keeper
+from evalkit.measure.servers.outage import SHORTEST_PATIENCE_S
 from evalkit.measure.servers.server import Access
 from evalkit.measure.servers.turn import Turn
-from evalkit.record.conditions import Load
+from evalkit.record.conditions import Condition, Load
 from evalkit.record.manifest import UNUSABLE_CODES, BackendFacts, Manifest
-from evalkit.record.writer import RunWriter
 from evalkit.task.decode import DecodeVariant
-from evalkit.text import duration_range
+from evalkit.text import duration, duration_range
+
+_REDONE_AT_MOST = 2  # for each condition: a load that brings its server down does so every time
 
 
 class Runner:
-    def __init__(
-        self,
-        plan: Plan,
-        manifest: Manifest,
-        writer: RunWriter,
-        *,
-        drive: Drive,
-        progress: Progress,
-        preflight: bool,
-    ) -> None:
+    def __init__(self, means: Means, manifest: Manifest, *, preflight: bool) -> None:
         self.manifest = manifest
-        self._plan = plan
-        self._writer = writer
-        self._drive = drive
-        self._progress = progress
+        self._means = means
+        self._plan, self._writer, self._progress = means.plan, means.writer, means.progress
         self._preflight = preflight
+        self._began = clock.now()
+        self._presence = {
+            name: new_presence(means.plan, has_answered=facts.ready)
+            for name, facts in manifest.backends.items()
+        }
+        self._outages: Counter[Condition] = Counter()
         # The server of a killed run may still be on its way out.
         self._may_linger = set(manifest.backends) if manifest.resumed else set()
 
@@ -57,7 +52,12 @@ class Runner:
                 continue
             with self._writer.preparation(name) as lines:
                 facts, conditions = await prepare(
-                    self._access(name), facts, lines.add, self._progress, drive=self._drive
+                    self._access(name),
+                    facts,
+                    lines.add,
+                    self._progress,
+                    self._presence[name],
+                    drive=self._means.drive,
                 )
             self.manifest = replace(self.manifest, conditions=self.manifest.conditions + conditions)
             self._save(name, facts)
@@ -105,10 +105,39 @@ class Runner:
         variant = plan.variants[condition.variant]
         length = f", {variant.prompt_tokens:,} tokens" if isinstance(variant, DecodeVariant) else ""
         title += f": {condition}{length}, round {planned.round}"
-        with self._progress.during_pass(title, scored_requests(plan, condition), *guesses):
-            await turn.server_for(condition.load)
-            self._save(condition.backend, turn.facts)
-            await measure_pass(plan, turn, planned, self._writer, self._drive, self._progress)
+        name = condition.backend
+        presence = self._presence[name]
+        while True:
+            with self._progress.during_pass(title, scored_requests(plan, condition), *guesses):
+                try:
+                    await turn.server_for(condition.load)
+                except Unreachable:
+                    if not presence.worth_waiting:
+                        raise
+                    await self._outlast(turn, condition, guesses[1])
+                self._save(name, turn.facts)
+                if await measure_pass(self._means, turn, planned, presence):
+                    return
+            if not presence.worth_waiting:
+                raise Unreachable("it is still away")
+            self._outages[condition] += 1
+            await self._outlast(turn, condition, guesses[1])
+            if self._outages[condition] > _REDONE_AT_MOST:
+                return
+            self._writer.set_aside_last_pass()
+
+    async def _outlast(self, turn: Turn, condition: Condition, left_s: float | None) -> None:
+        """The longer the race, the more there is to lose, and the longer the wait."""
+        name, race_s = condition.backend, clock.now() - self._began + (left_s or 0)
+        longest_s = self._plan.race.backends[name].start_timeout
+        patience_s = min(max(race_s, SHORTEST_PATIENCE_S), longest_s)
+        self._progress.say(f"{name} is away; waiting for up to {duration(patience_s)}")
+        with self._writer.preparation(name) as lines:
+            presence = self._presence[name]
+            away_s = await presence.await_return(turn, condition.load, lines.add, patience_s)
+        message = f"it went away, and was back after a wait of {duration(away_s)}"
+        turn.note(Unusable(message, "outage"), condition.load)
+        self._save(name, turn.facts)
 
     def _access(self, name: str) -> Access:
         lingering = name in self._may_linger

@@ -11,7 +11,7 @@ from evalkit import clock
 from evalkit.errors import EvalkitError
 from evalkit.measure.load.drive import drive_here
 from evalkit.measure.load.job import Drive
-from evalkit.measure.passes import timestamp
+from evalkit.measure.passes import Means, new_presence, timestamp
 from evalkit.measure.plan import Plan
 from evalkit.measure.preparation import prepare
 from evalkit.measure.progress import Progress
@@ -19,7 +19,6 @@ from evalkit.measure.runner import Runner
 from evalkit.measure.schedule import likely_duration
 from evalkit.measure.servers import machine
 from evalkit.measure.servers.server import Access
-from evalkit.record.fingerprint import fingerprint
 from evalkit.record.manifest import BackendFacts, Manifest
 from evalkit.record.writer import open_run
 from evalkit.version import __version__
@@ -45,7 +44,7 @@ def new_manifest(plan: Plan, workers: int = 1) -> Manifest:
         race=msgspec.structs.replace(
             plan.secrets.publishable_race(), panel=panel.folder.resolve().name if panel else None
         ),
-        race_fingerprint=fingerprint(plan.secrets.race_without_secrets()),
+        withheld_digests=plan.secrets.withheld_digests(),
         items_digest=panel.origin.digest if panel else None,
         requests_digest=panel.variant.requests_digest if panel else None,
         label_path=panel.variant.task.label if panel else "",
@@ -60,7 +59,9 @@ def check_race(plan: Plan, *, quiet: bool) -> tuple[Manifest, tuple[float, float
     progress, backends, conditions = Progress(quiet=quiet), {}, []
     for name in plan.race.backends:
         access = Access(plan=plan, backend=name)
-        preparing = prepare(access, BackendFacts(), lambda _: None, progress, drive=None)
+        preparing = prepare(
+            access, BackendFacts(), lambda _: None, progress, new_presence(plan), drive=None
+        )
         backends[name], own = clock.run(preparing)
         conditions += own
     manifest = msgspec.structs.replace(new_manifest(plan), backends=backends, conditions=conditions)
@@ -94,12 +95,12 @@ def run_race(plan: Plan, options: RunOptions) -> None:
 def _measure(
     plan: Plan, options: RunOptions, wanted: Manifest, drive: Drive, progress: Progress
 ) -> None:
-    opening = open_run(options.folder, wanted, plan.panel, plan.variants, resume=options.resume)
+    opening = open_run(
+        options.folder, wanted, plan.panel, plan.variants, race=plan.race, resume=options.resume
+    )
     with opening as (writer, manifest):
         plan = replace(plan, variants=writer.variants)
-        runner = Runner(
-            plan, manifest, writer, drive=drive, progress=progress, preflight=options.preflight
-        )
+        runner = Runner(Means(plan, writer, drive, progress), manifest, preflight=options.preflight)
         clock.run(runner.prepare_backends())
         if runner.manifest.conditions:
             clock.run(runner.run_rounds())

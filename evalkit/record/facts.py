@@ -46,6 +46,7 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
     status: int | None = None
     model: str = ""  # as the reply names it
     reply_id: str = ""
+    unreachable: bool = False  # no connection could be opened
     cache_hit: bool = False  # a header says that the whole reply was a stored one
     failure: Failure | None = None
     error: str = ""
@@ -96,12 +97,21 @@ class ClientFacts(msgspec.Struct, kw_only=True):
     loop_lag_max_s: float
 
 
+class CpuUse(msgspec.Struct, kw_only=True):
+    """This machine's cores during a pass, as shares of them all."""
+
+    idle: float
+    other_work: float  # neither evalkit's nor the server's
+
+
 class PassEnd(msgspec.Struct, tag="end", kw_only=True):
     """The last line. A file without it is an unfinished pass."""
 
-    responses: int  # of every role
+    responses: int = 0  # of every role
     clients: list[ClientFacts]
     counters: dict[str, float] = {}  # what the server's own counters grew by
+    cpu: CpuUse | None = None
+    server_away: bool = False  # so the pass is to be redone
 
 
 Line = PassStart | Response | Sample | PassEnd

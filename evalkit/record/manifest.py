@@ -12,6 +12,7 @@ PANEL_FOLDER = "panel"
 PASSES_FOLDER = "passes"
 VARIANTS_FOLDER = "variants"
 PREPARATION_FOLDER = "preparation"
+SET_ASIDE_FOLDER = "set-aside"
 LOGS_FOLDER = "logs"
 
 # What evalkit can do about an engine's prefix cache: give each pass or request its own
@@ -115,13 +116,15 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     evalkit: str
     created: str
     race: Race  # with its secrets masked
-    race_fingerprint: str  # tells a changed race even where the change is masked
+    withheld_digests: dict[str, str] = {}  # by backend: they tell a change in a masked setting
+    race_fingerprint: str | None = None  # version 1 had this for the whole race instead
     items_digest: str | None
     requests_digest: str | None  # of the panel's own variant
     label_path: str = "label"  # it changes no request, but it changes every score
     host: Host
     workers: int = 1
     resumed: bool = False
+    sealed: bool = True  # its passes have digests
     variants: dict[str, str] = {}  # the SHA-256 of each one's file; a decode run stores none
     conditions: list[Condition] = []  # all that are to be measured; a search adds to them
     backends: dict[str, BackendFacts]

@@ -11,8 +11,9 @@ import msgspec
 from evalkit import files
 from evalkit.errors import InputError
 from evalkit.record import v1
-from evalkit.record.facts import ClientFacts, Line, PassEnd, PassStart, Response, Sample
-from evalkit.record.manifest import PASSES_FOLDER
+from evalkit.record.facts import Line, PassEnd, PassStart, Response, Sample
+from evalkit.record.manifest import PASSES_FOLDER, SET_ASIDE_FOLDER
+from evalkit.record.seals import digest_of, seal
 
 _LINES = msgspec.json.Decoder(Line)
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -36,6 +37,7 @@ class Pass:
 class LineWriter:
     def __init__(self, path: Path, mode: str) -> None:
         path.parent.mkdir(exist_ok=True)
+        self.path = path
         self._file = path.open(mode)
         self._encode = msgspec.json.Encoder().encode
 
@@ -63,9 +65,12 @@ class PassWriter:
     def add_sample(self, sample: Sample) -> None:
         self._lines.add(sample)
 
-    def finish(self, clients: list[ClientFacts], counters: dict[str, float]) -> None:
-        self._lines.sync()  # the end line must not reach the disk before the rest
-        self._lines.add(PassEnd(responses=self._responses, clients=clients, counters=counters))
+    def finish(self, end: PassEnd) -> None:
+        end, path = msgspec.structs.replace(end, responses=self._responses), self._lines.path
+        # The end line comes last of all, so that a finished pass is always whole and sealed.
+        self._lines.sync()
+        seal(path.parents[1], {path: digest_of(path, msgspec.json.encode(end) + b"\n")})
+        self._lines.add(end)
         self._lines.sync()
 
 
@@ -76,7 +81,7 @@ def pass_files(run: Path) -> list[Path]:
 def finished_passes(run: Path) -> Iterator[tuple[Path, Pass]]:
     for path in pass_files(run):
         content = path.read_bytes().rstrip()
-        if not _has_its_end(content):
+        if _end_of(content) is None:
             continue
         try:
             yield path, _read_pass(content, path)
@@ -84,18 +89,21 @@ def finished_passes(run: Path) -> Iterator[tuple[Path, Pass]]:
             raise InputError(f"{path} is damaged: {error}") from None
 
 
-def drop_unfinished(run: Path) -> None:
-    for path in pass_files(run):
-        if not _has_its_end(path.read_bytes().rstrip()):
-            path.unlink()
+def set_aside_unfinished(run: Path, among: list[Path]) -> None:
+    """Passes that were cut short or met no server make way for their second attempt."""
+    for path in among:
+        end = _end_of(path.read_bytes().rstrip())
+        if end is None or end.get("server_away"):
+            (run / SET_ASIDE_FOLDER).mkdir(exist_ok=True)
+            path.replace(run / SET_ASIDE_FOLDER / path.name)
 
 
-def _has_its_end(content: bytes) -> bool:
+def _end_of(content: bytes) -> dict[str, Any] | None:
     try:
-        last: Any = msgspec.json.decode(content.rpartition(b"\n")[2])
+        last = msgspec.json.decode(content.rpartition(b"\n")[2])
     except _UNREADABLE:
-        return False  # torn by a crash or a full disk
-    return isinstance(last, dict) and last.get("type") == "end"
+        return None  # torn by a crash or a full disk
+    return last if isinstance(last, dict) and last.get("type") == "end" else None
 
 
 def _read_pass(content: bytes, path: Path) -> Pass:
@@ -111,6 +119,10 @@ def _read_pass(content: bytes, path: Path) -> Pass:
     responses = [line for line in lines if isinstance(line, Response)]
     if len(responses) != end.responses:
         raise ValueError(f"it has {len(responses)} of {end.responses} responses")
+    if any(one.role == "scored" and not one.slot_s and one.latency_s for one in responses):
+        raise ValueError("a response has no slot_s")
+    if not end.clients or min(one.slots - one.stalled_slots for one in end.clients) < 1:
+        raise ValueError("it has no working slot")
     return Pass(
         start=start,
         scored=[one for one in responses if one.role == "scored"],

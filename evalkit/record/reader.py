@@ -11,6 +11,7 @@ from evalkit.panel.panel import LoadedPanel, read_task_and_schema
 from evalkit.record import v1
 from evalkit.record.manifest import MANIFEST_FILE, PANEL_FOLDER, Manifest
 from evalkit.record.passes import Pass, finished_passes
+from evalkit.record.seals import SEALS_FILE, digest_of, name_of, read_seals
 from evalkit.record.variants import read_variants
 from evalkit.task.decode import decode_variants
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, Variant
@@ -77,12 +78,16 @@ def _what_was_asked(folder: Path, manifest: Manifest) -> tuple[LoadedPanel, dict
 def _passes(folder: Path, manifest: Manifest, panel: LoadedPanel | None) -> list[Pass]:
     ids = sorted(item.id for item in panel.items) if panel else None
     conditions, seen, passes = set(manifest.conditions), set(), []
+    seals = read_seals(folder)
     for path, finished in finished_passes(folder):
         condition, number = finished.start.condition, finished.start.round
-        if condition not in conditions or (condition, number) in seen:
+        planned = condition in conditions and 1 <= number <= manifest.race.repeats
+        if not planned or (condition, number) in seen:
             raise InputError(f"{path} does not belong to this run, or is a copy of another pass")
         if ids and sorted(item for one in finished.scored for item in one.items) != ids:
             raise InputError(f"{path} is damaged: it does not hold each item once")
+        if manifest.sealed and seals.get(name_of(path)) != digest_of(path):
+            raise InputError(f"{path} was edited or added after the run: see {SEALS_FILE}")
         seen.add((condition, number))
         passes.append(finished)
     return passes

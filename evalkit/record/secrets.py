@@ -1,78 +1,27 @@
 """Keeping secrets out of runs, logs and messages. Runs get published."""
 
+import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import msgspec
 
+from evalkit.record.credentials import SWITCHES, Finder, is_credential
 from evalkit.record.race import Backend, Race
 
 MASK = "***"
 # Masking a shorter value inside an answer could change an innocent word, and with it a label.
 _DISTINCTIVE_CHARS = 8
 
-_SECRET_WORD = re.compile(
-    r"(^|[^a-z])((api|access|secret|auth)?(key|keys|token)|secrets?|pass(word|wd|phrase)?"
-    r"|auth(orization)?|credentials?|cookie|sig(nature)?)($|[^a-z])",
-    re.IGNORECASE,
-)
-_NAMED_VALUE = re.compile(r"""(?=(?:(--[\w.-]+)\s+|([\w.-]+)"?\s*[=:]\s*)["']?([^\s"'&]+))""")
-_URL_USER = re.compile(r"(?:://|^(?=[^/\s]*:[^/\s]*@))([^/\s]+)@")
-_TOKEN_SHAPED = re.compile(r"\b(?:sk-|hf_)[\w-]{16,}")
-_SWITCHES = {"", "0", "1", "true", "false", "none", "bearer"}
+_SHORTEST_HEADER = 3
 _PLAIN_SETTING = re.compile(r"[\d.,:]{0,7}|true|false|\{concurrency\}", re.IGNORECASE)
 _ENGINE_SETTING = re.compile(r"(OLLAMA|VLLM|SGLANG|LLAMA|GGML|CUDA|OMP|NCCL|TORCH)_.*")
 
-
-def _sounds_secret(name: str) -> bool:
-    return bool(_SECRET_WORD.search(name))
-
-
-def _within(text: str) -> set[str]:
-    """Secrets inside an address or a command line."""
-    found = set(_TOKEN_SHAPED.findall(text))
-    for user in _URL_USER.findall(text):
-        found.add(user.partition(":")[2] or user)
-    for flag, name, value in _NAMED_VALUE.findall(text):
-        if _sounds_secret(flag or name) and not value.startswith("--"):
-            found.add(value)
-    return found | {unquote(value) for value in found}
-
-
-def _named(name: str, value: object) -> Iterator[str]:
-    """Secrets in a setting: the whole value if its name says so, and any that are inside it."""
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _named(key, inner)
-    elif isinstance(value, list):
-        for inner in value:
-            yield from _named(name, inner)
-    else:
-        yield from _within(text := str(value))
-        if _sounds_secret(name):
-            yield from (text, *text.split()[-1:])  # it may be "Bearer KEY"
-
-
-def _in_command(command: list[str]) -> Iterator[str]:
-    flag = ""
-    for argument in command:
-        name, equals, value = argument.partition("=")
-        yield from _named("" if argument.startswith("--") else flag, argument)
-        if equals and " " not in name:
-            yield from _named(name, value)
-        if argument.startswith("-"):
-            flag = "" if equals else argument  # a flag may take several keys
-
-
-def _secrets_of(backend: Backend) -> set[str]:
-    tables = [backend.urls, backend.proxy, backend.extra_body, backend.env, backend.headers]
-    key = os.environ.get(backend.api_key_env or "", "").strip()
-    found = {key, *_named("", tables), *_in_command(backend.start)}
-    return {value for value in found if value.lower() not in _SWITCHES}
+_ESCAPE_OR_CHARACTER = re.compile(r"(\\u....|\\.)|[A-Za-z0-9]")
 
 
 def _withheld(backend: Backend) -> dict[str, set[str]]:
@@ -106,21 +55,43 @@ def _distinctive(values: set[str]) -> set[str]:
     return {value for value in values if len(value) >= _DISTINCTIVE_CHARS}
 
 
+def _lookalike(secret: re.Match[str]) -> str:
+    def stand_in(part: re.Match[str]) -> str:
+        return part[1] or ("1" if part[0].isdigit() else "X" if part[0].isupper() else "x")
+
+    return _ESCAPE_OR_CHARACTER.sub(stand_in, secret[0])
+
+
+def slow_digest(value: object) -> str:
+    """Slow to compute, as what is withheld may be a secret that could otherwise be guessed."""
+    content = msgspec.json.encode(value, order="sorted")
+    return hashlib.pbkdf2_hmac("sha256", content, b"evalkit.race", 50_000).hex()
+
+
 class Secrets:
     """The secrets of one race."""
 
-    def __init__(self, race: Race, asked: Iterable[str] = (), *, inherited: bool = True) -> None:
+    def __init__(
+        self,
+        race: Race,
+        asked: Iterable[str] = (),
+        *,
+        inherited: bool = True,
+        finder: Finder | None = None,
+    ) -> None:
         """`asked` is the task's own text. Servers inherit our environment, so its secrets count."""
         self._race = race
         known: set[str] = set()
         environment = os.environ if inherited else {}
-        possible = {value for name, value in environment.items() if _sounds_secret(name)}
+        possible = {value for name, value in environment.items() if is_credential(name, value)}
+        headers: set[str] = set()
         for backend in race.backends.values():
-            known |= _secrets_of(backend)
+            known |= (finder or Finder()).of(backend)
+            headers |= {one for one in backend.headers.values() if len(one) >= _SHORTEST_HEADER}
             for table, names in _withheld(backend).items():
                 possible |= {str(getattr(backend, table)[name]) for name in names}
         self._in_settings = _pattern(known)
-        self._in_messages = _pattern(known | _distinctive(possible))
+        self._in_messages = _pattern(known | _distinctive(possible) | headers - SWITCHES)
         # A run holds its task in the clear, and an answer must be free to repeat it.
         hidden = _distinctive(known)
         self._in_task = {value for text in asked for value in hidden if value in text}
@@ -135,7 +106,11 @@ class Secrets:
         return self._in_messages.sub(MASK, message)
 
     def scrub_answer(self, text: str) -> str:
-        return self._in_answers.sub(MASK, text)
+        """The mask has the secret's length and form, so that the answer is as valid as it was."""
+        return self._in_answers.sub(_lookalike, text)
+
+    def scrub_name(self, name: str) -> str:
+        return self._in_answers.sub(MASK, name)
 
     def scrub_settings(self, value: Any) -> Any:
         """Plain data with each secret masked."""
@@ -153,6 +128,18 @@ class Secrets:
             for key in backend.keys() & {"url", "proxy", "start", "headers", "env", "extra_body"}:
                 backend[key] = self.scrub_settings(backend[key])
         return msgspec.convert(race, Race)
+
+    def withheld_digests(self) -> dict[str, str]:
+        """For each backend that has masked settings. A credential can change, and they do not."""
+        digests = {}
+        for name, backend in self.race_without_secrets().backends.items():
+            withheld = [
+                {key: value for key in names if (value := getattr(backend, table)[key]) != MASK}
+                for table, names in _withheld(self._race.backends[name]).items()
+            ]
+            if any(withheld):
+                digests[name] = slow_digest(withheld)
+        return digests
 
     def publishable_race(self) -> Race:
         race = msgspec.to_builtins(self.race_without_secrets())

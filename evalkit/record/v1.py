@@ -1,15 +1,40 @@
 """Version 1 of runs, read as the current one. Nothing else knows how it differs."""
 
+import re
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from evalkit.errors import InputError
 from evalkit.panel.panel import read_panel
+from evalkit.record.credentials import Finder
 from evalkit.record.manifest import PANEL_FOLDER, Manifest
+from evalkit.record.race import Race
+from evalkit.record.secrets import Secrets, slow_digest
 from evalkit.task.decode import decode_name
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
 Data = dict[str, Any]
+
+_FINGERPRINTED = {
+    "prompt_tokens",
+    "concurrency",
+    "repeats",
+    "warmup",
+    "method",
+    "cache",
+    "timeout",
+    "max_reply_mib",
+    "auto_seconds",
+    "seed",
+    "backends",
+}
+_SECRET_NAME = re.compile(
+    r"(^|[^a-z])((api|access|secret|auth)?(key|keys|token)|secrets?|pass(word|wd|phrase)?"
+    r"|auth(orization)?|credentials?|cookie|sig(nature)?)($|[^a-z])",
+    re.IGNORECASE,
+)
 
 
 def _condition(backend: str, prompt_tokens: int | str | None, concurrency: int) -> Data:
@@ -28,7 +53,7 @@ def manifest(old: Data) -> Data:
         for length in server["prompt_words"] or [None]
     ]
     backends = {name: _backend(server) for name, server in servers.items()}
-    return old | {"conditions": conditions, "backends": backends}
+    return old | {"conditions": conditions, "backends": backends, "sealed": False}
 
 
 def _backend(server: Data) -> Data:
@@ -68,3 +93,10 @@ def variant(run: Path, measured: Manifest) -> TaskVariant:
     if not same or first.task.label != measured.label_path:
         raise InputError(f"the task or schema in {run} was edited after it was measured")
     return first
+
+
+def fingerprint(race: Race) -> str:
+    """It had one digest of the whole race, less whatever had a name like a secret's."""
+    finder = Finder(lambda name, _: bool(_SECRET_NAME.search(name)))
+    masked = msgspec.to_builtins(Secrets(race, finder=finder).race_without_secrets())
+    return slow_digest([list(race.backends), {key: masked[key] for key in _FINGERPRINTED}])

@@ -19,11 +19,15 @@ from evalkit.record.manifest import (
     PANEL_FOLDER,
     PASSES_FOLDER,
     PREPARATION_FOLDER,
+    SET_ASIDE_FOLDER,
     VARIANTS_FOLDER,
     Manifest,
 )
-from evalkit.record.passes import LineWriter, PassWriter, drop_unfinished, pass_files
+from evalkit.record.passes import LineWriter, PassWriter, pass_files, set_aside_unfinished
+from evalkit.record.race import Race
 from evalkit.record.reader import StoredRun, read_run
+from evalkit.record.resuming import to_go_on_with
+from evalkit.record.seals import digest_of, seal
 from evalkit.record.variants import write_variants
 from evalkit.task.variant import TaskVariant, Variant
 
@@ -36,9 +40,10 @@ class RunWriter:
         """`run` is what the folder holds so far."""
         self.folder = run.folder
         self.variants = run.variants
-        self.finished = [one.start for one in run.passes]
+        self.finished = [one.start for one in run.passes if not one.end.server_away]
         self._backends = list(run.manifest.backends)
-        numbers = (int(path.name.partition("-")[0]) for path in pass_files(run.folder))
+        earlier = [*pass_files(run.folder), *(run.folder / SET_ASIDE_FOLDER).glob("[0-9]*")]
+        numbers = (int(re.split(r"\D", path.name)[0]) for path in earlier)
         self._last_number = max(numbers, default=0)
 
     def save(self, manifest: Manifest) -> None:
@@ -49,7 +54,7 @@ class RunWriter:
 
     @contextmanager
     def preparation(self, backend: str) -> Iterator[LineWriter]:
-        """For the requests that come before a backend's passes. Each attempt has its own file."""
+        """For a backend's requests outside its passes. Each attempt has its own file."""
         folder, stem = self.folder / PREPARATION_FOLDER, self._stem(backend)
         attempt = len(list(folder.glob(f"{stem}-*.jsonl"))) + 1
         with closing(LineWriter(folder / f"{stem}-{attempt}.jsonl", "ab")) as lines:
@@ -63,7 +68,9 @@ class RunWriter:
         name = f"{self._last_number:06}-{backend}-c{load.concurrency}-r{start.round}.jsonl"
         with closing(LineWriter(self.folder / PASSES_FOLDER / name, "xb")) as lines:
             yield PassWriter(lines, start)
-        self.finished.append(start)
+
+    def set_aside_last_pass(self) -> None:
+        set_aside_unfinished(self.folder, pass_files(self.folder)[-1:])
 
     def discard(self) -> None:
         """Take back a new run that holds nothing, so that its name can be used again."""
@@ -82,9 +89,13 @@ def open_run(
     panel: LoadedPanel | None,
     variants: Mapping[str, Variant],
     *,
+    race: Race,
     resume: bool,
 ) -> Iterator[tuple[RunWriter, Manifest]]:
-    """Gives the manifest to go on from. A resumed run keeps its own, and its own prompts."""
+    """Gives the manifest to go on from. A resumed run keeps its own, and its own prompts.
+
+    `race` has its secrets, and is never stored.
+    """
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
     half_made = _LOCK_FILE in names and names <= _BEFORE_THE_MANIFEST
     if names and MANIFEST_FILE not in names and not half_made:
@@ -97,9 +108,10 @@ def open_run(
             run = StoredRun(folder, manifest, panel, variants, [])
         elif resume:
             run = read_run(folder)
-            _require_same_race(run, manifest, panel)
-            drop_unfinished(folder)
-            manifest = replace(run.manifest, resumed=True)
+            manifest = to_go_on_with(run, manifest, panel, race)
+            set_aside_unfinished(folder, pass_files(folder))
+            seal(folder, {path: digest_of(path) for path in pass_files(folder)})
+            manifest = replace(manifest, resumed=True, sealed=True)
         else:
             raise InputError(
                 f"{folder} already holds a run: name a new folder with -o, or add --resume"
@@ -128,24 +140,6 @@ def _locked(folder: Path) -> Iterator[None]:
             with suppress(OSError):
                 (folder / _LOCK_FILE).unlink(missing_ok=True)
                 folder.rmdir()
-
-
-def _require_same_race(run: StoredRun, wanted: Manifest, panel: LoadedPanel | None) -> None:
-    stored = run.manifest
-    changed = [
-        key
-        for key in stored.race.__struct_fields__
-        if key != "panel" and getattr(stored.race, key) != getattr(wanted.race, key)
-    ]
-    if stored.items_digest != wanted.items_digest:
-        cause = "the panel's items have changed"
-    elif run.panel and panel and not run.panel.variant.asks_as(panel.variant):
-        cause = "the panel's task or schema has changed"
-    elif stored.race_fingerprint != wanted.race_fingerprint:
-        cause = f"the race has changed ({', '.join(changed) or 'backends'})"
-    else:
-        return
-    raise InputError(f"cannot resume {run.folder}: {cause}")
 
 
 def _slug(name: str) -> str:

@@ -126,7 +126,9 @@ def _reproduction(result: Reproduction) -> Keys:
     return {
         "verdict": result.verdict,
         "reason": reproduction.reason(result),
-        **_fields(result, "same_hardware", "deviations", "stand_in_panel", "models_not_rerun"),
+        **_fields(
+            result, "same_hardware", "sealed", "deviations", "stand_in_panel", "models_not_rerun"
+        ),
         "claims": [
             {"kind": one.kind, "subject": reproduction.subject(one)} | _fields(one, "about")
             for one in result.claims

@@ -68,7 +68,9 @@ def test_an_unfinished_run_resumes_and_keeps_its_finished_passes(lab, tmp_path, 
     monkeypatch.setattr(Address, "parse", lambda _: here)  # the pinned port may be taken
     copy = shutil.copytree(V1 / "unfinished-run", tmp_path / "run")
     finished = {path: path.read_bytes() for path in sorted((copy / "passes").iterdir())[:2]}
-    report = evalkit.run(V1 / "unfinished-race.toml", output=copy, resume=True).report().to_dict()
+    again = {"output": copy, "resume": True, "backends": {"vllm": {"price_per_hour": 2}}}
+    evalkit.run(V1 / "unfinished-race.toml", **again)
+    report = evalkit.run(V1 / "unfinished-race.toml", **again).report().to_dict()
     assert len(server.scored) == 2 * 9
     assert [one["valid"] for one in report["conditions"]] == [18, 18]
     assert codes(report) == set()
@@ -99,3 +101,11 @@ def test_a_panel_and_a_race_file_open_whole(monkeypatch):
 def test_the_same_file_and_seed_freeze_to_the_same_digest(tmp_path, draw):
     options = {"text": "text", "label": "label"} | draw["options"]
     assert evalkit.freeze(V1 / "source.csv", tmp_path, **options).digest == draw["digest"]
+
+
+def test_a_pass_without_slot_times_is_refused_clearly(tmp_path):
+    copy = shutil.copytree(V1 / "run", tmp_path / "run")
+    first = min((copy / "passes").iterdir())
+    first.write_text(first.read_text().replace('"slot_s"', '"other"'))
+    with pytest.raises(evalkit.InputError, match="has no slot_s"):
+        evalkit.load_run(copy)

@@ -1,6 +1,10 @@
 """A run that was edited or damaged is refused."""
 
+import shutil
+
 import pytest
+
+from tests.support.stored import right
 
 
 @pytest.mark.parametrize(
@@ -14,6 +18,9 @@ import pytest
         ("manifest.json", '"version": 2', '"version": 3', "upgrade evalkit"),
         ("passes/*", '"i003"', '"i004"', "each item once"),
         ("passes/*", '"i003"', '"i003', "damaged"),
+        ("passes/*", "positive", "negative", "was edited or added"),
+        ("passes/*", '"slot_s"', '"other"', "has no slot_s"),
+        ("passes/*", '"round":1', '"round":2', "does not belong"),
     ],
 )
 def test_an_edited_run_is_caught(lab, cli, file, old, new, cause):
@@ -24,3 +31,18 @@ def test_an_edited_run_is_caught(lab, cli, file, old, new, cause):
     result = cli("reproduce", run, "--backend", f"a={server.url}")
     assert result.code == 2
     assert cause in result.err
+    assert cause in cli("gate", run, run).err
+
+
+def test_a_pass_from_another_run_is_caught(shelf, cli):
+    run, other = shelf.run(right, repeats=2), shelf.run(lambda _: "neutral", repeats=2)
+    max((run / "passes").iterdir()).unlink()
+    shutil.copy(max((other / "passes").iterdir()), run / "passes" / "000009-a.jsonl")
+    assert "was edited or added" in cli("gate", other, run).err
+
+
+def test_windows_line_ends_are_no_edit(shelf, cli):
+    run = shelf.run(right)
+    for path in [*run.glob("passes/*"), *run.glob("variants/*"), run / "SHA256SUMS"]:
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert cli("report", run).code == 0

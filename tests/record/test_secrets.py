@@ -1,5 +1,6 @@
 """A secret appears in no file, message or report, even where a server echoes it."""
 
+import base64
 import pickle
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 
 from evalkit.measure.race_input import read_race
 from evalkit.record.secrets import Secrets
-from tests.support.helpers import LABELS, free_port, labelled, number_of
+from tests.support.helpers import LABELS, SCHEMA, free_port, labelled, number_of
 from tests.support.mock import event
 
 KEY = "k3y/with+odd=chars-0123456789"
@@ -72,6 +73,8 @@ def test_secrets_in_a_race_file_and_a_servers_log_are_masked(cli, monkeypatch, t
         {"url": "user:hunter22hunter@127.0.0.1:1"},
         {"url": "http://user:p@hunter-long@127.0.0.1:1"},
         {"extra_body": {"auth": "Bearer hunter12345"}},
+        {"extra_body": {"clientSecret": "hunter1", "hfToken": "hunter2"}},
+        {"extra_body": {"credentials": {"value": "hunter1"}}},
         {"start": ["serve", "--api-key", "ab&hunter12345"]},
         {"start": ["serve", "--api-key", "first-key", "hunter-second"]},
         {"start": ["sh", "-c", "serve --api-key hunter-inside"]},
@@ -98,3 +101,40 @@ def test_a_key_that_is_a_word_of_the_task_does_not_change_an_answer(lab, monkeyp
     monkeypatch.setenv("KEY", key)
     server = lab.mock(lambda call: call.answer(labelled(LABELS[number_of(call) % 3])))
     assert lab.condition(server, api_key_env="KEY")["accuracy"] == 1
+
+
+def test_a_cache_key_that_names_a_property_changes_nothing(lab):
+    schema = {"properties": {"sentiment": {"enum": LABELS}}, "required": ["sentiment"]}
+    server = lab.mock(lambda call: call.answer('{"sentiment": "positive"}'))
+    server.backend["extra_body"] = {"prompt_cache_key": "sentiment"}
+    report = lab.report(server, panel=lab.panel(schema=schema, task='label = "sentiment"'))
+    assert report["conditions"][0]["valid"] == 12
+    assert report["recommendation"]["request"]["body"]["prompt_cache_key"] == "sentiment"
+
+
+def test_an_answer_with_a_key_in_it_stays_as_valid_as_it_was(lab, monkeypatch):
+    monkeypatch.setenv("KEY", "Hunter123abc")
+    rationale = {"type": "string", "pattern": "^[A-Z][a-z0-9]{11}$"}
+    schema = SCHEMA | {"properties": SCHEMA["properties"] | {"rationale": rationale}}
+    server = lab.mock(lambda call: call.answer(labelled("neutral", "Hunter123abc")))
+    run = lab.run(server, api_key_env="KEY", panel=lab.panel(schema=schema))
+    assert run.conditions["valid"][0] == 12
+    assert "unter1" not in everything_in(run.path)
+
+
+@pytest.mark.parametrize("given", ["url", "header"])
+def test_an_error_that_echoes_a_short_header_or_basic_credentials_is_masked(lab, given):
+    encoded = base64.b64encode(b"me:hunter").decode()
+
+    async def echo(call):
+        call.refuse(400, f"me:hunter {dict(call.request.headers)}")
+
+    server = lab.mock(echo)
+    server.backend["headers"] = {"X-Tenant": "zq77"}
+    if given == "url":
+        server.backend["url"] = server.url.replace("//", "//me:hunter@")
+    else:
+        server.backend["headers"]["Authorization"] = f"Basic {encoded}"
+    stored = everything_in(lab.run(server).path)
+    assert "HTTP 400" in stored
+    assert [secret for secret in ("hunter", "zq77", encoded) if secret in stored] == []

@@ -12,7 +12,7 @@ from evalkit.measure.race_input import read_race
 from evalkit.measure.schedule import schedule
 from evalkit.measure.start import new_manifest
 from evalkit.record.conditions import Condition
-from evalkit.record.facts import ClientFacts, PassStart, Response
+from evalkit.record.facts import ClientFacts, PassEnd, PassStart, Response
 from evalkit.record.manifest import BackendFacts, Identity, SetupFacts
 from evalkit.record.writer import open_run
 from tests.support.helpers import labelled, write_panel
@@ -86,7 +86,10 @@ def write_run(folder, backends, **race):
             Condition(name, "default", load) for name in backends for load in plan.loads_of(name)
         ],
     )
-    with open_run(folder, manifest, plan.panel, plan.variants, resume=False) as (writer, _):
+    with open_run(folder, manifest, plan.panel, plan.variants, race=plan.race, resume=False) as (
+        writer,
+        _,
+    ):
         for condition, number in schedule(manifest):
             start = PassStart(condition=condition, round=number, started="")
             with writer.new_pass(start) as output:
@@ -104,4 +107,4 @@ def _write_pass(output, start, panel, script):
         heapq.heapreplace(free_at, response.sent_s + response.slot_s)
         output.add_response(response)
     client = ClientFacts(slots=slots, peak_in_flight=slots, mean_in_flight=slots, **_AT_EASE)
-    output.finish([client], {})
+    output.finish(PassEnd(clients=[client]))

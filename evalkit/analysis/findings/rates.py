@@ -11,6 +11,7 @@ from evalkit.analysis.scoring.passes import ScoredPass
 _DRIFT = 1.25
 _WOBBLE = 1.05
 _UNEVEN = 0.1
+_CROWDED = 0.2
 
 
 class CountDisagrees(Finding, frozen=True, kw_only=True):
@@ -31,6 +32,12 @@ class Drift(Finding, frozen=True, kw_only=True):
     rates: list[tuple[float, float]]  # for each condition: early, and late
 
 
+class MachineBusy(Finding, frozen=True, kw_only=True):
+    code: str = "machine_busy"
+    other_work: float  # the most, as a share of the cores
+    passes: int
+
+
 def rate_findings(backend: ScoredBackend) -> Iterator[Finding]:
     name, conditions = backend.name, backend.conditions.items()
     if counts := {key: rates for key, own in conditions if (rates := _disagreement(own))}:
@@ -41,6 +48,15 @@ def rate_findings(backend: ScoredBackend) -> Iterator[Finding]:
         yield OneWave(backend=name, conditions=brief)
     if drifts := {key: rates for key, own in conditions if (rates := _drift(own))}:
         yield Drift(backend=name, conditions=[*drifts], rates=[*drifts.values()])
+    if busy := [(one.condition, share) for one in backend.passes if (share := _crowding(one))]:
+        crowded = list(dict.fromkeys(condition for condition, _ in busy))
+        most = max(share for _, share in busy)
+        yield MachineBusy(backend=name, conditions=crowded, other_work=most, passes=len(busy))
+
+
+def _crowding(one: ScoredPass) -> float | None:
+    cpu = one.facts.end.cpu
+    return cpu.other_work if cpu and cpu.other_work > _CROWDED > cpu.idle else None
 
 
 def _disagreement(passes: list[ScoredPass]) -> tuple[float, float] | None:

@@ -34,11 +34,11 @@ def reported(backend: str, problems: list[Problem]) -> list[Finding]:
 
 def unfinished(backend: ScoredBackend) -> Iterator[Finding]:
     repeats = backend.run.manifest.race.repeats
-    if short := [c for c in backend.planned if len(backend.conditions.get(c, ())) < repeats]:
+    if short := [c for c in backend.planned if backend.finished(c) < repeats]:
         yield PassesMissing(
             backend=backend.name,
             conditions=short,
-            finished=len(backend.passes),
+            finished=sum(map(backend.finished, backend.planned)),
             planned=len(backend.planned) * repeats,
         )
     elif not backend.facts.ready and not backend.facts.problems:

@@ -48,7 +48,7 @@ class _Twins(NamedTuple):
     @property
     def unfinished(self) -> bool:
         planned = self.candidate in self.new.planned or not self.new.facts.ready
-        return planned and len(self.after) < self.new.run.manifest.race.repeats
+        return planned and self.new.finished(self.candidate) < self.new.run.manifest.race.repeats
 
 
 def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:

@@ -44,6 +44,9 @@ class ScoredBackend:
         order = sorted(grouped, key=lambda one: (variants.index(one.variant), one.load))
         return {condition: grouped[condition] for condition in order}
 
+    def finished(self, condition: Condition) -> int:
+        return sum(not one.facts.end.server_away for one in self.conditions.get(condition, ()))
+
     def answers(self) -> Iterator[Response]:
         for one in self.passes:
             yield from one.answered
@@ -87,6 +90,9 @@ def _scored(run: StoredRun, run_index: int, stored_name: str, name: str) -> Scor
     replicas = len(manifest.race.backends[stored_name].urls)
     facts = manifest.backends[stored_name]
     own = [one for one in run.passes if one.start.condition.backend == stored_name]
+    served = {one.start.condition for one in own if not one.end.server_away}
+    # A pass that met no server is shown only where its condition has nothing better.
+    own = [one for one in own if not one.end.server_away or one.start.condition not in served]
     replies = (response for one in own for response in one.in_order())
     model = own_model(facts.identity.model if facts.identity else None, replies)
     return ScoredBackend(

@@ -8,6 +8,7 @@ from operator import attrgetter
 
 import msgspec
 
+from evalkit.analysis.scoring.lanes import INSTANT_S
 from evalkit.analysis.scoring.models import disowned
 from evalkit.analysis.scoring.steady import SteadyRate, steady_rate
 from evalkit.record.conditions import Condition
@@ -26,7 +27,7 @@ class ItemResult(msgspec.Struct, frozen=True, gc=False):
 
 def wall_s(responses: Sequence[Response]) -> float:
     ends = (response.sent_s + response.latency_s for response in responses)
-    return max(ends) - min(response.sent_s for response in responses)
+    return max(ends) - min(response.sent_s for response in responses) or INSTANT_S
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ class Reproduction(msgspec.Struct, kw_only=True):
     findings: list[Finding]
     study: StudySummary | None
     same_hardware: bool
+    sealed: bool  # the original is a run whose passes have digests
     deviations: list[Deviation]
     stand_in_panel: str | None  # a shipped one, where a study's items are not public
     models_not_rerun: list[str]
@@ -91,6 +92,7 @@ def reproduction_of(
         findings=measured.findings,
         study=stated.study,
         same_hardware=same_hardware,
+        sealed=isinstance(original, StoredRun) and original.manifest.sealed,
         deviations=_deviations(original, rerun),
         stand_in_panel=panel if study and panel in shipped.panels() else None,
         models_not_rerun=sorted(not_rerun),

@@ -25,7 +25,7 @@ async def engine_at(
 async def identity_at(probe: Probe, engine: Engine, secrets: Secrets) -> Identity:
     identity = await engine.identity(probe)
     masked = {
-        key: secrets.scrub_answer(value)
+        key: secrets.scrub_name(value)
         for key, value in asdict(identity).items()
         if isinstance(value, str) and key != "engine"
     }
@@ -39,6 +39,22 @@ def as_one(replicas: list[Identity], known: Identity | None) -> Identity:
     for other in others:
         if changes := other.changes_from(first):
             raise Unusable(f"its replicas differ: {', '.join(changes)}")
-    if known and (changes := first.changes_from(known)):
-        raise Unusable(f"the server changed during the run: {', '.join(changes)}")
+    _require_no(first.changes_from(known) if known else [])
     return replace(first, slots=first.slots and sum(one.slots or 0 for one in replicas))
+
+
+async def require_unchanged(
+    earlier: Probe, engine: Engine, known: Identity, secrets: Secrets
+) -> None:
+    """Asks afresh. A server that does not answer just now is not shown to have changed."""
+    probe = Probe(earlier.session, earlier.address)
+    if not (served := await engine.models(probe)):
+        return
+    if await engine.is_served(earlier) and not await engine.is_served(probe):
+        _require_no([f"model {engine.model} → {', '.join(served[:3])}"])
+    _require_no((await identity_at(probe, engine, secrets)).changes_from(known))
+
+
+def _require_no(changes: list[str]) -> None:
+    if changes:
+        raise Unusable(f"the server changed during the run: {', '.join(changes)}")

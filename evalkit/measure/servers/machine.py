@@ -62,7 +62,7 @@ class Sampler:
 
     def __init__(self, keeper_pid: int | None, serving: list[psutil.Process], on_gpu: bool) -> None:
         self._keeper_pid = keeper_pid
-        self._serving = serving
+        self.serving = serving
         self._on_gpu = on_gpu and bool(gpu.devices())
 
     async def run(self, emit: Callable[[Sample], None]) -> None:
@@ -78,11 +78,11 @@ class Sampler:
             if self._keeper_pid:
                 tree.update(psutil.Process(self._keeper_pid).children(recursive=True))
             # In a container the server is not our descendant, and its launcher is not the server.
-            if tree and tree.issuperset(self._serving):
+            if tree and tree.issuperset(self.serving):
                 times = [process.cpu_times() for process in tree]
                 sample.server_bytes = sum(process.memory_info().rss for process in tree)
                 sample.server_cpu_s = sum(time.user + time.system for time in times)
-            for process in set(self._serving) - tree:
+            for process in set(self.serving) - tree:
                 tree.update([process, *process.children(recursive=True)])
         if self._on_gpu:
             gpu.read_into(sample, {process.pid for process in tree})

@@ -12,8 +12,8 @@ from evalkit.engines.address import Address
 from evalkit.engines.probe import Probe, open_session
 from evalkit.measure.plan import Plan
 from evalkit.measure.race_input import request_headers
-from evalkit.measure.servers import gpu, machine
-from evalkit.measure.servers.identify import as_one, engine_at, identity_at
+from evalkit.measure.servers import machine
+from evalkit.measure.servers.identify import as_one, engine_at, identity_at, require_unchanged
 from evalkit.measure.servers.launcher import Launcher
 from evalkit.measure.servers.process import ServerProcess, require_free
 from evalkit.measure.wire.endpoint import Endpoint
@@ -40,6 +40,11 @@ class Server:
             totals.update(await self.endpoint.engine.counters(probe))
         return dict(totals)
 
+    async def require_unchanged(self) -> None:
+        endpoint = self.endpoint
+        for probe in self.probes:
+            await require_unchanged(probe, endpoint.engine, self.identity, endpoint.secrets)
+
     async def unload(self) -> None:
         for probe in self.probes:
             await self.endpoint.engine.unload(probe)
@@ -51,7 +56,7 @@ class Server:
         serving = []
         if local is None:
             local = not backend.proxy and all(one.on_this_machine for one in addresses)
-        if local and (self.process or gpu.devices()):
+        if local:
             serving = machine.listeners(addresses)
         if not local or (not backend.local and any(map(machine.leads_elsewhere, serving))):
             return machine.Sampler(None, [], on_gpu=False)

@@ -31,6 +31,10 @@ class Turn:
         """All that is known of the backend by now. Saving it is the caller's job."""
         return self._facts
 
+    @property
+    def server_alive(self) -> bool:
+        return self._server is not None and self._server.alive
+
     def learn(self, **facts: Any) -> None:
         self._facts = msgspec.structs.replace(self._facts, **facts)
 
@@ -63,10 +67,14 @@ class Turn:
             self._warm_latency_s[condition.variant] = min(latencies, default=0.0)
         return self._warm_latency_s[condition.variant]
 
+    def cool_down(self) -> None:
+        """The next pass is warmed up again."""
+        self._warm_latency_s.clear()
+
     async def empty_cache(self) -> None:
         """Where that takes unloading the model, which also frees the GPU."""
         if self._server and self._server.endpoint.engine.cache_control == "unload":
-            self._warm_latency_s.clear()
+            self.cool_down()
             await self._server.unload()
 
     def note(self, error: Unusable, load: Load | None = None) -> Problem:
@@ -78,7 +86,7 @@ class Turn:
 
     async def aclose(self) -> None:
         self._server = None
-        self._warm_latency_s.clear()
+        self.cool_down()
         await self._running.aclose()
 
     def _learn_from(self, server: Server) -> None:

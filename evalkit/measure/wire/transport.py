@@ -60,6 +60,7 @@ class Transport:
             elif not response.failure:
                 response.failure = "cut" if response.status else _failure_before_reply(error)
                 response.error = describe(error)
+                response.unreachable = isinstance(error, aiohttp.ClientConnectorError)
         except asyncio.CancelledError:
             response.failure = "abandoned"
             raise

@@ -40,7 +40,8 @@ def notes(result: Reproduction) -> Iterator[str]:
     if result.models_not_rerun:
         yield f"Figures for {', '.join(result.models_not_rerun)} are not rerun."
     if not result.study:
-        yield "The original's digests match its panel, and its answers were scored again."
+        covered = "its panel and its answers" if result.sealed else "its panel, and cover no answer"
+        yield f"The original's digests match {covered}. Its answers were scored again."
     for one in result.deviations:
         yield f"Unlike the original, {one.key} was {one.rerun}, not {one.original}."
     if not result.same_hardware:

@@ -1,11 +1,22 @@
 """Findings that a rate is less than it seems."""
 
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.findings.rates import CountDisagrees, Drift, OneWave, SlotsLeftOut
+from evalkit.analysis.findings.rates import (
+    CountDisagrees,
+    Drift,
+    MachineBusy,
+    OneWave,
+    SlotsLeftOut,
+)
 from evalkit.report.words.names import loads
-from evalkit.text import figure
+from evalkit.text import counted, figure, percent
 
 CODES = {
+    "machine_busy": (
+        "Other work took over a fifth of this machine's cores, and left under a fifth idle.",
+        "Race again on a quiet machine. If that work is the model itself, behind a local gateway, "
+        "set local = false.",
+    ),
     "unsteady_rate": (
         "The scored items were not a fair sample of all that the server was doing.",
         "Use a panel with several times more items than the concurrency.",
@@ -38,6 +49,11 @@ def message(finding: Finding) -> str | None:
             return (
                 f"At {loads(finding)}, the panel is smaller than the concurrency and its items "
                 "take uneven times, so a pass may end before the server has settled."
+            )
+        case MachineBusy():
+            return (
+                f"In {counted(finding.passes, 'pass')} at {loads(finding)}, other work took up to "
+                f"{percent(finding.other_work)} of this machine's cores, so the rate may be low."
             )
         case Drift():
             evidence = (

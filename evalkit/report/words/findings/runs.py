@@ -24,8 +24,12 @@ CODES = {
     ),
     "unusable": (
         "A backend could not be reached, lacks the model, rejects the task, hung, or changed.",
-        "Mend the server, confirm it with `evalkit check`, and run again with --resume. If its "
-        "settings must change, race it alone and name both runs to `evalkit report`.",
+        "Mend the server or its entry in the race, confirm it with `evalkit check`, and run again "
+        "with --resume. If it has passes and must change, race it alone and report both runs.",
+    ),
+    "outage": (
+        "A server went away during the run. Passes that met no server are redone, twice at most.",
+        "Find out why in the server's log: it may do the same under your queue.",
     ),
     "no_recommendation": (
         "No condition meets the limits.",
