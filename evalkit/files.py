@@ -48,6 +48,8 @@ def read_toml(path: Path) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}. Text needs straight quotes, "
             "and a path with backslashes needs 'single' ones"
         ) from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
 
 
 def read_json(path: Path) -> Any:

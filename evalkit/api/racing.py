@@ -68,6 +68,7 @@ def run(
 
     Settings are the keys of a race file, and override it. It works inside a running event loop.
     """
+    refuse_unused(settings, ["prompt_tokens"], "a race on a panel")
     given, folder = read_race(race, settings), run_folder(output, resume)
     options = RunOptions(
         folder=folder, resume=resume, preflight=preflight, workers=workers, ray=ray, quiet=quiet
@@ -89,11 +90,19 @@ def decode(
     """Measure token speed on seeded prompts of the lengths in `prompt_tokens`."""
     if settings.get("method") == "steady" or settings.get("cache") == "off":
         raise InputError("decode's protocol fixes the method (batch) and the cache (shared)")
+    refuse_unused(settings, ["panel"], "decode, which makes its own prompts,")
     given, folder = read_race(race, settings), run_folder(output, resume)
     options = RunOptions(
         folder=folder, resume=resume, preflight=preflight, workers=workers, ray=ray, quiet=quiet
     )
     return measure(plan_decode(given), options)
+
+
+def refuse_unused(settings: Mapping[str, object], keys: list[str], what: str) -> None:
+    """A race file may serve several verbs. A setting that is given directly is meant for this."""
+    for key in keys:
+        if settings.get(key):
+            raise InputError(f"{what} takes no {key}")
 
 
 class NothingMeasured(EvalkitError):

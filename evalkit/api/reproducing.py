@@ -5,7 +5,7 @@ from typing import Any, Unpack
 from msgspec.structs import replace
 
 from evalkit.analysis.studies.reproduction import Reproduction, reproduction_of
-from evalkit.api.racing import RaceSettings, measure, run_folder
+from evalkit.api.racing import RaceSettings, measure, refuse_unused, run_folder
 from evalkit.api.results import Result
 from evalkit.api.runs import EXIT_CODES, run_or_study, stored_run
 from evalkit.errors import InputError, suggest
@@ -17,6 +17,7 @@ from evalkit.record.race import Race
 from evalkit.record.reader import StoredRun
 from evalkit.record.study import PROTOCOL_KEYS, Study
 from evalkit.report.verdicts import reproduction_document
+from evalkit.stderr import tell
 
 
 def reproduce(
@@ -44,12 +45,16 @@ def reproduce(
             f"name your servers with --race or --backend NAME=URL, for {', '.join(levels)}"
         )
     given = read_race(race, settings, protocol)
-    keep_levels = settings.get("concurrency") is not None
+    keep_levels = "concurrency" in given.stated
     given = given._replace(race=_matched(given.race, levels, keep_levels=keep_levels))
     options = RunOptions(folder=run_folder(output, resume), resume=resume, quiet=quiet)
     # Labels can only be compared on a run's own items, asked as it asked them.
     panel = source.panel if isinstance(source, StoredRun) else None
     classifying = panel or "panel" in protocol
+    unused = ["prompt_tokens", *["panel"] * bool(panel)] if classifying else ["panel"]
+    refuse_unused(settings, unused, f"a reproduction of {source.name}")
+    if panel and "panel" in given.stated and not quiet:
+        tell("Warning: the original's own panel is raced, and not the race file's")
     rerun = measure(
         plan_classification(given, panel) if classifying else plan_decode(given), options
     )
@@ -80,14 +85,16 @@ def _of_run(run: StoredRun) -> tuple[dict[str, Any], dict[str, set[int]]]:
 
 
 def _matched(race: Race, levels: dict[str, set[int]], *, keep_levels: bool) -> Race:
-    """The user's backends, in the original's order and at its levels."""
+    """The user's backends, in the original's order, and at its levels unless others are given."""
     backends = race.backends
     if len(backends) == len(levels) == 1:
         backends = dict(zip(levels, backends.values(), strict=True))
     for name in backends.keys() - levels.keys():
         raise InputError(f"the original has no backend {name!r}; {suggest(name, levels)}")
     matched = {
-        name: backends[name] if keep_levels else replace(backends[name], concurrency=sorted(own))
+        name: backends[name]
+        if keep_levels or backends[name].concurrency
+        else replace(backends[name], concurrency=sorted(own))
         for name, own in levels.items()
         if name in backends
     }

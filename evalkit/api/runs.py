@@ -129,6 +129,6 @@ def gate(
         raise InputError("give a tolerance or ask for exact labels, not both")
     options = {"tolerance": tolerance, "exact": exact, "max_slowdown": max_slowdown}
     given = {key: value for key, value in options.items() if value is not None}
-    rules = files.parse(given, Rules, "a share is a number from 0 to 1")
+    rules = files.parse(given, Rules, "the gate's limits")
     result = gating.gate(stored_run(baseline), stored_run(candidate), rules)
     return Result("gate", result, gate_document, EXIT_CODES[result.verdict])

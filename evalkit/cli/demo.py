@@ -5,6 +5,7 @@ import click
 import evalkit
 from evalkit.cli import options
 from evalkit.cli.output import race_and_report
+from evalkit.stderr import tell
 
 _BACKENDS = {
     "one-slot": {"url": "embedded", "slots": 1},
@@ -28,9 +29,7 @@ def command(output: str | None, as_json: bool) -> None:
     from evalkit import shipped
 
     panel = shipped.panels()["demo"]  # even where the user has a folder of that name
-    click.echo(
-        "SmolLM2-135M is so small a model that it shows the tool, not good labels.", err=True
-    )
+    tell("SmolLM2-135M is so small a model that it shows the tool, not good labels.")
     race_and_report(
         lambda: evalkit.run(panel=panel, backends=_BACKENDS, concurrency=[1, 4], output=output),
         as_json,

@@ -4,6 +4,8 @@ from typing import Any
 
 import click
 
+from evalkit.stderr import tell
+
 
 @click.command("freeze")
 @click.argument("source")
@@ -69,8 +71,8 @@ def command(size: str | None, no_header: bool, as_json: bool, **options: Any) ->
 
     options["size"] = int(size) if size and size.isdecimal() else size
     frozen = Freezing(header=not no_header, **options)
-    click.echo(frozen, err=as_json)
+    (tell if as_json else click.echo)(frozen)
     for warning in frozen.warnings:
-        click.echo(f"Warning: {warning}", err=True)
+        tell(f"Warning: {warning}")
     if as_json:
         click.echo(json.dumps(frozen.to_dict(), indent=2))

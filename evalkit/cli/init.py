@@ -2,6 +2,7 @@
 
 import click
 
+from evalkit.stderr import tell
 from evalkit.text import one_line
 
 
@@ -20,4 +21,4 @@ def command(folder: str, study: str | None) -> None:
 
     path = write_race_file(folder, study)
     then = f"reproduce {study} --race {path}" if study else f"check {path}"
-    click.echo(one_line(f"Wrote {path}. Read and edit it, then run: evalkit {then}"), err=True)
+    tell(one_line(f"Wrote {path}. Read and edit it, then run: evalkit {then}"))

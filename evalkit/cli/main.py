@@ -7,6 +7,7 @@ from importlib import import_module
 import click
 
 from evalkit.errors import EvalkitError
+from evalkit.stderr import STDERR, silence, tell
 from evalkit.text import one_line
 from evalkit.version import __version__
 
@@ -37,9 +38,11 @@ class _Verbs(click.Group):
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
+        except KeyboardInterrupt:
+            raise click.Abort from None  # or click would write to a stderr that may be gone
         except BrokenPipeError:
             # Left to click this exits 1, which would read as a regression.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            silence(sys.stdout)
             return 4
 
 
@@ -62,10 +65,10 @@ def exit_code_of(arguments: list[str] | None = None) -> int:
     try:
         return int(cli.main(arguments, prog_name="evalkit", standalone_mode=False) or 0)
     except click.ClickException as error:
-        error.show()
+        error.show(STDERR)
         return 2
     except (click.Abort, KeyboardInterrupt):
-        click.echo("Interrupted.", err=True)
+        tell("Interrupted.")
         return 130
     except EvalkitError as error:
         return _complain(str(error), error.exit_code)
@@ -79,14 +82,14 @@ def exit_code_of(arguments: list[str] | None = None) -> int:
 
         # The error's own text is left out: it may quote a request, and so a key.
         frames = "".join(traceback.format_tb(error.__traceback__))
-        click.echo(f"{frames}Internal error in evalkit: {type(error).__name__}", err=True)
+        tell(f"{frames}Internal error in evalkit: {type(error).__name__}")
         if os.environ.get("EVALKIT_DEBUG"):
-            click.echo(repr(error), err=True)
+            tell(repr(error))
         return 4
 
 
 def _complain(message: str, code: int) -> int:
-    click.echo(f"Error: {one_line(message)}", err=True)
+    tell(f"Error: {one_line(message)}")
     return code
 
 

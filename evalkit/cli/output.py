@@ -3,19 +3,45 @@
 import io
 import os
 import shutil
+import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import click
-
-from evalkit.errors import InputError
+from evalkit.errors import EvalkitError, InputError
+from evalkit.stderr import silence, tell
 from evalkit.text import one_line
 
 if TYPE_CHECKING:
     from evalkit.api.results import Result
     from evalkit.api.runs import Run
+
+
+class NobodyReads(EvalkitError):
+    """Standard output is closed, full or gone."""
+
+
+@contextmanager
+def outliving_the_terminal() -> Iterator[None]:
+    """A handler, since servers that evalkit starts would inherit an ignored signal."""
+    hangup = getattr(signal, "SIGHUP", None)
+    before = hangup and signal.signal(hangup, lambda *_: None)
+    try:
+        yield
+    finally:
+        if hangup:
+            signal.signal(hangup, before)
+
+
+def show_after_a_run(result: "Result", as_json: bool) -> int:
+    """The run is stored, so a terminal that has closed meanwhile changes no exit code."""
+    try:
+        return show(result, "json" if as_json else "text")
+    except NobodyReads as error:
+        tell(f"Warning: {error}")
+        return result.exit_code
 
 
 def chosen_format(format: str | None, output: str | None, as_json: bool) -> str:
@@ -30,16 +56,22 @@ def deliver(content: str, output: str | None = None) -> None:
     if output:
         Path(output).parent.mkdir(parents=True, exist_ok=True)
         Path(output).write_text(content, encoding="utf-8")
-        click.echo(f"Wrote {one_line(output)}", err=True)
+        tell(f"Wrote {one_line(output)}")
         return
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-    sys.stdout.write(content)
-    sys.stdout.flush()
+    if sys.stdout is None:
+        raise NobodyReads("cannot print the result: standard output is closed")
+    try:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")
+        sys.stdout.write(content)
+        sys.stdout.flush()
+    except OSError as error:
+        silence(sys.stdout)
+        raise NobodyReads(f"cannot print the result: {error.strerror}") from None
 
 
 def show(result: "Result", format: str, output: str | None = None) -> int:
-    if format == "text" and not output and sys.stdout.isatty():
+    if format == "text" and not output and sys.stdout and sys.stdout.isatty():
         from evalkit.api.results import for_terminal
 
         colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
@@ -50,17 +82,15 @@ def show(result: "Result", format: str, output: str | None = None) -> int:
     return result.exit_code
 
 
+@outliving_the_terminal()
 def race_and_report(race: Callable[[], "Run"], as_json: bool) -> None:
     from evalkit.api.racing import NothingMeasured
 
-    format = "json" if as_json else "text"
     try:
         run = race()
     except NothingMeasured as error:
-        show(error.run.report(), format)
+        show_after_a_run(error.run.report(), as_json)
         raise
-    show(run.report(), format)
+    show_after_a_run(run.report(), as_json)
     path = one_line(str(run.path))
-    click.echo(
-        f"\nFor charts and the exact request: evalkit report {path} -o report.html", err=True
-    )
+    tell(f"\nFor charts and the exact request: evalkit report {path} -o report.html")

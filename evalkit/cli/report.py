@@ -7,6 +7,8 @@ import click
 import evalkit
 from evalkit.cli import options
 from evalkit.cli.output import chosen_format, deliver, show
+from evalkit.errors import InputError
+from evalkit.stderr import tell
 
 
 @click.command("report")
@@ -40,6 +42,8 @@ def command(
       evalkit report dgx-spark-classification
     """
     format = chosen_format(format, output, as_json)
+    if responses and not charts and any(value is not None for value in limits.values()):
+        raise InputError("--responses lists every answer, so it takes no --queue or limit")
     if responses:
         from evalkit.api.runs import list_responses
 
@@ -47,6 +51,6 @@ def command(
     if charts or not responses:
         report = evalkit.make_report(*sources, **limits)
         if charts:
-            click.echo(f"Wrote {len(report.save_charts(charts))} chart files", err=True)
+            tell(f"Wrote {len(report.save_charts(charts))} chart files")
         if not responses:
             show(report, format, output)

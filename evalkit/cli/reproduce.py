@@ -6,7 +6,7 @@ import click
 
 import evalkit
 from evalkit.cli import options
-from evalkit.cli.output import show
+from evalkit.cli.output import outliving_the_terminal, show_after_a_run
 
 
 @click.command("reproduce")
@@ -36,4 +36,5 @@ def command(as_json: bool, **settings: Any) -> int:
       evalkit reproduce dgx-spark-classification --race race.toml
       evalkit reproduce their-run --backend vllm=http://127.0.0.1:8000
     """
-    return show(evalkit.reproduce(**settings), "json" if as_json else "text")
+    with outliving_the_terminal():
+        return show_after_a_run(evalkit.reproduce(**settings), as_json)

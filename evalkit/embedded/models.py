@@ -6,6 +6,7 @@ from pathlib import Path
 import filelock
 
 from evalkit.errors import EvalkitError, InputError
+from evalkit.stderr import STDERR
 
 DEFAULT_MODEL = "smollm2-135m"
 MODELS = {
@@ -52,7 +53,7 @@ def _build(name: str, revision: str, path: Path) -> None:
             "check the connection, or give a GGUF file with --model"
         ) from None
     partial = path.with_suffix(".partial")
-    with Progress(console=Console(stderr=True)) as bar:
+    with Progress(console=Console(file=STDERR), redirect_stderr=False) as bar:
         task = bar.add_task(f"Converting {name}, once")
         convert(
             Path(source),

@@ -47,6 +47,9 @@ def plan_classification(given: RaceInput, panel: LoadedPanel | None = None) -> P
 
 
 def plan_decode(given: RaceInput) -> Plan:
+    steady = "method" in given.stated and given.race.method == "steady"
+    if given.race.panel is None and (steady or given.race.cache == "off"):
+        raise InputError("decode's protocol fixes the method (batch) and the cache (shared)")
     race = replace(given.race, panel=None, method="batch", cache="shared")  # its protocol
     if not race.prompt_tokens:
         raise InputError("no prompt lengths: give --prompt-tokens, such as 4000,16000")

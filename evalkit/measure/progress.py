@@ -1,10 +1,10 @@
 """Telling the user how a race is going, on stderr, at no cost to the timed loop."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from evalkit import clock
+from evalkit.stderr import STDERR, tell
 from evalkit.text import duration, one_line
 
 
@@ -13,12 +13,12 @@ class Progress:
 
     def __init__(self, *, quiet: bool) -> None:
         self._quiet = quiet
-        self._live = not quiet and sys.stderr.isatty()
+        self._live = not quiet and STDERR.isatty()
         self.returned = 0
 
     def say(self, message: str) -> None:
         if not self._quiet:
-            print(one_line(message), file=sys.stderr, flush=True)
+            tell(one_line(message))
 
     @contextmanager
     def during_pass(
@@ -52,7 +52,14 @@ class Progress:
             row.add_row(bar, f"{self.returned}/{requests}", time_left())
             return Group(Text(one_line(title), no_wrap=True, overflow="ellipsis"), row)
 
-        console = Console(stderr=True)
-        with Live(console=console, get_renderable=line, refresh_per_second=2, transient=True):
+        console = Console(file=STDERR)
+        with Live(
+            console=console,
+            get_renderable=line,
+            refresh_per_second=2,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        ):
             yield
         self.say(f"{title}: {duration(clock.now() - began)}")

@@ -22,6 +22,7 @@ _VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
 class RaceInput(NamedTuple):
     race: Race
     base: Path  # where relative paths start, and where servers are started
+    stated: frozenset[str] = frozenset()  # the keys that the file or the settings gave
 
 
 def read_race(
@@ -31,9 +32,11 @@ def read_race(
 ) -> RaceInput:
     """Settings override the race file, which overrides the defaults."""
     data, base, where = dict(defaults or {}), Path.cwd(), "the race"
+    written: dict[str, Any] = {}
     if race_file is not None:
         path = Path(race_file)
-        data |= files.without_stamp(files.read_toml(path), "race", path)
+        written = files.without_stamp(files.read_toml(path), "race", path)
+        data |= written
         base, where = path.resolve().parent, str(path)
         if isinstance(panel := data.get("panel"), str):
             beside = base / Path(panel).expanduser()
@@ -63,7 +66,7 @@ def read_race(
             _check_backend(name, backend)
         except InputError as error:
             raise InputError(Secrets(race).scrub(f"backend {name!r}: {error}")) from None
-    return RaceInput(race, base)
+    return RaceInput(race, base, frozenset([*written, *given]))
 
 
 def _choose_backends(

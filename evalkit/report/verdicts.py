@@ -141,6 +141,10 @@ def readiness_document(result: Readiness, *, brief: bool) -> Document:
     lead = [f"Warning: {sentence(warning)}" for warning in result.warnings]
     if result.estimated_s:
         lead.insert(0, f"The race should take {duration_range(*result.estimated_s)}.")
+    elif untimed := [one.name for one in result.backends if one.usable and one.latency_s is None]:
+        lead.insert(0, f"No estimate of the race's duration: no item was timed on {untimed[0]}.")
+    elif usable:
+        lead.insert(0, "No estimate of the race's duration: its levels are yet to be searched for.")
     text_columns = ("backend", "usable", "engine", "version", "model")
     return Document(
         title="evalkit check",

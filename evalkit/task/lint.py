@@ -5,11 +5,9 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
-from jsonschema import Draft202012Validator
-from referencing import Registry
-
+from evalkit.errors import InputError
 from evalkit.task.properties import Property, properties_of
-from evalkit.task.schema import parse_answer
+from evalkit.task.schema import Schema, parse_answer
 from evalkit.task.variant import TaskVariant
 from evalkit.text import one_line
 
@@ -64,7 +62,7 @@ def _keyword_warnings(part: dict[str, Any]) -> Iterator[str]:
 
 def _label_warnings(variant: TaskVariant, references: Collection[str]) -> Iterator[str]:
     path = variant.task.label
-    found = next((each for each in properties_of(variant.schema) if each.path == path), None)
+    found = next((each for each in properties_of(variant.schema, path) if each.path == path), None)
     if found is None:
         yield f"the schema does not list the label {path!r} as a property: an answer may lack it"
         return
@@ -80,8 +78,12 @@ def _label_warnings(variant: TaskVariant, references: Collection[str]) -> Iterat
 def _unreachable(labels: list[str], variant: TaskVariant, holder: Property) -> list[str]:
     if variant.label_choices is not None:
         return sorted(set(labels) - set(variant.label_choices))
-    validator = Draft202012Validator(variant.schema.document, registry=Registry())
-    accepts = validator.evolve(schema=holder.part).is_valid
+    whole = variant.schema.followed(variant.schema.document)
+    definitions = {key: whole[key] for key in ("$defs", "definitions") if key in whole}
+    try:
+        accepts = Schema(definitions | holder.part).accepts
+    except InputError:  # it refers to some other part
+        return []
     return [label for label in labels if not any(map(accepts, _values_spelled(label)))]
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from evalkit.task.schema import Schema
 
-MAX_DEPTH = 5  # a schema may contain itself
+_DEEPEST = 5
+_MOST_OPENED = 100
 
 
 @dataclass(frozen=True)
@@ -16,16 +18,25 @@ class Property:
     required: bool  # and so is every object around it
 
 
-def properties_of(schema: Schema) -> Iterator[Property]:
-    def inside(part: dict[str, Any], path: list[str], required: bool) -> Iterator[Property]:
-        for name, inner in part.get("properties", {}).items():
+def properties_of(schema: Schema, label_path: str) -> Iterator[Property]:
+    """References can multiply a schema, so not every part is opened. Those around the label are."""
+    listed = count(1)
+
+    def inside(
+        part: dict[str, Any], path: list[str], required: bool, around: list[Any]
+    ) -> Iterator[Property]:
+        members = part.get("properties", {})
+        around = [*around, members]
+        for name, inner in members.items():
             found = Property(
                 ".".join([*path, name]),
                 schema.followed(inner),
                 required and name in part.get("required", ()),
             )
             yield found
-            if len(path) + 1 < MAX_DEPTH:
-                yield from inside(found.part, [*path, name], found.required)
+            contains_itself = any(found.part.get("properties") is one for one in around)
+            has_room = next(listed) < _MOST_OPENED and len(around) < _DEEPEST
+            if label_path.startswith(f"{found.path}.") or (has_room and not contains_itself):
+                yield from inside(found.part, [*path, name], found.required, around)
 
-    return inside(schema.followed(schema.document), [], True)
+    return inside(schema.followed(schema.document), [], True, [])

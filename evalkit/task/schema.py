@@ -1,19 +1,20 @@
 """The answer schema: checking it, and judging answers against it. Nothing is ever fetched."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from jsonschema import Draft202012Validator, SchemaError
-from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
 from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from evalkit.errors import InputError, suggest
 from evalkit.task.labels import label_text
+from evalkit.task.validator import Validator
 from evalkit.text import one_line
+
+MAX_DEPTH = 100  # of JSON: a property inside an object is two levels down
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -38,46 +39,38 @@ def parse_answer(text: str) -> Any:
         raise ValueError("nested too deeply") from None
 
 
+def _depth(document: Any) -> int:
+    depth, level = 0, [document]
+    while level := [one for one in level if isinstance(one, dict | list)]:
+        level = [
+            inner for one in level for inner in (one.values() if isinstance(one, dict) else one)
+        ]
+        depth += 1
+    return depth
+
+
 class Schema:
     """A JSON Schema that is known to be usable."""
 
     def __init__(self, document: Any, where: object = "schema") -> None:
         self.document = document
         self._where = where
-        named = isinstance(document, dict) and isinstance(document.get("$schema"), str)
-        dialect = validator_for(document, Draft202012Validator) if named else Draft202012Validator
+        if _depth(document) > MAX_DEPTH:
+            raise InputError(f"{where} is nested more than {MAX_DEPTH} levels deep")
         try:
-            dialect.check_schema(document)
-        except SchemaError as error:
-            cause = error.message
-            if error.validator == "format" and error.validator_value == "regex":
-                cause = f"Python cannot compile the pattern {error.instance!r}"
-            raise InputError(
-                f"{where} is not a valid JSON Schema at {error.json_path}: {one_line(cause, 200)}"
-            ) from None
-        # An explicit registry retrieves nothing; the default one would download unknown addresses.
-        self._validator = dialect(document, registry=Registry())
-        self._root = Resource.from_contents(document, default_specification=DRAFT202012)
-        self._resolver = Registry().resolver_with_root(self._root)
-        self._check_references(self._root, self._resolver)
+            self._root = Resource.from_contents(document, default_specification=DRAFT202012)
+            self._resolver = Registry().resolver_with_root(self._root)
+            self._check_references(self._root, self._resolver)
+            self._check_patterns()
+        except (TypeError, AttributeError, ValueError):  # the validator names the fault
+            self._compile(document)
+            raise InputError(f"{where} is not a valid JSON Schema") from None
+        validator = self._compile(document)
+        self.accepts, self.violation = validator.accepts, validator.violation
 
     def is_same(self, other: "Schema") -> bool:
         """The order of properties counts: it is the order in which a model writes them."""
         return json.dumps(self.document) == json.dumps(other.document)
-
-    def accepts(self, answer: Any) -> bool:
-        try:
-            return self._validator.is_valid(answer)
-        except (RecursionError, OverflowError):
-            return False
-
-    def violation(self, answer: Any) -> str:
-        """Why an answer was not accepted."""
-        try:
-            error = best_match(self._validator.iter_errors(answer))
-        except (RecursionError, OverflowError):
-            return "too deep or too large to check"
-        return "" if error is None else str(error.message)
 
     def parts(self) -> Iterator[dict[str, Any]]:
         """The schema and every schema inside it."""
@@ -112,6 +105,24 @@ class Schema:
             target = self._resolver.lookup(part["$ref"]).contents
             return target | part if isinstance(target, dict) else part
         return part if isinstance(part, dict) else {}
+
+    def _compile(self, document: Any) -> Validator:
+        try:
+            return Validator(document)
+        except ValueError as error:
+            path = "".join(f".{step}" for step in getattr(error, "instance_path", ()))
+            cause = one_line(getattr(error, "message", str(error)), 200)
+            raise InputError(
+                f"{self._where} is not a valid JSON Schema at ${path}: {cause}"
+            ) from None
+
+    def _check_patterns(self) -> None:
+        for pattern in (part["pattern"] for part in self.parts() if "pattern" in part):
+            try:
+                re.compile(pattern)
+            except re.error:
+                cause = f"Python cannot compile the pattern {one_line(repr(pattern), 200)}"
+                raise InputError(f"{self._where} is not a valid JSON Schema: {cause}") from None
 
     def _check_references(self, resource: Resource[Any], resolver: Any) -> None:
         contents = resource.contents if isinstance(resource.contents, dict) else {}

@@ -1,13 +1,17 @@
 """Bad input gets one line that names the cause."""
 
+import subprocess
+
 import pytest
 
 from evalkit.measure.race_input import read_race
 from tests.support.helpers import (
+    EVALKIT,
     findings,
     free_port,
     write_panel,
 )
+from tests.support.stored import right
 
 
 def complaint(result, code=2):
@@ -107,3 +111,31 @@ def test_a_crash_never_reads_as_a_regression(cli, monkeypatch):
     result = cli("gate", "a", "b")
     assert result.code == 4
     assert "Internal error" in result.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("gate RUN RUN --tolerance 1e-20", "tolerance"),
+        ("gate RUN RUN --tolerance 0", "tolerance"),
+        ("report RUN --queue 1" + "0" * 400, "queue"),
+        ("report RUN --max-p95 nan", "max_p95"),
+        ("report RUN --responses --queue 5", "takes no --queue"),
+        ("run --panel demo --backend a=127.0.0.1:1 --timeout nan", "timeout"),
+        ("decode --panel demo --prompt-tokens 100 --backend a=127.0.0.1:1", "takes no panel"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_an_option_that_cannot_be_obeyed_is_refused(shelf, cli, arguments, cause):
+    assert cause in complaint(cli(*arguments.replace("RUN", str(shelf.run(right))).split()))
+
+
+@pytest.mark.parametrize(
+    ("redirection", "cause"), [(">&-", "is closed"), (">/dev/full", "No space")]
+)
+def test_a_result_that_cannot_be_printed_is_a_clear_error(redirection, cause):
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", *EVALKIT, "report", "dgx-spark-decode"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 4
+    assert result.stderr.startswith("Error: cannot print the result")
+    assert cause in result.stderr

@@ -1,6 +1,8 @@
 """Interruptions and resuming, most with real processes in real time."""
 
 import json
+import os
+import pty
 import resource
 import signal
 import subprocess
@@ -24,7 +26,7 @@ from tests.support.managed import daemons_alive, managed, race_file
 def start_run(folder, *more, **options):
     command = [*EVALKIT, "run", "race.toml", "-o", "run", "--json", *more]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, cwd=folder, text=True, **pipes, **options)
+    return subprocess.Popen(command, cwd=folder, text=True, **pipes | options)
 
 
 def passes(folder):
@@ -149,3 +151,29 @@ def test_an_open_file_limit_that_cannot_be_raised_is_named(tmp_path):
     code, _, errors = race_with_few_files(tmp_path, hard=100)
     assert code == 2
     assert "ulimit -n 328" in errors
+
+
+def test_a_run_finishes_after_its_pipes_close(tmp_path):
+    with simulator_process() as url:
+        race_file(tmp_path, {"a": {"url": url}})
+        process = start_run(tmp_path)
+        process.stderr.readline()
+        process.stderr.close()
+        process.stdout.close()
+        assert process.wait() == 0
+    assert_complete(tmp_path)
+
+
+def test_a_run_finishes_after_its_terminal_closes(tmp_path):
+    port, (screen, terminal) = free_port(), pty.openpty()
+    race_file(tmp_path, {"a": managed(port)})
+    streams = {"stdout": None, "stderr": None}
+    process = start_run(
+        tmp_path, preexec_fn=lambda: os.login_tty(terminal), close_fds=True, **streams
+    )
+    os.close(terminal)
+    wait_until(lambda: passes(tmp_path))
+    os.close(screen)
+    assert process.wait() == 0
+    assert_complete(tmp_path)
+    assert not is_listening(port)

@@ -8,8 +8,10 @@ import evalkit
 from evalkit.task.schema import Schema
 from tests.support.helpers import (
     SCHEMA,
+    labelled,
     shared_data,
 )
+from tests.support.stored import answer
 
 
 def test_validity_agrees_with_the_json_schema_test_suite():
@@ -36,3 +38,80 @@ def test_no_schema_makes_evalkit_fetch_anything(lab, cli, monkeypatch, keyword):
     result = cli("run", "--panel", panel, "--backend", f"a={lab.mock().url}", "-c", 1)
     assert result.code == (2 if keyword.lower().endswith("ref") else 0)
     assert bait.hits == []
+
+
+SENTENCE = "This is a sentence of some length that ends in a full stop."
+
+
+@pytest.mark.parametrize(
+    "pattern", [r"^([A-Za-z]+ ?)+$", r"^(a|\w|\s|\w\w)+$", r"^(?=T)(\w*\s*)*$"]
+)
+def test_a_pattern_that_backtracks_gives_a_result(shelf, pattern):
+    properties = SCHEMA["properties"] | {"rationale": {"type": "string", "pattern": pattern}}
+    texts = [labelled("neutral", SENTENCE), labelled("neutral", SENTENCE[:-1])]
+    panel = shelf.panel(2, schema=SCHEMA | {"properties": properties})
+    condition = shelf.condition(lambda asked: answer(text=texts[asked.number]), panel=panel)
+    assert condition["outcomes"] == {"schema_violation": 1, "valid": 1}
+    keyed = Schema({"patternProperties": {pattern: True}, "additionalProperties": False})
+    assert not keyed.accepts({SENTENCE: 1})
+
+
+def test_patterns_are_read_as_python_reads_them():
+    assert Schema({"pattern": r"^\w+\Z"}).accepts("café")
+
+
+@pytest.mark.parametrize(
+    ("text", "valid"),
+    [('"\\ud800"', True), ("[" * 400 + "]" * 400, False), ("1" * 400, False)],
+    ids=["half a character", "deep", "large"],
+)
+def test_odd_answers_are_judged(text, valid):
+    schema = Schema({"type": ["string", "array"], "items": {"$ref": "#"}, "minItems": 1})
+    assert schema.accepts(json.loads(text)) == valid
+    assert bool(schema.violation(json.loads(text))) != valid
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        [],
+        3,
+        {"properties": []},
+        {"properties": {"a": 3}},
+        {"$ref": 3},
+        {"pattern": 3},
+        {"$id": 3},
+        {"allOf": {}},
+        {"enum": 3},
+    ],
+    ids=str,
+)
+def test_what_is_no_schema_is_refused(document):
+    with pytest.raises(evalkit.InputError, match="not a valid JSON Schema"):
+        Schema(document)
+
+
+def nested(levels):
+    schema = SCHEMA
+    for _ in range(levels):
+        schema = SCHEMA | {"properties": SCHEMA["properties"] | {"inner": schema}}
+    return schema
+
+
+def freeze_with(tmp_path, schema):
+    (tmp_path / "rows.csv").write_text("text,label\ngood,positive\nbad,negative\n")
+    return evalkit.freeze(
+        tmp_path / "rows.csv", tmp_path / "panel", text="text", label="label", schema=schema
+    )
+
+
+def test_a_schema_is_taken_up_to_a_stated_depth(tmp_path):
+    with pytest.raises(evalkit.InputError, match="more than 100 levels"):
+        freeze_with(tmp_path, nested(100))
+    assert len(freeze_with(tmp_path, nested(48))) == 2
+
+
+def test_references_to_the_root_leave_the_rubric_short(tmp_path):
+    again = {f"part{n}": {"$ref": "#"} for n in range(8)}
+    panel = freeze_with(tmp_path, SCHEMA | {"properties": SCHEMA["properties"] | again})
+    assert len((panel.path / "task.toml").read_text()) < 2000

@@ -15,7 +15,7 @@ Positive = Annotated[float, Meta(gt=0)]
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
-    queue: Annotated[int, Meta(ge=1)] | None = None
+    queue: Annotated[int, Meta(ge=1, le=10**18)] | None = None
     max_p95: Positive | None = None
     min_valid: Share = 0.99
     min_agreement: Share | None = None

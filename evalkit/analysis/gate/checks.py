@@ -18,7 +18,7 @@ _VALIDITY_DROP = 0.01
 
 
 class Rules(msgspec.Struct, frozen=True, kw_only=True):
-    tolerance: Annotated[float, Meta(gt=0, lt=1)] = 0.05
+    tolerance: Annotated[float, Meta(ge=1e-12, lt=1)] = 0.05
     exact: bool = False
     max_slowdown: Annotated[float, Meta(ge=0, lt=1)] | None = None
 

@@ -36,7 +36,7 @@ class LabelChange:
 
 def items_needed(tolerance: float) -> int:
     """The fewest items with which no change at all can rule out `tolerance`."""
-    return math.floor(math.log(0.05) / math.log(1 - tolerance)) + 1
+    return math.floor(math.log(0.05) / math.log1p(-tolerance)) + 1
 
 
 def label_change(baseline: Sequence[Row], candidate: Sequence[Row], alpha: float) -> LabelChange:

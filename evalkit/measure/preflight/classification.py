@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import cycle, islice
 
 from evalkit.engines.probe import Unusable
 from evalkit.measure.preflight.basics import find_cap_field, thinking_problems
@@ -23,6 +24,7 @@ _CANARY_SCHEMA = {
     "required": [_CANARY_KEY],
     "additionalProperties": False,
 }
+_TYPICAL_TRIES = 3
 
 
 async def learn_task(
@@ -39,8 +41,8 @@ async def learn_task(
     forcing = replace(shortest.capped(max(variant.task.max_tokens, 64)), schema=_CANARY_SCHEMA)
     canaries = [await asker.ask(forcing, replica) for replica in asker.replicas]
     long_reply = await asker.ask(longest)
-    typical = await asker.ask(by_length[len(by_length) // 2])
-    if typical.failure and long_reply.failure and _always_fails(typical, canaries[0]):
+    typical = await _typical_reply(asker, by_length)
+    if _refused(typical) and _refused(long_reply) and _always_fails(typical, canaries[0]):
         raise Unusable(f"it cannot answer the task: {typical.error}")
     context = variant.context if asker.endpoint.engine.api == "ollama" else identity.context
     problems = [
@@ -48,11 +50,27 @@ async def learn_task(
         *_schema_problems(canaries),
         *_length_problems(longest, long_reply, context),
     ]
+    if typical.failure:
+        problems.append(_unchecked("an item of middling length", typical))
     setup = SetupFacts(
         request=asker.endpoint.example(requests[0]),
-        latency_s=None if typical.failure else typical.latency_s,
+        latency_s=next((one.latency_s for one in (typical, long_reply) if not _refused(one)), None),
     )
     return Learned({variant.name: setup}, cap_field, problems)
+
+
+async def _typical_reply(asker: Asker, by_length: list[Request]) -> Response:
+    """One item may fail by luck, or for reasons of its own, so its neighbours are tried too."""
+    for request in islice(cycle(by_length[len(by_length) // 2 :]), _TYPICAL_TRIES):
+        reply = await asker.ask(request)
+        if reply.failure not in ("cut", "server"):
+            break
+    return reply
+
+
+def _refused(reply: Response) -> bool:
+    """A server that gives up on a looping answer has still taken the task, and timed it."""
+    return bool(reply.failure) and not reply.chunks
 
 
 def _unchecked(subject: str, reply: Response) -> Problem:

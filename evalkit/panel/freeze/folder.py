@@ -118,7 +118,9 @@ def _previous_origin(folder: Path) -> Origin | None:
 
 
 def _check_label_path(schema: Schema, label_path: str) -> None:
-    paths = [each.path for each in properties_of(schema) if "properties" not in each.part]
+    paths = [
+        each.path for each in properties_of(schema, label_path) if "properties" not in each.part
+    ]
     if label_path not in paths:
         remedy = (
             f"give --label-path one of {one_line(', '.join(paths), 300)}"

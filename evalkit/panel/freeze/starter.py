@@ -94,7 +94,7 @@ def _template(fields: list[str]) -> str:
 
 def _rubric(schema: Schema, label_path: str) -> str:
     lines = ["Classify the user's text.", "", "Answer with one JSON object that has these fields:"]
-    for field in properties_of(schema):
+    for field in properties_of(schema, label_path):
         indent, name = "  " * field.path.count("."), field.path.rpartition(".")[2]
         lines.append(f"{indent}- {name}: {_description(field, label_path)}")
         if field.path == label_path:

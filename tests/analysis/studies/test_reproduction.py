@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from pytest import approx
 
 import evalkit
@@ -65,3 +66,16 @@ def test_a_run_reproduces_with_separate_verdicts_and_none_of_it_is_executed(lab,
     assert cli("reproduce", run).code == 2
     assert theirs.hits == []
     assert not trap.exists()
+
+
+@pytest.mark.parametrize(
+    "where", ["concurrency = [2]\n[backends.a]\n", "[backends.a]\nconcurrency = [2]\n"]
+)
+def test_the_levels_in_a_race_file_are_obeyed(lab, tmp_path, where):
+    server, race = lab.simulator(), tmp_path / "race.toml"
+    original = lab.run(server, concurrency=[1, 2])
+    race.write_text(f"{where}url = '{server.backend['url']}'")
+    evalkit.reproduce(original, race=race, output=tmp_path / "again")
+    assert evalkit.load_run(tmp_path / "again").conditions["concurrency"].tolist() == [2]
+    with pytest.raises(evalkit.InputError, match="takes no panel"):
+        evalkit.reproduce(original, race=race, panel="demo")

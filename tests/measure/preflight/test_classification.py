@@ -1,9 +1,11 @@
 """What the preflight finds before a race."""
 
 import pytest
+from pytest import approx
 
+import evalkit
 from tests.support.helpers import codes, findings, number_of
-from tests.support.mock import DONE, GOOD, delta, usage
+from tests.support.mock import DONE, GOOD, delta, ndjson, usage
 
 
 @pytest.mark.parametrize("works", ["max_tokens", "max_completion_tokens"])
@@ -70,3 +72,21 @@ def test_a_check_that_could_not_be_made_is_not_a_clean_one(lab, cli):
     result = cli("check", "--panel", lab.panel(), f"--backend=a={lab.mock(script).url}", "--json")
     assert result.json()["ok"] is False
     assert codes(result.json()) == {"failures"}
+
+
+@pytest.mark.parametrize("looping", [{6}, {6, 7, 8}, set(range(12))], ids=len)
+def test_check_gives_an_estimate_although_ollama_gives_up_on_looping_answers(lab, looping):
+    async def script(call):
+        if number_of(call) in looping and not call.canary:
+            return await call.send(0.2, ndjson(message={"content": "so so so"}, done=False))
+        return await call.answer()
+
+    backend = lab.mock(script, engine="ollama").backend
+    result = evalkit.check(panel=lab.panel(), backends={"a": backend}, concurrency=1).to_dict()
+    assert result["estimated_s"] == approx([9, 9])
+    assert result["ok"] == (len(looping) == 1)
+
+
+def test_check_says_why_it_has_no_estimate(lab, cli):
+    result = cli("check", "--panel", lab.panel(), f"--backend=a={lab.mock().url}", "-c", "auto")
+    assert "No estimate of the race's duration: its levels" in result.out

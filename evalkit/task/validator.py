@@ -1,0 +1,75 @@
+"""Judging a value against a JSON Schema, in bounded time and with nothing fetched."""
+
+import json
+from typing import Any, NoReturn
+
+import jsonschema_rs
+import regex
+
+# A pattern that backtracks takes for ever on text that it does not match, and no time on the rest.
+_PATTERN_S = 0.05
+_DIALECTS = {
+    "draft-03": jsonschema_rs.Draft4Validator,
+    "draft-04": jsonschema_rs.Draft4Validator,
+    "draft-06": jsonschema_rs.Draft6Validator,
+    "draft-07": jsonschema_rs.Draft7Validator,
+    "2019-09": jsonschema_rs.Draft201909Validator,
+}
+
+
+class _Pattern:
+    """The keyword, read as Python reads a regular expression."""
+
+    def __init__(self, parent: object, pattern: str, path: object) -> None:
+        self._pattern = regex.compile(pattern)
+
+    def validate(self, value: object) -> None:
+        try:
+            if not isinstance(value, str) or self._pattern.search(value, timeout=_PATTERN_S):
+                return
+        except TimeoutError:
+            raise ValueError(f"the pattern {self._pattern.pattern!r} took too long") from None
+        raise ValueError(f"{value!r} does not match {self._pattern.pattern!r}")
+
+
+def _fetch_nothing(address: str) -> NoReturn:
+    raise ValueError("evalkit fetches nothing")
+
+
+def _encodable(value: Any) -> Any:
+    """With "?" for each half of a surrogate pair that stands alone."""
+    return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+
+
+class Validator:
+    def __init__(self, document: Any) -> None:
+        """Raises jsonschema_rs.ValidationError if it is not a schema."""
+        named = ""
+        if isinstance(document, dict) and isinstance(document.get("$schema"), str):
+            document = dict(document)
+            named = document.pop("$schema")
+        known = (dialect for name, dialect in _DIALECTS.items() if name in named)
+        self._compiled = next(known, jsonschema_rs.Draft202012Validator)(
+            document,
+            validate_formats=False,
+            retriever=_fetch_nothing,
+            keywords={"pattern": _Pattern},
+        )
+
+    def accepts(self, value: Any) -> bool:
+        try:
+            return self._compiled.is_valid(value)
+        except UnicodeEncodeError:
+            return self.accepts(_encodable(value))
+        except (ValueError, RecursionError, OverflowError):
+            return False
+
+    def violation(self, value: Any) -> str:
+        """Why a value was not accepted."""
+        try:
+            self._compiled.validate(_encodable(value))
+        except jsonschema_rs.ValidationError as error:
+            return error.message
+        except (ValueError, RecursionError, OverflowError):
+            return "too deep or too large to check"
+        return ""
