@@ -36,25 +36,26 @@ def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -
     if report.kind == "decode":
         choice = recommend_decode(report.decoded)
     else:
-        choice = recommend(classified, limits, report.findings)
+        forecasts = {
+            one.condition: forecast(one, scored.get(one.backend), limits.queue)
+            for one in classified
+            if limits.queue
+        }
+        choice = recommend(classified, limits, report.findings, forecasts)
     if isinstance(choice, Recommendation):
         report.recommendation = choice
         if report.kind == "classification":
-            _complete(choice, report, limits, scored.get(choice.best.backend))
+            _complete(choice, report, scored.get(choice.best.backend))
     else:
         report.findings.append(choice)
     return report
 
 
-def _complete(
-    choice: Recommendation, report: Analysis, limits: Limits, backend: ScoredBackend | None
-) -> None:
+def _complete(choice: Recommendation, report: Analysis, backend: ScoredBackend | None) -> None:
     best = choice.best.condition
     if backend and backend.run.panel and (sent := backend.facts.setups[best.variant].request):
         template = backend.run.panel.variant.task.template
         choice.request = MeasuredRequest(sent, template, backend.config)
-    if limits.queue:
-        choice.forecast = forecast(choice.best, backend, limits.queue)
     series = next(one for one in report.scaling if one.setup == best.setup)
     at_the_top = bool(series.steps) and series.steps[-1].high == best.concurrency
     choice.still_growing = at_the_top and not series.knee

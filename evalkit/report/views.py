@@ -17,6 +17,7 @@ from evalkit.report.words.findings import worded
 from evalkit.report.words.names import short_name
 
 Keys = dict[str, Any]
+_INNER_TO_A_FORECAST = ("unlike_the_panel", "pass_rates")
 
 
 def condition_keys(condition: Condition) -> Keys:
@@ -71,7 +72,7 @@ def _keys(value: msgspec.Struct) -> Keys:
 
 def _recommendation(choice: Recommendation) -> Keys:
     second, alone = choice.runner_up, choice.single_user
-    queue = [key for key in Forecast.__struct_fields__ if key != "unlike_the_panel"]
+    queue = [key for key in Forecast.__struct_fields__ if key not in _INNER_TO_A_FORECAST]
     return {
         **condition_keys(choice.best.condition),
         "reason": recommendation.reason(choice),

@@ -42,8 +42,11 @@ def the_pinned_server(lab):
 @pytest.mark.parametrize("run", RUNS)
 def test_a_run_gives_the_same_figures(run):
     expected = pinned(f"{run}.report.json")
-    queue = expected["recommendation"]["queue_items"]
-    assert_holds(evalkit.make_report(V1 / run, queue=queue).to_dict(), expected)
+    choice = expected["recommendation"]
+    queued = {key: choice.pop(key) for key in list(choice) if key.startswith("queue_")}
+    assert_holds(evalkit.make_report(V1 / run).to_dict(), expected)
+    with_queue = evalkit.make_report(V1 / run, queue=queued["queue_items"]).to_dict()
+    assert_holds(with_queue["recommendation"], queued)
 
 
 def test_two_runs_give_the_same_gate():

@@ -3,33 +3,41 @@
 from evalkit.analysis.decide.model import Forecast
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.scoring.backends import ScoredBackend
-from evalkit.analysis.scoring.mix import source_mix
+from evalkit.analysis.scoring.mix import Mix, source_mix
 from evalkit.analysis.scoring.passes import ScoredPass
+from evalkit.analysis.scoring.served import served_times, slot_times
 from evalkit.analysis.stats.intervals import around, typical
+
+_THE_SAME_MIX = 0.02
 
 
 def forecast(figures: Figures, backend: ScoredBackend | None, items: int) -> Forecast:
     """Hours until `items` have a valid answer; what is invalid is taken to be sent again."""
-    result, rates = Forecast(items=items), list(figures.pass_rates.values())
+    result = Forecast(items=items, pass_rates=figures.pass_rates)
     if backend and (mix := source_mix(backend.run)):
-        rates = [_weighted_rate(one, mix.weights) for one in backend.conditions[figures.condition]]
+        passes = backend.conditions[figures.condition]
+        alike = mix.distance < _THE_SAME_MIX
+        times = slot_times(passes) if alike else served_times(backend, figures.condition)
+        if times is None:
+            return Forecast(items=items, withheld=True)
+        rates = zip(passes, times, strict=True)
+        result.pass_rates = {one.round: _weighted_rate(one, own, mix) for one, own in rates}
         result.weighted, result.unlike_the_panel = True, mix.left_out
-    if not (rate := typical(rates)):
+    by_pass = list(result.pass_rates.values())
+    if not (rate := typical(by_pass)):
         return result
     result.hours = items / rate / 3600
-    result.hours_ci = around(result.hours, rates)
+    result.hours_ci = around(result.hours, by_pass)
     if backend and (price := backend.config.price_per_hour) is not None:
         result.cost = result.hours * price
-        result.cost_ci = around(result.cost, rates)
+        result.cost_ci = around(result.cost, by_pass)
     return result
 
 
-def _weighted_rate(one: ScoredPass, weights: list[float]) -> float:
-    slot_s = [result.response.slot_s for result in one.results]
+def _weighted_rate(one: ScoredPass, served_s: list[float], mix: Mix) -> float:
+    weights = mix.weights
     valid = sum(
-        w
-        for w, result in zip(weights, one.results, strict=True)
-        if result.reading.outcome == "valid"
+        w for w, r in zip(weights, one.results, strict=True) if r.reading.outcome == "valid"
     )
-    weighted_slot_s = sum(w * seconds for w, seconds in zip(weights, slot_s, strict=True))
-    return valid / (one.seconds * weighted_slot_s / sum(slot_s))
+    weighted_s = sum(w * seconds for w, seconds in zip(weights, served_s, strict=True))
+    return valid and valid / (one.seconds * weighted_s / sum(served_s))

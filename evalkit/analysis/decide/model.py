@@ -47,6 +47,8 @@ class Leaders(msgspec.Struct, frozen=True):
 
 class Forecast(msgspec.Struct, kw_only=True):
     items: int
+    pass_rates: dict[int, float] = {}  # by round, in the source's mix
+    withheld: bool = False  # serving could not be told from waiting
     weighted: bool = False
     unlike_the_panel: float = 0.0  # the share of the source's rows that no item stands for
     hours: float | None = None
@@ -71,4 +73,5 @@ class Recommendation(msgspec.Struct, kw_only=True):
     doubts: list[str] = []  # the codes of findings that make its speed less than it seems
     still_growing: bool = False
     forecast: Forecast | None = None
+    by_forecast: bool = False  # it was chosen for the source's mix, not for the panel's
     request: MeasuredRequest | None = None

@@ -1,8 +1,10 @@
 """The decision: the fastest condition that meets the user's limits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 
 from evalkit.analysis.decide.model import (
+    Forecast,
     Leaders,
     Limits,
     Objection,
@@ -10,12 +12,12 @@ from evalkit.analysis.decide.model import (
     RuledOut,
     RunnerUp,
 )
-from evalkit.analysis.decide.ranking import ratio_between
 from evalkit.analysis.decide.scaling import sheds_load
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.provenance import Replayed
-from evalkit.record.conditions import Load
+from evalkit.analysis.stats.intervals import ratio_of, typical
+from evalkit.record.conditions import Condition, Load
 
 _DOUBTS = ("client_bound", "cache_reuse", "prompt_truncated", "shorter_answers", "incomplete_run")
 _DOUBTS_OF_ONE_CONDITION = ("unsteady_rate", "drift", "machine_busy")
@@ -61,31 +63,47 @@ def _for_one_user(fastest_first: Sequence[Figures]) -> Figures | None:
 
 
 def recommend(
-    conditions: Sequence[ClassificationFigures], limits: Limits, findings: Sequence[Finding]
+    conditions: Sequence[ClassificationFigures],
+    limits: Limits,
+    findings: Sequence[Finding],
+    forecasts: Mapping[Condition, Forecast],
 ) -> Recommendation | Finding:
     """Where nothing qualifies, a finding says why."""
-    eligible: list[ClassificationFigures] = []
-    faster = []
     replayed = {key for one in findings if isinstance(one, Replayed) for key in one.conditions}
-    for one in sorted(conditions, key=lambda one: -one.rate):
-        objections = [Objection("replayed", None, 0)] if one.condition in replayed else []
-        if not (objections := [*objections, *_objections(one, limits)]):
-            eligible.append(one)
-        elif not eligible:
-            faster.append(RuledOut(one, objections))
-    if not eligible:
+    against = {
+        one.condition: [Objection("replayed", None, 0)] * (one.condition in replayed)
+        + list(_objections(one, limits))
+        for one in conditions
+    }
+    in_the_running = [found for key, found in forecasts.items() if not against[key]]
+    by_forecast = bool(forecasts) and not any(one.withheld for one in in_the_running)
+
+    def rates(one: Figures) -> dict[int, float]:
+        return (by_forecast and forecasts[one.condition].pass_rates) or one.pass_rates
+
+    ranked = sorted(conditions, key=lambda one: -typical(list(rates(one).values())))
+    faster = [
+        RuledOut(one, against[one.condition])
+        for one in takewhile(lambda one: against[one.condition], ranked)
+    ]
+    if not (eligible := [one for one in ranked if not against[one.condition]]):
         return NoneWithinLimits(
             conditions=[one.figures.condition for one in faster], ruled_out=faster
         )
     best, *others = eligible
-    return Recommendation(
+    choice = Recommendation(
         best=best,
         baseline=conditions[0],
         ruled_out=faster,
-        runner_up=RunnerUp(others[0], ratio_between(best, others[0])) if others else None,
         single_user=_for_one_user(eligible),
         doubts=list(dict.fromkeys(one.code for one in findings if _doubts(one, best))),
+        forecast=forecasts.get(best.condition),
+        by_forecast=by_forecast,
     )
+    if others:
+        lead = ratio_of(rates(best), rates(others[0]), interleaved=best.run == others[0].run)
+        choice.runner_up = RunnerUp(others[0], lead)
+    return choice
 
 
 def recommend_decode(conditions: Sequence[DecodeFigures]) -> Recommendation | Finding:

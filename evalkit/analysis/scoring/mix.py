@@ -11,6 +11,12 @@ class Mix(NamedTuple):
     weights: list[float]  # how many of the source's rows each item stands for, in order of id
     left_out: float  # the share of rows that no item is like
 
+    @property
+    def distance(self) -> float:
+        """The share of the panel that would have to change for it to have the source's mix."""
+        total, items = sum(self.weights), len(self.weights)
+        return sum(abs(weight / total - 1 / items) for weight in self.weights) / 2
+
 
 def source_mix(run: StoredRun) -> Mix | None:
     assert run.panel

@@ -60,6 +60,8 @@ def reason(choice: Recommendation) -> str:
     if best.valid_share is not None:
         text += f", with {percent(best.valid_share)} of answers valid"
     origin = "simulated " if best.simulated else "published " if best.published else ""
+    if choice.by_forecast and choice.forecast and choice.forecast.weighted:
+        return f"The fastest {origin}condition for the source's mix. On the panel: {text}."
     return f"The fastest {origin}condition within the limits: {text}."
 
 
@@ -72,6 +74,13 @@ def caveats(choice: Recommendation) -> Iterator[str]:
         yield f"Its rate is in doubt: see {', '.join(choice.doubts)}."
     if choice.forecast and (share := choice.forecast.unlike_the_panel):
         yield f"The panel has no item like {percent(share)} of the source's rows."
+    if choice.forecast and not choice.by_forecast:
+        lacking = "No forecast" if choice.forecast.withheld else "Some conditions have no forecast"
+        yield (
+            f"{lacking}, so the choice is for the panel's mix, which is not the source's: waiting "
+            "hides what each item costs. Race concurrency 1 too, or freeze with --sampling "
+            "proportional."
+        )
     if choice.still_growing:
         yield "Its rate was still growing at the highest level tried; -c auto looks further."
 

@@ -1,0 +1,106 @@
+"""How long each item was being served. On a saturated server, most of its slot time is waiting."""
+
+from collections import defaultdict
+from statistics import fmean
+
+import numpy as np
+
+from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.analysis.scoring.lanes import lanes_of
+from evalkit.analysis.scoring.passes import ScoredPass
+from evalkit.record.conditions import Condition
+from evalkit.record.facts import Response
+
+Times = list[list[float]]  # for each pass, by item in order of id
+
+_BEFORE_THE_FIRST_TOKEN = 0.2  # so small a share of the time can hide little waiting
+_NO_LONGER = 1.1
+_JITTER_S = 0.005
+_OUT_OF_TURN = 0.02
+_FEWEST_REPEATS = 5
+_UNEXPLAINED = 0.1
+
+
+def served_times(backend: ScoredBackend, condition: Condition) -> Times | None:
+    """None where serving cannot be told from waiting."""
+    passes = backend.conditions[condition]
+    if _nobody_waited(passes):
+        return slot_times(passes)
+    for other, unhurried in backend.conditions.items():
+        if other.setup == condition.setup and _nobody_waited(unhurried):
+            return _with_reading_from(unhurried, passes)
+    return _first_come_first_served(passes)
+
+
+def slot_times(passes: list[ScoredPass]) -> Times:
+    return [[result.response.slot_s for result in one.results] for one in passes]
+
+
+def _writing_s(response: Response) -> float:
+    return response.latency_s - (response.first_token_s or response.latency_s)
+
+
+def _nobody_waited(passes: list[ScoredPass]) -> bool:
+    first = passes[0]
+    if first.condition.concurrency <= (first.facts.start.server_slots or first.replicas):
+        return True
+    answers = [response for one in passes for response in one.answered]
+    whole_s = sum(response.latency_s for response in answers)
+    return sum(map(_writing_s, answers)) >= (1 - _BEFORE_THE_FIRST_TOKEN) * whole_s
+
+
+def _with_reading_from(unhurried: list[ScoredPass], passes: list[ScoredPass]) -> Times:
+    """Up to its first token, an item is taken to cost what it did where nothing waited."""
+    by_item = zip(*(one.results for one in unhurried), strict=True)
+    reading = [fmean(r.response.slot_s - _writing_s(r.response) for r in row) for row in by_item]
+    here = (r.response.slot_s - _writing_s(r.response) for one in passes for r in one.results)
+    if fmean(here) < _NO_LONGER * fmean(reading):
+        return slot_times(passes)
+    return [
+        [start_s + _writing_s(r.response) for start_s, r in zip(reading, one.results, strict=True)]
+        for one in passes
+    ]
+
+
+def _first_come_first_served(passes: list[ScoredPass]) -> Times | None:
+    """With n slots, the kth request starts when the (k - n)th answer ends.
+
+    That is believed only if some n leaves each item taking about the same time, every time.
+    """
+    if any(one.facts.unrecorded[0] or len(one.facts.end.clients) > 1 for one in passes):
+        return None
+    queues = [
+        sorted(lane, key=lambda response: response.sent_s)
+        for one in passes
+        for lane in lanes_of(r for r in one.responses + one.padding if not r.failure).values()
+    ]
+    answers = [response for queue in queues for response in queue]
+    numbers: defaultdict[object, int] = defaultdict(lambda: len(numbers))
+    items = np.array([numbers[response.items] for response in answers], dtype=int)
+    if (repeats := len(answers) - len(numbers)) < _FEWEST_REPEATS:
+        return None
+    clocks = [np.array([_moments(response) for response in queue]).T for queue in queues]
+    writing = np.array([_writing_s(response) for response in answers])
+    fits = []
+    for slots in range(1, passes[0].condition.concurrency + 1):
+        served = np.concatenate([_served(sent, ended, slots) for sent, ended in clocks])
+        if np.mean(served < writing - _JITTER_S) <= _OUT_OF_TURN:
+            own = np.bincount(items, served) / np.bincount(items)
+            fits.append((float(np.sum((served - own[items]) ** 2)) / repeats, slots, served))
+    scatter, slots, served = min(fits, key=lambda fit: fit[:2])
+    # Waiting behind n others would even out unequal items by the root of n.
+    all_alike = np.sqrt(scatter * slots) < _UNEXPLAINED * served.mean()
+    if not all_alike and scatter > _UNEXPLAINED * served.var():
+        return None
+    known = {id(response): max(float(s), 0) for response, s in zip(answers, served, strict=True)}
+    return [[known.get(id(r.response), r.response.slot_s) for r in one.results] for one in passes]
+
+
+def _moments(response: Response) -> tuple[float, float]:
+    return response.sent_s, response.sent_s + response.latency_s
+
+
+def _served(sent: np.ndarray, ended: np.ndarray, slots: int) -> np.ndarray:
+    freed = np.concatenate([np.zeros(slots), np.sort(ended)])[: len(sent)]
+    served: np.ndarray = ended - np.maximum(sent, freed)
+    return served
