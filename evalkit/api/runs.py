@@ -1,7 +1,7 @@
 """Stored runs, and all that can be learned from them with no server."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, Unpack
@@ -120,15 +120,18 @@ def gate(
     tolerance: float | None = None,
     exact: bool = False,
     max_slowdown: float | None = None,
+    backends: Sequence[str] = (),
 ) -> Result:
     """Did the candidate run change the baseline run's labels, validity or speed?
 
     The verdict is `pass`, `fail` or `inconclusive`. The tolerance is 0.05 unless given.
+    `backends` names those of the baseline to compare, where not all are wanted.
     """
     if exact and tolerance is not None:
         raise InputError("give a tolerance or ask for exact labels, not both")
     options = {"tolerance": tolerance, "exact": exact, "max_slowdown": max_slowdown}
     given = {key: value for key, value in options.items() if value is not None}
     rules = files.parse(given, Rules, "the gate's limits")
-    result = gating.gate(stored_run(baseline), stored_run(candidate), rules)
+    only = [backends] if isinstance(backends, str) else backends
+    result = gating.gate(stored_run(baseline), stored_run(candidate), rules, only)
     return Result("gate", result, gate_document, EXIT_CODES[result.verdict])

@@ -17,6 +17,13 @@ from evalkit.cli.output import chosen_format, show
 )
 @click.option("--exact", is_flag=True, help="Fail if any item's labels differ at all.")
 @click.option("--max-slowdown", type=options.Share(), help="Also fail on a larger drop in speed.")
+@click.option(
+    "--backend",
+    "backends",
+    multiple=True,
+    metavar="NAME",
+    help="Compare only this backend of the baseline; repeat for several.",
+)
 @options.destination(["text", "json", "md", "html"])
 def command(format: str | None, output: str | None, as_json: bool, **rules: Any) -> int:
     """Did the upgrade change my labels?

@@ -55,6 +55,7 @@ def _gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
         ("labels", lambda p: p.labels.verdict),
         ("change", lambda p: share(p.labels.effect)),
         ("at most", lambda p: share(p.labels.upper_bound)),
+        ("in source", lambda p: share(p.labels.effect_in_source)),
         ("p", lambda p: p.labels.p_value and f"{p.labels.p_value:.2g}"),
         ("own noise", noise),
         ("valid", lambda p: f"{share(p.validity.baseline)} → {share(p.validity.candidate)}"),

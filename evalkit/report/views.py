@@ -99,7 +99,7 @@ def _gate(result: Gate) -> Keys:
     return {
         "verdict": result.verdict,
         "reason": gate.reason(result),
-        **_fields(result, "not_compared", "noise_known", "servers_restarted"),
+        **_fields(result, "doubts", "not_compared", "noise_known", "servers_restarted"),
         "pairs": [_pair(one, result.rules) for one in result.pairs],
         "unmeasured": [str(one) for one in result.unmeasured],
         "differences": [gate.difference(one) for one in result.differences],
@@ -111,7 +111,7 @@ def _gate(result: Gate) -> Keys:
 def _pair(pair: Pair, rules: Rules) -> Keys:
     def checked(check: Check) -> Keys:
         opening = {"verdict": check.verdict, "reason": gate.check_reason(check, rules)}
-        return opening | _fields(check, "flipped", "passes", "comparable")
+        return opening | _fields(check, "shown", "flipped", "passes", "comparable")
 
     return {
         "baseline": pair.baseline.backend,

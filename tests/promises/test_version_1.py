@@ -51,14 +51,16 @@ def test_a_run_gives_the_same_figures(run):
 
 def test_two_runs_give_the_same_gate():
     result = evalkit.gate(V1 / "several-run", V1 / "upgraded-run", max_slowdown=0.1)
-    assert_holds(result.to_dict(), pinned("gate.json"))
+    expected = pinned("gate.json")
+    assert expected.pop("findings") == []
+    assert_holds(result.to_dict(), expected)
 
 
 def test_a_baseline_gates_a_new_candidate(lab):
     backends = {"steady": the_pinned_server(lab).url}
     panel = V1 / "several-run" / "panel"
     candidate = lab.run(backends=backends, panel=panel, concurrency=[1, 4], repeats=2)
-    result = evalkit.gate(V1 / "several-run", candidate, exact=True).to_dict()
+    result = evalkit.gate(V1 / "several-run", candidate, exact=True, backends=["steady"]).to_dict()
     assert result["verdict"] == "pass"
     assert [pair["concurrency"] for pair in result["pairs"]] == [1, 4]
     assert result["differences"] == []

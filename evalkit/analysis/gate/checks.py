@@ -7,12 +7,15 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from evalkit.analysis.stats.change import Row, label_change, validity_drop_p
+from evalkit.analysis.stats.agreement import most_frequent
+from evalkit.analysis.stats.change import label_change, valid_part
 from evalkit.analysis.stats.intervals import Interval, ratio_of
+from evalkit.analysis.stats.permutation import Row, validity_drop_p
 
 GateVerdict = Literal["pass", "fail", "inconclusive"]
 
 _ALPHA = 0.05
+_NOISIER_SHARE = 0.1  # of that chance; the rest is for the test of a shift in labels
 _VALIDITY_ALPHA = 0.025  # one side of a 5% test
 _VALIDITY_DROP = 0.01
 
@@ -27,13 +30,24 @@ class Check(msgspec.Struct, kw_only=True):
     verdict: GateVerdict
 
 
+class LostLabel(msgspec.Struct, kw_only=True):
+    label: str
+    items: int  # that had it in the baseline
+    lost: int
+
+
 class LabelCheck(Check, kw_only=True):
     items: int
     effect: float | None
     upper_bound: float | None
+    effect_in_source: float | None
     baseline_noise: float | None
     candidate_noise: float | None
     p_value: float | None
+    noisier_p_value: float | None
+    mended: int  # items that had no valid answer, and now have one
+    lost_labels: list[LostLabel]
+    shown: Literal["shift", "noise"] | None = None  # what is not chance
     flipped: int  # items whose labels differ at all
     passes: int  # on the side that has fewer
 
@@ -56,16 +70,35 @@ def worst(verdicts: Iterable[GateVerdict]) -> GateVerdict:
 
 
 def differs(a: Row, b: Row) -> bool:
-    """Whether an item's labels come in different shares on the two sides."""
-    return Counter(a * len(b)) != Counter(b * len(a))
+    """Whether an item's labels come in different shares on the two sides, and it is not mended."""
+    mended = valid_part(a)
+    same = (Counter(one * len(b)) == Counter(b * len(one)) for one in (a, mended))
+    return mended[0] is not None and not any(same)
+
+
+def _lost_labels(baseline: Sequence[Row], candidate: Sequence[Row]) -> list[LostLabel]:
+    usual = [(most_frequent(a), most_frequent(b)) for a, b in zip(baseline, candidate, strict=True)]
+    had = Counter(before for before, _ in usual if before is not None)
+    lost = Counter(before for before, after in usual if before != after)
+    return [
+        LostLabel(label=label, items=items, lost=lost[label])
+        for label, items in had.most_common()
+        if 2 * lost[label] > items
+    ]
 
 
 def check_labels(
-    baseline: Sequence[Row], candidate: Sequence[Row], rules: Rules, pairs: int
+    baseline: Sequence[Row],
+    candidate: Sequence[Row],
+    rules: Rules,
+    pairs: int,
+    weights: Sequence[float] | None = None,
 ) -> LabelCheck:
     """The chance of a false alarm is divided among the `pairs` that are checked."""
-    alpha = _ALPHA / pairs
-    change = label_change(baseline, candidate, alpha)
+    # A baseline with invalid answers can fail the check of validity by chance too.
+    flaky = any(None in row for row in baseline)
+    alpha = (_ALPHA - flaky * _VALIDITY_ALPHA) / pairs
+    change = label_change(baseline, candidate, alpha, weights)
     check = LabelCheck(
         verdict="inconclusive",
         items=change.items,
@@ -74,6 +107,10 @@ def check_labels(
         baseline_noise=change.baseline_noise,
         candidate_noise=change.candidate_noise,
         p_value=change.p_value,
+        noisier_p_value=change.noisier_p_value,
+        effect_in_source=change.in_source,
+        mended=sum(set(a) == {None} != set(b) for a, b in zip(baseline, candidate, strict=True)),
+        lost_labels=_lost_labels(baseline, candidate),
         flipped=sum(map(differs, baseline, candidate)),
         passes=min(len(baseline[0]), len(candidate[0])),
     )
@@ -81,10 +118,14 @@ def check_labels(
         return check
     if rules.exact:
         check.verdict = "fail" if check.flipped else "pass"
-    elif change.upper < rules.tolerance:
+    elif max(change.upper, change.in_source or 0) < rules.tolerance:
         check.verdict = "pass"
-    elif change.lower > rules.tolerance if change.p_value is None else change.p_value <= alpha:
-        check.verdict = "fail"
+    elif change.p_value is None or change.noisier_p_value is None:
+        check.verdict = "fail" if change.lower > rules.tolerance else "inconclusive"
+    elif change.p_value <= (1 - _NOISIER_SHARE) * alpha:
+        check.verdict, check.shown = "fail", "shift"
+    elif change.noisier_p_value <= _NOISIER_SHARE * alpha:
+        check.verdict, check.shown = "fail", "noise"
     return check
 
 

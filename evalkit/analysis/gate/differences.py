@@ -33,6 +33,12 @@ def server_differences(a: ScoredBackend, b: ScoredBackend) -> Iterator[Differenc
         yield from _differing(b.name, old, new, old.__struct_fields__)
     keys = ("start", "env", "extra_body", "omit", "weights")
     yield from _differing(b.name, a.config, b.config, keys)
+    if a.model and b.model and a.model != b.model and old and new and old.model == new.model:
+        yield Difference(b.name, "model in replies", (a.model, b.model))
+    runs = a.run.manifest, b.run.manifest
+    masked = [run.withheld_digests.get(one.name) for run, one in zip(runs, (a, b), strict=True)]
+    if masked[0] != masked[1] and not any(run.race_fingerprint for run in runs):
+        yield Difference(b.name, "a masked header or variable")
 
 
 def task_differences(baseline: StoredRun, candidate: StoredRun) -> Iterator[Difference]:

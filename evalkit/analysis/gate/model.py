@@ -12,6 +12,7 @@ from evalkit.analysis.gate.checks import (
     ValidityCheck,
 )
 from evalkit.analysis.gate.differences import Difference
+from evalkit.analysis.gate.doubts import Doubt
 from evalkit.record.conditions import Condition
 
 
@@ -44,6 +45,7 @@ class Gate(msgspec.Struct, kw_only=True):
     changes: list[Change]
     pairs: list[Pair]
     unmeasured: list[Condition]  # those that the candidate planned, and did not finish
+    doubts: list[Doubt]
     differences: list[Difference]
     not_compared: list[Condition]  # the baseline's
     noise_known: bool

@@ -1,6 +1,6 @@
 """The gate: did the candidate run change the baseline run's labels, validity or speed?"""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from evalkit.analysis.figures.classification import valid_rates
@@ -14,6 +14,7 @@ from evalkit.analysis.gate.checks import (
     worst,
 )
 from evalkit.analysis.gate.differences import AskedOtherwise, server_differences, task_differences
+from evalkit.analysis.gate.doubts import LabelsLost, doubts_about
 from evalkit.analysis.gate.model import Change, Gate, Pair
 from evalkit.analysis.scoring.backends import (
     ScoredBackend,
@@ -21,9 +22,11 @@ from evalkit.analysis.scoring.backends import (
     require_same_items,
     score,
 )
+from evalkit.analysis.scoring.mix import source_mix
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.analysis.stats.change import Row
-from evalkit.errors import InputError
+from evalkit.analysis.stats.agreement import most_frequent
+from evalkit.analysis.stats.permutation import Row
+from evalkit.errors import InputError, suggest
 from evalkit.record.conditions import Condition
 from evalkit.record.reader import StoredRun
 from evalkit.task.answers import rationale_of
@@ -51,11 +54,19 @@ class _Twins(NamedTuple):
         return planned and self.new.finished(self.candidate) < self.new.run.manifest.race.repeats
 
 
-def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:
+def gate(
+    baseline: StoredRun, candidate: StoredRun, rules: Rules, only: Collection[str] = ()
+) -> Gate:
+    """`only` names the baseline's backends to compare, where not all are wanted."""
     if baseline.panel is None or candidate.panel is None:
         raise InputError("the gate compares labels, and a decode run has none")
     require_same_items([baseline, candidate])
     before, after = score([baseline]), score([candidate])
+    for name in set(only) - set(baseline.manifest.backends):
+        raise InputError(
+            f"the baseline has no backend {name!r}; {suggest(name, baseline.manifest.backends)}"
+        )
+    before = [one for one in before if not only or one.name in only]
     backends = list(_pair_backends(before, after))
     twins = [
         _Twins(a, b, condition, condition.on(b.name))
@@ -73,14 +84,21 @@ def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:
     changes = [change for one in shared for change in _changes(one, rules.exact)]
     verdict = worst(check.verdict for pair in pairs for check in pair.checks)
     differences = list(task_differences(baseline, candidate))
+    doubts = list(doubts_about(before, backends))
+    lost = [
+        LabelsLost(backend=pair.candidate.backend, conditions=[pair.candidate], labels=labels)
+        for pair in pairs
+        if (labels := pair.labels.lost_labels)
+    ]
     compared = {one.baseline for one in shared}
     return Gate(
-        verdict="inconclusive" if unmeasured and verdict != "fail" else verdict,
+        verdict="inconclusive" if (unmeasured or doubts) and verdict != "fail" else verdict,
         simulated=any(backend.simulated for pair in backends for backend in pair),
         changed=sorted({change.id for change in changes}),
         changes=changes,
         pairs=pairs,
         unmeasured=unmeasured,
+        doubts=doubts,
         differences=[
             *(one for a, b in backends for one in server_differences(a, b)),
             *differences,
@@ -88,7 +106,11 @@ def gate(baseline: StoredRun, candidate: StoredRun, rules: Rules) -> Gate:
         not_compared=[one for old in before for one in old.conditions if one not in compared],
         noise_known=not any(len(one.before) == len(one.after) == 1 for one in shared),
         servers_restarted=all(one.old.config.managed and one.new.config.managed for one in shared),
-        findings=[AskedOtherwise(differences=differences)] if differences else [],
+        findings=[
+            *(doubt.finding for doubt in doubts),
+            *lost,
+            *([AskedOtherwise(differences=differences)] if differences else []),
+        ],
         rules=rules,
     )
 
@@ -117,12 +139,14 @@ def _check(twins: _Twins, rules: Rules, pairs: int) -> Pair:
     if rules.max_slowdown is not None:
         rates = valid_rates(twins.before), valid_rates(twins.after)
         speed = check_speed(*rates, rules.max_slowdown, pairs)
-        if twins.baseline.concurrency > 1 and twins.before[0].padded != twins.after[0].padded:
+        bases = {(one.padded, one.steady) for one in (*twins.before, *twins.after)}
+        if twins.baseline.concurrency > 1 and len(bases) > 1:
             speed.verdict, speed.comparable = "inconclusive", False
+    mix = source_mix(twins.old.run)
     return Pair(
         baseline=twins.baseline,
         candidate=twins.candidate,
-        labels=check_labels(before, after, rules, pairs),
+        labels=check_labels(before, after, rules, pairs, mix.weights if mix else None),
         validity=check_validity(before, after, pairs),
         speed=speed,
     )
@@ -132,7 +156,7 @@ def _changes(twins: _Twins, exact: bool) -> Iterator[Change]:
     sides = twins.before, twins.after
     rows = zip(items_by_id(twins.old.run), *map(_rows, sides), strict=True)
     for index, (item, before, after) in enumerate(rows):
-        usual = [max(row, key=row.count) for row in (before, after)]
+        usual = [most_frequent(before), max(after, key=after.count)]
         if not differs(before, after) or not (exact or usual[0] != usual[1]):
             continue
         rationales = [

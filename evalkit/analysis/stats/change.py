@@ -1,137 +1,103 @@
 """The gate's statistics: did labels change by more than a backend's own noise?
 
-Each side is a list with a row for each item, holding its label in each pass. None, an invalid
-answer, is a label of its own.
+Each side is a list with a row for each item, holding its label in each pass.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
+from statistics import fmean, stdev
 
-import numpy as np
-from scipy.special import betaincinv
+from scipy.special import betaincinv, stdtrit
 
-Row = tuple[str | None, ...]
-Counts = tuple[int, ...]
-# Of one item: its label counts in the baseline, its counts in all, and the baseline's passes.
-Statistic = Callable[[Counts, Counts, int], int]
+from evalkit.analysis.stats.permutation import Row, noisier_p, shift_p
 
-_DRAWS = 20_000
-_MOST_SPLITS = 5000
+_CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
 class LabelChange:
-    items: int  # those with a valid answer on at least one side
+    items: int  # those that the baseline gave a valid answer
     effect: float
     lower: float
     upper: float
-    baseline_noise: float | None
-    candidate_noise: float | None
-    p_value: float | None  # None with one pass a side, where the noise is unknown
+    in_source: float | None = None  # the effect, in the source's mix
+    baseline_noise: float | None = None
+    candidate_noise: float | None = None
+    p_value: float | None = None  # None with one pass a side, where the noise is unknown
+    noisier_p_value: float | None = None
 
 
 def items_needed(tolerance: float) -> int:
     """The fewest items with which no change at all can rule out `tolerance`."""
-    return math.floor(math.log(0.05) / math.log1p(-tolerance)) + 1
+    return math.floor(math.log(1 - _CONFIDENCE) / math.log1p(-tolerance)) + 1
 
 
-def label_change(baseline: Sequence[Row], candidate: Sequence[Row], alpha: float) -> LabelChange:
+def valid_part(row: Row) -> Row:
+    """An invalid answer among valid ones is a matter of validity, and says nothing of the label."""
+    return tuple(label for label in row if label is not None) or row
+
+
+def label_change(
+    baseline: Sequence[Row],
+    candidate: Sequence[Row],
+    alpha: float,
+    weights: Sequence[float] | None = None,
+) -> LabelChange:
     """`alpha` is for the lower bound, which can fail the gate and so is shared between pairs."""
-    # Invalid on both sides says nothing about the label, so it is not counted as agreement.
-    rows = Counter((a, b) for a, b in zip(baseline, candidate, strict=True) if set(a + b) != {None})
-    if not (items := rows.total()):
-        return LabelChange(0, 0.0, 0.0, 1.0, None, None, None)
-    between = sum(count * _differing(a, b) / (len(a) * len(b)) for (a, b), count in rows.items())
-    noises = [_noise(((pair[side], n) for pair, n in rows.items()), items) for side in (0, 1)]
-    known = [noise for noise in noises if noise is not None]
-    excess = max(between - (items * sum(known) / len(known) if known else 0), 0.0)
+    both = [(valid_part(a), valid_part(b)) for a, b in zip(baseline, candidate, strict=True)]
+    kept = [number for number, (before, _) in enumerate(both) if before[0] is not None]
+    if not (rows := [both[number] for number in kept]):
+        return LabelChange(0, 0.0, 0.0, 1.0)
+    passes = len(baseline[0]), len(candidate[0])
+    noises = [
+        [_noise(pair[side]) for pair in rows] if passes[side] > 1 else None for side in (0, 1)
+    ]
+    known = [noise for noise in noises if noise]
+    nothing = [0.0] * len(rows)
+    between = [_between(*pair) for pair in rows]
+    over_both = _less(between, [fmean(own) for own in zip(*known, strict=True)] or nothing)
+    # Less the mean of both sides' noise, a candidate that has become noisy hides its own change.
+    over_baseline = _less(between, noises[0] or nothing)
+    excess, items = max(sum(over_both), sum(over_baseline), 0.0), len(rows)
+    own_weights = weights and [weights[number] for number in kept]
     return LabelChange(
         items=items,
         effect=excess / items,
         lower=float(betaincinv(excess, items - excess + 1, alpha)) if excess > 1e-9 else 0.0,
-        upper=float(betaincinv(excess + 1, items - excess, 0.95)) if excess < items else 1.0,
-        baseline_noise=noises[0],
-        candidate_noise=noises[1],
-        p_value=_permutation_p(_label_counts(rows), len(baseline[0]), _squared_gap)
-        if known
+        upper=max(_exact_bound(excess, items), _t_bound(over_baseline)),
+        in_source=max(0, *(fmean(one, own_weights) for one in (over_both, over_baseline)))
+        if own_weights
         else None,
+        baseline_noise=fmean(noises[0]) if noises[0] else None,
+        candidate_noise=fmean(noises[1]) if noises[1] else None,
+        p_value=shift_p(Counter(rows)) if known else None,
+        noisier_p_value=noisier_p(Counter(rows)) if known else None,
     )
 
 
-def validity_drop_p(baseline: Sequence[Row], candidate: Sequence[Row]) -> float:
-    """The same permutation, on valid against invalid. It is one-sided: only a drop counts."""
-    counts: Counter[tuple[Counts, Counts]] = Counter()
-    for a, b in zip(baseline, candidate, strict=True):
-        invalid, all_invalid = a.count(None), (a + b).count(None)
-        counts[(len(a) - invalid, invalid), (len(a + b) - all_invalid, all_invalid)] += 1
-    return _permutation_p(counts, len(baseline[0]), _valid_in_baseline)
+def _less(values: list[float], noise: list[float]) -> list[float]:
+    return [value - own for value, own in zip(values, noise, strict=True)]
 
 
-def _differing(a: Row, b: Row) -> int:
-    return sum(x != y for x in a for y in b)
+@lru_cache(maxsize=65_536)
+def _between(a: Row, b: Row) -> float:
+    return sum(x != y for x in a for y in b) / (len(a) * len(b))
 
 
-def _noise(rows: Iterable[tuple[Row, int]], items: int) -> float | None:
-    disagreement = 0.0
-    for row, count in rows:
-        if len(row) < 2:
-            return None
-        disagreement += count * _differing(row, row) / (len(row) * (len(row) - 1))
-    return disagreement / items
+def _noise(row: Row) -> float:
+    return _between(row, row) * len(row) / max(len(row) - 1, 1)
 
 
-def _label_counts(rows: Counter[tuple[Row, Row]]) -> Counter[tuple[Counts, Counts]]:
-    counts: Counter[tuple[Counts, Counts]] = Counter()
-    for (a, b), items in rows.items():
-        pooled = Counter(a + b).most_common()
-        counts[tuple(a.count(label) for label, _ in pooled), tuple(n for _, n in pooled)] += items
-    return counts
+def _exact_bound(count: float, items: int) -> float:
+    """Clopper and Pearson's."""
+    return float(betaincinv(count + 1, items - count, _CONFIDENCE)) if count < items else 1.0
 
 
-def _squared_gap(baseline: Counts, pooled: Counts, passes: int) -> int:
-    """The squared gap in label shares, scaled to whole numbers so that ties are exact."""
-    return sum(
-        (own * sum(pooled) - n * passes) ** 2 for own, n in zip(baseline, pooled, strict=True)
-    )
-
-
-def _valid_in_baseline(baseline: Counts, pooled: Counts, passes: int) -> int:
-    return baseline[0]
-
-
-@lru_cache(maxsize=4096)
-def _null(pooled: Counts, passes: int, statistic: Statistic) -> tuple[list[int], list[float]]:
-    """An item's statistic, and how likely each value is, when any passes may be the baseline."""
-    weights: Counter[int] = Counter()
-    if math.prod(n + 1 for n in pooled) <= _MOST_SPLITS:
-        for split in product(*(range(n + 1) for n in pooled)):
-            if sum(split) == passes:
-                weights[statistic(split, pooled, passes)] += math.prod(
-                    map(math.comb, pooled, split)
-                )
-    else:
-        splits = np.random.default_rng(0).multivariate_hypergeometric(pooled, passes, _MOST_SPLITS)
-        weights.update(statistic(tuple(split), pooled, passes) for split in splits.tolist())
-    return list(weights), [weight / weights.total() for weight in weights.values()]
-
-
-def _permutation_p(
-    counts: Counter[tuple[Counts, Counts]], passes: int, statistic: Statistic
-) -> float:
-    observed = sum(n * statistic(own, pooled, passes) for (own, pooled), n in counts.items())
-    alike: Counter[Counts] = Counter()
-    for (_, pooled), items in counts.items():
-        alike[pooled] += items
-    generator = np.random.default_rng(0)
-    totals = np.zeros(_DRAWS, dtype=np.int64)
-    for pooled, items in sorted(alike.items()):
-        values, chances = _null(pooled, passes, statistic)
-        if len(values) == 1:
-            totals += items * values[0]
-        else:
-            totals += generator.multinomial(items, chances, _DRAWS) @ np.array(values)
-    return (1 + int((totals >= observed).sum())) / (1 + _DRAWS)
+def _t_bound(values: list[float]) -> float:
+    if (items := len(values)) < 2:
+        return 1.0
+    margin = float(stdtrit(items - 1, _CONFIDENCE)) * stdev(values) / math.sqrt(items)
+    return min(fmean(values) + margin, 1.0)

@@ -73,7 +73,7 @@ def reproduction_of(
     labels = _judge([claim for claim in claims if claim.kind in _LABEL_KINDS])
     speed = _judge([claim for claim in claims if claim.kind not in _LABEL_KINDS])
     if isinstance(original, StoredRun) and original.panel:
-        result = gate(original, rerun, Rules())
+        result = gate(original, rerun, Rules(), only=rerun.manifest.backends)
         partial = result.verdict == "pass" and len(result.pairs) < len(stated.conditions)
         labels = Part(verdict="inconclusive" if partial else _VERDICTS[result.verdict], gate=result)
     verdicts = {part.verdict for part in (labels, speed) if part}

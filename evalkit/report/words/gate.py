@@ -7,13 +7,23 @@ from evalkit.analysis.gate.checks import Check, LabelCheck, Rules, SpeedCheck, V
 from evalkit.analysis.gate.differences import Difference
 from evalkit.analysis.gate.model import Gate
 from evalkit.analysis.stats.change import items_needed
-from evalkit.text import counted, figure, percent, sentence
+from evalkit.text import counted, figure, one_line, percent, sentence
+
+_DOUBTS = {
+    "replayed_answers": "gave stored answers from a cache, which say nothing of today's model",
+    "other_model": "had another model answer for it",
+    "missing_backend": "is missing; --backend compares the others alone",
+    "unusable": "could not be measured throughout",
+}
 
 
 def reason(gate: Gate) -> str:
     verdict, pairs = gate.verdict, gate.pairs
     if gate.unmeasured and verdict != "fail":
         return f"The candidate did not finish {', '.join(map(str, gate.unmeasured))}."
+    if gate.doubts and verdict != "fail":
+        side, finding = gate.doubts[0]
+        return f"In the {side}, {finding.backend} {_DOUBTS.get(finding.code, _DOUBTS['unusable'])}."
     if verdict == "pass" and len(pairs) > 1:
         return f"Every check passes in all {len(pairs)} conditions."
     first, *others = (pair for pair in pairs if any(c.verdict == verdict for c in pair.checks))
@@ -26,6 +36,10 @@ def notes(gate: Gate) -> Iterator[str]:
     for backend, own in groupby(gate.not_compared, lambda one: one.backend):
         levels = ", ".join(str(one.concurrency) for one in own)
         yield f"Not compared: {backend} at concurrency {levels}."
+    if lost := dict.fromkeys(one.label for pair in gate.pairs for one in pair.labels.lost_labels):
+        yield f"Lost most of their items: {one_line(', '.join(lost), 300)}."
+    if mended := max((pair.labels.mended for pair in gate.pairs), default=0):
+        yield f"Mended, not changed: {counted(mended, 'item')} that had no valid answer before."
     if not gate.noise_known:
         yield "With one pass a side, the backend's own noise is unknown."
     elif not gate.servers_restarted:
@@ -54,12 +68,15 @@ def check_reason(check: Check, rules: Rules) -> str:
 
 def _labels(check: LabelCheck, rules: Rules) -> str:
     if check.effect is None or check.upper_bound is None:
-        return "no item has a valid answer on either side"
+        return "no item has a valid answer in the baseline"
     if rules.exact:
         return f"{counted(check.flipped, 'item')} flipped, and --exact allows none"
-    noise = "" if check.p_value is None else " beyond the backend's own noise"
+    noise = "" if check.p_value is None else " beyond the baseline's own noise"
     size = f"{percent(check.effect)} of labels changed{noise} "
     size += f"(at most {percent(check.upper_bound)})"
+    in_source = check.effect_in_source
+    if in_source is not None and percent(in_source) != percent(check.effect):
+        size += f", or about {percent(in_source)} in the source's mix"
     tolerance = f"the tolerance of {percent(rules.tolerance)}"
     if check.verdict == "pass":
         return f"{size}, under {tolerance}"
@@ -68,6 +85,8 @@ def _labels(check: LabelCheck, rules: Rules) -> str:
         return f"{size}, which neither shows a change nor is under {tolerance}; {advice}"
     if check.p_value is None:
         return f"{size}, over {tolerance}"
+    if check.shown == "noise":
+        return f"{size}; the candidate disagrees with itself more often, and not by chance"
     return f"{size}; that is not chance (p = {check.p_value:.2g}), nor under {tolerance}"
 
 
@@ -82,7 +101,7 @@ def _what_would_settle(check: LabelCheck, rules: Rules) -> str:
 
 def _speed(check: SpeedCheck, rules: Rules) -> str:
     if not check.comparable:
-        return "rates from the steady and the batch method cannot be compared"
+        return "a steady rate cannot be compared with one over wall time (from failures, or batch)"
     if check.ratio is None:
         return "the baseline has no valid answers to compare the speed with"
     spread = " to ".join(map(figure, check.ratio_ci)) if check.ratio_ci else "no interval"

@@ -23,7 +23,7 @@ def gate_fails(generator, items, noise, *, changed=0, pairs=1, invalid=0.0):
 
 
 @pytest.mark.parametrize("items", [60, 200])
-@pytest.mark.parametrize(("noise", "invalid"), [(0.01, 0), (0.02, 0), (0.01, 0.01)])
+@pytest.mark.parametrize(("noise", "invalid"), [(0.01, 0), (0.02, 0), (0.01, 0.01), (0.1, 0.03)])
 def test_the_gate_seldom_raises_a_false_alarm(items, noise, invalid):
     generator = np.random.default_rng(3)
     assert sum(gate_fails(generator, items, noise, invalid=invalid) for _ in range(200)) <= 10
@@ -72,3 +72,32 @@ def test_scattered_invalid_answers_fail_and_a_rise_in_validity_does_not():
 )
 def test_speed_is_judged_by_its_interval(rates, verdict):
     assert check_speed({1: 1, 2: 1.01, 3: 0.99}, dict(enumerate(rates)), 0.1, 1).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("items", "before", "after", "passing"),
+    [
+        (60, 0, 0, 1),
+        (60, 0.01, 0.01, 0.61),
+        (200, 0.02, 0.02, 1),
+        (200, 0.05, 0.05, 0.98),
+        (200, 0.05, 0, 1),
+        (200, 0, 0.05, 0),
+        (200, 0.02, 0.08, 0.01),
+    ],
+)
+def test_a_candidate_that_has_become_noisy_does_not_pass(items, before, after, passing):
+    generator, truth = np.random.default_rng(7), np.zeros(items, int)
+    sides = ([side(generator, truth, noise) for noise in (before, after)] for _ in range(200))
+    passed = sum(check_labels(*both, Rules(), 1).verdict == "pass" for both in sides)
+    assert passed / 200 == pytest.approx(passing, abs=0.11 if 0.1 < passing < 0.9 else 0.03)
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+def test_labels_that_flip_at_random_fail(passes):
+    generator, truth = np.random.default_rng(8), np.zeros(200, int)
+    for _ in range(20):
+        sides = side(generator, truth, 0, passes), side(generator, truth, 0.12)
+        check = check_labels(*sides, Rules(), 1)
+        assert check.verdict == "fail"
+        assert check.effect == pytest.approx(0.12, abs=0.05)

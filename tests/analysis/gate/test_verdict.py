@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support.helpers import labelled
-from tests.support.stored import answer, right
+import evalkit
+from tests.support.helpers import findings, labelled
+from tests.support.stored import Scripted, answer, failure, right
 
 
 @pytest.mark.parametrize("verb", ["report", "gate"])
@@ -67,3 +68,96 @@ def test_an_interrupted_candidate_does_not_pass(shelf, cli):
     before, after = changing(shelf), changing(shelf)
     max((after / "passes").iterdir()).unlink()
     assert cli("gate", before, after).code == 3
+
+
+def gated(shelf, before, after, *, panel=None, concurrency=8, **rules):
+    settings = {"panel": panel or shelf.panel(200), "repeats": 3, "concurrency": concurrency}
+    runs = shelf.run(before, **settings), shelf.run(after, **settings)
+    return evalkit.gate(*runs, **rules).to_dict()
+
+
+def with_labels(tmp_path, counts, size):
+    """A balanced panel of a source that has so many rows of each label."""
+    rows = [
+        f"text {n} of {label},L{label}" for label, many in enumerate(counts) for n in range(many)
+    ]
+    (tmp_path / "rows.csv").write_text("\n".join(["text,label", *rows]))
+    return evalkit.freeze(
+        tmp_path / "rows.csv", tmp_path / "panel", text="text", label="label", size=size
+    )
+
+
+def test_a_change_in_a_label_that_is_most_of_the_source_does_not_pass(shelf, tmp_path):
+    panel = with_labels(tmp_path, [810] + [10] * 19, 200)
+    common = panel.items.index[panel.items["label"] == "L0"][:4]
+    result = gated(
+        shelf, right, lambda asked: "L1" if asked.number in common else asked.reference, panel=panel
+    )
+    labels = result["pairs"][0]["labels"]
+    assert labels["upper_bound"] < 0.05
+    assert labels["effect_in_source"] == pytest.approx(0.81 * 0.4)
+    assert result["verdict"] == "fail"
+    assert "32.4% in the source's mix" in result["reason"]
+
+
+def test_a_label_that_is_never_given_again_is_named(shelf, tmp_path):
+    panel = with_labels(tmp_path, [4] * 50, 200)
+    result = gated(shelf, right, lambda asked: asked.reference.replace("L17", "L1"), panel=panel)
+    assert "L17 lost 4 of 4 items" in findings(result, "label_lost")[0]["message"]
+    assert "L17" in result["notes"][0]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("rounds", [(1, 2, 3), (1, 2), (2,)], ids=str)
+def test_an_item_that_became_valid_is_mended_and_not_changed(shelf, exact, rounds):
+    def cut_short(asked):
+        cut = asked.number < 20 and asked.round in rounds
+        return answer(asked.reference, finish_reason="length" if cut else "stop")
+
+    result = gated(shelf, cut_short, right, exact=exact)
+    labels = result["pairs"][0]["labels"]
+    assert result["verdict"] == "pass"
+    assert result["changed"] == []
+    assert labels["effect"] == 0
+    assert labels["mended"] == (20 if len(rounds) == 3 else 0)
+
+
+def test_a_rate_over_wall_time_is_not_set_against_a_steady_one(shelf):
+    def slow_failures(asked):
+        return failure("timeout", seconds=0.2) if asked.number % 14 == 0 else right(asked)
+
+    result = gated(shelf, slow_failures, right, max_slowdown=0.1)
+    assert result["verdict"] == "inconclusive"
+    assert "wall time" in result["reason"]
+
+
+def test_replayed_answers_do_not_pass(lab):
+    seen = set()
+
+    async def gateway(call):
+        stored = call.prompt in seen
+        seen.add(call.prompt)
+        await call.answer(**{"wait": 0.001, "write": 0} if stored else {})
+
+    server, settings = lab.mock(gateway), {"panel": lab.panel(60), "warmup": 3}
+    result = evalkit.gate(lab.run(server, **settings), lab.run(server, **settings)).to_dict()
+    assert result["verdict"] == "inconclusive"
+    assert result["reason"].startswith("In the candidate, a gave stored answers from a cache")
+
+
+def test_a_backend_that_the_candidate_left_out_passes_only_when_that_is_said(shelf, cli):
+    panel = shelf.panel(60)
+    before, after = shelf.run(right, right, panel=panel), shelf.run(right, panel=panel)
+    assert "b is missing" in cli("gate", before, after).out
+    assert cli("gate", before, after).code == 3
+    assert cli("gate", before, after, "--backend", "a").code == 0
+    assert cli("gate", before, after, "--backend", "c").code == 2
+
+
+def test_a_setting_is_compared_whatever_it_is_called_and_a_masked_one_too(shelf):
+    def backend(budget, route):
+        return Scripted(extra_body={"thinking_token_budget": budget}, headers={"X-Route": route})
+
+    differences = gated(shelf, backend(512, "quick"), backend(4096, "cheap"))["differences"]
+    assert "4096" in differences[0]
+    assert differences[1] == "a: a masked header or variable changed"

@@ -7,12 +7,21 @@ from evalkit.analysis.decide.scaling import Queueing
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.likeness import RunsDiffer, ShorterAnswers, WeightsDiffer
 from evalkit.analysis.gate.differences import AskedOtherwise
+from evalkit.analysis.gate.doubts import BackendMissing, LabelsLost
 from evalkit.analysis.model import Comparison
 from evalkit.report.words.gate import difference
-from evalkit.report.words.names import describe_weights
-from evalkit.text import figure, percent
+from evalkit.report.words.names import describe_weights, loads
+from evalkit.text import counted, figure, one_line, percent
 
 CODES = {
+    "missing_backend": (
+        "The gate's candidate lacks one of the baseline's backends.",
+        "Race it too, or name the backends to compare with --backend.",
+    ),
+    "label_lost": (
+        "Most of the items that had a label in the gate's baseline no longer get it.",
+        "Read those items. A rare label can vanish within the tolerance.",
+    ),
     "not_like_for_like": (
         "Weights, format, cache, task, method or machine differ between backends.",
         "Read the result as a comparison of whole stacks, not of engines.",
@@ -46,6 +55,14 @@ _ASPECTS = {
 
 def message(finding: Finding) -> str | None:
     match finding:
+        case BackendMissing():
+            return "The candidate did not race it, so its labels are unchecked."
+        case LabelsLost():
+            lost = (
+                f"{one.label} lost {one.lost} of {counted(one.items, 'item')}"
+                for one in finding.labels
+            )
+            return f"At {loads(finding)}, {one_line('; '.join(lost), 600)}."
         case WeightsDiffer():
             groups = defaultdict(list)
             for backend in finding.backends:

@@ -1,0 +1,42 @@
+"""What keeps a gate from passing although no check fails: the runs doubt their own evidence."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.findings.provenance import provenance_findings
+from evalkit.analysis.findings.run import reported
+from evalkit.analysis.gate.checks import LostLabel
+from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.record.manifest import UNUSABLE_CODES
+
+Side = Literal["baseline", "candidate"]
+
+
+class Doubt(NamedTuple):
+    side: Side
+    finding: Finding
+
+
+class BackendMissing(Finding, frozen=True, kw_only=True):
+    code: str = "missing_backend"
+
+
+class LabelsLost(Finding, frozen=True, kw_only=True):
+    code: str = "label_lost"
+    labels: list[LostLabel]
+
+
+def doubts_about(
+    before: Sequence[ScoredBackend], pairs: Sequence[tuple[ScoredBackend, ScoredBackend]]
+) -> Iterator[Doubt]:
+    sides: tuple[Side, Side] = ("baseline", "candidate")
+    for pair in pairs:
+        for side, backend in zip(sides, pair, strict=True):
+            problems = [one for one in backend.facts.problems if one.code in UNUSABLE_CODES]
+            found = [*provenance_findings(backend), *reported(backend.name, problems)]
+            yield from (Doubt(side, finding) for finding in found)
+    paired = {old.name for old, _ in pairs}
+    for old in before:
+        if old.passes and old.name not in paired:
+            yield Doubt("candidate", BackendMissing(backend=old.name))

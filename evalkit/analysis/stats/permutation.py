@@ -1,0 +1,91 @@
+"""Permutation tests for the gate: within each item, any of its passes could be the baseline's."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import product
+
+import numpy as np
+
+Row = tuple[str | None, ...]  # an item's label in each pass; None is no valid answer
+Counts = tuple[int, ...]
+# Of one item: its label counts in the baseline, its counts in all, and the baseline's passes.
+Statistic = Callable[[Counts, Counts, int], int]
+
+_DRAWS = 20_000
+_MOST_SPLITS = 5000
+
+
+def shift_p(rows: Counter[tuple[Row, Row]]) -> float:
+    """Do the two sides give labels in different shares?"""
+    return _permutation_p(_label_counts(rows), _squared_gap)
+
+
+def noisier_p(rows: Counter[tuple[Row, Row]]) -> float:
+    """Is the candidate less steady than the baseline? The test above cannot see that."""
+    return _permutation_p(_label_counts(rows), _steadier_in_baseline)
+
+
+def validity_drop_p(baseline: Sequence[Row], candidate: Sequence[Row]) -> float:
+    """Valid against invalid. It is one-sided: only a drop counts."""
+    counts: Counter[tuple[Counts, Counts]] = Counter()
+    for a, b in zip(baseline, candidate, strict=True):
+        invalid, all_invalid = a.count(None), (a + b).count(None)
+        counts[(len(a) - invalid, invalid), (len(a + b) - all_invalid, all_invalid)] += 1
+    return _permutation_p(counts, _valid_in_baseline)
+
+
+def _label_counts(rows: Counter[tuple[Row, Row]]) -> Counter[tuple[Counts, Counts]]:
+    counts: Counter[tuple[Counts, Counts]] = Counter()
+    for (a, b), items in rows.items():
+        pooled = Counter(a + b).most_common()
+        counts[tuple(a.count(label) for label, _ in pooled), tuple(n for _, n in pooled)] += items
+    return counts
+
+
+def _squared_gap(baseline: Counts, pooled: Counts, passes: int) -> int:
+    """The squared gap in label shares, scaled to whole numbers so that ties are exact."""
+    return sum(
+        (own * sum(pooled) - n * passes) ** 2 for own, n in zip(baseline, pooled, strict=True)
+    )
+
+
+def _steadier_in_baseline(baseline: Counts, pooled: Counts, passes: int) -> int:
+    return sum(own**2 - (n - own) ** 2 for own, n in zip(baseline, pooled, strict=True))
+
+
+def _valid_in_baseline(baseline: Counts, pooled: Counts, passes: int) -> int:
+    return baseline[0]
+
+
+@lru_cache(maxsize=4096)
+def _null(pooled: Counts, passes: int, statistic: Statistic) -> tuple[list[int], list[float]]:
+    """An item's statistic, and how likely each value is, when any passes may be the baseline."""
+    weights: Counter[int] = Counter()
+    if math.prod(n + 1 for n in pooled) <= _MOST_SPLITS:
+        for split in product(*(range(n + 1) for n in pooled)):
+            if sum(split) == passes:
+                weights[statistic(split, pooled, passes)] += math.prod(
+                    map(math.comb, pooled, split)
+                )
+    else:
+        splits = np.random.default_rng(0).multivariate_hypergeometric(pooled, passes, _MOST_SPLITS)
+        weights.update(statistic(tuple(split), pooled, passes) for split in splits.tolist())
+    return list(weights), [weight / weights.total() for weight in weights.values()]
+
+
+def _permutation_p(counts: Counter[tuple[Counts, Counts]], statistic: Statistic) -> float:
+    observed = sum(n * statistic(own, pooled, sum(own)) for (own, pooled), n in counts.items())
+    alike: Counter[tuple[Counts, int]] = Counter()
+    for (own, pooled), items in counts.items():
+        alike[pooled, sum(own)] += items
+    generator = np.random.default_rng(0)
+    totals = np.zeros(_DRAWS, dtype=np.int64)
+    for (pooled, passes), items in sorted(alike.items()):
+        values, chances = _null(pooled, passes, statistic)
+        if len(values) == 1:
+            totals += items * values[0]
+        else:
+            totals += generator.multinomial(items, chances, _DRAWS) @ np.array(values)
+    return (1 + int((totals >= observed).sum())) / (1 + _DRAWS)
