@@ -16,6 +16,7 @@ from evalkit.analysis.decide.scaling import sheds_load
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.provenance import Replayed
+from evalkit.analysis.findings.rates import CountDisagrees
 from evalkit.analysis.stats.intervals import ratio_of, typical
 from evalkit.record.conditions import Condition, Load
 
@@ -32,8 +33,13 @@ class NoDecodeRate(Finding, frozen=True, kw_only=True):
     code: str = "no_recommendation"
 
 
-def _objections(figures: ClassificationFigures, limits: Limits) -> Iterator[Objection]:
+def _objections(
+    figures: ClassificationFigures, limits: Limits, findings: Sequence[Finding]
+) -> Iterator[Objection]:
     """What was not measured cannot be shown to meet a limit."""
+    found = {type(one) for one in findings if figures.condition in one.conditions}
+    if Replayed in found:
+        yield Objection("replayed", None, 0)
     valid = figures.valid_share
     if valid is not None and (valid < limits.min_valid or not valid):
         yield Objection("validity", valid, limits.min_valid)
@@ -42,8 +48,9 @@ def _objections(figures: ClassificationFigures, limits: Limits) -> Iterator[Obje
     agreed = figures.agreement.share if figures.agreement else None
     if (least := limits.min_agreement) is not None and (agreed is None or agreed < least):
         yield Objection("agreement", agreed, least)
-    if limits.max_p95 and _over(figures.latency_p95_s, limits.max_p95):
-        yield Objection("p95", figures.latency_p95_s, limits.max_p95)
+    p95_s = None if CountDisagrees in found else figures.latency_p95_s  # of favoured items only
+    if limits.max_p95 and _over(p95_s, limits.max_p95):
+        yield Objection("p95", p95_s, limits.max_p95)
     if limits.max_gpu_gib and _over(figures.gpu_gib, limits.max_gpu_gib):
         yield Objection("gpu_memory", figures.gpu_gib, limits.max_gpu_gib)
 
@@ -69,12 +76,7 @@ def recommend(
     forecasts: Mapping[Condition, Forecast],
 ) -> Recommendation | Finding:
     """Where nothing qualifies, a finding says why."""
-    replayed = {key for one in findings if isinstance(one, Replayed) for key in one.conditions}
-    against = {
-        one.condition: [Objection("replayed", None, 0)] * (one.condition in replayed)
-        + list(_objections(one, limits))
-        for one in conditions
-    }
+    against = {one.condition: list(_objections(one, limits, findings)) for one in conditions}
     in_the_running = [found for key, found in forecasts.items() if not against[key]]
     by_forecast = bool(forecasts) and not any(one.withheld for one in in_the_running)
 

@@ -52,7 +52,9 @@ def test_on_even_servers_it_is_within_one_percent_and_not_flagged(lab, monkeypat
 
 def test_a_scheduler_that_favours_cached_openings_gains_nothing(lab):
     server, panel = lab.simulator(slots=4, prefix_first=True), lab.panel(60, template=TEMPLATE)
-    report = lab.report(server, panel=panel, concurrency=16, warmup=3, repeats=2)
+    run = lab.run(server, panel=panel, concurrency=16, warmup=3, repeats=2)
+    assert run.report(max_p95=1).to_dict()["recommendation"] is None
+    report = run.report().to_dict()
     assert report["conditions"][0]["valid_per_s"] == approx(10, rel=0.02)
     assert "plain count" in findings(report, "unsteady_rate")[0]["message"]
     assert "unsteady_rate" in report["recommendation"]["caveats"][0]
