@@ -71,7 +71,7 @@ def freeze(
     output: str | os.PathLike[str],
     *,
     text: str | int | Sequence[str | int],
-    label: str | int | None = None,
+    label: str | int | Sequence[str | int] | None = None,
     id: str | int | None = None,
     raters: Sequence[str | int] | None = None,
     stratum: str | int | None = None,
@@ -83,13 +83,15 @@ def freeze(
     split: str | None = None,
     revision: str | None = None,
     header: bool = True,
-    schema: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    schema: str | os.PathLike[str] | Mapping[str, Any] | type | None = None,
     label_path: str | None = None,
     credit: str | None = None,
+    label_separator: str | None = None,
 ) -> Panel:
     """Draw a panel from a file, a hub name, a DataFrame or a Dataset into the folder `output`.
 
     The keywords are the options of `evalkit freeze`. What it would warn of is a Python warning.
+    `schema` may also be a mapping or a Pydantic model.
     """
     frozen = Freezing(**locals())
     for warning in frozen.warnings:

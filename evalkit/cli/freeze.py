@@ -17,7 +17,15 @@ from evalkit.stderr import tell
     metavar="COL",
     help="A column to classify; repeat it for several.",
 )
-@click.option("--label", metavar="COL", help="The reference labels. Without them, no accuracy.")
+@click.option(
+    "--label",
+    multiple=True,
+    metavar="COL",
+    help="The reference labels; repeat it for several fields. Without them, no accuracy.",
+)
+@click.option(
+    "--label-separator", metavar="S", help="Between the labels of a cell that has several."
+)
 @click.option("--id", metavar="COL", help="Unique ids.  [default: made from the text]")
 @click.option(
     "--raters",

@@ -9,6 +9,7 @@ from evalkit.engines.stream import StreamReader
 from evalkit.record.facts import Response
 from evalkit.record.manifest import CacheControl, Identity
 from evalkit.task.request import Request
+from evalkit.task.shapes.brief import Constraint
 from evalkit.task.task import Decoding
 
 
@@ -25,6 +26,7 @@ class Engine:
     api: ClassVar[Literal["openai", "ollama"]] = "openai"
     chat_route: ClassVar[str] = "chat/completions"
     cache_control: ClassVar[CacheControl] = "none"
+    constraint: ClassVar[Constraint] = "object"
     keeps_connections: ClassVar[bool] = True
     # Names for the output cap. Where there are several, the preflight finds the one that works.
     cap_fields: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
@@ -92,13 +94,22 @@ class SelfHostedEngine(Engine):
     """What vLLM, SGLang and llama.cpp have in common."""
 
     cap_fields = ("max_tokens",)
+    constraint = "choice"
+    continuing: ClassVar[dict[str, bool]] = {}  # what makes it go on from a last message
     repeat_field: ClassVar[str] = "repetition_penalty"
     no_top_k: ClassVar[int] = -1
 
     def body(self, request: Request) -> dict[str, Any]:
         thinking = {"chat_template_kwargs": {"enable_thinking": request.decoding.thinking}}
         sampling = neutral_sampling(request.decoding, self.repeat_field, self.no_top_k)
-        return super().body(request) | sampling | thinking
+        body = super().body(request) | sampling | thinking
+        if request.choices:
+            body |= self.choosing(request.choices)
+        return body | self.continuing if request.prefill else body
+
+    def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
+        """What holds an answer to one of some bare texts."""
+        raise NotImplementedError
 
 
 def last_part(path: str | None) -> str | None:

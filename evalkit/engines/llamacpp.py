@@ -6,6 +6,7 @@ from evalkit.engines.generic import SelfHostedEngine, last_part
 from evalkit.engines.probe import Probe, number_at, text_at
 from evalkit.record.manifest import Identity
 from evalkit.task.request import Request
+from evalkit.task.shapes.brief import as_json
 
 
 class LlamaCpp(SelfHostedEngine):
@@ -32,3 +33,6 @@ class LlamaCpp(SelfHostedEngine):
 
     def body(self, request: Request) -> dict[str, Any]:
         return super().body(request) | {"cache_prompt": self.shared_cache}
+
+    def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
+        return {"grammar": f"root ::= {' | '.join(map(as_json, choices))}"}

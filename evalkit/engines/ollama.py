@@ -73,6 +73,7 @@ class Ollama(Engine):
     api = "ollama"
     chat_route = "/api/chat"
     cache_control = "unload"
+    constraint = "value"
     cap_fields = ("num_predict",)
 
     @classmethod

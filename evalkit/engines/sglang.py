@@ -1,7 +1,8 @@
 """SGLang."""
 
+import re
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from evalkit.engines.generic import SelfHostedEngine, last_part
 from evalkit.engines.probe import Probe, number_at, text_at
@@ -21,6 +22,7 @@ async def _info(probe: Probe) -> dict[str, Any]:
 class Sglang(SelfHostedEngine):
     name = "sglang"
     cache_control = "salt"
+    continuing: ClassVar = {"continue_final_message": True}
     reports_cache: bool = False
 
     @classmethod
@@ -43,6 +45,10 @@ class Sglang(SelfHostedEngine):
             context=number_at(await self._listing(probe), "max_model_len")
             or number_at(info, "context_length"),
         )
+
+    def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
+        escaped = (re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", one) for one in choices)
+        return {"regex": f"({'|'.join(escaped)})"}
 
     def reader(self, response: Response) -> StreamReader:
         if self.reports_cache:

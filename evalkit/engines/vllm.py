@@ -1,5 +1,7 @@
 """vLLM, plain or with speculation."""
 
+from typing import Any, ClassVar
+
 from evalkit.engines.generic import SelfHostedEngine, last_part
 from evalkit.engines.probe import Probe, number_at, text_at
 from evalkit.record.manifest import Identity
@@ -15,6 +17,7 @@ _COUNTERS = {
 class Vllm(SelfHostedEngine):
     name = "vllm"
     cache_control = "salt"
+    continuing: ClassVar = {"continue_final_message": True, "add_generation_prompt": False}
 
     async def identity(self, probe: Probe) -> Identity:
         listing = await self._listing(probe)
@@ -26,6 +29,9 @@ class Vllm(SelfHostedEngine):
             speculation="on" if "drafted" in await self.counters(probe) else None,
             context=number_at(listing, "max_model_len"),
         )
+
+    def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
+        return {"structured_outputs": {"choice": list(choices)}}
 
     async def counters(self, probe: Probe) -> dict[str, float]:
         return await probe.metrics(_COUNTERS)

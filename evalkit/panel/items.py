@@ -18,6 +18,8 @@ class Item(msgspec.Struct, frozen=True, gc=False):
     fields: dict[str, str]
     label: str | None = None
     stratum: str | None = None
+    # The references of further label columns, by column. Left out where there are none.
+    labels: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
 
 
 class Cell(msgspec.Struct, frozen=True):
@@ -26,6 +28,12 @@ class Cell(msgspec.Struct, frozen=True):
     label: str | None
     stratum: str | None
     rows: int
+
+
+class LabelColumn(msgspec.Struct, frozen=True):
+    name: str
+    labels: list[str]  # all that the source has; of a set, its members
+    is_set: bool = False
 
 
 class Origin(msgspec.Struct, kw_only=True):
@@ -40,6 +48,15 @@ class Origin(msgspec.Struct, kw_only=True):
     strata: dict[str, int]
     skipped: dict[str, int]
     source_cells: list[Cell]  # what a queue forecast is weighted back to
+    columns: list[LabelColumn] = []  # where there are several, or a set
+
+    @property
+    def has_sets(self) -> bool:
+        """As its first label. The draw then pays no heed to labels."""
+        return bool(self.columns) and self.columns[0].is_set
+
+    def cell_of(self, item: Item) -> tuple[str | None, str | None]:
+        return None if self.has_sets else item.label, item.stratum
 
 
 def encode_items(items: Sequence[Item]) -> bytes:

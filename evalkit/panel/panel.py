@@ -1,6 +1,7 @@
 """A panel: frozen items, and the variant that its own task makes of them."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from evalkit import files, shipped
 from evalkit.errors import InputError
 from evalkit.panel.items import ORIGIN_FILE, Item, Origin, copy_items, read_items
-from evalkit.task.labels import label_key
+from evalkit.task.fields import Field
 from evalkit.task.lint import task_warnings
 from evalkit.task.schema import Schema
 from evalkit.task.task import SCHEMA_FILE, TASK_FILE, Task, read_task, write_task
@@ -24,23 +25,31 @@ class LoadedPanel:
 
     @cached_property
     def references(self) -> dict[str, str]:
-        """Each labelled item's reference label, in the schema's spelling where it has one."""
-        choices = self.variant.label_choices or []
-        spelling = {label_key(choice): choice for choice in choices}
-        return {
-            item.id: item.label
-            if item.label in choices
-            else spelling.get(label_key(item.label), item.label)
-            for item in self.items
-            if item.label is not None
-        }
+        return self.references_for(self.variant.fields).get(self.variant.task.label, {})
+
+    def references_for(self, fields: list[Field]) -> dict[str, dict[str, str]]:
+        """By field and item, in the schema's spelling where it has one."""
+        by_column = {fields[0]: {item.id: item.label for item in self.items}}
+        for column in self.origin.columns[1:]:
+            if field := field_for(column.name, fields[1:]):
+                by_column[field] = {
+                    one.id: (one.labels or {}).get(column.name) for one in self.items
+                }
+        found = {}
+        for field, labels in by_column.items():
+            spelled = {one: field.spelled(one) for one in set(labels.values()) if one is not None}
+            if spelled:
+                found[field.path] = {
+                    key: spelled[one] for key, one in labels.items() if one is not None
+                }
+        return found
 
     @property
     def unreachable_labels(self) -> list[str]:
         """Reference labels that no valid answer can give."""
-        if self.variant.label_choices is None:
-            return []
-        return sorted(set(self.references.values()) - set(self.variant.label_choices))
+        fields = self.variant.fields
+        references = self.references_for(fields)
+        return [one for f in fields for one in f.never_given(references.get(f.path, {}).values())]
 
     @property
     def warnings(self) -> list[str]:
@@ -51,6 +60,17 @@ class LoadedPanel:
         copy_items(self.folder, folder, self.origin)
         write_task(folder, self.variant.task)
         files.write_json(folder / SCHEMA_FILE, self.variant.schema.document)
+
+
+def field_for(column: str, fields: Sequence[Field]) -> Field | None:
+    """The one that is named as a column is, by its whole path or else by its end."""
+
+    def key(name: str) -> str:
+        return re.sub(r"[\W_]+", "", name.casefold())
+
+    whole = [field for field in fields if key(field.path) == key(column)]
+    ends = [field for field in fields if key(field.path.rpartition(".")[2]) == key(column)]
+    return next(iter(whole or ends), None)
 
 
 def fields_by_id(items: Iterable[Item]) -> dict[str, dict[str, str]]:

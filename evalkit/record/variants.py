@@ -10,6 +10,7 @@ import msgspec
 from evalkit import files
 from evalkit.errors import InputError
 from evalkit.record.manifest import VARIANTS_FOLDER
+from evalkit.task.examples import Example
 from evalkit.task.schema import Schema
 from evalkit.task.task import Task
 from evalkit.task.variant import TaskVariant
@@ -20,6 +21,7 @@ class _Stored(msgspec.Struct):
     task: Task
     schema: Any
     prompts: dict[str, str]
+    examples: list[Example] = []
 
 
 def _path(run: Path, position: int) -> Path:
@@ -32,7 +34,9 @@ def write_variants(run: Path, variants: list[TaskVariant]) -> dict[str, str]:
     for position, variant in enumerate(variants):
         path = _path(run, position)
         path.parent.mkdir(exist_ok=True)
-        stored = _Stored(variant.name, variant.task, variant.schema.document, variant.prompts)
+        stored = _Stored(
+            variant.name, variant.task, variant.schema.document, variant.prompts, variant.examples
+        )
         digests[variant.name] = _write(path, files.stamp("variant") | msgspec.to_builtins(stored))
     return digests
 
@@ -54,7 +58,8 @@ def read_variants(run: Path, digests: dict[str, str]) -> dict[str, TaskVariant]:
         if _digest(path) != digest:
             raise InputError(f"{path} was edited after it was measured")
         stored = files.read_stamped(path, "variant", _Stored)
-        variants[name] = TaskVariant(name, stored.task, Schema(stored.schema, path), stored.prompts)
+        schema = Schema(stored.schema, path)
+        variants[name] = TaskVariant(name, stored.task, schema, stored.prompts, stored.examples)
     return variants
 
 

@@ -71,8 +71,12 @@ def _excerpt(text: str) -> list[str]:
 
 def _count_table(panel: LoadedPanel) -> list[str]:
     origin = panel.origin
-    drawn = Counter((item.label, item.stratum) for item in panel.items)
-    shown = [part for part, counts in enumerate((origin.labels, origin.strata)) if counts]
+    drawn = Counter(map(origin.cell_of, panel.items))
+    shown = [
+        part
+        for part, counts in enumerate((not origin.has_sets and origin.labels, origin.strata))
+        if counts
+    ]
     if not shown:
         return []
     rows = [[*(("label", "stratum")[part] for part in shown), "items", "source rows"]]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
+from evalkit.task.fields import Field
 from evalkit.task.labels import label_text
 from evalkit.task.schema import Schema, parse_answer
 
@@ -71,7 +72,7 @@ def without_text(answer: Answer) -> Reading | None:
 class JsonReader:
     """Reads answers that are one JSON document under a schema."""
 
-    def __init__(self, schema: Schema, fields: Sequence[str], max_tokens: int) -> None:
+    def __init__(self, schema: Schema, fields: Sequence[Field], max_tokens: int) -> None:
         self._schema = schema
         self._fields = fields
         self._cap = max_tokens
@@ -113,23 +114,24 @@ class JsonReader:
             value = parse_answer(text)
         except ValueError:
             return Reading("invalid_json")
+        return self.read_value(value)
+
+    def read_value(self, value: Any) -> Reading:
         if not self._schema.accepts(value):
             return Reading("schema_violation")
-        return self._valid(tuple(_label_at(value, field) for field in self._fields))
+        return self._valid(tuple(field.label_in(value) for field in self._fields))
 
     def _reading(self, labels: tuple[str | None, ...]) -> Reading:
-        return Reading("valid", dict(zip(self._fields, labels, strict=True)))
-
-
-def _label_at(value: Any, path: str) -> str | None:
-    for name in path.split("."):
-        if not isinstance(value, dict) or name not in value:
-            return None
-        value = value[name]
-    return label_text(value)
+        return Reading(
+            "valid", {field.path: label for field, label in zip(self._fields, labels, strict=True)}
+        )
 
 
 def rationale_of(valid_text: str) -> str:
-    answer = parse_answer(valid_text)
+    """Or the whole answer, where it has none."""
+    try:
+        answer = parse_answer(valid_text)
+    except ValueError:
+        answer = None
     rationale = answer.get("rationale") if isinstance(answer, dict) else None
     return label_text(rationale if isinstance(rationale, str) else valid_text)

@@ -8,6 +8,7 @@ from evalkit.task.answers import Answer, Reading, without_text
 from evalkit.task.request import Request
 from evalkit.task.task import Decoding
 
+DECODE_PREFIX = "decode-"
 _OUTPUT_CAP = 256
 _WARM_UP_WORDS = 20
 # Short, common words are one token each in every tokenizer, so prompts of one word count agree.
@@ -20,7 +21,7 @@ _INSTRUCTION = "\n\nWrite a very long story, in many paragraphs, that uses the w
 
 
 def decode_name(prompt_tokens: int) -> str:
-    return f"decode-{prompt_tokens}"
+    return f"{DECODE_PREFIX}{prompt_tokens}"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class DecodeVariant:
         chosen = (_VOCABULARY[int(draw() * len(_VOCABULARY))] for _ in range(words))
         decoding = Decoding(seed=self.seed % 2**31, max_tokens=_OUTPUT_CAP, context=self.context)
         return Request(items, "", " ".join(chosen) + _INSTRUCTION, None, decoding)
+
+    def formed(self, form: object) -> "DecodeVariant":
+        return self
 
     def short_request(self) -> Request:
         return self.request("warm-up", _WARM_UP_WORDS)

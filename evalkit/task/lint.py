@@ -7,7 +7,7 @@ from typing import Any
 
 from evalkit.errors import InputError
 from evalkit.task.properties import Property, properties_of
-from evalkit.task.schema import Schema, parse_answer
+from evalkit.task.schema import parse_answer
 from evalkit.task.variant import TaskVariant
 from evalkit.text import one_line
 
@@ -32,7 +32,21 @@ LARGE_LENGTH = 1000
 
 def task_warnings(variant: TaskVariant, references: Collection[str]) -> list[str]:
     keywords = {warning for part in variant.schema.parts() for warning in _keyword_warnings(part)}
-    return [one_line(one) for one in (*_label_warnings(variant, references), *sorted(keywords))]
+    found = (*_label_warnings(variant, references), *sorted(keywords), *_strict_mode(variant))
+    return [one_line(one) for one in found]
+
+
+def _strict_mode(variant: TaskVariant) -> Iterator[str]:
+    objects = [part for part in variant.schema.parts() if "properties" in part]
+    faults = []
+    if any(part.get("additionalProperties") is not False for part in objects):
+        faults.append('an object lacks "additionalProperties": false')
+    if optional := [
+        name for one in objects for name in one["properties"] if name not in one.get("required", ())
+    ]:
+        faults.append(f"{one_line(', '.join(optional), 100)} may be left out")
+    if faults:
+        yield f"{' and '.join(faults)}: the strict mode of hosted APIs refuses such a schema"
 
 
 def _keyword_warnings(part: dict[str, Any]) -> Iterator[str]:
@@ -76,12 +90,11 @@ def _label_warnings(variant: TaskVariant, references: Collection[str]) -> Iterat
 
 
 def _unreachable(labels: list[str], variant: TaskVariant, holder: Property) -> list[str]:
-    if variant.label_choices is not None:
-        return sorted(set(labels) - set(variant.label_choices))
-    whole = variant.schema.followed(variant.schema.document)
-    definitions = {key: whole[key] for key in ("$defs", "definitions") if key in whole}
+    field = variant.fields[0]
+    if field.choices is not None or field.is_set:
+        return field.never_given(labels)
     try:
-        accepts = Schema(definitions | holder.part).accepts
+        accepts = variant.schema.standing_alone(holder.part).accepts
     except InputError:  # it refers to some other part
         return []
     return [label for label in labels if not any(map(accepts, _values_spelled(label)))]

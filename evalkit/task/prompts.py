@@ -1,6 +1,7 @@
 """Rendering items into user messages. An item's text is a value, never a template."""
 
-from collections.abc import Collection, Mapping
+import string
+from collections.abc import Collection, Iterable, Mapping
 from os.path import commonprefix
 
 import jinja2
@@ -10,6 +11,8 @@ from evalkit.errors import InputError
 
 MAX_PROMPT_CHARS = 4_000_000
 _CHANCE_CHARS = 20
+_CHAT_TEMPLATE_TOKENS = 128
+_PROSE = (string.ascii_letters + " ").encode()
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -79,3 +82,15 @@ def count_words(*texts: str) -> int:
 def looks_cut(prompt_tokens: int, words: int) -> bool:
     """A word takes at least a token, so a count well under the words is of a shortened prompt."""
     return prompt_tokens < 0.9 * words
+
+
+def tokens_needed(rubric: str, prompts: Iterable[str], max_tokens: int) -> int:
+    """A generous estimate, since each model has its own tokenizer."""
+    return _tokens(rubric) + max(map(_tokens, prompts)) + max_tokens + _CHAT_TEMPLATE_TOKENS
+
+
+def _tokens(text: str) -> int:
+    # English takes about four letters a token; digits and other scripts, up to a token a byte.
+    encoded = text.encode()
+    others = len(encoded.translate(None, _PROSE))
+    return others + (len(encoded) - others) // 3

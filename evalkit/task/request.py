@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Any, Literal
 
 import msgspec
@@ -24,10 +25,16 @@ class Request:
     decoding: Decoding
     phase: Phase | None = None  # in a decode run
     opening: int = 0  # how many characters of the prompt come before the item's own text
+    earlier: tuple[tuple[str, str], ...] = ()  # examples: a user's message, and its answer
+    prefill: str = ""  # the opening of the answer, for the model to go on from
+    choices: tuple[str, ...] = ()  # the only texts that it may write, in place of a schema
 
     def messages(self) -> list[dict[str, str]]:
         system = [{"role": "system", "content": self.rubric}] if self.rubric else []
-        return [*system, {"role": "user", "content": self.prompt}]
+        texts = [*(text for turn in self.earlier for text in turn), self.prompt]
+        texts += [self.prefill] if self.prefill else []
+        turns = zip(cycle(("user", "assistant")), texts)
+        return [*system, *({"role": role, "content": text} for role, text in turns)]
 
     def marked(self) -> "Request":
         """A request that costs what a fresh one costs, and warms no cache for the original."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from referencing import Registry, Resource
@@ -10,7 +10,6 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from evalkit.errors import InputError, suggest
-from evalkit.task.labels import label_text
 from evalkit.task.validator import Validator
 from evalkit.text import one_line
 
@@ -68,6 +67,15 @@ class Schema:
         validator = self._compile(document)
         self.accepts, self.violation = validator.accepts, validator.violation
 
+    @classmethod
+    def of(cls, given: Any, where: object = "schema") -> "Schema":
+        """From a mapping, or from a Pydantic model."""
+        if hasattr(given, "model_json_schema"):
+            given = given.model_json_schema()
+        if not isinstance(given, Mapping):
+            raise InputError(f"{where}: a schema is a file, a mapping or a Pydantic model")
+        return cls(dict(given), where)
+
     def is_same(self, other: "Schema") -> bool:
         """The order of properties counts: it is the order in which a model writes them."""
         return json.dumps(self.document) == json.dumps(other.document)
@@ -81,29 +89,34 @@ class Schema:
             if isinstance(resource.contents, dict):
                 yield resource.contents
 
-    def label_choices(self, path: str) -> list[str] | None:
-        """The labels that the property at a dotted path can take, where the schema lists them."""
+    def require_property(self, path: str) -> None:
+        """Raises where the schema lists properties, and the dotted path is not among them."""
         part = self.followed(self.document)
         for name in path.split("."):
             if not (properties := part.get("properties")):
-                return None
+                return
             if name not in properties:
                 raise InputError(
                     f"{self._where} has no property {name!r} for the task's label; "
                     f"{suggest(name, properties)}"
                 )
             part = self.followed(properties[name])
-        if "const" in part:
-            return [label_text(part["const"])]
-        if "enum" in part:
-            return [label_text(choice) for choice in part["enum"]]
-        return ["true", "false"] if part.get("type") == "boolean" else None
+
+    def standing_alone(self, document: dict[str, Any]) -> "Schema":
+        """A schema made of this one's parts, with the definitions that they refer to."""
+        whole = self.followed(self.document)
+        refers = '"$ref"' in json.dumps(document)
+        definitions = {
+            key: whole[key] for key in ("$defs", "definitions") if refers and key in whole
+        }
+        return Schema(document | definitions, self._where)
 
     def followed(self, part: Any) -> dict[str, Any]:
         """A part of the schema, with what its $ref points to merged in."""
         if isinstance(part, dict) and "$ref" in part:
             target = self._resolver.lookup(part["$ref"]).contents
-            return target | part if isinstance(target, dict) else part
+            own = {key: value for key, value in part.items() if key != "$ref"}
+            return self.followed(target) | own if isinstance(target, dict) else part
         return part if isinstance(part, dict) else {}
 
     def _compile(self, document: Any) -> Validator:

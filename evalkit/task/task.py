@@ -1,7 +1,7 @@
 """The task: what each item is asked, and how the answer is decoded."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import tomli_w
@@ -27,11 +27,7 @@ class Task(Decoding, frozen=True, kw_only=True):
     schema: str = SCHEMA_FILE  # a path, relative to the task file
     label: str = "label"  # a dotted path into the answer
     shape: str = "default"
-
-    @property
-    def fields(self) -> list[str]:
-        """The parts of the answer that are labels."""
-        return [self.label]
+    examples: list[dict[str, Any]] = []  # each has an item's fields, and its `answer`
 
 
 def read_task(folder: Path) -> Task:

@@ -3,46 +3,79 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 import msgspec
 
-from evalkit.errors import InputError, suggest
 from evalkit.task.answers import Answer, Reading, without_text
 from evalkit.task.decode import DecodeVariant
+from evalkit.task.examples import Example, rendered_examples
+from evalkit.task.fields import Field, fields_of
 from evalkit.task.prompts import render_prompts, shared_opening
 from evalkit.task.request import Request
 from evalkit.task.schema import Schema
-from evalkit.task.shapes import SHAPES
+from evalkit.task.shapes import MOST_PACKED, Shape, shape_named
+from evalkit.task.shapes.brief import Brief, Form
 from evalkit.task.task import SCHEMA_FILE, Task
 
 DEFAULT_VARIANT = "default"
 
 
+@dataclass(frozen=True, eq=False)
 class TaskVariant:
-    def __init__(self, name: str, task: Task, schema: Schema, prompts: dict[str, str]) -> None:
-        """`prompts` has each item's user message by its id, in the panel's order."""
-        if task.shape not in SHAPES:
-            raise InputError(f"unknown shape {task.shape!r}; {suggest(task.shape, SHAPES)}")
-        self.name = name
-        # Where the schema lay makes no difference to a request.
-        self.task = msgspec.structs.replace(task, schema=SCHEMA_FILE)
-        self.schema = schema
-        self.prompts = prompts
-        self.label_choices = schema.label_choices(task.label)
-        self._opening = shared_opening(task.template, prompts.values())
-        self._shape = SHAPES[task.shape](self.task, schema)
+    """Making one raises Unfit if the task cannot take its shape."""
+
+    name: str
+    task: Task
+    schema: Schema
+    prompts: dict[str, str]  # each item's user message by its id, in the panel's order
+    examples: list[Example]
+    form: Form | None = None  # once it is meant for one backend
+
+    def __post_init__(self) -> None:
+        _ = self.shape
 
     @classmethod
     def rendered(
-        cls, task: Task, schema: Schema, items: Mapping[str, dict[str, str]], where: object
+        cls,
+        task: Task,
+        schema: Schema,
+        items: Mapping[str, dict[str, str]],
+        where: object,
+        name: str = DEFAULT_VARIANT,
     ) -> "TaskVariant":
-        """A panel's own variant, from each item's fields by its id."""
-        return cls(DEFAULT_VARIANT, task, schema, render_prompts(task.template, items, where))
+        """From each item's fields by its id."""
+        prompts = render_prompts(task.template, items, where)
+        # Where the schema lay makes no difference to a request.
+        own = msgspec.structs.replace(task, schema=SCHEMA_FILE)
+        return cls(name, own, schema, prompts, rendered_examples(task, schema, where))
+
+    @cached_property
+    def fields(self) -> list[Field]:
+        return fields_of(self.schema, self.task.label)
+
+    @cached_property
+    def shape(self) -> Shape:
+        brief = Brief(
+            self.task, self.schema, self.fields, self.examples, self.prompts, self.form or Form()
+        )
+        return shape_named(self.task.shape)(brief)
+
+    def formed(self, form: Form | None) -> "TaskVariant":
+        return self if form is None else replace(self, form=form)
+
+    def shaped(self, shape: str) -> "TaskVariant":
+        return replace(self, task=msgspec.structs.replace(self.task, shape=shape), form=None)
 
     @property
     def context(self) -> int:
-        return self.task.context
+        return self.shape.decoding.context
+
+    @cached_property
+    def items_a_request(self) -> int:
+        return len(self.requests(islice(self.prompts, MOST_PACKED))[0].items)
 
     @property
     def thinks(self) -> bool:
@@ -56,6 +89,8 @@ class TaskVariant:
         digest = hashlib.sha256(msgspec.json.encode([task.rubric, self.schema.document, settings]))
         for item in self.prompts.items():
             digest.update(msgspec.json.encode(item))
+        if self.examples or task.shape != "default":
+            digest.update(msgspec.json.encode([task.shape, self.examples]))
         return digest.hexdigest()
 
     def is_written_as(self, task: Task, schema: Schema) -> bool:
@@ -77,7 +112,8 @@ class TaskVariant:
         yield from self.prompts.values()
 
     def requests(self, ids: Iterable[str]) -> list[Request]:
-        return self._shape.requests({key: self.prompts[key] for key in ids}, self._opening)
+        opening = shared_opening(self.task.template, self.prompts.values())
+        return self.shape.requests({key: self.prompts[key] for key in ids}, opening)
 
     def shuffled(self, seed: int, round_number: int) -> list[Request]:
         """Every item, in an order that is the same for every backend and differs by round."""
@@ -90,7 +126,7 @@ class TaskVariant:
         """One reading for each of the answer's items."""
         if reading := without_text(answer):
             return [reading] * len(answer.items)
-        return self._shape.read(answer)
+        return self.shape.read(answer)
 
     def cause(self, answer: Answer, outcome: str) -> str:
         """Why an item has no valid answer, in a few words."""
@@ -98,7 +134,7 @@ class TaskVariant:
             return answer.error
         if outcome == "refused":
             return answer.refusal or "a content filter stopped it"
-        return self._shape.cause(answer, outcome)
+        return self.shape.cause(answer, outcome)
 
 
 Variant = TaskVariant | DecodeVariant

@@ -105,12 +105,14 @@ def freeze_with(tmp_path, schema):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*strict mode")
 def test_a_schema_is_taken_up_to_a_stated_depth(tmp_path):
     with pytest.raises(evalkit.InputError, match="more than 100 levels"):
         freeze_with(tmp_path, nested(100))
     assert len(freeze_with(tmp_path, nested(48))) == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*strict mode")
 def test_references_to_the_root_leave_the_rubric_short(tmp_path):
     again = {f"part{n}": {"$ref": "#"} for n in range(8)}
     panel = freeze_with(tmp_path, SCHEMA | {"properties": SCHEMA["properties"] | again})

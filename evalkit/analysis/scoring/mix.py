@@ -21,7 +21,7 @@ class Mix(NamedTuple):
 def source_mix(run: StoredRun) -> Mix | None:
     assert run.panel
     source = {(cell.label, cell.stratum): cell.rows for cell in run.panel.origin.source_cells}
-    cells = [(item.label, item.stratum) for item in items_by_id(run)]
+    cells = [run.panel.origin.cell_of(item) for item in items_by_id(run)]
     drawn = Counter(cells)
     if not drawn.keys() <= source.keys():
         return None

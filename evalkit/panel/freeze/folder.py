@@ -8,9 +8,11 @@ from typing import Any
 
 from evalkit import files
 from evalkit.errors import InputError
-from evalkit.panel.freeze.starter import is_unedited, starter_schema, starter_task, tokens_needed
-from evalkit.panel.items import ITEMS_FILE, ORIGIN_FILE, Item, Origin, write_items
-from evalkit.panel.panel import LoadedPanel, fields_by_id
+from evalkit.panel.freeze.starter import is_unedited, property_names, starter_schema, starter_task
+from evalkit.panel.items import ITEMS_FILE, ORIGIN_FILE, Item, LabelColumn, Origin, write_items
+from evalkit.panel.panel import LoadedPanel, field_for, fields_by_id
+from evalkit.task.fields import Field
+from evalkit.task.prompts import tokens_needed
 from evalkit.task.properties import properties_of
 from evalkit.task.schema import Schema
 from evalkit.task.task import SCHEMA_FILE, TASK_FILE, Task, read_task
@@ -27,16 +29,26 @@ class PanelFolder:
     edited_task: Task | None
     schema_path: Path
     own_schema: Schema | None  # the user's, as opposed to a starter
-    label_path: str
+    label_path: str | None  # None leaves it to the starter schema
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def write(self, items: list[Item], origin: Origin) -> LoadedPanel:
-        schema = self.own_schema or Schema(starter_schema(_labels(origin)), self.schema_path)
-        starter = "" if self.edited_task else starter_task(items, schema, self.label_path)
+        schema = self.own_schema or Schema(starter_schema(_columns(origin)), self.schema_path)
+        label_path = self.label_path or property_names(_columns(origin))[0]
+        if not self.edited_task:
+            _check_label_path(schema, label_path)
+        starter = "" if self.edited_task else starter_task(items, schema, label_path)
         task = self.edited_task or _parsed(starter)
         variant = TaskVariant.rendered(task, schema, fields_by_id(items), self.path / TASK_FILE)
         panel = LoadedPanel(self.path, items, origin, variant)
+        for column in origin.columns[1:]:
+            if not field_for(column.name, variant.fields[1:]):
+                others = ", ".join(field.path for field in variant.fields[1:]) or "none"
+                raise InputError(
+                    f"the schema has no field named like the --label column {column.name}: "
+                    f"its other fields are {one_line(others, 300)}"
+                )
         self._review(panel)
 
         write_items(self.path, items, origin)
@@ -50,7 +62,7 @@ class PanelFolder:
         task, where = panel.variant.task, self.path / TASK_FILE
         if self.previous and self.previous.digest != panel.origin.digest:
             self.notes.append(f"Replaced the {self.previous.items:,} items that {self.path} held.")
-        if not self.own_schema and not panel.variant.label_choices:
+        if not self.own_schema and not panel.variant.fields[0].choices:
             self.warnings.append(
                 f'without labels any answer counts: list yours as the "enum" of "label" in '
                 f"{self.schema_path}, and explain them in the rubric in {where}"
@@ -73,7 +85,9 @@ class PanelFolder:
             self.warnings.append(f"the rubric in {where} does not name the new labels {listing}")
 
 
-def inspect_folder(path: Path, schema: Schema | None, label_path: str | None) -> PanelFolder:
+def inspect_folder(
+    path: Path, schema: Schema | None, label_path: str | None, columns: list[str]
+) -> PanelFolder:
     """Read what is there, and refuse what would lose or contradict it."""
     previous = _previous_origin(path)
     task = read_task(path) if (path / TASK_FILE).exists() else None
@@ -86,7 +100,13 @@ def inspect_folder(path: Path, schema: Schema | None, label_path: str | None) ->
     schema_path = path / (edited.schema if edited else SCHEMA_FILE)
     is_starter = schema_path == path / SCHEMA_FILE and (
         not schema_path.exists()
-        or (previous is not None and _same(schema_path, starter_schema(_labels(previous))))
+        or (
+            previous is not None
+            and any(
+                _same(schema_path, starter_schema(_columns(previous), bounded=bounded))
+                for bounded in (True, False)
+            )
+        )
     )
     notes = []
     if not is_starter:
@@ -98,10 +118,10 @@ def inspect_folder(path: Path, schema: Schema | None, label_path: str | None) ->
         schema = Schema(files.read_json(schema_path), schema_path)
         notes.append(f"Kept your {schema_path}.")
     # An unedited task remembers the label of the schema that it was written for.
-    remembered = task.label if task and (edited or not is_starter) else "label"
-    label_path = label_path or remembered
-    if not edited:
-        _check_label_path(schema or Schema(starter_schema([])), label_path)
+    remembered = task.label if task and (edited or not is_starter) else None
+    label_path = label_path or remembered or (_likely_label(schema, columns) if schema else None)
+    if schema and label_path and not edited:
+        _check_label_path(schema, label_path)
     return PanelFolder(path, previous, edited, schema_path, schema, label_path, notes)
 
 
@@ -115,6 +135,13 @@ def _previous_origin(folder: Path) -> Origin | None:
             f"{folder / ITEMS_FILE} is not part of a panel and would be lost: choose another folder"
         )
     return None
+
+
+def _likely_label(schema: Schema, columns: list[str]) -> str:
+    """The property named label, or else the one that is named like the first column."""
+    paths = [Field(each.path) for each in properties_of(schema, "label")]
+    named = field_for(columns[0], paths) if columns else None
+    return named.path if named and (len(columns) > 1 or Field("label") not in paths) else "label"
 
 
 def _check_label_path(schema: Schema, label_path: str) -> None:
@@ -132,7 +159,12 @@ def _check_label_path(schema: Schema, label_path: str) -> None:
 
 def _labels(origin: Origin) -> list[str]:
     """All the source's labels: a model may give one that the draw happened to miss."""
-    return list(dict.fromkeys(cell.label for cell in origin.source_cells if cell.label))
+    return [label for column in _columns(origin) for label in column.labels]
+
+
+def _columns(origin: Origin) -> list[LabelColumn]:
+    labels = dict.fromkeys(cell.label for cell in origin.source_cells if cell.label)
+    return origin.columns or [LabelColumn("label", list(labels))]
 
 
 def _same(path: Path, document: Any) -> bool:

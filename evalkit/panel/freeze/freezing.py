@@ -18,6 +18,7 @@ from evalkit.panel.limits import MAX_PANEL_ITEMS
 from evalkit.panel.panel import LoadedPanel
 from evalkit.panel.sources.opening import open_table
 from evalkit.panel.sources.table import Wanted
+from evalkit.task.labels import members_of
 from evalkit.task.schema import Schema
 from evalkit.text import one_line, printable
 
@@ -37,7 +38,7 @@ def freeze(
     output: str | os.PathLike[str],
     *,
     text: Column | Sequence[Column],
-    label: Column | None = None,
+    label: Column | Sequence[Column] | None = None,
     id: Column | None = None,
     raters: Sequence[Column] | None = None,
     stratum: Column | None = None,
@@ -49,15 +50,19 @@ def freeze(
     split: str | None = None,
     revision: str | None = None,
     header: bool = True,
-    schema: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    schema: str | os.PathLike[str] | Mapping[str, Any] | type | None = None,
     label_path: str | None = None,
     credit: str | None = None,
+    label_separator: str | None = None,
 ) -> Frozen:
     """Freeze a path, a hub name, a DataFrame or a `datasets.Dataset` into the folder `output`."""
     rater_columns = raters.split(",") if isinstance(raters, str) else raters or ()
     roles = Roles(
         text=[_typed(each) for each in ([text] if isinstance(text, str | int) else text)],
-        label=None if label is None else _typed(label),
+        labels=[
+            _typed(each) for each in ([label] if isinstance(label, str | int) else label or ())
+        ],
+        separator=label_separator,
         id=None if id is None else _typed(id),
         stratum=None if stratum is None else _typed(stratum),
         raters=[_typed(each) for each in rater_columns],
@@ -66,10 +71,10 @@ def freeze(
     path = Path(output).expanduser()
     if isinstance(source, str | os.PathLike) and _resolved(source) == _resolved(path / ITEMS_FILE):
         raise InputError(f"freezing into {path} would overwrite the source: choose another folder")
-    folder = inspect_folder(path, _given_schema(schema), label_path)
+    folder = inspect_folder(path, _given_schema(schema), label_path, roles.labels)
     table = open_table(
         source,
-        Wanted(roles.columns, roles.label, header),
+        Wanted(roles.columns, next(iter(roles.labels), None), header),
         encoding=encoding,
         sheet=None if sheet is None else str(sheet),
         split=split,
@@ -77,6 +82,7 @@ def freeze(
     )
     pool = read_pool(table, roles, keep_all=size == "all")
     items, source_cells = draw(pool, size, sampling, seed)
+    sets = [column.is_set for column in pool.columns]
     origin = Origin(
         digest=items_digest(items),
         source=one_line(table.name),
@@ -85,10 +91,16 @@ def freeze(
         seed=seed,
         sampling="all" if size == "all" else sampling,
         items=len(items),
-        labels=_counts(item.label for item in items),
+        labels=_counts(
+            m
+            for item in items
+            if item.label
+            for m in (members_of(item.label) if sets[:1] == [True] else [item.label])
+        ),
         strata=_counts(item.stratum for item in items),
         skipped=dict(sorted((+pool.skipped).items())),
         source_cells=source_cells,
+        columns=pool.columns if len(sets) > 1 or any(sets) else [],
     )
     panel = folder.write(items, origin)
     notes = [one_line(note, 2000) for note in pool.notes + folder.notes]
@@ -111,6 +123,8 @@ def _check_options(roles: Roles, size: Size, seed: int, sampling: str) -> None:
         raise InputError("name at least one --text column")
     if roles.raters and roles.stratum is not None:
         raise InputError("give --raters or --stratum, not both: the raters make the strata")
+    if roles.separator is not None and not (roles.separator and roles.labels):
+        raise InputError("--label-separator needs a --label, and a text such as ','")
     if len(roles.raters) == 1:
         raise InputError("--raters needs at least two columns, as in --raters first,second")
     if size not in (None, "all") and (type(size) is not int or not 1 <= size <= MAX_PANEL_ITEMS):
@@ -123,12 +137,10 @@ def _check_options(roles: Roles, size: Size, seed: int, sampling: str) -> None:
         raise InputError(f"unknown sampling {sampling!r}; {suggest(sampling, SAMPLINGS)}")
 
 
-def _given_schema(schema: str | os.PathLike[str] | Mapping[str, Any] | None) -> Schema | None:
-    if schema is None:
-        return None
-    if isinstance(schema, Mapping):
-        return Schema(dict(schema))
-    return Schema(files.read_json(Path(schema).expanduser()), schema)
+def _given_schema(schema: object) -> Schema | None:
+    if isinstance(schema, str | os.PathLike):
+        return Schema(files.read_json(Path(schema).expanduser()), schema)
+    return None if schema is None else Schema.of(schema)
 
 
 def _counts(names: Iterable[str | None]) -> dict[str, int]:

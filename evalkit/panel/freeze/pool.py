@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 import msgspec
 
 from evalkit.errors import InputError
-from evalkit.panel.freeze.spelling import WHOLE_NUMBER, category, lookalikes, merged_spellings
-from evalkit.panel.limits import MAX_ITEM_CHARS, MAX_LABELS, MAX_PANEL_ITEMS
+from evalkit.panel.freeze.categories import settle
+from evalkit.panel.freeze.spelling import WHOLE_NUMBER, category
+from evalkit.panel.items import LabelColumn
+from evalkit.panel.limits import MAX_ITEM_CHARS, MAX_PANEL_ITEMS
 from evalkit.panel.sources.cells import cell_text
 from evalkit.panel.sources.table import Table
 from evalkit.task.labels import label_key
@@ -24,15 +26,16 @@ class Roles:
     """Which column plays which part."""
 
     text: list[str]
-    label: str | None
+    labels: list[str]
+    separator: str | None  # of the labels in one cell
     id: str | None
     stratum: str | None
     raters: list[str]
 
     @property
     def columns(self) -> list[str]:
-        single = [column for column in (self.label, self.id, self.stratum) if column is not None]
-        return [*self.text, *single, *self.raters]
+        single = [column for column in (self.id, self.stratum) if column is not None]
+        return [*self.text, *self.labels, *single, *self.raters]
 
 
 class Row(msgspec.Struct, gc=False):
@@ -42,6 +45,7 @@ class Row(msgspec.Struct, gc=False):
     id: str
     label: str
     stratum: str
+    more: tuple[str, ...] = ()  # of the further label columns
 
 
 @dataclass
@@ -52,6 +56,11 @@ class Pool:
     skipped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    columns: list[LabelColumn] = field(default_factory=list)
+
+    def group_of(self, row: Row) -> tuple[str, str]:
+        """Sets come in too many combinations to draw from each."""
+        return "" if self.columns and self.columns[0].is_set else row.label, row.stratum
 
 
 def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
@@ -93,9 +102,7 @@ def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
     if all(WHOLE_NUMBER.fullmatch(row.id) and row.id.endswith(".0") for row in pool.rows):
         for row in pool.rows:
             row.id = row.id.removesuffix(".0")
-    for part, column in (("label", roles.label), ("stratum", roles.stratum)):
-        if column is not None:
-            _merge(pool, part, column)
+    _settle_columns(pool, roles, table.columns[len(roles.text) :][: len(roles.labels)])
     return pool
 
 
@@ -104,10 +111,14 @@ def _check_columns(table: Table, roles: Roles) -> None:
     if len(set(texts)) != len(texts):
         raise InputError(f"the --text columns need different names, not {', '.join(texts)}")
     at = len(texts)
-    if roles.label is not None and table.positions[at] in table.positions[:at]:
-        raise InputError(
-            f"{table.columns[at]} is both the label and a text, so prompts would hold the answer"
-        )
+    labels = table.positions[at : at + len(roles.labels)]
+    for name, position in zip(table.columns[at:], labels, strict=False):
+        if position in table.positions[:at]:
+            raise InputError(
+                f"{name} is both the label and a text, so prompts would hold the answer"
+            )
+    if len(set(labels)) != len(labels):
+        raise InputError("--label names one column twice")
     raters = table.positions[len(table.positions) - len(roles.raters) :]
     if len(set(raters)) != len(raters):
         raise InputError("--raters names one column twice")
@@ -120,40 +131,41 @@ def _row(cells: Sequence[str], roles: Roles) -> tuple[Row | None, int]:
         return None, 0
     if size > MAX_ITEM_CHARS:
         raise ValueError(f"the text has {size:,} characters, over the limit of {MAX_ITEM_CHARS:,}")
-    label = "" if roles.label is None else next(rest)
+    label, *more = [sys.intern(next(rest)) for _ in roles.labels] or [""]
     id = "" if roles.id is None else next(rest)
     stratum = "" if roles.stratum is None else next(rest)
     if roles.id is not None and not id:
         raise ValueError("the id is empty: fill it in, or leave out --id")
-    (label + id + stratum).encode()  # half a surrogate pair fails here, where the row is known
+    "".join(
+        [label, *more, id, stratum]
+    ).encode()  # half a surrogate pair fails here, where the row is known
     ratings = [label_key(rating) for rating in map(category, rest) if rating]
     if roles.raters:
         stratum = "contested" if len(set(ratings)) > 1 else "clear"
-    label, stratum = (sys.intern(text) if category(text) else "" for text in (label, stratum))
-    return Row(msgspec.json.encode(texts), id, label, stratum), len(ratings)
+    stratum = sys.intern(stratum) if category(stratum) else ""
+    return Row(msgspec.json.encode(texts), id, label, stratum, tuple(more)), len(ratings)
 
 
-def _merge(pool: Pool, part: str, column: str) -> None:
-    counts = Counter(text for row in pool.rows if (text := getattr(row, part)))
-    if not counts:
-        raise InputError(f"the --{part} column {column} is empty in every row that has text")
-    spellings = merged_spellings(counts)
-    if len(names := set(spellings.values())) > MAX_LABELS:
-        raise InputError(
-            f"the --{part} column {column} has {len(names):,} different values, over the limit "
-            f"of {MAX_LABELS:,}: is it the right column?"
+def _settle_columns(pool: Pool, roles: Roles, names: list[str]) -> None:
+    every = []
+    for at, name in enumerate(names):
+        cells = Counter(row.more[at - 1] if at else row.label for row in pool.rows)
+        every.append(settle(cells, "label", name, roles.separator))
+    pool.columns = [one.column for one in every]
+    if every:
+        first, *others = (one.labels for one in every)
+        for row in pool.rows:
+            row.label = first.get(row.label, "")
+            if others:
+                row.more = tuple(
+                    own.get(cell, "") for own, cell in zip(others, row.more, strict=True)
+                )
+    if roles.stratum is not None:
+        every.append(
+            strata := settle(Counter(row.stratum for row in pool.rows), "stratum", roles.stratum)
         )
-    for row in pool.rows:
-        setattr(row, part, spellings.get(getattr(row, part), ""))
-    changes = [
-        f"{text!r} as {spellings[text]!r} ({counted(count, 'row')})"
-        for text, count in sorted(counts.items())
-        if text != spellings[text]
-    ]
-    if changes:
-        pool.notes.append(f"Merged {part} spellings: read {', '.join(changes)}.")
-    for group in lookalikes(names):
-        pool.warnings.append(
-            f"{' and '.join(map(repr, group))} each count as a {part} of their own; "
-            "if they are one, mend the source"
-        )
+        for row in pool.rows:
+            row.stratum = strata.labels.get(row.stratum, "")
+    for one in every:
+        pool.notes += one.notes
+        pool.warnings += one.warnings

@@ -16,6 +16,7 @@ from evalkit.panel.freeze.quotas import Group
 from evalkit.panel.freeze.spelling import natural_order
 from evalkit.panel.items import Cell, Item
 from evalkit.panel.limits import MAX_PANEL_BYTES
+from evalkit.task.labels import members_of
 from evalkit.text import counted, one_line
 
 DEFAULT_SIZE = 200
@@ -34,7 +35,7 @@ def draw(pool: Pool, size: Size, sampling: str, seed: int) -> tuple[list[Item], 
         usable = _complete_rows(pool)
         groups: dict[Group, list[Row]] = defaultdict(list)
         for row in _distinct_rows(usable, pool):
-            groups[row.label, row.stratum].append(row)
+            groups[pool.group_of(row)].append(row)
         available = {group: len(rows) for group, rows in groups.items()}
         wanted = _quotas(available, size, sampling, seed, pool)
         chosen = [row for group in wanted for row in nsmallest(wanted[group], groups[group], rank)]
@@ -43,8 +44,8 @@ def draw(pool: Pool, size: Size, sampling: str, seed: int) -> tuple[list[Item], 
         raise InputError(
             f"a panel holds at most {MAX_PANEL_BYTES // 10**6} MB of text: give a smaller --size"
         )
-    ordered = sorted(chosen, key=lambda row: (rank(row), row.id, row.label, row.stratum))
-    return _items(ordered, pool.fields), _cells(usable)
+    ordered = sorted(chosen, key=lambda row: (rank(row), row.id, row.label, row.stratum, row.more))
+    return _items(ordered, pool), _cells(usable, pool)
 
 
 def _rank(salt: bytes, row: Row) -> bytes:
@@ -90,7 +91,7 @@ def _distinct_rows(rows: list[Row], pool: Pool) -> Iterable[Row]:
         pool.skipped["conflicting labels"] += len(same) - votes
         pool.skipped["duplicate text"] += votes - 1
         agreeing = (row for row in same if row.label == label)
-        distinct[content] = min(agreeing, key=lambda row: (row.id, row.stratum))
+        distinct[content] = min(agreeing, key=lambda row: (row.id, row.stratum, row.more))
     return distinct.values()
 
 
@@ -130,7 +131,12 @@ def _quotas(
 
 
 def _warn_of_absent_labels(usable: list[Row], chosen: list[Row], pool: Pool) -> None:
-    if absent := {row.label for row in usable} - {row.label for row in chosen}:
+    def labels(rows: list[Row]) -> set[str]:
+        found = {row.label for row in rows}
+        are_sets = pool.columns and pool.columns[0].is_set
+        return {member for one in found for member in members_of(one)} if are_sets else found
+
+    if absent := labels(usable) - labels(chosen):
         names = [repr(one_line(label, 60)) for label in sorted(absent, key=natural_order)]
         pool.warnings.append(
             f"the panel has no item of {counted(len(names), 'label')}: {_some(names)}"
@@ -147,20 +153,23 @@ def _some(phrases: list[str], most: int = 10) -> str:
     return ", ".join(phrases[:most]) + (f", and {more:,} more" if more > 0 else "")
 
 
-def _items(rows: list[Row], fields: list[str]) -> list[Item]:
+def _items(rows: list[Row], pool: Pool) -> list[Item]:
     items = []
     seen: Counter[str] = Counter()
     for row in rows:
         id = row.id or hashlib.sha256(row.content).hexdigest()[:12]
         seen[id] += 1
-        texts = dict(zip(fields, msgspec.json.decode(row.content), strict=True))
+        texts = dict(zip(pool.fields, msgspec.json.decode(row.content), strict=True))
         unique = id if seen[id] == 1 else f"{id}-{seen[id]}"
-        items.append(Item(unique, texts, row.label or None, row.stratum or None))
+        more = {one.name: own for one, own in zip(pool.columns[1:], row.more, strict=True) if own}
+        items.append(
+            Item(unique, texts, row.label or None, row.stratum or None, more or msgspec.UNSET)
+        )
     return items
 
 
-def _cells(rows: list[Row]) -> list[Cell]:
-    counts = Counter((row.label, row.stratum) for row in rows)
+def _cells(rows: list[Row], pool: Pool) -> list[Cell]:
+    counts = Counter(map(pool.group_of, rows))
     groups = sorted(counts, key=lambda group: tuple(map(natural_order, group)))
     return [
         Cell(label or None, stratum or None, counts[label, stratum]) for label, stratum in groups

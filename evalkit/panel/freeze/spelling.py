@@ -14,12 +14,13 @@ from evalkit.task.labels import label_key
 
 # What an integer becomes when a program exports it from a column that also has gaps.
 WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0+")
+_NUMPY_ARRAY = re.compile(r"\[ *('[^']*'|-?\d+)(\s+('[^']*'|-?\d+))+\]")
 
 
 @lru_cache(maxsize=4096)
 def category(text: str) -> str:
     """A cell as one label: out of its one-item list, evenly spaced, and 1 rather than 1.0."""
-    if (members := _members(text)) is not None:
+    if (members := listed(text)) is not None:
         if len(members) > 1:
             raise ValueError(f"holds {len(members)} values where an item can have only one")
         text = cell_text(members[0]) if members else ""
@@ -27,8 +28,12 @@ def category(text: str) -> str:
     return whole[1] if whole else " ".join(text.split())
 
 
-def _members(text: str) -> list[object] | None:
+def listed(text: str) -> list[object] | None:
     """The members of a list, as JSON spells it or as pandas writes it into a CSV."""
+    if _NUMPY_ARRAY.fullmatch(text):  # Python would join the neighbouring strings
+        return [quoted or number for quoted, number in re.findall(r"'([^']*)'|(-?\d+)", text)]
+    if text[:1] + text[-1:] in ("()", "{}") and "," in text and ":" not in text:
+        text = f"[{text[1:-1]}]"
     if text.startswith("[") and text.endswith("]"):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError):

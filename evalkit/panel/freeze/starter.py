@@ -3,22 +3,24 @@
 import hashlib
 import json
 import re
-import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tomli_w
 
 from evalkit import files
-from evalkit.panel.items import Item
-from evalkit.task.prompts import placeholder
+from evalkit.errors import InputError
+from evalkit.panel.items import Item, LabelColumn
+from evalkit.task.fields import Field, field_of
+from evalkit.task.prompts import placeholder, tokens_needed
 from evalkit.task.properties import Property, properties_of
 from evalkit.task.schema import Schema
+from evalkit.task.shapes.brief import closed_object
 from evalkit.task.task import SCHEMA_FILE, Decoding
 
 _FINGERPRINT = "# While this file is unedited, freezing again refreshes it. Fingerprint: "
-_CHAT_TEMPLATE_TOKENS = 128
-_PROSE = (string.ascii_letters + " ").encode()
+_RATIONALE_CHARS = 200
+_MOST_MEMBERS = 20
 
 _TASK = """\
 # What each item is asked. Edit freely: `evalkit freeze` never overwrites an edited task.
@@ -39,14 +41,25 @@ thinking = false
 """
 
 
-def starter_schema(labels: Sequence[str]) -> dict[str, Any]:
-    label = {"type": "string"} | ({"enum": list(labels)} if labels else {})
-    return {
-        "type": "object",
-        "properties": {"label": label, "rationale": {"type": "string"}},
-        "required": ["label", "rationale"],
-        "additionalProperties": False,
-    }
+def property_names(columns: Sequence[LabelColumn]) -> list[str]:
+    if len(columns) < 2:
+        return ["label"]
+    names = [column.name.replace(".", "_") for column in columns]  # a dot would make it a path
+    if len({*names, "rationale"}) <= len(names):
+        raise InputError("the --label columns need different names, and none may be rationale")
+    return names
+
+
+def starter_schema(columns: Sequence[LabelColumn], *, bounded: bool = True) -> dict[str, Any]:
+    """Left unbounded, as release 1 wrote it, a small model's rationale runs on to the cap."""
+    properties: dict[str, Any] = {}
+    for name, column in zip(property_names(columns), columns, strict=True):
+        label = {"type": "string"} | ({"enum": column.labels} if column.labels else {})
+        # uniqueItems troubles every engine, so the length is what ends a loop.
+        many = {"type": "array", "items": label, "maxItems": min(len(column.labels), _MOST_MEMBERS)}
+        properties[name] = many if column.is_set else label
+    bound = {"maxLength": _RATIONALE_CHARS} if bounded else {}
+    return closed_object(properties | {"rationale": {"type": "string"} | bound})
 
 
 def starter_task(items: Sequence[Item], schema: Schema, label_path: str) -> str:
@@ -69,18 +82,6 @@ def is_unedited(task_text: str) -> bool:
     return task_text == _signed(task_text.rpartition(_FINGERPRINT)[0])
 
 
-def tokens_needed(rubric: str, prompts: Iterable[str], max_tokens: int) -> int:
-    """A generous estimate, since each model has its own tokenizer."""
-    return _tokens(rubric) + max(map(_tokens, prompts)) + max_tokens + _CHAT_TEMPLATE_TOKENS
-
-
-def _tokens(text: str) -> int:
-    # English takes about four letters a token; digits and other scripts, up to a token a byte.
-    encoded = text.encode()
-    others = len(encoded.translate(None, _PROSE))
-    return others + (len(encoded) - others) // 3
-
-
 def _signed(body: str) -> str:
     return f"{body}{_FINGERPRINT}{hashlib.sha256(body.encode()).hexdigest()[:12]}\n"
 
@@ -94,28 +95,35 @@ def _template(fields: list[str]) -> str:
 
 def _rubric(schema: Schema, label_path: str) -> str:
     lines = ["Classify the user's text.", "", "Answer with one JSON object that has these fields:"]
-    for field in properties_of(schema, label_path):
-        indent, name = "  " * field.path.count("."), field.path.rpartition(".")[2]
-        lines.append(f"{indent}- {name}: {_description(field, label_path)}")
-        if field.path == label_path:
-            lines += [f"{indent}  - {_shown(choice)}" for choice in field.part.get("enum", ())]
+    for found in properties_of(schema, label_path):
+        field, _ = field_of(schema, found)
+        indent, name = "  " * found.path.count("."), found.path.rpartition(".")[2]
+        said = f"{found.part['description'].rstrip('.')}; " if found.part.get("description") else ""
+        is_label = found.path == label_path
+        lines.append(f"{indent}- {name}: {said}{_kind(found, field, is_label)}")
+        if is_label and found.part.get("type") != "boolean":
+            lines += [f"{indent}  - {_shown(choice)}" for choice in field.values or ()]
     return "\n".join(lines) + "\n"
 
 
-def _description(field: Property, label_path: str) -> str:
-    part, is_label = field.part, field.path == label_path
-    said = f"{part['description'].rstrip('.')}; " if part.get("description") else ""
-    if "enum" in part:
-        choices = "these labels" if is_label else ", ".join(map(_shown, part["enum"]))
-        return f"{said}exactly one of {choices}"
+def _kind(found: Property, field: Field, is_label: bool) -> str:
+    part = found.part
+    if field.values and part.get("type") != "boolean":
+        choices = "these labels" if is_label else ", ".join(map(_shown, field.values))
+        return (
+            f"a list of all that apply, of {choices}"
+            if field.is_set
+            else f"exactly one of {choices}"
+        )
     if part == {"type": "string"} and is_label:
         return "the category that fits best, in one or two words"
-    if part == {"type": "string"} and field.path == "rationale":
+    if part.get("type") == "string" and found.path == "rationale" and "description" not in part:
         return "one sentence that says why"
     kind = part.get("type", "any value")
     words = [" or ".join(kind) if isinstance(kind, list) else kind]
-    words += [f"{bound} {part[bound]}" for bound in ("minimum", "maximum") if bound in part]
-    return said + ", ".join(words)
+    return ", ".join(
+        words + [f"{bound} {part[bound]}" for bound in ("minimum", "maximum") if bound in part]
+    )
 
 
 def _shown(choice: object) -> str:

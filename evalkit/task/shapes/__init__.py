@@ -1,16 +1,28 @@
 """How a task asks and is answered. Each shape is one file, listed here."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
+from evalkit.errors import InputError, suggest
 from evalkit.task.answers import Answer, Reading
 from evalkit.task.request import Request
-from evalkit.task.schema import Schema
+from evalkit.task.shapes.brief import Brief
 from evalkit.task.shapes.default import Default
-from evalkit.task.task import Task
+from evalkit.task.shapes.label_only import label_only
+from evalkit.task.shapes.letter import Letter
+from evalkit.task.shapes.packed import Packed
+from evalkit.task.shapes.prefilled import Prefilled
+from evalkit.task.task import Decoding
+
+MOST_PACKED = 100
 
 
 class Shape(Protocol):
+    decoding: Decoding
+    needs_a_form: bool  # it is asked otherwise on each engine
+
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
         """The requests that ask about these items, in their order. All share an opening."""
 
@@ -21,4 +33,19 @@ class Shape(Protocol):
         """Why an item of it is not valid, in a few words."""
 
 
-SHAPES: dict[str, Callable[[Task, Schema], Shape]] = {"default": Default}
+SHAPES: dict[str, Callable[[Brief], Shape]] = {
+    "default": Default,
+    "label-only": label_only,
+    "prefilled": Prefilled,
+    "letter": Letter,
+}
+
+
+def shape_named(name: str) -> Callable[[Brief], Shape]:
+    if packed := re.fullmatch(r"packed-([0-9]{1,9})", name):
+        if not 2 <= (size := int(packed[1])) <= MOST_PACKED:
+            raise InputError(f"a pack holds from 2 to {MOST_PACKED} items, not {size}")
+        return partial(Packed, size=size)
+    if name not in SHAPES:
+        raise InputError(f"unknown shape {name!r}; {suggest(name, [*SHAPES, 'packed-4'])}")
+    return SHAPES[name]

@@ -4,20 +4,26 @@ from collections.abc import Mapping, Sequence
 
 from evalkit.task.answers import Answer, JsonReader, Reading
 from evalkit.task.request import Request
-from evalkit.task.schema import Schema
-from evalkit.task.task import Task
+from evalkit.task.shapes.brief import Brief, as_json
+from evalkit.task.task import Decoding
 
 
 class Default:
-    def __init__(self, task: Task, schema: Schema) -> None:
-        self._task = task
-        self._schema = schema
-        self._reader = JsonReader(schema, task.fields, task.max_tokens)
+    needs_a_form = False
+
+    def __init__(self, brief: Brief) -> None:
+        self.decoding: Decoding = brief.task
+        self._brief = brief
+        self._reader = JsonReader(brief.schema, brief.fields, brief.task.max_tokens)
 
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
-        task, schema = self._task, self._schema.document
+        task, schema, earlier = (
+            self._brief.task,
+            self._brief.schema.document,
+            self._brief.turns(as_json),
+        )
         return [
-            Request((key,), task.rubric, text, schema, task, opening=opening)
+            Request((key,), task.rubric, text, schema, task, opening=opening, earlier=earlier)
             for key, text in prompts.items()
         ]
 

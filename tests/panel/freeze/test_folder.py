@@ -8,6 +8,7 @@ import pytest
 from evalkit.errors import InputError
 from evalkit.panel.freeze.freezing import freeze
 from evalkit.panel.panel import read_panel
+from evalkit.task.shapes.brief import closed_object
 
 TASK, SCHEMA = Path("panel/task.toml"), Path("panel/schema.json")
 
@@ -24,7 +25,7 @@ def frozen_from(labels, column="text", text="item", **options):
 
 
 def object_of(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties)}
+    return closed_object(properties)
 
 
 def edit(path, old, new):
@@ -60,7 +61,7 @@ def test_an_unedited_starter_does_not_go_stale():
     TASK.write_bytes(TASK.read_bytes().replace(b"\n", b"\r\n"))
     frozen_from(["new", "newer"], "review")
     panel = read_panel("panel")
-    assert panel.variant.label_choices == ["new", "newer"]
+    assert panel.variant.fields[0].choices == ["new", "newer"]
     assert "newer" in panel.variant.task.rubric
 
 
@@ -108,7 +109,7 @@ def test_a_nested_integer_label_is_described_and_remembered():
     assert frozen_from([1, 2], schema=schema, label_path="verdict.stars").warnings == []
     panel = frozen_from([2, 1]).panel
     assert panel.variant.task.label == "verdict.stars"
-    assert panel.variant.label_choices == ["1", "2"]
+    assert panel.variant.fields[0].choices == ["1", "2"]
     assert (
         "- verdict: object\n  - stars: exactly one of these labels\n    - 1"
         in panel.variant.task.rubric
@@ -148,5 +149,19 @@ def test_keywords_that_trouble_engines_are_flagged(part, named):
 
 def test_a_property_named_like_a_keyword_is_not_flagged_but_an_optional_label_is():
     schema = object_of(label={"type": "string"}, contains={"type": "string", "maxLength": 3})
-    (warning,) = frozen_from("ab", schema=schema | {"required": []}).warnings
-    assert "does not require the label" in warning
+    optional, strict = frozen_from("ab", schema=schema | {"required": []}).warnings
+    assert "does not require the label" in optional
+    assert "label, contains may be left out: the strict mode" in strict
+
+
+def test_an_open_object_is_flagged_for_strict_mode():
+    schema = {"properties": {"label": {"type": "string"}}, "required": ["label"]}
+    (warning,) = frozen_from("ab", schema=schema).warnings
+    assert '"additionalProperties": false' in warning
+
+
+def test_the_starter_bounds_its_rationale_and_replaces_one_that_did_not():
+    schema = frozen_from("ab").panel.variant.schema.document
+    assert schema["properties"]["rationale"].pop("maxLength") == 200
+    TASK.with_name("schema.json").write_text(json.dumps(schema))
+    assert frozen_from("abc").panel.variant.fields[0].choices == ["a", "b", "c"]

@@ -64,7 +64,7 @@ def test_a_proportional_draw_follows_the_source_and_names_what_it_missed(draw):
     frozen = draw(rows_with(a=68, b=31, c=1), size=10, sampling="proportional")
     assert frozen.panel.origin.labels == {"a": 7, "b": 3}
     assert frozen.warnings == ["the panel has no item of 1 label: 'c'"]
-    assert frozen.panel.variant.label_choices == ["a", "b", "c"]
+    assert frozen.panel.variant.fields[0].choices == ["a", "b", "c"]
 
 
 def test_raters_who_agree_against_the_reference_are_not_contested(draw):

@@ -1,0 +1,41 @@
+"""A task's few-shot examples, rendered as its items are."""
+
+from typing import Any
+
+import msgspec
+
+from evalkit.errors import InputError
+from evalkit.task.labels import label_text
+from evalkit.task.prompts import render_prompts
+from evalkit.task.schema import Schema, parse_answer
+from evalkit.task.task import Task
+from evalkit.text import one_line
+
+
+class Example(msgspec.Struct, frozen=True):
+    prompt: str
+    answer: Any
+
+
+def rendered_examples(task: Task, schema: Schema, where: object) -> list[Example]:
+    examples = []
+    for number, written in enumerate(task.examples, 1):
+        place = f"{where}, example {number}"
+        # Under `fields`, for items that have a field named answer themselves.
+        own = written["fields"] if isinstance(written.get("fields"), dict) else written
+        fields = {name: label_text(value) for name, value in own.items()}
+        if "answer" not in written:
+            raise InputError(f"{place} needs the item's fields, and an `answer`")
+        answer = written["answer"]
+        try:
+            answer = parse_answer(answer) if isinstance(answer, str) else answer
+        except ValueError:
+            raise InputError(
+                f'{place}: write its answer as a table, like {{ label = "…" }}'
+            ) from None
+        if not schema.accepts(answer):
+            raise InputError(
+                f"{place} breaks the schema: {one_line(schema.violation(answer), 200)}"
+            )
+        examples.append(Example(render_prompts(task.template, {"": fields}, place)[""], answer))
+    return examples

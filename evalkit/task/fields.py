@@ -1,0 +1,107 @@
+"""Fields: the parts of an answer that are labels. Enums, booleans, integers, and sets of these."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from evalkit.task.labels import label_key, label_text, members_of, set_text
+from evalkit.task.properties import Property, properties_of
+from evalkit.task.schema import Schema
+
+_DEEPEST = 8  # branches may refer to themselves
+
+
+@dataclass(frozen=True)
+class Field:
+    path: str
+    values: tuple[Any, ...] | None = None  # where the schema lists them; a set's are its members'
+    is_set: bool = False
+
+    @property
+    def choices(self) -> list[str] | None:
+        return None if self.values is None else list(dict.fromkeys(map(label_text, self.values)))
+
+    def value_in(self, answer: Any) -> Any:
+        """Raises LookupError where the answer lacks it."""
+        for name in self.path.split("."):
+            if not isinstance(answer, dict):
+                raise LookupError(name)
+            answer = answer[name]
+        return answer
+
+    def label_of(self, value: Any) -> str:
+        return set_text(map(label_text, value)) if isinstance(value, list) else label_text(value)
+
+    def label_in(self, answer: Any) -> str | None:
+        try:
+            return self.label_of(self.value_in(answer))
+        except LookupError:
+            return None
+
+    def never_given(self, references: Iterable[str]) -> list[str]:
+        """Those that no valid answer can have."""
+        named = {m for one in references for m in (members_of(one) if self.is_set else [one])}
+        return [] if self.choices is None else sorted(named - set(self.choices))
+
+    def spelled(self, reference: str) -> str:
+        """A reference label as an answer would give it."""
+        choices = self.choices or []
+        spelling = {label_key(choice): choice for choice in choices}
+        members = members_of(reference) if self.is_set else [reference]
+        own = [one if one in choices else spelling.get(label_key(one), one) for one in members]
+        return set_text(own) if self.is_set else own[0]
+
+
+def fields_of(schema: Schema, label_path: str) -> list[Field]:
+    """The task's label, whatever its type, and then the others in the schema's order."""
+    schema.require_property(label_path)
+    first, others = Field(label_path), []
+    for found in properties_of(schema, label_path):
+        field, is_label = field_of(schema, found)
+        if found.path == label_path:
+            first = field
+        elif is_label and not found.path.startswith(f"{label_path}."):
+            others.append(field)
+    return [first, *others]
+
+
+def field_of(schema: Schema, found: Property) -> tuple[Field, bool]:
+    """Also whether its type makes it a label."""
+    branches = _branches(schema, found.part, _DEEPEST)
+    if lists := [one for one in branches if "array" in _types(one)]:
+        branches = _branches(schema, lists[0].get("items"), _DEEPEST)
+    listed = [_values(one) for one in branches]
+    values = None if None in listed else tuple(value for own in listed for value in own or ())
+    whole = all(
+        own or _types(one) <= {"integer", "null"} for one, own in zip(branches, listed, strict=True)
+    )
+    return Field(found.path, values, bool(lists)), whole
+
+
+def _types(part: dict[str, Any]) -> set[str]:
+    named = part.get("type", "any")
+    return set(named) if isinstance(named, list) else {named}
+
+
+def _branches(schema: Schema, part: Any, depth: int) -> list[dict[str, Any]]:
+    """The alternatives that a part allows, as from Optional[...] or a union of literals."""
+    own = schema.followed(part)
+    if not depth or "enum" in own or "const" in own:
+        return [own]
+    if alternatives := own.get("anyOf") or own.get("oneOf"):
+        return [one for inner in alternatives for one in _branches(schema, inner, depth - 1)]
+    if parts := own.get("allOf"):
+        merged = {key: value for key, value in own.items() if key != "allOf"}
+        for inner in parts:
+            merged = schema.followed(inner) | merged
+        return _branches(schema, merged, depth - 1)
+    return [own]
+
+
+def _values(part: dict[str, Any]) -> list[Any] | None:
+    if "const" in part or "enum" in part:
+        return [part["const"]] if "const" in part else list(part["enum"])
+    listed: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+    if (types := _types(part)) <= listed.keys():
+        return [value for name in sorted(types) for value in listed[name]]
+    return None

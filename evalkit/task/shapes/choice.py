@@ -1,0 +1,32 @@
+"""Reading an answer that must be one of a few texts, each of which stands for a label."""
+
+from collections.abc import Mapping
+
+from evalkit.task.answers import Answer, Reading
+from evalkit.task.fields import Field
+
+
+class ChoiceReader:
+    def __init__(self, field: Field, values: Mapping[str, object], opening: str = "") -> None:
+        """Some servers repeat the `opening` that they were given to go on from."""
+        self._opening = opening.strip()
+        self._readings = {
+            text.strip(): Reading("valid", {field.path: field.label_of(value)})
+            for text, value in values.items()
+        }
+
+    def read(self, answer: Answer) -> Reading:
+        text = answer.text.strip().removeprefix(self._opening).strip()
+        reading = self._readings.get(text)
+        # A whole choice may use up the cap. One that is the start of another may have been cut.
+        if answer.finish_reason == "length" and (
+            not reading or any(one != text and one.startswith(text) for one in self._readings)
+        ):
+            return Reading("truncated")
+        return reading or Reading("schema_violation" if text else "empty")
+
+    def cause(self, answer: Answer, outcome: str) -> str:
+        if answer.thought:
+            return "the model was thinking instead of answering"
+        causes = {"truncated": "it hit the output cap", "empty": "it has no text"}
+        return causes.get(outcome, "it is not one of the choices")

@@ -1,0 +1,87 @@
+"""The labels listed under letters, and one letter as the answer."""
+
+from collections.abc import Mapping, Sequence
+from string import ascii_uppercase
+from typing import Any
+
+from msgspec.structs import replace
+
+from evalkit.task.answers import Answer, JsonReader, Reading
+from evalkit.task.fields import Field
+from evalkit.task.labels import label_text
+from evalkit.task.request import Request
+from evalkit.task.schema import Schema
+from evalkit.task.shapes.brief import Brief, Unfit, as_json, closed_object
+from evalkit.task.shapes.choice import ChoiceReader
+from evalkit.task.task import Decoding
+
+_KEY = "letter"
+
+
+class Letter:
+    needs_a_form = True
+
+    def __init__(self, brief: Brief) -> None:
+        self._field, values = brief.only_field()
+        if len(values) > len(ascii_uppercase):
+            raise Unfit(f"it takes up to 26 labels, and the schema has {len(values)}")
+        self._brief = brief
+        self._labels = dict(zip(ascii_uppercase, map(label_text, values), strict=False))
+        # Only a schema leaves a model room to think first.
+        self._constraint = "object" if brief.task.thinking else brief.form.constraint
+        bare = self._constraint == "choice"
+        self.decoding: Decoding = replace(brief.task, max_tokens=1) if bare else brief.task
+        letters = {"type": "string", "enum": list(self._labels)}
+        self._schema: Any = {"object": closed_object({_KEY: letters}), "value": letters}.get(
+            self._constraint
+        )
+        self._reader: JsonReader | ChoiceReader
+        if self._constraint == "object":
+            self._reader = JsonReader(Schema(self._schema), [Field(_KEY)], brief.task.max_tokens)
+        else:
+            self._reader = ChoiceReader(
+                Field(_KEY), {self._written(one): one for one in self._labels}
+            )
+        self._readings = {
+            letter: Reading("valid", {self._field.path: label})
+            for letter, label in self._labels.items()
+        }
+
+    def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
+        listing = "".join(f"{letter}: {label}\n" for letter, label in self._labels.items())
+        asked = "the label's letter alone"
+        if self._constraint == "object":
+            asked = f'a JSON object that has the label\'s letter as "{_KEY}"'
+        rubric = (
+            f"{self._brief.task.rubric.rstrip()}\n\nEach label has a letter:\n{listing}\n"
+            f"In place of any other format, answer with {asked}.\n"
+        ).lstrip()
+        letter_of = {label: letter for letter, label in self._labels.items()}
+        earlier = self._brief.turns(
+            lambda one: self._written(letter_of.get(self._field.label_in(one) or "", ""))
+        )
+        choices = () if self._schema else tuple(self._labels)
+        return [
+            Request(
+                (key,),
+                rubric,
+                text,
+                self._schema,
+                self.decoding,
+                opening=opening,
+                earlier=earlier,
+                choices=choices,
+            )
+            for key, text in prompts.items()
+        ]
+
+    def read(self, answer: Answer) -> Sequence[Reading]:
+        reading = self._reader.read(answer)
+        return (self._readings.get(reading.label or "", reading),)
+
+    def cause(self, answer: Answer, outcome: str) -> str:
+        return self._reader.cause(answer, outcome)
+
+    def _written(self, letter: str) -> str:
+        forms = {"choice": letter, "value": as_json(letter), "object": as_json({_KEY: letter})}
+        return forms[self._constraint]

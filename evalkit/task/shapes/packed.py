@@ -1,0 +1,102 @@
+"""Several items in one request, and one keyed answer for each. Each is judged on its own."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+from msgspec.structs import replace
+
+from evalkit.task.answers import Answer, JsonReader, Reading
+from evalkit.task.prompts import tokens_needed
+from evalkit.task.request import Request
+from evalkit.task.schema import Schema, parse_answer
+from evalkit.task.shapes.brief import Brief, as_json, closed_object
+from evalkit.task.task import Decoding
+
+_TOKENS_A_FIELD = 48
+_FIRST_TAG = '<item key="1">\n'
+
+
+def _pack(prompts: Sequence[str]) -> str:
+    return "\n".join(f'<item key="{n}">\n{text}\n</item>' for n, text in enumerate(prompts, 1))
+
+
+class Packed:
+    needs_a_form = False
+
+    def __init__(self, brief: Brief, size: int) -> None:
+        self._brief, self._size, task = brief, size, brief.task
+        whole = brief.cut_down()
+        # One field needs no object around it.
+        self._path = brief.fields[0].path.split(".") if len(brief.fields) == 1 else []
+        self._each = reduce(lambda part, name: part["properties"][name], self._path, whole)
+        named = " and ".join(field.path for field in brief.fields)
+        self._rubric = (
+            f"{task.rubric.rstrip()}\n\nThe user sends several items, each with a key. Judge "
+            "each on its own. In place of any other format, answer with one JSON object that gives "
+            f"under each key that item's {named}{'' if self._path else ', as an object'}.\n"
+        ).lstrip()
+        cap = max(task.max_tokens, _TOKENS_A_FIELD * len(brief.fields) * size)
+        longest = _pack(heapq.nlargest(size, brief.prompts.values(), key=len))
+        needed = tokens_needed(self._rubric, [longest], cap)
+        self.decoding: Decoding = replace(task, max_tokens=cap, context=max(task.context, needed))
+        self._whole = JsonReader(Schema({"type": "object"}), [], cap)
+        self._one = brief.schema.standing_alone(whole)
+        self._reader = JsonReader(self._one, brief.fields, cap)
+
+    def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
+        keys, schemas, earlier = list(prompts), {}, self._example()
+        requests = []
+        for start in range(0, len(keys), self._size):
+            own = tuple(keys[start : start + self._size])
+            if len(own) not in schemas:
+                keyed = closed_object({str(n + 1): self._each for n in range(len(own))})
+                schemas[len(own)] = self._brief.schema.standing_alone(keyed).document
+            text, shared = _pack([prompts[key] for key in own]), len(_FIRST_TAG) + opening
+            requests.append(
+                Request(
+                    own,
+                    self._rubric,
+                    text,
+                    schemas[len(own)],
+                    self.decoding,
+                    opening=shared,
+                    earlier=earlier,
+                )
+            )
+        return requests
+
+    def read(self, answer: Answer) -> Sequence[Reading]:
+        if (whole := self._whole.read(answer)).outcome != "valid":
+            return [whole] * len(answer.items)
+        return [self._reader.read_value(one) for one in self._answers(answer)]
+
+    def cause(self, answer: Answer, outcome: str) -> str:
+        if self._whole.read(answer).outcome != "valid":
+            return self._whole.cause(answer, outcome)
+        answers = self._answers(answer)
+        if None in answers:
+            return "it has no answer for an item"
+        return next(filter(None, map(self._one.violation, answers)), "")
+
+    def _answers(self, answer: Answer) -> list[Any]:
+        """Each as `label-only` would have it; None for a key that is missing."""
+        keyed = parse_answer(answer.text)
+        return [
+            reduce(lambda inner, name: {name: inner}, reversed(self._path), keyed[key])
+            if key in keyed
+            else None
+            for key in map(str, range(1, len(answer.items) + 1))
+        ]
+
+    def _example(self) -> tuple[tuple[str, str], ...]:
+        if not (examples := self._brief.examples):
+            return ()
+        keyed = {
+            str(n): reduce(
+                lambda value, name: value.get(name), self._path, self._brief.labels_of(one.answer)
+            )
+            for n, one in enumerate(examples, 1)
+        }
+        return ((_pack([one.prompt for one in examples]), as_json(keyed)),)

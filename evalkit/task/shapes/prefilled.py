@@ -1,0 +1,79 @@
+"""The same prompt, and the opening of the answer up to the label. Only the label is written."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import permutations
+from typing import Any
+
+from evalkit.task.answers import Answer, Reading
+from evalkit.task.request import Request
+from evalkit.task.shapes.brief import Brief, Unfit, as_json
+from evalkit.task.shapes.choice import ChoiceReader
+from evalkit.task.task import Decoding
+
+
+def opening_in(text: str, label_path: str) -> str | None:
+    """How an answer opens, if the label comes first in it."""
+    steps = (rf"\s*\{{\s*{re.escape(as_json(name))}\s*:" for name in label_path.split("."))
+    found = re.match(rf"{''.join(steps)}\s*(?=\S)", text)
+    return found[0] if found else None
+
+
+class Prefilled:
+    needs_a_form = True
+
+    def __init__(self, brief: Brief) -> None:
+        field, values = brief.only_field()
+        if brief.task.thinking:
+            raise Unfit("a model that thinks cannot begin with its answer")
+        if brief.form.constraint == "object":
+            raise Unfit("this engine cannot go on from the opening of an answer")
+        self.decoding: Decoding = brief.task
+        self._brief = brief
+        opening = brief.form.opening or "".join(f"{{{as_json(n)}: " for n in field.path.split("."))
+        if brief.form.constraint == "value":
+            self._prefill, rests = opening.rstrip(), {as_json(one): one for one in values}
+            self._schema: Any = _one_of(values)
+        else:
+            self._prefill, rests = _split(opening, values)
+            self._schema = None
+        self._choices = () if self._schema else tuple(rests)
+        self._reader = ChoiceReader(field, rests, self._prefill)
+
+    def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
+        task, earlier = self._brief.task, self._brief.turns(as_json)
+        return [
+            Request(
+                (key,),
+                task.rubric,
+                text,
+                self._schema,
+                task,
+                opening=opening,
+                earlier=earlier,
+                prefill=self._prefill,
+                choices=self._choices,
+            )
+            for key, text in prompts.items()
+        ]
+
+    def read(self, answer: Answer) -> Sequence[Reading]:
+        return (self._reader.read(answer),)
+
+    def cause(self, answer: Answer, outcome: str) -> str:
+        return self._reader.cause(answer, outcome)
+
+
+def _one_of(values: Sequence[Any]) -> dict[str, Any]:
+    kind = {"type": "string"} if all(isinstance(one, str) for one in values) else {}
+    return kind | {"enum": list(values)}
+
+
+def _split(opening: str, values: Sequence[Any]) -> tuple[str, dict[str, Any]]:
+    """Where tokenizers split too, so that the model meets the tokens that it would have written."""
+    if not all(isinstance(one, str) and one for one in values):
+        prefill = opening.rstrip()
+        return prefill, {opening[len(prefill) :] + as_json(one): one for one in values}
+    # The closing quote costs a token. Without it, a label that begins another is seldom chosen.
+    closed = any(b.startswith(a) for a, b in permutations(values, 2))
+    return opening + '"', {as_json(one)[1 : None if closed else -1]: one for one in values}
