@@ -23,6 +23,7 @@ class RaceSettings(TypedDict, total=False):
     panel: StrPath | None
     prompt_tokens: int | Sequence[int] | None
     backends: Mapping[str, str | Sequence[str] | Mapping[str, Any]] | None
+    variants: Sequence[str] | Mapping[str, StrPath | Mapping[str, Any]] | None
     model: str | Mapping[Any, str] | None
     api_key_env: str | Mapping[Any, str] | None
     concurrency: int | Sequence[int] | Literal["auto"] | None
@@ -90,7 +91,7 @@ def decode(
     """Measure token speed on seeded prompts of the lengths in `prompt_tokens`."""
     if settings.get("method") == "steady" or settings.get("cache") == "off":
         raise InputError("decode's protocol fixes the method (batch) and the cache (shared)")
-    refuse_unused(settings, ["panel"], "decode, which makes its own prompts,")
+    refuse_unused(settings, ["panel", "variants"], "decode, which makes its own prompts,")
     given, folder = read_race(race, settings), run_folder(output, resume)
     options = RunOptions(
         folder=folder, resume=resume, preflight=preflight, workers=workers, ray=ray, quiet=quiet

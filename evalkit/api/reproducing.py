@@ -51,12 +51,19 @@ def reproduce(
     # Labels can only be compared on a run's own items, asked as it asked them.
     panel = source.panel if isinstance(source, StoredRun) else None
     classifying = panel or "panel" in protocol
-    unused = ["prompt_tokens", *["panel"] * bool(panel)] if classifying else ["panel"]
+    unused = (
+        ["prompt_tokens", *["panel", "variants"] * bool(panel)]
+        if classifying
+        else ["panel", "variants"]
+    )
     refuse_unused(settings, unused, f"a reproduction of {source.name}")
     if panel and "panel" in given.stated and not quiet:
         tell("Warning: the original's own panel is raced, and not the race file's")
     rerun = measure(
-        plan_classification(given, panel) if classifying else plan_decode(given), options
+        plan_classification(given, source if isinstance(source, StoredRun) else None)
+        if classifying
+        else plan_decode(given),
+        options,
     )
     return _result(
         reproduction_of(source, stored_run(rerun), tolerance=tolerance, same_hardware=same_hardware)

@@ -116,6 +116,14 @@ backend_options = together(
 panel_options = together(
     click.option("--panel", metavar="PATH|NAME", help="A frozen panel, demo or earnings-evasion."),
     click.option(
+        "--variant",
+        "variants",
+        multiple=True,
+        metavar="SHAPE|NAME=TASK.toml",
+        help="Also race a shape (label-only, prefilled, letter, packed-N) or a "
+        "task of your own; repeat for several.",
+    ),
+    click.option(
         "--method",
         type=click.Choice(["steady", "batch"]),
         help="The rate of a long queue, or the panel alone over wall time.  [default: steady]",

@@ -14,6 +14,7 @@ from evalkit.measure.schedule import PlannedPass
 from evalkit.measure.servers import cpu
 from evalkit.measure.servers.outage import Presence
 from evalkit.measure.servers.server import Server
+from evalkit.measure.servers.stage import Stage
 from evalkit.measure.servers.turn import Turn
 from evalkit.measure.wire.asker import Emit
 from evalkit.record.conditions import Condition, Load
@@ -22,6 +23,7 @@ from evalkit.record.passes import PassWriter
 from evalkit.record.writer import RunWriter
 from evalkit.task.decode import DecodeVariant
 from evalkit.task.request import Request, unique_mark
+from evalkit.task.variant import TaskVariant, Variant
 from evalkit.text import duration
 
 _HUNG_AFTER_S = 3600  # one dead server must not take the whole night from the others
@@ -33,9 +35,8 @@ def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def unscored_requests(plan: Plan, variant_name: str) -> list[Request]:
+def unscored_items(plan: Plan, variant: Variant) -> list[Request]:
     """For warm-ups and searches. Each is marked before it is sent."""
-    variant = plan.variants[variant_name]
     if isinstance(variant, DecodeVariant):
         return [variant.short_request()]
     return variant.shuffled(plan.race.seed, 0)
@@ -43,7 +44,9 @@ def unscored_requests(plan: Plan, variant_name: str) -> list[Request]:
 
 async def warm_up(plan: Plan, turn: Turn, condition: Condition, emit: Emit) -> float | None:
     """Returns the time to spread a steady load's lead-ins over; one slot needs none."""
-    warm_s = await turn.warm_up(condition, unscored_requests(plan, condition.variant), emit)
+    warm_s = await turn.warm_up(
+        condition, unscored_items(plan, turn.variant(condition.variant)), emit
+    )
     if condition.load == Load(1):
         return None
     checked_s = turn.facts.setups[condition.variant].latency_s
@@ -58,6 +61,7 @@ class Means:
     writer: RunWriter
     drive: Drive
     progress: Progress
+    stage: Stage
 
 
 async def measure_pass(means: Means, turn: Turn, planned: PlannedPass, presence: Presence) -> bool:
@@ -91,7 +95,7 @@ async def measure_pass(means: Means, turn: Turn, planned: PlannedPass, presence:
 
 def _waves(plan: Plan, turn: Turn, planned: PlannedPass) -> list[list[Request]]:
     condition = planned.condition
-    variant = plan.variants[condition.variant]
+    variant = turn.variant(condition.variant)
     if isinstance(variant, DecodeVariant):
         words = turn.facts.setups[variant.name].prompt_words or 0
         return variant.waves(words, condition.concurrency, planned.round)
@@ -105,7 +109,7 @@ def _watching(record: Emit, timeout_s: float, progress: Progress) -> Emit:
     def emit(response: Response) -> None:
         nonlocal answered_at
         record(response)
-        progress.returned += response.role == "scored"
+        progress.returned += len(response.items) * (response.role == "scored")
         if response.failure != "timeout":
             answered_at = clock.now()
         elif clock.now() - answered_at > patience_s:
@@ -135,4 +139,6 @@ async def _send(
 
 
 def new_presence(plan: Plan, *, has_answered: bool = False) -> Presence:
-    return Presence(unscored_requests(plan, next(iter(plan.variants))), has_answered=has_answered)
+    first = next(iter(plan.variants.values()))
+    plain = first.shaped("default") if isinstance(first, TaskVariant) else first
+    return Presence(unscored_items(plan, plain), has_answered=has_answered)

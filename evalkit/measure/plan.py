@@ -1,7 +1,8 @@
 """All that is settled before the first request: the race, what it asks, and how servers start."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -9,13 +10,15 @@ from msgspec.structs import replace
 from evalkit.errors import InputError
 from evalkit.measure.race_input import RaceInput
 from evalkit.measure.servers.launcher import Launcher
+from evalkit.measure.variant_input import variants_of
 from evalkit.open_files import allow_connections
 from evalkit.panel.panel import LoadedPanel, read_panel
 from evalkit.record.conditions import Load
-from evalkit.record.race import Race
+from evalkit.record.race import Race, Setting
+from evalkit.record.reader import StoredRun
 from evalkit.record.secrets import Secrets
 from evalkit.task.decode import decode_variants
-from evalkit.task.variant import Variant
+from evalkit.task.variant import TaskVariant, Variant
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Plan:
     panel: LoadedPanel | None  # a decode run has none
     variants: Mapping[str, Variant]
     launchers: Mapping[str, Launcher]
+    settings: Mapping[str, Setting]
+    skipped: Mapping[str, str]  # why a variant that the task cannot take was left out
 
     def loads_of(self, backend: str) -> list[Load] | None:
         """None where they must be searched for."""
@@ -33,17 +38,22 @@ class Plan:
         return None if levels is None else [Load(level) for level in levels]
 
 
-def plan_classification(given: RaceInput, panel: LoadedPanel | None = None) -> Plan:
-    """A `panel` takes the place of the race's own."""
+def plan_classification(given: RaceInput, original: StoredRun | None = None) -> Plan:
+    """An `original` has its panel and variants raced, in place of the race's own."""
+    if original and original.panel:
+        return _plan(
+            given,
+            replace(given.race, prompt_tokens=[]),
+            original.panel,
+            original.variants.values(),
+            {},
+        )
     race = given.race
-    if panel is None:
-        if race.panel is None:
-            hint = (
-                "; a race with prompt_tokens is for `evalkit decode`" if race.prompt_tokens else ""
-            )
-            raise InputError(f"no panel to race on: give --panel, or panel in the race file{hint}")
-        panel = read_panel(race.panel)
-    return _plan(replace(race, prompt_tokens=[]), given.base, panel, [panel.variant])
+    if race.panel is None:
+        hint = "; a race with prompt_tokens is for `evalkit decode`" if race.prompt_tokens else ""
+        raise InputError(f"no panel to race on: give --panel, or panel in the race file{hint}")
+    panel = read_panel(race.panel)
+    return _plan(given, replace(race, prompt_tokens=[]), panel, *variants_of(panel, race.variants))
 
 
 def plan_decode(given: RaceInput) -> Plan:
@@ -55,12 +65,31 @@ def plan_decode(given: RaceInput) -> Plan:
         raise InputError("no prompt lengths: give --prompt-tokens, such as 4000,16000")
     if any(race.levels_of(name) is None for name in race.backends):
         raise InputError("decode cannot search for levels: list the users, such as -c 1,4,8")
-    return _plan(race, given.base, None, [*decode_variants(race.prompt_tokens, race.seed)])
+    return _plan(given, race, None, decode_variants(race.prompt_tokens, race.seed), {})
 
 
-def _plan(race: Race, base: Path, panel: LoadedPanel | None, variants: list[Variant]) -> Plan:
+def _plan(
+    given: RaceInput,
+    race: Race,
+    panel: LoadedPanel | None,
+    variants: Collection[Variant],
+    skipped: Mapping[str, str],
+) -> Plan:
     allow_connections(max(level for name in race.backends for level in race.levels_of(name) or [1]))
+    tasks = [one for one in variants if isinstance(one, TaskVariant)]
+    # Their tasks are stored whole, and the paths that they came from are the user's own business.
+    race = replace(race, variants={one.name: {} for one in tasks[1:]})
+    asked = chain(*(one.texts() for one in tasks), panel.references.values() if panel else ())
     context = max(variant.context for variant in variants)
-    launchers = {name: Launcher.of(one, base, context) for name, one in race.backends.items()}
-    secrets = Secrets(race, [*panel.variant.texts(), *panel.references.values()] if panel else ())
-    return Plan(race, base, secrets, panel, {one.name: one for one in variants}, launchers)
+    return Plan(
+        race=race,
+        base=given.base,
+        secrets=Secrets(race, asked),
+        panel=panel,
+        variants={one.name: one for one in variants},
+        launchers={
+            name: Launcher.of(one, given.base, context) for name, one in race.backends.items()
+        },
+        settings=given.settings,
+        skipped=skipped,
+    )

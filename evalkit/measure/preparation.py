@@ -12,9 +12,9 @@ from evalkit.analysis.scoring.models import disowned, own_model
 from evalkit.engines.probe import Unusable
 from evalkit.errors import InputError
 from evalkit.measure.load.job import Drive, Job
-from evalkit.measure.passes import unscored_requests, warm_up
+from evalkit.measure.passes import unscored_items, warm_up
 from evalkit.measure.plan import Plan
-from evalkit.measure.preflight.classification import learn_task
+from evalkit.measure.preflight.classification import learn_tasks
 from evalkit.measure.preflight.decode import learn_lengths
 from evalkit.measure.progress import Progress
 from evalkit.measure.search import Trial, search
@@ -27,6 +27,7 @@ from evalkit.record.conditions import Condition, Load, Setup
 from evalkit.record.facts import PADDING, Response, SearchStart
 from evalkit.record.manifest import BackendFacts
 from evalkit.task.decode import DecodeVariant
+from evalkit.task.variant import TaskVariant
 
 _FEWEST_SEARCH_REQUESTS = 8
 
@@ -98,7 +99,8 @@ class _Preparation:
         server, panel = await self.turn.server_for(load), self.plan.panel
         async with asking(server.endpoint, "check", self.presence.watching(self.record)) as asker:
             if panel:
-                learned = await learn_task(asker, panel.variant, server.identity, check=check)
+                tasks = [v for v in self.plan.variants.values() if isinstance(v, TaskVariant)]
+                learned = await learn_tasks(asker, tasks, server.identity, check=check)
             else:
                 lengths = [v for v in self.plan.variants.values() if isinstance(v, DecodeVariant)]
                 learned = await learn_lengths(asker, lengths, check=check)
@@ -134,7 +136,9 @@ class _Preparation:
             server = await self.turn.server_for(condition.load)
             lead_in_s = await warm_up(self.plan, self.turn, condition, emit)
             count = max(2 * level, _FEWEST_SEARCH_REQUESTS)
-            chosen = islice(cycle(unscored_requests(self.plan, condition.variant)), count)
+            chosen = islice(
+                cycle(unscored_items(self.plan, self.turn.variant(setup.variant))), count
+            )
             requests = [request.marked() for request in chosen]
             job = Job(server.endpoint, requests, condition.load, "search", lead_in_s)
             trial.replicas, trial.clients = len(server.endpoint.urls), await drive(job, emit)

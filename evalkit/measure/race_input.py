@@ -12,8 +12,10 @@ from evalkit import files, shipped
 from evalkit.engines.address import Address
 from evalkit.engines.detect import ENGINES
 from evalkit.errors import InputError, suggest
+from evalkit.measure.grid import expanded
+from evalkit.measure.variant_input import chosen_variants
 from evalkit.panel.items import ORIGIN_FILE
-from evalkit.record.race import EMBEDDED, Backend, Race
+from evalkit.record.race import EMBEDDED, Backend, Race, Setting
 from evalkit.record.secrets import Secrets
 
 _VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
@@ -23,6 +25,7 @@ class RaceInput(NamedTuple):
     race: Race
     base: Path  # where relative paths start, and where servers are started
     stated: frozenset[str] = frozenset()  # the keys that the file or the settings gave
+    settings: Mapping[str, Setting] = {}  # by the name that each is raced under
 
 
 def read_race(
@@ -53,12 +56,14 @@ def read_race(
     if "concurrency" in given:
         for table in tables.values():
             table.pop("concurrency", None)
+    variants = chosen_variants(data.pop("variants", {}), base, given.pop("variants", None))
     race = files.parse_typed(_tidied(data | given), Race, where)
+    tables, combinations = _with_settings(tables)
     backends = {
         name: files.parse_typed(_tidied(table), Backend, f"{where}, backend {name!r}")
         for name, table in tables.items()
     }
-    race = replace(race, backends=backends)
+    race = replace(race, backends=backends, variants=variants)
     if not race.backends:
         raise InputError("no backend to race: give --backend NAME=URL, or a race file")
     for name, backend in race.backends.items():
@@ -66,7 +71,7 @@ def read_race(
             _check_backend(name, backend)
         except InputError as error:
             raise InputError(Secrets(race).scrub(f"backend {name!r}: {error}")) from None
-    return RaceInput(race, base, frozenset([*written, *given]))
+    return RaceInput(race, base, frozenset([*written, *given]), combinations)
 
 
 def _choose_backends(
@@ -79,6 +84,19 @@ def _choose_backends(
         name: listed.get(name, {}) | (dict(own) if isinstance(own, Mapping) else {"url": own})
         for name, own in given.items()
     }
+
+
+def _with_settings(
+    tables: dict[str, dict[str, Any]],
+) -> tuple[dict[str, dict[str, Any]], dict[str, Setting]]:
+    every: dict[str, tuple[dict[str, Any], Setting | None]] = {}
+    for name, table in tables.items():
+        try:
+            every |= expanded(name, table)
+        except InputError as error:
+            raise InputError(f"backend {name!r}: {error}") from None
+    settings = {name: setting for name, (_, setting) in every.items() if setting}
+    return {name: table for name, (table, _) in every.items()}, settings
 
 
 def _set_on_backends(tables: dict[str, dict[str, Any]], key: str, value: Any) -> None:

@@ -15,7 +15,7 @@ from evalkit.measure.schedule import (
     PlannedPass,
     likely_duration,
     schedule,
-    scored_requests,
+    scored_items,
 )
 from evalkit.measure.servers import keeper
 from evalkit.measure.servers.outage import SHORTEST_PATIENCE_S
@@ -45,7 +45,9 @@ class Runner:
         self._may_linger = set(manifest.backends) if manifest.resumed else set()
 
     async def prepare_backends(self) -> None:
-        for name, facts in self.manifest.backends.items():
+        backends = list(self.manifest.backends.items())
+        # Backwards, so that the first round begins on the server that is already up.
+        for name, facts in backends[::-1] if self._plan.settings else backends:
             if facts.ready:  # what stopped it before may be mended now
                 lasting = [one for one in facts.problems if one.code not in UNUSABLE_CODES]
                 self._save(name, replace(facts, problems=lasting))
@@ -62,7 +64,8 @@ class Runner:
             self.manifest = replace(self.manifest, conditions=self.manifest.conditions + conditions)
             self._save(name, facts)
             for problem in facts.problems if facts.ready else ():
-                self._progress.say(f"Warning: {name}: {problem.message}")
+                about = f"{name} with {problem.variant}" if problem.variant else name
+                self._progress.say(f"Warning: {about}: {problem.message}")
 
     async def run_rounds(self) -> None:
         everything = schedule(self.manifest)
@@ -108,7 +111,7 @@ class Runner:
         name = condition.backend
         presence = self._presence[name]
         while True:
-            with self._progress.during_pass(title, scored_requests(plan, condition), *guesses):
+            with self._progress.during_pass(title, scored_items(plan, condition), *guesses):
                 try:
                     await turn.server_for(condition.load)
                 except Unreachable:
@@ -145,6 +148,7 @@ class Runner:
         return Access(
             plan=self._plan,
             backend=name,
+            stage=self._means.stage,
             log=self._writer.log_path(name),
             strict=self._preflight,
             port_patience_s=keeper.GRACE_S + 5 if lingering else 0,

@@ -6,6 +6,7 @@ from evalkit.measure.plan import Plan
 from evalkit.record.conditions import Condition
 from evalkit.record.manifest import Manifest
 from evalkit.task.decode import DecodeVariant
+from evalkit.task.variant import TaskVariant
 
 
 class PlannedPass(NamedTuple):
@@ -24,11 +25,17 @@ def schedule(manifest: Manifest) -> list[PlannedPass]:
     ]
 
 
-def scored_requests(plan: Plan, condition: Condition) -> int:
+def scored_items(plan: Plan, condition: Condition) -> int:
     variant = plan.variants[condition.variant]
     if isinstance(variant, DecodeVariant):
         return 2 * condition.concurrency
     return len(variant.prompts)
+
+
+def _requests(plan: Plan, condition: Condition) -> int:
+    variant = plan.variants[condition.variant]
+    size = variant.items_a_request if isinstance(variant, TaskVariant) else 1
+    return -(-scored_items(plan, condition) // size)
 
 
 def _checked_latency_s(manifest: Manifest, condition: Condition) -> float | None:
@@ -42,7 +49,7 @@ def likely_duration(plan: Plan, manifest: Manifest) -> tuple[float, float] | Non
     for condition in manifest.conditions:
         if (latency_s := _checked_latency_s(manifest, condition)) is None:
             return None
-        requests, slots = scored_requests(plan, condition), condition.concurrency
+        requests, slots = _requests(plan, condition), condition.concurrency
         if race.method == "steady" and slots > 1:
             requests += 2 * slots
         shortest += latency_s * max(requests / slots, 1)
@@ -65,17 +72,11 @@ class PassTimes:
         self._took_s[condition] = took_s
 
     def pass_s(self, condition: Condition) -> float | None:
-        if seen := [one for one in self._took_s if one.backend == condition.backend]:
-            nearest = min(
-                seen,
-                key=lambda one: (
-                    one.variant != condition.variant,
-                    abs(one.concurrency - condition.concurrency),
-                ),
-            )
+        if seen := [one for one in self._took_s if one.setup == condition.setup]:
+            nearest = min(seen, key=lambda one: abs(one.concurrency - condition.concurrency))
             return self._took_s[nearest]
         if latency_s := _checked_latency_s(self._manifest, condition):
-            return latency_s * scored_requests(self._plan, condition)
+            return latency_s * _requests(self._plan, condition)
         return max(self._took_s.values(), default=None)
 
     def total_s(self, passes: list[PlannedPass]) -> float | None:

@@ -1,7 +1,7 @@
 """From a plan to a run folder, or to the preflight alone."""
 
 import errno
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from evalkit.measure.runner import Runner
 from evalkit.measure.schedule import likely_duration
 from evalkit.measure.servers import machine
 from evalkit.measure.servers.server import Access
+from evalkit.measure.servers.stage import Stage
 from evalkit.record.manifest import BackendFacts, Manifest
 from evalkit.record.writer import open_run
 from evalkit.version import __version__
@@ -50,6 +51,8 @@ def new_manifest(plan: Plan, workers: int = 1) -> Manifest:
         label_path=panel.variant.task.label if panel else "",
         host=machine.describe_host(),
         workers=workers,
+        skipped=dict(plan.skipped),
+        settings=dict(plan.settings),
         backends=dict.fromkeys(plan.race.backends, BackendFacts()),
     )
 
@@ -57,13 +60,14 @@ def new_manifest(plan: Plan, workers: int = 1) -> Manifest:
 def check_race(plan: Plan, *, quiet: bool) -> tuple[Manifest, tuple[float, float] | None]:
     """The manifest as it would be before the first pass, and the race's likely duration."""
     progress, backends, conditions = Progress(quiet=quiet), {}, []
-    for name in plan.race.backends:
-        access = Access(plan=plan, backend=name)
-        preparing = prepare(
-            access, BackendFacts(), lambda _: None, progress, new_presence(plan), drive=None
-        )
-        backends[name], own = clock.run(preparing)
-        conditions += own
+    with closing(Stage()) as stage:
+        for name in plan.race.backends:
+            access, presence = Access(plan=plan, backend=name, stage=stage), new_presence(plan)
+            preparing = prepare(
+                access, BackendFacts(), lambda _: None, progress, presence, drive=None
+            )
+            backends[name], own = clock.run(preparing)
+            conditions += own
     manifest = msgspec.structs.replace(new_manifest(plan), backends=backends, conditions=conditions)
     searched = any(plan.loads_of(name) is None for name in backends)
     return manifest, None if searched else likely_duration(plan, manifest)
@@ -73,6 +77,8 @@ def run_race(plan: Plan, options: RunOptions) -> None:
     progress = Progress(quiet=options.quiet)
     for warning in plan.panel.warnings if plan.panel else ():
         progress.say(f"Warning: {warning}")
+    for name, reason in plan.skipped.items():
+        progress.say(f"Skipping {name}: {reason}")
     again = f"finished passes are kept; continue with: --resume -o {options.folder}"
     with ExitStack() as stack:
         drive: Drive = drive_here
@@ -98,9 +104,11 @@ def _measure(
     opening = open_run(
         options.folder, wanted, plan.panel, plan.variants, race=plan.race, resume=options.resume
     )
-    with opening as (writer, manifest):
+    with opening as (writer, manifest), closing(Stage()) as stage:
         plan = replace(plan, variants=writer.variants)
-        runner = Runner(Means(plan, writer, drive, progress), manifest, preflight=options.preflight)
+        runner = Runner(
+            Means(plan, writer, drive, progress, stage), manifest, preflight=options.preflight
+        )
         clock.run(runner.prepare_backends())
         if runner.manifest.conditions:
             clock.run(runner.run_rounds())

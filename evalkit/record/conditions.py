@@ -2,6 +2,9 @@
 
 import msgspec
 
+from evalkit.task.decode import DECODE_PREFIX
+from evalkit.task.variant import DEFAULT_VARIANT
+
 
 class Load(msgspec.Struct, frozen=True, order=True):
     concurrency: int
@@ -13,6 +16,11 @@ class Load(msgspec.Struct, frozen=True, order=True):
 class Setup(msgspec.Struct, frozen=True):
     backend: str
     variant: str
+
+    def __str__(self) -> str:
+        """A decode run's prompt length is said apart."""
+        plain = self.variant == DEFAULT_VARIANT or self.variant.startswith(DECODE_PREFIX)
+        return self.backend if plain else f"{self.backend} with {self.variant}"
 
     def under(self, load: Load) -> "Condition":
         return Condition(self.backend, self.variant, load)
@@ -38,4 +46,4 @@ class Condition(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, backend=backend)
 
     def __str__(self) -> str:
-        return f"{self.backend} at {self.load}"
+        return f"{self.setup} at {self.load}"

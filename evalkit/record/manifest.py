@@ -5,7 +5,8 @@ from typing import Any, Literal
 import msgspec
 
 from evalkit.record.conditions import Condition, Load
-from evalkit.record.race import Race
+from evalkit.record.race import Race, Setting
+from evalkit.task.shapes.brief import Form
 
 MANIFEST_FILE = "manifest.json"
 PANEL_FOLDER = "panel"
@@ -59,6 +60,7 @@ class Problem(msgspec.Struct, frozen=True, kw_only=True):
     code: str
     message: str
     load: Load | None = None  # where the server is started for each
+    variant: str | None = None
     log_tail: str = ""
 
 
@@ -88,6 +90,7 @@ class SetupFacts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     latency_s: float | None = None  # of one request alone, in the preflight
     prompt_words: int | None = None  # that make a decode variant's length there
     search: Search | None = None
+    form: Form | None = None
 
 
 class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
@@ -126,6 +129,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     resumed: bool = False
     sealed: bool = True  # its passes have digests
     variants: dict[str, str] = {}  # the SHA-256 of each one's file; a decode run stores none
+    skipped: dict[str, str] = {}  # why a variant that the task cannot take was left out
+    settings: dict[str, Setting] = {}  # by the name that each is raced under
     conditions: list[Condition] = []  # all that are to be measured; a search adds to them
     backends: dict[str, BackendFacts]
 

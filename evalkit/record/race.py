@@ -30,6 +30,7 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     local: bool | None = None
     weights: str | None = None
     price_per_hour: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    settings: dict[str, Any] = {}  # empty once the race is read: each combination is a backend
 
     @property
     def urls(self) -> list[str]:
@@ -38,6 +39,16 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def managed(self) -> bool:
         return bool(self.start) or self.url == EMBEDDED
+
+
+Scalar = str | int | float | bool
+
+
+class Setting(msgspec.Struct, frozen=True):
+    """One combination of a backend's `settings`. It is raced as a backend of its own."""
+
+    backend: str
+    values: dict[str, Scalar | list[Scalar]]
 
 
 class Race(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,6 +63,7 @@ class Race(msgspec.Struct, frozen=True, kw_only=True):
     max_reply_mib: Annotated[float, Meta(gt=0, le=1024)] = 8.0
     auto_seconds: Seconds = 600.0
     seed: int = 0
+    variants: dict[str, dict[str, Any]] = {}  # keys of a task, laid over the panel's
     backends: dict[str, Backend] = {}
 
     def levels_of(self, backend: str) -> list[int] | None:

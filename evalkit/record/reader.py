@@ -9,7 +9,7 @@ from evalkit.errors import InputError
 from evalkit.panel.items import read_items
 from evalkit.panel.panel import LoadedPanel, read_task_and_schema
 from evalkit.record import v1
-from evalkit.record.manifest import MANIFEST_FILE, PANEL_FOLDER, Manifest
+from evalkit.record.manifest import MANIFEST_FILE, PANEL_FOLDER, BackendFacts, Manifest
 from evalkit.record.passes import Pass, finished_passes
 from evalkit.record.seals import SEALS_FILE, digest_of, name_of, read_seals
 from evalkit.record.variants import read_variants
@@ -56,7 +56,8 @@ def read_run(folder: Path) -> StoredRun:
     else:
         panel, variants = _what_was_asked(folder, manifest)
     for condition in manifest.conditions:
-        if condition.backend not in manifest.backends or condition.variant not in variants:
+        known = manifest.backends.get(condition.backend, BackendFacts()).setups
+        if condition.variant not in variants or condition.variant not in known:
             raise InputError(f"{folder / MANIFEST_FILE} is damaged: {condition} is not of its race")
     return StoredRun(folder, manifest, panel, variants, _passes(folder, manifest, panel))
 

@@ -1,35 +1,44 @@
 """What may change when a run is resumed: nothing that its finished passes depend on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
 from evalkit.errors import InputError
-from evalkit.panel.panel import LoadedPanel
 from evalkit.record import v1
 from evalkit.record.manifest import BackendFacts, Manifest, Problem
 from evalkit.record.race import Backend, Race
 from evalkit.record.reader import StoredRun
+from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, Variant
 
 # They describe a backend, or say how to reach it. Its identity is checked in any case.
 _MENDABLE = ("url", "proxy", "api_key_env", "start_timeout", "local", "weights", "price_per_hour")
 
 
 def to_go_on_with(
-    run: StoredRun, wanted: Manifest, panel: LoadedPanel | None, race: Race
+    run: StoredRun, wanted: Manifest, variants: Mapping[str, Variant], race: Race
 ) -> Manifest:
     """The run's manifest with the wanted race in it, which `race` is with its secrets."""
     stored = run.manifest
     measured = {one.start.condition.backend for one in run.passes if not one.end.server_away}
     if stored.items_digest != wanted.items_digest:
         cause = "the panel's items have changed"
-    elif run.panel and panel and not run.panel.variant.asks_as(panel.variant):
-        cause = "the panel's task or schema has changed"
+    elif otherwise := _asked_otherwise(run.variants, variants):
+        whose = "the panel" if otherwise == DEFAULT_VARIANT else f"the variant {otherwise}"
+        cause = f"{whose}'s task or schema has changed"
     elif changed := list(_changes(stored, wanted, measured, race)):
         cause = f"the race has changed ({', '.join(changed)})"
     else:
         return _mended(stored, wanted, measured)
     raise InputError(f"cannot resume {run.folder}: {cause}")
+
+
+def _asked_otherwise(before: Mapping[str, Variant], after: Mapping[str, Variant]) -> str | None:
+    for name, old in before.items():
+        new = after.get(name)
+        if isinstance(old, TaskVariant) and isinstance(new, TaskVariant) and not old.asks_as(new):
+            return name
+    return None
 
 
 def _changes(stored: Manifest, wanted: Manifest, measured: set[str], race: Race) -> Iterator[str]:

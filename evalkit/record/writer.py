@@ -108,7 +108,7 @@ def open_run(
             run = StoredRun(folder, manifest, panel, variants, [])
         elif resume:
             run = read_run(folder)
-            manifest = to_go_on_with(run, manifest, panel, race)
+            manifest = to_go_on_with(run, manifest, variants, race)
             set_aside_unfinished(folder, pass_files(folder))
             seal(folder, {path: digest_of(path) for path in pass_files(folder)})
             manifest = replace(manifest, resumed=True, sealed=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
 
+from evalkit.analysis.scoring.columns import Column, columns_of
 from evalkit.analysis.scoring.models import own_model
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.errors import InputError
@@ -13,8 +14,9 @@ from evalkit.panel.items import Item
 from evalkit.record.conditions import Condition
 from evalkit.record.facts import Response
 from evalkit.record.manifest import BackendFacts
-from evalkit.record.race import Backend
+from evalkit.record.race import Backend, Setting
 from evalkit.record.reader import StoredRun
+from evalkit.task.variant import DEFAULT_VARIANT
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class ScoredBackend:
     config: Backend
     facts: BackendFacts
     model: str | None  # as its own replies name it
+    setting: Setting | None
     planned: list[Condition]
     passes: list[ScoredPass]  # in the order they were measured
 
@@ -47,8 +50,22 @@ class ScoredBackend:
     def finished(self, condition: Condition) -> int:
         return sum(not one.facts.end.server_away for one in self.conditions.get(condition, ()))
 
+    @cached_property
+    def columns(self) -> dict[Condition, list[Column]]:
+        panel = self.run.panel
+        return {key: columns_of(panel, own) for key, own in self.conditions.items() if panel}
+
+    @cached_property
+    def plain_passes(self) -> list[ScoredPass]:
+        """Those of the panel's own task, which alone are alike on every backend."""
+        return [
+            one
+            for one in self.passes
+            if not self.run.panel or one.condition.variant == DEFAULT_VARIANT
+        ]
+
     def answers(self) -> Iterator[Response]:
-        for one in self.passes:
+        for one in self.plain_passes:
             yield from one.answered
 
 
@@ -88,13 +105,14 @@ def _scored(run: StoredRun, run_index: int, stored_name: str, name: str) -> Scor
     manifest = run.manifest
     padded = manifest.race.method == "steady"
     replicas = len(manifest.race.backends[stored_name].urls)
-    facts = manifest.backends[stored_name]
+    facts, setting = manifest.backends[stored_name], manifest.settings.get(stored_name)
     own = [one for one in run.passes if one.start.condition.backend == stored_name]
     served = {one.start.condition for one in own if not one.end.server_away}
     # A pass that met no server is shown only where its condition has nothing better.
     own = [one for one in own if not one.end.server_away or one.start.condition not in served]
     replies = (response for one in own for response in one.in_order())
     model = own_model(facts.identity.model if facts.identity else None, replies)
+    variants = {key: run.variants[key].formed(setup.form) for key, setup in facts.setups.items()}
     return ScoredBackend(
         name=name,
         run=run,
@@ -102,10 +120,12 @@ def _scored(run: StoredRun, run_index: int, stored_name: str, name: str) -> Scor
         config=manifest.race.backends[stored_name],
         facts=facts,
         model=model,
+        setting=setting
+        and Setting(setting.backend + name.removeprefix(stored_name), setting.values),
         planned=[condition.on(name) for condition in manifest.conditions_of(stored_name)],
         passes=[
             ScoredPass(
-                condition.on(name), run.variants[condition.variant], one, padded, replicas, model
+                condition.on(name), variants[condition.variant], one, padded, replicas, model
             )
             for one in own
             for condition in [one.start.condition]

@@ -55,8 +55,7 @@ def analyse_study(
 
 
 def _decode_condition(row: PublishedRow) -> Condition:
-    length = decode_name(row.prompt_tokens) if row.prompt_tokens else None
-    variant = "/".join(filter(None, [row.model, length])) or DEFAULT_VARIANT
+    variant = decode_name(row.prompt_tokens or 0) + (f"/{row.model}" if row.model else "")
     return Condition(row.backend, variant, Load(row.concurrency))
 
 

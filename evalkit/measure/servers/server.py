@@ -16,6 +16,7 @@ from evalkit.measure.servers import machine
 from evalkit.measure.servers.identify import as_one, engine_at, identity_at, require_unchanged
 from evalkit.measure.servers.launcher import Launcher
 from evalkit.measure.servers.process import ServerProcess, require_free
+from evalkit.measure.servers.stage import Stage
 from evalkit.measure.wire.endpoint import Endpoint
 from evalkit.record.conditions import Load
 from evalkit.record.manifest import Identity
@@ -70,6 +71,7 @@ class Access:
 
     plan: Plan
     backend: str
+    stage: Stage
     log: Path | None = None
     strict: bool = True  # False races a server that does not say what it serves
     port_patience_s: float = 0.0
@@ -87,12 +89,17 @@ class Access:
         async with AsyncExitStack() as stack:
             session = await stack.enter_async_context(open_session(headers, backend.proxy))
             probes = [Probe(session, Address.parse(url)) for url in launch.urls]
-            process = startup_s = None
-            if launch.command:
+            process, startup_s = self.stage.take(launch), None
+            is_new = launch.command and not process
+            if is_new:
                 for probe in probes:
                     await require_free(probe.address, self.port_patience_s)
                 process = ServerProcess(launch.command, launch.env, plan.base, self.log, secrets)
-                stack.callback(process.stop)
+            if process:
+                stack.enter_context(
+                    self.stage.holding(launch, process, keep=self.backend in plan.settings)
+                )
+            if process and is_new:
                 startup_s = await process.await_ready(probes, backend.start_timeout)
             replicas = []
             for probe in probes:

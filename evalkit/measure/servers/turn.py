@@ -13,6 +13,7 @@ from evalkit.measure.wire.asker import Emit, asking
 from evalkit.record.conditions import Condition, Load
 from evalkit.record.manifest import BackendFacts, Problem
 from evalkit.task.request import Request
+from evalkit.task.variant import Variant
 
 _MESSAGE_CHARS = 1000
 
@@ -34,6 +35,10 @@ class Turn:
     @property
     def server_alive(self) -> bool:
         return self._server is not None and self._server.alive
+
+    def variant(self, name: str) -> Variant:
+        """As this backend is asked it."""
+        return self._access.plan.variants[name].formed(self._facts.setups[name].form)
 
     def learn(self, **facts: Any) -> None:
         self._facts = msgspec.structs.replace(self._facts, **facts)

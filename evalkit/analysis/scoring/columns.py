@@ -1,0 +1,81 @@
+"""One field's labels in one condition, item by item in order of id."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from evalkit.analysis.scoring.passes import ScoredPass
+from evalkit.analysis.stats.agreement import most_frequent
+from evalkit.analysis.stats.permutation import Row
+from evalkit.panel.panel import LoadedPanel
+from evalkit.task.fields import Field
+from evalkit.task.variant import TaskVariant
+
+
+@dataclass(frozen=True)
+class Column:
+    field: Field
+    passes: list[list[str | None]]
+    references: list[str | None]
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return list(zip(*self.passes, strict=True))
+
+    @cached_property
+    def usual(self) -> list[str | None]:
+        return (
+            self.passes[0] if len(self.passes) == 1 else [most_frequent(row) for row in self.rows]
+        )
+
+    @cached_property
+    def referenced(self) -> int:
+        return len(self.references) - self.references.count(None)
+
+    @cached_property
+    def table(self) -> Counter[tuple[str, str | None]]:
+        """How often each reference met each answer."""
+        pairs = (
+            pair for labels in self.passes for pair in zip(self.references, labels, strict=True)
+        )
+        return Counter((truth, label) for truth, label in pairs if truth is not None)
+
+    @cached_property
+    def accuracy(self) -> float:
+        return (
+            sum(n for (truth, label), n in self.table.items() if truth == label)
+            / self.table.total()
+        )
+
+    def gains_and_losses(self, other: "Column") -> tuple[int, int]:
+        """The items that only this one gets right, and those that only the other does."""
+        verdicts = Counter(
+            (ours == truth, theirs == their_truth)
+            for ours, truth, theirs, their_truth in zip(
+                self.usual, self.references, other.usual, other.references, strict=True
+            )
+            if truth is not None
+        )
+        return verdicts[True, False], verdicts[False, True]
+
+
+def columns_of(panel: LoadedPanel, passes: Sequence[ScoredPass]) -> list[Column]:
+    variant = passes[0].variant
+    assert isinstance(variant, TaskVariant)
+    references = panel.references_for(variant.fields)
+    return [
+        Column(
+            field,
+            [[result.reading.labels.get(field.path) for result in one.results] for one in passes],
+            [references.get(field.path, {}).get(result.id) for result in passes[0].results],
+        )
+        for field in variant.fields
+    ]
+
+
+def twins(ours: Sequence[Column], theirs: Sequence[Column]) -> Iterator[tuple[Column, Column]]:
+    """The fields that both have. Each task's own label counts as one, whatever it is called."""
+    yield ours[0], theirs[0]
+    others = {one.field.path: one for one in theirs[1:]}
+    yield from ((one, others[one.field.path]) for one in ours[1:] if one.field.path in others)
