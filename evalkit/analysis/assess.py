@@ -1,14 +1,17 @@
 """From conditions to conclusions. Measured and published figures both go through here."""
 
 from evalkit.analysis.decide.forecast import forecast
+from evalkit.analysis.decide.labels import LabelJudge
 from evalkit.analysis.decide.model import Limits, MeasuredRequest, Recommendation
 from evalkit.analysis.decide.ranking import compare, ranking_findings, ratio_between
 from evalkit.analysis.decide.recommendation import recommend, recommend_decode
 from evalkit.analysis.decide.scaling import queueing_findings, scaling_of
+from evalkit.analysis.findings.labels import one_label_findings
 from evalkit.analysis.findings.likeness import likeness_findings, shorter_answer_findings
 from evalkit.analysis.model import Analysis
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.errors import InputError
+from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
 
 def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -> Analysis:
@@ -25,9 +28,22 @@ def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -
     report.scaling = scaling_of(report.conditions)
     measured = {figures.backend for figures in report.conditions}
     backends = [backend for backend in report.backends if backend.name in measured]
+    family = {backend.name: backend.family for backend in backends}
+    # Each variant would only say the same of its backend again.
+    own_task = [
+        one
+        for one in report.scaling
+        if report.kind == "decode" or one.setup.variant == DEFAULT_VARIANT
+    ]
+    setups = {one.setup for one in own_task}
+    rivalries = [
+        one
+        for one in report.comparisons
+        if one.a.setup in setups and family[one.a.backend] != family[one.b.backend]
+    ]
     report.findings += [
-        *ranking_findings(report.comparisons),
-        *queueing_findings(report.scaling, classified),
+        *ranking_findings(rivalries),
+        *queueing_findings(own_task, classified),
         *likeness_findings(backends, report.runs),
         *shorter_answer_findings(backends),
     ]
@@ -41,7 +57,12 @@ def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -
             for one in classified
             if limits.queue
         }
-        choice = recommend(classified, limits, report.findings, forecasts)
+        columns = {key: own for backend in scored.values() for key, own in backend.columns.items()}
+        labels = LabelJudge(columns, report.baseline, limits.tolerance)
+        report.findings += one_label_findings(columns)
+        choice = recommend(classified, limits, report.findings, forecasts, labels)
+        if isinstance(choice, Recommendation):
+            report.findings += choice.about_labels
     if isinstance(choice, Recommendation):
         report.recommendation = choice
         if report.kind == "classification":
@@ -54,8 +75,11 @@ def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -
 def _complete(choice: Recommendation, report: Analysis, backend: ScoredBackend | None) -> None:
     best = choice.best.condition
     if backend and backend.run.panel and (sent := backend.facts.setups[best.variant].request):
-        template = backend.run.panel.variant.task.template
-        choice.request = MeasuredRequest(sent, template, backend.config)
+        variant = backend.run.variants[best.variant]
+        assert isinstance(variant, TaskVariant)
+        choice.request = MeasuredRequest(sent, variant.task.template, backend.config)
+    if backend and backend.config.start:
+        choice.launched = backend.config
     series = next(one for one in report.scaling if one.setup == best.setup)
     at_the_top = bool(series.steps) and series.steps[-1].high == best.concurrency
     choice.still_growing = at_the_top and not series.knee

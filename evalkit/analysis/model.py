@@ -13,6 +13,8 @@ from evalkit.analysis.stats.agreement import Agreement
 from evalkit.analysis.stats.intervals import Interval, SpeedVerdict
 from evalkit.record.conditions import Condition, Setup
 from evalkit.record.manifest import Host, Identity, SearchStep
+from evalkit.record.race import Setting
+from evalkit.task.variant import DEFAULT_VARIANT
 
 
 class Comparison(msgspec.Struct, kw_only=True):
@@ -85,6 +87,7 @@ class BackendSummary(msgspec.Struct, kw_only=True):
     name: str
     run: int = 0
     identity: Identity | None
+    setting: Setting | None = None
     weights: str | None = None
     replicas: int = 1
     managed: bool = False
@@ -95,6 +98,11 @@ class BackendSummary(msgspec.Struct, kw_only=True):
     level_agreement: Agreement | None = None
     search: list[SearchStep] = []
     search_stopped_by: str | None = None
+
+    @property
+    def family(self) -> str:
+        """The backend that the user named, of which this may be one setting."""
+        return self.setting.backend if self.setting else self.name
 
 
 class RunSummary(msgspec.Struct, kw_only=True):
@@ -155,7 +163,8 @@ class Analysis(msgspec.Struct, kw_only=True):
     def baseline_figures(self) -> ClassificationFigures | None:
         """Another backend never stands in: it would agree with itself, and pass for the first."""
         first = next(iter(self.classified), None)
-        return first if first and first.backend == self.backends[0].name else None
+        own = first and (first.backend, first.condition.variant)
+        return first if first and own == (self.backends[0].name, DEFAULT_VARIANT) else None
 
     @property
     def decoded(self) -> list[DecodeFigures]:

@@ -3,15 +3,17 @@
 import msgspec
 
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.findings.run import reported
+from evalkit.analysis.findings.run import Skipped, reported
 from evalkit.analysis.stats.intervals import Interval
 from evalkit.record.manifest import Identity, Manifest, SetupFacts
+from evalkit.record.race import Setting
 from evalkit.task.variant import DEFAULT_VARIANT
 
 
 class CheckedBackend(msgspec.Struct, kw_only=True):
     name: str
     usable: bool
+    setting: Setting | None
     identity: Identity | None
     latency_s: float | None
     startup_s: float | None
@@ -21,6 +23,8 @@ class Readiness(msgspec.Struct, kw_only=True):
     ok: bool  # every backend is usable, and nothing was found
     simulated: bool
     estimated_s: Interval | None
+    conditions: int | None  # None where levels are yet to be searched for
+    passes: int | None
     backends: list[CheckedBackend]
     findings: list[Finding]
     warnings: list[str]
@@ -29,14 +33,19 @@ class Readiness(msgspec.Struct, kw_only=True):
 def readiness_of(manifest: Manifest, estimate: Interval | None, warnings: list[str]) -> Readiness:
     backends = manifest.backends
     findings = [found for name, one in backends.items() for found in reported(name, one.problems)]
+    findings += [Skipped(variant=name, reason=why) for name, why in manifest.skipped.items()]
+    searched = any(manifest.race.levels_of(name) is None for name in backends)
     return Readiness(
-        ok=not findings,
+        ok=all(one.code == "variant_skipped" for one in findings),
+        conditions=None if searched else len(manifest.conditions),
+        passes=None if searched else len(manifest.conditions) * manifest.race.repeats,
         simulated=any(one.identity and one.identity.simulated for one in backends.values()),
         estimated_s=estimate if any(one.ready for one in backends.values()) else None,
         backends=[
             CheckedBackend(
                 name=name,
                 usable=one.ready,
+                setting=manifest.settings.get(name),
                 identity=one.identity,
                 latency_s=one.setups.get(DEFAULT_VARIANT, SetupFacts()).latency_s,
                 startup_s=max(one.startups_s, default=None),

@@ -10,11 +10,11 @@ from evalkit.analysis.assess import assess
 from evalkit.analysis.decide.model import Limits
 from evalkit.analysis.figures.classification import classification_figures
 from evalkit.analysis.figures.decode import decode_figures
-from evalkit.analysis.figures.labels import flips, labels_of
+from evalkit.analysis.figures.labels import flips, set_against
 from evalkit.analysis.figures.shared import total
 from evalkit.analysis.findings.answers import UnreachableLabels, examples
 from evalkit.analysis.findings.health import health_findings
-from evalkit.analysis.findings.run import Simulated
+from evalkit.analysis.findings.run import Simulated, Skipped
 from evalkit.analysis.findings.truncation import prompt_counts
 from evalkit.analysis.model import (
     Analysis,
@@ -25,8 +25,10 @@ from evalkit.analysis.model import (
     RunSummary,
 )
 from evalkit.analysis.scoring.backends import ScoredBackend, require_same_items, score
+from evalkit.analysis.scoring.columns import twins
 from evalkit.analysis.stats.agreement import among, between
 from evalkit.errors import InputError
+from evalkit.record.conditions import Setup
 from evalkit.record.manifest import SetupFacts
 from evalkit.record.reader import StoredRun
 from evalkit.task.variant import DEFAULT_VARIANT
@@ -53,6 +55,8 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
     for backend in backends:
         report.findings += health_findings(backend, report.conditions, backends)
         report.examples += examples(backend)
+    skipped = {name: reason for run in runs for name, reason in run.manifest.skipped.items()}
+    report.findings += [Skipped(variant=name, reason=reason) for name, reason in skipped.items()]
     if simulated := [backend.name for backend in backends if backend.simulated]:
         report.findings.append(Simulated(backends=simulated))
     if panel:
@@ -72,10 +76,13 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
 
 
 def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
-    labels = [labels_of(passes) for e in backends for passes in e.conditions.values()]
-    labelled = list(zip(report.classified, labels, strict=True))
-    for figures, own in labelled if report.baseline_figures else ():
-        figures.agreement = between(labels[0], own)
+    columns = {key: own for backend in backends for key, own in backend.columns.items()}
+    labelled = [(figures, columns[figures.condition][0].usual) for figures in report.classified]
+    if baseline := report.baseline_figures:
+        for figures in report.classified:
+            for column, theirs in twins(columns[figures.condition], columns[baseline.condition]):
+                set_against(figures.fields[column.field.path], column, theirs)
+            figures.agreement = next(iter(figures.fields.values())).agreement
     report.agreement = [
         PairAgreement(
             a=a.condition,
@@ -85,7 +92,11 @@ def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
         for (a, a_labels), (b, b_labels) in combinations(labelled, 2)
     ]
     for summary in report.backends:
-        levels = [own for figures, own in labelled if figures.backend == summary.name]
+        levels = [
+            own
+            for figures, own in labelled
+            if figures.condition.setup == Setup(summary.name, DEFAULT_VARIANT)
+        ]
         summary.level_agreement = among(levels)
     report.flips = flips(backends)
 
@@ -99,6 +110,7 @@ def _backend_summary(backend: ScoredBackend) -> BackendSummary:
         name=backend.name,
         run=backend.run_index,
         identity=facts.identity,
+        setting=backend.setting,
         weights=config.weights,
         replicas=len(config.urls),
         managed=config.managed,

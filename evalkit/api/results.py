@@ -15,7 +15,7 @@ from evalkit.files import StrPath
 from evalkit.report.document import Document
 from evalkit.report.export import render_document, save_charts
 from evalkit.report.race import report_document
-from evalkit.report.spreadsheet import as_csv, condition_rows
+from evalkit.report.spreadsheet import as_csv, condition_rows, label_rows
 from evalkit.report.views import view
 
 if TYPE_CHECKING:
@@ -94,10 +94,17 @@ class Report(Result):
 
     @property
     def conditions(self) -> "pd.DataFrame":
-        """One row for each backend and concurrency, with the CSV's columns."""
+        """One row for each condition, with the CSV's columns."""
         import pandas as pd
 
         return pd.DataFrame(condition_rows(self._analysis))
+
+    @property
+    def labels(self) -> "pd.DataFrame":
+        """Precision and recall: one row for each condition, field and label."""
+        import pandas as pd
+
+        return pd.DataFrame(label_rows(self._analysis))
 
     def render(self, format: str = "text") -> str:
         if format == "csv":

@@ -15,6 +15,8 @@ from evalkit.analysis.studies.published import analyse_study
 from evalkit.api.results import Report, Result
 from evalkit.errors import InputError
 from evalkit.files import StrPath
+from evalkit.panel.items import ORIGIN_FILE
+from evalkit.panel.panel import read_panel
 from evalkit.record.manifest import MANIFEST_FILE
 from evalkit.record.reader import StoredRun, read_run
 from evalkit.record.study import STUDY_FILE, Study, read_study
@@ -34,6 +36,8 @@ class LimitOptions(TypedDict, total=False):
     min_valid: float | None
     min_agreement: float | None
     max_gpu_gib: float | None
+    tolerance: float | None
+    min_accuracy: float | None
 
 
 class Run:
@@ -49,12 +53,17 @@ class Run:
 
     @cached_property
     def conditions(self) -> "pd.DataFrame":
-        """One row for each backend and concurrency."""
+        """One row for each condition."""
         return self.report().conditions
 
     @cached_property
+    def labels(self) -> "pd.DataFrame":
+        """Precision and recall: one row for each condition, field and label."""
+        return self.report().labels
+
+    @cached_property
     def responses(self) -> "pd.DataFrame":
-        """One row for each scored request."""
+        """One row for each scored answer to an item, with the item's text."""
         import pandas as pd
 
         return pd.DataFrame(response_rows([self._stored]))
@@ -95,8 +104,8 @@ def run_or_study(source: StrPath) -> StoredRun | Study:
 def make_report(source: StrPath, /, *more: StrPath, **limits: Unpack[LimitOptions]) -> Report:
     """Analyse a study, a run, or several runs of one panel.
 
-    The limits are the options of `evalkit report`: queue, max_p95, min_valid, min_agreement and
-    max_gpu_gib.
+    The limits are the options of `evalkit report`: queue, max_p95, min_valid, min_agreement,
+    max_gpu_gib, tolerance and min_accuracy.
     """
     given = {key: value for key, value in limits.items() if value is not None}
     checked = files.parse_typed(given, Limits, "the limits")
@@ -124,6 +133,7 @@ def gate(
 ) -> Result:
     """Did the candidate run change the baseline run's labels, validity or speed?
 
+    The baseline may be a panel, whose reference labels then stand for its answers.
     The verdict is `pass`, `fail` or `inconclusive`. The tolerance is 0.05 unless given.
     `backends` names those of the baseline to compare, where not all are wanted.
     """
@@ -133,5 +143,12 @@ def gate(
     given = {key: value for key, value in options.items() if value is not None}
     rules = files.parse(given, Rules, "the gate's limits")
     only = [backends] if isinstance(backends, str) else backends
-    result = gating.gate(stored_run(baseline), stored_run(candidate), rules, only)
+    path = Path(baseline).expanduser()
+    if (path / ORIGIN_FILE).exists() or (
+        os.fspath(baseline) in shipped.panels() and not path.exists()
+    ):
+        panel = read_panel(os.fspath(baseline))
+        result = gating.gate_on_references(panel, stored_run(candidate), rules, only)
+    else:
+        result = gating.gate(stored_run(baseline), stored_run(candidate), rules, only)
     return Result("gate", result, gate_document, EXIT_CODES[result.verdict])

@@ -10,7 +10,7 @@ from evalkit.cli.output import chosen_format, show
 
 
 @click.command("gate")
-@click.argument("baseline", metavar="BASELINE_RUN")
+@click.argument("baseline", metavar="BASELINE_RUN|PANEL")
 @click.argument("candidate", metavar="CANDIDATE_RUN")
 @click.option(
     "--tolerance", type=options.Share(), help="Of labels that may change.  [default: 0.05]"
@@ -28,12 +28,13 @@ from evalkit.cli.output import chosen_format, show
 def command(format: str | None, output: str | None, as_json: bool, **rules: Any) -> int:
     """Did the upgrade change my labels?
 
-    Changes are judged against the backend's own noise. It exits 0 on a pass, 1 on a regression,
-    and 3 when the runs cannot settle it.
+    Changes in every field are judged against the backend's own noise, or against a panel's
+    reference labels. It exits 0 on a pass, 1 on a regression, and 3 when the runs cannot settle it.
 
     \b
     Examples:
       evalkit gate runs/before runs/after
+      evalkit gate panel runs/after
       evalkit gate runs/before runs/after --max-slowdown 10% --format md
     """
     format = chosen_format(format, output, as_json)

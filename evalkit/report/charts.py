@@ -42,7 +42,7 @@ def charts_of(report: Analysis) -> list[Chart]:
 
 
 def _drawn(report: Analysis) -> Iterator[tuple[str, str, Any]]:
-    backends = [one_line(backend.name) for backend in report.backends]
+    backends = list(dict.fromkeys(_series(one) for one in report.conditions))
     if report.kind == "decode":
         workloads = list(dict.fromkeys(one.workload for one in report.conditions))
         for number, workload in enumerate(workloads, 1):
@@ -64,6 +64,10 @@ def _drawn(report: Analysis) -> Iterator[tuple[str, str, Any]]:
     yield "trade-off", "Throughput against p95 latency", _trade_off(report, backends)
     yield "outcomes", "Outcomes", _outcomes(report)
     yield "agreement", "Items with the baseline's label", _agreement(report, backends)
+
+
+def _series(figures: Figures) -> str:
+    return one_line(str(figures.condition.setup))
 
 
 def _finished(chart: Any, title: str, origin: str | None) -> dict[str, Any]:
@@ -104,7 +108,7 @@ def _against_load(conditions: Sequence[Figures], field: str, backends: list[str]
     for one in conditions:
         if (value := getattr(one, field)) is not None:
             low, high = getattr(one, f"{field}_ci") or (None, None)
-            row = {"backend": one_line(one.backend), "c": one.concurrency}
+            row = {"backend": _series(one), "c": one.concurrency}
             rows.append(row | {"value": value, "low": low, "high": high})
     if not rows:
         return None
@@ -127,7 +131,7 @@ def _against_load(conditions: Sequence[Figures], field: str, backends: list[str]
 def _trade_off(report: Analysis, backends: list[str]) -> Any:
     rows = [
         {
-            "backend": one_line(c.backend),
+            "backend": _series(c),
             "c": c.concurrency,
             "rate": c.rate,
             "p95": c.latency_p95_s,
@@ -187,7 +191,7 @@ def _outcomes(report: Analysis) -> Any:
 
 def _agreement(report: Analysis, backends: list[str]) -> Any:
     rows = [
-        {"condition": _label(one), "backend": one_line(one.backend), "share": one.agreement.share}
+        {"condition": _label(one), "backend": _series(one), "share": one.agreement.share}
         for one in report.classified
         if one.agreement
     ]

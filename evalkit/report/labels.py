@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from evalkit.analysis.figures.model import ClassificationFigures
 from evalkit.analysis.model import Analysis, Flip
 from evalkit.analysis.stats.agreement import Agreement
+from evalkit.analysis.stats.intervals import Interval
 from evalkit.report.document import (
     Block,
     Entry,
@@ -33,6 +34,38 @@ def _score(value: float | None) -> str | None:
     return None if value is None else f"{value:.2f}"
 
 
+def _span(interval: Interval | None) -> str | None:
+    return interval and f"{interval[0]:.0%} to {interval[1]:.0%}"
+
+
+def _fields(conditions: list[ClassificationFigures]) -> Iterator[Section]:
+    rows = [(c, name, own) for c in conditions for name, own in c.fields.items()]
+    columns: list[Column] = [
+        ("backend", lambda r: str(r[0].condition.setup)),
+        ("c", lambda r: str(r[0].concurrency)),
+        ("field", lambda r: r[1]),
+        ("same", lambda r: _same(r[2].agreement)),
+        ("accuracy", lambda r: share(r[2].accuracy)),
+        ("95% interval", lambda r: _span(r[2].accuracy_ci)),
+    ]
+    if len(rows) > len(conditions):
+        yield Section("Fields", [table(rows, columns, text_columns=("backend", "field"))])
+
+
+def _per_label(figures: ClassificationFigures) -> Iterator[Section]:
+    rows = [(name, *one) for name, own in figures.fields.items() for one in own.per_label.items()]
+    columns: list[Column] = [
+        ("field", lambda r: r[0] if len(figures.fields) > 1 else None),
+        ("label", lambda r: r[1]),
+        ("precision", lambda r: share(r[2].precision)),
+        ("recall", lambda r: share(r[2].recall)),
+    ]
+    if rows:
+        formats = ("md", "html") if len(rows) > _WIDEST_MATRIX else ("text", "md", "html")
+        shown = table(rows, columns, text_columns=("field", "label"))
+        yield Section(f"Each label, for {figures.condition}", [shown], formats)
+
+
 def label_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
     if not (conditions := report.classified):
         return
@@ -44,6 +77,7 @@ def label_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
         ("kappa", lambda c: c.agreement and _score(c.agreement.kappa)),
         ("own repeats", lambda c: _same(c.repeat_agreement)),
         ("accuracy", lambda c: share(c.accuracy)),
+        ("95% interval", lambda c: _span(c.accuracy_ci)),
         ("macro-F1", lambda c: _score(c.macro_f1)),
     ]
     note = "Agreement is consistency, not accuracy."
@@ -54,10 +88,12 @@ def label_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
     ]:
         note += f" The same at all of a backend's levels: {', '.join(levels)}."
     yield Section("Labels", [table(conditions, columns), Paragraph(note, aside=True)])
+    yield from _fields(conditions)
     if strata := list(conditions[0].strata):
         yield Section("Accuracy (macro-F1) by stratum", _by_stratum(conditions, strata))
     shown = recommended(report) or conditions[0]
     if isinstance(shown, ClassificationFigures) and shown.confusion:
+        yield from _per_label(shown)
         title = f"Reference labels against the answers of {shown.condition}"
         yield Section(title, [_confusion(shown)], formats=("md", "html"))
     if report.flips:
@@ -68,7 +104,12 @@ def label_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
 
 def _by_stratum(conditions: list[ClassificationFigures], strata: list[str]) -> list[Block]:
     def column(name: str) -> Column:
-        return name, lambda c: f"{share(c.strata[name].accuracy)} ({c.strata[name].macro_f1:.2f})"
+        return (
+            name,
+            lambda c: (
+                f"{share(c.strata[name].accuracy)} ({_score(c.strata[name].macro_f1) or '-'})"
+            ),
+        )
 
     groups = (strata[start : start + 4] for start in range(0, len(strata), 4))
     return [table(conditions, [*CONDITION, *map(column, group)]) for group in groups]

@@ -1,11 +1,14 @@
 """The measured request as a short program, so that the real queue sends the same thing."""
 
+import shlex
 from pprint import pformat
 from textwrap import indent
 from typing import Any
 
 from evalkit.analysis.decide.model import MeasuredRequest
-from evalkit.record.race import EMBEDDED
+from evalkit.record.conditions import Load
+from evalkit.record.race import EMBEDDED, Backend
+from evalkit.record.secrets import MASK
 
 # What the openai SDK takes as keywords; the rest of a body goes in its extra_body.
 _SDK_KEYWORDS = {
@@ -68,3 +71,17 @@ def _for_ollama(url: str, body: dict[str, Any]) -> str:
         f"with urlopen({url!r}, json.dumps(body).encode()) as stream:\n"
         "    answer = ''.join(json.loads(line)['message']['content'] for line in stream)\n"
     )
+
+
+def launch_command(backend: Backend, load: Load) -> str:
+    """For a POSIX shell. A variable whose value was masked is taken from the user's own."""
+
+    def filled(value: object) -> str:
+        return shlex.quote(str(value).replace("{concurrency}", str(load.concurrency)))
+
+    names = [name for name in backend.env if name.isascii() and name.isidentifier()]
+    variables = [
+        f'{name}="${name}"' if backend.env[name] == MASK else f"{name}={filled(backend.env[name])}"
+        for name in names
+    ]
+    return " ".join([*(["env", *variables] if variables else []), *map(filled, backend.start)])

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from evalkit.analysis.decide.model import Recommendation
 from evalkit.analysis.model import Analysis, BackendSummary, RunSummary
 from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Section
 from evalkit.report.labels import label_sections
-from evalkit.report.program import request_view
+from evalkit.report.program import launch_command, request_view
 from evalkit.report.tables import figure_sections
 from evalkit.report.words.names import describe_weights
 from evalkit.report.words.recommendation import headline, lead
@@ -18,7 +19,7 @@ def report_document(report: Analysis, *, brief: bool) -> Document:
     if report.study:
         banners.append(f"PUBLISHED figures, not measured here. Credit: {report.study.credit}")
     subject = report.study.name if report.study else ", ".join(run.name for run in report.runs)
-    sections = [*figure_sections(report), *label_sections(report, brief=brief)]
+    sections = [*_launch(choice), *figure_sections(report), *label_sections(report, brief=brief)]
     sections.append(Section("What was run", list(_what_was_run(report))))
     if choice and choice.request:
         program = request_view(choice.request)["python"]
@@ -32,6 +33,12 @@ def report_document(report: Analysis, *, brief: bool) -> Document:
         findings=report.findings,
         sections=sections,
     )
+
+
+def _launch(choice: Recommendation | None) -> Iterator[Section]:
+    if choice and choice.launched:
+        command = launch_command(choice.launched, choice.best.condition.load)
+        yield Section("To start its server, from the race file's folder", [Code(command)])
 
 
 def _what_was_run(report: Analysis) -> Iterator[Block]:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from evalkit.analysis.figures.labels import item_text
 from evalkit.analysis.runs import score_together
+from evalkit.analysis.scoring.backends import items_by_id
 from evalkit.record.reader import StoredRun
 from evalkit.report.views import condition_keys
 from evalkit.task.decode import DecodeVariant
@@ -12,8 +14,10 @@ from evalkit.task.decode import DecodeVariant
 def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
     for backend in score_together(runs):
         references = backend.run.panel.references if backend.run.panel else {}
+        texts = {item.id: item_text(item.fields, whole=True) for item in items_by_id(backend.run)}
+        settings = {backend.name: backend.setting} if backend.setting else {}
         for one in backend.passes:
-            where = condition_keys(one.condition) | {"pass": one.round}
+            where = condition_keys(one.condition, settings) | {"pass": one.round}
             if isinstance(one.variant, DecodeVariant):
                 where["target_prompt_tokens"] = one.variant.prompt_tokens
             for result in one.results:
@@ -37,4 +41,6 @@ def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
                     "output_tokens": response.output_tokens,
                     "cached_tokens": response.cached_tokens,
                     "simulated": backend.simulated,
+                    "labels": dict(result.reading.labels),
+                    "item_text": texts.get(result.id),
                 }

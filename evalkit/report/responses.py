@@ -7,6 +7,7 @@ from typing import Any
 from evalkit.report.document import SIMULATED, Document, Entry, Section, count, number
 from evalkit.report.export import render_document
 from evalkit.report.spreadsheet import as_csv
+from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import counted
 
 
@@ -31,7 +32,12 @@ def _document(rows: Iterable[dict[str, Any]]) -> Document:
             "output tokens": count(row["output_tokens"]),
         }
         known = "; ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
-        where = f"{row['backend']} c{row['concurrency']}, pass {row['pass']}"
+        setup = " ".join(
+            str(one)
+            for one in (row["backend"], row["setting"], row["variant"])
+            if one and one != DEFAULT_VARIANT
+        )
+        where = f"{setup} c{row['concurrency']}, pass {row['pass']}"
         lines = [line for line in (known, row["error"], row["text"]) if line.strip()]
         entries.append(Entry(f"{row['id']}, {where}: {row['outcome']}", lines))
     return Document(

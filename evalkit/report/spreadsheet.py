@@ -2,11 +2,12 @@
 
 import csv
 import io
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from evalkit.analysis.model import Analysis
-from evalkit.report.views import view
+from evalkit.report.views import condition_keys, settings_of, view
 from evalkit.task.answers import OUTCOMES
 from evalkit.text import printable
 
@@ -17,12 +18,32 @@ def condition_rows(report: Analysis) -> list[dict[str, Any]]:
     """One flat row for each condition, with the same columns whatever was measured."""
     rows = []
     for condition in report.conditions:
-        figures = view(condition)
+        figures = view(condition, settings_of(report) or {})
+        figures["setting"] = _as_text(figures["setting"])
+        if len(figures.get("fields", ())) < 2:  # the first one's figures stand beside it
+            figures.pop("fields", None)
         if figures["outcomes"] is not None and report.kind == "classification":
             figures["outcomes"] = {name: figures["outcomes"].get(name, 0) for name in OUTCOMES}
         rows.append(dict(_flattened({k: v for k, v in figures.items() if k not in _NOT_FLAT})))
     columns = dict.fromkeys(key for row in rows for key in row)
     return [columns | row for row in rows]
+
+
+def label_rows(report: Analysis) -> list[dict[str, Any]]:
+    rows = []
+    for figures in report.classified:
+        where = condition_keys(figures.condition, settings_of(report) or {})
+        where["setting"] = _as_text(where["setting"])
+        for field, own in figures.fields.items():
+            rows += [
+                where | {"field": field, "label": label} | view(score)
+                for label, score in own.per_label.items()
+            ]
+    return rows
+
+
+def _as_text(setting: dict[str, Any]) -> str:
+    return json.dumps(setting, ensure_ascii=False) if setting else ""
 
 
 def _flattened(figures: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -31,6 +52,8 @@ def _flattened(figures: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             value = dict(zip(("low", "high"), value or (None, None), strict=True))
         elif key.endswith("agreement") and value is None:
             value = dict.fromkeys(("same", "different", "missing", "kappa"))
+        if key == "per_label":
+            continue
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}_")
         elif key not in ("client", "outcomes"):
@@ -38,6 +61,8 @@ def _flattened(figures: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 
 def _cell(value: object) -> object:
+    if isinstance(value, dict):
+        return printable(_as_text(value))
     if not isinstance(value, str):
         return value
     is_formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith("\t")

@@ -12,7 +12,7 @@ from evalkit.text import one_line
 Column = tuple[str, Callable[[Any], str | None]]
 
 CONDITION: list[Column] = [
-    ("backend", lambda c: c.backend),
+    ("backend", lambda c: str(c.condition.setup)),
     ("c", lambda c: str(c.concurrency)),
 ]
 _WORKLOAD: Column = ("workload", lambda c: c.workload)
@@ -126,7 +126,7 @@ def _outcomes(report: Analysis) -> Iterator[Section]:
     columns = [_WORKLOAD, *CONDITION, ("outcomes", tally)]
     entries = [
         Entry(
-            f"{one.outcome} from {one.condition.backend}, item {one.id}",
+            f"{one.outcome} from {one.condition.setup}, item {one.id}",
             [one.cause, *([f"“{one_line(one.text, 200)}”"] if one.text.strip() else [])],
         )
         for one in report.examples
@@ -141,8 +141,8 @@ def _comparisons(report: Analysis) -> Section:
 
     columns: list[Column] = [
         _WORKLOAD,
-        ("backend", lambda c: c.a.backend),
-        ("against", lambda c: c.b.backend),
+        ("backend", lambda c: str(c.a.setup)),
+        ("against", lambda c: str(c.b.setup)),
         ("c", lambda c: str(c.a.concurrency)),
         ("ratio", lambda c: number(c.ratio)),
         ("95% interval", lambda c: span(c.ratio_ci)),
@@ -169,7 +169,7 @@ def _scaling(report: Analysis) -> Section:
 
     columns: list[Column] = [
         _WORKLOAD,
-        ("backend", lambda s: s.setup.backend),
+        ("backend", lambda s: str(s.setup)),
         ("knee", lambda s: str(s.knee or "not reached")),
         ("steps", steps),
     ]

@@ -1,6 +1,7 @@
 """A document as text for a terminal, at most 100 columns wide."""
 
 import io
+from textwrap import indent
 
 from rich import box
 from rich.console import Console
@@ -46,7 +47,10 @@ def _print_block(console: Console, block: Block) -> None:
         case Paragraph():
             console.print(_text(block.text, "dim" if block.aside else ""))
         case Code():
-            console.print(Padding(Text(printable(block.text.rstrip()), "dim"), (0, 0, 0, 4)))
+            # Not folded, so that a command can be copied.
+            console.print(
+                Text(indent(printable(block.text.rstrip()), "    "), "dim"), soft_wrap=True
+            )
         case Entry():
             console.print(_text(block.title, "bold"))
             for line in block.lines:

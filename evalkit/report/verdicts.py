@@ -1,8 +1,9 @@
 """The gate, a reproduction and the preflight, as documents."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from evalkit.analysis.gate.checks import LabelCheck
 from evalkit.analysis.gate.model import Change, Gate, Pair
 from evalkit.analysis.readiness import Readiness
 from evalkit.analysis.studies.reproduction import Reproduction
@@ -21,7 +22,7 @@ from evalkit.report.document import (
 from evalkit.report.tables import Column
 from evalkit.report.words import gate as gate_words
 from evalkit.report.words import reproduction as words
-from evalkit.text import duration_range, one_line, sentence
+from evalkit.text import counted, duration_range, one_line, sentence
 
 _TONES: dict[str, Tone] = {
     "pass": "good",
@@ -30,6 +31,12 @@ _TONES: dict[str, Tone] = {
     "not_reproduced": "bad",
     "inconclusive": "unsure",
 }
+
+
+class _Row(NamedTuple):
+    pair: Pair
+    field: str
+    check: LabelCheck
 
 
 def gate_document(gate: Gate, *, brief: bool) -> Document:
@@ -45,29 +52,40 @@ def gate_document(gate: Gate, *, brief: bool) -> Document:
 
 
 def _gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
-    def noise(pair: Pair) -> str | None:
-        sides = [share(pair.labels.baseline_noise), share(pair.labels.candidate_noise)]
+    def noise(check: LabelCheck) -> str | None:
+        sides = [share(check.baseline_noise), share(check.candidate_noise)]
         return " → ".join(side or "?" for side in sides) if any(sides) else None
 
+    rows = [_Row(pair, *field) for pair in gate.pairs for field in pair.fields.items()]
     columns: list[Column] = [
-        ("backend", lambda p: p.candidate.backend),
-        ("c", lambda p: str(p.candidate.concurrency)),
-        ("labels", lambda p: p.labels.verdict),
-        ("change", lambda p: share(p.labels.effect)),
-        ("at most", lambda p: share(p.labels.upper_bound)),
-        ("in source", lambda p: share(p.labels.effect_in_source)),
-        ("p", lambda p: p.labels.p_value and f"{p.labels.p_value:.2g}"),
-        ("own noise", noise),
-        ("valid", lambda p: f"{share(p.validity.baseline)} → {share(p.validity.candidate)}"),
-        ("speed", lambda p: p.speed and f"{number(p.speed.ratio) or '?'} {p.speed.verdict}"),
+        ("backend", lambda r: str(r.pair.candidate.setup)),
+        ("c", lambda r: str(r.pair.candidate.concurrency)),
+        ("field", lambda r: r.field if len(rows) > len(gate.pairs) else None),
+        ("labels", lambda r: r.check.verdict),
+        ("change", lambda r: share(r.check.effect)),
+        ("at most", lambda r: share(r.check.upper_bound)),
+        ("in source", lambda r: share(r.check.effect_in_source)),
+        ("p", lambda r: r.check.p_value and f"{r.check.p_value:.2g}"),
+        ("own noise", lambda r: noise(r.check)),
+        (
+            "valid",
+            lambda r: f"{share(r.pair.validity.baseline)} → {share(r.pair.validity.candidate)}",
+        ),
+        (
+            "speed",
+            lambda r: (
+                r.pair.speed and f"{number(r.pair.speed.ratio) or '?'} {r.pair.speed.verdict}"
+            ),
+        ),
     ]
-    if gate.pairs:
+    if rows:
         yield Section(
-            "Conditions", [table(gate.pairs, columns, text_columns=("backend", "labels"))]
+            "Conditions", [table(rows, columns, text_columns=("backend", "field", "labels"))]
         )
     differences = list(map(gate_words.difference, gate.differences))
     differences = differences or ["Nothing that the servers or the tasks report."]
-    yield Section("What differs", [Paragraph(one) for one in differences])
+    if not gate.against_references:
+        yield Section("What differs", [Paragraph(one) for one in differences])
     if gate.changes:
         entries = [_change(change, 80 if brief else 400) for change in gate.changes]
         title = f"Changed items ({len(gate.changed):,})"
@@ -80,7 +98,7 @@ def _change(change: Change, width: int) -> Entry:
         return f"{name}: {shown}" + (f" “{one_line(rationale, width)}”" if rationale else "")
 
     return Entry(
-        f"{change.id}, {change.condition}",
+        f"{change.id}, {change.field}, {change.condition}",
         [
             one_line(change.text, width),
             side("before", change.before, change.before_rationale),
@@ -141,7 +159,11 @@ def readiness_document(result: Readiness, *, brief: bool) -> Document:
     usable = sum(one.usable for one in result.backends)
     lead = [f"Warning: {sentence(warning)}" for warning in result.warnings]
     if result.estimated_s:
-        lead.insert(0, f"The race should take {duration_range(*result.estimated_s)}.")
+        size = f"{counted(result.conditions or 0, 'condition')} in "
+        size += counted(result.passes or 0, "pass")
+        lead.insert(
+            0, f"The race has {size}, and should take {duration_range(*result.estimated_s)}."
+        )
     elif untimed := [one.name for one in result.backends if one.usable and one.latency_s is None]:
         lead.insert(0, f"No estimate of the race's duration: no item was timed on {untimed[0]}.")
     elif usable:

@@ -1,5 +1,7 @@
 """Results as the documents that `--json` prints. Every key here is public."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import msgspec
@@ -11,32 +13,63 @@ from evalkit.analysis.model import Analysis, Comparison, GivenLabel, PairAgreeme
 from evalkit.analysis.readiness import Readiness
 from evalkit.analysis.studies.reproduction import Part, Reproduction
 from evalkit.record.conditions import Condition
-from evalkit.report.program import request_view
+from evalkit.record.race import Setting
+from evalkit.report.program import launch_command, request_view
 from evalkit.report.words import gate, recommendation, reproduction
-from evalkit.report.words.findings import worded
+from evalkit.report.words.findings import Worded, worded
 from evalkit.report.words.names import short_name
 
 Keys = dict[str, Any]
 _INNER_TO_A_FORECAST = ("unlike_the_panel", "pass_rates")
 
 
-def condition_keys(condition: Condition) -> Keys:
-    return {"backend": condition.backend, "concurrency": condition.concurrency}
+Settings = Mapping[str, Setting]
 
 
-def view(value: Any) -> Any:
+def backend_keys(name: str, settings: Settings) -> Keys:
+    """Inside, each setting is a backend of its own. Outside, it is its backend and its values."""
+    setting = settings.get(name)
+    return {
+        "backend": setting.backend if setting else name,
+        "setting": setting.values if setting else {},
+    }
+
+
+def condition_keys(condition: Condition, settings: Settings) -> Keys:
+    own = backend_keys(condition.backend, settings)
+    return {
+        "backend": own["backend"],
+        "concurrency": condition.concurrency,
+        "variant": condition.variant,
+    } | own
+
+
+def settings_of(result: object) -> Settings | None:
+    if isinstance(result, Analysis | Readiness):
+        return {one.name: one.setting for one in result.backends if one.setting}
+    return result.settings if isinstance(result, Gate) else None
+
+
+def view(value: Any, settings: Settings = MappingProxyType({})) -> Any:
     """As plain data. The keys of a `condition` stand among those of what it belongs to."""
     match value:
         case Condition():
-            return condition_keys(value)
+            return condition_keys(value, settings)
+        case Setting():
+            return value.values
+        case Scaling(setup=setup):
+            own = backend_keys(setup.backend, settings) | {"variant": setup.variant}
+            return own | view(_fields(value, "setup"), settings)
+        case Worded(backend=str(name)):
+            return view(_fields(value), settings) | backend_keys(name, settings)
         case msgspec.Struct():
-            return view(_keys(value))
+            return view(_keys(value), settings_of(value) or settings)
         case {"condition": Condition() as condition, **others}:
-            return condition_keys(condition) | view(others)
+            return condition_keys(condition, settings) | view(others, settings)
         case dict():
-            return {key: view(inner) for key, inner in value.items()}
+            return {key: view(inner, settings) for key, inner in value.items()}
         case list():
-            return [view(inner) for inner in value]
+            return [view(inner, settings) for inner in value]
     return value
 
 
@@ -51,12 +84,14 @@ def _keys(value: msgspec.Struct) -> Keys:
             return _fields(value) | {"findings": worded(value.findings)}
         case Comparison(a=a, b=b):
             sides = {"a": a.backend, "b": b.backend, "concurrency": a.concurrency}
+            sides |= {"a_variant": a.variant, "b_variant": b.variant}
             return sides | _fields(value, "a", "b")
         case PairAgreement(a=a, b=b):
             sides = {"a": a.backend, "a_concurrency": a.concurrency}
+            sides |= {"a_variant": a.variant, "b_variant": b.variant}
             return _fields(value) | sides | {"b": b.backend, "b_concurrency": b.concurrency}
-        case Scaling():
-            return {"backend": value.setup.backend} | _fields(value, "setup")
+        case Worded():
+            return _fields(value) | {"setting": {}}
         case GivenLabel():
             return _fields(value) | {"conditions": [short_name(one) for one in value.conditions]}
         case Recommendation():
@@ -74,7 +109,7 @@ def _recommendation(choice: Recommendation) -> Keys:
     second, alone = choice.runner_up, choice.single_user
     queue = [key for key in Forecast.__struct_fields__ if key not in _INNER_TO_A_FORECAST]
     return {
-        **condition_keys(choice.best.condition),
+        "condition": choice.best.condition,
         "reason": recommendation.reason(choice),
         "ruled_out": [
             {"condition": one.figures.condition, "reason": recommendation.objections(one)}
@@ -91,6 +126,8 @@ def _recommendation(choice: Recommendation) -> Keys:
         and {"condition": alone.condition, "reason": recommendation.rate(alone)},
         "caveats": list(recommendation.caveats(choice)),
         **{f"queue_{key}": getattr(choice.forecast, key, None) for key in queue},
+        "launch_command": choice.launched
+        and launch_command(choice.launched, choice.best.condition.load),
         "request": choice.request and request_view(choice.request),
     }
 
@@ -99,7 +136,15 @@ def _gate(result: Gate) -> Keys:
     return {
         "verdict": result.verdict,
         "reason": gate.reason(result),
-        **_fields(result, "doubts", "not_compared", "noise_known", "servers_restarted"),
+        **_fields(
+            result,
+            "settings",
+            "against_references",
+            "doubts",
+            "not_compared",
+            "noise_known",
+            "servers_restarted",
+        ),
         "pairs": [_pair(one, result.rules) for one in result.pairs],
         "unmeasured": [str(one) for one in result.unmeasured],
         "differences": [gate.difference(one) for one in result.differences],
@@ -117,7 +162,9 @@ def _pair(pair: Pair, rules: Rules) -> Keys:
         "baseline": pair.baseline.backend,
         "candidate": pair.candidate.backend,
         "concurrency": pair.candidate.concurrency,
+        "variant": pair.candidate.variant,
         "labels": checked(pair.labels),
+        "fields": {name: checked(check) for name, check in pair.fields.items()},
         "validity": checked(pair.validity),
         "speed": pair.speed and checked(pair.speed),
     }

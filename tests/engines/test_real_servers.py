@@ -127,3 +127,14 @@ def test_the_sdk_reads_the_simulator_as_we_do(tmp_path):
         demo = evalkit.load_panel(shipped.panels()["demo"])
         ours, program = our_text_and_the_sdks(tmp_path / "run", demo, url)
     assert ours == program["answer"]
+
+
+def test_every_shape_is_enforced_and_valid_on_the_embedded_server(tmp_path, panel):
+    shapes = ["label-only", "prefilled", "letter", "packed-2"]
+    settings = {"concurrency": 1, "repeats": 1, "warmup": 0, "output": tmp_path / "run"}
+    run = evalkit.run(panel=panel, backends={"a": "embedded"}, variants=shapes, **settings)
+    assert dict(run.conditions[["variant", "valid"]].to_numpy()) == dict.fromkeys(
+        ["default", *shapes], 3
+    )
+    tokens = run.conditions.set_index("variant")["mean_output_tokens"]
+    assert tokens["letter"] <= tokens["prefilled"] < tokens["label-only"] < tokens["default"]

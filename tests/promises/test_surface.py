@@ -22,6 +22,8 @@ KEYED_BY_DATA = (
     "outcomes",
     "labels",
     "strata",
+    "fields",
+    "setting",
     "skipped",
     "confusion",
     "pass_rates",

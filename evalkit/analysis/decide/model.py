@@ -6,7 +6,9 @@ import msgspec
 from msgspec import Meta
 
 from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.stats.intervals import Interval, Ratio
+from evalkit.record.conditions import Condition
 from evalkit.record.manifest import ExampleRequest
 from evalkit.record.race import Backend
 
@@ -20,12 +22,26 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     min_valid: Share = 0.99
     min_agreement: Share | None = None
     max_gpu_gib: Positive | None = None
+    tolerance: Share = 0.05
+    min_accuracy: Share | None = None
 
 
 class Objection(msgspec.Struct, frozen=True):
-    to: Literal["validity", "unanswered", "agreement", "p95", "gpu_memory", "replayed"]
+    to: Literal[
+        "validity",
+        "unanswered",
+        "agreement",
+        "p95",
+        "gpu_memory",
+        "replayed",
+        "accuracy",
+        "less_accurate",
+        "changed",
+    ]
     value: float | None  # None where it was not measured
     limit: float
+    field: str | None = None  # where there are several
+    against: Condition | None = None
 
 
 class RuledOut(msgspec.Struct, frozen=True):
@@ -71,6 +87,9 @@ class Recommendation(msgspec.Struct, kw_only=True):
     single_user: Figures | None = None
     leaders: list[Leaders] = []
     doubts: list[str] = []  # the codes of findings that make its speed less than it seems
+    about_labels: list[Finding] = []
+    close_rivals: int = 0  # setups that are not shown to be slower
+    launched: Backend | None = None  # where evalkit started its server
     still_growing: bool = False
     forecast: Forecast | None = None
     by_forecast: bool = False  # it was chosen for the source's mix, not for the panel's

@@ -8,6 +8,8 @@ from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import Comparison
 from evalkit.analysis.stats.intervals import MARGIN, Ratio, ratio_of
+from evalkit.record.conditions import Condition
+from evalkit.task.variant import DEFAULT_VARIANT
 
 CLOSE = 0.10
 
@@ -34,10 +36,11 @@ def ratio_between(a: Figures, b: Figures) -> Ratio:
 
 
 def compare(conditions: Sequence[Figures]) -> list[Comparison]:
-    """Each backend against every earlier one, at each level that they share."""
+    """Each backend against every earlier one, and each variant against its backend's own task."""
     comparisons = []
     for b, a in combinations(conditions, 2):
-        if a.condition.on(b.backend) == b.condition:
+        plain = Condition(a.backend, DEFAULT_VARIANT, a.condition.load)
+        if b.condition in (a.condition.on(b.backend), plain):
             ratio = ratio_between(a, b)
             comparisons.append(
                 Comparison(

@@ -1,13 +1,13 @@
 """The decision: the fastest condition that meets the user's limits."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Mapping, Sequence
 
+from evalkit.analysis.decide.labels import LabelJudge
+from evalkit.analysis.decide.limits import objections_to
 from evalkit.analysis.decide.model import (
     Forecast,
     Leaders,
     Limits,
-    Objection,
     Recommendation,
     RuledOut,
     RunnerUp,
@@ -15,9 +15,7 @@ from evalkit.analysis.decide.model import (
 from evalkit.analysis.decide.scaling import sheds_load
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.findings.provenance import Replayed
-from evalkit.analysis.findings.rates import CountDisagrees
-from evalkit.analysis.stats.intervals import ratio_of, typical
+from evalkit.analysis.stats.intervals import MARGIN, Ratio, ratio_of, typical
 from evalkit.record.conditions import Condition, Load
 
 _DOUBTS = ("client_bound", "cache_reuse", "prompt_truncated", "shorter_answers", "incomplete_run")
@@ -31,32 +29,6 @@ class NoneWithinLimits(Finding, frozen=True, kw_only=True):
 
 class NoDecodeRate(Finding, frozen=True, kw_only=True):
     code: str = "no_recommendation"
-
-
-def _objections(
-    figures: ClassificationFigures, limits: Limits, findings: Sequence[Finding]
-) -> Iterator[Objection]:
-    """What was not measured cannot be shown to meet a limit."""
-    found = {type(one) for one in findings if figures.condition in one.conditions}
-    if Replayed in found:
-        yield Objection("replayed", None, 0)
-    valid = figures.valid_share
-    if valid is not None and (valid < limits.min_valid or not valid):
-        yield Objection("validity", valid, limits.min_valid)
-    elif sheds_load(figures):
-        yield Objection("unanswered", figures.unanswered, 0)
-    agreed = figures.agreement.share if figures.agreement else None
-    if (least := limits.min_agreement) is not None and (agreed is None or agreed < least):
-        yield Objection("agreement", agreed, least)
-    p95_s = None if CountDisagrees in found else figures.latency_p95_s  # of favoured items only
-    if limits.max_p95 and _over(p95_s, limits.max_p95):
-        yield Objection("p95", p95_s, limits.max_p95)
-    if limits.max_gpu_gib and _over(figures.gpu_gib, limits.max_gpu_gib):
-        yield Objection("gpu_memory", figures.gpu_gib, limits.max_gpu_gib)
-
-
-def _over(value: float | None, limit: float) -> bool:
-    return value is None or value > limit
 
 
 def _doubts(finding: Finding, figures: Figures) -> bool:
@@ -74,38 +46,52 @@ def recommend(
     limits: Limits,
     findings: Sequence[Finding],
     forecasts: Mapping[Condition, Forecast],
+    labels: LabelJudge,
 ) -> Recommendation | Finding:
     """Where nothing qualifies, a finding says why."""
-    against = {one.condition: list(_objections(one, limits, findings)) for one in conditions}
+    against = {one.condition: list(objections_to(one, limits, findings)) for one in conditions}
+    rivals = [key for key, objections in against.items() if not objections]
+    against |= labels.objections(rivals)
     in_the_running = [found for key, found in forecasts.items() if not against[key]]
     by_forecast = bool(forecasts) and not any(one.withheld for one in in_the_running)
 
     def rates(one: Figures) -> dict[int, float]:
         return (by_forecast and forecasts[one.condition].pass_rates) or one.pass_rates
 
+    def lead(a: Figures, b: Figures) -> Ratio:
+        return ratio_of(rates(a), rates(b), interleaved=a.run == b.run)
+
     ranked = sorted(conditions, key=lambda one: -typical(list(rates(one).values())))
-    faster = [
-        RuledOut(one, against[one.condition])
-        for one in takewhile(lambda one: against[one.condition], ranked)
-    ]
     if not (eligible := [one for one in ranked if not against[one.condition]]):
-        return NoneWithinLimits(
-            conditions=[one.figures.condition for one in faster], ruled_out=faster
-        )
-    best, *others = eligible
-    choice = Recommendation(
+        ruled_out = [RuledOut(one, against[one.condition]) for one in ranked]
+        return NoneWithinLimits(conditions=[one.condition for one in ranked], ruled_out=ruled_out)
+    behind = [(one, lead(one, eligible[0])) for one in eligible]
+    tied = [
+        one
+        for one, ratio in behind
+        if ratio.verdict != "slower" and (ratio.value or 0) >= 1 - MARGIN
+    ]
+    best = min(tied or eligible[:1], key=lambda one: one.condition.load)
+    others = [one for one in eligible if one is not best]
+    close = {
+        one.condition.setup for one, ratio in behind if ratio.interval and ratio.interval[1] >= 1
+    }
+    return Recommendation(
         best=best,
         baseline=conditions[0],
-        ruled_out=faster,
+        ruled_out=[
+            RuledOut(one, against[one.condition])
+            for one in ranked[: ranked.index(best)]
+            if against[one.condition]
+        ],
+        runner_up=RunnerUp(others[0], lead(best, others[0])) if others else None,
         single_user=_for_one_user(eligible),
         doubts=list(dict.fromkeys(one.code for one in findings if _doubts(one, best))),
+        about_labels=list(labels.findings(best.condition, rivals)),
+        close_rivals=len(close - {best.condition.setup}),
         forecast=forecasts.get(best.condition),
         by_forecast=by_forecast,
     )
-    if others:
-        lead = ratio_of(rates(best), rates(others[0]), interleaved=best.run == others[0].run)
-        choice.runner_up = RunnerUp(others[0], lead)
-    return choice
 
 
 def recommend_decode(conditions: Sequence[DecodeFigures]) -> Recommendation | Finding:

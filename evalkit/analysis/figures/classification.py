@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, geometric_mean
 
-from evalkit.analysis.figures.labels import against_references
+from evalkit.analysis.figures.labels import by_stratum, confusion_of, field_figures
 from evalkit.analysis.figures.model import ClassificationFigures
 from evalkit.analysis.figures.shared import (
     cached_share,
@@ -16,7 +16,6 @@ from evalkit.analysis.figures.shared import (
 )
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.analysis.stats.agreement import among
 from evalkit.analysis.stats.intervals import Interval, around
 from evalkit.record.facts import Response
 
@@ -60,7 +59,6 @@ def classification_figures(
         answers_overlap=_overlap(answered),
         output_tokens=total(tokens("output_tokens")),
         cached_share=cached_share(answers),
-        repeat_agreement=among([one.labels for one in passes]),
     )
     figures.prompt_tokens_per_s, figures.prompt_tokens_per_s_ci = per_second(
         tokens("prompt_tokens")
@@ -75,9 +73,15 @@ def classification_figures(
         figures.cached_share = counter_share(passes, "cached", "prompt")
     if figures.gpu_watts:
         figures.valid_per_wh = figures.valid_per_s * 3600 / figures.gpu_watts
-    overall, figures.strata, figures.confusion = against_references(backend.run, passes)
-    if overall:
-        figures.accuracy, figures.macro_f1 = overall.accuracy, overall.macro_f1
+    columns = backend.columns[figures.condition]
+    figures.fields = {column.field.path: field_figures(column) for column in columns}
+    first = figures.fields[columns[0].field.path]
+    figures.accuracy, figures.accuracy_ci = first.accuracy, first.accuracy_ci
+    figures.macro_f1, figures.repeat_agreement = first.macro_f1, first.repeat_agreement
+    figures.strata, figures.confusion = (
+        by_stratum(backend.run, columns[0]),
+        confusion_of(columns[0]),
+    )
     return figures
 
 

@@ -3,10 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+from evalkit.analysis.figures.model import FieldFigures
 from evalkit.analysis.model import Flip, GivenLabel
 from evalkit.analysis.scoring.backends import ScoredBackend, items_by_id
-from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.analysis.stats.agreement import Accuracy, accuracy, most_frequent
+from evalkit.analysis.scoring.columns import Column
+from evalkit.analysis.stats.agreement import Accuracy, accuracy, among, between, by_label
+from evalkit.analysis.stats.shares import tango, wilson
 from evalkit.record.reader import StoredRun
 from evalkit.task.answers import rationale_of
 
@@ -14,38 +16,52 @@ NO_LABEL = "(no valid answer)"
 _SHOWN_CHARS = 2000
 
 
-def labels_of(passes: Sequence[ScoredPass]) -> list[str | None]:
-    if len(passes) == 1:
-        return passes[0].labels
-    return [most_frequent(row) for row in zip(*(one.labels for one in passes), strict=True)]
+def field_figures(column: Column) -> FieldFigures:
+    figures = FieldFigures(repeat_agreement=among(column.passes))
+    if column.referenced:
+        sets = column.field.is_set
+        figures.accuracy, figures.macro_f1 = (
+            column.accuracy,
+            accuracy(column.table, sets=sets).macro_f1,
+        )
+        figures.accuracy_ci = wilson(column.accuracy, column.referenced)
+        figures.per_label = by_label(column.table, sets=sets)
+    return figures
 
 
-def against_references(
-    run: StoredRun, passes: Sequence[ScoredPass]
-) -> tuple[Accuracy | None, dict[str, Accuracy], dict[str, dict[str, int]]]:
-    """Accuracy over all items, accuracy by stratum, and the confusion counts."""
-    references = run.panel.references if run.panel else {}
-    keys = [(item.stratum, references.get(item.id)) for item in items_by_id(run)]
-    counts = Counter(pair for one in passes for pair in zip(keys, one.labels, strict=True))
-    overall: Counter[tuple[str, str]] = Counter()
-    strata: defaultdict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
-    for ((stratum, reference), label), count in counts.items():
-        if reference is not None:
-            pair = (reference, NO_LABEL if label is None else label)
-            overall[pair] += count
-            if stratum is not None:
-                strata[stratum][pair] += count
+def set_against(figures: FieldFigures, column: Column, baseline: Column) -> None:
+    figures.agreement = between(baseline.usual, column.usual)
+    if column.referenced and baseline.referenced and column is not baseline:
+        gains, losses = column.gains_and_losses(baseline)
+        figures.accuracy_change = (gains - losses) / column.referenced
+        figures.accuracy_change_ci = tango(gains, losses, column.referenced)
+
+
+def by_stratum(run: StoredRun, column: Column) -> dict[str, Accuracy]:
+    strata: defaultdict[str, Counter[tuple[str, str | None]]] = defaultdict(Counter)
+    for item, reference, row in zip(items_by_id(run), column.references, column.rows, strict=True):
+        if reference is not None and item.stratum is not None:
+            strata[item.stratum].update((reference, label) for label in row)
+    return {
+        name: accuracy(table, sets=column.field.is_set) for name, table in sorted(strata.items())
+    }
+
+
+def confusion_of(column: Column) -> dict[str, dict[str, int]]:
     confusion: defaultdict[str, dict[str, int]] = defaultdict(dict)
-    for (reference, answer), count in sorted(overall.items()):
+    named = (
+        (truth, NO_LABEL if label is None else label, n)
+        for (truth, label), n in column.table.items()
+    )
+    for reference, answer, count in sorted(named):
         confusion[reference][answer] = count
-    by_stratum = {name: accuracy(table) for name, table in sorted(strata.items())}
-    return accuracy(overall) if overall else None, by_stratum, dict(confusion)
+    return dict(confusion)
 
 
-def item_text(fields: Mapping[str, str]) -> str:
+def item_text(fields: Mapping[str, str], *, whole: bool = False) -> str:
     parts = fields.values() if len(fields) == 1 else (f"{k}: {v}" for k, v in fields.items())
     text = "\n".join(parts)
-    return text if len(text) <= _SHOWN_CHARS else text[:_SHOWN_CHARS] + "…"
+    return text if whole or len(text) <= _SHOWN_CHARS else text[:_SHOWN_CHARS] + "…"
 
 
 def flips(backends: Sequence[ScoredBackend]) -> list[Flip]:

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from evalkit.analysis.stats.agreement import Accuracy, Agreement
+from evalkit.analysis.stats.agreement import Accuracy, Agreement, LabelScore
 from evalkit.analysis.stats.intervals import Interval
 from evalkit.record.conditions import Condition
 
@@ -61,6 +61,17 @@ class Figures(msgspec.Struct, kw_only=True):
         return self.condition.concurrency
 
 
+class FieldFigures(msgspec.Struct, kw_only=True):
+    accuracy: float | None = None
+    accuracy_ci: Interval | None = None
+    accuracy_change: float | None = None  # from the baseline's, item by item
+    accuracy_change_ci: Interval | None = None
+    macro_f1: float | None = None
+    agreement: Agreement | None = None
+    repeat_agreement: Agreement | None = None
+    per_label: dict[str, LabelScore] = {}
+
+
 class ClassificationFigures(Figures, kw_only=True):
     valid: int | None = None
     valid_per_s: float
@@ -83,7 +94,9 @@ class ClassificationFigures(Figures, kw_only=True):
     agreement: Agreement | None = None
     repeat_agreement: Agreement | None = None
     accuracy: float | None = None
+    accuracy_ci: Interval | None = None
     macro_f1: float | None = None
+    fields: dict[str, FieldFigures] = {}  # the figures above are the first one's
     strata: dict[str, Accuracy] = {}
     confusion: dict[str, dict[str, int]] = {}  # reference, then answer
 

@@ -47,7 +47,9 @@ def _evidence(backend: ScoredBackend, panel: LoadedPanel) -> CacheReuse | None:
     control, off = backend.facts.cache_control, backend.run.manifest.race.cache == "off"
     share = cached_share(answers)
     if off:
-        counted = share if share is not None else counter_share(backend.passes, "cached", "prompt")
+        counted = (
+            share if share is not None else counter_share(backend.plain_passes, "cached", "prompt")
+        )
         if counted and counted > _TOLERATED_SHARE:
             return CachedThoughOff(backend=backend.name, share=counted)
         if counted is None and control in ("none", "unload"):
@@ -87,7 +89,7 @@ def _own_shares(panel: LoadedPanel) -> dict[str, float]:
 
 
 def _first_tokens_got_quicker(backend: ScoredBackend) -> CacheReuse | None:
-    first, *later = backend.passes
+    first, *later = backend.plain_passes
     before_s = quantile((one.first_token_s for one in first.answered), 0.5) or 0.0
     for again in later:
         after_s = quantile((one.first_token_s for one in again.answered), 0.5)

@@ -22,7 +22,7 @@ def health_findings(
     backend: ScoredBackend, figures: Sequence[Figures], others: Sequence[ScoredBackend]
 ) -> list[Finding]:
     found = reported(backend.name, backend.facts.problems)
-    already_known = {one.code for one in found}
+    already_known = {one.code for one in backend.facts.problems if not one.variant}
     seen = [*faulty_answers(backend), *truncation(backend, others), *cache_reuse(backend)]
     found += [one for one in seen if one.code not in already_known]
     own = [one for one in figures if one.backend == backend.name]

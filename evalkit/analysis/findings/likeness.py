@@ -1,7 +1,7 @@
 """Whether the backends were given the same work on the same terms."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, groupby, product, starmap
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import BackendSummary, RunSummary
@@ -65,7 +65,9 @@ def likeness_findings(
     backends: Sequence[BackendSummary], runs: Sequence[RunSummary]
 ) -> Iterator[Finding]:
     known = [backend for backend in backends if backend.identity]
-    if not all(_same_weights(a, b) for a, b in combinations(known, 2)):
+    # The settings of one backend differ because the user asked for that.
+    families = [list(own) for _, own in groupby(known, lambda one: one.family)]
+    if not all(any(starmap(_same_weights, product(*pair))) for pair in combinations(families, 2)):
         yield WeightsDiffer(backends=known)
     for aspect, read in _ASPECTS.items():
         if len(set(map(read, runs))) > 1:
@@ -73,7 +75,8 @@ def likeness_findings(
 
 
 def shorter_answer_findings(backends: Sequence[BackendSummary]) -> Iterator[Finding]:
-    lengths = {one.name: one.mean_output_tokens for one in backends if one.mean_output_tokens}
+    firsts = (next(own) for _, own in groupby(backends, lambda one: one.family))
+    lengths = {one.name: one.mean_output_tokens for one in firsts if one.mean_output_tokens}
     for name, length in lengths.items():
         longest = max(lengths, key=lengths.__getitem__)
         if 1 - length / lengths[longest] > _SHORTER:

@@ -1,6 +1,6 @@
 """Answers that the backend's own model did not write just then."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
@@ -47,7 +47,10 @@ def provenance_findings(backend: ScoredBackend) -> Iterator[Finding]:
 
 
 def _replays(backend: ScoredBackend) -> Iterator[tuple[ScoredPass, Evidence]]:
-    marked = [r for one in backend.passes for r in one.facts.unscored if not r.failure]
+    by_variant: defaultdict[str, list[Response]] = defaultdict(list)
+    for one in backend.passes:
+        by_variant[one.condition.variant] += [r for r in one.facts.unscored if not r.failure]
+    marked = [response for own in by_variant.values() for response in own]
     header_tells = not (marked and all(response.cache_hit for response in marked))
     seen: set[tuple[tuple[str, ...], str]] = set()
     for one in backend.passes:
@@ -60,7 +63,7 @@ def _replays(backend: ScoredBackend) -> Iterator[tuple[ScoredPass, Evidence]]:
             yield one, "header"
         elif len(ids & seen) > 1 and not restarts:
             yield one, "id"
-        elif _too_quick(one, marked):
+        elif _too_quick(one, by_variant[one.condition.variant]):
             yield one, "time"
         seen |= ids
 

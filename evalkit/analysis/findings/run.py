@@ -18,6 +18,12 @@ class Reported(Finding, frozen=True, kw_only=True):
     problem: Problem
 
 
+class Skipped(Finding, frozen=True, kw_only=True):
+    code: str = "variant_skipped"
+    variant: str
+    reason: str
+
+
 class PassesMissing(Finding, frozen=True, kw_only=True):
     code: str = "incomplete_run"
     finished: int

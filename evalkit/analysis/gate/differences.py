@@ -6,8 +6,9 @@ from typing import NamedTuple
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.record.reader import StoredRun
+from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
-_TOO_LONG_TO_SHOW = ("rubric", "template")
+_TOO_LONG_TO_SHOW = ("rubric", "template", "examples")
 
 
 class Difference(NamedTuple):
@@ -42,12 +43,13 @@ def server_differences(a: ScoredBackend, b: ScoredBackend) -> Iterator[Differenc
 
 
 def task_differences(baseline: StoredRun, candidate: StoredRun) -> Iterator[Difference]:
-    assert baseline.panel and candidate.panel
-    old, new = baseline.panel.variant, candidate.panel.variant
-    yield from _differing("task", old.task, new.task, old.task.__struct_fields__)
-    if not old.schema.is_same(new.schema):
-        yield Difference("task", "schema")
-    if old.task.template == new.task.template and old.prompts != new.prompts:
-        yield Difference("task", "prompts")
+    for name, old in baseline.variants.items():
+        new, of = candidate.variants.get(name), "task" if name == DEFAULT_VARIANT else name
+        if isinstance(old, TaskVariant) and isinstance(new, TaskVariant):
+            yield from _differing(of, old.task, new.task, old.task.__struct_fields__)
+            if not old.schema.is_same(new.schema):
+                yield Difference(of, "schema")
+            if old.task.template == new.task.template and old.prompts != new.prompts:
+                yield Difference(of, "prompts")
     races = baseline.manifest.race, candidate.manifest.race
     yield from _differing("race", *races, ("method", "cache"))

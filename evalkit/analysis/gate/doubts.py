@@ -10,11 +10,11 @@ from evalkit.analysis.gate.checks import LostLabel
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.record.manifest import UNUSABLE_CODES
 
-Side = Literal["baseline", "candidate"]
+Whose = Literal["baseline", "candidate"]
 
 
 class Doubt(NamedTuple):
-    side: Side
+    side: Whose
     finding: Finding
 
 
@@ -27,15 +27,17 @@ class LabelsLost(Finding, frozen=True, kw_only=True):
     labels: list[LostLabel]
 
 
+def doubts_of(side: Whose, backend: ScoredBackend) -> list[Doubt]:
+    problems = [one for one in backend.facts.problems if one.code in UNUSABLE_CODES]
+    found = [*provenance_findings(backend), *reported(backend.name, problems)]
+    return [Doubt(side, finding) for finding in found]
+
+
 def doubts_about(
     before: Sequence[ScoredBackend], pairs: Sequence[tuple[ScoredBackend, ScoredBackend]]
 ) -> Iterator[Doubt]:
-    sides: tuple[Side, Side] = ("baseline", "candidate")
-    for pair in pairs:
-        for side, backend in zip(sides, pair, strict=True):
-            problems = [one for one in backend.facts.problems if one.code in UNUSABLE_CODES]
-            found = [*provenance_findings(backend), *reported(backend.name, problems)]
-            yield from (Doubt(side, finding) for finding in found)
+    for old, new in pairs:
+        yield from (*doubts_of("baseline", old), *doubts_of("candidate", new))
     paired = {old.name for old, _ in pairs}
     for old in before:
         if old.passes and old.name not in paired:

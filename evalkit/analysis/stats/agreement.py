@@ -2,8 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
 
 import msgspec
+
+from evalkit.task.labels import members_of
 
 Labels = Sequence[str | None]  # one for each item; None where it has no valid label
 
@@ -21,7 +24,15 @@ class Agreement(msgspec.Struct, kw_only=True):
 
 class Accuracy(msgspec.Struct, kw_only=True):
     accuracy: float
-    macro_f1: float
+    macro_f1: float | None  # None where every reference is an empty set
+
+
+class LabelScore(msgspec.Struct, kw_only=True):
+    precision: float | None
+    recall: float | None
+    f1: float
+    references: int  # counted over all passes, as are the answers
+    answers: int
 
 
 def most_frequent(labels: Labels) -> str | None:
@@ -65,19 +76,33 @@ def among(repeats: Sequence[Labels]) -> Agreement | None:
     return Agreement(same=same, different=different, missing=len(rows) - same - different)
 
 
-def accuracy(table: Mapping[tuple[str, str], int]) -> Accuracy:
-    """From counts of (reference, answer). Every attempt counts, the invalid ones as wrong."""
-    from sklearn.metrics import f1_score
+def by_label(
+    table: Mapping[tuple[str, str | None], int], *, sets: bool = False
+) -> dict[str, LabelScore]:
+    """From counts of (reference, answer). A set counts for each of its members."""
+    wanted, given, right = Counter[str](), Counter[str](), Counter[str]()
+    for pair, count in table.items():
+        truth, said = (
+            set(() if one is None else members_of(one) if sets else [one]) for one in pair
+        )
+        for tally, labels in ((wanted, truth), (given, said), (right, truth & said)):
+            tally.update(dict.fromkeys(labels, count))
+    return {
+        label: LabelScore(
+            precision=right[label] / given[label] if given[label] else None,
+            recall=right[label] / wanted[label] if wanted[label] else None,
+            f1=2 * right[label] / (wanted[label] + given[label]),
+            references=wanted[label],
+            answers=given[label],
+        )
+        for label in sorted(wanted | given)
+    }
 
-    truth, answers = _numbered(table)
-    counts = list(table.values())
+
+def accuracy(table: Mapping[tuple[str, str | None], int], *, sets: bool = False) -> Accuracy:
+    """Every attempt counts, the invalid ones as wrong."""
     right = sum(count for (reference, answer), count in table.items() if reference == answer)
-    macro_f1 = f1_score(
-        truth,
-        answers,
-        labels=sorted(set(truth)),
-        average="macro",
-        sample_weight=counts,
-        zero_division=0,
+    scores = [one.f1 for one in by_label(table, sets=sets).values() if one.references]
+    return Accuracy(
+        accuracy=right / sum(table.values()), macro_f1=fmean(scores) if scores else None
     )
-    return Accuracy(accuracy=right / sum(counts), macro_f1=float(macro_f1))

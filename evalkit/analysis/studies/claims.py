@@ -65,6 +65,7 @@ class Claims:
             for other in self._measured.conditions
             if (other.backend, other.condition.load) == (one.backend, one.condition.load)
             and _length(one) in (None, _length(other))
+            and (isinstance(one, DecodeFigures) or one.condition.variant == other.condition.variant)
         )
         return next(twins, None)
 
@@ -87,7 +88,10 @@ class Claims:
     def _speedups(self) -> Iterator[Claim]:
         baselines: dict[str, Figures] = {}
         for one in self._published.conditions:
-            baseline = baselines.setdefault(one.condition.variant, one)
+            # A decode run has a baseline for each prompt length.
+            baseline = baselines.setdefault(
+                one.condition.variant * isinstance(one, DecodeFigures), one
+            )
             if one is not baseline and one.rate and baseline.rate:
                 stated = one.speedup if isinstance(one, ClassificationFigures) else None
                 speedup, got = stated or one.rate / baseline.rate, self._ratio(one, baseline)

@@ -27,17 +27,28 @@ def reason(gate: Gate) -> str:
     if verdict == "pass" and len(pairs) > 1:
         return f"Every check passes in all {len(pairs)} conditions."
     first, *others = (pair for pair in pairs if any(c.verdict == verdict for c in pair.checks))
-    reasons = (check_reason(one, gate.rules) for one in first.checks if one.verdict == verdict)
+    names = {
+        id(check): f"in {name}, " for name, check in first.fields.items() if len(first.fields) > 1
+    }
+    reasons = (
+        names.get(id(one), "") + check_reason(one, gate.rules)
+        for one in first.checks
+        if one.verdict == verdict
+    )
     more = f" So it is in {counted(len(others), 'more condition')}." if others else ""
     return sentence(f"for {first.candidate}, {'; '.join(reasons)}") + more
 
 
 def notes(gate: Gate) -> Iterator[str]:
-    for backend, own in groupby(gate.not_compared, lambda one: one.backend):
+    for backend, own in groupby(gate.not_compared, lambda one: one.setup):
         levels = ", ".join(str(one.concurrency) for one in own)
         yield f"Not compared: {backend} at concurrency {levels}."
-    if lost := dict.fromkeys(one.label for pair in gate.pairs for one in pair.labels.lost_labels):
+    checks = (check for pair in gate.pairs for check in pair.fields.values())
+    if lost := dict.fromkeys(one.label for check in checks for one in check.lost_labels):
         yield f"Lost most of their items: {one_line(', '.join(lost), 300)}."
+    if gate.against_references:
+        yield "The baseline is the panel's labels, so the candidate's noise counts as change."
+        return
     if mended := max((pair.labels.mended for pair in gate.pairs), default=0):
         yield f"Mended, not changed: {counted(mended, 'item')} that had no valid answer before."
     if not gate.noise_known:
@@ -71,7 +82,7 @@ def _labels(check: LabelCheck, rules: Rules) -> str:
         return "no item has a valid answer in the baseline"
     if rules.exact:
         return f"{counted(check.flipped, 'item')} flipped, and --exact allows none"
-    noise = "" if check.p_value is None else " beyond the baseline's own noise"
+    noise = "" if check.baseline_noise is None else " beyond the baseline's own noise"
     size = f"{percent(check.effect)} of labels changed{noise} "
     size += f"(at most {percent(check.upper_bound)})"
     in_source = check.effect_in_source

@@ -4,16 +4,18 @@ from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import BackendSummary
 from evalkit.record.conditions import Condition
+from evalkit.task.variant import DEFAULT_VARIANT
 
 
 def short_name(condition: Condition) -> str:
-    return f"{condition.backend} c{condition.concurrency}"
+    return f"{condition.setup} c{condition.concurrency}"
 
 
 def level(figures: Figures) -> str:
     """A condition, where its backend is already named."""
-    workload = f" with {figures.workload}" if figures.workload else ""
-    return f"{figures.condition.load}{workload}"
+    variant = figures.condition.variant
+    about = figures.workload or (variant if variant != DEFAULT_VARIANT else None)
+    return f"{figures.condition.load} with {about}" if about else str(figures.condition.load)
 
 
 def loads(finding: Finding) -> str:

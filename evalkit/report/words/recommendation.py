@@ -8,13 +8,19 @@ from evalkit.analysis.stats.intervals import Interval
 from evalkit.text import counted, figure, percent
 
 _RULED_OUT_SHOWN = 3
+_MANY_RIVALS = 2
 _RUNNER_UP = {
     "faster": "is shown to be slower",
     "slower": "is shown to be faster",
     "tie": "ties with it",
     "inconclusive": "cannot be told apart from it",
 }
-_MEASURES = {"agreement": "agreement", "p95": "p95 latency", "gpu_memory": "GPU memory"}
+_MEASURES = {
+    "agreement": "agreement",
+    "p95": "p95 latency",
+    "gpu_memory": "GPU memory",
+    "accuracy": "accuracy",
+}
 
 
 def headline(choice: Recommendation | None) -> str:
@@ -38,7 +44,7 @@ def lead(choice: Recommendation) -> Iterator[str]:
             verdict = f"gives {percent(1 / ratio)} of that rate, with no interval to test it"
         yield f"The runner-up, {second.figures.condition}, {verdict}."
     if (alone := choice.single_user) and choice.best.concurrency > 1 and not choice.leaders:
-        yield f"The fastest for a single user is {alone.backend}, at {rate(alone)}."
+        yield f"The fastest for a single user is {alone.condition.setup}, at {rate(alone)}."
     if choice.forecast and choice.forecast.hours is not None:
         yield _forecast(choice.forecast)
     yield from caveats(choice)
@@ -59,6 +65,8 @@ def reason(choice: Recommendation) -> str:
         text += f", {figure(best.speedup)} times {choice.baseline.condition}"
     if best.valid_share is not None:
         text += f", with {percent(best.valid_share)} of answers valid"
+    if best.accuracy is not None:
+        text += f" and {percent(best.accuracy)} right"
     origin = "simulated " if best.simulated else "published " if best.published else ""
     if choice.by_forecast and choice.forecast and choice.forecast.weighted:
         return f"The fastest {origin}condition for the source's mix. On the panel: {text}."
@@ -81,6 +89,13 @@ def caveats(choice: Recommendation) -> Iterator[str]:
             "hides what each item costs. Race concurrency 1 too, or freeze with --sampling "
             "proportional."
         )
+    if choice.about_labels:
+        yield f"Its labels need a look: see {', '.join(one.code for one in choice.about_labels)}."
+    if choice.close_rivals >= _MANY_RIVALS:
+        yield (
+            f"It is the best of {choice.close_rivals + 1} setups that are too close to rank, so "
+            "luck flatters its rate."
+        )
     if choice.still_growing:
         yield "Its rate was still growing at the highest level tried; -c auto looks further."
 
@@ -91,7 +106,15 @@ def _objection(objection: Objection) -> str:
         return "its answers came from a cache"
     if value is None:
         return f"its {_MEASURES[objection.to]} was not measured"
+    field = f" in {objection.field}" if objection.field else ""
     match objection.to:
+        case "accuracy":
+            return f"{percent(value)} accurate{field}, under {percent(limit)}"
+        case "less_accurate":
+            best = f"{percent(limit)} for {objection.against}"
+            return f"{percent(value)} accurate{field}, against {best}"
+        case "changed":
+            return f"{percent(value)} of labels changed{field}, over {percent(limit)}"
         case "validity":
             return f"{percent(value)} valid, under {percent(limit)}"
         case "unanswered":

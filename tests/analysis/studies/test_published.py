@@ -57,9 +57,9 @@ def test_a_study_of_ones_own_is_a_folder_saved_in_any_usual_way(tmp_path):
     (own / "figures.csv").write_text(
         "Our figures;;\n\n" + figures.replace("backend", "Backend") + ";;\n", "utf-8-sig"
     )
-    choice = evalkit.make_report(own).to_dict()["recommendation"]
-    assert choice["backend"] == "vllm"
-    assert choice["concurrency"] == 8
+    report = evalkit.make_report(own).to_dict()
+    assert 0.2 in [one["requests_per_s"] for one in report["conditions"]]
+    assert report["recommendation"]["concurrency"] == 4
     (own / "figures.csv").write_text(figures.replace("0.0453", "0,0453"))
     with pytest.raises(evalkit.InputError, match="line 2"):
         evalkit.make_report(own)

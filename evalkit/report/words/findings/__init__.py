@@ -7,9 +7,9 @@ import msgspec
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.run import Reported
 from evalkit.record.conditions import Condition
-from evalkit.report.words.findings import backends, comparisons, rates, runs
+from evalkit.report.words.findings import backends, comparisons, labels, rates, runs
 
-_BY_URGENCY = (runs, backends, rates, comparisons)
+_BY_URGENCY = (runs, backends, rates, labels, comparisons)
 # code: (what it means, what to do)
 FINDINGS = {code: words for module in _BY_URGENCY for code, words in module.CODES.items()}
 

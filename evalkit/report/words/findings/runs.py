@@ -3,7 +3,7 @@
 from evalkit.analysis.decide.model import RuledOut
 from evalkit.analysis.decide.recommendation import NoDecodeRate, NoneWithinLimits
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.findings.run import NeverChecked, PassesMissing, Reported, Simulated
+from evalkit.analysis.findings.run import NeverChecked, PassesMissing, Reported, Simulated, Skipped
 from evalkit.report.words.recommendation import objections
 from evalkit.text import counted, sentence
 
@@ -27,6 +27,10 @@ CODES = {
         "Mend the server or its entry in the race, confirm it with `evalkit check`, and run again "
         "with --resume. If it has passes and must change, race it alone and report both runs.",
     ),
+    "variant_skipped": (
+        "The task or a backend cannot take a variant's shape, so it was not raced there.",
+        "None is needed: the other variants were raced.",
+    ),
     "outage": (
         "A server went away during the run. Passes that met no server are redone, twice at most.",
         "Find out why in the server's log: it may do the same under your queue.",
@@ -43,7 +47,11 @@ def message(finding: Finding) -> str | None:
         case Simulated(backends=names):
             return f"No model ran behind {', '.join(names)}: its timings and labels are made up."
         case Reported(problem=problem):
-            return sentence((f"at {problem.load}, " if problem.load else "") + problem.message)
+            where = f"at {problem.load}, " if problem.load else ""
+            where += f"with {problem.variant}, " if problem.variant else ""
+            return sentence(where + problem.message)
+        case Skipped():
+            return sentence(f"with {finding.variant}, {finding.reason}")
         case PassesMissing():
             return f"{finding.finished} of its {counted(finding.planned, 'pass')} finished."
         case NeverChecked():

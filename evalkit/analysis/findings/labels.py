@@ -1,0 +1,52 @@
+"""Findings about the labels that were given."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.scoring.columns import Column
+from evalkit.record.conditions import Condition, Setup
+
+_NEARLY_ALL = 0.9
+_TRULY_COMMON = 0.75
+_FEWEST_ITEMS = 20
+
+
+class OneLabel(Finding, frozen=True, kw_only=True):
+    code: str = "one_label"
+    label: str
+    share: float
+
+
+class LabelsDiffer(Finding, frozen=True, kw_only=True):
+    """Those of the recommended condition, from the baseline's."""
+
+    code: str = "labels_differ"
+    baseline: Condition
+    items: int
+    different: dict[str, int]  # by field
+
+
+class PanelTooSmall(Finding, frozen=True, kw_only=True):
+    code: str = "panel_too_small"
+    against: Condition
+    measure: str  # accuracy, or labels
+    loss: float
+    at_most: float
+    items_needed: int | None
+
+
+def one_label_findings(columns: Mapping[Condition, Sequence[Column]]) -> Iterator[Finding]:
+    seen: set[Setup] = set()
+    for condition, (column, *_) in columns.items():
+        given = Counter(label for label in column.usual if label is not None)
+        if condition.setup in seen or given.total() < _FEWEST_ITEMS:
+            continue
+        ((label, count),) = given.most_common(1)
+        deserved = column.references.count(label) > _TRULY_COMMON * column.referenced
+        if count >= _NEARLY_ALL * given.total() and not deserved:
+            seen.add(condition.setup)
+            share = count / given.total()
+            yield OneLabel(
+                backend=condition.backend, conditions=[condition], label=label, share=share
+            )

@@ -1,0 +1,45 @@
+"""Intervals for shares of items. Items, not answers, are the unit: repeats add no evidence."""
+
+import math
+from statistics import NormalDist
+
+from evalkit.analysis.stats.intervals import Interval
+
+Z_95 = NormalDist().inv_cdf(0.975)
+_HALVINGS = 40
+
+
+def wilson(share: float, items: int) -> Interval:
+    pull = Z_95**2 / items
+    centre = (share + pull / 2) / (1 + pull)
+    margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return max(centre - margin, 0.0) if share else 0.0, min(
+        centre + margin, 1.0
+    ) if share < 1 else 1.0
+
+
+def tango(gains: int, losses: int, items: int, z: float = Z_95) -> Interval:
+    """The score interval of a paired difference in shares, from the items on which they differ."""
+    return -_upper(losses, gains, items, z), _upper(gains, losses, items, z)
+
+
+def _upper(gains: int, losses: int, items: int, z: float) -> float:
+    low, high = (gains - losses) / items, 1.0
+    for _ in range(_HALVINGS):
+        gap = (low + high) / 2
+        b = (2 * items - gains + losses) * gap - gains - losses
+        root = math.sqrt(max(b**2 + 8 * items * losses * gap * (1 - gap), 0))
+        spread = math.sqrt(max(items * ((root - b) / (2 * items) + gap * (1 - gap)), 0))
+        low, high = (gap, high) if items * gap - gains + losses < z * spread else (low, gap)
+    return high
+
+
+def items_to_settle(gains: int, losses: int, items: int, tolerance: float) -> int | None:
+    """How many items would show a loss like this one to be real, or to be under the tolerance."""
+    loss, size = (losses - gains) / items, items
+    while size < 1_000_000:
+        size = math.ceil(size * 1.1 / 10) * 10
+        low, high = tango(round(losses * size / items), round(gains * size / items), size)
+        if low > 0 if loss > tolerance else high < tolerance:
+            return size
+    return None

@@ -1,0 +1,97 @@
+"""Answers with several fields and with sets, from freezing to the gate."""
+
+import json
+from enum import StrEnum
+from typing import Literal
+
+import pandas as pd
+import pytest
+from pydantic import BaseModel, ConfigDict
+
+import evalkit
+from tests.support.stored import answer, right
+
+
+class Tone(StrEnum):
+    CALM = "calm"
+    ANGRY = "angry"
+
+
+class Ticket(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    topic: Literal["bill", "bug"]
+    tone: Tone | None
+    tags: list[Literal["app", "web", "urgent"]]
+    why: str
+
+
+def truth(number):
+    tags = [["app", "urgent"], ["web"], []][number % 3]
+    return {
+        "topic": ["bill", "bug"][number % 2],
+        "tone": ["calm", "angry"][number % 5 == 0],
+        "tags": tags,
+    }
+
+
+def frozen(folder, label):
+    rows = pd.DataFrame({"text": f"item {n}"} | truth(n) for n in range(90))
+    return evalkit.freeze(rows, folder / "panel", text="text", label=label, schema=Ticket)
+
+
+def raced(shelf, panel, **changes):
+    numbers = [int(fields["text"].split()[1]) for fields in panel.items["fields"]]
+
+    def script(asked):
+        own = truth(numbers[asked.number])
+        changed = {key: change(own[key]) for key, change in changes.items()}
+        return answer(text=json.dumps(own | changed | {"why": "so"}))
+
+    return shelf.run(script, panel=panel, repeats=3)
+
+
+def test_a_pydantic_model_is_frozen_with_every_label_in_its_rubric(tmp_path):
+    rubric = (frozen(tmp_path, ["topic", "tone", "tags"]).path / "task.toml").read_text()
+    assert "- tone: exactly one of calm, angry, null" in rubric
+    assert "- tags: a list of all that apply, of app, web, urgent" in rubric
+
+
+def test_each_field_has_its_own_accuracy_and_a_set_is_right_in_any_order(shelf, tmp_path):
+    panel = frozen(tmp_path, ["topic", "tone", "tags"])
+    run = raced(shelf, panel, tags=lambda tags: tags[::-1], tone=lambda _: "calm")
+    (condition,) = evalkit.make_report(run).to_dict()["conditions"]
+    assert {name: one["accuracy"] for name, one in condition["fields"].items()} == {
+        "topic": 1,
+        "tone": 0.8,
+        "tags": 1,
+    }
+    assert condition["accuracy"] == 1
+    assert list(condition["fields"]["tags"]["per_label"]) == ["app", "urgent", "web"]
+    assert "tone" in str(evalkit.make_report(run))
+
+
+@pytest.mark.parametrize("label", ["topic", ["topic", "tone", "tags"], ["tags", "topic"]], ids=str)
+def test_reordered_tags_pass_and_changed_tags_fail_with_or_without_references(
+    shelf, tmp_path, label
+):
+    panel = frozen(tmp_path, label)
+    before = raced(shelf, panel)
+    assert evalkit.gate(before, raced(shelf, panel, tags=lambda tags: tags[::-1])).verdict == "pass"
+    result = evalkit.gate(before, raced(shelf, panel, tags=lambda tags: tags[:1])).to_dict()
+    assert result["verdict"] == "fail"
+    assert "in tags, 33.3% of labels changed" in result["reason"]
+    assert {change["field"] for change in result["changes"]} == {"tags"}
+
+
+def test_a_panels_own_labels_can_be_the_baseline(shelf, cli):
+    panel = shelf.panel(60)
+    same = shelf.run(right, panel=panel, repeats=3)
+    other = shelf.run(
+        lambda asked: right(asked) if asked.number > 14 else "neutral", panel=panel, repeats=3
+    )
+    assert cli("gate", panel, same).code == 0
+    result = cli("gate", panel, other, "--json")
+    assert result.code == 1
+    assert len(result.json()["changed"]) == 10
+    assert "was not raced on the items" in cli("gate", shelf.panel(3), same).err
+    assert "no speed" in cli("gate", panel, same, "--max-slowdown", 0.1).err
