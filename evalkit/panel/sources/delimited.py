@@ -2,7 +2,6 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,13 +11,13 @@ from pathlib import Path
 from evalkit.errors import InputError
 from evalkit.panel.limits import MAX_ITEM_CHARS
 from evalkit.panel.sources.decoding import read_lines
-from evalkit.panel.sources.grid import Layout, extent, fill, find_layout, is_blank
+from evalkit.panel.sources.grid import Layout, fill, find_layout
 from evalkit.panel.sources.table import Table, Wanted
-from evalkit.text import counted, one_line
+from evalkit.panel.sources.widths import QUOTING, fitted_rows
+from evalkit.text import counted
 
 # Where two fit equally well the earlier wins: prose is likeliest to hold the comma.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
-QUOTING = 'put text that holds a separator, a line break or a " in quotes, and double each " in it'
 
 
 @dataclass(frozen=True)
@@ -121,25 +120,16 @@ def _has_bare_quotes(lines: Iterable[str]) -> bool:
 
 
 def _checked_rows(reader: _Reader, layout: Layout, table: Table) -> Iterator[tuple[int, list[str]]]:
-    start, named = layout.head[layout.start][0], len(layout.first_row)
-    # Rows may all end in a separator that the header lacks, or the other way round.
-    widths = Counter(len(cells) for cells in layout.body)
-    width = next(iter(widths)) if len(widths) == 1 else named
-    if width < extent(layout.first_row) or len(layout.body) < 2:
-        width = named
+    start = layout.head[layout.start][0]
     swallowed = []
-    for number, cells in reader.rows():
-        if number > start and not is_blank(cells):
-            if len(cells) != width or (width > named and not is_blank(cells[named:])):
-                raise InputError(
-                    f"{table.place(number)} has {counted(len(cells), 'cell')} "
-                    f"({one_line(reader.separator.join(cells), 30)!r}) "
-                    f"where line {start} has {named}; {QUOTING}"
-                )
-            if _looks_like_several_rows(cells, reader.separator):
+
+    def watched_rows() -> Iterator[tuple[int, list[str]]]:
+        for number, cells in reader.rows():
+            if number > start and _looks_like_several_rows(cells, reader.separator):
                 swallowed.append(number)
-            cells += [""] * (named - width)
-        yield number, cells
+            yield number, cells
+
+    yield from fitted_rows(watched_rows(), layout, table, reader.separator)
     if swallowed:
         table.warnings.append(
             f"{table.place(swallowed[0])}: a quoted cell runs over lines that each look like a row "
