@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evalkit.errors import InputError
 from evalkit.panel.sources.cells import cell_text
+from evalkit.panel.sources.formats import SourceFile
 from evalkit.panel.sources.table import NumberedRow, Table, Wanted
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def read_frame(frame: "pandas.DataFrame", wanted: Wanted) -> Table:
     return table
 
 
-def read_parquet(path: Path, wanted: Wanted) -> Table:
+def read_parquet(source: SourceFile, wanted: Wanted) -> Table:
     import pyarrow
     import pyarrow.parquet
 
@@ -32,16 +32,16 @@ def read_parquet(path: Path, wanted: Wanted) -> Table:
         try:
             yield from file.iter_batches(BATCH_ROWS, columns=list(dict.fromkeys(names)))
         except (pyarrow.ArrowException, OSError) as error:
-            raise InputError(f"{path.name} is damaged: {error}") from None
+            raise InputError(f"{source.name} is damaged: {error}") from None
 
     try:
-        file = pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20)
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path.name} cannot be read as Parquet: {error}") from None
-    table, schema = Table(path.name, "row"), file.schema_arrow
+        file = pyarrow.parquet.ParquetFile(source.path, pre_buffer=False, buffer_size=1 << 20)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{source.name} cannot be read as Parquet: {error}") from None
+    table, schema = Table(source.name, "row"), file.schema_arrow
     names = [schema.names[position] for position in table.choose(schema.names, wanted)]
     if repeated := [name for name in names if schema.names.count(name) > 1]:
-        raise InputError(f"{path.name} has several columns named {repeated[0]!r}: rename them")
+        raise InputError(f"{source.name} has several columns named {repeated[0]!r}: rename them")
     # Files from the hub carry the names of their classes here.
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features", {})

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 
 from evalkit.errors import InputError
 from evalkit.panel.limits import MAX_ITEM_CHARS
 from evalkit.panel.sources.decoding import read_lines
+from evalkit.panel.sources.formats import SourceFile
 from evalkit.panel.sources.grid import Layout, fill, find_layout
 from evalkit.panel.sources.table import Table, Wanted
 from evalkit.panel.sources.widths import QUOTING, fitted_rows
@@ -22,7 +22,7 @@ SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
 
 @dataclass(frozen=True)
 class _Reader:
-    path: Path
+    file: SourceFile
     encoding: str | None
     separator: str
     declared: bool  # by a first line such as "sep=;", which Excel reads and hides
@@ -32,7 +32,7 @@ class _Reader:
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row with the number of the line on which it starts."""
         reader = csv.reader(
-            islice(read_lines(self.path, self.encoding), self.declared, None),
+            islice(read_lines(self.file, self.encoding), self.declared, None),
             delimiter=self.separator,
             skipinitialspace=self.padded,
             quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
@@ -47,7 +47,7 @@ class _Reader:
             cause = f"a quote is not closed where its cell ends; {QUOTING}"
             if "field limit" in str(error):
                 cause = f"a cell is far over {MAX_ITEM_CHARS:,} characters, or a quote is open"
-            raise _QuotingError(f"{self.path.name}, line {number}: {cause}") from None
+            raise _QuotingError(f"{self.file.name}, line {number}: {cause}") from None
 
     def layout(self, wanted: Wanted) -> Layout | None:
         def sound_rows() -> Iterator[tuple[int, list[str]]]:
@@ -62,11 +62,11 @@ class _QuotingError(InputError):
     pass
 
 
-def read_delimited(path: Path, encoding: str | None, wanted: Wanted) -> Table:
+def read_delimited(file: SourceFile, encoding: str | None, wanted: Wanted) -> Table:
     # Columns that are not read may hold more than an item can.
     csv.field_size_limit(max(csv.field_size_limit(), 16 * MAX_ITEM_CHARS))
-    reader, layout = _best_reader(path, encoding, wanted)
-    table = Table(path.name, "line")
+    reader, layout = _best_reader(file, encoding, wanted)
+    table = Table(file.name, "line")
     if len(layout.first_row) > 1 and reader.separator != ",":
         name = SEPARATORS.get(reader.separator, repr(reader.separator))
         table.notes.append(f"Cells are separated by {name}.")
@@ -75,12 +75,12 @@ def read_delimited(path: Path, encoding: str | None, wanted: Wanted) -> Table:
     return fill(table, layout, _checked_rows(reader, layout, table), wanted)
 
 
-def _best_reader(path: Path, encoding: str | None, wanted: Wanted) -> tuple[_Reader, Layout]:
-    declared = re.fullmatch(r'"?sep=([^"\n])"?\s*', next(read_lines(path, encoding)), re.IGNORECASE)
+def _best_reader(file: SourceFile, encoding: str | None, wanted: Wanted) -> tuple[_Reader, Layout]:
+    declared = re.fullmatch(r'"?sep=([^"\n])"?\s*', next(read_lines(file, encoding)), re.IGNORECASE)
     trials = []
     for separator in declared[1] if declared else SEPARATORS:
-        reader = _Reader(path, encoding, separator, declared is not None)
-        if separator == "\t" and _has_bare_quotes(read_lines(path, encoding)):
+        reader = _Reader(file, encoding, separator, declared is not None)
+        if separator == "\t" and _has_bare_quotes(read_lines(file, encoding)):
             reader = replace(reader, quoted=False)
         if (layout := reader.layout(wanted)) and _is_padded(reader, layout):
             reader = replace(reader, padded=True)
@@ -89,7 +89,7 @@ def _best_reader(path: Path, encoding: str | None, wanted: Wanted) -> tuple[_Rea
             trials.append((reader, layout))
     if not trials:
         list(reader.rows())  # raises, if a broken quote is what hid the first row
-        raise InputError(f"{path.name} is empty")
+        raise InputError(f"{file.name} is empty")
     return max(trials, key=lambda trial: _fit(trial[1]))
 
 
@@ -100,7 +100,7 @@ def _fit(layout: Layout) -> tuple[bool, bool, int]:
 
 def _is_padded(reader: _Reader, layout: Layout) -> bool:
     number = layout.head[layout.start][0]
-    line = next(islice(read_lines(reader.path, reader.encoding), number - 1, None))
+    line = next(islice(read_lines(reader.file, reader.encoding), number - 1, None))
     return 0 < line.count(reader.separator) == line.count(reader.separator + " ")
 
 

@@ -8,17 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.errors import InputError
+from evalkit.panel.sources.archives import COMPRESSIONS, source_file, unpacked
 from evalkit.panel.sources.columnar import read_frame, read_parquet
 from evalkit.panel.sources.delimited import read_delimited
+from evalkit.panel.sources.formats import FILE_KINDS, SourceFile, kind_of_suffix
 from evalkit.panel.sources.records import read_records
 from evalkit.panel.sources.table import Table, Wanted
-
-FILE_KINDS = {
-    "delimited": (".csv", ".tsv", ".tab", ".psv", ".txt"),
-    "workbook": (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"),
-    "json": (".json", ".jsonl", ".ndjson"),
-    "parquet": (".parquet", ".pq"),
-}
 
 
 def open_table(
@@ -31,31 +26,44 @@ def open_table(
     revision: str | None = None,
 ) -> Table:
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
-    kind = _kind_of_object(source) if path is None else _kind_of_path(path, source)
+    if path is None:
+        kind = _kind_of_object(source)
+        _check_options(kind, wanted, sheet, split)
+        return _read_object(source, kind, split, wanted)
+    if (kind := _kind_of_path(path, source)) == "file":
+        return _read_file(source_file(path), wanted, encoding, sheet, split)
+    _check_options(kind, wanted, sheet, split)
+    from evalkit.panel.sources.hub import read_hub, read_saved
+
+    if kind == "saved":
+        return read_saved(path, split, wanted)
+    return read_hub(str(source), split, revision, wanted)
+
+
+def _check_options(kind: str, wanted: Wanted, sheet: str | None, split: str | None) -> None:
     if sheet is not None and kind != "workbook":
         raise InputError("--sheet applies only to a workbook")
     if split is not None and kind not in ("hub", "saved", "Dataset"):
         raise InputError("--split applies only to a hub data set or a saved one")
     if not wanted.header and kind not in ("delimited", "workbook"):
         raise InputError("--no-header applies only to CSV, TSV and workbooks")
-    if path is None:
-        return _read_object(source, kind, split, wanted)
+
+
+def _read_file(
+    file: SourceFile, wanted: Wanted, encoding: str | None, sheet: str | None, split: str | None
+) -> Table:
+    kind = _kind_of_file(file)
+    _check_options(kind, wanted, sheet, split)
     match kind:
         case "delimited":
-            return read_delimited(path, encoding, wanted)
+            return read_delimited(file, encoding, wanted)
         case "json":
-            return read_records(path, encoding, wanted)
+            return read_records(file, encoding, wanted)
         case "parquet":
-            return read_parquet(path, wanted)
-        case "workbook":
-            from evalkit.panel.sources.spreadsheet import read_spreadsheet
+            return read_parquet(unpacked(file), wanted)
+    from evalkit.panel.sources.spreadsheet import read_spreadsheet
 
-            return read_spreadsheet(path, sheet, wanted)
-    from evalkit.panel.sources.hub import read_hub, read_saved
-
-    if kind == "saved":
-        return read_saved(path, split, wanted)
-    return read_hub(str(source), split, revision, wanted)
+    return read_spreadsheet(unpacked(file), sheet, wanted)
 
 
 def _read_object(source: Any, kind: str, split: str | None, wanted: Wanted) -> Table:
@@ -90,17 +98,25 @@ def _kind_of_path(path: Path, typed: object) -> str:
         raise InputError(f"{path} does not exist{_hint(path)}")
     if not path.stat().st_size:
         raise InputError(f"{path.name} is empty")
-    for kind, suffixes in FILE_KINDS.items():
-        if path.suffix.lower() in suffixes:
-            return kind
+    return "file"
+
+
+def _kind_of_file(file: SourceFile) -> str:
+    if kind := kind_of_suffix(file.suffix):
+        return kind
     known = " ".join(suffix for suffixes in FILE_KINDS.values() for suffix in suffixes)
-    raise InputError(f"cannot tell the format of {path.name}: its name must end in one of {known}")
+    raise InputError(
+        f"cannot tell the format of {file.name}: its name must end in one of {known}, "
+        f"which one of {' '.join(COMPRESSIONS)} .zip may follow"
+    )
 
 
 def _is_hub_name(name: str) -> bool:
     """`owner/name`, unless it ends like a file's name or starts in a folder that is here."""
     match = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)(:[\w.-]+)?", name, re.ASCII)
-    return bool(match and not Path(match[1]).exists() and not re.search(r"\.[a-zA-Z]+$", match[2]))
+    return bool(
+        match and not Path(match[1]).exists() and not re.search(r"\.([a-zA-Z]+|bz2)$", match[2])
+    )
 
 
 def _hint(path: Path) -> str:

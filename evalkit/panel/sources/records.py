@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from evalkit.errors import InputError
 from evalkit.panel.sources.decoding import read_lines
+from evalkit.panel.sources.formats import SourceFile
 from evalkit.panel.sources.table import NumberedRow, Table, Wanted, name_key
 from evalkit.text import one_line
 
@@ -16,16 +16,16 @@ Record = dict[str, Any]
 Numbered = Iterable[tuple[int, Any]]
 
 
-def read_records(path: Path, encoding: str | None, wanted: Wanted) -> Table:
+def read_records(file: SourceFile, encoding: str | None, wanted: Wanted) -> Table:
     values: Callable[[], Numbered]
-    if _is_one_record_a_line(path, encoding):
-        table, values = Table(path.name, "line"), partial(_lines, path, encoding)
+    if _is_one_record_a_line(file, encoding):
+        table, values = Table(file.name, "line"), partial(_lines, file, encoding)
     else:
-        listed = _listed(_decode("".join(read_lines(path, encoding)), path, 1), wanted)
-        table, values = Table(path.name, "record"), partial(enumerate, listed, 1)
+        listed = _listed(_decode("".join(read_lines(file, encoding)), file, 1), wanted)
+        table, values = Table(file.name, "record"), partial(enumerate, listed, 1)
     names = _column_names(_objects(values(), table), wanted)
     if not names:
-        raise InputError(f"{path.name} is empty")
+        raise InputError(f"{file.name} is empty")
     keys = [names[position] for position in table.choose(names, wanted)]
     table.rows = _rows(_objects(values(), table), keys)
     return table
@@ -42,30 +42,30 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> Record:
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
-def _decode(text: str, path: Path, first_line: int) -> Any:
+def _decode(text: str, file: SourceFile, first_line: int) -> Any:
     try:
         return _DECODER.decode(text.rstrip())
     except json.JSONDecodeError as error:
         place = f"line {first_line + error.lineno - 1}, column {error.colno}"
         near = one_line(text[max(0, error.pos - 15) : error.pos + 15])
         raise InputError(
-            f"{path.name}, {place} is not valid JSON: {error.msg}, near {near!r}"
+            f"{file.name}, {place} is not valid JSON: {error.msg}, near {near!r}"
         ) from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path.name}, from line {first_line}: {error}") from None
+        raise InputError(f"{file.name}, from line {first_line}: {error}") from None
 
 
-def _is_one_record_a_line(path: Path, encoding: str | None) -> bool:
+def _is_one_record_a_line(file: SourceFile, encoding: str | None) -> bool:
     """Judged by content, because either form is saved under either extension."""
-    lines = list(islice(filter(str.strip, read_lines(path, encoding)), 2))
+    lines = list(islice(filter(str.strip, read_lines(file, encoding)), 2))
     first = "".join(lines[:1]).strip()
     return not lines or (len(lines) > 1 and first.startswith("{") and first.endswith("}"))
 
 
-def _lines(path: Path, encoding: str | None) -> Numbered:
-    for number, line in enumerate(read_lines(path, encoding), 1):
+def _lines(file: SourceFile, encoding: str | None) -> Numbered:
+    for number, line in enumerate(read_lines(file, encoding), 1):
         if line.strip():
-            yield number, _decode(line, path, number)
+            yield number, _decode(line, file, number)
 
 
 def _listed(document: Any, wanted: Wanted) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
 from python_calamine import (
     CalamineError,
@@ -13,26 +12,27 @@ from python_calamine import (
 )
 
 from evalkit.errors import InputError
+from evalkit.panel.sources.formats import SourceFile
 from evalkit.panel.sources.grid import Layout, fill, find_layout
 from evalkit.panel.sources.table import NumberedRow, Table, Wanted, position_of
 
 
-def read_spreadsheet(path: Path, sheet: str | None, wanted: Wanted) -> Table:
+def read_spreadsheet(file: SourceFile, sheet: str | None, wanted: Wanted) -> Table:
     try:
-        with CalamineWorkbook.from_path(path) as workbook:
-            names = _sheet_names(workbook, sheet, path)
+        with CalamineWorkbook.from_path(file.path) as workbook:
+            names = _sheet_names(workbook, sheet, file)
             sheets = [workbook.get_sheet_by_name(name) for name in names]
     except CalamineError as error:
-        raise InputError(f"{path.name} cannot be read as a workbook: {error}") from None
+        raise InputError(f"{file.name} cannot be read as a workbook: {error}") from None
     tables: list[tuple[CalamineSheet, Layout]] = [
         (each, layout) for each in sheets if (layout := find_layout(_rows(each), wanted))
     ]
     if not tables:
-        raise InputError(f"{path.name} is empty" + (f" in sheet {sheet!r}" if sheet else ""))
+        raise InputError(f"{file.name} is empty" + (f" in sheet {sheet!r}" if sheet else ""))
     fitting = [(each, layout) for each, layout in tables if layout.found]
     chosen, layout = fitting[0] if fitting else max(tables, key=lambda pair: pair[0].height)
     several = len(workbook.sheet_names) > 1
-    table = Table(f"{path.name} (sheet {chosen.name})" if several else path.name, "row")
+    table = Table(f"{file.name} (sheet {chosen.name})" if several else file.name, "row")
     if others := [each.name for each, _ in fitting[1:]]:
         table.warnings.append(
             f"read only the sheet {chosen.name}, not {', '.join(others)}; --sheet chooses another"
@@ -40,9 +40,9 @@ def read_spreadsheet(path: Path, sheet: str | None, wanted: Wanted) -> Table:
     return fill(table, layout, _rows(chosen), wanted)
 
 
-def _sheet_names(workbook: CalamineWorkbook, sheet: str | None, path: Path) -> list[str]:
+def _sheet_names(workbook: CalamineWorkbook, sheet: str | None, file: SourceFile) -> list[str]:
     if sheet is not None:
-        return [workbook.sheet_names[position_of(sheet, workbook.sheet_names, path.name, "sheet")]]
+        return [workbook.sheet_names[position_of(sheet, workbook.sheet_names, file.name, "sheet")]]
     return [
         each.name
         for each in workbook.sheets_metadata

@@ -131,7 +131,9 @@ def test_an_unreachable_hub_is_not_a_crash():
         labels_of("owner/set")
 
 
-@pytest.mark.parametrize("name", ["labels", "dta/labels.csv", "dta/labels.cvs", "data/labels"])
+@pytest.mark.parametrize(
+    "name", ["labels", "dta/labels.csv", "dta/labels.cvs", "dta/a.csv.bz2", "data/labels"]
+)
 def test_a_mistyped_file_name_is_not_sent_to_the_hub(name, tmp_path):
     (tmp_path / "data").mkdir()
     with pytest.raises(InputError, match="does not exist"):
