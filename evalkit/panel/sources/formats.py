@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO
 
 FILE_KINDS = {
-    "delimited": (".csv", ".tsv", ".tab", ".psv", ".txt"),
+    "delimited": (".csv", ".tsv", ".tab", ".psv", ".txt", ".train", ".valid", ".test", ".ft"),
     "workbook": (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"),
     "json": (".json", ".jsonl", ".ndjson"),
     "parquet": (".parquet", ".pq"),

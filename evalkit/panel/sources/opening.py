@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from evalkit.errors import InputError
 from evalkit.panel.sources.archives import COMPRESSIONS, source_file, unpacked
 from evalkit.panel.sources.columnar import read_frame, read_parquet
 from evalkit.panel.sources.delimited import read_delimited
+from evalkit.panel.sources.fasttext import is_fasttext, read_fasttext
 from evalkit.panel.sources.formats import FILE_KINDS, SourceFile, kind_of_suffix
 from evalkit.panel.sources.records import read_records
 from evalkit.panel.sources.table import Table, Wanted
@@ -45,18 +47,20 @@ def _check_options(kind: str, wanted: Wanted, sheet: str | None, split: str | No
         raise InputError("--sheet applies only to a workbook")
     if split is not None and kind not in ("hub", "saved", "Dataset"):
         raise InputError("--split applies only to a hub data set or a saved one")
-    if not wanted.header and kind not in ("delimited", "workbook"):
-        raise InputError("--no-header applies only to CSV, TSV and workbooks")
+    if not wanted.header and kind not in ("delimited", "workbook", "fasttext"):
+        raise InputError("--no-header applies only to text files and workbooks")
 
 
 def _read_file(
     file: SourceFile, wanted: Wanted, encoding: str | None, sheet: str | None, split: str | None
 ) -> Table:
-    kind = _kind_of_file(file)
+    kind = _kind_of_file(file, encoding, wanted)
     _check_options(kind, wanted, sheet, split)
     match kind:
         case "delimited":
             return read_delimited(file, encoding, wanted)
+        case "fasttext":
+            return read_fasttext(file, encoding, wanted)
         case "json":
             return read_records(file, encoding, wanted)
         case "parquet":
@@ -101,13 +105,16 @@ def _kind_of_path(path: Path, typed: object) -> str:
     return "file"
 
 
-def _kind_of_file(file: SourceFile) -> str:
+def _kind_of_file(file: SourceFile, encoding: str | None, wanted: Wanted) -> str:
     if kind := kind_of_suffix(file.suffix):
-        return kind
+        return "fasttext" if kind == "delimited" and is_fasttext(file, encoding, wanted) else kind
+    with suppress(InputError):  # under an unknown ending it may not be text at all
+        if is_fasttext(file, encoding, wanted):
+            return "fasttext"
     known = " ".join(suffix for suffixes in FILE_KINDS.values() for suffix in suffixes)
     raise InputError(
         f"cannot tell the format of {file.name}: its name must end in one of {known}, "
-        f"which one of {' '.join(COMPRESSIONS)} .zip may follow"
+        f"which one of {' '.join(COMPRESSIONS)} .zip may follow; fastText lines may have any name"
     )
 
 
