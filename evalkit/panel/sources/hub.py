@@ -9,7 +9,8 @@ import huggingface_hub.constants
 
 from evalkit.errors import InputError
 from evalkit.panel.sources.columnar import BATCH_ROWS, arrow_rows
-from evalkit.panel.sources.table import Table, Wanted, position_of
+from evalkit.panel.sources.splits import choose_split
+from evalkit.panel.sources.table import Table, Wanted
 from evalkit.text import one_line
 
 
@@ -43,10 +44,7 @@ def read_saved(folder: Path, split: str | None, wanted: Wanted) -> Table:
 
 def read_dataset(dataset: Any, name: str, split: str | None, wanted: Wanted) -> Table:
     if isinstance(dataset, datasets.DatasetDict):
-        splits = [str(each) for each in dataset]
-        if split is None and len(splits) != 1:
-            raise InputError(f"{name} has the splits {', '.join(splits)}: choose one with --split")
-        split = splits[position_of(split, splits, name, "split") if split else 0]
+        split = choose_split([str(each) for each in dataset], split, name)
         dataset, name = dataset[split], f"{name} (split {split})"
     elif split is not None and split != str(dataset.split):
         raise InputError(f"{name} is a single split: leave out --split")

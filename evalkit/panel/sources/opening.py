@@ -13,6 +13,7 @@ from evalkit.panel.sources.archives import COMPRESSIONS, source_file, unpacked
 from evalkit.panel.sources.columnar import read_frame, read_parquet
 from evalkit.panel.sources.delimited import read_delimited
 from evalkit.panel.sources.fasttext import is_fasttext, read_fasttext
+from evalkit.panel.sources.folders import read_folder
 from evalkit.panel.sources.formats import FILE_KINDS, SourceFile, kind_of_suffix
 from evalkit.panel.sources.records import read_records
 from evalkit.panel.sources.table import Table, Wanted
@@ -35,6 +36,8 @@ def open_table(
     if (kind := _kind_of_path(path, source)) == "file":
         return _read_file(source_file(path), wanted, encoding, sheet, split)
     _check_options(kind, wanted, sheet, split)
+    if kind == "folder":
+        return read_folder(path, encoding, split, wanted)
     from evalkit.panel.sources.hub import read_hub, read_saved
 
     if kind == "saved":
@@ -45,8 +48,8 @@ def open_table(
 def _check_options(kind: str, wanted: Wanted, sheet: str | None, split: str | None) -> None:
     if sheet is not None and kind != "workbook":
         raise InputError("--sheet applies only to a workbook")
-    if split is not None and kind not in ("hub", "saved", "Dataset"):
-        raise InputError("--split applies only to a hub data set or a saved one")
+    if split is not None and kind not in ("hub", "saved", "Dataset", "folder"):
+        raise InputError("--split applies only to a data set or a folder")
     if not wanted.header and kind not in ("delimited", "workbook", "fasttext"):
         raise InputError("--no-header applies only to text files and workbooks")
 
@@ -95,7 +98,7 @@ def _kind_of_path(path: Path, typed: object) -> str:
     if path.is_dir():
         if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
             return "saved"
-        raise InputError(f"{path} is a folder that `datasets` did not save: name a file in it")
+        return "folder"
     if not path.exists():
         if isinstance(typed, str) and _is_hub_name(typed):
             return "hub"
