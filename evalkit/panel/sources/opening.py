@@ -48,9 +48,9 @@ def open_table(
 def _check_options(kind: str, wanted: Wanted, sheet: str | None, split: str | None) -> None:
     if sheet is not None and kind != "workbook":
         raise InputError("--sheet applies only to a workbook")
-    if split is not None and kind not in ("hub", "saved", "Dataset", "folder"):
-        raise InputError("--split applies only to a data set or a folder")
-    if not wanted.header and kind not in ("delimited", "workbook", "fasttext"):
+    if split is not None and kind not in ("hub", "saved", "Dataset", "folder", "json"):
+        raise InputError("--split applies only to a data set, a folder or a JSON file")
+    if not wanted.header and kind not in ("delimited", "workbook", "fasttext", "json"):
         raise InputError("--no-header applies only to text files and workbooks")
 
 
@@ -65,7 +65,7 @@ def _read_file(
         case "fasttext":
             return read_fasttext(file, encoding, wanted)
         case "json":
-            return read_records(file, encoding, wanted)
+            return read_records(file, encoding, split, wanted)
         case "parquet":
             return read_parquet(unpacked(file), wanted)
     from evalkit.panel.sources.spreadsheet import read_spreadsheet

@@ -2,13 +2,17 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from evalkit.errors import InputError
 from evalkit.panel.sources.decoding import read_lines
+from evalkit.panel.sources.documents import find_rows
 from evalkit.panel.sources.formats import SourceFile
+from evalkit.panel.sources.pairs import fill_pairs, is_pair
+from evalkit.panel.sources.splits import refuse_split
 from evalkit.panel.sources.table import NumberedRow, Table, Wanted, name_key
 from evalkit.text import one_line
 
@@ -16,13 +20,23 @@ Record = dict[str, Any]
 Numbered = Iterable[tuple[int, Any]]
 
 
-def read_records(file: SourceFile, encoding: str | None, wanted: Wanted) -> Table:
+def read_records(
+    file: SourceFile, encoding: str | None, split: str | None, wanted: Wanted
+) -> Table:
     values: Callable[[], Numbered]
     if _is_one_record_a_line(file, encoding):
+        refuse_split(split, file.name)
         table, values = Table(file.name, "line"), partial(_lines, file, encoding)
     else:
-        listed = _listed(_decode("".join(read_lines(file, encoding)), file, 1), wanted)
-        table, values = Table(file.name, "record"), partial(enumerate, listed, 1)
+        document = _decode("".join(read_lines(file, encoding)), file, 1)
+        if file.suffix != ".json" and is_pair(document):  # JSON Lines with only one line
+            document = [document]
+        name, listed = find_rows(document, file.name, split, wanted)
+        table, values = Table(name, "record"), partial(enumerate, listed, 1)
+    if any(is_pair(first) for _, first in islice(values(), 1)):
+        return fill_pairs(table, values(), wanted)
+    if not wanted.header:
+        raise InputError(f"{table.name} names its columns: leave out --no-header")
     names = _column_names(_objects(values(), table), wanted)
     if not names:
         raise InputError(f"{file.name} is empty")
@@ -59,6 +73,9 @@ def _is_one_record_a_line(file: SourceFile, encoding: str | None) -> bool:
     """Judged by content, because either form is saved under either extension."""
     lines = list(islice(filter(str.strip, read_lines(file, encoding)), 2))
     first = "".join(lines[:1]).strip()
+    if len(lines) > 1 and first.startswith("["):
+        with suppress(ValueError, RecursionError):  # else it only opens a longer list
+            return is_pair(json.loads(first))
     return not lines or (len(lines) > 1 and first.startswith("{") and first.endswith("}"))
 
 
@@ -66,26 +83,6 @@ def _lines(file: SourceFile, encoding: str | None) -> Numbered:
     for number, line in enumerate(read_lines(file, encoding), 1):
         if line.strip():
             yield number, _decode(line, file, number)
-
-
-def _listed(document: Any, wanted: Wanted) -> list[Any]:
-    """The records of a document that is a list, wraps one, or holds a table column by column."""
-    if not isinstance(document, dict):
-        return document if isinstance(document, list) else [document]
-    parts = list(document.values())
-    if not wanted.names & set(map(name_key, document)):
-        lists = [part for part in parts if isinstance(part, list) and part]
-        lists = [part for part in lists if isinstance(part[0], dict)]
-        return lists[0] if len(lists) == 1 else [document]
-    if not all(isinstance(part, list | dict) for part in parts):
-        return [document]
-    columns = [dict(enumerate(part)) if isinstance(part, list) else part for part in parts]
-    if any(column.keys() != columns[0].keys() for column in columns):
-        raise InputError("the JSON document's columns do not all have the same rows")
-    return [
-        {name: column[row] for name, column in zip(document, columns, strict=True)}
-        for row in columns[0]
-    ]
 
 
 def _objects(values: Numbered, table: Table) -> Iterator[tuple[int, Record]]:
