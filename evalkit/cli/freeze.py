@@ -49,7 +49,7 @@ from evalkit.stderr import tell
     "--sheet", metavar="NAME", help="Of a workbook.  [default: the first with the columns]"
 )
 @click.option("--no-header", is_flag=True, help="The first row is data; give columns by position.")
-@click.option("--split", metavar="NAME", help="Of a data set that has several.")
+@click.option("--split", metavar="NAME", help="Of a source that has several.")
 @click.option("--revision", metavar="REV", help="The hub branch, tag or commit to read.")
 @click.option("--schema", metavar="FILE", help="Your own JSON Schema for the answer.")
 @click.option(
@@ -62,9 +62,10 @@ from evalkit.stderr import tell
 def command(size: str | None, no_header: bool, as_json: bool, **options: Any) -> None:
     """Draw a panel of items from your labelled data.
 
-    SOURCE is a CSV, TSV, XLSX, JSON, JSONL or Parquet file, a folder saved by `datasets`, or a hub
-    data set (owner/name, or owner/name:config). COL is a column's name in any case, or its position
-    counted from 0. The same rows and seed give the same panel, in any order and any format.
+    SOURCE is a CSV, TSV, XLSX, JSON, JSONL, Parquet or fastText file, which may be packed; a folder
+    of text files for each class; a folder saved by `datasets`; or a hub data set (owner/name, or
+    owner/name:config). COL is a column's name in any case, or its position counted from 0. The same
+    rows and seed give the same panel, in any order and any format.
 
     \b
     Examples:

@@ -23,6 +23,7 @@ def command(as_json: bool, **settings: Any) -> None:
     Examples:
       evalkit run --panel panel --backend ollama=http://127.0.0.1:11434 -c 1,4
       evalkit run --panel demo --backend local=embedded -c auto
+      evalkit run --panel demo --backend local=embedded --variant label-only
       evalkit run race.toml -o runs/night --resume
     """
     race_and_report(lambda: evalkit.run(**settings), as_json)
