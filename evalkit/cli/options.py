@@ -114,7 +114,9 @@ backend_options = together(
     ),
 )
 panel_options = together(
-    click.option("--panel", metavar="PATH|NAME", help="A frozen panel, demo or earnings-evasion."),
+    click.option(
+        "--panel", metavar="PATH|NAME", help="A frozen panel; or demo, support or earnings-evasion."
+    ),
     click.option(
         "--variant",
         "variants",

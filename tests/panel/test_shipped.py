@@ -10,13 +10,14 @@ from evalkit import shipped
 
 
 @pytest.mark.parametrize(
-    ("name", "size", "seed"), [("demo", "all", 0), ("earnings-evasion", 60, 20260731)]
+    ("name", "size", "seed"),
+    [("demo", "all", 0), ("support", "all", 0), ("earnings-evasion", 60, 20260731)],
 )
 def test_the_shipped_panels_are_the_draws_that_they_say(tmp_path, name, size, seed):
     folder = shipped.panels()[name]
     columns = (
         {"text": "text"}
-        if name == "demo"
+        if name != "earnings-evasion"
         else {"text": ["question", "answer"], "stratum": "stratum"}
     )
     again = evalkit.freeze(
