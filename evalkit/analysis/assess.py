@@ -58,7 +58,9 @@ def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -
             if limits.queue
         }
         columns = {key: own for backend in scored.values() for key, own in backend.columns.items()}
-        labels = LabelJudge(columns, report.baseline, limits.tolerance)
+        # Labels must be held to something, even where the first backend could not be measured.
+        stand_in = next((one for one in columns if one.variant == DEFAULT_VARIANT), None)
+        labels = LabelJudge(columns, report.baseline or stand_in, limits.tolerance)
         report.findings += one_label_findings(columns)
         choice = recommend(classified, limits, report.findings, forecasts, labels)
         if isinstance(choice, Recommendation):

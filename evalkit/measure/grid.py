@@ -8,7 +8,7 @@ from typing import Any
 from evalkit import files
 from evalkit.errors import InputError
 from evalkit.record.credentials import Finder
-from evalkit.record.race import Backend, Setting
+from evalkit.record.race import Backend, Setting, setting_text
 
 MOST_COMBINATIONS = 1000
 Table = dict[str, Any]
@@ -32,11 +32,11 @@ def expanded(name: str, table: Table) -> dict[str, tuple[Table, Setting | None]]
             {"backend": name, "values": dict(zip(lists, values, strict=True))}, Setting, "settings"
         )
         shown = ", ".join(
-            f"{key}={_text(value) or 'none'}" for key, value in setting.values.items()
+            f"{key}={setting_text(value) or 'none'}" for key, value in setting.values.items()
         )
         if (own := f"{name}[{shown}]") in combinations:
             raise InputError(f"its settings give {shown} twice")
-        combinations[own] = _filled(table, setting.values), setting
+        combinations[own] = _filled(table, setting.values) | {"settings": setting.values}, setting
     # Those that differ only in their requests follow each other, and so share a server start.
     launches = [[own.get(key) for key in ("start", "env")] for own, _ in combinations.values()]
     turns = dict(zip(combinations, map(launches.index, launches), strict=True))
@@ -51,10 +51,13 @@ def _check(lists: dict[str, list[Any]], table: Table) -> None:
             raise InputError(f"the setting {key} has no value")
         if f"{{{key}}}" not in repr(table):
             raise InputError(
-                f"the setting {key} is not used: write {{{key}}} in start, env, model or extra_body"
+                f"the setting {key} is not used: write {{{key}}} in start, env, model or "
+                "extra_body, and override that with no flag"
             )
         arguments = [
-            _text(part) for one in values for part in (one if isinstance(one, list) else [one])
+            setting_text(part)
+            for one in values
+            for part in (one if isinstance(one, list) else [one])
         ]
         if Finder().of(Backend(url="", extra_body={key: values}, start=arguments)):
             raise InputError(
@@ -64,12 +67,6 @@ def _check(lists: dict[str, list[Any]], table: Table) -> None:
         raise InputError(
             f"its settings have {count:,} combinations, over the limit of {MOST_COMBINATIONS:,}"
         )
-
-
-def _text(value: object) -> str:
-    if isinstance(value, list):
-        return " ".join(map(_text, value))
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _filled(table: Table, values: Table) -> Table:
@@ -85,13 +82,17 @@ def _filled(table: Table, values: Table) -> Table:
             return value
         if placeholder.fullmatch(value):
             return values[value[1:-1]]
-        return placeholder.sub(lambda found: _text(values[found[0][1:-1]]), value)
+        return placeholder.sub(lambda found: setting_text(values[found[0][1:-1]]), value)
 
     filled: Table = fill(table)
     if isinstance(start := filled.get("start"), list):
         filled["start"] = [
-            _text(part) for one in start for part in (one if isinstance(one, list) else [one])
+            setting_text(part)
+            for one in start
+            for part in (one if isinstance(one, list) else [one])
         ]
     if isinstance(env := filled.get("env"), dict):
-        filled["env"] = {key: _text(value) for key, value in env.items()}
-    return filled | {key: _text(filled[key]) for key in ("model", "weights") if key in filled}
+        filled["env"] = {key: setting_text(value) for key, value in env.items()}
+    return filled | {
+        key: setting_text(filled[key]) for key in ("model", "weights") if key in filled
+    }

@@ -12,6 +12,7 @@ from evalkit import files
 from evalkit.errors import InputError
 from evalkit.panel.panel import LoadedPanel, fields_by_id
 from evalkit.task.decode import DECODE_PREFIX
+from evalkit.task.fields import fields_of
 from evalkit.task.schema import Schema
 from evalkit.task.shapes.brief import Unfit
 from evalkit.task.task import Task
@@ -92,6 +93,9 @@ def _variant(name: str, table: Table, panel: LoadedPanel) -> TaskVariant:
     elif given is not None:
         schema = Schema.of(given, where)
     task = files.parse_typed(msgspec.to_builtins(own.task) | table, Task, where)
+    # Every field is scored anyway, and the panel's label must stay the first wherever it is given.
+    if own.task.label in (field.path for field in fields_of(schema, task.label)):
+        task = msgspec.structs.replace(task, label=own.task.label)
     variant = TaskVariant.rendered(task, schema, fields_by_id(panel.items), where, name)
     # A template may draw at random, and the same one must give the same prompts.
     return replace(variant, prompts=own.prompts) if task.template == own.task.template else variant

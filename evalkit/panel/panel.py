@@ -29,9 +29,10 @@ class LoadedPanel:
 
     def references_for(self, fields: list[Field]) -> dict[str, dict[str, str]]:
         """By field and item, in the schema's spelling where it has one."""
-        by_column = {fields[0]: {item.id: item.label for item in self.items}}
+        first = next((one for one in fields if one.path == self.variant.task.label), fields[0])
+        by_column = {first: {item.id: item.label for item in self.items}}
         for column in self.origin.columns[1:]:
-            if field := field_for(column.name, fields[1:]):
+            if field := field_for(column.name, [one for one in fields if one != first]):
                 by_column[field] = {
                     one.id: (one.labels or {}).get(column.name) for one in self.items
                 }

@@ -30,7 +30,7 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     local: bool | None = None
     weights: str | None = None
     price_per_hour: Annotated[float, Meta(ge=0, le=1e9)] | None = None
-    settings: dict[str, Any] = {}  # empty once the race is read: each combination is a backend
+    settings: dict[str, Any] = {}  # once the race is read, the values that it was given
 
     @property
     def urls(self) -> list[str]:
@@ -70,3 +70,9 @@ class Race(msgspec.Struct, frozen=True, kw_only=True):
         """A backend's concurrency levels in rising order, or None if they must be searched for."""
         levels = self.backends[backend].concurrency or self.concurrency
         return None if levels == "auto" else sorted(set(levels))
+
+
+def setting_text(value: object) -> str:
+    if isinstance(value, list):
+        return " ".join(map(setting_text, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)

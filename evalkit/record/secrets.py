@@ -11,7 +11,7 @@ from urllib.parse import quote
 import msgspec
 
 from evalkit.record.credentials import SWITCHES, Finder, is_credential
-from evalkit.record.race import Backend, Race
+from evalkit.record.race import Backend, Race, setting_text
 
 MASK = "***"
 # Masking a shorter value inside an answer could change an innocent word, and with it a label.
@@ -31,6 +31,7 @@ def _withheld(backend: Backend) -> dict[str, set[str]]:
         "env": {
             name
             for name, value in backend.env.items()
+            if str(value) not in map(setting_text, backend.settings.values())
             if not _PLAIN_SETTING.fullmatch(str(value)) and not _ENGINE_SETTING.fullmatch(name)
         },
     }

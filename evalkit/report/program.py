@@ -74,14 +74,16 @@ def _for_ollama(url: str, body: dict[str, Any]) -> str:
 
 
 def launch_command(backend: Backend, load: Load) -> str:
-    """For a POSIX shell. A variable whose value was masked is taken from the user's own."""
+    """For a POSIX shell. A variable whose value was masked must be set in it."""
 
     def filled(value: object) -> str:
         return shlex.quote(str(value).replace("{concurrency}", str(load.concurrency)))
 
     names = [name for name in backend.env if name.isascii() and name.isidentifier()]
     variables = [
-        f'{name}="${name}"' if backend.env[name] == MASK else f"{name}={filled(backend.env[name])}"
+        f'{name}="${{{name}:?}}"'
+        if backend.env[name] == MASK
+        else f"{name}={filled(backend.env[name])}"
         for name in names
     ]
     return " ".join([*(["env", *variables] if variables else []), *map(filled, backend.start)])

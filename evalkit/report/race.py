@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from evalkit.analysis.decide.model import Recommendation
 from evalkit.analysis.model import Analysis, BackendSummary, RunSummary
-from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Section
+from evalkit.record.secrets import MASK
+from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Paragraph, Section
 from evalkit.report.labels import label_sections
 from evalkit.report.program import launch_command, request_view
 from evalkit.report.tables import figure_sections
@@ -38,7 +39,13 @@ def report_document(report: Analysis, *, brief: bool) -> Document:
 def _launch(choice: Recommendation | None) -> Iterator[Section]:
     if choice and choice.launched:
         command = launch_command(choice.launched, choice.best.condition.load)
-        yield Section("To start its server, from the race file's folder", [Code(command)])
+        masked = MASK in command or ":?}" in command
+        hint = [
+            Paragraph(
+                "A run keeps no secret: set each ${NAME:?}, and fill in each ***.", aside=True
+            )
+        ] * masked
+        yield Section("To start its server, from the race file's folder", [Code(command), *hint])
 
 
 def _what_was_run(report: Analysis) -> Iterator[Block]:

@@ -7,6 +7,9 @@ import pytest
 
 import evalkit
 from evalkit.measure.race_input import read_race
+from evalkit.record.conditions import Load
+from evalkit.record.secrets import Secrets
+from evalkit.report.program import launch_command
 from tests.support.helpers import codes, findings, free_port, is_listening, simulator_command
 from tests.support.managed import race_file
 
@@ -92,3 +95,15 @@ def test_check_gives_the_size_of_the_grid(lab):
     backend = lab.mock().backend | {"extra_body": {"k": "{k}"}, "settings": {"k": [1, 2, 3]}}
     result = evalkit.check(panel=lab.panel(), backends={"a": backend}, concurrency=[1, 2])
     assert "6 conditions in 18 passes, and should take" in str(result)
+
+
+def test_a_launch_command_has_its_settings_and_asks_for_what_was_masked():
+    table = {
+        "url": "127.0.0.1:1",
+        "start": ["serve", "a b", "{concurrency}"],
+        "settings": {"m": ["q 4"]},
+    }
+    table["env"] = {"MODEL": "{m}", "OTHER": "hunter"}
+    race = Secrets(read_race(None, {"backends": {"a": table}}).race).publishable_race()
+    command = launch_command(race.backends["a[m=q 4]"], Load(8))
+    assert command == "env MODEL='q 4' OTHER=\"${OTHER:?}\" serve 'a b' 8"

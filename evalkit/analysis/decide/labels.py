@@ -7,7 +7,7 @@ from statistics import NormalDist
 from evalkit.analysis.decide.model import Objection
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.labels import LabelsDiffer, PanelTooSmall
-from evalkit.analysis.scoring.columns import Column, twins
+from evalkit.analysis.scoring.columns import Column, lacking, twins
 from evalkit.analysis.stats.change import label_change
 from evalkit.analysis.stats.shares import items_to_settle, tango
 from evalkit.record.conditions import Condition
@@ -59,12 +59,9 @@ class LabelJudge:
     ) -> Iterator[tuple[Column, Condition, Column]]:
         """Each of its fields that is judged, and whose field it is held to."""
         own = self.columns[condition]
-        if not any(column.referenced for column in own):
-            if self.baseline:
-                yield from (
-                    (a, self.baseline, b) for a, b in twins(own, self.columns[self.baseline])
-                )
-            return
+        for ours, theirs in twins(own, self.columns[self.baseline]) if self.baseline else ():
+            if self.baseline and not ours.referenced:
+                yield ours, self.baseline, theirs
         best: dict[str, tuple[Column, Condition, Column]] = {}
         for rival in rivals:
             for ours, theirs in twins(own, self.columns[rival]):
@@ -80,6 +77,11 @@ class LabelJudge:
     def _objections(
         self, condition: Condition, rivals: Sequence[Condition], alpha: float
     ) -> Iterator[Objection]:
+        for gone in (
+            lacking(self.columns[condition], self.columns[self.baseline]) if self.baseline else ()
+        ):
+            if self.tolerance < 1:
+                yield Objection("lacks", None, 0, gone.field.path)
         several = len(self.columns[condition]) > 1
         for ours, against, theirs in self._contests(condition, rivals):
             field = ours.field.path if several else None

@@ -37,6 +37,7 @@ class Objection(msgspec.Struct, frozen=True):
         "accuracy",
         "less_accurate",
         "changed",
+        "lacks",
     ]
     value: float | None  # None where it was not measured
     limit: float

@@ -22,6 +22,11 @@ class BackendMissing(Finding, frozen=True, kw_only=True):
     code: str = "missing_backend"
 
 
+class FieldsMissing(Finding, frozen=True, kw_only=True):
+    code: str = "missing_field"
+    fields: list[str]
+
+
 class LabelsLost(Finding, frozen=True, kw_only=True):
     code: str = "label_lost"
     labels: list[LostLabel]

@@ -29,6 +29,10 @@ class Side(NamedTuple):
     def of(cls, backend: ScoredBackend, condition: Condition) -> "Side":
         return cls(condition, backend.columns[condition], backend.conditions[condition])
 
+    def validity(self) -> list[Row]:
+        rows = self.columns[0].rows
+        return rows if self.passes else [("given",)] * len(rows)
+
     def rationale(self, index: int, row: Row, label: str | None) -> str | None:
         if label is None or not self.passes:
             return None
@@ -45,16 +49,19 @@ def check_pair(run: StoredRun, before: Side, after: Side, rules: Rules, pairs: i
             speed.verdict, speed.comparable = "inconclusive", False
     mix, fields = source_mix(run), list(twins(before.columns, after.columns))
     weights, checks = mix.weights if mix else None, pairs * len(fields)
-    return Pair(
+    pair = Pair(
         baseline=before.condition,
         candidate=after.condition,
         fields={
             new.field.path: check_labels(old.rows, new.rows, rules, checks, weights)
             for old, new in fields
         },
-        validity=check_validity(before.columns[0].rows, after.columns[0].rows, pairs),
+        validity=check_validity(before.validity(), after.validity(), pairs),
         speed=speed,
     )
+    for check in () if before.passes else pair.fields.values():
+        check.mended = 0  # an item without a reference was not invalid
+    return pair
 
 
 def changes_in(run: StoredRun, before: Side, after: Side, *, exact: bool) -> Iterator[Change]:

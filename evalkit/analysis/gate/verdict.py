@@ -1,14 +1,14 @@
 """The gate: did the candidate run change the baseline's labels, validity or speed?"""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from evalkit.analysis.gate.checks import Rules, worst
 from evalkit.analysis.gate.differences import AskedOtherwise, server_differences, task_differences
-from evalkit.analysis.gate.doubts import Doubt, doubts_about, doubts_of
+from evalkit.analysis.gate.doubts import Doubt, FieldsMissing, doubts_about, doubts_of
 from evalkit.analysis.gate.model import Gate
 from evalkit.analysis.gate.pairs import Side, changes_in, check_pair, lost_labels
 from evalkit.analysis.scoring.backends import ScoredBackend, require_same_items, score
-from evalkit.analysis.scoring.columns import Column
+from evalkit.analysis.scoring.columns import Column, lacking
 from evalkit.errors import InputError, suggest
 from evalkit.panel.panel import LoadedPanel
 from evalkit.record.conditions import Condition
@@ -60,8 +60,9 @@ def gate_on_references(
     if not panel.references:
         raise InputError(f"{panel.folder} has no reference labels: freeze it with --label")
     after = _chosen(score([candidate]), only)
+    references = _references(panel)
     sides = [
-        (Side(one.on(REFERENCES), _references(backend.columns[one]), []), Side.of(backend, one))
+        (Side(one.on(REFERENCES), references, []), Side.of(backend, one))
         for backend in after
         for one in backend.conditions
     ]
@@ -74,10 +75,13 @@ def gate_on_references(
     return result
 
 
-def _references(columns: Sequence[Column]) -> list[Column]:
-    return [
-        Column(one.field, [one.references], one.references) for one in columns if one.referenced
-    ]
+def _references(panel: LoadedPanel) -> list[Column]:
+    fields, ids = panel.variant.fields, sorted(item.id for item in panel.items)
+    by_field = panel.references_for(fields)
+    labels = {
+        one: [by_field[one.path].get(key) for key in ids] for one in fields if one.path in by_field
+    }
+    return [Column(field, [own], own) for field, own in labels.items()]
 
 
 def _judged(
@@ -89,6 +93,12 @@ def _judged(
 ) -> Gate:
     pairs = [check_pair(run, *both, rules, len(sides)) for both in sides]
     changes = [one for both in sides for one in changes_in(run, *both, exact=rules.exact)]
+    for old, new in sides:
+        if gone := [one.field.path for one in lacking(new.columns, old.columns)]:
+            missing = FieldsMissing(
+                backend=new.condition.backend, conditions=[new.condition], fields=gone
+            )
+            doubts.append(Doubt("candidate", missing))
     verdict = worst(check.verdict for pair in pairs for check in pair.checks)
     return Gate(
         verdict="inconclusive" if (unmeasured or doubts) and verdict != "fail" else verdict,

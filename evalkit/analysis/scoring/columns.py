@@ -75,7 +75,14 @@ def columns_of(panel: LoadedPanel, passes: Sequence[ScoredPass]) -> list[Column]
 
 
 def twins(ours: Sequence[Column], theirs: Sequence[Column]) -> Iterator[tuple[Column, Column]]:
-    """The fields that both have. Each task's own label counts as one, whatever it is called."""
-    yield ours[0], theirs[0]
-    others = {one.field.path: one for one in theirs[1:]}
-    yield from ((one, others[one.field.path]) for one in ours[1:] if one.field.path in others)
+    """The fields that both have. A task's own label that was renamed is still the same field."""
+    by_path = {one.field.path: one for one in theirs}
+    if all(one.field.path != theirs[0].field.path for one in ours):
+        by_path.setdefault(ours[0].field.path, theirs[0])
+    yield from ((one, by_path[one.field.path]) for one in ours if one.field.path in by_path)
+
+
+def lacking(ours: Sequence[Column], theirs: Sequence[Column]) -> list[Column]:
+    """Their fields that we do not have."""
+    shared = {twin.field.path for _, twin in twins(ours, theirs)}
+    return [one for one in theirs if one.field.path not in shared]

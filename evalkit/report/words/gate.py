@@ -13,6 +13,7 @@ _DOUBTS = {
     "replayed_answers": "gave stored answers from a cache, which say nothing of today's model",
     "other_model": "had another model answer for it",
     "missing_backend": "is missing; --backend compares the others alone",
+    "missing_field": "no longer gives every field",
     "unusable": "could not be measured throughout",
 }
 

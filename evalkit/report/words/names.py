@@ -18,9 +18,14 @@ def level(figures: Figures) -> str:
     return f"{figures.condition.load} with {about}" if about else str(figures.condition.load)
 
 
+def load_of(condition: Condition) -> str:
+    """With its variant, where that is not the panel's own task."""
+    return f"{condition.load}{str(condition.setup).removeprefix(condition.backend)}"
+
+
 def loads(finding: Finding) -> str:
-    levels = dict.fromkeys(str(condition.concurrency) for condition in finding.conditions)
-    return f"concurrency {', '.join(levels)}"
+    first, *others = map(load_of, finding.conditions)
+    return ", ".join([first, *(one.removeprefix("concurrency ") for one in others)])
 
 
 def describe_weights(backend: BackendSummary) -> str:

@@ -104,6 +104,8 @@ def _objection(objection: Objection) -> str:
     value, limit = objection.value, objection.limit
     if objection.to == "replayed":
         return "its answers came from a cache"
+    if objection.to == "lacks":
+        return f"it gives no {objection.field}"
     if value is None:
         return f"its {_MEASURES[objection.to]} was not measured"
     field = f" in {objection.field}" if objection.field else ""

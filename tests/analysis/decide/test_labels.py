@@ -94,3 +94,18 @@ def test_python_has_each_labels_results_and_each_items_text(shelf):
     assert labels.loc["positive", "recall"] == 0.5
     assert labels.loc["negative", "precision"] == pytest.approx(4 / 6)
     assert run.responses["item_text"][3] == "item 3 is here"
+
+
+def test_labels_are_still_held_to_something_where_the_first_backend_failed(lab, tmp_path):
+    (tmp_path / "rows.csv").write_text("text\n" + "\n".join(f"item {n}" for n in range(30)))
+    panel = evalkit.freeze(tmp_path / "rows.csv", tmp_path / "p", text="text", schema=SCHEMA)
+    quick = lab.simulator(label_seed=1, first_token_s=0.01)
+    backends = {
+        "gone": {"url": lab.mock().url, "model": "gone"},
+        "a": lab.simulator().backend,
+        "b": quick.backend,
+    }
+    assert (
+        lab.report(backends=backends, panel=panel, preflight=True)["recommendation"]["backend"]
+        == "a"
+    )

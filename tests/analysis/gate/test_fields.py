@@ -1,6 +1,7 @@
 """Answers with several fields and with sets, from freezing to the gate."""
 
 import json
+import shutil
 from enum import StrEnum
 from typing import Literal
 
@@ -9,6 +10,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict
 
 import evalkit
+from tests.support.helpers import number_of
 from tests.support.stored import answer, right
 
 
@@ -39,13 +41,13 @@ def frozen(folder, label):
     return evalkit.freeze(rows, folder / "panel", text="text", label=label, schema=Ticket)
 
 
-def raced(shelf, panel, **changes):
+def raced(shelf, panel, seconds=0.2, **changes):
     numbers = [int(fields["text"].split()[1]) for fields in panel.items["fields"]]
 
     def script(asked):
         own = truth(numbers[asked.number])
         changed = {key: change(own[key]) for key, change in changes.items()}
-        return answer(text=json.dumps(own | changed | {"why": "so"}))
+        return answer(text=json.dumps(own | changed | {"why": "so"}), seconds=seconds)
 
     return shelf.run(script, panel=panel, repeats=3)
 
@@ -95,3 +97,32 @@ def test_a_panels_own_labels_can_be_the_baseline(shelf, cli):
     assert len(result.json()["changed"]) == 10
     assert "was not raced on the items" in cli("gate", shelf.panel(3), same).err
     assert "no speed" in cli("gate", panel, same, "--max-slowdown", 0.1).err
+
+
+def test_a_field_without_references_is_held_to_the_baseline(shelf, tmp_path):
+    panel = frozen(tmp_path, "topic")
+    runs = raced(shelf, panel), raced(shelf, panel, seconds=0.1, tags=lambda _: ["web", "app"])
+    (ruled_out,) = evalkit.make_report(*runs).to_dict()["recommendation"]["ruled_out"]
+    assert ruled_out["reason"].startswith("100% of labels changed in tags")
+
+
+def test_a_field_that_is_no_longer_given_is_no_pass_and_no_winner(shelf, tmp_path):
+    panel = frozen(tmp_path, ["topic", "tone"])
+    before = raced(shelf, panel)
+    narrow = shutil.copytree(panel.path, tmp_path / "narrow")
+    schema = {"properties": {"topic": {"enum": ["bill", "bug"]}}}
+    (narrow / "schema.json").write_text(json.dumps(schema))
+    after = raced(shelf, evalkit.load_panel(narrow), seconds=0.1)
+    assert evalkit.gate(before, after).verdict == "inconclusive"
+    assert "have no tone" in str(evalkit.gate(panel, after))
+    (ruled_out,) = evalkit.make_report(before, after).to_dict()["recommendation"]["ruled_out"]
+    assert ruled_out["reason"] == "it gives no tone; it gives no tags"
+
+
+def test_a_variant_that_names_another_field_its_label_is_scored_field_by_field(lab, tmp_path):
+    server = lab.mock(lambda call: call.answer(json.dumps(truth(number_of(call)) | {"why": ""})))
+    run = lab.run(
+        server, panel=frozen(tmp_path, ["topic", "tone"]), variants={"t": {"label": "tone"}}
+    )
+    assert run.conditions["accuracy"].tolist() == [1, 1]
+    assert run.report().to_dict()["flips"] == []

@@ -7,7 +7,7 @@ from evalkit.analysis.decide.scaling import Queueing
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.likeness import RunsDiffer, ShorterAnswers, WeightsDiffer
 from evalkit.analysis.gate.differences import AskedOtherwise
-from evalkit.analysis.gate.doubts import BackendMissing, LabelsLost
+from evalkit.analysis.gate.doubts import BackendMissing, FieldsMissing, LabelsLost
 from evalkit.analysis.model import Comparison
 from evalkit.report.words.gate import difference
 from evalkit.report.words.names import describe_weights, loads
@@ -17,6 +17,10 @@ CODES = {
     "missing_backend": (
         "The gate's candidate lacks one of the baseline's backends.",
         "Race it too, or name the backends to compare with --backend.",
+    ),
+    "missing_field": (
+        "The gate's candidate does not give one of the baseline's fields.",
+        "Race it with the baseline's schema, or make the candidate the new baseline.",
     ),
     "label_lost": (
         "Most of the items that had a label in the gate's baseline no longer get it.",
@@ -57,6 +61,8 @@ def message(finding: Finding) -> str | None:
     match finding:
         case BackendMissing():
             return "The candidate did not race it, so its labels are unchecked."
+        case FieldsMissing():
+            return f"At {loads(finding)}, its answers have no {', '.join(finding.fields)}."
         case LabelsLost():
             lost = (
                 f"{one.label} lost {one.lost} of {counted(one.items, 'item')}"

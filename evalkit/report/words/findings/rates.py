@@ -8,7 +8,7 @@ from evalkit.analysis.findings.rates import (
     OneWave,
     SlotsLeftOut,
 )
-from evalkit.report.words.names import loads
+from evalkit.report.words.names import load_of, loads
 from evalkit.text import counted, figure, percent
 
 CODES = {
@@ -33,7 +33,7 @@ def message(finding: Finding) -> str | None:
     match finding:
         case CountDisagrees():
             evidence = (
-                f"{figure(timed)} against {figure(counted)} requests/s at {condition.load}"
+                f"{figure(timed)} against {figure(counted)} requests/s at {load_of(condition)}"
                 for condition, (timed, counted) in zip(
                     finding.conditions, finding.rates, strict=True
                 )
@@ -57,7 +57,7 @@ def message(finding: Finding) -> str | None:
             )
         case Drift():
             evidence = (
-                f"from {figure(early)} to {figure(late)} requests/s at {condition.load}"
+                f"from {figure(early)} to {figure(late)} requests/s at {load_of(condition)}"
                 for condition, (early, late) in zip(finding.conditions, finding.rates, strict=True)
             )
             return f"The rate drifted between the first passes and the last: {'; '.join(evidence)}."
