@@ -134,3 +134,13 @@ def test_a_race_of_variants_resumes_reproduces_and_gates(lab, tmp_path):
     again = evalkit.reproduce(run, backends={"a": server.url}, output=tmp_path / "again").to_dict()
     assert again["speed"]["verdict"] == "reproduced"
     assert [pair["variant"] for pair in again["gate"]["pairs"]] == ["default", "fast", "other"]
+
+
+def test_of_several_openings_the_usual_one_is_taken(lab):
+    async def wavering(call):
+        compact = len(server.calls) in (1, 3)
+        await (call.answer(GOOD) if compact else obeying(call))
+
+    server = lab.mock(wavering, engine="vllm")
+    lab.run(server, variants=["prefilled"])
+    assert server.calls[-1].body["messages"][-1]["content"] == '{\n "label": "'

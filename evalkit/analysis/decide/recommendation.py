@@ -71,7 +71,7 @@ def recommend(
         for one, ratio in behind
         if ratio.verdict != "slower" and (ratio.value or 0) >= 1 - MARGIN
     ]
-    best = min(tied or eligible[:1], key=lambda one: one.condition.load)
+    best = min(tied or eligible[:1], key=lambda one: (one.condition.load, -(one.accuracy or 0)))
     others = [one for one in eligible if one is not best]
     close = {
         one.condition.setup for one, ratio in behind if ratio.interval and ratio.interval[1] >= 1

@@ -8,7 +8,7 @@ from evalkit.task.shapes.brief import Form, Unfit
 from evalkit.task.shapes.prefilled import opening_in
 from evalkit.task.variant import TaskVariant
 
-_SAMPLES = 3
+_MOST_SAMPLES, _CLEAR_LEAD = 11, 3
 _OPENING_TOKENS = 32
 
 
@@ -33,11 +33,14 @@ async def formed_for(asker: Asker, variant: TaskVariant, *, check: bool) -> Task
 async def _usual_opening(asker: Asker, variant: TaskVariant) -> str:
     """Where the label is not first in its own answers, as it opens those that have nothing else."""
     for shape in ("default", "label-only"):
-        requests = variant.shaped(shape).requests(list(variant.prompts)[:_SAMPLES])
-        replies = [await asker.ask(one.capped(_OPENING_TOKENS)) for one in requests]
-        openings = Counter(
-            filter(None, (opening_in(one.text, variant.task.label) for one in replies))
-        )
-        if openings:
-            return openings.most_common(1)[0][0]
+        openings: Counter[str | None] = Counter()
+        for request in variant.shaped(shape).requests(list(variant.prompts)[:_MOST_SAMPLES]):
+            reply = await asker.ask(request.capped(_OPENING_TOKENS))
+            openings[opening_in(reply.text, variant.task.label)] += 1
+            # A small model opens in several ways, and each leads it to other labels.
+            first, second, *_ = [*sorted(openings.values(), reverse=True), 0]
+            if first - second >= _CLEAR_LEAD:
+                break
+        if usual := openings.most_common(1)[0][0]:
+            return usual
     return ""

@@ -109,3 +109,8 @@ def test_labels_are_still_held_to_something_where_the_first_backend_failed(lab, 
         lab.report(backends=backends, panel=panel, preflight=True)["recommendation"]["backend"]
         == "a"
     )
+
+
+def test_of_two_that_tie_at_one_load_the_more_accurate_is_chosen(shelf):
+    report = shelf.report(wrong_on((), 0.2), wrong_on({1, 2, 3}, 0.195), panel=shelf.panel(48))
+    assert report["recommendation"]["backend"] == "a"
