@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from evalkit.record.conditions import Condition
+from evalkit.record.tuning import Stage
 from evalkit.task.request import Phase
 
 # Why a request has no complete answer. Only an unscored one is ever abandoned.
@@ -19,6 +20,7 @@ class PassStart(msgspec.Struct, tag="start", kw_only=True):
     round: int  # from 1
     started: str
     server_slots: int | None = None
+    stage: Stage | None = None  # in a tune, whose passes each hold some of the rows
 
 
 class SearchStart(msgspec.Struct, tag="search"):

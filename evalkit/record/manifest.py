@@ -6,6 +6,7 @@ import msgspec
 
 from evalkit.record.conditions import Condition, Load
 from evalkit.record.race import Race, Setting
+from evalkit.record.tuning import TuneFacts
 from evalkit.task.shapes.brief import Form
 
 MANIFEST_FILE = "manifest.json"
@@ -129,6 +130,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     resumed: bool = False
     sealed: bool = True  # its passes have digests
     variants: dict[str, str] = {}  # the SHA-256 of each one's file; a decode run stores none
+    tune: TuneFacts | None = None
     skipped: dict[str, str] = {}  # why a variant that the task cannot take was left out
     settings: dict[str, Setting] = {}  # by the name that each is raced under
     conditions: list[Condition] = []  # all that are to be measured; a search adds to them

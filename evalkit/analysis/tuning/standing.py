@@ -1,0 +1,39 @@
+"""Where a finalist stands, on the rows that the search never saw."""
+
+from collections.abc import Sequence
+from statistics import fmean, geometric_mean
+from typing import Literal
+
+from evalkit.analysis.stats.betting import confirmed_after
+from evalkit.analysis.tuning.evidence import Evidence, Fault, Trial
+from evalkit.record.conditions import Condition
+
+Standing = Fault | Literal["confirmed", "slower", "undecided"]
+
+ALPHA = 0.05
+WORTH_IT = 1.05
+TIMINGS = 3
+
+
+def alpha_of(position: int, finalists: int) -> float:
+    """Shares that sum to ALPHA. The faster a finalist seemed, the larger its share."""
+    return ALPHA / ((position + 1) * (position + 2)) * (finalists + 1) / finalists
+
+
+def rate_of(trials: Sequence[Trial]) -> float:
+    rates = [one.rate for one in trials]
+    return geometric_mean(rates) if min(rates) > 0 else fmean(rates)
+
+
+def standing(
+    evidence: Evidence, baseline: Condition, finalist: Condition, alpha: float
+) -> Standing:
+    own, theirs = evidence.of(finalist, "confirm"), evidence.of(baseline, "confirm")
+    if not own or not theirs:
+        return "undecided"
+    kept = confirmed_after(evidence.losses(own), evidence.aim.tolerance, alpha)
+    if (fault := evidence.fault(own)) and not (kept and fault == "labels"):
+        return fault
+    if rate_of(own) < WORTH_IT * rate_of(theirs):
+        return "slower" if len(own) >= TIMINGS else "undecided"
+    return "confirmed" if kept and evidence.is_valid_enough(own) else "undecided"

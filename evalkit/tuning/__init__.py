@@ -1,0 +1,1 @@
+"""The search for the fastest setup, and its confirmation on fresh rows."""

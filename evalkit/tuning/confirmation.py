@@ -1,0 +1,118 @@
+"""Confirming the finalists in their order, on blocks of rows that the search never saw."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from evalkit.analysis.tuning.evidence import Trial
+from evalkit.analysis.tuning.standing import TIMINGS, alpha_of, rate_of, standing
+from evalkit.record.conditions import Condition
+from evalkit.tuning.bench import Bench
+
+_SMALLEST_BLOCK = 32
+_ROWS_TO_KNOW_THE_NOISE = 64
+_ROWS_A_TOLERANCE = 6  # so many, over the tolerance, confirm a first finalist that changes nothing
+_MOST_KEPT_BACK = 0.6
+
+
+def reserve_s(bench: Bench, budget_s: float, baseline: Trial, best: Trial) -> float:
+    """The time that confirming is likely to need."""
+    rows = _ROWS_A_TOLERANCE / bench.evidence.aim.tolerance
+    answers = 1 + bench.evidence.baseline_is_noisy
+    starts_s = TIMINGS * (bench.start_s(baseline.condition) + bench.start_s(best.condition))
+    return min(
+        1.5 * rows * (answers / baseline.rate + 1 / best.rate) + starts_s,
+        _MOST_KEPT_BACK * budget_s,
+    )
+
+
+@dataclass
+class Confirmation:
+    bench: Bench
+    baseline: Condition
+    finalists: Sequence[Condition]
+    rows: Sequence[str]
+
+    async def run(self) -> None:
+        # First each gets a share of the time; then those that are still undecided get the rest.
+        for share in (0.5, 1.0):
+            for position, finalist in enumerate(self.finalists):
+                is_last = position == len(self.finalists) - 1
+                if await self._confirm(finalist, position, 1.0 if is_last else share):
+                    return
+        for number in range(1, min(TIMINGS, self._blocks) + 1):  # the baseline wins, timed afresh
+            if not await self.bench.run(self.baseline, "confirm", number, self._block(number)):
+                return
+
+    @property
+    def _size(self) -> int:
+        """Enough to keep the first finalist's slots busy, and few enough for several timings."""
+        first = next(iter(self.finalists), self.baseline)
+        busy = min(
+            2 * first.concurrency * self.bench.items_a_request(first.setup), 8 * _SMALLEST_BLOCK
+        )
+        return max(min(max(_SMALLEST_BLOCK, busy), len(self.rows) // TIMINGS), 1)
+
+    @property
+    def _blocks(self) -> int:
+        return math.ceil(len(self.rows) / self._size)
+
+    def _block(self, number: int) -> Sequence[str]:
+        return self.rows[(number - 1) * self._size : number * self._size]
+
+    async def _confirm(self, finalist: Condition, position: int, share: float) -> bool:
+        bench, evidence = self.bench, self.bench.evidence
+        alpha, stop_at_s = alpha_of(position, len(self.finalists)), (1 - share) * bench.left_s
+        while True:
+            own = evidence.of(finalist, "confirm")
+            found = standing(evidence, self.baseline, finalist, alpha)
+            number = self._next_block(finalist, own)
+            if found == "confirmed":
+                if (
+                    len(own) >= TIMINGS
+                    or number > self._blocks
+                    or bench.left_s < self._block_s(own)
+                ):
+                    return True
+            elif (
+                found != "undecided"
+                or number > self._blocks
+                or (len(own) >= TIMINGS and bench.left_s < stop_at_s)
+            ):
+                return False
+            if not await self._both_answer(finalist, number, own):
+                return False
+
+    def _next_block(self, finalist: Condition, own: list[Trial]) -> int:
+        """The baseline's answers serve every finalist, unless a server might remember the rows."""
+        answered = len(self.bench.evidence.of(self.baseline, "confirm"))
+        if own and own[-1].round > answered:
+            return own[-1].round  # it was interrupted before the baseline's turn
+        if not self.bench.forgets(finalist.backend):
+            return answered + 1
+        return own[-1].round + 1 if own else 1
+
+    def _block_s(self, own: list[Trial]) -> float:
+        theirs = self.bench.evidence.of(self.baseline, "confirm")
+        return 1.5 * sum(
+            self._size / rate_of(t) + self.bench.start_s(t[0].condition) for t in (own, theirs)
+        )
+
+    async def _both_answer(self, finalist: Condition, number: int, own: list[Trial]) -> bool:
+        bench, evidence, rows = self.bench, self.bench.evidence, self._block(number)
+        is_new = number > len(evidence.of(self.baseline, "confirm"))
+        # Decided before the block is seen, so that the bet stays fair.
+        unsure = evidence.repeated_rows < _ROWS_TO_KNOW_THE_NOISE and any(evidence.losses(own))
+        twice = is_new and evidence.aim.keep == "labels" and (evidence.baseline_is_noisy or unsure)
+        turns = [finalist, self.baseline]
+        # On one server the finalist goes first, so that a cache could only help the baseline.
+        if finalist.backend != self.baseline.backend and bench.start_s(
+            self.baseline
+        ) < bench.start_s(finalist):
+            turns.reverse()
+        for condition in turns:
+            if not await bench.run(condition, "confirm", number, rows):
+                return False
+            if twice and condition == self.baseline:
+                await bench.run(condition, "repeat", number, rows)
+        return True

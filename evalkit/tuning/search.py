@@ -1,0 +1,186 @@
+"""The search: short trials, one change at a time from the best so far. It only ever rejects."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from statistics import fmean
+
+from evalkit.analysis.tuning.evidence import Trial
+from evalkit.analysis.tuning.standing import WORTH_IT
+from evalkit.record.conditions import Condition, Load, Setup
+from evalkit.record.rules import FLAT_BELOW
+from evalkit.task.variant import DEFAULT_VARIANT
+from evalkit.tuning.bench import Bench
+from evalkit.tuning.space import Space
+
+_FEWEST_ROWS, _ROWS_FOR_LABELS = 8, 24
+_CHEAP_SHARE = 0.03  # of the time left
+_CLEARLY_SLOWER = 0.4
+_SWEEPS = 2
+
+
+class OutOfTime(Exception):
+    """What is left is needed for confirming."""
+
+
+@dataclass
+class Search:
+    bench: Bench
+    space: Space
+    rows: Sequence[str]
+    reserve_s: Callable[[Trial, Trial], float]  # for confirming the second against the first
+    on_best: Callable[[Trial, Trial], None] = lambda baseline, best: None
+    baseline: Trial | None = None
+    _best: Trial | None = None
+    _tried: dict[Condition, Trial | None] = field(default_factory=dict)
+    _rows_used: Counter[Setup] = field(default_factory=Counter)
+
+    async def run(self) -> bool:
+        """Returns whether it tried all that it meant to."""
+        first = next(iter(self.space.levels))
+        if not await self.bench.variants_of(first):
+            return True
+        try:
+            await self._climb(Setup(first, DEFAULT_VARIANT), self.space.levels[first][0])
+            if self.baseline:
+                await self._improve(self.baseline)
+                for family in self.space.families()[1:]:
+                    await self._enter(family)
+        except OutOfTime:
+            return False
+        return True
+
+    def finalists(self) -> list[Condition]:
+        """Each setup that is left, at the lightest of its best loads. The fastest comes first."""
+        if self.baseline is None:
+            return []
+        best: dict[Setup, Trial] = {}
+        fastest: dict[Setup, float] = {}
+        for trial in sorted(filter(None, self._tried.values()), key=lambda one: -one.rate):
+            setup = trial.condition.setup
+            if self._stands(trial) and trial.rate > WORTH_IT * self.baseline.rate:
+                ties = trial.rate * WORTH_IT >= fastest.setdefault(setup, trial.rate)
+                if ties and trial.condition.load <= best.get(setup, trial).condition.load:
+                    best[setup] = trial
+        best.pop(self.baseline.condition.setup, None)
+        return [trial.condition for trial in best.values()]
+
+    async def _enter(self, family: list[str]) -> None:
+        """Another backend, at its first setting that starts, and as like the best as it can be."""
+        assert self._best
+        lead = self._best.condition
+        for backend in family:
+            self._mind_the_time(self.bench.start_s(lead.on(backend)))
+            if variants := await self.bench.variants_of(backend):
+                break
+        for variant in dict.fromkeys([lead.variant, DEFAULT_VARIANT]):
+            own = (
+                await self._climb(Setup(backend, variant), lead.concurrency)
+                if variant in variants
+                else None
+            )
+            if own:
+                if own.rate > _CLEARLY_SLOWER * self._best.rate or variant != lead.variant:
+                    await self._improve(own)
+                return
+
+    async def _improve(self, best: Trial) -> None:
+        for _ in range(_SWEEPS):
+            before = best
+            for variant in await self.bench.variants_of(best.condition.backend):
+                other = Condition(best.condition.backend, variant, best.condition.load)
+                best = self._better(best, await self._try(other))
+            best = self._better(
+                best, await self._climb(best.condition.setup, best.condition.concurrency)
+            )
+            for key in self.space.keys_of(best.condition.backend):
+                for backend in self.space.neighbours(best.condition.backend, key):
+                    self._mind_the_time(self.bench.start_s(other := best.condition.on(backend)))
+                    if other.variant in await self.bench.variants_of(backend):
+                        best = self._better(best, await self._try(other))
+            if best is before:
+                return
+
+    async def _climb(self, setup: Setup, start: int) -> Trial | None:
+        """Up the levels while that pays; down them while a limit is broken."""
+        levels = self.space.levels[setup.backend]
+        at = max(sum(level <= start for level in levels) - 1, 0)
+        best, flat = None, 0
+        for level in levels[at:]:
+            began_s, trial = self.bench.left_s, await self._try(setup.under(Load(level)))
+            if trial is None or not self._stands(trial):
+                break
+            flat = 0 if best is None or trial.rate > best.rate * 2**FLAT_BELOW else flat + 1
+            best = trial if best is None or trial.rate > best.rate * WORTH_IT else best
+            if setup == self.bench.evidence.baseline:
+                self.baseline = best
+            if flat > (began_s - self.bench.left_s < _CHEAP_SHARE * began_s):
+                break
+        for level in reversed(levels[:at] if best is None else []):
+            trial = await self._try(setup.under(Load(level)))
+            if trial is None or self._changes_labels(setup) or self._stands(trial):
+                return trial if trial and self._stands(trial) else None
+        return best
+
+    async def _try(self, condition: Condition) -> Trial | None:
+        if condition not in self._tried and not self._changes_labels(condition.setup):
+            rows = self._next_rows(condition)
+            self._tried[condition] = trial = await self.bench.run(condition, "search", 1, rows)
+            if trial:
+                await self._learn_the_baselines_noise(trial)
+                self._best = self._better(self._best or trial, trial)
+                self.on_best(self.baseline or trial, self._best)
+        return self._tried.get(condition)
+
+    def _next_rows(self, condition: Condition) -> list[str]:
+        """Each setup begins with the rows that the baseline began with, and goes on from there."""
+        size, used = self.bench.items_a_request(condition.setup), self._rows_used[condition.setup]
+        count = max(2 * condition.concurrency * size, _FEWEST_ROWS)
+        if self._best:
+            if _ROWS_FOR_LABELS / self._best.rate < _CHEAP_SHARE * self.bench.left_s:
+                count = max(count, _ROWS_FOR_LABELS - used)
+            if not self.bench.evidence.of(condition, "search"):
+                self._mind_the_time(self.bench.start_s(condition) + 2 * count / self._best.rate)
+        count = min(count + -count % size, len(self.rows))
+        self._rows_used[condition.setup] += count
+        return list(islice(cycle(self.rows), used, used + count))
+
+    async def _learn_the_baselines_noise(self, trial: Trial) -> None:
+        """Once, and only if some setup's labels differ at all."""
+        evidence, baseline = self.bench.evidence, self.baseline
+        if baseline and evidence.aim.keep == "labels" and not evidence.repeated_rows:
+            labelled = min(self._rows_used[evidence.baseline], 2 * _ROWS_FOR_LABELS)
+            cost_s = self.bench.start_s(baseline.condition) + labelled / baseline.rate
+            if any(evidence.losses([trial])) and cost_s < 3 * _CHEAP_SHARE * self.bench.left_s:
+                await self.bench.run(baseline.condition, "repeat", 0, self.rows[:labelled])
+
+    def _mind_the_time(self, next_s: float) -> None:
+        baseline, best = self.baseline, self._best
+        if (
+            baseline
+            and best
+            and self.finalists()
+            and self.bench.left_s - next_s < self.reserve_s(baseline, best)
+        ):
+            raise OutOfTime
+
+    def _of(self, setup: Setup) -> list[Trial]:
+        return [one for one in self._tried.values() if one and one.condition.setup == setup]
+
+    def _changes_labels(self, setup: Setup) -> bool:
+        sound = [
+            one for one in self._of(setup) if self.bench.evidence.fault([one]) in (None, "labels")
+        ]
+        return bool(sound) and self.bench.evidence.fault(sound) == "labels"
+
+    def _stands(self, trial: Trial) -> bool:
+        fault = self.bench.evidence.fault([trial])
+        return fault in (None, "labels") and not self._changes_labels(trial.condition.setup)
+
+    def _better(self, best: Trial, other: Trial | None) -> Trial:
+        """Only what looks likely to be confirmed is built on."""
+        if other is None or other.rate <= best.rate or not self._stands(other):
+            return best
+        losses = self.bench.evidence.losses(self._of(other.condition.setup))
+        return other if fmean(losses or [0]) <= self.bench.evidence.aim.tolerance else best

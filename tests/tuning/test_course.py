@@ -1,0 +1,43 @@
+"""The search and the confirmation, on made-up servers. `benchmarks/search.py` runs many more."""
+
+from statistics import fmean
+
+from benchmarks.search import decoys, first_study, grid
+from tests.support.worlds import tuned
+
+
+def test_a_faster_setup_that_changes_labels_is_seldom_confirmed():
+    decisions = [tuned(decoys(seed, one_is_true=False), 3600, seed)[0] for seed in range(20)]
+    assert sum(one.verdict == "confirmed" for one in decisions) <= 1
+
+
+def test_one_that_keeps_them_is_found_among_those():
+    winners = [tuned(decoys(seed, one_is_true=True), 3600, seed)[0].winner for seed in range(20)]
+    assert sum(one.condition.variant == "true" for one in winners) >= 18
+
+
+def test_a_noisy_baseline_does_not_count_against_a_finalist():
+    confirmed = 0
+    for seed in range(20):
+        world = decoys(seed, one_is_true=True)
+        world.variants, world.flips = ["default", "true"], 0.02
+        confirmed += tuned(world, 3600, seed)[0].verdict == "confirmed"
+    assert confirmed >= 17
+
+
+def test_the_winner_is_near_the_best_and_its_rate_is_not_flattered():
+    near, errors = [], []
+    for seed in range(50):
+        world, best = grid(seed)
+        winner = tuned(world, 3600, seed)[0].winner
+        near.append(world.rate(winner.condition) >= 0.9 * best)
+        errors.append(winner.valid_per_s / world.rate(winner.condition) - 1)
+    assert fmean(near) >= 0.9
+    assert abs(fmean(errors)) < 0.02
+
+
+def test_the_first_study_is_settled_in_a_sixth_of_its_race():
+    world, race_s = first_study()
+    decision, _ = tuned(world, race_s / 6)
+    assert decision.verdict == "confirmed"
+    assert decision.winner.condition.backend == "vllm-mtp"
