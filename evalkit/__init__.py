@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from evalkit.api.reproducing import reproduce
     from evalkit.api.results import Report, Result
     from evalkit.api.runs import Run, gate, load_run, make_report
+    from evalkit.api.tuning import tune
 
 __all__ = [
     "EvalkitError",
@@ -33,6 +34,7 @@ __all__ = [
     "make_report",
     "reproduce",
     "run",
+    "tune",
 ]
 
 # Loaded on first use, so that `import evalkit` and `evalkit --help` stay quick.
@@ -42,6 +44,7 @@ _HOMES = {
     "reproducing": ("reproduce",),
     "results": ("Report", "Result"),
     "runs": ("Run", "gate", "load_run", "make_report"),
+    "tuning": ("tune",),
 }
 
 

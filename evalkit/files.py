@@ -24,6 +24,7 @@ VERSIONS = {
     "check": 1,
     "report": 1,
     "gate": 1,
+    "tune": 1,
     "reproduction": 1,
 }
 

@@ -4,6 +4,7 @@ from typing import Any, Unpack
 
 from msgspec.structs import replace
 
+from evalkit.analysis.scoring.backends import require_a_race
 from evalkit.analysis.studies.reproduction import Reproduction, reproduction_of
 from evalkit.api.racing import RaceSettings, measure, refuse_unused, run_folder
 from evalkit.api.results import Result
@@ -82,6 +83,7 @@ def _of_study(study: Study) -> tuple[dict[str, Any], dict[str, set[int]]]:
 
 
 def _of_run(run: StoredRun) -> tuple[dict[str, Any], dict[str, set[int]]]:
+    require_a_race(run)
     protocol = {key: getattr(run.manifest.race, key) for key in PROTOCOL_KEYS if key != "panel"}
     levels: dict[str, set[int]] = {name: set() for name in run.manifest.backends}
     for one in run.passes:

@@ -10,16 +10,20 @@ import msgspec
 
 from evalkit import files
 from evalkit.analysis.model import Analysis
+from evalkit.analysis.tuning.result import Tuning
 from evalkit.errors import InputError
 from evalkit.files import StrPath
 from evalkit.report.document import Document
 from evalkit.report.export import render_document, save_charts
 from evalkit.report.race import report_document
-from evalkit.report.spreadsheet import as_csv, condition_rows, label_rows
+from evalkit.report.spreadsheet import as_csv, condition_rows, flat_rows, label_rows
+from evalkit.report.tuning import tuning_document, tuning_view
 from evalkit.report.views import view
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from evalkit.report.charts import Chart
 
 
 _SUFFIXES = {".txt": "text", ".json": "json", ".csv": "csv", ".md": "md"}
@@ -47,7 +51,7 @@ class Result:
 
     @property
     def verdict(self) -> str | None:
-        """The verdict of a gate or a reproduction; None for other results."""
+        """The verdict of a gate, a reproduction or a tune; None for other results."""
         return getattr(self._data, "verdict", None)
 
     @property
@@ -57,7 +61,8 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The same document that `--json` prints."""
-        data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(view(self._data)))
+        plain = tuning_view(self._data) if isinstance(self._data, Tuning) else view(self._data)
+        data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plain))
         return files.stamp(self._kind) | data
 
     def render(self, format: str = "text") -> str:
@@ -86,36 +91,58 @@ class Result:
 
 
 class Report(Result):
-    """The analysis of runs or of a study."""
+    """The analysis of runs, of a study, or of a tune."""
 
-    def __init__(self, analysis: Analysis) -> None:
-        super().__init__("report", analysis, report_document, 0)
+    def __init__(self, analysis: Analysis | Tuning) -> None:
+        if isinstance(analysis, Tuning):
+            super().__init__(
+                "tune", analysis, tuning_document, 3 * (analysis.verdict == "unconfirmed")
+            )
+        else:
+            super().__init__("report", analysis, report_document, 0)
         self._analysis = analysis
 
     @property
     def conditions(self) -> "pd.DataFrame":
-        """One row for each condition, with the CSV's columns."""
+        """One row for each condition, with the CSV's columns; of a tune, one for each setup."""
         import pandas as pd
 
-        return pd.DataFrame(condition_rows(self._analysis))
+        return pd.DataFrame(self._rows())
 
     @property
     def labels(self) -> "pd.DataFrame":
-        """Precision and recall: one row for each condition, field and label."""
+        """Precision and recall: one row for each condition, field and label. A tune has none."""
         import pandas as pd
 
-        return pd.DataFrame(label_rows(self._analysis))
+        return pd.DataFrame(
+            [] if isinstance(self._analysis, Tuning) else label_rows(self._analysis)
+        )
 
     def render(self, format: str = "text") -> str:
         if format == "csv":
-            return as_csv(condition_rows(self._analysis))
+            return as_csv(self._rows())
         if format == "html":
-            return render_document(self._document, format, self._analysis)
+            return render_document(self._document, format, self._charts)
         return super().render(format)
 
     def save_charts(self, folder: StrPath) -> list[Path]:
         """Write each chart as PNG and SVG, and return the files."""
-        return save_charts(self._analysis, Path(folder))
+        return save_charts(self._charts(), Path(folder))
+
+    def _rows(self) -> list[dict[str, Any]]:
+        if isinstance(self._analysis, Tuning):
+            return flat_rows(self.to_dict()["tried"])
+        return condition_rows(self._analysis)
+
+    def _charts(self) -> list["Chart"]:
+        from evalkit.report.charts import charts_of
+        from evalkit.report.tuning_chart import tuning_charts
+
+        return (
+            tuning_charts(self._analysis)
+            if isinstance(self._analysis, Tuning)
+            else charts_of(self._analysis)
+        )
 
 
 def for_terminal(result: Result, *, width: int, colour: bool) -> str:

@@ -12,6 +12,7 @@ from evalkit.analysis.gate import verdict as gating
 from evalkit.analysis.gate.checks import Rules
 from evalkit.analysis.runs import analyse_runs
 from evalkit.analysis.studies.published import analyse_study
+from evalkit.analysis.tuning.result import tuning_of
 from evalkit.api.results import Report, Result
 from evalkit.errors import InputError
 from evalkit.files import StrPath
@@ -115,6 +116,10 @@ def make_report(source: StrPath, /, *more: StrPath, **limits: Unpack[LimitOption
     runs = [one for one in sources if isinstance(one, StoredRun)]
     if len(runs) < len(sources):
         raise InputError("a study is reported alone; `evalkit reproduce` sets one beside a run")
+    if runs[0].manifest.tune and not more:
+        if given:
+            raise InputError("a tune's limits are fixed before it runs, so its report takes none")
+        return Report(tuning_of(runs[0]))
     return Report(analyse_runs(runs, checked))
 
 

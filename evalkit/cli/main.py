@@ -17,6 +17,7 @@ VERBS = (
     "init",
     "check",
     "run",
+    "tune",
     "report",
     "gate",
     "decode",

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import islice
 
 from evalkit import clock
 from evalkit.engines.probe import Unusable
@@ -39,6 +40,8 @@ def unscored_items(plan: Plan, variant: Variant) -> list[Request]:
     """For warm-ups and searches. Each is marked before it is sent."""
     if isinstance(variant, DecodeVariant):
         return [variant.short_request()]
+    if plan.search_rows:  # a tune's other rows must meet no server before they confirm
+        return variant.requests(islice(variant.prompts, plan.search_rows))
     return variant.shuffled(plan.race.seed, 0)
 
 
@@ -73,6 +76,7 @@ async def measure_pass(means: Means, turn: Turn, planned: PlannedPass, presence:
         round=planned.round,
         started=timestamp(),
         server_slots=server.identity.slots,
+        stage=planned.stage,
     )
     with means.writer.new_pass(start) as output:
         emit = presence.watching(output.add_response)
@@ -99,6 +103,8 @@ def _waves(plan: Plan, turn: Turn, planned: PlannedPass) -> list[list[Request]]:
     if isinstance(variant, DecodeVariant):
         words = turn.facts.setups[variant.name].prompt_words or 0
         return variant.waves(words, condition.concurrency, planned.round)
+    if planned.rows:
+        return [variant.requests(planned.rows)]
     return [variant.shuffled(plan.race.seed, planned.round)]
 
 

@@ -31,6 +31,7 @@ class Plan:
     launchers: Mapping[str, Launcher]
     settings: Mapping[str, Setting]
     skipped: Mapping[str, str]  # why a variant that the task cannot take was left out
+    search_rows: int | None = None  # in a tune, which keeps a server up for its next trial
 
     def loads_of(self, backend: str) -> list[Load] | None:
         """None where they must be searched for."""
@@ -48,12 +49,19 @@ def plan_classification(given: RaceInput, original: StoredRun | None = None) -> 
             original.variants.values(),
             {},
         )
-    race = given.race
+    return plan_on(given, panel_of(given.race))
+
+
+def panel_of(race: Race) -> LoadedPanel:
     if race.panel is None:
         hint = "; a race with prompt_tokens is for `evalkit decode`" if race.prompt_tokens else ""
         raise InputError(f"no panel to race on: give --panel, or panel in the race file{hint}")
-    panel = read_panel(race.panel)
-    return _plan(given, replace(race, prompt_tokens=[]), panel, *variants_of(panel, race.variants))
+    return read_panel(race.panel)
+
+
+def plan_on(given: RaceInput, panel: LoadedPanel) -> Plan:
+    race = replace(given.race, prompt_tokens=[])
+    return _plan(given, race, panel, *variants_of(panel, race.variants))
 
 
 def plan_decode(given: RaceInput) -> Plan:

@@ -15,6 +15,8 @@ class Progress:
         self._quiet = quiet
         self._live = not quiet and STDERR.isatty()
         self.returned = 0
+        self.deadline: float | None = None  # of a tune
+        self.standing = ""
 
     def say(self, message: str) -> None:
         if not self._quiet:
@@ -29,6 +31,9 @@ class Progress:
         began = clock.now()
 
         def time_left() -> str:
+            if self.deadline is not None:
+                left = f"{duration(max(self.deadline - clock.now(), 0))} left"
+                return "; ".join(filter(None, [left, one_line(self.standing)]))
             spent_s = clock.now() - began
             if after_s is None or not (pass_s or self.returned):
                 return ""
@@ -49,7 +54,7 @@ class Progress:
         def line() -> Group:
             row = Table.grid(padding=(0, 1))
             bar = ProgressBar(requests, self.returned, width=20)
-            row.add_row(bar, f"{self.returned}/{requests}", time_left())
+            row.add_row(bar, f"{self.returned}/{requests}", Text(time_left()))
             return Group(Text(one_line(title), no_wrap=True, overflow="ellipsis"), row)
 
         console = Console(file=STDERR)

@@ -45,7 +45,7 @@ def read_race(
             beside = base / Path(panel).expanduser()
             is_own = (beside / ORIGIN_FILE).exists()
             data["panel"] = str(beside if is_own else shipped.panels().get(panel, beside))
-    given = {key: value for key, value in settings.items() if value is not None}
+    given = {key: value for key, value in settings.items() if value is not None and value != ()}
     for_each = {key: given.pop(key) for key in ("model", "api_key_env") if key in given}
     listed = data.pop("backends", {})
     if not isinstance(listed, dict) or not all(isinstance(one, dict) for one in listed.values()):
@@ -56,6 +56,7 @@ def read_race(
     if "concurrency" in given:
         for table in tables.values():
             table.pop("concurrency", None)
+    stated = frozenset([*written, *given])
     variants = chosen_variants(data.pop("variants", {}), base, given.pop("variants", None))
     race = files.parse_typed(_tidied(data | given), Race, where)
     tables, combinations = _with_settings(tables)
@@ -71,7 +72,7 @@ def read_race(
             _check_backend(name, backend)
         except InputError as error:
             raise InputError(Secrets(race).scrub(f"backend {name!r}: {error}")) from None
-    return RaceInput(race, base, frozenset([*written, *given]), combinations)
+    return RaceInput(race, base, stated, combinations)
 
 
 def _choose_backends(

@@ -3,11 +3,13 @@
 from collections import Counter
 from contextlib import aclosing
 from itertools import groupby
+from typing import Any
 
 from msgspec.structs import replace
 
 from evalkit import clock
 from evalkit.engines.probe import Unreachable, Unusable
+from evalkit.measure.load.job import Drive
 from evalkit.measure.passes import Means, measure_pass, new_presence
 from evalkit.measure.preparation import prepare
 from evalkit.measure.schedule import (
@@ -50,22 +52,23 @@ class Runner:
         for name, facts in backends[::-1] if self._plan.settings else backends:
             if facts.ready:  # what stopped it before may be mended now
                 lasting = [one for one in facts.problems if one.code not in UNUSABLE_CODES]
-                self._save(name, replace(facts, problems=lasting))
+                self.save_facts(name, replace(facts, problems=lasting))
                 continue
-            with self._writer.preparation(name) as lines:
-                facts, conditions = await prepare(
-                    self._access(name),
-                    facts,
-                    lines.add,
-                    self._progress,
-                    self._presence[name],
-                    drive=self._means.drive,
-                )
-            self.manifest = replace(self.manifest, conditions=self.manifest.conditions + conditions)
-            self._save(name, facts)
-            for problem in facts.problems if facts.ready else ():
-                about = f"{name} with {problem.variant}" if problem.variant else name
-                self._progress.say(f"Warning: {about}: {problem.message}")
+            conditions = await self.prepare_backend(name, self._means.drive)
+            self.save(conditions=self.manifest.conditions + conditions)
+
+    async def prepare_backend(self, name: str, drive: Drive | None) -> list[Condition]:
+        """Its facts are saved with the next change to the manifest."""
+        access, before = self.access(name), self.manifest.backends[name]
+        with self._writer.preparation(name) as lines:
+            facts, conditions = await prepare(
+                access, before, lines.add, self._progress, self._presence[name], drive=drive
+            )
+        self.manifest = replace(self.manifest, backends=self.manifest.backends | {name: facts})
+        for problem in facts.problems if facts.ready else ():
+            about = f"{name} with {problem.variant}" if problem.variant else name
+            self._progress.say(f"Warning: {about}: {problem.message}")
+        return conditions
 
     async def run_rounds(self) -> None:
         everything = schedule(self.manifest)
@@ -79,7 +82,7 @@ class Runner:
             list(waiting), lambda one: (one.condition.backend, one.round)
         ):
             given_up: set[Load | None] = set()
-            async with aclosing(Turn(self._access(name), self.manifest.backends[name])) as turn:
+            async with aclosing(Turn(self.access(name), self.manifest.backends[name])) as turn:
                 for planned in own:
                     waiting.remove(planned)
                     condition = planned.condition
@@ -89,15 +92,15 @@ class Runner:
                     guesses = times.pass_s(condition), times.total_s(waiting)
                     began = clock.now()
                     try:
-                        await self._pass(turn, planned, title, guesses)
+                        await self.measure(turn, planned, title, guesses)
                     except Unusable as error:
                         given_up.add(start)
                         self._progress.say(f"Cannot use {name}: {turn.note(error, start).message}")
-                        self._save(name, turn.facts)
+                        self.save_facts(name, turn.facts)
                     else:
                         times.learn(condition, clock.now() - began)
 
-    async def _pass(
+    async def measure(
         self,
         turn: Turn,
         planned: PlannedPass,
@@ -107,18 +110,20 @@ class Runner:
         plan, condition = self._plan, planned.condition
         variant = plan.variants[condition.variant]
         length = f", {variant.prompt_tokens:,} tokens" if isinstance(variant, DecodeVariant) else ""
-        title += f": {condition}{length}, round {planned.round}"
+        title += f": {condition}{length}" + ("" if planned.stage else f", round {planned.round}")
         name = condition.backend
         presence = self._presence[name]
         while True:
-            with self._progress.during_pass(title, scored_items(plan, condition), *guesses):
+            with self._progress.during_pass(
+                title, len(planned.rows) or scored_items(plan, condition), *guesses
+            ):
                 try:
                     await turn.server_for(condition.load)
                 except Unreachable:
                     if not presence.worth_waiting:
                         raise
                     await self._outlast(turn, condition, guesses[1])
-                self._save(name, turn.facts)
+                self.save_facts(name, turn.facts)
                 if await measure_pass(self._means, turn, planned, presence):
                     return
             if not presence.worth_waiting:
@@ -140,9 +145,9 @@ class Runner:
             away_s = await presence.await_return(turn, condition.load, lines.add, patience_s)
         message = f"it went away, and was back after a wait of {duration(away_s)}"
         turn.note(Unusable(message, "outage"), condition.load)
-        self._save(name, turn.facts)
+        self.save_facts(name, turn.facts)
 
-    def _access(self, name: str) -> Access:
+    def access(self, name: str) -> Access:
         lingering = name in self._may_linger
         self._may_linger.discard(name)
         return Access(
@@ -154,6 +159,9 @@ class Runner:
             port_patience_s=keeper.GRACE_S + 5 if lingering else 0,
         )
 
-    def _save(self, name: str, facts: BackendFacts) -> None:
-        self.manifest = replace(self.manifest, backends=self.manifest.backends | {name: facts})
+    def save_facts(self, name: str, facts: BackendFacts) -> None:
+        self.save(backends=self.manifest.backends | {name: facts})
+
+    def save(self, **changes: Any) -> None:
+        self.manifest = replace(self.manifest, **changes)
         self._writer.save(self.manifest)

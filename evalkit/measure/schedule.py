@@ -5,6 +5,7 @@ from typing import NamedTuple
 from evalkit.measure.plan import Plan
 from evalkit.record.conditions import Condition
 from evalkit.record.manifest import Manifest
+from evalkit.record.tuning import Stage
 from evalkit.task.decode import DecodeVariant
 from evalkit.task.variant import TaskVariant
 
@@ -12,6 +13,8 @@ from evalkit.task.variant import TaskVariant
 class PlannedPass(NamedTuple):
     condition: Condition
     round: int
+    stage: Stage | None = None  # in a tune, with the rows to send
+    rows: tuple[str, ...] = ()
 
 
 def schedule(manifest: Manifest) -> list[PlannedPass]:

@@ -1,7 +1,8 @@
 """From a plan to a run folder, or to the preflight alone."""
 
 import errno
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from evalkit.measure.servers import machine
 from evalkit.measure.servers.server import Access
 from evalkit.measure.servers.stage import Stage
 from evalkit.record.manifest import BackendFacts, Manifest
+from evalkit.record.tuning import TuneFacts
 from evalkit.record.writer import open_run
 from evalkit.version import __version__
 
@@ -74,6 +76,22 @@ def check_race(plan: Plan, *, quiet: bool) -> tuple[Manifest, tuple[float, float
 
 
 def run_race(plan: Plan, options: RunOptions) -> None:
+    with running(plan, options) as (runner, means):
+        clock.run(runner.prepare_backends())
+        if runner.manifest.conditions:
+            clock.run(runner.run_rounds())
+        elif not runner.manifest.resumed and not any(
+            b.managed for b in plan.race.backends.values()
+        ):
+            means.writer.discard()  # with a managed server, its log is a result
+            raise nothing_measured(runner.manifest)
+
+
+@contextmanager
+def running(
+    plan: Plan, options: RunOptions, tune: TuneFacts | None = None
+) -> Iterator[tuple[Runner, Means]]:
+    """An open run folder, with all that it takes to measure into it."""
     progress = Progress(quiet=options.quiet)
     for warning in plan.panel.warnings if plan.panel else ():
         progress.say(f"Warning: {warning}")
@@ -88,7 +106,20 @@ def run_race(plan: Plan, options: RunOptions) -> None:
 
             drive, workers = stack.enter_context(ray_workers(options.workers, options.ray))
         try:
-            _measure(plan, options, new_manifest(plan, workers), drive, progress)
+            wanted = msgspec.structs.replace(new_manifest(plan, workers), tune=tune)
+            opening = open_run(
+                options.folder,
+                wanted,
+                plan.panel,
+                plan.variants,
+                race=plan.race,
+                resume=options.resume,
+            )
+            with opening as (writer, manifest), closing(Stage()) as stage:
+                means = Means(
+                    replace(plan, variants=writer.variants), writer, drive, progress, stage
+                )
+                yield Runner(means, manifest, preflight=options.preflight), means
         except KeyboardInterrupt:
             progress.say(f"Stopped: {again}")
             raise
@@ -96,25 +127,6 @@ def run_race(plan: Plan, options: RunOptions) -> None:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             raise EvalkitError(f"cannot write the run ({error.strerror}): {again}") from None
-
-
-def _measure(
-    plan: Plan, options: RunOptions, wanted: Manifest, drive: Drive, progress: Progress
-) -> None:
-    opening = open_run(
-        options.folder, wanted, plan.panel, plan.variants, race=plan.race, resume=options.resume
-    )
-    with opening as (writer, manifest), closing(Stage()) as stage:
-        plan = replace(plan, variants=writer.variants)
-        runner = Runner(
-            Means(plan, writer, drive, progress, stage), manifest, preflight=options.preflight
-        )
-        clock.run(runner.prepare_backends())
-        if runner.manifest.conditions:
-            clock.run(runner.run_rounds())
-        elif not manifest.resumed and not any(b.managed for b in plan.race.backends.values()):
-            writer.discard()  # with a managed server, its log is a result
-            raise nothing_measured(runner.manifest)
 
 
 def nothing_measured(manifest: Manifest) -> EvalkitError:

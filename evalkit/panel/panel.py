@@ -8,7 +8,7 @@ from pathlib import Path
 
 from evalkit import files, shipped
 from evalkit.errors import InputError
-from evalkit.panel.items import ORIGIN_FILE, Item, Origin, copy_items, read_items
+from evalkit.panel.items import ORIGIN_FILE, Item, Origin, copy_items, read_items, write_items
 from evalkit.task.fields import Field
 from evalkit.task.lint import task_warnings
 from evalkit.task.schema import Schema
@@ -22,6 +22,7 @@ class LoadedPanel:
     items: list[Item]
     origin: Origin
     variant: TaskVariant
+    drawn: bool = False  # its items are not those in its folder
 
     @cached_property
     def references(self) -> dict[str, str]:
@@ -58,7 +59,10 @@ class LoadedPanel:
 
     def copy_to(self, folder: Path) -> None:
         """Write a copy that needs no file outside its folder."""
-        copy_items(self.folder, folder, self.origin)
+        if self.drawn:
+            write_items(folder, self.items, self.origin)
+        else:
+            copy_items(self.folder, folder, self.origin)
         write_task(folder, self.variant.task)
         files.write_json(folder / SCHEMA_FILE, self.variant.schema.document)
 

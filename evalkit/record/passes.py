@@ -84,7 +84,7 @@ def finished_passes(run: Path) -> Iterator[tuple[Path, Pass]]:
         if _end_of(content) is None:
             continue
         try:
-            yield path, _read_pass(content, path)
+            yield path, read_pass(content, path)
         except (*_UNREADABLE, LookupError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged: {error}") from None
 
@@ -106,7 +106,7 @@ def _end_of(content: bytes) -> dict[str, Any] | None:
     return last if isinstance(last, dict) and last.get("type") == "end" else None
 
 
-def _read_pass(content: bytes, path: Path) -> Pass:
+def read_pass(content: bytes, path: Path) -> Pass:
     header = msgspec.json.decode(content.partition(b"\n")[0])
     sent = failed = 0
     if files.version_of(header, "pass", path) == 1:

@@ -77,18 +77,21 @@ def _what_was_asked(folder: Path, manifest: Manifest) -> tuple[LoadedPanel, dict
 
 
 def _passes(folder: Path, manifest: Manifest, panel: LoadedPanel | None) -> list[Pass]:
-    ids = sorted(item.id for item in panel.items) if panel else None
+    ids = {item.id for item in panel.items} if panel else set()
     conditions, seen, passes = set(manifest.conditions), set(), []
     seals = read_seals(folder)
     for path, finished in finished_passes(folder):
         condition, number = finished.start.condition, finished.start.round
-        planned = condition in conditions and 1 <= number <= manifest.race.repeats
-        if not planned or (condition, number) in seen:
+        key = condition, finished.start.stage, number
+        in_range = finished.start.stage if manifest.tune else 1 <= number <= manifest.race.repeats
+        if condition not in conditions or not in_range or key in seen:
             raise InputError(f"{path} does not belong to this run, or is a copy of another pass")
-        if ids and sorted(item for one in finished.scored for item in one.items) != ids:
+        held = [item for one in finished.scored for item in one.items]
+        wanted = ids.intersection(held) if manifest.tune else ids
+        if ids and (not held or len(held) != len(wanted) or wanted != set(held)):
             raise InputError(f"{path} is damaged: it does not hold each item once")
         if manifest.sealed and seals.get(name_of(path)) != digest_of(path):
             raise InputError(f"{path} was edited or added after the run: see {SEALS_FILE}")
-        seen.add((condition, number))
+        seen.add(key)
         passes.append(finished)
     return passes

@@ -21,7 +21,9 @@ def to_go_on_with(
     """The run's manifest with the wanted race in it, which `race` is with its secrets."""
     stored = run.manifest
     measured = {one.start.condition.backend for one in run.passes if not one.end.server_away}
-    if stored.items_digest != wanted.items_digest:
+    if (stored.tune and stored.tune.aim) != (wanted.tune and wanted.tune.aim):
+        cause = "it was begun with another verb, --keep, --tolerance or --max-p95"
+    elif stored.items_digest != wanted.items_digest:
         cause = "the panel's items have changed"
     elif otherwise := _asked_otherwise(run.variants, variants):
         whose = "the panel" if otherwise == DEFAULT_VARIANT else f"the variant {otherwise}"

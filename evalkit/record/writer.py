@@ -23,7 +23,14 @@ from evalkit.record.manifest import (
     VARIANTS_FOLDER,
     Manifest,
 )
-from evalkit.record.passes import LineWriter, PassWriter, pass_files, set_aside_unfinished
+from evalkit.record.passes import (
+    LineWriter,
+    Pass,
+    PassWriter,
+    pass_files,
+    read_pass,
+    set_aside_unfinished,
+)
 from evalkit.record.race import Race
 from evalkit.record.reader import StoredRun, read_run
 from evalkit.record.resuming import to_go_on_with
@@ -68,6 +75,10 @@ class RunWriter:
         name = f"{self._last_number:06}-{backend}-c{load.concurrency}-r{start.round}.jsonl"
         with closing(LineWriter(self.folder / PASSES_FOLDER / name, "xb")) as lines:
             yield PassWriter(lines, start)
+
+    def last_pass(self) -> Pass:
+        path = pass_files(self.folder)[-1]
+        return read_pass(path.read_bytes().rstrip(), path)
 
     def set_aside_last_pass(self) -> None:
         set_aside_unfinished(self.folder, pass_files(self.folder)[-1:])

@@ -35,7 +35,7 @@ class Chart(NamedTuple):
 def charts_of(report: Analysis) -> list[Chart]:
     origin = "SIMULATED" if report.simulated else "Published figures" if report.published else None
     return [
-        Chart(name, title, _finished(chart, title, origin))
+        Chart(name, title, finished(chart, title, origin))
         for name, title, chart in _drawn(report)
         if chart is not None
     ]
@@ -70,7 +70,7 @@ def _series(figures: Figures) -> str:
     return one_line(str(figures.condition.setup))
 
 
-def _finished(chart: Any, title: str, origin: str | None) -> dict[str, Any]:
+def finished(chart: Any, title: str, origin: str | None) -> dict[str, Any]:
     spec: dict[str, Any] = (
         chart.properties(
             title=alt.Title(title, subtitle=origin or "", anchor="start", frame="bounds")

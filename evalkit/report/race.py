@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from evalkit.analysis.decide.model import Recommendation
 from evalkit.analysis.model import Analysis, BackendSummary, RunSummary
+from evalkit.record.conditions import Load
+from evalkit.record.race import Backend
 from evalkit.record.secrets import MASK
 from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Paragraph, Section
 from evalkit.report.labels import label_sections
@@ -20,7 +21,9 @@ def report_document(report: Analysis, *, brief: bool) -> Document:
     if report.study:
         banners.append(f"PUBLISHED figures, not measured here. Credit: {report.study.credit}")
     subject = report.study.name if report.study else ", ".join(run.name for run in report.runs)
-    sections = [*_launch(choice), *figure_sections(report), *label_sections(report, brief=brief)]
+    sections = [*figure_sections(report), *label_sections(report, brief=brief)]
+    if choice and choice.launched:
+        sections.insert(0, launch_section(choice.launched, choice.best.condition.load))
     sections.append(Section("What was run", list(_what_was_run(report))))
     if choice and choice.request:
         program = request_view(choice.request)["python"]
@@ -36,16 +39,12 @@ def report_document(report: Analysis, *, brief: bool) -> Document:
     )
 
 
-def _launch(choice: Recommendation | None) -> Iterator[Section]:
-    if choice and choice.launched:
-        command = launch_command(choice.launched, choice.best.condition.load)
-        masked = MASK in command or ":?}" in command
-        hint = [
-            Paragraph(
-                "A run keeps no secret: set each ${NAME:?}, and fill in each ***.", aside=True
-            )
-        ] * masked
-        yield Section("To start its server, from the race file's folder", [Code(command), *hint])
+def launch_section(backend: Backend, load: Load) -> Section:
+    blocks: list[Block] = [Code(command := launch_command(backend, load))]
+    if MASK in command or ":?}" in command:
+        hint = "A run keeps no secret: set each ${NAME:?}, and fill in each ***."
+        blocks.append(Paragraph(hint, aside=True))
+    return Section("To start its server, from the race file's folder", blocks)
 
 
 def _what_was_run(report: Analysis) -> Iterator[Block]:

@@ -29,6 +29,10 @@ def condition_rows(report: Analysis) -> list[dict[str, Any]]:
     return [columns | row for row in rows]
 
 
+def flat_rows(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [dict(_flattened(one | {"setting": _as_text(one["setting"])})) for one in records]
+
+
 def label_rows(report: Analysis) -> list[dict[str, Any]]:
     rows = []
     for figures in report.classified:

@@ -138,3 +138,19 @@ def test_every_shape_is_enforced_and_valid_on_the_embedded_server(tmp_path, pane
     )
     tokens = run.conditions.set_index("variant")["mean_output_tokens"]
     assert tokens["letter"] <= tokens["prefilled"] < tokens["label-only"] < tokens["default"]
+
+
+def test_a_short_tune_on_the_embedded_server_tries_its_shapes_and_reports_offline(tmp_path):
+    rows = pd.read_json(shipped.panels()["support"] / "pool.jsonl", lines=True)
+    schema = json.loads((shipped.panels()["support"] / "schema.json").read_text())
+    schema["properties"]["rationale"]["maxLength"] = 12
+    panel = evalkit.freeze(
+        rows, tmp_path / "panel", text="text", label="label", size=20, schema=schema
+    )
+    options = {"variants": ["prefilled"], "concurrency": 1, "tolerance": 0.5, "budget": "10m"}
+    found = evalkit.tune(
+        panel=panel, backends={"a": "embedded"}, output=tmp_path / "run", **options
+    ).to_dict()
+    assert [one["variant"] for one in found["tried"]] == ["default", "prefilled"]
+    assert all(one["invalid"] == 0 for one in found["tried"])
+    assert evalkit.make_report(tmp_path / "run").to_dict() == found

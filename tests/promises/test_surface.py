@@ -65,6 +65,7 @@ def surface(lab, cli):
         "responses": ["report", run, "--responses"],
         "gate": ["gate", run, second, "--max-slowdown", 0.1],
         "reproduce": ["reproduce", second, backend],
+        "tune": ["tune", "--panel", lab.panel(24), backend, "--variant", "letter", "-c", 1],
     }
     return {
         "api": api,

@@ -7,7 +7,12 @@ from evalkit.analysis.gate.differences import AskedOtherwise, server_differences
 from evalkit.analysis.gate.doubts import Doubt, FieldsMissing, doubts_about, doubts_of
 from evalkit.analysis.gate.model import Gate
 from evalkit.analysis.gate.pairs import Side, changes_in, check_pair, lost_labels
-from evalkit.analysis.scoring.backends import ScoredBackend, require_same_items, score
+from evalkit.analysis.scoring.backends import (
+    ScoredBackend,
+    require_a_race,
+    require_same_items,
+    score,
+)
 from evalkit.analysis.scoring.columns import Column, lacking
 from evalkit.errors import InputError, suggest
 from evalkit.panel.panel import LoadedPanel
@@ -53,6 +58,7 @@ def gate_on_references(
     panel: LoadedPanel, candidate: StoredRun, rules: Rules, only: Collection[str] = ()
 ) -> Gate:
     """The baseline is the panel's own labels, such as last month's in production."""
+    require_a_race(candidate)
     if candidate.manifest.items_digest != panel.origin.digest:
         raise InputError(f"{candidate.folder} was not raced on the items of {panel.folder}")
     if rules.max_slowdown is not None:

@@ -73,8 +73,15 @@ def items_by_id(run: StoredRun) -> list[Item]:
     return sorted(run.panel.items, key=attrgetter("id")) if run.panel else []
 
 
+def require_a_race(run: StoredRun) -> None:
+    if run.manifest.tune:
+        raise InputError(f"{run.folder} is a tune, whose passes hold different rows: use a race")
+
+
 def require_same_items(runs: Sequence[StoredRun]) -> None:
     first = runs[0]
+    for run in runs if len(runs) > 1 else ():
+        require_a_race(run)
     for run in runs[1:]:
         if run.folder.samefile(first.folder):
             continue

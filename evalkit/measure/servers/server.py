@@ -96,9 +96,8 @@ class Access:
                     await require_free(probe.address, self.port_patience_s)
                 process = ServerProcess(launch.command, launch.env, plan.base, self.log, secrets)
             if process:
-                stack.enter_context(
-                    self.stage.holding(launch, process, keep=self.backend in plan.settings)
-                )
+                keep = self.backend in plan.settings or bool(plan.search_rows)
+                stack.enter_context(self.stage.holding(launch, process, keep=keep))
             if process and is_new:
                 startup_s = await process.await_ready(probes, backend.start_timeout)
             replicas = []

@@ -1,0 +1,83 @@
+"""All that a tune's run folder shows."""
+
+import msgspec
+
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.findings.provenance import Replayed, provenance_findings
+from evalkit.analysis.findings.rates import Drift, rate_findings
+from evalkit.analysis.findings.run import Simulated, Skipped, reported
+from evalkit.analysis.scoring.backends import score
+from evalkit.analysis.tuning.stored import evidence_in
+from evalkit.analysis.tuning.verdict import Decision, decide
+from evalkit.record.race import Backend, Setting
+from evalkit.record.reader import StoredRun
+from evalkit.record.tuning import TuneFacts
+from evalkit.task.properties import properties_of
+from evalkit.task.variant import TaskVariant
+
+
+class Tuning(msgspec.Struct, kw_only=True):
+    decision: Decision
+    facts: TuneFacts
+    run: str
+    simulated: bool
+    findings: list[Finding]
+    settings: dict[str, Setting]
+    unusable: list[str]
+    no_longer_given: list[str] = []
+    launched: Backend | None = None
+
+    @property
+    def verdict(self) -> str:
+        return self.decision.verdict
+
+
+def tuning_of(run: StoredRun) -> Tuning:
+    manifest, panel, backends = run.manifest, run.panel, score([run])
+    assert manifest.tune and panel
+    evidence = evidence_in(manifest, panel, run.variants, run.passes)
+    decision = decide(evidence, manifest.tune, len(panel.items) - manifest.tune.search_rows)
+    findings: list[Finding] = [
+        Skipped(variant=name, reason=why) for name, why in manifest.skipped.items()
+    ]
+    if simulated := [one.name for one in backends if one.simulated]:
+        findings.append(Simulated(backends=simulated))
+    for one in backends:
+        findings += [*reported(one.name, one.facts.problems), *provenance_findings(one)]
+        # Each pass has other rows, so that its rate may differ for their sake.
+        about_rates = (found for found in rate_findings(one) if not isinstance(found, Drift))
+        chosen = {own.condition for own in (decision.winner, decision.baseline) if own}
+        findings += [found for found in about_rates if chosen.intersection(found.conditions)]
+    if decision.winner and any(
+        isinstance(one, Replayed) and decision.winner.condition in one.conditions
+        for one in findings
+    ):
+        decision.verdict = "unconfirmed"
+    result = Tuning(
+        decision=decision,
+        facts=manifest.tune,
+        run=str(run.folder),
+        simulated=bool(simulated),
+        findings=findings,
+        settings=manifest.settings,
+        unusable=[
+            one.name
+            for one in backends
+            if one.facts.problems and not one.passes and not one.facts.ready
+        ],
+    )
+    if winner := decision.winner and decision.winner.condition:
+        config, variant = manifest.race.backends[winner.backend], run.variants[winner.variant]
+        assert isinstance(variant, TaskVariant)
+        result.launched = config if config.start else None
+        result.no_longer_given = [
+            one for one in _given(panel.variant) if one not in _given(variant)
+        ]
+    return result
+
+
+def _given(variant: TaskVariant) -> list[str]:
+    if variant.task.shape != "default":
+        return [field.path for field in variant.fields]
+    every = properties_of(variant.schema, variant.task.label)
+    return [one.path for one in every if "properties" not in one.part]

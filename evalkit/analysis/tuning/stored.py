@@ -1,0 +1,39 @@
+"""The evidence in a tune's run folder."""
+
+from collections.abc import Iterable, Mapping
+
+from evalkit.analysis.scoring.models import own_model
+from evalkit.analysis.scoring.passes import ScoredPass
+from evalkit.analysis.tuning.evidence import Evidence, Labels, Trial
+from evalkit.panel.panel import LoadedPanel
+from evalkit.record.conditions import Setup
+from evalkit.record.manifest import Manifest
+from evalkit.record.passes import Pass
+from evalkit.task.variant import DEFAULT_VARIANT, Variant
+
+
+def trial_of(facts: Pass, manifest: Manifest, variants: Mapping[str, Variant]) -> Trial:
+    condition = facts.start.condition
+    backend = manifest.backends[condition.backend]
+    variant = variants[condition.variant].formed(backend.setups[condition.variant].form)
+    model = own_model(backend.identity.model if backend.identity else None, facts.in_order())
+    replicas = len(manifest.race.backends[condition.backend].urls)
+    return Trial.of(ScoredPass(condition, variant, facts, True, replicas, model))
+
+
+def evidence_in(
+    manifest: Manifest, panel: LoadedPanel, variants: Mapping[str, Variant], passes: Iterable[Pass]
+) -> Evidence:
+    assert manifest.tune
+    by_field = panel.references_for(panel.variant.fields)
+    references: dict[str, Labels] = {
+        row: {field: own[row] for field, own in by_field.items() if row in own}
+        for row in panel.references
+    }
+    evidence = Evidence(
+        manifest.tune.aim, Setup(next(iter(manifest.backends)), DEFAULT_VARIANT), references
+    )
+    for one in passes:
+        if not one.end.server_away:
+            evidence.add(trial_of(one, manifest, variants))
+    return evidence

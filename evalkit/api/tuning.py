@@ -1,0 +1,76 @@
+"""Finding the fastest way to label a queue that keeps its labels."""
+
+import re
+from typing import TYPE_CHECKING, Literal, Unpack
+
+from evalkit import clock, files
+from evalkit.api.racing import RaceSettings, refuse_unused, run_folder
+from evalkit.errors import InputError
+from evalkit.files import StrPath
+from evalkit.measure.plan import panel_of
+from evalkit.measure.race_input import read_race
+from evalkit.measure.start import RunOptions, nothing_measured
+from evalkit.record.tuning import Aim
+from evalkit.tuning.rows import draw_rows
+from evalkit.tuning.start import plan_tune, run_tune
+
+if TYPE_CHECKING:
+    from evalkit.api.results import Report
+
+_PART = r"\s*(\d+(?:\.\d+)?)\s*(h|m|s)(?:ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?)?\s*"
+_LONGEST_S = 7 * 86_400
+
+
+def tune(
+    race: StrPath | None = None,
+    *,
+    rows: object = None,
+    budget: float | str = "1h",
+    keep: Literal["labels", "accuracy"] = "labels",
+    tolerance: float = 0.05,
+    max_p95: float | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    split: str | None = None,
+    output: StrPath | None = None,
+    resume: bool = False,
+    quiet: bool = False,
+    **settings: Unpack[RaceSettings],
+) -> "Report":
+    """Search backends, settings, variants and concurrency, then confirm the winner on fresh rows.
+
+    `rows` is the queue, as any source of `freeze`. `budget` is seconds, or a text such as "45m".
+    The verdict is `confirmed`, `baseline` or `unconfirmed`.
+    """
+    began, budget_s = clock.now(), _seconds(budget)
+    aim = files.parse(
+        {"keep": keep, "tolerance": tolerance, "max_p95": max_p95}, Aim, "the tune's limits"
+    )
+    refuse_unused(settings, ["prompt_tokens", "repeats", "auto_seconds"], "a tune")
+    given = read_race(race, settings, {"concurrency": "auto", "warmup": 1})
+    panel = panel_of(given.race)
+    if keep == "accuracy" and (rows is not None or not panel.references):
+        raise InputError(
+            "--keep accuracy needs reference labels: give a labelled panel, and no --rows"
+        )
+    drawn = draw_rows(panel, rows, given.race.seed, encoding=encoding, sheet=sheet, split=split)
+    options = RunOptions(folder=run_folder(output, resume), resume=resume, quiet=quiet)
+    run_tune(plan_tune(given, drawn), options, aim, drawn, budget_s, began)
+
+    from evalkit.api.runs import Run, stored_run
+
+    stored = stored_run(options.folder)
+    first = next(iter(stored.manifest.backends.values()))
+    if first.problems and not first.ready:
+        raise nothing_measured(stored.manifest)
+    return Run(stored).report()
+
+
+def _seconds(budget: float | str) -> float:
+    text = str(budget).strip().lower()
+    text += "s" if re.fullmatch(r"[\d.]+", text) else ""
+    parts = re.findall(_PART, text) if re.fullmatch(f"({_PART})+", text) else []
+    seconds = sum(float(number) * {"h": 3600, "m": 60, "s": 1}[unit] for number, unit in parts)
+    if not 0 < seconds <= _LONGEST_S:
+        raise InputError(f"write the budget like 45m, 2h or 1h30m, up to a week; not {budget!r}")
+    return seconds

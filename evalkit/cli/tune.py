@@ -1,0 +1,57 @@
+"""`evalkit tune`"""
+
+from typing import Any
+
+import click
+
+import evalkit
+from evalkit.cli import options
+from evalkit.cli.output import outliving_the_terminal, show_after_a_run
+
+
+@click.command("tune")
+@options.race_file
+@options.panel_options
+@options.backend_options
+@click.option(
+    "--rows",
+    metavar="FILE",
+    help="Your queue, with the panel's fields as columns.  [default: the panel]",
+)
+@click.option(
+    "--budget", default="1h", show_default=True, help="All the time it may take, such as 45m."
+)
+@click.option(
+    "--keep",
+    type=click.Choice(["labels", "accuracy"]),
+    default="labels",
+    show_default=True,
+    help="The baseline's labels, or its accuracy against the panel's.",
+)
+@click.option(
+    "--tolerance",
+    type=options.Share(),
+    default=0.05,
+    show_default=True,
+    help="How much of that may be lost.",
+)
+@click.option("--max-p95", type=float, metavar="SECONDS", help="The longest p95 latency to accept.")
+@click.option("--encoding", metavar="NAME", help="Of the rows, as for freeze.")
+@click.option("--sheet", metavar="NAME", help="Of the rows, as for freeze.")
+@click.option("--split", metavar="NAME", help="Of the rows, as for freeze.")
+@options.output_option
+@options.resume_option
+@options.json_option
+def command(as_json: bool, **settings: Any) -> int:
+    """Find the fastest setup that keeps your labels.
+
+    It searches the backends, their settings, every shape that fits and the concurrency, and then
+    confirms the winner on rows that the search never saw. It exits 3 if time or rows ran out first.
+
+    \b
+    Examples:
+      evalkit tune --panel support --backend local=embedded --budget 10m
+      evalkit tune race.toml --rows queue.csv -o runs/tune
+    """
+    with outliving_the_terminal():
+        return show_after_a_run(evalkit.tune(**settings), as_json)

@@ -1,0 +1,90 @@
+"""From a race to a tune's run folder, within its budget."""
+
+import asyncio
+from contextlib import aclosing, suppress
+from dataclasses import replace
+
+import msgspec
+
+from evalkit import clock
+from evalkit.analysis.tuning.evidence import Trial
+from evalkit.errors import InputError
+from evalkit.measure.passes import Means
+from evalkit.measure.plan import Plan, plan_on
+from evalkit.measure.race_input import RaceInput
+from evalkit.measure.runner import Runner
+from evalkit.measure.search import HIGHEST_LEVEL
+from evalkit.measure.start import RunOptions, running
+from evalkit.open_files import allow_connections
+from evalkit.record.tuning import Aim, TuneFacts
+from evalkit.text import duration, figure
+from evalkit.tuning.course import run_course
+from evalkit.tuning.rows import Rows
+from evalkit.tuning.servers import Servers
+from evalkit.tuning.space import Space
+
+_EVERY_SHAPE = ("label-only", "prefilled", "letter", "packed-4")
+_DOUBLING = [2**n for n in range(HIGHEST_LEVEL.bit_length())]
+_TO_STOP_A_SERVER = 0.01  # of the budget
+
+
+def plan_tune(given: RaceInput, rows: Rows) -> Plan:
+    race = given.race
+    if race.method == "batch":
+        raise InputError("a tune measures the rate of a long queue, so its method is steady")
+    if not race.variants and "variants" not in given.stated:
+        race = msgspec.structs.replace(race, variants={one: {"shape": one} for one in _EVERY_SHAPE})
+    plan = plan_on(given._replace(race=race), rows.panel)
+    return replace(plan, search_rows=rows.for_the_search)
+
+
+def run_tune(
+    plan: Plan, options: RunOptions, aim: Aim, rows: Rows, budget_s: float, began: float
+) -> None:
+    wanted = TuneFacts(
+        aim=aim, search_rows=rows.for_the_search, queue_rows=rows.in_the_queue, budget_s=budget_s
+    )
+    with running(plan, options, wanted) as (runner, means):
+        assert runner.manifest.tune
+        facts = msgspec.structs.replace(runner.manifest.tune, budget_s=budget_s)
+        runner.save(tune=facts)
+        clock.run(_within(began + budget_s - facts.spent_s, runner, means, facts))
+
+
+async def _within(deadline: float, runner: Runner, means: Means, facts: TuneFacts) -> None:
+    plan = means.plan
+    assert plan.panel
+    levels = {name: plan.race.levels_of(name) or _reachable_levels() for name in plan.race.backends}
+
+    def on_best(baseline: Trial, best: Trial) -> None:
+        speedup = figure(best.rate / baseline.rate) if baseline.rate else "?"
+        means.progress.standing = f"best so far: {best.condition}, {speedup} times the baseline"
+
+    async with aclosing(Servers(runner, means, deadline)) as servers:
+        means.progress.deadline = deadline
+        means.progress.say(
+            f"Tuning for up to {duration(max(servers.left_s, 0))}; writing to {means.writer.folder}"
+        )
+        rows = [item.id for item in plan.panel.items]
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(servers.left_s - _TO_STOP_A_SERVER * facts.budget_s):
+                    await run_course(
+                        servers,
+                        Space(levels, plan.settings),
+                        rows,
+                        facts,
+                        save=servers.save,
+                        on_best=on_best,
+                    )
+        finally:
+            servers.save()
+
+
+def _reachable_levels() -> list[int]:
+    levels = []
+    with suppress(InputError):
+        for level in _DOUBLING:
+            allow_connections(level)
+            levels.append(level)
+    return levels

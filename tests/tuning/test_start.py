@@ -1,0 +1,153 @@
+"""A whole tune, through real sockets on the virtual clock."""
+
+import asyncio
+import json
+import re
+
+import pytest
+from pytest import approx
+
+import evalkit
+from evalkit import clock
+from tests.support.shaped import choices_in, text_for
+
+
+def server_with_a_careless_letter(lab, **options):
+    """Four slots. Its letters are the fastest shape, and are always A; packs are slow."""
+    seats = asyncio.Semaphore(4)
+
+    async def script(call):
+        text, choices = text_for(call.body), choices_in(call.body) or []
+        async with seats:
+            await call.answer("A" if "A" in choices else text, wait=0.05, write=0.01 * len(text))
+
+    return lab.mock(script, engine="vllm", **options)
+
+
+@pytest.fixture
+def tune(lab, tmp_path):
+    def start(server, **settings):
+        usual = {"backends": {"a": server.backend}, "output": tmp_path / "run", "quiet": True}
+        return evalkit.tune(**usual | {"panel": settings.get("panel") or lab.panel(200)} | settings)
+
+    return start
+
+
+def test_the_fastest_shape_that_keeps_the_labels_is_confirmed_on_unseen_rows(
+    lab, tune, tmp_path, cli
+):
+    result = tune(server_with_a_careless_letter(lab))
+    found = result.to_dict()
+    winner = found["winner"]
+    assert found["verdict"] == "confirmed"
+    assert winner["variant"] == "prefilled"
+    assert winner["concurrency"] == 4
+    assert winner["valid_per_s"] == approx(4 / (0.05 + 0.077), rel=0.03)
+    assert winner["changed"] == 0
+    assert winner["changed_at_most"] < 0.05
+    assert [one["variant"] for one in found["rejected"]] == ["letter"]
+    assert found["no_longer_given"] == ["rationale"]
+    stages = {"search": set(), "confirm": set(), "repeat": set()}
+    for path in (tmp_path / "run" / "passes").iterdir():
+        start, *lines = map(json.loads, path.read_text().splitlines())
+        stages[start["stage"]] |= {item for line in lines for item in line.get("items", ())}
+    assert len(stages["confirm"]) >= 80
+    assert not stages["search"] & stages["confirm"]
+    assert cli("report", tmp_path / "run", "--json").json() == found
+    assert result.render("html").count("<svg") == 1
+    assert "is a tune" in cli("gate", tmp_path / "run", tmp_path / "run").err
+
+
+def test_the_queues_own_rows_give_its_duration(lab, tune, tmp_path):
+    (tmp_path / "queue.csv").write_text(
+        "other;Text\n" + "".join(f"x;item {n} waits\n" for n in range(900))
+    )
+    server = server_with_a_careless_letter(lab)
+    found = tune(
+        server, rows=tmp_path / "queue.csv", variants=["label-only"], concurrency=[4]
+    ).to_dict()
+    assert found["queue_hours"] == approx(900 / found["winner"]["valid_per_s"] / 3600)
+    assert all("waits" in json.dumps(call.body) for call in server.calls)
+
+
+def test_the_baseline_stays_where_nothing_faster_keeps_the_labels(lab, tune):
+    result = tune(server_with_a_careless_letter(lab), variants=["letter"], concurrency=[4])
+    assert result.verdict == "baseline"
+    assert result.exit_code == 0
+    assert result.to_dict()["winner"]["confirming"] is True
+
+
+def test_accuracy_can_be_kept_where_labels_are_not(lab, tune):
+    async def mended_by_brevity(call):
+        text = text_for(call.body)
+        await call.answer(
+            text.replace("neutral", "positive") if "because" in text else text,
+            write=0.01 * len(text),
+        )
+
+    server, settings = (
+        lab.mock(mended_by_brevity, engine="vllm"),
+        {"variants": ["label-only"], "concurrency": [2]},
+    )
+    assert tune(server, **settings).verdict == "baseline"
+    assert (
+        tune(server, keep="accuracy", output=lab.folder / "other", **settings).verdict
+        == "confirmed"
+    )
+
+
+def test_a_latency_limit_holds(lab, tune):
+    async def crowded(call):
+        nonlocal busy
+        busy += 1
+        await call.answer(text_for(call.body), wait=0.1 * busy**0.5, write=0)
+        busy -= 1
+
+    busy = 0
+    found = tune(lab.mock(crowded), variants=["default"], max_p95=0.25).to_dict()
+    assert found["winner"]["concurrency"] == 4
+
+
+def test_the_budget_is_kept_and_a_larger_one_goes_on(lab, tune):
+    server, began = server_with_a_careless_letter(lab), clock.now()
+    settings = {
+        "panel": lab.panel(200),
+        "variants": ["label-only"],
+        "concurrency": [1],
+        "resume": True,
+    }
+    first = tune(server, budget="100s", **settings)
+    assert clock.now() - began <= 100
+    assert first.exit_code == 3
+    assert re.search(r"The time ran out: about \d+ (s|min) more", " ".join(str(first).split()))
+    second = tune(server, budget="10 min", **settings).to_dict()
+    assert second["verdict"] == "confirmed"
+    assert second["spent_s"] == approx(clock.now() - began, abs=1)
+    with pytest.raises(evalkit.InputError, match="--tolerance"):
+        tune(server, tolerance=0.2, **settings)
+
+
+def test_too_few_rows_are_named(lab, tune):
+    result = tune(
+        server_with_a_careless_letter(lab),
+        panel=lab.panel(40),
+        variants=["label-only"],
+        concurrency=[4],
+    )
+    assert result.verdict == "unconfirmed"
+    assert result.to_dict()["shortfall"]["of"] == "rows"
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"budget": "soon"}, "like 45m"),
+        ({"budget": 0}, "like 45m"),
+        ({"tolerance": 0}, "tolerance"),
+        ({"keep": "accuracy", "rows": "x.csv"}, "no --rows"),
+        ({"repeats": 2}, "takes no repeats"),
+    ],
+)
+def test_bad_options_are_refused(lab, tune, settings, cause):
+    with pytest.raises(evalkit.InputError, match=cause):
+        tune(lab.mock(), **settings)
