@@ -57,8 +57,10 @@ async def _within(deadline: float, runner: Runner, means: Means, facts: TuneFact
     levels = {name: plan.race.levels_of(name) or _reachable_levels() for name in plan.race.backends}
 
     def on_best(baseline: Trial, best: Trial) -> None:
-        speedup = figure(best.rate / baseline.rate) if baseline.rate else "?"
-        means.progress.standing = f"best so far: {best.condition}, {speedup} times the baseline"
+        standing = f"best so far: {best.condition}, {figure(best.rate)} rows/s"
+        if baseline.rate and best.condition.setup != baseline.condition.setup:
+            standing += f", {figure(best.rate / baseline.rate)} times the baseline"
+        means.progress.standing = standing
 
     async with aclosing(Servers(runner, means, deadline)) as servers:
         means.progress.deadline = deadline
