@@ -9,7 +9,7 @@ from statistics import fmean
 from evalkit.analysis.tuning.evidence import Trial
 from evalkit.analysis.tuning.standing import WORTH_IT
 from evalkit.record.conditions import Condition, Load, Setup
-from evalkit.record.rules import FLAT_BELOW
+from evalkit.record.rules import FLAT_BELOW, KNEE_SHARE
 from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.tuning.bench import Bench
 from evalkit.tuning.space import Space
@@ -63,6 +63,11 @@ class Search:
                 ties = trial.rate * WORTH_IT >= fastest.setdefault(setup, trial.rate)
                 if ties and trial.condition.load <= best.get(setup, trial).condition.load:
                     best[setup] = trial
+        for setup in best:
+            # Another batch size can change labels by itself, which a small gain is not worth.
+            alike = self._tried.get(setup.under(self.baseline.condition.load))
+            if alike and self._stands(alike) and alike.rate >= KNEE_SHARE * fastest[setup]:
+                best[setup] = alike
         best.pop(self.baseline.condition.setup, None)
         return [trial.condition for trial in best.values()]
 

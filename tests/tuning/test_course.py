@@ -3,7 +3,8 @@
 from statistics import fmean
 
 from benchmarks.search import decoys, first_study, grid
-from tests.support.worlds import tuned
+from evalkit.tuning.space import Space
+from tests.support.worlds import World, tuned
 
 
 def test_a_faster_setup_that_changes_labels_is_seldom_confirmed():
@@ -41,3 +42,14 @@ def test_the_first_study_is_settled_in_a_sixth_of_its_race():
     decision, _ = tuned(world, race_s / 6)
     assert decision.verdict == "confirmed"
     assert decision.winner.condition.backend == "vllm-mtp"
+
+
+def test_a_small_gain_does_not_take_a_finalist_off_the_baselines_load():
+    rates = {"default": {1: 10, 2: 10}, "short": {1: 30, 2: 32.5}}
+    world = World(
+        Space({"a": [1, 2]}, {}),
+        list(rates),
+        lambda one: rates[one.variant][one.concurrency],
+        lambda _: 0,
+    )
+    assert str(tuned(world, 3600)[0].winner.condition) == "a with short at concurrency 1"

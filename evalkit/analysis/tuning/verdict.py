@@ -105,6 +105,7 @@ def _every_setup(evidence: Evidence, facts: TuneFacts, baseline: Condition) -> I
                 fault if position is None else "untried",
                 evidence.of(condition, "search"),
             )
+        found.rows = len({row for one in trials for row in one.answers})
         if losses := evidence.losses(trials):
             found.changed = max(fmean(losses), 0.0)
         if against := theirs[found.confirming]:
