@@ -90,7 +90,7 @@ def write_run(folder, backends, **race):
         writer,
         _,
     ):
-        for condition, number in schedule(manifest):
+        for condition, number, *_ in schedule(manifest):
             start = PassStart(condition=condition, round=number, started="")
             with writer.new_pass(start) as output:
                 _write_pass(output, start, plan.panel, backends[condition.backend].script)

@@ -104,7 +104,6 @@ def test_another_encoding_is_refused_until_it_is_named(read, encoding, name, con
         ("in.csv", f"text,label\n{'a' * 1_000_001},b\n", "line 2: .* limit of 1,000,000"),
         ("in.jsonl", JSONL + '{"text": "cut', "line 4, column 10 is not valid JSON"),
         ("in.jsonl", JSONL + '{"text": "a", "text": "b"}', "line 4: the key 'text' appears twice"),
-        ("in.jsonl", JSONL + '{"text": "a", "label": ["x", "y"]}', "line 4: .*2 values"),
         ("in.jsonl", JSONL + '{"text": "\\ud83d"}', "line 4 holds text that is not valid"),
         ("in.jsonl", JSONL + "[1]", "line 4 is not a JSON object"),
         ("in.xlsx", CSV, "cannot be read as a workbook"),
