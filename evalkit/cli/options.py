@@ -162,3 +162,15 @@ def destination(formats: list[str]) -> Callable[[F], F]:
         click.option("-o", "--output", metavar="FILE", help="Write to a file instead of stdout."),
         json_option,
     )
+
+
+def with_help(**texts: str | None) -> Callable[[click.Command], click.Command]:
+    """For shared options that mean something else to a verb. None hides one that it refuses."""
+
+    def apply(command: click.Command) -> click.Command:
+        for one in command.params:
+            if isinstance(one, click.Option) and one.name in texts:
+                one.help, one.hidden = texts[one.name], texts[one.name] is None
+        return command
+
+    return apply

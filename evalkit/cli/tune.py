@@ -9,6 +9,14 @@ from evalkit.cli import options
 from evalkit.cli.output import outliving_the_terminal, show_after_a_run
 
 
+@options.with_help(
+    variants="Try this shape (label-only, prefilled, letter, packed-N) or task; repeat for "
+    "several.  [default: every shape that fits]",
+    concurrency="The levels to try.  [default: doubling from 1]",
+    warmup="Unscored first requests.  [default: 1]",
+    method=None,
+    repeats=None,
+)
 @click.command("tune")
 @options.race_file
 @options.panel_options

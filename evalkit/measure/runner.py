@@ -50,12 +50,17 @@ class Runner:
         backends = list(self.manifest.backends.items())
         # Backwards, so that the first round begins on the server that is already up.
         for name, facts in backends[::-1] if self._plan.settings else backends:
-            if facts.ready:  # what stopped it before may be mended now
-                lasting = [one for one in facts.problems if one.code not in UNUSABLE_CODES]
-                self.save_facts(name, replace(facts, problems=lasting))
+            if facts.ready:
+                self.give_another_chance(name)
                 continue
             conditions = await self.prepare_backend(name, self._means.drive)
             self.save(conditions=self.manifest.conditions + conditions)
+
+    def give_another_chance(self, name: str) -> None:
+        """What stopped it before a resume may be mended now."""
+        facts = self.manifest.backends[name]
+        lasting = [one for one in facts.problems if one.code not in UNUSABLE_CODES]
+        self.save_facts(name, replace(facts, problems=lasting))
 
     async def prepare_backend(self, name: str, drive: Drive | None) -> list[Condition]:
         """Its facts are saved with the next change to the manifest."""

@@ -20,7 +20,12 @@ from evalkit.report.views import backend_keys, view
 from evalkit.report.words import tuning as words
 from evalkit.report.words.findings import worded
 
-STANDINGS = {"labels": "changes labels", "invalid": "invalid answers", "p95": "over --max-p95"}
+STANDINGS = {
+    "labels": "changes labels",
+    "invalid": "invalid answers",
+    "p95": "over --max-p95",
+    "fields": "lacks a field",
+}
 
 
 def tuning_document(result: Tuning, *, brief: bool) -> Document:

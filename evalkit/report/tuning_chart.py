@@ -1,7 +1,10 @@
 """Every setup that a tune tried, by speed against labels kept."""
 
+from typing import get_args
+
 import altair as alt
 
+from evalkit.analysis.tuning.evidence import Fault
 from evalkit.analysis.tuning.result import Tuning
 from evalkit.report.charts import Chart, finished
 from evalkit.text import one_line
@@ -13,7 +16,7 @@ def tuning_charts(result: Tuning) -> list[Chart]:
     decision, aim = result.decision, result.facts.aim
     rows = []
     for one in decision.tried:
-        kind = "rejected" if one.standing in ("labels", "invalid", "p95") else "other"
+        kind = "rejected" if one.standing in get_args(Fault) else "other"
         kind = (
             "baseline" if one is decision.baseline else "chosen" if one is decision.winner else kind
         )

@@ -111,9 +111,12 @@ class TaskVariant:
         yield json.dumps(self.schema.document, ensure_ascii=False)
         yield from self.prompts.values()
 
+    @cached_property
+    def _opening(self) -> int:
+        return shared_opening(self.task.template, self.prompts.values())
+
     def requests(self, ids: Iterable[str]) -> list[Request]:
-        opening = shared_opening(self.task.template, self.prompts.values())
-        return self.shape.requests({key: self.prompts[key] for key in ids}, opening)
+        return self.shape.requests({key: self.prompts[key] for key in ids}, self._opening)
 
     def shuffled(self, seed: int, round_number: int) -> list[Request]:
         """Every item, in an order that is the same for every backend and differs by round."""

@@ -85,11 +85,12 @@ class Confirmation:
 
     def _next_block(self, finalist: Condition, own: list[Trial]) -> int:
         """The baseline's answers serve every finalist, unless a server might remember the rows."""
-        answered = len(self.bench.evidence.of(self.baseline, "confirm"))
-        if own and own[-1].round > answered:
+        evidence = self.bench.evidence
+        if own and own[-1].round > len(evidence.of(self.baseline, "confirm")):
             return own[-1].round  # it was interrupted before the baseline's turn
         if not self.bench.forgets(finalist.backend):
-            return answered + 1
+            used = (one.round for rival in self.finalists for one in evidence.of(rival, "confirm"))
+            return max(used, default=0) + 1
         return own[-1].round + 1 if own else 1
 
     def _block_s(self, own: list[Trial]) -> float:

@@ -162,12 +162,8 @@ class Search:
 
     def _mind_the_time(self, next_s: float) -> None:
         baseline, best = self.baseline, self._best
-        if (
-            baseline
-            and best
-            and self.finalists()
-            and self.bench.left_s - next_s < self.reserve_s(baseline, best)
-        ):
+        is_late = baseline and best and self.bench.left_s - next_s < self.reserve_s(baseline, best)
+        if is_late and self.finalists():
             raise OutOfTime
 
     def _of(self, setup: Setup) -> list[Trial]:

@@ -13,7 +13,6 @@ from evalkit.measure.runner import Runner
 from evalkit.measure.schedule import PlannedPass
 from evalkit.measure.servers.turn import Turn
 from evalkit.record.conditions import Condition, Setup
-from evalkit.record.manifest import UNUSABLE_CODES
 from evalkit.record.passes import finished_passes
 from evalkit.record.tuning import Stage, TuneFacts
 from evalkit.task.variant import TaskVariant
@@ -39,9 +38,8 @@ class Servers:
         facts = self._runner.manifest.backends[backend]
         if backend not in self._prepared:
             self._prepared.add(backend)
-            if facts.ready:  # what stopped it before a resume may be mended now
-                lasting = [one for one in facts.problems if one.code not in UNUSABLE_CODES]
-                self._runner.save_facts(backend, replace(facts, problems=lasting))
+            if facts.ready:
+                self._runner.give_another_chance(backend)
             else:
                 await self.aclose()
                 self._at = next(iter(await self._runner.prepare_backend(backend, None)), None)

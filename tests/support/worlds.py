@@ -29,6 +29,10 @@ class Spent(Exception):
     pass
 
 
+class Interrupted(Exception):
+    pass
+
+
 class ModelledBench:
     def __init__(self, world, budget_s, seed, aim):
         self.world, self.left_s, self.seed = world, budget_s, seed
@@ -68,10 +72,14 @@ class ModelledBench:
         return self._stored[key]
 
 
-def tuned(world, budget_s, seed=0, **aim):
-    """The decision, and the time that it took."""
-    bench = ModelledBench(world, budget_s, seed, Aim(**aim))
+def tuned(world, budget_s, seed=0, bench=ModelledBench, **aim):
+    """The decision, and the time that it took. An interrupted tune is resumed."""
+    bench = bench(world, budget_s, seed, Aim(**aim))
     saved = [TuneFacts(aim=bench.evidence.aim, search_rows=500, budget_s=budget_s)]
     with contextlib.suppress(Spent):
-        asyncio.run(run_course(bench, world.space, world.rows, saved[0], save=saved.append))
+        while True:
+            with contextlib.suppress(Interrupted):
+                course = run_course(bench, world.space, world.rows, saved[-1], save=saved.append)
+                asyncio.run(course)
+                break
     return decide(bench.evidence, saved[-1], len(world.rows) - 500), budget_s - bench.left_s

@@ -2,9 +2,11 @@
 
 from statistics import fmean
 
+import pytest
+
 from benchmarks.search import decoys, first_study, grid
 from evalkit.tuning.space import Space
-from tests.support.worlds import World, tuned
+from tests.support.worlds import Interrupted, ModelledBench, World, tuned
 
 
 def test_a_faster_setup_that_changes_labels_is_seldom_confirmed():
@@ -53,3 +55,26 @@ def test_a_small_gain_does_not_take_a_finalist_off_the_baselines_load():
         lambda _: 0,
     )
     assert str(tuned(world, 3600)[0].winner.condition) == "a with short at concurrency 1"
+
+
+@pytest.mark.parametrize("forgets", [True, False])
+def test_a_tune_that_is_stopped_before_every_trial_finds_the_same_winner(forgets):
+    class Stopped(ModelledBench):
+        may_go_on = False
+
+        def forgets(self, backend):
+            return forgets
+
+        async def run(self, *trial):
+            if trial[:3] not in self._stored:
+                self.may_go_on = not self.may_go_on
+                if self.may_go_on:
+                    raise Interrupted
+            return await super().run(*trial)
+
+    rates = {"a": 10, "b": 30}
+    space = Space({"a": [1], "b": [1]}, {})
+    world = World(space, ["default"], lambda one: rates[one.backend], lambda _: 0, start_s=5)
+    stopped, undisturbed = tuned(world, 3600, bench=Stopped)[0], tuned(world, 3600)[0]
+    assert stopped.verdict == "confirmed"
+    assert stopped.winner == undisturbed.winner

@@ -9,7 +9,8 @@ from pytest import approx
 
 import evalkit
 from evalkit import clock
-from tests.support.shaped import choices_in, text_for
+from tests.support.helpers import SCHEMA, codes
+from tests.support.shaped import choices_in, obeying, text_for
 
 
 def server_with_a_careless_letter(lab, **options):
@@ -151,3 +152,31 @@ def test_too_few_rows_are_named(lab, tune):
 def test_bad_options_are_refused(lab, tune, settings, cause):
     with pytest.raises(evalkit.InputError, match=cause):
         tune(lab.mock(), **settings)
+
+
+def test_a_variant_that_drops_a_field_keeps_no_labels(lab, tune):
+    urgent = {"urgent": {"type": "string", "enum": ["yes", "no"]}}
+    both = SCHEMA | {"properties": SCHEMA["properties"] | urgent}
+    alone = {"type": "object", "properties": {"label": SCHEMA["properties"]["label"]}}
+    found = tune(
+        lab.mock(obeying, engine="vllm"),
+        panel=lab.panel(200, schema=both),
+        variants={"alone": {"schema": alone}},
+        concurrency=[2],
+    ).to_dict()
+    assert found["verdict"] == "baseline"
+    assert [one["reason"] for one in found["rejected"]] == ["it does not give every field"]
+
+
+@pytest.mark.parametrize("replayed", ["default", "label-only"])
+def test_nothing_is_confirmed_on_replayed_answers(lab, tune, replayed):
+    async def script(call):
+        if call.scored and ("rationale" in json.dumps(call.body)) == (replayed == "default"):
+            call.headers["x-cache"] = "HIT"
+        await obeying(call)
+
+    server = lab.mock(script, engine="vllm")
+    found = tune(server, variants=["label-only"], concurrency=[2]).to_dict()
+    assert found["verdict"] == "unconfirmed"
+    assert found["winner"] == found["baseline"]
+    assert "replayed_answers" in codes(found)

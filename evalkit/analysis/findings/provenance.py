@@ -52,13 +52,13 @@ def _replays(backend: ScoredBackend) -> Iterator[tuple[ScoredPass, Evidence]]:
         by_variant[one.condition.variant] += [r for r in one.facts.unscored if not r.failure]
     marked = [response for own in by_variant.values() for response in own]
     header_tells = not (marked and all(response.cache_hit for response in marked))
+    # A server that starts afresh may count its ids from 1 again.
+    restarts = backend.config.managed or backend.run.manifest.resumed
     seen: set[tuple[tuple[str, ...], str]] = set()
     for one in backend.passes:
         uses = Counter(response.reply_id for response in one.answered)
         # An id that is the same for every item tells nothing.
         ids = {(r.items, r.reply_id) for r in one.answered if r.reply_id and uses[r.reply_id] == 1}
-        # A server that starts afresh may count its ids from 1 again.
-        restarts = backend.config.managed or backend.run.manifest.resumed
         if header_tells and any(response.cache_hit for response in one.answered):
             yield one, "header"
         elif len(ids & seen) > 1 and not restarts:

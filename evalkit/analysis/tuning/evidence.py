@@ -11,7 +11,7 @@ from evalkit.record.conditions import Condition, Setup
 from evalkit.record.tuning import Aim, Stage
 
 Labels = Mapping[str, str | None]  # by field; the task's own label comes first
-Fault = Literal["invalid", "p95", "labels"]
+Fault = Literal["invalid", "p95", "fields", "labels"]
 
 _FEWEST_CHANGES = 3
 _MIN_VALID = 0.99
@@ -45,13 +45,11 @@ class Trial:
 
 
 def _agree(ours: Labels | None, theirs: Labels) -> bool:
-    """In every field that both have."""
+    """In each of their fields. A task's own label that was renamed is still the same field."""
     if ours is None:
         return False
     (_, first), *others = theirs.items()
-    return next(iter(ours.values())) == first and all(
-        ours.get(k, label) == label for k, label in others
-    )
+    return next(iter(ours.values())) == first and all(ours.get(k) == label for k, label in others)
 
 
 def p95_s(trials: Iterable[Trial]) -> float | None:
@@ -112,6 +110,8 @@ class Evidence:
             return "invalid"
         if self.aim.max_p95 and (p95_s(trials) or 0) > self.aim.max_p95:
             return "p95"
+        if self._lacks_a_field(trials):
+            return "fields"
         if not (losses := self.losses(trials)):
             return None
         mean, error = fmean(losses), pstdev(losses) / math.sqrt(len(losses))
@@ -123,6 +123,11 @@ class Evidence:
 
     def is_valid_enough(self, trials: Sequence[Trial]) -> bool:
         return invalid_share(trials) <= 1 - _MIN_VALID + 1e-9
+
+    def _lacks_a_field(self, trials: Sequence[Trial]) -> bool:
+        ours = next((labels for one in trials for labels in one.answers.values() if labels), None)
+        theirs = next(filter(None, self._first.values()), {})
+        return ours is not None and any(path not in ours for path in list(theirs)[1:])
 
     def _loss(self, row: str, labels: Labels | None) -> float | None:
         """None for a row that cannot tell."""

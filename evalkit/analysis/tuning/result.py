@@ -42,17 +42,14 @@ def tuning_of(run: StoredRun) -> Tuning:
     ]
     if simulated := [one.name for one in backends if one.simulated]:
         findings.append(Simulated(backends=simulated))
+    chosen = {own.condition for own in (decision.winner, decision.baseline) if own}
     for one in backends:
         findings += [*reported(one.name, one.facts.problems), *provenance_findings(one)]
         # Each pass has other rows, so that its rate may differ for their sake.
         about_rates = (found for found in rate_findings(one) if not isinstance(found, Drift))
-        chosen = {own.condition for own in (decision.winner, decision.baseline) if own}
         findings += [found for found in about_rates if chosen.intersection(found.conditions)]
-    if decision.winner and any(
-        isinstance(one, Replayed) and decision.winner.condition in one.conditions
-        for one in findings
-    ):
-        decision.verdict = "unconfirmed"
+    if any(isinstance(one, Replayed) and chosen.intersection(one.conditions) for one in findings):
+        decision.verdict, decision.winner = "unconfirmed", decision.baseline
     result = Tuning(
         decision=decision,
         facts=manifest.tune,

@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from evalkit.analysis.stats.betting import at_most, still_needed
 from evalkit.analysis.stats.intervals import Interval, around, ratio_of
@@ -13,12 +14,14 @@ from evalkit.analysis.tuning.standing import WORTH_IT, Standing, alpha_of, rate_
 from evalkit.record.conditions import Condition, Setup
 from evalkit.record.tuning import TuneFacts
 
+Place = Standing | Literal["baseline", "untried"]
+
 
 class Tried(msgspec.Struct, kw_only=True):
     """One setup. Field names are JSON keys."""
 
     condition: Condition
-    standing: Standing | Literal["baseline", "untried"]
+    standing: Place
     confirming: bool  # its figures are from fresh rows, and not from the search
     valid_per_s: float
     valid_per_s_ci: Interval | None = None
@@ -79,50 +82,45 @@ def decide(evidence: Evidence, facts: TuneFacts, fresh_rows: int) -> Decision:
 def _every_setup(evidence: Evidence, facts: TuneFacts, baseline: Condition) -> Iterator[Tried]:
     searched: dict[Setup, list[Trial]] = {}
     for trial in evidence.trials:
-        if trial.stage == "search":
+        if trial.stage == "search" and trial.condition.setup != baseline.setup:
             searched.setdefault(trial.condition.setup, []).append(trial)
-    theirs = {True: evidence.of(baseline, "confirm"), False: evidence.of(baseline, "search")}
-    own = _figures(baseline, "baseline", theirs[True] or theirs[False])
-    own.speedup, own.changed, own.changed_at_most = 1.0, 0.0, 0.0
-    yield own
-    finalists = {one.setup: (position, one) for position, one in enumerate(facts.finalists)}
+    own = evidence.of(baseline, "confirm") or evidence.of(baseline, "search")
+    yield replace(_figures("baseline", own), speedup=1.0, changed=0.0, changed_at_most=0.0)
+    finalists = {one.setup: one for one in facts.finalists}
     for setup, trials in searched.items():
-        if setup == baseline.setup:
-            continue
-        fastest = max(trials, key=lambda one: one.rate)
-        position, condition = finalists.get(setup, (None, fastest.condition))
-        if position is not None and (fresh := evidence.of(condition, "confirm")):
-            alpha = alpha_of(position, len(finalists))
-            found = _figures(
-                condition, standing(evidence, baseline, condition, alpha), trials := fresh
-            )
-            if found.standing in ("confirmed", "undecided"):
-                found.changed_at_most = at_most(evidence.losses(fresh), alpha)
-        else:
+        if (finalist := finalists.get(setup)) is None:
+            fastest = max(trials, key=lambda one: one.rate)
             fault = evidence.fault([fastest]) or evidence.fault(trials) or "slower"
-            found = _figures(
-                condition,
-                fault if position is None else "untried",
-                evidence.of(condition, "search"),
-            )
-        found.rows = len({row for one in trials for row in one.answers})
-        if losses := evidence.losses(trials):
-            found.changed = max(fmean(losses), 0.0)
-        if against := theirs[found.confirming]:
-            rates = [
-                {one.round: one.rate for one in side}
-                for side in (evidence.of(condition, against[0].stage), against)
-            ]
-            ratio = ratio_of(*rates, interleaved=True)
-            found.speedup, found.speedup_ci = ratio.value, ratio.interval
-        yield found
+            yield _against(evidence, baseline, fault, [fastest], trials)
+        elif fresh := evidence.of(finalist, "confirm"):
+            alpha = alpha_of(facts.finalists.index(finalist), len(finalists))
+            found = standing(evidence, baseline, finalist, alpha)
+            tried = _against(evidence, baseline, found, fresh, fresh)
+            if found in ("confirmed", "undecided"):
+                tried.changed_at_most = at_most(evidence.losses(fresh), alpha)
+            yield tried
+        else:
+            yield _against(evidence, baseline, "untried", evidence.of(finalist, "search"), trials)
 
 
-def _figures(
-    condition: Condition, found: Standing | Literal["baseline", "untried"], trials: list[Trial]
+def _against(
+    evidence: Evidence, baseline: Condition, found: Place, timed: list[Trial], every: list[Trial]
 ) -> Tried:
+    """Speed is of the `timed` trials, which share a load, and labels are of `every` one."""
+    tried = _figures(found, timed)
+    tried.rows = len({row for one in every for row in one.answers})
+    if losses := evidence.losses(every):
+        tried.changed = max(fmean(losses), 0.0)
+    if theirs := evidence.of(baseline, timed[0].stage):
+        rates = ({one.round: one.rate for one in side} for side in (timed, theirs))
+        ratio = ratio_of(*rates, interleaved=True)
+        tried.speedup, tried.speedup_ci = ratio.value, ratio.interval
+    return tried
+
+
+def _figures(found: Place, trials: list[Trial]) -> Tried:
     return Tried(
-        condition=condition,
+        condition=trials[0].condition,
         standing=found,
         confirming=trials[0].stage == "confirm",
         valid_per_s=(rate := rate_of(trials)),

@@ -65,6 +65,8 @@ def reason(one: Tried, aim: Aim) -> str:
             return f"{percent(one.invalid)} of its answers were not valid"
         case "p95":
             return f"its p95 latency was {figure(one.latency_p95_s or 0)} s, over {aim.max_p95:g}"
+        case "fields":
+            return "it does not give every field"
         case "slower":
             return "it was no faster"
         case "undecided":
