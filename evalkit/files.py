@@ -26,6 +26,8 @@ VERSIONS = {
     "gate": 1,
     "tune": 1,
     "reproduction": 1,
+    "journal": 1,
+    "labelling": 1,
 }
 
 StrPath = str | os.PathLike[str]
@@ -110,11 +112,14 @@ def read_stamped(path: Path, kind: str, shape: type[T]) -> T:
 def writing_atomically(path: Path) -> Iterator[BinaryIO]:
     """A crash or a full disk leaves the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

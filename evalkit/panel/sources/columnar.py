@@ -19,7 +19,9 @@ def read_frame(frame: "pandas.DataFrame", wanted: Wanted) -> Table:
     table = Table("DataFrame", "row")
     positions = table.choose([cell_text(name) for name in frame.columns], wanted)
     columns = [frame.iloc[:, position].astype(object) for position in positions]
-    present = [column.mask(column.isna(), "") for column in columns]
+    present: list[Iterable[object]] = [column.mask(column.isna(), "") for column in columns]
+    if wanted.whole:
+        present.append(frame.astype(object).where(frame.notna(), None).to_numpy().tolist())
     table.rows = enumerate(zip(*present, strict=True))  # from 0, as iloc counts
     return table
 
@@ -30,7 +32,8 @@ def read_parquet(source: SourceFile, wanted: Wanted) -> Table:
 
     def batches(names: list[str]) -> Iterator[Any]:
         try:
-            yield from file.iter_batches(BATCH_ROWS, columns=list(dict.fromkeys(names)))
+            columns = None if wanted.whole else list(dict.fromkeys(names))
+            yield from file.iter_batches(BATCH_ROWS, columns=columns)
         except (pyarrow.ArrowException, OSError) as error:
             raise InputError(f"{source.name} is damaged: {error}") from None
 
@@ -45,6 +48,7 @@ def read_parquet(source: SourceFile, wanted: Wanted) -> Table:
     # Files from the hub carry the names of their classes here.
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features", {})
+    table.arrow_schema = schema
     table.rows = arrow_rows(batches(names), names, features, table)
     return table
 
@@ -62,6 +66,8 @@ def arrow_rows(
         for index, name in enumerate(names):
             if classes[name]:
                 columns[index] = [_class_name(value, classes[name]) for value in columns[index]]
+        if table.header is not None:
+            columns.append(zip(*(column.to_pylist() for column in batch.columns), strict=True))
         yield from enumerate(zip(*columns, strict=True), first)
         first += batch.num_rows
 

@@ -7,12 +7,15 @@ from evalkit.errors import InputError
 from evalkit.panel.sources.formats import SourceFile
 
 
-def read_lines(file: SourceFile, encoding: str | None) -> Iterator[str]:
-    """The file's lines, each ending in a line feed whatever it ended in."""
+def read_lines(file: SourceFile, encoding: str | None, newline: str | None = None) -> Iterator[str]:
+    """The file's lines. They end in a line feed, unless `newline` is empty and keeps their own."""
     problem = f"{file.name} is not {encoding or 'UTF-8'} text"
     remedy = "name its encoding with --encoding, such as cp1252 (Excel on Windows) or utf-16"
     try:
-        with file.open() as stream, io.TextIOWrapper(stream, encoding or "utf-8") as text:
+        with (
+            file.open() as stream,
+            io.TextIOWrapper(stream, encoding or "utf-8", newline=newline) as text,
+        ):
             first = text.readline().removeprefix("\ufeff")
             if "\0" in first:  # UTF-16 without a byte-order mark passes for UTF-8
                 raise InputError(f"{problem}: {remedy}-le")

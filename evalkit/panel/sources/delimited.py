@@ -32,7 +32,7 @@ class _Reader:
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Each row with the number of the line on which it starts."""
         reader = csv.reader(
-            islice(read_lines(self.file, self.encoding), self.declared, None),
+            islice(read_lines(self.file, self.encoding, ""), self.declared, None),
             delimiter=self.separator,
             skipinitialspace=self.padded,
             quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
@@ -140,8 +140,10 @@ def _checked_rows(reader: _Reader, layout: Layout, table: Table) -> Iterator[tup
 def _looks_like_several_rows(cells: list[str], separator: str) -> bool:
     """Two stray quotes are valid CSV, and turn the rows between them into one cell."""
     row = separator.join(cells)
-    if "\n" not in row or len(cells) == 1:
+    if ("\n" not in row and "\r" not in row) or len(cells) == 1:
         return False
     # A separator before a space or a line's end is likelier to be punctuation.
     between_cells = re.compile(f"{re.escape(separator)}(?! |$)")
-    return all(len(between_cells.findall(line)) >= len(cells) - 1 for line in row.split("\n"))
+    return all(
+        len(between_cells.findall(line)) >= len(cells) - 1 for line in re.split(r"\r\n?|\n", row)
+    )

@@ -79,7 +79,7 @@ def _rows(lines: Iterator[str], table: Table) -> Iterator[NumberedRow]:
         if not labels:
             unlabelled, first_unlabelled = unlabelled + 1, first_unlabelled or number
         cells = (text, labels if len(labels) > 1 else "".join(labels))
-        yield number, [cells[position] for position in table.positions]
+        yield number, table.picked(cells)
     if unlabelled:
         table.warnings.append(
             f"{table.place(first_unlabelled)} has no label ({counted(unlabelled, 'such line')}); "

@@ -103,4 +103,4 @@ def _rows(folder: Path, encoding: str | None, table: _FolderTable) -> Iterator[N
             raise InputError(f"{file.name} is over the limit of {MAX_ITEM_CHARS:,} characters")
         label = entry[0] if entry[1:] else ""
         cells = ("".join(read_lines(file, encoding)), label, "/".join(entry))
-        yield number, [cells[position] for position in table.positions]
+        yield number, table.picked(cells)

@@ -83,7 +83,7 @@ def fill(table: Table, layout: Layout, rows: Iterable[NumberedRow], wanted: Want
     number, first = layout.head[layout.start]
     if not wanted.header and not all(map(is_position, wanted.columns)):
         raise InputError("with --no-header, give each column by its position, counted from 0")
-    positions = table.choose(first if layout.has_header else [""] * len(first), wanted)
+    table.choose(first if layout.has_header else [""] * len(first), wanted)
     if above := [cells for _, cells in layout.head[: layout.start]]:
         may_be_data = any(sum(map(bool, cells)) >= sum(map(bool, first)) for cells in above)
         shown = one_line(" / ".join(" ".join(cells) for cells in above), 60)
@@ -98,27 +98,29 @@ def fill(table: Table, layout: Layout, rows: Iterable[NumberedRow], wanted: Want
             f"Took {table.unit} {number} as the header "
             f"({one_line(', '.join(table.columns), 60)}); if it is data, add --no-header."
         )
-    table.rows = _body(table, layout, rows, positions)
+    table.rows = _body(table, layout, rows, wanted)
     return table
 
 
 def _body(
-    table: Table, layout: Layout, rows: Iterable[NumberedRow], positions: list[int]
+    table: Table, layout: Layout, rows: Iterable[NumberedRow], wanted: Wanted
 ) -> Iterator[NumberedRow]:
     start = layout.head[layout.start][0]
     header: Sequence[object] | None = None
+    # In a table of one column, an empty cell is a row with no text.
+    keeps_blanks = wanted.whole and len(layout.first_row) == 1
     blank = repeated = 0
     for number, cells in rows:
         if number < start:
             continue
         if number == start and layout.has_header:
             header = cells
-        elif is_blank(cells):
+        elif is_blank(cells) and not (cells and keeps_blanks):
             blank += 1
         elif cells == header and len(cells) > 1:  # as in files joined end to end
             repeated += 1
         else:
-            yield number, [cells[position] for position in positions]
+            yield number, table.picked(cells)
     for count, kind in ((blank, "blank row"), (repeated, "repeated header")):
         if count:
             table.notes.append(f"Left out {counted(count, kind)}.")

@@ -50,7 +50,8 @@ def read_dataset(dataset: Any, name: str, split: str | None, wanted: Wanted) -> 
         raise InputError(f"{name} is a single split: leave out --split")
     table = Table(name, "row")
     names = [dataset.column_names[at] for at in table.choose(dataset.column_names, wanted)]
-    chosen = dataset.select_columns(list(dict.fromkeys(names)))
+    table.arrow_schema = dataset.features.arrow_schema
+    chosen = dataset if wanted.whole else dataset.select_columns(list(dict.fromkeys(names)))
     batches = chosen.with_format("arrow").iter(BATCH_ROWS)
     table.rows = arrow_rows(batches, names, chosen.features.to_dict(), table)
     return table

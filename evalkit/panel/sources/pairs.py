@@ -43,4 +43,4 @@ def _rows(values: Iterable[tuple[int, Any]], width: int, table: Table) -> Iterat
             raise InputError(
                 f"{table.place(number)} is not a list of {width} values like the first"
             )
-        yield number, [value[position] for position in table.positions]
+        yield number, table.picked(value)

@@ -41,7 +41,8 @@ def read_records(
     if not names:
         raise InputError(f"{file.name} is empty")
     keys = [names[position] for position in table.choose(names, wanted)]
-    table.rows = _rows(_objects(values(), table), keys)
+    table.header = None  # each record names its own columns
+    table.rows = _rows(_objects(values(), table), keys, wanted)
     return table
 
 
@@ -116,9 +117,12 @@ def _flattened(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
                     yield from _flattened(member, f"{prefix}{key}.{index}.")
 
 
-def _rows(records: Iterable[tuple[int, Record]], keys: list[str]) -> Iterator[NumberedRow]:
+def _rows(
+    records: Iterable[tuple[int, Record]], keys: list[str], wanted: Wanted
+) -> Iterator[NumberedRow]:
     for number, record in records:
-        yield number, [record[key] if key in record else _search(record, key) for key in keys]
+        values = [record[key] if key in record else _search(record, key) for key in keys]
+        yield number, [*values, record] if wanted.whole else values
 
 
 def _search(record: Record, key: str) -> Any:

@@ -60,7 +60,7 @@ def _rows(sheet: CalamineSheet) -> Iterator[NumberedRow]:
     margin: list[object] = [""] * sheet.start[1]
     spanning: list[tuple[int, int, object]] = []
     for index, values in enumerate(sheet.iter_rows()):
-        cells = [*margin, *values]
+        cells = [*margin, *map(_as_shown, values)]
         spanning = [span for span in spanning if index <= span[1]]
         for column, _, value in spanning:
             cells[column] = value
@@ -68,3 +68,8 @@ def _rows(sheet: CalamineSheet) -> Iterator[NumberedRow]:
             if column < len(cells):
                 spanning.append((column, bottom, cells[column]))
         yield index + 1, cells
+
+
+def _as_shown(value: object) -> object:
+    """A workbook stores every number as a float."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

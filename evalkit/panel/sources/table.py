@@ -18,6 +18,7 @@ class Wanted:
     columns: list[str]
     label: str | None = None
     header: bool = True
+    whole: bool = False  # each row's values are followed by the row itself, as it was stored
 
     @property
     def names(self) -> set[str]:
@@ -37,6 +38,9 @@ class Table:
     revision: str | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # Where rows are wanted whole: the names of their cells, unless each is a mapping.
+    header: list[str] | None = None
+    arrow_schema: object = None  # of a source whose columns have types
 
     def place(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
@@ -45,6 +49,7 @@ class Table:
         """Find the wanted columns among all of the source's, and return their positions."""
         positions = [position_of(column, names, self.name) for column in wanted.columns]
         self.positions = positions
+        self.header = list(names) if wanted.whole else None
         self.columns = [
             cell_text(names[position]) or f"column_{position}" for position in positions
         ]
@@ -55,6 +60,10 @@ class Table:
                     "if the first row is data, add --no-header"
                 )
         return positions
+
+    def picked(self, cells: Sequence[object]) -> list[object]:
+        values = [cells[position] for position in self.positions]
+        return values if self.header is None else [*values, cells[: len(self.header)]]
 
 
 def name_key(name: str) -> str:
