@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from evalkit.task.labels import label_key, label_text, members_of, set_text
@@ -28,6 +29,11 @@ class Field:
                 raise LookupError(name)
             answer = answer[name]
         return answer
+
+    def answer_with(self, label: str | None) -> Any:
+        """The answer that has this one of its listed labels, and nothing else."""
+        value = next(one for one in self.values or () if self.label_of(one) == label)
+        return reduce(lambda inner, name: {name: inner}, reversed(self.path.split(".")), value)
 
     def label_of(self, value: Any) -> str:
         return set_text(map(label_text, value)) if isinstance(value, list) else label_text(value)

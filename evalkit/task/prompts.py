@@ -1,7 +1,8 @@
 """Rendering items into user messages. An item's text is a value, never a template."""
 
 import string
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from os.path import commonprefix
 
 import jinja2
@@ -23,16 +24,21 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         raise jinja2.TemplateError(f"the operator {operator} is not allowed")
 
 
+def renderer(template: str) -> Callable[[str, dict[str, str]], str]:
+    """From an item's id and fields to its message. It raises whatever the template raises."""
+    sandbox = _Sandbox(undefined=jinja2.StrictUndefined)
+    sandbox.globals.clear()
+    return partial(_render, sandbox.from_string(template))
+
+
 def render_prompts(
     template: str, items: Mapping[str, dict[str, str]], where: object
 ) -> dict[str, str]:
     """Each item's user message, from its fields; both by its id."""
     first = next(iter(items.values()))
-    sandbox = _Sandbox(undefined=jinja2.StrictUndefined)
-    sandbox.globals.clear()
     try:
-        compiled = sandbox.from_string(template)
-        prompts = {key: _render(compiled, key, fields) for key, fields in items.items()}
+        render = renderer(template)
+        prompts = {key: render(key, fields) for key, fields in items.items()}
     except jinja2.UndefinedError as error:
         raise InputError(
             f"{where}: the template uses a field that the items lack ({error}); "

@@ -14,6 +14,7 @@ from evalkit.task.decode import DecodeVariant
 from evalkit.task.examples import Example, rendered_examples
 from evalkit.task.fields import Field, fields_of
 from evalkit.task.prompts import render_prompts, shared_opening
+from evalkit.task.properties import properties_of
 from evalkit.task.request import Request
 from evalkit.task.schema import Schema
 from evalkit.task.shapes import MOST_PACKED, Shape, shape_named
@@ -57,6 +58,16 @@ class TaskVariant:
         return fields_of(self.schema, self.task.label)
 
     @cached_property
+    def gives(self) -> list[str]:
+        """The dotted path of each value in an answer."""
+        fields = [field.path for field in self.fields]
+        if self.task.shape != "default":
+            return fields
+        every = [one.path for one in properties_of(self.schema, self.task.label)]
+        every += [path for path in fields if path not in every]
+        return [one for one in every if not any(path.startswith(f"{one}.") for path in every)]
+
+    @cached_property
     def shape(self) -> Shape:
         brief = Brief(
             self.task, self.schema, self.fields, self.examples, self.prompts, self.form or Form()
@@ -74,8 +85,13 @@ class TaskVariant:
         return self.shape.decoding.context
 
     @cached_property
+    def pack_size(self) -> int:
+        """How many items a request holds, where there are enough."""
+        return len(self.shape.requests(dict.fromkeys(map(str, range(MOST_PACKED)), ""), 0)[0].items)
+
+    @property
     def items_a_request(self) -> int:
-        return len(self.requests(islice(self.prompts, MOST_PACKED))[0].items)
+        return min(self.pack_size, len(self.prompts))
 
     @property
     def thinks(self) -> bool:
@@ -117,6 +133,14 @@ class TaskVariant:
 
     def requests(self, ids: Iterable[str]) -> list[Request]:
         return self.shape.requests({key: self.prompts[key] for key in ids}, self._opening)
+
+    @property
+    def first_request(self) -> Request:
+        return self.requests(islice(self.prompts, self.pack_size))[0]
+
+    @property
+    def shortest_request(self) -> Request:
+        return self.requests([min(self.prompts, key=lambda key: len(self.prompts[key]))])[0]
 
     def shuffled(self, seed: int, round_number: int) -> list[Request]:
         """Every item, in an order that is the same for every backend and differs by round."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from evalkit.errors import InputError, suggest
 from evalkit.task.answers import Answer, Reading
@@ -28,6 +28,9 @@ class Shape(Protocol):
 
     def read(self, answer: Answer) -> Sequence[Reading]:
         """One reading for each item of a request that was answered."""
+
+    def values(self, answer: Answer) -> Sequence[Any]:
+        """Each item's answer, laid out as in the task's schema. Some item must be valid."""
 
     def cause(self, answer: Answer, outcome: str) -> str:
         """Why an item of it is not valid, in a few words."""

@@ -1,9 +1,11 @@
 """The task as it is written: one item in a request, and the whole schema as its answer."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from evalkit.task.answers import Answer, JsonReader, Reading
 from evalkit.task.request import Request
+from evalkit.task.schema import parse_answer
 from evalkit.task.shapes.brief import Brief, as_json
 from evalkit.task.task import Decoding
 
@@ -29,6 +31,9 @@ class Default:
 
     def read(self, answer: Answer) -> Sequence[Reading]:
         return (self._reader.read(answer),)
+
+    def values(self, answer: Answer) -> Sequence[Any]:
+        return (parse_answer(answer.text),)
 
     def cause(self, answer: Answer, outcome: str) -> str:
         return self._reader.cause(answer, outcome)

@@ -79,6 +79,9 @@ class Letter:
         reading = self._reader.read(answer)
         return (self._readings.get(reading.label or "", reading),)
 
+    def values(self, answer: Answer) -> Sequence[Any]:
+        return [self._field.answer_with(one.label) for one in self.read(answer)]
+
     def cause(self, answer: Answer, outcome: str) -> str:
         return self._reader.cause(answer, outcome)
 

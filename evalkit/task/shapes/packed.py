@@ -70,17 +70,17 @@ class Packed:
     def read(self, answer: Answer) -> Sequence[Reading]:
         if (whole := self._whole.read(answer)).outcome != "valid":
             return [whole] * len(answer.items)
-        return [self._reader.read_value(one) for one in self._answers(answer)]
+        return [self._reader.read_value(one) for one in self.values(answer)]
 
     def cause(self, answer: Answer, outcome: str) -> str:
         if self._whole.read(answer).outcome != "valid":
             return self._whole.cause(answer, outcome)
-        answers = self._answers(answer)
+        answers = self.values(answer)
         if None in answers:
             return "it has no answer for an item"
         return next(filter(None, map(self._one.violation, answers)), "")
 
-    def _answers(self, answer: Answer) -> list[Any]:
+    def values(self, answer: Answer) -> list[Any]:
         """Each as `label-only` would have it; None for a key that is missing."""
         keyed = parse_answer(answer.text)
         return [

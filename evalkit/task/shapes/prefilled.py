@@ -60,6 +60,9 @@ class Prefilled:
     def read(self, answer: Answer) -> Sequence[Reading]:
         return (self._reader.read(answer),)
 
+    def values(self, answer: Answer) -> Sequence[Any]:
+        return [self._brief.fields[0].answer_with(one.label) for one in self.read(answer)]
+
     def cause(self, answer: Answer, outcome: str) -> str:
         return self._reader.cause(answer, outcome)
 
