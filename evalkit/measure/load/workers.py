@@ -2,7 +2,6 @@
 
 import asyncio
 import queue
-import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -10,19 +9,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from evalkit import clock
-from evalkit.engines.address import Address
 from evalkit.engines.probe import Unusable
-from evalkit.errors import EvalkitError, InputError
+from evalkit.errors import EvalkitError
+from evalkit.measure.load.actors import crew_of
 from evalkit.measure.load.drive import send_job
 from evalkit.measure.load.job import Drive, Job
-from evalkit.measure.load.ray_setup import connected_ray
 from evalkit.measure.wire.asker import Emit
 from evalkit.open_files import allow_connections
 from evalkit.record.facts import ClientFacts, Response
 
 _POLL_S = 0.1
-_MOST_WORKERS = 256
-_START_TIMEOUT_S = 120
 
 
 class Worker:
@@ -88,45 +84,17 @@ async def _drive(actors: list[Any], job: Job, emit: Emit) -> list[ClientFacts]:
 
 @contextmanager
 def ray_workers(count: int | None, address: str | None) -> Iterator[tuple[Drive, int]]:
-    """Start the actors: `count` of them, or one for each node of the cluster."""
-    if count is not None and not 1 <= count <= _MOST_WORKERS:
-        raise InputError(f"workers must be from 1 to {_MOST_WORKERS}")
-    actors: list[Any] = []
+    """How to send a job, and how many workers share it."""
 
     async def drive(job: Job, emit: Emit) -> list[ClientFacts]:
-        if elsewhere and any(Address(url, "").on_this_machine for url in job.endpoint.urls):
-            raise Unusable("workers on other machines cannot reach a loopback address")
+        crew.require_reach(job.endpoint)
         try:
-            return await _drive(actors, job, emit)
-        except ray.exceptions.RayError as error:
+            return await _drive(crew.actors, job, emit)
+        except crew.lost as error:
             raise EvalkitError(
                 f"a worker was lost ({type(error).__name__}), which voids this pass; "
                 "finished passes are kept, and --resume redoes it"
             ) from None
 
-    with connected_ray(address) as ray:
-        hosts = {node["NodeManagerHostname"] for node in ray.nodes() if node["Alive"]}
-        elsewhere = hosts != {socket.gethostname()}
-        try:
-            _start_actors(ray, count, actors)
-            yield drive, len(actors)
-        finally:
-            for actor in actors:
-                ray.kill(actor)
-
-
-def _start_actors(ray: Any, count: int | None, actors: list[Any]) -> None:
-    # Never restarted or retried: that could send a request twice.
-    remote = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(Worker)
-    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-    on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
-    for number in range(count or len(nodes)):
-        strategy = on_node(nodes[number % len(nodes)], soft=False)
-        actors.append(remote.options(scheduling_strategy=strategy).remote())
-    try:
-        ray.get([actor.ready.remote() for actor in actors], timeout=_START_TIMEOUT_S)
-    except ray.exceptions.RayError as error:
-        raise EvalkitError(
-            f"the workers did not start ({type(error).__name__}): every node needs this "
-            "version of evalkit"
-        ) from None
+    with crew_of(Worker, count, address) as crew:
+        yield drive, len(crew.actors)
