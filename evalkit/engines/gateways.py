@@ -1,6 +1,10 @@
 """What gateways and proxies say about a reply."""
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 
 _CACHE_STATUS = (
     "x-cache",
@@ -18,3 +22,15 @@ def is_cache_hit(headers: Mapping[str, str]) -> bool:
     if "x-litellm-cache-key" in headers:
         return True
     return any("hit" in headers[name].lower() for name in _CACHE_STATUS if name in headers)
+
+
+def retry_after_s(headers: Mapping[str, str]) -> float | None:
+    """In seconds, in milliseconds, or as a date."""
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with suppress(ValueError):
+            if 0 <= (wait := float(headers.get(name, ""))) < math.inf:
+                return wait * unit
+    with suppress(ValueError, TypeError, OverflowError):
+        until = parsedate_to_datetime(headers.get("retry-after", ""))
+        return max((until - datetime.now(UTC)).total_seconds(), 0.0)
+    return None

@@ -1,15 +1,18 @@
 """Telling the user how a race is going, on stderr, at no cost to the timed loop."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from evalkit import clock
 from evalkit.stderr import STDERR, tell
 from evalkit.text import duration, one_line
 
+_LINE_EVERY_S = 30
+
 
 class Progress:
-    """A live bar on a terminal, and a line for each pass anywhere else."""
+    """A live bar on a terminal, and a line now and then anywhere else."""
 
     def __init__(self, *, quiet: bool) -> None:
         self._quiet = quiet
@@ -43,8 +46,34 @@ class Progress:
 
         if not self._live:
             self.say(", ".join(filter(None, [title, time_left()])))
+        with self.showing(title, requests, time_left):
             yield
-            return
+        if self._live:
+            self.say(f"{title}: {duration(clock.now() - began)}")
+
+    def showing(
+        self, title: str, total: int, status: Callable[[], str]
+    ) -> AbstractContextManager[object]:
+        """How much of the total has `returned`."""
+        return (self._bar if self._live else self._lines)(title, total, status)
+
+    @contextmanager
+    def _lines(self, title: str, total: int, status: Callable[[], str]) -> Iterator[None]:
+        ended = threading.Event()
+
+        def now_and_then() -> None:
+            while not ended.wait(_LINE_EVERY_S):
+                self.say(", ".join(filter(None, [f"  {self.returned:,} of {total:,}", status()])))
+
+        threading.Thread(target=now_and_then, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def _bar(
+        self, title: str, total: int, status: Callable[[], str]
+    ) -> AbstractContextManager[object]:
         from rich.console import Console, Group
         from rich.live import Live
         from rich.progress_bar import ProgressBar
@@ -53,18 +82,15 @@ class Progress:
 
         def line() -> Group:
             row = Table.grid(padding=(0, 1))
-            bar = ProgressBar(requests, self.returned, width=20)
-            row.add_row(bar, f"{self.returned}/{requests}", Text(time_left()))
+            bar = ProgressBar(total, self.returned, width=20)
+            row.add_row(bar, f"{self.returned:,}/{total:,}", Text(status()))
             return Group(Text(one_line(title), no_wrap=True, overflow="ellipsis"), row)
 
-        console = Console(file=STDERR)
-        with Live(
-            console=console,
+        return Live(
+            console=Console(file=STDERR),
             get_renderable=line,
             refresh_per_second=2,
             transient=True,
             redirect_stdout=False,
             redirect_stderr=False,
-        ):
-            yield
-        self.say(f"{title}: {duration(clock.now() - began)}")
+        )

@@ -31,7 +31,7 @@ from evalkit.version import __version__
 class RunOptions:
     """How a race is run this time. None of it is part of the race."""
 
-    folder: Path
+    output: Path
     resume: bool = False
     preflight: bool = True
     workers: int | None = None
@@ -97,7 +97,7 @@ def running(
         progress.say(f"Warning: {warning}")
     for name, reason in plan.skipped.items():
         progress.say(f"Skipping {name}: {reason}")
-    again = f"finished passes are kept; continue with: --resume -o {options.folder}"
+    again = f"finished passes are kept; continue with: --resume -o {options.output}"
     with ExitStack() as stack:
         drive: Drive = drive_here
         workers = 1
@@ -108,7 +108,7 @@ def running(
         try:
             wanted = msgspec.structs.replace(new_manifest(plan, workers), tune=tune)
             opening = open_run(
-                options.folder,
+                options.output,
                 wanted,
                 plan.panel,
                 plan.variants,

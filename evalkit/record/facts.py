@@ -50,6 +50,7 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
     reply_id: str = ""
     unreachable: bool = False  # no connection could be opened
     cache_hit: bool = False  # a header says that the whole reply was a stored one
+    retry_after_s: float | None = None  # as an error's headers ask
     failure: Failure | None = None
     error: str = ""
     text: str = ""

@@ -49,7 +49,7 @@ async def learn_tasks(
             continue
         named = None if variant is variants[0] else variant.name
         problems += [replace(one, variant=named) for one in own if one not in problems]
-        example = asker.endpoint.example(formed.requests(formed.prompts)[0])
+        example = asker.endpoint.example(formed.first_request)
         setups[variant.name] = SetupFacts(request=example, latency_s=latency_s, form=formed.form)
     return Learned(setups, cap_field, problems)
 

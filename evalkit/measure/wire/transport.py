@@ -8,7 +8,7 @@ from statistics import median
 import aiohttp
 
 from evalkit import clock
-from evalkit.engines.gateways import is_cache_hit
+from evalkit.engines.gateways import is_cache_hit, retry_after_s
 from evalkit.engines.probe import describe, open_session
 from evalkit.engines.stream import StreamReader, error_message
 from evalkit.measure.wire.endpoint import Endpoint
@@ -109,6 +109,7 @@ class Transport:
 async def _read_error(reply: aiohttp.ClientResponse, response: Response) -> None:
     response.failure = "server"
     response.error = f"HTTP {reply.status}"
+    response.retry_after_s = retry_after_s(reply.headers)
     try:
         body = await reply.content.readexactly(_ERROR_BODY_BYTES)
     except asyncio.IncompleteReadError as shorter:
