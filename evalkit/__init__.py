@@ -10,6 +10,7 @@ from evalkit.errors import EvalkitError, InputError
 from evalkit.version import __version__
 
 if TYPE_CHECKING:
+    from evalkit.api.labelling import label
     from evalkit.api.panels import Panel, freeze, load_panel
     from evalkit.api.racing import check, decode, run
     from evalkit.api.reproducing import reproduce
@@ -29,6 +30,7 @@ __all__ = [
     "decode",
     "freeze",
     "gate",
+    "label",
     "load_panel",
     "load_run",
     "make_report",
@@ -39,6 +41,7 @@ __all__ = [
 
 # Loaded on first use, so that `import evalkit` and `evalkit --help` stay quick.
 _HOMES = {
+    "labelling": ("label",),
     "panels": ("Panel", "freeze", "load_panel"),
     "racing": ("check", "decode", "run"),
     "reproducing": ("reproduce",),

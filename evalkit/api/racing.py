@@ -72,7 +72,7 @@ def run(
     refuse_unused(settings, ["prompt_tokens"], "a race on a panel")
     given, folder = read_race(race, settings), run_folder(output, resume)
     options = RunOptions(
-        folder=folder, resume=resume, preflight=preflight, workers=workers, ray=ray, quiet=quiet
+        output=folder, resume=resume, preflight=preflight, workers=workers, ray=ray, quiet=quiet
     )
     return measure(plan_classification(given), options)
 
@@ -94,7 +94,7 @@ def decode(
     refuse_unused(settings, ["panel", "variants"], "decode, which makes its own prompts,")
     given, folder = read_race(race, settings), run_folder(output, resume)
     options = RunOptions(
-        folder=folder, resume=resume, preflight=preflight, workers=workers, ray=ray, quiet=quiet
+        output=folder, resume=resume, preflight=preflight, workers=workers, ray=ray, quiet=quiet
     )
     return measure(plan_decode(given), options)
 
@@ -116,7 +116,7 @@ class NothingMeasured(EvalkitError):
 
 def measure(plan: Plan, options: RunOptions) -> "Run":
     run_race(plan, options)
-    folder = options.folder
+    folder = options.output
     from evalkit.api.runs import Run, stored_run
 
     stored = stored_run(folder)

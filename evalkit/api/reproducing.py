@@ -48,7 +48,7 @@ def reproduce(
     given = read_race(race, settings, protocol)
     keep_levels = "concurrency" in given.stated
     given = given._replace(race=_matched(given.race, levels, keep_levels=keep_levels))
-    options = RunOptions(folder=run_folder(output, resume), resume=resume, quiet=quiet)
+    options = RunOptions(output=run_folder(output, resume), resume=resume, quiet=quiet)
     # Labels can only be compared on a run's own items, asked as it asked them.
     panel = source.panel if isinstance(source, StoredRun) else None
     classifying = panel or "panel" in protocol

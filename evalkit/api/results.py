@@ -39,7 +39,7 @@ def format_of(path: Path) -> str:
 
 
 class Result:
-    """The result of `check`, `gate` or `reproduce`. It prints as text, and shows as a page."""
+    """The result of `check`, `gate`, `reproduce` or `label`. It prints, and shows as a page."""
 
     def __init__(
         self, kind: str, data: msgspec.Struct, document: Callable[..., Document], exit_code: int

@@ -1,6 +1,8 @@
 """Finding the fastest way to label a queue that keeps its labels."""
 
 import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Unpack
 
 from evalkit import clock, files
@@ -10,7 +12,8 @@ from evalkit.files import StrPath
 from evalkit.measure.plan import panel_of
 from evalkit.measure.race_input import read_race
 from evalkit.measure.start import RunOptions, nothing_measured
-from evalkit.record.tuning import Aim
+from evalkit.panel.queue import QueueSource
+from evalkit.record.tuning import Aim, TuneFacts
 from evalkit.tuning.rows import draw_rows
 from evalkit.tuning.start import plan_tune, run_tune
 
@@ -29,8 +32,10 @@ def tune(
     keep: Literal["labels", "accuracy"] = "labels",
     tolerance: float = 0.05,
     max_p95: float | None = None,
+    text: str | int | Sequence[str | int] | None = None,
+    header: bool = True,
     encoding: str | None = None,
-    sheet: str | None = None,
+    sheet: str | int | None = None,
     split: str | None = None,
     output: StrPath | None = None,
     resume: bool = False,
@@ -53,13 +58,23 @@ def tune(
         raise InputError(
             "--keep accuracy needs reference labels: give a labelled panel, and no --rows"
         )
-    drawn = draw_rows(panel, rows, given.race.seed, encoding=encoding, sheet=sheet, split=split)
-    options = RunOptions(folder=run_folder(output, resume), resume=resume, quiet=quiet)
-    run_tune(plan_tune(given, drawn), options, aim, drawn, budget_s, began)
+    queue = QueueSource(
+        source=rows, text=text, header=header, encoding=encoding, sheet=sheet, split=split
+    )
+    drawn = draw_rows(panel, None if rows is None else queue, given.race.seed)
+    options = RunOptions(output=run_folder(output, resume), resume=resume, quiet=quiet)
+    facts = TuneFacts(
+        aim=aim,
+        search_rows=drawn.for_the_search,
+        queue_rows=drawn.in_the_queue,
+        race_file=None if race is None or settings.get("backends") else Path(race).name,
+        budget_s=budget_s,
+    )
+    run_tune(plan_tune(given, drawn), options, facts, began)
 
     from evalkit.api.runs import Run, stored_run
 
-    stored = stored_run(options.folder)
+    stored = stored_run(options.output)
     first = next(iter(stored.manifest.backends.values()))
     if first.problems and not first.ready:
         raise nothing_measured(stored.manifest)

@@ -18,6 +18,7 @@ VERBS = (
     "check",
     "run",
     "tune",
+    "label",
     "report",
     "gate",
     "decode",

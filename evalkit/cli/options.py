@@ -136,6 +136,22 @@ panel_options = together(
         help="Whether the rubric may come from the prefix cache.  [default: shared]",
     ),
 )
+queue_options = together(
+    click.option(
+        "--text",
+        multiple=True,
+        metavar="COL",
+        help="The queue's column for each of the panel's fields.  [default: those of their names]",
+    ),
+    click.option("--no-header", "header", flag_value=False, default=True, help="As for freeze."),
+    click.option("--encoding", metavar="NAME", help="Of the queue, as for freeze."),
+    click.option("--sheet", metavar="NAME", help="Of the queue, as for freeze."),
+    click.option("--split", metavar="NAME", help="Of the queue, as for freeze."),
+)
+worker_options = together(
+    click.option("--workers", type=int, metavar="N", help="Send from N processes. Needs Ray."),
+    click.option("--ray", metavar="ADDRESS", help="Put the workers on this Ray cluster."),
+)
 measuring_options = together(
     output_option,
     resume_option,
@@ -146,8 +162,7 @@ measuring_options = together(
         default=True,
         help="Race without checking the backends first.",
     ),
-    click.option("--workers", type=int, metavar="N", help="Send from N processes. Needs Ray."),
-    click.option("--ray", metavar="ADDRESS", help="Put the workers on this Ray cluster."),
+    worker_options,
     json_option,
 )
 

@@ -44,9 +44,7 @@ from evalkit.cli.output import outliving_the_terminal, show_after_a_run
     help="How much of that may be lost.",
 )
 @click.option("--max-p95", type=float, metavar="SECONDS", help="The longest p95 latency to accept.")
-@click.option("--encoding", metavar="NAME", help="Of the rows, as for freeze.")
-@click.option("--sheet", metavar="NAME", help="Of the rows, as for freeze.")
-@click.option("--split", metavar="NAME", help="Of the rows, as for freeze.")
+@options.queue_options
 @options.output_option
 @options.resume_option
 @options.json_option

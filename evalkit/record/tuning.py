@@ -21,6 +21,7 @@ class TuneFacts(msgspec.Struct, frozen=True, kw_only=True):
     aim: Aim
     search_rows: int  # the first items of the run's panel; the others are for confirming
     queue_rows: int | None = None  # where they were drawn from the user's queue
+    race_file: str | None = None  # its name alone, for the command that comes next
     budget_s: float
     spent_s: float = 0.0
     baseline: Condition | None = None

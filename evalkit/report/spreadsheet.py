@@ -9,7 +9,7 @@ from typing import Any
 from evalkit.analysis.model import Analysis
 from evalkit.report.views import condition_keys, settings_of, view
 from evalkit.task.answers import OUTCOMES
-from evalkit.text import printable
+from evalkit.text import for_a_spreadsheet, printable
 
 _NOT_FLAT = ("confusion", "pass_rates")
 
@@ -67,10 +67,7 @@ def _flattened(figures: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 def _cell(value: object) -> object:
     if isinstance(value, dict):
         return printable(_as_text(value))
-    if not isinstance(value, str):
-        return value
-    is_formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith("\t")
-    return ("'" if is_formula else "") + printable(value)
+    return for_a_spreadsheet(value) if isinstance(value, str) else value
 
 
 def as_csv(rows: Iterable[Mapping[str, Any]]) -> str:

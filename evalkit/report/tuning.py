@@ -86,6 +86,7 @@ def tuning_view(result: Tuning) -> dict[str, Any]:
         "launch_command": result.launched
         and winner
         and launch_command(result.launched, winner.condition.load),
+        "next_command": words.next_command(result),
         "shortfall": decision.shortfall,
         "searched_all": facts.searched_all,
         "aim": facts.aim,

@@ -9,6 +9,7 @@ import msgspec
 from evalkit.analysis.decide.model import Forecast, Recommendation
 from evalkit.analysis.gate.checks import Check, Rules
 from evalkit.analysis.gate.model import Gate, Pair
+from evalkit.analysis.labelling import Labelled
 from evalkit.analysis.model import Analysis, Comparison, GivenLabel, PairAgreement, Scaling
 from evalkit.analysis.readiness import Readiness
 from evalkit.analysis.studies.reproduction import Part, Reproduction
@@ -47,7 +48,7 @@ def condition_keys(condition: Condition, settings: Settings) -> Keys:
 def settings_of(result: object) -> Settings | None:
     if isinstance(result, Analysis | Readiness):
         return {one.name: one.setting for one in result.backends if one.setting}
-    return result.settings if isinstance(result, Gate) else None
+    return result.settings if isinstance(result, Gate | Labelled) else None
 
 
 def view(value: Any, settings: Settings = MappingProxyType({})) -> Any:
@@ -100,6 +101,8 @@ def _keys(value: msgspec.Struct) -> Keys:
             return _gate(value)
         case Reproduction():
             return _reproduction(value)
+        case Labelled():
+            return _fields(value, "settings")
         case Part():
             return {"verdict": value.verdict, "reason": reproduction.part_reason(value)}
     return _fields(value)

@@ -12,9 +12,8 @@ from evalkit.errors import InputError
 from evalkit.panel.items import Item, items_digest
 from evalkit.panel.limits import MAX_ITEM_CHARS
 from evalkit.panel.panel import LoadedPanel, fields_by_id
-from evalkit.panel.sources.cells import cell_text
-from evalkit.panel.sources.opening import open_table
-from evalkit.panel.sources.table import Table, Wanted
+from evalkit.panel.queue import QueueSource, texts_of
+from evalkit.panel.sources.table import Table
 from evalkit.task.variant import TaskVariant
 from evalkit.text import one_line
 
@@ -29,16 +28,15 @@ class Rows(NamedTuple):
     in_the_queue: int | None
 
 
-def draw_rows(panel: LoadedPanel, source: object, seed: int, **reading: str | None) -> Rows:
-    """`reading` has the options of `open_table`."""
+def draw_rows(panel: LoadedPanel, queue: QueueSource | None, seed: int) -> Rows:
     origin, total = panel.origin, None
-    if source is None:
+    if queue is None:
         items = sorted(
             panel.items, key=lambda item: hashlib.sha256(f"{seed}:{item.id}".encode()).digest()
         )
     else:
         names = list(panel.items[0].fields)
-        table = open_table(source, Wanted(names), **reading)
+        table = queue.open(names)
         items, total = _sample(table, names, seed)
         origin = replace(
             origin,
@@ -68,7 +66,7 @@ def _sample(table: Table, names: list[str], seed: int) -> tuple[list[Item], int]
     def ranked() -> Iterator[tuple[float, int, list[str]]]:
         nonlocal total
         for number, values in table.rows:
-            texts = [cell_text(value).encode(errors="replace").decode() for value in values]
+            texts = texts_of(values)
             if 0 < sum(map(len, texts)) <= MAX_ITEM_CHARS:
                 total += 1
                 yield draw(), number, texts

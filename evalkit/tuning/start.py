@@ -16,7 +16,7 @@ from evalkit.measure.runner import Runner
 from evalkit.measure.search import HIGHEST_LEVEL
 from evalkit.measure.start import RunOptions, running
 from evalkit.open_files import allow_connections
-from evalkit.record.tuning import Aim, TuneFacts
+from evalkit.record.tuning import TuneFacts
 from evalkit.text import duration, figure
 from evalkit.tuning.course import run_course
 from evalkit.tuning.rows import Rows
@@ -38,12 +38,8 @@ def plan_tune(given: RaceInput, rows: Rows) -> Plan:
     return replace(plan, search_rows=rows.for_the_search)
 
 
-def run_tune(
-    plan: Plan, options: RunOptions, aim: Aim, rows: Rows, budget_s: float, began: float
-) -> None:
-    wanted = TuneFacts(
-        aim=aim, search_rows=rows.for_the_search, queue_rows=rows.in_the_queue, budget_s=budget_s
-    )
+def run_tune(plan: Plan, options: RunOptions, wanted: TuneFacts, began: float) -> None:
+    budget_s = wanted.budget_s
     with running(plan, options, wanted) as (runner, means):
         assert runner.manifest.tune
         facts = msgspec.structs.replace(runner.manifest.tune, budget_s=budget_s)

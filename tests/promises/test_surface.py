@@ -56,6 +56,7 @@ def surface(lab, cli):
     flipping, other = lab.simulator(flip_share=0.2, invalid_share=0.1), lab.simulator(label_seed=1)
     run, second = (lab.run(a, other, repeats=2, concurrency=[1, 2]).path for a in (flipping, other))
     backend = f"--backend=a={other.backend['url']}"
+    (lab.folder / "queue.csv").write_text("id,text\n1,fine\n2,\n")
     documents = {
         "freeze": ["freeze", ROOT / "panels/demo/pool.jsonl", "--text", "text", "-o", "frozen"],
         "check": ["check", "--panel", "demo", backend],
@@ -66,6 +67,7 @@ def surface(lab, cli):
         "gate": ["gate", run, second, "--max-slowdown", 0.1],
         "reproduce": ["reproduce", second, backend],
         "tune": ["tune", "--panel", lab.panel(24), backend, "--variant", "letter", "-c", 1],
+        "label": ["label", "queue.csv", backend, "--use", second, "-o", "labelled.csv"],
     }
     return {
         "api": api,

@@ -68,6 +68,11 @@ def main(folder):
         facts["requests_in_batches"] = len(true_timings(url))
         with two_nodes() as address:
             on_cluster = ["--workers", 2, "--ray", address]
+            label = [*EVALKIT, "label", "panel/queue.csv", "--panel", "panel", f"--backend=a={url}"]
+            rows = "".join(f"row {n}\n" for n in range(300))
+            (folder / "panel" / "queue.csv").write_text(f"text\n{rows}")
+            for name, more in (("alone.csv", []), ("cluster.csv", on_cluster)):
+                subprocess.run([*label, "-o", name, *map(str, more)], cwd=folder, check=True)
             process = race("cluster", *on_cluster)
             wait_until(lambda: len(list(folder.glob("cluster/passes/*"))) > 1)
             facts["nodes_with_a_worker"] = len({worker.ppid() for worker in workers()})

@@ -12,7 +12,6 @@ from evalkit.analysis.tuning.verdict import Decision, decide
 from evalkit.record.race import Backend, Setting
 from evalkit.record.reader import StoredRun
 from evalkit.record.tuning import TuneFacts
-from evalkit.task.properties import properties_of
 from evalkit.task.variant import TaskVariant
 
 
@@ -25,7 +24,12 @@ class Tuning(msgspec.Struct, kw_only=True):
     settings: dict[str, Setting]
     unusable: list[str]
     no_longer_given: list[str] = []
-    launched: Backend | None = None
+    backend: Backend | None = None  # the winner's
+    queue_name: str | None = None
+
+    @property
+    def launched(self) -> Backend | None:
+        return self.backend if self.backend and self.backend.start else None
 
     @property
     def verdict(self) -> str:
@@ -57,6 +61,7 @@ def tuning_of(run: StoredRun) -> Tuning:
         simulated=bool(simulated),
         findings=findings,
         settings=manifest.settings,
+        queue_name=panel.origin.source if manifest.tune.queue_rows else None,
         unusable=[
             one.name
             for one in backends
@@ -66,15 +71,6 @@ def tuning_of(run: StoredRun) -> Tuning:
     if winner := decision.winner and decision.winner.condition:
         config, variant = manifest.race.backends[winner.backend], run.variants[winner.variant]
         assert isinstance(variant, TaskVariant)
-        result.launched = config if config.start else None
-        result.no_longer_given = [
-            one for one in _given(panel.variant) if one not in _given(variant)
-        ]
+        result.backend = config
+        result.no_longer_given = [one for one in panel.variant.gives if one not in variant.gives]
     return result
-
-
-def _given(variant: TaskVariant) -> list[str]:
-    if variant.task.shape != "default":
-        return [field.path for field in variant.fields]
-    every = properties_of(variant.schema, variant.task.label)
-    return [one.path for one in every if "properties" not in one.part]

@@ -1,5 +1,6 @@
 """A tune's verdict in words."""
 
+import re
 import shlex
 from collections.abc import Iterator
 
@@ -35,7 +36,25 @@ def lead(result: Tuning) -> Iterator[str]:
     yield from _what_ran_out(result)
     yield f"It took {duration(facts.spent_s)} of {duration(facts.budget_s)}."
     if winner and result.verdict != "unconfirmed":
-        yield f"Next: evalkit report {shlex.quote(result.run)} -o tune.html"
+        yield f"Next: {next_command(result)}"
+
+
+def next_command(result: Tuning) -> str | None:
+    """It names the user's own files, as far as a run knows them."""
+    winner, backend = result.decision.winner, result.backend
+    if not winner or not backend:
+        return None
+    servers = [result.facts.race_file or ""]
+    if not result.facts.race_file:
+        servers = ["--backend", f"{winner.condition.backend}={','.join(backend.urls)}"]
+        for flag, value in (("--model", backend.model), ("--api-key-env", backend.api_key_env)):
+            servers += [flag, value] if value else []
+    # A sheet, a split or a packed file is named in brackets after its source.
+    queue = re.sub(r" \(.*\)$", "", result.queue_name or "QUEUE.csv")
+    queue = f"./{queue}" if queue.startswith("-") else queue
+    return shlex.join(
+        ["evalkit", "label", queue, *servers, "--use", result.run, "-o", "labelled.csv"]
+    )
 
 
 def _about(winner: Tried, baseline: Tried, result: Tuning) -> Iterator[str]:
@@ -91,17 +110,18 @@ def _loss(one: Tried, aim: Aim) -> str:
 
 def _what_ran_out(result: Tuning) -> Iterator[str]:
     short = result.decision.shortfall
+    it = "a faster setup" if result.verdict == "confirmed" else "it"
     if short and short.of == "rows":
         more = (
-            f"about {short.more_rows:,} more would settle it"
+            f"about {short.more_rows:,} more would settle {it}"
             if short.more_rows
-            else "no number may settle it"
+            else f"no number may settle {it}"
         )
         yield f"The rows ran out: {more}. Give more with --rows, or a larger --tolerance."
     elif short:
         more = (
             f"about {duration(short.more_s)} more" if short.more_s else "only a larger --tolerance"
         )
-        yield f"The time ran out: {more} would settle it. Add --resume and a larger --budget."
+        yield f"The time ran out: {more} would settle {it}. Add --resume and a larger --budget."
     elif result.decision.winner and not result.facts.searched_all:
         yield "The time ran out before the search had tried everything; a larger --budget would."

@@ -35,6 +35,12 @@ def test_workers_give_the_same_items_labels_and_counts_as_one_process(scenario, 
     assert spread.report().to_dict()["runs"][0]["workers"] == 2
 
 
+def test_workers_label_a_queue_as_one_process_does(scenario):
+    alone, spread = ((scenario[0] / name).read_text() for name in ("alone.csv", "cluster.csv"))
+    assert spread == alone
+    assert spread.count(",valid") == 300
+
+
 def test_no_request_is_sent_twice(scenario):
     assert scenario[1]["requests_in_batches"] == 160
 

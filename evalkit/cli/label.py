@@ -1,0 +1,47 @@
+"""`evalkit label`"""
+
+from typing import Any
+
+import click
+
+import evalkit
+from evalkit.cli import options
+from evalkit.cli.output import outliving_the_terminal, show_after_a_run
+
+
+@options.with_help(
+    panel="Without --use: the panel whose task labels the queue.",
+    variants="Without --use: a shape (label-only, prefilled, letter, packed-N) or a task.",
+    backends="The server, or NAME=embedded; replicas are NAME=URL,URL.",
+    concurrency="Requests in flight at once.  [default: the run's, or else 8]",
+    resume="Keep the valid answers so far, and ask for the rest.",
+    method=None,
+    repeats=None,
+    warmup=None,
+)
+@click.command("label")
+@click.argument("source", metavar="FILE")
+@options.race_file
+@click.option("--use", metavar="RUN", help="A tune or a race, whose choice of setup is sent.")
+@click.option(
+    "-o", "--output", required=True, metavar="OUT", help="A .csv, .tsv, .jsonl or .parquet file."
+)
+@options.resume_option
+@options.panel_options
+@options.backend_options
+@options.queue_options
+@options.worker_options
+@options.json_option
+def command(as_json: bool, **settings: Any) -> int:
+    """Label every row of a queue.
+
+    FILE is anything that freeze reads. OUT gets its rows, in order and unchanged, with the answer
+    and an outcome beside each. Failed requests are tried again, and a stopped job can be resumed.
+
+    \b
+    Examples:
+      evalkit label queue.csv race.toml --use runs/tune -o labelled.csv
+      evalkit label queue.csv --panel panel --backend local=embedded -c 4 -o labelled.jsonl
+    """
+    with outliving_the_terminal():
+        return show_after_a_run(evalkit.label(**settings), as_json)

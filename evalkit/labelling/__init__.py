@@ -1,0 +1,1 @@
+"""Labelling a whole queue: read, send, journal, write."""

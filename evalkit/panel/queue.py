@@ -1,0 +1,37 @@
+"""A queue: the user's unlabelled rows, with a column for each of a panel's fields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from evalkit.errors import InputError
+from evalkit.panel.sources.cells import cell_text
+from evalkit.panel.sources.opening import open_table
+from evalkit.panel.sources.table import Table, Wanted
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueSource:
+    source: object
+    text: str | int | Sequence[str | int] | None = None  # where they are not named as the fields
+    header: bool = True
+    encoding: str | None = None
+    sheet: str | int | None = None
+    split: str | None = None
+
+    def open(self, fields: list[str], *, whole: bool = False) -> Table:
+        given = [self.text] if isinstance(self.text, str | int) else self.text
+        if given and len(given) != len(fields):
+            raise InputError(f"give --text once for each of the panel's {', '.join(fields)}")
+        wanted = Wanted(list(map(str, given or fields)), header=self.header, whole=whole)
+        sheet = None if self.sheet is None else str(self.sheet)
+        return open_table(
+            self.source, wanted, encoding=self.encoding, sheet=sheet, split=self.split
+        )
+
+
+def texts_of(values: Sequence[object]) -> list[str]:
+    """A row's wanted cells, spelled as a panel's items are."""
+    try:
+        return [cell_text(value).encode(errors="replace").decode() for value in values]
+    except UnicodeDecodeError:
+        raise InputError("a column of the queue holds bytes that are not UTF-8 text") from None

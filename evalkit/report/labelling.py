@@ -1,0 +1,68 @@
+"""A labelling job's summary as a document."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from evalkit.analysis.labelling import Labelled
+from evalkit.report.document import SIMULATED, Block, Document, Paragraph, Section, Table
+from evalkit.text import counted, duration, figure, one_line, percent, sentence
+
+_LABELS_SHOWN = 12
+
+
+def labelling_document(job: Labelled, *, brief: bool) -> Document:
+    is_whole = job.valid == job.rows
+    rows = counted(job.rows, "row")
+    return Document(
+        title="evalkit label",
+        headline=f"Labelled {'all ' if is_whole else f'{job.valid:,} of '}{rows} into {job.output}",
+        tone="good" if is_whole and not job.warnings else "unsure" if job.valid else "bad",
+        banners=[SIMULATED] if job.simulated else [],
+        lead=list(_lead(job)),
+        sections=[
+            *([] if is_whole else [_left_empty(job)]),
+            *(_shares(field, own, job.valid, brief) for field, own in job.labels.items() if own),
+        ],
+    )
+
+
+def _lead(job: Labelled) -> Iterator[str]:
+    yield f"By {job.condition}, in {counted(job.requests, 'request')}."
+    took = f"It took {duration(job.spent_s)}"
+    if job.spent_s and job.valid:
+        took += f", at {figure(job.valid / job.spent_s)} rows a second"
+    if job.forecast_s:
+        error = job.spent_s / job.forecast_s - 1
+        took += f": {percent(abs(error))} {'over' if error > 0 else 'under'} the forecast of "
+        took += duration(job.forecast_s)
+    yield f"{took}."
+    if job.cost is not None:
+        yield f"It cost {figure(job.cost)}, in the currency of your prices."
+    yield f"Added the columns {', '.join(job.added_columns)}."
+    yield from (f"Warning: {sentence(one)}" for one in job.warnings)
+    yield from job.notes
+    if job.outcomes.keys() - {"valid", "no_text"}:
+        yield "The same command with --resume tries the failed rows again."
+    else:
+        yield f"Nothing is left to resume, so {job.journal} can be deleted."
+
+
+def _left_empty(job: Labelled) -> Section:
+    rows = [
+        [
+            one.outcome,
+            f"{job.outcomes[one.outcome]:,}",
+            f"row {one.row:,}: {one_line(one.cause, 200)}",
+        ]
+        for one in job.examples
+    ]
+    return Section("Left empty", [Table(["outcome", "rows", "first"], rows, [False, True, False])])
+
+
+def _shares(field: str, counts: dict[str, int], valid: int, brief: bool) -> Section:
+    shown = islice(counts.items(), _LABELS_SHOWN if brief else None)
+    rows = [[label, f"{times:,}", percent(times / valid)] for label, times in shown]
+    blocks: list[Block] = [Table([field, "rows", "share"], rows, [False, True, True])]
+    if more := len(counts) - len(rows):
+        blocks.append(Paragraph(f"And {more:,} more; --json has them all.", aside=True))
+    return Section("Labels", blocks)
