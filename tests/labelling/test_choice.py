@@ -1,0 +1,104 @@
+"""`--use`: the run gives the request, and never a server."""
+
+import json
+
+import pytest
+
+import evalkit
+from tests.labelling.sent import rows_in
+from tests.support.helpers import free_port, is_listening, simulator_command
+from tests.support.shaped import obeying
+
+
+def without_the_item(body):
+    messages = [one for one in body["messages"] if one["role"] != "user"]
+    return body | {"messages": messages, "cache_salt": "cache_salt" in body}
+
+
+@pytest.mark.parametrize("shape", ["label-only", "prefilled", "letter", "packed-4"])
+def test_it_sends_the_request_that_a_race_measured_and_meets_its_forecast(lab, desk, shape):
+    server = lab.mock(obeying, engine="vllm")
+    tuned = {"a": server.backend | {"extra_body": {"top_p": 0.9}}}
+    run = lab.run(backends=tuned, variants=[shape], concurrency=[1, 3], preflight=True, warmup=1)
+    measured = without_the_item(server.calls[-1].body)
+    server.calls.clear()
+    result = desk.label(server, 240, use=run.path).to_dict()
+    assert desk.is_right(240)
+    assert (result["variant"], result["concurrency"], result["warnings"]) == (shape, 3, [])
+    assert all(without_the_item(call.body) == measured for call in server.calls)
+    assert result["spent_s"] == pytest.approx(result["forecast_s"], rel=0.05)
+
+
+def test_a_tune_names_the_next_command_which_labels_with_its_winner(lab, desk, cli):
+    server, queue = lab.mock(obeying), desk.queue(400)
+    (desk.folder / "race.toml").write_text(f'[backends.a]\nurl = "{server.url}"')
+    flags = ["--panel", desk.panel, "--rows", queue.name, "--variant", "label-only", "-c", 4]
+    found = cli("tune", "race.toml", *flags, "-o", "tuned", "--json").json()
+    result = cli(*found["next_command"].split()[1:], "--json").json()
+    assert (result["variant"], result["outcomes"]) == ("label-only", {"valid": 400})
+    assert result["forecast_s"] == pytest.approx(400 / found["winner"]["valid_per_s"])
+    assert result["spent_s"] == pytest.approx(result["forecast_s"], rel=0.05)
+
+
+def test_nothing_in_a_run_is_executed_and_no_address_in_it_is_contacted(lab, desk):
+    then, now = lab.mock(obeying), lab.mock(obeying)
+    manifest = lab.run(then).path / "manifest.json"
+    stored = json.loads(manifest.read_text())
+    planted = {"start": ["touch", str(desk.folder / "executed")], "proxy": then.url}
+    stored["race"]["backends"]["a"] |= planted
+    manifest.write_text(json.dumps(stored))
+    then.hits.clear()
+    with pytest.raises(evalkit.InputError, match="no server is ever taken from a run"):
+        desk.label(now, use=manifest.parent, backends=None)
+    desk.label(now, use=manifest.parent)
+    assert desk.is_right()
+    assert then.hits == []
+    assert not (desk.folder / "executed").exists()
+
+
+def test_another_server_or_load_is_warned_of_and_gets_no_forecast(lab, desk):
+    server = lab.mock(obeying, engine="vllm")
+    run = lab.run(server).path
+    busier = desk.label(server, use=run, concurrency=4, output=desk.folder / "busier.csv").to_dict()
+    server.routes["/version"] = {"version": "9.9"}
+    newer = desk.label(server, use=run).to_dict()
+    assert "the run chose concurrency 1" in busier["warnings"][0]
+    assert "not the server that was measured: version 0.32.0 → 9.9" in newer["warnings"][0]
+    assert busier["forecast_s"] is newer["forecast_s"] is None
+
+
+def test_the_winning_setting_is_taken_from_the_race_file(lab, desk):
+    async def script(call):
+        await call.send(call.body["wait"])
+        await obeying(call)
+
+    server = lab.mock(script)
+    grid = server.backend | {"extra_body": {"wait": "{wait}"}, "settings": {"wait": [2, 0, 1]}}
+    run = lab.run(backends={"a": grid})
+    assert desk.label(grid, use=run.path).to_dict()["setting"] == {"wait": 0}
+    assert {call.body["wait"] for call in server.calls if rows_in(call)} == {0}
+
+
+def test_what_is_unclear_is_refused(lab, desk):
+    server = lab.mock(lambda call: call.answer("prose"))
+    for settings, cause in [
+        ({"panel": None}, "give --use RUN, or --panel"),
+        ({"backends": dict.fromkeys("ab", server.url)}, "one backend labels a queue"),
+        ({"variants": ["letter", "label-only"]}, "one variant labels a queue"),
+        ({"concurrency": "auto"}, "searches for no concurrency"),
+        ({"output": "out.xlsx"}, "cannot tell a format"),
+        ({"use": lab.run(server).path}, "recommends nothing"),
+        ({"use": lab.run(server).path, "panel": "demo"}, "takes no panel"),
+        ({"text": "body"}, "no column 'body'"),
+    ]:
+        with pytest.raises(evalkit.InputError, match=cause):
+            desk.label(server, **settings)
+
+
+def test_a_managed_server_is_started_and_stopped(cli, tmp_path):
+    port = free_port()
+    backend = {"url": f"http://127.0.0.1:{port}", "start": simulator_command(port)}
+    (tmp_path / "queue.csv").write_text("text\nfine\nawful\n")
+    result = evalkit.label("queue.csv", panel="support", backends={"a": backend}, output="out.csv")
+    assert result.to_dict()["outcomes"] == {"valid": 2}
+    assert not is_listening(port)
