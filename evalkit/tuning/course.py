@@ -36,5 +36,6 @@ async def run_course(
             )
             save(facts)
     # A search that was cut short with nothing to confirm stays open for a larger budget.
-    if facts.baseline and (facts.finalists or facts.searched_all):
+    has_labels = any(one.rate for one in bench.evidence.trials)
+    if facts.baseline and has_labels and (facts.finalists or facts.searched_all):
         await Confirmation(bench, facts.baseline, facts.finalists, rows[facts.search_rows :]).run()

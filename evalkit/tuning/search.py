@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from statistics import fmean
 
-from evalkit.analysis.tuning.evidence import Trial
+from evalkit.analysis.tuning.evidence import Trial, invalid_share
 from evalkit.analysis.tuning.standing import WORTH_IT
 from evalkit.record.conditions import Condition, Load, Setup
 from evalkit.record.rules import FLAT_BELOW, KNEE_SHARE
@@ -18,6 +18,7 @@ _FEWEST_ROWS, _ROWS_FOR_LABELS = 8, 24
 _CHEAP_SHARE = 0.03  # of the time left
 _CLEARLY_SLOWER = 0.4
 _SWEEPS = 2
+_NO_WORSE = 0.2  # between the invalid shares of two short trials
 
 
 class OutOfTime(Exception):
@@ -43,7 +44,7 @@ class Search:
             return True
         try:
             await self._climb(Setup(first, DEFAULT_VARIANT), self.space.levels[first][0])
-            if self.baseline:
+            if self.baseline and self.baseline.rate:
                 await self._improve(self.baseline)
                 for family in self.space.families()[1:]:
                     await self._enter(family)
@@ -114,11 +115,12 @@ class Search:
         best, flat = None, 0
         for level in levels[at:]:
             began_s, trial = self.bench.left_s, await self._try(setup.under(Load(level)))
-            if trial is None or not self._stands(trial):
+            is_baseline = setup == self.bench.evidence.baseline
+            if trial is None or not (self._stands(trial) or (is_baseline and self._serves(trial))):
                 break
             flat = 0 if best is None or trial.rate > best.rate * 2**FLAT_BELOW else flat + 1
             best = trial if best is None or trial.rate > best.rate * WORTH_IT else best
-            if setup == self.bench.evidence.baseline:
+            if is_baseline:
                 self.baseline = best
             if flat > (began_s - self.bench.left_s < _CHEAP_SHARE * began_s):
                 break
@@ -178,6 +180,13 @@ class Search:
     def _stands(self, trial: Trial) -> bool:
         fault = self.bench.evidence.fault([trial])
         return fault in (None, "labels") and not self._changes_labels(trial.condition.setup)
+
+    def _serves(self, trial: Trial) -> bool:
+        """A baseline that misses a limit still gives the labels to keep, and the rate to beat."""
+        if (best := self.baseline) is None:
+            return True
+        faults = {self.bench.evidence.fault([one]) for one in (best, trial)}
+        return faults == {"invalid"} and invalid_share([trial]) < invalid_share([best]) + _NO_WORSE
 
     def _better(self, best: Trial, other: Trial | None) -> Trial:
         """Only what looks likely to be confirmed is built on."""

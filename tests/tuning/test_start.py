@@ -9,7 +9,7 @@ from pytest import approx
 
 import evalkit
 from evalkit import clock
-from tests.support.helpers import SCHEMA, codes
+from tests.support.helpers import SCHEMA, codes, number_of
 from tests.support.shaped import choices_in, obeying, text_for
 
 
@@ -180,3 +180,31 @@ def test_nothing_is_confirmed_on_replayed_answers(lab, tune, replayed):
     assert found["verdict"] == "unconfirmed"
     assert found["winner"] == found["baseline"]
     assert "replayed_answers" in codes(found)
+
+
+def failing_on_rationales(lab, every):
+    async def script(call):
+        text = text_for(call.body)
+        loops = call.scored and "rationale" in text and number_of(call) % every == 0
+        await call.answer(text, write=0.01 * len(text), finish="length" if loops else "stop")
+
+    return lab.mock(script, engine="vllm")
+
+
+def test_a_baseline_with_invalid_answers_still_gives_the_labels_to_keep(lab, tune):
+    result = tune(failing_on_rationales(lab, 3), variants=["label-only"], concurrency=2)
+    assert result.verdict == "confirmed"
+    assert result.to_dict()["baseline"]["invalid"] == approx(1 / 3, abs=0.1)
+    assert "The baseline itself misses a limit" in str(result)
+
+
+def test_a_baseline_without_a_valid_answer_is_named_as_the_cause(lab, tune):
+    result = tune(failing_on_rationales(lab, 1), variants=["label-only"], concurrency=2)
+    assert result.verdict == "unconfirmed"
+    assert "100% of its answers were not valid" in str(result)
+
+
+def test_a_baseline_over_the_latency_limit_gives_way_to_a_setup_within_it(lab, tune):
+    server = server_with_a_careless_letter(lab)
+    result = tune(server, variants=["prefilled"], concurrency=2, max_p95=0.2)
+    assert result.to_dict()["winner"]["variant"] == "prefilled"

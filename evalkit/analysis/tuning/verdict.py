@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from evalkit.analysis.stats.betting import at_most, still_needed
 from evalkit.analysis.stats.intervals import Interval, around, ratio_of
-from evalkit.analysis.tuning.evidence import Evidence, Trial, invalid_share, p95_s
+from evalkit.analysis.tuning.evidence import Evidence, Fault, Trial, invalid_share, p95_s
 from evalkit.analysis.tuning.standing import WORTH_IT, Standing, alpha_of, rate_of, standing
 from evalkit.record.conditions import Condition, Setup
 from evalkit.record.tuning import TuneFacts
@@ -49,6 +49,7 @@ class Decision(msgspec.Struct, kw_only=True):
     rejected: list[Tried]  # those that seemed faster than the winner
     tried: list[Tried]
     shortfall: Shortfall | None = None
+    baseline_fault: Fault | None = None
 
 
 def decide(evidence: Evidence, facts: TuneFacts, fresh_rows: int) -> Decision:
@@ -72,11 +73,18 @@ def decide(evidence: Evidence, facts: TuneFacts, fresh_rows: int) -> Decision:
         rejected=sorted([*ahead, *dropped], key=lambda one: -one.valid_per_s),
         tried=tried,
     )
+    if (fault := evidence.fault(_baseline_trials(evidence, facts.baseline))) in ("invalid", "p95"):
+        decision.baseline_fault = fault
     if winner is baseline:
-        decision.verdict = "baseline" if facts.searched_all and not undecided else "unconfirmed"
+        is_settled = facts.searched_all and not undecided and not decision.baseline_fault
+        decision.verdict = "baseline" if is_settled else "unconfirmed"
     if undecided:
         decision.shortfall = _shortfall(evidence, facts, undecided[0], baseline, fresh_rows)
     return decision
+
+
+def _baseline_trials(evidence: Evidence, baseline: Condition) -> list[Trial]:
+    return evidence.of(baseline, "confirm") or evidence.of(baseline, "search")
 
 
 def _every_setup(evidence: Evidence, facts: TuneFacts, baseline: Condition) -> Iterator[Tried]:
@@ -84,7 +92,7 @@ def _every_setup(evidence: Evidence, facts: TuneFacts, baseline: Condition) -> I
     for trial in evidence.trials:
         if trial.stage == "search" and trial.condition.setup != baseline.setup:
             searched.setdefault(trial.condition.setup, []).append(trial)
-    own = evidence.of(baseline, "confirm") or evidence.of(baseline, "search")
+    own = _baseline_trials(evidence, baseline)
     yield replace(_figures("baseline", own), speedup=1.0, changed=0.0, changed_at_most=0.0)
     finalists = {one.setup: one for one in facts.finalists}
     for setup, trials in searched.items():

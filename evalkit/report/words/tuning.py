@@ -4,6 +4,8 @@ import re
 import shlex
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from evalkit.analysis.tuning.result import Tuning
 from evalkit.analysis.tuning.verdict import Tried
 from evalkit.record.tuning import Aim
@@ -26,6 +28,9 @@ def lead(result: Tuning) -> Iterator[str]:
     winner, baseline = decision.winner, decision.baseline
     if winner and baseline:
         yield from _about(winner, baseline, result)
+    if baseline and decision.baseline_fault:
+        missed = reason(replace(baseline, standing=decision.baseline_fault), facts.aim)
+        yield f"The baseline itself misses a limit: {missed}."
     if result.no_longer_given:
         yield f"It no longer gives: {', '.join(result.no_longer_given)}."
     for one in decision.rejected[:_REJECTED_SHOWN]:
