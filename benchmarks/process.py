@@ -9,8 +9,6 @@ from pathlib import Path
 
 import psutil
 
-_LIMIT_S = 600
-
 
 @dataclass
 class Usage:
@@ -21,7 +19,9 @@ class Usage:
     tree_mb: list[tuple[float, float]]  # summed RSS, by perf_counter time
 
 
-def watch(command: list[object], folder: Path, env: dict[str, str] | None = None) -> Usage:
+def watch(
+    command: list[object], folder: Path, env: dict[str, str] | None = None, limit_s: float = 600
+) -> Usage:
     began, cpu_by_process, tree_mb = time.perf_counter(), {}, []
     out, err = folder / "stdout", folder / "stderr"
     with out.open("w") as stdout, err.open("w") as stderr:
@@ -34,7 +34,7 @@ def watch(command: list[object], folder: Path, env: dict[str, str] | None = None
             tree = [root, *root.children(recursive=True)]
             cpu_by_process |= {one.pid: sum(one.cpu_times()[:2]) for one in tree}
             tree_mb.append((time.perf_counter(), sum(one.memory_info().rss for one in tree) / 1e6))
-            if time.perf_counter() - began > _LIMIT_S:
+            if time.perf_counter() - began > limit_s:
                 for one in tree:
                     one.kill()
         time.sleep(0.25)

@@ -1,8 +1,8 @@
 """Retries, outages and replicas, on the virtual clock."""
 
-from itertools import pairwise
 import asyncio
 import json
+from itertools import pairwise
 
 import pytest
 
