@@ -1,53 +1,37 @@
 """The server-sent events of /v1/chat/completions."""
 
+import json
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from evalkit.engines.lookup import number_at, seconds_at, text_at
 from evalkit.engines.stream import UNREADABLE, StreamReader, error_message
 from evalkit.record.facts import Response
 
 
+# What is optional is `Any`, so that its type never makes a good answer unreadable.
 class _Delta(msgspec.Struct, gc=False):
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    refusal: str | None = None
+    content: str | list[Any] | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    refusal: Any = None
 
 
 class _Choice(msgspec.Struct, gc=False):
     delta: _Delta | None = None
-    message: _Delta | None = None
-    finish_reason: str | None = None
-
-
-class _Details(msgspec.Struct, gc=False):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
-
-
-class _Timings(msgspec.Struct, gc=False):
-    """llama.cpp's own account of a request."""
-
-    cache_n: int | None = None
-    draft_n: int | None = None
-    draft_n_accepted: int | None = None
-    predicted_ms: float | None = None
+    message: Any = None
+    finish_reason: Any = None
 
 
 class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    timings: _Timings | None = None
+    usage: Any = None
+    timings: Any = None  # llama.cpp's own account of a request
+    sglext: Any = None
     error: Any = None
-    object: str | None = None
+    object: Any = None
     model: Any = None
     id: Any = None
 
@@ -90,10 +74,12 @@ class ChatStream(StreamReader):
             chunk = _decode(data)
         except UNREADABLE:
             self.done = data.strip() == b"[DONE]"
-            self._event = data
-        else:
-            self._event = b""
-            self._read_chunk(chunk, data, at_s)
+            if not (mended := _with_odd_numbers(data)):
+                self._event = b"" if self.response.finish_reason else data
+                return
+            chunk = mended
+        self._event = b""
+        self._read_chunk(chunk, data, at_s)
 
     def _read_rest(self, line: bytes, at_s: float) -> None:
         if line:
@@ -102,11 +88,11 @@ class ChatStream(StreamReader):
             self._read_whole_reply(b"".join(self._other_lines))
 
     def _read_whole_reply(self, body: bytes) -> None:
-        """A server that ignores `stream` has answered, but has no first-token time."""
+        """An answer that was not streamed has no first-token time."""
         try:
             chunk = _decode(body)
         except UNREADABLE:
-            chunk = _Chunk()
+            chunk = _with_odd_numbers(body) or _Chunk()
         self._read_chunk(chunk, body, None)
         if not chunk.choices and not self.response.failure:
             self._not_the_protocol(body)
@@ -115,29 +101,73 @@ class ChatStream(StreamReader):
         response = self.response
         if chunk.choices:
             choice = chunk.choices[0]
-            if delta := choice.delta or choice.message:
-                self._add_text(delta.content, delta.reasoning or delta.reasoning_content, at_s)
-                if delta.refusal:
-                    response.refusal += delta.refusal
+            if choice.delta:
+                self._read_delta(choice.delta, at_s)
+            elif choice.message:
+                with suppress(msgspec.ValidationError):
+                    self._read_delta(msgspec.convert(choice.message, _Delta), at_s)
             if choice.finish_reason:
-                response.finish_reason = choice.finish_reason
+                response.finish_reason = str(choice.finish_reason)
             if chunk.model:
                 response.model = str(chunk.model)
             if chunk.id:
                 response.reply_id = str(chunk.id)
-        if usage := chunk.usage:
-            response.prompt_tokens = usage.prompt_tokens
-            response.output_tokens = usage.completion_tokens
-            if usage.prompt_tokens_details:
-                response.cached_tokens = usage.prompt_tokens_details.cached_tokens
-            if usage.completion_tokens_details:
-                response.reasoning_tokens = usage.completion_tokens_details.reasoning_tokens
+        if chunk.usage:
+            _read_usage(chunk.usage, response)
         if timings := chunk.timings:
-            if timings.cache_n is not None:
-                response.cached_tokens = timings.cache_n
-            if timings.predicted_ms:
-                response.server_decode_s = timings.predicted_ms / 1000
-            response.drafted_tokens = timings.draft_n
-            response.accepted_tokens = timings.draft_n_accepted
+            if (cached := number_at(timings, "cache_n")) is not None:
+                response.cached_tokens = cached
+            response.server_decode_s = seconds_at(timings, "predicted_ms", 0.001)
+            response.drafted_tokens = number_at(timings, "draft_n")
+            response.accepted_tokens = number_at(timings, "draft_n_accepted")
+        if isinstance(chunk.sglext, dict) and (drafts := chunk.sglext.get("spec_tokens_details")):
+            response.drafted_tokens = number_at(drafts, "spec_num_proposed_drafts")
+            response.accepted_tokens = number_at(drafts, "spec_num_correct_drafts")
         if chunk.error or chunk.object == "error":
             self._fail(error_message(data))
+
+    def _read_delta(self, delta: _Delta, at_s: float | None) -> None:
+        answer, reasoning = delta.content, delta.reasoning or delta.reasoning_content
+        refusal = delta.refusal
+        if isinstance(answer, list):
+            reasoning = reasoning or _joined(answer, "thinking") or _joined(answer, "reasoning")
+            refusal = refusal or _joined(answer, "refusal")
+            answer = _joined(answer, "text")
+        self._add_text(answer, reasoning and _joined(reasoning, "text"), at_s)
+        if refusal and isinstance(refusal, str):
+            self.response.refusal += refusal
+
+
+def _joined(content: object, kind: str) -> str:
+    """A text, or those parts of a list that are of one kind. Parts may nest."""
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, str) and kind == "text":
+            texts.append(part)
+        elif isinstance(part, dict) and (text_at(part, "type") or "text").endswith(kind):
+            texts.append(_joined(part.get(kind) or part.get("text"), "text"))
+    return "".join(texts)
+
+
+def _read_usage(usage: object, response: Response) -> None:
+    prompt, output = number_at(usage, "prompt_tokens"), number_at(usage, "completion_tokens")
+    reasoning = number_at(usage, "completion_tokens_details", "reasoning_tokens")
+    # Some APIs count reasoning apart from the completion. It is written and billed all the same.
+    if prompt and output and reasoning:
+        is_apart = number_at(usage, "total_tokens") == prompt + output + reasoning
+        output += reasoning * is_apart
+    if prompt is not None or output is not None:
+        response.prompt_tokens, response.output_tokens = prompt, output
+        response.reasoning_tokens = reasoning
+    if (cached := number_at(usage, "prompt_tokens_details", "cached_tokens")) is not None:
+        response.cached_tokens = cached
+
+
+def _with_odd_numbers(data: bytes) -> _Chunk | None:
+    """Python servers write NaN and Infinity, which are not JSON."""
+    if b"NaN" in data or b"Infinity" in data:
+        with suppress(ValueError, *UNREADABLE):
+            return _decode(msgspec.json.encode(json.loads(data)))
+    return None

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 from evalkit.engines.chat_stream import ChatStream
-from evalkit.engines.probe import Probe, entries, text_at
+from evalkit.engines.lookup import entries, text_at
+from evalkit.engines.probe import Probe
 from evalkit.engines.stream import StreamReader
 from evalkit.record.facts import Response
 from evalkit.record.manifest import CacheControl, Identity

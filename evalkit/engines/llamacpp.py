@@ -3,7 +3,8 @@
 from typing import Any
 
 from evalkit.engines.generic import SelfHostedEngine, last_part
-from evalkit.engines.probe import Probe, number_at, text_at
+from evalkit.engines.lookup import number_at, text_at
+from evalkit.engines.probe import Probe
 from evalkit.record.manifest import Identity
 from evalkit.task.request import Request
 from evalkit.task.shapes.brief import as_json

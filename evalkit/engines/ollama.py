@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from evalkit.engines.generic import Engine, neutral_sampling
-from evalkit.engines.probe import Probe, Unusable, entries, number_at, text_at
+from evalkit.engines.lookup import entries, number_at, seconds_at, text_at
+from evalkit.engines.probe import Probe, Unusable
 from evalkit.engines.stream import UNREADABLE, StreamReader, error_message
 from evalkit.record.facts import Response
 from evalkit.record.manifest import Identity
@@ -19,21 +20,19 @@ _UNLOAD_POLLS = 50
 
 class _Message(msgspec.Struct, gc=False):
     content: str | None = None
-    thinking: str | None = None
+    thinking: Any = None
 
 
 class _Line(msgspec.Struct, gc=False):
     message: _Message | None = None
     model: Any = None
     done: bool | None = None
-    done_reason: str | None = None
-    prompt_eval_count: int | None = None
-    eval_count: int | None = None
-    eval_duration: int | None = None
+    done_reason: Any = None
     error: Any = None
 
 
 _decode = msgspec.json.Decoder(_Line).decode
+_decode_whole = msgspec.json.Decoder(float_hook=float).decode
 
 
 class _OllamaStream(StreamReader):
@@ -49,15 +48,18 @@ class _OllamaStream(StreamReader):
         elif event.message is None and event.done is None:
             self._not_the_protocol(line)
         elif event.message:
-            self._add_text(event.message.content, event.message.thinking, at_s)
+            thinking = event.message.thinking
+            self._add_text(event.message.content, thinking if type(thinking) is str else "", at_s)
         if event.done:
             self.done = True
-            self.response.model = str(event.model or "")
-            self.response.finish_reason = event.done_reason or "stop"
-            self.response.prompt_tokens = event.prompt_eval_count
-            self.response.output_tokens = event.eval_count
-            if event.eval_duration:
-                self.response.server_decode_s = event.eval_duration / 1e9
+            response, counts = self.response, _decode_whole(line)
+            response.model = str(event.model or "")
+            response.finish_reason = str(event.done_reason or "stop")
+            response.prompt_tokens = number_at(counts, "prompt_eval_count")
+            response.cached_tokens = number_at(counts, "prompt_eval_cached_count")
+            response.output_tokens = number_at(counts, "eval_count")
+            response.server_decode_s = seconds_at(counts, "eval_duration", 1e-9)
+            response.server_load_s = seconds_at(counts, "load_duration", 1e-9)
 
     def _read_rest(self, line: bytes, at_s: float) -> None:
         try:

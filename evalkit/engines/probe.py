@@ -103,24 +103,3 @@ class Probe:
         except (Unusable, ValueError):
             return {}
         return dict(totals)
-
-
-def entries(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    found = document.get(key)
-    return [entry for entry in found if isinstance(entry, dict)] if isinstance(found, list) else []
-
-
-def text_at(document: object, *path: str) -> str | None:
-    value = _at(document, path)
-    return value if isinstance(value, str) and value else None
-
-
-def number_at(document: object, *path: str) -> int | None:
-    value = _at(document, path)
-    return value if type(value) is int else None
-
-
-def _at(document: object, path: tuple[str, ...]) -> object:
-    for key in path:
-        document = document.get(key) if isinstance(document, dict) else None
-    return document

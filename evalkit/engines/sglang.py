@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from evalkit.engines.generic import SelfHostedEngine, last_part
-from evalkit.engines.probe import Probe, number_at, text_at
+from evalkit.engines.lookup import number_at, text_at
+from evalkit.engines.probe import Probe
 from evalkit.engines.stream import StreamReader
 from evalkit.record.facts import Response
 from evalkit.record.manifest import Identity
+from evalkit.task.request import Request
 
 # Its acceptance rate is a gauge of the latest batch, not of a pass, so it is not read.
 _COUNTERS = {"sglang:cached_tokens_total": "cached", "sglang:prompt_tokens_total": "prompt"}
@@ -24,10 +26,16 @@ class Sglang(SelfHostedEngine):
     cache_control = "salt"
     continuing: ClassVar = {"continue_final_message": True}
     reports_cache: bool = False
+    speculates: bool = False
 
     @classmethod
     async def serving(cls, probe: Probe, model: str) -> Self:
-        return cls(model, reports_cache=(await _info(probe)).get("enable_cache_report") is True)
+        info = await _info(probe)
+        return cls(
+            model,
+            reports_cache=info.get("enable_cache_report") is True,
+            speculates=bool(text_at(info, "speculative_algorithm")),
+        )
 
     async def identity(self, probe: Probe) -> Identity:
         info = await _info(probe)
@@ -45,6 +53,10 @@ class Sglang(SelfHostedEngine):
             context=number_at(await self._listing(probe), "max_model_len")
             or number_at(info, "context_length"),
         )
+
+    def body(self, request: Request) -> dict[str, Any]:
+        drafts = {"return_spec_tokens_details": True} if self.speculates else {}
+        return super().body(request) | drafts
 
     def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
         escaped = (re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", one) for one in choices)

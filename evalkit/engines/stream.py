@@ -52,10 +52,7 @@ class StreamReader:
         if self.token_times:
             response.first_token_s = self.token_times[0]
             response.last_token_s = self.token_times[-1]
-        if not response.prompt_tokens:  # no prompt is empty: a zero means "not counted"
-            response.prompt_tokens = response.cached_tokens = None
-        if not response.output_tokens and (response.text or response.reasoning):
-            response.output_tokens = None
+        response.drop_impossible_counts()
         if not response.failure and response.finish_reason in (None, *_NOT_FINISHED):
             response.failure = "cut"
             response.error = (

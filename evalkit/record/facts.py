@@ -13,6 +13,11 @@ Failure = Literal["timeout", "connection", "server", "cut", "size", "abandoned"]
 # Why a request was sent. Lead-ins and filler keep a server full around the scored ones.
 Role = Literal["scored", "lead-in", "filler", "warm-up", "check", "search"]
 PADDING = ("lead-in", "filler")
+_MOST_TOKENS = 100_000_000
+
+
+def _within(count: int | None, least: int, most: int) -> int | None:
+    return count if count is not None and least <= count <= most else None
 
 
 class PassStart(msgspec.Struct, tag="start", kw_only=True):
@@ -64,6 +69,21 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
     drafted_tokens: int | None = None
     accepted_tokens: int | None = None
     server_decode_s: float | None = None
+    server_load_s: float | None = None  # of the model, as the server says
+
+    def drop_impossible_counts(self) -> None:
+        """A count that cannot be true is absent. No prompt is empty, and no text is free."""
+        least_output = int(bool(self.text or self.reasoning))
+        self.prompt_tokens = _within(self.prompt_tokens, 1, _MOST_TOKENS)
+        self.cached_tokens = _within(self.cached_tokens, 0, self.prompt_tokens or -1)
+        self.output_tokens = _within(self.output_tokens, least_output, _MOST_TOKENS)
+        self.reasoning_tokens = _within(self.reasoning_tokens, 0, _MOST_TOKENS)
+        self.drafted_tokens = _within(self.drafted_tokens, 0, _MOST_TOKENS)
+        if (
+            self.drafted_tokens is None
+            or not 0 <= (self.accepted_tokens or 0) <= self.drafted_tokens
+        ):
+            self.drafted_tokens = self.accepted_tokens = None
 
     @property
     def thought(self) -> bool:

@@ -112,6 +112,9 @@ def read_pass(content: bytes, path: Path) -> Pass:
     if files.version_of(header, "pass", path) == 1:
         upgraded, sent, failed = v1.pass_lines(msgspec.json.Decoder().decode_lines(content))
         start, *lines, end = msgspec.convert(upgraded, list[Line])
+        for line in lines:
+            if isinstance(line, Response):
+                line.drop_impossible_counts()
     else:
         start, *lines, end = _LINES.decode_lines(content)
     if not isinstance(start, PassStart) or not isinstance(end, PassEnd):

@@ -1,0 +1,31 @@
+"""Reading a server's JSON, in which any part may be missing or of another type."""
+
+from typing import Any
+
+
+def entries(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    found = document.get(key)
+    return [entry for entry in found if isinstance(entry, dict)] if isinstance(found, list) else []
+
+
+def text_at(document: object, *path: str) -> str | None:
+    value = _at(document, path)
+    return value if isinstance(value, str) and value else None
+
+
+def number_at(document: object, *path: str) -> int | None:
+    value = _at(document, path)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value if type(value) is int else None
+
+
+def seconds_at(document: object, key: str, unit_s: float) -> float | None:
+    value = _at(document, (key,))
+    return value * unit_s if isinstance(value, int | float) and 0 < value < 1e18 else None
+
+
+def _at(document: object, path: tuple[str, ...]) -> object:
+    for key in path:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document
