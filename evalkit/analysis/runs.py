@@ -114,6 +114,8 @@ def _backend_summary(backend: ScoredBackend) -> BackendSummary:
         weights=config.weights,
         replicas=len(config.urls),
         managed=config.managed,
+        stream=config.stream,
+        client=config.client,
         startup_s=median(facts.startups_s) if facts.startups_s else None,
         price_per_hour=config.price_per_hour,
         mean_output_tokens=None if written is None else written / len(lengths),

@@ -35,6 +35,7 @@ class Engine:
     model: str
     cap_field: str | None = None  # the one that works, once that is known
     shared_cache: bool = True
+    streams: bool = True
 
     @classmethod
     async def serving(cls, probe: Probe, model: str) -> Self:
@@ -66,9 +67,10 @@ class Engine:
             "temperature": request.decoding.temperature,
             "seed": request.decoding.seed,
             self.cap_field or self.cap_fields[0]: request.decoding.max_tokens,
-            "stream": True,
-            "stream_options": {"include_usage": True},
+            "stream": self.streams,
         }
+        if self.streams:
+            body["stream_options"] = {"include_usage": True}
         if request.schema is not None:
             schema = {"name": "answer", "strict": True, "schema": request.schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}

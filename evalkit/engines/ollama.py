@@ -116,7 +116,7 @@ class Ollama(Engine):
         body = {
             "model": self.model,
             "messages": request.messages(),
-            "stream": True,
+            "stream": self.streams,
             "think": decoding.thinking,
             "truncate": False,
             "shift": False,

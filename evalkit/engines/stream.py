@@ -41,13 +41,16 @@ class StreamReader:
                 return
             self._read_line(line, at_s)
 
-    def close(self, at_s: float) -> None:
+    def close(self, at_s: float, *, streamed: bool = True) -> None:
         """Fill in the response, once the body has ended or been given up on."""
         response = self.response
         if not self.done and not response.failure:
             self._read_rest(self._partial_line, at_s)
         response.text = "".join(self._answer)
         response.reasoning = "".join(self._reasoning)
+        if not streamed:
+            self.token_times.clear()
+            response.first_answer_s = None
         response.chunks = len(self.token_times)
         if self.token_times:
             response.first_token_s = self.token_times[0]

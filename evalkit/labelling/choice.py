@@ -107,4 +107,6 @@ def _asking_as(then: Backend, now: Backend) -> Backend:
             raise InputError("the run's embedded server had a GGUF file: name it with --model")
     if (now.url == EMBEDDED) == (then.url == EMBEDDED):
         kept["model"] = then.model
-    return replace(now, **{key: value for key, value in kept.items() if not getattr(now, key)})
+    now = replace(now, **{key: value for key, value in kept.items() if not getattr(now, key)})
+    client = "openai" if "openai" in (now.client, then.client) else now.client
+    return replace(now, stream=now.stream and then.stream, client=client)

@@ -71,6 +71,8 @@ def plan_decode(given: RaceInput) -> Plan:
     race = replace(given.race, panel=None, method="batch", cache="shared")  # its protocol
     if not race.prompt_tokens:
         raise InputError("no prompt lengths: give --prompt-tokens, such as 4000,16000")
+    if not all(backend.stream for backend in race.backends.values()):
+        raise InputError("decode times the tokens of a stream, so it takes no stream = false")
     if any(race.levels_of(name) is None for name in race.backends):
         raise InputError("decode cannot search for levels: list the users, such as -c 1,4,8")
     return _plan(given, race, None, decode_variants(race.prompt_tokens, race.seed), {})

@@ -118,7 +118,9 @@ def _tidied(table: dict[str, Any]) -> dict[str, Any]:
     for key, value in table.items():
         if key in ("concurrency", "prompt_tokens") and isinstance(value, int | range):
             tidy[key] = [value] if isinstance(value, int) else list(value)
-        elif key in ("concurrency", "method", "cache", "engine") and isinstance(value, str):
+        elif key in ("concurrency", "method", "cache", "engine", "client") and isinstance(
+            value, str
+        ):
             tidy[key] = value.strip().lower()
         elif isinstance(value, os.PathLike):
             tidy[key] = os.fspath(value)
@@ -130,6 +132,8 @@ def _check_backend(name: str, backend: Backend) -> None:
         raise InputError("it needs a name")
     if backend.engine is not None and backend.engine not in ENGINES:
         raise InputError(f"unknown engine {backend.engine!r}; {suggest(backend.engine, ENGINES)}")
+    if backend.engine == "ollama" and backend.client == "openai":
+        raise InputError("the openai SDK cannot speak Ollama's own API: leave out engine")
     if backend.url == EMBEDDED:
         if backend.start:
             raise InputError("the embedded server takes no start command")

@@ -23,6 +23,8 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     proxy: str | None = None
     extra_body: dict[str, Any] = {}
     omit: list[str] = []
+    stream: bool = True
+    client: Literal["evalkit", "openai"] = "evalkit"
     start: list[str] = []
     env: dict[str, str | int | float] = {}
     start_timeout: Seconds = 1800.0

@@ -8,23 +8,8 @@ from typing import Any
 from evalkit.analysis.decide.model import MeasuredRequest
 from evalkit.record.conditions import Load
 from evalkit.record.race import EMBEDDED, Backend
+from evalkit.record.sdk import sdk_arguments, sdk_base_url
 from evalkit.record.secrets import MASK
-
-# What the openai SDK takes as keywords; the rest of a body goes in its extra_body.
-_SDK_KEYWORDS = {
-    "model",
-    "messages",
-    "temperature",
-    "seed",
-    "max_tokens",
-    "max_completion_tokens",
-    "stream",
-    "stream_options",
-    "response_format",
-    "top_p",
-    "frequency_penalty",
-    "presence_penalty",
-}
 
 
 def request_view(measured: MeasuredRequest) -> dict[str, Any]:
@@ -40,10 +25,7 @@ def request_view(measured: MeasuredRequest) -> dict[str, Any]:
         )
     if request.api == "ollama":
         return result | {"python": note + _for_ollama(request.url, request.body)}
-    sdk = {key: value for key, value in request.body.items() if key in _SDK_KEYWORDS}
-    if extra := {key: value for key, value in request.body.items() if key not in sdk}:
-        sdk["extra_body"] = extra
-    base_url = request.url.partition("/chat/completions")[0]
+    sdk, base_url = sdk_arguments(request.body), sdk_base_url(request.url)
     program = _for_openai(base_url, measured.backend.api_key_env, sdk)
     return result | {"base_url": base_url, "sdk_arguments": sdk, "python": note + program}
 

@@ -72,6 +72,8 @@ def _about_backend(backend: BackendSummary) -> Iterator[str]:
         identity.speculation and f"speculation {identity.speculation}",
         identity.slots and counted(identity.slots, "slot"),
         backend.replicas > 1 and counted(backend.replicas, "replica"),
+        not backend.stream and "not streamed",
+        backend.client == "openai" and "through the openai SDK",
         backend.startup_s and f"starts in {figure(backend.startup_s)} s",
     ]
     yield "; ".join(str(fact) for fact in facts if fact) + "."

@@ -65,6 +65,10 @@ class Call:
     ):
         if text is None:
             text = '{"zq": "xyzzy"}' if self.canary else GOOD
+        if self.body.get("stream") is False:
+            await asyncio.sleep(wait + write)
+            self.reply = web.json_response(self._whole(text, finish, prompt), headers=self.headers)
+            return
         if self.ollama:
             halves = [
                 ndjson(message={"content": half}, done=False) for half in (text[:1], text[1:])
@@ -76,6 +80,13 @@ class Call:
                 halves[0] = event(choices=[{"delta": {"content": text[:1]}}], **says)
             end = delta(finish) + usage(prompt, **counts) + DONE
         await self.send(wait, halves[0], write, halves[1], end)
+
+    def _whole(self, text, finish, prompt):
+        message = {"role": "assistant", "content": text}
+        if self.ollama:
+            return {"message": message, "done": True, "prompt_eval_count": prompt, "eval_count": 20}
+        counts = {"prompt_tokens": prompt, "completion_tokens": 20}
+        return {"choices": [{"message": message, "finish_reason": finish}], "usage": counts}
 
     def refuse(self, status, message="busy", **headers):
         self.reply = web.json_response(

@@ -16,6 +16,7 @@ from evalkit.analysis.scoring.backends import ScoredBackend
 class ClientBound(Finding, frozen=True, kw_only=True):
     code: str = "client_bound"
     figures: list[Figures]
+    through_sdk: bool
 
 
 def health_findings(
@@ -29,15 +30,18 @@ def health_findings(
     return [
         *found,
         *failures(backend, own),
-        *_client(backend.name, own),
+        *_client(backend, own),
         *rate_findings(backend),
         *provenance_findings(backend),
         *unfinished(backend),
     ]
 
 
-def _client(backend: str, own: Sequence[Figures]) -> Iterator[Finding]:
+def _client(backend: ScoredBackend, own: Sequence[Figures]) -> Iterator[Finding]:
     if bound := [one for one in own if one.client and one.client.bound]:
         yield ClientBound(
-            backend=backend, conditions=[one.condition for one in bound], figures=bound
+            backend=backend.name,
+            conditions=[one.condition for one in bound],
+            figures=bound,
+            through_sdk=backend.config.client == "openai",
         )

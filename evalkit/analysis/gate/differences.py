@@ -32,7 +32,7 @@ def server_differences(a: ScoredBackend, b: ScoredBackend) -> Iterator[Differenc
     old, new = a.facts.identity, b.facts.identity
     if old and new:
         yield from _differing(b.name, old, new, old.__struct_fields__)
-    keys = ("start", "env", "extra_body", "omit", "weights")
+    keys = ("start", "env", "extra_body", "omit", "stream", "client", "weights")
     yield from _differing(b.name, a.config, b.config, keys)
     if a.model and b.model and a.model != b.model and old and new and old.model == new.model:
         yield Difference(b.name, "model in replies", (a.model, b.model))

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from evalkit.engines.address import Address
+from evalkit.engines.generic import Engine
 from evalkit.engines.probe import Probe, open_session
 from evalkit.measure.plan import Plan
 from evalkit.measure.race_input import request_headers
@@ -105,11 +106,15 @@ class Access:
                 engine = await engine_at(
                     probe, backend.engine, launch.model, known, strict=self.strict
                 )
+                if backend.client == "openai" and engine.api != "openai":
+                    engine = await Engine.serving(probe, engine.model)  # as the SDK meets it
                 found = await identity_at(probe, engine, secrets)
                 digest = launcher.gguf_digest or found.digest
                 replicas.append(msgspec.structs.replace(found, digest=digest))
             endpoint = Endpoint(
-                engine=replace(engine, shared_cache=plan.race.cache == "shared"),
+                engine=replace(
+                    engine, shared_cache=plan.race.cache == "shared", streams=backend.stream
+                ),
                 urls=[probe.address.at(engine.chat_route) for probe in probes],
                 headers=headers,
                 proxy=backend.proxy,
@@ -118,5 +123,6 @@ class Access:
                 timeout_s=plan.race.timeout,
                 max_reply_bytes=int(plan.race.max_reply_mib * 2**20),
                 secrets=secrets.of_backend(self.backend),
+                through_sdk=backend.client == "openai",
             )
             yield Server(launcher, endpoint, as_one(replicas, known), probes, process, startup_s)

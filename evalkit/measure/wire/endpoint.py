@@ -35,6 +35,11 @@ class Endpoint:
     timeout_s: float
     max_reply_bytes: int
     secrets: Secrets
+    through_sdk: bool = False
+
+    @property
+    def streams(self) -> bool:
+        return self.engine.streams and self.extra_body.get("stream") is not False
 
     @property
     def cache_control(self) -> CacheControl:

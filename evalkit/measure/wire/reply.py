@@ -77,7 +77,7 @@ class Reply:
         if self._error_body is not None:
             cause = error_message(self._error_body).strip() or self._reason
             response.error = f"HTTP {response.status}: {cause}"
-        reader.close(response.latency_s)
+        reader.close(response.latency_s, streamed=self._endpoint.streams)
         if response.phase == "cached" and len(reader.token_times) > 1:
             response.median_gap_s = median(b - a for a, b in pairwise(reader.token_times))
         self._make_storable()

@@ -16,12 +16,20 @@ class Client(Protocol):
     async def aclose(self) -> None: ...
 
 
+def _client_for(endpoint: Endpoint) -> Client:
+    if endpoint.through_sdk:
+        from evalkit.measure.wire.sdk_client import SdkClient  # slow to load
+
+        return SdkClient(endpoint)
+    return AiohttpClient(endpoint)
+
+
 class Transport:
     """Sends bytes to an endpoint, and stamps the reply's as they arrive. It never decides when."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._client: Client = AiohttpClient(endpoint)
+        self._client = _client_for(endpoint)
 
     async def aclose(self) -> None:
         await self._client.aclose()

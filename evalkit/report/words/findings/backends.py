@@ -82,7 +82,8 @@ def message(finding: Finding) -> str | None:
                 for one in finding.figures
                 if one.client
             )
-            return f"The client may have limited the result at {'; '.join(evidence)}."
+            client = "The openai SDK, in one process," if finding.through_sdk else "The client"
+            return f"{client} may have limited the result at {'; '.join(evidence)}."
         case Failures():
             return _failures(finding)
         case FaultyAnswers(code="thinking_on", answers=count):
