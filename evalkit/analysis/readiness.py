@@ -5,7 +5,7 @@ import msgspec
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.run import Skipped, reported
 from evalkit.analysis.stats.intervals import Interval
-from evalkit.record.manifest import Identity, Manifest, SetupFacts
+from evalkit.record.manifest import HARMLESS_CODES, Identity, Manifest, SetupFacts
 from evalkit.record.race import Setting
 from evalkit.task.variant import DEFAULT_VARIANT
 
@@ -36,7 +36,7 @@ def readiness_of(manifest: Manifest, estimate: Interval | None, warnings: list[s
     findings += [Skipped(variant=name, reason=why) for name, why in manifest.skipped.items()]
     searched = any(manifest.race.levels_of(name) is None for name in backends)
     return Readiness(
-        ok=all(one.code == "variant_skipped" for one in findings),
+        ok=all(one.code in HARMLESS_CODES for one in findings),
         conditions=None if searched else len(manifest.conditions),
         passes=None if searched else len(manifest.conditions) * manifest.race.repeats,
         simulated=any(one.identity and one.identity.simulated for one in backends.values()),

@@ -1,17 +1,22 @@
 """A server's address, however the user ended it."""
 
 import ipaddress
+import re
 from dataclasses import dataclass
 
 from yarl import URL
 
 from evalkit.errors import InputError
 
+_VERSIONED = re.compile(r"/v\d+[a-z\d]*(/|$)")
+_AZURE_DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)$")
+
 
 @dataclass(frozen=True)
 class Address:
     root: URL
     api_prefix: str  # from the root to the OpenAI-style routes
+    is_a_guess: bool = False  # the prefix was neither typed nor ruled out
 
     @classmethod
     def parse(cls, text: str) -> "Address":
@@ -29,14 +34,32 @@ class Address:
         root = api.removesuffix("/v1").removesuffix("/api/chat").removesuffix("/api")
         if api.endswith("/api/v1"):
             root = api.removesuffix("/v1")
-        prefix = "" if api != path and not api.endswith("/v1") else "/v1"
-        return cls(url.with_path(root if prefix else api, keep_query=True), prefix)
+        if api.endswith("/v1"):
+            return cls(url.with_path(root, keep_query=True), "/v1")
+        if api != path or _AZURE_DEPLOYMENT.search(api):
+            return cls(url.with_path(api, keep_query=True), "")
+        if _VERSIONED.search(api):
+            return cls(url.with_path(api, keep_query=True), "", is_a_guess=True)
+        return cls(url.with_path(root, keep_query=True), "/v1", is_a_guess=True)
+
+    @property
+    def otherwise(self) -> "Address":
+        """With the other guess at its prefix."""
+        return Address(self.root, "" if self.api_prefix else "/v1")
+
+    @property
+    def deployment(self) -> str | None:
+        """Azure names the model in the address."""
+        found = _AZURE_DEPLOYMENT.search(self.root.path)
+        return found[1] if found else None
 
     def at(self, route: str) -> URL:
         """The address of a route. One without a leading slash is an OpenAI-style route."""
+        route, _, query = route.partition("?")
         if not route.startswith("/"):
             route = f"{self.api_prefix}/{route}"
-        return self.root.with_path(self.root.path.rstrip("/") + route, keep_query=True)
+        url = self.root.with_path(self.root.path.rstrip("/") + route, keep_query=True)
+        return url.extend_query(URL(f"?{query}").query) if query else url
 
     @property
     def host(self) -> str:

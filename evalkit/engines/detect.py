@@ -15,32 +15,66 @@ ENGINES: dict[str, type[Engine]] = {
 }
 
 
-async def detect(probe: Probe, name: str | None, model: str | None) -> Engine:
-    """The engine at an address, ready for a model that it is known to serve."""
+class Loading(Unreachable):
+    """The server answers, and says that its model is on its way."""
+
+
+async def locate(probe: Probe) -> None:
+    """Settles whether the API's routes lie under /v1, where the address left that open."""
+    address = probe.address
+    if not address.is_a_guess or (await probe.fetch("models"))[0] not in (404, 405):
+        return
+    other = Probe(probe.session, address.otherwise)
+    if await Engine.models(other):
+        probe.address = other.address
+    elif address.api_prefix and address.root.path.strip("/") and not await Ollama.recognises(probe):
+        # With no list at either, only the chat route can tell. An empty request costs nothing.
+        statuses = [
+            (await one.fetch(Engine.chat_route, {"messages": []}))[0] for one in (probe, other)
+        ]
+        if statuses[0] == 404 != statuses[1]:
+            probe.address = other.address
+
+
+async def detect(probe: Probe, name: str | None, model: str | None) -> tuple[Engine, str | None]:
+    """The engine at an address; and, where its list of models casts doubt on ours, why."""
     status, content = await probe.fetch("models")
-    if status in (401, 403):
-        raise Unusable(
-            f"{probe.address} refused the request (HTTP {status}: {error_message(content)}); "
-            "name the variable that holds its key with --api-key-env"
-        )
+    said = f"HTTP {status}: {error_message(content)}"
+    if status == 503 and "loading" in said.lower():
+        raise Loading(f"{probe.address} is not ready ({said})")
     kind = await kind_of(probe, name)
-    served = await kind.models(probe)
-    if status in (502, 503, 504) and not served and model is None:
-        raise Unreachable(f"{probe.address} is not ready (HTTP {status}: {error_message(content)})")
+    served, model = await kind.models(probe), model or probe.address.deployment
     if model is None and len(served) != 1:
-        if status != 200 and not served:
-            raise Unusable(
-                f"{probe.address} does not look like a model server (HTTP {status} for its list "
-                "of models): check the URL, or name the model with --model"
-            )
-        raise Unusable(
-            f"{probe.address} lists {', '.join(served) or 'no models'}: name one with --model"
-        )
+        raise _no_model_to_ask(probe, kind, served, status, said)
     engine = await kind.serving(probe, model or served[0])
-    if not await engine.is_served(probe):
-        advice = suggest(engine.model, served) if served else "it has none"
+    if await engine.is_served(probe):
+        return engine, None
+    advice = suggest(engine.model, served) if served else f"it has none{kind.without_models}"
+    # A gateway may serve aliases that it does not list. An engine's own list is whole.
+    if kind is not Engine and await kind.recognises(probe):
         raise Unusable(f"{probe.address} has no model {engine.model!r}; {advice}")
-    return engine
+    return engine, advice
+
+
+def _no_model_to_ask(
+    probe: Probe, kind: type[Engine], served: list[str], status: int, said: str
+) -> Unusable:
+    if served:
+        return Unusable(f"{probe.address} lists {', '.join(served)}: name one with --model")
+    if status in (401, 403):
+        return Unusable(
+            f"{probe.address} refused to list its models ({said}); name the variable that holds "
+            "its key with --api-key-env, or, if the key may only chat, the model with --model"
+        )
+    if status in (502, 503, 504):
+        return Unreachable(f"{probe.address} is not ready ({said})")
+    if status != 200:
+        return Unusable(
+            f"{probe.address} does not look like a model server (HTTP {status} for its list "
+            "of models): check the URL, or name the model with --model"
+        )
+    advice = kind.without_models or ": name one with --model"
+    return Unusable(f"{probe.address} lists no models{advice}")
 
 
 async def kind_of(probe: Probe, name: str | None) -> type[Engine]:

@@ -1,7 +1,7 @@
 """Any OpenAI-compatible server. It gets only what a hosted API accepts; other engines add to it."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 from evalkit.engines.chat_stream import ChatStream
 from evalkit.engines.lookup import entries, text_at
@@ -29,6 +29,8 @@ class Engine:
     cache_control: ClassVar[CacheControl] = "none"
     constraint: ClassVar[Constraint] = "object"
     keeps_connections: ClassVar[bool] = True
+    runs_elsewhere: ClassVar[bool] = False  # whatever its address
+    without_models: ClassVar[str] = ""  # the likely cause, where it lists none
     # Names for the output cap. Where there are several, the preflight finds the one that works.
     cap_fields: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
 
@@ -38,7 +40,7 @@ class Engine:
     streams: bool = True
 
     @classmethod
-    async def serving(cls, probe: Probe, model: str) -> Self:
+    async def serving(cls, probe: Probe, model: str) -> "Engine":
         """The engine as this server is set up."""
         return cls(model)
 
@@ -54,7 +56,9 @@ class Engine:
 
     async def is_served(self, probe: Probe) -> bool:
         """False only where the server lists its models and ours is not among them."""
-        return not await self.models(probe) or bool(await self._listing(probe))
+        if probe.address.deployment or not await self.models(probe):
+            return True
+        return bool(await self._listing(probe))
 
     async def identity(self, probe: Probe) -> Identity:
         source = last_part(text_at(await self._listing(probe), "root"))
@@ -88,7 +92,9 @@ class Engine:
 
     async def _listing(self, probe: Probe) -> dict[str, Any]:
         for entry in entries(await probe.json("models"), "data"):
-            if self.model == entry.get("id") or self.model in (entry.get("aliases") or ()):
+            aliases = entry.get("aliases")
+            names = [entry.get("id"), *(aliases if isinstance(aliases, list) else ())]
+            if self.model in names or f"models/{self.model}" in names:  # as Gemini lists them
                 return entry
         return {}
 

@@ -1,6 +1,7 @@
 """llama.cpp's server, which the embedded backend also is."""
 
 from typing import Any
+from urllib.parse import quote
 
 from evalkit.engines.generic import SelfHostedEngine, last_part
 from evalkit.engines.lookup import number_at, text_at
@@ -20,6 +21,8 @@ class LlamaCpp(SelfHostedEngine):
 
     async def identity(self, probe: Probe) -> Identity:
         props = await probe.json("/props")
+        if not number_at(props, "total_slots"):  # a router, which starts a server for each model
+            props = await probe.json(f"/props?model={quote(self.model, safe='')}")
         return Identity(
             engine=self.name,
             model=self.model,

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -12,7 +12,7 @@ from evalkit.engines.lookup import entries, number_at, seconds_at, text_at
 from evalkit.engines.probe import Probe, Unusable
 from evalkit.engines.stream import UNREADABLE, StreamReader, error_message
 from evalkit.record.facts import Response
-from evalkit.record.manifest import Identity
+from evalkit.record.manifest import CacheControl, Identity
 from evalkit.task.request import Request
 
 _UNLOAD_POLLS = 50
@@ -74,9 +74,22 @@ class Ollama(Engine):
     name = "ollama"
     api = "ollama"
     chat_route = "/api/chat"
-    cache_control = "unload"
+    cache_control: ClassVar[CacheControl] = "unload"
     constraint = "value"
     cap_fields = ("num_predict",)
+    without_models = (
+        ": pull one, or set OLLAMA_MODELS to the folder that holds them (Ollama's Linux service "
+        "keeps its own in /usr/share/ollama/.ollama/models)"
+    )
+
+    @classmethod
+    async def serving(cls, probe: Probe, model: str) -> Engine:
+        listing, shown = (
+            await cls(model)._listing(probe),
+            await probe.json("/api/show", {"model": model}),
+        )
+        is_remote = listing.get("remote_host") or shown.get("remote_host")
+        return _CloudOllama(model) if is_remote else cls(model)
 
     @classmethod
     async def recognises(cls, probe: Probe) -> bool:
@@ -144,3 +157,10 @@ class Ollama(Engine):
         ours = re.compile(re.escape(self.model) + "(:latest)?", re.IGNORECASE)
         listed = entries(listing, "models")
         return next((entry for entry in listed if ours.fullmatch(str(entry.get("name")))), {})
+
+
+class _CloudOllama(Ollama):
+    """The local server only passes requests on."""
+
+    cache_control = "none"
+    runs_elsewhere = True

@@ -1,8 +1,11 @@
 """Untimed questions to a server: what it is, what it serves, what it has counted."""
 
+import asyncio
 import os
+import ssl
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import aiohttp
@@ -10,12 +13,14 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from evalkit.engines.address import Address
+from evalkit.engines.gateways import retry_after_s
 from evalkit.engines.stream import UNREADABLE
 from evalkit.errors import EvalkitError
 
 SIMULATED_HEADER = "X-Evalkit-Simulated"
 _TIMEOUT_S = 30
 _MAX_BYTES = 16 * 2**20
+_THROTTLED_TRIES, _LONGEST_WAIT_S = 3, 60
 
 
 class Unusable(EvalkitError):
@@ -31,11 +36,21 @@ class Unreachable(Unusable):
     """No server answers there, for now."""
 
 
+def tls_context() -> ssl.SSLContext:
+    return _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+
+@cache
+def _tls_context(*settings: str | None) -> ssl.SSLContext:
+    """It is slow to make, and reads these settings itself."""
+    return ssl.create_default_context()
+
+
 def open_session(headers: dict[str, str], proxy: str | None) -> aiohttp.ClientSession:
     """A client with no pool limit, no deadline of its own, and no proxy from the environment."""
     return aiohttp.ClientSession(
         # Servers close idle connections after 5 s; dropping ours sooner avoids racing them.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=tls_context()),
         timeout=aiohttp.ClientTimeout(total=None),
         headers={"Content-Type": "application/json", "Accept-Encoding": "identity"} | headers,
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -44,9 +59,16 @@ def open_session(headers: dict[str, str], proxy: str | None) -> aiohttp.ClientSe
 
 
 def describe(error: BaseException) -> str:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        cause = getattr(error, "certificate_error", error)
+        return (
+            f"its certificate is not trusted ({getattr(cause, 'verify_message', cause)}): if a "
+            "private authority signed it, set SSL_CERT_FILE to that authority's PEM file"
+        )
     if isinstance(error, aiohttp.ClientConnectorError):
-        cause = error.os_error
-        return os.strerror(cause.errno or 0) if isinstance(cause, ConnectionError) else str(cause)
+        error = error.os_error
+    if isinstance(error, ConnectionError) and error.errno:
+        return os.strerror(error.errno)
     return str(error) or type(error).__name__
 
 
@@ -58,6 +80,14 @@ class Probe:
     _seen: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     async def fetch(self, route: str, body: object = None) -> tuple[int, bytes]:
+        for tries in range(1, _THROTTLED_TRIES + 1):
+            status, content, wait_s = await self._fetch_once(route, body)
+            if status != 429 or tries == _THROTTLED_TRIES or (wait_s or 0) > _LONGEST_WAIT_S:
+                break
+            await asyncio.sleep(wait_s or tries)
+        return status, content
+
+    async def _fetch_once(self, route: str, body: object) -> tuple[int, bytes, float | None]:
         try:
             async with self.session.request(
                 "GET" if body is None else "POST",
@@ -74,7 +104,7 @@ class Probe:
                     if len(content) > _MAX_BYTES:
                         break
                     content += data
-                return reply.status, bytes(content)
+                return reply.status, bytes(content), retry_after_s(reply.headers)
         except (aiohttp.ClientError, OSError) as error:
             cause = f"no reply in {_TIMEOUT_S} s" if isinstance(error, TimeoutError) else None
             raise Unreachable(f"cannot reach {self.address}: {cause or describe(error)}") from None

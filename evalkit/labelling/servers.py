@@ -112,7 +112,7 @@ async def _request_facts(
         form, cap_field = known.setups[variant.name].form, known.cap_field
     else:
         async with asking(server.endpoint, "check", lambda _: None) as asker:
-            learned = await learn_tasks(asker, [variant], identity, check=True)
+            learned = await learn_tasks(asker, [variant], server, check=True)
         form, cap_field = learned.setups[variant.name].form, learned.cap_field
         problems = [one for one in learned.problems if one.code != "failures"]
     formed = variant.formed(form)

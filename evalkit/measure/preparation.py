@@ -100,7 +100,7 @@ class _Preparation:
         async with asking(server.endpoint, "check", self.presence.watching(self.record)) as asker:
             if panel:
                 tasks = [v for v in self.plan.variants.values() if isinstance(v, TaskVariant)]
-                learned = await learn_tasks(asker, tasks, server.identity, check=check)
+                learned = await learn_tasks(asker, tasks, server, check=check)
             else:
                 lengths = [v for v in self.plan.variants.values() if isinstance(v, DecodeVariant)]
                 learned = await learn_lengths(asker, lengths, check=check)

@@ -156,7 +156,9 @@ def request_headers(backend: Backend) -> dict[str, str]:
     if variable is None:
         return backend.headers
     if key := os.environ.get(variable, "").strip():
-        return backend.headers | {"Authorization": f"Bearer {key}"}
+        on_azure = backend.url != EMBEDDED and Address.parse(backend.urls[0]).deployment
+        keyed = {"Authorization": f"Bearer {key}"} | ({"api-key": key} if on_azure else {})
+        return backend.headers | keyed
     if _VARIABLE_NAME.fullmatch(variable):
         raise InputError(f"the variable {variable}, which should hold its API key, is not set")
     # It may be the key itself, so it is not repeated.

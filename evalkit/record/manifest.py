@@ -22,6 +22,8 @@ LOGS_FOLDER = "logs"
 CacheControl = Literal["salt", "switch", "unload", "none"]
 # The problems that keep a backend from being measured.
 UNUSABLE_CODES = ("unusable", "start_failed")
+# Those that need no remedy.
+HARMLESS_CODES = ("variant_skipped", "unlisted_model")
 
 
 class Identity(msgspec.Struct, frozen=True, kw_only=True):

@@ -98,9 +98,10 @@ class Call:
 
 
 class Mock:
-    def __init__(self, script=Call.answer, engine=None, routes=None):
+    def __init__(self, script=Call.answer, engine=None, routes=None, prefix="/v1", tls=None):
+        self.chat_paths, self.tls = (f"{prefix}/chat/completions", "/api/chat"), tls
         self.script, self.calls, self.hits, self.unloads = script, [], [], 0
-        self.routes = {"/v1/models": {"data": [{"id": "m"}]}}
+        self.routes = {f"{prefix}/models": {"data": [{"id": "m"}]}}
         for name, case in (captures(engine) if engine else {}).items():
             if name.startswith(("get_", "api_show")) and case["status"] == 200:
                 self.routes[case["request"]["path"]] = case["body"]
@@ -117,18 +118,21 @@ class Mock:
         server = web.Server(self._handle, handler_cancellation=True)
         runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", port, backlog=512).start()
-        self.url = self.backend["url"] = f"http://127.0.0.1:{runner.addresses[0][1]}"
+        await web.TCPSite(runner, "127.0.0.1", port, backlog=512, ssl_context=self.tls).start()
+        scheme = "https" if self.tls else "http"
+        self.url = self.backend["url"] = f"{scheme}://127.0.0.1:{runner.addresses[0][1]}"
         yield self.url
         await runner.cleanup()
 
     async def _handle(self, request):
         self.hits.append(request.path)
-        if request.path not in ("/v1/chat/completions", "/api/chat"):
-            found = self.routes.get(request.path)
+        if request.path not in self.chat_paths:
+            found = self.routes.get(request.path_qs) or self.routes.get(request.path)
             found = found() if callable(found) else found
             if found is None:
                 return web.Response(status=404, text="not found")
+            if isinstance(found, web.Response):
+                return found
             return web.Response(text=found if isinstance(found, str) else json.dumps(found))
         body = await request.json()
         if not body["messages"]:

@@ -6,13 +6,15 @@ from itertools import cycle, islice
 from msgspec.structs import replace
 
 from evalkit.engines.probe import Unusable
+from evalkit.measure.preflight.access import advice_on, listing_problems
 from evalkit.measure.preflight.basics import find_cap_field, thinking_problems
 from evalkit.measure.preflight.constraints import schema_canaries, schema_problems, unchecked
 from evalkit.measure.preflight.forms import formed_for
 from evalkit.measure.preflight.learned import Learned
+from evalkit.measure.servers.server import Server
 from evalkit.measure.wire.asker import Asker
 from evalkit.record.facts import Response
-from evalkit.record.manifest import Identity, Problem, SetupFacts
+from evalkit.record.manifest import Problem, SetupFacts
 from evalkit.task.prompts import count_words, looks_cut
 from evalkit.task.request import Request
 from evalkit.task.shapes.brief import Unfit
@@ -23,7 +25,7 @@ _TYPICAL_TRIES = 3
 
 
 async def learn_tasks(
-    asker: Asker, variants: list[TaskVariant], identity: Identity, *, check: bool
+    asker: Asker, variants: list[TaskVariant], server: Server, *, check: bool
 ) -> Learned:
     """The first is the panel's own. Raises Unusable if the backend cannot answer that one."""
     cap_field, canaries, problems, setups = None, [], [], {}
@@ -34,12 +36,11 @@ async def learn_tasks(
         asker = asker.with_cap_field(cap_field)
         canaries = await schema_canaries(asker, shortest)
         problems += [*thinking_problems(shortest, canaries), *schema_problems(canaries)]
+        problems += await listing_problems(server, canaries[0])
     for variant in variants:
         try:
             formed = await formed_for(asker, variant, check=check)
-            latency_s, own = (
-                await _try(asker, formed, identity, canaries[0]) if check else (None, [])
-            )
+            latency_s, own = await _try(asker, formed, server, canaries[0]) if check else (None, [])
         except Unfit as error:
             if variant is variants[0]:
                 raise Unusable(str(error)) from None
@@ -59,15 +60,17 @@ def _by_length(variant: TaskVariant) -> list[Request]:
 
 
 async def _try(
-    asker: Asker, variant: TaskVariant, identity: Identity, canary: Response
+    asker: Asker, variant: TaskVariant, server: Server, canary: Response
 ) -> tuple[float | None, list[Problem]]:
     """The latency of one request, and what is wrong."""
     by_length = _by_length(variant)
     long_reply = await asker.ask(longest := by_length[-1])
     typical = await _typical_reply(asker, by_length)
     if _refused(typical) and _refused(long_reply) and _always_fails(typical, canary):
-        raise Unfit(f"it cannot answer the task: {typical.error}")
-    context = variant.context if asker.endpoint.engine.api == "ollama" else identity.context
+        raise Unfit(
+            f"it cannot answer the task: {typical.error}{advice_on(typical, server.unlisted)}"
+        )
+    context = variant.context if asker.endpoint.engine.api == "ollama" else server.identity.context
     replies = [typical, long_reply]
     problems = [
         *thinking_problems(longest, replies),

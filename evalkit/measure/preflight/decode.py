@@ -1,6 +1,7 @@
 """How many words a backend counts as each of a decode run's prompt lengths."""
 
 from evalkit.engines.probe import Unusable
+from evalkit.measure.preflight.access import advice_on
 from evalkit.measure.preflight.basics import find_cap_field, thinking_problems
 from evalkit.measure.preflight.learned import Learned
 from evalkit.measure.wire.asker import Asker
@@ -55,7 +56,9 @@ async def _fit(asker: Asker, variant: DecodeVariant, overhead: int, per_word: fl
 async def _count_tokens(asker: Asker, variant: DecodeVariant, words: int) -> int:
     reply = await asker.ask(variant.request("count", words).capped(1))
     if reply.failure:
-        raise Unusable(f"it cannot answer a prompt of {words:,} words: {reply.error}")
+        raise Unusable(
+            f"it cannot answer a prompt of {words:,} words: {reply.error}{advice_on(reply, None)}"
+        )
     if not reply.prompt_tokens:
         raise Unusable("it reports no token counts, and decode has no other measure of length")
     return reply.prompt_tokens

@@ -1,25 +1,51 @@
 """Who answers at a backend's addresses. Figures from two different servers are never pooled."""
 
+import asyncio
+
 from msgspec.structs import asdict, replace
 
-from evalkit.engines.detect import detect, kind_of
+from evalkit import clock
+from evalkit.engines.detect import Loading, detect, kind_of, locate
 from evalkit.engines.generic import Engine
 from evalkit.engines.probe import Probe, Unusable
 from evalkit.record.manifest import Identity
+from evalkit.record.race import Backend
 from evalkit.record.secrets import Secrets
+
+_POLL_S = 0.5
 
 
 async def engine_at(
-    probe: Probe, name: str | None, model: str | None, known: Identity | None, *, strict: bool
-) -> Engine:
-    """Unless `strict`, a server that does not say what it serves is taken as it comes."""
+    probe: Probe, backend: Backend, model: str | None, known: Identity | None, *, strict: bool
+) -> tuple[Engine, str | None]:
+    """As `detect`. Unless `strict`, a server that does not say what it serves is taken as it is."""
     try:
-        return await detect(probe, name, model)
+        engine, doubt = await _once_loaded(probe, backend, model)
     except Unusable:
         if strict:
             raise
-    kind = await kind_of(probe, known.engine if known else name)
-    return await kind.serving(probe, known.model if known else model or "default")
+        kind = await kind_of(probe, known.engine if known else backend.engine)
+        engine, doubt = (
+            await kind.serving(probe, known.model if known else model or "default"),
+            None,
+        )
+    if backend.client == "openai" and engine.api != "openai":
+        return await Engine.serving(probe, engine.model), None  # as the SDK meets it
+    return engine, doubt
+
+
+async def _once_loaded(
+    probe: Probe, backend: Backend, model: str | None
+) -> tuple[Engine, str | None]:
+    deadline = clock.now() + backend.start_timeout
+    while True:
+        try:
+            await locate(probe)
+            return await detect(probe, backend.engine, model)
+        except Loading:
+            if clock.now() > deadline:
+                raise
+            await asyncio.sleep(_POLL_S)
 
 
 async def identity_at(probe: Probe, engine: Engine, secrets: Secrets) -> Identity:

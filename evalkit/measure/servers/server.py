@@ -9,7 +9,6 @@ from pathlib import Path
 import msgspec
 
 from evalkit.engines.address import Address
-from evalkit.engines.generic import Engine
 from evalkit.engines.probe import Probe, open_session
 from evalkit.measure.plan import Plan
 from evalkit.measure.race_input import request_headers
@@ -31,6 +30,7 @@ class Server:
     probes: list[Probe]
     process: ServerProcess | None
     startup_s: float | None
+    unlisted: str | None  # what it lists instead, where our model is not among them
 
     @property
     def alive(self) -> bool:
@@ -57,7 +57,8 @@ class Server:
         local = backend.local
         serving = []
         if local is None:
-            local = not backend.proxy and all(one.on_this_machine for one in addresses)
+            elsewhere = backend.proxy or self.endpoint.engine.runs_elsewhere
+            local = not elsewhere and all(one.on_this_machine for one in addresses)
         if local:
             serving = machine.listeners(addresses)
         if not local or (not backend.local and any(map(machine.leads_elsewhere, serving))):
@@ -103,11 +104,9 @@ class Access:
                 startup_s = await process.await_ready(probes, backend.start_timeout)
             replicas = []
             for probe in probes:
-                engine = await engine_at(
-                    probe, backend.engine, launch.model, known, strict=self.strict
+                engine, doubt = await engine_at(
+                    probe, backend, launch.model, known, strict=self.strict
                 )
-                if backend.client == "openai" and engine.api != "openai":
-                    engine = await Engine.serving(probe, engine.model)  # as the SDK meets it
                 found = await identity_at(probe, engine, secrets)
                 digest = launcher.gguf_digest or found.digest
                 replicas.append(msgspec.structs.replace(found, digest=digest))
@@ -125,4 +124,6 @@ class Access:
                 secrets=secrets.of_backend(self.backend),
                 through_sdk=backend.client == "openai",
             )
-            yield Server(launcher, endpoint, as_one(replicas, known), probes, process, startup_s)
+            yield Server(
+                launcher, endpoint, as_one(replicas, known), probes, process, startup_s, doubt
+            )

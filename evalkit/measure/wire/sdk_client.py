@@ -12,7 +12,7 @@ import msgspec
 import openai
 from yarl import URL
 
-from evalkit.engines.probe import describe
+from evalkit.engines.probe import describe, tls_context
 from evalkit.measure.wire.endpoint import Endpoint
 from evalkit.measure.wire.reply import Reply
 from evalkit.record.sdk import sdk_arguments, sdk_base_url
@@ -47,7 +47,8 @@ class _Tap(httpx2.AsyncHTTPTransport):
         limits = httpx2.Limits(
             max_connections=None, max_keepalive_connections=kept, keepalive_expiry=2
         )
-        super().__init__(limits=limits, proxy=endpoint.proxy and _with_scheme(endpoint.proxy))
+        proxy = endpoint.proxy and _with_scheme(endpoint.proxy)
+        super().__init__(verify=tls_context(), trust_env=False, limits=limits, proxy=proxy)
         self._headers = {"Accept-Encoding": "identity"} | endpoint.headers
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:

@@ -31,6 +31,10 @@ CODES = {
         "The task or a backend cannot take a variant's shape, so it was not raced there.",
         "None is needed: the other variants were raced.",
     ),
+    "unlisted_model": (
+        "A server answers for a model that it does not list, as gateways do for an alias.",
+        "See that the name is the one you meant.",
+    ),
     "outage": (
         "A server went away during the run. Passes that met no server are redone, twice at most.",
         "Find out why in the server's log: it may do the same under your queue.",
