@@ -5,7 +5,7 @@ import msgspec
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.run import Skipped, reported
 from evalkit.analysis.stats.intervals import Interval
-from evalkit.record.manifest import HARMLESS_CODES, Identity, Manifest, SetupFacts
+from evalkit.record.manifest import HARMLESS_CODES, Identity, Manifest, Problem, SetupFacts
 from evalkit.record.race import Setting
 from evalkit.task.variant import DEFAULT_VARIANT
 
@@ -30,6 +30,10 @@ class Readiness(msgspec.Struct, kw_only=True):
     warnings: list[str]
 
 
+def _gives_no_answers(problem: Problem) -> bool:
+    return problem.code == "empty_answers" and problem.variant is None
+
+
 def readiness_of(manifest: Manifest, estimate: Interval | None, warnings: list[str]) -> Readiness:
     backends = manifest.backends
     findings = [found for name, one in backends.items() for found in reported(name, one.problems)]
@@ -44,7 +48,7 @@ def readiness_of(manifest: Manifest, estimate: Interval | None, warnings: list[s
         backends=[
             CheckedBackend(
                 name=name,
-                usable=one.ready,
+                usable=one.ready and not any(map(_gives_no_answers, one.problems)),
                 setting=manifest.settings.get(name),
                 identity=one.identity,
                 latency_s=one.setups.get(DEFAULT_VARIANT, SetupFacts()).latency_s,

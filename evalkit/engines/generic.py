@@ -65,14 +65,18 @@ class Engine:
         return Identity(engine=self.name, model=self.model, source=source)
 
     def body(self, request: Request) -> dict[str, Any]:
+        decoding = request.decoding
         body = {
             "model": self.model,
             "messages": request.messages(),
-            "temperature": request.decoding.temperature,
-            "seed": request.decoding.seed,
-            self.cap_field or self.cap_fields[0]: request.decoding.max_tokens,
+            "temperature": decoding.temperature,
+            self.cap_field or self.cap_fields[0]: decoding.max_tokens,
             "stream": self.streams,
         }
+        if decoding.temperature:  # at 0 it changes nothing, and keeps mlx_lm from batching
+            body["seed"] = decoding.seed
+        if isinstance(decoding.thinking, str):
+            body["reasoning_effort"] = decoding.thinking
         if self.streams:
             body["stream_options"] = {"include_usage": True}
         if request.schema is not None:
@@ -109,9 +113,15 @@ class SelfHostedEngine(Engine):
     no_top_k: ClassVar[int] = -1
 
     def body(self, request: Request) -> dict[str, Any]:
-        thinking = {"chat_template_kwargs": {"enable_thinking": request.decoding.thinking}}
-        sampling = neutral_sampling(request.decoding, self.repeat_field, self.no_top_k)
-        body = super().body(request) | sampling | thinking
+        decoding = request.decoding
+        # Each family of models reads its own switch.
+        switches: dict[str, Any] = dict.fromkeys(
+            ("enable_thinking", "thinking"), bool(decoding.thinking)
+        )
+        if isinstance(decoding.thinking, str):
+            switches["reasoning_effort"] = decoding.thinking
+        body = super().body(request) | neutral_sampling(decoding, self.repeat_field, self.no_top_k)
+        body |= {"seed": decoding.seed, "chat_template_kwargs": switches}
         if request.choices:
             body |= self.choosing(request.choices)
         return body | self.continuing if request.prefill else body

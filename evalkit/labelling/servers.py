@@ -50,7 +50,7 @@ async def reached(choice: Choice, before: BackendFacts | None) -> AsyncIterator[
             _require_the_same_model(before, identity)
         facts = await _request_facts(choice, servers[0], identity, before or choice.measured)
         for site in sites:
-            site.turn.learn(identity=identity, cap_field=facts.cap_field)
+            site.turn.learn(identity=identity, **facts.dialect._asdict())
             if site.server:
                 site.server = await site.turn.server_for(site.load)
         name = choice.variant.name
@@ -109,16 +109,16 @@ async def _request_facts(
     """As they were measured or begun with. Only an engine that is new to the task is checked."""
     variant, problems = choice.variant, []
     if known and known.identity and known.identity.engine == identity.engine:
-        form, cap_field = known.setups[variant.name].form, known.cap_field
+        form, dialect = known.setups[variant.name].form, known.dialect
     else:
         async with asking(server.endpoint, "check", lambda _: None) as asker:
             learned = await learn_tasks(asker, [variant], server, check=True)
-        form, cap_field = learned.setups[variant.name].form, learned.cap_field
+        form, dialect = learned.setups[variant.name].form, learned.dialect
         problems = [one for one in learned.problems if one.code != "failures"]
     formed = variant.formed(form)
-    example = server.endpoint.with_cap_field(cap_field).example(formed.first_request)
+    example = server.endpoint.speaking(dialect).example(formed.first_request)
     setups = {variant.name: SetupFacts(request=example, form=form)}
-    return BackendFacts(identity=identity, cap_field=cap_field, setups=setups, problems=problems)
+    return BackendFacts(identity=identity, setups=setups, problems=problems, **dialect._asdict())
 
 
 def _unlike(measured: BackendFacts | None, facts: BackendFacts, variant: str) -> list[str]:

@@ -105,7 +105,12 @@ class _Preparation:
                 lengths = [v for v in self.plan.variants.values() if isinstance(v, DecodeVariant)]
                 learned = await learn_lengths(asker, lengths, check=check)
         problems = self.turn.facts.problems + learned.problems
-        self.turn.learn(setups=learned.setups, cap_field=learned.cap_field, problems=problems)
+        self.turn.learn(
+            setups=learned.setups,
+            problems=problems,
+            cache_control=server.endpoint.speaking(learned.dialect).cache_control,
+            **learned.dialect._asdict(),
+        )
 
     async def _search(self, setup: Setup, drive: Drive) -> list[Condition]:
         found, levels = await search(self.plan.race.auto_seconds, partial(self._try, setup, drive))

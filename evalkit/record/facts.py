@@ -86,6 +86,11 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
             self.drafted_tokens = self.accepted_tokens = None
 
     @property
+    def answered_in_reasoning(self) -> bool:
+        thoughts = self.reasoning.strip()
+        return not self.text.strip() and thoughts.startswith("{") and thoughts.endswith("}")
+
+    @property
     def thought(self) -> bool:
         return bool(
             self.reasoning.strip()

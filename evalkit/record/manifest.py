@@ -1,6 +1,6 @@
 """The manifest of a run: its race, machine and conditions, and what is known of each backend."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -23,7 +23,7 @@ CacheControl = Literal["salt", "switch", "unload", "none"]
 # The problems that keep a backend from being measured.
 UNUSABLE_CODES = ("unusable", "start_failed")
 # Those that need no remedy.
-HARMLESS_CODES = ("variant_skipped", "unlisted_model")
+HARMLESS_CODES = ("variant_skipped", "unlisted_model", "field_dropped")
 
 
 class Identity(msgspec.Struct, frozen=True, kw_only=True):
@@ -96,14 +96,26 @@ class SetupFacts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     form: Form | None = None
 
 
+class Dialect(NamedTuple):
+    """How requests to one server differ from its engine's usual ones."""
+
+    cap_field: str | None = None
+    dropped: tuple[str, ...] = ()
+
+
 class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
     identity: Identity | None = None
     cache_control: CacheControl = "none"
     cap_field: str | None = None  # the output cap's name, where the preflight had to find it
+    dropped: tuple[str, ...] = ()  # fields that it rejects, and that change no answer
     ready: bool = False  # checked, with its conditions listed
     setups: dict[str, SetupFacts] = {}  # by variant; one that it cannot take is left out
     startups_s: list[float] = []
     problems: list[Problem] = []
+
+    @property
+    def dialect(self) -> Dialect:
+        return Dialect(self.cap_field, self.dropped)
 
 
 class Host(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,7 +1,7 @@
 """The task: what each item is asked, and how the answer is decoded."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import tomli_w
@@ -18,7 +18,7 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     max_tokens: Annotated[int, Meta(ge=1)] = 256
     context: Annotated[int, Meta(ge=1)] = 4096
-    thinking: bool = False
+    thinking: bool | Literal["low", "medium", "high"] = False  # some models take only a level
 
 
 class Task(Decoding, frozen=True, kw_only=True):

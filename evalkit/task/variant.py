@@ -95,7 +95,7 @@ class TaskVariant:
 
     @property
     def thinks(self) -> bool:
-        return self.task.thinking
+        return bool(self.task.thinking)
 
     @cached_property
     def requests_digest(self) -> str:

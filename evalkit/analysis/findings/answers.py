@@ -49,7 +49,19 @@ def failures(backend: ScoredBackend, own: Sequence[Figures]) -> Iterator[Finding
 
 
 def _thought(one: ScoredPass) -> int:
-    return 0 if one.variant.thinks else sum(response.thought for response in one.answered)
+    if one.variant.thinks:
+        return 0
+    return sum(r.thought and not r.answered_in_reasoning for r in one.answered)
+
+
+def _never_thought(one: ScoredPass) -> int:
+    """A model may well answer an easy item at once, but not every item."""
+    is_off = one.variant.thinks and not any(response.thought for response in one.answered)
+    return len(one.answered) * is_off
+
+
+def _misplaced(one: ScoredPass) -> int:
+    return sum(response.answered_in_reasoning for response in one.answered)
 
 
 def _broke_the_schema(one: ScoredPass) -> int:
@@ -62,6 +74,8 @@ def _unlabelled(one: ScoredPass) -> int:
 
 _FAULTS: dict[str, Callable[[ScoredPass], int]] = {
     "thinking_on": _thought,
+    "thinking_off": _never_thought,
+    "answer_in_reasoning": _misplaced,
     "schema_not_enforced": _broke_the_schema,
     "no_label": _unlabelled,
 }

@@ -1,20 +1,21 @@
 """Does a backend enforce a schema, keep from thinking, and fit the longest item?"""
 
 from collections.abc import Iterator
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 
 from msgspec.structs import replace
 
 from evalkit.engines.probe import Unusable
 from evalkit.measure.preflight.access import advice_on, listing_problems
-from evalkit.measure.preflight.basics import find_cap_field, thinking_problems
 from evalkit.measure.preflight.constraints import schema_canaries, schema_problems, unchecked
+from evalkit.measure.preflight.dialect import adapted, cap_dialect, dropped_fields, is_rejected
 from evalkit.measure.preflight.forms import formed_for
 from evalkit.measure.preflight.learned import Learned
+from evalkit.measure.preflight.thinking import empty_answers, thinking_problems
 from evalkit.measure.servers.server import Server
 from evalkit.measure.wire.asker import Asker
 from evalkit.record.facts import Response
-from evalkit.record.manifest import Problem, SetupFacts
+from evalkit.record.manifest import Dialect, Problem, SetupFacts
 from evalkit.task.prompts import count_words, looks_cut
 from evalkit.task.request import Request
 from evalkit.task.shapes.brief import Unfit
@@ -28,14 +29,14 @@ async def learn_tasks(
     asker: Asker, variants: list[TaskVariant], server: Server, *, check: bool
 ) -> Learned:
     """The first is the panel's own. Raises Unusable if the backend cannot answer that one."""
-    cap_field, canaries, problems, setups = None, [], [], {}
+    dialect, canaries, problems, setups = Dialect(), list[Response](), list[Problem](), {}
     if check:
         plain = variants[0].shaped("default")
         shortest = _by_length(plain)[0]
-        cap_field = await find_cap_field(asker, shortest)
-        asker = asker.with_cap_field(cap_field)
-        canaries = await schema_canaries(asker, shortest)
-        problems += [*thinking_problems(shortest, canaries), *schema_problems(canaries)]
+        dialect, canaries = await _first_contact(asker, shortest)
+        asker = asker.speaking(dialect)
+        problems += [*dropped_fields(dialect), *thinking_problems(shortest, canaries)]
+        problems += schema_problems(canaries)
         problems += await listing_problems(server, canaries[0])
     for variant in variants:
         try:
@@ -52,7 +53,18 @@ async def learn_tasks(
         problems += [replace(one, variant=named) for one in own if one not in problems]
         example = asker.endpoint.example(formed.first_request)
         setups[variant.name] = SetupFacts(request=example, latency_s=latency_s, form=formed.form)
-    return Learned(setups, cap_field, problems)
+    return Learned(setups, dialect, problems)
+
+
+async def _first_contact(asker: Asker, request: Request) -> tuple[Dialect, list[Response]]:
+    dialect = await cap_dialect(asker, request)
+    canaries = await schema_canaries(asker.speaking(dialect), request)
+    if (
+        any(map(is_rejected, canaries))
+        and (other := await adapted(asker, request, dialect)) != dialect
+    ):
+        return other, await schema_canaries(asker.speaking(other), request)
+    return dialect, canaries
 
 
 def _by_length(variant: TaskVariant) -> list[Request]:
@@ -78,7 +90,7 @@ async def _try(
     ]
     if typical.failure:
         problems.append(unchecked("an item of middling length", typical))
-    problems += islice(_invalid_answers(variant, replies), 1)
+    problems += islice(chain(empty_answers(replies), _invalid_answers(variant, replies)), 1)
     return next((one.latency_s for one in replies if not _refused(one)), None), problems
 
 

@@ -2,10 +2,11 @@
 
 from evalkit.engines.probe import Unusable
 from evalkit.measure.preflight.access import advice_on
-from evalkit.measure.preflight.basics import find_cap_field, thinking_problems
+from evalkit.measure.preflight.dialect import adapted, cap_dialect, dropped_fields, is_rejected
 from evalkit.measure.preflight.learned import Learned
+from evalkit.measure.preflight.thinking import thinking_problems
 from evalkit.measure.wire.asker import Asker
-from evalkit.record.manifest import Problem, SetupFacts
+from evalkit.record.manifest import Dialect, Problem, SetupFacts
 from evalkit.task.decode import DecodeVariant
 
 _AIM, _TOLERANCE, _TRIES = 0.01, 0.03, 6
@@ -14,12 +15,15 @@ _SAMPLE_WORDS = 50
 
 async def learn_lengths(asker: Asker, variants: list[DecodeVariant], *, check: bool) -> Learned:
     """The variants are in rising length. Raises Unusable if not even the first fits."""
-    cap_field, problems, setups = None, list[Problem](), dict[str, SetupFacts]()
+    dialect, problems, setups = Dialect(), list[Problem](), dict[str, SetupFacts]()
     if check:
         short = variants[0].short_request()
-        cap_field = await find_cap_field(asker, short)
-        asker = asker.with_cap_field(cap_field)
-        problems += thinking_problems(short, [await asker.ask(short.capped(16))])
+        dialect = await cap_dialect(asker, short)
+        if is_rejected(reply := await asker.speaking(dialect).ask(short.capped(16))):
+            dialect = await adapted(asker, short, dialect)
+            reply = await asker.speaking(dialect).ask(short.capped(16))
+        asker = asker.speaking(dialect)
+        problems += [*dropped_fields(dialect), *thinking_problems(short, [reply])]
     overhead = await _count_tokens(asker, variants[0], 0)
     per_word = (await _count_tokens(asker, variants[0], _SAMPLE_WORDS) - overhead) / _SAMPLE_WORDS
     for variant in variants:
@@ -31,7 +35,7 @@ async def learn_lengths(asker: Asker, variants: list[DecodeVariant], *, check: b
             problems.append(Problem(code="prompt_truncated", message=str(error)))
             break  # the longer ones cannot fit either
         setups[variant.name] = SetupFacts(prompt_words=words)
-    return Learned(setups, cap_field, problems)
+    return Learned(setups, dialect, problems)
 
 
 async def _fit(asker: Asker, variant: DecodeVariant, overhead: int, per_word: float) -> int:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from evalkit.record.manifest import Problem, SetupFacts
+from evalkit.record.manifest import Dialect, Problem, SetupFacts
 
 
 @dataclass(frozen=True)
 class Learned:
     setups: dict[str, SetupFacts]  # by variant; one that the backend cannot take is left out
-    cap_field: str | None = None
+    dialect: Dialect
     problems: list[Problem] = field(default_factory=list)

@@ -55,7 +55,7 @@ class Turn:
             server = self._server = await self._running.enter_async_context(opening)
             self._started_for = self.start_for(load)
             self._learn_from(server)
-        return replace(server, endpoint=server.endpoint.with_cap_field(self._facts.cap_field))
+        return replace(server, endpoint=server.endpoint.speaking(self._facts.dialect))
 
     async def warm_up(self, condition: Condition, requests: list[Request], emit: Emit) -> float:
         """Warms a cold server. Returns the latency of one request alone, or 0 if none answered."""
@@ -101,6 +101,6 @@ class Turn:
         startup = [] if server.startup_s is None else [server.startup_s]
         self.learn(
             identity=msgspec.structs.replace(known or first, simulated=found.simulated),
-            cache_control=server.endpoint.cache_control,
+            cache_control=server.endpoint.speaking(self._facts.dialect).cache_control,
             startups_s=self._facts.startups_s + startup,
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from evalkit.measure.wire.endpoint import Endpoint
 from evalkit.measure.wire.transport import Transport
 from evalkit.record.facts import Response, Role
+from evalkit.record.manifest import Dialect
 from evalkit.task.request import Request, unique_mark
 
 Emit = Callable[[Response], None]
@@ -23,8 +24,8 @@ class Asker:
     def replicas(self) -> range:
         return range(len(self.endpoint.urls))
 
-    def with_cap_field(self, name: str | None) -> "Asker":
-        return replace(self, endpoint=self.endpoint.with_cap_field(name))
+    def speaking(self, dialect: Dialect) -> "Asker":
+        return replace(self, endpoint=self.endpoint.speaking(dialect))
 
     async def ask(self, request: Request, replica: int = 0) -> Response:
         """It is marked, so that it warms no cache for a scored request."""

@@ -8,7 +8,7 @@ import msgspec
 from yarl import URL
 
 from evalkit.engines.generic import Engine
-from evalkit.record.manifest import CacheControl, ExampleRequest
+from evalkit.record.manifest import CacheControl, Dialect, ExampleRequest
 from evalkit.record.secrets import Secrets
 from evalkit.task.request import Request
 
@@ -36,6 +36,7 @@ class Endpoint:
     max_reply_bytes: int
     secrets: Secrets
     through_sdk: bool = False
+    dropped: tuple[str, ...] = ()
 
     @property
     def streams(self) -> bool:
@@ -43,14 +44,16 @@ class Endpoint:
 
     @property
     def cache_control(self) -> CacheControl:
-        return "none" if "cache_salt" in self.omit else self.engine.cache_control
+        is_lost = "cache_salt" in self.omit or {"cache_salt", "cache_prompt"} & {*self.dropped}
+        return "none" if is_lost else self.engine.cache_control
 
-    def with_cap_field(self, name: str | None) -> "Endpoint":
-        return replace(self, engine=replace(self.engine, cap_field=name))
+    def speaking(self, dialect: Dialect) -> "Endpoint":
+        engine = replace(self.engine, cap_field=dialect.cap_field)
+        return replace(self, engine=engine, dropped=dialect.dropped)
 
     def body(self, request: Request) -> dict[str, Any]:
         body = self.engine.body(request)
-        for key in self.omit:
+        for key in (*self.omit, *self.dropped):
             body.pop(key, None)
         return _merged(body, self.extra_body) if self.extra_body else body
 

@@ -29,12 +29,17 @@ def test_the_preflight_catches_good_json_that_only_imitates_the_prompt(lab):
 
 
 @pytest.mark.parametrize(
-    ("thought", "finish", "outcome"),
-    [("hmm " * 256, "length", "truncated"), (GOOD, "stop", "empty")],
+    ("thought", "finish", "outcome", "code"),
+    [
+        ("hmm " * 256, "length", "truncated", "thinking_on"),
+        (GOOD, "stop", "empty", "answer_in_reasoning"),
+    ],
 )
-def test_thinking_that_takes_the_answers_place_is_diagnosed(lab, cli, thought, finish, outcome):
+def test_thinking_that_takes_the_answers_place_is_diagnosed(
+    lab, cli, thought, finish, outcome, code
+):
     async def script(call):
-        if call.body.get("chat_template_kwargs") == {"enable_thinking": False}:
+        if call.body.get("chat_template_kwargs") == {"enable_thinking": False, "thinking": False}:
             return await call.answer()
         return await call.send(0.1, delta(finish, reasoning=thought), usage(), DONE)
 
@@ -43,7 +48,8 @@ def test_thinking_that_takes_the_answers_place_is_diagnosed(lab, cli, thought, f
     assert report["conditions"][0]["outcomes"] == {outcome: 12}
     assert "thinking" in report["examples"][0]["cause"]
     checked = cli("check", "--panel", lab.panel(), "--backend", f"a={server.url}", "--json")
-    assert codes(checked.json()) == {"thinking_on"}
+    assert code in codes(report)
+    assert (checked.code, codes(checked.json())) == (4, {code, "empty_answers"})
     assert lab.condition(lab.mock(script, engine="vllm"))["valid"] == 12
 
 

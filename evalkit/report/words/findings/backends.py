@@ -37,7 +37,23 @@ CODES = {
     ),
     "thinking_on": (
         "The model reasoned although the task turns thinking off.",
-        "Set the backend's engine, or send the switch that this server reads in extra_body.",
+        "Set the backend's engine, or send the switch that this server reads in extra_body. For "
+        'a model that cannot stop, such as gpt-oss, set thinking = "low" and raise max_tokens.',
+    ),
+    "thinking_off": (
+        "The task turns thinking on, and no answer shows any.",
+        "The schema may force JSON from the first token: give the server a reasoning parser "
+        "(--reasoning-parser), or send the model's own switch in extra_body.",
+    ),
+    "answer_in_reasoning": (
+        "The server sends the answer as reasoning_content, where no client looks for it.",
+        "Turn off the server's separate reasoning field (in LM Studio, under Developer), or turn "
+        "thinking off in the model's template.",
+    ),
+    "empty_answers": (
+        "The server answers without an error, and without any text.",
+        'A model that cannot stop thinking, such as gpt-oss, needs thinking = "low" in task.toml, '
+        "and a higher max_tokens.",
     ),
     "prompt_truncated": (
         "A prompt does not fit, or the server counted too few tokens for it.",
@@ -88,6 +104,10 @@ def message(finding: Finding) -> str | None:
             return _failures(finding)
         case FaultyAnswers(code="thinking_on", answers=count):
             return f"The model thought in {counted(count, 'answer')}; thinking is meant to be off."
+        case FaultyAnswers(code="thinking_off", answers=count):
+            return f"The model thought in none of {counted(count, 'answer')}; it is meant to."
+        case FaultyAnswers(code="answer_in_reasoning", answers=count):
+            return f"{counted(count, 'answer')} came as reasoning, with empty content."
         case FaultyAnswers(code="schema_not_enforced", answers=count):
             return f"{counted(count, 'answer')} ended normally but broke the schema."
         case FaultyAnswers(code="no_label", answers=count):

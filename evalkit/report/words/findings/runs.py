@@ -31,6 +31,10 @@ CODES = {
         "The task or a backend cannot take a variant's shape, so it was not raced there.",
         "None is needed: the other variants were raced.",
     ),
+    "field_dropped": (
+        "A server rejects a field that changes no answer, so it was left out.",
+        "None is needed: the exported program and `label` leave it out too.",
+    ),
     "unlisted_model": (
         "A server answers for a model that it does not list, as gateways do for an alias.",
         "See that the name is the one you meant.",
