@@ -15,7 +15,6 @@ from evalkit.analysis.figures.shared import total
 from evalkit.analysis.findings.answers import UnreachableLabels, examples
 from evalkit.analysis.findings.health import health_findings
 from evalkit.analysis.findings.run import Simulated, Skipped
-from evalkit.analysis.findings.truncation import prompt_counts
 from evalkit.analysis.model import (
     Analysis,
     BackendSummary,
@@ -122,7 +121,8 @@ def _backend_summary(backend: ScoredBackend) -> BackendSummary:
         search=search.steps if search else [],
         search_stopped_by=search.stopped_by if search else None,
     )
-    if backend.run.panel and (counts := list(prompt_counts(backend).values())):
+    counts = list(backend.prompt_counts.values())
+    if backend.run.panel and counts and not backend.counts_only_fresh_tokens:
         summary.prompt_tokens = PromptTokens(
             mean=fmean(counts), median=median(counts), min=min(counts), max=max(counts)
         )

@@ -12,6 +12,7 @@ from evalkit.errors import InputError
 
 MAX_PROMPT_CHARS = 4_000_000
 _CHANCE_CHARS = 20
+_SMALLEST_CUT = 32  # tokens: fewer are what a cache left over
 _CHAT_TEMPLATE_TOKENS = 128
 _PROSE = (string.ascii_letters + " ").encode()
 
@@ -88,6 +89,17 @@ def count_words(*texts: str) -> int:
 def looks_cut(prompt_tokens: int, words: int) -> bool:
     """A word takes at least a token, so a count well under the words is of a shortened prompt."""
     return prompt_tokens < 0.9 * words
+
+
+def looks_cut_despite_a_cache(
+    prompt_tokens: int, rubric: str, prompt: str, opening: int, context: int
+) -> bool:
+    """Some versions of Ollama leave cached tokens out of the count. The item's own never are."""
+    if tokens_needed(rubric, [prompt], 0) > context:
+        return looks_cut(prompt_tokens, count_words(rubric, prompt))
+    return prompt_tokens >= _SMALLEST_CUT and looks_cut(
+        prompt_tokens, count_words(prompt[opening:])
+    )
 
 
 def tokens_needed(rubric: str, prompts: Iterable[str], max_tokens: int) -> int:

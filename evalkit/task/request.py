@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from evalkit.task.prompts import count_words, looks_cut, looks_cut_despite_a_cache
 from evalkit.task.task import Decoding
 
 Phase = Literal["fresh", "cached"]
@@ -40,6 +41,13 @@ class Request:
         """A request that costs what a fresh one costs, and warms no cache for the original."""
         opening, own = self.prompt[: self.opening], self.prompt[self.opening :]
         return replace(self, prompt=f"{opening}{unique_mark()} {own}")
+
+    def was_cut(self, prompt_tokens: int, *, cached_left_out: bool) -> bool:
+        """By the server's count of its tokens."""
+        if cached_left_out:
+            parts = self.rubric, self.prompt, self.opening, self.decoding.context
+            return looks_cut_despite_a_cache(prompt_tokens, *parts)
+        return looks_cut(prompt_tokens, count_words(self.rubric, self.prompt))
 
     def capped(self, max_tokens: int) -> "Request":
         return replace(self, decoding=msgspec.structs.replace(self.decoding, max_tokens=max_tokens))

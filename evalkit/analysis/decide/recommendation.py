@@ -19,7 +19,7 @@ from evalkit.analysis.stats.intervals import MARGIN, Ratio, ratio_of, typical
 from evalkit.record.conditions import Condition, Load
 
 _DOUBTS = ("client_bound", "cache_reuse", "prompt_truncated", "shorter_answers", "incomplete_run")
-_DOUBTS_OF_ONE_CONDITION = ("unsteady_rate", "drift", "machine_busy")
+_DOUBTS_OF_ONE_CONDITION = ("unsteady_rate", "drift", "machine_busy", "model_reloaded")
 
 
 class NoneWithinLimits(Finding, frozen=True, kw_only=True):

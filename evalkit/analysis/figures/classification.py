@@ -60,9 +60,9 @@ def classification_figures(
         output_tokens=total(tokens("output_tokens")),
         cached_share=cached_share(answers),
     )
-    figures.prompt_tokens_per_s, figures.prompt_tokens_per_s_ci = per_second(
-        tokens("prompt_tokens")
-    )
+    if not backend.counts_only_fresh_tokens:
+        prompt_rates = per_second(tokens("prompt_tokens"))
+        figures.prompt_tokens_per_s, figures.prompt_tokens_per_s_ci = prompt_rates
     figures.output_tokens_per_s, figures.output_tokens_per_s_ci = per_second(
         tokens("output_tokens")
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.answers import failures, faulty_answers
 from evalkit.analysis.findings.cache import cache_reuse
+from evalkit.analysis.findings.delivery import delivery_findings
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.provenance import provenance_findings
 from evalkit.analysis.findings.rates import rate_findings
@@ -32,6 +33,7 @@ def health_findings(
         *failures(backend, own),
         *_client(backend, own),
         *rate_findings(backend),
+        *delivery_findings(backend),
         *provenance_findings(backend),
         *unfinished(backend),
     ]

@@ -5,7 +5,6 @@ from statistics import median
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
-from evalkit.task.prompts import count_words, looks_cut
 
 
 class PromptsCut(Finding, frozen=True, kw_only=True):
@@ -13,24 +12,20 @@ class PromptsCut(Finding, frozen=True, kw_only=True):
     counted_tokens: dict[str, int]  # by item
 
 
-def prompt_counts(backend: ScoredBackend) -> dict[str, int]:
-    return {one.items[0]: one.prompt_tokens for one in backend.answers() if one.prompt_tokens}
-
-
 def truncation(backend: ScoredBackend, others: Sequence[ScoredBackend]) -> Iterator[Finding]:
     panel = backend.run.panel
-    if panel is None or not (counts := prompt_counts(backend)):
+    if panel is None or not (counts := backend.prompt_counts):
         return
-    rubric_words = count_words(panel.variant.task.rubric)
+    partial = backend.counts_only_fresh_tokens
     cut = {
-        item_id
-        for item_id, prompt in panel.variant.prompts.items()
-        if item_id in counts and looks_cut(counts[item_id], rubric_words + count_words(prompt))
+        request.items[0]
+        for request in panel.variant.shaped("default").requests(counts)
+        if request.was_cut(counts[request.items[0]], cached_left_out=partial)
     }
-    for other in others:
+    for other in () if partial else others:
         same_prompts = other.run.manifest.requests_digest == backend.run.manifest.requests_digest
         if other is not backend and same_prompts:
-            cut |= _far_below(counts, prompt_counts(other))
+            cut |= _far_below(counts, other.prompt_counts)
     if cut:
         yield PromptsCut(backend=backend.name, counted_tokens={key: counts[key] for key in cut})
 

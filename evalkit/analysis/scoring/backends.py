@@ -16,6 +16,7 @@ from evalkit.record.facts import Response
 from evalkit.record.manifest import BackendFacts
 from evalkit.record.race import Backend, Setting
 from evalkit.record.reader import StoredRun
+from evalkit.task.prompts import count_words, looks_cut
 from evalkit.task.variant import DEFAULT_VARIANT
 
 
@@ -63,6 +64,28 @@ class ScoredBackend:
             for one in self.passes
             if not self.run.panel or one.condition.variant == DEFAULT_VARIANT
         ]
+
+    @cached_property
+    def prompt_counts(self) -> dict[str, int]:
+        """The tokens that the server counted for each item."""
+        counts: dict[str, int] = {}
+        for one in self.answers():
+            if one.prompt_tokens:
+                counts[one.items[0]] = max(one.prompt_tokens, counts.get(one.items[0], 0))
+        return counts
+
+    @cached_property
+    def counts_only_fresh_tokens(self) -> bool:
+        """As some versions of Ollama do. Their counts can fall short of the prompt's words."""
+        identity, panel = self.facts.identity, self.run.panel
+        if not identity or identity.engine != "ollama" or not panel:
+            return False
+        rubric_words, prompts = count_words(panel.variant.task.rubric), panel.variant.prompts
+        return any(
+            looks_cut(one.prompt_tokens, rubric_words + count_words(prompts[one.items[0]]))
+            for one in self.answers()
+            if one.prompt_tokens
+        )
 
     def answers(self) -> Iterator[Response]:
         for one in self.plain_passes:

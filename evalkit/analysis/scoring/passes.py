@@ -8,6 +8,7 @@ from operator import attrgetter
 
 import msgspec
 
+from evalkit.analysis.scoring.buffering import is_buffered, without_token_times
 from evalkit.analysis.scoring.lanes import INSTANT_S
 from evalkit.analysis.scoring.models import disowned
 from evalkit.analysis.scoring.steady import SteadyRate, steady_rate
@@ -45,7 +46,12 @@ class ScoredPass:
 
     @cached_property
     def responses(self) -> list[Response]:
-        return [disowned(one, self.model) for one in self.facts.scored]
+        own = [disowned(one, self.model) for one in self.facts.scored]
+        return [without_token_times(one) for one in own] if self.buffered else own
+
+    @cached_property
+    def buffered(self) -> bool:
+        return is_buffered(self.facts.scored)
 
     @cached_property
     def padding(self) -> list[Response]:

@@ -15,8 +15,8 @@ from evalkit.measure.preflight.thinking import empty_answers, thinking_problems
 from evalkit.measure.servers.server import Server
 from evalkit.measure.wire.asker import Asker
 from evalkit.record.facts import Response
-from evalkit.record.manifest import Dialect, Problem, SetupFacts
-from evalkit.task.prompts import count_words, looks_cut
+from evalkit.record.manifest import Dialect, Identity, Problem, SetupFacts
+from evalkit.task.prompts import count_words
 from evalkit.task.request import Request
 from evalkit.task.shapes.brief import Unfit
 from evalkit.task.variant import TaskVariant
@@ -82,11 +82,10 @@ async def _try(
         raise Unfit(
             f"it cannot answer the task: {typical.error}{advice_on(typical, server.unlisted)}"
         )
-    context = variant.context if asker.endpoint.engine.api == "ollama" else server.identity.context
     replies = [typical, long_reply]
     problems = [
         *thinking_problems(longest, replies),
-        *_length_problems(longest, long_reply, context),
+        *_length_problems(longest, long_reply, server.identity),
     ]
     if typical.failure:
         problems.append(unchecked("an item of middling length", typical))
@@ -119,8 +118,8 @@ def _refused(reply: Response) -> bool:
     return bool(reply.failure) and not reply.chunks
 
 
-def _length_problems(longest: Request, reply: Response, context: int | None) -> Iterator[Problem]:
-    if trouble := _length_trouble(longest, reply, context):
+def _length_problems(longest: Request, reply: Response, identity: Identity) -> Iterator[Problem]:
+    if trouble := _length_trouble(longest, reply, identity):
         message = f"the longest item ({', '.join(longest.items)}) does not fit: {trouble}"
         yield Problem(code="prompt_truncated", message=message)
     elif reply.failure:
@@ -132,14 +131,16 @@ def _always_fails(typical: Response, canary: Response) -> bool:
     return bool(canary.failure) or typical.status not in (429, 503)
 
 
-def _length_trouble(request: Request, reply: Response, context: int | None) -> str | None:
+def _length_trouble(request: Request, reply: Response, identity: Identity) -> str | None:
     if reply.status in (400, 413, 422):
         return reply.error
     if reply.failure or not reply.prompt_tokens:
         return None
-    cap = request.decoding.max_tokens
+    cap, is_ollama = request.decoding.max_tokens, identity.engine == "ollama"
+    context = request.decoding.context if is_ollama else identity.context
     if context and reply.prompt_tokens + cap > context:
         return f"{reply.prompt_tokens} tokens and a cap of {cap} pass the context of {context}"
-    if looks_cut(reply.prompt_tokens, words := count_words(request.rubric, request.prompt)):
+    if request.was_cut(reply.prompt_tokens, cached_left_out=is_ollama):
+        words = count_words(request.rubric, request.prompt)
         return f"the server counted {reply.prompt_tokens} tokens for {words} words, so it was cut"
     return None

@@ -20,9 +20,12 @@ def _ask(call: Callable[..., Any], *arguments: object) -> Any:
 def devices() -> list[Any]:
     try:
         pynvml.nvmlInit()
-        return [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+        count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError:
         return []
+    # In a container or a cluster's job, some may be denied to us.
+    handles = (_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count))
+    return [handle for handle in handles if handle is not None]
 
 
 def description() -> dict[str, Any]:
@@ -40,11 +43,20 @@ def _total(readings: list[Any]) -> Any:
     return sum(readings) if readings and None not in readings else None
 
 
+def _is_readable(device: Any) -> bool:
+    try:
+        pynvml.nvmlDeviceGetMemoryInfo(device)
+    except pynvml.NVMLError as error:
+        return error.value not in (pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_GPU_IS_LOST)
+    return True
+
+
 def read_into(sample: Sample, server_pids: set[int]) -> None:
     """Read the GPUs that the server is on, or all of them where its processes cannot be seen."""
     listed = [
         (device, _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or [])
         for device in devices()
+        if _is_readable(device)
     ]
     ours = [
         (device, own)

@@ -22,7 +22,9 @@ def read_hub(source: str, split: str | None, revision: str | None, wanted: Wante
     try:
         # Asked first, because `datasets` falls back on any cached revision when it gets no answer.
         commit = huggingface_hub.dataset_info(name, revision=revision, timeout=30).sha
-        splits = datasets.load_dataset(name, config or None, revision=commit)
+        splits = _fetched(name, config or None, commit, split)
+    except InputError:
+        raise
     except Exception as error:  # these libraries share no base error
         hint = f" (write {name}:CONFIG)" if "Config name is missing" in str(error) else ""
         raise InputError(
@@ -32,6 +34,22 @@ def read_hub(source: str, split: str | None, revision: str | None, wanted: Wante
     table = read_dataset(splits, source, split, wanted)
     table.revision = commit
     return table
+
+
+def _fetched(name: str, config: str | None, commit: str | None, split: str | None) -> Any:
+    """Given a split, `datasets` would still fetch the files of every other."""
+    files = datasets.load_dataset_builder(name, config, revision=commit).config.data_files
+    if not files:
+        return datasets.load_dataset(name, config, revision=commit)
+    by_split = {str(each): list(paths) for each, paths in files.items()}
+    chosen = choose_split(list(by_split), split, name)
+    return datasets.load_dataset(
+        name,
+        config,
+        revision=commit,
+        data_files={chosen: by_split[chosen]},
+        verification_mode="no_checks",
+    )
 
 
 def read_saved(folder: Path, split: str | None, wanted: Wanted) -> Table:

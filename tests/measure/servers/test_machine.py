@@ -78,3 +78,27 @@ def test_samples_reach_the_report_and_never_a_remote_backend(two_gpus, tmp_path,
     assert host["gpus"] == ["Card", "Card"]
     assert host["gpu_driver"] == "580.1"
     assert host["cuda"] == "13.2"
+
+
+@pytest.mark.parametrize("denied", ["nvmlDeviceGetHandleByIndex", "nvmlDeviceGetMemoryInfo"])
+def test_a_gpu_that_denies_access_hides_no_other(monkeypatch, denied):
+    answers = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetMemoryInfo": lambda device: SimpleNamespace(used=10 * GIB),
+        "nvmlDeviceGetUtilizationRates": lambda device: SimpleNamespace(gpu=40),
+        "nvmlDeviceGetPowerUsage": lambda device: 100_000,
+        "nvmlDeviceGetComputeRunningProcesses": lambda device: [],
+    }
+
+    def denying(device):
+        if device == 0:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return answers[denied](device)
+
+    for name, answer in (answers | {denied: denying}).items():
+        monkeypatch.setattr(pynvml, name, answer)
+    monkeypatch.setattr(gpu, "devices", gpu.devices.__wrapped__)
+    gpu.read_into(sample := Sample(at_s=0), set())
+    assert (sample.gpu_bytes, sample.gpu_watts) == (10 * GIB, 100)

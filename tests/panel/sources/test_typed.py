@@ -1,6 +1,7 @@
 """Workbooks, Parquet, DataFrames and data sets, whose cells have types of their own."""
 
 from datetime import datetime
+from pathlib import Path
 from types import SimpleNamespace
 
 import datasets
@@ -103,22 +104,29 @@ def test_one_of_several_splits_is_never_guessed(dataset):
     assert labels_of("saved", split="test") == {"a": "yes"}
 
 
-def test_a_hub_branch_is_read_and_recorded_as_its_commit(dataset, monkeypatch, tmp_path):
+def test_one_split_of_a_hub_branch_is_fetched_and_recorded_as_its_commit(
+    dataset, monkeypatch, tmp_path
+):
     dataset.to_parquet("hub/test.parquet")
-    load, asked = datasets.load_dataset, []
+    Path("hub/train.parquet").write_text("another split, which must not be read")
+    asked = set()
 
-    def load_local_copy(name, config, revision):
-        asked.append((name, config, revision))
-        return load("hub", cache_dir=str(tmp_path / "cache"))
+    def from_the_local_copy(load):
+        def loading(name, config, revision, **options):
+            asked.add((name, config, revision))
+            return load("hub", cache_dir=str(tmp_path / "cache"), **options)
+
+        return loading
 
     commits = {"v2": SimpleNamespace(sha="c0ffee")}
     monkeypatch.setattr(
         huggingface_hub, "dataset_info", lambda _, revision, **__: commits[revision]
     )
-    monkeypatch.setattr(datasets, "load_dataset", load_local_copy)
+    for name in ("load_dataset", "load_dataset_builder"):
+        monkeypatch.setattr(datasets, name, from_the_local_copy(getattr(datasets, name)))
     options = {"text": "text", "label": "label", "split": "test", "revision": "v2"}
     origin = freeze("owner/set:en", "panel", **options).panel.origin
-    assert asked == [("owner/set", "en", "c0ffee")]
+    assert asked == {("owner/set", "en", "c0ffee")}
     assert origin.source == "owner/set:en (split test)"
     assert origin.revision == "c0ffee"
     assert origin.labels == {"no": 1, "yes": 1}

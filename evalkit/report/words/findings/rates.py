@@ -1,5 +1,6 @@
 """Findings that a rate is less than it seems."""
 
+from evalkit.analysis.findings.delivery import Buffered, Reloaded
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.rates import (
     CountDisagrees,
@@ -16,6 +17,16 @@ CODES = {
         "Other work took over a fifth of this machine's cores, and left under a fifth idle.",
         "Race again on a quiet machine. If that work is the model itself, behind a local gateway, "
         "set local = false.",
+    ),
+    "model_reloaded": (
+        "The server loaded its model during a pass, and that time is in the figures.",
+        "Keep other clients and models away from it, raise OLLAMA_KEEP_ALIVE, and keep the "
+        "warm-ups.",
+    ),
+    "buffered_stream": (
+        "Streamed answers arrived all at once, so the time to first token is not known.",
+        "Rates and latencies hold. For first tokens, turn buffering off in the proxy (nginx: "
+        "proxy_buffering off); or set stream = false.",
     ),
     "unsteady_rate": (
         "The scored items were not a fair sample of all that the server was doing.",
@@ -42,6 +53,13 @@ def message(finding: Finding) -> str | None:
                 "The scored items' times disagree with a plain count of all answers: "
                 f"{'; '.join(evidence)}. The lower rate is given. Latencies there are the scored "
                 "items', and a long queue's may differ."
+            )
+        case Buffered():
+            return f"At {loads(finding)}, something held each stream back until its end."
+        case Reloaded():
+            return (
+                f"At {loads(finding)}, {counted(finding.requests, 'request')} waited up to "
+                f"{figure(finding.longest_s)} s for the model to load."
             )
         case SlotsLeftOut():
             return f"At {loads(finding)}, a replica had no scored item, so it is not in the rate."

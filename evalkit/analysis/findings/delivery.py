@@ -1,0 +1,39 @@
+"""Findings about what happened to answers on their way."""
+
+from collections.abc import Iterator
+
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.scoring.backends import ScoredBackend
+
+# Ollama counts a little loading for every request.
+_SURELY_A_LOAD_S, _MAYBE_A_LOAD_S, _TIMES_THE_LEAST = 1.0, 0.25, 5
+
+
+class Buffered(Finding, frozen=True, kw_only=True):
+    code: str = "buffered_stream"
+
+
+class Reloaded(Finding, frozen=True, kw_only=True):
+    code: str = "model_reloaded"
+    requests: int
+    longest_s: float
+
+
+def delivery_findings(backend: ScoredBackend) -> Iterator[Finding]:
+    if held := [key for key, own in backend.conditions.items() if any(p.buffered for p in own)]:
+        yield Buffered(backend=backend.name, conditions=held)
+    loads = [
+        (one.condition, response.server_load_s)
+        for one in backend.passes
+        for response in one.responses
+        if response.server_load_s
+    ]
+    least_s = min((seconds for _, seconds in loads), default=0)
+    bar_s = min(_SURELY_A_LOAD_S, max(_MAYBE_A_LOAD_S, _TIMES_THE_LEAST * least_s))
+    if slow := [(condition, seconds) for condition, seconds in loads if seconds > bar_s]:
+        yield Reloaded(
+            backend=backend.name,
+            conditions=list(dict.fromkeys(condition for condition, _ in slow)),
+            requests=len(slow),
+            longest_s=max(seconds for _, seconds in slow),
+        )
