@@ -34,7 +34,16 @@ class ScalingStep(msgspec.Struct, kw_only=True):
     low: int
     high: int
     efficiency: float | None
-    kind: Literal["scales", "slows", "queueing", "saturation", "flat", "client_bound", "failing"]
+    kind: Literal[
+        "scales",
+        "slows",
+        "queueing",
+        "saturation",
+        "flat",
+        "client_bound",
+        "rate_limited",
+        "failing",
+    ]
 
 
 class Scaling(msgspec.Struct, kw_only=True):

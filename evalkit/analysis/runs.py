@@ -25,7 +25,7 @@ from evalkit.analysis.model import (
 )
 from evalkit.analysis.scoring.backends import ScoredBackend, require_same_items, score
 from evalkit.analysis.scoring.columns import twins
-from evalkit.analysis.stats.agreement import among, between
+from evalkit.analysis.stats.agreement import among
 from evalkit.errors import InputError
 from evalkit.record.conditions import Setup
 from evalkit.record.manifest import SetupFacts
@@ -76,25 +76,23 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
 
 def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
     columns = {key: own for backend in backends for key, own in backend.columns.items()}
-    labelled = [(figures, columns[figures.condition][0].usual) for figures in report.classified]
+    labelled = [(figures, columns[figures.condition][0]) for figures in report.classified]
     if baseline := report.baseline_figures:
         for figures in report.classified:
             for column, theirs in twins(columns[figures.condition], columns[baseline.condition]):
                 set_against(figures.fields[column.field.path], column, theirs)
             figures.agreement = next(iter(figures.fields.values())).agreement
     report.agreement = [
-        PairAgreement(
-            a=a.condition,
-            b=b.condition,
-            **msgspec.structs.asdict(between(a_labels, b_labels)),
-        )
-        for (a, a_labels), (b, b_labels) in combinations(labelled, 2)
+        PairAgreement(a=a.condition, b=b.condition, **msgspec.structs.asdict(agreement))
+        for (a, ours), (b, theirs) in combinations(labelled, 2)
+        if (agreement := ours.agreement_with(theirs))
     ]
     for summary in report.backends:
         levels = [
-            own
+            own.usual
             for figures, own in labelled
             if figures.condition.setup == Setup(summary.name, DEFAULT_VARIANT)
+            if not own.never_asked
         ]
         summary.level_agreement = among(levels)
     report.flips = flips(backends)

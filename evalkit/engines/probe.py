@@ -31,6 +31,10 @@ class Unusable(EvalkitError):
         self.code = code
         self.log_tail = log_tail
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It may travel from a worker."""
+        return Unusable, (str(self), self.code, self.log_tail)
+
 
 class Unreachable(Unusable):
     """No server answers there, for now."""

@@ -70,6 +70,8 @@ def as_advised(given: RaceInput, run: StoredRun, advice: "Advice", *, own_load: 
         warnings.append(f"the run chose {best.load}, and a batch's size can change labels")
     if len(backend.urls) != len(then.urls):
         warnings.append(f"the run measured {len(then.urls)} replicas, not {len(backend.urls)}")
+    if backend.max_per_minute != then.max_per_minute:
+        warnings.append("max_per_minute is not the run's")
     rate = None if warnings else advice.valid_per_s
     if name != best.backend and best.backend in manifest.settings:
         warnings.append(f"the run chose {best.backend}: see that this server is set up so")
@@ -99,6 +101,7 @@ def _backend_for(measured: str, given: RaceInput, run: StoredRun) -> str:
 def _asking_as(then: Backend, now: Backend) -> Backend:
     """What shaped the measured request, where nothing is said of it now."""
     kept: dict[str, Any] = {"engine": then.engine, "omit": then.omit}
+    kept["max_per_minute"] = then.max_per_minute
     if MASK.encode() not in msgspec.json.encode(then.extra_body):
         kept["extra_body"] = then.extra_body
     if now.url == then.url == EMBEDDED:

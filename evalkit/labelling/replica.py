@@ -64,6 +64,7 @@ class Replica:
     async def ask(self, request: Request) -> Response:
         server = self.site.server
         assert server
+        await server.endpoint.throttle.admit()
         response = await self.courier.send(server.endpoint, self.number, request)
         self._model = self._model or own_model(server.identity.model, [response])
         response = disowned(response, self._model)

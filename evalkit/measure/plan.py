@@ -11,6 +11,7 @@ from evalkit.errors import InputError
 from evalkit.measure.race_input import RaceInput
 from evalkit.measure.servers.launcher import Launcher
 from evalkit.measure.variant_input import variants_of
+from evalkit.measure.wire.throttle import Throttle
 from evalkit.open_files import allow_connections
 from evalkit.panel.panel import LoadedPanel, read_panel
 from evalkit.record.conditions import Load
@@ -29,6 +30,7 @@ class Plan:
     panel: LoadedPanel | None  # a decode run has none
     variants: Mapping[str, Variant]
     launchers: Mapping[str, Launcher]
+    throttles: Mapping[str, Throttle]
     settings: Mapping[str, Setting]
     skipped: Mapping[str, str]  # why a variant that the task cannot take was left out
     search_rows: int | None = None  # in a tune, which keeps a server up for its next trial
@@ -100,6 +102,18 @@ def _plan(
         launchers={
             name: Launcher.of(one, given.base, context) for name, one in race.backends.items()
         },
+        throttles=_throttles(race),
         settings=given.settings,
         skipped=skipped,
     )
+
+
+def _throttles(race: Race) -> dict[str, Throttle]:
+    """Backends that differ only in their requests are under one limit."""
+    shared: dict[object, Throttle] = {}
+    return {
+        name: shared.setdefault(
+            (*one.urls, one.api_key_env, one.max_per_minute), Throttle(one.max_per_minute)
+        )
+        for name, one in race.backends.items()
+    }

@@ -1,5 +1,6 @@
 """The order of a race's passes, and how long they will take."""
 
+import math
 from typing import NamedTuple
 
 from evalkit.measure.plan import Plan
@@ -55,8 +56,9 @@ def likely_duration(plan: Plan, manifest: Manifest) -> tuple[float, float] | Non
         requests, slots = _requests(plan, condition), condition.concurrency
         if race.method == "steady" and slots > 1:
             requests += 2 * slots
-        shortest += latency_s * max(requests / slots, 1)
-        longest += latency_s * requests
+        paced_s = 60 * requests / (race.backends[condition.backend].max_per_minute or math.inf)
+        shortest += max(latency_s * max(requests / slots, 1), paced_s)
+        longest += max(latency_s * requests, paced_s)
         warm_ups_s[condition.setup] = race.warmup * latency_s
     starts = (manifest.backends[name].startups_s for name in {one.backend for one in warm_ups_s})
     untimed_s = sum(warm_ups_s.values()) + sum(max(times, default=0) for times in starts)

@@ -11,7 +11,8 @@ from evalkit.task.request import Phase
 # Why a request has no complete answer. Only an unscored one is ever abandoned.
 Failure = Literal["timeout", "connection", "server", "cut", "size", "abandoned"]
 # Why a request was sent. Lead-ins and filler keep a server full around the scored ones.
-Role = Literal["scored", "lead-in", "filler", "warm-up", "check", "search"]
+# One that is throttled met a rate limit, and was sent again.
+Role = Literal["scored", "lead-in", "filler", "warm-up", "check", "search", "throttled"]
 PADDING = ("lead-in", "filler")
 _MOST_TOKENS = 100_000_000
 
@@ -44,6 +45,7 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
     replica: int = 0
     sent_s: float = 0.0
     slot_s: float = 0.0  # how long the slot was taken, the client's own work included
+    held_s: float = 0.0  # before it was sent, for a rate limit
     latency_s: float = 0.0
     first_token_s: float | None = None
     first_answer_s: float | None = None
@@ -84,6 +86,11 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
             or not 0 <= (self.accepted_tokens or 0) <= self.drafted_tokens
         ):
             self.drafted_tokens = self.accepted_tokens = None
+
+    @property
+    def reached_no_model(self) -> bool:
+        """So it says nothing of labels."""
+        return self.status == 429
 
     @property
     def answered_in_reasoning(self) -> bool:

@@ -21,7 +21,7 @@ LOGS_FOLDER = "logs"
 # (salt), turn it off (switch), empty it between passes (unload), or nothing.
 CacheControl = Literal["salt", "switch", "unload", "none"]
 # The problems that keep a backend from being measured.
-UNUSABLE_CODES = ("unusable", "start_failed")
+UNUSABLE_CODES = ("unusable", "start_failed", "rate_limited")
 # Those that need no remedy.
 HARMLESS_CODES = ("variant_skipped", "unlisted_model", "field_dropped")
 

@@ -31,6 +31,7 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     slots: Level | None = None
     local: bool | None = None
     weights: str | None = None
+    max_per_minute: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
     price_per_hour: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     settings: dict[str, Any] = {}  # once the race is read, the values that it was given
 

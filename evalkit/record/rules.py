@@ -6,6 +6,8 @@ FAILING_SHARE = 0.05
 FLAT_BELOW = 0.15
 # The knee is the lowest concurrency with this share of the best rate.
 KNEE_SHARE = 0.9
+# A rate limit sets the rate where requests are held for this share of their time.
+HELD_SHARE = 0.1
 
 
 def replica_of(slot: int, replicas: int) -> int:

@@ -17,7 +17,12 @@ CONDITION: list[Column] = [
 ]
 _WORKLOAD: Column = ("workload", lambda c: c.workload)
 _TEXT = ("backend", "workload", "against", "verdict", "steps", "knee")
-_STEP_WORDS = {"queueing": "queues", "saturation": "saturates", "client_bound": "client-bound"}
+_STEP_WORDS = {
+    "queueing": "queues",
+    "saturation": "saturates",
+    "client_bound": "client-bound",
+    "rate_limited": "held by its rate limit",
+}
 
 
 def recommended(report: Analysis) -> Figures | None:

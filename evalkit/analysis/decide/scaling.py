@@ -8,7 +8,7 @@ from itertools import pairwise
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import Scaling, ScalingStep
-from evalkit.record.rules import FLAT_BELOW, KNEE_SHARE, is_failing
+from evalkit.record.rules import FLAT_BELOW, HELD_SHARE, KNEE_SHARE, is_failing
 
 _SCALES_FROM = 0.5
 _WAITING_SHARE = 0.7
@@ -60,6 +60,8 @@ def scaling_step(low: Figures, high: Figures) -> ScalingStep:
     waiting = _share_spent_waiting(low, high)
     if step.efficiency >= _SCALES_FROM:
         step.kind = "scales"
+    elif (high.held_share or 0) > HELD_SHARE:
+        step.kind = "rate_limited"
     elif high.client and high.client.bound:
         step.kind = "client_bound"
     elif step.efficiency >= FLAT_BELOW:

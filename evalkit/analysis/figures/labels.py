@@ -7,7 +7,7 @@ from evalkit.analysis.figures.model import FieldFigures
 from evalkit.analysis.model import Flip, GivenLabel
 from evalkit.analysis.scoring.backends import ScoredBackend, items_by_id
 from evalkit.analysis.scoring.columns import Column
-from evalkit.analysis.stats.agreement import Accuracy, accuracy, among, between, by_label
+from evalkit.analysis.stats.agreement import Accuracy, accuracy, by_label
 from evalkit.analysis.stats.shares import tango, wilson
 from evalkit.record.reader import StoredRun
 from evalkit.task.answers import rationale_of
@@ -17,7 +17,7 @@ _SHOWN_CHARS = 2000
 
 
 def field_figures(column: Column) -> FieldFigures:
-    figures = FieldFigures(repeat_agreement=among(column.passes))
+    figures = FieldFigures(repeat_agreement=column.repeat_agreement)
     if column.referenced:
         sets = column.field.is_set
         figures.accuracy, figures.macro_f1 = (
@@ -30,7 +30,7 @@ def field_figures(column: Column) -> FieldFigures:
 
 
 def set_against(figures: FieldFigures, column: Column, baseline: Column) -> None:
-    figures.agreement = between(baseline.usual, column.usual)
+    figures.agreement = baseline.agreement_with(column)
     if column.referenced and baseline.referenced and column is not baseline:
         gains, losses = column.gains_and_losses(baseline)
         figures.accuracy_change = (gains - losses) / column.referenced
@@ -39,9 +39,11 @@ def set_against(figures: FieldFigures, column: Column, baseline: Column) -> None
 
 def by_stratum(run: StoredRun, column: Column) -> dict[str, Accuracy]:
     strata: defaultdict[str, Counter[tuple[str, str | None]]] = defaultdict(Counter)
-    for item, reference, row in zip(items_by_id(run), column.references, column.rows, strict=True):
-        if reference is not None and item.stratum is not None:
-            strata[item.stratum].update((reference, label) for label in row)
+    for index, item in enumerate(items_by_id(run)):
+        if (reference := column.references[index]) is not None and item.stratum is not None:
+            for number, label in enumerate(column.rows[index]):
+                if (number, index) not in column.unasked:
+                    strata[item.stratum][reference, label] += 1
     return {
         name: accuracy(table, sets=column.field.is_set) for name, table in sorted(strata.items())
     }

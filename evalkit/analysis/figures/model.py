@@ -39,6 +39,7 @@ class Figures(msgspec.Struct, kw_only=True):
     mean_output_tokens: float | None = None
     cached_share: float | None = None
     draft_acceptance: float | None = None
+    held_share: float | None = None  # of its slots' time, for a rate limit
     gpu_gib: float | None = None
     gpu_memory_of: str | None = None
     gpu_busy: float | None = None

@@ -60,6 +60,7 @@ def shared_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> dict[str
         "outcomes": dict(sum((one.outcomes for one in passes), Counter())),
         "mean_output_tokens": None if output_tokens is None else output_tokens / len(answers),
         "draft_acceptance": _draft_acceptance(passes, answers),
+        "held_share": _held_share(passes),
         "client": _client(passes),
     } | _machine(passes)
 
@@ -82,6 +83,11 @@ def _draft_acceptance(passes: list[ScoredPass], answers: list[Response]) -> floa
     if drafted := sum(response.drafted_tokens or 0 for response in answers):
         return sum(response.accepted_tokens or 0 for response in answers) / drafted
     return counter_share(passes, "accepted", "drafted")
+
+
+def _held_share(passes: list[ScoredPass]) -> float | None:
+    held_s = sum(response.held_s for one in passes for response in one.responses)
+    return held_s / sum(r.slot_s for one in passes for r in one.responses) if held_s else None
 
 
 def _under_load(one: ScoredPass) -> list[Sample]:

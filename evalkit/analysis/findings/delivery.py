@@ -19,7 +19,30 @@ class Reloaded(Finding, frozen=True, kw_only=True):
     longest_s: float
 
 
+class RateLimited(Finding, frozen=True, kw_only=True):
+    code: str = "rate_limited"
+    refusals: int
+    given_up: int  # scored requests that never got in
+
+
+def throttling(backend: ScoredBackend) -> Iterator[RateLimited]:
+    refused = [
+        (one.condition, response)
+        for one in backend.passes
+        for response in (*one.facts.scored, *one.facts.unscored)
+        if response.status == 429
+    ]
+    if refused:
+        yield RateLimited(
+            backend=backend.name,
+            conditions=list(dict.fromkeys(condition for condition, _ in refused)),
+            refusals=len(refused),
+            given_up=sum(response.role == "scored" for _, response in refused),
+        )
+
+
 def delivery_findings(backend: ScoredBackend) -> Iterator[Finding]:
+    yield from throttling(backend)
     if held := [key for key, own in backend.conditions.items() if any(p.buffered for p in own)]:
         yield Buffered(backend=backend.name, conditions=held)
     loads = [

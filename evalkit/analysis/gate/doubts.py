@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from evalkit.analysis.findings.delivery import throttling
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.provenance import provenance_findings
 from evalkit.analysis.findings.run import reported
@@ -35,6 +36,7 @@ class LabelsLost(Finding, frozen=True, kw_only=True):
 def doubts_of(side: Whose, backend: ScoredBackend) -> list[Doubt]:
     problems = [one for one in backend.facts.problems if one.code in UNUSABLE_CODES]
     found = [*provenance_findings(backend), *reported(backend.name, problems)]
+    found += [one for one in throttling(backend) if one.given_up]
     return [Doubt(side, finding) for finding in found]
 
 

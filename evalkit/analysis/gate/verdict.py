@@ -35,7 +35,9 @@ def gate(
     ]
     twins = [(a, b, one, one.on(b.name)) for a, b in backends for one in a.conditions]
     sides = [(Side.of(a, old), Side.of(b, new)) for a, b, old, new in twins if new in b.conditions]
+    sides, unasked = _those_wholly_asked(sides)
     unmeasured = [new for _, b, _, new in twins if _unfinished(b, new)]
+    unmeasured += [one for one in unasked if one not in unmeasured]
     if not sides and not unmeasured:
         raise InputError(
             "the runs share no backend and concurrency: the baseline has "
@@ -72,13 +74,24 @@ def gate_on_references(
         for backend in after
         for one in backend.conditions
     ]
-    unmeasured = [one for backend in after for one in backend.planned if _unfinished(backend, one)]
+    sides, unmeasured = _those_wholly_asked(sides)
+    unmeasured += [one for backend in after for one in backend.planned if _unfinished(backend, one)]
     doubts = [doubt for backend in after for doubt in doubts_of("candidate", backend)]
     if not (sides or unmeasured or doubts):
         raise InputError(f"{candidate.folder} has no finished pass")
     result = _judged(candidate, sides, rules, unmeasured, doubts)
     result.simulated, result.against_references = any(one.simulated for one in after), True
     return result
+
+
+def _those_wholly_asked(
+    sides: list[tuple[Side, Side]],
+) -> tuple[list[tuple[Side, Side]], list[Condition]]:
+    """And the conditions of the others. An item that reached no model is no changed label."""
+    partly = [
+        new.condition for old, new in sides if old.columns[0].unasked or new.columns[0].unasked
+    ]
+    return [(old, new) for old, new in sides if new.condition not in partly], partly
 
 
 def _references(panel: LoadedPanel) -> list[Column]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.analysis.stats.agreement import most_frequent
+from evalkit.analysis.stats.agreement import Agreement, among, between, most_frequent
 from evalkit.analysis.stats.permutation import Row
 from evalkit.panel.panel import LoadedPanel
 from evalkit.task.fields import Field
@@ -18,6 +18,17 @@ class Column:
     field: Field
     passes: list[list[str | None]]
     references: list[str | None]
+    unasked: frozenset[tuple[int, int]] = frozenset()  # by pass and item: no model saw it
+
+    @cached_property
+    def never_asked(self) -> set[int]:
+        times = Counter(item for _, item in self.unasked)
+        return {item for item, count in times.items() if count == len(self.passes)}
+
+    @cached_property
+    def _judged(self) -> list[str | None]:
+        """The references of the items that a model saw."""
+        return [None if n in self.never_asked else one for n, one in enumerate(self.references)]
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -31,13 +42,16 @@ class Column:
 
     @cached_property
     def referenced(self) -> int:
-        return len(self.references) - self.references.count(None)
+        return len(self._judged) - self._judged.count(None)
 
     @cached_property
     def table(self) -> Counter[tuple[str, str | None]]:
         """How often each reference met each answer."""
         pairs = (
-            pair for labels in self.passes for pair in zip(self.references, labels, strict=True)
+            pair
+            for number, labels in enumerate(self.passes)
+            for item, pair in enumerate(zip(self.references, labels, strict=True))
+            if not self.unasked or (number, item) not in self.unasked
         )
         return Counter((truth, label) for truth, label in pairs if truth is not None)
 
@@ -52,23 +66,45 @@ class Column:
         """The items that only this one gets right, and those that only the other does."""
         verdicts = Counter(
             (ours == truth, theirs == their_truth)
-            for ours, truth, theirs, their_truth in zip(
-                self.usual, self.references, other.usual, other.references, strict=True
+            for n, (ours, truth, theirs, their_truth) in enumerate(
+                zip(self.usual, self._judged, other.usual, other._judged, strict=True)
             )
-            if truth is not None
+            if truth is not None and n not in other.never_asked
         )
         return verdicts[True, False], verdicts[False, True]
+
+    def agreement_with(self, other: "Column") -> Agreement | None:
+        """On the items that a model saw on both sides."""
+        if not (left_out := self.never_asked | other.never_asked):
+            return between(self.usual, other.usual)
+        kept = [n for n in range(len(self.usual)) if n not in left_out]
+        ours, theirs = ([one.usual[n] for n in kept] for one in (self, other))
+        return between(ours, theirs) if kept else None
+
+    @property
+    def repeat_agreement(self) -> Agreement | None:
+        """On the items that a model saw every time."""
+        left_out = {item for _, item in self.unasked}
+        kept = [[one for n, one in enumerate(own) if n not in left_out] for own in self.passes]
+        return among(kept) if kept[0] else None
 
 
 def columns_of(panel: LoadedPanel, passes: Sequence[ScoredPass]) -> list[Column]:
     variant = passes[0].variant
     assert isinstance(variant, TaskVariant)
     references = panel.references_for(variant.fields)
+    unasked = frozenset(
+        (number, item)
+        for number, one in enumerate(passes)
+        for item, result in enumerate(one.results)
+        if result.response.reached_no_model
+    )
     return [
         Column(
             field,
             [[result.reading.labels.get(field.path) for result in one.results] for one in passes],
             [references.get(field.path, {}).get(result.id) for result in passes[0].results],
+            unasked,
         )
         for field in variant.fields
     ]

@@ -10,6 +10,7 @@ from evalkit.analysis.scoring.lanes import lanes_of
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.record.conditions import Condition
 from evalkit.record.facts import Response
+from evalkit.record.rules import HELD_SHARE
 
 Times = list[list[float]]  # for each pass, by item in order of id
 
@@ -24,6 +25,8 @@ _UNEXPLAINED = 0.1
 def served_times(backend: ScoredBackend, condition: Condition) -> Times | None:
     """None where serving cannot be told from waiting."""
     passes = backend.conditions[condition]
+    if sum(r.held_s - HELD_SHARE * r.slot_s for one in passes for r in one.responses) > 0:
+        return [[1.0] * len(one.results) for one in passes]  # a rate limit counts each alike
     if _nobody_waited(passes):
         return slot_times(passes)
     for other, unhurried in backend.conditions.items():

@@ -39,7 +39,11 @@ class Trial:
                 r.id: r.reading.labels if r.reading.outcome == "valid" else None
                 for r in one.results
             },
-            packs=[r.items for r in sorted(one.responses, key=lambda response: response.sent_s)],
+            packs=[
+                r.items
+                for r in sorted(one.responses, key=lambda response: response.sent_s)
+                if not r.reached_no_model
+            ],
             latencies_s=[response.latency_s for response in one.answered],
         )
 

@@ -32,9 +32,10 @@ class Job:
         """Each worker's job, with requests in proportion to its slots. None is in two."""
         count = min(workers, self.load.concurrency, len(self.requests))
         spare = len(self.requests) - count  # after one for each worker
+        endpoint = replace(self.endpoint, throttle=self.endpoint.throttle.share(count))
         jobs = []
         for number in range(count):
-            job = replace(self, worker=number, workers=count)
+            job = replace(self, endpoint=endpoint, worker=number, workers=count)
             first = number + spare * job.slots.start // self.load.concurrency
             end = number + 1 + spare * job.slots.stop // self.load.concurrency
             jobs.append(replace(job, requests=self.requests[first:end]))

@@ -29,23 +29,26 @@ class Sender:
 
     async def send(self, request: Request, role: Role, replica: int, due: float) -> Response:
         """`due` is when its turn began, so that the client's own work is counted."""
-        job, watch = self._job, self._watch
+        job = self._job
         own = role == job.role
         if own:
-            watch.open()
-        body = job.endpoint.encode(request, job.salt)
-        response = Response(
-            role=role, items=request.items, phase=request.phase, worker=job.worker, replica=replica
-        )
-        response.sent_s = clock.now() - self.began
-        watch.count(+1)
-        try:
-            await self._transport.send(body, response)
-        finally:
-            watch.count(-1)
-            response.slot_s = clock.now() - due
-            self._stalled += role == "lead-in" and response.failure == "abandoned"
-            self._emit(response)
+            self._watch.open()
+        body, throttle = job.endpoint.encode(request, job.salt), job.endpoint.throttle
+        tries, held_s = 0, 0.0
+        while True:
+            held_s += await throttle.admit(tries)
+            tries += 1
+            response = Response(
+                role=role,
+                items=request.items,
+                phase=request.phase,
+                worker=job.worker,
+                replica=replica,
+                held_s=held_s,
+            )
+            if await self._went_through(body, response, due, tries):
+                break
+            held_s += response.latency_s
         if own:
             self._count_back(response)
         return response
@@ -58,6 +61,20 @@ class Sender:
         return msgspec.structs.replace(
             self._facts, worker=self._job.worker, stalled_slots=self._stalled
         )
+
+    async def _went_through(self, body: bytes, response: Response, due: float, tries: int) -> bool:
+        response.sent_s = clock.now() - self.began
+        self._watch.count(+1)
+        try:
+            await self._transport.send(body, response)
+            if self._job.endpoint.throttle.sends_again(response, tries):
+                response.role = "throttled"
+        finally:
+            self._watch.count(-1)
+            response.slot_s = clock.now() - due
+            self._stalled += response.role == "lead-in" and response.failure == "abandoned"
+            self._emit(response)
+        return response.role != "throttled"
 
     def _count_back(self, response: Response) -> None:
         self.longest_s = max(self.longest_s, response.latency_s)

@@ -90,6 +90,8 @@ def ray_workers(count: int | None, address: str | None) -> Iterator[tuple[Drive,
         crew.require_reach(job.endpoint)
         try:
             return await _drive(crew.actors, job, emit)
+        except Unusable as error:  # Ray wraps a worker's error in a class that is both
+            raise getattr(error, "cause", error) from None
         except crew.lost as error:
             raise EvalkitError(
                 f"a worker was lost ({type(error).__name__}), which voids this pass; "

@@ -122,6 +122,7 @@ class Access:
                 timeout_s=plan.race.timeout,
                 max_reply_bytes=int(plan.race.max_reply_mib * 2**20),
                 secrets=secrets.of_backend(self.backend),
+                throttle=plan.throttles[self.backend],
                 through_sdk=backend.client == "openai",
             )
             yield Server(

@@ -29,10 +29,21 @@ class Asker:
 
     async def ask(self, request: Request, replica: int = 0) -> Response:
         """It is marked, so that it warms no cache for a scored request."""
-        response = Response(role=self.role, items=request.items, replica=replica)
-        await self.transport.send(self.endpoint.encode(request.marked(), unique_mark()), response)
-        self.emit(response)
-        return response
+        body, throttle = (
+            self.endpoint.encode(request.marked(), unique_mark()),
+            self.endpoint.throttle,
+        )
+        tries = 0
+        while True:
+            response = Response(role=self.role, items=request.items, replica=replica)
+            response.held_s = await throttle.admit(tries)
+            await self.transport.send(body, response)
+            tries += 1
+            if is_again := throttle.sends_again(response, tries):
+                response.role = "throttled"
+            self.emit(response)
+            if not is_again:
+                return response
 
 
 @asynccontextmanager

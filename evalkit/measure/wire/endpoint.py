@@ -8,6 +8,7 @@ import msgspec
 from yarl import URL
 
 from evalkit.engines.generic import Engine
+from evalkit.measure.wire.throttle import Throttle
 from evalkit.record.manifest import CacheControl, Dialect, ExampleRequest
 from evalkit.record.secrets import Secrets
 from evalkit.task.request import Request
@@ -35,6 +36,7 @@ class Endpoint:
     timeout_s: float
     max_reply_bytes: int
     secrets: Secrets
+    throttle: Throttle
     through_sdk: bool = False
     dropped: tuple[str, ...] = ()
 

@@ -8,7 +8,7 @@ from pytest import approx
 from tests.support.helpers import number_of
 
 
-@pytest.mark.parametrize("status", [503, 429, 307])
+@pytest.mark.parametrize("status", [503, 307])
 def test_nothing_is_retried_or_redirected(lab, status):
     async def script(call):
         await asyncio.sleep(0.01)

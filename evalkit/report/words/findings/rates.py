@@ -1,6 +1,6 @@
 """Findings that a rate is less than it seems."""
 
-from evalkit.analysis.findings.delivery import Buffered, Reloaded
+from evalkit.analysis.findings.delivery import Buffered, RateLimited, Reloaded
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.rates import (
     CountDisagrees,
@@ -13,6 +13,12 @@ from evalkit.report.words.names import load_of, loads
 from evalkit.text import counted, figure, percent
 
 CODES = {
+    "rate_limited": (
+        "The server answered HTTP 429. Requests waited as it asked and were sent again, so the "
+        "rate is the limit's, and not the model's.",
+        "Set max_per_minute to your limit, or have the limit raised. Where the run stopped, go on "
+        "with --resume.",
+    ),
     "machine_busy": (
         "Other work took over a fifth of this machine's cores, and left under a fifth idle.",
         "Race again on a quiet machine. If that work is the model itself, behind a local gateway, "
@@ -53,6 +59,12 @@ def message(finding: Finding) -> str | None:
                 "The scored items' times disagree with a plain count of all answers: "
                 f"{'; '.join(evidence)}. The lower rate is given. Latencies there are the scored "
                 "items', and a long queue's may differ."
+            )
+        case RateLimited():
+            lost = f" Labels leave out {counted(finding.given_up, 'request')} that never got in."
+            return (
+                f"At {loads(finding)}, it refused {counted(finding.refusals, 'request')} for its "
+                f"rate limit.{lost * bool(finding.given_up)}"
             )
         case Buffered():
             return f"At {loads(finding)}, something held each stream back until its end."
