@@ -13,7 +13,7 @@ from evalkit.analysis.stats.agreement import Agreement
 from evalkit.analysis.stats.intervals import Interval, SpeedVerdict
 from evalkit.record.conditions import Condition, Setup
 from evalkit.record.manifest import Host, Identity, SearchStep
-from evalkit.record.race import Setting
+from evalkit.record.race import Prices, Setting
 from evalkit.task.variant import DEFAULT_VARIANT
 
 
@@ -104,6 +104,9 @@ class BackendSummary(msgspec.Struct, kw_only=True):
     client: str = "evalkit"
     startup_s: float | None = None
     price_per_hour: float | None = None
+    price_per_million: Prices | None = None
+    race_cost: float | None = None  # of the tokens of every request, filler and checks included
+    race_requests_uncounted: int | None = None  # which that leaves out
     prompt_tokens: PromptTokens | None = None
     mean_output_tokens: float | None = None
     level_agreement: Agreement | None = None

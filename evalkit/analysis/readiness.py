@@ -17,12 +17,15 @@ class CheckedBackend(msgspec.Struct, kw_only=True):
     identity: Identity | None
     latency_s: float | None
     startup_s: float | None
+    priced: bool
+    estimated_cost: Interval | None
 
 
 class Readiness(msgspec.Struct, kw_only=True):
     ok: bool  # every backend is usable, and nothing was found
     simulated: bool
     estimated_s: Interval | None
+    estimated_cost: Interval | None  # of the priced backends together
     conditions: int | None  # None where levels are yet to be searched for
     passes: int | None
     backends: list[CheckedBackend]
@@ -34,12 +37,21 @@ def _gives_no_answers(problem: Problem) -> bool:
     return problem.code == "empty_answers" and problem.variant is None
 
 
-def readiness_of(manifest: Manifest, estimate: Interval | None, warnings: list[str]) -> Readiness:
+def readiness_of(
+    manifest: Manifest,
+    estimate: Interval | None,
+    costs: dict[str, Interval | None],
+    warnings: list[str],
+) -> Readiness:
     backends = manifest.backends
     findings = [found for name, one in backends.items() for found in reported(name, one.problems)]
     findings += [Skipped(variant=name, reason=why) for name, why in manifest.skipped.items()]
     searched = any(manifest.race.levels_of(name) is None for name in backends)
+    known = [one for one in costs.values() if one]
     return Readiness(
+        estimated_cost=(sum(one[0] for one in known), sum(one[1] for one in known))
+        if known and len(known) == len(costs)
+        else None,
         ok=all(one.code in HARMLESS_CODES for one in findings),
         conditions=None if searched else len(manifest.conditions),
         passes=None if searched else len(manifest.conditions) * manifest.race.repeats,
@@ -52,6 +64,8 @@ def readiness_of(manifest: Manifest, estimate: Interval | None, warnings: list[s
                 setting=manifest.settings.get(name),
                 identity=one.identity,
                 latency_s=one.setups.get(DEFAULT_VARIANT, SetupFacts()).latency_s,
+                priced=manifest.race.backends[name].priced,
+                estimated_cost=costs.get(name),
                 startup_s=max(one.startups_s, default=None),
             )
             for name, one in backends.items()

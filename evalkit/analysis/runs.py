@@ -9,6 +9,7 @@ import msgspec
 from evalkit.analysis.assess import assess
 from evalkit.analysis.decide.model import Limits
 from evalkit.analysis.figures.classification import classification_figures
+from evalkit.analysis.figures.costs import race_usage
 from evalkit.analysis.figures.decode import decode_figures
 from evalkit.analysis.figures.labels import flips, set_against
 from evalkit.analysis.figures.shared import total
@@ -115,10 +116,14 @@ def _backend_summary(backend: ScoredBackend) -> BackendSummary:
         client=config.client,
         startup_s=median(facts.startups_s) if facts.startups_s else None,
         price_per_hour=config.price_per_hour,
+        price_per_million=config.price_per_million,
         mean_output_tokens=None if written is None else written / len(lengths),
         search=search.steps if search else [],
         search_stopped_by=search.stopped_by if search else None,
     )
+    if (usage := race_usage(backend)) and usage.answers and config.price_per_million:
+        summary.race_cost = config.price_per_million.of(usage.prompt, usage.output, usage.cached)
+        summary.race_requests_uncounted = usage.uncounted + usage.unfinished
     counts = list(backend.prompt_counts.values())
     if backend.run.panel and counts and not backend.counts_only_fresh_tokens:
         summary.prompt_tokens = PromptTokens(

@@ -40,7 +40,7 @@ class RaceSettings(TypedDict, total=False):
 def check(
     race: StrPath | None = None, *, quiet: bool = False, **settings: Unpack[RaceSettings]
 ) -> "Result":
-    """Try each backend with a few requests, and estimate how long the race would take."""
+    """Try each backend with a few requests, and estimate the race's duration and cost."""
     from evalkit.analysis.readiness import readiness_of
     from evalkit.api.results import Result
     from evalkit.report.verdicts import readiness_document
@@ -49,7 +49,8 @@ def check(
     decoding = given.race.panel is None and given.race.prompt_tokens
     plan = plan_decode(given) if decoding else plan_classification(given)
     manifest, estimate = check_race(plan, quiet=quiet)
-    result = readiness_of(manifest, estimate, plan.panel.warnings if plan.panel else [])
+    seconds, costs = (estimate.seconds, estimate.costs) if estimate else (None, {})
+    result = readiness_of(manifest, seconds, costs, plan.panel.warnings if plan.panel else [])
     usable = any(backend.usable for backend in result.backends)
     return Result("check", result, readiness_document, 0 if usable else 4)
 

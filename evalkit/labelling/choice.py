@@ -102,6 +102,8 @@ def _asking_as(then: Backend, now: Backend) -> Backend:
     """What shaped the measured request, where nothing is said of it now."""
     kept: dict[str, Any] = {"engine": then.engine, "omit": then.omit}
     kept["max_per_minute"] = then.max_per_minute
+    if now.urls == then.urls and not now.priced:
+        kept |= {"price_per_hour": then.price_per_hour, "price_per_million": then.price_per_million}
     if MASK.encode() not in msgspec.json.encode(then.extra_body):
         kept["extra_body"] = then.extra_body
     if now.url == then.url == EMBEDDED:

@@ -123,10 +123,7 @@ class _Job:
 
     def summary(self, scribe: Scribe, servers: Servers) -> Labelled:
         tally, head, rate = self.output.tally, scribe.head, self._measured_rate(servers)
-        price, sent = (
-            self.choice.backend.price_per_hour,
-            self.queue.rows - tally.outcomes["no_text"],
-        )
+        sent = self.queue.rows - tally.outcomes["no_text"]
         renamed = [
             f"The input has a column {old}, so ours is {new}."
             for old, new in self.output.renamed.items()
@@ -145,7 +142,7 @@ class _Job:
             requests=head.requests,
             spent_s=head.spent_s,
             forecast_s=sent / rate if rate else None,
-            cost=None if price is None else price * head.spent_s / 3600,
+            cost=head.usage.cost(self.choice.backend, head.spent_s),
             warnings=self._warnings(servers),
             notes=renamed + self.queue.table.notes,
         )

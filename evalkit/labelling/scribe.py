@@ -29,6 +29,7 @@ class Scribe:
 
     def count(self, response: Response) -> None:
         self.head.requests += 1
+        self.head.usage.add(response)
 
     def save(self) -> None:
         now = clock.now()

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from evalkit import clock
 from evalkit.engines.probe import Unreachable, Unusable
+from evalkit.measure.estimate import likely_duration
 from evalkit.measure.load.job import Drive
 from evalkit.measure.passes import Means, measure_pass, new_presence
 from evalkit.measure.preparation import prepare
 from evalkit.measure.schedule import (
     PassTimes,
     PlannedPass,
-    likely_duration,
     schedule,
     scored_items,
 )

@@ -1,6 +1,5 @@
-"""The order of a race's passes, and how long they will take."""
+"""The order of a race's passes, and how long each may take."""
 
-import math
 from typing import NamedTuple
 
 from evalkit.measure.plan import Plan
@@ -36,33 +35,14 @@ def scored_items(plan: Plan, condition: Condition) -> int:
     return len(variant.prompts)
 
 
-def _requests(plan: Plan, condition: Condition) -> int:
+def scored_requests(plan: Plan, condition: Condition) -> int:
     variant = plan.variants[condition.variant]
     size = variant.items_a_request if isinstance(variant, TaskVariant) else 1
     return -(-scored_items(plan, condition) // size)
 
 
-def _checked_latency_s(manifest: Manifest, condition: Condition) -> float | None:
+def checked_latency_s(manifest: Manifest, condition: Condition) -> float | None:
     return manifest.backends[condition.backend].setups[condition.variant].latency_s
-
-
-def likely_duration(plan: Plan, manifest: Manifest) -> tuple[float, float] | None:
-    """Seconds for the race, if every server batches perfectly and if every one queues."""
-    race, shortest, longest = manifest.race, 0.0, 0.0
-    warm_ups_s = {}
-    for condition in manifest.conditions:
-        if (latency_s := _checked_latency_s(manifest, condition)) is None:
-            return None
-        requests, slots = _requests(plan, condition), condition.concurrency
-        if race.method == "steady" and slots > 1:
-            requests += 2 * slots
-        paced_s = 60 * requests / (race.backends[condition.backend].max_per_minute or math.inf)
-        shortest += max(latency_s * max(requests / slots, 1), paced_s)
-        longest += max(latency_s * requests, paced_s)
-        warm_ups_s[condition.setup] = race.warmup * latency_s
-    starts = (manifest.backends[name].startups_s for name in {one.backend for one in warm_ups_s})
-    untimed_s = sum(warm_ups_s.values()) + sum(max(times, default=0) for times in starts)
-    return race.repeats * (shortest + untimed_s), race.repeats * (longest + untimed_s)
 
 
 class PassTimes:
@@ -80,8 +60,8 @@ class PassTimes:
         if seen := [one for one in self._took_s if one.setup == condition.setup]:
             nearest = min(seen, key=lambda one: abs(one.concurrency - condition.concurrency))
             return self._took_s[nearest]
-        if latency_s := _checked_latency_s(self._manifest, condition):
-            return latency_s * _requests(self._plan, condition)
+        if latency_s := checked_latency_s(self._manifest, condition):
+            return latency_s * scored_requests(self._plan, condition)
         return max(self._took_s.values(), default=None)
 
     def total_s(self, passes: list[PlannedPass]) -> float | None:

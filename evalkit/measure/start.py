@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from evalkit import clock
 from evalkit.errors import EvalkitError
+from evalkit.measure.estimate import Estimate, estimate
 from evalkit.measure.load.drive import drive_here
 from evalkit.measure.load.job import Drive
 from evalkit.measure.passes import Means, new_presence, timestamp
@@ -17,7 +19,6 @@ from evalkit.measure.plan import Plan
 from evalkit.measure.preparation import prepare
 from evalkit.measure.progress import Progress
 from evalkit.measure.runner import Runner
-from evalkit.measure.schedule import likely_duration
 from evalkit.measure.servers import machine
 from evalkit.measure.servers.server import Access
 from evalkit.measure.servers.stage import Stage
@@ -59,20 +60,21 @@ def new_manifest(plan: Plan, workers: int = 1) -> Manifest:
     )
 
 
-def check_race(plan: Plan, *, quiet: bool) -> tuple[Manifest, tuple[float, float] | None]:
-    """The manifest as it would be before the first pass, and the race's likely duration."""
+def check_race(plan: Plan, *, quiet: bool) -> tuple[Manifest, Estimate | None]:
+    """The manifest as it would be before the first pass, and what the race is likely to take."""
     progress, backends, conditions = Progress(quiet=quiet), {}, []
+    sent: dict[str, list[Any]] = {name: [] for name in plan.race.backends}
     with closing(Stage()) as stage:
         for name in plan.race.backends:
             access, presence = Access(plan=plan, backend=name, stage=stage), new_presence(plan)
             preparing = prepare(
-                access, BackendFacts(), lambda _: None, progress, presence, drive=None
+                access, BackendFacts(), sent[name].append, progress, presence, drive=None
             )
             backends[name], own = clock.run(preparing)
             conditions += own
     manifest = msgspec.structs.replace(new_manifest(plan), backends=backends, conditions=conditions)
     searched = any(plan.loads_of(name) is None for name in backends)
-    return manifest, None if searched else likely_duration(plan, manifest)
+    return manifest, None if searched else estimate(plan, manifest, sent)
 
 
 def run_race(plan: Plan, options: RunOptions) -> None:

@@ -10,6 +10,7 @@ import msgspec
 
 from evalkit import files
 from evalkit.errors import EvalkitError, InputError
+from evalkit.record.costs import Usage
 from evalkit.record.manifest import BackendFacts
 
 _SET_UP = """
@@ -33,6 +34,7 @@ class Head(msgspec.Struct, kw_only=True):
     backend: BackendFacts
     spent_s: float = 0.0
     requests: int = 0
+    usage: Usage = msgspec.field(default_factory=Usage)
     output_digests: list[str] = []  # of the files that it wrote, and may so replace
 
 

@@ -86,11 +86,21 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
     stopped_by: str
 
 
+class Counted(NamedTuple):
+    """The tokens of one request in the preflight."""
+
+    size: int  # of its messages, in bytes
+    prompt: int
+    output: int
+    cached: int
+
+
 class SetupFacts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What was learned of one variant on one backend."""
 
     request: ExampleRequest | None = None
     latency_s: float | None = None  # of one request alone, in the preflight
+    counted: list[Counted] = []
     prompt_words: int | None = None  # that make a decode variant's length there
     search: Search | None = None
     form: Form | None = None

@@ -11,6 +11,21 @@ EMBEDDED = "embedded"
 Level = Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)]
 Levels = Annotated[list[Level], Meta(min_length=1)] | Literal["auto"]
 Seconds = Annotated[float, Meta(gt=0, le=7 * 86_400)]
+Price = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+class Prices(
+    msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
+):
+    """For a million tokens."""
+
+    input: Price
+    output: Price
+    cached: Price | None = None  # as for other input, unless given
+
+    def of(self, prompt: float, output: float, cached: float = 0) -> float:
+        for_cached = self.input if self.cached is None else self.cached
+        return ((prompt - cached) * self.input + cached * for_cached + output * self.output) / 1e6
 
 
 class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -32,12 +47,17 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     local: bool | None = None
     weights: str | None = None
     max_per_minute: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
-    price_per_hour: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    price_per_hour: Price | None = None
+    price_per_million: Prices | None = None
     settings: dict[str, Any] = {}  # once the race is read, the values that it was given
 
     @property
     def urls(self) -> list[str]:
         return [self.url] if isinstance(self.url, str) else self.url
+
+    @property
+    def priced(self) -> bool:
+        return self.price_per_hour is not None or self.price_per_million is not None
 
     @property
     def managed(self) -> bool:

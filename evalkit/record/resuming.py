@@ -12,7 +12,16 @@ from evalkit.record.reader import StoredRun
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, Variant
 
 # They describe a backend, or say how to reach it. Its identity is checked in any case.
-_MENDABLE = ("url", "proxy", "api_key_env", "start_timeout", "local", "weights", "price_per_hour")
+_MENDABLE = (
+    "url",
+    "proxy",
+    "api_key_env",
+    "start_timeout",
+    "local",
+    "weights",
+    "price_per_hour",
+    "price_per_million",
+)
 
 
 def to_go_on_with(

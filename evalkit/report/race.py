@@ -82,6 +82,11 @@ def _about_backend(backend: BackendSummary) -> Iterator[str]:
             f"Prompt tokens: mean {tokens.mean:,.0f}, median {tokens.median:,.0f}, "
             f"range {tokens.min:,} to {tokens.max:,}."
         )
+    if backend.race_cost is not None:
+        left_out = backend.race_requests_uncounted
+        yield f"This race's tokens cost {figure(backend.race_cost)}" + (
+            f", besides {counted(left_out, 'request')} that had no counts." if left_out else "."
+        )
     if backend.search:
         highest = backend.search[-1].concurrency
         yield f"The search for levels ended at {highest}: {backend.search_stopped_by}."

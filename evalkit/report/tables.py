@@ -52,6 +52,7 @@ def _speed(report: Analysis) -> Section:
         ("p50 s", lambda c: number(c.latency_p50_s)),
         ("p95 s", lambda c: number(c.latency_p95_s)),
         ("TTFT s", lambda c: number(c.ttft_p50_s)),
+        ("cost/1,000", lambda c: number(c.cost_per_1000)),
     ]
     note = (
         "c is concurrency, and TTFT the median time to first token. Requests/s and times cover "

@@ -36,6 +36,7 @@ def tuning_document(result: Tuning, *, brief: bool) -> Document:
         ("rows/s", lambda t: number(t.valid_per_s)),
         ("speed-up", lambda t: number(t.speedup)),
         ("changed" if result.facts.aim.keep == "labels" else "lost", lambda t: share(t.changed)),
+        ("cost/1,000", lambda t: number(t.cost_per_1000)),
         ("rows", lambda t: count(t.rows)),
         ("from", lambda t: "fresh rows" if t.confirming else "the search"),
         ("result", lambda t: STANDINGS.get(t.standing, t.standing)),

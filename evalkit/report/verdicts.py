@@ -22,7 +22,7 @@ from evalkit.report.document import (
 from evalkit.report.tables import Column
 from evalkit.report.words import gate as gate_words
 from evalkit.report.words import reproduction as words
-from evalkit.text import counted, duration_range, one_line, sentence
+from evalkit.text import counted, duration_range, figure, one_line, sentence
 
 _TONES: dict[str, Tone] = {
     "pass": "good",
@@ -168,6 +168,14 @@ def readiness_document(result: Readiness, *, brief: bool) -> Document:
         lead.insert(0, f"No estimate of the race's duration: no item was timed on {untimed[0]}.")
     elif usable:
         lead.insert(0, "No estimate of the race's duration: its levels are yet to be searched for.")
+    if cost := result.estimated_cost:
+        amount = " to ".join(dict.fromkeys(map(figure, cost)))
+        lead.insert(1, f"It should cost {amount}, filler included, in the currency of your prices.")
+    elif unknown := [
+        one.name for one in result.backends if one.priced and one.usable and not one.estimated_cost
+    ]:
+        cause = f"{unknown[0]} counted no tokens" if result.estimated_s else "it needs the duration"
+        lead.insert(1, f"No estimate of its cost: {cause}.")
     text_columns = ("backend", "usable", "engine", "version", "model")
     return Document(
         title="evalkit check",

@@ -37,6 +37,11 @@ class Request:
         turns = zip(cycle(("user", "assistant")), texts)
         return [*system, *({"role": role, "content": text} for role, text in turns)]
 
+    @property
+    def size(self) -> int:
+        """Of all its messages, in bytes."""
+        return sum(len(message["content"].encode()) for message in self.messages())
+
     def marked(self) -> "Request":
         """A request that costs what a fresh one costs, and warms no cache for the original."""
         opening, own = self.prompt[: self.opening], self.prompt[self.opening :]

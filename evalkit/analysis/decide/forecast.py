@@ -1,6 +1,7 @@
 """How long a queue will take. A balanced panel is not the queue, so items are weighted back."""
 
 from evalkit.analysis.decide.model import Forecast
+from evalkit.analysis.figures.costs import cost_per_1000
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.mix import Mix, source_mix
@@ -14,7 +15,8 @@ _THE_SAME_MIX = 0.02
 def forecast(figures: Figures, backend: ScoredBackend | None, items: int) -> Forecast:
     """Hours until `items` have a valid answer; what is invalid is taken to be sent again."""
     result = Forecast(items=items, pass_rates=figures.pass_rates)
-    if backend and (mix := source_mix(backend.run)):
+    mix = source_mix(backend.run) if backend else None
+    if backend and mix:
         passes = backend.conditions[figures.condition]
         alike = mix.distance < _THE_SAME_MIX
         times = slot_times(passes) if alike else served_times(backend, figures.condition)
@@ -28,9 +30,13 @@ def forecast(figures: Figures, backend: ScoredBackend | None, items: int) -> For
         return result
     result.hours = items / rate / 3600
     result.hours_ci = around(result.hours, by_pass)
-    if backend and (price := backend.config.price_per_hour) is not None:
-        result.cost = result.hours * price
-        result.cost_ci = around(result.cost, by_pass)
+    if backend:
+        passes, weights = backend.conditions[figures.condition], mix.weights if mix else None
+        if (cost := cost_per_1000(backend.config, passes, rate, weights)) is not None:
+            result.cost = cost * items / 1000
+            each = zip(passes, by_pass, strict=True)
+            costs = [cost_per_1000(backend.config, [one], own, weights) for one, own in each]
+            result.cost_ci = around(result.cost, costs)
     return result
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, geometric_mean
 
+from evalkit.analysis.figures.costs import cost_per_1000
 from evalkit.analysis.figures.labels import by_stratum, confusion_of, field_figures
 from evalkit.analysis.figures.model import ClassificationFigures
 from evalkit.analysis.figures.shared import (
@@ -73,6 +74,7 @@ def classification_figures(
         figures.cached_share = counter_share(passes, "cached", "prompt")
     if figures.gpu_watts:
         figures.valid_per_wh = figures.valid_per_s * 3600 / figures.gpu_watts
+    figures.cost_per_1000 = cost_per_1000(backend.config, passes, figures.valid_per_s)
     columns = backend.columns[figures.condition]
     figures.fields = {column.field.path: field_figures(column) for column in columns}
     first = figures.fields[columns[0].field.path]

@@ -91,6 +91,7 @@ class ClassificationFigures(Figures, kw_only=True):
     prompt_tokens_per_s: float | None = None
     prompt_tokens_per_s_ci: Interval | None = None
     output_tokens: int | None = None
+    cost_per_1000: float | None = None  # valid classifications
     valid_per_wh: float | None = None
     agreement: Agreement | None = None
     repeat_agreement: Agreement | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from evalkit.analysis.figures.costs import cost_findings
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.answers import failures, faulty_answers
 from evalkit.analysis.findings.cache import cache_reuse
@@ -33,6 +34,7 @@ def health_findings(
         *failures(backend, own),
         *_client(backend, own),
         *rate_findings(backend),
+        *cost_findings(backend),
         *delivery_findings(backend),
         *provenance_findings(backend),
         *unfinished(backend),

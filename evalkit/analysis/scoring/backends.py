@@ -25,6 +25,7 @@ class ScoredBackend:
     """One backend of one run."""
 
     name: str
+    stored_name: str
     run: StoredRun
     run_index: int
     config: Backend
@@ -145,6 +146,7 @@ def _scored(run: StoredRun, run_index: int, stored_name: str, name: str) -> Scor
     variants = {key: run.variants[key].formed(setup.form) for key, setup in facts.setups.items()}
     return ScoredBackend(
         name=name,
+        stored_name=stored_name,
         run=run,
         run_index=run_index,
         config=manifest.race.backends[stored_name],

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from evalkit.analysis.figures.costs import cost_per_1000
 from evalkit.analysis.findings.delivery import throttling
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.provenance import Replayed, provenance_findings
@@ -56,6 +57,11 @@ def tuning_of(run: StoredRun) -> Tuning:
         findings += [found for found in about_rates if chosen.intersection(found.conditions)]
     if any(isinstance(one, Replayed) and chosen.intersection(one.conditions) for one in findings):
         decision.verdict, decision.winner = "unconfirmed", decision.baseline
+    for tried in decision.tried:
+        backend = next(one for one in backends if one.name == tried.condition.backend)
+        stage = "confirm" if tried.confirming else "search"
+        passes = [p for p in backend.conditions[tried.condition] if p.facts.start.stage == stage]
+        tried.cost_per_1000 = cost_per_1000(backend.config, passes, tried.valid_per_s)
     result = Tuning(
         decision=decision,
         facts=manifest.tune,

@@ -32,6 +32,7 @@ class Tried(msgspec.Struct, kw_only=True):
     rows: int
     invalid: float
     latency_p95_s: float | None
+    cost_per_1000: float | None = None
 
 
 class Shortfall(msgspec.Struct, kw_only=True):

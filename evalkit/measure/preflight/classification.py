@@ -15,7 +15,7 @@ from evalkit.measure.preflight.thinking import empty_answers, thinking_problems
 from evalkit.measure.servers.server import Server
 from evalkit.measure.wire.asker import Asker
 from evalkit.record.facts import Response
-from evalkit.record.manifest import Dialect, Identity, Problem, SetupFacts
+from evalkit.record.manifest import Counted, Dialect, Identity, Problem, SetupFacts
 from evalkit.task.prompts import count_words
 from evalkit.task.request import Request
 from evalkit.task.shapes.brief import Unfit
@@ -41,7 +41,9 @@ async def learn_tasks(
     for variant in variants:
         try:
             formed = await formed_for(asker, variant, check=check)
-            latency_s, own = await _try(asker, formed, server, canaries[0]) if check else (None, [])
+            seen, own = (
+                await _try(asker, formed, server, canaries[0]) if check else (SetupFacts(), [])
+            )
         except Unfit as error:
             if variant is variants[0]:
                 raise Unusable(str(error)) from None
@@ -52,7 +54,7 @@ async def learn_tasks(
         named = None if variant is variants[0] else variant.name
         problems += [replace(one, variant=named) for one in own if one not in problems]
         example = asker.endpoint.example(formed.first_request)
-        setups[variant.name] = SetupFacts(request=example, latency_s=latency_s, form=formed.form)
+        setups[variant.name] = replace(seen, request=example, form=formed.form)
     return Learned(setups, dialect, problems)
 
 
@@ -73,8 +75,8 @@ def _by_length(variant: TaskVariant) -> list[Request]:
 
 async def _try(
     asker: Asker, variant: TaskVariant, server: Server, canary: Response
-) -> tuple[float | None, list[Problem]]:
-    """The latency of one request, and what is wrong."""
+) -> tuple[SetupFacts, list[Problem]]:
+    """What one request takes, and what is wrong."""
     by_length = _by_length(variant)
     long_reply = await asker.ask(longest := by_length[-1])
     typical = await _typical_reply(asker, by_length)
@@ -90,7 +92,14 @@ async def _try(
     if typical.failure:
         problems.append(unchecked("an item of middling length", typical))
     problems += islice(chain(empty_answers(replies), _invalid_answers(variant, replies)), 1)
-    return next((one.latency_s for one in replies if not _refused(one)), None), problems
+    sizes = {one.items: one.size for one in by_length[len(by_length) // 2 :]}
+    counted = [
+        Counted(sizes[one.items], one.prompt_tokens, one.output_tokens, one.cached_tokens or 0)
+        for one in replies
+        if one.prompt_tokens and one.output_tokens
+    ]
+    latency_s = next((one.latency_s for one in replies if not _refused(one)), None)
+    return SetupFacts(latency_s=latency_s, counted=counted), problems
 
 
 def _invalid_answers(variant: TaskVariant, replies: list[Response]) -> Iterator[Problem]:

@@ -14,13 +14,15 @@ _DOUBTS = {
     "other_model": "had another model answer for it",
     "missing_backend": "is missing; --backend compares the others alone",
     "missing_field": "no longer gives every field",
+    "rate_limited": "met a rate limit that kept some items from the model",
     "unusable": "could not be measured throughout",
 }
 
 
 def reason(gate: Gate) -> str:
     verdict, pairs = gate.verdict, gate.pairs
-    if gate.unmeasured and verdict != "fail":
+    is_throttled = bool(gate.doubts) and gate.doubts[0].finding.code == "rate_limited"
+    if gate.unmeasured and verdict != "fail" and not is_throttled:
         return f"The candidate did not finish {', '.join(map(str, gate.unmeasured))}."
     if gate.doubts and verdict != "fail":
         side, finding = gate.doubts[0]

@@ -34,6 +34,9 @@ def headline(choice: Recommendation | None) -> str:
 
 def lead(choice: Recommendation) -> Iterator[str]:
     yield reason(choice)
+    if isinstance(choice.best, ClassificationFigures) and choice.best.cost_per_1000 is not None:
+        cost = figure(choice.best.cost_per_1000)
+        yield f"1,000 valid classifications cost {cost}, in the currency of your prices."
     for faster in choice.ruled_out[:_RULED_OUT_SHOWN]:
         yield f"Faster, but ruled out: {faster.figures.condition} ({objections(faster)})."
     if more := choice.ruled_out[_RULED_OUT_SHOWN:]:

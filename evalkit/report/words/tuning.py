@@ -71,6 +71,10 @@ def _about(winner: Tried, baseline: Tried, result: Tuning) -> Iterator[str]:
     if (rows := result.facts.queue_rows) and winner.valid_per_s and baseline.valid_per_s:
         now, before = (duration(rows / one.valid_per_s) for one in (winner, baseline))
         yield f"Your {counted(rows, 'row')} take {now}{f', not {before}' * (now != before)}."
+    if (cost := winner.cost_per_1000) is not None:
+        rows = result.facts.queue_rows or 1000
+        total = figure(cost * rows / 1000)
+        yield f"{counted(rows, 'row')} cost {total}, in the currency of your prices."
     if winner is not baseline:
         yield (
             f"On {counted(winner.rows, 'row')} that the search never saw, it "

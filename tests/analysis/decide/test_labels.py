@@ -101,7 +101,7 @@ def test_labels_are_still_held_to_something_where_the_first_backend_failed(lab, 
     panel = evalkit.freeze(tmp_path / "rows.csv", tmp_path / "p", text="text", schema=SCHEMA)
     quick = lab.simulator(label_seed=1, first_token_s=0.01)
     backends = {
-        "gone": {"url": lab.mock().url, "model": "gone"},
+        "gone": {"url": lab.mock(engine="vllm").url, "model": "gone"},
         "a": lab.simulator().backend,
         "b": quick.backend,
     }

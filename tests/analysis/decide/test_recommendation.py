@@ -56,7 +56,10 @@ def test_the_recommended_request_is_the_one_that_was_sent(lab):
 
 
 def test_no_backend_stands_in_for_a_baseline_that_was_not_measured(lab):
-    backends = {"first": {"url": lab.mock().url, "model": "gone"}, "second": lab.mock().url}
+    backends = {
+        "first": {"url": lab.mock(engine="vllm").url, "model": "gone"},
+        "second": lab.mock().url,
+    }
     report = lab.run(backends=backends, preflight=True).report(min_agreement=0.9).to_dict()
     (condition,) = report["conditions"]
     assert report["baseline"] is None

@@ -1,5 +1,6 @@
 """Findings that a rate is less than it seems."""
 
+from evalkit.analysis.figures.costs import NoTokenCounts
 from evalkit.analysis.findings.delivery import Buffered, RateLimited, Reloaded
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.rates import (
@@ -28,6 +29,10 @@ CODES = {
         "The server loaded its model during a pass, and that time is in the figures.",
         "Keep other clients and models away from it, raise OLLAMA_KEEP_ALIVE, and keep the "
         "warm-ups.",
+    ),
+    "cost_unknown": (
+        "A backend is priced by the token, and some of its answers have no token counts.",
+        "Try stream = false: some servers count only then.",
     ),
     "buffered_stream": (
         "Streamed answers arrived all at once, so the time to first token is not known.",
@@ -65,6 +70,10 @@ def message(finding: Finding) -> str | None:
             return (
                 f"At {loads(finding)}, it refused {counted(finding.refusals, 'request')} for its "
                 f"rate limit.{lost * bool(finding.given_up)}"
+            )
+        case NoTokenCounts():
+            return (
+                f"At {loads(finding)}, answers came without token counts, so their cost is unknown."
             )
         case Buffered():
             return f"At {loads(finding)}, something held each stream back until its end."
