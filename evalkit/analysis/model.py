@@ -51,6 +51,8 @@ class Scaling(msgspec.Struct, kw_only=True):
     workload: str | None = None
     knee: int | None  # None where the rate was still growing at the highest level
     steps: list[ScalingStep]
+    # Why the rate stopped growing, by what the server says of itself.
+    limited_by: Literal["kv_cache", "slots", "compute"] | None = None
 
     def stretches(self) -> Iterator[tuple[str, int, int]]:
         """Neighbouring steps of one kind, joined: the kind, and the lowest and highest level."""

@@ -33,6 +33,10 @@ class Engine:
     without_models: ClassVar[str] = ""  # the likely cause, where it lists none
     # Names for the output cap. Where there are several, the preflight finds the one that works.
     cap_fields: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
+    # Its running totals, as any of: drafted, accepted, cached and prompt tokens, and preempted.
+    counter_names: ClassVar[dict[str, str]] = {}
+    # Its state just now: waiting, and kv_cache.
+    gauge_names: ClassVar[dict[str, str]] = {}
 
     model: str
     cap_field: str | None = None  # the one that works, once that is known
@@ -88,11 +92,17 @@ class Engine:
         return ChatStream(response)
 
     async def counters(self, probe: Probe) -> dict[str, float]:
-        """Any of: drafted, accepted, cached and prompt, as running totals of tokens."""
-        return {}
+        found = await self._metrics(probe, self.counter_names)
+        return {name: sum(values) for name, values in found.items()}
+
+    async def gauges(self, probe: Probe) -> dict[str, list[float]]:
+        return await self._metrics(probe, self.gauge_names)
 
     async def unload(self, probe: Probe) -> None:
         """Free the GPU and empty the cache, where the engine's cache control is `unload`."""
+
+    async def _metrics(self, probe: Probe, names: dict[str, str]) -> dict[str, list[float]]:
+        return await probe.metrics(names) if names else {}
 
     async def _listing(self, probe: Probe) -> dict[str, Any]:
         for entry in entries(await probe.json("models"), "data"):

@@ -1,6 +1,6 @@
 """llama.cpp's server, which the embedded backend also is."""
 
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import quote
 
 from evalkit.engines.generic import SelfHostedEngine, last_part
@@ -18,11 +18,12 @@ class LlamaCpp(SelfHostedEngine):
     no_top_k = 0
     # It closes the connection after a stream without saying so, and evalkit never retries.
     keeps_connections = False
+    gauge_names: ClassVar = {"llamacpp:requests_deferred": "waiting"}
 
     async def identity(self, probe: Probe) -> Identity:
         props = await probe.json("/props")
         if not number_at(props, "total_slots"):  # a router, which starts a server for each model
-            props = await probe.json(f"/props?model={quote(self.model, safe='')}")
+            props = await probe.json(f"/props{self._for_a_router}")
         return Identity(
             engine=self.name,
             model=self.model,
@@ -40,3 +41,10 @@ class LlamaCpp(SelfHostedEngine):
 
     def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
         return {"grammar": f"root ::= {' | '.join(map(as_json, choices))}"}
+
+    @property
+    def _for_a_router(self) -> str:
+        return f"?model={quote(self.model, safe='')}"
+
+    async def _metrics(self, probe: Probe, names: dict[str, str]) -> dict[str, list[float]]:
+        return await probe.metrics(names, self._for_a_router) if names else {}

@@ -1,6 +1,7 @@
 """Untimed questions to a server: what it is, what it serves, what it has counted."""
 
 import asyncio
+import math
 import os
 import ssl
 from collections import defaultdict
@@ -124,16 +125,18 @@ class Probe:
             self._seen[route] = found if isinstance(found, dict) else {}
         return self._seen[route]
 
-    async def metrics(self, names: dict[str, str]) -> dict[str, float]:
-        """Prometheus counters, summed over their labels and renamed by `names`."""
-        totals: defaultdict[str, float] = defaultdict(float)
+    async def metrics(self, names: dict[str, str], query: str = "") -> dict[str, list[float]]:
+        """Prometheus values, one for each set of labels, renamed by `names`."""
+        values = defaultdict(list)
         try:
-            status, content = await self.fetch("/metrics")
-            text = content.decode(errors="replace") if status == 200 else ""
-            for family in text_string_to_metric_families(text):
+            status, content = await self.fetch(f"/metrics{query}")
+            lines = content.decode(errors="replace").splitlines() if status == 200 else []
+            # Parsing all of them would stall the streams that are being timed.
+            wanted = "\n".join(line for line in lines if line.startswith(tuple(names)))
+            for family in text_string_to_metric_families(wanted):
                 for sample in family.samples:
-                    if sample.name in names:
-                        totals[names[sample.name]] += sample.value
+                    if sample.name in names and 0 <= sample.value < math.inf:
+                        values[names[sample.name]].append(sample.value)
         except (Unusable, ValueError):
             return {}
-        return dict(totals)
+        return dict(values)

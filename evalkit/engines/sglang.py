@@ -12,9 +12,6 @@ from evalkit.record.facts import Response
 from evalkit.record.manifest import Identity
 from evalkit.task.request import Request
 
-# Its acceptance rate is a gauge of the latest batch, not of a pass, so it is not read.
-_COUNTERS = {"sglang:cached_tokens_total": "cached", "sglang:prompt_tokens_total": "prompt"}
-
 
 async def _info(probe: Probe) -> dict[str, Any]:
     return await probe.json("/server_info") or await probe.json("/get_server_info")
@@ -25,6 +22,13 @@ class Sglang(SelfHostedEngine):
     name = "sglang"
     cache_control = "salt"
     continuing: ClassVar = {"continue_final_message": True}
+    # Its acceptance rate is a gauge of the latest batch, so each reply is asked for its own.
+    counter_names: ClassVar = {
+        "sglang:cached_tokens_total": "cached",
+        "sglang:prompt_tokens_total": "prompt",
+        "sglang:num_retracted_requests_total": "preempted",
+    }
+    gauge_names: ClassVar = {"sglang:num_queue_reqs": "waiting", "sglang:token_usage": "kv_cache"}
     reports_cache: bool = False
     speculates: bool = False
 
@@ -66,6 +70,3 @@ class Sglang(SelfHostedEngine):
         if self.reports_cache:
             response.cached_tokens = 0  # it leaves the count out when it is zero
         return super().reader(response)
-
-    async def counters(self, probe: Probe) -> dict[str, float]:
-        return await probe.metrics(_COUNTERS)

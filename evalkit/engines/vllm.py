@@ -7,18 +7,22 @@ from evalkit.engines.lookup import number_at, text_at
 from evalkit.engines.probe import Probe
 from evalkit.record.manifest import Identity
 
-_COUNTERS = {
-    "vllm:spec_decode_num_draft_tokens_total": "drafted",
-    "vllm:spec_decode_num_accepted_tokens_total": "accepted",
-    "vllm:prefix_cache_hits_total": "cached",
-    "vllm:prefix_cache_queries_total": "prompt",
-}
-
 
 class Vllm(SelfHostedEngine):
     name = "vllm"
     cache_control = "salt"
     continuing: ClassVar = {"continue_final_message": True, "add_generation_prompt": False}
+    counter_names: ClassVar = {
+        "vllm:spec_decode_num_draft_tokens_total": "drafted",
+        "vllm:spec_decode_num_accepted_tokens_total": "accepted",
+        "vllm:prefix_cache_hits_total": "cached",
+        "vllm:prefix_cache_queries_total": "prompt",
+        "vllm:num_preemptions_total": "preempted",
+    }
+    gauge_names: ClassVar = {
+        "vllm:num_requests_waiting": "waiting",
+        "vllm:kv_cache_usage_perc": "kv_cache",
+    }
 
     async def identity(self, probe: Probe) -> Identity:
         listing = await self._listing(probe)
@@ -33,6 +37,3 @@ class Vllm(SelfHostedEngine):
 
     def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
         return {"structured_outputs": {"choice": list(choices)}}
-
-    async def counters(self, probe: Probe) -> dict[str, float]:
-        return await probe.metrics(_COUNTERS)

@@ -130,7 +130,9 @@ async def _send(
     before = await server.counters()
     sampler = server.sampler()
     cpu_before = cpu.read(sampler.serving)
-    sampling = asyncio.create_task(sampler.run(output.add_sample))
+    sampling = asyncio.gather(
+        sampler.run(output.add_sample), server.watch_gauges(output.add_sample)
+    )
     try:
         clients = [client for job in jobs for client in await drive(job, emit)]
     finally:

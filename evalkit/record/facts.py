@@ -118,6 +118,14 @@ class Sample(msgspec.Struct, tag="sample", kw_only=True, omit_defaults=True):
     server_cpu_s: float | None = None  # cumulative
 
 
+class Gauges(msgspec.Struct, tag="gauges", kw_only=True, omit_defaults=True):
+    """What the server says of itself during a pass."""
+
+    at_s: float
+    waiting: float | None = None  # requests
+    kv_cache: float | None = None  # the share in use, on the fullest replica
+
+
 class ClientFacts(msgspec.Struct, kw_only=True):
     """How one timed loop fared while its scored requests were out."""
 
@@ -149,4 +157,4 @@ class PassEnd(msgspec.Struct, tag="end", kw_only=True):
     server_away: bool = False  # so the pass is to be redone
 
 
-Line = PassStart | Response | Sample | PassEnd
+Line = PassStart | Response | Sample | Gauges | PassEnd

@@ -11,7 +11,7 @@ import msgspec
 from evalkit import files
 from evalkit.errors import InputError
 from evalkit.record import v1
-from evalkit.record.facts import Line, PassEnd, PassStart, Response, Sample
+from evalkit.record.facts import Gauges, Line, PassEnd, PassStart, Response, Sample
 from evalkit.record.manifest import PASSES_FOLDER, SET_ASIDE_FOLDER
 from evalkit.record.seals import digest_of, seal
 
@@ -26,6 +26,7 @@ class Pass:
     unscored: list[Response]
     unrecorded: tuple[int, int]  # version 1 only counted its padding: sent, and failed
     samples: list[Sample]
+    gauges: list[Gauges]
     end: PassEnd
 
     def in_order(self) -> list[Response]:
@@ -62,7 +63,7 @@ class PassWriter:
         self._responses += 1
         self._lines.add(response)
 
-    def add_sample(self, sample: Sample) -> None:
+    def add_sample(self, sample: Sample | Gauges) -> None:
         self._lines.add(sample)
 
     def finish(self, end: PassEnd) -> None:
@@ -132,5 +133,6 @@ def read_pass(content: bytes, path: Path) -> Pass:
         unscored=[one for one in responses if one.role != "scored"],
         unrecorded=(sent, failed),
         samples=[line for line in lines if isinstance(line, Sample)],
+        gauges=[line for line in lines if isinstance(line, Gauges)],
         end=end,
     )

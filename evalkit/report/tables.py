@@ -16,7 +16,8 @@ CONDITION: list[Column] = [
     ("c", lambda c: str(c.concurrency)),
 ]
 _WORKLOAD: Column = ("workload", lambda c: c.workload)
-_TEXT = ("backend", "workload", "against", "verdict", "steps", "knee")
+_TEXT = ("backend", "workload", "against", "verdict", "steps", "knee", "limited by")
+_LIMITS = {"kv_cache": "its KV cache", "slots": "its slots", "compute": "compute: none wait"}
 _STEP_WORDS = {
     "queueing": "queues",
     "saturation": "saturates",
@@ -112,6 +113,9 @@ def _tokens_and_resources(report: Analysis) -> Iterator[Section]:
         ("GPU watts", lambda c: number(c.gpu_watts)),
         ("valid/Wh", lambda c: number(getattr(c, "valid_per_wh", None))),
         ("server GiB", lambda c: number(c.server_gib)),
+        ("waiting", lambda c: number(c.server_waiting)),
+        ("KV cache", lambda c: share(c.kv_cache_peak)),
+        ("preempted", lambda c: count(c.preemptions)),
         ("server cores", lambda c: number(c.server_cpu_cores)),
     ]
     for title, columns in (("Tokens", tokens), ("Resources", resources)):
@@ -178,6 +182,7 @@ def _scaling(report: Analysis) -> Section:
         ("backend", lambda s: str(s.setup)),
         ("knee", lambda s: str(s.knee or "not reached")),
         ("steps", steps),
+        ("limited by", lambda s: _LIMITS.get(s.limited_by)),
     ]
     rows = table([one for one in report.scaling if one.steps], columns, text_columns=_TEXT)
     note = "The knee is the lowest concurrency within 90% of the backend's best rate."

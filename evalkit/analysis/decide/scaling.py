@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Literal
 
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.findings.finding import Finding
@@ -12,12 +13,19 @@ from evalkit.record.rules import FLAT_BELOW, HELD_SHARE, KNEE_SHARE, is_failing
 
 _SCALES_FROM = 0.5
 _WAITING_SHARE = 0.7
+_QUEUED_SHARE = 0.15  # of the requests in flight
+_FULL_CACHE = 0.9
 
 
 class Queueing(Finding, frozen=True, kw_only=True):
     code: str = "queueing"
     low: ClassificationFigures
     high: ClassificationFigures
+
+
+class CacheFull(Finding, frozen=True, kw_only=True):
+    code: str = "kv_cache_full"
+    top: ClassificationFigures
 
 
 def sheds_load(condition: Figures) -> bool:
@@ -33,10 +41,23 @@ def scaling_of(conditions: Sequence[Figures]) -> list[Scaling]:
             setup=setup,
             workload=levels[0].workload,
             knee=_knee(levels),
-            steps=[scaling_step(low, high) for low, high in pairwise(levels)],
+            steps=(steps := [scaling_step(low, high) for low, high in pairwise(levels)]),
+            limited_by=_limit(steps[-1], levels[-1]) if steps else None,
         )
         for setup, levels in series.items()
     ]
+
+
+def _limit(last: ScalingStep, top: Figures) -> Literal["kv_cache", "slots", "compute"] | None:
+    if last.kind not in ("slows", "queueing", "saturation", "flat"):
+        return None
+    has_a_queue = (top.server_waiting or 0) >= _QUEUED_SHARE * top.concurrency
+    if top.preemptions or (has_a_queue and (top.kv_cache_peak or 0) >= _FULL_CACHE):
+        return "kv_cache"
+    if has_a_queue:
+        return "slots"
+    # Requests may also wait in front of the server, where it does not see them.
+    return "compute" if top.server_waiting is not None and last.kind != "queueing" else None
 
 
 def _knee(levels: list[Figures]) -> int | None:
@@ -87,10 +108,11 @@ def queueing_findings(
     scaling: Sequence[Scaling], conditions: Sequence[ClassificationFigures]
 ) -> Iterator[Finding]:
     for series in scaling:
-        if not (steps := [step for step in series.steps if step.kind == "queueing"]):
-            continue
         levels = {one.concurrency: one for one in conditions if one.condition.setup == series.setup}
-        low, high = levels[steps[0].low], levels[steps[-1].high]
-        yield Queueing(
-            backend=low.backend, conditions=[low.condition, high.condition], low=low, high=high
-        )
+        if series.limited_by == "kv_cache" and levels:  # more slots would not help
+            top = levels[series.steps[-1].high]
+            yield CacheFull(backend=top.backend, conditions=[top.condition], top=top)
+        elif steps := [step for step in series.steps if step.kind == "queueing"]:
+            low, high = levels[steps[0].low], levels[steps[-1].high]
+            both = [low.condition, high.condition]
+            yield Queueing(backend=low.backend, conditions=both, low=low, high=high)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from evalkit.analysis.figures.model import ClientFigures
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.intervals import Interval, around
-from evalkit.record.facts import ClientFacts, Response, Sample
+from evalkit.record.facts import ClientFacts, Gauges, Response, Sample
+
+Reading = TypeVar("Reading", Sample, Gauges)
 
 _BUSY_CORE = 0.85
 # A first token waits on the loop about three times: to be sent, for its headers, and to be read.
@@ -50,19 +52,23 @@ def shared_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> dict[str
     answers = [response for one in passes for response in one.answered]
     attempted = sum(len(one.results) for one in passes)
     output_tokens = total(response.output_tokens for response in answers)
-    return {
-        "condition": passes[0].condition,
-        "run": backend.run_index,
-        "simulated": backend.simulated,
-        "passes": len(passes),
-        "attempted": attempted,
-        "unanswered": attempted - sum(len(response.items) for response in answers),
-        "outcomes": dict(sum((one.outcomes for one in passes), Counter())),
-        "mean_output_tokens": None if output_tokens is None else output_tokens / len(answers),
-        "draft_acceptance": _draft_acceptance(passes, answers),
-        "held_share": _held_share(passes),
-        "client": _client(passes),
-    } | _machine(passes)
+    return (
+        {
+            "condition": passes[0].condition,
+            "run": backend.run_index,
+            "simulated": backend.simulated,
+            "passes": len(passes),
+            "attempted": attempted,
+            "unanswered": attempted - sum(len(response.items) for response in answers),
+            "outcomes": dict(sum((one.outcomes for one in passes), Counter())),
+            "mean_output_tokens": None if output_tokens is None else output_tokens / len(answers),
+            "draft_acceptance": _draft_acceptance(passes, answers),
+            "held_share": _held_share(passes),
+            "client": _client(passes),
+        }
+        | _machine(passes)
+        | _server(passes)
+    )
 
 
 def cached_share(answers: Sequence[Response]) -> float | None:
@@ -90,17 +96,30 @@ def _held_share(passes: list[ScoredPass]) -> float | None:
     return held_s / sum(r.slot_s for one in passes for r in one.responses) if held_s else None
 
 
-def _under_load(one: ScoredPass) -> list[Sample]:
+def _server(passes: list[ScoredPass]) -> dict[str, Any]:
+    gauges = [gauge for one in passes for gauge in _under_load(one, one.facts.gauges)]
+    waiting = [one.waiting for one in gauges if one.waiting is not None]
+    preempted = [one.facts.end.counters.get("preempted") for one in passes]
+    return {
+        "server_waiting": fmean(waiting) if waiting else None,
+        "kv_cache_peak": max(
+            (one.kv_cache for one in gauges if one.kv_cache is not None), default=None
+        ),
+        "preemptions": total(None if one is None else round(one) for one in preempted),
+    }
+
+
+def _under_load(one: ScoredPass, samples: list[Reading]) -> list[Reading]:
     """Samples from while scored requests were out, not from the ramp before or after."""
-    if not one.facts.samples or one.responses[0].phase:
-        return one.facts.samples
+    if not samples or one.responses[0].phase:
+        return samples
     first = min(response.sent_s for response in one.responses)
     last = max(response.sent_s + response.latency_s for response in one.responses)
-    return [sample for sample in one.facts.samples if first <= sample.at_s <= last]
+    return [sample for sample in samples if first <= sample.at_s <= last]
 
 
 def _machine(passes: list[ScoredPass]) -> dict[str, Any]:
-    loaded = [_under_load(one) for one in passes]
+    loaded = [_under_load(one, one.facts.samples) for one in passes]
     every = [sample for one in passes for sample in one.facts.samples]
 
     def mean_of(field: str) -> float | None:

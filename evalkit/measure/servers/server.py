@@ -1,13 +1,15 @@
 """A backend's server while it runs: started if need be, reached, and identified."""
 
+import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
+from evalkit import clock
 from evalkit.engines.address import Address
 from evalkit.engines.probe import Probe, open_session
 from evalkit.measure.plan import Plan
@@ -19,7 +21,10 @@ from evalkit.measure.servers.process import ServerProcess, require_free
 from evalkit.measure.servers.stage import Stage
 from evalkit.measure.wire.endpoint import Endpoint
 from evalkit.record.conditions import Load
+from evalkit.record.facts import Gauges
 from evalkit.record.manifest import Identity
+
+_GAUGES_EVERY_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,28 @@ class Server:
         for probe in self.probes:
             totals.update(await self.endpoint.engine.counters(probe))
         return dict(totals)
+
+    async def watch_gauges(self, emit: Callable[[Gauges], None]) -> None:
+        """Until it is cancelled, or the server turns out to have none."""
+        began, has_any = clock.now(), False
+        while True:
+            at_s = clock.now() - began
+            read = [await self.endpoint.engine.gauges(probe) for probe in self.probes]
+            if all(read):
+                waiting, used = (
+                    [v for one in read for v in one.get(key, ())] for key in ("waiting", "kv_cache")
+                )
+                emit(
+                    Gauges(
+                        at_s=at_s,
+                        waiting=sum(waiting) if waiting else None,
+                        kv_cache=max(used, default=None),
+                    )
+                )
+                has_any = True
+            elif not has_any:
+                return
+            await asyncio.sleep(_GAUGES_EVERY_S)
 
     async def require_unchanged(self) -> None:
         endpoint = self.endpoint

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from evalkit.analysis.decide.ranking import Crossover, TooClose
-from evalkit.analysis.decide.scaling import Queueing
+from evalkit.analysis.decide.scaling import CacheFull, Queueing
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.likeness import RunsDiffer, ShorterAnswers, WeightsDiffer
 from evalkit.analysis.gate.differences import AskedOtherwise
@@ -33,6 +33,11 @@ CODES = {
     "shorter_answers": (
         "A backend's answers are over 10% shorter than another's.",
         "Compare output tokens per second too, and check that the short answers are good enough.",
+    ),
+    "kv_cache_full": (
+        "The rate stopped growing because the server ran out of KV cache.",
+        "Give the cache more memory, quantise it (--kv-cache-dtype fp8) or shorten the prompts. "
+        "More slots will not help.",
     ),
     "queueing": (
         "More concurrency only makes requests wait.",
@@ -86,14 +91,22 @@ def message(finding: Finding) -> str | None:
                 f"Its answers average {tokens:.0f} tokens, {percent(1 - tokens / most)} fewer "
                 f"than the {most:.0f} of {finding.longest}."
             )
+        case CacheFull(top=top):
+            signs = [
+                top.kv_cache_peak and f"was up to {percent(top.kv_cache_peak)} full",
+                top.preemptions and f"preempted {counted(top.preemptions, 'request')}",
+            ]
+            known = " and ".join(one for one in signs if one)
+            return f"At {top.condition.load}, its KV cache {known}."
         case Queueing(low=low, high=high):
             overlap = " Its answers never overlap: it writes one at a time."
             return (
                 f"Requests queue from concurrency {low.concurrency} to {high.concurrency}: the "
                 f"rate goes from {figure(low.rate)} to {figure(high.rate)} valid/s, while time to "
                 f"first token grows from {figure(low.ttft_p50_s or 0)} to "
-                f"{figure(high.ttft_p50_s or 0)} s."
-            ) + (overlap if high.answers_overlap is False else "")
+                f"{figure(high.ttft_p50_s or 0)} s.{overlap * (high.answers_overlap is False)}"
+                f"{_waiting(high.server_waiting)}"
+            )
         case Crossover(before=before, after=after):
             untested = "" if after.ratio_ci else " (single figures, so not tested)"
             return (
@@ -106,6 +119,10 @@ def message(finding: Finding) -> str | None:
                 f"within {percent(finding.widest_gap)} at every shared level."
             )
     return None
+
+
+def _waiting(requests: float | None) -> str:
+    return f" The server itself counts {figure(requests)} waiting." if requests else ""
 
 
 def _scope(comparison: Comparison) -> str:
