@@ -2,16 +2,17 @@
 
 from evalkit.analysis.decide.forecast import forecast
 from evalkit.analysis.decide.labels import LabelJudge
-from evalkit.analysis.decide.model import Limits, MeasuredRequest, Recommendation
+from evalkit.analysis.decide.model import Limits, Recommendation
 from evalkit.analysis.decide.ranking import compare, ranking_findings, ratio_between
 from evalkit.analysis.decide.recommendation import recommend, recommend_decode
 from evalkit.analysis.decide.scaling import queueing_findings, scaling_of
 from evalkit.analysis.findings.labels import one_label_findings
 from evalkit.analysis.findings.likeness import likeness_findings, shorter_answer_findings
+from evalkit.analysis.measured_request import measured_request
 from evalkit.analysis.model import Analysis
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.errors import InputError
-from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
+from evalkit.task.variant import DEFAULT_VARIANT
 
 
 def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -> Analysis:
@@ -76,10 +77,7 @@ def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -
 
 def _complete(choice: Recommendation, report: Analysis, backend: ScoredBackend | None) -> None:
     best = choice.best.condition
-    if backend and backend.run.panel and (sent := backend.facts.setups[best.variant].request):
-        variant = backend.run.variants[best.variant]
-        assert isinstance(variant, TaskVariant)
-        choice.request = MeasuredRequest(sent, variant.task.template, backend.config)
+    choice.request = measured_request(backend, best) if backend else None
     if backend and backend.config.start:
         choice.launched = backend.config
     series = next(one for one in report.scaling if one.setup == best.setup)

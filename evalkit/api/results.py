@@ -15,6 +15,7 @@ from evalkit.errors import InputError
 from evalkit.files import StrPath
 from evalkit.report.document import Document
 from evalkit.report.export import render_document, save_charts
+from evalkit.report.program import program
 from evalkit.report.race import report_document
 from evalkit.report.spreadsheet import as_csv, condition_rows, flat_rows, label_rows
 from evalkit.report.tuning import tuning_document, tuning_view
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 
 _SUFFIXES = {".txt": "text", ".json": "json", ".csv": "csv", ".md": "md"}
-_SUFFIXES |= {".html": "html", ".htm": "html"}
+_SUFFIXES |= {".html": "html", ".htm": "html", ".py": "python"}
 
 
 def format_of(path: Path) -> str:
@@ -66,7 +67,7 @@ class Result:
         return files.stamp(self._kind) | data
 
     def render(self, format: str = "text") -> str:
-        """As `text`, `json`, `md` or `html`; a report also as `csv`."""
+        """As `text`, `json`, `md` or `html`; a report also as `csv`, or as a `python` program."""
         if format == "json":
             return json.dumps(self.to_dict(), indent=2) + "\n"
         return render_document(self._document, format)
@@ -123,6 +124,12 @@ class Report(Result):
             return as_csv(self._rows())
         if format == "html":
             return render_document(self._document, format, self._charts)
+        if format == "python":
+            found = self._analysis
+            choice = found if isinstance(found, Tuning) else found.recommendation
+            if not choice or not choice.request:
+                raise InputError("this report recommends no measured request, so it has no program")
+            return program(choice.request)
         return super().render(format)
 
     def save_charts(self, folder: StrPath) -> list[Path]:

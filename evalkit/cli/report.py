@@ -13,7 +13,7 @@ from evalkit.stderr import tell
 
 @click.command("report")
 @click.argument("sources", nargs=-1, required=True, metavar="RUN|STUDY...")
-@options.destination(["text", "json", "csv", "md", "html"])
+@options.destination(["text", "json", "csv", "md", "html", "python"])
 @click.option("--responses", is_flag=True, help="List every answer instead.")
 @click.option("--charts", metavar="FOLDER", help="Also write each chart as PNG and SVG.")
 @click.option("--queue", type=int, metavar="N", help="Forecast the hours for N items.")
@@ -43,6 +43,7 @@ def command(
     Examples:
       evalkit report runs/night --queue 500000 --max-p95 30
       evalkit report runs/ollama runs/vllm -o report.html
+      evalkit report runs/night -o label.py
       evalkit report dgx-spark-classification
     """
     format = chosen_format(format, output, as_json)

@@ -1,71 +1,126 @@
-"""The measured request as a short program, so that the real queue sends the same thing."""
+"""The measured request as a whole program. What came from a run enters it only as literals."""
 
-import shlex
+import re
+from importlib.resources import files
 from pprint import pformat
-from textwrap import indent
 from typing import Any
 
-from evalkit.analysis.decide.model import MeasuredRequest
-from evalkit.record.conditions import Load
+import jinja2
+from yarl import URL
+
+from evalkit.analysis.measured_request import MeasuredRequest
 from evalkit.record.race import EMBEDDED, Backend
 from evalkit.record.sdk import sdk_arguments, sdk_base_url
 from evalkit.record.secrets import MASK
 
 
+class _Code(str):
+    """Stands in a literal as an expression."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class _Variables:
+    """A run keeps no secret, so the program reads each from the environment."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+
+    def named(self, name: str) -> _Code:
+        self.names.append(name)
+        return _Code(f"os.environ[{name!r}]")
+
+    def unmasked(self, value: Any, name: str) -> Any:
+        if isinstance(value, dict):
+            return {key: self.unmasked(inner, f"{name}_{key}") for key, inner in value.items()}
+        if isinstance(value, list):
+            return [self.unmasked(inner, f"{name}_{n}") for n, inner in enumerate(value, 1)]
+        if isinstance(value, str) and MASK in value:
+            return self.named(re.sub(r"[^A-Z0-9]+", "_", name.upper()))
+        return value
+
+
 def request_view(measured: MeasuredRequest) -> dict[str, Any]:
     request = measured.sent
-    result = {"api": request.api, "url": request.url, "body": request.body}
-    result["template"] = measured.template
-    note = (
-        "# The user message is the first item's; render task.toml's template for each of yours.\n"
+    view = {"api": request.api, "url": request.url, "body": request.body}
+    view["template"] = measured.variant.task.template
+    if request.api == "openai":
+        view |= {
+            "base_url": sdk_base_url(request.url),
+            "sdk_arguments": sdk_arguments(request.body),
+        }
+    return view | {"python": program(measured)}
+
+
+def program(measured: MeasuredRequest) -> str:
+    request, backend, variant = measured.sent, measured.backend, measured.variant
+    variables, code = _Variables(), variant.shape.code()
+    body = request.body | {
+        key: variables.unmasked(request.body[key], key) for key in backend.extra_body
+    }
+    messages, has_prefill = body["messages"], bool(variant.first_request.prefill)
+    turn = [{"role": "user", "content": _Code(code.message)}]
+    body["messages"] = [_Code("*OPENING"), *turn, *messages[len(messages) - has_prefill :]]
+    schema = _lift_schema(body, _Code(code.schema))
+    is_openai = request.api == "openai"
+    client = _client(backend, URL(request.url), variables, is_openai=is_openai)
+    source = files(__package__).joinpath("program.py.jinja").read_text(encoding="utf-8")
+    templates = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
+    templates.filters["literal"] = lambda value: pformat(value, width=88, sort_dicts=False)
+    return templates.from_string(source).render(
+        is_openai=is_openai,
+        is_embedded=backend.url == EMBEDDED,
+        variables=list(dict.fromkeys(variables.names)),
+        client=client,
+        concurrency=measured.concurrency,
+        per_minute=backend.max_per_minute,
+        pack_size=variant.pack_size,
+        template=variant.task.template,
+        opening=messages[: -1 - has_prefill],
+        schema=schema,
+        code=code,
+        body=sdk_arguments(body) if is_openai else body,
+        streams=body.get("stream"),
+        items=measured.items,
     )
-    if measured.backend.url == EMBEDDED:
-        note += (
-            "# The embedded server has stopped: use the address of a llama-server of your own.\n"
-        )
-    if request.api == "ollama":
-        return result | {"python": note + _for_ollama(request.url, request.body)}
-    sdk, base_url = sdk_arguments(request.body), sdk_base_url(request.url)
-    program = _for_openai(base_url, measured.backend.api_key_env, sdk)
-    return result | {"base_url": base_url, "sdk_arguments": sdk, "python": note + program}
 
 
-def _literal(value: object) -> str:
-    return pformat(value, width=90, sort_dicts=False)
+def _lift_schema(body: dict[str, Any], stand_in: _Code) -> Any:
+    """Returns the schema, and leaves an expression in its place."""
+    if "format" in body:
+        schema, body["format"] = body["format"], stand_in
+        return schema
+    whole = body.get("response_format", {})
+    if "schema" not in (named := whole.get("json_schema", {})):
+        return None
+    body["response_format"] = whole | {"json_schema": named | {"schema": stand_in}}
+    return named["schema"]
 
 
-def _for_openai(base_url: str, key_variable: str | None, arguments: dict[str, Any]) -> str:
-    key = f"os.environ[{key_variable!r}]" if key_variable else "'unused'"
-    keywords = "".join(f"{name}={_literal(value)},\n" for name, value in arguments.items())
-    return (
-        ("import os\n" if key_variable else "")
-        + "from openai import OpenAI\n\n"
-        + f"client = OpenAI(base_url={base_url!r}, api_key={key})\n"
-        + f"stream = client.chat.completions.create(\n{indent(keywords, '    ')})\n"
-        + "answer = ''.join(c.choices[0].delta.content or '' for c in stream if c.choices)\n"
+def _client(
+    backend: Backend, url: URL, variables: _Variables, *, is_openai: bool
+) -> dict[str, Any]:
+    plain = str(url.with_query(None))
+    address = sdk_base_url(plain) if is_openai else plain.removesuffix("/api/chat")
+    headers = variables.unmasked(backend.headers, "header")
+    key = variables.named(backend.api_key_env) if backend.api_key_env else None
+    if key and "/openai/deployments/" in url.path:
+        headers["api-key"] = key
+    if key and not is_openai:
+        headers["Authorization"] = _Code(f"'Bearer ' + {key}")
+    query = variables.unmasked(dict(url.query), "query")
+    proxy = backend.proxy and variables.unmasked(
+        re.sub(r"^(?!\w+://)", "http://", backend.proxy), "proxy_url"
     )
-
-
-def _for_ollama(url: str, body: dict[str, Any]) -> str:
-    return (
-        "import json\nfrom urllib.request import urlopen\n\n"
-        f"body = {_literal(body)}\n"
-        f"with urlopen({url!r}, json.dumps(body).encode()) as stream:\n"
-        "    answer = ''.join(json.loads(line)['message']['content'] for line in stream)\n"
-    )
-
-
-def launch_command(backend: Backend, load: Load) -> str:
-    """For a POSIX shell. A variable whose value was masked must be set in it."""
-
-    def filled(value: object) -> str:
-        return shlex.quote(str(value).replace("{concurrency}", str(load.concurrency)))
-
-    names = [name for name in backend.env if name.isascii() and name.isidentifier()]
-    variables = [
-        f'{name}="${{{name}:?}}"'
-        if backend.env[name] == MASK
-        else f"{name}={filled(backend.env[name])}"
-        for name in names
-    ]
-    return " ".join([*(["env", *variables] if variables else []), *map(filled, backend.start)])
+    arguments = {"base_url": variables.unmasked(address, "base_url")}
+    if is_openai:
+        arguments |= {
+            "api_key": key or "unused",
+            "default_headers": headers,
+            "default_query": query,
+        }
+        arguments["http_client"] = proxy and _Code(f"openai.DefaultHttpxClient(proxy={proxy!r})")
+    else:
+        arguments |= {"headers": headers, "params": query, "proxy": proxy, "timeout": 600}
+    return {name: value for name, value in arguments.items() if value}

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
+from evalkit.analysis.measured_request import MeasuredRequest
 from evalkit.analysis.model import Analysis, BackendSummary, RunSummary
 from evalkit.record.conditions import Load
 from evalkit.record.race import Backend
 from evalkit.record.secrets import MASK
 from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Paragraph, Section
 from evalkit.report.labels import label_sections
-from evalkit.report.program import launch_command, request_view
+from evalkit.report.launch import launch_command
+from evalkit.report.program import program
 from evalkit.report.tables import figure_sections
 from evalkit.report.words.names import describe_weights
 from evalkit.report.words.recommendation import headline, lead
@@ -26,8 +28,7 @@ def report_document(report: Analysis, *, brief: bool) -> Document:
         sections.insert(0, launch_section(choice.launched, choice.best.condition.load))
     sections.append(Section("What was run", list(_what_was_run(report))))
     if choice and choice.request:
-        program = request_view(choice.request)["python"]
-        sections.append(Section("The request to send", [Code(program)], ("html",)))
+        sections.append(program_section(choice.request))
     return Document(
         title=f"evalkit report: {subject}",
         headline=headline(choice),
@@ -37,6 +38,10 @@ def report_document(report: Analysis, *, brief: bool) -> Document:
         findings=report.findings,
         sections=sections,
     )
+
+
+def program_section(request: MeasuredRequest) -> Section:
+    return Section("The request to send", [Code(program(request))], ("html",))
 
 
 def launch_section(backend: Backend, load: Load) -> Section:

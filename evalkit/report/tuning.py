@@ -13,8 +13,9 @@ from evalkit.report.document import (
     share,
     table,
 )
-from evalkit.report.program import launch_command
-from evalkit.report.race import launch_section
+from evalkit.report.launch import launch_command
+from evalkit.report.program import request_view
+from evalkit.report.race import launch_section, program_section
 from evalkit.report.tables import Column
 from evalkit.report.views import backend_keys, view
 from evalkit.report.words import tuning as words
@@ -51,6 +52,8 @@ def tuning_document(result: Tuning, *, brief: bool) -> Document:
         )
         note = Paragraph("Figures from the search rest on short trials, and are rough.", aside=True)
         sections.append(Section("Every setup tried", [rows, note]))
+    if result.request:
+        sections.append(program_section(result.request))
     return Document(
         title="evalkit tune",
         headline=words.headline(result),
@@ -87,6 +90,7 @@ def tuning_view(result: Tuning) -> dict[str, Any]:
         "launch_command": result.launched
         and winner
         and launch_command(result.launched, winner.condition.load),
+        "request": result.request and request_view(result.request),
         "next_command": words.next_command(result),
         "shortfall": decision.shortfall,
         "searched_all": facts.searched_all,

@@ -15,7 +15,8 @@ from evalkit.analysis.readiness import Readiness
 from evalkit.analysis.studies.reproduction import Part, Reproduction
 from evalkit.record.conditions import Condition
 from evalkit.record.race import Setting
-from evalkit.report.program import launch_command, request_view
+from evalkit.report.launch import launch_command
+from evalkit.report.program import request_view
 from evalkit.report.words import gate, recommendation, reproduction
 from evalkit.report.words.findings import Worded, worded
 from evalkit.report.words.names import short_name

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,6 +41,12 @@ def serving(command, port, env=None):
             process.terminate()
 
 
+def llama_server(port):
+    """A command that lacks only its model."""
+    command = [tool("llama-server"), "--host", "127.0.0.1", "--port", str(port), "--offline"]
+    return [*command, "--no-webui", "--cache-ram", "0", "-np", "2", "-c", "2048", "-t", "1", "-m"]
+
+
 @pytest.fixture(scope="module")
 def gguf():
     return model_file(DEFAULT_MODEL, Path())
@@ -71,8 +78,7 @@ def ollama(gguf, tmp_path_factory):
 
 def test_one_race_file_starts_races_and_stops_real_servers(cli, tmp_path, gguf, panel, ollama):
     port = free_port()
-    llama = [tool("llama-server"), "--host", "127.0.0.1", "--port", str(port), "--offline"]
-    llama += ["--no-webui", "--cache-ram", "0", "-np", "2", "-c", "1024", "-t", "1", "-m"]
+    llama = llama_server(port)
     backends = {
         "ollama": ollama | {"env": ollama["env"] | {"OLLAMA_NUM_PARALLEL": "{concurrency}"}},
         "llama-server": {"url": f"http://127.0.0.1:{port}", "start": [*llama, str(gguf)]},
@@ -120,6 +126,44 @@ def test_our_readers_get_the_reference_text_from_ollama(tmp_path, panel, ollama,
         backend = {"url": url, "engine": engine}
         ours, program = our_text_and_the_sdks(tmp_path / "run", panel, backend)
     assert ours == program["answer"]
+
+
+@pytest.fixture(params=["ollama", "llama-server"])
+def real_server(request, gguf, ollama):
+    if request.param == "ollama":
+        port, command, env = int(ollama["url"].rpartition(":")[2]), ollama["start"], ollama["env"]
+    else:
+        port, env = free_port(), None
+        command = [*llama_server(port), gguf]
+    with serving(command, port, env) as url:
+        yield url
+
+
+def test_the_exported_program_gets_our_labels_in_every_shape(tmp_path, panel, real_server, capsys):
+    settings = {"concurrency": 1, "repeats": 1, "warmup": 0, "cache": "off", "quiet": True}
+    for shape in ("default", "label-only", "prefilled", "letter", "packed-3"):
+        shutil.copytree(panel.path, own := tmp_path / shape)
+        task = (own / "task.toml").read_text()
+        (own / "task.toml").write_text(f'shape = "{shape}"\n{task}')
+        run = evalkit.run(panel=own, backends={"a": real_server}, output=own / "run", **settings)
+        capsys.readouterr()
+        exec(run.report().render("python"), program := {})
+        labels = [json.loads(line)["label"] for line in capsys.readouterr().out.splitlines()]
+        ours = dict(run.responses[["item_text", "label"]].to_numpy())
+        # A pack's labels depend on its order, so the program is given the one that was sent.
+        if shape == "packed-3":
+            program["items"] = [{"text": texts_by_id(panel)[key]} for key in pack_sent(run)]
+            labels = [one["label"] for one in program["read"](*program["ask"](program["items"]))]
+        assert labels == [ours[item["text"]] for item in program["items"]]
+
+
+def texts_by_id(panel):
+    return dict(panel.items[["id", "text"]].to_numpy())
+
+
+def pack_sent(run):
+    lines = map(json.loads, next((run.path / "passes").iterdir()).read_text().splitlines())
+    return next(line["items"] for line in lines if line.get("role") == "scored")
 
 
 def test_the_sdk_reads_the_simulator_as_we_do(tmp_path):

@@ -9,7 +9,7 @@ import evalkit
 from evalkit.measure.race_input import read_race
 from evalkit.record.conditions import Load
 from evalkit.record.secrets import Secrets
-from evalkit.report.program import launch_command
+from evalkit.report.launch import launch_command
 from tests.support.helpers import codes, findings, free_port, is_listening, simulator_command
 from tests.support.managed import race_file
 

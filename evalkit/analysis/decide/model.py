@@ -7,9 +7,9 @@ from msgspec import Meta
 
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.measured_request import MeasuredRequest
 from evalkit.analysis.stats.intervals import Interval, Ratio
 from evalkit.record.conditions import Condition
-from evalkit.record.manifest import ExampleRequest
 from evalkit.record.race import Backend
 
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -72,12 +72,6 @@ class Forecast(msgspec.Struct, kw_only=True):
     hours_ci: Interval | None = None
     cost: float | None = None
     cost_ci: Interval | None = None
-
-
-class MeasuredRequest(msgspec.Struct, frozen=True):
-    sent: ExampleRequest
-    template: str
-    backend: Backend
 
 
 class Recommendation(msgspec.Struct, kw_only=True):

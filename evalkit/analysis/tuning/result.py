@@ -8,6 +8,7 @@ from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.provenance import Replayed, provenance_findings
 from evalkit.analysis.findings.rates import Drift, rate_findings
 from evalkit.analysis.findings.run import Simulated, Skipped, reported
+from evalkit.analysis.measured_request import MeasuredRequest, measured_request
 from evalkit.analysis.scoring.backends import score
 from evalkit.analysis.tuning.stored import evidence_in
 from evalkit.analysis.tuning.verdict import Decision, decide
@@ -27,6 +28,7 @@ class Tuning(msgspec.Struct, kw_only=True):
     unusable: list[str]
     no_longer_given: list[str] = []
     backend: Backend | None = None  # the winner's
+    request: MeasuredRequest | None = None
     queue_name: str | None = None
 
     @property
@@ -57,8 +59,9 @@ def tuning_of(run: StoredRun) -> Tuning:
         findings += [found for found in about_rates if chosen.intersection(found.conditions)]
     if any(isinstance(one, Replayed) and chosen.intersection(one.conditions) for one in findings):
         decision.verdict, decision.winner = "unconfirmed", decision.baseline
+    by_name = {one.name: one for one in backends}
     for tried in decision.tried:
-        backend = next(one for one in backends if one.name == tried.condition.backend)
+        backend = by_name[tried.condition.backend]
         stage = "confirm" if tried.confirming else "search"
         passes = [p for p in backend.conditions[tried.condition] if p.facts.start.stage == stage]
         tried.cost_per_1000 = cost_per_1000(backend.config, passes, tried.valid_per_s)
@@ -80,5 +83,6 @@ def tuning_of(run: StoredRun) -> Tuning:
         config, variant = manifest.race.backends[winner.backend], run.variants[winner.variant]
         assert isinstance(variant, TaskVariant)
         result.backend = config
+        result.request = measured_request(by_name[winner.backend], winner)
         result.no_longer_given = [one for one in panel.variant.gives if one not in variant.gives]
     return result

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -26,6 +26,15 @@ class Form(msgspec.Struct, frozen=True):
 
     constraint: Constraint = "choice"
     opening: str = ""  # of its answers, up to the label's value
+
+
+class Code(NamedTuple):
+    """Python expressions."""
+
+    values: str  # each item's, from the text `answer` and the list `keys`
+    choices: Mapping[str, Any] = {}  # which that may look up in CHOICES
+    message: str = "prompts[0]"
+    schema: str = "SCHEMA"
 
 
 @dataclass(frozen=True)

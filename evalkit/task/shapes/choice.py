@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 from evalkit.task.answers import Answer, Reading
 from evalkit.task.fields import Field
+from evalkit.task.shapes.brief import Code
 
 
 class ChoiceReader:
     def __init__(self, field: Field, values: Mapping[str, object], opening: str = "") -> None:
         """Some servers repeat the `opening` that they were given to go on from."""
-        self._opening = opening.strip()
+        self._field, self._opening = field, opening.strip()
         self._readings = {
             text.strip(): Reading("valid", {field.path: field.label_of(value)})
             for text, value in values.items()
@@ -30,3 +31,8 @@ class ChoiceReader:
             return "the model was thinking instead of answering"
         causes = {"truncated": "it hit the output cap", "empty": "it has no text"}
         return causes.get(outcome, "it is not one of the choices")
+
+    def code(self) -> Code:
+        text = "answer.strip()" + f".removeprefix({self._opening!r}).strip()" * bool(self._opening)
+        choices = {text: self._field.answer_with(one.label) for text, one in self._readings.items()}
+        return Code(f"[CHOICES[{text}]]", choices)

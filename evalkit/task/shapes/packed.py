@@ -11,15 +11,16 @@ from evalkit.task.answers import Answer, JsonReader, Reading
 from evalkit.task.prompts import tokens_needed
 from evalkit.task.request import Request
 from evalkit.task.schema import Schema, parse_answer
-from evalkit.task.shapes.brief import Brief, as_json, closed_object
+from evalkit.task.shapes.brief import Brief, Code, as_json, closed_object
 from evalkit.task.task import Decoding
 
 _TOKENS_A_FIELD = 48
+_ITEM = '<item key="{}">\n{}\n</item>'
 _FIRST_TAG = '<item key="1">\n'
 
 
 def _pack(prompts: Sequence[str]) -> str:
-    return "\n".join(f'<item key="{n}">\n{text}\n</item>' for n, text in enumerate(prompts, 1))
+    return "\n".join(_ITEM.format(n, text) for n, text in enumerate(prompts, 1))
 
 
 class Packed:
@@ -89,6 +90,16 @@ class Packed:
             else None
             for key in map(str, range(1, len(answer.items) + 1))
         ]
+
+    def code(self) -> Code:
+        wrap = "{{{1!r}: {0}}}".format
+        each = reduce(wrap, reversed(self._path), "json.loads(answer)[key]")
+        return Code(
+            f"[{each} for key in keys]",
+            message=f'"\\n".join(map({_ITEM!r}.format, keys, prompts))',
+            schema='SCHEMA | {"properties": dict.fromkeys(keys, SCHEMA["properties"]["1"]), '
+            '"required": keys}',
+        )
 
     def _example(self) -> tuple[tuple[str, str], ...]:
         if not (examples := self._brief.examples):

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalkit.task.answers import Answer, Reading
 from evalkit.task.request import Request
-from evalkit.task.shapes.brief import Brief, Unfit, as_json
+from evalkit.task.shapes.brief import Brief, Code, Unfit, as_json
 from evalkit.task.shapes.choice import ChoiceReader
 from evalkit.task.task import Decoding
 
@@ -65,6 +65,9 @@ class Prefilled:
 
     def cause(self, answer: Answer, outcome: str) -> str:
         return self._reader.cause(answer, outcome)
+
+    def code(self) -> Code:
+        return self._reader.code()
 
 
 def _one_of(values: Sequence[Any]) -> dict[str, Any]:

@@ -1,0 +1,23 @@
+"""The command that starts a backend's server as it was measured."""
+
+import shlex
+
+from evalkit.record.conditions import Load
+from evalkit.record.race import Backend
+from evalkit.record.secrets import MASK
+
+
+def launch_command(backend: Backend, load: Load) -> str:
+    """For a POSIX shell. A variable whose value was masked must be set in it."""
+
+    def filled(value: object) -> str:
+        return shlex.quote(str(value).replace("{concurrency}", str(load.concurrency)))
+
+    names = [name for name in backend.env if name.isascii() and name.isidentifier()]
+    variables = [
+        f'{name}="${{{name}:?}}"'
+        if backend.env[name] == MASK
+        else f"{name}={filled(backend.env[name])}"
+        for name in names
+    ]
+    return " ".join([*(["env", *variables] if variables else []), *map(filled, backend.start)])
