@@ -21,6 +21,6 @@ def allow_connections(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
     except (ValueError, OSError):
         raise InputError(
-            f"concurrency {count} needs {needed} open files, and the open-file limit is {hard}: "
-            f"raise it (ulimit -n {needed}), or lower the concurrency"
+            f"{count} requests at once need {needed} open files, and the open-file limit is "
+            f"{hard}: raise it (ulimit -n {needed}), or lower the load"
         ) from None

@@ -18,15 +18,19 @@ from evalkit.task.variant import DEFAULT_VARIANT
 def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -> Analysis:
     """Complete a report that has its conditions and backends."""
     classified = report.classified
+    if report.under_arrivals and limits.queue:
+        raise InputError("--queue needs a race at a concurrency: arrivals set their own pace")
+    # Under arrivals the rate is the one that was offered, so it says nothing of speed.
+    at_full_speed = [one for one in report.conditions if not one.condition.load.rate]
     if baseline := report.baseline_figures:
         report.baseline = baseline.condition
-        for figures in classified:
+        for figures in () if report.under_arrivals else classified:
             if figures.speedup is None:  # a published one stands: the rates were rounded
                 ratio = ratio_between(figures, baseline)
                 figures.speedup = ratio.value
                 figures.speedup_ci = None if figures is baseline else ratio.interval
-    report.comparisons = compare(report.conditions)
-    report.scaling = scaling_of(report.conditions)
+    report.comparisons = compare(at_full_speed)
+    report.scaling = scaling_of(at_full_speed)
     measured = {figures.backend for figures in report.conditions}
     backends = [backend for backend in report.backends if backend.name in measured]
     family = {backend.name: backend.family for backend in backends}
@@ -80,6 +84,10 @@ def _complete(choice: Recommendation, report: Analysis, backend: ScoredBackend |
     choice.request = measured_request(backend, best) if backend else None
     if backend and backend.config.start:
         choice.launched = backend.config
+    if best.load.rate:
+        own = (one.condition.load for one in report.conditions if one.condition.setup == best.setup)
+        choice.still_growing = best.load == max(own) and not (backend and backend.searched(best))
+        return
     series = next(one for one in report.scaling if one.setup == best.setup)
     at_the_top = bool(series.steps) and series.steps[-1].high == best.concurrency
     choice.still_growing = at_the_top and not series.knee

@@ -24,4 +24,8 @@ def measured_request(backend: ScoredBackend, condition: Condition) -> MeasuredRe
         return None
     fields = {item.id: item.fields for item in panel.items}
     items = [fields[key] for key in variant.first_request.items]
-    return MeasuredRequest(setup.request, items, variant, backend.config, condition.concurrency)
+    at_once = condition.concurrency
+    if condition.load.rate:
+        passes = backend.conditions[condition]
+        at_once = max(sum(c.peak_in_flight for c in one.facts.end.clients) for one in passes)
+    return MeasuredRequest(setup.request, items, variant, backend.config, at_once)

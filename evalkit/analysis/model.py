@@ -12,7 +12,7 @@ from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.stats.agreement import Agreement
 from evalkit.analysis.stats.intervals import Interval, SpeedVerdict
 from evalkit.record.conditions import Condition, Setup
-from evalkit.record.manifest import Host, Identity, SearchStep
+from evalkit.record.manifest import Host, Identity, RateStep, SearchStep
 from evalkit.record.race import Prices, Setting
 from evalkit.task.variant import DEFAULT_VARIANT
 
@@ -113,6 +113,7 @@ class BackendSummary(msgspec.Struct, kw_only=True):
     mean_output_tokens: float | None = None
     level_agreement: Agreement | None = None
     search: list[SearchStep] = []
+    rate_search: list[RateStep] = []
     search_stopped_by: str | None = None
 
     @property
@@ -174,6 +175,10 @@ class Analysis(msgspec.Struct, kw_only=True):
     @property
     def classified(self) -> list[ClassificationFigures]:
         return [one for one in self.conditions if isinstance(one, ClassificationFigures)]
+
+    @property
+    def under_arrivals(self) -> bool:
+        return any(one.condition.load.rate for one in self.conditions)
 
     @property
     def baseline_figures(self) -> ClassificationFigures | None:

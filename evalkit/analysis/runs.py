@@ -43,6 +43,8 @@ def score_together(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
 
 def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
     backends = score_together(runs)
+    if len({(bool(race.rate), race.deadline) for race in (run.manifest.race for run in runs)}) > 1:
+        raise InputError("the runs differ in their deadline or kind of load: report each alone")
     panel = runs[0].panel
     measure = classification_figures if panel else decode_figures
     report = Analysis(
@@ -119,6 +121,7 @@ def _backend_summary(backend: ScoredBackend) -> BackendSummary:
         price_per_million=config.price_per_million,
         mean_output_tokens=None if written is None else written / len(lengths),
         search=search.steps if search else [],
+        rate_search=search.rate_steps if search else [],
         search_stopped_by=search.stopped_by if search else None,
     )
     if (usage := race_usage(backend)) and usage.answers and config.price_per_million:

@@ -27,6 +27,9 @@ class RaceSettings(TypedDict, total=False):
     model: str | Mapping[Any, str] | None
     api_key_env: str | Mapping[Any, str] | None
     concurrency: int | Sequence[int] | Literal["auto"] | None
+    rate: float | Sequence[float] | Literal["auto"] | None
+    deadline: float | None
+    on_time: float | None
     repeats: int | None
     warmup: int | None
     method: Literal["steady", "batch"] | None
@@ -45,9 +48,9 @@ def check(
     from evalkit.api.results import Result
     from evalkit.report.verdicts import readiness_document
 
-    given = read_race(race, settings)
+    given = read_race(race, settings, arrivals=True)
     decoding = given.race.panel is None and given.race.prompt_tokens
-    plan = plan_decode(given) if decoding else plan_classification(given)
+    plan = plan_decode(read_race(race, settings)) if decoding else plan_classification(given)
     manifest, estimate = check_race(plan, quiet=quiet)
     seconds, costs = (estimate.seconds, estimate.costs) if estimate else (None, {})
     result = readiness_of(manifest, seconds, costs, plan.panel.warnings if plan.panel else [])
@@ -71,7 +74,7 @@ def run(
     Settings are the keys of a race file, and override it. It works inside a running event loop.
     """
     refuse_unused(settings, ["prompt_tokens"], "a race on a panel")
-    given, folder = read_race(race, settings), run_folder(output, resume)
+    given, folder = read_race(race, settings, arrivals=True), run_folder(output, resume)
     options = RunOptions(
         output=folder, resume=resume, preflight=preflight, workers=workers, ray=ray, quiet=quiet
     )

@@ -84,6 +84,11 @@ def _of_study(study: Study) -> tuple[dict[str, Any], dict[str, set[int]]]:
 
 def _of_run(run: StoredRun) -> tuple[dict[str, Any], dict[str, set[int]]]:
     require_a_race(run)
+    if run.manifest.race.rate:
+        raise InputError(
+            f"{run.folder} is live traffic, which has no speed-up to reproduce: `run` its rates "
+            "again, and `gate` the labels"
+        )
     protocol = {key: getattr(run.manifest.race, key) for key in PROTOCOL_KEYS if key != "panel"}
     levels: dict[str, set[int]] = {name: set() for name in run.manifest.backends}
     for one in run.passes:

@@ -13,6 +13,7 @@ from evalkit.cli.output import show
 @options.race_file
 @options.panel_options
 @options.backend_options
+@options.arrival_options
 @options.json_option
 def command(as_json: bool, **settings: Any) -> int:
     """Try each backend, and estimate the race's duration and cost.

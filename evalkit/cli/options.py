@@ -45,6 +45,15 @@ def numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> obj
     return [int(part) for part in parts]
 
 
+def _rates(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+    if text is None or text.lower() == "auto":
+        return text and "auto"
+    parts = text.replace(",", " ").split()
+    if not parts or not all(re.fullmatch(r"\d*\.?\d+", part) and float(part) for part in parts):
+        raise InputError(f"--rate takes requests a second, like 0.5,2,8, or auto, not {text!r}")
+    return [float(part) for part in parts]
+
+
 def _backends(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> object:
     backends: dict[str, object] = {}
     for text in given:
@@ -135,6 +144,18 @@ panel_options = together(
         type=click.Choice(["shared", "off"]),
         help="Whether the rubric may come from the prefix cache.  [default: shared]",
     ),
+)
+arrival_options = together(
+    click.option(
+        "--rate",
+        metavar="R,R|auto",
+        callback=_rates,
+        help="Live traffic: random arrivals a second, in place of a concurrency.",
+    ),
+    click.option(
+        "--deadline", type=float, metavar="SECONDS", help="For a valid answer to be on time."
+    ),
+    click.option("--on-time", type=Share(), help="That must meet the deadline.  [default: 0.95]"),
 )
 queue_options = together(
     click.option(

@@ -13,6 +13,7 @@ from evalkit.cli.output import race_and_report
 @options.race_file
 @options.panel_options
 @options.backend_options
+@options.arrival_options
 @options.measuring_options
 def command(as_json: bool, **settings: Any) -> None:
     """Race backends on a panel, and print the report.
@@ -24,6 +25,7 @@ def command(as_json: bool, **settings: Any) -> None:
       evalkit run --panel panel --backend ollama=http://127.0.0.1:11434 -c 1,4
       evalkit run --panel demo --backend local=embedded -c auto
       evalkit run --panel demo --backend local=embedded --variant label-only
+      evalkit run race.toml --rate auto --deadline 2
       evalkit run race.toml -o runs/night --resume
     """
     race_and_report(lambda: evalkit.run(**settings), as_json)

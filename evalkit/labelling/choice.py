@@ -60,6 +60,8 @@ def as_advised(given: RaceInput, run: StoredRun, advice: "Advice", *, own_load: 
     """With `own_load`, the concurrency was given for this job."""
     best, manifest = advice.condition, run.manifest
     name, then = _backend_for(best.backend, given, run), manifest.race.backends[best.backend]
+    if best.load.rate and not own_load:
+        raise InputError("the run measured arrivals, and a queue needs a concurrency: give -c N")
     load = _highest(given, name) if own_load else best.load
     backend = replace(_asking_as(then, given.race.backends[name]), concurrency=[load.concurrency])
     race = replace(given.race, backends={name: backend})

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from evalkit.measure.passes import arrivals_of
 from evalkit.measure.plan import Plan
 from evalkit.measure.schedule import checked_latency_s, scored_requests
 from evalkit.record.conditions import Condition
@@ -33,8 +34,12 @@ def likely_duration(plan: Plan, manifest: Manifest, backend: str | None = None) 
             return None
         requests, slots = fmean(_sent(plan, manifest, condition)), condition.concurrency
         paced_s = 60 * requests / (race.backends[condition.backend].max_per_minute or math.inf)
-        shortest += max(latency_s * max(requests / slots, 1), paced_s)
-        longest += max(latency_s * requests, paced_s)
+        if rate := condition.load.rate:
+            shortest += max(requests / rate, paced_s)
+            longest += max(requests / rate, latency_s * requests, paced_s)
+        else:
+            shortest += max(latency_s * max(requests / slots, 1), paced_s)
+            longest += max(latency_s * requests, paced_s)
         warm_ups_s[condition.setup] = race.warmup * latency_s
     starts = (manifest.backends[name].startups_s for name in {one.backend for one in warm_ups_s})
     untimed_s = sum(warm_ups_s.values()) + sum(max(times, default=0) for times in starts)
@@ -66,6 +71,9 @@ def estimate(
 def _sent(plan: Plan, manifest: Manifest, condition: Condition) -> Span:
     """In one pass. Each slot has a lead-in, and sends filler until the last item is back."""
     requests, slots = scored_requests(plan, condition), condition.concurrency
+    if arrivals := arrivals_of(plan, condition.load, checked_latency_s(manifest, condition), 0):
+        least = requests + arrivals.lead_ins(requests)
+        return least, least + 2 * arrivals.rate * (arrivals.deadline_s or arrivals.latency_s)
     if manifest.race.method == "batch" or slots == 1:
         return requests, requests
     return requests + slots, requests + 3 * slots

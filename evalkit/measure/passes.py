@@ -8,6 +8,7 @@ from itertools import islice
 
 from evalkit import clock
 from evalkit.engines.probe import Unusable
+from evalkit.measure.load.arrivals import Arrivals
 from evalkit.measure.load.job import Drive, Job
 from evalkit.measure.plan import Plan
 from evalkit.measure.progress import Progress
@@ -30,6 +31,7 @@ from evalkit.text import duration
 _HUNG_AFTER_S = 3600  # one dead server must not take the whole night from the others
 # Without warm-ups nothing says how long a request takes; this still keeps slots out of step.
 _BLIND_SPACING_S = 0.002
+_BLIND_LATENCY_S = 1.0
 
 
 def timestamp() -> str:
@@ -53,7 +55,15 @@ async def warm_up(plan: Plan, turn: Turn, condition: Condition, emit: Emit) -> f
     if condition.load == Load(1):
         return None
     checked_s = turn.facts.setups[condition.variant].latency_s
-    return warm_s or checked_s or _BLIND_SPACING_S * condition.concurrency
+    blind_s = _BLIND_LATENCY_S if condition.load.rate else _BLIND_SPACING_S * condition.concurrency
+    return warm_s or checked_s or blind_s
+
+
+def arrivals_of(plan: Plan, load: Load, latency_s: float | None, draw: object) -> Arrivals | None:
+    """One draw gives every backend, at every rate, the same bursts."""
+    if not load.rate or not latency_s:
+        return None
+    return Arrivals(load.rate, latency_s, plan.race.deadline, f"{plan.race.seed}/{draw}")
 
 
 @dataclass(frozen=True)
@@ -83,9 +93,9 @@ async def measure_pass(means: Means, turn: Turn, planned: PlannedPass, presence:
         lead_in_s = await warm_up(plan, turn, condition, emit)
         if plan.race.method == "batch":
             lead_in_s = None
-        salt = unique_mark()
+        salt, arrivals = unique_mark(), arrivals_of(plan, condition.load, lead_in_s, planned.round)
         jobs = [
-            Job(server.endpoint, requests, condition.load, lead_in_s=lead_in_s, salt=salt)
+            Job(server.endpoint, requests, condition.load, "scored", lead_in_s, arrivals, salt)
             for requests in _waves(plan, turn, planned)
         ]
         emit = _watching(emit, plan.race.timeout, means.progress)

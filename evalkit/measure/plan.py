@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from evalkit.errors import InputError
+from evalkit.measure.arrival_input import NO_PACKS, check_arrivals
 from evalkit.measure.race_input import RaceInput
 from evalkit.measure.servers.launcher import Launcher
 from evalkit.measure.variant_input import variants_of
@@ -37,8 +38,17 @@ class Plan:
 
     def loads_of(self, backend: str) -> list[Load] | None:
         """None where they must be searched for."""
+        levels, rates = self.race.levels_of(backend), self.race.rate
+        if (levels is None and not rates) or rates == "auto":
+            return None
+        if rates:
+            return [self.arrivals_on(backend, rate) for rate in sorted(set(rates))]
+        return [Load(level) for level in levels or ()]
+
+    def arrivals_on(self, backend: str, rate: float) -> Load:
         levels = self.race.levels_of(backend)
-        return None if levels is None else [Load(level) for level in levels]
+        is_sized = self.launchers[backend].starts_for_each_load
+        return Load(levels[-1] if levels and is_sized else 0, rate)
 
 
 def plan_classification(given: RaceInput, original: StoredRun | None = None) -> Plan:
@@ -63,7 +73,12 @@ def panel_of(race: Race) -> LoadedPanel:
 
 def plan_on(given: RaceInput, panel: LoadedPanel) -> Plan:
     race = replace(given.race, prompt_tokens=[])
-    return _plan(given, race, panel, *variants_of(panel, race.variants))
+    variants, skipped = variants_of(panel, race.variants)
+    if race.rate:
+        skipped |= {one.name: NO_PACKS for one in variants[1:] if one.items_a_request > 1}
+    plan = _plan(given, race, panel, [one for one in variants if one.name not in skipped], skipped)
+    check_arrivals(race, given.stated, panel.variant, plan.launchers)
+    return plan
 
 
 def plan_decode(given: RaceInput) -> Plan:

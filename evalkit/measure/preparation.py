@@ -1,38 +1,27 @@
 """Before a backend's first pass: its preflight, and the choice of its conditions."""
 
-from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from functools import partial
-from itertools import cycle, islice
 
 from msgspec.structs import replace
 
-from evalkit.analysis.scoring.models import disowned, own_model
 from evalkit.engines.probe import Unusable
-from evalkit.errors import InputError
-from evalkit.measure.load.job import Drive, Job
-from evalkit.measure.passes import unscored_items, warm_up
+from evalkit.measure.load.job import Drive
 from evalkit.measure.plan import Plan
 from evalkit.measure.preflight.classification import learn_tasks
 from evalkit.measure.preflight.decode import learn_lengths
 from evalkit.measure.progress import Progress
+from evalkit.measure.rate_search import search_rates
+from evalkit.measure.scout import Record, Scout
 from evalkit.measure.search import Trial, search
 from evalkit.measure.servers.outage import SHORTEST_PATIENCE_S, Presence
 from evalkit.measure.servers.server import Access
 from evalkit.measure.servers.turn import Turn
 from evalkit.measure.wire.asker import asking
-from evalkit.open_files import allow_connections
 from evalkit.record.conditions import Condition, Load, Setup
-from evalkit.record.facts import PADDING, Response, SearchStart
 from evalkit.record.manifest import BackendFacts
 from evalkit.task.decode import DecodeVariant
 from evalkit.task.variant import TaskVariant
-
-_FEWEST_SEARCH_REQUESTS = 8
-
-
-Record = Callable[[Response | SearchStart], None]
 
 
 async def prepare(
@@ -67,11 +56,11 @@ class _Preparation:
     record: Record
     progress: Progress
     presence: Presence
-    model: str | None = None  # as replies to the search name it
 
     async def conditions(self, check: bool, drive: Drive | None) -> list[Condition]:
         listed = self.plan.loads_of(self.backend)
-        loads, drive = listed or [Load(1)], None if listed else drive
+        first = self.plan.arrivals_on(self.backend, 1) if self.plan.race.rate else Load(1)
+        loads, drive = listed or [first], None if listed else drive
         try:
             try:
                 await self._preflight(loads[0], check)
@@ -113,39 +102,24 @@ class _Preparation:
         )
 
     async def _search(self, setup: Setup, drive: Drive) -> list[Condition]:
-        found, levels = await search(self.plan.race.auto_seconds, partial(self._try, setup, drive))
+        plan, race = self.plan, self.plan.race
+        scout = Scout(plan, self.turn, self.record, self.progress, self.presence, setup, drive)
+
+        async def attempt(load: Load, requests: int) -> Trial:
+            trial = await scout.try_load(load, requests)
+            with suppress(Unusable):
+                await self._outlasted(scout.started_for(load))
+            return trial
+
+        if race.rate:
+            variant = self.turn.variant(setup.variant)
+            found, rates = await search_rates(race, variant, attempt)
+            loads = [plan.arrivals_on(self.backend, rate) for rate in rates]
+        else:
+            found, levels = await search(race.auto_seconds, attempt)
+            loads = [Load(level) for level in levels]
         setups = self.turn.facts.setups
         self.turn.learn(
             setups=setups | {setup.variant: replace(setups[setup.variant], search=found)}
         )
-        return [setup.under(Load(level)) for level in levels]
-
-    async def _try(self, setup: Setup, drive: Drive, level: int) -> Trial:
-        condition, trial = setup.under(Load(level)), Trial()
-        self.progress.say(f"Searching {condition}")
-        self.record(SearchStart(condition))
-
-        record = self.presence.watching(self.record)
-
-        def emit(response: Response) -> None:
-            record(response)
-            self.model = self.model or own_model(None, [response])
-            response = disowned(response, self.model)
-            if response.role == "search":
-                trial.own.append(response)
-            elif response.role in PADDING:
-                trial.padding.append(response)
-
-        with suppress(Unusable, InputError):  # too high for the server, or for this machine
-            allow_connections(level)
-            server = await self.turn.server_for(condition.load)
-            lead_in_s = await warm_up(self.plan, self.turn, condition, emit)
-            count = max(2 * level, _FEWEST_SEARCH_REQUESTS)
-            chosen = islice(
-                cycle(unscored_items(self.plan, self.turn.variant(setup.variant))), count
-            )
-            requests = [request.marked() for request in chosen]
-            job = Job(server.endpoint, requests, condition.load, "search", lead_in_s)
-            trial.replicas, trial.clients = len(server.endpoint.urls), await drive(job, emit)
-            await self._outlasted(condition.load)
-        return trial
+        return [setup.under(load) for load in loads]

@@ -12,6 +12,7 @@ from evalkit import files, shipped
 from evalkit.engines.address import Address
 from evalkit.engines.detect import ENGINES
 from evalkit.errors import InputError, suggest
+from evalkit.measure.arrival_input import ARRIVAL_KEYS
 from evalkit.measure.grid import expanded
 from evalkit.measure.variant_input import chosen_variants
 from evalkit.panel.items import ORIGIN_FILE
@@ -32,8 +33,13 @@ def read_race(
     race_file: files.StrPath | None,
     settings: Mapping[str, Any],
     defaults: Mapping[str, Any] | None = None,
+    *,
+    arrivals: bool = False,
 ) -> RaceInput:
-    """Settings override the race file, which overrides the defaults."""
+    """Settings override the race file, which overrides the defaults.
+
+    A file may serve several verbs, so one that takes no `arrivals` passes over their keys.
+    """
     data, base, where = dict(defaults or {}), Path.cwd(), "the race"
     written: dict[str, Any] = {}
     if race_file is not None:
@@ -56,6 +62,10 @@ def read_race(
     if "concurrency" in given:
         for table in tables.values():
             table.pop("concurrency", None)
+    if not arrivals and (unused := sorted(given.keys() & ARRIVAL_KEYS)):
+        raise InputError(f"{unused[0]} is for `run` and `check` on a panel")
+    if not arrivals or ("concurrency" in given and not given.keys() & ARRIVAL_KEYS):
+        data = {key: value for key, value in data.items() if key not in ARRIVAL_KEYS}
     stated = frozenset([*written, *given])
     variants = chosen_variants(data.pop("variants", {}), base, given.pop("variants", None))
     race = files.parse_typed(_tidied(data | given), Race, where)
@@ -72,6 +82,8 @@ def read_race(
             _check_backend(name, backend)
         except InputError as error:
             raise InputError(Secrets(race).scrub(f"backend {name!r}: {error}")) from None
+    if "rate" in given and "concurrency" not in given:  # it replaces the file's
+        stated -= {"concurrency"}
     return RaceInput(race, base, stated, combinations)
 
 
@@ -118,7 +130,9 @@ def _tidied(table: dict[str, Any]) -> dict[str, Any]:
     for key, value in table.items():
         if key in ("concurrency", "prompt_tokens") and isinstance(value, int | range):
             tidy[key] = [value] if isinstance(value, int) else list(value)
-        elif key in ("concurrency", "method", "cache", "engine", "client") and isinstance(
+        elif key == "rate" and isinstance(value, int | float):
+            tidy[key] = [value]
+        elif key in ("concurrency", "rate", "method", "cache", "engine", "client") and isinstance(
             value, str
         ):
             tidy[key] = value.strip().lower()

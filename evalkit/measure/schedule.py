@@ -9,6 +9,8 @@ from evalkit.record.tuning import Stage
 from evalkit.task.decode import DecodeVariant
 from evalkit.task.variant import TaskVariant
 
+_WITH_LEAD_IN = 1.25
+
 
 class PlannedPass(NamedTuple):
     condition: Condition
@@ -57,6 +59,8 @@ class PassTimes:
         self._took_s[condition] = took_s
 
     def pass_s(self, condition: Condition) -> float | None:
+        if rate := condition.load.rate:
+            return _WITH_LEAD_IN * scored_requests(self._plan, condition) / rate
         if seen := [one for one in self._took_s if one.setup == condition.setup]:
             nearest = min(seen, key=lambda one: abs(one.concurrency - condition.concurrency))
             return self._took_s[nearest]

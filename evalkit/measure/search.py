@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from evalkit import clock
 from evalkit.analysis.scoring.steady import steady_rate
+from evalkit.record.conditions import Load
 from evalkit.record.facts import ClientFacts, Response
 from evalkit.record.manifest import Search, SearchStep
 from evalkit.record.rules import FAILING_SHARE, FLAT_BELOW, KNEE_SHARE
@@ -15,6 +16,7 @@ HIGHEST_LEVEL = 1024
 _FLAT_STEPS = 2
 _ACCIDENTS = 2  # failures in a step that prove nothing, however short it is
 _LONG_SHARE = 0.1
+_FEWEST_REQUESTS = 8
 
 
 @dataclass
@@ -35,17 +37,19 @@ class Trial:
         return not self.clients or self.lost > max(_ACCIDENTS, FAILING_SHARE * len(self.own))
 
 
-async def search(
-    budget_s: float, try_level: Callable[[int], Awaitable[Trial]]
-) -> tuple[Search, list[int]]:
+Attempt = Callable[[Load, int], Awaitable[Trial]]  # with so many requests
+
+
+async def search(budget_s: float, attempt: Attempt) -> tuple[Search, list[int]]:
     """Double the concurrency while it pays. Also returns the levels worth measuring."""
     began = clock.now()
     steps: list[SearchStep] = []
     while True:
         step_began, level = clock.now(), 2 ** len(steps)
-        trial = await try_level(level)
+        requests = max(2 * level, _FEWEST_REQUESTS)
+        trial = await attempt(Load(level), requests)
         if trial.failing and trial.clients:  # a bad moment passes, and overload does not
-            trial = await try_level(level)
+            trial = await attempt(Load(level), requests)
         steps.append(_step(level, trial))
         # The next step takes at least as long as this one.
         spent_s = 2 * clock.now() - step_began - began

@@ -6,11 +6,22 @@ from evalkit.task.decode import DECODE_PREFIX
 from evalkit.task.variant import DEFAULT_VARIANT
 
 
-class Load(msgspec.Struct, frozen=True, order=True):
-    concurrency: int
+class Load(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
+    """A concurrency, or arrivals at a rate."""
+
+    concurrency: int  # under arrivals: the slots that its server is started with, or else 0
+    rate: float = 0.0  # requests a second
+
+    @property
+    def size(self) -> float:
+        return self.rate or self.concurrency
+
+    @property
+    def short(self) -> str:
+        return f"{self.rate:g}/s" if self.rate else f"c{self.concurrency}"
 
     def __str__(self) -> str:
-        return f"concurrency {self.concurrency}"
+        return f"{self.rate:g} requests/s" if self.rate else f"concurrency {self.concurrency}"
 
 
 class Setup(msgspec.Struct, frozen=True):

@@ -8,8 +8,9 @@ from evalkit.record.conditions import Condition
 from evalkit.record.tuning import Stage
 from evalkit.task.request import Phase
 
-# Why a request has no complete answer. Only an unscored one is ever abandoned.
-Failure = Literal["timeout", "connection", "server", "cut", "size", "abandoned"]
+# Why a request has no complete answer. Only an unscored one is ever abandoned. One is unsent
+# where a growing backlog ended its pass.
+Failure = Literal["timeout", "connection", "server", "cut", "size", "abandoned", "unsent"]
 # Why a request was sent. Lead-ins and filler keep a server full around the scored ones.
 # One that is throttled met a rate limit, and was sent again.
 Role = Literal["scored", "lead-in", "filler", "warm-up", "check", "search", "throttled"]
@@ -46,6 +47,7 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
     sent_s: float = 0.0
     slot_s: float = 0.0  # how long the slot was taken, the client's own work included
     held_s: float = 0.0  # before it was sent, for a rate limit
+    late_s: float = 0.0  # under arrivals: how long after it was due it was sent, holds aside
     latency_s: float = 0.0
     first_token_s: float | None = None
     first_answer_s: float | None = None
@@ -90,7 +92,7 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
     @property
     def reached_no_model(self) -> bool:
         """So it says nothing of labels."""
-        return self.status == 429
+        return self.status == 429 or self.failure == "unsent"
 
     @property
     def answered_in_reasoning(self) -> bool:

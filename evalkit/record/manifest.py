@@ -81,8 +81,15 @@ class SearchStep(msgspec.Struct, frozen=True, kw_only=True):
     failed_share: float
 
 
+class RateStep(msgspec.Struct, frozen=True, kw_only=True):
+    arrival_rate: float
+    requests: int
+    on_time_share: float
+
+
 class Search(msgspec.Struct, frozen=True, kw_only=True):
     steps: list[SearchStep]
+    rate_steps: list[RateStep] = []
     stopped_by: str
 
 

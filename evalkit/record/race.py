@@ -11,6 +11,7 @@ EMBEDDED = "embedded"
 Level = Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)]
 Levels = Annotated[list[Level], Meta(min_length=1)] | Literal["auto"]
 Seconds = Annotated[float, Meta(gt=0, le=7 * 86_400)]
+Rate = Annotated[float, Meta(ge=0.001, le=1e6)]
 Price = Annotated[float, Meta(ge=0, le=1e9)]
 
 
@@ -78,6 +79,9 @@ class Race(msgspec.Struct, frozen=True, kw_only=True):
     panel: str | None = None
     prompt_tokens: list[Annotated[int, Meta(ge=100, le=1_000_000)]] = []
     concurrency: Levels = msgspec.field(default_factory=lambda: [1, 2, 4, 8])
+    rate: list[Rate] | Literal["auto"] = []  # of arrivals, in place of a concurrency
+    deadline: Seconds | None = None
+    on_time: Annotated[float, Meta(gt=0, lt=1)] = 0.95  # the share that must meet the deadline
     repeats: Annotated[int, Meta(ge=1, le=1000)] = 3
     warmup: Annotated[int, Meta(ge=0, le=1000)] = 3
     method: Literal["steady", "batch"] = "steady"

@@ -72,7 +72,7 @@ class RunWriter:
     def new_pass(self, start: PassStart) -> Iterator[PassWriter]:
         self._last_number += 1
         backend, load = _slug(start.condition.backend), start.condition.load
-        name = f"{self._last_number:06}-{backend}-c{load.concurrency}-r{start.round}.jsonl"
+        name = f"{self._last_number:06}-{backend}-{_slug(load.short)}-r{start.round}.jsonl"
         with closing(LineWriter(self.folder / PASSES_FOLDER / name, "xb")) as lines:
             yield PassWriter(lines, start)
 

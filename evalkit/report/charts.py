@@ -14,7 +14,16 @@ from evalkit.text import one_line
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers; shapes do it in grey print.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c564b"]
-_OUTCOME_COLOURS = ["#555555", "#8c564b", "#d55e00", "#cc79a7", "#7b4fb0", "#e69f00", "#bbbbbb"]
+_OUTCOME_COLOURS = [
+    "#222222",
+    "#555555",
+    "#8c564b",
+    "#d55e00",
+    "#cc79a7",
+    "#7b4fb0",
+    "#e69f00",
+    "#bbbbbb",
+]
 _OUTCOME_COLOURS += ["#56b4e9", "#0072b2", "#009e73"]
 _FONT = "Liberation Sans, Arial, sans-serif"
 _WIDTH, _HEIGHT = 330, 220
@@ -55,12 +64,14 @@ def _drawn(report: Analysis) -> Iterator[tuple[str, str, Any]]:
                 title = f"{title}: {one_line(workload)}" if workload else title
                 yield f"{name}-{number}", title, _against_load(own, field, backends, "users")
         return
+    load = "arrivals a second" if report.under_arrivals else "concurrency"
     for name, title, field in (
+        ("on-time", "Share on time", "on_time_share"),
         ("throughput", "Valid classifications per second", "valid_per_s"),
         ("latency", "Median latency, s", "latency_p50_s"),
         ("ttft", "Median time to first token, s", "ttft_p50_s"),
     ):
-        yield name, title, _against_load(report.conditions, field, backends, "concurrency")
+        yield name, title, _against_load(report.conditions, field, backends, load)
     yield "trade-off", "Throughput against p95 latency", _trade_off(report, backends)
     yield "outcomes", "Outcomes", _outcomes(report)
     yield "agreement", "Items with the baseline's label", _agreement(report, backends)
@@ -108,14 +119,14 @@ def _against_load(conditions: Sequence[Figures], field: str, backends: list[str]
     for one in conditions:
         if (value := getattr(one, field)) is not None:
             low, high = getattr(one, f"{field}_ci") or (None, None)
-            row = {"backend": _series(one), "c": one.concurrency}
+            row = {"backend": _series(one), "c": one.condition.load.size}
             rows.append(row | {"value": value, "low": low, "high": high})
     if not rows:
         return None
     levels = sorted({row["c"] for row in rows})
     scale = alt.Scale(type="log", base=2, padding=14, nice=False)
     base = _data(rows).encode(
-        x=alt.X("c:Q", scale=scale, axis=alt.Axis(values=levels, format="d"), title=load),
+        x=alt.X("c:Q", scale=scale, axis=alt.Axis(values=levels, format="~g"), title=load),
         color=_by_backend(backends)["color"],
     )
     # Two passes can give an interval so wide that it would flatten everything else.
@@ -132,7 +143,7 @@ def _trade_off(report: Analysis, backends: list[str]) -> Any:
     rows = [
         {
             "backend": _series(c),
-            "c": c.concurrency,
+            "c": c.condition.load.size,
             "rate": c.rate,
             "p95": c.latency_p95_s,
         }
@@ -142,9 +153,7 @@ def _trade_off(report: Analysis, backends: list[str]) -> Any:
     if not rows:
         return None
     base = _data(rows).encode(
-        x=alt.X(
-            "p95:Q", title="p95 latency, s (numbers are concurrency)", scale=alt.Scale(zero=True)
-        ),
+        x=alt.X("p95:Q", title="p95 latency, s (numbers are loads)", scale=alt.Scale(zero=True)),
         y=alt.Y("rate:Q", title="valid/s"),
         color=_by_backend(backends)["color"],
     )

@@ -105,6 +105,10 @@ def span(interval: Interval | None) -> str | None:
     return interval and f"{figure(interval[0])} to {figure(interval[1])}"
 
 
+def share_span(interval: Interval | None) -> str | None:
+    return interval and f"{percent(interval[0])} to {percent(interval[1])}"
+
+
 def finding_entry(finding: Worded) -> Entry:
     title = finding.code + (f": {finding.backend}" if finding.backend else "")
     return Entry(title, [finding.message, f"Remedy: {finding.remedy}"], finding.detail)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from evalkit.analysis.figures.model import ClassificationFigures
 from evalkit.analysis.model import Analysis, Flip
 from evalkit.analysis.stats.agreement import Agreement
-from evalkit.analysis.stats.intervals import Interval
 from evalkit.report.document import (
     Block,
     Entry,
@@ -15,9 +14,10 @@ from evalkit.report.document import (
     at_most,
     count,
     share,
+    share_span,
     table,
 )
-from evalkit.report.tables import CONDITION, Column, recommended
+from evalkit.report.tables import CONDITION, Column, load_columns, recommended
 from evalkit.report.words.names import short_name
 from evalkit.text import one_line
 
@@ -34,19 +34,15 @@ def _score(value: float | None) -> str | None:
     return None if value is None else f"{value:.2f}"
 
 
-def _span(interval: Interval | None) -> str | None:
-    return interval and f"{interval[0]:.0%} to {interval[1]:.0%}"
-
-
 def _fields(conditions: list[ClassificationFigures]) -> Iterator[Section]:
     rows = [(c, name, own) for c in conditions for name, own in c.fields.items()]
     columns: list[Column] = [
         ("backend", lambda r: str(r[0].condition.setup)),
-        ("c", lambda r: str(r[0].concurrency)),
+        *load_columns(lambda r: r[0].condition),
         ("field", lambda r: r[1]),
         ("same", lambda r: _same(r[2].agreement)),
         ("accuracy", lambda r: share(r[2].accuracy)),
-        ("95% interval", lambda r: _span(r[2].accuracy_ci)),
+        ("95% interval", lambda r: share_span(r[2].accuracy_ci)),
     ]
     if len(rows) > len(conditions):
         yield Section("Fields", [table(rows, columns, text_columns=("backend", "field"))])
@@ -77,7 +73,7 @@ def label_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
         ("kappa", lambda c: c.agreement and _score(c.agreement.kappa)),
         ("own repeats", lambda c: _same(c.repeat_agreement)),
         ("accuracy", lambda c: share(c.accuracy)),
-        ("95% interval", lambda c: _span(c.accuracy_ci)),
+        ("95% interval", lambda c: share_span(c.accuracy_ci)),
         ("macro-F1", lambda c: _score(c.macro_f1)),
     ]
     note = "Agreement is consistency, not accuracy."

@@ -92,7 +92,10 @@ def _about_backend(backend: BackendSummary) -> Iterator[str]:
         yield f"This race's tokens cost {figure(backend.race_cost)}" + (
             f", besides {counted(left_out, 'request')} that had no counts." if left_out else "."
         )
-    if backend.search:
+    if backend.rate_search:
+        tried = ", ".join(f"{step.arrival_rate:g}" for step in backend.rate_search)
+        yield f"The search tried {tried} requests/s: {backend.search_stopped_by}."
+    elif backend.search:
         highest = backend.search[-1].concurrency
         yield f"The search for levels ended at {highest}: {backend.search_stopped_by}."
 

@@ -34,6 +34,7 @@ def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
                     "status": response.status,
                     "finish_reason": response.finish_reason,
                     "sent_s": response.sent_s,
+                    "late_s": response.late_s if one.condition.load.rate else None,
                     "ttft_s": response.first_token_s,
                     "first_answer_s": response.first_answer_s,
                     "latency_s": response.latency_s,

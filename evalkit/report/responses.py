@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from evalkit.record.conditions import Load
 from evalkit.report.document import SIMULATED, Document, Entry, Section, count, number
 from evalkit.report.export import render_document
 from evalkit.report.spreadsheet import as_csv
@@ -37,7 +38,8 @@ def _document(rows: Iterable[dict[str, Any]]) -> Document:
             for one in (row["backend"], row["setting"], row["variant"])
             if one and one != DEFAULT_VARIANT
         )
-        where = f"{setup} c{row['concurrency']}, pass {row['pass']}"
+        load = Load(row["concurrency"] or 0, row["arrival_rate"] or 0)
+        where = f"{setup} {load.short}, pass {row['pass']}"
         lines = [line for line in (known, row["error"], row["text"]) if line.strip()]
         entries.append(Entry(f"{row['id']}, {where}: {row['outcome']}", lines))
     return Document(

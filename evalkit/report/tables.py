@@ -3,17 +3,41 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.model import Analysis, Comparison, Scaling
-from evalkit.report.document import Entry, Paragraph, Section, count, number, share, span, table
+from evalkit.record.conditions import Condition, Load
+from evalkit.report.document import (
+    Entry,
+    Paragraph,
+    Section,
+    count,
+    number,
+    share,
+    share_span,
+    span,
+    table,
+)
 from evalkit.task.answers import OUTCOMES
-from evalkit.text import one_line
+from evalkit.text import one_line, percent
 
 Column = tuple[str, Callable[[Any], str | None]]
 
+
+def load_columns(condition_of: Callable[[Any], Condition]) -> list[Column]:
+    """Of which the empty one is left out."""
+
+    def load(row: Any) -> Load:
+        return condition_of(row).load
+
+    return [
+        ("c", lambda row: None if load(row).rate else str(load(row).concurrency)),
+        ("arrivals/s", lambda row: f"{load(row).rate:g}" if load(row).rate else None),
+    ]
+
+
 CONDITION: list[Column] = [
     ("backend", lambda c: str(c.condition.setup)),
-    ("c", lambda c: str(c.concurrency)),
+    *load_columns(lambda c: c.condition),
 ]
 _WORKLOAD: Column = ("workload", lambda c: c.workload)
 _TEXT = ("backend", "workload", "against", "verdict", "steps", "knee", "limited by")
@@ -33,7 +57,10 @@ def recommended(report: Analysis) -> Figures | None:
 def figure_sections(report: Analysis) -> Iterator[Section]:
     if not report.conditions:
         return
-    yield _speed(report) if report.kind == "classification" else _decode(report)
+    if report.under_arrivals:
+        yield _live_traffic(report)
+    else:
+        yield _speed(report) if report.kind == "classification" else _decode(report)
     yield from _tokens_and_resources(report)
     yield from _outcomes(report)
     if report.comparisons:
@@ -67,6 +94,35 @@ def _speed(report: Analysis) -> Section:
         note += " An interval takes at least two passes with valid answers."
     rows = table(report.conditions, columns, highlight=recommended(report))
     return Section("Speed", [rows, Paragraph(note, aside=True)])
+
+
+def _live_traffic(report: Analysis) -> Section:
+    def holds(c: ClassificationFigures) -> str | None:
+        if c.backlog_grew:
+            return "no: backlog"
+        return {True: "yes", False: "no", None: (c.deadline_s and "undecided") or None}[c.holds]
+
+    columns: list[Column] = [
+        *CONDITION,
+        ("on time", lambda c: share(c.on_time_share)),
+        ("bounds", lambda c: share_span(c.on_time_share_ci)),
+        ("holds", holds),
+        ("valid/s", lambda c: number(c.valid_per_s)),
+        ("valid", lambda c: f"{c.valid:,}/{c.attempted:,}"),
+        ("p50 s", lambda c: number(c.latency_p50_s)),
+        ("p95 s", lambda c: number(c.latency_p95_s)),
+        ("sent late ms", lambda c: number(1000 * c.lateness_p95_s)),
+        ("cost/1,000", lambda c: number(c.cost_per_1000)),
+    ]
+    note = "Times run from when a request was due. Sent late is evalkit's own delay, at p95."
+    if (first := report.classified[0]).deadline_s and first.on_time_target:
+        note += (
+            f" On time is valid within {first.deadline_s:g} s, of all that were due; a rate holds "
+            f"if that is shown to be {percent(first.on_time_target)} or more."
+        )
+    shown = recommended(report)
+    rows = table(report.conditions, columns, text_columns=("backend", "holds"), highlight=shown)
+    return Section("Live traffic", [rows, Paragraph(note, aside=True)])
 
 
 def _decode(report: Analysis) -> Section:

@@ -19,7 +19,7 @@ from evalkit.report.document import (
     share,
     table,
 )
-from evalkit.report.tables import Column
+from evalkit.report.tables import Column, load_columns
 from evalkit.report.words import gate as gate_words
 from evalkit.report.words import reproduction as words
 from evalkit.text import counted, duration_range, figure, one_line, sentence
@@ -59,7 +59,7 @@ def _gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
     rows = [_Row(pair, *field) for pair in gate.pairs for field in pair.fields.items()]
     columns: list[Column] = [
         ("backend", lambda r: str(r.pair.candidate.setup)),
-        ("c", lambda r: str(r.pair.candidate.concurrency)),
+        *load_columns(lambda r: r.pair.candidate),
         ("field", lambda r: r.field if len(rows) > len(gate.pairs) else None),
         ("labels", lambda r: r.check.verdict),
         ("change", lambda r: share(r.check.effect)),

@@ -41,9 +41,17 @@ def condition_keys(condition: Condition, settings: Settings) -> Keys:
     own = backend_keys(condition.backend, settings)
     return {
         "backend": own["backend"],
-        "concurrency": condition.concurrency,
+        **_load_keys(condition),
         "variant": condition.variant,
     } | own
+
+
+def _load_keys(condition: Condition, prefix: str = "") -> Keys:
+    rate = condition.load.rate
+    return {
+        f"{prefix}concurrency": None if rate else condition.concurrency,
+        f"{prefix}arrival_rate": rate or None,
+    }
 
 
 def settings_of(result: object) -> Settings | None:
@@ -89,9 +97,9 @@ def _keys(value: msgspec.Struct) -> Keys:
             sides |= {"a_variant": a.variant, "b_variant": b.variant}
             return sides | _fields(value, "a", "b")
         case PairAgreement(a=a, b=b):
-            sides = {"a": a.backend, "a_concurrency": a.concurrency}
+            sides = {"a": a.backend} | _load_keys(a, "a_")
             sides |= {"a_variant": a.variant, "b_variant": b.variant}
-            return _fields(value) | sides | {"b": b.backend, "b_concurrency": b.concurrency}
+            return _fields(value) | sides | {"b": b.backend} | _load_keys(b, "b_")
         case Worded():
             return _fields(value) | {"setting": {}}
         case GivenLabel():
@@ -165,7 +173,7 @@ def _pair(pair: Pair, rules: Rules) -> Keys:
     return {
         "baseline": pair.baseline.backend,
         "candidate": pair.candidate.backend,
-        "concurrency": pair.candidate.concurrency,
+        **_load_keys(pair.candidate),
         "variant": pair.candidate.variant,
         "labels": checked(pair.labels),
         "fields": {name: checked(check) for name, check in pair.fields.items()},

@@ -10,6 +10,7 @@ from evalkit.task.schema import Schema, parse_answer
 
 # In order: an item's outcome is the first that applies.
 OUTCOMES = (
+    "not_sent",
     "timeout",
     "connection_error",
     "server_error",
@@ -28,6 +29,7 @@ _FAILURE_OUTCOMES = {
     "cut": "incomplete_stream",
     "abandoned": "incomplete_stream",
     "size": "truncated",
+    "unsent": "not_sent",
 }
 _RUNAWAY_BLANKS = 32
 

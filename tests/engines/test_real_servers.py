@@ -152,13 +152,10 @@ def test_the_exported_program_gets_our_labels_in_every_shape(tmp_path, panel, re
         ours = dict(run.responses[["item_text", "label"]].to_numpy())
         # A pack's labels depend on its order, so the program is given the one that was sent.
         if shape == "packed-3":
-            program["items"] = [{"text": texts_by_id(panel)[key]} for key in pack_sent(run)]
+            texts = dict(run.responses[["id", "item_text"]].to_numpy())
+            program["items"] = [{"text": texts[key]} for key in pack_sent(run)]
             labels = [one["label"] for one in program["read"](*program["ask"](program["items"]))]
         assert labels == [ours[item["text"]] for item in program["items"]]
-
-
-def texts_by_id(panel):
-    return dict(panel.items[["id", "text"]].to_numpy())
 
 
 def pack_sent(run):

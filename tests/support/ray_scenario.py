@@ -67,6 +67,9 @@ def main(folder):
         race("local", "--workers", 2, "--method", "batch").wait()
         facts["requests_in_batches"] = len(true_timings(url))
         with two_nodes() as address:
+            live = [*EVALKIT, "run", "--panel", "panel", f"--backend=a={url}", "--rate", "40"]
+            live += ["--repeats", "1", "--workers", "2", "--ray", address, "-o", "live"]
+            subprocess.run(live, cwd=folder, check=True)
             on_cluster = ["--workers", 2, "--ray", address]
             label = [*EVALKIT, "label", "panel/queue.csv", "--panel", "panel", f"--backend=a={url}"]
             rows = "".join(f"row {n}\n" for n in range(300))

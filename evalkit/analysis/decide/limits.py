@@ -17,6 +17,11 @@ def objections_to(
     found = {type(one) for one in findings if figures.condition in one.conditions}
     if Replayed in found:
         yield Objection("replayed", None, 0)
+    if figures.backlog_grew:
+        yield Objection("backlog", None, 0)
+        return
+    if figures.on_time_target and (figures.on_time_share or 0) < figures.on_time_target:
+        yield Objection("late", figures.on_time_share, figures.on_time_target)
     valid = figures.valid_share
     if valid is not None and (valid < limits.min_valid or not valid):
         yield Objection("validity", valid, limits.min_valid)

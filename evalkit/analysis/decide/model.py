@@ -38,6 +38,8 @@ class Objection(msgspec.Struct, frozen=True):
         "less_accurate",
         "changed",
         "lacks",
+        "late",
+        "backlog",
     ]
     value: float | None  # None where it was not measured
     limit: float
@@ -85,6 +87,7 @@ class Recommendation(msgspec.Struct, kw_only=True):
     about_labels: list[Finding] = []
     close_rivals: int = 0  # setups that are not shown to be slower
     launched: Backend | None = None  # where evalkit started its server
+    surely_holding: Figures | None = None  # the highest arrival rate that is shown to
     still_growing: bool = False
     forecast: Forecast | None = None
     by_forecast: bool = False  # it was chosen for the source's mix, not for the panel's

@@ -1,5 +1,6 @@
 """The decision: the fastest condition that meets the user's limits."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from evalkit.analysis.decide.labels import LabelJudge
@@ -61,18 +62,25 @@ def recommend(
     def lead(a: Figures, b: Figures) -> Ratio:
         return ratio_of(rates(a), rates(b), interleaved=a.run == b.run)
 
-    ranked = sorted(conditions, key=lambda one: -typical(list(rates(one).values())))
+    def rank(one: ClassificationFigures) -> tuple[float, ...]:
+        """Under arrivals, all that keep up have one rate, and the quicker answer decides."""
+        if offered := one.condition.load.rate:
+            return -offered, one.latency_p95_s or math.inf
+        return (-typical(list(rates(one).values())),)
+
+    ranked = sorted(conditions, key=rank)
     if not (eligible := [one for one in ranked if not against[one.condition]]):
         ruled_out = [RuledOut(one, against[one.condition]) for one in ranked]
         return NoneWithinLimits(conditions=[one.condition for one in ranked], ruled_out=ruled_out)
-    behind = [(one, lead(one, eligible[0])) for one in eligible]
+    contenders = [one for one in eligible if not one.condition.load.rate]
+    behind = [(one, lead(one, eligible[0])) for one in contenders]
     tied = [
         one
         for one, ratio in behind
         if ratio.verdict != "slower" and (ratio.value or 0) >= 1 - MARGIN
     ]
     best = min(tied or eligible[:1], key=lambda one: (one.condition.load, -(one.accuracy or 0)))
-    others = [one for one in eligible if one is not best]
+    others = [one for one in contenders if one is not best]
     close = {
         one.condition.setup for one, ratio in behind if ratio.interval and ratio.interval[1] >= 1
     }
@@ -91,6 +99,7 @@ def recommend(
         close_rivals=len(close - {best.condition.setup}),
         forecast=forecasts.get(best.condition),
         by_forecast=by_forecast,
+        surely_holding=next((one for one in eligible if one.holds), None),
     )
 
 

@@ -1,9 +1,10 @@
-"""The figures of one backend at one concurrency, on a panel."""
+"""The figures of one backend under one load, on a panel."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, geometric_mean
 
+from evalkit.analysis.figures.arrivals import add_arrivals
 from evalkit.analysis.figures.costs import cost_per_1000
 from evalkit.analysis.figures.labels import by_stratum, confusion_of, field_figures
 from evalkit.analysis.figures.model import ClassificationFigures
@@ -69,6 +70,9 @@ def classification_figures(
     )
     figures.latency_p50_s, figures.latency_p50_s_ci = quantile_over(answered, "latency_s", 0.5)
     figures.latency_p95_s, figures.latency_p95_s_ci = quantile_over(answered, "latency_s", 0.95)
+    figures.latency_mean_s = fmean(one.latency_s for one in answers) if answers else None
+    if figures.condition.load.rate:
+        add_arrivals(figures, passes, backend.run.manifest.race)
     figures.ttft_p50_s, figures.ttft_p50_s_ci = quantile_over(answered, "first_token_s", 0.5)
     if figures.cached_share is None:
         figures.cached_share = counter_share(passes, "cached", "prompt")

@@ -80,7 +80,7 @@ class ClassificationFigures(Figures, kw_only=True):
     valid: int | None = None
     valid_per_s: float
     valid_per_s_ci: Interval | None = None
-    rate_basis: Literal["steady", "wall"] = "wall"
+    rate_basis: Literal["steady", "wall", "arrivals"] = "wall"
     requests_per_s: float
     requests_per_s_ci: Interval | None = None
     speedup: float | None = None
@@ -89,6 +89,16 @@ class ClassificationFigures(Figures, kw_only=True):
     latency_p50_s_ci: Interval | None = None
     latency_p95_s: float | None = None
     latency_p95_s_ci: Interval | None = None
+    latency_mean_s: float | None = None
+    # Under arrivals. Times then run from when a request was due.
+    deadline_s: float | None = None
+    on_time_target: float | None = None
+    on_time_share: float | None = None
+    on_time_share_ci: Interval | None = None
+    holds: bool | None = None  # None where the passes cannot tell
+    backlog_grew: bool | None = None
+    lateness_p95_s: float | None = None  # of the client
+    lateness_max_s: float | None = None
     first_answer_p50_s: float | None = None
     answers_overlap: bool | None = None  # were two ever being written at once?
     prompt_tokens_per_s: float | None = None

@@ -162,7 +162,7 @@ def _client(passes: list[ScoredPass]) -> ClientFigures:
 
 def _client_bound(one: ScoredPass) -> bool:
     latency_s = quantile((response.latency_s for response in one.answered), 0.5)
-    if latency_s is None or one.failing:
+    if latency_s is None or (one.failing and not one.condition.load.rate):
         return False
     first_token_s = quantile((response.first_token_s for response in one.answered), 0.5)
     noticeable_s = max(_HARMLESS_DELAY_S, _HARMLESS_DELAY_SHARE * (first_token_s or latency_s))
@@ -174,4 +174,5 @@ def _client_bound(one: ScoredPass) -> bool:
             or client.cpu_per_request_s > _HARMLESS_CPU_SHARE * latency_s
         )
 
-    return any(map(strained, one.facts.end.clients))
+    sent_late = (quantile((response.late_s for response in one.answered), 0.95) or 0) > noticeable_s
+    return sent_late or any(map(strained, one.facts.end.clients))

@@ -10,7 +10,7 @@ from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.text import one_line
 
-_GOOD_OUTCOMES = ("valid", "answered")
+_NO_FAULT = ("valid", "answered", "not_sent")  # a backlog has a finding of its own
 _TOLERATED_SHARE = 0.01
 _EXAMPLE_CHARS = 300
 
@@ -35,7 +35,7 @@ class UnreachableLabels(Finding, frozen=True, kw_only=True):
 def failures(backend: ScoredBackend, own: Sequence[Figures]) -> Iterator[Finding]:
     invalid = []
     for one in own:
-        bad = Counter({k: n for k, n in (one.outcomes or {}).items() if k not in _GOOD_OUTCOMES})
+        bad = Counter({k: n for k, n in (one.outcomes or {}).items() if k not in _NO_FAULT})
         if bad.total() > _TOLERATED_SHARE * (one.attempted or 0):
             invalid.append((one, bad))
     unsteady = [one.condition for one in backend.passes if one.failing and one.padded]
@@ -92,7 +92,7 @@ def faulty_answers(backend: ScoredBackend) -> Iterator[Finding]:
 
 
 def examples(backend: ScoredBackend) -> Iterator[Example]:
-    shown = set(_GOOD_OUTCOMES)
+    shown = set(_NO_FAULT)
     for one in backend.passes:
         for outcome in sorted(set(one.outcomes) - shown):
             shown.add(outcome)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from evalkit.analysis.figures.costs import cost_findings
-from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.findings.answers import failures, faulty_answers
 from evalkit.analysis.findings.cache import cache_reuse
 from evalkit.analysis.findings.delivery import delivery_findings
@@ -21,6 +21,11 @@ class ClientBound(Finding, frozen=True, kw_only=True):
     through_sdk: bool
 
 
+class Backlog(Finding, frozen=True, kw_only=True):
+    code: str = "backlog"
+    kept_up_with: float  # answers a second, at the most
+
+
 def health_findings(
     backend: ScoredBackend, figures: Sequence[Figures], others: Sequence[ScoredBackend]
 ) -> list[Finding]:
@@ -33,6 +38,7 @@ def health_findings(
         *found,
         *failures(backend, own),
         *_client(backend, own),
+        *_backlog(backend, own),
         *rate_findings(backend),
         *cost_findings(backend),
         *delivery_findings(backend),
@@ -48,4 +54,15 @@ def _client(backend: ScoredBackend, own: Sequence[Figures]) -> Iterator[Finding]
             conditions=[one.condition for one in bound],
             figures=bound,
             through_sdk=backend.config.client == "openai",
+        )
+
+
+def _backlog(backend: ScoredBackend, own: Sequence[Figures]) -> Iterator[Finding]:
+    if behind := [
+        one for one in own if isinstance(one, ClassificationFigures) and one.backlog_grew
+    ]:
+        yield Backlog(
+            backend=backend.name,
+            conditions=[one.condition for one in behind],
+            kept_up_with=max(one.requests_per_s for one in behind),
         )

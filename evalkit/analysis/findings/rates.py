@@ -83,6 +83,8 @@ def _one_wave(one: ScoredPass) -> bool:
 def _drift(passes: list[ScoredPass]) -> tuple[float, float] | None:
     """The first third of the passes against the last, where those between lie between."""
     rates = [len(one.responses) / one.seconds for one in passes if not one.failing]
+    if passes[0].condition.load.rate:  # its rate is the one that was offered
+        return None
     if len(rates) < 2:
         return None
     third = max(len(rates) // 3, 1)

@@ -29,6 +29,8 @@ def gate(
     if baseline.panel is None or candidate.panel is None:
         raise InputError("the gate compares labels, and a decode run has none")
     require_same_items([baseline, candidate])
+    if rules.max_slowdown is not None and candidate.manifest.race.rate:
+        raise InputError("arrivals set their own pace, so --max-slowdown has nothing to compare")
     before, after = _chosen(score([baseline]), only), score([candidate])
     backends = [
         (a, b) for a in before for b in after if a.name == b.name or len(before) == len(after) == 1
@@ -40,7 +42,7 @@ def gate(
     unmeasured += [one for one in unasked if one not in unmeasured]
     if not sides and not unmeasured:
         raise InputError(
-            "the runs share no backend and concurrency: the baseline has "
+            "the runs share no backend and load: the baseline has "
             f"{_listed(before)}; the candidate has {_listed(after)}"
         )
     result = _judged(candidate, sides, rules, unmeasured, list(doubts_about(before, backends)))
@@ -149,7 +151,8 @@ def _unfinished(backend: ScoredBackend, condition: Condition) -> bool:
 
 
 def _listed(backends: list[ScoredBackend]) -> str:
-    levels = {e.name: sorted({one.concurrency for one in e.conditions}) for e in backends}
+    levels = {e.name: sorted({one.load for one in e.conditions}) for e in backends}
     return " and ".join(
-        f"{name} at {', '.join(map(str, own)) or 'no level'}" for name, own in levels.items()
+        f"{name} at {', '.join(one.short for one in own) or 'no load'}"
+        for name, own in levels.items()
     )

@@ -49,6 +49,9 @@ class ScoredBackend:
         order = sorted(grouped, key=lambda one: (variants.index(one.variant), one.load))
         return {condition: grouped[condition] for condition in order}
 
+    def searched(self, condition: Condition) -> bool:
+        return self.facts.setups[condition.variant].search is not None
+
     def finished(self, condition: Condition) -> int:
         return sum(not one.facts.end.server_away for one in self.conditions.get(condition, ()))
 
@@ -134,7 +137,7 @@ def score(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
 
 def _scored(run: StoredRun, run_index: int, stored_name: str, name: str) -> ScoredBackend:
     manifest = run.manifest
-    padded = manifest.race.method == "steady"
+    padded = manifest.race.method == "steady" and not manifest.race.rate
     replicas = len(manifest.race.backends[stored_name].urls)
     facts, setting = manifest.backends[stored_name], manifest.settings.get(stored_name)
     own = [one for one in run.passes if one.start.condition.backend == stored_name]

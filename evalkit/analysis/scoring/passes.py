@@ -8,6 +8,7 @@ from operator import attrgetter
 
 import msgspec
 
+from evalkit.analysis.scoring.arrivals import from_due, seconds_of
 from evalkit.analysis.scoring.buffering import is_buffered, without_token_times
 from evalkit.analysis.scoring.lanes import INSTANT_S
 from evalkit.analysis.scoring.models import disowned
@@ -47,6 +48,7 @@ class ScoredPass:
     @cached_property
     def responses(self) -> list[Response]:
         own = [disowned(one, self.model) for one in self.facts.scored]
+        own = [from_due(one) for one in own] if self.condition.load.rate else own
         return [without_token_times(one) for one in own] if self.buffered else own
 
     @cached_property
@@ -105,5 +107,7 @@ class ScoredPass:
     @cached_property
     def seconds(self) -> float:
         """The time that this pass's items took; every rate is a count over it."""
+        if offered := self.condition.load.rate:
+            return seconds_of(self.responses, self.padding, offered)
         rate = self.steady_rate
         return len(self.responses) / rate.value if rate else wall_s(self.responses)

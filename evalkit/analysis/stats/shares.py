@@ -1,7 +1,10 @@
 """Intervals for shares of items. Items, not answers, are the unit: repeats add no evidence."""
 
 import math
-from statistics import NormalDist
+from collections.abc import Sequence
+from statistics import NormalDist, stdev
+
+from scipy.special import betaincinv, stdtrit
 
 from evalkit.analysis.stats.intervals import Interval
 
@@ -16,6 +19,20 @@ def wilson(share: float, items: int) -> Interval:
     return max(centre - margin, 0.0) if share else 0.0, min(
         centre + margin, 1.0
     ) if share < 1 else 1.0
+
+
+def share_over_passes(counts: Sequence[int], size: int) -> Interval:
+    """Of requests that wait behind each other, so that passes may differ by more than chance.
+
+    Each end is a one-sided 95% bound: the exact one, or the passes' own where that is wider.
+    """
+    good, total, passes = sum(counts), size * len(counts), len(counts)
+    low = float(betaincinv(good, total - good + 1, 0.05)) if good else 0.0
+    high = float(betaincinv(good + 1, total - good, 0.95)) if good < total else 1.0
+    margin = (
+        float(stdtrit(passes - 1, 0.95)) * stdev(counts) / size / passes**0.5 if passes > 1 else 0
+    )
+    return max(min(low, good / total - margin), 0.0), min(max(high, good / total + margin), 1.0)
 
 
 def tango(gains: int, losses: int, items: int, z: float = Z_95) -> Interval:

@@ -7,9 +7,11 @@ from typing import Any
 
 from evalkit.measure.load.closed_loop import closed_loop
 from evalkit.measure.load.job import Job
+from evalkit.measure.load.open_loop import open_loop
 from evalkit.measure.load.sender import Sender
 from evalkit.measure.wire.asker import Emit
 from evalkit.measure.wire.transport import Transport
+from evalkit.open_files import allow_connections
 from evalkit.record.facts import ClientFacts
 
 
@@ -21,12 +23,17 @@ async def send_job(job: Job, emit: Emit, keep_on_until: asyncio.Event | None = N
     """The load stays on until the job's requests are back, or until the given event."""
     finished = asyncio.Event()
     stop = keep_on_until or finished
+    allow_connections(job.most_in_flight)
     gc.freeze()  # a full collection over a large panel would stall every stream
     try:
         async with aclosing(Transport(job.endpoint)) as transport:
             with closing(Sender(job, transport, emit, finished)) as sender:
-                tasks = [asyncio.create_task(one) for one in closed_loop(job, sender, stop)]
-                await _see_out(tasks, sender, stop)
+                pacers = (
+                    [open_loop(job, sender, stop)]
+                    if job.arrivals
+                    else closed_loop(job, sender, stop)
+                )
+                await _see_out([asyncio.create_task(one) for one in pacers], sender, stop)
     finally:
         gc.unfreeze()
     return sender.facts()

@@ -53,6 +53,18 @@ class Sender:
             self._count_back(response)
         return response
 
+    def leave_unsent(self, request: Request) -> None:
+        response = Response(
+            role=self._job.role,
+            items=request.items,
+            worker=self._job.worker,
+            sent_s=clock.now() - self.began,
+            failure="unsent",
+            error="the backlog kept growing, so the pass was ended",
+        )
+        self._emit(response)
+        self._count_back(response)
+
     def close(self) -> None:
         self._watch.stop()
 
@@ -63,7 +75,9 @@ class Sender:
         )
 
     async def _went_through(self, body: bytes, response: Response, due: float, tries: int) -> bool:
-        response.sent_s = clock.now() - self.began
+        response.sent_s = (now := clock.now()) - self.began
+        if self._job.arrivals:
+            response.late_s = max(now - due - response.held_s, 0)
         self._watch.count(+1)
         try:
             await self._transport.send(body, response)
@@ -72,7 +86,8 @@ class Sender:
         finally:
             self._watch.count(-1)
             response.slot_s = clock.now() - due
-            self._stalled += response.role == "lead-in" and response.failure == "abandoned"
+            if response.failure == "abandoned" and not self._job.arrivals:
+                self._stalled += response.role == "lead-in"
             self._emit(response)
         return response.role != "throttled"
 

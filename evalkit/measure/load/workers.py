@@ -15,7 +15,6 @@ from evalkit.measure.load.actors import crew_of
 from evalkit.measure.load.drive import send_job
 from evalkit.measure.load.job import Drive, Job
 from evalkit.measure.wire.asker import Emit
-from evalkit.open_files import allow_connections
 from evalkit.record.facts import ClientFacts, Response
 
 _POLL_S = 0.1
@@ -32,7 +31,6 @@ class Worker:
         pass
 
     def prepare(self, job: Job) -> None:
-        allow_connections(len(job.slots))
         self._job = job
         self._stop = asyncio.Event()
         # Its own queue, so that what an abandoned job leaves behind reaches no later pass.

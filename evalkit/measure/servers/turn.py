@@ -45,7 +45,7 @@ class Turn:
 
     def start_for(self, load: Load) -> Load | None:
         """Loads with the same answer are served by one start of the server."""
-        return load if self._access.launcher.starts_for_each_load else None
+        return Load(load.concurrency) if self._access.launcher.starts_for_each_load else None
 
     async def server_for(self, load: Load) -> Server:
         server = self._server

@@ -44,8 +44,9 @@ def reason(gate: Gate) -> str:
 
 def notes(gate: Gate) -> Iterator[str]:
     for backend, own in groupby(gate.not_compared, lambda one: one.setup):
-        levels = ", ".join(str(one.concurrency) for one in own)
-        yield f"Not compared: {backend} at concurrency {levels}."
+        first, *others = (str(one.load) for one in own)
+        levels = [first, *(one.removeprefix("concurrency ") for one in others)]
+        yield f"Not compared: {backend} at {', '.join(levels)}."
     checks = (check for pair in gate.pairs for check in pair.fields.values())
     if lost := dict.fromkeys(one.label for check in checks for one in check.lost_labels):
         yield f"Lost most of their items: {one_line(', '.join(lost), 300)}."

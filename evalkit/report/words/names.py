@@ -8,7 +8,7 @@ from evalkit.task.variant import DEFAULT_VARIANT
 
 
 def short_name(condition: Condition) -> str:
-    return f"{condition.setup} c{condition.concurrency}"
+    return f"{condition.setup} {condition.load.short}"
 
 
 def level(figures: Figures) -> str:

@@ -63,6 +63,8 @@ def reason(choice: Recommendation) -> str:
     best = choice.best
     if not isinstance(best, ClassificationFigures):
         return " ".join(map(_leaders, choice.leaders))
+    if best.condition.load.rate:
+        return _holding(best)
     text = rate(best) + _interval(best.valid_per_s_ci)
     if choice.baseline and best is not choice.baseline and best.speedup:
         text += f", {figure(best.speedup)} times {choice.baseline.condition}"
@@ -74,6 +76,13 @@ def reason(choice: Recommendation) -> str:
     if choice.by_forecast and choice.forecast and choice.forecast.weighted:
         return f"The fastest {origin}condition for the source's mix. On the panel: {text}."
     return f"The fastest {origin}condition within the limits: {text}."
+
+
+def _holding(best: ClassificationFigures) -> str:
+    text = f"The highest {'simulated ' * best.simulated}rate that it keeps up with"
+    if best.on_time_share is not None:
+        text += f": {percent(best.on_time_share)} of requests valid within {best.deadline_s:g} s"
+    return f"{text}, and 95% answered within {figure(best.latency_p95_s or 0)} s."
 
 
 def objections(ruled_out: RuledOut) -> str:
@@ -99,7 +108,15 @@ def caveats(choice: Recommendation) -> Iterator[str]:
             f"It is the best of {choice.close_rivals + 1} setups that are too close to rank, so "
             "luck flatters its rate."
         )
-    if choice.still_growing:
+    best, sure = choice.best, choice.surely_holding
+    if isinstance(best, ClassificationFigures) and best.on_time_share_ci and not best.holds:
+        yield (
+            f"That it holds is undecided: as few as {percent(best.on_time_share_ci[0])} may be on "
+            f"time. {f'{sure.condition} is shown to hold' if sure else 'More repeats would tell'}."
+        )
+    if choice.still_growing and best.condition.load.rate:
+        yield "It is the highest rate that was tried; --rate auto looks further."
+    elif choice.still_growing:
         yield "Its rate was still growing at the highest level tried; -c auto looks further."
 
 
@@ -107,6 +124,8 @@ def _objection(objection: Objection) -> str:
     value, limit = objection.value, objection.limit
     if objection.to == "replayed":
         return "its answers came from a cache"
+    if objection.to == "backlog":
+        return "its backlog grew"
     if objection.to == "lacks":
         return f"it gives no {objection.field}"
     if value is None:
@@ -120,6 +139,8 @@ def _objection(objection: Objection) -> str:
             return f"{percent(value)} accurate{field}, against {best}"
         case "changed":
             return f"{percent(value)} of labels changed{field}, over {percent(limit)}"
+        case "late":
+            return f"{percent(value)} on time, under {percent(limit)}"
         case "validity":
             return f"{percent(value)} valid, under {percent(limit)}"
         case "unanswered":

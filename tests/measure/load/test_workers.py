@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 
 import evalkit
 from benchmarks.cluster import can_isolate, isolated
+from evalkit.measure.load.arrivals import Arrivals
 from evalkit.measure.load.job import Job
+from evalkit.measure.wire.endpoint import Endpoint
+from evalkit.measure.wire.throttle import Throttle
 from evalkit.record.conditions import Load
 from tests.support.helpers import ROOT
 
@@ -41,6 +44,12 @@ def test_workers_label_a_queue_as_one_process_does(scenario):
     assert spread.count(",valid") == 300
 
 
+def test_workers_share_arrivals(scenario):
+    alone, live = (evalkit.load_run(scenario[0] / one).responses for one in ("alone", "live"))
+    assert live[["id", "label"]].equals(alone[["id", "label"]][:40])
+    assert set(live["arrival_rate"]) == {40}
+
+
 def test_no_request_is_sent_twice(scenario):
     assert scenario[1]["requests_in_batches"] == 160
 
@@ -60,7 +69,11 @@ def test_a_lost_worker_voids_its_pass_and_loses_nothing_finished(scenario):
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 20))
 def test_every_item_and_slot_is_in_exactly_one_share(items, slots, workers):
     requests = list(range(items))
-    jobs = Job(None, requests, Load(slots)).shares(workers)
+    endpoint = Endpoint(None, [], {}, None, {}, [], 1, 1, None, Throttle(None))
+    live = Job(endpoint, requests, Load(0, 8), arrivals=Arrivals(8, 1, None, "")).shares(workers)
+    assert [request for job in live for request in job.requests] == requests
+    assert sum(job.arrivals.rate for job in live) == pytest.approx(8)
+    jobs = Job(endpoint, requests, Load(slots)).shares(workers)
     assert [request for job in jobs for request in job.requests] == requests
     assert [slot for job in jobs for slot in job.slots] == list(range(slots))
     assert all(job.requests and job.slots for job in jobs)

@@ -5,7 +5,7 @@ from itertools import islice
 from evalkit.analysis.findings.answers import Failures, FaultyAnswers, UnreachableLabels
 from evalkit.analysis.findings.cache import CachedItems, CachedThoughOff, CacheUnknown, QuickerAgain
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.findings.health import ClientBound
+from evalkit.analysis.findings.health import Backlog, ClientBound
 from evalkit.analysis.findings.provenance import OtherModel, Replayed
 from evalkit.analysis.findings.truncation import PromptsCut
 from evalkit.report.words.names import level, loads
@@ -25,6 +25,10 @@ CODES = {
     "client_bound": (
         "evalkit's own process may have limited or delayed the result.",
         "Give evalkit a free core, spread the load with --workers, or lower the concurrency.",
+    ),
+    "backlog": (
+        "Requests arrived faster than they were answered, so that waits grew without end.",
+        "Stay below that rate, or add slots or replicas. --rate auto finds the highest that holds.",
     ),
     "failures": (
         "Over 1% of a backend's requests gave no valid answer.",
@@ -100,6 +104,11 @@ def message(finding: Finding) -> str | None:
             )
             client = "The openai SDK, in one process," if finding.through_sdk else "The client"
             return f"{client} may have limited the result at {'; '.join(evidence)}."
+        case Backlog():
+            return (
+                f"At {loads(finding)}, the backlog grew: it answered at most "
+                f"{figure(finding.kept_up_with)} a second."
+            )
         case Failures():
             return _failures(finding)
         case FaultyAnswers(code="thinking_on", answers=count):
