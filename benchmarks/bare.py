@@ -1,6 +1,7 @@
 """The two floors: bare aiohttp, and a raw socket. Each only stamps when the first text arrives.
 
-Usage: python -m benchmarks.bare aiohttp|raw URL PROMPTS.jsonl CONCURRENCY
+Usage: python -m benchmarks.bare aiohttp|raw URL PROMPTS.jsonl CONCURRENCY SPREAD_S
+It prints its median first-token time and its answers a second.
 """
 
 import asyncio
@@ -13,8 +14,6 @@ from time import perf_counter
 import aiohttp
 import uvloop
 from yarl import URL
-
-SPREAD_S = 1.94
 
 
 async def with_aiohttp(session: aiohttp.ClientSession, url: URL, bodies, first_tokens) -> None:
@@ -46,25 +45,23 @@ async def with_socket(url: URL, bodies, first_tokens) -> None:
     transport.close()
 
 
-async def main(kind: str, address: str, prompts: str, slots: str) -> None:
+async def main(kind: str, address: str, prompts: str, slots: str, spread_s: str) -> None:
     url, concurrency, first_tokens = URL(address) / "v1/chat/completions", int(slots), []
-    bodies = (
-        json.dumps(
-            {"messages": [{"role": "user", "content": json.loads(line)["text"]}], "stream": True}
-        ).encode()
-        for line in Path(prompts).read_text().splitlines()
-    )
+    with Path(prompts).open() as lines:
+        turns = ([{"role": "user", "content": json.loads(line)["text"]}] for line in lines)
+        bodies = iter([json.dumps({"messages": one, "stream": True}).encode() for one in turns])
+    began = perf_counter()
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
 
         async def slot(number: int) -> None:
-            await asyncio.sleep(SPREAD_S * number / concurrency)
+            await asyncio.sleep(float(spread_s) * number / concurrency)
             if kind == "raw":
                 await with_socket(url, bodies, first_tokens)
             else:
                 await with_aiohttp(session, url, bodies, first_tokens)
 
         await asyncio.gather(*map(slot, range(concurrency)))
-    print(median(first_tokens))
+    print(median(first_tokens), len(first_tokens) / (perf_counter() - began))
 
 
 if __name__ == "__main__":

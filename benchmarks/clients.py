@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import evalkit
+from benchmarks.light import CHUNKS, FIRST_TOKEN_S, GAP_S
 from benchmarks.process import Usage, watch
 from benchmarks.simulator import EVALKIT
 from evalkit.embedded.models import DEFAULT_MODEL, MODELS
@@ -27,12 +28,13 @@ class Job:
     concurrency: int
     requests: int
     folder: Path
+    is_short: bool = False
 
     def prompts(self) -> Path:
-        """About 690 tokens each."""
+        """About 690 tokens, or 2.8 kB, each."""
         choose = random.Random(0).choices
         rows = (
-            {"text": " ".join(choose(_WORDS, k=530)), "label": "abc"[n % 3]}
+            {"text": " ".join(choose(_WORDS, k=470)), "label": "abc"[n % 3]}
             for n in range(self.requests)
         )
         path = self.folder / "prompts.jsonl"
@@ -50,6 +52,7 @@ class Job:
 class Reading:
     usage: Usage
     first_token_s: float
+    answers_per_s: float | None = None
     report: dict | None = None
 
 
@@ -57,6 +60,11 @@ def run_evalkit(job: Job, *more: object) -> Reading:
     panel = evalkit.freeze(
         job.prompts(), job.folder / "panel", text="text", label="label", size="all"
     )
+    if job.is_short:
+        more = (*more, "--method", "batch")
+        schema = json.loads((path := panel.path / "schema.json").read_text())
+        label_only = {"properties": {"label": schema["properties"]["label"]}, "required": ["label"]}
+        path.write_text(json.dumps(schema | label_only))
     race = [
         "--panel",
         panel.path,
@@ -69,7 +77,9 @@ def run_evalkit(job: Job, *more: object) -> Reading:
     quick = ["--warmup", 1, "--no-preflight", "--json", "-o", job.folder / "run"]
     usage = watch([*EVALKIT, "run", *race, *quick, *more], job.folder)
     report = json.loads(usage.output)
-    return Reading(usage, report["conditions"][0]["ttft_p50_s"], report)
+    (figures,) = report["conditions"]
+    assert figures["valid"] == job.requests
+    return Reading(usage, figures["ttft_p50_s"], figures["valid_per_s"], report)
 
 
 def run_bare(kind: str, job: Job) -> Reading:
@@ -81,9 +91,10 @@ def run_bare(kind: str, job: Job) -> Reading:
         job.url,
         job.prompts(),
         job.concurrency,
+        0 if job.is_short else FIRST_TOKEN_S + GAP_S * (CHUNKS - 1),
     ]
     usage = watch(command, job.folder)
-    return Reading(usage, float(usage.output))
+    return Reading(usage, *map(float, usage.output.split()))
 
 
 def _tokenizer() -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks.clients import OURS, Job, Reading, installed_peers
-from benchmarks.simulator import simulator, true_timings
+from benchmarks.simulator import light_server, true_timings
 from evalkit.open_files import allow_connections
 
 STREAMS, MANY_STREAMS = 256, 1024
@@ -46,7 +46,7 @@ def main() -> None:
     print(f"| client | CPU ms | times bare | MB | error ms at {STREAMS} | at {MANY_STREAMS} |")
     print("| --- | ---: | ---: | ---: | ---: | ---: |")
     bare_ms, notes = None, []
-    with simulator(slots=MANY_STREAMS, first_token_s=0.2, tokens=88, gap_s=0.02) as url:
+    with light_server("stream") as url:
         for name, client in (OURS | installed_peers()).items():
             # The difference between a short and a long run leaves out the cost of starting.
             short, long = (

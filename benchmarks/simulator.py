@@ -1,4 +1,4 @@
-"""The simulator in a process of its own, and its record of the true timings."""
+"""Simulated servers in processes of their own, and their record of the true timings."""
 
 import json
 import subprocess
@@ -23,6 +23,13 @@ def simulator(**behaviour: Any) -> Iterator[str]:
             yield process.stdout.readline().split()[-1]
         finally:
             process.terminate()
+
+
+@contextmanager
+def light_server(kind: str) -> Iterator[str]:
+    command = [sys.executable, "-m", "benchmarks.light", kind]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield process.stdout.readline().decode().strip()
 
 
 def true_timings(url: str) -> list[dict[str, float]]:

@@ -10,6 +10,7 @@ import evalkit
 from evalkit import clock
 from evalkit.cli.main import exit_code_of
 from evalkit.measure.servers import gpu, machine
+from evalkit.measure.wire.endpoint import Endpoint
 from evalkit.simulator.behaviour import Behaviour
 from evalkit.simulator.server import Simulator
 from tests.support.helpers import write_panel
@@ -74,6 +75,13 @@ def lab(tmp_path, monkeypatch):
     yield Lab(tmp_path, loop, servers)
     loop.run_until_complete(servers.aclose())
     loop.close()
+
+
+@pytest.fixture(params=["lean", "aiohttp"])
+def each_transport(request, monkeypatch):
+    if request.param == "aiohttp":
+        monkeypatch.setattr(Endpoint, "transport", "aiohttp")
+    return request.param
 
 
 @pytest.fixture

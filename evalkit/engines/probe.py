@@ -17,8 +17,15 @@ from evalkit.engines.address import Address
 from evalkit.engines.gateways import retry_after_s
 from evalkit.engines.stream import UNREADABLE
 from evalkit.errors import EvalkitError
+from evalkit.version import __version__
 
 SIMULATED_HEADER = "X-Evalkit-Simulated"
+PLAIN_HEADERS = {
+    "User-Agent": f"evalkit/{__version__}",
+    "Content-Type": "application/json",
+    "Accept-Encoding": "identity",
+}
+KEPT_IDLE_S = 2  # servers close idle connections after 5 s; dropping ours sooner avoids a race
 _TIMEOUT_S = 30
 _MAX_BYTES = 16 * 2**20
 _THROTTLED_TRIES, _LONGEST_WAIT_S = 3, 60
@@ -54,10 +61,9 @@ def _tls_context(*settings: str | None) -> ssl.SSLContext:
 def open_session(headers: dict[str, str], proxy: str | None) -> aiohttp.ClientSession:
     """A client with no pool limit, no deadline of its own, and no proxy from the environment."""
     return aiohttp.ClientSession(
-        # Servers close idle connections after 5 s; dropping ours sooner avoids racing them.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=tls_context()),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEPT_IDLE_S, ssl=tls_context()),
         timeout=aiohttp.ClientTimeout(total=None),
-        headers={"Content-Type": "application/json", "Accept-Encoding": "identity"} | headers,
+        headers=PLAIN_HEADERS | headers,
         cookie_jar=aiohttp.DummyCookieJar(),
         proxy=proxy,
     )

@@ -9,6 +9,7 @@ from yarl import URL
 
 from evalkit.errors import EvalkitError
 from evalkit.measure.load.actors import Crew
+from evalkit.measure.wire.bodies import Bodies
 from evalkit.measure.wire.endpoint import Endpoint
 from evalkit.measure.wire.transport import Transport
 from evalkit.open_files import allow_connections
@@ -27,17 +28,18 @@ class Courier(Protocol):
 class Here:
     def __init__(self, salt: str) -> None:
         self._salt = salt
-        self._transports: dict[URL, Transport] = {}
+        self._routes: dict[URL, tuple[Transport, Bodies]] = {}
 
     async def send(self, endpoint: Endpoint, replica: int, request: Request) -> Response:
-        if (transport := self._transports.get(endpoint.urls[0])) is None:
-            transport = self._transports[endpoint.urls[0]] = Transport(endpoint)
+        if (url := endpoint.urls[0]) not in self._routes:
+            self._routes[url] = Transport(endpoint), Bodies(endpoint, self._salt)
+        transport, bodies = self._routes[url]
         response = Response(role="scored", items=request.items, replica=replica)
-        await transport.send(endpoint.encode(request, self._salt), response)
+        await transport.send(bodies.of(request), response)
         return response
 
     async def aclose(self) -> None:
-        for transport in self._transports.values():
+        for transport, _ in self._routes.values():
             await transport.aclose()
 
 

@@ -14,6 +14,7 @@ Failure = Literal["timeout", "connection", "server", "cut", "size", "abandoned",
 # Why a request was sent. Lead-ins and filler keep a server full around the scored ones.
 # One that is throttled met a rate limit, and was sent again.
 Role = Literal["scored", "lead-in", "filler", "warm-up", "check", "search", "throttled"]
+TransportName = Literal["lean", "aiohttp", "openai"]
 PADDING = ("lead-in", "filler")
 _MOST_TOKENS = 100_000_000
 
@@ -132,6 +133,7 @@ class ClientFacts(msgspec.Struct, kw_only=True):
     """How one timed loop fared while its scored requests were out."""
 
     worker: int = 0
+    transport: TransportName = "aiohttp"
     slots: int
     stalled_slots: int = 0  # whose lead-in request never returned
     peak_in_flight: int

@@ -1,5 +1,6 @@
-"""Pass files: one line for each fact, flushed as it happens."""
+"""Pass files: one line for each fact."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,13 +9,14 @@ from typing import Any
 
 import msgspec
 
-from evalkit import files
+from evalkit import clock, files
 from evalkit.errors import InputError
 from evalkit.record import v1
 from evalkit.record.facts import Gauges, Line, PassEnd, PassStart, Response, Sample
 from evalkit.record.manifest import PASSES_FOLDER, SET_ASIDE_FOLDER
 from evalkit.record.seals import digest_of, seal
 
+_FLUSH_EVERY_S, _BUFFER_BYTES = 0.1, 2**18
 _LINES = msgspec.json.Decoder(Line)
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -39,14 +41,18 @@ class LineWriter:
     def __init__(self, path: Path, mode: str) -> None:
         path.parent.mkdir(exist_ok=True)
         self.path = path
-        self._file = path.open(mode)
+        self._file = path.open(mode, buffering=_BUFFER_BYTES)
+        self._flushed_at = -math.inf
         self._encode = msgspec.json.Encoder().encode
 
     def add(self, line: object) -> None:
         self._file.write(self._encode(line) + b"\n")
-        self._file.flush()
+        if (now := clock.now()) - self._flushed_at >= _FLUSH_EVERY_S:
+            self._flushed_at = now
+            self._file.flush()
 
     def sync(self) -> None:
+        self._file.flush()
         os.fsync(self._file.fileno())
 
     def close(self) -> None:

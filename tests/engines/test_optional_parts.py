@@ -10,6 +10,7 @@ def condition_of(lab, *parts, **options):
     return lab.condition(lab.mock(lambda call: call.send(0.1, *parts), **options))
 
 
+pytestmark = pytest.mark.usefixtures("each_transport")
 ANSWER = delta("stop", content=GOOD)
 
 

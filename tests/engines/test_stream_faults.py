@@ -8,6 +8,7 @@ from pytest import approx
 from tests.support.helpers import codes, number_of
 from tests.support.mock import DONE, GOOD, delta, event, ndjson, usage
 
+pytestmark = pytest.mark.usefixtures("each_transport")
 END = delta("stop") + usage() + DONE
 
 

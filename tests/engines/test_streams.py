@@ -13,6 +13,7 @@ from evalkit.engines.ollama import Ollama
 from evalkit.record.facts import Response
 from tests.support.mock import DONE, captures, delta, ndjson
 
+pytestmark = pytest.mark.usefixtures("each_transport")
 CAPTURED = ["llamacpp", "xllamacpp", "ollama", "vllm", "transformers-serve"]
 CHATS = [
     pytest.param(case, id=f"{engine}-{name}")

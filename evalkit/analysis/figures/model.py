@@ -12,6 +12,7 @@ from evalkit.record.conditions import Condition
 class ClientFigures(msgspec.Struct, kw_only=True):
     """The worst that any pass saw of the client itself."""
 
+    transport: str
     bound: bool
     cpu_share: float
     loop_lag_s: float

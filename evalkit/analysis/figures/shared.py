@@ -152,6 +152,7 @@ def _client(passes: list[ScoredPass]) -> ClientFigures:
         return sum(by_worker.values())
 
     return ClientFigures(
+        transport=" and ".join(sorted({client.transport for client in loops})),
         bound=any(_client_bound(one) for one in passes),
         cpu_share=max(client.cpu_share for client in loops),
         loop_lag_s=max(client.loop_lag_s for client in loops),

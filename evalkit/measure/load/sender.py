@@ -8,6 +8,7 @@ from evalkit import clock
 from evalkit.measure.load.job import Job
 from evalkit.measure.load.self_watch import SelfWatch
 from evalkit.measure.wire.asker import Emit
+from evalkit.measure.wire.bodies import Bodies
 from evalkit.measure.wire.transport import Transport
 from evalkit.record.facts import ClientFacts, Response, Role
 from evalkit.task.request import Request
@@ -20,6 +21,7 @@ class Sender:
         self.longest_s = 0.0
         self._job = job
         self._transport = transport
+        self._bodies = Bodies(job.endpoint, job.salt)
         self._emit = emit
         self._finished = finished
         self._waiting = len(job.requests)
@@ -33,7 +35,7 @@ class Sender:
         own = role == job.role
         if own:
             self._watch.open()
-        body, throttle = job.endpoint.encode(request, job.salt), job.endpoint.throttle
+        body, throttle = self._bodies.of(request), job.endpoint.throttle
         tries, held_s = 0, 0.0
         while True:
             held_s += await throttle.admit(tries)
@@ -71,7 +73,10 @@ class Sender:
     def facts(self) -> ClientFacts:
         assert self._facts is not None
         return msgspec.structs.replace(
-            self._facts, worker=self._job.worker, stalled_slots=self._stalled
+            self._facts,
+            worker=self._job.worker,
+            transport=self._job.endpoint.transport,
+            stalled_slots=self._stalled,
         )
 
     async def _went_through(self, body: bytes, response: Response, due: float, tries: int) -> bool:

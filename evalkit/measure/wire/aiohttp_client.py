@@ -1,7 +1,8 @@
 """Carrying requests with aiohttp."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import aiohttp
 
@@ -27,8 +28,9 @@ class AiohttpClient:
             ) as incoming:
                 reply.begin(incoming.status, incoming.reason or "", incoming.headers)
                 content = incoming.content
-                while (data := await content.readany()) and reply.feed(data):
-                    pass
+                with _ending_with_its_connection(incoming):
+                    while (data := await content.readany()) and reply.feed(data):
+                        pass
                 if not content.is_eof():
                     with suppress(TimeoutError):
                         await asyncio.wait_for(content.wait_eof(), LAST_BYTES_S)
@@ -39,3 +41,31 @@ class AiohttpClient:
                 describe(error),
                 unreachable=isinstance(error, aiohttp.ClientConnectorError),
             )
+
+
+@contextmanager
+def _ending_with_its_connection(incoming: aiohttp.ClientResponse) -> Iterator[None]:
+    """At a malformed chunk aiohttp closes the connection, and leaves the body's reader waiting."""
+
+    def break_off(_: object = None) -> None:
+        if not incoming.content.is_eof() and not incoming.content.exception():
+            incoming.content.set_exception(aiohttp.ClientPayloadError("the body is malformed"))
+
+    protocol = incoming.connection and incoming.connection.protocol
+    if closed := protocol.closed if protocol is not None else None:
+        closed.remove_done_callback(_take_note)  # of an earlier reply
+        closed.add_done_callback(_take_note)
+        closed.add_done_callback(break_off)
+    else:
+        asyncio.get_running_loop().call_soon(break_off)
+    try:
+        yield
+    finally:
+        if closed:
+            closed.remove_done_callback(break_off)
+
+
+def _take_note(closed: asyncio.Future[None]) -> None:
+    """Or asyncio would log the reset of an idle connection."""
+    if not closed.cancelled():
+        closed.exception()

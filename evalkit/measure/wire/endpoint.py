@@ -9,6 +9,7 @@ from yarl import URL
 
 from evalkit.engines.generic import Engine
 from evalkit.measure.wire.throttle import Throttle
+from evalkit.record.facts import TransportName
 from evalkit.record.manifest import CacheControl, Dialect, ExampleRequest
 from evalkit.record.secrets import Secrets
 from evalkit.task.request import Request
@@ -45,6 +46,17 @@ class Endpoint:
         return self.engine.streams and self.extra_body.get("stream") is not False
 
     @property
+    def transport(self) -> TransportName:
+        if self.through_sdk:
+            return "openai"
+        asks_for_compression = any(name.lower() == "accept-encoding" for name in self.headers)
+        return "aiohttp" if self.proxy or asks_for_compression else "lean"
+
+    @property
+    def salts_each_request(self) -> bool:
+        return self.cache_control == "salt" and not self.engine.shared_cache
+
+    @property
     def cache_control(self) -> CacheControl:
         is_lost = "cache_salt" in self.omit or {"cache_salt", "cache_prompt"} & {*self.dropped}
         return "none" if is_lost else self.engine.cache_control
@@ -62,7 +74,7 @@ class Endpoint:
     def encode(self, request: Request, pass_salt: str) -> bytes:
         body = self.body(request)
         if self.cache_control == "salt":
-            body["cache_salt"] = pass_salt if self.engine.shared_cache else secrets.token_hex(8)
+            body["cache_salt"] = secrets.token_hex(8) if self.salts_each_request else pass_salt
         return msgspec.json.encode(body)
 
     def example(self, request: Request) -> ExampleRequest:

@@ -29,7 +29,7 @@ class Reply:
         self._error_body: bytes | None = None
         self._reason = ""
         self._ended: float | None = None
-        self._sent = clock.now()
+        self.sent = clock.now()
 
     def begin(self, status: int, reason: str, headers: Mapping[str, str]) -> None:
         """The headers' names must match in lower case."""
@@ -47,7 +47,7 @@ class Reply:
             self._error_body = (self._error_body + data)[:_ERROR_BODY_BYTES]
             return len(self._error_body) < _ERROR_BODY_BYTES
         arrived = clock.now()
-        self._reader.feed(data, arrived - self._sent)
+        self._reader.feed(data, arrived - self.sent)
         self._room -= len(data)
         if self._room < 0:
             self.response.failure = "size"
@@ -73,7 +73,7 @@ class Reply:
 
     def close(self) -> None:
         response, reader = self.response, self._reader
-        response.latency_s = (self._ended or clock.now()) - self._sent
+        response.latency_s = (self._ended or clock.now()) - self.sent
         if self._error_body is not None:
             cause = error_message(self._error_body).strip() or self._reason
             response.error = f"HTTP {response.status}: {cause}"

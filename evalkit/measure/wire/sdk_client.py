@@ -12,7 +12,7 @@ import msgspec
 import openai
 from yarl import URL
 
-from evalkit.engines.probe import describe, tls_context
+from evalkit.engines.probe import KEPT_IDLE_S, describe, tls_context
 from evalkit.measure.wire.endpoint import Endpoint
 from evalkit.measure.wire.reply import Reply
 from evalkit.record.sdk import sdk_arguments, sdk_base_url
@@ -45,7 +45,7 @@ class _Tap(httpx2.AsyncHTTPTransport):
     def __init__(self, endpoint: Endpoint) -> None:
         kept = None if endpoint.engine.keeps_connections else 0
         limits = httpx2.Limits(
-            max_connections=None, max_keepalive_connections=kept, keepalive_expiry=2
+            max_connections=None, max_keepalive_connections=kept, keepalive_expiry=KEPT_IDLE_S
         )
         proxy = endpoint.proxy and _with_scheme(endpoint.proxy)
         super().__init__(verify=tls_context(), trust_env=False, limits=limits, proxy=proxy)

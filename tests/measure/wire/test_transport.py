@@ -7,6 +7,8 @@ from pytest import approx
 
 from tests.support.helpers import number_of
 
+pytestmark = pytest.mark.usefixtures("each_transport")
+
 
 @pytest.mark.parametrize("status", [503, 307])
 def test_nothing_is_retried_or_redirected(lab, status):
