@@ -40,7 +40,9 @@ def ending(tokens: int) -> bytes:
 
 def whole(value: object) -> bytes:
     body = json.dumps(value)
-    return (_HEAD.format("application/json", f"Content-Length: {len(body)}") + body).encode()
+    return (
+        _HEAD.format("application/json", f"Content-Length: {len(body)}\r\nConnection: close") + body
+    ).encode()
 
 
 OPENING = _HEAD.format("text/event-stream", "Transfer-Encoding: chunked").encode()

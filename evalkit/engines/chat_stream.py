@@ -48,6 +48,24 @@ class ChatStream(StreamReader):
         self._event_name = b""
         self._other_lines: list[bytes] = []  # a body that is not events at all
 
+    def feed(self, data: bytes, at_s: float) -> None:
+        """Nearly every read is whole events of one line each, which need half the work."""
+        events = data.split(b"\n\n")
+        if events.pop() or self._partial_line or 13 in data:
+            return super().feed(data, at_s)
+        for event in events:
+            if self.done:
+                break
+            if self._event or self._event_name or 10 in event or event[:5] != b"data:":
+                super().feed(event + b"\n\n", at_s)
+            elif event == b"data: [DONE]":
+                self.done = True
+            else:
+                self._read_data(event[5:], at_s)
+                if self._event and not self.done:
+                    self._read_line(b"\n", at_s)
+        return None
+
     def _read_line(self, line: bytes, at_s: float) -> None:
         if line.startswith(b"data:"):
             self._read_data(self._event + line[5:], at_s)
@@ -101,8 +119,8 @@ class ChatStream(StreamReader):
         response = self.response
         if chunk.choices:
             choice = chunk.choices[0]
-            if choice.delta:
-                self._read_delta(choice.delta, at_s)
+            if delta := choice.delta:
+                self._read_delta(delta, at_s)
             elif choice.message:
                 with suppress(msgspec.ValidationError):
                     self._read_delta(msgspec.convert(choice.message, _Delta), at_s)
@@ -120,7 +138,7 @@ class ChatStream(StreamReader):
             response.server_decode_s = seconds_at(timings, "predicted_ms", 0.001)
             response.drafted_tokens = number_at(timings, "draft_n")
             response.accepted_tokens = number_at(timings, "draft_n_accepted")
-        if isinstance(chunk.sglext, dict) and (drafts := chunk.sglext.get("spec_tokens_details")):
+        if type(chunk.sglext) is dict and (drafts := chunk.sglext.get("spec_tokens_details")):
             response.drafted_tokens = number_at(drafts, "spec_num_proposed_drafts")
             response.accepted_tokens = number_at(drafts, "spec_num_correct_drafts")
         if chunk.error or chunk.object == "error":
@@ -129,6 +147,10 @@ class ChatStream(StreamReader):
     def _read_delta(self, delta: _Delta, at_s: float | None) -> None:
         answer, reasoning = delta.content, delta.reasoning or delta.reasoning_content
         refusal = delta.refusal
+        if type(answer) is str and answer and self._answer and at_s and not (reasoning or refusal):
+            self._answer.append(answer)  # nearly every chunk
+            self.token_times.append(at_s)
+            return
         if isinstance(answer, list):
             reasoning = reasoning or _joined(answer, "thinking") or _joined(answer, "reasoning")
             refusal = refusal or _joined(answer, "refusal")

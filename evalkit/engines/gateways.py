@@ -21,7 +21,10 @@ def is_cache_hit(headers: Mapping[str, str]) -> bool:
     """The headers' names must match in any case."""
     if "x-litellm-cache-key" in headers:
         return True
-    return any("hit" in headers[name].lower() for name in _CACHE_STATUS if name in headers)
+    for name in _CACHE_STATUS:  # noqa: SIM110 (a generator costs more than all the look-ups)
+        if name in headers and "hit" in headers[name].lower():
+            return True
+    return False
 
 
 def retry_after_s(headers: Mapping[str, str]) -> float | None:

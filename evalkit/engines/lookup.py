@@ -14,10 +14,9 @@ def text_at(document: object, *path: str) -> str | None:
 
 
 def number_at(document: object, *path: str) -> int | None:
-    value = _at(document, path)
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value if type(value) is int else None
+    if type(value := _at(document, path)) is int:
+        return value
+    return int(value) if type(value) is float and value.is_integer() else None
 
 
 def seconds_at(document: object, key: str, unit_s: float) -> float | None:
@@ -27,5 +26,7 @@ def seconds_at(document: object, key: str, unit_s: float) -> float | None:
 
 def _at(document: object, path: tuple[str, ...]) -> object:
     for key in path:
-        document = document.get(key) if isinstance(document, dict) else None
+        if not isinstance(document, dict):
+            return None
+        document = document.get(key)
     return document

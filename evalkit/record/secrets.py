@@ -97,6 +97,7 @@ class Secrets:
         hidden = _distinctive(known)
         self._in_task = {value for text in asked for value in hidden if value in text}
         self._in_answers = _pattern(hidden - self._in_task)
+        self.can_be_in_answers = bool(hidden - self._in_task)
 
     def of_backend(self, name: str) -> "Secrets":
         """Only what a request to one backend needs, since requests travel to workers."""

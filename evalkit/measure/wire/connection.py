@@ -84,6 +84,8 @@ class Connection(asyncio.Protocol):
         return None
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        if 0 in value:
+            raise httptools.HttpParserError("a null byte in a header")
         self._headers.setdefault(name.decode("latin-1").lower(), value.decode("latin-1").strip())
 
     def on_headers_complete(self) -> None:

@@ -17,6 +17,7 @@ _ERROR_BODY_BYTES = 65_536
 _ERROR_CHARS = 1000
 _NAME_CHARS = 200
 _OVERSIZED_CHARS = 10_000
+_FROM_THE_SERVER = ("text", "reasoning", "refusal", "finish_reason", "model", "reply_id")
 
 
 class Reply:
@@ -84,14 +85,17 @@ class Reply:
 
     def _make_storable(self) -> None:
         # Masked before they are shortened, so that no part of a key is left at the cut.
-        response, scrub = self.response, self._endpoint.secrets.scrub_answer
-        kept = _OVERSIZED_CHARS if response.failure == "size" else None
-        response.text = scrub(response.text)[:kept]
-        response.reasoning = scrub(response.reasoning)[:kept]
-        response.refusal = scrub(response.refusal)[:kept]
-        response.finish_reason = response.finish_reason and scrub(response.finish_reason)
-        response.model = scrub(response.model)[:_NAME_CHARS]
-        response.reply_id = scrub(response.reply_id)[:_NAME_CHARS]
+        response, secrets = self.response, self._endpoint.secrets
+        if secrets.can_be_in_answers:
+            for name in _FROM_THE_SERVER:
+                if text := getattr(response, name):
+                    setattr(response, name, secrets.scrub_answer(text))
+        if response.failure == "size":
+            response.text = response.text[:_OVERSIZED_CHARS]
+            response.reasoning = response.reasoning[:_OVERSIZED_CHARS]
+            response.refusal = response.refusal[:_OVERSIZED_CHARS]
+        response.model = response.model[:_NAME_CHARS]
+        response.reply_id = response.reply_id[:_NAME_CHARS]
         if response.error:
-            error = self._endpoint.secrets.scrub(response.error)[:_ERROR_CHARS]
+            error = secrets.scrub(response.error)[:_ERROR_CHARS]
             response.error = error.encode(errors="backslashreplace").decode()

@@ -49,6 +49,7 @@ SOUND = [
 ERRORS = [
     sized(b'{"error": "slow down"}', b"HTTP/1.1 429 Too Many\r\nRetry-After: 3\r\n"),
     b"HTTP/1.1 204 No Content\r\n\r\n",
+    sized(WHOLE, OK + b"Link: a\0\r\n"),
     b"SSH-2.0-OpenSSH\r\n",
 ]
 GZIP = OK + b"Content-Encoding: gzip\r\n"
