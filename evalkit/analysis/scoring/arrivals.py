@@ -1,8 +1,8 @@
 """A pass under arrivals: times from when each request was due, and whether the server kept up."""
 
 from collections.abc import Sequence
+from statistics import linear_regression, pvariance
 
-import numpy as np
 from msgspec.structs import replace
 
 from evalkit.analysis.scoring.lanes import INSTANT_S
@@ -48,6 +48,7 @@ def _growth(responses: Sequence[Response]) -> float:
     answered = [(one.sent_s, one.latency_s) for one in responses if not one.failure]
     if len(answered) < 5 or len({due for due, _ in answered}) < 2:
         return 0.0
-    due, latency = np.array(answered).T
-    (slope, _), covariance = np.polyfit(due, latency, 1, cov=True)
-    return float(slope) if slope > max(_BEYOND_NOISE * covariance[0, 0] ** 0.5, 1e-6) else 0.0
+    due, latency = zip(*answered, strict=True)
+    slope = linear_regression(due, latency).slope
+    variance = max(pvariance(latency) / pvariance(due) - slope**2, 0) / (len(due) - 2)
+    return slope if slope > max(_BEYOND_NOISE * variance**0.5, 1e-6) else 0.0

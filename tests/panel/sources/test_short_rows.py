@@ -2,13 +2,14 @@
 
 import pytest
 
+import evalkit
 from evalkit.errors import InputError
 from tests.panel.sources.reading import cells_of, table_of
 
 HEADER = '"HITId","Input.text","Answer.label","Approve","Reject"\r\n'
 BATCH = HEADER + '"1","Well, ""no""","bad"\r\n"2","two\r\nlines","good"\r\n'
 COLUMNS = "Input.text Answer.label"
-ROWS = [('Well, "no"', "bad"), ("two\nlines", "good")]
+ROWS = [('Well, "no"', "bad"), ("two\r\nlines", "good")]
 
 
 @pytest.mark.parametrize("columns", [COLUMNS, "1 2"])
@@ -62,3 +63,9 @@ def test_a_comma_that_fills_a_short_row_does_not_pass_unnoticed(write):
 def test_a_row_that_is_short_for_another_reason_is_refused(write, content, columns, message):
     with pytest.raises(InputError, match=message):
         table_of(write("in.csv", content), columns)
+
+
+def test_a_panel_has_one_kind_of_line_end(write, tmp_path):
+    source = write("in.csv", BATCH)
+    panel = evalkit.freeze(source, tmp_path / "panel", text="Input.text", size="all")
+    assert '"two\\nlines"' in (panel.path / "items.jsonl").read_text()
