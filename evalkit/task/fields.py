@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 from evalkit.task.labels import label_key, label_text, members_of, set_text
@@ -18,9 +18,13 @@ class Field:
     values: tuple[Any, ...] | None = None  # where the schema lists them; a set's are its members'
     is_set: bool = False
 
-    @property
+    @cached_property
     def choices(self) -> list[str] | None:
         return None if self.values is None else list(dict.fromkeys(map(label_text, self.values)))
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {label_key(choice): choice for choice in self.choices or []}
 
     def value_in(self, answer: Any) -> Any:
         """Raises LookupError where the answer lacks it."""
@@ -52,9 +56,10 @@ class Field:
     def spelled(self, reference: str) -> str:
         """A reference label as an answer would give it."""
         choices = self.choices or []
-        spelling = {label_key(choice): choice for choice in choices}
         members = members_of(reference) if self.is_set else [reference]
-        own = [one if one in choices else spelling.get(label_key(one), one) for one in members]
+        own = [
+            one if one in choices else self._spellings.get(label_key(one), one) for one in members
+        ]
         return set_text(own) if self.is_set else own[0]
 
 
