@@ -13,7 +13,7 @@ from evalkit.task.task import TASK_FILE
 from evalkit.text import counted, one_line, percent, printable
 
 WIDTH = 100
-MAX_TABLE_ROWS = 100
+MAX_TABLE_ROWS = 12
 MAX_PROMPT_LINES = 14
 
 
@@ -80,7 +80,10 @@ def _count_table(panel: LoadedPanel) -> list[str]:
     if not shown:
         return []
     rows = [[*(("label", "stratum")[part] for part in shown), "items", "source rows"]]
-    for cell in origin.source_cells[:MAX_TABLE_ROWS]:
+    cells = origin.source_cells
+    if len(cells) > MAX_TABLE_ROWS:
+        cells = sorted(cells, key=lambda one: -one.rows)
+    for cell in cells[:MAX_TABLE_ROWS]:
         group = (cell.label, cell.stratum)
         names = [one_line(group[part] or "(none)", 36 if len(shown) > 1 else 72) for part in shown]
         rows.append([*names, f"{drawn[group]:,}", f"{cell.rows:,}"])
@@ -92,6 +95,7 @@ def _count_table(panel: LoadedPanel) -> list[str]:
         )
         for row in rows
     ]
-    if (more := len(origin.source_cells) - MAX_TABLE_ROWS) > 0:
-        lines.append(f"  ... and {more:,} more; --json lists every label and stratum")
+    if rest := [drawn[one.label, one.stratum] for one in cells[MAX_TABLE_ROWS:]]:
+        each = " to ".join(dict.fromkeys(f"{n:,}" for n in (min(rest), max(rest))))
+        lines.append(f"  ... and {len(rest):,} more, with {each} items each; --json lists them all")
     return lines

@@ -110,3 +110,10 @@ def test_a_default_draw_misses_none_of_77_labels(run):
 def test_stray_quotes_in_circa_cost_no_row(run):
     flags = "--text question-x --text answer-y --label goldstandard1 --id id --size all --json"
     assert json.loads(run(shared_data("circa/circa.tsv"), flags).out)["items"] == 6853
+
+
+def test_many_labels_are_summed_up(run, source):
+    source.write_text("text,label\n" + "".join(f"row {n},intent_{n % 77}\n" for n in range(154)))
+    out = run(source, "--text text --label label --size all").out
+    assert "... and 65 more, with 2 items each" in out
+    assert len(out.splitlines()) <= 50
