@@ -47,7 +47,7 @@ def whole(value: object) -> bytes:
 
 OPENING = _HEAD.format("text/event-stream", "Transfer-Encoding: chunked").encode()
 SHORT = b"".join([OPENING, *texts({"label": "a"}, 3), ending(3)])
-STREAM = texts({"label": "a", "rationale": "so " * 80}, CHUNKS)
+STREAM = texts({"label": "a", "rationale": "so " * 64}, CHUNKS)
 STREAM[-1] += ending(CHUNKS)
 MODELS = whole({"object": "list", "data": [{"id": "simulated", "object": "model"}]})
 timings: list[dict[str, float]] = []
