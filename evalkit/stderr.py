@@ -2,8 +2,15 @@
 
 import os
 import sys
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, cast
+
+from evalkit.text import duration
+
+_LONGEST_SILENCE_S = 40.0
 
 
 def silence(stream: IO[str]) -> None:
@@ -15,7 +22,10 @@ def silence(stream: IO[str]) -> None:
 class _Forgiving:
     """Whatever stderr is just now, without its failures."""
 
+    wrote_at = 0.0
+
     def write(self, text: str) -> int:
+        self.wrote_at = time.monotonic()
         if sys.stderr is not None:
             try:
                 sys.stderr.write(text)
@@ -34,8 +44,26 @@ class _Forgiving:
         return getattr(sys.stderr, name)
 
 
-STDERR = cast("IO[str]", _Forgiving())
+_FORGIVING = _Forgiving()
+STDERR = cast("IO[str]", _FORGIVING)
 
 
 def tell(message: object) -> None:
     STDERR.write(f"{message}\n")
+
+
+@contextmanager
+def never_silent_for_long() -> Iterator[None]:
+    """A log that stands still for minutes, as while a server starts, looks like a hang."""
+    ended, began = threading.Event(), time.monotonic()
+
+    def watch() -> None:
+        while not ended.wait(_LONGEST_SILENCE_S / 8):
+            if (now := time.monotonic()) - max(_FORGIVING.wrote_at, began) > _LONGEST_SILENCE_S:
+                tell(f"  still working, {duration(now - began)} in")
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

@@ -1,6 +1,7 @@
 """Showing text that came from users, servers or models."""
 
 import re
+from collections.abc import Sequence
 
 # Control characters drive terminals, direction marks reorder a line, and lone surrogates cannot
 # be encoded at all.
@@ -21,6 +22,19 @@ def for_a_spreadsheet(text: str) -> str:
 def one_line(text: str, limit: int | None = None) -> str:
     line = printable(" ".join(text.split()))
     return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
+
+
+def both_ends(text: str, limit: int) -> str:
+    """On one line, cut in the middle."""
+    line = one_line(text)
+    return line if len(line) <= limit else f"{line[: limit // 2]}…{line[1 - limit // 2 :]}"
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    *first, last = (
+        names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"]
+    )
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def counted(number: int, noun: str) -> str:
@@ -47,8 +61,11 @@ def percent(share: float) -> str:
 
 def duration(seconds: float) -> str:
     if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:,.1f} h"
+        return "under 1 s" if 0 < seconds <= 0.5 else f"{seconds:.0f} s"
+    if seconds < 5400:
+        return f"{seconds / 60:.0f} min"
+    hours = seconds / 3600
+    return f"{hours:.1f} h" if hours < 100 else f"{figure(hours / 24)} days"
 
 
 def sentence(text: str) -> str:

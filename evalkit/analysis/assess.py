@@ -1,11 +1,13 @@
 """From conditions to conclusions. Measured and published figures both go through here."""
 
+from evalkit.analysis.decide.cautions import cautions_about, changed_at_most
 from evalkit.analysis.decide.forecast import forecast
 from evalkit.analysis.decide.labels import LabelJudge
 from evalkit.analysis.decide.model import Limits, Recommendation
 from evalkit.analysis.decide.ranking import compare, ranking_findings, ratio_between
-from evalkit.analysis.decide.recommendation import recommend, recommend_decode
+from evalkit.analysis.decide.recommendation import NoneWithinLimits, recommend, recommend_decode
 from evalkit.analysis.decide.scaling import queueing_findings, scaling_of
+from evalkit.analysis.figures.model import ClassificationFigures
 from evalkit.analysis.findings.labels import one_label_findings
 from evalkit.analysis.findings.likeness import likeness_findings, shorter_answer_findings
 from evalkit.analysis.measured_request import measured_request
@@ -50,7 +52,7 @@ def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -
         *ranking_findings(rivalries),
         *queueing_findings(own_task, classified),
         *likeness_findings(backends, report.runs),
-        *shorter_answer_findings(backends),
+        *shorter_answer_findings(backends, scored),
     ]
     if report.kind == "decode" and limits != Limits():
         raise InputError("--queue and the limits are for classification runs, not decode ones")
@@ -74,13 +76,18 @@ def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -
         report.recommendation = choice
         if report.kind == "classification":
             _complete(choice, report, scored.get(choice.best.backend))
+        choice.cautions = list(cautions_about(choice, report.findings))
     else:
         report.findings.append(choice)
+    if isinstance(choice, Recommendation | NoneWithinLimits):
+        report.setups = choice.setups
     return report
 
 
 def _complete(choice: Recommendation, report: Analysis, backend: ScoredBackend | None) -> None:
     best = choice.best.condition
+    if isinstance(choice.best, ClassificationFigures) and best != report.baseline:
+        choice.changed_at_most = changed_at_most(choice.best)
     choice.request = measured_request(backend, best) if backend else None
     if backend and backend.config.start:
         choice.launched = backend.config
@@ -90,4 +97,4 @@ def _complete(choice: Recommendation, report: Analysis, backend: ScoredBackend |
         return
     series = next(one for one in report.scaling if one.setup == best.setup)
     at_the_top = bool(series.steps) and series.steps[-1].high == best.concurrency
-    choice.still_growing = at_the_top and not series.knee
+    choice.still_growing = at_the_top and not series.knee and series.steps[-1].grows

@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from evalkit.analysis.decide.model import Recommendation
+from evalkit.analysis.decide.model import Judged, Recommendation
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.stats.agreement import Agreement
@@ -45,6 +45,10 @@ class ScalingStep(msgspec.Struct, kw_only=True):
         "failing",
     ]
 
+    @property
+    def grows(self) -> bool:
+        return self.kind in ("scales", "slows")
+
 
 class Scaling(msgspec.Struct, kw_only=True):
     setup: Setup
@@ -63,12 +67,16 @@ class Scaling(msgspec.Struct, kw_only=True):
 
 class GivenLabel(msgspec.Struct, kw_only=True):
     label: str
-    rationale: str
+    rationale: str  # empty where none was given
+    rationale_from: Condition | None = None
     conditions: list[Condition]
+    only_sometimes: list[Condition] = []  # those that also gave another label
 
 
 class Flip(msgspec.Struct, kw_only=True):
     id: str
+    field: str
+    steady: bool  # two conditions never gave it the same label, so repeats do not explain it
     text: str
     reference: str | None
     answers: list[GivenLabel]
@@ -85,6 +93,7 @@ class Example(msgspec.Struct, kw_only=True):
     outcome: str
     cause: str
     text: str
+    excerpt: str  # of the whole text, around its fault
 
 
 class PromptTokens(msgspec.Struct, kw_only=True):
@@ -166,11 +175,13 @@ class Analysis(msgspec.Struct, kw_only=True):
     scaling: list[Scaling] = []
     agreement: list[PairAgreement] = []
     flips: list[Flip] = []
+    other_fields_flips: list[Flip] = []
     examples: list[Example] = []
     backends: list[BackendSummary]
     runs: list[RunSummary] = []
     panel: PanelSummary | None = None
     study: StudySummary | None = None
+    setups: list[Judged] = []  # each at its best load; it is no JSON key
 
     @property
     def classified(self) -> list[ClassificationFigures]:

@@ -11,7 +11,8 @@ from evalkit.analysis.decide.model import Limits
 from evalkit.analysis.figures.classification import classification_figures
 from evalkit.analysis.figures.costs import race_usage
 from evalkit.analysis.figures.decode import decode_figures
-from evalkit.analysis.figures.labels import flips, set_against
+from evalkit.analysis.figures.flips import flips_by_field
+from evalkit.analysis.figures.labels import set_against
 from evalkit.analysis.figures.shared import total
 from evalkit.analysis.findings.answers import UnreachableLabels, examples
 from evalkit.analysis.findings.health import health_findings
@@ -98,7 +99,8 @@ def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
             if not own.never_asked
         ]
         summary.level_agreement = among(levels)
-    report.flips = flips(backends)
+    report.flips, *others = flips_by_field(backends) or [[]]
+    report.other_fields_flips = [one for own in others for one in own]
 
 
 def _backend_summary(backend: ScoredBackend) -> BackendSummary:

@@ -46,7 +46,7 @@ def check(
     """Try each backend with a few requests, and estimate the race's duration and cost."""
     from evalkit.analysis.readiness import readiness_of
     from evalkit.api.results import Result
-    from evalkit.report.verdicts import readiness_document
+    from evalkit.report.readiness import readiness_document
 
     given = read_race(race, settings, arrivals=True)
     decoding = given.race.panel is None and given.race.prompt_tokens

@@ -17,7 +17,7 @@ from evalkit.measure.start import RunOptions
 from evalkit.record.race import Race
 from evalkit.record.reader import StoredRun
 from evalkit.record.study import PROTOCOL_KEYS, Study
-from evalkit.report.verdicts import reproduction_document
+from evalkit.report.reproduction import reproduction_document
 from evalkit.stderr import tell
 
 

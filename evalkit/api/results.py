@@ -24,8 +24,6 @@ from evalkit.report.views import view
 if TYPE_CHECKING:
     import pandas as pd
 
-    from evalkit.report.charts import Chart
-
 
 _SUFFIXES = {".txt": "text", ".json": "json", ".csv": "csv", ".md": "md"}
 _SUFFIXES |= {".html": "html", ".htm": "html", ".py": "python"}
@@ -64,13 +62,20 @@ class Result:
         """The same document that `--json` prints."""
         plain = tuning_view(self._data) if isinstance(self._data, Tuning) else view(self._data)
         data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plain))
+        if self._kind not in ("check", "label"):
+            opening = self._document(brief=True).opening
+            points = [{"topic": one.topic, "text": one.text} for one in opening.points]
+            data["opening"] = {"headline": opening.headline, "tone": opening.tone, "points": points}
         return files.stamp(self._kind) | data
 
-    def render(self, format: str = "text") -> str:
-        """As `text`, `json`, `md` or `html`; a report also as `csv`, or as a `python` program."""
+    def render(self, format: str = "text", *, full: bool = False) -> str:
+        """As `text`, `json`, `md` or `html`; a report also as `csv`, or as a `python` program.
+
+        Text fits about one screen, unless `full` is set. The other formats are always whole.
+        """
         if format == "json":
             return json.dumps(self.to_dict(), indent=2) + "\n"
-        return render_document(self._document, format)
+        return render_document(self._document(brief=format == "text" and not full), format)
 
     def save(self, path: StrPath) -> None:
         """Write a file, in the format that its ending names."""
@@ -80,14 +85,14 @@ class Result:
         return self.render()
 
     def __repr__(self) -> str:
-        return f"<evalkit {self._kind}: {self._document(True).headline!r}>"
+        return f"<evalkit {self._kind}: {self._document(brief=True).opening.headline!r}>"
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles out of the notebook's.
         page = escape(self.render("html"))
         return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:720px;border:0"></iframe>'
 
-    def _document(self, brief: bool) -> Document:
+    def _document(self, *, brief: bool) -> Document:
         return self._build(self._data, brief=brief)
 
 
@@ -119,40 +124,28 @@ class Report(Result):
             [] if isinstance(self._analysis, Tuning) else label_rows(self._analysis)
         )
 
-    def render(self, format: str = "text") -> str:
+    def render(self, format: str = "text", *, full: bool = False) -> str:
         if format == "csv":
             return as_csv(self._rows())
-        if format == "html":
-            return render_document(self._document, format, self._charts)
         if format == "python":
             found = self._analysis
             choice = found if isinstance(found, Tuning) else found.recommendation
             if not choice or not choice.request:
                 raise InputError("this report recommends no measured request, so it has no program")
             return program(choice.request)
-        return super().render(format)
+        return super().render(format, full=full)
 
     def save_charts(self, folder: StrPath) -> list[Path]:
         """Write each chart as PNG and SVG, and return the files."""
-        return save_charts(self._charts(), Path(folder))
+        return save_charts(self._document(brief=False), Path(folder))
 
     def _rows(self) -> list[dict[str, Any]]:
         if isinstance(self._analysis, Tuning):
             return flat_rows(self.to_dict()["tried"])
         return condition_rows(self._analysis)
 
-    def _charts(self) -> list["Chart"]:
-        from evalkit.report.charts import charts_of
-        from evalkit.report.tuning_chart import tuning_charts
 
-        return (
-            tuning_charts(self._analysis)
-            if isinstance(self._analysis, Tuning)
-            else charts_of(self._analysis)
-        )
-
-
-def for_terminal(result: Result, *, width: int, colour: bool) -> str:
+def for_terminal(result: Result, *, width: int, colour: bool, full: bool) -> str:
     from evalkit.report.terminal import as_text
 
-    return as_text(result._document(True), width=width, colour=colour)
+    return as_text(result._document(brief=not full), width=width, colour=colour)

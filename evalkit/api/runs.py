@@ -21,9 +21,9 @@ from evalkit.panel.panel import read_panel
 from evalkit.record.manifest import MANIFEST_FILE
 from evalkit.record.reader import StoredRun, read_run
 from evalkit.record.study import STUDY_FILE, Study, read_study
+from evalkit.report.gate import gate_document
 from evalkit.report.response_rows import response_rows
 from evalkit.report.responses import render_responses
-from evalkit.report.verdicts import gate_document
 
 if TYPE_CHECKING:
     import pandas as pd

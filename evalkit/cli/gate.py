@@ -25,7 +25,7 @@ from evalkit.cli.output import chosen_format, show
     help="Compare only this backend of the baseline; repeat for several.",
 )
 @options.destination(["text", "json", "md", "html"])
-def command(format: str | None, output: str | None, as_json: bool, **rules: Any) -> int:
+def command(format: str | None, output: str | None, as_json: bool, full: bool, **rules: Any) -> int:
     """Did the upgrade change my labels?
 
     Changes in every field are judged against the backend's own noise, or against a panel's
@@ -38,4 +38,4 @@ def command(format: str | None, output: str | None, as_json: bool, **rules: Any)
       evalkit gate runs/before runs/after --max-slowdown 10% --format md
     """
     format = chosen_format(format, output, as_json)
-    return show(evalkit.gate(**rules), format, output)
+    return show(evalkit.gate(**rules), format, output, full=full)

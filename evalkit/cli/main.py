@@ -7,7 +7,7 @@ from importlib import import_module
 import click
 
 from evalkit.errors import EvalkitError
-from evalkit.stderr import STDERR, silence, tell
+from evalkit.stderr import STDERR, never_silent_for_long, silence, tell
 from evalkit.text import one_line
 from evalkit.version import __version__
 
@@ -50,16 +50,18 @@ class _Verbs(click.Group):
 
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="evalkit")
-def cli() -> None:
-    """How many valid classifications per second does each backend give you, and does it change
-    your labels?
+@click.pass_context
+def cli(ctx: click.Context) -> None:
+    """What is the fastest way to label your queue that keeps your labels?
 
     \b
     Examples:
       evalkit demo
       evalkit freeze labels.csv --text review --label sentiment -o panel
-      evalkit run --panel panel --backend ollama=http://127.0.0.1:11434
+      evalkit tune --panel panel --backend ollama=http://127.0.0.1:11434 --rows queue.csv
     """
+    if ctx.invoked_subcommand != "simulate":  # which only waits
+        ctx.with_resource(never_silent_for_long())
 
 
 def exit_code_of(arguments: list[str] | None = None) -> int:

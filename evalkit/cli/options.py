@@ -188,6 +188,9 @@ measuring_options = together(
 )
 
 
+full_option = click.option("--full", is_flag=True, help="Print all of it, not one screen.")
+
+
 def destination(formats: list[str]) -> Callable[[F], F]:
     return together(
         click.option(
@@ -197,6 +200,7 @@ def destination(formats: list[str]) -> Callable[[F], F]:
         ),
         click.option("-o", "--output", metavar="FILE", help="Write to a file instead of stdout."),
         json_option,
+        full_option,
     )
 
 

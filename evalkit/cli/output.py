@@ -35,10 +35,12 @@ def outliving_the_terminal() -> Iterator[None]:
             signal.signal(hangup, before)
 
 
-def show_after_a_run(result: "Result", as_json: bool) -> int:
+def show_after_a_run(
+    result: "Result", as_json: bool, format: str = "text", *, full: bool = False
+) -> int:
     """The run is stored, so a terminal that has closed meanwhile changes no exit code."""
     try:
-        return show(result, "json" if as_json else "text")
+        return show(result, "json" if as_json else format, full=full)
     except NobodyReads as error:
         tell(f"Warning: {error}")
         return result.exit_code
@@ -70,15 +72,15 @@ def deliver(content: str, output: str | None = None) -> None:
         raise NobodyReads(f"cannot print the result: {error.strerror}") from None
 
 
-def show(result: "Result", format: str, output: str | None = None) -> int:
+def show(result: "Result", format: str, output: str | None = None, *, full: bool = False) -> int:
     if format == "text" and not output and sys.stdout and sys.stdout.isatty():
         from evalkit.api.results import for_terminal
 
         colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         width = shutil.get_terminal_size().columns
-        deliver(for_terminal(result, width=width, colour=colour))
+        deliver(for_terminal(result, width=width, colour=colour, full=full))
     else:
-        deliver(result.render(format), output)
+        deliver(result.render(format, full=full), output)
     return result.exit_code
 
 
@@ -93,4 +95,4 @@ def race_and_report(race: Callable[[], "Run"], as_json: bool) -> None:
         raise
     show_after_a_run(run.report(), as_json)
     path = one_line(str(run.path))
-    tell(f"\nFor charts and the exact request: evalkit report {path} -o report.html")
+    tell(f"The run is in {path}.")

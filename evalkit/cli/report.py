@@ -30,6 +30,7 @@ def command(
     format: str | None,
     output: str | None,
     as_json: bool,
+    full: bool,
     responses: bool,
     charts: str | None,
     **limits: Any,
@@ -58,4 +59,4 @@ def command(
         if charts:
             tell(f"Wrote {len(report.save_charts(charts))} chart files")
         if not responses:
-            show(report, format, output)
+            show(report, format, output, full=full)

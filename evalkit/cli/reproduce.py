@@ -6,7 +6,7 @@ import click
 
 import evalkit
 from evalkit.cli import options
-from evalkit.cli.output import outliving_the_terminal, show_after_a_run
+from evalkit.cli.output import chosen_format, outliving_the_terminal, show_after_a_run
 
 
 @click.command("reproduce")
@@ -23,8 +23,10 @@ from evalkit.cli.output import outliving_the_terminal, show_after_a_run
     help="How far a speed-up may be from the original's.",
 )
 @click.option("--same-hardware", is_flag=True, help="Compare absolute rates too, not only ratios.")
+@click.option("--format", type=click.Choice(["text", "json", "md", "html"]), help="[default: text]")
 @options.json_option
-def command(as_json: bool, **settings: Any) -> int:
+@options.full_option
+def command(format: str | None, as_json: bool, full: bool, **settings: Any) -> int:
     """Do a study's or a run's results hold on your backends?
 
     Name your backends as in the original. Its protocol and levels are used unless you give others;
@@ -36,5 +38,6 @@ def command(as_json: bool, **settings: Any) -> int:
       evalkit reproduce dgx-spark-classification --race race.toml
       evalkit reproduce their-run --backend vllm=http://127.0.0.1:8000
     """
+    format = chosen_format(format, None, as_json)
     with outliving_the_terminal():
-        return show_after_a_run(evalkit.reproduce(**settings), as_json)
+        return show_after_a_run(evalkit.reproduce(**settings), as_json, format, full=full)

@@ -21,6 +21,13 @@ class Item(msgspec.Struct, frozen=True, gc=False):
     # The references of further label columns, by column. Left out where there are none.
     labels: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
 
+    @property
+    def text(self) -> str:
+        """All of its fields, for a reader."""
+        if len(self.fields) == 1:
+            return next(iter(self.fields.values()))
+        return "\n".join(f"{name}: {text}" for name, text in self.fields.items())
+
 
 class Cell(msgspec.Struct, frozen=True):
     """How many of the source's rows had one label and stratum."""

@@ -1,39 +1,34 @@
-"""Choosing an exporter. Each is imported when asked for, as the chart library is slow to load."""
+"""Choosing an exporter. Each is imported when it is asked for."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from evalkit.errors import InputError
+from evalkit.report.charts.chart import Chart
 from evalkit.report.document import Document
 
-if TYPE_CHECKING:
-    from evalkit.report.charts import Chart
 
-
-def render_document(
-    build: Callable[[bool], Document], format: str, charts: Callable[[], list["Chart"]] = list
-) -> str:
-    """`build` makes the document, brief or in full."""
+def render_document(document: Document, format: str) -> str:
     if format == "text":
         from evalkit.report.terminal import as_text
 
-        return as_text(build(True))
+        return as_text(document)
     if format == "md":
         from evalkit.report.markdown import as_markdown
 
-        return as_markdown(build(False))
+        return as_markdown(document)
     if format == "html":
         from evalkit.report.page import as_html
 
-        return as_html(build(False), charts())
+        return as_html(document)
     raise InputError(f"this result has no format {format!r}")
 
 
-def save_charts(charts: list["Chart"], folder: Path) -> list[Path]:
+def save_charts(document: Document, folder: Path) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     written = []
-    for chart in charts:
+    for chart in (
+        one for part in document.sections for one in part.blocks if isinstance(one, Chart)
+    ):
         for suffix, content in ((".svg", chart.svg().encode()), (".png", chart.png())):
             written.append(folder / f"{chart.name}{suffix}")
             written[-1].write_bytes(content)

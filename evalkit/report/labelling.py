@@ -4,7 +4,17 @@ from collections.abc import Iterator
 from itertools import islice
 
 from evalkit.analysis.labelling import Labelled
-from evalkit.report.document import SIMULATED, Block, Document, Paragraph, Section, Table
+from evalkit.report.document import (
+    SIMULATED,
+    Block,
+    Document,
+    Opening,
+    Paragraph,
+    Point,
+    Section,
+    Table,
+)
+from evalkit.report.words.names import IN_YOUR_CURRENCY
 from evalkit.text import counted, duration, figure, one_line, percent, sentence
 
 _LABELS_SHOWN = 12
@@ -15,10 +25,12 @@ def labelling_document(job: Labelled, *, brief: bool) -> Document:
     rows = counted(job.rows, "row")
     return Document(
         title="evalkit label",
-        headline=f"Labelled {'all ' if is_whole else f'{job.valid:,} of '}{rows} into {job.output}",
-        tone="good" if is_whole and not job.warnings else "unsure" if job.valid else "bad",
+        opening=Opening(
+            f"Labelled {'all ' if is_whole else f'{job.valid:,} of '}{rows} into {job.output}",
+            "good" if is_whole and not job.warnings else "unsure" if job.valid else "bad",
+            [Point("", line) for line in _lead(job)],
+        ),
         banners=[SIMULATED] if job.simulated else [],
-        lead=list(_lead(job)),
         sections=[
             *([] if is_whole else [_left_empty(job)]),
             *(_shares(field, own, job.valid, brief) for field, own in job.labels.items() if own),
@@ -37,7 +49,7 @@ def _lead(job: Labelled) -> Iterator[str]:
         took += duration(job.forecast_s)
     yield f"{took}."
     if job.cost is not None:
-        yield f"It cost {figure(job.cost)}, in the currency of your prices."
+        yield f"It cost {figure(job.cost)} {IN_YOUR_CURRENCY}."
     yield f"Added the columns {', '.join(job.added_columns)}."
     yield from (f"Warning: {sentence(one)}" for one in job.warnings)
     yield from job.notes
@@ -56,7 +68,11 @@ def _left_empty(job: Labelled) -> Section:
         ]
         for one in job.examples
     ]
-    return Section("Left empty", [Table(["outcome", "rows", "first"], rows, [False, True, False])])
+    return Section(
+        "Left empty",
+        [Table(["outcome", "rows", "first"], rows, [False, True, False])],
+        folded=False,
+    )
 
 
 def _shares(field: str, counts: dict[str, int], valid: int, brief: bool) -> Section:
@@ -65,4 +81,4 @@ def _shares(field: str, counts: dict[str, int], valid: int, brief: bool) -> Sect
     blocks: list[Block] = [Table([field, "rows", "share"], rows, [False, True, True])]
     if more := len(counts) - len(rows):
         blocks.append(Paragraph(f"And {more:,} more; --json has them all.", aside=True))
-    return Section("Labels", blocks)
+    return Section("Labels", blocks, folded=False)

@@ -1,25 +1,23 @@
-"""A report's sections on labels: agreement, accuracy, and the items that flip."""
+"""A report's sections on labels: agreement and accuracy."""
 
 from collections.abc import Iterator
 
 from evalkit.analysis.figures.model import ClassificationFigures
-from evalkit.analysis.model import Analysis, Flip
+from evalkit.analysis.model import Analysis
 from evalkit.analysis.stats.agreement import Agreement
-from evalkit.report.document import (
-    Block,
-    Entry,
-    Paragraph,
-    Section,
-    Table,
-    at_most,
+from evalkit.report.columns import (
+    CONDITION,
+    Column,
+    Words,
     count,
+    load_columns,
     share,
     share_span,
     table,
 )
-from evalkit.report.tables import CONDITION, Column, load_columns, recommended
-from evalkit.report.words.names import short_name
-from evalkit.text import one_line
+from evalkit.report.document import Block, Paragraph, Section, Table
+from evalkit.report.speed import recommended
+from evalkit.text import listed
 
 _WIDEST_MATRIX = 8
 
@@ -36,66 +34,75 @@ def _score(value: float | None) -> str | None:
 
 def _fields(conditions: list[ClassificationFigures]) -> Iterator[Section]:
     rows = [(c, name, own) for c in conditions for name, own in c.fields.items()]
-    columns: list[Column] = [
-        ("backend", lambda r: str(r[0].condition.setup)),
+    naming = [
+        Words("setup", lambda r: str(r[0].condition.setup)),
         *load_columns(lambda r: r[0].condition),
-        ("field", lambda r: r[1]),
+    ]
+    columns: list[Column] = [
+        Words("field", lambda r: r[1]),
         ("same", lambda r: _same(r[2].agreement)),
         ("accuracy", lambda r: share(r[2].accuracy)),
         ("95% interval", lambda r: share_span(r[2].accuracy_ci)),
     ]
     if len(rows) > len(conditions):
-        yield Section("Fields", [table(rows, columns, text_columns=("backend", "field"))])
+        yield Section("Fields", [table(rows, naming, columns)])
 
 
-def _per_label(figures: ClassificationFigures) -> Iterator[Section]:
+def _each_label(figures: ClassificationFigures) -> Section:
     rows = [(name, *one) for name, own in figures.fields.items() for one in own.per_label.items()]
+    naming = [
+        Words("field", lambda r: r[0] if len(figures.fields) > 1 else None),
+        Words("label", lambda r: r[1]),
+    ]
     columns: list[Column] = [
-        ("field", lambda r: r[0] if len(figures.fields) > 1 else None),
-        ("label", lambda r: r[1]),
         ("precision", lambda r: share(r[2].precision)),
         ("recall", lambda r: share(r[2].recall)),
     ]
-    if rows:
-        formats = ("md", "html") if len(rows) > _WIDEST_MATRIX else ("text", "md", "html")
-        shown = table(rows, columns, text_columns=("field", "label"))
-        yield Section(f"Each label, for {figures.condition}", [shown], formats)
+    note = (
+        "Precision is how often that answer is right, and recall how many of the label's items "
+        "get it. The second table counts answers against the reference labels."
+    )
+    blocks: list[Block] = [
+        table(rows, naming, columns),
+        _confusion(figures),
+        Paragraph(note, aside=True),
+    ]
+    return Section(f"Each label, for {figures.condition}", blocks)
 
 
-def label_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
+def label_sections(report: Analysis) -> Iterator[Section]:
     if not (conditions := report.classified):
         return
     columns: list[Column] = [
-        *CONDITION,
         ("same", lambda c: c.agreement and count(c.agreement.same)),
         ("different", lambda c: c.agreement and count(c.agreement.different)),
         ("missing", lambda c: c.agreement and count(c.agreement.missing)),
         ("kappa", lambda c: c.agreement and _score(c.agreement.kappa)),
-        ("own repeats", lambda c: _same(c.repeat_agreement)),
+        ("same in every pass", lambda c: _same(c.repeat_agreement)),
         ("accuracy", lambda c: share(c.accuracy)),
         ("95% interval", lambda c: share_span(c.accuracy_ci)),
         ("macro-F1", lambda c: _score(c.macro_f1)),
     ]
-    note = "Agreement is consistency, not accuracy."
+    note = (
+        "Agreement is consistency, not accuracy. Missing items have no valid answer on one side. "
+        "Kappa is agreement beyond chance, and macro-F1 weighs rare labels like common ones; 1 is "
+        "perfect for both."
+    )
     if baseline := report.baseline_figures:
         note = f"Items against {baseline.condition}. {note}"
     if levels := [
         f"{b.name} {_same(b.level_agreement)}" for b in report.backends if b.level_agreement
     ]:
-        note += f" The same at all of a backend's levels: {', '.join(levels)}."
-    yield Section("Labels", [table(conditions, columns), Paragraph(note, aside=True)])
+        note += f" The same at all of a backend's levels: {listed(levels, 10)}."
+    yield Section(
+        "Labels at every load", [table(conditions, CONDITION, columns), Paragraph(note, aside=True)]
+    )
     yield from _fields(conditions)
     if strata := list(conditions[0].strata):
         yield Section("Accuracy (macro-F1) by stratum", _by_stratum(conditions, strata))
     shown = recommended(report) or conditions[0]
     if isinstance(shown, ClassificationFigures) and shown.confusion:
-        yield from _per_label(shown)
-        title = f"Reference labels against the answers of {shown.condition}"
-        yield Section(title, [_confusion(shown)], formats=("md", "html"))
-    if report.flips:
-        entries = [_flip(flip, 90 if brief else 600) for flip in report.flips]
-        title = f"Items that flip ({len(entries):,})"
-        yield Section(title, at_most(entries, 3 if brief else 100))
+        yield _each_label(shown)
 
 
 def _by_stratum(conditions: list[ClassificationFigures], strata: list[str]) -> list[Block]:
@@ -108,7 +115,7 @@ def _by_stratum(conditions: list[ClassificationFigures], strata: list[str]) -> l
         )
 
     groups = (strata[start : start + 4] for start in range(0, len(strata), 4))
-    return [table(conditions, [*CONDITION, *map(column, group)]) for group in groups]
+    return [table(conditions, CONDITION, map(column, group)) for group in groups]
 
 
 def _confusion(condition: ClassificationFigures) -> Table:
@@ -121,13 +128,3 @@ def _confusion(condition: ClassificationFigures) -> Table:
     wrong = [(n, ref, a) for ref, row in confusion.items() for a, n in row.items() if a != ref]
     rows = [[ref, answer, f"{n:,}"] for n, ref, answer in sorted(wrong, reverse=True)[:20]]
     return Table(["reference", "commonest wrong answers", "times"], rows, [False, False, True])
-
-
-def _flip(flip: Flip, width: int) -> Entry:
-    reference = f" (reference: {flip.reference})" if flip.reference is not None else ""
-    answers = [
-        f"{one.label}, from {', '.join(map(short_name, one.conditions))}: "
-        f"“{one_line(one.rationale, width)}”"
-        for one in flip.answers
-    ]
-    return Entry(f"{flip.id}{reference}", [one_line(flip.text, width), *answers])

@@ -2,7 +2,7 @@
 
 import re
 
-from evalkit.report.document import Block, Code, Document, Entry, Paragraph, Table
+from evalkit.report.document import Block, Bullets, Code, Document, Entry, Paragraph, Point, Table
 from evalkit.text import one_line, printable
 
 # An underscore inside a word is not emphasis. A web address would link itself.
@@ -17,12 +17,21 @@ def _escaped(text: str) -> str:
 
 
 def as_markdown(document: Document) -> str:
-    parts = [f"# {_escaped(document.headline)}"]
+    parts = [f"# {_escaped(document.opening.headline)}"]
     parts += [f"> **{_escaped(banner)}**" for banner in document.banners]
-    parts += map(_escaped, document.lead)
-    for section in document.sections_for("md"):
+    parts += map(_point, document.opening.points)
+    for section in document.written_sections:
         parts += [f"## {_escaped(section.title)}", *map(_block, section.blocks)]
     return "\n\n".join(parts) + "\n"
+
+
+def _point(point: Point) -> str:
+    topic = f"**{_escaped(point.topic)}:** " if point.topic else ""
+    return (
+        f"{topic}\n\n{_block(Code(point.text))}"
+        if point.is_command
+        else topic + _escaped(point.text)
+    )
 
 
 def _block(block: Block) -> str:
@@ -33,11 +42,18 @@ def _block(block: Block) -> str:
             longest = max(map(len, re.findall("`+", block.text)), default=0)
             fence = "`" * max(longest + 1, 3)
             return f"{fence}\n{printable(block.text).rstrip()}\n{fence}"
+        case Bullets():
+            return "\n".join(f"- {_escaped(text)}" for text in block.texts)
         case Entry():
+            quoted = [f"> {_escaped(line)}  " for line in (block.quote or "").splitlines()]
             lines = [f"- {_escaped(line)}" for line in block.lines if line.strip()]
+            lines += [f"- {_point(one)}" for one in block.points]
             code = ["", _block(Code(block.code))] if block.code else []
-            return "\n".join([f"**{_escaped(block.title)}**", "", *lines, *code])
+            return "\n".join(
+                [f"**{_escaped(block.title)}**", "", *quoted, *[""] * bool(quoted), *lines, *code]
+            )
         case Table():
             rule = ["---:" if numeric else "---" for numeric in block.numeric]
             heading, *rows = ([*map(_escaped, row)] for row in [block.headings, *block.rows])
             return "\n".join(f"| {' | '.join(row)} |" for row in [heading, rule, *rows])
+    return ""  # a chart

@@ -1,16 +1,14 @@
 """A document as one HTML file. It has no script and fetches nothing: charts are inline SVG."""
 
-from collections.abc import Sequence
-
 import jinja2
 from markupsafe import Markup
 
-from evalkit.report.charts import Chart
+from evalkit.report.charts.chart import drawn
 from evalkit.report.document import Document
 from evalkit.text import printable
 
 
-def as_html(document: Document, charts: Sequence[Chart] = ()) -> str:
+def as_html(document: Document) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("evalkit.report", "templates"),
         autoescape=True,
@@ -20,5 +18,5 @@ def as_html(document: Document, charts: Sequence[Chart] = ()) -> str:
     )
     environment.filters["kind"] = lambda block: type(block).__name__
     # Vega escapes every text that it draws.
-    drawn = [(chart.title, Markup(chart.svg())) for chart in charts]
-    return environment.get_template("page.html").render(document=document, charts=drawn)
+    environment.filters["drawn"] = lambda part: Markup(drawn(part))
+    return environment.get_template("page.html").render(document=document)

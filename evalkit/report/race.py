@@ -1,47 +1,84 @@
 """A report as a document: the answer first, then the evidence, then what was run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from evalkit.analysis.measured_request import MeasuredRequest
 from evalkit.analysis.model import Analysis, BackendSummary, RunSummary
 from evalkit.record.conditions import Load
 from evalkit.record.race import Backend
 from evalkit.record.secrets import MASK
+from evalkit.report.charts.chart import Chart
+from evalkit.report.charts.race import frontier_of, further_charts
 from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Paragraph, Section
+from evalkit.report.findings import finding_sections
+from evalkit.report.items import flip_sections
 from evalkit.report.labels import label_sections
 from evalkit.report.launch import launch_command
+from evalkit.report.outcomes import outcome_sections
 from evalkit.report.program import program
-from evalkit.report.tables import figure_sections
-from evalkit.report.words.names import describe_weights
-from evalkit.report.words.recommendation import headline, lead
+from evalkit.report.resources import resource_sections
+from evalkit.report.setups import setup_sections
+from evalkit.report.speed import speed_sections
+from evalkit.report.words.names import IN_YOUR_CURRENCY, describe_weights
+from evalkit.report.words.opening import race_opening
 from evalkit.text import counted, figure, sentence
 
 
 def report_document(report: Analysis, *, brief: bool) -> Document:
-    choice = report.recommendation
     banners = [SIMULATED] if report.simulated else []
     if report.study:
         banners.append(f"PUBLISHED figures, not measured here. Credit: {report.study.credit}")
     subject = report.study.name if report.study else ", ".join(run.name for run in report.runs)
-    sections = [*figure_sections(report), *label_sections(report, brief=brief)]
-    if choice and choice.launched:
-        sections.insert(0, launch_section(choice.launched, choice.best.condition.load))
-    sections.append(Section("What was run", list(_what_was_run(report))))
-    if choice and choice.request:
-        sections.append(program_section(choice.request))
     return Document(
         title=f"evalkit report: {subject}",
-        headline=headline(choice),
-        tone="good" if choice else "unsure",
         banners=banners,
-        lead=list(lead(choice)) if choice else [],
-        findings=report.findings,
-        sections=sections,
+        opening=race_opening(report),
+        sections=list(_in_brief(report) if brief else _in_full(report)),
+        last_line="evalkit report --full gives the rest, and -o report.html adds charts."
+        if brief
+        else None,
     )
 
 
+def _findings(report: Analysis, brief: bool) -> Iterator[Section]:
+    choice = report.recommendation
+    return finding_sections(report.findings, [choice.best.backend] if choice else None, brief=brief)
+
+
+def _launch(report: Analysis) -> Iterator[Section]:
+    if (choice := report.recommendation) and choice.launched:
+        yield launch_section(choice.launched, choice.best.condition.load)
+
+
+def _in_brief(report: Analysis) -> Iterator[Section]:
+    yield from _findings(report, brief=True)
+    yield from setup_sections(report, brief=True)
+    yield from _launch(report)
+
+
+def _in_full(report: Analysis) -> Iterator[Section]:
+    yield from chart_section("At a glance", frontier_of(report), folded=False)
+    yield from setup_sections(report, brief=False)
+    yield from _findings(report, brief=False)
+    yield from _launch(report)
+    yield from chart_section("Charts", further_charts(report), folded=len(report.setups) > 3)
+    yield from speed_sections(report)
+    yield from label_sections(report)
+    yield from flip_sections(report)
+    yield from outcome_sections(report)
+    yield from resource_sections(report)
+    yield Section("What was run", list(_what_was_run(report)))
+    if (choice := report.recommendation) and choice.request:
+        yield program_section(choice.request)
+
+
+def chart_section(title: str, charts: Iterable[Chart], *, folded: bool) -> Iterator[Section]:
+    if blocks := list(charts):
+        yield Section(title, blocks, folded, only_on_a_page=True)
+
+
 def program_section(request: MeasuredRequest) -> Section:
-    return Section("The request to send", [Code(program(request))], ("html",))
+    return Section("The request to send", [Code(program(request))], only_on_a_page=True)
 
 
 def launch_section(backend: Backend, load: Load) -> Section:
@@ -89,7 +126,7 @@ def _about_backend(backend: BackendSummary) -> Iterator[str]:
         )
     if backend.race_cost is not None:
         left_out = backend.race_requests_uncounted
-        yield f"This race's tokens cost {figure(backend.race_cost)}" + (
+        yield f"This race's tokens cost {figure(backend.race_cost)} {IN_YOUR_CURRENCY}" + (
             f", besides {counted(left_out, 'request')} that had no counts." if left_out else "."
         )
     if backend.rate_search:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from evalkit.analysis.figures.labels import item_text
 from evalkit.analysis.runs import score_together
 from evalkit.analysis.scoring.backends import items_by_id
 from evalkit.record.reader import StoredRun
@@ -14,7 +13,7 @@ from evalkit.task.decode import DecodeVariant
 def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
     for backend in score_together(runs):
         references = backend.run.panel.references if backend.run.panel else {}
-        texts = {item.id: item_text(item.fields, whole=True) for item in items_by_id(backend.run)}
+        texts = {item.id: item.text for item in items_by_id(backend.run)}
         settings = {backend.name: backend.setting} if backend.setting else {}
         for one in backend.passes:
             where = condition_keys(one.condition, settings) | {"pass": one.round}

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from evalkit.record.conditions import Load
-from evalkit.report.document import SIMULATED, Document, Entry, Section, count, number
+from evalkit.report.columns import count, number
+from evalkit.report.document import SIMULATED, Document, Entry, Opening, Section
 from evalkit.report.export import render_document
 from evalkit.report.spreadsheet import as_csv
 from evalkit.task.variant import DEFAULT_VARIANT
@@ -17,7 +18,7 @@ def render_responses(rows: Iterable[dict[str, Any]], format: str) -> str:
         return "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n"
     if format == "csv":
         return as_csv(rows)
-    return render_document(lambda _: _document(rows), format)
+    return render_document(_document(rows), format)
 
 
 def _document(rows: Iterable[dict[str, Any]]) -> Document:
@@ -44,9 +45,7 @@ def _document(rows: Iterable[dict[str, Any]]) -> Document:
         entries.append(Entry(f"{row['id']}, {where}: {row['outcome']}", lines))
     return Document(
         title="evalkit responses",
-        headline=counted(len(entries), "scored request"),
-        tone="plain",
+        opening=Opening(counted(len(entries), "scored request"), "plain", []),
         banners=[SIMULATED] if simulated else [],
-        lead=[],
-        sections=[Section("Responses", entries)],
+        sections=[Section("Responses", entries, folded=False)],
     )

@@ -1,15 +1,17 @@
 """A document as text for a terminal, at most 100 columns wide."""
 
 import io
+from collections.abc import Sequence
 from textwrap import indent
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from evalkit.report.document import Block, Code, Document, Entry, Paragraph, Table
+from evalkit.report.document import Block, Bullets, Code, Document, Entry, Paragraph, Point, Table
 from evalkit.text import one_line, printable
 
 WIDTH = 100
@@ -31,15 +33,36 @@ def as_text(document: Document, *, width: int = WIDTH, colour: bool = False) -> 
     )
     for banner in document.banners:
         console.print(_text(banner, "bold yellow"))
-    console.print(_text(document.headline, _STYLES[document.tone]))
-    for line in document.lead:
-        console.print(_text(line))
-    for section in document.sections_for("text"):
+    console.print(_text(document.opening.headline, _STYLES[document.opening.tone]))
+    _print_points(console, document.opening.points)
+    for section in document.written_sections:
         console.print()
         console.print(_text(section.title, "bold underline"))
         for block in section.blocks:
             _print_block(console, block)
+    if document.last_line:
+        console.print()
+        console.print(_text(document.last_line, "dim"))
     return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
+
+
+def _print_points(console: Console, points: Sequence[Point], margin: int = 0) -> None:
+    width = min(
+        max((cell_len(one_line(one.topic)) for one in points), default=0), console.width // 4
+    )
+    for topic, text, is_command in points:
+        if is_command:  # not folded, so that it can be copied
+            console.print(
+                Text.assemble((topic.ljust(width + 2), "bold"), printable(text)), soft_wrap=True
+            )
+        elif topic:
+            row = RichTable.grid(padding=(0, 2))
+            row.add_column(width=width, overflow="fold")
+            row.add_column(overflow="fold")
+            row.add_row(_text(topic, "bold"), _text(text))
+            console.print(Padding(row, (0, 0, 0, margin)))
+        else:
+            console.print(_text(text))
 
 
 def _print_block(console: Console, block: Block) -> None:
@@ -51,10 +74,17 @@ def _print_block(console: Console, block: Block) -> None:
             console.print(
                 Text(indent(printable(block.text.rstrip()), "    "), "dim"), soft_wrap=True
             )
+        case Bullets():
+            _print_points(console, [Point("-", text) for text in block.texts])
         case Entry():
             console.print(_text(block.title, "bold"))
             for line in block.lines:
                 console.print(Padding(_text(line), (0, 0, 0, 2)))
+            if block.quote:
+                console.print(
+                    Padding(Text(printable(block.quote), "italic", overflow="fold"), (0, 0, 0, 2))
+                )
+            _print_points(console, block.points, 2)
             if block.code:
                 _print_block(console, Code(block.code))
         case Table():
@@ -71,7 +101,7 @@ def _split_to_fit(table: Table, width: int) -> list[Table]:
     needs = [
         2 + (w if numeric else min(w, 16)) for w, numeric in zip(widths, table.numeric, strict=True)
     ]
-    naming = next((n + 1 for n, name in enumerate(table.headings) if name in ("c", "users")), 1)
+    naming = table.naming
     groups: list[list[int]] = [[*range(naming)]]
     for column in range(naming, len(needs)):
         if len(groups[-1]) > naming and sum(needs[n] for n in [*groups[-1], column]) > width + 2:
@@ -82,6 +112,7 @@ def _split_to_fit(table: Table, width: int) -> list[Table]:
             [table.headings[n] for n in group],
             [[row[n] for n in group] for row in table.rows],
             [table.numeric[n] for n in group],
+            naming,
             table.highlight,
         )
         for group in groups

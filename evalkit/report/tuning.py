@@ -1,68 +1,110 @@
 """A tune as a document, and as the JSON that `--json` prints."""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from evalkit.analysis.tuning.result import Tuning
-from evalkit.report.document import (
-    SIMULATED,
-    Document,
-    Paragraph,
-    Section,
-    count,
-    number,
-    share,
-    table,
-)
+from evalkit.analysis.tuning.verdict import Tried
+from evalkit.report.charts.chart import Chart
+from evalkit.report.charts.frontier import Axes, Role, Trade, frontier_chart
+from evalkit.report.columns import Column, Words, count, load_columns, number, share, table
+from evalkit.report.document import SIMULATED, Document, Paragraph, Section
+from evalkit.report.findings import finding_sections
 from evalkit.report.launch import launch_command
 from evalkit.report.program import request_view
-from evalkit.report.race import launch_section, program_section
-from evalkit.report.tables import Column
+from evalkit.report.race import chart_section, launch_section, program_section
 from evalkit.report.views import backend_keys, view
 from evalkit.report.words import tuning as words
 from evalkit.report.words.findings import worded
 
-STANDINGS = {
+_STANDINGS = {
     "labels": "changes labels",
     "invalid": "invalid answers",
-    "p95": "over --max-p95",
+    "p95": "answers too late",
     "fields": "lacks a field",
 }
 
 
 def tuning_document(result: Tuning, *, brief: bool) -> Document:
-    decision = result.decision
+    return Document(
+        title=f"evalkit tune: {Path(result.run).name}",
+        banners=[SIMULATED] if result.simulated else [],
+        opening=words.tuning_opening(result),
+        sections=list(_sections(result, brief)),
+    )
+
+
+def _sections(result: Tuning, brief: bool) -> Iterator[Section]:
+    winner = result.decision.winner
+    tried = sorted(result.decision.tried, key=lambda one: -one.valid_per_s)
+    yield from chart_section("At a glance", _charts(result, tried), folded=False)
+    if tried:
+        yield _every_setup(result, tried, brief)
+    yield from finding_sections(
+        result.findings, [winner.condition.backend] if winner else None, brief=brief
+    )
+    if result.launched and winner:
+        yield launch_section(result.launched, winner.condition.load)
+    if result.request:
+        yield program_section(result.request)
+
+
+def _every_setup(result: Tuning, tried: list[Tried], brief: bool) -> Section:
+    def name(one: Tried) -> str:
+        return f"{tried.index(one) + 1}. " * (not brief) + str(one.condition.setup)
+
     columns: list[Column] = [
-        ("setup", lambda t: str(t.condition.setup)),
-        ("c", lambda t: str(t.condition.concurrency)),
         ("rows/s", lambda t: number(t.valid_per_s)),
         ("speed-up", lambda t: number(t.speedup)),
         ("changed" if result.facts.aim.keep == "labels" else "lost", lambda t: share(t.changed)),
         ("cost/1,000", lambda t: number(t.cost_per_1000)),
-        ("rows", lambda t: count(t.rows)),
-        ("from", lambda t: "fresh rows" if t.confirming else "the search"),
-        ("result", lambda t: STANDINGS.get(t.standing, t.standing)),
+        ("rows", lambda t: f"{count(t.rows)}{'' if t.confirming else '*'}"),
+        Words(
+            "verdict",
+            lambda t: (_STANDINGS | {"untried": "not checked"}).get(t.standing, t.standing),
+        ),
     ]
-    tried = sorted(decision.tried, key=lambda one: -one.valid_per_s)
-    sections = []
-    if result.launched and decision.winner:
-        sections.append(launch_section(result.launched, decision.winner.condition.load))
-    if tried:
-        rows = table(
-            tried, columns, text_columns=("setup", "from", "result"), highlight=decision.winner
-        )
-        note = Paragraph("Figures from the search rest on short trials, and are rough.", aside=True)
-        sections.append(Section("Every setup tried", [rows, note]))
-    if result.request:
-        sections.append(program_section(result.request))
-    return Document(
-        title="evalkit tune",
-        headline=words.headline(result),
-        tone="unsure" if result.verdict == "unconfirmed" else "good",
-        banners=[SIMULATED] if result.simulated else [],
-        lead=list(words.lead(result)),
-        findings=result.findings,
-        sections=sections,
+    naming = [Words("setup", name), *load_columns(lambda one: one.condition)]
+    rows = table(tried, naming, columns, result.decision.winner)
+    note = Paragraph(
+        "* From the search's short trials alone, so its figures are rough.", aside=True
     )
+    return Section(
+        "Every setup tried", [rows, *[note] * (not all(t.confirming for t in tried))], folded=False
+    )
+
+
+def _charts(result: Tuning, tried: list[Tried]) -> Iterator[Chart]:
+    decision, aim = result.decision, result.facts.aim
+
+    def role(one: Tried) -> Role:
+        if one is decision.baseline:
+            return "baseline"
+        return (
+            "chosen"
+            if one is decision.winner
+            else "ruled out"
+            if one.standing in _STANDINGS
+            else "other"
+        )
+
+    trades = [
+        Trade(
+            number,
+            str(one.condition.setup),
+            str(one.condition.load),
+            one.valid_per_s,
+            1 - one.changed,
+            role(one),
+            is_fair=one.standing not in _STANDINGS or one.standing == "labels",
+        )
+        for number, one in enumerate(tried, 1)
+        if one.changed is not None and one.valid_per_s
+    ]
+    if trades:
+        axes = Axes("rows a second", f"{aim.keep} kept", 1 - aim.tolerance)
+        yield frontier_chart(trades, axes, "SIMULATED" if result.simulated else None)
 
 
 def tuning_view(result: Tuning) -> dict[str, Any]:

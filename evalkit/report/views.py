@@ -91,7 +91,7 @@ def _keys(value: msgspec.Struct) -> Keys:
     """A struct's fields are its keys, except as listed here."""
     match value:
         case Analysis() | Readiness():
-            return _fields(value) | {"findings": worded(value.findings)}
+            return _fields(value, "setups") | {"findings": worded(value.findings)}
         case Comparison(a=a, b=b):
             sides = {"a": a.backend, "b": b.backend, "concurrency": a.concurrency}
             sides |= {"a_variant": a.variant, "b_variant": b.variant}
@@ -103,7 +103,11 @@ def _keys(value: msgspec.Struct) -> Keys:
         case Worded():
             return _fields(value) | {"setting": {}}
         case GivenLabel():
-            return _fields(value) | {"conditions": [short_name(one) for one in value.conditions]}
+            return _fields(value) | {
+                "rationale_from": value.rationale_from and short_name(value.rationale_from),
+                "conditions": [short_name(one) for one in value.conditions],
+                "only_sometimes": [short_name(one) for one in value.only_sometimes],
+            }
         case Recommendation():
             return _recommendation(value)
         case Gate():
@@ -187,13 +191,19 @@ def _reproduction(result: Reproduction) -> Keys:
         "verdict": result.verdict,
         "reason": reproduction.reason(result),
         **_fields(
-            result, "same_hardware", "sealed", "deviations", "stand_in_panel", "models_not_rerun"
+            result,
+            "measured",
+            "same_hardware",
+            "sealed",
+            "deviations",
+            "stand_in_panel",
+            "models_not_rerun",
         ),
         "claims": [
             {"kind": one.kind, "subject": reproduction.subject(one)} | _fields(one, "about")
             for one in result.claims
         ],
         "notes": list(reproduction.notes(result)),
-        "findings": worded(result.findings),
+        "findings": worded(result.measured.findings),
         "gate": result.gate,
     }

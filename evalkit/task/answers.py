@@ -5,7 +5,6 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 from evalkit.task.fields import Field
-from evalkit.task.labels import label_text
 from evalkit.task.schema import Schema, parse_answer
 
 # In order: an item's outcome is the first that applies.
@@ -127,13 +126,3 @@ class JsonReader:
         return Reading(
             "valid", {field.path: label for field, label in zip(self._fields, labels, strict=True)}
         )
-
-
-def rationale_of(valid_text: str) -> str:
-    """Or the whole answer, where it has none."""
-    try:
-        answer = parse_answer(valid_text)
-    except ValueError:
-        answer = None
-    rationale = answer.get("rationale") if isinstance(answer, dict) else None
-    return label_text(rationale if isinstance(rationale, str) else valid_text)

@@ -13,10 +13,11 @@ from evalkit.task.answers import Answer, Reading, without_text
 from evalkit.task.decode import DecodeVariant
 from evalkit.task.examples import Example, rendered_examples
 from evalkit.task.fields import Field, fields_of
+from evalkit.task.labels import label_text
 from evalkit.task.prompts import render_prompts, shared_opening
 from evalkit.task.properties import properties_of
 from evalkit.task.request import Request
-from evalkit.task.schema import Schema
+from evalkit.task.schema import Schema, parse_answer
 from evalkit.task.shapes import MOST_PACKED, Shape, shape_named
 from evalkit.task.shapes.brief import Brief, Form
 from evalkit.task.task import SCHEMA_FILE, Task
@@ -154,6 +155,15 @@ class TaskVariant:
         if reading := without_text(answer):
             return [reading] * len(answer.items)
         return self.shape.read(answer)
+
+    def rationale(self, valid: Answer) -> str | None:
+        """Or the whole answer, where it holds more than labels under another name."""
+        if self.task.shape != "default" or not isinstance(value := parse_answer(valid.text), dict):
+            return None
+        if isinstance(rationale := value.get("rationale"), str):
+            return label_text(rationale) or None
+        has_more = value.keys() - {field.path.partition(".")[0] for field in self.fields}
+        return label_text(valid.text) if has_more else None
 
     def cause(self, answer: Answer, outcome: str) -> str:
         """Why an item has no valid answer, in a few words."""

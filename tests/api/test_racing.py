@@ -22,7 +22,7 @@ def test_the_api_works_inside_a_running_event_loop(tmp_path):
     assert len(evalkit.load_run(run).responses) == 24
 
 
-HEAVY = {"numpy", "pandas", "scipy", "sklearn", "altair", "ray"}
+HEAVY = {"numpy", "pandas", "scipy", "vl_convert", "ray"}
 # Prints what is loaded as each pass ends, the last moment at which a request is timed.
 WATCHED_RUN = """
 import sys

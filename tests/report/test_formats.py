@@ -72,11 +72,12 @@ def test_the_page_draws_its_charts_offline_and_fits_a_phone(nasty_runs, tmp_path
             page.on(name, lambda event: trouble.append(event))
         page.on("request", lambda request: requests.append(request.url))
         page.goto(path.as_uri())
-        charts = page.locator("figure svg").all()
-        assert len(charts) == 6
+        page.locator("details").evaluate_all("all => all.forEach(one => one.open = true)")
+        charts = page.locator("figure svg:visible").all()
+        assert len(charts) == 8
         for chart in charts:
             assert chart.bounding_box()["width"] > 250
-            assert chart.locator(".role-mark path").count() > 0
+            assert chart.locator(".role-mark :is(path, line)").count() > 0
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         assert page.locator("img, script").count() == 0
         assert trouble == []
@@ -98,7 +99,7 @@ def test_simulated_figures_say_so_wherever_they_show(lab, cli, tmp_path):
     for svg in (tmp_path / "charts").glob("*.svg"):
         assert "SIMULATED" in "".join(ET.parse(svg).getroot().itertext())
         assert svg.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
-    assert len(list((tmp_path / "charts").iterdir())) == 12
+    assert len(list((tmp_path / "charts").iterdir())) == 14
 
 
 def test_a_copied_run_gives_the_same_report_with_no_server_or_panel(lab, cli, tmp_path):

@@ -55,7 +55,7 @@ def test_the_fastest_shape_that_keeps_the_labels_is_confirmed_on_unseen_rows(
     assert len(stages["confirm"]) >= 80
     assert not stages["search"] & stages["confirm"]
     assert cli("report", tmp_path / "run", "--json").json() == found
-    assert result.render("html").count("<svg") == 1
+    assert result.render("html").count("<figure") == 1
     assert "is a tune" in cli("gate", tmp_path / "run", tmp_path / "run").err
 
 

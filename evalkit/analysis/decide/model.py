@@ -47,9 +47,18 @@ class Objection(msgspec.Struct, frozen=True):
     against: Condition | None = None
 
 
-class RuledOut(msgspec.Struct, frozen=True):
+class Judged(msgspec.Struct, frozen=True):
     figures: Figures
-    objections: list[Objection]
+    objections: list[Objection]  # any one rules it out
+    lead_over_it: Ratio | None = None  # the recommended condition's, where it has none
+
+
+class Caution(msgspec.Struct, frozen=True):
+    """A reason to check before acting."""
+
+    about: str  # one of `cautions.py`'s own, or a finding's code
+    value: float = 0.0
+    backends: tuple[str, ...] = ()
 
 
 class RunnerUp(msgspec.Struct, frozen=True):
@@ -78,8 +87,12 @@ class Forecast(msgspec.Struct, kw_only=True):
 
 class Recommendation(msgspec.Struct, kw_only=True):
     best: Figures
+    limits: Limits = Limits()
+    setups: list[Judged] = []  # each at its best load, the fastest first
+    cautions: list[Caution] = []
+    changed_at_most: float | None = None  # of the baseline's labels, in the worst field
     baseline: Figures | None = None
-    ruled_out: list[RuledOut] = []  # those that are faster
+    ruled_out: list[Judged] = []  # those that are faster
     runner_up: RunnerUp | None = None
     single_user: Figures | None = None
     leaders: list[Leaders] = []

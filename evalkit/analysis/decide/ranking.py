@@ -15,8 +15,11 @@ CLOSE = 0.10
 
 
 class TooClose(Finding, frozen=True, kw_only=True):
+    """Backends of which each is close to another."""
+
     code: str = "too_close"
-    levels: list[Comparison]
+    backends: list[str]
+    workload: str | None
     widest_gap: float
 
 
@@ -65,13 +68,11 @@ def _by_pair(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:
 
 
 def ranking_findings(comparisons: Sequence[Comparison]) -> Iterator[Finding]:
+    close: list[TooClose] = []
     for levels in _by_pair(comparisons):
         gaps = [max(one.ratio, 1 / one.ratio) - 1 if one.ratio else 1.0 for one in levels]
         if max(gaps) <= CLOSE and not any(one.verdict in ("faster", "slower") for one in levels):
-            both = [condition for one in levels for condition in (one.b, one.a)]
-            yield TooClose(
-                backend=both[1].backend, conditions=both, levels=levels, widest_gap=max(gaps)
-            )
+            close = _joined(close, levels, max(gaps))
             continue
         leads = [(one, leader) for one in levels if (leader := _leader(one))]
         for (before, led), (after, leads_now) in pairwise(leads):
@@ -83,6 +84,25 @@ def ranking_findings(comparisons: Sequence[Comparison]) -> Iterator[Finding]:
                     before=before,
                     after=after,
                 )
+    yield from close
+
+
+def _joined(groups: list[TooClose], levels: list[Comparison], gap: float) -> list[TooClose]:
+    """With one more close pair. Each group that it touches becomes one."""
+    first = levels[0]
+    pair = [first.b.backend, first.a.backend]
+    touched = [g for g in groups if g.workload == first.workload and set(pair) & set(g.backends)]
+    conditions = [one for group in touched for one in group.conditions]
+    conditions += [condition for one in levels for condition in (one.b, one.a)]
+    backends = list(dict.fromkeys(one.backend for one in conditions))
+    joined = TooClose(
+        backend=backends[-1],
+        backends=backends,
+        conditions=list(dict.fromkeys(conditions)),
+        workload=first.workload,
+        widest_gap=max([gap, *(one.widest_gap for one in touched)]),
+    )
+    return [*(one for one in groups if one not in touched), joined]
 
 
 def _leader(one: Comparison) -> str | None:

@@ -3,39 +3,38 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from evalkit.analysis.decide.cautions import doubts_the_rate
 from evalkit.analysis.decide.labels import LabelJudge
 from evalkit.analysis.decide.limits import objections_to
 from evalkit.analysis.decide.model import (
     Forecast,
+    Judged,
     Leaders,
     Limits,
     Recommendation,
-    RuledOut,
     RunnerUp,
 )
 from evalkit.analysis.decide.scaling import sheds_load
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.stats.intervals import MARGIN, Ratio, ratio_of, typical
-from evalkit.record.conditions import Condition, Load
-
-_DOUBTS = ("client_bound", "cache_reuse", "prompt_truncated", "shorter_answers", "incomplete_run")
-_DOUBTS_OF_ONE_CONDITION = ("unsteady_rate", "drift", "machine_busy", "model_reloaded")
+from evalkit.record.conditions import Condition, Load, Setup
 
 
 class NoneWithinLimits(Finding, frozen=True, kw_only=True):
     code: str = "no_recommendation"
-    ruled_out: list[RuledOut]  # fastest first
+    ruled_out: list[Judged]  # fastest first
+
+    @property
+    def setups(self) -> list[Judged]:
+        fastest: dict[Setup, Judged] = {}
+        for one in self.ruled_out:
+            fastest.setdefault(one.figures.condition.setup, one)
+        return list(fastest.values())
 
 
 class NoDecodeRate(Finding, frozen=True, kw_only=True):
     code: str = "no_recommendation"
-
-
-def _doubts(finding: Finding, figures: Figures) -> bool:
-    if finding.code in _DOUBTS_OF_ONE_CONDITION:
-        return figures.condition in finding.conditions
-    return finding.code in _DOUBTS and finding.backend == figures.backend
 
 
 def _for_one_user(fastest_first: Sequence[Figures]) -> Figures | None:
@@ -70,31 +69,62 @@ def recommend(
 
     ranked = sorted(conditions, key=rank)
     if not (eligible := [one for one in ranked if not against[one.condition]]):
-        ruled_out = [RuledOut(one, against[one.condition]) for one in ranked]
+        ruled_out = [Judged(one, against[one.condition]) for one in ranked]
         return NoneWithinLimits(conditions=[one.condition for one in ranked], ruled_out=ruled_out)
-    contenders = [one for one in eligible if not one.condition.load.rate]
-    behind = [(one, lead(one, eligible[0])) for one in contenders]
-    tied = [
-        one
-        for one, ratio in behind
-        if ratio.verdict != "slower" and (ratio.value or 0) >= 1 - MARGIN
+
+    def lightest(fastest_first: Sequence[ClassificationFigures]) -> ClassificationFigures:
+        """Of those that are as good as the first."""
+        behind = ((one, lead(one, fastest_first[0])) for one in fastest_first)
+        tied = [
+            one
+            for one, ratio in behind
+            if not one.condition.load.rate
+            if ratio.verdict != "slower" and (ratio.value or 0) >= 1 - MARGIN
+        ]
+        return min(tied or fastest_first[:1], key=lambda c: (c.condition.load, -(c.accuracy or 0)))
+
+    def at_its_best(setup: Setup) -> Judged:
+        if setup == best.condition.setup:
+            return Judged(best, [])
+        if own := [one for one in eligible if one.condition.setup == setup]:
+            ratio = None if best.condition.load.rate else lead(best, own[0])
+            return Judged(lightest(own), [], ratio)
+        fastest = next(one for one in ranked if one.condition.setup == setup)
+        return Judged(fastest, against[fastest.condition])
+
+    best, place = lightest(eligible), {one.condition: n for n, one in enumerate(ranked)}
+    setups = [at_its_best(one) for one in dict.fromkeys(c.condition.setup for c in ranked)]
+    others = [
+        RunnerUp(one, lead(best, one))
+        for one in eligible
+        if one is not best and not one.condition.load.rate
     ]
-    best = min(tied or eligible[:1], key=lambda one: (one.condition.load, -(one.accuracy or 0)))
-    others = [one for one in contenders if one is not best]
+    # A rival that may be as fast matters most, and the same setup under another load least.
+    rivals_first = sorted(
+        others,
+        key=lambda one: (
+            one.figures.condition.setup == best.condition.setup,
+            one.ratio.verdict == "faster",
+        ),
+    )
     close = {
-        one.condition.setup for one, ratio in behind if ratio.interval and ratio.interval[1] >= 1
+        one.figures.condition.setup
+        for one in others
+        if one.ratio.interval and one.ratio.interval[0] <= 1
     }
     return Recommendation(
         best=best,
+        limits=limits,
+        setups=sorted(setups, key=lambda one: place[one.figures.condition]),
         baseline=conditions[0],
         ruled_out=[
-            RuledOut(one, against[one.condition])
-            for one in ranked[: ranked.index(best)]
+            Judged(one, against[one.condition])
+            for one in ranked[: place[best.condition]]
             if against[one.condition]
         ],
-        runner_up=RunnerUp(others[0], lead(best, others[0])) if others else None,
+        runner_up=next(iter(rivals_first), None),
         single_user=_for_one_user(eligible),
-        doubts=list(dict.fromkeys(one.code for one in findings if _doubts(one, best))),
+        doubts=list(dict.fromkeys(f.code for f in findings if doubts_the_rate(f, best.condition))),
         about_labels=list(labels.findings(best.condition, rivals)),
         close_rivals=len(close - {best.condition.setup}),
         forecast=forecasts.get(best.condition),

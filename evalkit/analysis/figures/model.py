@@ -121,6 +121,12 @@ class ClassificationFigures(Figures, kw_only=True):
         return self.valid_per_s
 
     @property
+    def agreements(self) -> list[Agreement]:
+        """With the baseline, in each field where some item has a label on both sides."""
+        every = [one.agreement for one in self.fields.values()] or [self.agreement]
+        return [one for one in every if one and one.same + one.different]
+
+    @property
     def valid_share(self) -> float | None:
         return self.valid / self.attempted if self.attempted and self.valid is not None else None
 

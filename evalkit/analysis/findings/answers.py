@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.findings.excerpt import around_its_fault
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import Example
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.text import one_line
+from evalkit.text import both_ends
 
 _NO_FAULT = ("valid", "answered", "not_sent")  # a backlog has a finding of its own
 _TOLERATED_SHARE = 0.01
@@ -98,10 +99,12 @@ def examples(backend: ScoredBackend) -> Iterator[Example]:
             shown.add(outcome)
             result = next(result for result in one.results if result.reading.outcome == outcome)
             response = result.response
+            text, cause = response.text or response.reasoning, one.variant.cause(response, outcome)
             yield Example(
                 condition=one.condition,
                 id=result.id,
                 outcome=outcome,
-                cause=one_line(one.variant.cause(response, outcome), _EXAMPLE_CHARS),
-                text=(response.text or response.reasoning)[:_EXAMPLE_CHARS],
+                cause=both_ends(cause, _EXAMPLE_CHARS),
+                text=text[:_EXAMPLE_CHARS],
+                excerpt=around_its_fault(text, cause),
             )

@@ -1,10 +1,12 @@
 """Whether the backends were given the same work on the same terms."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations, groupby, product, starmap
+from statistics import median
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import BackendSummary, RunSummary
+from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.record.manifest import Identity
 
 _SHORTER = 0.10
@@ -50,9 +52,12 @@ def _same_weights(first: BackendSummary, second: BackendSummary) -> bool:
         return False
     if (a.engine, a.version) == (b.engine, b.version) and a.quantization != b.quantization:
         return False  # this build reports quantisation, so one side has none
-    fully_described = all((a.quantization, b.quantization, a.parameters, b.parameters))
-    if fully_described and a.engine != b.engine:  # engines name one model differently
-        return True
+    if a.engine != b.engine and a.parameters and b.parameters:  # they name one model differently
+        if a.quantization and b.quantization:
+            return True
+        stated, other = (a, b) if a.quantization else (b, a)
+        if stated.quantization:  # older builds of llama.cpp name it only in the file's name
+            return stated.quantization.lower() in (other.source or other.model).lower()
     return (a.source or a.model) == (b.source or b.model)
 
 
@@ -74,9 +79,20 @@ def likeness_findings(
             yield RunsDiffer(aspect=aspect, values=[(run.name, read(run)) for run in runs])
 
 
-def shorter_answer_findings(backends: Sequence[BackendSummary]) -> Iterator[Finding]:
+def _typical_length(summary: BackendSummary, scored: ScoredBackend | None) -> float | None:
+    """The median of valid answers, which runaway ones do not move. A study has only a mean."""
+    if scored is None or not scored.run.panel:
+        return summary.mean_output_tokens
+    results = (result for one in scored.plain_passes for result in one.results)
+    valid = [one.response.output_tokens for one in results if one.reading.outcome == "valid"]
+    return median(counted) if (counted := list(filter(None, valid))) else None
+
+
+def shorter_answer_findings(
+    backends: Sequence[BackendSummary], scored: Mapping[str, ScoredBackend]
+) -> Iterator[Finding]:
     firsts = (next(own) for _, own in groupby(backends, lambda one: one.family))
-    lengths = {one.name: one.mean_output_tokens for one in firsts if one.mean_output_tokens}
+    lengths = {one.name: n for one in firsts if (n := _typical_length(one, scored.get(one.name)))}
     for name, length in lengths.items():
         longest = max(lengths, key=lengths.__getitem__)
         if 1 - length / lengths[longest] > _SHORTER:

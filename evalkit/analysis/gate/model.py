@@ -23,6 +23,8 @@ class Pair(msgspec.Struct, kw_only=True):
     fields: dict[str, LabelCheck]  # by the candidate's names
     validity: ValidityCheck
     speed: SpeedCheck | None
+    passes: tuple[int, int]  # the baseline's first
+    rates: tuple[float, float] | None = None
 
     @property
     def labels(self) -> LabelCheck:
@@ -37,7 +39,9 @@ class Change(msgspec.Struct, kw_only=True):
     id: str
     condition: Condition  # the candidate's
     field: str
+    steady: bool  # no pass of the candidate gave a label that the baseline did
     text: str
+    reference: str | None
     before: list[str]  # its label in each pass
     after: list[str]
     before_rationale: str | None
@@ -47,6 +51,9 @@ class Change(msgspec.Struct, kw_only=True):
 class Gate(msgspec.Struct, kw_only=True):
     verdict: GateVerdict
     simulated: bool = False
+    baseline_name: str = ""
+    candidate_name: str
+    items: int
     changed: list[str]
     changes: list[Change]
     pairs: list[Pair]

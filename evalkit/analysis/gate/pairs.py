@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from evalkit.analysis.figures.classification import valid_rates
-from evalkit.analysis.figures.labels import NO_LABEL, item_text
+from evalkit.analysis.figures.labels import NO_LABEL
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.gate.checks import Rules, check_labels, check_speed, check_validity, differs
 from evalkit.analysis.gate.doubts import LabelsLost
@@ -14,10 +14,10 @@ from evalkit.analysis.scoring.columns import Column, twins
 from evalkit.analysis.scoring.mix import source_mix
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.agreement import most_frequent
+from evalkit.analysis.stats.intervals import typical
 from evalkit.analysis.stats.permutation import Row
 from evalkit.record.conditions import Condition
 from evalkit.record.reader import StoredRun
-from evalkit.task.answers import rationale_of
 
 
 class Side(NamedTuple):
@@ -36,16 +36,16 @@ class Side(NamedTuple):
     def rationale(self, index: int, row: Row, label: str | None) -> str | None:
         if label is None or not self.passes:
             return None
-        return rationale_of(self.passes[row.index(label)].results[index].response.text)
+        return self.passes[row.index(label)].rationale(index)
 
 
 def check_pair(run: StoredRun, before: Side, after: Side, rules: Rules, pairs: int) -> Pair:
-    speed = None
+    speed, rates = None, (valid_rates(before.passes), valid_rates(after.passes))
+    bases = {(one.padded, one.steady) for one in (*before.passes, *after.passes)}
+    are_comparable = before.condition.concurrency == 1 or len(bases) == 1
     if rules.max_slowdown is not None:
-        rates = valid_rates(before.passes), valid_rates(after.passes)
         speed = check_speed(*rates, rules.max_slowdown, pairs)
-        bases = {(one.padded, one.steady) for one in (*before.passes, *after.passes)}
-        if before.condition.concurrency > 1 and len(bases) > 1:
+        if not are_comparable:
             speed.verdict, speed.comparable = "inconclusive", False
     mix, fields = source_mix(run), list(twins(before.columns, after.columns))
     weights, checks = mix.weights if mix else None, pairs * len(fields)
@@ -58,7 +58,10 @@ def check_pair(run: StoredRun, before: Side, after: Side, rules: Rules, pairs: i
         },
         validity=check_validity(before.validity(), after.validity(), pairs),
         speed=speed,
+        passes=(len(before.passes), len(after.passes)),
     )
+    if before.passes and are_comparable and not after.condition.load.rate:
+        pair.rates = typical(list(rates[0].values())), typical(list(rates[1].values()))
     for check in () if before.passes else pair.fields.values():
         check.mended = 0  # an item without a reference was not invalid
     return pair
@@ -75,7 +78,9 @@ def changes_in(run: StoredRun, before: Side, after: Side, *, exact: bool) -> Ite
                     id=item.id,
                     condition=after.condition,
                     field=new.field.path,
-                    text=item_text(item.fields),
+                    steady=set(was).isdisjoint(now),
+                    text=item.text,
+                    reference=old.references[index] if before.passes else None,
                     before=[NO_LABEL if label is None else label for label in was],
                     after=[NO_LABEL if label is None else label for label in now],
                     before_rationale=before.rationale(index, was, usual[0]),

@@ -48,6 +48,9 @@ def gate(
     result = _judged(candidate, sides, rules, unmeasured, list(doubts_about(before, backends)))
     asked = list(task_differences(baseline, candidate))
     compared = {old.condition for old, _ in sides}
+    result.baseline_name = baseline.name
+    if baseline.name == candidate.name:
+        result.baseline_name, result.candidate_name = str(baseline.folder), str(candidate.folder)
     result.simulated = any(backend.simulated for pair in backends for backend in pair)
     result.differences = [*(one for pair in backends for one in server_differences(*pair)), *asked]
     result.not_compared = [one for old in before for one in old.conditions if one not in compared]
@@ -82,6 +85,7 @@ def gate_on_references(
     if not (sides or unmeasured or doubts):
         raise InputError(f"{candidate.folder} has no finished pass")
     result = _judged(candidate, sides, rules, unmeasured, doubts)
+    result.baseline_name = f"the panel {panel.folder.name}"
     result.simulated, result.against_references = any(one.simulated for one in after), True
     return result
 
@@ -123,6 +127,8 @@ def _judged(
     verdict = worst(check.verdict for pair in pairs for check in pair.checks)
     return Gate(
         verdict="inconclusive" if (unmeasured or doubts) and verdict != "fail" else verdict,
+        candidate_name=run.name,
+        items=len(run.panel.items) if run.panel else 0,
         changed=sorted({change.id for change in changes}),
         changes=changes,
         pairs=pairs,

@@ -18,7 +18,7 @@ from evalkit.record.facts import PADDING, Response
 from evalkit.record.passes import Pass
 from evalkit.record.rules import is_failing
 from evalkit.task.answers import Reading
-from evalkit.task.variant import Variant
+from evalkit.task.variant import TaskVariant, Variant
 
 
 class ItemResult(msgspec.Struct, frozen=True, gc=False):
@@ -72,6 +72,11 @@ class ScoredPass:
     @cached_property
     def labels(self) -> list[str | None]:
         return [result.reading.label for result in self.results]
+
+    def rationale(self, index: int) -> str | None:
+        """Of an item with a valid answer."""
+        assert isinstance(self.variant, TaskVariant)
+        return self.variant.rationale(self.results[index].response)
 
     @cached_property
     def outcomes(self) -> Counter[str]:

@@ -1,7 +1,9 @@
 """Agreement between sets of labels, and accuracy against references."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import compress, repeat
+from operator import eq, mul
 from statistics import fmean
 
 import msgspec
@@ -40,29 +42,21 @@ def most_frequent(labels: Labels) -> str | None:
     return max((one for one in labels if one is not None), key=labels.count, default=None)
 
 
-def kappa(table: Mapping[tuple[str, str], int]) -> float | None:
-    """Cohen's kappa. It is undefined where both sides only ever give one label."""
-    from sklearn.metrics import cohen_kappa_score
-
-    if len({label for pair in table for label in pair}) < 2:
-        return None
-    first, second = _numbered(table)
-    return float(cohen_kappa_score(first, second, sample_weight=list(table.values())))
-
-
-def _numbered(pairs: Iterable[tuple[str, str]]) -> tuple[list[int], list[int]]:
-    numbers: defaultdict[str, int] = defaultdict(lambda: len(numbers))
-    coded = [(numbers[a], numbers[b]) for a, b in pairs]
-    return [a for a, _ in coded], [b for _, b in coded]
-
-
 def between(first: Labels, second: Labels) -> Agreement:
-    pairs = Counter(zip(first, second, strict=True))
-    table = {(a, b): count for (a, b), count in pairs.items() if a is not None and b is not None}
-    same = sum(count for (a, b), count in table.items() if a == b)
-    compared = sum(table.values())
+    """Cohen's kappa is undefined where both sides only ever give one label."""
+    items = len(first)
+    if None in first or None in second:
+        kept = [a is not None and b is not None for a, b in zip(first, second, strict=True)]
+        first, second = list(compress(first, kept)), list(compress(second, kept))
+    compared, same = len(first), sum(map(eq, first, second))
+    ours, theirs = Counter(first), Counter(second)
+    by_chance = sum(map(mul, ours.values(), map(theirs.get, ours, repeat(0))))
+    beyond_chance = compared**2 - by_chance
     return Agreement(
-        same=same, different=compared - same, missing=len(first) - compared, kappa=kappa(table)
+        same=same,
+        different=compared - same,
+        missing=items - compared,
+        kappa=(same * compared - by_chance) / beyond_chance if beyond_chance else None,
     )
 
 

@@ -67,7 +67,7 @@ def label_change(
         items=items,
         effect=excess / items,
         lower=float(betaincinv(excess, items - excess + 1, alpha)) if excess > 1e-9 else 0.0,
-        upper=max(_exact_bound(excess, items), _t_bound(over_baseline)),
+        upper=max(exact_bound(excess, items), _t_bound(over_baseline)),
         in_source=max(0, *(fmean(one, own_weights) for one in (over_both, over_baseline)))
         if own_weights
         else None,
@@ -91,8 +91,8 @@ def _noise(row: Row) -> float:
     return _between(row, row) * len(row) / max(len(row) - 1, 1)
 
 
-def _exact_bound(count: float, items: int) -> float:
-    """Clopper and Pearson's."""
+def exact_bound(count: float, items: int) -> float:
+    """Clopper and Pearson's, from above."""
     return float(betaincinv(count + 1, items - count, _CONFIDENCE)) if count < items else 1.0
 
 

@@ -7,7 +7,6 @@ import msgspec
 
 from evalkit import shipped
 from evalkit.analysis.decide.model import Limits
-from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.gate.checks import GateVerdict, Rules
 from evalkit.analysis.gate.model import Gate
 from evalkit.analysis.gate.verdict import gate
@@ -48,7 +47,7 @@ class Reproduction(msgspec.Struct, kw_only=True):
     run: str
     labels: Part | None
     speed: Part | None
-    findings: list[Finding]
+    measured: Analysis
     study: StudySummary | None
     same_hardware: bool
     sealed: bool  # the original is a run whose passes have digests
@@ -89,7 +88,7 @@ def reproduction_of(
         run=str(rerun.folder),
         labels=labels,
         speed=speed,
-        findings=measured.findings,
+        measured=measured,
         study=stated.study,
         same_hardware=same_hardware,
         sealed=isinstance(original, StoredRun) and original.manifest.sealed,

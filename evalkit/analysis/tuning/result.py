@@ -2,6 +2,8 @@
 
 import msgspec
 
+from evalkit.analysis.decide.cautions import about_an_interval, about_findings
+from evalkit.analysis.decide.model import Caution
 from evalkit.analysis.figures.costs import cost_per_1000
 from evalkit.analysis.findings.delivery import throttling
 from evalkit.analysis.findings.finding import Finding
@@ -26,6 +28,7 @@ class Tuning(msgspec.Struct, kw_only=True):
     findings: list[Finding]
     settings: dict[str, Setting]
     unusable: list[str]
+    cautions: list[Caution] = []
     no_longer_given: list[str] = []
     backend: Backend | None = None  # the winner's
     request: MeasuredRequest | None = None
@@ -79,6 +82,11 @@ def tuning_of(run: StoredRun) -> Tuning:
             if one.facts.problems and not one.passes and not one.facts.ready
         ],
     )
+    if decision.winner:
+        result.cautions = [
+            *about_an_interval(decision.winner.valid_per_s_ci),
+            *about_findings(findings, chosen),
+        ]
     if winner := decision.winner and decision.winner.condition:
         config, variant = manifest.race.backends[winner.backend], run.variants[winner.variant]
         assert isinstance(variant, TaskVariant)

@@ -21,12 +21,8 @@ _DOUBTS = {
 
 def reason(gate: Gate) -> str:
     verdict, pairs = gate.verdict, gate.pairs
-    is_throttled = bool(gate.doubts) and gate.doubts[0].finding.code == "rate_limited"
-    if gate.unmeasured and verdict != "fail" and not is_throttled:
-        return f"The candidate did not finish {', '.join(map(str, gate.unmeasured))}."
-    if gate.doubts and verdict != "fail":
-        side, finding = gate.doubts[0]
-        return f"In the {side}, {finding.backend} {_DOUBTS.get(finding.code, _DOUBTS['unusable'])}."
+    if verdict != "fail" and (doubt := doubt_about(gate)):
+        return doubt
     if verdict == "pass" and len(pairs) > 1:
         return f"Every check passes in all {len(pairs)} conditions."
     first, *others = (pair for pair in pairs if any(c.verdict == verdict for c in pair.checks))
@@ -38,8 +34,18 @@ def reason(gate: Gate) -> str:
         for one in first.checks
         if one.verdict == verdict
     )
-    more = f" So it is in {counted(len(others), 'more condition')}." if others else ""
+    more = f" The same goes for {counted(len(others), 'other condition')}." if others else ""
     return sentence(f"for {first.candidate}, {'; '.join(reasons)}") + more
+
+
+def doubt_about(gate: Gate) -> str | None:
+    is_throttled = bool(gate.doubts) and gate.doubts[0].finding.code == "rate_limited"
+    if gate.unmeasured and not is_throttled:
+        return f"The candidate did not finish {', '.join(map(str, gate.unmeasured))}."
+    if gate.doubts:
+        side, finding = gate.doubts[0]
+        return f"In the {side}, {finding.backend} {_DOUBTS.get(finding.code, _DOUBTS['unusable'])}."
+    return None
 
 
 def notes(gate: Gate) -> Iterator[str]:
@@ -51,16 +57,16 @@ def notes(gate: Gate) -> Iterator[str]:
     if lost := dict.fromkeys(one.label for check in checks for one in check.lost_labels):
         yield f"Lost most of their items: {one_line(', '.join(lost), 300)}."
     if gate.against_references:
-        yield "The baseline is the panel's labels, so the candidate's noise counts as change."
+        yield "The baseline is the panel's labels, so all variation in the candidate is change."
         return
     if mended := max((pair.labels.mended for pair in gate.pairs), default=0):
         yield f"Mended, not changed: {counted(mended, 'item')} that had no valid answer before."
     if not gate.noise_known:
-        yield "With one pass a side, the backend's own noise is unknown."
+        yield "With one pass a side, how much labels vary by themselves is unknown."
     elif not gate.servers_restarted:
         yield (
-            "evalkit did not restart the servers between passes, so noise that is fixed for each "
-            "server start counts as change."
+            "evalkit did not restart the servers between passes, so whatever differs from "
+            "one start to the next counts as change."
         )
 
 
@@ -82,27 +88,43 @@ def check_reason(check: Check, rules: Rules) -> str:
 
 
 def _labels(check: LabelCheck, rules: Rules) -> str:
-    if check.effect is None or check.upper_bound is None:
+    if check.effect is None or rules.exact:
+        return judgement(check, rules)
+    return f"{size_of(check)}; {judgement(check, rules)}"
+
+
+def size_of(check: LabelCheck) -> str:
+    size = f"{percent(check.effect or 0)} of labels changed"
+    size += f" (at most {percent(check.upper_bound or 0)})"
+    if noise := check.baseline_noise:
+        size += f", leaving out the {percent(noise)} that vary between the baseline's own passes"
+    in_source = check.effect_in_source
+    if in_source is not None and percent(in_source) != percent(check.effect or 0):
+        size += f", or about {percent(in_source)} in the source's mix"
+    return size
+
+
+def judgement(check: LabelCheck, rules: Rules) -> str:
+    if check.effect is None:
         return "no item has a valid answer in the baseline"
     if rules.exact:
         return f"{counted(check.flipped, 'item')} flipped, and --exact allows none"
-    noise = "" if check.baseline_noise is None else " beyond the baseline's own noise"
-    size = f"{percent(check.effect)} of labels changed{noise} "
-    size += f"(at most {percent(check.upper_bound)})"
-    in_source = check.effect_in_source
-    if in_source is not None and percent(in_source) != percent(check.effect):
-        size += f", or about {percent(in_source)} in the source's mix"
     tolerance = f"the tolerance of {percent(rules.tolerance)}"
     if check.verdict == "pass":
-        return f"{size}, under {tolerance}"
+        return f"with 95% confidence, the change is under {tolerance}"
     if check.verdict == "inconclusive":
         advice = _what_would_settle(check, rules)
-        return f"{size}, which neither shows a change nor is under {tolerance}; {advice}"
+        return f"the change could be chance, and could be over {tolerance}; {advice}"
     if check.p_value is None:
-        return f"{size}, over {tolerance}"
+        return f"with 95% confidence, the change is over {tolerance}"
     if check.shown == "noise":
-        return f"{size}; the candidate disagrees with itself more often, and not by chance"
-    return f"{size}; that is not chance (p = {check.p_value:.2g}), nor under {tolerance}"
+        return "the candidate disagrees with itself more often, and not by chance"
+    return f"the change is not chance ({odds(check.p_value)}), and may be over {tolerance}"
+
+
+def odds(chance: float) -> str:
+    times = min(int(1 / chance), 1000) if chance else 1000
+    return f"chance alone would give it {'under ' * (times == 1000)}1 time in {times:,}"
 
 
 def _what_would_settle(check: LabelCheck, rules: Rules) -> str:
@@ -110,7 +132,7 @@ def _what_would_settle(check: LabelCheck, rules: Rules) -> str:
     if check.items < needed:
         return f"passing it takes at least {needed} items with valid answers, not {check.items}"
     if check.passes < 3:
-        return "3 repeats a side would tell noise from change"
+        return "3 repeats a side would tell chance from change"
     return f"a larger panel ({max(2 * check.items, 200):,} items) or more repeats would settle it"
 
 

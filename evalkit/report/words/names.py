@@ -1,10 +1,20 @@
-"""What conditions and weights are called."""
+"""What conditions, weights and intervals are called."""
+
+from collections.abc import Callable
 
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import BackendSummary
+from evalkit.analysis.stats.intervals import Interval
 from evalkit.record.conditions import Condition
 from evalkit.task.variant import DEFAULT_VARIANT
+from evalkit.text import figure
+
+IN_YOUR_CURRENCY = "in the currency of your prices"
+
+
+def interval(bounds: Interval | None, shown: Callable[[float], str] = figure) -> str:
+    return f" (95% interval {shown(bounds[0])} to {shown(bounds[1])})" if bounds else ""
 
 
 def short_name(condition: Condition) -> str:

@@ -2,55 +2,19 @@
 
 from collections.abc import Iterator
 
-from evalkit.analysis.decide.model import Forecast, Leaders, Objection, Recommendation, RuledOut
+from evalkit.analysis.decide.model import Judged, Leaders, Objection, Recommendation
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
-from evalkit.analysis.stats.intervals import Interval
+from evalkit.report.words.cautions import CLAUSES
+from evalkit.report.words.names import interval
 from evalkit.text import counted, figure, percent
 
-_RULED_OUT_SHOWN = 3
 _MANY_RIVALS = 2
-_RUNNER_UP = {
-    "faster": "is shown to be slower",
-    "slower": "is shown to be faster",
-    "tie": "ties with it",
-    "inconclusive": "cannot be told apart from it",
-}
 _MEASURES = {
     "agreement": "agreement",
-    "p95": "p95 latency",
+    "p95": "latency",
     "gpu_memory": "GPU memory",
     "accuracy": "accuracy",
 }
-
-
-def headline(choice: Recommendation | None) -> str:
-    if choice is None:
-        return "No recommendation"
-    best = choice.best
-    if choice.leaders:
-        return f"Fastest decoding: {best.backend} at {counted(best.concurrency, 'user')}"
-    return f"Use {best.condition}"
-
-
-def lead(choice: Recommendation) -> Iterator[str]:
-    yield reason(choice)
-    if isinstance(choice.best, ClassificationFigures) and choice.best.cost_per_1000 is not None:
-        cost = figure(choice.best.cost_per_1000)
-        yield f"1,000 valid classifications cost {cost}, in the currency of your prices."
-    for faster in choice.ruled_out[:_RULED_OUT_SHOWN]:
-        yield f"Faster, but ruled out: {faster.figures.condition} ({objections(faster)})."
-    if more := choice.ruled_out[_RULED_OUT_SHOWN:]:
-        yield f"The limits rule out {counted(len(more), 'more faster condition')}."
-    if second := choice.runner_up:
-        verdict = _RUNNER_UP[second.ratio.verdict]
-        if (ratio := second.ratio.value) and not second.ratio.interval:
-            verdict = f"gives {percent(1 / ratio)} of that rate, with no interval to test it"
-        yield f"The runner-up, {second.figures.condition}, {verdict}."
-    if (alone := choice.single_user) and choice.best.concurrency > 1 and not choice.leaders:
-        yield f"The fastest for a single user is {alone.condition.setup}, at {rate(alone)}."
-    if choice.forecast and choice.forecast.hours is not None:
-        yield _forecast(choice.forecast)
-    yield from caveats(choice)
 
 
 def rate(figures: Figures) -> str:
@@ -65,7 +29,7 @@ def reason(choice: Recommendation) -> str:
         return " ".join(map(_leaders, choice.leaders))
     if best.condition.load.rate:
         return _holding(best)
-    text = rate(best) + _interval(best.valid_per_s_ci)
+    text = rate(best) + interval(best.valid_per_s_ci)
     if choice.baseline and best is not choice.baseline and best.speedup:
         text += f", {figure(best.speedup)} times {choice.baseline.condition}"
     if best.valid_share is not None:
@@ -85,13 +49,24 @@ def _holding(best: ClassificationFigures) -> str:
     return f"{text}, and 95% answered within {figure(best.latency_p95_s or 0)} s."
 
 
-def objections(ruled_out: RuledOut) -> str:
+def objections(ruled_out: Judged) -> str:
     return "; ".join(map(_objection, ruled_out.objections))
 
 
 def caveats(choice: Recommendation) -> Iterator[str]:
     if choice.doubts:
-        yield f"Its rate is in doubt: see {', '.join(choice.doubts)}."
+        doubts = (f"{CLAUSES[code]} ({code})" for code in choice.doubts)
+        yield f"Its rate is in doubt: {'; '.join(doubts)}."
+    if choice.about_labels:
+        codes = ", ".join(one.code for one in choice.about_labels)
+        yield f"Its labels need a look: see the findings {codes}."
+    best = choice.best
+    if isinstance(best, ClassificationFigures) and best.on_time_share_ci and not best.holds:
+        yield f"That it holds is undecided: {percent(best.on_time_share_ci[0])} may be on time."
+    yield from remarks(choice)
+
+
+def remarks(choice: Recommendation) -> Iterator[str]:
     if choice.forecast and (share := choice.forecast.unlike_the_panel):
         yield f"The panel has no item like {percent(share)} of the source's rows."
     if choice.forecast and not choice.by_forecast:
@@ -101,8 +76,6 @@ def caveats(choice: Recommendation) -> Iterator[str]:
             "hides what each item costs. Race concurrency 1 too, or freeze with --sampling "
             "proportional."
         )
-    if choice.about_labels:
-        yield f"Its labels need a look: see {', '.join(one.code for one in choice.about_labels)}."
     if choice.close_rivals >= _MANY_RIVALS:
         yield (
             f"It is the best of {choice.close_rivals + 1} setups that are too close to rank, so "
@@ -110,14 +83,11 @@ def caveats(choice: Recommendation) -> Iterator[str]:
         )
     best, sure = choice.best, choice.surely_holding
     if isinstance(best, ClassificationFigures) and best.on_time_share_ci and not best.holds:
-        yield (
-            f"That it holds is undecided: as few as {percent(best.on_time_share_ci[0])} may be on "
-            f"time. {f'{sure.condition} is shown to hold' if sure else 'More repeats would tell'}."
-        )
+        yield f"{sure.condition} is shown to hold." if sure else "More repeats would tell."
     if choice.still_growing and best.condition.load.rate:
         yield "It is the highest rate that was tried; --rate auto looks further."
     elif choice.still_growing:
-        yield "Its rate was still growing at the highest level tried; -c auto looks further."
+        yield "The winner's rate was still growing at the highest level; -c auto looks further."
 
 
 def _objection(objection: Objection) -> str:
@@ -142,13 +112,13 @@ def _objection(objection: Objection) -> str:
         case "late":
             return f"{percent(value)} on time, under {percent(limit)}"
         case "validity":
-            return f"{percent(value)} valid, under {percent(limit)}"
+            return f"{percent(value)} of answers valid, under {percent(limit)}"
         case "unanswered":
             return f"{counted(int(value), 'request')} got no answer"
         case "agreement":
             return f"{percent(value)} agreement, under {percent(limit)}"
         case "p95":
-            return f"p95 latency {figure(value)} s, over {limit:g}"
+            return f"95% of answers within {figure(value)} s, over {limit:g}"
         case "gpu_memory":
             return f"GPU memory {figure(value)} GiB, over {limit:g}"
 
@@ -160,15 +130,3 @@ def _leaders(leaders: Leaders) -> str:
     if alone and alone is not best:
         text += f"; for one user {alone.backend} is fastest, at {figure(alone.rate or 0)}"
     return f"With {best.workload}, {text}." if best.workload else f"{text}."
-
-
-def _interval(interval: Interval | None) -> str:
-    return f" (95% interval {figure(interval[0])} to {figure(interval[1])})" if interval else ""
-
-
-def _forecast(forecast: Forecast) -> str:
-    hours = f"{figure(forecast.hours or 0)} hours{_interval(forecast.hours_ci)}"
-    text = f"A queue of {counted(forecast.items, 'item')} takes {hours}"
-    if forecast.cost is not None:
-        text += f" and costs {figure(forecast.cost)}{_interval(forecast.cost_ci)}"
-    return text + (", weighted to the source's mix." if forecast.weighted else ".")

@@ -6,8 +6,58 @@ from collections.abc import Iterator
 from evalkit.analysis.figures.model import DecodeFigures
 from evalkit.analysis.studies.claims import Claim
 from evalkit.analysis.studies.reproduction import Part, Reproduction
-from evalkit.report.words import gate
+from evalkit.report.document import Opening, Tone, points
+from evalkit.report.words import gate, gate_opening
+from evalkit.report.words.opening import tested_on
 from evalkit.text import counted, figure, percent
+
+_HEADLINES = {
+    "reproduced": ("Reproduced: {}", "The simulation matches {}"),
+    "not_reproduced": ("Not reproduced: {}", "The simulation does not match {}"),
+    "inconclusive": ("Inconclusive: {}", "The simulation may match {}"),
+}
+_TONES: dict[str, Tone] = {"reproduced": "good", "not_reproduced": "bad", "inconclusive": "unsure"}
+CLAIMS = {"speedup": "speed-up"}
+
+
+def reproduction_opening(result: Reproduction) -> Opening:
+    tone = _TONES[result.verdict]
+    if tone == "good" and (result.simulated or result.deviations or result.stand_in_panel):
+        tone = "unsure"
+    labels = result.labels
+    return Opening(
+        _HEADLINES[result.verdict][result.simulated].format(result.original),
+        tone,
+        points(
+            ("Speed", [*_about(result.speed), *_fastest(result)]),
+            ("Labels", [*gate_opening.labels(result.gate)] if result.gate else [*_about(labels)]),
+            ("Tested on", [*tested_on(result.measured), f"The new run is in {result.run}."]),
+            ("How sure", [*_sureness(result)]),
+        ),
+    )
+
+
+def _about(part: Part | None) -> Iterator[str]:
+    if part:
+        yield part_reason(part)
+    for claim in [one for one in part.claims if one.verdict == "fails"][:2] if part else ():
+        was, now = shown(claim, claim.published), shown(claim, claim.measured)
+        yield f"The {CLAIMS.get(claim.kind, claim.kind)} of {subject(claim)} is {now}, not {was}."
+
+
+def _fastest(result: Reproduction) -> Iterator[str]:
+    if best := max(result.measured.classified, key=lambda one: one.rate, default=None):
+        yield f"The fastest here is {best.condition}, with {figure(best.rate)} items a second."
+
+
+def _sureness(result: Reproduction) -> Iterator[str]:
+    if not parts(result):
+        yield reason(result)
+    elif result.labels and result.gate and result.labels.verdict == "inconclusive":
+        yield part_reason(result.labels)
+    elif result.gate:
+        yield from gate_opening.sureness(result.gate)
+    yield from notes(result)
 
 
 def parts(result: Reproduction) -> dict[str, Part]:

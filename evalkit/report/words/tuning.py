@@ -9,39 +9,96 @@ from msgspec.structs import replace
 from evalkit.analysis.tuning.result import Tuning
 from evalkit.analysis.tuning.verdict import Tried
 from evalkit.record.tuning import Aim
+from evalkit.report.document import Opening, Point, points
+from evalkit.report.words.cautions import how_sure
+from evalkit.report.words.names import IN_YOUR_CURRENCY, interval
 from evalkit.text import counted, duration, figure, percent
 
-_REJECTED_SHOWN = 3
+_REJECTED_SHOWN = 2
 
 
-def headline(result: Tuning) -> str:
+def tuning_opening(result: Tuning) -> Opening:
     winner = result.decision.winner
+    is_settled = result.verdict != "unconfirmed"
     if winner is None:
-        return "Unconfirmed: the baseline was not measured"
-    if result.verdict == "unconfirmed":
-        return "Unconfirmed: nothing faster is shown to keep your labels yet"
-    return f"{'Use' if result.verdict == 'confirmed' else 'Stay with'} {winner.condition}"
+        headline = "Unconfirmed: the baseline was not measured"
+    elif is_settled:
+        headline = f"{'Use' if result.verdict == 'confirmed' else 'Stay with'} {winner.condition}"
+    else:
+        headline = "Unconfirmed: nothing faster is shown to keep your labels yet"
+    lead = points(
+        ("Speed", [*_speed(result)]),
+        ("Labels", [*_labels(result)]),
+        ("Tested on", [*_tested_on(result)]),
+        ("How sure", [*_sureness(result)]),
+        ("Not chosen", [*_not_chosen(result)]),
+    )
+    if is_settled and (command := next_command(result)):
+        lead.append(Point("Next", command, is_command=True))
+    return Opening(headline, "good" if is_settled and not result.cautions else "unsure", lead)
 
 
-def lead(result: Tuning) -> Iterator[str]:
-    decision, facts = result.decision, result.facts
-    winner, baseline = decision.winner, decision.baseline
-    if winner and baseline:
-        yield from _about(winner, baseline, result)
-    if baseline and decision.baseline_fault:
-        missed = reason(replace(baseline, standing=decision.baseline_fault), facts.aim)
-        yield f"The baseline itself misses a limit: {missed}."
+def _speed(result: Tuning) -> Iterator[str]:
+    winner, baseline, rows = (
+        result.decision.winner,
+        result.decision.baseline,
+        result.facts.queue_rows,
+    )
+    if not winner or not baseline:
+        return
+    if winner is baseline:
+        yield f"The baseline labels {_rate(baseline)}."
+    else:
+        yield f"{_rate(winner)}, {figure(winner.speedup or 0)} times the baseline."
+    if rows and winner.valid_per_s and baseline.valid_per_s:
+        now, before = (duration(rows / one.valid_per_s) for one in (winner, baseline))
+        yield f"Your {counted(rows, 'row')} take {now}{f', not {before}' * (now != before)}."
+    if (cost := winner.cost_per_1000) is not None:
+        rows = rows or 1000
+        yield f"{counted(rows, 'row')} cost {figure(cost * rows / 1000)} {IN_YOUR_CURRENCY}."
+
+
+def _labels(result: Tuning) -> Iterator[str]:
+    winner = result.decision.winner
+    if winner and winner is not result.decision.baseline:
+        bound = f"at most {percent(winner.changed_at_most or 0)}, with 95% confidence"
+        yield f"It {_loss(winner, result.facts.aim)}: {bound}."
+    elif result.verdict == "baseline":
+        yield "Nothing faster kept the labels."
     if result.no_longer_given:
         yield f"It no longer gives: {', '.join(result.no_longer_given)}."
-    for one in decision.rejected[:_REJECTED_SHOWN]:
-        speedup = f", {figure(one.speedup)} times the baseline" if one.speedup else ""
-        yield f"Not chosen: {one.condition}{speedup}: {reason(one, facts.aim)}."
-    if more := decision.rejected[_REJECTED_SHOWN:]:
-        yield f"And {counted(len(more), 'more setup')}, in the table."
+    if winner and result.facts.aim.keep == "labels":
+        yield "Whether the baseline's own labels are right was not tested."
+
+
+def _tested_on(result: Tuning) -> Iterator[str]:
+    decision, facts = result.decision, result.facts
+    if (winner := decision.winner) and winner.confirming:
+        source = result.queue_name or "the panel"
+        yield f"{counted(winner.rows, 'row')} of {source} that the search never saw."
+    spent = f"{duration(facts.spent_s)} of {duration(facts.budget_s)}"
+    yield f"It tried {counted(len(decision.tried), 'setup')} in {spent}."
+    if decision.baseline:
+        yield f"The baseline is {decision.baseline.condition}."
+
+
+def _sureness(result: Tuning) -> Iterator[str]:
+    decision = result.decision
+    if result.cautions or result.verdict != "unconfirmed":
+        yield from how_sure(result.cautions)
+    if decision.baseline and decision.baseline_fault:
+        missed = replace(decision.baseline, standing=decision.baseline_fault)
+        yield f"The baseline itself misses a limit: {reason(missed, result.facts.aim)}."
     yield from _what_ran_out(result)
-    yield f"It took {duration(facts.spent_s)} of {duration(facts.budget_s)}."
-    if winner and result.verdict != "unconfirmed":
-        yield f"Next: {next_command(result)}"
+
+
+def _not_chosen(result: Tuning) -> Iterator[str]:
+    rejected = result.decision.rejected
+    for one in rejected[:_REJECTED_SHOWN]:
+        speedup = f" is {figure(one.speedup)} times the baseline, but" if one.speedup else ":"
+        yield f"{one.condition}{speedup} {reason(one, result.facts.aim)}."
+    if more := rejected[_REJECTED_SHOWN:]:
+        yield f"And {counted(len(more), 'more setup')}, in the table."
 
 
 def next_command(result: Tuning) -> str | None:
@@ -60,29 +117,6 @@ def next_command(result: Tuning) -> str | None:
     return shlex.join(
         ["evalkit", "label", queue, *servers, "--use", result.run, "-o", "labelled.csv"]
     )
-
-
-def _about(winner: Tried, baseline: Tried, result: Tuning) -> Iterator[str]:
-    if winner is baseline:
-        yield f"The baseline, {baseline.condition}, labels {_rate(baseline)}."
-    else:
-        speedup = figure(winner.speedup or 0)
-        yield f"It labels {_rate(winner)}, {speedup} times {baseline.condition}."
-    if (rows := result.facts.queue_rows) and winner.valid_per_s and baseline.valid_per_s:
-        now, before = (duration(rows / one.valid_per_s) for one in (winner, baseline))
-        yield f"Your {counted(rows, 'row')} take {now}{f', not {before}' * (now != before)}."
-    if (cost := winner.cost_per_1000) is not None:
-        rows = result.facts.queue_rows or 1000
-        total = figure(cost * rows / 1000)
-        yield f"{counted(rows, 'row')} cost {total}, in the currency of your prices."
-    if winner is not baseline:
-        yield (
-            f"On {counted(winner.rows, 'row')} that the search never saw, it "
-            f"{_loss(winner, result.facts.aim)}: at most {percent(winner.changed_at_most or 0)}, "
-            "with 95% confidence."
-        )
-    elif result.verdict == "baseline":
-        yield "Nothing faster kept the labels."
 
 
 def reason(one: Tried, aim: Aim) -> str:
@@ -105,11 +139,8 @@ def reason(one: Tried, aim: Aim) -> str:
 
 
 def _rate(one: Tried) -> str:
-    interval = one.valid_per_s_ci
-    known = f" (95% interval {figure(interval[0])} to {figure(interval[1])})" if interval else ""
-    return f"{figure(one.valid_per_s)} rows a second{known}" + (
-        "" if one.confirming else " in a short trial"
-    )
+    rate = f"{figure(one.valid_per_s)} rows a second{interval(one.valid_per_s_ci)}"
+    return rate if one.confirming else f"{rate} in a short trial"
 
 
 def _loss(one: Tried, aim: Aim) -> str:

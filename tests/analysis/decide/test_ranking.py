@@ -10,7 +10,7 @@ def test_crossover_too_close_and_shorter_answers_are_found(lab):
     twin, terse = lab.simulator(first_token_s=0.21), lab.simulator(tokens=2, gap_s=0.2)
     report = lab.report(serial, lab.simulator(), twin, terse, concurrency=[1, 4], repeats=2)
     assert "a leads at concurrency 1, and b overtakes it at 4" in str(findings(report, "crossover"))
-    assert "b and c are too close" in findings(report, "too_close")[0]["message"]
+    assert "b, c and d are too close" in findings(report, "too_close")[0]["message"]
     assert [one["backend"] for one in findings(report, "shorter_answers")] == ["d"]
     verdicts = {(c["a"], c["b"], c["concurrency"]): c["verdict"] for c in report["comparisons"]}
     assert [verdicts[key] for key in [("b", "a", 1), ("b", "a", 4), ("c", "b", 4)]] == [

@@ -38,7 +38,7 @@ def test_the_gates_verdicts_and_exit_codes(shelf, cli):
     assert result["verdict"] == "fail"
     assert result["changed"] == [f"i00{n}" for n in range(6)]
     assert result["changes"][0]["after_rationale"] == "so negative"
-    assert "- before: positive" in cli("gate", before, many, "--format", "md").out
+    assert "**Before:** positive" in cli("gate", before, many, "--format", "md").out
 
 
 def test_a_slowdown_fails_only_when_asked_about(shelf, cli):
@@ -61,7 +61,7 @@ def test_a_backend_that_the_candidate_could_not_measure_is_no_pass(lab, cli):
 def test_runs_with_no_level_in_common_are_bad_input(shelf, cli):
     result = cli("gate", changing(shelf), changing(shelf, concurrency=4))
     assert result.code == 2
-    assert "share no backend and concurrency" in result.err
+    assert "share no backend and load" in result.err
 
 
 def test_an_interrupted_candidate_does_not_pass(shelf, cli):

@@ -48,7 +48,7 @@ def test_each_study_has_a_race_file_for_its_backends_and_a_marked_page(cli, tmp_
     backends = [backend["name"] for backend in report.to_dict()["backends"]]
     assert list(read_race(tmp_path / "race.toml", {}).race.backends) == backends
     page = report.render("html")
-    assert page.count("<svg") == page.count(">Published figures<") > 0
+    assert page.count("<figure") == page.count(">Published figures<") > 0
 
 
 def test_a_study_of_ones_own_is_a_folder_saved_in_any_usual_way(tmp_path):

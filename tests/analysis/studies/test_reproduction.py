@@ -41,7 +41,9 @@ def test_mtp_at_plain_speed_does_not_reproduce(lab, cli):
 
 def test_missing_backends_are_inconclusive_and_rates_count_only_on_the_same_hardware(lab, cli):
     ollama = fitted(lab)[0]
-    assert cli("reproduce", FIRST, ollama).code == 3
+    page = cli("reproduce", FIRST, ollama, "--format", "html")
+    assert page.code == 3
+    assert '<header class="unsure">' in page.out
     assert cli("reproduce", FIRST, ollama, "--same-hardware").code == 1
     wrong = cli("reproduce", FIRST, ollama.replace("ollama", "olama"))
     assert wrong.code == 2

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 
 import msgspec
 
+from evalkit.analysis.findings.answers import Failures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.run import Reported
 from evalkit.record.conditions import Condition
 from evalkit.report.words.findings import backends, comparisons, labels, rates, runs
+from evalkit.report.words.outcomes import remedy_for
 
 _BY_URGENCY = (runs, backends, rates, labels, comparisons)
 # code: (what it means, what to do)
@@ -26,7 +28,9 @@ class Worded(msgspec.Struct, kw_only=True):
 def worded(findings: Iterable[Finding]) -> list[Worded]:
     """The most urgent first."""
     rank = {code: position for position, code in enumerate(FINDINGS)}
-    return [_worded(one) for one in sorted(findings, key=lambda one: rank.get(one.code, 0))]
+    return [
+        _worded(one) for one in sorted(findings, key=lambda one: (rank.get(one.code, 0), one.code))
+    ]
 
 
 def _worded(finding: Finding) -> Worded:
@@ -37,6 +41,6 @@ def _worded(finding: Finding) -> Worded:
         backend=finding.backend,
         conditions=finding.conditions,
         message=message,
-        remedy=remedy,
+        remedy=remedy_for(finding) if isinstance(finding, Failures) else remedy,
         detail=finding.problem.log_tail or None if isinstance(finding, Reported) else None,
     )

@@ -32,8 +32,7 @@ CODES = {
     ),
     "failures": (
         "Over 1% of a backend's requests gave no valid answer.",
-        "See the examples. For errors lower the concurrency; for truncation raise max_tokens, ask "
-        "for a shorter rationale, or limit the grammar's whitespace.",
+        "It depends on the outcome: the report gives each one's remedy, with an example.",
     ),
     "schema_not_enforced": (
         "The server returned text that the schema does not allow.",

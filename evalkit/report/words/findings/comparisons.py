@@ -8,10 +8,9 @@ from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.likeness import RunsDiffer, ShorterAnswers, WeightsDiffer
 from evalkit.analysis.gate.differences import AskedOtherwise
 from evalkit.analysis.gate.doubts import BackendMissing, FieldsMissing, LabelsLost
-from evalkit.analysis.model import Comparison
 from evalkit.report.words.gate import difference
 from evalkit.report.words.names import describe_weights, loads
-from evalkit.text import counted, figure, one_line, percent
+from evalkit.text import counted, figure, listed, one_line, percent
 
 CODES = {
     "missing_backend": (
@@ -49,7 +48,7 @@ CODES = {
         "Choose for the load that you will really send.",
     ),
     "too_close": (
-        "Two backends are within 10% at every shared level, and neither is shown faster.",
+        "Backends are within 10% at every shared level, and none is shown to be faster.",
         "Choose between them on other grounds, or run more repeats.",
     ),
 }
@@ -78,17 +77,17 @@ def message(finding: Finding) -> str | None:
             groups = defaultdict(list)
             for backend in finding.backends:
                 groups[describe_weights(backend)].append(backend.name)
-            listed = "; ".join(f"{', '.join(names)}: {value}" for value, names in groups.items())
-            return f"The weights are not shown to be the same: {listed}."
+            each = "; ".join(f"{', '.join(names)}: {value}" for value, names in groups.items())
+            return f"The weights are not shown to be the same: {each}."
         case RunsDiffer():
             values = "; ".join(f"{run}: {value}" for run, value in finding.values)
             return f"The {_ASPECTS[finding.aspect]} differs ({values})."
         case AskedOtherwise():
-            listed = "; ".join(map(difference, finding.differences))
-            return f"The runs were not asked the same ({listed})."
+            each = "; ".join(map(difference, finding.differences))
+            return f"The runs were not asked the same ({each})."
         case ShorterAnswers(tokens=tokens, longest_tokens=most):
             return (
-                f"Its answers average {tokens:.0f} tokens, {percent(1 - tokens / most)} fewer "
+                f"Its typical answer has {tokens:.0f} tokens, {percent(1 - tokens / most)} fewer "
                 f"than the {most:.0f} of {finding.longest}."
             )
         case CacheFull(top=top):
@@ -102,21 +101,23 @@ def message(finding: Finding) -> str | None:
             overlap = " Its answers never overlap: it writes one at a time."
             return (
                 f"Requests queue from concurrency {low.concurrency} to {high.concurrency}: the "
-                f"rate goes from {figure(low.rate)} to {figure(high.rate)} valid/s, while time to "
-                f"first token grows from {figure(low.ttft_p50_s or 0)} to "
+                f"rate goes from {figure(low.rate)} to {figure(high.rate)} items a second, "
+                f"while time to first token grows from {figure(low.ttft_p50_s or 0)} to "
                 f"{figure(high.ttft_p50_s or 0)} s.{overlap * (high.answers_overlap is False)}"
                 f"{_waiting(high.server_waiting)}"
             )
         case Crossover(before=before, after=after):
             untested = "" if after.ratio_ci else " (single figures, so not tested)"
             return (
-                f"{_scope(before)}{finding.led} leads at {before.a.load}, and {finding.backend} "
-                f"overtakes it at {after.a.concurrency}{untested}."
+                f"{_scope(before.workload)}{finding.led} leads at {before.a.load}, and "
+                f"{finding.backend} overtakes it at {after.a.concurrency}{untested}."
             )
-        case TooClose(levels=[first, *_]):
+        case TooClose(backends=names):
+            gap = f"within {percent(finding.widest_gap)}"
+            gap = gap if len(names) == 2 else f"each is {gap} of another"
             return (
-                f"{_scope(first)}{first.b.backend} and {first.a.backend} are too close to rank: "
-                f"within {percent(finding.widest_gap)} at every shared level."
+                f"{_scope(finding.workload)}{listed(names, 20)} are too close to rank: {gap} at "
+                "every shared level."
             )
     return None
 
@@ -125,5 +126,5 @@ def _waiting(requests: float | None) -> str:
     return f" The server itself counts {figure(requests)} waiting." if requests else ""
 
 
-def _scope(comparison: Comparison) -> str:
-    return f"With {comparison.workload}, " if comparison.workload else ""
+def _scope(workload: str | None) -> str:
+    return f"With {workload}, " if workload else ""

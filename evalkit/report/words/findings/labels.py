@@ -11,7 +11,7 @@ CODES = {
     ),
     "labels_differ": (
         "The recommended condition gives some items another label than the baseline does.",
-        "Read the items that flip. --min-agreement holds it to the baseline's labels.",
+        "Read the items whose labels differ. --min-agreement holds it to the baseline's labels.",
     ),
     "panel_too_small": (
         "The panel cannot tell whether the recommended condition keeps within the tolerance.",

@@ -1,6 +1,6 @@
 """Findings about what was and was not measured."""
 
-from evalkit.analysis.decide.model import RuledOut
+from evalkit.analysis.decide.model import Judged
 from evalkit.analysis.decide.recommendation import NoDecodeRate, NoneWithinLimits
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.run import NeverChecked, PassesMissing, Reported, Simulated, Skipped
@@ -29,11 +29,11 @@ CODES = {
     ),
     "variant_skipped": (
         "The task or a backend cannot take a variant's shape, so it was not raced there.",
-        "None is needed: the other variants were raced.",
+        "Nothing need be done: the other variants were raced.",
     ),
     "field_dropped": (
         "A server rejects a field that changes no answer, so it was left out.",
-        "None is needed: the exported program and `label` leave it out too.",
+        "Nothing need be done: the exported program and `label` leave it out too.",
     ),
     "unlisted_model": (
         "A server answers for a model that it does not list, as gateways do for an alias.",
@@ -71,7 +71,7 @@ def message(finding: Finding) -> str | None:
     return None
 
 
-def _ruled_out(ruled_out: list[RuledOut]) -> str:
+def _ruled_out(ruled_out: list[Judged]) -> str:
     sentences = ["No condition meets the limits." if ruled_out else "Nothing was measured."]
     sentences += [f"{one.figures.condition}: {objections(one)}." for one in ruled_out[:_NAMED]]
     if more := ruled_out[_NAMED:]:

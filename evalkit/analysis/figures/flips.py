@@ -1,0 +1,55 @@
+"""The items that got more than one valid label, anywhere in a race."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+
+from evalkit.analysis.model import Flip, GivenLabel
+from evalkit.analysis.scoring.backends import ScoredBackend, items_by_id
+from evalkit.analysis.scoring.columns import Column, twins
+from evalkit.analysis.scoring.passes import ScoredPass
+from evalkit.record.conditions import Condition
+
+
+def flips_by_field(backends: Sequence[ScoredBackend]) -> list[list[Flip]]:
+    """For each field of the first condition."""
+    columns = {key: own for backend in backends for key, own in backend.columns.items()}
+    passes = {key: own for backend in backends for key, own in backend.conditions.items()}
+    first = next(iter(columns.values()), [])
+    fields: dict[str, dict[Condition, Column]] = {one.field.path: {} for one in first}
+    for condition, own in columns.items():
+        for ours, theirs in twins(own, first):
+            fields[theirs.field.path][condition] = ours
+    return [list(_flips(backends[0], own, passes)) for own in fields.values()]
+
+
+def _flips(
+    backend: ScoredBackend,
+    columns: Mapping[Condition, Column],
+    passes: Mapping[Condition, Sequence[ScoredPass]],
+) -> Iterator[Flip]:
+    first = next(iter(columns.values()))
+    rows = zip(*(one.rows for one in columns.values()), strict=True)
+    for index, (item, row) in enumerate(zip(items_by_id(backend.run), rows, strict=False)):
+        kinds = {frozenset(own) - {None} for own in set(row)} - {frozenset()}
+        if len(frozenset().union(*kinds)) < 2:
+            continue
+        answers: dict[str, GivenLabel] = {}
+        for condition, own in zip(columns, row, strict=True):
+            given = [label for label in dict.fromkeys(own) if label is not None]
+            for label in given:
+                if (answer := answers.get(label)) is None:
+                    answer = answers[label] = GivenLabel(label=label, rationale="", conditions=[])
+                answer.conditions.append(condition)
+                if len(given) > 1:
+                    answer.only_sometimes.append(condition)
+                if not answer.rationale:
+                    answer.rationale = passes[condition][own.index(label)].rationale(index) or ""
+                    answer.rationale_from = condition if answer.rationale else None
+        yield Flip(
+            id=item.id,
+            field=first.field.path,
+            steady=any(a.isdisjoint(b) for a, b in combinations(kinds, 2)),
+            text=item.text,
+            reference=first.references[index],
+            answers=list(answers.values()),
+        )

@@ -1,0 +1,1 @@
+"""Charts as Vega-Lite specifications, drawn to SVG only when they are shown."""

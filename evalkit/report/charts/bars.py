@@ -1,0 +1,81 @@
+"""A bar for each setup, under its whole name."""
+
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from evalkit.report.charts.chart import INK, Spec
+from evalkit.report.charts.scales import Scale
+from evalkit.text import one_line
+
+_WIDTH, _NAME_CHARS, _LINE, _BAR, _GAP = 320, 52, 14, 9, 9
+_MOST_IN_A_PART = 17
+
+
+class Piece(NamedTuple):
+    kind: str
+    low: float
+    high: float
+    about: str
+
+
+class Bar(NamedTuple):
+    name: str
+    pieces: list[Piece]
+    interval: tuple[float, float] | None = None
+
+
+def bar_parts(
+    bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, str]
+) -> list[Spec]:
+    size = math.ceil(len(bars) / math.ceil(len(bars) / _MOST_IN_A_PART))
+    seen = {piece.kind for bar in bars for piece in bar.pieces}
+    used = {kind: colour for kind, colour in colours.items() if kind in seen}
+    return [_part(bars[n : n + size], scale, unit, used) for n in range(0, len(bars), size)]
+
+
+def _part(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, str]) -> Spec:
+    names, pieces, intervals, y = [], list[Spec](), [], 0.0
+    for bar in bars:
+        lines = textwrap.wrap(one_line(bar.name), _NAME_CHARS)
+        names.append({"lines": lines, "y": y})
+        y += _LINE * len(lines) + _BAR / 2
+        pieces += [one._asdict() | {"low": scale.within(one.low), "y": y} for one in bar.pieces]
+        if bar.interval:
+            intervals.append(
+                {"low": scale.within(bar.interval[0]), "high": bar.interval[1], "y": y}
+            )
+        y += _BAR / 2 + _GAP
+    span = {"x": scale.channel("low", unit), "x2": {"field": "high"}}
+    span["x"]["axis"]["grid"] = False
+    colour = {
+        "field": "kind",
+        "scale": {"domain": list(colours), "range": list(colours.values())},
+        "legend": {"columns": 3, "symbolType": "square", "symbolStrokeWidth": 6}
+        if len(colours) > 1
+        else None,
+    }
+    rule: Spec = {"type": "rule", "y": {"expr": "datum.y"}}
+    text = {
+        "type": "text",
+        "align": "left",
+        "baseline": "top",
+        "x": 0,
+        "y": rule["y"],
+        "lineHeight": _LINE,
+    }
+    layers = [
+        (names, text | {"aria": False}, {"text": {"field": "lines"}}),
+        (
+            pieces,
+            rule | {"strokeWidth": _BAR},
+            span | {"color": colour, "description": {"field": "about"}},
+        ),
+        (intervals, rule | {"color": INK, "strokeWidth": 1.5, "aria": False}, span),
+    ]
+    return {
+        "width": _WIDTH,
+        "height": y,
+        "layer": [{"data": {"values": rows}, "mark": m, "encoding": e} for rows, m, e in layers],
+    }

@@ -1,0 +1,80 @@
+"""A chart: parts as wide as a phone for a page, or one picture that can travel alone."""
+
+import re
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+Spec = dict[str, Any]
+
+# The page's style sheet knows these three, and changes them in its dark theme.
+INK, SOFT, GRID = "#1c2430", "#5a6575", "#e3e7ec"
+# Okabe and Ito's colours, which stay apart for colour-blind readers; shapes do it in grey print.
+BLUE, VERMILION, GREEN, PINK, ORANGE, SKY = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+)
+FONT_SIZE = 12
+
+_TEXT = {"labelColor": SOFT, "titleColor": SOFT, "labelFontSize": 11, "titleFontWeight": "normal"}
+_CONFIG = {
+    "font": "Liberation Sans, Arial, sans-serif",
+    "view": {"stroke": None},
+    "text": {"color": INK, "fontSize": FONT_SIZE},
+    "title": {"anchor": "start", "fontSize": 15, "color": INK, "subtitleFontSize": FONT_SIZE},
+    "axis": _TEXT | {"gridColor": GRID, "domainColor": SOFT, "tickColor": SOFT},
+    "header": {"labelColor": INK, "labelFontSize": FONT_SIZE, "labelAnchor": "start"},
+    "legend": {
+        "orient": "bottom",
+        "title": None,
+        "labelColor": INK,
+        "labelFontSize": FONT_SIZE,
+        "labelLimit": 0,
+        "symbolOpacity": 1,
+    },
+}
+_DESCRIBED = re.compile(r'<(path|line) (aria-label="([^"]*)"[^>]*)/>')
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    title: str
+    parts: list[Spec]
+    origin: str | None = None  # where that is not a measurement
+    note: str = ""
+    wide: Spec | None = None  # in place of the parts, where there is room
+    key: list[str] = field(default_factory=list)  # on a page, a table is the key
+
+    def svg(self) -> str:
+        import vl_convert
+
+        return vl_convert.vegalite_to_svg(self._whole(), allowed_base_urls=[])
+
+    def png(self) -> bytes:
+        import vl_convert
+
+        return vl_convert.vegalite_to_png(self._whole(), scale=3, allowed_base_urls=[])
+
+    def _whole(self) -> Spec:
+        below = [*filter(None, [self.origin]), *textwrap.wrap(self.note, 70), *self.key]
+        return {
+            "concat": [self.wide] if self.wide else self.parts,
+            "columns": 3,
+            "resolve": {"legend": {"color": "shared"}},
+            "title": {"text": self.title, "subtitle": below},
+            "config": _CONFIG,
+        }
+
+
+def drawn(part: Spec) -> str:
+    """For a page. A mark gives its figures to a reader who points at it."""
+    import vl_convert
+
+    spec = part | {"config": _CONFIG, "background": None}
+    svg = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
+    return _DESCRIBED.sub(r"<\1 \2><title>\3</title></\1>", svg)  # Vega has escaped the text

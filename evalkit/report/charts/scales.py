@@ -1,0 +1,71 @@
+"""An axis that suits its values, and where on it a value falls."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from evalkit.report.charts.chart import Spec
+
+_LOG_FROM = 10  # the highest value over the lowest
+_MOST_TICKS = 6
+
+
+@dataclass(frozen=True)
+class Scale:
+    low: float
+    high: float
+    is_log: bool = False
+    ticks: Sequence[float] | None = None
+    format: str = ",~r"
+
+    def within(self, value: float) -> float:
+        return min(max(value, self.low), self.high)
+
+    def place(self, value: float) -> float:
+        """From 0 to 1."""
+        at, low, high = map(
+            math.log if self.is_log else float, (self.within(value), self.low, self.high)
+        )
+        return (at - low) / (high - low)
+
+    def channel(self, field: str, title: str | None = None) -> Spec:
+        kind = "log" if self.is_log else "linear"
+        ticks = {"values": list(self.ticks)} if self.ticks else {"tickCount": 4}
+        return {
+            "field": field,
+            "type": "quantitative",
+            "title": title,
+            "scale": {"type": kind, "domain": [self.low, self.high], "nice": False, "clamp": True},
+            "axis": ticks | {"format": self.format, "labelFlush": False},
+        }
+
+
+def of_amounts(values: Sequence[float], bounds: Iterable[float] = ()) -> Scale:
+    """Logarithmic where a large value would flatten the rest. Wide intervals run off its ends."""
+    low, high = min(values), max(values) or 1
+    top = min(max([high, *bounds]), 1.5 * high)
+    if low <= 0 or high < _LOG_FROM * low:
+        return Scale(0, top * 1.08)
+    low, top = low / 1.5, top * 1.3
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(top)) + 1)
+    for steps in ((1, 2, 5), (1, 3), (1,)):
+        ticks = [tick for n in powers for step in steps if low <= (tick := step * 10.0**n) <= top]
+        if len(ticks) <= _MOST_TICKS:
+            break
+    return Scale(low, top, is_log=True, ticks=ticks)
+
+
+def of_loads(loads: Sequence[float], most_ticks: int) -> Scale:
+    levels = sorted(set(loads))
+    margin = max((levels[-1] / levels[0]) ** 0.08, 1.15)
+    ticks = levels[:: math.ceil(len(levels) / most_ticks)]
+    return Scale(levels[0] / margin, levels[-1] * margin, is_log=True, ticks=ticks)
+
+
+def of_shares(values: Sequence[float]) -> Scale:
+    """With room around the values, for their names."""
+    spread = max(max(values) - min(values), 0.08)
+    low, high = max(values) - 1.15 * spread, max(values) + 0.25 * spread
+    step = next(step for step in (2, 5, 10, 20, 25) if high - low <= 0.06 * step)
+    ticks = [n / 100 for n in range(0, 101, step) if low <= n / 100 <= high]
+    return Scale(low, high, ticks=ticks, format=".0%")

@@ -1,0 +1,78 @@
+"""Making a table from a list, and its cells from figures that may be absent."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from evalkit.analysis.stats.intervals import Interval
+from evalkit.record.conditions import Condition, Load
+from evalkit.report.document import Table
+from evalkit.text import figure, percent
+
+ABSENT = "-"
+
+Column = tuple[str, Callable[[Any], str | None]]
+
+
+class Words(NamedTuple):
+    """A column that holds no figures."""
+
+    heading: str
+    read: Callable[[Any], str | None]
+
+
+def load_columns(condition_of: Callable[[Any], Condition]) -> list[Column]:
+    """Of which the empty one is left out."""
+
+    def load(row: Any) -> Load:
+        return condition_of(row).load
+
+    return [
+        ("concurrency", lambda row: None if load(row).rate else str(load(row).concurrency)),
+        ("arrivals/s", lambda row: f"{load(row).rate:g}" if load(row).rate else None),
+    ]
+
+
+WORKLOAD = Words("workload", lambda row: row.workload)
+CONDITION: list[Column] = [
+    Words("setup", lambda row: str(row.condition.setup)),
+    *load_columns(lambda row: row.condition),
+]
+
+
+def table(
+    items: Sequence[Any], naming: Iterable[Column], columns: Iterable[Column], highlight: Any = None
+) -> Table:
+    """`naming` says what each row is of. A column with nothing measured in it is left out."""
+
+    def filled(some: Iterable[Column]) -> list[tuple[Column, list[str | None]]]:
+        cells = ((column, [column[1](item) for item in items]) for column in some)
+        return [(column, values) for column, values in cells if any(values)]
+
+    kept = [*(names := filled(naming)), *filled(columns)]
+    return Table(
+        headings=[column[0] for column, _ in kept],
+        rows=[[values[row] or ABSENT for _, values in kept] for row in range(len(items))],
+        numeric=[not isinstance(column, Words) for column, _ in kept],
+        naming=max(len(names), 1),
+        highlight=next((row for row, item in enumerate(items) if item is highlight), None),
+    )
+
+
+def number(value: float | None) -> str | None:
+    return None if value is None else figure(value)
+
+
+def count(value: int | None) -> str | None:
+    return None if value is None else f"{value:,}"
+
+
+def share(value: float | None) -> str | None:
+    return None if value is None else percent(value)
+
+
+def span(interval: Interval | None) -> str | None:
+    return interval and f"{figure(interval[0])} to {figure(interval[1])}"
+
+
+def share_span(interval: Interval | None) -> str | None:
+    return interval and f"{percent(interval[0])} to {percent(interval[1])}"

@@ -1,0 +1,76 @@
+"""Findings as sections: those of one kind together, and those that bear on the result first."""
+
+import textwrap
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+
+from evalkit.analysis.findings.finding import Finding
+from evalkit.report.document import Block, Bullets, Code, Entry, Paragraph, Point, Section
+from evalkit.report.words.findings import FINDINGS, Worded, worded
+from evalkit.text import counted, listed, one_line
+
+_ABOUT_ALL = ("incomplete_run", "start_failed", "unusable", "variant_skipped", "failures")
+_IN_THE_OPENING = ("simulated", "labels_differ", "too_close")
+_BRIEF_KINDS, _BRIEF_CHARS, _BRIEF_LOG_LINES = 4, 240, 6
+_MOST_OF_A_KIND = 12
+
+
+def finding_sections(
+    findings: Sequence[Finding], backends: Collection[str] | None = None, *, brief: bool
+) -> Iterator[Section]:
+    """`backends` are those that the result rests on; by default, all."""
+    every = [one for one in worded(findings) if one.code != "simulated"]  # the banner says that
+    bearing = [one for one in every if _bears_on(one, backends)]
+    others = [one for one in every if not _bears_on(one, backends)]
+    if brief and bearing:
+        yield Section("Findings", list(_in_brief(_by_kind(bearing))))
+    if not brief and bearing:
+        yield Section("Findings", [_entry(kind) for kind in _by_kind(bearing)], folded=False)
+    if not brief and others:
+        yield Section(
+            "Other findings" if bearing else "Findings", [_entry(kind) for kind in _by_kind(others)]
+        )
+
+
+def _bears_on(finding: Worded, backends: Collection[str] | None) -> bool:
+    if backends is None:
+        return True
+    named = {finding.backend, *(one.backend for one in finding.conditions)}
+    is_about_them = finding.backend is None or not named.isdisjoint(backends)
+    return finding.code not in _IN_THE_OPENING and (is_about_them or finding.code in _ABOUT_ALL)
+
+
+def _by_kind(findings: list[Worded]) -> list[list[Worded]]:
+    return [list(own) for _, own in groupby(findings, lambda one: one.code)]
+
+
+def _message(finding: Worded) -> str:
+    is_named = not finding.backend or finding.backend in finding.message.replace(",", "").split()
+    return finding.message if is_named else f"{finding.backend}: {finding.message}"
+
+
+def _in_brief(kinds: list[list[Worded]]) -> Iterator[Block]:
+    for first, *others in kinds[:_BRIEF_KINDS]:
+        message = one_line(_message(first))
+        is_all_there_is = first.code in ("unusable", "start_failed", "no_recommendation")
+        if not is_all_there_is:
+            message = textwrap.shorten(message, _BRIEF_CHARS, placeholder=" …")
+        names = [one.backend for one in others if one.backend and one.backend != first.backend]
+        also = f" Also for {listed(list(dict.fromkeys(names)))}." if names else ""
+        yield Bullets([f"{message}{also} {first.remedy} [{first.code}]"])
+        if first.detail:
+            yield Code("\n".join(first.detail.splitlines()[-_BRIEF_LOG_LINES:]))
+    if more := [kind[0].code for kind in kinds[_BRIEF_KINDS:]]:
+        yield Paragraph(f"And {counted(len(more), 'more kind')}: {', '.join(more)}.", aside=True)
+
+
+def _entry(kind: list[Worded]) -> Entry:
+    code, shown = kind[0].code, kind[:_MOST_OF_A_KIND]
+    meaning, _ = FINDINGS.get(code, FINDINGS["unusable"])
+    more = [f"And {len(kind) - len(shown):,} more; the JSON has them all."] * (kind != shown)
+    return Entry(
+        f"{meaning} [{code}]",
+        [*map(_message, shown), *more],
+        points=[Point("Remedy", " ".join(dict.fromkeys(one.remedy for one in kind)))],
+        code="\n\n".join(one.detail for one in shown if one.detail) or None,
+    )

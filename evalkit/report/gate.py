@@ -1,0 +1,74 @@
+"""A gate as a document."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from evalkit.analysis.gate.checks import LabelCheck
+from evalkit.analysis.gate.model import Gate, Pair
+from evalkit.report.columns import Column, Words, load_columns, number, share, table
+from evalkit.report.document import SIMULATED, Bullets, Document, Paragraph, Section
+from evalkit.report.findings import finding_sections
+from evalkit.report.items import change_sections
+from evalkit.report.words.gate import difference
+from evalkit.report.words.gate_opening import gate_opening
+
+
+class _Row(NamedTuple):
+    pair: Pair
+    field: str
+    check: LabelCheck
+
+
+def gate_document(gate: Gate, *, brief: bool) -> Document:
+    return Document(
+        title=f"evalkit gate: {gate.candidate_name} against {gate.baseline_name}",
+        banners=[SIMULATED] if gate.simulated else [],
+        opening=gate_opening(gate),
+        sections=[*finding_sections(gate.findings, brief=brief), *gate_sections(gate, brief)],
+    )
+
+
+def gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
+    if gate.pairs:
+        yield _conditions(gate, brief)
+    yield from change_sections(gate, brief=brief)
+    if not gate.against_references and not brief:
+        differences = list(map(difference, gate.differences))
+        shown = differences or ["Nothing that the servers or the tasks report."]
+        yield Section("What differs between the runs", [Bullets(shown)])
+
+
+def _moved(before: float | None, after: float | None) -> str | None:
+    sides = [share(before), share(after)]
+    return " → ".join(side or "?" for side in sides) if any(sides) else None
+
+
+def _conditions(gate: Gate, brief: bool) -> Section:
+    rows = [_Row(pair, *field) for pair in gate.pairs for field in pair.fields.items()]
+    naming = [
+        Words("setup", lambda r: str(r.pair.candidate.setup)),
+        *load_columns(lambda r: r.pair.candidate),
+    ]
+    columns: list[Column] = [
+        Words("field", lambda r: r.field if len(rows) > len(gate.pairs) else None),
+        Words("labels", lambda r: r.check.verdict),
+        ("changed", lambda r: share(r.check.effect)),
+        ("at most", lambda r: share(r.check.upper_bound)),
+        ("in the source", lambda r: None if brief else share(r.check.effect_in_source)),
+        ("varying", lambda r: _moved(r.check.baseline_noise, r.check.candidate_noise)),
+        ("valid", lambda r: _moved(r.pair.validity.baseline, r.pair.validity.candidate)),
+        (
+            "speed",
+            lambda r: (
+                r.pair.speed and f"{number(r.pair.speed.ratio) or '?'} {r.pair.speed.verdict}"
+            ),
+        ),
+    ]
+    shown = table(rows, naming, columns)
+    notes = {
+        "varying": "Varying labels differ between one run's own passes, and are no change.",
+        "in the source": "In the source is the change, weighted to the mix of the panel's source.",
+        "valid": "Arrows go from the baseline to the candidate.",
+    }
+    note = " ".join(text for heading, text in notes.items() if heading in shown.headings)
+    return Section("Conditions", [shown, Paragraph(note, aside=True)], folded=False)

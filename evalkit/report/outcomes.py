@@ -1,0 +1,34 @@
+"""What became of the requests that gave no valid answer, with an example of each kind."""
+
+from collections.abc import Iterator
+
+from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.model import Analysis, Example
+from evalkit.report.columns import CONDITION, WORKLOAD, Words, table
+from evalkit.report.document import Entry, Point, Section, at_most
+from evalkit.report.words.outcomes import REMEDIES
+from evalkit.task.answers import OUTCOMES
+
+_MOST_EXAMPLES = 40
+
+
+def outcome_sections(report: Analysis) -> Iterator[Section]:
+    if report.examples:
+        rows = table(report.conditions, [WORKLOAD, *CONDITION], [Words("outcomes", _tally)])
+        examples = at_most([_entry(one) for one in report.examples], _MOST_EXAMPLES)
+        yield Section("Failures, with an example of each", [*examples, rows])
+
+
+def _tally(condition: Figures) -> str:
+    outcomes = condition.outcomes or {}
+    order = ("answered", *reversed(OUTCOMES))
+    return ", ".join(f"{outcomes[name]:,} {name}" for name in order if name in outcomes)
+
+
+def _entry(example: Example) -> Entry:
+    points = [Point("Cause", example.cause), Point("Remedy", REMEDIES.get(example.outcome, ""))]
+    return Entry(
+        f"{example.outcome} from {example.condition.setup}, item {example.id}",
+        quote=example.excerpt or None,
+        points=[one for one in points if one.text],
+    )

@@ -1,0 +1,60 @@
+"""What `check` found, as a document."""
+
+from typing import Any
+
+from evalkit.analysis.readiness import Readiness
+from evalkit.report.columns import Column, Words, number, table
+from evalkit.report.document import SIMULATED, Document, Opening, Point, Section
+from evalkit.report.findings import finding_sections
+from evalkit.report.words.names import IN_YOUR_CURRENCY
+from evalkit.text import counted, duration_range, figure, sentence
+
+
+def readiness_document(result: Readiness, *, brief: bool) -> Document:
+    def known(field: str) -> Any:
+        return lambda one: one.identity and str(getattr(one.identity, field) or "")
+
+    columns: list[Column] = [
+        Words("usable", lambda b: "yes" if b.usable else "no"),
+        *(Words(field, known(field)) for field in ("engine", "version", "model")),
+        *((field, known(field)) for field in ("slots", "context")),
+        ("start, s", lambda b: number(b.startup_s)),
+        ("request, s", lambda b: number(b.latency_s)),
+    ]
+    usable = sum(one.usable for one in result.backends)
+    lead = [f"Warning: {sentence(warning)}" for warning in result.warnings]
+    if result.estimated_s:
+        size = f"{counted(result.conditions or 0, 'condition')} in "
+        size += counted(result.passes or 0, "pass")
+        lead.insert(
+            0, f"The race has {size}, and should take {duration_range(*result.estimated_s)}."
+        )
+    elif untimed := [one.name for one in result.backends if one.usable and one.latency_s is None]:
+        lead.insert(0, f"No estimate of the race's duration: no item was timed on {untimed[0]}.")
+    elif usable:
+        lead.insert(0, "No estimate of the race's duration: its levels are yet to be searched for.")
+    if cost := result.estimated_cost:
+        amount = " to ".join(dict.fromkeys(map(figure, cost)))
+        lead.insert(1, f"It should cost {amount}, filler included, {IN_YOUR_CURRENCY}.")
+    elif unknown := [
+        one.name for one in result.backends if one.priced and one.usable and not one.estimated_cost
+    ]:
+        cause = f"{unknown[0]} counted no tokens" if result.estimated_s else "it needs the duration"
+        lead.insert(1, f"No estimate of its cost: {cause}.")
+    headline = f"{usable} of {len(result.backends)} backends can be raced; see the findings"
+    points = [Point("", line) for line in lead]
+    return Document(
+        title="evalkit check",
+        banners=[SIMULATED] if result.simulated else [],
+        opening=Opening("Ready to race", "good", points)
+        if result.ok
+        else Opening(headline, "unsure", points),
+        sections=[
+            *finding_sections(result.findings, brief=False),
+            Section(
+                "Backends",
+                [table(result.backends, [Words("backend", lambda b: b.name)], columns)],
+                folded=False,
+            ),
+        ],
+    )

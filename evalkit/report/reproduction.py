@@ -1,0 +1,37 @@
+"""A reproduction as a document."""
+
+from collections.abc import Iterator
+
+from evalkit.analysis.studies.reproduction import Reproduction
+from evalkit.report.columns import Column, Words, table
+from evalkit.report.document import SIMULATED, Document, Section
+from evalkit.report.findings import finding_sections
+from evalkit.report.gate import gate_sections
+from evalkit.report.words import reproduction as words
+
+
+def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
+    banners = [f"{SIMULATED} This tests the instrument and reproduces nothing."] * result.simulated
+    banners += [f"Published figures: {result.study.credit}"] if result.study else []
+    return Document(
+        title=f"evalkit reproduce: {result.original}",
+        banners=banners,
+        opening=words.reproduction_opening(result),
+        sections=list(_sections(result, brief)),
+        last_line="--full gives every claim and finding." if brief else None,
+    )
+
+
+def _sections(result: Reproduction, brief: bool) -> Iterator[Section]:
+    yield from finding_sections(result.measured.findings, (), brief=brief)
+    columns: list[Column] = [
+        Words("claim", lambda c: words.CLAIMS.get(c.kind, c.kind)),
+        ("published" if result.study else "original", lambda c: words.shown(c, c.published)),
+        ("measured", lambda c: words.shown(c, c.measured)),
+        Words("verdict", lambda c: c.verdict.replace("_", " ")),
+    ]
+    if claims := [one for one in result.claims if not brief or one.verdict != "holds"]:
+        rows = table(claims, [Words("about", words.subject)], columns)
+        yield Section("Claims that did not hold" if brief else "Claims", [rows], folded=False)
+    if result.gate:
+        yield from gate_sections(result.gate, brief)

@@ -1,0 +1,185 @@
+"""A report's tables of speed: every condition, the comparisons, and what load gains."""
+
+from collections.abc import Iterator, Sequence
+
+from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
+from evalkit.analysis.model import Analysis, Comparison, Scaling
+from evalkit.report.columns import (
+    CONDITION,
+    WORKLOAD,
+    Column,
+    Words,
+    number,
+    share,
+    share_span,
+    span,
+    table,
+)
+from evalkit.report.document import Paragraph, Section
+from evalkit.text import figure, percent
+
+_LIMITS = {"kv_cache": "its KV cache", "slots": "its slots", "compute": "compute: none wait"}
+_STEPS = {
+    "scales": "grows",
+    "slows": "grows a little",
+    "flat": "stops growing",
+    "queueing": "requests only queue",
+    "saturation": "the server is full",
+    "client_bound": "evalkit is the limit",
+    "rate_limited": "its rate limit holds it",
+    "failing": "requests fail",
+}
+_MOST_COMPARISONS = 200
+
+
+def recommended(report: Analysis) -> Figures | None:
+    return report.recommendation.best if report.recommendation else None
+
+
+def speed_sections(report: Analysis) -> Iterator[Section]:
+    if report.conditions:
+        yield decode_section(report.decoded) if report.kind == "decode" else speed_section(report)
+    if any(series.steps for series in report.scaling):
+        yield _scaling(report)
+    if report.comparisons:
+        yield _comparisons(report)
+
+
+def speed_section(report: Analysis, *, brief: bool = False) -> Section:
+    if report.under_arrivals:
+        return _live_traffic(report, brief)
+    columns: list[Column] = [
+        ("items/s", lambda c: number(c.valid_per_s)),
+        ("95% interval", lambda c: span(c.valid_per_s_ci)),
+        ("speed-up", lambda c: number(c.speedup)),
+        ("requests/s", lambda c: None if brief else number(c.requests_per_s)),
+        ("valid", lambda c: f"{c.valid:,}/{c.attempted:,}"),
+        ("median, s", lambda c: None if brief else number(c.latency_p50_s)),
+        ("p95, s", lambda c: number(c.latency_p95_s)),
+        ("first token, s", lambda c: None if brief else number(c.ttft_p50_s)),
+        ("cost/1,000", lambda c: number(c.cost_per_1000)),
+    ]
+    note = "Items/s counts valid (well-formed) answers. 95% of answers came within p95."
+    if not brief:
+        baseline = report.baseline_figures
+        note += " Requests/s and times cover completed answers, valid or not. "
+        note += (
+            f"Speed-up is over {baseline.condition}."
+            if baseline
+            else "The baseline was not measured."
+        )
+    if not report.published and not all(one.valid_per_s_ci for one in report.classified):
+        note += " An interval takes at least two passes with valid answers."
+    rows = table(report.conditions, CONDITION, columns, recommended(report))
+    return Section(
+        "Speed at every load", [rows, Paragraph(note, aside=True)], len(report.setups) > 1
+    )
+
+
+def _live_traffic(report: Analysis, brief: bool) -> Section:
+    def holds(c: ClassificationFigures) -> str | None:
+        if c.backlog_grew:
+            return "no: backlog"
+        return {True: "yes", False: "no", None: (c.deadline_s and "undecided") or None}[c.holds]
+
+    columns: list[Column] = [
+        ("on time", lambda c: share(c.on_time_share)),
+        ("bounds", lambda c: share_span(c.on_time_share_ci)),
+        Words("holds", holds),
+        ("items/s", lambda c: None if brief else number(c.valid_per_s)),
+        ("valid", lambda c: f"{c.valid:,}/{c.attempted:,}"),
+        ("median, s", lambda c: number(c.latency_p50_s)),
+        ("p95, s", lambda c: number(c.latency_p95_s)),
+        ("sent late, ms", lambda c: None if brief else number(1000 * c.lateness_p95_s)),
+        ("cost/1,000", lambda c: number(c.cost_per_1000)),
+    ]
+    note = "Times run from when a request was due; 95% of answers came within p95."
+    note += " Sent late is evalkit's own delay, for 95% of requests." * (not brief)
+    if (first := report.classified[0]).deadline_s and first.on_time_target:
+        note += (
+            f" On time is valid within {first.deadline_s:g} s, of all that were due; a rate holds "
+            f"if that is shown to be {percent(first.on_time_target)} or more."
+        )
+    rows = table(report.conditions, CONDITION, columns, recommended(report))
+    return Section("Live traffic", [rows, Paragraph(note, aside=True)], len(report.setups) > 1)
+
+
+def decode_section(conditions: Sequence[DecodeFigures], *, brief: bool = False) -> Section:
+    naming = [
+        WORKLOAD,
+        Words("backend", lambda c: c.backend),
+        ("users", lambda c: str(c.concurrency)),
+    ]
+    columns: list[Column] = [
+        ("first token, s", lambda c: number(c.ttft_p50_s)),
+        ("per user", lambda c: number(c.decode_tokens_per_s_per_user)),
+        ("total", lambda c: number(c.decode_tokens_per_s_total)),
+        ("95% interval", lambda c: span(c.decode_tokens_per_s_total_ci)),
+        ("by gap", lambda c: None if brief else number(c.median_gap_tokens_per_s)),
+        ("end to end", lambda c: number(c.output_tokens_per_s)),
+    ]
+    note = (
+        "Rates are tokens a second. The total is the rate per user times the users, which holds "
+        "only while all decode at once. End to end is output over wall time; it and the first "
+        "token's time are for fresh prompts."
+    )
+    note += " By gap is one over the median gap between tokens." * (not brief)
+    rows = table(conditions, naming, columns)
+    return Section("Decode speed", [rows, Paragraph(note, aside=True)], folded=False)
+
+
+def _comparisons(report: Analysis) -> Section:
+    def verdict(one: Comparison) -> str:
+        return one.verdict + (f"; needs {one.repeats_needed} repeats" if one.repeats_needed else "")
+
+    naming = [
+        WORKLOAD,
+        Words("setup", lambda c: str(c.a.setup)),
+        ("concurrency", lambda c: str(c.a.concurrency)),
+    ]
+    columns: list[Column] = [
+        Words("against", lambda c: str(c.b.setup)),
+        ("times its rate", lambda c: number(c.ratio)),
+        ("95% interval", lambda c: span(c.ratio_ci)),
+        Words("verdict", verdict),
+    ]
+    note = "Faster, slower and tie need the whole interval beyond, or inside, a margin of 5%."
+    shown = report.comparisons
+    if not any(one.ratio_ci for one in shown):
+        columns.pop()
+        note = "Single figures have no interval, so every verdict is inconclusive."
+    if len(shown) > _MOST_COMPARISONS:
+        best = (recommended(report) or report.conditions[0]).backend
+        shown = [one for one in shown if best in (one.a.backend, one.b.backend)] or shown
+        note += f" These are the comparisons with {best}; the JSON has every pair."
+    if len(report.runs) > 1:
+        note += " Separate runs were not interleaved: drift between them counts as a difference."
+    if any(run.resumed for run in report.runs):
+        note += " A run was resumed, so its passes may lie far apart in time."
+    return Section("Comparisons", [table(shown, naming, columns), Paragraph(note, aside=True)])
+
+
+def _scaling(report: Analysis) -> Section:
+    rates = {(one.condition.setup, one.concurrency): one.rate for one in report.conditions}
+
+    def stretch(series: Scaling, kind: str, low: int, high: int) -> str:
+        before, after = rates[series.setup, low], rates[series.setup, high]
+        times = f" ({figure(after / before)} times)" if before and after else ""
+        return f"{low} to {high}: {_STEPS[kind]}{times}"
+
+    columns: list[Column] = [
+        ("enough", lambda s: s.knee and str(s.knee)),
+        Words(
+            "its rate, as concurrency rises",
+            lambda s: "; ".join(stretch(s, *one) for one in s.stretches()),
+        ),
+        Words("limited by", lambda s: _LIMITS.get(s.limited_by)),
+    ]
+    naming = [WORKLOAD, Words("setup", lambda s: str(s.setup))]
+    rows = table([one for one in report.scaling if one.steps], naming, columns)
+    note = (
+        "Enough is the lowest concurrency that gives 90% of the best rate, if a higher was tried."
+    )
+    return Section(
+        "What more load gains", [rows, *[Paragraph(note, aside=True)] * ("enough" in rows.headings)]
+    )

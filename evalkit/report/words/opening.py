@@ -1,0 +1,168 @@
+"""The opening of a race's report."""
+
+from collections.abc import Iterator
+
+from evalkit.analysis.decide.model import Forecast, Recommendation
+from evalkit.analysis.figures.model import ClassificationFigures, FieldFigures
+from evalkit.analysis.model import Analysis
+from evalkit.report.document import Opening, Tone, points
+from evalkit.report.words import recommendation as words
+from evalkit.report.words.cautions import how_sure
+from evalkit.report.words.names import IN_YOUR_CURRENCY, interval
+from evalkit.text import counted, duration, duration_range, figure, listed, percent
+
+_RULED_OUT_SHOWN = 2
+_RUNNER_UP = {
+    "faster": "is slower",
+    "slower": "is faster",
+    "tie": "is as fast, to within 5%",
+    "inconclusive": "may be as fast",
+}
+
+
+def race_opening(report: Analysis) -> Opening:
+    if (choice := report.recommendation) is None:
+        why = "Nothing meets the limits." if report.conditions else "Nothing was measured."
+        topics = ("Why", [why, "The findings say more."]), ("Tested on", [*tested_on(report)])
+        return Opening("No recommendation", "unsure", points(*topics))
+    best = choice.best
+    tone: Tone = "unsure" if choice.cautions else "plain" if report.published else "good"
+    is_classified = isinstance(best, ClassificationFigures)
+    return Opening(
+        f"Use {best.condition}"
+        if is_classified
+        else f"Fastest decoding: {best.backend} at {counted(best.concurrency, 'user')}",
+        tone,
+        points(
+            ("Speed", [*_speed(choice, report)]),
+            ("Labels", [*_labels(choice, report)]),
+            ("Tested on", [*tested_on(report)]),
+            ("How sure", [*_sureness(choice, report)]),
+            ("Not chosen", [*_ruled_out(choice)]),
+        ),
+    )
+
+
+def _speed(choice: Recommendation, report: Analysis) -> Iterator[str]:
+    best, baseline = choice.best, report.baseline_figures
+    if not isinstance(best, ClassificationFigures):
+        yield words.reason(choice)
+        return
+    if best.condition.load.rate:
+        yield words.reason(choice)
+    else:
+        faster = ""
+        if baseline and best is not baseline and best.speedup:
+            faster = f", {figure(best.speedup)} times the baseline"
+        yield f"{figure(best.rate)} items a second{interval(best.valid_per_s_ci)}{faster}."
+        if best.latency_p95_s:
+            yield f"95% of answers come within {figure(best.latency_p95_s)} s."
+    if choice.forecast and choice.forecast.hours is not None:
+        yield _forecast(choice.forecast)
+    elif best.cost_per_1000 is not None:
+        yield f"1,000 items cost {figure(best.cost_per_1000)} {IN_YOUR_CURRENCY}."
+    elif best.rate and not choice.forecast and not best.condition.load.rate:
+        yield f"10,000 such items take {duration(10_000 / best.rate)}."
+
+
+def _forecast(forecast: Forecast) -> str:
+    text = f"A queue of {counted(forecast.items, 'item')}"
+    text += f"{', in the mix of the source,' * forecast.weighted} takes "
+    text += (typical := duration(3600 * (forecast.hours or 0)))
+    if forecast.hours_ci:
+        spread = duration_range(*(3600 * hours for hours in forecast.hours_ci))
+        text += f" ({spread})" * (spread != typical)
+    if forecast.cost is not None:
+        text += f" and costs {figure(forecast.cost)} {IN_YOUR_CURRENCY}{interval(forecast.cost_ci)}"
+    return f"{text}."
+
+
+def _labels(choice: Recommendation, report: Analysis) -> Iterator[str]:
+    best, baseline = choice.best, report.baseline_figures
+    if not isinstance(best, ClassificationFigures):
+        return
+    if best is baseline:
+        yield "This is the baseline, whose labels the others are held to."
+    elif baseline is None:
+        yield "The baseline was not measured, so a change of labels is unknown."
+    else:
+        yield _changes(best, choice.changed_at_most)
+    for name, own in best.fields.items():
+        theirs = baseline.fields.get(name) if baseline and baseline is not best else None
+        if own.accuracy is not None:
+            yield _accuracy(own, theirs, f" for {name}" * (len(best.fields) > 1))
+    if best.fields and all(own.accuracy is None for own in best.fields.values()):
+        yield "Whether they are right is unknown: the panel has no reference labels."
+    if best.valid_share is not None:
+        formed = "All" if best.valid_share == 1 else f"{percent(best.valid_share)} of"
+        yield f"{formed} answers were well-formed."
+
+
+def _changes(best: ClassificationFigures, at_most: float | None) -> str:
+    if not best.agreements:
+        return "How many differ from the baseline's is unknown."
+    worst = max(best.agreements, key=lambda one: one.different)
+    items = counted(worst.same + worst.different, "item")
+    text = f"All {items} get the baseline's label"
+    if best.repeat_agreement and best.repeat_agreement.different:
+        text += " in most passes"
+    if worst.different:
+        named = (name for name, own in best.fields.items() if own.agreement is worst)
+        label = next(named) if len(best.fields) > 1 else "label"
+        text = f"{worst.different:,} of {items} get another {label} than from the baseline"
+    bound = f"; in a long queue, at most {percent(at_most)} would" if at_most else ""
+    return f"{text}{bound}{' not' * (bool(bound) and not worst.different)}."
+
+
+def _accuracy(own: FieldFigures, baseline: FieldFigures | None, field: str) -> str:
+    text = f"By the reference labels, {percent(own.accuracy or 0)} are right{field}"
+    text += interval(own.accuracy_ci, percent)
+    if baseline and baseline.accuracy is not None:
+        is_same = baseline.accuracy == own.accuracy
+        text += (
+            ", as for the baseline" if is_same else f", against its {percent(baseline.accuracy)}"
+        )
+    return f"{text}."
+
+
+def tested_on(report: Analysis) -> Iterator[str]:
+    if study := report.study:
+        yield f"{study.hardware}, by the study's authors."
+    if panel := report.panel:
+        passes = sorted({one.passes for one in report.conditions if one.passes})
+        times = " to ".join(map(str, dict.fromkeys(passes[:1] + passes[-1:])))
+        sent = ", sent once" if passes == [1] else f", sent {times} times" * bool(passes)
+        yield f"{counted(panel.items, 'item')}{sent}{' in each condition' * bool(passes)}."
+    if report.conditions:
+        setups = len({one.condition.setup for one in report.conditions})
+        loads = sorted({one.condition.load for one in report.conditions})
+        sizes = " to ".join(dict.fromkeys(f"{one.size:g}" for one in (loads[0], loads[-1])))
+        unit = "arrivals a second" if report.under_arrivals else "at once (the concurrency)"
+        models = dict.fromkeys(one.identity.model for one in report.backends if one.identity)
+        of = f" of {listed(list(models), 2)}" if models and not report.simulated else ""
+        yield f"{counted(setups, 'setup')}{of}, with {sizes} {unit}."
+    if report.baseline and len(report.conditions) > 1:
+        yield f"The baseline is {report.baseline}."
+
+
+def _sureness(choice: Recommendation, report: Analysis) -> Iterator[str]:
+    if report.published:
+        yield "These are single published figures, with no intervals."
+    if choice.cautions or not report.published:
+        yield from how_sure(choice.cautions)
+    second = choice.runner_up
+    if second and second.figures.condition.setup != choice.best.condition.setup:
+        verdict = _RUNNER_UP[second.ratio.verdict]
+        if (ratio := second.ratio.value) and not second.ratio.interval:
+            verdict = f"gives {percent(1 / ratio)} of its rate"
+        yield f"The runner-up, {second.figures.condition}, {verdict}."
+    yield from words.remarks(choice)
+
+
+def _ruled_out(choice: Recommendation) -> Iterator[str]:
+    fastest = {one.figures.condition.setup: one for one in reversed(choice.ruled_out)}
+    faster = [one for one in choice.ruled_out if one is fastest[one.figures.condition.setup]]
+    for one in faster[:_RULED_OUT_SHOWN]:
+        yield f"{one.figures.condition} is faster, but ruled out: {words.objections(one)}."
+    if more := faster[_RULED_OUT_SHOWN:]:
+        yield f"The limits rule out {counted(len(more), 'more faster setup')}."

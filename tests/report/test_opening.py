@@ -1,0 +1,155 @@
+"""The top of a report says what became of the labels and how sure it is, and its colour follows."""
+
+import re
+
+import pytest
+
+import evalkit
+from tests.support.crowd import backend, crowd
+from tests.support.stored import Scripted, answer, right
+
+JARGON = r"client_bound|own repeats|knee|TTFT|p = |e-0|So it is in|0\.\d+ hours"
+
+
+def opening_of(result):
+    opening = result.to_dict()["opening"]
+    return opening | {one["topic"]: one["text"] for one in opening["points"]}
+
+
+@pytest.fixture
+def race(shelf):
+    def run(*backends, **options):
+        options = {"repeats": 3, "panel": shelf.panel(60)} | options
+        return shelf.run(*backends, **options)
+
+    return run
+
+
+def test_a_sound_result_is_green_and_the_same_in_every_format(race):
+    report = evalkit.make_report(race(backend(1), backend(0.2)), queue=1500)
+    top = opening_of(report)
+    assert (top["headline"], top["tone"]) == ("Use b at concurrency 1", "good")
+    assert "A queue of 1,500 items, in the mix of the source, takes 5 min" in top["Speed"]
+    assert top["Labels"].startswith("All 60 items get the baseline's label")
+    assert "60 items, sent 3 times" in top["Tested on"]
+    for format in ("text", "md", "html"):
+        shown = " ".join(report.render(format).replace("&#39;", "'").split())
+        assert all(one["text"] in shown for one in top["points"])
+
+
+def test_changed_labels_are_at_the_top_although_accuracy_is_no_worse(race):
+    def wrong_on(numbers, seconds):
+        return lambda a: answer(
+            ("neutral" if a.reference != "neutral" else "positive")
+            if a.number in numbers
+            else a.reference,
+            seconds=seconds,
+        )
+
+    top = opening_of(
+        evalkit.make_report(race(wrong_on(range(15), 1), wrong_on(range(15, 30), 0.2)))
+    )
+    assert (top["headline"], top["tone"]) == ("Use b at concurrency 1", "unsure")
+    assert "30 of 60 items get another label" in top["Labels"]
+    assert "it changes 50% of the baseline's labels" in top["How sure"]
+
+
+@pytest.mark.parametrize(
+    ("script", "repeats", "doubt"),
+    [
+        (lambda a: answer(a.reference, seconds=0.1 + 0.3 * a.round), 2, "varied too much"),
+        (right, 1, "measured only once"),
+        (backend(0.2, changes=0.5), 3, "of its labels are right"),
+    ],
+)
+def test_a_doubtful_winner_is_not_green(race, script, repeats, doubt):
+    top = opening_of(evalkit.make_report(race(script, repeats=repeats)))
+    assert top["tone"] == "unsure"
+    assert doubt in top["How sure"]
+    assert "All answers were well-formed" in top["Labels"]
+
+
+def test_an_unusable_backend_is_a_doubt(lab):
+    async def broken(call):
+        call.refuse(500)
+
+    backends = {
+        "up": lab.simulator().backend,
+        "down": lab.mock(broken).backend,
+    }
+    top = opening_of(lab.run(backends=backends, repeats=2, preflight=True).report())
+    assert top["tone"] == "unsure"
+    assert "down could not be measured in full" in top["How sure"]
+
+
+def test_a_small_panel_cannot_show_that_labels_are_kept(shelf):
+    top = opening_of(evalkit.make_report(shelf.run(backend(1), backend(0.2), repeats=3)))
+    assert "at most 22.1% would not" in top["Labels"]
+    assert "too few items" in top["How sure"]
+
+
+def test_the_runner_up_is_the_rival_and_not_the_winner_at_another_load(race):
+    def unsteady(asked):
+        return answer(asked.reference, seconds=asked.concurrency * (0.2 + 0.1 * (asked.round % 2)))
+
+    report = evalkit.make_report(race(backend(0.2, slots=1), unsteady, concurrency=[1, 2]))
+    assert report.to_dict()["recommendation"]["runner_up"]["backend"] == "b"
+    assert re.search("The runner-up, b at .*, may be as fast", opening_of(report)["How sure"])
+
+
+@pytest.mark.parametrize(
+    ("gain", "said", "grows"), [(1.9, "grows a little", True), (1.18, "only queue", False)]
+)
+def test_what_is_said_of_scaling_agrees_with_the_rates(race, gain, said, grows):
+    def script(asked):
+        seconds = 1 if asked.concurrency == 1 else 4 / gain
+        return answer(asked.reference, seconds=seconds, first_token_s=seconds - 0.5)
+
+    text = " ".join(evalkit.make_report(race(script, concurrency=[1, 4])).render(full=True).split())
+    assert f"{said} ({gain:.2f} times)" in text
+    assert ("still growing" in text) == grows
+
+
+def test_six_backends_by_five_levels_fit_a_screen_and_use_plain_words(race, cli):
+    run = race(backends=crowd(6), concurrency=[1, 2, 4, 8, 16])
+    brief, full = (cli("report", run, "--queue", 900, *more).out for more in ([], ["--full"]))
+    assert len(brief.splitlines()) <= 50 < len(full.splitlines())
+    assert len(re.findall(r"(?m)^backend-\d  +\d+  ", brief)) == 6
+    assert not re.search(JARGON, full)
+
+
+def test_backends_that_are_too_close_are_one_finding(race):
+    report = evalkit.make_report(race(backends={f"b{n}": right for n in range(20)})).to_dict()
+    (close,) = (one for one in report["findings"] if one["code"] == "too_close")
+    assert len(close["conditions"]) == 20
+    assert len(report["comparisons"]) == 190
+
+
+def test_a_gate_names_its_runs_and_its_figures_reconcile(race, shelf):
+    panel = shelf.panel(60)
+    before = race(backend(1, noise=0.1), panel=panel)
+    after = race(backend(1, changes=0.2, noise=0.1, seed=1), panel=panel)
+    result = evalkit.gate(before, after)
+    top, changes = opening_of(result), result.to_dict()["changes"]
+    steady = sum(one["steady"] for one in changes)
+    assert top["headline"] == f"Gate: fail. Do not switch from {before.name} to {after.name}"
+    assert 0 < steady < len(changes)
+    assert f"{len(changes)} of 60 items got another label: {steady} every time" in top["Labels"]
+    assert re.search(r"changed \(at most [\d.]+%\), leaving out the", top["Labels"])
+    assert not re.search(JARGON, result.render(full=True))
+    assert f"Changed items ({steady})" in result.render("md")
+
+
+def test_one_gguf_in_two_servers_and_runaway_answers_raise_no_false_alarm(race):
+    gguf = {"weight_format": "gguf", "parameters": 134_515_008}
+
+    def runs_away(asked):
+        if asked.number % 10:
+            return answer(asked.reference, seconds=1)
+        return answer(text="{" + " " * 500, finish_reason="length", output_tokens=512, seconds=1)
+
+    ollama = Scripted(runs_away, identity=gguf | {"engine": "ollama", "quantization": "Q8_0"})
+    llama = Scripted(identity=gguf | {"engine": "llamacpp", "source": "smol-q8_0.gguf"})
+    codes = {one["code"] for one in evalkit.make_report(race(ollama, llama)).to_dict()["findings"]}
+    assert "failures" in codes
+    assert not codes & {"not_like_for_like", "shorter_answers"}
