@@ -72,6 +72,9 @@ def _no_model_to_ask(
         return Unusable(
             f"{probe.address} does not look like a model server (HTTP {status} for its list "
             "of models): check the URL, or name the model with --model"
+            # LiteLLM answers so to a request without its key.
+            + ". A gateway may want a key: --api-key-env"
+            * (status == 500)
         )
     advice = kind.without_models or ": name one with --model"
     return Unusable(f"{probe.address} lists no models{advice}")

@@ -43,6 +43,11 @@ def test_a_key_that_may_chat_but_not_list_is_enough(lab, status):
     assert checked(lab, server.backend | {"model": "m"})["ok"]
 
 
+def test_a_gateway_that_answers_500_without_its_key_gets_a_hint(lab):
+    server = lab.mock(routes={"/v1/models": lambda: web.Response(status=500)})
+    assert "--api-key-env" in cause_of(lab, server.backend)
+
+
 def test_a_key_that_may_not_chat_is_named_as_the_cause(lab):
     async def script(call):
         call.refuse(401, "bad key")
