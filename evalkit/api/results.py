@@ -62,7 +62,7 @@ class Result:
         """The same document that `--json` prints."""
         plain = tuning_view(self._data) if isinstance(self._data, Tuning) else view(self._data)
         data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plain))
-        if self._kind not in ("check", "label"):
+        if self._kind not in ("check", "labelling"):
             opening = self._document(brief=True).opening
             points = [{"topic": one.topic, "text": one.text} for one in opening.points]
             data["opening"] = {"headline": opening.headline, "tone": opening.tone, "points": points}

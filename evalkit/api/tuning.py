@@ -1,5 +1,6 @@
 """Finding the fastest way to label a queue that keeps its labels."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from evalkit.measure.plan import panel_of
 from evalkit.measure.race_input import read_race
 from evalkit.measure.start import RunOptions, nothing_measured
 from evalkit.panel.queue import QueueSource
-from evalkit.record.tuning import Aim, TuneFacts
+from evalkit.record.tuning import Aim, QueueFacts, TuneFacts
 from evalkit.tuning.rows import draw_rows
 from evalkit.tuning.start import plan_tune, run_tune
 
@@ -67,7 +68,8 @@ def tune(
         aim=aim,
         search_rows=drawn.for_the_search,
         queue_rows=drawn.in_the_queue,
-        race_file=None if race is None or settings.get("backends") else Path(race).name,
+        queue=_as_stored(queue),
+        race_file=None if race is None or settings.get("backends") else _publishable(race),
         budget_s=budget_s,
     )
     run_tune(plan_tune(given, drawn), options, facts, began)
@@ -79,6 +81,25 @@ def tune(
     if first.problems and not first.ready:
         raise nothing_measured(stored.manifest)
     return Run(stored).report()
+
+
+def _publishable(path: StrPath) -> str:
+    """Runs get published, so no folder above the working one is named."""
+    whole = Path(path).expanduser().absolute()
+    is_below = whole.is_relative_to(Path.cwd()) and ".." not in whole.parts
+    return str(whole.relative_to(Path.cwd())) if is_below else whole.name
+
+
+def _as_stored(queue: QueueSource) -> QueueFacts:
+    source = queue.source
+    return QueueFacts(
+        path=_publishable(source) if isinstance(source, str | os.PathLike) else None,
+        text=queue.columns,
+        header=queue.header,
+        encoding=queue.encoding,
+        sheet=None if queue.sheet is None else str(queue.sheet),
+        split=queue.split,
+    )
 
 
 def _seconds(budget: float | str) -> float:

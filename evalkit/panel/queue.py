@@ -18,11 +18,15 @@ class QueueSource:
     sheet: str | int | None = None
     split: str | None = None
 
-    def open(self, fields: list[str], *, whole: bool = False) -> Table:
+    @property
+    def columns(self) -> list[str]:
         given = [self.text] if isinstance(self.text, str | int) else self.text
-        if given and len(given) != len(fields):
+        return list(map(str, given or ()))
+
+    def open(self, fields: list[str], *, whole: bool = False) -> Table:
+        if self.columns and len(self.columns) != len(fields):
             raise InputError(f"give --text once for each of the panel's {', '.join(fields)}")
-        wanted = Wanted(list(map(str, given or fields)), header=self.header, whole=whole)
+        wanted = Wanted(self.columns or fields, header=self.header, whole=whole)
         sheet = None if self.sheet is None else str(self.sheet)
         return open_table(
             self.source, wanted, encoding=self.encoding, sheet=sheet, split=self.split

@@ -17,11 +17,23 @@ class Aim(msgspec.Struct, frozen=True, kw_only=True):
     max_p95: Annotated[float, Meta(gt=0)] | None = None
 
 
+class QueueFacts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How the queue was read, for the command that comes next."""
+
+    path: str | None = None
+    text: list[str] = []
+    header: bool = True
+    encoding: str | None = None
+    sheet: str | None = None
+    split: str | None = None
+
+
 class TuneFacts(msgspec.Struct, frozen=True, kw_only=True):
     aim: Aim
     search_rows: int  # the first items of the run's panel; the others are for confirming
     queue_rows: int | None = None  # where they were drawn from the user's queue
-    race_file: str | None = None  # its name alone, for the command that comes next
+    queue: QueueFacts = QueueFacts()
+    race_file: str | None = None
     budget_s: float
     spent_s: float = 0.0
     baseline: Condition | None = None

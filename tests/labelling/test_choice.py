@@ -1,6 +1,7 @@
 """`--use`: the run gives the request, and never a server."""
 
 import json
+import shlex
 
 import pytest
 
@@ -38,6 +39,21 @@ def test_a_tune_names_the_next_command_which_labels_with_its_winner(lab, desk, c
     assert (result["variant"], result["outcomes"]) == ("label-only", {"valid": 400})
     assert result["forecast_s"] == pytest.approx(400 / found["winner"]["valid_per_s"])
     assert result["spent_s"] == pytest.approx(result["forecast_s"], rel=0.05)
+
+
+def test_the_next_command_reads_the_queue_as_the_tune_did(lab, desk, cli):
+    server, rows = lab.mock(obeying), desk.queue(400).read_text().splitlines()
+    column = rows[0].split(",").index("text")
+    (desk.folder / "my data").mkdir()
+    (desk.folder / "my data/queue.csv").write_text("\n".join(rows[1:]), encoding="utf-16")
+    (desk.folder / "my data/race.toml").write_text(f'[backends.a]\nurl = "{server.url}"')
+    reading = ["--no-header", "--text", column, "--encoding", "utf-16"]
+    flags = ["--panel", desk.panel, "--rows", desk.folder / "my data/queue.csv", *reading]
+    found = cli("tune", "my data/race.toml", *flags, "-c", 4, "-o", "tuned", "--json").json()
+    assert str(desk.folder) not in (desk.folder / "tuned/manifest.json").read_text()
+    result = cli(*shlex.split(found["next_command"])[1:], "--json").json()
+    assert result["outcomes"] == {"valid": 400}
+    assert "opening" not in result
 
 
 def test_nothing_in_a_run_is_executed_and_no_address_in_it_is_contacted(lab, desk):

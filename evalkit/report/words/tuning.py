@@ -1,6 +1,5 @@
 """A tune's verdict in words."""
 
-import re
 import shlex
 from collections.abc import Iterator
 
@@ -106,16 +105,25 @@ def next_command(result: Tuning) -> str | None:
     winner, backend = result.decision.winner, result.backend
     if not winner or not backend:
         return None
-    servers = [result.facts.race_file or ""]
-    if not result.facts.race_file:
-        servers = ["--backend", f"{winner.condition.backend}={','.join(backend.urls)}"]
-        for flag, value in (("--model", backend.model), ("--api-key-env", backend.api_key_env)):
-            servers += [flag, value] if value else []
-    # A sheet, a split or a packed file is named in brackets after its source.
-    queue = re.sub(r" \(.*\)$", "", result.queue_name or "QUEUE.csv")
-    queue = f"./{queue}" if queue.startswith("-") else queue
+    queue, race_file = result.facts.queue, result.facts.race_file
+    paths = [queue.path or "QUEUE.csv", *filter(None, [race_file])]
+    flags: list[tuple[str, str | None]] = [("--text", column) for column in queue.text]
+    flags += [("--encoding", queue.encoding), ("--sheet", queue.sheet), ("--split", queue.split)]
+    if not race_file:
+        flags += [
+            ("--backend", f"{winner.condition.backend}={','.join(backend.urls)}"),
+            ("--model", backend.model),
+            ("--api-key-env", backend.api_key_env),
+        ]
+    flags += [("--use", result.run), ("-o", "labelled.csv")]
     return shlex.join(
-        ["evalkit", "label", queue, *servers, "--use", result.run, "-o", "labelled.csv"]
+        [
+            "evalkit",
+            "label",
+            *(f"./{path}" if path.startswith("-") else path for path in paths),
+            *["--no-header"] * (not queue.header),
+            *(part for flag, value in flags if value for part in (flag, value)),
+        ]
     )
 
 
