@@ -46,7 +46,7 @@ def readiness_of(
     backends = manifest.backends
     findings = [found for name, one in backends.items() for found in reported(name, one.problems)]
     findings += [Skipped(variant=name, reason=why) for name, why in manifest.skipped.items()]
-    searched = any(manifest.race.levels_of(name) is None for name in backends)
+    searched = any(map(manifest.race.is_searched, backends))
     known = [one for one in costs.values() if one]
     return Readiness(
         estimated_cost=(sum(one[0] for one in known), sum(one[1] for one in known))

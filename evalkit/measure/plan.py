@@ -39,7 +39,7 @@ class Plan:
     def loads_of(self, backend: str) -> list[Load] | None:
         """None where they must be searched for."""
         levels, rates = self.race.levels_of(backend), self.race.rate
-        if (levels is None and not rates) or rates == "auto":
+        if isinstance(rates, str) or self.race.is_searched(backend):
             return None
         if rates:
             return [self.arrivals_on(backend, rate) for rate in sorted(set(rates))]

@@ -73,7 +73,7 @@ def check_race(plan: Plan, *, quiet: bool) -> tuple[Manifest, Estimate | None]:
             backends[name], own = clock.run(preparing)
             conditions += own
     manifest = msgspec.structs.replace(new_manifest(plan), backends=backends, conditions=conditions)
-    searched = any(plan.loads_of(name) is None for name in backends)
+    searched = any(map(plan.race.is_searched, backends))
     return manifest, None if searched else estimate(plan, manifest, sent)
 
 

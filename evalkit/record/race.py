@@ -98,6 +98,10 @@ class Race(msgspec.Struct, frozen=True, kw_only=True):
         levels = self.backends[backend].concurrency or self.concurrency
         return None if levels == "auto" else sorted(set(levels))
 
+    def is_searched(self, backend: str) -> bool:
+        """Whether its loads are yet to be found."""
+        return self.rate == "auto" or (not self.rate and self.levels_of(backend) is None)
+
 
 def setting_text(value: object) -> str:
     if isinstance(value, list):

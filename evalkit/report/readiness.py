@@ -32,7 +32,7 @@ def readiness_document(result: Readiness, *, brief: bool) -> Document:
     elif untimed := [one.name for one in result.backends if one.usable and one.latency_s is None]:
         lead.insert(0, f"No estimate of the race's duration: no item was timed on {untimed[0]}.")
     elif usable:
-        lead.insert(0, "No estimate of the race's duration: its levels are yet to be searched for.")
+        lead.insert(0, "No estimate of the race's duration: its loads are yet to be searched for.")
     if cost := result.estimated_cost:
         amount = " to ".join(dict.fromkeys(map(figure, cost)))
         lead.insert(1, f"It should cost {amount}, filler included, {IN_YOUR_CURRENCY}.")

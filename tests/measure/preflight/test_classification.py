@@ -93,6 +93,9 @@ def test_check_gives_an_estimate_although_ollama_gives_up_on_looping_answers(lab
     assert result["ok"] == (len(looping) == 1)
 
 
-def test_check_says_why_it_has_no_estimate(lab, cli):
-    result = cli("check", "--panel", lab.panel(), f"--backend=a={lab.mock().url}", "-c", "auto")
-    assert "No estimate of the race's duration: its levels" in result.out
+@pytest.mark.parametrize("load", ["-c auto", "--rate auto --deadline 2"])
+def test_check_says_why_it_has_no_estimate_and_counts_no_passes(lab, cli, load):
+    check = ["check", "--panel", lab.panel(), f"--backend=a={lab.mock().url}", *load.split()]
+    assert "No estimate of the race's duration: its loads" in cli(*check).out
+    result = cli(*check, "--json").json()
+    assert (result["conditions"], result["passes"]) == (None, None)
