@@ -89,6 +89,8 @@ def _complete(choice: Recommendation, report: Analysis, backend: ScoredBackend |
     if isinstance(choice.best, ClassificationFigures) and best != report.baseline:
         choice.changed_at_most = changed_at_most(choice.best)
     choice.request = measured_request(backend, best) if backend else None
+    if choice.request and backend and backend.run.panel:
+        choice.no_longer_given = choice.request.variant.lacks_of(backend.run.panel.variant)
     if backend and backend.config.start:
         choice.launched = backend.config
     if best.load.rate:

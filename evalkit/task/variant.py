@@ -68,6 +68,9 @@ class TaskVariant:
         every += [path for path in fields if path not in every]
         return [one for one in every if not any(path.startswith(f"{one}.") for path in every)]
 
+    def lacks_of(self, other: "TaskVariant") -> list[str]:
+        return [path for path in other.gives if path not in self.gives]
+
     @cached_property
     def shape(self) -> Shape:
         brief = Brief(

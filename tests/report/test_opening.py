@@ -6,6 +6,7 @@ import pytest
 
 import evalkit
 from tests.support.crowd import backend, crowd
+from tests.support.shaped import obeying
 from tests.support.stored import Scripted, answer, right
 
 JARGON = r"client_bound|own repeats|knee|TTFT|p = |e-0|So it is in|0\.\d+ hours"
@@ -80,6 +81,13 @@ def test_an_unusable_backend_is_a_doubt(lab):
     top = opening_of(lab.run(backends=backends, repeats=2, preflight=True).report())
     assert top["tone"] == "unsure"
     assert "down could not be measured in full" in top["How sure"]
+
+
+def test_a_race_says_what_its_winner_no_longer_gives(lab):
+    run = lab.run(lab.mock(obeying, engine="vllm"), variants=["label-only"])
+    top = opening_of(run.report())
+    assert top["headline"].startswith("Use a with label-only")
+    assert "It no longer gives: rationale." in top["Labels"]
 
 
 def test_a_small_panel_cannot_show_that_labels_are_kept(shelf):

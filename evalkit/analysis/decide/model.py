@@ -91,6 +91,7 @@ class Recommendation(msgspec.Struct, kw_only=True):
     setups: list[Judged] = []  # each at its best load, the fastest first
     cautions: list[Caution] = []
     changed_at_most: float | None = None  # of the baseline's labels, in the worst field
+    no_longer_given: list[str] = []
     baseline: Figures | None = None
     ruled_out: list[Judged] = []  # those that are faster
     runner_up: RunnerUp | None = None

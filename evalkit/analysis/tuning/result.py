@@ -92,5 +92,5 @@ def tuning_of(run: StoredRun) -> Tuning:
         assert isinstance(variant, TaskVariant)
         result.backend = config
         result.request = measured_request(by_name[winner.backend], winner)
-        result.no_longer_given = [one for one in panel.variant.gives if one not in variant.gives]
+        result.no_longer_given = variant.lacks_of(panel.variant)
     return result

@@ -1,6 +1,6 @@
 """What conditions, weights and intervals are called."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
@@ -47,3 +47,7 @@ def describe_weights(backend: BackendSummary) -> str:
     facts = [backend.weights or " ".join(filter(None, known)), size]
     inside = ", ".join(fact for fact in facts if fact)
     return f"{identity.model} ({inside})" if inside else identity.model
+
+
+def no_longer_gives(paths: Sequence[str]) -> list[str]:
+    return [f"It no longer gives: {', '.join(paths)}."] if paths else []

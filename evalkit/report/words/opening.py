@@ -8,7 +8,7 @@ from evalkit.analysis.model import Analysis
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import recommendation as words
 from evalkit.report.words.cautions import how_sure
-from evalkit.report.words.names import IN_YOUR_CURRENCY, interval
+from evalkit.report.words.names import IN_YOUR_CURRENCY, interval, no_longer_gives
 from evalkit.text import counted, duration, duration_range, figure, listed, percent
 
 _RULED_OUT_SHOWN = 2
@@ -87,6 +87,7 @@ def _labels(choice: Recommendation, report: Analysis) -> Iterator[str]:
         yield "The baseline was not measured, so a change of labels is unknown."
     else:
         yield _changes(best, choice.changed_at_most)
+    yield from no_longer_gives(choice.no_longer_given)
     for name, own in best.fields.items():
         theirs = baseline.fields.get(name) if baseline and baseline is not best else None
         if own.accuracy is not None:

@@ -10,7 +10,7 @@ from evalkit.analysis.tuning.verdict import Tried
 from evalkit.record.tuning import Aim
 from evalkit.report.document import Opening, Point, points
 from evalkit.report.words.cautions import how_sure
-from evalkit.report.words.names import IN_YOUR_CURRENCY, interval
+from evalkit.report.words.names import IN_YOUR_CURRENCY, interval, no_longer_gives
 from evalkit.text import counted, duration, figure, percent
 
 _REJECTED_SHOWN = 2
@@ -64,8 +64,7 @@ def _labels(result: Tuning) -> Iterator[str]:
         yield f"It {_loss(winner, result.facts.aim)}: {bound}."
     elif result.verdict == "baseline":
         yield "Nothing faster kept the labels."
-    if result.no_longer_given:
-        yield f"It no longer gives: {', '.join(result.no_longer_given)}."
+    yield from no_longer_gives(result.no_longer_given)
     if winner and result.facts.aim.keep == "labels":
         yield "Whether the baseline's own labels are right was not tested."
 
