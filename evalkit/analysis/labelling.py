@@ -6,7 +6,7 @@ from evalkit.record.conditions import Condition
 from evalkit.record.race import Setting
 
 
-class Failure(msgspec.Struct):
+class FirstFailure(msgspec.Struct):
     """The first row with some outcome."""
 
     row: int  # from 1
@@ -24,7 +24,7 @@ class Labelled(msgspec.Struct, kw_only=True):
     outcomes: dict[str, int]
     labels: dict[str, dict[str, int]]  # by field, the commonest first
     added_columns: list[str]
-    examples: list[Failure]
+    examples: list[FirstFailure]
     requests: int
     spent_s: float  # over all of its sittings
     forecast_s: float | None

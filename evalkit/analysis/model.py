@@ -87,7 +87,7 @@ class PairAgreement(Agreement, kw_only=True):
     b: Condition
 
 
-class Example(msgspec.Struct, kw_only=True):
+class InvalidAnswer(msgspec.Struct, kw_only=True):
     condition: Condition
     id: str
     outcome: str
@@ -176,7 +176,7 @@ class Analysis(msgspec.Struct, kw_only=True):
     agreement: list[PairAgreement] = []
     flips: list[Flip] = []
     other_fields_flips: list[Flip] = []
-    examples: list[Example] = []
+    examples: list[InvalidAnswer] = []
     backends: list[BackendSummary]
     runs: list[RunSummary] = []
     panel: PanelSummary | None = None

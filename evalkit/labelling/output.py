@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit import files
-from evalkit.analysis.labelling import Failure
+from evalkit.analysis.labelling import FirstFailure
 from evalkit.errors import InputError
 from evalkit.labelling.queue import Queue
 from evalkit.labelling.tables import Rows, Sheet, is_for_spreadsheets, unused, writer_for
@@ -27,7 +27,7 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")  # as a label, it is no formula
 class Tally:
     outcomes: Counter[str] = field(default_factory=Counter)
     labels: dict[str, Counter[str]] = field(default_factory=dict)
-    examples: dict[str, Failure] = field(default_factory=dict)
+    examples: dict[str, FirstFailure] = field(default_factory=dict)
 
 
 class Output:
@@ -80,7 +80,7 @@ class Output:
                 else:
                     values = [None] * len(gives)
                     tally.examples.setdefault(
-                        outcome, Failure(row + 1, outcome, json.loads(content))
+                        outcome, FirstFailure(row + 1, outcome, json.loads(content))
                     )
                 rows.append([*cells, *values, outcome])
             tally.outcomes.update(outcome for _, outcome, _ in entries)

@@ -13,8 +13,8 @@ from evalkit.labelling.replica import Site
 from evalkit.measure.preflight.classification import learn_tasks
 from evalkit.measure.servers import keeper
 from evalkit.measure.servers.identify import as_one
+from evalkit.measure.servers.kept import KeptServer
 from evalkit.measure.servers.server import Access, Server
-from evalkit.measure.servers.stage import Stage
 from evalkit.measure.servers.turn import Turn
 from evalkit.measure.wire.asker import asking
 from evalkit.record.manifest import BackendFacts, ExampleRequest, Identity, SetupFacts
@@ -41,7 +41,9 @@ class Servers:
 async def reached(choice: Choice, before: BackendFacts | None) -> AsyncIterator[Servers]:
     """`before` is what a resumed job began with. One replica that answers is enough."""
     async with AsyncExitStack() as stack:
-        sites = _sites(choice, stack.enter_context(closing(Stage())), resumed=before is not None)
+        sites = _sites(
+            choice, stack.enter_context(closing(KeptServer())), resumed=before is not None
+        )
         for site in sites:
             await stack.enter_async_context(aclosing(site.turn))
         servers = await _those_that_answer(sites)
@@ -62,7 +64,7 @@ async def reached(choice: Choice, before: BackendFacts | None) -> AsyncIterator[
         yield Servers(sites, facts, variant, _unlike(choice.measured, facts, name), since)
 
 
-def _sites(choice: Choice, stage: Stage, *, resumed: bool) -> list[Site]:
+def _sites(choice: Choice, kept: KeptServer, *, resumed: bool) -> list[Site]:
     plan, name, backend = choice.plan, choice.condition.backend, choice.backend
     alone = (msgspec.structs.replace(backend, url=url) for url in backend.urls)
     return [
@@ -72,7 +74,7 @@ def _sites(choice: Choice, stage: Stage, *, resumed: bool) -> list[Site]:
             Access(
                 plan=replace(plan, launchers={name: replace(plan.launchers[name], backend=part)}),
                 backend=name,
-                stage=stage,
+                kept=kept,
                 # The server of a killed job may still be on its way out.
                 port_patience_s=keeper.GRACE_S + 5 if resumed else 0,
             )

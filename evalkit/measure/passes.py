@@ -14,9 +14,9 @@ from evalkit.measure.plan import Plan
 from evalkit.measure.progress import Progress
 from evalkit.measure.schedule import PlannedPass
 from evalkit.measure.servers import cpu
+from evalkit.measure.servers.kept import KeptServer
 from evalkit.measure.servers.outage import Presence
 from evalkit.measure.servers.server import Server
-from evalkit.measure.servers.stage import Stage
 from evalkit.measure.servers.turn import Turn
 from evalkit.measure.wire.asker import Emit
 from evalkit.record.conditions import Condition, Load
@@ -74,7 +74,7 @@ class Means:
     writer: RunWriter
     drive: Drive
     progress: Progress
-    stage: Stage
+    kept: KeptServer
 
 
 async def measure_pass(means: Means, turn: Turn, planned: PlannedPass, presence: Presence) -> bool:

@@ -13,7 +13,7 @@ from evalkit.measure.preflight.decode import learn_lengths
 from evalkit.measure.progress import Progress
 from evalkit.measure.rate_search import search_rates
 from evalkit.measure.scout import Record, Scout
-from evalkit.measure.search import Trial, search
+from evalkit.measure.search import Scouted, search
 from evalkit.measure.servers.outage import SHORTEST_PATIENCE_S, Presence
 from evalkit.measure.servers.server import Access
 from evalkit.measure.servers.turn import Turn
@@ -105,11 +105,11 @@ class _Preparation:
         plan, race = self.plan, self.plan.race
         scout = Scout(plan, self.turn, self.record, self.progress, self.presence, setup, drive)
 
-        async def attempt(load: Load, requests: int) -> Trial:
-            trial = await scout.try_load(load, requests)
+        async def attempt(load: Load, requests: int) -> Scouted:
+            scouted = await scout.try_load(load, requests)
             with suppress(Unusable):
                 await self._outlasted(scout.started_for(load))
-            return trial
+            return scouted
 
         if race.rate:
             variant = self.turn.variant(setup.variant)

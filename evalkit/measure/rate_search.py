@@ -2,9 +2,9 @@
 
 from evalkit import clock
 from evalkit.analysis.scoring.arrivals import backlog_grew, from_due
-from evalkit.measure.search import Attempt, Trial, search
+from evalkit.measure.search import Attempt, Scouted, search
 from evalkit.record.conditions import Load
-from evalkit.record.manifest import RateStep, Search
+from evalkit.record.manifest import RateStep, SearchFacts
 from evalkit.record.race import Race
 from evalkit.task.variant import Variant
 
@@ -19,7 +19,7 @@ _LADDER = (0.8, 0.92, 1.0)
 
 async def search_rates(
     race: Race, variant: Variant, attempt: Attempt
-) -> tuple[Search, list[float]]:
+) -> tuple[SearchFacts, list[float]]:
     """Also returns the rates worth measuring."""
     ends_at = clock.now() + race.auto_seconds
     closed, _ = await search(_CEILING_BUDGET * race.auto_seconds, attempt)
@@ -31,11 +31,11 @@ async def search_rates(
     while not stopped_by:
         affordable = rate * (ends_at - clock.now()) / max(_LIKELY_STEPS - len(steps), 1) / 1.25
         requests = int(min(max(affordable, _FEWEST_REQUESTS), _MOST_REQUESTS))
-        trial = await attempt(Load(0, rate), requests)
-        share = _on_time(trial, variant, race) / requests
+        scouted = await attempt(Load(0, rate), requests)
+        share = _on_time(scouted, variant, race) / requests
         steps.append(RateStep(arrival_rate=rate, requests=requests, on_time_share=share))
         holds = share >= race.on_time and not backlog_grew(
-            [*map(from_due, trial.own)], trial.padding
+            [*map(from_due, scouted.own)], scouted.padding
         )
         low, high = (rate, high) if holds else (low, rate)
         rate = _rounded((low + high) / 2)
@@ -46,13 +46,13 @@ async def search_rates(
         elif clock.now() >= ends_at:
             stopped_by = "the time budget was spent"
     rates = sorted({_rounded(share * rate) for share in _LADDER}) if low else [rate]
-    return Search(steps=closed.steps, rate_steps=steps, stopped_by=stopped_by), rates
+    return SearchFacts(steps=closed.steps, rate_steps=steps, stopped_by=stopped_by), rates
 
 
-def _on_time(trial: Trial, variant: Variant, race: Race) -> int:
+def _on_time(scouted: Scouted, variant: Variant, race: Race) -> int:
     return sum(
         from_due(one).latency_s <= (race.deadline or 0) and variant.read(one)[0].outcome == "valid"
-        for one in trial.own
+        for one in scouted.own
     )
 
 

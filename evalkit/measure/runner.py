@@ -158,7 +158,7 @@ class Runner:
         return Access(
             plan=self._plan,
             backend=name,
-            stage=self._means.stage,
+            kept=self._means.kept,
             log=self._writer.log_path(name),
             strict=self._preflight,
             port_patience_s=keeper.GRACE_S + 5 if lingering else 0,

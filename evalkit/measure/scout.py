@@ -12,7 +12,7 @@ from evalkit.measure.load.job import Drive, Job
 from evalkit.measure.passes import arrivals_of, unscored_items, warm_up
 from evalkit.measure.plan import Plan
 from evalkit.measure.progress import Progress
-from evalkit.measure.search import Trial
+from evalkit.measure.search import Scouted
 from evalkit.measure.servers.outage import Presence
 from evalkit.measure.servers.turn import Turn
 from evalkit.open_files import allow_connections
@@ -37,8 +37,8 @@ class Scout:
         """A search for a rate keeps one server throughout."""
         return self.plan.arrivals_on(self.setup.backend, 1) if self.plan.race.rate else load
 
-    async def try_load(self, load: Load, count: int) -> Trial:
-        plan, trial, start = self.plan, Trial(), self.started_for(load)
+    async def try_load(self, load: Load, count: int) -> Scouted:
+        plan, scouted, start = self.plan, Scouted(), self.started_for(load)
         self.progress.say(f"Searching {self.setup.under(load)}")
         self.record(SearchStart(self.setup.under(load)))
         record = self.presence.watching(self.record)
@@ -48,9 +48,9 @@ class Scout:
             self.model = self.model or own_model(None, [response])
             response = disowned(response, self.model)
             if response.role == "search":
-                trial.own.append(response)
+                scouted.own.append(response)
             elif response.role in PADDING:
-                trial.padding.append(response)
+                scouted.padding.append(response)
 
         with suppress(Unusable, InputError):  # too high for the server, or for this machine
             allow_connections(load.concurrency)
@@ -60,5 +60,8 @@ class Scout:
             requests = [request.marked() for request in islice(cycle(items), count)]
             arrivals = arrivals_of(plan, load, latency_s, "search")
             job = Job(server.endpoint, requests, load, "search", latency_s, arrivals)
-            trial.replicas, trial.clients = len(server.endpoint.urls), await self.drive(job, emit)
-        return trial
+            scouted.replicas, scouted.clients = (
+                len(server.endpoint.urls),
+                await self.drive(job, emit),
+            )
+        return scouted

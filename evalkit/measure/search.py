@@ -9,7 +9,7 @@ from evalkit import clock
 from evalkit.analysis.scoring.steady import steady_rate
 from evalkit.record.conditions import Load
 from evalkit.record.facts import ClientFacts, Response
-from evalkit.record.manifest import Search, SearchStep
+from evalkit.record.manifest import SearchFacts, SearchStep
 from evalkit.record.rules import FAILING_SHARE, FLAT_BELOW, KNEE_SHARE
 
 HIGHEST_LEVEL = 1024
@@ -20,7 +20,7 @@ _FEWEST_REQUESTS = 8
 
 
 @dataclass
-class Trial:
+class Scouted:
     """What came of one level. It has no clients if the level could not be tried."""
 
     own: list[Response] = field(default_factory=list)
@@ -37,41 +37,41 @@ class Trial:
         return not self.clients or self.lost > max(_ACCIDENTS, FAILING_SHARE * len(self.own))
 
 
-Attempt = Callable[[Load, int], Awaitable[Trial]]  # with so many requests
+Attempt = Callable[[Load, int], Awaitable[Scouted]]  # with so many requests
 
 
-async def search(budget_s: float, attempt: Attempt) -> tuple[Search, list[int]]:
+async def search(budget_s: float, attempt: Attempt) -> tuple[SearchFacts, list[int]]:
     """Double the concurrency while it pays. Also returns the levels worth measuring."""
     began = clock.now()
     steps: list[SearchStep] = []
     while True:
         step_began, level = clock.now(), 2 ** len(steps)
         requests = max(2 * level, _FEWEST_REQUESTS)
-        trial = await attempt(Load(level), requests)
-        if trial.failing and trial.clients:  # a bad moment passes, and overload does not
-            trial = await attempt(Load(level), requests)
-        steps.append(_step(level, trial))
+        scouted = await attempt(Load(level), requests)
+        if scouted.failing and scouted.clients:  # a bad moment passes, and overload does not
+            scouted = await attempt(Load(level), requests)
+        steps.append(_step(level, scouted))
         # The next step takes at least as long as this one.
         spent_s = 2 * clock.now() - step_began - began
-        if reason := _reason_to_stop(steps, trial, spent_s > budget_s):
-            healthy = steps[:-1] if trial.failing else steps
-            return Search(steps=steps, stopped_by=reason), _around_the_knee(healthy)
+        if reason := _reason_to_stop(steps, scouted, spent_s > budget_s):
+            healthy = steps[:-1] if scouted.failing else steps
+            return SearchFacts(steps=steps, stopped_by=reason), _around_the_knee(healthy)
 
 
-def _step(level: int, trial: Trial) -> SearchStep:
-    answers = sorted((one for one in trial.own if not one.failure), key=lambda one: one.slot_s)
-    if not answers or not trial.clients:
+def _step(level: int, scouted: Scouted) -> SearchStep:
+    answers = sorted((one for one in scouted.own if not one.failure), key=lambda one: one.slot_s)
+    if not answers or not scouted.clients:
         return SearchStep(concurrency=level, answers_per_s=0.0, failed_share=1.0)
     # A step is short, so that a few long answers would decide it. They count as the next longest.
     longest_s = answers[-min(max(1, int(_LONG_SHARE * len(answers))) + 1, len(answers))].slot_s
     capped = [replace(one, slot_s=min(one.slot_s, longest_s)) for one in answers]
-    rate = steady_rate(capped, trial.padding, trial.clients, trial.replicas)
+    rate = steady_rate(capped, scouted.padding, scouted.clients, scouted.replicas)
     return SearchStep(
-        concurrency=level, answers_per_s=rate.value, failed_share=trial.lost / len(trial.own)
+        concurrency=level, answers_per_s=rate.value, failed_share=scouted.lost / len(scouted.own)
     )
 
 
-def _reason_to_stop(steps: list[SearchStep], last: Trial, out_of_time: bool) -> str | None:
+def _reason_to_stop(steps: list[SearchStep], last: Scouted, out_of_time: bool) -> str | None:
     if last.failing:
         return "failures began" if last.clients else "that level could not be tried"
     if _steps_since_a_gain(steps) >= _FLAT_STEPS:

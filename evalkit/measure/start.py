@@ -20,8 +20,8 @@ from evalkit.measure.preparation import prepare
 from evalkit.measure.progress import Progress
 from evalkit.measure.runner import Runner
 from evalkit.measure.servers import machine
+from evalkit.measure.servers.kept import KeptServer
 from evalkit.measure.servers.server import Access
-from evalkit.measure.servers.stage import Stage
 from evalkit.record.manifest import BackendFacts, Manifest
 from evalkit.record.tuning import TuneFacts
 from evalkit.record.writer import open_run
@@ -64,9 +64,9 @@ def check_race(plan: Plan, *, quiet: bool) -> tuple[Manifest, Estimate | None]:
     """The manifest as it would be before the first pass, and what the race is likely to take."""
     progress, backends, conditions = Progress(quiet=quiet), {}, []
     sent: dict[str, list[Any]] = {name: [] for name in plan.race.backends}
-    with closing(Stage()) as stage:
+    with closing(KeptServer()) as kept:
         for name in plan.race.backends:
-            access, presence = Access(plan=plan, backend=name, stage=stage), new_presence(plan)
+            access, presence = Access(plan=plan, backend=name, kept=kept), new_presence(plan)
             preparing = prepare(
                 access, BackendFacts(), sent[name].append, progress, presence, drive=None
             )
@@ -117,9 +117,9 @@ def running(
                 race=plan.race,
                 resume=options.resume,
             )
-            with opening as (writer, manifest), closing(Stage()) as stage:
+            with opening as (writer, manifest), closing(KeptServer()) as kept:
                 means = Means(
-                    replace(plan, variants=writer.variants), writer, drive, progress, stage
+                    replace(plan, variants=writer.variants), writer, drive, progress, kept
                 )
                 yield Runner(means, manifest, preflight=options.preflight), means
         except KeyboardInterrupt:

@@ -87,7 +87,7 @@ class RateStep(msgspec.Struct, frozen=True, kw_only=True):
     on_time_share: float
 
 
-class Search(msgspec.Struct, frozen=True, kw_only=True):
+class SearchFacts(msgspec.Struct, frozen=True, kw_only=True):
     steps: list[SearchStep]
     rate_steps: list[RateStep] = []
     stopped_by: str
@@ -109,7 +109,7 @@ class SetupFacts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     latency_s: float | None = None  # of one request alone, in the preflight
     counted: list[Counted] = []
     prompt_words: int | None = None  # that make a decode variant's length there
-    search: Search | None = None
+    search: SearchFacts | None = None
     form: Form | None = None
 
 

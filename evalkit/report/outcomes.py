@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evalkit.analysis.figures.model import Figures
-from evalkit.analysis.model import Analysis, Example
+from evalkit.analysis.model import Analysis, InvalidAnswer
 from evalkit.report.columns import CONDITION, WORKLOAD, Words, table
 from evalkit.report.document import Entry, Point, Section, at_most
 from evalkit.report.words.outcomes import REMEDIES
@@ -25,7 +25,7 @@ def _tally(condition: Figures) -> str:
     return ", ".join(f"{outcomes[name]:,} {name}" for name in order if name in outcomes)
 
 
-def _entry(example: Example) -> Entry:
+def _entry(example: InvalidAnswer) -> Entry:
     points = [Point("Cause", example.cause), Point("Remedy", REMEDIES.get(example.outcome, ""))]
     return Entry(
         f"{example.outcome} from {example.condition.setup}, item {example.id}",

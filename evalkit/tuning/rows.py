@@ -22,13 +22,13 @@ _MOST_FOR_THE_SEARCH = 1000
 _FEWEST_ROWS = 12
 
 
-class Rows(NamedTuple):
+class DrawnRows(NamedTuple):
     panel: LoadedPanel  # in a random order: first those for the search, then those for confirming
     for_the_search: int
     in_the_queue: int | None
 
 
-def draw_rows(panel: LoadedPanel, queue: QueueSource | None, seed: int) -> Rows:
+def draw_rows(panel: LoadedPanel, queue: QueueSource | None, seed: int) -> DrawnRows:
     origin, total = panel.origin, None
     if queue is None:
         items = sorted(
@@ -56,7 +56,7 @@ def draw_rows(panel: LoadedPanel, queue: QueueSource | None, seed: int) -> Rows:
     own = panel.variant
     variant = TaskVariant.rendered(own.task, own.schema, fields_by_id(items), panel.folder)
     drawn = LoadedPanel(panel.folder, items, origin, variant, drawn=True)
-    return Rows(drawn, min(len(items) // 4, _MOST_FOR_THE_SEARCH), total)
+    return DrawnRows(drawn, min(len(items) // 4, _MOST_FOR_THE_SEARCH), total)
 
 
 def _sample(table: Table, names: list[str], seed: int) -> tuple[list[Item], int]:

@@ -19,8 +19,8 @@ from evalkit.open_files import allow_connections
 from evalkit.record.tuning import TuneFacts
 from evalkit.text import duration, figure
 from evalkit.tuning.course import run_course
-from evalkit.tuning.rows import Rows
-from evalkit.tuning.servers import Servers
+from evalkit.tuning.live_bench import LiveBench
+from evalkit.tuning.rows import DrawnRows
 from evalkit.tuning.space import Space
 
 _EVERY_SHAPE = ("label-only", "prefilled", "letter", "packed-4")
@@ -28,7 +28,7 @@ _DOUBLING = [2**n for n in range(HIGHEST_LEVEL.bit_length())]
 _TO_STOP_A_SERVER = 0.01  # of the budget
 
 
-def plan_tune(given: RaceInput, rows: Rows) -> Plan:
+def plan_tune(given: RaceInput, rows: DrawnRows) -> Plan:
     race = given.race
     if race.method == "batch":
         raise InputError("a tune measures the rate of a long queue, so its method is steady")
@@ -58,25 +58,25 @@ async def _within(deadline: float, runner: Runner, means: Means, facts: TuneFact
             standing += f", {figure(best.rate / baseline.rate)} times the baseline"
         means.progress.standing = standing
 
-    async with aclosing(Servers(runner, means, deadline)) as servers:
+    async with aclosing(LiveBench(runner, means, deadline)) as bench:
         means.progress.deadline = deadline
         means.progress.say(
-            f"Tuning for up to {duration(max(servers.left_s, 0))}; writing to {means.writer.folder}"
+            f"Tuning for up to {duration(max(bench.left_s, 0))}; writing to {means.writer.folder}"
         )
         rows = [item.id for item in plan.panel.items]
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(servers.left_s - _TO_STOP_A_SERVER * facts.budget_s):
+                async with asyncio.timeout(bench.left_s - _TO_STOP_A_SERVER * facts.budget_s):
                     await run_course(
-                        servers,
+                        bench,
                         Space(levels, plan.settings),
                         rows,
                         facts,
-                        save=servers.save,
+                        save=bench.save,
                         on_best=on_best,
                     )
         finally:
-            servers.save()
+            bench.save()
 
 
 def _reachable_levels() -> list[int]:

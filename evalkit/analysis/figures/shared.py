@@ -13,7 +13,7 @@ from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.intervals import Interval, around
 from evalkit.record.facts import ClientFacts, Gauges, Response, Sample
 
-Reading = TypeVar("Reading", Sample, Gauges)
+Sampled = TypeVar("Sampled", Sample, Gauges)
 
 _BUSY_CORE = 0.85
 # A first token waits on the loop about three times: to be sent, for its headers, and to be read.
@@ -109,7 +109,7 @@ def _server(passes: list[ScoredPass]) -> dict[str, Any]:
     }
 
 
-def _under_load(one: ScoredPass, samples: list[Reading]) -> list[Reading]:
+def _under_load(one: ScoredPass, samples: list[Sampled]) -> list[Sampled]:
     """Samples from while scored requests were out, not from the ramp before or after."""
     if not samples or one.responses[0].phase:
         return samples

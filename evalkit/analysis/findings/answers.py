@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.excerpt import around_its_fault
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.model import Example
+from evalkit.analysis.model import InvalidAnswer
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.text import both_ends
@@ -92,7 +92,7 @@ def faulty_answers(backend: ScoredBackend) -> Iterator[Finding]:
             )
 
 
-def examples(backend: ScoredBackend) -> Iterator[Example]:
+def examples(backend: ScoredBackend) -> Iterator[InvalidAnswer]:
     shown = set(_NO_FAULT)
     for one in backend.passes:
         for outcome in sorted(set(one.outcomes) - shown):
@@ -100,7 +100,7 @@ def examples(backend: ScoredBackend) -> Iterator[Example]:
             result = next(result for result in one.results if result.reading.outcome == outcome)
             response = result.response
             text, cause = response.text or response.reasoning, one.variant.cause(response, outcome)
-            yield Example(
+            yield InvalidAnswer(
                 condition=one.condition,
                 id=result.id,
                 outcome=outcome,

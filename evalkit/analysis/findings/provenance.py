@@ -10,7 +10,7 @@ from evalkit.analysis.scoring.models import is_foreign
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.record.facts import Response
 
-Evidence = Literal["header", "id", "time"]
+Sign = Literal["header", "id", "time"]
 
 _QUICKER = 3
 _SMALLEST_GAIN_S = 0.01
@@ -25,7 +25,7 @@ class OtherModel(Finding, frozen=True, kw_only=True):
 
 class Replayed(Finding, frozen=True, kw_only=True):
     code: str = "replayed_answers"
-    evidence: Evidence
+    evidence: Sign
 
 
 def provenance_findings(backend: ScoredBackend) -> Iterator[Finding]:
@@ -46,7 +46,7 @@ def provenance_findings(backend: ScoredBackend) -> Iterator[Finding]:
         yield Replayed(backend=backend.name, conditions=conditions, evidence=replays[0][1])
 
 
-def _replays(backend: ScoredBackend) -> Iterator[tuple[ScoredPass, Evidence]]:
+def _replays(backend: ScoredBackend) -> Iterator[tuple[ScoredPass, Sign]]:
     by_variant: defaultdict[str, list[Response]] = defaultdict(list)
     for one in backend.passes:
         by_variant[one.condition.variant] += [r for r in one.facts.unscored if not r.failure]

@@ -12,7 +12,7 @@ _SHORTEST_S = 0.5  # the system counts in hundredths of a second
 _GO_BETWEENS = ("docker", "com.docker", "rootless", "podman", "conmon", "pasta", "slirp", "nginx")
 
 
-class Reading(NamedTuple):
+class CpuTimes(NamedTuple):
     """Running totals of seconds, over the cores that evalkit may use."""
 
     cores: int
@@ -21,7 +21,7 @@ class Reading(NamedTuple):
     ours_s: dict[int, float]  # evalkit's and the server's, by process
 
 
-def read(serving: list[psutil.Process]) -> Reading | None:
+def read(serving: list[psutil.Process]) -> CpuTimes | None:
     """None where the server's own work cannot be told from the rest."""
     with suppress(psutil.Error, IndexError):
         if not serving or any(one.name().lower().startswith(_GO_BETWEENS) for one in serving):
@@ -29,7 +29,7 @@ def read(serving: list[psutil.Process]) -> Reading | None:
         own, times = psutil.Process(), psutil.cpu_times(percpu=True)
         cores = [times[n] for n in own.cpu_affinity()] if hasattr(own, "cpu_affinity") else times
         ours = {one for root in (own, *serving) for one in (root, *root.children(recursive=True))}
-        return Reading(
+        return CpuTimes(
             cores=len(cores),
             total_s=sum(sum(core) - getattr(core, "guest", 0) for core in cores),
             idle_s=sum(core.idle + getattr(core, "iowait", 0) for core in cores),
@@ -38,7 +38,7 @@ def read(serving: list[psutil.Process]) -> Reading | None:
     return None
 
 
-def use_between(before: Reading | None, after: Reading | None) -> CpuUse | None:
+def use_between(before: CpuTimes | None, after: CpuTimes | None) -> CpuUse | None:
     if (
         not before
         or not after

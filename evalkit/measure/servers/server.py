@@ -16,9 +16,9 @@ from evalkit.measure.plan import Plan
 from evalkit.measure.race_input import request_headers
 from evalkit.measure.servers import machine
 from evalkit.measure.servers.identify import as_one, engine_at, identity_at, require_unchanged
+from evalkit.measure.servers.kept import KeptServer
 from evalkit.measure.servers.launcher import Launcher
 from evalkit.measure.servers.process import ServerProcess, require_free
-from evalkit.measure.servers.stage import Stage
 from evalkit.measure.wire.endpoint import Endpoint
 from evalkit.record.conditions import Load
 from evalkit.record.facts import Gauges
@@ -100,7 +100,7 @@ class Access:
 
     plan: Plan
     backend: str
-    stage: Stage
+    kept: KeptServer
     log: Path | None = None
     strict: bool = True  # False races a server that does not say what it serves
     port_patience_s: float = 0.0
@@ -118,7 +118,7 @@ class Access:
         async with AsyncExitStack() as stack:
             session = await stack.enter_async_context(open_session(headers, backend.proxy))
             probes = [Probe(session, Address.parse(url)) for url in launch.urls]
-            process, startup_s = self.stage.take(launch), None
+            process, startup_s = self.kept.take(launch), None
             is_new = launch.command and not process
             if is_new:
                 for probe in probes:
@@ -126,7 +126,7 @@ class Access:
                 process = ServerProcess(launch.command, launch.env, plan.base, self.log, secrets)
             if process:
                 keep = self.backend in plan.settings or bool(plan.search_rows)
-                stack.enter_context(self.stage.holding(launch, process, keep=keep))
+                stack.enter_context(self.kept.holding(launch, process, keep=keep))
             if process and is_new:
                 startup_s = await process.await_ready(probes, backend.start_timeout)
             replicas = []

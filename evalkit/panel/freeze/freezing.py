@@ -22,7 +22,7 @@ from evalkit.task.labels import members_of
 from evalkit.task.schema import Schema
 from evalkit.text import one_line, printable
 
-Column = str | int  # a name, or a position counted from 0
+ColumnName = str | int  # a name, or a position counted from 0
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ def freeze(
     source: object,
     output: str | os.PathLike[str],
     *,
-    text: Column | Sequence[Column],
-    label: Column | Sequence[Column] | None = None,
-    id: Column | None = None,
-    raters: Sequence[Column] | None = None,
-    stratum: Column | None = None,
+    text: ColumnName | Sequence[ColumnName],
+    label: ColumnName | Sequence[ColumnName] | None = None,
+    id: ColumnName | None = None,
+    raters: Sequence[ColumnName] | None = None,
+    stratum: ColumnName | None = None,
     size: Size = None,
     seed: int = 0,
     sampling: str = "balanced",
@@ -108,7 +108,7 @@ def freeze(
     return Frozen(panel, pool.rows_read, notes, warnings + panel.warnings)
 
 
-def _typed(column: Column) -> str:
+def _typed(column: ColumnName) -> str:
     if not (name := str(column).strip()):
         raise InputError("a column's name is empty: give an unnamed column by its position")
     return name

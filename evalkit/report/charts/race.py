@@ -11,7 +11,7 @@ from evalkit.report.charts.bars import Bar, Piece, bar_parts
 from evalkit.report.charts.chart import BLUE, GREEN, ORANGE, PINK, SKY, SOFT, VERMILION, Chart
 from evalkit.report.charts.frontier import Axes, Role, Trade, frontier_chart
 from evalkit.report.charts.scales import Scale, of_amounts
-from evalkit.report.charts.series import Reading, series_parts
+from evalkit.report.charts.series import Dot, series_parts
 from evalkit.report.words.names import interval
 from evalkit.task.answers import OUTCOMES
 from evalkit.text import figure, one_line, percent
@@ -98,20 +98,18 @@ def _lines(
     y: tuple[str, str],
 ) -> Iterator[Chart]:
     """Each axis is its title and the figure that it shows."""
-    readings = []
+    dots = []
     for one in conditions:
         across, up = attrgetter(x[1], y[1])(one)
         if across is not None and up is not None:
             bounds, condition = getattr(one, f"{y[1]}_ci"), one.condition
             about = f"{one_line(str(condition))}: {figure(up)} {y[0]}{interval(bounds)}"
             about += f"; {figure(across)} {x[0]}" * (across != condition.load.size)
-            readings.append(
-                Reading(str(condition.setup), condition.load.size, across, up, bounds, about)
-            )
-    if readings:
+            dots.append(Dot(str(condition.setup), condition.load.size, across, up, bounds, about))
+    if dots:
         note = "Pale bars are 95% intervals; one that reaches the edge goes on."
-        note *= any(one.interval for one in readings)
-        yield Chart(*names, series_parts(readings, x[0], y[0]), _origin(report), note)
+        note *= any(one.interval for one in dots)
+        yield Chart(*names, series_parts(dots, x[0], y[0]), _origin(report), note)
 
 
 def _numbered(report: Analysis) -> Iterator[tuple[str, Judged, ClassificationFigures]]:

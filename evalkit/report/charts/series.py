@@ -15,7 +15,7 @@ _SPLIT = "split(datum.{}, '\\n')"
 _APART = 0.03  # of the width, between setups at one load
 
 
-class Reading(NamedTuple):
+class Dot(NamedTuple):
     setup: str
     load: float
     x: float
@@ -24,21 +24,19 @@ class Reading(NamedTuple):
     about: str
 
 
-def series_parts(readings: Sequence[Reading], x_title: str, y_title: str) -> list[Spec]:
-    setups = list(dict.fromkeys(one.setup for one in readings))
-    are_few, by_load = len(setups) <= len(_COLOURS), all(one.x == one.load for one in readings)
-    xs = [one.x for one in readings]
+def series_parts(dots: Sequence[Dot], x_title: str, y_title: str) -> list[Spec]:
+    setups = list(dict.fromkeys(one.setup for one in dots))
+    are_few, by_load = len(setups) <= len(_COLOURS), all(one.x == one.load for one in dots)
+    xs = [one.x for one in dots]
     x = of_loads(xs, 8 if are_few else 4) if by_load else of_amounts(xs)
     if not are_few and not by_load and x.ticks:
         x = replace(x, ticks=x.ticks[:: 1 + len(x.ticks) // 4])
-    y = of_amounts(
-        [one.y for one in readings], (one.interval[1] for one in readings if one.interval)
-    )
+    y = of_amounts([one.y for one in dots], (one.interval[1] for one in dots if one.interval))
     position = {"x": x.channel("x", x_title), "y": y.channel("y", y_title)}
     names = {one: "\n".join(textwrap.wrap(one_line(one), 48 if are_few else 22)) for one in setups}
-    rows = [_row(one, names[one.setup], y) for one in readings]
+    rows = [_row(one, names[one.setup], y) for one in dots]
     if are_few:
-        for row, one in zip(rows, readings, strict=True) if by_load else ():
+        for row, one in zip(rows, dots, strict=True) if by_load else ():
             row["x"] *= (x.high / x.low) ** (
                 _APART * (setups.index(one.setup) - (len(setups) - 1) / 2)
             )
@@ -48,9 +46,9 @@ def series_parts(readings: Sequence[Reading], x_title: str, y_title: str) -> lis
     return [_panels([r for r in rows if r["setup"] in own], own, position) for own in groups]
 
 
-def _row(reading: Reading, name: str, y: Scale) -> Spec:
-    low, high = map(y.within, reading.interval) if reading.interval else (None, None)
-    return reading._asdict() | {"setup": name, "low": low, "high": high, "interval": None}
+def _row(dot: Dot, name: str, y: Scale) -> Spec:
+    low, high = map(y.within, dot.interval) if dot.interval else (None, None)
+    return dot._asdict() | {"setup": name, "low": low, "high": high, "interval": None}
 
 
 def _layers(position: Spec, colour: Spec, shape: Spec, size: int) -> list[Spec]:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from evalkit.errors import InputError, suggest
 from evalkit.task.answers import Answer, Reading
 from evalkit.task.request import Request
-from evalkit.task.shapes.brief import Brief, Code
+from evalkit.task.shapes.brief import Brief, ShapeCode
 from evalkit.task.shapes.default import Default
 from evalkit.task.shapes.label_only import label_only
 from evalkit.task.shapes.letter import Letter
@@ -35,7 +35,7 @@ class Shape(Protocol):
     def cause(self, answer: Answer, outcome: str) -> str:
         """Why an item of it is not valid, in a few words."""
 
-    def code(self) -> Code:
+    def code(self) -> ShapeCode:
         """What an exported program needs to ask and read alike."""
 
 

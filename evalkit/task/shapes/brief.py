@@ -28,7 +28,7 @@ class Form(msgspec.Struct, frozen=True):
     opening: str = ""  # of its answers, up to the label's value
 
 
-class Code(NamedTuple):
+class ShapeCode(NamedTuple):
     """Python expressions."""
 
     values: str  # each item's, from the text `answer` and the list `keys`

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from evalkit.task.answers import Answer, Reading
 from evalkit.task.fields import Field
-from evalkit.task.shapes.brief import Code
+from evalkit.task.shapes.brief import ShapeCode
 
 
 class ChoiceReader:
@@ -32,7 +32,7 @@ class ChoiceReader:
         causes = {"truncated": "it hit the output cap", "empty": "it has no text"}
         return causes.get(outcome, "it is not one of the choices")
 
-    def code(self) -> Code:
+    def code(self) -> ShapeCode:
         text = "answer.strip()" + f".removeprefix({self._opening!r}).strip()" * bool(self._opening)
         choices = {text: self._field.answer_with(one.label) for text, one in self._readings.items()}
-        return Code(f"[CHOICES[{text}]]", choices)
+        return ShapeCode(f"[CHOICES[{text}]]", choices)

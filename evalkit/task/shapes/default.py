@@ -6,7 +6,7 @@ from typing import Any
 from evalkit.task.answers import Answer, JsonReader, Reading
 from evalkit.task.request import Request
 from evalkit.task.schema import parse_answer
-from evalkit.task.shapes.brief import Brief, Code, as_json
+from evalkit.task.shapes.brief import Brief, ShapeCode, as_json
 from evalkit.task.task import Decoding
 
 
@@ -38,5 +38,5 @@ class Default:
     def cause(self, answer: Answer, outcome: str) -> str:
         return self._reader.cause(answer, outcome)
 
-    def code(self) -> Code:
-        return Code("[json.loads(answer)]")
+    def code(self) -> ShapeCode:
+        return ShapeCode("[json.loads(answer)]")

@@ -11,7 +11,7 @@ from evalkit.task.fields import Field
 from evalkit.task.labels import label_text
 from evalkit.task.request import Request
 from evalkit.task.schema import Schema
-from evalkit.task.shapes.brief import Brief, Code, Unfit, as_json, closed_object
+from evalkit.task.shapes.brief import Brief, ShapeCode, Unfit, as_json, closed_object
 from evalkit.task.shapes.choice import ChoiceReader
 from evalkit.task.task import Decoding
 
@@ -85,12 +85,12 @@ class Letter:
     def cause(self, answer: Answer, outcome: str) -> str:
         return self._reader.cause(answer, outcome)
 
-    def code(self) -> Code:
+    def code(self) -> ShapeCode:
         letter = {"choice": "answer.strip()", "value": "json.loads(answer)"}.get(
             self._constraint, f"json.loads(answer)[{_KEY!r}]"
         )
         choices = {key: self._field.answer_with(label) for key, label in self._labels.items()}
-        return Code(f"[CHOICES[{letter}]]", choices)
+        return ShapeCode(f"[CHOICES[{letter}]]", choices)
 
     def _written(self, letter: str) -> str:
         forms = {"choice": letter, "value": as_json(letter), "object": as_json({_KEY: letter})}

@@ -11,7 +11,7 @@ from evalkit.task.answers import Answer, JsonReader, Reading
 from evalkit.task.prompts import tokens_needed
 from evalkit.task.request import Request
 from evalkit.task.schema import Schema, parse_answer
-from evalkit.task.shapes.brief import Brief, Code, as_json, closed_object
+from evalkit.task.shapes.brief import Brief, ShapeCode, as_json, closed_object
 from evalkit.task.task import Decoding
 
 _TOKENS_A_FIELD = 48
@@ -91,10 +91,10 @@ class Packed:
             for key in map(str, range(1, len(answer.items) + 1))
         ]
 
-    def code(self) -> Code:
+    def code(self) -> ShapeCode:
         wrap = "{{{1!r}: {0}}}".format
         each = reduce(wrap, reversed(self._path), "json.loads(answer)[key]")
-        return Code(
+        return ShapeCode(
             f"[{each} for key in keys]",
             message=f'"\\n".join(map({_ITEM!r}.format, keys, prompts))',
             schema='SCHEMA | {"properties": dict.fromkeys(keys, SCHEMA["properties"]["1"]), '

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalkit.task.answers import Answer, Reading
 from evalkit.task.request import Request
-from evalkit.task.shapes.brief import Brief, Code, Unfit, as_json
+from evalkit.task.shapes.brief import Brief, ShapeCode, Unfit, as_json
 from evalkit.task.shapes.choice import ChoiceReader
 from evalkit.task.task import Decoding
 
@@ -66,7 +66,7 @@ class Prefilled:
     def cause(self, answer: Answer, outcome: str) -> str:
         return self._reader.cause(answer, outcome)
 
-    def code(self) -> Code:
+    def code(self) -> ShapeCode:
         return self._reader.code()
 
 

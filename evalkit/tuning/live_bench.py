@@ -20,7 +20,7 @@ from evalkit.task.variant import TaskVariant
 _DOING = {"search": "Trying", "confirm": "Confirming", "repeat": "Repeating"}
 
 
-class Servers:
+class LiveBench:
     def __init__(self, runner: Runner, means: Means, deadline: float) -> None:
         self._runner, self._means, self._deadline = runner, means, deadline
         self._turn: Turn | None = None

@@ -7,23 +7,23 @@ from evalkit.measure.servers.launcher import Launch
 from evalkit.measure.servers.process import ServerProcess
 
 
-class Stage:
+class KeptServer:
     def __init__(self) -> None:
-        self._kept: tuple[Launch, ServerProcess] | None = None
+        self._running: tuple[Launch, ServerProcess] | None = None
 
     def take(self, launch: Launch) -> ServerProcess | None:
         """The kept server, if it is this one. Any other is stopped, to leave the machine free."""
-        if self._kept:
-            kept, process = self._kept
-            if (kept.command, kept.env) == (launch.command, launch.env) and process.running:
-                self._kept = None
+        if self._running:
+            launched, process = self._running
+            if (launched.command, launched.env) == (launch.command, launch.env) and process.running:
+                self._running = None
                 return process
         self.close()
         return None
 
     @contextmanager
     def holding(self, launch: Launch, process: ServerProcess, *, keep: bool) -> Iterator[None]:
-        self._kept = launch, process
+        self._running = launch, process
         try:
             yield
         finally:
@@ -31,6 +31,6 @@ class Stage:
                 self.close()
 
     def close(self) -> None:
-        if self._kept:
-            self._kept[1].stop()
-            self._kept = None
+        if self._running:
+            self._running[1].stop()
+            self._running = None
