@@ -1,5 +1,6 @@
 """Reading and writing the small files that describe panels, races, runs and studies."""
 
+import errno
 import os
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -106,6 +107,10 @@ def parse_typed(data: Any, shape: type[T], where: object) -> T:
 
 def read_stamped(path: Path, kind: str, shape: type[T]) -> T:
     return parse(without_stamp(read_json(path), kind, path), shape, path)
+
+
+def is_out_of_space(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager

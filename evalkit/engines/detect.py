@@ -69,12 +69,11 @@ def _no_model_to_ask(
     if status in (502, 503, 504):
         return Unreachable(f"{probe.address} is not ready ({said})")
     if status != 200:
+        # LiteLLM answers so to a request without its key.
+        hint = ". A gateway may want a key: --api-key-env" if status == 500 else ""
         return Unusable(
             f"{probe.address} does not look like a model server (HTTP {status} for its list "
-            "of models): check the URL, or name the model with --model"
-            # LiteLLM answers so to a request without its key.
-            + ". A gateway may want a key: --api-key-env"
-            * (status == 500)
+            f"of models): check the URL, or name the model with --model{hint}"
         )
     advice = kind.without_models or ": name one with --model"
     return Unusable(f"{probe.address} lists no models{advice}")

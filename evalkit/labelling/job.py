@@ -1,6 +1,5 @@
 """A labelling job from start to end: it checks, sends what is still needed, and writes the file."""
 
-import errno
 import hashlib
 import json
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import msgspec
 from evalkit import clock
 from evalkit.analysis.labelling import Labelled
 from evalkit.errors import EvalkitError, InputError
+from evalkit.files import is_out_of_space
 from evalkit.labelling.choice import Choice
 from evalkit.labelling.couriers import Carrier
 from evalkit.labelling.output import Output, require_replaceable
@@ -116,7 +116,7 @@ class _Job:
             cause = self.choice.plan.secrets.scrub(str(error))
             raise EvalkitError(f"{cause}; {_GO_ON}" if journal.head() else cause) from None
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if not is_out_of_space(error):
                 raise
             message = f"cannot write {self.output.path} ({error.strerror}); {_GO_ON}"
             raise EvalkitError(message) from None

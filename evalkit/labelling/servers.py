@@ -11,13 +11,13 @@ from evalkit.errors import InputError
 from evalkit.labelling.choice import Choice
 from evalkit.labelling.replica import Site
 from evalkit.measure.preflight.classification import learn_tasks
-from evalkit.measure.servers import keeper
 from evalkit.measure.servers.identify import as_one
 from evalkit.measure.servers.kept import KeptServer
 from evalkit.measure.servers.server import Access, Server
 from evalkit.measure.servers.turn import Turn
 from evalkit.measure.wire.asker import asking
 from evalkit.record.manifest import BackendFacts, ExampleRequest, Identity, SetupFacts
+from evalkit.record.race import Backend
 from evalkit.task.variant import TaskVariant
 
 _OF_THE_LABELS = ("engine", "model", "source", "digest", "revision", "quantization", "simulated")
@@ -66,20 +66,15 @@ async def reached(choice: Choice, before: BackendFacts | None) -> AsyncIterator[
 
 def _sites(choice: Choice, kept: KeptServer, *, resumed: bool) -> list[Site]:
     plan, name, backend = choice.plan, choice.condition.backend, choice.backend
-    alone = (msgspec.structs.replace(backend, url=url) for url in backend.urls)
-    return [
-        Site(Turn(access, BackendFacts()), choice.condition.load, len(part.urls))
-        for part in ([backend] if backend.managed else alone)
-        for access in [
-            Access(
-                plan=replace(plan, launchers={name: replace(plan.launchers[name], backend=part)}),
-                backend=name,
-                kept=kept,
-                # The server of a killed job may still be on its way out.
-                port_patience_s=keeper.GRACE_S + 5 if resumed else 0,
-            )
-        ]
-    ]
+
+    def site_of(part: Backend) -> Site:
+        own = replace(plan, launchers={name: replace(plan.launchers[name], backend=part)})
+        access = Access(plan=own, backend=name, kept=kept, may_linger=resumed)
+        return Site(Turn(access, BackendFacts()), choice.condition.load, len(part.urls))
+
+    if backend.managed:
+        return [site_of(backend)]
+    return [site_of(msgspec.structs.replace(backend, url=url)) for url in backend.urls]
 
 
 async def _those_that_answer(sites: list[Site]) -> list[Server]:

@@ -20,6 +20,7 @@ from evalkit.record.race import EMBEDDED, Backend, Race, Setting
 from evalkit.record.secrets import Secrets
 
 _VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
+_KEYWORD_KEYS = ("concurrency", "rate", "method", "cache", "engine", "client")
 
 
 class RaceInput(NamedTuple):
@@ -132,9 +133,7 @@ def _tidied(table: dict[str, Any]) -> dict[str, Any]:
             tidy[key] = [value] if isinstance(value, int) else list(value)
         elif key == "rate" and isinstance(value, int | float):
             tidy[key] = [value]
-        elif key in ("concurrency", "rate", "method", "cache", "engine", "client") and isinstance(
-            value, str
-        ):
+        elif key in _KEYWORD_KEYS and isinstance(value, str):
             tidy[key] = value.strip().lower()
         elif isinstance(value, os.PathLike):
             tidy[key] = os.fspath(value)

@@ -19,7 +19,6 @@ from evalkit.measure.schedule import (
     schedule,
     scored_items,
 )
-from evalkit.measure.servers import keeper
 from evalkit.measure.servers.outage import SHORTEST_PATIENCE_S
 from evalkit.measure.servers.server import Access
 from evalkit.measure.servers.turn import Turn
@@ -43,7 +42,6 @@ class Runner:
             for name, facts in manifest.backends.items()
         }
         self._outages: Counter[Condition] = Counter()
-        # The server of a killed run may still be on its way out.
         self._may_linger = set(manifest.backends) if manifest.resumed else set()
 
     async def prepare_backends(self) -> None:
@@ -161,7 +159,7 @@ class Runner:
             kept=self._means.kept,
             log=self._writer.log_path(name),
             strict=self._preflight,
-            port_patience_s=keeper.GRACE_S + 5 if lingering else 0,
+            may_linger=lingering,
         )
 
     def save_facts(self, name: str, facts: BackendFacts) -> None:

@@ -1,6 +1,5 @@
 """From a plan to a run folder, or to the preflight alone."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ import msgspec
 
 from evalkit import clock
 from evalkit.errors import EvalkitError
+from evalkit.files import is_out_of_space
 from evalkit.measure.estimate import Estimate, estimate
 from evalkit.measure.load.drive import drive_here
 from evalkit.measure.load.job import Drive
@@ -126,7 +126,7 @@ def running(
             progress.say(f"Stopped: {again}")
             raise
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if not is_out_of_space(error):
                 raise
             raise EvalkitError(f"cannot write the run ({error.strerror}): {again}") from None
 

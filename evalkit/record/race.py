@@ -7,6 +7,7 @@ from msgspec import Meta
 
 MAX_CONCURRENCY = 16_384
 EMBEDDED = "embedded"
+LEVEL_PLACEHOLDER = "{concurrency}"  # in `start` and `env`
 
 Level = Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)]
 Levels = Annotated[list[Level], Meta(min_length=1)] | Literal["auto"]

@@ -3,7 +3,7 @@
 import shlex
 
 from evalkit.record.conditions import Load
-from evalkit.record.race import Backend
+from evalkit.record.race import LEVEL_PLACEHOLDER, Backend
 from evalkit.record.secrets import MASK
 
 
@@ -11,7 +11,7 @@ def launch_command(backend: Backend, load: Load) -> str:
     """For a POSIX shell. A variable whose value was masked must be set in it."""
 
     def filled(value: object) -> str:
-        return shlex.quote(str(value).replace("{concurrency}", str(load.concurrency)))
+        return shlex.quote(str(value).replace(LEVEL_PLACEHOLDER, str(load.concurrency)))
 
     names = [name for name in backend.env if name.isascii() and name.isidentifier()]
     variables = [

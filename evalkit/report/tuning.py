@@ -81,13 +81,9 @@ def _charts(result: Tuning, tried: list[Tried]) -> Iterator[Chart]:
     def role(one: Tried) -> Role:
         if one is decision.baseline:
             return "baseline"
-        return (
-            "chosen"
-            if one is decision.winner
-            else "ruled out"
-            if one.standing in _STANDINGS
-            else "other"
-        )
+        if one is decision.winner:
+            return "chosen"
+        return "ruled out" if one.standing in _STANDINGS else "other"
 
     trades = [
         Trade(

@@ -14,6 +14,7 @@ from evalkit.panel.items import Item
 from evalkit.record.conditions import Condition
 from evalkit.record.facts import Response
 from evalkit.record.manifest import BackendFacts
+from evalkit.record.passes import Pass
 from evalkit.record.race import Backend, Setting
 from evalkit.record.reader import StoredRun
 from evalkit.task.prompts import count_words, looks_cut
@@ -147,6 +148,11 @@ def _scored(run: StoredRun, run_index: int, stored_name: str, name: str) -> Scor
     replies = (response for one in own for response in one.in_order())
     model = own_model(facts.identity.model if facts.identity else None, replies)
     variants = {key: run.variants[key].formed(setup.form) for key, setup in facts.setups.items()}
+
+    def scored(one: Pass) -> ScoredPass:
+        condition = one.start.condition.on(name)
+        return ScoredPass(condition, variants[condition.variant], one, padded, replicas, model)
+
     return ScoredBackend(
         name=name,
         stored_name=stored_name,
@@ -158,11 +164,5 @@ def _scored(run: StoredRun, run_index: int, stored_name: str, name: str) -> Scor
         setting=setting
         and Setting(setting.backend + name.removeprefix(stored_name), setting.values),
         planned=[condition.on(name) for condition in manifest.conditions_of(stored_name)],
-        passes=[
-            ScoredPass(
-                condition.on(name), variants[condition.variant], one, padded, replicas, model
-            )
-            for one in own
-            for condition in [one.start.condition]
-        ],
+        passes=[scored(one) for one in own],
     )

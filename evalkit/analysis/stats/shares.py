@@ -16,9 +16,9 @@ def wilson(share: float, items: int) -> Interval:
     pull = Z_95**2 / items
     centre = (share + pull / 2) / (1 + pull)
     margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-    return max(centre - margin, 0.0) if share else 0.0, min(
-        centre + margin, 1.0
-    ) if share < 1 else 1.0
+    low = max(centre - margin, 0.0) if share else 0.0
+    high = min(centre + margin, 1.0) if share < 1 else 1.0
+    return low, high
 
 
 def share_over_passes(counts: Sequence[int], size: int) -> Interval:

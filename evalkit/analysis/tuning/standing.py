@@ -1,10 +1,10 @@
 """Where a finalist stands, on the rows that the search never saw."""
 
 from collections.abc import Sequence
-from statistics import fmean, geometric_mean
 from typing import Literal
 
 from evalkit.analysis.stats.betting import confirmed_after
+from evalkit.analysis.stats.intervals import typical
 from evalkit.analysis.tuning.evidence import Evidence, Fault, Trial
 from evalkit.record.conditions import Condition
 
@@ -21,8 +21,7 @@ def alpha_of(position: int, finalists: int) -> float:
 
 
 def rate_of(trials: Sequence[Trial]) -> float:
-    rates = [one.rate for one in trials]
-    return geometric_mean(rates) if min(rates) > 0 else fmean(rates)
+    return typical([one.rate for one in trials])
 
 
 def standing(

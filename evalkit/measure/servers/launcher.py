@@ -8,9 +8,7 @@ from pathlib import Path
 from evalkit.embedded import server as embedded_server
 from evalkit.embedded.models import DEFAULT_MODEL, model_file
 from evalkit.record.conditions import Load
-from evalkit.record.race import EMBEDDED, Backend
-
-_LEVEL = "{concurrency}"
+from evalkit.record.race import EMBEDDED, LEVEL_PLACEHOLDER, Backend
 
 
 @dataclass(frozen=True)
@@ -42,13 +40,17 @@ class Launcher:
         backend = self.backend
         if self.gguf:
             return backend.slots is None
-        return any(_LEVEL in str(part) for part in [*backend.start, *backend.env.values()])
+        return any(
+            LEVEL_PLACEHOLDER in str(part) for part in [*backend.start, *backend.env.values()]
+        )
 
     def launch(self, load: Load) -> Launch:
         backend, level = self.backend, str(load.concurrency)
-        env = {key: str(value).replace(_LEVEL, level) for key, value in backend.env.items()}
+        env = {
+            key: str(value).replace(LEVEL_PLACEHOLDER, level) for key, value in backend.env.items()
+        }
         if not self.gguf:
-            command = [part.replace(_LEVEL, level) for part in backend.start]
+            command = [part.replace(LEVEL_PLACEHOLDER, level) for part in backend.start]
             return Launch(backend.urls, backend.model, command, env)
         port, model = _free_port(), Path(backend.model or DEFAULT_MODEL).name
         slots = str(backend.slots or level)

@@ -14,7 +14,7 @@ from evalkit.engines.address import Address
 from evalkit.engines.probe import Probe, open_session
 from evalkit.measure.plan import Plan
 from evalkit.measure.race_input import request_headers
-from evalkit.measure.servers import machine
+from evalkit.measure.servers import keeper, machine
 from evalkit.measure.servers.identify import as_one, engine_at, identity_at, require_unchanged
 from evalkit.measure.servers.kept import KeptServer
 from evalkit.measure.servers.launcher import Launcher
@@ -25,6 +25,7 @@ from evalkit.record.facts import Gauges
 from evalkit.record.manifest import Identity
 
 _GAUGES_EVERY_S = 0.5
+_LINGERING_S = keeper.GRACE_S + 5
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Access:
     kept: KeptServer
     log: Path | None = None
     strict: bool = True  # False races a server that does not say what it serves
-    port_patience_s: float = 0.0
+    may_linger: bool = False  # the server of a killed run may still be on its way out
 
     @property
     def launcher(self) -> Launcher:
@@ -122,7 +123,7 @@ class Access:
             is_new = launch.command and not process
             if is_new:
                 for probe in probes:
-                    await require_free(probe.address, self.port_patience_s)
+                    await require_free(probe.address, _LINGERING_S * self.may_linger)
                 process = ServerProcess(launch.command, launch.env, plan.base, self.log, secrets)
             if process:
                 keep = self.backend in plan.settings or bool(plan.search_rows)

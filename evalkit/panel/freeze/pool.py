@@ -136,9 +136,8 @@ def _row(cells: Sequence[str], roles: Roles) -> tuple[Row | None, int]:
     stratum = "" if roles.stratum is None else next(rest)
     if roles.id is not None and not id:
         raise ValueError("the id is empty: fill it in, or leave out --id")
-    "".join(
-        [label, *more, id, stratum]
-    ).encode()  # half a surrogate pair fails here, where the row is known
+    # Half a surrogate pair fails here, where the row is known.
+    "".join([label, *more, id, stratum]).encode()
     ratings = [label_key(rating) for rating in map(category, rest) if rating]
     if roles.raters:
         stratum = "contested" if len(set(ratings)) > 1 else "clear"

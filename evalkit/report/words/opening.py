@@ -111,10 +111,10 @@ def _changes(best: ClassificationFigures, at_most: float | None) -> str:
         named = (name for name, own in best.fields.items() if own.agreement is worst)
         label = next(named) if len(best.fields) > 1 else "label"
         text = f"{worst.different:,} of {items} get another {label} than from the baseline"
-    bound = (
-        f"; in a long queue, at most {percent(at_most)} would" if at_most and at_most < 1 else ""
-    )
-    return f"{text}{bound}{' not' * (bool(bound) and not worst.different)}."
+    if not at_most or at_most == 1:
+        return f"{text}."
+    would = "would" if worst.different else "would not"
+    return f"{text}; in a long queue, at most {percent(at_most)} {would}."
 
 
 def _accuracy(own: FieldFigures, baseline: FieldFigures | None, field: str) -> str:
