@@ -75,7 +75,7 @@ def test_a_growing_backlog_ends_the_pass_and_fails_that_rate(lab):
     assert report["recommendation"]["arrival_rate"] == 40
     assert report["recommendation"]["ruled_out"][0]["reason"] == "its backlog grew"
     assert "Use a at 40 requests/s" in run.report().render()
-    assert "Share on time" in run.report().render("html")
+    assert "Requests on time, by load" in run.report().render("html")
 
 
 def test_an_overload_too_short_to_be_cut_is_not_credited(lab):
