@@ -52,6 +52,8 @@ class LiveBench:
     ) -> Trial | None:
         if stored := [one for one in self.evidence.of(condition, stage) if one.round == number]:
             return stored[0]
+        if stage != "search":
+            self._means.progress.standing = ""  # the search's best may yet be rejected
         runner, name = self._runner, condition.backend
         if not self._turn or not self._at or self._at.backend != name:
             await self.aclose()

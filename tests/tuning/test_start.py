@@ -59,6 +59,13 @@ def test_the_fastest_shape_that_keeps_the_labels_is_confirmed_on_unseen_rows(
     assert "is a tune" in cli("gate", tmp_path / "run", tmp_path / "run").err
 
 
+def test_the_searchs_best_is_shown_only_while_it_searches(lab, cli):
+    backend = f"--backend=a={server_with_a_careless_letter(lab).url}"
+    lines = cli("tune", "--panel", lab.panel(200), backend, "-c", 4).err.splitlines()
+    assert any(line.startswith("Confirming") for line in lines)
+    assert {line.split(":")[0] for line in lines if "best so far" in line} == {"Trying"}
+
+
 def test_the_queues_own_rows_give_its_duration(lab, tune, tmp_path):
     (tmp_path / "queue.csv").write_text(
         "other;Text\n" + "".join(f"x;item {n} waits\n" for n in range(900))
