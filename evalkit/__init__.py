@@ -1,4 +1,4 @@
-"""Race LLM backends on a frozen panel of labelled items.
+"""Find the fastest way to label a queue with an LLM that keeps its labels, and then label it.
 
 The names in `__all__` are the public API. Every submodule is private.
 """
