@@ -11,8 +11,8 @@ from tests.support.helpers import codes, findings
 def race_with(lab, monkeypatch, idle_s, server_s):
     """A pass of ten seconds on two cores."""
     readings = [
-        cpu.Reading(2, 100, 50, {1: 5}),
-        cpu.Reading(2, 120, 50 + idle_s, {1: 5 + server_s}),
+        cpu.CpuTimes(2, 100, 50, {1: 5}),
+        cpu.CpuTimes(2, 120, 50 + idle_s, {1: 5 + server_s}),
     ]
     monkeypatch.setattr(cpu, "read", lambda _: readings.pop(0))
     return lab.report(lab.mock())
