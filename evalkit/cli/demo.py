@@ -7,20 +7,15 @@ from evalkit.cli import options
 from evalkit.cli.output import race_and_report
 from evalkit.stderr import tell
 
-_BACKENDS = {
-    "one-slot": {"url": "embedded", "slots": 1},
-    "four-slots": {"url": "embedded", "slots": 4},
-}
-
 
 @click.command("demo")
 @options.output_option
 @options.json_option
 def command(output: str | None, as_json: bool) -> None:
-    """Race two small real servers on this machine's CPU.
+    """Race four ways to ask a small real model, on this machine's CPU.
 
-    Both are llama.cpp with SmolLM2-135M (a 270 MB download, once): one slot against four.
-    So small a model shows the tool, not good labels.
+    llama.cpp with SmolLM2-135M (a 270 MB download, once) labels 60 short reviews: with a
+    rationale, and in three shorter shapes. The report says which of those keep the labels.
 
     \b
     Example:
@@ -28,9 +23,14 @@ def command(output: str | None, as_json: bool) -> None:
     """
     from evalkit import shipped
 
-    panel = shipped.panels()["demo"]  # even where the user has a folder of that name
-    tell("SmolLM2-135M is so small a model that it shows the tool, not good labels.")
+    tell("Shorter answers are faster, but do they keep the labels? Asking SmolLM2-135M four ways.")
     race_and_report(
-        lambda: evalkit.run(panel=panel, backends=_BACKENDS, concurrency=[1, 4], output=output),
+        lambda: evalkit.run(
+            panel=shipped.panels()["reviews"],  # even where the user has a folder of that name
+            backends={"local": "embedded"},
+            variants=["label-only", "prefilled", "letter"],
+            concurrency=1,
+            output=output,
+        ),
         as_json,
     )

@@ -124,7 +124,9 @@ backend_options = together(
 )
 panel_options = together(
     click.option(
-        "--panel", metavar="PATH|NAME", help="A frozen panel; or demo, support or earnings-evasion."
+        "--panel",
+        metavar="PATH|NAME",
+        help="A frozen panel; or demo, reviews, support or earnings-evasion.",
     ),
     click.option(
         "--variant",

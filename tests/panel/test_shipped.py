@@ -11,7 +11,12 @@ from evalkit import shipped
 
 @pytest.mark.parametrize(
     ("name", "size", "seed"),
-    [("demo", "all", 0), ("support", "all", 0), ("earnings-evasion", 60, 20260731)],
+    [
+        ("demo", "all", 0),
+        ("reviews", "all", 0),
+        ("support", "all", 0),
+        ("earnings-evasion", 60, 20260731),
+    ],
 )
 def test_the_shipped_panels_are_the_draws_that_they_say(tmp_path, name, size, seed):
     folder = shipped.panels()[name]
