@@ -37,9 +37,10 @@ def summary_text(frozen: Frozen) -> str:
     advice = [
         f"At best, this panel rules out a change in {percent(1 - 0.05 ** (1 / origin.items))} "
         "of labels or more (95% confidence).",
-        f"Next, say what the labels mean in {panel.folder / TASK_FILE}, then race:",
+        f"Next, say what the labels mean in {panel.folder / TASK_FILE}, then tune on your queue:",
     ]
-    command = f"  evalkit run --panel {shlex.quote(str(panel.folder))} --backend NAME=URL"
+    folder = shlex.quote(str(panel.folder))
+    command = f"  evalkit tune --panel {folder} --backend NAME=URL --rows FILE"
     first = panel.items[0].id
     sections = [
         _wrapped(facts),
