@@ -53,7 +53,7 @@ class Schema:
 
     def __init__(self, document: Any, where: object = "schema") -> None:
         self.document = document
-        self._where = where
+        self.where = where
         if _depth(document) > MAX_DEPTH:
             raise InputError(f"{where} is nested more than {MAX_DEPTH} levels deep")
         try:
@@ -97,7 +97,7 @@ class Schema:
                 return
             if name not in properties:
                 raise InputError(
-                    f"{self._where} has no property {name!r} for the task's label; "
+                    f"{self.where} has no property {name!r} for the task's label; "
                     f"{suggest(name, properties)}"
                 )
             part = self.followed(properties[name])
@@ -109,7 +109,7 @@ class Schema:
         definitions = {
             key: whole[key] for key in ("$defs", "definitions") if refers and key in whole
         }
-        return Schema(document | definitions, self._where)
+        return Schema(document | definitions, self.where)
 
     def followed(self, part: Any) -> dict[str, Any]:
         """A part of the schema, with what its $ref points to merged in."""
@@ -126,7 +126,7 @@ class Schema:
             path = "".join(f".{step}" for step in getattr(error, "instance_path", ()))
             cause = one_line(getattr(error, "message", str(error)), 200)
             raise InputError(
-                f"{self._where} is not a valid JSON Schema at ${path}: {cause}"
+                f"{self.where} is not a valid JSON Schema at ${path}: {cause}"
             ) from None
 
     def _check_patterns(self) -> None:
@@ -135,7 +135,7 @@ class Schema:
                 re.compile(pattern)
             except re.error:
                 cause = f"Python cannot compile the pattern {one_line(repr(pattern), 200)}"
-                raise InputError(f"{self._where} is not a valid JSON Schema: {cause}") from None
+                raise InputError(f"{self.where} is not a valid JSON Schema: {cause}") from None
 
     def _check_references(self, resource: Resource[Any], resolver: Any) -> None:
         contents = resource.contents if isinstance(resource.contents, dict) else {}
@@ -151,11 +151,11 @@ class Schema:
             found = resolver.lookup(reference)
             while isinstance(found.contents, dict) and "$ref" in found.contents:
                 if id(found.contents) in seen:
-                    raise InputError(f"{self._where}: the reference {reference!r} is a circle")
+                    raise InputError(f"{self.where}: the reference {reference!r} is a circle")
                 seen.add(id(found.contents))
                 found = found.resolver.lookup(found.contents["$ref"])
         except Unresolvable:
             raise InputError(
-                f"{self._where}: the reference {reference!r} is not inside the schema, "
+                f"{self.where}: the reference {reference!r} is not inside the schema, "
                 "and evalkit fetches nothing: copy it into $defs"
             ) from None

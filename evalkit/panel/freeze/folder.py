@@ -44,10 +44,10 @@ class PanelFolder:
         panel = LoadedPanel(self.path, items, origin, variant)
         for column in origin.columns[1:]:
             if not field_for(column.name, variant.fields[1:]):
-                others = ", ".join(field.path for field in variant.fields[1:]) or "none"
+                fields = ", ".join(field.path for field in variant.fields)
                 raise InputError(
-                    f"the schema has no field named like the --label column {column.name}: "
-                    f"its other fields are {one_line(others, 300)}"
+                    f"{schema.where} has no field for the --label column {column.name}, only "
+                    f"{one_line(fields, 300)}: add one, or start afresh in another folder"
                 )
         self._review(panel)
 

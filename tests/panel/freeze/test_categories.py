@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from evalkit.errors import InputError
 from evalkit.panel.freeze.freezing import freeze
 
 
@@ -68,3 +69,11 @@ def test_two_label_columns_are_two_fields_named_after_them(tmp_path):
             "Mood": ["a", "a", "b"],
             "label": ["x", "x", "y"],
         }
+
+
+def test_a_kept_schema_that_lacks_a_label_columns_field_is_named(tmp_path):
+    frozen(tmp_path, "xyx")
+    schema = tmp_path / "panel" / "schema.json"
+    schema.write_text(schema.read_text().replace("200", "60"))
+    with pytest.raises(InputError, match=r"panel/schema.json has no field for .* Mood, only label"):
+        frozen(tmp_path, "xyx", label=["label", "mood"])
