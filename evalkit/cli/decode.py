@@ -9,6 +9,7 @@ from evalkit.cli import options
 from evalkit.cli.output import race_and_report
 
 
+@options.with_help(variants=None)
 @click.command("decode")
 @options.race_file
 @click.option(

@@ -207,12 +207,13 @@ def destination(formats: list[str]) -> Callable[[F], F]:
 
 
 def with_help(**texts: str | None) -> Callable[[click.Command], click.Command]:
-    """For shared options that mean something else to a verb. None hides one that it refuses."""
+    """For shared options that mean something else to a verb. None drops one that means nothing."""
 
     def apply(command: click.Command) -> click.Command:
+        command.params = [one for one in command.params if texts.get(one.name or "", True)]
         for one in command.params:
             if isinstance(one, click.Option) and one.name in texts:
-                one.help, one.hidden = texts[one.name], texts[one.name] is None
+                one.help = texts[one.name]
         return command
 
     return apply
