@@ -32,6 +32,7 @@ def _sections(result: Reproduction, brief: bool) -> Iterator[Section]:
     ]
     if claims := [one for one in result.claims if not brief or one.verdict != "holds"]:
         rows = table(claims, [Words("about", words.subject)], columns)
-        yield Section("Claims that did not hold" if brief else "Claims", [rows], folded=False)
+        title = "Claims that failed or were not measured" if brief else "Claims"
+        yield Section(title, [rows], folded=False)
     if result.gate:
         yield from gate_sections(result.gate, brief)

@@ -148,6 +148,18 @@ def test_a_gate_names_its_runs_and_its_figures_reconcile(race, shelf):
     assert f"Changed items ({steady})" in result.render("md")
 
 
+def test_a_gates_opening_shortens_digests_and_its_json_does_not(race, shelf):
+    panel = shelf.panel(60)
+    before, after = (race(Scripted(identity={"digest": d * 64}), panel=panel) for d in "ab")
+    result = evalkit.gate(before, after)
+    assert opening_of(result)["Tested on"].endswith(f"digest {'a' * 12} → {'b' * 12}.")
+    assert result.to_dict()["differences"] == [f"a: digest {'a' * 64} → {'b' * 64}"]
+
+
+def test_a_lone_condition_is_compared_with_nothing(race):
+    assert "no labels to compare" in opening_of(evalkit.make_report(race(right)))["Labels"]
+
+
 def test_one_gguf_in_two_servers_and_runaway_answers_raise_no_false_alarm(race):
     gguf = {"weight_format": "gguf", "parameters": 134_515_008}
 

@@ -85,7 +85,7 @@ def gate_on_references(
     if not (sides or unmeasured or doubts):
         raise InputError(f"{candidate.folder} has no finished pass")
     result = _judged(candidate, sides, rules, unmeasured, doubts)
-    result.baseline_name = f"the panel {panel.folder.name}"
+    result.baseline_name = "the panel"
     result.simulated, result.against_references = any(one.simulated for one in after), True
     return result
 

@@ -1,5 +1,6 @@
 """The opening of a gate's report."""
 
+import re
 from collections.abc import Iterator
 
 from evalkit.analysis.gate.checks import LabelCheck
@@ -9,6 +10,7 @@ from evalkit.report.words import gate as words
 from evalkit.text import counted, figure, listed, sentence
 
 _WORST_FIRST = ("fail", "inconclusive", "pass")
+_REST_OF_A_DIGEST = re.compile(r"(?<=\b[0-9a-f]{12})[0-9a-f]{28,}")
 _HEADLINES = {
     "pass": "{new} keeps the labels of {old}",
     "fail": "Do not switch from {old} to {new}",
@@ -86,7 +88,8 @@ def _tested_on(gate: Gate) -> Iterator[str]:
         compared += f"{gate.baseline_name} (the baseline)"
     yield f"{compared}."
     if gate.differences:
-        yield f"What differs: {listed([words.difference(one) for one in gate.differences], 3)}."
+        differences = listed([words.difference(one) for one in gate.differences], 3)
+        yield f"What differs: {_REST_OF_A_DIGEST.sub('', differences)}."
 
 
 def sureness(gate: Gate) -> Iterator[str]:

@@ -81,7 +81,9 @@ def _labels(choice: Recommendation, report: Analysis) -> Iterator[str]:
     best, baseline = choice.best, report.baseline_figures
     if not isinstance(best, ClassificationFigures):
         return
-    if best is baseline:
+    if len(report.conditions) == 1:
+        yield "No other condition was measured, so there are no labels to compare."
+    elif best is baseline:
         yield "This is the baseline, whose labels the others are held to."
     elif baseline is None:
         yield "The baseline was not measured, so a change of labels is unknown."
