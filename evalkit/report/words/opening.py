@@ -112,7 +112,8 @@ def _changes(best: ClassificationFigures, at_most: float | None) -> str:
     if worst.different:
         named = (name for name, own in best.fields.items() if own.agreement is worst)
         label = next(named) if len(best.fields) > 1 else "label"
-        text = f"{worst.different:,} of {items} get another {label} than from the baseline"
+        get = "gets" if worst.different == 1 else "get"
+        text = f"{worst.different:,} of {items} {get} another {label} than from the baseline"
     if not at_most or at_most == 1:
         return f"{text}."
     would = "would" if worst.different else "would not"
@@ -124,9 +125,8 @@ def _accuracy(own: FieldFigures, baseline: FieldFigures | None, field: str) -> s
     text += interval(own.accuracy_ci, percent)
     if baseline and baseline.accuracy is not None:
         is_same = baseline.accuracy == own.accuracy
-        text += (
-            ", as for the baseline" if is_same else f", against its {percent(baseline.accuracy)}"
-        )
+        theirs = f", against the baseline's {percent(baseline.accuracy)}"
+        text += ", as for the baseline" if is_same else theirs
     return f"{text}."
 
 
