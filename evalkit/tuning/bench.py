@@ -29,3 +29,8 @@ class Bench(Protocol):
 
     def forgets(self, backend: str) -> bool:
         """Whether evalkit can keep it from serving a prompt from its cache."""
+
+
+def at_once(bench: Bench, condition: Condition) -> int:
+    """How many rows it has in flight."""
+    return condition.concurrency * bench.items_a_request(condition.setup)

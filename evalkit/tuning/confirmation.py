@@ -4,26 +4,28 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from evalkit.analysis.tuning.blocks import Pace, block_size, confirming_s
 from evalkit.analysis.tuning.evidence import Trial
 from evalkit.analysis.tuning.standing import TIMINGS, alpha_of, rate_of, standing
 from evalkit.record.conditions import Condition
-from evalkit.tuning.bench import Bench
+from evalkit.tuning.bench import Bench, at_once
 
-_SMALLEST_BLOCK = 32
 _ROWS_TO_KNOW_THE_NOISE = 64
 _ROWS_A_TOLERANCE = 6  # so many, over the tolerance, confirm a first finalist that changes nothing
 _MOST_KEPT_BACK = 0.6
+_MARGIN = 1.5  # a pass waits for its slowest row
 
 
-def reserve_s(bench: Bench, budget_s: float, baseline: Trial, best: Trial) -> float:
+def reserve_s(
+    bench: Bench, budget_s: float, fresh_rows: int, baseline: Trial, best: Trial
+) -> float:
     """The time that confirming is likely to need."""
-    rows = _ROWS_A_TOLERANCE / bench.evidence.aim.tolerance
-    answers = 1 + bench.evidence.baseline_is_noisy
+    ours, theirs = (Pace(one.rate, at_once(bench, one.condition)) for one in (best, baseline))
+    rows = min(_ROWS_A_TOLERANCE / bench.evidence.aim.tolerance, fresh_rows)
+    size, twice = block_size(ours.at_once, fresh_rows), bench.evidence.baseline_is_noisy
     starts_s = TIMINGS * (bench.start_s(baseline.condition) + bench.start_s(best.condition))
-    return min(
-        1.5 * rows * (answers / baseline.rate + 1 / best.rate) + starts_s,
-        _MOST_KEPT_BACK * budget_s,
-    )
+    needed_s = _MARGIN * confirming_s(rows, size, ours, theirs, twice=twice) + starts_s
+    return min(needed_s, _MOST_KEPT_BACK * budget_s)
 
 
 @dataclass
@@ -46,12 +48,8 @@ class Confirmation:
 
     @property
     def _size(self) -> int:
-        """Enough to keep the first finalist's slots busy, and few enough for several timings."""
         first = next(iter(self.finalists), self.baseline)
-        busy = min(
-            2 * first.concurrency * self.bench.items_a_request(first.setup), 8 * _SMALLEST_BLOCK
-        )
-        return max(min(max(_SMALLEST_BLOCK, busy), len(self.rows) // TIMINGS), 1)
+        return block_size(at_once(self.bench, first), len(self.rows))
 
     @property
     def _blocks(self) -> int:
@@ -95,7 +93,7 @@ class Confirmation:
 
     def _block_s(self, own: list[Trial]) -> float:
         theirs = self.bench.evidence.of(self.baseline, "confirm")
-        return 1.5 * sum(
+        return _MARGIN * sum(
             self._size / rate_of(t) + self.bench.start_s(t[0].condition) for t in (own, theirs)
         )
 

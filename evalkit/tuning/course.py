@@ -24,7 +24,7 @@ async def run_course(
 ) -> None:
     """`save` gets the finalists before any meets a fresh row. From then on they are fixed."""
     if not any(one.stage == "confirm" for one in bench.evidence.trials):
-        reserve = partial(reserve_s, bench, facts.budget_s)
+        reserve = partial(reserve_s, bench, facts.budget_s, len(rows) - facts.search_rows)
         search = Search(bench, space, rows[: facts.search_rows], reserve, on_best)
         searched_all = False
         try:

@@ -148,7 +148,10 @@ class Search:
             if _ROWS_FOR_LABELS / self._best.rate < _CHEAP_SHARE * self.bench.left_s:
                 count = max(count, _ROWS_FOR_LABELS - used)
             if not self.bench.evidence.of(condition, "search"):
-                self._mind_the_time(self.bench.start_s(condition) + 2 * count / self._best.rate)
+                known = max((one.rate for one in self._of(condition.setup)), default=0)
+                self._mind_the_time(
+                    self.bench.start_s(condition) + 2 * count / (known or self._best.rate)
+                )
         count = min(count + -count % size, len(self.rows))
         self._rows_used[condition.setup] += count
         return list(islice(cycle(self.rows), used, used + count))

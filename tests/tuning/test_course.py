@@ -57,6 +57,31 @@ def test_a_small_gain_does_not_take_a_finalist_off_the_baselines_load():
     assert str(tuned(world, 3600)[0].winner.condition) == "a with short at concurrency 1"
 
 
+def many_slow_slots():
+    """A pass's lead-in and filler take as long as its rows."""
+    speeds = {"default": 2.5, "short": 5.5} | {f"v{n}": 9 for n in range(6)}
+    return World(
+        Space({"a": [1, 2, 4, 8, 16, 32, 64]}, {}),
+        list(speeds),
+        lambda one: speeds[one.variant] * min(one.concurrency / 32, 1) ** 0.3,
+        lambda setup: 0.5 * setup.variant.startswith("v"),
+    )
+
+
+@pytest.mark.parametrize("budget_s", range(500, 700, 20))
+def test_the_search_leaves_time_for_whole_blocks_and_their_filler(budget_s):
+    assert tuned(many_slow_slots(), budget_s)[0].verdict == "confirmed"
+
+
+def test_a_tune_that_runs_out_counts_only_compared_rows_and_asks_for_enough_time():
+    world = many_slow_slots()
+    world.variants, world.space = ["default", "short"], Space({"a": [32]}, {})
+    enough_s = next(s for s in range(80, 600) if tuned(world, s)[0].verdict == "confirmed")
+    decision, _ = tuned(world, enough_s - 1)  # within the baseline's turn
+    assert {one.rows for one in decision.tried} == {64}
+    assert decision.shortfall.more_s >= (64 + 64) / 2.5
+
+
 @pytest.mark.parametrize("forgets", [True, False])
 def test_a_tune_that_is_stopped_before_every_trial_finds_the_same_winner(forgets):
     class Stopped(ModelledBench):

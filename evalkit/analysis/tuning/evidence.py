@@ -96,6 +96,9 @@ class Evidence:
         pairs = ((again, self._first.get(row)) for row, again in self._second.items())
         return any(first and again and not _agree(again, first) for again, first in pairs)
 
+    def rows_compared(self, trials: Iterable[Trial]) -> int:
+        return len({row for one in trials for row in one.answers} & self._first.keys())
+
     def losses(self, trials: Iterable[Trial]) -> list[float]:
         """One for each request, from -1 to 1. The items of a pack stand or fall together."""
         losses, seen = [], set[str]()

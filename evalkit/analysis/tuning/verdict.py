@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from evalkit.analysis.stats.betting import at_most, still_needed
 from evalkit.analysis.stats.intervals import Interval, around, ratio_of
+from evalkit.analysis.tuning.blocks import Pace, block_size, confirming_s
 from evalkit.analysis.tuning.evidence import Evidence, Fault, Trial, invalid_share, p95_s
 from evalkit.analysis.tuning.standing import WORTH_IT, Standing, alpha_of, rate_of, standing
 from evalkit.record.conditions import Condition, Setup
@@ -29,7 +30,7 @@ class Tried(msgspec.Struct, kw_only=True):
     speedup_ci: Interval | None = None
     changed: float | None = None  # or, where accuracy is kept, lost
     changed_at_most: float | None = None
-    rows: int
+    rows: int  # that the baseline answered too
     invalid: float
     latency_p95_s: float | None
     cost_per_1000: float | None = None
@@ -117,7 +118,7 @@ def _against(
 ) -> Tried:
     """Speed is of the `timed` trials, which share a load, and labels are of `every` one."""
     tried = _figures(found, timed)
-    tried.rows = len({row for one in every for row in one.answers})
+    tried.rows = evidence.rows_compared(every)
     if losses := evidence.losses(every):
         tried.changed = max(fmean(losses), 0.0)
     if theirs := evidence.of(baseline, timed[0].stage):
@@ -146,12 +147,14 @@ def _shortfall(
     own = evidence.of(finalist.condition, "confirm")
     alpha = alpha_of(facts.finalists.index(finalist.condition), len(facts.finalists))
     requests = still_needed(evidence.losses(own), facts.aim.tolerance, alpha)
-    size = max(len(pack) for one in evidence.of(finalist.condition, "search") for pack in one.packs)
-    rows = requests * size if requests else None
+    pack = max(len(pack) for one in evidence.of(finalist.condition, "search") for pack in one.packs)
+    rows = requests * pack if requests else None
     used = sum(len(one.answers) for one in evidence.of(baseline.condition, "confirm"))
-    row_s = (1 + evidence.baseline_is_noisy) / baseline.valid_per_s + 1 / (
-        finalist.valid_per_s or 1
-    )
+    ours = Pace(finalist.valid_per_s or 1, finalist.condition.concurrency * pack)
+    theirs = Pace(baseline.valid_per_s, baseline.condition.concurrency)
+    size, twice = block_size(ours.at_once, fresh_rows), evidence.baseline_is_noisy
     return Shortfall(
-        of="rows" if used >= fresh_rows else "time", more_rows=rows, more_s=rows and rows * row_s
+        of="rows" if used >= fresh_rows else "time",
+        more_rows=rows,
+        more_s=rows and confirming_s(rows, size, ours, theirs, twice=twice),
     )

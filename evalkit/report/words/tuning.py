@@ -138,6 +138,8 @@ def reason(one: Tried, aim: Aim) -> str:
             return "it does not give every field"
         case "slower":
             return "it was no faster"
+        case "undecided" if one.changed is None:
+            return "none of its fresh rows could be compared yet"
         case "undecided":
             return f"it {_loss(one, aim)} on {counted(one.rows, 'row')}, too few to settle it"
         case "untried":
