@@ -1,7 +1,6 @@
-"""The public surface keeps working. A deliberate addition is listed in added.txt."""
+"""Each release's public surface keeps working. added.txt lists what is new since the last."""
 
 import inspect
-import json
 
 import click
 
@@ -14,9 +13,9 @@ from evalkit.cli.main import cli as commands
 from evalkit.record.race import Backend, Race
 from evalkit.report.words.findings import FINDINGS
 from evalkit.task.answers import OUTCOMES
+from tests.promises.pinned import FIXTURES, read_json
 from tests.support.helpers import ROOT
 
-V1 = ROOT / "tests" / "fixtures" / "v1"
 ADDED = ROOT / "tests" / "promises" / "added.txt"
 KEYED_BY_DATA = (
     "outcomes",
@@ -61,7 +60,10 @@ def surface(lab, cli):
         "freeze": ["freeze", ROOT / "panels/demo/pool.jsonl", "--text", "text", "-o", "frozen"],
         "check": ["check", "--panel", "demo", backend],
         "report": ["report", run, "--queue", 10, "--min-valid", 0.999],
-        "decode": ["report", V1 / "decode-run"],
+        "arrivals": ["report", FIXTURES / "v2" / "arrivals-run"],
+        "priced": ["report", FIXTURES / "v2" / "priced-run", "--queue", 10],
+        "confirmed": ["report", FIXTURES / "v2" / "tune-run"],
+        "decode": ["report", FIXTURES / "v1" / "decode-run"],
         "study": ["report", "dgx-spark-classification"],
         "responses": ["report", run, "--responses"],
         "gate": ["gate", run, second, "--max-slowdown", 0.1],
@@ -102,8 +104,10 @@ def names_in(value, path=""):
 
 
 def test_the_public_surface_only_grows_and_only_on_purpose(lab, cli):
-    now, released = surface(lab, cli), json.loads((V1 / "surface.json").read_text())
-    assert names_in(released) - names_in(now) == set()
-    assert sorted(names_in(now) - names_in(released)) == ADDED.read_text().splitlines()
-    for name, parameters in released["api"].items():
-        assert [one for one in now["api"][name] if one in parameters] == parameters
+    now = surface(lab, cli)
+    releases = [read_json(FIXTURES / name / "surface.json") for name in ("v1", "v2")]
+    for released in releases:
+        assert names_in(released) - names_in(now) == set()
+        for name, parameters in released["api"].items():
+            assert [one for one in now["api"][name] if one in parameters] == parameters
+    assert sorted(names_in(now) - names_in(releases[-1])) == ADDED.read_text().splitlines()

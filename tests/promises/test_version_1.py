@@ -3,7 +3,6 @@
 run, decode-run and ollama-run come from real servers. The others come from scripted ones.
 """
 
-import json
 import shutil
 
 import pytest
@@ -11,27 +10,10 @@ import pytest
 import evalkit
 from evalkit.engines.address import Address
 from evalkit.measure.race_input import read_race
-from tests.support.helpers import LABELS, ROOT, codes, labelled, number_of
+from tests.promises.pinned import FIXTURES, assert_holds, read_json, runs_in
+from tests.support.helpers import LABELS, codes, labelled, number_of
 
-V1 = ROOT / "tests" / "fixtures" / "v1"
-RUNS = sorted(path.parent.name for path in V1.glob("*/manifest.json"))
-PROSE = ("message", "remedy", "reason", "caveats", "python", "cause", "notes")
-
-
-def pinned(name):
-    return json.loads((V1 / name).read_text(encoding="utf-8"))
-
-
-def assert_holds(now, then, where=""):
-    """All that was there still is, with the same figures. Wording may change."""
-    if isinstance(then, dict):
-        for key in then.keys() - PROSE:
-            assert_holds(now[key], then[key], f"{where}.{key}")
-    elif isinstance(then, list):
-        for new, old in zip(now, then, strict=True):
-            assert_holds(new, old, where)
-    else:
-        assert now == (pytest.approx(then) if isinstance(then, float) else then), where
+V1 = FIXTURES / "v1"
 
 
 def the_pinned_server(lab):
@@ -39,9 +21,9 @@ def the_pinned_server(lab):
     return lab.mock(lambda call: call.answer(labelled(LABELS[number_of(call) % 3])), engine="vllm")
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", runs_in(V1))
 def test_a_run_gives_the_same_figures(run):
-    expected = pinned(f"{run}.report.json")
+    expected = read_json(V1 / f"{run}.report.json")
     if run in ("run", "ollama-run"):  # their two levels tie, and the lighter one is now chosen
         report = evalkit.make_report(V1 / run).to_dict()
         assert report["recommendation"]["concurrency"] == 1
@@ -56,7 +38,7 @@ def test_a_run_gives_the_same_figures(run):
 
 def test_two_runs_give_the_same_gate():
     result = evalkit.gate(V1 / "several-run", V1 / "upgraded-run", max_slowdown=0.1)
-    expected = pinned("gate.json")
+    expected = read_json(V1 / "gate.json")
     assert expected.pop("findings") == []
     assert_holds(result.to_dict(), expected)
 
@@ -99,7 +81,10 @@ def test_an_unfinished_run_is_not_resumed_as_another_race(tmp_path):
 
 def test_a_panel_and_a_race_file_open_whole(monkeypatch):
     monkeypatch.setenv("FIXTURE_KEY", "not-a-real-key")
-    assert evalkit.load_panel(V1 / "panel").digest == pinned("run/manifest.json")["items_digest"]
+    assert (
+        evalkit.load_panel(V1 / "panel").digest
+        == read_json(V1 / "run/manifest.json")["items_digest"]
+    )
     race = read_race(V1 / "every-key.toml", {}).race
     assert race.levels_of("server") == [1, 3]
     assert race.cache == "off"
@@ -107,7 +92,9 @@ def test_a_panel_and_a_race_file_open_whole(monkeypatch):
     assert race.backends["server"].env == {"SLOTS": "{concurrency}"}
 
 
-@pytest.mark.parametrize("draw", pinned("digests.json"), ids=lambda draw: str(draw["options"]))
+@pytest.mark.parametrize(
+    "draw", read_json(V1 / "digests.json"), ids=lambda draw: str(draw["options"])
+)
 def test_the_same_file_and_seed_freeze_to_the_same_digest(tmp_path, draw):
     options = {"text": "text", "label": "label"} | draw["options"]
     assert evalkit.freeze(V1 / "source.csv", tmp_path, **options).digest == draw["digest"]

@@ -1,0 +1,30 @@
+"""Comparing today's results with those that a release gave."""
+
+import json
+
+import pytest
+
+from tests.support.helpers import ROOT
+
+FIXTURES = ROOT / "tests" / "fixtures"
+PROSE = ("message", "remedy", "reason", "caveats", "python", "cause", "notes", "headline", "points")
+
+
+def read_json(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def runs_in(release):
+    return sorted(path.parent.name for path in release.glob("*/manifest.json"))
+
+
+def assert_holds(now, then, where=""):
+    """All that was there still is, with the same figures. Wording may change."""
+    if isinstance(then, dict):
+        for key in then.keys() - PROSE:
+            assert_holds(now[key], then[key], f"{where}.{key}")
+    elif isinstance(then, list):
+        for new, old in zip(now, then, strict=True):
+            assert_holds(new, old, where)
+    else:
+        assert now == (pytest.approx(then) if isinstance(then, float) else then), where
