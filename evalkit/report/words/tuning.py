@@ -173,4 +173,4 @@ def _what_ran_out(result: Tuning) -> Iterator[str]:
         )
         yield f"The time ran out: {more} would settle {it}. Add --resume and a larger --budget."
     elif result.decision.winner and not result.facts.searched_all:
-        yield "The time ran out before the search had tried everything; a larger --budget would."
+        yield "The search stopped to leave time for confirming; a larger --budget tries more."
