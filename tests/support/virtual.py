@@ -24,3 +24,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self):
         return self.jumping.now
+
+    def run_in_executor(self, executor, func, *args):
+        """At once, or the clock would jump to the next timeout while the thread works."""
+        done = self.create_future()
+        try:
+            done.set_result(func(*args))
+        except Exception as error:
+            done.set_exception(error)
+        return done

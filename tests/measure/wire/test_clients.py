@@ -1,6 +1,7 @@
 """`stream = false`, and sending through the openai SDK."""
 
 import asyncio
+import time
 
 import pytest
 from pytest import approx
@@ -22,6 +23,14 @@ def test_an_unstreamed_answer_has_no_first_token_time(lab, engine, client):
     assert condition["ttft_p50_s"] is condition["first_answer_p50_s"] is None
     assert not codes(report) - {"one_label"}
     assert not any(call.body["stream"] or "stream_options" in call.body for call in server.calls)
+
+
+def test_the_virtual_clock_stands_still_while_the_sdk_works_in_a_thread(lab, monkeypatch):
+    monkeypatch.setattr("openai._base_client.get_platform", lambda: time.sleep(0.3) or "Linux")
+    server = lab.mock()
+    server.backend["client"] = "openai"
+    condition = lab.condition(server, panel=lab.panel(1))
+    assert (condition["valid"], condition["latency_p50_s"]) == (1, approx(0.2))
 
 
 def test_the_sdk_sends_the_same_request_and_nothing_from_the_environment(lab, monkeypatch):
