@@ -1,17 +1,19 @@
 """Comparing today's results with those that a release gave."""
 
-import json
-
 import pytest
 
+from evalkit.engines.address import Address
 from tests.support.helpers import ROOT
 
 FIXTURES = ROOT / "tests" / "fixtures"
 PROSE = ("message", "remedy", "reason", "caveats", "python", "cause", "notes", "headline", "points")
 
 
-def read_json(path):
-    return json.loads(path.read_text(encoding="utf-8"))
+def at_every_address(server, monkeypatch):
+    """The port that a fixture names may be taken."""
+    here = Address.parse(server.url)
+    monkeypatch.setattr(Address, "parse", lambda _: here)
+    return server
 
 
 def runs_in(release):

@@ -10,10 +10,11 @@ from evalkit.api.racing import RaceSettings
 from evalkit.api.runs import EXIT_CODES, LimitOptions
 from evalkit.cli.main import VERBS
 from evalkit.cli.main import cli as commands
+from evalkit.files import read_json
 from evalkit.record.race import Backend, Race
 from evalkit.report.words.findings import FINDINGS
 from evalkit.task.answers import OUTCOMES
-from tests.promises.pinned import FIXTURES, read_json
+from tests.promises.pinned import FIXTURES
 from tests.support.helpers import ROOT
 
 ADDED = ROOT / "tests" / "promises" / "added.txt"

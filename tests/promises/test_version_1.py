@@ -8,9 +8,9 @@ import shutil
 import pytest
 
 import evalkit
-from evalkit.engines.address import Address
+from evalkit.files import read_json
 from evalkit.measure.race_input import read_race
-from tests.promises.pinned import FIXTURES, assert_holds, read_json, runs_in
+from tests.promises.pinned import FIXTURES, assert_holds, at_every_address, runs_in
 from tests.support.helpers import LABELS, codes, labelled, number_of
 
 V1 = FIXTURES / "v1"
@@ -55,9 +55,7 @@ def test_a_baseline_gates_a_new_candidate(lab):
 
 
 def test_an_unfinished_run_resumes_and_keeps_its_finished_passes(lab, tmp_path, monkeypatch):
-    server = the_pinned_server(lab)
-    here = Address.parse(server.url)
-    monkeypatch.setattr(Address, "parse", lambda _: here)  # the pinned port may be taken
+    server = at_every_address(the_pinned_server(lab), monkeypatch)
     copy = shutil.copytree(V1 / "unfinished-run", tmp_path / "run")
     finished = {path: path.read_bytes() for path in sorted((copy / "passes").iterdir())[:2]}
     again = {"output": copy, "resume": True, "backends": {"vllm": {"price_per_hour": 2}}}

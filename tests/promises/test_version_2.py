@@ -10,10 +10,10 @@ import shutil
 import pytest
 
 import evalkit
-from evalkit.engines.address import Address
+from evalkit.files import read_json
 from evalkit.measure.race_input import read_race
 from tests.labelling.sent import times_sent
-from tests.promises.pinned import FIXTURES, assert_holds, read_json, runs_in
+from tests.promises.pinned import FIXTURES, assert_holds, at_every_address, runs_in
 from tests.support.helpers import LABELS
 from tests.support.shaped import obeying
 
@@ -24,11 +24,8 @@ SMALL_PANEL = V2 / "variants-run" / "panel"
 
 @pytest.fixture
 def pinned_server(lab, monkeypatch):
-    """It answers as the server of the unfinished work did, whose port may be taken."""
-    server = lab.mock(obeying, engine="vllm")
-    here = Address.parse(server.url)
-    monkeypatch.setattr(Address, "parse", lambda _: here)
-    return server
+    """It answers as the server of the unfinished work did."""
+    return at_every_address(lab.mock(obeying, engine="vllm"), monkeypatch)
 
 
 def finished_passes(run):
