@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from evalkit import files
 from evalkit.errors import InputError
 from evalkit.panel.items import read_items
@@ -11,6 +13,7 @@ from evalkit.panel.panel import LoadedPanel, read_task_and_schema
 from evalkit.record import v1
 from evalkit.record.manifest import MANIFEST_FILE, PANEL_FOLDER, BackendFacts, Manifest
 from evalkit.record.passes import Pass, finished_passes
+from evalkit.record.queries import without_query_values
 from evalkit.record.seals import SEALS_FILE, digest_of, name_of, read_seals
 from evalkit.record.variants import read_variants
 from evalkit.task.decode import decode_variants
@@ -44,7 +47,18 @@ def read_manifest(folder: Path) -> Manifest:
     manifest = files.parse(data, Manifest, path)
     if list(manifest.backends) != list(manifest.race.backends):
         raise InputError(f"{path} is damaged: its backends are not those of its race")
-    return manifest
+    return _without_query_values(manifest)
+
+
+def _without_query_values(manifest: Manifest) -> Manifest:
+    """Mask what earlier releases stored in the clear, so that no report repeats it."""
+    data = msgspec.to_builtins(manifest)
+    data["race"]["backends"] = without_query_values(data["race"]["backends"])
+    for backend in data["backends"].values():
+        for setup in backend["setups"].values():
+            if request := setup.get("request"):
+                request["url"] = without_query_values(request["url"])
+    return msgspec.convert(data, Manifest)
 
 
 def read_run(folder: Path) -> StoredRun:

@@ -11,9 +11,9 @@ from urllib.parse import quote
 import msgspec
 
 from evalkit.record.credentials import SWITCHES, Finder, is_credential
+from evalkit.record.queries import MASK, query_values, without_query_values
 from evalkit.record.race import Backend, Race, setting_text
 
-MASK = "***"
 # Masking a shorter value inside an answer could change an innocent word, and with it a label.
 _DISTINCTIVE_CHARS = 8
 
@@ -86,15 +86,20 @@ class Secrets:
         environment = os.environ if inherited else {}
         possible = {value for name, value in environment.items() if is_credential(name, value)}
         headers: set[str] = set()
+        in_queries: set[str] = set()
         for backend in race.backends.values():
             known |= (finder or Finder()).of(backend)
             headers |= {one for one in backend.headers.values() if len(one) >= _SHORTEST_HEADER}
+            for text in (*backend.urls, backend.proxy or "", *backend.start):
+                in_queries |= query_values(text)
             for table, names in _withheld(backend).items():
                 possible |= {str(getattr(backend, table)[name]) for name in names}
         self._in_settings = _pattern(known)
-        self._in_messages = _pattern(known | _distinctive(possible) | headers - SWITCHES)
+        self._in_messages = _pattern(
+            known | _distinctive(possible | in_queries) | headers - SWITCHES
+        )
         # A run holds its task in the clear, and an answer must be free to repeat it.
-        hidden = _distinctive(known)
+        hidden = _distinctive(known | in_queries)
         self._in_task = {value for text in asked for value in hidden if value in text}
         self._in_answers = _pattern(hidden - self._in_task)
         self.can_be_in_answers = bool(hidden - self._in_task)
@@ -105,7 +110,7 @@ class Secrets:
         return Secrets(own, self._in_task, inherited=False)
 
     def scrub(self, message: str) -> str:
-        return self._in_messages.sub(MASK, message)
+        return self._in_messages.sub(MASK, without_query_values(message))
 
     def scrub_answer(self, text: str) -> str:
         """The mask has the secret's length and form, so that the answer is as valid as it was."""
@@ -145,6 +150,7 @@ class Secrets:
 
     def publishable_race(self) -> Race:
         race = msgspec.to_builtins(self.race_without_secrets())
+        race["backends"] = without_query_values(race["backends"])
         for name, backend in self._race.backends.items():
             for table, names in _withheld(backend).items():
                 for withheld in names:

@@ -3,8 +3,8 @@
 import shlex
 
 from evalkit.record.conditions import Load
+from evalkit.record.queries import MASK
 from evalkit.record.race import LEVEL_PLACEHOLDER, Backend
-from evalkit.record.secrets import MASK
 
 
 def launch_command(backend: Backend, load: Load) -> str:

@@ -10,12 +10,13 @@ from evalkit.measure.race_input import read_race
 from evalkit.record.secrets import Secrets
 from tests.support.helpers import LABELS, SCHEMA, free_port, labelled, number_of
 from tests.support.mock import event
+from tests.support.shaped import obeying
 
 KEY = "k3y/with+odd=chars-0123456789"
 
 
 def everything_in(folder):
-    return "".join(path.read_text() for path in folder.rglob("*") if path.is_file())
+    return "".join(path.read_text("latin-1") for path in folder.rglob("*") if path.is_file())
 
 
 def test_a_key_is_sent_and_masked_wherever_it_is_echoed(lab, cli, monkeypatch, tmp_path):
@@ -138,3 +139,36 @@ def test_an_error_that_echoes_a_short_header_or_basic_credentials_is_masked(lab,
     stored = everything_in(lab.run(server).path)
     assert "HTTP 400" in stored
     assert [secret for secret in ("hunter", "zq77", encoded) if secret in stored] == []
+
+
+@pytest.mark.parametrize("query", ["code=hunter-K3y%2F==", "x=hunter", "hunterQmFyZQ=="])
+def test_no_value_in_an_addresss_query_is_stored_or_shown(lab, cli, tmp_path, query):
+    async def echo(call):
+        if call.scored and number_of(call) == 3:
+            return call.refuse(500, f"no route to {call.request.url}")
+        return await obeying(call)
+
+    server, panel = lab.mock(echo), lab.panel(24)
+    backend = f"--backend=a={server.url}/v1?api-version=2024-10-21&{query}"
+    (tmp_path / "queue.csv").write_text("text\nitem 1\nitem 3\n")
+    race = ["--panel", panel, backend, "-c", 1]
+    results = [
+        cli("check", *race, "--json"),
+        cli("run", *race, "--repeats", 1, "-o", "run", "--json"),
+        cli("run", *race, "--repeats", 1, "-o", "run", "--resume"),
+        cli("report", "run", "--min-valid", 0.5, "-o", "page.html"),
+        cli("tune", *race, "--variant", "label-only", "-o", "tune", "--json"),
+        cli("label", "queue.csv", *race, "-o", "out.csv", "--json"),
+    ]
+    assert [result.code for result in results] == [0, 0, 0, 0, 3, 0]
+    assert all("hunter" in call.request.query_string for call in server.calls)
+    assert "hunter" not in "".join(r.out + r.err for r in results) + everything_in(tmp_path)
+    assert "api-version=2024-10-21&" in (tmp_path / "page.html").read_text().replace("amp;", "")
+
+
+def test_a_query_value_that_an_earlier_release_stored_is_not_reported(lab, cli):
+    server = lab.mock()
+    run = lab.run(backends={"a": f"{server.url}?code=hunter"})
+    manifest = run.path / "manifest.json"
+    manifest.write_text(manifest.read_text().replace("code=***", "code=hunter"))
+    assert "code=***" in cli("report", run.path, "--json").out

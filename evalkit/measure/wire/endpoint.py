@@ -11,6 +11,7 @@ from evalkit.engines.generic import Engine
 from evalkit.measure.wire.throttle import Throttle
 from evalkit.record.facts import TransportName
 from evalkit.record.manifest import CacheControl, Dialect, ExampleRequest
+from evalkit.record.queries import without_query_values
 from evalkit.record.secrets import Secrets
 from evalkit.task.request import Request
 
@@ -80,5 +81,6 @@ class Endpoint:
     def example(self, request: Request) -> ExampleRequest:
         """The request as it may be published."""
         body, scrub = self.body(request), self.secrets.scrub_settings
-        body |= scrub({key: body[key] for key in self.extra_body})
-        return ExampleRequest(api=self.engine.api, url=scrub(str(self.urls[0])), body=body)
+        extra = {key: body[key] for key in self.extra_body}
+        url, extra = without_query_values(scrub([str(self.urls[0]), extra]))
+        return ExampleRequest(api=self.engine.api, url=url, body=body | extra)

@@ -1,0 +1,44 @@
+"""The query strings of addresses. Any value may be a key, so all but known settings are masked."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote, unquote_plus
+
+MASK = "***"
+
+_SETTINGS = {"api-version", "api_version", "apiversion", "version", "model", "alt", "format"}
+# An address has a scheme, or a port.
+_QUERY = re.compile(r"""((?:://|[\w\]]:\d+)[^\s?"']*+\?)([^\s#"']+)""")
+
+
+def _parts(query: str) -> Iterator[tuple[str, str]]:
+    """Split each parameter into the part that may be shown, and the rest."""
+    for parameter in query.split("&"):
+        name, equals, value = parameter.partition("=")
+        if equals and name.lower() in _SETTINGS:
+            yield parameter, ""
+        elif unquote(value).strip("="):
+            yield f"{name}=", value
+        else:  # a bare key, which may end in base64's padding
+            yield "", parameter
+
+
+def query_values(address: str) -> set[str]:
+    """Return the values that `without_query_values` masks, as typed and decoded."""
+    values = {value for _, query in _QUERY.findall(address) for _, value in _parts(query) if value}
+    return values | set(map(unquote, values)) | set(map(unquote_plus, values))
+
+
+def without_query_values(settings: Any) -> Any:
+    """Mask the query values of every address in plain data."""
+
+    def masked(match: re.Match[str]) -> str:
+        parameters = (shown + (MASK if hidden else "") for shown, hidden in _parts(match[2]))
+        return match[1] + "&".join(parameters)
+
+    if isinstance(settings, dict):
+        return {key: without_query_values(inner) for key, inner in settings.items()}
+    if isinstance(settings, list):
+        return [without_query_values(inner) for inner in settings]
+    return _QUERY.sub(masked, settings) if isinstance(settings, str) else settings
