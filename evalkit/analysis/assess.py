@@ -1,24 +1,35 @@
 """From conditions to conclusions. Measured and published figures both go through here."""
 
-from evalkit.analysis.decide.cautions import cautions_about, changed_at_most
+from collections.abc import Mapping, Sequence
+
+from evalkit.analysis.comparison.fixed_sample import FixedSample
+from evalkit.analysis.decide.cautions import cautions_about
+from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.decide.forecast import forecast
-from evalkit.analysis.decide.labels import LabelJudge
-from evalkit.analysis.decide.model import Limits, Recommendation
+from evalkit.analysis.decide.model import Recommendation
 from evalkit.analysis.decide.ranking import compare, ranking_findings, ratio_between
 from evalkit.analysis.decide.recommendation import NoneWithinLimits, recommend, recommend_decode
+from evalkit.analysis.decide.reference import RaceLabels
 from evalkit.analysis.decide.scaling import queueing_findings, scaling_of
-from evalkit.analysis.figures.model import ClassificationFigures
-from evalkit.analysis.findings.labels import one_label_findings
+from evalkit.analysis.findings.labels import findings_on_choice, one_label_findings
 from evalkit.analysis.findings.likeness import likeness_findings, shorter_answer_findings
 from evalkit.analysis.measured_request import measured_request
 from evalkit.analysis.model import Analysis
 from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.analysis.scoring.columns import Column
+from evalkit.analysis.scoring.mix import source_mix
 from evalkit.errors import InputError
+from evalkit.record.conditions import Condition
 from evalkit.task.variant import DEFAULT_VARIANT
 
 
-def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -> Analysis:
-    """Complete a report that has its conditions and backends."""
+def assess(
+    report: Analysis,
+    limits: Limits,
+    scored: dict[str, ScoredBackend],
+    published_labels: Mapping[Condition, Sequence[Column]] | None = None,
+) -> Analysis:
+    """Complete a report that has its conditions and backends. A study has no `scored` backend."""
     classified = report.classified
     if report.under_arrivals and limits.queue:
         raise InputError("--queue needs a race at a concurrency: arrivals set their own pace")
@@ -65,18 +76,19 @@ def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -
             if limits.queue
         }
         columns = {key: own for backend in scored.values() for key, own in backend.columns.items()}
-        # Labels must be held to something, even where the first backend could not be measured.
-        stand_in = next((one for one in columns if one.variant == DEFAULT_VARIANT), None)
-        labels = LabelJudge(columns, report.baseline or stand_in, limits.tolerance)
+        mix = next((source_mix(backend.run.panel) for backend in scored.values()), None)
+        sample = FixedSample.of(mix, limits.tolerance)
+        labels = RaceLabels(published_labels or columns, report.baseline, sample)
         report.findings += one_label_findings(columns)
         choice = recommend(classified, limits, report.findings, forecasts, labels)
         if isinstance(choice, Recommendation):
+            choice.about_labels = [*findings_on_choice(choice.decision, report.baseline, columns)]
             report.findings += choice.about_labels
     if isinstance(choice, Recommendation):
         report.recommendation = choice
         if report.kind == "classification":
             _complete(choice, report, scored.get(choice.best.backend))
-        choice.cautions = list(cautions_about(choice, report.findings))
+        choice.decision.cautions = list(cautions_about(choice, report.findings))
     else:
         report.findings.append(choice)
     if isinstance(choice, Recommendation | NoneWithinLimits):
@@ -85,14 +97,15 @@ def assess(report: Analysis, limits: Limits, scored: dict[str, ScoredBackend]) -
 
 
 def _complete(choice: Recommendation, report: Analysis, backend: ScoredBackend | None) -> None:
-    best = choice.best.condition
-    if isinstance(choice.best, ClassificationFigures) and best != report.baseline:
-        choice.changed_at_most = changed_at_most(choice.best)
-    choice.request = measured_request(backend, best) if backend else None
-    if choice.request and backend and backend.run.panel:
-        choice.no_longer_given = choice.request.variant.lacks_of(backend.run.panel.variant)
-    if backend and backend.config.start:
-        choice.launched = backend.config
+    """Add what it takes to use the chosen setup, and whether a higher load might be faster."""
+    decision, best = choice.decision, choice.best.condition
+    if backend:
+        decision.request = measured_request(backend, best)
+        decision.launched = backend.config if backend.config.start else None
+        if decision.request and backend.run.panel:
+            decision.no_longer_given = decision.request.variant.lacks_of(backend.run.panel.variant)
+        queue = None if best.load.rate else choice.forecast or forecast(choice.best, backend, 1)
+        decision.valid_per_s = queue.items / queue.hours / 3600 if queue and queue.hours else None
     if best.load.rate:
         own = (one.condition.load for one in report.conditions if one.condition.setup == best.setup)
         choice.still_growing = best.load == max(own) and not (backend and backend.searched(best))

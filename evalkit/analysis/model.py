@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from evalkit.analysis.decide.decision import Decision
 from evalkit.analysis.decide.model import Judged, Recommendation
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.findings.finding import Finding
@@ -182,6 +183,11 @@ class Analysis(msgspec.Struct, kw_only=True):
     panel: PanelSummary | None = None
     study: StudySummary | None = None
     setups: list[Judged] = []  # each at its best load; it is no JSON key
+
+    @property
+    def decision(self) -> Decision | None:
+        """The recommended setup, if there is one."""
+        return self.recommendation.decision if self.recommendation else None
 
     @property
     def classified(self) -> list[ClassificationFigures]:

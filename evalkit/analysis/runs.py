@@ -7,7 +7,7 @@ from statistics import fmean, median
 import msgspec
 
 from evalkit.analysis.assess import assess
-from evalkit.analysis.decide.model import Limits
+from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.figures.classification import classification_figures
 from evalkit.analysis.figures.costs import race_usage
 from evalkit.analysis.figures.decode import decode_figures

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Unpack
 from evalkit.api.racing import RaceSettings, refuse_unused
 from evalkit.errors import InputError
 from evalkit.files import StrPath
-from evalkit.labelling.choice import Choice, as_advised, as_given
+from evalkit.labelling.choice import Choice, as_decided, as_given
 from evalkit.labelling.job import label_queue
 from evalkit.measure.race_input import read_race
 from evalkit.measure.start import RunOptions
@@ -15,6 +15,7 @@ from evalkit.panel.queue import QueueSource
 
 if TYPE_CHECKING:
     from evalkit.api.results import Result
+    from evalkit.api.runs import LimitOptions
 
 
 def label(
@@ -32,16 +33,23 @@ def label(
     workers: int | None = None,
     ray: str | None = None,
     quiet: bool = False,
+    limits: "LimitOptions | None" = None,
     **settings: Unpack[RaceSettings],
 ) -> "Result":
     """Label every row of `source`, which is any source of `freeze`, into the file `output`.
 
     `use` is a race or a tune, whose recommended setup is sent; without it, a `panel` gives the
-    task. Servers come from `race` or from the settings, never from the run.
+    task. Servers come from `race` or from the settings, never from the run. `limits` are those
+    of `make_report`, under which a race's recommendation is made.
     """
     unused = ["prompt_tokens", "repeats", "warmup", "method", "auto_seconds", "seed"]
     refuse_unused(settings, unused, "labelling")
-    choice = as_given(read_race(race, settings)) if use is None else _advised(use, race, settings)
+    if use is not None:
+        choice = _decided(use, limits or {}, race, settings)
+    elif any(value is not None for value in (limits or {}).values()):
+        raise InputError("limits choose among the setups of a race, so they need --use RUN")
+    else:
+        choice = as_given(read_race(race, settings))
     queue = QueueSource(
         source=source, text=text, header=header, encoding=encoding, sheet=sheet, split=split
     )
@@ -55,18 +63,22 @@ def label(
     return Result("labelling", labelled, labelling_document, 0 if labelled.valid else 4)
 
 
-def _advised(use: StrPath, race: StrPath | None, settings: RaceSettings) -> Choice:
-    from evalkit.analysis.advice import advice_of
-    from evalkit.api.runs import stored_run
+def _decided(
+    use: StrPath, limits: "LimitOptions", race: StrPath | None, settings: RaceSettings
+) -> Choice:
+    from evalkit.api.runs import analyse, stored_run
 
     refuse_unused(settings, ["panel", "variants"], "--use, which brings the run's own task,")
     run = stored_run(use)
-    advice = advice_of(run)
+    if run.panel is None:
+        raise InputError(f"{run.folder} is a decode run, which has no task to label with")
+    if (decision := analyse([run], limits).decision) is None:
+        raise InputError(f"{run.folder} recommends nothing: `evalkit report` says why")
     if race is None and not settings.get("backends"):
         raise InputError(
-            f"the run chose {advice.condition.backend}, but no server is ever taken from a run: "
+            f"the run chose {decision.condition.backend}, but no server is ever taken from a run: "
             "give its race file, or --backend NAME=URL"
         )
-    return as_advised(
-        read_race(race, settings), run, advice, own_load=bool(settings.get("concurrency"))
+    return as_decided(
+        read_race(race, settings), run, decision, own_load=bool(settings.get("concurrency"))
     )

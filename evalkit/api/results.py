@@ -128,11 +128,10 @@ class Report(Result):
         if format == "csv":
             return as_csv(self._rows())
         if format == "python":
-            found = self._analysis
-            choice = found if isinstance(found, Tuning) else found.recommendation
-            if not choice or not choice.request:
+            decision = self._analysis.decision
+            if not decision or not decision.request:
                 raise InputError("this report recommends no measured request, so it has no program")
-            return program(choice.request)
+            return program(decision.request)
         return super().render(format, full=full)
 
     def save_charts(self, folder: StrPath) -> list[Path]:

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from evalkit import files, shipped
-from evalkit.analysis.decide.model import Limits
+from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.gate import verdict as gating
 from evalkit.analysis.gate.checks import Rules
+from evalkit.analysis.model import Analysis
 from evalkit.analysis.runs import analyse_runs
 from evalkit.analysis.studies.published import analyse_study
-from evalkit.analysis.tuning.result import tuning_of
+from evalkit.analysis.tuning.result import Tuning, tuning_of
 from evalkit.api.results import Report, Result
 from evalkit.errors import InputError
 from evalkit.files import StrPath
@@ -108,19 +109,28 @@ def make_report(source: StrPath, /, *more: StrPath, **limits: Unpack[LimitOption
     The limits are the options of `evalkit report`: queue, max_p95, min_valid, min_agreement,
     max_gpu_gib, tolerance and min_accuracy.
     """
-    given = {key: value for key, value in limits.items() if value is not None}
-    checked = files.parse_typed(given, Limits, "the limits")
     sources = [run_or_study(one) for one in (source, *more)]
     if isinstance(sources[0], Study) and not more:
-        return Report(analyse_study(sources[0], checked))
+        return Report(analyse_study(sources[0], _checked(limits)))
     runs = [one for one in sources if isinstance(one, StoredRun)]
     if len(runs) < len(sources):
         raise InputError("a study is reported alone; `evalkit reproduce` sets one beside a run")
-    if runs[0].manifest.tune and not more:
-        if given:
-            raise InputError("a tune's limits are fixed before it runs, so its report takes none")
-        return Report(tuning_of(runs[0]))
-    return Report(analyse_runs(runs, checked))
+    return Report(analyse(runs, limits))
+
+
+def analyse(runs: Sequence[StoredRun], limits: LimitOptions) -> Analysis | Tuning:
+    """Analyse races of one panel under the limits, or one tune."""
+    checked = _checked(limits)
+    if len(runs) > 1 or not runs[0].manifest.tune:
+        return analyse_runs(runs, checked)
+    if any(value is not None for value in limits.values()):
+        raise InputError("a tune's limits are fixed before it runs, so it takes none now")
+    return tuning_of(runs[0])
+
+
+def _checked(limits: LimitOptions) -> Limits:
+    given = {key: value for key, value in limits.items() if value is not None}
+    return files.parse_typed(given, Limits, "the limits")
 
 
 def list_responses(sources: Iterable[StrPath], format: str) -> str:

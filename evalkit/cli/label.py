@@ -15,6 +15,7 @@ from evalkit.cli.output import outliving_the_terminal, show_after_a_run
     backends="The server, or NAME=embedded; replicas are NAME=URL,URL.",
     concurrency="Requests in flight at once.  [default: the run's, or else 8]",
     resume="Keep the valid answers so far, and ask for the rest.",
+    queue="Choose for the source's mix, as `report --queue N` does.",
     method=None,
     repeats=None,
     warmup=None,
@@ -26,6 +27,7 @@ from evalkit.cli.output import outliving_the_terminal, show_after_a_run
 @click.option(
     "-o", "--output", required=True, metavar="OUT", help="A .csv, .tsv, .jsonl or .parquet file."
 )
+@options.limit_options
 @options.resume_option
 @options.panel_options
 @options.backend_options
@@ -37,11 +39,13 @@ def command(as_json: bool, **settings: Any) -> int:
 
     FILE is anything that freeze reads. OUT gets its rows, in order and unchanged, with the answer
     and an outcome beside each. Failed requests are tried again, and a stopped job can be resumed.
+    With --use and a race, the limits choose the setup as they do for `report`.
 
     \b
     Examples:
       evalkit label queue.csv race.toml --use runs/tune -o labelled.csv
       evalkit label queue.csv --panel panel --backend local=embedded -c 4 -o labelled.jsonl
     """
+    limits: Any = {name: settings.pop(name) for name in options.LIMIT_NAMES}
     with outliving_the_terminal():
-        return show_after_a_run(evalkit.label(**settings), as_json)
+        return show_after_a_run(evalkit.label(limits=limits, **settings), as_json)

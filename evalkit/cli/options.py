@@ -190,6 +190,19 @@ measuring_options = together(
 )
 
 
+_LIMITS: dict[str, dict[str, Any]] = {
+    "queue": {"type": int, "metavar": "N", "help": "Forecast the hours for N items."},
+    "max_p95": {"type": float, "metavar": "SECONDS", "help": "The longest p95 latency to accept."},
+    "tolerance": {"type": Share(), "help": "Of labels to give up for speed.  [default: 0.05]"},
+    "min_accuracy": {"type": Share(), "help": "Against the reference labels."},
+    "min_valid": {"type": Share(), "help": "Of answers.  [default: 0.99]"},
+    "min_agreement": {"type": Share(), "help": "Of items, with the baseline's labels."},
+    "max_gpu_gib": {"type": float, "metavar": "G", "help": "The most GPU memory to accept."},
+}
+LIMIT_NAMES = tuple(_LIMITS)
+limit_options = together(
+    *(click.option(f"--{name.replace('_', '-')}", **keys) for name, keys in _LIMITS.items())
+)
 full_option = click.option("--full", is_flag=True, help="Print all of it, not one screen.")
 
 

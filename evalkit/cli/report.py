@@ -16,15 +16,7 @@ from evalkit.stderr import tell
 @options.destination(["text", "json", "csv", "md", "html", "python"])
 @click.option("--responses", is_flag=True, help="List every answer instead.")
 @click.option("--charts", metavar="FOLDER", help="Also write each chart as PNG and SVG.")
-@click.option("--queue", type=int, metavar="N", help="Forecast the hours for N items.")
-@click.option("--max-p95", type=float, metavar="SECONDS", help="The longest p95 latency to accept.")
-@click.option(
-    "--tolerance", type=options.Share(), help="Of labels to give up for speed.  [default: 0.05]"
-)
-@click.option("--min-accuracy", type=options.Share(), help="Against the reference labels.")
-@click.option("--min-valid", type=options.Share(), help="Of answers.  [default: 0.99]")
-@click.option("--min-agreement", type=options.Share(), help="Of items, with the baseline's labels.")
-@click.option("--max-gpu-gib", type=float, metavar="G", help="The most GPU memory to accept.")
+@options.limit_options
 def command(
     sources: tuple[str, ...],
     format: str | None,

@@ -12,13 +12,13 @@ from evalkit.measure.plan import Plan, plan_classification
 from evalkit.measure.race_input import RaceInput
 from evalkit.record.conditions import Condition, Load
 from evalkit.record.manifest import BackendFacts
+from evalkit.record.queries import MASK, without_query_values
 from evalkit.record.race import EMBEDDED, Backend
 from evalkit.record.reader import StoredRun
-from evalkit.record.secrets import MASK
 from evalkit.task.variant import TaskVariant
 
 if TYPE_CHECKING:
-    from evalkit.analysis.advice import Advice
+    from evalkit.analysis.decide.decision import Decision
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,9 @@ def as_given(given: RaceInput) -> Choice:
     return Choice(plan, Condition(name, list(plan.variants)[-1], _highest(given, name)))
 
 
-def as_advised(given: RaceInput, run: StoredRun, advice: "Advice", *, own_load: bool) -> Choice:
-    """With `own_load`, the concurrency was given for this job."""
-    best, manifest = advice.condition, run.manifest
+def as_decided(given: RaceInput, run: StoredRun, decision: "Decision", *, own_load: bool) -> Choice:
+    """Apply a run's decision to the given server. With `own_load`, -c was given for this job."""
+    best, manifest = decision.condition, run.manifest
     name, then = _backend_for(best.backend, given, run), manifest.race.backends[best.backend]
     if best.load.rate and not own_load:
         raise InputError("the run measured arrivals, and a queue needs a concurrency: give -c N")
@@ -74,10 +74,12 @@ def as_advised(given: RaceInput, run: StoredRun, advice: "Advice", *, own_load: 
         warnings.append(f"the run measured {len(then.urls)} replicas, not {len(backend.urls)}")
     if backend.max_per_minute != then.max_per_minute:
         warnings.append("max_per_minute is not the run's")
-    rate = None if warnings else advice.valid_per_s
+    rate = None if warnings else decision.valid_per_s
     if name != best.backend and best.backend in manifest.settings:
         warnings.append(f"the run chose {best.backend}: see that this server is set up so")
-    if advice.unconfirmed:
+    if decision.is_provisional:
+        warnings.append(f"{best} is not yet shown to keep your labels: `evalkit report` says why")
+    if any(caution.about == "nothing_confirmed" for caution in decision.cautions):
         warnings.append("the tune confirmed nothing faster, so its baseline labels the queue")
     plan = plan_classification(given._replace(race=race), run)
     condition = Condition(name, best.variant, load)
@@ -104,7 +106,7 @@ def _asking_as(then: Backend, now: Backend) -> Backend:
     """What shaped the measured request, where nothing is said of it now."""
     kept: dict[str, Any] = {"engine": then.engine, "omit": then.omit}
     kept["max_per_minute"] = then.max_per_minute
-    if now.urls == then.urls and not now.priced:
+    if without_query_values(now.urls) == then.urls and not now.priced:
         kept |= {"price_per_hour": then.price_per_hour, "price_per_million": then.price_per_million}
     if MASK.encode() not in msgspec.json.encode(then.extra_body):
         kept["extra_body"] = then.extra_body

@@ -44,7 +44,7 @@ def _moved(before: float | None, after: float | None) -> str | None:
 
 
 def _conditions(gate: Gate, brief: bool) -> Section:
-    rows = [_Row(pair, *field) for pair in gate.pairs for field in pair.fields.items()]
+    rows = [_Row(pair, *field) for pair in gate.pairs for field in pair.label_checks.items()]
     naming = [
         Words("setup", lambda r: str(r.pair.candidate.setup)),
         *load_columns(lambda r: r.pair.candidate),

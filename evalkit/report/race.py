@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from evalkit.analysis.measured_request import MeasuredRequest
+from evalkit.analysis.decide.decision import Decision
 from evalkit.analysis.model import Analysis, BackendSummary, RunSummary
-from evalkit.record.conditions import Load
-from evalkit.record.race import Backend
-from evalkit.record.secrets import MASK
+from evalkit.record.queries import MASK
 from evalkit.report.charts.chart import Chart
 from evalkit.report.charts.race import frontier_of, further_charts
 from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Paragraph, Section
@@ -45,22 +43,17 @@ def _findings(report: Analysis, brief: bool) -> Iterator[Section]:
     return finding_sections(report.findings, [choice.best.backend] if choice else None, brief=brief)
 
 
-def _launch(report: Analysis) -> Iterator[Section]:
-    if (choice := report.recommendation) and choice.launched:
-        yield launch_section(choice.launched, choice.best.condition.load)
-
-
 def _in_brief(report: Analysis) -> Iterator[Section]:
     yield from _findings(report, brief=True)
     yield from setup_sections(report, brief=True)
-    yield from _launch(report)
+    yield from launch_sections(report.decision)
 
 
 def _in_full(report: Analysis) -> Iterator[Section]:
     yield from chart_section("At a glance", frontier_of(report), folded=False)
     yield from setup_sections(report, brief=False)
     yield from _findings(report, brief=False)
-    yield from _launch(report)
+    yield from launch_sections(report.decision)
     yield from chart_section("Charts", further_charts(report), folded=len(report.setups) > 3)
     yield from speed_sections(report)
     yield from label_sections(report)
@@ -68,8 +61,7 @@ def _in_full(report: Analysis) -> Iterator[Section]:
     yield from outcome_sections(report)
     yield from resource_sections(report)
     yield Section("What was run", list(_what_was_run(report)))
-    if (choice := report.recommendation) and choice.request:
-        yield program_section(choice.request)
+    yield from program_sections(report.decision)
 
 
 def chart_section(title: str, charts: Iterable[Chart], *, folded: bool) -> Iterator[Section]:
@@ -77,16 +69,22 @@ def chart_section(title: str, charts: Iterable[Chart], *, folded: bool) -> Itera
         yield Section(title, blocks, folded, only_on_a_page=True)
 
 
-def program_section(request: MeasuredRequest) -> Section:
-    return Section("The request to send", [Code(program(request))], only_on_a_page=True)
+def program_sections(decision: Decision | None) -> Iterator[Section]:
+    """Yield the section with a program that sends the chosen request, if one was measured."""
+    if decision and decision.request:
+        yield Section("The request to send", [Code(program(decision.request))], only_on_a_page=True)
 
 
-def launch_section(backend: Backend, load: Load) -> Section:
-    blocks: list[Block] = [Code(command := launch_command(backend, load))]
+def launch_sections(decision: Decision | None) -> Iterator[Section]:
+    """Yield the section with the chosen server's command, if evalkit started it."""
+    if not decision or not decision.launched:
+        return
+    command = launch_command(decision.launched, decision.condition.load)
+    blocks: list[Block] = [Code(command)]
     if MASK in command or ":?}" in command:
         hint = "A run keeps no secret: set each ${NAME:?}, and fill in each ***."
         blocks.append(Paragraph(hint, aside=True))
-    return Section("To start its server, from the race file's folder", blocks)
+    yield Section("To start its server, from the race file's folder", blocks)
 
 
 def _what_was_run(report: Analysis) -> Iterator[Block]:

@@ -13,6 +13,8 @@ _RULED_OUT = {
     "unanswered": "no answers",
     "agreement": "changes labels",
     "changed": "changes labels",
+    "lost_label": "loses a label",
+    "not_compared": "not compared",
     "p95": "answers too late",
     "late": "answers too late",
     "gpu_memory": "too much memory",
@@ -50,11 +52,13 @@ def _each_at_its_best(report: Analysis, brief: bool) -> Section:
         return f"{report.setups.index(one) + 1}. " * (not brief) + str(one.figures.condition.setup)
 
     def verdict(one: Judged) -> str | None:
-        if one.objections:
-            return _RULED_OUT[one.objections[0].to]
+        if one.violations:
+            return _RULED_OUT[one.violations[0].kind]
         if lead := one.lead_over_it:
             return _LEADS[lead.verdict] if lead.interval else None
-        return "use this" if one.figures is best else None
+        if one.figures is not best or not report.decision:
+            return None
+        return "not yet confirmed" if report.decision.is_provisional else "use this"
 
     live = report.under_arrivals
     columns: list[Column] = [

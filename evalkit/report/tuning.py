@@ -11,10 +11,8 @@ from evalkit.report.charts.frontier import Axes, Role, Trade, frontier_chart
 from evalkit.report.columns import Column, Words, count, load_columns, number, share, table
 from evalkit.report.document import SIMULATED, Document, Paragraph, Section
 from evalkit.report.findings import finding_sections
-from evalkit.report.launch import launch_command
-from evalkit.report.program import request_view
-from evalkit.report.race import chart_section, launch_section, program_section
-from evalkit.report.views import backend_keys, view
+from evalkit.report.race import chart_section, launch_sections, program_sections
+from evalkit.report.views import backend_keys, decision_keys, view
 from evalkit.report.words import tuning as words
 from evalkit.report.words.findings import worded
 
@@ -36,18 +34,16 @@ def tuning_document(result: Tuning, *, brief: bool) -> Document:
 
 
 def _sections(result: Tuning, brief: bool) -> Iterator[Section]:
-    winner = result.decision.winner
-    tried = sorted(result.decision.tried, key=lambda one: -one.valid_per_s)
+    winner = result.outcome.winner
+    tried = sorted(result.outcome.tried, key=lambda one: -one.valid_per_s)
     yield from chart_section("At a glance", _charts(result, tried), folded=False)
     if tried:
         yield _every_setup(result, tried, brief)
     yield from finding_sections(
         result.findings, [winner.condition.backend] if winner else None, brief=brief
     )
-    if result.launched and winner:
-        yield launch_section(result.launched, winner.condition.load)
-    if result.request:
-        yield program_section(result.request)
+    yield from launch_sections(result.decision)
+    yield from program_sections(result.decision)
 
 
 def _every_setup(result: Tuning, tried: list[Tried], brief: bool) -> Section:
@@ -66,7 +62,7 @@ def _every_setup(result: Tuning, tried: list[Tried], brief: bool) -> Section:
         ),
     ]
     naming = [Words("setup", name), *load_columns(lambda one: one.condition)]
-    rows = table(tried, naming, columns, result.decision.winner)
+    rows = table(tried, naming, columns, result.outcome.winner)
     note = Paragraph(
         "* From the search's short trials alone, so its figures are rough.", aside=True
     )
@@ -76,12 +72,12 @@ def _every_setup(result: Tuning, tried: list[Tried], brief: bool) -> Section:
 
 
 def _charts(result: Tuning, tried: list[Tried]) -> Iterator[Chart]:
-    decision, aim = result.decision, result.facts.aim
+    outcome, aim = result.outcome, result.facts.aim
 
     def role(one: Tried) -> Role:
-        if one is decision.baseline:
+        if one is outcome.baseline:
             return "baseline"
-        if one is decision.winner:
+        if one is outcome.winner:
             return "chosen"
         return "ruled out" if one.standing in _STANDINGS else "other"
 
@@ -104,38 +100,38 @@ def _charts(result: Tuning, tried: list[Tried]) -> Iterator[Chart]:
 
 
 def tuning_view(result: Tuning) -> dict[str, Any]:
-    decision, facts, winner = result.decision, result.facts, result.decision.winner
+    outcome, facts, winner = result.outcome, result.facts, result.outcome.winner
     failed = [
         backend_keys(name, result.settings)
         | {"variant": None, "reason": "it could not be started or used"}
         for name in result.unusable
     ]
+    decided = decision_keys(result.decision) if result.decision else {}
+    at_the_top = {key: decided.pop(key, None) for key in ("launch_command", "request")}
     keys = {
-        "verdict": decision.verdict,
+        "verdict": outcome.verdict,
         "simulated": result.simulated,
+        "recommendation": decided or None,
         "winner": winner,
-        "baseline": decision.baseline,
+        "baseline": outcome.baseline,
         "rejected": [
             {"condition": one.condition, "reason": words.reason(one, facts.aim)}
-            for one in decision.rejected
+            for one in outcome.rejected
         ]
         + failed,
-        "no_longer_given": result.no_longer_given,
+        "no_longer_given": result.decision.no_longer_given if result.decision else [],
         "queue_rows": facts.queue_rows,
         "queue_hours": facts.queue_rows / winner.valid_per_s / 3600
         if facts.queue_rows and winner and winner.valid_per_s
         else None,
-        "launch_command": result.launched
-        and winner
-        and launch_command(result.launched, winner.condition.load),
-        "request": result.request and request_view(result.request),
+        **at_the_top,
         "next_command": words.next_command(result),
-        "shortfall": decision.shortfall,
+        "shortfall": outcome.shortfall,
         "searched_all": facts.searched_all,
         "aim": facts.aim,
         "budget_s": facts.budget_s,
         "spent_s": facts.spent_s,
-        "tried": decision.tried,
+        "tried": outcome.tried,
         "findings": worded(result.findings),
         "run": result.run,
     }

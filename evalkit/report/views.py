@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from evalkit.analysis.decide.decision import Decision
 from evalkit.analysis.decide.model import Forecast, Recommendation
 from evalkit.analysis.gate.checks import Check, Rules
 from evalkit.analysis.gate.model import Gate, Pair
@@ -121,15 +122,33 @@ def _keys(value: msgspec.Struct) -> Keys:
     return _fields(value)
 
 
+def decision_keys(decision: Decision) -> Keys:
+    """Return the keys that the recommendation of a race and that of a tune share."""
+    labels, launched = decision.labels, decision.launched
+    return {
+        "condition": decision.condition,
+        "confirmed": None if labels is None else not decision.is_provisional,
+        "labels": labels and _fields(labels, "lost_labels"),
+        "fastest_confirmed": decision.fastest_confirmed,
+        "limits": decision.limits,
+        "launch_command": launched and launch_command(launched, decision.condition.load),
+        "request": decision.request and request_view(decision.request),
+    }
+
+
 def _recommendation(choice: Recommendation) -> Keys:
     second, alone = choice.runner_up, choice.single_user
     queue = [key for key in Forecast.__struct_fields__ if key not in _INNER_TO_A_FORECAST]
     return {
-        "condition": choice.best.condition,
+        **decision_keys(choice.decision),
         "reason": recommendation.reason(choice),
         "ruled_out": [
-            {"condition": one.figures.condition, "reason": recommendation.objections(one)}
-            for one in choice.ruled_out
+            {
+                "condition": judged.figures.condition,
+                "reason": recommendation.violations(judged),
+                "items_needed": judged.labels and judged.labels.rows_needed,
+            }
+            for judged in choice.ruled_out
         ],
         "runner_up": second
         and {
@@ -142,9 +161,6 @@ def _recommendation(choice: Recommendation) -> Keys:
         and {"condition": alone.condition, "reason": recommendation.rate(alone)},
         "caveats": list(recommendation.caveats(choice)),
         **{f"queue_{key}": getattr(choice.forecast, key, None) for key in queue},
-        "launch_command": choice.launched
-        and launch_command(choice.launched, choice.best.condition.load),
-        "request": choice.request and request_view(choice.request),
     }
 
 
@@ -181,6 +197,7 @@ def _pair(pair: Pair, rules: Rules) -> Keys:
         "variant": pair.candidate.variant,
         "labels": checked(pair.labels),
         "fields": {name: checked(check) for name, check in pair.fields.items()},
+        "any_field": pair.any_field and checked(pair.any_field),
         "validity": checked(pair.validity),
         "speed": pair.speed and checked(pair.speed),
     }

@@ -101,7 +101,9 @@ class Confirmation:
         bench, evidence, rows = self.bench, self.bench.evidence, self._block(number)
         is_new = number > len(evidence.of(self.baseline, "confirm"))
         # Decided before the block is seen, so that the bet stays fair.
-        unsure = evidence.repeated_rows < _ROWS_TO_KNOW_THE_NOISE and any(evidence.losses(own))
+        unsure = evidence.repeated_rows < _ROWS_TO_KNOW_THE_NOISE and evidence.any_label_differs(
+            own
+        )
         twice = is_new and evidence.aim.keep == "labels" and (evidence.baseline_is_noisy or unsure)
         turns = [finalist, self.baseline]
         # On one server the finalist goes first, so that a cache could only help the baseline.

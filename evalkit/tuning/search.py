@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
-from statistics import fmean
 
 from evalkit.analysis.tuning.evidence import Trial, invalid_share
 from evalkit.analysis.tuning.standing import WORTH_IT
@@ -162,7 +161,10 @@ class Search:
         if baseline and evidence.aim.keep == "labels" and not evidence.repeated_rows:
             labelled = min(self._rows_used[evidence.baseline], 2 * _ROWS_FOR_LABELS)
             cost_s = self.bench.start_s(baseline.condition) + labelled / baseline.rate
-            if any(evidence.losses([trial])) and cost_s < 3 * _CHEAP_SHARE * self.bench.left_s:
+            if (
+                evidence.any_label_differs([trial])
+                and cost_s < 3 * _CHEAP_SHARE * self.bench.left_s
+            ):
                 await self.bench.run(baseline.condition, "repeat", 0, self.rows[:labelled])
 
     def _mind_the_time(self, next_s: float) -> None:
@@ -195,5 +197,5 @@ class Search:
         """Only what looks likely to be confirmed is built on."""
         if other is None or other.rate <= best.rate or not self._stands(other):
             return best
-        losses = self.bench.evidence.losses(self._of(other.condition.setup))
-        return other if fmean(losses or [0]) <= self.bench.evidence.aim.tolerance else best
+        comparison = self.bench.evidence.compare(self._of(other.condition.setup))
+        return other if comparison.share <= self.bench.evidence.aim.tolerance else best

@@ -20,7 +20,8 @@ def without_the_item(body):
 def test_it_sends_the_request_that_a_race_measured_and_meets_its_forecast(lab, desk, shape):
     server = lab.mock(obeying, engine="vllm")
     tuned = {"a": server.backend | {"extra_body": {"top_p": 0.9}}}
-    run = lab.run(backends=tuned, variants=[shape], concurrency=[1, 3], preflight=True, warmup=1)
+    settings = {"concurrency": [1, 3], "preflight": True, "warmup": 1, "panel": lab.panel(60)}
+    run = lab.run(backends=tuned, variants=[shape], **settings)
     measured = without_the_item(server.calls[-1].body)
     server.calls.clear()
     result = desk.label(server, 240, use=run.path).to_dict()
@@ -28,6 +29,18 @@ def test_it_sends_the_request_that_a_race_measured_and_meets_its_forecast(lab, d
     assert (result["variant"], result["concurrency"], result["warnings"]) == (shape, 3, [])
     assert all(without_the_item(call.body) == measured for call in server.calls)
     assert result["spent_s"] == pytest.approx(result["forecast_s"], rel=0.05)
+
+
+def test_a_provisional_choice_is_used_with_a_warning(lab, desk):
+    server = lab.mock(obeying, engine="vllm")
+    result = desk.label(server, use=lab.run(server, variants=["label-only"]).path).to_dict()
+    assert result["variant"] == "label-only"
+    assert "is not yet shown to keep your labels" in result["warnings"][0]
+
+
+def test_limits_are_refused_where_they_would_choose_nothing(lab, desk):
+    with pytest.raises(evalkit.InputError, match="need --use RUN"):
+        desk.label(lab.mock(obeying), limits={"min_agreement": 0.9})
 
 
 def test_a_tune_names_the_next_command_which_labels_with_its_winner(lab, desk, cli):

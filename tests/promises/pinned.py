@@ -7,6 +7,15 @@ from tests.support.helpers import ROOT
 
 FIXTURES = ROOT / "tests" / "fixtures"
 PROSE = ("message", "remedy", "reason", "caveats", "python", "cause", "notes", "headline", "points")
+# These follow from today's rules, and not from what was measured alone.
+CONCLUSIONS = (
+    "recommendation",
+    "findings",
+    "tone",
+    "upper_bound",
+    "changed_at_most",
+    "lost_labels",
+)
 
 
 def at_every_address(server, monkeypatch):
@@ -21,9 +30,9 @@ def runs_in(release):
 
 
 def assert_holds(now, then, where=""):
-    """All that was there still is, with the same figures. Wording may change."""
+    """All that was measured is still there, with the same figures."""
     if isinstance(then, dict):
-        for key in then.keys() - PROSE:
+        for key in then.keys() - {*PROSE, *CONCLUSIONS}:
             assert_holds(now[key], then[key], f"{where}.{key}")
     elif isinstance(then, list):
         for new, old in zip(now, then, strict=True):

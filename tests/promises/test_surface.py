@@ -60,7 +60,7 @@ def surface(lab, cli):
     documents = {
         "freeze": ["freeze", ROOT / "panels/demo/pool.jsonl", "--text", "text", "-o", "frozen"],
         "check": ["check", "--panel", "demo", backend],
-        "report": ["report", run, "--queue", 10, "--min-valid", 0.999],
+        "report": ["report", run, "--queue", 10, "--min-valid", 0.999, "--tolerance", 1],
         "arrivals": ["report", FIXTURES / "v2" / "arrivals-run"],
         "priced": ["report", FIXTURES / "v2" / "priced-run", "--queue", 10],
         "confirmed": ["report", FIXTURES / "v2" / "tune-run"],

@@ -24,23 +24,17 @@ def the_pinned_server(lab):
 @pytest.mark.parametrize("run", runs_in(V1))
 def test_a_run_gives_the_same_figures(run):
     expected = read_json(V1 / f"{run}.report.json")
-    if run in ("run", "ollama-run"):  # their two levels tie, and the lighter one is now chosen
-        report = evalkit.make_report(V1 / run).to_dict()
-        assert report["recommendation"]["concurrency"] == 1
-        assert_holds(report, {key: expected[key] for key in expected.keys() - {"recommendation"}})
-        return
-    choice = expected["recommendation"]
-    queued = {key: choice.pop(key) for key in list(choice) if key.startswith("queue_")}
     assert_holds(evalkit.make_report(V1 / run).to_dict(), expected)
-    with_queue = evalkit.make_report(V1 / run, queue=queued["queue_items"]).to_dict()
-    assert_holds(with_queue["recommendation"], queued)
+    if run not in ("run", "ollama-run"):  # their two levels tie, and the lighter one is now chosen
+        choice = expected["recommendation"]
+        queued = {key: value for key, value in choice.items() if key.startswith("queue_")}
+        with_queue = evalkit.make_report(V1 / run, queue=queued["queue_items"]).to_dict()
+        assert_holds(with_queue["recommendation"], queued)
 
 
 def test_two_runs_give_the_same_gate():
     result = evalkit.gate(V1 / "several-run", V1 / "upgraded-run", max_slowdown=0.1)
-    expected = read_json(V1 / "gate.json")
-    assert expected.pop("findings") == []
-    assert_holds(result.to_dict(), expected)
+    assert_holds(result.to_dict(), read_json(V1 / "gate.json"))
 
 
 def test_a_baseline_gates_a_new_candidate(lab):

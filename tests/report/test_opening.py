@@ -34,11 +34,11 @@ def test_a_sound_result_is_green_and_the_same_in_every_format(race):
     assert top["Labels"].startswith("All 60 items get the baseline's label")
     assert "60 items, sent 3 times" in top["Tested on"]
     for format in ("text", "md", "html"):
-        shown = " ".join(report.render(format).replace("&#39;", "'").split())
+        shown = " ".join(report.render(format).replace("&#39;", "'").replace("\\", "").split())
         assert all(one["text"] in shown for one in top["points"])
 
 
-def test_changed_labels_are_at_the_top_although_accuracy_is_no_worse(race):
+def test_changed_labels_are_at_the_top_although_accuracy_is_no_worse(race, shelf):
     def wrong_on(numbers, seconds):
         return lambda a: answer(
             ("neutral" if a.reference != "neutral" else "positive")
@@ -47,12 +47,12 @@ def test_changed_labels_are_at_the_top_although_accuracy_is_no_worse(race):
             seconds=seconds,
         )
 
-    top = opening_of(
-        evalkit.make_report(race(wrong_on(range(15), 1), wrong_on(range(15, 30), 0.2)))
-    )
+    run = race(wrong_on(range(90), 1), wrong_on(range(90, 180), 0.2), panel=shelf.panel(600))
+    top = opening_of(evalkit.make_report(run))
     assert (top["headline"], top["tone"]) == ("Use b at concurrency 1", "unsure")
-    assert "30 of 60 items get another label" in top["Labels"]
-    assert "it changes 50% of the baseline's labels" in top["How sure"]
+    assert "180 of 600 items get another label" in top["Labels"]
+    assert "confirmed by its accuracy, of which it loses at most 4.4%" in top["Labels"]
+    assert "it changes 30% of the baseline's labels" in top["How sure"]
 
 
 @pytest.mark.parametrize(
@@ -86,14 +86,14 @@ def test_an_unusable_backend_is_a_doubt(lab):
 def test_a_race_says_what_its_winner_no_longer_gives(lab):
     run = lab.run(lab.mock(obeying, engine="vllm"), variants=["label-only"])
     top = opening_of(run.report())
-    assert top["headline"].startswith("Use a with label-only")
+    assert top["headline"].endswith(": a with label-only at concurrency 1")
     assert "It no longer gives: rationale." in top["Labels"]
 
 
 def test_a_small_panel_cannot_show_that_labels_are_kept(shelf):
     top = opening_of(evalkit.make_report(shelf.run(backend(1), backend(0.2), repeats=3)))
     assert "at most 22.1% would not" in top["Labels"]
-    assert "too few items" in top["How sure"]
+    assert "about 60 items would confirm it" in top["How sure"]
 
 
 def test_the_runner_up_is_the_rival_and_not_the_winner_at_another_load(race):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import evalkit
 from evalkit.panel.items import Cell, Item, Origin, items_digest, write_items
 
 ROOT = Path(__file__).parents[2]
@@ -55,6 +56,17 @@ def write_panel(
     (folder / "schema.json").write_text(json.dumps(schema))
     (folder / "task.toml").write_text(f'rubric = "Label it."\ntemplate = "{template}"\n{task}')
     return folder
+
+
+def frozen_with_counts(folder, counts, size=None):
+    """A panel of a source that has so many rows of the labels L0, L1 and so on."""
+    rows = [
+        f"text {n} of {label},L{label}" for label, many in enumerate(counts) for n in range(many)
+    ]
+    (folder / "rows.csv").write_text("\n".join(["text,label", *rows]))
+    return evalkit.freeze(
+        folder / "rows.csv", folder / "panel", text="text", label="label", size=size
+    )
 
 
 def number_of(call):

@@ -6,9 +6,10 @@ import random
 from dataclasses import dataclass, field
 
 from evalkit.analysis.tuning.evidence import Evidence, Trial
-from evalkit.analysis.tuning.verdict import decide
+from evalkit.analysis.tuning.verdict import outcome_of
 from evalkit.record.conditions import Setup
 from evalkit.record.tuning import Aim, TuneFacts
+from evalkit.task.fields import Field
 from evalkit.tuning.course import run_course
 from evalkit.tuning.space import Space
 
@@ -36,7 +37,9 @@ class Interrupted(Exception):
 class ModelledBench:
     def __init__(self, world, budget_s, seed, aim):
         self.world, self.left_s, self.seed = world, budget_s, seed
-        self.evidence = Evidence(aim, Setup(next(iter(world.space.levels)), "default"), {})
+        self.evidence = Evidence(
+            aim, Setup(next(iter(world.space.levels)), "default"), [Field("label")]
+        )
         self._random, self._running, self._stored = random.Random(seed), None, {}
 
     def start_s(self, condition):
@@ -73,7 +76,7 @@ class ModelledBench:
 
 
 def tuned(world, budget_s, seed=0, bench=ModelledBench, **aim):
-    """The decision, and the time that it took. An interrupted tune is resumed."""
+    """The outcome, and the time that it took. An interrupted tune is resumed."""
     bench = bench(world, budget_s, seed, Aim(**aim))
     saved = [TuneFacts(aim=bench.evidence.aim, search_rows=500, budget_s=budget_s)]
     with contextlib.suppress(Spent):
@@ -82,4 +85,4 @@ def tuned(world, budget_s, seed=0, bench=ModelledBench, **aim):
                 course = run_course(bench, world.space, world.rows, saved[-1], save=saved.append)
                 asyncio.run(course)
                 break
-    return decide(bench.evidence, saved[-1], len(world.rows) - 500), budget_s - bench.left_s
+    return outcome_of(bench.evidence, saved[-1], len(world.rows) - 500), budget_s - bench.left_s

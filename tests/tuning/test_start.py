@@ -9,7 +9,7 @@ from pytest import approx
 
 import evalkit
 from evalkit import clock
-from tests.support.helpers import SCHEMA, codes, number_of
+from tests.support.helpers import LABELS, SCHEMA, codes, labelled, number_of
 from tests.support.shaped import choices_in, obeying, text_for
 
 
@@ -215,3 +215,35 @@ def test_a_baseline_over_the_latency_limit_gives_way_to_a_setup_within_it(lab, t
     server = server_with_a_careless_letter(lab)
     result = tune(server, variants=["prefilled"], concurrency=2, max_p95=0.2)
     assert result.to_dict()["winner"]["variant"] == "prefilled"
+
+
+def test_a_shape_that_loses_a_rare_label_is_not_confirmed(lab):
+    async def script(call):
+        number = number_of(call)
+        is_short = "rationale" not in json.dumps(call.body["response_format"])
+        label = "neutral" if number % 7 == 0 and not is_short else "positive"
+        text = json.dumps({"label": label}) if is_short else labelled(label)
+        await call.answer(None if call.canary else text, write=0.1 if is_short else 0.5)
+
+    panel = lab.panel(600, rows=dict.fromkeys(LABELS, 100))
+    settings = {"backends": {"a": lab.mock(script, engine="vllm").url}, "concurrency": 1}
+    found = evalkit.tune(
+        panel=panel, variants=["label-only"], tolerance=0.3, output=lab.folder / "t", **settings
+    ).to_dict()
+    assert found["recommendation"]["variant"] == "default"
+    assert found["rejected"][0]["reason"].startswith("it loses the label neutral")
+
+
+def test_rows_that_the_baseline_fails_too_do_not_count_against_a_shape(lab):
+    async def script(call):
+        if number_of(call) % 20 == 7:
+            return call.refuse(400, "the prompt exceeds the maximum context length")
+        return await obeying(call)
+
+    settings = {"backends": {"a": lab.mock(script, engine="vllm").url}, "concurrency": 1}
+    found = evalkit.tune(
+        panel=lab.panel(300), variants=["label-only"], output=lab.folder / "t", **settings
+    ).to_dict()
+    assert (found["verdict"], found["recommendation"]["confirmed"]) == ("confirmed", True)
+    assert found["recommendation"]["labels"]["reference_failed"] > 0
+    assert "that the baseline gave no valid answer" in json.dumps(found["opening"])

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from evalkit.analysis.decide.model import Caution, Recommendation
+from evalkit.analysis.decide.decision import Caution
+from evalkit.analysis.decide.model import Recommendation
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.stats.change import exact_bound
 from evalkit.analysis.stats.intervals import Interval
 from evalkit.record.conditions import Condition
 from evalkit.task.variant import DEFAULT_VARIANT
@@ -41,13 +41,6 @@ def about_findings(findings: Sequence[Finding], chosen: Collection[Condition]) -
         yield Caution("unmeasured", backends=backends)
 
 
-def changed_at_most(best: ClassificationFigures) -> float | None:
-    return max(
-        (exact_bound(one.different, one.same + one.different) for one in best.agreements),
-        default=None,
-    )
-
-
 def cautions_about(choice: Recommendation, findings: Sequence[Finding]) -> Iterator[Caution]:
     best = choice.best
     if isinstance(best, ClassificationFigures):
@@ -64,16 +57,14 @@ def cautions_about(choice: Recommendation, findings: Sequence[Finding]) -> Itera
 def _about_labels(
     choice: Recommendation, best: ClassificationFigures, findings: Sequence[Finding]
 ) -> Iterator[Caution]:
-    limits = choice.limits
+    limits = choice.decision.limits
     changed = max(
         (one.different / (one.same + one.different) for one in best.agreements), default=0
     )
     if changed > limits.tolerance:
         yield Caution("changed", changed)
-    elif (choice.changed_at_most or 0) > limits.tolerance:
-        yield Caution("few_items", limits.tolerance)
-    elif any(one.code == "panel_too_small" for one in choice.about_labels):
-        yield Caution("panel_too_small")
+    if choice.decision.is_provisional:
+        yield Caution("provisional")
     lowest = min(
         (one.accuracy for one in best.fields.values() if one.accuracy is not None), default=1
     )

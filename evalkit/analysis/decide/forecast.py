@@ -15,7 +15,7 @@ _THE_SAME_MIX = 0.02
 def forecast(figures: Figures, backend: ScoredBackend | None, items: int) -> Forecast:
     """Hours until `items` have a valid answer; what is invalid is taken to be sent again."""
     result = Forecast(items=items, pass_rates=figures.pass_rates)
-    mix = source_mix(backend.run) if backend else None
+    mix = source_mix(backend.run.panel) if backend else None
     if backend and mix:
         passes = backend.conditions[figures.condition]
         alike = mix.distance < _THE_SAME_MIX

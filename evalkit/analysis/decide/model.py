@@ -1,33 +1,20 @@
 """A recommendation: the figures that it rests on, and none of its words."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
-from msgspec import Meta
 
+from evalkit.analysis.decide.decision import Decision, LabelEvidence
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.measured_request import MeasuredRequest
 from evalkit.analysis.stats.intervals import Interval, Ratio
 from evalkit.record.conditions import Condition
-from evalkit.record.race import Backend
-
-Share = Annotated[float, Meta(ge=0, le=1)]
-Positive = Annotated[float, Meta(gt=0)]
 
 
-class Limits(msgspec.Struct, frozen=True, kw_only=True):
-    queue: Annotated[int, Meta(ge=1, le=10**18)] | None = None
-    max_p95: Positive | None = None
-    min_valid: Share = 0.99
-    min_agreement: Share | None = None
-    max_gpu_gib: Positive | None = None
-    tolerance: Share = 0.05
-    min_accuracy: Share | None = None
+class Violation(msgspec.Struct, frozen=True):
+    """A limit that a condition breaks, or is not shown to meet."""
 
-
-class Objection(msgspec.Struct, frozen=True):
-    to: Literal[
+    kind: Literal[
         "validity",
         "unanswered",
         "agreement",
@@ -37,6 +24,8 @@ class Objection(msgspec.Struct, frozen=True):
         "accuracy",
         "less_accurate",
         "changed",
+        "lost_label",
+        "not_compared",
         "lacks",
         "late",
         "backlog",
@@ -48,17 +37,12 @@ class Objection(msgspec.Struct, frozen=True):
 
 
 class Judged(msgspec.Struct, frozen=True):
+    """A condition, with all that was found for or against it."""
+
     figures: Figures
-    objections: list[Objection]  # any one rules it out
+    violations: list[Violation]  # any one rules it out
+    labels: LabelEvidence | None = None  # None where it broke another limit first
     lead_over_it: Ratio | None = None  # the recommended condition's, where it has none
-
-
-class Caution(msgspec.Struct, frozen=True):
-    """A reason to check before acting."""
-
-    about: str  # one of `cautions.py`'s own, or a finding's code
-    value: float = 0.0
-    backends: tuple[str, ...] = ()
 
 
 class RunnerUp(msgspec.Struct, frozen=True):
@@ -87,11 +71,9 @@ class Forecast(msgspec.Struct, kw_only=True):
 
 class Recommendation(msgspec.Struct, kw_only=True):
     best: Figures
-    limits: Limits = Limits()
+    decision: Decision
     setups: list[Judged] = []  # each at its best load, the fastest first
-    cautions: list[Caution] = []
-    changed_at_most: float | None = None  # of the baseline's labels, in the worst field
-    no_longer_given: list[str] = []
+    fastest_confirmed: Figures | None = None
     baseline: Figures | None = None
     ruled_out: list[Judged] = []  # those that are faster
     runner_up: RunnerUp | None = None
@@ -100,9 +82,7 @@ class Recommendation(msgspec.Struct, kw_only=True):
     doubts: list[str] = []  # the codes of findings that make its speed less than it seems
     about_labels: list[Finding] = []
     close_rivals: int = 0  # setups that are not shown to be slower
-    launched: Backend | None = None  # where evalkit started its server
     surely_holding: Figures | None = None  # the highest arrival rate that is shown to
     still_growing: bool = False
     forecast: Forecast | None = None
     by_forecast: bool = False  # it was chosen for the source's mix, not for the panel's
-    request: MeasuredRequest | None = None

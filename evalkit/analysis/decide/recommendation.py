@@ -1,19 +1,19 @@
-"""The decision: the fastest condition that meets the user's limits."""
+"""A race's recommendation: the fastest condition that keeps the labels, within the limits."""
 
 import math
 from collections.abc import Mapping, Sequence
 
 from evalkit.analysis.decide.cautions import doubts_the_rate
-from evalkit.analysis.decide.labels import LabelJudge
-from evalkit.analysis.decide.limits import objections_to
+from evalkit.analysis.decide.decision import Decision, Limits
+from evalkit.analysis.decide.limits import violations_of
 from evalkit.analysis.decide.model import (
     Forecast,
     Judged,
     Leaders,
-    Limits,
     Recommendation,
     RunnerUp,
 )
+from evalkit.analysis.decide.reference import RaceLabels
 from evalkit.analysis.decide.scaling import sheds_load
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.findings.finding import Finding
@@ -46,12 +46,13 @@ def recommend(
     limits: Limits,
     findings: Sequence[Finding],
     forecasts: Mapping[Condition, Forecast],
-    labels: LabelJudge,
+    labels: RaceLabels,
 ) -> Recommendation | Finding:
-    """Where nothing qualifies, a finding says why."""
-    against = {one.condition: list(objections_to(one, limits, findings)) for one in conditions}
-    rivals = [key for key, objections in against.items() if not objections]
-    against |= labels.objections(rivals)
+    """Choose the fastest condition that is confirmed or provisional, or say why there is none."""
+    against = {one.condition: list(violations_of(one, limits, findings)) for one in conditions}
+    results = labels.judge([condition for condition, broken in against.items() if not broken])
+    against |= {condition: result.violations for condition, result in results.items()}
+    evidence = {condition: result.evidence for condition, result in results.items()}
     in_the_running = [found for key, found in forecasts.items() if not against[key]]
     by_forecast = bool(forecasts) and not any(one.withheld for one in in_the_running)
 
@@ -67,9 +68,16 @@ def recommend(
             return -offered, one.latency_p95_s or math.inf
         return (-typical(list(rates(one).values())),)
 
+    def judged(figures: Figures, lead_over_it: Ratio | None = None) -> Judged:
+        condition = figures.condition
+        return Judged(figures, against[condition], evidence.get(condition), lead_over_it)
+
+    def is_confirmed(figures: Figures) -> bool:
+        return bool((found := evidence[figures.condition]) and found.confirmed_by)
+
     ranked = sorted(conditions, key=rank)
     if not (eligible := [one for one in ranked if not against[one.condition]]):
-        ruled_out = [Judged(one, against[one.condition]) for one in ranked]
+        ruled_out = list(map(judged, ranked))
         return NoneWithinLimits(conditions=[one.condition for one in ranked], ruled_out=ruled_out)
 
     def lightest(fastest_first: Sequence[ClassificationFigures]) -> ClassificationFigures:
@@ -81,16 +89,18 @@ def recommend(
             if not one.condition.load.rate
             if ratio.verdict != "slower" and (ratio.value or 0) >= 1 - MARGIN
         ]
-        return min(tied or fastest_first[:1], key=lambda c: (c.condition.load, -(c.accuracy or 0)))
+        return min(
+            tied or fastest_first[:1],
+            key=lambda c: (c.condition.load, -(c.accuracy or 0), not is_confirmed(c)),
+        )
 
     def at_its_best(setup: Setup) -> Judged:
         if setup == best.condition.setup:
-            return Judged(best, [])
+            return judged(best)
         if own := [one for one in eligible if one.condition.setup == setup]:
             ratio = None if best.condition.load.rate else lead(best, own[0])
-            return Judged(lightest(own), [], ratio)
-        fastest = next(one for one in ranked if one.condition.setup == setup)
-        return Judged(fastest, against[fastest.condition])
+            return judged(lightest(own), ratio)
+        return judged(next(one for one in ranked if one.condition.setup == setup))
 
     best, place = lightest(eligible), {one.condition: n for n, one in enumerate(ranked)}
     setups = [at_its_best(one) for one in dict.fromkeys(c.condition.setup for c in ranked)]
@@ -112,20 +122,25 @@ def recommend(
         for one in others
         if one.ratio.interval and one.ratio.interval[0] <= 1
     }
+    confirmed = [best] if is_confirmed(best) else list(filter(is_confirmed, eligible))
+    fastest_confirmed = lightest(confirmed) if confirmed else None
     return Recommendation(
         best=best,
-        limits=limits,
+        decision=Decision(
+            condition=best.condition,
+            labels=evidence[best.condition],
+            limits=limits,
+            fastest_confirmed=fastest_confirmed.condition if fastest_confirmed else None,
+        ),
+        fastest_confirmed=fastest_confirmed,
         setups=sorted(setups, key=lambda one: place[one.figures.condition]),
         baseline=conditions[0],
         ruled_out=[
-            Judged(one, against[one.condition])
-            for one in ranked[: place[best.condition]]
-            if against[one.condition]
+            judged(one) for one in ranked[: place[best.condition]] if against[one.condition]
         ],
         runner_up=next(iter(rivals_first), None),
         single_user=_for_one_user(eligible),
         doubts=list(dict.fromkeys(f.code for f in findings if doubts_the_rate(f, best.condition))),
-        about_labels=list(labels.findings(best.condition, rivals)),
         close_rivals=len(close - {best.condition.setup}),
         forecast=forecasts.get(best.condition),
         by_forecast=by_forecast,
@@ -145,6 +160,7 @@ def recommend_decode(conditions: Sequence[DecodeFigures]) -> Recommendation | Fi
     deciding = next(contests, rankings[0])
     return Recommendation(
         best=deciding[0],
+        decision=Decision(condition=deciding[0].condition),
         single_user=_for_one_user(deciding),
         leaders=[Leaders(ranked[0], _for_one_user(ranked)) for ranked in rankings],
     )

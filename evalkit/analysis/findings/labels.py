@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from evalkit.analysis.decide.decision import Decision, LabelEvidence
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.scoring.columns import Column
+from evalkit.analysis.scoring.columns import Column, twins
 from evalkit.record.conditions import Condition, Setup
 
 _NEARLY_ALL = 0.9
@@ -28,12 +29,34 @@ class LabelsDiffer(Finding, frozen=True, kw_only=True):
 
 
 class PanelTooSmall(Finding, frozen=True, kw_only=True):
+    """The recommended condition changes some labels, and the panel cannot bound how many."""
+
     code: str = "panel_too_small"
-    against: Condition
-    measure: str  # accuracy, or labels
-    loss: float
-    at_most: float
-    items_needed: int | None
+    labels: LabelEvidence
+
+
+def findings_on_choice(
+    decision: Decision, baseline: Condition | None, columns: Mapping[Condition, Sequence[Column]]
+) -> Iterator[Finding]:
+    """Yield findings on the labels that the recommended condition changes."""
+    chosen, labels = decision.condition, decision.labels
+    if chosen not in columns:
+        return
+    counts = {
+        ours.field.path: agreement.different
+        for ours, theirs in (twins(columns[chosen], columns[baseline]) if baseline else ())
+        if (agreement := ours.agreement_with(theirs)) and agreement.different
+    }
+    if baseline and counts:
+        yield LabelsDiffer(
+            backend=chosen.backend,
+            conditions=[chosen],
+            baseline=baseline,
+            items=len(columns[chosen][0].usual),
+            different=counts,
+        )
+    if decision.is_provisional and labels and labels.changed and labels.rows_needed:
+        yield PanelTooSmall(backend=chosen.backend, conditions=[chosen], labels=labels)
 
 
 def one_label_findings(columns: Mapping[Condition, Sequence[Column]]) -> Iterator[Finding]:

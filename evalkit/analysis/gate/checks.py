@@ -2,20 +2,27 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
-from evalkit.analysis.stats.agreement import most_frequent
-from evalkit.analysis.stats.change import label_change, valid_part
+from evalkit.analysis.comparison.disagreement import is_answered, valid_part
+from evalkit.analysis.comparison.fixed_sample import FixedSample
+from evalkit.analysis.comparison.lost_labels import LostLabel
+from evalkit.analysis.comparison.rule import ALPHA, LabelVerdict, PairedField, compare_labels
+from evalkit.analysis.stats.agreement import Row
 from evalkit.analysis.stats.intervals import Interval, ratio_of
-from evalkit.analysis.stats.permutation import Row, validity_drop_p
+from evalkit.analysis.stats.permutation import validity_drop_p
 
 GateVerdict = Literal["pass", "fail", "inconclusive"]
 
-_ALPHA = 0.05
-_NOISIER_SHARE = 0.1  # of that chance; the rest is for the test of a shift in labels
+_VERDICTS: dict[LabelVerdict, GateVerdict] = {
+    "kept": "pass",
+    "changed": "fail",
+    "undecided": "inconclusive",
+}
 _VALIDITY_ALPHA = 0.025  # one side of a 5% test
 _VALIDITY_DROP = 0.01
 
@@ -30,23 +37,22 @@ class Check(msgspec.Struct, kw_only=True):
     verdict: GateVerdict
 
 
-class LostLabel(msgspec.Struct, kw_only=True):
-    label: str
-    items: int  # that had it in the baseline
-    lost: int
-
-
 class LabelCheck(Check, kw_only=True):
-    items: int
-    effect: float | None
-    upper_bound: float | None
-    effect_in_source: float | None
-    baseline_noise: float | None
-    candidate_noise: float | None
-    p_value: float | None
-    noisier_p_value: float | None
-    mended: int  # items that had no valid answer, and now have one
+    """A comparison of labels as the gate reports it. The estimates are None without `items`."""
+
+    items: int  # that the baseline gave a valid answer
+    effect: float | None = None  # the share of those that changed
+    upper_bound: float | None = None  # in the source's mix
+    effect_in_source: float | None = None
+    effective_rows: float | None = None  # how many random rows of the source the items are worth
+    baseline_noise: float | None = None
+    candidate_noise: float | None = None
+    p_value: float | None = None
+    noisier_p_value: float | None = None
+    baseline_failed: int  # items that are left out, as the baseline gave them no valid answer
+    mended: int  # those of them that now have one
     lost_labels: list[LostLabel]
+    unchecked_labels: list[str]
     shown: Literal["shift", "noise"] | None = None  # what is not chance
     flipped: int  # items whose labels differ at all
     passes: int  # on the side that has fewer
@@ -76,56 +82,37 @@ def differs(a: Row, b: Row) -> bool:
     return mended[0] is not None and not any(same)
 
 
-def _lost_labels(baseline: Sequence[Row], candidate: Sequence[Row]) -> list[LostLabel]:
-    usual = [(most_frequent(a), most_frequent(b)) for a, b in zip(baseline, candidate, strict=True)]
-    had = Counter(before for before, _ in usual if before is not None)
-    lost = Counter(before for before, after in usual if before != after)
-    return [
-        LostLabel(label=label, items=items, lost=lost[label])
-        for label, items in had.most_common()
-        if 2 * lost[label] > items
-    ]
-
-
 def check_labels(
-    baseline: Sequence[Row],
-    candidate: Sequence[Row],
-    rules: Rules,
-    pairs: int,
-    weights: Sequence[float] | None = None,
+    fields: Sequence[PairedField], sample: FixedSample, checks: int = 1, *, exact: bool = False
 ) -> LabelCheck:
-    """The chance of a false alarm is divided among the `pairs` that are checked."""
+    """Pass the labels of `fields` if they are kept, and fail them if they have changed.
+
+    The chance of a false alarm is divided among the gate's `checks` of labels.
+    """
+    baseline, candidate = fields[0].reference, fields[0].candidate
     # A baseline with invalid answers can fail the check of validity by chance too.
-    flaky = any(None in row for row in baseline)
-    alpha = (_ALPHA - flaky * _VALIDITY_ALPHA) / pairs
-    change = label_change(baseline, candidate, alpha, weights)
+    alpha = ALPHA - _VALIDITY_ALPHA if any(None in row for row in baseline) else ALPHA
+    comparison = compare_labels(fields, replace(sample, alpha=alpha / checks))
+    rows = list(zip(*(zip(f.reference, f.candidate, strict=True) for f in fields), strict=True))
+    failed = [row for row in rows if not any(is_answered(before) for before, _ in row)]
     check = LabelCheck(
-        verdict="inconclusive",
-        items=change.items,
-        effect=change.effect if change.items else None,
-        upper_bound=change.upper if change.items else None,
-        baseline_noise=change.baseline_noise,
-        candidate_noise=change.candidate_noise,
-        p_value=change.p_value,
-        noisier_p_value=change.noisier_p_value,
-        effect_in_source=change.in_source,
-        mended=sum(set(a) == {None} != set(b) for a, b in zip(baseline, candidate, strict=True)),
-        lost_labels=_lost_labels(baseline, candidate),
-        flipped=sum(map(differs, baseline, candidate)),
+        verdict=_VERDICTS[comparison.verdict],
+        items=comparison.rows,
+        baseline_failed=comparison.reference_failed,
+        mended=sum(any(is_answered(after) for _, after in row) for row in failed),
+        lost_labels=comparison.lost_labels,
+        unchecked_labels=comparison.unchecked_labels,
+        flipped=sum(any(differs(*pair) for pair in row) for row in rows),
         passes=min(len(baseline[0]), len(candidate[0])),
     )
-    if not change.items:
-        return check
-    if rules.exact:
-        check.verdict = "fail" if check.flipped else "pass"
-    elif max(change.upper, change.in_source or 0) < rules.tolerance:
-        check.verdict = "pass"
-    elif change.p_value is None or change.noisier_p_value is None:
-        check.verdict = "fail" if change.lower > rules.tolerance else "inconclusive"
-    elif change.p_value <= (1 - _NOISIER_SHARE) * alpha:
-        check.verdict, check.shown = "fail", "shift"
-    elif change.noisier_p_value <= _NOISIER_SHARE * alpha:
-        check.verdict, check.shown = "fail", "noise"
+    if change := comparison.overall:
+        check.effect, check.upper_bound = change.panel_share, change.at_most
+        check.effect_in_source = change.share if sample.weights else None
+        check.effective_rows, check.shown = change.effective_rows, change.beyond_chance
+        check.baseline_noise, check.candidate_noise = change.reference_noise, change.candidate_noise
+        check.p_value, check.noisier_p_value = change.shift_p, change.noisier_p
+        if exact:
+            check.verdict = "fail" if check.flipped else "pass"
     return check
 
 
@@ -148,7 +135,7 @@ def check_speed(
     baseline: Mapping[int, float], candidate: Mapping[int, float], max_slowdown: float, pairs: int
 ) -> SpeedCheck:
     ratio = ratio_of(candidate, baseline, interleaved=False)
-    widened = ratio_of(candidate, baseline, interleaved=False, confidence=1 - _ALPHA / pairs)
+    widened = ratio_of(candidate, baseline, interleaved=False, confidence=1 - ALPHA / pairs)
     check = SpeedCheck(verdict="inconclusive", ratio=ratio.value, ratio_ci=ratio.interval)
     if ratio.value is None:
         return check

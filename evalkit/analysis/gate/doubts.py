@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from evalkit.analysis.comparison.lost_labels import LostLabel
 from evalkit.analysis.findings.delivery import throttling
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.provenance import provenance_findings
 from evalkit.analysis.findings.run import reported
-from evalkit.analysis.gate.checks import LostLabel
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.record.manifest import UNUSABLE_CODES
 

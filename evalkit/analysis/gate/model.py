@@ -10,6 +10,7 @@ from evalkit.analysis.gate.checks import (
     Rules,
     SpeedCheck,
     ValidityCheck,
+    worst,
 )
 from evalkit.analysis.gate.differences import Difference
 from evalkit.analysis.gate.doubts import Doubt
@@ -21,6 +22,7 @@ class Pair(msgspec.Struct, kw_only=True):
     baseline: Condition
     candidate: Condition
     fields: dict[str, LabelCheck]  # by the candidate's names
+    any_field: LabelCheck | None = None  # all of them together, where there are several
     validity: ValidityCheck
     speed: SpeedCheck | None
     passes: tuple[int, int]  # the baseline's first
@@ -31,8 +33,17 @@ class Pair(msgspec.Struct, kw_only=True):
         return next(iter(self.fields.values()))
 
     @property
+    def label_checks(self) -> dict[str, LabelCheck]:
+        """Each field's check, and that of all fields together where its verdict is worse."""
+        verdict = worst(check.verdict for check in self.fields.values())
+        if self.any_field and worst([verdict, self.any_field.verdict]) != verdict:
+            return self.fields | {"any field": self.any_field}
+        return self.fields
+
+    @property
     def checks(self) -> list[Check]:
-        return [check for check in (*self.fields.values(), self.validity, self.speed) if check]
+        """The checks that decide the pair's verdict."""
+        return list(filter(None, [*self.label_checks.values(), self.validity, self.speed]))
 
 
 class Change(msgspec.Struct, kw_only=True):

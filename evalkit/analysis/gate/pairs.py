@@ -1,8 +1,11 @@
 """One condition of the candidate against its baseline: the checks, and the items that changed."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
+from evalkit.analysis.comparison.fixed_sample import FixedSample
+from evalkit.analysis.comparison.rule import PairedField
 from evalkit.analysis.figures.classification import valid_rates
 from evalkit.analysis.figures.labels import NO_LABEL
 from evalkit.analysis.findings.finding import Finding
@@ -13,9 +16,8 @@ from evalkit.analysis.scoring.backends import ScoredBackend, items_by_id
 from evalkit.analysis.scoring.columns import Column, twins
 from evalkit.analysis.scoring.mix import source_mix
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.analysis.stats.agreement import most_frequent
+from evalkit.analysis.stats.agreement import Row, most_frequent
 from evalkit.analysis.stats.intervals import typical
-from evalkit.analysis.stats.permutation import Row
 from evalkit.record.conditions import Condition
 from evalkit.record.reader import StoredRun
 
@@ -47,23 +49,28 @@ def check_pair(run: StoredRun, before: Side, after: Side, rules: Rules, pairs: i
         speed = check_speed(*rates, rules.max_slowdown, pairs)
         if not are_comparable:
             speed.verdict, speed.comparable = "inconclusive", False
-    mix, fields = source_mix(run), list(twins(before.columns, after.columns))
-    weights, checks = mix.weights if mix else None, pairs * len(fields)
+    fields = [
+        PairedField(new.field, old.rows, new.rows)
+        for old, new in twins(before.columns, after.columns)
+    ]
+    # Fields that each change few rows can together change many.
+    is_joint = len(fields) > 1 and not rules.exact
+    checks = pairs * (len(fields) + 1 if is_joint else len(fields))
+    sample = FixedSample.of(source_mix(run.panel), rules.tolerance)
+    check = partial(check_labels, sample=sample, checks=checks, exact=rules.exact)
     pair = Pair(
         baseline=before.condition,
         candidate=after.condition,
-        fields={
-            new.field.path: check_labels(old.rows, new.rows, rules, checks, weights)
-            for old, new in fields
-        },
+        fields={paired.field.path: check([paired]) for paired in fields},
+        any_field=check(fields) if is_joint else None,
         validity=check_validity(before.validity(), after.validity(), pairs),
         speed=speed,
         passes=(len(before.passes), len(after.passes)),
     )
     if before.passes and are_comparable and not after.condition.load.rate:
         pair.rates = typical(list(rates[0].values())), typical(list(rates[1].values()))
-    for check in () if before.passes else pair.fields.values():
-        check.mended = 0  # an item without a reference was not invalid
+    for result in () if before.passes else filter(None, [*pair.fields.values(), pair.any_field]):
+        result.mended = result.baseline_failed = 0  # an item without a reference was not invalid
     return pair
 
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.analysis.stats.agreement import Agreement, among, between, most_frequent
-from evalkit.analysis.stats.permutation import Row
+from evalkit.analysis.stats.agreement import Agreement, Row, among, between, most_frequent
 from evalkit.panel.panel import LoadedPanel
 from evalkit.task.fields import Field
 from evalkit.task.variant import TaskVariant
@@ -33,6 +32,16 @@ class Column:
     @cached_property
     def rows(self) -> list[Row]:
         return list(zip(*self.passes, strict=True))
+
+    @cached_property
+    def asked_rows(self) -> list[Row]:
+        """Each item's labels in the passes in which a model saw it."""
+        if not self.unasked:
+            return self.rows
+        return [
+            tuple(label for number, label in enumerate(row) if (number, item) not in self.unasked)
+            for item, row in enumerate(self.rows)
+        ]
 
     @cached_property
     def usual(self) -> list[str | None]:

@@ -10,6 +10,7 @@ import msgspec
 
 from evalkit.task.labels import members_of
 
+Row = tuple[str | None, ...]  # an item's label in each pass; None is no valid answer
 Labels = Sequence[str | None]  # one for each item; None where it has no valid label
 
 

@@ -8,7 +8,8 @@ from itertools import product
 
 import numpy as np
 
-Row = tuple[str | None, ...]  # an item's label in each pass; None is no valid answer
+from evalkit.analysis.stats.agreement import Row
+
 Counts = tuple[int, ...]
 # Of one item: its label counts in the baseline, its counts in all, and the baseline's passes.
 Statistic = Callable[[Counts, Counts, int], int]

@@ -21,26 +21,35 @@ def wilson(share: float, items: int) -> Interval:
     return low, high
 
 
+def clopper_pearson_lower(count: float, items: float, alpha: float) -> float:
+    """Return the exact one-sided lower bound of a share. The counts may be fractions."""
+    return float(betaincinv(count, items - count + 1, alpha)) if count > 1e-9 else 0.0
+
+
+def clopper_pearson_upper(count: float, items: float, alpha: float) -> float:
+    """Return the exact one-sided upper bound of a share. The counts may be fractions."""
+    return float(betaincinv(count + 1, items - count, 1 - alpha)) if count < items else 1.0
+
+
 def share_over_passes(counts: Sequence[int], size: int) -> Interval:
     """Of requests that wait behind each other, so that passes may differ by more than chance.
 
     Each end is a one-sided 95% bound: the exact one, or the passes' own where that is wider.
     """
     good, total, passes = sum(counts), size * len(counts), len(counts)
-    low = float(betaincinv(good, total - good + 1, 0.05)) if good else 0.0
-    high = float(betaincinv(good + 1, total - good, 0.95)) if good < total else 1.0
+    low, high = clopper_pearson_lower(good, total, 0.05), clopper_pearson_upper(good, total, 0.05)
     margin = (
         float(stdtrit(passes - 1, 0.95)) * stdev(counts) / size / passes**0.5 if passes > 1 else 0
     )
     return max(min(low, good / total - margin), 0.0), min(max(high, good / total + margin), 1.0)
 
 
-def tango(gains: int, losses: int, items: int, z: float = Z_95) -> Interval:
-    """The score interval of a paired difference in shares, from the items on which they differ."""
+def tango(gains: float, losses: float, items: float, z: float = Z_95) -> Interval:
+    """Return Tango's (1998) score interval for a paired difference in shares."""
     return -_upper(losses, gains, items, z), _upper(gains, losses, items, z)
 
 
-def _upper(gains: int, losses: int, items: int, z: float) -> float:
+def _upper(gains: float, losses: float, items: float, z: float) -> float:
     low, high = (gains - losses) / items, 1.0
     for _ in range(_HALVINGS):
         gap = (low + high) / 2
@@ -49,14 +58,3 @@ def _upper(gains: int, losses: int, items: int, z: float) -> float:
         spread = math.sqrt(max(items * ((root - b) / (2 * items) + gap * (1 - gap)), 0))
         low, high = (gap, high) if items * gap - gains + losses < z * spread else (low, gap)
     return high
-
-
-def items_to_settle(gains: int, losses: int, items: int, tolerance: float) -> int | None:
-    """How many items would show a loss like this one to be real, or to be under the tolerance."""
-    loss, size = (losses - gains) / items, items
-    while size < 1_000_000:
-        size = math.ceil(size * 1.1 / 10) * 10
-        low, high = tango(round(losses * size / items), round(gains * size / items), size)
-        if low > 0 if loss > tolerance else high < tolerance:
-            return size
-    return None

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from evalkit.analysis.assess import assess
-from evalkit.analysis.decide.model import Limits
+from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.figures.decode import length_name
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.model import Analysis, BackendSummary, StudySummary
+from evalkit.analysis.scoring.columns import Column
 from evalkit.analysis.stats.agreement import Agreement
 from evalkit.record.conditions import Condition, Load
 from evalkit.record.manifest import Identity
 from evalkit.record.study import PublishedRow, Study, StudyBackend
 from evalkit.task.decode import decode_name
+from evalkit.task.fields import Field
 from evalkit.task.variant import DEFAULT_VARIANT
 
 
@@ -51,7 +53,29 @@ def analyse_study(
             name=study.name, credit=about.credit, hardware=about.hardware, protocol=about.protocol
         ),
     )
-    return assess(report, limits, {})
+    return assess(report, limits, {}, _labels_from_counts(report.classified))
+
+
+def _labels_from_counts(
+    conditions: Sequence[ClassificationFigures],
+) -> dict[Condition, list[Column]]:
+    """Make up columns with the published counts of same and changed labels, for comparing."""
+    columns = {}
+    for figures in conditions:
+        if figures is conditions[0]:
+            counts: Agreement | None = Agreement(
+                same=figures.attempted or 1, different=0, missing=0
+            )
+        else:
+            counts = figures.agreement
+        if counts:
+            labels = [*["same"] * counts.same, *["other"] * counts.different]
+            missing = frozenset((0, len(labels) + item) for item in range(counts.missing))
+            answers: list[str | None] = [*labels, *[None] * counts.missing]
+            columns[figures.condition] = [
+                Column(Field("label"), [answers], [None] * len(answers), missing)
+            ]
+    return columns
 
 
 def _decode_condition(row: PublishedRow) -> Condition:

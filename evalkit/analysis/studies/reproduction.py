@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from evalkit import shipped
-from evalkit.analysis.decide.model import Limits
+from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.gate.checks import GateVerdict, Rules
 from evalkit.analysis.gate.model import Gate
 from evalkit.analysis.gate.verdict import gate

@@ -1,20 +1,31 @@
 """A tune's passes, and what they show of a setup's labels."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from statistics import fmean, pstdev, quantiles
+from dataclasses import dataclass, field, replace
+from statistics import fmean, quantiles
 from typing import Literal
 
+from evalkit.analysis.comparison.growing_sample import GrowingEstimate, GrowingSample
+from evalkit.analysis.comparison.rule import (
+    ALPHA,
+    LabelComparison,
+    PairedField,
+    compare_accuracy,
+    compare_labels,
+)
 from evalkit.analysis.scoring.passes import ScoredPass
+from evalkit.analysis.stats.agreement import Row
 from evalkit.record.conditions import Condition, Setup
 from evalkit.record.tuning import Aim, Stage
+from evalkit.task.fields import Field
 
 Labels = Mapping[str, str | None]  # by field; the task's own label comes first
 Fault = Literal["invalid", "p95", "fields", "labels"]
+Comparison = LabelComparison[GrowingEstimate]
 
-_FEWEST_CHANGES = 3
 _MIN_VALID = 0.99
+_SEARCH_MARGIN = 1.3  # standard errors; the search never looks again at what it rejects
+_WORST_FIRST = ("changed", "undecided", "kept")
 
 
 @dataclass(frozen=True)
@@ -48,14 +59,6 @@ class Trial:
         )
 
 
-def _agree(ours: Labels | None, theirs: Labels) -> bool:
-    """In each of their fields. A task's own label that was renamed is still the same field."""
-    if ours is None:
-        return False
-    (_, first), *others = theirs.items()
-    return next(iter(ours.values())) == first and all(ours.get(k) == label for k, label in others)
-
-
 def p95_s(trials: Iterable[Trial]) -> float | None:
     times = [seconds for one in trials for seconds in one.latencies_s]
     return (
@@ -71,79 +74,123 @@ def invalid_share(trials: Sequence[Trial]) -> float:
 
 @dataclass
 class Evidence:
+    """The trials of a tune so far, and the baseline's answers that they are compared with."""
+
     aim: Aim
     baseline: Setup
-    references: Mapping[str, Labels]
+    fields: Sequence[Field]  # of the baseline's task
+    references: Mapping[str, Labels] = field(default_factory=dict)  # by row
+    weights: Mapping[str, float] = field(default_factory=dict)  # by row, the heaviest being 1
     trials: list[Trial] = field(default_factory=list)
     _first: dict[str, Labels | None] = field(default_factory=dict)
     _second: dict[str, Labels | None] = field(default_factory=dict)
 
     def add(self, trial: Trial) -> None:
+        """Record a trial, and its answers if they are the baseline's."""
         self.trials.append(trial)
         if trial.condition.setup == self.baseline:
             known = self._second if trial.stage == "repeat" else self._first
             known |= {row: labels for row, labels in trial.answers.items() if row not in known}
 
     def of(self, condition: Condition, stage: Stage) -> list[Trial]:
-        return [one for one in self.trials if one.stage == stage and one.condition == condition]
+        """Return a condition's trials in one stage."""
+        return [t for t in self.trials if t.stage == stage and t.condition == condition]
 
     @property
     def repeated_rows(self) -> int:
+        """How many rows the baseline has answered twice."""
         return len(self._second)
 
     @property
     def baseline_is_noisy(self) -> bool:
+        """Whether the baseline has given any row two different valid answers."""
         pairs = ((again, self._first.get(row)) for row, again in self._second.items())
-        return any(first and again and not _agree(again, first) for again, first in pairs)
+        return any(first and again and again != first for again, first in pairs)
 
     def rows_compared(self, trials: Iterable[Trial]) -> int:
-        return len({row for one in trials for row in one.answers} & self._first.keys())
+        """Count the rows of `trials` that were also sent to the baseline."""
+        return len({row for trial in trials for row in trial.answers} & self._first.keys())
 
-    def losses(self, trials: Iterable[Trial]) -> list[float]:
-        """One for each request, from -1 to 1. The items of a pack stand or fall together."""
-        losses, seen = [], set[str]()
-        for trial in trials:
-            for pack in trial.packs:
-                own = (self._loss(row, trial.answers[row]) for row in pack if row not in seen)
-                if known := [loss for loss in own if loss is not None]:
-                    losses.append(fmean(known))
-                seen.update(pack)
-        return losses
+    def compare(self, trials: Sequence[Trial], alpha: float = ALPHA) -> Comparison:
+        """Compare the trials' labels with the baseline's, or their accuracy in the worst field."""
+        answers, requests = self._first_answers(trials)
+        weights = [self.weights[row] for row in answers] if self.weights else None
+        sample = GrowingSample(self.aim.tolerance, alpha, requests, weights)
+        if trials and trials[0].stage == "search":
+            sample = replace(sample, margin=_SEARCH_MARGIN)
+        fields = [self._paired(of_field, answers) for of_field in self.fields]
+        if self.aim.keep == "labels":
+            return compare_labels(fields, sample)
+        each = [compare_accuracy(paired, sample) for paired in fields]
+        return min(
+            [found for found in each if found.overall] or each,
+            key=lambda found: (_WORST_FIRST.index(found.verdict), -found.share),
+        )
 
-    def fault(self, trials: Sequence[Trial]) -> Fault | None:
-        """What is clearly wrong. Rejecting early risks only speed, so the bar is low."""
-        rows, invalid = sum(len(one.answers) for one in trials), invalid_share(trials)
-        if invalid * rows > max(1.5, 2 * (1 - _MIN_VALID) * rows) or invalid == 1:
+    def any_label_differs(self, trials: Sequence[Trial]) -> bool:
+        """Return whether any request of `trials` counts for or against its setup."""
+        overall = self.compare(trials).overall
+        return overall is not None and any(loss for loss, _ in overall.observations)
+
+    def fault(self, trials: Sequence[Trial], alpha: float = ALPHA) -> Fault | None:
+        """Return what is clearly wrong. Rejecting early risks only speed, so the bar is low."""
+        invalid = self._invalid_answers(trials)
+        is_often = invalid.count(True) > max(1.5, 2 * (1 - _MIN_VALID) * len(invalid))
+        if is_often or invalid_share(trials) == 1:
             return "invalid"
         if self.aim.max_p95 and (p95_s(trials) or 0) > self.aim.max_p95:
             return "p95"
         if self._lacks_a_field(trials):
             return "fields"
-        if not (losses := self.losses(trials)):
-            return None
-        mean, error = fmean(losses), pstdev(losses) / math.sqrt(len(losses))
-        size = max(len(pack) for one in trials for pack in one.packs)
-        # A short trial is held to a wider margin, since the search has no second look.
-        margin = error * (1.3 if trials[0].stage == "search" else 0.5)
-        clear = sum(losses) * size >= _FEWEST_CHANGES and mean - margin > 0.9 * self.aim.tolerance
-        return "labels" if clear else None
+        return "labels" if self.compare(trials, alpha).verdict == "changed" else None
 
     def is_valid_enough(self, trials: Sequence[Trial]) -> bool:
-        return invalid_share(trials) <= 1 - _MIN_VALID + 1e-9
+        """Return whether 99% of the answers are valid, apart from rows that the baseline fails."""
+        invalid = self._invalid_answers(trials)
+        return invalid.count(True) <= (1 - _MIN_VALID + 1e-9) * len(invalid)
+
+    def _invalid_answers(self, trials: Sequence[Trial]) -> list[bool]:
+        """Say of each answer whether it is invalid, leaving out rows that the baseline may fail."""
+        answers = [pair for trial in trials for pair in trial.answers.items()]
+        if trials[0].condition.setup != self.baseline and None in self._first.values():
+            answers = [(row, labels) for row, labels in answers if self._first.get(row)]
+        return [labels is None for _, labels in answers]
 
     def _lacks_a_field(self, trials: Sequence[Trial]) -> bool:
-        ours = next((labels for one in trials for labels in one.answers.values() if labels), None)
+        ours = next((labels for t in trials for labels in t.answers.values() if labels), None)
         theirs = next(filter(None, self._first.values()), {})
         return ours is not None and any(path not in ours for path in list(theirs)[1:])
 
-    def _loss(self, row: str, labels: Labels | None) -> float | None:
-        """None for a row that cannot tell."""
-        first = self._first.get(row)
-        if self.aim.keep == "accuracy":
-            if row not in self._first or not (truth := self.references.get(row)):
+    def _first_answers(
+        self, trials: Sequence[Trial]
+    ) -> tuple[dict[str, Labels | None], list[range]]:
+        """Return the first answer to each row that the baseline has, and each request's rows."""
+        answers: dict[str, Labels | None] = {}
+        requests = []
+        for trial in trials:
+            for pack in trial.packs:
+                start = len(answers)
+                for row in pack:
+                    if row in self._first:
+                        answers.setdefault(row, trial.answers[row])
+                requests.append(range(start, len(answers)))
+        return answers, requests
+
+    def _paired(self, of_field: Field, answers: Mapping[str, Labels | None]) -> PairedField:
+        def label_in(labels: Labels | None) -> str | None:
+            if not labels:
                 return None
-            return _agree(first, truth) - _agree(labels, truth)
-        if not first:
-            return None
-        again = self._second.get(row)
-        return (not _agree(labels, first)) - bool(again and not _agree(again, first))
+            # A task's own label that was renamed is still the same field.
+            is_first = of_field is self.fields[0]
+            return next(iter(labels.values())) if is_first else labels.get(of_field.path)
+
+        def baseline_answers(row: str) -> Row:
+            first = label_in(self._first[row])
+            return (first, label_in(self._second[row])) if row in self._second else (first,)
+
+        return PairedField(
+            of_field,
+            [baseline_answers(row) for row in answers],
+            [(label_in(labels),) for labels in answers.values()],
+            [self.references.get(row, {}).get(of_field.path) for row in answers],
+        )

@@ -3,17 +3,17 @@
 import msgspec
 
 from evalkit.analysis.decide.cautions import about_an_interval, about_findings
-from evalkit.analysis.decide.model import Caution
+from evalkit.analysis.decide.decision import Caution, Decision, Limits
 from evalkit.analysis.figures.costs import cost_per_1000
 from evalkit.analysis.findings.delivery import throttling
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.provenance import Replayed, provenance_findings
 from evalkit.analysis.findings.rates import Drift, rate_findings
 from evalkit.analysis.findings.run import Simulated, Skipped, reported
-from evalkit.analysis.measured_request import MeasuredRequest, measured_request
+from evalkit.analysis.measured_request import measured_request
 from evalkit.analysis.scoring.backends import score
 from evalkit.analysis.tuning.stored import evidence_in
-from evalkit.analysis.tuning.verdict import Decision, decide
+from evalkit.analysis.tuning.verdict import TuneOutcome, label_evidence, outcome_of
 from evalkit.record.race import Backend, Setting
 from evalkit.record.reader import StoredRun
 from evalkit.record.tuning import TuneFacts
@@ -21,39 +21,35 @@ from evalkit.task.variant import TaskVariant
 
 
 class Tuning(msgspec.Struct, kw_only=True):
-    decision: Decision
+    """The result of a tune."""
+
+    outcome: TuneOutcome
+    decision: Decision | None = None  # None where the baseline was not measured
     facts: TuneFacts
     run: str
     simulated: bool
     findings: list[Finding]
     settings: dict[str, Setting]
     unusable: list[str]
-    cautions: list[Caution] = []
-    no_longer_given: list[str] = []
     backend: Backend | None = None  # the winner's
-    request: MeasuredRequest | None = None
     queue_name: str | None = None
 
     @property
-    def launched(self) -> Backend | None:
-        return self.backend if self.backend and self.backend.start else None
-
-    @property
     def verdict(self) -> str:
-        return self.decision.verdict
+        return self.outcome.verdict
 
 
 def tuning_of(run: StoredRun) -> Tuning:
     manifest, panel, backends = run.manifest, run.panel, score([run])
     assert manifest.tune and panel
     evidence = evidence_in(manifest, panel, run.variants, run.passes)
-    decision = decide(evidence, manifest.tune, len(panel.items) - manifest.tune.search_rows)
+    outcome = outcome_of(evidence, manifest.tune, len(panel.items) - manifest.tune.search_rows)
     findings: list[Finding] = [
         Skipped(variant=name, reason=why) for name, why in manifest.skipped.items()
     ]
     if simulated := [one.name for one in backends if one.simulated]:
         findings.append(Simulated(backends=simulated))
-    chosen = {own.condition for own in (decision.winner, decision.baseline) if own}
+    chosen = {own.condition for own in (outcome.winner, outcome.baseline) if own}
     for one in backends:
         findings += [*reported(one.name, one.facts.problems), *provenance_findings(one)]
         findings += throttling(one)
@@ -61,15 +57,15 @@ def tuning_of(run: StoredRun) -> Tuning:
         about_rates = (found for found in rate_findings(one) if not isinstance(found, Drift))
         findings += [found for found in about_rates if chosen.intersection(found.conditions)]
     if any(isinstance(one, Replayed) and chosen.intersection(one.conditions) for one in findings):
-        decision.verdict, decision.winner = "unconfirmed", decision.baseline
+        outcome.verdict, outcome.winner = "unconfirmed", outcome.baseline
     by_name = {one.name: one for one in backends}
-    for tried in decision.tried:
+    for tried in outcome.tried:
         backend = by_name[tried.condition.backend]
         stage = "confirm" if tried.confirming else "search"
         passes = [p for p in backend.conditions[tried.condition] if p.facts.start.stage == stage]
         tried.cost_per_1000 = cost_per_1000(backend.config, passes, tried.valid_per_s)
     result = Tuning(
-        decision=decision,
+        outcome=outcome,
         facts=manifest.tune,
         run=str(run.folder),
         simulated=bool(simulated),
@@ -82,15 +78,24 @@ def tuning_of(run: StoredRun) -> Tuning:
             if one.facts.problems and not one.passes and not one.facts.ready
         ],
     )
-    if decision.winner:
-        result.cautions = [
-            *about_an_interval(decision.winner.valid_per_s_ci),
-            *about_findings(findings, chosen),
-        ]
-    if winner := decision.winner and decision.winner.condition:
-        config, variant = manifest.race.backends[winner.backend], run.variants[winner.variant]
+    if (winner := outcome.winner) and outcome.baseline:
+        condition, aim = winner.condition, manifest.tune.aim
+        variant = run.variants[condition.variant]
         assert isinstance(variant, TaskVariant)
-        result.backend = config
-        result.request = measured_request(by_name[winner.backend], winner)
-        result.no_longer_given = variant.lacks_of(panel.variant)
+        result.backend = manifest.race.backends[condition.backend]
+        result.decision = Decision(
+            condition=condition,
+            labels=label_evidence(evidence, winner, outcome.baseline),
+            limits=Limits(tolerance=aim.tolerance, max_p95=aim.max_p95),
+            fastest_confirmed=condition,
+            valid_per_s=winner.valid_per_s if winner.confirming else None,
+            cautions=[
+                *([Caution("nothing_confirmed")] if outcome.verdict == "unconfirmed" else []),
+                *about_an_interval(winner.valid_per_s_ci),
+                *about_findings(findings, chosen),
+            ],
+            no_longer_given=variant.lacks_of(panel.variant),
+            request=measured_request(by_name[condition.backend], condition),
+            launched=result.backend if result.backend.start else None,
+        )
     return result

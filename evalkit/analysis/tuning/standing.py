@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from evalkit.analysis.stats.betting import confirmed_after
+from evalkit.analysis.comparison.rule import ALPHA
 from evalkit.analysis.stats.intervals import typical
 from evalkit.analysis.tuning.evidence import Evidence, Fault, Trial
 from evalkit.record.conditions import Condition
 
 Standing = Fault | Literal["confirmed", "slower", "undecided"]
 
-ALPHA = 0.05
 WORTH_IT = 1.05
 TIMINGS = 3
 
@@ -30,9 +29,9 @@ def standing(
     own, theirs = evidence.of(finalist, "confirm"), evidence.of(baseline, "confirm")
     if not own or not theirs:
         return "undecided"
-    kept = confirmed_after(evidence.losses(own), evidence.aim.tolerance, alpha)
-    if (fault := evidence.fault(own)) and not (kept and fault == "labels"):
+    if fault := evidence.fault(own, alpha):
         return fault
     if rate_of(own) < WORTH_IT * rate_of(theirs):
         return "slower" if len(own) >= TIMINGS else "undecided"
-    return "confirmed" if kept and evidence.is_valid_enough(own) else "undecided"
+    is_kept = evidence.compare(own, alpha).verdict == "kept"
+    return "confirmed" if is_kept and evidence.is_valid_enough(own) else "undecided"

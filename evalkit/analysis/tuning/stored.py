@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from evalkit.analysis.scoring.mix import source_mix
 from evalkit.analysis.scoring.models import own_model
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.tuning.evidence import Evidence, Labels, Trial
@@ -30,9 +31,12 @@ def evidence_in(
         row: {field: own[row] for field, own in by_field.items() if row in own}
         for row in panel.references
     }
-    evidence = Evidence(
-        manifest.tune.aim, Setup(next(iter(manifest.backends)), DEFAULT_VARIANT), references
-    )
+    baseline = Setup(next(iter(manifest.backends)), DEFAULT_VARIANT)
+    evidence = Evidence(manifest.tune.aim, baseline, panel.variant.fields, references)
+    if mix := source_mix(panel):  # the rows are a panel's, and not drawn from the queue
+        rows, heaviest = sorted(item.id for item in panel.items), max(mix.weights)
+        weights = (weight / heaviest for weight in mix.weights)
+        evidence.weights = dict(zip(rows, weights, strict=True))
     for one in passes:
         if not one.end.server_away:
             evidence.add(trial_of(one, manifest, variants))

@@ -1,13 +1,14 @@
 """A tune's verdict, from its trials alone."""
 
 from collections.abc import Iterator
-from statistics import fmean
 from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from evalkit.analysis.stats.betting import at_most, still_needed
+from evalkit.analysis.comparison.lost_labels import LostLabel
+from evalkit.analysis.decide.decision import LabelEvidence
+from evalkit.analysis.stats import betting
 from evalkit.analysis.stats.intervals import Interval, around, ratio_of
 from evalkit.analysis.tuning.blocks import Pace, block_size, confirming_s
 from evalkit.analysis.tuning.evidence import Evidence, Fault, Trial, invalid_share, p95_s
@@ -29,7 +30,9 @@ class Tried(msgspec.Struct, kw_only=True):
     speedup: float | None = None
     speedup_ci: Interval | None = None
     changed: float | None = None  # or, where accuracy is kept, lost
+    changed_in_source: float | None = None  # the same in the source's mix, as is the bound
     changed_at_most: float | None = None
+    lost_labels: list[LostLabel] = []
     rows: int  # that the baseline answered too
     invalid: float
     latency_p95_s: float | None
@@ -44,7 +47,9 @@ class Shortfall(msgspec.Struct, kw_only=True):
     more_s: float | None
 
 
-class Decision(msgspec.Struct, kw_only=True):
+class TuneOutcome(msgspec.Struct, kw_only=True):
+    """The verdict of a tune, and where each setup that it tried stands."""
+
     verdict: Literal["confirmed", "baseline", "unconfirmed"]
     winner: Tried | None  # the baseline, unless another is confirmed
     baseline: Tried | None
@@ -54,9 +59,10 @@ class Decision(msgspec.Struct, kw_only=True):
     baseline_fault: Fault | None = None
 
 
-def decide(evidence: Evidence, facts: TuneFacts, fresh_rows: int) -> Decision:
+def outcome_of(evidence: Evidence, facts: TuneFacts, fresh_rows: int) -> TuneOutcome:
+    """Find the winner: the first finalist that is confirmed, or else the baseline."""
     if facts.baseline is None:
-        return Decision(verdict="unconfirmed", winner=None, baseline=None, rejected=[], tried=[])
+        return TuneOutcome(verdict="unconfirmed", winner=None, baseline=None, rejected=[], tried=[])
     baseline, *others = tried = list(_every_setup(evidence, facts, facts.baseline))
     by_condition = {one.condition: one for one in others}
     finalists = [by_condition[one] for one in facts.finalists]
@@ -68,7 +74,7 @@ def decide(evidence: Evidence, facts: TuneFacts, fresh_rows: int) -> Decision:
         if one not in finalists and one.valid_per_s > WORTH_IT * winner.valid_per_s
     ]
     undecided = [one for one in ahead if one.standing in ("undecided", "untried")]
-    decision = Decision(
+    outcome = TuneOutcome(
         verdict="confirmed",
         winner=winner,
         baseline=baseline,
@@ -76,13 +82,34 @@ def decide(evidence: Evidence, facts: TuneFacts, fresh_rows: int) -> Decision:
         tried=tried,
     )
     if (fault := evidence.fault(_baseline_trials(evidence, facts.baseline))) in ("invalid", "p95"):
-        decision.baseline_fault = fault
+        outcome.baseline_fault = fault
     if winner is baseline:
-        is_settled = facts.searched_all and not undecided and not decision.baseline_fault
-        decision.verdict = "baseline" if is_settled else "unconfirmed"
+        is_settled = facts.searched_all and not undecided and not outcome.baseline_fault
+        outcome.verdict = "baseline" if is_settled else "unconfirmed"
     if undecided:
-        decision.shortfall = _shortfall(evidence, facts, undecided[0], baseline, fresh_rows)
-    return decision
+        outcome.shortfall = _shortfall(evidence, facts, undecided[0], baseline, fresh_rows)
+    return outcome
+
+
+def label_evidence(evidence: Evidence, winner: Tried, baseline: Tried) -> LabelEvidence:
+    """Describe what confirms the winner's labels."""
+    if winner is baseline:
+        return LabelEvidence(reference=baseline.condition, confirmed_by="reference")
+    comparison = evidence.compare(evidence.of(winner.condition, "confirm"))
+    labels = LabelEvidence(
+        reference=baseline.condition,
+        confirmed_by=evidence.aim.keep,
+        rows=comparison.rows,
+        unchecked_labels=comparison.unchecked_labels,
+        reference_failed=comparison.reference_failed,
+    )
+    if evidence.aim.keep == "labels":
+        return replace(
+            labels, changed=winner.changed_in_source, changed_at_most=winner.changed_at_most
+        )
+    return replace(
+        labels, accuracy_loss=comparison.share, accuracy_loss_at_most=winner.changed_at_most
+    )
 
 
 def _baseline_trials(evidence: Evidence, baseline: Condition) -> list[Trial]:
@@ -106,8 +133,9 @@ def _every_setup(evidence: Evidence, facts: TuneFacts, baseline: Condition) -> I
             alpha = alpha_of(facts.finalists.index(finalist), len(finalists))
             found = standing(evidence, baseline, finalist, alpha)
             tried = _against(evidence, baseline, found, fresh, fresh)
-            if found in ("confirmed", "undecided"):
-                tried.changed_at_most = at_most(evidence.losses(fresh), alpha)
+            overall = evidence.compare(fresh, alpha).overall
+            if overall and found in ("confirmed", "undecided"):
+                tried.changed_at_most = overall.at_most
             yield tried
         else:
             yield _against(evidence, baseline, "untried", evidence.of(finalist, "search"), trials)
@@ -119,8 +147,10 @@ def _against(
     """Speed is of the `timed` trials, which share a load, and labels are of `every` one."""
     tried = _figures(found, timed)
     tried.rows = evidence.rows_compared(every)
-    if losses := evidence.losses(every):
-        tried.changed = max(fmean(losses), 0.0)
+    comparison = evidence.compare(every)
+    if overall := comparison.overall:
+        tried.changed = max(overall.unweighted_share, 0.0)
+        tried.changed_in_source, tried.lost_labels = max(overall.share, 0.0), comparison.lost_labels
     if theirs := evidence.of(baseline, timed[0].stage):
         rates = ({one.round: one.rate for one in side} for side in (timed, theirs))
         ratio = ratio_of(*rates, interleaved=True)
@@ -146,7 +176,9 @@ def _shortfall(
 ) -> Shortfall:
     own = evidence.of(finalist.condition, "confirm")
     alpha = alpha_of(facts.finalists.index(finalist.condition), len(facts.finalists))
-    requests = still_needed(evidence.losses(own), facts.aim.tolerance, alpha)
+    overall = evidence.compare(own, alpha).overall
+    observations = overall.observations if overall else []
+    requests = betting.still_needed(observations, facts.aim.tolerance, alpha)
     pack = max(len(pack) for one in evidence.of(finalist.condition, "search") for pack in one.packs)
     rows = requests * pack if requests else None
     used = sum(len(one.answers) for one in evidence.of(baseline.condition, "confirm"))

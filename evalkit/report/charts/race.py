@@ -21,7 +21,7 @@ _ROLES = {"chosen": GREEN, "baseline": SOFT, "ruled out": VERMILION, "other": BL
 _FAULTS = ["#999999", SOFT, "#8c564b", VERMILION, PINK, "#7b4fb0", ORANGE, "#c9c144", SKY, BLUE]
 _OUTCOMES = dict(zip(OUTCOMES, [*_FAULTS, GREEN], strict=True))
 _SHARES = Scale(0, 1, format=".0%")
-_FOR_ITS_LABELS = ("changed", "less_accurate", "accuracy", "agreement")
+_FOR_ITS_LABELS = ("changed", "lost_label", "less_accurate", "accuracy", "agreement")
 
 
 def _origin(report: Analysis) -> str | None:
@@ -32,7 +32,7 @@ def _role(one: Judged, report: Analysis) -> Role:
     if report.recommendation and one.figures is report.recommendation.best:
         return "chosen"
     is_baseline = report.baseline and one.figures.condition.setup == report.baseline.setup
-    return "ruled out" if one.objections else "baseline" if is_baseline else "other"
+    return "ruled out" if one.violations else "baseline" if is_baseline else "other"
 
 
 def frontier_of(report: Analysis) -> Iterator[Chart]:
@@ -45,7 +45,7 @@ def frontier_of(report: Analysis) -> Iterator[Chart]:
         agreeing = figures.agreement.share if figures.agreement else None
         kept = figures.accuracy if by_accuracy else agreeing
         if kept is not None and figures.rate:
-            is_fair = all(each.to in _FOR_ITS_LABELS for each in one.objections)
+            is_fair = all(each.kind in _FOR_ITS_LABELS for each in one.violations)
             name, load, role = str(condition.setup), str(condition.load), _role(one, report)
             trades.append(Trade(number, name, load, figures.rate, kept, role, is_fair))
     if trades:

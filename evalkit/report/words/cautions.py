@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from evalkit.analysis.decide.model import Caution
+from evalkit.analysis.decide.decision import Caution
 from evalkit.text import listed, percent
 
 CLAUSES = {
     "no_interval": "its rate was measured only once, so the error of that is unknown",
     "wide_interval": "its rate varied too much between passes to be relied on",
-    "panel_too_small": "there are too few items to show that it keeps your labels",
+    "provisional": "it is not yet shown to keep your labels",
+    "nothing_confirmed": "the tune confirmed nothing faster than its baseline",
     "one_label": "it gives nearly every item the same label",
     "client_bound": "evalkit's own process may have limited the rate",
     "cache_reuse": "the server's cache may flatter the rate",
@@ -28,8 +29,6 @@ def _clause(caution: Caution) -> str:
     match caution.about:
         case "changed":
             return f"it changes {share} of the baseline's labels"
-        case "few_items":
-            return f"there are too few items to rule out a change in over {share} of labels"
         case "inaccurate":
             return f"only {share} of its labels are right"
         case "undecided":

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from evalkit.analysis.comparison.fixed_sample import fewest_rows
 from evalkit.analysis.gate.checks import Check, LabelCheck, Rules, SpeedCheck, ValidityCheck
 from evalkit.analysis.gate.differences import Difference
 from evalkit.analysis.gate.model import Gate
-from evalkit.analysis.stats.change import items_needed
+from evalkit.report.words import comparison
 from evalkit.text import counted, figure, one_line, percent, sentence
 
 _DOUBTS = {
@@ -26,9 +27,8 @@ def reason(gate: Gate) -> str:
     if verdict == "pass" and len(pairs) > 1:
         return f"Every check passes in all {len(pairs)} conditions."
     first, *others = (pair for pair in pairs if any(c.verdict == verdict for c in pair.checks))
-    names = {
-        id(check): f"in {name}, " for name, check in first.fields.items() if len(first.fields) > 1
-    }
+    named = first.label_checks.items() if len(first.fields) > 1 else ()
+    names = {id(check): f"in {name}, " for name, check in named}
     reasons = (
         names.get(id(one), "") + check_reason(one, gate.rules)
         for one in first.checks
@@ -53,9 +53,14 @@ def notes(gate: Gate) -> Iterator[str]:
         first, *others = (str(one.load) for one in own)
         levels = [first, *(one.removeprefix("concurrency ") for one in others)]
         yield f"Not compared: {backend} at {', '.join(levels)}."
-    checks = (check for pair in gate.pairs for check in pair.fields.values())
-    if lost := dict.fromkeys(one.label for check in checks for one in check.lost_labels):
+    every = (check for pair in gate.pairs for check in pair.fields.values())
+    if lost := dict.fromkeys(label.label for check in every for label in check.lost_labels):
         yield f"Lost most of their items: {one_line(', '.join(lost), 300)}."
+    checks = [pair.any_field or pair.labels for pair in gate.pairs]
+    if not gate.rules.exact:
+        unchecked = dict.fromkeys(label for check in checks for label in check.unchecked_labels)
+        failed = max((check.baseline_failed - check.mended for check in checks), default=0)
+        yield from comparison.not_checked(list(unchecked), failed, "the baseline")
     if gate.against_references:
         yield "The baseline is the panel's labels, so all variation in the candidate is change."
         return
@@ -95,12 +100,12 @@ def _labels(check: LabelCheck, rules: Rules) -> str:
 
 def size_of(check: LabelCheck) -> str:
     size = f"{percent(check.effect or 0)} of labels changed"
-    size += f" (at most {percent(check.upper_bound or 0)})"
-    if noise := check.baseline_noise:
-        size += f", leaving out the {percent(noise)} that vary between the baseline's own passes"
     in_source = check.effect_in_source
     if in_source is not None and percent(in_source) != percent(check.effect or 0):
         size += f", or about {percent(in_source)} in the source's mix"
+    size += f" (at most {percent(check.upper_bound or 0)})"
+    if noise := check.baseline_noise:
+        size += f", leaving out the {percent(noise)} that vary between the baseline's own passes"
     return size
 
 
@@ -109,6 +114,8 @@ def judgement(check: LabelCheck, rules: Rules) -> str:
         return "no item has a valid answer in the baseline"
     if rules.exact:
         return f"{counted(check.flipped, 'item')} flipped, and --exact allows none"
+    if check.lost_labels:
+        return comparison.lost_labels(check.lost_labels)
     tolerance = f"the tolerance of {percent(rules.tolerance)}"
     if check.verdict == "pass":
         return f"with 95% confidence, the change is under {tolerance}"
@@ -128,9 +135,14 @@ def odds(chance: float) -> str:
 
 
 def _what_would_settle(check: LabelCheck, rules: Rules) -> str:
-    needed = items_needed(rules.tolerance)
+    needed, worth = fewest_rows(rules.tolerance), check.effective_rows or 0
     if check.items < needed:
         return f"passing it takes at least {needed} items with valid answers, not {check.items}"
+    if worth < needed:
+        return (
+            f"passing it takes {needed} rows in the source's mix, and these items are worth "
+            f"{int(worth)}; freeze a panel with more of the common labels (--sampling proportional)"
+        )
     if check.passes < 3:
         return "3 repeats a side would tell chance from change"
     return f"a larger panel ({max(2 * check.items, 200):,} items) or more repeats would settle it"

@@ -35,7 +35,7 @@ def gate_opening(gate: Gate) -> Opening:
 
 
 def _deciding(gate: Gate) -> tuple[Pair, str, LabelCheck]:
-    every = ((pair, *field) for pair in gate.pairs for field in pair.fields.items())
+    every = ((pair, *field) for pair in gate.pairs for field in pair.label_checks.items())
     return min(every, key=lambda one: (_WORST_FIRST.index(one[2].verdict), -(one[2].effect or 0)))
 
 

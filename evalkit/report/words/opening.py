@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from evalkit.analysis.decide.decision import LabelEvidence
 from evalkit.analysis.decide.model import Forecast, Recommendation
 from evalkit.analysis.figures.model import ClassificationFigures, FieldFigures
 from evalkit.analysis.model import Analysis
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import recommendation as words
 from evalkit.report.words.cautions import how_sure
+from evalkit.report.words.comparison import not_checked
 from evalkit.report.words.names import IN_YOUR_CURRENCY, interval, no_longer_gives
 from evalkit.text import counted, duration, duration_range, figure, listed, percent
 
@@ -26,12 +28,15 @@ def race_opening(report: Analysis) -> Opening:
         topics = ("Why", [why, "The findings say more."]), ("Tested on", [*tested_on(report)])
         return Opening("No recommendation", "unsure", points(*topics))
     best = choice.best
-    tone: Tone = "unsure" if choice.cautions else "plain" if report.published else "good"
-    is_classified = isinstance(best, ClassificationFigures)
+    tone: Tone = "unsure" if choice.decision.cautions else "plain" if report.published else "good"
+    if not isinstance(best, ClassificationFigures):
+        headline = f"Fastest decoding: {best.backend} at {counted(best.concurrency, 'user')}"
+    elif choice.decision.is_provisional:
+        headline = f"Probably fastest, not yet confirmed: {best.condition}"
+    else:
+        headline = f"Use {best.condition}"
     return Opening(
-        f"Use {best.condition}"
-        if is_classified
-        else f"Fastest decoding: {best.backend} at {counted(best.concurrency, 'user')}",
+        headline,
         tone,
         points(
             ("Speed", [*_speed(choice, report)]),
@@ -78,8 +83,8 @@ def _forecast(forecast: Forecast) -> str:
 
 
 def _labels(choice: Recommendation, report: Analysis) -> Iterator[str]:
-    best, baseline = choice.best, report.baseline_figures
-    if not isinstance(best, ClassificationFigures):
+    best, baseline, labels = choice.best, report.baseline_figures, choice.decision.labels
+    if not isinstance(best, ClassificationFigures) or labels is None:
         return
     if len(report.conditions) == 1:
         yield "No other condition was measured, so there are no labels to compare."
@@ -88,8 +93,13 @@ def _labels(choice: Recommendation, report: Analysis) -> Iterator[str]:
     elif baseline is None:
         yield "The baseline was not measured, so a change of labels is unknown."
     else:
-        yield _changes(best, choice.changed_at_most)
-    yield from no_longer_gives(choice.no_longer_given)
+        yield _changes(best, labels if labels.reference == baseline.condition else None)
+    if labels.reference not in (report.baseline, best.condition):
+        why = "is more accurate than" if choice.fastest_confirmed else "stands in for"
+        yield f"The reference is {labels.reference}, which {why} the baseline."
+    yield from _confirmation(labels, report)
+    yield from not_checked(labels.unchecked_labels, labels.reference_failed, "the reference")
+    yield from no_longer_gives(choice.decision.no_longer_given)
     for name, own in best.fields.items():
         theirs = baseline.fields.get(name) if baseline and baseline is not best else None
         if own.accuracy is not None:
@@ -101,7 +111,8 @@ def _labels(choice: Recommendation, report: Analysis) -> Iterator[str]:
         yield f"{formed} answers were well-formed."
 
 
-def _changes(best: ClassificationFigures, at_most: float | None) -> str:
+def _changes(best: ClassificationFigures, labels: LabelEvidence | None) -> str:
+    """Count the items that differ from the baseline's, with the bound if that is the reference."""
     if not best.agreements:
         return "How many differ from the baseline's is unknown."
     worst = max(best.agreements, key=lambda one: one.different)
@@ -114,10 +125,26 @@ def _changes(best: ClassificationFigures, at_most: float | None) -> str:
         label = next(named) if len(best.fields) > 1 else "label"
         get = "gets" if worst.different == 1 else "get"
         text = f"{worst.different:,} of {items} {get} another {label} than from the baseline"
-    if not at_most or at_most == 1:
+    if labels is None or (at_most := labels.changed_at_most or 1) == 1:
         return f"{text}."
+    if labels.is_weighted and labels.changed:
+        text += f", or {percent(labels.changed)} in the source's mix"
+    if len(best.fields) > 1:
+        return f"{text}; in a long queue, at most {percent(at_most)} would change in any field."
     would = "would" if worst.different else "would not"
     return f"{text}; in a long queue, at most {percent(at_most)} {would}."
+
+
+def _confirmation(labels: LabelEvidence, report: Analysis) -> Iterator[str]:
+    """Yield what confirms the labels, unless it is that they are the baseline's."""
+    against_baseline = labels.reference == report.baseline
+    if labels.confirmed_by == "accuracy":
+        loss = percent(max(labels.accuracy_loss_at_most or 0, 0))
+        yield f"It is confirmed by its accuracy, of which it loses at most {loss}."
+    elif labels.confirmed_by == "reference" and not against_baseline:
+        yield "It is more accurate than the baseline, so the others are held to its labels."
+    elif labels.confirmed_by == "labels" and not against_baseline:
+        yield f"At most {percent(labels.changed_at_most or 0)} of the reference's labels change."
 
 
 def _accuracy(own: FieldFigures, baseline: FieldFigures | None, field: str) -> str:
@@ -153,8 +180,9 @@ def tested_on(report: Analysis) -> Iterator[str]:
 def _sureness(choice: Recommendation, report: Analysis) -> Iterator[str]:
     if report.published:
         yield "These are single published figures, with no intervals."
-    if choice.cautions or not report.published:
-        yield from how_sure(choice.cautions)
+    if choice.decision.cautions or not report.published:
+        yield from how_sure(choice.decision.cautions)
+    yield from words.not_confirmed(choice)
     second = choice.runner_up
     if second and second.figures.condition.setup != choice.best.condition.setup:
         verdict = _RUNNER_UP[second.ratio.verdict]
@@ -168,6 +196,6 @@ def _ruled_out(choice: Recommendation) -> Iterator[str]:
     fastest = {one.figures.condition.setup: one for one in reversed(choice.ruled_out)}
     faster = [one for one in choice.ruled_out if one is fastest[one.figures.condition.setup]]
     for one in faster[:_RULED_OUT_SHOWN]:
-        yield f"{one.figures.condition} is faster, but ruled out: {words.objections(one)}."
+        yield f"{one.figures.condition} is faster, but not recommended: {words.violations(one)}."
     if more := faster[_RULED_OUT_SHOWN:]:
         yield f"The limits rule out {counted(len(more), 'more faster setup')}."

@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator
 
-from evalkit.analysis.decide.model import Judged, Leaders, Objection, Recommendation
+from msgspec.structs import asdict
+
+from evalkit.analysis.decide.decision import LabelEvidence, Limits
+from evalkit.analysis.decide.model import Judged, Leaders, Recommendation, Violation
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.report.words.cautions import CLAUSES
+from evalkit.report.words.comparison import items_needed, lost_labels
 from evalkit.report.words.names import interval
 from evalkit.text import counted, figure, percent
 
@@ -49,14 +53,42 @@ def _holding(best: ClassificationFigures) -> str:
     return f"{text}, and 95% answered within {figure(best.latency_p95_s or 0)} s."
 
 
-def objections(ruled_out: Judged) -> str:
-    return "; ".join(map(_objection, ruled_out.objections))
+def violations(ruled_out: Judged) -> str:
+    """Say what rules a condition out, and how many items would decide where the panel cannot."""
+    labels = ruled_out.labels
+    clauses = [_violation(violation, labels) for violation in ruled_out.violations]
+    if labels and labels.rows_needed and all(v.kind != "lacks" for v in ruled_out.violations):
+        clauses.append(f"{items_needed(labels)} would decide")
+    return "; ".join(clauses)
+
+
+def not_confirmed(choice: Recommendation) -> Iterator[str]:
+    """Yield why a provisional recommendation is not confirmed, and name the fastest that is."""
+    decision, labels = choice.decision, choice.decision.labels
+    if not labels or not decision.is_provisional:
+        return
+    if (confirmed := choice.fastest_confirmed) is None:
+        yield "Nothing is confirmed, since the baseline gave no labels to compare with."
+        return
+    text = (
+        f"With {counted(labels.rows or 0, 'item')}, the change could be up to "
+        f"{percent(labels.changed_at_most or 1)} of labels, and the tolerance is "
+        f"{percent(decision.limits.tolerance)}"
+    )
+    yield f"{text}; {items_needed(labels)} would confirm it." if labels.rows_needed else f"{text}."
+    speed = (
+        ""
+        if confirmed.condition.load.rate
+        else f", with {figure(confirmed.rate or 0)} items a second"
+    )
+    yield f"The fastest that is confirmed is {confirmed.condition}{speed}."
 
 
 def caveats(choice: Recommendation) -> Iterator[str]:
     if choice.doubts:
         doubts = (f"{CLAUSES[code]} ({code})" for code in choice.doubts)
         yield f"Its rate is in doubt: {'; '.join(doubts)}."
+    yield from not_confirmed(choice)
     if choice.about_labels:
         codes = ", ".join(one.code for one in choice.about_labels)
         yield f"Its labels need a look: see the findings {codes}."
@@ -76,6 +108,8 @@ def remarks(choice: Recommendation) -> Iterator[str]:
             "hides what each item costs. Race concurrency 1 too, or freeze with --sampling "
             "proportional."
         )
+    if flags := _limit_flags(choice.decision.limits):
+        yield f"To make the same choice, label --use needs {flags} too."
     if choice.close_rivals >= _MANY_RIVALS:
         yield (
             f"It is the best of {choice.close_rivals + 1} setups that are too close to rank, so "
@@ -90,25 +124,43 @@ def remarks(choice: Recommendation) -> Iterator[str]:
         yield "The winner's rate was still growing at the highest level; -c auto looks further."
 
 
-def _objection(objection: Objection) -> str:
-    value, limit = objection.value, objection.limit
-    if objection.to == "replayed":
+def _limit_flags(limits: Limits) -> str:
+    """Spell the limits that are not the defaults as options."""
+    given, defaults = asdict(limits), asdict(Limits())
+    return " ".join(
+        f"--{name.replace('_', '-')} {value}"
+        for name, value in given.items()
+        if value != defaults[name]
+    )
+
+
+def _violation(violation: Violation, labels: LabelEvidence | None) -> str:
+    value, limit = violation.value, violation.limit
+    if violation.kind == "replayed":
         return "its answers came from a cache"
-    if objection.to == "backlog":
+    if violation.kind == "backlog":
         return "its backlog grew"
-    if objection.to == "lacks":
-        return f"it gives no {objection.field}"
+    if violation.kind == "lacks":
+        return f"it gives no {violation.field}"
+    if violation.kind == "not_compared":
+        return "its labels could not be compared with the baseline's"
+    if violation.kind == "lost_label":
+        return lost_labels(labels.lost_labels if labels else [])
     if value is None:
-        return f"its {_MEASURES[objection.to]} was not measured"
-    field = f" in {objection.field}" if objection.field else ""
-    match objection.to:
+        return f"its {_MEASURES[violation.kind]} was not measured"
+    field = f" in {violation.field}" if violation.field else ""
+    mix = " in the source's mix" if labels and labels.is_weighted else ""
+    match violation.kind:
         case "accuracy":
             return f"{percent(value)} accurate{field}, under {percent(limit)}"
         case "less_accurate":
-            best = f"{percent(limit)} for {objection.against}"
-            return f"{percent(value)} accurate{field}, against {best}"
+            points = f"{percent(value).removesuffix('%')} points"
+            return f"{points} less accurate{field} than {violation.against}{mix}"
         case "changed":
-            return f"{percent(value)} of labels changed{field}, over {percent(limit)}"
+            text = f"{percent(value)} of labels changed{field}{mix}, with {percent(limit)} allowed"
+            if labels and labels.accuracy_loss is not None and violation.field is None:
+                text += f", and it is not shown to be as accurate as {violation.against}"
+            return text
         case "late":
             return f"{percent(value)} on time, under {percent(limit)}"
         case "validity":

@@ -10,6 +10,7 @@ from evalkit.analysis.tuning.verdict import Tried
 from evalkit.record.tuning import Aim
 from evalkit.report.document import Opening, Point, points
 from evalkit.report.words.cautions import how_sure
+from evalkit.report.words.comparison import lost_labels, not_checked
 from evalkit.report.words.names import IN_YOUR_CURRENCY, interval, no_longer_gives
 from evalkit.text import counted, duration, figure, percent
 
@@ -17,7 +18,7 @@ _REJECTED_SHOWN = 2
 
 
 def tuning_opening(result: Tuning) -> Opening:
-    winner = result.decision.winner
+    winner = result.outcome.winner
     is_settled = result.verdict != "unconfirmed"
     if winner is None:
         headline = "Unconfirmed: the baseline was not measured"
@@ -34,13 +35,14 @@ def tuning_opening(result: Tuning) -> Opening:
     )
     if is_settled and (command := next_command(result)):
         lead.append(Point("Next", command, is_command=True))
-    return Opening(headline, "good" if is_settled and not result.cautions else "unsure", lead)
+    is_clean = result.decision and not result.decision.cautions
+    return Opening(headline, "good" if is_clean else "unsure", lead)
 
 
 def _speed(result: Tuning) -> Iterator[str]:
     winner, baseline, rows = (
-        result.decision.winner,
-        result.decision.baseline,
+        result.outcome.winner,
+        result.outcome.baseline,
         result.facts.queue_rows,
     )
     if not winner or not baseline:
@@ -58,40 +60,44 @@ def _speed(result: Tuning) -> Iterator[str]:
 
 
 def _labels(result: Tuning) -> Iterator[str]:
-    winner = result.decision.winner
-    if winner and winner is not result.decision.baseline:
+    winner = result.outcome.winner
+    if winner and winner is not result.outcome.baseline:
         bound = f"at most {percent(winner.changed_at_most or 0)}, with 95% confidence"
         yield f"It {_loss(winner, result.facts.aim)}: {bound}."
     elif result.verdict == "baseline":
         yield "Nothing faster kept the labels."
-    yield from no_longer_gives(result.no_longer_given)
+    if (decision := result.decision) and (labels := decision.labels):
+        yield from not_checked(labels.unchecked_labels, labels.reference_failed, "the baseline")
+        yield from no_longer_gives(decision.no_longer_given)
     if winner and result.facts.aim.keep == "labels":
         yield "Whether the baseline's own labels are right was not tested."
 
 
 def _tested_on(result: Tuning) -> Iterator[str]:
-    decision, facts = result.decision, result.facts
-    if (winner := decision.winner) and winner.confirming:
+    outcome, facts = result.outcome, result.facts
+    if (winner := outcome.winner) and winner.confirming:
         source = result.queue_name or "the panel"
         yield f"{counted(winner.rows, 'row')} of {source} that the search never saw."
     spent = f"{duration(facts.spent_s)} of {duration(facts.budget_s)}"
-    yield f"It tried {counted(len(decision.tried), 'setup')} in {spent}."
-    if decision.baseline:
-        yield f"The baseline is {decision.baseline.condition}."
+    yield f"It tried {counted(len(outcome.tried), 'setup')} in {spent}."
+    if outcome.baseline:
+        yield f"The baseline is {outcome.baseline.condition}."
 
 
 def _sureness(result: Tuning) -> Iterator[str]:
-    decision = result.decision
-    if result.cautions or result.verdict != "unconfirmed":
-        yield from how_sure(result.cautions)
-    if decision.baseline and decision.baseline_fault:
-        missed = replace(decision.baseline, standing=decision.baseline_fault)
+    outcome = result.outcome
+    every = result.decision.cautions if result.decision else []
+    cautions = [c for c in every if c.about != "nothing_confirmed"]  # the headline says that
+    if cautions or result.verdict != "unconfirmed":
+        yield from how_sure(cautions)
+    if outcome.baseline and outcome.baseline_fault:
+        missed = replace(outcome.baseline, standing=outcome.baseline_fault)
         yield f"The baseline itself misses a limit: {reason(missed, result.facts.aim)}."
     yield from _what_ran_out(result)
 
 
 def _not_chosen(result: Tuning) -> Iterator[str]:
-    rejected = result.decision.rejected
+    rejected = result.outcome.rejected
     for one in rejected[:_REJECTED_SHOWN]:
         speedup = f" is {figure(one.speedup)} times the baseline, but" if one.speedup else ":"
         yield f"{one.condition}{speedup} {reason(one, result.facts.aim)}."
@@ -101,7 +107,7 @@ def _not_chosen(result: Tuning) -> Iterator[str]:
 
 def next_command(result: Tuning) -> str | None:
     """It names the user's own files, as far as a run knows them."""
-    winner, backend = result.decision.winner, result.backend
+    winner, backend = result.outcome.winner, result.backend
     if not winner or not backend:
         return None
     queue, race_file = result.facts.queue, result.facts.race_file
@@ -128,6 +134,8 @@ def next_command(result: Tuning) -> str | None:
 
 def reason(one: Tried, aim: Aim) -> str:
     match one.standing:
+        case "labels" if one.lost_labels and (one.changed_in_source or 0) < aim.tolerance:
+            return lost_labels(one.lost_labels)
         case "labels":
             return f"it {_loss(one, aim)}"
         case "invalid":
@@ -154,11 +162,14 @@ def _rate(one: Tried) -> str:
 
 def _loss(one: Tried, aim: Aim) -> str:
     share = "an unknown share" if one.changed is None else percent(one.changed)
-    return f"changed {share} of labels" if aim.keep == "labels" else f"lost {share} in accuracy"
+    text = f"changed {share} of labels" if aim.keep == "labels" else f"lost {share} in accuracy"
+    if one.changed_in_source and percent(one.changed_in_source) != share:
+        text += f" ({percent(one.changed_in_source)} in the source's mix)"
+    return text
 
 
 def _what_ran_out(result: Tuning) -> Iterator[str]:
-    short = result.decision.shortfall
+    short = result.outcome.shortfall
     it = "a faster setup" if result.verdict == "confirmed" else "it"
     if short and short.of == "rows":
         more = (
@@ -172,5 +183,5 @@ def _what_ran_out(result: Tuning) -> Iterator[str]:
             f"about {duration(short.more_s)} more" if short.more_s else "only a larger --tolerance"
         )
         yield f"The time ran out: {more} would settle {it}. Add --resume and a larger --budget."
-    elif result.decision.winner and not result.facts.searched_all:
+    elif result.outcome.winner and not result.facts.searched_all:
         yield "The search stopped to leave time for confirming; a larger --budget tries more."

@@ -1,15 +1,9 @@
 """A recommendation that knows the labels."""
 
-import random
-
 import pytest
 
 import evalkit
-from evalkit.analysis.decide.labels import LabelJudge
-from evalkit.analysis.scoring.columns import Column
-from evalkit.record.conditions import Condition, Load
-from evalkit.task.fields import Field
-from tests.support.helpers import LABELS, SCHEMA, codes, findings
+from tests.support.helpers import LABELS, SCHEMA, codes, findings, frozen_with_counts
 from tests.support.stored import answer, right
 
 
@@ -24,7 +18,7 @@ def test_a_fast_but_inaccurate_backend_is_chosen_only_if_that_is_tolerated(shelf
     run = shelf.run(wrong_on(range(12), 0.2), wrong_on(range(49), 0.1), panel=shelf.panel(100))
     choice = cli("report", run, "--json").json()["recommendation"]
     assert choice["backend"] == "a"
-    assert choice["ruled_out"][0]["reason"].startswith("51% accurate, against 88% for a")
+    assert choice["ruled_out"][0]["reason"].startswith("37 points less accurate than a")
     lenient = cli("report", run, "--json", "--tolerance", "50%").json()
     assert lenient["recommendation"]["backend"] == "b"
     assert "label for 37 of 100 items" in findings(lenient, "labels_differ")[0]["message"]
@@ -32,11 +26,93 @@ def test_a_fast_but_inaccurate_backend_is_chosen_only_if_that_is_tolerated(shelf
     assert floor["recommendation"]["backend"] == "a"
 
 
-def test_a_panel_that_cannot_tell_says_how_many_items_would(shelf):
-    report = shelf.report(right, wrong_on({1, 2}, 0.1), panel=shelf.panel(24))
-    assert report["recommendation"]["backend"] == "b"
-    assert "About 50 items would tell" in findings(report, "panel_too_small")[0]["message"]
+def labelled_by(lab, run, *limits, cli):
+    """The JSON of `label --use` on a few rows, with servers named a and b."""
+    (lab.folder / "queue.csv").write_text("text\nitem 1\nitem 2\n")
+    backends = [f"--backend={name}={lab.mock().url}" for name in "ab"]
+    output = lab.folder / f"out{len(limits)}.csv"
+    return cli(
+        "label", "queue.csv", "--use", run, *backends, *limits, "-o", output, "--json"
+    ).json()
+
+
+@pytest.mark.parametrize("wrong", [range(12), range(6, 18)], ids=["same errors", "other errors"])
+def test_a_backend_that_is_10_points_less_accurate_is_not_recommended_or_used(
+    shelf, lab, cli, wrong
+):
+    run = shelf.run(wrong_on(range(6), 0.2), wrong_on(wrong, 0.1), panel=shelf.panel(60))
+    choice = cli("report", run, "--json").json()["recommendation"]
+    assert (choice["backend"], choice["confirmed"]) == ("a", True)
+    (faster,) = choice["ruled_out"]
+    assert faster["reason"].startswith("10 points less accurate than a")
+    assert f"about {faster['items_needed']} items would decide" in faster["reason"]
+    assert labelled_by(lab, run, cli=cli)["backend"] == "a"
+
+
+@pytest.mark.parametrize(("items", "winner"), [(200, "a"), (600, "b")])
+def test_other_labels_are_recommended_only_once_they_are_shown_to_be_as_accurate(
+    shelf, lab, cli, items, winner
+):
+    wrong = items * 15 // 100
+    scripts = wrong_on(range(wrong), 0.2), wrong_on(range(wrong, 2 * wrong), 0.1)
+    run = shelf.run(*scripts, panel=shelf.panel(items))
+    choice = cli("report", run, "--json").json()["recommendation"]
+    assert (choice["backend"], choice["confirmed"]) == (winner, True)
+    assert choice["labels"]["confirmed_by"] == {"a": "reference", "b": "accuracy"}[winner]
+    assert labelled_by(lab, run, cli=cli)["backend"] == winner
+    assert "label --use needs --min-agreement 0.95" in " ".join(
+        cli("report", run, "--min-agreement", 0.95).out.split()
+    )
+    assert labelled_by(lab, run, "--min-agreement", 0.95, cli=cli)["backend"] == "a"
+
+
+def test_a_change_in_the_commonest_label_counts_for_its_share_of_the_source(shelf, tmp_path):
+    panel = frozen_with_counts(tmp_path, [2660] + [60] * 19)
+    common = list(panel.items.index[panel.items["label"] == "L0"])
+
+    def changing(asked):
+        return answer("L1" if asked.number in common[::4] else asked.reference, seconds=0.1)
+
+    choice = shelf.report(right, changing, panel=panel)["recommendation"]
+    assert (len(common), choice["backend"]) == (105, "a")
+    assert choice["ruled_out"][0]["reason"].startswith("18 points less accurate")  # 27 of 105
+
+
+def test_a_backend_that_never_gives_a_rare_label_is_not_recommended(shelf, tmp_path):
+    def no_rare_label(asked):
+        return answer(asked.reference.replace("L2", "L0"), seconds=0.1)
+
+    panel = frozen_with_counts(tmp_path, [298, 298, 4], "all")
+    choice = shelf.report(right, no_rare_label, panel=panel)["recommendation"]
+    assert choice["backend"] == "a"
+    assert choice["ruled_out"][0]["reason"] == "it loses the label L2 (on 4 of its 4 items)"
+
+
+def test_a_provisional_recommendation_says_so_and_names_the_fastest_confirmed(shelf, lab, cli):
+    run = shelf.run(wrong_on((), 0.3), wrong_on((), 0.2), wrong_on({1}, 0.1), panel=shelf.panel(60))
+    report = cli("report", run, "--json").json()
+    choice = report["recommendation"]
+    assert (choice["backend"], choice["confirmed"]) == ("c", False)
+    assert choice["fastest_confirmed"]["backend"] == "b"
+    assert report["opening"]["headline"].startswith("Probably fastest, not yet confirmed: c")
+    assert "About 140 items would tell" in findings(report, "panel_too_small")[0]["message"]
+    assert "use this" not in cli("report", run).out.lower()
     assert not codes(shelf.report(right, wrong_on((), 0.1))) & {"panel_too_small", "labels_differ"}
+
+
+def test_a_much_more_accurate_backend_becomes_the_reference(shelf):
+    scripts = wrong_on(range(60), 0.1), wrong_on((), 0.3), wrong_on({1}, 0.2)
+    choice = shelf.report(*scripts, panel=shelf.panel(198))["recommendation"]
+    assert (choice["backend"], choice["confirmed"]) == ("c", True)
+    assert choice["labels"]["reference"]["backend"] == "b"
+
+
+def test_a_load_that_changes_the_baselines_labels_is_not_recommended(shelf):
+    def swayed(asked):
+        return wrong_on(range(12 * (asked.concurrency > 1)), 0.2)(asked)
+
+    report = shelf.report(swayed, concurrency=[1, 4], panel=shelf.panel(60))
+    assert report["recommendation"]["concurrency"] == 1
 
 
 @pytest.mark.parametrize(("changed", "winner"), [(0, "b"), (2, "b"), (20, "a")])
@@ -50,23 +126,7 @@ def test_without_references_the_baselines_labels_are_kept(
         wrong_on((), 0.2), wrong_on(range(changed), 0.1), panel=panel, repeats=repeats
     )
     assert report["recommendation"]["backend"] == winner
-
-
-@pytest.mark.parametrize(("items", "rivals"), [(60, 2), (200, 2), (100, 8)])
-def test_equally_accurate_backends_are_seldom_ruled_out(items, rivals):
-    draw, alarms = random.Random(1).random, 0
-    conditions = [Condition(str(n), "default", Load(1)) for n in range(rivals)]
-    for _ in range(400):
-        columns = {
-            one: [
-                Column(Field("label"), [["ab"[draw() < 0.2] for _ in range(items)]], ["a"] * items)
-            ]
-            for one in conditions
-        }
-        alarms += bool(
-            LabelJudge(columns, conditions[0], 0.05).objections(conditions)[conditions[0]]
-        )
-    assert alarms / 400 < 0.05
+    assert report["recommendation"]["confirmed"] == (changed != 2)
 
 
 def test_of_tied_loads_the_lightest_is_chosen(shelf):
@@ -105,10 +165,8 @@ def test_labels_are_still_held_to_something_where_the_first_backend_failed(lab, 
         "a": lab.simulator().backend,
         "b": quick.backend,
     }
-    assert (
-        lab.report(backends=backends, panel=panel, preflight=True)["recommendation"]["backend"]
-        == "a"
-    )
+    choice = lab.report(backends=backends, panel=panel, preflight=True)["recommendation"]
+    assert (choice["backend"], choice["confirmed"]) == ("a", False)
 
 
 def test_of_two_that_tie_at_one_load_the_more_accurate_is_chosen(shelf):

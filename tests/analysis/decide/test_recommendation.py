@@ -17,7 +17,7 @@ def test_fast_but_often_invalid_is_not_recommended(lab):
     assert "valid, under 99%" in choice["ruled_out"][0]["reason"]
     assert choice["single_user"]["backend"] == "a"
     assert choice["runner_up"]["verdict"] == "faster"
-    assert run.report(min_valid=0.5).to_dict()["recommendation"]["backend"] == "b"
+    assert run.report(min_valid=0.5, tolerance=0.1).to_dict()["recommendation"]["backend"] == "b"
 
 
 def test_limits_rule_out_what_breaks_them_and_what_was_not_measured(lab, cli):
@@ -25,7 +25,7 @@ def test_limits_rule_out_what_breaks_them_and_what_was_not_measured(lab, cli):
     run = lab.run(lab.simulator(slots=1), other_labels, concurrency=[1, 4], warmup=1).path
 
     def chosen(*limits):
-        choice = cli("report", run, "--json", *limits).json()["recommendation"]
+        choice = cli("report", run, "--json", "--tolerance", 1, *limits).json()["recommendation"]
         return choice["backend"], choice["concurrency"]
 
     assert chosen() == ("b", 4)

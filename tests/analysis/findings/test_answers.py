@@ -1,6 +1,6 @@
 """Findings about a backend's answers."""
 
-from evalkit.analysis.decide.model import Limits
+from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.findings.answers import Failures
 from evalkit.analysis.runs import analyse_runs
 from evalkit.record.conditions import Condition, Load

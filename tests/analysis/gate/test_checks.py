@@ -3,8 +3,15 @@
 import numpy as np
 import pytest
 
-from evalkit.analysis.gate.checks import Rules, check_labels, check_speed, check_validity
-from evalkit.analysis.stats.change import items_needed
+from evalkit.analysis.comparison.fixed_sample import FixedSample, fewest_rows
+from evalkit.analysis.comparison.rule import PairedField
+from evalkit.analysis.gate.checks import check_labels, check_speed, check_validity
+from evalkit.task.fields import Field
+
+
+def label_check(before, after, checks=1, exact=False):
+    paired = PairedField(Field("label"), before, after)
+    return check_labels([paired], FixedSample(0.05), checks, exact=exact)
 
 
 def side(generator, truth, noise, passes=3, invalid=0.0):
@@ -18,7 +25,7 @@ def gate_fails(generator, items, noise, *, changed=0, pairs=1, invalid=0.0):
     truth = generator.integers(0, 3, items)
     after = (truth + (np.arange(items) < changed)) % 3
     sides = [side(generator, labels, noise, invalid=invalid) for labels in (truth, after)]
-    checks = check_labels(*sides, Rules(), pairs), check_validity(*sides, pairs)
+    checks = label_check(*sides, pairs), check_validity(*sides, pairs)
     return any(check.verdict == "fail" for check in checks)
 
 
@@ -41,22 +48,22 @@ def test_the_gate_catches_a_change_in_5_percent_of_200_items():
 
 
 def test_items_needed_for_each_tolerance():
-    assert [items_needed(tolerance) for tolerance in (0.05, 0.02, 0.01)] == [59, 149, 299]
+    assert [fewest_rows(tolerance) for tolerance in (0.05, 0.02, 0.01)] == [59, 149, 299]
     for items, verdict in ((58, "inconclusive"), (59, "pass")):
         rows = [("a",) * 3] * items
-        assert check_labels(rows, rows, Rules(), 1).verdict == verdict
+        assert label_check(rows, rows).verdict == verdict
 
 
 @pytest.mark.parametrize(("flips", "verdict"), [(0, "pass"), (4, "inconclusive"), (12, "fail")])
 def test_with_one_pass_a_side_only_a_large_change_fails(flips, verdict):
     after = [("b",)] * flips + [("a",)] * (60 - flips)
-    assert check_labels([("a",)] * 60, after, Rules(), 1).verdict == verdict
+    assert label_check([("a",)] * 60, after).verdict == verdict
 
 
 @pytest.mark.parametrize("exact", [True, False])
 def test_two_runs_of_invalid_answers_do_not_pass_as_agreement(exact):
     rows = [(None,) * 3] * 200
-    assert check_labels(rows, rows, Rules(exact=exact), 1).verdict == "inconclusive"
+    assert label_check(rows, rows, exact=exact).verdict == "inconclusive"
 
 
 def test_scattered_invalid_answers_fail_and_a_rise_in_validity_does_not():
@@ -89,7 +96,7 @@ def test_speed_is_judged_by_its_interval(rates, verdict):
 def test_a_candidate_that_has_become_noisy_does_not_pass(items, before, after, passing):
     generator, truth = np.random.default_rng(7), np.zeros(items, int)
     sides = ([side(generator, truth, noise) for noise in (before, after)] for _ in range(200))
-    passed = sum(check_labels(*both, Rules(), 1).verdict == "pass" for both in sides)
+    passed = sum(label_check(*both).verdict == "pass" for both in sides)
     assert passed / 200 == pytest.approx(passing, abs=0.11 if 0.1 < passing < 0.9 else 0.03)
 
 
@@ -98,6 +105,6 @@ def test_labels_that_flip_at_random_fail(passes):
     generator, truth = np.random.default_rng(8), np.zeros(200, int)
     for _ in range(20):
         sides = side(generator, truth, 0, passes), side(generator, truth, 0.12)
-        check = check_labels(*sides, Rules(), 1)
+        check = label_check(*sides)
         assert check.verdict == "fail"
         assert check.effect == pytest.approx(0.12, abs=0.05)

@@ -126,3 +126,22 @@ def test_a_variant_that_names_another_field_its_label_is_scored_field_by_field(l
     )
     assert run.conditions["accuracy"].tolist() == [1, 1]
     assert run.report().to_dict()["flips"] == []
+
+
+def test_fields_that_each_keep_their_labels_do_not_pass_if_together_they_change_too_many(
+    shelf, tmp_path
+):
+    rows = pd.DataFrame({"text": f"item {n}"} for n in range(200))
+    panel = evalkit.freeze(rows, tmp_path / "panel", text="text", schema=Ticket, label_path="topic")
+
+    def changing(asked):
+        changes = [{"topic": "bug"}, {"tone": "calm"}, {"tags": []}][asked.number % 3]
+        return answer(
+            text=json.dumps(truth(0) | {"why": ""} | (changes if asked.number < 9 else {}))
+        )
+
+    before = shelf.run(lambda _: answer(text=json.dumps(truth(0) | {"why": ""})), panel=panel)
+    result = evalkit.gate(before, shelf.run(changing, panel=panel)).to_dict()
+    assert {check["verdict"] for check in result["pairs"][0]["fields"].values()} == {"pass"}
+    assert result["verdict"] == "inconclusive"
+    assert "in any field, 4.5% of labels changed" in result["reason"]

@@ -3,7 +3,7 @@
 import pytest
 
 import evalkit
-from tests.support.helpers import findings, labelled
+from tests.support.helpers import findings, frozen_with_counts, labelled
 from tests.support.stored import Scripted, answer, failure, right
 
 
@@ -76,35 +76,44 @@ def gated(shelf, before, after, *, panel=None, concurrency=8, **rules):
     return evalkit.gate(*runs, **rules).to_dict()
 
 
-def with_labels(tmp_path, counts, size):
-    """A balanced panel of a source that has so many rows of each label."""
-    rows = [
-        f"text {n} of {label},L{label}" for label, many in enumerate(counts) for n in range(many)
-    ]
-    (tmp_path / "rows.csv").write_text("\n".join(["text,label", *rows]))
-    return evalkit.freeze(
-        tmp_path / "rows.csv", tmp_path / "panel", text="text", label="label", size=size
-    )
-
-
 def test_a_change_in_a_label_that_is_most_of_the_source_does_not_pass(shelf, tmp_path):
-    panel = with_labels(tmp_path, [810] + [10] * 19, 200)
+    panel = frozen_with_counts(tmp_path, [810] + [10] * 19, 200)
     common = panel.items.index[panel.items["label"] == "L0"][:4]
     result = gated(
         shelf, right, lambda asked: "L1" if asked.number in common else asked.reference, panel=panel
     )
     labels = result["pairs"][0]["labels"]
-    assert labels["upper_bound"] < 0.05
+    assert labels["effect"] < 0.05 < labels["upper_bound"]
     assert labels["effect_in_source"] == pytest.approx(0.81 * 0.4)
     assert result["verdict"] == "fail"
     assert "32.4% in the source's mix" in result["reason"]
 
 
-def test_a_label_that_is_never_given_again_is_named(shelf, tmp_path):
-    panel = with_labels(tmp_path, [4] * 50, 200)
+def test_a_label_that_is_never_given_again_fails(shelf, tmp_path):
+    panel = frozen_with_counts(tmp_path, [4] * 50, 200)
     result = gated(shelf, right, lambda asked: asked.reference.replace("L17", "L1"), panel=panel)
     assert "L17 lost 4 of 4 items" in findings(result, "label_lost")[0]["message"]
     assert "L17" in result["notes"][0]
+    assert result["verdict"] == "fail"
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_a_lost_label_fails_although_the_overall_change_is_within_the_tolerance(
+    shelf, tmp_path, cli, repeats
+):
+    panel = frozen_with_counts(tmp_path, [97, 97, 4, 2], "all")
+    scripts = right, lambda asked: asked.reference.replace("L2", "L0")
+    result = cli("gate", *(shelf.run(s, panel=panel, repeats=repeats) for s in scripts), "--json")
+    assert result.json()["pairs"][0]["labels"]["upper_bound"] < 0.05
+    assert result.code == 1
+    assert "it loses the label L2 (on 4 of its 4 items)" in result.json()["reason"]
+    assert "Too few items (under 3) to check for a lost label: L3." in result.json()["notes"]
+
+
+def test_no_change_on_a_panel_that_is_worth_too_few_rows_does_not_pass(shelf, tmp_path):
+    result = gated(shelf, right, right, panel=frozen_with_counts(tmp_path, [810] + [10] * 19, 200))
+    assert result["verdict"] == "inconclusive"
+    assert "these items are worth 12" in result["reason"]
 
 
 @pytest.mark.parametrize("exact", [False, True])

@@ -5,13 +5,16 @@ from statistics import median
 
 import pytest
 
-from evalkit.analysis.stats.betting import at_most, confirmed_after, still_needed
+from evalkit.analysis.stats.betting import Observation, at_most, confirmed_after, still_needed
+
+SAME, CHANGED = Observation(0.0), Observation(1.0)
 
 
 def rows_needed(share, trials):
     draw = random.Random(1).random
     return [
-        confirmed_after([draw() < share for _ in range(2000)], 0.05, 0.05) for _ in range(trials)
+        confirmed_after([Observation(draw() < share) for _ in range(2000)], 0.05, 0.05)
+        for _ in range(trials)
     ]
 
 
@@ -25,12 +28,12 @@ def test_a_change_at_the_tolerance_is_seldom_confirmed():
 
 
 def test_the_bound_is_the_least_tolerance_that_is_confirmed():
-    values = [0.0] * 99 + [1.0] + [0.0] * 100
+    values = [SAME] * 99 + [CHANGED] + [SAME] * 100
     bound = at_most(values, 0.05)
     assert confirmed_after(values, bound, 0.05)
     assert not confirmed_after(values, bound - 0.001, 0.05)
 
 
 def test_it_says_how_many_more_rows_would_do():
-    assert still_needed([0.0] * 30, 0.05, 0.05) == 50
-    assert still_needed([1.0] + [0.0] * 9, 0.05, 0.05) is None
+    assert still_needed([SAME] * 30, 0.05, 0.05) == 50
+    assert still_needed([CHANGED] + [SAME] * 9, 0.05, 0.05) is None

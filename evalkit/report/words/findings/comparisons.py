@@ -22,8 +22,8 @@ CODES = {
         "Race it with the baseline's schema, or make the candidate the new baseline.",
     ),
     "label_lost": (
-        "Most of the items that had a label in the gate's baseline no longer get it.",
-        "Read those items. A rare label can vanish within the tolerance.",
+        "At least 3 and over half of the items that had a label in the gate's baseline lose it.",
+        "Read those items. A lost label fails the gate, however rare it is.",
     ),
     "not_like_for_like": (
         "Weights, format, cache, task, method or machine differ between backends.",

@@ -2,7 +2,8 @@
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.labels import LabelsDiffer, OneLabel, PanelTooSmall
-from evalkit.text import counted, one_line, percent
+from evalkit.report.words.comparison import items_needed
+from evalkit.text import counted, one_line, percent, sentence
 
 CODES = {
     "one_label": (
@@ -29,15 +30,9 @@ def message(finding: Finding) -> str | None:
             counts = ", ".join(f"{field} for {n:,}" for field, n in finding.different.items())
             items = counted(finding.items, "item")
             return f"{winner} differs from {finding.baseline} in {counts} of {items}."
-        case PanelTooSmall(conditions=[winner], items_needed=needed):
-            lost = (
-                "loses {} in accuracy" if finding.measure == "accuracy" else "changes {} of labels"
-            )
-            size = f"{percent(max(finding.loss, 0))}, and at most {percent(finding.at_most)},"
-            enough = (
-                f"About {needed:,} items would tell."
-                if needed
-                else "That is at the tolerance itself."
-            )
-            return f"{winner} {lost.format(size)} against {finding.against}. {enough}"
+        case PanelTooSmall(conditions=[winner], labels=labels):
+            at_most = percent(labels.changed_at_most or 0)
+            size = f"{percent(labels.changed or 0)}, and at most {at_most},"
+            enough = sentence(f"{items_needed(labels)} would tell")
+            return f"{winner} changes {size} of the labels of {labels.reference}. {enough}"
     return None

@@ -4,7 +4,7 @@ from evalkit.analysis.decide.model import Judged
 from evalkit.analysis.decide.recommendation import NoDecodeRate, NoneWithinLimits
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.run import NeverChecked, PassesMissing, Reported, Simulated, Skipped
-from evalkit.report.words.recommendation import objections
+from evalkit.report.words.recommendation import violations
 from evalkit.text import counted, sentence
 
 _NAMED = 4
@@ -73,7 +73,7 @@ def message(finding: Finding) -> str | None:
 
 def _ruled_out(ruled_out: list[Judged]) -> str:
     sentences = ["No condition meets the limits." if ruled_out else "Nothing was measured."]
-    sentences += [f"{one.figures.condition}: {objections(one)}." for one in ruled_out[:_NAMED]]
+    sentences += [f"{one.figures.condition}: {violations(one)}." for one in ruled_out[:_NAMED]]
     if more := ruled_out[_NAMED:]:
         sentences.append(f"{len(more)} slower ones miss them too.")
     return " ".join(sentences)

@@ -1,0 +1,76 @@
+"""The setup to use, as a race or a tune chose it. The report and `label --use` both read it."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from evalkit.analysis.comparison.lost_labels import LostLabel
+from evalkit.analysis.measured_request import MeasuredRequest
+from evalkit.record.conditions import Condition
+from evalkit.record.race import Backend
+
+Share = Annotated[float, Meta(ge=0, le=1)]
+Positive = Annotated[float, Meta(gt=0)]
+
+
+class Limits(msgspec.Struct, frozen=True, kw_only=True):
+    """What the user requires of a setup, and the size of the queue that it is for."""
+
+    queue: Annotated[int, Meta(ge=1, le=10**18)] | None = None
+    max_p95: Positive | None = None
+    min_valid: Share = 0.99
+    min_agreement: Share | None = None
+    max_gpu_gib: Positive | None = None
+    tolerance: Share = 0.05
+    min_accuracy: Share | None = None
+
+
+class Caution(msgspec.Struct, frozen=True):
+    """A reason to check before acting."""
+
+    about: str  # one of `cautions.py`'s own, or a finding's code
+    value: float = 0.0
+    backends: tuple[str, ...] = ()
+
+
+class LabelEvidence(msgspec.Struct, frozen=True, kw_only=True):
+    """How a setup's labels compare with the reference's. Shares are in the source's mix."""
+
+    reference: Condition
+    # It is the reference itself, it keeps the reference's labels, or it is as accurate.
+    confirmed_by: Literal["reference", "labels", "accuracy"] | None
+    rows: int | None = None  # that were compared
+    effective_rows: float | None = None  # how many random rows of the source those are worth
+    changed: float | None = None
+    changed_at_most: float | None = None
+    accuracy_loss: float | None = None  # in the worst field; a gain is negative
+    accuracy_loss_at_most: float | None = None
+    rows_needed: int | None = None  # in all, for a result like this one to decide
+    lost_labels: list[LostLabel] = []
+    unchecked_labels: list[str] = []  # they have too few rows for a loss to show
+    reference_failed: int = 0  # rows that are left out, as the reference has no valid answer
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether the panel's mix is far from the source's, so that it is worth fewer rows."""
+        return bool(self.rows and self.effective_rows and self.effective_rows < 0.9 * self.rows)
+
+
+class Decision(msgspec.Struct, kw_only=True):
+    """A chosen setup, with its reference, its bound, its limits and its warnings."""
+
+    condition: Condition
+    labels: LabelEvidence | None = None  # a decode run has none
+    limits: Limits = Limits()
+    fastest_confirmed: Condition | None = None  # it is `condition`, unless that is provisional
+    valid_per_s: float | None = None  # in the queue's own mix, where that is known
+    cautions: list[Caution] = []
+    no_longer_given: list[str] = []  # parts of the task's answer that the setup leaves out
+    request: MeasuredRequest | None = None
+    launched: Backend | None = None  # where evalkit started its server
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether its labels look kept, but are not shown to be."""
+        return self.labels is not None and self.labels.confirmed_by is None

@@ -1,0 +1,206 @@
+"""Choose a race's reference, and compare each condition's labels with it."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import msgspec
+
+from evalkit.analysis.comparison.fixed_sample import FixedEstimate, FixedSample
+from evalkit.analysis.comparison.rule import (
+    ALPHA,
+    LabelComparison,
+    PairedField,
+    compare_accuracy,
+    compare_labels,
+)
+from evalkit.analysis.decide.decision import LabelEvidence
+from evalkit.analysis.decide.model import Violation
+from evalkit.analysis.scoring.columns import Column, lacking, twins
+from evalkit.record.conditions import Condition
+from evalkit.task.variant import DEFAULT_VARIANT
+
+Comparison = LabelComparison[FixedEstimate]
+
+
+class LabelResult(NamedTuple):
+    """A condition that has no violation is confirmed or provisional, as its evidence says."""
+
+    evidence: LabelEvidence | None
+    violations: list[Violation]
+
+
+@dataclass(frozen=True)
+class RaceLabels:
+    """The labels of every condition in a race."""
+
+    columns: Mapping[Condition, Sequence[Column]]
+    baseline: Condition | None
+    sample: FixedSample
+
+    def judge(self, candidates: Sequence[Condition]) -> dict[Condition, LabelResult]:
+        """Compare each of the conditions that meet every other limit with the reference."""
+        reference = self._most_accurate(candidates) or self.baseline
+        stands_in = reference is None or not self._has_labels(reference)
+        if stands_in:
+            labelled = filter(self._has_labels, self.columns)
+            reference = min(labelled, key=lambda c: c.variant != DEFAULT_VARIANT, default=None)
+        results = {candidate: self._compare(reference, candidate) for candidate in candidates}
+        for candidate, (evidence, violations) in results.items():
+            if stands_in and evidence:  # it shows nothing of the labels that the user has today
+                unconfirmed = msgspec.structs.replace(evidence, confirmed_by=None, rows_needed=None)
+                results[candidate] = LabelResult(unconfirmed, violations)
+        return results
+
+    def _has_labels(self, condition: Condition) -> bool:
+        columns = self.columns.get(condition, ())
+        return any(label is not None for column in columns for label in column.usual)
+
+    def _most_accurate(self, candidates: Collection[Condition]) -> Condition | None:
+        """Find the best of those that beat the baseline by over the tolerance, beyond chance."""
+        if self.baseline not in self.columns or self.baseline is None:
+            return None
+        rivals = [c for c in candidates if c in self.columns and c != self.baseline]
+        # The best of many is partly luck, so the chance of a false one is shared among them.
+        tests = {
+            (column.field.path, *column.usual)
+            for rival in rivals
+            for column in self.columns[rival]
+            if column.referenced
+        }
+        gains = {}
+        for rival in rivals if tests else ():
+            fields, sample = self._paired(self.baseline, rival)
+            strict = replace(sample, alpha=ALPHA / len(tests))
+            losses = filter(None, (compare_accuracy(paired, strict).overall for paired in fields))
+            gain = max((round(-loss.share, 9) for loss in losses if loss.at_most < 0), default=0)
+            if gain > sample.tolerance and not self._compare(self.baseline, rival).violations:
+                gains[rival] = gain
+        return max(gains, key=gains.__getitem__, default=None)
+
+    def _paired(
+        self, reference: Condition, candidate: Condition
+    ) -> tuple[list[PairedField], FixedSample]:
+        """Pair the two sides' answers, leaving out the requests that reached no model."""
+        pairs = list(twins(self.columns[candidate], self.columns[reference]))
+        left_out = self.columns[candidate][0].never_asked | self.columns[reference][0].never_asked
+        rows = [row for row in range(len(self.columns[reference][0].rows)) if row not in left_out]
+        fields = [
+            PairedField(
+                ours.field,
+                [theirs.asked_rows[row] for row in rows],
+                [ours.asked_rows[row] for row in rows],
+                [ours.references[row] for row in rows] if theirs.referenced else (),
+            )
+            for ours, theirs in pairs
+        ]
+        weights = self.sample.weights
+        return fields, replace(self.sample, weights=weights and [weights[row] for row in rows])
+
+    def _compare(self, reference: Condition | None, candidate: Condition) -> LabelResult:
+        if candidate == reference:
+            return LabelResult(LabelEvidence(reference=candidate, confirmed_by="reference"), [])
+        if reference is None or candidate not in self.columns:
+            return LabelResult(None, [Violation("not_compared", None, 0)])
+        fields, sample = self._paired(reference, candidate)
+        gone = lacking(self.columns[candidate], self.columns[reference])
+        lacks = [
+            Violation("lacks", None, 0, col.field.path) for col in gone if sample.tolerance < 1
+        ]
+        contest = _Contest(reference, fields, sample)
+        return LabelResult(contest.evidence(), [*lacks, *contest.violations()])
+
+
+class _Contest:
+    """One candidate against the reference. Each field may keep its labels, or its accuracy."""
+
+    def __init__(
+        self, reference: Condition, fields: Sequence[PairedField], sample: FixedSample
+    ) -> None:
+        self._reference, self._fields, self._sample = reference, fields, sample
+        self._labels = compare_labels(fields, sample)
+        every = {paired.field.path: compare_accuracy(paired, sample) for paired in fields}
+        self._accuracy = {path: found for path, found in every.items() if found.overall}
+        # The fields that are not shown to be as accurate, whose labels must therefore be kept.
+        self._held = [paired for paired in fields if every[paired.field.path].verdict != "kept"]
+        self._held_labels = (
+            self._labels if len(self._held) == len(fields) else compare_labels(self._held, sample)
+        )
+
+    def violations(self) -> Iterator[Violation]:
+        """Yield what keeps it from being even provisional."""
+        tolerance, reference = self._sample.tolerance, self._reference
+        # Labels that are mostly noise can hide a loss of accuracy from the comparison of labels.
+        less_accurate = [
+            Violation("less_accurate", loss.share, tolerance, self._named(path), reference)
+            for path, found in self._accuracy.items()
+            if (loss := found.overall) and self._is_too_much(loss.share)
+        ]
+        yield from less_accurate
+        if not self._held or self._labels.verdict == "kept":
+            return
+        if (change := self._held_labels.overall) is None:
+            yield Violation("not_compared", None, 0)
+        elif self._is_too_much(change.share):
+            if not less_accurate:
+                yield Violation("changed", change.share, tolerance, self._worst_field(), reference)
+        elif self._held_labels.lost_labels:
+            yield Violation("lost_label", None, 0, against=reference)
+
+    def evidence(self) -> LabelEvidence:
+        """Return the estimates and bounds, and what confirms it if anything does."""
+        change, is_ruled_out = self._labels.overall, any(self.violations())
+        losses = [found.overall for found in self._accuracy.values() if found.overall]
+        evidence = LabelEvidence(
+            reference=self._reference,
+            confirmed_by=None,
+            rows=self._labels.rows,
+            effective_rows=change.effective_rows if change else None,
+            changed=change.share if change else None,
+            changed_at_most=change.at_most if change else None,
+            accuracy_loss=max((loss.share for loss in losses), default=None),
+            accuracy_loss_at_most=max((loss.at_most for loss in losses), default=None),
+            unchecked_labels=self._labels.unchecked_labels,
+            reference_failed=self._labels.reference_failed,
+        )
+        if not is_ruled_out and self._labels.verdict == "kept":
+            return msgspec.structs.replace(evidence, confirmed_by="labels")
+        if not is_ruled_out and (not self._held or self._held_labels.verdict == "kept"):
+            return msgspec.structs.replace(evidence, confirmed_by="accuracy")
+        lost = self._held_labels.lost_labels
+        return msgspec.structs.replace(
+            evidence, lost_labels=lost, rows_needed=self._rows_needed(is_ruled_out)
+        )
+
+    def _is_too_much(self, share: float) -> bool:
+        tolerance = self._sample.tolerance
+        return tolerance < 1 and round(share, 9) >= max(tolerance, 1e-9)
+
+    def _named(self, path: str) -> str | None:
+        return path if len(self._fields) > 1 else None
+
+    def _worst_field(self) -> str | None:
+        """Name the field that accounts for the whole change, if one does."""
+        whole = self._held_labels.overall
+        for paired in self._held if len(self._fields) > 1 else ():
+            part = compare_labels([paired], self._sample).overall
+            if whole and part and part.share >= whole.share - 1e-9:
+                return paired.field.path
+        return None
+
+    def _rows_needed(self, is_ruled_out: bool) -> int | None:
+        """Count the rows that would decide: by accuracy, where every field has reference labels."""
+        by_labels = _rows_to_decide(self._held_labels)
+        if any(paired.field.path not in self._accuracy for paired in self._held):
+            return by_labels
+        each = [_rows_to_decide(self._accuracy[paired.field.path]) for paired in self._held]
+        by_accuracy = None if None in each else max(filter(None, each), default=None)
+        if is_ruled_out:
+            return by_accuracy
+        return min(filter(None, [by_labels, by_accuracy]), default=None)
+
+
+def _rows_to_decide(comparison: Comparison) -> int | None:
+    if comparison.overall is None or comparison.lost_labels:
+        return None
+    return comparison.overall.rows_needed

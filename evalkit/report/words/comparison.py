@@ -1,0 +1,37 @@
+"""A comparison of labels in words, for a race, a gate or a tune."""
+
+from collections.abc import Iterator, Sequence
+
+from evalkit.analysis.comparison.lost_labels import FEWEST_LOST_ROWS, LostLabel
+from evalkit.analysis.decide.decision import LabelEvidence
+from evalkit.text import counted, listed, one_line
+
+_LONGEST_LABEL = 60
+_LOST_NAMED, _UNCHECKED_NAMED = 3, 6
+
+
+def lost_labels(labels: Sequence[LostLabel]) -> str:
+    """Return a clause that names the lost labels, with their counts."""
+    named = [
+        f"{one_line(lost.label, _LONGEST_LABEL)} (on {lost.lost:,} of its {lost.items:,} items)"
+        for lost in labels
+    ]
+    return f"it loses the label{'s' if len(labels) > 1 else ''} {listed(named, _LOST_NAMED)}"
+
+
+def items_needed(labels: LabelEvidence) -> str:
+    """Return a noun phrase for the panel that would decide an undecided comparison."""
+    mix = " in the source's mix (freeze --sampling proportional)" if labels.is_weighted else ""
+    return f"about {counted(labels.rows_needed or 0, 'item')}{mix}"
+
+
+def not_checked(unchecked_labels: Sequence[str], failed: int, reference: str) -> Iterator[str]:
+    """Yield sentences on the labels and the items that a comparison says nothing of."""
+    if unchecked_labels:
+        names = [one_line(label, _LONGEST_LABEL) for label in unchecked_labels]
+        yield (
+            f"Too few items (under {FEWEST_LOST_ROWS}) to check for a lost label: "
+            f"{listed(names, _UNCHECKED_NAMED)}."
+        )
+    if failed:
+        yield f"Left out: {counted(failed, 'item')} that {reference} gave no valid answer either."
