@@ -77,7 +77,7 @@ def freeze(
     stratum: str | int | None = None,
     size: int | Literal["all"] | None = None,
     seed: int = 0,
-    sampling: str = "balanced",
+    sampling: str | None = None,
     encoding: str | None = None,
     sheet: str | int | None = None,
     split: str | None = None,

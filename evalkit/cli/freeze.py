@@ -33,13 +33,12 @@ from evalkit.stderr import tell
     help="Columns of ratings: an item is contested where they disagree, else clear.",
 )
 @click.option("--stratum", metavar="COL", help="Groups to draw from and report on.")
-@click.option("--size", metavar="N|all", help="How many items.  [default: 200, or all there is]")
+@click.option("--size", metavar="N|all", help="How many items.  [default: 200 to 350, or all]")
 @click.option(
     "--sampling",
     type=click.Choice(["balanced", "proportional"]),
-    default="balanced",
-    show_default=True,
-    help="Equal numbers of each label and stratum, or the source's mix.",
+    help="Equal numbers of each label and stratum, or the source's mix.  [default: balanced; "
+    "without --size, further items of the common labels]",
 )
 @click.option("--seed", default=0, show_default=True, help="Another seed gives another draw.")
 @click.option(

@@ -7,6 +7,8 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
+from evalkit.analysis.comparison.rule import ALPHA
+from evalkit.analysis.scoring.mix import effective_rows, source_mix
 from evalkit.panel.freeze.freezing import Frozen
 from evalkit.panel.panel import LoadedPanel
 from evalkit.task.task import TASK_FILE
@@ -35,8 +37,7 @@ def summary_text(frozen: Frozen) -> str:
         *frozen.notes,
     ]
     advice = [
-        f"At best, this panel rules out a change in {percent(1 - 0.05 ** (1 / origin.items))} "
-        "of labels or more (95% confidence).",
+        _what_it_can_show(panel),
         f"Next, say what the labels mean in {panel.folder / TASK_FILE}, then tune on your queue:",
     ]
     folder = shlex.quote(str(panel.folder))
@@ -50,6 +51,20 @@ def summary_text(frozen: Frozen) -> str:
         [*_wrapped(advice), printable(command)],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _what_it_can_show(panel: LoadedPanel) -> str:
+    """Give the bound on changed labels that the panel reaches where no label changes."""
+    items, mix = len(panel.items), source_mix(panel)
+    rows = effective_rows(mix.weights, mix.largest_absent) if mix else items
+    text = counted(items, "item")
+    if int(rows) < items:
+        text += f", worth {counted(int(rows), 'random row')} of the source,"
+    more = "--sampling proportional" if rows < items / 3 else "more items"
+    return (
+        f"{text} can show that fewer than {percent(1 - ALPHA ** (1 / rows))} of labels change "
+        f"(95% confidence). A smaller limit needs {more}."
+    )
 
 
 def _wrapped(sentences: list[str]) -> list[str]:

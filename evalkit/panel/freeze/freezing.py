@@ -44,7 +44,7 @@ def freeze(
     stratum: ColumnName | None = None,
     size: Size = None,
     seed: int = 0,
-    sampling: str = "balanced",
+    sampling: str | None = None,
     encoding: str | None = None,
     sheet: str | int | None = None,
     split: str | None = None,
@@ -89,7 +89,7 @@ def freeze(
         revision=table.revision or (revision and printable(revision)),
         credit=credit and printable(credit),
         seed=seed,
-        sampling="all" if size == "all" else sampling,
+        sampling="all" if size == "all" else sampling or "balanced",
         items=len(items),
         labels=_counts(
             m
@@ -118,7 +118,7 @@ def _resolved(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _check_options(roles: Roles, size: Size, seed: int, sampling: str) -> None:
+def _check_options(roles: Roles, size: Size, seed: int, sampling: str | None) -> None:
     if not roles.text:
         raise InputError("name at least one --text column")
     if roles.raters and roles.stratum is not None:
@@ -133,7 +133,7 @@ def _check_options(roles: Roles, size: Size, seed: int, sampling: str) -> None:
         )
     if type(seed) is not int or not -(2**63) <= seed < 2**63:
         raise InputError(f"--seed must be a whole number that fits 64 bits, not {seed!r}")
-    if sampling not in SAMPLINGS:
+    if sampling is not None and sampling not in SAMPLINGS:
         raise InputError(f"unknown sampling {sampling!r}; {suggest(sampling, SAMPLINGS)}")
 
 

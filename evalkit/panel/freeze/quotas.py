@@ -38,6 +38,23 @@ def proportional(available: Mapping[Group, int], size: int, seed: int) -> dict[G
     return _in_two_steps(available, size, lambda total, limits: _pro_rata(total, limits, seed))
 
 
+def topped_up(
+    quotas: Mapping[Group, int],
+    available: Mapping[Group, int],
+    source_rows: Mapping[Group, int],
+    size: int,
+) -> dict[Group, int]:
+    """Raise each quota to the group's share of `size` random rows, as far as its rows allow."""
+    total, raised = sum(source_rows.values()), dict(quotas)
+    if max(source_rows.values()) - min(source_rows.values()) <= 1:
+        return raised  # a balanced draw already has the mix of an even source
+    for group, limit in available.items():
+        if size * source_rows[group] > total:
+            share = min(-(-size * source_rows[group] // total), limit)
+            raised[group] = max(raised.get(group, 0), share)
+    return raised
+
+
 def _in_two_steps(
     available: Mapping[Group, int],
     size: int,

@@ -20,13 +20,17 @@ from evalkit.task.labels import members_of
 from evalkit.text import counted, one_line
 
 DEFAULT_SIZE = 200
+DEFAULT_WORTH = 150  # the random rows of its source that a default panel is worth
 SAMPLINGS = ("balanced", "proportional")
 
 Size = int | Literal["all"] | None
 
 
-def draw(pool: Pool, size: Size, sampling: str, seed: int) -> tuple[list[Item], list[Cell]]:
-    """The items, and the make-up of the rows behind them. What is left out is told to the pool."""
+def draw(pool: Pool, size: Size, sampling: str | None, seed: int) -> tuple[list[Item], list[Cell]]:
+    """Draw the items, and count the source's rows by group. What is left out is told to the pool.
+
+    With neither a size nor a sampling, common labels get further items after the balanced draw.
+    """
     rank: Callable[[Row], bytes] = partial(_rank, b"%d:" % seed)
     if size == "all":
         usable = chosen = pool.rows
@@ -37,7 +41,9 @@ def draw(pool: Pool, size: Size, sampling: str, seed: int) -> tuple[list[Item], 
         for row in _distinct_rows(usable, pool):
             groups[pool.group_of(row)].append(row)
         available = {group: len(rows) for group, rows in groups.items()}
-        wanted = _quotas(available, size, sampling, seed, pool)
+        wanted = _quotas(available, size, sampling or "balanced", seed, pool)
+        if size is None and sampling is None:
+            wanted = _with_common_labels(wanted, available, usable, pool)
         chosen = [row for group in wanted for row in nsmallest(wanted[group], groups[group], rank)]
         _warn_of_absent_labels(usable, chosen, pool)
     if sum(len(row.content) for row in chosen) > MAX_PANEL_BYTES:
@@ -128,6 +134,19 @@ def _quotas(
         )
     pool.notes.append(f"The draw is as even as the rows allow: {_some(short)}.")
     return quotas.nearly_balanced(available, count, seed)
+
+
+def _with_common_labels(
+    wanted: dict[Group, int], available: dict[Group, int], usable: list[Row], pool: Pool
+) -> dict[Group, int]:
+    """Add items of the common labels, without which a panel bounds little of a skewed source."""
+    raised = quotas.topped_up(wanted, available, Counter(map(pool.group_of, usable)), DEFAULT_WORTH)
+    if added := sum(raised.values()) - sum(wanted.values()):
+        pool.notes.append(
+            f"Added {counted(added, 'item')} of the commonest labels, so that the panel is worth "
+            f"up to {DEFAULT_WORTH} random rows of the source."
+        )
+    return raised
 
 
 def _warn_of_absent_labels(usable: list[Row], chosen: list[Row], pool: Pool) -> None:

@@ -7,6 +7,7 @@ import pytest
 
 from evalkit.errors import InputError
 from evalkit.panel.freeze.freezing import freeze
+from evalkit.report.frozen import summary_text
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def test_an_odd_item_goes_to_a_label_that_has_one_to_spare(draw, seed):
 
 def test_the_default_size_copes_with_uneven_labels_and_says_so(draw):
     frozen = draw(rows_with(a=300, b=4, c=150, d=60))
-    assert frozen.panel.origin.labels == {"a": 68, "b": 4, "c": 68, "d": 60}
+    assert frozen.panel.origin.labels == {"a": 88, "b": 4, "c": 68, "d": 60}
     assert "label 'b' is short by 46" in frozen.notes[0]
 
 
@@ -130,3 +131,19 @@ def test_labels_that_only_look_alike_are_flagged_and_not_merged(draw):
 def test_options_that_cannot_be_met_are_not_ignored(draw, options, message):
     with pytest.raises(InputError, match=message):
         draw([("p", "a", "7", ""), ("q", "b", "7", "z")], **options)
+
+
+def test_the_default_draw_adds_items_of_the_common_labels_to_the_balanced_one(draw):
+    rows = rows_with(common=2660, **{f"rare{n}": 60 for n in range(19)})
+    balanced, default = texts_of(draw(rows, sampling="balanced")), draw(rows)
+    assert len(balanced) == 200
+    assert set(balanced) < set(texts_of(default))
+    assert Counter(default.panel.origin.labels.values()) == {10: 19, 105: 1}
+    assert "Added 95 items of the commonest labels" in summary_text(default)
+    assert "295 items, worth 150 random rows of the source" in summary_text(default)
+
+
+@pytest.mark.parametrize("labels", [3, 77, 120])
+def test_the_default_draw_of_an_even_source_is_the_balanced_one(draw, labels):
+    rows = rows_with(**{f"label{n}": 900 // labels for n in range(labels)})
+    assert texts_of(draw(rows)) == texts_of(draw(rows, size=200))
