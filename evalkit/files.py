@@ -18,8 +18,8 @@ VERSIONS = {
     "task": 1,
     "race": 1,
     "study": 1,
-    "run": 2,  # 2 lists conditions and stores variants
-    "pass": 2,  # 2 names its condition, and holds every request with its role
+    "run": 3,  # 2 lists conditions and stores variants; 3 says which servers reuse items
+    "pass": 3,  # 2 names its condition and gives each request a role; 3 has timed copies
     "preparation": 1,
     "variant": 1,
     "check": 1,

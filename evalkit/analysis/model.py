@@ -112,6 +112,7 @@ class BackendSummary(msgspec.Struct, kw_only=True):
     weights: str | None = None
     replicas: int = 1
     managed: bool = False
+    timed_on_copies: bool = False  # its cache would have served the items themselves
     stream: bool = True
     client: str = "evalkit"
     startup_s: float | None = None

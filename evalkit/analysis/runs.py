@@ -116,6 +116,7 @@ def _backend_summary(backend: ScoredBackend) -> BackendSummary:
         weights=config.weights,
         replicas=len(config.urls),
         managed=config.managed,
+        timed_on_copies=any(scored.facts.copies for scored in backend.passes),
         stream=config.stream,
         client=config.client,
         startup_s=median(facts.startups_s) if facts.startups_s else None,

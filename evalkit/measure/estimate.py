@@ -71,12 +71,13 @@ def estimate(
 def _sent(plan: Plan, manifest: Manifest, condition: Condition) -> Span:
     """In one pass. Each slot has a lead-in, and sends filler until the last item is back."""
     requests, slots = scored_requests(plan, condition), condition.concurrency
+    every = requests * manifest.backends[condition.backend].sendings
     if arrivals := arrivals_of(plan, condition.load, checked_latency_s(manifest, condition), 0):
-        least = requests + arrivals.lead_ins(requests)
+        least = every + arrivals.lead_ins(requests)
         return least, least + 2 * arrivals.rate * (arrivals.deadline_s or arrivals.latency_s)
     if manifest.race.method == "batch" or slots == 1:
-        return requests, requests
-    return requests + slots, requests + 3 * slots
+        return every, every
+    return every + slots, every + 3 * slots
 
 
 def _tokens_cost(

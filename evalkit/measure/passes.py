@@ -1,12 +1,15 @@
 """One pass: a condition's requests, sent once, with samples of the machine."""
 
 import asyncio
+import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from enum import Enum, auto
 from itertools import islice
 
 from evalkit import clock
+from evalkit.analysis.scoring.item_reuse import is_item_reuse, reused_answers
 from evalkit.engines.probe import Unusable
 from evalkit.measure.load.arrivals import Arrivals
 from evalkit.measure.load.job import Drive, Job
@@ -77,8 +80,21 @@ class Means:
     kept: KeptServer
 
 
-async def measure_pass(means: Means, turn: Turn, planned: PlannedPass, presence: Presence) -> bool:
-    """Returns whether the server stayed to the end."""
+class PassResult(Enum):
+    """How a pass ended. All but a measured one are to be redone."""
+
+    MEASURED = auto()
+    SERVER_AWAY = auto()
+    FROM_CACHE = auto()  # its token counts show that the server reused the items' own text
+
+
+async def measure_pass(
+    means: Means, turn: Turn, planned: PlannedPass, presence: Presence
+) -> PassResult:
+    """Send a condition's requests once, and record them.
+
+    A server that reuses items is timed on marked copies, and then asked for the labels.
+    """
     plan, condition = means.plan, planned.condition
     server = await turn.server_for(condition.load)
     start = PassStart(
@@ -89,8 +105,8 @@ async def measure_pass(means: Means, turn: Turn, planned: PlannedPass, presence:
         stage=planned.stage,
     )
     with means.writer.new_pass(start) as output:
-        emit = presence.watching(output.add_response)
-        lead_in_s = await warm_up(plan, turn, condition, emit)
+        record = presence.watching(output.add_response)
+        lead_in_s = await warm_up(plan, turn, condition, record)
         if plan.race.method == "batch":
             lead_in_s = None
         salt, arrivals = unique_mark(), arrivals_of(plan, condition.load, lead_in_s, planned.round)
@@ -98,13 +114,37 @@ async def measure_pass(means: Means, turn: Turn, planned: PlannedPass, presence:
             Job(server.endpoint, requests, condition.load, "scored", lead_in_s, arrivals, salt)
             for requests in _waves(plan, turn, planned)
         ]
-        emit = _watching(emit, plan.race.timeout, means.progress)
-        end = await _send(server, jobs, output, means.drive, emit)
+        cached: list[Response] = []
+        emit = _watching(record, plan.race.timeout, means.progress, cached)
+        if turn.facts.reuses_items:
+            end = await _send_copies_first(server, jobs[0], output, means.drive, emit)
+        else:
+            end = await _send(server, jobs, output, means.drive, emit)
         end.server_away = await presence.was_away(turn, condition.load, output.add_response)
         await server.require_unchanged()
-        output.finish(end)
+        is_from_cache = not turn.facts.reuses_items and is_item_reuse(
+            reused_answers(jobs[0].requests, cached if plan.panel else []), len(jobs[0].requests)
+        )
+        if not is_from_cache:
+            output.finish(end)
     await turn.empty_cache()
-    return not end.server_away
+    if is_from_cache:
+        return PassResult.FROM_CACHE
+    return PassResult.SERVER_AWAY if end.server_away else PassResult.MEASURED
+
+
+async def _send_copies_first(
+    server: Server, job: Job, output: PassWriter, drive: Drive, emit: Emit
+) -> PassEnd:
+    """Time marked copies of the job's requests, then send the requests under the same load."""
+    # With one mark for the pass, the mark is cached with the rubric and costs no time.
+    mark = unique_mark()
+    copies = replace(job, requests=[request.marked(mark) for request in job.requests], role="copy")
+    end = await _send(server, [copies], output, drive, emit)
+    in_flight = math.ceil(sum(client.mean_in_flight for client in end.clients))
+    load = Load(max(in_flight, 1)) if job.arrivals else job.load
+    await drive(replace(job, load=load, lead_in_s=None, arrivals=None), emit)
+    return end
 
 
 def _waves(plan: Plan, turn: Turn, planned: PlannedPass) -> list[list[Request]]:
@@ -118,14 +158,18 @@ def _waves(plan: Plan, turn: Turn, planned: PlannedPass) -> list[list[Request]]:
     return [variant.shuffled(plan.race.seed, planned.round)]
 
 
-def _watching(record: Emit, timeout_s: float, progress: Progress) -> Emit:
+def _watching(record: Emit, timeout_s: float, progress: Progress, cached: list[Response]) -> Emit:
+    """Record and count responses, and collect the scored ones with cached tokens in `cached`."""
     answered_at = clock.now()
     patience_s = max(_HUNG_AFTER_S, 3 * timeout_s)
 
     def emit(response: Response) -> None:
         nonlocal answered_at
         record(response)
-        progress.returned += len(response.items) * (response.role == "scored")
+        if response.role in ("scored", "copy"):
+            progress.returned += len(response.items)
+        if response.role == "scored" and response.cached_tokens:
+            cached.append(response)
         if response.failure != "timeout":
             answered_at = clock.now()
         elif clock.now() - answered_at > patience_s:

@@ -10,6 +10,7 @@ from evalkit.measure.load.job import Drive
 from evalkit.measure.plan import Plan
 from evalkit.measure.preflight.classification import learn_tasks
 from evalkit.measure.preflight.decode import learn_lengths
+from evalkit.measure.preflight.item_cache import reuses_items
 from evalkit.measure.progress import Progress
 from evalkit.measure.rate_search import search_rates
 from evalkit.measure.scout import Record, Scout
@@ -90,6 +91,11 @@ class _Preparation:
             if panel:
                 tasks = [v for v in self.plan.variants.values() if isinstance(v, TaskVariant)]
                 learned = await learn_tasks(asker, tasks, server, check=check)
+                speaking = asker.speaking(learned.dialect)
+                # The embedded server is started with no cache beyond each slot's last prompt.
+                if check and speaking.endpoint.may_reuse_items and not server.launcher.gguf:
+                    plain = tasks[0].shaped("default")
+                    self.turn.learn(reuses_items=await reuses_items(speaking, plain))
             else:
                 lengths = [v for v in self.plan.variants.values() if isinstance(v, DecodeVariant)]
                 learned = await learn_lengths(asker, lengths, check=check)

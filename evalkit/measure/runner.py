@@ -11,7 +11,7 @@ from evalkit import clock
 from evalkit.engines.probe import Unreachable, Unusable
 from evalkit.measure.estimate import likely_duration
 from evalkit.measure.load.job import Drive
-from evalkit.measure.passes import Means, measure_pass, new_presence
+from evalkit.measure.passes import Means, PassResult, measure_pass, new_presence
 from evalkit.measure.preparation import prepare
 from evalkit.measure.schedule import (
     PassTimes,
@@ -117,9 +117,8 @@ class Runner:
         name = condition.backend
         presence = self._presence[name]
         while True:
-            with self._progress.during_pass(
-                title, len(planned.rows) or scored_items(plan, condition), *guesses
-            ):
+            items = len(planned.rows) or scored_items(plan, condition)
+            with self._progress.during_pass(title, items * turn.facts.sendings, *guesses):
                 try:
                     await turn.server_for(condition.load)
                 except Unreachable:
@@ -127,8 +126,14 @@ class Runner:
                         raise
                     await self._outlast(turn, condition, guesses[1])
                 self.save_facts(name, turn.facts)
-                if await measure_pass(self._means, turn, planned, presence):
-                    return
+                result = await measure_pass(self._means, turn, planned, presence)
+            if result is PassResult.MEASURED:
+                return
+            if result is PassResult.FROM_CACHE:
+                self._writer.set_aside_last_pass()
+                turn.learn(reuses_items=True)
+                self._progress.say(f"{name} served items from its cache; timing marked copies")
+                continue
             if not presence.worth_waiting:
                 raise Unreachable("it is still away")
             self._outages[condition] += 1

@@ -65,7 +65,8 @@ class PassTimes:
             nearest = min(seen, key=lambda one: abs(one.concurrency - condition.concurrency))
             return self._took_s[nearest]
         if latency_s := checked_latency_s(self._manifest, condition):
-            return latency_s * scored_requests(self._plan, condition)
+            sendings = self._manifest.backends[condition.backend].sendings
+            return latency_s * scored_requests(self._plan, condition) * sendings
         return max(self._took_s.values(), default=None)
 
     def total_s(self, passes: list[PlannedPass]) -> float | None:

@@ -12,8 +12,9 @@ from evalkit.task.request import Phase
 # where a growing backlog ended its pass.
 Failure = Literal["timeout", "connection", "server", "cut", "size", "abandoned", "unsent"]
 # Why a request was sent. Lead-ins and filler keep a server full around the scored ones.
-# One that is throttled met a rate limit, and was sent again.
-Role = Literal["scored", "lead-in", "filler", "warm-up", "check", "search", "throttled"]
+# One that is throttled met a rate limit, and was sent again. A copy is a marked request that is
+# timed in place of a scored one, whose text the server may have cached.
+Role = Literal["scored", "copy", "lead-in", "filler", "warm-up", "check", "search", "throttled"]
 TransportName = Literal["lean", "aiohttp", "openai"]
 PADDING = ("lead-in", "filler")
 _MOST_TOKENS = 100_000_000
@@ -89,6 +90,16 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
             or not 0 <= (self.accepted_tokens or 0) <= self.drafted_tokens
         ):
             self.drafted_tokens = self.accepted_tokens = None
+
+    def read_less_than(self, other: "Response") -> bool:
+        """Return whether the counts show under half as many uncached prompt tokens as `other`'s."""
+        ours, theirs = self.uncached_tokens, other.uncached_tokens
+        return ours is not None and theirs is not None and 2 * ours < theirs
+
+    @property
+    def uncached_tokens(self) -> int | None:
+        """The prompt tokens that the server had to read, where it counts any."""
+        return self.prompt_tokens and self.prompt_tokens - (self.cached_tokens or 0)
 
     @property
     def reached_no_model(self) -> bool:

@@ -18,7 +18,8 @@ SET_ASIDE_FOLDER = "set-aside"
 LOGS_FOLDER = "logs"
 
 # What evalkit can do about an engine's prefix cache: give each pass or request its own
-# (salt), turn it off (switch), empty it between passes (unload), or nothing.
+# (salt), turn it off (switch), empty it between passes on a server that evalkit started (unload),
+# or nothing.
 CacheControl = Literal["salt", "switch", "unload", "none"]
 # The problems that keep a backend from being measured.
 UNUSABLE_CODES = ("unusable", "start_failed", "rate_limited")
@@ -123,12 +124,18 @@ class Dialect(NamedTuple):
 class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
     identity: Identity | None = None
     cache_control: CacheControl = "none"
+    reuses_items: bool | None = None  # from its cache; None where that was not tested
     cap_field: str | None = None  # the output cap's name, where the preflight had to find it
     dropped: tuple[str, ...] = ()  # fields that it rejects, and that change no answer
     ready: bool = False  # checked, with its conditions listed
     setups: dict[str, SetupFacts] = {}  # by variant; one that it cannot take is left out
     startups_s: list[float] = []
     problems: list[Problem] = []
+
+    @property
+    def sendings(self) -> int:
+        """How often a pass sends each item: twice where a marked copy is timed in its place."""
+        return 2 if self.reuses_items else 1
 
     @property
     def dialect(self) -> Dialect:

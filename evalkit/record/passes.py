@@ -31,6 +31,11 @@ class Pass:
     gauges: list[Gauges]
     end: PassEnd
 
+    @property
+    def copies(self) -> list[Response]:
+        """The marked copies that were timed in place of the scored requests, if any were."""
+        return [response for response in self.unscored if response.role == "copy"]
+
     def in_order(self) -> list[Response]:
         """Every request as it was sent, the warm-ups first."""
         every = [*self.unscored, *self.scored]
@@ -131,6 +136,12 @@ def read_pass(content: bytes, path: Path) -> Pass:
         raise ValueError(f"it has {len(responses)} of {end.responses} responses")
     if any(one.role == "scored" and not one.slot_s and one.latency_s for one in responses):
         raise ValueError("a response has no slot_s")
+    asked = {
+        role: sorted(response.items for response in responses if response.role == role)
+        for role in ("scored", "copy")
+    }
+    if asked["copy"] and asked["copy"] != asked["scored"]:
+        raise ValueError("its timed copies are not those of its scored requests")
     if not end.clients or min(one.slots - one.stalled_slots for one in end.clients) < 1:
         raise ValueError("it has no working slot")
     return Pass(

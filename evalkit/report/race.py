@@ -117,6 +117,8 @@ def _about_backend(backend: BackendSummary) -> Iterator[str]:
         backend.startup_s and f"starts in {figure(backend.startup_s)} s",
     ]
     yield "; ".join(str(fact) for fact in facts if fact) + "."
+    if backend.timed_on_copies:
+        yield "It caches the items that it has seen, so its speed is that of marked copies of them."
     if tokens := backend.prompt_tokens:
         yield (
             f"Prompt tokens: mean {tokens.mean:,.0f}, median {tokens.median:,.0f}, "

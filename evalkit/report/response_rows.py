@@ -20,7 +20,7 @@ def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
             if isinstance(one.variant, DecodeVariant):
                 where["target_prompt_tokens"] = one.variant.prompt_tokens
             for result in one.results:
-                response = result.response
+                response, timed = result.response, result.timed
                 yield where | {
                     **({"phase": response.phase} if response.phase else {}),
                     "id": result.id,
@@ -32,14 +32,15 @@ def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
                     "error": response.error,
                     "status": response.status,
                     "finish_reason": response.finish_reason,
-                    "sent_s": response.sent_s,
-                    "late_s": response.late_s if one.condition.load.rate else None,
-                    "ttft_s": response.first_token_s,
-                    "first_answer_s": response.first_answer_s,
-                    "latency_s": response.latency_s,
-                    "prompt_tokens": response.prompt_tokens,
-                    "output_tokens": response.output_tokens,
-                    "cached_tokens": response.cached_tokens,
+                    "sent_s": timed.sent_s,
+                    "late_s": timed.late_s if one.condition.load.rate else None,
+                    "ttft_s": timed.first_token_s,
+                    "first_answer_s": timed.first_answer_s,
+                    "latency_s": timed.latency_s,
+                    "prompt_tokens": timed.prompt_tokens,
+                    "output_tokens": timed.output_tokens,
+                    "cached_tokens": timed.cached_tokens,
+                    "timed_on_a_copy": timed.role == "copy",
                     "simulated": backend.simulated,
                     "labels": dict(result.reading.labels),
                     "item_text": texts.get(result.id),

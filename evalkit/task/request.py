@@ -42,10 +42,13 @@ class Request:
         """Of all its messages, in bytes."""
         return sum(len(message["content"].encode()) for message in self.messages())
 
-    def marked(self) -> "Request":
-        """A request that costs what a fresh one costs, and warms no cache for the original."""
-        opening, own = self.prompt[: self.opening], self.prompt[self.opening :]
-        return replace(self, prompt=f"{opening}{unique_mark()} {own}")
+    def marked(self, mark: str | None = None) -> "Request":
+        """Put a mark, by default a unique one, before the item's text.
+
+        The copy is new to every cache, as a fresh row is, and warms none for the original.
+        """
+        opening, text = self.prompt[: self.opening], self.prompt[self.opening :]
+        return replace(self, prompt=f"{opening}{mark or unique_mark()} {text}")
 
     def was_cut(self, prompt_tokens: int, *, cached_left_out: bool) -> bool:
         """By the server's count of its tokens."""

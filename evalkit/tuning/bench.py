@@ -28,7 +28,7 @@ class Bench(Protocol):
     def items_a_request(self, setup: Setup) -> int: ...
 
     def forgets(self, backend: str) -> bool:
-        """Whether evalkit can keep it from serving a prompt from its cache."""
+        """Return whether rows can be sent to it again without a cache flattering their rate."""
 
 
 def at_once(bench: Bench, condition: Condition) -> int:

@@ -20,7 +20,7 @@ def reserve_s(
     bench: Bench, budget_s: float, fresh_rows: int, baseline: Trial, best: Trial
 ) -> float:
     """The time that confirming is likely to need."""
-    ours, theirs = (Pace(one.rate, at_once(bench, one.condition)) for one in (best, baseline))
+    ours, theirs = (Pace(t.rate, at_once(bench, t.condition), t.sendings) for t in (best, baseline))
     rows = min(_ROWS_A_TOLERANCE / bench.evidence.aim.tolerance, fresh_rows)
     size, twice = block_size(ours.at_once, fresh_rows), bench.evidence.baseline_is_noisy
     starts_s = TIMINGS * (bench.start_s(baseline.condition) + bench.start_s(best.condition))
@@ -94,7 +94,8 @@ class Confirmation:
     def _block_s(self, own: list[Trial]) -> float:
         theirs = self.bench.evidence.of(self.baseline, "confirm")
         return _MARGIN * sum(
-            self._size / rate_of(t) + self.bench.start_s(t[0].condition) for t in (own, theirs)
+            self._size * t[0].sendings / rate_of(t) + self.bench.start_s(t[0].condition)
+            for t in (own, theirs)
         )
 
     async def _both_answer(self, finalist: Condition, number: int, own: list[Trial]) -> bool:

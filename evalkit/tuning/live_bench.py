@@ -99,7 +99,8 @@ class LiveBench:
         return variant.items_a_request if isinstance(variant, TaskVariant) else 1
 
     def forgets(self, backend: str) -> bool:
-        return self._runner.manifest.backends[backend].cache_control != "none"
+        facts = self._runner.manifest.backends[backend]
+        return facts.cache_control != "none" or facts.reuses_items is not None
 
     def save(self, facts: TuneFacts | None = None) -> None:
         """With the time that is spent by now."""

@@ -14,15 +14,6 @@ def test_a_hung_server_gives_up_its_turn(lab, monkeypatch):
     assert "hung" in findings(report, "unusable")[0]["message"]
 
 
-def test_ollama_is_unloaded_even_when_it_rejects_the_task(lab):
-    async def script(call):
-        call.refuse(500)
-
-    rejecting = lab.mock(script, engine="ollama")
-    lab.run(rejecting, lab.mock(), preflight=True)
-    assert rejecting.unloads == 1
-
-
 def test_rounds_alternate_and_share_an_order_and_unscored_prompts_are_unique(lab):
     arrivals = []
 

@@ -19,7 +19,7 @@ def add_arrivals(figures: ClassificationFigures, passes: Sequence[ScoredPass], r
     if deadline_s := race.deadline:
         on_time = [
             sum(
-                result.reading.outcome == "valid" and result.response.latency_s <= deadline_s
+                result.reading.outcome == "valid" and result.timed.latency_s <= deadline_s
                 for result in one.results
             )
             for one in passes

@@ -26,7 +26,7 @@ def cost_per_1000(
     usage, valid = Usage(), 0.0
     for one in passes:
         for result, weight in zip(one.results, weights or [1] * len(one.results), strict=True):
-            usage.add(result.response, weight / len(result.response.items))
+            usage.add(result.timed, weight / len(result.timed.items))
             valid += weight * (result.reading.outcome == "valid")
     cost = usage.cost(backend, valid / valid_per_s)
     return None if cost is None else 1000 * cost / valid

@@ -59,7 +59,7 @@ def shared_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> dict[str
             "simulated": backend.simulated,
             "passes": len(passes),
             "attempted": attempted,
-            "unanswered": attempted - sum(len(response.items) for response in answers),
+            "unanswered": sum(len(r.items) for one in passes for r in one.scored if r.failure),
             "outcomes": dict(sum((one.outcomes for one in passes), Counter())),
             "mean_output_tokens": None if output_tokens is None else output_tokens / len(answers),
             "draft_acceptance": _draft_acceptance(passes, answers),

@@ -1,11 +1,11 @@
 """Evidence that a backend served items from its prefix cache, as it could not on fresh work."""
 
 from collections.abc import Iterator
-from os.path import commonprefix
 
 from evalkit.analysis.figures.shared import cached_share, counter_share, quantile
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.analysis.scoring.item_reuse import is_item_reuse, reused_answers
 from evalkit.panel.panel import LoadedPanel
 
 _TOLERATED_SHARE = 0.05
@@ -41,7 +41,7 @@ def cache_reuse(backend: ScoredBackend) -> Iterator[Finding]:
 
 
 def _evidence(backend: ScoredBackend, panel: LoadedPanel) -> CacheReuse | None:
-    answers = list(backend.answers())
+    answers = [response for scored in backend.plain_passes for response in scored.answered]
     if not answers:
         return None
     control, off = backend.facts.cache_control, backend.run.manifest.race.cache == "off"
@@ -54,38 +54,20 @@ def _evidence(backend: ScoredBackend, panel: LoadedPanel) -> CacheReuse | None:
             return CachedThoughOff(backend=backend.name, share=counted)
         if counted is None and control in ("none", "unload"):
             return CacheUnknown(backend=backend.name, meant_to_be_off=True)
-    if any(response.cached_tokens for response in answers):
-        own_shares = _own_shares(panel)
-        reused = sum(
-            one.prompt_tokens - one.cached_tokens < own_shares[one.items[0]] * one.prompt_tokens / 2
-            for one in answers
-            if one.prompt_tokens and one.cached_tokens
-        )
-        if reused > _TOLERATED_SHARE * len(answers):
-            return CachedItems(backend=backend.name, reused=reused, answers=len(answers))
+    reused = reused_answers(panel.variant.requests(panel.variant.prompts), answers)
+    if is_item_reuse(reused, len(answers)):
+        return CachedItems(backend=backend.name, reused=reused, answers=len(answers))
+    if all(scored.facts.copies for scored in backend.plain_passes):
+        return None
     # A gateway may fill in zeros, so only counts that show a working cache are taken on trust.
     if not share and (quicker := _first_tokens_got_quicker(backend)):
         return quicker
-    if share is not None:
+    if share is not None or backend.facts.reuses_items is not None:
         return None
     fresh_each_pass = len(backend.facts.startups_s) > len(backend.passes)
     if control == "none" and len(backend.passes) > 1 and not fresh_each_pass:
         return CacheUnknown(backend=backend.name, meant_to_be_off=False)
     return None
-
-
-def _own_shares(panel: LoadedPanel) -> dict[str, float]:
-    """For each item, the share of its prompt that no other item's prompt begins with."""
-    ordered = sorted((prompt, item_id) for item_id, prompt in panel.variant.prompts.items())
-    shares = {}
-    for index, (prompt, item_id) in enumerate(ordered):
-        neighbours = ordered[max(index - 1, 0) : index] + ordered[index + 1 : index + 2]
-        prefixes = (commonprefix([prompt, other]) for other, _ in neighbours)  # noqa: RUF071
-        shared = max(map(len, prefixes), default=0)
-        shares[item_id] = (len(prompt) - shared) / max(
-            len(panel.variant.task.rubric) + len(prompt), 1
-        )
-    return shares
 
 
 def _first_tokens_got_quicker(backend: ScoredBackend) -> CacheReuse | None:

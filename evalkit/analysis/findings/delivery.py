@@ -37,7 +37,7 @@ def throttling(backend: ScoredBackend) -> Iterator[RateLimited]:
             backend=backend.name,
             conditions=list(dict.fromkeys(condition for condition, _ in refused)),
             refusals=len(refused),
-            given_up=sum(response.role == "scored" for _, response in refused),
+            given_up=sum(response.role in ("scored", "copy") for _, response in refused),
         )
 
 

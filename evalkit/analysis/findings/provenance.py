@@ -56,14 +56,15 @@ def _replays(backend: ScoredBackend) -> Iterator[tuple[ScoredPass, Sign]]:
     restarts = backend.config.managed or backend.run.manifest.resumed
     seen: set[tuple[tuple[str, ...], str]] = set()
     for one in backend.passes:
-        uses = Counter(response.reply_id for response in one.answered)
+        answers = [response for response in one.scored if not response.failure]
+        uses = Counter(response.reply_id for response in answers)
         # An id that is the same for every item tells nothing.
-        ids = {(r.items, r.reply_id) for r in one.answered if r.reply_id and uses[r.reply_id] == 1}
-        if header_tells and any(response.cache_hit for response in one.answered):
+        ids = {(r.items, r.reply_id) for r in answers if r.reply_id and uses[r.reply_id] == 1}
+        if header_tells and any(response.cache_hit for response in answers):
             yield one, "header"
         elif len(ids & seen) > 1 and not restarts:
             yield one, "id"
-        elif _too_quick(one, by_variant[one.condition.variant]):
+        elif _too_quick(answers, by_variant[one.condition.variant]):
             yield one, "time"
         seen |= ids
 
@@ -72,16 +73,18 @@ def _writing_s(response: Response) -> float:
     return (response.last_token_s or 0) - (response.first_token_s or 0)
 
 
-def _too_quick(one: ScoredPass, marked: list[Response]) -> bool:
+def _too_quick(answers: list[Response], marked: list[Response]) -> bool:
     """No cache has seen a marked request. A prefix cache saves the reading, never the writing."""
     items = {response.items for response in marked}
-    twins = [response for response in one.answered if response.items in items]
+    twins = [response for response in answers if response.items in items]
     if len(twins) < 2:
         return False
     latency_s, writing_s = min(r.latency_s for r in marked), min(map(_writing_s, marked))
+    least_read = min(marked, key=lambda response: response.uncached_tokens or 0)
     quick = sum(
         response.latency_s < min(latency_s / _QUICKER, latency_s - _SMALLEST_GAIN_S)
         and _writing_s(response) < writing_s / _QUICKER + _AT_ONCE_S
+        and not (response.cached_tokens and response.read_less_than(least_read))
         for response in twins
     )
     return 2 * quick > len(twins)

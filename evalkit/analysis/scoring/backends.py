@@ -93,8 +93,9 @@ class ScoredBackend:
         )
 
     def answers(self) -> Iterator[Response]:
-        for one in self.plain_passes:
-            yield from one.answered
+        """Yield the whole answers to the panel's own unmarked prompts."""
+        for scored in self.plain_passes:
+            yield from (response for response in scored.scored if not response.failure)
 
 
 def items_by_id(run: StoredRun) -> list[Item]:

@@ -24,6 +24,7 @@ from evalkit.task.variant import TaskVariant, Variant
 class ItemResult(msgspec.Struct, frozen=True, gc=False):
     id: str
     response: Response  # which other items may share
+    timed: Response  # the same, unless a marked copy was timed in its place
     reading: Reading
 
 
@@ -47,13 +48,28 @@ class ScoredPass:
 
     @cached_property
     def responses(self) -> list[Response]:
-        own = [disowned(one, self.model) for one in self.facts.scored]
+        """The requests that were timed: the scored ones, or marked copies of them."""
+        own = [disowned(one, self.model) for one in self.facts.copies or self.facts.scored]
         own = [from_due(one) for one in own] if self.condition.load.rate else own
         return [without_token_times(one) for one in own] if self.buffered else own
 
     @cached_property
+    def scored(self) -> list[Response]:
+        """The unmarked requests, which give the labels, in the order of `responses`.
+
+        Where more of the timed copies failed than of these, the further failures count as theirs.
+        """
+        if not self.facts.copies:
+            return self.responses
+        by_items = {reply.items: disowned(reply, self.model) for reply in self.facts.scored}
+        only_timed = [c for c in self.responses if c.failure and not by_items[c.items].failure]
+        only_scored = sum(bool(by_items[copy.items].failure) for copy in self.answered)
+        by_items |= {copy.items: copy for copy in only_timed[only_scored:]}
+        return [by_items[copy.items] for copy in self.responses]
+
+    @cached_property
     def buffered(self) -> bool:
-        return is_buffered(self.facts.scored)
+        return is_buffered(self.facts.copies or self.facts.scored)
 
     @cached_property
     def padding(self) -> list[Response]:
@@ -63,8 +79,8 @@ class ScoredPass:
     def results(self) -> list[ItemResult]:
         """In the order of the items' ids."""
         results = (
-            ItemResult(item, response, reading)
-            for response in self.responses
+            ItemResult(item, response, timed, reading)
+            for response, timed in zip(self.scored, self.responses, strict=True)
             for item, reading in zip(response.items, self.variant.read(response), strict=True)
         )
         return sorted(results, key=attrgetter("id"))
@@ -88,6 +104,7 @@ class ScoredPass:
 
     @cached_property
     def answered(self) -> list[Response]:
+        """The timed requests that got a whole answer."""
         return [response for response in self.responses if not response.failure]
 
     @cached_property

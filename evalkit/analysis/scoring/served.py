@@ -36,7 +36,7 @@ def served_times(backend: ScoredBackend, condition: Condition) -> Times | None:
 
 
 def slot_times(passes: list[ScoredPass]) -> Times:
-    return [[result.response.slot_s for result in one.results] for one in passes]
+    return [[result.timed.slot_s for result in one.results] for one in passes]
 
 
 def _writing_s(response: Response) -> float:
@@ -55,12 +55,12 @@ def _nobody_waited(passes: list[ScoredPass]) -> bool:
 def _with_reading_from(unhurried: list[ScoredPass], passes: list[ScoredPass]) -> Times:
     """Up to its first token, an item is taken to cost what it did where nothing waited."""
     by_item = zip(*(one.results for one in unhurried), strict=True)
-    reading = [fmean(r.response.slot_s - _writing_s(r.response) for r in row) for row in by_item]
-    here = (r.response.slot_s - _writing_s(r.response) for one in passes for r in one.results)
+    reading = [fmean(r.timed.slot_s - _writing_s(r.timed) for r in row) for row in by_item]
+    here = (r.timed.slot_s - _writing_s(r.timed) for one in passes for r in one.results)
     if fmean(here) < _NO_LONGER * fmean(reading):
         return slot_times(passes)
     return [
-        [start_s + _writing_s(r.response) for start_s, r in zip(reading, one.results, strict=True)]
+        [start_s + _writing_s(r.timed) for start_s, r in zip(reading, one.results, strict=True)]
         for one in passes
     ]
 
@@ -96,7 +96,7 @@ def _first_come_first_served(passes: list[ScoredPass]) -> Times | None:
     if not all_alike and scatter > _UNEXPLAINED * served.var():
         return None
     known = {id(response): max(float(s), 0) for response, s in zip(answers, served, strict=True)}
-    return [[known.get(id(r.response), r.response.slot_s) for r in one.results] for one in passes]
+    return [[known.get(id(r.timed), r.timed.slot_s) for r in one.results] for one in passes]
 
 
 def _moments(response: Response) -> tuple[float, float]:

@@ -11,10 +11,11 @@ _SMALLEST_BLOCK = 32
 class Pace(NamedTuple):
     rate: float  # of rows
     at_once: int  # rows in flight: the concurrency times the items of a request
+    sendings: int = 1  # of each row
 
     def pass_s(self, rows: int) -> float:
         """With a lead-in and a filler for each slot, which can outweigh the rows themselves."""
-        return (rows + 2 * self.at_once) / self.rate
+        return (rows * self.sendings + 2 * self.at_once) / self.rate
 
 
 def block_size(at_once: int, fresh_rows: int) -> int:

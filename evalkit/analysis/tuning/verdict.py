@@ -182,8 +182,11 @@ def _shortfall(
     pack = max(len(pack) for one in evidence.of(finalist.condition, "search") for pack in one.packs)
     rows = requests * pack if requests else None
     used = sum(len(one.answers) for one in evidence.of(baseline.condition, "confirm"))
-    ours = Pace(finalist.valid_per_s or 1, finalist.condition.concurrency * pack)
-    theirs = Pace(baseline.valid_per_s, baseline.condition.concurrency)
+    sendings = {trial.condition: trial.sendings for trial in evidence.trials}
+    ours, theirs = (
+        Pace(tried.valid_per_s or 1, tried.condition.concurrency * size, sendings[tried.condition])
+        for tried, size in ((finalist, pack), (baseline, 1))
+    )
     size, twice = block_size(ours.at_once, fresh_rows), evidence.baseline_is_noisy
     return Shortfall(
         of="rows" if used >= fresh_rows else "time",

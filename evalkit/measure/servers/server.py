@@ -152,6 +152,7 @@ class Access:
                 secrets=secrets.of_backend(self.backend),
                 throttle=plan.throttles[self.backend],
                 through_sdk=backend.client == "openai",
+                started_here=process is not None,
             )
             yield Server(
                 launcher, endpoint, as_one(replicas, known), probes, process, startup_s, doubt

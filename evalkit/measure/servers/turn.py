@@ -77,8 +77,8 @@ class Turn:
         self._warm_latency_s.clear()
 
     async def empty_cache(self) -> None:
-        """Where that takes unloading the model, which also frees the GPU."""
-        if self._server and self._server.endpoint.engine.cache_control == "unload":
+        """Unload the model, where that is what empties the cache. It also frees the GPU."""
+        if self._server and self._server.endpoint.cache_control == "unload":
             self.cool_down()
             await self._server.unload()
 

@@ -27,10 +27,10 @@ class Asker:
     def speaking(self, dialect: Dialect) -> "Asker":
         return replace(self, endpoint=self.endpoint.speaking(dialect))
 
-    async def ask(self, request: Request, replica: int = 0) -> Response:
-        """It is marked, so that it warms no cache for a scored request."""
+    async def ask(self, request: Request, replica: int = 0, mark: str | None = None) -> Response:
+        """Send one request. It is marked, so that it warms no cache for a scored request."""
         body, throttle = (
-            self.endpoint.encode(request.marked(), unique_mark()),
+            self.endpoint.encode(request.marked(mark), unique_mark()),
             self.endpoint.throttle,
         )
         tries = 0

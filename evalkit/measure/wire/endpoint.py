@@ -40,6 +40,7 @@ class Endpoint:
     secrets: Secrets
     throttle: Throttle
     through_sdk: bool = False
+    started_here: bool = False  # evalkit started the server, so it has no other users
     dropped: tuple[str, ...] = ()
 
     @property
@@ -60,7 +61,14 @@ class Endpoint:
     @property
     def cache_control(self) -> CacheControl:
         is_lost = "cache_salt" in self.omit or {"cache_salt", "cache_prompt"} & {*self.dropped}
-        return "none" if is_lost else self.engine.cache_control
+        would_disturb = self.engine.cache_control == "unload" and not self.started_here
+        return "none" if is_lost or would_disturb else self.engine.cache_control
+
+    @property
+    def may_reuse_items(self) -> bool:
+        """Whether nothing that evalkit does keeps the server from caching an item's own text."""
+        control = self.cache_control
+        return control == "none" or (control == "switch" and self.engine.shared_cache)
 
     def speaking(self, dialect: Dialect) -> "Endpoint":
         engine = replace(self.engine, cap_field=dialect.cap_field)

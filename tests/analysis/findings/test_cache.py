@@ -26,17 +26,14 @@ def test_a_salt_keeps_later_levels_from_being_served_from_cache(lab, reports):
     assert "cache_reuse" not in codes(report)
 
 
-@pytest.mark.parametrize(("reports", "evidence"), [(True, "own text"), (False, "first token fell")])
-def test_reuse_that_cannot_be_prevented_is_flagged(lab, reports, evidence):
-    report = lab.report(lab.mock(caching(reports)), concurrency=[1, 2])
-    assert evidence in findings(report, "cache_reuse")[0]["message"]
-    assert report["conditions"][1]["cached_share"] == (0.99 if reports else None)
+def test_without_a_preflight_reuse_that_no_count_shows_is_flagged(lab):
+    report = lab.report(lab.mock(caching(reports=False)), concurrency=[1, 2])
+    assert "first token fell" in findings(report, "cache_reuse")[0]["message"]
 
 
-def test_an_unload_that_did_not_empty_the_cache_is_noticed(lab):
-    server = lab.mock(caching(reports=False), engine="ollama")
-    assert "cache_reuse" in codes(lab.report(server, repeats=2))
-    assert server.unloads == 2
+def test_counts_that_show_reuse_even_of_marked_copies_are_flagged(lab):
+    report = lab.report(lab.mock(lambda call: call.answer(cached=99)))
+    assert "own text" in findings(report, "cache_reuse")[0]["message"]
 
 
 def test_a_cached_rubric_is_reuse_only_where_the_cache_should_be_off(lab):
@@ -45,7 +42,7 @@ def test_a_cached_rubric_is_reuse_only_where_the_cache_should_be_off(lab):
     assert "cache_reuse" in codes(lab.report(server, cache="off"))
 
 
-def test_an_uncontrolled_silent_cache_cannot_be_ruled_out(lab):
+def test_without_a_preflight_an_uncontrolled_silent_cache_cannot_be_ruled_out(lab):
     assert "cache_reuse" not in codes(lab.report(lab.mock()))
     assert "cache_reuse" in codes(lab.report(lab.mock(), repeats=2))
 

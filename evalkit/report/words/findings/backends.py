@@ -72,8 +72,8 @@ CODES = {
     ),
     "cache_reuse": (
         "Items' own text came from the prefix cache, or that cannot be ruled out.",
-        "Turn the server's prompt cache off (llama.cpp: --cache-ram 0), or let evalkit start it "
-        "with {concurrency} in env, so that every pass meets a fresh server.",
+        "Race again with the preflight, which tests for that. For --cache off, turn the server's "
+        "own prompt cache off.",
     ),
 }
 
