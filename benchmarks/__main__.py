@@ -1,7 +1,29 @@
 """Every figure of docs/performance.md, in one run. Peers are included where they are on PATH."""
 
-from benchmarks import capacity, cluster, label, label_rule, load, offline, search, short, study
+from benchmarks import (
+    cached_items,
+    capacity,
+    cluster,
+    label,
+    label_rule,
+    load,
+    offline,
+    search,
+    short,
+    study,
+)
 
-for benchmark in (short, load, capacity, offline, cluster, study, search, label_rule, label):
+for benchmark in (
+    short,
+    load,
+    capacity,
+    offline,
+    cluster,
+    study,
+    search,
+    label_rule,
+    cached_items,
+    label,
+):
     print(f"\n## {benchmark.__doc__.splitlines()[0]}\n", flush=True)
     benchmark.main()

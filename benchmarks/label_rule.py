@@ -1,10 +1,9 @@
 """The error rates and the power of the rule for "labels kept", in seeded simulations.
 
-Each world has a source, a balanced panel of it, a baseline and a candidate. The panel's answers go
+Each world has a source, a panel of it, a baseline and a candidate. The panel's answers go
 through the code that `report` and `gate` use.
 """
 
-import sys
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,6 +14,8 @@ from evalkit.analysis.comparison.rule import PairedField
 from evalkit.analysis.decide.reference import RaceLabels
 from evalkit.analysis.gate.checks import check_labels
 from evalkit.analysis.scoring.columns import Column
+from evalkit.panel.freeze import quotas
+from evalkit.panel.freeze.sampling import DEFAULT_WORTH
 from evalkit.record.conditions import Condition, Load
 from evalkit.task.fields import Field
 
@@ -30,6 +31,7 @@ class World:
 
     items: int = 60
     source: tuple[float, ...] = EVEN  # each label's share
+    sampling: str = "balanced"  # or proportional, or default: balanced, and then topped up
     changed: float = 0.0  # rows that the candidate gives another label
     in_commonest: bool = False  # all of those have the commonest label
     accuracies: tuple[float, float] | None = None  # with independent errors, and reference labels
@@ -64,18 +66,28 @@ def _columns(world: World, truth: np.ndarray, draw: np.random.Generator) -> list
         ]
     else:
         usual = [truth, _flipped(draw, truth, world.changed, kinds)]
-    references = truth.astype(str).tolist() if world.accuracies else [None] * world.items
+    references = truth.astype(str).tolist() if world.accuracies else [None] * len(truth)
     passes = (
         _flipped(draw, np.tile(side, (world.passes, 1)), world.noise, kinds) for side in usual
     )
     return [Column(Field("label"), side.astype(str).tolist(), references) for side in passes]
 
 
+def _panel(world: World) -> np.ndarray:
+    """Return the true label of each item, drawn as `freeze` draws them."""
+    rows = {(str(label), ""): round(share * 10**6) for label, share in enumerate(world.source)}
+    divide = quotas.proportional if world.sampling == "proportional" else quotas.balanced
+    counts = divide(rows, world.items, 0)
+    if world.sampling == "default":
+        counts = quotas.topped_up(counts, rows, rows, DEFAULT_WORTH)
+    return np.repeat([int(label) for label, _ in counts], list(counts.values()))
+
+
 def simulate(world: World, runs: int, seed: int = 0) -> Rates:
     """Race and gate `runs` panels of the world."""
-    draw, truth = np.random.default_rng(seed), np.arange(world.items) % len(world.source)
+    draw, truth = np.random.default_rng(seed), _panel(world)
     weights = np.array(world.source)[truth] / np.bincount(truth)[truth]
-    absent = max(world.source[world.items :], default=0)
+    absent = max(np.delete(world.source, truth), default=0)
     sample, results = FixedSample(0.05, weights.tolist(), absent), []
     for _ in range(runs):
         before, after = _columns(world, truth, draw)
@@ -104,17 +116,23 @@ CASES = {
 }
 
 
+PANELS = {
+    "even": (EVEN, "balanced", (60, 200)),
+    "skewed, balanced": (SKEWED, "balanced", (60, 200)),
+    "skewed, proportional": (SKEWED, "proportional", (60, 200)),
+    "skewed, default": (SKEWED, "default", (200,)),
+    "77 labels": (MANY_LABELS, "balanced", (60, 200, 308)),
+}
+
+
 def main() -> None:
-    runs = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
-    print(f"| truth | source | items | {' | '.join(Rates._fields).replace('_', ' ')} |")
+    print(f"| truth | panel | items | {' | '.join(Rates._fields).replace('_', ' ')} |")
     for name, case in CASES.items():
-        sources = {"even": EVEN, "skewed": SKEWED}
-        sources |= {"77 labels": MANY_LABELS} if name.startswith("no change") else {}
-        for kind, source in sources.items():
-            for items in (60, 200, 308) if source is MANY_LABELS else (60, 200):
-                rates = simulate(replace(case, items=items, source=source), runs)
-                shown = " | ".join(f"{rate:.1%}" for rate in rates)
-                print(f"| {name} | {kind} | {items} | {shown} |", flush=True)
+        for kind, (source, sampling, sizes) in PANELS.items():
+            for items in sizes if source is not MANY_LABELS or "no change" in name else ():
+                world = replace(case, items=items, source=source, sampling=sampling)
+                shown = " | ".join(f"{rate:.1%}" for rate in simulate(world, 1000))
+                print(f"| {name} | {kind} | {len(_panel(world))} | {shown} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-from contextlib import contextmanager
 from pathlib import Path
 
 import openai
@@ -19,26 +18,17 @@ from evalkit.embedded import server
 from evalkit.embedded.models import DEFAULT_MODEL, model_file
 from tests.support.helpers import (
     ROOT,
+    codes,
+    fetched,
     findings,
     free_port,
-    is_listening,
+    serving,
     simulator_process,
     tool,
     wait_until,
 )
 
 pytestmark = [pytest.mark.real, pytest.mark.usefixtures("one_thread")]
-
-
-@contextmanager
-def serving(command, port, env=None):
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=os.environ | (env or {}), **quiet) as process:
-        try:
-            wait_until(lambda: is_listening(port))
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.terminate()
 
 
 def llama_server(port):
@@ -135,8 +125,33 @@ def real_server(request, gguf, ollama):
     else:
         port, env = free_port(), None
         command = [*llama_server(port), gguf]
-    with serving(command, port, env) as url:
+    with serving(command, port, env, ready=None if env else "/health") as url:
         yield url
+
+
+def test_llama_server_with_its_default_cache_is_timed_on_text_that_it_has_not_seen(tmp_path, gguf):
+    words = (" ".join(f"word{n * 40 + k}" for k in range(40)) for n in range(6))
+    schema = {"properties": {"label": {"enum": ["good", "bad"]}}, "required": ["label"]}
+    panel = evalkit.freeze(
+        pd.DataFrame({"text": words}), tmp_path / "p", text="text", schema=schema
+    )
+    port = free_port()
+    command = [tool("llama-server"), "-m", gguf, "--port", str(port), "--offline", "-t", "1"]
+    with serving(command, port, ready="/health") as url:
+        settings = {"concurrency": 1, "repeats": 2, "warmup": 0, "quiet": True}
+        run = evalkit.run(panel=panel, backends={"a": url}, output=tmp_path / "run", **settings)
+    assert "cache_reuse" not in codes(run.report().to_dict())
+    read = run.responses["prompt_tokens"] - run.responses["cached_tokens"]
+    assert read.min() > 80  # a repeated prompt costs one token
+    assert run.responses["timed_on_a_copy"].all()
+
+
+def test_an_ollama_that_was_already_running_keeps_its_model_loaded(tmp_path, panel, ollama):
+    with serving(ollama["start"], int(ollama["url"].rpartition(":")[2]), ollama["env"]) as url:
+        settings = {"concurrency": 1, "repeats": 2, "warmup": 0, "quiet": True}
+        run = evalkit.run(panel=panel, backends={"a": url}, output=tmp_path / "run", **settings)
+        assert fetched(f"{url}/api/ps")["models"]
+    assert not codes(run.report().to_dict()) & {"cache_reuse", "model_reloaded"}
 
 
 def test_the_exported_program_gets_our_labels_in_every_shape(tmp_path, panel, real_server, capsys):

@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -118,6 +119,30 @@ def wait_until(condition, patience_s=90):
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def fetched(url):
+    """The JSON at a loopback address, or None where it does not answer with 200."""
+    try:
+        with build_opener(ProxyHandler({})).open(url, timeout=10) as reply:
+            return json.loads(reply.read())
+    except OSError:
+        return None
+
+
+@contextmanager
+def serving(command, port, env=None, ready=None):
+    """Run a server. It is ready once its port is open, and the route `ready` answers."""
+    quiet, url = (
+        {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL},
+        f"http://127.0.0.1:{port}",
+    )
+    with subprocess.Popen(command, env=os.environ | (env or {}), **quiet) as process:
+        try:
+            wait_until(lambda: fetched(url + ready) if ready else is_listening(port))
+            yield url
+        finally:
+            process.terminate()
 
 
 def simulator_command(port, *options):

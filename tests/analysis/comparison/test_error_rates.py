@@ -30,3 +30,8 @@ def test_many_rare_labels_seldom_raise_a_false_alarm(passes):
 def test_200_items_confirm_a_small_change_and_catch_a_large_one():
     assert simulate(World(200, changed=0.01), 100).confirmed > 0.9
     assert simulate(World(200, changed=0.1, noise=0.01, passes=3), 50).gate_fails > 0.9
+
+
+def test_the_default_panel_of_a_skewed_source_can_confirm_what_a_balanced_one_cannot():
+    assert simulate(World(200, SKEWED, "default", changed=0.01), 100).confirmed > 0.6
+    assert simulate(World(200, SKEWED, "balanced"), 1).confirmed == 0
