@@ -49,6 +49,7 @@ def new_manifest(plan: Plan, workers: int = 1) -> Manifest:
             plan.secrets.publishable_race(), panel=panel.folder.resolve().name if panel else None
         ),
         withheld_digests=plan.secrets.withheld_digests(),
+        query_digests=plan.secrets.query_digests(),
         items_digest=panel.origin.digest if panel else None,
         requests_digest=panel.variant.requests_digest if panel else None,
         label_path=panel.variant.task.label if panel else "",

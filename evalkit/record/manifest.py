@@ -159,6 +159,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     created: str
     race: Race  # with its secrets masked
     withheld_digests: dict[str, str] = {}  # by backend: they tell a change in a masked setting
+    query_digests: dict[str, str] = {}  # the same for the masked values of an address
     race_fingerprint: str | None = None  # version 1 had this for the whole race instead
     items_digest: str | None
     requests_digest: str | None  # of the panel's own variant

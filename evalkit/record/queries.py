@@ -6,17 +6,19 @@ from typing import Any
 from urllib.parse import unquote, unquote_plus
 
 MASK = "***"
+# Masking a shorter value inside an answer could change an innocent word, and with it a label.
+DISTINCTIVE_CHARS = 8
 
 _SETTINGS = {"api-version", "api_version", "apiversion", "version", "model", "alt", "format"}
 # An address has a scheme, or a port.
-_QUERY = re.compile(r"""((?:://|[\w\]]:\d+)[^\s?"']*+\?)([^\s#"']+)""")
+_QUERY = re.compile(r"""((?:://|[\w\]]:\d+)[^\s?"']*+\?)([^\s#"]*[^\s#"'])""")
 
 
 def _parts(query: str) -> Iterator[tuple[str, str]]:
     """Split each parameter into the part that may be shown, and the rest."""
     for parameter in query.split("&"):
         name, equals, value = parameter.partition("=")
-        if equals and name.lower() in _SETTINGS:
+        if equals and name.lower() in _SETTINGS and ";" not in unquote(value):
             yield parameter, ""
         elif unquote(value).strip("="):
             yield f"{name}=", value
@@ -25,8 +27,16 @@ def _parts(query: str) -> Iterator[tuple[str, str]]:
 
 
 def query_values(address: str) -> set[str]:
-    """Return the values that `without_query_values` masks, as typed and decoded."""
-    values = {value for _, query in _QUERY.findall(address) for _, value in _parts(query) if value}
+    """Return what `without_query_values` masks, as a server may echo it.
+
+    A short value could be any word, so it is given with its name.
+    """
+    values = {
+        value if len(value) >= DISTINCTIVE_CHARS else shown + value
+        for _, query in _QUERY.findall(address)
+        for shown, value in _parts(query)
+        if value
+    }
     return values | set(map(unquote, values)) | set(map(unquote_plus, values))
 
 

@@ -89,9 +89,10 @@ def _mended(stored: Manifest, wanted: Manifest, measured: set[str]) -> Manifest:
     backends = dict(stored.backends)
     for name, facts in stored.backends.items():
         before, after = stored.race.backends[name], wanted.race.backends[name]
+        query = wanted.query_digests.get(name)
         if name not in measured and before != after:
             backends[name] = BackendFacts()
-        elif before.url != after.url:
+        elif before.url != after.url or stored.query_digests.get(name, query) != query:
             message = "its address changed when the run was resumed, so it may be another machine"
             moved = Problem(code="not_like_for_like", message=message)
             backends[name] = replace(facts, problems=list(dict.fromkeys([*facts.problems, moved])))
@@ -99,6 +100,7 @@ def _mended(stored: Manifest, wanted: Manifest, measured: set[str]) -> Manifest:
         stored,
         race=replace(wanted.race, panel=stored.race.panel),
         withheld_digests=wanted.withheld_digests,
+        query_digests=wanted.query_digests,
         race_fingerprint=None,
         conditions=[one for one in stored.conditions if backends[one.backend].ready],
         backends=backends,

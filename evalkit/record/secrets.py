@@ -11,11 +11,8 @@ from urllib.parse import quote
 import msgspec
 
 from evalkit.record.credentials import SWITCHES, Finder, is_credential
-from evalkit.record.queries import MASK, query_values, without_query_values
+from evalkit.record.queries import DISTINCTIVE_CHARS, MASK, query_values, without_query_values
 from evalkit.record.race import Backend, Race, setting_text
-
-# Masking a shorter value inside an answer could change an innocent word, and with it a label.
-_DISTINCTIVE_CHARS = 8
 
 _SHORTEST_HEADER = 3
 _PLAIN_SETTING = re.compile(r"[\d.,:]{0,7}|true|false|\{concurrency\}", re.IGNORECASE)
@@ -44,16 +41,14 @@ def _pattern(values: set[str]) -> re.Pattern[str]:
         for spelling in (value, quote(value, safe=""), json.dumps(value)[1:-1])
     }
     choices = [
-        re.escape(text)
-        if len(text) >= _DISTINCTIVE_CHARS
-        else rf"(?<![\w.]){re.escape(text)}(?!\w)"
+        re.escape(text) if len(text) >= DISTINCTIVE_CHARS else rf"(?<![\w.]){re.escape(text)}(?!\w)"
         for text in sorted(spellings, key=len, reverse=True)
     ]
     return re.compile("|".join(choices) or "(?!)")
 
 
 def _distinctive(values: set[str]) -> set[str]:
-    return {value for value in values if len(value) >= _DISTINCTIVE_CHARS}
+    return {value for value in values if len(value) >= DISTINCTIVE_CHARS}
 
 
 def _lookalike(secret: re.Match[str]) -> str:
@@ -96,10 +91,10 @@ class Secrets:
                 possible |= {str(getattr(backend, table)[name]) for name in names}
         self._in_settings = _pattern(known)
         self._in_messages = _pattern(
-            known | _distinctive(possible | in_queries) | headers - SWITCHES
+            known | in_queries | _distinctive(possible) | headers - SWITCHES
         )
         # A run holds its task in the clear, and an answer must be free to repeat it.
-        hidden = _distinctive(known | in_queries)
+        hidden = _distinctive(known)
         self._in_task = {value for text in asked for value in hidden if value in text}
         self._in_answers = _pattern(hidden - self._in_task)
         self.can_be_in_answers = bool(hidden - self._in_task)
@@ -147,6 +142,14 @@ class Secrets:
             if any(withheld):
                 digests[name] = slow_digest(withheld)
         return digests
+
+    def query_digests(self) -> dict[str, str]:
+        """For each backend whose address has masked values, a digest that tells a change."""
+        values = {
+            name: [sorted(query_values(url)) for url in backend.urls]
+            for name, backend in self.race_without_secrets().backends.items()
+        }
+        return {name: slow_digest(found) for name, found in values.items() if any(found)}
 
     def publishable_race(self) -> Race:
         race = msgspec.to_builtins(self.race_without_secrets())

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 from pytest import approx
@@ -68,8 +69,15 @@ def test_a_server_that_reuses_nothing_gets_no_copies_and_no_caveat(lab, script):
     server = lab.mock(script)
     report = lab.report(server, repeats=3, preflight=True, panel=lab.panel(30))
     assert len(server.scored) == 90
-    assert len(server.calls) - 90 < 15
+    assert len(server.calls) - 90 < 25
     assert "cache_reuse" not in codes(report)
+
+
+@pytest.mark.parametrize("replicas", [2, 3, 4])
+def test_caches_behind_a_load_balancer_are_found(lab, replicas):
+    turns = cycle([caching(counts=False) for _ in range(replicas)])
+    run = lab.run(lab.mock(lambda call: next(turns)(call)), repeats=4, preflight=True)
+    assert run.conditions["valid_per_s"][0] == approx(5)
 
 
 def test_noisy_timings_are_seldom_taken_for_a_cache(lab):

@@ -141,11 +141,14 @@ def test_an_error_that_echoes_a_short_header_or_basic_credentials_is_masked(lab,
     assert [secret for secret in ("hunter", "zq77", encoded) if secret in stored] == []
 
 
-@pytest.mark.parametrize("query", ["code=hunter-K3y%2F==", "x=hunter", "hunterQmFyZQ=="])
+@pytest.mark.parametrize(
+    "query",
+    ["code=hunter-K3y%2F==", "x=hunter", "hunterQmFyZQ==", "version=1;code=hunter", "c=a'hunter"],
+)
 def test_no_value_in_an_addresss_query_is_stored_or_shown(lab, cli, tmp_path, query):
     async def echo(call):
         if call.scored and number_of(call) == 3:
-            return call.refuse(500, f"no route to {call.request.url}")
+            return call.refuse(500, f"no route to {call.request.url} or {call.request.path_qs}")
         return await obeying(call)
 
     server, panel = lab.mock(echo), lab.panel(24)
@@ -164,6 +167,16 @@ def test_no_value_in_an_addresss_query_is_stored_or_shown(lab, cli, tmp_path, qu
     assert all("hunter" in call.request.query_string for call in server.calls)
     assert "hunter" not in "".join(r.out + r.err for r in results) + everything_in(tmp_path)
     assert "api-version=2024-10-21&" in (tmp_path / "page.html").read_text().replace("amp;", "")
+
+
+def test_a_resume_with_another_masked_query_value_is_flagged_and_the_model_keeps_its_name(lab):
+    server = lab.mock(routes={"/v1/models": {"data": [{"id": "gpt-4o-mini"}]}})
+    settings = {"panel": lab.panel(), "output": lab.folder / "run"}
+    lab.run(backends={"a": f"{server.url}?deployment=gpt-4o-mini"}, **settings)
+    resumed = lab.run(backends={"a": f"{server.url}?deployment=other"}, resume=True, **settings)
+    report = resumed.report().to_dict()
+    assert report["backends"][0]["identity"]["model"] == "gpt-4o-mini"
+    assert "not_like_for_like" in {finding["code"] for finding in report["findings"]}
 
 
 def test_a_query_value_that_an_earlier_release_stored_is_not_reported(lab, cli):

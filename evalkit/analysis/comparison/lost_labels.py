@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from evalkit.analysis.comparison.disagreement import disagreement, noise, valid_part
-from evalkit.analysis.stats.agreement import Row, most_frequent
+from evalkit.analysis.comparison.disagreement import valid_part
+from evalkit.analysis.stats.agreement import Row
 from evalkit.task.fields import Field
 from evalkit.task.labels import members_of
 
 FEWEST_LOST_ROWS = 3
-_LOST_SHARE = 0.5
+_MOST = 0.5
 
 
 class LostLabel(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,37 +29,45 @@ class LabelTally:
     """For each label of one field, its rows in the reference and how many the candidate loses."""
 
     of_field: Field
-    rows: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    losses: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    rows: Counter[str] = field(default_factory=Counter)
+    losses: Counter[str] = field(default_factory=Counter)
 
     def lost(self, tolerance: float) -> list[LostLabel]:
         """Return the labels that lose at least 3 rows, and over half of them, the commonest first.
 
         A tolerance of more than a half takes the place of the half.
         """
-        share = max(_LOST_SHARE, tolerance)
+        share = max(_MOST, tolerance)
         return [
-            LostLabel(label=label, field=self.of_field.path, items=round(rows), lost=round(loss))
+            LostLabel(label=label, field=self.of_field.path, items=rows, lost=loss)
             for label, rows in sorted(self.rows.items(), key=lambda pair: (-pair[1], pair[0]))
-            if (loss := round(self.losses[label], 9)) >= FEWEST_LOST_ROWS and loss > share * rows
+            if (loss := self.losses[label]) >= FEWEST_LOST_ROWS and loss > share * rows
         ]
 
     def unchecked(self) -> list[str]:
         """Return the labels with too few rows for a loss to show."""
         labels = dict.fromkeys([*(self.of_field.choices or []), *sorted(self.rows)])
-        return [label for label in labels if round(self.rows.get(label, 0), 9) < FEWEST_LOST_ROWS]
+        return [label for label in labels if self.rows[label] < FEWEST_LOST_ROWS]
 
 
 def tally_changes(of_field: Field, pairs: Iterable[tuple[Row, Row]]) -> LabelTally:
-    """Count each label's rows that get another label, less the reference's own noise."""
-    tally = LabelTally(of_field)
+    """Count the rows that the reference gives each label in most passes, and those that lose it.
+
+    A row loses a label whose share of its answers falls by over a half. Rows on which the reference
+    wavers count only if the label also becomes half as common, which noise alone does not do.
+    """
+    tally, wavering = LabelTally(of_field), Counter[str]()
+    thinning: defaultdict[str, float] = defaultdict(float)
     for (reference, candidate), count in Counter(pairs).items():
-        for label in _members(of_field, most_frequent(reference)):
-            before, after = (
-                _only(label, of_field, valid_part(row)) for row in (reference, candidate)
-            )
-            tally.rows[label] += count
-            tally.losses[label] += count * (disagreement(before, after) - noise(before))
+        answers = {*reference, *candidate}
+        for label in {member for answer in answers for member in _members(of_field, answer)}:
+            before, after = (_share(label, of_field, row) for row in (reference, candidate))
+            thinning[label] += count * (_MOST * before - after)
+            if before > _MOST:
+                tally.rows[label] += count
+            if before - after > _MOST:
+                (tally.losses if before == 1 else wavering)[label] += count
+    tally.losses.update({label: rows for label, rows in wavering.items() if thinning[label] > 0})
     return tally
 
 
@@ -68,12 +76,10 @@ def tally_errors(of_field: Field, triples: Iterable[tuple[str, Row, Row]]) -> La
     tally = LabelTally(of_field)
     for (truth, reference, candidate), count in Counter(triples).items():
         for label in _members(of_field, truth):
-            before, after = (
-                _only(label, of_field, row).count(label) / len(row)
-                for row in (reference, candidate)
-            )
-            tally.rows[label] += count * before
-            tally.losses[label] += count * (before - after)
+            before, after = (_share(label, of_field, row) for row in (reference, candidate))
+            tally.rows[label] += count if before > _MOST else 0
+            if abs(before - after) > _MOST:
+                tally.losses[label] += count if before > after else -count
     return tally
 
 
@@ -83,6 +89,7 @@ def _members(of_field: Field, label: str | None) -> list[str]:
     return members_of(label) if of_field.is_set else [label]
 
 
-def _only(label: str, of_field: Field, row: Row) -> Row:
-    """Reduce each answer to whether it has `label`."""
-    return tuple(label if label in _members(of_field, answer) else None for answer in row)
+def _share(label: str, of_field: Field, row: Row) -> float:
+    """Return the share of a row's valid answers that have `label`."""
+    answers = valid_part(row)
+    return sum(label in _members(of_field, answer) for answer in answers) / len(answers)

@@ -38,6 +38,7 @@ class LabelEvidence(msgspec.Struct, frozen=True, kw_only=True):
     """How a setup's labels compare with the reference's. Shares are in the source's mix."""
 
     reference: Condition
+    stands_in: bool = False  # for a baseline that gave no labels
     # It is the reference itself, it keeps the reference's labels, or it is as accurate.
     confirmed_by: Literal["reference", "labels", "accuracy"] | None
     rows: int | None = None  # that were compared

@@ -91,7 +91,7 @@ def recommend(
         ]
         return min(
             tied or fastest_first[:1],
-            key=lambda c: (c.condition.load, -(c.accuracy or 0), not is_confirmed(c)),
+            key=lambda c: (c.condition.load, not is_confirmed(c), -(c.accuracy or 0)),
         )
 
     def at_its_best(setup: Setup) -> Judged:

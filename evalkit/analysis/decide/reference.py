@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import NamedTuple
 
 import msgspec
 
+from evalkit.analysis.comparison.disagreement import disagreement, valid_part
 from evalkit.analysis.comparison.fixed_sample import FixedEstimate, FixedSample
 from evalkit.analysis.comparison.rule import (
     ALPHA,
@@ -18,6 +20,7 @@ from evalkit.analysis.decide.decision import LabelEvidence
 from evalkit.analysis.decide.model import Violation
 from evalkit.analysis.scoring.columns import Column, lacking, twins
 from evalkit.record.conditions import Condition
+from evalkit.record.rules import is_failing
 from evalkit.task.variant import DEFAULT_VARIANT
 
 Comparison = LabelComparison[FixedEstimate]
@@ -40,27 +43,40 @@ class RaceLabels:
 
     def judge(self, candidates: Sequence[Condition]) -> dict[Condition, LabelResult]:
         """Compare each of the conditions that meet every other limit with the reference."""
-        reference = self._most_accurate(candidates) or self.baseline
-        stands_in = reference is None or not self._has_labels(reference)
+        baseline = self.baseline if self._was_asked(self.baseline) else None
+        reference = self._most_accurate(baseline, candidates) or baseline
+        stands_in = not self._has_labels(reference)
         if stands_in:
-            labelled = filter(self._has_labels, self.columns)
-            reference = min(labelled, key=lambda c: c.variant != DEFAULT_VARIANT, default=None)
+            usable = (c for c in self.columns if self._was_asked(c) and self._has_labels(c))
+            first = min(usable, key=lambda c: c.variant != DEFAULT_VARIANT, default=None)
+            reference = self._most_accurate(first, candidates) or first
         results = {candidate: self._compare(reference, candidate) for candidate in candidates}
         for candidate, (evidence, violations) in results.items():
             if stands_in and evidence:  # it shows nothing of the labels that the user has today
-                unconfirmed = msgspec.structs.replace(evidence, confirmed_by=None, rows_needed=None)
-                results[candidate] = LabelResult(unconfirmed, violations)
+                evidence = msgspec.structs.replace(
+                    evidence, stands_in=True, confirmed_by=None, rows_needed=None
+                )
+                results[candidate] = LabelResult(evidence, violations)
         return results
 
-    def _has_labels(self, condition: Condition) -> bool:
-        columns = self.columns.get(condition, ())
+    def _was_asked(self, condition: Condition | None) -> bool:
+        """Return whether nearly all of its items reached a model, despite any rate limit."""
+        if condition is None or condition not in self.columns:
+            return False
+        column = self.columns[condition][0]
+        return not is_failing(len(column.never_asked), len(column.rows))
+
+    def _has_labels(self, condition: Condition | None) -> bool:
+        columns = self.columns[condition] if condition else ()
         return any(label is not None for column in columns for label in column.usual)
 
-    def _most_accurate(self, candidates: Collection[Condition]) -> Condition | None:
+    def _most_accurate(
+        self, baseline: Condition | None, candidates: Collection[Condition]
+    ) -> Condition | None:
         """Find the best of those that beat the baseline by over the tolerance, beyond chance."""
-        if self.baseline not in self.columns or self.baseline is None:
+        if baseline is None:
             return None
-        rivals = [c for c in candidates if c in self.columns and c != self.baseline]
+        rivals = [c for c in candidates if c in self.columns and c != baseline]
         # The best of many is partly luck, so the chance of a false one is shared among them.
         tests = {
             (column.field.path, *column.usual)
@@ -70,11 +86,11 @@ class RaceLabels:
         }
         gains = {}
         for rival in rivals if tests else ():
-            fields, sample = self._paired(self.baseline, rival)
+            fields, sample = self._paired(baseline, rival)
             strict = replace(sample, alpha=ALPHA / len(tests))
             losses = filter(None, (compare_accuracy(paired, strict).overall for paired in fields))
             gain = max((round(-loss.share, 9) for loss in losses if loss.at_most < 0), default=0)
-            if gain > sample.tolerance and not self._compare(self.baseline, rival).violations:
+            if gain > sample.tolerance and not self._compare(baseline, rival).violations:
                 gains[rival] = gain
         return max(gains, key=gains.__getitem__, default=None)
 
@@ -108,7 +124,10 @@ class RaceLabels:
             Violation("lacks", None, 0, col.field.path) for col in gone if sample.tolerance < 1
         ]
         contest = _Contest(reference, fields, sample)
-        return LabelResult(contest.evidence(), [*lacks, *contest.violations()])
+        evidence = contest.evidence()
+        left_out = evidence.reference_failed + len(self.columns[reference][0].never_asked)
+        evidence = msgspec.structs.replace(evidence, reference_failed=left_out)
+        return LabelResult(evidence, [*lacks, *contest.violations()])
 
 
 class _Contest:
@@ -122,7 +141,11 @@ class _Contest:
         every = {paired.field.path: compare_accuracy(paired, sample) for paired in fields}
         self._accuracy = {path: found for path, found in every.items() if found.overall}
         # The fields that are not shown to be as accurate, whose labels must therefore be kept.
-        self._held = [paired for paired in fields if every[paired.field.path].verdict != "kept"]
+        self._held = [
+            paired
+            for paired in fields
+            if every[paired.field.path].verdict != "kept" or self._changes_unlabelled_rows(paired)
+        ]
         self._held_labels = (
             self._labels if len(self._held) == len(fields) else compare_labels(self._held, sample)
         )
@@ -171,6 +194,15 @@ class _Contest:
         return msgspec.structs.replace(
             evidence, lost_labels=lost, rows_needed=self._rows_needed(is_ruled_out)
         )
+
+    def _changes_unlabelled_rows(self, paired: PairedField) -> bool:
+        """Return whether rows without a reference label change far more than those with one."""
+        changes: dict[bool, list[float]] = {True: [], False: []}
+        for truth, *answers in zip(paired.truth, paired.reference, paired.candidate, strict=True):
+            changes[truth is None].append(disagreement(*map(valid_part, answers)))
+        unlabelled, labelled = changes[True], changes[False]
+        excess = sum(unlabelled) - len(unlabelled) * fmean(labelled)
+        return self._is_too_much(excess / len(paired.truth))
 
     def _is_too_much(self, share: float) -> bool:
         tolerance = self._sample.tolerance

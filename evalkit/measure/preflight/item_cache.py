@@ -1,14 +1,19 @@
 """Find out whether a server that cannot be controlled serves a repeated item from its cache."""
 
-from itertools import cycle, islice
+from collections.abc import Iterable
+from itertools import cycle, islice, starmap
+from statistics import fmean
+from typing import NamedTuple
 
+from evalkit.engines.generic import Engine
 from evalkit.measure.wire.asker import Asker
 from evalkit.record.facts import Response
 from evalkit.task.request import Request, unique_mark
 from evalkit.task.variant import TaskVariant
 
 _PAIRS_A_ROUND, _MOST_ROUNDS = 4, 3
-_NOTICEABLE = 0.05  # of a request's time
+_NOTICEABLE, _STRIKING = 0.05, 0.25  # of a request's time
+_HIDDEN_REPLICAS = 4
 
 
 async def reuses_items(asker: Asker, variant: TaskVariant) -> bool | None:
@@ -19,30 +24,48 @@ async def reuses_items(asker: Asker, variant: TaskVariant) -> bool | None:
     """
     by_length = sorted(variant.requests(variant.prompts), key=lambda request: request.size)
     longer = cycle(by_length[len(by_length) * 2 // 3 :])  # a cache saves more on these
-    reused: list[bool] = []
+    pairs: list[_Pair] = []
     for _ in range(_MOST_ROUNDS):
-        reused += await _one_round(asker, list(islice(longer, _PAIRS_A_ROUND)))
-        if all(reused) or reused.count(True) <= len(reused) / 4:
+        pairs += await _send_twice(asker, islice(longer, _PAIRS_A_ROUND))
+        if not 1 / 4 < _share_reused(pairs, _NOTICEABLE) < 1:
             break
-    return reused.count(True) >= len(reused) * 2 / 3 if reused else None
-
-
-async def _one_round(asker: Asker, requests: list[Request]) -> list[bool]:
-    marked = [(request, unique_mark()) for request in requests]
-    firsts = [await asker.ask(request, mark=mark) for request, mark in marked]
-    pairs = [
-        (first, await asker.ask(request, mark=mark))
-        for first, (request, mark) in zip(firsts, marked, strict=True)
-        if not first.failure
-    ]
-    return [_came_from_cache(first, again) for first, again in pairs if not again.failure]
-
-
-def _came_from_cache(first: Response, again: Response) -> bool:
-    if again.read_less_than(first):
-        return True
-    # A gateway may fill in zeros, so only counts that show a working cache are taken on trust.
-    if again.cached_tokens:
+    if not pairs or _share_reused(pairs, _NOTICEABLE) >= 2 / 3:
+        return True if pairs else None
+    if asker.endpoint.engine.name != Engine.name or any(pair.again.cached_tokens for pair in pairs):
         return False
-    before_s, after_s = (reply.first_token_s or reply.latency_s for reply in (first, again))
-    return before_s - after_s > _NOTICEABLE * first.latency_s
+    # One address may be a load balancer, whose replicas each have a cache that nothing counts.
+    for _ in range(2):
+        pairs = await _send_twice(asker, islice(longer, 2), _HIDDEN_REPLICAS)
+        if _share_reused(pairs, _STRIKING) < 1:
+            return False
+    return True
+
+
+class _Pair(NamedTuple):
+    first: Response
+    again: Response
+
+
+async def _send_twice(asker: Asker, requests: Iterable[Request], copies: int = 1) -> list[_Pair]:
+    """Send each request `copies` times in a row, and then each once more."""
+    firsts = []
+    for request in requests:
+        mark = unique_mark()
+        first, *_ = [await asker.ask(request, mark=mark) for _ in range(copies)]
+        if not first.failure:
+            firsts.append((first, request, mark))
+    pairs = [_Pair(first, await asker.ask(request, mark=mark)) for first, request, mark in firsts]
+    return [pair for pair in pairs if not pair.again.failure]
+
+
+def _share_reused(pairs: list[_Pair], gain: float) -> float:
+    """Return the share of repeats that were cached, or sooner by `gain` of a request's time."""
+
+    def came_from_cache(first: Response, again: Response) -> bool:
+        if again.read_less_than(first):
+            return True
+        # A gateway may fill in zeros, so only counts that show a working cache are taken on trust.
+        before_s, after_s = (reply.first_token_s or reply.latency_s for reply in (first, again))
+        return not again.cached_tokens and before_s - after_s > gain * first.latency_s
+
+    return fmean(starmap(came_from_cache, pairs)) if pairs else 0.0

@@ -95,7 +95,7 @@ def _labels(choice: Recommendation, report: Analysis) -> Iterator[str]:
     else:
         yield _changes(best, labels if labels.reference == baseline.condition else None)
     if labels.reference not in (report.baseline, best.condition):
-        why = "is more accurate than" if choice.fastest_confirmed else "stands in for"
+        why = "stands in for" if labels.stands_in else "is more accurate than"
         yield f"The reference is {labels.reference}, which {why} the baseline."
     yield from _confirmation(labels, report)
     yield from not_checked(labels.unchecked_labels, labels.reference_failed, "the reference")

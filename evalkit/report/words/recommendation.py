@@ -67,8 +67,8 @@ def not_confirmed(choice: Recommendation) -> Iterator[str]:
     decision, labels = choice.decision, choice.decision.labels
     if not labels or not decision.is_provisional:
         return
-    if (confirmed := choice.fastest_confirmed) is None:
-        yield "Nothing is confirmed, since the baseline gave no labels to compare with."
+    if labels.stands_in:
+        yield "Nothing is confirmed, since the baseline gave too few labels to compare with."
         return
     text = (
         f"With {counted(labels.rows or 0, 'item')}, the change could be up to "
@@ -76,6 +76,9 @@ def not_confirmed(choice: Recommendation) -> Iterator[str]:
         f"{percent(decision.limits.tolerance)}"
     )
     yield f"{text}; {items_needed(labels)} would confirm it." if labels.rows_needed else f"{text}."
+    if (confirmed := choice.fastest_confirmed) is None:
+        yield "Nothing within the limits is confirmed."
+        return
     speed = (
         ""
         if confirmed.condition.load.rate

@@ -50,6 +50,17 @@ def test_a_label_that_the_reference_itself_wavers_on_is_not_lost(sample):
     assert not compare_labels([paired(before, ["a"] * 404)], sample).lost_labels
 
 
+def test_a_label_that_the_reference_gives_in_most_passes_can_be_lost(sample):
+    before = [("a",) * 3] * 400 + [("rare", "rare", "a")] * 4
+    assert compare_labels([paired(before, [("a",) * 3] * 404)], sample).verdict == "changed"
+
+
+def test_a_label_that_is_only_noise_on_both_sides_is_not_lost(sample):
+    steady, noisy = ("a",) * 3, ("rare", "rare", "a")
+    before, after = [noisy] * 3 + [steady] * 400, [steady] * 400 + [noisy] * 3
+    assert not compare_labels([paired(before, after)], sample).lost_labels
+
+
 def test_a_member_of_a_set_can_be_lost(sample):
     before = ['["a"]'] * 400 + ['["a","rare"]', '["b","rare"]', '["rare"]']
     after = ['["a"]'] * 401 + ['["b"]', "[]"]

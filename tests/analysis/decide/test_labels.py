@@ -4,7 +4,7 @@ import pytest
 
 import evalkit
 from tests.support.helpers import LABELS, SCHEMA, codes, findings, frozen_with_counts
-from tests.support.stored import answer, right
+from tests.support.stored import answer, failure, right
 
 
 def wrong_on(numbers, seconds):
@@ -105,6 +105,42 @@ def test_a_much_more_accurate_backend_becomes_the_reference(shelf):
     choice = shelf.report(*scripts, panel=shelf.panel(198))["recommendation"]
     assert (choice["backend"], choice["confirmed"]) == ("c", True)
     assert choice["labels"]["reference"]["backend"] == "b"
+
+
+@pytest.mark.parametrize("refused", [130, 198])
+def test_a_rate_limited_baseline_does_not_hide_that_a_rival_is_wrong(shelf, refused):
+    def limited(asked):
+        return failure(status=429) if asked.number < refused else right(asked)
+
+    scripts = limited, wrong_on(range(130), 0.1), wrong_on((), 0.15)
+    choice = shelf.report(*scripts, panel=shelf.panel(198))["recommendation"]
+    assert (choice["backend"], choice["confirmed"]) == ("c", False)
+
+
+def test_accuracy_on_the_labelled_rows_does_not_confirm_a_change_in_all_the_others(shelf, tmp_path):
+    rows = [f"item {n},{LABELS[n % 3] if n < 90 else ''}" for n in range(300)]
+    (tmp_path / "rows.csv").write_text("\n".join(["text,label", *rows]))
+    columns = {"text": "text", "label": "label", "size": "all"}
+    panel = evalkit.freeze(tmp_path / "rows.csv", tmp_path / "p", **columns)
+    scripts = (
+        lambda asked: answer(asked.reference or "neutral"),
+        lambda asked: answer(asked.reference or "positive", seconds=0.1),
+    )
+    assert shelf.report(*scripts, panel=panel)["recommendation"]["backend"] == "a"
+
+
+def test_of_two_that_tie_the_confirmed_one_is_chosen(shelf):
+    report = shelf.report(wrong_on({1}, 0.2), wrong_on((), 0.204), panel=shelf.panel(30))
+    assert (report["recommendation"]["backend"], report["recommendation"]["confirmed"]) == (
+        "a",
+        True,
+    )
+
+
+def test_a_baseline_that_breaks_a_limit_is_still_the_reference(shelf):
+    run = shelf.run(wrong_on((), 2), wrong_on({1}, 0.1), panel=shelf.panel(60))
+    caveats = " ".join(evalkit.make_report(run, max_p95=1).to_dict()["recommendation"]["caveats"])
+    assert "about 140 items would confirm it. Nothing within the limits is confirmed." in caveats
 
 
 def test_a_load_that_changes_the_baselines_labels_is_not_recommended(shelf):

@@ -63,3 +63,13 @@ def test_a_study_of_ones_own_is_a_folder_saved_in_any_usual_way(tmp_path):
     (own / "figures.csv").write_text(figures.replace("0.0453", "0,0453"))
     with pytest.raises(evalkit.InputError, match="line 2"):
         evalkit.make_report(own)
+
+
+@pytest.mark.parametrize(("same", "confirmed"), [(60, True), (59, False), (58, False)])
+def test_the_first_studys_winner_stands_with_up_to_two_changed_labels(tmp_path, same, confirmed):
+    own = shutil.copytree(shipped.studies()[FIRST], tmp_path / "mine")
+    figures = (own / "figures.csv").read_text().replace("39.09,75.2,60,60", f"39.09,75.2,60,{same}")
+    (own / "figures.csv").write_text(figures)
+    choice = evalkit.make_report(own).to_dict()["recommendation"]
+    assert (choice["backend"], choice["concurrency"]) == ("vllm-mtp", 8)
+    assert choice["confirmed"] is confirmed
