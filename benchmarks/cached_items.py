@@ -16,7 +16,7 @@ import pandas as pd
 
 import evalkit
 from evalkit import shipped
-from evalkit.embedded.models import DEFAULT_MODEL, model_file
+from evalkit.servers.embedded.models import DEFAULT_MODEL, model_file
 from tests.support.helpers import free_port, serving, tool
 
 ITEMS, ROUNDS = 20, 3

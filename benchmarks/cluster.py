@@ -15,7 +15,7 @@ import psutil
 from benchmarks.clients import run_evalkit
 from benchmarks.load import MANY_STREAMS, STREAMS, trial
 from benchmarks.simulator import simulator
-from evalkit.measure.load.ray_setup import SMALL_NODE, starting_locally
+from evalkit.execution.ray_setup import SMALL_NODE, starting_locally
 from evalkit.open_files import allow_connections
 
 

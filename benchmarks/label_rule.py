@@ -14,9 +14,9 @@ from evalkit.analysis.comparison.rule import PairedField
 from evalkit.analysis.decide.reference import RaceLabels
 from evalkit.analysis.gate.checks import check_labels
 from evalkit.analysis.scoring.columns import Column
-from evalkit.panel.freeze import quotas
-from evalkit.panel.freeze.sampling import DEFAULT_WORTH
-from evalkit.record.conditions import Condition, Load
+from evalkit.data.freeze import quotas
+from evalkit.data.freeze.sampling import DEFAULT_WORTH
+from evalkit.store.conditions import Condition, Load
 from evalkit.task.fields import Field
 
 EVEN = (1 / 3,) * 3

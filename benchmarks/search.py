@@ -5,10 +5,10 @@ from functools import cache
 from itertools import product
 from statistics import fmean
 
-from evalkit.record.conditions import Condition, Load
-from evalkit.record.race import Setting
-from evalkit.record.study import read_study
-from evalkit.tuning.space import Space
+from evalkit.store.conditions import Condition, Load
+from evalkit.store.race import Setting
+from evalkit.store.study import read_study
+from evalkit.workflows.tune.search import Space
 from tests.support.worlds import World, tuned
 
 LEVELS = [1, 2, 4, 8, 16]

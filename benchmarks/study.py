@@ -11,7 +11,7 @@ from typing import Any
 
 import evalkit
 from benchmarks.simulator import simulator
-from evalkit.record.study import read_study
+from evalkit.store.study import read_study
 
 STUDY = "dgx-spark-classification"
 _TOKENS = 3

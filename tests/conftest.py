@@ -9,20 +9,20 @@ from hypothesis import settings
 import evalkit
 from evalkit import clock
 from evalkit.cli.main import exit_code_of
-from evalkit.measure.servers import gpu, machine
-from evalkit.measure.wire.endpoint import Endpoint
-from evalkit.simulator.behaviour import Behaviour
-from evalkit.simulator.server import Simulator
+from evalkit.client.endpoint import Endpoint
+from evalkit.servers import gpu, machine
+from evalkit.servers.simulator.behaviour import Behaviour
+from evalkit.servers.simulator.server import Simulator
 from tests.support.helpers import write_panel
 from tests.support.mock import Mock
-from tests.support.stored import Shelf
+from tests.support.stored import FakeRuns
 from tests.support.virtual import VirtualLoop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-class Lab:
+class Harness:
     """Servers and races on real sockets, with a virtual clock."""
 
     def __init__(self, folder, loop, servers):
@@ -65,14 +65,14 @@ class Lab:
 
 
 @pytest.fixture
-def lab(tmp_path, monkeypatch):
+def harness(tmp_path, monkeypatch):
     loop, servers = VirtualLoop(), AsyncExitStack()
     monkeypatch.setattr(clock, "now", loop.time)
     monkeypatch.setattr(clock, "cpu_time", lambda: 0.0)
     monkeypatch.setattr(clock, "run", loop.run_until_complete)
     monkeypatch.setattr(gpu, "devices", list)
     monkeypatch.setattr(machine, "listeners", lambda _: [])
-    yield Lab(tmp_path, loop, servers)
+    yield Harness(tmp_path, loop, servers)
     loop.run_until_complete(servers.aclose())
     loop.close()
 
@@ -85,8 +85,8 @@ def each_transport(request, monkeypatch):
 
 
 @pytest.fixture
-def shelf(tmp_path):
-    return Shelf(tmp_path)
+def fake_runs(tmp_path):
+    return FakeRuns(tmp_path)
 
 
 @pytest.fixture

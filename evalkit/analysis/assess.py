@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from evalkit.analysis.comparison.fixed_sample import FixedSample
-from evalkit.analysis.decide.cautions import cautions_about
+from evalkit.analysis.decide.caveats import caveats_about
 from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.decide.forecast import forecast
 from evalkit.analysis.decide.model import Recommendation
@@ -11,15 +11,15 @@ from evalkit.analysis.decide.ranking import compare, ranking_findings, ratio_bet
 from evalkit.analysis.decide.recommendation import NoneWithinLimits, recommend, recommend_decode
 from evalkit.analysis.decide.reference import RaceLabels
 from evalkit.analysis.decide.scaling import queueing_findings, scaling_of
-from evalkit.analysis.findings.labels import findings_on_choice, one_label_findings
-from evalkit.analysis.findings.likeness import likeness_findings, shorter_answer_findings
+from evalkit.analysis.findings.comparability import comparability_findings, shorter_answer_findings
+from evalkit.analysis.findings.given_labels import findings_on_choice, one_label_findings
 from evalkit.analysis.measured_request import measured_request
 from evalkit.analysis.model import Analysis
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.columns import Column
 from evalkit.analysis.scoring.mix import source_mix
 from evalkit.errors import InputError
-from evalkit.record.conditions import Condition
+from evalkit.store.conditions import Condition
 from evalkit.task.variant import DEFAULT_VARIANT
 
 
@@ -62,7 +62,7 @@ def assess(
     report.findings += [
         *ranking_findings(rivalries),
         *queueing_findings(own_task, classified),
-        *likeness_findings(backends, report.runs),
+        *comparability_findings(backends, report.runs),
         *shorter_answer_findings(backends, scored),
     ]
     if report.kind == "decode" and limits != Limits():
@@ -88,7 +88,7 @@ def assess(
         report.recommendation = choice
         if report.kind == "classification":
             _complete(choice, report, scored.get(choice.best.backend))
-        choice.decision.cautions = list(cautions_about(choice, report.findings))
+        choice.decision.caveats = list(caveats_about(choice, report.findings))
     else:
         report.findings.append(choice)
     if isinstance(choice, Recommendation | NoneWithinLimits):

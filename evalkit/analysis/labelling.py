@@ -2,8 +2,8 @@
 
 import msgspec
 
-from evalkit.record.conditions import Condition
-from evalkit.record.race import Setting
+from evalkit.store.conditions import Condition
+from evalkit.store.race import Setting
 
 
 class FirstFailure(msgspec.Struct):
@@ -14,7 +14,7 @@ class FirstFailure(msgspec.Struct):
     cause: str
 
 
-class Labelled(msgspec.Struct, kw_only=True):
+class JobResult(msgspec.Struct, kw_only=True):
     output: str
     journal: str
     simulated: bool

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from evalkit.analysis.scoring.backends import ScoredBackend
-from evalkit.record.conditions import Condition
-from evalkit.record.manifest import ExampleRequest
-from evalkit.record.race import Backend
+from evalkit.store.conditions import Condition
+from evalkit.store.manifest import ExampleRequest
+from evalkit.store.race import Backend
 from evalkit.task.variant import TaskVariant
 
 
@@ -19,7 +19,7 @@ class MeasuredRequest(NamedTuple):
 
 def measured_request(backend: ScoredBackend, condition: Condition) -> MeasuredRequest | None:
     setup, panel = backend.facts.setups[condition.variant], backend.run.panel
-    variant = backend.run.variants[condition.variant].formed(setup.form)
+    variant = backend.run.variants[condition.variant].constrained(setup.form)
     if not panel or not setup.request or not isinstance(variant, TaskVariant):
         return None
     fields = {item.id: item.fields for item in panel.items}

@@ -12,9 +12,9 @@ from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures,
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.stats.agreement import Agreement
 from evalkit.analysis.stats.intervals import Interval, SpeedVerdict
-from evalkit.record.conditions import Condition, Setup
-from evalkit.record.manifest import Host, Identity, RateStep, SearchStep
-from evalkit.record.race import Prices, Setting
+from evalkit.store.conditions import Condition, Setup
+from evalkit.store.manifest import Host, Identity, RateStep, SearchStep
+from evalkit.store.race import Prices, Setting
 from evalkit.task.variant import DEFAULT_VARIANT
 
 

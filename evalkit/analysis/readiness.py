@@ -5,8 +5,8 @@ import msgspec
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.run import Skipped, reported
 from evalkit.analysis.stats.intervals import Interval
-from evalkit.record.manifest import HARMLESS_CODES, Identity, Manifest, Problem, SetupFacts
-from evalkit.record.race import Setting
+from evalkit.store.manifest import HARMLESS_CODES, Identity, Manifest, SetupFacts, StoredFinding
+from evalkit.store.race import Setting
 from evalkit.task.variant import DEFAULT_VARIANT
 
 
@@ -21,7 +21,7 @@ class CheckedBackend(msgspec.Struct, kw_only=True):
     estimated_cost: Interval | None
 
 
-class Readiness(msgspec.Struct, kw_only=True):
+class CheckResult(msgspec.Struct, kw_only=True):
     ok: bool  # every backend is usable, and nothing was found
     simulated: bool
     estimated_s: Interval | None
@@ -33,22 +33,22 @@ class Readiness(msgspec.Struct, kw_only=True):
     warnings: list[str]
 
 
-def _gives_no_answers(problem: Problem) -> bool:
+def _gives_no_answers(problem: StoredFinding) -> bool:
     return problem.code == "empty_answers" and problem.variant is None
 
 
-def readiness_of(
+def check_result_of(
     manifest: Manifest,
     estimate: Interval | None,
     costs: dict[str, Interval | None],
     warnings: list[str],
-) -> Readiness:
+) -> CheckResult:
     backends = manifest.backends
     findings = [found for name, one in backends.items() for found in reported(name, one.problems)]
     findings += [Skipped(variant=name, reason=why) for name, why in manifest.skipped.items()]
     searched = any(map(manifest.race.is_searched, backends))
     known = [one for one in costs.values() if one]
-    return Readiness(
+    return CheckResult(
         estimated_cost=(sum(one[0] for one in known), sum(one[1] for one in known))
         if known and len(known) == len(costs)
         else None,

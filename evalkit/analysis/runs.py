@@ -8,11 +8,11 @@ import msgspec
 
 from evalkit.analysis.assess import assess
 from evalkit.analysis.decide.decision import Limits
+from evalkit.analysis.figures.accuracy import set_against
 from evalkit.analysis.figures.classification import classification_figures
 from evalkit.analysis.figures.costs import race_usage
 from evalkit.analysis.figures.decode import decode_figures
 from evalkit.analysis.figures.flips import flips_by_field
-from evalkit.analysis.figures.labels import set_against
 from evalkit.analysis.figures.shared import total
 from evalkit.analysis.findings.answers import UnreachableLabels, examples
 from evalkit.analysis.findings.health import health_findings
@@ -26,12 +26,12 @@ from evalkit.analysis.model import (
     RunSummary,
 )
 from evalkit.analysis.scoring.backends import ScoredBackend, require_same_items, score
-from evalkit.analysis.scoring.columns import twins
+from evalkit.analysis.scoring.columns import matching_fields
 from evalkit.analysis.stats.agreement import among
 from evalkit.errors import InputError
-from evalkit.record.conditions import Setup
-from evalkit.record.manifest import SetupFacts
-from evalkit.record.reader import StoredRun
+from evalkit.store.conditions import Setup
+from evalkit.store.manifest import SetupFacts
+from evalkit.store.reader import StoredRun
 from evalkit.task.variant import DEFAULT_VARIANT
 
 
@@ -83,7 +83,9 @@ def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
     labelled = [(figures, columns[figures.condition][0]) for figures in report.classified]
     if baseline := report.baseline_figures:
         for figures in report.classified:
-            for column, theirs in twins(columns[figures.condition], columns[baseline.condition]):
+            for column, theirs in matching_fields(
+                columns[figures.condition], columns[baseline.condition]
+            ):
                 set_against(figures.fields[column.field.path], column, theirs)
             figures.agreement = next(iter(figures.fields.values())).agreement
     report.agreement = [

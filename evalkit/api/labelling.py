@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from evalkit.api.racing import RaceSettings, refuse_unused
+from evalkit.data.queue import QueueSource
 from evalkit.errors import InputError
 from evalkit.files import StrPath
-from evalkit.labelling.choice import Choice, as_decided, as_given
-from evalkit.labelling.job import label_queue
-from evalkit.measure.race_input import read_race
-from evalkit.measure.start import RunOptions
-from evalkit.panel.queue import QueueSource
+from evalkit.workflows.label.choice import Choice, as_decided, as_given
+from evalkit.workflows.label.job import label_queue
+from evalkit.workflows.plan.race_input import read_race
+from evalkit.workflows.race.start import RunOptions
 
 if TYPE_CHECKING:
     from evalkit.api.results import Result

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from evalkit.panel.freeze import freezing
-from evalkit.panel.panel import LoadedPanel, read_panel
+from evalkit.data.freeze import freezing
+from evalkit.data.panel import LoadedPanel, read_panel
 from evalkit.report.frozen import summary_json, summary_text
 
 if TYPE_CHECKING:

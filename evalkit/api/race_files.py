@@ -4,7 +4,7 @@ from pathlib import Path
 
 from evalkit import files
 from evalkit.errors import InputError
-from evalkit.record.study import RACE_FILE, read_study
+from evalkit.store.study import RACE_FILE, read_study
 
 
 def write_race_file(folder: files.StrPath, study: str | None) -> Path:

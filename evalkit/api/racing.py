@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from evalkit.errors import EvalkitError, InputError
 from evalkit.files import StrPath
-from evalkit.measure.plan import Plan, plan_classification, plan_decode
-from evalkit.measure.race_input import read_race
-from evalkit.measure.start import RunOptions, check_race, nothing_measured, run_race
+from evalkit.workflows.plan.plan import Plan, plan_classification, plan_decode
+from evalkit.workflows.plan.race_input import read_race
+from evalkit.workflows.race.start import RunOptions, check_race, nothing_measured, run_race
 
 if TYPE_CHECKING:
     from evalkit.api.results import Result
@@ -44,7 +44,7 @@ def check(
     race: StrPath | None = None, *, quiet: bool = False, **settings: Unpack[RaceSettings]
 ) -> "Result":
     """Try each backend with a few requests, and estimate the race's duration and cost."""
-    from evalkit.analysis.readiness import readiness_of
+    from evalkit.analysis.readiness import check_result_of
     from evalkit.api.results import Result
     from evalkit.report.readiness import readiness_document
 
@@ -53,7 +53,7 @@ def check(
     plan = plan_decode(read_race(race, settings)) if decoding else plan_classification(given)
     manifest, estimate = check_race(plan, quiet=quiet)
     seconds, costs = (estimate.seconds, estimate.costs) if estimate else (None, {})
-    result = readiness_of(manifest, seconds, costs, plan.panel.warnings if plan.panel else [])
+    result = check_result_of(manifest, seconds, costs, plan.panel.warnings if plan.panel else [])
     usable = any(backend.usable for backend in result.backends)
     return Result("check", result, readiness_document, 0 if usable else 4)
 

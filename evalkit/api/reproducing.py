@@ -11,14 +11,14 @@ from evalkit.api.results import Result
 from evalkit.api.runs import EXIT_CODES, run_or_study, stored_run
 from evalkit.errors import InputError, suggest
 from evalkit.files import StrPath
-from evalkit.measure.plan import plan_classification, plan_decode
-from evalkit.measure.race_input import read_race
-from evalkit.measure.start import RunOptions
-from evalkit.record.race import Race
-from evalkit.record.reader import StoredRun
-from evalkit.record.study import PROTOCOL_KEYS, Study
 from evalkit.report.reproduction import reproduction_document
 from evalkit.stderr import tell
+from evalkit.store.race import Race
+from evalkit.store.reader import StoredRun
+from evalkit.store.study import PROTOCOL_KEYS, Study
+from evalkit.workflows.plan.plan import plan_classification, plan_decode
+from evalkit.workflows.plan.race_input import read_race
+from evalkit.workflows.race.start import RunOptions
 
 
 def reproduce(

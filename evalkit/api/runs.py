@@ -15,16 +15,15 @@ from evalkit.analysis.runs import analyse_runs
 from evalkit.analysis.studies.published import analyse_study
 from evalkit.analysis.tuning.result import Tuning, tuning_of
 from evalkit.api.results import Report, Result
+from evalkit.data.items import ORIGIN_FILE
+from evalkit.data.panel import read_panel
 from evalkit.errors import InputError
 from evalkit.files import StrPath
-from evalkit.panel.items import ORIGIN_FILE
-from evalkit.panel.panel import read_panel
-from evalkit.record.manifest import MANIFEST_FILE
-from evalkit.record.reader import StoredRun, read_run
-from evalkit.record.study import STUDY_FILE, Study, read_study
 from evalkit.report.gate import gate_document
-from evalkit.report.response_rows import response_rows
-from evalkit.report.responses import render_responses
+from evalkit.report.responses import render_responses, response_rows
+from evalkit.store.manifest import MANIFEST_FILE
+from evalkit.store.reader import StoredRun, read_run
+from evalkit.store.study import STUDY_FILE, Study, read_study
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Literal, Unpack
 
 from evalkit import clock, files
 from evalkit.api.racing import RaceSettings, refuse_unused, run_folder
+from evalkit.data.queue import QueueSource
 from evalkit.errors import InputError
 from evalkit.files import StrPath
-from evalkit.measure.plan import panel_of
-from evalkit.measure.race_input import read_race
-from evalkit.measure.start import RunOptions, nothing_measured
-from evalkit.panel.queue import QueueSource
-from evalkit.record.tuning import Aim, QueueFacts, TuneFacts
-from evalkit.tuning.rows import draw_rows
-from evalkit.tuning.start import plan_tune, run_tune
+from evalkit.store.tuning import QueueFacts, TuneFacts, TuneGoal
+from evalkit.workflows.plan.plan import panel_of
+from evalkit.workflows.plan.race_input import read_race
+from evalkit.workflows.race.start import RunOptions, nothing_measured
+from evalkit.workflows.tune.rows import draw_rows
+from evalkit.workflows.tune.start import plan_tune, run_tune
 
 if TYPE_CHECKING:
     from evalkit.api.results import Report
@@ -50,7 +50,7 @@ def tune(
     """
     began, budget_s = clock.now(), _seconds(budget)
     aim = files.parse(
-        {"keep": keep, "tolerance": tolerance, "max_p95": max_p95}, Aim, "the tune's limits"
+        {"keep": keep, "tolerance": tolerance, "max_p95": max_p95}, TuneGoal, "the tune's limits"
     )
     refuse_unused(settings, ["prompt_tokens", "repeats", "auto_seconds"], "a tune")
     given = read_race(race, settings, {"concurrency": "auto", "warmup": 1})

@@ -78,8 +78,8 @@ def command(port: int, lifetime: float, **behaviour: Any) -> None:
 
     from evalkit import clock
     from evalkit.open_files import allow_connections
-    from evalkit.simulator.behaviour import Behaviour
-    from evalkit.simulator.server import Simulator
+    from evalkit.servers.simulator.behaviour import Behaviour
+    from evalkit.servers.simulator.server import Simulator
 
     with suppress(InputError):  # the limit matters only if that many clients come
         allow_connections(2 * behaviour["slots"])

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from evalkit.analysis.stats.intervals import Interval
-from evalkit.record.conditions import Condition, Load
 from evalkit.report.document import Table
+from evalkit.store.conditions import Condition, Load
 from evalkit.text import figure, percent
 
 ABSENT = "-"

@@ -9,8 +9,8 @@ from rich.cells import cell_len, set_cell_size
 
 from evalkit.analysis.comparison.rule import ALPHA
 from evalkit.analysis.scoring.mix import effective_rows, source_mix
-from evalkit.panel.freeze.freezing import Frozen
-from evalkit.panel.panel import LoadedPanel
+from evalkit.data.freeze.freezing import Frozen
+from evalkit.data.panel import LoadedPanel
 from evalkit.task.task import TASK_FILE
 from evalkit.text import counted, one_line, percent, printable
 

@@ -9,8 +9,7 @@ from evalkit.report.columns import Column, Words, load_columns, number, share, t
 from evalkit.report.document import SIMULATED, Bullets, Document, Paragraph, Section
 from evalkit.report.findings import finding_sections
 from evalkit.report.items import change_sections
-from evalkit.report.words.gate import difference
-from evalkit.report.words.gate_opening import gate_opening
+from evalkit.report.words.gate import difference, gate_opening
 
 
 class _Row(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from evalkit.analysis.gate.model import Change, Gate
 from evalkit.analysis.model import Analysis, Flip, GivenLabel
-from evalkit.record.conditions import Condition, Load, Setup
 from evalkit.report.document import Entry, Paragraph, Point, Section, at_most
+from evalkit.store.conditions import Condition, Load, Setup
 from evalkit.text import listed, one_line
 
 _MOST_SHOWN, _MOST_IN_BRIEF, _BRIEF_CHARS = 100, 3, 180

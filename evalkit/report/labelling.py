@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from evalkit.analysis.labelling import Labelled
+from evalkit.analysis.labelling import JobResult
 from evalkit.report.document import (
     SIMULATED,
     Block,
@@ -20,7 +20,7 @@ from evalkit.text import counted, duration, figure, one_line, percent, sentence
 _LABELS_SHOWN = 12
 
 
-def labelling_document(job: Labelled, *, brief: bool) -> Document:
+def labelling_document(job: JobResult, *, brief: bool) -> Document:
     is_whole = job.valid == job.rows
     rows = counted(job.rows, "row")
     return Document(
@@ -38,7 +38,7 @@ def labelling_document(job: Labelled, *, brief: bool) -> Document:
     )
 
 
-def _lead(job: Labelled) -> Iterator[str]:
+def _lead(job: JobResult) -> Iterator[str]:
     yield f"By {job.condition}, in {counted(job.requests, 'request')}."
     took = f"It took {duration(job.spent_s)}"
     if job.spent_s and job.valid:
@@ -59,7 +59,7 @@ def _lead(job: Labelled) -> Iterator[str]:
         yield f"Nothing is left to resume, so {job.journal} can be deleted."
 
 
-def _left_empty(job: Labelled) -> Section:
+def _left_empty(job: JobResult) -> Section:
     rows = [
         [
             one.outcome,

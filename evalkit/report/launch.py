@@ -2,9 +2,9 @@
 
 import shlex
 
-from evalkit.record.conditions import Load
-from evalkit.record.queries import MASK
-from evalkit.record.race import LEVEL_PLACEHOLDER, Backend
+from evalkit.store.conditions import Load
+from evalkit.store.queries import MASK
+from evalkit.store.race import LEVEL_PLACEHOLDER, Backend
 
 
 def launch_command(backend: Backend, load: Load) -> str:

@@ -9,9 +9,9 @@ import jinja2
 from yarl import URL
 
 from evalkit.analysis.measured_request import MeasuredRequest
-from evalkit.record.queries import MASK
-from evalkit.record.race import EMBEDDED, Backend
-from evalkit.record.sdk import sdk_arguments, sdk_base_url
+from evalkit.store.queries import MASK
+from evalkit.store.race import EMBEDDED, Backend
+from evalkit.store.sdk import sdk_arguments, sdk_base_url
 
 
 class _Code(str):

@@ -4,13 +4,12 @@ from collections.abc import Iterable, Iterator
 
 from evalkit.analysis.decide.decision import Decision
 from evalkit.analysis.model import Analysis, BackendSummary, RunSummary
-from evalkit.record.queries import MASK
 from evalkit.report.charts.chart import Chart
 from evalkit.report.charts.race import frontier_of, further_charts
 from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Paragraph, Section
 from evalkit.report.findings import finding_sections
 from evalkit.report.items import flip_sections
-from evalkit.report.labels import label_sections
+from evalkit.report.label_tables import label_sections
 from evalkit.report.launch import launch_command
 from evalkit.report.outcomes import outcome_sections
 from evalkit.report.program import program
@@ -19,6 +18,7 @@ from evalkit.report.setups import setup_sections
 from evalkit.report.speed import speed_sections
 from evalkit.report.words.names import IN_YOUR_CURRENCY, describe_weights
 from evalkit.report.words.opening import race_opening
+from evalkit.store.queries import MASK
 from evalkit.text import counted, figure, sentence
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from evalkit.analysis.readiness import Readiness
+from evalkit.analysis.readiness import CheckResult
 from evalkit.report.columns import Column, Words, number, table
 from evalkit.report.document import SIMULATED, Document, Opening, Point, Section
 from evalkit.report.findings import finding_sections
@@ -10,7 +10,7 @@ from evalkit.report.words.names import IN_YOUR_CURRENCY
 from evalkit.text import counted, duration_range, figure, sentence
 
 
-def readiness_document(result: Readiness, *, brief: bool) -> Document:
+def readiness_document(result: CheckResult, *, brief: bool) -> Document:
     def known(field: str) -> Any:
         return lambda one: one.identity and str(getattr(one.identity, field) or "")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.analysis.tuning.result import Tuning
-from evalkit.analysis.tuning.verdict import Tried
+from evalkit.analysis.tuning.verdict import TriedSetup
 from evalkit.report.charts.chart import Chart
 from evalkit.report.charts.frontier import Axes, Role, Trade, frontier_chart
 from evalkit.report.columns import Column, Words, count, load_columns, number, share, table
@@ -46,8 +46,8 @@ def _sections(result: Tuning, brief: bool) -> Iterator[Section]:
     yield from program_sections(result.decision)
 
 
-def _every_setup(result: Tuning, tried: list[Tried], brief: bool) -> Section:
-    def name(one: Tried) -> str:
+def _every_setup(result: Tuning, tried: list[TriedSetup], brief: bool) -> Section:
+    def name(one: TriedSetup) -> str:
         return f"{tried.index(one) + 1}. " * (not brief) + str(one.condition.setup)
 
     columns: list[Column] = [
@@ -71,10 +71,10 @@ def _every_setup(result: Tuning, tried: list[Tried], brief: bool) -> Section:
     )
 
 
-def _charts(result: Tuning, tried: list[Tried]) -> Iterator[Chart]:
+def _charts(result: Tuning, tried: list[TriedSetup]) -> Iterator[Chart]:
     outcome, aim = result.outcome, result.facts.aim
 
-    def role(one: Tried) -> Role:
+    def role(one: TriedSetup) -> Role:
         if one is outcome.baseline:
             return "baseline"
         if one is outcome.winner:

@@ -10,17 +10,17 @@ from evalkit.analysis.decide.decision import Decision
 from evalkit.analysis.decide.model import Forecast, Recommendation
 from evalkit.analysis.gate.checks import Check, Rules
 from evalkit.analysis.gate.model import Gate, Pair
-from evalkit.analysis.labelling import Labelled
+from evalkit.analysis.labelling import JobResult
 from evalkit.analysis.model import Analysis, Comparison, GivenLabel, PairAgreement, Scaling
-from evalkit.analysis.readiness import Readiness
+from evalkit.analysis.readiness import CheckResult
 from evalkit.analysis.studies.reproduction import Part, Reproduction
-from evalkit.record.conditions import Condition
-from evalkit.record.race import Setting
 from evalkit.report.launch import launch_command
 from evalkit.report.program import request_view
 from evalkit.report.words import gate, recommendation, reproduction
 from evalkit.report.words.findings import Worded, worded
 from evalkit.report.words.names import short_name
+from evalkit.store.conditions import Condition
+from evalkit.store.race import Setting
 
 Keys = dict[str, Any]
 _INNER_TO_A_FORECAST = ("unlike_the_panel", "pass_rates")
@@ -56,9 +56,9 @@ def _load_keys(condition: Condition, prefix: str = "") -> Keys:
 
 
 def settings_of(result: object) -> Settings | None:
-    if isinstance(result, Analysis | Readiness):
+    if isinstance(result, Analysis | CheckResult):
         return {one.name: one.setting for one in result.backends if one.setting}
-    return result.settings if isinstance(result, Gate | Labelled) else None
+    return result.settings if isinstance(result, Gate | JobResult) else None
 
 
 def view(value: Any, settings: Settings = MappingProxyType({})) -> Any:
@@ -91,7 +91,7 @@ def _fields(value: msgspec.Struct, *hidden: str) -> Keys:
 def _keys(value: msgspec.Struct) -> Keys:
     """A struct's fields are its keys, except as listed here."""
     match value:
-        case Analysis() | Readiness():
+        case Analysis() | CheckResult():
             return _fields(value, "setups") | {"findings": worded(value.findings)}
         case Comparison(a=a, b=b):
             sides = {"a": a.backend, "b": b.backend, "concurrency": a.concurrency}
@@ -115,7 +115,7 @@ def _keys(value: msgspec.Struct) -> Keys:
             return _gate(value)
         case Reproduction():
             return _reproduction(value)
-        case Labelled():
+        case JobResult():
             return _fields(value, "settings")
         case Part():
             return {"verdict": value.verdict, "reason": reproduction.part_reason(value)}

@@ -51,7 +51,7 @@ class Answer(Protocol):
     def thought(self) -> bool: ...
 
 
-class Reading(NamedTuple):
+class ParsedAnswer(NamedTuple):
     outcome: str
     labels: Mapping[str, str | None] = {}  # of a valid answer; None for a field that it lacks
 
@@ -61,12 +61,12 @@ class Reading(NamedTuple):
         return next(iter(self.labels.values()), None)
 
 
-def without_text(answer: Answer) -> Reading | None:
+def without_text(answer: Answer) -> ParsedAnswer | None:
     """The reading of a request that failed or was refused, which is the same in every shape."""
     if answer.failure:
-        return Reading(_FAILURE_OUTCOMES[answer.failure])
+        return ParsedAnswer(_FAILURE_OUTCOMES[answer.failure])
     if answer.refusal or answer.finish_reason == "content_filter":
-        return Reading("refused")
+        return ParsedAnswer("refused")
     return None
 
 
@@ -82,13 +82,13 @@ class JsonReader:
         # A million answers share a few readings.
         self._valid = lru_cache(maxsize=50_000)(self._reading)
 
-    def read(self, answer: Answer) -> Reading:
+    def read(self, answer: Answer) -> ParsedAnswer:
         if answer.finish_reason == "length":
-            return Reading("truncated")
-        reading = self._read_text(answer.text)
-        if reading.outcome in ("empty", "invalid_json") and answer.output_tokens == self._cap:
-            return Reading("truncated")  # some servers say "stop" at the cap
-        return reading
+            return ParsedAnswer("truncated")
+        parsed = self._read_text(answer.text)
+        if parsed.outcome in ("empty", "invalid_json") and answer.output_tokens == self._cap:
+            return ParsedAnswer("truncated")  # some servers say "stop" at the cap
+        return parsed
 
     def cause(self, answer: Answer, outcome: str) -> str:
         """Why a text is not valid, in a few words."""
@@ -108,21 +108,21 @@ class JsonReader:
             return str(error) if outcome == "invalid_json" else "it has no text"
         return ""
 
-    def _parse(self, text: str) -> Reading:
+    def _parse(self, text: str) -> ParsedAnswer:
         if not text or text.isspace():
-            return Reading("empty")
+            return ParsedAnswer("empty")
         try:
             value = parse_answer(text)
         except ValueError:
-            return Reading("invalid_json")
+            return ParsedAnswer("invalid_json")
         return self.read_value(value)
 
-    def read_value(self, value: Any) -> Reading:
+    def read_value(self, value: Any) -> ParsedAnswer:
         if not self._schema.accepts(value):
-            return Reading("schema_violation")
+            return ParsedAnswer("schema_violation")
         return self._valid(tuple(field.label_in(value) for field in self._fields))
 
-    def _reading(self, labels: tuple[str | None, ...]) -> Reading:
-        return Reading(
+    def _reading(self, labels: tuple[str | None, ...]) -> ParsedAnswer:
+        return ParsedAnswer(
             "valid", {field.path: label for field, label in zip(self._fields, labels, strict=True)}
         )

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from evalkit.task.answers import Answer, Reading, without_text
+from evalkit.task.answers import Answer, ParsedAnswer, without_text
 from evalkit.task.request import Request
 from evalkit.task.task import Decoding
 
@@ -42,7 +42,7 @@ class DecodeVariant:
         decoding = Decoding(seed=self.seed % 2**31, max_tokens=_OUTPUT_CAP, context=self.context)
         return Request(items, "", " ".join(chosen) + _INSTRUCTION, None, decoding)
 
-    def formed(self, form: object) -> "DecodeVariant":
+    def constrained(self, form: object) -> "DecodeVariant":
         return self
 
     def short_request(self) -> Request:
@@ -59,10 +59,10 @@ class DecodeVariant:
         fresh = [replace(one, phase="fresh") for one in requests]
         return [fresh, [replace(one, phase="cached") for one in requests]]
 
-    def read(self, answer: Answer) -> Sequence[Reading]:
-        if answer.failure and (reading := without_text(answer)):
-            return (reading,)
-        return (Reading("answered" if answer.chunks or answer.text else "empty"),)
+    def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
+        if answer.failure and (parsed := without_text(answer)):
+            return (parsed,)
+        return (ParsedAnswer("answered" if answer.chunks or answer.text else "empty"),)
 
     def cause(self, answer: Answer, outcome: str) -> str:
         return answer.error

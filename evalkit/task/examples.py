@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from evalkit.errors import InputError
-from evalkit.task.labels import label_text
+from evalkit.task.label_text import label_text
 from evalkit.task.prompts import render_prompts
 from evalkit.task.schema import Schema, parse_answer
 from evalkit.task.task import Task

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
 
-from evalkit.task.labels import label_key, label_text, members_of, set_text
+from evalkit.task.label_text import label_key, label_text, members_of, set_text
 from evalkit.task.properties import Property, properties_of
 from evalkit.task.schema import Schema
 

@@ -9,17 +9,17 @@ from itertools import islice
 
 import msgspec
 
-from evalkit.task.answers import Answer, Reading, without_text
+from evalkit.task.answers import Answer, ParsedAnswer, without_text
 from evalkit.task.decode import DecodeVariant
 from evalkit.task.examples import Example, rendered_examples
 from evalkit.task.fields import Field, fields_of
-from evalkit.task.labels import label_text
+from evalkit.task.label_text import label_text
 from evalkit.task.prompts import render_prompts, shared_opening
 from evalkit.task.properties import properties_of
 from evalkit.task.request import Request
 from evalkit.task.schema import Schema, parse_answer
 from evalkit.task.shapes import MOST_PACKED, Shape, shape_named
-from evalkit.task.shapes.brief import Brief, Form
+from evalkit.task.shapes.config import OutputConstraint, ShapeConfig
 from evalkit.task.task import SCHEMA_FILE, Task
 
 DEFAULT_VARIANT = "default"
@@ -34,7 +34,7 @@ class TaskVariant:
     schema: Schema
     prompts: dict[str, str]  # each item's user message by its id, in the panel's order
     examples: list[Example]
-    form: Form | None = None  # once it is meant for one backend
+    form: OutputConstraint | None = None  # once it is meant for one backend
 
     def __post_init__(self) -> None:
         _ = self.shape
@@ -73,12 +73,17 @@ class TaskVariant:
 
     @cached_property
     def shape(self) -> Shape:
-        brief = Brief(
-            self.task, self.schema, self.fields, self.examples, self.prompts, self.form or Form()
+        config = ShapeConfig(
+            self.task,
+            self.schema,
+            self.fields,
+            self.examples,
+            self.prompts,
+            self.form or OutputConstraint(),
         )
-        return shape_named(self.task.shape)(brief)
+        return shape_named(self.task.shape)(config)
 
-    def formed(self, form: Form | None) -> "TaskVariant":
+    def constrained(self, form: OutputConstraint | None) -> "TaskVariant":
         return self if form is None else replace(self, form=form)
 
     def shaped(self, shape: str) -> "TaskVariant":
@@ -153,10 +158,10 @@ class TaskVariant:
             sorted(self.prompts, key=lambda key: hashlib.sha256((salt + key).encode()).digest())
         )
 
-    def read(self, answer: Answer) -> Sequence[Reading]:
+    def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
         """One reading for each of the answer's items."""
-        if reading := without_text(answer):
-            return [reading] * len(answer.items)
+        if parsed := without_text(answer):
+            return [parsed] * len(answer.items)
         return self.shape.read(answer)
 
     def rationale(self, valid: Answer) -> str | None:

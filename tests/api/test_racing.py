@@ -27,7 +27,7 @@ HEAVY = {"numpy", "pandas", "scipy", "vl_convert", "ray"}
 WATCHED_RUN = """
 import sys
 from evalkit.cli.main import exit_code_of
-from evalkit.record.passes import PassWriter
+from evalkit.store.passes import PassWriter
 
 finish = PassWriter.finish
 PassWriter.finish = lambda *given: (print("loaded:", *sys.modules), finish(*given))

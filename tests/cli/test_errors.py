@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from evalkit.measure.race_input import read_race
+from evalkit.workflows.plan.race_input import read_race
 from tests.support.helpers import (
     EVALKIT,
     findings,
@@ -22,32 +22,32 @@ def complaint(result, code=2):
     return line
 
 
-def test_a_wrong_url_and_an_unknown_model_leave_nothing_behind(lab, cli, tmp_path):
+def test_a_wrong_url_and_an_unknown_model_leave_nothing_behind(harness, cli, tmp_path):
     def run(url, *more):
         return cli("run", "--panel", "demo", "--backend", f"a={url}", "-o", "run", *more)
 
     assert "Connection refused" in complaint(run(f"127.0.0.1:{free_port()}"), 4)
     assert "is not an address" in complaint(run("embeded"))
-    assert "not look like a model server" in complaint(run(lab.mock().url + "/docs"), 4)
-    ollama = lab.mock(engine="ollama").url
+    assert "not look like a model server" in complaint(run(harness.mock().url + "/docs"), 4)
+    ollama = harness.mock(engine="ollama").url
     assert "did you mean 'smol135:latest'" in complaint(run(ollama, "--model", "smol135:lates"), 4)
     assert "name one with --model" in complaint(run(ollama), 4)
     assert "no model 'nope'" in complaint(
-        run(lab.mock(engine="llamacpp").url, "--model", "nope"), 4
+        run(harness.mock(engine="llamacpp").url, "--model", "nope"), 4
     )
     assert "GGUF" in complaint(run("embedded", "--model", "nope"))
     assert not (tmp_path / "run").exists()
 
 
-def test_an_unusable_backend_is_recorded_and_the_others_go_on(lab, cli):
-    backends = [f"--backend=dead=127.0.0.1:{free_port()}", f"--backend=live={lab.mock().url}"]
-    result = cli("run", "--panel", lab.panel(), *backends, "-c", 1, "--repeats", 1, "--json")
+def test_an_unusable_backend_is_recorded_and_the_others_go_on(harness, cli):
+    backends = [f"--backend=dead=127.0.0.1:{free_port()}", f"--backend=live={harness.mock().url}"]
+    result = cli("run", "--panel", harness.panel(), *backends, "-c", 1, "--repeats", 1, "--json")
     assert result.code == 0
     assert [one["backend"] for one in findings(result.json(), "unusable")] == ["dead"]
     assert [one["backend"] for one in result.json()["conditions"]] == ["live"]
 
 
-def test_a_run_in_which_no_request_reached_a_server_exits_4(lab, cli):
+def test_a_run_in_which_no_request_reached_a_server_exits_4(harness, cli):
     dead = f"a=127.0.0.1:{free_port()}"
     assert cli("run", "--panel", "demo", "--backend", dead, "--no-preflight", "-c", 1).code == 4
 
@@ -126,8 +126,8 @@ def test_a_crash_never_reads_as_a_regression(cli, monkeypatch):
     ],
     ids=lambda value: value[:40],
 )
-def test_an_option_that_cannot_be_obeyed_is_refused(shelf, cli, arguments, cause):
-    assert cause in complaint(cli(*arguments.replace("RUN", str(shelf.run(right))).split()))
+def test_an_option_that_cannot_be_obeyed_is_refused(fake_runs, cli, arguments, cause):
+    assert cause in complaint(cli(*arguments.replace("RUN", str(fake_runs.run(right))).split()))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from evalkit.cli.main import exit_code_of
-from evalkit.panel.panel import read_panel
+from evalkit.data.panel import read_panel
 from tests.support.helpers import DATA, shared_data
 
 EXPECTED = DATA / "wild" / "expected.json"
@@ -71,7 +71,7 @@ def test_bad_input_gets_one_line_and_no_traceback(run, source, tmp_path, flags, 
 
 def test_freezing_a_csv_loads_no_heavy_library(source, tmp_path):
     script = (
-        "import sys; from evalkit.panel.freeze.freezing import freeze;"
+        "import sys; from evalkit.data.freeze.freezing import freeze;"
         "freeze(*sys.argv[1:], text='text');"
         "assert not {'pandas', 'pyarrow', 'datasets', 'numpy'} & set(sys.modules)"
     )

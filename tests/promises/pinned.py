@@ -2,7 +2,7 @@
 
 import pytest
 
-from evalkit.engines.address import Address
+from evalkit.client.engines.address import Address
 from tests.support.helpers import ROOT
 
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -11,8 +11,8 @@ from evalkit.api.runs import EXIT_CODES, LimitOptions
 from evalkit.cli.main import VERBS
 from evalkit.cli.main import cli as commands
 from evalkit.files import read_json
-from evalkit.record.race import Backend, Race
 from evalkit.report.words.findings import FINDINGS
+from evalkit.store.race import Backend, Race
 from evalkit.task.answers import OUTCOMES
 from tests.promises.pinned import FIXTURES
 from tests.support.helpers import ROOT
@@ -44,7 +44,7 @@ def keys_of(value, path=""):
     return found
 
 
-def surface(lab, cli):
+def surface(harness, cli):
     root = click.Context(commands)
     api = {}
     for name in evalkit.__all__:
@@ -53,10 +53,15 @@ def surface(lab, cli):
             api[name] = list(inspect.signature(value).parameters)
         else:
             api[name] = sorted(members(value)) if inspect.isclass(value) else []
-    flipping, other = lab.simulator(flip_share=0.2, invalid_share=0.1), lab.simulator(label_seed=1)
-    run, second = (lab.run(a, other, repeats=2, concurrency=[1, 2]).path for a in (flipping, other))
+    flipping, other = (
+        harness.simulator(flip_share=0.2, invalid_share=0.1),
+        harness.simulator(label_seed=1),
+    )
+    run, second = (
+        harness.run(a, other, repeats=2, concurrency=[1, 2]).path for a in (flipping, other)
+    )
     backend = f"--backend=a={other.backend['url']}"
-    (lab.folder / "queue.csv").write_text("id,text\n1,fine\n2,\n")
+    (harness.folder / "queue.csv").write_text("id,text\n1,fine\n2,\n")
     documents = {
         "freeze": ["freeze", ROOT / "panels/demo/pool.jsonl", "--text", "text", "-o", "frozen"],
         "check": ["check", "--panel", "demo", backend],
@@ -69,7 +74,7 @@ def surface(lab, cli):
         "responses": ["report", run, "--responses"],
         "gate": ["gate", run, second, "--max-slowdown", 0.1],
         "reproduce": ["reproduce", second, backend],
-        "tune": ["tune", "--panel", lab.panel(24), backend, "--variant", "letter", "-c", 1],
+        "tune": ["tune", "--panel", harness.panel(24), backend, "--variant", "letter", "-c", 1],
         "label": ["label", "queue.csv", backend, "--use", second, "-o", "labelled.csv"],
     }
     return {
@@ -104,8 +109,8 @@ def names_in(value, path=""):
     return {f"{path}{value}"}
 
 
-def test_the_public_surface_only_grows_and_only_on_purpose(lab, cli):
-    now = surface(lab, cli)
+def test_the_public_surface_only_grows_and_only_on_purpose(harness, cli):
+    now = surface(harness, cli)
     releases = [read_json(FIXTURES / name / "surface.json") for name in ("v1", "v2")]
     for released in releases:
         assert names_in(released) - names_in(now) == set()

@@ -9,16 +9,18 @@ import pytest
 
 import evalkit
 from evalkit.files import read_json
-from evalkit.measure.race_input import read_race
+from evalkit.workflows.plan.race_input import read_race
 from tests.promises.pinned import FIXTURES, assert_holds, at_every_address, runs_in
 from tests.support.helpers import LABELS, codes, labelled, number_of
 
 V1 = FIXTURES / "v1"
 
 
-def the_pinned_server(lab):
+def the_pinned_server(harness):
     """It answers as the server of unfinished-run and of several-run's first backend did."""
-    return lab.mock(lambda call: call.answer(labelled(LABELS[number_of(call) % 3])), engine="vllm")
+    return harness.mock(
+        lambda call: call.answer(labelled(LABELS[number_of(call) % 3])), engine="vllm"
+    )
 
 
 @pytest.mark.parametrize("run", runs_in(V1))
@@ -37,10 +39,10 @@ def test_two_runs_give_the_same_gate():
     assert_holds(result.to_dict(), read_json(V1 / "gate.json"))
 
 
-def test_a_baseline_gates_a_new_candidate(lab):
-    backends = {"steady": the_pinned_server(lab).url}
+def test_a_baseline_gates_a_new_candidate(harness):
+    backends = {"steady": the_pinned_server(harness).url}
     panel = V1 / "several-run" / "panel"
-    candidate = lab.run(backends=backends, panel=panel, concurrency=[1, 4], repeats=2)
+    candidate = harness.run(backends=backends, panel=panel, concurrency=[1, 4], repeats=2)
     result = evalkit.gate(V1 / "several-run", candidate, exact=True, backends=["steady"]).to_dict()
     assert result["verdict"] == "pass"
     assert [pair["concurrency"] for pair in result["pairs"]] == [1, 4]
@@ -48,8 +50,8 @@ def test_a_baseline_gates_a_new_candidate(lab):
     assert evalkit.gate(V1 / "upgraded-run", candidate, exact=True).verdict == "fail"
 
 
-def test_an_unfinished_run_resumes_and_keeps_its_finished_passes(lab, tmp_path, monkeypatch):
-    server = at_every_address(the_pinned_server(lab), monkeypatch)
+def test_an_unfinished_run_resumes_and_keeps_its_finished_passes(harness, tmp_path, monkeypatch):
+    server = at_every_address(the_pinned_server(harness), monkeypatch)
     copy = shutil.copytree(V1 / "unfinished-run", tmp_path / "run")
     finished = {path: path.read_bytes() for path in sorted((copy / "passes").iterdir())[:2]}
     again = {"output": copy, "resume": True, "backends": {"vllm": {"price_per_hour": 2}}}

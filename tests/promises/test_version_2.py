@@ -11,11 +11,11 @@ import pytest
 
 import evalkit
 from evalkit.files import read_json
-from evalkit.measure.race_input import read_race
-from tests.labelling.sent import times_sent
+from evalkit.workflows.plan.race_input import read_race
 from tests.promises.pinned import FIXTURES, assert_holds, at_every_address, runs_in
 from tests.support.helpers import LABELS
-from tests.support.shaped import obeying
+from tests.support.shaped import answer_correctly
+from tests.workflows.label.sent import times_sent
 
 V2 = FIXTURES / "v2"
 RACE = V2 / "unfinished-race.toml"
@@ -23,9 +23,9 @@ SMALL_PANEL = V2 / "variants-run" / "panel"
 
 
 @pytest.fixture
-def pinned_server(lab, monkeypatch):
+def pinned_server(harness, monkeypatch):
     """It answers as the server of the unfinished work did."""
-    return at_every_address(lab.mock(obeying, engine="vllm"), monkeypatch)
+    return at_every_address(harness.mock(answer_correctly, engine="vllm"), monkeypatch)
 
 
 def finished_passes(run):

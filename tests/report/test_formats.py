@@ -18,21 +18,21 @@ NASTY = "=1+1 </script><img src=x onerror=alert(1)> \x1b[31m[bold red]|`*_[a](b)
 
 
 @pytest.fixture
-def nasty_runs(lab):
+def nasty_runs(harness):
     choices = {"label": {"enum": [NASTY, "positive"]}}
-    panel = lab.panel(
+    panel = harness.panel(
         6, text="item {} " + NASTY, schema=SCHEMA | {"properties": SCHEMA["properties"] | choices}
     )
 
     def answering(label):
-        return lab.mock(
+        return harness.mock(
             lambda c: c.answer(labelled(label, NASTY + "\ud800") if number_of(c) else NASTY)
         )
 
     both = {NASTY: answering(NASTY).url, "plain": answering("positive").url}
     swapped = dict(zip(both, reversed(both.values()), strict=True))
     return [
-        lab.run(backends=b, panel=panel, repeats=2, concurrency=[1, 2]).path
+        harness.run(backends=b, panel=panel, repeats=2, concurrency=[1, 2]).path
         for b in (both, swapped)
     ]
 
@@ -85,8 +85,8 @@ def test_the_page_draws_its_charts_offline_and_fits_a_phone(nasty_runs, tmp_path
         browser.close()
 
 
-def test_simulated_figures_say_so_wherever_they_show(lab, cli, tmp_path):
-    run = lab.run(lab.simulator(), panel=lab.panel(2)).path
+def test_simulated_figures_say_so_wherever_they_show(harness, cli, tmp_path):
+    run = harness.run(harness.simulator(), panel=harness.panel(2)).path
     for command in (["report", run], ["report", run, "--responses"], ["gate", run, run]):
         for format in ("text", "md", "html"):
             assert "SIMULATED" in cli(*command, "--format", format).out
@@ -102,9 +102,9 @@ def test_simulated_figures_say_so_wherever_they_show(lab, cli, tmp_path):
     assert len(list((tmp_path / "charts").iterdir())) == 14
 
 
-def test_a_copied_run_gives_the_same_report_with_no_server_or_panel(lab, cli, tmp_path):
-    panel = lab.panel()
-    run = lab.run(lab.simulator(), panel=panel, repeats=2).path
+def test_a_copied_run_gives_the_same_report_with_no_server_or_panel(harness, cli, tmp_path):
+    panel = harness.panel()
+    run = harness.run(harness.simulator(), panel=panel, repeats=2).path
     before = cli("report", run, "--json").json()
     copy = shutil.copytree(run, tmp_path / "elsewhere" / run.name)
     shutil.rmtree(run)
@@ -112,8 +112,8 @@ def test_a_copied_run_gives_the_same_report_with_no_server_or_panel(lab, cli, tm
     assert cli("report", copy, "--json").json() == before
 
 
-def test_what_was_not_measured_is_empty_in_the_csv(lab, cli):
-    run = lab.run(lab.mock(), panel=lab.panel(2)).path
+def test_what_was_not_measured_is_empty_in_the_csv(harness, cli):
+    run = harness.run(harness.mock(), panel=harness.panel(2)).path
     (row,) = csv.DictReader(io.StringIO(cli("report", run, "--format", "csv").out))
     assert row["gpu_gib"] == ""
     assert row["valid_per_s_ci_low"] == ""
@@ -123,9 +123,9 @@ def test_what_was_not_measured_is_empty_in_the_csv(lab, cli):
 
 
 @pytest.mark.parametrize("width", [100, 60, 40])
-def test_the_text_fits_its_width_with_every_figure_whole(lab, width):
+def test_the_text_fits_its_width_with_every_figure_whole(harness, width):
     name = "a-backend-with-a-really-very-long-name-indeed"
-    run = lab.run(backends={name: lab.simulator().backend}, repeats=2, concurrency=[1, 8])
+    run = harness.run(backends={name: harness.simulator().backend}, repeats=2, concurrency=[1, 8])
     text = as_text(report_document(run.report()._analysis, brief=True), width=width)
     assert max(map(len, text.splitlines())) <= width
     assert "20.0 to 20.0" in text

@@ -9,14 +9,14 @@ from tests.support.helpers import SCHEMA, labelled
 from tests.support.stored import answer, failure, right
 
 
-def test_real_differences_come_whole_and_before_noise(shelf):
+def test_real_differences_come_whole_and_before_noise(fake_runs):
     def other(asked):
         is_other = asked.number == 7 or (asked.number == 1 and asked.round == 2)
         return answer(text=labelled("positive" if is_other else asked.reference, "my view"))
 
-    panel = shelf.panel(text="item {} " + "goes on and " * 400 + "ends here")
+    panel = fake_runs.panel(text="item {} " + "goes on and " * 400 + "ends here")
     report = evalkit.make_report(
-        shelf.run(right, other, panel=panel, repeats=3, concurrency=[1, 2])
+        fake_runs.run(right, other, panel=panel, repeats=3, concurrency=[1, 2])
     )
     real, noise = (
         report.render("md").split("## Items whose labels differ (1)")[1].split("## Items that vary")
@@ -27,13 +27,15 @@ def test_real_differences_come_whole_and_before_noise(shelf):
     assert "In some passes from b." in noise
 
 
-def test_a_rationale_is_credited_only_to_a_condition_that_gave_it(shelf):
-    panel = shelf.panel(schema=SCHEMA | {"required": ["label"]})
+def test_a_rationale_is_credited_only_to_a_condition_that_gave_it(fake_runs):
+    panel = fake_runs.panel(schema=SCHEMA | {"required": ["label"]})
 
     def bare(asked):
         return answer(text='{"label": "neutral"}')
 
-    flip = shelf.report(lambda _: "positive", bare, lambda _: "neutral", panel=panel)["flips"][0]
+    flip = fake_runs.report(lambda _: "positive", bare, lambda _: "neutral", panel=panel)["flips"][
+        0
+    ]
     assert [(one["conditions"], one["rationale_from"]) for one in flip["answers"]] == [
         (["a c1"], "a c1"),
         (["b c1", "c c1"], "c c1"),
@@ -62,9 +64,11 @@ def test_a_rationale_is_credited_only_to_a_condition_that_gave_it(shelf):
         (failure("timeout"), "timeout", "raise the race's timeout"),
     ],
 )
-def test_an_example_shows_its_fault_with_its_own_remedy(shelf, facts, shown, remedy):
+def test_an_example_shows_its_fault_with_its_own_remedy(fake_runs, facts, shown, remedy):
     schema = SCHEMA | {"additionalProperties": True}
-    report = evalkit.make_report(shelf.run(lambda _: facts, panel=shelf.panel(schema=schema)))
+    report = evalkit.make_report(
+        fake_runs.run(lambda _: facts, panel=fake_runs.panel(schema=schema))
+    )
     found = report.to_dict()
     (example,), (finding,) = (
         found["examples"],

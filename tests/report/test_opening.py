@@ -6,7 +6,7 @@ import pytest
 
 import evalkit
 from tests.support.crowd import backend, crowd
-from tests.support.shaped import obeying
+from tests.support.shaped import answer_correctly
 from tests.support.stored import Scripted, answer, right
 
 JARGON = r"client_bound|own repeats|knee|TTFT|p = |e-0|So it is in|0\.\d+ hours"
@@ -18,10 +18,10 @@ def opening_of(result):
 
 
 @pytest.fixture
-def race(shelf):
+def race(fake_runs):
     def run(*backends, **options):
-        options = {"repeats": 3, "panel": shelf.panel(60)} | options
-        return shelf.run(*backends, **options)
+        options = {"repeats": 3, "panel": fake_runs.panel(60)} | options
+        return fake_runs.run(*backends, **options)
 
     return run
 
@@ -38,7 +38,7 @@ def test_a_sound_result_is_green_and_the_same_in_every_format(race):
         assert all(one["text"] in shown for one in top["points"])
 
 
-def test_changed_labels_are_at_the_top_although_accuracy_is_no_worse(race, shelf):
+def test_changed_labels_are_at_the_top_although_accuracy_is_no_worse(race, fake_runs):
     def wrong_on(numbers, seconds):
         return lambda a: answer(
             ("neutral" if a.reference != "neutral" else "positive")
@@ -47,7 +47,7 @@ def test_changed_labels_are_at_the_top_although_accuracy_is_no_worse(race, shelf
             seconds=seconds,
         )
 
-    run = race(wrong_on(range(90), 1), wrong_on(range(90, 180), 0.2), panel=shelf.panel(600))
+    run = race(wrong_on(range(90), 1), wrong_on(range(90, 180), 0.2), panel=fake_runs.panel(600))
     top = opening_of(evalkit.make_report(run))
     assert (top["headline"], top["tone"]) == ("Use b at concurrency 1", "unsure")
     assert "180 of 600 items get another label" in top["Labels"]
@@ -70,28 +70,28 @@ def test_a_doubtful_winner_is_not_green(race, script, repeats, doubt):
     assert "All answers were well-formed" in top["Labels"]
 
 
-def test_an_unusable_backend_is_a_doubt(lab):
+def test_an_unusable_backend_is_a_doubt(harness):
     async def broken(call):
         call.refuse(500)
 
     backends = {
-        "up": lab.simulator().backend,
-        "down": lab.mock(broken).backend,
+        "up": harness.simulator().backend,
+        "down": harness.mock(broken).backend,
     }
-    top = opening_of(lab.run(backends=backends, repeats=2, preflight=True).report())
+    top = opening_of(harness.run(backends=backends, repeats=2, preflight=True).report())
     assert top["tone"] == "unsure"
     assert "down could not be measured in full" in top["How sure"]
 
 
-def test_a_race_says_what_its_winner_no_longer_gives(lab):
-    run = lab.run(lab.mock(obeying, engine="vllm"), variants=["label-only"])
+def test_a_race_says_what_its_winner_no_longer_gives(harness):
+    run = harness.run(harness.mock(answer_correctly, engine="vllm"), variants=["label-only"])
     top = opening_of(run.report())
     assert top["headline"].endswith(": a with label-only at concurrency 1")
     assert "It no longer gives: rationale." in top["Labels"]
 
 
-def test_a_small_panel_cannot_show_that_labels_are_kept(shelf):
-    top = opening_of(evalkit.make_report(shelf.run(backend(1), backend(0.2), repeats=3)))
+def test_a_small_panel_cannot_show_that_labels_are_kept(fake_runs):
+    top = opening_of(evalkit.make_report(fake_runs.run(backend(1), backend(0.2), repeats=3)))
     assert "at most 22.1% would not" in top["Labels"]
     assert "about 60 items would confirm it" in top["How sure"]
 
@@ -133,8 +133,8 @@ def test_backends_that_are_too_close_are_one_finding(race):
     assert len(report["comparisons"]) == 190
 
 
-def test_a_gate_names_its_runs_and_its_figures_reconcile(race, shelf):
-    panel = shelf.panel(60)
+def test_a_gate_names_its_runs_and_its_figures_reconcile(race, fake_runs):
+    panel = fake_runs.panel(60)
     before = race(backend(1, noise=0.1), panel=panel)
     after = race(backend(1, changes=0.2, noise=0.1, seed=1), panel=panel)
     result = evalkit.gate(before, after)
@@ -148,8 +148,8 @@ def test_a_gate_names_its_runs_and_its_figures_reconcile(race, shelf):
     assert f"Changed items ({steady})" in result.render("md")
 
 
-def test_a_gates_opening_shortens_digests_and_its_json_does_not(race, shelf):
-    panel = shelf.panel(60)
+def test_a_gates_opening_shortens_digests_and_its_json_does_not(race, fake_runs):
+    panel = fake_runs.panel(60)
     before, after = (race(Scripted(identity={"digest": d * 64}), panel=panel) for d in "ab")
     result = evalkit.gate(before, after)
     assert opening_of(result)["Tested on"].endswith(f"digest {'a' * 12} → {'b' * 12}.")

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 import evalkit
 from tests.support.crowd import crowd
 from tests.support.helpers import tool
-from tests.support.stored import Shelf
+from tests.support.stored import FakeRuns
 
 NAME = "vllm-qwen3.6-27b-fp8-with-mtp-speculation-and-flash-attention-{}"
 BOXES = """all => all.map(one => {
@@ -21,8 +21,10 @@ BOXES = """all => all.map(one => {
 
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
-    shelf = Shelf(folder := tmp_path_factory.mktemp("page"))
-    run = shelf.run(backends=crowd(50, NAME), panel=shelf.panel(40), repeats=2, concurrency=[1, 8])
+    fake_runs = FakeRuns(folder := tmp_path_factory.mktemp("page"))
+    run = fake_runs.run(
+        backends=crowd(50, NAME), panel=fake_runs.panel(40), repeats=2, concurrency=[1, 8]
+    )
     evalkit.make_report(run).save(path := folder / "page.html")
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0
     with sync_playwright() as playwright:
@@ -82,11 +84,11 @@ def test_it_prints_whole(page):
     assert max(box[2] for box in tables.evaluate_all(BOXES)) <= 688
 
 
-def test_a_table_of_eight_long_labels_prints_whole(page, shelf, tmp_path):
+def test_a_table_of_eight_long_labels_prints_whole(page, fake_runs, tmp_path):
     labels = [f"card_payment_not_recognised_{n}" for n in range(8)]
     rows = pd.DataFrame({"text": [f"item {n}" for n in range(8)], "label": labels})
     panel = evalkit.freeze(rows, tmp_path / "eight", text="text", label="label", size="all")
-    run = shelf.run(lambda asked: asked.reference, panel=panel)
+    run = fake_runs.run(lambda asked: asked.reference, panel=panel)
     other = page.context.new_page()
     other.set_viewport_size({"width": 688, "height": 800})
     other.emulate_media(media="print")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import count
 
 from evalkit import clock
-from evalkit.measure.wire.transport import Transport
-from evalkit.simulator.slots import Slots
+from evalkit.client.transport import Transport
+from evalkit.servers.simulator.slots import Slots
 from tests.support.mock import GOOD
 
 TEMPLATE = "Here is a text to label: {{ text }}"
@@ -63,15 +63,15 @@ class Running:
             response.text, response.finish_reason, response.status = GOOD, "stop", 200
 
 
-def race(lab, monkeypatch, model, seed=0, **settings):
+def race(harness, monkeypatch, model, seed=0, **settings):
     """A run by evalkit's own pacer and records. Only the transport is replaced."""
     running = Running(model, seed)
     monkeypatch.setattr(Transport, "send", lambda _, body, response: running.send(body, response))
-    monkeypatch.setattr("evalkit.measure.load.self_watch._TICK_S", 1e6)
+    monkeypatch.setattr("evalkit.execution.client_monitor._TICK_S", 1e6)
     monkeypatch.setattr("tests.support.virtual._DELIVERY_S", 0)
-    backends = {"a": {"url": [lab.mock().url] * len(model.paces)}}
-    panel = settings.pop("panel", None) or lab.panel(len(model.costs_s), template=TEMPLATE)
-    return lab.run(backends=backends, panel=panel, **{"warmup": 3, "seed": seed} | settings)
+    backends = {"a": {"url": [harness.mock().url] * len(model.paces)}}
+    panel = settings.pop("panel", None) or harness.panel(len(model.costs_s), template=TEMPLATE)
+    return harness.run(backends=backends, panel=panel, **{"warmup": 3, "seed": seed} | settings)
 
 
 def long_queue_rate(model, concurrency, requests=4000):

@@ -33,7 +33,7 @@ def text_for(body):
     return json.dumps(answer, indent=1)
 
 
-async def obeying(call):
+async def answer_correctly(call):
     """It takes as long as its answer is."""
     text = text_for(call.body)
     await call.answer(text, wait=0.05, write=0.01 * len(text))

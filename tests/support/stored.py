@@ -7,14 +7,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 import evalkit
-from evalkit.measure.plan import plan_classification
-from evalkit.measure.race_input import read_race
-from evalkit.measure.schedule import schedule
-from evalkit.measure.start import new_manifest
-from evalkit.record.conditions import Condition
-from evalkit.record.facts import ClientFacts, PassEnd, PassStart, Response
-from evalkit.record.manifest import BackendFacts, Identity, SetupFacts
-from evalkit.record.writer import open_run
+from evalkit.store.conditions import Condition
+from evalkit.store.facts import ClientFacts, PassEnd, PassStart, Response
+from evalkit.store.manifest import BackendFacts, Identity, SetupFacts
+from evalkit.store.writer import open_run
+from evalkit.workflows.plan.plan import plan_classification
+from evalkit.workflows.plan.race_input import read_race
+from evalkit.workflows.race.schedule import schedule
+from evalkit.workflows.race.start import new_manifest
 from tests.support.helpers import labelled, write_panel
 
 _AT_EASE = dict.fromkeys(["cpu_share", "cpu_per_request_s", "loop_lag_s", "loop_lag_max_s"], 0.0)
@@ -51,7 +51,7 @@ class Scripted:
         self.config = {"url": "127.0.0.1:1"} | config
 
 
-class Shelf:
+class FakeRuns:
     """Stored runs for one test."""
 
     def __init__(self, folder):

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from evalkit.analysis.tuning.evidence import Evidence, Trial
 from evalkit.analysis.tuning.verdict import outcome_of
-from evalkit.record.conditions import Setup
-from evalkit.record.tuning import Aim, TuneFacts
+from evalkit.store.conditions import Setup
+from evalkit.store.tuning import TuneFacts, TuneGoal
 from evalkit.task.fields import Field
-from evalkit.tuning.course import run_course
-from evalkit.tuning.space import Space
+from evalkit.workflows.tune.loop import search_and_confirm
+from evalkit.workflows.tune.search import Space
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Interrupted(Exception):
     pass
 
 
-class ModelledBench:
+class ModelledTrialRunner:
     def __init__(self, world, budget_s, seed, aim):
         self.world, self.left_s, self.seed = world, budget_s, seed
         self.evidence = Evidence(
@@ -75,14 +75,16 @@ class ModelledBench:
         return self._stored[key]
 
 
-def tuned(world, budget_s, seed=0, bench=ModelledBench, **aim):
+def tuned(world, budget_s, seed=0, runner=ModelledTrialRunner, **aim):
     """The outcome, and the time that it took. An interrupted tune is resumed."""
-    bench = bench(world, budget_s, seed, Aim(**aim))
-    saved = [TuneFacts(aim=bench.evidence.aim, search_rows=500, budget_s=budget_s)]
+    runner = runner(world, budget_s, seed, TuneGoal(**aim))
+    saved = [TuneFacts(aim=runner.evidence.aim, search_rows=500, budget_s=budget_s)]
     with contextlib.suppress(Spent):
         while True:
             with contextlib.suppress(Interrupted):
-                course = run_course(bench, world.space, world.rows, saved[-1], save=saved.append)
+                course = search_and_confirm(
+                    runner, world.space, world.rows, saved[-1], save=saved.append
+                )
                 asyncio.run(course)
                 break
-    return outcome_of(bench.evidence, saved[-1], len(world.rows) - 500), budget_s - bench.left_s
+    return outcome_of(runner.evidence, saved[-1], len(world.rows) - 500), budget_s - runner.left_s

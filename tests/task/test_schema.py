@@ -31,11 +31,11 @@ def test_validity_agrees_with_the_json_schema_test_suite():
 
 
 @pytest.mark.parametrize("keyword", ["$ref", "$dynamicRef", "$schema", "$id"])
-def test_no_schema_makes_evalkit_fetch_anything(lab, cli, monkeypatch, keyword):
+def test_no_schema_makes_evalkit_fetch_anything(harness, cli, monkeypatch, keyword):
     monkeypatch.setattr("urllib.request.urlopen", lambda *_: pytest.fail("it fetched"))
-    bait = lab.mock()
-    panel = lab.panel(1, schema=SCHEMA | {keyword: f"{bait.url}/schema.json"})
-    result = cli("run", "--panel", panel, "--backend", f"a={lab.mock().url}", "-c", 1)
+    bait = harness.mock()
+    panel = harness.panel(1, schema=SCHEMA | {keyword: f"{bait.url}/schema.json"})
+    result = cli("run", "--panel", panel, "--backend", f"a={harness.mock().url}", "-c", 1)
     assert result.code == (2 if keyword.lower().endswith("ref") else 0)
     assert bait.hits == []
 
@@ -46,11 +46,11 @@ SENTENCE = "This is a sentence of some length that ends in a full stop."
 @pytest.mark.parametrize(
     "pattern", [r"^([A-Za-z]+ ?)+$", r"^(a|\w|\s|\w\w)+$", r"^(?=T)(\w*\s*)*$"]
 )
-def test_a_pattern_that_backtracks_gives_a_result(shelf, pattern):
+def test_a_pattern_that_backtracks_gives_a_result(fake_runs, pattern):
     properties = SCHEMA["properties"] | {"rationale": {"type": "string", "pattern": pattern}}
     texts = [labelled("neutral", SENTENCE), labelled("neutral", SENTENCE[:-1])]
-    panel = shelf.panel(2, schema=SCHEMA | {"properties": properties})
-    condition = shelf.condition(lambda asked: answer(text=texts[asked.number]), panel=panel)
+    panel = fake_runs.panel(2, schema=SCHEMA | {"properties": properties})
+    condition = fake_runs.condition(lambda asked: answer(text=texts[asked.number]), panel=panel)
     assert condition["outcomes"] == {"schema_violation": 1, "valid": 1}
     keyed = Schema({"patternProperties": {pattern: True}, "additionalProperties": False})
     assert not keyed.accepts({SENTENCE: 1})

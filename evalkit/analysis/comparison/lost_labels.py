@@ -9,7 +9,7 @@ import msgspec
 from evalkit.analysis.comparison.disagreement import valid_part
 from evalkit.analysis.stats.agreement import Row
 from evalkit.task.fields import Field
-from evalkit.task.labels import members_of
+from evalkit.task.label_text import members_of
 
 FEWEST_LOST_ROWS = 3
 _MOST = 0.5

@@ -7,8 +7,8 @@ from msgspec import Meta
 
 from evalkit.analysis.comparison.lost_labels import LostLabel
 from evalkit.analysis.measured_request import MeasuredRequest
-from evalkit.record.conditions import Condition
-from evalkit.record.race import Backend
+from evalkit.store.conditions import Condition
+from evalkit.store.race import Backend
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Positive = Annotated[float, Meta(gt=0)]
@@ -26,7 +26,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     min_accuracy: Share | None = None
 
 
-class Caution(msgspec.Struct, frozen=True):
+class Caveat(msgspec.Struct, frozen=True):
     """A reason to check before acting."""
 
     about: str  # one of `cautions.py`'s own, or a finding's code
@@ -66,7 +66,7 @@ class Decision(msgspec.Struct, kw_only=True):
     limits: Limits = Limits()
     fastest_confirmed: Condition | None = None  # it is `condition`, unless that is provisional
     valid_per_s: float | None = None  # in the queue's own mix, where that is known
-    cautions: list[Caution] = []
+    caveats: list[Caveat] = []
     no_longer_given: list[str] = []  # parts of the task's answer that the setup leaves out
     request: MeasuredRequest | None = None
     launched: Backend | None = None  # where evalkit started its server

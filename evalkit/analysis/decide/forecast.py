@@ -42,8 +42,6 @@ def forecast(figures: Figures, backend: ScoredBackend | None, items: int) -> For
 
 def _weighted_rate(one: ScoredPass, served_s: list[float], mix: Mix) -> float:
     weights = mix.weights
-    valid = sum(
-        w for w, r in zip(weights, one.results, strict=True) if r.reading.outcome == "valid"
-    )
+    valid = sum(w for w, r in zip(weights, one.results, strict=True) if r.parsed.outcome == "valid")
     weighted_s = sum(w * seconds for w, seconds in zip(weights, served_s, strict=True))
     return valid and valid / (one.seconds * weighted_s / sum(served_s))

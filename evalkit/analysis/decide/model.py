@@ -8,7 +8,7 @@ from evalkit.analysis.decide.decision import Decision, LabelEvidence
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.stats.intervals import Interval, Ratio
-from evalkit.record.conditions import Condition
+from evalkit.store.conditions import Condition
 
 
 class Violation(msgspec.Struct, frozen=True):

@@ -8,7 +8,7 @@ from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import Comparison
 from evalkit.analysis.stats.intervals import MARGIN, Ratio, ratio_of
-from evalkit.record.conditions import Condition
+from evalkit.store.conditions import Condition
 from evalkit.task.variant import DEFAULT_VARIANT
 
 CLOSE = 0.10

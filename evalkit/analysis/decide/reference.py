@@ -18,9 +18,9 @@ from evalkit.analysis.comparison.rule import (
 )
 from evalkit.analysis.decide.decision import LabelEvidence
 from evalkit.analysis.decide.model import Violation
-from evalkit.analysis.scoring.columns import Column, lacking, twins
-from evalkit.record.conditions import Condition
-from evalkit.record.rules import is_failing
+from evalkit.analysis.scoring.columns import Column, lacking, matching_fields
+from evalkit.store.conditions import Condition
+from evalkit.store.rules import is_failing
 from evalkit.task.variant import DEFAULT_VARIANT
 
 Comparison = LabelComparison[FixedEstimate]
@@ -98,7 +98,7 @@ class RaceLabels:
         self, reference: Condition, candidate: Condition
     ) -> tuple[list[PairedField], FixedSample]:
         """Pair the two sides' answers, leaving out the requests that reached no model."""
-        pairs = list(twins(self.columns[candidate], self.columns[reference]))
+        pairs = list(matching_fields(self.columns[candidate], self.columns[reference]))
         left_out = self.columns[candidate][0].never_asked | self.columns[reference][0].never_asked
         rows = [row for row in range(len(self.columns[reference][0].rows)) if row not in left_out]
         fields = [

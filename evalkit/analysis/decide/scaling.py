@@ -9,7 +9,7 @@ from typing import Literal
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import Scaling, ScalingStep
-from evalkit.record.rules import FLAT_BELOW, HELD_SHARE, KNEE_SHARE, is_failing
+from evalkit.store.rules import FLAT_BELOW, HELD_SHARE, KNEE_SHARE, is_failing
 
 _SCALES_FROM = 0.5
 _WAITING_SHARE = 0.7

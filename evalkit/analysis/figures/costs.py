@@ -1,13 +1,38 @@
 """What valid classifications cost, and what a race itself did."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import msgspec
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.record.costs import Usage
-from evalkit.record.ledger import requests_to
-from evalkit.record.race import Backend
+from evalkit.store.costs import Usage
+from evalkit.store.facts import Response
+from evalkit.store.manifest import PASSES_FOLDER, PREPARATION_FOLDER, SET_ASIDE_FOLDER
+from evalkit.store.race import Backend
+from evalkit.store.reader import StoredRun
+
+_decode = msgspec.json.Decoder(Response).decode
+_NOT_A_REQUEST = (msgspec.DecodeError, UnicodeDecodeError)  # another fact, or torn by a crash
+
+
+def requests_to(run: StoredRun, backend: str) -> Iterator[Response]:
+    for folder in (PREPARATION_FOLDER, PASSES_FOLDER, SET_ASIDE_FOLDER):
+        for path in (run.folder / folder).glob("*.jsonl"):
+            with path.open("rb") as lines:
+                if _backend_of(lines.readline()) == backend:
+                    for line in lines:
+                        with suppress(*_NOT_A_REQUEST):
+                            yield _decode(line)
+
+
+def _backend_of(header: bytes) -> object:
+    with suppress(*_NOT_A_REQUEST, AttributeError):
+        start = msgspec.json.decode(header)
+        return start.get("condition", start).get("backend")
+    return None
 
 
 class NoTokenCounts(Finding, frozen=True, kw_only=True):
@@ -27,7 +52,7 @@ def cost_per_1000(
     for one in passes:
         for result, weight in zip(one.results, weights or [1] * len(one.results), strict=True):
             usage.add(result.timed, weight / len(result.timed.items))
-            valid += weight * (result.reading.outcome == "valid")
+            valid += weight * (result.parsed.outcome == "valid")
     cost = usage.cost(backend, valid / valid_per_s)
     return None if cost is None else 1000 * cost / valid
 

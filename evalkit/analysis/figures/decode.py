@@ -13,7 +13,7 @@ from evalkit.analysis.figures.shared import (
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass, wall_s
 from evalkit.analysis.stats.intervals import around, typical
-from evalkit.record.facts import Response
+from evalkit.store.facts import Response
 from evalkit.task.decode import DecodeVariant
 
 # The end-of-text token, and the bytes of a rare character, make no chunk of their own.

@@ -5,9 +5,9 @@ from itertools import combinations
 
 from evalkit.analysis.model import Flip, GivenLabel
 from evalkit.analysis.scoring.backends import ScoredBackend, items_by_id
-from evalkit.analysis.scoring.columns import Column, twins
+from evalkit.analysis.scoring.columns import Column, matching_fields
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.record.conditions import Condition
+from evalkit.store.conditions import Condition
 
 
 def flips_by_field(backends: Sequence[ScoredBackend]) -> list[list[Flip]]:
@@ -17,7 +17,7 @@ def flips_by_field(backends: Sequence[ScoredBackend]) -> list[list[Flip]]:
     first = next(iter(columns.values()), [])
     fields: dict[str, dict[Condition, Column]] = {one.field.path: {} for one in first}
     for condition, own in columns.items():
-        for ours, theirs in twins(own, first):
+        for ours, theirs in matching_fields(own, first):
             fields[theirs.field.path][condition] = ours
     return [list(_flips(backends[0], own, passes)) for own in fields.values()]
 

@@ -6,7 +6,7 @@ import msgspec
 
 from evalkit.analysis.stats.agreement import Accuracy, Agreement, LabelScore
 from evalkit.analysis.stats.intervals import Interval
-from evalkit.record.conditions import Condition
+from evalkit.store.conditions import Condition
 
 
 class ClientFigures(msgspec.Struct, kw_only=True):

@@ -11,7 +11,7 @@ from evalkit.analysis.figures.model import ClientFigures
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.intervals import Interval, around
-from evalkit.record.facts import ClientFacts, Gauges, Response, Sample
+from evalkit.store.facts import ClientFacts, Gauges, Response, Sample
 
 Sampled = TypeVar("Sampled", Sample, Gauges)
 

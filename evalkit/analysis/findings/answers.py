@@ -1,15 +1,46 @@
 """Findings about a backend's answers, and an example of each kind of invalid one."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from evalkit.analysis.figures.model import Figures
-from evalkit.analysis.findings.excerpt import around_its_fault
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import InvalidAnswer
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.text import both_ends
+
+_WHOLE_CHARS, _END_CHARS = 600, 120
+_POSITION = re.compile(r"\(char (\d+)\)")  # as the json module gives it
+_QUOTED = re.compile(r"""["']([^"']+)""")
+_BLANKS = re.compile(r"\s{12,}")
+_VISIBLE = str.maketrans({"\n": "↵", "\r": "␍", "\t": "⇥"})
+
+
+def around_its_fault(text: str, cause: str) -> str:
+    """Its opening, its end, and the place that the cause names. White space is made visible."""
+    if len(_shortened(text)) <= _WHOLE_CHARS:
+        return _shortened(text).translate(_VISIBLE)
+    at, spans = _fault_at(text, cause), [[0, _END_CHARS]]
+    ending = len(text.rstrip()) - _END_CHARS
+    for start, end in sorted([(at - _END_CHARS, at + _END_CHARS), (ending, len(text))]):
+        if start <= spans[-1][1]:
+            spans[-1][1] = max(end, spans[-1][1])
+        else:
+            spans.append([start, end])
+    return " […] ".join(_shortened(text[start:end]) for start, end in spans).translate(_VISIBLE)
+
+
+def _fault_at(text: str, cause: str) -> int:
+    if position := _POSITION.search(cause):
+        return int(position[1])
+    return max(text.find(quoted[1]), 0) if (quoted := _QUOTED.search(cause)) else 0
+
+
+def _shortened(text: str) -> str:
+    return _BLANKS.sub(lambda run: f"[{len(run[0]):,} blank characters]", text)
+
 
 _NO_FAULT = ("valid", "answered", "not_sent")  # a backlog has a finding of its own
 _TOLERATED_SHARE = 0.01
@@ -97,7 +128,7 @@ def examples(backend: ScoredBackend) -> Iterator[InvalidAnswer]:
     for one in backend.passes:
         for outcome in sorted(set(one.outcomes) - shown):
             shown.add(outcome)
-            result = next(result for result in one.results if result.reading.outcome == outcome)
+            result = next(result for result in one.results if result.parsed.outcome == outcome)
             response = result.response
             text, cause = response.text or response.reasoning, one.variant.cause(response, outcome)
             yield InvalidAnswer(

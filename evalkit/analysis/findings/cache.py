@@ -6,7 +6,7 @@ from evalkit.analysis.figures.shared import cached_share, counter_share, quantil
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.item_reuse import is_item_reuse, reused_answers
-from evalkit.panel.panel import LoadedPanel
+from evalkit.data.panel import LoadedPanel
 
 _TOLERATED_SHARE = 0.05
 _SUSPICIOUS_SPEEDUP = 3

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from evalkit.record.conditions import Condition
+from evalkit.store.conditions import Condition
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.models import is_foreign
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.record.facts import Response
+from evalkit.store.facts import Response
 
 Sign = Literal["header", "id", "time"]
 
@@ -76,8 +76,8 @@ def _writing_s(response: Response) -> float:
 def _too_quick(answers: list[Response], marked: list[Response]) -> bool:
     """No cache has seen a marked request. A prefix cache saves the reading, never the writing."""
     items = {response.items for response in marked}
-    twins = [response for response in answers if response.items in items]
-    if len(twins) < 2:
+    pairs = [response for response in answers if response.items in items]
+    if len(pairs) < 2:
         return False
     latency_s, writing_s = min(r.latency_s for r in marked), min(map(_writing_s, marked))
     least_read = min(marked, key=lambda response: response.uncached_tokens or 0)
@@ -85,6 +85,6 @@ def _too_quick(answers: list[Response], marked: list[Response]) -> bool:
         response.latency_s < min(latency_s / _QUICKER, latency_s - _SMALLEST_GAIN_S)
         and _writing_s(response) < writing_s / _QUICKER + _AT_ONCE_S
         and not (response.cached_tokens and response.read_less_than(least_read))
-        for response in twins
+        for response in pairs
     )
-    return 2 * quick > len(twins)
+    return 2 * quick > len(pairs)

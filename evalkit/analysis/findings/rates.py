@@ -5,8 +5,8 @@ from statistics import fmean, geometric_mean, median, pstdev
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
-from evalkit.analysis.scoring.lanes import lanes_of
 from evalkit.analysis.scoring.passes import ScoredPass
+from evalkit.analysis.scoring.steady import slot_groups_of
 
 _DRIFT = 1.25
 _WOBBLE = 1.05
@@ -76,8 +76,8 @@ def _one_wave(one: ScoredPass) -> bool:
     """Items of uneven length take several turns of each slot to settle into a steady state."""
     if not one.steady or len(one.responses) >= one.condition.concurrency:
         return False
-    lanes = ([r.slot_s for r in sent] for sent in lanes_of(one.responses).values())
-    return any(pstdev(times) > _UNEVEN * fmean(times) for times in lanes)
+    groups = ([r.slot_s for r in sent] for sent in slot_groups_of(one.responses).values())
+    return any(pstdev(times) > _UNEVEN * fmean(times) for times in groups)
 
 
 def _drift(passes: list[ScoredPass]) -> tuple[float, float] | None:

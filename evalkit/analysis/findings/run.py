@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
-from evalkit.record.manifest import Problem
+from evalkit.store.manifest import StoredFinding
 
 
 class Simulated(Finding, frozen=True, kw_only=True):
@@ -15,7 +15,7 @@ class Simulated(Finding, frozen=True, kw_only=True):
 class Reported(Finding, frozen=True, kw_only=True):
     """What the run itself noted, outside its passes."""
 
-    problem: Problem
+    problem: StoredFinding
 
 
 class Skipped(Finding, frozen=True, kw_only=True):
@@ -34,7 +34,7 @@ class NeverChecked(Finding, frozen=True, kw_only=True):
     code: str = "incomplete_run"
 
 
-def reported(backend: str, problems: list[Problem]) -> list[Finding]:
+def reported(backend: str, problems: list[StoredFinding]) -> list[Finding]:
     return [Reported(code=one.code, backend=backend, problem=one) for one in problems]
 
 

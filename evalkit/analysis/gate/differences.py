@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
-from evalkit.record.reader import StoredRun
+from evalkit.store.reader import StoredRun
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
 _TOO_LONG_TO_SHOW = ("rubric", "template", "examples")

@@ -13,9 +13,9 @@ from evalkit.analysis.gate.checks import (
     worst,
 )
 from evalkit.analysis.gate.differences import Difference
-from evalkit.analysis.gate.doubts import Doubt
-from evalkit.record.conditions import Condition
-from evalkit.record.race import Setting
+from evalkit.analysis.gate.findings import GateFinding
+from evalkit.store.conditions import Condition
+from evalkit.store.race import Setting
 
 
 class Pair(msgspec.Struct, kw_only=True):
@@ -69,7 +69,7 @@ class Gate(msgspec.Struct, kw_only=True):
     changes: list[Change]
     pairs: list[Pair]
     unmeasured: list[Condition]  # those that the candidate planned, and did not finish
-    doubts: list[Doubt]
+    doubts: list[GateFinding]
     differences: list[Difference] = []
     not_compared: list[Condition] = []  # the baseline's
     noise_known: bool

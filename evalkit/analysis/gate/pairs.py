@@ -6,20 +6,20 @@ from typing import NamedTuple
 
 from evalkit.analysis.comparison.fixed_sample import FixedSample
 from evalkit.analysis.comparison.rule import PairedField
+from evalkit.analysis.figures.accuracy import NO_LABEL
 from evalkit.analysis.figures.classification import valid_rates
-from evalkit.analysis.figures.labels import NO_LABEL
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.gate.checks import Rules, check_labels, check_speed, check_validity, differs
-from evalkit.analysis.gate.doubts import LabelsLost
+from evalkit.analysis.gate.findings import LabelsLost
 from evalkit.analysis.gate.model import Change, Pair
 from evalkit.analysis.scoring.backends import ScoredBackend, items_by_id
-from evalkit.analysis.scoring.columns import Column, twins
+from evalkit.analysis.scoring.columns import Column, matching_fields
 from evalkit.analysis.scoring.mix import source_mix
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.agreement import Row, most_frequent
 from evalkit.analysis.stats.intervals import typical
-from evalkit.record.conditions import Condition
-from evalkit.record.reader import StoredRun
+from evalkit.store.conditions import Condition
+from evalkit.store.reader import StoredRun
 
 
 class Side(NamedTuple):
@@ -51,7 +51,7 @@ def check_pair(run: StoredRun, before: Side, after: Side, rules: Rules, pairs: i
             speed.verdict, speed.comparable = "inconclusive", False
     fields = [
         PairedField(new.field, old.rows, new.rows)
-        for old, new in twins(before.columns, after.columns)
+        for old, new in matching_fields(before.columns, after.columns)
     ]
     # Fields that each change few rows can together change many.
     is_joint = len(fields) > 1 and not rules.exact
@@ -75,7 +75,7 @@ def check_pair(run: StoredRun, before: Side, after: Side, rules: Rules, pairs: i
 
 
 def changes_in(run: StoredRun, before: Side, after: Side, *, exact: bool) -> Iterator[Change]:
-    for old, new in twins(before.columns, after.columns):
+    for old, new in matching_fields(before.columns, after.columns):
         for index, (item, was, now) in enumerate(
             zip(items_by_id(run), old.rows, new.rows, strict=True)
         ):

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from evalkit.analysis.gate.checks import Rules, worst
 from evalkit.analysis.gate.differences import AskedOtherwise, server_differences, task_differences
-from evalkit.analysis.gate.doubts import Doubt, FieldsMissing, doubts_about, doubts_of
+from evalkit.analysis.gate.findings import FieldsMissing, GateFinding, doubts_about, doubts_of
 from evalkit.analysis.gate.model import Gate
 from evalkit.analysis.gate.pairs import Side, changes_in, check_pair, lost_labels
 from evalkit.analysis.scoring.backends import (
@@ -14,10 +14,10 @@ from evalkit.analysis.scoring.backends import (
     score,
 )
 from evalkit.analysis.scoring.columns import Column, lacking
+from evalkit.data.panel import LoadedPanel
 from evalkit.errors import InputError, suggest
-from evalkit.panel.panel import LoadedPanel
-from evalkit.record.conditions import Condition
-from evalkit.record.reader import StoredRun
+from evalkit.store.conditions import Condition
+from evalkit.store.reader import StoredRun
 
 REFERENCES = "the panel"
 
@@ -35,10 +35,12 @@ def gate(
     backends = [
         (a, b) for a in before for b in after if a.name == b.name or len(before) == len(after) == 1
     ]
-    twins = [(a, b, one, one.on(b.name)) for a, b in backends for one in a.conditions]
-    sides = [(Side.of(a, old), Side.of(b, new)) for a, b, old, new in twins if new in b.conditions]
+    matches = [(a, b, one, one.on(b.name)) for a, b in backends for one in a.conditions]
+    sides = [
+        (Side.of(a, old), Side.of(b, new)) for a, b, old, new in matches if new in b.conditions
+    ]
     sides, unasked = _those_wholly_asked(sides)
-    unmeasured = [new for _, b, _, new in twins if _unfinished(b, new)]
+    unmeasured = [new for _, b, _, new in matches if _unfinished(b, new)]
     unmeasured += [one for one in unasked if one not in unmeasured]
     if not sides and not unmeasured:
         raise InputError(
@@ -114,7 +116,7 @@ def _judged(
     sides: list[tuple[Side, Side]],
     rules: Rules,
     unmeasured: list[Condition],
-    doubts: list[Doubt],
+    doubts: list[GateFinding],
 ) -> Gate:
     pairs = [check_pair(run, *both, rules, len(sides)) for both in sides]
     changes = [one for both in sides for one in changes_in(run, *both, exact=rules.exact)]
@@ -123,7 +125,7 @@ def _judged(
             missing = FieldsMissing(
                 backend=new.condition.backend, conditions=[new.condition], fields=gone
             )
-            doubts.append(Doubt("candidate", missing))
+            doubts.append(GateFinding("candidate", missing))
     verdict = worst(check.verdict for pair in pairs for check in pair.checks)
     return Gate(
         verdict="inconclusive" if (unmeasured or doubts) and verdict != "fail" else verdict,

@@ -5,8 +5,8 @@ from statistics import linear_regression, pvariance
 
 from msgspec.structs import replace
 
-from evalkit.analysis.scoring.lanes import INSTANT_S
-from evalkit.record.facts import Response
+from evalkit.analysis.scoring.steady import INSTANT_S
+from evalkit.store.facts import Response
 
 _BEYOND_NOISE = 3  # standard errors
 _GROWING = 0.1  # seconds of latency for each second

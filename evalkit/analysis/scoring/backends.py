@@ -7,16 +7,16 @@ from functools import cached_property
 from operator import attrgetter
 
 from evalkit.analysis.scoring.columns import Column, columns_of
-from evalkit.analysis.scoring.models import own_model
+from evalkit.analysis.scoring.models import expected_model
 from evalkit.analysis.scoring.passes import ScoredPass
+from evalkit.data.items import Item
 from evalkit.errors import InputError
-from evalkit.panel.items import Item
-from evalkit.record.conditions import Condition
-from evalkit.record.facts import Response
-from evalkit.record.manifest import BackendFacts
-from evalkit.record.passes import Pass
-from evalkit.record.race import Backend, Setting
-from evalkit.record.reader import StoredRun
+from evalkit.store.conditions import Condition
+from evalkit.store.facts import Response
+from evalkit.store.manifest import BackendFacts
+from evalkit.store.passes import Pass
+from evalkit.store.race import Backend, Setting
+from evalkit.store.reader import StoredRun
 from evalkit.task.prompts import count_words, looks_cut
 from evalkit.task.variant import DEFAULT_VARIANT
 
@@ -147,8 +147,10 @@ def _scored(run: StoredRun, run_index: int, stored_name: str, name: str) -> Scor
     # A pass that met no server is shown only where its condition has nothing better.
     own = [one for one in own if not one.end.server_away or one.start.condition not in served]
     replies = (response for one in own for response in one.in_order())
-    model = own_model(facts.identity.model if facts.identity else None, replies)
-    variants = {key: run.variants[key].formed(setup.form) for key, setup in facts.setups.items()}
+    model = expected_model(facts.identity.model if facts.identity else None, replies)
+    variants = {
+        key: run.variants[key].constrained(setup.form) for key, setup in facts.setups.items()
+    }
 
     def scored(one: Pass) -> ScoredPass:
         condition = one.start.condition.on(name)

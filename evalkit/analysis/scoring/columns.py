@@ -7,7 +7,7 @@ from functools import cached_property
 
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.agreement import Agreement, Row, among, between, most_frequent
-from evalkit.panel.panel import LoadedPanel
+from evalkit.data.panel import LoadedPanel
 from evalkit.task.fields import Field
 from evalkit.task.variant import TaskVariant
 
@@ -111,7 +111,7 @@ def columns_of(panel: LoadedPanel, passes: Sequence[ScoredPass]) -> list[Column]
     return [
         Column(
             field,
-            [[result.reading.labels.get(field.path) for result in one.results] for one in passes],
+            [[result.parsed.labels.get(field.path) for result in one.results] for one in passes],
             [references.get(field.path, {}).get(result.id) for result in passes[0].results],
             unasked,
         )
@@ -119,7 +119,9 @@ def columns_of(panel: LoadedPanel, passes: Sequence[ScoredPass]) -> list[Column]
     ]
 
 
-def twins(ours: Sequence[Column], theirs: Sequence[Column]) -> Iterator[tuple[Column, Column]]:
+def matching_fields(
+    ours: Sequence[Column], theirs: Sequence[Column]
+) -> Iterator[tuple[Column, Column]]:
     """The fields that both have. A task's own label that was renamed is still the same field."""
     by_path = {one.field.path: one for one in theirs}
     if all(one.field.path != theirs[0].field.path for one in ours):
@@ -129,5 +131,5 @@ def twins(ours: Sequence[Column], theirs: Sequence[Column]) -> Iterator[tuple[Co
 
 def lacking(ours: Sequence[Column], theirs: Sequence[Column]) -> list[Column]:
     """Their fields that we do not have."""
-    shared = {twin.field.path for _, twin in twins(ours, theirs)}
+    shared = {twin.field.path for _, twin in matching_fields(ours, theirs)}
     return [one for one in theirs if one.field.path not in shared]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from os.path import commonprefix
 
-from evalkit.record.facts import Response
+from evalkit.store.facts import Response
 from evalkit.task.request import Request
 
 _TOLERATED_SHARE = 0.05

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from evalkit.panel.panel import LoadedPanel
+from evalkit.data.panel import LoadedPanel
 
 
 class Mix(NamedTuple):

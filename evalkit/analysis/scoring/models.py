@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from evalkit.record.facts import Response
+from evalkit.store.facts import Response
 
 _DECORATION = re.compile(r".*/|:latest$|-\d{4}-?\d\d-?\d\d$")
 
@@ -15,7 +15,7 @@ def _plain(model: str) -> str:
     return _DECORATION.sub("", model.lower())
 
 
-def own_model(asked_for: str | None, replies: Iterable[Response]) -> str | None:
+def expected_model(asked_for: str | None, replies: Iterable[Response]) -> str | None:
     """The one asked for; or, where that is an alias, the one that answered first and unhurried."""
     named = dict.fromkeys(one.model for one in replies if one.model and not one.failure)
     return next((one for one in named if _plain(one) == _plain(asked_for or "")), None) or next(
@@ -27,7 +27,7 @@ def is_foreign(response: Response, own: str | None) -> bool:
     return bool(own and response.model not in ("", own) and _plain(response.model) != _plain(own))
 
 
-def disowned(response: Response, own: str | None) -> Response:
+def failed_if_foreign(response: Response, own: str | None) -> Response:
     """Another model's answer is no answer of this backend's."""
     if response.failure or not is_foreign(response, own):
         return response

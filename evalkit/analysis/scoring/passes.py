@@ -7,25 +7,53 @@ from functools import cached_property
 from operator import attrgetter
 
 import msgspec
+from msgspec.structs import replace
 
 from evalkit.analysis.scoring.arrivals import from_due, seconds_of
-from evalkit.analysis.scoring.buffering import is_buffered, without_token_times
-from evalkit.analysis.scoring.lanes import INSTANT_S
-from evalkit.analysis.scoring.models import disowned
-from evalkit.analysis.scoring.steady import SteadyRate, steady_rate
-from evalkit.record.conditions import Condition
-from evalkit.record.facts import PADDING, Response
-from evalkit.record.passes import Pass
-from evalkit.record.rules import is_failing
-from evalkit.task.answers import Reading
+from evalkit.analysis.scoring.models import failed_if_foreign
+from evalkit.analysis.scoring.steady import INSTANT_S, SteadyRate, steady_rate
+from evalkit.store.conditions import Condition
+from evalkit.store.facts import PADDING, Response
+from evalkit.store.passes import Pass
+from evalkit.store.rules import is_failing
+from evalkit.task.answers import ParsedAnswer
 from evalkit.task.variant import TaskVariant, Variant
+
+_NO_MODEL_IS_FASTER_S = 0.00025  # for a token
+_OF_THE_LATENCY = 0.05
+_FEWEST_CHUNKS, _FEWEST_TOKENS = 4, 8
+_MOST_TOKENS_A_CHUNK = 32  # even under speculation
+
+
+def _came_at_once(response: Response) -> bool | None:
+    """None where it is too short to tell."""
+    if response.first_token_s is None or response.last_token_s is None:
+        return None
+    tokens = response.output_tokens or max(response.chunks, len(response.text) // 4)
+    tokens -= response.reasoning_tokens or 0  # which may be hidden
+    in_pieces = response.chunks >= _FEWEST_CHUNKS and tokens >= _FEWEST_TOKENS
+    if not in_pieces and tokens < _MOST_TOKENS_A_CHUNK:
+        return None
+    span_s = response.last_token_s - response.first_token_s
+    return span_s < min(_NO_MODEL_IS_FASTER_S * tokens, _OF_THE_LATENCY * response.latency_s)
+
+
+def is_buffered(responses: Sequence[Response]) -> bool:
+    verdicts = [_came_at_once(one) for one in responses if not one.failure]
+    return verdicts.count(True) > verdicts.count(False)
+
+
+def without_token_times(response: Response) -> Response:
+    return replace(
+        response, first_token_s=None, first_answer_s=None, last_token_s=None, median_gap_s=None
+    )
 
 
 class ItemResult(msgspec.Struct, frozen=True, gc=False):
     id: str
     response: Response  # which other items may share
     timed: Response  # the same, unless a marked copy was timed in its place
-    reading: Reading
+    parsed: ParsedAnswer
 
 
 def wall_s(responses: Sequence[Response]) -> float:
@@ -49,7 +77,7 @@ class ScoredPass:
     @cached_property
     def responses(self) -> list[Response]:
         """The requests that were timed: the scored ones, or marked copies of them."""
-        own = [disowned(one, self.model) for one in self.facts.copies or self.facts.scored]
+        own = [failed_if_foreign(one, self.model) for one in self.facts.copies or self.facts.scored]
         own = [from_due(one) for one in own] if self.condition.load.rate else own
         return [without_token_times(one) for one in own] if self.buffered else own
 
@@ -61,7 +89,9 @@ class ScoredPass:
         """
         if not self.facts.copies:
             return self.responses
-        by_items = {reply.items: disowned(reply, self.model) for reply in self.facts.scored}
+        by_items = {
+            reply.items: failed_if_foreign(reply, self.model) for reply in self.facts.scored
+        }
         only_timed = [c for c in self.responses if c.failure and not by_items[c.items].failure]
         only_scored = sum(bool(by_items[copy.items].failure) for copy in self.answered)
         by_items |= {copy.items: copy for copy in only_timed[only_scored:]}
@@ -73,21 +103,23 @@ class ScoredPass:
 
     @cached_property
     def padding(self) -> list[Response]:
-        return [disowned(one, self.model) for one in self.facts.unscored if one.role in PADDING]
+        return [
+            failed_if_foreign(one, self.model) for one in self.facts.unscored if one.role in PADDING
+        ]
 
     @cached_property
     def results(self) -> list[ItemResult]:
         """In the order of the items' ids."""
         results = (
-            ItemResult(item, response, timed, reading)
+            ItemResult(item, response, timed, parsed)
             for response, timed in zip(self.scored, self.responses, strict=True)
-            for item, reading in zip(response.items, self.variant.read(response), strict=True)
+            for item, parsed in zip(response.items, self.variant.read(response), strict=True)
         )
         return sorted(results, key=attrgetter("id"))
 
     @cached_property
     def labels(self) -> list[str | None]:
-        return [result.reading.label for result in self.results]
+        return [result.parsed.label for result in self.results]
 
     def rationale(self, index: int) -> str | None:
         """Of an item with a valid answer."""
@@ -96,7 +128,7 @@ class ScoredPass:
 
     @cached_property
     def outcomes(self) -> Counter[str]:
-        return Counter(result.reading.outcome for result in self.results)
+        return Counter(result.parsed.outcome for result in self.results)
 
     @property
     def valid(self) -> int:

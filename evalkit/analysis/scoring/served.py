@@ -6,11 +6,11 @@ from statistics import fmean
 import numpy as np
 
 from evalkit.analysis.scoring.backends import ScoredBackend
-from evalkit.analysis.scoring.lanes import lanes_of
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.record.conditions import Condition
-from evalkit.record.facts import Response
-from evalkit.record.rules import HELD_SHARE
+from evalkit.analysis.scoring.steady import slot_groups_of
+from evalkit.store.conditions import Condition
+from evalkit.store.facts import Response
+from evalkit.store.rules import HELD_SHARE
 
 Times = list[list[float]]  # for each pass, by item in order of id
 
@@ -73,9 +73,11 @@ def _first_come_first_served(passes: list[ScoredPass]) -> Times | None:
     if any(one.facts.unrecorded[0] or len(one.facts.end.clients) > 1 for one in passes):
         return None
     queues = [
-        sorted(lane, key=lambda response: response.sent_s)
+        sorted(group, key=lambda response: response.sent_s)
         for one in passes
-        for lane in lanes_of(r for r in one.responses + one.padding if not r.failure).values()
+        for group in slot_groups_of(
+            r for r in one.responses + one.padding if not r.failure
+        ).values()
     ]
     answers = [response for queue in queues for response in queue]
     numbers: defaultdict[object, int] = defaultdict(lambda: len(numbers))

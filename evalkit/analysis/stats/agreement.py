@@ -8,7 +8,7 @@ from statistics import fmean
 
 import msgspec
 
-from evalkit.task.labels import members_of
+from evalkit.task.label_text import members_of
 
 Row = tuple[str | None, ...]  # an item's label in each pass; None is no valid answer
 Labels = Sequence[str | None]  # one for each item; None where it has no valid label

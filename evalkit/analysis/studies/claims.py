@@ -60,14 +60,14 @@ class Claims:
 
     def _twin(self, one: Figures) -> Figures | None:
         """A published figure that names no prompt length is met by any."""
-        twins = (
+        matching_fields = (
             other
             for other in self._measured.conditions
             if (other.backend, other.condition.load) == (one.backend, one.condition.load)
             and _length(one) in (None, _length(other))
             and (isinstance(one, DecodeFigures) or one.condition.variant == other.condition.variant)
         )
-        return next(twins, None)
+        return next(matching_fields, None)
 
     def _rate(self, one: Figures) -> float | None:
         twin = self._twin(one)

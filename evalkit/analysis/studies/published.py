@@ -10,9 +10,9 @@ from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures,
 from evalkit.analysis.model import Analysis, BackendSummary, StudySummary
 from evalkit.analysis.scoring.columns import Column
 from evalkit.analysis.stats.agreement import Agreement
-from evalkit.record.conditions import Condition, Load
-from evalkit.record.manifest import Identity
-from evalkit.record.study import PublishedRow, Study, StudyBackend
+from evalkit.store.conditions import Condition, Load
+from evalkit.store.manifest import Identity
+from evalkit.store.study import PublishedRow, Study, StudyBackend
 from evalkit.task.decode import decode_name
 from evalkit.task.fields import Field
 from evalkit.task.variant import DEFAULT_VARIANT

@@ -14,8 +14,8 @@ from evalkit.analysis.model import Analysis, StudySummary
 from evalkit.analysis.runs import analyse_runs
 from evalkit.analysis.studies.claims import Claim, Claims
 from evalkit.analysis.studies.published import analyse_study
-from evalkit.record.reader import StoredRun
-from evalkit.record.study import PROTOCOL_KEYS, Study
+from evalkit.store.reader import StoredRun
+from evalkit.store.study import PROTOCOL_KEYS, Study
 
 ReproductionVerdict = Literal["reproduced", "not_reproduced", "inconclusive"]
 

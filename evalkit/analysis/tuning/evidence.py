@@ -15,12 +15,12 @@ from evalkit.analysis.comparison.rule import (
 )
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.agreement import Row
-from evalkit.record.conditions import Condition, Setup
-from evalkit.record.tuning import Aim, Stage
+from evalkit.store.conditions import Condition, Setup
+from evalkit.store.tuning import Stage, TuneGoal
 from evalkit.task.fields import Field
 
 Labels = Mapping[str, str | None]  # by field; the task's own label comes first
-Fault = Literal["invalid", "p95", "fields", "labels"]
+ViolationKind = Literal["invalid", "p95", "fields", "labels"]
 Comparison = LabelComparison[GrowingEstimate]
 
 _MIN_VALID = 0.99
@@ -48,8 +48,7 @@ class Trial:
             round=one.round,
             rate=one.valid / one.seconds,
             answers={
-                r.id: r.reading.labels if r.reading.outcome == "valid" else None
-                for r in one.results
+                r.id: r.parsed.labels if r.parsed.outcome == "valid" else None for r in one.results
             },
             packs=[
                 r.items
@@ -78,7 +77,7 @@ def invalid_share(trials: Sequence[Trial]) -> float:
 class Evidence:
     """The trials of a tune so far, and the baseline's answers that they are compared with."""
 
-    aim: Aim
+    aim: TuneGoal
     baseline: Setup
     fields: Sequence[Field]  # of the baseline's task
     references: Mapping[str, Labels] = field(default_factory=dict)  # by row
@@ -134,7 +133,7 @@ class Evidence:
         overall = self.compare(trials).overall
         return overall is not None and any(loss for loss, _ in overall.observations)
 
-    def fault(self, trials: Sequence[Trial], alpha: float = ALPHA) -> Fault | None:
+    def fault(self, trials: Sequence[Trial], alpha: float = ALPHA) -> ViolationKind | None:
         """Return what is clearly wrong. Rejecting early risks only speed, so the bar is low."""
         invalid = self._invalid_answers(trials)
         is_often = invalid.count(True) > max(1.5, 2 * (1 - _MIN_VALID) * len(invalid))

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from evalkit.analysis.decide.cautions import about_an_interval, about_findings
-from evalkit.analysis.decide.decision import Caution, Decision, Limits
+from evalkit.analysis.decide.caveats import about_an_interval, about_findings
+from evalkit.analysis.decide.decision import Caveat, Decision, Limits
 from evalkit.analysis.figures.costs import cost_per_1000
 from evalkit.analysis.findings.delivery import throttling
 from evalkit.analysis.findings.finding import Finding
@@ -14,9 +14,9 @@ from evalkit.analysis.measured_request import measured_request
 from evalkit.analysis.scoring.backends import score
 from evalkit.analysis.tuning.stored import evidence_in
 from evalkit.analysis.tuning.verdict import TuneOutcome, label_evidence, outcome_of
-from evalkit.record.race import Backend, Setting
-from evalkit.record.reader import StoredRun
-from evalkit.record.tuning import TuneFacts
+from evalkit.store.race import Backend, Setting
+from evalkit.store.reader import StoredRun
+from evalkit.store.tuning import TuneFacts
 from evalkit.task.variant import TaskVariant
 
 
@@ -89,8 +89,8 @@ def tuning_of(run: StoredRun) -> Tuning:
             limits=Limits(tolerance=aim.tolerance, max_p95=aim.max_p95),
             fastest_confirmed=condition,
             valid_per_s=winner.valid_per_s if winner.confirming else None,
-            cautions=[
-                *([Caution("nothing_confirmed")] if outcome.verdict == "unconfirmed" else []),
+            caveats=[
+                *([Caveat("nothing_confirmed")] if outcome.verdict == "unconfirmed" else []),
                 *about_an_interval(winner.valid_per_s_ci),
                 *about_findings(findings, chosen),
             ],

@@ -3,21 +3,21 @@
 from collections.abc import Iterable, Mapping
 
 from evalkit.analysis.scoring.mix import source_mix
-from evalkit.analysis.scoring.models import own_model
+from evalkit.analysis.scoring.models import expected_model
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.tuning.evidence import Evidence, Labels, Trial
-from evalkit.panel.panel import LoadedPanel
-from evalkit.record.conditions import Setup
-from evalkit.record.manifest import Manifest
-from evalkit.record.passes import Pass
+from evalkit.data.panel import LoadedPanel
+from evalkit.store.conditions import Setup
+from evalkit.store.manifest import Manifest
+from evalkit.store.passes import Pass
 from evalkit.task.variant import DEFAULT_VARIANT, Variant
 
 
 def trial_of(facts: Pass, manifest: Manifest, variants: Mapping[str, Variant]) -> Trial:
     condition = facts.start.condition
     backend = manifest.backends[condition.backend]
-    variant = variants[condition.variant].formed(backend.setups[condition.variant].form)
-    model = own_model(backend.identity.model if backend.identity else None, facts.in_order())
+    variant = variants[condition.variant].constrained(backend.setups[condition.variant].form)
+    model = expected_model(backend.identity.model if backend.identity else None, facts.in_order())
     replicas = len(manifest.race.backends[condition.backend].urls)
     return Trial.of(ScoredPass(condition, variant, facts, True, replicas, model))
 

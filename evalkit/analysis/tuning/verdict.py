@@ -10,16 +10,24 @@ from evalkit.analysis.comparison.lost_labels import LostLabel
 from evalkit.analysis.decide.decision import LabelEvidence
 from evalkit.analysis.stats import betting
 from evalkit.analysis.stats.intervals import Interval, around, ratio_of
-from evalkit.analysis.tuning.blocks import Pace, block_size, confirming_s
-from evalkit.analysis.tuning.evidence import Evidence, Fault, Trial, invalid_share, p95_s
-from evalkit.analysis.tuning.standing import WORTH_IT, Standing, alpha_of, rate_of, standing
-from evalkit.record.conditions import Condition, Setup
-from evalkit.record.tuning import TuneFacts
+from evalkit.analysis.tuning.evidence import Evidence, Trial, ViolationKind, invalid_share, p95_s
+from evalkit.analysis.tuning.status import (
+    WORTH_IT,
+    Pace,
+    Status,
+    alpha_of,
+    block_size,
+    confirming_s,
+    rate_of,
+    status_of,
+)
+from evalkit.store.conditions import Condition, Setup
+from evalkit.store.tuning import TuneFacts
 
-Place = Standing | Literal["baseline", "untried"]
+Place = Status | Literal["baseline", "untried"]
 
 
-class Tried(msgspec.Struct, kw_only=True):
+class TriedSetup(msgspec.Struct, kw_only=True):
     """One setup. Field names are JSON keys."""
 
     condition: Condition
@@ -51,12 +59,12 @@ class TuneOutcome(msgspec.Struct, kw_only=True):
     """The verdict of a tune, and where each setup that it tried stands."""
 
     verdict: Literal["confirmed", "baseline", "unconfirmed"]
-    winner: Tried | None  # the baseline, unless another is confirmed
-    baseline: Tried | None
-    rejected: list[Tried]  # those that seemed faster than the winner
-    tried: list[Tried]
+    winner: TriedSetup | None  # the baseline, unless another is confirmed
+    baseline: TriedSetup | None
+    rejected: list[TriedSetup]  # those that seemed faster than the winner
+    tried: list[TriedSetup]
     shortfall: Shortfall | None = None
-    baseline_fault: Fault | None = None
+    baseline_fault: ViolationKind | None = None
 
 
 def outcome_of(evidence: Evidence, facts: TuneFacts, fresh_rows: int) -> TuneOutcome:
@@ -91,7 +99,7 @@ def outcome_of(evidence: Evidence, facts: TuneFacts, fresh_rows: int) -> TuneOut
     return outcome
 
 
-def label_evidence(evidence: Evidence, winner: Tried, baseline: Tried) -> LabelEvidence:
+def label_evidence(evidence: Evidence, winner: TriedSetup, baseline: TriedSetup) -> LabelEvidence:
     """Describe what confirms the winner's labels."""
     if winner is baseline:
         return LabelEvidence(reference=baseline.condition, confirmed_by="reference")
@@ -116,7 +124,7 @@ def _baseline_trials(evidence: Evidence, baseline: Condition) -> list[Trial]:
     return evidence.of(baseline, "confirm") or evidence.of(baseline, "search")
 
 
-def _every_setup(evidence: Evidence, facts: TuneFacts, baseline: Condition) -> Iterator[Tried]:
+def _every_setup(evidence: Evidence, facts: TuneFacts, baseline: Condition) -> Iterator[TriedSetup]:
     searched: dict[Setup, list[Trial]] = {}
     for trial in evidence.trials:
         if trial.stage == "search" and trial.condition.setup != baseline.setup:
@@ -131,7 +139,7 @@ def _every_setup(evidence: Evidence, facts: TuneFacts, baseline: Condition) -> I
             yield _against(evidence, baseline, fault, [fastest], trials)
         elif fresh := evidence.of(finalist, "confirm"):
             alpha = alpha_of(facts.finalists.index(finalist), len(finalists))
-            found = standing(evidence, baseline, finalist, alpha)
+            found = status_of(evidence, baseline, finalist, alpha)
             tried = _against(evidence, baseline, found, fresh, fresh)
             overall = evidence.compare(fresh, alpha).overall
             if overall and found in ("confirmed", "undecided"):
@@ -143,7 +151,7 @@ def _every_setup(evidence: Evidence, facts: TuneFacts, baseline: Condition) -> I
 
 def _against(
     evidence: Evidence, baseline: Condition, found: Place, timed: list[Trial], every: list[Trial]
-) -> Tried:
+) -> TriedSetup:
     """Speed is of the `timed` trials, which share a load, and labels are of `every` one."""
     tried = _figures(found, timed)
     tried.rows = evidence.rows_compared(every)
@@ -158,8 +166,8 @@ def _against(
     return tried
 
 
-def _figures(found: Place, trials: list[Trial]) -> Tried:
-    return Tried(
+def _figures(found: Place, trials: list[Trial]) -> TriedSetup:
+    return TriedSetup(
         condition=trials[0].condition,
         standing=found,
         confirming=trials[0].stage == "confirm",
@@ -172,7 +180,11 @@ def _figures(found: Place, trials: list[Trial]) -> Tried:
 
 
 def _shortfall(
-    evidence: Evidence, facts: TuneFacts, finalist: Tried, baseline: Tried, fresh_rows: int
+    evidence: Evidence,
+    facts: TuneFacts,
+    finalist: TriedSetup,
+    baseline: TriedSetup,
+    fresh_rows: int,
 ) -> Shortfall:
     own = evidence.of(finalist.condition, "confirm")
     alpha = alpha_of(facts.finalists.index(finalist.condition), len(facts.finalists))

@@ -6,7 +6,7 @@ from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import BackendSummary
 from evalkit.analysis.stats.intervals import Interval
-from evalkit.record.conditions import Condition
+from evalkit.store.conditions import Condition
 from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import figure
 

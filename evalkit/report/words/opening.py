@@ -8,7 +8,7 @@ from evalkit.analysis.figures.model import ClassificationFigures, FieldFigures
 from evalkit.analysis.model import Analysis
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import recommendation as words
-from evalkit.report.words.cautions import how_sure
+from evalkit.report.words.caveats import how_sure
 from evalkit.report.words.comparison import not_checked
 from evalkit.report.words.names import IN_YOUR_CURRENCY, interval, no_longer_gives
 from evalkit.text import counted, duration, duration_range, figure, listed, percent
@@ -28,7 +28,7 @@ def race_opening(report: Analysis) -> Opening:
         topics = ("Why", [why, "The findings say more."]), ("Tested on", [*tested_on(report)])
         return Opening("No recommendation", "unsure", points(*topics))
     best = choice.best
-    tone: Tone = "unsure" if choice.decision.cautions else "plain" if report.published else "good"
+    tone: Tone = "unsure" if choice.decision.caveats else "plain" if report.published else "good"
     if not isinstance(best, ClassificationFigures):
         headline = f"Fastest decoding: {best.backend} at {counted(best.concurrency, 'user')}"
     elif choice.decision.is_provisional:
@@ -107,8 +107,8 @@ def _labels(choice: Recommendation, report: Analysis) -> Iterator[str]:
     if best.fields and all(own.accuracy is None for own in best.fields.values()):
         yield "Whether they are right is unknown: the panel has no reference labels."
     if best.valid_share is not None:
-        formed = "All" if best.valid_share == 1 else f"{percent(best.valid_share)} of"
-        yield f"{formed} answers were well-formed."
+        constrained = "All" if best.valid_share == 1 else f"{percent(best.valid_share)} of"
+        yield f"{constrained} answers were well-formed."
 
 
 def _changes(best: ClassificationFigures, labels: LabelEvidence | None) -> str:
@@ -180,8 +180,8 @@ def tested_on(report: Analysis) -> Iterator[str]:
 def _sureness(choice: Recommendation, report: Analysis) -> Iterator[str]:
     if report.published:
         yield "These are single published figures, with no intervals."
-    if choice.decision.cautions or not report.published:
-        yield from how_sure(choice.decision.cautions)
+    if choice.decision.caveats or not report.published:
+        yield from how_sure(choice.decision.caveats)
     yield from words.not_confirmed(choice)
     second = choice.runner_up
     if second and second.figures.condition.setup != choice.best.condition.setup:

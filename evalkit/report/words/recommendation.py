@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from evalkit.analysis.decide.decision import LabelEvidence, Limits
 from evalkit.analysis.decide.model import Judged, Leaders, Recommendation, Violation
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
-from evalkit.report.words.cautions import CLAUSES
+from evalkit.report.words.caveats import CLAUSES
 from evalkit.report.words.comparison import items_needed, lost_labels
 from evalkit.report.words.names import interval
 from evalkit.text import counted, figure, percent

@@ -7,7 +7,8 @@ from evalkit.analysis.figures.model import DecodeFigures
 from evalkit.analysis.studies.claims import Claim
 from evalkit.analysis.studies.reproduction import Part, Reproduction
 from evalkit.report.document import Opening, Tone, points
-from evalkit.report.words import gate, gate_opening
+from evalkit.report.words import gate
+from evalkit.report.words import gate as gate_opening
 from evalkit.report.words.opening import tested_on
 from evalkit.text import counted, figure, percent
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from evalkit.analysis.tuning.result import Tuning
-from evalkit.analysis.tuning.verdict import Tried
-from evalkit.record.tuning import Aim
+from evalkit.analysis.tuning.verdict import TriedSetup
 from evalkit.report.document import Opening, Point, points
-from evalkit.report.words.cautions import how_sure
+from evalkit.report.words.caveats import how_sure
 from evalkit.report.words.comparison import lost_labels, not_checked
 from evalkit.report.words.names import IN_YOUR_CURRENCY, interval, no_longer_gives
+from evalkit.store.tuning import TuneGoal
 from evalkit.text import counted, duration, figure, percent
 
 _REJECTED_SHOWN = 2
@@ -35,7 +35,7 @@ def tuning_opening(result: Tuning) -> Opening:
     )
     if is_settled and (command := next_command(result)):
         lead.append(Point("Next", command, is_command=True))
-    is_clean = result.decision and not result.decision.cautions
+    is_clean = result.decision and not result.decision.caveats
     return Opening(headline, "good" if is_clean else "unsure", lead)
 
 
@@ -86,10 +86,10 @@ def _tested_on(result: Tuning) -> Iterator[str]:
 
 def _sureness(result: Tuning) -> Iterator[str]:
     outcome = result.outcome
-    every = result.decision.cautions if result.decision else []
-    cautions = [c for c in every if c.about != "nothing_confirmed"]  # the headline says that
-    if cautions or result.verdict != "unconfirmed":
-        yield from how_sure(cautions)
+    every = result.decision.caveats if result.decision else []
+    caveats = [c for c in every if c.about != "nothing_confirmed"]  # the headline says that
+    if caveats or result.verdict != "unconfirmed":
+        yield from how_sure(caveats)
     if outcome.baseline and outcome.baseline_fault:
         missed = replace(outcome.baseline, standing=outcome.baseline_fault)
         yield f"The baseline itself misses a limit: {reason(missed, result.facts.aim)}."
@@ -132,7 +132,7 @@ def next_command(result: Tuning) -> str | None:
     )
 
 
-def reason(one: Tried, aim: Aim) -> str:
+def reason(one: TriedSetup, aim: TuneGoal) -> str:
     match one.standing:
         case "labels" if one.lost_labels and (one.changed_in_source or 0) < aim.tolerance:
             return lost_labels(one.lost_labels)
@@ -155,12 +155,12 @@ def reason(one: Tried, aim: Aim) -> str:
     return one.standing
 
 
-def _rate(one: Tried) -> str:
+def _rate(one: TriedSetup) -> str:
     rate = f"{figure(one.valid_per_s)} rows a second{interval(one.valid_per_s_ci)}"
     return rate if one.confirming else f"{rate} in a short trial"
 
 
-def _loss(one: Tried, aim: Aim) -> str:
+def _loss(one: TriedSetup, aim: TuneGoal) -> str:
     share = "an unknown share" if one.changed is None else percent(one.changed)
     text = f"changed {share} of labels" if aim.keep == "labels" else f"lost {share} in accuracy"
     if one.changed_in_source and percent(one.changed_in_source) != share:

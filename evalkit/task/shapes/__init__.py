@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any, Protocol
 
 from evalkit.errors import InputError, suggest
-from evalkit.task.answers import Answer, Reading
+from evalkit.task.answers import Answer, ParsedAnswer
 from evalkit.task.request import Request
-from evalkit.task.shapes.brief import Brief, ShapeCode
-from evalkit.task.shapes.default import Default
-from evalkit.task.shapes.label_only import label_only
+from evalkit.task.shapes.config import ShapeCode, ShapeConfig
+from evalkit.task.shapes.default import Default, label_only
 from evalkit.task.shapes.letter import Letter
 from evalkit.task.shapes.packed import Packed
 from evalkit.task.shapes.prefilled import Prefilled
@@ -21,12 +20,12 @@ MOST_PACKED = 100
 
 class Shape(Protocol):
     decoding: Decoding
-    needs_a_form: bool  # it is asked otherwise on each engine
+    needs_a_constraint: bool  # it is asked otherwise on each engine
 
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
         """The requests that ask about these items, in their order. All share an opening."""
 
-    def read(self, answer: Answer) -> Sequence[Reading]:
+    def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
         """One reading for each item of a request that was answered."""
 
     def values(self, answer: Answer) -> Sequence[Any]:
@@ -39,7 +38,7 @@ class Shape(Protocol):
         """What an exported program needs to ask and read alike."""
 
 
-SHAPES: dict[str, Callable[[Brief], Shape]] = {
+SHAPES: dict[str, Callable[[ShapeConfig], Shape]] = {
     "default": Default,
     "label-only": label_only,
     "prefilled": Prefilled,
@@ -47,7 +46,7 @@ SHAPES: dict[str, Callable[[Brief], Shape]] = {
 }
 
 
-def shape_named(name: str) -> Callable[[Brief], Shape]:
+def shape_named(name: str) -> Callable[[ShapeConfig], Shape]:
     if packed := re.fullmatch(r"packed-([0-9]{1,9})", name):
         if not 2 <= (size := int(packed[1])) <= MOST_PACKED:
             raise InputError(f"a pack holds from 2 to {MOST_PACKED} items, not {size}")

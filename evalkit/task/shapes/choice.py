@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from evalkit.task.answers import Answer, Reading
+from evalkit.task.answers import Answer, ParsedAnswer
 from evalkit.task.fields import Field
-from evalkit.task.shapes.brief import ShapeCode
+from evalkit.task.shapes.config import ShapeCode
 
 
 class ChoiceReader:
@@ -12,19 +12,19 @@ class ChoiceReader:
         """Some servers repeat the `opening` that they were given to go on from."""
         self._field, self._opening = field, opening.strip()
         self._readings = {
-            text.strip(): Reading("valid", {field.path: field.label_of(value)})
+            text.strip(): ParsedAnswer("valid", {field.path: field.label_of(value)})
             for text, value in values.items()
         }
 
-    def read(self, answer: Answer) -> Reading:
+    def read(self, answer: Answer) -> ParsedAnswer:
         text = answer.text.strip().removeprefix(self._opening).strip()
-        reading = self._readings.get(text)
+        parsed = self._readings.get(text)
         # A whole choice may use up the cap. One that is the start of another may have been cut.
         if answer.finish_reason == "length" and (
-            not reading or any(one != text and one.startswith(text) for one in self._readings)
+            not parsed or any(one != text and one.startswith(text) for one in self._readings)
         ):
-            return Reading("truncated")
-        return reading or Reading("schema_violation" if text else "empty")
+            return ParsedAnswer("truncated")
+        return parsed or ParsedAnswer("schema_violation" if text else "empty")
 
     def cause(self, answer: Answer, outcome: str) -> str:
         if answer.thought:

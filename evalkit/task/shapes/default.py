@@ -1,35 +1,37 @@
-"""The task as it is written: one item in a request, and the whole schema as its answer."""
+"""The shapes that ask for one JSON answer an item: the whole schema, or its labels alone."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from evalkit.task.answers import Answer, JsonReader, Reading
+from evalkit.task.answers import Answer, JsonReader, ParsedAnswer
+from evalkit.task.examples import Example
 from evalkit.task.request import Request
 from evalkit.task.schema import parse_answer
-from evalkit.task.shapes.brief import Brief, ShapeCode, as_json
+from evalkit.task.shapes.config import ShapeCode, ShapeConfig, as_json
 from evalkit.task.task import Decoding
 
 
 class Default:
-    needs_a_form = False
+    needs_a_constraint = False
 
-    def __init__(self, brief: Brief) -> None:
-        self.decoding: Decoding = brief.task
-        self._brief = brief
-        self._reader = JsonReader(brief.schema, brief.fields, brief.task.max_tokens)
+    def __init__(self, config: ShapeConfig) -> None:
+        self.decoding: Decoding = config.task
+        self._config = config
+        self._reader = JsonReader(config.schema, config.fields, config.task.max_tokens)
 
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
         task, schema, earlier = (
-            self._brief.task,
-            self._brief.schema.document,
-            self._brief.turns(as_json),
+            self._config.task,
+            self._config.schema.document,
+            self._config.turns(as_json),
         )
         return [
             Request((key,), task.rubric, text, schema, task, opening=opening, earlier=earlier)
             for key, text in prompts.items()
         ]
 
-    def read(self, answer: Answer) -> Sequence[Reading]:
+    def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
         return (self._reader.read(answer),)
 
     def values(self, answer: Answer) -> Sequence[Any]:
@@ -40,3 +42,9 @@ class Default:
 
     def code(self) -> ShapeCode:
         return ShapeCode("[json.loads(answer)]")
+
+
+def label_only(config: ShapeConfig) -> Default:
+    schema = config.schema.standing_alone(config.cut_down())
+    examples = [Example(one.prompt, config.labels_of(one.answer)) for one in config.examples]
+    return Default(replace(config, schema=schema, examples=examples))

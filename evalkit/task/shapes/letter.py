@@ -6,44 +6,50 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalkit.task.answers import Answer, JsonReader, Reading
+from evalkit.task.answers import Answer, JsonReader, ParsedAnswer
 from evalkit.task.fields import Field
-from evalkit.task.labels import label_text
+from evalkit.task.label_text import label_text
 from evalkit.task.request import Request
 from evalkit.task.schema import Schema
-from evalkit.task.shapes.brief import Brief, ShapeCode, Unfit, as_json, closed_object
 from evalkit.task.shapes.choice import ChoiceReader
+from evalkit.task.shapes.config import (
+    ShapeCode,
+    ShapeConfig,
+    UnsupportedShape,
+    as_json,
+    closed_object,
+)
 from evalkit.task.task import Decoding
 
 _KEY = "letter"
 
 
 class Letter:
-    needs_a_form = True
+    needs_a_constraint = True
 
-    def __init__(self, brief: Brief) -> None:
-        self._field, values = brief.only_field()
+    def __init__(self, config: ShapeConfig) -> None:
+        self._field, values = config.only_field()
         if len(values) > len(ascii_uppercase):
-            raise Unfit(f"it takes up to 26 labels, and the schema has {len(values)}")
-        self._brief = brief
+            raise UnsupportedShape(f"it takes up to 26 labels, and the schema has {len(values)}")
+        self._config = config
         self._labels = dict(zip(ascii_uppercase, map(label_text, values), strict=False))
         # Only a schema leaves a model room to think first.
-        self._constraint = "object" if brief.task.thinking else brief.form.constraint
+        self._constraint = "object" if config.task.thinking else config.form.constraint
         bare = self._constraint == "choice"
-        self.decoding: Decoding = replace(brief.task, max_tokens=1) if bare else brief.task
+        self.decoding: Decoding = replace(config.task, max_tokens=1) if bare else config.task
         letters = {"type": "string", "enum": list(self._labels)}
         self._schema: Any = {"object": closed_object({_KEY: letters}), "value": letters}.get(
             self._constraint
         )
         self._reader: JsonReader | ChoiceReader
         if self._constraint == "object":
-            self._reader = JsonReader(Schema(self._schema), [Field(_KEY)], brief.task.max_tokens)
+            self._reader = JsonReader(Schema(self._schema), [Field(_KEY)], config.task.max_tokens)
         else:
             self._reader = ChoiceReader(
                 Field(_KEY), {self._written(one): one for one in self._labels}
             )
         self._readings = {
-            letter: Reading("valid", {self._field.path: label})
+            letter: ParsedAnswer("valid", {self._field.path: label})
             for letter, label in self._labels.items()
         }
 
@@ -53,11 +59,11 @@ class Letter:
         if self._constraint == "object":
             asked = f'a JSON object that has the label\'s letter as "{_KEY}"'
         rubric = (
-            f"{self._brief.task.rubric.rstrip()}\n\nEach label has a letter:\n{listing}\n"
+            f"{self._config.task.rubric.rstrip()}\n\nEach label has a letter:\n{listing}\n"
             f"In place of any other format, answer with {asked}.\n"
         ).lstrip()
         letter_of = {label: letter for letter, label in self._labels.items()}
-        earlier = self._brief.turns(
+        earlier = self._config.turns(
             lambda one: self._written(letter_of.get(self._field.label_in(one) or "", ""))
         )
         choices = () if self._schema else tuple(self._labels)
@@ -75,9 +81,9 @@ class Letter:
             for key, text in prompts.items()
         ]
 
-    def read(self, answer: Answer) -> Sequence[Reading]:
-        reading = self._reader.read(answer)
-        return (self._readings.get(reading.label or "", reading),)
+    def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
+        parsed = self._reader.read(answer)
+        return (self._readings.get(parsed.label or "", parsed),)
 
     def values(self, answer: Answer) -> Sequence[Any]:
         return [self._field.answer_with(one.label) for one in self.read(answer)]

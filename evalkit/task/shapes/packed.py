@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalkit.task.answers import Answer, JsonReader, Reading
+from evalkit.task.answers import Answer, JsonReader, ParsedAnswer
 from evalkit.task.prompts import tokens_needed
 from evalkit.task.request import Request
 from evalkit.task.schema import Schema, parse_answer
-from evalkit.task.shapes.brief import Brief, ShapeCode, as_json, closed_object
+from evalkit.task.shapes.config import ShapeCode, ShapeConfig, as_json, closed_object
 from evalkit.task.task import Decoding
 
 _TOKENS_A_FIELD = 48
@@ -24,27 +24,27 @@ def _pack(prompts: Sequence[str]) -> str:
 
 
 class Packed:
-    needs_a_form = False
+    needs_a_constraint = False
 
-    def __init__(self, brief: Brief, size: int) -> None:
-        self._brief, self._size, task = brief, size, brief.task
-        whole = brief.cut_down()
+    def __init__(self, config: ShapeConfig, size: int) -> None:
+        self._config, self._size, task = config, size, config.task
+        whole = config.cut_down()
         # One field needs no object around it.
-        self._path = brief.fields[0].path.split(".") if len(brief.fields) == 1 else []
+        self._path = config.fields[0].path.split(".") if len(config.fields) == 1 else []
         self._each = reduce(lambda part, name: part["properties"][name], self._path, whole)
-        named = " and ".join(field.path for field in brief.fields)
+        named = " and ".join(field.path for field in config.fields)
         self._rubric = (
             f"{task.rubric.rstrip()}\n\nThe user sends several items, each with a key. Judge "
             "each on its own. In place of any other format, answer with one JSON object that gives "
             f"under each key that item's {named}{'' if self._path else ', as an object'}.\n"
         ).lstrip()
-        cap = max(task.max_tokens, _TOKENS_A_FIELD * len(brief.fields) * size)
-        longest = _pack(heapq.nlargest(size, brief.prompts.values(), key=len))
+        cap = max(task.max_tokens, _TOKENS_A_FIELD * len(config.fields) * size)
+        longest = _pack(heapq.nlargest(size, config.prompts.values(), key=len))
         needed = tokens_needed(self._rubric, [longest], cap)
         self.decoding: Decoding = replace(task, max_tokens=cap, context=max(task.context, needed))
         self._whole = JsonReader(Schema({"type": "object"}), [], cap)
-        self._one = brief.schema.standing_alone(whole)
-        self._reader = JsonReader(self._one, brief.fields, cap)
+        self._one = config.schema.standing_alone(whole)
+        self._reader = JsonReader(self._one, config.fields, cap)
 
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
         keys, schemas, earlier = list(prompts), {}, self._example()
@@ -53,7 +53,7 @@ class Packed:
             own = tuple(keys[start : start + self._size])
             if len(own) not in schemas:
                 keyed = closed_object({str(n + 1): self._each for n in range(len(own))})
-                schemas[len(own)] = self._brief.schema.standing_alone(keyed).document
+                schemas[len(own)] = self._config.schema.standing_alone(keyed).document
             text, shared = _pack([prompts[key] for key in own]), len(_FIRST_TAG) + opening
             requests.append(
                 Request(
@@ -68,7 +68,7 @@ class Packed:
             )
         return requests
 
-    def read(self, answer: Answer) -> Sequence[Reading]:
+    def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
         if (whole := self._whole.read(answer)).outcome != "valid":
             return [whole] * len(answer.items)
         return [self._reader.read_value(one) for one in self.values(answer)]
@@ -102,11 +102,11 @@ class Packed:
         )
 
     def _example(self) -> tuple[tuple[str, str], ...]:
-        if not (examples := self._brief.examples):
+        if not (examples := self._config.examples):
             return ()
         keyed = {
             str(n): reduce(
-                lambda value, name: value.get(name), self._path, self._brief.labels_of(one.answer)
+                lambda value, name: value.get(name), self._path, self._config.labels_of(one.answer)
             )
             for n, one in enumerate(examples, 1)
         }

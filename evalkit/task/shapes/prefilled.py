@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from itertools import permutations
 from typing import Any
 
-from evalkit.task.answers import Answer, Reading
+from evalkit.task.answers import Answer, ParsedAnswer
 from evalkit.task.request import Request
-from evalkit.task.shapes.brief import Brief, ShapeCode, Unfit, as_json
 from evalkit.task.shapes.choice import ChoiceReader
+from evalkit.task.shapes.config import ShapeCode, ShapeConfig, UnsupportedShape, as_json
 from evalkit.task.task import Decoding
 
 
@@ -20,18 +20,18 @@ def opening_in(text: str, label_path: str) -> str | None:
 
 
 class Prefilled:
-    needs_a_form = True
+    needs_a_constraint = True
 
-    def __init__(self, brief: Brief) -> None:
-        field, values = brief.only_field()
-        if brief.task.thinking:
-            raise Unfit("a model that thinks cannot begin with its answer")
-        if brief.form.constraint == "object":
-            raise Unfit("this engine cannot go on from the opening of an answer")
-        self.decoding: Decoding = brief.task
-        self._brief = brief
-        opening = brief.form.opening or "".join(f"{{{as_json(n)}: " for n in field.path.split("."))
-        if brief.form.constraint == "value":
+    def __init__(self, config: ShapeConfig) -> None:
+        field, values = config.only_field()
+        if config.task.thinking:
+            raise UnsupportedShape("a model that thinks cannot begin with its answer")
+        if config.form.constraint == "object":
+            raise UnsupportedShape("this engine cannot go on from the opening of an answer")
+        self.decoding: Decoding = config.task
+        self._config = config
+        opening = config.form.opening or "".join(f"{{{as_json(n)}: " for n in field.path.split("."))
+        if config.form.constraint == "value":
             self._prefill, rests = opening.rstrip(), {as_json(one): one for one in values}
             self._schema: Any = _one_of(values)
         else:
@@ -41,7 +41,7 @@ class Prefilled:
         self._reader = ChoiceReader(field, rests, self._prefill)
 
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
-        task, earlier = self._brief.task, self._brief.turns(as_json)
+        task, earlier = self._config.task, self._config.turns(as_json)
         return [
             Request(
                 (key,),
@@ -57,11 +57,11 @@ class Prefilled:
             for key, text in prompts.items()
         ]
 
-    def read(self, answer: Answer) -> Sequence[Reading]:
+    def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
         return (self._reader.read(answer),)
 
     def values(self, answer: Answer) -> Sequence[Any]:
-        return [self._brief.fields[0].answer_with(one.label) for one in self.read(answer)]
+        return [self._config.fields[0].answer_with(one.label) for one in self.read(answer)]
 
     def cause(self, answer: Answer, outcome: str) -> str:
         return self._reader.cause(answer, outcome)

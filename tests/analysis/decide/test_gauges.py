@@ -14,7 +14,7 @@ NAMES = {
 }
 
 
-def server_of(lab, engine, *, slots, cache_a_request=0.1, preempts=False):
+def server_of(harness, engine, *, slots, cache_a_request=0.1, preempts=False):
     seats, state = asyncio.Semaphore(slots), {"in": 0, "preempted": 0}
 
     async def script(call):
@@ -31,7 +31,7 @@ def server_of(lab, engine, *, slots, cache_a_request=0.1, preempts=False):
         return "".join(f'{engine}:{name}{{model="m"}} {value}\n' for name, value in lines)
 
     listing = {"data": [{"id": "m", "owned_by": engine}]}
-    return lab.mock(script, routes={"/v1/models": listing, "/metrics": metrics})
+    return harness.mock(script, routes={"/v1/models": listing, "/metrics": metrics})
 
 
 @pytest.mark.parametrize(
@@ -44,8 +44,10 @@ def server_of(lab, engine, *, slots, cache_a_request=0.1, preempts=False):
         ("sglang", {"slots": 2, "preempts": True}, "kv_cache", 6),
     ],
 )
-def test_the_servers_gauges_say_what_limits_it(lab, engine, options, limit, waiting):
-    report = lab.report(server_of(lab, engine, **options), concurrency=[2, 8], panel=lab.panel(24))
+def test_the_servers_gauges_say_what_limits_it(harness, engine, options, limit, waiting):
+    report = harness.report(
+        server_of(harness, engine, **options), concurrency=[2, 8], panel=harness.panel(24)
+    )
     top = report["conditions"][1]
     assert report["scaling"][0]["limited_by"] == limit
     assert top["server_waiting"] == approx(waiting, abs=0.3)
@@ -54,8 +56,8 @@ def test_the_servers_gauges_say_what_limits_it(lab, engine, options, limit, wait
     assert ("queueing" in codes(report)) == (limit == "slots")
 
 
-def test_a_server_that_says_nothing_has_no_such_figures(lab):
-    report = lab.report(lab.mock(), concurrency=[1, 2])
+def test_a_server_that_says_nothing_has_no_such_figures(harness):
+    report = harness.report(harness.mock(), concurrency=[1, 2])
     top = report["conditions"][1]
     assert top["server_waiting"] is top["kv_cache_peak"] is top["preemptions"] is None
     assert report["scaling"][0]["limited_by"] is None

@@ -7,9 +7,11 @@ from pytest import approx
 from tests.support.helpers import findings, number_of
 
 
-def test_fast_but_often_invalid_is_not_recommended(lab):
-    sloppy = lab.simulator(first_token_s=0.01, gap_s=0.01, invalid_share=0.2)
-    run = lab.run(lab.simulator(), sloppy, concurrency=[1, 4], repeats=2, panel=lab.panel(30))
+def test_fast_but_often_invalid_is_not_recommended(harness):
+    sloppy = harness.simulator(first_token_s=0.01, gap_s=0.01, invalid_share=0.2)
+    run = harness.run(
+        harness.simulator(), sloppy, concurrency=[1, 4], repeats=2, panel=harness.panel(30)
+    )
     choice = run.report().to_dict()["recommendation"]
     assert choice["backend"] == "a"
     assert choice["concurrency"] == 4
@@ -20,9 +22,9 @@ def test_fast_but_often_invalid_is_not_recommended(lab):
     assert run.report(min_valid=0.5, tolerance=0.1).to_dict()["recommendation"]["backend"] == "b"
 
 
-def test_limits_rule_out_what_breaks_them_and_what_was_not_measured(lab, cli):
-    other_labels = lab.simulator(label_seed=1, first_token_s=0.1, slowdown={3: 2})
-    run = lab.run(lab.simulator(slots=1), other_labels, concurrency=[1, 4], warmup=1).path
+def test_limits_rule_out_what_breaks_them_and_what_was_not_measured(harness, cli):
+    other_labels = harness.simulator(label_seed=1, first_token_s=0.1, slowdown={3: 2})
+    run = harness.run(harness.simulator(slots=1), other_labels, concurrency=[1, 4], warmup=1).path
 
     def chosen(*limits):
         choice = cli("report", run, "--json", "--tolerance", 1, *limits).json()["recommendation"]
@@ -36,31 +38,33 @@ def test_limits_rule_out_what_breaks_them_and_what_was_not_measured(lab, cli):
     assert "GPU memory was not measured" in findings(report, "no_recommendation")[0]["message"]
 
 
-def test_the_forecast_is_weighted_back_to_the_source(lab):
-    server = lab.mock(lambda call: call.answer(wait=0.9 if number_of(call) % 3 == 0 else 0.1))
+def test_the_forecast_is_weighted_back_to_the_source(harness):
+    server = harness.mock(lambda call: call.answer(wait=0.9 if number_of(call) % 3 == 0 else 0.1))
     server.backend["price_per_hour"] = 2
-    panel = lab.panel(rows={"positive": 80, "negative": 10, "neutral": 10})
-    choice = lab.run(server, panel=panel, repeats=2).report(queue=3600).to_dict()["recommendation"]
+    panel = harness.panel(rows={"positive": 80, "negative": 10, "neutral": 10})
+    choice = (
+        harness.run(server, panel=panel, repeats=2).report(queue=3600).to_dict()["recommendation"]
+    )
     hours = 0.8 * 1.0 + 0.2 * 0.2
     assert choice["queue_hours"] == approx(hours)
     assert choice["queue_cost"] == approx(2 * hours)
     assert choice["queue_hours_ci"] == approx([hours, hours])
 
 
-def test_the_recommended_request_is_the_one_that_was_sent(lab):
-    server = lab.mock(engine="vllm")
-    request = lab.report(server, panel=lab.panel(1))["recommendation"]["request"]
+def test_the_recommended_request_is_the_one_that_was_sent(harness):
+    server = harness.mock(engine="vllm")
+    request = harness.report(server, panel=harness.panel(1))["recommendation"]["request"]
     assert request["body"] == {k: v for k, v in server.calls[0].body.items() if k != "cache_salt"}
     arguments = request["sdk_arguments"]
     assert arguments.pop("extra_body") | arguments == request["body"]
 
 
-def test_no_backend_stands_in_for_a_baseline_that_was_not_measured(lab):
+def test_no_backend_stands_in_for_a_baseline_that_was_not_measured(harness):
     backends = {
-        "first": {"url": lab.mock(engine="vllm").url, "model": "gone"},
-        "second": lab.mock().url,
+        "first": {"url": harness.mock(engine="vllm").url, "model": "gone"},
+        "second": harness.mock().url,
     }
-    report = lab.run(backends=backends, preflight=True).report(min_agreement=0.9).to_dict()
+    report = harness.run(backends=backends, preflight=True).report(min_agreement=0.9).to_dict()
     (condition,) = report["conditions"]
     assert report["baseline"] is None
     assert condition["speedup"] is None
@@ -68,7 +72,7 @@ def test_no_backend_stands_in_for_a_baseline_that_was_not_measured(lab):
     assert report["recommendation"] is None
 
 
-def test_shedding_load_is_counted_flagged_and_never_wins(lab):
+def test_shedding_load_is_counted_flagged_and_never_wins(harness):
     seats = asyncio.Semaphore(2)
 
     async def shedding(call):
@@ -78,8 +82,8 @@ def test_shedding_load_is_counted_flagged_and_never_wins(lab):
         async with seats:
             return await call.answer(wait=0.05, write=0.05)
 
-    slow = lab.simulator(slots=1, first_token_s=0.5)
-    run = lab.run(slow, lab.mock(shedding), concurrency=8, panel=lab.panel(60))
+    slow = harness.simulator(slots=1, first_token_s=0.5)
+    run = harness.run(slow, harness.mock(shedding), concurrency=8, panel=harness.panel(60))
     report = run.report(min_valid=0).to_dict()
     honest, shedder = report["conditions"]
     assert shedder["attempted"] == 60 == shedder["valid"] + shedder["outcomes"]["server_error"]

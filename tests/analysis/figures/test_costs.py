@@ -9,21 +9,21 @@ from tests.support.hosted import PRICES, Hosted, usual_answer
 from tests.support.mock import DONE, GOOD, delta
 
 
-def priced(lab, script, **more):
-    server = lab.mock(script)
+def priced(harness, script, **more):
+    server = harness.mock(script)
     server.backend |= {"price_per_million": PRICES} | more
     return server
 
 
 @pytest.mark.parametrize("pace", [{}, {"max_per_minute": 600}])
-def test_a_limited_api_is_compared_with_a_local_server_at_its_own_bill(lab, pace):
-    local = lab.mock(lambda call: call.answer(usual_answer(call)))
+def test_a_limited_api_is_compared_with_a_local_server_at_its_own_bill(harness, pace):
+    local = harness.mock(lambda call: call.answer(usual_answer(call)))
     local.backend["price_per_hour"] = 1.44
-    api = priced(lab, hosted := Hosted(**{"Retry-After": "1"}), **pace)
-    settings = {"panel": lab.panel(60), "concurrency": 8, "repeats": 2, "warmup": 2}
+    api = priced(harness, hosted := Hosted(**{"Retry-After": "1"}), **pace)
+    settings = {"panel": harness.panel(60), "concurrency": 8, "repeats": 2, "warmup": 2}
     checked = evalkit.check(backends={"b": api.backend}, **settings).to_dict()
     hosted.bill = 0
-    report = lab.report(local, api, preflight=True, **settings)
+    report = harness.report(local, api, preflight=True, **settings)
     ours, theirs = report["conditions"]
     assert ours["accuracy"] == theirs["accuracy"] == approx(0.9)
     assert ours["cost_per_1000"] == approx(1.44 / 3600 * 1000 / 40, rel=0.01)
@@ -33,37 +33,37 @@ def test_a_limited_api_is_compared_with_a_local_server_at_its_own_bill(lab, pace
     assert low < hosted.bill < high < 2.5 * low
 
 
-def test_invalid_answers_are_paid_for_and_errors_are_not(lab):
+def test_invalid_answers_are_paid_for_and_errors_are_not(harness):
     async def script(call):
         kind = number_of(call) % 3
         call.refuse(500) if kind == 0 else await call.answer("{" if kind == 1 else GOOD)
 
     each = (100 * 0.4 + 20 * 1.6) / 1e6
-    run = lab.run(priced(lab, script))
+    run = harness.run(priced(harness, script))
     assert run.conditions["cost_per_1000"][0] == approx(2 * each * 1000)
 
 
-def test_a_queues_cost_is_weighted_to_its_source(lab):
-    server = priced(lab, lambda call: call.answer(prompt=1000 if number_of(call) % 3 else 100))
-    run = lab.run(server, panel=lab.panel(rows={"positive": 80}))
+def test_a_queues_cost_is_weighted_to_its_source(harness):
+    server = priced(harness, lambda call: call.answer(prompt=1000 if number_of(call) % 3 else 100))
+    run = harness.run(server, panel=harness.panel(rows={"positive": 80}))
     cost = run.report(queue=10**6).to_dict()["recommendation"]["queue_cost"]
     assert cost == approx((0.8 * 100 + 0.2 * 1000) * 0.4 + 20 * 1.6)
 
 
-def test_without_token_counts_the_cost_is_absent_and_that_is_said(lab):
-    server = priced(lab, lambda call: call.send(0.1, delta("stop", content=GOOD), DONE))
-    report = lab.report(server)
+def test_without_token_counts_the_cost_is_absent_and_that_is_said(harness):
+    server = priced(harness, lambda call: call.send(0.1, delta("stop", content=GOOD), DONE))
+    report = harness.report(server)
     assert report["conditions"][0]["cost_per_1000"] is report["backends"][0]["race_cost"] is None
     assert "cost_unknown" in codes(report)
-    checked = evalkit.check(panel=lab.panel(), backends={"a": server.backend})
+    checked = evalkit.check(panel=harness.panel(), backends={"a": server.backend})
     assert "No estimate of its cost: a counted no tokens" in str(checked)
 
 
-def test_tune_and_label_give_the_cost_of_the_queue(lab, tmp_path):
-    server = priced(lab, hosted := Hosted(1000))
+def test_tune_and_label_give_the_cost_of_the_queue(harness, tmp_path):
+    server = priced(harness, hosted := Hosted(1000))
     options = {"backends": {"a": server.backend}, "quiet": True, "concurrency": 2}
     tuned = evalkit.tune(
-        panel=lab.panel(30), output=tmp_path / "t", variants=["label-only"], **options
+        panel=harness.panel(30), output=tmp_path / "t", variants=["label-only"], **options
     )
     assert tuned.to_dict()["winner"]["cost_per_1000"] == approx(0.058, rel=0.1)
     (tmp_path / "queue.csv").write_text("text\n" + "item 1 is here\n" * 20)
@@ -74,6 +74,6 @@ def test_tune_and_label_give_the_cost_of_the_queue(lab, tmp_path):
     assert done.to_dict()["cost"] == approx(hosted.bill)
 
 
-def test_a_mistyped_price_is_refused(lab):
+def test_a_mistyped_price_is_refused(harness):
     with pytest.raises(evalkit.InputError, match="cache"):
-        lab.run(priced(lab, Hosted(), price_per_million=PRICES | {"cache": 1}))
+        harness.run(priced(harness, Hosted(), price_per_million=PRICES | {"cache": 1}))

@@ -3,8 +3,8 @@
 from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.findings.answers import Failures
 from evalkit.analysis.runs import analyse_runs
-from evalkit.record.conditions import Condition, Load
-from evalkit.record.reader import read_run
+from evalkit.store.conditions import Condition, Load
+from evalkit.store.reader import read_run
 from tests.support.helpers import findings
 from tests.support.stored import answer, right
 
@@ -14,14 +14,14 @@ def cut_short_under_load(asked):
     return answer(finish_reason="length" if crowded else "stop")
 
 
-def test_a_finding_carries_its_condition_and_its_numbers(shelf):
-    run = read_run(shelf.run(right, cut_short_under_load, concurrency=[1, 4]))
+def test_a_finding_carries_its_condition_and_its_numbers(fake_runs):
+    run = read_run(fake_runs.run(right, cut_short_under_load, concurrency=[1, 4]))
     (found,) = (f for f in analyse_runs([run], Limits()).findings if isinstance(f, Failures))
     assert found.conditions == [Condition("b", "default", Load(4))]
     assert [counts for _, counts in found.invalid] == [{"truncated": 3}]
 
 
-def test_a_report_gives_a_findings_condition_beside_its_words(shelf):
-    (found,) = findings(shelf.report(cut_short_under_load, concurrency=[1, 4]), "failures")
+def test_a_report_gives_a_findings_condition_beside_its_words(fake_runs):
+    (found,) = findings(fake_runs.report(cut_short_under_load, concurrency=[1, 4]), "failures")
     assert [one["concurrency"] for one in found["conditions"]] == [4]
     assert "3 of 12 at concurrency 4 (3 truncated)" in found["message"]

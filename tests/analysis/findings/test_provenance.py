@@ -22,22 +22,22 @@ def falling_back(names):
 
 
 @pytest.mark.parametrize("own", ["m", "what-the-alias-stands-for"])
-def test_another_models_answers_are_named_and_not_credited(lab, own):
-    server = lab.mock(falling_back(own))
-    report = lab.report(server, concurrency=[4, 16], warmup=1, panel=lab.panel(60))
+def test_another_models_answers_are_named_and_not_credited(harness, own):
+    server = harness.mock(falling_back(own))
+    report = harness.report(server, concurrency=[4, 16], warmup=1, panel=harness.panel(60))
     assert max(one["valid_per_s"] for one in report["conditions"]) == approx(20, rel=0.02)
     assert "tiny gave" in findings(report, "other_model")[0]["message"]
     assert report["recommendation"]["concurrency"] == 4
 
 
-def test_the_search_ends_where_another_model_takes_over(lab):
-    report = lab.report(lab.mock(falling_back("m")), concurrency="auto", warmup=1)
+def test_the_search_ends_where_another_model_takes_over(harness):
+    report = harness.report(harness.mock(falling_back("m")), concurrency="auto", warmup=1)
     assert [one["concurrency"] for one in report["conditions"]] == [1, 2, 4]
 
 
-def test_deployments_of_one_model_are_not_another(shelf):
+def test_deployments_of_one_model_are_not_another(fake_runs):
     names = ["m", "azure/M", "m-2026-08-06", "m:latest", ""]
-    report = shelf.report(lambda asked: answer(model=names[asked.number % 5]))
+    report = fake_runs.report(lambda asked: answer(model=names[asked.number % 5]))
     assert report["conditions"][0]["valid"] == 12
 
 
@@ -56,19 +56,21 @@ def replaying(tells):
 
 
 @pytest.mark.parametrize("tells", ["headers", "ids", "fast"])
-def test_replayed_answers_are_found_and_never_recommended(lab, tells):
-    report = lab.report(lab.mock(replaying(tells)), concurrency=[1, 4], warmup=3)
+def test_replayed_answers_are_found_and_never_recommended(harness, tells):
+    report = harness.report(harness.mock(replaying(tells)), concurrency=[1, 4], warmup=3)
     (found,) = findings(report, "replayed_answers")
     assert tells in found["message"]
     assert [one["concurrency"] for one in found["conditions"]] == [4]
     assert report["recommendation"]["concurrency"] == 1
 
 
-def test_a_prefix_cache_is_no_replay(lab):
+def test_a_prefix_cache_is_no_replay(harness):
     seen = set()
 
     async def script(call):
         await call.answer(wait=0.01 if call.prompt in seen else 2)
         seen.add(call.prompt)
 
-    assert "replayed_answers" not in codes(lab.report(lab.mock(script), repeats=2, warmup=3))
+    assert "replayed_answers" not in codes(
+        harness.report(harness.mock(script), repeats=2, warmup=3)
+    )

@@ -41,7 +41,7 @@ def frozen(folder, label):
     return evalkit.freeze(rows, folder / "panel", text="text", label=label, schema=Ticket)
 
 
-def raced(shelf, panel, seconds=0.2, **changes):
+def raced(fake_runs, panel, seconds=0.2, **changes):
     numbers = [int(fields["text"].split()[1]) for fields in panel.items["fields"]]
 
     def script(asked):
@@ -49,7 +49,7 @@ def raced(shelf, panel, seconds=0.2, **changes):
         changed = {key: change(own[key]) for key, change in changes.items()}
         return answer(text=json.dumps(own | changed | {"why": "so"}), seconds=seconds)
 
-    return shelf.run(script, panel=panel, repeats=3)
+    return fake_runs.run(script, panel=panel, repeats=3)
 
 
 def test_a_pydantic_model_is_frozen_with_every_label_in_its_rubric(tmp_path):
@@ -58,9 +58,9 @@ def test_a_pydantic_model_is_frozen_with_every_label_in_its_rubric(tmp_path):
     assert "- tags: a list of all that apply, of app, web, urgent" in rubric
 
 
-def test_each_field_has_its_own_accuracy_and_a_set_is_right_in_any_order(shelf, tmp_path):
+def test_each_field_has_its_own_accuracy_and_a_set_is_right_in_any_order(fake_runs, tmp_path):
     panel = frozen(tmp_path, ["topic", "tone", "tags"])
-    run = raced(shelf, panel, tags=lambda tags: tags[::-1], tone=lambda _: "calm")
+    run = raced(fake_runs, panel, tags=lambda tags: tags[::-1], tone=lambda _: "calm")
     (condition,) = evalkit.make_report(run).to_dict()["conditions"]
     assert {name: one["accuracy"] for name, one in condition["fields"].items()} == {
         "topic": 1,
@@ -74,54 +74,62 @@ def test_each_field_has_its_own_accuracy_and_a_set_is_right_in_any_order(shelf, 
 
 @pytest.mark.parametrize("label", ["topic", ["topic", "tone", "tags"], ["tags", "topic"]], ids=str)
 def test_reordered_tags_pass_and_changed_tags_fail_with_or_without_references(
-    shelf, tmp_path, label
+    fake_runs, tmp_path, label
 ):
     panel = frozen(tmp_path, label)
-    before = raced(shelf, panel)
-    assert evalkit.gate(before, raced(shelf, panel, tags=lambda tags: tags[::-1])).verdict == "pass"
-    result = evalkit.gate(before, raced(shelf, panel, tags=lambda tags: tags[:1])).to_dict()
+    before = raced(fake_runs, panel)
+    assert (
+        evalkit.gate(before, raced(fake_runs, panel, tags=lambda tags: tags[::-1])).verdict
+        == "pass"
+    )
+    result = evalkit.gate(before, raced(fake_runs, panel, tags=lambda tags: tags[:1])).to_dict()
     assert result["verdict"] == "fail"
     assert "in tags, 33.3% of labels changed" in result["reason"]
     assert {change["field"] for change in result["changes"]} == {"tags"}
 
 
-def test_a_panels_own_labels_can_be_the_baseline(shelf, cli):
-    panel = shelf.panel(60)
-    same = shelf.run(right, panel=panel, repeats=3)
-    other = shelf.run(
+def test_a_panels_own_labels_can_be_the_baseline(fake_runs, cli):
+    panel = fake_runs.panel(60)
+    same = fake_runs.run(right, panel=panel, repeats=3)
+    other = fake_runs.run(
         lambda asked: right(asked) if asked.number > 14 else "neutral", panel=panel, repeats=3
     )
     assert cli("gate", panel, same).code == 0
     result = cli("gate", panel, other, "--json")
     assert result.code == 1
     assert len(result.json()["changed"]) == 10
-    assert "was not raced on the items" in cli("gate", shelf.panel(3), same).err
+    assert "was not raced on the items" in cli("gate", fake_runs.panel(3), same).err
     assert "no speed" in cli("gate", panel, same, "--max-slowdown", 0.1).err
 
 
-def test_a_field_without_references_is_held_to_the_baseline(shelf, tmp_path):
+def test_a_field_without_references_is_held_to_the_baseline(fake_runs, tmp_path):
     panel = frozen(tmp_path, "topic")
-    runs = raced(shelf, panel), raced(shelf, panel, seconds=0.1, tags=lambda _: ["web", "app"])
+    runs = (
+        raced(fake_runs, panel),
+        raced(fake_runs, panel, seconds=0.1, tags=lambda _: ["web", "app"]),
+    )
     (ruled_out,) = evalkit.make_report(*runs).to_dict()["recommendation"]["ruled_out"]
     assert ruled_out["reason"].startswith("100% of labels changed in tags")
 
 
-def test_a_field_that_is_no_longer_given_is_no_pass_and_no_winner(shelf, tmp_path):
+def test_a_field_that_is_no_longer_given_is_no_pass_and_no_winner(fake_runs, tmp_path):
     panel = frozen(tmp_path, ["topic", "tone"])
-    before = raced(shelf, panel)
+    before = raced(fake_runs, panel)
     narrow = shutil.copytree(panel.path, tmp_path / "narrow")
     schema = {"properties": {"topic": {"enum": ["bill", "bug"]}}}
     (narrow / "schema.json").write_text(json.dumps(schema))
-    after = raced(shelf, evalkit.load_panel(narrow), seconds=0.1)
+    after = raced(fake_runs, evalkit.load_panel(narrow), seconds=0.1)
     assert evalkit.gate(before, after).verdict == "inconclusive"
     assert "have no tone" in str(evalkit.gate(panel, after))
     (ruled_out,) = evalkit.make_report(before, after).to_dict()["recommendation"]["ruled_out"]
     assert ruled_out["reason"] == "it gives no tone; it gives no tags"
 
 
-def test_a_variant_that_names_another_field_its_label_is_scored_field_by_field(lab, tmp_path):
-    server = lab.mock(lambda call: call.answer(json.dumps(truth(number_of(call)) | {"why": ""})))
-    run = lab.run(
+def test_a_variant_that_names_another_field_its_label_is_scored_field_by_field(harness, tmp_path):
+    server = harness.mock(
+        lambda call: call.answer(json.dumps(truth(number_of(call)) | {"why": ""}))
+    )
+    run = harness.run(
         server, panel=frozen(tmp_path, ["topic", "tone"]), variants={"t": {"label": "tone"}}
     )
     assert run.conditions["accuracy"].tolist() == [1, 1]
@@ -129,7 +137,7 @@ def test_a_variant_that_names_another_field_its_label_is_scored_field_by_field(l
 
 
 def test_fields_that_each_keep_their_labels_do_not_pass_if_together_they_change_too_many(
-    shelf, tmp_path
+    fake_runs, tmp_path
 ):
     rows = pd.DataFrame({"text": f"item {n}"} for n in range(200))
     panel = evalkit.freeze(rows, tmp_path / "panel", text="text", schema=Ticket, label_path="topic")
@@ -140,8 +148,8 @@ def test_fields_that_each_keep_their_labels_do_not_pass_if_together_they_change_
             text=json.dumps(truth(0) | {"why": ""} | (changes if asked.number < 9 else {}))
         )
 
-    before = shelf.run(lambda _: answer(text=json.dumps(truth(0) | {"why": ""})), panel=panel)
-    result = evalkit.gate(before, shelf.run(changing, panel=panel)).to_dict()
+    before = fake_runs.run(lambda _: answer(text=json.dumps(truth(0) | {"why": ""})), panel=panel)
+    result = evalkit.gate(before, fake_runs.run(changing, panel=panel)).to_dict()
     assert {check["verdict"] for check in result["pairs"][0]["fields"].values()} == {"pass"}
     assert result["verdict"] == "inconclusive"
     assert "in any field, 4.5% of labels changed" in result["reason"]

@@ -22,26 +22,26 @@ from tests.support.stored import answer
     ],
     ids=lambda value: value[:20],
 )
-def test_nothing_is_repaired(shelf, text, outcome):
-    report = shelf.report(lambda _: answer(text=text), panel=shelf.panel(2))
+def test_nothing_is_repaired(fake_runs, text, outcome):
+    report = fake_runs.report(lambda _: answer(text=text), panel=fake_runs.panel(2))
     assert report["conditions"][0]["outcomes"] == {outcome: 2}
     assert "schema_not_enforced" in codes(report)
 
 
 @pytest.mark.parametrize("start", ['{"label": "positive",', GOOD])
-def test_whitespace_up_to_the_cap_is_truncation_even_after_a_whole_object(shelf, start):
-    report = shelf.report(lambda _: answer(text=start + "\n" * 200, finish_reason="length"))
+def test_whitespace_up_to_the_cap_is_truncation_even_after_a_whole_object(fake_runs, start):
+    report = fake_runs.report(lambda _: answer(text=start + "\n" * 200, finish_reason="length"))
     assert report["conditions"][0]["outcomes"] == {"truncated": 12}
     assert "whitespace" in report["examples"][0]["cause"]
     assert "12 truncated" in findings(report, "failures")[0]["message"]
 
 
-def test_a_nested_boolean_label_is_read_and_what_cannot_match_is_found(shelf):
+def test_a_nested_boolean_label_is_read_and_what_cannot_match_is_found(fake_runs):
     schema = {"properties": {"verdict": {"properties": {"ok": {"type": "boolean"}}}}}
-    panel = shelf.panel(3, schema=schema, task='label = "verdict.ok"')
+    panel = fake_runs.panel(3, schema=schema, task='label = "verdict.ok"')
     run = evalkit.load_run(
-        shelf.run(lambda _: answer(text='{"verdict": {"ok": true}}'), panel=panel)
+        fake_runs.run(lambda _: answer(text='{"verdict": {"ok": true}}'), panel=panel)
     )
     assert run.responses["label"].tolist() == ["true"] * 3
     assert findings(run.report().to_dict(), "unreachable_labels")
-    assert findings(shelf.report(lambda _: answer(text="{}"), panel=panel), "no_label")
+    assert findings(fake_runs.report(lambda _: answer(text="{}"), panel=panel), "no_label")

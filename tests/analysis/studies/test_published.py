@@ -6,7 +6,7 @@ import pytest
 
 import evalkit
 from evalkit import shipped
-from evalkit.measure.race_input import read_race
+from evalkit.workflows.plan.race_input import read_race
 from tests.support.helpers import codes, findings
 
 FIRST = "dgx-spark-classification"

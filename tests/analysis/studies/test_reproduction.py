@@ -11,14 +11,18 @@ from benchmarks.study import fitted_behaviours
 FIRST = "dgx-spark-classification"
 
 
-def fitted(lab, **replaced):
+def fitted(harness, **replaced):
     behaviours = fitted_behaviours(speed=400)
-    servers = {name: lab.simulator(**behaviours[replaced.get(name, name)]) for name in behaviours}
+    servers = {
+        name: harness.simulator(**behaviours[replaced.get(name, name)]) for name in behaviours
+    }
     return [f"--backend={name}={server.backend['url']}" for name, server in servers.items()]
 
 
-def test_simulators_fitted_to_the_first_study_match_it_and_are_not_called_a_reproduction(lab, cli):
-    result = cli("reproduce", FIRST, *fitted(lab), "-o", "rerun", "--json")
+def test_simulators_fitted_to_the_first_study_match_it_and_are_not_called_a_reproduction(
+    harness, cli
+):
+    result = cli("reproduce", FIRST, *fitted(harness), "-o", "rerun", "--json")
     report = result.json()
     assert result.code == 0
     assert report["simulated"] is True
@@ -33,14 +37,14 @@ def test_simulators_fitted_to_the_first_study_match_it_and_are_not_called_a_repr
     assert len(evalkit.load_run("rerun").responses) == 900
 
 
-def test_mtp_at_plain_speed_does_not_reproduce(lab, cli):
-    result = cli("reproduce", FIRST, *fitted(lab, **{"vllm-mtp": "vllm"}))
+def test_mtp_at_plain_speed_does_not_reproduce(harness, cli):
+    result = cli("reproduce", FIRST, *fitted(harness, **{"vllm-mtp": "vllm"}))
     assert result.code == 1
     assert "The simulation does not match" in result.out
 
 
-def test_missing_backends_are_inconclusive_and_rates_count_only_on_the_same_hardware(lab, cli):
-    ollama = fitted(lab)[0]
+def test_missing_backends_are_inconclusive_and_rates_count_only_on_the_same_hardware(harness, cli):
+    ollama = fitted(harness)[0]
     page = cli("reproduce", FIRST, ollama, "--format", "html")
     assert page.code == 3
     assert '<header class="unsure">' in page.out
@@ -50,15 +54,17 @@ def test_missing_backends_are_inconclusive_and_rates_count_only_on_the_same_hard
     assert "did you mean 'ollama'" in wrong.err
 
 
-def test_a_run_reproduces_with_separate_verdicts_and_none_of_it_is_executed(lab, cli, tmp_path):
-    run = lab.run(lab.simulator(), panel=lab.panel(60), concurrency=[4, 8], warmup=1).path
-    theirs, trap = lab.mock(), tmp_path / "executed"
+def test_a_run_reproduces_with_separate_verdicts_and_none_of_it_is_executed(harness, cli, tmp_path):
+    run = harness.run(
+        harness.simulator(), panel=harness.panel(60), concurrency=[4, 8], warmup=1
+    ).path
+    theirs, trap = harness.mock(), tmp_path / "executed"
     manifest = json.loads((run / "manifest.json").read_text())
     manifest["race"]["backends"]["a"] = {"url": theirs.url, "start": ["touch", str(trap)]}
     (run / "manifest.json").write_text(json.dumps(manifest))
 
     def verdicts(**behaviour):
-        url = lab.simulator(**behaviour).backend["url"]
+        url = harness.simulator(**behaviour).backend["url"]
         result = cli("reproduce", run, "--backend", f"mine={url}", "--json")
         return result.code, result.json()["labels"]["verdict"], result.json()["speed"]["verdict"]
 
@@ -73,9 +79,9 @@ def test_a_run_reproduces_with_separate_verdicts_and_none_of_it_is_executed(lab,
 @pytest.mark.parametrize(
     "where", ["concurrency = [2]\n[backends.a]\n", "[backends.a]\nconcurrency = [2]\n"]
 )
-def test_the_levels_in_a_race_file_are_obeyed(lab, tmp_path, where):
-    server, race = lab.simulator(), tmp_path / "race.toml"
-    original = lab.run(server, concurrency=[1, 2])
+def test_the_levels_in_a_race_file_are_obeyed(harness, tmp_path, where):
+    server, race = harness.simulator(), tmp_path / "race.toml"
+    original = harness.run(server, concurrency=[1, 2])
     race.write_text(f"{where}url = '{server.backend['url']}'")
     evalkit.reproduce(original, race=race, output=tmp_path / "again")
     assert evalkit.load_run(tmp_path / "again").conditions["concurrency"].tolist() == [2]

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from evalkit.record.facts import Response
+from evalkit.store.facts import Response
 from evalkit.task.schema import Schema
-from evalkit.task.shapes.brief import Form, Unfit, closed_object
+from evalkit.task.shapes.config import OutputConstraint, UnsupportedShape, closed_object
 from evalkit.task.shapes.prefilled import opening_in
 from evalkit.task.task import Task
 from evalkit.task.variant import TaskVariant
@@ -18,7 +18,7 @@ EXAMPLE = {"text": "an example", "answer": {"label": "neutral", "rationale": "so
 
 def variant(shape, schema=SCHEMA, form=None, **keys):
     task = Task(rubric="Label it.", template="Text: {{ text }}", shape=shape, **keys)
-    return TaskVariant.rendered(task, Schema(schema), ITEMS, "task").formed(form)
+    return TaskVariant.rendered(task, Schema(schema), ITEMS, "task").constrained(form)
 
 
 def read(shaped, text, finish="stop", items=1):
@@ -69,7 +69,9 @@ def test_an_answers_opening_is_taken_as_it_was_written(text, opening):
     ],
 )
 def test_a_prefilled_answer_is_a_label_with_or_without_its_opening(text, finish, reading):
-    assert read(variant("prefilled", form=Form("choice", '{ "label": ')), text, finish) == [reading]
+    assert read(
+        variant("prefilled", form=OutputConstraint("choice", '{ "label": ')), text, finish
+    ) == [reading]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ def test_a_prefilled_label_is_spelled_as_json_would_go_on(values, prefill, choic
     [("choice", "B", "length"), ("value", '"B"', "stop"), ("object", '{"letter": "B"}', "stop")],
 )
 def test_a_letter_stands_for_its_label(constraint, text, finish):
-    shaped = variant("letter", form=Form(constraint))
+    shaped = variant("letter", form=OutputConstraint(constraint))
     assert "B: negative" in shaped.requests(["i0"])[0].rubric
     assert read(shaped, text, finish) == ["negative"]
     assert read(shaped, text.replace("B", "D")) == ["schema_violation"]
@@ -144,5 +146,5 @@ def test_examples_are_earlier_turns_in_the_shapes_own_form(shape, answer):
     ],
 )
 def test_a_shape_that_a_task_cannot_take_says_why(shape, properties, keys, reason):
-    with pytest.raises(Unfit, match=reason):
+    with pytest.raises(UnsupportedShape, match=reason):
         variant(shape, closed_object(properties), **keys)

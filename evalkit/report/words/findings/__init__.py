@@ -7,9 +7,10 @@ import msgspec
 from evalkit.analysis.findings.answers import Failures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.run import Reported
-from evalkit.record.conditions import Condition
-from evalkit.report.words.findings import backends, comparisons, labels, rates, runs
+from evalkit.report.words.findings import backends, comparisons, rates, runs
+from evalkit.report.words.findings import given_labels as labels
 from evalkit.report.words.outcomes import remedy_for
+from evalkit.store.conditions import Condition
 
 _BY_URGENCY = (runs, backends, rates, labels, comparisons)
 # code: (what it means, what to do)

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from evalkit.analysis.decide.ranking import Crossover, TooClose
 from evalkit.analysis.decide.scaling import CacheFull, Queueing
+from evalkit.analysis.findings.comparability import RunsDiffer, ShorterAnswers, WeightsDiffer
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.findings.likeness import RunsDiffer, ShorterAnswers, WeightsDiffer
 from evalkit.analysis.gate.differences import AskedOtherwise
-from evalkit.analysis.gate.doubts import BackendMissing, FieldsMissing, LabelsLost
+from evalkit.analysis.gate.findings import BackendMissing, FieldsMissing, LabelsLost
 from evalkit.report.words.gate import difference
 from evalkit.report.words.names import describe_weights, loads
 from evalkit.text import counted, figure, listed, one_line, percent

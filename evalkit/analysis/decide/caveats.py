@@ -1,0 +1,75 @@
+"""What should make a reader check a result before acting on it."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from evalkit.analysis.decide.decision import Caveat
+from evalkit.analysis.decide.model import Recommendation
+from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.stats.intervals import Interval
+from evalkit.store.conditions import Condition
+from evalkit.task.variant import DEFAULT_VARIANT
+
+WIDEST_INTERVAL = 2.0  # its top over its bottom
+LOW_ACCURACY = 0.7
+
+_OF_A_BACKEND = ("client_bound", "cache_reuse", "prompt_truncated", "incomplete_run")
+_OF_A_CONDITION = ("unsteady_rate", "drift", "machine_busy", "model_reloaded", "rate_limited")
+_NOT_MEASURED = ("unusable", "start_failed", "incomplete_run")
+
+
+def doubts_the_rate(finding: Finding, condition: Condition) -> bool:
+    if finding.code in _OF_A_CONDITION:
+        return condition in finding.conditions
+    of_its_task = finding.code == "shorter_answers" and condition.variant == DEFAULT_VARIANT
+    return (of_its_task or finding.code in _OF_A_BACKEND) and finding.backend == condition.backend
+
+
+def about_an_interval(interval: Interval | None) -> Iterator[Caveat]:
+    if interval is None:
+        yield Caveat("no_interval")
+    elif interval[1] > WIDEST_INTERVAL * interval[0]:
+        yield Caveat("wide_interval")
+
+
+def about_findings(findings: Sequence[Finding], chosen: Collection[Condition]) -> Iterator[Caveat]:
+    own = (one.code for one in findings if any(doubts_the_rate(one, each) for each in chosen))
+    yield from map(Caveat, dict.fromkeys(own))
+    named = {None, *(one.backend for one in chosen)}
+    missing = (f.backend for f in findings if f.code in _NOT_MEASURED and f.backend not in named)
+    if backends := tuple(dict.fromkeys(filter(None, missing))):
+        yield Caveat("unmeasured", backends=backends)
+
+
+def caveats_about(choice: Recommendation, findings: Sequence[Finding]) -> Iterator[Caveat]:
+    best = choice.best
+    if isinstance(best, ClassificationFigures):
+        yield from _about_labels(choice, best, findings)
+        if best.on_time_share_ci and not best.holds:
+            yield Caveat("undecided", best.on_time_share_ci[0])
+        if not best.condition.load.rate and not best.published:
+            yield from about_an_interval(best.valid_per_s_ci)
+    elif isinstance(best, DecodeFigures) and not best.published:
+        yield from about_an_interval(best.decode_tokens_per_s_total_ci)
+    yield from about_findings(findings, [best.condition])
+
+
+def _about_labels(
+    choice: Recommendation, best: ClassificationFigures, findings: Sequence[Finding]
+) -> Iterator[Caveat]:
+    limits = choice.decision.limits
+    changed = max(
+        (one.different / (one.same + one.different) for one in best.agreements), default=0
+    )
+    if changed > limits.tolerance:
+        yield Caveat("changed", changed)
+    if choice.decision.is_provisional:
+        yield Caveat("provisional")
+    lowest = min(
+        (one.accuracy for one in best.fields.values() if one.accuracy is not None), default=1
+    )
+    if lowest < LOW_ACCURACY and limits.min_accuracy is None:
+        yield Caveat("inaccurate", lowest)
+    setup = best.condition.setup
+    if any(one.code == "one_label" and one.conditions[0].setup == setup for one in findings):
+        yield Caveat("one_label")

@@ -1,0 +1,77 @@
+"""Findings about the labels that were given."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from evalkit.analysis.decide.decision import Decision, LabelEvidence
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.scoring.columns import Column, matching_fields
+from evalkit.store.conditions import Condition, Setup
+
+_NEARLY_ALL = 0.9
+_TRULY_COMMON = 0.75
+_FEWEST_ITEMS = 20
+
+
+class OneLabel(Finding, frozen=True, kw_only=True):
+    code: str = "one_label"
+    label: str
+    share: float
+
+
+class LabelsDiffer(Finding, frozen=True, kw_only=True):
+    """Those of the recommended condition, from the baseline's."""
+
+    code: str = "labels_differ"
+    baseline: Condition
+    items: int
+    different: dict[str, int]  # by field
+
+
+class PanelTooSmall(Finding, frozen=True, kw_only=True):
+    """The recommended condition changes some labels, and the panel cannot bound how many."""
+
+    code: str = "panel_too_small"
+    labels: LabelEvidence
+
+
+def findings_on_choice(
+    decision: Decision, baseline: Condition | None, columns: Mapping[Condition, Sequence[Column]]
+) -> Iterator[Finding]:
+    """Yield findings on the labels that the recommended condition changes."""
+    chosen, labels = decision.condition, decision.labels
+    if chosen not in columns:
+        return
+    counts = {
+        ours.field.path: agreement.different
+        for ours, theirs in (
+            matching_fields(columns[chosen], columns[baseline]) if baseline else ()
+        )
+        if (agreement := ours.agreement_with(theirs)) and agreement.different
+    }
+    if baseline and counts:
+        yield LabelsDiffer(
+            backend=chosen.backend,
+            conditions=[chosen],
+            baseline=baseline,
+            items=len(columns[chosen][0].usual),
+            different=counts,
+        )
+    if decision.is_provisional and labels and labels.changed and labels.rows_needed:
+        yield PanelTooSmall(backend=chosen.backend, conditions=[chosen], labels=labels)
+
+
+def one_label_findings(columns: Mapping[Condition, Sequence[Column]]) -> Iterator[Finding]:
+    seen: set[Setup] = set()
+    for condition, (column, *_) in columns.items():
+        given = Counter(label for label in column.usual if label is not None)
+        if condition.setup in seen or given.total() < _FEWEST_ITEMS:
+            continue
+        ((label, count),) = given.most_common(1)
+        deserved = column.references.count(label) > _TRULY_COMMON * column.referenced
+        if count >= _NEARLY_ALL * given.total() and not deserved:
+            seen.add(condition.setup)
+            share = count / given.total()
+            yield OneLabel(
+                backend=condition.backend, conditions=[condition], label=label, share=share
+            )

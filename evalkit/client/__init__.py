@@ -1,0 +1,1 @@
+"""Send a request to a server and read its reply. Start at `labeller.py`."""

@@ -1,0 +1,94 @@
+"""Where a backend's requests go, and the bytes that they are sent as."""
+
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+from yarl import URL
+
+from evalkit.client.engines.generic import Engine
+from evalkit.execution.rate_limit import RateLimiter
+from evalkit.store.facts import TransportName
+from evalkit.store.manifest import CacheControl, Dialect, ExampleRequest
+from evalkit.store.queries import without_query_values
+from evalkit.store.secrets import Secrets
+from evalkit.task.request import Request
+
+
+def _merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    return body | {
+        key: _merged(body[key], value)
+        if isinstance(value, dict) and isinstance(body.get(key), dict)
+        else value
+        for key, value in extra.items()
+    }
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """All that it takes to send a request to a backend, here or in a worker."""
+
+    engine: Engine
+    urls: list[URL]  # one for each replica
+    headers: dict[str, str]
+    proxy: str | None
+    extra_body: dict[str, Any]
+    omit: list[str]
+    timeout_s: float
+    max_reply_bytes: int
+    secrets: Secrets
+    throttle: RateLimiter
+    through_sdk: bool = False
+    started_here: bool = False  # evalkit started the server, so it has no other users
+    dropped: tuple[str, ...] = ()
+
+    @property
+    def streams(self) -> bool:
+        return self.engine.streams and self.extra_body.get("stream") is not False
+
+    @property
+    def transport(self) -> TransportName:
+        if self.through_sdk:
+            return "openai"
+        asks_for_compression = any(name.lower() == "accept-encoding" for name in self.headers)
+        return "aiohttp" if self.proxy or asks_for_compression else "lean"
+
+    @property
+    def salts_each_request(self) -> bool:
+        return self.cache_control == "salt" and not self.engine.shared_cache
+
+    @property
+    def cache_control(self) -> CacheControl:
+        is_lost = "cache_salt" in self.omit or {"cache_salt", "cache_prompt"} & {*self.dropped}
+        would_disturb = self.engine.cache_control == "unload" and not self.started_here
+        return "none" if is_lost or would_disturb else self.engine.cache_control
+
+    @property
+    def may_reuse_items(self) -> bool:
+        """Whether nothing that evalkit does keeps the server from caching an item's own text."""
+        control = self.cache_control
+        return control == "none" or (control == "switch" and self.engine.shared_cache)
+
+    def speaking(self, dialect: Dialect) -> "Endpoint":
+        engine = replace(self.engine, cap_field=dialect.cap_field)
+        return replace(self, engine=engine, dropped=dialect.dropped)
+
+    def body(self, request: Request) -> dict[str, Any]:
+        body = self.engine.body(request)
+        for key in (*self.omit, *self.dropped):
+            body.pop(key, None)
+        return _merged(body, self.extra_body) if self.extra_body else body
+
+    def encode(self, request: Request, pass_salt: str) -> bytes:
+        body = self.body(request)
+        if self.cache_control == "salt":
+            body["cache_salt"] = secrets.token_hex(8) if self.salts_each_request else pass_salt
+        return msgspec.json.encode(body)
+
+    def example(self, request: Request) -> ExampleRequest:
+        """The request as it may be published."""
+        body, scrub = self.body(request), self.secrets.scrub_settings
+        extra = {key: body[key] for key in self.extra_body}
+        url, extra = without_query_values(scrub([str(self.urls[0]), extra]))
+        return ExampleRequest(api=self.engine.api, url=url, body=body | extra)

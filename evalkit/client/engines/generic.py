@@ -1,0 +1,148 @@
+"""Any OpenAI-compatible server. It gets only what a hosted API accepts; other engines add to it."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from evalkit.client.engines.chat_stream import ChatStream
+from evalkit.client.engines.lookup import entries, text_at
+from evalkit.client.engines.probe import Probe
+from evalkit.client.engines.stream import StreamReader
+from evalkit.store.facts import Response
+from evalkit.store.manifest import CacheControl, Identity
+from evalkit.task.request import Request
+from evalkit.task.shapes.config import ConstraintKind
+from evalkit.task.task import Decoding
+
+
+def neutral_sampling(decoding: Decoding, repeat_field: str, no_top_k: int) -> dict[str, float]:
+    """Left out, these come from the model's or the engine's defaults, and so differ."""
+    neutral = {"top_p": 1.0, "min_p": 0.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+    # At temperature 0, lifting top_k changes no token and slows llama.cpp's sampler.
+    return neutral | {repeat_field: 1.0} | ({"top_k": no_top_k} if decoding.temperature else {})
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: ClassVar[str] = "openai"
+    api: ClassVar[Literal["openai", "ollama"]] = "openai"
+    chat_route: ClassVar[str] = "chat/completions"
+    cache_control: ClassVar[CacheControl] = "none"
+    constraint: ClassVar[ConstraintKind] = "object"
+    keeps_connections: ClassVar[bool] = True
+    runs_elsewhere: ClassVar[bool] = False  # whatever its address
+    without_models: ClassVar[str] = ""  # the likely cause, where it lists none
+    # Names for the output cap. Where there are several, the preflight finds the one that works.
+    cap_fields: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
+    # Its running totals, as any of: drafted, accepted, cached and prompt tokens, and preempted.
+    counter_names: ClassVar[dict[str, str]] = {}
+    # Its state just now: waiting, and kv_cache.
+    gauge_names: ClassVar[dict[str, str]] = {}
+
+    model: str
+    cap_field: str | None = None  # the one that works, once that is known
+    shared_cache: bool = True
+    streams: bool = True
+
+    @classmethod
+    async def serving(cls, probe: Probe, model: str) -> "Engine":
+        """The engine as this server is set up."""
+        return cls(model)
+
+    @classmethod
+    async def recognises(cls, probe: Probe) -> bool:
+        listed = entries(await probe.json("models"), "data")
+        return any(entry.get("owned_by") == cls.name for entry in listed)
+
+    @classmethod
+    async def models(cls, probe: Probe) -> list[str]:
+        listed = entries(await probe.json("models"), "data")
+        return [name for entry in listed if (name := text_at(entry, "id"))]
+
+    async def is_served(self, probe: Probe) -> bool:
+        """False only where the server lists its models and ours is not among them."""
+        if probe.address.deployment or not await self.models(probe):
+            return True
+        return bool(await self._listing(probe))
+
+    async def identity(self, probe: Probe) -> Identity:
+        source = last_part(text_at(await self._listing(probe), "root"))
+        return Identity(engine=self.name, model=self.model, source=source)
+
+    def body(self, request: Request) -> dict[str, Any]:
+        decoding = request.decoding
+        body = {
+            "model": self.model,
+            "messages": request.messages(),
+            "temperature": decoding.temperature,
+            self.cap_field or self.cap_fields[0]: decoding.max_tokens,
+            "stream": self.streams,
+        }
+        if decoding.temperature:  # at 0 it changes nothing, and keeps mlx_lm from batching
+            body["seed"] = decoding.seed
+        if isinstance(decoding.thinking, str):
+            body["reasoning_effort"] = decoding.thinking
+        if self.streams:
+            body["stream_options"] = {"include_usage": True}
+        if request.schema is not None:
+            schema = {"name": "answer", "strict": True, "schema": request.schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        return body
+
+    def reader(self, response: Response) -> StreamReader:
+        return ChatStream(response)
+
+    async def counters(self, probe: Probe) -> dict[str, float]:
+        found = await self._metrics(probe, self.counter_names)
+        return {name: sum(values) for name, values in found.items()}
+
+    async def gauges(self, probe: Probe) -> dict[str, list[float]]:
+        return await self._metrics(probe, self.gauge_names)
+
+    async def unload(self, probe: Probe) -> None:
+        """Free the GPU and empty the cache, where the engine's cache control is `unload`."""
+
+    async def _metrics(self, probe: Probe, names: dict[str, str]) -> dict[str, list[float]]:
+        return await probe.metrics(names) if names else {}
+
+    async def _listing(self, probe: Probe) -> dict[str, Any]:
+        for entry in entries(await probe.json("models"), "data"):
+            aliases = entry.get("aliases")
+            names = [entry.get("id"), *(aliases if isinstance(aliases, list) else ())]
+            if self.model in names or f"models/{self.model}" in names:  # as Gemini lists them
+                return entry
+        return {}
+
+
+class SelfHostedEngine(Engine):
+    """What vLLM, SGLang and llama.cpp have in common."""
+
+    cap_fields = ("max_tokens",)
+    constraint = "choice"
+    continuing: ClassVar[dict[str, bool]] = {}  # what makes it go on from a last message
+    repeat_field: ClassVar[str] = "repetition_penalty"
+    no_top_k: ClassVar[int] = -1
+
+    def body(self, request: Request) -> dict[str, Any]:
+        decoding = request.decoding
+        # Each family of models reads its own switch.
+        switches: dict[str, Any] = dict.fromkeys(
+            ("enable_thinking", "thinking"), bool(decoding.thinking)
+        )
+        if isinstance(decoding.thinking, str):
+            switches["reasoning_effort"] = decoding.thinking
+        body = super().body(request) | neutral_sampling(decoding, self.repeat_field, self.no_top_k)
+        body |= {"seed": decoding.seed, "chat_template_kwargs": switches}
+        if request.choices:
+            body |= self.choosing(request.choices)
+        return body | self.continuing if request.prefill else body
+
+    def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
+        """What holds an answer to one of some bare texts."""
+        raise NotImplementedError
+
+
+def last_part(path: str | None) -> str | None:
+    """A model's repository name, or its file's name without the folders of the server's owner."""
+    if path is None or (path.count("/") == 1 and path[0] not in "/.~"):
+        return path
+    return path.replace("\\", "/").rstrip("/").rpartition("/")[2]

@@ -1,0 +1,50 @@
+"""llama.cpp's server, which the embedded backend also is."""
+
+from typing import Any, ClassVar
+from urllib.parse import quote
+
+from evalkit.client.engines.generic import SelfHostedEngine, last_part
+from evalkit.client.engines.lookup import number_at, text_at
+from evalkit.client.engines.probe import Probe
+from evalkit.store.manifest import Identity
+from evalkit.task.request import Request
+from evalkit.task.shapes.config import as_json
+
+
+class LlamaCpp(SelfHostedEngine):
+    name = "llamacpp"
+    cache_control = "switch"
+    repeat_field = "repeat_penalty"
+    no_top_k = 0
+    # It closes the connection after a stream without saying so, and evalkit never retries.
+    keeps_connections = False
+    gauge_names: ClassVar = {"llamacpp:requests_deferred": "waiting"}
+
+    async def identity(self, probe: Probe) -> Identity:
+        props = await probe.json("/props")
+        if not number_at(props, "total_slots"):  # a router, which starts a server for each model
+            props = await probe.json(f"/props{self._for_a_router}")
+        return Identity(
+            engine=self.name,
+            model=self.model,
+            version=text_at(props, "build_info"),
+            source=last_part(text_at(props, "model_path")),
+            weight_format="gguf",
+            quantization=text_at(props, "model_ftype"),
+            parameters=number_at(await self._listing(probe), "meta", "n_params"),
+            slots=number_at(props, "total_slots"),
+            context=number_at(props, "default_generation_settings", "n_ctx"),
+        )
+
+    def body(self, request: Request) -> dict[str, Any]:
+        return super().body(request) | {"cache_prompt": self.shared_cache}
+
+    def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
+        return {"grammar": f"root ::= {' | '.join(map(as_json, choices))}"}
+
+    @property
+    def _for_a_router(self) -> str:
+        return f"?model={quote(self.model, safe='')}"
+
+    async def _metrics(self, probe: Probe, names: dict[str, str]) -> dict[str, list[float]]:
+        return await probe.metrics(names, self._for_a_router) if names else {}

@@ -1,0 +1,166 @@
+"""Ollama, through its native API: its /v1 routes cannot set the context or refuse to truncate."""
+
+import asyncio
+import re
+from contextlib import suppress
+from typing import Any, ClassVar
+
+import msgspec
+
+from evalkit.client.engines.generic import Engine, neutral_sampling
+from evalkit.client.engines.lookup import entries, number_at, seconds_at, text_at
+from evalkit.client.engines.probe import Probe, Unusable
+from evalkit.client.engines.stream import UNREADABLE, StreamReader, error_message
+from evalkit.store.facts import Response
+from evalkit.store.manifest import CacheControl, Identity
+from evalkit.task.request import Request
+
+_UNLOAD_POLLS = 50
+
+
+class _Message(msgspec.Struct, gc=False):
+    content: str | None = None
+    thinking: Any = None
+
+
+class _Line(msgspec.Struct, gc=False):
+    message: _Message | None = None
+    model: Any = None
+    done: bool | None = None
+    done_reason: Any = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Line).decode
+_decode_whole = msgspec.json.Decoder(float_hook=float).decode
+
+
+class _OllamaStream(StreamReader):
+    def _read_line(self, line: bytes, at_s: float) -> None:
+        if line.isspace():
+            return
+        try:
+            event = _decode(line)
+        except UNREADABLE:
+            event = _Line()
+        if event.error:
+            self._fail(error_message(line))
+        elif event.message is None and event.done is None:
+            self._not_the_protocol(line)
+        elif event.message:
+            thinking = event.message.thinking
+            self._add_text(event.message.content, thinking if type(thinking) is str else "", at_s)
+        if event.done:
+            self.done = True
+            response, counts = self.response, _decode_whole(line)
+            response.model = str(event.model or "")
+            response.finish_reason = str(event.done_reason or "stop")
+            response.prompt_tokens = number_at(counts, "prompt_eval_count")
+            response.cached_tokens = number_at(counts, "prompt_eval_cached_count")
+            response.output_tokens = number_at(counts, "eval_count")
+            response.server_decode_s = seconds_at(counts, "eval_duration", 1e-9)
+            response.server_load_s = seconds_at(counts, "load_duration", 1e-9)
+
+    def _read_rest(self, line: bytes, at_s: float) -> None:
+        try:
+            _decode(line)
+        except UNREADABLE:
+            if not line or line.startswith(b"{"):
+                return
+        self._read_line(line, at_s)
+
+
+class Ollama(Engine):
+    name = "ollama"
+    api = "ollama"
+    chat_route = "/api/chat"
+    cache_control: ClassVar[CacheControl] = "unload"
+    constraint = "value"
+    cap_fields = ("num_predict",)
+    without_models = (
+        ": pull one, or set OLLAMA_MODELS to the folder that holds them (Ollama's Linux service "
+        "keeps its own in /usr/share/ollama/.ollama/models)"
+    )
+
+    @classmethod
+    async def serving(cls, probe: Probe, model: str) -> Engine:
+        listing, shown = (
+            await cls(model)._listing(probe),
+            await probe.json("/api/show", {"model": model}),
+        )
+        is_remote = listing.get("remote_host") or shown.get("remote_host")
+        return _CloudOllama(model) if is_remote else cls(model)
+
+    @classmethod
+    async def recognises(cls, probe: Probe) -> bool:
+        return "version" in await probe.json("/api/version") and (
+            "models" in await probe.json("/api/tags")
+        )
+
+    @classmethod
+    async def models(cls, probe: Probe) -> list[str]:
+        listed = entries(await probe.json("/api/tags"), "models")
+        return [name for entry in listed if (name := text_at(entry, "name"))]
+
+    async def is_served(self, probe: Probe) -> bool:
+        return bool(await self._listing(probe))
+
+    async def identity(self, probe: Probe) -> Identity:
+        listing = await self._listing(probe)
+        shown = await probe.json("/api/show", {"model": self.model})
+        return Identity(
+            engine=self.name,
+            model=self.model,
+            version=text_at(await probe.json("/api/version"), "version"),
+            digest=text_at(listing, "digest"),
+            weight_format=text_at(listing, "details", "format"),
+            quantization=text_at(listing, "details", "quantization_level"),
+            parameters=number_at(shown, "model_info", "general.parameter_count"),
+        )
+
+    def body(self, request: Request) -> dict[str, Any]:
+        decoding = request.decoding
+        options = neutral_sampling(decoding, "repeat_penalty", 0) | {
+            "temperature": decoding.temperature,
+            "seed": decoding.seed,
+            "num_predict": decoding.max_tokens,
+            "num_ctx": decoding.context,
+        }
+        body = {
+            "model": self.model,
+            "messages": request.messages(),
+            "stream": self.streams,
+            "think": decoding.thinking,
+            "truncate": False,
+            "shift": False,
+            "options": options,
+        }
+        return body if request.schema is None else body | {"format": request.schema}
+
+    def reader(self, response: Response) -> StreamReader:
+        return _OllamaStream(response)
+
+    async def unload(self, probe: Probe) -> None:
+        with suppress(Unusable):
+            await probe.fetch("/api/chat", {"model": self.model, "messages": [], "keep_alive": 0})
+            # The reply comes before the memory is free.
+            for _ in range(_UNLOAD_POLLS):
+                loaded = await Probe(probe.session, probe.address).json("/api/ps")
+                if not self._entry_in(loaded):
+                    return
+                await asyncio.sleep(0.1)
+
+    async def _listing(self, probe: Probe) -> dict[str, Any]:
+        return self._entry_in(await probe.json("/api/tags"))
+
+    def _entry_in(self, listing: dict[str, Any]) -> dict[str, Any]:
+        ours = re.compile(re.escape(self.model) + "(:latest)?", re.IGNORECASE)
+        listed = entries(listing, "models")
+        return next((entry for entry in listed if ours.fullmatch(str(entry.get("name")))), {})
+
+
+class _CloudOllama(Ollama):
+    """The local server only passes requests on."""
+
+    cache_control = "none"
+    runs_elsewhere = True

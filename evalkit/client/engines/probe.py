@@ -1,0 +1,148 @@
+"""Untimed questions to a server: what it is, what it serves, what it has counted."""
+
+import asyncio
+import math
+import os
+import ssl
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import aiohttp
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from evalkit.client.engines.address import Address
+from evalkit.client.engines.gateways import retry_after_s
+from evalkit.client.engines.stream import UNREADABLE
+from evalkit.errors import EvalkitError
+from evalkit.version import __version__
+
+SIMULATED_HEADER = "X-Evalkit-Simulated"
+PLAIN_HEADERS = {
+    "User-Agent": f"evalkit/{__version__}",
+    "Content-Type": "application/json",
+    "Accept-Encoding": "identity",
+}
+KEPT_IDLE_S = 2  # servers close idle connections after 5 s; dropping ours sooner avoids a race
+_TIMEOUT_S = 30
+_MAX_BYTES = 16 * 2**20
+_THROTTLED_TRIES, _LONGEST_WAIT_S = 3, 60
+
+
+class Unusable(EvalkitError):
+    """A backend cannot be measured. The others go on."""
+
+    def __init__(self, message: str, code: str = "unusable", log_tail: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+        self.log_tail = log_tail
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It may travel from a worker."""
+        return Unusable, (str(self), self.code, self.log_tail)
+
+
+class Unreachable(Unusable):
+    """No server answers there, for now."""
+
+
+def tls_context() -> ssl.SSLContext:
+    return _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+
+@cache
+def _tls_context(*settings: str | None) -> ssl.SSLContext:
+    """It is slow to make, and reads these settings itself."""
+    return ssl.create_default_context()
+
+
+def open_session(headers: dict[str, str], proxy: str | None) -> aiohttp.ClientSession:
+    """A client with no pool limit, no deadline of its own, and no proxy from the environment."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEPT_IDLE_S, ssl=tls_context()),
+        timeout=aiohttp.ClientTimeout(total=None),
+        headers=PLAIN_HEADERS | headers,
+        cookie_jar=aiohttp.DummyCookieJar(),
+        proxy=proxy,
+    )
+
+
+def describe(error: BaseException) -> str:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        cause = getattr(error, "certificate_error", error)
+        return (
+            f"its certificate is not trusted ({getattr(cause, 'verify_message', cause)}): if a "
+            "private authority signed it, set SSL_CERT_FILE to that authority's PEM file"
+        )
+    if isinstance(error, aiohttp.ClientConnectorError):
+        error = error.os_error
+    if isinstance(error, ConnectionError) and error.errno:
+        return os.strerror(error.errno)
+    return str(error) or type(error).__name__
+
+
+@dataclass
+class Probe:
+    session: aiohttp.ClientSession
+    address: Address
+    simulated: bool = False
+    _seen: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    async def fetch(self, route: str, body: object = None) -> tuple[int, bytes]:
+        for tries in range(1, _THROTTLED_TRIES + 1):
+            status, content, wait_s = await self._fetch_once(route, body)
+            if status != 429 or tries == _THROTTLED_TRIES or (wait_s or 0) > _LONGEST_WAIT_S:
+                break
+            await asyncio.sleep(wait_s or tries)
+        return status, content
+
+    async def _fetch_once(self, route: str, body: object) -> tuple[int, bytes, float | None]:
+        try:
+            async with self.session.request(
+                "GET" if body is None else "POST",
+                self.address.at(route),
+                data=None if body is None else msgspec.json.encode(body),
+                allow_redirects=False,
+                # llama.cpp closes some connections without saying so.
+                headers={"Connection": "close"},
+                timeout=aiohttp.ClientTimeout(total=_TIMEOUT_S),
+            ) as reply:
+                self.simulated |= SIMULATED_HEADER in reply.headers
+                content = bytearray()
+                async for data in reply.content.iter_any():
+                    if len(content) > _MAX_BYTES:
+                        break
+                    content += data
+                return reply.status, bytes(content), retry_after_s(reply.headers)
+        except (aiohttp.ClientError, OSError) as error:
+            cause = f"no reply in {_TIMEOUT_S} s" if isinstance(error, TimeoutError) else None
+            raise Unreachable(f"cannot reach {self.address}: {cause or describe(error)}") from None
+
+    async def json(self, route: str, body: object = None) -> dict[str, Any]:
+        """The object at a route, asked for once. It is empty where the server has none."""
+        if route not in self._seen:
+            try:
+                status, content = await self.fetch(route, body)
+                found = msgspec.json.decode(content) if status == 200 else {}
+            except (Unusable, *UNREADABLE):
+                found = {}
+            self._seen[route] = found if isinstance(found, dict) else {}
+        return self._seen[route]
+
+    async def metrics(self, names: dict[str, str], query: str = "") -> dict[str, list[float]]:
+        """Prometheus values, one for each set of labels, renamed by `names`."""
+        values = defaultdict(list)
+        try:
+            status, content = await self.fetch(f"/metrics{query}")
+            lines = content.decode(errors="replace").splitlines() if status == 200 else []
+            # Parsing all of them would stall the streams that are being timed.
+            wanted = "\n".join(line for line in lines if line.startswith(tuple(names)))
+            for family in text_string_to_metric_families(wanted):
+                for sample in family.samples:
+                    if sample.name in names and 0 <= sample.value < math.inf:
+                        values[names[sample.name]].append(sample.value)
+        except (Unusable, ValueError):
+            return {}
+        return dict(values)

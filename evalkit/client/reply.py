@@ -1,0 +1,101 @@
+"""One reply as it arrives, whichever client carries it: its times, its text, or its failure."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from statistics import median
+
+from evalkit import clock
+from evalkit.client.endpoint import Endpoint
+from evalkit.client.engines.gateways import is_cache_hit, retry_after_s
+from evalkit.client.engines.stream import error_message
+from evalkit.store.facts import Failure, Response
+
+# After the protocol's last line, reading the body's end keeps the connection.
+LAST_BYTES_S = 0.01
+
+_ERROR_BODY_BYTES = 65_536
+_ERROR_CHARS = 1000
+_NAME_CHARS = 200
+_OVERSIZED_CHARS = 10_000
+_FROM_THE_SERVER = ("text", "reasoning", "refusal", "finish_reason", "model", "reply_id")
+
+
+class Reply:
+    def __init__(self, endpoint: Endpoint, response: Response) -> None:
+        """Its clock starts now."""
+        self.response = response
+        self._endpoint = endpoint
+        self._reader = endpoint.engine.reader(response)
+        self._room = endpoint.max_reply_bytes
+        self._error_body: bytes | None = None
+        self._reason = ""
+        self._ended: float | None = None
+        self.sent = clock.now()
+
+    def begin(self, status: int, reason: str, headers: Mapping[str, str]) -> None:
+        """The headers' names must match in lower case."""
+        response = self.response
+        response.status = status
+        response.cache_hit = is_cache_hit(headers)
+        if status >= 300:
+            response.failure = "server"
+            response.retry_after_s = retry_after_s(headers)
+            self._error_body, self._reason = b"", reason
+
+    def feed(self, data: bytes) -> bool:
+        """Returns whether more is wanted."""
+        if self._error_body is not None:
+            self._error_body = (self._error_body + data)[:_ERROR_BODY_BYTES]
+            return len(self._error_body) < _ERROR_BODY_BYTES
+        arrived = clock.now()
+        self._reader.feed(data, arrived - self.sent)
+        self._room -= len(data)
+        if self._room < 0:
+            self.response.failure = "size"
+            limit = self._endpoint.max_reply_bytes
+            self.response.error = f"the reply is over {limit / 2**20:.4g} MiB"
+        elif not self._reader.done:
+            return True
+        self._ended = arrived
+        return False
+
+    def break_off(self, failure: Failure, cause: str, *, unreachable: bool = False) -> None:
+        """`failure` is what it counts as if no reply had begun."""
+        response = self.response
+        if not response.failure and self._ended is None:
+            response.failure = "cut" if response.status else failure
+            response.error, response.unreachable = cause, unreachable
+
+    def time_out(self) -> None:
+        if self._ended is None:
+            limit_s = self._endpoint.timeout_s
+            self.response.failure, self._error_body = "timeout", None
+            self.response.error = f"client timeout: no complete reply in {limit_s:g} s"
+
+    def close(self) -> None:
+        response, reader = self.response, self._reader
+        response.latency_s = (self._ended or clock.now()) - self.sent
+        if self._error_body is not None:
+            cause = error_message(self._error_body).strip() or self._reason
+            response.error = f"HTTP {response.status}: {cause}"
+        reader.close(response.latency_s, streamed=self._endpoint.streams)
+        if response.phase == "cached" and len(reader.token_times) > 1:
+            response.median_gap_s = median(b - a for a, b in pairwise(reader.token_times))
+        self._make_storable()
+
+    def _make_storable(self) -> None:
+        # Masked before they are shortened, so that no part of a key is left at the cut.
+        response, secrets = self.response, self._endpoint.secrets
+        if secrets.can_be_in_answers:
+            for name in _FROM_THE_SERVER:
+                if text := getattr(response, name):
+                    setattr(response, name, secrets.scrub_answer(text))
+        if response.failure == "size":
+            response.text = response.text[:_OVERSIZED_CHARS]
+            response.reasoning = response.reasoning[:_OVERSIZED_CHARS]
+            response.refusal = response.refusal[:_OVERSIZED_CHARS]
+        response.model = response.model[:_NAME_CHARS]
+        response.reply_id = response.reply_id[:_NAME_CHARS]
+        if response.error:
+            error = secrets.scrub(response.error)[:_ERROR_CHARS]
+            response.error = error.encode(errors="backslashreplace").decode()

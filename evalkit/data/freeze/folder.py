@@ -1,0 +1,180 @@
+"""Writing a panel's folder: no edit is overwritten, and nothing is written until all fits."""
+
+import json
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from evalkit import files
+from evalkit.data.freeze.starter import is_unedited, property_names, starter_schema, starter_task
+from evalkit.data.items import ITEMS_FILE, ORIGIN_FILE, Item, LabelColumn, Origin, write_items
+from evalkit.data.panel import LoadedPanel, field_for, fields_by_id
+from evalkit.errors import InputError
+from evalkit.task.fields import Field
+from evalkit.task.prompts import tokens_needed
+from evalkit.task.properties import properties_of
+from evalkit.task.schema import Schema
+from evalkit.task.task import SCHEMA_FILE, TASK_FILE, Task, read_task
+from evalkit.task.variant import TaskVariant
+from evalkit.text import one_line
+
+
+@dataclass
+class PanelFolder:
+    """A place for a panel, and what it already holds."""
+
+    path: Path
+    previous: Origin | None
+    edited_task: Task | None
+    schema_path: Path
+    own_schema: Schema | None  # the user's, as opposed to a starter
+    label_path: str | None  # None leaves it to the starter schema
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def write(self, items: list[Item], origin: Origin) -> LoadedPanel:
+        schema = self.own_schema or Schema(starter_schema(_columns(origin)), self.schema_path)
+        label_path = self.label_path or property_names(_columns(origin))[0]
+        if not self.edited_task:
+            _check_label_path(schema, label_path)
+        starter = "" if self.edited_task else starter_task(items, schema, label_path)
+        task = self.edited_task or _parsed(starter)
+        variant = TaskVariant.rendered(task, schema, fields_by_id(items), self.path / TASK_FILE)
+        panel = LoadedPanel(self.path, items, origin, variant)
+        for column in origin.columns[1:]:
+            if not field_for(column.name, variant.fields[1:]):
+                fields = ", ".join(field.path for field in variant.fields)
+                raise InputError(
+                    f"{schema.where} has no field for the --label column {column.name}, only "
+                    f"{one_line(fields, 300)}: add one, or start afresh in another folder"
+                )
+        self._review(panel)
+
+        write_items(self.path, items, origin)
+        if not (self.schema_path.exists() and _same(self.schema_path, schema.document)):
+            files.write_json(self.schema_path, schema.document)
+        if starter:
+            files.write_atomically(self.path / TASK_FILE, starter.encode())
+        return panel
+
+    def _review(self, panel: LoadedPanel) -> None:
+        task, where = panel.variant.task, self.path / TASK_FILE
+        if self.previous and self.previous.digest != panel.origin.digest:
+            self.notes.append(f"Replaced the {self.previous.items:,} items that {self.path} held.")
+        if not self.own_schema and not panel.variant.fields[0].choices:
+            self.warnings.append(
+                f'without labels any answer counts: list yours as the "enum" of "label" in '
+                f"{self.schema_path}, and explain them in the rubric in {where}"
+            )
+        if not self.edited_task:
+            return
+        self.notes.append(f"Kept your edited {where}.")
+        if unused := [name for name in panel.items[0].fields if not _may_use(task.template, name)]:
+            self.warnings.append(f"the template in {where} does not use {', '.join(unused)}")
+        prompts = list(panel.variant.prompts.values())
+        if (needed := tokens_needed(task.rubric, prompts, task.max_tokens)) > task.context:
+            self.warnings.append(
+                f"the longest item may need {needed:,} tokens: raise the context of "
+                f"{task.context:,} in {where}"
+            )
+        known = set(_labels(self.previous or panel.origin))
+        new = [label for label in _labels(panel.origin) if label not in known]
+        if unnamed := [label for label in new if label not in task.rubric]:
+            listing = one_line(", ".join(unnamed), 200)
+            self.warnings.append(f"the rubric in {where} does not name the new labels {listing}")
+
+
+def inspect_folder(
+    path: Path, schema: Schema | None, label_path: str | None, columns: list[str]
+) -> PanelFolder:
+    """Read what is there, and refuse what would lose or contradict it."""
+    previous = _previous_origin(path)
+    task = read_task(path) if (path / TASK_FILE).exists() else None
+    edited = task if task and not is_unedited(files.read_text(path / TASK_FILE)) else None
+    if edited and label_path not in (None, edited.label):
+        raise InputError(
+            f"your edited {path / TASK_FILE} has the label {edited.label!r}, not {label_path!r}: "
+            "change it there"
+        )
+    schema_path = path / (edited.schema if edited else SCHEMA_FILE)
+    is_starter = schema_path == path / SCHEMA_FILE and (
+        not schema_path.exists()
+        or (
+            previous is not None
+            and any(
+                _same(schema_path, starter_schema(_columns(previous), bounded=bounded))
+                for bounded in (True, False)
+            )
+        )
+    )
+    notes = []
+    if not is_starter:
+        if schema and not _same(schema_path, schema.document):
+            raise InputError(
+                f"{schema_path} differs from --schema, and is never overwritten: delete it, or "
+                "leave out --schema"
+            )
+        schema = Schema(files.read_json(schema_path), schema_path)
+        notes.append(f"Kept your {schema_path}.")
+    # An unedited task remembers the label of the schema that it was written for.
+    remembered = task.label if task and (edited or not is_starter) else None
+    label_path = label_path or remembered or (_likely_label(schema, columns) if schema else None)
+    if schema and label_path and not edited:
+        _check_label_path(schema, label_path)
+    return PanelFolder(path, previous, edited, schema_path, schema, label_path, notes)
+
+
+def _previous_origin(folder: Path) -> Origin | None:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and a panel is a folder")
+    if (path := folder / ORIGIN_FILE).exists():
+        return files.read_stamped(path, "panel", Origin)
+    if (folder / ITEMS_FILE).exists():
+        raise InputError(
+            f"{folder / ITEMS_FILE} is not part of a panel and would be lost: choose another folder"
+        )
+    return None
+
+
+def _likely_label(schema: Schema, columns: list[str]) -> str:
+    """The property named label, or else the one that is named like the first column."""
+    paths = [Field(each.path) for each in properties_of(schema, "label")]
+    named = field_for(columns[0], paths) if columns else None
+    return named.path if named and (len(columns) > 1 or Field("label") not in paths) else "label"
+
+
+def _check_label_path(schema: Schema, label_path: str) -> None:
+    paths = [
+        each.path for each in properties_of(schema, label_path) if "properties" not in each.part
+    ]
+    if label_path not in paths:
+        remedy = (
+            f"give --label-path one of {one_line(', '.join(paths), 300)}"
+            if paths
+            else 'it needs "properties" at its top level'
+        )
+        raise InputError(f"the schema has no property {label_path!r} to hold the label: {remedy}")
+
+
+def _labels(origin: Origin) -> list[str]:
+    """All the source's labels: a model may give one that the draw happened to miss."""
+    return [label for column in _columns(origin) for label in column.labels]
+
+
+def _columns(origin: Origin) -> list[LabelColumn]:
+    labels = dict.fromkeys(cell.label for cell in origin.source_cells if cell.label)
+    return origin.columns or [LabelColumn("label", list(labels))]
+
+
+def _same(path: Path, document: Any) -> bool:
+    return json.dumps(files.read_json(path)) == json.dumps(document)  # property order counts
+
+
+def _may_use(template: str, name: str) -> bool:
+    return name in template or "fields." in template or "in fields" in template
+
+
+def _parsed(starter: str) -> Task:
+    content = files.without_stamp(tomllib.loads(starter), "task", TASK_FILE)
+    return files.parse_typed(content, Task, TASK_FILE)

@@ -1,0 +1,148 @@
+"""Freezing a panel: read a source, draw items from it, and write them beside a task."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evalkit import files
+from evalkit.data.freeze.folder import inspect_folder
+from evalkit.data.freeze.pool import Roles, read_pool
+from evalkit.data.freeze.sampling import SAMPLINGS, Size, draw
+from evalkit.data.freeze.spelling import natural_order
+from evalkit.data.items import ITEMS_FILE, Origin, items_digest
+from evalkit.data.limits import MAX_PANEL_ITEMS
+from evalkit.data.panel import LoadedPanel
+from evalkit.data.sources.opening import open_table
+from evalkit.data.sources.table import Wanted
+from evalkit.errors import InputError, suggest
+from evalkit.task.label_text import members_of
+from evalkit.task.schema import Schema
+from evalkit.text import one_line, printable
+
+ColumnName = str | int  # a name, or a position counted from 0
+
+
+@dataclass(frozen=True)
+class Frozen:
+    panel: LoadedPanel
+    rows_read: int
+    notes: list[str]  # what was decided, merged, left out or kept
+    warnings: list[str]
+
+
+def freeze(
+    source: object,
+    output: str | os.PathLike[str],
+    *,
+    text: ColumnName | Sequence[ColumnName],
+    label: ColumnName | Sequence[ColumnName] | None = None,
+    id: ColumnName | None = None,
+    raters: Sequence[ColumnName] | None = None,
+    stratum: ColumnName | None = None,
+    size: Size = None,
+    seed: int = 0,
+    sampling: str | None = None,
+    encoding: str | None = None,
+    sheet: str | int | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+    header: bool = True,
+    schema: str | os.PathLike[str] | Mapping[str, Any] | type | None = None,
+    label_path: str | None = None,
+    credit: str | None = None,
+    label_separator: str | None = None,
+) -> Frozen:
+    """Freeze a path, a hub name, a DataFrame or a `datasets.Dataset` into the folder `output`."""
+    rater_columns = raters.split(",") if isinstance(raters, str) else raters or ()
+    roles = Roles(
+        text=[_typed(each) for each in ([text] if isinstance(text, str | int) else text)],
+        labels=[
+            _typed(each) for each in ([label] if isinstance(label, str | int) else label or ())
+        ],
+        separator=label_separator,
+        id=None if id is None else _typed(id),
+        stratum=None if stratum is None else _typed(stratum),
+        raters=[_typed(each) for each in rater_columns],
+    )
+    _check_options(roles, size, seed, sampling)
+    path = Path(output).expanduser()
+    if isinstance(source, str | os.PathLike) and _resolved(source) == _resolved(path / ITEMS_FILE):
+        raise InputError(f"freezing into {path} would overwrite the source: choose another folder")
+    folder = inspect_folder(path, _given_schema(schema), label_path, roles.labels)
+    table = open_table(
+        source,
+        Wanted(roles.columns, next(iter(roles.labels), None), header),
+        encoding=encoding,
+        sheet=None if sheet is None else str(sheet),
+        split=split,
+        revision=revision,
+    )
+    pool = read_pool(table, roles, keep_all=size == "all")
+    items, source_cells = draw(pool, size, sampling, seed)
+    sets = [column.is_set for column in pool.columns]
+    origin = Origin(
+        digest=items_digest(items),
+        source=one_line(table.name),
+        revision=table.revision or (revision and printable(revision)),
+        credit=credit and printable(credit),
+        seed=seed,
+        sampling="all" if size == "all" else sampling or "balanced",
+        items=len(items),
+        labels=_counts(
+            m
+            for item in items
+            if item.label
+            for m in (members_of(item.label) if sets[:1] == [True] else [item.label])
+        ),
+        strata=_counts(item.stratum for item in items),
+        skipped=dict(sorted((+pool.skipped).items())),
+        source_cells=source_cells,
+        columns=pool.columns if len(sets) > 1 or any(sets) else [],
+    )
+    panel = folder.write(items, origin)
+    notes = [one_line(note, 2000) for note in pool.notes + folder.notes]
+    warnings = [one_line(warning) for warning in pool.warnings + folder.warnings]
+    return Frozen(panel, pool.rows_read, notes, warnings + panel.warnings)
+
+
+def _typed(column: ColumnName) -> str:
+    if not (name := str(column).strip()):
+        raise InputError("a column's name is empty: give an unnamed column by its position")
+    return name
+
+
+def _resolved(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _check_options(roles: Roles, size: Size, seed: int, sampling: str | None) -> None:
+    if not roles.text:
+        raise InputError("name at least one --text column")
+    if roles.raters and roles.stratum is not None:
+        raise InputError("give --raters or --stratum, not both: the raters make the strata")
+    if roles.separator is not None and not (roles.separator and roles.labels):
+        raise InputError("--label-separator needs a --label, and a text such as ','")
+    if len(roles.raters) == 1:
+        raise InputError("--raters needs at least two columns, as in --raters first,second")
+    if size not in (None, "all") and (type(size) is not int or not 1 <= size <= MAX_PANEL_ITEMS):
+        raise InputError(
+            f"--size must be all, or a whole number from 1 to {MAX_PANEL_ITEMS:,}, not {size!r}"
+        )
+    if type(seed) is not int or not -(2**63) <= seed < 2**63:
+        raise InputError(f"--seed must be a whole number that fits 64 bits, not {seed!r}")
+    if sampling is not None and sampling not in SAMPLINGS:
+        raise InputError(f"unknown sampling {sampling!r}; {suggest(sampling, SAMPLINGS)}")
+
+
+def _given_schema(schema: object) -> Schema | None:
+    if isinstance(schema, str | os.PathLike):
+        return Schema(files.read_json(Path(schema).expanduser()), schema)
+    return None if schema is None else Schema.of(schema)
+
+
+def _counts(names: Iterable[str | None]) -> dict[str, int]:
+    counts = Counter(name for name in names if name is not None)
+    return {name: counts[name] for name in sorted(counts, key=natural_order)}

@@ -1,0 +1,170 @@
+"""The pool: every row of a source that has text, with its label and stratum settled."""
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from evalkit.data.freeze.categories import settle
+from evalkit.data.freeze.spelling import WHOLE_NUMBER, category
+from evalkit.data.items import LabelColumn
+from evalkit.data.limits import MAX_ITEM_CHARS, MAX_PANEL_ITEMS
+from evalkit.data.sources.cells import cell_text
+from evalkit.data.sources.table import Table
+from evalkit.errors import InputError
+from evalkit.task.label_text import label_key
+from evalkit.text import counted, one_line
+
+_TOTAL = re.compile(rb'^\["(grand )?(total|sum)s?:?"', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Which column plays which part."""
+
+    text: list[str]
+    labels: list[str]
+    separator: str | None  # of the labels in one cell
+    id: str | None
+    stratum: str | None
+    raters: list[str]
+
+    @property
+    def columns(self) -> list[str]:
+        single = [column for column in (self.id, self.stratum) if column is not None]
+        return [*self.text, *self.labels, *single, *self.raters]
+
+
+class Row(msgspec.Struct, gc=False):
+    """Empty strings stand for what the row lacks."""
+
+    content: bytes  # the texts as a JSON array: hashed as it is, and far smaller than str
+    id: str
+    label: str
+    stratum: str
+    more: tuple[str, ...] = ()  # of the further label columns
+
+
+@dataclass
+class Pool:
+    fields: list[str]
+    rows: list[Row] = field(default_factory=list)
+    rows_read: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    columns: list[LabelColumn] = field(default_factory=list)
+
+    def group_of(self, row: Row) -> tuple[str, str]:
+        """Sets come in too many combinations to draw from each."""
+        return "" if self.columns and self.columns[0].is_set else row.label, row.stratum
+
+
+def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
+    _check_columns(table, roles)
+    pool = Pool(table.columns[: len(roles.text)])
+    first_with_id: dict[str, int] = {}
+    thinly_rated = 0
+    for number, values in table.rows:
+        pool.rows_read += 1
+        try:
+            row, ratings = _row([cell_text(value) for value in values], roles)
+        except UnicodeError:
+            raise InputError(
+                f"{table.place(number)} holds text that is not valid Unicode"
+            ) from None
+        except ValueError as error:
+            raise InputError(f"{table.place(number)}: {error}") from None
+        if row is None:
+            pool.skipped["no text"] += 1
+            continue
+        if row.id and (first := first_with_id.setdefault(row.id, number)) != number:
+            raise InputError(
+                f"{table.place(number)} repeats the id {one_line(row.id, 60)!r} of {table.unit} "
+                f"{first}: make the ids unique, or leave out --id"
+            )
+        thinly_rated += ratings < 2
+        pool.rows.append(row)
+        if keep_all and len(pool.rows) > MAX_PANEL_ITEMS:
+            raise InputError(f"a panel holds at most {MAX_PANEL_ITEMS:,} items: give a --size")
+    if not pool.rows:
+        raise InputError(f"{table.name} has no row with text in {', '.join(pool.fields)}")
+    pool.notes, pool.warnings = table.notes, table.warnings
+    if _TOTAL.search(pool.rows[-1].content):
+        pool.warnings.append("the last row was read as an item; if it is a total, delete it")
+    if roles.raters and thinly_rated:
+        pool.warnings.append(
+            f"{counted(thinly_rated, 'row')} with fewer than two ratings counted as clear"
+        )
+    if all(WHOLE_NUMBER.fullmatch(row.id) and row.id.endswith(".0") for row in pool.rows):
+        for row in pool.rows:
+            row.id = row.id.removesuffix(".0")
+    _settle_columns(pool, roles, table.columns[len(roles.text) :][: len(roles.labels)])
+    return pool
+
+
+def _check_columns(table: Table, roles: Roles) -> None:
+    texts = table.columns[: len(roles.text)]
+    if len(set(texts)) != len(texts):
+        raise InputError(f"the --text columns need different names, not {', '.join(texts)}")
+    at = len(texts)
+    labels = table.positions[at : at + len(roles.labels)]
+    for name, position in zip(table.columns[at:], labels, strict=False):
+        if position in table.positions[:at]:
+            raise InputError(
+                f"{name} is both the label and a text, so prompts would hold the answer"
+            )
+    if len(set(labels)) != len(labels):
+        raise InputError("--label names one column twice")
+    raters = table.positions[len(table.positions) - len(roles.raters) :]
+    if len(set(raters)) != len(raters):
+        raise InputError("--raters names one column twice")
+
+
+def _row(cells: Sequence[str], roles: Roles) -> tuple[Row | None, int]:
+    """The row, unless it has no text, and how many raters rated it."""
+    texts, rest = cells[: len(roles.text)], iter(cells[len(roles.text) :])
+    if not (size := sum(map(len, texts))):
+        return None, 0
+    if size > MAX_ITEM_CHARS:
+        raise ValueError(f"the text has {size:,} characters, over the limit of {MAX_ITEM_CHARS:,}")
+    label, *more = [sys.intern(next(rest)) for _ in roles.labels] or [""]
+    id = "" if roles.id is None else next(rest)
+    stratum = "" if roles.stratum is None else next(rest)
+    if roles.id is not None and not id:
+        raise ValueError("the id is empty: fill it in, or leave out --id")
+    # Half a surrogate pair fails here, where the row is known.
+    "".join([label, *more, id, stratum]).encode()
+    ratings = [label_key(rating) for rating in map(category, rest) if rating]
+    if roles.raters:
+        stratum = "contested" if len(set(ratings)) > 1 else "clear"
+    stratum = sys.intern(stratum) if category(stratum) else ""
+    return Row(msgspec.json.encode(texts), id, label, stratum, tuple(more)), len(ratings)
+
+
+def _settle_columns(pool: Pool, roles: Roles, names: list[str]) -> None:
+    every = []
+    for at, name in enumerate(names):
+        cells = Counter(row.more[at - 1] if at else row.label for row in pool.rows)
+        every.append(settle(cells, "label", name, roles.separator))
+    pool.columns = [one.column for one in every]
+    if every:
+        first, *others = (one.labels for one in every)
+        for row in pool.rows:
+            row.label = first.get(row.label, "")
+            if others:
+                row.more = tuple(
+                    own.get(cell, "") for own, cell in zip(others, row.more, strict=True)
+                )
+    if roles.stratum is not None:
+        every.append(
+            strata := settle(Counter(row.stratum for row in pool.rows), "stratum", roles.stratum)
+        )
+        for row in pool.rows:
+            row.stratum = strata.labels.get(row.stratum, "")
+    for one in every:
+        pool.notes += one.notes
+        pool.warnings += one.warnings

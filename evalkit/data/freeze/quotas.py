@@ -1,0 +1,108 @@
+"""How many items each label and stratum gives to a draw."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from evalkit.data.freeze.spelling import natural_order
+
+Group = tuple[str, str]  # a label and a stratum; either may be empty
+
+
+def balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
+    """Equal across labels, then across strata within each label, even where that is too many."""
+    labels, strata = _labels(available), sorted({stratum for _, stratum in available})
+    given: Counter[str] = Counter()
+
+    def most_it_can_give(label: str) -> int:
+        counts = [available.get((label, stratum), 0) for stratum in strata]
+        return sum(min(count, min(counts) + 1) for count in counts)
+
+    quotas: dict[Group, int] = {}
+    limits = {label: most_it_can_give(label) for label in labels}
+    for label, share in _evenly(size, limits, lambda name: (0, _lot(name, seed))).items():
+        limits = {stratum: available.get((label, stratum), 0) for stratum in strata}
+        # An odd item goes to the stratum that is behind, so that the strata come out even too.
+        shares = _evenly(share, limits, lambda name: (given[name], _lot(name, seed)))
+        given.update(shares)
+        quotas |= {(label, stratum): count for stratum, count in shares.items()}
+    return quotas
+
+
+def nearly_balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
+    """As equal as the rows allow: a small group gives all it has, and the others make up for it."""
+    return _in_two_steps(available, size, lambda total, limits: _levelled(total, limits, seed))
+
+
+def proportional(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
+    return _in_two_steps(available, size, lambda total, limits: _pro_rata(total, limits, seed))
+
+
+def topped_up(
+    quotas: Mapping[Group, int],
+    available: Mapping[Group, int],
+    source_rows: Mapping[Group, int],
+    size: int,
+) -> dict[Group, int]:
+    """Raise each quota to the group's share of `size` random rows, as far as its rows allow."""
+    total, raised = sum(source_rows.values()), dict(quotas)
+    if max(source_rows.values()) - min(source_rows.values()) <= 1:
+        return raised  # a balanced draw already has the mix of an even source
+    for group, limit in available.items():
+        if size * source_rows[group] > total:
+            share = min(-(-size * source_rows[group] // total), limit)
+            raised[group] = max(raised.get(group, 0), share)
+    return raised
+
+
+def _in_two_steps(
+    available: Mapping[Group, int],
+    size: int,
+    divide: Callable[[int, dict[str, int]], dict[str, int]],
+) -> dict[Group, int]:
+    by_label: dict[str, dict[str, int]] = {label: {} for label in _labels(available)}
+    for (label, stratum), count in available.items():
+        by_label[label][stratum] = count
+    totals = {label: sum(strata.values()) for label, strata in by_label.items()}
+    return {
+        (label, stratum): count
+        for label, share in divide(size, totals).items()
+        for stratum, count in divide(share, by_label[label]).items()
+    }
+
+
+def _evenly(
+    total: int, limits: dict[str, int], turn: Callable[[str], tuple[int, bytes]]
+) -> dict[str, int]:
+    each, odd = divmod(total, len(limits))
+    lucky = set(sorted(limits, key=lambda name: (limits[name] <= each, turn(name)))[:odd])
+    return {name: each + (name in lucky) for name in limits}
+
+
+def _levelled(total: int, limits: dict[str, int], seed: int) -> dict[str, int]:
+    shares: dict[str, int] = {}
+    for name in sorted(limits, key=limits.__getitem__):
+        if limits[name] > total // (len(limits) - len(shares)):
+            rest = {other: limit for other, limit in limits.items() if other not in shares}
+            return shares | _evenly(total, rest, lambda name: (0, _lot(name, seed)))
+        shares[name] = limits[name]
+        total -= limits[name]
+    return shares
+
+
+def _pro_rata(total: int, limits: dict[str, int], seed: int) -> dict[str, int]:
+    """The largest-remainder method."""
+    whole = sum(limits.values())
+    shares = {name: total * limit // whole for name, limit in limits.items()}
+    ranked = sorted(limits, key=lambda name: (-(total * limits[name] % whole), _lot(name, seed)))
+    for name in ranked[: total - sum(shares.values())]:
+        shares[name] += 1
+    return shares
+
+
+def _labels(available: Mapping[Group, int]) -> list[str]:
+    return sorted({label for label, _ in available}, key=natural_order)
+
+
+def _lot(name: str, seed: int) -> bytes:
+    return hashlib.sha256(f"{seed}:{name}".encode()).digest()

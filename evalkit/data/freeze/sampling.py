@@ -1,0 +1,195 @@
+"""Drawing items from a pool. The draw depends only on the seed and on what the rows hold."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from heapq import nsmallest
+from typing import Literal
+
+import msgspec
+
+from evalkit.data.freeze import quotas
+from evalkit.data.freeze.pool import Pool, Row
+from evalkit.data.freeze.quotas import Group
+from evalkit.data.freeze.spelling import natural_order
+from evalkit.data.items import Cell, Item
+from evalkit.data.limits import MAX_PANEL_BYTES
+from evalkit.errors import InputError
+from evalkit.task.label_text import members_of
+from evalkit.text import counted, one_line
+
+DEFAULT_SIZE = 200
+DEFAULT_WORTH = 150  # the random rows of its source that a default panel is worth
+SAMPLINGS = ("balanced", "proportional")
+
+Size = int | Literal["all"] | None
+
+
+def draw(pool: Pool, size: Size, sampling: str | None, seed: int) -> tuple[list[Item], list[Cell]]:
+    """Draw the items, and count the source's rows by group. What is left out is told to the pool.
+
+    With neither a size nor a sampling, common labels get further items after the balanced draw.
+    """
+    rank: Callable[[Row], bytes] = partial(_rank, b"%d:" % seed)
+    if size == "all":
+        usable = chosen = pool.rows
+        _note_repeats(pool)
+    else:
+        usable = _complete_rows(pool)
+        groups: dict[Group, list[Row]] = defaultdict(list)
+        for row in _distinct_rows(usable, pool):
+            groups[pool.group_of(row)].append(row)
+        available = {group: len(rows) for group, rows in groups.items()}
+        wanted = _quotas(available, size, sampling or "balanced", seed, pool)
+        if size is None and sampling is None:
+            wanted = _with_common_labels(wanted, available, usable, pool)
+        chosen = [row for group in wanted for row in nsmallest(wanted[group], groups[group], rank)]
+        _warn_of_absent_labels(usable, chosen, pool)
+    if sum(len(row.content) for row in chosen) > MAX_PANEL_BYTES:
+        raise InputError(
+            f"a panel holds at most {MAX_PANEL_BYTES // 10**6} MB of text: give a smaller --size"
+        )
+    ordered = sorted(chosen, key=lambda row: (rank(row), row.id, row.label, row.stratum, row.more))
+    return _items(ordered, pool), _cells(usable, pool)
+
+
+def _rank(salt: bytes, row: Row) -> bytes:
+    return hashlib.sha256(salt + row.content).digest()
+
+
+def _note_repeats(pool: Pool) -> None:
+    labels = defaultdict(set)
+    for row in pool.rows:
+        labels[row.content].add(row.label)
+    if repeats := len(pool.rows) - len(labels):
+        conflicts = sum(len(each - {""}) > 1 for each in labels.values())
+        pool.warnings.append(
+            f"kept {counted(repeats, 'row')} whose text another row has "
+            f"({counted(conflicts, 'text')} with conflicting labels); a server's cache may answer "
+            "repeats faster, and a draw with --size leaves them out"
+        )
+
+
+def _complete_rows(pool: Pool) -> list[Row]:
+    rows = pool.rows
+    for part in ("label", "stratum"):
+        if any(getattr(row, part) for row in pool.rows):
+            complete = [row for row in rows if getattr(row, part)]
+            pool.skipped[f"no {part}"] += len(rows) - len(complete)
+            rows = complete
+    return rows
+
+
+def _distinct_rows(rows: list[Row], pool: Pool) -> Iterable[Row]:
+    """One row for each text, under its commonest label. A tie leaves no reference, so no row."""
+    distinct: dict[bytes, Row] = {}
+    copies: dict[bytes, list[Row]] = {}
+    for row in rows:
+        if (first := distinct.setdefault(row.content, row)) is not row:
+            copies.setdefault(row.content, [first]).append(row)
+    for content, same in copies.items():
+        (label, votes), *others = Counter(row.label for row in same).most_common()
+        if others and others[0][1] == votes:
+            pool.skipped["conflicting labels"] += len(same)
+            del distinct[content]
+            continue
+        pool.skipped["conflicting labels"] += len(same) - votes
+        pool.skipped["duplicate text"] += votes - 1
+        agreeing = (row for row in same if row.label == label)
+        distinct[content] = min(agreeing, key=lambda row: (row.id, row.stratum, row.more))
+    return distinct.values()
+
+
+def _quotas(
+    available: dict[Group, int], size: int | None, sampling: str, seed: int, pool: Pool
+) -> dict[Group, int]:
+    total = sum(available.values())
+    skipped = ", ".join(f"{reason}: {count:,}" for reason, count in sorted((+pool.skipped).items()))
+    supply = counted(total, "usable text") + (f" (rows skipped for {skipped})" if skipped else "")
+    if not total:
+        raise InputError(f"the source has {supply}; --size all keeps every row")
+    if size is None and total <= DEFAULT_SIZE:
+        pool.notes.append(f"Took every usable text: the default size is {DEFAULT_SIZE}.")
+        return available
+    count = size or DEFAULT_SIZE
+    if sampling == "proportional" or len(available) == 1:
+        if count > total:
+            raise InputError(
+                f"--size {count} is {count - total:,} too many: the source has {supply}"
+            )
+        return quotas.proportional(available, count, seed)
+    wanted = quotas.balanced(available, count, seed)
+    short = [
+        f"{_name(group)} is short by {quota - has:,} (has {has:,} of {quota:,})"
+        for group, quota in wanted.items()
+        if quota > (has := available.get(group, 0))
+    ]
+    if not short:
+        return wanted
+    if size is not None:
+        raise InputError(
+            f"cannot draw {size:,} balanced items from {supply}: {_some(short)}. Give a smaller "
+            "--size, no --size (as even as the rows allow), or --sampling proportional"
+        )
+    pool.notes.append(f"The draw is as even as the rows allow: {_some(short)}.")
+    return quotas.nearly_balanced(available, count, seed)
+
+
+def _with_common_labels(
+    wanted: dict[Group, int], available: dict[Group, int], usable: list[Row], pool: Pool
+) -> dict[Group, int]:
+    """Add items of the common labels, without which a panel bounds little of a skewed source."""
+    raised = quotas.topped_up(wanted, available, Counter(map(pool.group_of, usable)), DEFAULT_WORTH)
+    if added := sum(raised.values()) - sum(wanted.values()):
+        pool.notes.append(
+            f"Added {counted(added, 'item')} of the commonest labels, so that the panel is worth "
+            f"up to {DEFAULT_WORTH} random rows of the source."
+        )
+    return raised
+
+
+def _warn_of_absent_labels(usable: list[Row], chosen: list[Row], pool: Pool) -> None:
+    def labels(rows: list[Row]) -> set[str]:
+        found = {row.label for row in rows}
+        are_sets = pool.columns and pool.columns[0].is_set
+        return {member for one in found for member in members_of(one)} if are_sets else found
+
+    if absent := labels(usable) - labels(chosen):
+        names = [repr(one_line(label, 60)) for label in sorted(absent, key=natural_order)]
+        pool.warnings.append(
+            f"the panel has no item of {counted(len(names), 'label')}: {_some(names)}"
+        )
+
+
+def _name(group: Group) -> str:
+    parts = zip(("label", "stratum"), group, strict=True)
+    return " in ".join(f"{part} {one_line(name, 60)!r}" for part, name in parts if name)
+
+
+def _some(phrases: list[str], most: int = 10) -> str:
+    more = len(phrases) - most
+    return ", ".join(phrases[:most]) + (f", and {more:,} more" if more > 0 else "")
+
+
+def _items(rows: list[Row], pool: Pool) -> list[Item]:
+    items = []
+    seen: Counter[str] = Counter()
+    for row in rows:
+        id = row.id or hashlib.sha256(row.content).hexdigest()[:12]
+        seen[id] += 1
+        texts = dict(zip(pool.fields, msgspec.json.decode(row.content), strict=True))
+        unique = id if seen[id] == 1 else f"{id}-{seen[id]}"
+        more = {one.name: own for one, own in zip(pool.columns[1:], row.more, strict=True) if own}
+        items.append(
+            Item(unique, texts, row.label or None, row.stratum or None, more or msgspec.UNSET)
+        )
+    return items
+
+
+def _cells(rows: list[Row], pool: Pool) -> list[Cell]:
+    counts = Counter(map(pool.group_of, rows))
+    groups = sorted(counts, key=lambda group: tuple(map(natural_order, group)))
+    return [
+        Cell(label or None, stratum or None, counts[label, stratum]) for label, stratum in groups
+    ]

@@ -1,0 +1,130 @@
+"""The task and schema that a new panel starts with: they work as they are, and invite editing."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import tomli_w
+
+from evalkit import files
+from evalkit.data.items import Item, LabelColumn
+from evalkit.errors import InputError
+from evalkit.task.fields import Field, field_of
+from evalkit.task.prompts import placeholder, tokens_needed
+from evalkit.task.properties import Property, properties_of
+from evalkit.task.schema import Schema
+from evalkit.task.shapes.config import closed_object
+from evalkit.task.task import SCHEMA_FILE, Decoding
+
+_FINGERPRINT = "# While this file is unedited, freezing again refreshes it. Fingerprint: "
+_RATIONALE_CHARS = 200
+_MOST_MEMBERS = 20
+
+_TASK = """\
+# What each item is asked. Edit freely: `evalkit freeze` never overwrites an edited task.
+{stamp}
+# The system message. Say here what each label means, as your own pipeline does. Most servers do
+# not show the schema to the model, so keep describing the answer's fields too.
+{rubric}
+# The user message, a Jinja template over the item's fields.
+{template}
+# The answer's JSON Schema, relative to this file, and the dotted path of the label in an answer.
+{answer}
+temperature = {decoding.temperature}
+seed = {decoding.seed}
+max_tokens = {decoding.max_tokens}  # an answer that reaches this cap counts as truncated
+context = {context}  # tokens for the rubric, the longest item and the answer
+thinking = false
+
+"""
+
+
+def property_names(columns: Sequence[LabelColumn]) -> list[str]:
+    if len(columns) < 2:
+        return ["label"]
+    names = [column.name.replace(".", "_") for column in columns]  # a dot would make it a path
+    if len({*names, "rationale"}) <= len(names):
+        raise InputError("the --label columns need different names, and none may be rationale")
+    return names
+
+
+def starter_schema(columns: Sequence[LabelColumn], *, bounded: bool = True) -> dict[str, Any]:
+    """Left unbounded, as release 1 wrote it, a small model's rationale runs on to the cap."""
+    properties: dict[str, Any] = {}
+    for name, column in zip(property_names(columns), columns, strict=True):
+        label = {"type": "string"} | ({"enum": column.labels} if column.labels else {})
+        # uniqueItems troubles every engine, so the length is what ends a loop.
+        many = {"type": "array", "items": label, "maxItems": min(len(column.labels), _MOST_MEMBERS)}
+        properties[name] = many if column.is_set else label
+    bound = {"maxLength": _RATIONALE_CHARS} if bounded else {}
+    return closed_object(properties | {"rationale": {"type": "string"} | bound})
+
+
+def starter_task(items: Sequence[Item], schema: Schema, label_path: str) -> str:
+    decoding = Decoding()
+    rubric, template = _rubric(schema, label_path), _template(list(items[0].fields))
+    texts = (template + "".join(item.fields.values()) for item in items)
+    needed = tokens_needed(rubric, texts, decoding.max_tokens)
+    body = _TASK.format(
+        stamp=tomli_w.dumps(files.stamp("task")),
+        rubric=tomli_w.dumps({"rubric": rubric}, multiline_strings=True),
+        template=tomli_w.dumps({"template": template}, multiline_strings=True),
+        answer=tomli_w.dumps({"schema": SCHEMA_FILE, "label": label_path}),
+        decoding=decoding,
+        context=max(decoding.context, -(-needed // 1024) * 1024),
+    )
+    return _signed(body)
+
+
+def is_unedited(task_text: str) -> bool:
+    return task_text == _signed(task_text.rpartition(_FINGERPRINT)[0])
+
+
+def _signed(body: str) -> str:
+    return f"{body}{_FINGERPRINT}{hashlib.sha256(body.encode()).hexdigest()[:12]}\n"
+
+
+def _template(fields: list[str]) -> str:
+    if len(fields) == 1:
+        return f"{placeholder(fields[0])}\n"
+    # A brace in a column's name would open template syntax.
+    return "\n".join(f"{re.sub('[{}]', '', name)}:\n{placeholder(name)}\n" for name in fields)
+
+
+def _rubric(schema: Schema, label_path: str) -> str:
+    lines = ["Classify the user's text.", "", "Answer with one JSON object that has these fields:"]
+    for found in properties_of(schema, label_path):
+        field, _ = field_of(schema, found)
+        indent, name = "  " * found.path.count("."), found.path.rpartition(".")[2]
+        said = f"{found.part['description'].rstrip('.')}; " if found.part.get("description") else ""
+        is_label = found.path == label_path
+        lines.append(f"{indent}- {name}: {said}{_kind(found, field, is_label)}")
+        if is_label and found.part.get("type") != "boolean":
+            lines += [f"{indent}  - {_shown(choice)}" for choice in field.values or ()]
+    return "\n".join(lines) + "\n"
+
+
+def _kind(found: Property, field: Field, is_label: bool) -> str:
+    part = found.part
+    if field.values and part.get("type") != "boolean":
+        choices = "these labels" if is_label else ", ".join(map(_shown, field.values))
+        return (
+            f"a list of all that apply, of {choices}"
+            if field.is_set
+            else f"exactly one of {choices}"
+        )
+    if part == {"type": "string"} and is_label:
+        return "the category that fits best, in one or two words"
+    if part.get("type") == "string" and found.path == "rationale" and "description" not in part:
+        return "one sentence that says why"
+    kind = part.get("type", "any value")
+    words = [" or ".join(kind) if isinstance(kind, list) else kind]
+    return ", ".join(
+        words + [f"{bound} {part[bound]}" for bound in ("minimum", "maximum") if bound in part]
+    )
+
+
+def _shown(choice: object) -> str:
+    return choice if isinstance(choice, str) else json.dumps(choice)

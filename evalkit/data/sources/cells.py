@@ -1,0 +1,39 @@
+"""One spelling for a cell's value, whichever format stored it."""
+
+import json
+import math
+import unicodedata
+from datetime import datetime, time
+from decimal import Decimal
+
+from evalkit.task.label_text import label_text
+
+
+def cell_text(value: object) -> str:
+    """The value as text, empty where it is missing. Text is never read as a number or a date."""
+    if not isinstance(value, str):
+        value = _spelled(value)
+    if "\r" in value:
+        value = value.replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", value.strip())
+
+
+def _spelled(value: object) -> str:
+    if hasattr(value, "tolist"):  # NumPy's arrays and scalars
+        value = value.tolist()
+    match value:
+        case None:
+            return ""
+        case float() if math.isnan(value):
+            return ""
+        case bool() | int() | float():
+            return label_text(value)
+        case Decimal():
+            return format(value.normalize(), "f")
+        case bytes():
+            return value.decode()
+        case datetime() if value.time() == time() and value.tzinfo is None:
+            return str(value.date())  # spreadsheets and pandas store a date as its midnight
+        case list() | tuple() | dict():
+            return json.dumps(value, ensure_ascii=False, default=_spelled) if value else ""
+    return str(value)

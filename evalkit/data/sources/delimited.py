@@ -1,0 +1,222 @@
+"""CSV and its kin. A row that does not fit the table is an error, never a guess."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from evalkit.data.limits import MAX_ITEM_CHARS
+from evalkit.data.sources.cells import cell_text
+from evalkit.data.sources.decoding import read_lines
+from evalkit.data.sources.formats import SourceFile
+from evalkit.data.sources.grid import Layout, extent, fill, find_layout, is_blank
+from evalkit.data.sources.table import Table, Wanted, name_key
+from evalkit.errors import InputError
+from evalkit.text import counted, one_line
+
+QUOTING = 'put text that holds a separator, a line break or a " in quotes, and double each " in it'
+# Mechanical Turk ends its header with these, for the requester to fill in.
+REVIEW_COLUMNS = ["approve", "reject"]
+# A shorter width that fewer rows share is likelier to come from a stray quote or line break.
+HABIT_SHARE = 0.2
+
+Rows = Iterable[tuple[int, list[str]]]
+
+
+def fitted_rows(
+    rows: Rows, layout: Layout, table: Table, separator: str
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows, each padded to the width of the first."""
+    start, header = layout.head[layout.start]
+    named, titled = len(header), extent(header)
+    full, least, unreviewed = _full_width(layout), _least_width(layout), _unreviewed_width(header)
+    first_with_width: dict[int, int] = {}
+    for number, cells in rows:
+        if number > start and not is_blank(cells):
+            width = len(cells)
+            if least < titled:
+                fits = least <= width <= named and is_blank(cells[titled:])
+            else:
+                fits = width == full and is_blank(cells[named:])
+            if not fits:
+                raise InputError(
+                    f"{table.place(number)} has {counted(width, 'cell')} "
+                    f"({one_line(separator.join(cells), 30)!r}) "
+                    f"where line {start} has {named}; {QUOTING}"
+                )
+            if lacking := [at for at in table.positions if width <= at < titled]:
+                raise InputError(
+                    f"{table.place(number)} has {counted(width, 'cell')} and ends before the "
+                    f"column {one_line(header[lacking[0]], 40)!r}: give each row that cell"
+                )
+            if width not in first_with_width and list(map(cell_text, cells)) != header:
+                first_with_width[width] = number
+            cells += [""] * (named - width)
+        yield number, cells
+    if (shortest := min(first_with_width, default=titled)) < titled:
+        left_out = one_line(", ".join(header[shortest:titled]), 60)
+        table.notes.append(f"Took the cells that rows leave out at their end as empty: {left_out}.")
+        if shortest < min(unreviewed, longest := max(first_with_width)):
+            table.warnings.append(
+                f"{table.place(first_with_width[longest])} has {longest} cells and line "
+                f"{first_with_width[shortest]} has {shortest}; if a text was cut in two, {QUOTING}"
+            )
+
+
+def _full_width(layout: Layout) -> int:
+    """Rows may all end in a separator that the header lacks, or the other way round."""
+    widths = {len(cells) for cells in layout.body}
+    if len(widths) == 1 and len(layout.body) > 1 and min(widths) >= extent(layout.first_row):
+        return min(widths)
+    return len(layout.first_row)
+
+
+def _least_width(layout: Layout) -> int:
+    rows, widths = len(layout.body), Counter(map(len, layout.body))
+    if not layout.has_header or min(widths, default=0) > len(layout.first_row):
+        return len(layout.first_row)
+    enough = min(rows, max(2, HABIT_SHARE * rows))
+    habits = [width for width, count in widths.items() if width > 1 and count >= enough]
+    return min([_unreviewed_width(layout.first_row), *habits])
+
+
+def _unreviewed_width(header: list[str]) -> int:
+    rest = extent(header) - len(REVIEW_COLUMNS)
+    is_batch = rest > 1 and list(map(name_key, header[rest : extent(header)])) == REVIEW_COLUMNS
+    return rest if is_batch else len(header)
+
+
+# Where two fit equally well the earlier wins: prose is likeliest to hold the comma.
+SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
+
+
+@dataclass(frozen=True)
+class _Reader:
+    file: SourceFile
+    encoding: str | None
+    separator: str
+    declared: bool  # by a first line such as "sep=;", which Excel reads and hides
+    padded: bool = False  # a space follows each separator
+    quoted: bool = True
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Each row with the number of the line on which it starts."""
+        reader = csv.reader(
+            islice(read_lines(self.file, self.encoding, ""), self.declared, None),
+            delimiter=self.separator,
+            skipinitialspace=self.padded,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            strict=True,
+        )
+        number = first = 1 + self.declared
+        try:
+            for cells in reader:
+                yield number, cells
+                number = first + reader.line_num
+        except csv.Error as error:
+            cause = f"a quote is not closed where its cell ends; {QUOTING}"
+            if "field limit" in str(error):
+                cause = f"a cell is far over {MAX_ITEM_CHARS:,} characters, or a quote is open"
+            raise _QuotingError(f"{self.file.name}, line {number}: {cause}") from None
+
+    def layout(self, wanted: Wanted) -> Layout | None:
+        def sound_rows() -> Iterator[tuple[int, list[str]]]:
+            # Under the wrong separator good quotes look broken, so a trial only stops at them.
+            with suppress(_QuotingError):
+                yield from self.rows()
+
+        return find_layout(sound_rows(), wanted)
+
+
+class _QuotingError(InputError):
+    pass
+
+
+def read_delimited(file: SourceFile, encoding: str | None, wanted: Wanted) -> Table:
+    # Columns that are not read may hold more than an item can.
+    csv.field_size_limit(max(csv.field_size_limit(), 16 * MAX_ITEM_CHARS))
+    reader, layout = _best_reader(file, encoding, wanted)
+    table = Table(file.name, "line")
+    if len(layout.first_row) > 1 and reader.separator != ",":
+        name = SEPARATORS.get(reader.separator, repr(reader.separator))
+        table.notes.append(f"Cells are separated by {name}.")
+    if not reader.quoted:
+        table.notes.append("Quotes are kept as text: each line is a row, and they do not pair up.")
+    return fill(table, layout, _checked_rows(reader, layout, table), wanted)
+
+
+def _best_reader(file: SourceFile, encoding: str | None, wanted: Wanted) -> tuple[_Reader, Layout]:
+    declared = re.fullmatch(r'"?sep=([^"\n])"?\s*', next(read_lines(file, encoding)), re.IGNORECASE)
+    trials = []
+    for separator in declared[1] if declared else SEPARATORS:
+        reader = _Reader(file, encoding, separator, declared is not None)
+        if separator == "\t" and _has_bare_quotes(read_lines(file, encoding)):
+            reader = replace(reader, quoted=False)
+        if (layout := reader.layout(wanted)) and _is_padded(reader, layout):
+            reader = replace(reader, padded=True)
+            layout = reader.layout(wanted)
+        if layout:
+            trials.append((reader, layout))
+    if not trials:
+        list(reader.rows())  # raises, if a broken quote is what hid the first row
+        raise InputError(f"{file.name} is empty")
+    return max(trials, key=lambda trial: _fit(trial[1]))
+
+
+def _fit(layout: Layout) -> tuple[bool, bool, int]:
+    width = len(layout.first_row)
+    return layout.found, width > 1, sum(len(cells) == width for cells in layout.body)
+
+
+def _is_padded(reader: _Reader, layout: Layout) -> bool:
+    number = layout.head[layout.start][0]
+    line = next(islice(read_lines(reader.file, reader.encoding), number - 1, None))
+    return 0 < line.count(reader.separator) == line.count(reader.separator + " ")
+
+
+def _has_bare_quotes(lines: Iterable[str]) -> bool:
+    """Whether this is a TSV with no quoting at all, in which some text opens with a quote."""
+    tabs, unpaired = None, False
+    for line in filter(str.strip, lines):
+        tabs = tabs or line.count("\t")
+        if not tabs or line.count("\t") != tabs:
+            return False
+        if not unpaired and (line.startswith('"') or '\t"' in line):
+            try:
+                next(csv.reader([line], delimiter="\t", strict=True))
+            except csv.Error:
+                unpaired = True
+    return unpaired
+
+
+def _checked_rows(reader: _Reader, layout: Layout, table: Table) -> Iterator[tuple[int, list[str]]]:
+    start = layout.head[layout.start][0]
+    swallowed = []
+
+    def watched_rows() -> Iterator[tuple[int, list[str]]]:
+        for number, cells in reader.rows():
+            if number > start and _looks_like_several_rows(cells, reader.separator):
+                swallowed.append(number)
+            yield number, cells
+
+    yield from fitted_rows(watched_rows(), layout, table, reader.separator)
+    if swallowed:
+        table.warnings.append(
+            f"{table.place(swallowed[0])}: a quoted cell runs over lines that each look like a row "
+            f"({counted(len(swallowed), 'such cell')}); if the quote is a stray one, double it"
+        )
+
+
+def _looks_like_several_rows(cells: list[str], separator: str) -> bool:
+    """Two stray quotes are valid CSV, and turn the rows between them into one cell."""
+    row = separator.join(cells)
+    if ("\n" not in row and "\r" not in row) or len(cells) == 1:
+        return False
+    # A separator before a space or a line's end is likelier to be punctuation.
+    between_cells = re.compile(f"{re.escape(separator)}(?! |$)")
+    return all(
+        len(between_cells.findall(line)) >= len(cells) - 1 for line in re.split(r"\r\n?|\n", row)
+    )

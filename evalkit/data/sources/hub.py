@@ -1,0 +1,75 @@
+"""Data sets of the `datasets` library: on the hub, saved in a folder, or in memory."""
+
+from pathlib import Path
+from typing import Any
+
+import datasets
+import huggingface_hub
+import huggingface_hub.constants
+
+from evalkit.data.sources.columnar import BATCH_ROWS, arrow_rows
+from evalkit.data.sources.splits import choose_split
+from evalkit.data.sources.table import Table, Wanted
+from evalkit.errors import InputError
+from evalkit.text import one_line
+
+
+def read_hub(source: str, split: str | None, revision: str | None, wanted: Wanted) -> Table:
+    """Read `owner/name` or `owner/name:config` at one commit, which the table records."""
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    name, _, config = source.partition(":")
+    try:
+        # Asked first, because `datasets` falls back on any cached revision when it gets no answer.
+        commit = huggingface_hub.dataset_info(name, revision=revision, timeout=30).sha
+        splits = _fetched(name, config or None, commit, split)
+    except InputError:
+        raise
+    except Exception as error:  # these libraries share no base error
+        hint = f" (write {name}:CONFIG)" if "Config name is missing" in str(error) else ""
+        raise InputError(
+            f"{source} is not a file here, and cannot be loaded as a hub data set{hint}: "
+            f"{one_line(str(error), 300)}"
+        ) from None
+    table = read_dataset(splits, source, split, wanted)
+    table.revision = commit
+    return table
+
+
+def _fetched(name: str, config: str | None, commit: str | None, split: str | None) -> Any:
+    """Given a split, `datasets` would still fetch the files of every other."""
+    files = datasets.load_dataset_builder(name, config, revision=commit).config.data_files
+    if not files:
+        return datasets.load_dataset(name, config, revision=commit)
+    by_split = {str(each): list(paths) for each, paths in files.items()}
+    chosen = choose_split(list(by_split), split, name)
+    return datasets.load_dataset(
+        name,
+        config,
+        revision=commit,
+        data_files={chosen: by_split[chosen]},
+        verification_mode="no_checks",
+    )
+
+
+def read_saved(folder: Path, split: str | None, wanted: Wanted) -> Table:
+    try:
+        saved = datasets.load_from_disk(str(folder))
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"{folder} cannot be read as a saved data set: {error}") from None
+    return read_dataset(saved, folder.resolve().name, split, wanted)
+
+
+def read_dataset(dataset: Any, name: str, split: str | None, wanted: Wanted) -> Table:
+    if isinstance(dataset, datasets.DatasetDict):
+        split = choose_split([str(each) for each in dataset], split, name)
+        dataset, name = dataset[split], f"{name} (split {split})"
+    elif split is not None and split != str(dataset.split):
+        raise InputError(f"{name} is a single split: leave out --split")
+    table = Table(name, "row")
+    names = [dataset.column_names[at] for at in table.choose(dataset.column_names, wanted)]
+    table.arrow_schema = dataset.features.arrow_schema
+    chosen = dataset if wanted.whole else dataset.select_columns(list(dict.fromkeys(names)))
+    batches = chosen.with_format("arrow").iter(BATCH_ROWS)
+    table.rows = arrow_rows(batches, names, chosen.features.to_dict(), table)
+    return table

@@ -1,0 +1,206 @@
+"""JSON and JSON Lines. A nested value is a column with a dotted name, such as `data.text`."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from evalkit.data.sources.decoding import read_lines
+from evalkit.data.sources.formats import SourceFile
+from evalkit.data.sources.pairs import fill_pairs, is_pair
+from evalkit.data.sources.splits import choose_split, refuse_split
+from evalkit.data.sources.table import NumberedRow, Table, Wanted, name_key
+from evalkit.errors import InputError
+from evalkit.text import one_line
+
+
+def find_rows(document: Any, name: str, split: str | None, wanted: Wanted) -> tuple[str, list[Any]]:
+    """The table's name, which tells the split if one was chosen, and its rows."""
+    splits = _splits(document, wanted) if isinstance(document, dict) else []
+    if split is None and splits:
+        wrapped = [key for key in splits if _holds_objects(document[key])]
+        if _is_table(document, wanted):
+            splits = []
+        elif len(wrapped) == 1 and (
+            splits == wrapped or _may_have_columns(document[wrapped[0]][0], wanted)
+        ):
+            return name, document[wrapped[0]]
+        elif any("." in column for column in wanted.names) and not wrapped:
+            splits = []  # one record, whose dotted columns no pair can have
+    if not splits:
+        refuse_split(split, name)
+        return name, _listed(document, wanted)
+    split = choose_split(splits, split, name)
+    return f"{name} (split {split})", _listed(document[split], wanted)
+
+
+def _splits(document: dict[str, Any], wanted: Wanted) -> list[str]:
+    if _is_pandas_split(document):
+        return []
+    return [
+        key
+        for key, part in document.items()
+        if (isinstance(part, list) and part and is_pair(part[0]))
+        or _holds_objects(part)
+        or (_is_table(part, wanted) and all(isinstance(each, list) for each in part.values()))
+    ]
+
+
+def _holds_objects(part: Any) -> bool:
+    return isinstance(part, list) and bool(part) and isinstance(part[0], dict)
+
+
+def _is_table(part: Any, wanted: Wanted) -> bool:
+    return isinstance(part, dict) and bool(wanted.names & set(map(name_key, part)))
+
+
+def _may_have_columns(record: dict[str, Any], wanted: Wanted) -> bool:
+    """Whether the record has a wanted column, or may have, as for a position or a nested one."""
+    tops = {column.partition(".")[0] for column in wanted.names} | wanted.names
+    return not tops or bool(tops & set(map(name_key, record)))
+
+
+def _is_pandas_split(document: dict[str, Any]) -> bool:
+    """What pandas writes for orient="split": the names of the columns apart from the rows."""
+    columns, data = document.get("columns"), document.get("data")
+    return (
+        isinstance(columns, list)
+        and isinstance(data, list)
+        and all(isinstance(row, list) and len(row) == len(columns) for row in data)
+    )
+
+
+def _listed(document: Any, wanted: Wanted) -> list[Any]:
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    if _is_pandas_split(document):
+        names = list(map(str, document["columns"]))
+        if len(set(names)) < len(names):
+            raise InputError("the JSON document has several columns of one name: rename them")
+        return [dict(zip(names, row, strict=True)) for row in document["data"]]
+    parts = list(document.values())
+    if not _is_table(document, wanted) or not all(isinstance(part, list | dict) for part in parts):
+        return [document]
+    columns = [dict(enumerate(part)) if isinstance(part, list) else part for part in parts]
+    if any(column.keys() != columns[0].keys() for column in columns):
+        raise InputError("the JSON document's columns do not all have the same rows")
+    return [
+        {name: column[row] for name, column in zip(document, columns, strict=True)}
+        for row in columns[0]
+    ]
+
+
+Record = dict[str, Any]
+Numbered = Iterable[tuple[int, Any]]
+
+
+def read_records(
+    file: SourceFile, encoding: str | None, split: str | None, wanted: Wanted
+) -> Table:
+    values: Callable[[], Numbered]
+    if _is_one_record_a_line(file, encoding):
+        refuse_split(split, file.name)
+        table, values = Table(file.name, "line"), partial(_lines, file, encoding)
+    else:
+        document = _decode("".join(read_lines(file, encoding)), file, 1)
+        if file.suffix != ".json" and is_pair(document):  # JSON Lines with only one line
+            document = [document]
+        name, listed = find_rows(document, file.name, split, wanted)
+        table, values = Table(name, "record"), partial(enumerate, listed, 1)
+    if any(is_pair(first) for _, first in islice(values(), 1)):
+        return fill_pairs(table, values(), wanted)
+    if not wanted.header:
+        raise InputError(f"{table.name} names its columns: leave out --no-header")
+    names = _column_names(_objects(values(), table), wanted)
+    if not names:
+        raise InputError(f"{file.name} is empty")
+    keys = [names[position] for position in table.choose(names, wanted)]
+    table.header = None  # each record names its own columns
+    table.rows = _rows(_objects(values(), table), keys, wanted)
+    return table
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> Record:
+    record = dict(pairs)
+    if len(record) != len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {max(keys, key=keys.count)!r} appears twice in one object")
+    return record
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
+
+
+def _decode(text: str, file: SourceFile, first_line: int) -> Any:
+    try:
+        return _DECODER.decode(text.rstrip())
+    except json.JSONDecodeError as error:
+        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        near = one_line(text[max(0, error.pos - 15) : error.pos + 15])
+        raise InputError(
+            f"{file.name}, {place} is not valid JSON: {error.msg}, near {near!r}"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file.name}, from line {first_line}: {error}") from None
+
+
+def _is_one_record_a_line(file: SourceFile, encoding: str | None) -> bool:
+    """Judged by content, because either form is saved under either extension."""
+    lines = list(islice(filter(str.strip, read_lines(file, encoding)), 2))
+    first = "".join(lines[:1]).strip()
+    if len(lines) > 1 and first.startswith("["):
+        with suppress(ValueError, RecursionError):  # else it only opens a longer list
+            return is_pair(json.loads(first))
+    return not lines or (len(lines) > 1 and first.startswith("{") and first.endswith("}"))
+
+
+def _lines(file: SourceFile, encoding: str | None) -> Numbered:
+    for number, line in enumerate(read_lines(file, encoding), 1):
+        if line.strip():
+            yield number, _decode(line, file, number)
+
+
+def _objects(values: Numbered, table: Table) -> Iterator[tuple[int, Record]]:
+    for number, value in values:
+        if not isinstance(value, dict):
+            raise InputError(f'{table.place(number)} is not a JSON object such as {{"text": "…"}}')
+        yield number, value
+
+
+def _column_names(records: Iterable[tuple[int, Record]], wanted: Wanted) -> list[str]:
+    """Keys in order of appearance. The first records may lack some, such as the label."""
+    names: dict[str, None] = {}
+    missing = wanted.names
+    for _, record in records:
+        new = [name for name, _ in _flattened(record) if name not in names]
+        names.update(dict.fromkeys(new))
+        missing -= set(map(name_key, new))
+        if names and not missing:
+            break
+    return list(names)
+
+
+def _flattened(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    yield from ((f"{prefix}{key}", value) for key, value in record.items())
+    for key, value in record.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif isinstance(value, list):
+            for index, member in enumerate(value):
+                if isinstance(member, dict):
+                    yield from _flattened(member, f"{prefix}{key}.{index}.")
+
+
+def _rows(
+    records: Iterable[tuple[int, Record]], keys: list[str], wanted: Wanted
+) -> Iterator[NumberedRow]:
+    for number, record in records:
+        values = [record[key] if key in record else _search(record, key) for key in keys]
+        yield number, [*values, record] if wanted.whole else values
+
+
+def _search(record: Record, key: str) -> Any:
+    folded = name_key(key)
+    return next((value for name, value in _flattened(record) if name_key(name) == folded), None)

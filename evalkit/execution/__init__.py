@@ -1,0 +1,1 @@
+"""Schedule requests under a load, and handle their failures. Start at `scheduler.py`."""

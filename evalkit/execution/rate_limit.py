@@ -1,0 +1,80 @@
+"""A backend's rate limit: the pace that the user set, and the waits that the server asks for."""
+
+import asyncio
+from dataclasses import dataclass
+
+from evalkit import clock
+from evalkit.client.engines.probe import Unusable
+from evalkit.store.facts import Response
+from evalkit.text import duration
+
+_MARGIN = 1.01  # or jitter would put one request too many into the server's window
+_FIRST_WAIT_S, _LONGEST_OWN_WAIT_S = 0.25, 16
+_LONGEST_ASKED_WAIT_S = 900
+# Limits are counted by the minute, so one that outlasts a minute is a spent quota.
+_PATIENCE_S, _FEWEST_WAITS = 65, 3
+_TRIES = 12
+_PLACE_IN_LINE_S = 0.002
+
+
+@dataclass
+class RateLimiter:
+    per_minute: float | None = None
+    _next_at: float = 0.0
+    _held_until: float = 0.0
+    _refused_since: float = 0.0
+    _waits: int = 0  # since a request was last let in
+    _waiting: int = 0
+    _most_waiting: int = 0
+
+    def share(self, parts: int) -> "RateLimiter":
+        """For one of several workers, each of which has a clock of its own."""
+        return RateLimiter(self.per_minute and self.per_minute / parts)
+
+    async def admit(self, tries: int = 0) -> float:
+        """Returns how long the request was held. After a wait, those refused most go first."""
+        if not self.per_minute and not self._held_until:
+            return 0.0
+        began = now = clock.now()
+        while True:
+            held_until = self._held_until
+            place_s = _PLACE_IN_LINE_S * max(_TRIES - tries, 1)
+            at = max(now, self._next_at, held_until + place_s if held_until > now else 0)
+            if self.per_minute:
+                self._next_at = at + _MARGIN * 60 / self.per_minute
+            if at > now:
+                await self._wait(at - now)
+                now = clock.now()
+            if held_until == self._held_until:
+                return now - began
+
+    def sends_again(self, response: Response, tries: int) -> bool:
+        """Takes note of a reply. Raises Unusable once waiting has proved to be of no use."""
+        if response.status != 429:
+            self._waits = 0
+            return False
+        now, asked_s = clock.now(), response.retry_after_s
+        if (asked_s or 0) > _LONGEST_ASKED_WAIT_S:
+            raise _gave_up(f"it asks for a wait of {duration(asked_s or 0)}", response)
+        if now - response.latency_s >= self._held_until:  # or it was out before the last wait
+            self._refused_since = self._refused_since if self._waits else now
+            if self._waits >= _FEWEST_WAITS and now - self._refused_since > _PATIENCE_S:
+                raise _gave_up(
+                    f"it let nothing in for {duration(now - self._refused_since)}", response
+                )
+            self._waits += 1
+        own_s = min(_FIRST_WAIT_S * 2.0 ** (min(self._waits, _TRIES) - 1), _LONGEST_OWN_WAIT_S)
+        self._held_until = max(self._held_until, now + (own_s if asked_s is None else asked_s))
+        return tries < _TRIES + self._most_waiting
+
+    async def _wait(self, seconds: float) -> None:
+        self._waiting += 1
+        self._most_waiting = max(self._most_waiting, self._waiting)
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            self._waiting -= 1
+
+
+def _gave_up(cause: str, response: Response) -> Unusable:
+    return Unusable(f"{cause} ({response.error})", "rate_limited")

@@ -1,1 +1,0 @@
-"""Measuring: the timed loop, rounds, the preflight, servers, samples and workers."""

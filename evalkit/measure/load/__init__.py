@@ -1,1 +1,0 @@
-"""When requests are sent, and from which process."""

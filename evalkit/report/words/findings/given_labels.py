@@ -1,0 +1,38 @@
+"""Findings about the labels that were given."""
+
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.findings.given_labels import LabelsDiffer, OneLabel, PanelTooSmall
+from evalkit.report.words.comparison import items_needed
+from evalkit.text import counted, one_line, percent, sentence
+
+CODES = {
+    "one_label": (
+        "A model gives 90% of items or more the same label, which the references do not.",
+        "Read a few answers. The model may be too small for the task, or the rubric unclear.",
+    ),
+    "labels_differ": (
+        "The recommended condition gives some items another label than the baseline does.",
+        "Read the items whose labels differ. --min-agreement holds it to the baseline's labels.",
+    ),
+    "panel_too_small": (
+        "The panel cannot tell whether the recommended condition keeps within the tolerance.",
+        "Freeze a larger panel, and race the two again.",
+    ),
+}
+
+
+def message(finding: Finding) -> str | None:
+    match finding:
+        case OneLabel(conditions=[condition]):
+            label = one_line(finding.label, 80)
+            return f"{condition.setup} labels {percent(finding.share)} of items {label}."
+        case LabelsDiffer(conditions=[winner]):
+            counts = ", ".join(f"{field} for {n:,}" for field, n in finding.different.items())
+            items = counted(finding.items, "item")
+            return f"{winner} differs from {finding.baseline} in {counts} of {items}."
+        case PanelTooSmall(conditions=[winner], labels=labels):
+            at_most = percent(labels.changed_at_most or 0)
+            size = f"{percent(labels.changed or 0)}, and at most {at_most},"
+            enough = sentence(f"{items_needed(labels)} would tell")
+            return f"{winner} changes {size} of the labels of {labels.reference}. {enough}"
+    return None

@@ -1,0 +1,64 @@
+"""The embedded server's model: SmolLM2, fetched and converted once, or the user's own GGUF."""
+
+import os
+from pathlib import Path
+
+import filelock
+
+from evalkit.errors import EvalkitError, InputError
+from evalkit.stderr import STDERR
+
+DEFAULT_MODEL = "smollm2-135m"
+MODELS = {
+    "smollm2-135m": ("SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"),
+    "smollm2-360m": ("SmolLM2-360M-Instruct", "a10cc1512eabd3dde888204e902eca88bddb4951"),
+}
+_HUB_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+
+
+def model_file(model: str, base: Path) -> Path:
+    """The GGUF for a built-in name, or for a path relative to `base`."""
+    if model.lower() not in MODELS:
+        path = base / Path(model).expanduser()
+        if not path.is_file():
+            raise InputError(
+                f"the embedded server has no model {model!r}: "
+                f"give the path of a GGUF file, or one of {', '.join(MODELS)}"
+            )
+        return path.resolve()
+    name, revision = MODELS[model.lower()]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "evalkit"
+    path = cache / f"{model.lower()}-{revision[:8]}-q8_0.gguf"
+    cache.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            _build(name, revision, path)
+    return path
+
+
+def _build(name: str, revision: str, path: Path) -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import snapshot_download
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from evalkit.servers.embedded.convert import convert
+
+    repository = f"HuggingFaceTB/{name}"
+    try:
+        source = snapshot_download(repository, revision=revision, allow_patterns=_HUB_FILES)
+    except Exception as error:  # the hub's client raises its own errors and its transport's
+        raise EvalkitError(
+            f"cannot download {repository} from huggingface.co ({type(error).__name__}): "
+            "check the connection, or give a GGUF file with --model"
+        ) from None
+    partial = path.with_suffix(".partial")
+    with Progress(console=Console(file=STDERR), redirect_stderr=False) as bar:
+        task = bar.add_task(f"Converting {name}, once")
+        convert(
+            Path(source),
+            partial,
+            name,
+            lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    partial.replace(path)

@@ -1,0 +1,80 @@
+"""Reading NVIDIA GPUs through NVML. What a GPU does not report is absent, never zero."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import pynvml
+
+from evalkit.store.facts import Sample
+
+
+def _ask(call: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+@cache
+def devices() -> list[Any]:
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError:
+        return []
+    # In a container or a cluster's job, some may be denied to us.
+    handles = (_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count))
+    return [handle for handle in handles if handle is not None]
+
+
+def description() -> dict[str, Any]:
+    if not devices():
+        return {}
+    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    return {
+        "gpus": [_ask(pynvml.nvmlDeviceGetName, device) or "unnamed" for device in devices()],
+        "gpu_driver": _ask(pynvml.nvmlSystemGetDriverVersion),
+        "cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
+    }
+
+
+def _total(readings: list[Any]) -> Any:
+    return sum(readings) if readings and None not in readings else None
+
+
+def _is_readable(device: Any) -> bool:
+    try:
+        pynvml.nvmlDeviceGetMemoryInfo(device)
+    except pynvml.NVMLError as error:
+        return error.value not in (pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_GPU_IS_LOST)
+    return True
+
+
+def read_into(sample: Sample, server_pids: set[int]) -> None:
+    """Read the GPUs that the server is on, or all of them where its processes cannot be seen."""
+    listed = [
+        (device, _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or [])
+        for device in devices()
+        if _is_readable(device)
+    ]
+    ours = [
+        (device, own)
+        for device, processes in listed
+        if (own := [process for process in processes if process.pid in server_pids])
+    ]
+    used = [device for device, _ in ours or listed]
+    by_process = _total([one.usedGpuMemory for _, some in ours or listed for one in some])
+    memories = [_ask(pynvml.nvmlDeviceGetMemoryInfo, device) for device in used]
+    by_device = _total([memory and memory.used for memory in memories])
+    if ours and by_process is not None:
+        sample.gpu_bytes, sample.gpu_memory_of = by_process, "server"
+    elif by_device is not None:
+        sample.gpu_bytes, sample.gpu_memory_of = by_device, "device"
+    elif by_process is not None:  # unified memory has no figure for the device
+        sample.gpu_bytes, sample.gpu_memory_of = by_process, "all processes"
+    rates = [_ask(pynvml.nvmlDeviceGetUtilizationRates, device) for device in used]
+    if (busy := _total([rate and rate.gpu for rate in rates])) is not None:
+        sample.gpu_busy = busy / 100 / len(used)
+    milliwatts = _total([_ask(pynvml.nvmlDeviceGetPowerUsage, device) for device in used])
+    sample.gpu_watts = milliwatts / 1000 if milliwatts else None

@@ -1,0 +1,86 @@
+"""Who answers at a backend's addresses. Figures from two different servers are never pooled."""
+
+import asyncio
+
+from msgspec.structs import asdict, replace
+
+from evalkit import clock
+from evalkit.client.engines.detect import Loading, detect, kind_of, locate
+from evalkit.client.engines.generic import Engine
+from evalkit.client.engines.probe import Probe, Unusable
+from evalkit.store.manifest import Identity
+from evalkit.store.race import Backend
+from evalkit.store.secrets import Secrets
+
+_POLL_S = 0.5
+
+
+async def engine_at(
+    probe: Probe, backend: Backend, model: str | None, known: Identity | None, *, strict: bool
+) -> tuple[Engine, str | None]:
+    """As `detect`. Unless `strict`, a server that does not say what it serves is taken as it is."""
+    try:
+        engine, doubt = await _once_loaded(probe, backend, model)
+    except Unusable:
+        if strict:
+            raise
+        kind = await kind_of(probe, known.engine if known else backend.engine)
+        engine, doubt = (
+            await kind.serving(probe, known.model if known else model or "default"),
+            None,
+        )
+    if backend.client == "openai" and engine.api != "openai":
+        return await Engine.serving(probe, engine.model), None  # as the SDK meets it
+    return engine, doubt
+
+
+async def _once_loaded(
+    probe: Probe, backend: Backend, model: str | None
+) -> tuple[Engine, str | None]:
+    deadline = clock.now() + backend.start_timeout
+    while True:
+        try:
+            await locate(probe)
+            return await detect(probe, backend.engine, model)
+        except Loading:
+            if clock.now() > deadline:
+                raise
+            await asyncio.sleep(_POLL_S)
+
+
+async def identity_at(probe: Probe, engine: Engine, secrets: Secrets) -> Identity:
+    identity = await engine.identity(probe)
+    masked = {
+        key: secrets.scrub_name(value)
+        for key, value in asdict(identity).items()
+        if isinstance(value, str) and key != "engine"
+    }
+    return replace(identity, **masked, simulated=probe.simulated)
+
+
+def as_one(replicas: list[Identity], known: Identity | None) -> Identity:
+    """The identity of a backend's replicas together, with all their slots."""
+    simulated = any(one.simulated for one in [*replicas, known] if one)
+    first, *others = (replace(one, simulated=simulated) for one in replicas)
+    for other in others:
+        if changes := other.changes_from(first):
+            raise Unusable(f"its replicas differ: {', '.join(changes)}")
+    _require_no(first.changes_from(known) if known else [])
+    return replace(first, slots=first.slots and sum(one.slots or 0 for one in replicas))
+
+
+async def require_unchanged(
+    earlier: Probe, engine: Engine, known: Identity, secrets: Secrets
+) -> None:
+    """Asks afresh. A server that does not answer just now is not shown to have changed."""
+    probe = Probe(earlier.session, earlier.address)
+    if not (served := await engine.models(probe)):
+        return
+    if await engine.is_served(earlier) and not await engine.is_served(probe):
+        _require_no([f"model {engine.model} → {', '.join(served[:3])}"])
+    _require_no((await identity_at(probe, engine, secrets)).changes_from(known))
+
+
+def _require_no(changes: list[str]) -> None:
+    if changes:
+        raise Unusable(f"the server changed during the run: {', '.join(changes)}")

@@ -1,0 +1,150 @@
+"""Start, log and stop a server's process, and keep it for the next backend that needs it."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from evalkit import clock
+from evalkit.client.engines.address import Address
+from evalkit.client.engines.probe import Probe, Unusable
+from evalkit.servers import supervisor
+from evalkit.servers.launcher import Launch
+from evalkit.store.secrets import Secrets
+
+_TAIL_LINES = 20
+_POLL_S = 0.05
+
+
+async def require_free(address: Address, patience_s: float) -> None:
+    """Whatever listens there already is not the server that was asked for."""
+    deadline = clock.now() + patience_s
+    while True:
+        try:
+            _, writer = await asyncio.wait_for(
+                asyncio.open_connection(address.host, address.port), 5
+            )
+        except OSError:
+            return
+        writer.close()
+        if clock.now() >= deadline:
+            raise Unusable(
+                f"port {address.port} is already taken: stop what listens there, choose another "
+                "port, or remove start to race that server",
+                "start_failed",
+            )
+        await asyncio.sleep(0.25)
+
+
+class ServerProcess:
+    def __init__(
+        self, command: list[str], env: dict[str, str], cwd: Path, log: Path | None, secrets: Secrets
+    ) -> None:
+        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._began = clock.now()
+        self._supervisor = subprocess.Popen(
+            [sys.executable, "-P", supervisor.__file__, *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=os.environ | env,
+            cwd=cwd,
+            start_new_session=True,  # Ctrl-C is for evalkit, which then stops it in order
+            encoding="utf-8",
+            errors="replace",
+        )
+        self._logger = threading.Thread(target=self._keep_log, args=(log, secrets), daemon=True)
+        self._logger.start()
+
+    @property
+    def supervisor_pid(self) -> int:
+        return self._supervisor.pid
+
+    @property
+    def running(self) -> bool:
+        return self._supervisor.poll() is None
+
+    async def await_ready(self, probes: list[Probe], timeout_s: float) -> float:
+        """Wait until every replica answers, and return how long the start took."""
+        for probe in probes:
+            while not await _is_ready(probe):
+                if not self.running:
+                    code = self._supervisor.returncode
+                    raise self.failure(f"the server exited with code {code} before it was ready")
+                if clock.now() - self._began > timeout_s:
+                    raise self.failure(f"the server was not ready in {timeout_s:g} s")
+                await asyncio.sleep(_POLL_S)
+        if not self.running:
+            raise self.failure("the server exited, and another one answers on its port")
+        return clock.now() - self._began
+
+    def failure(self, message: str) -> Unusable:
+        self.stop()
+        lines = [line for line in self._tail if line.strip()]
+        if lines:
+            message += f"; its log ends: {lines[-1].strip()}"
+        return Unusable(message, "start_failed", "".join(lines))
+
+    def stop(self) -> None:
+        """Blocks on purpose: a cancelled race must still leave nothing behind."""
+        assert self._supervisor.stdin
+        self._supervisor.stdin.close()
+        self._supervisor.wait()
+        self._logger.join(timeout=5)
+
+    def _keep_log(self, log: Path | None, secrets: Secrets) -> None:
+        assert self._supervisor.stdout
+        with self._supervisor.stdout as output:
+            for raw in output:
+                line = secrets.scrub(raw)
+                self._tail.append(line[:500])
+                if log:
+                    # A full disk must not stop the reading, or the server would block.
+                    with suppress(OSError):
+                        log.parent.mkdir(exist_ok=True)
+                        with log.open("a", encoding="utf-8") as file:
+                            file.write(line)
+
+
+async def _is_ready(probe: Probe) -> bool:
+    try:
+        status, _ = await probe.fetch("/health")
+        if status in (404, 405):
+            status, _ = await probe.fetch("models")
+    except Unusable:
+        return False
+    return status < 500
+
+
+class KeptServer:
+    def __init__(self) -> None:
+        self._running: tuple[Launch, ServerProcess] | None = None
+
+    def take(self, launch: Launch) -> ServerProcess | None:
+        """The kept server, if it is this one. Any other is stopped, to leave the machine free."""
+        if self._running:
+            launched, process = self._running
+            if (launched.command, launched.env) == (launch.command, launch.env) and process.running:
+                self._running = None
+                return process
+        self.close()
+        return None
+
+    @contextmanager
+    def holding(self, launch: Launch, process: ServerProcess, *, keep: bool) -> Iterator[None]:
+        self._running = launch, process
+        try:
+            yield
+        finally:
+            if not keep:
+                self.close()
+
+    def close(self) -> None:
+        if self._running:
+            self._running[1].stop()
+            self._running = None

@@ -1,0 +1,177 @@
+"""The simulated server. It keeps its own record of when each reply began and ended."""
+
+import asyncio
+import json
+import math
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from aiohttp import web
+
+from evalkit import clock
+from evalkit.client.engines.probe import SIMULATED_HEADER
+from evalkit.servers.simulator.answers import answer, chance
+from evalkit.servers.simulator.behaviour import Behaviour
+from evalkit.servers.simulator.slots import Slots
+
+_HEADERS = {SIMULATED_HEADER: "true"}
+_TIMINGS_KEPT = 200_000
+_CHARS_PER_TOKEN = 3
+_TEMPLATE_TOKENS = 8
+
+
+def _event(**fields: object) -> bytes:
+    chunk = {"id": "simulated", "object": "chat.completion.chunk", "created": 0} | fields
+    return f"data: {json.dumps(chunk)}\n\n".encode()
+
+
+async def _listen(runner: web.AppRunner, port: int) -> None:
+    await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
+
+
+class Simulator:
+    def __init__(self, behaviour: Behaviour) -> None:
+        self.behaviour = behaviour
+        self.timings: deque[dict[str, float]] = deque(maxlen=_TIMINGS_KEPT)
+        self._slots = Slots(behaviour.slots, prefix_first=behaviour.prefix_first)
+        self._requests = 0
+        self._first_request = asyncio.Event()
+        self._frames: dict[str, bytes] = {}
+
+    @asynccontextmanager
+    async def listening(self, port: int) -> AsyncIterator[str]:
+        app = web.Application(client_max_size=64 * 2**20)
+        app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/health", self._models)
+        app.router.add_get("/timings", self._timings)
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(runner.cleanup)
+            await _listen(runner, port)
+            if outage := self.behaviour.outage:
+                stack.callback(asyncio.create_task(self._go_away(runner, *outage)).cancel)
+            yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+
+    async def _go_away(self, runner: web.AppRunner, after_s: float, away_s: float) -> None:
+        """As in a restart: connections are dropped, and the port is closed."""
+        port = runner.addresses[0][1]
+        await self._first_request.wait()
+        await asyncio.sleep(after_s)
+        for site in runner.sites:
+            await site.stop()
+        for connection in runner.server.connections if runner.server else ():
+            if connection.transport:
+                connection.transport.abort()
+        await asyncio.sleep(away_s)
+        await _listen(runner, port)
+
+    async def _models(self, request: web.Request) -> web.Response:
+        model = {"id": self.behaviour.model, "object": "model", "created": 0, "owned_by": "evalkit"}
+        return web.json_response({"object": "list", "data": [model]}, headers=_HEADERS)
+
+    async def _timings(self, request: web.Request) -> web.Response:
+        """Every reply since this was last asked."""
+        timings = list(self.timings)
+        self.timings.clear()
+        return web.json_response(timings, headers=_HEADERS)
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        arrived = clock.now()
+        self._first_request.set()
+        try:
+            body = await request.json()
+            pieces, finish, usage = self._compose(body)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            error = {"error": {"message": "not a chat request that the simulator can answer"}}
+            return web.json_response(error, status=400, headers=_HEADERS)
+        model, prompt = self.behaviour.model, str(body["messages"][-1]["content"])
+        if not body.get("stream"):
+            await self._generate(None, prompt, pieces, arrived)
+            message = {"role": "assistant", "content": "".join(pieces)}
+            choice = {"index": 0, "message": message, "finish_reason": finish}
+            whole = {"id": "simulated", "object": "chat.completion", "created": 0, "model": model}
+            return web.json_response(
+                whole | {"choices": [choice], "usage": usage}, headers=_HEADERS
+            )
+        reply = web.StreamResponse(headers=_HEADERS | {"Content-Type": "text/event-stream"})
+        await reply.prepare(request)
+        await reply.write(self._delta({"role": "assistant"}))
+        await self._generate(request.transport, prompt, pieces, arrived)
+        ending = self._delta({}, finish)
+        if (body.get("stream_options") or {}).get("include_usage"):
+            ending += _event(model=model, choices=[], usage=usage)
+        await reply.write_eof(ending + b"data: [DONE]\n\n")
+        return reply
+
+    def _compose(self, body: dict[str, Any]) -> tuple[list[str], str, dict[str, Any]]:
+        behaviour = self.behaviour
+        self._requests += 1
+        texts = [str(message["content"]) for message in body["messages"]]
+        text = answer(
+            (body.get("response_format") or {}).get("json_schema", {}).get("schema"),
+            pick=chance(behaviour.label_seed, texts[-1]),
+            shift=chance("flip", self._requests) < behaviour.flip_share,
+            length=behaviour.tokens * _CHARS_PER_TOKEN,
+        )
+        if chance("invalid", self._requests) < behaviour.invalid_share:
+            text = text[:-1]
+        count = min(behaviour.tokens, len(text))
+        pieces = [text[len(text) * n // count : len(text) * (n + 1) // count] for n in range(count)]
+        cap = body.get("max_completion_tokens") or body.get("max_tokens") or count
+        prompt_tokens = _TEMPLATE_TOKENS + math.ceil(1.3 * sum(len(one.split()) for one in texts))
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": min(count, cap),
+            "total_tokens": prompt_tokens + min(count, cap),
+            "prompt_tokens_details": {"cached_tokens": 0},
+        }
+        return pieces[:cap], "length" if cap < count else "stop", usage
+
+    async def _generate(
+        self, transport: asyncio.Transport | None, prompt: str, pieces: list[str], arrived: float
+    ) -> None:
+        behaviour, loop = self.behaviour, asyncio.get_running_loop()
+        reading_s = behaviour.first_token_s
+        if behaviour.word_s:
+            reading_s += behaviour.word_s * len(prompt.split())
+        async with self._slots.taken(prompt) as queued:
+            steps = [load for load in behaviour.slowdown if load <= self._slots.serving]
+            stretch = behaviour.slowdown[max(steps)] if steps else 1.0
+            first_due = (clock.now() if queued else arrived) + reading_s * stretch
+            sent_at: list[float] = []
+            finished = loop.create_future()
+
+            # Timers and raw chunks: a coroutine waking for each token could not feed a thousand
+            # streams from one core.
+            def send_next() -> None:
+                if finished.done():
+                    return
+                if transport and not transport.is_closing():
+                    transport.write(self._frame(pieces[len(sent_at)]))
+                sent_at.append(now := clock.now())
+                if len(sent_at) == len(pieces):
+                    finished.set_result(None)
+                else:
+                    due = first_due + len(sent_at) * behaviour.gap_s * stretch
+                    loop.call_later(max(due - now, 0), send_next)
+
+            loop.call_later(max(first_due - clock.now(), 0), send_next)
+            await finished
+        first_token_s, latency_s = sent_at[0] - arrived, sent_at[-1] - arrived
+        self.timings.append(
+            {"arrived_s": arrived, "first_token_s": first_token_s, "latency_s": latency_s}
+        )
+
+    def _delta(self, delta: dict[str, str], finish: str | None = None) -> bytes:
+        choice = {"index": 0, "delta": delta, "finish_reason": finish}
+        return _event(model=self.behaviour.model, choices=[choice])
+
+    def _frame(self, piece: str) -> bytes:
+        if piece not in self._frames:
+            event = self._delta({"content": piece})
+            self._frames[piece] = b"%x\r\n%b\r\n" % (len(event), event)
+        return self._frames[piece]

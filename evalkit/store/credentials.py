@@ -1,0 +1,96 @@
+"""Finding the credentials in a backend's settings. A setting is not a credential."""
+
+import base64
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from evalkit.store.race import Backend
+
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_ALWAYS_SECRET = re.compile(
+    r"secrets?|pass(word|wd|phrase)|pwd|authorization|credentials?|cookie|signature|bearer|jwt"
+)
+_SECRET_KIND = "api|access|secret|auth|private|client|session|hf|bearer|refresh"
+_SECRET_WORD = re.compile(rf"({_SECRET_KIND})?(keys?|token|secret)|pass|auth|sig")
+_SECRET_PAIR = re.compile(rf"\b({_SECRET_KIND}) (keys?|token)\b(?! (timeout|ttl|limit))")
+# Beside one of these, "key" and "token" are a cache's and a tokenizer's.
+_OF_A_SETTING = re.compile(
+    r"cache|routing|sort|budget|limit|count|max|min|num|size|len|length|ids|per|first|next"
+    r"|eos|bos|pad|unk|stop|think|thinking|reasoning|healing|penalty|bias|threshold|timeout|ttl"
+)
+_SMALL_NUMBER = re.compile(r"-?[\d.]{1,7}")
+_NAMED_VALUE = re.compile(r"""(?=(?:(--[\w.-]+)\s+|([\w.-]+)"?\s*[=:]\s*)["']?([^\s"'&]+))""")
+_URL_USER = re.compile(r"(?:://|^(?=[^/\s]*:[^/\s]*@))([^/\s]+)@")
+_TOKEN_SHAPED = re.compile(r"\b(?:sk-|hf_)[\w-]{16,}")
+SWITCHES = {"", "0", "1", "true", "false", "none", "bearer", "basic"}
+
+
+def is_credential(name: str, value: str) -> bool:
+    words = [word.lower() for word in _WORDS.findall(name)]
+    if any(map(_ALWAYS_SECRET.fullmatch, words)) or _SECRET_PAIR.search(" ".join(words)):
+        return True
+    if not any(map(_SECRET_WORD.fullmatch, words)) or any(map(_OF_A_SETTING.fullmatch, words)):
+        return False
+    return bool(_SECRET_WORD.fullmatch(words[-1]) or not _SMALL_NUMBER.fullmatch(value))
+
+
+@dataclass(frozen=True)
+class Finder:
+    is_credential: Callable[[str, str], bool] = is_credential
+
+    def of(self, backend: Backend) -> set[str]:
+        tables = [backend.urls, backend.proxy, backend.extra_body, backend.env, backend.headers]
+        key = os.environ.get(backend.api_key_env or "", "").strip()
+        found = {key, *self._named("", tables), *self._in_command(backend.start)}
+        return {value for value in found if value.lower() not in SWITCHES}
+
+    def _within(self, text: str) -> set[str]:
+        """Inside an address or a command line."""
+        found = set(_TOKEN_SHAPED.findall(text))
+        for user in _URL_USER.findall(text):
+            name, _, password = user.partition(":")
+            found |= {password or user, _encoded(f"{unquote(name)}:{unquote(password)}")}
+        for flag, name, value in _NAMED_VALUE.findall(text):
+            if self.is_credential(flag or name, value) and not value.startswith("--"):
+                found.add(value)
+        return found | {unquote(value) for value in found}
+
+    def _named(self, name: str, value: object) -> Iterator[str]:
+        """The whole value if its name says so, and any that are inside it."""
+        if isinstance(value, dict):
+            for key, inner in value.items():
+                inherited = _ALWAYS_SECRET.fullmatch(name.lower())  # as in secrets = {a = "..."}
+                yield from self._named(name if inherited else key, inner)
+        elif isinstance(value, list):
+            for inner in value:
+                yield from self._named(name, inner)
+        else:
+            yield from self._within(text := str(value))
+            if self.is_credential(name, text):
+                yield from (text, *text.split()[-1:], *_decoded(text))  # it may be "Bearer KEY"
+
+    def _in_command(self, command: list[str]) -> Iterator[str]:
+        flag = ""
+        for argument in command:
+            name, equals, value = argument.partition("=")
+            yield from self._named("" if argument.startswith("--") else flag, argument)
+            if equals and " " not in name:
+                yield from self._named(name, value)
+            if argument.startswith("-"):
+                flag = "" if equals else argument  # a flag may take several keys
+
+
+def _encoded(login: str) -> str:
+    """As it is sent, and so as a server may echo it."""
+    return base64.b64encode(login.encode("latin-1", errors="replace")).decode()
+
+
+def _decoded(header: str) -> Iterator[str]:
+    scheme, _, encoded = header.partition(" ")
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            yield base64.b64decode(encoded).decode("latin-1").partition(":")[2]

@@ -1,0 +1,175 @@
+"""The lines of a pass file and of a preparation file. They hold what happened, never a score."""
+
+from typing import Literal
+
+import msgspec
+
+from evalkit.store.conditions import Condition
+from evalkit.store.tuning import Stage
+from evalkit.task.request import Phase
+
+# Why a request has no complete answer. Only an unscored one is ever abandoned. One is unsent
+# where a growing backlog ended its pass.
+Failure = Literal["timeout", "connection", "server", "cut", "size", "abandoned", "unsent"]
+# Why a request was sent. Lead-ins and filler keep a server full around the scored ones.
+# One that is throttled met a rate limit, and was sent again. A copy is a marked request that is
+# timed in place of a scored one, whose text the server may have cached.
+Role = Literal["scored", "copy", "lead-in", "filler", "warm-up", "check", "search", "throttled"]
+TransportName = Literal["lean", "aiohttp", "openai"]
+PADDING = ("lead-in", "filler")
+_MOST_TOKENS = 100_000_000
+
+
+def _within(count: int | None, least: int, most: int) -> int | None:
+    return count if count is not None and least <= count <= most else None
+
+
+class PassStart(msgspec.Struct, tag="start", kw_only=True):
+    condition: Condition
+    round: int  # from 1
+    started: str
+    server_slots: int | None = None
+    stage: Stage | None = None  # in a tune, whose passes each hold some of the rows
+
+
+class SearchStart(msgspec.Struct, tag="search"):
+    """In a preparation file: the requests that follow try this condition."""
+
+    condition: Condition
+
+
+class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True, gc=False):
+    """One request. `sent_s` counts from the start of the load; other times, from the send."""
+
+    role: Role
+    items: tuple[str, ...] = ()  # the ids that it asked about
+    phase: Phase | None = None  # in a decode run
+    worker: int = 0
+    replica: int = 0
+    sent_s: float = 0.0
+    slot_s: float = 0.0  # how long the slot was taken, the client's own work included
+    held_s: float = 0.0  # before it was sent, for a rate limit
+    late_s: float = 0.0  # under arrivals: how long after it was due it was sent, holds aside
+    latency_s: float = 0.0
+    first_token_s: float | None = None
+    first_answer_s: float | None = None
+    last_token_s: float | None = None
+    median_gap_s: float | None = None  # between chunks, which need not be tokens
+    chunks: int = 0
+    status: int | None = None
+    model: str = ""  # as the reply names it
+    reply_id: str = ""
+    unreachable: bool = False  # no connection could be opened
+    cache_hit: bool = False  # a header says that the whole reply was a stored one
+    retry_after_s: float | None = None  # as an error's headers ask
+    failure: Failure | None = None
+    error: str = ""
+    text: str = ""
+    reasoning: str = ""
+    refusal: str = ""
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    drafted_tokens: int | None = None
+    accepted_tokens: int | None = None
+    server_decode_s: float | None = None
+    server_load_s: float | None = None  # of the model, as the server says
+
+    def drop_impossible_counts(self) -> None:
+        """A count that cannot be true is absent. No prompt is empty, and no text is free."""
+        least_output = int(bool(self.text or self.reasoning))
+        self.prompt_tokens = _within(self.prompt_tokens, 1, _MOST_TOKENS)
+        self.cached_tokens = _within(self.cached_tokens, 0, self.prompt_tokens or -1)
+        self.output_tokens = _within(self.output_tokens, least_output, _MOST_TOKENS)
+        self.reasoning_tokens = _within(self.reasoning_tokens, 0, _MOST_TOKENS)
+        self.drafted_tokens = _within(self.drafted_tokens, 0, _MOST_TOKENS)
+        if (
+            self.drafted_tokens is None
+            or not 0 <= (self.accepted_tokens or 0) <= self.drafted_tokens
+        ):
+            self.drafted_tokens = self.accepted_tokens = None
+
+    def read_less_than(self, other: "Response") -> bool:
+        """Return whether the counts show under half as many uncached prompt tokens as `other`'s."""
+        ours, theirs = self.uncached_tokens, other.uncached_tokens
+        return ours is not None and theirs is not None and 2 * ours < theirs
+
+    @property
+    def uncached_tokens(self) -> int | None:
+        """The prompt tokens that the server had to read, where it counts any."""
+        return self.prompt_tokens and self.prompt_tokens - (self.cached_tokens or 0)
+
+    @property
+    def reached_no_model(self) -> bool:
+        """So it says nothing of labels."""
+        return self.status == 429 or self.failure == "unsent"
+
+    @property
+    def answered_in_reasoning(self) -> bool:
+        thoughts = self.reasoning.strip()
+        return not self.text.strip() and thoughts.startswith("{") and thoughts.endswith("}")
+
+    @property
+    def thought(self) -> bool:
+        return bool(
+            self.reasoning.strip()
+            or self.reasoning_tokens
+            or self.text.lstrip().startswith("<think>")
+        )
+
+
+class Sample(msgspec.Struct, tag="sample", kw_only=True, omit_defaults=True):
+    """A reading of this machine during a pass."""
+
+    at_s: float
+    gpu_bytes: int | None = None
+    gpu_memory_of: Literal["server", "device", "all processes"] | None = None
+    gpu_busy: float | None = None
+    gpu_watts: float | None = None
+    server_bytes: int | None = None
+    server_cpu_s: float | None = None  # cumulative
+
+
+class Gauges(msgspec.Struct, tag="gauges", kw_only=True, omit_defaults=True):
+    """What the server says of itself during a pass."""
+
+    at_s: float
+    waiting: float | None = None  # requests
+    kv_cache: float | None = None  # the share in use, on the fullest replica
+
+
+class ClientFacts(msgspec.Struct, kw_only=True):
+    """How one timed loop fared while its scored requests were out."""
+
+    worker: int = 0
+    transport: TransportName = "aiohttp"
+    slots: int
+    stalled_slots: int = 0  # whose lead-in request never returned
+    peak_in_flight: int
+    mean_in_flight: float
+    cpu_share: float
+    cpu_per_request_s: float
+    loop_lag_s: float  # how long a ready event typically waited
+    loop_lag_max_s: float
+
+
+class CpuUse(msgspec.Struct, kw_only=True):
+    """This machine's cores during a pass, as shares of them all."""
+
+    idle: float
+    other_work: float  # neither evalkit's nor the server's
+
+
+class PassEnd(msgspec.Struct, tag="end", kw_only=True):
+    """The last line. A file without it is an unfinished pass."""
+
+    responses: int = 0  # of every role
+    clients: list[ClientFacts]
+    counters: dict[str, float] = {}  # what the server's own counters grew by
+    cpu: CpuUse | None = None
+    server_away: bool = False  # so the pass is to be redone
+
+
+Line = PassStart | Response | Sample | Gauges | PassEnd

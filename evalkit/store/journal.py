@@ -1,0 +1,105 @@
+"""A labelling job's journal: an SQLite file with each row's answer, in whatever order they came."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from evalkit import files
+from evalkit.errors import EvalkitError, InputError
+from evalkit.store.costs import Usage
+from evalkit.store.manifest import BackendFacts
+
+_SET_UP = """
+PRAGMA page_size = 1024;
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+PRAGMA wal_autocheckpoint = 0;
+BEGIN EXCLUSIVE;
+CREATE TABLE IF NOT EXISTS job (id INTEGER PRIMARY KEY, head TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS answers (row INTEGER PRIMARY KEY, outcome TEXT, content TEXT);
+COMMIT;
+"""
+
+
+class JournalHeader(msgspec.Struct, kw_only=True):
+    """What the job is, and what it has used so far."""
+
+    input_digest: str
+    task_digest: str
+    backend: BackendFacts
+    spent_s: float = 0.0
+    requests: int = 0
+    usage: Usage = msgspec.field(default_factory=Usage)
+    output_digests: list[str] = []  # of the files that it wrote, and may so replace
+
+
+class Entry(NamedTuple):
+    row: int  # from 0
+    outcome: str
+    content: str  # JSON: a valid answer's values, or else the cause
+
+
+class Journal:
+    def __init__(self, path: Path, database: sqlite3.Connection) -> None:
+        self.path = path
+        self._database = database
+
+    def head(self) -> JournalHeader | None:
+        """None until something is labelled."""
+        stored = self._database.execute("SELECT head FROM job").fetchone()
+        if not stored or not self._database.execute("SELECT 1 FROM answers").fetchone():
+            return None
+        data = files.without_stamp(msgspec.json.decode(stored[0]), "journal", self.path)
+        return files.parse(data, JournalHeader, self.path)
+
+    def save(self, head: JournalHeader) -> None:
+        """Also forces all that was added onto the disk."""
+        content = msgspec.json.encode(files.stamp("journal") | msgspec.to_builtins(head)).decode()
+        with self._database:
+            self._database.execute("REPLACE INTO job VALUES (1, ?)", (content,))
+        self._database.execute("PRAGMA wal_checkpoint")
+
+    def add(self, entries: Sequence[Entry]) -> None:
+        """From here on they outlive the process."""
+        with self._database:
+            self._database.executemany("REPLACE INTO answers VALUES (?, ?, ?)", entries)
+
+    def between(self, rows: range) -> list[tuple[int, str, str]]:
+        query = "SELECT * FROM answers WHERE row >= ? AND row < ? ORDER BY row"
+        return self._database.execute(query, (rows.start, rows.stop)).fetchall()
+
+    def count(self, outcome: str) -> int:
+        query = "SELECT count(*) FROM answers WHERE outcome = ?"
+        return int(self._database.execute(query, (outcome,)).fetchone()[0])
+
+
+@contextmanager
+def open_journal(path: Path) -> Iterator[Journal]:
+    """It is locked while it is open. One that holds nothing is removed again."""
+    try:
+        with closing(sqlite3.connect(path, timeout=0, check_same_thread=False)) as database:
+            database.executescript(_SET_UP)
+            try:
+                yield Journal(path, database)
+            finally:
+                if not database.execute("SELECT 1 FROM answers").fetchone():
+                    database.close()
+                    path.unlink()
+    except sqlite3.Error as error:
+        raise _worded(error, path) from None
+
+
+def _worded(error: sqlite3.Error, path: Path) -> EvalkitError:
+    kind = getattr(error, "sqlite_errorname", "")
+    if kind.startswith("SQLITE_BUSY"):
+        return InputError(f"another evalkit is writing to {path}")
+    if kind.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+        return EvalkitError(
+            f"cannot write {path} ({error}): make room on the disk, and go on with --resume"
+        )
+    return InputError(f"{path} cannot be used as a journal: {error}")

@@ -1,0 +1,179 @@
+"""The manifest of a run: its race, machine and conditions, and what is known of each backend."""
+
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from evalkit.store.conditions import Condition, Load
+from evalkit.store.race import Race, Setting
+from evalkit.store.tuning import TuneFacts
+from evalkit.task.shapes.config import OutputConstraint
+
+MANIFEST_FILE = "manifest.json"
+PANEL_FOLDER = "panel"
+PASSES_FOLDER = "passes"
+VARIANTS_FOLDER = "variants"
+PREPARATION_FOLDER = "preparation"
+SET_ASIDE_FOLDER = "set-aside"
+LOGS_FOLDER = "logs"
+
+# What evalkit can do about an engine's prefix cache: give each pass or request its own
+# (salt), turn it off (switch), empty it between passes on a server that evalkit started (unload),
+# or nothing.
+CacheControl = Literal["salt", "switch", "unload", "none"]
+# The problems that keep a backend from being measured.
+UNUSABLE_CODES = ("unusable", "start_failed", "rate_limited")
+# Those that need no remedy.
+HARMLESS_CODES = ("variant_skipped", "unlisted_model", "field_dropped")
+
+
+class Identity(msgspec.Struct, frozen=True, kw_only=True):
+    """Chosen fields only: some servers put their API key in their self-description."""
+
+    engine: str
+    model: str
+    version: str | None = None
+    source: str | None = None  # the repository or file that the model was loaded from
+    digest: str | None = None
+    revision: str | None = None
+    weight_format: str | None = None
+    quantization: str | None = None
+    parameters: int | None = None
+    speculation: str | None = None
+    slots: int | None = None
+    context: int | None = None
+    simulated: bool = False
+
+    def changes_from(self, before: "Identity") -> list[str]:
+        """How the software or the weights differ, in what both identities know."""
+        return [
+            f"{name} {old} → {new}"
+            for name, old, new in self.differences_from(before)
+            if old and new and name not in ("slots", "context")
+        ]
+
+    def differences_from(self, before: "Identity") -> list[tuple[str, object, object]]:
+        """Settings too, and what only one side reports: speculation may have been turned on."""
+        pairs = ((key, getattr(before, key), getattr(self, key)) for key in self.__struct_fields__)
+        return [(name, old, new) for name, old, new in pairs if old != new]
+
+
+class StoredFinding(msgspec.Struct, frozen=True, kw_only=True):
+    """Something wrong that was seen outside the passes. Its code becomes a finding's."""
+
+    code: str
+    message: str
+    load: Load | None = None  # where the server is started for each
+    variant: str | None = None
+    log_tail: str = ""
+
+
+class ExampleRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """One item's request as it was sent, less the cache salt."""
+
+    api: Literal["openai", "ollama"]
+    url: str
+    body: dict[str, Any]
+
+
+class SearchStep(msgspec.Struct, frozen=True, kw_only=True):
+    concurrency: int
+    answers_per_s: float
+    failed_share: float
+
+
+class RateStep(msgspec.Struct, frozen=True, kw_only=True):
+    arrival_rate: float
+    requests: int
+    on_time_share: float
+
+
+class SearchFacts(msgspec.Struct, frozen=True, kw_only=True):
+    steps: list[SearchStep]
+    rate_steps: list[RateStep] = []
+    stopped_by: str
+
+
+class Counted(NamedTuple):
+    """The tokens of one request in the preflight."""
+
+    size: int  # of its messages, in bytes
+    prompt: int
+    output: int
+    cached: int
+
+
+class SetupFacts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What was learned of one variant on one backend."""
+
+    request: ExampleRequest | None = None
+    latency_s: float | None = None  # of one request alone, in the preflight
+    counted: list[Counted] = []
+    prompt_words: int | None = None  # that make a decode variant's length there
+    search: SearchFacts | None = None
+    form: OutputConstraint | None = None
+
+
+class Dialect(NamedTuple):
+    """How requests to one server differ from its engine's usual ones."""
+
+    cap_field: str | None = None
+    dropped: tuple[str, ...] = ()
+
+
+class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
+    identity: Identity | None = None
+    cache_control: CacheControl = "none"
+    reuses_items: bool | None = None  # from its cache; None where that was not tested
+    cap_field: str | None = None  # the output cap's name, where the preflight had to find it
+    dropped: tuple[str, ...] = ()  # fields that it rejects, and that change no answer
+    ready: bool = False  # checked, with its conditions listed
+    setups: dict[str, SetupFacts] = {}  # by variant; one that it cannot take is left out
+    startups_s: list[float] = []
+    problems: list[StoredFinding] = []
+
+    @property
+    def sendings(self) -> int:
+        """How often a pass sends each item: twice where a marked copy is timed in its place."""
+        return 2 if self.reuses_items else 1
+
+    @property
+    def dialect(self) -> Dialect:
+        return Dialect(self.cap_field, self.dropped)
+
+
+class Host(msgspec.Struct, frozen=True, kw_only=True):
+    """The machine that sent the requests."""
+
+    system: str
+    python: str
+    cpus: int | None
+    memory_gib: float
+    gpus: list[str] = []
+    gpu_driver: str | None = None
+    cuda: str | None = None
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    evalkit: str
+    created: str
+    race: Race  # with its secrets masked
+    withheld_digests: dict[str, str] = {}  # by backend: they tell a change in a masked setting
+    query_digests: dict[str, str] = {}  # the same for the masked values of an address
+    race_fingerprint: str | None = None  # version 1 had this for the whole race instead
+    items_digest: str | None
+    requests_digest: str | None  # of the panel's own variant
+    label_path: str = "label"  # it changes no request, but it changes every score
+    host: Host
+    workers: int = 1
+    resumed: bool = False
+    sealed: bool = True  # its passes have digests
+    variants: dict[str, str] = {}  # the SHA-256 of each one's file; a decode run stores none
+    tune: TuneFacts | None = None
+    skipped: dict[str, str] = {}  # why a variant that the task cannot take was left out
+    settings: dict[str, Setting] = {}  # by the name that each is raced under
+    conditions: list[Condition] = []  # all that are to be measured; a search adds to them
+    backends: dict[str, BackendFacts]
+
+    def conditions_of(self, backend: str) -> list[Condition]:
+        return [one for one in self.conditions if one.backend == backend]

@@ -1,0 +1,102 @@
+"""Version 1 of runs, read as the current one. Nothing else knows how it differs."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from evalkit.data.panel import read_panel
+from evalkit.errors import InputError
+from evalkit.store.credentials import Finder
+from evalkit.store.manifest import PANEL_FOLDER, Manifest
+from evalkit.store.race import Race
+from evalkit.store.secrets import Secrets, slow_digest
+from evalkit.task.decode import decode_name
+from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
+
+Data = dict[str, Any]
+
+_FINGERPRINTED = {
+    "prompt_tokens",
+    "concurrency",
+    "repeats",
+    "warmup",
+    "method",
+    "cache",
+    "timeout",
+    "max_reply_mib",
+    "auto_seconds",
+    "seed",
+    "backends",
+}
+_SECRET_NAME = re.compile(
+    r"(^|[^a-z])((api|access|secret|auth)?(key|keys|token)|secrets?|pass(word|wd|phrase)?"
+    r"|auth(orization)?|credentials?|cookie|sig(nature)?)($|[^a-z])",
+    re.IGNORECASE,
+)
+
+
+def _condition(backend: str, prompt_tokens: int | str | None, concurrency: int) -> Data:
+    variant = decode_name(int(prompt_tokens)) if prompt_tokens else DEFAULT_VARIANT
+    return {"backend": backend, "variant": variant, "load": {"concurrency": concurrency}}
+
+
+def manifest(old: Data) -> Data:
+    """It had no conditions: each server listed its levels and its prompt lengths."""
+    servers = old["servers"]
+    conditions = [
+        _condition(name, length, level)
+        for name, server in servers.items()
+        if server["ready"]
+        for level in server["levels"]
+        for length in server["prompt_words"] or [None]
+    ]
+    backends = {name: _backend(server) for name, server in servers.items()}
+    return old | {"conditions": conditions, "backends": backends, "sealed": False}
+
+
+def _backend(server: Data) -> Data:
+    search = {"steps": server["search"], "stopped_by": server["search_stopped_by"]}
+    own = {key: server[key] for key in ("request", "latency_s")}
+    setups = {
+        decode_name(int(length)): {"prompt_words": words}
+        for length, words in server["prompt_words"].items()
+    } or {DEFAULT_VARIANT: own | {"search": search if search["stopped_by"] else None}}
+    problems = [
+        one | {"load": one["concurrency"] and {"concurrency": one["concurrency"]}}
+        for one in server["problems"]
+    ]
+    return server | {"setups": setups, "problems": problems}
+
+
+def pass_lines(old: list[Data]) -> tuple[list[Data], int, int]:
+    """It held scored requests alone. Of its padding, only these counts are known: sent, failed."""
+    start, *middle, end = old
+    condition = _condition(start["backend"], start["prompt_tokens"], start["concurrency"])
+    lines = [
+        line | {"role": "scored", "items": [line["id"]]} if line["type"] == "response" else line
+        for line in middle
+    ]
+    sent, failed = (
+        sum(client[key] for client in end["clients"]) for key in ("padding_sent", "padding_failed")
+    )
+    return [start | {"condition": condition}, *lines, end], sent, failed
+
+
+def variant(run: Path, measured: Manifest) -> TaskVariant:
+    """It did not store its prompts, so they are rendered again and held to its digest."""
+    first = read_panel(run / PANEL_FOLDER, foreign=True).variant
+    same = first.requests_digest == measured.requests_digest
+    if not same:  # a template that draws at random can never match, and so cannot be verified
+        same = read_panel(run / PANEL_FOLDER, foreign=True).variant.prompts != first.prompts
+    if not same or first.task.label != measured.label_path:
+        raise InputError(f"the task or schema in {run} was edited after it was measured")
+    return first
+
+
+def fingerprint(race: Race) -> str:
+    """It had one digest of the whole race, less whatever had a name like a secret's."""
+    finder = Finder(lambda name, _: bool(_SECRET_NAME.search(name)))
+    masked = msgspec.to_builtins(Secrets(race, finder=finder).race_without_secrets())
+    return slow_digest([list(race.backends), {key: masked[key] for key in _FINGERPRINTED}])

@@ -1,0 +1,155 @@
+"""Pass files: one line for each fact."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from evalkit import clock, files
+from evalkit.errors import InputError
+from evalkit.store import migrations
+from evalkit.store.checksums import add_checksums, digest_of
+from evalkit.store.facts import Gauges, Line, PassEnd, PassStart, Response, Sample
+from evalkit.store.manifest import PASSES_FOLDER, SET_ASIDE_FOLDER
+
+_FLUSH_EVERY_S, _BUFFER_BYTES = 0.1, 2**18
+_LINES = msgspec.json.Decoder(Line)
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+@dataclass(frozen=True)
+class Pass:
+    start: PassStart
+    scored: list[Response]
+    unscored: list[Response]
+    unrecorded: tuple[int, int]  # version 1 only counted its padding: sent, and failed
+    samples: list[Sample]
+    gauges: list[Gauges]
+    end: PassEnd
+
+    @property
+    def copies(self) -> list[Response]:
+        """The marked copies that were timed in place of the scored requests, if any were."""
+        return [response for response in self.unscored if response.role == "copy"]
+
+    def in_order(self) -> list[Response]:
+        """Every request as it was sent, the warm-ups first."""
+        every = [*self.unscored, *self.scored]
+        return sorted(every, key=lambda one: (one.role != "warm-up", one.sent_s))
+
+
+class LineWriter:
+    def __init__(self, path: Path, mode: str) -> None:
+        path.parent.mkdir(exist_ok=True)
+        self.path = path
+        self._file = path.open(mode, buffering=_BUFFER_BYTES)
+        self._flushed_at = -math.inf
+        self._encode = msgspec.json.Encoder().encode
+
+    def add(self, line: object) -> None:
+        self._file.write(self._encode(line) + b"\n")
+        if (now := clock.now()) - self._flushed_at >= _FLUSH_EVERY_S:
+            self._flushed_at = now
+            self._file.flush()
+
+    def sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class PassWriter:
+    def __init__(self, lines: LineWriter, start: PassStart) -> None:
+        self._lines = lines
+        self._responses = 0
+        lines.add(files.stamp("pass") | msgspec.to_builtins(start))
+
+    def add_response(self, response: Response) -> None:
+        self._responses += 1
+        self._lines.add(response)
+
+    def add_sample(self, sample: Sample | Gauges) -> None:
+        self._lines.add(sample)
+
+    def finish(self, end: PassEnd) -> None:
+        end, path = msgspec.structs.replace(end, responses=self._responses), self._lines.path
+        # The end line comes last of all, so that a finished pass is always whole and sealed.
+        self._lines.sync()
+        add_checksums(path.parents[1], {path: digest_of(path, msgspec.json.encode(end) + b"\n")})
+        self._lines.add(end)
+        self._lines.sync()
+
+
+def pass_files(run: Path) -> list[Path]:
+    return sorted((run / PASSES_FOLDER).glob("[0-9]*.jsonl"))
+
+
+def finished_passes(run: Path) -> Iterator[tuple[Path, Pass]]:
+    for path in pass_files(run):
+        content = path.read_bytes().rstrip()
+        if _end_of(content) is None:
+            continue
+        try:
+            yield path, read_pass(content, path)
+        except (*_UNREADABLE, LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+
+
+def set_aside_unfinished(run: Path, among: list[Path]) -> None:
+    """Passes that were cut short or met no server make way for their second attempt."""
+    for path in among:
+        end = _end_of(path.read_bytes().rstrip())
+        if end is None or end.get("server_away"):
+            (run / SET_ASIDE_FOLDER).mkdir(exist_ok=True)
+            path.replace(run / SET_ASIDE_FOLDER / path.name)
+
+
+def _end_of(content: bytes) -> dict[str, Any] | None:
+    try:
+        last = msgspec.json.decode(content.rpartition(b"\n")[2])
+    except _UNREADABLE:
+        return None  # torn by a crash or a full disk
+    return last if isinstance(last, dict) and last.get("type") == "end" else None
+
+
+def read_pass(content: bytes, path: Path) -> Pass:
+    header = msgspec.json.decode(content.partition(b"\n")[0])
+    sent = failed = 0
+    if files.version_of(header, "pass", path) == 1:
+        upgraded, sent, failed = migrations.pass_lines(msgspec.json.Decoder().decode_lines(content))
+        start, *lines, end = msgspec.convert(upgraded, list[Line])
+        for line in lines:
+            if isinstance(line, Response):
+                line.drop_impossible_counts()
+    else:
+        start, *lines, end = _LINES.decode_lines(content)
+    if not isinstance(start, PassStart) or not isinstance(end, PassEnd):
+        raise ValueError("it has no start")
+    responses = [line for line in lines if isinstance(line, Response)]
+    if len(responses) != end.responses:
+        raise ValueError(f"it has {len(responses)} of {end.responses} responses")
+    if any(one.role == "scored" and not one.slot_s and one.latency_s for one in responses):
+        raise ValueError("a response has no slot_s")
+    asked = {
+        role: sorted(response.items for response in responses if response.role == role)
+        for role in ("scored", "copy")
+    }
+    if asked["copy"] and asked["copy"] != asked["scored"]:
+        raise ValueError("its timed copies are not those of its scored requests")
+    if not end.clients or min(one.slots - one.stalled_slots for one in end.clients) < 1:
+        raise ValueError("it has no working slot")
+    return Pass(
+        start=start,
+        scored=[one for one in responses if one.role == "scored"],
+        unscored=[one for one in responses if one.role != "scored"],
+        unrecorded=(sent, failed),
+        samples=[line for line in lines if isinstance(line, Sample)],
+        gauges=[line for line in lines if isinstance(line, Gauges)],
+        end=end,
+    )

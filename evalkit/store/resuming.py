@@ -1,0 +1,107 @@
+"""What may change when a run is resumed: nothing that its finished passes depend on."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from evalkit.errors import InputError
+from evalkit.store import migrations
+from evalkit.store.manifest import BackendFacts, Manifest, StoredFinding
+from evalkit.store.race import Backend, Race
+from evalkit.store.reader import StoredRun
+from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, Variant
+
+# They describe a backend, or say how to reach it. Its identity is checked in any case.
+_MENDABLE = (
+    "url",
+    "proxy",
+    "api_key_env",
+    "start_timeout",
+    "local",
+    "weights",
+    "price_per_hour",
+    "price_per_million",
+)
+
+
+def resumed_manifest(
+    run: StoredRun, wanted: Manifest, variants: Mapping[str, Variant], race: Race
+) -> Manifest:
+    """The run's manifest with the wanted race in it, which `race` is with its secrets."""
+    stored = run.manifest
+    measured = {one.start.condition.backend for one in run.passes if not one.end.server_away}
+    if (stored.tune and stored.tune.aim) != (wanted.tune and wanted.tune.aim):
+        cause = "it was begun with another verb, --keep, --tolerance or --max-p95"
+    elif stored.items_digest != wanted.items_digest:
+        cause = "the panel's items have changed"
+    elif otherwise := _asked_otherwise(run.variants, variants):
+        whose = "the panel" if otherwise == DEFAULT_VARIANT else f"the variant {otherwise}"
+        cause = f"{whose}'s task or schema has changed"
+    elif changed := list(_changes(stored, wanted, measured, race)):
+        cause = f"the race has changed ({', '.join(changed)})"
+    else:
+        return _mended(stored, wanted, measured)
+    raise InputError(f"cannot resume {run.folder}: {cause}")
+
+
+def _asked_otherwise(before: Mapping[str, Variant], after: Mapping[str, Variant]) -> str | None:
+    for name, old in before.items():
+        new = after.get(name)
+        if isinstance(old, TaskVariant) and isinstance(new, TaskVariant) and not old.asks_as(new):
+            return name
+    return None
+
+
+def _changes(stored: Manifest, wanted: Manifest, measured: set[str], race: Race) -> Iterator[str]:
+    old, new = stored.race, wanted.race
+    for key in old.__struct_fields__:
+        if key not in ("panel", "backends") and getattr(old, key) != getattr(new, key):
+            yield key
+            return
+    if list(old.backends) != list(new.backends):
+        yield "the list of backends"
+        return
+    for name in measured:
+        before, after = old.backends[name], new.backends[name]
+        if (len(before.urls), before.managed) != (len(after.urls), after.managed):
+            yield f"url of {name}"
+    if stored.race_fingerprint:
+        as_then = {
+            name: _reached_as(one, old.backends[name]) for name, one in race.backends.items()
+        }
+        if migrations.fingerprint(replace(race, backends=as_then)) != stored.race_fingerprint:
+            yield "backends"
+        return
+    for name in sorted(measured):
+        before, after = old.backends[name], _reached_as(new.backends[name], old.backends[name])
+        for key in before.__struct_fields__:
+            if getattr(before, key) != getattr(after, key):
+                yield f"{key} of {name}"
+        if stored.withheld_digests.get(name) != wanted.withheld_digests.get(name):
+            yield f"a masked header or variable of {name}"
+
+
+def _reached_as(backend: Backend, before: Backend) -> Backend:
+    return replace(backend, **{key: getattr(before, key) for key in _MENDABLE})
+
+
+def _mended(stored: Manifest, wanted: Manifest, measured: set[str]) -> Manifest:
+    backends = dict(stored.backends)
+    for name, facts in stored.backends.items():
+        before, after = stored.race.backends[name], wanted.race.backends[name]
+        query = wanted.query_digests.get(name)
+        if name not in measured and before != after:
+            backends[name] = BackendFacts()
+        elif before.url != after.url or stored.query_digests.get(name, query) != query:
+            message = "its address changed when the run was resumed, so it may be another machine"
+            moved = StoredFinding(code="not_like_for_like", message=message)
+            backends[name] = replace(facts, problems=list(dict.fromkeys([*facts.problems, moved])))
+    return replace(
+        stored,
+        race=replace(wanted.race, panel=stored.race.panel),
+        withheld_digests=wanted.withheld_digests,
+        query_digests=wanted.query_digests,
+        race_fingerprint=None,
+        conditions=[one for one in stored.conditions if backends[one.backend].ready],
+        backends=backends,
+    )

@@ -1,0 +1,157 @@
+"""Writing a run folder, so that whatever finished survives a crash or a full disk."""
+
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import filelock
+from msgspec.structs import replace
+
+from evalkit import files
+from evalkit.data.panel import LoadedPanel
+from evalkit.errors import InputError
+from evalkit.store.checksums import add_checksums, digest_of
+from evalkit.store.facts import PassStart
+from evalkit.store.manifest import (
+    LOGS_FOLDER,
+    MANIFEST_FILE,
+    PANEL_FOLDER,
+    PASSES_FOLDER,
+    PREPARATION_FOLDER,
+    SET_ASIDE_FOLDER,
+    VARIANTS_FOLDER,
+    Manifest,
+)
+from evalkit.store.passes import (
+    LineWriter,
+    Pass,
+    PassWriter,
+    pass_files,
+    read_pass,
+    set_aside_unfinished,
+)
+from evalkit.store.race import Race
+from evalkit.store.reader import StoredRun, read_run
+from evalkit.store.resuming import resumed_manifest
+from evalkit.store.variants import write_variants
+from evalkit.task.variant import TaskVariant, Variant
+
+_LOCK_FILE = ".lock"
+_BEFORE_THE_MANIFEST = {_LOCK_FILE, PANEL_FOLDER, VARIANTS_FOLDER, f".{MANIFEST_FILE}.partial"}
+
+
+class RunWriter:
+    def __init__(self, run: StoredRun) -> None:
+        """`run` is what the folder holds so far."""
+        self.folder = run.folder
+        self.variants = run.variants
+        self.finished = [one.start for one in run.passes if not one.end.server_away]
+        self._backends = list(run.manifest.backends)
+        earlier = [*pass_files(run.folder), *(run.folder / SET_ASIDE_FOLDER).glob("[0-9]*")]
+        numbers = (int(re.split(r"\D", path.name)[0]) for path in earlier)
+        self._last_number = max(numbers, default=0)
+
+    def save(self, manifest: Manifest) -> None:
+        files.write_stamped(self.folder / MANIFEST_FILE, "run", manifest)
+
+    def log_path(self, backend: str) -> Path:
+        return self.folder / LOGS_FOLDER / f"{self._stem(backend)}.log"
+
+    @contextmanager
+    def preparation(self, backend: str) -> Iterator[LineWriter]:
+        """For a backend's requests outside its passes. Each attempt has its own file."""
+        folder, stem = self.folder / PREPARATION_FOLDER, self._stem(backend)
+        attempt = len(list(folder.glob(f"{stem}-*.jsonl"))) + 1
+        with closing(LineWriter(folder / f"{stem}-{attempt}.jsonl", "ab")) as lines:
+            lines.add(files.stamp("preparation") | {"type": "start", "backend": backend})
+            yield lines
+
+    @contextmanager
+    def new_pass(self, start: PassStart) -> Iterator[PassWriter]:
+        self._last_number += 1
+        backend, load = _slug(start.condition.backend), start.condition.load
+        name = f"{self._last_number:06}-{backend}-{_slug(load.short)}-r{start.round}.jsonl"
+        with closing(LineWriter(self.folder / PASSES_FOLDER / name, "xb")) as lines:
+            yield PassWriter(lines, start)
+
+    def last_pass(self) -> Pass:
+        path = pass_files(self.folder)[-1]
+        return read_pass(path.read_bytes().rstrip(), path)
+
+    def set_aside_last_pass(self) -> None:
+        set_aside_unfinished(self.folder, pass_files(self.folder)[-1:])
+
+    def discard(self) -> None:
+        """Take back a new run that holds nothing, so that its name can be used again."""
+        for name in (PANEL_FOLDER, VARIANTS_FOLDER, PREPARATION_FOLDER):
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+        (self.folder / MANIFEST_FILE).unlink()
+
+    def _stem(self, backend: str) -> str:
+        return f"{self._backends.index(backend) + 1}-{_slug(backend)}"
+
+
+@contextmanager
+def open_run(
+    folder: Path,
+    manifest: Manifest,
+    panel: LoadedPanel | None,
+    variants: Mapping[str, Variant],
+    *,
+    race: Race,
+    resume: bool,
+) -> Iterator[tuple[RunWriter, Manifest]]:
+    """Gives the manifest to go on from. A resumed run keeps its own, and its own prompts.
+
+    `race` has its secrets, and is never stored.
+    """
+    names = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    half_made = _LOCK_FILE in names and names <= _BEFORE_THE_MANIFEST
+    if names and MANIFEST_FILE not in names and not half_made:
+        raise InputError(f"{folder} already holds other files: name a new folder with -o")
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder):
+        if not (folder / MANIFEST_FILE).exists():
+            if panel:
+                panel.copy_to(folder / PANEL_FOLDER)
+            run = StoredRun(folder, manifest, panel, variants, [])
+        elif resume:
+            run = read_run(folder)
+            manifest = resumed_manifest(run, manifest, variants, race)
+            set_aside_unfinished(folder, pass_files(folder))
+            add_checksums(folder, {path: digest_of(path) for path in pass_files(folder)})
+            manifest = replace(manifest, resumed=True, sealed=True)
+        else:
+            raise InputError(
+                f"{folder} already holds a run: name a new folder with -o, or add --resume"
+            )
+        if not manifest.variants:
+            tasks = [one for one in run.variants.values() if isinstance(one, TaskVariant)]
+            manifest = replace(manifest, variants=write_variants(folder, tasks))
+        writer = RunWriter(run)
+        del run  # its passes would stay in memory while new ones are timed
+        writer.save(manifest)
+        yield writer, manifest
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = filelock.FileLock(folder / _LOCK_FILE, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"another evalkit is writing to {folder}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        if {path.name for path in folder.iterdir()} <= {_LOCK_FILE}:
+            with suppress(OSError):
+                (folder / _LOCK_FILE).unlink(missing_ok=True)
+                folder.rmdir()
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", name)[:40]

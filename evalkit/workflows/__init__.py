@@ -1,0 +1,1 @@
+"""The steps of the verbs that send requests: a race, a tune and a labelling job."""

@@ -1,0 +1,1 @@
+"""Read and check all that is settled before the first request."""

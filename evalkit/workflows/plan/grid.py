@@ -1,0 +1,98 @@
+"""A backend's `settings`: every combination becomes a backend of its own."""
+
+import math
+import re
+from itertools import product
+from typing import Any
+
+from evalkit import files
+from evalkit.errors import InputError
+from evalkit.store.credentials import Finder
+from evalkit.store.race import Backend, Setting, setting_text
+
+MOST_COMBINATIONS = 1000
+Table = dict[str, Any]
+
+
+def expanded(name: str, table: Table) -> dict[str, tuple[Table, Setting | None]]:
+    """The tables that one stands for, by the names that they are raced under."""
+    table = dict(table)
+    if not (grid := table.pop("settings", None)):
+        return {name: (table, None)}
+    if not isinstance(grid, dict):
+        raise InputError(f"write its settings as a table, [backends.{name}.settings]")
+    lists = {
+        key: list(own) if isinstance(own, list | tuple | range) else [own]
+        for key, own in grid.items()
+    }
+    _check(lists, table)
+    combinations: dict[str, tuple[Table, Setting | None]] = {}
+    for values in product(*lists.values()):
+        setting = files.parse(
+            {"backend": name, "values": dict(zip(lists, values, strict=True))}, Setting, "settings"
+        )
+        shown = ", ".join(
+            f"{key}={setting_text(value) or 'none'}" for key, value in setting.values.items()
+        )
+        if (own := f"{name}[{shown}]") in combinations:
+            raise InputError(f"its settings give {shown} twice")
+        combinations[own] = _filled(table, setting.values) | {"settings": setting.values}, setting
+    # Those that differ only in their requests follow each other, and so share a server start.
+    launches = [[own.get(key) for key in ("start", "env")] for own, _ in combinations.values()]
+    turns = dict(zip(combinations, map(launches.index, launches), strict=True))
+    return {own: combinations[own] for own in sorted(combinations, key=turns.__getitem__)}
+
+
+def _check(lists: dict[str, list[Any]], table: Table) -> None:
+    for key, values in lists.items():
+        if key == "concurrency":
+            raise InputError("concurrency is no setting: list it as the backend's or the race's")
+        if not values:
+            raise InputError(f"the setting {key} has no value")
+        if f"{{{key}}}" not in repr(table):
+            raise InputError(
+                f"the setting {key} is not used: write {{{key}}} in start, env, model or "
+                "extra_body, and override that with no flag"
+            )
+        arguments = [
+            setting_text(part)
+            for one in values
+            for part in (one if isinstance(one, list) else [one])
+        ]
+        if Finder().of(Backend(url="", extra_body={key: values}, start=arguments)):
+            raise InputError(
+                f"the setting {key} looks like a credential, and settings are shown in reports"
+            )
+    if (count := math.prod(map(len, lists.values()))) > MOST_COMBINATIONS:
+        raise InputError(
+            f"its settings have {count:,} combinations, over the limit of {MOST_COMBINATIONS:,}"
+        )
+
+
+def _filled(table: Table, values: Table) -> Table:
+    placeholder = re.compile("|".join(re.escape(f"{{{key}}}") for key in values))
+
+    def fill(value: Any) -> Any:
+        """A placeholder that stands alone keeps its value's type."""
+        if isinstance(value, dict):
+            return {key: fill(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [fill(inner) for inner in value]
+        if not isinstance(value, str):
+            return value
+        if placeholder.fullmatch(value):
+            return values[value[1:-1]]
+        return placeholder.sub(lambda found: setting_text(values[found[0][1:-1]]), value)
+
+    filled: Table = fill(table)
+    if isinstance(start := filled.get("start"), list):
+        filled["start"] = [
+            setting_text(part)
+            for one in start
+            for part in (one if isinstance(one, list) else [one])
+        ]
+    if isinstance(env := filled.get("env"), dict):
+        filled["env"] = {key: setting_text(value) for key, value in env.items()}
+    return filled | {
+        key: setting_text(filled[key]) for key in ("model", "weights") if key in filled
+    }

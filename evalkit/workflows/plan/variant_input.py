@@ -1,0 +1,101 @@
+"""A race's variants: tasks laid over the panel's own."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from evalkit import files
+from evalkit.data.panel import LoadedPanel, fields_by_id
+from evalkit.errors import InputError
+from evalkit.task.decode import DECODE_PREFIX
+from evalkit.task.fields import fields_of
+from evalkit.task.schema import Schema
+from evalkit.task.shapes.config import UnsupportedShape
+from evalkit.task.task import Task
+from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
+
+Table = dict[str, Any]
+
+
+def chosen_variants(listed: Any, base: Path, given: Any) -> dict[str, Table]:
+    """Those given directly are the ones raced: shapes, the file's names, or NAME=TASK.toml."""
+    if not isinstance(listed, dict) or not all(isinstance(one, dict) for one in listed.values()):
+        raise InputError("write each variant as a table, [variants.NAME]")
+    tables = {name: _rooted(table, base) for name, table in listed.items()}
+    if given:
+        named = given.items() if isinstance(given, Mapping) else _named(given, tables)
+        tables = {}
+        for name, table in named:
+            if name in tables:
+                raise InputError(f"two variants are named {name!r}")
+            tables[name] = _rooted(_as_table(table), Path.cwd())
+    if tables.get(DEFAULT_VARIANT) in ({}, {"shape": "default"}):
+        del tables[DEFAULT_VARIANT]  # it always runs
+    for name in tables:
+        if not name.strip() or name == DEFAULT_VARIANT or name.startswith(DECODE_PREFIX):
+            raise InputError(f"a variant cannot be named {name!r}: the panel's own task is default")
+    return tables
+
+
+def _named(given: str | Iterable[str], listed: dict[str, Table]) -> Iterable[tuple[str, Table]]:
+    for text in [given] if isinstance(given, str) else given:
+        name, equals, path = text.partition("=")
+        if equals:
+            yield name, {"task": path}
+        elif text in listed:
+            yield text, listed[text]
+        elif text.lower().endswith(".toml"):
+            raise InputError(f"give a task file a name, like --variant mine={text}")
+        else:
+            yield from (
+                (shape, {"shape": shape}) for shape in text.lower().replace(",", " ").split()
+            )
+
+
+def _as_table(given: Any) -> Table:
+    if isinstance(given, Mapping):
+        return dict(given)
+    return {"task" if os.fspath(given).endswith(".toml") else "shape": os.fspath(given)}
+
+
+def _rooted(table: Table, base: Path) -> Table:
+    paths = (key for key in ("task", "schema") if isinstance(table.get(key), str | os.PathLike))
+    return table | {key: str(base / Path(table[key]).expanduser()) for key in paths}
+
+
+def variants_of(
+    panel: LoadedPanel, tables: Mapping[str, Table]
+) -> tuple[list[TaskVariant], dict[str, str]]:
+    """The panel's own comes first. Also returns why any was left out."""
+    variants, skipped = [panel.variant], {}
+    for name, table in tables.items():
+        try:
+            variants.append(_variant(name, dict(table), panel))
+        except UnsupportedShape as error:
+            skipped[name] = str(error)
+    return variants, skipped
+
+
+def _variant(name: str, table: Table, panel: LoadedPanel) -> TaskVariant:
+    where, own = f"variant {name!r}", panel.variant
+    if isinstance(table.get("task"), str):
+        path = Path(table.pop("task"))
+        table = (
+            _rooted(files.without_stamp(files.read_toml(path), "task", path), path.parent) | table
+        )
+    schema = own.schema
+    if isinstance(given := table.pop("schema", None), str):
+        schema = Schema(files.read_json(Path(given)), given)
+    elif given is not None:
+        schema = Schema.of(given, where)
+    task = files.parse_typed(msgspec.to_builtins(own.task) | table, Task, where)
+    # Every field is scored anyway, and the panel's label must stay the first wherever it is given.
+    if own.task.label in (field.path for field in fields_of(schema, task.label)):
+        task = msgspec.structs.replace(task, label=own.task.label)
+    variant = TaskVariant.rendered(task, schema, fields_by_id(panel.items), where, name)
+    # A template may draw at random, and the same one must give the same prompts.
+    return replace(variant, prompts=own.prompts) if task.template == own.task.template else variant

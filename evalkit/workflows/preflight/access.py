@@ -1,0 +1,28 @@
+"""A list of models is a hint. A chat request decides whether the key and the model will do."""
+
+from evalkit.analysis.scoring.models import is_foreign
+from evalkit.client.engines.probe import Unusable
+from evalkit.servers.server import Server
+from evalkit.store.facts import Response
+from evalkit.store.manifest import StoredFinding
+
+
+def advice_on(reply: Response, unlisted: str | None) -> str:
+    """To follow the error of a request that was refused."""
+    if reply.status in (401, 403):
+        return "; name the variable that holds its key with --api-key-env"
+    if unlisted:
+        return f"; it does not list that model: {unlisted}"
+    return "; check the model, or give the whole URL of its chat route" * (reply.status == 404)
+
+
+async def listing_problems(server: Server, reply: Response) -> list[StoredFinding]:
+    if not server.unlisted or reply.failure:
+        return []
+    model, probe = server.identity.model, server.probes[0]
+    if is_foreign(reply, model) and await server.endpoint.engine.models(probe) == [reply.model]:
+        # It has one model, and answers to any name.
+        raise Unusable(f"{probe.address} has no model {model!r}; {server.unlisted}")
+    named = f" as {reply.model}" if is_foreign(reply, model) else ""
+    message = f"it does not list {model!r}, but answers{named}; {server.unlisted}"
+    return [StoredFinding(code="unlisted_model", message=message)]

@@ -1,0 +1,157 @@
+"""Does a backend enforce a schema, keep from thinking, and fit the longest item?"""
+
+from collections.abc import Iterator
+from itertools import chain, cycle, islice
+
+from msgspec.structs import replace
+
+from evalkit.client.engines.probe import Unusable
+from evalkit.execution.asker import Asker
+from evalkit.servers.server import Server
+from evalkit.store.facts import Response
+from evalkit.store.manifest import Counted, Dialect, Identity, SetupFacts, StoredFinding
+from evalkit.task.prompts import count_words
+from evalkit.task.request import Request
+from evalkit.task.shapes.config import UnsupportedShape
+from evalkit.task.variant import TaskVariant
+from evalkit.text import one_line
+from evalkit.workflows.preflight.access import advice_on, listing_problems
+from evalkit.workflows.preflight.constraints import schema_canaries, schema_problems, unchecked
+from evalkit.workflows.preflight.dialect import adapted, cap_dialect, dropped_fields, is_rejected
+from evalkit.workflows.preflight.forms import constrained_for
+from evalkit.workflows.preflight.learned import PreflightResult
+from evalkit.workflows.preflight.thinking import empty_answers, thinking_problems
+
+_TYPICAL_TRIES = 3
+
+
+async def learn_tasks(
+    asker: Asker, variants: list[TaskVariant], server: Server, *, check: bool
+) -> PreflightResult:
+    """The first is the panel's own. Raises Unusable if the backend cannot answer that one."""
+    dialect, canaries, problems, setups = Dialect(), list[Response](), list[StoredFinding](), {}
+    if check:
+        plain = variants[0].shaped("default")
+        shortest = _by_length(plain)[0]
+        dialect, canaries = await _first_contact(asker, shortest)
+        asker = asker.speaking(dialect)
+        problems += [*dropped_fields(dialect), *thinking_problems(shortest, canaries)]
+        problems += schema_problems(canaries)
+        problems += await listing_problems(server, canaries[0])
+    for variant in variants:
+        try:
+            constrained = await constrained_for(asker, variant, check=check)
+            seen, own = (
+                await _try(asker, constrained, server, canaries[0]) if check else (SetupFacts(), [])
+            )
+        except UnsupportedShape as error:
+            if variant is variants[0]:
+                raise Unusable(str(error)) from None
+            problems.append(
+                StoredFinding(code="variant_skipped", message=str(error), variant=variant.name)
+            )
+            continue
+        named = None if variant is variants[0] else variant.name
+        problems += [replace(one, variant=named) for one in own if one not in problems]
+        example = asker.endpoint.example(constrained.first_request)
+        setups[variant.name] = replace(seen, request=example, form=constrained.form)
+    return PreflightResult(setups, dialect, problems)
+
+
+async def _first_contact(asker: Asker, request: Request) -> tuple[Dialect, list[Response]]:
+    dialect = await cap_dialect(asker, request)
+    canaries = await schema_canaries(asker.speaking(dialect), request)
+    if (
+        any(map(is_rejected, canaries))
+        and (other := await adapted(asker, request, dialect)) != dialect
+    ):
+        return other, await schema_canaries(asker.speaking(other), request)
+    return dialect, canaries
+
+
+def _by_length(variant: TaskVariant) -> list[Request]:
+    return sorted(variant.requests(variant.prompts), key=lambda one: len(one.prompt.encode()))
+
+
+async def _try(
+    asker: Asker, variant: TaskVariant, server: Server, canary: Response
+) -> tuple[SetupFacts, list[StoredFinding]]:
+    """What one request takes, and what is wrong."""
+    by_length = _by_length(variant)
+    long_reply = await asker.ask(longest := by_length[-1])
+    typical = await _typical_reply(asker, by_length)
+    if _refused(typical) and _refused(long_reply) and _always_fails(typical, canary):
+        raise UnsupportedShape(
+            f"it cannot answer the task: {typical.error}{advice_on(typical, server.unlisted)}"
+        )
+    replies = [typical, long_reply]
+    problems = [
+        *thinking_problems(longest, replies),
+        *_length_problems(longest, long_reply, server.identity),
+    ]
+    if typical.failure:
+        problems.append(unchecked("an item of middling length", typical))
+    problems += islice(chain(empty_answers(replies), _invalid_answers(variant, replies)), 1)
+    sizes = {one.items: one.size for one in by_length[len(by_length) // 2 :]}
+    counted = [
+        Counted(sizes[one.items], one.prompt_tokens, one.output_tokens, one.cached_tokens or 0)
+        for one in replies
+        if one.prompt_tokens and one.output_tokens
+    ]
+    latency_s = next((one.latency_s for one in replies if not _refused(one)), None)
+    return SetupFacts(latency_s=latency_s, counted=counted), problems
+
+
+def _invalid_answers(variant: TaskVariant, replies: list[Response]) -> Iterator[StoredFinding]:
+    for reply in replies:
+        if reply.failure or (reply.thought and not variant.thinks):
+            continue  # each has a problem of its own
+        for item, parsed in zip(reply.items, variant.read(reply), strict=True):
+            if parsed.outcome != "valid":
+                cause = one_line(variant.cause(reply, parsed.outcome), 200)
+                message = f"when checked, its answer to item {item} was {parsed.outcome}: {cause}"
+                yield StoredFinding(code="failures", message=message)
+
+
+async def _typical_reply(asker: Asker, by_length: list[Request]) -> Response:
+    """One item may fail by luck, or for reasons of its own, so its neighbours are tried too."""
+    for request in islice(cycle(by_length[len(by_length) // 2 :]), _TYPICAL_TRIES):
+        reply = await asker.ask(request)
+        if reply.failure not in ("cut", "server"):
+            break
+    return reply
+
+
+def _refused(reply: Response) -> bool:
+    """A server that gives up on a looping answer has still taken the task, and timed it."""
+    return bool(reply.failure) and not reply.chunks
+
+
+def _length_problems(
+    longest: Request, reply: Response, identity: Identity
+) -> Iterator[StoredFinding]:
+    if trouble := _length_trouble(longest, reply, identity):
+        message = f"the longest item ({', '.join(longest.items)}) does not fit: {trouble}"
+        yield StoredFinding(code="prompt_truncated", message=message)
+    elif reply.failure:
+        yield unchecked("the longest item", reply)
+
+
+def _always_fails(typical: Response, canary: Response) -> bool:
+    """A busy server's failures are results. One that rejects the task itself has none to give."""
+    return bool(canary.failure) or typical.status not in (429, 503)
+
+
+def _length_trouble(request: Request, reply: Response, identity: Identity) -> str | None:
+    if reply.status in (400, 413, 422):
+        return reply.error
+    if reply.failure or not reply.prompt_tokens:
+        return None
+    cap, is_ollama = request.decoding.max_tokens, identity.engine == "ollama"
+    context = request.decoding.context if is_ollama else identity.context
+    if context and reply.prompt_tokens + cap > context:
+        return f"{reply.prompt_tokens} tokens and a cap of {cap} pass the context of {context}"
+    if request.was_cut(reply.prompt_tokens, cached_left_out=is_ollama):
+        words = count_words(request.rubric, request.prompt)
+        return f"the server counted {reply.prompt_tokens} tokens for {words} words, so it was cut"
+    return None

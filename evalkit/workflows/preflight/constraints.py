@@ -1,0 +1,65 @@
+"""Does a backend enforce a schema, or a choice of texts? Asked so that 200 proves nothing."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from evalkit.execution.asker import Asker
+from evalkit.store.facts import Response
+from evalkit.store.manifest import StoredFinding
+from evalkit.task.request import Request
+from evalkit.task.schema import parse_answer
+from evalkit.task.shapes.config import as_json, closed_object
+from evalkit.text import one_line
+
+# No prompt mentions these, so only a server that enforces the constraint can answer with them.
+_KEY, _VALUE = "zq", "xyzzy"
+_ONE_VALUE = {"type": "string", "enum": [_VALUE]}
+_ROOM = 64
+
+
+def _roomy(request: Request) -> Request:
+    return request.capped(max(request.decoding.max_tokens, _ROOM))
+
+
+async def schema_canaries(asker: Asker, request: Request) -> list[Response]:
+    forcing = replace(_roomy(request), schema=closed_object({_KEY: _ONE_VALUE}))
+    return [await asker.ask(forcing, replica) for replica in asker.replicas]
+
+
+def schema_problems(canaries: list[Response]) -> Iterator[StoredFinding]:
+    if unforced := next((reply for reply in canaries if _ignored_schema(reply)), None):
+        answer = one_line(unforced.text, 80)
+        message = f"a schema that allows one answer only was answered with “{answer}”"
+        yield StoredFinding(code="schema_not_enforced", message=message)
+    yield from (unchecked("schema enforcement", reply) for reply in canaries if reply.failure)
+
+
+def unchecked(subject: str, reply: Response) -> StoredFinding:
+    return StoredFinding(code="failures", message=f"{subject} could not be checked: {reply.error}")
+
+
+def _ignored_schema(reply: Response) -> bool:
+    if reply.failure or not reply.text.strip():
+        return False
+    if reply.finish_reason == "length":
+        return _KEY not in reply.text and not reply.thought and len(reply.text.strip()) > 4
+    try:
+        return bool(parse_answer(reply.text) != {_KEY: _VALUE})
+    except ValueError:
+        return True
+
+
+async def unenforced(asker: Asker, request: Request) -> str | None:
+    """How a bare answer escaped its constraint, on any replica."""
+    if request.choices:
+        forcing, expected = replace(_roomy(request), choices=(_VALUE,)), _VALUE
+    else:
+        forcing, expected = replace(_roomy(request), schema=_ONE_VALUE), as_json(_VALUE)
+    for replica in asker.replicas:
+        reply = await asker.ask(forcing, replica)
+        if reply.failure:
+            return f"the server refused its constraint: {reply.error}"
+        if reply.text.strip().removeprefix(request.prefill.strip()).strip() != expected:
+            answer = one_line(reply.text, 80)
+            return f"a constraint that allows one answer only was answered with “{answer}”"
+    return None

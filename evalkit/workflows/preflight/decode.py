@@ -1,0 +1,70 @@
+"""How many words a backend counts as each of a decode run's prompt lengths."""
+
+from evalkit.client.engines.probe import Unusable
+from evalkit.execution.asker import Asker
+from evalkit.store.manifest import Dialect, SetupFacts, StoredFinding
+from evalkit.task.decode import DecodeVariant
+from evalkit.workflows.preflight.access import advice_on
+from evalkit.workflows.preflight.dialect import adapted, cap_dialect, dropped_fields, is_rejected
+from evalkit.workflows.preflight.learned import PreflightResult
+from evalkit.workflows.preflight.thinking import thinking_problems
+
+_AIM, _TOLERANCE, _TRIES = 0.01, 0.03, 6
+_SAMPLE_WORDS = 50
+
+
+async def learn_lengths(
+    asker: Asker, variants: list[DecodeVariant], *, check: bool
+) -> PreflightResult:
+    """The variants are in rising length. Raises Unusable if not even the first fits."""
+    dialect, problems, setups = Dialect(), list[StoredFinding](), dict[str, SetupFacts]()
+    if check:
+        short = variants[0].short_request()
+        dialect = await cap_dialect(asker, short)
+        if is_rejected(reply := await asker.speaking(dialect).ask(short.capped(16))):
+            dialect = await adapted(asker, short, dialect)
+            reply = await asker.speaking(dialect).ask(short.capped(16))
+        asker = asker.speaking(dialect)
+        problems += [*dropped_fields(dialect), *thinking_problems(short, [reply])]
+    overhead = await _count_tokens(asker, variants[0], 0)
+    per_word = (await _count_tokens(asker, variants[0], _SAMPLE_WORDS) - overhead) / _SAMPLE_WORDS
+    for variant in variants:
+        try:
+            words = await _fit(asker, variant, overhead, per_word)
+        except Unusable as error:
+            if not setups:
+                raise
+            problems.append(StoredFinding(code="prompt_truncated", message=str(error)))
+            break  # the longer ones cannot fit either
+        setups[variant.name] = SetupFacts(prompt_words=words)
+    return PreflightResult(setups, dialect, problems)
+
+
+async def _fit(asker: Asker, variant: DecodeVariant, overhead: int, per_word: float) -> int:
+    length, tried = variant.prompt_tokens, {}
+    for _ in range(_TRIES):
+        if per_word <= 0:
+            break
+        words = max(1, round((length - overhead) / per_word))
+        tokens = await _count_tokens(asker, variant, words)
+        tried[words] = abs(tokens / length - 1)
+        if tried[words] <= _AIM or (len(tried) > 1 and tried[words] <= _TOLERANCE):
+            return words
+        per_word = min((tokens - overhead) / words, 10)
+        if tokens < 0.7 * length:  # far more than a poor guess explains
+            break
+    raise Unusable(
+        f"no prompt counts as {length:,} tokens there: the server cuts prompts, or miscounts",
+        "prompt_truncated",
+    )
+
+
+async def _count_tokens(asker: Asker, variant: DecodeVariant, words: int) -> int:
+    reply = await asker.ask(variant.request("count", words).capped(1))
+    if reply.failure:
+        raise Unusable(
+            f"it cannot answer a prompt of {words:,} words: {reply.error}{advice_on(reply, None)}"
+        )
+    if not reply.prompt_tokens:
+        raise Unusable("it reports no token counts, and decode has no other measure of length")
+    return reply.prompt_tokens

@@ -1,0 +1,123 @@
+"""Which of a request's fields a server takes. Errors are worded in many ways, so each is tried."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from evalkit.client.engines.probe import Unusable
+from evalkit.execution.asker import Asker
+from evalkit.store.facts import Response
+from evalkit.store.manifest import Dialect, StoredFinding
+from evalkit.task.request import Request
+
+_TINY_CAP = 4
+_NEUTRAL = ("top_p", "min_p", "top_k", "frequency_penalty", "presence_penalty")
+_BOOKKEEPING = ("stream_options", "cache_salt", "cache_prompt", "return_spec_tokens_details")
+
+
+async def cap_dialect(asker: Asker, request: Request) -> Dialect:
+    """For an engine that has several names for the output cap."""
+    if len(asker.endpoint.engine.cap_fields) == 1:
+        return Dialect()
+    return (await _with_a_working_cap(asker, request, ()))[0]
+
+
+def is_rejected(reply: Response) -> bool:
+    """Some servers say so under 200, or as an error of their own."""
+    return reply.failure == "server" and not reply.chunks and reply.status in (200, 400, 422, 500)
+
+
+async def adapted(asker: Asker, request: Request, usual: Dialect) -> Dialect:
+    """Drops as few fields as will do. Raises Unusable if that would change answers."""
+    harmless = _harmless_fields(asker, request)
+    dialect, reply = await _with_a_working_cap(asker, request, harmless)
+    if is_rejected(reply):
+        await _name_the_remedy(asker, request, harmless, reply)
+    if reply.failure:
+        return usual
+    for name in harmless:
+        fewer = dialect._replace(dropped=tuple(one for one in dialect.dropped if one != name))
+        if not is_rejected(await asker.speaking(fewer).ask(request.capped(_TINY_CAP))):
+            dialect = fewer
+    return dialect
+
+
+def dropped_fields(dialect: Dialect) -> Iterator[StoredFinding]:
+    if dialect.dropped:
+        message = f"it rejects {', '.join(dialect.dropped)}, so requests go without"
+        if "stream_options" in dialect.dropped:
+            message += "; with stream = false it may still count tokens"
+        yield StoredFinding(code="field_dropped", message=message)
+
+
+def _harmless_fields(asker: Asker, request: Request) -> tuple[str, ...]:
+    """Whether the model then thinks after all is checked by itself."""
+    endpoint, decoding = asker.endpoint, request.decoding
+    fields = [*_BOOKKEEPING, *_NEUTRAL, "repeat_penalty", "repetition_penalty"]
+    fields += [] if decoding.temperature else ["seed"]
+    fields += [] if decoding.thinking else ["chat_template_kwargs", "think"]
+    sent = {*endpoint.body(request), *["cache_salt"] * (endpoint.cache_control == "salt")}
+    return tuple(one for one in fields if one in sent and one not in endpoint.extra_body)
+
+
+async def _with_a_working_cap(
+    asker: Asker, request: Request, dropped: tuple[str, ...]
+) -> tuple[Dialect, Response]:
+    """Some servers reject one name for the output cap, and others silently ignore the other."""
+    names, tried = asker.endpoint.engine.cap_fields, []
+    for name in names:
+        dialect = Dialect(name if len(names) > 1 else None, dropped)
+        reply = await asker.speaking(dialect).ask(request.capped(_TINY_CAP))
+        tried.append((dialect, reply))
+        if not reply.failure and (reply.output_tokens or reply.chunks) <= _TINY_CAP + 1:
+            return dialect, reply
+        if reply.failure in ("timeout", "connection"):
+            break
+    return next((one for one in tried if not one[1].failure), tried[0])
+
+
+async def _name_the_remedy(
+    asker: Asker, request: Request, harmless: tuple[str, ...], rejection: Response
+) -> None:
+    """All are tried at once, since a server may need several."""
+    remedies = _remedies(asker, request)
+
+    async def is_taken(changes: list[str]) -> bool:
+        endpoint, asked = asker.endpoint, request
+        if "stream" in changes:
+            endpoint = replace(endpoint, engine=replace(endpoint.engine, streams=False))
+        if "the system role" in changes:
+            asked = replace(asked, rubric="")
+        if "response_format" in changes:
+            asked = replace(asked, schema=None)
+        left_out = (*harmless, *(one for one in changes if one != "stream"))
+        _, reply = await _with_a_working_cap(replace(asker, endpoint=endpoint), asked, left_out)
+        return not reply.failure
+
+    needed = list(remedies)
+    if not await is_taken(needed):
+        return
+    for name in remedies:
+        if await is_taken(fewer := [one for one in needed if one != name]):
+            needed = fewer
+    if needed:
+        advice = "; and ".join(remedies[one] for one in needed)
+        raise Unusable(f"it rejects {' and '.join(needed)} ({rejection.error}): {advice}")
+
+
+def _remedies(asker: Asker, request: Request) -> dict[str, str]:
+    """For what cannot be left out without changing answers, or what is measured."""
+    body = asker.endpoint.body(request)
+    remedies: dict[str, str] = {
+        name: f'add "{name}" to the backend\'s omit list, which leaves that choice to the server'
+        for name in ("temperature", "seed", "reasoning_effort", "chat_template_kwargs")
+        if name in body and name not in _harmless_fields(asker, request)
+    }
+    if request.rubric:
+        remedies["the system role"] = 'move the rubric to the top of the template, with rubric = ""'
+    if body.get("stream"):
+        remedies["stream"] = "set stream = false for the backend"
+    if "response_format" in body:
+        remedies["response_format"] = (
+            'simplify the schema, or set omit = ["response_format"] to ask by the prompt alone'
+        )
+    return remedies

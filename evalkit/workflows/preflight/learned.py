@@ -1,0 +1,12 @@
+"""What a preflight returns."""
+
+from dataclasses import dataclass, field
+
+from evalkit.store.manifest import Dialect, SetupFacts, StoredFinding
+
+
+@dataclass(frozen=True)
+class PreflightResult:
+    setups: dict[str, SetupFacts]  # by variant; one that the backend cannot take is left out
+    dialect: Dialect
+    problems: list[StoredFinding] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""Race backends on a panel, into a run folder. Start at `start.py`."""

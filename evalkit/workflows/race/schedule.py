@@ -1,0 +1,184 @@
+"""The order of a race's passes, and how long they will take and what they will cost."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from evalkit.store.conditions import Condition
+from evalkit.store.facts import Response
+from evalkit.store.manifest import Manifest, SetupFacts
+from evalkit.store.race import Prices
+from evalkit.store.tuning import Stage
+from evalkit.task.decode import DecodeVariant
+from evalkit.task.variant import TaskVariant, Variant
+from evalkit.workflows.plan.plan import Plan
+
+_WITH_LEAD_IN = 1.25
+
+
+class PlannedPass(NamedTuple):
+    condition: Condition
+    round: int
+    stage: Stage | None = None  # in a tune, with the rows to send
+    rows: tuple[str, ...] = ()
+
+
+def schedule(manifest: Manifest) -> list[PlannedPass]:
+    """Backends take turns, in reverse order every other round, so that drift favours none."""
+    names = list(manifest.backends)
+    return [
+        PlannedPass(condition, number)
+        for number in range(1, manifest.race.repeats + 1)
+        for name in (names if number % 2 else reversed(names))
+        for condition in manifest.conditions_of(name)
+    ]
+
+
+def scored_items(plan: Plan, condition: Condition) -> int:
+    variant = plan.variants[condition.variant]
+    if isinstance(variant, DecodeVariant):
+        return 2 * condition.concurrency
+    return len(variant.prompts)
+
+
+def scored_requests(plan: Plan, condition: Condition) -> int:
+    variant = plan.variants[condition.variant]
+    size = variant.items_a_request if isinstance(variant, TaskVariant) else 1
+    return -(-scored_items(plan, condition) // size)
+
+
+def checked_latency_s(manifest: Manifest, condition: Condition) -> float | None:
+    return manifest.backends[condition.backend].setups[condition.variant].latency_s
+
+
+class PassTimes:
+    """Expects a pass to take as long as the most similar one so far."""
+
+    def __init__(self, plan: Plan, manifest: Manifest) -> None:
+        self._plan = plan
+        self._manifest = manifest
+        self._took_s: dict[Condition, float] = {}
+
+    def learn(self, condition: Condition, took_s: float) -> None:
+        self._took_s[condition] = took_s
+
+    def pass_s(self, condition: Condition) -> float | None:
+        if rate := condition.load.rate:
+            return _WITH_LEAD_IN * scored_requests(self._plan, condition) / rate
+        if seen := [one for one in self._took_s if one.setup == condition.setup]:
+            nearest = min(seen, key=lambda one: abs(one.concurrency - condition.concurrency))
+            return self._took_s[nearest]
+        if latency_s := checked_latency_s(self._manifest, condition):
+            sendings = self._manifest.backends[condition.backend].sendings
+            return latency_s * scored_requests(self._plan, condition) * sendings
+        return max(self._took_s.values(), default=None)
+
+    def total_s(self, passes: list[PlannedPass]) -> float | None:
+        guesses = [self.pass_s(one.condition) for one in passes]
+        return None if None in guesses else sum(filter(None, guesses))
+
+
+Span = tuple[float, float]
+_ANSWERS_VARY = 1.5  # in length, about the few that were seen
+
+
+@dataclass(frozen=True)
+class Estimate:
+    seconds: Span
+    costs: dict[str, Span | None]  # by priced backend; None where it counts no tokens
+
+
+def likely_duration(plan: Plan, manifest: Manifest, backend: str | None = None) -> Span | None:
+    """Seconds for the race, if every server batches perfectly and if every one queues."""
+    race, shortest, longest = manifest.race, 0.0, 0.0
+    warm_ups_s = {}
+    for condition in manifest.conditions_of(backend) if backend else manifest.conditions:
+        if (latency_s := checked_latency_s(manifest, condition)) is None:
+            return None
+        requests, slots = fmean(_sent(plan, manifest, condition)), condition.concurrency
+        paced_s = 60 * requests / (race.backends[condition.backend].max_per_minute or math.inf)
+        if rate := condition.load.rate:
+            shortest += max(requests / rate, paced_s)
+            longest += max(requests / rate, latency_s * requests, paced_s)
+        else:
+            shortest += max(latency_s * max(requests / slots, 1), paced_s)
+            longest += max(latency_s * requests, paced_s)
+        warm_ups_s[condition.setup] = race.warmup * latency_s
+    starts = (manifest.backends[name].startups_s for name in {one.backend for one in warm_ups_s})
+    untimed_s = sum(warm_ups_s.values()) + sum(max(times, default=0) for times in starts)
+    return race.repeats * (shortest + untimed_s), race.repeats * (longest + untimed_s)
+
+
+def estimate(
+    plan: Plan, manifest: Manifest, checks: Mapping[str, Sequence[Response]]
+) -> Estimate | None:
+    if (seconds := likely_duration(plan, manifest)) is None:
+        return None
+    costs: dict[str, Span | None] = {}
+    for name, backend in plan.race.backends.items():
+        if backend.priced and manifest.backends[name].ready:
+            prices, own_s = backend.price_per_million, likely_duration(plan, manifest, name)
+            tokens = _tokens_cost(plan, manifest, name, prices, checks[name]) if prices else (0, 0)
+            by_second = (backend.price_per_hour or 0) / 3600
+            costs[name] = (
+                tokens
+                and own_s
+                and (
+                    tokens[0] + by_second * own_s[0],
+                    tokens[1] + by_second * own_s[1],
+                )
+            )
+    return Estimate(seconds, costs)
+
+
+def _sent(plan: Plan, manifest: Manifest, condition: Condition) -> Span:
+    """In one pass. Each slot has a lead-in, and sends filler until the last item is back."""
+    requests, slots = scored_requests(plan, condition), condition.concurrency
+    every = requests * manifest.backends[condition.backend].sendings
+    if arrivals := plan.arrivals(condition.load, checked_latency_s(manifest, condition), 0):
+        least = every + arrivals.lead_ins(requests)
+        return least, least + 2 * arrivals.rate * (arrivals.deadline_s or arrivals.latency_s)
+    if manifest.race.method == "batch" or slots == 1:
+        return every, every
+    return every + slots, every + 3 * slots
+
+
+def _tokens_cost(
+    plan: Plan, manifest: Manifest, name: str, prices: Prices, checks: Sequence[Response]
+) -> Span | None:
+    race, facts = plan.race, manifest.backends[name]
+    low = high = sum(
+        prices.of(one.prompt_tokens or 0, one.output_tokens or 0, one.cached_tokens or 0)
+        for one in checks
+    )
+    warm_ups = race.warmup * len(race.backends[name].urls)
+    sent: defaultdict[str, list[Span]] = defaultdict(lambda: [(warm_ups, warm_ups)])
+    for condition in manifest.conditions_of(name):
+        sent[condition.variant].append(_sent(plan, manifest, condition))
+    for key, spans in sent.items():
+        setup = facts.setups[key]
+        if not (each := _request_cost(plan.variants[key].constrained(setup.form), setup, prices)):
+            return None
+        low += race.repeats * each[0] * sum(least for least, _ in spans)
+        high += race.repeats * each[1] * sum(most for _, most in spans)
+    return low, high
+
+
+def _request_cost(variant: Variant, setup: SetupFacts, prices: Prices) -> Span | None:
+    if not isinstance(variant, TaskVariant):
+        output = variant.short_request().decoding.max_tokens
+        return prices.of(variant.prompt_tokens, 0), prices.of(variant.prompt_tokens, output)
+    if not (seen := setup.counted):
+        return None
+    mean_bytes = fmean(one.size for one in variant.requests(variant.prompts))
+    (short, few, *_), (long, many, *_) = min(seen), max(seen)
+    slope = (many - few) / (long - short) if long > 1.1 * short else few / short
+    prompt = few + max(slope, 0) * (mean_bytes - short)
+    outputs, cached = [one.output for one in seen], max(one.cached for one in seen)
+    return (
+        prices.of(prompt, min(outputs) / _ANSWERS_VARY, min(cached, prompt)),
+        prices.of(prompt, max(outputs) * _ANSWERS_VARY),
+    )

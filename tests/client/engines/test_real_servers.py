@@ -1,0 +1,212 @@
+"""Real inference: the embedded server, Ollama and llama-server, with SmolLM2-135M."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import openai
+import pandas as pd
+import psutil
+import pytest
+import tomli_w
+
+import evalkit
+from evalkit import shipped
+from evalkit.servers.embedded import server
+from evalkit.servers.embedded.models import DEFAULT_MODEL, model_file
+from tests.support.helpers import (
+    ROOT,
+    codes,
+    fetched,
+    findings,
+    free_port,
+    serving,
+    simulator_process,
+    tool,
+    wait_until,
+)
+
+pytestmark = [pytest.mark.real, pytest.mark.usefixtures("one_thread")]
+
+
+def llama_server(port):
+    """A command that lacks only its model."""
+    command = [tool("llama-server"), "--host", "127.0.0.1", "--port", str(port), "--offline"]
+    return [*command, "--no-webui", "--cache-ram", "0", "-np", "2", "-c", "2048", "-t", "1", "-m"]
+
+
+@pytest.fixture(scope="module")
+def gguf():
+    return model_file(DEFAULT_MODEL, Path())
+
+
+@pytest.fixture(scope="module")
+def panel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("panel")
+    rows = pd.DataFrame(
+        {"text": ["I love it.", "It broke.", "Café au lait 🎉"], "label": ["good", "bad", "good"]}
+    )
+    schema = json.loads((ROOT / "schemas" / "sentiment.json").read_text())
+    schema["properties"]["label"]["enum"] = ["good", "bad"]
+    schema["properties"]["rationale"]["maxLength"] = 12
+    return evalkit.freeze(rows, folder, text="text", label="label", schema=schema, size="all")
+
+
+@pytest.fixture(scope="module")
+def ollama(gguf, tmp_path_factory):
+    """A backend table that starts an Ollama which has the model."""
+    home, port, program = tmp_path_factory.mktemp("ollama"), free_port(), tool("ollama")
+    env = {"HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    (home / "Modelfile").write_text(f"FROM {gguf}\nPARAMETER num_thread 1\n")
+    with serving([program, "serve"], port, env) as url:
+        create = [program, "create", "smol", "-f", home / "Modelfile"]
+        subprocess.run(create, env=os.environ | env, check=True, capture_output=True)
+    return {"url": url, "start": [program, "serve"], "env": env}
+
+
+def test_one_race_file_starts_races_and_stops_real_servers(cli, tmp_path, gguf, panel, ollama):
+    port = free_port()
+    llama = llama_server(port)
+    backends = {
+        "ollama": ollama | {"env": ollama["env"] | {"OLLAMA_NUM_PARALLEL": "{concurrency}"}},
+        "llama-server": {"url": f"http://127.0.0.1:{port}", "start": [*llama, str(gguf)]},
+        "broken": {"url": f"http://127.0.0.1:{port}", "start": [*llama, "missing.gguf"]},
+        "embedded": {"url": "embedded", "model": str(gguf)},
+    }
+    race = {"panel": str(panel.path), "concurrency": [1, 2], "repeats": 1, "warmup": 1}
+    (tmp_path / "race.toml").write_text(tomli_w.dumps(race | {"backends": backends}))
+    before = set(psutil.Process().children(recursive=True))
+    result = cli("run", "race.toml", "--json")
+    report = result.json()
+    assert result.code == 0
+    assert [one["valid"] for one in report["conditions"]] == [3] * 6
+    reached = [one for one in report["backends"] if one["identity"]]
+    assert [one["identity"]["engine"] for one in reached] == ["ollama", "llamacpp", "llamacpp"]
+    assert len({one["prompt_tokens"]["mean"] for one in reached}) == 1
+    assert "missing.gguf" in findings(report, "start_failed")[0]["detail"]
+    assert not findings(report, "schema_not_enforced")
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def our_text_and_the_sdks(folder, panel, backend):
+    """The first item's answer as evalkit read it, and as the report's own program reads it."""
+    settings = {"concurrency": 1, "repeats": 1, "warmup": 0, "cache": "off", "quiet": True}
+    run = evalkit.run(panel=panel, backends={"a": backend}, output=folder, **settings)
+    program = {}
+    exec(run.report().to_dict()["recommendation"]["request"]["python"], program)
+    return run.responses.set_index("id")["text"][panel.items["id"][0]], program
+
+
+def test_our_reader_gets_the_sdks_text_from_the_embedded_server(tmp_path, gguf, panel):
+    port = free_port()
+    with serving(server.command(gguf, "smol", port, "1", 512), port) as url:
+        wait_until(
+            lambda: evalkit.check(panel=panel, backends={"a": url}, quiet=True).exit_code == 0
+        )
+        ours, program = our_text_and_the_sdks(tmp_path / "run", panel, url)
+    assert isinstance(program["client"], openai.OpenAI)
+    assert ours == program["answer"]
+
+
+@pytest.mark.parametrize("engine", ["openai", "ollama"])
+def test_our_readers_get_the_reference_text_from_ollama(tmp_path, panel, ollama, engine):
+    with serving(ollama["start"], int(ollama["url"].rpartition(":")[2]), ollama["env"]) as url:
+        backend = {"url": url, "engine": engine}
+        ours, program = our_text_and_the_sdks(tmp_path / "run", panel, backend)
+    assert ours == program["answer"]
+
+
+@pytest.fixture(params=["ollama", "llama-server"])
+def real_server(request, gguf, ollama):
+    if request.param == "ollama":
+        port, command, env = int(ollama["url"].rpartition(":")[2]), ollama["start"], ollama["env"]
+    else:
+        port, env = free_port(), None
+        command = [*llama_server(port), gguf]
+    with serving(command, port, env, ready=None if env else "/health") as url:
+        yield url
+
+
+def test_llama_server_with_its_default_cache_is_timed_on_text_that_it_has_not_seen(tmp_path, gguf):
+    words = (" ".join(f"word{n * 40 + k}" for k in range(40)) for n in range(6))
+    schema = {"properties": {"label": {"enum": ["good", "bad"]}}, "required": ["label"]}
+    panel = evalkit.freeze(
+        pd.DataFrame({"text": words}), tmp_path / "p", text="text", schema=schema
+    )
+    port = free_port()
+    command = [tool("llama-server"), "-m", gguf, "--port", str(port), "--offline", "-t", "1"]
+    with serving(command, port, ready="/health") as url:
+        settings = {"concurrency": 1, "repeats": 2, "warmup": 0, "quiet": True}
+        run = evalkit.run(panel=panel, backends={"a": url}, output=tmp_path / "run", **settings)
+    assert "cache_reuse" not in codes(run.report().to_dict())
+    read = run.responses["prompt_tokens"] - run.responses["cached_tokens"]
+    assert read.min() > 80  # a repeated prompt costs one token
+    assert run.responses["timed_on_a_copy"].all()
+
+
+def test_an_ollama_that_was_already_running_keeps_its_model_loaded(tmp_path, panel, ollama):
+    with serving(ollama["start"], int(ollama["url"].rpartition(":")[2]), ollama["env"]) as url:
+        settings = {"concurrency": 1, "repeats": 2, "warmup": 0, "quiet": True}
+        run = evalkit.run(panel=panel, backends={"a": url}, output=tmp_path / "run", **settings)
+        assert fetched(f"{url}/api/ps")["models"]
+    assert not codes(run.report().to_dict()) & {"cache_reuse", "model_reloaded"}
+
+
+def test_the_exported_program_gets_our_labels_in_every_shape(tmp_path, panel, real_server, capsys):
+    settings = {"concurrency": 1, "repeats": 1, "warmup": 0, "cache": "off", "quiet": True}
+    for shape in ("default", "label-only", "prefilled", "letter", "packed-3"):
+        shutil.copytree(panel.path, own := tmp_path / shape)
+        task = (own / "task.toml").read_text()
+        (own / "task.toml").write_text(f'shape = "{shape}"\n{task}')
+        run = evalkit.run(panel=own, backends={"a": real_server}, output=own / "run", **settings)
+        capsys.readouterr()
+        exec(run.report().render("python"), program := {})
+        labels = [json.loads(line)["label"] for line in capsys.readouterr().out.splitlines()]
+        ours = dict(run.responses[["item_text", "label"]].to_numpy())
+        # A pack's labels depend on its order, so the program is given the one that was sent.
+        if shape == "packed-3":
+            texts = dict(run.responses[["id", "item_text"]].to_numpy())
+            program["items"] = [{"text": texts[key]} for key in pack_sent(run)]
+            labels = [one["label"] for one in program["read"](*program["ask"](program["items"]))]
+        assert labels == [ours[item["text"]] for item in program["items"]]
+
+
+def pack_sent(run):
+    lines = map(json.loads, next((run.path / "passes").iterdir()).read_text().splitlines())
+    return next(line["items"] for line in lines if line.get("role") == "scored")
+
+
+def test_the_sdk_reads_the_simulator_as_we_do(tmp_path):
+    with simulator_process() as url:
+        demo = evalkit.load_panel(shipped.panels()["demo"])
+        ours, program = our_text_and_the_sdks(tmp_path / "run", demo, url)
+    assert ours == program["answer"]
+
+
+def test_every_shape_is_enforced_and_valid_on_the_embedded_server(tmp_path, panel):
+    shapes = ["label-only", "prefilled", "letter", "packed-2"]
+    settings = {"concurrency": 1, "repeats": 1, "warmup": 0, "output": tmp_path / "run"}
+    run = evalkit.run(panel=panel, backends={"a": "embedded"}, variants=shapes, **settings)
+    assert dict(run.conditions[["variant", "valid"]].to_numpy()) == dict.fromkeys(
+        ["default", *shapes], 3
+    )
+    tokens = run.conditions.set_index("variant")["mean_output_tokens"]
+    assert tokens["letter"] <= tokens["prefilled"] < tokens["label-only"] < tokens["default"]
+
+
+def test_a_short_tune_on_the_embedded_server_tries_its_shapes_and_reports_offline(tmp_path):
+    rows = pd.read_json(shipped.panels()["support"] / "pool.jsonl", lines=True)
+    schema = json.loads((shipped.panels()["support"] / "schema.json").read_text())
+    schema["properties"]["rationale"]["maxLength"] = 12
+    panel = evalkit.freeze(
+        rows, tmp_path / "panel", text="text", label="label", size=20, schema=schema
+    )
+    options = {"variants": ["prefilled"], "concurrency": 1, "tolerance": 0.5, "budget": "10m"}
+    found = evalkit.tune(
+        panel=panel, backends={"a": "embedded"}, output=tmp_path / "run", **options
+    ).to_dict()
+    assert [one["variant"] for one in found["tried"]] == ["default", "prefilled"]
+    assert all(one["invalid"] == 0 for one in found["tried"])
+    assert evalkit.make_report(tmp_path / "run").to_dict() == found

@@ -1,0 +1,86 @@
+"""Ray workers, on a real two-node cluster in a network namespace that holds just loopback."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import evalkit
+from benchmarks.cluster import can_isolate, isolated
+from evalkit.client.endpoint import Endpoint
+from evalkit.execution.arrivals import Arrivals
+from evalkit.execution.job import Job
+from evalkit.execution.rate_limit import RateLimiter
+from evalkit.store.conditions import Load
+from tests.support.helpers import ROOT
+
+
+@pytest.fixture(scope="module")
+def scenario(tmp_path_factory):
+    if not can_isolate():
+        pytest.skip("this user may not make a network namespace")
+    folder = tmp_path_factory.mktemp("ray")
+    command = isolated(sys.executable, "-m", "tests.support.ray_scenario", folder)
+    subprocess.run(command, cwd=ROOT, check=True, timeout=500)
+    return folder, json.loads((folder / "facts.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["local", "cluster"])
+def test_workers_give_the_same_items_labels_and_counts_as_one_process(scenario, name):
+    folder, _ = scenario
+    columns = ["concurrency", "pass", "id", "outcome", "label", "text", "output_tokens"]
+    alone, spread = (evalkit.load_run(folder / one) for one in ("alone", name))
+    assert len(spread.responses) == 160
+    assert spread.responses[columns].equals(alone.responses[columns])
+    assert spread.report().to_dict()["runs"][0]["workers"] == 2
+
+
+def test_workers_label_a_queue_as_one_process_does(scenario):
+    alone, spread = ((scenario[0] / name).read_text() for name in ("alone.csv", "cluster.csv"))
+    assert spread == alone
+    assert spread.count(",valid") == 300
+
+
+def test_workers_share_arrivals(scenario):
+    alone, live = (evalkit.load_run(scenario[0] / one).responses for one in ("alone", "live"))
+    assert live[["id", "label"]].equals(alone[["id", "label"]][:40])
+    assert set(live["arrival_rate"]) == {40}
+
+
+def test_no_request_is_sent_twice(scenario):
+    assert scenario[1]["requests_in_batches"] == 160
+
+
+def test_a_ray_that_we_start_does_not_look_for_a_cloud(scenario):
+    assert scenario[1]["looks_for_a_cloud"] is False
+
+
+def test_a_lost_worker_voids_its_pass_and_loses_nothing_finished(scenario):
+    _, facts = scenario
+    assert facts["nodes_with_a_worker"] == 2
+    assert facts["exit_code"] == 4
+    assert facts["first_pass_kept"] is True
+    assert "a worker was lost" in facts["message"]
+
+
+@given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 20))
+def test_every_item_and_slot_is_in_exactly_one_share(items, slots, workers):
+    requests = list(range(items))
+    endpoint = Endpoint(None, [], {}, None, {}, [], 1, 1, None, RateLimiter(None))
+    live = Job(endpoint, requests, Load(0, 8), arrivals=Arrivals(8, 1, None, "")).shares(workers)
+    assert [request for job in live for request in job.requests] == requests
+    assert sum(job.arrivals.rate for job in live) == pytest.approx(8)
+    jobs = Job(endpoint, requests, Load(slots)).shares(workers)
+    assert [request for job in jobs for request in job.requests] == requests
+    assert [slot for job in jobs for slot in job.slots] == list(range(slots))
+    assert all(job.requests and job.slots for job in jobs)
+
+
+def test_without_ray_the_flag_says_what_to_install(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    result = cli("run", "--panel", "demo", "--backend", "a=127.0.0.1:1", "--workers", 2)
+    assert result.code == 2
+    assert "pip install ray" in result.err
