@@ -177,7 +177,6 @@ class Analysis(msgspec.Struct, kw_only=True):
     scaling: list[Scaling] = []
     agreement: list[PairAgreement] = []
     flips: list[Flip] = []
-    other_fields_flips: list[Flip] = []
     examples: list[InvalidAnswer] = []
     backends: list[BackendSummary]
     runs: list[RunSummary] = []

@@ -101,8 +101,7 @@ def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
             if not own.never_asked
         ]
         summary.level_agreement = among(levels)
-    report.flips, *others = flips_by_field(backends) or [[]]
-    report.other_fields_flips = [one for own in others for one in own]
+    report.flips = [flip for flips in flips_by_field(backends) for flip in flips]
 
 
 def _backend_summary(backend: ScoredBackend) -> BackendSummary:

@@ -15,7 +15,7 @@ _VARYING = "No side steadily gives these another label: their labels vary from p
 
 def flip_sections(report: Analysis) -> Iterator[Section]:
     loads = _by_setup([one.condition for one in report.conditions])
-    flips, has_fields = [*report.flips, *report.other_fields_flips], bool(report.other_fields_flips)
+    flips, has_fields = report.flips, any(len(c.fields) > 1 for c in report.classified)
     chosen = {report.baseline, report.recommendation and report.recommendation.best.condition}
 
     def entry(flip: Flip) -> Entry:

@@ -195,7 +195,6 @@ def _pair(pair: Pair, rules: Rules) -> Keys:
         "candidate": pair.candidate.backend,
         **_load_keys(pair.candidate),
         "variant": pair.candidate.variant,
-        "labels": checked(pair.labels),
         "fields": {name: checked(check) for name, check in pair.fields.items()},
         "any_field": pair.any_field and checked(pair.any_field),
         "validity": checked(pair.validity),

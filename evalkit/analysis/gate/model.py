@@ -29,8 +29,9 @@ class Pair(msgspec.Struct, kw_only=True):
     rates: tuple[float, float] | None = None
 
     @property
-    def labels(self) -> LabelCheck:
-        return next(iter(self.fields.values()))
+    def all_fields(self) -> LabelCheck:
+        """The check that covers every field."""
+        return self.any_field or next(iter(self.fields.values()))
 
     @property
     def label_checks(self) -> dict[str, LabelCheck]:

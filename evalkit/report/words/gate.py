@@ -58,7 +58,7 @@ def notes(gate: Gate) -> Iterator[str]:
     every = (check for pair in gate.pairs for check in pair.fields.values())
     if lost := dict.fromkeys(label.label for check in every for label in check.lost_labels):
         yield f"Lost most of their items: {one_line(', '.join(lost), 300)}."
-    checks = [pair.any_field or pair.labels for pair in gate.pairs]
+    checks = [pair.all_fields for pair in gate.pairs]
     if not gate.rules.exact:
         unchecked = dict.fromkeys(label for check in checks for label in check.unchecked_labels)
         failed = max((check.baseline_failed - check.mended for check in checks), default=0)
@@ -66,7 +66,7 @@ def notes(gate: Gate) -> Iterator[str]:
     if gate.against_references:
         yield "The baseline is the panel's labels, so all variation in the candidate is change."
         return
-    if mended := max((pair.labels.mended for pair in gate.pairs), default=0):
+    if mended := max((pair.all_fields.mended for pair in gate.pairs), default=0):
         yield f"Mended, not changed: {counted(mended, 'item')} that had no valid answer before."
     if not gate.noise_known:
         yield "With one pass a side, how much labels vary by themselves is unknown."

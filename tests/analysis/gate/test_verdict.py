@@ -85,7 +85,7 @@ def test_a_change_in_a_label_that_is_most_of_the_source_does_not_pass(fake_runs,
         lambda asked: "L1" if asked.number in common else asked.reference,
         panel=panel,
     )
-    labels = result["pairs"][0]["labels"]
+    labels = result["pairs"][0]["fields"]["label"]
     assert labels["effect"] < 0.05 < labels["upper_bound"]
     assert labels["effect_in_source"] == pytest.approx(0.81 * 0.4)
     assert result["verdict"] == "fail"
@@ -111,7 +111,7 @@ def test_a_lost_label_fails_although_the_overall_change_is_within_the_tolerance(
     result = cli(
         "gate", *(fake_runs.run(s, panel=panel, repeats=repeats) for s in scripts), "--json"
     )
-    assert result.json()["pairs"][0]["labels"]["upper_bound"] < 0.05
+    assert result.json()["pairs"][0]["fields"]["label"]["upper_bound"] < 0.05
     assert result.code == 1
     assert "it loses the label L2 (on 4 of its 4 items)" in result.json()["reason"]
     assert "Too few items (under 3) to check for a lost label: L3." in result.json()["notes"]
@@ -133,7 +133,7 @@ def test_an_item_that_became_valid_is_mended_and_not_changed(fake_runs, exact, r
         return answer(asked.reference, finish_reason="length" if cut else "stop")
 
     result = gated(fake_runs, cut_short, right, exact=exact)
-    labels = result["pairs"][0]["labels"]
+    labels = result["pairs"][0]["fields"]["label"]
     assert result["verdict"] == "pass"
     assert result["changed"] == []
     assert labels["effect"] == 0
