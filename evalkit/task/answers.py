@@ -32,6 +32,11 @@ _FAILURE_OUTCOMES = {
 }
 _RUNAWAY_BLANKS = 32
 
+# Causes of an invalid answer that every reader can report.
+WAS_THINKING = "the model was thinking instead of answering"
+HIT_THE_CAP = "it hit the output cap"
+HAS_NO_TEXT = "it has no text"
+
 
 class Answer(Protocol):
     """As much of a response as it takes to read it."""
@@ -95,17 +100,15 @@ class JsonReader:
         if outcome == "schema_violation":
             return self._schema.violation(parse_answer(answer.text))
         if answer.thought:
-            return "the model was thinking instead of answering"
+            return WAS_THINKING
         if outcome == "truncated":
             blanks = len(answer.text) - len(answer.text.rstrip())
             runaway = blanks >= min(_RUNAWAY_BLANKS, self._cap // 2)
-            return (
-                "it wrote whitespace up to the output cap" if runaway else "it hit the output cap"
-            )
+            return "it wrote whitespace up to the output cap" if runaway else HIT_THE_CAP
         try:
             parse_answer(answer.text)
         except ValueError as error:
-            return str(error) if outcome == "invalid_json" else "it has no text"
+            return str(error) if outcome == "invalid_json" else HAS_NO_TEXT
         return ""
 
     def _parse(self, text: str) -> ParsedAnswer:

@@ -1,6 +1,6 @@
 """Fields: the parts of an answer that are labels. Enums, booleans, integers, and sets of these."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
@@ -37,7 +37,7 @@ class Field:
     def answer_with(self, label: str | None) -> Any:
         """The answer that has this one of its listed labels, and nothing else."""
         value = next(one for one in self.values or () if self.label_of(one) == label)
-        return reduce(lambda inner, name: {name: inner}, reversed(self.path.split(".")), value)
+        return nested_under(self.path.split("."), value)
 
     def label_of(self, value: Any) -> str:
         return set_text(map(label_text, value)) if isinstance(value, list) else label_text(value)
@@ -50,17 +50,24 @@ class Field:
 
     def never_given(self, references: Iterable[str]) -> list[str]:
         """Those that no valid answer can have."""
-        named = {m for one in references for m in (members_of(one) if self.is_set else [one])}
+        named = {member for reference in references for member in self._members(reference)}
         return [] if self.choices is None else sorted(named - set(self.choices))
 
     def spelled(self, reference: str) -> str:
         """A reference label as an answer would give it."""
         choices = self.choices or []
-        members = members_of(reference) if self.is_set else [reference]
+        members = self._members(reference)
         own = [
             one if one in choices else self._spellings.get(label_key(one), one) for one in members
         ]
         return set_text(own) if self.is_set else own[0]
+
+    def _members(self, reference: str) -> list[str]:
+        return members_of(reference) if self.is_set else [reference]
+
+
+def nested_under(path: Sequence[str], value: Any) -> Any:
+    return reduce(lambda inner, name: {name: inner}, reversed(path), value)
 
 
 def fields_of(schema: Schema, label_path: str) -> list[Field]:

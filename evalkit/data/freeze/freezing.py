@@ -58,14 +58,12 @@ def freeze(
     """Freeze a path, a hub name, a DataFrame or a `datasets.Dataset` into the folder `output`."""
     rater_columns = raters.split(",") if isinstance(raters, str) else raters or ()
     roles = Roles(
-        text=[_typed(each) for each in ([text] if isinstance(text, str | int) else text)],
-        labels=[
-            _typed(each) for each in ([label] if isinstance(label, str | int) else label or ())
-        ],
+        text=_column_names(text),
+        labels=[] if label is None else _column_names(label),
         separator=label_separator,
         id=None if id is None else _typed(id),
         stratum=None if stratum is None else _typed(stratum),
-        raters=[_typed(each) for each in rater_columns],
+        raters=[_typed(column) for column in rater_columns],
     )
     _check_options(roles, size, seed, sampling)
     path = Path(output).expanduser()
@@ -82,7 +80,6 @@ def freeze(
     )
     pool = read_pool(table, roles, keep_all=size == "all")
     items, source_cells = draw(pool, size, sampling, seed)
-    sets = [column.is_set for column in pool.columns]
     origin = Origin(
         digest=items_digest(items),
         source=one_line(table.name),
@@ -95,12 +92,12 @@ def freeze(
             m
             for item in items
             if item.label
-            for m in (members_of(item.label) if sets[:1] == [True] else [item.label])
+            for m in (members_of(item.label) if pool.has_sets else [item.label])
         ),
         strata=_counts(item.stratum for item in items),
         skipped=dict(sorted((+pool.skipped).items())),
         source_cells=source_cells,
-        columns=pool.columns if len(sets) > 1 or any(sets) else [],
+        columns=pool.columns if len(pool.columns) > 1 or pool.has_sets else [],
     )
     panel = folder.write(items, origin)
     notes = [one_line(note, 2000) for note in pool.notes + folder.notes]
@@ -112,6 +109,11 @@ def _typed(column: ColumnName) -> str:
     if not (name := str(column).strip()):
         raise InputError("a column's name is empty: give an unnamed column by its position")
     return name
+
+
+def _column_names(given: ColumnName | Sequence[ColumnName]) -> list[str]:
+    columns = [given] if isinstance(given, str | int) else given
+    return [_typed(column) for column in columns]
 
 
 def _resolved(path: str | os.PathLike[str]) -> Path:

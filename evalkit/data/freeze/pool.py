@@ -58,9 +58,13 @@ class Pool:
     warnings: list[str] = field(default_factory=list)
     columns: list[LabelColumn] = field(default_factory=list)
 
+    @property
+    def has_sets(self) -> bool:
+        return bool(self.columns) and self.columns[0].is_set
+
     def group_of(self, row: Row) -> tuple[str, str]:
         """Sets come in too many combinations to draw from each."""
-        return "" if self.columns and self.columns[0].is_set else row.label, row.stratum
+        return "" if self.has_sets else row.label, row.stratum
 
 
 def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
@@ -86,7 +90,8 @@ def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
                 f"{table.place(number)} repeats the id {one_line(row.id, 60)!r} of {table.unit} "
                 f"{first}: make the ids unique, or leave out --id"
             )
-        thinly_rated += ratings < 2
+        if ratings < 2:
+            thinly_rated += 1
         pool.rows.append(row)
         if keep_all and len(pool.rows) > MAX_PANEL_ITEMS:
             raise InputError(f"a panel holds at most {MAX_PANEL_ITEMS:,} items: give a --size")
@@ -160,9 +165,8 @@ def _settle_columns(pool: Pool, roles: Roles, names: list[str]) -> None:
                     own.get(cell, "") for own, cell in zip(others, row.more, strict=True)
                 )
     if roles.stratum is not None:
-        every.append(
-            strata := settle(Counter(row.stratum for row in pool.rows), "stratum", roles.stratum)
-        )
+        strata = settle(Counter(row.stratum for row in pool.rows), "stratum", roles.stratum)
+        every.append(strata)
         for row in pool.rows:
             row.stratum = strata.labels.get(row.stratum, "")
     for one in every:

@@ -1,6 +1,7 @@
 """How many items each label and stratum gives to a draw."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 
@@ -50,7 +51,7 @@ def topped_up(
         return raised  # a balanced draw already has the mix of an even source
     for group, limit in available.items():
         if size * source_rows[group] > total:
-            share = min(-(-size * source_rows[group] // total), limit)
+            share = min(math.ceil(size * source_rows[group] / total), limit)
             raised[group] = max(raised.get(group, 0), share)
     return raised
 
@@ -76,7 +77,7 @@ def _evenly(
 ) -> dict[str, int]:
     each, odd = divmod(total, len(limits))
     lucky = set(sorted(limits, key=lambda name: (limits[name] <= each, turn(name)))[:odd])
-    return {name: each + (name in lucky) for name in limits}
+    return {name: each + 1 if name in lucky else each for name in limits}
 
 
 def _levelled(total: int, limits: dict[str, int], seed: int) -> dict[str, int]:

@@ -152,8 +152,7 @@ def _with_common_labels(
 def _warn_of_absent_labels(usable: list[Row], chosen: list[Row], pool: Pool) -> None:
     def labels(rows: list[Row]) -> set[str]:
         found = {row.label for row in rows}
-        are_sets = pool.columns and pool.columns[0].is_set
-        return {member for one in found for member in members_of(one)} if are_sets else found
+        return {member for one in found for member in members_of(one)} if pool.has_sets else found
 
     if absent := labels(usable) - labels(chosen):
         names = [repr(one_line(label, 60)) for label in sorted(absent, key=natural_order)]

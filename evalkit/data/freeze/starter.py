@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -73,7 +74,7 @@ def starter_task(items: Sequence[Item], schema: Schema, label_path: str) -> str:
         template=tomli_w.dumps({"template": template}, multiline_strings=True),
         answer=tomli_w.dumps({"schema": SCHEMA_FILE, "label": label_path}),
         decoding=decoding,
-        context=max(decoding.context, -(-needed // 1024) * 1024),
+        context=max(decoding.context, math.ceil(needed / 1024) * 1024),
     )
     return _signed(body)
 

@@ -12,7 +12,7 @@ from evalkit.data.limits import MAX_ITEM_CHARS
 from evalkit.data.sources.cells import cell_text
 from evalkit.data.sources.decoding import read_lines
 from evalkit.data.sources.formats import SourceFile
-from evalkit.data.sources.grid import Layout, extent, fill, find_layout, is_blank
+from evalkit.data.sources.grid import Layout, TextRow, extent, fill, find_layout, is_blank
 from evalkit.data.sources.table import Table, Wanted, name_key
 from evalkit.errors import InputError
 from evalkit.text import counted, one_line
@@ -23,12 +23,10 @@ REVIEW_COLUMNS = ["approve", "reject"]
 # A shorter width that fewer rows share is likelier to come from a stray quote or line break.
 HABIT_SHARE = 0.2
 
-Rows = Iterable[tuple[int, list[str]]]
-
 
 def fitted_rows(
-    rows: Rows, layout: Layout, table: Table, separator: str
-) -> Iterator[tuple[int, list[str]]]:
+    rows: Iterable[TextRow], layout: Layout, table: Table, separator: str
+) -> Iterator[TextRow]:
     """The rows, each padded to the width of the first."""
     start, header = layout.head[layout.start]
     named, titled = len(header), extent(header)
@@ -102,16 +100,17 @@ class _Reader:
     padded: bool = False  # a space follows each separator
     quoted: bool = True
 
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
+    def rows(self) -> Iterator[TextRow]:
         """Each row with the number of the line on which it starts."""
+        skipped = 1 if self.declared else 0
         reader = csv.reader(
-            islice(read_lines(self.file, self.encoding, ""), self.declared, None),
+            islice(read_lines(self.file, self.encoding, ""), skipped, None),
             delimiter=self.separator,
             skipinitialspace=self.padded,
             quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
             strict=True,
         )
-        number = first = 1 + self.declared
+        number = first = 1 + skipped
         try:
             for cells in reader:
                 yield number, cells
@@ -123,7 +122,7 @@ class _Reader:
             raise _QuotingError(f"{self.file.name}, line {number}: {cause}") from None
 
     def layout(self, wanted: Wanted) -> Layout | None:
-        def sound_rows() -> Iterator[tuple[int, list[str]]]:
+        def sound_rows() -> Iterator[TextRow]:
             # Under the wrong separator good quotes look broken, so a trial only stops at them.
             with suppress(_QuotingError):
                 yield from self.rows()
@@ -192,11 +191,11 @@ def _has_bare_quotes(lines: Iterable[str]) -> bool:
     return unpaired
 
 
-def _checked_rows(reader: _Reader, layout: Layout, table: Table) -> Iterator[tuple[int, list[str]]]:
+def _checked_rows(reader: _Reader, layout: Layout, table: Table) -> Iterator[TextRow]:
     start = layout.head[layout.start][0]
     swallowed = []
 
-    def watched_rows() -> Iterator[tuple[int, list[str]]]:
+    def watched_rows() -> Iterator[TextRow]:
         for number, cells in reader.rows():
             if number > start and _looks_like_several_rows(cells, reader.separator):
                 swallowed.append(number)

@@ -14,12 +14,12 @@ from evalkit.text import counted, one_line
 HEAD_ROWS = 500
 MAX_TITLE_ROWS = 30
 
-JournalHeader = list[tuple[int, list[str]]]
+TextRow = tuple[int, list[str]]  # a row's number and its cells
 
 
 @dataclass(frozen=True)
 class Layout:
-    head: JournalHeader  # the first rows that are not blank
+    head: list[TextRow]  # the first rows that are not blank
     start: int  # the index in `head` of the table's first row
     has_header: bool
     found: bool  # whether the header has every wanted name
@@ -30,7 +30,8 @@ class Layout:
 
     @property
     def body(self) -> list[list[str]]:
-        return [cells for _, cells in self.head[self.start + self.has_header :]]
+        first = self.start + 1 if self.has_header else self.start
+        return [cells for _, cells in self.head[first:]]
 
 
 def is_blank(cells: Sequence[object]) -> bool:
@@ -57,10 +58,11 @@ def find_layout(rows: Iterable[NumberedRow], wanted: Wanted) -> Layout | None:
         matched = [len(names & set(map(label_key, cells))) for cells in top]
         start = min(range(len(top)), key=lambda row: (-matched[row], is_title[row]))
         return Layout(head, start, has_header=True, found=matched[start] == len(names))
-    return _layout_by_position(head, is_title.index(min(is_title)), wanted)
+    start = 0 if all(is_title) else is_title.index(False)
+    return _layout_by_position(head, start, wanted)
 
 
-def _layout_by_position(head: JournalHeader, start: int, wanted: Wanted) -> Layout:
+def _layout_by_position(head: list[TextRow], start: int, wanted: Wanted) -> Layout:
     def cell(row: int, column: str) -> str:
         return "".join(head[row][1][int(column) : int(column) + 1])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from evalkit.task.answers import Answer, ParsedAnswer
+from evalkit.task.answers import HAS_NO_TEXT, HIT_THE_CAP, WAS_THINKING, Answer, ParsedAnswer
 from evalkit.task.fields import Field
 from evalkit.task.shapes.config import ShapeCode
 
@@ -28,11 +28,13 @@ class ChoiceReader:
 
     def cause(self, answer: Answer, outcome: str) -> str:
         if answer.thought:
-            return "the model was thinking instead of answering"
-        causes = {"truncated": "it hit the output cap", "empty": "it has no text"}
+            return WAS_THINKING
+        causes = {"truncated": HIT_THE_CAP, "empty": HAS_NO_TEXT}
         return causes.get(outcome, "it is not one of the choices")
 
     def code(self) -> ShapeCode:
-        text = "answer.strip()" + f".removeprefix({self._opening!r}).strip()" * bool(self._opening)
+        text = "answer.strip()"
+        if self._opening:
+            text += f".removeprefix({self._opening!r}).strip()"
         choices = {text: self._field.answer_with(one.label) for text, one in self._readings.items()}
         return ShapeCode(f"[CHOICES[{text}]]", choices)

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalkit.task.answers import Answer, JsonReader, ParsedAnswer
+from evalkit.task.fields import nested_under
 from evalkit.task.prompts import tokens_needed
 from evalkit.task.request import Request
 from evalkit.task.schema import Schema, parse_answer
@@ -85,9 +86,7 @@ class Packed:
         """Each as `label-only` would have it; None for a key that is missing."""
         keyed = parse_answer(answer.text)
         return [
-            reduce(lambda inner, name: {name: inner}, reversed(self._path), keyed[key])
-            if key in keyed
-            else None
+            nested_under(self._path, keyed[key]) if key in keyed else None
             for key in map(str, range(1, len(answer.items) + 1))
         ]
 
