@@ -30,19 +30,25 @@ class LoadedPanel:
 
     def references_for(self, fields: list[Field]) -> dict[str, dict[str, str]]:
         """By field and item, in the schema's spelling where it has one."""
-        first = next((one for one in fields if one.path == self.variant.task.label), fields[0])
+        first = next(
+            (field for field in fields if field.path == self.variant.task.label), fields[0]
+        )
         by_column = {first: {item.id: item.label for item in self.items}}
         for column in self.origin.columns[1:]:
-            if field := field_for(column.name, [one for one in fields if one != first]):
+            if field := field_for(column.name, [other for other in fields if other != first]):
                 by_column[field] = {
-                    one.id: (one.labels or {}).get(column.name) for one in self.items
+                    item.id: (item.labels or {}).get(column.name) for item in self.items
                 }
         found = {}
         for field, labels in by_column.items():
-            spelled = {one: field.spelled(one) for one in set(labels.values()) if one is not None}
+            spelled = {
+                label: field.spelled(label) for label in set(labels.values()) if label is not None
+            }
             if spelled:
                 found[field.path] = {
-                    key: spelled[one] for key, one in labels.items() if one is not None
+                    item_id: spelled[label]
+                    for item_id, label in labels.items()
+                    if label is not None
                 }
         return found
 
@@ -51,7 +57,11 @@ class LoadedPanel:
         """Reference labels that no valid answer can give."""
         fields = self.variant.fields
         references = self.references_for(fields)
-        return [one for f in fields for one in f.never_given(references.get(f.path, {}).values())]
+        return [
+            label
+            for field in fields
+            for label in field.unreachable(references.get(field.path, {}).values())
+        ]
 
     @property
     def warnings(self) -> list[str]:

@@ -42,15 +42,15 @@ def as_text(value: object) -> str:
     if value is None or value is ABSENT:
         return ""
     if isinstance(value, bool | list | tuple | dict):
-        return json.dumps(value, ensure_ascii=False, default=_plain)
+        return json.dumps(value, ensure_ascii=False, default=_json_fallback)
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
-def _plain(value: Any) -> Any:
+def _json_fallback(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else as_text(value)
 
 
-def _keys(columns: list[str]) -> list[str]:
+def _unique_keys(columns: list[str]) -> list[str]:
     """Only a CSV can have columns with no name, or with the same one."""
     taken, seen, keys = {name.casefold() for name in columns}, set(), []
     for position, name in enumerate(columns):
@@ -66,19 +66,21 @@ def _write_delimited(separator: str, file: BinaryIO, sheet: Sheet) -> None:
     writer = csv.writer(text, delimiter=separator)
     writer.writerow(sheet.columns)
     for rows in sheet.batches():
-        writer.writerows([c if type(c) is str else as_text(c) for c in row] for row in rows)
+        writer.writerows(
+            [cell if type(cell) is str else as_text(cell) for cell in row] for row in rows
+        )
     text.detach()
 
 
 def _write_lines(file: BinaryIO, sheet: Sheet) -> None:
-    keys, encode = _keys(sheet.columns), msgspec.json.Encoder(enc_hook=_plain).encode
+    keys, encode = _unique_keys(sheet.columns), msgspec.json.Encoder(enc_hook=_json_fallback).encode
     for rows in sheet.batches():
         for row in rows:
             record = {key: cell for key, cell in zip(keys, row, strict=True) if cell is not ABSENT}
             try:
                 file.write(encode(record) + b"\n")
             except UnicodeEncodeError:  # half a surrogate pair can only be written as an escape
-                file.write(json.dumps(record, default=_plain).encode() + b"\n")
+                file.write(json.dumps(record, default=_json_fallback).encode() + b"\n")
 
 
 def _write_parquet(file: BinaryIO, sheet: Sheet) -> None:
@@ -90,8 +92,8 @@ def _write_parquet(file: BinaryIO, sheet: Sheet) -> None:
     def column(cells: Sequence[Any], kind: Any) -> Any:
         present = [None if cell is ABSENT else cell for cell in cells]
         if kind == pyarrow.string():
-            spelled = (None if one is None else as_text(one) for one in present)
-            present = [one and one.encode(errors="backslashreplace") for one in spelled]
+            spelled = (None if cell is None else as_text(cell) for cell in present)
+            present = [cell and cell.encode(errors="backslashreplace") for cell in spelled]
         return pyarrow.array(present, kind)
 
     def write(rows: Rows) -> None:
@@ -118,7 +120,7 @@ def _parquet_schema(sheet: Sheet) -> Any:
         for position in range(len(given), len(kinds)):
             cells = (row[position] for row in rows)
             kinds[position].update(
-                _kind(one) for one in cells if one is not None and one is not ABSENT
+                _kind(cell) for cell in cells if cell is not None and cell is not ABSENT
             )
     types: list[tuple[set[object], Any]] = [
         ({bool}, pyarrow.bool_()),
@@ -129,8 +131,8 @@ def _parquet_schema(sheet: Sheet) -> Any:
         ({"texts"}, pyarrow.list_(pyarrow.string())),
     ]
     found = [
-        (key, next((kind for known, kind in types if own and own <= known), pyarrow.string()))
-        for key, own in zip(_keys(sheet.columns), kinds, strict=True)
+        (key, next((kind for known, kind in types if seen and seen <= known), pyarrow.string()))
+        for key, seen in zip(_unique_keys(sheet.columns), kinds, strict=True)
     ]
     metadata = sheet.arrow_schema.metadata if given else None
     return pyarrow.schema([*given, *found[len(given) :]], metadata)
@@ -144,7 +146,7 @@ def _kind(value: object) -> object:
             return int if abs(value) < 2**53 else "large" if abs(value) < 2**63 else str
         case datetime():
             return datetime if value.tzinfo is None else str
-        case list() if all(isinstance(one, str) and one.isprintable() for one in value):
+        case list() if all(isinstance(member, str) and member.isprintable() for member in value):
             return "texts"
     return type(value)
 

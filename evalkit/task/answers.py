@@ -84,8 +84,8 @@ class JsonReader:
         self._cap = max_tokens
         # At temperature 0 most answers repeat from pass to pass.
         self._read_text = lru_cache(maxsize=50_000)(self._parse)
-        # A million answers share a few readings.
-        self._valid = lru_cache(maxsize=50_000)(self._reading)
+        # Answers with the same labels share one object, which saves memory.
+        self._shared_answer = lru_cache(maxsize=50_000)(self._valid_answer)
 
     def read(self, answer: Answer) -> ParsedAnswer:
         if answer.finish_reason == "length":
@@ -123,9 +123,9 @@ class JsonReader:
     def read_value(self, value: Any) -> ParsedAnswer:
         if not self._schema.accepts(value):
             return ParsedAnswer("schema_violation")
-        return self._valid(tuple(field.label_in(value) for field in self._fields))
+        return self._shared_answer(tuple(field.label_in(value) for field in self._fields))
 
-    def _reading(self, labels: tuple[str | None, ...]) -> ParsedAnswer:
+    def _valid_answer(self, labels: tuple[str | None, ...]) -> ParsedAnswer:
         return ParsedAnswer(
             "valid", {field.path: label for field, label in zip(self._fields, labels, strict=True)}
         )

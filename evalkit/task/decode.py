@@ -56,8 +56,8 @@ class DecodeVariant:
             self.request(f"{cell}:{user}", words, (f"user-{user}",)).marked()
             for user in range(1, users + 1)
         ]
-        fresh = [replace(one, phase="fresh") for one in requests]
-        return [fresh, [replace(one, phase="cached") for one in requests]]
+        fresh = [replace(request, phase="fresh") for request in requests]
+        return [fresh, [replace(request, phase="cached") for request in requests]]
 
     def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
         if answer.failure and (parsed := without_text(answer)):

@@ -22,8 +22,8 @@ def rendered_examples(task: Task, schema: Schema, where: object) -> list[Example
     for number, written in enumerate(task.examples, 1):
         place = f"{where}, example {number}"
         # Under `fields`, for items that have a field named answer themselves.
-        own = written["fields"] if isinstance(written.get("fields"), dict) else written
-        fields = {name: label_text(value) for name, value in own.items()}
+        values = written["fields"] if isinstance(written.get("fields"), dict) else written
+        fields = {name: label_text(value) for name, value in values.items()}
         if "answer" not in written:
             raise InputError(f"{place} needs the item's fields, and an `answer`")
         answer = written["answer"]

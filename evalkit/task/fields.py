@@ -9,7 +9,7 @@ from evalkit.task.label_text import label_key, label_text, members_of, set_text
 from evalkit.task.properties import Property, properties_of
 from evalkit.task.schema import Schema
 
-_DEEPEST = 8  # branches may refer to themselves
+_MAX_DEPTH = 8  # branches may refer to themselves
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Field:
 
     def answer_with(self, label: str | None) -> Any:
         """The answer that has this one of its listed labels, and nothing else."""
-        value = next(one for one in self.values or () if self.label_of(one) == label)
+        value = next(choice for choice in self.values or () if self.label_of(choice) == label)
         return nested_under(self.path.split("."), value)
 
     def label_of(self, value: Any) -> str:
@@ -48,7 +48,7 @@ class Field:
         except LookupError:
             return None
 
-    def never_given(self, references: Iterable[str]) -> list[str]:
+    def unreachable(self, references: Iterable[str]) -> list[str]:
         """Those that no valid answer can have."""
         named = {member for reference in references for member in self._members(reference)}
         return [] if self.choices is None else sorted(named - set(self.choices))
@@ -57,10 +57,11 @@ class Field:
         """A reference label as an answer would give it."""
         choices = self.choices or []
         members = self._members(reference)
-        own = [
-            one if one in choices else self._spellings.get(label_key(one), one) for one in members
+        spelled = [
+            member if member in choices else self._spellings.get(label_key(member), member)
+            for member in members
         ]
-        return set_text(own) if self.is_set else own[0]
+        return set_text(spelled) if self.is_set else spelled[0]
 
     def _members(self, reference: str) -> list[str]:
         return members_of(reference) if self.is_set else [reference]
@@ -85,15 +86,18 @@ def fields_of(schema: Schema, label_path: str) -> list[Field]:
 
 def field_of(schema: Schema, found: Property) -> tuple[Field, bool]:
     """Also whether its type makes it a label."""
-    branches = _branches(schema, found.part, _DEEPEST)
-    if lists := [one for one in branches if "array" in _types(one)]:
-        branches = _branches(schema, lists[0].get("items"), _DEEPEST)
-    listed = [_values(one) for one in branches]
-    values = None if None in listed else tuple(value for own in listed for value in own or ())
-    whole = all(
-        own or _types(one) <= {"integer", "null"} for one, own in zip(branches, listed, strict=True)
+    branches = _branches(schema, found.part, _MAX_DEPTH)
+    if lists := [branch for branch in branches if "array" in _types(branch)]:
+        branches = _branches(schema, lists[0].get("items"), _MAX_DEPTH)
+    listed = [_values(branch) for branch in branches]
+    values = (
+        None if None in listed else tuple(value for allowed in listed for value in allowed or ())
     )
-    return Field(found.path, values, bool(lists)), whole
+    is_label = all(
+        allowed or _types(branch) <= {"integer", "null"}
+        for branch, allowed in zip(branches, listed, strict=True)
+    )
+    return Field(found.path, values, bool(lists)), is_label
 
 
 def _types(part: dict[str, Any]) -> set[str]:
@@ -103,17 +107,17 @@ def _types(part: dict[str, Any]) -> set[str]:
 
 def _branches(schema: Schema, part: Any, depth: int) -> list[dict[str, Any]]:
     """The alternatives that a part allows, as from Optional[...] or a union of literals."""
-    own = schema.followed(part)
-    if not depth or "enum" in own or "const" in own:
-        return [own]
-    if alternatives := own.get("anyOf") or own.get("oneOf"):
-        return [one for inner in alternatives for one in _branches(schema, inner, depth - 1)]
-    if parts := own.get("allOf"):
-        merged = {key: value for key, value in own.items() if key != "allOf"}
+    resolved = schema.resolved(part)
+    if not depth or "enum" in resolved or "const" in resolved:
+        return [resolved]
+    if alternatives := resolved.get("anyOf") or resolved.get("oneOf"):
+        return [branch for inner in alternatives for branch in _branches(schema, inner, depth - 1)]
+    if parts := resolved.get("allOf"):
+        merged = {key: value for key, value in resolved.items() if key != "allOf"}
         for inner in parts:
-            merged = schema.followed(inner) | merged
+            merged = schema.resolved(inner) | merged
         return _branches(schema, merged, depth - 1)
-    return [own]
+    return [resolved]
 
 
 def _values(part: dict[str, Any]) -> list[Any] | None:

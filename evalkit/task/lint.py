@@ -32,17 +32,24 @@ LARGE_LENGTH = 1000
 
 def task_warnings(variant: TaskVariant, references: Collection[str]) -> list[str]:
     keywords = {warning for part in variant.schema.parts() for warning in _keyword_warnings(part)}
-    found = (*_label_warnings(variant, references), *sorted(keywords), *_strict_mode(variant))
-    return [one_line(one) for one in found]
+    found = (
+        *_label_warnings(variant, references),
+        *sorted(keywords),
+        *_strict_mode_warnings(variant),
+    )
+    return [one_line(warning) for warning in found]
 
 
-def _strict_mode(variant: TaskVariant) -> Iterator[str]:
+def _strict_mode_warnings(variant: TaskVariant) -> Iterator[str]:
     objects = [part for part in variant.schema.parts() if "properties" in part]
     faults = []
     if any(part.get("additionalProperties") is not False for part in objects):
         faults.append('an object lacks "additionalProperties": false')
     if optional := [
-        name for one in objects for name in one["properties"] if name not in one.get("required", ())
+        name
+        for part in objects
+        for name in part["properties"]
+        if name not in part.get("required", ())
     ]:
         faults.append(f"{one_line(', '.join(optional), 100)} may be left out")
     if faults:
@@ -76,7 +83,10 @@ def _keyword_warnings(part: dict[str, Any]) -> Iterator[str]:
 
 def _label_warnings(variant: TaskVariant, references: Collection[str]) -> Iterator[str]:
     path = variant.task.label
-    found = next((each for each in properties_of(variant.schema, path) if each.path == path), None)
+    found = next(
+        (candidate for candidate in properties_of(variant.schema, path) if candidate.path == path),
+        None,
+    )
     if found is None:
         yield f"the schema does not list the label {path!r} as a property: an answer may lack it"
         return
@@ -92,9 +102,9 @@ def _label_warnings(variant: TaskVariant, references: Collection[str]) -> Iterat
 def _unreachable(labels: list[str], variant: TaskVariant, holder: Property) -> list[str]:
     field = variant.fields[0]
     if field.choices is not None or field.is_set:
-        return field.never_given(labels)
+        return field.unreachable(labels)
     try:
-        accepts = variant.schema.standing_alone(holder.part).accepts
+        accepts = variant.schema.subschema(holder.part).accepts
     except InputError:  # it refers to some other part
         return []
     return [label for label in labels if not any(map(accepts, _values_spelled(label)))]

@@ -7,8 +7,8 @@ from typing import Any
 
 from evalkit.task.schema import Schema
 
-_DEEPEST = 5
-_MOST_OPENED = 100
+_MAX_DEPTH = 5
+_MAX_EXPANDED = 100
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,13 @@ def properties_of(schema: Schema, label_path: str) -> Iterator[Property]:
         for name, inner in members.items():
             found = Property(
                 ".".join([*path, name]),
-                schema.followed(inner),
+                schema.resolved(inner),
                 required and name in part.get("required", ()),
             )
             yield found
-            contains_itself = any(found.part.get("properties") is one for one in around)
-            has_room = next(listed) < _MOST_OPENED and len(around) < _DEEPEST
+            contains_itself = any(found.part.get("properties") is outer for outer in around)
+            has_room = next(listed) < _MAX_EXPANDED and len(around) < _MAX_DEPTH
             if label_path.startswith(f"{found.path}.") or (has_room and not contains_itself):
                 yield from inside(found.part, [*path, name], found.required, around)
 
-    return inside(schema.followed(schema.document), [], True, [])
+    return inside(schema.resolved(schema.document), [], True, [])

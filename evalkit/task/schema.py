@@ -40,9 +40,9 @@ def parse_answer(text: str) -> Any:
 
 def _depth(document: Any) -> int:
     depth, level = 0, [document]
-    while level := [one for one in level if isinstance(one, dict | list)]:
+    while level := [node for node in level if isinstance(node, dict | list)]:
         level = [
-            inner for one in level for inner in (one.values() if isinstance(one, dict) else one)
+            inner for node in level for inner in (node.values() if isinstance(node, dict) else node)
         ]
         depth += 1
     return depth
@@ -91,7 +91,7 @@ class Schema:
 
     def require_property(self, path: str) -> None:
         """Raises where the schema lists properties, and the dotted path is not among them."""
-        part = self.followed(self.document)
+        part = self.resolved(self.document)
         for name in path.split("."):
             if not (properties := part.get("properties")):
                 return
@@ -100,23 +100,23 @@ class Schema:
                     f"{self.where} has no property {name!r} for the task's label; "
                     f"{suggest(name, properties)}"
                 )
-            part = self.followed(properties[name])
+            part = self.resolved(properties[name])
 
-    def standing_alone(self, document: dict[str, Any]) -> "Schema":
+    def subschema(self, document: dict[str, Any]) -> "Schema":
         """A schema made of this one's parts, with the definitions that they refer to."""
-        whole = self.followed(self.document)
+        whole = self.resolved(self.document)
         refers = '"$ref"' in json.dumps(document)
         definitions = {
             key: whole[key] for key in ("$defs", "definitions") if refers and key in whole
         }
         return Schema(document | definitions, self.where)
 
-    def followed(self, part: Any) -> dict[str, Any]:
+    def resolved(self, part: Any) -> dict[str, Any]:
         """A part of the schema, with what its $ref points to merged in."""
         if isinstance(part, dict) and "$ref" in part:
             target = self._resolver.lookup(part["$ref"]).contents
-            own = {key: value for key, value in part.items() if key != "$ref"}
-            return self.followed(target) | own if isinstance(target, dict) else part
+            siblings = {key: value for key, value in part.items() if key != "$ref"}
+            return self.resolved(target) | siblings if isinstance(target, dict) else part
         return part if isinstance(part, dict) else {}
 
     def _compile(self, document: Any) -> Validator:

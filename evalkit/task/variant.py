@@ -18,7 +18,7 @@ from evalkit.task.prompts import render_prompts, shared_opening
 from evalkit.task.properties import properties_of
 from evalkit.task.request import Request
 from evalkit.task.schema import Schema, parse_answer
-from evalkit.task.shapes import MOST_PACKED, Shape, shape_named
+from evalkit.task.shapes import MAX_PACK_SIZE, Shape, shape_named
 from evalkit.task.shapes.config import OutputConstraint, ShapeConfig
 from evalkit.task.task import SCHEMA_FILE, Task
 
@@ -51,8 +51,8 @@ class TaskVariant:
         """From each item's fields by its id."""
         prompts = render_prompts(task.template, items, where)
         # Where the schema lay makes no difference to a request.
-        own = msgspec.structs.replace(task, schema=SCHEMA_FILE)
-        return cls(name, own, schema, prompts, rendered_examples(task, schema, where))
+        normalized = msgspec.structs.replace(task, schema=SCHEMA_FILE)
+        return cls(name, normalized, schema, prompts, rendered_examples(task, schema, where))
 
     @cached_property
     def fields(self) -> list[Field]:
@@ -64,9 +64,9 @@ class TaskVariant:
         fields = [field.path for field in self.fields]
         if self.task.shape != "default":
             return fields
-        every = [one.path for one in properties_of(self.schema, self.task.label)]
-        every += [path for path in fields if path not in every]
-        return [one for one in every if not any(path.startswith(f"{one}.") for path in every)]
+        paths = [found.path for found in properties_of(self.schema, self.task.label)]
+        paths += [path for path in fields if path not in paths]
+        return [path for path in paths if not any(other.startswith(f"{path}.") for other in paths)]
 
     def lacks_of(self, other: "TaskVariant") -> list[str]:
         return [path for path in other.gives if path not in self.gives]
@@ -96,7 +96,9 @@ class TaskVariant:
     @cached_property
     def pack_size(self) -> int:
         """How many items a request holds, where there are enough."""
-        return len(self.shape.requests(dict.fromkeys(map(str, range(MOST_PACKED)), ""), 0)[0].items)
+        return len(
+            self.shape.requests(dict.fromkeys(map(str, range(MAX_PACK_SIZE)), ""), 0)[0].items
+        )
 
     @property
     def items_a_request(self) -> int:

@@ -29,13 +29,13 @@ def test_decode_refuses_a_server_that_cuts_prompts(harness):
     cutting = harness.mock(lambda call: call.answer(prompt=min(len(call.prompt.split()), 1024)))
     report = harness.report(harness.simulator(), cutting, prompt_tokens=[4000])
     assert "prompt_truncated" in codes(report)
-    assert {one["backend"] for one in report["conditions"]} == {"a"}
+    assert {condition["backend"] for condition in report["conditions"]} == {"a"}
 
 
 def test_decode_keeps_the_lengths_that_fit(harness):
     cutting = harness.mock(lambda call: call.answer(prompt=min(len(call.prompt.split()), 1024)))
     report = harness.report(cutting, prompt_tokens=[500, 4000])
-    assert [one["prompt_tokens"] for one in report["conditions"]] == [500]
+    assert [condition["prompt_tokens"] for condition in report["conditions"]] == [500]
     assert codes(report) == {"prompt_truncated"}
 
 

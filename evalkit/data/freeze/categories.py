@@ -17,22 +17,24 @@ from evalkit.errors import InputError
 from evalkit.task.label_text import label_key, set_text
 from evalkit.text import counted, one_line
 
-_MOSTLY_SEPARATORS = ",;|"
-_SELDOM_SEPARATORS = "+/& "
+_COMMON_SEPARATORS = ",;|"
+_RARE_SEPARATORS = "+/& "
 
 
 @dataclass
-class Settled:
+class NormalizedColumn:
     column: LabelColumn
     labels: dict[str, str]  # what each cell becomes; one that is left out has no label
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def settle(cells: Counter[str], part: str, column: str, separator: str | None = None) -> Settled:
+def normalize_column(
+    cells: Counter[str], part: str, column: str, separator: str | None = None
+) -> NormalizedColumn:
     """`part` is label or stratum, and only labels can be sets."""
     members = {cell: _members(cell, separator) for cell in cells} if part == "label" else {}
-    is_set = any(len(own) > 1 for own in members.values())
+    is_set = any(len(parts) > 1 for parts in members.values())
     counts: Counter[str] = Counter()
     for cell, rows in cells.items():
         counts.update(dict.fromkeys(filter(category, members[cell] if is_set else [cell]), rows))
@@ -44,31 +46,33 @@ def settle(cells: Counter[str], part: str, column: str, separator: str | None = 
             f"the --{part} column {column} has {len(names):,} different values, over the limit "
             f"of {MAX_LABELS:,}: is it the right column?"
         )
-    settled = Settled(LabelColumn(column, sorted(names, key=natural_order), is_set), spellings)
+    normalized = NormalizedColumn(
+        LabelColumn(column, sorted(names, key=natural_order), is_set), spellings
+    )
     if is_set:
-        settled.labels = {
-            cell: set_text(spellings[one] for one in own) for cell, own in members.items()
+        normalized.labels = {
+            cell: set_text(spellings[member] for member in parts) for cell, parts in members.items()
         }
         empty = sum(rows for cell, rows in cells.items() if not members[cell])
-        settled.notes.append(
+        normalized.notes.append(
             f"Read {column} as sets of {counted(len(names), 'label')}"
             + (f", which are empty in {counted(empty, 'row')}." if empty else ".")
         )
     elif part == "label":
-        settled.warnings += _not_plain(names, column)
+        normalized.warnings += _compound_label_warnings(names, column)
     changes = [
         f"{text!r} as {spellings[text]!r} ({counted(count, 'row')})"
         for text, count in sorted(counts.items())
         if text != spellings[text]
     ]
     if changes:
-        settled.notes.append(f"Merged {part} spellings: read {', '.join(changes)}.")
-    settled.warnings += [
+        normalized.notes.append(f"Merged {part} spellings: read {', '.join(changes)}.")
+    normalized.warnings += [
         f"{' and '.join(map(repr, group))} each count as a {part} of their own; "
         "if they are one, mend the source"
         for group in lookalikes(names)
     ]
-    return settled
+    return normalized
 
 
 def _members(cell: str, separator: str | None) -> list[str]:
@@ -80,22 +84,25 @@ def _members(cell: str, separator: str | None) -> list[str]:
     return [text.strip("[]") if len(listed(text) or ()) > 1 else text for text in texts if text]
 
 
-def _not_plain(labels: set[str], column: str) -> list[str]:
+def _compound_label_warnings(labels: set[str], column: str) -> list[str]:
     """Labels that look like several, or like a record."""
-    if record := next((one for one in sorted(labels) if one.startswith("{") and ":" in one), None):
+    if record := next(
+        (label for label in sorted(labels) if label.startswith("{") and ":" in label), None
+    ):
         return [
             f"{column} holds records such as {one_line(record, 60)!r}, and each is one "
             "label: name its part with the label, or join them and give --label-separator"
         ]
     known = set(map(label_key, labels))
-    for separator in _MOSTLY_SEPARATORS + _SELDOM_SEPARATORS:
+    for separator in _COMMON_SEPARATORS + _RARE_SEPARATORS:
         split = {
-            one: {*filter(None, map(label_key, one.split(separator)))} for one in sorted(labels)
+            label: {*filter(None, map(label_key, label.split(separator)))}
+            for label in sorted(labels)
         }
         uses = Counter(part for parts in split.values() for part in parts)
-        recurring = {part for part, n in uses.items() if n > 1 and separator in _MOSTLY_SEPARATORS}
+        recurring = {part for part, n in uses.items() if n > 1 and separator in _COMMON_SEPARATORS}
         plain = known | recurring
-        if joined := [one for one, parts in split.items() if len(parts) > 1 and parts <= plain]:
+        if joined := [label for label, parts in split.items() if len(parts) > 1 and parts <= plain]:
             example = one_line(joined[0], 60)
             return [
                 f"{counted(len(joined), 'label')} in {column}, such as {example!r}, "

@@ -28,18 +28,18 @@ class PanelFolder:
     previous: Origin | None
     edited_task: Task | None
     schema_path: Path
-    own_schema: Schema | None  # the user's, as opposed to a starter
+    user_schema: Schema | None  # the user's, as opposed to a starter
     label_path: str | None  # None leaves it to the starter schema
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def write(self, items: list[Item], origin: Origin) -> LoadedPanel:
-        schema = self.own_schema or Schema(starter_schema(_columns(origin)), self.schema_path)
+        schema = self.user_schema or Schema(starter_schema(_columns(origin)), self.schema_path)
         label_path = self.label_path or property_names(_columns(origin))[0]
         if not self.edited_task:
             _check_label_path(schema, label_path)
         starter = "" if self.edited_task else starter_task(items, schema, label_path)
-        task = self.edited_task or _parsed(starter)
+        task = self.edited_task or _parse_task(starter)
         variant = TaskVariant.rendered(task, schema, fields_by_id(items), self.path / TASK_FILE)
         panel = LoadedPanel(self.path, items, origin, variant)
         for column in origin.columns[1:]:
@@ -52,7 +52,7 @@ class PanelFolder:
         self._review(panel)
 
         write_items(self.path, items, origin)
-        if not (self.schema_path.exists() and _same(self.schema_path, schema.document)):
+        if not (self.schema_path.exists() and _holds_document(self.schema_path, schema.document)):
             files.write_json(self.schema_path, schema.document)
         if starter:
             files.write_atomically(self.path / TASK_FILE, starter.encode())
@@ -62,7 +62,7 @@ class PanelFolder:
         task, where = panel.variant.task, self.path / TASK_FILE
         if self.previous and self.previous.digest != panel.origin.digest:
             self.notes.append(f"Replaced the {self.previous.items:,} items that {self.path} held.")
-        if not self.own_schema and not panel.variant.fields[0].choices:
+        if not self.user_schema and not panel.variant.fields[0].choices:
             self.warnings.append(
                 f'without labels any answer counts: list yours as the "enum" of "label" in '
                 f"{self.schema_path}, and explain them in the rubric in {where}"
@@ -103,14 +103,14 @@ def inspect_folder(
         or (
             previous is not None
             and any(
-                _same(schema_path, starter_schema(_columns(previous), bounded=bounded))
+                _holds_document(schema_path, starter_schema(_columns(previous), bounded=bounded))
                 for bounded in (True, False)
             )
         )
     )
     notes = []
     if not is_starter:
-        if schema and not _same(schema_path, schema.document):
+        if schema and not _holds_document(schema_path, schema.document):
             raise InputError(
                 f"{schema_path} differs from --schema, and is never overwritten: delete it, or "
                 "leave out --schema"
@@ -139,14 +139,14 @@ def _previous_origin(folder: Path) -> Origin | None:
 
 def _likely_label(schema: Schema, columns: list[str]) -> str:
     """The property named label, or else the one that is named like the first column."""
-    paths = [Field(each.path) for each in properties_of(schema, "label")]
+    paths = [Field(found.path) for found in properties_of(schema, "label")]
     named = field_for(columns[0], paths) if columns else None
     return named.path if named and (len(columns) > 1 or Field("label") not in paths) else "label"
 
 
 def _check_label_path(schema: Schema, label_path: str) -> None:
     paths = [
-        each.path for each in properties_of(schema, label_path) if "properties" not in each.part
+        found.path for found in properties_of(schema, label_path) if "properties" not in found.part
     ]
     if label_path not in paths:
         remedy = (
@@ -167,7 +167,7 @@ def _columns(origin: Origin) -> list[LabelColumn]:
     return origin.columns or [LabelColumn("label", list(labels))]
 
 
-def _same(path: Path, document: Any) -> bool:
+def _holds_document(path: Path, document: Any) -> bool:
     return json.dumps(files.read_json(path)) == json.dumps(document)  # property order counts
 
 
@@ -175,6 +175,6 @@ def _may_use(template: str, name: str) -> bool:
     return name in template or "fields." in template or "in fields" in template
 
 
-def _parsed(starter: str) -> Task:
+def _parse_task(starter: str) -> Task:
     content = files.without_stamp(tomllib.loads(starter), "task", TASK_FILE)
     return files.parse_typed(content, Task, TASK_FILE)

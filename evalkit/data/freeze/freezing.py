@@ -61,9 +61,9 @@ def freeze(
         text=_column_names(text),
         labels=[] if label is None else _column_names(label),
         separator=label_separator,
-        id=None if id is None else _typed(id),
-        stratum=None if stratum is None else _typed(stratum),
-        raters=[_typed(column) for column in rater_columns],
+        id=None if id is None else _column_name(id),
+        stratum=None if stratum is None else _column_name(stratum),
+        raters=[_column_name(column) for column in rater_columns],
     )
     _check_options(roles, size, seed, sampling)
     path = Path(output).expanduser()
@@ -89,10 +89,10 @@ def freeze(
         sampling="all" if size == "all" else sampling or "balanced",
         items=len(items),
         labels=_counts(
-            m
+            member
             for item in items
             if item.label
-            for m in (members_of(item.label) if pool.has_sets else [item.label])
+            for member in (members_of(item.label) if pool.has_sets else [item.label])
         ),
         strata=_counts(item.stratum for item in items),
         skipped=dict(sorted((+pool.skipped).items())),
@@ -105,7 +105,7 @@ def freeze(
     return Frozen(panel, pool.rows_read, notes, warnings + panel.warnings)
 
 
-def _typed(column: ColumnName) -> str:
+def _column_name(column: ColumnName) -> str:
     if not (name := str(column).strip()):
         raise InputError("a column's name is empty: give an unnamed column by its position")
     return name
@@ -113,7 +113,7 @@ def _typed(column: ColumnName) -> str:
 
 def _column_names(given: ColumnName | Sequence[ColumnName]) -> list[str]:
     columns = [given] if isinstance(given, str | int) else given
-    return [_typed(column) for column in columns]
+    return [_column_name(column) for column in columns]
 
 
 def _resolved(path: str | os.PathLike[str]) -> Path:

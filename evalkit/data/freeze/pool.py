@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from evalkit.data.freeze.categories import settle
+from evalkit.data.freeze.categories import normalize_column
 from evalkit.data.freeze.spelling import WHOLE_NUMBER, category
 from evalkit.data.items import LabelColumn
 from evalkit.data.limits import MAX_ITEM_CHARS, MAX_PANEL_ITEMS
@@ -71,7 +71,7 @@ def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
     _check_columns(table, roles)
     pool = Pool(table.columns[: len(roles.text)])
     first_with_id: dict[str, int] = {}
-    thinly_rated = 0
+    with_few_ratings = 0
     for number, values in table.rows:
         pool.rows_read += 1
         try:
@@ -91,7 +91,7 @@ def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
                 f"{first}: make the ids unique, or leave out --id"
             )
         if ratings < 2:
-            thinly_rated += 1
+            with_few_ratings += 1
         pool.rows.append(row)
         if keep_all and len(pool.rows) > MAX_PANEL_ITEMS:
             raise InputError(f"a panel holds at most {MAX_PANEL_ITEMS:,} items: give a --size")
@@ -100,14 +100,14 @@ def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
     pool.notes, pool.warnings = table.notes, table.warnings
     if _TOTAL.search(pool.rows[-1].content):
         pool.warnings.append("the last row was read as an item; if it is a total, delete it")
-    if roles.raters and thinly_rated:
+    if roles.raters and with_few_ratings:
         pool.warnings.append(
-            f"{counted(thinly_rated, 'row')} with fewer than two ratings counted as clear"
+            f"{counted(with_few_ratings, 'row')} with fewer than two ratings counted as clear"
         )
     if all(WHOLE_NUMBER.fullmatch(row.id) and row.id.endswith(".0") for row in pool.rows):
         for row in pool.rows:
             row.id = row.id.removesuffix(".0")
-    _settle_columns(pool, roles, table.columns[len(roles.text) :][: len(roles.labels)])
+    _normalize_columns(pool, roles, table.columns[len(roles.text) :][: len(roles.labels)])
     return pool
 
 
@@ -150,25 +150,27 @@ def _row(cells: Sequence[str], roles: Roles) -> tuple[Row | None, int]:
     return Row(msgspec.json.encode(texts), id, label, stratum, tuple(more)), len(ratings)
 
 
-def _settle_columns(pool: Pool, roles: Roles, names: list[str]) -> None:
-    every = []
+def _normalize_columns(pool: Pool, roles: Roles, names: list[str]) -> None:
+    results = []
     for at, name in enumerate(names):
         cells = Counter(row.more[at - 1] if at else row.label for row in pool.rows)
-        every.append(settle(cells, "label", name, roles.separator))
-    pool.columns = [one.column for one in every]
-    if every:
-        first, *others = (one.labels for one in every)
+        results.append(normalize_column(cells, "label", name, roles.separator))
+    pool.columns = [result.column for result in results]
+    if results:
+        first, *others = (result.labels for result in results)
         for row in pool.rows:
             row.label = first.get(row.label, "")
             if others:
                 row.more = tuple(
-                    own.get(cell, "") for own, cell in zip(others, row.more, strict=True)
+                    labels.get(cell, "") for labels, cell in zip(others, row.more, strict=True)
                 )
     if roles.stratum is not None:
-        strata = settle(Counter(row.stratum for row in pool.rows), "stratum", roles.stratum)
-        every.append(strata)
+        strata = normalize_column(
+            Counter(row.stratum for row in pool.rows), "stratum", roles.stratum
+        )
+        results.append(strata)
         for row in pool.rows:
             row.stratum = strata.labels.get(row.stratum, "")
-    for one in every:
-        pool.notes += one.notes
-        pool.warnings += one.warnings
+    for result in results:
+        pool.notes += result.notes
+        pool.warnings += result.warnings

@@ -21,10 +21,10 @@ def balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group
 
     quotas: dict[Group, int] = {}
     limits = {label: most_it_can_give(label) for label in labels}
-    for label, share in _evenly(size, limits, lambda name: (0, _lot(name, seed))).items():
+    for label, share in _evenly(size, limits, lambda name: (0, _tie_breaker(name, seed))).items():
         limits = {stratum: available.get((label, stratum), 0) for stratum in strata}
         # An odd item goes to the stratum that is behind, so that the strata come out even too.
-        shares = _evenly(share, limits, lambda name: (given[name], _lot(name, seed)))
+        shares = _evenly(share, limits, lambda name: (given[name], _tie_breaker(name, seed)))
         given.update(shares)
         quotas |= {(label, stratum): count for stratum, count in shares.items()}
     return quotas
@@ -32,11 +32,15 @@ def balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group
 
 def nearly_balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
     """As equal as the rows allow: a small group gives all it has, and the others make up for it."""
-    return _in_two_steps(available, size, lambda total, limits: _levelled(total, limits, seed))
+    return _in_two_steps(
+        available, size, lambda total, limits: _evenly_within_limits(total, limits, seed)
+    )
 
 
 def proportional(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
-    return _in_two_steps(available, size, lambda total, limits: _pro_rata(total, limits, seed))
+    return _in_two_steps(
+        available, size, lambda total, limits: _proportionally(total, limits, seed)
+    )
 
 
 def topped_up(
@@ -73,29 +77,33 @@ def _in_two_steps(
 
 
 def _evenly(
-    total: int, limits: dict[str, int], turn: Callable[[str], tuple[int, bytes]]
+    total: int, limits: dict[str, int], priority: Callable[[str], tuple[int, bytes]]
 ) -> dict[str, int]:
-    each, odd = divmod(total, len(limits))
-    lucky = set(sorted(limits, key=lambda name: (limits[name] <= each, turn(name)))[:odd])
-    return {name: each + 1 if name in lucky else each for name in limits}
+    share, remainder = divmod(total, len(limits))
+    rounded_up = set(
+        sorted(limits, key=lambda name: (limits[name] <= share, priority(name)))[:remainder]
+    )
+    return {name: share + 1 if name in rounded_up else share for name in limits}
 
 
-def _levelled(total: int, limits: dict[str, int], seed: int) -> dict[str, int]:
+def _evenly_within_limits(total: int, limits: dict[str, int], seed: int) -> dict[str, int]:
     shares: dict[str, int] = {}
     for name in sorted(limits, key=limits.__getitem__):
         if limits[name] > total // (len(limits) - len(shares)):
             rest = {other: limit for other, limit in limits.items() if other not in shares}
-            return shares | _evenly(total, rest, lambda name: (0, _lot(name, seed)))
+            return shares | _evenly(total, rest, lambda name: (0, _tie_breaker(name, seed)))
         shares[name] = limits[name]
         total -= limits[name]
     return shares
 
 
-def _pro_rata(total: int, limits: dict[str, int], seed: int) -> dict[str, int]:
+def _proportionally(total: int, limits: dict[str, int], seed: int) -> dict[str, int]:
     """The largest-remainder method."""
     whole = sum(limits.values())
     shares = {name: total * limit // whole for name, limit in limits.items()}
-    ranked = sorted(limits, key=lambda name: (-(total * limits[name] % whole), _lot(name, seed)))
+    ranked = sorted(
+        limits, key=lambda name: (-(total * limits[name] % whole), _tie_breaker(name, seed))
+    )
     for name in ranked[: total - sum(shares.values())]:
         shares[name] += 1
     return shares
@@ -105,5 +113,5 @@ def _labels(available: Mapping[Group, int]) -> list[str]:
     return sorted({label for label, _ in available}, key=natural_order)
 
 
-def _lot(name: str, seed: int) -> bytes:
+def _tie_breaker(name: str, seed: int) -> bytes:
     return hashlib.sha256(f"{seed}:{name}".encode()).digest()

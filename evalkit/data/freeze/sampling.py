@@ -63,7 +63,7 @@ def _note_repeats(pool: Pool) -> None:
     for row in pool.rows:
         labels[row.content].add(row.label)
     if repeats := len(pool.rows) - len(labels):
-        conflicts = sum(len(each - {""}) > 1 for each in labels.values())
+        conflicts = sum(len(given - {""}) > 1 for given in labels.values())
         pool.warnings.append(
             f"kept {counted(repeats, 'row')} whose text another row has "
             f"({counted(conflicts, 'text')} with conflicting labels); a server's cache may answer "
@@ -121,7 +121,7 @@ def _quotas(
         return quotas.proportional(available, count, seed)
     wanted = quotas.balanced(available, count, seed)
     short = [
-        f"{_name(group)} is short by {quota - has:,} (has {has:,} of {quota:,})"
+        f"{_group_name(group)} is short by {quota - has:,} (has {has:,} of {quota:,})"
         for group, quota in wanted.items()
         if quota > (has := available.get(group, 0))
     ]
@@ -129,10 +129,10 @@ def _quotas(
         return wanted
     if size is not None:
         raise InputError(
-            f"cannot draw {size:,} balanced items from {supply}: {_some(short)}. Give a smaller "
-            "--size, no --size (as even as the rows allow), or --sampling proportional"
+            f"cannot draw {size:,} balanced items from {supply}: {_first_few(short)}. Give a "
+            "smaller --size, no --size (as even as the rows allow), or --sampling proportional"
         )
-    pool.notes.append(f"The draw is as even as the rows allow: {_some(short)}.")
+    pool.notes.append(f"The draw is as even as the rows allow: {_first_few(short)}.")
     return quotas.nearly_balanced(available, count, seed)
 
 
@@ -152,21 +152,23 @@ def _with_common_labels(
 def _warn_of_absent_labels(usable: list[Row], chosen: list[Row], pool: Pool) -> None:
     def labels(rows: list[Row]) -> set[str]:
         found = {row.label for row in rows}
-        return {member for one in found for member in members_of(one)} if pool.has_sets else found
+        return (
+            {member for label in found for member in members_of(label)} if pool.has_sets else found
+        )
 
     if absent := labels(usable) - labels(chosen):
         names = [repr(one_line(label, 60)) for label in sorted(absent, key=natural_order)]
         pool.warnings.append(
-            f"the panel has no item of {counted(len(names), 'label')}: {_some(names)}"
+            f"the panel has no item of {counted(len(names), 'label')}: {_first_few(names)}"
         )
 
 
-def _name(group: Group) -> str:
+def _group_name(group: Group) -> str:
     parts = zip(("label", "stratum"), group, strict=True)
     return " in ".join(f"{part} {one_line(name, 60)!r}" for part, name in parts if name)
 
 
-def _some(phrases: list[str], most: int = 10) -> str:
+def _first_few(phrases: list[str], most: int = 10) -> str:
     more = len(phrases) - most
     return ", ".join(phrases[:most]) + (f", and {more:,} more" if more > 0 else "")
 
@@ -179,7 +181,11 @@ def _items(rows: list[Row], pool: Pool) -> list[Item]:
         seen[id] += 1
         texts = dict(zip(pool.fields, msgspec.json.decode(row.content), strict=True))
         unique = id if seen[id] == 1 else f"{id}-{seen[id]}"
-        more = {one.name: own for one, own in zip(pool.columns[1:], row.more, strict=True) if own}
+        more = {
+            column.name: label
+            for column, label in zip(pool.columns[1:], row.more, strict=True)
+            if label
+        }
         items.append(
             Item(unique, texts, row.label or None, row.stratum or None, more or msgspec.UNSET)
         )

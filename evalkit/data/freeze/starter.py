@@ -21,7 +21,7 @@ from evalkit.task.task import SCHEMA_FILE, Decoding
 
 _FINGERPRINT = "# While this file is unedited, freezing again refreshes it. Fingerprint: "
 _RATIONALE_CHARS = 200
-_MOST_MEMBERS = 20
+_MAX_MEMBERS = 20
 
 _TASK = """\
 # What each item is asked. Edit freely: `evalkit freeze` never overwrites an edited task.
@@ -57,7 +57,7 @@ def starter_schema(columns: Sequence[LabelColumn], *, bounded: bool = True) -> d
     for name, column in zip(property_names(columns), columns, strict=True):
         label = {"type": "string"} | ({"enum": column.labels} if column.labels else {})
         # uniqueItems troubles every engine, so the length is what ends a loop.
-        many = {"type": "array", "items": label, "maxItems": min(len(column.labels), _MOST_MEMBERS)}
+        many = {"type": "array", "items": label, "maxItems": min(len(column.labels), _MAX_MEMBERS)}
         properties[name] = many if column.is_set else label
     bound = {"maxLength": _RATIONALE_CHARS} if bounded else {}
     return closed_object(properties | {"rationale": {"type": "string"} | bound})
@@ -76,14 +76,14 @@ def starter_task(items: Sequence[Item], schema: Schema, label_path: str) -> str:
         decoding=decoding,
         context=max(decoding.context, math.ceil(needed / 1024) * 1024),
     )
-    return _signed(body)
+    return _with_fingerprint(body)
 
 
 def is_unedited(task_text: str) -> bool:
-    return task_text == _signed(task_text.rpartition(_FINGERPRINT)[0])
+    return task_text == _with_fingerprint(task_text.rpartition(_FINGERPRINT)[0])
 
 
-def _signed(body: str) -> str:
+def _with_fingerprint(body: str) -> str:
     return f"{body}{_FINGERPRINT}{hashlib.sha256(body.encode()).hexdigest()[:12]}\n"
 
 
@@ -99,15 +99,17 @@ def _rubric(schema: Schema, label_path: str) -> str:
     for found in properties_of(schema, label_path):
         field, _ = field_of(schema, found)
         indent, name = "  " * found.path.count("."), found.path.rpartition(".")[2]
-        said = f"{found.part['description'].rstrip('.')}; " if found.part.get("description") else ""
+        description = (
+            f"{found.part['description'].rstrip('.')}; " if found.part.get("description") else ""
+        )
         is_label = found.path == label_path
-        lines.append(f"{indent}- {name}: {said}{_kind(found, field, is_label)}")
+        lines.append(f"{indent}- {name}: {description}{_value_description(found, field, is_label)}")
         if is_label and found.part.get("type") != "boolean":
             lines += [f"{indent}  - {_shown(choice)}" for choice in field.values or ()]
     return "\n".join(lines) + "\n"
 
 
-def _kind(found: Property, field: Field, is_label: bool) -> str:
+def _value_description(found: Property, field: Field, is_label: bool) -> str:
     part = found.part
     if field.values and part.get("type") != "boolean":
         choices = "these labels" if is_label else ", ".join(map(_shown, field.values))

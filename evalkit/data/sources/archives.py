@@ -27,9 +27,9 @@ COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
 UNPACKED_BYTES = 100_000_000
 UNPACKED_RATIO = 100
 
-_PAPERWORK = re.compile(r"read_?me|licen[cs]e|copying|notice|citation|changelog", re.IGNORECASE)
+_DOCUMENTATION = re.compile(r"read_?me|licen[cs]e|copying|notice|citation|changelog", re.IGNORECASE)
 # zipfile raises RuntimeError for a method that it lacks, and ValueError for a damaged offset.
-_DAMAGE = (
+_DAMAGE_ERRORS = (
     OSError,
     EOFError,
     RuntimeError,
@@ -55,7 +55,7 @@ def source_file(path: Path) -> SourceFile:
         _verify(file)
     except PermissionError as error:
         raise InputError(f"{path.name} cannot be read: {error.strerror}") from None
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         raise InputError(
             f"{path.name} is damaged, or is not a {suffix} file that can be unpacked: "
             f"{one_line(str(error), 200) or 'it ends too soon'}"
@@ -96,7 +96,9 @@ def _verify(file: SourceFile) -> None:
 def _zipped_table(path: Path, inner_suffix: str) -> SourceFile:
     with zipfile.ZipFile(path) as archive:
         entries = [entry for entry in archive.infolist() if _is_visible_file(entry)]
-    data = [entry for entry in entries if not _PAPERWORK.fullmatch(_name(entry).stem)] or entries
+    data = [
+        entry for entry in entries if not _DOCUMENTATION.fullmatch(_name(entry).stem)
+    ] or entries
     tables = [entry for entry in data if kind_of_suffix(_name(entry).suffix)]
     if not data:
         raise InputError(f"{path.name} is empty")

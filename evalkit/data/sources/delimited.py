@@ -21,7 +21,7 @@ QUOTING = 'put text that holds a separator, a line break or a " in quotes, and d
 # Mechanical Turk ends its header with these, for the requester to fill in.
 REVIEW_COLUMNS = ["approve", "reject"]
 # A shorter width that fewer rows share is likelier to come from a stray quote or line break.
-HABIT_SHARE = 0.2
+COMMON_WIDTH_SHARE = 0.2
 
 
 def fitted_rows(
@@ -76,9 +76,9 @@ def _least_width(layout: Layout) -> int:
     rows, widths = len(layout.body), Counter(map(len, layout.body))
     if not layout.has_header or min(widths, default=0) > len(layout.first_row):
         return len(layout.first_row)
-    enough = min(rows, max(2, HABIT_SHARE * rows))
-    habits = [width for width, count in widths.items() if width > 1 and count >= enough]
-    return min([_unreviewed_width(layout.first_row), *habits])
+    enough = min(rows, max(2, COMMON_WIDTH_SHARE * rows))
+    common = [width for width, count in widths.items() if width > 1 and count >= enough]
+    return min([_unreviewed_width(layout.first_row), *common])
 
 
 def _unreviewed_width(header: list[str]) -> int:
@@ -122,12 +122,12 @@ class _Reader:
             raise _QuotingError(f"{self.file.name}, line {number}: {cause}") from None
 
     def layout(self, wanted: Wanted) -> Layout | None:
-        def sound_rows() -> Iterator[TextRow]:
+        def rows_until_error() -> Iterator[TextRow]:
             # Under the wrong separator good quotes look broken, so a trial only stops at them.
             with suppress(_QuotingError):
                 yield from self.rows()
 
-        return find_layout(sound_rows(), wanted)
+        return find_layout(rows_until_error(), wanted)
 
 
 class _QuotingError(InputError):
@@ -193,19 +193,19 @@ def _has_bare_quotes(lines: Iterable[str]) -> bool:
 
 def _checked_rows(reader: _Reader, layout: Layout, table: Table) -> Iterator[TextRow]:
     start = layout.head[layout.start][0]
-    swallowed = []
+    suspects = []
 
     def watched_rows() -> Iterator[TextRow]:
         for number, cells in reader.rows():
             if number > start and _looks_like_several_rows(cells, reader.separator):
-                swallowed.append(number)
+                suspects.append(number)
             yield number, cells
 
     yield from fitted_rows(watched_rows(), layout, table, reader.separator)
-    if swallowed:
+    if suspects:
         table.warnings.append(
-            f"{table.place(swallowed[0])}: a quoted cell runs over lines that each look like a row "
-            f"({counted(len(swallowed), 'such cell')}); if the quote is a stray one, double it"
+            f"{table.place(suspects[0])}: a quoted cell runs over lines that each look like a row "
+            f"({counted(len(suspects), 'such cell')}); if the quote is a stray one, double it"
         )
 
 

@@ -41,7 +41,7 @@ def _fetched(name: str, config: str | None, commit: str | None, split: str | Non
     files = datasets.load_dataset_builder(name, config, revision=commit).config.data_files
     if not files:
         return datasets.load_dataset(name, config, revision=commit)
-    by_split = {str(each): list(paths) for each, paths in files.items()}
+    by_split = {str(key): list(paths) for key, paths in files.items()}
     chosen = choose_split(list(by_split), split, name)
     return datasets.load_dataset(
         name,
@@ -62,7 +62,7 @@ def read_saved(folder: Path, split: str | None, wanted: Wanted) -> Table:
 
 def read_dataset(dataset: Any, name: str, split: str | None, wanted: Wanted) -> Table:
     if isinstance(dataset, datasets.DatasetDict):
-        split = choose_split([str(each) for each in dataset], split, name)
+        split = choose_split([str(key) for key in dataset], split, name)
         dataset, name = dataset[split], f"{name} (split {split})"
     elif split is not None and split != str(dataset.split):
         raise InputError(f"{name} is a single split: leave out --split")

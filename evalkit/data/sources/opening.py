@@ -130,7 +130,7 @@ def _is_hub_name(name: str) -> bool:
 
 
 def _hint(path: Path) -> str:
-    neighbours = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
+    neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     if nearest := get_close_matches(path.name, neighbours, n=1, cutoff=0.7):
         return f"; did you mean {path.with_name(nearest[0])}?"
     return "" if path.suffix else "; a hub data set is named owner/name"

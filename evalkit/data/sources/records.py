@@ -44,7 +44,7 @@ def _splits(document: dict[str, Any], wanted: Wanted) -> list[str]:
         for key, part in document.items()
         if (isinstance(part, list) and part and is_pair(part[0]))
         or _holds_objects(part)
-        or (_is_table(part, wanted) and all(isinstance(each, list) for each in part.values()))
+        or (_is_table(part, wanted) and all(isinstance(column, list) for column in part.values()))
     ]
 
 

@@ -25,15 +25,17 @@ def read_spreadsheet(file: SourceFile, sheet: str | None, wanted: Wanted) -> Tab
     except CalamineError as error:
         raise InputError(f"{file.name} cannot be read as a workbook: {error}") from None
     tables: list[tuple[CalamineSheet, Layout]] = [
-        (each, layout) for each in sheets if (layout := find_layout(_rows(each), wanted))
+        (candidate, layout)
+        for candidate in sheets
+        if (layout := find_layout(_rows(candidate), wanted))
     ]
     if not tables:
         raise InputError(f"{file.name} is empty" + (f" in sheet {sheet!r}" if sheet else ""))
-    fitting = [(each, layout) for each, layout in tables if layout.found]
+    fitting = [(candidate, layout) for candidate, layout in tables if layout.found]
     chosen, layout = fitting[0] if fitting else max(tables, key=lambda pair: pair[0].height)
     several = len(workbook.sheet_names) > 1
     table = Table(f"{file.name} (sheet {chosen.name})" if several else file.name, "row")
-    if others := [each.name for each, _ in fitting[1:]]:
+    if others := [candidate.name for candidate, _ in fitting[1:]]:
         table.warnings.append(
             f"read only the sheet {chosen.name}, not {', '.join(others)}; --sheet chooses another"
         )
@@ -44,9 +46,9 @@ def _sheet_names(workbook: CalamineWorkbook, sheet: str | None, file: SourceFile
     if sheet is not None:
         return [workbook.sheet_names[position_of(sheet, workbook.sheet_names, file.name, "sheet")]]
     return [
-        each.name
-        for each in workbook.sheets_metadata
-        if each.typ == SheetTypeEnum.WorkSheet and each.visible == SheetVisibleEnum.Visible
+        metadata.name
+        for metadata in workbook.sheets_metadata
+        if metadata.typ == SheetTypeEnum.WorkSheet and metadata.visible == SheetVisibleEnum.Visible
     ]
 
 

@@ -15,7 +15,7 @@ from evalkit.task.shapes.packed import Packed
 from evalkit.task.shapes.prefilled import Prefilled
 from evalkit.task.task import Decoding
 
-MOST_PACKED = 100
+MAX_PACK_SIZE = 100
 
 
 class Shape(Protocol):
@@ -48,8 +48,8 @@ SHAPES: dict[str, Callable[[ShapeConfig], Shape]] = {
 
 def shape_named(name: str) -> Callable[[ShapeConfig], Shape]:
     if packed := re.fullmatch(r"packed-([0-9]{1,9})", name):
-        if not 2 <= (size := int(packed[1])) <= MOST_PACKED:
-            raise InputError(f"a pack holds from 2 to {MOST_PACKED} items, not {size}")
+        if not 2 <= (size := int(packed[1])) <= MAX_PACK_SIZE:
+            raise InputError(f"a pack holds from 2 to {MAX_PACK_SIZE} items, not {size}")
         return partial(Packed, size=size)
     if name not in SHAPES:
         raise InputError(f"unknown shape {name!r}; {suggest(name, [*SHAPES, 'packed-4'])}")

@@ -11,17 +11,18 @@ class ChoiceReader:
     def __init__(self, field: Field, values: Mapping[str, object], opening: str = "") -> None:
         """Some servers repeat the `opening` that they were given to go on from."""
         self._field, self._opening = field, opening.strip()
-        self._readings = {
+        self._parsed_by_text = {
             text.strip(): ParsedAnswer("valid", {field.path: field.label_of(value)})
             for text, value in values.items()
         }
 
     def read(self, answer: Answer) -> ParsedAnswer:
         text = answer.text.strip().removeprefix(self._opening).strip()
-        parsed = self._readings.get(text)
+        parsed = self._parsed_by_text.get(text)
         # A whole choice may use up the cap. One that is the start of another may have been cut.
         if answer.finish_reason == "length" and (
-            not parsed or any(one != text and one.startswith(text) for one in self._readings)
+            not parsed
+            or any(other != text and other.startswith(text) for other in self._parsed_by_text)
         ):
             return ParsedAnswer("truncated")
         return parsed or ParsedAnswer("schema_violation" if text else "empty")
@@ -36,5 +37,8 @@ class ChoiceReader:
         text = "answer.strip()"
         if self._opening:
             text += f".removeprefix({self._opening!r}).strip()"
-        choices = {text: self._field.answer_with(one.label) for text, one in self._readings.items()}
+        choices = {
+            text: self._field.answer_with(parsed.label)
+            for text, parsed in self._parsed_by_text.items()
+        }
         return ShapeCode(f"[CHOICES[{text}]]", choices)

@@ -47,7 +47,7 @@ class ShapeConfig:
     form: OutputConstraint
 
     def turns(self, write: Callable[[Any], str]) -> tuple[tuple[str, str], ...]:
-        return tuple((one.prompt, write(one.answer)) for one in self.examples)
+        return tuple((example.prompt, write(example.answer)) for example in self.examples)
 
     def only_field(self) -> tuple[Field, tuple[Any, ...]]:
         """With its values, for the shapes that choose one of them."""
@@ -58,9 +58,9 @@ class ShapeConfig:
             raise UnsupportedShape("it takes one label from a list, such as an enum")
         return field, field.values
 
-    def cut_down(self) -> dict[str, Any]:
+    def labels_schema(self) -> dict[str, Any]:
         """The schema, with nothing but its fields."""
-        return self._kept(self.schema.followed(self.schema.document), "")
+        return self._fields_only(self.schema.resolved(self.schema.document), "")
 
     def labels_of(self, answer: Any, prefix: str = "") -> Any:
         """An answer, with nothing but its fields."""
@@ -72,16 +72,18 @@ class ShapeConfig:
             if self._leads_to_a_field(prefix + name)
         }
 
-    def _kept(self, part: dict[str, Any], prefix: str) -> dict[str, Any]:
+    def _fields_only(self, part: dict[str, Any], prefix: str) -> dict[str, Any]:
         kept = {}
         for name, inner in part.get("properties", {}).items():
-            own = self.schema.followed(inner)
+            resolved = self.schema.resolved(inner)
             if self._leads_to_a_field(path := prefix + name):
-                kept[name] = own if self._is_field(path) else self._kept(own, f"{path}.")
+                kept[name] = (
+                    resolved if self._is_field(path) else self._fields_only(resolved, f"{path}.")
+                )
         if not kept:
             raise UnsupportedShape("the schema does not list the label as a property")
         return closed_object(kept) | {
-            "required": [k for k in kept if k in part.get("required", ())]
+            "required": [name for name in kept if name in part.get("required", ())]
         }
 
     def _is_field(self, path: str) -> bool:

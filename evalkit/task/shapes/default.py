@@ -45,6 +45,8 @@ class Default:
 
 
 def label_only(config: ShapeConfig) -> Default:
-    schema = config.schema.standing_alone(config.cut_down())
-    examples = [Example(one.prompt, config.labels_of(one.answer)) for one in config.examples]
+    schema = config.schema.subschema(config.labels_schema())
+    examples = [
+        Example(example.prompt, config.labels_of(example.answer)) for example in config.examples
+    ]
     return Default(replace(config, schema=schema, examples=examples))

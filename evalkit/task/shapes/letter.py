@@ -46,9 +46,9 @@ class Letter:
             self._reader = JsonReader(Schema(self._schema), [Field(_KEY)], config.task.max_tokens)
         else:
             self._reader = ChoiceReader(
-                Field(_KEY), {self._written(one): one for one in self._labels}
+                Field(_KEY), {self._written(letter): letter for letter in self._labels}
             )
-        self._readings = {
+        self._parsed_by_letter = {
             letter: ParsedAnswer("valid", {self._field.path: label})
             for letter, label in self._labels.items()
         }
@@ -64,7 +64,7 @@ class Letter:
         ).lstrip()
         letter_of = {label: letter for letter, label in self._labels.items()}
         earlier = self._config.turns(
-            lambda one: self._written(letter_of.get(self._field.label_in(one) or "", ""))
+            lambda answer: self._written(letter_of.get(self._field.label_in(answer) or "", ""))
         )
         choices = () if self._schema else tuple(self._labels)
         return [
@@ -83,10 +83,10 @@ class Letter:
 
     def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
         parsed = self._reader.read(answer)
-        return (self._readings.get(parsed.label or "", parsed),)
+        return (self._parsed_by_letter.get(parsed.label or "", parsed),)
 
     def values(self, answer: Answer) -> Sequence[Any]:
-        return [self._field.answer_with(one.label) for one in self.read(answer)]
+        return [self._field.answer_with(parsed.label) for parsed in self.read(answer)]
 
     def cause(self, answer: Answer, outcome: str) -> str:
         return self._reader.cause(answer, outcome)

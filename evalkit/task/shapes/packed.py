@@ -29,10 +29,10 @@ class Packed:
 
     def __init__(self, config: ShapeConfig, size: int) -> None:
         self._config, self._size, task = config, size, config.task
-        whole = config.cut_down()
+        whole = config.labels_schema()
         # One field needs no object around it.
         self._path = config.fields[0].path.split(".") if len(config.fields) == 1 else []
-        self._each = reduce(lambda part, name: part["properties"][name], self._path, whole)
+        self._item_schema = reduce(lambda part, name: part["properties"][name], self._path, whole)
         named = " and ".join(field.path for field in config.fields)
         self._rubric = (
             f"{task.rubric.rstrip()}\n\nThe user sends several items, each with a key. Judge "
@@ -43,25 +43,25 @@ class Packed:
         longest = _pack(heapq.nlargest(size, config.prompts.values(), key=len))
         needed = tokens_needed(self._rubric, [longest], cap)
         self.decoding: Decoding = replace(task, max_tokens=cap, context=max(task.context, needed))
-        self._whole = JsonReader(Schema({"type": "object"}), [], cap)
-        self._one = config.schema.standing_alone(whole)
-        self._reader = JsonReader(self._one, config.fields, cap)
+        self._pack_reader = JsonReader(Schema({"type": "object"}), [], cap)
+        self._labels_schema = config.schema.subschema(whole)
+        self._item_reader = JsonReader(self._labels_schema, config.fields, cap)
 
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
-        keys, schemas, earlier = list(prompts), {}, self._example()
+        keys, schemas, earlier = list(prompts), {}, self._example_turns()
         requests = []
         for start in range(0, len(keys), self._size):
-            own = tuple(keys[start : start + self._size])
-            if len(own) not in schemas:
-                keyed = closed_object({str(n + 1): self._each for n in range(len(own))})
-                schemas[len(own)] = self._config.schema.standing_alone(keyed).document
-            text, shared = _pack([prompts[key] for key in own]), len(_FIRST_TAG) + opening
+            ids = tuple(keys[start : start + self._size])
+            if len(ids) not in schemas:
+                keyed = closed_object({str(n + 1): self._item_schema for n in range(len(ids))})
+                schemas[len(ids)] = self._config.schema.subschema(keyed).document
+            text, shared = _pack([prompts[key] for key in ids]), len(_FIRST_TAG) + opening
             requests.append(
                 Request(
-                    own,
+                    ids,
                     self._rubric,
                     text,
-                    schemas[len(own)],
+                    schemas[len(ids)],
                     self.decoding,
                     opening=shared,
                     earlier=earlier,
@@ -70,17 +70,17 @@ class Packed:
         return requests
 
     def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
-        if (whole := self._whole.read(answer)).outcome != "valid":
+        if (whole := self._pack_reader.read(answer)).outcome != "valid":
             return [whole] * len(answer.items)
-        return [self._reader.read_value(one) for one in self.values(answer)]
+        return [self._item_reader.read_value(value) for value in self.values(answer)]
 
     def cause(self, answer: Answer, outcome: str) -> str:
-        if self._whole.read(answer).outcome != "valid":
-            return self._whole.cause(answer, outcome)
+        if self._pack_reader.read(answer).outcome != "valid":
+            return self._pack_reader.cause(answer, outcome)
         answers = self.values(answer)
         if None in answers:
             return "it has no answer for an item"
-        return next(filter(None, map(self._one.violation, answers)), "")
+        return next(filter(None, map(self._labels_schema.violation, answers)), "")
 
     def values(self, answer: Answer) -> list[Any]:
         """Each as `label-only` would have it; None for a key that is missing."""
@@ -92,21 +92,23 @@ class Packed:
 
     def code(self) -> ShapeCode:
         wrap = "{{{1!r}: {0}}}".format
-        each = reduce(wrap, reversed(self._path), "json.loads(answer)[key]")
+        value = reduce(wrap, reversed(self._path), "json.loads(answer)[key]")
         return ShapeCode(
-            f"[{each} for key in keys]",
+            f"[{value} for key in keys]",
             message=f'"\\n".join(map({_ITEM!r}.format, keys, prompts))',
             schema='SCHEMA | {"properties": dict.fromkeys(keys, SCHEMA["properties"]["1"]), '
             '"required": keys}',
         )
 
-    def _example(self) -> tuple[tuple[str, str], ...]:
+    def _example_turns(self) -> tuple[tuple[str, str], ...]:
         if not (examples := self._config.examples):
             return ()
         keyed = {
             str(n): reduce(
-                lambda value, name: value.get(name), self._path, self._config.labels_of(one.answer)
+                lambda value, name: value.get(name),
+                self._path,
+                self._config.labels_of(example.answer),
             )
-            for n, one in enumerate(examples, 1)
+            for n, example in enumerate(examples, 1)
         }
-        return ((_pack([one.prompt for one in examples]), as_json(keyed)),)
+        return ((_pack([example.prompt for example in examples]), as_json(keyed)),)

@@ -30,15 +30,20 @@ class Prefilled:
             raise UnsupportedShape("this engine cannot go on from the opening of an answer")
         self.decoding: Decoding = config.task
         self._config = config
-        opening = config.form.opening or "".join(f"{{{as_json(n)}: " for n in field.path.split("."))
+        opening = config.form.opening or "".join(
+            f"{{{as_json(name)}: " for name in field.path.split(".")
+        )
         if config.form.constraint == "value":
-            self._prefill, rests = opening.rstrip(), {as_json(one): one for one in values}
+            self._prefill, completions = (
+                opening.rstrip(),
+                {as_json(value): value for value in values},
+            )
             self._schema: Any = _one_of(values)
         else:
-            self._prefill, rests = _split(opening, values)
+            self._prefill, completions = _split(opening, values)
             self._schema = None
-        self._choices = () if self._schema else tuple(rests)
-        self._reader = ChoiceReader(field, rests, self._prefill)
+        self._choices = () if self._schema else tuple(completions)
+        self._reader = ChoiceReader(field, completions, self._prefill)
 
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
         task, earlier = self._config.task, self._config.turns(as_json)
@@ -61,7 +66,7 @@ class Prefilled:
         return (self._reader.read(answer),)
 
     def values(self, answer: Answer) -> Sequence[Any]:
-        return [self._config.fields[0].answer_with(one.label) for one in self.read(answer)]
+        return [self._config.fields[0].answer_with(parsed.label) for parsed in self.read(answer)]
 
     def cause(self, answer: Answer, outcome: str) -> str:
         return self._reader.cause(answer, outcome)
@@ -71,15 +76,15 @@ class Prefilled:
 
 
 def _one_of(values: Sequence[Any]) -> dict[str, Any]:
-    kind = {"type": "string"} if all(isinstance(one, str) for one in values) else {}
+    kind = {"type": "string"} if all(isinstance(value, str) for value in values) else {}
     return kind | {"enum": list(values)}
 
 
 def _split(opening: str, values: Sequence[Any]) -> tuple[str, dict[str, Any]]:
     """Where tokenizers split too, so that the model meets the tokens that it would have written."""
-    if not all(isinstance(one, str) and one for one in values):
+    if not all(isinstance(value, str) and value for value in values):
         prefill = opening.rstrip()
-        return prefill, {opening[len(prefill) :] + as_json(one): one for one in values}
+        return prefill, {opening[len(prefill) :] + as_json(value): value for value in values}
     # The closing quote costs a token. Without it, a label that begins another is seldom chosen.
     closed = any(b.startswith(a) for a, b in permutations(values, 2))
-    return opening + '"', {as_json(one)[1 : None if closed else -1]: one for one in values}
+    return opening + '"', {as_json(value)[1 : None if closed else -1]: value for value in values}

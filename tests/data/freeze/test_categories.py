@@ -65,7 +65,7 @@ def test_two_label_columns_are_two_fields_named_after_them(tmp_path):
         panel = frozen(tmp_path, "xyx", label=["mood", "label"]).panel
         assert list(panel.variant.schema.document["properties"]) == ["Mood", "label", "rationale"]
         references = panel.references_for(panel.variant.fields)
-        assert {name: sorted(own.values()) for name, own in references.items()} == {
+        assert {name: sorted(labels.values()) for name, labels in references.items()} == {
             "Mood": ["a", "a", "b"],
             "label": ["x", "x", "y"],
         }

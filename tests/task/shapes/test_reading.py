@@ -23,7 +23,7 @@ def variant(shape, schema=SCHEMA, form=None, **keys):
 
 def read(shaped, text, finish="stop", items=1):
     response = Response(role="scored", items=("i",) * items, text=text, finish_reason=finish)
-    return [one.label or one.outcome for one in shaped.read(response)]
+    return [parsed.label or parsed.outcome for parsed in shaped.read(response)]
 
 
 def test_label_only_keeps_the_prompt_and_every_field_in_its_order():
@@ -104,7 +104,10 @@ def test_a_letter_stands_for_its_label(constraint, text, finish):
 
 def test_a_pack_is_judged_item_by_item():
     shaped = variant("packed-3")
-    assert [one.items for one in shaped.requests(ITEMS)] == [("i0", "i1", "i2"), ("i3", "i4")]
+    assert [request.items for request in shaped.requests(ITEMS)] == [
+        ("i0", "i1", "i2"),
+        ("i3", "i4"),
+    ]
     assert list(shaped.requests(ITEMS)[1].schema["properties"]) == ["1", "2"]
     assert read(shaped, '{"3": "neutral", "1": "maybe"}', items=3) == [
         "schema_violation",
