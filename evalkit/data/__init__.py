@@ -1,1 +1,1 @@
-"""Panels: frozen items beside their task."""
+"""Reading sources, freezing and loading panels, and writing labelled rows."""

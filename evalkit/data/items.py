@@ -14,6 +14,8 @@ ORIGIN_FILE = "panel.json"
 
 
 class Item(msgspec.Struct, frozen=True, gc=False):
+    """One frozen example: its text fields, and its reference label and stratum if it has them."""
+
     id: str
     fields: dict[str, str]
     label: str | None = None
@@ -23,14 +25,14 @@ class Item(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def text(self) -> str:
-        """All of its fields, for a reader."""
+        """Return all fields as one text for display, each under its name if there are several."""
         if len(self.fields) == 1:
             return next(iter(self.fields.values()))
         return "\n".join(f"{name}: {text}" for name, text in self.fields.items())
 
 
 class Cell(msgspec.Struct, frozen=True):
-    """How many of the source's rows had one label and stratum."""
+    """The number of source rows that have one combination of label and stratum."""
 
     label: str | None
     stratum: str | None
@@ -38,12 +40,16 @@ class Cell(msgspec.Struct, frozen=True):
 
 
 class LabelColumn(msgspec.Struct, frozen=True):
+    """A label column of the source, with the labels that occur in it."""
+
     name: str
     labels: list[str]  # all that the source has; of a set, its members
     is_set: bool = False
 
 
 class Origin(msgspec.Struct, kw_only=True):
+    """The record of how a panel's items were drawn, as stored in panel.json."""
+
     digest: str  # SHA-256 of the items file
     source: str  # a name without its folder: panels get published
     revision: str | None = None
@@ -54,40 +60,48 @@ class Origin(msgspec.Struct, kw_only=True):
     labels: dict[str, int]
     strata: dict[str, int]
     skipped: dict[str, int]
-    source_cells: list[Cell]  # what a queue forecast is weighted back to
+    source_cells: list[Cell]  # the source's mix of labels, used to weight a queue's forecast
     columns: list[LabelColumn] = []  # where there are several, or a set
 
     @property
     def has_sets(self) -> bool:
-        """As its first label. The draw then pays no heed to labels."""
+        """Return whether the first label column holds sets, which sampling does not group by."""
         return bool(self.columns) and self.columns[0].is_set
 
     def cell_of(self, item: Item) -> tuple[str | None, str | None]:
+        """Return the label and stratum of the source cell that the item was drawn from."""
         return None if self.has_sets else item.label, item.stratum
 
 
 def encode_items(items: Sequence[Item]) -> bytes:
+    """Encode the items as JSON Lines."""
     return msgspec.json.Encoder().encode_lines(items)
 
 
 def items_digest(items: Sequence[Item]) -> str:
+    """Return the SHA-256 digest of the items as they are written to a file."""
     return hashlib.sha256(encode_items(items)).hexdigest()
 
 
 def write_items(folder: Path, items: Sequence[Item], origin: Origin) -> None:
+    """Write the items and their origin into a panel's folder."""
     folder.mkdir(parents=True, exist_ok=True)
     files.write_atomically(folder / ITEMS_FILE, encode_items(items))
     files.write_stamped(folder / ORIGIN_FILE, "panel", origin)
 
 
 def copy_items(source: Path, folder: Path, origin: Origin) -> None:
-    """Encoding the items again could change their bytes, and so break their digest."""
+    """Verify a panel's items and copy them, with their origin, into another folder.
+
+    The items are not encoded again, which could change their bytes and break their digest.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     files.write_atomically(folder / ITEMS_FILE, _verified(source / ITEMS_FILE, origin))
     files.write_atomically(folder / ORIGIN_FILE, (source / ORIGIN_FILE).read_bytes())
 
 
 def _verified(path: Path, origin: Origin) -> bytes:
+    """Return the content of an items file, after checking it against the origin's digest."""
     # Read as text, so that a checkout with Windows line ends keeps its digest.
     content = files.read_text(path).encode()
     if hashlib.sha256(content).hexdigest() != origin.digest:
@@ -99,6 +113,7 @@ def _verified(path: Path, origin: Origin) -> bytes:
 
 
 def read_items(folder: Path) -> tuple[list[Item], Origin]:
+    """Read a panel's items and origin, checking the digest and that the ids are unique."""
     path = folder / ORIGIN_FILE
     origin = files.read_stamped(path, "panel", Origin)
     path = folder / ITEMS_FILE

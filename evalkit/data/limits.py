@@ -1,4 +1,4 @@
-"""How large an item and a panel may be. A source may have any number of rows."""
+"""Size limits for an item and a panel. A source may have any number of rows."""
 
 MAX_ITEM_CHARS = 1_000_000
 MAX_PANEL_ITEMS = 250_000

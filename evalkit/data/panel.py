@@ -1,4 +1,4 @@
-"""A panel: frozen items, and the variant that its own task makes of them."""
+"""Loading a panel: its frozen items, and its task rendered as the default variant."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -18,18 +18,21 @@ from evalkit.task.variant import TaskVariant
 
 @dataclass(frozen=True)
 class LoadedPanel:
+    """A panel in memory: its items, their origin, and the variant made from its task."""
+
     folder: Path
     items: list[Item]
     origin: Origin
     variant: TaskVariant
-    drawn: bool = False  # its items are not those in its folder
+    drawn: bool = False  # the items were drawn in memory, and are not those in `folder`
 
     @cached_property
     def references(self) -> dict[str, str]:
+        """Return the reference labels of the task's label field, by item id."""
         return self.references_for(self.variant.fields).get(self.variant.task.label, {})
 
     def references_for(self, fields: list[Field]) -> dict[str, dict[str, str]]:
-        """By field and item, in the schema's spelling where it has one."""
+        """Return the reference labels by field path and item id, in the schema's spelling."""
         first = next(
             (field for field in fields if field.path == self.variant.task.label), fields[0]
         )
@@ -54,7 +57,7 @@ class LoadedPanel:
 
     @property
     def unreachable_labels(self) -> list[str]:
-        """Reference labels that no valid answer can give."""
+        """Return the reference labels that no valid answer can give."""
         fields = self.variant.fields
         references = self.references_for(fields)
         return [
@@ -65,6 +68,7 @@ class LoadedPanel:
 
     @property
     def warnings(self) -> list[str]:
+        """Return warnings about the task and schema that need no request to find."""
         return task_warnings(self.variant, self.references.values())
 
     def copy_to(self, folder: Path) -> None:
@@ -78,7 +82,7 @@ class LoadedPanel:
 
 
 def field_for(column: str, fields: Sequence[Field]) -> Field | None:
-    """The one that is named as a column is, by its whole path or else by its end."""
+    """Return the field named like a column, matching its whole path or else its last part."""
 
     def key(name: str) -> str:
         return re.sub(r"[\W_]+", "", name.casefold())
@@ -89,6 +93,7 @@ def field_for(column: str, fields: Sequence[Field]) -> Field | None:
 
 
 def fields_by_id(items: Iterable[Item]) -> dict[str, dict[str, str]]:
+    """Return each item's text fields by its id."""
     return {item.id: item.fields for item in items}
 
 
@@ -102,6 +107,7 @@ def read_panel(name: str | Path, *, foreign: bool = False) -> LoadedPanel:
 
 
 def read_task_and_schema(folder: Path, *, foreign: bool) -> tuple[Task, Schema]:
+    """Read a panel's task and schema. A foreign panel's schema must be inside its folder."""
     task = read_task(folder)
     path = folder / task.schema
     if foreign and not path.resolve().is_relative_to(folder.resolve()):

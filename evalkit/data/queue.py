@@ -11,6 +11,8 @@ from evalkit.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class QueueSource:
+    """The source of a queue, with the options for reading it."""
+
     source: object
     text: str | int | Sequence[str | int] | None = None  # where they are not named as the fields
     header: bool = True
@@ -20,10 +22,12 @@ class QueueSource:
 
     @property
     def columns(self) -> list[str]:
+        """Return the text columns that the user named, or an empty list if none."""
         given = [self.text] if isinstance(self.text, str | int) else self.text
         return list(map(str, given or ()))
 
     def open(self, fields: list[str], *, whole: bool = False) -> Table:
+        """Open the source with one column for each field. `whole` also keeps each full row."""
         if self.columns and len(self.columns) != len(fields):
             raise InputError(f"give --text once for each of the panel's {', '.join(fields)}")
         wanted = Wanted(self.columns or fields, header=self.header, whole=whole)
@@ -34,7 +38,7 @@ class QueueSource:
 
 
 def texts_of(values: Sequence[object]) -> list[str]:
-    """A row's wanted cells, spelled as a panel's items are."""
+    """Convert a row's cells to text, normalized in the same way as a panel's items."""
     try:
         return [cell_text(value).encode(errors="replace").decode() for value in values]
     except UnicodeDecodeError:

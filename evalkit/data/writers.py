@@ -21,13 +21,18 @@ _ROW_GROUP = 10_000
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table to write: its column names, and a function that yields its rows in batches.
+
+    The Parquet writer calls `batches` twice, first to infer the column types.
+    """
+
     columns: list[str]
     batches: Callable[[], Iterable[Rows]]
     arrow_schema: Any = None  # of the first columns, where the source had one
 
 
 def unused(name: str, taken: set[str]) -> str:
-    """The name, or else one with a number after it. It is then taken, in any case."""
+    """Return the name, numbered if it is taken, and add it to `taken`. Case is ignored."""
     free, number = name, 1
     while free.casefold() in taken:
         number += 1
@@ -37,6 +42,7 @@ def unused(name: str, taken: set[str]) -> str:
 
 
 def as_text(value: object) -> str:
+    """Return a cell's value as text: empty if missing, and JSON for booleans and collections."""
     if isinstance(value, str):
         return value
     if value is None or value is ABSENT:
@@ -51,7 +57,7 @@ def _json_fallback(value: Any) -> Any:
 
 
 def _unique_keys(columns: list[str]) -> list[str]:
-    """Only a CSV can have columns with no name, or with the same one."""
+    """Return a unique key for each column, since a CSV can have unnamed or repeated columns."""
     taken, seen, keys = {name.casefold() for name in columns}, set(), []
     for position, name in enumerate(columns):
         keys.append(
@@ -111,7 +117,7 @@ def _write_parquet(file: BinaryIO, sheet: Sheet) -> None:
 
 
 def _parquet_schema(sheet: Sheet) -> Any:
-    """A column whose values are of several kinds is written as text."""
+    """Infer the Arrow schema from the rows. A column of mixed types is written as text."""
     import pyarrow
 
     given = list(sheet.arrow_schema or ())
@@ -139,6 +145,7 @@ def _parquet_schema(sheet: Sheet) -> Any:
 
 
 def _kind(value: object) -> object:
+    """Return a value's type, or a marker for a large integer or a list of texts."""
     match value:
         case bool():
             return bool
@@ -162,10 +169,12 @@ _WRITERS: dict[str, Writer] = {
 
 
 def writer_for(path: Path) -> Writer:
+    """Return the writer for the format that the path's suffix names."""
     if path.suffix.lower() not in _WRITERS:
         raise InputError(f"cannot tell a format from {path.name}: end it in {', '.join(_WRITERS)}")
     return _WRITERS[path.suffix.lower()]
 
 
 def is_for_spreadsheets(path: Path) -> bool:
+    """Return whether the path names a CSV or TSV file, which a spreadsheet may open."""
     return path.suffix.lower() in _DELIMITED

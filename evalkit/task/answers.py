@@ -1,4 +1,4 @@
-"""What became of an item: its outcome, and its labels by field. Nothing is repaired."""
+"""Parsing a response into an item's outcome and its labels by field. Nothing is repaired."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -39,7 +39,7 @@ HAS_NO_TEXT = "it has no text"
 
 
 class Answer(Protocol):
-    """As much of a response as it takes to read it."""
+    """The parts of a server's response that parsing needs."""
 
     items: tuple[str, ...]
     text: str
@@ -50,24 +50,28 @@ class Answer(Protocol):
     output_tokens: int | None
 
     @property
-    def failure(self) -> str | None: ...
+    def failure(self) -> str | None:
+        """Return the kind of failure, or None if the request succeeded."""
 
     @property
-    def thought(self) -> bool: ...
+    def thought(self) -> bool:
+        """Return whether the model produced reasoning."""
 
 
 class ParsedAnswer(NamedTuple):
+    """An item's outcome, and its labels by field if the answer is valid."""
+
     outcome: str
     labels: Mapping[str, str | None] = {}  # of a valid answer; None for a field that it lacks
 
     @property
     def label(self) -> str | None:
-        """The first field's."""
+        """Return the label of the first field, or None if there is none."""
         return next(iter(self.labels.values()), None)
 
 
 def without_text(answer: Answer) -> ParsedAnswer | None:
-    """The reading of a request that failed or was refused, which is the same in every shape."""
+    """Return the outcome of a failed or refused request, or None if its text must be parsed."""
     if answer.failure:
         return ParsedAnswer(_FAILURE_OUTCOMES[answer.failure])
     if answer.refusal or answer.finish_reason == "content_filter":
@@ -76,7 +80,7 @@ def without_text(answer: Answer) -> ParsedAnswer | None:
 
 
 class JsonReader:
-    """Reads answers that are one JSON document under a schema."""
+    """A parser for answers that are one JSON document under a schema."""
 
     def __init__(self, schema: Schema, fields: Sequence[Field], max_tokens: int) -> None:
         self._schema = schema
@@ -88,6 +92,7 @@ class JsonReader:
         self._shared_answer = lru_cache(maxsize=50_000)(self._valid_answer)
 
     def read(self, answer: Answer) -> ParsedAnswer:
+        """Parse an answer's text, and check it for truncation and against the schema."""
         if answer.finish_reason == "length":
             return ParsedAnswer("truncated")
         parsed = self._read_text(answer.text)
@@ -96,7 +101,7 @@ class JsonReader:
         return parsed
 
     def cause(self, answer: Answer, outcome: str) -> str:
-        """Why a text is not valid, in a few words."""
+        """Say in a few words why an answer is not valid."""
         if outcome == "schema_violation":
             return self._schema.violation(parse_answer(answer.text))
         if answer.thought:
@@ -121,6 +126,7 @@ class JsonReader:
         return self.read_value(value)
 
     def read_value(self, value: Any) -> ParsedAnswer:
+        """Check a decoded value against the schema, and extract its labels."""
         if not self._schema.accepts(value):
             return ParsedAnswer("schema_violation")
         return self._shared_answer(tuple(field.label_in(value) for field in self._fields))

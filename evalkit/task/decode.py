@@ -21,11 +21,14 @@ _INSTRUCTION = "\n\nWrite a very long story, in many paragraphs, that uses the w
 
 
 def decode_name(prompt_tokens: int) -> str:
+    """Return the name of the decode variant with this prompt length."""
     return f"{DECODE_PREFIX}{prompt_tokens}"
 
 
 @dataclass(frozen=True)
 class DecodeVariant:
+    """A variant that measures token speed with seeded random prompts of one length."""
+
     prompt_tokens: int
     seed: int
     context: int
@@ -33,9 +36,11 @@ class DecodeVariant:
 
     @property
     def name(self) -> str:
+        """Return the variant's name, such as "decode-500"."""
         return decode_name(self.prompt_tokens)
 
     def request(self, purpose: str, words: int, items: tuple[str, ...] = ()) -> Request:
+        """Return a request of `words` random words, determined by the seed and `purpose`."""
         # `random()` alone is promised to give the same numbers in every version of Python.
         draw = random.Random(f"{self.seed}:{purpose}").random
         chosen = (_VOCABULARY[int(draw() * len(_VOCABULARY))] for _ in range(words))
@@ -43,13 +48,18 @@ class DecodeVariant:
         return Request(items, "", " ".join(chosen) + _INSTRUCTION, None, decoding)
 
     def constrained(self, form: object) -> "DecodeVariant":
+        """Return this variant unchanged, since free text takes no output constraint."""
         return self
 
     def short_request(self) -> Request:
+        """Return a short request for warming up a server."""
         return self.request("warm-up", _WARM_UP_WORDS)
 
     def waves(self, words: int, users: int, round_number: int) -> list[list[Request]]:
-        """`words` is what the backend counts as this variant's length."""
+        """Return two waves of one request per user: fresh prompts, then the same ones again.
+
+        `words` is the number of words that gives this variant's prompt length on the backend.
+        """
         cell = f"{self.prompt_tokens}:{users}:{round_number}"
         # The mark keeps a seeded prompt fresh for a server that has seen this run before.
         requests = [
@@ -60,16 +70,21 @@ class DecodeVariant:
         return [fresh, [replace(request, phase="cached") for request in requests]]
 
     def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
+        """Return the response's outcome: a failure, "answered" or "empty"."""
         if answer.failure and (parsed := without_text(answer)):
             return (parsed,)
         return (ParsedAnswer("answered" if answer.chunks or answer.text else "empty"),)
 
     def cause(self, answer: Answer, outcome: str) -> str:
+        """Return the error message of a failed request."""
         return answer.error
 
 
 def decode_variants(prompt_tokens: Iterable[int], seed: int) -> list[DecodeVariant]:
-    """They share the longest one's context, as a change of it makes Ollama load its model again."""
+    """Return a decode variant for each distinct prompt length, shortest first.
+
+    They share the longest one's context, because changing it makes Ollama reload its model.
+    """
     lengths = sorted(set(prompt_tokens))
     context = int(max(lengths, default=0) * 1.05) + _OUTPUT_CAP + 64
     return [DecodeVariant(length, seed, context) for length in lengths]

@@ -13,11 +13,14 @@ from evalkit.text import one_line
 
 
 class Example(msgspec.Struct, frozen=True):
+    """A few-shot example: a rendered user message, and the answer to it."""
+
     prompt: str
     answer: Any
 
 
 def rendered_examples(task: Task, schema: Schema, where: object) -> list[Example]:
+    """Render the task's examples with its template, and check their answers against the schema."""
     examples = []
     for number, written in enumerate(task.examples, 1):
         place = f"{where}, example {number}"

@@ -14,12 +14,15 @@ _MAX_DEPTH = 8  # branches may refer to themselves
 
 @dataclass(frozen=True)
 class Field:
+    """A label in an answer: its dotted path, and the values that the schema allows for it."""
+
     path: str
     values: tuple[Any, ...] | None = None  # where the schema lists them; a set's are its members'
     is_set: bool = False
 
     @cached_property
     def choices(self) -> list[str] | None:
+        """Return the allowed labels as text, or None if the schema does not list them."""
         return None if self.values is None else list(dict.fromkeys(map(label_text, self.values)))
 
     @cached_property
@@ -27,7 +30,7 @@ class Field:
         return {label_key(choice): choice for choice in self.choices or []}
 
     def value_in(self, answer: Any) -> Any:
-        """Raises LookupError where the answer lacks it."""
+        """Return this field's value in an answer. Raise LookupError if the answer lacks it."""
         for name in self.path.split("."):
             if not isinstance(answer, dict):
                 raise LookupError(name)
@@ -35,26 +38,28 @@ class Field:
         return answer
 
     def answer_with(self, label: str | None) -> Any:
-        """The answer that has this one of its listed labels, and nothing else."""
+        """Return an answer that holds only this field, set to one of its listed labels."""
         value = next(choice for choice in self.values or () if self.label_of(choice) == label)
         return nested_under(self.path.split("."), value)
 
     def label_of(self, value: Any) -> str:
+        """Return a value of this field as label text. A list is treated as a set."""
         return set_text(map(label_text, value)) if isinstance(value, list) else label_text(value)
 
     def label_in(self, answer: Any) -> str | None:
+        """Return this field's label in an answer, or None if the answer lacks it."""
         try:
             return self.label_of(self.value_in(answer))
         except LookupError:
             return None
 
     def unreachable(self, references: Iterable[str]) -> list[str]:
-        """Those that no valid answer can have."""
+        """Return the reference labels that no valid answer can have."""
         named = {member for reference in references for member in self._members(reference)}
         return [] if self.choices is None else sorted(named - set(self.choices))
 
     def spelled(self, reference: str) -> str:
-        """A reference label as an answer would give it."""
+        """Return a reference label in the schema's spelling, if the schema has one for it."""
         choices = self.choices or []
         members = self._members(reference)
         spelled = [
@@ -68,11 +73,12 @@ class Field:
 
 
 def nested_under(path: Sequence[str], value: Any) -> Any:
+    """Wrap a value in one object for each name of the path: {"a": {"b": value}}."""
     return reduce(lambda inner, name: {name: inner}, reversed(path), value)
 
 
 def fields_of(schema: Schema, label_path: str) -> list[Field]:
-    """The task's label, whatever its type, and then the others in the schema's order."""
+    """Return the task's label, whatever its type, then the other fields in the schema's order."""
     schema.require_property(label_path)
     first, others = Field(label_path), []
     for found in properties_of(schema, label_path):
@@ -85,7 +91,7 @@ def fields_of(schema: Schema, label_path: str) -> list[Field]:
 
 
 def field_of(schema: Schema, found: Property) -> tuple[Field, bool]:
-    """Also whether its type makes it a label."""
+    """Return a property as a field, and whether its type makes it a label."""
     branches = _branches(schema, found.part, _MAX_DEPTH)
     if lists := [branch for branch in branches if "array" in _types(branch)]:
         branches = _branches(schema, lists[0].get("items"), _MAX_DEPTH)
@@ -106,7 +112,7 @@ def _types(part: dict[str, Any]) -> set[str]:
 
 
 def _branches(schema: Schema, part: Any, depth: int) -> list[dict[str, Any]]:
-    """The alternatives that a part allows, as from Optional[...] or a union of literals."""
+    """Return the alternatives that a part allows, as from Optional[...] or a union of literals."""
     resolved = schema.resolved(part)
     if not depth or "enum" in resolved or "const" in resolved:
         return [resolved]

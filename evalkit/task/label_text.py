@@ -1,4 +1,4 @@
-"""Labels are compared as text, whatever type they had in a source or an answer."""
+"""Converting labels to text, so that they compare equal whatever type they were stored as."""
 
 import json
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from contextlib import suppress
 
 
 def label_text(value: object) -> str:
-    """One spelling for each value: 1 and 1.0 are "1", and True is "true"."""
+    """Return a value's canonical text: 1 and 1.0 are "1", and True is "true"."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, float) and value.is_integer():
@@ -15,17 +15,17 @@ def label_text(value: object) -> str:
 
 
 def label_key(label: str) -> str:
-    """What stays the same between labels that differ only in case or spacing."""
+    """Return a key that is equal for labels that differ only in case or spacing."""
     return " ".join(label.split()).casefold()
 
 
 def set_text(members: Iterable[str]) -> str:
-    """One spelling for a set of labels, in whatever order they came."""
+    """Return the canonical text of a set of labels: a sorted JSON array."""
     return json.dumps(sorted(set(members)), ensure_ascii=False)
 
 
 def members_of(label: str) -> list[str]:
-    """A set's members. A plain label is its own only one."""
+    """Return the members of a set of labels. A plain label is a set of one."""
     with suppress(ValueError, RecursionError):
         if isinstance(members := json.loads(label), list):
             return [label_text(member) for member in members]

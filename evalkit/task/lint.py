@@ -1,4 +1,4 @@
-"""What would spoil a race on a panel, as far as can be told before any request is sent."""
+"""Checking a task and its schema for problems that can be found before any request is sent."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -31,6 +31,7 @@ LARGE_LENGTH = 1000
 
 
 def task_warnings(variant: TaskVariant, references: Collection[str]) -> list[str]:
+    """Return warnings about the label, and about schema features that engines mishandle."""
     keywords = {warning for part in variant.schema.parts() for warning in _keyword_warnings(part)}
     found = (
         *_label_warnings(variant, references),
@@ -111,6 +112,7 @@ def _unreachable(labels: list[str], variant: TaskVariant, holder: Property) -> l
 
 
 def _values_spelled(label: str) -> Iterator[Any]:
+    """Yield the JSON values that a label's text could stand for."""
     yield from (label, label.lower(), label.upper())
     with suppress(ValueError):
         yield parse_answer(label.lower())

@@ -18,6 +18,8 @@ _PROSE = (string.ascii_letters + " ").encode()
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """A Jinja sandbox that also refuses the operators `*` and `**`."""
+
     # Tasks arrive inside other people's runs, and these two can fill memory in one step.
     intercepted_binops = frozenset({"*", "**"})
 
@@ -26,7 +28,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 def renderer(template: str) -> Callable[[str, dict[str, str]], str]:
-    """From an item's id and fields to its message. It raises whatever the template raises."""
+    """Compile a template into a function from an item's id and fields to its user message.
+
+    The function raises whatever the template raises.
+    """
     sandbox = _Sandbox(undefined=jinja2.StrictUndefined)
     sandbox.globals.clear()
     return partial(_render, sandbox.from_string(template))
@@ -35,7 +40,7 @@ def renderer(template: str) -> Callable[[str, dict[str, str]], str]:
 def render_prompts(
     template: str, items: Mapping[str, dict[str, str]], where: object
 ) -> dict[str, str]:
-    """Each item's user message, from its fields; both by its id."""
+    """Render each item's fields into its user message, and return the messages by item id."""
     first = next(iter(items.values()))
     try:
         render = renderer(template)
@@ -56,7 +61,7 @@ def render_prompts(
 
 
 def placeholder(field: str) -> str:
-    """How a template names a field."""
+    """Return the template expression that inserts a field."""
     reserved = {"fields", "self", "true", "false", "none", "not", "if", "in", "is", "and", "or"}
     if field.isascii() and field.isidentifier() and field.lower() not in reserved:
         return f"{{{{ {field} }}}}"
@@ -73,7 +78,7 @@ def _render(template: jinja2.Template, item_id: str, fields: dict[str, str]) -> 
 
 
 def shared_opening(template: str, prompts: Collection[str]) -> int:
-    """The length of what every prompt opens with, and a server may so have in its cache."""
+    """Return the length of the prefix that all prompts share, which a server may have cached."""
     shared = commonprefix(list(prompts))  # noqa: RUF071
     fixed = len(commonprefix([template, shared]))  # noqa: RUF071
     whole_words = max(shared.rfind(" "), shared.rfind("\n")) + 1
@@ -83,18 +88,25 @@ def shared_opening(template: str, prompts: Collection[str]) -> int:
 
 
 def count_words(*texts: str) -> int:
+    """Return the total number of whitespace-separated words in the texts."""
     return sum(len(text.split()) for text in texts)
 
 
 def looks_cut(prompt_tokens: int, words: int) -> bool:
-    """A word takes at least a token, so a count well under the words is of a shortened prompt."""
+    """Return whether the token count is so far below the word count that the prompt was cut.
+
+    A word takes at least one token.
+    """
     return prompt_tokens < 0.9 * words
 
 
 def looks_cut_despite_a_cache(
     prompt_tokens: int, rubric: str, prompt: str, opening: int, context: int
 ) -> bool:
-    """Some versions of Ollama leave cached tokens out of the count. The item's own never are."""
+    """Return whether a prompt was cut, given a token count that may omit cached tokens.
+
+    Some versions of Ollama count that way. The tokens of the item's own text are never omitted.
+    """
     if tokens_needed(rubric, [prompt], 0) > context:
         return looks_cut(prompt_tokens, count_words(rubric, prompt))
     return prompt_tokens >= _SMALLEST_CUT and looks_cut(
@@ -103,7 +115,7 @@ def looks_cut_despite_a_cache(
 
 
 def tokens_needed(rubric: str, prompts: Iterable[str], max_tokens: int) -> int:
-    """A generous estimate, since each model has its own tokenizer."""
+    """Estimate the context that the longest prompt needs, generously since tokenizers differ."""
     return _tokens(rubric) + max(map(_tokens, prompts)) + max_tokens + _CHAT_TEMPLATE_TOKENS
 
 

@@ -13,13 +13,19 @@ _MAX_EXPANDED = 100
 
 @dataclass(frozen=True)
 class Property:
+    """A property of the answer: its dotted path, its schema, and whether it is required."""
+
     path: str
     part: dict[str, Any]  # its own schema
     required: bool  # and so is every object around it
 
 
 def properties_of(schema: Schema, label_path: str) -> Iterator[Property]:
-    """References can multiply a schema, so not every part is opened. Those around the label are."""
+    """Yield the schema's properties, depth first.
+
+    References can make a schema huge or recursive, so the number and depth of expanded objects are
+    limited. Those that contain the label are always expanded.
+    """
     listed = count(1)
 
     def inside(

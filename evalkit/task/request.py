@@ -1,4 +1,4 @@
-"""One request, before any engine has given it a body."""
+"""The engine-independent form of a request."""
 
 import secrets
 from dataclasses import dataclass, replace
@@ -14,11 +14,14 @@ Phase = Literal["fresh", "cached"]
 
 
 def unique_mark() -> str:
+    """Return a short random string that makes a prompt new to a server's cache."""
     return secrets.token_hex(4)
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """A request about one or more items, before an engine turns it into an HTTP body."""
+
     items: tuple[str, ...]  # the ids that it asks about
     rubric: str
     prompt: str
@@ -31,6 +34,7 @@ class Request:
     choices: tuple[str, ...] = ()  # the only texts that it may write, in place of a schema
 
     def messages(self) -> list[dict[str, str]]:
+        """Return the chat messages: the rubric, the examples, the prompt and any prefill."""
         system = [{"role": "system", "content": self.rubric}] if self.rubric else []
         texts = [*(text for turn in self.earlier for text in turn), self.prompt]
         texts += [self.prefill] if self.prefill else []
@@ -39,11 +43,11 @@ class Request:
 
     @property
     def size(self) -> int:
-        """Of all its messages, in bytes."""
+        """Return the total size of the messages in bytes."""
         return sum(len(message["content"].encode()) for message in self.messages())
 
     def marked(self, mark: str | None = None) -> "Request":
-        """Put a mark, by default a unique one, before the item's text.
+        """Return a copy with a mark, by default a unique one, before the item's text.
 
         The copy is new to every cache, as a fresh row is, and warms none for the original.
         """
@@ -51,11 +55,12 @@ class Request:
         return replace(self, prompt=f"{opening}{mark or unique_mark()} {text}")
 
     def was_cut(self, prompt_tokens: int, *, cached_left_out: bool) -> bool:
-        """By the server's count of its tokens."""
+        """Return whether the server's token count shows that it truncated the prompt."""
         if cached_left_out:
             parts = self.rubric, self.prompt, self.opening, self.decoding.context
             return looks_cut_despite_a_cache(prompt_tokens, *parts)
         return looks_cut(prompt_tokens, count_words(self.rubric, self.prompt))
 
     def capped(self, max_tokens: int) -> "Request":
+        """Return a copy with another limit on output tokens."""
         return replace(self, decoding=msgspec.structs.replace(self.decoding, max_tokens=max_tokens))

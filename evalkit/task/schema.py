@@ -31,7 +31,7 @@ _STRICT = json.JSONDecoder(parse_constant=_refuse_constant, object_pairs_hook=_r
 
 
 def parse_answer(text: str) -> Any:
-    """The one JSON document that is the whole text. Raises ValueError; repairs nothing."""
+    """Parse the whole text as one strict JSON document. Raise ValueError, and repair nothing."""
     try:
         return _STRICT.decode(text)
     except RecursionError:
@@ -69,7 +69,7 @@ class Schema:
 
     @classmethod
     def of(cls, given: Any, where: object = "schema") -> "Schema":
-        """From a mapping, or from a Pydantic model."""
+        """Make a schema from a mapping or a Pydantic model."""
         if hasattr(given, "model_json_schema"):
             given = given.model_json_schema()
         if not isinstance(given, Mapping):
@@ -77,11 +77,11 @@ class Schema:
         return cls(dict(given), where)
 
     def is_same(self, other: "Schema") -> bool:
-        """The order of properties counts: it is the order in which a model writes them."""
+        """Return whether two schemas are equal, including property order, which a model follows."""
         return json.dumps(self.document) == json.dumps(other.document)
 
     def parts(self) -> Iterator[dict[str, Any]]:
-        """The schema and every schema inside it."""
+        """Yield the schema and every schema inside it."""
         waiting = [self._root]
         while waiting:
             resource = waiting.pop()
@@ -90,7 +90,7 @@ class Schema:
                 yield resource.contents
 
     def require_property(self, path: str) -> None:
-        """Raises where the schema lists properties, and the dotted path is not among them."""
+        """Raise if the schema lists properties and the dotted path is not among them."""
         part = self.resolved(self.document)
         for name in path.split("."):
             if not (properties := part.get("properties")):
@@ -103,7 +103,7 @@ class Schema:
             part = self.resolved(properties[name])
 
     def subschema(self, document: dict[str, Any]) -> "Schema":
-        """A schema made of this one's parts, with the definitions that they refer to."""
+        """Make a schema from parts of this one, adding the definitions that they refer to."""
         whole = self.resolved(self.document)
         refers = '"$ref"' in json.dumps(document)
         definitions = {
@@ -112,7 +112,7 @@ class Schema:
         return Schema(document | definitions, self.where)
 
     def resolved(self, part: Any) -> dict[str, Any]:
-        """A part of the schema, with what its $ref points to merged in."""
+        """Return a part of the schema with the target of its $ref merged in."""
         if isinstance(part, dict) and "$ref" in part:
             target = self._resolver.lookup(part["$ref"]).contents
             siblings = {key: value for key, value in part.items() if key != "$ref"}

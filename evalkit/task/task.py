@@ -14,6 +14,8 @@ SCHEMA_FILE = "schema.json"
 
 
 class Decoding(msgspec.Struct, frozen=True, kw_only=True):
+    """The generation settings that are sent with a request."""
+
     temperature: Annotated[float, Meta(ge=0, le=2)] = 0.0
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     max_tokens: Annotated[int, Meta(ge=1)] = 256
@@ -22,6 +24,8 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Task(Decoding, frozen=True, kw_only=True):
+    """The content of task.toml: the prompts, the answer's format, and the decoding settings."""
+
     rubric: str
     template: str
     schema: str = SCHEMA_FILE  # a path, relative to the task file
@@ -31,11 +35,13 @@ class Task(Decoding, frozen=True, kw_only=True):
 
 
 def read_task(folder: Path) -> Task:
+    """Read the task.toml in a folder."""
     path = folder / TASK_FILE
     return files.parse_typed(files.without_stamp(files.read_toml(path), "task", path), Task, path)
 
 
 def write_task(folder: Path, task: Task) -> None:
+    """Write a task to the task.toml in a folder."""
     # Single-line strings keep every character, carriage returns too, so the digest survives.
     content = tomli_w.dumps(files.stamp("task") | msgspec.to_builtins(task))
     files.write_atomically(folder / TASK_FILE, content.encode())

@@ -18,12 +18,13 @@ _DIALECTS = {
 
 
 class _Pattern:
-    """The keyword, read as Python reads a regular expression."""
+    """The `pattern` keyword, with Python's regular expression syntax and a time limit."""
 
     def __init__(self, parent: object, pattern: str, path: object) -> None:
         self._pattern = regex.compile(pattern)
 
     def validate(self, value: object) -> None:
+        """Raise ValueError if a string does not match, or if matching takes too long."""
         try:
             if not isinstance(value, str) or self._pattern.search(value, timeout=_PATTERN_S):
                 return
@@ -37,13 +38,15 @@ def _fetch_nothing(address: str) -> NoReturn:
 
 
 def _encodable(value: Any) -> Any:
-    """With "?" for each half of a surrogate pair that stands alone."""
+    """Return the value with each lone surrogate replaced by "?"."""
     return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
 
 
 class Validator:
+    """A compiled JSON Schema, in the dialect that it declares or else 2020-12."""
+
     def __init__(self, document: Any) -> None:
-        """Raises jsonschema_rs.ValidationError if it is not a schema."""
+        """Compile the document. Raise jsonschema_rs.ValidationError if it is not a schema."""
         named = ""
         if isinstance(document, dict) and isinstance(document.get("$schema"), str):
             document = dict(document)
@@ -57,6 +60,7 @@ class Validator:
         )
 
     def accepts(self, value: Any) -> bool:
+        """Return whether the value is valid. One too deep or too large to check is not."""
         try:
             return self._compiled.is_valid(value)
         except UnicodeEncodeError:
@@ -65,7 +69,7 @@ class Validator:
             return False
 
     def violation(self, value: Any) -> str:
-        """Why a value was not accepted."""
+        """Return why a value is not valid, or "" if it is."""
         try:
             self._compiled.validate(_encodable(value))
         except jsonschema_rs.ValidationError as error:

@@ -27,14 +27,17 @@ DEFAULT_VARIANT = "default"
 
 @dataclass(frozen=True, eq=False)
 class TaskVariant:
-    """Making one raises Unfit if the task cannot take its shape."""
+    """A named task with its items rendered into prompts.
+
+    Creating one raises UnsupportedShape if the task cannot take its shape.
+    """
 
     name: str
     task: Task
     schema: Schema
     prompts: dict[str, str]  # each item's user message by its id, in the panel's order
     examples: list[Example]
-    form: OutputConstraint | None = None  # once it is meant for one backend
+    form: OutputConstraint | None = None  # set once the variant is prepared for one backend
 
     def __post_init__(self) -> None:
         _ = self.shape
@@ -48,19 +51,20 @@ class TaskVariant:
         where: object,
         name: str = DEFAULT_VARIANT,
     ) -> "TaskVariant":
-        """From each item's fields by its id."""
+        """Make a variant by rendering the task over the items, given as fields by item id."""
         prompts = render_prompts(task.template, items, where)
-        # Where the schema lay makes no difference to a request.
+        # The schema's path makes no difference to a request.
         normalized = msgspec.structs.replace(task, schema=SCHEMA_FILE)
         return cls(name, normalized, schema, prompts, rendered_examples(task, schema, where))
 
     @cached_property
     def fields(self) -> list[Field]:
+        """Return the label fields of an answer, with the task's label first."""
         return fields_of(self.schema, self.task.label)
 
     @cached_property
     def gives(self) -> list[str]:
-        """The dotted path of each value in an answer."""
+        """Return the dotted path of each value that an answer holds."""
         fields = [field.path for field in self.fields]
         if self.task.shape != "default":
             return fields
@@ -69,10 +73,12 @@ class TaskVariant:
         return [path for path in paths if not any(other.startswith(f"{path}.") for other in paths)]
 
     def lacks_of(self, other: "TaskVariant") -> list[str]:
+        """Return the paths that the other variant's answers have and this one's lack."""
         return [path for path in other.gives if path not in self.gives]
 
     @cached_property
     def shape(self) -> Shape:
+        """Return the shape that builds this variant's requests and parses its answers."""
         config = ShapeConfig(
             self.task,
             self.schema,
@@ -84,33 +90,38 @@ class TaskVariant:
         return shape_named(self.task.shape)(config)
 
     def constrained(self, form: OutputConstraint | None) -> "TaskVariant":
+        """Return this variant with one backend's output constraint, if one is given."""
         return self if form is None else replace(self, form=form)
 
     def shaped(self, shape: str) -> "TaskVariant":
+        """Return a copy with another shape and no output constraint."""
         return replace(self, task=msgspec.structs.replace(self.task, shape=shape), form=None)
 
     @property
     def context(self) -> int:
+        """Return the context length in tokens that the requests ask for."""
         return self.shape.decoding.context
 
     @cached_property
     def pack_size(self) -> int:
-        """How many items a request holds, where there are enough."""
+        """Return how many items a full request holds."""
         return len(
             self.shape.requests(dict.fromkeys(map(str, range(MAX_PACK_SIZE)), ""), 0)[0].items
         )
 
     @property
     def items_a_request(self) -> int:
+        """Return the pack size, or the number of items if that is smaller."""
         return min(self.pack_size, len(self.prompts))
 
     @property
     def thinks(self) -> bool:
+        """Return whether the task turns the model's thinking on."""
         return bool(self.task.thinking)
 
     @cached_property
     def requests_digest(self) -> str:
-        """SHA-256 of all that is asked of a server. The schema's property order counts."""
+        """Return the SHA-256 of all that a server is asked, including the property order."""
         task = self.task
         settings = [task.temperature, task.seed, task.max_tokens, task.context, task.thinking]
         digest = hashlib.sha256(msgspec.json.encode([task.rubric, self.schema.document, settings]))
@@ -121,19 +132,22 @@ class TaskVariant:
         return digest.hexdigest()
 
     def is_written_as(self, task: Task, schema: Schema) -> bool:
-        """Whether this is its task and schema. A template may render otherwise each time."""
+        """Return whether this variant has the given task and schema.
+
+        Prompts are not compared, because a template may render differently each time.
+        """
         same_task = msgspec.structs.replace(task, schema=SCHEMA_FILE) == self.task
         return same_task and schema.is_same(self.schema)
 
     def asks_as(self, other: "TaskVariant") -> bool:
-        """Whether it is written as the other is, or only its template's spelling differs."""
+        """Return whether two variants are equal but for templates that render the same prompts."""
         template = self.task.template
         respelled = msgspec.structs.replace(other.task, template=template)
         same_prompts = other.task.template == template or other.prompts == self.prompts
         return same_prompts and self.is_written_as(respelled, other.schema)
 
     def texts(self) -> Iterator[str]:
-        """All the words that a model is shown or held to."""
+        """Yield the texts that a model is given: the rubric, the schema and each prompt."""
         yield self.task.rubric
         yield json.dumps(self.schema.document, ensure_ascii=False)
         yield from self.prompts.values()
@@ -143,31 +157,37 @@ class TaskVariant:
         return shared_opening(self.task.template, self.prompts.values())
 
     def requests(self, ids: Iterable[str]) -> list[Request]:
+        """Return the requests for the items with these ids, in order."""
         return self.shape.requests({key: self.prompts[key] for key in ids}, self._opening)
 
     @property
     def first_request(self) -> Request:
+        """Return the request for the panel's first item, or its first pack of items."""
         return self.requests(islice(self.prompts, self.pack_size))[0]
 
     @property
     def shortest_request(self) -> Request:
+        """Return a request for the item with the shortest prompt."""
         return self.requests([min(self.prompts, key=lambda key: len(self.prompts[key]))])[0]
 
     def shuffled(self, seed: int, round_number: int) -> list[Request]:
-        """Every item, in an order that is the same for every backend and differs by round."""
+        """Return requests for all items, in an order that depends only on the seed and round."""
         salt = f"{seed}:{round_number}:"
         return self.requests(
             sorted(self.prompts, key=lambda key: hashlib.sha256((salt + key).encode()).digest())
         )
 
     def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
-        """One reading for each of the answer's items."""
+        """Parse a response into one result for each of its items."""
         if parsed := without_text(answer):
             return [parsed] * len(answer.items)
         return self.shape.read(answer)
 
     def rationale(self, valid: Answer) -> str | None:
-        """Or the whole answer, where it holds more than labels under another name."""
+        """Return a valid answer's rationale, or None if it has none.
+
+        An answer that holds more than labels, but has no `rationale`, is returned whole.
+        """
         if self.task.shape != "default" or not isinstance(value := parse_answer(valid.text), dict):
             return None
         if isinstance(rationale := value.get("rationale"), str):
@@ -176,7 +196,7 @@ class TaskVariant:
         return label_text(valid.text) if has_more else None
 
     def cause(self, answer: Answer, outcome: str) -> str:
-        """Why an item has no valid answer, in a few words."""
+        """Say in a few words why an item has no valid answer."""
         if answer.error:
             return answer.error
         if outcome == "refused":

@@ -1,4 +1,4 @@
-"""Settling a column of labels or strata: its spellings, and whether its cells are sets."""
+"""Normalizing a column of labels or strata: merging spellings, and detecting sets of labels."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -23,6 +23,8 @@ _RARE_SEPARATORS = "+/& "
 
 @dataclass
 class NormalizedColumn:
+    """A normalized column: the label for each distinct cell, with notes and warnings."""
+
     column: LabelColumn
     labels: dict[str, str]  # what each cell becomes; one that is left out has no label
     notes: list[str] = field(default_factory=list)
@@ -32,7 +34,10 @@ class NormalizedColumn:
 def normalize_column(
     cells: Counter[str], part: str, column: str, separator: str | None = None
 ) -> NormalizedColumn:
-    """`part` is label or stratum, and only labels can be sets."""
+    """Map each distinct cell of a column to its label, given how many rows have each cell.
+
+    `part` is "label" or "stratum". Only labels can be sets.
+    """
     members = {cell: _members(cell, separator) for cell in cells} if part == "label" else {}
     is_set = any(len(parts) > 1 for parts in members.values())
     counts: Counter[str] = Counter()
@@ -85,7 +90,7 @@ def _members(cell: str, separator: str | None) -> list[str]:
 
 
 def _compound_label_warnings(labels: set[str], column: str) -> list[str]:
-    """Labels that look like several, or like a record."""
+    """Warn of labels that look like a record, or like several labels joined."""
     if record := next(
         (label for label in sorted(labels) if label.startswith("{") and ":" in label), None
     ):

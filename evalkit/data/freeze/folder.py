@@ -1,4 +1,4 @@
-"""Writing a panel's folder: no edit is overwritten, and nothing is written until all fits."""
+"""Writing a panel's folder. Edits are never overwritten, and all checks precede any write."""
 
 import json
 import tomllib
@@ -22,7 +22,7 @@ from evalkit.text import one_line
 
 @dataclass
 class PanelFolder:
-    """A place for a panel, and what it already holds."""
+    """The folder that a panel is frozen into, and what it already holds."""
 
     path: Path
     previous: Origin | None
@@ -34,6 +34,7 @@ class PanelFolder:
     warnings: list[str] = field(default_factory=list)
 
     def write(self, items: list[Item], origin: Origin) -> LoadedPanel:
+        """Check the items against the task and schema, then write the panel and return it."""
         schema = self.user_schema or Schema(starter_schema(_columns(origin)), self.schema_path)
         label_path = self.label_path or property_names(_columns(origin))[0]
         if not self.edited_task:
@@ -59,6 +60,7 @@ class PanelFolder:
         return panel
 
     def _review(self, panel: LoadedPanel) -> None:
+        """Add notes and warnings about replaced items, and a task that may not fit the new ones."""
         task, where = panel.variant.task, self.path / TASK_FILE
         if self.previous and self.previous.digest != panel.origin.digest:
             self.notes.append(f"Replaced the {self.previous.items:,} items that {self.path} held.")
@@ -88,7 +90,7 @@ class PanelFolder:
 def inspect_folder(
     path: Path, schema: Schema | None, label_path: str | None, columns: list[str]
 ) -> PanelFolder:
-    """Read what is there, and refuse what would lose or contradict it."""
+    """Read what a folder holds, and raise if freezing would lose or contradict any of it."""
     previous = _previous_origin(path)
     task = read_task(path) if (path / TASK_FILE).exists() else None
     edited = task if task and not is_unedited(files.read_text(path / TASK_FILE)) else None
@@ -138,7 +140,7 @@ def _previous_origin(folder: Path) -> Origin | None:
 
 
 def _likely_label(schema: Schema, columns: list[str]) -> str:
-    """The property named label, or else the one that is named like the first column."""
+    """Guess the label's path: the property `label`, or the one named like the first column."""
     paths = [Field(found.path) for found in properties_of(schema, "label")]
     named = field_for(columns[0], paths) if columns else None
     return named.path if named and (len(columns) > 1 or Field("label") not in paths) else "label"
@@ -158,7 +160,7 @@ def _check_label_path(schema: Schema, label_path: str) -> None:
 
 
 def _labels(origin: Origin) -> list[str]:
-    """All the source's labels: a model may give one that the draw happened to miss."""
+    """Return all the source's labels, since a model may give one that the draw missed."""
     return [label for column in _columns(origin) for label in column.labels]
 
 

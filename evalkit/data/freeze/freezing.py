@@ -27,6 +27,8 @@ ColumnName = str | int  # a name, or a position counted from 0
 
 @dataclass(frozen=True)
 class Frozen:
+    """The result of freezing: the panel, with notes and warnings for the user."""
+
     panel: LoadedPanel
     rows_read: int
     notes: list[str]  # what was decided, merged, left out or kept

@@ -1,4 +1,4 @@
-"""The pool: every row of a source that has text, with its label and stratum settled."""
+"""Reading the pool: every source row that has text, with its label and stratum normalized."""
 
 import re
 import sys
@@ -23,7 +23,7 @@ _TOTAL = re.compile(rb'^\["(grand )?(total|sum)s?:?"', re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Roles:
-    """Which column plays which part."""
+    """The source columns to use as text, labels, id, stratum and raters."""
 
     text: list[str]
     labels: list[str]
@@ -34,22 +34,25 @@ class Roles:
 
     @property
     def columns(self) -> list[str]:
+        """Return all the columns to read, in the order in which a row's cells are parsed."""
         single = [column for column in (self.id, self.stratum) if column is not None]
         return [*self.text, *self.labels, *single, *self.raters]
 
 
 class Row(msgspec.Struct, gc=False):
-    """Empty strings stand for what the row lacks."""
+    """A source row in compact form. A missing id, label or stratum is an empty string."""
 
     content: bytes  # the texts as a JSON array: hashed as it is, and far smaller than str
     id: str
     label: str
     stratum: str
-    more: tuple[str, ...] = ()  # of the further label columns
+    more: tuple[str, ...] = ()  # the labels in the further label columns
 
 
 @dataclass
 class Pool:
+    """The rows that a panel is drawn from, with the notes and warnings gathered so far."""
+
     fields: list[str]
     rows: list[Row] = field(default_factory=list)
     rows_read: int = 0
@@ -60,14 +63,19 @@ class Pool:
 
     @property
     def has_sets(self) -> bool:
+        """Return whether the first label column holds sets of labels."""
         return bool(self.columns) and self.columns[0].is_set
 
     def group_of(self, row: Row) -> tuple[str, str]:
-        """Sets come in too many combinations to draw from each."""
+        """Return the label and stratum under which a row is sampled.
+
+        Sets of labels are left out, because they have too many combinations to draw from each.
+        """
         return "" if self.has_sets else row.label, row.stratum
 
 
 def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
+    """Read and check a table's rows. With `keep_all`, they must all fit in one panel."""
     _check_columns(table, roles)
     pool = Pool(table.columns[: len(roles.text)])
     first_with_id: dict[str, int] = {}
@@ -130,7 +138,7 @@ def _check_columns(table: Table, roles: Roles) -> None:
 
 
 def _row(cells: Sequence[str], roles: Roles) -> tuple[Row | None, int]:
-    """The row, unless it has no text, and how many raters rated it."""
+    """Parse cells into a row (None if it has no text) and its number of ratings."""
     texts, rest = cells[: len(roles.text)], iter(cells[len(roles.text) :])
     if not (size := sum(map(len, texts))):
         return None, 0

@@ -1,4 +1,4 @@
-"""How many items each label and stratum gives to a draw."""
+"""Quotas: how many items to draw from each combination of label and stratum."""
 
 import hashlib
 import math
@@ -11,7 +11,7 @@ Group = tuple[str, str]  # a label and a stratum; either may be empty
 
 
 def balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
-    """Equal across labels, then across strata within each label, even where that is too many."""
+    """Split `size` equally across labels, then across strata. A quota may exceed its rows."""
     labels, strata = _labels(available), sorted({stratum for _, stratum in available})
     given: Counter[str] = Counter()
 
@@ -31,13 +31,14 @@ def balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group
 
 
 def nearly_balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
-    """As equal as the rows allow: a small group gives all it has, and the others make up for it."""
+    """Split `size` as equally as the rows allow, with large groups making up for small ones."""
     return _in_two_steps(
         available, size, lambda total, limits: _evenly_within_limits(total, limits, seed)
     )
 
 
 def proportional(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
+    """Split `size` in proportion to the rows of each label, then of each stratum within it."""
     return _in_two_steps(
         available, size, lambda total, limits: _proportionally(total, limits, seed)
     )
@@ -65,6 +66,7 @@ def _in_two_steps(
     size: int,
     divide: Callable[[int, dict[str, int]], dict[str, int]],
 ) -> dict[Group, int]:
+    """Apply `divide` across labels, then across the strata within each label."""
     by_label: dict[str, dict[str, int]] = {label: {} for label in _labels(available)}
     for (label, stratum), count in available.items():
         by_label[label][stratum] = count
@@ -79,6 +81,7 @@ def _in_two_steps(
 def _evenly(
     total: int, limits: dict[str, int], priority: Callable[[str], tuple[int, bytes]]
 ) -> dict[str, int]:
+    """Split a total equally. The remainder goes first to names with room, then by priority."""
     share, remainder = divmod(total, len(limits))
     rounded_up = set(
         sorted(limits, key=lambda name: (limits[name] <= share, priority(name)))[:remainder]
@@ -98,7 +101,7 @@ def _evenly_within_limits(total: int, limits: dict[str, int], seed: int) -> dict
 
 
 def _proportionally(total: int, limits: dict[str, int], seed: int) -> dict[str, int]:
-    """The largest-remainder method."""
+    """Split a total in proportion to the limits, by the largest-remainder method."""
     whole = sum(limits.values())
     shares = {name: total * limit // whole for name, limit in limits.items()}
     ranked = sorted(

@@ -27,9 +27,10 @@ Size = int | Literal["all"] | None
 
 
 def draw(pool: Pool, size: Size, sampling: str | None, seed: int) -> tuple[list[Item], list[Cell]]:
-    """Draw the items, and count the source's rows by group. What is left out is told to the pool.
+    """Draw the items, and count the source's rows by label and stratum.
 
-    With neither a size nor a sampling, common labels get further items after the balanced draw.
+    Skipped rows, notes and warnings are recorded on the pool. With neither a size nor a sampling,
+    common labels get further items after the balanced draw.
     """
     rank: Callable[[Row], bytes] = partial(_rank, b"%d:" % seed)
     if size == "all":
@@ -72,6 +73,7 @@ def _note_repeats(pool: Pool) -> None:
 
 
 def _complete_rows(pool: Pool) -> list[Row]:
+    """Return the rows that have a label and a stratum, where the source has those at all."""
     rows = pool.rows
     for part in ("label", "stratum"):
         if any(getattr(row, part) for row in pool.rows):
@@ -82,7 +84,7 @@ def _complete_rows(pool: Pool) -> list[Row]:
 
 
 def _distinct_rows(rows: list[Row], pool: Pool) -> Iterable[Row]:
-    """One row for each text, under its commonest label. A tie leaves no reference, so no row."""
+    """Keep one row for each text, with its commonest label. Drop a text whose labels tie."""
     distinct: dict[bytes, Row] = {}
     copies: dict[bytes, list[Row]] = {}
     for row in rows:
@@ -104,6 +106,7 @@ def _distinct_rows(rows: list[Row], pool: Pool) -> Iterable[Row]:
 def _quotas(
     available: dict[Group, int], size: int | None, sampling: str, seed: int, pool: Pool
 ) -> dict[Group, int]:
+    """Return how many items to draw from each group, or raise if the rows are too few."""
     total = sum(available.values())
     skipped = ", ".join(f"{reason}: {count:,}" for reason, count in sorted((+pool.skipped).items()))
     supply = counted(total, "usable text") + (f" (rows skipped for {skipped})" if skipped else "")
@@ -139,7 +142,7 @@ def _quotas(
 def _with_common_labels(
     wanted: dict[Group, int], available: dict[Group, int], usable: list[Row], pool: Pool
 ) -> dict[Group, int]:
-    """Add items of the common labels, without which a panel bounds little of a skewed source."""
+    """Add items of the common labels, so that the panel gives useful bounds on a skewed source."""
     raised = quotas.topped_up(wanted, available, Counter(map(pool.group_of, usable)), DEFAULT_WORTH)
     if added := sum(raised.values()) - sum(wanted.values()):
         pool.notes.append(

@@ -19,7 +19,7 @@ _NUMPY_ARRAY = re.compile(r"\[ *('[^']*'|-?\d+)(\s+('[^']*'|-?\d+))+\]")
 
 @lru_cache(maxsize=4096)
 def category(text: str) -> str:
-    """A cell as one label: out of its one-item list, evenly spaced, and 1 rather than 1.0."""
+    """Normalize a cell to one label: unwrap a one-item list, collapse spaces, read 1.0 as 1."""
     if (members := listed(text)) is not None:
         if len(members) > 1:
             raise ValueError(f"holds {len(members)} values where an item can have only one")
@@ -29,7 +29,7 @@ def category(text: str) -> str:
 
 
 def listed(text: str) -> list[object] | None:
-    """The members of a list, as JSON spells it or as pandas writes it into a CSV."""
+    """Parse a list as JSON, Python or NumPy prints it. Return None if the text is not a list."""
     if _NUMPY_ARRAY.fullmatch(text):  # Python would join the neighbouring strings
         return [quoted or number for quoted, number in re.findall(r"'([^']*)'|(-?\d+)", text)]
     if text[:1] + text[-1:] in ("()", "{}") and "," in text and ":" not in text:
@@ -42,7 +42,7 @@ def listed(text: str) -> list[object] | None:
 
 
 def merged_spellings(counts: Mapping[str, int]) -> dict[str, str]:
-    """The spelling that each one becomes: the commonest, or else the first in code-point order."""
+    """Map each spelling to the commonest of its label. Ties go by code-point order."""
     groups: dict[str, Counter[str]] = defaultdict(Counter)
     for text, count in counts.items():
         groups[label_key(category(text))][category(text)] += count
@@ -56,7 +56,7 @@ def merged_spellings(counts: Mapping[str, int]) -> dict[str, str]:
 
 
 def lookalikes(labels: Iterable[str]) -> list[list[str]]:
-    """Groups that may be one label, but differ by more than it is safe to merge."""
+    """Return groups of labels that look alike, but differ too much to be merged safely."""
     groups = defaultdict(list)
     for label in sorted(labels):
         key = unicodedata.normalize("NFKC", label).casefold().rstrip(".,;")
@@ -65,6 +65,6 @@ def lookalikes(labels: Iterable[str]) -> list[list[str]]:
 
 
 def natural_order(name: str | None) -> tuple[float, str]:
-    """A sort key that puts numbers first, by value."""
+    """Return a sort key that puts numbers first, by value."""
     is_number = re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name or "")
     return float(is_number[0] if is_number else "inf"), name or ""

@@ -1,4 +1,4 @@
-"""The task and schema that a new panel starts with: they work as they are, and invite editing."""
+"""The starter task and schema of a new panel, which work unedited and are meant to be edited."""
 
 import hashlib
 import json
@@ -43,6 +43,7 @@ thinking = false
 
 
 def property_names(columns: Sequence[LabelColumn]) -> list[str]:
+    """Return the name of the answer's property for each label column."""
     if len(columns) < 2:
         return ["label"]
     names = [column.name.replace(".", "_") for column in columns]  # a dot would make it a path
@@ -52,7 +53,11 @@ def property_names(columns: Sequence[LabelColumn]) -> list[str]:
 
 
 def starter_schema(columns: Sequence[LabelColumn], *, bounded: bool = True) -> dict[str, Any]:
-    """Left unbounded, as release 1 wrote it, a small model's rationale runs on to the cap."""
+    """Return a schema with a property for each label column, and a rationale.
+
+    `bounded` limits the rationale's length, since a small model otherwise writes up to the output
+    cap. Release 1 wrote the schema without that limit.
+    """
     properties: dict[str, Any] = {}
     for name, column in zip(property_names(columns), columns, strict=True):
         label = {"type": "string"} | ({"enum": column.labels} if column.labels else {})
@@ -64,6 +69,7 @@ def starter_schema(columns: Sequence[LabelColumn], *, bounded: bool = True) -> d
 
 
 def starter_task(items: Sequence[Item], schema: Schema, label_path: str) -> str:
+    """Return the text of a starter task.toml, ending in a fingerprint that reveals edits."""
     decoding = Decoding()
     rubric, template = _rubric(schema, label_path), _template(list(items[0].fields))
     texts = (template + "".join(item.fields.values()) for item in items)
@@ -80,6 +86,7 @@ def starter_task(items: Sequence[Item], schema: Schema, label_path: str) -> str:
 
 
 def is_unedited(task_text: str) -> bool:
+    """Return whether a task's text still matches its fingerprint."""
     return task_text == _with_fingerprint(task_text.rpartition(_FINGERPRINT)[0])
 
 

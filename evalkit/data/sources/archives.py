@@ -1,4 +1,4 @@
-"""Compressed files, and zip archives of one table."""
+"""Opening compressed files, and zip archives that hold one table."""
 
 import bz2
 import gzip
@@ -41,7 +41,7 @@ _DAMAGE_ERRORS = (
 
 
 def source_file(path: Path) -> SourceFile:
-    """The file itself, or the one that is packed in it."""
+    """Return the file at the path, or the one packed in it after checking that it unpacks."""
     suffix, inner = path.suffix.lower(), Path(path.stem).suffix.lower()
     if {suffix, inner} & {".tar", ".tgz"}:
         raise InputError(f"{path.name} is a tar archive: unpack it, and name the file or folder")
@@ -64,7 +64,10 @@ def source_file(path: Path) -> SourceFile:
 
 
 def unpacked(file: SourceFile) -> SourceFile:
-    """A plain file, for formats that are not read front to back. A copy lasts while it is held."""
+    """Return a plain file for formats that need random access, unpacking it if necessary.
+
+    The temporary copy is deleted once the returned object is garbage-collected.
+    """
     if file.unpack is None:
         return file
     folder = tempfile.mkdtemp(prefix="evalkit-")
@@ -79,7 +82,10 @@ def unpacked(file: SourceFile) -> SourceFile:
 
 
 def _verify(file: SourceFile) -> None:
-    """The checksum comes last, so without this pass damage would show as a fault in some row."""
+    """Read a packed file to its end, to check its size and its checksum.
+
+    The checksum comes last, so without this pass damage would show as a fault in some row.
+    """
     limit, size = max(UNPACKED_BYTES, UNPACKED_RATIO * file.path.stat().st_size), 0
     with file.open() as stream:
         while chunk := stream.read(1 << 20):

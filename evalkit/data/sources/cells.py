@@ -1,4 +1,4 @@
-"""One spelling for a cell's value, whichever format stored it."""
+"""Converting a cell's value to the same text, whichever format stored it."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from evalkit.task.label_text import label_text
 
 
 def cell_text(value: object) -> str:
-    """The value as text, empty where it is missing. Text is never read as a number or a date."""
+    """Return the value as normalized text, or "" if it is missing. Text is never parsed."""
     if not isinstance(value, str):
         value = _spelled(value)
     if "\r" in value:

@@ -1,4 +1,4 @@
-"""Typed columns: Parquet files, pandas DataFrames, and the Arrow batches behind a data set."""
+"""Reading typed columns: Parquet files, pandas DataFrames, and a data set's Arrow batches."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -16,6 +16,7 @@ BATCH_ROWS = 10_000
 
 
 def read_frame(frame: "pandas.DataFrame", wanted: Wanted) -> Table:
+    """Read a pandas DataFrame as a table."""
     table = Table("DataFrame", "row")
     positions = table.choose([cell_text(name) for name in frame.columns], wanted)
     columns = [frame.iloc[:, position].astype(object) for position in positions]
@@ -27,6 +28,7 @@ def read_frame(frame: "pandas.DataFrame", wanted: Wanted) -> Table:
 
 
 def read_parquet(source: SourceFile, wanted: Wanted) -> Table:
+    """Read a Parquet file as a table, a batch at a time."""
     import pyarrow
     import pyarrow.parquet
 
@@ -56,7 +58,7 @@ def read_parquet(source: SourceFile, wanted: Wanted) -> Table:
 def arrow_rows(
     batches: Iterable[Any], names: list[str], features: dict[str, Any], table: Table
 ) -> Iterator[NumberedRow]:
-    """Rows counted from 0, with each `ClassLabel` integer replaced by its name."""
+    """Yield rows numbered from 0, with each `ClassLabel` integer replaced by its name."""
     classes = {name: _class_names(features.get(name)) for name in names}
     if named := [name for name in classes if classes[name]]:
         table.notes.append(f"Replaced the class numbers in {', '.join(named)} with their names.")

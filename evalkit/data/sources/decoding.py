@@ -1,4 +1,4 @@
-"""Opening a text file in the one encoding it is said to have."""
+"""Decoding a text file with the given encoding, or UTF-8. An encoding is never guessed."""
 
 import io
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from evalkit.errors import InputError
 
 
 def read_lines(file: SourceFile, encoding: str | None, newline: str | None = None) -> Iterator[str]:
-    """The file's lines. They end in a line feed, unless `newline` is empty and keeps their own."""
+    """Yield the file's lines. Line ends become line feeds, unless `newline` is empty."""
     problem = f"{file.name} is not {encoding or 'UTF-8'} text"
     remedy = "name its encoding with --encoding, such as cp1252 (Excel on Windows) or utf-16"
     try:

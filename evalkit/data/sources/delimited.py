@@ -1,4 +1,4 @@
-"""CSV and its kin. A row that does not fit the table is an error, never a guess."""
+"""Reading CSV and other delimited text. A row that does not fit the table is an error."""
 
 import csv
 import re
@@ -27,7 +27,7 @@ COMMON_WIDTH_SHARE = 0.2
 def fitted_rows(
     rows: Iterable[TextRow], layout: Layout, table: Table, separator: str
 ) -> Iterator[TextRow]:
-    """The rows, each padded to the width of the first."""
+    """Yield the rows padded to the width of the first, and raise at one that does not fit."""
     start, header = layout.head[layout.start]
     named, titled = len(header), extent(header)
     full, least, unreviewed = _full_width(layout), _least_width(layout), _unreviewed_width(header)
@@ -65,7 +65,7 @@ def fitted_rows(
 
 
 def _full_width(layout: Layout) -> int:
-    """Rows may all end in a separator that the header lacks, or the other way round."""
+    """Return a full row's width, allowing a trailing separator on only the rows or the header."""
     widths = {len(cells) for cells in layout.body}
     if len(widths) == 1 and len(layout.body) > 1 and min(widths) >= extent(layout.first_row):
         return min(widths)
@@ -73,6 +73,7 @@ def _full_width(layout: Layout) -> int:
 
 
 def _least_width(layout: Layout) -> int:
+    """Return the smallest width to accept, where rows commonly omit their last cells."""
     rows, widths = len(layout.body), Counter(map(len, layout.body))
     if not layout.has_header or min(widths, default=0) > len(layout.first_row):
         return len(layout.first_row)
@@ -82,6 +83,7 @@ def _least_width(layout: Layout) -> int:
 
 
 def _unreviewed_width(header: list[str]) -> int:
+    """Return the header's width without Mechanical Turk's review columns, if it has them."""
     rest = extent(header) - len(REVIEW_COLUMNS)
     is_batch = rest > 1 and list(map(name_key, header[rest : extent(header)])) == REVIEW_COLUMNS
     return rest if is_batch else len(header)
@@ -93,6 +95,8 @@ SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
 
 @dataclass(frozen=True)
 class _Reader:
+    """One way to parse a delimited file: its separator, padding and quoting."""
+
     file: SourceFile
     encoding: str | None
     separator: str
@@ -101,7 +105,7 @@ class _Reader:
     quoted: bool = True
 
     def rows(self) -> Iterator[TextRow]:
-        """Each row with the number of the line on which it starts."""
+        """Yield each row with the number of the line on which it starts."""
         skipped = 1 if self.declared else 0
         reader = csv.reader(
             islice(read_lines(self.file, self.encoding, ""), skipped, None),
@@ -122,6 +126,8 @@ class _Reader:
             raise _QuotingError(f"{self.file.name}, line {number}: {cause}") from None
 
     def layout(self, wanted: Wanted) -> Layout | None:
+        """Find the table's layout in the rows that precede any quoting error."""
+
         def rows_until_error() -> Iterator[TextRow]:
             # Under the wrong separator good quotes look broken, so a trial only stops at them.
             with suppress(_QuotingError):
@@ -131,10 +137,11 @@ class _Reader:
 
 
 class _QuotingError(InputError):
-    pass
+    """The CSV parser failed, usually at an unclosed quote."""
 
 
 def read_delimited(file: SourceFile, encoding: str | None, wanted: Wanted) -> Table:
+    """Read a delimited text file as a table, detecting its separator and quoting."""
     # Columns that are not read may hold more than an item can.
     csv.field_size_limit(max(csv.field_size_limit(), 16 * MAX_ITEM_CHARS))
     reader, layout = _best_reader(file, encoding, wanted)
@@ -166,6 +173,7 @@ def _best_reader(file: SourceFile, encoding: str | None, wanted: Wanted) -> tupl
 
 
 def _fit(layout: Layout) -> tuple[bool, bool, int]:
+    """Return a sort key for how well a separator's layout fits the file."""
     width = len(layout.first_row)
     return layout.found, width > 1, sum(len(cells) == width for cells in layout.body)
 
@@ -177,7 +185,7 @@ def _is_padded(reader: _Reader, layout: Layout) -> bool:
 
 
 def _has_bare_quotes(lines: Iterable[str]) -> bool:
-    """Whether this is a TSV with no quoting at all, in which some text opens with a quote."""
+    """Return whether this is a TSV with no quoting, in which some text opens with a quote."""
     tabs, unpaired = None, False
     for line in filter(str.strip, lines):
         tabs = tabs or line.count("\t")
@@ -210,7 +218,7 @@ def _checked_rows(reader: _Reader, layout: Layout, table: Table) -> Iterator[Tex
 
 
 def _looks_like_several_rows(cells: list[str], separator: str) -> bool:
-    """Two stray quotes are valid CSV, and turn the rows between them into one cell."""
+    """Detect rows merged into one cell by two stray quotes, which is still valid CSV."""
     row = separator.join(cells)
     if ("\n" not in row and "\r" not in row) or len(cells) == 1:
         return False

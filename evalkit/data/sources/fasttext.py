@@ -1,4 +1,4 @@
-"""fastText lines: each word that starts with `__label__` is a label, and the rest is the text."""
+"""Reading fastText lines: words that start with `__label__` are labels, and the rest is text."""
 
 import re
 from collections.abc import Iterator
@@ -20,7 +20,11 @@ _LABEL_THEN_CELL = re.compile(rf"{PREFIX}[^\s,;|]+[,;|]\S")
 
 
 def is_fasttext(file: SourceFile, encoding: str | None, wanted: Wanted) -> bool:
-    """A table that keeps such labels in a column of their own is not, if it is asked for as one."""
+    """Return whether to read the file as fastText lines.
+
+    A delimited file with such labels in a separate column is read as a table, if the wanted columns
+    fit that reading.
+    """
     lines = list(islice(filter(str.strip, read_lines(file, encoding)), HEAD_LINES))
     labelled = [line for line in map(_unquoted, lines) if _LABEL.search(line)]
     if not labelled or (2 * len(labelled) <= len(lines) and not _LABEL.match(lines[0])):
@@ -41,6 +45,7 @@ def is_fasttext(file: SourceFile, encoding: str | None, wanted: Wanted) -> bool:
 
 
 def read_fasttext(file: SourceFile, encoding: str | None, wanted: Wanted) -> Table:
+    """Read fastText lines as a table with the columns text and label."""
     table = Table(file.name, "line")
     positions = table.choose(["text", "label"], wanted)
     if positions[0] != 0:
@@ -57,7 +62,7 @@ def _keeps_labels_apart(cells: list[str]) -> bool:
 
 
 def _unquoted(line: str) -> str:
-    """A CSV writer, often used to make these files, quotes each line that holds a comma."""
+    """Remove the quotes that a CSV writer puts around a line that holds a comma."""
     line = line.strip()
     if line.startswith(f'"{PREFIX}') and line.endswith('"'):
         return line[1:-1].replace('""', '"')

@@ -1,4 +1,4 @@
-"""A folder of text files, with a subfolder for each class and maybe one for each split above."""
+"""Reading a folder of text files, laid out as class/file or split/class/file."""
 
 import re
 from collections.abc import Iterator
@@ -24,6 +24,8 @@ Entry = tuple[str, ...]  # a file's path below the folder
 
 @dataclass
 class _FolderTable(Table):
+    """A table whose rows are files, which messages name by their paths."""
+
     entries: list[Entry] = field(default_factory=list)
 
     def place(self, number: int) -> str:
@@ -31,6 +33,7 @@ class _FolderTable(Table):
 
 
 def read_folder(folder: Path, encoding: str | None, split: str | None, wanted: Wanted) -> Table:
+    """Read a folder as a table with the columns text, label (the subfolder) and file."""
     name = folder.resolve().name
     try:
         entries = list(_entries(folder, frozenset()))
@@ -90,7 +93,10 @@ def _are_in_splits(texts: list[Entry]) -> bool:
 
 
 def _are_named_as_splits(texts: list[Entry]) -> bool:
-    """One such name alone settles nothing: `valid` may be a class beside `invalid`."""
+    """Return whether the top folders are named like splits.
+
+    One such name is not enough unless it has subfolders: `valid` may be a class beside `invalid`.
+    """
     tops, nested = {entry[0] for entry in texts}, {entry[0] for entry in texts if entry[2:]}
     return all(map(_SPLIT_NAME.fullmatch, tops)) or any(map(_SPLIT_NAME.fullmatch, nested))
 

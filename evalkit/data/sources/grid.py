@@ -19,6 +19,8 @@ TextRow = tuple[int, list[str]]  # a row's number and its cells
 
 @dataclass(frozen=True)
 class Layout:
+    """The position of a table within the first rows of a grid."""
+
     head: list[TextRow]  # the first rows that are not blank
     start: int  # the index in `head` of the table's first row
     has_header: bool
@@ -26,25 +28,28 @@ class Layout:
 
     @property
     def first_row(self) -> list[str]:
+        """Return the table's first row, which is its header if it has one."""
         return self.head[self.start][1]
 
     @property
     def body(self) -> list[list[str]]:
+        """Return the data rows that are in `head`."""
         first = self.start + 1 if self.has_header else self.start
         return [cells for _, cells in self.head[first:]]
 
 
 def is_blank(cells: Sequence[object]) -> bool:
+    """Return whether every cell is empty or whitespace."""
     return not any(not isinstance(cell, str) or cell.strip() for cell in cells)
 
 
 def extent(cells: Sequence[str]) -> int:
-    """The number of cells up to the last that holds something."""
+    """Return the number of cells up to the last that is not blank."""
     return max((position + 1 for position, cell in enumerate(cells) if cell.strip()), default=0)
 
 
 def find_layout(rows: Iterable[NumberedRow], wanted: Wanted) -> Layout | None:
-    """Where the table starts, or None if the grid is empty."""
+    """Find where the table starts and whether it has a header. Return None for an empty grid."""
     filled = ((number, cells) for number, cells in rows if not is_blank(cells))
     head = [(number, list(map(cell_text, cells))) for number, cells in islice(filled, HEAD_ROWS)]
     if not head:
@@ -81,7 +86,7 @@ def _layout_by_position(head: list[TextRow], start: int, wanted: Wanted) -> Layo
 
 
 def fill(table: Table, layout: Layout, rows: Iterable[NumberedRow], wanted: Wanted) -> Table:
-    """Give the table the wanted columns of the grid's rows, and say what was left out."""
+    """Give the table the wanted columns of the grid's rows, and note what was left out."""
     number, first = layout.head[layout.start]
     if not wanted.header and not all(map(is_position, wanted.columns)):
         raise InputError("with --no-header, give each column by its position, counted from 0")

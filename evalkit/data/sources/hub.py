@@ -1,4 +1,4 @@
-"""Data sets of the `datasets` library: on the hub, saved in a folder, or in memory."""
+"""Reading data sets of the `datasets` library: on the hub, saved in a folder, or in memory."""
 
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ def read_hub(source: str, split: str | None, revision: str | None, wanted: Wante
 
 
 def _fetched(name: str, config: str | None, commit: str | None, split: str | None) -> Any:
-    """Given a split, `datasets` would still fetch the files of every other."""
+    """Download only the chosen split's files. Given `split=`, `datasets` would fetch them all."""
     files = datasets.load_dataset_builder(name, config, revision=commit).config.data_files
     if not files:
         return datasets.load_dataset(name, config, revision=commit)
@@ -53,6 +53,7 @@ def _fetched(name: str, config: str | None, commit: str | None, split: str | Non
 
 
 def read_saved(folder: Path, split: str | None, wanted: Wanted) -> Table:
+    """Read a folder that `save_to_disk` wrote as a table."""
     try:
         saved = datasets.load_from_disk(str(folder))
     except (OSError, ValueError, KeyError) as error:
@@ -61,6 +62,7 @@ def read_saved(folder: Path, split: str | None, wanted: Wanted) -> Table:
 
 
 def read_dataset(dataset: Any, name: str, split: str | None, wanted: Wanted) -> Table:
+    """Read a Dataset, or one split of a DatasetDict, as a table."""
     if isinstance(dataset, datasets.DatasetDict):
         split = choose_split([str(key) for key in dataset], split, name)
         dataset, name = dataset[split], f"{name} (split {split})"

@@ -28,6 +28,7 @@ def open_table(
     split: str | None = None,
     revision: str | None = None,
 ) -> Table:
+    """Open a file, folder, hub name, DataFrame or data set as a table of the wanted columns."""
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     if path is None:
         kind = _kind_of_object(source)
@@ -122,7 +123,7 @@ def _kind_of_file(file: SourceFile, encoding: str | None, wanted: Wanted) -> str
 
 
 def _is_hub_name(name: str) -> bool:
-    """`owner/name`, unless it ends like a file's name or starts in a folder that is here."""
+    """Return whether the name has the form `owner/name` and does not look like a local path."""
     match = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)(:[\w.-]+)?", name, re.ASCII)
     return bool(
         match and not Path(match[1]).exists() and not re.search(r"\.([a-zA-Z]+|bz2)$", match[2])

@@ -1,4 +1,4 @@
-"""JSON rows that are lists, such as `[text, label]`, and so name no columns themselves."""
+"""Reading JSON rows that are lists, such as `[text, label]`, and so have no column names."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -12,11 +12,12 @@ PAIR = ["text", "label"]
 
 
 def is_pair(value: object) -> bool:
-    """Lists of numbers alone are spans or vectors, not rows with a text."""
+    """Return whether a value is a list with a text in it, and so not a span or a vector."""
     return isinstance(value, list) and any(isinstance(cell, str) for cell in value)
 
 
 def fill_pairs(table: Table, values: Iterable[tuple[int, Any]], wanted: Wanted) -> Table:
+    """Fill the table from rows that are lists. The first is a header if it has the wanted names."""
     rest = iter(values)
     number, first = next(rest)
     names = [cell_text(cell) if isinstance(cell, str) else "" for cell in first]

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines. A nested value is a column with a dotted name, such as `data.text`."""
+"""Reading JSON and JSON Lines. A nested value is a column with a dotted name, as `data.text`."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +17,7 @@ from evalkit.text import one_line
 
 
 def find_rows(document: Any, name: str, split: str | None, wanted: Wanted) -> tuple[str, list[Any]]:
-    """The table's name, which tells the split if one was chosen, and its rows."""
+    """Return a JSON document's table name, which includes any chosen split, and its rows."""
     splits = _splits(document, wanted) if isinstance(document, dict) else []
     if split is None and splits:
         wrapped = [key for key in splits if _holds_objects(document[key])]
@@ -37,6 +37,7 @@ def find_rows(document: Any, name: str, split: str | None, wanted: Wanted) -> tu
 
 
 def _splits(document: dict[str, Any], wanted: Wanted) -> list[str]:
+    """Return the keys of the document whose values could each be a table."""
     if _is_pandas_split(document):
         return []
     return [
@@ -57,13 +58,13 @@ def _is_table(part: Any, wanted: Wanted) -> bool:
 
 
 def _may_have_columns(record: dict[str, Any], wanted: Wanted) -> bool:
-    """Whether the record has a wanted column, or may have, as for a position or a nested one."""
+    """Return whether the record may have a wanted column, counting positions and nested ones."""
     tops = {column.partition(".")[0] for column in wanted.names} | wanted.names
     return not tops or bool(tops & set(map(name_key, record)))
 
 
 def _is_pandas_split(document: dict[str, Any]) -> bool:
-    """What pandas writes for orient="split": the names of the columns apart from the rows."""
+    """Return whether the document has the layout that pandas writes for orient="split"."""
     columns, data = document.get("columns"), document.get("data")
     return (
         isinstance(columns, list)
@@ -73,6 +74,7 @@ def _is_pandas_split(document: dict[str, Any]) -> bool:
 
 
 def _listed(document: Any, wanted: Wanted) -> list[Any]:
+    """Return a document's rows, whether it is stored by row, by column or as one record."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     if _is_pandas_split(document):
@@ -99,6 +101,7 @@ Numbered = Iterable[tuple[int, Any]]
 def read_records(
     file: SourceFile, encoding: str | None, split: str | None, wanted: Wanted
 ) -> Table:
+    """Read a JSON or JSON Lines file as a table."""
     values: Callable[[], Numbered]
     if _is_one_record_a_line(file, encoding):
         refuse_split(split, file.name)
@@ -147,7 +150,7 @@ def _decode(text: str, file: SourceFile, first_line: int) -> Any:
 
 
 def _is_one_record_a_line(file: SourceFile, encoding: str | None) -> bool:
-    """Judged by content, because either form is saved under either extension."""
+    """Detect JSON Lines by content, because both forms are saved under either extension."""
     lines = list(islice(filter(str.strip, read_lines(file, encoding)), 2))
     first = "".join(lines[:1]).strip()
     if len(lines) > 1 and first.startswith("["):
@@ -170,7 +173,7 @@ def _objects(values: Numbered, table: Table) -> Iterator[tuple[int, Record]]:
 
 
 def _column_names(records: Iterable[tuple[int, Record]], wanted: Wanted) -> list[str]:
-    """Keys in order of appearance. The first records may lack some, such as the label."""
+    """Return keys in order of appearance, reading records until every wanted one is found."""
     names: dict[str, None] = {}
     missing = wanted.names
     for _, record in records:

@@ -8,6 +8,7 @@ from evalkit.text import one_line
 
 
 def choose_split(splits: Sequence[str], split: str | None, where: str) -> str:
+    """Return the split that was asked for, or the only one. Raise if the choice is unclear."""
     if split is None and len(splits) != 1:
         listing = one_line(", ".join(splits), 1000)
         raise InputError(f"{where} has the splits {listing}: choose one with --split")
@@ -15,5 +16,6 @@ def choose_split(splits: Sequence[str], split: str | None, where: str) -> str:
 
 
 def refuse_split(split: str | None, where: str) -> None:
+    """Raise if a split was asked for, on behalf of a source that has none."""
     if split is not None:
         raise InputError(f"{where} has no splits: leave out --split")

@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks."""
+"""Reading Excel and OpenDocument workbooks."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ from evalkit.errors import InputError
 
 
 def read_spreadsheet(file: SourceFile, sheet: str | None, wanted: Wanted) -> Table:
+    """Read the given sheet, or else the first visible one that has the wanted columns."""
     try:
         with CalamineWorkbook.from_path(file.path) as workbook:
             names = _sheet_names(workbook, sheet, file)
@@ -53,7 +54,7 @@ def _sheet_names(workbook: CalamineWorkbook, sheet: str | None, file: SourceFile
 
 
 def _rows(sheet: CalamineSheet) -> Iterator[NumberedRow]:
-    """Rows from column A on. A cell that is merged downwards counts in each row that it spans."""
+    """Yield rows from column A on, repeating a vertically merged cell in each row that it spans."""
     if sheet.start is None:
         return
     merged: dict[int, list[tuple[int, int]]] = defaultdict(list)
@@ -73,5 +74,5 @@ def _rows(sheet: CalamineSheet) -> Iterator[NumberedRow]:
 
 
 def _as_shown(value: object) -> object:
-    """A workbook stores every number as a float."""
+    """Convert a whole float to an integer, since a workbook stores every number as a float."""
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,4 +1,4 @@
-"""What every reader is asked for, and what it gives back."""
+"""The types that all readers share: the columns wanted from a source, and the table returned."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ NumberedRow = tuple[int, Sequence[object]]
 
 @dataclass(frozen=True)
 class Wanted:
-    """Columns by name or position. The first is a text column."""
+    """The columns to read, by name or position. The first is a text column."""
 
     columns: list[str]
     label: str | None = None
@@ -22,7 +22,7 @@ class Wanted:
 
     @property
     def names(self) -> set[str]:
-        """The keys of the columns that can only be names."""
+        """Return the normalized names of the columns that are not given by position."""
         return {name_key(column) for column in self.columns if not is_position(column)}
 
 
@@ -43,6 +43,7 @@ class Table:
     arrow_schema: object = None  # of a source whose columns have types
 
     def place(self, number: int) -> str:
+        """Return a row's location for a message, such as "reviews.csv, line 3"."""
         return f"{self.name}, {self.unit} {number}"
 
     def choose(self, names: Sequence[str], wanted: Wanted) -> list[int]:
@@ -62,21 +63,26 @@ class Table:
         return positions
 
     def picked(self, cells: Sequence[object]) -> list[object]:
+        """Return a row's wanted cells, followed by the whole row if that is wanted too."""
         values = [cells[position] for position in self.positions]
         return values if self.header is None else [*values, cells[: len(self.header)]]
 
 
 def name_key(name: str) -> str:
-    """What stays the same between names that differ in case, spacing or Unicode form."""
+    """Return a key that is equal for names that differ only in case, spacing or Unicode form."""
     return label_key(cell_text(name))
 
 
 def is_position(column: str) -> bool:
+    """Return whether a column is given as digits, which can be a position."""
     return column.isascii() and column.isdigit()
 
 
 def position_of(wanted: str, names: Sequence[str], where: str, kind: str = "column") -> int:
-    """An exact name wins over one in another case, and a name wins over a position."""
+    """Return the position of a column, sheet or split, or raise with the available names.
+
+    An exact name wins over one in another case, and a name wins over a position.
+    """
     key = name_key(wanted)
     matches = [position for position, name in enumerate(names) if name == wanted] or [
         position for position, name in enumerate(names) if name_key(name) == key

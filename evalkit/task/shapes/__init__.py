@@ -1,4 +1,4 @@
-"""How a task asks and is answered. Each shape is one file, listed here."""
+"""Shapes: the ways to turn a task into requests and parse the answers, registered by name."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -19,23 +19,28 @@ MAX_PACK_SIZE = 100
 
 
 class Shape(Protocol):
+    """A way to build the requests for a task and to parse their answers."""
+
     decoding: Decoding
-    needs_a_constraint: bool  # it is asked otherwise on each engine
+    needs_a_constraint: bool  # its requests depend on the backend's OutputConstraint
 
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
-        """The requests that ask about these items, in their order. All share an opening."""
+        """Return the requests for these items, in order.
+
+        `opening` is the length of the prefix that all the prompts share.
+        """
 
     def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
-        """One reading for each item of a request that was answered."""
+        """Parse an answered request into one result for each of its items."""
 
     def values(self, answer: Answer) -> Sequence[Any]:
-        """Each item's answer, laid out as in the task's schema. Some item must be valid."""
+        """Return each item's answer, laid out as in the task's schema. Some item must be valid."""
 
     def cause(self, answer: Answer, outcome: str) -> str:
-        """Why an item of it is not valid, in a few words."""
+        """Say in a few words why an item of the answer is not valid."""
 
     def code(self) -> ShapeCode:
-        """What an exported program needs to ask and read alike."""
+        """Return the code that an exported program needs to ask and parse in the same way."""
 
 
 SHAPES: dict[str, Callable[[ShapeConfig], Shape]] = {
@@ -47,6 +52,7 @@ SHAPES: dict[str, Callable[[ShapeConfig], Shape]] = {
 
 
 def shape_named(name: str) -> Callable[[ShapeConfig], Shape]:
+    """Return the factory for a shape's name, such as "letter" or "packed-4"."""
     if packed := re.fullmatch(r"packed-([0-9]{1,9})", name):
         if not 2 <= (size := int(packed[1])) <= MAX_PACK_SIZE:
             raise InputError(f"a pack holds from 2 to {MAX_PACK_SIZE} items, not {size}")

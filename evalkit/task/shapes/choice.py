@@ -8,8 +8,10 @@ from evalkit.task.shapes.config import ShapeCode
 
 
 class ChoiceReader:
+    """A parser for answers that must be exactly one of a few texts."""
+
     def __init__(self, field: Field, values: Mapping[str, object], opening: str = "") -> None:
-        """Some servers repeat the `opening` that they were given to go on from."""
+        """Take each text's value, and a prefilled `opening` that some servers repeat."""
         self._field, self._opening = field, opening.strip()
         self._parsed_by_text = {
             text.strip(): ParsedAnswer("valid", {field.path: field.label_of(value)})
@@ -17,6 +19,7 @@ class ChoiceReader:
         }
 
     def read(self, answer: Answer) -> ParsedAnswer:
+        """Return the label that the answer's text stands for, or why it is not valid."""
         text = answer.text.strip().removeprefix(self._opening).strip()
         parsed = self._parsed_by_text.get(text)
         # A whole choice may use up the cap. One that is the start of another may have been cut.
@@ -28,12 +31,14 @@ class ChoiceReader:
         return parsed or ParsedAnswer("schema_violation" if text else "empty")
 
     def cause(self, answer: Answer, outcome: str) -> str:
+        """Say in a few words why an answer is not valid."""
         if answer.thought:
             return WAS_THINKING
         causes = {"truncated": HIT_THE_CAP, "empty": HAS_NO_TEXT}
         return causes.get(outcome, "it is not one of the choices")
 
     def code(self) -> ShapeCode:
+        """Return the code that parses an answer in the same way in an exported program."""
         text = "answer.strip()"
         if self._opening:
             text += f".removeprefix({self._opening!r}).strip()"

@@ -1,4 +1,4 @@
-"""What a shape is made from."""
+"""The configuration that a shape is built from, and the helpers that shapes share."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -22,23 +22,25 @@ class UnsupportedShape(InputError):
 
 
 class OutputConstraint(msgspec.Struct, frozen=True):
-    """What a shape needs to know of one backend."""
+    """How one backend can constrain its output, and how its answers begin."""
 
     constraint: ConstraintKind = "choice"
     opening: str = ""  # of its answers, up to the label's value
 
 
 class ShapeCode(NamedTuple):
-    """Python expressions."""
+    """The Python expressions with which an exported program asks and parses like a shape."""
 
-    values: str  # each item's, from the text `answer` and the list `keys`
-    choices: Mapping[str, Any] = {}  # which that may look up in CHOICES
+    values: str  # the list of the items' answers, from the text `answer` and the list `keys`
+    choices: Mapping[str, Any] = {}  # the table that `values` may refer to as CHOICES
     message: str = "prompts[0]"
     schema: str = "SCHEMA"
 
 
 @dataclass(frozen=True)
 class ShapeConfig:
+    """The task, schema, examples, prompts and output constraint that a shape is built from."""
+
     task: Task
     schema: Schema
     fields: list[Field]
@@ -47,10 +49,11 @@ class ShapeConfig:
     form: OutputConstraint
 
     def turns(self, write: Callable[[Any], str]) -> tuple[tuple[str, str], ...]:
+        """Return the examples as pairs of a prompt and an answer, formatted by `write`."""
         return tuple((example.prompt, write(example.answer)) for example in self.examples)
 
     def only_field(self) -> tuple[Field, tuple[Any, ...]]:
-        """With its values, for the shapes that choose one of them."""
+        """Return the only field and its listed values, or raise UnsupportedShape."""
         field, *others = self.fields
         if others:
             raise UnsupportedShape(f"it takes one field, and the schema has {len(self.fields)}")
@@ -59,11 +62,11 @@ class ShapeConfig:
         return field, field.values
 
     def labels_schema(self) -> dict[str, Any]:
-        """The schema, with nothing but its fields."""
+        """Return the schema reduced to its label fields."""
         return self._fields_only(self.schema.resolved(self.schema.document), "")
 
     def labels_of(self, answer: Any, prefix: str = "") -> Any:
-        """An answer, with nothing but its fields."""
+        """Return an answer reduced to its label fields."""
         return {
             name: value
             if self._is_field(prefix + name)
@@ -94,6 +97,7 @@ class ShapeConfig:
 
 
 def closed_object(properties: dict[str, Any]) -> dict[str, Any]:
+    """Return the schema of an object that requires these properties and allows no others."""
     return {
         "type": "object",
         "properties": properties,
@@ -103,4 +107,5 @@ def closed_object(properties: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_json(value: Any) -> str:
+    """Encode a value as JSON without escaping non-ASCII characters."""
     return json.dumps(value, ensure_ascii=False)

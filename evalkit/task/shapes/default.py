@@ -13,6 +13,8 @@ from evalkit.task.task import Decoding
 
 
 class Default:
+    """The shape that asks for one JSON answer to each item, under the task's schema."""
+
     needs_a_constraint = False
 
     def __init__(self, config: ShapeConfig) -> None:
@@ -45,6 +47,7 @@ class Default:
 
 
 def label_only(config: ShapeConfig) -> Default:
+    """Return the default shape with its schema and examples reduced to the label fields."""
     schema = config.schema.subschema(config.labels_schema())
     examples = [
         Example(example.prompt, config.labels_of(example.answer)) for example in config.examples

@@ -1,4 +1,4 @@
-"""The labels listed under letters, and one letter as the answer."""
+"""The `letter` shape: the rubric lists the labels under letters, and the answer is one letter."""
 
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
@@ -25,6 +25,8 @@ _KEY = "letter"
 
 
 class Letter:
+    """The shape that asks for a label's letter: bare, as a JSON string, or in a JSON object."""
+
     needs_a_constraint = True
 
     def __init__(self, config: ShapeConfig) -> None:
@@ -99,5 +101,6 @@ class Letter:
         return ShapeCode(f"[CHOICES[{letter}]]", choices)
 
     def _written(self, letter: str) -> str:
+        """Return a letter as the model would write it under this output constraint."""
         forms = {"choice": letter, "value": as_json(letter), "object": as_json({_KEY: letter})}
         return forms[self._constraint]

@@ -1,4 +1,4 @@
-"""Several items in one request, and one keyed answer for each. Each is judged on its own."""
+"""The `packed-N` shapes: several items in one request, and one keyed answer for each."""
 
 import heapq
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,8 @@ def _pack(prompts: Sequence[str]) -> str:
 
 
 class Packed:
+    """The shape that asks about `size` items in one request, and validates each separately."""
+
     needs_a_constraint = False
 
     def __init__(self, config: ShapeConfig, size: int) -> None:
@@ -83,7 +85,7 @@ class Packed:
         return next(filter(None, map(self._labels_schema.violation, answers)), "")
 
     def values(self, answer: Answer) -> list[Any]:
-        """Each as `label-only` would have it; None for a key that is missing."""
+        """Return each item's answer as `label-only` would give it, or None for a missing key."""
         keyed = parse_answer(answer.text)
         return [
             nested_under(self._path, keyed[key]) if key in keyed else None

@@ -1,4 +1,4 @@
-"""The same prompt, and the opening of the answer up to the label. Only the label is written."""
+"""The `prefilled` shape: the answer is supplied up to the label, and the model writes the label."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,13 +13,15 @@ from evalkit.task.task import Decoding
 
 
 def opening_in(text: str, label_path: str) -> str | None:
-    """How an answer opens, if the label comes first in it."""
+    """Return an answer's text up to the label's value, or None if the label is not first."""
     steps = (rf"\s*\{{\s*{re.escape(as_json(name))}\s*:" for name in label_path.split("."))
     found = re.match(rf"{''.join(steps)}\s*(?=\S)", text)
     return found[0] if found else None
 
 
 class Prefilled:
+    """The shape that has the model continue a partial answer with one of the labels."""
+
     needs_a_constraint = True
 
     def __init__(self, config: ShapeConfig) -> None:
@@ -81,7 +83,11 @@ def _one_of(values: Sequence[Any]) -> dict[str, Any]:
 
 
 def _split(opening: str, values: Sequence[Any]) -> tuple[str, dict[str, Any]]:
-    """Where tokenizers split too, so that the model meets the tokens that it would have written."""
+    """Return the prefill, and each value by the text that completes it.
+
+    The split is where tokenizers split too, so the model sees the tokens that it would have
+    written.
+    """
     if not all(isinstance(value, str) and value for value in values):
         prefill = opening.rstrip()
         return prefill, {opening[len(prefill) :] + as_json(value): value for value in values}
