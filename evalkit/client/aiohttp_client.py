@@ -1,8 +1,9 @@
-"""Carrying requests with aiohttp."""
+"""Send requests with aiohttp."""
 
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import aiohttp
 
@@ -12,10 +13,16 @@ from evalkit.client.reply import LAST_BYTES_S, Reply
 
 
 class AiohttpClient:
+    """The HTTP client for requests that need a proxy or ask for compression."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._urls = endpoint.urls
         self._headers = None if endpoint.engine.keeps_connections else {"Connection": "close"}
         self._session = open_session(endpoint.headers, endpoint.proxy)
+        tracing = aiohttp.TraceConfig()
+        tracing.on_connection_reuseconn.append(_note_reuse)
+        tracing.freeze()
+        self._session.trace_configs.append(tracing)
 
     async def aclose(self) -> None:
         await self._session.close()
@@ -24,7 +31,11 @@ class AiohttpClient:
         url = self._urls[reply.response.replica]
         try:
             async with self._session.post(
-                url, data=body, allow_redirects=False, headers=self._headers
+                url,
+                data=body,
+                allow_redirects=False,
+                headers=self._headers,
+                trace_request_ctx={"reply": reply},
             ) as incoming:
                 reply.begin(incoming.status, incoming.reason or "", incoming.headers)
                 content = incoming.content
@@ -43,9 +54,13 @@ class AiohttpClient:
             )
 
 
+async def _note_reuse(session: object, context: SimpleNamespace, params: object) -> None:
+    context.trace_request_ctx["reply"].is_on_a_kept_connection = True
+
+
 @contextmanager
 def _ending_with_its_connection(incoming: aiohttp.ClientResponse) -> Iterator[None]:
-    """At a malformed chunk aiohttp closes the connection, and leaves the body's reader waiting."""
+    """Fail the body's reader when its connection closes; at a bad chunk aiohttp would not."""
 
     def break_off(_: object = None) -> None:
         if not incoming.content.is_eof() and not incoming.content.exception():
@@ -66,6 +81,6 @@ def _ending_with_its_connection(incoming: aiohttp.ClientResponse) -> Iterator[No
 
 
 def _take_note(closed: asyncio.Future[None]) -> None:
-    """Or asyncio would log the reset of an idle connection."""
+    """Retrieve a connection's error, or asyncio would log the reset of an idle one."""
     if not closed.cancelled():
         closed.exception()

@@ -8,7 +8,6 @@ import msgspec
 from yarl import URL
 
 from evalkit.client.engines.generic import Engine
-from evalkit.execution.rate_limit import RateLimiter
 from evalkit.store.facts import TransportName
 from evalkit.store.manifest import CacheControl, Dialect, ExampleRequest
 from evalkit.store.queries import without_query_values
@@ -38,17 +37,19 @@ class Endpoint:
     timeout_s: float
     max_reply_bytes: int
     secrets: Secrets
-    throttle: RateLimiter
+    context: int | None = None  # in tokens, where the server says
     through_sdk: bool = False
     started_here: bool = False  # evalkit started the server, so it has no other users
     dropped: tuple[str, ...] = ()
 
     @property
     def streams(self) -> bool:
+        """Whether answers are asked for as streams."""
         return self.engine.streams and self.extra_body.get("stream") is not False
 
     @property
     def transport(self) -> TransportName:
+        """The HTTP client that its requests need."""
         if self.through_sdk:
             return "openai"
         asks_for_compression = any(name.lower() == "accept-encoding" for name in self.headers)
@@ -56,10 +57,12 @@ class Endpoint:
 
     @property
     def salts_each_request(self) -> bool:
+        """Whether each request gets a cache salt of its own, to turn the cache off."""
         return self.cache_control == "salt" and not self.engine.shared_cache
 
     @property
     def cache_control(self) -> CacheControl:
+        """What evalkit can do about this server's prefix cache."""
         is_lost = "cache_salt" in self.omit or {"cache_salt", "cache_prompt"} & {*self.dropped}
         would_disturb = self.engine.cache_control == "unload" and not self.started_here
         return "none" if is_lost or would_disturb else self.engine.cache_control
@@ -70,24 +73,27 @@ class Endpoint:
         control = self.cache_control
         return control == "none" or (control == "switch" and self.engine.shared_cache)
 
-    def speaking(self, dialect: Dialect) -> "Endpoint":
+    def with_dialect(self, dialect: Dialect) -> "Endpoint":
+        """Return the endpoint with the field names and omissions that its server needs."""
         engine = replace(self.engine, cap_field=dialect.cap_field)
         return replace(self, engine=engine, dropped=dialect.dropped)
 
     def body(self, request: Request) -> dict[str, Any]:
+        """Return a request's JSON body, without a cache salt."""
         body = self.engine.body(request)
         for key in (*self.omit, *self.dropped):
             body.pop(key, None)
         return _merged(body, self.extra_body) if self.extra_body else body
 
     def encode(self, request: Request, pass_salt: str) -> bytes:
+        """Encode a request's body, with a cache salt where the engine takes one."""
         body = self.body(request)
         if self.cache_control == "salt":
             body["cache_salt"] = secrets.token_hex(8) if self.salts_each_request else pass_salt
         return msgspec.json.encode(body)
 
     def example(self, request: Request) -> ExampleRequest:
-        """The request as it may be published."""
+        """Return a request with its secrets masked, so that it may be published."""
         body, scrub = self.body(request), self.secrets.scrub_settings
         extra = {key: body[key] for key in self.extra_body}
         url, extra = without_query_values(scrub([str(self.urls[0]), extra]))

@@ -20,6 +20,11 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class Connection(asyncio.Protocol):
+    """One connection. It hands a reply its bytes in the very callback that reads them.
+
+    The `on_` methods are the callbacks of the httptools parser.
+    """
+
     def __init__(self) -> None:
         self.is_reusable = False
         self.idle_since = 0.0
@@ -43,7 +48,7 @@ class Connection(asyncio.Protocol):
         )
 
     def send(self, request: bytes, reply: Reply) -> asyncio.Future[None]:
-        """The future is done when the reply wants no more."""
+        """Write a request, and return a future that is done when the reply wants no more."""
         self._reply, self._ended = reply, self._loop.create_future()
         self.is_reusable = self._is_whole = self._ends_with_the_connection = False
         self._reason.clear()
@@ -54,6 +59,7 @@ class Connection(asyncio.Protocol):
         return self._ended
 
     def close(self) -> None:
+        """Drop the connection at once."""
         self._reply, self.is_reusable = None, False
         self._transport.abort()
         self._end()
@@ -160,6 +166,7 @@ class _Pool:
         self._found = ("", -float("inf"))  # the address that its name gave, and when
 
     def take(self) -> Connection | None:
+        """Return an idle connection that is recent enough to use again."""
         while self.idle:
             connection = self.idle.pop()
             if connection.is_reusable and clock.now() - connection.idle_since < KEPT_IDLE_S:
@@ -168,7 +175,7 @@ class _Pool:
         return None
 
     async def connect(self) -> Connection:
-        """A server that keeps no connection would otherwise cost a look-up for each request."""
+        """Open a connection. The host's address is remembered, to spare a look-up for each."""
         url, (address, found_at) = self._url, self._found
         is_known, is_secure = clock.now() - found_at < _ADDRESS_KEPT_S, url.scheme == "https"
         transport, connection = await asyncio.get_running_loop().create_connection(
@@ -184,6 +191,8 @@ class _Pool:
 
 
 class LeanClient:
+    """The default HTTP client, with a pool of connections for each replica."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._pools = [_Pool(url, endpoint) for url in endpoint.urls]
         self._keeps_connections = endpoint.engine.keeps_connections
@@ -197,7 +206,8 @@ class LeanClient:
     async def exchange(self, body: bytes, reply: Reply) -> None:
         pool = self._pools[reply.response.replica]
         try:
-            connection = pool.take() or await pool.connect()
+            kept = pool.take()
+            connection, reply.is_on_a_kept_connection = kept or await pool.connect(), bool(kept)
         except OSError as error:
             reply.break_off("connection", describe(error), unreachable=True)
             return
@@ -212,16 +222,16 @@ class LeanClient:
 
 
 def _head_of(url: URL, endpoint: Endpoint) -> bytes:
-    """Up to the body's length."""
-    own = {"Host": url.host_port_subcomponent, "Accept": "*/*"} | PLAIN_HEADERS
+    """Encode the request line and the headers, up to the value of Content-Length."""
+    defaults = {"Host": url.host_port_subcomponent, "Accept": "*/*"} | PLAIN_HEADERS
     if url.user is not None or url.password is not None:
         credentials = f"{url.user or ''}:{url.password or ''}".encode("latin-1", "replace")
-        own["Authorization"] = f"Basic {b64encode(credentials).decode()}"
+        defaults["Authorization"] = f"Basic {b64encode(credentials).decode()}"
     if not endpoint.engine.keeps_connections:
-        own["Connection"] = "close"
+        defaults["Connection"] = "close"
     lines = {
         name.lower(): f"{name}: {value}\r\n"
-        for name, value in (*own.items(), *endpoint.headers.items())
+        for name, value in (*defaults.items(), *endpoint.headers.items())
         if name.lower() not in ("content-length", "transfer-encoding")
     }
     return f"POST {url.raw_path_qs} HTTP/1.1\r\n{''.join(lines.values())}Content-Length: ".encode()

@@ -7,7 +7,7 @@ from statistics import median
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.engines.gateways import is_cache_hit, retry_after_s
-from evalkit.client.engines.stream import error_message
+from evalkit.client.engines.stream import error_code, error_message
 from evalkit.store.facts import Failure, Response
 
 # After the protocol's last line, reading the body's end keeps the connection.
@@ -21,9 +21,11 @@ _FROM_THE_SERVER = ("text", "reasoning", "refusal", "finish_reason", "model", "r
 
 
 class Reply:
+    """Collects what comes back for one request into its response. Its clock starts when made."""
+
     def __init__(self, endpoint: Endpoint, response: Response) -> None:
-        """Its clock starts now."""
         self.response = response
+        self.is_on_a_kept_connection = False
         self._endpoint = endpoint
         self._reader = endpoint.engine.reader(response)
         self._room = endpoint.max_reply_bytes
@@ -32,8 +34,13 @@ class Reply:
         self._ended: float | None = None
         self.sent = clock.now()
 
+    @property
+    def met_a_closed_connection(self) -> bool:
+        """Whether a connection from an earlier request broke before any reply began."""
+        return self.is_on_a_kept_connection and not self.response.unreachable
+
     def begin(self, status: int, reason: str, headers: Mapping[str, str]) -> None:
-        """The headers' names must match in lower case."""
+        """Take the status line and the headers, whose names must match in lower case."""
         response = self.response
         response.status = status
         response.cache_hit = is_cache_hit(headers)
@@ -43,7 +50,7 @@ class Reply:
             self._error_body, self._reason = b"", reason
 
     def feed(self, data: bytes) -> bool:
-        """Returns whether more is wanted."""
+        """Take a part of the body, and return whether more is wanted."""
         if self._error_body is not None:
             self._error_body = (self._error_body + data)[:_ERROR_BODY_BYTES]
             return len(self._error_body) < _ERROR_BODY_BYTES
@@ -60,24 +67,31 @@ class Reply:
         return False
 
     def break_off(self, failure: Failure, cause: str, *, unreachable: bool = False) -> None:
-        """`failure` is what it counts as if no reply had begun."""
+        """Record that the exchange broke: as `failure`, or as a cut stream if a reply had begun."""
         response = self.response
         if not response.failure and self._ended is None:
             response.failure = "cut" if response.status else failure
             response.error, response.unreachable = cause, unreachable
 
     def time_out(self) -> None:
+        """Record that the client gave up waiting."""
         if self._ended is None:
-            limit_s = self._endpoint.timeout_s
+            limit_s = (
+                round(clock.now() - self.sent)
+                if self.response.stalled
+                else self._endpoint.timeout_s
+            )
             self.response.failure, self._error_body = "timeout", None
             self.response.error = f"client timeout: no complete reply in {limit_s:g} s"
 
     def close(self) -> None:
+        """Complete the response, with its latency, its text and any error."""
         response, reader = self.response, self._reader
         response.latency_s = (self._ended or clock.now()) - self.sent
         if self._error_body is not None:
             cause = error_message(self._error_body).strip() or self._reason
             response.error = f"HTTP {response.status}: {cause}"
+            response.error_code = error_code(self._error_body)
         reader.close(response.latency_s, streamed=self._endpoint.streams)
         if response.phase == "cached" and len(reader.token_times) > 1:
             response.median_gap_s = median(b - a for a, b in pairwise(reader.token_times))
@@ -97,5 +111,6 @@ class Reply:
         response.model = response.model[:_NAME_CHARS]
         response.reply_id = response.reply_id[:_NAME_CHARS]
         if response.error:
+            response.error_code = secrets.scrub(response.error_code)[:_NAME_CHARS]
             error = secrets.scrub(response.error)[:_ERROR_CHARS]
             response.error = error.encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""Carrying requests with the openai SDK, as a user's own queue might.
+"""Send requests with the openai SDK, as a user's own queue might.
 
 The SDK does all its usual work, so that its cost is measured. The reply is judged by its bytes, as
 with any other client.
@@ -22,6 +22,8 @@ _OF_THE_PROTOCOL = ("host", "accept", "connection", "user-agent", "content-", "x
 
 
 class _Tapped(httpx2.AsyncByteStream):
+    """A response body that also passes its bytes to our reply."""
+
     def __init__(self, incoming: httpx2.Response, reply: Reply) -> None:
         self._incoming, self._reply = incoming, reply
 
@@ -40,7 +42,7 @@ class _Tapped(httpx2.AsyncByteStream):
 
 
 class _Tap(httpx2.AsyncHTTPTransport):
-    """Below the SDK: it sees each reply's bytes, and lets no header of the environment's out."""
+    """The SDK's transport: it sees each reply's bytes, and drops the environment's headers."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         kept = None if endpoint.engine.keeps_connections else 0
@@ -57,7 +59,15 @@ class _Tap(httpx2.AsyncHTTPTransport):
             if not name.startswith(_OF_THE_PROTOCOL) and not is_from_the_url:
                 del request.headers[name]
         request.headers.update(self._headers)
-        incoming, reply = await super().handle_async_request(request), _REPLY.get()
+        reply = _REPLY.get()
+        reply.is_on_a_kept_connection = True
+
+        async def trace(event: str, info: object) -> None:
+            if event == "connection.connect_tcp.started":
+                reply.is_on_a_kept_connection = False
+
+        request.extensions["trace"] = trace
+        incoming = await super().handle_async_request(request)
         incoming.request = request
         reply.begin(incoming.status_code, incoming.reason_phrase, incoming.headers)
         kind = {"content-type": incoming.headers.get("content-type", "")}
@@ -65,6 +75,8 @@ class _Tap(httpx2.AsyncHTTPTransport):
 
 
 class SdkClient:
+    """The HTTP client for a backend with `client = "openai"`."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._http = httpx2.AsyncClient(transport=_Tap(endpoint), trust_env=False, timeout=None)
         self._replicas = [self._sdk_for(url).chat.completions for url in endpoint.urls]

@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 import msgspec
 
 from evalkit.errors import InputError
-from evalkit.workflows.label.queue import ABSENT
 
+ABSENT: Any = object()  # the cell of a key that a JSON record does not have
 Rows = list[list[Any]]
 _ROW_GROUP = 10_000
 

@@ -1,4 +1,4 @@
-"""The client watching itself: an instrument slower than the server measures itself."""
+"""Measure the client's own load, since a client that is slower than the server limits the rate."""
 
 import asyncio
 
@@ -15,29 +15,35 @@ class ClientMonitor:
         self._in_flight = self._peak = self._returned = self._ticks = 0
         self._in_flight_s = self._lag_s = self._lag_squares = self._worst_lag_s = 0.0
         self._changed_at = self._opened_at = self._cpu_at_opening = 0.0
+        self.stalled_slots = 0  # whose lead-in request never returned
         self._ticker: asyncio.Task[None] | None = None
 
-    def open(self) -> None:
+    def start(self) -> None:
+        """Begin to measure, unless it has begun."""
         if self._ticker is None:
             self._opened_at = self._changed_at = clock.now()
             self._cpu_at_opening = clock.cpu_time()
             self._in_flight_s, self._returned, self._peak = 0.0, 0, self._in_flight
             self._ticker = asyncio.create_task(self._tick())
 
-    def count(self, change: int) -> None:
-        now = clock.now()
+    def count(self, change: int, now: float) -> None:
+        """Note that a request was sent (+1) or came back (-1)."""
         self._in_flight_s += self._in_flight * (now - self._changed_at)
         self._changed_at = now
         self._in_flight += change
-        self._returned += change < 0
-        self._peak = max(self._peak, self._in_flight)
+        if change < 0:
+            self._returned += 1
+        elif self._in_flight > self._peak:
+            self._peak = self._in_flight
 
     def stop(self) -> None:
+        """Stop measuring the loop's lag."""
         if self._ticker:
             self._ticker.cancel()
 
     def facts(self, slots: int) -> ClientFacts:
-        self.count(0)
+        """Return the figures so far."""
+        self.count(0, clock.now())
         span_s = max(clock.now() - self._opened_at, 1e-9)
         cpu_s = clock.cpu_time() - self._cpu_at_opening
         # A stall of length L holds up events for L / 2 on average, for a share L / span of the

@@ -1,4 +1,4 @@
-"""Telling the user how a race is going, on stderr, at no cost to the timed loop."""
+"""Tell the user how the work is going, on stderr, at no cost to the timed loop."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -19,9 +19,10 @@ class Progress:
         self._live = not quiet and STDERR.isatty()
         self.returned = 0
         self.deadline: float | None = None  # of a tune
-        self.standing = ""
+        self.best_so_far = ""
 
     def say(self, message: str) -> None:
+        """Print one line, unless quiet."""
         if not self._quiet:
             tell(one_line(message))
 
@@ -29,14 +30,14 @@ class Progress:
     def during_pass(
         self, title: str, requests: int, pass_s: float | None, after_s: float | None
     ) -> Iterator[None]:
-        """`pass_s` and `after_s` are guesses at this pass and at all that follows it."""
+        """Show a pass's progress. `pass_s` and `after_s` estimate it and all that follows it."""
         self.returned = 0
         began = clock.now()
 
         def time_left() -> str:
             if self.deadline is not None:
                 left = f"{duration(max(self.deadline - clock.now(), 0))} left"
-                return "; ".join(filter(None, [left, one_line(self.standing)]))
+                return "; ".join(filter(None, [left, one_line(self.best_so_far)]))
             spent_s = clock.now() - began
             if after_s is None or not (pass_s or self.returned):
                 return ""
@@ -54,7 +55,7 @@ class Progress:
     def showing(
         self, title: str, total: int, status: Callable[[], str]
     ) -> AbstractContextManager[object]:
-        """How much of the total has `returned`."""
+        """Show how much of `total` has been `returned`, with a status after it."""
         return (self._bar if self._live else self._lines)(title, total, status)
 
     @contextmanager

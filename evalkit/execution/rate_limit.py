@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from evalkit import clock
 from evalkit.client.engines.probe import Unusable
+from evalkit.execution.failures import FailureKind, kind_of
 from evalkit.store.facts import Response
 from evalkit.text import duration
 
@@ -19,6 +20,8 @@ _PLACE_IN_LINE_S = 0.002
 
 @dataclass
 class RateLimiter:
+    """Holds back all of a backend's requests, to keep a pace or to wait after HTTP 429."""
+
     per_minute: float | None = None
     _next_at: float = 0.0
     _held_until: float = 0.0
@@ -28,13 +31,21 @@ class RateLimiter:
     _most_waiting: int = 0
 
     def share(self, parts: int) -> "RateLimiter":
-        """For one of several workers, each of which has a clock of its own."""
+        """Return the limiter of one of several workers, each of which has its own clock."""
         return RateLimiter(self.per_minute and self.per_minute / parts)
 
+    @property
+    def is_active(self) -> bool:
+        """Whether it may hold a request back."""
+        return bool(self.per_minute or self._held_until)
+
+    @property
+    def wait_left_s(self) -> float:
+        """How much longer requests are held after the last HTTP 429."""
+        return max(self._held_until - clock.now(), 0.0)
+
     async def admit(self, tries: int = 0) -> float:
-        """Returns how long the request was held. After a wait, those refused most go first."""
-        if not self.per_minute and not self._held_until:
-            return 0.0
+        """Wait for a request's turn, and return how long it took. The most refused go first."""
         began = now = clock.now()
         while True:
             held_until = self._held_until
@@ -49,8 +60,11 @@ class RateLimiter:
                 return now - began
 
     def sends_again(self, response: Response, tries: int) -> bool:
-        """Takes note of a reply. Raises Unusable once waiting has proved to be of no use."""
-        if response.status != 429:
+        """Take note of a reply, and return whether it met the rate limit and is to be sent again.
+
+        Raises Unusable once waiting has proved to be of no use.
+        """
+        if not response.failure or kind_of(response) is not FailureKind.RATE_LIMIT:
             self._waits = 0
             return False
         now, asked_s = clock.now(), response.retry_after_s
@@ -63,8 +77,8 @@ class RateLimiter:
                     f"it let nothing in for {duration(now - self._refused_since)}", response
                 )
             self._waits += 1
-        own_s = min(_FIRST_WAIT_S * 2.0 ** (min(self._waits, _TRIES) - 1), _LONGEST_OWN_WAIT_S)
-        self._held_until = max(self._held_until, now + (own_s if asked_s is None else asked_s))
+        backoff_s = min(_FIRST_WAIT_S * 2.0 ** (min(self._waits, _TRIES) - 1), _LONGEST_OWN_WAIT_S)
+        self._held_until = max(self._held_until, now + (backoff_s if asked_s is None else asked_s))
         return tries < _TRIES + self._most_waiting
 
     async def _wait(self, seconds: float) -> None:

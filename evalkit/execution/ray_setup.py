@@ -1,4 +1,4 @@
-"""Starting or joining Ray, without letting it call anywhere."""
+"""Start or join Ray, without letting it call anywhere."""
 
 import logging
 import os
@@ -31,7 +31,7 @@ def _environment(**settings: str) -> Iterator[None]:
 
 @contextmanager
 def starting_locally(stack: ExitStack) -> Iterator[None]:
-    """Nodes started in here keep to loopback. `stack` must outlive them."""
+    """Keep the nodes that are started in here to loopback. `stack` must outlive them."""
     # Even with usage statistics off, Ray asks the clouds' metadata addresses where it is, unless
     # it finds this file in its home.
     home = stack.enter_context(tempfile.TemporaryDirectory())
@@ -48,7 +48,7 @@ def starting_locally(stack: ExitStack) -> Iterator[None]:
 
 @contextmanager
 def connected_ray(address: str | None) -> Iterator[Any]:
-    """The ray module: as the caller has set it up, or joined to `address`, or started here."""
+    """Give the ray module: as the caller set it up, joined to `address`, or started here."""
     with ExitStack() as stack:
         with _environment(RAY_USAGE_STATS_ENABLED="0") if address else starting_locally(stack):
             try:

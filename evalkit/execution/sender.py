@@ -1,104 +1,147 @@
-"""Between a pacer and the transport: every request is sent, counted and recorded in one place."""
+"""Send one request: within the rate limit, watched for a stall, and recorded."""
 
 import asyncio
-
-import msgspec
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+from weakref import WeakSet
 
 from evalkit import clock
-from evalkit.client.bodies import Bodies
-from evalkit.client.transport import Transport
-from evalkit.execution.asker import Emit
+from evalkit.client.endpoint import Endpoint
+from evalkit.client.labeller import Labeller, Prediction
+from evalkit.client.reply import Reply
 from evalkit.execution.client_monitor import ClientMonitor
-from evalkit.execution.job import Job
-from evalkit.store.facts import ClientFacts, Response, Role
-from evalkit.task.request import Request
+from evalkit.execution.failures import SHORTEST_PATIENCE_S, stall_limit_s
+from evalkit.execution.rate_limit import RateLimiter
+from evalkit.store.facts import Response, Role
+from evalkit.store.manifest import Dialect
+from evalkit.task.request import Request, unique_mark
+from evalkit.text import duration, listed
+
+Record = Callable[[Response], None]
+
+_NOTICE_EVERY_S = 60
+
+
+class Sink(NamedTuple):
+    """Where the results go: a pass file, or a job's journal. Only a job has the last two."""
+
+    record: Record  # takes every response
+    say: Callable[[str], None]  # takes messages for the user
+    store: Callable[[list[Prediction]], Awaitable[None]] | None = None  # takes final outcomes
+    # Starts or identifies a replica again. It returns its endpoint, or why it cannot be used.
+    reconnect: Callable[[int], Awaitable[Endpoint | str]] | None = None
 
 
 class Sender:
-    def __init__(self, job: Job, transport: Transport, emit: Emit, finished: asyncio.Event) -> None:
-        """`finished` is set once the job's own requests are all back."""
-        self.began = clock.now()
-        self.longest_s = 0.0
-        self._job = job
-        self._transport = transport
-        self._bodies = Bodies(job.endpoint, job.salt)
-        self._emit = emit
-        self._finished = finished
-        self._waiting = len(job.requests)
-        self._stalled = 0
-        self._watch = ClientMonitor()
-        self._facts: ClientFacts | None = None
+    """Every request of every verb goes through one of these."""
 
-    async def send(self, request: Request, role: Role, replica: int, due: float) -> Response:
-        """`due` is when its turn began, so that the client's own work is counted."""
-        job = self._job
-        own = role == job.role
-        if own:
-            self._watch.open()
-        body, throttle = self._bodies.of(request), job.endpoint.throttle
-        tries, held_s = 0, 0.0
+    def __init__(
+        self, labeller: Labeller, limiter: RateLimiter, sink: Sink, slowest_s: float = 0.0
+    ) -> None:
+        self.labeller = labeller
+        self.slowest_s = slowest_s  # of the requests that were answered
+        self.began = clock.now()
+        self.monitor = ClientMonitor()
+        self.worker = 0
+        self.records_lateness = False
+        self._limiter, self._sink = limiter, sink
+        self._noticed_at = -math.inf
+
+    async def send(
+        self,
+        request: Request,
+        role: Role,
+        replica: int,
+        due: float | None = None,
+        body: bytes | None = None,
+    ) -> Response:
+        """Send a request, again while it meets a rate limit, and return the last response.
+
+        `due` is when its turn began, so that the client's own work counts towards its slot time.
+        """
+        body, limiter = body or self.labeller.body(request), self._limiter
+        due, attempts, held_s = clock.now() if due is None else due, 0, 0.0
         while True:
-            held_s += await throttle.admit(tries)
-            tries += 1
+            if limiter.is_active:
+                held_s += await limiter.admit(attempts)
+            attempts += 1
+            now = clock.now()
             response = Response(
                 role=role,
                 items=request.items,
                 phase=request.phase,
-                worker=job.worker,
+                worker=self.worker,
                 replica=replica,
                 held_s=held_s,
+                sent_s=now - self.began,
+                late_s=max(now - due - held_s, 0) if self.records_lateness else 0.0,
             )
-            if await self._went_through(body, response, due, tries):
-                break
+            self.monitor.count(+1, now)
+            try:
+                await self.labeller.send(body, response)
+                if limiter.sends_again(response, attempts):
+                    response.role = "throttled"
+            finally:
+                now = clock.now()
+                self.monitor.count(-1, now)
+                response.slot_s = now - due
+                if response.failure == "abandoned" and role == "lead-in":
+                    self.monitor.stalled_slots += 1
+                self._sink.record(response)
+            if response.role != "throttled":
+                if response.latency_s > self.slowest_s and not response.failure:
+                    self.slowest_s = response.latency_s
+                return response
             held_s += response.latency_s
-        if own:
-            self._count_back(response)
-        return response
+            self._notice_the_rate_limit(response)
 
-    def leave_unsent(self, request: Request) -> None:
-        response = Response(
-            role=self._job.role,
-            items=request.items,
-            worker=self._job.worker,
-            sent_s=clock.now() - self.began,
-            failure="unsent",
-            error="the backlog kept growing, so the pass was ended",
-        )
-        self._emit(response)
-        self._count_back(response)
+    async def watch_for_stalls(self, on_stall: Callable[[Response], bool]) -> None:
+        """Report each request that stalls, and end those for which `on_stall` returns true."""
+        seen: WeakSet[Reply] = WeakSet()
+        while True:
+            limit_s, now = stall_limit_s(self.slowest_s), clock.now()
+            waiting = [reply for reply in self.labeller.in_flight if reply not in seen]
+            stalled = [reply for reply in waiting if now - reply.sent >= limit_s]
+            if items := [item for reply in stalled for item in reply.response.items]:
+                self._sink.say(
+                    f"No answer in {duration(now - stalled[0].sent)} for item {listed(items)}; "
+                    f"the slowest before took {duration(self.slowest_s)}"
+                )
+            for reply in stalled:
+                seen.add(reply)
+                reply.response.stalled = True
+                if on_stall(reply.response):
+                    self.labeller.time_out(reply)
+            oldest = min((reply.sent for reply in waiting[len(stalled) :]), default=now)
+            wait_s = oldest + limit_s - now
+            await asyncio.sleep(SHORTEST_PATIENCE_S if math.isinf(wait_s) else max(wait_s, 1))
 
-    def close(self) -> None:
-        self._watch.stop()
+    def _notice_the_rate_limit(self, response: Response) -> None:
+        if clock.now() - self._noticed_at > _NOTICE_EVERY_S:
+            self._noticed_at = clock.now()
+            wait = duration(self._limiter.wait_left_s)
+            self._sink.say(f"Waiting {wait} for the server's rate limit: {response.error}")
 
-    def facts(self) -> ClientFacts:
-        assert self._facts is not None
-        return msgspec.structs.replace(
-            self._facts,
-            worker=self._job.worker,
-            transport=self._job.endpoint.transport,
-            stalled_slots=self._stalled,
-        )
 
-    async def _went_through(self, body: bytes, response: Response, due: float, tries: int) -> bool:
-        response.sent_s = (now := clock.now()) - self.began
-        if self._job.arrivals:
-            response.late_s = max(now - due - response.held_s, 0)
-        self._watch.count(+1)
-        try:
-            await self._transport.send(body, response)
-            if self._job.endpoint.throttle.sends_again(response, tries):
-                response.role = "throttled"
-        finally:
-            self._watch.count(-1)
-            response.slot_s = clock.now() - due
-            if response.failure == "abandoned" and not self._job.arrivals:
-                self._stalled += response.role == "lead-in"
-            self._emit(response)
-        return response.role != "throttled"
+@dataclass(frozen=True)
+class Requester:
+    """Sends single requests outside any load, for checks and warm-ups."""
 
-    def _count_back(self, response: Response) -> None:
-        self.longest_s = max(self.longest_s, response.latency_s)
-        self._waiting -= 1
-        if not self._waiting:
-            self._facts = self._watch.facts(len(self._job.slots))
-            self._finished.set()
+    endpoint: Endpoint
+    sender: Sender
+    role: Role
+    replicas: list[int]  # those that can be asked
+
+    def with_dialect(self, dialect: Dialect) -> "Requester":
+        """Return a requester whose bodies are written in `dialect`."""
+        return replace(self, endpoint=self.endpoint.with_dialect(dialect))
+
+    async def ask(
+        self, request: Request, replica: int | None = None, mark: str | None = None
+    ) -> Response:
+        """Send one request, by default to the first replica. It is marked, so it warms no cache."""
+        replica = self.replicas[0] if replica is None else replica
+        body = self.endpoint.encode(request.marked(mark), unique_mark())
+        return await self.sender.send(request, self.role, replica, body=body)

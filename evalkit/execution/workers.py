@@ -1,100 +1,218 @@
-"""`--workers`: a job shared among Ray actors, each with its part of the load and the requests."""
+"""`--workers`: run the scheduler in Ray actors, each with its share of the load.
+
+A worker's source and sink stay in the process that started it. The worker queues its calls to them,
+and that process polls for the calls and sends back their results.
+"""
 
 import asyncio
 import queue
+import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
 
 from evalkit import clock
+from evalkit.client.engines.address import Address
 from evalkit.client.engines.probe import Unusable
-from evalkit.errors import EvalkitError
-from evalkit.execution.actors import crew_of
-from evalkit.execution.asker import Emit
-from evalkit.execution.drive import send_job
-from evalkit.execution.job import Drive, Job
-from evalkit.store.facts import ClientFacts, Response
+from evalkit.errors import EvalkitError, InputError
+from evalkit.execution.failures import WorkStopped
+from evalkit.execution.loads import ClosedLoop, LoadPattern
+from evalkit.execution.ray_setup import connected_ray
+from evalkit.execution.scheduler import Executor, Source, Workload, schedule
+from evalkit.execution.sender import Sink
+from evalkit.store.facts import ClientFacts
+from evalkit.task.request import Request
 
+_MOST_WORKERS = 256
+_START_TIMEOUT_S = 120
 _POLL_S = 0.1
 
 
-class Worker:
-    """Runs in an actor. The loop has a thread of its own, so that calls never wait on it."""
+class _Call(NamedTuple):
+    """A worker's call to its source or sink."""
+
+    name: str
+    arguments: tuple[object, ...]
+    number: int | None = None  # where the worker awaits the result
+
+
+class RayWorker:
+    """The class of each actor. The scheduler has a thread of its own, so no call waits on it."""
 
     def __init__(self) -> None:
         self._loop = clock.new_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def ready(self) -> None:
-        pass
+        """Return once the actor has started."""
 
-    def prepare(self, job: Job) -> None:
-        self._job = job
-        self._stop = asyncio.Event()
-        # Its own queue, so that what an abandoned job leaves behind reaches no later pass.
-        self._responses: queue.SimpleQueue[Response] = queue.SimpleQueue()
+    def prepare(self, workload: Workload, requests: list[Request] | None) -> None:
+        """Take a workload, with its requests unless they come from the job's source."""
+        # These are new each time, so that an abandoned workload leaves nothing to the next.
+        calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
+        awaited: dict[int, Future[Any]] = {}
+        urgent, numbers = threading.Event(), count()
 
-    def go(self) -> None:
-        work = send_job(self._job, self._responses.put, keep_on_until=self._stop)
-        self._result: Future[ClientFacts] = asyncio.run_coroutine_threadsafe(work, self._loop)
+        def notify(name: str, *arguments: object) -> None:
+            calls.put(_Call(name, arguments))
 
-    def take(self) -> list[Response]:
-        if self._result.done():
-            self._result.result()  # raises what the loop raised
-        return [self._responses.get() for _ in range(self._responses.qsize())]
+        async def ask(name: str, *arguments: object) -> Any:
+            awaited[number := next(numbers)] = result = Future[Any]()
+            calls.put(_Call(name, arguments, number))
+            urgent.set()
+            return await asyncio.wrap_future(result)
+
+        notifiers = partial(notify, "record"), partial(notify, "say")
+        sink = Sink(*notifiers, partial(ask, "store"), partial(ask, "reconnect"))
+        source = partial(ask, "source") if requests is None else requests
+        self._calls, self._awaited, self._urgent = calls, awaited, urgent
+        self._work = partial(schedule, workload, source, sink, partial(ask, "keep_loaded"))
+
+    def start(self) -> None:
+        """Begin to send."""
+        self._result = asyncio.run_coroutine_threadsafe(self._work(), self._loop)
+        self._result.add_done_callback(lambda _: self._urgent.set())
+
+    def exchange(self, results: dict[int, object]) -> tuple[list[_Call], list[ClientFacts] | None]:
+        """Take the results of earlier calls. Return new calls, and the figures at the end."""
+        for number, result in results.items():
+            if (awaited := self._awaited.pop(number)).set_running_or_notify_cancel():
+                awaited.set_result(result)
+        self._urgent.wait(_POLL_S)
+        self._urgent.clear()
+        facts = self._result.result() if self._result.done() else None  # raises what it raised
+        return [self._calls.get() for _ in range(self._calls.qsize())], facts
 
     def abandon(self) -> None:
+        """Stop sending."""
         self._result.cancel()
 
-    def stop(self) -> ClientFacts:
-        self._loop.call_soon_threadsafe(self._stop.set)
-        return self._result.result()
+
+def shares(
+    load: LoadPattern, requests: list[Request] | None, workers: int
+) -> list[tuple[LoadPattern, list[Request] | None]]:
+    """Divide a load among workers, and its requests in proportion to their slots."""
+    busy = workers if requests is None else min(workers, len(requests))
+    slots = load.concurrency if isinstance(load, ClosedLoop) else busy
+    busy = min(busy, slots)
+    spare = len(requests or ()) - busy  # after one for each worker
+    parts: list[tuple[LoadPattern, list[Request] | None]] = []
+    for worker in range(busy):
+        first, end = (n + spare * (slots * n // busy) // slots for n in (worker, worker + 1))
+        part = requests and requests[first:end]
+        if isinstance(load, ClosedLoop):
+            parts.append((replace(load, worker=worker, workers=busy), part))
+        else:
+            parts.append((load.share((end - first) / (spare + busy), worker), part))
+    return parts
 
 
-async def _drive(actors: list[Any], job: Job, emit: Emit) -> list[ClientFacts]:
-    shares = job.shares(len(actors))
-    busy = actors[: len(shares)]
+async def _execute(
+    actors: list[Any], workload: Workload, source: Source, sink: Sink
+) -> list[ClientFacts]:
+    """Run a workload in the actors, and serve their calls until each has finished."""
+    parts = shares(workload.load, source if isinstance(source, list) else None, len(actors))
+    busy, limiter = actors[: len(parts)], workload.limiter.share(len(parts))
+    all_back = asyncio.Barrier(len(busy))  # each keeps its load on until the last item is back
+    handlers: dict[str, Any] = sink._asdict() | {"source": source, "keep_loaded": all_back.wait}
 
-    async def collect() -> int:
-        """Passes on what has come back, and counts the job's own requests in it."""
-        taken = await asyncio.gather(*(actor.take.remote() for actor in busy))
-        responses = [response for some in taken for response in some]
-        for response in responses:
-            emit(response)
-        return sum(response.role == job.role for response in responses)
+    async def serve(actor: Any) -> list[ClientFacts]:
+        results: dict[int, object] = {}
 
-    await asyncio.gather(*(actor.prepare.remote(shares[n]) for n, actor in enumerate(busy)))
-    await asyncio.gather(*(actor.go.remote() for actor in busy))
-    waiting = len(job.requests)
+        async def answer(call: _Call, number: int) -> None:
+            results[number] = await handlers[call.name](*call.arguments)
+
+        while True:
+            ready = {number: results.pop(number) for number in list(results)}
+            calls, facts = await actor.exchange.remote(ready)
+            answering = []
+            for call in calls:
+                if call.number is None:
+                    handlers[call.name](*call.arguments)
+                else:
+                    answering.append(task := tasks.create_task(answer(call, call.number)))
+                    unanswered.add(task)
+                    task.add_done_callback(unanswered.discard)
+            if facts is not None:
+                return list(facts)
+            if answering:  # most are done at once, and their results go with the next poll
+                await asyncio.wait(answering, timeout=_POLL_S)
+
+    await asyncio.gather(
+        *(
+            actor.prepare.remote(replace(workload, load=load, limiter=limiter, worker=n), requests)
+            for n, (actor, (load, requests)) in enumerate(zip(busy, parts, strict=True))
+        )
+    )
+    await asyncio.gather(*(actor.start.remote() for actor in busy))
+    unanswered: set[asyncio.Task[None]] = set()
     try:
-        while waiting:
-            await asyncio.sleep(_POLL_S)
-            waiting -= await collect()
-    except Unusable:
-        await asyncio.gather(*(actor.abandon.remote() for actor in busy))
-        raise
-    clients = await asyncio.gather(*(actor.stop.remote() for actor in busy))
-    await collect()  # the last filler
-    return list(clients)
+        async with asyncio.TaskGroup() as tasks:
+            served = await asyncio.gather(*(tasks.create_task(serve(actor)) for actor in busy))
+            for task in unanswered:  # such as a wait for a replica that is no longer needed
+                task.cancel()
+    except ExceptionGroup as errors:
+        for actor in busy:
+            actor.abandon.remote()
+        raise errors.exceptions[0] from None
+    return [facts for of_worker in served for facts in of_worker]
 
 
 @contextmanager
-def ray_workers(count: int | None, address: str | None) -> Iterator[tuple[Drive, int]]:
-    """How to send a job, and how many workers share it."""
+def open_executor(workers: int | None, address: str | None) -> Iterator[tuple[Executor, int]]:
+    """Give an executor and the number of its processes: this one, unless workers are asked for.
 
-    async def drive(job: Job, emit: Emit) -> list[ClientFacts]:
-        crew.require_reach(job.endpoint)
+    With the `address` of a Ray cluster and no number, each of its nodes gets one worker.
+    """
+    if workers is None and address is None:
+        yield schedule, 1
+        return
+    if workers is not None and not 1 <= workers <= _MOST_WORKERS:
+        raise InputError(f"workers must be from 1 to {_MOST_WORKERS}")
+
+    async def execute(workload: Workload, source: Source, sink: Sink) -> list[ClientFacts]:
+        is_elsewhere = {node["NodeManagerHostname"] for node in nodes} != {socket.gethostname()}
+        if is_elsewhere and any(Address(url, "").on_this_machine for url in workload.endpoint.urls):
+            raise Unusable("workers on other machines cannot reach a loopback address")
         try:
-            return await _drive(crew.actors, job, emit)
+            return await _execute(actors, workload, source, sink)
         except Unusable as error:  # Ray wraps a worker's error in a class that is both
             raise getattr(error, "cause", error) from None
-        except crew.lost as error:
-            raise EvalkitError(
-                f"a worker was lost ({type(error).__name__}), which voids this pass; "
-                "finished passes are kept, and --resume redoes it"
-            ) from None
+        except ray.exceptions.RayError as error:
+            raise WorkStopped(f"a worker was lost ({type(error).__name__})") from None
 
-    with crew_of(Worker, count, address) as crew:
-        yield drive, len(crew.actors)
+    with connected_ray(address) as ray:
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        with _actors_on(
+            ray, [nodes[n % len(nodes)] for n in range(workers or len(nodes))]
+        ) as actors:
+            yield execute, len(actors)
+
+
+@contextmanager
+def _actors_on(ray: Any, nodes: list[dict[str, Any]]) -> Iterator[list[Any]]:
+    """Start one actor on each of `nodes`, and end them all afterwards."""
+    # They are never restarted or retried, since that could send a request twice.
+    remote = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(RayWorker)
+    on_node: Callable[..., object] = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+    actors = []
+    try:
+        for node in nodes:
+            strategy = on_node(node["NodeID"], soft=False)
+            actors.append(remote.options(scheduling_strategy=strategy).remote())
+        try:
+            ray.get([actor.ready.remote() for actor in actors], timeout=_START_TIMEOUT_S)
+        except ray.exceptions.RayError as error:
+            raise EvalkitError(
+                f"the workers did not start ({type(error).__name__}): every node needs this "
+                "version of evalkit"
+            ) from None
+        yield actors
+    finally:
+        for actor in actors:
+            ray.kill(actor)

@@ -1,4 +1,4 @@
-"""Who answers at a backend's addresses. Figures from two different servers are never pooled."""
+"""Identify the servers at a backend's addresses, so that figures from two are never pooled."""
 
 import asyncio
 
@@ -18,7 +18,7 @@ _POLL_S = 0.5
 async def engine_at(
     probe: Probe, backend: Backend, model: str | None, known: Identity | None, *, strict: bool
 ) -> tuple[Engine, str | None]:
-    """As `detect`. Unless `strict`, a server that does not say what it serves is taken as it is."""
+    """Detect the engine. Unless `strict`, accept a server that does not say what it serves."""
     try:
         engine, doubt = await _once_loaded(probe, backend, model)
     except Unusable:
@@ -49,6 +49,7 @@ async def _once_loaded(
 
 
 async def identity_at(probe: Probe, engine: Engine, secrets: Secrets) -> Identity:
+    """Ask a server for its software and model, and mask any secret in the answer."""
     identity = await engine.identity(probe)
     masked = {
         key: secrets.scrub_name(value)
@@ -58,21 +59,21 @@ async def identity_at(probe: Probe, engine: Engine, secrets: Secrets) -> Identit
     return replace(identity, **masked, simulated=probe.simulated)
 
 
-def as_one(replicas: list[Identity], known: Identity | None) -> Identity:
-    """The identity of a backend's replicas together, with all their slots."""
-    simulated = any(one.simulated for one in [*replicas, known] if one)
-    first, *others = (replace(one, simulated=simulated) for one in replicas)
+def combined_identity(replicas: list[Identity], known: Identity | None) -> Identity:
+    """Join the replicas' identities, adding their slots. Raises Unusable if any differ."""
+    simulated = any(found.simulated for found in [*replicas, known] if found)
+    first, *others = (replace(found, simulated=simulated) for found in replicas)
     for other in others:
         if changes := other.changes_from(first):
             raise Unusable(f"its replicas differ: {', '.join(changes)}")
     _require_no(first.changes_from(known) if known else [])
-    return replace(first, slots=first.slots and sum(one.slots or 0 for one in replicas))
+    return replace(first, slots=first.slots and sum(found.slots or 0 for found in replicas))
 
 
 async def require_unchanged(
     earlier: Probe, engine: Engine, known: Identity, secrets: Secrets
 ) -> None:
-    """Asks afresh. A server that does not answer just now is not shown to have changed."""
+    """Raise Unusable if a server has changed. One that does not answer is not shown to have."""
     probe = Probe(earlier.session, earlier.address)
     if not (served := await engine.models(probe)):
         return

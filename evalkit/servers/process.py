@@ -22,7 +22,7 @@ _POLL_S = 0.05
 
 
 async def require_free(address: Address, patience_s: float) -> None:
-    """Whatever listens there already is not the server that was asked for."""
+    """Raise Unusable if something already listens at an address where a server is to start."""
     deadline = clock.now() + patience_s
     while True:
         try:
@@ -42,6 +42,8 @@ async def require_free(address: Address, patience_s: float) -> None:
 
 
 class ServerProcess:
+    """A server's command, run under a supervisor that ends it when evalkit ends."""
+
     def __init__(
         self, command: list[str], env: dict[str, str], cwd: Path, log: Path | None, secrets: Secrets
     ) -> None:
@@ -63,10 +65,12 @@ class ServerProcess:
 
     @property
     def supervisor_pid(self) -> int:
+        """The process whose descendants are the server."""
         return self._supervisor.pid
 
     @property
     def running(self) -> bool:
+        """Whether the command has not yet exited."""
         return self._supervisor.poll() is None
 
     async def await_ready(self, probes: list[Probe], timeout_s: float) -> float:
@@ -84,6 +88,7 @@ class ServerProcess:
         return clock.now() - self._began
 
     def failure(self, message: str) -> Unusable:
+        """Stop the server, and return the error of a failed start, with the end of its log."""
         self.stop()
         lines = [line for line in self._tail if line.strip()]
         if lines:
@@ -91,7 +96,7 @@ class ServerProcess:
         return Unusable(message, "start_failed", "".join(lines))
 
     def stop(self) -> None:
-        """Blocks on purpose: a cancelled race must still leave nothing behind."""
+        """Stop the server. It blocks, so that a cancelled race still leaves nothing behind."""
         assert self._supervisor.stdin
         self._supervisor.stdin.close()
         self._supervisor.wait()
@@ -122,11 +127,13 @@ async def _is_ready(probe: Probe) -> bool:
 
 
 class KeptServer:
+    """The one server that evalkit has running, which the next backend may need as it is."""
+
     def __init__(self) -> None:
         self._running: tuple[Launch, ServerProcess] | None = None
 
     def take(self, launch: Launch) -> ServerProcess | None:
-        """The kept server, if it is this one. Any other is stopped, to leave the machine free."""
+        """Return the kept server if it is this one. Stop any other, to leave the machine free."""
         if self._running:
             launched, process = self._running
             if (launched.command, launched.env) == (launch.command, launch.env) and process.running:
@@ -137,6 +144,7 @@ class KeptServer:
 
     @contextmanager
     def holding(self, launch: Launch, process: ServerProcess, *, keep: bool) -> Iterator[None]:
+        """Hold a server while it is in use, and afterwards too if `keep` is set."""
         self._running = launch, process
         try:
             yield
@@ -145,6 +153,7 @@ class KeptServer:
                 self.close()
 
     def close(self) -> None:
+        """Stop the kept server, if there is one."""
         if self._running:
             self._running[1].stop()
             self._running = None

@@ -12,50 +12,78 @@ import msgspec
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.engines.address import Address
-from evalkit.client.engines.probe import Probe, open_session
+from evalkit.client.engines.generic import Engine
+from evalkit.client.engines.probe import Probe, Unreachable, open_session
+from evalkit.execution.rate_limit import RateLimiter
 from evalkit.servers import machine, supervisor
-from evalkit.servers.identify import as_one, engine_at, identity_at, require_unchanged
+from evalkit.servers.identify import combined_identity, engine_at, identity_at, require_unchanged
 from evalkit.servers.launcher import Launcher
 from evalkit.servers.process import KeptServer, ServerProcess, require_free
 from evalkit.store.conditions import Load
 from evalkit.store.facts import Gauges
 from evalkit.store.manifest import Identity
-from evalkit.workflows.plan.plan import Plan
-from evalkit.workflows.plan.race_input import request_headers
+from evalkit.store.race import Race
+from evalkit.store.secrets import Secrets
 
 _GAUGES_EVERY_S = 0.5
 _LINGERING_S = supervisor.GRACE_S + 5
 
 
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """How one backend's server is started and reached."""
+
+    name: str
+    race: Race
+    launcher: Launcher
+    base: Path  # where it is started
+    headers: dict[str, str]
+    secrets: Secrets
+    limiter: RateLimiter
+    kept: KeptServer
+    start_timeout_s: float
+    keeps_running: bool  # afterwards, since the next backend may need the very same server
+    log: Path | None = None
+    strict: bool = True  # False races a server that does not say what it serves
+    may_linger: bool = False  # the server of a killed run may still be on its way out
+    needs_every_replica: bool = True
+
+
 @dataclass(frozen=True)
 class Server:
-    launcher: Launcher
+    """A running server, with all its replicas."""
+
+    settings: ServerSettings
     endpoint: Endpoint
     identity: Identity
-    probes: list[Probe]
+    probes: list[Probe]  # one for each replica
+    reached: list[int]  # the replicas that answered when it was opened
     process: ServerProcess | None
     startup_s: float | None
     unlisted: str | None  # what it lists instead, where our model is not among them
 
     @property
     def alive(self) -> bool:
+        """Whether its process, if evalkit started one, is still running."""
         return self.process is None or self.process.running
 
     async def counters(self) -> dict[str, float]:
+        """Read the server's own running totals, summed over its replicas."""
         totals: Counter[str] = Counter()
         for probe in self.probes:
             totals.update(await self.endpoint.engine.counters(probe))
         return dict(totals)
 
     async def watch_gauges(self, emit: Callable[[Gauges], None]) -> None:
-        """Until it is cancelled, or the server turns out to have none."""
+        """Sample the server's gauges until cancelled, or until it turns out to have none."""
         began, has_any = clock.now(), False
         while True:
             at_s = clock.now() - began
             read = [await self.endpoint.engine.gauges(probe) for probe in self.probes]
             if all(read):
                 waiting, used = (
-                    [v for one in read for v in one.get(key, ())] for key in ("waiting", "kv_cache")
+                    [v for gauges in read for v in gauges.get(key, ())]
+                    for key in ("waiting", "kv_cache")
                 )
                 emit(
                     Gauges(
@@ -69,90 +97,106 @@ class Server:
                 return
             await asyncio.sleep(_GAUGES_EVERY_S)
 
+    async def identify_again(self, replica: int) -> None:
+        """Raise Unusable unless a replica that was away answers, and as the same model."""
+        probe = Probe(self.probes[replica].session, self.probes[replica].address)
+        *_, identity = await _identify(
+            self.settings, probe, self.endpoint.engine.model, self.identity
+        )
+        combined_identity([identity], self.identity)
+
     async def require_unchanged(self) -> None:
+        """Raise Unusable if any replica now shows other software or weights."""
         endpoint = self.endpoint
         for probe in self.probes:
             await require_unchanged(probe, endpoint.engine, self.identity, endpoint.secrets)
 
     async def unload(self) -> None:
+        """Unload the model from every replica."""
         for probe in self.probes:
             await self.endpoint.engine.unload(probe)
 
     def sampler(self) -> machine.Sampler:
-        """Samples of this machine are credited only to a backend that runs on it."""
-        backend, addresses = self.launcher.backend, [probe.address for probe in self.probes]
+        """Return a sampler of this machine, which credits only a backend that runs on it."""
+        launcher = self.settings.launcher
+        backend, addresses = launcher.backend, [probe.address for probe in self.probes]
         local = backend.local
         serving = []
         if local is None:
             elsewhere = backend.proxy or self.endpoint.engine.runs_elsewhere
-            local = not elsewhere and all(one.on_this_machine for one in addresses)
+            local = not elsewhere and all(address.on_this_machine for address in addresses)
         if local:
             serving = machine.listeners(addresses)
         if not local or (not backend.local and any(map(machine.leads_elsewhere, serving))):
             return machine.Sampler(None, [], on_gpu=False)
         supervisor_pid = self.process.supervisor_pid if self.process else None
-        return machine.Sampler(supervisor_pid, serving, on_gpu=self.launcher.gguf is None)
+        return machine.Sampler(supervisor_pid, serving, on_gpu=launcher.gguf is None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Access:
-    """How a backend's server is reached during one run."""
+@asynccontextmanager
+async def open_server(
+    settings: ServerSettings, load: Load, known: Identity | None
+) -> AsyncIterator[Server]:
+    """Start a backend's server if need be, and identify it.
 
-    plan: Plan
-    backend: str
-    kept: KeptServer
-    log: Path | None = None
-    strict: bool = True  # False races a server that does not say what it serves
-    may_linger: bool = False  # the server of a killed run may still be on its way out
-
-    @property
-    def launcher(self) -> Launcher:
-        return self.plan.launchers[self.backend]
-
-    @asynccontextmanager
-    async def server(self, load: Load, known: Identity | None) -> AsyncIterator[Server]:
-        """Raises Unusable if it cannot be had, or is not the server that is `known`."""
-        plan, launcher = self.plan, self.launcher
-        backend, launch = launcher.backend, launcher.launch(load)
-        headers, secrets = request_headers(backend), plan.secrets
-        async with AsyncExitStack() as stack:
-            session = await stack.enter_async_context(open_session(headers, backend.proxy))
-            probes = [Probe(session, Address.parse(url)) for url in launch.urls]
-            process, startup_s = self.kept.take(launch), None
-            is_new = launch.command and not process
-            if is_new:
-                for probe in probes:
-                    await require_free(probe.address, _LINGERING_S * self.may_linger)
-                process = ServerProcess(launch.command, launch.env, plan.base, self.log, secrets)
-            if process:
-                keep = self.backend in plan.settings or bool(plan.search_rows)
-                stack.enter_context(self.kept.holding(launch, process, keep=keep))
-            if process and is_new:
-                startup_s = await process.await_ready(probes, backend.start_timeout)
-            replicas = []
+    Raises Unusable if it cannot be had, or is not the server that is `known`.
+    """
+    launcher, backend = settings.launcher, settings.launcher.backend
+    launch, kept = launcher.launch(load), settings.kept
+    async with AsyncExitStack() as stack:
+        session = await stack.enter_async_context(open_session(settings.headers, backend.proxy))
+        probes = [Probe(session, Address.parse(url)) for url in launch.urls]
+        process, startup_s = kept.take(launch), None
+        is_new = launch.command and not process
+        if is_new:
             for probe in probes:
-                engine, doubt = await engine_at(
-                    probe, backend, launch.model, known, strict=self.strict
-                )
-                found = await identity_at(probe, engine, secrets)
-                digest = launcher.gguf_digest or found.digest
-                replicas.append(msgspec.structs.replace(found, digest=digest))
-            endpoint = Endpoint(
-                engine=replace(
-                    engine, shared_cache=plan.race.cache == "shared", streams=backend.stream
-                ),
-                urls=[probe.address.at(engine.chat_route) for probe in probes],
-                headers=headers,
-                proxy=backend.proxy,
-                extra_body=backend.extra_body,
-                omit=backend.omit,
-                timeout_s=plan.race.timeout,
-                max_reply_bytes=int(plan.race.max_reply_mib * 2**20),
-                secrets=secrets.of_backend(self.backend),
-                throttle=plan.throttles[self.backend],
-                through_sdk=backend.client == "openai",
-                started_here=process is not None,
+                await require_free(probe.address, _LINGERING_S if settings.may_linger else 0)
+            process = ServerProcess(
+                launch.command, launch.env, settings.base, settings.log, settings.secrets
             )
-            yield Server(
-                launcher, endpoint, as_one(replicas, known), probes, process, startup_s, doubt
-            )
+        if process:
+            stack.enter_context(kept.holding(launch, process, keep=settings.keeps_running))
+        if process and is_new:
+            startup_s = await process.await_ready(probes, settings.start_timeout_s)
+        found, errors = {}, []
+        for replica, probe in enumerate(probes):
+            try:
+                found[replica] = await _identify(settings, probe, launch.model, known)
+            except Unreachable as error:
+                errors.append(error)
+        if errors and (settings.needs_every_replica or not found):
+            raise errors[0]
+        engine, unlisted, _ = found[max(found)]
+        identity = combined_identity([identity for _, _, identity in found.values()], known)
+        endpoint = Endpoint(
+            engine=replace(
+                engine, shared_cache=settings.race.cache == "shared", streams=backend.stream
+            ),
+            urls=[probe.address.at(engine.chat_route) for probe in probes],
+            headers=settings.headers,
+            proxy=backend.proxy,
+            extra_body=backend.extra_body,
+            omit=backend.omit,
+            timeout_s=settings.race.timeout,
+            max_reply_bytes=int(settings.race.max_reply_mib * 2**20),
+            secrets=settings.secrets.of_backend(settings.name),
+            context=identity.context,
+            through_sdk=backend.client == "openai",
+            started_here=process is not None,
+        )
+        yield Server(
+            settings, endpoint, identity, probes, list(found), process, startup_s, unlisted
+        )
+
+
+async def _identify(
+    settings: ServerSettings, probe: Probe, model: str | None, known: Identity | None
+) -> tuple[Engine, str | None, Identity]:
+    """Return a replica's engine, what it lists if not our model, and its identity."""
+    launcher = settings.launcher
+    engine, unlisted = await engine_at(
+        probe, launcher.backend, model, known, strict=settings.strict
+    )
+    identity = await identity_at(probe, engine, settings.secrets)
+    digest = launcher.gguf_digest or identity.digest
+    return engine, unlisted, msgspec.structs.replace(identity, digest=digest)

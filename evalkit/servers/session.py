@@ -1,108 +1,203 @@
-"""A backend's turn on the machine. Its server starts when needed, and stops before the next."""
+"""The one way in which every verb gets a backend's server: started, warmed up, and waited for."""
 
-from contextlib import AsyncExitStack
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
 import msgspec
 
-from evalkit.client.engines.probe import Unusable
-from evalkit.execution.asker import Emit, asking
-from evalkit.servers.server import Access, Server
+from evalkit import clock
+from evalkit.client.endpoint import Endpoint
+from evalkit.client.engines.probe import Unreachable, Unusable
+from evalkit.client.labeller import Labeller
+from evalkit.execution.failures import FailureKind, kind_of, points_to_an_outage
+from evalkit.execution.health import HealthCheck, stop_error, wait_until_back
+from evalkit.execution.sender import Requester, Sender, Sink
+from evalkit.servers.server import Server, ServerSettings, open_server
 from evalkit.store.conditions import Condition, Load
+from evalkit.store.facts import Response, Role
 from evalkit.store.manifest import BackendFacts, StoredFinding
 from evalkit.task.request import Request
-from evalkit.task.variant import Variant
 
 _MESSAGE_CHARS = 1000
 
 
 class ServerSession:
-    def __init__(self, access: Access, known: BackendFacts) -> None:
-        self._access = access
-        self._facts = known
-        self._running = AsyncExitStack()
+    """One backend's use of the machine. Its server starts when needed, and stops at `aclose`.
+
+    `facts` is all that is known of the backend by now. Saving it is the caller's job.
+    """
+
+    def __init__(
+        self, settings: ServerSettings, facts: BackendFacts, probes: Sequence[Request]
+    ) -> None:
+        """`probes` are any of the task's requests, to check the server with."""
+        self.settings, self.facts, self.probes = settings, facts, probes
+        self.has_answered = facts.ready  # a server that never answered is not away
+        self.is_worth_waiting_for = False  # it has answered since it was last given up
+        self._health = HealthCheck(probes)
+        self._running, self._reconnecting = AsyncExitStack(), asyncio.Lock()
         self._server: Server | None = None
         self._started_for: Load | None = None
         self._warm_latency_s: dict[str, float] = {}  # by variant
-
-    @property
-    def facts(self) -> BackendFacts:
-        """All that is known of the backend by now. Saving it is the caller's job."""
-        return self._facts
-
-    @property
-    def server_alive(self) -> bool:
-        return self._server is not None and self._server.alive
-
-    def variant(self, name: str) -> Variant:
-        """As this backend is asked it."""
-        return self._access.plan.variants[name].constrained(self._facts.setups[name].form)
+        self._last_sent: dict[int, Response] = {}  # by replica
+        self._met_a_closed_port = False
 
     def learn(self, **facts: Any) -> None:
-        self._facts = msgspec.structs.replace(self._facts, **facts)
+        """Replace some of the facts."""
+        self.facts = msgspec.structs.replace(self.facts, **facts)
+
+    def note(self, error: Unusable, load: Load | None = None) -> StoredFinding:
+        """Add an error to the facts as a finding, and return that."""
+        message = self.settings.secrets.scrub(str(error))[:_MESSAGE_CHARS]
+        found = StoredFinding(code=error.code, message=message, load=load, log_tail=error.log_tail)
+        if found not in self.facts.problems:
+            self.learn(problems=[*self.facts.problems, found])
+        return found
 
     def start_for(self, load: Load) -> Load | None:
-        """Loads with the same answer are served by one start of the server."""
-        return Load(load.concurrency) if self._access.launcher.starts_for_each_load else None
+        """Return the load that a server is started for, or None if one start serves them all."""
+        return Load(load.concurrency) if self.settings.launcher.starts_for_each_load else None
 
     async def server_for(self, load: Load) -> Server:
+        """Return the server, started anew if it has died or was started for another load."""
         server = self._server
         if server is None or not server.alive or self.start_for(load) != self._started_for:
             await self.aclose()
-            opening = self._access.server(load, self._facts.identity)
+            opening = open_server(self.settings, load, self.facts.identity)
             server = self._server = await self._running.enter_async_context(opening)
             self._started_for = self.start_for(load)
+            self.settings = replace(self.settings, may_linger=False)
             self._learn_from(server)
-        return replace(server, endpoint=server.endpoint.speaking(self._facts.dialect))
+        return replace(server, endpoint=server.endpoint.with_dialect(self.facts.dialect))
 
-    async def warm_up(self, condition: Condition, requests: list[Request], emit: Emit) -> float:
-        """Warms a cold server. Returns the latency of one request alone, or 0 if none answered."""
+    @asynccontextmanager
+    async def requester(
+        self, load: Load, role: Role, sink: Sink, slowest_s: float = 0.0
+    ) -> AsyncIterator[Requester]:
+        """Give the means to send single requests. With `slowest_s`, any that stall are ended."""
+        server = await self.server_for(load)
+        async with aclosing(Labeller(server.endpoint)) as labeller:
+            sender = Sender(labeller, self.settings.limiter, sink, slowest_s)
+            stalls = asyncio.create_task(sender.watch_for_stalls(lambda _: bool(slowest_s)))
+            try:
+                yield Requester(server.endpoint, sender, role, server.reached)
+            finally:
+                stalls.cancel()
+
+    async def warm_up(
+        self, condition: Condition, requests: list[Request], sink: Sink, slowest_s: float
+    ) -> float:
+        """Warm a cold server. Return the latency of one request alone, or 0 if none answered."""
         if condition.variant not in self._warm_latency_s:
-            server = await self.server_for(condition.load)
-            async with asking(server.endpoint, "warm-up", emit) as asker:
+            async with self.requester(condition.load, "warm-up", sink, slowest_s) as requester:
                 replies = [
-                    await asker.ask(request, replica)
-                    for replica in asker.replicas
-                    for request in islice(cycle(requests), self._access.plan.race.warmup)
+                    await requester.ask(request, replica)
+                    for replica in requester.replicas
+                    for request in islice(cycle(requests), self.settings.race.warmup)
                 ]
             # The quickest, because the first may include loading the model.
-            latencies = (one.latency_s for one in replies if not one.failure)
+            latencies = (reply.latency_s for reply in replies if not reply.failure)
             self._warm_latency_s[condition.variant] = min(latencies, default=0.0)
         return self._warm_latency_s[condition.variant]
-
-    def cool_down(self) -> None:
-        """The next pass is warmed up again."""
-        self._warm_latency_s.clear()
 
     async def empty_cache(self) -> None:
         """Unload the model, where that is what empties the cache. It also frees the GPU."""
         if self._server and self._server.endpoint.cache_control == "unload":
-            self.cool_down()
+            self._warm_latency_s.clear()
             await self._server.unload()
 
-    def note(self, error: Unusable, load: Load | None = None) -> StoredFinding:
-        message = self._access.plan.secrets.scrub(str(error))[:_MESSAGE_CHARS]
-        problem = StoredFinding(
-            code=error.code, message=message, load=load, log_tail=error.log_tail
-        )
-        if problem not in self._facts.problems:
-            self.learn(problems=[*self._facts.problems, problem])
-        return problem
+    def watching(self, sink: Sink) -> Sink:
+        """Return a sink that also shows its responses, and no earlier ones, to `was_away`."""
+        self._met_a_closed_port, last_sent = False, self._last_sent
+        last_sent.clear()
+
+        def record(response: Response) -> None:
+            sink.record(response)
+            if not response.failure:
+                self.has_answered = self.is_worth_waiting_for = True
+            elif response.unreachable:
+                self._met_a_closed_port = True
+            if response.role != "warm-up" and (
+                response.sent_s >= last_sent.get(response.replica, response).sent_s
+            ):
+                last_sent[response.replica] = response
+
+        return sink._replace(record=record)
+
+    async def was_away(self, load: Load, sink: Sink) -> bool:
+        """Return whether its port was closed, or its last request failed and so does a check.
+
+        Raises Unusable if it refuses the account.
+        """
+        last = self._last_sent.values()
+        is_refused = any(kind_of(response) is FailureKind.ACCOUNT for response in last)
+        if not is_refused and (not self.has_answered or self._met_a_closed_port):
+            return self.has_answered
+        if not any(map(points_to_an_outage, last)):
+            return False
+        is_alive = self._server is not None and self._server.alive
+        return not is_alive or await self._diagnose(load, sink) is not None
+
+    async def await_return(self, load: Load, sink: Sink, patience_s: float) -> float:
+        """Wait for a server that is away, and return how long that took, or raise Unreachable.
+
+        One that evalkit started is started again.
+        """
+        began, diagnosis = clock.now(), Response(role="check")
+
+        async def is_back() -> bool:
+            nonlocal diagnosis
+            found = await self._diagnose(load, sink)
+            diagnosis = found or diagnosis
+            return found is None
+
+        if not await wait_until_back(is_back, lambda: clock.now() - began > patience_s):
+            self.is_worth_waiting_for = False
+            raise stop_error(diagnosis, patience_s)
+        self._warm_latency_s.clear()
+        return clock.now() - began
+
+    async def reconnect(self, load: Load, replica: int) -> Endpoint | str:
+        """Start or identify a replica again. Return its endpoint, or why it cannot be used."""
+        try:
+            async with self._reconnecting:
+                server = await self.server_for(load)
+            await server.identify_again(replica)
+        except Unusable as error:
+            return self.settings.secrets.scrub(str(error))
+        return server.endpoint
 
     async def aclose(self) -> None:
+        """Let go of the server. The session can be used again."""
         self._server = None
-        self.cool_down()
+        self._warm_latency_s.clear()
         await self._running.aclose()
 
+    async def _diagnose(self, load: Load, sink: Sink) -> Response | None:
+        """Return what shows some replica to be away. Raises Unusable if the account is refused."""
+        slowest_s = max((setup.latency_s or 0 for setup in self.facts.setups.values()), default=0)
+        try:
+            async with self.requester(load, "check", sink, slowest_s) as requester:
+                for replica in requester.replicas:
+                    if diagnosis := await self._health.diagnose(requester.sender, replica):
+                        if kind_of(diagnosis) is FailureKind.ACCOUNT:
+                            raise stop_error(diagnosis)
+                        return diagnosis
+        except Unreachable as error:
+            return Response(role="check", failure="connection", error=str(error))
+        return None
+
     def _learn_from(self, server: Server) -> None:
-        found, known = server.identity, self._facts.identity
+        found, known = server.identity, self.facts.identity
         # Slots that follow the load describe a pass, not the backend.
         first = msgspec.structs.replace(found, slots=None) if self._started_for else found
         startup = [] if server.startup_s is None else [server.startup_s]
         self.learn(
             identity=msgspec.structs.replace(known or first, simulated=found.simulated),
-            cache_control=server.endpoint.speaking(self._facts.dialect).cache_control,
-            startups_s=self._facts.startups_s + startup,
+            cache_control=server.endpoint.with_dialect(self.facts.dialect).cache_control,
+            startups_s=self.facts.startups_s + startup,
         )

@@ -17,6 +17,7 @@ Failure = Literal["timeout", "connection", "server", "cut", "size", "abandoned",
 Role = Literal["scored", "copy", "lead-in", "filler", "warm-up", "check", "search", "throttled"]
 TransportName = Literal["lean", "aiohttp", "openai"]
 PADDING = ("lead-in", "filler")
+_RATE_LIMIT_CODES = {"429", "rate_limit_exceeded", "rate_limit_error", "too_many_requests"}
 _MOST_TOKENS = 100_000_000
 
 
@@ -25,6 +26,8 @@ def _within(count: int | None, least: int, most: int) -> int | None:
 
 
 class PassStart(msgspec.Struct, tag="start", kw_only=True):
+    """The first line of a pass file."""
+
     condition: Condition
     round: int  # from 1
     started: str
@@ -64,6 +67,8 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
     retry_after_s: float | None = None  # as an error's headers ask
     failure: Failure | None = None
     error: str = ""
+    error_code: str = ""  # the codes and types in the error's body, separated by spaces
+    stalled: bool = False  # it was out for far longer than any other request
     text: str = ""
     reasoning: str = ""
     refusal: str = ""
@@ -78,8 +83,8 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
     server_load_s: float | None = None  # of the model, as the server says
 
     def drop_impossible_counts(self) -> None:
-        """A count that cannot be true is absent. No prompt is empty, and no text is free."""
-        least_output = int(bool(self.text or self.reasoning))
+        """Set to None each token count that cannot be true, such as that of an empty prompt."""
+        least_output = 1 if self.text or self.reasoning else 0
         self.prompt_tokens = _within(self.prompt_tokens, 1, _MOST_TOKENS)
         self.cached_tokens = _within(self.cached_tokens, 0, self.prompt_tokens or -1)
         self.output_tokens = _within(self.output_tokens, least_output, _MOST_TOKENS)
@@ -103,16 +108,25 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
 
     @property
     def reached_no_model(self) -> bool:
-        """So it says nothing of labels."""
-        return self.status == 429 or self.failure == "unsent"
+        """Whether it was turned away or never sent, and so says nothing of labels."""
+        return self.is_rate_limited or self.failure == "unsent"
+
+    @property
+    def is_rate_limited(self) -> bool:
+        """Whether it met HTTP 429, as its status or as an error event before any text."""
+        if self.status == 429:
+            return True
+        return not self.chunks and not _RATE_LIMIT_CODES.isdisjoint(self.error_code.split())
 
     @property
     def answered_in_reasoning(self) -> bool:
+        """Whether the server put the JSON answer in its reasoning field, and none in the text."""
         thoughts = self.reasoning.strip()
         return not self.text.strip() and thoughts.startswith("{") and thoughts.endswith("}")
 
     @property
     def thought(self) -> bool:
+        """Whether the model wrote any reasoning."""
         return bool(
             self.reasoning.strip()
             or self.reasoning_tokens
@@ -141,12 +155,13 @@ class Gauges(msgspec.Struct, tag="gauges", kw_only=True, omit_defaults=True):
 
 
 class ClientFacts(msgspec.Struct, kw_only=True):
-    """How one timed loop fared while its scored requests were out."""
+    """The load and the CPU use of one sending process, while its scored requests were out."""
 
     worker: int = 0
     transport: TransportName = "aiohttp"
     slots: int
     stalled_slots: int = 0  # whose lead-in request never returned
+    filler_stopped: bool = False  # at its limit or at a stall, while scored requests were out
     peak_in_flight: int
     mean_in_flight: float
     cpu_share: float

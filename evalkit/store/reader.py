@@ -98,7 +98,11 @@ def _passes(folder: Path, manifest: Manifest, panel: LoadedPanel | None) -> list
         condition, number = finished.start.condition, finished.start.round
         key = condition, finished.start.stage, number
         in_range = finished.start.stage if manifest.tune else 1 <= number <= manifest.race.repeats
-        if condition not in conditions or not in_range or key in seen:
+        if (
+            condition not in conditions
+            or not in_range
+            or (key in seen and not finished.end.server_away)
+        ):
             raise InputError(f"{path} does not belong to this run, or is a copy of another pass")
         held = [item for one in finished.scored for item in one.items]
         wanted = ids.intersection(held) if manifest.tune else ids
@@ -106,6 +110,7 @@ def _passes(folder: Path, manifest: Manifest, panel: LoadedPanel | None) -> list
             raise InputError(f"{path} is damaged: it does not hold each item once")
         if manifest.sealed and checksums.get(name_of(path)) != digest_of(path):
             raise InputError(f"{path} was edited or added after the run: see {CHECKSUMS_FILE}")
-        seen.add(key)
+        if not finished.end.server_away:  # such a pass may have been redone
+            seen.add(key)
         passes.append(finished)
     return passes

@@ -11,11 +11,9 @@ import pytest
 from yarl import URL
 
 from evalkit import clock
-from evalkit.client.bodies import Bodies
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.engines.vllm import Vllm
-from evalkit.client.transport import Transport
-from evalkit.execution.rate_limit import RateLimiter
+from evalkit.client.labeller import Labeller
 from evalkit.store.facts import Response
 from evalkit.store.race import Race
 from evalkit.store.secrets import Secrets
@@ -66,7 +64,6 @@ def endpoint_at(url, headers=None):
         0.5,
         2**20,
         Secrets(Race()),
-        RateLimiter(None),
     )
 
 
@@ -88,7 +85,7 @@ async def replies_to(parts, *, closes, headers=None, times=1):
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
         endpoint = endpoint_at(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", headers)
         responses = [Response(role="scored") for _ in range(times)]
-        async with aclosing(Transport(endpoint)) as transport:
+        async with aclosing(Labeller(endpoint)) as transport:
             for response in responses:
                 await transport.send(b"{}", response)
                 await asyncio.sleep(0.05)
@@ -178,7 +175,7 @@ def test_both_send_the_same_request_and_the_run_says_which_it_was(harness):
 
 def test_a_body_encoded_in_parts_is_the_body_encoded_whole():
     endpoint = endpoint_at("http://127.0.0.1:9")
-    bodies = Bodies(endpoint, "salt")
+    bodies = Labeller(endpoint, cache_salt="salt")
     first = Request(("a",), "Label it.", "", {"type": "object"}, Decoding())
     changes = [{"rubric": "Other."}, {"schema": None}, {"prefill": "{"}, {"choices": ("A",)}]
     changes += [{"earlier": (("q", "a"),)}, {"decoding": Decoding(max_tokens=3)}]
@@ -186,4 +183,4 @@ def test_a_body_encoded_in_parts_is_the_body_encoded_whole():
         for request in (first, replace(first, **change)):
             for prompt in ('"quoted"\n\\', "\u65e5\u672c \U0001f389 \x00", ""):
                 own = replace(request, prompt=prompt)
-                assert bodies.of(own) == endpoint.encode(own, "salt")
+                assert bodies.body(own) == endpoint.encode(own, "salt")

@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 import evalkit
-from evalkit.execution.arrivals import Arrivals
+from evalkit.execution.loads import OpenLoop
 from tests.support.helpers import codes
 
 SERVICE_S = 0.01
@@ -40,7 +40,7 @@ def test_the_mean_wait_is_that_of_an_m_d_1_queue(harness, load):
 
 def test_a_schedule_is_seeded_and_offers_exactly_its_rate():
     def first(seed):
-        gaps = Arrivals(4, 1, None, seed).gaps_s(500)
+        gaps = OpenLoop(4, 1, None, seed).gaps_s(500)
         return [next(gaps) for _ in range(500)]
 
     assert first("a") == first("a") != first("b")

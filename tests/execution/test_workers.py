@@ -10,11 +10,8 @@ from hypothesis import strategies as st
 
 import evalkit
 from benchmarks.cluster import can_isolate, isolated
-from evalkit.client.endpoint import Endpoint
-from evalkit.execution.arrivals import Arrivals
-from evalkit.execution.job import Job
-from evalkit.execution.rate_limit import RateLimiter
-from evalkit.store.conditions import Load
+from evalkit.execution.loads import ClosedLoop, OpenLoop
+from evalkit.execution.workers import shares
 from tests.support.helpers import ROOT
 
 
@@ -69,14 +66,13 @@ def test_a_lost_worker_voids_its_pass_and_loses_nothing_finished(scenario):
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 20))
 def test_every_item_and_slot_is_in_exactly_one_share(items, slots, workers):
     requests = list(range(items))
-    endpoint = Endpoint(None, [], {}, None, {}, [], 1, 1, None, RateLimiter(None))
-    live = Job(endpoint, requests, Load(0, 8), arrivals=Arrivals(8, 1, None, "")).shares(workers)
-    assert [request for job in live for request in job.requests] == requests
-    assert sum(job.arrivals.rate for job in live) == pytest.approx(8)
-    jobs = Job(endpoint, requests, Load(slots)).shares(workers)
-    assert [request for job in jobs for request in job.requests] == requests
-    assert [slot for job in jobs for slot in job.slots] == list(range(slots))
-    assert all(job.requests and job.slots for job in jobs)
+    arrivals = shares(OpenLoop(8, 1, None, ""), requests, workers)
+    assert [request for _, part in arrivals for request in part] == requests
+    assert sum(load.rate for load, _ in arrivals) == pytest.approx(8)
+    parts = shares(ClosedLoop(slots), requests, workers)
+    assert [request for _, part in parts for request in part] == requests
+    assert [slot for load, _ in parts for slot in load.slots] == list(range(slots))
+    assert all(part and load.slots for load, part in parts)
 
 
 def test_without_ray_the_flag_says_what_to_install(cli, monkeypatch):

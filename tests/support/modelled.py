@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from evalkit import clock
-from evalkit.client.transport import Transport
+from evalkit.client.labeller import Labeller
 from evalkit.servers.simulator.slots import Slots
 from tests.support.mock import GOOD
 
@@ -66,7 +66,7 @@ class Running:
 def race(harness, monkeypatch, model, seed=0, **settings):
     """A run by evalkit's own pacer and records. Only the transport is replaced."""
     running = Running(model, seed)
-    monkeypatch.setattr(Transport, "send", lambda _, body, response: running.send(body, response))
+    monkeypatch.setattr(Labeller, "send", lambda _, body, response: running.send(body, response))
     monkeypatch.setattr("evalkit.execution.client_monitor._TICK_S", 1e6)
     monkeypatch.setattr("tests.support.virtual._DELIVERY_S", 0)
     backends = {"a": {"url": [harness.mock().url] * len(model.paces)}}

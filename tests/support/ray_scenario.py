@@ -19,7 +19,7 @@ def workers():
     return [
         one
         for one in psutil.Process().children(recursive=True)
-        if one.name().startswith("ray::Worker")
+        if one.name().startswith("ray::RayWorker")
     ]
 
 

@@ -35,6 +35,8 @@ class Interrupted(Exception):
 
 
 class ModelledTrialRunner:
+    missed_any = False
+
     def __init__(self, world, budget_s, seed, aim):
         self.world, self.left_s, self.seed = world, budget_s, seed
         self.evidence = Evidence(
@@ -48,7 +50,7 @@ class ModelledTrialRunner:
     def items_a_request(self, setup):
         return 1
 
-    def forgets(self, backend):
+    def can_repeat_rows(self, backend):
         return True
 
     async def variants_of(self, backend):

@@ -25,12 +25,37 @@ class RateLimited(Finding, frozen=True, kw_only=True):
     given_up: int  # scored requests that never got in
 
 
+class Stalled(Finding, frozen=True, kw_only=True):
+    """Requests were out for far longer than any other."""
+
+    code: str = "stalled_request"
+    requests: int
+    longest_s: float
+
+
+def stalls(backend: ScoredBackend) -> Iterator[Stalled]:
+    """Yield a finding if any of a backend's timed requests stalled."""
+    stalled = [
+        (scored.condition, response.latency_s)
+        for scored in backend.passes
+        for response in scored.responses
+        if response.stalled or (scored.steady_rate and response in scored.steady_rate.stragglers)
+    ]
+    if stalled:
+        yield Stalled(
+            backend=backend.name,
+            conditions=list(dict.fromkeys(condition for condition, _ in stalled)),
+            requests=len(stalled),
+            longest_s=max(seconds for _, seconds in stalled),
+        )
+
+
 def throttling(backend: ScoredBackend) -> Iterator[RateLimited]:
     refused = [
         (one.condition, response)
         for one in backend.passes
         for response in (*one.facts.scored, *one.facts.unscored)
-        if response.status == 429
+        if response.is_rate_limited
     ]
     if refused:
         yield RateLimited(
@@ -43,6 +68,7 @@ def throttling(backend: ScoredBackend) -> Iterator[RateLimited]:
 
 def delivery_findings(backend: ScoredBackend) -> Iterator[Finding]:
     yield from throttling(backend)
+    yield from stalls(backend)
     if held := [key for key, own in backend.conditions.items() if any(p.buffered for p in own)]:
         yield Buffered(backend=backend.name, conditions=held)
     loads = [

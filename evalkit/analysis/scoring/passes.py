@@ -156,7 +156,9 @@ class ScoredPass:
     def steady_rate(self) -> SteadyRate | None:
         if not self.steady:
             return None
-        return steady_rate(self.responses, self.padding, self.facts.end.clients, self.replicas)
+        # A stalled request that was given up says nothing of how long the others take.
+        timed = [r for r in self.responses if not (r.stalled and r.failure)] or self.responses
+        return steady_rate(timed, self.padding, self.facts.end.clients, self.replicas)
 
     @cached_property
     def seconds(self) -> float:

@@ -71,6 +71,7 @@ def _means(pairs: Iterable[tuple[K, float]]) -> dict[K, float]:
 
 _MATTERS = 0.03
 _FEWEST_COUNTED = 3
+_TIMES_ITS_COPIES = 3
 
 
 class SteadyRate(NamedTuple):
@@ -79,6 +80,7 @@ class SteadyRate(NamedTuple):
     by_slot_time: float
     by_count: float | None = None  # only where it disagrees
     slots_left_out: int = 0  # of replicas that had no scored request
+    stragglers: tuple[Response, ...] = ()  # with any, the rate is a count over the steady time
 
     @property
     def value(self) -> float:
@@ -105,8 +107,28 @@ def steady_rate(
         count = _count(sent, padding_groups.get(group, [])) or _Count(rate, 0)
         counted += count.rate
         coarseness += count.coarseness
+    is_cut_short = any(client.filler_stopped for client in clients)
+    if is_cut_short and (stragglers := _stragglers(own, padding)):
+        return SteadyRate(counted, None, round(left_out), stragglers)
     disagrees = abs(timed - counted) > max(coarseness, _MATTERS * timed)
     return SteadyRate(timed, counted if disagrees else None, round(left_out))
+
+
+def _stragglers(timed: Sequence[Response], padding: Sequence[Response]) -> tuple[Response, ...]:
+    """Return the requests that outlasted the filler, although their copies in it were quick.
+
+    An item whose copies are slow too is simply long, and its time belongs in the rate.
+    """
+    last_sent_s = max(response.sent_s for response in (*timed, *padding))
+    usual_s: defaultdict[tuple[str, ...], float] = defaultdict(float)
+    for copy in padding:
+        usual_s[copy.items] = max(usual_s[copy.items], copy.latency_s)
+    return tuple(
+        response
+        for response in timed
+        if response.sent_s + response.latency_s > last_sent_s
+        and response.latency_s > _TIMES_ITS_COPIES * usual_s[response.items] > 0
+    )
 
 
 def _count(own: list[Response], padding: list[Response]) -> _Count | None:

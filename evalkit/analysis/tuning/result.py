@@ -5,7 +5,7 @@ import msgspec
 from evalkit.analysis.decide.caveats import about_an_interval, about_findings
 from evalkit.analysis.decide.decision import Caveat, Decision, Limits
 from evalkit.analysis.figures.costs import cost_per_1000
-from evalkit.analysis.findings.delivery import throttling
+from evalkit.analysis.findings.delivery import stalls, throttling
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.provenance import Replayed, provenance_findings
 from evalkit.analysis.findings.rates import Drift, rate_findings
@@ -52,7 +52,7 @@ def tuning_of(run: StoredRun) -> Tuning:
     chosen = {own.condition for own in (outcome.winner, outcome.baseline) if own}
     for one in backends:
         findings += [*reported(one.name, one.facts.problems), *provenance_findings(one)]
-        findings += throttling(one)
+        findings += [*throttling(one), *stalls(one)]
         # Each pass has other rows, so that its rate may differ for their sake.
         about_rates = (found for found in rate_findings(one) if not isinstance(found, Drift))
         findings += [found for found in about_rates if chosen.intersection(found.conditions)]

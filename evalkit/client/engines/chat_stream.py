@@ -7,12 +7,14 @@ from typing import Any
 import msgspec
 
 from evalkit.client.engines.lookup import number_at, seconds_at, text_at
-from evalkit.client.engines.stream import UNREADABLE, StreamReader, error_message
+from evalkit.client.engines.stream import UNREADABLE, StreamReader
 from evalkit.store.facts import Response
 
 
 # What is optional is `Any`, so that its type never makes a good answer unreadable.
 class _Delta(msgspec.Struct, gc=False):
+    """The text that one event adds."""
+
     content: str | list[Any] | None = None
     reasoning: Any = None
     reasoning_content: Any = None
@@ -20,12 +22,16 @@ class _Delta(msgspec.Struct, gc=False):
 
 
 class _Choice(msgspec.Struct, gc=False):
+    """One answer of an event, or of a whole reply."""
+
     delta: _Delta | None = None
     message: Any = None
     finish_reason: Any = None
 
 
 class _Chunk(msgspec.Struct, gc=False):
+    """One event of a stream, or a whole reply."""
+
     choices: list[_Choice] | None = None
     usage: Any = None
     timings: Any = None  # llama.cpp's own account of a request
@@ -42,6 +48,8 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class ChatStream(StreamReader):
+    """Reads an OpenAI-style reply, streamed or whole."""
+
     def __init__(self, response: Response) -> None:
         super().__init__(response)
         self._event = b""  # data that has not parsed yet: an event may span lines
@@ -49,7 +57,7 @@ class ChatStream(StreamReader):
         self._other_lines: list[bytes] = []  # a body that is not events at all
 
     def feed(self, data: bytes, at_s: float) -> None:
-        """Nearly every read is whole events of one line each, which need half the work."""
+        """Read bytes, by a quick path where they are whole events of one line each, as is usual."""
         events = data.split(b"\n\n")
         if events.pop() or self._partial_line or 13 in data:
             return super().feed(data, at_s)
@@ -76,7 +84,7 @@ class ChatStream(StreamReader):
         elif line.startswith(b"event:"):
             self._event_name = line[6:].strip()
         elif line.startswith(b"error:"):
-            self._fail(error_message(line[6:]))
+            self._fail_with(line[6:])
         elif line.startswith(_BYTE_ORDER_MARK):
             self._read_line(line.removeprefix(_BYTE_ORDER_MARK), at_s)
         elif not line.startswith(_IGNORED_LINES):
@@ -85,7 +93,7 @@ class ChatStream(StreamReader):
     def _read_data(self, data: bytes, at_s: float) -> None:
         if self._event_name:
             if self._event_name == b"error":
-                self._fail(error_message(data))
+                self._fail_with(data)
             if self._event_name in (b"error", b"ping"):
                 return
         try:
@@ -106,7 +114,7 @@ class ChatStream(StreamReader):
             self._read_whole_reply(b"".join(self._other_lines))
 
     def _read_whole_reply(self, body: bytes) -> None:
-        """An answer that was not streamed has no first-token time."""
+        """Read an answer that was not streamed, and so has no first-token time."""
         try:
             chunk = _decode(body)
         except UNREADABLE:
@@ -142,7 +150,7 @@ class ChatStream(StreamReader):
             response.drafted_tokens = number_at(drafts, "spec_num_proposed_drafts")
             response.accepted_tokens = number_at(drafts, "spec_num_correct_drafts")
         if chunk.error or chunk.object == "error":
-            self._fail(error_message(data))
+            self._fail_with(data)
 
     def _read_delta(self, delta: _Delta, at_s: float | None) -> None:
         answer, reasoning = delta.content, delta.reasoning or delta.reasoning_content
@@ -161,7 +169,7 @@ class ChatStream(StreamReader):
 
 
 def _joined(content: object, kind: str) -> str:
-    """A text, or those parts of a list that are of one kind. Parts may nest."""
+    """Return a text, or join those parts of a list that are of one kind. Parts may nest."""
     if isinstance(content, str):
         return content
     texts = []
@@ -179,7 +187,7 @@ def _read_usage(usage: object, response: Response) -> None:
     # Some APIs count reasoning apart from the completion. It is written and billed all the same.
     if prompt and output and reasoning:
         is_apart = number_at(usage, "total_tokens") == prompt + output + reasoning
-        output += reasoning * is_apart
+        output += reasoning if is_apart else 0
     if prompt is not None or output is not None:
         response.prompt_tokens, response.output_tokens = prompt, output
         response.reasoning_tokens = reasoning
@@ -188,7 +196,7 @@ def _read_usage(usage: object, response: Response) -> None:
 
 
 def _with_odd_numbers(data: bytes) -> _Chunk | None:
-    """Python servers write NaN and Infinity, which are not JSON."""
+    """Decode a chunk with NaN or Infinity, which Python servers write and JSON does not allow."""
     if b"NaN" in data or b"Infinity" in data:
         with suppress(ValueError, *UNREADABLE):
             return _decode(msgspec.json.encode(json.loads(data)))

@@ -10,7 +10,7 @@ import msgspec
 from evalkit.client.engines.generic import Engine, neutral_sampling
 from evalkit.client.engines.lookup import entries, number_at, seconds_at, text_at
 from evalkit.client.engines.probe import Probe, Unusable
-from evalkit.client.engines.stream import UNREADABLE, StreamReader, error_message
+from evalkit.client.engines.stream import UNREADABLE, StreamReader
 from evalkit.store.facts import Response
 from evalkit.store.manifest import CacheControl, Identity
 from evalkit.task.request import Request
@@ -19,11 +19,15 @@ _UNLOAD_POLLS = 50
 
 
 class _Message(msgspec.Struct, gc=False):
+    """The text that one line adds."""
+
     content: str | None = None
     thinking: Any = None
 
 
 class _Line(msgspec.Struct, gc=False):
+    """One line of a stream."""
+
     message: _Message | None = None
     model: Any = None
     done: bool | None = None
@@ -36,6 +40,8 @@ _decode_whole = msgspec.json.Decoder(float_hook=float).decode
 
 
 class _OllamaStream(StreamReader):
+    """Reads the JSON lines of /api/chat."""
+
     def _read_line(self, line: bytes, at_s: float) -> None:
         if line.isspace():
             return
@@ -44,7 +50,7 @@ class _OllamaStream(StreamReader):
         except UNREADABLE:
             event = _Line()
         if event.error:
-            self._fail(error_message(line))
+            self._fail_with(line)
         elif event.message is None and event.done is None:
             self._not_the_protocol(line)
         elif event.message:
@@ -71,6 +77,8 @@ class _OllamaStream(StreamReader):
 
 
 class Ollama(Engine):
+    """A local Ollama."""
+
     name = "ollama"
     api = "ollama"
     chat_route = "/api/chat"
@@ -160,7 +168,7 @@ class Ollama(Engine):
 
 
 class _CloudOllama(Ollama):
-    """The local server only passes requests on."""
+    """An Ollama that passes requests on to a cloud model."""
 
     cache_control = "none"
     runs_elsewhere = True

@@ -1,5 +1,7 @@
 """Reading a streamed reply, however its bytes are split between reads."""
 
+import html
+import re
 from collections.abc import Mapping
 
 import msgspec
@@ -7,18 +9,44 @@ import msgspec
 from evalkit.store.facts import Response
 
 _NOT_FINISHED = {"abort", "error", "repetition", "load", "unload", "cancelled"}
+_ERROR_KEYS = ("message", "error", "detail")
+_HTML_TITLE = re.compile(r"<(title|h1)[^<>]*>\s*([^<\s][^<]*)<", re.IGNORECASE)
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
-def error_message(content: bytes) -> str:
-    """The message in an error body, in any of the shapes that servers use."""
+def _error_layers(content: bytes) -> list[object]:
+    """Return an error body and each error that is nested in it, the innermost last."""
     try:
-        body = msgspec.json.decode(content)
+        layers = [msgspec.json.decode(content)]
     except UNREADABLE:
-        return content.decode(errors="replace")
-    while isinstance(body, Mapping) and (keys := body.keys() & {"error", "message", "detail"}):
-        body = body[min(keys, key=["message", "error", "detail"].index)]
-    return str(body)
+        return []
+    while True:
+        body = layers[-1]
+        if isinstance(body, list) and len(body) == 1:
+            layers.append(body[0])
+        elif isinstance(body, Mapping) and (keys := [key for key in _ERROR_KEYS if key in body]):
+            layers.append(body[keys[0]])
+        else:
+            return layers
+
+
+def error_message(content: bytes) -> str:
+    """Return the message in an error body, in any of the shapes that servers use.
+
+    That of an HTML page is its title.
+    """
+    if layers := _error_layers(content):
+        return str(layers[-1])
+    text = content.decode(errors="replace")
+    title = text.lstrip().startswith("<") and _HTML_TITLE.search(text)
+    return " ".join(html.unescape(title[2]).split()) if title else text
+
+
+def error_code(content: bytes) -> str:
+    """Return the codes and types that an error body gives, separated by spaces."""
+    tables = (layer for layer in _error_layers(content) if isinstance(layer, Mapping))
+    codes = (table.get(key) for table in tables for key in ("code", "type"))
+    return " ".join(str(code) for code in codes if isinstance(code, str | int))
 
 
 class StreamReader:
@@ -33,6 +61,7 @@ class StreamReader:
         self._partial_line = b""
 
     def feed(self, data: bytes, at_s: float) -> None:
+        """Read the bytes that arrived `at_s` after the request was sent."""
         lines = (self._partial_line + data).splitlines(keepends=True)
         # A closing "\r" may be half of "\r\n", so it waits like any unfinished line.
         self._partial_line = b"" if data[-1] == 10 else lines.pop()
@@ -85,6 +114,10 @@ class StreamReader:
         self.response.failure = "server"
         self.response.error = message
         self.done = True
+
+    def _fail_with(self, error_body: bytes) -> None:
+        self._fail(error_message(error_body))
+        self.response.error_code = error_code(error_body)
 
     def _not_the_protocol(self, content: bytes) -> None:
         self._fail(f"not a chat reply: {content.decode(errors='replace')}")

@@ -183,5 +183,8 @@ def _what_ran_out(result: Tuning) -> Iterator[str]:
             f"about {duration(short.more_s)} more" if short.more_s else "only a larger --tolerance"
         )
         yield f"The time ran out: {more} would settle {it}. Add --resume and a larger --budget."
+    elif any(finding.code in ("unusable", "rate_limited") for finding in result.findings):
+        if not result.facts.searched_all:
+            yield "A backend could not be measured, so the search is not complete: add --resume."
     elif result.outcome.winner and not result.facts.searched_all:
         yield "The search stopped to leave time for confirming; a larger --budget tries more."

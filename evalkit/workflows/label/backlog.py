@@ -1,41 +1,38 @@
-"""The rows that still need an answer, as the requests that would give them one."""
+"""The rows of a queue that still need an answer, as the requests that would give them one."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from itertools import islice
 
 from evalkit.data.limits import MAX_ITEM_CHARS
 from evalkit.data.queue import texts_of
+from evalkit.execution.backlog import Work
 from evalkit.store.journal import Entry, Journal
 from evalkit.task.prompts import renderer
+from evalkit.task.request import Request
 from evalkit.task.variant import TaskVariant
 from evalkit.workflows.label.queue import Queue
 
-
-@dataclass(slots=True)
-class Work:
-    """One request's rows."""
-
-    prompts: dict[str, str]  # by the row's number
-    tries: int = 0
-
-    def apart(self, rows: Sequence[str]) -> list["Work"]:
-        return [Work({row: self.prompts[row]}) for row in rows]
+_KNOWN_GOOD = 3
 
 
-def backlog(
+def unanswered(
     queue: Queue, journal: Journal, variant: TaskVariant
 ) -> Iterator[tuple[list[Work], list[Entry]]]:
-    """Batch by batch: what to send, and the outcomes of rows that cannot be sent.
+    """Yield, batch by batch, what to send and the outcomes of the rows that cannot be sent.
 
-    A pack holds the same rows whenever the job is resumed, since a label may depend on them.
+    A pack holds the same rows whenever the job is resumed, since a label may depend on them. So the
+    rest of one that was partly answered is asked row by row.
     """
-    render, size = renderer(variant.task.template), variant.pack_size
+    render, size, shape = renderer(variant.task.template), variant.pack_size, variant.shape
     pack: dict[str, str] = {}
     members, is_fresh = 0, True
 
-    def closed() -> list[Work]:
-        return [Work(pack)] if is_fresh and pack else Work(pack).apart(list(pack))
+    def work_for(prompts: dict[str, str]) -> list[Work]:
+        if size == 1:
+            return list(map(Work, shape.requests(prompts, 0)))
+        parts = [prompts] if is_fresh and prompts else [dict([row]) for row in prompts.items()]
+        return [Work(shape.requests(part, 0)[0], part) for part in parts]
 
     for batch in queue.batches():
         known = {row: outcome for row, outcome, _ in journal.between(batch.rows)}
@@ -51,14 +48,30 @@ def backlog(
                     unsendable.append(Entry(row, outcome, json.dumps(str(error))))
                     continue
             members, is_fresh = members + 1, is_fresh and before is None
-            if members == size:
-                works += closed()
+            if members == size > 1:
+                works += work_for(pack)
                 pack, members, is_fresh = {}, 0, True
+        if size == 1:  # the whole batch's requests are made at once, which is quicker
+            works, pack = work_for(pack), {}
         yield works, unsendable
-    yield closed(), []
+    yield work_for(pack), []
+
+
+def answered_before(queue: Queue, journal: Journal, variant: TaskVariant) -> list[Request]:
+    """Return the requests of a few rows that already have a valid answer, to check servers with."""
+    render = renderer(variant.task.template)
+    for batch in queue.batches() if journal.count("valid") else ():
+        valid = (row for row, outcome, _ in journal.between(batch.rows) if outcome == "valid")
+        if rows := list(islice(valid, _KNOWN_GOOD)):
+            texts = {str(row): texts_of(batch.values[row - batch.rows.start][:-1]) for row in rows}
+            fields = {row: dict(zip(queue.fields, texts[row], strict=True)) for row in texts}
+            return [variant.shape.requests({row: render(row, fields[row])}, 0)[0] for row in fields]
+    return []
 
 
 class _Unsendable(Exception):
+    """A row cannot be sent, and gets `outcome`."""
+
     def __init__(self, outcome: str, cause: str) -> None:
         super().__init__(cause)
         self.outcome = outcome

@@ -1,38 +1,47 @@
-"""A labelling job from start to end: it checks, sends what is still needed, and writes the file."""
+"""The steps of `label`: check the job, send the rows that need an answer, and write the file."""
 
+import asyncio
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, aclosing, closing
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
 from evalkit import clock
 from evalkit.analysis.labelling import JobResult
+from evalkit.client.engines.probe import Unusable
 from evalkit.data.queue import QueueSource
 from evalkit.data.writers import writer_for
 from evalkit.errors import EvalkitError, InputError
-from evalkit.execution.actors import Crew, crew_of
+from evalkit.execution.backlog import Work
+from evalkit.execution.failures import JOB, WorkStopped
+from evalkit.execution.loads import ClosedLoop
 from evalkit.execution.progress import Progress
-from evalkit.files import is_out_of_space
+from evalkit.execution.scheduler import Executor, Workload
+from evalkit.execution.sender import Sink
+from evalkit.execution.workers import open_executor
+from evalkit.servers.process import KeptServer
+from evalkit.servers.session import ServerSession
 from evalkit.store.journal import Journal, JournalHeader, open_journal
+from evalkit.store.manifest import BackendFacts
 from evalkit.task.variant import TaskVariant
 from evalkit.text import counted, duration, figure
+from evalkit.workflows.label.backlog import answered_before, unanswered
 from evalkit.workflows.label.choice import Choice
-from evalkit.workflows.label.couriers import Carrier
+from evalkit.workflows.label.journal_writer import JournalWriter
 from evalkit.workflows.label.output import Output, require_replaceable
 from evalkit.workflows.label.queue import Queue
-from evalkit.workflows.label.scribe import Scribe
-from evalkit.workflows.label.servers import Servers, reached
-from evalkit.workflows.label.sitting import send_all
-from evalkit.workflows.race.start import RunOptions
+from evalkit.workflows.label.servers import CheckedServer, check_server
+from evalkit.workflows.race.start import RunOptions, resumable
 
 _GO_ON = "what is labelled is kept; go on with the same command and --resume"
 
 
 def label_queue(choice: Choice, source: QueueSource, options: RunOptions) -> JobResult:
-    path, began = options.output, clock.now()
+    """Label every row of a queue into the file `options.output`, keeping a journal beside it."""
+    path, began, progress = options.output, clock.now(), Progress(quiet=options.quiet)
     writer_for(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
@@ -47,16 +56,12 @@ def label_queue(choice: Choice, source: QueueSource, options: RunOptions) -> Job
         queue = Queue(source, list(choice.plan.panel.items[0].fields))
         if before:
             _require_the_same_job(before, queue, choice.variant)
-        crew = None
-        if options.workers is not None or options.ray is not None:
-            crew = stack.enter_context(crew_of(Carrier, options.workers, options.ray))
-        job = _Job(
-            choice, queue, Output(path, queue, choice.variant), Progress(quiet=options.quiet)
-        )
-        with job.stopping_cleanly(journal):
-            scribe, servers = clock.run(job.send(journal, before, crew, began))
-            job.output.write(journal, scribe.head.output_digests, scribe.save)
-        return job.summary(scribe, servers)
+        execute, _ = stack.enter_context(open_executor(options.workers, options.ray))
+        job = _Job(choice, queue, journal, Output(path, queue, choice.variant), execute, progress)
+        with resumable(path, _GO_ON, progress):
+            writer, server = clock.run(job.send(before, began))
+            job.output.write(journal, writer.header.output_digests, writer.save)
+        return job.summary(writer, server)
 
 
 def _task_digest(variant: TaskVariant) -> str:
@@ -75,54 +80,91 @@ def _require_the_same_job(before: JournalHeader, queue: Queue, variant: TaskVari
 
 @dataclass(frozen=True)
 class _Job:
+    """A job whose input and output have been checked."""
+
     choice: Choice
     queue: Queue
+    journal: Journal
     output: Output
+    execute: Executor
     progress: Progress
 
     async def send(
-        self, journal: Journal, before: JournalHeader | None, crew: Crew | None, began: float
-    ) -> tuple[Scribe, Servers]:
+        self, before: JournalHeader | None, began: float
+    ) -> tuple[JournalWriter, CheckedServer]:
+        """Reach the server, and go on until every row has an outcome in the journal."""
         choice, queue, progress = self.choice, self.queue, self.progress
-        async with reached(choice, before.backend if before else None) as servers:
-            head = before or JournalHeader(
-                input_digest=queue.digest,
-                task_digest=_task_digest(choice.variant),
-                backend=servers.facts,
-            )
-            scribe = Scribe(journal, head, progress, began)
-            scribe.save()
-            for warning in self._warnings(servers):
-                progress.say(f"Warning: {warning}")
-            left, rate = queue.rows - scribe.valid, self._measured_rate(servers)
-            title = f"Labelling {counted(left, 'row')}: {choice.condition}"
-            title += ", SIMULATED" * _is_simulated(servers)
-            progress.say(title + (f"; it should take {duration(left / rate)}" if rate else ""))
-            at, done = clock.now(), progress.returned
-            with progress.showing(title, queue.rows, lambda: self._status(at, done, rate)):
-                await send_all(choice, servers, queue, scribe, crew)
-        return scribe, servers
+        options = {"may_linger": before is not None, "needs_every_replica": False}
+        with closing(KeptServer()) as kept:
+            session = choice.plan.session(choice.condition.backend, BackendFacts(), kept, **options)
+            async with aclosing(session):
+                unrecorded = Sink(lambda _: None, progress.say)
+                begun_with = before.backend if before else None
+                server = await check_server(choice, session, begun_with, unrecorded)
+                header = before or JournalHeader(
+                    input_digest=queue.digest,
+                    task_digest=_task_digest(choice.variant),
+                    backend=server.facts,
+                )
+                writer = JournalWriter(self.journal, header, server.variant, progress, began)
+                writer.save()
+                with self._announced(server, queue.rows - writer.valid):
+                    await self._send_rows(session, server.variant, writer)
+        return writer, server
 
-    @contextmanager
-    def stopping_cleanly(self, journal: Journal) -> Iterator[None]:
+    async def _send_rows(
+        self, session: ServerSession, variant: TaskVariant, writer: JournalWriter
+    ) -> None:
+        load, batches = self.choice.condition.load, unanswered(self.queue, self.journal, variant)
+        workload = Workload(
+            endpoint=(await session.server_for(load)).endpoint,
+            limiter=session.settings.limiter,
+            load=ClosedLoop(load.concurrency),
+            policy=JOB,
+            probes=session.probes,
+            variant=variant,
+            known_good=answered_before(self.queue, self.journal, variant),
+            longest_wait_s=session.settings.start_timeout_s,
+        )
+
+        async def source() -> list[Work]:
+            for works, unsendable in batches:
+                if unsendable:
+                    await writer.write(unsendable)
+                if works:
+                    return works
+            return []
+
+        sink = Sink(
+            writer.record, self.progress.say, writer.store, partial(session.reconnect, load)
+        )
+        sending = asyncio.ensure_future(self.execute(workload, source, sink))
+        saving = asyncio.ensure_future(writer.keep_saving())
         try:
-            yield
-        except KeyboardInterrupt:
-            self.progress.say(f"Stopped: {_GO_ON}")
-            raise
-        except InputError:
-            raise
-        except EvalkitError as error:
+            done, _ = await asyncio.wait([sending, saving], return_when=asyncio.FIRST_COMPLETED)
+            await done.pop()
+        except Unusable as error:
             cause = self.choice.plan.secrets.scrub(str(error))
-            raise EvalkitError(f"{cause}; {_GO_ON}" if journal.head() else cause) from None
-        except OSError as error:
-            if not is_out_of_space(error):
-                raise
-            message = f"cannot write {self.output.path} ({error.strerror}); {_GO_ON}"
-            raise EvalkitError(message) from None
+            raise (WorkStopped if self.journal.head() else EvalkitError)(cause) from None
+        finally:
+            sending.cancel()
+            saving.cancel()
+            await asyncio.wait([sending, saving])
 
-    def summary(self, scribe: Scribe, servers: Servers) -> JobResult:
-        tally, head, rate = self.output.tally, scribe.head, self._measured_rate(servers)
+    def _announced(self, server: CheckedServer, rows_left: int) -> AbstractContextManager[object]:
+        """Say what is about to be done, and return the context that shows its progress."""
+        progress, rate = self.progress, self._measured_rate(server)
+        for warning in self._warnings(server):
+            progress.say(f"Warning: {warning}")
+        title = f"Labelling {counted(rows_left, 'row')}: {self.choice.condition}"
+        title += ", SIMULATED" if server.is_simulated else ""
+        progress.say(title + (f"; it should take {duration(rows_left / rate)}" if rate else ""))
+        status = partial(self._status, clock.now(), progress.returned, rate)
+        return progress.showing(title, self.queue.rows, status)
+
+    def summary(self, writer: JournalWriter, server: CheckedServer) -> JobResult:
+        """Sum up the job, once its output is written."""
+        tally, head, rate = self.output.tally, writer.header, self._measured_rate(server)
         sent = self.queue.rows - tally.outcomes["no_text"]
         renamed = [
             f"The input has a column {old}, so ours is {new}."
@@ -130,29 +172,29 @@ class _Job:
         ]
         return JobResult(
             output=str(self.output.path),
-            journal=str(scribe.journal.path),
-            simulated=_is_simulated(servers),
+            journal=str(self.journal.path),
+            simulated=server.is_simulated,
             condition=self.choice.condition,
             settings=dict(self.choice.plan.settings),
             rows=self.queue.rows,
             outcomes=dict(tally.outcomes.most_common()),
-            labels={field: dict(own.most_common()) for field, own in tally.labels.items()},
+            labels={field: dict(counts.most_common()) for field, counts in tally.labels.items()},
             added_columns=self.output.added,
             examples=list(tally.examples.values()),
             requests=head.requests,
             spent_s=head.spent_s,
             forecast_s=sent / rate if rate else None,
             cost=head.usage.cost(self.choice.backend, head.spent_s),
-            warnings=self._warnings(servers),
+            warnings=self._warnings(server),
             notes=renamed + self.queue.table.notes,
         )
 
-    def _warnings(self, servers: Servers) -> list[str]:
-        return self.choice.warnings + servers.warnings + self.queue.table.warnings
+    def _warnings(self, server: CheckedServer) -> list[str]:
+        return self.choice.warnings + server.warnings + self.queue.table.warnings
 
-    def _measured_rate(self, servers: Servers) -> float | None:
-        """It forecasts nothing for another server or another request."""
-        return None if servers.unlike_the_run else self.choice.measured_rate
+    def _measured_rate(self, server: CheckedServer) -> float | None:
+        """Return the rate that the run measured, unless the server or the request is another."""
+        return None if server.unlike_the_run else self.choice.measured_rate
 
     def _status(self, began: float, done_before: int, forecast: float | None) -> str:
         if not (done := self.progress.returned - done_before):
@@ -161,7 +203,3 @@ class _Job:
         against = f" against a forecast of {figure(forecast)}" if forecast else ""
         left_s = (self.queue.rows - self.progress.returned) / rate
         return f"{figure(rate)} rows/s{against}; about {duration(left_s)} left"
-
-
-def _is_simulated(servers: Servers) -> bool:
-    return bool(servers.facts.identity and servers.facts.identity.simulated)

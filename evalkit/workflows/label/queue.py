@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from evalkit.data.queue import QueueSource
 from evalkit.data.sources.table import Table
+from evalkit.data.writers import ABSENT
 from evalkit.errors import InputError
 
-ABSENT: Any = object()  # a key that a JSON record does not have
 _BATCH_ROWS = 256
 
 

@@ -1,92 +1,56 @@
-"""Reaching the backend's servers, and settling the exact request."""
+"""Check a job's server against the one that was measured or begun with, and settle its request."""
 
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 
 import msgspec
 
-from evalkit.client.engines.probe import Unreachable
 from evalkit.errors import InputError
-from evalkit.execution.asker import asking
-from evalkit.servers.identify import as_one
-from evalkit.servers.process import KeptServer
-from evalkit.servers.server import Access, Server
+from evalkit.execution.sender import Sink
 from evalkit.servers.session import ServerSession
 from evalkit.store.manifest import BackendFacts, ExampleRequest, Identity, SetupFacts
-from evalkit.store.race import Backend
 from evalkit.task.variant import TaskVariant
 from evalkit.workflows.label.choice import Choice
-from evalkit.workflows.label.replica import Site
 from evalkit.workflows.preflight.classification import learn_tasks
 
 _OF_THE_LABELS = ("engine", "model", "source", "digest", "revision", "quantization", "simulated")
 
 
 @dataclass(frozen=True)
-class Servers:
-    sites: list[Site]
+class CheckedServer:
+    """A job's server, and how it differs from what was expected."""
+
     facts: BackendFacts
-    variant: TaskVariant  # as they are asked it
+    variant: TaskVariant  # as it is asked
     unlike_the_run: list[str]
     unlike_its_start: list[str]  # of a resumed job
 
     @property
     def warnings(self) -> list[str]:
-        problems = [one.message for one in self.facts.problems]
-        return [*self.unlike_the_run, *self.unlike_its_start, *problems]
+        """The differences, and what the preflight found."""
+        found = [finding.message for finding in self.facts.problems]
+        return [*self.unlike_the_run, *self.unlike_its_start, *found]
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether it is the simulator."""
+        return bool(self.facts.identity and self.facts.identity.simulated)
 
 
-@asynccontextmanager
-async def reached(choice: Choice, before: BackendFacts | None) -> AsyncIterator[Servers]:
-    """`before` is what a resumed job began with. One replica that answers is enough."""
-    async with AsyncExitStack() as stack:
-        sites = _sites(
-            choice, stack.enter_context(closing(KeptServer())), resumed=before is not None
-        )
-        for site in sites:
-            await stack.enter_async_context(aclosing(site.turn))
-        servers = await _those_that_answer(sites)
-        identity = as_one([one.identity for one in servers], None)
-        if before:
-            _require_the_same_model(before, identity)
-        facts = await _request_facts(choice, servers[0], identity, before or choice.measured)
-        for site in sites:
-            site.turn.learn(identity=identity, **facts.dialect._asdict())
-            if site.server:
-                site.server = await site.turn.server_for(site.load)
-        name = choice.variant.name
-        if before and (keys := _keys_that_differ(before.setups, facts.setups[name].request, name)):
-            raise InputError(f"cannot resume: the request has changed ({keys})")
-        variant = choice.variant.constrained(facts.setups[name].form)
-        upgrades = identity.changes_from(before.identity) if before and before.identity else []
-        since = [f"the server has changed since the job began: {one}" for one in upgrades]
-        yield Servers(sites, facts, variant, _unlike(choice.measured, facts, name), since)
-
-
-def _sites(choice: Choice, kept: KeptServer, *, resumed: bool) -> list[Site]:
-    plan, name, backend = choice.plan, choice.condition.backend, choice.backend
-
-    def site_of(part: Backend) -> Site:
-        own = replace(plan, launchers={name: replace(plan.launchers[name], backend=part)})
-        access = Access(plan=own, backend=name, kept=kept, may_linger=resumed)
-        return Site(ServerSession(access, BackendFacts()), choice.condition.load, len(part.urls))
-
-    if backend.managed:
-        return [site_of(backend)]
-    return [site_of(msgspec.structs.replace(backend, url=url)) for url in backend.urls]
-
-
-async def _those_that_answer(sites: list[Site]) -> list[Server]:
-    servers, errors = [], []
-    for site in sites:
-        try:
-            servers.append(await site.connect())
-        except Unreachable as error:
-            errors.append(error)
-    if not servers:
-        raise errors[0]
-    return servers
+async def check_server(
+    choice: Choice, session: ServerSession, before: BackendFacts | None, sink: Sink
+) -> CheckedServer:
+    """Reach the server and settle the request. `before` is what a resumed job began with."""
+    identity, name = (await session.server_for(choice.condition.load)).identity, choice.variant.name
+    if before:
+        _require_the_same_model(before, identity)
+    facts = await _request_facts(choice, session, before or choice.measured, sink)
+    session.learn(**facts.dialect._asdict())
+    if before and (keys := _keys_that_differ(before.setups, facts.setups[name].request, name)):
+        raise InputError(f"cannot resume: the request has changed ({keys})")
+    variant = choice.variant.constrained(facts.setups[name].form)
+    upgrades = identity.changes_from(before.identity) if before and before.identity else []
+    since = [f"the server has changed since the job began: {change}" for change in upgrades]
+    return CheckedServer(facts, variant, _unlike(choice.measured, facts, name), since)
 
 
 def _require_the_same_model(before: BackendFacts, now: Identity) -> None:
@@ -101,19 +65,23 @@ def _require_the_same_model(before: BackendFacts, now: Identity) -> None:
 
 
 async def _request_facts(
-    choice: Choice, server: Server, identity: Identity, known: BackendFacts | None
+    choice: Choice, session: ServerSession, known: BackendFacts | None, sink: Sink
 ) -> BackendFacts:
-    """As they were measured or begun with. Only an engine that is new to the task is checked."""
-    variant, problems = choice.variant, []
+    """Take the request's form from `known`, or from a preflight if the engine is another."""
+    variant, load, problems = choice.variant, choice.condition.load, []
+    server = await session.server_for(load)
+    identity = server.identity
     if known and known.identity and known.identity.engine == identity.engine:
         form, dialect = known.setups[variant.name].form, known.dialect
     else:
-        async with asking(server.endpoint, "check", lambda _: None) as asker:
-            learned = await learn_tasks(asker, [variant], server, check=True)
+        async with session.requester(load, "check", sink) as requester:
+            # One replica speaks for all, since the others may be away.
+            first = replace(requester, replicas=server.reached[:1])
+            learned = await learn_tasks(first, [variant], server, check=True)
         form, dialect = learned.setups[variant.name].form, learned.dialect
-        problems = [one for one in learned.problems if one.code != "failures"]
+        problems = [finding for finding in learned.problems if finding.code != "failures"]
     constrained = variant.constrained(form)
-    example = server.endpoint.speaking(dialect).example(constrained.first_request)
+    example = server.endpoint.with_dialect(dialect).example(constrained.first_request)
     setups = {variant.name: SetupFacts(request=example, form=form)}
     return BackendFacts(identity=identity, setups=setups, problems=problems, **dialect._asdict())
 
@@ -126,7 +94,7 @@ def _unlike(measured: BackendFacts | None, facts: BackendFacts, variant: str) ->
         for key, old, new in facts.identity.differences_from(measured.identity)
         if old is not None or key != "slots"
     ]
-    found = [f"this is not the server that was measured: {', '.join(changes)}"] * bool(changes)
+    found = [f"this is not the server that was measured: {', '.join(changes)}"] if changes else []
     if keys := _keys_that_differ(measured.setups, facts.setups[variant].request, variant):
         found.append(f"the request is not the one that was measured: it differs in {keys}")
     return found
@@ -135,7 +103,7 @@ def _unlike(measured: BackendFacts | None, facts: BackendFacts, variant: str) ->
 def _keys_that_differ(
     setups: dict[str, SetupFacts], now: ExampleRequest | None, variant: str
 ) -> str:
-    """The messages are the task's, which is held to its digest, and the model is the server's."""
+    """List the keys in which two requests differ. Messages and model are checked elsewhere."""
     if not now or not (then := setups[variant].request):
         return ""
     ours = msgspec.json.decode(msgspec.json.encode(now.body))

@@ -1,44 +1,56 @@
 """All that is settled before the first request: the race, what it asks, and how servers start."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from evalkit.data.panel import LoadedPanel, read_panel
 from evalkit.errors import InputError
-from evalkit.execution.arrivals import Arrivals
+from evalkit.execution.loads import ClosedLoop, LoadPattern, OpenLoop
 from evalkit.execution.rate_limit import RateLimiter
 from evalkit.open_files import allow_connections
 from evalkit.servers.launcher import Launcher
+from evalkit.servers.process import KeptServer
+from evalkit.servers.server import ServerSettings
+from evalkit.servers.session import ServerSession
 from evalkit.store.conditions import Load
+from evalkit.store.manifest import BackendFacts
 from evalkit.store.race import Race, Setting
 from evalkit.store.reader import StoredRun
 from evalkit.store.secrets import Secrets
-from evalkit.task.decode import decode_variants
+from evalkit.task.decode import DecodeVariant, decode_variants
+from evalkit.task.request import Request
 from evalkit.task.variant import TaskVariant, Variant
 from evalkit.workflows.plan.arrival_input import NO_PACKS, check_arrivals
-from evalkit.workflows.plan.race_input import RaceInput
+from evalkit.workflows.plan.race_input import RaceInput, request_headers
 from evalkit.workflows.plan.variant_input import variants_of
+
+_PROBES = 8
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A race, with what it asks and how each of its servers is started."""
+
     race: Race
     base: Path  # where servers are started
     secrets: Secrets
     panel: LoadedPanel | None  # a decode run has none
     variants: Mapping[str, Variant]
     launchers: Mapping[str, Launcher]
-    throttles: Mapping[str, RateLimiter]
+    limiters: Mapping[str, RateLimiter]
     settings: Mapping[str, Setting]
     skipped: Mapping[str, str]  # why a variant that the task cannot take was left out
     search_rows: int | None = None  # in a tune, which keeps a server up for its next trial
+    longest_start_s: float = math.inf  # in a tune, of any server but the baseline's
 
     def loads_of(self, backend: str) -> list[Load] | None:
-        """None where they must be searched for."""
+        """Return a backend's loads, or None where they must be searched for."""
         levels, rates = self.race.levels_of(backend), self.race.rate
         if isinstance(rates, str) or self.race.is_searched(backend):
             return None
@@ -46,20 +58,58 @@ class Plan:
             return [self.arrivals_on(backend, rate) for rate in sorted(set(rates))]
         return [Load(level) for level in levels or ()]
 
-    def arrivals(self, load: Load, latency_s: float | None, draw: object) -> Arrivals | None:
-        """Return the schedule of arrivals. One `draw` gives every backend the same bursts."""
-        if not load.rate or not latency_s:
-            return None
-        return Arrivals(load.rate, latency_s, self.race.deadline, f"{self.race.seed}/{draw}")
+    def load_pattern(self, load: Load, latency_s: float | None, draw: object) -> LoadPattern:
+        """Return how a load is sent. It is padded if one request's `latency_s` is given.
+
+        One `draw` gives every backend, at every rate, the same bursts of arrivals.
+        """
+        if load.rate and latency_s:
+            return OpenLoop(load.rate, latency_s, self.race.deadline, f"{self.race.seed}/{draw}")
+        return ClosedLoop(load.concurrency, latency_s)
+
+    def variant_on(self, facts: BackendFacts, name: str) -> Variant:
+        """Return a variant as one backend is asked it."""
+        return self.variants[name].constrained(facts.setups[name].form)
+
+    def unscored_requests(self, variant: Variant) -> list[Request]:
+        """Return the requests for warm-ups, checks and searches. Each is marked when it is sent."""
+        if isinstance(variant, DecodeVariant):
+            return [variant.short_request()]
+        if self.search_rows:  # a tune's other rows must meet no server before they confirm
+            return variant.requests(islice(variant.prompts, self.search_rows))
+        return variant.shuffled(self.race.seed, 0)
+
+    def session(
+        self, name: str, facts: BackendFacts, kept: KeptServer, **options: Any
+    ) -> ServerSession:
+        """Return a session with one backend. The `options` are further `ServerSettings`."""
+        backend, first = self.race.backends[name], next(iter(self.variants.values()))
+        longest_s = math.inf if name == next(iter(self.race.backends)) else self.longest_start_s
+        settings = ServerSettings(
+            name=name,
+            race=self.race,
+            launcher=self.launchers[name],
+            base=self.base,
+            headers=request_headers(backend),
+            secrets=self.secrets,
+            limiter=self.limiters[name],
+            kept=kept,
+            start_timeout_s=min(backend.start_timeout, longest_s),
+            keeps_running=name in self.settings or bool(self.search_rows),
+            **options,
+        )
+        plain = first.shaped("default") if isinstance(first, TaskVariant) else first
+        return ServerSession(settings, facts, self.unscored_requests(plain)[:_PROBES])
 
     def arrivals_on(self, backend: str, rate: float) -> Load:
+        """Return the load of an arrival rate, with the slots that its server is started with."""
         levels = self.race.levels_of(backend)
         is_sized = self.launchers[backend].starts_for_each_load
         return Load(levels[-1] if levels and is_sized else 0, rate)
 
 
 def plan_classification(given: RaceInput, original: StoredRun | None = None) -> Plan:
-    """An `original` has its panel and variants raced, in place of the race's own."""
+    """Plan a race on a panel. An `original` run gives the panel and the variants instead."""
     if original and original.panel:
         return _plan(
             given,
@@ -72,6 +122,7 @@ def plan_classification(given: RaceInput, original: StoredRun | None = None) -> 
 
 
 def panel_of(race: Race) -> LoadedPanel:
+    """Open the panel that a race names."""
     if race.panel is None:
         hint = "; a race with prompt_tokens is for `evalkit decode`" if race.prompt_tokens else ""
         raise InputError(f"no panel to race on: give --panel, or panel in the race file{hint}")
@@ -79,16 +130,18 @@ def panel_of(race: Race) -> LoadedPanel:
 
 
 def plan_on(given: RaceInput, panel: LoadedPanel) -> Plan:
+    """Plan a race on the given panel."""
     race = replace(given.race, prompt_tokens=[])
     variants, skipped = variants_of(panel, race.variants)
     if race.rate:
-        skipped |= {one.name: NO_PACKS for one in variants[1:] if one.items_a_request > 1}
-    plan = _plan(given, race, panel, [one for one in variants if one.name not in skipped], skipped)
+        skipped |= {v.name: NO_PACKS for v in variants[1:] if v.items_a_request > 1}
+    plan = _plan(given, race, panel, [v for v in variants if v.name not in skipped], skipped)
     check_arrivals(race, given.stated, panel.variant, plan.launchers)
     return plan
 
 
 def plan_decode(given: RaceInput) -> Plan:
+    """Plan a race of token speed on seeded prompts."""
     steady = "method" in given.stated and given.race.method == "steady"
     if given.race.panel is None and (steady or given.race.cache == "off"):
         raise InputError("decode's protocol fixes the method (batch) and the cache (shared)")
@@ -110,32 +163,34 @@ def _plan(
     skipped: Mapping[str, str],
 ) -> Plan:
     allow_connections(max(level for name in race.backends for level in race.levels_of(name) or [1]))
-    tasks = [one for one in variants if isinstance(one, TaskVariant)]
+    tasks = [variant for variant in variants if isinstance(variant, TaskVariant)]
     # Their tasks are stored whole, and the paths that they came from are the user's own business.
-    race = replace(race, variants={one.name: {} for one in tasks[1:]})
-    asked = chain(*(one.texts() for one in tasks), panel.references.values() if panel else ())
+    race = replace(race, variants={task.name: {} for task in tasks[1:]})
+    asked = chain(*(task.texts() for task in tasks), panel.references.values() if panel else ())
     context = max(variant.context for variant in variants)
     return Plan(
         race=race,
         base=given.base,
         secrets=Secrets(race, asked),
         panel=panel,
-        variants={one.name: one for one in variants},
+        variants={variant.name: variant for variant in variants},
         launchers={
-            name: Launcher.of(one, given.base, context) for name, one in race.backends.items()
+            name: Launcher.of(backend, given.base, context)
+            for name, backend in race.backends.items()
         },
-        throttles=_throttles(race),
+        limiters=_limiters(race),
         settings=given.settings,
         skipped=skipped,
     )
 
 
-def _throttles(race: Race) -> dict[str, RateLimiter]:
-    """Backends that differ only in their requests are under one limit."""
+def _limiters(race: Race) -> dict[str, RateLimiter]:
+    """Give one rate limiter to all the backends that differ only in their requests."""
     shared: dict[object, RateLimiter] = {}
     return {
         name: shared.setdefault(
-            (*one.urls, one.api_key_env, one.max_per_minute), RateLimiter(one.max_per_minute)
+            (*backend.urls, backend.api_key_env, backend.max_per_minute),
+            RateLimiter(backend.max_per_minute),
         )
-        for name, one in race.backends.items()
+        for name, backend in race.backends.items()
     }

@@ -6,7 +6,7 @@ from itertools import chain, cycle, islice
 from msgspec.structs import replace
 
 from evalkit.client.engines.probe import Unusable
-from evalkit.execution.asker import Asker
+from evalkit.execution.sender import Requester
 from evalkit.servers.server import Server
 from evalkit.store.facts import Response
 from evalkit.store.manifest import Counted, Dialect, Identity, SetupFacts, StoredFinding
@@ -26,23 +26,25 @@ _TYPICAL_TRIES = 3
 
 
 async def learn_tasks(
-    asker: Asker, variants: list[TaskVariant], server: Server, *, check: bool
+    requester: Requester, variants: list[TaskVariant], server: Server, *, check: bool
 ) -> PreflightResult:
     """The first is the panel's own. Raises Unusable if the backend cannot answer that one."""
     dialect, canaries, problems, setups = Dialect(), list[Response](), list[StoredFinding](), {}
     if check:
         plain = variants[0].shaped("default")
         shortest = _by_length(plain)[0]
-        dialect, canaries = await _first_contact(asker, shortest)
-        asker = asker.speaking(dialect)
+        dialect, canaries = await _first_contact(requester, shortest)
+        requester = requester.with_dialect(dialect)
         problems += [*dropped_fields(dialect), *thinking_problems(shortest, canaries)]
         problems += schema_problems(canaries)
         problems += await listing_problems(server, canaries[0])
     for variant in variants:
         try:
-            constrained = await constrained_for(asker, variant, check=check)
+            constrained = await constrained_for(requester, variant, check=check)
             seen, own = (
-                await _try(asker, constrained, server, canaries[0]) if check else (SetupFacts(), [])
+                await _try(requester, constrained, server, canaries[0])
+                if check
+                else (SetupFacts(), [])
             )
         except UnsupportedShape as error:
             if variant is variants[0]:
@@ -53,19 +55,19 @@ async def learn_tasks(
             continue
         named = None if variant is variants[0] else variant.name
         problems += [replace(one, variant=named) for one in own if one not in problems]
-        example = asker.endpoint.example(constrained.first_request)
+        example = requester.endpoint.example(constrained.first_request)
         setups[variant.name] = replace(seen, request=example, form=constrained.form)
     return PreflightResult(setups, dialect, problems)
 
 
-async def _first_contact(asker: Asker, request: Request) -> tuple[Dialect, list[Response]]:
-    dialect = await cap_dialect(asker, request)
-    canaries = await schema_canaries(asker.speaking(dialect), request)
+async def _first_contact(requester: Requester, request: Request) -> tuple[Dialect, list[Response]]:
+    dialect = await cap_dialect(requester, request)
+    canaries = await schema_canaries(requester.with_dialect(dialect), request)
     if (
         any(map(is_rejected, canaries))
-        and (other := await adapted(asker, request, dialect)) != dialect
+        and (other := await adapted(requester, request, dialect)) != dialect
     ):
-        return other, await schema_canaries(asker.speaking(other), request)
+        return other, await schema_canaries(requester.with_dialect(other), request)
     return dialect, canaries
 
 
@@ -74,12 +76,12 @@ def _by_length(variant: TaskVariant) -> list[Request]:
 
 
 async def _try(
-    asker: Asker, variant: TaskVariant, server: Server, canary: Response
+    requester: Requester, variant: TaskVariant, server: Server, canary: Response
 ) -> tuple[SetupFacts, list[StoredFinding]]:
     """What one request takes, and what is wrong."""
     by_length = _by_length(variant)
-    long_reply = await asker.ask(longest := by_length[-1])
-    typical = await _typical_reply(asker, by_length)
+    long_reply = await requester.ask(longest := by_length[-1])
+    typical = await _typical_reply(requester, by_length)
     if _refused(typical) and _refused(long_reply) and _always_fails(typical, canary):
         raise UnsupportedShape(
             f"it cannot answer the task: {typical.error}{advice_on(typical, server.unlisted)}"
@@ -113,10 +115,10 @@ def _invalid_answers(variant: TaskVariant, replies: list[Response]) -> Iterator[
                 yield StoredFinding(code="failures", message=message)
 
 
-async def _typical_reply(asker: Asker, by_length: list[Request]) -> Response:
+async def _typical_reply(requester: Requester, by_length: list[Request]) -> Response:
     """One item may fail by luck, or for reasons of its own, so its neighbours are tried too."""
     for request in islice(cycle(by_length[len(by_length) // 2 :]), _TYPICAL_TRIES):
-        reply = await asker.ask(request)
+        reply = await requester.ask(request)
         if reply.failure not in ("cut", "server"):
             break
     return reply

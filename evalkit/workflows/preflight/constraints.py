@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from evalkit.execution.asker import Asker
+from evalkit.execution.sender import Requester
 from evalkit.store.facts import Response
 from evalkit.store.manifest import StoredFinding
 from evalkit.task.request import Request
@@ -21,9 +21,9 @@ def _roomy(request: Request) -> Request:
     return request.capped(max(request.decoding.max_tokens, _ROOM))
 
 
-async def schema_canaries(asker: Asker, request: Request) -> list[Response]:
+async def schema_canaries(requester: Requester, request: Request) -> list[Response]:
     forcing = replace(_roomy(request), schema=closed_object({_KEY: _ONE_VALUE}))
-    return [await asker.ask(forcing, replica) for replica in asker.replicas]
+    return [await requester.ask(forcing, replica) for replica in requester.replicas]
 
 
 def schema_problems(canaries: list[Response]) -> Iterator[StoredFinding]:
@@ -49,14 +49,14 @@ def _ignored_schema(reply: Response) -> bool:
         return True
 
 
-async def unenforced(asker: Asker, request: Request) -> str | None:
+async def unenforced(requester: Requester, request: Request) -> str | None:
     """How a bare answer escaped its constraint, on any replica."""
     if request.choices:
         forcing, expected = replace(_roomy(request), choices=(_VALUE,)), _VALUE
     else:
         forcing, expected = replace(_roomy(request), schema=_ONE_VALUE), as_json(_VALUE)
-    for replica in asker.replicas:
-        reply = await asker.ask(forcing, replica)
+    for replica in requester.replicas:
+        reply = await requester.ask(forcing, replica)
         if reply.failure:
             return f"the server refused its constraint: {reply.error}"
         if reply.text.strip().removeprefix(request.prefill.strip()).strip() != expected:

@@ -1,7 +1,7 @@
 """How many words a backend counts as each of a decode run's prompt lengths."""
 
 from evalkit.client.engines.probe import Unusable
-from evalkit.execution.asker import Asker
+from evalkit.execution.sender import Requester
 from evalkit.store.manifest import Dialect, SetupFacts, StoredFinding
 from evalkit.task.decode import DecodeVariant
 from evalkit.workflows.preflight.access import advice_on
@@ -14,23 +14,25 @@ _SAMPLE_WORDS = 50
 
 
 async def learn_lengths(
-    asker: Asker, variants: list[DecodeVariant], *, check: bool
+    requester: Requester, variants: list[DecodeVariant], *, check: bool
 ) -> PreflightResult:
     """The variants are in rising length. Raises Unusable if not even the first fits."""
     dialect, problems, setups = Dialect(), list[StoredFinding](), dict[str, SetupFacts]()
     if check:
         short = variants[0].short_request()
-        dialect = await cap_dialect(asker, short)
-        if is_rejected(reply := await asker.speaking(dialect).ask(short.capped(16))):
-            dialect = await adapted(asker, short, dialect)
-            reply = await asker.speaking(dialect).ask(short.capped(16))
-        asker = asker.speaking(dialect)
+        dialect = await cap_dialect(requester, short)
+        if is_rejected(reply := await requester.with_dialect(dialect).ask(short.capped(16))):
+            dialect = await adapted(requester, short, dialect)
+            reply = await requester.with_dialect(dialect).ask(short.capped(16))
+        requester = requester.with_dialect(dialect)
         problems += [*dropped_fields(dialect), *thinking_problems(short, [reply])]
-    overhead = await _count_tokens(asker, variants[0], 0)
-    per_word = (await _count_tokens(asker, variants[0], _SAMPLE_WORDS) - overhead) / _SAMPLE_WORDS
+    overhead = await _count_tokens(requester, variants[0], 0)
+    per_word = (
+        await _count_tokens(requester, variants[0], _SAMPLE_WORDS) - overhead
+    ) / _SAMPLE_WORDS
     for variant in variants:
         try:
-            words = await _fit(asker, variant, overhead, per_word)
+            words = await _fit(requester, variant, overhead, per_word)
         except Unusable as error:
             if not setups:
                 raise
@@ -40,13 +42,13 @@ async def learn_lengths(
     return PreflightResult(setups, dialect, problems)
 
 
-async def _fit(asker: Asker, variant: DecodeVariant, overhead: int, per_word: float) -> int:
+async def _fit(requester: Requester, variant: DecodeVariant, overhead: int, per_word: float) -> int:
     length, tried = variant.prompt_tokens, {}
     for _ in range(_TRIES):
         if per_word <= 0:
             break
         words = max(1, round((length - overhead) / per_word))
-        tokens = await _count_tokens(asker, variant, words)
+        tokens = await _count_tokens(requester, variant, words)
         tried[words] = abs(tokens / length - 1)
         if tried[words] <= _AIM or (len(tried) > 1 and tried[words] <= _TOLERANCE):
             return words
@@ -59,8 +61,8 @@ async def _fit(asker: Asker, variant: DecodeVariant, overhead: int, per_word: fl
     )
 
 
-async def _count_tokens(asker: Asker, variant: DecodeVariant, words: int) -> int:
-    reply = await asker.ask(variant.request("count", words).capped(1))
+async def _count_tokens(requester: Requester, variant: DecodeVariant, words: int) -> int:
+    reply = await requester.ask(variant.request("count", words).capped(1))
     if reply.failure:
         raise Unusable(
             f"it cannot answer a prompt of {words:,} words: {reply.error}{advice_on(reply, None)}"

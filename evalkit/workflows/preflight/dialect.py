@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from evalkit.client.engines.probe import Unusable
-from evalkit.execution.asker import Asker
+from evalkit.execution.sender import Requester
 from evalkit.store.facts import Response
 from evalkit.store.manifest import Dialect, StoredFinding
 from evalkit.task.request import Request
@@ -14,11 +14,11 @@ _NEUTRAL = ("top_p", "min_p", "top_k", "frequency_penalty", "presence_penalty")
 _BOOKKEEPING = ("stream_options", "cache_salt", "cache_prompt", "return_spec_tokens_details")
 
 
-async def cap_dialect(asker: Asker, request: Request) -> Dialect:
+async def cap_dialect(requester: Requester, request: Request) -> Dialect:
     """For an engine that has several names for the output cap."""
-    if len(asker.endpoint.engine.cap_fields) == 1:
+    if len(requester.endpoint.engine.cap_fields) == 1:
         return Dialect()
-    return (await _with_a_working_cap(asker, request, ()))[0]
+    return (await _with_a_working_cap(requester, request, ()))[0]
 
 
 def is_rejected(reply: Response) -> bool:
@@ -26,17 +26,17 @@ def is_rejected(reply: Response) -> bool:
     return reply.failure == "server" and not reply.chunks and reply.status in (200, 400, 422, 500)
 
 
-async def adapted(asker: Asker, request: Request, usual: Dialect) -> Dialect:
+async def adapted(requester: Requester, request: Request, usual: Dialect) -> Dialect:
     """Drops as few fields as will do. Raises Unusable if that would change answers."""
-    harmless = _harmless_fields(asker, request)
-    dialect, reply = await _with_a_working_cap(asker, request, harmless)
+    harmless = _harmless_fields(requester, request)
+    dialect, reply = await _with_a_working_cap(requester, request, harmless)
     if is_rejected(reply):
-        await _name_the_remedy(asker, request, harmless, reply)
+        await _name_the_remedy(requester, request, harmless, reply)
     if reply.failure:
         return usual
     for name in harmless:
         fewer = dialect._replace(dropped=tuple(one for one in dialect.dropped if one != name))
-        if not is_rejected(await asker.speaking(fewer).ask(request.capped(_TINY_CAP))):
+        if not is_rejected(await requester.with_dialect(fewer).ask(request.capped(_TINY_CAP))):
             dialect = fewer
     return dialect
 
@@ -49,9 +49,9 @@ def dropped_fields(dialect: Dialect) -> Iterator[StoredFinding]:
         yield StoredFinding(code="field_dropped", message=message)
 
 
-def _harmless_fields(asker: Asker, request: Request) -> tuple[str, ...]:
+def _harmless_fields(requester: Requester, request: Request) -> tuple[str, ...]:
     """Whether the model then thinks after all is checked by itself."""
-    endpoint, decoding = asker.endpoint, request.decoding
+    endpoint, decoding = requester.endpoint, request.decoding
     fields = [*_BOOKKEEPING, *_NEUTRAL, "repeat_penalty", "repetition_penalty"]
     fields += [] if decoding.temperature else ["seed"]
     fields += [] if decoding.thinking else ["chat_template_kwargs", "think"]
@@ -60,13 +60,13 @@ def _harmless_fields(asker: Asker, request: Request) -> tuple[str, ...]:
 
 
 async def _with_a_working_cap(
-    asker: Asker, request: Request, dropped: tuple[str, ...]
+    requester: Requester, request: Request, dropped: tuple[str, ...]
 ) -> tuple[Dialect, Response]:
     """Some servers reject one name for the output cap, and others silently ignore the other."""
-    names, tried = asker.endpoint.engine.cap_fields, []
+    names, tried = requester.endpoint.engine.cap_fields, []
     for name in names:
         dialect = Dialect(name if len(names) > 1 else None, dropped)
-        reply = await asker.speaking(dialect).ask(request.capped(_TINY_CAP))
+        reply = await requester.with_dialect(dialect).ask(request.capped(_TINY_CAP))
         tried.append((dialect, reply))
         if not reply.failure and (reply.output_tokens or reply.chunks) <= _TINY_CAP + 1:
             return dialect, reply
@@ -76,13 +76,13 @@ async def _with_a_working_cap(
 
 
 async def _name_the_remedy(
-    asker: Asker, request: Request, harmless: tuple[str, ...], rejection: Response
+    requester: Requester, request: Request, harmless: tuple[str, ...], rejection: Response
 ) -> None:
     """All are tried at once, since a server may need several."""
-    remedies = _remedies(asker, request)
+    remedies = _remedies(requester, request)
 
     async def is_taken(changes: list[str]) -> bool:
-        endpoint, asked = asker.endpoint, request
+        endpoint, asked = requester.endpoint, request
         if "stream" in changes:
             endpoint = replace(endpoint, engine=replace(endpoint.engine, streams=False))
         if "the system role" in changes:
@@ -90,7 +90,7 @@ async def _name_the_remedy(
         if "response_format" in changes:
             asked = replace(asked, schema=None)
         left_out = (*harmless, *(one for one in changes if one != "stream"))
-        _, reply = await _with_a_working_cap(replace(asker, endpoint=endpoint), asked, left_out)
+        _, reply = await _with_a_working_cap(replace(requester, endpoint=endpoint), asked, left_out)
         return not reply.failure
 
     needed = list(remedies)
@@ -104,13 +104,13 @@ async def _name_the_remedy(
         raise Unusable(f"it rejects {' and '.join(needed)} ({rejection.error}): {advice}")
 
 
-def _remedies(asker: Asker, request: Request) -> dict[str, str]:
+def _remedies(requester: Requester, request: Request) -> dict[str, str]:
     """For what cannot be left out without changing answers, or what is measured."""
-    body = asker.endpoint.body(request)
+    body = requester.endpoint.body(request)
     remedies: dict[str, str] = {
         name: f'add "{name}" to the backend\'s omit list, which leaves that choice to the server'
         for name in ("temperature", "seed", "reasoning_effort", "chat_template_kwargs")
-        if name in body and name not in _harmless_fields(asker, request)
+        if name in body and name not in _harmless_fields(requester, request)
     }
     if request.rubric:
         remedies["the system role"] = 'move the rubric to the top of the template, with rubric = ""'

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from evalkit.execution.asker import Asker
+from evalkit.execution.sender import Requester
 from evalkit.task.shapes.config import OutputConstraint, UnsupportedShape
 from evalkit.task.shapes.prefilled import opening_in
 from evalkit.task.variant import TaskVariant
@@ -12,19 +12,21 @@ _MOST_SAMPLES, _CLEAR_LEAD = 11, 3
 _OPENING_TOKENS = 32
 
 
-async def constrained_for(asker: Asker, variant: TaskVariant, *, check: bool) -> TaskVariant:
+async def constrained_for(
+    requester: Requester, variant: TaskVariant, *, check: bool
+) -> TaskVariant:
     """Raises Unfit if the backend cannot take the variant's shape."""
     if not variant.shape.needs_a_constraint:
         return variant
-    constraint, one_item = asker.endpoint.engine.constraint, list(variant.prompts)[:1]
+    constraint, one_item = requester.endpoint.engine.constraint, list(variant.prompts)[:1]
     constrained = variant.constrained(OutputConstraint(constraint))
     if constrained.requests(one_item)[0].prefill:
         constrained = variant.constrained(
-            OutputConstraint(constraint, await _usual_opening(asker, variant))
+            OutputConstraint(constraint, await _usual_opening(requester, variant))
         )
     if not check or constraint == "object" or variant.thinks:
         return constrained
-    if escape := await unenforced(asker, constrained.requests(one_item)[0]):
+    if escape := await unenforced(requester, constrained.requests(one_item)[0]):
         try:
             return variant.constrained(OutputConstraint("object"))
         except UnsupportedShape:
@@ -32,12 +34,12 @@ async def constrained_for(asker: Asker, variant: TaskVariant, *, check: bool) ->
     return constrained
 
 
-async def _usual_opening(asker: Asker, variant: TaskVariant) -> str:
+async def _usual_opening(requester: Requester, variant: TaskVariant) -> str:
     """Where the label is not first in its own answers, as it opens those that have nothing else."""
     for shape in ("default", "label-only"):
         openings: Counter[str | None] = Counter()
         for request in variant.shaped(shape).requests(list(variant.prompts)[:_MOST_SAMPLES]):
-            reply = await asker.ask(request.capped(_OPENING_TOKENS))
+            reply = await requester.ask(request.capped(_OPENING_TOKENS))
             openings[opening_in(reply.text, variant.task.label)] += 1
             # A small model opens in several ways, and each leads it to other labels.
             first, second, *_ = [*sorted(openings.values(), reverse=True), 0]

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from evalkit.client.engines.generic import Engine
-from evalkit.execution.asker import Asker
+from evalkit.execution.sender import Requester
 from evalkit.store.facts import Response
 from evalkit.task.request import Request, unique_mark
 from evalkit.task.variant import TaskVariant
@@ -16,7 +16,7 @@ _NOTICEABLE, _STRIKING = 0.05, 0.25  # of a request's time
 _HIDDEN_REPLICAS = 4
 
 
-async def reuses_items(asker: Asker, variant: TaskVariant) -> bool | None:
+async def reuses_items(requester: Requester, variant: TaskVariant) -> bool | None:
     """Send a few marked items, and then the same again. Return None if none was answered twice.
 
     Others come between an item and its repeat, as in a pass, so that a server which keeps only its
@@ -26,16 +26,18 @@ async def reuses_items(asker: Asker, variant: TaskVariant) -> bool | None:
     longer = cycle(by_length[len(by_length) * 2 // 3 :])  # a cache saves more on these
     pairs: list[_Pair] = []
     for _ in range(_MOST_ROUNDS):
-        pairs += await _send_twice(asker, islice(longer, _PAIRS_A_ROUND))
+        pairs += await _send_twice(requester, islice(longer, _PAIRS_A_ROUND))
         if not 1 / 4 < _share_reused(pairs, _NOTICEABLE) < 1:
             break
     if not pairs or _share_reused(pairs, _NOTICEABLE) >= 2 / 3:
         return True if pairs else None
-    if asker.endpoint.engine.name != Engine.name or any(pair.again.cached_tokens for pair in pairs):
+    if requester.endpoint.engine.name != Engine.name or any(
+        pair.again.cached_tokens for pair in pairs
+    ):
         return False
     # One address may be a load balancer, whose replicas each have a cache that nothing counts.
     for _ in range(2):
-        pairs = await _send_twice(asker, islice(longer, 2), _HIDDEN_REPLICAS)
+        pairs = await _send_twice(requester, islice(longer, 2), _HIDDEN_REPLICAS)
         if _share_reused(pairs, _STRIKING) < 1:
             return False
     return True
@@ -46,15 +48,19 @@ class _Pair(NamedTuple):
     again: Response
 
 
-async def _send_twice(asker: Asker, requests: Iterable[Request], copies: int = 1) -> list[_Pair]:
+async def _send_twice(
+    requester: Requester, requests: Iterable[Request], copies: int = 1
+) -> list[_Pair]:
     """Send each request `copies` times in a row, and then each once more."""
     firsts = []
     for request in requests:
         mark = unique_mark()
-        first, *_ = [await asker.ask(request, mark=mark) for _ in range(copies)]
+        first, *_ = [await requester.ask(request, mark=mark) for _ in range(copies)]
         if not first.failure:
             firsts.append((first, request, mark))
-    pairs = [_Pair(first, await asker.ask(request, mark=mark)) for first, request, mark in firsts]
+    pairs = [
+        _Pair(first, await requester.ask(request, mark=mark)) for first, request, mark in firsts
+    ]
     return [pair for pair in pairs if not pair.again.failure]
 
 

@@ -1,7 +1,8 @@
 """`-c auto` and `--rate auto`: short searches for the loads that are worth measuring."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 
 from msgspec.structs import replace
 
@@ -15,7 +16,7 @@ from evalkit.store.race import Race
 from evalkit.store.rules import FAILING_SHARE, FLAT_BELOW, KNEE_SHARE
 from evalkit.task.variant import Variant
 
-HIGHEST_LEVEL = 1024
+DOUBLING = [2**power for power in range(11)]  # the levels that are searched, up to 1,024
 _FLAT_STEPS = 2
 _ACCIDENTS = 2  # failures in a step that prove nothing, however short it is
 _LONG_SHARE = 0.1
@@ -24,77 +25,99 @@ _FEWEST_REQUESTS = 8
 
 @dataclass
 class LoadResult:
-    """What came of one level. It has no clients if the level could not be tried."""
+    """The responses under one load of a search. It has no clients if it could not be tried."""
 
-    own: list[Response] = field(default_factory=list)
+    timed: list[Response] = field(default_factory=list)
     padding: list[Response] = field(default_factory=list)
     clients: list[ClientFacts] = field(default_factory=list)
     replicas: int = 1
 
     @property
     def lost(self) -> int:
-        return sum(bool(one.failure) for one in self.own)
+        """How many of the timed requests got no answer."""
+        return sum(bool(reply.failure) for reply in self.timed)
 
     @property
     def failing(self) -> bool:
-        return not self.clients or self.lost > max(_ACCIDENTS, FAILING_SHARE * len(self.own))
+        """Whether the load is too much for the server."""
+        return not self.clients or self.lost > max(_ACCIDENTS, FAILING_SHARE * len(self.timed))
 
 
 Attempt = Callable[[Load, int], Awaitable[LoadResult]]  # with so many requests
 
 
-async def search(budget_s: float, attempt: Attempt) -> tuple[SearchFacts, list[int]]:
-    """Double the concurrency while it pays. Also returns the levels worth measuring."""
-    began = clock.now()
+class ClimbEnd(Enum):
+    """Why a climb through the concurrency levels ended."""
+
+    FAILED = "failures began"
+    FLAT = "the rate stopped growing"
+    HIGHEST = "the highest level was reached"
+    OUT_OF_TIME = "the time budget was spent"
+
+
+async def climb(
+    levels: Sequence[int],
+    rate_at: Callable[[int], Awaitable[float | None]],
+    flat_steps: Callable[[], int] = lambda: _FLAT_STEPS,
+    is_out_of_time: Callable[[], bool] = lambda: False,
+) -> ClimbEnd:
+    """Try rising levels until so many steps in a row gain nothing, or one gives no rate.
+
+    It is the search over concurrency of both a race and a tune.
+    """
+    to_beat, flat = 0.0, 0
+    for level in levels:
+        if (rate := await rate_at(level)) is None:
+            return ClimbEnd.FAILED
+        to_beat, flat = (rate, 0) if rate >= to_beat * 2**FLAT_BELOW else (to_beat, flat + 1)
+        if flat >= flat_steps():
+            return ClimbEnd.FLAT
+        if level != levels[-1] and is_out_of_time():
+            return ClimbEnd.OUT_OF_TIME
+    return ClimbEnd.HIGHEST
+
+
+async def search_levels(budget_s: float, attempt: Attempt) -> tuple[SearchFacts, list[int]]:
+    """Double the concurrency while it pays. Return the steps, and the levels worth measuring."""
+    began = step_began = clock.now()
     steps: list[SearchStep] = []
-    while True:
-        step_began, level = clock.now(), 2 ** len(steps)
-        requests = max(2 * level, _FEWEST_REQUESTS)
-        scouted = await attempt(Load(level), requests)
-        if scouted.failing and scouted.clients:  # a bad moment passes, and overload does not
-            scouted = await attempt(Load(level), requests)
-        steps.append(_step(level, scouted))
-        # The next step takes at least as long as this one.
-        spent_s = 2 * clock.now() - step_began - began
-        if reason := _reason_to_stop(steps, scouted, spent_s > budget_s):
-            healthy = steps[:-1] if scouted.failing else steps
-            return SearchFacts(steps=steps, stopped_by=reason), _around_the_knee(healthy)
+    last = LoadResult()
+
+    async def rate_at(level: int) -> float | None:
+        nonlocal last, step_began
+        step_began, requests = clock.now(), max(2 * level, _FEWEST_REQUESTS)
+        last = await attempt(Load(level), requests)
+        if last.failing and last.clients:  # a bad moment passes, and overload does not
+            last = await attempt(Load(level), requests)
+        steps.append(_step(level, last))
+        return None if last.failing else steps[-1].answers_per_s
+
+    # The next step takes at least as long as the last one.
+    end = await climb(
+        DOUBLING, rate_at, is_out_of_time=lambda: 2 * clock.now() - step_began - began > budget_s
+    )
+    reason = end.value if last.clients else "that level could not be tried"
+    healthy = steps[:-1] if end is ClimbEnd.FAILED else steps
+    return SearchFacts(steps=steps, stopped_by=reason), _around_the_knee(healthy)
 
 
-def _step(level: int, scouted: LoadResult) -> SearchStep:
-    answers = sorted((one for one in scouted.own if not one.failure), key=lambda one: one.slot_s)
-    if not answers or not scouted.clients:
+def _step(level: int, result: LoadResult) -> SearchStep:
+    answers = sorted(
+        (reply for reply in result.timed if not reply.failure), key=lambda reply: reply.slot_s
+    )
+    if not answers or not result.clients:
         return SearchStep(concurrency=level, answers_per_s=0.0, failed_share=1.0)
     # A step is short, so that a few long answers would decide it. They count as the next longest.
     longest_s = answers[-min(max(1, int(_LONG_SHARE * len(answers))) + 1, len(answers))].slot_s
-    capped = [replace(one, slot_s=min(one.slot_s, longest_s)) for one in answers]
-    rate = steady_rate(capped, scouted.padding, scouted.clients, scouted.replicas)
+    capped = [replace(reply, slot_s=min(reply.slot_s, longest_s)) for reply in answers]
+    rate = steady_rate(capped, result.padding, result.clients, result.replicas)
     return SearchStep(
-        concurrency=level, answers_per_s=rate.value, failed_share=scouted.lost / len(scouted.own)
+        concurrency=level, answers_per_s=rate.value, failed_share=result.lost / len(result.timed)
     )
 
 
-def _reason_to_stop(steps: list[SearchStep], last: LoadResult, out_of_time: bool) -> str | None:
-    if last.failing:
-        return "failures began" if last.clients else "that level could not be tried"
-    if _steps_since_a_gain(steps) >= _FLAT_STEPS:
-        return "the rate stopped growing"
-    if steps[-1].concurrency >= HIGHEST_LEVEL:
-        return "the highest level was reached"
-    return "the time budget was spent" if out_of_time else None
-
-
-def _steps_since_a_gain(steps: list[SearchStep]) -> int:
-    to_beat, since = 0.0, 0
-    for step in steps:
-        since += 1
-        if step.answers_per_s >= to_beat * 2**FLAT_BELOW:
-            to_beat, since = step.answers_per_s, 0
-    return since
-
-
 def _around_the_knee(healthy: list[SearchStep]) -> list[int]:
-    """One, and three levels about the lowest that comes near the best rate."""
+    """Choose the levels to measure: 1, and three around the knee of the throughput curve."""
     best = max((step.answers_per_s for step in healthy), default=0)
     near = (n for n, step in enumerate(healthy) if step.answers_per_s >= KNEE_SHARE * best)
     return sorted({1, *(step.concurrency for step in healthy[: next(near, 0) + 2][-3:])})
@@ -112,9 +135,9 @@ _LADDER = (0.8, 0.92, 1.0)
 async def search_rates(
     race: Race, variant: Variant, attempt: Attempt
 ) -> tuple[SearchFacts, list[float]]:
-    """Also returns the rates worth measuring."""
+    """Bisect for the highest rate that holds. Return the steps, and the rates to measure."""
     ends_at = clock.now() + race.auto_seconds
-    closed, _ = await search(_CEILING_BUDGET * race.auto_seconds, attempt)
+    closed, _ = await search_levels(_CEILING_BUDGET * race.auto_seconds, attempt)
     if not (ceiling := max(step.answers_per_s for step in closed.steps)):
         return closed, [1.0]  # its passes will show why nothing is answered
     low, high, rate = 0.0, _WITHIN * ceiling, _rounded(_FIRST_TRY * ceiling)
@@ -123,11 +146,11 @@ async def search_rates(
     while not stopped_by:
         affordable = rate * (ends_at - clock.now()) / max(_LIKELY_STEPS - len(steps), 1) / 1.25
         requests = int(min(max(affordable, _FEWEST_ARRIVALS), _MOST_ARRIVALS))
-        scouted = await attempt(Load(0, rate), requests)
-        share = _on_time(scouted, variant, race) / requests
+        result = await attempt(Load(0, rate), requests)
+        share = _on_time(result, variant, race) / requests
         steps.append(RateStep(arrival_rate=rate, requests=requests, on_time_share=share))
         holds = share >= race.on_time and not backlog_grew(
-            [*map(from_due, scouted.own)], scouted.padding
+            [*map(from_due, result.timed)], result.padding
         )
         low, high = (rate, high) if holds else (low, rate)
         rate = _rounded((low + high) / 2)
@@ -141,10 +164,11 @@ async def search_rates(
     return SearchFacts(steps=closed.steps, rate_steps=steps, stopped_by=stopped_by), rates
 
 
-def _on_time(scouted: LoadResult, variant: Variant, race: Race) -> int:
+def _on_time(result: LoadResult, variant: Variant, race: Race) -> int:
     return sum(
-        from_due(one).latency_s <= (race.deadline or 0) and variant.read(one)[0].outcome == "valid"
-        for one in scouted.own
+        from_due(reply).latency_s <= (race.deadline or 0)
+        and variant.read(reply)[0].outcome == "valid"
+        for reply in result.timed
     )
 
 

@@ -1,18 +1,22 @@
 """Before a backend's first pass: its preflight, and the choice of its conditions."""
 
-from contextlib import aclosing, suppress
+import dataclasses
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 from msgspec.structs import replace
 
+from evalkit.analysis.scoring.models import expected_model, failed_if_foreign
 from evalkit.client.engines.probe import Unusable
-from evalkit.execution.asker import asking
-from evalkit.execution.job import Drive
-from evalkit.execution.progress import Progress
-from evalkit.servers.outage import SHORTEST_PATIENCE_S, Presence
-from evalkit.servers.server import Access
+from evalkit.errors import InputError
+from evalkit.execution.failures import SHORTEST_PATIENCE_S
+from evalkit.execution.scheduler import Executor
+from evalkit.execution.sender import Sink
 from evalkit.servers.session import ServerSession
 from evalkit.store.conditions import Condition, Load, Setup
+from evalkit.store.facts import PADDING, Response, SearchStart
 from evalkit.store.manifest import BackendFacts
 from evalkit.task.decode import DecodeVariant
 from evalkit.task.variant import TaskVariant
@@ -20,111 +24,141 @@ from evalkit.workflows.plan.plan import Plan
 from evalkit.workflows.preflight.classification import learn_tasks
 from evalkit.workflows.preflight.decode import learn_lengths
 from evalkit.workflows.preflight.item_cache import reuses_items
-from evalkit.workflows.race.load_search import LoadResult, search, search_rates
-from evalkit.workflows.race.scout import Record, Scout
-
-
-async def prepare(
-    access: Access,
-    before: BackendFacts,
-    record: Record,
-    progress: Progress,
-    presence: Presence,
-    *,
-    drive: Drive | None,
-) -> tuple[BackendFacts, list[Condition]]:
-    """What was learned, and the conditions to measure. Without `drive`, none is searched for."""
-    plan, name = access.plan, access.backend
-    progress.say(f"{'Starting' if access.launcher.backend.managed else 'Checking'} {name}")
-    async with aclosing(ServerSession(access, BackendFacts(startups_s=before.startups_s))) as turn:
-        try:
-            preparation = _Preparation(plan, name, turn, record, progress, presence)
-            conditions = await preparation.conditions(access.strict, drive)
-        except Unusable as error:
-            problem = turn.note(error)
-            if len(plan.race.backends) > 1:
-                progress.say(f"Cannot use {name}: {problem.message}")
-            return turn.facts, []
-    return replace(turn.facts, ready=True), conditions
+from evalkit.workflows.race.load_search import LoadResult, search_levels, search_rates
+from evalkit.workflows.race.passes import warmed_up
 
 
 @dataclass
-class _Preparation:
-    plan: Plan
-    backend: str
-    turn: ServerSession
-    record: Record
-    progress: Progress
-    presence: Presence
+class Preparation:
+    """Checks one backend, and searches for its loads where none are given."""
 
-    async def conditions(self, check: bool, drive: Drive | None) -> list[Condition]:
-        listed = self.plan.loads_of(self.backend)
-        first = self.plan.arrivals_on(self.backend, 1) if self.plan.race.rate else Load(1)
-        loads, drive = listed or [first], None if listed else drive
+    plan: Plan
+    session: ServerSession
+    record: Callable[[Response | SearchStart], None]
+    say: Callable[[str], None]
+    execute: Executor | None  # without one, no load is searched for
+    _model: str | None = None  # as the replies to a search name it
+
+    async def run(self) -> list[Condition]:
+        """Return the conditions to measure, if any. What is learned goes into the session."""
+        session, name = self.session, self.session.settings.name
+        self.say(
+            f"{'Starting' if session.settings.launcher.backend.managed else 'Checking'} {name}"
+        )
+        session.facts = BackendFacts(startups_s=session.facts.startups_s)
+        try:
+            conditions = await self._conditions(name)
+        except Unusable as error:
+            finding = session.note(error)
+            if len(self.plan.race.backends) > 1:
+                self.say(f"Cannot use {name}: {finding.message}")
+            return []
+        finally:
+            await session.aclose()
+        session.learn(ready=True)
+        return conditions
+
+    @property
+    def _sink(self) -> Sink:
+        return Sink(self.record, self.say)
+
+    async def _conditions(self, name: str) -> list[Condition]:
+        plan, listed = self.plan, self.plan.loads_of(name)
+        loads = listed or [plan.arrivals_on(name, 1) if plan.race.rate else Load(1)]
+        is_searched = self.execute is not None and not listed
         try:
             try:
-                await self._preflight(loads[0], check)
+                await self._preflight(loads[0])
             except Unusable:
-                if not await self._outlasted(loads[0]):
+                if not self.session.has_answered or not await self._waited_for(loads[0]):
                     raise
-                await self._preflight(loads[0], check)
-            setups = [Setup(self.backend, variant) for variant in self.turn.facts.setups]
-            if drive:
-                return [one for setup in setups for one in await self._search(setup, drive)]
+                await self._preflight(loads[0])
+            setups = [Setup(name, variant) for variant in self.session.facts.setups]
+            if is_searched:
+                return [setup.under(load) for setup in setups for load in await self._search(setup)]
             return [setup.under(load) for load in loads for setup in setups]
         finally:
-            if check or drive or self.plan.panel is None:  # or else no request loaded a model
-                await self.turn.empty_cache()
+            # Otherwise no request has loaded a model.
+            if self.session.settings.strict or is_searched or plan.panel is None:
+                await self.session.empty_cache()
 
-    async def _outlasted(self, load: Load) -> bool:
-        """Whether the server was away. It is back by then."""
-        if not await self.presence.was_away(self.turn, load, self.record):
+    async def _waited_for(self, load: Load) -> bool:
+        """Wait for the server if it was away, and return whether it was."""
+        if not await self.session.was_away(load, self._sink):
             return False
-        await self.presence.await_return(self.turn, load, self.record, SHORTEST_PATIENCE_S)
-        self.turn.note(Unusable("it was away for a while before its first pass", "outage"))
+        await self.session.await_return(load, self._sink, SHORTEST_PATIENCE_S)
+        self.session.note(Unusable("it was away for a while before its first pass", "outage"))
         return True
 
-    async def _preflight(self, load: Load, check: bool) -> None:
-        server, panel = await self.turn.server_for(load), self.plan.panel
-        async with asking(server.endpoint, "check", self.presence.watching(self.record)) as asker:
-            if panel:
-                tasks = [v for v in self.plan.variants.values() if isinstance(v, TaskVariant)]
-                learned = await learn_tasks(asker, tasks, server, check=check)
-                speaking = asker.speaking(learned.dialect)
-                # The embedded server is started with no cache beyond each slot's last prompt.
-                if check and speaking.endpoint.may_reuse_items and not server.launcher.gguf:
-                    plain = tasks[0].shaped("default")
-                    self.turn.learn(reuses_items=await reuses_items(speaking, plain))
+    async def _preflight(self, load: Load) -> None:
+        session, variants = self.session, self.plan.variants.values()
+        server, check = await session.server_for(load), session.settings.strict
+        async with session.requester(load, "check", session.watching(self._sink)) as requester:
+            if tasks := [variant for variant in variants if isinstance(variant, TaskVariant)]:
+                learned = await learn_tasks(requester, tasks, server, check=check)
             else:
-                lengths = [v for v in self.plan.variants.values() if isinstance(v, DecodeVariant)]
-                learned = await learn_lengths(asker, lengths, check=check)
-        problems = self.turn.facts.problems + learned.problems
-        self.turn.learn(
+                lengths = [variant for variant in variants if isinstance(variant, DecodeVariant)]
+                learned = await learn_lengths(requester, lengths, check=check)
+            requester = requester.with_dialect(learned.dialect)
+            # The embedded server is started with no cache beyond each slot's last prompt.
+            is_embedded = session.settings.launcher.gguf is not None
+            if tasks and check and requester.endpoint.may_reuse_items and not is_embedded:
+                session.learn(
+                    reuses_items=await reuses_items(requester, tasks[0].shaped("default"))
+                )
+        session.learn(
             setups=learned.setups,
-            problems=problems,
-            cache_control=server.endpoint.speaking(learned.dialect).cache_control,
+            problems=session.facts.problems + learned.problems,
+            cache_control=requester.endpoint.cache_control,
             **learned.dialect._asdict(),
         )
 
-    async def _search(self, setup: Setup, drive: Drive) -> list[Condition]:
-        plan, race = self.plan, self.plan.race
-        scout = Scout(plan, self.turn, self.record, self.progress, self.presence, setup, drive)
+    async def _search(self, setup: Setup) -> list[Load]:
+        plan, race, self._model = self.plan, self.plan.race, None
 
         async def attempt(load: Load, requests: int) -> LoadResult:
-            scouted = await scout.try_load(load, requests)
+            # A search for a rate keeps one server throughout.
+            start = plan.arrivals_on(setup.backend, 1) if race.rate else load
+            result = LoadResult()
+            with suppress(Unusable, InputError):  # too high for the server, or for this machine
+                await self._try_load(setup.under(start), load, requests, result)
             with suppress(Unusable):
-                await self._outlasted(scout.started_for(load))
-            return scouted
+                await self._waited_for(start)
+            return result
 
         if race.rate:
-            variant = self.turn.variant(setup.variant)
+            variant = plan.variant_on(self.session.facts, setup.variant)
             found, rates = await search_rates(race, variant, attempt)
-            loads = [plan.arrivals_on(self.backend, rate) for rate in rates]
+            loads = [plan.arrivals_on(setup.backend, rate) for rate in rates]
         else:
-            found, levels = await search(race.auto_seconds, attempt)
+            found, levels = await search_levels(race.auto_seconds, attempt)
             loads = [Load(level) for level in levels]
-        setups = self.turn.facts.setups
-        self.turn.learn(
-            setups=setups | {setup.variant: replace(setups[setup.variant], search=found)}
-        )
-        return [setup.under(load) for load in loads]
+        setups = self.session.facts.setups
+        searched = replace(setups[setup.variant], search=found)
+        self.session.learn(setups=setups | {setup.variant: searched})
+        return loads
+
+    async def _try_load(self, start: Condition, load: Load, count: int, result: LoadResult) -> None:
+        """Send `count` marked requests under a load, and collect what comes of it in `result`."""
+        plan, session = self.plan, self.session
+        self.say(f"Searching {start.setup.under(load)}")
+        self.record(SearchStart(start.setup.under(load)))
+
+        def record(response: Response) -> None:
+            self.record(response)
+            self._model = self._model or expected_model(None, [response])
+            response = failed_if_foreign(response, self._model)
+            if response.role == "search":
+                result.timed.append(response)
+            elif response.role in PADDING:
+                result.padding.append(response)
+
+        sink = session.watching(Sink(record, self.say))
+        workload, latency_s = await warmed_up(plan, session, start, sink)
+        pattern = plan.load_pattern(load, latency_s, "search")
+        items = plan.unscored_requests(plan.variant_on(session.facts, start.variant))
+        requests = [request.marked() for request in islice(cycle(items), count)]
+        assert self.execute
+        searching = dataclasses.replace(workload, load=pattern, role="search")
+        result.clients = await self.execute(searching, requests, sink)
+        result.replicas = len(workload.endpoint.urls)

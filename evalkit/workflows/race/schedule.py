@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
+from evalkit.execution.loads import OpenLoop
 from evalkit.store.conditions import Condition
 from evalkit.store.facts import Response
 from evalkit.store.manifest import Manifest, SetupFacts
@@ -138,9 +139,10 @@ def _sent(plan: Plan, manifest: Manifest, condition: Condition) -> Span:
     """In one pass. Each slot has a lead-in, and sends filler until the last item is back."""
     requests, slots = scored_requests(plan, condition), condition.concurrency
     every = requests * manifest.backends[condition.backend].sendings
-    if arrivals := plan.arrivals(condition.load, checked_latency_s(manifest, condition), 0):
-        least = every + arrivals.lead_ins(requests)
-        return least, least + 2 * arrivals.rate * (arrivals.deadline_s or arrivals.latency_s)
+    load = plan.load_pattern(condition.load, checked_latency_s(manifest, condition), 0)
+    if isinstance(load, OpenLoop):
+        least = every + load.lead_ins(requests)
+        return least, least + 2 * load.rate * (load.deadline_s or load.latency_s)
     if manifest.race.method == "batch" or slots == 1:
         return every, every
     return every + slots, every + 3 * slots

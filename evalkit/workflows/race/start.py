@@ -1,7 +1,7 @@
-"""From a plan to a run folder, or to the preflight alone."""
+"""The steps of `run`, `decode` and `check`: from a plan to a run folder, or to an estimate."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,21 +10,20 @@ import msgspec
 
 from evalkit import clock
 from evalkit.errors import EvalkitError
-from evalkit.execution.drive import drive_here
-from evalkit.execution.job import Drive
+from evalkit.execution.failures import WorkStopped
 from evalkit.execution.progress import Progress
+from evalkit.execution.workers import open_executor
 from evalkit.files import is_out_of_space
 from evalkit.servers import machine
 from evalkit.servers.process import KeptServer
-from evalkit.servers.server import Access
 from evalkit.store.manifest import BackendFacts, Manifest
 from evalkit.store.tuning import TuneFacts
 from evalkit.store.writer import open_run
 from evalkit.version import __version__
 from evalkit.workflows.plan.plan import Plan
-from evalkit.workflows.race.passes import Means, new_presence, timestamp
-from evalkit.workflows.race.preparation import prepare
-from evalkit.workflows.race.runner import Runner
+from evalkit.workflows.race.passes import RunContext, timestamp
+from evalkit.workflows.race.preparation import Preparation
+from evalkit.workflows.race.runner import RaceRunner
 from evalkit.workflows.race.schedule import Estimate, estimate
 
 
@@ -41,6 +40,7 @@ class RunOptions:
 
 
 def new_manifest(plan: Plan, workers: int = 1) -> Manifest:
+    """Return the manifest of a run that has not begun."""
     panel = plan.panel
     return Manifest(
         evalkit=__version__,
@@ -62,77 +62,74 @@ def new_manifest(plan: Plan, workers: int = 1) -> Manifest:
 
 
 def check_race(plan: Plan, *, quiet: bool) -> tuple[Manifest, Estimate | None]:
-    """The manifest as it would be before the first pass, and what the race is likely to take."""
-    progress, backends, conditions = Progress(quiet=quiet), {}, []
+    """Run the preflight alone. Return the manifest, and what the race is likely to take."""
+    say, backends, conditions = Progress(quiet=quiet).say, {}, []
     sent: dict[str, list[Any]] = {name: [] for name in plan.race.backends}
     with closing(KeptServer()) as kept:
         for name in plan.race.backends:
-            access, presence = Access(plan=plan, backend=name, kept=kept), new_presence(plan)
-            preparing = prepare(
-                access, BackendFacts(), sent[name].append, progress, presence, drive=None
-            )
-            backends[name], own = clock.run(preparing)
-            conditions += own
+            session = plan.session(name, BackendFacts(), kept)
+            conditions += clock.run(Preparation(plan, session, sent[name].append, say, None).run())
+            backends[name] = session.facts
     manifest = msgspec.structs.replace(new_manifest(plan), backends=backends, conditions=conditions)
     searched = any(map(plan.race.is_searched, backends))
     return manifest, None if searched else estimate(plan, manifest, sent)
 
 
 def run_race(plan: Plan, options: RunOptions) -> None:
-    with running(plan, options) as (runner, means):
+    """Open the run folder, prepare each backend, and measure the rounds."""
+    with open_race(plan, options) as runner:
         clock.run(runner.prepare_backends())
+        is_managed = any(backend.managed for backend in plan.race.backends.values())
         if runner.manifest.conditions:
             clock.run(runner.run_rounds())
-        elif not runner.manifest.resumed and not any(
-            b.managed for b in plan.race.backends.values()
-        ):
-            means.writer.discard()  # with a managed server, its log is a result
+        elif not runner.manifest.resumed and not is_managed:  # whose log would be a result
+            runner.context.writer.discard()
             raise nothing_measured(runner.manifest)
 
 
 @contextmanager
-def running(
+def open_race(
     plan: Plan, options: RunOptions, tune: TuneFacts | None = None
-) -> Iterator[tuple[Runner, Means]]:
-    """An open run folder, with all that it takes to measure into it."""
+) -> Iterator[RaceRunner]:
+    """Open or resume a run folder, and give the runner that measures into it."""
     progress = Progress(quiet=options.quiet)
     for warning in plan.panel.warnings if plan.panel else ():
         progress.say(f"Warning: {warning}")
     for name, reason in plan.skipped.items():
         progress.say(f"Skipping {name}: {reason}")
-    again = f"finished passes are kept; continue with: --resume -o {options.output}"
-    with ExitStack() as stack:
-        drive: Drive = drive_here
-        workers = 1
-        if options.workers is not None or options.ray is not None:
-            from evalkit.execution.workers import ray_workers
+    advice = f"finished passes are kept; continue with: --resume -o {options.output}"
+    with open_executor(options.workers, options.ray) as (execute, workers):
+        wanted = msgspec.structs.replace(new_manifest(plan, workers), tune=tune)
+        opening = open_run(
+            options.output, wanted, plan.panel, plan.variants, race=plan.race, resume=options.resume
+        )
+        with (
+            resumable(options.output, advice, progress),
+            opening as (writer, manifest),
+            closing(KeptServer()) as kept,
+        ):
+            context = RunContext(replace(plan, variants=writer.variants), writer, execute, progress)
+            yield RaceRunner(context, manifest, kept, preflight=options.preflight)
 
-            drive, workers = stack.enter_context(ray_workers(options.workers, options.ray))
-        try:
-            wanted = msgspec.structs.replace(new_manifest(plan, workers), tune=tune)
-            opening = open_run(
-                options.output,
-                wanted,
-                plan.panel,
-                plan.variants,
-                race=plan.race,
-                resume=options.resume,
-            )
-            with opening as (writer, manifest), closing(KeptServer()) as kept:
-                means = Means(
-                    replace(plan, variants=writer.variants), writer, drive, progress, kept
-                )
-                yield Runner(means, manifest, preflight=options.preflight), means
-        except KeyboardInterrupt:
-            progress.say(f"Stopped: {again}")
+
+@contextmanager
+def resumable(output: Path, advice: str, progress: Progress) -> Iterator[None]:
+    """Add the `advice` on how to go on to whatever stops the work."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        progress.say(f"Stopped: {advice}")
+        raise
+    except WorkStopped as error:
+        raise EvalkitError(f"{error}; {advice}") from None
+    except OSError as error:
+        if not is_out_of_space(error):
             raise
-        except OSError as error:
-            if not is_out_of_space(error):
-                raise
-            raise EvalkitError(f"cannot write the run ({error.strerror}): {again}") from None
+        raise EvalkitError(f"cannot write {output} ({error.strerror}); {advice}") from None
 
 
 def nothing_measured(manifest: Manifest) -> EvalkitError:
+    """Return the error for a run without a measurement, with each backend's last finding."""
     causes = [
         f"{name}: {facts.problems[-1].message}"
         for name, facts in manifest.backends.items()

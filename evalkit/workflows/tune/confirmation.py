@@ -95,7 +95,7 @@ class Confirmation:
         evidence = self.runner.evidence
         if own and own[-1].round > len(evidence.of(self.baseline, "confirm")):
             return own[-1].round  # it was interrupted before the baseline's turn
-        if not self.runner.forgets(finalist.backend):
+        if not self.runner.can_repeat_rows(finalist.backend):
             used = (one.round for rival in self.finalists for one in evidence.of(rival, "confirm"))
             return max(used, default=0) + 1
         return own[-1].round + 1 if own else 1

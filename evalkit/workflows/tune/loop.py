@@ -1,4 +1,4 @@
-"""A tune from start to end: the search, then the confirmation of what it left."""
+"""The tuning loop: the search, then the confirmation of what it left."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,13 +21,16 @@ async def search_and_confirm(
     save: Callable[[TuneFacts], None],
     on_best: Callable[[Trial, Trial], None] = lambda baseline, best: None,
 ) -> None:
-    """`save` gets the finalists before any meets a fresh row. From then on they are fixed."""
+    """Search for finalists, and then confirm them on fresh rows.
+
+    `save` gets the finalists before any meets a fresh row. From then on they are fixed.
+    """
     if not any(one.stage == "confirm" for one in runner.evidence.trials):
         reserve = partial(reserve_s, runner, facts.budget_s, len(rows) - facts.search_rows)
         search = Search(runner, space, rows[: facts.search_rows], reserve, on_best)
         searched_all = False
         try:
-            searched_all = await search.run()
+            searched_all = await search.run() and not runner.missed_any
         finally:
             baseline = search.baseline and search.baseline.condition
             facts = replace(

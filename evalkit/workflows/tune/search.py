@@ -9,8 +9,9 @@ from evalkit.analysis.tuning.evidence import Trial, invalid_share
 from evalkit.analysis.tuning.status import WORTH_IT
 from evalkit.store.conditions import Condition, Load, Setup
 from evalkit.store.race import Setting
-from evalkit.store.rules import FLAT_BELOW, KNEE_SHARE
+from evalkit.store.rules import KNEE_SHARE
 from evalkit.task.variant import DEFAULT_VARIANT
+from evalkit.workflows.race.load_search import climb
 from evalkit.workflows.tune.trials import TrialRunner
 
 
@@ -139,18 +140,24 @@ class Search:
         """Up the levels while that pays; down them while a limit is broken."""
         levels = self.space.levels[setup.backend]
         at = max(sum(level <= start for level in levels) - 1, 0)
-        best, flat = None, 0
-        for level in levels[at:]:
+        is_baseline, began_s = setup == self.runner.evidence.baseline, 0.0
+        best: Trial | None = None
+
+        async def rate_at(level: int) -> float | None:
+            nonlocal best, began_s
             began_s, trial = self.runner.left_s, await self._try(setup.under(Load(level)))
-            is_baseline = setup == self.runner.evidence.baseline
             if trial is None or not (self._stands(trial) or (is_baseline and self._serves(trial))):
-                break
-            flat = 0 if best is None or trial.rate > best.rate * 2**FLAT_BELOW else flat + 1
+                return None
             best = trial if best is None or trial.rate > best.rate * WORTH_IT else best
             if is_baseline:
                 self.baseline = best
-            if flat > (began_s - self.runner.left_s < _CHEAP_SHARE * began_s):
-                break
+            return trial.rate
+
+        def flat_steps() -> int:
+            """Allow a second step without a gain only where steps are cheap."""
+            return 2 if began_s - self.runner.left_s < _CHEAP_SHARE * began_s else 1
+
+        await climb(levels[at:], rate_at, flat_steps)
         for level in reversed(levels[:at] if best is None else []):
             trial = await self._try(setup.under(Load(level)))
             if trial is None or self._changes_labels(setup) or self._stands(trial):

@@ -8,137 +8,139 @@ from msgspec.structs import replace
 from evalkit import clock
 from evalkit.analysis.tuning.evidence import Evidence, Trial
 from evalkit.analysis.tuning.stored import evidence_in, trial_of
-from evalkit.client.engines.probe import Unusable
-from evalkit.servers.session import ServerSession
+from evalkit.execution.failures import WorkStopped
 from evalkit.store.conditions import Condition, Setup
 from evalkit.store.passes import finished_passes
 from evalkit.store.tuning import Stage, TuneFacts
 from evalkit.task.variant import TaskVariant
-from evalkit.workflows.race.passes import Means
-from evalkit.workflows.race.runner import Runner
+from evalkit.workflows.race.runner import RaceRunner
 from evalkit.workflows.race.schedule import PlannedPass
+
+_TITLES = {"search": "Trying", "confirm": "Confirming", "repeat": "Repeating"}
 
 
 class TrialRunner(Protocol):
+    """What the search and the confirmation need of the servers."""
+
     evidence: Evidence  # every trial so far
+    missed_any: bool  # some backend was away or refused us, so it was not searched
 
     @property
-    def left_s(self) -> float: ...
+    def left_s(self) -> float:
+        """How much of the budget is left."""
 
     async def variants_of(self, backend: str) -> list[str]:
-        """Those that it can take, which may mean starting it. There is none if it fails."""
+        """Return the variants that a backend can take, starting it if need be; none if it fails."""
 
     async def run(
         self, condition: Condition, stage: Stage, number: int, rows: Sequence[str]
     ) -> Trial | None:
-        """None if the backend cannot be used so. A trial that is already stored costs no time."""
+        """Measure a trial, or return it if it is stored. Return None if it cannot be measured."""
 
     def start_s(self, condition: Condition) -> float:
-        """How long its server would take to start, from how things stand."""
+        """Estimate how long it would take to start a condition's server, given what is running."""
 
-    def items_a_request(self, setup: Setup) -> int: ...
+    def items_a_request(self, setup: Setup) -> int:
+        """Return how many rows one of a setup's requests holds."""
 
-    def forgets(self, backend: str) -> bool:
+    def can_repeat_rows(self, backend: str) -> bool:
         """Return whether rows can be sent to it again without a cache flattering their rate."""
 
 
 def at_once(runner: TrialRunner, condition: Condition) -> int:
-    """How many rows it has in flight."""
+    """Return how many rows a condition has in flight."""
     return condition.concurrency * runner.items_a_request(condition.setup)
 
 
-_DOING = {"search": "Trying", "confirm": "Confirming", "repeat": "Repeating"}
-
-
 class LiveTrialRunner:
-    def __init__(self, runner: Runner, means: Means, deadline: float) -> None:
-        self._runner, self._means, self._deadline = runner, means, deadline
-        self._turn: ServerSession | None = None
-        self._at: Condition | None = None
+    """Runs each trial as a pass in an ordinary run folder."""
+
+    def __init__(self, race: RaceRunner, deadline: float) -> None:
+        self._race, self._plan, self._deadline = race, race.context.plan, deadline
+        self._running: Condition | None = None  # the last whose server was used
         self._prepared: set[str] = set()
-        assert means.plan.panel
-        passes = (one for _, one in finished_passes(means.writer.folder))
-        self.evidence = evidence_in(runner.manifest, means.plan.panel, means.plan.variants, passes)
+        self._lost: set[str] = set()  # backends that stayed away, or refused the account
+        assert self._plan.panel
+        passes = (stored for _, stored in finished_passes(race.context.writer.folder))
+        self.evidence = evidence_in(race.manifest, self._plan.panel, self._plan.variants, passes)
+        self.missed_any = False
 
     @property
     def left_s(self) -> float:
         return self._deadline - clock.now()
 
     async def variants_of(self, backend: str) -> list[str]:
-        facts = self._runner.manifest.backends[backend]
+        session = self._race.sessions[backend]
         if backend not in self._prepared:
             self._prepared.add(backend)
-            if facts.ready:
-                self._runner.give_another_chance(backend)
-            else:
+            if not session.facts.ready:
                 await self.aclose()
-                self._at = next(iter(await self._runner.prepare_backend(backend, None)), None)
-                self._runner.save()
-        facts = self._runner.manifest.backends[backend]
-        return list(facts.setups) if facts.ready else []
+            conditions = await self._race.prepare(backend, searches_loads=False)
+            self._running = next(iter(conditions), self._running)
+            self._race.save()
+            if not session.facts.ready and session.facts.problems[-1].code != "start_failed":
+                self.missed_any = True
+        return list(session.facts.setups) if session.facts.ready else []
 
     async def run(
         self, condition: Condition, stage: Stage, number: int, rows: Sequence[str]
     ) -> Trial | None:
-        if stored := [one for one in self.evidence.of(condition, stage) if one.round == number]:
+        race, writer, name = self._race, self._race.context.writer, condition.backend
+        if stored := [
+            trial for trial in self.evidence.of(condition, stage) if trial.round == number
+        ]:
             return stored[0]
-        if stage != "search":
-            self._means.progress.standing = ""  # the search's best may yet be rejected
-        runner, name = self._runner, condition.backend
-        if not self._turn or not self._at or self._at.backend != name:
-            await self.aclose()
-            self._turn = ServerSession(runner.access(name), runner.manifest.backends[name])
-        turn, self._at = self._turn, condition
-        runner.save(conditions=list(dict.fromkeys([*runner.manifest.conditions, condition])))
-        try:
-            planned = PlannedPass(condition, number, stage, tuple(rows))
-            await runner.measure(turn, planned, _DOING[stage], (None, None))
-        except Unusable as error:
-            problem = turn.note(error, turn.start_for(condition.load))
-            self._means.progress.say(f"Cannot use {name}: {problem.message}")
-            runner.save_facts(name, turn.facts)
+        if not await self.variants_of(name) or name in self._lost:
             return None
+        if stage != "search":
+            race.context.progress.best_so_far = ""  # the search's best may yet be rejected
+        if self._running and self._running.backend != name:
+            await self.aclose()
+        self._running = condition
+        race.save(conditions=list(dict.fromkeys([*race.manifest.conditions, condition])))
+        try:
+            error = await race.measure(
+                PlannedPass(condition, number, stage, tuple(rows)), _TITLES[stage]
+            )
         finally:
             self.save()
-        if (facts := self._means.writer.last_pass()).end.server_away:
-            self._means.writer.set_aside_last_pass()
+        if error and error.code != "start_failed":
+            self._lost.add(name)
+            self.missed_any = True
+            if name == self.evidence.baseline.backend:  # nothing can be compared without it
+                raise WorkStopped(f"{name}: {self._plan.secrets.scrub(str(error))}")
+        if error or (finished := writer.last_pass()).end.server_away:
+            writer.set_aside_last_pass()
             return None
-        self.evidence.add(trial := trial_of(facts, runner.manifest, self._means.plan.variants))
+        self.evidence.add(trial := trial_of(finished, race.manifest, self._plan.variants))
         return trial
 
     def start_s(self, condition: Condition) -> float:
-        launchers, at, backends = (
-            self._means.plan.launchers,
-            self._at,
-            self._runner.manifest.backends,
-        )
-        launcher = launchers[condition.backend]
-        if (
-            at
-            and at.backend == condition.backend
-            and (at.load == condition.load or not launcher.starts_for_each_load)
-        ):
+        launcher, running = self._plan.launchers[condition.backend], self._running
+        is_up = running is not None and running.backend == condition.backend
+        if running and launcher.starts_for_each_load:
+            is_up &= running.load == condition.load
+        if is_up or not launcher.backend.managed:
             return 0.0
-        seen = backends[condition.backend].startups_s or [
-            s for one in backends.values() for s in one.startups_s
-        ]
-        return max(seen, default=0.0) * launcher.backend.managed
+        backends = self._race.manifest.backends
+        any_start = [seconds for facts in backends.values() for seconds in facts.startups_s]
+        return max(backends[condition.backend].startups_s or any_start, default=0.0)
 
     def items_a_request(self, setup: Setup) -> int:
-        variant = self._means.plan.variants[setup.variant]
+        variant = self._plan.variants[setup.variant]
         return variant.items_a_request if isinstance(variant, TaskVariant) else 1
 
-    def forgets(self, backend: str) -> bool:
-        facts = self._runner.manifest.backends[backend]
+    def can_repeat_rows(self, backend: str) -> bool:
+        facts = self._race.manifest.backends[backend]
         return facts.cache_control != "none" or facts.reuses_items is not None
 
     def save(self, facts: TuneFacts | None = None) -> None:
-        """With the time that is spent by now."""
-        facts = facts or self._runner.manifest.tune
+        """Write the manifest, recording how much of the budget has been used."""
+        facts = facts or self._race.manifest.tune
         assert facts
-        self._runner.save(tune=replace(facts, spent_s=facts.budget_s - self.left_s))
+        self._race.save(tune=replace(facts, spent_s=facts.budget_s - self.left_s))
 
     async def aclose(self) -> None:
-        if self._turn:
-            await self._turn.aclose()
-        self._turn = None
+        """Let go of the server that was used last."""
+        if self._running:
+            await self._race.sessions[self._running.backend].aclose()

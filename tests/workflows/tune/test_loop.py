@@ -87,7 +87,7 @@ def test_a_tune_that_is_stopped_before_every_trial_finds_the_same_winner(forgets
     class Stopped(ModelledTrialRunner):
         may_go_on = False
 
-        def forgets(self, backend):
+        def can_repeat_rows(self, backend):
             return forgets
 
         async def run(self, *trial):

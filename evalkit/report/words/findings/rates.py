@@ -1,7 +1,7 @@
 """Findings that a rate is less than it seems."""
 
 from evalkit.analysis.figures.costs import NoTokenCounts
-from evalkit.analysis.findings.delivery import Buffered, RateLimited, Reloaded
+from evalkit.analysis.findings.delivery import Buffered, RateLimited, Reloaded, Stalled
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.rates import (
     CountDisagrees,
@@ -11,7 +11,7 @@ from evalkit.analysis.findings.rates import (
     SlotsLeftOut,
 )
 from evalkit.report.words.names import load_of, loads
-from evalkit.text import counted, figure, percent
+from evalkit.text import counted, duration, figure, percent
 
 CODES = {
     "rate_limited": (
@@ -19,6 +19,11 @@ CODES = {
         "rate is the limit's, and not the model's.",
         "Set max_per_minute to your limit, or have the limit raised. Where the run stopped, go on "
         "with --resume.",
+    ),
+    "stalled_request": (
+        "A request was out for far longer than the others, and than copies of the same item.",
+        "Look for it in the server's log. The rate is that of the time when the load was steady, "
+        "so a queue that meets many such requests is slower.",
     ),
     "machine_busy": (
         "Other work took over a fifth of this machine's cores, and left under a fifth idle.",
@@ -69,8 +74,11 @@ def message(finding: Finding) -> str | None:
             lost = f" Labels leave out {counted(finding.given_up, 'request')} that never got in."
             return (
                 f"At {loads(finding)}, it refused {counted(finding.refusals, 'request')} for its "
-                f"rate limit.{lost * bool(finding.given_up)}"
+                f"rate limit.{lost if finding.given_up else ''}"
             )
+        case Stalled():
+            stalled, longest = counted(finding.requests, "request"), duration(finding.longest_s)
+            return f"At {loads(finding)}, {stalled} stalled, for up to {longest}."
         case NoTokenCounts():
             return (
                 f"At {loads(finding)}, answers came without token counts, so their cost is unknown."

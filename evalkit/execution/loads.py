@@ -1,0 +1,169 @@
+"""Load patterns: when each request is sent. A closed loop has slots, and an open one arrivals.
+
+Both can pad a pass with lead-ins before its requests and filler after them, so that every timed
+request meets a server under the full load.
+"""
+
+import asyncio
+import math
+import random
+from collections import Counter, deque
+from collections.abc import Coroutine, Iterator
+from dataclasses import dataclass, replace
+from itertools import count, cycle, islice
+from typing import TYPE_CHECKING
+
+from evalkit import clock
+from evalkit.store.facts import Role
+from evalkit.store.race import MAX_CONCURRENCY
+from evalkit.store.rules import replica_of
+from evalkit.task.request import Request
+
+if TYPE_CHECKING:
+    from evalkit.execution.scheduler import Scheduler
+
+Pacer = Coroutine[None, None, None]
+
+_SHORTEST_WAIT_S = 0.05  # after padding that failed
+_LEAD_IN_SHARE, _LEAD_IN_LATENCIES = 0.25, 5
+# Beyond this many in flight nothing is on time any more, and the backlog is no passing burst.
+_BACKLOG_SPARE, _BACKLOG_DEADLINES, _BACKLOG_LATENCIES = 20, 3, 10
+_FEWEST_SENT = 20  # of a pass's requests, so that an overloaded server still has figures
+
+
+@dataclass(frozen=True)
+class ClosedLoop:
+    """A concurrency: each slot sends its next request when its last one ends."""
+
+    concurrency: int
+    lead_in_s: float | None = None  # over which lead-ins are spread; without it, no padding
+    worker: int = 0
+    workers: int = 1
+
+    @property
+    def slots(self) -> range:
+        """The numbers of the slots that this worker runs."""
+        first, end = (self.concurrency * n // self.workers for n in (self.worker, self.worker + 1))
+        return range(first, end)
+
+    @property
+    def most_in_flight(self) -> int:
+        """How many connections it needs."""
+        return len(self.slots)
+
+    def pacers(self, scheduler: "Scheduler") -> list[Pacer]:
+        """Return one coroutine for each slot."""
+        replicas = {slot: replica_of(slot, scheduler.replicas) for slot in self.slots}
+        if self.lead_in_s is None:
+            return [scheduler.run_slot(replica) for replica in replicas.values()]
+        scheduler.backlog.reserve(list(replicas.values()))
+        # As if the requests went round in a circle, so that each waits behind a fair sample.
+        slots = Counter(replicas.values())
+        lead_ins = {replica: _circling(scheduler.requests, -slots[replica]) for replica in slots}
+        filler = {replica: _circling(scheduler.requests, 0) for replica in slots}
+        spacing_s = self.lead_in_s / self.concurrency
+        all_started = scheduler.sender.began + (self.concurrency - 1) * spacing_s
+
+        async def pad(request: Request, role: Role, replica: int) -> None:
+            response = await scheduler.sender.send(request.marked(), role, replica)
+            if response.failure and not scheduler.stop.is_set():
+                await asyncio.sleep(max(self.lead_in_s or 0, _SHORTEST_WAIT_S))
+
+        async def padded_slot(slot: int, replica: int) -> None:
+            await asyncio.sleep(slot * spacing_s)
+            await pad(next(lead_ins[replica]), "lead-in", replica)
+            while clock.now() < all_started:
+                await pad(next(lead_ins[replica]), "lead-in", replica)
+            await scheduler.run_slot(replica)
+            while scheduler.takes_filler():
+                await pad(next(filler[replica]), "filler", replica)
+
+        return [padded_slot(slot, replica) for slot, replica in replicas.items()]
+
+
+def _circling(requests: list[Request], start: int) -> Iterator[Request]:
+    return islice(cycle(requests), start % len(requests), None)
+
+
+@dataclass(frozen=True)
+class OpenLoop:
+    """A rate of Poisson arrivals: each request is sent when it is due, whatever is still out."""
+
+    rate: float
+    latency_s: float  # of one request alone
+    deadline_s: float | None
+    seed: str
+
+    @property
+    def most_in_flight(self) -> int:
+        """The backlog at which a pass is ended."""
+        usual_s = _BACKLOG_LATENCIES * self.latency_s
+        longest_s = max(_BACKLOG_DEADLINES * (self.deadline_s or usual_s), usual_s)
+        return min(_BACKLOG_SPARE + math.ceil(self.rate * longest_s), MAX_CONCURRENCY)
+
+    def lead_ins(self, requests: int) -> int:
+        """Return how many lead-ins let the server's queue fill as it would have by then."""
+        for_the_server = min(_LEAD_IN_LATENCIES * self.latency_s * self.rate, self.most_in_flight)
+        return math.ceil(max(_LEAD_IN_SHARE * requests, for_the_server))
+
+    def share(self, part: float, worker: int) -> "OpenLoop":
+        """Return one worker's arrivals. Poisson streams add up to one Poisson stream."""
+        return replace(self, rate=self.rate * part, seed=f"{self.seed}/{worker}")
+
+    def gaps_s(self, requests: int) -> Iterator[float]:
+        """Yield seeded gaps between arrivals. The first `requests` offer exactly the rate."""
+        draw = random.Random(self.seed).expovariate
+        gaps = [draw(1) for _ in range(requests)]
+        scale = requests / sum(gaps) / self.rate
+        yield from (gap * scale for gap in gaps)
+        yield from (draw(self.rate) for _ in count())
+
+    def pacers(self, scheduler: "Scheduler") -> list[Pacer]:
+        """Return the one coroutine that starts every request."""
+        return [self._arrive(scheduler)]
+
+    async def _arrive(self, scheduler: "Scheduler") -> None:
+        unsent, padding = scheduler.backlog.ready, cycle(scheduler.requests[::-1])
+        in_flight, turns = [0] * scheduler.replicas, deque(range(scheduler.replicas))
+        lead_ins = self.lead_ins(len(unsent))
+        gaps_s, due, is_overrun = self.gaps_s(lead_ins + len(unsent)), clock.now(), False
+        stopped = asyncio.ensure_future(scheduler.stop.wait())
+
+        async def counting(sending: Coroutine[None, None, object], replica: int) -> None:
+            try:
+                await sending
+            finally:
+                in_flight[replica] -= 1
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while not scheduler.stop.is_set():
+                    due += next(gaps_s)
+                    if (early_s := due - clock.now()) > 0:
+                        await asyncio.wait([stopped], timeout=early_s)
+                    is_overrun |= sum(in_flight) >= self.most_in_flight
+                    has_enough = not unsent or len(scheduler.requests) - len(unsent) >= _FEWEST_SENT
+                    if scheduler.stop.is_set() or (is_overrun and has_enough):
+                        break
+                    lead_ins = -1 if is_overrun else lead_ins - 1
+                    turns.rotate(-1)  # to the replica with the fewest out; among equals, in turn
+                    replica = min(turns, key=in_flight.__getitem__)
+                    since = min(due, clock.now())  # a timer may fire a little early
+                    if lead_ins < 0 and unsent:
+                        sending = scheduler.attempt(unsent.popleft(), replica, since)
+                    elif lead_ins >= 0 or scheduler.takes_filler():
+                        role: Role = "lead-in" if lead_ins >= 0 else "filler"
+                        sending = scheduler.sender.send(
+                            next(padding).marked(), role, replica, since
+                        )
+                    else:
+                        break
+                    in_flight[replica] += 1
+                    tasks.create_task(counting(sending, replica))
+                while unsent:
+                    scheduler.leave_unsent(unsent.popleft())
+        finally:
+            stopped.cancel()
+
+
+LoadPattern = ClosedLoop | OpenLoop

@@ -1,0 +1,210 @@
+"""What a labelling job does with each response: store it, ask again, or check the replica."""
+
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from evalkit import clock
+from evalkit.client.labeller import Prediction
+from evalkit.execution import failures
+from evalkit.execution.backlog import Backlog, Work
+from evalkit.execution.failures import FailureKind
+from evalkit.execution.health import HealthCheck, cause_of, stop_error, wait_until_back
+from evalkit.execution.sender import Sender, Sink
+from evalkit.store.facts import Response
+
+if TYPE_CHECKING:
+    from evalkit.execution.scheduler import Workload
+
+_FIRST_CHECK_AFTER, _LAST_CHECK_AFTER = 3, 48  # failures in a row; it doubles while checks pass
+
+
+class _FailedRow(NamedTuple):
+    """A row that has used up its attempts."""
+
+    work: Work
+    prediction: Prediction
+    failed_s: float  # on the sender's clock
+
+
+@dataclass
+class _Replica:
+    """What is known of one replica's health."""
+
+    number: int
+    failures: int = 0  # since its last valid answer or check
+    check_after: int = _FIRST_CHECK_AFTER
+    failed_rows: list[_FailedRow] = field(default_factory=list)
+    diagnosis: Response | None = None  # while it is out of use
+    out_since: float = 0.0
+
+
+class Retries:
+    """Applies the failure policy to a job.
+
+    A row is given up only once the replica that failed it has shown itself to be well, by a later
+    valid answer or by a check. So a sick server empties no row.
+    """
+
+    def __init__(
+        self,
+        workload: "Workload",
+        sender: Sender,
+        backlog: Backlog,
+        health: HealthCheck,
+        sink: Sink,
+        start: Callable[[Coroutine[None, None, None]], None],
+        settle: Callable[[int], None],
+    ) -> None:
+        assert workload.variant and sink.store and sink.reconnect
+        self._workload, self._variant = workload, workload.variant
+        self._sender, self._backlog, self._health = sender, backlog, health
+        self._say, self._store, self._reconnect = sink.say, sink.store, sink.reconnect
+        self._start, self._settle = start, settle
+        self._replicas = [_Replica(number) for number in range(len(workload.endpoint.urls))]
+        self._failed_rows = 0
+
+    async def take(self, work: Work, response: Response) -> None:
+        """Store the valid answers in a response, and see to the rows that have none.
+
+        The slot waits for the store, so that a kill loses only what is in flight.
+        """
+        request, replica = work.request, self._replicas[response.replica]
+        predictions = self._sender.labeller.predictions(response)
+        context = self._workload.endpoint.context or request.decoding.context
+        if cause := failures.too_long(request, response, context):
+            predictions = [Prediction(row, "too_long", cause=cause) for row in request.items]
+        failed = [prediction for prediction in predictions if prediction.outcome != "valid"]
+        if len(failed) < len(predictions):
+            replica.failures = 0
+            self._health.known_good.append(request)
+            await self._store(
+                [p for p in predictions if p not in failed] if failed else predictions
+            )
+            if replica.failed_rows:
+                await self._give_up(replica, failed_before_s=response.sent_s)
+        if not failed:
+            self._settle(1)
+        elif cause and len(predictions) == 1:
+            await self._store(failed)
+            self._settle(1)
+        else:
+            self._after_a_failure(work, failed, response, replica)
+        if self._failed_rows:
+            self._check_if_idle()
+
+    def _after_a_failure(
+        self, work: Work, failed: list[Prediction], response: Response, replica: _Replica
+    ) -> None:
+        is_pack, outcome = len(work.request.items) > 1, failed[0].outcome
+        if not response.unreachable and not (response.stalled and work.failed_on is None):
+            work.attempts += 1
+        is_repeated = response.text == work.invalid_text and not work.request.decoding.temperature
+        is_final = outcome == "too_long" or (not response.failure and (is_pack or is_repeated))
+        work.failed_on = replica.number
+        work.invalid_text = None if response.failure else response.text
+        if not is_final and work.attempts < failures.attempts_allowed(outcome, response):
+            self._backlog.retry(work, failures.backoff_s(work.attempts) if response.failure else 0)
+        elif is_pack:
+            self._split(work, [prediction.row for prediction in failed])
+        else:
+            replica.failed_rows.append(
+                _FailedRow(work, failed[0], clock.now() - self._sender.began)
+            )
+            self._failed_rows += 1
+            if replica.diagnosis:
+                self._start(self._send_elsewhere(replica))
+        replica.failures += 1
+        if response.unreachable or response.stalled or replica.failures >= replica.check_after:
+            self._begin_check(replica)
+
+    def _split(self, pack: Work, rows: list[str]) -> None:
+        """Ask for some of a pack's rows one by one."""
+        assert pack.prompts
+        self._backlog.unsettled += len(rows) - 1
+        for row in rows:
+            (request,) = self._variant.shape.requests({row: pack.prompts[row]}, 0)
+            self._backlog.retry(Work(request, failed_on=pack.failed_on))
+
+    async def _give_up(self, replica: _Replica, failed_before_s: float) -> None:
+        """Store the outcomes of the rows that failed before the replica showed itself well."""
+        final = [row.prediction for row in replica.failed_rows if row.failed_s <= failed_before_s]
+        del replica.failed_rows[: len(final)]
+        self._failed_rows -= len(final)
+        if final:
+            await self._store(final)
+            self._settle(len(final))
+
+    async def _send_elsewhere(self, replica: _Replica) -> None:
+        """Give the rows that failed on a sick replica another attempt, a few times at most."""
+        rows, replica.failed_rows = replica.failed_rows, []
+        for row in rows:
+            if row.work.spare_attempts < failures.SPARE_ATTEMPTS:
+                row.work.spare_attempts += 1
+                self._failed_rows -= 1
+                self._backlog.retry(row.work)
+            else:
+                replica.failed_rows.append(row)
+        await self._give_up(replica, clock.now() - self._sender.began)
+
+    def _check_if_idle(self) -> None:
+        """Check the replicas on which rows wait, if no other answer will show them to be well."""
+        if self._failed_rows == self._backlog.unsettled:
+            for replica in self._replicas:
+                if replica.failed_rows:
+                    self._begin_check(replica)
+
+    def _begin_check(self, replica: _Replica) -> None:
+        if self._backlog.in_use[replica.number]:
+            self._backlog.in_use[replica.number] = False
+            self._backlog.wake()
+            self._start(self._check(replica))
+
+    async def _check(self, replica: _Replica) -> None:
+        """Check a replica that is out of use meanwhile, and wait for it if it is not well."""
+        began_s = clock.now() - self._sender.began
+        if diagnosis := await self._health.diagnose(self._sender, replica.number):
+            replica.diagnosis, replica.out_since = diagnosis, clock.now()
+            await self._wait_for(replica, diagnosis)
+            replica.diagnosis, replica.check_after = None, _FIRST_CHECK_AFTER
+        else:
+            replica.check_after = min(2 * replica.check_after, _LAST_CHECK_AFTER)
+            await self._give_up(replica, began_s)
+        replica.failures, self._backlog.in_use[replica.number] = 0, True
+        self._backlog.wake()
+        self._check_if_idle()
+
+    async def _wait_for(self, replica: _Replica, diagnosis: Response) -> None:
+        """Wait until a replica is well again. Raises Unusable once none is worth waiting for."""
+        if all(_is_refused(other) for other in self._replicas):
+            raise stop_error(diagnosis)
+        name = "The server" if len(self._replicas) == 1 else f"Replica {replica.number + 1}"
+        self._say(f"{name} is out of use until it is well again: {cause_of(diagnosis)}")
+        await self._send_elsewhere(replica)
+
+        async def is_back() -> bool:
+            nonlocal diagnosis
+            if isinstance(found := await self._reconnect(replica.number), str):
+                diagnosis = Response(role="check", failure="connection", error=found)
+                return False
+            self._sender.labeller.move_to(found)
+            still = await self._health.diagnose(self._sender, replica.number)
+            diagnosis = still or diagnosis
+            return still is None
+
+        if not await wait_until_back(is_back, lambda: all(map(self._is_overdue, self._replicas))):
+            raise stop_error(diagnosis, self._patience_s(replica))
+        self._say(f"{name} is back.")
+
+    def _patience_s(self, replica: _Replica) -> float:
+        """The longer a job has run, the longer it waits: it is less likely to be watched."""
+        ran_s = replica.out_since - self._sender.began
+        return failures.patience_s(ran_s, self._workload.longest_wait_s)
+
+    def _is_overdue(self, replica: _Replica) -> bool:
+        out_s = clock.now() - replica.out_since
+        return replica.diagnosis is not None and out_s > self._patience_s(replica)
+
+
+def _is_refused(replica: _Replica) -> bool:
+    return bool(replica.diagnosis and failures.kind_of(replica.diagnosis) is FailureKind.ACCOUNT)
