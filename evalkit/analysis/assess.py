@@ -1,4 +1,4 @@
-"""From conditions to conclusions. Measured and published figures both go through here."""
+"""Add comparisons, findings and a recommendation to the figures of a run or a published study."""
 
 from collections.abc import Mapping, Sequence
 
@@ -34,7 +34,7 @@ def assess(
     if report.under_arrivals and limits.queue:
         raise InputError("--queue needs a race at a concurrency: arrivals set their own pace")
     # Under arrivals the rate is the one that was offered, so it says nothing of speed.
-    at_full_speed = [one for one in report.conditions if not one.condition.load.rate]
+    at_full_speed = [figures for figures in report.conditions if not figures.condition.load.rate]
     if baseline := report.baseline_figures:
         report.baseline = baseline.condition
         for figures in () if report.under_arrivals else classified:
@@ -48,20 +48,21 @@ def assess(
     backends = [backend for backend in report.backends if backend.name in measured]
     family = {backend.name: backend.family for backend in backends}
     # Each variant would only say the same of its backend again.
-    own_task = [
-        one
-        for one in report.scaling
-        if report.kind == "decode" or one.setup.variant == DEFAULT_VARIANT
+    of_default_task = [
+        series
+        for series in report.scaling
+        if report.kind == "decode" or series.setup.variant == DEFAULT_VARIANT
     ]
-    setups = {one.setup for one in own_task}
-    rivalries = [
-        one
-        for one in report.comparisons
-        if one.a.setup in setups and family[one.a.backend] != family[one.b.backend]
+    setups = {series.setup for series in of_default_task}
+    across_families = [
+        comparison
+        for comparison in report.comparisons
+        if comparison.a.setup in setups
+        and family[comparison.a.backend] != family[comparison.b.backend]
     ]
     report.findings += [
-        *ranking_findings(rivalries),
-        *queueing_findings(own_task, classified),
+        *ranking_findings(across_families),
+        *queueing_findings(of_default_task, classified),
         *comparability_findings(backends, report.runs),
         *shorter_answer_findings(backends, scored),
     ]
@@ -71,11 +72,13 @@ def assess(
         choice = recommend_decode(report.decoded)
     else:
         forecasts = {
-            one.condition: forecast(one, scored.get(one.backend), limits.queue)
-            for one in classified
+            figures.condition: forecast(figures, scored.get(figures.backend), limits.queue)
+            for figures in classified
             if limits.queue
         }
-        columns = {key: own for backend in scored.values() for key, own in backend.columns.items()}
+        columns = {
+            key: fields for backend in scored.values() for key, fields in backend.columns.items()
+        }
         mix = next((source_mix(backend.run.panel) for backend in scored.values()), None)
         sample = FixedSample.of(mix, limits.tolerance)
         labels = RaceLabels(published_labels or columns, report.baseline, sample)
@@ -107,9 +110,13 @@ def _complete(choice: Recommendation, report: Analysis, backend: ScoredBackend |
         queue = None if best.load.rate else choice.forecast or forecast(choice.best, backend, 1)
         decision.valid_per_s = queue.items / queue.hours / 3600 if queue and queue.hours else None
     if best.load.rate:
-        own = (one.condition.load for one in report.conditions if one.condition.setup == best.setup)
-        choice.still_growing = best.load == max(own) and not (backend and backend.searched(best))
+        loads = (
+            figures.condition.load
+            for figures in report.conditions
+            if figures.condition.setup == best.setup
+        )
+        choice.still_growing = best.load == max(loads) and not (backend and backend.searched(best))
         return
-    series = next(one for one in report.scaling if one.setup == best.setup)
+    series = next(series for series in report.scaling if series.setup == best.setup)
     at_the_top = bool(series.steps) and series.steps[-1].high == best.concurrency
     choice.still_growing = at_the_top and not series.knee and series.steps[-1].grows

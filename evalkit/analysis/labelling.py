@@ -1,4 +1,4 @@
-"""What a labelling job came to. Field names are JSON keys."""
+"""The result of a labelling job. Field names are JSON keys."""
 
 import msgspec
 
@@ -7,7 +7,7 @@ from evalkit.store.race import Setting
 
 
 class FirstFailure(msgspec.Struct):
-    """The first row with some outcome."""
+    """The first row that failed with a given outcome."""
 
     row: int  # from 1
     outcome: str
@@ -15,6 +15,8 @@ class FirstFailure(msgspec.Struct):
 
 
 class JobResult(msgspec.Struct, kw_only=True):
+    """The counts, time, cost and warnings of a labelling job."""
+
     output: str
     journal: str
     simulated: bool
@@ -34,4 +36,5 @@ class JobResult(msgspec.Struct, kw_only=True):
 
     @property
     def valid(self) -> int:
+        """The number of rows with a valid answer."""
         return self.outcomes.get("valid", 0)

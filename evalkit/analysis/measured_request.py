@@ -1,4 +1,4 @@
-"""The request of one condition, with all that it takes to send it again."""
+"""The request that a condition was measured with, and what is needed to send it again."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from evalkit.task.variant import TaskVariant
 
 
 class MeasuredRequest(NamedTuple):
+    """An example request, with the variant, backend and concurrency that it was sent with."""
+
     sent: ExampleRequest
     items: list[dict[str, str]]  # the fields of those that it asked about
     variant: TaskVariant
@@ -18,6 +20,7 @@ class MeasuredRequest(NamedTuple):
 
 
 def measured_request(backend: ScoredBackend, condition: Condition) -> MeasuredRequest | None:
+    """Return the example request of a condition, or None if the run did not record one."""
     setup, panel = backend.facts.setups[condition.variant], backend.run.panel
     variant = backend.run.variants[condition.variant].constrained(setup.form)
     if not panel or not setup.request or not isinstance(variant, TaskVariant):
@@ -27,5 +30,5 @@ def measured_request(backend: ScoredBackend, condition: Condition) -> MeasuredRe
     at_once = condition.concurrency
     if condition.load.rate:
         passes = backend.conditions[condition]
-        at_once = max(sum(c.peak_in_flight for c in one.facts.end.clients) for one in passes)
+        at_once = max(sum(c.peak_in_flight for c in scored.facts.end.clients) for scored in passes)
     return MeasuredRequest(setup.request, items, variant, backend.config, at_once)

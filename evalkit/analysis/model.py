@@ -1,4 +1,4 @@
-"""The shape of a report. Field names are its JSON keys; None is "not measured"."""
+"""The data model of a report. Field names are its JSON keys; None is "not measured"."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -19,7 +19,7 @@ from evalkit.task.variant import DEFAULT_VARIANT
 
 
 class Comparison(msgspec.Struct, kw_only=True):
-    """The verdict is on a against b."""
+    """The speed of condition `a` relative to condition `b`."""
 
     a: Condition
     b: Condition
@@ -32,6 +32,8 @@ class Comparison(msgspec.Struct, kw_only=True):
 
 
 class ScalingStep(msgspec.Struct, kw_only=True):
+    """How the rate responds to one increase in concurrency."""
+
     low: int
     high: int
     efficiency: float | None
@@ -48,10 +50,13 @@ class ScalingStep(msgspec.Struct, kw_only=True):
 
     @property
     def grows(self) -> bool:
+        """Whether the rate still rises over this step."""
         return self.kind in ("scales", "slows")
 
 
 class Scaling(msgspec.Struct, kw_only=True):
+    """How one setup's rate changes across its concurrency levels."""
+
     setup: Setup
     workload: str | None = None
     knee: int | None  # None where the rate was still growing at the highest level
@@ -60,13 +65,15 @@ class Scaling(msgspec.Struct, kw_only=True):
     limited_by: Literal["kv_cache", "slots", "compute"] | None = None
 
     def stretches(self) -> Iterator[tuple[str, int, int]]:
-        """Neighbouring steps of one kind, joined: the kind, and the lowest and highest level."""
+        """Yield the kind, lowest level and highest level of consecutive steps of one kind."""
         for kind, group in groupby(self.steps, lambda step: step.kind):
             steps = list(group)
             yield kind, steps[0].low, steps[-1].high
 
 
 class GivenLabel(msgspec.Struct, kw_only=True):
+    """One of the labels that an item got, and the conditions that gave it."""
+
     label: str
     rationale: str  # empty where none was given
     rationale_from: Condition | None = None
@@ -75,6 +82,8 @@ class GivenLabel(msgspec.Struct, kw_only=True):
 
 
 class Flip(msgspec.Struct, kw_only=True):
+    """An item that got more than one label in a field."""
+
     id: str
     field: str
     steady: bool  # two conditions never gave it the same label, so repeats do not explain it
@@ -84,11 +93,15 @@ class Flip(msgspec.Struct, kw_only=True):
 
 
 class PairAgreement(Agreement, kw_only=True):
+    """The agreement between the labels of two conditions."""
+
     a: Condition
     b: Condition
 
 
 class InvalidAnswer(msgspec.Struct, kw_only=True):
+    """An example of an invalid answer, with its cause."""
+
     condition: Condition
     id: str
     outcome: str
@@ -98,6 +111,8 @@ class InvalidAnswer(msgspec.Struct, kw_only=True):
 
 
 class PromptTokens(msgspec.Struct, kw_only=True):
+    """Summary statistics of the prompts' lengths, in tokens."""
+
     mean: float
     median: float
     min: int
@@ -105,6 +120,8 @@ class PromptTokens(msgspec.Struct, kw_only=True):
 
 
 class BackendSummary(msgspec.Struct, kw_only=True):
+    """A backend's identity, configuration, prices and search results."""
+
     name: str
     run: int = 0
     identity: Identity | None
@@ -129,11 +146,13 @@ class BackendSummary(msgspec.Struct, kw_only=True):
 
     @property
     def family(self) -> str:
-        """The backend that the user named, of which this may be one setting."""
+        """The name of the backend that the user configured, of which this may be one setting."""
         return self.setting.backend if self.setting else self.name
 
 
 class RunSummary(msgspec.Struct, kw_only=True):
+    """When, where and with which options a run was measured."""
+
     name: str
     created: str
     evalkit: str
@@ -150,6 +169,8 @@ class RunSummary(msgspec.Struct, kw_only=True):
 
 
 class PanelSummary(msgspec.Struct, kw_only=True):
+    """A panel's identity, size and counts of labels and strata."""
+
     name: str
     digest: str
     items: int
@@ -159,6 +180,8 @@ class PanelSummary(msgspec.Struct, kw_only=True):
 
 
 class StudySummary(msgspec.Struct, kw_only=True):
+    """A published study's authors, hardware and protocol."""
+
     name: str
     credit: str
     hardware: str
@@ -166,6 +189,8 @@ class StudySummary(msgspec.Struct, kw_only=True):
 
 
 class Analysis(msgspec.Struct, kw_only=True):
+    """Everything that a report shows: figures, comparisons, findings and the recommendation."""
+
     kind: Literal["classification", "decode"]
     simulated: bool = False
     published: bool = False
@@ -191,19 +216,28 @@ class Analysis(msgspec.Struct, kw_only=True):
 
     @property
     def classified(self) -> list[ClassificationFigures]:
-        return [one for one in self.conditions if isinstance(one, ClassificationFigures)]
+        """The figures of the classification conditions."""
+        return [
+            figures for figures in self.conditions if isinstance(figures, ClassificationFigures)
+        ]
 
     @property
     def under_arrivals(self) -> bool:
-        return any(one.condition.load.rate for one in self.conditions)
+        """Whether the load was an arrival rate, and not a concurrency."""
+        return any(figures.condition.load.rate for figures in self.conditions)
 
     @property
     def baseline_figures(self) -> ClassificationFigures | None:
-        """Another backend never stands in: it would agree with itself, and pass for the first."""
+        """The first backend's figures on the default variant, or None if it was not measured.
+
+        No other backend replaces it, as its agreement with itself would read as agreement with the
+        first.
+        """
         first = next(iter(self.classified), None)
-        own = first and (first.backend, first.condition.variant)
-        return first if first and own == (self.backends[0].name, DEFAULT_VARIANT) else None
+        setup = first and (first.backend, first.condition.variant)
+        return first if first and setup == (self.backends[0].name, DEFAULT_VARIANT) else None
 
     @property
     def decoded(self) -> list[DecodeFigures]:
-        return [one for one in self.conditions if isinstance(one, DecodeFigures)]
+        """The figures of the decode conditions."""
+        return [figures for figures in self.conditions if isinstance(figures, DecodeFigures)]

@@ -11,6 +11,8 @@ from evalkit.task.variant import DEFAULT_VARIANT
 
 
 class CheckedBackend(msgspec.Struct, kw_only=True):
+    """What the check learned about one backend."""
+
     name: str
     usable: bool
     setting: Setting | None
@@ -22,6 +24,8 @@ class CheckedBackend(msgspec.Struct, kw_only=True):
 
 
 class CheckResult(msgspec.Struct, kw_only=True):
+    """Whether a race can run, with estimates of its time and cost."""
+
     ok: bool  # every backend is usable, and nothing was found
     simulated: bool
     estimated_s: Interval | None
@@ -43,32 +47,35 @@ def check_result_of(
     costs: dict[str, Interval | None],
     warnings: list[str],
 ) -> CheckResult:
+    """Build the result of a check from the manifest that its preflight wrote."""
     backends = manifest.backends
-    findings = [found for name, one in backends.items() for found in reported(name, one.problems)]
+    findings = [
+        found for name, facts in backends.items() for found in reported(name, facts.problems)
+    ]
     findings += [Skipped(variant=name, reason=why) for name, why in manifest.skipped.items()]
     searched = any(map(manifest.race.is_searched, backends))
-    known = [one for one in costs.values() if one]
+    known = [cost for cost in costs.values() if cost]
     return CheckResult(
-        estimated_cost=(sum(one[0] for one in known), sum(one[1] for one in known))
+        estimated_cost=(sum(cost[0] for cost in known), sum(cost[1] for cost in known))
         if known and len(known) == len(costs)
         else None,
-        ok=all(one.code in HARMLESS_CODES for one in findings),
+        ok=all(finding.code in HARMLESS_CODES for finding in findings),
         conditions=None if searched else len(manifest.conditions),
         passes=None if searched else len(manifest.conditions) * manifest.race.repeats,
-        simulated=any(one.identity and one.identity.simulated for one in backends.values()),
-        estimated_s=estimate if any(one.ready for one in backends.values()) else None,
+        simulated=any(facts.identity and facts.identity.simulated for facts in backends.values()),
+        estimated_s=estimate if any(facts.ready for facts in backends.values()) else None,
         backends=[
             CheckedBackend(
                 name=name,
-                usable=one.ready and not any(map(_gives_no_answers, one.problems)),
+                usable=facts.ready and not any(map(_gives_no_answers, facts.problems)),
                 setting=manifest.settings.get(name),
-                identity=one.identity,
-                latency_s=one.setups.get(DEFAULT_VARIANT, SetupFacts()).latency_s,
+                identity=facts.identity,
+                latency_s=facts.setups.get(DEFAULT_VARIANT, SetupFacts()).latency_s,
                 priced=manifest.race.backends[name].priced,
                 estimated_cost=costs.get(name),
-                startup_s=max(one.startups_s, default=None),
+                startup_s=max(facts.startups_s, default=None),
             )
-            for name, one in backends.items()
+            for name, facts in backends.items()
         ],
         findings=findings,
         warnings=warnings,

@@ -1,4 +1,4 @@
-"""The report on one run, or on several runs of one panel."""
+"""Analyse one run, or several runs of one panel."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -8,7 +8,7 @@ import msgspec
 
 from evalkit.analysis.assess import assess
 from evalkit.analysis.decide.decision import Limits
-from evalkit.analysis.figures.accuracy import set_against
+from evalkit.analysis.figures.accuracy import add_baseline_comparison
 from evalkit.analysis.figures.classification import classification_figures
 from evalkit.analysis.figures.costs import race_usage
 from evalkit.analysis.figures.decode import decode_figures
@@ -36,6 +36,7 @@ from evalkit.task.variant import DEFAULT_VARIANT
 
 
 def score_together(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
+    """Score the backends of several runs, which must be distinct and have the same items."""
     if len({run.folder.resolve() for run in runs}) < len(runs):
         raise InputError("a run is named twice")
     require_same_items(runs)
@@ -43,6 +44,7 @@ def score_together(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
 
 
 def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
+    """Compute the figures, findings and recommendation of one or more runs."""
     backends = score_together(runs)
     if len({(bool(race.rate), race.deadline) for race in (run.manifest.race for run in runs)}) > 1:
         raise InputError("the runs differ in their deadline or kind of load: report each alone")
@@ -51,7 +53,11 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
     report = Analysis(
         kind="classification" if panel else "decode",
         simulated=any(backend.simulated for backend in backends),
-        conditions=[measure(e, passes) for e in backends for passes in e.conditions.values()],
+        conditions=[
+            measure(backend, passes)
+            for backend in backends
+            for passes in backend.conditions.values()
+        ],
         backends=[_backend_summary(backend) for backend in backends],
         runs=[_run_summary(run) for run in runs],
     )
@@ -79,26 +85,27 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
 
 
 def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
-    columns = {key: own for backend in backends for key, own in backend.columns.items()}
+    """Add to the report the agreement between conditions, and the items whose labels differ."""
+    columns = {key: fields for backend in backends for key, fields in backend.columns.items()}
     labelled = [(figures, columns[figures.condition][0]) for figures in report.classified]
     if baseline := report.baseline_figures:
         for figures in report.classified:
-            for column, theirs in matching_fields(
+            for column, baseline_column in matching_fields(
                 columns[figures.condition], columns[baseline.condition]
             ):
-                set_against(figures.fields[column.field.path], column, theirs)
+                add_baseline_comparison(figures.fields[column.field.path], column, baseline_column)
             figures.agreement = next(iter(figures.fields.values())).agreement
     report.agreement = [
         PairAgreement(a=a.condition, b=b.condition, **msgspec.structs.asdict(agreement))
-        for (a, ours), (b, theirs) in combinations(labelled, 2)
-        if (agreement := ours.agreement_with(theirs))
+        for (a, column_a), (b, column_b) in combinations(labelled, 2)
+        if (agreement := column_a.agreement_with(column_b))
     ]
     for summary in report.backends:
         levels = [
-            own.usual
-            for figures, own in labelled
+            column.usual
+            for figures, column in labelled
             if figures.condition.setup == Setup(summary.name, DEFAULT_VARIANT)
-            if not own.never_asked
+            if not column.never_asked
         ]
         summary.level_agreement = among(levels)
     report.flips = [flip for flips in flips_by_field(backends) for flip in flips]

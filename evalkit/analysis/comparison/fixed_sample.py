@@ -65,10 +65,10 @@ class FixedSample:
     def label_change(self, pairs: Mapping[int, tuple[Row, Row]]) -> FixedChange:
         """Estimate the share of rows whose labels differ, beyond the reference's noise.
 
-        The upper bound is the larger of two one-sided 95% bounds: Clopper and Pearson's on the
-        excess count, and Student's t over items. Where that is not under the tolerance, the
-        labels have changed if a permutation test of the passes says so or, with one pass a side,
-        if the lower bound is over the tolerance.
+        The upper bound is the larger of two one-sided 95% bounds: Clopper and Pearson's (1934) on
+        the excess count, and Student's t over items. Where that is not under the tolerance, the
+        labels have changed if a permutation test of the passes says so or, with one pass a side, if
+        the lower bound is over the tolerance.
         """
         weights = self._weights_of(pairs)
         valid = {pair: (valid_part(pair[0]), valid_part(pair[1])) for pair in set(pairs.values())}
@@ -79,9 +79,9 @@ class FixedSample:
         ]
         known = [side for side in noises if side]
         between = [disagreement(*pair) for pair in rows]
-        over_reference = _less(between, [side for side in noises[:1] if side])
+        over_reference = _minus_noise(between, [side for side in noises[:1] if side])
         # Less the mean of both sides' noise alone, a candidate that has become noisy would hide.
-        excesses = over_reference, _less(between, known)
+        excesses = over_reference, _minus_noise(between, known)
         share = max(0.0, *(fmean(excess, weights) for excess in excesses))
         size, t_bound = (
             effective_rows(weights, self.largest_absent),
@@ -117,7 +117,7 @@ class FixedSample:
         )
 
     def accuracy_loss(self, losses: Mapping[int, float]) -> FixedEstimate:
-        """Estimate the loss in accuracy, with Tango's score interval for a paired difference."""
+        """Estimate the loss in accuracy, with Tango's (1998) interval for a paired difference."""
         weights = self._weights_of(losses)
         size, z = (
             effective_rows(weights, self.largest_absent),
@@ -168,7 +168,7 @@ def fewest_rows(tolerance: float) -> int:
     return math.floor(math.log(ALPHA) / math.log1p(-tolerance)) + 1
 
 
-def _less(values: list[float], noises: Sequence[list[float]]) -> list[float]:
+def _minus_noise(values: list[float], noises: Sequence[list[float]]) -> list[float]:
     """Subtract from each row's value the mean of its `noises`, if there are any."""
     if not noises:
         return values
@@ -176,7 +176,7 @@ def _less(values: list[float], noises: Sequence[list[float]]) -> list[float]:
 
 
 def _t_bound(values: Sequence[float], weights: Sequence[float]) -> float:
-    """Bound a weighted mean from above, with Kish's effective size for the degrees of freedom."""
+    """Bound a weighted mean from above, with degrees of freedom from Kish's (1965) sample size."""
     total = math.fsum(weights)
     size = total**2 / math.fsum(weight**2 for weight in weights)
     if round(size, 6) < 2:

@@ -73,7 +73,7 @@ class GrowingEstimate:
 
     @cached_property
     def verdict(self) -> LabelVerdict:
-        """Kept once the bound is under the tolerance, and changed once that looks out of reach.
+        """The verdict: kept if the bound is under the tolerance, changed if it is unlikely to be.
 
         A wrong "changed" costs only speed, so it takes much less evidence than "kept".
         """

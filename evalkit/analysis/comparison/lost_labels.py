@@ -1,4 +1,4 @@
-"""The check of each label: a rare one can vanish while the overall change stays small."""
+"""Check each label separately, since a rare one can vanish while the overall change is small."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -53,21 +53,24 @@ class LabelTally:
 def tally_changes(of_field: Field, pairs: Iterable[tuple[Row, Row]]) -> LabelTally:
     """Count the rows that the reference gives each label in most passes, and those that lose it.
 
-    A row loses a label whose share of its answers falls by over a half. Rows on which the reference
-    wavers count only if the label also becomes half as common, which noise alone does not do.
+    A row loses a label whose share of its answers falls by over a half. Rows on which the
+    reference's passes disagree count only if the label also becomes half as common, which noise
+    alone does not do.
     """
-    tally, wavering = LabelTally(of_field), Counter[str]()
-    thinning: defaultdict[str, float] = defaultdict(float)
+    tally, unsteady_losses = LabelTally(of_field), Counter[str]()
+    drop_below_half: defaultdict[str, float] = defaultdict(float)
     for (reference, candidate), count in Counter(pairs).items():
         answers = {*reference, *candidate}
         for label in {member for answer in answers for member in _members(of_field, answer)}:
             before, after = (_share(label, of_field, row) for row in (reference, candidate))
-            thinning[label] += count * (_MOST * before - after)
+            drop_below_half[label] += count * (_MOST * before - after)
             if before > _MOST:
                 tally.rows[label] += count
             if before - after > _MOST:
-                (tally.losses if before == 1 else wavering)[label] += count
-    tally.losses.update({label: rows for label, rows in wavering.items() if thinning[label] > 0})
+                (tally.losses if before == 1 else unsteady_losses)[label] += count
+    tally.losses.update(
+        {label: rows for label, rows in unsteady_losses.items() if drop_below_half[label] > 0}
+    )
     return tally
 
 

@@ -1,1 +1,1 @@
-"""Conditions set against each other: rankings, scaling and the recommendation."""
+"""Compare conditions with each other: rankings, scaling and the recommendation."""

@@ -1,4 +1,4 @@
-"""What should make a reader check a result before acting on it."""
+"""Collect the reasons to check a result before acting on it."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -18,7 +18,8 @@ _OF_A_CONDITION = ("unsteady_rate", "drift", "machine_busy", "model_reloaded", "
 _NOT_MEASURED = ("unusable", "start_failed", "incomplete_run")
 
 
-def doubts_the_rate(finding: Finding, condition: Condition) -> bool:
+def makes_rate_unreliable(finding: Finding, condition: Condition) -> bool:
+    """Return whether a finding makes the condition's measured rate unreliable."""
     if finding.code in _OF_A_CONDITION:
         return condition in finding.conditions
     of_its_task = finding.code == "shorter_answers" and condition.variant == DEFAULT_VARIANT
@@ -26,6 +27,7 @@ def doubts_the_rate(finding: Finding, condition: Condition) -> bool:
 
 
 def about_an_interval(interval: Interval | None) -> Iterator[Caveat]:
+    """Yield a caveat if a rate's interval is missing or too wide."""
     if interval is None:
         yield Caveat("no_interval")
     elif interval[1] > WIDEST_INTERVAL * interval[0]:
@@ -33,15 +35,21 @@ def about_an_interval(interval: Interval | None) -> Iterator[Caveat]:
 
 
 def about_findings(findings: Sequence[Finding], chosen: Collection[Condition]) -> Iterator[Caveat]:
-    own = (one.code for one in findings if any(doubts_the_rate(one, each) for each in chosen))
-    yield from map(Caveat, dict.fromkeys(own))
-    named = {None, *(one.backend for one in chosen)}
+    """Yield caveats for findings on the chosen conditions' rates, and for unmeasured backends."""
+    codes = (
+        finding.code
+        for finding in findings
+        if any(makes_rate_unreliable(finding, condition) for condition in chosen)
+    )
+    yield from map(Caveat, dict.fromkeys(codes))
+    named = {None, *(condition.backend for condition in chosen)}
     missing = (f.backend for f in findings if f.code in _NOT_MEASURED and f.backend not in named)
     if backends := tuple(dict.fromkeys(filter(None, missing))):
         yield Caveat("unmeasured", backends=backends)
 
 
 def caveats_about(choice: Recommendation, findings: Sequence[Finding]) -> Iterator[Caveat]:
+    """Yield every caveat on a recommendation: its labels, its interval and its findings."""
     best = choice.best
     if isinstance(best, ClassificationFigures):
         yield from _about_labels(choice, best, findings)
@@ -59,17 +67,23 @@ def _about_labels(
 ) -> Iterator[Caveat]:
     limits = choice.decision.limits
     changed = max(
-        (one.different / (one.same + one.different) for one in best.agreements), default=0
+        (
+            agreement.different / (agreement.same + agreement.different)
+            for agreement in best.agreements
+        ),
+        default=0,
     )
     if changed > limits.tolerance:
         yield Caveat("changed", changed)
     if choice.decision.is_provisional:
         yield Caveat("provisional")
     lowest = min(
-        (one.accuracy for one in best.fields.values() if one.accuracy is not None), default=1
+        (field.accuracy for field in best.fields.values() if field.accuracy is not None), default=1
     )
     if lowest < LOW_ACCURACY and limits.min_accuracy is None:
         yield Caveat("inaccurate", lowest)
     setup = best.condition.setup
-    if any(one.code == "one_label" and one.conditions[0].setup == setup for one in findings):
+    if any(
+        finding.code == "one_label" and finding.conditions[0].setup == setup for finding in findings
+    ):
         yield Caveat("one_label")

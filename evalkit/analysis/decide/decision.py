@@ -27,9 +27,9 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Caveat(msgspec.Struct, frozen=True):
-    """A reason to check before acting."""
+    """A reason to check a result before acting on it."""
 
-    about: str  # one of `cautions.py`'s own, or a finding's code
+    about: str  # a name from `caveats.py`, or a finding's code
     value: float = 0.0
     backends: tuple[str, ...] = ()
 

@@ -1,4 +1,4 @@
-"""How long a queue will take. A balanced panel is not the queue, so items are weighted back."""
+"""Estimate the time and cost of a queue, with the panel's items weighted to the source's mix."""
 
 from evalkit.analysis.decide.model import Forecast
 from evalkit.analysis.figures.costs import cost_per_1000
@@ -13,7 +13,7 @@ _THE_SAME_MIX = 0.02
 
 
 def forecast(figures: Figures, backend: ScoredBackend | None, items: int) -> Forecast:
-    """Hours until `items` have a valid answer; what is invalid is taken to be sent again."""
+    """Estimate the hours and cost until `items` have a valid answer, if invalid ones are resent."""
     result = Forecast(items=items, pass_rates=figures.pass_rates)
     mix = source_mix(backend.run.panel) if backend else None
     if backend and mix:
@@ -23,7 +23,9 @@ def forecast(figures: Figures, backend: ScoredBackend | None, items: int) -> For
         if times is None:
             return Forecast(items=items, withheld=True)
         rates = zip(passes, times, strict=True)
-        result.pass_rates = {one.round: _weighted_rate(one, own, mix) for one, own in rates}
+        result.pass_rates = {
+            scored.round: _weighted_rate(scored, served_s, mix) for scored, served_s in rates
+        }
         result.weighted, result.unlike_the_panel = True, mix.left_out
     by_pass = list(result.pass_rates.values())
     if not (rate := typical(by_pass)):
@@ -34,14 +36,19 @@ def forecast(figures: Figures, backend: ScoredBackend | None, items: int) -> For
         passes, weights = backend.conditions[figures.condition], mix.weights if mix else None
         if (cost := cost_per_1000(backend.config, passes, rate, weights)) is not None:
             result.cost = cost * items / 1000
-            each = zip(passes, by_pass, strict=True)
-            costs = [cost_per_1000(backend.config, [one], own, weights) for one, own in each]
+            pass_rates = zip(passes, by_pass, strict=True)
+            costs = [
+                cost_per_1000(backend.config, [scored], pass_rate, weights)
+                for scored, pass_rate in pass_rates
+            ]
             result.cost_ci = around(result.cost, costs)
     return result
 
 
-def _weighted_rate(one: ScoredPass, served_s: list[float], mix: Mix) -> float:
+def _weighted_rate(scored: ScoredPass, served_s: list[float], mix: Mix) -> float:
     weights = mix.weights
-    valid = sum(w for w, r in zip(weights, one.results, strict=True) if r.parsed.outcome == "valid")
+    valid = sum(
+        w for w, r in zip(weights, scored.results, strict=True) if r.parsed.outcome == "valid"
+    )
     weighted_s = sum(w * seconds for w, seconds in zip(weights, served_s, strict=True))
-    return valid and valid / (one.seconds * weighted_s / sum(served_s))
+    return valid and valid / (scored.seconds * weighted_s / sum(served_s))

@@ -1,4 +1,4 @@
-"""A recommendation: the figures that it rests on, and none of its words."""
+"""The data model of a recommendation. Its wording is in `report.words`."""
 
 from typing import Literal
 
@@ -37,7 +37,7 @@ class Violation(msgspec.Struct, frozen=True):
 
 
 class Judged(msgspec.Struct, frozen=True):
-    """A condition, with all that was found for or against it."""
+    """A condition's figures, with its violations and the evidence on its labels."""
 
     figures: Figures
     violations: list[Violation]  # any one rules it out
@@ -46,18 +46,22 @@ class Judged(msgspec.Struct, frozen=True):
 
 
 class RunnerUp(msgspec.Struct, frozen=True):
+    """An eligible condition that was not recommended, and how far behind it is."""
+
     figures: Figures
     ratio: Ratio  # of the recommended condition over this one
 
 
 class Leaders(msgspec.Struct, frozen=True):
-    """The fastest of one decode variant."""
+    """The fastest conditions of one decode variant, overall and for a single user."""
 
     best: Figures
     single_user: Figures | None
 
 
 class Forecast(msgspec.Struct, kw_only=True):
+    """The estimated time and cost of labelling a queue of `items` rows."""
+
     items: int
     pass_rates: dict[int, float] = {}  # by round, in the source's mix
     withheld: bool = False  # serving could not be told from waiting
@@ -70,6 +74,8 @@ class Forecast(msgspec.Struct, kw_only=True):
 
 
 class Recommendation(msgspec.Struct, kw_only=True):
+    """The recommended condition, with the alternatives that it was chosen over."""
+
     best: Figures
     decision: Decision
     setups: list[Judged] = []  # each at its best load, the fastest first

@@ -1,4 +1,4 @@
-"""Backends against each other: verdicts, rankings that flip, and rankings too close to call."""
+"""Compare the speed of backends, and find rankings that reverse or are too close to call."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ CLOSE = 0.10
 
 
 class TooClose(Finding, frozen=True, kw_only=True):
-    """Backends of which each is close to another."""
+    """A group of backends, each within 10% of another's rate and not shown to differ from it."""
 
     code: str = "too_close"
     backends: list[str]
@@ -24,7 +24,7 @@ class TooClose(Finding, frozen=True, kw_only=True):
 
 
 class Crossover(Finding, frozen=True, kw_only=True):
-    """Its backend overtakes the other."""
+    """The finding's backend overtakes another as the load rises."""
 
     code: str = "crossover"
     led: str
@@ -33,13 +33,14 @@ class Crossover(Finding, frozen=True, kw_only=True):
 
 
 def ratio_between(a: Figures, b: Figures) -> Ratio:
+    """Return the ratio of two conditions' rates, paired by round if they are from one run."""
     if not a.pass_rates or not b.pass_rates:
         return Ratio(None)
     return ratio_of(a.pass_rates, b.pass_rates, interleaved=a.run == b.run)
 
 
 def compare(conditions: Sequence[Figures]) -> list[Comparison]:
-    """Each backend against every earlier one, and each variant against its backend's own task."""
+    """Compare each backend with every earlier one, and each variant with its backend's default."""
     comparisons = []
     for b, a in combinations(conditions, 2):
         plain = Condition(a.backend, DEFAULT_VARIANT, a.condition.load)
@@ -57,24 +58,30 @@ def compare(conditions: Sequence[Figures]) -> list[Comparison]:
                     repeats_needed=ratio.repeats_needed,
                 )
             )
-    return [one for levels in _by_pair(comparisons) for one in levels]
+    return [comparison for levels in _by_pair(comparisons) for comparison in levels]
 
 
 def _by_pair(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:
     pairs = defaultdict(list)
-    for one in comparisons:
-        pairs[one.b.setup, one.a.setup].append(one)
+    for comparison in comparisons:
+        pairs[comparison.b.setup, comparison.a.setup].append(comparison)
     return list(pairs.values())
 
 
 def ranking_findings(comparisons: Sequence[Comparison]) -> Iterator[Finding]:
+    """Yield the crossovers between backends, and the groups that are too close to rank."""
     close: list[TooClose] = []
     for levels in _by_pair(comparisons):
-        gaps = [max(one.ratio, 1 / one.ratio) - 1 if one.ratio else 1.0 for one in levels]
-        if max(gaps) <= CLOSE and not any(one.verdict in ("faster", "slower") for one in levels):
-            close = _joined(close, levels, max(gaps))
+        gaps = [
+            max(comparison.ratio, 1 / comparison.ratio) - 1 if comparison.ratio else 1.0
+            for comparison in levels
+        ]
+        if max(gaps) <= CLOSE and not any(
+            comparison.verdict in ("faster", "slower") for comparison in levels
+        ):
+            close = _merge_close_pair(close, levels, max(gaps))
             continue
-        leads = [(one, leader) for one in levels if (leader := _leader(one))]
+        leads = [(comparison, leader) for comparison in levels if (leader := _leader(comparison))]
         for (before, led), (after, leads_now) in pairwise(leads):
             if led != leads_now:
                 yield Crossover(
@@ -87,28 +94,32 @@ def ranking_findings(comparisons: Sequence[Comparison]) -> Iterator[Finding]:
     yield from close
 
 
-def _joined(groups: list[TooClose], levels: list[Comparison], gap: float) -> list[TooClose]:
-    """With one more close pair. Each group that it touches becomes one."""
+def _merge_close_pair(
+    groups: list[TooClose], levels: list[Comparison], gap: float
+) -> list[TooClose]:
+    """Add a close pair of backends to the groups, merging those that contain either backend."""
     first = levels[0]
     pair = [first.b.backend, first.a.backend]
     touched = [g for g in groups if g.workload == first.workload and set(pair) & set(g.backends)]
-    conditions = [one for group in touched for one in group.conditions]
-    conditions += [condition for one in levels for condition in (one.b, one.a)]
-    backends = list(dict.fromkeys(one.backend for one in conditions))
+    conditions = [condition for group in touched for condition in group.conditions]
+    conditions += [condition for comparison in levels for condition in (comparison.b, comparison.a)]
+    backends = list(dict.fromkeys(condition.backend for condition in conditions))
     joined = TooClose(
         backend=backends[-1],
         backends=backends,
         conditions=list(dict.fromkeys(conditions)),
         workload=first.workload,
-        widest_gap=max([gap, *(one.widest_gap for one in touched)]),
+        widest_gap=max([gap, *(group.widest_gap for group in touched)]),
     )
-    return [*(one for one in groups if one not in touched), joined]
+    return [*(group for group in groups if group not in touched), joined]
 
 
-def _leader(one: Comparison) -> str | None:
-    """Ahead by more than the margin, and by more than the noise where that is known."""
-    if not one.ratio or (one.ratio_ci and one.ratio_ci[0] <= 1 <= one.ratio_ci[1]):
+def _leader(comparison: Comparison) -> str | None:
+    """Return the backend that leads by more than the margin, and beyond any known noise."""
+    if not comparison.ratio or (
+        comparison.ratio_ci and comparison.ratio_ci[0] <= 1 <= comparison.ratio_ci[1]
+    ):
         return None
-    if one.ratio > 1 + MARGIN:
-        return one.a.backend
-    return one.b.backend if one.ratio < 1 / (1 + MARGIN) else None
+    if comparison.ratio > 1 + MARGIN:
+        return comparison.a.backend
+    return comparison.b.backend if comparison.ratio < 1 / (1 + MARGIN) else None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from evalkit.analysis.decide.caveats import doubts_the_rate
+from evalkit.analysis.decide.caveats import makes_rate_unreliable
 from evalkit.analysis.decide.decision import Decision, Limits
 from evalkit.analysis.decide.model import (
     Forecast,
@@ -27,7 +27,7 @@ def violations_of(
     figures: ClassificationFigures, limits: Limits, findings: Sequence[Finding]
 ) -> Iterator[Violation]:
     """Yield each limit that the figures break. What was not measured cannot meet a limit."""
-    found = {type(one) for one in findings if figures.condition in one.conditions}
+    found = {type(finding) for finding in findings if figures.condition in finding.conditions}
     if Replayed in found:
         yield Violation("replayed", None, 0)
     if figures.backlog_grew:
@@ -40,13 +40,13 @@ def violations_of(
         yield Violation("validity", valid, limits.min_valid)
     elif sheds_load(figures):
         yield Violation("unanswered", figures.unanswered, 0)
-    agreements = [figures.agreement, *(one.agreement for one in figures.fields.values())]
-    agreed = min((one.share for one in agreements if one), default=None)
+    agreements = [figures.agreement, *(field.agreement for field in figures.fields.values())]
+    agreed = min((agreement.share for agreement in agreements if agreement), default=None)
     if (least := limits.min_agreement) is not None and (agreed is None or agreed < least):
         yield Violation("agreement", agreed, least)
     if (least := limits.min_accuracy) is not None:
         measured = {
-            k: one.accuracy for k, one in figures.fields.items() if one.accuracy is not None
+            k: field.accuracy for k, field in figures.fields.items() if field.accuracy is not None
         }
         if not measured:
             yield Violation("accuracy", None, least)
@@ -65,23 +65,28 @@ def _over(value: float | None, limit: float) -> bool:
 
 
 class NoneWithinLimits(Finding, frozen=True, kw_only=True):
+    """No condition can be recommended, because each breaks a limit."""
+
     code: str = "no_recommendation"
     ruled_out: list[Judged]  # fastest first
 
     @property
     def setups(self) -> list[Judged]:
+        """The fastest condition of each setup."""
         fastest: dict[Setup, Judged] = {}
-        for one in self.ruled_out:
-            fastest.setdefault(one.figures.condition.setup, one)
+        for judged in self.ruled_out:
+            fastest.setdefault(judged.figures.condition.setup, judged)
         return list(fastest.values())
 
 
 class NoDecodeRate(Finding, frozen=True, kw_only=True):
+    """No condition of a decode run has a usable rate."""
+
     code: str = "no_recommendation"
 
 
-def _for_one_user(fastest_first: Sequence[Figures]) -> Figures | None:
-    return next((one for one in fastest_first if one.condition.load == Load(1)), None)
+def _best_for_one_user(fastest_first: Sequence[Figures]) -> Figures | None:
+    return next((figures for figures in fastest_first if figures.condition.load == Load(1)), None)
 
 
 def recommend(
@@ -92,44 +97,48 @@ def recommend(
     labels: RaceLabels,
 ) -> Recommendation | Finding:
     """Choose the fastest condition that is confirmed or provisional, or say why there is none."""
-    against = {one.condition: list(violations_of(one, limits, findings)) for one in conditions}
-    results = labels.judge([condition for condition, broken in against.items() if not broken])
-    against |= {condition: result.violations for condition, result in results.items()}
+    violations = {
+        figures.condition: list(violations_of(figures, limits, findings)) for figures in conditions
+    }
+    results = labels.judge([condition for condition, broken in violations.items() if not broken])
+    violations |= {condition: result.violations for condition, result in results.items()}
     evidence = {condition: result.evidence for condition, result in results.items()}
-    in_the_running = [found for key, found in forecasts.items() if not against[key]]
-    by_forecast = bool(forecasts) and not any(one.withheld for one in in_the_running)
+    eligible_forecasts = [found for key, found in forecasts.items() if not violations[key]]
+    by_forecast = bool(forecasts) and not any(forecast.withheld for forecast in eligible_forecasts)
 
-    def rates(one: Figures) -> dict[int, float]:
-        return (by_forecast and forecasts[one.condition].pass_rates) or one.pass_rates
+    def rates(figures: Figures) -> dict[int, float]:
+        return (by_forecast and forecasts[figures.condition].pass_rates) or figures.pass_rates
 
     def lead(a: Figures, b: Figures) -> Ratio:
         return ratio_of(rates(a), rates(b), interleaved=a.run == b.run)
 
-    def rank(one: ClassificationFigures) -> tuple[float, ...]:
-        """Under arrivals, all that keep up have one rate, and the quicker answer decides."""
-        if offered := one.condition.load.rate:
-            return -offered, one.latency_p95_s or math.inf
-        return (-typical(list(rates(one).values())),)
+    def rank(figures: ClassificationFigures) -> tuple[float, ...]:
+        """Return a sort key, fastest first. At equal arrival rates, the lower latency wins."""
+        if offered := figures.condition.load.rate:
+            return -offered, figures.latency_p95_s or math.inf
+        return (-typical(list(rates(figures).values())),)
 
     def judged(figures: Figures, lead_over_it: Ratio | None = None) -> Judged:
         condition = figures.condition
-        return Judged(figures, against[condition], evidence.get(condition), lead_over_it)
+        return Judged(figures, violations[condition], evidence.get(condition), lead_over_it)
 
     def is_confirmed(figures: Figures) -> bool:
         return bool((found := evidence[figures.condition]) and found.confirmed_by)
 
     ranked = sorted(conditions, key=rank)
-    if not (eligible := [one for one in ranked if not against[one.condition]]):
+    if not (eligible := [figures for figures in ranked if not violations[figures.condition]]):
         ruled_out = list(map(judged, ranked))
-        return NoneWithinLimits(conditions=[one.condition for one in ranked], ruled_out=ruled_out)
+        return NoneWithinLimits(
+            conditions=[figures.condition for figures in ranked], ruled_out=ruled_out
+        )
 
-    def lightest(fastest_first: Sequence[ClassificationFigures]) -> ClassificationFigures:
-        """Of those that are as good as the first."""
-        behind = ((one, lead(one, fastest_first[0])) for one in fastest_first)
+    def lowest_tied_load(fastest_first: Sequence[ClassificationFigures]) -> ClassificationFigures:
+        """Return the condition with the lowest load among those that tie with the first."""
+        behind = ((figures, lead(figures, fastest_first[0])) for figures in fastest_first)
         tied = [
-            one
-            for one, ratio in behind
-            if not one.condition.load.rate
+            figures
+            for figures, ratio in behind
+            if not figures.condition.load.rate
             if ratio.verdict != "slower" and (ratio.value or 0) >= 1 - MARGIN
         ]
         return min(
@@ -137,36 +146,39 @@ def recommend(
             key=lambda c: (c.condition.load, not is_confirmed(c), -(c.accuracy or 0)),
         )
 
-    def at_its_best(setup: Setup) -> Judged:
+    def at_best_load(setup: Setup) -> Judged:
         if setup == best.condition.setup:
             return judged(best)
-        if own := [one for one in eligible if one.condition.setup == setup]:
-            ratio = None if best.condition.load.rate else lead(best, own[0])
-            return judged(lightest(own), ratio)
-        return judged(next(one for one in ranked if one.condition.setup == setup))
+        if of_setup := [figures for figures in eligible if figures.condition.setup == setup]:
+            ratio = None if best.condition.load.rate else lead(best, of_setup[0])
+            return judged(lowest_tied_load(of_setup), ratio)
+        return judged(next(figures for figures in ranked if figures.condition.setup == setup))
 
-    best, place = lightest(eligible), {one.condition: n for n, one in enumerate(ranked)}
-    setups = [at_its_best(one) for one in dict.fromkeys(c.condition.setup for c in ranked)]
+    best, place = (
+        lowest_tied_load(eligible),
+        {figures.condition: n for n, figures in enumerate(ranked)},
+    )
+    setups = [at_best_load(setup) for setup in dict.fromkeys(c.condition.setup for c in ranked)]
     others = [
-        RunnerUp(one, lead(best, one))
-        for one in eligible
-        if one is not best and not one.condition.load.rate
+        RunnerUp(figures, lead(best, figures))
+        for figures in eligible
+        if figures is not best and not figures.condition.load.rate
     ]
     # A rival that may be as fast matters most, and the same setup under another load least.
     rivals_first = sorted(
         others,
-        key=lambda one: (
-            one.figures.condition.setup == best.condition.setup,
-            one.ratio.verdict == "faster",
+        key=lambda rival: (
+            rival.figures.condition.setup == best.condition.setup,
+            rival.ratio.verdict == "faster",
         ),
     )
     close = {
-        one.figures.condition.setup
-        for one in others
-        if one.ratio.interval and one.ratio.interval[0] <= 1
+        rival.figures.condition.setup
+        for rival in others
+        if rival.ratio.interval and rival.ratio.interval[0] <= 1
     }
     confirmed = [best] if is_confirmed(best) else list(filter(is_confirmed, eligible))
-    fastest_confirmed = lightest(confirmed) if confirmed else None
+    fastest_confirmed = lowest_tied_load(confirmed) if confirmed else None
     return Recommendation(
         best=best,
         decision=Decision(
@@ -176,34 +188,43 @@ def recommend(
             fastest_confirmed=fastest_confirmed.condition if fastest_confirmed else None,
         ),
         fastest_confirmed=fastest_confirmed,
-        setups=sorted(setups, key=lambda one: place[one.figures.condition]),
+        setups=sorted(setups, key=lambda entry: place[entry.figures.condition]),
         baseline=conditions[0],
         ruled_out=[
-            judged(one) for one in ranked[: place[best.condition]] if against[one.condition]
+            judged(figures)
+            for figures in ranked[: place[best.condition]]
+            if violations[figures.condition]
         ],
         runner_up=next(iter(rivals_first), None),
-        single_user=_for_one_user(eligible),
-        doubts=list(dict.fromkeys(f.code for f in findings if doubts_the_rate(f, best.condition))),
+        single_user=_best_for_one_user(eligible),
+        doubts=list(
+            dict.fromkeys(f.code for f in findings if makes_rate_unreliable(f, best.condition))
+        ),
         close_rivals=len(close - {best.condition.setup}),
         forecast=forecasts.get(best.condition),
         by_forecast=by_forecast,
-        surely_holding=next((one for one in eligible if one.holds), None),
+        surely_holding=next((figures for figures in eligible if figures.holds), None),
     )
 
 
 def recommend_decode(conditions: Sequence[DecodeFigures]) -> Recommendation | Finding:
-    """The choice is for the first variant with a contest."""
-    by_variant: dict[str, list[Figures]] = {one.condition.variant: [] for one in conditions}
-    for one in sorted(conditions, key=lambda one: -(one.rate or 0)):
-        if one.rate and not sheds_load(one):
-            by_variant[one.condition.variant].append(one)
+    """Recommend the fastest condition of the first variant that has more than one backend.
+
+    If none has, the first variant with a rate decides.
+    """
+    by_variant: dict[str, list[Figures]] = {figures.condition.variant: [] for figures in conditions}
+    for figures in sorted(conditions, key=lambda figures: -(figures.rate or 0)):
+        if figures.rate and not sheds_load(figures):
+            by_variant[figures.condition.variant].append(figures)
     if not (rankings := [ranked for ranked in by_variant.values() if ranked]):
         return NoDecodeRate()
-    contests = (ranked for ranked in rankings if len({one.backend for one in ranked}) > 1)
-    deciding = next(contests, rankings[0])
+    with_rivals = (
+        ranked for ranked in rankings if len({figures.backend for figures in ranked}) > 1
+    )
+    deciding = next(with_rivals, rankings[0])
     return Recommendation(
         best=deciding[0],
         decision=Decision(condition=deciding[0].condition),
-        single_user=_for_one_user(deciding),
-        leaders=[Leaders(ranked[0], _for_one_user(ranked)) for ranked in rankings],
+        single_user=_best_for_one_user(deciding),
+        leaders=[Leaders(ranked[0], _best_for_one_user(ranked)) for ranked in rankings],
     )

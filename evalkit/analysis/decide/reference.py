@@ -27,7 +27,10 @@ Comparison = LabelComparison[FixedEstimate]
 
 
 class LabelResult(NamedTuple):
-    """A condition that has no violation is confirmed or provisional, as its evidence says."""
+    """A condition's comparison with the reference.
+
+    Without a violation it is confirmed or provisional, as its evidence says.
+    """
 
     evidence: LabelEvidence | None
     violations: list[Violation]
@@ -103,12 +106,12 @@ class RaceLabels:
         rows = [row for row in range(len(self.columns[reference][0].rows)) if row not in left_out]
         fields = [
             PairedField(
-                ours.field,
-                [theirs.asked_rows[row] for row in rows],
-                [ours.asked_rows[row] for row in rows],
-                [ours.references[row] for row in rows] if theirs.referenced else (),
+                column.field,
+                [reference_column.asked_rows[row] for row in rows],
+                [column.asked_rows[row] for row in rows],
+                [column.references[row] for row in rows] if reference_column.referenced else (),
             )
-            for ours, theirs in pairs
+            for column, reference_column in pairs
         ]
         weights = self.sample.weights
         return fields, replace(self.sample, weights=weights and [weights[row] for row in rows])
@@ -123,15 +126,15 @@ class RaceLabels:
         lacks = [
             Violation("lacks", None, 0, col.field.path) for col in gone if sample.tolerance < 1
         ]
-        contest = _Contest(reference, fields, sample)
-        evidence = contest.evidence()
+        comparison = _CandidateComparison(reference, fields, sample)
+        evidence = comparison.evidence()
         left_out = evidence.reference_failed + len(self.columns[reference][0].never_asked)
         evidence = msgspec.structs.replace(evidence, reference_failed=left_out)
-        return LabelResult(evidence, [*lacks, *contest.violations()])
+        return LabelResult(evidence, [*lacks, *comparison.violations()])
 
 
-class _Contest:
-    """One candidate against the reference. Each field may keep its labels, or its accuracy."""
+class _CandidateComparison:
+    """A candidate compared with the reference. Each field must keep its labels or its accuracy."""
 
     def __init__(
         self, reference: Condition, fields: Sequence[PairedField], sample: FixedSample
@@ -141,17 +144,19 @@ class _Contest:
         every = {paired.field.path: compare_accuracy(paired, sample) for paired in fields}
         self._accuracy = {path: found for path, found in every.items() if found.overall}
         # The fields that are not shown to be as accurate, whose labels must therefore be kept.
-        self._held = [
+        self._must_keep = [
             paired
             for paired in fields
             if every[paired.field.path].verdict != "kept" or self._changes_unlabelled_rows(paired)
         ]
-        self._held_labels = (
-            self._labels if len(self._held) == len(fields) else compare_labels(self._held, sample)
+        self._must_keep_labels = (
+            self._labels
+            if len(self._must_keep) == len(fields)
+            else compare_labels(self._must_keep, sample)
         )
 
     def violations(self) -> Iterator[Violation]:
-        """Yield what keeps it from being even provisional."""
+        """Yield the violations that rule the candidate out."""
         tolerance, reference = self._sample.tolerance, self._reference
         # Labels that are mostly noise can hide a loss of accuracy from the comparison of labels.
         less_accurate = [
@@ -160,14 +165,14 @@ class _Contest:
             if (loss := found.overall) and self._is_too_much(loss.share)
         ]
         yield from less_accurate
-        if not self._held or self._labels.verdict == "kept":
+        if not self._must_keep or self._labels.verdict == "kept":
             return
-        if (change := self._held_labels.overall) is None:
+        if (change := self._must_keep_labels.overall) is None:
             yield Violation("not_compared", None, 0)
         elif self._is_too_much(change.share):
             if not less_accurate:
                 yield Violation("changed", change.share, tolerance, self._worst_field(), reference)
-        elif self._held_labels.lost_labels:
+        elif self._must_keep_labels.lost_labels:
             yield Violation("lost_label", None, 0, against=reference)
 
     def evidence(self) -> LabelEvidence:
@@ -188,9 +193,9 @@ class _Contest:
         )
         if not is_ruled_out and self._labels.verdict == "kept":
             return msgspec.structs.replace(evidence, confirmed_by="labels")
-        if not is_ruled_out and (not self._held or self._held_labels.verdict == "kept"):
+        if not is_ruled_out and (not self._must_keep or self._must_keep_labels.verdict == "kept"):
             return msgspec.structs.replace(evidence, confirmed_by="accuracy")
-        lost = self._held_labels.lost_labels
+        lost = self._must_keep_labels.lost_labels
         return msgspec.structs.replace(
             evidence, lost_labels=lost, rows_needed=self._rows_needed(is_ruled_out)
         )
@@ -213,8 +218,8 @@ class _Contest:
 
     def _worst_field(self) -> str | None:
         """Name the field that accounts for the whole change, if one does."""
-        whole = self._held_labels.overall
-        for paired in self._held if len(self._fields) > 1 else ():
+        whole = self._must_keep_labels.overall
+        for paired in self._must_keep if len(self._fields) > 1 else ():
             part = compare_labels([paired], self._sample).overall
             if whole and part and part.share >= whole.share - 1e-9:
                 return paired.field.path
@@ -222,11 +227,13 @@ class _Contest:
 
     def _rows_needed(self, is_ruled_out: bool) -> int | None:
         """Count the rows that would decide: by accuracy, where every field has reference labels."""
-        by_labels = _rows_to_decide(self._held_labels)
-        if any(paired.field.path not in self._accuracy for paired in self._held):
+        by_labels = _rows_to_decide(self._must_keep_labels)
+        if any(paired.field.path not in self._accuracy for paired in self._must_keep):
             return by_labels
-        each = [_rows_to_decide(self._accuracy[paired.field.path]) for paired in self._held]
-        by_accuracy = None if None in each else max(filter(None, each), default=None)
+        by_field = [
+            _rows_to_decide(self._accuracy[paired.field.path]) for paired in self._must_keep
+        ]
+        by_accuracy = None if None in by_field else max(filter(None, by_field), default=None)
         if is_ruled_out:
             return by_accuracy
         return min(filter(None, [by_labels, by_accuracy]), default=None)

@@ -18,21 +18,27 @@ _FULL_CACHE = 0.9
 
 
 class Queueing(Finding, frozen=True, kw_only=True):
+    """Higher concurrency only makes requests wait longer for their first token."""
+
     code: str = "queueing"
     low: ClassificationFigures
     high: ClassificationFigures
 
 
 class CacheFull(Finding, frozen=True, kw_only=True):
+    """The server's KV cache limits its rate at the highest concurrency."""
+
     code: str = "kv_cache_full"
     top: ClassificationFigures
 
 
 def sheds_load(condition: Figures) -> bool:
+    """Return whether too many of a condition's requests got no answer."""
     return is_failing(condition.unanswered or 0, condition.attempted or 0)
 
 
 def scaling_of(conditions: Sequence[Figures]) -> list[Scaling]:
+    """Describe how each setup's rate changes with concurrency."""
     series = defaultdict(list)
     for condition in conditions:
         series[condition.condition.setup].append(condition)
@@ -42,13 +48,16 @@ def scaling_of(conditions: Sequence[Figures]) -> list[Scaling]:
             workload=levels[0].workload,
             knee=_knee(levels),
             steps=(steps := [scaling_step(low, high) for low, high in pairwise(levels)]),
-            limited_by=_limit(steps[-1], levels[-1]) if steps else None,
+            limited_by=_limiting_resource(steps[-1], levels[-1]) if steps else None,
         )
         for setup, levels in series.items()
     ]
 
 
-def _limit(last: ScalingStep, top: Figures) -> Literal["kv_cache", "slots", "compute"] | None:
+def _limiting_resource(
+    last: ScalingStep, top: Figures
+) -> Literal["kv_cache", "slots", "compute"] | None:
+    """Name the resource that stopped the rate growing, from the server's own metrics."""
     if last.kind not in ("slows", "queueing", "saturation", "flat"):
         return None
     has_a_queue = (top.server_waiting or 0) >= _QUEUED_SHARE * top.concurrency
@@ -61,12 +70,14 @@ def _limit(last: ScalingStep, top: Figures) -> Literal["kv_cache", "slots", "com
 
 
 def _knee(levels: list[Figures]) -> int | None:
-    best = max(one.rate or 0 for one in levels)
-    knee = next(one for one in levels if (one.rate or 0) >= KNEE_SHARE * best)
+    """Return the lowest concurrency that comes near the best rate, unless it is the highest."""
+    best = max(figures.rate or 0 for figures in levels)
+    knee = next(figures for figures in levels if (figures.rate or 0) >= KNEE_SHARE * best)
     return None if knee is levels[-1] or not best else knee.concurrency
 
 
 def scaling_step(low: Figures, high: Figures) -> ScalingStep:
+    """Classify the step between two concurrency levels by its gain, and by what limited that."""
     step = ScalingStep(
         low=low.concurrency,
         high=high.concurrency,
@@ -95,7 +106,7 @@ def scaling_step(low: Figures, high: Figures) -> ScalingStep:
 
 
 def _share_spent_waiting(low: Figures, high: Figures) -> float | None:
-    """Of the added latency, how much comes before the first token."""
+    """Return the share of the added latency that comes before the first token."""
     if not isinstance(low, ClassificationFigures) or not isinstance(high, ClassificationFigures):
         return None
     if not (low.ttft_p50_s and high.ttft_p50_s and low.latency_p50_s and high.latency_p50_s):
@@ -107,8 +118,13 @@ def _share_spent_waiting(low: Figures, high: Figures) -> float | None:
 def queueing_findings(
     scaling: Sequence[Scaling], conditions: Sequence[ClassificationFigures]
 ) -> Iterator[Finding]:
+    """Yield a finding for each setup that queues requests or fills its KV cache."""
     for series in scaling:
-        levels = {one.concurrency: one for one in conditions if one.condition.setup == series.setup}
+        levels = {
+            figures.concurrency: figures
+            for figures in conditions
+            if figures.condition.setup == series.setup
+        }
         if series.limited_by == "kv_cache" and levels:  # more slots would not help
             top = levels[series.steps[-1].high]
             yield CacheFull(backend=top.backend, conditions=[top.condition], top=top)

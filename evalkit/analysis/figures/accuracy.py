@@ -1,4 +1,4 @@
-"""A condition's labels, set against the references."""
+"""Score a condition's labels against the references and the baseline."""
 
 from collections import Counter, defaultdict
 
@@ -13,6 +13,7 @@ NO_LABEL = "(no valid answer)"
 
 
 def field_figures(column: Column) -> FieldFigures:
+    """Compute a field's agreement between repeats and, where it has references, its accuracy."""
     figures = FieldFigures(repeat_agreement=column.repeat_agreement)
     if column.referenced:
         sets = column.field.is_set
@@ -25,7 +26,8 @@ def field_figures(column: Column) -> FieldFigures:
     return figures
 
 
-def set_against(figures: FieldFigures, column: Column, baseline: Column) -> None:
+def add_baseline_comparison(figures: FieldFigures, column: Column, baseline: Column) -> None:
+    """Add to `figures` the agreement with the baseline, and the change in accuracy from it."""
     figures.agreement = baseline.agreement_with(column)
     if column.referenced and baseline.referenced and column is not baseline:
         gains, losses = column.gains_and_losses(baseline)
@@ -34,6 +36,7 @@ def set_against(figures: FieldFigures, column: Column, baseline: Column) -> None
 
 
 def by_stratum(run: StoredRun, column: Column) -> dict[str, Accuracy]:
+    """Return the accuracy within each stratum of the panel."""
     strata: defaultdict[str, Counter[tuple[str, str | None]]] = defaultdict(Counter)
     for index, item in enumerate(items_by_id(run)):
         if (reference := column.references[index]) is not None and item.stratum is not None:
@@ -46,6 +49,10 @@ def by_stratum(run: StoredRun, column: Column) -> dict[str, Accuracy]:
 
 
 def confusion_of(column: Column) -> dict[str, dict[str, int]]:
+    """Return the confusion matrix's non-zero counts, by reference and then by answer.
+
+    It only regroups the column's counts, which does not justify importing `sklearn.metrics`.
+    """
     confusion: defaultdict[str, dict[str, int]] = defaultdict(dict)
     named = (
         (truth, NO_LABEL if label is None else label, n)

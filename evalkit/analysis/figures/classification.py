@@ -25,18 +25,21 @@ from evalkit.store.race import Race
 
 
 def add_arrivals(figures: ClassificationFigures, passes: Sequence[ScoredPass], race: Race) -> None:
+    """Add the figures of a load with an arrival rate: backlog, lateness and the share on time."""
     figures.rate_basis = "arrivals"
-    grew = sum(backlog_grew(one.responses, one.padding) for one in passes)
-    figures.backlog_grew = 2 * grew > len(passes) or any(was_cut(one.responses) for one in passes)
-    lateness = [r.late_s for one in passes for r in one.responses if r.failure != "unsent"]
+    grew = sum(backlog_grew(scored.responses, scored.padding) for scored in passes)
+    figures.backlog_grew = 2 * grew > len(passes) or any(
+        was_cut(scored.responses) for scored in passes
+    )
+    lateness = [r.late_s for scored in passes for r in scored.responses if r.failure != "unsent"]
     figures.lateness_p95_s, figures.lateness_max_s = quantile(lateness, 0.95), max(lateness)
     if deadline_s := race.deadline:
         on_time = [
             sum(
                 result.parsed.outcome == "valid" and result.timed.latency_s <= deadline_s
-                for result in one.results
+                for result in scored.results
             )
-            for one in passes
+            for scored in passes
         ]
         due = len(passes[0].results)
         figures.deadline_s, figures.on_time_target = deadline_s, race.on_time
@@ -50,41 +53,48 @@ def add_arrivals(figures: ClassificationFigures, passes: Sequence[ScoredPass], r
 
 
 def valid_rates(passes: Sequence[ScoredPass]) -> dict[int, float]:
-    return {one.round: one.valid / one.seconds for one in passes}
+    """Return the valid answers per second of each pass, by round."""
+    return {scored.round: scored.valid / scored.seconds for scored in passes}
 
 
 def classification_figures(
     backend: ScoredBackend, passes: list[ScoredPass]
 ) -> ClassificationFigures:
-    answered = [one.answered for one in passes]
+    """Compute the figures of one condition from its passes."""
+    answered = [scored.answered for scored in passes]
     answers = [response for group in answered for response in group]
-    all_have_valid = all(one.valid for one in passes)
+    all_have_valid = all(scored.valid for scored in passes)
 
     def per_second(counts: Sequence[int | None]) -> tuple[float | None, Interval | None]:
         if None in counts:
             return None, None
-        rates = [(count or 0) / one.seconds for count, one in zip(counts, passes, strict=True)]
+        rates = [
+            (count or 0) / scored.seconds for count, scored in zip(counts, passes, strict=True)
+        ]
         # One kind of mean for all of a condition's rates, so that valid never exceeds answered.
         centre = geometric_mean(rates) if all_have_valid and min(rates) else fmean(rates)
         return centre, around(centre, rates)
 
     def tokens(field: str) -> list[int | None]:
         # A pass with no answers produced no tokens, provided that the others show it is counted.
-        counts = [total(getattr(one, field) for one in group) if group else 0 for group in answered]
+        counts = [
+            total(getattr(response, field) for response in group) if group else 0
+            for group in answered
+        ]
         return counts if answers else [None]
 
-    valid_per_s, valid_per_s_ci = per_second([one.valid for one in passes])
+    valid_per_s, valid_per_s_ci = per_second([scored.valid for scored in passes])
     requests_per_s, requests_per_s_ci = per_second([len(group) for group in answered])
     figures = ClassificationFigures(
         **shared_figures(backend, passes),
         pass_rates=valid_rates(passes),
-        valid=sum(one.valid for one in passes),
+        valid=sum(scored.valid for scored in passes),
         valid_per_s=valid_per_s or 0.0,
         valid_per_s_ci=valid_per_s_ci,
-        rate_basis="steady" if all(one.steady for one in passes) else "wall",
+        rate_basis="steady" if all(scored.steady for scored in passes) else "wall",
         requests_per_s=requests_per_s or 0.0,
         requests_per_s_ci=requests_per_s_ci,
-        first_answer_p50_s=quantile((one.first_answer_s for one in answers), 0.5),
+        first_answer_p50_s=quantile((response.first_answer_s for response in answers), 0.5),
         answers_overlap=_overlap(answered),
         output_tokens=total(tokens("output_tokens")),
         cached_share=cached_share(answers),
@@ -97,7 +107,7 @@ def classification_figures(
     )
     figures.latency_p50_s, figures.latency_p50_s_ci = quantile_over(answered, "latency_s", 0.5)
     figures.latency_p95_s, figures.latency_p95_s_ci = quantile_over(answered, "latency_s", 0.95)
-    figures.latency_mean_s = fmean(one.latency_s for one in answers) if answers else None
+    figures.latency_mean_s = fmean(response.latency_s for response in answers) if answers else None
     if figures.condition.load.rate:
         add_arrivals(figures, passes, backend.run.manifest.race)
     figures.ttft_p50_s, figures.ttft_p50_s_ci = quantile_over(answered, "first_token_s", 0.5)
@@ -119,13 +129,14 @@ def classification_figures(
 
 
 def _overlap(passes: list[list[Response]]) -> bool | None:
+    """Return whether two answers were ever generated at once, or None if that cannot be told."""
     known = False
     for answers in passes:
         # The middle half of each answer, so that a last token read late is not taken for overlap.
         spans = sorted(
-            (one.sent_s + (3 * first + last) / 4, one.sent_s + (first + 3 * last) / 4)
-            for one in answers
-            if (first := one.first_token_s or 0) < (last := one.last_token_s or 0)
+            (response.sent_s + (3 * first + last) / 4, response.sent_s + (first + 3 * last) / 4)
+            for response in answers
+            if (first := response.first_token_s or 0) < (last := response.last_token_s or 0)
         )
         if any(later[0] < earlier[1] for earlier, later in pairwise(spans)):
             return True

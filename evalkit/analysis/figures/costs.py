@@ -1,4 +1,4 @@
-"""What valid classifications cost, and what a race itself did."""
+"""The cost of valid classifications, and of the race itself."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,6 +19,7 @@ _NOT_A_REQUEST = (msgspec.DecodeError, UnicodeDecodeError)  # another fact, or t
 
 
 def requests_to(run: StoredRun, backend: str) -> Iterator[Response]:
+    """Yield every recorded request to a backend, including checks and passes set aside."""
     for folder in (PREPARATION_FOLDER, PASSES_FOLDER, SET_ASIDE_FOLDER):
         for path in (run.folder / folder).glob("*.jsonl"):
             with path.open("rb") as lines:
@@ -36,6 +37,8 @@ def _backend_of(header: bytes) -> object:
 
 
 class NoTokenCounts(Finding, frozen=True, kw_only=True):
+    """A backend is priced by the token, but some of its answers have no token counts."""
+
     code: str = "cost_unknown"
 
 
@@ -45,20 +48,29 @@ def cost_per_1000(
     valid_per_s: float,
     weights: Sequence[float] | None = None,
 ) -> float | None:
-    """Invalid answers are paid for too. `weights` are the items', in order of id."""
+    """Return the cost of 1,000 valid answers, including the invalid ones paid for on the way.
+
+    `weights` are the items', in order of id.
+    """
     if not backend.priced or not valid_per_s:
         return None
     usage, valid = Usage(), 0.0
-    for one in passes:
-        for result, weight in zip(one.results, weights or [1] * len(one.results), strict=True):
+    for scored in passes:
+        for result, weight in zip(
+            scored.results, weights or [1] * len(scored.results), strict=True
+        ):
             usage.add(result.timed, weight / len(result.timed.items))
-            valid += weight * (result.parsed.outcome == "valid")
+            if result.parsed.outcome == "valid":
+                valid += weight
     cost = usage.cost(backend, valid / valid_per_s)
     return None if cost is None else 1000 * cost / valid
 
 
 def race_usage(backend: ScoredBackend) -> Usage | None:
-    """Of every request, where tokens are priced. Version 1 recorded only the scored ones."""
+    """Total the tokens of every request to a backend that is priced by the token.
+
+    Return None for a run of version 1, which recorded only the scored requests.
+    """
     if not backend.config.price_per_million or any(p.facts.unrecorded[0] for p in backend.passes):
         return None
     usage = Usage()
@@ -68,14 +80,15 @@ def race_usage(backend: ScoredBackend) -> Usage | None:
 
 
 def cost_findings(backend: ScoredBackend) -> Iterator[Finding]:
+    """Yield a finding if missing token counts leave a priced backend's cost unknown."""
     if backend.config.price_per_million and backend.run.panel:
         uncounted = [
             condition
             for condition, passes in backend.conditions.items()
             if any(
                 not response.prompt_tokens or response.output_tokens is None
-                for one in passes
-                for response in one.answered
+                for scored in passes
+                for response in scored.answered
             )
         ]
         if uncounted:

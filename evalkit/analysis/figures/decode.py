@@ -22,12 +22,14 @@ _MOST_TOKENS_A_CHUNK = 32
 
 
 def length_name(prompt_tokens: int) -> str:
+    """Return the name of a prompt length, as tables show it."""
     return f"{prompt_tokens:,} tokens"
 
 
 def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFigures:
-    fresh = [[r for r in one.answered if r.phase == "fresh"] for one in passes]
-    cached = [[r for r in one.answered if r.phase == "cached"] for one in passes]
+    """Compute the figures of one decode condition from its passes."""
+    fresh = [[r for r in scored.answered if r.phase == "fresh"] for scored in passes]
+    cached = [[r for r in scored.answered if r.phase == "cached"] for scored in passes]
     decoded = [response for group in cached for response in group]
     variant = passes[0].variant
     assert isinstance(variant, DecodeVariant)
@@ -52,7 +54,9 @@ def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFi
         rates = [rate or 0.0 for rate in per_user]
         # A user whose request failed decoded nothing, so it is not multiplied in.
         totals = [rate * len(group) for rate, group in zip(rates, cached, strict=True)]
-        figures.pass_rates = {one.round: rate for one, rate in zip(passes, totals, strict=True)}
+        figures.pass_rates = {
+            scored.round: rate for scored, rate in zip(passes, totals, strict=True)
+        }
         figures.decode_tokens_per_s_per_user = typical(rates)
         figures.decode_tokens_per_s_total = typical(totals)
         figures.decode_tokens_per_s_total_ci = around(typical(totals), totals)
@@ -62,8 +66,8 @@ def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFi
     written = [total(response.output_tokens for response in group) for group in fresh]
     if all(written):
         end_to_end = [
-            (tokens or 0) / wall_s([r for r in one.responses if r.phase == "fresh"])
-            for tokens, one in zip(written, passes, strict=True)
+            (tokens or 0) / wall_s([r for r in scored.responses if r.phase == "fresh"])
+            for tokens, scored in zip(written, passes, strict=True)
         ]
         figures.output_tokens_per_s = typical(end_to_end)
         figures.output_tokens_per_s_ci = around(typical(end_to_end), end_to_end)

@@ -11,15 +11,15 @@ from evalkit.store.conditions import Condition
 
 
 def flips_by_field(backends: Sequence[ScoredBackend]) -> list[list[Flip]]:
-    """For each field of the first condition."""
-    columns = {key: own for backend in backends for key, own in backend.columns.items()}
-    passes = {key: own for backend in backends for key, own in backend.conditions.items()}
+    """Return the items with more than one label, for each field of the first condition."""
+    columns = {key: fields for backend in backends for key, fields in backend.columns.items()}
+    passes = {key: scored for backend in backends for key, scored in backend.conditions.items()}
     first = next(iter(columns.values()), [])
-    fields: dict[str, dict[Condition, Column]] = {one.field.path: {} for one in first}
-    for condition, own in columns.items():
-        for ours, theirs in matching_fields(own, first):
-            fields[theirs.field.path][condition] = ours
-    return [list(_flips(backends[0], own, passes)) for own in fields.values()]
+    fields: dict[str, dict[Condition, Column]] = {column.field.path: {} for column in first}
+    for condition, of_condition in columns.items():
+        for column, first_column in matching_fields(of_condition, first):
+            fields[first_column.field.path][condition] = column
+    return [list(_flips(backends[0], by_condition, passes)) for by_condition in fields.values()]
 
 
 def _flips(
@@ -28,14 +28,14 @@ def _flips(
     passes: Mapping[Condition, Sequence[ScoredPass]],
 ) -> Iterator[Flip]:
     first = next(iter(columns.values()))
-    rows = zip(*(one.rows for one in columns.values()), strict=True)
+    rows = zip(*(column.rows for column in columns.values()), strict=True)
     for index, (item, row) in enumerate(zip(items_by_id(backend.run), rows, strict=False)):
-        kinds = {frozenset(own) - {None} for own in set(row)} - {frozenset()}
-        if len(frozenset().union(*kinds)) < 2:
+        label_sets = {frozenset(labels) - {None} for labels in set(row)} - {frozenset()}
+        if len(frozenset().union(*label_sets)) < 2:
             continue
         answers: dict[str, GivenLabel] = {}
-        for condition, own in zip(columns, row, strict=True):
-            given = [label for label in dict.fromkeys(own) if label is not None]
+        for condition, labels in zip(columns, row, strict=True):
+            given = [label for label in dict.fromkeys(labels) if label is not None]
             for label in given:
                 if (answer := answers.get(label)) is None:
                     answer = answers[label] = GivenLabel(label=label, rationale="", conditions=[])
@@ -43,12 +43,12 @@ def _flips(
                 if len(given) > 1:
                     answer.only_sometimes.append(condition)
                 if not answer.rationale:
-                    answer.rationale = passes[condition][own.index(label)].rationale(index) or ""
+                    answer.rationale = passes[condition][labels.index(label)].rationale(index) or ""
                     answer.rationale_from = condition if answer.rationale else None
         yield Flip(
             id=item.id,
             field=first.field.path,
-            steady=any(a.isdisjoint(b) for a, b in combinations(kinds, 2)),
+            steady=any(a.isdisjoint(b) for a, b in combinations(label_sets, 2)),
             text=item.text,
             reference=first.references[index],
             answers=list(answers.values()),

@@ -10,7 +10,7 @@ from evalkit.store.conditions import Condition
 
 
 class ClientFigures(msgspec.Struct, kw_only=True):
-    """The worst that any pass saw of the client itself."""
+    """The load on the client itself, at its worst over the passes."""
 
     transport: str
     bound: bool
@@ -21,7 +21,7 @@ class ClientFigures(msgspec.Struct, kw_only=True):
 
 
 class Figures(msgspec.Struct, kw_only=True):
-    """What classification and decode conditions share."""
+    """The figures that classification and decode conditions share."""
 
     condition: Condition
     workload: str | None = None  # what a decode variant is called in tables
@@ -59,14 +59,18 @@ class Figures(msgspec.Struct, kw_only=True):
 
     @property
     def backend(self) -> str:
+        """The name of the condition's backend."""
         return self.condition.backend
 
     @property
     def concurrency(self) -> int:
+        """The condition's concurrency."""
         return self.condition.concurrency
 
 
 class FieldFigures(msgspec.Struct, kw_only=True):
+    """The accuracy and agreement of one label field."""
+
     accuracy: float | None = None
     accuracy_ci: Interval | None = None
     accuracy_change: float | None = None  # from the baseline's, item by item
@@ -78,6 +82,8 @@ class FieldFigures(msgspec.Struct, kw_only=True):
 
 
 class ClassificationFigures(Figures, kw_only=True):
+    """The speed, latency, cost and label quality of one condition on a panel."""
+
     valid: int | None = None
     valid_per_s: float
     valid_per_s_ci: Interval | None = None
@@ -122,16 +128,21 @@ class ClassificationFigures(Figures, kw_only=True):
 
     @property
     def agreements(self) -> list[Agreement]:
-        """With the baseline, in each field where some item has a label on both sides."""
-        every = [one.agreement for one in self.fields.values()] or [self.agreement]
-        return [one for one in every if one and one.same + one.different]
+        """The agreement with the baseline, in each field where an item has both labels."""
+        every = [field.agreement for field in self.fields.values()] or [self.agreement]
+        return [
+            agreement for agreement in every if agreement and agreement.same + agreement.different
+        ]
 
     @property
     def valid_share(self) -> float | None:
+        """The share of attempts that gave a valid answer."""
         return self.valid / self.attempted if self.attempted and self.valid is not None else None
 
 
 class DecodeFigures(Figures, kw_only=True):
+    """The token rates of one condition in a decode run."""
+
     prompt_tokens: int | None = None
     measured_prompt_tokens: float | None = None
     decode_tokens_per_s_per_user: float | None = None

@@ -24,7 +24,7 @@ _HARMLESS_CPU_SHARE = 0.1
 
 
 def total(counts: Iterable[int | None]) -> int | None:
-    """A sum over part of the answers would understate, so one unknown makes it unknown."""
+    """Sum the counts. Return None if there are none or one is unknown, as the sum would be low."""
     known = 0
     seen = False
     for count in counts:
@@ -35,6 +35,7 @@ def total(counts: Iterable[int | None]) -> int | None:
 
 
 def quantile(values: Iterable[float | None], share: float) -> float | None:
+    """Return a quantile of the known values, or None if there are none."""
     known = [value for value in values if value is not None]
     return float(np.quantile(known, share)) if known else None
 
@@ -42,15 +43,16 @@ def quantile(values: Iterable[float | None], share: float) -> float | None:
 def quantile_over(
     groups: Sequence[Sequence[Response]], field: str, share: float
 ) -> tuple[float | None, Interval | None]:
-    """A quantile over all passes, with an interval from how it varies between them."""
+    """Return a quantile over all passes, with an interval from how it varies between them."""
     values = [[getattr(response, field) for response in group] for group in groups]
     pooled = quantile((value for group in values for value in group), share)
     return pooled, around(pooled, [quantile(group, share) for group in values])
 
 
 def shared_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> dict[str, Any]:
-    answers = [response for one in passes for response in one.answered]
-    attempted = sum(len(one.results) for one in passes)
+    """Return the fields of `Figures` for one condition, as keyword arguments."""
+    answers = [response for scored in passes for response in scored.answered]
+    attempted = sum(len(scored.results) for scored in passes)
     output_tokens = total(response.output_tokens for response in answers)
     return (
         {
@@ -59,8 +61,10 @@ def shared_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> dict[str
             "simulated": backend.simulated,
             "passes": len(passes),
             "attempted": attempted,
-            "unanswered": sum(len(r.items) for one in passes for r in one.scored if r.failure),
-            "outcomes": dict(sum((one.outcomes for one in passes), Counter())),
+            "unanswered": sum(
+                len(r.items) for scored in passes for r in scored.scored if r.failure
+            ),
+            "outcomes": dict(sum((scored.outcomes for scored in passes), Counter())),
             "mean_output_tokens": None if output_tokens is None else output_tokens / len(answers),
             "draft_acceptance": _draft_acceptance(passes, answers),
             "held_share": _held_share(passes),
@@ -72,17 +76,19 @@ def shared_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> dict[str
 
 
 def cached_share(answers: Sequence[Response]) -> float | None:
+    """Return the share of prompt tokens that the answers report as cached."""
     cached = total(response.cached_tokens for response in answers)
     prompt = total(response.prompt_tokens for response in answers)
     return cached / prompt if cached is not None and prompt else None
 
 
 def counter_share(passes: list[ScoredPass], part: str, whole: str) -> float | None:
-    counters = [one.facts.end.counters for one in passes]
-    if not all(part in one and whole in one for one in counters):
+    """Return the ratio of two of the server's counters, if every pass recorded both."""
+    counters = [scored.facts.end.counters for scored in passes]
+    if not all(part in counter and whole in counter for counter in counters):
         return None
-    whole_count = sum(one[whole] for one in counters)
-    return sum(one[part] for one in counters) / whole_count if whole_count else None
+    whole_count = sum(counter[whole] for counter in counters)
+    return sum(counter[part] for counter in counters) / whole_count if whole_count else None
 
 
 def _draft_acceptance(passes: list[ScoredPass], answers: list[Response]) -> float | None:
@@ -92,35 +98,35 @@ def _draft_acceptance(passes: list[ScoredPass], answers: list[Response]) -> floa
 
 
 def _held_share(passes: list[ScoredPass]) -> float | None:
-    held_s = sum(response.held_s for one in passes for response in one.responses)
-    return held_s / sum(r.slot_s for one in passes for r in one.responses) if held_s else None
+    held_s = sum(response.held_s for scored in passes for response in scored.responses)
+    return held_s / sum(r.slot_s for scored in passes for r in scored.responses) if held_s else None
 
 
 def _server(passes: list[ScoredPass]) -> dict[str, Any]:
-    gauges = [gauge for one in passes for gauge in _under_load(one, one.facts.gauges)]
-    waiting = [one.waiting for one in gauges if one.waiting is not None]
-    preempted = [one.facts.end.counters.get("preempted") for one in passes]
+    gauges = [gauge for scored in passes for gauge in _under_load(scored, scored.facts.gauges)]
+    waiting = [gauge.waiting for gauge in gauges if gauge.waiting is not None]
+    preempted = [scored.facts.end.counters.get("preempted") for scored in passes]
     return {
         "server_waiting": fmean(waiting) if waiting else None,
         "kv_cache_peak": max(
-            (one.kv_cache for one in gauges if one.kv_cache is not None), default=None
+            (gauge.kv_cache for gauge in gauges if gauge.kv_cache is not None), default=None
         ),
-        "preemptions": total(None if one is None else round(one) for one in preempted),
+        "preemptions": total(None if count is None else round(count) for count in preempted),
     }
 
 
-def _under_load(one: ScoredPass, samples: list[Sampled]) -> list[Sampled]:
-    """Samples from while scored requests were out, not from the ramp before or after."""
-    if not samples or one.responses[0].phase:
+def _under_load(scored: ScoredPass, samples: list[Sampled]) -> list[Sampled]:
+    """Select the samples taken while scored requests were in flight, without the ramps."""
+    if not samples or scored.responses[0].phase:
         return samples
-    first = min(response.sent_s for response in one.responses)
-    last = max(response.sent_s + response.latency_s for response in one.responses)
+    first = min(response.sent_s for response in scored.responses)
+    last = max(response.sent_s + response.latency_s for response in scored.responses)
     return [sample for sample in samples if first <= sample.at_s <= last]
 
 
 def _machine(passes: list[ScoredPass]) -> dict[str, Any]:
-    loaded = [_under_load(one, one.facts.samples) for one in passes]
-    every = [sample for one in passes for sample in one.facts.samples]
+    loaded = [_under_load(scored, scored.facts.samples) for scored in passes]
+    every = [sample for scored in passes for sample in scored.facts.samples]
 
     def mean_of(field: str) -> float | None:
         values = [getattr(sample, field) for samples in loaded for sample in samples]
@@ -129,7 +135,11 @@ def _machine(passes: list[ScoredPass]) -> dict[str, Any]:
 
     cores = []
     for samples in loaded:
-        used = [(one.at_s, one.server_cpu_s) for one in samples if one.server_cpu_s is not None]
+        used = [
+            (sample.at_s, sample.server_cpu_s)
+            for sample in samples
+            if sample.server_cpu_s is not None
+        ]
         if len(used) > 1 and used[-1][1] >= used[0][1]:
             cores.append((used[-1][1] - used[0][1]) / (used[-1][0] - used[0][0]))
     fullest = max(every, key=lambda sample: sample.gpu_bytes or 0, default=Sample(at_s=0))
@@ -145,35 +155,37 @@ def _machine(passes: list[ScoredPass]) -> dict[str, Any]:
 
 
 def _client(passes: list[ScoredPass]) -> ClientFigures:
-    loops = [client for one in passes for client in one.facts.end.clients]
+    loops = [client for scored in passes for client in scored.facts.end.clients]
 
-    def summed(one: ScoredPass, field: str) -> Any:
-        by_worker = {client.worker: getattr(client, field) for client in one.facts.end.clients}
+    def summed(scored: ScoredPass, field: str) -> Any:
+        by_worker = {client.worker: getattr(client, field) for client in scored.facts.end.clients}
         return sum(by_worker.values())
 
     return ClientFigures(
         transport=" and ".join(sorted({client.transport for client in loops})),
-        bound=any(_client_bound(one) for one in passes),
+        bound=any(_client_bound(scored) for scored in passes),
         cpu_share=max(client.cpu_share for client in loops),
         loop_lag_s=max(client.loop_lag_s for client in loops),
-        achieved_concurrency=min(summed(one, "mean_in_flight") for one in passes),
-        peak_concurrency=min(summed(one, "peak_in_flight") for one in passes),
+        achieved_concurrency=min(summed(scored, "mean_in_flight") for scored in passes),
+        peak_concurrency=min(summed(scored, "peak_in_flight") for scored in passes),
     )
 
 
-def _client_bound(one: ScoredPass) -> bool:
-    latency_s = quantile((response.latency_s for response in one.answered), 0.5)
-    if latency_s is None or (one.failing and not one.condition.load.rate):
+def _client_bound(scored: ScoredPass) -> bool:
+    latency_s = quantile((response.latency_s for response in scored.answered), 0.5)
+    if latency_s is None or (scored.failing and not scored.condition.load.rate):
         return False
-    first_token_s = quantile((response.first_token_s for response in one.answered), 0.5)
+    first_token_s = quantile((response.first_token_s for response in scored.answered), 0.5)
     noticeable_s = max(_HARMLESS_DELAY_S, _HARMLESS_DELAY_SHARE * (first_token_s or latency_s))
 
-    def strained(client: ClientFacts) -> bool:
+    def is_overloaded(client: ClientFacts) -> bool:
         return (
             client.cpu_share > _BUSY_CORE
             or _WAITS_PER_TOKEN * client.loop_lag_s > noticeable_s
             or client.cpu_per_request_s > _HARMLESS_CPU_SHARE * latency_s
         )
 
-    sent_late = (quantile((response.late_s for response in one.answered), 0.95) or 0) > noticeable_s
-    return sent_late or any(map(strained, one.facts.end.clients))
+    sent_late = (
+        quantile((response.late_s for response in scored.answered), 0.95) or 0
+    ) > noticeable_s
+    return sent_late or any(map(is_overloaded, scored.facts.end.clients))

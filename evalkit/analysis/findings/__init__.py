@@ -1,1 +1,1 @@
-"""Evidence that a reader must know of. `report.words.findings` says it."""
+"""Detect the warnings of a report. Their wording is in `report.words.findings`."""

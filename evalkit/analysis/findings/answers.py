@@ -18,11 +18,14 @@ _BLANKS = re.compile(r"\s{12,}")
 _VISIBLE = str.maketrans({"\n": "↵", "\r": "␍", "\t": "⇥"})
 
 
-def around_its_fault(text: str, cause: str) -> str:
-    """Its opening, its end, and the place that the cause names. White space is made visible."""
+def excerpt_around_error(text: str, cause: str) -> str:
+    """Excerpt an answer: its start, its end and the place that `cause` names.
+
+    White space is made visible.
+    """
     if len(_shortened(text)) <= _WHOLE_CHARS:
         return _shortened(text).translate(_VISIBLE)
-    at, spans = _fault_at(text, cause), [[0, _END_CHARS]]
+    at, spans = _error_position(text, cause), [[0, _END_CHARS]]
     ending = len(text.rstrip()) - _END_CHARS
     for start, end in sorted([(at - _END_CHARS, at + _END_CHARS), (ending, len(text))]):
         if start <= spans[-1][1]:
@@ -32,7 +35,7 @@ def around_its_fault(text: str, cause: str) -> str:
     return " […] ".join(_shortened(text[start:end]) for start, end in spans).translate(_VISIBLE)
 
 
-def _fault_at(text: str, cause: str) -> int:
+def _error_position(text: str, cause: str) -> int:
     if position := _POSITION.search(cause):
         return int(position[1])
     return max(text.find(quoted[1]), 0) if (quoted := _QUOTED.search(cause)) else 0
@@ -42,78 +45,85 @@ def _shortened(text: str) -> str:
     return _BLANKS.sub(lambda run: f"[{len(run[0]):,} blank characters]", text)
 
 
-_NO_FAULT = ("valid", "answered", "not_sent")  # a backlog has a finding of its own
+_NOT_INVALID = ("valid", "answered", "not_sent")  # a backlog has a finding of its own
 _TOLERATED_SHARE = 0.01
 _EXAMPLE_CHARS = 300
 
 
 class Failures(Finding, frozen=True, kw_only=True):
+    """Over 1% of a condition's answers are invalid, or failures prevented a steady state."""
+
     code: str = "failures"
     invalid: list[tuple[Figures, Counter[str]]]
     unsteady_passes: int
 
 
 class FaultyAnswers(Finding, frozen=True, kw_only=True):
-    """Its code says what is wrong with them."""
+    """Some answers have a defect, which the finding's code names."""
 
     answers: int
 
 
 class UnreachableLabels(Finding, frozen=True, kw_only=True):
+    """The panel has reference labels that its schema does not allow as answers."""
+
     code: str = "unreachable_labels"
     labels: list[str]
 
 
-def failures(backend: ScoredBackend, own: Sequence[Figures]) -> Iterator[Finding]:
+def failures(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
+    """Yield a finding if any of a backend's conditions has too many failed or invalid answers."""
     invalid = []
-    for one in own:
-        bad = Counter({k: n for k, n in (one.outcomes or {}).items() if k not in _NO_FAULT})
-        if bad.total() > _TOLERATED_SHARE * (one.attempted or 0):
-            invalid.append((one, bad))
-    unsteady = [one.condition for one in backend.passes if one.failing and one.padded]
-    if affected := {*unsteady, *(one.condition for one, _ in invalid)}:
+    for figures in conditions:
+        bad = Counter({k: n for k, n in (figures.outcomes or {}).items() if k not in _NOT_INVALID})
+        if bad.total() > _TOLERATED_SHARE * (figures.attempted or 0):
+            invalid.append((figures, bad))
+    unsteady = [scored.condition for scored in backend.passes if scored.failing and scored.padded]
+    if affected := {*unsteady, *(figures.condition for figures, _ in invalid)}:
         yield Failures(
             backend=backend.name,
-            conditions=[one for one in backend.conditions if one in affected],
+            conditions=[condition for condition in backend.conditions if condition in affected],
             invalid=invalid,
             unsteady_passes=len(unsteady),
         )
 
 
-def _thought(one: ScoredPass) -> int:
-    if one.variant.thinks:
+def _unwanted_reasoning(scored: ScoredPass) -> int:
+    """Count the answers with reasoning, in a variant that turns it off."""
+    if scored.variant.thinks:
         return 0
-    return sum(r.thought and not r.answered_in_reasoning for r in one.answered)
+    return sum(r.thought and not r.answered_in_reasoning for r in scored.answered)
 
 
-def _never_thought(one: ScoredPass) -> int:
-    """A model may well answer an easy item at once, but not every item."""
-    is_off = one.variant.thinks and not any(response.thought for response in one.answered)
-    return len(one.answered) * is_off
+def _missing_reasoning(scored: ScoredPass) -> int:
+    """Count a pass's answers if reasoning is on and none has any. An easy item may need none."""
+    is_off = scored.variant.thinks and not any(response.thought for response in scored.answered)
+    return len(scored.answered) if is_off else 0
 
 
-def _misplaced(one: ScoredPass) -> int:
-    return sum(response.answered_in_reasoning for response in one.answered)
+def _answered_in_reasoning(scored: ScoredPass) -> int:
+    return sum(response.answered_in_reasoning for response in scored.answered)
 
 
-def _broke_the_schema(one: ScoredPass) -> int:
-    return one.outcomes["invalid_json"] + one.outcomes["schema_violation"]
+def _broke_the_schema(scored: ScoredPass) -> int:
+    return scored.outcomes["invalid_json"] + scored.outcomes["schema_violation"]
 
 
-def _unlabelled(one: ScoredPass) -> int:
-    return one.valid - (len(one.labels) - one.labels.count(None))
+def _unlabelled(scored: ScoredPass) -> int:
+    return scored.valid - (len(scored.labels) - scored.labels.count(None))
 
 
 _FAULTS: dict[str, Callable[[ScoredPass], int]] = {
-    "thinking_on": _thought,
-    "thinking_off": _never_thought,
-    "answer_in_reasoning": _misplaced,
+    "thinking_on": _unwanted_reasoning,
+    "thinking_off": _missing_reasoning,
+    "answer_in_reasoning": _answered_in_reasoning,
     "schema_not_enforced": _broke_the_schema,
     "no_label": _unlabelled,
 }
 
 
 def faulty_answers(backend: ScoredBackend) -> Iterator[Finding]:
+    """Yield a finding for each kind of defect in a backend's answers."""
     for code, count in _FAULTS.items():
         counts = {key: sum(map(count, passes)) for key, passes in backend.conditions.items()}
         if answers := sum(counts.values()):
@@ -124,18 +134,22 @@ def faulty_answers(backend: ScoredBackend) -> Iterator[Finding]:
 
 
 def examples(backend: ScoredBackend) -> Iterator[InvalidAnswer]:
-    shown = set(_NO_FAULT)
-    for one in backend.passes:
-        for outcome in sorted(set(one.outcomes) - shown):
+    """Yield a backend's first example of each kind of invalid answer."""
+    shown = set(_NOT_INVALID)
+    for scored in backend.passes:
+        for outcome in sorted(set(scored.outcomes) - shown):
             shown.add(outcome)
-            result = next(result for result in one.results if result.parsed.outcome == outcome)
+            result = next(result for result in scored.results if result.parsed.outcome == outcome)
             response = result.response
-            text, cause = response.text or response.reasoning, one.variant.cause(response, outcome)
+            text, cause = (
+                response.text or response.reasoning,
+                scored.variant.cause(response, outcome),
+            )
             yield InvalidAnswer(
-                condition=one.condition,
+                condition=scored.condition,
                 id=result.id,
                 outcome=outcome,
                 cause=both_ends(cause, _EXAMPLE_CHARS),
                 text=text[:_EXAMPLE_CHARS],
-                excerpt=around_its_fault(text, cause),
+                excerpt=excerpt_around_error(text, cause),
             )

@@ -1,4 +1,4 @@
-"""Evidence that a backend served items from its prefix cache, as it could not on fresh work."""
+"""Detect a backend that served items from its prefix cache, which it could not do for new rows."""
 
 from collections.abc import Iterator
 
@@ -14,28 +14,39 @@ _SMALLEST_GAIN_S = 0.02
 
 
 class CacheReuse(Finding, frozen=True, kw_only=True):
+    """A backend's rate may be inflated by its prefix cache. Subclasses give the evidence."""
+
     code: str = "cache_reuse"
 
 
 class CachedThoughOff(CacheReuse, frozen=True, kw_only=True):
+    """The server reported cached tokens although its cache was meant to be off."""
+
     share: float  # of prompt tokens
 
 
 class CachedItems(CacheReuse, frozen=True, kw_only=True):
+    """Token counts show that the items' own text came from the cache."""
+
     reused: int
     answers: int
 
 
 class QuickerAgain(CacheReuse, frozen=True, kw_only=True):
+    """First tokens came much sooner in a later pass than in the first."""
+
     first_s: float  # to the first token
     again_s: float
 
 
 class CacheUnknown(CacheReuse, frozen=True, kw_only=True):
+    """The cache could not be controlled, and the server does not report its use."""
+
     meant_to_be_off: bool
 
 
 def cache_reuse(backend: ScoredBackend) -> Iterator[Finding]:
+    """Yield the strongest evidence, if any, that a backend's cache served the panel's items."""
     if backend.run.panel and (found := _evidence(backend, backend.run.panel)):
         yield found
 
@@ -72,9 +83,9 @@ def _evidence(backend: ScoredBackend, panel: LoadedPanel) -> CacheReuse | None:
 
 def _first_tokens_got_quicker(backend: ScoredBackend) -> CacheReuse | None:
     first, *later = backend.plain_passes
-    before_s = quantile((one.first_token_s for one in first.answered), 0.5) or 0.0
+    before_s = quantile((response.first_token_s for response in first.answered), 0.5) or 0.0
     for again in later:
-        after_s = quantile((one.first_token_s for one in again.answered), 0.5)
+        after_s = quantile((response.first_token_s for response in again.answered), 0.5)
         if after_s is None or again.condition.load < first.condition.load:
             continue
         if before_s > max(_SUSPICIOUS_SPEEDUP * after_s, after_s + _SMALLEST_GAIN_S):

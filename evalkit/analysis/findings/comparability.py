@@ -1,4 +1,4 @@
-"""Whether the backends were given the same work on the same terms."""
+"""Check that the backends were given the same work under the same conditions."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations, groupby, product, starmap
@@ -9,7 +9,7 @@ from evalkit.analysis.model import BackendSummary, RunSummary
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.store.manifest import Identity
 
-_SHORTER = 0.10
+_SHORTER_BY = 0.10
 _ASPECTS: dict[str, Callable[[RunSummary], str]] = {
     "task": lambda run: (run.requests_digest or "")[:12],
     "label_path": lambda run: run.label_path,
@@ -20,17 +20,23 @@ _ASPECTS: dict[str, Callable[[RunSummary], str]] = {
 
 
 class WeightsDiffer(Finding, frozen=True, kw_only=True):
+    """The backends are not shown to serve the same model weights."""
+
     code: str = "not_like_for_like"
     backends: list[BackendSummary]
 
 
 class RunsDiffer(Finding, frozen=True, kw_only=True):
+    """The runs of one report differ in their task, label path, method, cache mode or host."""
+
     code: str = "not_like_for_like"
     aspect: str
     values: list[tuple[str, str]]  # by run
 
 
 class ShorterAnswers(Finding, frozen=True, kw_only=True):
+    """A backend's answers are over 10% shorter than the longest, which raises its rate."""
+
     code: str = "shorter_answers"
     tokens: float
     longest: str
@@ -38,7 +44,7 @@ class ShorterAnswers(Finding, frozen=True, kw_only=True):
 
 
 def _same_weights(first: BackendSummary, second: BackendSummary) -> bool:
-    """True only where what the servers or the user said shows it."""
+    """Return whether the servers' identities or the user's settings show the same weights."""
     a, b = first.identity, second.identity
     assert a and b
     if first.weights and second.weights:
@@ -69,9 +75,10 @@ def _differ(a: Identity, b: Identity, *fields: str) -> bool:
 def comparability_findings(
     backends: Sequence[BackendSummary], runs: Sequence[RunSummary]
 ) -> Iterator[Finding]:
+    """Yield findings on backends with different weights, and on runs measured differently."""
     known = [backend for backend in backends if backend.identity]
     # The settings of one backend differ because the user asked for that.
-    families = [list(own) for _, own in groupby(known, lambda one: one.family)]
+    families = [list(settings) for _, settings in groupby(known, lambda backend: backend.family)]
     if not all(any(starmap(_same_weights, product(*pair))) for pair in combinations(families, 2)):
         yield WeightsDiffer(backends=known)
     for aspect, read in _ASPECTS.items():
@@ -80,22 +87,29 @@ def comparability_findings(
 
 
 def _typical_length(summary: BackendSummary, scored: ScoredBackend | None) -> float | None:
-    """The median of valid answers, which runaway ones do not move. A study has only a mean."""
+    """Return the median length of valid answers, which resists outliers, or a study's mean."""
     if scored is None or not scored.run.panel:
         return summary.mean_output_tokens
-    results = (result for one in scored.plain_passes for result in one.results)
-    valid = [one.response.output_tokens for one in results if one.parsed.outcome == "valid"]
+    results = (result for scored_pass in scored.plain_passes for result in scored_pass.results)
+    valid = [
+        result.response.output_tokens for result in results if result.parsed.outcome == "valid"
+    ]
     return median(counted) if (counted := list(filter(None, valid))) else None
 
 
 def shorter_answer_findings(
     backends: Sequence[BackendSummary], scored: Mapping[str, ScoredBackend]
 ) -> Iterator[Finding]:
-    firsts = (next(own) for _, own in groupby(backends, lambda one: one.family))
-    lengths = {one.name: n for one in firsts if (n := _typical_length(one, scored.get(one.name)))}
+    """Yield a finding for each backend whose answers are much shorter than another's."""
+    firsts = (next(settings) for _, settings in groupby(backends, lambda backend: backend.family))
+    lengths = {
+        backend.name: n
+        for backend in firsts
+        if (n := _typical_length(backend, scored.get(backend.name)))
+    }
     for name, length in lengths.items():
         longest = max(lengths, key=lengths.__getitem__)
-        if 1 - length / lengths[longest] > _SHORTER:
+        if 1 - length / lengths[longest] > _SHORTER_BY:
             yield ShorterAnswers(
                 backend=name, tokens=length, longest=longest, longest_tokens=lengths[longest]
             )

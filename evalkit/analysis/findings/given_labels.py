@@ -14,13 +14,15 @@ _FEWEST_ITEMS = 20
 
 
 class OneLabel(Finding, frozen=True, kw_only=True):
+    """A setup gives nearly every item the same label, which the references do not justify."""
+
     code: str = "one_label"
     label: str
     share: float
 
 
 class LabelsDiffer(Finding, frozen=True, kw_only=True):
-    """Those of the recommended condition, from the baseline's."""
+    """The recommended condition's labels differ from the baseline's."""
 
     code: str = "labels_differ"
     baseline: Condition
@@ -43,11 +45,11 @@ def findings_on_choice(
     if chosen not in columns:
         return
     counts = {
-        ours.field.path: agreement.different
-        for ours, theirs in (
+        column.field.path: agreement.different
+        for column, baseline_column in (
             matching_fields(columns[chosen], columns[baseline]) if baseline else ()
         )
-        if (agreement := ours.agreement_with(theirs)) and agreement.different
+        if (agreement := column.agreement_with(baseline_column)) and agreement.different
     }
     if baseline and counts:
         yield LabelsDiffer(
@@ -62,14 +64,15 @@ def findings_on_choice(
 
 
 def one_label_findings(columns: Mapping[Condition, Sequence[Column]]) -> Iterator[Finding]:
+    """Yield a finding for each setup that gives nearly every item the same label."""
     seen: set[Setup] = set()
     for condition, (column, *_) in columns.items():
         given = Counter(label for label in column.usual if label is not None)
         if condition.setup in seen or given.total() < _FEWEST_ITEMS:
             continue
         ((label, count),) = given.most_common(1)
-        deserved = column.references.count(label) > _TRULY_COMMON * column.referenced
-        if count >= _NEARLY_ALL * given.total() and not deserved:
+        is_truly_common = column.references.count(label) > _TRULY_COMMON * column.referenced
+        if count >= _NEARLY_ALL * given.total() and not is_truly_common:
             seen.add(condition.setup)
             share = count / given.total()
             yield OneLabel(

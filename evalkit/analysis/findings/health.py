@@ -16,12 +16,16 @@ from evalkit.analysis.scoring.backends import ScoredBackend
 
 
 class ClientBound(Finding, frozen=True, kw_only=True):
+    """The client, and not the server, may have limited the rate."""
+
     code: str = "client_bound"
     figures: list[Figures]
     through_sdk: bool
 
 
 class Backlog(Finding, frozen=True, kw_only=True):
+    """The server fell behind the arrival rate."""
+
     code: str = "backlog"
     kept_up_with: float  # answers a second, at the most
 
@@ -29,16 +33,17 @@ class Backlog(Finding, frozen=True, kw_only=True):
 def health_findings(
     backend: ScoredBackend, figures: Sequence[Figures], others: Sequence[ScoredBackend]
 ) -> list[Finding]:
+    """Return every finding about one backend. `others` are used to compare token counts."""
     found = reported(backend.name, backend.facts.problems)
-    already_known = {one.code for one in backend.facts.problems if not one.variant}
+    already_known = {problem.code for problem in backend.facts.problems if not problem.variant}
     seen = [*faulty_answers(backend), *truncation(backend, others), *cache_reuse(backend)]
-    found += [one for one in seen if one.code not in already_known]
-    own = [one for one in figures if one.backend == backend.name]
+    found += [finding for finding in seen if finding.code not in already_known]
+    conditions = [measured for measured in figures if measured.backend == backend.name]
     return [
         *found,
-        *failures(backend, own),
-        *_client(backend, own),
-        *_backlog(backend, own),
+        *failures(backend, conditions),
+        *_client(backend, conditions),
+        *_backlog(backend, conditions),
         *rate_findings(backend),
         *cost_findings(backend),
         *delivery_findings(backend),
@@ -47,22 +52,24 @@ def health_findings(
     ]
 
 
-def _client(backend: ScoredBackend, own: Sequence[Figures]) -> Iterator[Finding]:
-    if bound := [one for one in own if one.client and one.client.bound]:
+def _client(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
+    if bound := [figures for figures in conditions if figures.client and figures.client.bound]:
         yield ClientBound(
             backend=backend.name,
-            conditions=[one.condition for one in bound],
+            conditions=[figures.condition for figures in bound],
             figures=bound,
             through_sdk=backend.config.client == "openai",
         )
 
 
-def _backlog(backend: ScoredBackend, own: Sequence[Figures]) -> Iterator[Finding]:
+def _backlog(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
     if behind := [
-        one for one in own if isinstance(one, ClassificationFigures) and one.backlog_grew
+        figures
+        for figures in conditions
+        if isinstance(figures, ClassificationFigures) and figures.backlog_grew
     ]:
         yield Backlog(
             backend=backend.name,
-            conditions=[one.condition for one in behind],
-            kept_up_with=max(one.requests_per_s for one in behind),
+            conditions=[figures.condition for figures in behind],
+            kept_up_with=max(figures.requests_per_s for figures in behind),
         )

@@ -1,4 +1,4 @@
-"""Answers that the backend's own model did not write just then."""
+"""Detect answers that came from another model, or from a cache of whole responses."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -18,21 +18,26 @@ _AT_ONCE_S = 0.001
 
 
 class OtherModel(Finding, frozen=True, kw_only=True):
+    """Some replies name a model other than the backend's own."""
+
     code: str = "other_model"
     own: str | None
     answers: Counter[str]  # by the other model's name
 
 
 class Replayed(Finding, frozen=True, kw_only=True):
+    """Some answers came from a response cache, as a header, a repeated id or their time shows."""
+
     code: str = "replayed_answers"
     evidence: Sign
 
 
 def provenance_findings(backend: ScoredBackend) -> Iterator[Finding]:
+    """Yield findings on answers from another model, and on replayed answers."""
     foreign = [
-        (one.condition, response.model)
-        for one in backend.passes
-        for response in one.facts.scored
+        (scored.condition, response.model)
+        for scored in backend.passes
+        for response in scored.facts.scored
         if is_foreign(response, backend.model)
     ]
     if foreign:
@@ -41,31 +46,33 @@ def provenance_findings(backend: ScoredBackend) -> Iterator[Finding]:
         yield OtherModel(
             backend=backend.name, conditions=conditions, own=backend.model, answers=answers
         )
-    if backend.run.panel and (replays := [(one.condition, why) for one, why in _replays(backend)]):
+    if backend.run.panel and (
+        replays := [(scored.condition, why) for scored, why in _replays(backend)]
+    ):
         conditions = list(dict.fromkeys(condition for condition, _ in replays))
         yield Replayed(backend=backend.name, conditions=conditions, evidence=replays[0][1])
 
 
 def _replays(backend: ScoredBackend) -> Iterator[tuple[ScoredPass, Sign]]:
     by_variant: defaultdict[str, list[Response]] = defaultdict(list)
-    for one in backend.passes:
-        by_variant[one.condition.variant] += [r for r in one.facts.unscored if not r.failure]
-    marked = [response for own in by_variant.values() for response in own]
-    header_tells = not (marked and all(response.cache_hit for response in marked))
+    for scored in backend.passes:
+        by_variant[scored.condition.variant] += [r for r in scored.facts.unscored if not r.failure]
+    marked = [response for responses in by_variant.values() for response in responses]
+    header_is_informative = not (marked and all(response.cache_hit for response in marked))
     # A server that starts afresh may count its ids from 1 again.
     restarts = backend.config.managed or backend.run.manifest.resumed
     seen: set[tuple[tuple[str, ...], str]] = set()
-    for one in backend.passes:
-        answers = [response for response in one.scored if not response.failure]
+    for scored in backend.passes:
+        answers = [response for response in scored.scored if not response.failure]
         uses = Counter(response.reply_id for response in answers)
         # An id that is the same for every item tells nothing.
         ids = {(r.items, r.reply_id) for r in answers if r.reply_id and uses[r.reply_id] == 1}
-        if header_tells and any(response.cache_hit for response in answers):
-            yield one, "header"
+        if header_is_informative and any(response.cache_hit for response in answers):
+            yield scored, "header"
         elif len(ids & seen) > 1 and not restarts:
-            yield one, "id"
-        elif _too_quick(answers, by_variant[one.condition.variant]):
-            yield one, "time"
+            yield scored, "id"
+        elif _too_quick(answers, by_variant[scored.condition.variant]):
+            yield scored, "time"
         seen |= ids
 
 
@@ -74,7 +81,10 @@ def _writing_s(response: Response) -> float:
 
 
 def _too_quick(answers: list[Response], marked: list[Response]) -> bool:
-    """No cache has seen a marked request. A prefix cache saves the reading, never the writing."""
+    """Return whether most answers came far sooner than marked requests, which no cache has seen.
+
+    A prefix cache shortens only the prompt's processing, so the generation must be quicker too.
+    """
     items = {response.items for response in marked}
     pairs = [response for response in answers if response.items in items]
     if len(pairs) < 2:

@@ -1,4 +1,4 @@
-"""Prompts that a server cut without saying so."""
+"""Detect prompts that a server truncated silently."""
 
 from collections.abc import Iterator, Sequence
 from statistics import median
@@ -8,11 +8,14 @@ from evalkit.analysis.scoring.backends import ScoredBackend
 
 
 class PromptsCut(Finding, frozen=True, kw_only=True):
+    """The server counted too few tokens for some prompts to have been read whole."""
+
     code: str = "prompt_truncated"
     counted_tokens: dict[str, int]  # by item
 
 
 def truncation(backend: ScoredBackend, others: Sequence[ScoredBackend]) -> Iterator[Finding]:
+    """Yield a finding if token counts are too low for the prompts, or far below other backends'."""
     panel = backend.run.panel
     if panel is None or not (counts := backend.prompt_counts):
         return
@@ -30,8 +33,11 @@ def truncation(backend: ScoredBackend, others: Sequence[ScoredBackend]) -> Itera
         yield PromptsCut(backend=backend.name, counted_tokens={key: counts[key] for key in cut})
 
 
-def _far_below(counts: dict[str, int], theirs: dict[str, int]) -> set[str]:
-    """Tokenizers and templates differ, so a ratio is judged against the usual one."""
-    ratios = {key: counts[key] / theirs[key] for key in counts.keys() & theirs.keys()}
+def _far_below(counts: dict[str, int], other_counts: dict[str, int]) -> set[str]:
+    """Return the items whose token count is far below another backend's.
+
+    Tokenizers and templates differ, so each ratio is compared with the median ratio.
+    """
+    ratios = {key: counts[key] / other_counts[key] for key in counts.keys() & other_counts.keys()}
     usual = median(ratios.values()) if ratios else 1.0
     return {key for key, ratio in ratios.items() if ratio < 0.7 * min(usual, 1.0) or ratio < 0.4}

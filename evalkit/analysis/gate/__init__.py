@@ -1,1 +1,1 @@
-"""Did a candidate run change a baseline run's labels, validity or speed?"""
+"""Check whether a candidate run changed a baseline run's labels, validity or speed."""

@@ -28,12 +28,16 @@ _VALIDITY_DROP = 0.01
 
 
 class Rules(msgspec.Struct, frozen=True, kw_only=True):
+    """The limits that a candidate must stay within to pass the gate."""
+
     tolerance: Annotated[float, Meta(ge=1e-12, lt=1)] = 0.05
     exact: bool = False
     max_slowdown: Annotated[float, Meta(ge=0, lt=1)] | None = None
 
 
 class Check(msgspec.Struct, kw_only=True):
+    """The result of one of the gate's checks."""
+
     verdict: GateVerdict
 
 
@@ -59,27 +63,35 @@ class LabelCheck(Check, kw_only=True):
 
 
 class ValidityCheck(Check, kw_only=True):
+    """A comparison of the two sides' shares of valid answers."""
+
     baseline: float
     candidate: float
     p_value: float
 
 
 class SpeedCheck(Check, kw_only=True):
+    """The candidate's rate relative to the baseline's."""
+
     ratio: float | None
     ratio_ci: Interval | None
     comparable: bool = True
 
 
 def worst(verdicts: Iterable[GateVerdict]) -> GateVerdict:
+    """Return the worst of the verdicts, or "pass" if there are none."""
     seen = set(verdicts)
     return "fail" if "fail" in seen else "inconclusive" if "inconclusive" in seen else "pass"
 
 
 def differs(a: Row, b: Row) -> bool:
-    """Whether an item's labels come in different shares on the two sides, and it is not mended."""
-    mended = valid_part(a)
-    same = (Counter(one * len(b)) == Counter(b * len(one)) for one in (a, mended))
-    return mended[0] is not None and not any(same)
+    """Return whether an item's labels come in different shares in baseline `a` and candidate `b`.
+
+    Turning the baseline's invalid answers into valid ones is not a difference.
+    """
+    valid = valid_part(a)
+    same = (Counter(row * len(b)) == Counter(b * len(row)) for row in (a, valid))
+    return valid[0] is not None and not any(same)
 
 
 def check_labels(
@@ -117,6 +129,10 @@ def check_labels(
 
 
 def check_validity(baseline: Sequence[Row], candidate: Sequence[Row], pairs: int) -> ValidityCheck:
+    """Fail a drop of over one point in the share of valid answers, if it is beyond chance.
+
+    The chance of a false alarm is divided among the gate's `pairs` of conditions (Bonferroni).
+    """
     before, after = (
         1 - sum(row.count(None) for row in side) / (len(side) * len(side[0]))
         for side in (baseline, candidate)
@@ -134,6 +150,10 @@ def check_validity(baseline: Sequence[Row], candidate: Sequence[Row], pairs: int
 def check_speed(
     baseline: Mapping[int, float], candidate: Mapping[int, float], max_slowdown: float, pairs: int
 ) -> SpeedCheck:
+    """Pass or fail the candidate's rates if their interval shows which side of the limit they are.
+
+    To fail, the interval is widened for the number of `pairs` of conditions (Bonferroni).
+    """
     ratio = ratio_of(candidate, baseline, interleaved=False)
     widened = ratio_of(candidate, baseline, interleaved=False, confidence=1 - ALPHA / pairs)
     check = SpeedCheck(verdict="inconclusive", ratio=ratio.value, ratio_ci=ratio.interval)

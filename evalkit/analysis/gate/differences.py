@@ -12,12 +12,16 @@ _TOO_LONG_TO_SHOW = ("rubric", "template", "examples")
 
 
 class Difference(NamedTuple):
+    """One property that differs between the baseline and the candidate."""
+
     of: str  # a backend's name, "task" or "race"
     key: str
     values: tuple[object, object] | None = None  # before and after, where they are short
 
 
 class AskedOtherwise(Finding, frozen=True, kw_only=True):
+    """The two runs differ in their task, or in how they were measured."""
+
     code: str = "not_like_for_like"
     differences: list[Difference]
 
@@ -29,6 +33,7 @@ def _differing(of: str, old: object, new: object, keys: Iterable[str]) -> Iterat
 
 
 def server_differences(a: ScoredBackend, b: ScoredBackend) -> Iterator[Difference]:
+    """Yield the differences in two backends' identity and configuration."""
     old, new = a.facts.identity, b.facts.identity
     if old and new:
         yield from _differing(b.name, old, new, old.__struct_fields__)
@@ -37,12 +42,15 @@ def server_differences(a: ScoredBackend, b: ScoredBackend) -> Iterator[Differenc
     if a.model and b.model and a.model != b.model and old and new and old.model == new.model:
         yield Difference(b.name, "model in replies", (a.model, b.model))
     runs = a.run.manifest, b.run.manifest
-    masked = [run.withheld_digests.get(one.name) for run, one in zip(runs, (a, b), strict=True)]
+    masked = [
+        run.withheld_digests.get(backend.name) for run, backend in zip(runs, (a, b), strict=True)
+    ]
     if masked[0] != masked[1] and not any(run.race_fingerprint for run in runs):
         yield Difference(b.name, "a masked header or variable")
 
 
 def task_differences(baseline: StoredRun, candidate: StoredRun) -> Iterator[Difference]:
+    """Yield the differences in two runs' tasks, schemas, prompts, method and cache mode."""
     for name, old in baseline.variants.items():
         new, of = candidate.variants.get(name), "task" if name == DEFAULT_VARIANT else name
         if isinstance(old, TaskVariant) and isinstance(new, TaskVariant):

@@ -1,4 +1,4 @@
-"""What keeps a gate from passing although no check fails: the runs doubt their own evidence."""
+"""Findings that make a gate inconclusive although no check fails."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -11,40 +11,50 @@ from evalkit.analysis.findings.run import reported
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.store.manifest import UNUSABLE_CODES
 
-Whose = Literal["baseline", "candidate"]
+SideName = Literal["baseline", "candidate"]
 
 
 class GateFinding(NamedTuple):
-    side: Whose
+    """A finding, and the run that it is about."""
+
+    side: SideName
     finding: Finding
 
 
 class BackendMissing(Finding, frozen=True, kw_only=True):
+    """A backend of the baseline has no counterpart in the candidate."""
+
     code: str = "missing_backend"
 
 
 class FieldsMissing(Finding, frozen=True, kw_only=True):
+    """The candidate's answers lack fields that the baseline's have."""
+
     code: str = "missing_field"
     fields: list[str]
 
 
 class LabelsLost(Finding, frozen=True, kw_only=True):
+    """The candidate no longer gives some labels to most of the items that had them."""
+
     code: str = "label_lost"
     labels: list[LostLabel]
 
 
-def doubts_of(side: Whose, backend: ScoredBackend) -> list[GateFinding]:
-    problems = [one for one in backend.facts.problems if one.code in UNUSABLE_CODES]
+def findings_on_backend(side: SideName, backend: ScoredBackend) -> list[GateFinding]:
+    """Return the findings that make one backend's answers unreliable as evidence."""
+    problems = [problem for problem in backend.facts.problems if problem.code in UNUSABLE_CODES]
     found = [*provenance_findings(backend), *reported(backend.name, problems)]
-    found += [one for one in throttling(backend) if one.given_up]
+    found += [finding for finding in throttling(backend) if finding.given_up]
     return [GateFinding(side, finding) for finding in found]
 
 
-def doubts_about(
+def findings_on_pairs(
     before: Sequence[ScoredBackend], pairs: Sequence[tuple[ScoredBackend, ScoredBackend]]
 ) -> Iterator[GateFinding]:
+    """Yield the findings on each pair of backends, and one for each backend without a pair."""
     for old, new in pairs:
-        yield from (*doubts_of("baseline", old), *doubts_of("candidate", new))
+        yield from (*findings_on_backend("baseline", old), *findings_on_backend("candidate", new))
     paired = {old.name for old, _ in pairs}
     for old in before:
         if old.passes and old.name not in paired:

@@ -19,6 +19,8 @@ from evalkit.store.race import Setting
 
 
 class Pair(msgspec.Struct, kw_only=True):
+    """The checks of one candidate condition against its baseline condition."""
+
     baseline: Condition
     candidate: Condition
     fields: dict[str, LabelCheck]  # by the candidate's names
@@ -48,6 +50,8 @@ class Pair(msgspec.Struct, kw_only=True):
 
 
 class Change(msgspec.Struct, kw_only=True):
+    """An item whose label in one field differs between the baseline and the candidate."""
+
     id: str
     condition: Condition  # the candidate's
     field: str
@@ -61,6 +65,8 @@ class Change(msgspec.Struct, kw_only=True):
 
 
 class Gate(msgspec.Struct, kw_only=True):
+    """The gate's verdict, with the checks, changed items and findings behind it."""
+
     verdict: GateVerdict
     simulated: bool = False
     baseline_name: str = ""

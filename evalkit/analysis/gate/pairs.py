@@ -1,4 +1,4 @@
-"""One condition of the candidate against its baseline: the checks, and the items that changed."""
+"""Compare one condition of the candidate with its baseline, and list the items that changed."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -23,27 +23,36 @@ from evalkit.store.reader import StoredRun
 
 
 class Side(NamedTuple):
+    """The labels and passes of one condition, in the baseline or in the candidate."""
+
     condition: Condition
     columns: Sequence[Column]
     passes: Sequence[ScoredPass]  # a panel's references have none
 
     @classmethod
     def of(cls, backend: ScoredBackend, condition: Condition) -> "Side":
+        """Return the side for one of a backend's conditions."""
         return cls(condition, backend.columns[condition], backend.conditions[condition])
 
     def validity(self) -> list[Row]:
+        """Return each item's answers, with None for invalid ones.
+
+        A panel's references are all valid.
+        """
         rows = self.columns[0].rows
         return rows if self.passes else [("given",)] * len(rows)
 
     def rationale(self, index: int, row: Row, label: str | None) -> str | None:
+        """Return the rationale from the first pass that gave item `index` this label."""
         if label is None or not self.passes:
             return None
         return self.passes[row.index(label)].rationale(index)
 
 
 def check_pair(run: StoredRun, before: Side, after: Side, rules: Rules, pairs: int) -> Pair:
+    """Check the labels, validity and speed of one of the gate's `pairs` of conditions."""
     speed, rates = None, (valid_rates(before.passes), valid_rates(after.passes))
-    bases = {(one.padded, one.steady) for one in (*before.passes, *after.passes)}
+    bases = {(scored.padded, scored.steady) for scored in (*before.passes, *after.passes)}
     are_comparable = before.condition.concurrency == 1 or len(bases) == 1
     if rules.max_slowdown is not None:
         speed = check_speed(*rates, rules.max_slowdown, pairs)
@@ -75,6 +84,7 @@ def check_pair(run: StoredRun, before: Side, after: Side, rules: Rules, pairs: i
 
 
 def changes_in(run: StoredRun, before: Side, after: Side, *, exact: bool) -> Iterator[Change]:
+    """Yield the items whose most frequent label changed or, if `exact`, whose labels differ."""
     for old, new in matching_fields(before.columns, after.columns):
         for index, (item, was, now) in enumerate(
             zip(items_by_id(run), old.rows, new.rows, strict=True)
@@ -96,8 +106,9 @@ def changes_in(run: StoredRun, before: Side, after: Side, *, exact: bool) -> Ite
 
 
 def lost_labels(pairs: Sequence[Pair]) -> Iterator[Finding]:
+    """Yield a finding for each pair in which the candidate loses a label."""
     for pair in pairs:
-        if labels := [one for check in pair.fields.values() for one in check.lost_labels]:
+        if labels := [label for check in pair.fields.values() for label in check.lost_labels]:
             yield LabelsLost(
                 backend=pair.candidate.backend, conditions=[pair.candidate], labels=labels
             )

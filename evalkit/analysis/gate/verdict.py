@@ -1,10 +1,15 @@
-"""The gate: did the candidate run change the baseline's labels, validity or speed?"""
+"""Decide whether a candidate run changed the baseline's labels, validity or speed."""
 
 from collections.abc import Collection
 
 from evalkit.analysis.gate.checks import Rules, worst
 from evalkit.analysis.gate.differences import AskedOtherwise, server_differences, task_differences
-from evalkit.analysis.gate.findings import FieldsMissing, GateFinding, doubts_about, doubts_of
+from evalkit.analysis.gate.findings import (
+    FieldsMissing,
+    GateFinding,
+    findings_on_backend,
+    findings_on_pairs,
+)
 from evalkit.analysis.gate.model import Gate
 from evalkit.analysis.gate.pairs import Side, changes_in, check_pair, lost_labels
 from evalkit.analysis.scoring.backends import (
@@ -25,48 +30,60 @@ REFERENCES = "the panel"
 def gate(
     baseline: StoredRun, candidate: StoredRun, rules: Rules, only: Collection[str] = ()
 ) -> Gate:
-    """`only` names the baseline's backends to compare, where not all are wanted."""
+    """Compare a candidate run with a baseline run, condition by condition.
+
+    `only` names the baseline's backends to compare, where not all are wanted.
+    """
     if baseline.panel is None or candidate.panel is None:
         raise InputError("the gate compares labels, and a decode run has none")
     require_same_items([baseline, candidate])
     if rules.max_slowdown is not None and candidate.manifest.race.rate:
         raise InputError("arrivals set their own pace, so --max-slowdown has nothing to compare")
-    before, after = _chosen(score([baseline]), only), score([candidate])
+    before, after = _select_backends(score([baseline]), only), score([candidate])
     backends = [
         (a, b) for a in before for b in after if a.name == b.name or len(before) == len(after) == 1
     ]
-    matches = [(a, b, one, one.on(b.name)) for a, b in backends for one in a.conditions]
+    matches = [
+        (a, b, condition, condition.on(b.name)) for a, b in backends for condition in a.conditions
+    ]
     sides = [
         (Side.of(a, old), Side.of(b, new)) for a, b, old, new in matches if new in b.conditions
     ]
-    sides, unasked = _those_wholly_asked(sides)
+    sides, unasked = _without_unasked_items(sides)
     unmeasured = [new for _, b, _, new in matches if _unfinished(b, new)]
-    unmeasured += [one for one in unasked if one not in unmeasured]
+    unmeasured += [condition for condition in unasked if condition not in unmeasured]
     if not sides and not unmeasured:
         raise InputError(
             "the runs share no backend and load: the baseline has "
-            f"{_listed(before)}; the candidate has {_listed(after)}"
+            f"{_describe_loads(before)}; the candidate has {_describe_loads(after)}"
         )
-    result = _judged(candidate, sides, rules, unmeasured, list(doubts_about(before, backends)))
-    asked = list(task_differences(baseline, candidate))
+    result = _run_checks(
+        candidate, sides, rules, unmeasured, list(findings_on_pairs(before, backends))
+    )
+    task_changes = list(task_differences(baseline, candidate))
     compared = {old.condition for old, _ in sides}
     result.baseline_name = baseline.name
     if baseline.name == candidate.name:
         result.baseline_name, result.candidate_name = str(baseline.folder), str(candidate.folder)
     result.simulated = any(backend.simulated for pair in backends for backend in pair)
-    result.differences = [*(one for pair in backends for one in server_differences(*pair)), *asked]
-    result.not_compared = [one for old in before for one in old.conditions if one not in compared]
+    result.differences = [
+        *(difference for pair in backends for difference in server_differences(*pair)),
+        *task_changes,
+    ]
+    result.not_compared = [
+        condition for old in before for condition in old.conditions if condition not in compared
+    ]
     result.servers_restarted = all(
-        one.config.managed and not one.setting for pair in backends for one in pair
+        backend.config.managed and not backend.setting for pair in backends for backend in pair
     )
-    result.findings += [AskedOtherwise(differences=asked)] if asked else []
+    result.findings += [AskedOtherwise(differences=task_changes)] if task_changes else []
     return result
 
 
 def gate_on_references(
     panel: LoadedPanel, candidate: StoredRun, rules: Rules, only: Collection[str] = ()
 ) -> Gate:
-    """The baseline is the panel's own labels, such as last month's in production."""
+    """Compare a run with the panel's reference labels, such as last month's in production."""
     require_a_race(candidate)
     if candidate.manifest.items_digest != panel.origin.digest:
         raise InputError(f"{candidate.folder} was not raced on the items of {panel.folder}")
@@ -74,28 +91,36 @@ def gate_on_references(
         raise InputError("a panel has no speed to compare: leave out --max-slowdown")
     if not panel.references:
         raise InputError(f"{panel.folder} has no reference labels: freeze it with --label")
-    after = _chosen(score([candidate]), only)
+    after = _select_backends(score([candidate]), only)
     references = _references(panel)
     sides = [
-        (Side(one.on(REFERENCES), references, []), Side.of(backend, one))
+        (Side(condition.on(REFERENCES), references, []), Side.of(backend, condition))
         for backend in after
-        for one in backend.conditions
+        for condition in backend.conditions
     ]
-    sides, unmeasured = _those_wholly_asked(sides)
-    unmeasured += [one for backend in after for one in backend.planned if _unfinished(backend, one)]
-    doubts = [doubt for backend in after for doubt in doubts_of("candidate", backend)]
+    sides, unmeasured = _without_unasked_items(sides)
+    unmeasured += [
+        condition
+        for backend in after
+        for condition in backend.planned
+        if _unfinished(backend, condition)
+    ]
+    doubts = [doubt for backend in after for doubt in findings_on_backend("candidate", backend)]
     if not (sides or unmeasured or doubts):
         raise InputError(f"{candidate.folder} has no finished pass")
-    result = _judged(candidate, sides, rules, unmeasured, doubts)
+    result = _run_checks(candidate, sides, rules, unmeasured, doubts)
     result.baseline_name = "the panel"
-    result.simulated, result.against_references = any(one.simulated for one in after), True
+    result.simulated, result.against_references = any(backend.simulated for backend in after), True
     return result
 
 
-def _those_wholly_asked(
+def _without_unasked_items(
     sides: list[tuple[Side, Side]],
 ) -> tuple[list[tuple[Side, Side]], list[Condition]]:
-    """And the conditions of the others. An item that reached no model is no changed label."""
+    """Return the pairs whose requests all reached a model, and the conditions of the rest.
+
+    An item that reached no model must not count as a changed label.
+    """
     partly = [
         new.condition for old, new in sides if old.columns[0].unasked or new.columns[0].unasked
     ]
@@ -106,12 +131,14 @@ def _references(panel: LoadedPanel) -> list[Column]:
     fields, ids = panel.variant.fields, sorted(item.id for item in panel.items)
     by_field = panel.references_for(fields)
     labels = {
-        one: [by_field[one.path].get(key) for key in ids] for one in fields if one.path in by_field
+        field: [by_field[field.path].get(key) for key in ids]
+        for field in fields
+        if field.path in by_field
     }
-    return [Column(field, [own], own) for field, own in labels.items()]
+    return [Column(field, [values], values) for field, values in labels.items()]
 
 
-def _judged(
+def _run_checks(
     run: StoredRun,
     sides: list[tuple[Side, Side]],
     rules: Rules,
@@ -119,9 +146,9 @@ def _judged(
     doubts: list[GateFinding],
 ) -> Gate:
     pairs = [check_pair(run, *both, rules, len(sides)) for both in sides]
-    changes = [one for both in sides for one in changes_in(run, *both, exact=rules.exact)]
+    changes = [change for both in sides for change in changes_in(run, *both, exact=rules.exact)]
     for old, new in sides:
-        if gone := [one.field.path for one in lacking(new.columns, old.columns)]:
+        if gone := [column.field.path for column in lacking(new.columns, old.columns)]:
             missing = FieldsMissing(
                 backend=new.condition.backend, conditions=[new.condition], fields=gone
             )
@@ -143,14 +170,15 @@ def _judged(
     )
 
 
-def _chosen(backends: list[ScoredBackend], only: Collection[str]) -> list[ScoredBackend]:
-    """A backend's name stands for all of its settings."""
+def _select_backends(backends: list[ScoredBackend], only: Collection[str]) -> list[ScoredBackend]:
+    """Select the backends named in `only`, or all. A name selects all of its settings."""
     names = {
-        one.name: {one.name, one.setting.backend if one.setting else one.name} for one in backends
+        backend.name: {backend.name, backend.setting.backend if backend.setting else backend.name}
+        for backend in backends
     }
     for name in set(only).difference(*names.values()):
         raise InputError(f"there is no backend {name!r} to compare; {suggest(name, names)}")
-    return [one for one in backends if not only or names[one.name].intersection(only)]
+    return [backend for backend in backends if not only or names[backend.name].intersection(only)]
 
 
 def _unfinished(backend: ScoredBackend, condition: Condition) -> bool:
@@ -158,9 +186,12 @@ def _unfinished(backend: ScoredBackend, condition: Condition) -> bool:
     return planned and backend.finished(condition) < backend.run.manifest.race.repeats
 
 
-def _listed(backends: list[ScoredBackend]) -> str:
-    levels = {e.name: sorted({one.load for one in e.conditions}) for e in backends}
+def _describe_loads(backends: list[ScoredBackend]) -> str:
+    levels = {
+        backend.name: sorted({condition.load for condition in backend.conditions})
+        for backend in backends
+    }
     return " and ".join(
-        f"{name} at {', '.join(one.short for one in own) or 'no load'}"
-        for name, own in levels.items()
+        f"{name} at {', '.join(load.short for load in loads) or 'no load'}"
+        for name, loads in levels.items()
     )

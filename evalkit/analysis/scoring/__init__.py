@@ -1,1 +1,1 @@
-"""What became of each item, grouped by backend and condition."""
+"""Score each item's answers, and group them by backend and condition."""

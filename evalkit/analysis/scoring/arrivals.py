@@ -1,4 +1,4 @@
-"""A pass under arrivals: times from when each request was due, and whether the server kept up."""
+"""Time a pass with an arrival rate, and decide whether the server kept up."""
 
 from collections.abc import Sequence
 from statistics import linear_regression, pvariance
@@ -14,7 +14,7 @@ _TIMES_THE_QUICKEST = 4
 
 
 def from_due(response: Response) -> Response:
-    """Whoever sent it has been waiting since then, however late it left."""
+    """Return the response with its times counted from when the request was due, not sent."""
     if not (wait_s := response.late_s + response.held_s):
         return response
     times = ("latency_s", "first_token_s", "first_answer_s", "last_token_s")
@@ -23,29 +23,35 @@ def from_due(response: Response) -> Response:
 
 
 def was_cut(responses: Sequence[Response]) -> bool:
-    return any(one.failure == "unsent" for one in responses)
+    """Return whether the pass was stopped before all of its requests were sent."""
+    return any(response.failure == "unsent" for response in responses)
 
 
-def backlog_grew(own: Sequence[Response], padding: Sequence[Response]) -> bool:
-    if was_cut(own):
+def backlog_grew(responses: Sequence[Response], padding: Sequence[Response]) -> bool:
+    """Return whether the server fell behind: the pass was stopped, or latency kept rising."""
+    if was_cut(responses):
         return True
-    latencies = [one.latency_s for one in (*own, *padding) if not one.failure]
-    return _growth(own) > _GROWING and max(latencies) > _TIMES_THE_QUICKEST * min(latencies)
+    latencies = [response.latency_s for response in (*responses, *padding) if not response.failure]
+    return _growth(responses) > _GROWING and max(latencies) > _TIMES_THE_QUICKEST * min(latencies)
 
 
-def seconds_of(own: Sequence[Response], padding: Sequence[Response], rate: float) -> float:
-    """What the requests took to arrive; or to be answered, where answers fell behind."""
-    sent = [one for one in own if one.failure != "unsent"]
-    if len(sent) == len(own):
-        return len(own) / rate * (1 + _growth(own))
-    ended = [one for one in (*sent, *padding) if one.failure != "abandoned"]
-    span_s = max(one.sent_s + one.latency_s for one in ended) - min(one.sent_s for one in ended)
+def seconds_of(responses: Sequence[Response], padding: Sequence[Response], rate: float) -> float:
+    """Return the time the requests took to arrive or, if the server fell behind, to be answered."""
+    sent = [response for response in responses if response.failure != "unsent"]
+    if len(sent) == len(responses):
+        return len(responses) / rate * (1 + _growth(responses))
+    ended = [response for response in (*sent, *padding) if response.failure != "abandoned"]
+    span_s = max(response.sent_s + response.latency_s for response in ended) - min(
+        response.sent_s for response in ended
+    )
     return len(sent) * max(span_s / len(ended), 1 / rate, INSTANT_S)
 
 
 def _growth(responses: Sequence[Response]) -> float:
-    """The slope of latency over time, where it clearly rises."""
-    answered = [(one.sent_s, one.latency_s) for one in responses if not one.failure]
+    """Return the slope of latency over time if it is clearly positive, and otherwise 0."""
+    answered = [
+        (response.sent_s, response.latency_s) for response in responses if not response.failure
+    ]
     if len(answered) < 5 or len({due for due, _ in answered}) < 2:
         return 0.0
     due, latency = zip(*answered, strict=True)

@@ -23,7 +23,7 @@ from evalkit.task.variant import DEFAULT_VARIANT
 
 @dataclass(frozen=True)
 class ScoredBackend:
-    """One backend of one run."""
+    """One backend of one run, with its scored passes."""
 
     name: str
     stored_name: str
@@ -38,58 +38,68 @@ class ScoredBackend:
 
     @property
     def simulated(self) -> bool:
+        """Whether the backend is a simulator."""
         return bool(self.facts.identity and self.facts.identity.simulated)
 
     @cached_property
     def conditions(self) -> dict[Condition, list[ScoredPass]]:
-        """Those that were measured, variant by variant, in rising load."""
+        """The passes of each measured condition, ordered by variant and then by load."""
         variants = list(self.run.variants)
         grouped = defaultdict(list)
-        for one in self.passes:
-            grouped[one.condition].append(one)
-        order = sorted(grouped, key=lambda one: (variants.index(one.variant), one.load))
+        for scored in self.passes:
+            grouped[scored.condition].append(scored)
+        order = sorted(grouped, key=lambda key: (variants.index(key.variant), key.load))
         return {condition: grouped[condition] for condition in order}
 
     def searched(self, condition: Condition) -> bool:
+        """Return whether the load levels of the condition's setup were found by a search."""
         return self.facts.setups[condition.variant].search is not None
 
     def finished(self, condition: Condition) -> int:
-        return sum(not one.facts.end.server_away for one in self.conditions.get(condition, ()))
+        """Count the condition's passes during which the server was available."""
+        return sum(
+            not scored.facts.end.server_away for scored in self.conditions.get(condition, ())
+        )
 
     @cached_property
     def columns(self) -> dict[Condition, list[Column]]:
+        """The labels of each condition, with a column for each field. A decode run has none."""
         panel = self.run.panel
-        return {key: columns_of(panel, own) for key, own in self.conditions.items() if panel}
+        return {key: columns_of(panel, passes) for key, passes in self.conditions.items() if panel}
 
     @cached_property
     def plain_passes(self) -> list[ScoredPass]:
-        """Those of the panel's own task, which alone are alike on every backend."""
+        """The passes of the default variant, whose requests are the same on every backend."""
         return [
-            one
-            for one in self.passes
-            if not self.run.panel or one.condition.variant == DEFAULT_VARIANT
+            scored
+            for scored in self.passes
+            if not self.run.panel or scored.condition.variant == DEFAULT_VARIANT
         ]
 
     @cached_property
     def prompt_counts(self) -> dict[str, int]:
         """The tokens that the server counted for each item."""
         counts: dict[str, int] = {}
-        for one in self.answers():
-            if one.prompt_tokens:
-                counts[one.items[0]] = max(one.prompt_tokens, counts.get(one.items[0], 0))
+        for response in self.answers():
+            if response.prompt_tokens:
+                counts[response.items[0]] = max(
+                    response.prompt_tokens, counts.get(response.items[0], 0)
+                )
         return counts
 
     @cached_property
     def counts_only_fresh_tokens(self) -> bool:
-        """As some versions of Ollama do. Their counts can fall short of the prompt's words."""
+        """Whether prompt token counts leave out cached tokens, as in some versions of Ollama."""
         identity, panel = self.facts.identity, self.run.panel
         if not identity or identity.engine != "ollama" or not panel:
             return False
         rubric_words, prompts = count_words(panel.variant.task.rubric), panel.variant.prompts
         return any(
-            looks_cut(one.prompt_tokens, rubric_words + count_words(prompts[one.items[0]]))
-            for one in self.answers()
-            if one.prompt_tokens
+            looks_cut(
+                response.prompt_tokens, rubric_words + count_words(prompts[response.items[0]])
+            )
+            for response in self.answers()
+            if response.prompt_tokens
         )
 
     def answers(self) -> Iterator[Response]:
@@ -99,15 +109,18 @@ class ScoredBackend:
 
 
 def items_by_id(run: StoredRun) -> list[Item]:
+    """Return the items of a run's panel, sorted by id."""
     return sorted(run.panel.items, key=attrgetter("id")) if run.panel else []
 
 
 def require_a_race(run: StoredRun) -> None:
+    """Raise `InputError` if the run is a tune."""
     if run.manifest.tune:
         raise InputError(f"{run.folder} is a tune, whose passes hold different rows: use a race")
 
 
 def require_same_items(runs: Sequence[StoredRun]) -> None:
+    """Raise `InputError` unless the runs are races on the same items, or all decode runs."""
     first = runs[0]
     for run in runs if len(runs) > 1 else ():
         require_a_race(run)
@@ -124,7 +137,7 @@ def require_same_items(runs: Sequence[StoredRun]) -> None:
 
 
 def score(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
-    """Every backend of the runs. One whose name recurs is told apart by its run."""
+    """Score every backend of the runs. A name that recurs gets its run's name as a suffix."""
     uses = Counter(name for run in runs for name in run.manifest.backends)
     distinct_names = len({run.name for run in runs}) == len(runs)
     backends = []
@@ -142,19 +155,23 @@ def _scored(run: StoredRun, run_index: int, stored_name: str, name: str) -> Scor
     padded = manifest.race.method == "steady" and not manifest.race.rate
     replicas = len(manifest.race.backends[stored_name].urls)
     facts, setting = manifest.backends[stored_name], manifest.settings.get(stored_name)
-    own = [one for one in run.passes if one.start.condition.backend == stored_name]
-    served = {one.start.condition for one in own if not one.end.server_away}
+    passes = [stored for stored in run.passes if stored.start.condition.backend == stored_name]
+    served = {stored.start.condition for stored in passes if not stored.end.server_away}
     # A pass that met no server is shown only where its condition has nothing better.
-    own = [one for one in own if not one.end.server_away or one.start.condition not in served]
-    replies = (response for one in own for response in one.in_order())
+    passes = [
+        stored
+        for stored in passes
+        if not stored.end.server_away or stored.start.condition not in served
+    ]
+    replies = (response for stored in passes for response in stored.in_order())
     model = expected_model(facts.identity.model if facts.identity else None, replies)
     variants = {
         key: run.variants[key].constrained(setup.form) for key, setup in facts.setups.items()
     }
 
-    def scored(one: Pass) -> ScoredPass:
-        condition = one.start.condition.on(name)
-        return ScoredPass(condition, variants[condition.variant], one, padded, replicas, model)
+    def scored(stored: Pass) -> ScoredPass:
+        condition = stored.start.condition.on(name)
+        return ScoredPass(condition, variants[condition.variant], stored, padded, replicas, model)
 
     return ScoredBackend(
         name=name,
@@ -167,5 +184,5 @@ def _scored(run: StoredRun, run_index: int, stored_name: str, name: str) -> Scor
         setting=setting
         and Setting(setting.backend + name.removeprefix(stored_name), setting.values),
         planned=[condition.on(name) for condition in manifest.conditions_of(stored_name)],
-        passes=[scored(one) for one in own],
+        passes=[scored(stored) for stored in passes],
     )

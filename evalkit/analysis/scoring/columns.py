@@ -14,6 +14,8 @@ from evalkit.task.variant import TaskVariant
 
 @dataclass(frozen=True)
 class Column:
+    """One field's labels in each pass of a condition, with the items' reference labels."""
+
     field: Field
     passes: list[list[str | None]]
     references: list[str | None]
@@ -21,16 +23,18 @@ class Column:
 
     @cached_property
     def never_asked(self) -> set[int]:
+        """The indices of the items that reached no model in any pass."""
         times = Counter(item for _, item in self.unasked)
         return {item for item, count in times.items() if count == len(self.passes)}
 
     @cached_property
-    def _judged(self) -> list[str | None]:
+    def _asked_references(self) -> list[str | None]:
         """The references of the items that a model saw."""
-        return [None if n in self.never_asked else one for n, one in enumerate(self.references)]
+        return [None if n in self.never_asked else truth for n, truth in enumerate(self.references)]
 
     @cached_property
     def rows(self) -> list[Row]:
+        """Each item's labels in all passes."""
         return list(zip(*self.passes, strict=True))
 
     @cached_property
@@ -45,17 +49,19 @@ class Column:
 
     @cached_property
     def usual(self) -> list[str | None]:
+        """Each item's most frequent valid label."""
         return (
             self.passes[0] if len(self.passes) == 1 else [most_frequent(row) for row in self.rows]
         )
 
     @cached_property
     def referenced(self) -> int:
-        return len(self._judged) - self._judged.count(None)
+        """The number of items that have a reference label and reached a model."""
+        return len(self._asked_references) - self._asked_references.count(None)
 
     @cached_property
     def table(self) -> Counter[tuple[str, str | None]]:
-        """How often each reference met each answer."""
+        """The count of each pair of reference and answer, over all passes."""
         pairs = (
             pair
             for number, labels in enumerate(self.passes)
@@ -72,46 +78,58 @@ class Column:
         )
 
     def gains_and_losses(self, other: "Column") -> tuple[int, int]:
-        """The items that only this one gets right, and those that only the other does."""
+        """Count the items that only this column gets right, and those that only `other` does."""
         verdicts = Counter(
-            (ours == truth, theirs == their_truth)
-            for n, (ours, truth, theirs, their_truth) in enumerate(
-                zip(self.usual, self._judged, other.usual, other._judged, strict=True)
+            (label == truth, other_label == other_truth)
+            for n, (label, truth, other_label, other_truth) in enumerate(
+                zip(
+                    self.usual,
+                    self._asked_references,
+                    other.usual,
+                    other._asked_references,
+                    strict=True,
+                )
             )
             if truth is not None and n not in other.never_asked
         )
         return verdicts[True, False], verdicts[False, True]
 
     def agreement_with(self, other: "Column") -> Agreement | None:
-        """On the items that a model saw on both sides."""
+        """Return the agreement with `other`, on the items that reached a model on both sides."""
         if not (left_out := self.never_asked | other.never_asked):
             return between(self.usual, other.usual)
         kept = [n for n in range(len(self.usual)) if n not in left_out]
-        ours, theirs = ([one.usual[n] for n in kept] for one in (self, other))
-        return between(ours, theirs) if kept else None
+        labels, other_labels = ([column.usual[n] for n in kept] for column in (self, other))
+        return between(labels, other_labels) if kept else None
 
     @property
     def repeat_agreement(self) -> Agreement | None:
-        """On the items that a model saw every time."""
+        """The agreement between passes, on the items that reached a model in every pass."""
         left_out = {item for _, item in self.unasked}
-        kept = [[one for n, one in enumerate(own) if n not in left_out] for own in self.passes]
+        kept = [
+            [label for n, label in enumerate(labels) if n not in left_out] for labels in self.passes
+        ]
         return among(kept) if kept[0] else None
 
 
 def columns_of(panel: LoadedPanel, passes: Sequence[ScoredPass]) -> list[Column]:
+    """Return a column for each label field of a condition's passes."""
     variant = passes[0].variant
     assert isinstance(variant, TaskVariant)
     references = panel.references_for(variant.fields)
     unasked = frozenset(
         (number, item)
-        for number, one in enumerate(passes)
-        for item, result in enumerate(one.results)
+        for number, scored in enumerate(passes)
+        for item, result in enumerate(scored.results)
         if result.response.reached_no_model
     )
     return [
         Column(
             field,
-            [[result.parsed.labels.get(field.path) for result in one.results] for one in passes],
+            [
+                [result.parsed.labels.get(field.path) for result in scored.results]
+                for scored in passes
+            ],
             [references.get(field.path, {}).get(result.id) for result in passes[0].results],
             unasked,
         )
@@ -120,16 +138,18 @@ def columns_of(panel: LoadedPanel, passes: Sequence[ScoredPass]) -> list[Column]
 
 
 def matching_fields(
-    ours: Sequence[Column], theirs: Sequence[Column]
+    columns: Sequence[Column], others: Sequence[Column]
 ) -> Iterator[tuple[Column, Column]]:
-    """The fields that both have. A task's own label that was renamed is still the same field."""
-    by_path = {one.field.path: one for one in theirs}
-    if all(one.field.path != theirs[0].field.path for one in ours):
-        by_path.setdefault(ours[0].field.path, theirs[0])
-    yield from ((one, by_path[one.field.path]) for one in ours if one.field.path in by_path)
+    """Yield the pairs of columns for the same field. A renamed first field still matches."""
+    by_path = {column.field.path: column for column in others}
+    if all(column.field.path != others[0].field.path for column in columns):
+        by_path.setdefault(columns[0].field.path, others[0])
+    yield from (
+        (column, by_path[column.field.path]) for column in columns if column.field.path in by_path
+    )
 
 
-def lacking(ours: Sequence[Column], theirs: Sequence[Column]) -> list[Column]:
-    """Their fields that we do not have."""
-    shared = {twin.field.path for _, twin in matching_fields(ours, theirs)}
-    return [one for one in theirs if one.field.path not in shared]
+def lacking(columns: Sequence[Column], others: Sequence[Column]) -> list[Column]:
+    """Return the columns of `others` whose field is not among `columns`."""
+    shared = {other.field.path for _, other in matching_fields(columns, others)}
+    return [other for other in others if other.field.path not in shared]

@@ -10,7 +10,10 @@ _TOLERATED_SHARE = 0.05
 
 
 def is_item_reuse(reused: int, answers: int) -> bool:
-    """Return whether so many matter. A slot may still hold the last prompt that it was sent."""
+    """Return whether enough answers reused their item's text to affect the rate.
+
+    One does not, as a slot may still hold the last prompt that it was sent.
+    """
     return reused > max(_TOLERATED_SHARE * answers, 1)
 
 
@@ -18,7 +21,7 @@ def reused_answers(requests: Iterable[Request], answers: Sequence[Response]) -> 
     """Count the answers for which over half of the item's own text was cached."""
     if not any(answer.cached_tokens for answer in answers):
         return 0
-    shares = _own_shares(requests)
+    shares = _unique_shares(requests)
     return sum(
         answer.prompt_tokens - answer.cached_tokens
         < shares.get(answer.items, 0) * answer.prompt_tokens / 2
@@ -27,8 +30,8 @@ def reused_answers(requests: Iterable[Request], answers: Sequence[Response]) -> 
     )
 
 
-def _own_shares(requests: Iterable[Request]) -> dict[tuple[str, ...], float]:
-    """For each request, the share of its messages that no other request begins with."""
+def _unique_shares(requests: Iterable[Request]) -> dict[tuple[str, ...], float]:
+    """Return, for each request, the share of its messages that no other request begins with."""
     ordered = sorted(requests, key=lambda request: request.prompt)
     shares = {}
     for index, request in enumerate(ordered):

@@ -1,4 +1,4 @@
-"""How a panel's items stand for the rows of its source."""
+"""Weight a panel's items to represent the rows of its source."""
 
 import math
 from collections import Counter
@@ -9,6 +9,8 @@ from evalkit.data.panel import LoadedPanel
 
 
 class Mix(NamedTuple):
+    """The weight of each item of a panel, and how much of the source no item represents."""
+
     weights: list[float]  # how many of the source's rows each item stands for, in order of id
     left_out: float  # the share of rows that no item is like
     largest_absent: int  # the rows of the largest label and stratum that has no item

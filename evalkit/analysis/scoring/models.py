@@ -1,4 +1,4 @@
-"""Which model answered. A gateway under load may fall back to another, and say so in the reply."""
+"""Identify the model that answered, since a gateway under load may fall back to another."""
 
 import re
 from collections.abc import Iterable
@@ -7,28 +7,33 @@ from msgspec.structs import replace
 
 from evalkit.store.facts import Response
 
-_DECORATION = re.compile(r".*/|:latest$|-\d{4}-?\d\d-?\d\d$")
+_PREFIX_OR_SUFFIX = re.compile(r".*/|:latest$|-\d{4}-?\d\d-?\d\d$")
 
 
-def _plain(model: str) -> str:
-    """Deployments of one model differ in their provider's prefix, or in a date."""
-    return _DECORATION.sub("", model.lower())
+def _normalised(model: str) -> str:
+    """Normalise a model's name, dropping a provider's prefix, `:latest` and a date."""
+    return _PREFIX_OR_SUFFIX.sub("", model.lower())
 
 
 def expected_model(asked_for: str | None, replies: Iterable[Response]) -> str | None:
-    """The one asked for; or, where that is an alias, the one that answered first and unhurried."""
-    named = dict.fromkeys(one.model for one in replies if one.model and not one.failure)
-    return next((one for one in named if _plain(one) == _plain(asked_for or "")), None) or next(
-        iter(named), None
+    """Return the model that replies should name: the one asked for or, for an alias, the first."""
+    named = dict.fromkeys(reply.model for reply in replies if reply.model and not reply.failure)
+    return next(
+        (model for model in named if _normalised(model) == _normalised(asked_for or "")), None
+    ) or next(iter(named), None)
+
+
+def is_foreign(response: Response, expected: str | None) -> bool:
+    """Return whether a response names a model other than the expected one."""
+    return bool(
+        expected
+        and response.model not in ("", expected)
+        and _normalised(response.model) != _normalised(expected)
     )
 
 
-def is_foreign(response: Response, own: str | None) -> bool:
-    return bool(own and response.model not in ("", own) and _plain(response.model) != _plain(own))
-
-
-def failed_if_foreign(response: Response, own: str | None) -> Response:
-    """Another model's answer is no answer of this backend's."""
-    if response.failure or not is_foreign(response, own):
+def failed_if_foreign(response: Response, expected: str | None) -> Response:
+    """Return the response, marked as failed if another model wrote it."""
+    if response.failure or not is_foreign(response, expected):
         return response
-    return replace(response, failure="server", error=f"{response.model} answered, not {own}")
+    return replace(response, failure="server", error=f"{response.model} answered, not {expected}")

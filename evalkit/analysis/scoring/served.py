@@ -1,4 +1,4 @@
-"""How long each item was being served. On a saturated server, most of its slot time is waiting."""
+"""Estimate each item's service time. On a saturated server, most of its slot time is waiting."""
 
 from collections import defaultdict
 from statistics import fmean
@@ -23,60 +23,65 @@ _UNEXPLAINED = 0.1
 
 
 def served_times(backend: ScoredBackend, condition: Condition) -> Times | None:
-    """None where serving cannot be told from waiting."""
+    """Return each item's service time in each pass, or None if it cannot be told from waiting."""
     passes = backend.conditions[condition]
-    if sum(r.held_s - HELD_SHARE * r.slot_s for one in passes for r in one.responses) > 0:
-        return [[1.0] * len(one.results) for one in passes]  # a rate limit counts each alike
-    if _nobody_waited(passes):
+    if sum(r.held_s - HELD_SHARE * r.slot_s for scored in passes for r in scored.responses) > 0:
+        return [[1.0] * len(scored.results) for scored in passes]  # a rate limit counts each alike
+    if _had_no_queue(passes):
         return slot_times(passes)
-    for other, unhurried in backend.conditions.items():
-        if other.setup == condition.setup and _nobody_waited(unhurried):
-            return _with_reading_from(unhurried, passes)
+    for other, unqueued in backend.conditions.items():
+        if other.setup == condition.setup and _had_no_queue(unqueued):
+            return _with_prefill_from(unqueued, passes)
     return _first_come_first_served(passes)
 
 
 def slot_times(passes: list[ScoredPass]) -> Times:
-    return [[result.timed.slot_s for result in one.results] for one in passes]
+    """Return the time that each item held a client slot, in each pass."""
+    return [[result.timed.slot_s for result in scored.results] for scored in passes]
 
 
 def _writing_s(response: Response) -> float:
     return response.latency_s - (response.first_token_s or response.latency_s)
 
 
-def _nobody_waited(passes: list[ScoredPass]) -> bool:
+def _had_no_queue(passes: list[ScoredPass]) -> bool:
     first = passes[0]
     if first.condition.concurrency <= (first.facts.start.server_slots or first.replicas):
         return True
-    answers = [response for one in passes for response in one.answered]
+    answers = [response for scored in passes for response in scored.answered]
     whole_s = sum(response.latency_s for response in answers)
     return sum(map(_writing_s, answers)) >= (1 - _BEFORE_THE_FIRST_TOKEN) * whole_s
 
 
-def _with_reading_from(unhurried: list[ScoredPass], passes: list[ScoredPass]) -> Times:
-    """Up to its first token, an item is taken to cost what it did where nothing waited."""
-    by_item = zip(*(one.results for one in unhurried), strict=True)
-    reading = [fmean(r.timed.slot_s - _writing_s(r.timed) for r in row) for row in by_item]
-    here = (r.timed.slot_s - _writing_s(r.timed) for one in passes for r in one.results)
-    if fmean(here) < _NO_LONGER * fmean(reading):
+def _with_prefill_from(unqueued: list[ScoredPass], passes: list[ScoredPass]) -> Times:
+    """Estimate service times, taking the time to the first token from passes without a queue."""
+    by_item = zip(*(scored.results for scored in unqueued), strict=True)
+    prefill_s = [fmean(r.timed.slot_s - _writing_s(r.timed) for r in row) for row in by_item]
+    here = (r.timed.slot_s - _writing_s(r.timed) for scored in passes for r in scored.results)
+    if fmean(here) < _NO_LONGER * fmean(prefill_s):
         return slot_times(passes)
     return [
-        [start_s + _writing_s(r.timed) for start_s, r in zip(reading, one.results, strict=True)]
-        for one in passes
+        [
+            start_s + _writing_s(r.timed)
+            for start_s, r in zip(prefill_s, scored.results, strict=True)
+        ]
+        for scored in passes
     ]
 
 
 def _first_come_first_served(passes: list[ScoredPass]) -> Times | None:
-    """With n slots, the kth request starts when the (k - n)th answer ends.
+    """Estimate service times by fitting a first-come, first-served queue.
 
-    That is believed only if some n leaves each item taking about the same time, every time.
+    With n slots, the kth request starts when the (k - n)th answer ends. The fit is accepted only
+    if, for some n, each item takes about the same time whenever it is sent.
     """
-    if any(one.facts.unrecorded[0] or len(one.facts.end.clients) > 1 for one in passes):
+    if any(scored.facts.unrecorded[0] or len(scored.facts.end.clients) > 1 for scored in passes):
         return None
     queues = [
         sorted(group, key=lambda response: response.sent_s)
-        for one in passes
+        for scored in passes
         for group in slot_groups_of(
-            r for r in one.responses + one.padding if not r.failure
+            r for r in scored.responses + scored.padding if not r.failure
         ).values()
     ]
     answers = [response for queue in queues for response in queue]
@@ -84,24 +89,24 @@ def _first_come_first_served(passes: list[ScoredPass]) -> Times | None:
     items = np.array([numbers[response.items] for response in answers], dtype=int)
     if (repeats := len(answers) - len(numbers)) < _FEWEST_REPEATS:
         return None
-    clocks = [np.array([_moments(response) for response in queue]).T for queue in queues]
+    timestamps = [np.array([_start_and_end(response) for response in queue]).T for queue in queues]
     writing = np.array([_writing_s(response) for response in answers])
     fits = []
     for slots in range(1, passes[0].condition.concurrency + 1):
-        served = np.concatenate([_served(sent, ended, slots) for sent, ended in clocks])
+        served = np.concatenate([_served(sent, ended, slots) for sent, ended in timestamps])
         if np.mean(served < writing - _JITTER_S) <= _OUT_OF_TURN:
-            own = np.bincount(items, served) / np.bincount(items)
-            fits.append((float(np.sum((served - own[items]) ** 2)) / repeats, slots, served))
+            item_means = np.bincount(items, served) / np.bincount(items)
+            fits.append((float(np.sum((served - item_means[items]) ** 2)) / repeats, slots, served))
     scatter, slots, served = min(fits, key=lambda fit: fit[:2])
     # Waiting behind n others would even out unequal items by the root of n.
     all_alike = np.sqrt(scatter * slots) < _UNEXPLAINED * served.mean()
     if not all_alike and scatter > _UNEXPLAINED * served.var():
         return None
     known = {id(response): max(float(s), 0) for response, s in zip(answers, served, strict=True)}
-    return [[known.get(id(r.timed), r.timed.slot_s) for r in one.results] for one in passes]
+    return [[known.get(id(r.timed), r.timed.slot_s) for r in scored.results] for scored in passes]
 
 
-def _moments(response: Response) -> tuple[float, float]:
+def _start_and_end(response: Response) -> tuple[float, float]:
     return response.sent_s, response.sent_s + response.latency_s
 
 

@@ -1,4 +1,9 @@
-"""Agreement between sets of labels, and accuracy against references."""
+"""Agreement between sets of labels, and accuracy against references.
+
+These metrics are tested against `sklearn.metrics`, but do not use it. Importing it takes 1.5 s, and
+a large report takes 4 s in all. This module is also loaded while requests are timed, so it must not
+import numpy.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,6 +20,8 @@ Labels = Sequence[str | None]  # one for each item; None where it has no valid l
 
 
 class Agreement(msgspec.Struct, kw_only=True):
+    """Counts of the items whose labels are the same, different or missing, with Cohen's kappa."""
+
     same: int
     different: int
     missing: int
@@ -22,15 +29,20 @@ class Agreement(msgspec.Struct, kw_only=True):
 
     @property
     def share(self) -> float:
+        """The share of all items that have the same label."""
         return self.same / (self.same + self.different + self.missing)
 
 
 class Accuracy(msgspec.Struct, kw_only=True):
+    """The share of correct answers, and the mean F1 over the references' labels."""
+
     accuracy: float
     macro_f1: float | None  # None where every reference is an empty set
 
 
 class LabelScore(msgspec.Struct, kw_only=True):
+    """The precision, recall and F1 of one label."""
+
     precision: float | None
     recall: float | None
     f1: float
@@ -39,19 +51,25 @@ class LabelScore(msgspec.Struct, kw_only=True):
 
 
 def most_frequent(labels: Labels) -> str | None:
-    """Of the valid labels; the earliest wins a tie."""
-    return max((one for one in labels if one is not None), key=labels.count, default=None)
+    """Return the most frequent valid label. The earliest wins a tie."""
+    return max((label for label in labels if label is not None), key=labels.count, default=None)
 
 
 def between(first: Labels, second: Labels) -> Agreement:
-    """Cohen's kappa is undefined where both sides only ever give one label."""
+    """Count the items on which two sets of labels agree, and compute Cohen's (1960) kappa.
+
+    Kappa is None where both sides only ever give one label. A report calls this for every pair of
+    conditions, and `cohen_kappa_score` takes over 50 times as long.
+    """
     items = len(first)
     if None in first or None in second:
         kept = [a is not None and b is not None for a, b in zip(first, second, strict=True)]
         first, second = list(compress(first, kept)), list(compress(second, kept))
     compared, same = len(first), sum(map(eq, first, second))
-    ours, theirs = Counter(first), Counter(second)
-    by_chance = sum(map(mul, ours.values(), map(theirs.get, ours, repeat(0))))
+    first_counts, second_counts = Counter(first), Counter(second)
+    by_chance = sum(
+        map(mul, first_counts.values(), map(second_counts.get, first_counts, repeat(0)))
+    )
     beyond_chance = compared**2 - by_chance
     return Agreement(
         same=same,
@@ -62,7 +80,7 @@ def between(first: Labels, second: Labels) -> Agreement:
 
 
 def among(repeats: Sequence[Labels]) -> Agreement | None:
-    """Items that got one label every time. An invalid answer is never agreement."""
+    """Count the items that got the same label in every repeat. An invalid answer never agrees."""
     if len(repeats) < 2:
         return None
     rows = [set(row) for row in zip(*repeats, strict=True)]
@@ -74,11 +92,11 @@ def among(repeats: Sequence[Labels]) -> Agreement | None:
 def by_label(
     table: Mapping[tuple[str, str | None], int], *, sets: bool = False
 ) -> dict[str, LabelScore]:
-    """From counts of (reference, answer). A set counts for each of its members."""
+    """Score each label from counts of (reference, answer). A set counts for each of its members."""
     wanted, given, right = Counter[str](), Counter[str](), Counter[str]()
     for pair, count in table.items():
         truth, said = (
-            set(() if one is None else members_of(one) if sets else [one]) for one in pair
+            set(() if label is None else members_of(label) if sets else [label]) for label in pair
         )
         for tally, labels in ((wanted, truth), (given, said), (right, truth & said)):
             tally.update(dict.fromkeys(labels, count))
@@ -95,9 +113,9 @@ def by_label(
 
 
 def accuracy(table: Mapping[tuple[str, str | None], int], *, sets: bool = False) -> Accuracy:
-    """Every attempt counts, the invalid ones as wrong."""
+    """Compute accuracy and macro F1 from counts of (reference, answer). None counts as wrong."""
     right = sum(count for (reference, answer), count in table.items() if reference == answer)
-    scores = [one.f1 for one in by_label(table, sets=sets).values() if one.references]
+    scores = [score.f1 for score in by_label(table, sets=sets).values() if score.references]
     return Accuracy(
         accuracy=right / sum(table.values()), macro_f1=fmean(scores) if scores else None
     )

@@ -1,4 +1,7 @@
-"""Intervals over passes. Requests in one pass share the machine's mood, so they are not samples."""
+"""Confidence intervals for rates and their ratios.
+
+Requests within a pass are correlated, so intervals are computed over passes.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,30 +19,37 @@ _MOST_REPEATS = 50
 _WIDEST_LOG = 50.0
 
 
-def _t(degrees: float, confidence: float) -> float:
+def _t_quantile(degrees: float, confidence: float) -> float:
     return float(stdtrit(degrees, (1 + confidence) / 2))
 
 
-def _spread(centre: float, half_width: float) -> Interval:
+def _log_interval(centre: float, half_width: float) -> Interval:
     factor = math.exp(min(half_width, _WIDEST_LOG))
     return centre / factor, centre * factor
 
 
 def typical(rates: Sequence[float]) -> float:
-    """The centre of the interval: the geometric mean, where there is one."""
+    """Return the geometric mean of the rates, or their arithmetic mean if one is zero."""
     return geometric_mean(rates) if min(rates) > 0 else fmean(rates)
 
 
 def around(centre: float | None, per_pass: Sequence[float | None]) -> Interval | None:
-    """A 95% t interval on the logs of the passes' values. One pass, or a zero, gives none."""
+    """Return a 95% Student's t interval around `centre`, from the logs of the passes' values.
+
+    There is none with a single pass, or if a value is zero or missing.
+    """
     logs = [math.log(value) for value in per_pass if value]
     if not centre or len(logs) < max(2, len(per_pass)):
         return None
-    return _spread(centre, _t(len(logs) - 1, 0.95) * math.sqrt(variance(logs) / len(logs)))
+    return _log_interval(
+        centre, _t_quantile(len(logs) - 1, 0.95) * math.sqrt(variance(logs) / len(logs))
+    )
 
 
 @dataclass(frozen=True)
 class Ratio:
+    """A ratio of two rates, with its interval and the repeats that would make it conclusive."""
+
     value: float | None
     interval: Interval | None = None
     paired: bool = False
@@ -47,6 +57,7 @@ class Ratio:
 
     @property
     def verdict(self) -> SpeedVerdict:
+        """Where the whole interval lies, relative to a margin of 5% around 1."""
         return _verdict(self.interval)
 
 
@@ -65,7 +76,10 @@ def _verdict(interval: Interval | None) -> SpeedVerdict:
 def ratio_of(
     a: Mapping[int, float], b: Mapping[int, float], *, interleaved: bool, confidence: float = 0.95
 ) -> Ratio:
-    """Rates by round, a over b: paired where the rounds were shared, and by Welch otherwise."""
+    """Return the ratio of `a` to `b`, which are rates by round, with a t interval on their logs.
+
+    The interval is paired where the rounds were interleaved, and Welch's (1947) otherwise.
+    """
     below = typical(list(b.values()))
     if not below:
         return Ratio(None)
@@ -84,7 +98,7 @@ def ratio_of(
         if (total := sum(parts)) < 1e-30:
             return value, value
         degrees = 1 / sum((p / total) ** 2 / (n - 1) for p, n in zip(parts, counts, strict=True))
-        return _spread(value, _t(degrees, confidence) * math.sqrt(total))
+        return _log_interval(value, _t_quantile(degrees, confidence) * math.sqrt(total))
 
     interval = interval_with([len(side) for side in sides])
     needed = None

@@ -1,4 +1,4 @@
-"""Permutation tests for the gate: within each item, any of its passes could be the baseline's."""
+"""Permutation tests that reassign each item's passes between the baseline and the candidate."""
 
 import math
 from collections import Counter
@@ -19,17 +19,20 @@ _MOST_SPLITS = 5000
 
 
 def shift_p(rows: Counter[tuple[Row, Row]]) -> float:
-    """Do the two sides give labels in different shares?"""
+    """Return the p-value for the two sides giving labels in different shares."""
     return _permutation_p(_label_counts(rows), _squared_gap)
 
 
 def noisier_p(rows: Counter[tuple[Row, Row]]) -> float:
-    """Is the candidate less steady than the baseline? The test above cannot see that."""
+    """Return the p-value for the candidate's labels varying more between passes.
+
+    `shift_p` cannot detect that.
+    """
     return _permutation_p(_label_counts(rows), _steadier_in_baseline)
 
 
 def validity_drop_p(baseline: Sequence[Row], candidate: Sequence[Row]) -> float:
-    """Valid against invalid. It is one-sided: only a drop counts."""
+    """Return the one-sided p-value for the candidate giving fewer valid answers."""
     counts: Counter[tuple[Counts, Counts]] = Counter()
     for a, b in zip(baseline, candidate, strict=True):
         invalid, all_invalid = a.count(None), (a + b).count(None)
@@ -46,14 +49,14 @@ def _label_counts(rows: Counter[tuple[Row, Row]]) -> Counter[tuple[Counts, Count
 
 
 def _squared_gap(baseline: Counts, pooled: Counts, passes: int) -> int:
-    """The squared gap in label shares, scaled to whole numbers so that ties are exact."""
+    """Return the squared gap in label shares, scaled to whole numbers so that ties are exact."""
     return sum(
-        (own * sum(pooled) - n * passes) ** 2 for own, n in zip(baseline, pooled, strict=True)
+        (count * sum(pooled) - n * passes) ** 2 for count, n in zip(baseline, pooled, strict=True)
     )
 
 
 def _steadier_in_baseline(baseline: Counts, pooled: Counts, passes: int) -> int:
-    return sum(own**2 - (n - own) ** 2 for own, n in zip(baseline, pooled, strict=True))
+    return sum(count**2 - (n - count) ** 2 for count, n in zip(baseline, pooled, strict=True))
 
 
 def _valid_in_baseline(baseline: Counts, pooled: Counts, passes: int) -> int:
@@ -61,8 +64,10 @@ def _valid_in_baseline(baseline: Counts, pooled: Counts, passes: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _null(pooled: Counts, passes: int, statistic: Statistic) -> tuple[list[int], list[float]]:
-    """An item's statistic, and how likely each value is, when any passes may be the baseline."""
+def _null_distribution(
+    pooled: Counts, passes: int, statistic: Statistic
+) -> tuple[list[int], list[float]]:
+    """Return the null distribution of an item's statistic: its values and their probabilities."""
     weights: Counter[int] = Counter()
     if math.prod(n + 1 for n in pooled) <= _MOST_SPLITS:
         for split in product(*(range(n + 1) for n in pooled)):
@@ -77,14 +82,16 @@ def _null(pooled: Counts, passes: int, statistic: Statistic) -> tuple[list[int],
 
 
 def _permutation_p(counts: Counter[tuple[Counts, Counts]], statistic: Statistic) -> float:
-    observed = sum(n * statistic(own, pooled, sum(own)) for (own, pooled), n in counts.items())
+    observed = sum(
+        n * statistic(baseline, pooled, sum(baseline)) for (baseline, pooled), n in counts.items()
+    )
     alike: Counter[tuple[Counts, int]] = Counter()
-    for (own, pooled), items in counts.items():
-        alike[pooled, sum(own)] += items
+    for (baseline, pooled), items in counts.items():
+        alike[pooled, sum(baseline)] += items
     generator = np.random.default_rng(0)
     totals = np.zeros(_DRAWS, dtype=np.int64)
     for (pooled, passes), items in sorted(alike.items()):
-        values, chances = _null(pooled, passes, statistic)
+        values, chances = _null_distribution(pooled, passes, statistic)
         if len(values) == 1:
             totals += items * values[0]
         else:

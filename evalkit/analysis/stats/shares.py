@@ -13,6 +13,11 @@ _HALVINGS = 40
 
 
 def wilson(share: float, items: int) -> Interval:
+    """Return Wilson's (1927) 95% score interval for a share.
+
+    The share is a mean over passes, so its count may be a fraction, which scipy's `binomtest`
+    rejects. Importing `scipy.stats` would also add 0.9 s to every report.
+    """
     pull = Z_95**2 / items
     centre = (share + pull / 2) / (1 + pull)
     margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
@@ -22,19 +27,23 @@ def wilson(share: float, items: int) -> Interval:
 
 
 def clopper_pearson_lower(count: float, items: float, alpha: float) -> float:
-    """Return the exact one-sided lower bound of a share. The counts may be fractions."""
+    """Return Clopper and Pearson's (1934) one-sided lower bound of a share.
+
+    The counts may be fractions, as in a weighted panel, which scipy's `binomtest` rejects.
+    """
     return float(betaincinv(count, items - count + 1, alpha)) if count > 1e-9 else 0.0
 
 
 def clopper_pearson_upper(count: float, items: float, alpha: float) -> float:
-    """Return the exact one-sided upper bound of a share. The counts may be fractions."""
+    """Return the upper bound that corresponds to `clopper_pearson_lower`."""
     return float(betaincinv(count + 1, items - count, 1 - alpha)) if count < items else 1.0
 
 
 def share_over_passes(counts: Sequence[int], size: int) -> Interval:
-    """Of requests that wait behind each other, so that passes may differ by more than chance.
+    """Return an interval for a share of requests, from its count in each pass of `size` requests.
 
-    Each end is a one-sided 95% bound: the exact one, or the passes' own where that is wider.
+    Requests wait behind each other, so passes may differ by more than chance. Each end is therefore
+    the wider of two one-sided 95% bounds: Clopper-Pearson, and Student's t over passes.
     """
     good, total, passes = sum(counts), size * len(counts), len(counts)
     low, high = clopper_pearson_lower(good, total, 0.05), clopper_pearson_upper(good, total, 0.05)
@@ -50,6 +59,7 @@ def tango(gains: float, losses: float, items: float, z: float = Z_95) -> Interva
 
 
 def _upper(gains: float, losses: float, items: float, z: float) -> float:
+    """Find the upper end of Tango's interval by bisection."""
     low, high = (gains - losses) / items, 1.0
     for _ in range(_HALVINGS):
         gap = (low + high) / 2

@@ -1,4 +1,4 @@
-"""A study's figures as conditions, so that they get the same analysis as a run's."""
+"""Convert a study's published figures to conditions, so that they are analysed like a run's."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -21,6 +21,7 @@ from evalkit.task.variant import DEFAULT_VARIANT
 def analyse_study(
     study: Study, limits: Limits, rows: Sequence[PublishedRow] | None = None
 ) -> Analysis:
+    """Analyse a study's published rows, or only the given `rows`."""
     about, rows = study.description, rows or study.rows
     names = list(dict.fromkeys(row.backend for row in rows))
     models = list(dict.fromkeys(row.model for row in rows))

@@ -29,18 +29,24 @@ _LABEL_KINDS = ("validity", "agreement")
 
 
 class Part(msgspec.Struct, kw_only=True):
+    """The verdict on the labels or on the speed, with its evidence."""
+
     verdict: ReproductionVerdict
     claims: list[Claim] = []
     gate: Gate | None = None  # where the original has labels of its own
 
 
 class Deviation(NamedTuple):
+    """A protocol setting in which the rerun differs from the original."""
+
     key: str
     original: object
     rerun: object
 
 
 class Reproduction(msgspec.Struct, kw_only=True):
+    """Whether a rerun reproduces a study or a run, and how the two differ."""
+
     verdict: ReproductionVerdict
     simulated: bool
     original: str
@@ -57,16 +63,19 @@ class Reproduction(msgspec.Struct, kw_only=True):
 
     @property
     def claims(self) -> list[Claim]:
+        """The claims on speed, followed by those on labels."""
         return [claim for part in (self.speed, self.labels) if part for claim in part.claims]
 
     @property
     def gate(self) -> Gate | None:
+        """The comparison of labels item by item, where the original is a run on a panel."""
         return self.labels.gate if self.labels else None
 
 
 def reproduction_of(
     original: Study | StoredRun, rerun: StoredRun, *, tolerance: float, same_hardware: bool
 ) -> Reproduction:
+    """Judge whether `rerun` reproduces the labels and relative speeds of `original`."""
     measured, stated = analyse_runs([rerun], Limits()), _stated(original)
     claims = Claims(stated, measured, tolerance).all(same_hardware=same_hardware)
     labels = _judge([claim for claim in claims if claim.kind in _LABEL_KINDS])
@@ -82,7 +91,7 @@ def reproduction_of(
         {str(row.model) for row in study.rows if row not in study.rerun_rows} if study else ()
     )
     return Reproduction(
-        verdict=next((one for one in _WORST_FIRST if one in verdicts), "inconclusive"),
+        verdict=next((verdict for verdict in _WORST_FIRST if verdict in verdicts), "inconclusive"),
         simulated=measured.simulated or stated.simulated,
         original=original.name,
         run=str(rerun.folder),
@@ -124,4 +133,4 @@ def _deviations(original: Study | StoredRun, rerun: StoredRun) -> list[Deviation
     every = (
         Deviation(key, was, getattr(rerun.manifest.race, key)) for key, was in protocol.items()
     )
-    return [one for one in every if one.original != one.rerun]
+    return [deviation for deviation in every if deviation.original != deviation.rerun]

@@ -15,7 +15,7 @@ def test_fast_but_often_invalid_is_not_recommended(harness):
     choice = run.report().to_dict()["recommendation"]
     assert choice["backend"] == "a"
     assert choice["concurrency"] == 4
-    assert [one["backend"] for one in choice["ruled_out"]] == ["b", "b"]
+    assert [entry["backend"] for entry in choice["ruled_out"]] == ["b", "b"]
     assert "valid, under 99%" in choice["ruled_out"][0]["reason"]
     assert choice["single_user"]["backend"] == "a"
     assert choice["runner_up"]["verdict"] == "faster"

@@ -190,7 +190,7 @@ def test_of_tied_loads_the_lightest_is_chosen(fake_runs):
 
 def test_a_model_that_gives_everything_one_label_is_named(fake_runs):
     report = fake_runs.report(right, lambda _: "neutral", panel=fake_runs.panel(30))
-    assert [one["message"] for one in findings(report, "one_label")] == [
+    assert [finding["message"] for finding in findings(report, "one_label")] == [
         "b labels 100% of items neutral."
     ]
 

@@ -29,5 +29,7 @@ def test_accuracy_counts_every_attempt_and_is_given_by_stratum(fake_runs):
     condition = fake_runs.condition(script)
     assert condition["accuracy"] == 9 / 12
     assert condition["macro_f1"] == approx((6 / 9 + 6 / 7 + 6 / 7) / 3)
-    assert [one["accuracy"] for one in condition["strata"].values()] == approx([4 / 6, 5 / 6])
+    assert [stratum["accuracy"] for stratum in condition["strata"].values()] == approx(
+        [4 / 6, 5 / 6]
+    )
     assert condition["confusion"]["positive"] == {"(no valid answer)": 1, "positive": 3}

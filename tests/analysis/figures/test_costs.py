@@ -24,10 +24,10 @@ def test_a_limited_api_is_compared_with_a_local_server_at_its_own_bill(harness, 
     checked = evalkit.check(backends={"b": api.backend}, **settings).to_dict()
     hosted.bill = 0
     report = harness.report(local, api, preflight=True, **settings)
-    ours, theirs = report["conditions"]
-    assert ours["accuracy"] == theirs["accuracy"] == approx(0.9)
-    assert ours["cost_per_1000"] == approx(1.44 / 3600 * 1000 / 40, rel=0.01)
-    assert theirs["cost_per_1000"] == approx(hosted.scored_bill / 120 * 1000)
+    local_figures, api_figures = report["conditions"]
+    assert local_figures["accuracy"] == api_figures["accuracy"] == approx(0.9)
+    assert local_figures["cost_per_1000"] == approx(1.44 / 3600 * 1000 / 40, rel=0.01)
+    assert api_figures["cost_per_1000"] == approx(hosted.scored_bill / 120 * 1000)
     assert report["backends"][1]["race_cost"] == approx(hosted.bill)
     low, high = checked["estimated_cost"]
     assert low < hosted.bill < high < 2.5 * low
@@ -38,9 +38,9 @@ def test_invalid_answers_are_paid_for_and_errors_are_not(harness):
         kind = number_of(call) % 3
         call.refuse(500) if kind == 0 else await call.answer("{" if kind == 1 else GOOD)
 
-    each = (100 * 0.4 + 20 * 1.6) / 1e6
+    cost_per_answer = (100 * 0.4 + 20 * 1.6) / 1e6
     run = harness.run(priced(harness, script))
-    assert run.conditions["cost_per_1000"][0] == approx(2 * each * 1000)
+    assert run.conditions["cost_per_1000"][0] == approx(2 * cost_per_answer * 1000)
 
 
 def test_a_queues_cost_is_weighted_to_its_source(harness):

@@ -24,7 +24,7 @@ def test_a_salt_keeps_later_levels_from_being_served_from_cache(harness, reports
     report = harness.report(
         harness.mock(caching(reports), engine="vllm"), concurrency=[1, 2], warmup=3
     )
-    assert [one["ttft_p50_s"] for one in report["conditions"]] == approx([0.3, 0.3])
+    assert [condition["ttft_p50_s"] for condition in report["conditions"]] == approx([0.3, 0.3])
     assert "cache_reuse" not in codes(report)
 
 

@@ -15,7 +15,7 @@ def test_separate_runs_join_unpaired_and_a_different_task_is_a_finding(harness):
     first = harness.run(harness.simulator(), repeats=2)
     second = harness.run(harness.simulator(), repeats=2, panel=harness.panel(task="seed = 5"))
     report = evalkit.make_report(first, second).to_dict()
-    assert [one["backend"] for one in report["conditions"]] == [
+    assert [condition["backend"] for condition in report["conditions"]] == [
         f"a ({run.path.name})" for run in (first, second)
     ]
     assert report["comparisons"][0]["paired"] is False

@@ -22,7 +22,7 @@ def test_a_buffered_stream_is_named_and_blamed_for_no_queue(harness):
         await call.send(b"".join([*PIECES, delta("stop"), usage(), DONE]))
 
     report = harness.report(harness.mock(script), concurrency=[1, 4])
-    assert [one["ttft_p50_s"] for one in report["conditions"]] == [None, None]
+    assert [condition["ttft_p50_s"] for condition in report["conditions"]] == [None, None]
     assert report["conditions"][0]["latency_p50_s"] == approx(0.51)
     assert "buffered_stream" in codes(report)
     assert "queueing" not in codes(report)

@@ -21,18 +21,20 @@ def falling_back(names):
     return script
 
 
-@pytest.mark.parametrize("own", ["m", "what-the-alias-stands-for"])
-def test_another_models_answers_are_named_and_not_credited(harness, own):
-    server = harness.mock(falling_back(own))
+@pytest.mark.parametrize("model", ["m", "what-the-alias-stands-for"])
+def test_another_models_answers_are_named_and_not_credited(harness, model):
+    server = harness.mock(falling_back(model))
     report = harness.report(server, concurrency=[4, 16], warmup=1, panel=harness.panel(60))
-    assert max(one["valid_per_s"] for one in report["conditions"]) == approx(20, rel=0.02)
+    assert max(condition["valid_per_s"] for condition in report["conditions"]) == approx(
+        20, rel=0.02
+    )
     assert "tiny gave" in findings(report, "other_model")[0]["message"]
     assert report["recommendation"]["concurrency"] == 4
 
 
 def test_the_search_ends_where_another_model_takes_over(harness):
     report = harness.report(harness.mock(falling_back("m")), concurrency="auto", warmup=1)
-    assert [one["concurrency"] for one in report["conditions"]] == [1, 2, 4]
+    assert [condition["concurrency"] for condition in report["conditions"]] == [1, 2, 4]
 
 
 def test_deployments_of_one_model_are_not_another(fake_runs):
@@ -41,26 +43,26 @@ def test_deployments_of_one_model_are_not_another(fake_runs):
     assert report["conditions"][0]["valid"] == 12
 
 
-def replaying(tells):
+def replaying(sign):
     stored = {}
 
     async def script(call):
         hit = call.prompt in stored
         first_id = stored.setdefault(call.prompt, f"reply-{len(stored)}")
-        if hit and tells == "headers":
+        if hit and sign == "headers":
             call.headers = {"X-Cache": "Hit from gateway"}
-        times = {"wait": 0.002, "write": 0} if hit and tells == "fast" else {}
-        await call.answer(says={"id": first_id if tells == "ids" else "same"}, **times)
+        times = {"wait": 0.002, "write": 0} if hit and sign == "fast" else {}
+        await call.answer(says={"id": first_id if sign == "ids" else "same"}, **times)
 
     return script
 
 
-@pytest.mark.parametrize("tells", ["headers", "ids", "fast"])
-def test_replayed_answers_are_found_and_never_recommended(harness, tells):
-    report = harness.report(harness.mock(replaying(tells)), concurrency=[1, 4], warmup=3)
+@pytest.mark.parametrize("sign", ["headers", "ids", "fast"])
+def test_replayed_answers_are_found_and_never_recommended(harness, sign):
+    report = harness.report(harness.mock(replaying(sign)), concurrency=[1, 4], warmup=3)
     (found,) = findings(report, "replayed_answers")
-    assert tells in found["message"]
-    assert [one["concurrency"] for one in found["conditions"]] == [4]
+    assert sign in found["message"]
+    assert [condition["concurrency"] for condition in found["conditions"]] == [4]
     assert report["recommendation"]["concurrency"] == 1
 
 

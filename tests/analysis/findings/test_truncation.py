@@ -18,4 +18,4 @@ def test_a_prompt_count_far_below_another_backends_is_flagged(fake_runs):
         lambda asked: answer(prompt_tokens=900 if asked.number == 5 else 100),
         lambda asked: answer(prompt_tokens=500 if asked.number == 5 else 110),
     )
-    assert [one["backend"] for one in findings(report, "prompt_truncated")] == ["b"]
+    assert [finding["backend"] for finding in findings(report, "prompt_truncated")] == ["b"]

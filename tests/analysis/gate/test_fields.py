@@ -45,9 +45,9 @@ def raced(fake_runs, panel, seconds=0.2, **changes):
     numbers = [int(fields["text"].split()[1]) for fields in panel.items["fields"]]
 
     def script(asked):
-        own = truth(numbers[asked.number])
-        changed = {key: change(own[key]) for key, change in changes.items()}
-        return answer(text=json.dumps(own | changed | {"why": "so"}), seconds=seconds)
+        labels = truth(numbers[asked.number])
+        changed = {key: change(labels[key]) for key, change in changes.items()}
+        return answer(text=json.dumps(labels | changed | {"why": "so"}), seconds=seconds)
 
     return fake_runs.run(script, panel=panel, repeats=3)
 
@@ -62,7 +62,7 @@ def test_each_field_has_its_own_accuracy_and_a_set_is_right_in_any_order(fake_ru
     panel = frozen(tmp_path, ["topic", "tone", "tags"])
     run = raced(fake_runs, panel, tags=lambda tags: tags[::-1], tone=lambda _: "calm")
     (condition,) = evalkit.make_report(run).to_dict()["conditions"]
-    assert {name: one["accuracy"] for name, one in condition["fields"].items()} == {
+    assert {name: field["accuracy"] for name, field in condition["fields"].items()} == {
         "topic": 1,
         "tone": 0.8,
         "tags": 1,

@@ -26,14 +26,14 @@ def changing(fake_runs, *changed, name="a", seconds=0.02, **settings):
 
 def test_the_gates_verdicts_and_exit_codes(fake_runs, cli):
     before = changing(fake_runs)
-    same, one, many = (
+    same, one_changed, many = (
         changing(fake_runs, name="renamed"),
         changing(fake_runs, 5),
         changing(fake_runs, *range(6)),
     )
-    assert [cli("gate", before, after).code for after in (same, one, many)] == [0, 3, 1]
-    assert [cli("gate", before, after, "--exact").code for after in (same, one)] == [0, 1]
-    assert cli("gate", before, one, "--tolerance", 0.1).code == 0
+    assert [cli("gate", before, after).code for after in (same, one_changed, many)] == [0, 3, 1]
+    assert [cli("gate", before, after, "--exact").code for after in (same, one_changed)] == [0, 1]
+    assert cli("gate", before, one_changed, "--tolerance", 0.1).code == 0
     result = cli("gate", before, many, "--json").json()
     assert result["verdict"] == "fail"
     assert result["changed"] == [f"i00{n}" for n in range(6)]

@@ -7,7 +7,7 @@ from evalkit.analysis.stats.intervals import around, ratio_of, typical
 
 
 def drifting(generator, count):
-    """Each pass has its own 3% mood, on top of a machine that slowly wanders."""
+    """Each pass has independent 3% noise, on top of a slow random walk."""
     return generator.normal(0, 0.03, count) + np.cumsum(generator.normal(0, 0.01, count))
 
 
@@ -25,8 +25,13 @@ def test_intervals_of_rates_cover_the_truth_under_drift():
 def test_intervals_of_ratios_cover_the_truth(interleaved):
     generator, covered = np.random.default_rng(2), 0
     for _ in range(1500):
-        mood = np.exp(drifting(generator, 6) if interleaved else generator.normal(0, 0.03, 6))
-        a, b = (dict(enumerate(side)) for side in (1.5 * mood[[0, 3, 4]], mood[[1, 2, 5]]))
+        speed_factor = np.exp(
+            drifting(generator, 6) if interleaved else generator.normal(0, 0.03, 6)
+        )
+        a, b = (
+            dict(enumerate(side))
+            for side in (1.5 * speed_factor[[0, 3, 4]], speed_factor[[1, 2, 5]])
+        )
         low, high = ratio_of(a, b, interleaved=interleaved).interval
         covered += low <= 1.5 <= high
     assert 0.93 <= covered / 1500 <= 0.98

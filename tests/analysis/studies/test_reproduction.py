@@ -58,9 +58,9 @@ def test_a_run_reproduces_with_separate_verdicts_and_none_of_it_is_executed(harn
     run = harness.run(
         harness.simulator(), panel=harness.panel(60), concurrency=[4, 8], warmup=1
     ).path
-    theirs, trap = harness.mock(), tmp_path / "executed"
+    original_server, trap = harness.mock(), tmp_path / "executed"
     manifest = json.loads((run / "manifest.json").read_text())
-    manifest["race"]["backends"]["a"] = {"url": theirs.url, "start": ["touch", str(trap)]}
+    manifest["race"]["backends"]["a"] = {"url": original_server.url, "start": ["touch", str(trap)]}
     (run / "manifest.json").write_text(json.dumps(manifest))
 
     def verdicts(**behaviour):
@@ -72,7 +72,7 @@ def test_a_run_reproduces_with_separate_verdicts_and_none_of_it_is_executed(harn
     assert verdicts(label_seed=1) == (1, "not_reproduced", "reproduced")
     assert verdicts(slots=4) == (1, "reproduced", "not_reproduced")
     assert cli("reproduce", run).code == 2
-    assert theirs.hits == []
+    assert original_server.hits == []
     assert not trap.exists()
 
 
