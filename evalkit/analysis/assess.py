@@ -15,7 +15,7 @@ from evalkit.analysis.findings.comparability import comparability_findings, shor
 from evalkit.analysis.findings.given_labels import findings_on_choice, one_label_findings
 from evalkit.analysis.measured_request import measured_request
 from evalkit.analysis.model import Analysis
-from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.analysis.scoring.backends import ScoredBackend, columns_by_condition
 from evalkit.analysis.scoring.columns import Column
 from evalkit.analysis.scoring.mix import source_mix
 from evalkit.errors import InputError
@@ -76,9 +76,7 @@ def assess(
             for figures in classified
             if limits.queue
         }
-        columns = {
-            key: fields for backend in scored.values() for key, fields in backend.columns.items()
-        }
+        columns = columns_by_condition(scored.values())
         mix = next((source_mix(backend.run.panel) for backend in scored.values()), None)
         sample = FixedSample.of(mix, limits.tolerance)
         labels = RaceLabels(published_labels or columns, report.baseline, sample)

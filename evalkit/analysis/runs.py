@@ -25,7 +25,12 @@ from evalkit.analysis.model import (
     PromptTokens,
     RunSummary,
 )
-from evalkit.analysis.scoring.backends import ScoredBackend, require_same_items, score
+from evalkit.analysis.scoring.backends import (
+    ScoredBackend,
+    columns_by_condition,
+    require_same_items,
+    score,
+)
 from evalkit.analysis.scoring.columns import matching_fields
 from evalkit.analysis.stats.agreement import among
 from evalkit.errors import InputError
@@ -86,7 +91,7 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
 
 def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
     """Add to the report the agreement between conditions, and the items whose labels differ."""
-    columns = {key: fields for backend in backends for key, fields in backend.columns.items()}
+    columns = columns_by_condition(backends)
     labelled = [(figures, columns[figures.condition][0]) for figures in report.classified]
     if baseline := report.baseline_figures:
         for figures in report.classified:

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from evalkit.analysis.comparison.disagreement import valid_part
-from evalkit.analysis.stats.agreement import Row
+from evalkit.analysis.stats.agreement import Row, labels_in
 from evalkit.task.fields import Field
-from evalkit.task.label_text import members_of
 
 FEWEST_LOST_ROWS = 3
 _MOST = 0.5
@@ -61,7 +60,8 @@ def tally_changes(of_field: Field, pairs: Iterable[tuple[Row, Row]]) -> LabelTal
     drop_below_half: defaultdict[str, float] = defaultdict(float)
     for (reference, candidate), count in Counter(pairs).items():
         answers = {*reference, *candidate}
-        for label in {member for answer in answers for member in _members(of_field, answer)}:
+        given = (labels_in(answer, is_set=of_field.is_set) for answer in answers)
+        for label in set().union(*given):
             before, after = (_share(label, of_field, row) for row in (reference, candidate))
             drop_below_half[label] += count * (_MOST * before - after)
             if before > _MOST:
@@ -78,7 +78,7 @@ def tally_errors(of_field: Field, triples: Iterable[tuple[str, Row, Row]]) -> La
     """Count each true label's rows that the reference gets right, and the candidate's net loss."""
     tally = LabelTally(of_field)
     for (truth, reference, candidate), count in Counter(triples).items():
-        for label in _members(of_field, truth):
+        for label in labels_in(truth, is_set=of_field.is_set):
             before, after = (_share(label, of_field, row) for row in (reference, candidate))
             tally.rows[label] += count if before > _MOST else 0
             if abs(before - after) > _MOST:
@@ -86,13 +86,8 @@ def tally_errors(of_field: Field, triples: Iterable[tuple[str, Row, Row]]) -> La
     return tally
 
 
-def _members(of_field: Field, label: str | None) -> list[str]:
-    if label is None:
-        return []
-    return members_of(label) if of_field.is_set else [label]
-
-
 def _share(label: str, of_field: Field, row: Row) -> float:
     """Return the share of a row's valid answers that have `label`."""
     answers = valid_part(row)
-    return sum(label in _members(of_field, answer) for answer in answers) / len(answers)
+    count = sum(label in labels_in(answer, is_set=of_field.is_set) for answer in answers)
+    return count / len(answers)

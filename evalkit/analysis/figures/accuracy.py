@@ -17,11 +17,9 @@ def field_figures(column: Column) -> FieldFigures:
     figures = FieldFigures(repeat_agreement=column.repeat_agreement)
     if column.referenced:
         sets = column.field.is_set
-        figures.accuracy, figures.macro_f1 = (
-            column.accuracy,
-            accuracy(column.table, sets=sets).macro_f1,
-        )
-        figures.accuracy_ci = wilson(column.accuracy, column.referenced)
+        overall = accuracy(column.table, sets=sets)
+        figures.accuracy, figures.macro_f1 = overall.accuracy, overall.macro_f1
+        figures.accuracy_ci = wilson(overall.accuracy, column.referenced)
         figures.per_label = by_label(column.table, sets=sets)
     return figures
 

@@ -10,6 +10,7 @@ from evalkit.analysis.figures.model import ClassificationFigures
 from evalkit.analysis.figures.shared import (
     cached_share,
     counter_share,
+    mean,
     quantile,
     quantile_over,
     shared_figures,
@@ -107,7 +108,7 @@ def classification_figures(
     )
     figures.latency_p50_s, figures.latency_p50_s_ci = quantile_over(answered, "latency_s", 0.5)
     figures.latency_p95_s, figures.latency_p95_s_ci = quantile_over(answered, "latency_s", 0.95)
-    figures.latency_mean_s = fmean(response.latency_s for response in answers) if answers else None
+    figures.latency_mean_s = mean(response.latency_s for response in answers)
     if figures.condition.load.rate:
         add_arrivals(figures, passes, backend.run.manifest.race)
     figures.ttft_p50_s, figures.ttft_p50_s_ci = quantile_over(answered, "first_token_s", 0.5)

@@ -1,10 +1,9 @@
 """The figures of one backend, prompt length and number of users, in a decode run."""
 
-from statistics import fmean
-
 from evalkit.analysis.figures.model import DecodeFigures
 from evalkit.analysis.figures.shared import (
     cached_share,
+    mean,
     quantile,
     quantile_over,
     shared_figures,
@@ -40,16 +39,14 @@ def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFi
         prompt_tokens=length,
         measured_prompt_tokens=quantile((r.prompt_tokens for group in fresh for r in group), 0.5),
         cached_share=cached_share(decoded),
-        server_tokens_per_s_per_user=_mean(
-            [
-                r.output_tokens / r.server_decode_s
-                for r in decoded
-                if r.output_tokens and r.server_decode_s
-            ]
+        server_tokens_per_s_per_user=mean(
+            r.output_tokens / r.server_decode_s
+            for r in decoded
+            if r.output_tokens and r.server_decode_s
         ),
     )
     figures.ttft_p50_s, figures.ttft_p50_s_ci = quantile_over(fresh, "first_token_s", 0.5)
-    per_user = [_mean([rate for r in group if (rate := _decode_rate(r))]) for group in cached]
+    per_user = [mean(map(_decode_rate, group)) for group in cached]
     if all(per_user):
         rates = [rate or 0.0 for rate in per_user]
         # A user whose request failed decoded nothing, so it is not multiplied in.
@@ -72,10 +69,6 @@ def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFi
         figures.output_tokens_per_s = typical(end_to_end)
         figures.output_tokens_per_s_ci = around(typical(end_to_end), end_to_end)
     return figures
-
-
-def _mean(values: list[float]) -> float | None:
-    return fmean(values) if values else None
 
 
 def _decode_rate(response: Response) -> float | None:

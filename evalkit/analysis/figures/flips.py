@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
 from evalkit.analysis.model import Flip, GivenLabel
-from evalkit.analysis.scoring.backends import ScoredBackend, items_by_id
+from evalkit.analysis.scoring.backends import ScoredBackend, columns_by_condition, items_by_id
 from evalkit.analysis.scoring.columns import Column, matching_fields
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.store.conditions import Condition
@@ -12,7 +12,7 @@ from evalkit.store.conditions import Condition
 
 def flips_by_field(backends: Sequence[ScoredBackend]) -> list[list[Flip]]:
     """Return the items with more than one label, for each field of the first condition."""
-    columns = {key: fields for backend in backends for key, fields in backend.columns.items()}
+    columns = columns_by_condition(backends)
     passes = {key: scored for backend in backends for key, scored in backend.conditions.items()}
     first = next(iter(columns.values()), [])
     fields: dict[str, dict[Condition, Column]] = {column.field.path: {} for column in first}

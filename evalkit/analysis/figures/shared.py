@@ -25,13 +25,14 @@ _HARMLESS_CPU_SHARE = 0.1
 
 def total(counts: Iterable[int | None]) -> int | None:
     """Sum the counts. Return None if there are none or one is unknown, as the sum would be low."""
-    known = 0
-    seen = False
-    for count in counts:
-        if count is None:
-            return None
-        known, seen = known + count, True
-    return known if seen else None
+    listed = list(counts)
+    return sum(filter(None, listed)) if listed and None not in listed else None
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """Return the mean of the known values, or None if there are none."""
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
 
 
 def quantile(values: Iterable[float | None], share: float) -> float | None:
@@ -104,10 +105,9 @@ def _held_share(passes: list[ScoredPass]) -> float | None:
 
 def _server(passes: list[ScoredPass]) -> dict[str, Any]:
     gauges = [gauge for scored in passes for gauge in _under_load(scored, scored.facts.gauges)]
-    waiting = [gauge.waiting for gauge in gauges if gauge.waiting is not None]
     preempted = [scored.facts.end.counters.get("preempted") for scored in passes]
     return {
-        "server_waiting": fmean(waiting) if waiting else None,
+        "server_waiting": mean(gauge.waiting for gauge in gauges),
         "kv_cache_peak": max(
             (gauge.kv_cache for gauge in gauges if gauge.kv_cache is not None), default=None
         ),
@@ -129,9 +129,7 @@ def _machine(passes: list[ScoredPass]) -> dict[str, Any]:
     every = [sample for scored in passes for sample in scored.facts.samples]
 
     def mean_of(field: str) -> float | None:
-        values = [getattr(sample, field) for samples in loaded for sample in samples]
-        known = [value for value in values if value is not None]
-        return fmean(known) if known else None
+        return mean(getattr(sample, field) for samples in loaded for sample in samples)
 
     cores = []
     for samples in loaded:
@@ -150,7 +148,7 @@ def _machine(passes: list[ScoredPass]) -> dict[str, Any]:
         "gpu_busy": mean_of("gpu_busy"),
         "gpu_watts": mean_of("gpu_watts"),
         "server_gib": server_bytes / 2**30 or None,
-        "server_cpu_cores": fmean(cores) if cores else None,
+        "server_cpu_cores": mean(cores),
     }
 
 

@@ -109,7 +109,7 @@ def gate_on_references(
     if not (sides or unmeasured or doubts):
         raise InputError(f"{candidate.folder} has no finished pass")
     result = _run_checks(candidate, sides, rules, unmeasured, doubts)
-    result.baseline_name = "the panel"
+    result.baseline_name = REFERENCES
     result.simulated, result.against_references = any(backend.simulated for backend in after), True
     return result
 

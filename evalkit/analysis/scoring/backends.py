@@ -1,7 +1,7 @@
 """Runs, scored and grouped by backend and condition."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
@@ -106,6 +106,11 @@ class ScoredBackend:
         """Yield the whole answers to the panel's own unmarked prompts."""
         for scored in self.plain_passes:
             yield from (response for response in scored.scored if not response.failure)
+
+
+def columns_by_condition(backends: Iterable[ScoredBackend]) -> dict[Condition, list[Column]]:
+    """Merge the backends' columns into one mapping."""
+    return {key: columns for backend in backends for key, columns in backend.columns.items()}
 
 
 def items_by_id(run: StoredRun) -> list[Item]:

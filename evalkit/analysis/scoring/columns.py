@@ -70,13 +70,6 @@ class Column:
         )
         return Counter((truth, label) for truth, label in pairs if truth is not None)
 
-    @cached_property
-    def accuracy(self) -> float:
-        return (
-            sum(n for (truth, label), n in self.table.items() if truth == label)
-            / self.table.total()
-        )
-
     def gains_and_losses(self, other: "Column") -> tuple[int, int]:
         """Count the items that only this column gets right, and those that only `other` does."""
         verdicts = Counter(

@@ -55,6 +55,13 @@ def most_frequent(labels: Labels) -> str | None:
     return max((label for label in labels if label is not None), key=labels.count, default=None)
 
 
+def labels_in(answer: str | None, *, is_set: bool) -> list[str]:
+    """Return the labels in an answer: a set's members, a single label, or none if it is invalid."""
+    if answer is None:
+        return []
+    return members_of(answer) if is_set else [answer]
+
+
 def between(first: Labels, second: Labels) -> Agreement:
     """Count the items on which two sets of labels agree, and compute Cohen's (1960) kappa.
 
@@ -95,9 +102,7 @@ def by_label(
     """Score each label from counts of (reference, answer). A set counts for each of its members."""
     wanted, given, right = Counter[str](), Counter[str](), Counter[str]()
     for pair, count in table.items():
-        truth, said = (
-            set(() if label is None else members_of(label) if sets else [label]) for label in pair
-        )
+        truth, said = (set(labels_in(label, is_set=sets)) for label in pair)
         for tally, labels in ((wanted, truth), (given, said), (right, truth & said)):
             tally.update(dict.fromkeys(labels, count))
     return {
