@@ -83,10 +83,8 @@ class FixedSample:
         # Less the mean of both sides' noise alone, a candidate that has become noisy would hide.
         excesses = over_reference, _minus_noise(between, known)
         share = max(0.0, *(fmean(excess, weights) for excess in excesses))
-        size, t_bound = (
-            effective_rows(weights, self.largest_absent),
-            _t_bound(over_reference, weights),
-        )
+        size = effective_rows(weights, self.largest_absent)
+        t_bound = _t_bound(over_reference, weights)
 
         def bounds(at_size: float) -> Interval:
             count, shrunk = share * at_size, share + (t_bound - share) * math.sqrt(size / at_size)
@@ -119,10 +117,8 @@ class FixedSample:
     def accuracy_loss(self, losses: Mapping[int, float]) -> FixedEstimate:
         """Estimate the loss in accuracy, with Tango's (1998) interval for a paired difference."""
         weights = self._weights_of(losses)
-        size, z = (
-            effective_rows(weights, self.largest_absent),
-            NormalDist().inv_cdf(1 - self.alpha / 2),
-        )
+        size = effective_rows(weights, self.largest_absent)
+        z = NormalDist().inv_cdf(1 - self.alpha / 2)
         lost = fmean([max(loss, 0) for loss in losses.values()], weights)
         gained = fmean([max(-loss, 0) for loss in losses.values()], weights)
 

@@ -116,10 +116,9 @@ def _merge_close_pair(
 
 def _leader(comparison: Comparison) -> str | None:
     """Return the backend that leads by more than the margin, and beyond any known noise."""
-    if not comparison.ratio or (
-        comparison.ratio_ci and comparison.ratio_ci[0] <= 1 <= comparison.ratio_ci[1]
-    ):
+    ratio, interval = comparison.ratio, comparison.ratio_ci
+    if not ratio or (interval and interval[0] <= 1 <= interval[1]):
         return None
-    if comparison.ratio > 1 + MARGIN:
+    if ratio > 1 + MARGIN:
         return comparison.a.backend
-    return comparison.b.backend if comparison.ratio < 1 / (1 + MARGIN) else None
+    return comparison.b.backend if ratio < 1 / (1 + MARGIN) else None

@@ -154,10 +154,8 @@ def recommend(
             return judged(lowest_tied_load(of_setup), ratio)
         return judged(next(figures for figures in ranked if figures.condition.setup == setup))
 
-    best, place = (
-        lowest_tied_load(eligible),
-        {figures.condition: n for n, figures in enumerate(ranked)},
-    )
+    best = lowest_tied_load(eligible)
+    place = {figures.condition: n for n, figures in enumerate(ranked)}
     setups = [at_best_load(setup) for setup in dict.fromkeys(c.condition.setup for c in ranked)]
     others = [
         RunnerUp(figures, lead(best, figures))

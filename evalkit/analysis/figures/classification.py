@@ -122,10 +122,8 @@ def classification_figures(
     first = figures.fields[columns[0].field.path]
     figures.accuracy, figures.accuracy_ci = first.accuracy, first.accuracy_ci
     figures.macro_f1, figures.repeat_agreement = first.macro_f1, first.repeat_agreement
-    figures.strata, figures.confusion = (
-        by_stratum(backend.run, columns[0]),
-        confusion_of(columns[0]),
-    )
+    figures.strata = by_stratum(backend.run, columns[0])
+    figures.confusion = confusion_of(columns[0])
     return figures
 
 

@@ -183,7 +183,5 @@ def _client_bound(scored: ScoredPass) -> bool:
             or client.cpu_per_request_s > _HARMLESS_CPU_SHARE * latency_s
         )
 
-    sent_late = (
-        quantile((response.late_s for response in scored.answered), 0.95) or 0
-    ) > noticeable_s
-    return sent_late or any(map(is_overloaded, scored.facts.end.clients))
+    late_s = quantile((response.late_s for response in scored.answered), 0.95) or 0
+    return late_s > noticeable_s or any(map(is_overloaded, scored.facts.end.clients))

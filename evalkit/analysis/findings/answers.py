@@ -141,10 +141,8 @@ def examples(backend: ScoredBackend) -> Iterator[InvalidAnswer]:
             shown.add(outcome)
             result = next(result for result in scored.results if result.parsed.outcome == outcome)
             response = result.response
-            text, cause = (
-                response.text or response.reasoning,
-                scored.variant.cause(response, outcome),
-            )
+            text = response.text or response.reasoning
+            cause = scored.variant.cause(response, outcome)
             yield InvalidAnswer(
                 condition=scored.condition,
                 id=result.id,

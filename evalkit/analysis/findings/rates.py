@@ -22,7 +22,7 @@ class CountDisagrees(Finding, frozen=True, kw_only=True):
 
 
 class SlotsLeftOut(Finding, frozen=True, kw_only=True):
-    """The steady rate of a pass leaves out some of its slots."""
+    """The steady rate of a pass leaves out the slots of replicas with no scored request."""
 
     code: str = "unsteady_rate"
 
