@@ -1,4 +1,4 @@
-"""The check of each label: a rare one can vanish while the overall change stays small."""
+"""Check each label separately, since a rare one can vanish while the overall change is small."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from evalkit.analysis.comparison.disagreement import valid_part
-from evalkit.analysis.stats.agreement import Row
+from evalkit.analysis.stats.agreement import Row, labels_in
 from evalkit.task.fields import Field
-from evalkit.task.label_text import members_of
 
 FEWEST_LOST_ROWS = 3
 _MOST = 0.5
@@ -53,21 +52,25 @@ class LabelTally:
 def tally_changes(of_field: Field, pairs: Iterable[tuple[Row, Row]]) -> LabelTally:
     """Count the rows that the reference gives each label in most passes, and those that lose it.
 
-    A row loses a label whose share of its answers falls by over a half. Rows on which the reference
-    wavers count only if the label also becomes half as common, which noise alone does not do.
+    A row loses a label whose share of its answers falls by over a half. Rows on which the
+    reference's passes disagree count only if the label also becomes half as common, which noise
+    alone does not do.
     """
-    tally, wavering = LabelTally(of_field), Counter[str]()
-    thinning: defaultdict[str, float] = defaultdict(float)
+    tally, unsteady_losses = LabelTally(of_field), Counter[str]()
+    drop_below_half: defaultdict[str, float] = defaultdict(float)
     for (reference, candidate), count in Counter(pairs).items():
         answers = {*reference, *candidate}
-        for label in {member for answer in answers for member in _members(of_field, answer)}:
+        given = (labels_in(answer, is_set=of_field.is_set) for answer in answers)
+        for label in set().union(*given):
             before, after = (_share(label, of_field, row) for row in (reference, candidate))
-            thinning[label] += count * (_MOST * before - after)
+            drop_below_half[label] += count * (_MOST * before - after)
             if before > _MOST:
                 tally.rows[label] += count
             if before - after > _MOST:
-                (tally.losses if before == 1 else wavering)[label] += count
-    tally.losses.update({label: rows for label, rows in wavering.items() if thinning[label] > 0})
+                (tally.losses if before == 1 else unsteady_losses)[label] += count
+    tally.losses.update(
+        {label: rows for label, rows in unsteady_losses.items() if drop_below_half[label] > 0}
+    )
     return tally
 
 
@@ -75,7 +78,7 @@ def tally_errors(of_field: Field, triples: Iterable[tuple[str, Row, Row]]) -> La
     """Count each true label's rows that the reference gets right, and the candidate's net loss."""
     tally = LabelTally(of_field)
     for (truth, reference, candidate), count in Counter(triples).items():
-        for label in _members(of_field, truth):
+        for label in labels_in(truth, is_set=of_field.is_set):
             before, after = (_share(label, of_field, row) for row in (reference, candidate))
             tally.rows[label] += count if before > _MOST else 0
             if abs(before - after) > _MOST:
@@ -83,13 +86,8 @@ def tally_errors(of_field: Field, triples: Iterable[tuple[str, Row, Row]]) -> La
     return tally
 
 
-def _members(of_field: Field, label: str | None) -> list[str]:
-    if label is None:
-        return []
-    return members_of(label) if of_field.is_set else [label]
-
-
 def _share(label: str, of_field: Field, row: Row) -> float:
     """Return the share of a row's valid answers that have `label`."""
     answers = valid_part(row)
-    return sum(label in _members(of_field, answer) for answer in answers) / len(answers)
+    count = sum(label in labels_in(answer, is_set=of_field.is_set) for answer in answers)
+    return count / len(answers)

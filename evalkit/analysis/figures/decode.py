@@ -1,10 +1,9 @@
 """The figures of one backend, prompt length and number of users, in a decode run."""
 
-from statistics import fmean
-
 from evalkit.analysis.figures.model import DecodeFigures
 from evalkit.analysis.figures.shared import (
     cached_share,
+    mean,
     quantile,
     quantile_over,
     shared_figures,
@@ -22,12 +21,14 @@ _MOST_TOKENS_A_CHUNK = 32
 
 
 def length_name(prompt_tokens: int) -> str:
+    """Return the name of a prompt length, as tables show it."""
     return f"{prompt_tokens:,} tokens"
 
 
 def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFigures:
-    fresh = [[r for r in one.answered if r.phase == "fresh"] for one in passes]
-    cached = [[r for r in one.answered if r.phase == "cached"] for one in passes]
+    """Compute the figures of one decode condition from its passes."""
+    fresh = [[r for r in scored.answered if r.phase == "fresh"] for scored in passes]
+    cached = [[r for r in scored.answered if r.phase == "cached"] for scored in passes]
     decoded = [response for group in cached for response in group]
     variant = passes[0].variant
     assert isinstance(variant, DecodeVariant)
@@ -38,21 +39,21 @@ def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFi
         prompt_tokens=length,
         measured_prompt_tokens=quantile((r.prompt_tokens for group in fresh for r in group), 0.5),
         cached_share=cached_share(decoded),
-        server_tokens_per_s_per_user=_mean(
-            [
-                r.output_tokens / r.server_decode_s
-                for r in decoded
-                if r.output_tokens and r.server_decode_s
-            ]
+        server_tokens_per_s_per_user=mean(
+            r.output_tokens / r.server_decode_s
+            for r in decoded
+            if r.output_tokens and r.server_decode_s
         ),
     )
     figures.ttft_p50_s, figures.ttft_p50_s_ci = quantile_over(fresh, "first_token_s", 0.5)
-    per_user = [_mean([rate for r in group if (rate := _decode_rate(r))]) for group in cached]
+    per_user = [mean(map(_decode_rate, group)) for group in cached]
     if all(per_user):
         rates = [rate or 0.0 for rate in per_user]
         # A user whose request failed decoded nothing, so it is not multiplied in.
         totals = [rate * len(group) for rate, group in zip(rates, cached, strict=True)]
-        figures.pass_rates = {one.round: rate for one, rate in zip(passes, totals, strict=True)}
+        figures.pass_rates = {
+            scored.round: rate for scored, rate in zip(passes, totals, strict=True)
+        }
         figures.decode_tokens_per_s_per_user = typical(rates)
         figures.decode_tokens_per_s_total = typical(totals)
         figures.decode_tokens_per_s_total_ci = around(typical(totals), totals)
@@ -62,16 +63,12 @@ def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFi
     written = [total(response.output_tokens for response in group) for group in fresh]
     if all(written):
         end_to_end = [
-            (tokens or 0) / wall_s([r for r in one.responses if r.phase == "fresh"])
-            for tokens, one in zip(written, passes, strict=True)
+            (tokens or 0) / wall_s([r for r in scored.responses if r.phase == "fresh"])
+            for tokens, scored in zip(written, passes, strict=True)
         ]
         figures.output_tokens_per_s = typical(end_to_end)
         figures.output_tokens_per_s_ci = around(typical(end_to_end), end_to_end)
     return figures
-
-
-def _mean(values: list[float]) -> float | None:
-    return fmean(values) if values else None
 
 
 def _decode_rate(response: Response) -> float | None:
