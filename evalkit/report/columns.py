@@ -1,10 +1,10 @@
 """Making a table from a list, and its cells from figures that may be absent."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from evalkit.analysis.stats.intervals import Interval
-from evalkit.report.document import Table
+from evalkit.report.document import Paragraph, Table
 from evalkit.store.conditions import Condition, Load
 from evalkit.text import figure, percent
 
@@ -20,23 +20,30 @@ class Words(NamedTuple):
     read: Callable[[Any], str | None]
 
 
-def load_columns(condition_of: Callable[[Any], Condition]) -> list[Column]:
-    """Of which the empty one is left out."""
+def condition_columns(
+    condition_of: Callable[[Any], Condition], numbered: Sequence[Any] = ()
+) -> list[Column]:
+    """Return the columns that identify a row's condition: its setup and its load.
+
+    If `numbered` lists the rows, each setup is prefixed with its position, as in the charts.
+    """
+
+    def setup(row: Any) -> str:
+        name = str(condition_of(row).setup)
+        return f"{numbered.index(row) + 1}. {name}" if numbered else name
 
     def load(row: Any) -> Load:
         return condition_of(row).load
 
     return [
+        Words("setup", setup),
         ("concurrency", lambda row: None if load(row).rate else str(load(row).concurrency)),
         ("arrivals/s", lambda row: f"{load(row).rate:g}" if load(row).rate else None),
     ]
 
 
 WORKLOAD = Words("workload", lambda row: row.workload)
-CONDITION: list[Column] = [
-    Words("setup", lambda row: str(row.condition.setup)),
-    *load_columns(lambda row: row.condition),
-]
+CONDITION = condition_columns(lambda row: row.condition)
 
 
 def table(
@@ -56,6 +63,12 @@ def table(
         naming=max(len(names), 1),
         highlight=next((row for row, item in enumerate(items) if item is highlight), None),
     )
+
+
+def column_notes(shown: Table, notes: Mapping[str, str]) -> Paragraph:
+    """Join the notes, given by heading, of the columns that a table has."""
+    texts = (text for heading, text in notes.items() if heading in shown.headings)
+    return Paragraph(" ".join(texts), aside=True)
 
 
 def number(value: float | None) -> str | None:

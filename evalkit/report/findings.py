@@ -6,7 +6,7 @@ from itertools import groupby
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.report.document import Block, Bullets, Code, Entry, Paragraph, Point, Section
-from evalkit.report.words.findings import FINDINGS, Worded, worded
+from evalkit.report.words.findings import Worded, explanation, worded
 from evalkit.text import counted, listed, one_line
 
 _ABOUT_ALL = ("incomplete_run", "start_failed", "unusable", "variant_skipped", "failures")
@@ -66,7 +66,7 @@ def _in_brief(kinds: list[list[Worded]]) -> Iterator[Block]:
 
 def _entry(kind: list[Worded]) -> Entry:
     code, shown = kind[0].code, kind[:_MOST_OF_A_KIND]
-    meaning, _ = FINDINGS.get(code, FINDINGS["unusable"])
+    meaning, _ = explanation(code)
     more = [f"And {len(kind) - len(shown):,} more; the JSON has them all."] * (kind != shown)
     return Entry(
         f"{meaning} [{code}]",

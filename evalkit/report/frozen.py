@@ -11,6 +11,7 @@ from evalkit.analysis.comparison.rule import ALPHA
 from evalkit.analysis.scoring.mix import effective_rows, source_mix
 from evalkit.data.freeze.freezing import Frozen
 from evalkit.data.panel import LoadedPanel
+from evalkit.report.words.names import from_to
 from evalkit.task.task import TASK_FILE
 from evalkit.text import counted, one_line, percent, printable
 
@@ -112,6 +113,6 @@ def _count_table(panel: LoadedPanel) -> list[str]:
         for row in rows
     ]
     if rest := [drawn[one.label, one.stratum] for one in cells[MAX_TABLE_ROWS:]]:
-        each = " to ".join(dict.fromkeys(f"{n:,}" for n in (min(rest), max(rest))))
-        lines.append(f"  ... and {len(rest):,} more, with {each} items each; --json lists them all")
+        span = from_to(f"{min(rest):,}", f"{max(rest):,}")
+        lines.append(f"  ... and {len(rest):,} more, with {span} items each; --json lists them all")
     return lines

@@ -5,8 +5,16 @@ from typing import NamedTuple
 
 from evalkit.analysis.gate.checks import LabelCheck
 from evalkit.analysis.gate.model import Gate, Pair
-from evalkit.report.columns import Column, Words, load_columns, number, share, table
-from evalkit.report.document import SIMULATED, Bullets, Document, Paragraph, Section
+from evalkit.report.columns import (
+    Column,
+    Words,
+    column_notes,
+    condition_columns,
+    number,
+    share,
+    table,
+)
+from evalkit.report.document import SIMULATED, Bullets, Document, Section
 from evalkit.report.findings import finding_sections
 from evalkit.report.items import change_sections
 from evalkit.report.words.gate import difference, gate_opening
@@ -44,10 +52,7 @@ def _moved(before: float | None, after: float | None) -> str | None:
 
 def _conditions(gate: Gate, brief: bool) -> Section:
     rows = [_Row(pair, *field) for pair in gate.pairs for field in pair.label_checks.items()]
-    naming = [
-        Words("setup", lambda r: str(r.pair.candidate.setup)),
-        *load_columns(lambda r: r.pair.candidate),
-    ]
+    naming = condition_columns(lambda r: r.pair.candidate)
     columns: list[Column] = [
         Words("field", lambda r: r.field if len(rows) > len(gate.pairs) else None),
         Words("labels", lambda r: r.check.verdict),
@@ -69,5 +74,4 @@ def _conditions(gate: Gate, brief: bool) -> Section:
         "in the source": "In the source is the change, weighted to the mix of the panel's source.",
         "valid": "Arrows go from the baseline to the candidate.",
     }
-    note = " ".join(text for heading, text in notes.items() if heading in shown.headings)
-    return Section("Conditions", [shown, Paragraph(note, aside=True)], folded=False)
+    return Section("Conditions", [shown, column_notes(shown, notes)], folded=False)

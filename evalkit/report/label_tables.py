@@ -9,8 +9,8 @@ from evalkit.report.columns import (
     CONDITION,
     Column,
     Words,
+    condition_columns,
     count,
-    load_columns,
     share,
     share_span,
     table,
@@ -34,10 +34,7 @@ def _score(value: float | None) -> str | None:
 
 def _fields(conditions: list[ClassificationFigures]) -> Iterator[Section]:
     rows = [(c, name, own) for c in conditions for name, own in c.fields.items()]
-    naming = [
-        Words("setup", lambda r: str(r[0].condition.setup)),
-        *load_columns(lambda r: r[0].condition),
-    ]
+    naming = condition_columns(lambda r: r[0].condition)
     columns: list[Column] = [
         Words("field", lambda r: r[1]),
         ("same", lambda r: _same(r[2].agreement)),

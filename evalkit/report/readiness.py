@@ -6,7 +6,7 @@ from evalkit.analysis.readiness import CheckResult
 from evalkit.report.columns import Column, Words, number, table
 from evalkit.report.document import SIMULATED, Document, Opening, Point, Section
 from evalkit.report.findings import finding_sections
-from evalkit.report.words.names import IN_YOUR_CURRENCY
+from evalkit.report.words.names import IN_YOUR_CURRENCY, from_to
 from evalkit.text import counted, duration_range, figure, sentence
 
 
@@ -34,7 +34,7 @@ def readiness_document(result: CheckResult, *, brief: bool) -> Document:
     elif usable:
         lead.insert(0, "No estimate of the race's duration: its loads are yet to be searched for.")
     if cost := result.estimated_cost:
-        amount = " to ".join(dict.fromkeys(map(figure, cost)))
+        amount = from_to(*map(figure, cost))
         lead.insert(1, f"It should cost {amount}, filler included, {IN_YOUR_CURRENCY}.")
     elif unknown := [
         one.name for one in result.backends if one.priced and one.usable and not one.estimated_cost

@@ -4,9 +4,18 @@ from collections.abc import Iterator
 
 from evalkit.analysis.decide.model import Judged
 from evalkit.analysis.model import Analysis
-from evalkit.report.columns import Column, Words, load_columns, number, share, span, table
-from evalkit.report.document import Paragraph, Section
-from evalkit.report.speed import decode_section, speed_section
+from evalkit.report.columns import (
+    Column,
+    Words,
+    column_notes,
+    condition_columns,
+    number,
+    share,
+    span,
+    table,
+)
+from evalkit.report.document import Section
+from evalkit.report.speed import decode_section, recommended, speed_section
 
 _RULED_OUT = {
     "validity": "invalid answers",
@@ -46,10 +55,7 @@ def setup_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
 
 
 def _each_at_its_best(report: Analysis, brief: bool) -> Section:
-    best = report.recommendation.best if report.recommendation else None
-
-    def name(one: Judged) -> str:
-        return f"{report.setups.index(one) + 1}. " * (not brief) + str(one.figures.condition.setup)
+    best = recommended(report)
 
     def verdict(one: Judged) -> str | None:
         if one.violations:
@@ -72,7 +78,7 @@ def _each_at_its_best(report: Analysis, brief: bool) -> Section:
         ("cost/1,000", lambda s: number(s.figures.cost_per_1000)),
         Words("verdict", verdict),
     ]
-    naming = [Words("setup", name), *load_columns(lambda one: one.figures.condition)]
+    naming = condition_columns(lambda one: one.figures.condition, () if brief else report.setups)
     chosen = next((one for one in report.setups if one.figures is best), None)
     rows = table(report.setups, naming, columns, chosen)
     notes = {
@@ -81,5 +87,4 @@ def _each_at_its_best(report: Analysis, brief: bool) -> Section:
         "right": "Right ones are the panel's reference labels.",
         "valid": "Valid answers are well-formed, right or not.",
     }
-    note = " ".join(text for heading, text in notes.items() if heading in rows.headings)
-    return Section("Each setup at its best load", [rows, Paragraph(note, aside=True)], folded=False)
+    return Section("Each setup at its best load", [rows, column_notes(rows, notes)], folded=False)

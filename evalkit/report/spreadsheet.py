@@ -16,15 +16,15 @@ _NOT_FLAT = ("confusion", "pass_rates")
 
 def condition_rows(report: Analysis) -> list[dict[str, Any]]:
     """One flat row for each condition, with the same columns whatever was measured."""
-    rows = []
+    records = []
     for condition in report.conditions:
         figures = view(condition, settings_of(report) or {})
-        figures["setting"] = _as_text(figures["setting"])
         if len(figures.get("fields", ())) < 2:  # the first one's figures stand beside it
             figures.pop("fields", None)
         if figures["outcomes"] is not None and report.kind == "classification":
             figures["outcomes"] = {name: figures["outcomes"].get(name, 0) for name in OUTCOMES}
-        rows.append(dict(_flattened({k: v for k, v in figures.items() if k not in _NOT_FLAT})))
+        records.append({key: value for key, value in figures.items() if key not in _NOT_FLAT})
+    rows = flat_rows(records)
     columns = dict.fromkeys(key for row in rows for key in row)
     return [columns | row for row in rows]
 

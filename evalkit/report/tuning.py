@@ -8,7 +8,7 @@ from evalkit.analysis.tuning.result import Tuning
 from evalkit.analysis.tuning.verdict import TriedSetup
 from evalkit.report.charts.chart import Chart
 from evalkit.report.charts.frontier import Axes, Role, Trade, frontier_chart
-from evalkit.report.columns import Column, Words, count, load_columns, number, share, table
+from evalkit.report.columns import Column, Words, condition_columns, count, number, share, table
 from evalkit.report.document import SIMULATED, Document, Paragraph, Section
 from evalkit.report.findings import finding_sections
 from evalkit.report.race import chart_section, launch_sections, program_sections
@@ -47,9 +47,6 @@ def _sections(result: Tuning, brief: bool) -> Iterator[Section]:
 
 
 def _every_setup(result: Tuning, tried: list[TriedSetup], brief: bool) -> Section:
-    def name(one: TriedSetup) -> str:
-        return f"{tried.index(one) + 1}. " * (not brief) + str(one.condition.setup)
-
     columns: list[Column] = [
         ("rows/s", lambda t: number(t.valid_per_s)),
         ("speed-up", lambda t: number(t.speedup)),
@@ -61,7 +58,7 @@ def _every_setup(result: Tuning, tried: list[TriedSetup], brief: bool) -> Sectio
             lambda t: (_STANDINGS | {"untried": "not checked"}).get(t.standing, t.standing),
         ),
     ]
-    naming = [Words("setup", name), *load_columns(lambda one: one.condition)]
+    naming = condition_columns(lambda one: one.condition, () if brief else tried)
     rows = table(tried, naming, columns, result.outcome.winner)
     note = Paragraph(
         "* From the search's short trials alone, so its figures are rough.", aside=True

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from evalkit.report.charts.chart import INK, Spec
+from evalkit.report.charts.chart import INK, Spec, layer
 from evalkit.report.charts.scales import Scale
 from evalkit.text import one_line
 
@@ -66,16 +66,12 @@ def _part(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, st
         "lineHeight": _LINE,
     }
     layers = [
-        (names, text | {"aria": False}, {"text": {"field": "lines"}}),
-        (
+        layer(names, text | {"aria": False}, {"text": {"field": "lines"}}),
+        layer(
             pieces,
             rule | {"strokeWidth": _BAR},
             span | {"color": colour, "description": {"field": "about"}},
         ),
-        (intervals, rule | {"color": INK, "strokeWidth": 1.5, "aria": False}, span),
+        layer(intervals, rule | {"color": INK, "strokeWidth": 1.5, "aria": False}, span),
     ]
-    return {
-        "width": _WIDTH,
-        "height": y,
-        "layer": [{"data": {"values": rows}, "mark": m, "encoding": e} for rows, m, e in layers],
-    }
+    return {"width": _WIDTH, "height": y, "layer": layers}

@@ -71,6 +71,11 @@ class Chart:
         }
 
 
+def layer(rows: list[Spec], mark: Spec, encoding: Spec) -> Spec:
+    """Return a Vega-Lite layer that holds its own data."""
+    return {"data": {"values": rows}, "mark": mark, "encoding": encoding}
+
+
 def drawn(part: Spec) -> str:
     """For a page. A mark gives its figures to a reader who points at it."""
     import vl_convert

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from rich.cells import cell_len
 
-from evalkit.report.charts.chart import BLUE, FONT_SIZE, GREEN, SOFT, VERMILION, Chart, Spec
+from evalkit.report.charts.chart import BLUE, FONT_SIZE, GREEN, SOFT, VERMILION, Chart, Spec, layer
 from evalkit.report.charts.scales import of_amounts, of_shares
 from evalkit.text import figure, one_line, percent
 
@@ -56,11 +56,13 @@ def _places(name: str, x: float, y: float, plot: Box) -> Iterator[Box]:
 
 Role = Literal["chosen", "baseline", "ruled out", "other"]
 
-_MARKS = {
-    "chosen": (GREEN, "diamond"),
-    "baseline": (SOFT, "square"),
-    "ruled out": (VERMILION, "triangle-down"),
-    "other": (BLUE, "circle"),
+# In order of importance: the earlier roles are drawn on top, and labelled first.
+ROLE_COLOURS = {"chosen": GREEN, "baseline": SOFT, "ruled out": VERMILION, "other": BLUE}
+_SHAPES = {
+    "chosen": "diamond",
+    "baseline": "square",
+    "ruled out": "triangle-down",
+    "other": "circle",
 }
 _MOST_NAMED, _LONGEST_NAME, _HIDDEN_WITHIN = 10, 26, 4
 _Pixel = tuple[float, float]
@@ -102,23 +104,19 @@ def _plot(trades: Sequence[Trade], axes: Axes, plot: Box, are_named: bool) -> Sp
     x = of_amounts([one.rate for one in trades])
     y = of_shares([*(one.kept for one in trades), *filter(None, [axes.floor])])
     position = {"x": x.channel("rate", axes.speed), "y": y.channel("kept", axes.kept)}
-    first = sorted(trades, key=lambda one: list(_MARKS).index(one.role))
+    first = sorted(trades, key=lambda one: list(ROLE_COLOURS).index(one.role))
     names = [one_line(one.name) if are_named else str(one.number) for one in first]
     at = [(x.place(one.rate) * plot.width, (1 - y.place(one.kept)) * plot.height) for one in first]
     line = {"type": "line", "interpolate": "step-before", "color": SOFT, "strokeWidth": 1.5}
     layers = [
-        _layer(_frontier(trades), line | {"aria": False}, position),
+        layer(_frontier(trades), line | {"aria": False}, position),
         *_names(_by_spot(names, at), plot),
         _points(first[::-1], axes, position),
     ]
     if axes.floor is not None:
         rule = {"type": "rule", "strokeDash": [5, 4], "color": VERMILION, "aria": False}
-        layers.insert(0, _layer([{"kept": axes.floor}], rule, {"y": position["y"]}))
+        layers.insert(0, layer([{"kept": axes.floor}], rule, {"y": position["y"]}))
     return {"width": plot.width, "height": plot.height, "layer": layers}
-
-
-def _layer(rows: list[Spec], mark: Spec, encoding: Spec) -> Spec:
-    return {"data": {"values": rows}, "mark": mark, "encoding": encoding}
 
 
 def _frontier(trades: Sequence[Trade]) -> list[Spec]:
@@ -130,7 +128,7 @@ def _frontier(trades: Sequence[Trade]) -> list[Spec]:
 
 
 def _points(trades: Sequence[Trade], axes: Axes, position: Spec) -> Spec:
-    roles = [role for role in _MARKS if any(one.role == role for one in trades)]
+    roles = [role for role in ROLE_COLOURS if any(one.role == role for one in trades)]
     rows = [
         {
             "rate": one.rate,
@@ -142,15 +140,12 @@ def _points(trades: Sequence[Trade], axes: Axes, position: Spec) -> Spec:
         for one in trades
     ]
     by_role = {
-        channel: {
-            "field": "role",
-            "scale": {"domain": roles, "range": [_MARKS[r][n] for r in roles]},
-        }
-        for n, channel in enumerate(["color", "shape"])
+        channel: {"field": "role", "scale": {"domain": roles, "range": [marks[r] for r in roles]}}
+        for channel, marks in (("color", ROLE_COLOURS), ("shape", _SHAPES))
     }
     size = {"expr": "datum.role == 'chosen' ? 230 : 80"}
     mark = {"type": "point", "filled": True, "opacity": 0.9, "size": size}
-    return _layer(rows, mark, position | by_role | {"description": {"field": "about"}})
+    return layer(rows, mark, position | by_role | {"description": {"field": "about"}})
 
 
 def _by_spot(names: list[str], at: list[_Pixel]) -> list[tuple[_Pixel, list[str]]]:
@@ -180,4 +175,4 @@ def _names(spots: list[tuple[_Pixel, list[str]]], plot: Box) -> list[Spec]:
 
     rule = {"type": "rule", "color": SOFT, "strokeWidth": 0.6} | pixels("x", "y", "x2", "y2")
     text = {"type": "text", "baseline": "middle"} | pixels("x", "y")
-    return [_layer(leaders, rule, {}), _layer(texts, text, {"text": {"field": "name"}})]
+    return [layer(leaders, rule, {}), layer(texts, text, {"text": {"field": "name"}})]

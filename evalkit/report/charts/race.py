@@ -9,7 +9,7 @@ from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.model import Analysis
 from evalkit.report.charts.bars import Bar, Piece, bar_parts
 from evalkit.report.charts.chart import BLUE, GREEN, ORANGE, PINK, SKY, SOFT, VERMILION, Chart
-from evalkit.report.charts.frontier import Axes, Role, Trade, frontier_chart
+from evalkit.report.charts.frontier import ROLE_COLOURS, Axes, Role, Trade, frontier_chart
 from evalkit.report.charts.scales import Scale, of_amounts
 from evalkit.report.charts.series import Dot, series_parts
 from evalkit.report.words.names import interval
@@ -17,7 +17,6 @@ from evalkit.task.answers import OUTCOMES
 from evalkit.text import figure, one_line, percent
 
 _SPEED = "items a second"
-_ROLES = {"chosen": GREEN, "baseline": SOFT, "ruled out": VERMILION, "other": BLUE}
 _FAULTS = ["#999999", SOFT, "#8c564b", VERMILION, PINK, "#7b4fb0", ORANGE, "#c9c144", SKY, BLUE]
 _OUTCOMES = dict(zip(OUTCOMES, [*_FAULTS, GREEN], strict=True))
 _SHARES = Scale(0, 1, format=".0%")
@@ -129,7 +128,7 @@ def _best_rates(report: Analysis) -> Iterator[Chart]:
         highest = max(bar.pieces[0].high for bar in bars)
         scale = of_amounts([0, highest], (bar.interval[1] for bar in bars if bar.interval))
         note = "Thin lines are 95% intervals." * any(bar.interval for bar in bars)
-        parts = bar_parts(bars, scale, _SPEED, _ROLES)
+        parts = bar_parts(bars, scale, _SPEED, ROLE_COLOURS)
         yield Chart("best", "Speed at each setup's best load", parts, _origin(report), note)
 
 
@@ -159,5 +158,5 @@ def _agreement(report: Analysis) -> Iterator[Chart]:
         if (same := figures.agreement)
     ]
     if bars:
-        parts = bar_parts(bars, _SHARES, "share of items", _ROLES)
+        parts = bar_parts(bars, _SHARES, "share of items", ROLE_COLOURS)
         yield Chart("agreement", "Items with the baseline's label", parts, _origin(report))

@@ -10,6 +10,7 @@ from evalkit.analysis.gate.differences import Difference
 from evalkit.analysis.gate.model import Gate, Pair
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import comparison
+from evalkit.report.words.names import join_loads
 from evalkit.text import counted, figure, listed, one_line, percent, sentence
 
 _DOUBTS = {
@@ -51,10 +52,9 @@ def doubt_about(gate: Gate) -> str | None:
 
 
 def notes(gate: Gate) -> Iterator[str]:
-    for backend, own in groupby(gate.not_compared, lambda one: one.setup):
-        first, *others = (str(one.load) for one in own)
-        levels = [first, *(one.removeprefix("concurrency ") for one in others)]
-        yield f"Not compared: {backend} at {', '.join(levels)}."
+    for setup, conditions in groupby(gate.not_compared, lambda condition: condition.setup):
+        loads = join_loads(str(condition.load) for condition in conditions)
+        yield f"Not compared: {setup} at {loads}."
     every = (check for pair in gate.pairs for check in pair.fields.values())
     if lost := dict.fromkeys(label.label for check in every for label in check.lost_labels):
         yield f"Lost most of their items: {one_line(', '.join(lost), 300)}."

@@ -1,6 +1,6 @@
 """What conditions, weights and intervals are called."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
@@ -34,8 +34,18 @@ def load_of(condition: Condition) -> str:
 
 
 def loads(finding: Finding) -> str:
-    first, *others = map(load_of, finding.conditions)
-    return ", ".join([first, *(one.removeprefix("concurrency ") for one in others)])
+    return join_loads(map(load_of, finding.conditions))
+
+
+def join_loads(names: Iterable[str]) -> str:
+    """Join the names of loads, saying "concurrency" only once: "concurrency 1, 4, 16"."""
+    first, *others = names
+    return ", ".join([first, *(name.removeprefix("concurrency ") for name in others)])
+
+
+def from_to(low: str, high: str) -> str:
+    """Return "LOW to HIGH", or a single value where both read the same."""
+    return low if low == high else f"{low} to {high}"
 
 
 def describe_weights(backend: BackendSummary) -> str:

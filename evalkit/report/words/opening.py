@@ -10,7 +10,7 @@ from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import recommendation as words
 from evalkit.report.words.caveats import how_sure
 from evalkit.report.words.comparison import not_checked
-from evalkit.report.words.names import IN_YOUR_CURRENCY, interval, no_longer_gives
+from evalkit.report.words.names import IN_YOUR_CURRENCY, from_to, interval, no_longer_gives
 from evalkit.text import counted, duration, duration_range, figure, listed, percent
 
 _RULED_OUT_SHOWN = 2
@@ -162,13 +162,15 @@ def tested_on(report: Analysis) -> Iterator[str]:
         yield f"{study.hardware}, by the study's authors."
     if panel := report.panel:
         passes = sorted({one.passes for one in report.conditions if one.passes})
-        times = " to ".join(map(str, dict.fromkeys(passes[:1] + passes[-1:])))
-        sent = ", sent once" if passes == [1] else f", sent {times} times" * bool(passes)
-        yield f"{counted(panel.items, 'item')}{sent}{' in each condition' * bool(passes)}."
+        items = counted(panel.items, "item")
+        if passes:
+            times = "once" if passes == [1] else f"{from_to(str(passes[0]), str(passes[-1]))} times"
+            items += f", sent {times} in each condition"
+        yield f"{items}."
     if report.conditions:
         setups = len({one.condition.setup for one in report.conditions})
         loads = sorted({one.condition.load for one in report.conditions})
-        sizes = " to ".join(dict.fromkeys(f"{one.size:g}" for one in (loads[0], loads[-1])))
+        sizes = from_to(f"{loads[0].size:g}", f"{loads[-1].size:g}")
         unit = "arrivals a second" if report.under_arrivals else "at once (the concurrency)"
         models = dict.fromkeys(one.identity.model for one in report.backends if one.identity)
         of = f" of {listed(list(models), 2)}" if models and not report.simulated else ""

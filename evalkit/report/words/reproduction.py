@@ -8,7 +8,6 @@ from evalkit.analysis.studies.claims import Claim
 from evalkit.analysis.studies.reproduction import Part, Reproduction
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import gate
-from evalkit.report.words import gate as gate_opening
 from evalkit.report.words.opening import tested_on
 from evalkit.text import counted, figure, percent
 
@@ -31,7 +30,7 @@ def reproduction_opening(result: Reproduction) -> Opening:
         tone,
         points(
             ("Speed", [*_about(result.speed), *_fastest(result)]),
-            ("Labels", [*gate_opening.labels(result.gate)] if result.gate else [*_about(labels)]),
+            ("Labels", [*gate.labels(result.gate)] if result.gate else [*_about(labels)]),
             ("Tested on", [*tested_on(result.measured), f"The new run is in {result.run}."]),
             ("How sure", [*_sureness(result)]),
         ),
@@ -57,7 +56,7 @@ def _sureness(result: Reproduction) -> Iterator[str]:
     elif result.labels and result.gate and result.labels.verdict == "inconclusive":
         yield part_reason(result.labels)
     elif result.gate:
-        yield from gate_opening.sureness(result.gate)
+        yield from gate.sureness(result.gate)
     yield from notes(result)
 
 

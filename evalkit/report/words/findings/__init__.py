@@ -26,6 +26,11 @@ class Worded(msgspec.Struct, kw_only=True):
     detail: str | None
 
 
+def explanation(code: str) -> tuple[str, str]:
+    """Return what a finding's code means, and its remedy. An unknown code counts as `unusable`."""
+    return FINDINGS.get(code, FINDINGS["unusable"])
+
+
 def worded(findings: Iterable[Finding]) -> list[Worded]:
     """The most urgent first."""
     rank = {code: position for position, code in enumerate(FINDINGS)}
@@ -36,7 +41,7 @@ def worded(findings: Iterable[Finding]) -> list[Worded]:
 
 def _worded(finding: Finding) -> Worded:
     message = next(filter(None, (module.message(finding) for module in _BY_URGENCY)))
-    _, remedy = FINDINGS.get(finding.code, FINDINGS["unusable"])
+    _, remedy = explanation(finding.code)
     return Worded(
         code=finding.code,
         backend=finding.backend,
