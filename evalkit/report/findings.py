@@ -67,10 +67,12 @@ def _in_brief(kinds: list[list[Worded]]) -> Iterator[Block]:
 def _entry(kind: list[Worded]) -> Entry:
     code, shown = kind[0].code, kind[:_MOST_OF_A_KIND]
     meaning, _ = explanation(code)
-    more = [f"And {len(kind) - len(shown):,} more; the JSON has them all."] * (kind != shown)
+    lines = [_message(finding) for finding in shown]
+    if more := len(kind) - len(shown):
+        lines.append(f"And {more:,} more; the JSON has them all.")
     return Entry(
         f"{meaning} [{code}]",
-        [*map(_message, shown), *more],
+        lines,
         points=[Point("Remedy", " ".join(dict.fromkeys(one.remedy for one in kind)))],
         code="\n\n".join(one.detail for one in shown if one.detail) or None,
     )

@@ -89,21 +89,18 @@ def _excerpt(text: str) -> list[str]:
 def _count_table(panel: LoadedPanel) -> list[str]:
     origin = panel.origin
     drawn = Counter(map(origin.cell_of, panel.items))
-    shown = [
-        part
-        for part, counts in enumerate((not origin.has_sets and origin.labels, origin.strata))
-        if counts
-    ]
+    counts = {"label": None if origin.has_sets else origin.labels, "stratum": origin.strata}
+    shown = [heading for heading in counts if counts[heading]]
     if not shown:
         return []
-    rows = [[*(("label", "stratum")[part] for part in shown), "items", "source rows"]]
+    rows = [[*shown, "items", "source rows"]]
     cells = origin.source_cells
     if len(cells) > MAX_TABLE_ROWS:
         cells = sorted(cells, key=lambda one: -one.rows)
     for cell in cells[:MAX_TABLE_ROWS]:
-        group = (cell.label, cell.stratum)
-        names = [one_line(group[part] or "(none)", 36 if len(shown) > 1 else 72) for part in shown]
-        rows.append([*names, f"{drawn[group]:,}", f"{cell.rows:,}"])
+        group = {"label": cell.label, "stratum": cell.stratum}
+        names = [one_line(group[key] or "(none)", 36 if len(shown) > 1 else 72) for key in shown]
+        rows.append([*names, f"{drawn[cell.label, cell.stratum]:,}", f"{cell.rows:,}"])
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "".join(

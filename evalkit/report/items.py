@@ -20,7 +20,7 @@ def flip_sections(report: Analysis) -> Iterator[Section]:
 
     def entry(flip: Flip) -> Entry:
         sides = sorted(flip.answers, key=lambda one: -len(one.conditions))
-        title = f"Item {flip.id}" + f", {flip.field}" * has_fields
+        title = f"Item {flip.id}, {flip.field}" if has_fields else f"Item {flip.id}"
         points = [*_reference(flip.reference), *(_side(one, loads) for one in sides)]
         return Entry(title, quote=flip.text, points=points)
 
@@ -96,10 +96,16 @@ def _changed(changes: list[Change], gate: Gate, brief: bool) -> Entry:
     fields = {one.field: one for one in reversed(changes)}
     has_fields, points = any(len(pair.fields) > 1 for pair in gate.pairs), list[Point]()
     for one in reversed(fields.values()):
-        points += [Point("Field", one.field)] * has_fields + _reference(one.reference)
+        if has_fields:
+            points.append(Point("Field", one.field))
+        points += _reference(one.reference)
         points.append(side("Before", one.before, one.before_rationale))
         points.append(side("After", one.after, one.after_rationale))
     first, conditions = changes[0], len({one.condition for one in changes})
-    where = f", in {first.condition}{f' and {conditions - 1} more' * (conditions > 1)}"
+    title = f"Item {first.id}"
+    if len(gate.pairs) > 1:
+        title += f", in {first.condition}"
+        if conditions > 1:
+            title += f" and {conditions - 1} more"
     text = one_line(first.text, _BRIEF_CHARS) if brief else first.text
-    return Entry(f"Item {first.id}{where * (len(gate.pairs) > 1)}", quote=text, points=points)
+    return Entry(title, quote=text, points=points)

@@ -46,12 +46,12 @@ def _block(block: Block) -> str:
             return "\n".join(f"- {_escaped(text)}" for text in block.texts)
         case Entry():
             quoted = [f"> {_escaped(line)}  " for line in (block.quote or "").splitlines()]
+            if quoted:
+                quoted.append("")
             lines = [f"- {_escaped(line)}" for line in block.lines if line.strip()]
             lines += [f"- {_point(one)}" for one in block.points]
             code = ["", _block(Code(block.code))] if block.code else []
-            return "\n".join(
-                [f"**{_escaped(block.title)}**", "", *quoted, *[""] * bool(quoted), *lines, *code]
-            )
+            return "\n".join([f"**{_escaped(block.title)}**", "", *quoted, *lines, *code])
         case Table():
             rule = ["---:" if numeric else "---" for numeric in block.numeric]
             heading, *rows = ([*map(_escaped, row)] for row in [block.headings, *block.rows])

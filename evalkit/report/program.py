@@ -59,9 +59,10 @@ def program(measured: MeasuredRequest) -> str:
     body = request.body | {
         key: variables.unmasked(request.body[key], key) for key in backend.extra_body
     }
-    messages, has_prefill = body["messages"], bool(variant.first_request.prefill)
-    turn = [{"role": "user", "content": _Code(code.message)}]
-    body["messages"] = [_Code("*OPENING"), *turn, *messages[len(messages) - has_prefill :]]
+    messages = body["messages"]
+    item_at = len(messages) - (2 if variant.first_request.prefill else 1)
+    item_message = {"role": "user", "content": _Code(code.message)}
+    body["messages"] = [_Code("*OPENING"), item_message, *messages[item_at + 1 :]]
     schema = _lift_schema(body, _Code(code.schema))
     is_openai = request.api == "openai"
     client = _client(backend, URL(request.url), variables, is_openai=is_openai)
@@ -77,7 +78,7 @@ def program(measured: MeasuredRequest) -> str:
         per_minute=backend.max_per_minute,
         pack_size=variant.pack_size,
         template=variant.task.template,
-        opening=messages[: -1 - has_prefill],
+        opening=messages[:item_at],
         schema=schema,
         code=code,
         body=sdk_arguments(body) if is_openai else body,

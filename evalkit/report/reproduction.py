@@ -11,8 +11,11 @@ from evalkit.report.words import reproduction as words
 
 
 def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
-    banners = [f"{SIMULATED} This tests the instrument and reproduces nothing."] * result.simulated
-    banners += [f"Published figures: {result.study.credit}"] if result.study else []
+    banners = []
+    if result.simulated:
+        banners.append(f"{SIMULATED} This tests the instrument and reproduces nothing.")
+    if result.study:
+        banners.append(f"Published figures: {result.study.credit}")
     return Document(
         title=f"evalkit reproduce: {result.original}",
         banners=banners,

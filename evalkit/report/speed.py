@@ -94,7 +94,8 @@ def _live_traffic(report: Analysis, brief: bool) -> Section:
         ("cost/1,000", lambda c: number(c.cost_per_1000)),
     ]
     note = "Times run from when a request was due; 95% of answers came within p95."
-    note += " Sent late is evalkit's own delay, for 95% of requests." * (not brief)
+    if not brief:
+        note += " Sent late is evalkit's own delay, for 95% of requests."
     if (first := report.classified[0]).deadline_s and first.on_time_target:
         note += (
             f" On time is valid within {first.deadline_s:g} s, of all that were due; a rate holds "
@@ -123,7 +124,8 @@ def decode_section(conditions: Sequence[DecodeFigures], *, brief: bool = False) 
         "only while all decode at once. End to end is output over wall time; it and the first "
         "token's time are for fresh prompts."
     )
-    note += " By gap is one over the median gap between tokens." * (not brief)
+    if not brief:
+        note += " By gap is one over the median gap between tokens."
     rows = table(conditions, naming, columns)
     return Section("Decode speed", [rows, Paragraph(note, aside=True)], folded=False)
 
@@ -180,6 +182,5 @@ def _scaling(report: Analysis) -> Section:
     note = (
         "Enough is the lowest concurrency that gives 90% of the best rate, if a higher was tried."
     )
-    return Section(
-        "What more load gains", [rows, *[Paragraph(note, aside=True)] * ("enough" in rows.headings)]
-    )
+    notes = [Paragraph(note, aside=True)] if "enough" in rows.headings else []
+    return Section("What more load gains", [rows, *notes])

@@ -60,12 +60,9 @@ def _every_setup(result: Tuning, tried: list[TriedSetup], brief: bool) -> Sectio
     ]
     naming = condition_columns(lambda one: one.condition, () if brief else tried)
     rows = table(tried, naming, columns, result.outcome.winner)
-    note = Paragraph(
-        "* From the search's short trials alone, so its figures are rough.", aside=True
-    )
-    return Section(
-        "Every setup tried", [rows, *[note] * (not all(t.confirming for t in tried))], folded=False
-    )
+    note = "* From the search's short trials alone, so its figures are rough."
+    notes = [] if all(setup.confirming for setup in tried) else [Paragraph(note, aside=True)]
+    return Section("Every setup tried", [rows, *notes], folded=False)
 
 
 def _charts(result: Tuning, tried: list[TriedSetup]) -> Iterator[Chart]:

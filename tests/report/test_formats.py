@@ -72,7 +72,7 @@ def test_the_page_draws_its_charts_offline_and_fits_a_phone(nasty_runs, tmp_path
             page.on(name, lambda event: trouble.append(event))
         page.on("request", lambda request: requests.append(request.url))
         page.goto(path.as_uri())
-        page.locator("details").evaluate_all("all => all.forEach(one => one.open = true)")
+        page.locator("details").evaluate_all("all => all.forEach(node => node.open = true)")
         charts = page.locator("figure svg:visible").all()
         assert len(charts) == 8
         for chart in charts:

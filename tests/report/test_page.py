@@ -13,8 +13,8 @@ from tests.support.helpers import tool
 from tests.support.stored import FakeRuns
 
 NAME = "vllm-qwen3.6-27b-fp8-with-mtp-speculation-and-flash-attention-{}"
-BOXES = """all => all.map(one => {
-    const box = one.getBoundingClientRect();
+BOXES = """all => all.map(node => {
+    const box = node.getBoundingClientRect();
     return [box.left, box.top, box.right, box.bottom];
 })"""
 
@@ -60,7 +60,7 @@ def test_the_contents_open_a_folded_section_whose_table_keeps_its_names_in_view(
     assert page.evaluate("document.documentElement.scrollHeight") < 5000
     page.get_by_role("link", name="Speed at every load").click()
     section = page.locator("details", has_text="Speed at every load")
-    (scroll := section.locator(".scroll")).evaluate("one => one.scrollTo(999, 999)")
+    (scroll := section.locator(".scroll")).evaluate("node => node.scrollTo(999, 999)")
     frame, heading = scroll.bounding_box(), section.locator("thead th").last.bounding_box()
     name = section.locator("tbody th").nth(20)
     assert heading["y"] == pytest.approx(frame["y"], abs=1)
@@ -74,13 +74,13 @@ def test_the_dark_theme_reaches_the_charts(page):
     ink = page.evaluate("getComputedStyle(document.body).color")
     assert ink == "rgb(230, 234, 240)"
     text = page.locator(".wide .mark-text.role-mark text").first
-    assert text.evaluate("one => getComputedStyle(one).fill") == ink
+    assert text.evaluate("node => getComputedStyle(node).fill") == ink
 
 
 def test_it_prints_whole(page):
     shown_at(page, 688, media="print")  # A4, less the margins
     tables = page.locator("table")
-    assert tables.evaluate_all("all => all.every(one => one.checkVisibility())")
+    assert tables.evaluate_all("all => all.every(node => node.checkVisibility())")
     assert max(box[2] for box in tables.evaluate_all(BOXES)) <= 688
 
 

@@ -87,14 +87,17 @@ class Axes(NamedTuple):
 def frontier_chart(trades: Sequence[Trade], axes: Axes, origin: str | None) -> Chart:
     are_named = len(trades) <= _MOST_NAMED and all(len(t.name) <= _LONGEST_NAME for t in trades)
     note = "Up and to the right is better. Nothing beats a setup on the solid line in both."
-    note += " The dashed line is the tolerance." * (axes.floor is not None)
+    if axes.floor is not None:
+        note += " The dashed line is the tolerance."
+    if not are_named:
+        note += " Numbers are those of the list of setups."
     height = 260 + 4 * len(trades)
     return Chart(
         "frontier",
         f"Speed against {axes.kept}",
         [_plot(trades, axes, Box(145, height / 2, 290, height), are_named)],
         origin,
-        note + " Numbers are those of the list of setups." * (not are_named),
+        note,
         wide=_plot(trades, axes, Box(340, height / 2, 680, height), are_named),
         key=[] if are_named else [f"{one.number}. {one_line(one.name)}" for one in trades],
     )

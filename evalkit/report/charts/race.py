@@ -103,11 +103,13 @@ def _lines(
         if across is not None and up is not None:
             bounds, condition = getattr(one, f"{y[1]}_ci"), one.condition
             about = f"{one_line(str(condition))}: {figure(up)} {y[0]}{interval(bounds)}"
-            about += f"; {figure(across)} {x[0]}" * (across != condition.load.size)
+            if across != condition.load.size:
+                about += f"; {figure(across)} {x[0]}"
             dots.append(Dot(str(condition.setup), condition.load.size, across, up, bounds, about))
     if dots:
-        note = "Pale bars are 95% intervals; one that reaches the edge goes on."
-        note *= any(one.interval for one in dots)
+        note = ""
+        if any(dot.interval for dot in dots):
+            note = "Pale bars are 95% intervals; one that reaches the edge goes on."
         yield Chart(*names, series_parts(dots, x[0], y[0]), _origin(report), note)
 
 
@@ -127,7 +129,7 @@ def _best_rates(report: Analysis) -> Iterator[Chart]:
     if len(bars) > 1:
         highest = max(bar.pieces[0].high for bar in bars)
         scale = of_amounts([0, highest], (bar.interval[1] for bar in bars if bar.interval))
-        note = "Thin lines are 95% intervals." * any(bar.interval for bar in bars)
+        note = "Thin lines are 95% intervals." if any(bar.interval for bar in bars) else ""
         parts = bar_parts(bars, scale, _SPEED, ROLE_COLOURS)
         yield Chart("best", "Speed at each setup's best load", parts, _origin(report), note)
 

@@ -133,7 +133,7 @@ def judgement(check: LabelCheck, rules: Rules) -> str:
 
 def odds(chance: float) -> str:
     times = min(int(1 / chance), 1000) if chance else 1000
-    return f"chance alone would give it {'under ' * (times == 1000)}1 time in {times:,}"
+    return f"chance alone would give it {'under ' if times == 1000 else ''}1 time in {times:,}"
 
 
 def _what_would_settle(check: LabelCheck, rules: Rules) -> str:
@@ -194,7 +194,7 @@ def _deciding(gate: Gate) -> tuple[Pair, str, LabelCheck]:
 
 
 def _where(gate: Gate, pair: Pair) -> str:
-    return f"for {pair.candidate}, " * (len(gate.pairs) > 1)
+    return f"for {pair.candidate}, " if len(gate.pairs) > 1 else ""
 
 
 def labels(gate: Gate) -> Iterator[str]:
@@ -202,7 +202,7 @@ def labels(gate: Gate) -> Iterator[str]:
         return
     items, changed = counted(gate.items, "item"), len(gate.changed)
     steady = len({one.id for one in gate.changes if one.steady})
-    anywhere = " in some condition" * (len(gate.pairs) > 1)
+    anywhere = " in some condition" if len(gate.pairs) > 1 else ""
     if not changed:
         yield f"None of the {items} has another usual label."
     elif steady == changed:
@@ -214,7 +214,7 @@ def labels(gate: Gate) -> Iterator[str]:
         )
     pair, field, check = _deciding(gate)
     if check.effect is not None and not gate.rules.exact:
-        field = f"in {field}, " * (len(pair.fields) > 1)
+        field = f"in {field}, " if len(pair.fields) > 1 else ""
         yield sentence(f"{_where(gate, pair)}{field}{size_of(check)}")
     if fallen := next((one for one in gate.pairs if one.validity.verdict == "fail"), None):
         yield sentence(_where(gate, fallen) + check_reason(fallen.validity, gate.rules))

@@ -72,11 +72,12 @@ def _speed(choice: Recommendation, report: Analysis) -> Iterator[str]:
 
 def _forecast(forecast: Forecast) -> str:
     text = f"A queue of {counted(forecast.items, 'item')}"
-    text += f"{', in the mix of the source,' * forecast.weighted} takes "
+    text += ", in the mix of the source, takes " if forecast.weighted else " takes "
     text += (typical := duration(3600 * (forecast.hours or 0)))
     if forecast.hours_ci:
         spread = duration_range(*(3600 * hours for hours in forecast.hours_ci))
-        text += f" ({spread})" * (spread != typical)
+        if spread != typical:
+            text += f" ({spread})"
     if forecast.cost is not None:
         text += f" and costs {figure(forecast.cost)} {IN_YOUR_CURRENCY}{interval(forecast.cost_ci)}"
     return f"{text}."
@@ -103,7 +104,7 @@ def _labels(choice: Recommendation, report: Analysis) -> Iterator[str]:
     for name, own in best.fields.items():
         theirs = baseline.fields.get(name) if baseline and baseline is not best else None
         if own.accuracy is not None:
-            yield _accuracy(own, theirs, f" for {name}" * (len(best.fields) > 1))
+            yield _accuracy(own, theirs, f" for {name}" if len(best.fields) > 1 else "")
     if best.fields and all(own.accuracy is None for own in best.fields.values()):
         yield "Whether they are right is unknown: the panel has no reference labels."
     if best.valid_share is not None:

@@ -47,7 +47,7 @@ def reason(choice: Recommendation) -> str:
 
 
 def _holding(best: ClassificationFigures) -> str:
-    text = f"The highest {'simulated ' * best.simulated}rate that it keeps up with"
+    text = f"The highest {'simulated ' if best.simulated else ''}rate that it keeps up with"
     if best.on_time_share is not None:
         text += f": {percent(best.on_time_share)} of requests valid within {best.deadline_s:g} s"
     return f"{text}, and 95% answered within {figure(best.latency_p95_s or 0)} s."

@@ -25,8 +25,9 @@ def reproduction_opening(result: Reproduction) -> Opening:
     if tone == "good" and (result.simulated or result.deviations or result.stand_in_panel):
         tone = "unsure"
     labels = result.labels
+    if_real, if_simulated = _HEADLINES[result.verdict]
     return Opening(
-        _HEADLINES[result.verdict][result.simulated].format(result.original),
+        (if_simulated if result.simulated else if_real).format(result.original),
         tone,
         points(
             ("Speed", [*_about(result.speed), *_fastest(result)]),

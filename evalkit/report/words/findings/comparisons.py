@@ -98,13 +98,14 @@ def message(finding: Finding) -> str | None:
             known = " and ".join(one for one in signs if one)
             return f"At {top.condition.load}, its KV cache {known}."
         case Queueing(low=low, high=high):
-            overlap = " Its answers never overlap: it writes one at a time."
+            overlap = ""
+            if high.answers_overlap is False:
+                overlap = " Its answers never overlap: it writes one at a time."
             return (
                 f"Requests queue from concurrency {low.concurrency} to {high.concurrency}: the "
                 f"rate goes from {figure(low.rate)} to {figure(high.rate)} items a second, "
                 f"while time to first token grows from {figure(low.ttft_p50_s or 0)} to "
-                f"{figure(high.ttft_p50_s or 0)} s.{overlap * (high.answers_overlap is False)}"
-                f"{_waiting(high.server_waiting)}"
+                f"{figure(high.ttft_p50_s or 0)} s.{overlap}{_waiting(high.server_waiting)}"
             )
         case Crossover(before=before, after=after):
             untested = "" if after.ratio_ci else " (single figures, so not tested)"
