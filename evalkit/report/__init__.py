@@ -1,1 +1,1 @@
-"""Showing results: each becomes a document, and each format has one exporter."""
+"""Presentation of results: each is built as a document, which an exporter renders in a format."""

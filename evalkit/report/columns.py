@@ -1,4 +1,4 @@
-"""Making a table from a list, and its cells from figures that may be absent."""
+"""Building a table from column definitions, and formatting figures that may be missing."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +13,8 @@ ABSENT = "-"
 Column = tuple[str, Callable[[Any], str | None]]
 
 
-class Words(NamedTuple):
-    """A column that holds no figures."""
+class TextColumn(NamedTuple):
+    """A left-aligned column of text. A plain tuple is a right-aligned column of figures."""
 
     heading: str
     read: Callable[[Any], str | None]
@@ -36,30 +36,33 @@ def condition_columns(
         return condition_of(row).load
 
     return [
-        Words("setup", setup),
+        TextColumn("setup", setup),
         ("concurrency", lambda row: None if load(row).rate else str(load(row).concurrency)),
         ("arrivals/s", lambda row: f"{load(row).rate:g}" if load(row).rate else None),
     ]
 
 
-WORKLOAD = Words("workload", lambda row: row.workload)
+WORKLOAD = TextColumn("workload", lambda row: row.workload)
 CONDITION = condition_columns(lambda row: row.condition)
 
 
 def table(
     items: Sequence[Any], naming: Iterable[Column], columns: Iterable[Column], highlight: Any = None
 ) -> Table:
-    """`naming` says what each row is of. A column with nothing measured in it is left out."""
+    """Build a table with a row for each item, leaving out the columns that are empty.
 
-    def filled(some: Iterable[Column]) -> list[tuple[Column, list[str | None]]]:
-        cells = ((column, [column[1](item) for item in items]) for column in some)
+    The `naming` columns come first and identify the row. `highlight` is the item to emphasise.
+    """
+
+    def filled(candidates: Iterable[Column]) -> list[tuple[Column, list[str | None]]]:
+        cells = ((column, [column[1](item) for item in items]) for column in candidates)
         return [(column, values) for column, values in cells if any(values)]
 
     kept = [*(names := filled(naming)), *filled(columns)]
     return Table(
         headings=[column[0] for column, _ in kept],
         rows=[[values[row] or ABSENT for _, values in kept] for row in range(len(items))],
-        numeric=[not isinstance(column, Words) for column, _ in kept],
+        numeric=[not isinstance(column, TextColumn) for column, _ in kept],
         naming=max(len(names), 1),
         highlight=next((row for row, item in enumerate(items) if item is highlight), None),
     )
@@ -72,20 +75,25 @@ def column_notes(shown: Table, notes: Mapping[str, str]) -> Paragraph:
 
 
 def number(value: float | None) -> str | None:
+    """Format a figure to three significant digits, if there is one."""
     return None if value is None else figure(value)
 
 
 def count(value: int | None) -> str | None:
+    """Format an integer with thousands separators, if there is one."""
     return None if value is None else f"{value:,}"
 
 
 def share(value: float | None) -> str | None:
+    """Format a share as a percentage, if there is one."""
     return None if value is None else percent(value)
 
 
 def span(interval: Interval | None) -> str | None:
+    """Format an interval of figures, if there is one."""
     return interval and f"{figure(interval[0])} to {figure(interval[1])}"
 
 
 def share_span(interval: Interval | None) -> str | None:
+    """Format an interval of shares as percentages, if there is one."""
     return interval and f"{percent(interval[0])} to {percent(interval[1])}"

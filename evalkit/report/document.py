@@ -1,4 +1,4 @@
-"""A result as it is read, before it has a format. Every string in it is plain text."""
+"""The format-independent model of a rendered result. Every string in it is plain text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ SIMULATED = "SIMULATED: these figures come from evalkit's simulator, not from a 
 
 
 class Point(NamedTuple):
-    """A text beside the word or two that say what it is about."""
+    """A text with a short label that names its topic, as in a definition list."""
 
     topic: str
     text: str
@@ -21,26 +21,34 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Paragraph:
+    """A paragraph. An `aside` is a note, and is shown dimmed."""
+
     text: str
     aside: bool = False
 
 
 @dataclass(frozen=True)
 class Bullets:
+    """A bulleted list."""
+
     texts: list[str]
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table of formatted cells. `numeric` marks the columns to align right."""
+
     headings: list[str]
     rows: list[list[str]]
     numeric: list[bool]
-    naming: int = 1  # the first columns, which say what a row is of
+    naming: int = 1  # how many leading columns identify a row
     highlight: int | None = None
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A titled record, such as one item, finding or backend."""
+
     title: str
     lines: Sequence[str] = ()
     quote: str | None = None  # a user's or a model's text, with its line breaks
@@ -50,6 +58,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Code:
+    """Preformatted text, such as a command, a program or a log."""
+
     text: str
 
 
@@ -58,15 +68,17 @@ Block = Paragraph | Bullets | Table | Entry | Code | Chart
 
 @dataclass(frozen=True)
 class Section:
+    """A titled group of blocks. In HTML, a `folded` one starts collapsed."""
+
     title: str
     blocks: Sequence[Block]
     folded: bool = True
-    only_on_a_page: bool = False
+    html_only: bool = False
 
 
 @dataclass(frozen=True)
 class Opening:
-    """What to do, and all that it takes to judge that."""
+    """The summary at the top of a result: a headline, and the points that support it."""
 
     headline: str
     tone: Tone
@@ -75,6 +87,8 @@ class Opening:
 
 @dataclass(frozen=True)
 class Document:
+    """A whole result, ready for any exporter."""
+
     title: str
     banners: list[str]
     opening: Opening
@@ -82,16 +96,18 @@ class Document:
     last_line: str | None = None
 
     @property
-    def written_sections(self) -> list[Section]:
-        return [one for one in self.sections if not one.only_on_a_page]
+    def text_sections(self) -> list[Section]:
+        """The sections that text and Markdown show."""
+        return [section for section in self.sections if not section.html_only]
 
 
 def points(*topics: tuple[str, Sequence[str]]) -> list[Point]:
-    """From each topic's sentences. One that has none is left out."""
+    """Return a point for each topic that has sentences, with those joined."""
     return [Point(topic, " ".join(sentences)) for topic, sentences in topics if sentences]
 
 
 def at_most(entries: Sequence[Entry], limit: int, *, brief: bool = False) -> list[Block]:
+    """Return the first `limit` entries, and a note of how many are left out."""
     more, where = len(entries) - limit, "--full shows more" if brief else "the JSON has them all"
     rest = [Paragraph(f"And {more:,} more; {where}.", aside=True)] if more > 0 else []
     return [*entries[:limit], *rest]

@@ -1,4 +1,4 @@
-"""Choosing an exporter. Each is imported when it is asked for."""
+"""Rendering a document in a named format, and saving its charts."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from evalkit.report.document import Document
 
 
 def render_document(document: Document, format: str) -> str:
+    """Render a document as `text`, `md` or `html`, importing only that exporter."""
     if format == "text":
         from evalkit.report.terminal import as_text
 
@@ -24,10 +25,14 @@ def render_document(document: Document, format: str) -> str:
 
 
 def save_charts(document: Document, folder: Path) -> list[Path]:
+    """Write each of a document's charts as SVG and PNG, and return the paths."""
     folder.mkdir(parents=True, exist_ok=True)
     written = []
     for chart in (
-        one for part in document.sections for one in part.blocks if isinstance(one, Chart)
+        block
+        for section in document.sections
+        for block in section.blocks
+        if isinstance(block, Chart)
     ):
         for suffix, content in ((".svg", chart.svg().encode()), (".png", chart.png())):
             written.append(folder / f"{chart.name}{suffix}")

@@ -1,4 +1,4 @@
-"""Findings as sections: those of one kind together, and those that bear on the result first."""
+"""Findings as sections, grouped by code, with those that affect the result first."""
 
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
@@ -18,33 +18,40 @@ _MOST_OF_A_KIND = 12
 def finding_sections(
     findings: Sequence[Finding], backends: Collection[str] | None = None, *, brief: bool
 ) -> Iterator[Section]:
-    """`backends` are those that the result rests on; by default, all."""
-    every = [one for one in worded(findings) if one.code != "simulated"]  # the banner says that
-    bearing = [one for one in every if _bears_on(one, backends)]
-    others = [one for one in every if not _bears_on(one, backends)]
-    if brief and bearing:
-        yield Section("Findings", list(_in_brief(_by_kind(bearing))))
-    if not brief and bearing:
-        yield Section("Findings", [_entry(kind) for kind in _by_kind(bearing)], folded=False)
+    """Yield the sections of findings. In brief, only the relevant ones are shown.
+
+    `backends` are those that the result depends on; by default, all.
+    """
+    # The banner already says that a run is simulated.
+    shown = [finding for finding in worded(findings) if finding.code != "simulated"]
+    relevant = [finding for finding in shown if _is_relevant(finding, backends)]
+    others = [finding for finding in shown if not _is_relevant(finding, backends)]
+    if brief and relevant:
+        yield Section("Findings", list(_in_brief(_by_kind(relevant))))
+    if not brief and relevant:
+        yield Section("Findings", [_entry(kind) for kind in _by_kind(relevant)], folded=False)
     if not brief and others:
         yield Section(
-            "Other findings" if bearing else "Findings", [_entry(kind) for kind in _by_kind(others)]
+            "Other findings" if relevant else "Findings",
+            [_entry(kind) for kind in _by_kind(others)],
         )
 
 
-def _bears_on(finding: Worded, backends: Collection[str] | None) -> bool:
+def _is_relevant(finding: Worded, backends: Collection[str] | None) -> bool:
+    """Return whether a finding affects the result, and is not already in the opening."""
     if backends is None:
         return True
-    named = {finding.backend, *(one.backend for one in finding.conditions)}
+    named = {finding.backend, *(condition.backend for condition in finding.conditions)}
     is_about_them = finding.backend is None or not named.isdisjoint(backends)
     return finding.code not in _IN_THE_OPENING and (is_about_them or finding.code in _ABOUT_ALL)
 
 
 def _by_kind(findings: list[Worded]) -> list[list[Worded]]:
-    return [list(own) for _, own in groupby(findings, lambda one: one.code)]
+    return [list(group) for _, group in groupby(findings, lambda finding: finding.code)]
 
 
 def _message(finding: Worded) -> str:
+    """Return a finding's message, prefixed with its backend unless it names it."""
     is_named = not finding.backend or finding.backend in finding.message.replace(",", "").split()
     return finding.message if is_named else f"{finding.backend}: {finding.message}"
 
@@ -52,10 +59,12 @@ def _message(finding: Worded) -> str:
 def _in_brief(kinds: list[list[Worded]]) -> Iterator[Block]:
     for first, *others in kinds[:_BRIEF_KINDS]:
         message = one_line(_message(first))
-        is_all_there_is = first.code in ("unusable", "start_failed", "no_recommendation")
-        if not is_all_there_is:
+        is_shown_whole = first.code in ("unusable", "start_failed", "no_recommendation")
+        if not is_shown_whole:
             message = textwrap.shorten(message, _BRIEF_CHARS, placeholder=" …")
-        names = [one.backend for one in others if one.backend and one.backend != first.backend]
+        names = [
+            other.backend for other in others if other.backend and other.backend != first.backend
+        ]
         also = f" Also for {listed(list(dict.fromkeys(names)))}." if names else ""
         yield Bullets([f"{message}{also} {first.remedy} [{first.code}]"])
         if first.detail:
@@ -73,6 +82,6 @@ def _entry(kind: list[Worded]) -> Entry:
     return Entry(
         f"{meaning} [{code}]",
         lines,
-        points=[Point("Remedy", " ".join(dict.fromkeys(one.remedy for one in kind)))],
-        code="\n\n".join(one.detail for one in shown if one.detail) or None,
+        points=[Point("Remedy", " ".join(dict.fromkeys(finding.remedy for finding in kind)))],
+        code="\n\n".join(finding.detail for finding in shown if finding.detail) or None,
     )

@@ -1,4 +1,4 @@
-"""What `evalkit freeze` prints."""
+"""The summary of a new panel that `evalkit freeze` prints."""
 
 import shlex
 import textwrap
@@ -21,12 +21,14 @@ MAX_PROMPT_LINES = 14
 
 
 def summary_json(frozen: Frozen) -> dict[str, Any]:
+    """Return the summary that `evalkit freeze --json` prints."""
     origin = frozen.panel.origin
     keys = ("digest", "items", "labels", "strata", "skipped")
     return {key: getattr(origin, key) for key in keys}
 
 
 def summary_text(frozen: Frozen) -> str:
+    """Return the summary as text: what was drawn, a sample prompt and the next step."""
     panel, origin = frozen.panel, frozen.panel.origin
     how = "every row" if origin.sampling == "all" else f"{origin.sampling}, seed {origin.seed}"
     at = f" at {origin.revision}" if origin.revision else ""
@@ -87,6 +89,7 @@ def _excerpt(text: str) -> list[str]:
 
 
 def _count_table(panel: LoadedPanel) -> list[str]:
+    """Return the lines of a table of items and source rows, by label and stratum."""
     origin = panel.origin
     drawn = Counter(map(origin.cell_of, panel.items))
     counts = {"label": None if origin.has_sets else origin.labels, "stratum": origin.strata}
@@ -96,7 +99,7 @@ def _count_table(panel: LoadedPanel) -> list[str]:
     rows = [[*shown, "items", "source rows"]]
     cells = origin.source_cells
     if len(cells) > MAX_TABLE_ROWS:
-        cells = sorted(cells, key=lambda one: -one.rows)
+        cells = sorted(cells, key=lambda cell: -cell.rows)
     for cell in cells[:MAX_TABLE_ROWS]:
         group = {"label": cell.label, "stratum": cell.stratum}
         names = [one_line(group[key] or "(none)", 36 if len(shown) > 1 else 72) for key in shown]
@@ -109,7 +112,7 @@ def _count_table(panel: LoadedPanel) -> list[str]:
         )
         for row in rows
     ]
-    if rest := [drawn[one.label, one.stratum] for one in cells[MAX_TABLE_ROWS:]]:
+    if rest := [drawn[cell.label, cell.stratum] for cell in cells[MAX_TABLE_ROWS:]]:
         span = from_to(f"{min(rest):,}", f"{max(rest):,}")
         lines.append(f"  ... and {len(rest):,} more, with {span} items each; --json lists them all")
     return lines

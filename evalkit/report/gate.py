@@ -1,4 +1,4 @@
-"""A gate as a document."""
+"""A gate's result as a document."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from evalkit.analysis.gate.checks import LabelCheck
 from evalkit.analysis.gate.model import Gate, Pair
 from evalkit.report.columns import (
     Column,
-    Words,
+    TextColumn,
     column_notes,
     condition_columns,
     number,
@@ -21,12 +21,15 @@ from evalkit.report.words.gate import difference, gate_opening
 
 
 class _Row(NamedTuple):
+    """A row of the table of conditions: the check of one field in one pair."""
+
     pair: Pair
     field: str
     check: LabelCheck
 
 
 def gate_document(gate: Gate, *, brief: bool) -> Document:
+    """Build the document of a gate."""
     return Document(
         title=f"evalkit gate: {gate.candidate_name} against {gate.baseline_name}",
         banners=[SIMULATED] if gate.simulated else [],
@@ -36,6 +39,7 @@ def gate_document(gate: Gate, *, brief: bool) -> Document:
 
 
 def gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
+    """Yield a gate's table of conditions, its changed items and how the runs differ."""
     if gate.pairs:
         yield _conditions(gate, brief)
     yield from change_sections(gate, brief=brief)
@@ -45,7 +49,7 @@ def gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
         yield Section("What differs between the runs", [Bullets(shown)])
 
 
-def _moved(before: float | None, after: float | None) -> str | None:
+def _before_and_after(before: float | None, after: float | None) -> str | None:
     sides = [share(before), share(after)]
     return " → ".join(side or "?" for side in sides) if any(sides) else None
 
@@ -54,13 +58,13 @@ def _conditions(gate: Gate, brief: bool) -> Section:
     rows = [_Row(pair, *field) for pair in gate.pairs for field in pair.label_checks.items()]
     naming = condition_columns(lambda r: r.pair.candidate)
     columns: list[Column] = [
-        Words("field", lambda r: r.field if len(rows) > len(gate.pairs) else None),
-        Words("labels", lambda r: r.check.verdict),
+        TextColumn("field", lambda r: r.field if len(rows) > len(gate.pairs) else None),
+        TextColumn("labels", lambda r: r.check.verdict),
         ("changed", lambda r: share(r.check.effect)),
         ("at most", lambda r: share(r.check.upper_bound)),
         ("in the source", lambda r: None if brief else share(r.check.effect_in_source)),
-        ("varying", lambda r: _moved(r.check.baseline_noise, r.check.candidate_noise)),
-        ("valid", lambda r: _moved(r.pair.validity.baseline, r.pair.validity.candidate)),
+        ("varying", lambda r: _before_and_after(r.check.baseline_noise, r.check.candidate_noise)),
+        ("valid", lambda r: _before_and_after(r.pair.validity.baseline, r.pair.validity.candidate)),
         (
             "speed",
             lambda r: (

@@ -1,4 +1,4 @@
-"""Items whose labels differ, whole: real differences first, and then what repeats explain."""
+"""Sections that quote the items whose labels differ: steady differences, then unsteady ones."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,28 +14,29 @@ _VARYING = "No side steadily gives these another label: their labels vary from p
 
 
 def flip_sections(report: Analysis) -> Iterator[Section]:
-    loads = _by_setup([one.condition for one in report.conditions])
+    """Yield a race's sections on the items that conditions label differently."""
+    loads = _by_setup([figures.condition for figures in report.conditions])
     flips, has_fields = report.flips, any(len(c.fields) > 1 for c in report.classified)
     chosen = {report.baseline, report.recommendation and report.recommendation.best.condition}
 
     def entry(flip: Flip) -> Entry:
-        sides = sorted(flip.answers, key=lambda one: -len(one.conditions))
+        sides = sorted(flip.answers, key=lambda given: -len(given.conditions))
         title = f"Item {flip.id}, {flip.field}" if has_fields else f"Item {flip.id}"
-        points = [*_reference(flip.reference), *(_side(one, loads) for one in sides)]
+        points = [*_reference(flip.reference), *(_label_point(given, loads) for given in sides)]
         return Entry(title, quote=flip.text, points=points)
 
-    def urgency(flip: Flip) -> tuple[bool, int]:
-        """First where the recommended condition parts from the baseline."""
-        sides = sum(not chosen.isdisjoint(one.conditions) for one in flip.answers)
-        return sides < 2, max(len(one.conditions) for one in flip.answers)
+    def priority(flip: Flip) -> tuple[bool, int]:
+        """Sort first the items where the recommended condition and the baseline differ."""
+        sides = sum(not chosen.isdisjoint(given.conditions) for given in flip.answers)
+        return sides < 2, max(len(given.conditions) for given in flip.answers)
 
-    ordered = sorted(flips, key=urgency)
-    if real := [entry(one) for one in ordered if one.steady]:
-        yield Section(f"Items whose labels differ ({len(real):,})", at_most(real, _MOST_SHOWN))
-    yield from _varying([entry(one) for one in ordered if not one.steady])
+    ordered = sorted(flips, key=priority)
+    if steady := [entry(flip) for flip in ordered if flip.steady]:
+        yield Section(f"Items whose labels differ ({len(steady):,})", at_most(steady, _MOST_SHOWN))
+    yield from _varying_section([entry(flip) for flip in ordered if not flip.steady])
 
 
-def _varying(entries: list[Entry]) -> Iterator[Section]:
+def _varying_section(entries: list[Entry]) -> Iterator[Section]:
     if entries:
         blocks = [Paragraph(_VARYING, aside=True), *at_most(entries, _MOST_SHOWN)]
         yield Section(f"Items that vary between passes ({len(entries):,})", blocks)
@@ -47,61 +48,65 @@ def _reference(label: str | None) -> list[Point]:
 
 def _by_setup(conditions: Sequence[Condition]) -> dict[Setup, list[Load]]:
     loads = defaultdict(list)
-    for one in conditions:
-        loads[one.setup].append(one.load)
+    for condition in conditions:
+        loads[condition.setup].append(condition.load)
     return loads
 
 
-def _named(conditions: Sequence[Condition], every: dict[Setup, list[Load]]) -> str:
-    """A setup's name stands for all of its loads."""
+def _condition_names(conditions: Sequence[Condition], all_loads: dict[Setup, list[Load]]) -> str:
+    """List conditions in words. A setup that is there at all its loads is named alone."""
     names = []
     for setup, (first, *others) in _by_setup(conditions).items():
-        loads = "/".join([str(first), *(f"{one.size:g}" for one in others)])
-        names.append(str(setup) if [first, *others] == every[setup] else f"{setup} at {loads}")
+        loads = "/".join([str(first), *(f"{load.size:g}" for load in others)])
+        names.append(str(setup) if [first, *others] == all_loads[setup] else f"{setup} at {loads}")
     return listed(names)
 
 
-def _side(given: GivenLabel, loads: dict[Setup, list[Load]]) -> Point:
+def _label_point(given: GivenLabel, loads: dict[Setup, list[Load]]) -> Point:
+    """Return a point that says which conditions gave a label, with one's rationale."""
     sometimes = set(given.only_sometimes)
-    always = [one for one in given.conditions if one not in sometimes]
-    sentences = [f"From {_named(always, loads)}."] if always else []
+    always = [condition for condition in given.conditions if condition not in sometimes]
+    sentences = [f"From {_condition_names(always, loads)}."] if always else []
     if sometimes:
-        sentences.append(f"In some passes from {_named(given.only_sometimes, loads)}.")
+        sentences.append(f"In some passes from {_condition_names(given.only_sometimes, loads)}.")
     if author := given.rationale_from:
         sentences.append(f"{author.setup} says: “{given.rationale}”")
     return Point(given.label, " ".join(sentences))
 
 
 def change_sections(gate: Gate, *, brief: bool) -> Iterator[Section]:
+    """Yield a gate's sections on the items whose labels changed."""
     by_item: defaultdict[str, list[Change]] = defaultdict(list)
-    for change in sorted(gate.changes, key=lambda one: not one.steady):
+    for change in sorted(gate.changes, key=lambda change: not change.steady):
         by_item[change.id].append(change)
-    entries = [(own[0].steady, _changed(own, gate, brief)) for own in by_item.values()]
+    entries = [
+        (changes[0].steady, _change_entry(changes, gate, brief)) for changes in by_item.values()
+    ]
     if brief and entries:
         shown = at_most([entry for _, entry in entries], _MOST_IN_BRIEF, brief=True)
         yield Section(f"Changed items ({len(entries):,})", shown)
     if not brief and (real := [entry for steady, entry in entries if steady]):
         yield Section(f"Changed items ({len(real):,})", at_most(real, _MOST_SHOWN), folded=False)
     if not brief:
-        yield from _varying([entry for steady, entry in entries if not steady])
+        yield from _varying_section([entry for steady, entry in entries if not steady])
 
 
-def _changed(changes: list[Change], gate: Gate, brief: bool) -> Entry:
-    """Of one item. Each field is shown for the first condition in which it changed."""
+def _change_entry(changes: list[Change], gate: Gate, brief: bool) -> Entry:
+    """Return one item's entry, with each field as in the first condition that changed it."""
 
     def side(topic: str, labels: list[str], rationale: str | None) -> Point:
         text = labels[0] if len(set(labels)) == 1 else f"{', '.join(labels)} (pass by pass)"
         return Point(topic, text + (f": “{rationale}”" if rationale and not brief else ""))
 
-    fields = {one.field: one for one in reversed(changes)}
+    fields = {change.field: change for change in reversed(changes)}
     has_fields, points = any(len(pair.fields) > 1 for pair in gate.pairs), list[Point]()
-    for one in reversed(fields.values()):
+    for change in reversed(fields.values()):
         if has_fields:
-            points.append(Point("Field", one.field))
-        points += _reference(one.reference)
-        points.append(side("Before", one.before, one.before_rationale))
-        points.append(side("After", one.after, one.after_rationale))
-    first, conditions = changes[0], len({one.condition for one in changes})
+            points.append(Point("Field", change.field))
+        points += _reference(change.reference)
+        points.append(side("Before", change.before, change.before_rationale))
+        points.append(side("After", change.after, change.after_rationale))
+    first, conditions = changes[0], len({change.condition for change in changes})
     title = f"Item {first.id}"
     if len(gate.pairs) > 1:
         title += f", in {first.condition}"

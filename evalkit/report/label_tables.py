@@ -8,7 +8,7 @@ from evalkit.analysis.stats.agreement import Agreement
 from evalkit.report.columns import (
     CONDITION,
     Column,
-    Words,
+    TextColumn,
     condition_columns,
     count,
     share,
@@ -23,6 +23,7 @@ _WIDEST_MATRIX = 8
 
 
 def _same(agreement: Agreement | None) -> str | None:
+    """Format agreement as "same/all", counting missing items among all."""
     if agreement is None:
         return None
     return f"{agreement.same:,}/{agreement.same + agreement.different + agreement.missing:,}"
@@ -33,10 +34,10 @@ def _score(value: float | None) -> str | None:
 
 
 def _fields(conditions: list[ClassificationFigures]) -> Iterator[Section]:
-    rows = [(c, name, own) for c in conditions for name, own in c.fields.items()]
+    rows = [(c, name, field) for c in conditions for name, field in c.fields.items()]
     naming = condition_columns(lambda r: r[0].condition)
     columns: list[Column] = [
-        Words("field", lambda r: r[1]),
+        TextColumn("field", lambda r: r[1]),
         ("same", lambda r: _same(r[2].agreement)),
         ("accuracy", lambda r: share(r[2].accuracy)),
         ("95% interval", lambda r: share_span(r[2].accuracy_ci)),
@@ -46,10 +47,14 @@ def _fields(conditions: list[ClassificationFigures]) -> Iterator[Section]:
 
 
 def _each_label(figures: ClassificationFigures) -> Section:
-    rows = [(name, *one) for name, own in figures.fields.items() for one in own.per_label.items()]
+    rows = [
+        (name, label, score)
+        for name, field in figures.fields.items()
+        for label, score in field.per_label.items()
+    ]
     naming = [
-        Words("field", lambda r: r[0] if len(figures.fields) > 1 else None),
-        Words("label", lambda r: r[1]),
+        TextColumn("field", lambda r: r[0] if len(figures.fields) > 1 else None),
+        TextColumn("label", lambda r: r[1]),
     ]
     columns: list[Column] = [
         ("precision", lambda r: share(r[2].precision)),
@@ -68,6 +73,7 @@ def _each_label(figures: ClassificationFigures) -> Section:
 
 
 def label_sections(report: Analysis) -> Iterator[Section]:
+    """Yield the tables of agreement and accuracy: overall, by field, stratum and label."""
     if not (conditions := report.classified):
         return
     columns: list[Column] = [
@@ -116,6 +122,7 @@ def _by_stratum(conditions: list[ClassificationFigures], strata: list[str]) -> l
 
 
 def _confusion(condition: ClassificationFigures) -> Table:
+    """Return the confusion matrix, or the commonest errors where it would be too wide."""
     confusion = condition.confusion
     given = {answer for row in confusion.values() for answer in row}
     answers = [*confusion, *sorted(given - confusion.keys())]

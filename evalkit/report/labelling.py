@@ -21,6 +21,7 @@ _LABELS_SHOWN = 12
 
 
 def labelling_document(job: JobResult, *, brief: bool) -> Document:
+    """Build the document that summarises a labelling job."""
     is_whole = job.valid == job.rows
     rows = counted(job.rows, "row")
     return Document(
@@ -28,17 +29,21 @@ def labelling_document(job: JobResult, *, brief: bool) -> Document:
         opening=Opening(
             f"Labelled {'all ' if is_whole else f'{job.valid:,} of '}{rows} into {job.output}",
             "good" if is_whole and not job.warnings else "unsure" if job.valid else "bad",
-            [Point("", line) for line in _lead(job)],
+            [Point("", line) for line in _summary_lines(job)],
         ),
         banners=[SIMULATED] if job.simulated else [],
         sections=[
             *([] if is_whole else [_left_empty(job)]),
-            *(_shares(field, own, job.valid, brief) for field, own in job.labels.items() if own),
+            *(
+                _label_counts(field, counts, job.valid, brief)
+                for field, counts in job.labels.items()
+                if counts
+            ),
         ],
     )
 
 
-def _lead(job: JobResult) -> Iterator[str]:
+def _summary_lines(job: JobResult) -> Iterator[str]:
     yield f"By {job.condition}, in {counted(job.requests, 'request')}."
     took = f"It took {duration(job.spent_s)}"
     if job.spent_s and job.valid:
@@ -51,7 +56,7 @@ def _lead(job: JobResult) -> Iterator[str]:
     if job.cost is not None:
         yield f"It cost {figure(job.cost)} {IN_YOUR_CURRENCY}."
     yield f"Added the columns {', '.join(job.added_columns)}."
-    yield from (f"Warning: {sentence(one)}" for one in job.warnings)
+    yield from (f"Warning: {sentence(warning)}" for warning in job.warnings)
     yield from job.notes
     if job.outcomes.keys() - {"valid", "no_text"}:
         yield "The same command with --resume tries the failed rows again."
@@ -62,11 +67,11 @@ def _lead(job: JobResult) -> Iterator[str]:
 def _left_empty(job: JobResult) -> Section:
     rows = [
         [
-            one.outcome,
-            f"{job.outcomes[one.outcome]:,}",
-            f"row {one.row:,}: {one_line(one.cause, 200)}",
+            example.outcome,
+            f"{job.outcomes[example.outcome]:,}",
+            f"row {example.row:,}: {one_line(example.cause, 200)}",
         ]
-        for one in job.examples
+        for example in job.examples
     ]
     return Section(
         "Left empty",
@@ -75,7 +80,7 @@ def _left_empty(job: JobResult) -> Section:
     )
 
 
-def _shares(field: str, counts: dict[str, int], valid: int, brief: bool) -> Section:
+def _label_counts(field: str, counts: dict[str, int], valid: int, brief: bool) -> Section:
     shown = islice(counts.items(), _LABELS_SHOWN if brief else None)
     rows = [[label, f"{times:,}", percent(times / valid)] for label, times in shown]
     blocks: list[Block] = [Table([field, "rows", "share"], rows, [False, True, True])]

@@ -8,7 +8,10 @@ from evalkit.store.race import LEVEL_PLACEHOLDER, Backend
 
 
 def launch_command(backend: Backend, load: Load) -> str:
-    """For a POSIX shell. A variable whose value was masked must be set in it."""
+    """Return the POSIX shell command that starts a backend's server for a load.
+
+    A variable whose value was masked is read from that shell, and must be set in it.
+    """
 
     def filled(value: object) -> str:
         return shlex.quote(str(value).replace(LEVEL_PLACEHOLDER, str(load.concurrency)))

@@ -17,10 +17,11 @@ def _escaped(text: str) -> str:
 
 
 def as_markdown(document: Document) -> str:
+    """Render a document as Markdown, with all markup in its texts escaped."""
     parts = [f"# {_escaped(document.opening.headline)}"]
     parts += [f"> **{_escaped(banner)}**" for banner in document.banners]
     parts += map(_point, document.opening.points)
-    for section in document.written_sections:
+    for section in document.text_sections:
         parts += [f"## {_escaped(section.title)}", *map(_block, section.blocks)]
     return "\n\n".join(parts) + "\n"
 
@@ -49,7 +50,7 @@ def _block(block: Block) -> str:
             if quoted:
                 quoted.append("")
             lines = [f"- {_escaped(line)}" for line in block.lines if line.strip()]
-            lines += [f"- {_point(one)}" for one in block.points]
+            lines += [f"- {_point(point)}" for point in block.points]
             code = ["", _block(Code(block.code))] if block.code else []
             return "\n".join([f"**{_escaped(block.title)}**", "", *quoted, *lines, *code])
         case Table():

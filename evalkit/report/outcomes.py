@@ -1,10 +1,10 @@
-"""What became of the requests that gave no valid answer, with an example of each kind."""
+"""The section on requests that gave no valid answer, with an example of each outcome."""
 
 from collections.abc import Iterator
 
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.model import Analysis, InvalidAnswer
-from evalkit.report.columns import CONDITION, WORKLOAD, Words, table
+from evalkit.report.columns import CONDITION, WORKLOAD, TextColumn, table
 from evalkit.report.document import Entry, Point, Section, at_most
 from evalkit.report.words.outcomes import REMEDIES
 from evalkit.task.answers import OUTCOMES
@@ -13,9 +13,10 @@ _MOST_EXAMPLES = 40
 
 
 def outcome_sections(report: Analysis) -> Iterator[Section]:
+    """Yield the section on failures, if there were any."""
     if report.examples:
-        rows = table(report.conditions, [WORKLOAD, *CONDITION], [Words("outcomes", _tally)])
-        examples = at_most([_entry(one) for one in report.examples], _MOST_EXAMPLES)
+        rows = table(report.conditions, [WORKLOAD, *CONDITION], [TextColumn("outcomes", _tally)])
+        examples = at_most([_entry(example) for example in report.examples], _MOST_EXAMPLES)
         yield Section("Failures, with an example of each", [*examples, rows])
 
 
@@ -30,5 +31,5 @@ def _entry(example: InvalidAnswer) -> Entry:
     return Entry(
         f"{example.outcome} from {example.condition.setup}, item {example.id}",
         quote=example.excerpt or None,
-        points=[one for one in points if one.text],
+        points=[point for point in points if point.text],
     )

@@ -3,12 +3,13 @@
 import jinja2
 from markupsafe import Markup
 
-from evalkit.report.charts.chart import drawn
+from evalkit.report.charts.chart import inline_svg
 from evalkit.report.document import Document
 from evalkit.text import printable
 
 
 def as_html(document: Document) -> str:
+    """Render a document as a self-contained HTML page."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("evalkit.report", "templates"),
         autoescape=True,
@@ -18,5 +19,5 @@ def as_html(document: Document) -> str:
     )
     environment.filters["kind"] = lambda block: type(block).__name__
     # Vega escapes every text that it draws.
-    environment.filters["drawn"] = lambda part: Markup(drawn(part))
+    environment.filters["inline_svg"] = lambda part: Markup(inline_svg(part))
     return environment.get_template("page.html").render(document=document)

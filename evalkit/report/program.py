@@ -1,4 +1,4 @@
-"""The measured request as a whole program. What came from a run enters it only as literals."""
+"""Export of the measured request as a Python program. A run's data enters it only as literals."""
 
 import re
 from importlib.resources import files
@@ -15,23 +15,25 @@ from evalkit.store.sdk import sdk_arguments, sdk_base_url
 
 
 class _Code(str):
-    """Stands in a literal as an expression."""
+    """Python source that `repr` leaves unquoted, so that a literal can hold an expression."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
 class _Variables:
-    """A run keeps no secret, so the program reads each from the environment."""
+    """The environment variables from which the program reads the secrets that a run masks."""
 
     def __init__(self) -> None:
         self.names: list[str] = []
 
     def named(self, name: str) -> _Code:
+        """Record a variable, and return the expression that reads it."""
         self.names.append(name)
         return _Code(f"os.environ[{name!r}]")
 
     def unmasked(self, value: Any, name: str) -> Any:
+        """Replace each masked string in a value with a variable named after its path."""
         if isinstance(value, dict):
             return {key: self.unmasked(inner, f"{name}_{key}") for key, inner in value.items()}
         if isinstance(value, list):
@@ -42,6 +44,7 @@ class _Variables:
 
 
 def request_view(measured: MeasuredRequest) -> dict[str, Any]:
+    """Return the JSON form of the measured request, including the program."""
     request = measured.sent
     view = {"api": request.api, "url": request.url, "body": request.body}
     view["template"] = measured.variant.task.template
@@ -54,6 +57,7 @@ def request_view(measured: MeasuredRequest) -> dict[str, Any]:
 
 
 def program(measured: MeasuredRequest) -> str:
+    """Return the source of a program that labels items with the measured request."""
     request, backend, variant = measured.sent, measured.backend, measured.variant
     variables, code = _Variables(), variant.shape.code()
     body = request.body | {
@@ -63,9 +67,9 @@ def program(measured: MeasuredRequest) -> str:
     item_at = len(messages) - (2 if variant.first_request.prefill else 1)
     item_message = {"role": "user", "content": _Code(code.message)}
     body["messages"] = [_Code("*OPENING"), item_message, *messages[item_at + 1 :]]
-    schema = _lift_schema(body, _Code(code.schema))
+    schema = _extract_schema(body, _Code(code.schema))
     is_openai = request.api == "openai"
-    client = _client(backend, URL(request.url), variables, is_openai=is_openai)
+    client = _client_arguments(backend, URL(request.url), variables, is_openai=is_openai)
     source = files(__package__).joinpath("program.py.jinja").read_text(encoding="utf-8")
     templates = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
     templates.filters["literal"] = lambda value: pformat(value, width=88, sort_dicts=False)
@@ -87,21 +91,22 @@ def program(measured: MeasuredRequest) -> str:
     )
 
 
-def _lift_schema(body: dict[str, Any], stand_in: _Code) -> Any:
-    """Returns the schema, and leaves an expression in its place."""
+def _extract_schema(body: dict[str, Any], expression: _Code) -> Any:
+    """Replace the JSON schema in a request body with an expression, and return it."""
     if "format" in body:
-        schema, body["format"] = body["format"], stand_in
+        schema, body["format"] = body["format"], expression
         return schema
     whole = body.get("response_format", {})
     if "schema" not in (named := whole.get("json_schema", {})):
         return None
-    body["response_format"] = whole | {"json_schema": named | {"schema": stand_in}}
+    body["response_format"] = whole | {"json_schema": named | {"schema": expression}}
     return named["schema"]
 
 
-def _client(
+def _client_arguments(
     backend: Backend, url: URL, variables: _Variables, *, is_openai: bool
 ) -> dict[str, Any]:
+    """Return the keyword arguments of the program's HTTP or OpenAI client."""
     plain = str(url.with_query(None))
     address = sdk_base_url(plain) if is_openai else plain.removesuffix("/api/chat")
     headers = variables.unmasked(backend.headers, "header")

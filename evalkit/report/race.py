@@ -1,11 +1,11 @@
-"""A report as a document: the answer first, then the evidence, then what was run."""
+"""A race's report as a document: the recommendation, then the evidence, then what was run."""
 
 from collections.abc import Iterable, Iterator
 
 from evalkit.analysis.decide.decision import Decision
 from evalkit.analysis.model import Analysis, BackendSummary, RunSummary
 from evalkit.report.charts.chart import Chart
-from evalkit.report.charts.race import frontier_of, further_charts
+from evalkit.report.charts.race import frontier_charts, further_charts
 from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Paragraph, Section
 from evalkit.report.findings import finding_sections
 from evalkit.report.items import flip_sections
@@ -23,6 +23,7 @@ from evalkit.text import counted, figure, sentence
 
 
 def report_document(report: Analysis, *, brief: bool) -> Document:
+    """Build the document of a race or a study. `brief` keeps it to about one screen."""
     banners = [SIMULATED] if report.simulated else []
     if report.study:
         banners.append(f"PUBLISHED figures, not measured here. Credit: {report.study.credit}")
@@ -50,7 +51,7 @@ def _in_brief(report: Analysis) -> Iterator[Section]:
 
 
 def _in_full(report: Analysis) -> Iterator[Section]:
-    yield from chart_section("At a glance", frontier_of(report), folded=False)
+    yield from chart_section("At a glance", frontier_charts(report), folded=False)
     yield from setup_sections(report, brief=False)
     yield from _findings(report, brief=False)
     yield from launch_sections(report.decision)
@@ -65,14 +66,15 @@ def _in_full(report: Analysis) -> Iterator[Section]:
 
 
 def chart_section(title: str, charts: Iterable[Chart], *, folded: bool) -> Iterator[Section]:
+    """Yield an HTML-only section of charts, if there are any."""
     if blocks := list(charts):
-        yield Section(title, blocks, folded, only_on_a_page=True)
+        yield Section(title, blocks, folded, html_only=True)
 
 
 def program_sections(decision: Decision | None) -> Iterator[Section]:
     """Yield the section with a program that sends the chosen request, if one was measured."""
     if decision and decision.request:
-        yield Section("The request to send", [Code(program(decision.request))], only_on_a_page=True)
+        yield Section("The request to send", [Code(program(decision.request))], html_only=True)
 
 
 def launch_sections(decision: Decision | None) -> Iterator[Section]:

@@ -1,9 +1,9 @@
-"""What `check` found, as a document."""
+"""The result of `evalkit check` as a document."""
 
 from typing import Any
 
 from evalkit.analysis.readiness import CheckResult
-from evalkit.report.columns import Column, Words, number, table
+from evalkit.report.columns import Column, TextColumn, number, table
 from evalkit.report.document import SIMULATED, Document, Opening, Point, Section
 from evalkit.report.findings import finding_sections
 from evalkit.report.words.names import IN_YOUR_CURRENCY, from_to
@@ -11,17 +11,20 @@ from evalkit.text import counted, duration_range, figure, sentence
 
 
 def readiness_document(result: CheckResult, *, brief: bool) -> Document:
-    def known(field: str) -> Any:
-        return lambda one: one.identity and str(getattr(one.identity, field) or "")
+    """Build the document of a check: the estimates, the findings and the backends."""
 
+    def identity_field(field: str) -> Any:
+        return lambda backend: backend.identity and str(getattr(backend.identity, field) or "")
+
+    naming = [TextColumn("backend", lambda backend: backend.name)]
     columns: list[Column] = [
-        Words("usable", lambda b: "yes" if b.usable else "no"),
-        *(Words(field, known(field)) for field in ("engine", "version", "model")),
-        *((field, known(field)) for field in ("slots", "context")),
-        ("start, s", lambda b: number(b.startup_s)),
-        ("request, s", lambda b: number(b.latency_s)),
+        TextColumn("usable", lambda backend: "yes" if backend.usable else "no"),
+        *(TextColumn(field, identity_field(field)) for field in ("engine", "version", "model")),
+        *((field, identity_field(field)) for field in ("slots", "context")),
+        ("start, s", lambda backend: number(backend.startup_s)),
+        ("request, s", lambda backend: number(backend.latency_s)),
     ]
-    usable = sum(one.usable for one in result.backends)
+    usable = sum(backend.usable for backend in result.backends)
     lead = [f"Warning: {sentence(warning)}" for warning in result.warnings]
     if result.estimated_s:
         size = f"{counted(result.conditions or 0, 'condition')} in "
@@ -29,7 +32,9 @@ def readiness_document(result: CheckResult, *, brief: bool) -> Document:
         lead.insert(
             0, f"The race has {size}, and should take {duration_range(*result.estimated_s)}."
         )
-    elif untimed := [one.name for one in result.backends if one.usable and one.latency_s is None]:
+    elif untimed := [
+        backend.name for backend in result.backends if backend.usable and backend.latency_s is None
+    ]:
         lead.insert(0, f"No estimate of the race's duration: no item was timed on {untimed[0]}.")
     elif usable:
         lead.insert(0, "No estimate of the race's duration: its loads are yet to be searched for.")
@@ -37,7 +42,9 @@ def readiness_document(result: CheckResult, *, brief: bool) -> Document:
         amount = from_to(*map(figure, cost))
         lead.insert(1, f"It should cost {amount}, filler included, {IN_YOUR_CURRENCY}.")
     elif unknown := [
-        one.name for one in result.backends if one.priced and one.usable and not one.estimated_cost
+        backend.name
+        for backend in result.backends
+        if backend.priced and backend.usable and not backend.estimated_cost
     ]:
         cause = f"{unknown[0]} counted no tokens" if result.estimated_s else "it needs the duration"
         lead.insert(1, f"No estimate of its cost: {cause}.")
@@ -51,10 +58,6 @@ def readiness_document(result: CheckResult, *, brief: bool) -> Document:
         else Opening(headline, "unsure", points),
         sections=[
             *finding_sections(result.findings, brief=False),
-            Section(
-                "Backends",
-                [table(result.backends, [Words("backend", lambda b: b.name)], columns)],
-                folded=False,
-            ),
+            Section("Backends", [table(result.backends, naming, columns)], folded=False),
         ],
     )

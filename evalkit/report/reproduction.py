@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evalkit.analysis.studies.reproduction import Reproduction
-from evalkit.report.columns import Column, Words, table
+from evalkit.report.columns import Column, TextColumn, table
 from evalkit.report.document import SIMULATED, Document, Section
 from evalkit.report.findings import finding_sections
 from evalkit.report.gate import gate_sections
@@ -11,6 +11,7 @@ from evalkit.report.words import reproduction as words
 
 
 def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
+    """Build the document of a reproduction."""
     banners = []
     if result.simulated:
         banners.append(f"{SIMULATED} This tests the instrument and reproduces nothing.")
@@ -28,13 +29,13 @@ def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
 def _sections(result: Reproduction, brief: bool) -> Iterator[Section]:
     yield from finding_sections(result.measured.findings, (), brief=brief)
     columns: list[Column] = [
-        Words("claim", lambda c: words.CLAIMS.get(c.kind, c.kind)),
+        TextColumn("claim", lambda c: words.CLAIMS.get(c.kind, c.kind)),
         ("published" if result.study else "original", lambda c: words.shown(c, c.published)),
         ("measured", lambda c: words.shown(c, c.measured)),
-        Words("verdict", lambda c: c.verdict.replace("_", " ")),
+        TextColumn("verdict", lambda c: c.verdict.replace("_", " ")),
     ]
-    if claims := [one for one in result.claims if not brief or one.verdict != "holds"]:
-        rows = table(claims, [Words("about", words.subject)], columns)
+    if claims := [claim for claim in result.claims if not brief or claim.verdict != "holds"]:
+        rows = table(claims, [TextColumn("about", words.subject)], columns)
         title = "Claims that failed or were not measured" if brief else "Claims"
         yield Section(title, [rows], folded=False)
     if result.gate:

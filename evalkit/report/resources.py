@@ -1,13 +1,23 @@
-"""A report's tables of tokens, and of what the servers used."""
+"""A report's tables of token counts and of the servers' resource use."""
 
 from collections.abc import Iterator
 
 from evalkit.analysis.model import Analysis
-from evalkit.report.columns import CONDITION, WORKLOAD, Column, Words, count, number, share, table
+from evalkit.report.columns import (
+    CONDITION,
+    WORKLOAD,
+    Column,
+    TextColumn,
+    count,
+    number,
+    share,
+    table,
+)
 from evalkit.report.document import Section
 
 
 def resource_sections(report: Analysis) -> Iterator[Section]:
+    """Yield the tables of tokens and resources, where anything was measured."""
     tokens: list[Column] = [
         ("prompt tokens/s", lambda c: number(c.prompt_tokens_per_s)),
         ("output tokens/s", lambda c: number(c.output_tokens_per_s)),
@@ -25,7 +35,7 @@ def resource_sections(report: Analysis) -> Iterator[Section]:
     ]
     resources: list[Column] = [
         ("GPU GiB", lambda c: number(c.gpu_gib)),
-        Words("used by", lambda c: c.gpu_memory_of),
+        TextColumn("used by", lambda c: c.gpu_memory_of),
         ("GPU busy", lambda c: share(c.gpu_busy)),
         ("GPU watts", lambda c: number(c.gpu_watts)),
         ("items/Wh", lambda c: number(getattr(c, "valid_per_wh", None))),

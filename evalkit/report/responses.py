@@ -1,4 +1,4 @@
-"""`report --responses`: every scored request, in any format."""
+"""The output of `report --responses`: every scored request, in any format."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,15 +19,16 @@ from evalkit.text import counted
 
 
 def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
+    """Yield a row for each scored answer to an item, with its condition and timings."""
     for backend in score_together(runs):
         references = backend.run.panel.references if backend.run.panel else {}
         texts = {item.id: item.text for item in items_by_id(backend.run)}
         settings = {backend.name: backend.setting} if backend.setting else {}
-        for one in backend.passes:
-            where = condition_keys(one.condition, settings) | {"pass": one.round}
-            if isinstance(one.variant, DecodeVariant):
-                where["target_prompt_tokens"] = one.variant.prompt_tokens
-            for result in one.results:
+        for scored_pass in backend.passes:
+            where = condition_keys(scored_pass.condition, settings) | {"pass": scored_pass.round}
+            if isinstance(scored_pass.variant, DecodeVariant):
+                where["target_prompt_tokens"] = scored_pass.variant.prompt_tokens
+            for result in scored_pass.results:
                 response, timed = result.response, result.timed
                 yield where | {
                     **({"phase": response.phase} if response.phase else {}),
@@ -41,7 +42,7 @@ def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
                     "status": response.status,
                     "finish_reason": response.finish_reason,
                     "sent_s": timed.sent_s,
-                    "late_s": timed.late_s if one.condition.load.rate else None,
+                    "late_s": timed.late_s if scored_pass.condition.load.rate else None,
                     "ttft_s": timed.first_token_s,
                     "first_answer_s": timed.first_answer_s,
                     "latency_s": timed.latency_s,
@@ -56,6 +57,7 @@ def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
 
 
 def render_responses(rows: Iterable[dict[str, Any]], format: str) -> str:
+    """Render the rows as `json`, `csv`, `text`, `md` or `html`."""
     if format == "json":
         return "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n"
     if format == "csv":
@@ -77,9 +79,9 @@ def _document(rows: Iterable[dict[str, Any]]) -> Document:
         }
         known = "; ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
         setup = " ".join(
-            str(one)
-            for one in (row["backend"], row["setting"], row["variant"])
-            if one and one != DEFAULT_VARIANT
+            str(part)
+            for part in (row["backend"], row["setting"], row["variant"])
+            if part and part != DEFAULT_VARIANT
         )
         load = Load(row["concurrency"] or 0, row["arrival_rate"] or 0)
         where = f"{setup} {load.short}, pass {row['pass']}"

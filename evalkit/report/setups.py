@@ -1,4 +1,4 @@
-"""The table that a decision rests on: each setup at its best load."""
+"""The report's main table: each setup at its best load."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ from evalkit.analysis.decide.model import Judged
 from evalkit.analysis.model import Analysis
 from evalkit.report.columns import (
     Column,
-    Words,
+    TextColumn,
     column_notes,
     condition_columns,
     number,
@@ -42,27 +42,27 @@ _LEADS = {
 
 
 def setup_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
-    """In brief, a lone setup shows all its loads."""
+    """Yield the table of setups. In brief, a single setup is shown at all its loads."""
     if report.kind == "decode" and report.conditions and brief:
-        fastest_last = sorted(report.decoded, key=lambda one: one.rate or 0)
-        best = {one.condition.setup: one for one in fastest_last}
-        kept = [one for one in report.decoded if one is best[one.condition.setup]]
+        fastest_last = sorted(report.decoded, key=lambda figures: figures.rate or 0)
+        best = {figures.condition.setup: figures for figures in fastest_last}
+        kept = [figures for figures in report.decoded if figures is best[figures.condition.setup]]
         yield decode_section(kept if len(best) > 1 else report.decoded, brief=True)
     elif len(report.setups) > 1:
-        yield _each_at_its_best(report, brief)
+        yield _best_load_section(report, brief)
     elif report.setups and brief:
         yield speed_section(report, brief=True)
 
 
-def _each_at_its_best(report: Analysis, brief: bool) -> Section:
+def _best_load_section(report: Analysis, brief: bool) -> Section:
     best = recommended(report)
 
-    def verdict(one: Judged) -> str | None:
-        if one.violations:
-            return _RULED_OUT[one.violations[0].kind]
-        if lead := one.lead_over_it:
+    def verdict(judged: Judged) -> str | None:
+        if judged.violations:
+            return _RULED_OUT[judged.violations[0].kind]
+        if lead := judged.lead_over_it:
             return _LEADS[lead.verdict] if lead.interval else None
-        if one.figures is not best or not report.decision:
+        if judged.figures is not best or not report.decision:
             return None
         return "not yet confirmed" if report.decision.is_provisional else "use this"
 
@@ -76,10 +76,12 @@ def _each_at_its_best(report: Analysis, brief: bool) -> Section:
         ("right", lambda s: share(s.figures.accuracy)),
         ("valid", lambda s: None if brief else share(s.figures.valid_share)),
         ("cost/1,000", lambda s: number(s.figures.cost_per_1000)),
-        Words("verdict", verdict),
+        TextColumn("verdict", verdict),
     ]
-    naming = condition_columns(lambda one: one.figures.condition, () if brief else report.setups)
-    chosen = next((one for one in report.setups if one.figures is best), None)
+    naming = condition_columns(
+        lambda judged: judged.figures.condition, () if brief else report.setups
+    )
+    chosen = next((judged for judged in report.setups if judged.figures is best), None)
     rows = table(report.setups, naming, columns, chosen)
     notes = {
         "p95, s": "95% of answers came within p95.",

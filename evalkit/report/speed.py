@@ -1,4 +1,4 @@
-"""A report's tables of speed: every condition, the comparisons, and what load gains."""
+"""A report's tables of speed: every condition, pairwise comparisons, and scaling with load."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +8,7 @@ from evalkit.report.columns import (
     CONDITION,
     WORKLOAD,
     Column,
-    Words,
+    TextColumn,
     number,
     share,
     share_span,
@@ -33,10 +33,12 @@ _MOST_COMPARISONS = 200
 
 
 def recommended(report: Analysis) -> Figures | None:
+    """Return the figures of the recommended condition, if there is one."""
     return report.recommendation.best if report.recommendation else None
 
 
 def speed_sections(report: Analysis) -> Iterator[Section]:
+    """Yield the sections on speed, scaling and comparisons that have data."""
     if report.conditions:
         yield decode_section(report.decoded) if report.kind == "decode" else speed_section(report)
     if any(series.steps for series in report.scaling):
@@ -46,6 +48,7 @@ def speed_sections(report: Analysis) -> Iterator[Section]:
 
 
 def speed_section(report: Analysis, *, brief: bool = False) -> Section:
+    """Return the table of every classification condition's rate and latency."""
     if report.under_arrivals:
         return _live_traffic(report, brief)
     columns: list[Column] = [
@@ -68,7 +71,7 @@ def speed_section(report: Analysis, *, brief: bool = False) -> Section:
             if baseline
             else "The baseline was not measured."
         )
-    if not report.published and not all(one.valid_per_s_ci for one in report.classified):
+    if not report.published and not all(figures.valid_per_s_ci for figures in report.classified):
         note += " An interval takes at least two passes with valid answers."
     rows = table(report.conditions, CONDITION, columns, recommended(report))
     return Section(
@@ -85,7 +88,7 @@ def _live_traffic(report: Analysis, brief: bool) -> Section:
     columns: list[Column] = [
         ("on time", lambda c: share(c.on_time_share)),
         ("bounds", lambda c: share_span(c.on_time_share_ci)),
-        Words("holds", holds),
+        TextColumn("holds", holds),
         ("items/s", lambda c: None if brief else number(c.valid_per_s)),
         ("valid", lambda c: f"{c.valid:,}/{c.attempted:,}"),
         ("median, s", lambda c: number(c.latency_p50_s)),
@@ -106,9 +109,10 @@ def _live_traffic(report: Analysis, brief: bool) -> Section:
 
 
 def decode_section(conditions: Sequence[DecodeFigures], *, brief: bool = False) -> Section:
+    """Return the table of token rates for decode conditions."""
     naming = [
         WORKLOAD,
-        Words("backend", lambda c: c.backend),
+        TextColumn("backend", lambda c: c.backend),
         ("users", lambda c: str(c.concurrency)),
     ]
     columns: list[Column] = [
@@ -131,28 +135,33 @@ def decode_section(conditions: Sequence[DecodeFigures], *, brief: bool = False) 
 
 
 def _comparisons(report: Analysis) -> Section:
-    def verdict(one: Comparison) -> str:
-        return one.verdict + (f"; needs {one.repeats_needed} repeats" if one.repeats_needed else "")
+    def verdict(comparison: Comparison) -> str:
+        needed = comparison.repeats_needed
+        return f"{comparison.verdict}; needs {needed} repeats" if needed else comparison.verdict
 
     naming = [
         WORKLOAD,
-        Words("setup", lambda c: str(c.a.setup)),
+        TextColumn("setup", lambda c: str(c.a.setup)),
         ("concurrency", lambda c: str(c.a.concurrency)),
     ]
     columns: list[Column] = [
-        Words("against", lambda c: str(c.b.setup)),
+        TextColumn("against", lambda c: str(c.b.setup)),
         ("times its rate", lambda c: number(c.ratio)),
         ("95% interval", lambda c: span(c.ratio_ci)),
-        Words("verdict", verdict),
+        TextColumn("verdict", verdict),
     ]
     note = "Faster, slower and tie need the whole interval beyond, or inside, a margin of 5%."
     shown = report.comparisons
-    if not any(one.ratio_ci for one in shown):
+    if not any(comparison.ratio_ci for comparison in shown):
         columns.pop()
         note = "Single figures have no interval, so every verdict is inconclusive."
     if len(shown) > _MOST_COMPARISONS:
         best = (recommended(report) or report.conditions[0]).backend
-        shown = [one for one in shown if best in (one.a.backend, one.b.backend)] or shown
+        shown = [
+            comparison
+            for comparison in shown
+            if best in (comparison.a.backend, comparison.b.backend)
+        ] or shown
         note += f" These are the comparisons with {best}; the JSON has every pair."
     if len(report.runs) > 1:
         note += " Separate runs were not interleaved: drift between them counts as a difference."
@@ -162,7 +171,10 @@ def _comparisons(report: Analysis) -> Section:
 
 
 def _scaling(report: Analysis) -> Section:
-    rates = {(one.condition.setup, one.concurrency): one.rate for one in report.conditions}
+    rates = {
+        (figures.condition.setup, figures.concurrency): figures.rate
+        for figures in report.conditions
+    }
 
     def stretch(series: Scaling, kind: str, low: int, high: int) -> str:
         before, after = rates[series.setup, low], rates[series.setup, high]
@@ -171,14 +183,14 @@ def _scaling(report: Analysis) -> Section:
 
     columns: list[Column] = [
         ("enough", lambda s: s.knee and str(s.knee)),
-        Words(
+        TextColumn(
             "its rate, as concurrency rises",
-            lambda s: "; ".join(stretch(s, *one) for one in s.stretches()),
+            lambda s: "; ".join(stretch(s, *steps) for steps in s.stretches()),
         ),
-        Words("limited by", lambda s: _LIMITS.get(s.limited_by)),
+        TextColumn("limited by", lambda s: _LIMITS.get(s.limited_by)),
     ]
-    naming = [WORKLOAD, Words("setup", lambda s: str(s.setup))]
-    rows = table([one for one in report.scaling if one.steps], naming, columns)
+    naming = [WORKLOAD, TextColumn("setup", lambda s: str(s.setup))]
+    rows = table([series for series in report.scaling if series.steps], naming, columns)
     note = (
         "Enough is the lowest concurrency that gives 90% of the best rate, if a higher was tried."
     )

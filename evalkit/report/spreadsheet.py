@@ -1,4 +1,4 @@
-"""Rows as CSV that a spreadsheet shows and never evaluates."""
+"""Results as flat rows, and as CSV whose cells a spreadsheet never evaluates as formulas."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ _NOT_FLAT = ("confusion", "pass_rates")
 
 
 def condition_rows(report: Analysis) -> list[dict[str, Any]]:
-    """One flat row for each condition, with the same columns whatever was measured."""
+    """Return a flat row for each condition, all with the same columns."""
     records = []
     for condition in report.conditions:
         figures = view(condition, settings_of(report) or {})
@@ -30,18 +30,22 @@ def condition_rows(report: Analysis) -> list[dict[str, Any]]:
 
 
 def flat_rows(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [dict(_flattened(one | {"setting": _as_text(one["setting"])})) for one in records]
+    """Flatten JSON records into rows of scalars, with each setting as JSON text."""
+    return [
+        dict(_flattened(record | {"setting": _as_text(record["setting"])})) for record in records
+    ]
 
 
 def label_rows(report: Analysis) -> list[dict[str, Any]]:
+    """Return a row of precision and recall for each condition, field and label."""
     rows = []
     for figures in report.classified:
         where = condition_keys(figures.condition, settings_of(report) or {})
         where["setting"] = _as_text(where["setting"])
-        for field, own in figures.fields.items():
+        for field, field_figures in figures.fields.items():
             rows += [
                 where | {"field": field, "label": label} | view(score)
-                for label, score in own.per_label.items()
+                for label, score in field_figures.per_label.items()
             ]
     return rows
 
@@ -51,6 +55,7 @@ def _as_text(setting: dict[str, Any]) -> str:
 
 
 def _flattened(figures: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield nested figures as columns, joining keys with underscores."""
     for key, value in figures.items():
         if key.endswith("_ci"):
             value = dict(zip(("low", "high"), value or (None, None), strict=True))
@@ -71,6 +76,7 @@ def _cell(value: object) -> object:
 
 
 def as_csv(rows: Iterable[Mapping[str, Any]]) -> str:
+    """Return rows as CSV, with the first row's keys as the header."""
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
     for index, row in enumerate(rows):

@@ -23,6 +23,7 @@ def _text(content: str, style: str = "") -> Text:
 
 
 def as_text(document: Document, *, width: int = WIDTH, colour: bool = False) -> str:
+    """Render a document as wrapped text, with ANSI styles if `colour` is set."""
     output = io.StringIO()
     console = Console(
         file=output,
@@ -35,7 +36,7 @@ def as_text(document: Document, *, width: int = WIDTH, colour: bool = False) -> 
         console.print(_text(banner, "bold yellow"))
     console.print(_text(document.opening.headline, _STYLES[document.opening.tone]))
     _print_points(console, document.opening.points)
-    for section in document.written_sections:
+    for section in document.text_sections:
         console.print()
         console.print(_text(section.title, "bold underline"))
         for block in section.blocks:
@@ -48,7 +49,7 @@ def as_text(document: Document, *, width: int = WIDTH, colour: bool = False) -> 
 
 def _print_points(console: Console, points: Sequence[Point], margin: int = 0) -> None:
     width = min(
-        max((cell_len(one_line(one.topic)) for one in points), default=0), console.width // 4
+        max((cell_len(one_line(point.topic)) for point in points), default=0), console.width // 4
     )
     for topic, text, is_command in points:
         if is_command:  # not folded, so that it can be copied
@@ -93,7 +94,10 @@ def _print_block(console: Console, block: Block) -> None:
 
 
 def _split_to_fit(table: Table, width: int) -> list[Table]:
-    """A figure is never folded: columns that do not fit go below, beside the naming ones again."""
+    """Split a table by columns to fit the width, repeating the naming columns in each part.
+
+    That way a figure is never wrapped.
+    """
     widths = [
         max(Text(one_line(cell)).cell_len for cell in column)
         for column in zip(table.headings, *table.rows, strict=True)

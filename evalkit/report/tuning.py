@@ -7,8 +7,16 @@ from typing import Any
 from evalkit.analysis.tuning.result import Tuning
 from evalkit.analysis.tuning.verdict import TriedSetup
 from evalkit.report.charts.chart import Chart
-from evalkit.report.charts.frontier import Axes, Role, Trade, frontier_chart
-from evalkit.report.columns import Column, Words, condition_columns, count, number, share, table
+from evalkit.report.charts.frontier import Axes, Role, SetupPoint, frontier_chart
+from evalkit.report.columns import (
+    Column,
+    TextColumn,
+    condition_columns,
+    count,
+    number,
+    share,
+    table,
+)
 from evalkit.report.document import SIMULATED, Document, Paragraph, Section
 from evalkit.report.findings import finding_sections
 from evalkit.report.race import chart_section, launch_sections, program_sections
@@ -25,6 +33,7 @@ _STANDINGS = {
 
 
 def tuning_document(result: Tuning, *, brief: bool) -> Document:
+    """Build the document of a tune."""
     return Document(
         title=f"evalkit tune: {Path(result.run).name}",
         banners=[SIMULATED] if result.simulated else [],
@@ -35,7 +44,7 @@ def tuning_document(result: Tuning, *, brief: bool) -> Document:
 
 def _sections(result: Tuning, brief: bool) -> Iterator[Section]:
     winner = result.outcome.winner
-    tried = sorted(result.outcome.tried, key=lambda one: -one.valid_per_s)
+    tried = sorted(result.outcome.tried, key=lambda setup: -setup.valid_per_s)
     yield from chart_section("At a glance", _charts(result, tried), folded=False)
     if tried:
         yield _every_setup(result, tried, brief)
@@ -53,12 +62,12 @@ def _every_setup(result: Tuning, tried: list[TriedSetup], brief: bool) -> Sectio
         ("changed" if result.facts.aim.keep == "labels" else "lost", lambda t: share(t.changed)),
         ("cost/1,000", lambda t: number(t.cost_per_1000)),
         ("rows", lambda t: f"{count(t.rows)}{'' if t.confirming else '*'}"),
-        Words(
+        TextColumn(
             "verdict",
             lambda t: (_STANDINGS | {"untried": "not checked"}).get(t.standing, t.standing),
         ),
     ]
-    naming = condition_columns(lambda one: one.condition, () if brief else tried)
+    naming = condition_columns(lambda setup: setup.condition, () if brief else tried)
     rows = table(tried, naming, columns, result.outcome.winner)
     note = "* From the search's short trials alone, so its figures are rough."
     notes = [] if all(setup.confirming for setup in tried) else [Paragraph(note, aside=True)]
@@ -68,32 +77,33 @@ def _every_setup(result: Tuning, tried: list[TriedSetup], brief: bool) -> Sectio
 def _charts(result: Tuning, tried: list[TriedSetup]) -> Iterator[Chart]:
     outcome, aim = result.outcome, result.facts.aim
 
-    def role(one: TriedSetup) -> Role:
-        if one is outcome.baseline:
+    def role(setup: TriedSetup) -> Role:
+        if setup is outcome.baseline:
             return "baseline"
-        if one is outcome.winner:
+        if setup is outcome.winner:
             return "chosen"
-        return "ruled out" if one.standing in _STANDINGS else "other"
+        return "ruled out" if setup.standing in _STANDINGS else "other"
 
-    trades = [
-        Trade(
+    setups = [
+        SetupPoint(
             number,
-            str(one.condition.setup),
-            str(one.condition.load),
-            one.valid_per_s,
-            1 - one.changed,
-            role(one),
-            is_fair=one.standing not in _STANDINGS or one.standing == "labels",
+            str(setup.condition.setup),
+            str(setup.condition.load),
+            setup.valid_per_s,
+            1 - setup.changed,
+            role(setup),
+            is_eligible=setup.standing not in _STANDINGS or setup.standing == "labels",
         )
-        for number, one in enumerate(tried, 1)
-        if one.changed is not None and one.valid_per_s
+        for number, setup in enumerate(tried, 1)
+        if setup.changed is not None and setup.valid_per_s
     ]
-    if trades:
+    if setups:
         axes = Axes("rows a second", f"{aim.keep} kept", 1 - aim.tolerance)
-        yield frontier_chart(trades, axes, "SIMULATED" if result.simulated else None)
+        yield frontier_chart(setups, axes, "SIMULATED" if result.simulated else None)
 
 
 def tuning_view(result: Tuning) -> dict[str, Any]:
+    """Return a tune's result as the data that `--json` prints."""
     outcome, facts, winner = result.outcome, result.facts, result.outcome.winner
     failed = [
         backend_keys(name, result.settings)
@@ -109,8 +119,8 @@ def tuning_view(result: Tuning) -> dict[str, Any]:
         "winner": winner,
         "baseline": outcome.baseline,
         "rejected": [
-            {"condition": one.condition, "reason": words.reason(one, facts.aim)}
-            for one in outcome.rejected
+            {"condition": setup.condition, "reason": words.reason(setup, facts.aim)}
+            for setup in outcome.rejected
         ]
         + failed,
         "no_longer_given": result.decision.no_longer_given if result.decision else [],

@@ -1,4 +1,4 @@
-"""Results as the documents that `--json` prints. Every key here is public."""
+"""Results as the data that `--json` prints. Every key here is public."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -23,14 +23,17 @@ from evalkit.store.conditions import Condition
 from evalkit.store.race import Setting
 
 Keys = dict[str, Any]
-_INNER_TO_A_FORECAST = ("unlike_the_panel", "pass_rates")
+_PRIVATE_FORECAST_FIELDS = ("unlike_the_panel", "pass_rates")
 
 
 Settings = Mapping[str, Setting]
 
 
 def backend_keys(name: str, settings: Settings) -> Keys:
-    """Inside, each setting is a backend of its own. Outside, it is its backend and its values."""
+    """Return the public `backend` and `setting` keys for an internal backend name.
+
+    Internally, each setting of a backend is raced as a backend of its own.
+    """
     setting = settings.get(name)
     return {
         "backend": setting.backend if setting else name,
@@ -39,12 +42,13 @@ def backend_keys(name: str, settings: Settings) -> Keys:
 
 
 def condition_keys(condition: Condition, settings: Settings) -> Keys:
-    own = backend_keys(condition.backend, settings)
+    """Return the keys that identify a condition: backend, load, variant and setting."""
+    backend = backend_keys(condition.backend, settings)
     return {
-        "backend": own["backend"],
+        "backend": backend["backend"],
         **_load_keys(condition),
         "variant": condition.variant,
-    } | own
+    } | backend
 
 
 def _load_keys(condition: Condition, prefix: str = "") -> Keys:
@@ -56,21 +60,22 @@ def _load_keys(condition: Condition, prefix: str = "") -> Keys:
 
 
 def settings_of(result: object) -> Settings | None:
+    """Return a result's settings by internal backend name, or None if it has no such list."""
     if isinstance(result, Analysis | CheckResult):
-        return {one.name: one.setting for one in result.backends if one.setting}
+        return {backend.name: backend.setting for backend in result.backends if backend.setting}
     return result.settings if isinstance(result, Gate | JobResult) else None
 
 
 def view(value: Any, settings: Settings = MappingProxyType({})) -> Any:
-    """As plain data. The keys of a `condition` stand among those of what it belongs to."""
+    """Convert a result to plain data, merging each `condition` into the object that holds it."""
     match value:
         case Condition():
             return condition_keys(value, settings)
         case Setting():
             return value.values
         case Scaling(setup=setup):
-            own = backend_keys(setup.backend, settings) | {"variant": setup.variant}
-            return own | view(_fields(value, "setup"), settings)
+            setup_keys = backend_keys(setup.backend, settings) | {"variant": setup.variant}
+            return setup_keys | view(_fields(value, "setup"), settings)
         case Worded(backend=str(name)):
             return view(_fields(value), settings) | backend_keys(name, settings)
         case msgspec.Struct():
@@ -89,7 +94,7 @@ def _fields(value: msgspec.Struct, *hidden: str) -> Keys:
 
 
 def _keys(value: msgspec.Struct) -> Keys:
-    """A struct's fields are its keys, except as listed here."""
+    """Return a struct's public keys: its fields, except as listed here."""
     match value:
         case Analysis() | CheckResult():
             return _fields(value, "setups") | {"findings": worded(value.findings)}
@@ -106,8 +111,8 @@ def _keys(value: msgspec.Struct) -> Keys:
         case GivenLabel():
             return _fields(value) | {
                 "rationale_from": value.rationale_from and short_name(value.rationale_from),
-                "conditions": [short_name(one) for one in value.conditions],
-                "only_sometimes": [short_name(one) for one in value.only_sometimes],
+                "conditions": [short_name(condition) for condition in value.conditions],
+                "only_sometimes": [short_name(condition) for condition in value.only_sometimes],
             }
         case Recommendation():
             return _recommendation(value)
@@ -138,7 +143,7 @@ def decision_keys(decision: Decision) -> Keys:
 
 def _recommendation(choice: Recommendation) -> Keys:
     second, alone = choice.runner_up, choice.single_user
-    queue = [key for key in Forecast.__struct_fields__ if key not in _INNER_TO_A_FORECAST]
+    queue = [key for key in Forecast.__struct_fields__ if key not in _PRIVATE_FORECAST_FIELDS]
     return {
         **decision_keys(choice.decision),
         "reason": recommendation.reason(choice),
@@ -177,9 +182,9 @@ def _gate(result: Gate) -> Keys:
             "noise_known",
             "servers_restarted",
         ),
-        "pairs": [_pair(one, result.rules) for one in result.pairs],
-        "unmeasured": [str(one) for one in result.unmeasured],
-        "differences": [gate.difference(one) for one in result.differences],
+        "pairs": [_pair(pair, result.rules) for pair in result.pairs],
+        "unmeasured": [str(condition) for condition in result.unmeasured],
+        "differences": [gate.difference(difference) for difference in result.differences],
         "notes": list(gate.notes(result)),
         "findings": worded(result.findings),
     }
@@ -216,8 +221,8 @@ def _reproduction(result: Reproduction) -> Keys:
             "models_not_rerun",
         ),
         "claims": [
-            {"kind": one.kind, "subject": reproduction.subject(one)} | _fields(one, "about")
-            for one in result.claims
+            {"kind": claim.kind, "subject": reproduction.subject(claim)} | _fields(claim, "about")
+            for claim in result.claims
         ],
         "notes": list(reproduction.notes(result)),
         "findings": worded(result.measured.findings),

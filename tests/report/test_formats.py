@@ -14,22 +14,22 @@ from evalkit.report.race import report_document
 from evalkit.report.terminal import as_text
 from tests.support.helpers import SCHEMA, labelled, number_of, tool
 
-NASTY = "=1+1 </script><img src=x onerror=alert(1)> \x1b[31m[bold red]|`*_[a](b)\u202e"
+MARKUP = "=1+1 </script><img src=x onerror=alert(1)> \x1b[31m[bold red]|`*_[a](b)\u202e"
 
 
 @pytest.fixture
-def nasty_runs(harness):
-    choices = {"label": {"enum": [NASTY, "positive"]}}
+def markup_runs(harness):
+    choices = {"label": {"enum": [MARKUP, "positive"]}}
     panel = harness.panel(
-        6, text="item {} " + NASTY, schema=SCHEMA | {"properties": SCHEMA["properties"] | choices}
+        6, text="item {} " + MARKUP, schema=SCHEMA | {"properties": SCHEMA["properties"] | choices}
     )
 
     def answering(label):
         return harness.mock(
-            lambda c: c.answer(labelled(label, NASTY + "\ud800") if number_of(c) else NASTY)
+            lambda c: c.answer(labelled(label, MARKUP + "\ud800") if number_of(c) else MARKUP)
         )
 
-    both = {NASTY: answering(NASTY).url, "plain": answering("positive").url}
+    both = {MARKUP: answering(MARKUP).url, "plain": answering("positive").url}
     swapped = dict(zip(both, reversed(both.values()), strict=True))
     return [
         harness.run(backends=b, panel=panel, repeats=2, concurrency=[1, 2]).path
@@ -38,10 +38,10 @@ def nasty_runs(harness):
 
 
 @pytest.mark.parametrize("format", ["text", "md", "html", "json", "csv"])
-def test_text_stays_text(nasty_runs, cli, format):
-    run = nasty_runs[0]
+def test_text_stays_text(markup_runs, cli, format):
+    run = markup_runs[0]
     commands = [["report", run, "--min-valid", 0.5], ["report", run, "--responses"]]
-    for command in commands + ([["gate", *nasty_runs]] if format != "csv" else []):
+    for command in commands + ([["gate", *markup_runs]] if format != "csv" else []):
         out = cli(*command, "--format", format).out
         assert "1+1" in out
         assert not {"\x1b", "\u202e"} & set(out)
@@ -59,17 +59,17 @@ def test_text_stays_text(nasty_runs, cli, format):
             assert "[a](b)" not in out
 
 
-def test_the_page_draws_its_charts_offline_and_fits_a_phone(nasty_runs, tmp_path):
-    evalkit.make_report(nasty_runs[0], min_valid=0.5).save(path := tmp_path / "page.html")
+def test_the_page_draws_its_charts_offline_and_fits_a_phone(markup_runs, tmp_path):
+    evalkit.make_report(markup_runs[0], min_valid=0.5).save(path := tmp_path / "page.html")
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=tool("chromium"), chromium_sandbox=not as_root
         )
         page = browser.new_context(offline=True, viewport={"width": 360, "height": 740}).new_page()
-        trouble, requests = [], []
+        events, requests = [], []
         for name in ("console", "pageerror", "dialog"):
-            page.on(name, lambda event: trouble.append(event))
+            page.on(name, lambda event: events.append(event))
         page.on("request", lambda request: requests.append(request.url))
         page.goto(path.as_uri())
         page.locator("details").evaluate_all("all => all.forEach(node => node.open = true)")
@@ -80,7 +80,7 @@ def test_the_page_draws_its_charts_offline_and_fits_a_phone(nasty_runs, tmp_path
             assert chart.locator(".role-mark :is(path, line)").count() > 0
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         assert page.locator("img, script").count() == 0
-        assert trouble == []
+        assert events == []
         assert requests == [path.as_uri()]
         browser.close()
 

@@ -36,7 +36,7 @@ def test_a_rationale_is_credited_only_to_a_condition_that_gave_it(fake_runs):
     flip = fake_runs.report(lambda _: "positive", bare, lambda _: "neutral", panel=panel)["flips"][
         0
     ]
-    assert [(one["conditions"], one["rationale_from"]) for one in flip["answers"]] == [
+    assert [(given["conditions"], given["rationale_from"]) for given in flip["answers"]] == [
         (["a c1"], "a c1"),
         (["b c1", "c c1"], "c c1"),
     ]

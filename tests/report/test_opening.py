@@ -14,7 +14,7 @@ JARGON = r"client_bound|own repeats|knee|TTFT|p = |e-0|So it is in|0\.\d+ hours"
 
 def opening_of(result):
     opening = result.to_dict()["opening"]
-    return opening | {one["topic"]: one["text"] for one in opening["points"]}
+    return opening | {point["topic"]: point["text"] for point in opening["points"]}
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_a_sound_result_is_green_and_the_same_in_every_format(race):
     assert "60 items, sent 3 times" in top["Tested on"]
     for format in ("text", "md", "html"):
         shown = " ".join(report.render(format).replace("&#39;", "'").replace("\\", "").split())
-        assert all(one["text"] in shown for one in top["points"])
+        assert all(point["text"] in shown for point in top["points"])
 
 
 def test_changed_labels_are_at_the_top_although_accuracy_is_no_worse(race, fake_runs):
@@ -128,7 +128,7 @@ def test_six_backends_by_five_levels_fit_a_screen_and_use_plain_words(race, cli)
 
 def test_backends_that_are_too_close_are_one_finding(race):
     report = evalkit.make_report(race(backends={f"b{n}": right for n in range(20)})).to_dict()
-    (close,) = (one for one in report["findings"] if one["code"] == "too_close")
+    (close,) = (finding for finding in report["findings"] if finding["code"] == "too_close")
     assert len(close["conditions"]) == 20
     assert len(report["comparisons"]) == 190
 
@@ -139,7 +139,7 @@ def test_a_gate_names_its_runs_and_its_figures_reconcile(race, fake_runs):
     after = race(backend(1, changes=0.2, noise=0.1, seed=1), panel=panel)
     result = evalkit.gate(before, after)
     top, changes = opening_of(result), result.to_dict()["changes"]
-    steady = sum(one["steady"] for one in changes)
+    steady = sum(change["steady"] for change in changes)
     assert top["headline"] == f"Gate: fail. Do not switch from {before.name} to {after.name}"
     assert 0 < steady < len(changes)
     assert f"{len(changes)} of 60 items got another label: {steady} every time" in top["Labels"]
@@ -170,6 +170,9 @@ def test_one_gguf_in_two_servers_and_runaway_answers_raise_no_false_alarm(race):
 
     ollama = Scripted(runs_away, identity=gguf | {"engine": "ollama", "quantization": "Q8_0"})
     llama = Scripted(identity=gguf | {"engine": "llamacpp", "source": "smol-q8_0.gguf"})
-    codes = {one["code"] for one in evalkit.make_report(race(ollama, llama)).to_dict()["findings"]}
+    codes = {
+        finding["code"]
+        for finding in evalkit.make_report(race(ollama, llama)).to_dict()["findings"]
+    }
     assert "failures" in codes
     assert not codes & {"not_like_for_like", "shorter_answers"}

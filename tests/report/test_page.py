@@ -51,7 +51,7 @@ def test_each_of_fifty_setups_can_be_told_apart_and_read_off(page, width, versio
     for a, b in combinations(names.evaluate_all(BOXES), 2):
         assert min(a[2], b[2]) - max(a[0], b[0]) < 1 or min(a[3], b[3]) - max(a[1], b[1]) < 1
     figures = page.locator(f".{version} .mark-symbol.role-mark title").all_text_contents()
-    assert {one.split(" at ")[0] for one in figures} == {NAME.format(n + 1) for n in range(50)}
+    assert {title.split(" at ")[0] for title in figures} == {NAME.format(n + 1) for n in range(50)}
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 

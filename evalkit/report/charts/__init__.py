@@ -1,1 +1,1 @@
-"""Charts as Vega-Lite specifications, drawn to SVG only when they are shown."""
+"""Charts as Vega-Lite specifications, rendered to SVG only when they are shown."""

@@ -1,4 +1,4 @@
-"""A bar for each setup, under its whole name."""
+"""Horizontal bar charts, with one bar for each setup below its full name."""
 
 import math
 import textwrap
@@ -13,7 +13,9 @@ _WIDTH, _NAME_CHARS, _LINE, _BAR, _GAP = 320, 52, 14, 9, 9
 _MOST_IN_A_PART = 17
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
+    """A segment of a stacked bar. `kind` selects its colour, and `about` is its tooltip."""
+
     kind: str
     low: float
     high: float
@@ -21,31 +23,35 @@ class Piece(NamedTuple):
 
 
 class Bar(NamedTuple):
+    """A named bar, with an optional confidence interval."""
+
     name: str
-    pieces: list[Piece]
+    segments: list[Segment]
     interval: tuple[float, float] | None = None
 
 
 def bar_parts(
     bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, str]
 ) -> list[Spec]:
+    """Return the bars as one or more specifications of about equal height."""
     size = math.ceil(len(bars) / math.ceil(len(bars) / _MOST_IN_A_PART))
-    seen = {piece.kind for bar in bars for piece in bar.pieces}
+    seen = {segment.kind for bar in bars for segment in bar.segments}
     used = {kind: colour for kind, colour in colours.items() if kind in seen}
     return [_part(bars[n : n + size], scale, unit, used) for n in range(0, len(bars), size)]
 
 
 def _part(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, str]) -> Spec:
-    names, pieces, intervals, y = [], list[Spec](), [], 0.0
+    names, segments, intervals, y = [], list[Spec](), [], 0.0
     for bar in bars:
         lines = textwrap.wrap(one_line(bar.name), _NAME_CHARS)
         names.append({"lines": lines, "y": y})
         y += _LINE * len(lines) + _BAR / 2
-        pieces += [one._asdict() | {"low": scale.within(one.low), "y": y} for one in bar.pieces]
+        segments += [
+            segment._asdict() | {"low": scale.clamp(segment.low), "y": y}
+            for segment in bar.segments
+        ]
         if bar.interval:
-            intervals.append(
-                {"low": scale.within(bar.interval[0]), "high": bar.interval[1], "y": y}
-            )
+            intervals.append({"low": scale.clamp(bar.interval[0]), "high": bar.interval[1], "y": y})
         y += _BAR / 2 + _GAP
     span = {"x": scale.channel("low", unit), "x2": {"field": "high"}}
     span["x"]["axis"]["grid"] = False
@@ -68,7 +74,7 @@ def _part(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, st
     layers = [
         layer(names, text | {"aria": False}, {"text": {"field": "lines"}}),
         layer(
-            pieces,
+            segments,
             rule | {"strokeWidth": _BAR},
             span | {"color": colour, "description": {"field": "about"}},
         ),

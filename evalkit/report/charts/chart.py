@@ -1,4 +1,4 @@
-"""A chart: parts as wide as a phone for a page, or one picture that can travel alone."""
+"""The chart type, its colours and theme, and rendering to SVG and PNG."""
 
 import re
 import textwrap
@@ -42,25 +42,29 @@ _DESCRIBED = re.compile(r'<(path|line) (aria-label="([^"]*)"[^>]*)/>')
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart: phone-width parts on a page, or a single titled image when it is exported."""
+
     name: str
     title: str
     parts: list[Spec]
-    origin: str | None = None  # where that is not a measurement
+    origin: str | None = None  # of the figures, where they are simulated or published
     note: str = ""
-    wide: Spec | None = None  # in place of the parts, where there is room
-    key: list[str] = field(default_factory=list)  # on a page, a table is the key
+    wide: Spec | None = None  # shown in place of the parts on a wide screen
+    key: list[str] = field(default_factory=list)  # for standalone images; a page has a table
 
     def svg(self) -> str:
+        """Render the whole chart as a standalone SVG image."""
         import vl_convert
 
-        return vl_convert.vegalite_to_svg(self._whole(), allowed_base_urls=[])
+        return vl_convert.vegalite_to_svg(self._standalone_spec(), allowed_base_urls=[])
 
     def png(self) -> bytes:
+        """Render the whole chart as a standalone PNG image."""
         import vl_convert
 
-        return vl_convert.vegalite_to_png(self._whole(), scale=3, allowed_base_urls=[])
+        return vl_convert.vegalite_to_png(self._standalone_spec(), scale=3, allowed_base_urls=[])
 
-    def _whole(self) -> Spec:
+    def _standalone_spec(self) -> Spec:
         below = [*filter(None, [self.origin]), *textwrap.wrap(self.note, 70), *self.key]
         return {
             "concat": [self.wide] if self.wide else self.parts,
@@ -76,8 +80,8 @@ def layer(rows: list[Spec], mark: Spec, encoding: Spec) -> Spec:
     return {"data": {"values": rows}, "mark": mark, "encoding": encoding}
 
 
-def drawn(part: Spec) -> str:
-    """For a page. A mark gives its figures to a reader who points at it."""
+def inline_svg(part: Spec) -> str:
+    """Render a chart's part as SVG for a page, with a tooltip on each described mark."""
     import vl_convert
 
     spec = part | {"config": _CONFIG, "background": None}

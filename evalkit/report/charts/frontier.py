@@ -1,4 +1,4 @@
-"""Every setup by its speed against what it keeps, with the frontier of the best trades."""
+"""A scatter plot of each setup's speed against its quality, with the Pareto frontier."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from rich.cells import cell_len
 
 from evalkit.report.charts.chart import BLUE, FONT_SIZE, GREEN, SOFT, VERMILION, Chart, Spec, layer
-from evalkit.report.charts.scales import of_amounts, of_shares
+from evalkit.report.charts.scales import amount_scale, share_scale
 from evalkit.text import figure, one_line, percent
 
 _POINT_SIZE, _GAP = 14, 2
@@ -16,35 +16,40 @@ _TURNS = [n / 16 for n in (12, 0, 8, 4, 14, 10, 2, 6, 13, 11, 3, 5, 15, 9, 1, 7)
 
 
 class Box(NamedTuple):
+    """A rectangle, in pixels."""
+
     x: float  # of its centre
     y: float
     width: float
     height: float
 
-    def covers(self, other: "Box") -> bool:
+    def overlaps(self, other: "Box") -> bool:
+        """Return whether the two boxes overlap."""
         return (
             abs(self.x - other.x) < (self.width + other.width) / 2
             and abs(self.y - other.y) < (self.height + other.height) / 2
         )
 
     def nearest_to(self, x: float, y: float) -> tuple[float, float]:
+        """Return the point of the box that is nearest to (x, y)."""
         return (
             min(max(x, self.x - self.width / 2), self.x + self.width / 2),
             min(max(y, self.y - self.height / 2), self.y + self.height / 2),
         )
 
 
-def placed(names: Sequence[str], at: Sequence[tuple[float, float]], plot: Box) -> list[Box]:
-    """In pixels. The earlier names get the nearer places."""
+def _place_labels(names: Sequence[str], at: Sequence[tuple[float, float]], plot: Box) -> list[Box]:
+    """Place each point's label where it overlaps least. Earlier names get the nearer places."""
     taken = [Box(x, y, _POINT_SIZE, _POINT_SIZE) for x, y in at]
     for name, point in zip(names, at, strict=True):
-        places = list(_places(name, *point, plot))
-        free = (box for box in places if not any(map(box.covers, taken)))
-        taken.append(next(free, None) or min(places, key=lambda box: sum(map(box.covers, taken))))
+        places = list(_candidate_boxes(name, *point, plot))
+        free = (box for box in places if not any(map(box.overlaps, taken)))
+        taken.append(next(free, None) or min(places, key=lambda box: sum(map(box.overlaps, taken))))
     return taken[len(at) :]
 
 
-def _places(name: str, x: float, y: float, plot: Box) -> Iterator[Box]:
+def _candidate_boxes(name: str, x: float, y: float, plot: Box) -> Iterator[Box]:
+    """Yield the candidate boxes for a point's label, nearest first, all inside the plot."""
     width, height = 0.58 * FONT_SIZE * cell_len(name) + 2 * _GAP, FONT_SIZE + _GAP
     room = Box(plot.x, plot.y, plot.width - width, plot.height - height)
     for distance in _DISTANCES:
@@ -68,53 +73,63 @@ _MOST_NAMED, _LONGEST_NAME, _HIDDEN_WITHIN = 10, 26, 4
 _Pixel = tuple[float, float]
 
 
-class Trade(NamedTuple):
+class SetupPoint(NamedTuple):
+    """A setup as a point of the chart: its rate, and the share of labels or accuracy kept."""
+
     number: int  # its row in the table of setups
     name: str
     load: str
     rate: float
     kept: float
     role: Role
-    is_fair: bool = True  # it is not ruled out for something that the chart does not show
+    is_eligible: bool = True  # it is not ruled out for something that the chart does not show
 
 
 class Axes(NamedTuple):
+    """The titles of the two axes, and the height of the tolerance line."""
+
     speed: str
     kept: str
     floor: float | None = None  # the least that may be kept
 
 
-def frontier_chart(trades: Sequence[Trade], axes: Axes, origin: str | None) -> Chart:
-    are_named = len(trades) <= _MOST_NAMED and all(len(t.name) <= _LONGEST_NAME for t in trades)
+def frontier_chart(setups: Sequence[SetupPoint], axes: Axes, origin: str | None) -> Chart:
+    """Build the chart. Points are numbered where names are too many or too long."""
+    are_named = len(setups) <= _MOST_NAMED and all(
+        len(setup.name) <= _LONGEST_NAME for setup in setups
+    )
     note = "Up and to the right is better. Nothing beats a setup on the solid line in both."
     if axes.floor is not None:
         note += " The dashed line is the tolerance."
     if not are_named:
         note += " Numbers are those of the list of setups."
-    height = 260 + 4 * len(trades)
+    height = 260 + 4 * len(setups)
     return Chart(
         "frontier",
         f"Speed against {axes.kept}",
-        [_plot(trades, axes, Box(145, height / 2, 290, height), are_named)],
+        [_plot(setups, axes, Box(145, height / 2, 290, height), are_named)],
         origin,
         note,
-        wide=_plot(trades, axes, Box(340, height / 2, 680, height), are_named),
-        key=[] if are_named else [f"{one.number}. {one_line(one.name)}" for one in trades],
+        wide=_plot(setups, axes, Box(340, height / 2, 680, height), are_named),
+        key=[] if are_named else [f"{setup.number}. {one_line(setup.name)}" for setup in setups],
     )
 
 
-def _plot(trades: Sequence[Trade], axes: Axes, plot: Box, are_named: bool) -> Spec:
-    x = of_amounts([one.rate for one in trades])
-    y = of_shares([*(one.kept for one in trades), *filter(None, [axes.floor])])
+def _plot(setups: Sequence[SetupPoint], axes: Axes, plot: Box, are_named: bool) -> Spec:
+    x = amount_scale([setup.rate for setup in setups])
+    y = share_scale([*(setup.kept for setup in setups), *filter(None, [axes.floor])])
     position = {"x": x.channel("rate", axes.speed), "y": y.channel("kept", axes.kept)}
-    first = sorted(trades, key=lambda one: list(ROLE_COLOURS).index(one.role))
-    names = [one_line(one.name) if are_named else str(one.number) for one in first]
-    at = [(x.place(one.rate) * plot.width, (1 - y.place(one.kept)) * plot.height) for one in first]
+    by_role = sorted(setups, key=lambda setup: list(ROLE_COLOURS).index(setup.role))
+    names = [one_line(setup.name) if are_named else str(setup.number) for setup in by_role]
+    at = [
+        (x.position(setup.rate) * plot.width, (1 - y.position(setup.kept)) * plot.height)
+        for setup in by_role
+    ]
     line = {"type": "line", "interpolate": "step-before", "color": SOFT, "strokeWidth": 1.5}
     layers = [
-        layer(_frontier(trades), line | {"aria": False}, position),
-        *_names(_by_spot(names, at), plot),
-        _points(first[::-1], axes, position),
+        layer(_frontier(setups), line | {"aria": False}, position),
+        *_label_layers(_by_spot(names, at), plot),
+        _point_layer(by_role[::-1], axes, position),
     ]
     if axes.floor is not None:
         rule = {"type": "rule", "strokeDash": [5, 4], "color": VERMILION, "aria": False}
@@ -122,25 +137,26 @@ def _plot(trades: Sequence[Trade], axes: Axes, plot: Box, are_named: bool) -> Sp
     return {"width": plot.width, "height": plot.height, "layer": layers}
 
 
-def _frontier(trades: Sequence[Trade]) -> list[Spec]:
+def _frontier(setups: Sequence[SetupPoint]) -> list[Spec]:
+    """Return the corners of the Pareto frontier, from the slowest to the fastest."""
     best: list[Spec] = []
-    for one in sorted(trades, key=lambda one: (-one.rate, -one.kept)):
-        if one.is_fair and (not best or one.kept > best[-1]["kept"]):
-            best.append({"rate": one.rate, "kept": one.kept})
-    return [*best, best[-1] | {"rate": min(one.rate for one in trades)}][::-1] if best else []
+    for setup in sorted(setups, key=lambda setup: (-setup.rate, -setup.kept)):
+        if setup.is_eligible and (not best or setup.kept > best[-1]["kept"]):
+            best.append({"rate": setup.rate, "kept": setup.kept})
+    return [*best, best[-1] | {"rate": min(setup.rate for setup in setups)}][::-1] if best else []
 
 
-def _points(trades: Sequence[Trade], axes: Axes, position: Spec) -> Spec:
-    roles = [role for role in ROLE_COLOURS if any(one.role == role for one in trades)]
+def _point_layer(setups: Sequence[SetupPoint], axes: Axes, position: Spec) -> Spec:
+    roles = [role for role in ROLE_COLOURS if any(setup.role == role for setup in setups)]
     rows = [
         {
-            "rate": one.rate,
-            "kept": one.kept,
-            "role": one.role,
-            "about": f"{one_line(one.name)} at {one.load}: {figure(one.rate)} {axes.speed}, "
-            f"{percent(one.kept)} {axes.kept} ({one.role})",
+            "rate": setup.rate,
+            "kept": setup.kept,
+            "role": setup.role,
+            "about": f"{one_line(setup.name)} at {setup.load}: {figure(setup.rate)} {axes.speed}, "
+            f"{percent(setup.kept)} {axes.kept} ({setup.role})",
         }
-        for one in trades
+        for setup in setups
     ]
     by_role = {
         channel: {"field": "role", "scale": {"domain": roles, "range": [marks[r] for r in roles]}}
@@ -152,22 +168,23 @@ def _points(trades: Sequence[Trade], axes: Axes, position: Spec) -> Spec:
 
 
 def _by_spot(names: list[str], at: list[_Pixel]) -> list[tuple[_Pixel, list[str]]]:
-    """The names of points that hide each other are written together."""
+    """Group the names of points that hide each other, so that they share one label."""
     spots: list[tuple[_Pixel, list[str]]] = []
     for name, point in zip(names, at, strict=True):
-        near = (own for spot, own in spots if math.dist(spot, point) < _HIDDEN_WITHIN)
-        roomy = (own for own in near if len(", ".join([*own, name])) <= _LONGEST_NAME)
-        if own := next(roomy, None):
-            own.append(name)
+        near = (group for spot, group in spots if math.dist(spot, point) < _HIDDEN_WITHIN)
+        roomy = (group for group in near if len(", ".join([*group, name])) <= _LONGEST_NAME)
+        if group := next(roomy, None):
+            group.append(name)
         else:
             spots.append((point, [name]))
     return spots
 
 
-def _names(spots: list[tuple[_Pixel, list[str]]], plot: Box) -> list[Spec]:
-    at, names = [spot for spot, _ in spots], [", ".join(own) for _, own in spots]
+def _label_layers(spots: list[tuple[_Pixel, list[str]]], plot: Box) -> list[Spec]:
+    """Return the layers for the labels, and for the leader lines that join them to points."""
+    at, names = [spot for spot, _ in spots], [", ".join(group) for _, group in spots]
     texts, leaders = [], []
-    for name, (x, y), box in zip(names, at, placed(names, at, plot), strict=True):
+    for name, (x, y), box in zip(names, at, _place_labels(names, at, plot), strict=True):
         texts.append({"name": name, "x": box.x, "y": box.y})
         is_crowded = sum(math.dist((x, y), other) < box.width / 2 + 24 for other in at) > 1
         if math.dist(end := box.nearest_to(x, y), (x, y)) > 12 or is_crowded:

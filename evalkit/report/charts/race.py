@@ -1,4 +1,4 @@
-"""Which charts a race's report has."""
+"""The charts of a race's report."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,52 +7,57 @@ from operator import attrgetter
 from evalkit.analysis.decide.model import Judged
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.model import Analysis
-from evalkit.report.charts.bars import Bar, Piece, bar_parts
+from evalkit.report.charts.bars import Bar, Segment, bar_parts
 from evalkit.report.charts.chart import BLUE, GREEN, ORANGE, PINK, SKY, SOFT, VERMILION, Chart
-from evalkit.report.charts.frontier import ROLE_COLOURS, Axes, Role, Trade, frontier_chart
-from evalkit.report.charts.scales import Scale, of_amounts
+from evalkit.report.charts.frontier import ROLE_COLOURS, Axes, Role, SetupPoint, frontier_chart
+from evalkit.report.charts.scales import Scale, amount_scale
 from evalkit.report.charts.series import Dot, series_parts
 from evalkit.report.words.names import interval
 from evalkit.task.answers import OUTCOMES
 from evalkit.text import figure, one_line, percent
 
 _SPEED = "items a second"
-_FAULTS = ["#999999", SOFT, "#8c564b", VERMILION, PINK, "#7b4fb0", ORANGE, "#c9c144", SKY, BLUE]
-_OUTCOMES = dict(zip(OUTCOMES, [*_FAULTS, GREEN], strict=True))
+_GREY, _BROWN, _PURPLE, _OLIVE = "#999999", "#8c564b", "#7b4fb0", "#c9c144"
+_FAILURE_COLOURS = [_GREY, SOFT, _BROWN, VERMILION, PINK, _PURPLE, ORANGE, _OLIVE, SKY, BLUE]
+_OUTCOME_COLOURS = dict(zip(OUTCOMES, [*_FAILURE_COLOURS, GREEN], strict=True))
 _SHARES = Scale(0, 1, format=".0%")
-_FOR_ITS_LABELS = ("changed", "lost_label", "less_accurate", "accuracy", "agreement")
+_LABEL_VIOLATIONS = ("changed", "lost_label", "less_accurate", "accuracy", "agreement")
 
 
 def _origin(report: Analysis) -> str | None:
+    """Return the caption for figures that were not measured on a model, if these are such."""
     return "SIMULATED" if report.simulated else "Published figures" if report.published else None
 
 
-def _role(one: Judged, report: Analysis) -> Role:
-    if report.recommendation and one.figures is report.recommendation.best:
+def _role(judged: Judged, report: Analysis) -> Role:
+    if report.recommendation and judged.figures is report.recommendation.best:
         return "chosen"
-    is_baseline = report.baseline and one.figures.condition.setup == report.baseline.setup
-    return "ruled out" if one.violations else "baseline" if is_baseline else "other"
+    is_baseline = report.baseline and judged.figures.condition.setup == report.baseline.setup
+    return "ruled out" if judged.violations else "baseline" if is_baseline else "other"
 
 
-def frontier_of(report: Analysis) -> Iterator[Chart]:
-    """By accuracy where there are reference labels, as the recommendation is."""
-    by_accuracy = any(one.accuracy is not None for one in report.classified)
-    trades = []
-    for number, one in enumerate(report.setups, 1):
-        figures, condition = one.figures, one.figures.condition
+def frontier_charts(report: Analysis) -> Iterator[Chart]:
+    """Yield the frontier chart: by accuracy if there are references, as the recommendation is."""
+    by_accuracy = any(figures.accuracy is not None for figures in report.classified)
+    setups = []
+    for number, judged in enumerate(report.setups, 1):
+        figures, condition = judged.figures, judged.figures.condition
         assert isinstance(figures, ClassificationFigures)
         agreeing = figures.agreement.share if figures.agreement else None
         kept = figures.accuracy if by_accuracy else agreeing
         if kept is not None and figures.rate:
-            is_fair = all(each.kind in _FOR_ITS_LABELS for each in one.violations)
-            name, load, role = str(condition.setup), str(condition.load), _role(one, report)
-            trades.append(Trade(number, name, load, figures.rate, kept, role, is_fair))
-    if trades:
+            is_eligible = all(
+                violation.kind in _LABEL_VIOLATIONS for violation in judged.violations
+            )
+            name, load, role = str(condition.setup), str(condition.load), _role(judged, report)
+            setups.append(SetupPoint(number, name, load, figures.rate, kept, role, is_eligible))
+    if setups:
         axes = Axes(_SPEED, "accuracy" if by_accuracy else "labels kept")
-        yield frontier_chart(trades, axes, _origin(report))
+        yield frontier_chart(setups, axes, _origin(report))
 
 
 def further_charts(report: Analysis) -> Iterator[Chart]:
+    """Yield every chart but the frontier: speed, latency, outcomes and agreement."""
     if report.kind == "decode":
         yield from _decode(report)
         return
@@ -78,15 +83,16 @@ def further_charts(report: Analysis) -> Iterator[Chart]:
 
 
 def _decode(report: Analysis) -> Iterator[Chart]:
-    for number, workload in enumerate(dict.fromkeys(c.workload for c in report.conditions), 1):
-        own = [one for one in report.conditions if one.workload == workload]
+    workloads = dict.fromkeys(figures.workload for figures in report.conditions)
+    for number, workload in enumerate(workloads, 1):
+        conditions = [figures for figures in report.conditions if figures.workload == workload]
         for name, title, unit, field in (
             ("decode", "Total decode rate", "tokens a second", "decode_tokens_per_s_total"),
             ("ttft", "Median time to the first token", "seconds", "ttft_p50_s"),
             ("end-to-end", "End-to-end output", "tokens a second", "output_tokens_per_s"),
         ):
             names = f"{name}-{number}", f"{title}: {one_line(workload)}" if workload else title
-            yield from _lines(report, own, names, ("users", "concurrency"), (unit, field))
+            yield from _lines(report, conditions, names, ("users", "concurrency"), (unit, field))
 
 
 def _lines(
@@ -96,12 +102,16 @@ def _lines(
     x: tuple[str, str],
     y: tuple[str, str],
 ) -> Iterator[Chart]:
-    """Each axis is its title and the figure that it shows."""
+    """Yield a line chart, if any condition has both figures.
+
+    `names` is the chart's file name and title. `x` and `y` are each an axis title and the attribute
+    of a condition's figures to plot.
+    """
     dots = []
-    for one in conditions:
-        across, up = attrgetter(x[1], y[1])(one)
+    for figures in conditions:
+        across, up = attrgetter(x[1], y[1])(figures)
         if across is not None and up is not None:
-            bounds, condition = getattr(one, f"{y[1]}_ci"), one.condition
+            bounds, condition = getattr(figures, f"{y[1]}_ci"), figures.condition
             about = f"{one_line(str(condition))}: {figure(up)} {y[0]}{interval(bounds)}"
             if across != condition.load.size:
                 about += f"; {figure(across)} {x[0]}"
@@ -114,21 +124,22 @@ def _lines(
 
 
 def _numbered(report: Analysis) -> Iterator[tuple[str, Judged, ClassificationFigures]]:
-    for number, one in enumerate(report.setups, 1):
-        assert isinstance(one.figures, ClassificationFigures)
-        yield f"{number}. {one.figures.condition.setup}", one, one.figures
+    """Yield each setup's numbered name, its judgement, and its figures at its best load."""
+    for number, judged in enumerate(report.setups, 1):
+        assert isinstance(judged.figures, ClassificationFigures)
+        yield f"{number}. {judged.figures.condition.setup}", judged, judged.figures
 
 
 def _best_rates(report: Analysis) -> Iterator[Chart]:
     bars = []
-    for name, one, figures in _numbered(report):
+    for name, judged, figures in _numbered(report):
         rate, bounds = f"{figure(figures.rate)} {_SPEED}", figures.valid_per_s_ci
         about = f"{one_line(str(figures.condition))}: {rate}{interval(bounds)}"
-        piece = Piece(_role(one, report), 0, figures.rate, about)
-        bars.append(Bar(f"{name}: {figure(figures.rate)}", [piece], bounds))
+        segment = Segment(_role(judged, report), 0, figures.rate, about)
+        bars.append(Bar(f"{name}: {figure(figures.rate)}", [segment], bounds))
     if len(bars) > 1:
-        highest = max(bar.pieces[0].high for bar in bars)
-        scale = of_amounts([0, highest], (bar.interval[1] for bar in bars if bar.interval))
+        highest = max(bar.segments[0].high for bar in bars)
+        scale = amount_scale([0, highest], (bar.interval[1] for bar in bars if bar.interval))
         note = "Thin lines are 95% intervals." if any(bar.interval for bar in bars) else ""
         parts = bar_parts(bars, scale, _SPEED, ROLE_COLOURS)
         yield Chart("best", "Speed at each setup's best load", parts, _origin(report), note)
@@ -137,16 +148,23 @@ def _best_rates(report: Analysis) -> Iterator[Chart]:
 def _outcomes(report: Analysis) -> Iterator[Chart]:
     bars = []
     for name, _, best in _numbered(report):
-        own = [c for c in report.classified if c.condition.setup == best.condition.setup]
-        counts = sum((Counter(c.outcomes or {"valid": c.valid or 0}) for c in own), Counter[str]())
-        attempted, pieces = sum(one.attempted or 0 for one in own), list[Piece]()
-        for outcome in (one for one in reversed(OUTCOMES) if counts[one] and attempted):
-            low, share = pieces[-1].high if pieces else 0, counts[outcome] / attempted
-            pieces.append(Piece(outcome, low, low + share, f"{percent(share)} {outcome}"))
-        if pieces:
-            bars.append(Bar(f"{name}: {percent(counts['valid'] / attempted)} valid", pieces))
+        conditions = [
+            figures
+            for figures in report.classified
+            if figures.condition.setup == best.condition.setup
+        ]
+        counts = sum(
+            (Counter(figures.outcomes or {"valid": figures.valid or 0}) for figures in conditions),
+            Counter[str](),
+        )
+        attempted, segments = sum(figures.attempted or 0 for figures in conditions), list[Segment]()
+        for outcome in (kind for kind in reversed(OUTCOMES) if counts[kind] and attempted):
+            low, share = segments[-1].high if segments else 0, counts[outcome] / attempted
+            segments.append(Segment(outcome, low, low + share, f"{percent(share)} {outcome}"))
+        if segments:
+            bars.append(Bar(f"{name}: {percent(counts['valid'] / attempted)} valid", segments))
     if bars:
-        parts = bar_parts(bars, _SHARES, "share of requests", _OUTCOMES)
+        parts = bar_parts(bars, _SHARES, "share of requests", _OUTCOME_COLOURS)
         yield Chart("outcomes", "Outcomes, over all loads", parts, _origin(report))
 
 
@@ -154,9 +172,9 @@ def _agreement(report: Analysis) -> Iterator[Chart]:
     bars = [
         Bar(
             f"{name}: {percent(same.share)}",
-            [Piece(_role(one, report), 0, same.share, percent(same.share))],
+            [Segment(_role(judged, report), 0, same.share, percent(same.share))],
         )
-        for name, one, figures in _numbered(report)
+        for name, judged, figures in _numbered(report)
         if (same := figures.agreement)
     ]
     if bars:

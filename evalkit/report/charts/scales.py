@@ -1,4 +1,4 @@
-"""An axis that suits its values, and where on it a value falls."""
+"""Axis scales that are chosen to suit their values."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,23 +12,27 @@ _MOST_TICKS = 6
 
 @dataclass(frozen=True)
 class Scale:
+    """The range, ticks and number format of a linear or logarithmic axis."""
+
     low: float
     high: float
     is_log: bool = False
     ticks: Sequence[float] | None = None
     format: str = ",~r"
 
-    def within(self, value: float) -> float:
+    def clamp(self, value: float) -> float:
+        """Clamp a value to the axis's range."""
         return min(max(value, self.low), self.high)
 
-    def place(self, value: float) -> float:
-        """From 0 to 1."""
+    def position(self, value: float) -> float:
+        """Return a value's position along the axis, from 0 to 1."""
         at, low, high = map(
-            math.log if self.is_log else float, (self.within(value), self.low, self.high)
+            math.log if self.is_log else float, (self.clamp(value), self.low, self.high)
         )
         return (at - low) / (high - low)
 
     def channel(self, field: str, title: str | None = None) -> Spec:
+        """Return the Vega-Lite encoding that plots a field on this axis."""
         kind = "log" if self.is_log else "linear"
         ticks = {"values": list(self.ticks)} if self.ticks else {"tickCount": 4}
         return {
@@ -40,8 +44,12 @@ class Scale:
         }
 
 
-def of_amounts(values: Sequence[float], bounds: Iterable[float] = ()) -> Scale:
-    """Logarithmic where a large value would flatten the rest. Wide intervals run off its ends."""
+def amount_scale(values: Sequence[float], bounds: Iterable[float] = ()) -> Scale:
+    """Return a scale for non-negative values: logarithmic if they span a factor of ten.
+
+    `bounds` are the upper ends of intervals. They extend the scale only so far, and are cut off
+    beyond that.
+    """
     low, high = min(values), max(values) or 1
     top = min(max([high, *bounds]), 1.5 * high)
     if low <= 0 or high < _LOG_FROM * low:
@@ -55,15 +63,16 @@ def of_amounts(values: Sequence[float], bounds: Iterable[float] = ()) -> Scale:
     return Scale(low, top, is_log=True, ticks=ticks)
 
 
-def of_loads(loads: Sequence[float], most_ticks: int) -> Scale:
+def load_scale(loads: Sequence[float], most_ticks: int) -> Scale:
+    """Return a logarithmic scale with ticks at the measured loads."""
     levels = sorted(set(loads))
     margin = max((levels[-1] / levels[0]) ** 0.08, 1.15)
     ticks = levels[:: math.ceil(len(levels) / most_ticks)]
     return Scale(levels[0] / margin, levels[-1] * margin, is_log=True, ticks=ticks)
 
 
-def of_shares(values: Sequence[float]) -> Scale:
-    """With room around the values, for their names."""
+def share_scale(values: Sequence[float]) -> Scale:
+    """Return a percentage scale, with room around the values for their labels."""
     spread = max(max(values) - min(values), 0.08)
     low, high = max(values) - 1.15 * spread, max(values) + 0.25 * spread
     step = next(step for step in (2, 5, 10, 20, 25) if high - low <= 0.06 * step)

@@ -1,1 +1,1 @@
-"""The sentences of a result. Analysis holds the numbers; they are put into words only here."""
+"""The sentences of a result. Analysis computes the numbers, and only this package words them."""

@@ -1,4 +1,4 @@
-"""Why a result should be checked, in words."""
+"""Sentences on the caveats of a recommendation."""
 
 from collections.abc import Iterator, Sequence
 
@@ -24,9 +24,9 @@ CLAUSES = {
 }
 
 
-def _clause(caution: Caveat) -> str:
-    share = percent(caution.value)
-    match caution.about:
+def _clause(caveat: Caveat) -> str:
+    share = percent(caveat.value)
+    match caveat.about:
         case "changed":
             return f"it changes {share} of the baseline's labels"
         case "inaccurate":
@@ -34,12 +34,13 @@ def _clause(caution: Caveat) -> str:
         case "undecided":
             return f"as few as {share} of requests may be on time"
         case "unmeasured":
-            return f"{listed(caution.backends)} could not be measured in full, and may be faster"
-    return CLAUSES[caution.about]
+            return f"{listed(caveat.backends)} could not be measured in full, and may be faster"
+    return CLAUSES[caveat.about]
 
 
-def how_sure(cautions: Sequence[Caveat]) -> Iterator[str]:
-    if cautions:
-        yield f"Check before you act: {'; '.join(map(_clause, cautions))}."
+def how_sure(caveats: Sequence[Caveat]) -> Iterator[str]:
+    """Yield a sentence that lists the caveats, or says that there are none."""
+    if caveats:
+        yield f"Check before you act: {'; '.join(map(_clause, caveats))}."
     else:
         yield "Nothing that was measured puts this in doubt."

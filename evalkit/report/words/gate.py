@@ -24,8 +24,9 @@ _DOUBTS = {
 
 
 def reason(gate: Gate) -> str:
+    """Explain a gate's verdict, by the first condition that has that verdict."""
     verdict, pairs = gate.verdict, gate.pairs
-    if verdict != "fail" and (doubt := doubt_about(gate)):
+    if verdict != "fail" and (doubt := _doubt(gate)):
         return doubt
     if verdict == "pass" and len(pairs) > 1:
         return f"Every check passes in all {len(pairs)} conditions."
@@ -33,15 +34,16 @@ def reason(gate: Gate) -> str:
     named = first.label_checks.items() if len(first.fields) > 1 else ()
     names = {id(check): f"in {name}, " for name, check in named}
     reasons = (
-        names.get(id(one), "") + check_reason(one, gate.rules)
-        for one in first.checks
-        if one.verdict == verdict
+        names.get(id(check), "") + check_reason(check, gate.rules)
+        for check in first.checks
+        if check.verdict == verdict
     )
     more = f" The same goes for {counted(len(others), 'other condition')}." if others else ""
     return sentence(f"for {first.candidate}, {'; '.join(reasons)}") + more
 
 
-def doubt_about(gate: Gate) -> str | None:
+def _doubt(gate: Gate) -> str | None:
+    """Return a sentence on why the runs cannot be fully compared, if they cannot."""
     is_throttled = bool(gate.doubts) and gate.doubts[0].finding.code == "rate_limited"
     if gate.unmeasured and not is_throttled:
         return f"The candidate did not finish {', '.join(map(str, gate.unmeasured))}."
@@ -52,11 +54,12 @@ def doubt_about(gate: Gate) -> str | None:
 
 
 def notes(gate: Gate) -> Iterator[str]:
+    """Yield sentences on lost labels, and on what the gate did not or could not check."""
     for setup, conditions in groupby(gate.not_compared, lambda condition: condition.setup):
         loads = join_loads(str(condition.load) for condition in conditions)
         yield f"Not compared: {setup} at {loads}."
-    every = (check for pair in gate.pairs for check in pair.fields.values())
-    if lost := dict.fromkeys(label.label for check in every for label in check.lost_labels):
+    field_checks = (check for pair in gate.pairs for check in pair.fields.values())
+    if lost := dict.fromkeys(label.label for check in field_checks for label in check.lost_labels):
         yield f"Lost most of their items: {one_line(', '.join(lost), 300)}."
     checks = [pair.all_fields for pair in gate.pairs]
     if not gate.rules.exact:
@@ -77,14 +80,16 @@ def notes(gate: Gate) -> Iterator[str]:
         )
 
 
-def difference(one: Difference) -> str:
-    if one.values is None:
-        return f"{one.of}: {one.key} changed"
-    was, now = ("none" if value is None else value for value in one.values)
-    return f"{one.of}: {one.key} {was} → {now}"
+def difference(change: Difference) -> str:
+    """Describe one difference between the runs, with both values where they are known."""
+    if change.values is None:
+        return f"{change.of}: {change.key} changed"
+    was, now = ("none" if value is None else value for value in change.values)
+    return f"{change.of}: {change.key} {was} → {now}"
 
 
 def check_reason(check: Check, rules: Rules) -> str:
+    """Return a clause that explains the verdict of a label, speed or validity check."""
     if isinstance(check, LabelCheck):
         return _labels(check, rules)
     if isinstance(check, SpeedCheck):
@@ -96,11 +101,12 @@ def check_reason(check: Check, rules: Rules) -> str:
 
 def _labels(check: LabelCheck, rules: Rules) -> str:
     if check.effect is None or rules.exact:
-        return judgement(check, rules)
-    return f"{size_of(check)}; {judgement(check, rules)}"
+        return _label_verdict_reason(check, rules)
+    return f"{_change_size(check)}; {_label_verdict_reason(check, rules)}"
 
 
-def size_of(check: LabelCheck) -> str:
+def _change_size(check: LabelCheck) -> str:
+    """Return a clause on the share of labels that changed, with its upper bound."""
     size = f"{percent(check.effect or 0)} of labels changed"
     in_source = check.effect_in_source
     if in_source is not None and percent(in_source) != percent(check.effect or 0):
@@ -111,7 +117,8 @@ def size_of(check: LabelCheck) -> str:
     return size
 
 
-def judgement(check: LabelCheck, rules: Rules) -> str:
+def _label_verdict_reason(check: LabelCheck, rules: Rules) -> str:
+    """Return a clause on why a label check passed, failed or was inconclusive."""
     if check.effect is None:
         return "no item has a valid answer in the baseline"
     if rules.exact:
@@ -128,11 +135,12 @@ def judgement(check: LabelCheck, rules: Rules) -> str:
         return f"with 95% confidence, the change is over {tolerance}"
     if check.shown == "noise":
         return "the candidate disagrees with itself more often, and not by chance"
-    return f"the change is not chance ({odds(check.p_value)}), and may be over {tolerance}"
+    return f"the change is not chance ({_odds(check.p_value)}), and may be over {tolerance}"
 
 
-def odds(chance: float) -> str:
-    times = min(int(1 / chance), 1000) if chance else 1000
+def _odds(p_value: float) -> str:
+    """Express a p-value as "1 time in N", with N at most 1,000."""
+    times = min(int(1 / p_value), 1000) if p_value else 1000
     return f"chance alone would give it {'under ' if times == 1000 else ''}1 time in {times:,}"
 
 
@@ -173,6 +181,7 @@ _HEADLINES = {
 
 
 def gate_opening(gate: Gate) -> Opening:
+    """Build the opening of a gate's report."""
     advice = _HEADLINES[gate.verdict].format(old=gate.baseline_name, new=gate.candidate_name)
     is_clean = gate.verdict == "pass" and not gate.findings and not gate.not_compared
     tone: Tone = "good" if is_clean else "bad" if gate.verdict == "fail" else "unsure"
@@ -183,25 +192,28 @@ def gate_opening(gate: Gate) -> Opening:
             ("Speed", [*_speed_points(gate)]),
             ("Labels", [*labels(gate)]),
             ("Tested on", [*_tested_on(gate)]),
-            ("How sure", [*sureness(gate)]),
+            ("How sure", [*how_sure(gate)]),
         ),
     )
 
 
-def _deciding(gate: Gate) -> tuple[Pair, str, LabelCheck]:
-    every = ((pair, *field) for pair in gate.pairs for field in pair.label_checks.items())
-    return min(every, key=lambda one: (_WORST_FIRST.index(one[2].verdict), -(one[2].effect or 0)))
+def _worst_label_check(gate: Gate) -> tuple[Pair, str, LabelCheck]:
+    """Return the label check with the worst verdict and largest change, with its pair and field."""
+    rows = ((pair, *field) for pair in gate.pairs for field in pair.label_checks.items())
+    return min(rows, key=lambda row: (_WORST_FIRST.index(row[2].verdict), -(row[2].effect or 0)))
 
 
 def _where(gate: Gate, pair: Pair) -> str:
+    """Return a prefix that names the pair's condition, if the gate has several."""
     return f"for {pair.candidate}, " if len(gate.pairs) > 1 else ""
 
 
 def labels(gate: Gate) -> Iterator[str]:
+    """Yield sentences on how many labels changed, and on any fall in validity."""
     if not gate.pairs:
         return
     items, changed = counted(gate.items, "item"), len(gate.changed)
-    steady = len({one.id for one in gate.changes if one.steady})
+    steady = len({change.id for change in gate.changes if change.steady})
     anywhere = " in some condition" if len(gate.pairs) > 1 else ""
     if not changed:
         yield f"None of the {items} has another usual label."
@@ -212,22 +224,22 @@ def labels(gate: Gate) -> Iterator[str]:
             f"{changed:,} of {items} got another label{anywhere}: {steady:,} every time, and "
             f"{changed - steady:,} where labels also vary from pass to pass."
         )
-    pair, field, check = _deciding(gate)
+    pair, field, check = _worst_label_check(gate)
     if check.effect is not None and not gate.rules.exact:
         field = f"in {field}, " if len(pair.fields) > 1 else ""
-        yield sentence(f"{_where(gate, pair)}{field}{size_of(check)}")
-    if fallen := next((one for one in gate.pairs if one.validity.verdict == "fail"), None):
+        yield sentence(f"{_where(gate, pair)}{field}{_change_size(check)}")
+    if fallen := next((pair for pair in gate.pairs if pair.validity.verdict == "fail"), None):
         yield sentence(_where(gate, fallen) + check_reason(fallen.validity, gate.rules))
 
 
 def _speed_points(gate: Gate) -> Iterator[str]:
     if judged := [(pair, pair.speed) for pair in gate.pairs if pair.speed]:
         pair, check = min(
-            judged, key=lambda one: (_WORST_FIRST.index(one[1].verdict), one[1].ratio or 0)
+            judged, key=lambda row: (_WORST_FIRST.index(row[1].verdict), row[1].ratio or 0)
         )
         yield sentence(_where(gate, pair) + check_reason(check, gate.rules))
     elif timed := [(pair, pair.rates) for pair in gate.pairs if pair.rates]:
-        pair, (before, after) = max(timed, key=lambda one: one[1][0])
+        pair, (before, after) = max(timed, key=lambda row: row[1][0])
         rates = f"{figure(after)} items a second, against {figure(before)} before"
         yield sentence(_where(gate, pair) + rates)
         yield "Only --max-slowdown makes that count."
@@ -236,19 +248,20 @@ def _speed_points(gate: Gate) -> Iterator[str]:
 def _tested_on(gate: Gate) -> Iterator[str]:
     compared = f"{counted(gate.items, 'item')}, in {counted(len(gate.pairs), 'condition')}"
     if gate.pairs:
-        before, after = (counted(one, "pass") for one in gate.pairs[0].passes)
+        before, after = (counted(passes, "pass") for passes in gate.pairs[0].passes)
         before = "the labels" if gate.against_references else before
         compared += f": {after} of {gate.candidate_name} (the candidate) against {before} of "
         compared += f"{gate.baseline_name} (the baseline)"
     yield f"{compared}."
     if gate.differences:
-        differences = listed([difference(one) for one in gate.differences], 3)
+        differences = listed([difference(change) for change in gate.differences], 3)
         yield f"What differs: {_REST_OF_A_DIGEST.sub('', differences)}."
 
 
-def sureness(gate: Gate) -> Iterator[str]:
-    if doubt := doubt_about(gate):
+def how_sure(gate: Gate) -> Iterator[str]:
+    """Yield the sentences of the opening's "How sure" point."""
+    if doubt := _doubt(gate):
         yield doubt
     if gate.pairs:
-        yield sentence(judgement(_deciding(gate)[2], gate.rules))
+        yield sentence(_label_verdict_reason(_worst_label_check(gate)[2], gate.rules))
     yield from notes(gate)

@@ -1,4 +1,4 @@
-"""What conditions, weights and intervals are called."""
+"""Phrases that name conditions, loads, weights and intervals."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -14,26 +14,29 @@ IN_YOUR_CURRENCY = "in the currency of your prices"
 
 
 def interval(bounds: Interval | None, shown: Callable[[float], str] = figure) -> str:
+    """Return " (95% interval LOW to HIGH)", or nothing if there is no interval."""
     return f" (95% interval {shown(bounds[0])} to {shown(bounds[1])})" if bounds else ""
 
 
 def short_name(condition: Condition) -> str:
+    """Return a condition's short name, such as "vllm c8"."""
     return f"{condition.setup} {condition.load.short}"
 
 
 def level(figures: Figures) -> str:
-    """A condition, where its backend is already named."""
+    """Name a condition without its backend: its load, and its workload or variant."""
     variant = figures.condition.variant
     about = figures.workload or (variant if variant != DEFAULT_VARIANT else None)
     return f"{figures.condition.load} with {about}" if about else str(figures.condition.load)
 
 
 def load_of(condition: Condition) -> str:
-    """With its variant, where that is not the panel's own task."""
+    """Name a condition's load, with its variant unless that is the default."""
     return f"{condition.load}{str(condition.setup).removeprefix(condition.backend)}"
 
 
 def loads(finding: Finding) -> str:
+    """List the loads of the conditions that a finding is about."""
     return join_loads(map(load_of, finding.conditions))
 
 
@@ -49,6 +52,7 @@ def from_to(low: str, high: str) -> str:
 
 
 def describe_weights(backend: BackendSummary) -> str:
+    """Name a backend's model, with its weight format and size where they are known."""
     identity = backend.identity
     if identity is None:
         return "unknown"
@@ -60,4 +64,5 @@ def describe_weights(backend: BackendSummary) -> str:
 
 
 def no_longer_gives(paths: Sequence[str]) -> list[str]:
+    """Return a sentence on the parts of the answer that a setup omits, if any."""
     return [f"It no longer gives: {', '.join(paths)}."] if paths else []

@@ -23,6 +23,7 @@ _RUNNER_UP = {
 
 
 def race_opening(report: Analysis) -> Opening:
+    """Build the opening of a race's report: the recommendation and the evidence for it."""
     if (choice := report.recommendation) is None:
         why = "Nothing meets the limits." if report.conditions else "Nothing was measured."
         topics = ("Why", [why, "The findings say more."]), ("Tested on", [*tested_on(report)])
@@ -42,7 +43,7 @@ def race_opening(report: Analysis) -> Opening:
             ("Speed", [*_speed(choice, report)]),
             ("Labels", [*_labels(choice, report)]),
             ("Tested on", [*tested_on(report)]),
-            ("How sure", [*_sureness(choice, report)]),
+            ("How sure", [*_how_sure(choice, report)]),
             ("Not chosen", [*_ruled_out(choice)]),
         ),
     )
@@ -101,11 +102,11 @@ def _labels(choice: Recommendation, report: Analysis) -> Iterator[str]:
     yield from _confirmation(labels, report)
     yield from not_checked(labels.unchecked_labels, labels.reference_failed, "the reference")
     yield from no_longer_gives(choice.decision.no_longer_given)
-    for name, own in best.fields.items():
-        theirs = baseline.fields.get(name) if baseline and baseline is not best else None
-        if own.accuracy is not None:
-            yield _accuracy(own, theirs, f" for {name}" if len(best.fields) > 1 else "")
-    if best.fields and all(own.accuracy is None for own in best.fields.values()):
+    for name, field in best.fields.items():
+        baseline_field = baseline.fields.get(name) if baseline and baseline is not best else None
+        if field.accuracy is not None:
+            yield _accuracy(field, baseline_field, f" for {name}" if len(best.fields) > 1 else "")
+    if best.fields and all(field.accuracy is None for field in best.fields.values()):
         yield "Whether they are right is unknown: the panel has no reference labels."
     if best.valid_share is not None:
         constrained = "All" if best.valid_share == 1 else f"{percent(best.valid_share)} of"
@@ -116,13 +117,13 @@ def _changes(best: ClassificationFigures, labels: LabelEvidence | None) -> str:
     """Count the items that differ from the baseline's, with the bound if that is the reference."""
     if not best.agreements:
         return "How many differ from the baseline's is unknown."
-    worst = max(best.agreements, key=lambda one: one.different)
+    worst = max(best.agreements, key=lambda agreement: agreement.different)
     items = counted(worst.same + worst.different, "item")
     text = f"All {items} get the baseline's label"
     if best.repeat_agreement and best.repeat_agreement.different:
         text += " in most passes"
     if worst.different:
-        named = (name for name, own in best.fields.items() if own.agreement is worst)
+        named = (name for name, field in best.fields.items() if field.agreement is worst)
         label = next(named) if len(best.fields) > 1 else "label"
         get = "gets" if worst.different == 1 else "get"
         text = f"{worst.different:,} of {items} {get} another {label} than from the baseline"
@@ -148,39 +149,42 @@ def _confirmation(labels: LabelEvidence, report: Analysis) -> Iterator[str]:
         yield f"At most {percent(labels.changed_at_most or 0)} of the reference's labels change."
 
 
-def _accuracy(own: FieldFigures, baseline: FieldFigures | None, field: str) -> str:
-    text = f"By the reference labels, {percent(own.accuracy or 0)} are right{field}"
-    text += interval(own.accuracy_ci, percent)
+def _accuracy(figures: FieldFigures, baseline: FieldFigures | None, for_field: str) -> str:
+    text = f"By the reference labels, {percent(figures.accuracy or 0)} are right{for_field}"
+    text += interval(figures.accuracy_ci, percent)
     if baseline and baseline.accuracy is not None:
-        is_same = baseline.accuracy == own.accuracy
-        theirs = f", against the baseline's {percent(baseline.accuracy)}"
-        text += ", as for the baseline" if is_same else theirs
+        is_same = baseline.accuracy == figures.accuracy
+        comparison = f", against the baseline's {percent(baseline.accuracy)}"
+        text += ", as for the baseline" if is_same else comparison
     return f"{text}."
 
 
 def tested_on(report: Analysis) -> Iterator[str]:
+    """Yield sentences on what was measured: the items, setups, loads and baseline."""
     if study := report.study:
         yield f"{study.hardware}, by the study's authors."
     if panel := report.panel:
-        passes = sorted({one.passes for one in report.conditions if one.passes})
+        passes = sorted({figures.passes for figures in report.conditions if figures.passes})
         items = counted(panel.items, "item")
         if passes:
             times = "once" if passes == [1] else f"{from_to(str(passes[0]), str(passes[-1]))} times"
             items += f", sent {times} in each condition"
         yield f"{items}."
     if report.conditions:
-        setups = len({one.condition.setup for one in report.conditions})
-        loads = sorted({one.condition.load for one in report.conditions})
+        setups = len({figures.condition.setup for figures in report.conditions})
+        loads = sorted({figures.condition.load for figures in report.conditions})
         sizes = from_to(f"{loads[0].size:g}", f"{loads[-1].size:g}")
         unit = "arrivals a second" if report.under_arrivals else "at once (the concurrency)"
-        models = dict.fromkeys(one.identity.model for one in report.backends if one.identity)
+        models = dict.fromkeys(
+            backend.identity.model for backend in report.backends if backend.identity
+        )
         of = f" of {listed(list(models), 2)}" if models and not report.simulated else ""
         yield f"{counted(setups, 'setup')}{of}, with {sizes} {unit}."
     if report.baseline and len(report.conditions) > 1:
         yield f"The baseline is {report.baseline}."
 
 
-def _sureness(choice: Recommendation, report: Analysis) -> Iterator[str]:
+def _how_sure(choice: Recommendation, report: Analysis) -> Iterator[str]:
     if report.published:
         yield "These are single published figures, with no intervals."
     if choice.decision.caveats or not report.published:
@@ -196,9 +200,12 @@ def _sureness(choice: Recommendation, report: Analysis) -> Iterator[str]:
 
 
 def _ruled_out(choice: Recommendation) -> Iterator[str]:
-    fastest = {one.figures.condition.setup: one for one in reversed(choice.ruled_out)}
-    faster = [one for one in choice.ruled_out if one is fastest[one.figures.condition.setup]]
-    for one in faster[:_RULED_OUT_SHOWN]:
-        yield f"{one.figures.condition} is faster, but not recommended: {words.violations(one)}."
+    fastest = {judged.figures.condition.setup: judged for judged in reversed(choice.ruled_out)}
+    faster = [
+        judged for judged in choice.ruled_out if judged is fastest[judged.figures.condition.setup]
+    ]
+    for judged in faster[:_RULED_OUT_SHOWN]:
+        condition = judged.figures.condition
+        yield f"{condition} is faster, but not recommended: {words.violations(judged)}."
     if more := faster[_RULED_OUT_SHOWN:]:
         yield f"The limits rule out {counted(len(more), 'more faster setup')}."

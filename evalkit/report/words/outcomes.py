@@ -1,4 +1,4 @@
-"""What to do about each kind of invalid answer."""
+"""The remedy for each kind of invalid answer."""
 
 from collections import Counter
 
@@ -19,7 +19,7 @@ REMEDIES = {
 
 
 def remedy_for(failures: Failures) -> str:
-    """The commonest outcome's first."""
-    outcomes = sum((own for _, own in failures.invalid), Counter[str]())
+    """Return the remedies for a finding's outcomes, the most frequent outcome first."""
+    outcomes = sum((counts for _, counts in failures.invalid), Counter[str]())
     remedies = [REMEDIES[name] for name, _ in outcomes.most_common() if name in REMEDIES]
     return " ".join(remedies) or _SERVER_LOG

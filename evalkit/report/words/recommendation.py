@@ -22,12 +22,14 @@ _MEASURES = {
 
 
 def rate(figures: Figures) -> str:
+    """Return a condition's rate with its unit."""
     if isinstance(figures, ClassificationFigures):
         return f"{figure(figures.rate)} valid classifications/s"
     return f"{figure(figures.rate or 0)} tokens/s with {figures.workload}"
 
 
 def reason(choice: Recommendation) -> str:
+    """Explain why the recommended condition was chosen."""
     best = choice.best
     if not isinstance(best, ClassificationFigures):
         return " ".join(map(_leaders, choice.leaders))
@@ -47,6 +49,7 @@ def reason(choice: Recommendation) -> str:
 
 
 def _holding(best: ClassificationFigures) -> str:
+    """Describe the highest arrival rate that a setup sustains."""
     text = f"The highest {'simulated ' if best.simulated else ''}rate that it keeps up with"
     if best.on_time_share is not None:
         text += f": {percent(best.on_time_share)} of requests valid within {best.deadline_s:g} s"
@@ -88,12 +91,13 @@ def not_confirmed(choice: Recommendation) -> Iterator[str]:
 
 
 def caveats(choice: Recommendation) -> Iterator[str]:
+    """Yield every caveat of a recommendation, for the JSON."""
     if choice.doubts:
         doubts = (f"{CLAUSES[code]} ({code})" for code in choice.doubts)
         yield f"Its rate is in doubt: {'; '.join(doubts)}."
     yield from not_confirmed(choice)
     if choice.about_labels:
-        codes = ", ".join(one.code for one in choice.about_labels)
+        codes = ", ".join(finding.code for finding in choice.about_labels)
         yield f"Its labels need a look: see the findings {codes}."
     best = choice.best
     if isinstance(best, ClassificationFigures) and best.on_time_share_ci and not best.holds:
@@ -102,6 +106,7 @@ def caveats(choice: Recommendation) -> Iterator[str]:
 
 
 def remarks(choice: Recommendation) -> Iterator[str]:
+    """Yield notes on the forecast, the limits, close rivals and loads that were not tried."""
     if choice.forecast and (share := choice.forecast.unlike_the_panel):
         yield f"The panel has no item like {percent(share)} of the source's rows."
     if choice.forecast and not choice.by_forecast:

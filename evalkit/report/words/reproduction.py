@@ -21,6 +21,7 @@ CLAIMS = {"speedup": "speed-up"}
 
 
 def reproduction_opening(result: Reproduction) -> Opening:
+    """Build the opening of a reproduction's report."""
     tone = _TONES[result.verdict]
     if tone == "good" and (result.simulated or result.deviations or result.stand_in_panel):
         tone = "unsure"
@@ -33,44 +34,50 @@ def reproduction_opening(result: Reproduction) -> Opening:
             ("Speed", [*_about(result.speed), *_fastest(result)]),
             ("Labels", [*gate.labels(result.gate)] if result.gate else [*_about(labels)]),
             ("Tested on", [*tested_on(result.measured), f"The new run is in {result.run}."]),
-            ("How sure", [*_sureness(result)]),
+            ("How sure", [*_how_sure(result)]),
         ),
     )
 
 
 def _about(part: Part | None) -> Iterator[str]:
+    """Yield the reason for a part's verdict, and its first two failed claims."""
     if part:
         yield part_reason(part)
-    for claim in [one for one in part.claims if one.verdict == "fails"][:2] if part else ():
+    for claim in [claim for claim in part.claims if claim.verdict == "fails"][:2] if part else ():
         was, now = shown(claim, claim.published), shown(claim, claim.measured)
         yield f"The {CLAIMS.get(claim.kind, claim.kind)} of {subject(claim)} is {now}, not {was}."
 
 
 def _fastest(result: Reproduction) -> Iterator[str]:
-    if best := max(result.measured.classified, key=lambda one: one.rate, default=None):
+    if best := max(result.measured.classified, key=lambda figures: figures.rate, default=None):
         yield f"The fastest here is {best.condition}, with {figure(best.rate)} items a second."
 
 
-def _sureness(result: Reproduction) -> Iterator[str]:
-    if not parts(result):
+def _how_sure(result: Reproduction) -> Iterator[str]:
+    if not _parts(result):
         yield reason(result)
     elif result.labels and result.gate and result.labels.verdict == "inconclusive":
         yield part_reason(result.labels)
     elif result.gate:
-        yield from gate.sureness(result.gate)
+        yield from gate.how_sure(result.gate)
     yield from notes(result)
 
 
-def parts(result: Reproduction) -> dict[str, Part]:
-    return {name: one for name, one in (("Labels", result.labels), ("Speed", result.speed)) if one}
+def _parts(result: Reproduction) -> dict[str, Part]:
+    """Return the parts that were checked, labels and speed, by their titles."""
+    return {
+        name: part for name, part in (("Labels", result.labels), ("Speed", result.speed)) if part
+    }
 
 
 def reason(result: Reproduction) -> str:
-    reasons = (f"{name}: {part_reason(part)}" for name, part in parts(result).items())
+    """Explain a reproduction's verdict, part by part."""
+    reasons = (f"{name}: {part_reason(part)}" for name, part in _parts(result).items())
     return " ".join(reasons) or "There is no claim to check."
 
 
 def part_reason(part: Part) -> str:
+    """Explain a part's verdict, by its gate or by a count of the claims that held."""
     if part.gate and (part.gate.verdict, part.verdict) == ("pass", "inconclusive"):
         return "Labels hold where measured, but some conditions were not."
     if part.gate:
@@ -83,6 +90,7 @@ def part_reason(part: Part) -> str:
 
 
 def notes(result: Reproduction) -> Iterator[str]:
+    """Yield sentences on how the rerun differs from the original, and what was verified."""
     if result.stand_in_panel:
         yield (
             f"The study's items are not public: the shipped panel {result.stand_in_panel} stands "
@@ -93,8 +101,9 @@ def notes(result: Reproduction) -> Iterator[str]:
     if not result.study:
         covered = "its panel and its answers" if result.sealed else "its panel, and cover no answer"
         yield f"The original's digests match {covered}. Its answers were scored again."
-    for one in result.deviations:
-        yield f"Unlike the original, {one.key} was {one.rerun}, not {one.original}."
+    for deviation in result.deviations:
+        was, now = deviation.original, deviation.rerun
+        yield f"Unlike the original, {deviation.key} was {now}, not {was}."
     if not result.same_hardware:
         compared = (
             "Only ratios were" if result.speed else "One condition has no ratio, so speed was not"
@@ -103,6 +112,7 @@ def notes(result: Reproduction) -> Iterator[str]:
 
 
 def subject(claim: Claim) -> str:
+    """Name the condition or the comparison that a claim is about."""
     first, last = claim.about[0], claim.about[-1]
     has_length = isinstance(first, DecodeFigures) and first.prompt_tokens
     text = f"{first.condition}, {first.workload}" if has_length else str(first.condition)
@@ -112,6 +122,7 @@ def subject(claim: Claim) -> str:
 
 
 def shown(claim: Claim, value: float | str | None) -> str:
+    """Format a claim's published or measured value."""
     if value is None or isinstance(value, str):
         return value or ""
     return percent(value) if claim.kind in ("validity", "agreement") else figure(value)

@@ -1,4 +1,4 @@
-"""Findings in words. Each module has its codes, by urgency, and the message of each kind."""
+"""Findings in words. Each submodule lists its codes by urgency, and words their messages."""
 
 from collections.abc import Iterable
 
@@ -14,10 +14,14 @@ from evalkit.store.conditions import Condition
 
 _BY_URGENCY = (runs, backends, rates, labels, comparisons)
 # code: (what it means, what to do)
-FINDINGS = {code: words for module in _BY_URGENCY for code, words in module.CODES.items()}
+FINDINGS: dict[str, tuple[str, str]] = {
+    code: words for module in _BY_URGENCY for code, words in module.CODES.items()
+}
 
 
 class Worded(msgspec.Struct, kw_only=True):
+    """A finding as users see it, with its message and its remedy."""
+
     code: str
     backend: str | None
     conditions: list[Condition]
@@ -32,11 +36,10 @@ def explanation(code: str) -> tuple[str, str]:
 
 
 def worded(findings: Iterable[Finding]) -> list[Worded]:
-    """The most urgent first."""
+    """Put findings into words, the most urgent first."""
     rank = {code: position for position, code in enumerate(FINDINGS)}
-    return [
-        _worded(one) for one in sorted(findings, key=lambda one: (rank.get(one.code, 0), one.code))
-    ]
+    ordered = sorted(findings, key=lambda finding: (rank.get(finding.code, 0), finding.code))
+    return [_worded(finding) for finding in ordered]
 
 
 def _worded(finding: Finding) -> Worded:

@@ -85,6 +85,7 @@ _REPLAYS = {
 
 
 def message(finding: Finding) -> str | None:
+    """Return the message of a finding about one backend, or None for any other finding."""
     match finding:
         case Replayed():
             return f"Answers at {loads(finding)} came from a cache: {_REPLAYS[finding.evidence]}."
@@ -96,10 +97,10 @@ def message(finding: Finding) -> str | None:
             )
         case ClientBound():
             evidence = (
-                f"{level(one)} ({percent(one.client.cpu_share)} of a core, events "
-                f"{one.client.loop_lag_s * 1000:.1f} ms late)"
-                for one in finding.figures
-                if one.client
+                f"{level(figures)} ({percent(figures.client.cpu_share)} of a core, events "
+                f"{figures.client.loop_lag_s * 1000:.1f} ms late)"
+                for figures in finding.figures
+                if figures.client
             )
             client = "The openai SDK, in one process," if finding.through_sdk else "The client"
             return f"{client} may have limited the result at {'; '.join(evidence)}."
@@ -149,9 +150,9 @@ def message(finding: Finding) -> str | None:
 
 def _failures(finding: Failures) -> str:
     parts = []
-    for one, bad in finding.invalid:
-        kinds = ", ".join(f"{count:,} {outcome}" for outcome, count in bad.most_common())
-        parts.append(f"{bad.total():,} of {one.attempted:,} at {level(one)} ({kinds})")
+    for figures, invalid in finding.invalid:
+        kinds = ", ".join(f"{count:,} {outcome}" for outcome, count in invalid.most_common())
+        parts.append(f"{invalid.total():,} of {figures.attempted:,} at {level(figures)} ({kinds})")
     sentences = [f"No valid answer to {'; '.join(parts)}."] if parts else []
     if finding.unsteady_passes:
         sentences.append(

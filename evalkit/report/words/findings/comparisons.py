@@ -1,4 +1,4 @@
-"""Findings about conditions set against each other."""
+"""Findings from comparing conditions or runs."""
 
 from collections import defaultdict
 
@@ -62,6 +62,7 @@ _ASPECTS = {
 
 
 def message(finding: Finding) -> str | None:
+    """Return the message of a finding from a comparison, or None for any other finding."""
     match finding:
         case BackendMissing():
             return "The candidate did not race it, so its labels are unchecked."
@@ -69,22 +70,22 @@ def message(finding: Finding) -> str | None:
             return f"At {loads(finding)}, its answers have no {', '.join(finding.fields)}."
         case LabelsLost():
             lost = (
-                f"{one.label} lost {one.lost} of {counted(one.items, 'item')}"
-                for one in finding.labels
+                f"{label.label} lost {label.lost} of {counted(label.items, 'item')}"
+                for label in finding.labels
             )
             return f"At {loads(finding)}, {one_line('; '.join(lost), 600)}."
         case WeightsDiffer():
             groups = defaultdict(list)
             for backend in finding.backends:
                 groups[describe_weights(backend)].append(backend.name)
-            each = "; ".join(f"{', '.join(names)}: {value}" for value, names in groups.items())
-            return f"The weights are not shown to be the same: {each}."
+            details = "; ".join(f"{', '.join(names)}: {value}" for value, names in groups.items())
+            return f"The weights are not shown to be the same: {details}."
         case RunsDiffer():
             values = "; ".join(f"{run}: {value}" for run, value in finding.values)
             return f"The {_ASPECTS[finding.aspect]} differs ({values})."
         case AskedOtherwise():
-            each = "; ".join(map(difference, finding.differences))
-            return f"The runs were not asked the same ({each})."
+            details = "; ".join(map(difference, finding.differences))
+            return f"The runs were not asked the same ({details})."
         case ShorterAnswers(tokens=tokens, longest_tokens=most):
             return (
                 f"Its typical answer has {tokens:.0f} tokens, {percent(1 - tokens / most)} fewer "
@@ -95,7 +96,7 @@ def message(finding: Finding) -> str | None:
                 top.kv_cache_peak and f"was up to {percent(top.kv_cache_peak)} full",
                 top.preemptions and f"preempted {counted(top.preemptions, 'request')}",
             ]
-            known = " and ".join(one for one in signs if one)
+            known = " and ".join(sign for sign in signs if sign)
             return f"At {top.condition.load}, its KV cache {known}."
         case Queueing(low=low, high=high):
             overlap = ""

@@ -22,6 +22,7 @@ CODES = {
 
 
 def message(finding: Finding) -> str | None:
+    """Return the message of a finding about labels, or None for any other finding."""
     match finding:
         case OneLabel(conditions=[condition]):
             label = one_line(finding.label, 80)

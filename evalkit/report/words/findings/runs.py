@@ -51,6 +51,7 @@ CODES = {
 
 
 def message(finding: Finding) -> str | None:
+    """Return the message of a finding about the run, or None for any other finding."""
     match finding:
         case Simulated(backends=names):
             return f"No model ran behind {', '.join(names)}: its timings and labels are made up."
@@ -73,7 +74,9 @@ def message(finding: Finding) -> str | None:
 
 def _ruled_out(ruled_out: list[Judged]) -> str:
     sentences = ["No condition meets the limits." if ruled_out else "Nothing was measured."]
-    sentences += [f"{one.figures.condition}: {violations(one)}." for one in ruled_out[:_NAMED]]
+    sentences += [
+        f"{judged.figures.condition}: {violations(judged)}." for judged in ruled_out[:_NAMED]
+    ]
     if more := ruled_out[_NAMED:]:
         sentences.append(f"{len(more)} slower ones miss them too.")
     return " ".join(sentences)
