@@ -11,7 +11,6 @@ from evalkit.analysis.comparison.rule import ALPHA
 from evalkit.analysis.scoring.mix import effective_rows, source_mix
 from evalkit.data.freeze.freezing import Frozen
 from evalkit.data.panel import LoadedPanel
-from evalkit.report.words.names import from_to
 from evalkit.task.task import TASK_FILE
 from evalkit.text import counted, one_line, percent, printable
 
@@ -113,6 +112,6 @@ def _count_table(panel: LoadedPanel) -> list[str]:
         for row in rows
     ]
     if rest := [drawn[cell.label, cell.stratum] for cell in cells[MAX_TABLE_ROWS:]]:
-        span = from_to(f"{min(rest):,}", f"{max(rest):,}")
+        span = " to ".join(dict.fromkeys(f"{n:,}" for n in (min(rest), max(rest))))
         lines.append(f"  ... and {len(rest):,} more, with {span} items each; --json lists them all")
     return lines
