@@ -1,10 +1,10 @@
-"""Making a table from a list, and its cells from figures that may be absent."""
+"""Building a table from column definitions, and formatting figures that may be missing."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from evalkit.analysis.stats.intervals import Interval
-from evalkit.report.document import Table
+from evalkit.report.document import Paragraph, Table
 from evalkit.store.conditions import Condition, Load
 from evalkit.text import figure, percent
 
@@ -13,66 +13,87 @@ ABSENT = "-"
 Column = tuple[str, Callable[[Any], str | None]]
 
 
-class Words(NamedTuple):
-    """A column that holds no figures."""
+class TextColumn(NamedTuple):
+    """A left-aligned column of text. A plain tuple is a right-aligned column of figures."""
 
     heading: str
     read: Callable[[Any], str | None]
 
 
-def load_columns(condition_of: Callable[[Any], Condition]) -> list[Column]:
-    """Of which the empty one is left out."""
+def condition_columns(
+    condition_of: Callable[[Any], Condition], numbered: Sequence[Any] = ()
+) -> list[Column]:
+    """Return the columns that identify a row's condition: its setup and its load.
+
+    If `numbered` lists the rows, each setup is prefixed with its position, as in the charts.
+    """
+
+    def setup(row: Any) -> str:
+        name = str(condition_of(row).setup)
+        return f"{numbered.index(row) + 1}. {name}" if numbered else name
 
     def load(row: Any) -> Load:
         return condition_of(row).load
 
     return [
+        TextColumn("setup", setup),
         ("concurrency", lambda row: None if load(row).rate else str(load(row).concurrency)),
         ("arrivals/s", lambda row: f"{load(row).rate:g}" if load(row).rate else None),
     ]
 
 
-WORKLOAD = Words("workload", lambda row: row.workload)
-CONDITION: list[Column] = [
-    Words("setup", lambda row: str(row.condition.setup)),
-    *load_columns(lambda row: row.condition),
-]
+WORKLOAD = TextColumn("workload", lambda row: row.workload)
+CONDITION = condition_columns(lambda row: row.condition)
 
 
 def table(
     items: Sequence[Any], naming: Iterable[Column], columns: Iterable[Column], highlight: Any = None
 ) -> Table:
-    """`naming` says what each row is of. A column with nothing measured in it is left out."""
+    """Build a table with a row for each item, leaving out the columns that are empty.
 
-    def filled(some: Iterable[Column]) -> list[tuple[Column, list[str | None]]]:
-        cells = ((column, [column[1](item) for item in items]) for column in some)
+    The `naming` columns come first and identify the row. `highlight` is the item to emphasise.
+    """
+
+    def filled(candidates: Iterable[Column]) -> list[tuple[Column, list[str | None]]]:
+        cells = ((column, [column[1](item) for item in items]) for column in candidates)
         return [(column, values) for column, values in cells if any(values)]
 
     kept = [*(names := filled(naming)), *filled(columns)]
     return Table(
         headings=[column[0] for column, _ in kept],
         rows=[[values[row] or ABSENT for _, values in kept] for row in range(len(items))],
-        numeric=[not isinstance(column, Words) for column, _ in kept],
+        numeric=[not isinstance(column, TextColumn) for column, _ in kept],
         naming=max(len(names), 1),
         highlight=next((row for row, item in enumerate(items) if item is highlight), None),
     )
 
 
+def column_notes(shown: Table, notes: Mapping[str, str]) -> Paragraph:
+    """Join the notes, given by heading, of the columns that a table has."""
+    texts = (text for heading, text in notes.items() if heading in shown.headings)
+    return Paragraph(" ".join(texts), aside=True)
+
+
 def number(value: float | None) -> str | None:
+    """Format a figure to three significant digits, if there is one."""
     return None if value is None else figure(value)
 
 
 def count(value: int | None) -> str | None:
+    """Format an integer with thousands separators, if there is one."""
     return None if value is None else f"{value:,}"
 
 
 def share(value: float | None) -> str | None:
+    """Format a share as a percentage, if there is one."""
     return None if value is None else percent(value)
 
 
 def span(interval: Interval | None) -> str | None:
+    """Format an interval of figures, if there is one."""
     return interval and f"{figure(interval[0])} to {figure(interval[1])}"
 
 
 def share_span(interval: Interval | None) -> str | None:
+    """Format an interval of shares as percentages, if there is one."""
     return interval and f"{percent(interval[0])} to {percent(interval[1])}"

@@ -1,4 +1,4 @@
-"""Findings about conditions set against each other."""
+"""Findings from comparing conditions or runs."""
 
 from collections import defaultdict
 
@@ -62,6 +62,7 @@ _ASPECTS = {
 
 
 def message(finding: Finding) -> str | None:
+    """Return the message of a finding from a comparison, or None for any other finding."""
     match finding:
         case BackendMissing():
             return "The candidate did not race it, so its labels are unchecked."
@@ -69,22 +70,22 @@ def message(finding: Finding) -> str | None:
             return f"At {loads(finding)}, its answers have no {', '.join(finding.fields)}."
         case LabelsLost():
             lost = (
-                f"{one.label} lost {one.lost} of {counted(one.items, 'item')}"
-                for one in finding.labels
+                f"{label.label} lost {label.lost} of {counted(label.items, 'item')}"
+                for label in finding.labels
             )
             return f"At {loads(finding)}, {one_line('; '.join(lost), 600)}."
         case WeightsDiffer():
             groups = defaultdict(list)
             for backend in finding.backends:
                 groups[describe_weights(backend)].append(backend.name)
-            each = "; ".join(f"{', '.join(names)}: {value}" for value, names in groups.items())
-            return f"The weights are not shown to be the same: {each}."
+            details = "; ".join(f"{', '.join(names)}: {value}" for value, names in groups.items())
+            return f"The weights are not shown to be the same: {details}."
         case RunsDiffer():
             values = "; ".join(f"{run}: {value}" for run, value in finding.values)
             return f"The {_ASPECTS[finding.aspect]} differs ({values})."
         case AskedOtherwise():
-            each = "; ".join(map(difference, finding.differences))
-            return f"The runs were not asked the same ({each})."
+            details = "; ".join(map(difference, finding.differences))
+            return f"The runs were not asked the same ({details})."
         case ShorterAnswers(tokens=tokens, longest_tokens=most):
             return (
                 f"Its typical answer has {tokens:.0f} tokens, {percent(1 - tokens / most)} fewer "
@@ -95,16 +96,17 @@ def message(finding: Finding) -> str | None:
                 top.kv_cache_peak and f"was up to {percent(top.kv_cache_peak)} full",
                 top.preemptions and f"preempted {counted(top.preemptions, 'request')}",
             ]
-            known = " and ".join(one for one in signs if one)
+            known = " and ".join(sign for sign in signs if sign)
             return f"At {top.condition.load}, its KV cache {known}."
         case Queueing(low=low, high=high):
-            overlap = " Its answers never overlap: it writes one at a time."
+            overlap = ""
+            if high.answers_overlap is False:
+                overlap = " Its answers never overlap: it writes one at a time."
             return (
                 f"Requests queue from concurrency {low.concurrency} to {high.concurrency}: the "
                 f"rate goes from {figure(low.rate)} to {figure(high.rate)} items a second, "
                 f"while time to first token grows from {figure(low.ttft_p50_s or 0)} to "
-                f"{figure(high.ttft_p50_s or 0)} s.{overlap * (high.answers_overlap is False)}"
-                f"{_waiting(high.server_waiting)}"
+                f"{figure(high.ttft_p50_s or 0)} s.{overlap}{_waiting(high.server_waiting)}"
             )
         case Crossover(before=before, after=after):
             untested = "" if after.ratio_ci else " (single figures, so not tested)"
