@@ -1,27 +1,19 @@
-"""Comparing today's results with those that a release gave."""
+"""What the tests of each release's stored files share."""
 
 import pytest
 
+import evalkit
 from evalkit.client.engines.address import Address
+from evalkit.files import read_json
 from tests.support.helpers import ROOT
 
 FIXTURES = ROOT / "tests" / "fixtures"
-PROSE = ("message", "remedy", "reason", "caveats", "python", "cause", "notes", "headline", "points")
-# These follow from today's rules, and not from what was measured alone.
-CONCLUSIONS = (
-    "recommendation",
-    "findings",
-    "tone",
-    "upper_bound",
-    "changed_at_most",
-    "lost_labels",
-)
 
 
 def at_every_address(server, monkeypatch):
-    """The port that a fixture names may be taken."""
-    here = Address.parse(server.url)
-    monkeypatch.setattr(Address, "parse", lambda _: here)
+    """Send every request to `server`, since the port that a fixture names may be taken."""
+    address = Address.parse(server.url)
+    monkeypatch.setattr(Address, "parse", lambda _: address)
     return server
 
 
@@ -29,13 +21,16 @@ def runs_in(release):
     return sorted(path.parent.name for path in release.glob("*/manifest.json"))
 
 
-def assert_holds(now, then, where=""):
-    """All that was measured is still there, with the same figures."""
-    if isinstance(then, dict):
-        for key in then.keys() - {*PROSE, *CONCLUSIONS}:
-            assert_holds(now[key], then[key], f"{where}.{key}")
-    elif isinstance(then, list):
-        for new, old in zip(now, then, strict=True):
-            assert_holds(new, old, where)
-    else:
-        assert now == (pytest.approx(then) if isinstance(then, float) else then), where
+def assert_same_figures(release, run):
+    """Compare a run's conditions, or a tune's setups, with the figures that its release gave."""
+    report = evalkit.make_report(release / run).to_dict()
+    rows = report["tried"] if report["format"] == "evalkit.tune" else report["conditions"]
+    for row, released in zip(rows, read_json(release / "figures.json")["runs"][run], strict=True):
+        for key, value in released.items():
+            assert row[key] == (pytest.approx(value) if isinstance(value, float) else value), key
+
+
+def assert_same_gate(release, gate):
+    released = read_json(release / "figures.json")["gate"]
+    assert gate.verdict == released["verdict"]
+    assert gate.to_dict()["changed"] == released["changed"]

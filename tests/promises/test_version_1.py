@@ -10,7 +10,13 @@ import pytest
 import evalkit
 from evalkit.files import read_json
 from evalkit.workflows.plan.race_input import read_race
-from tests.promises.pinned import FIXTURES, assert_holds, at_every_address, runs_in
+from tests.promises.pinned import (
+    FIXTURES,
+    assert_same_figures,
+    assert_same_gate,
+    at_every_address,
+    runs_in,
+)
 from tests.support.helpers import LABELS, codes, labelled, number_of
 
 V1 = FIXTURES / "v1"
@@ -25,18 +31,12 @@ def the_pinned_server(harness):
 
 @pytest.mark.parametrize("run", runs_in(V1))
 def test_a_run_gives_the_same_figures(run):
-    expected = read_json(V1 / f"{run}.report.json")
-    assert_holds(evalkit.make_report(V1 / run).to_dict(), expected)
-    if run not in ("run", "ollama-run"):  # their two levels tie, and the lighter one is now chosen
-        choice = expected["recommendation"]
-        queued = {key: value for key, value in choice.items() if key.startswith("queue_")}
-        with_queue = evalkit.make_report(V1 / run, queue=queued["queue_items"]).to_dict()
-        assert_holds(with_queue["recommendation"], queued)
+    assert_same_figures(V1, run)
 
 
 def test_two_runs_give_the_same_gate():
     result = evalkit.gate(V1 / "several-run", V1 / "upgraded-run", max_slowdown=0.1)
-    assert_holds(result.to_dict(), read_json(V1 / "gate.json"))
+    assert_same_gate(V1, result)
 
 
 def test_a_baseline_gates_a_new_candidate(harness):

@@ -12,7 +12,13 @@ import pytest
 import evalkit
 from evalkit.files import read_json
 from evalkit.workflows.plan.race_input import read_race
-from tests.promises.pinned import FIXTURES, assert_holds, at_every_address, runs_in
+from tests.promises.pinned import (
+    FIXTURES,
+    assert_same_figures,
+    assert_same_gate,
+    at_every_address,
+    runs_in,
+)
 from tests.support.helpers import LABELS
 from tests.support.shaped import answer_correctly
 from tests.workflows.label.sent import times_sent
@@ -34,16 +40,12 @@ def finished_passes(run):
 
 
 @pytest.mark.parametrize("run", runs_in(V2))
-def test_a_run_or_a_tune_gives_the_same_figures(run, monkeypatch):
-    monkeypatch.chdir(V2)
-    expected = read_json(V2 / f"{run}.report.json")
-    queue = (expected.get("recommendation") or {}).get("queue_items")
-    assert_holds(evalkit.make_report(run, queue=queue).to_dict(), expected)
+def test_a_run_or_a_tune_gives_the_same_figures(run):
+    assert_same_figures(V2, run)
 
 
-def test_two_runs_give_the_same_gate_on_every_field(monkeypatch):
-    monkeypatch.chdir(V2)
-    assert_holds(evalkit.gate("fields-run", "upgraded-run").to_dict(), read_json(V2 / "gate.json"))
+def test_two_runs_give_the_same_gate_on_every_field():
+    assert_same_gate(V2, evalkit.gate(V2 / "fields-run", V2 / "upgraded-run"))
 
 
 def test_an_unfinished_run_resumes_and_keeps_its_finished_passes(pinned_server, tmp_path):
