@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, unquote_plus
 
+from evalkit.store.race import map_values
+
 MASK = "***"
 # Masking a shorter value inside an answer could change an innocent word, and with it a label.
 DISTINCTIVE_CHARS = 8
@@ -47,8 +49,6 @@ def without_query_values(settings: Any) -> Any:
         parameters = (shown + (MASK if hidden else "") for shown, hidden in _parts(match[2]))
         return match[1] + "&".join(parameters)
 
-    if isinstance(settings, dict):
-        return {key: without_query_values(inner) for key, inner in settings.items()}
-    if isinstance(settings, list):
-        return [without_query_values(inner) for inner in settings]
-    return _QUERY.sub(masked, settings) if isinstance(settings, str) else settings
+    return map_values(
+        lambda value: _QUERY.sub(masked, value) if isinstance(value, str) else value, settings
+    )

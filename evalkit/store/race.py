@@ -1,5 +1,6 @@
 """The race: which backends get which load. Its keys are those of a race file."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -108,3 +109,12 @@ def setting_text(value: object) -> str:
     if isinstance(value, list):
         return " ".join(map(setting_text, value))
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def map_values(change: Callable[[Any], Any], settings: Any) -> Any:
+    """Return a copy of nested dicts and lists, with `change` applied to every other value."""
+    if isinstance(settings, dict):
+        return {key: map_values(change, inner) for key, inner in settings.items()}
+    if isinstance(settings, list):
+        return [map_values(change, inner) for inner in settings]
+    return change(settings)

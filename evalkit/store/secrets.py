@@ -12,7 +12,7 @@ import msgspec
 
 from evalkit.store.credentials import SWITCHES, Finder, is_credential
 from evalkit.store.queries import DISTINCTIVE_CHARS, MASK, query_values, without_query_values
-from evalkit.store.race import Backend, Race, setting_text
+from evalkit.store.race import Backend, Race, map_values, setting_text
 
 _SHORTEST_HEADER = 3
 _PLAIN_SETTING = re.compile(r"[\d.,:]{0,7}|true|false|\{concurrency\}", re.IGNORECASE)
@@ -116,10 +116,9 @@ class Secrets:
 
     def scrub_settings(self, value: Any) -> Any:
         """Plain data with each secret masked."""
-        if isinstance(value, dict):
-            return {key: self.scrub_settings(inner) for key, inner in value.items()}
-        if isinstance(value, list):
-            return [self.scrub_settings(inner) for inner in value]
+        return map_values(self._scrub_setting, value)
+
+    def _scrub_setting(self, value: object) -> object:
         if isinstance(value, str):
             return self._in_settings.sub(MASK, value)
         return MASK if self._in_settings.fullmatch(str(value)) else value

@@ -101,8 +101,13 @@ class Engine:
     async def unload(self, probe: Probe) -> None:
         """Free the GPU and empty the cache, where the engine's cache control is `unload`."""
 
+    @property
+    def _model_query(self) -> str:
+        """The query string that selects the model, on a server whose own routes need one."""
+        return ""
+
     async def _metrics(self, probe: Probe, names: dict[str, str]) -> dict[str, list[float]]:
-        return await probe.metrics(names) if names else {}
+        return await probe.metrics(names, self._model_query) if names else {}
 
     async def _listing(self, probe: Probe) -> dict[str, Any]:
         for entry in entries(await probe.json("models"), "data"):

@@ -23,7 +23,7 @@ class LlamaCpp(SelfHostedEngine):
     async def identity(self, probe: Probe) -> Identity:
         props = await probe.json("/props")
         if not number_at(props, "total_slots"):  # a router, which starts a server for each model
-            props = await probe.json(f"/props{self._for_a_router}")
+            props = await probe.json(f"/props{self._model_query}")
         return Identity(
             engine=self.name,
             model=self.model,
@@ -43,8 +43,5 @@ class LlamaCpp(SelfHostedEngine):
         return {"grammar": f"root ::= {' | '.join(map(as_json, choices))}"}
 
     @property
-    def _for_a_router(self) -> str:
+    def _model_query(self) -> str:
         return f"?model={quote(self.model, safe='')}"
-
-    async def _metrics(self, probe: Probe, names: dict[str, str]) -> dict[str, list[float]]:
-        return await probe.metrics(names, self._for_a_router) if names else {}

@@ -8,7 +8,7 @@ from typing import Any
 from evalkit import files
 from evalkit.errors import InputError
 from evalkit.store.credentials import Finder
-from evalkit.store.race import Backend, Setting, setting_text
+from evalkit.store.race import Backend, Setting, map_values, setting_text
 
 MOST_COMBINATIONS = 1000
 Table = dict[str, Any]
@@ -54,12 +54,7 @@ def _check(lists: dict[str, list[Any]], table: Table) -> None:
                 f"the setting {key} is not used: write {{{key}}} in start, env, model or "
                 "extra_body, and override that with no flag"
             )
-        arguments = [
-            setting_text(part)
-            for one in values
-            for part in (one if isinstance(one, list) else [one])
-        ]
-        if Finder().of(Backend(url="", extra_body={key: values}, start=arguments)):
+        if Finder().of(Backend(url="", extra_body={key: values}, start=_as_arguments(values))):
             raise InputError(
                 f"the setting {key} looks like a credential, and settings are shown in reports"
             )
@@ -69,28 +64,29 @@ def _check(lists: dict[str, list[Any]], table: Table) -> None:
         )
 
 
+def _as_arguments(values: list[Any]) -> list[str]:
+    """Return values as a command's arguments. A list among them gives several."""
+    return [
+        setting_text(part)
+        for value in values
+        for part in (value if isinstance(value, list) else [value])
+    ]
+
+
 def _filled(table: Table, values: Table) -> Table:
     placeholder = re.compile("|".join(re.escape(f"{{{key}}}") for key in values))
 
     def fill(value: Any) -> Any:
         """A placeholder that stands alone keeps its value's type."""
-        if isinstance(value, dict):
-            return {key: fill(inner) for key, inner in value.items()}
-        if isinstance(value, list):
-            return [fill(inner) for inner in value]
         if not isinstance(value, str):
             return value
         if placeholder.fullmatch(value):
             return values[value[1:-1]]
         return placeholder.sub(lambda found: setting_text(values[found[0][1:-1]]), value)
 
-    filled: Table = fill(table)
+    filled: Table = map_values(fill, table)
     if isinstance(start := filled.get("start"), list):
-        filled["start"] = [
-            setting_text(part)
-            for one in start
-            for part in (one if isinstance(one, list) else [one])
-        ]
+        filled["start"] = _as_arguments(start)
     if isinstance(env := filled.get("env"), dict):
         filled["env"] = {key: setting_text(value) for key, value in env.items()}
     return filled | {
