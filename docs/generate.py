@@ -33,17 +33,17 @@ def _commands() -> Iterator[str]:
 def _signature(function: object) -> str:
     signature = inspect.signature(function)
     parameters = [
-        one.replace(annotation=one.empty)
-        for one in signature.parameters.values()
-        if one.name != "self"
+        parameter.replace(annotation=parameter.empty)
+        for parameter in signature.parameters.values()
+        if parameter.name != "self"
     ]
     return str(signature.replace(parameters=parameters, return_annotation=signature.empty))
 
 
-def members(kind: type) -> dict[str, object]:
-    """A class's own public attributes, and those it has from evalkit's other classes."""
-    ours = [base for base in reversed(kind.__mro__) if base.__module__.startswith("evalkit")]
-    return {name: getattr(kind, name) for base in ours for name in vars(base) if name[0] != "_"}
+def _members(kind: type) -> dict[str, object]:
+    """Return a class's public attributes, with those that it inherits from evalkit's classes."""
+    bases = [base for base in reversed(kind.__mro__) if base.__module__.startswith("evalkit")]
+    return {name: getattr(kind, name) for base in bases for name in vars(base) if name[0] != "_"}
 
 
 def _api() -> Iterator[str]:
@@ -57,13 +57,14 @@ def _api() -> Iterator[str]:
             yield f"### {name}\n\n{inspect.getdoc(value)}"
             lines = [
                 f"- `{member}{_signature(part) if callable(part) else ''}`: {inspect.getdoc(part)}"
-                for member, part in members(value).items()
+                for member, part in _members(value).items()
                 if callable(part) or isinstance(part, property | cached_property)
             ]
             yield from ["\n".join(lines)] if lines else []
 
 
 def pages() -> dict[str, str]:
+    """Return the content of each generated page, by file name."""
     reference = [
         _NOTICE,
         "# Reference",

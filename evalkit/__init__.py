@@ -40,7 +40,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `import evalkit` and `evalkit --help` stay quick.
-_HOMES = {
+_NAMES_BY_MODULE = {
     "labelling": ("label",),
     "panels": ("Panel", "freeze", "load_panel"),
     "racing": ("check", "decode", "run"),
@@ -52,7 +52,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    for module, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return getattr(import_module(f"evalkit.api.{module}"), name)
     raise AttributeError(f"module 'evalkit' has no attribute {name!r}")

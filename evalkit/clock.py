@@ -15,6 +15,7 @@ cpu_time = time.thread_time
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
+    """Return a new event loop: uvloop's, except on Windows."""
     if sys.platform == "win32":
         return asyncio.new_event_loop()
     import uvloop
@@ -23,7 +24,7 @@ def new_loop() -> asyncio.AbstractEventLoop:
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
-    """Run to the end on a loop of our own. Ctrl-C cancels the work and waits for its clean-up."""
+    """Run a coroutine on a new event loop. Ctrl-C cancels it and waits for its clean-up."""
     loop = new_loop()
     task = loop.create_task(work)
 

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 class EvalkitError(Exception):
-    """Something evalkit could not do. `exit_code` is what the command line exits with."""
+    """A failure that evalkit reports in one line. The command line exits with `exit_code`."""
 
     exit_code = 4
 
@@ -17,7 +17,7 @@ class InputError(EvalkitError):
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
-    """The tail of an error message: the nearest known name, or else all of them."""
+    """Return the end of an error message: the nearest known name, or else all of them."""
     names = {name.lower(): name for name in known}
     if nearest := get_close_matches(wrong.lower(), names, n=1):
         return f"did you mean {names[nearest[0]]!r}?"

@@ -36,6 +36,7 @@ T = TypeVar("T", bound=msgspec.Struct)
 
 
 def read_text(path: Path) -> str:
+    """Return a UTF-8 file's text, or raise `InputError`."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -45,6 +46,7 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Return a TOML file's content, or raise `InputError`."""
     try:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -57,6 +59,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> Any:
+    """Return a JSON file's content, or raise `InputError`."""
     try:
         return msgspec.json.decode(read_text(path))
     except (msgspec.DecodeError, RecursionError) as error:
@@ -64,12 +67,12 @@ def read_json(path: Path) -> Any:
 
 
 def stamp(kind: str) -> dict[str, Any]:
-    """The two keys that open every stored file."""
+    """Return the `format` and `version` keys that begin every stored file."""
     return {"format": f"evalkit.{kind}", "version": VERSIONS[kind]}
 
 
 def version_of(data: Any, kind: str, where: object) -> int:
-    """Check a file's stamp. A typed file may leave it out, and is then of version 1 for good."""
+    """Check a file's stamp and return its version. A file without a stamp is version 1."""
     expected = stamp(kind)["format"]
     if not isinstance(data, dict) or data.get("format", expected) != expected:
         raise InputError(f"{where} is not an evalkit {kind} file")
@@ -85,37 +88,41 @@ def version_of(data: Any, kind: str, where: object) -> int:
 
 
 def without_stamp(data: Any, kind: str, where: object) -> dict[str, Any]:
+    """Check a file's stamp and return its other keys."""
     version_of(data, kind, where)
     return {key: value for key, value in data.items() if key not in ("format", "version")}
 
 
-def parse(data: Any, shape: type[T], where: object) -> T:
+def parse(data: Any, struct_type: type[T], where: object) -> T:
+    """Convert plain data to a struct, or raise an `InputError` that names `where`."""
     try:
-        return msgspec.convert(data, shape)
+        return msgspec.convert(data, struct_type)
     except msgspec.ValidationError as error:
         raise InputError(f"{where}: {str(error).replace('`$.', '`')}") from None
 
 
-def parse_typed(data: Any, shape: type[T], where: object) -> T:
-    """Like `parse`, for what a person typed: an unknown key is a slip, not something to skip."""
-    known = shape.__struct_encode_fields__
+def parse_typed(data: Any, struct_type: type[T], where: object) -> T:
+    """Convert what a user typed to a struct. Unlike `parse`, this refuses unknown keys."""
+    known = struct_type.__struct_encode_fields__
     for key in data if isinstance(data, Mapping) else ():
         if key not in known:
             raise InputError(f"{where}: unknown key {key!r}; {suggest(key, known)}")
-    return parse(data, shape, where)
+    return parse(data, struct_type, where)
 
 
-def read_stamped(path: Path, kind: str, shape: type[T]) -> T:
-    return parse(without_stamp(read_json(path), kind, path), shape, path)
+def read_stamped(path: Path, kind: str, struct_type: type[T]) -> T:
+    """Read a stamped JSON file into a struct."""
+    return parse(without_stamp(read_json(path), kind, path), struct_type, path)
 
 
 def is_out_of_space(error: OSError) -> bool:
+    """Return whether an error means a full disk, or a quota or file size limit."""
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
 def writing_atomically(path: Path) -> Iterator[BinaryIO]:
-    """A crash or a full disk leaves the old file or the new one, never a part."""
+    """Open a file that replaces `path` on success. A crash leaves the old file or the new one."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -128,13 +135,16 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Replace a file's content in one step."""
     with writing_atomically(path) as file:
         file.write(content)
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write a value as indented JSON, atomically."""
     write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
 def write_stamped(path: Path, kind: str, value: msgspec.Struct) -> None:
+    """Write a struct as JSON, after the stamp of its kind of file."""
     write_json(path, stamp(kind) | msgspec.to_builtins(value))

@@ -8,7 +8,7 @@ _SPARE_FILES = 128
 
 
 def allow_connections(count: int) -> None:
-    """Raise the open-file limit, or say that it is in the way."""
+    """Raise the open-file limit to fit `count` connections, or raise `InputError`."""
     if sys.platform == "win32":
         return
     import resource

@@ -14,15 +14,17 @@ def _shipped(folder: str) -> dict[str, Path]:
 
 
 def panels() -> dict[str, Path]:
+    """Return the folders of the shipped panels, by name."""
     return _shipped("panels")
 
 
 def studies() -> dict[str, Path]:
+    """Return the folders of the shipped studies, by name."""
     return _shipped("studies")
 
 
 def locate(name: str | Path, marker: str, shipped: dict[str, Path]) -> Path:
-    """The folder that holds the file `marker`: the user's own first, then a shipped one."""
+    """Return the folder `name` if it holds the file `marker`, or else the shipped one so named."""
     path = Path(name).expanduser()
     if (path / marker).is_file():
         return path

@@ -1,4 +1,4 @@
-"""Telling the user what is going on. A night's work must not end because nobody is listening."""
+"""Writing messages to stderr. A closed or broken stderr never stops a long job."""
 
 import os
 import sys
@@ -14,13 +14,13 @@ _LONGEST_SILENCE_S = 40.0
 
 
 def silence(stream: IO[str]) -> None:
-    """What is left in a broken stream would fail again when Python exits."""
-    with suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
-        os.dup2(nowhere.fileno(), stream.fileno())
+    """Redirect a broken stream to the null device, so that flushing it at exit cannot fail."""
+    with suppress(OSError, ValueError), open(os.devnull, "w") as null_device:  # noqa: PTH123
+        os.dup2(null_device.fileno(), stream.fileno())
 
 
-class _Forgiving:
-    """Whatever stderr is just now, without its failures."""
+class _SafeStderr:
+    """A proxy for the current `sys.stderr` that ignores write errors."""
 
     wrote_at = 0.0
 
@@ -44,22 +44,23 @@ class _Forgiving:
         return getattr(sys.stderr, name)
 
 
-_FORGIVING = _Forgiving()
-STDERR = cast("IO[str]", _FORGIVING)
+_SAFE_STDERR = _SafeStderr()
+STDERR = cast("IO[str]", _SAFE_STDERR)
 
 
 def tell(message: object) -> None:
+    """Write one message to stderr."""
     STDERR.write(f"{message}\n")
 
 
 @contextmanager
-def never_silent_for_long() -> Iterator[None]:
-    """A log that stands still for minutes, as while a server starts, looks like a hang."""
+def heartbeat() -> Iterator[None]:
+    """Report the elapsed time whenever stderr has been quiet for long, as while a server starts."""
     ended, began = threading.Event(), time.monotonic()
 
     def watch() -> None:
         while not ended.wait(_LONGEST_SILENCE_S / 8):
-            if (now := time.monotonic()) - max(_FORGIVING.wrote_at, began) > _LONGEST_SILENCE_S:
+            if (now := time.monotonic()) - max(_SAFE_STDERR.wrote_at, began) > _LONGEST_SILENCE_S:
                 tell(f"  still working, {duration(now - began)} in")
 
     threading.Thread(target=watch, daemon=True).start()

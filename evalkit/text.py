@@ -9,28 +9,30 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def printable(text: str) -> str:
-    """The text with each unsafe character spelled out. Tabs and line feeds stay."""
+    """Return the text with each unsafe character escaped. Tabs and line feeds stay."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def for_a_spreadsheet(text: str) -> str:
-    """So that it is shown, and never evaluated."""
+    """Return the text escaped so that a spreadsheet never evaluates it as a formula."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith("\t")
     return ("'" if is_formula else "") + printable(text)
 
 
 def one_line(text: str, limit: int | None = None) -> str:
+    """Return the text as one printable line, cut at the end to `limit` characters."""
     line = printable(" ".join(text.split()))
     return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
 
 
 def both_ends(text: str, limit: int) -> str:
-    """On one line, cut in the middle."""
+    """Return the text as one printable line, cut in the middle to `limit` characters."""
     line = one_line(text)
     return line if len(line) <= limit else f"{line[: limit // 2]}…{line[1 - limit // 2 :]}"
 
 
 def listed(names: Sequence[str], most: int = 4) -> str:
+    """Join names as "a, b and c". With more than `most`, the last ones are only counted."""
     *first, last = (
         names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"]
     )
@@ -38,12 +40,13 @@ def listed(names: Sequence[str], most: int = 4) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number and its noun, such as "1 pass" or "2 passes"."""
     plural = "es" if noun.endswith("s") else "s"
     return f"{number:,} {noun}{'' if number == 1 else plural}"
 
 
 def figure(value: float) -> str:
-    """Three significant digits, without an exponent."""
+    """Format a number to at least three significant digits, without an exponent."""
     if value == 0:
         return "0"
     exponent = int(f"{value:.2e}".partition("e")[2])
@@ -51,7 +54,7 @@ def figure(value: float) -> str:
 
 
 def percent(share: float) -> str:
-    """A share as a percentage that never rounds to all or nothing."""
+    """Format a share as a percentage that is never rounded to 0% or 100%."""
     if 0.999 < share < 1:
         return ">99.9%"
     if 0 < share < 0.001:
@@ -60,6 +63,7 @@ def percent(share: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format a duration in seconds, minutes, hours or days, according to its length."""
     if seconds < 90:
         return "under 1 s" if 0 < seconds <= 0.5 else f"{seconds:.0f} s"
     if seconds < 5400:
@@ -69,9 +73,11 @@ def duration(seconds: float) -> str:
 
 
 def sentence(text: str) -> str:
+    """Capitalise the text, unless it starts with a URL, and end it with a full stop."""
     opening = text[:1].upper() if not text.startswith("http") else text[:1]
     return opening + text[1:] + ("" if text.endswith((".", "?")) else ".")
 
 
 def duration_range(shortest_s: float, longest_s: float) -> str:
+    """Format a range of durations, or one duration if both ends read the same."""
     return " to ".join(dict.fromkeys([duration(shortest_s), duration(longest_s)]))

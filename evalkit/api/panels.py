@@ -51,8 +51,8 @@ class Panel:
         return f"<evalkit panel {str(self.path)!r}: {len(self)} items>"
 
 
-class Freezing:
-    """A panel that was just frozen, with all that there is to tell about it."""
+class FreezeResult:
+    """Freezes a panel, and holds it with its summary and warnings."""
 
     def __init__(self, **options: Any) -> None:
         self._frozen = freezing.freeze(**options)
@@ -60,6 +60,7 @@ class Freezing:
         self.warnings = self._frozen.warnings
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the summary that `freeze --json` prints."""
         return summary_json(self._frozen)
 
     def __str__(self) -> str:
@@ -93,7 +94,7 @@ def freeze(
     The keywords are the options of `evalkit freeze`. What it would warn of is a Python warning.
     `schema` may also be a mapping or a Pydantic model.
     """
-    frozen = Freezing(**locals())
+    frozen = FreezeResult(**locals())
     for warning in frozen.warnings:
         warnings.warn(warning, stacklevel=2)
     return frozen.panel

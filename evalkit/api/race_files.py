@@ -8,6 +8,7 @@ from evalkit.store.study import RACE_FILE, read_study
 
 
 def write_race_file(folder: files.StrPath, study: str | None) -> Path:
+    """Copy the starter race file, or a study's, into a folder, and return its path."""
     source = read_study(study).folder if study else Path(__file__).parent
     content, path = files.read_text(source / RACE_FILE), Path(folder) / RACE_FILE
     if path.exists():

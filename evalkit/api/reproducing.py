@@ -40,23 +40,24 @@ def reproduce(
     if not 0 < tolerance < 1:
         raise InputError("the tolerance is a share between 0 and 1, such as 0.15")
     source = run_or_study(original)
-    protocol, levels = _of_study(source) if isinstance(source, Study) else _of_run(source)
+    protocol, levels = (
+        _study_protocol(source) if isinstance(source, Study) else _run_protocol(source)
+    )
     if race is None and not settings.get("backends"):
         raise InputError(
             f"name your servers with --race or --backend NAME=URL, for {', '.join(levels)}"
         )
     given = read_race(race, settings, protocol)
     keep_levels = "concurrency" in given.stated
-    given = given._replace(race=_matched(given.race, levels, keep_levels=keep_levels))
+    given = given._replace(race=_match_backends(given.race, levels, keep_levels=keep_levels))
     options = RunOptions(output=run_folder(output, resume), resume=resume, quiet=quiet)
     # Labels can only be compared on a run's own items, asked as it asked them.
     panel = source.panel if isinstance(source, StoredRun) else None
     classifying = panel or "panel" in protocol
-    unused = (
-        ["prompt_tokens", *["panel", "variants"] * bool(panel)]
-        if classifying
-        else ["panel", "variants"]
-    )
+    if panel:
+        unused = ["prompt_tokens", "panel", "variants"]
+    else:
+        unused = ["prompt_tokens"] if classifying else ["panel", "variants"]
     refuse_unused(settings, unused, f"a reproduction of {source.name}")
     if panel and "panel" in given.stated and not quiet:
         tell("Warning: the original's own panel is raced, and not the race file's")
@@ -75,14 +76,16 @@ def _result(found: Reproduction) -> Result:
     return Result("reproduction", found, reproduction_document, EXIT_CODES[found.verdict])
 
 
-def _of_study(study: Study) -> tuple[dict[str, Any], dict[str, set[int]]]:
+def _study_protocol(study: Study) -> tuple[dict[str, Any], dict[str, set[int]]]:
+    """Return a study's protocol, and each backend's concurrency levels."""
     levels: dict[str, set[int]] = {}
     for row in study.rerun_rows:
         levels.setdefault(row.backend, set()).add(row.concurrency)
     return study.protocol(), levels
 
 
-def _of_run(run: StoredRun) -> tuple[dict[str, Any], dict[str, set[int]]]:
+def _run_protocol(run: StoredRun) -> tuple[dict[str, Any], dict[str, set[int]]]:
+    """Return a run's protocol, and each backend's measured concurrency levels."""
     require_a_race(run)
     if run.manifest.race.rate:
         raise InputError(
@@ -91,15 +94,15 @@ def _of_run(run: StoredRun) -> tuple[dict[str, Any], dict[str, set[int]]]:
         )
     protocol = {key: getattr(run.manifest.race, key) for key in PROTOCOL_KEYS if key != "panel"}
     levels: dict[str, set[int]] = {name: set() for name in run.manifest.backends}
-    for one in run.passes:
-        levels[one.start.condition.backend].add(one.start.condition.concurrency)
+    for finished_pass in run.passes:
+        levels[finished_pass.start.condition.backend].add(finished_pass.start.condition.concurrency)
     if not run.passes:
         raise InputError(f"{run.folder} has no finished pass to reproduce")
     return protocol, {name: measured for name, measured in levels.items() if measured}
 
 
-def _matched(race: Race, levels: dict[str, set[int]], *, keep_levels: bool) -> Race:
-    """The user's backends, in the original's order, and at its levels unless others are given."""
+def _match_backends(race: Race, levels: dict[str, set[int]], *, keep_levels: bool) -> Race:
+    """Put the user's backends in the original's order, and at its levels unless given others."""
     backends = race.backends
     if len(backends) == len(levels) == 1:
         backends = dict(zip(levels, backends.values(), strict=True))
@@ -108,8 +111,8 @@ def _matched(race: Race, levels: dict[str, set[int]], *, keep_levels: bool) -> R
     matched = {
         name: backends[name]
         if keep_levels or backends[name].concurrency
-        else replace(backends[name], concurrency=sorted(own))
-        for name, own in levels.items()
+        else replace(backends[name], concurrency=sorted(original_levels))
+        for name, original_levels in levels.items()
         if name in backends
     }
     return replace(race, backends=matched)

@@ -1,4 +1,4 @@
-"""What the verbs return."""
+"""The result objects that the API's functions return."""
 
 import json
 from collections.abc import Callable
@@ -30,6 +30,7 @@ _SUFFIXES |= {".html": "html", ".htm": "html", ".py": "python"}
 
 
 def format_of(path: Path) -> str:
+    """Return the output format that a file's extension names."""
     if not path.suffix:
         return "text"
     if path.suffix.lower() not in _SUFFIXES:
@@ -38,7 +39,7 @@ def format_of(path: Path) -> str:
 
 
 class Result:
-    """The result of `check`, `gate`, `reproduce` or `label`. It prints, and shows as a page."""
+    """The result of `check`, `gate`, `reproduce` or `label`. A notebook shows it as HTML."""
 
     def __init__(
         self, kind: str, data: msgspec.Struct, document: Callable[..., Document], exit_code: int
@@ -59,17 +60,17 @@ class Result:
         return self._exit_code
 
     def to_dict(self) -> dict[str, Any]:
-        """The same document that `--json` prints."""
+        """Return the document that `--json` prints."""
         plain = tuning_view(self._data) if isinstance(self._data, Tuning) else view(self._data)
         data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plain))
         if self._kind not in ("check", "labelling"):
             opening = self._document(brief=True).opening
-            points = [{"topic": one.topic, "text": one.text} for one in opening.points]
+            points = [{"topic": point.topic, "text": point.text} for point in opening.points]
             data["opening"] = {"headline": opening.headline, "tone": opening.tone, "points": points}
         return files.stamp(self._kind) | data
 
     def render(self, format: str = "text", *, full: bool = False) -> str:
-        """As `text`, `json`, `md` or `html`; a report also as `csv`, or as a `python` program.
+        """Render as `text`, `json`, `md` or `html`; a report also as `csv` or a `python` program.
 
         Text fits about one screen, unless `full` is set. The other formats are always whole.
         """
@@ -101,9 +102,8 @@ class Report(Result):
 
     def __init__(self, analysis: Analysis | Tuning) -> None:
         if isinstance(analysis, Tuning):
-            super().__init__(
-                "tune", analysis, tuning_document, 3 * (analysis.verdict == "unconfirmed")
-            )
+            exit_code = 3 if analysis.verdict == "unconfirmed" else 0
+            super().__init__("tune", analysis, tuning_document, exit_code)
         else:
             super().__init__("report", analysis, report_document, 0)
         self._analysis = analysis
@@ -145,6 +145,7 @@ class Report(Result):
 
 
 def for_terminal(result: Result, *, width: int, colour: bool, full: bool) -> str:
+    """Render a result as text of the given width, optionally in colour."""
     from evalkit.report.terminal import as_text
 
     return as_text(result._document(brief=not full), width=width, colour=colour)

@@ -1,4 +1,4 @@
-"""Stored runs, and all that can be learned from them with no server."""
+"""Opening, reporting on and gating stored runs. None of it needs a server."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -32,6 +32,8 @@ EXIT_CODES = {"pass": 0, "reproduced": 0, "fail": 1, "not_reproduced": 1, "incon
 
 
 class LimitOptions(TypedDict, total=False):
+    """The keywords that limit which setup a report may recommend."""
+
     queue: int | None
     max_p95: float | None
     min_valid: float | None
@@ -86,10 +88,12 @@ def load_run(path: StrPath) -> Run:
 
 
 def stored_run(source: StrPath) -> StoredRun:
+    """Return the stored run behind a `Run` or a path."""
     return source._stored if isinstance(source, Run) else read_run(Path(source).expanduser())
 
 
 def run_or_study(source: StrPath) -> StoredRun | Study:
+    """Open a path or a shipped name as a run or as a study, whichever it is."""
     path = Path(source).expanduser()
     if (path / MANIFEST_FILE).exists():
         return stored_run(source)
@@ -108,10 +112,10 @@ def make_report(source: StrPath, /, *more: StrPath, **limits: Unpack[LimitOption
     The limits are the options of `evalkit report`: queue, max_p95, min_valid, min_agreement,
     max_gpu_gib, tolerance and min_accuracy.
     """
-    sources = [run_or_study(one) for one in (source, *more)]
+    sources = [run_or_study(path) for path in (source, *more)]
     if isinstance(sources[0], Study) and not more:
-        return Report(analyse_study(sources[0], _checked(limits)))
-    runs = [one for one in sources if isinstance(one, StoredRun)]
+        return Report(analyse_study(sources[0], _parse_limits(limits)))
+    runs = [run for run in sources if isinstance(run, StoredRun)]
     if len(runs) < len(sources):
         raise InputError("a study is reported alone; `evalkit reproduce` sets one beside a run")
     return Report(analyse(runs, limits))
@@ -119,7 +123,7 @@ def make_report(source: StrPath, /, *more: StrPath, **limits: Unpack[LimitOption
 
 def analyse(runs: Sequence[StoredRun], limits: LimitOptions) -> Analysis | Tuning:
     """Analyse races of one panel under the limits, or one tune."""
-    checked = _checked(limits)
+    checked = _parse_limits(limits)
     if len(runs) > 1 or not runs[0].manifest.tune:
         return analyse_runs(runs, checked)
     if any(value is not None for value in limits.values()):
@@ -127,12 +131,13 @@ def analyse(runs: Sequence[StoredRun], limits: LimitOptions) -> Analysis | Tunin
     return tuning_of(runs[0])
 
 
-def _checked(limits: LimitOptions) -> Limits:
+def _parse_limits(limits: LimitOptions) -> Limits:
     given = {key: value for key, value in limits.items() if value is not None}
     return files.parse_typed(given, Limits, "the limits")
 
 
 def list_responses(sources: Iterable[StrPath], format: str) -> str:
+    """Render every scored answer of some runs in the given format."""
     return render_responses(response_rows([stored_run(source) for source in sources]), format)
 
 
@@ -145,7 +150,7 @@ def gate(
     max_slowdown: float | None = None,
     backends: Sequence[str] = (),
 ) -> Result:
-    """Did the candidate run change the baseline run's labels, validity or speed?
+    """Test whether the candidate run changed the baseline run's labels, validity or speed.
 
     The baseline may be a panel, whose reference labels then stand for its answers.
     The verdict is `pass`, `fail` or `inconclusive`. The tolerance is 0.05 unless given.

@@ -1,4 +1,4 @@
-"""`evalkit check`"""
+"""The `evalkit check` command."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`evalkit decode`"""
+"""The `evalkit decode` command."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from evalkit.cli.output import race_and_report
 @click.option(
     "--prompt-tokens",
     metavar="N,N",
-    callback=options.numbers,
+    callback=options.parse_numbers,
     help="Prompt lengths, by the server's own count.",
 )
 @options.panel_options

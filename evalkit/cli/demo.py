@@ -1,4 +1,4 @@
-"""`evalkit demo`"""
+"""The `evalkit demo` command."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`evalkit freeze`"""
+"""The `evalkit freeze` command."""
 
 from typing import Any
 
@@ -75,10 +75,10 @@ def command(size: str | None, no_header: bool, as_json: bool, **options: Any) ->
     """
     import json
 
-    from evalkit.api.panels import Freezing
+    from evalkit.api.panels import FreezeResult
 
     options["size"] = int(size) if size and size.isdecimal() else size
-    frozen = Freezing(header=not no_header, **options)
+    frozen = FreezeResult(header=not no_header, **options)
     (tell if as_json else click.echo)(frozen)
     for warning in frozen.warnings:
         tell(f"Warning: {warning}")

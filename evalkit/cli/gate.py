@@ -1,4 +1,4 @@
-"""`evalkit gate`"""
+"""The `evalkit gate` command."""
 
 from typing import Any
 

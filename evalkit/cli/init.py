@@ -1,4 +1,4 @@
-"""`evalkit init`"""
+"""The `evalkit init` command."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`evalkit label`"""
+"""The `evalkit label` command."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import click
 
 import evalkit
 from evalkit.cli import options
-from evalkit.cli.output import outliving_the_terminal, show_after_a_run
+from evalkit.cli.output import ignoring_hangup, show_after_a_run
 
 
 @options.with_help(
@@ -47,5 +47,5 @@ def command(as_json: bool, **settings: Any) -> int:
       evalkit label queue.csv --panel panel --backend local=embedded -c 4 -o labelled.jsonl
     """
     limits: Any = {name: settings.pop(name) for name in options.LIMIT_NAMES}
-    with outliving_the_terminal():
+    with ignoring_hangup():
         return show_after_a_run(evalkit.label(limits=limits, **settings), as_json)

@@ -7,7 +7,7 @@ from importlib import import_module
 import click
 
 from evalkit.errors import EvalkitError
-from evalkit.stderr import STDERR, never_silent_for_long, silence, tell
+from evalkit.stderr import STDERR, heartbeat, silence, tell
 from evalkit.text import one_line
 from evalkit.version import __version__
 
@@ -28,6 +28,8 @@ VERBS = (
 
 
 class _Verbs(click.Group):
+    """A command group that imports each verb's module only when it is needed."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(VERBS)
 
@@ -61,11 +63,11 @@ def cli(ctx: click.Context) -> None:
       evalkit tune --panel panel --backend ollama=http://127.0.0.1:11434 --rows queue.csv
     """
     if ctx.invoked_subcommand != "simulate":  # which only waits
-        ctx.with_resource(never_silent_for_long())
+        ctx.with_resource(heartbeat())
 
 
 def exit_code_of(arguments: list[str] | None = None) -> int:
-    """Run a command. Only a verdict may exit 1: a crash never reads as a regression."""
+    """Run a command and return its exit code. Only a verdict gives 1, and never a crash."""
     try:
         return int(cli.main(arguments, prog_name="evalkit", standalone_mode=False) or 0)
     except click.ClickException as error:
@@ -75,12 +77,12 @@ def exit_code_of(arguments: list[str] | None = None) -> int:
         tell("Interrupted.")
         return 130
     except EvalkitError as error:
-        return _complain(str(error), error.exit_code)
+        return _report_error(str(error), error.exit_code)
     except OSError as error:
         where = f": {error.filename}" if error.filename else ""
         bad_path = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
         code = 2 if isinstance(error, (*bad_path, PermissionError)) else 4
-        return _complain(f"{error.strerror or error}{where}", code)
+        return _report_error(f"{error.strerror or error}{where}", code)
     except Exception as error:
         import traceback
 
@@ -92,10 +94,11 @@ def exit_code_of(arguments: list[str] | None = None) -> int:
         return 4
 
 
-def _complain(message: str, code: int) -> int:
+def _report_error(message: str, code: int) -> int:
     tell(f"Error: {one_line(message)}")
     return code
 
 
 def main() -> None:
+    """Run the command line and exit."""
     sys.exit(exit_code_of())

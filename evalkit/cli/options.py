@@ -11,7 +11,9 @@ from evalkit.errors import InputError
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+def combine_options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Combine several option decorators into one, keeping their order."""
+
     def apply(command: F) -> F:
         for option in reversed(options):
             command = option(command)
@@ -21,6 +23,8 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 class Share(click.ParamType[float]):
+    """A parameter between 0 and 1, written like 0.05 or 5%."""
+
     name = "share"
 
     def convert(
@@ -36,7 +40,8 @@ class Share(click.ParamType[float]):
         return share
 
 
-def numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+def parse_numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+    """Parse a list of positive whole numbers; for the concurrency, also `auto`."""
     if text is None or (text.lower() == "auto" and param.name == "concurrency"):
         return text and "auto"
     parts = text.replace(",", " ").split()
@@ -45,7 +50,7 @@ def numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> obj
     return [int(part) for part in parts]
 
 
-def _rates(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+def _parse_rates(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
     if text is None or text.lower() == "auto":
         return text and "auto"
     parts = text.replace(",", " ").split()
@@ -54,7 +59,7 @@ def _rates(ctx: click.Context, param: click.Parameter, text: str | None) -> obje
     return [float(part) for part in parts]
 
 
-def _backends(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> object:
+def _parse_backends(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> object:
     backends: dict[str, object] = {}
     for text in given:
         name, equals, addresses = text.partition("=")
@@ -67,7 +72,8 @@ def _backends(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]
     return backends or None
 
 
-def _by_backend(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> object:
+def _parse_by_backend(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> object:
+    """Parse [NAME=]VALUE options by backend name. The key None is for every other backend."""
     values: dict[str | None, str] = {}
     for text in given:
         name, _, value = text.partition("=")
@@ -84,34 +90,34 @@ output_option = click.option(
 resume_option = click.option(
     "--resume", is_flag=True, help="Keep the finished passes in RUN, and do the rest."
 )
-backend_options = together(
+backend_options = combine_options(
     click.option(
         "--backend",
         "backends",
         multiple=True,
         metavar="NAME=URL",
-        callback=_backends,
+        callback=_parse_backends,
         help="A server to race, or NAME=embedded; repeat for several. The first is the baseline.",
     ),
     click.option(
         "--model",
         multiple=True,
         metavar="[NAME=]M",
-        callback=_by_backend,
+        callback=_parse_by_backend,
         help="The model, for every backend or for one.  [default: the server's only one]",
     ),
     click.option(
         "--api-key-env",
         multiple=True,
         metavar="[NAME=]VARIABLE",
-        callback=_by_backend,
+        callback=_parse_by_backend,
         help="The environment variable that holds the API key.",
     ),
     click.option(
         "-c",
         "--concurrency",
         metavar="N,N|auto",
-        callback=numbers,
+        callback=parse_numbers,
         help="Requests in flight at once.  [default: 1,2,4,8]",
     ),
     click.option(
@@ -122,7 +128,7 @@ backend_options = together(
         "--timeout", type=float, metavar="SECONDS", help="For one request.  [default: 1800]"
     ),
 )
-panel_options = together(
+panel_options = combine_options(
     click.option(
         "--panel",
         metavar="PATH|NAME",
@@ -147,11 +153,11 @@ panel_options = together(
         help="Whether the rubric may come from the prefix cache.  [default: shared]",
     ),
 )
-arrival_options = together(
+arrival_options = combine_options(
     click.option(
         "--rate",
         metavar="R,R|auto",
-        callback=_rates,
+        callback=_parse_rates,
         help="Live traffic: random arrivals a second, in place of a concurrency.",
     ),
     click.option(
@@ -159,7 +165,7 @@ arrival_options = together(
     ),
     click.option("--on-time", type=Share(), help="That must meet the deadline.  [default: 0.95]"),
 )
-queue_options = together(
+queue_options = combine_options(
     click.option(
         "--text",
         multiple=True,
@@ -171,11 +177,11 @@ queue_options = together(
     click.option("--sheet", metavar="NAME", help="Of the queue, as for freeze."),
     click.option("--split", metavar="NAME", help="Of the queue, as for freeze."),
 )
-worker_options = together(
+worker_options = combine_options(
     click.option("--workers", type=int, metavar="N", help="Send from N processes. Needs Ray."),
     click.option("--ray", metavar="ADDRESS", help="Put the workers on this Ray cluster."),
 )
-measuring_options = together(
+measuring_options = combine_options(
     output_option,
     resume_option,
     click.option(
@@ -200,14 +206,15 @@ _LIMITS: dict[str, dict[str, Any]] = {
     "max_gpu_gib": {"type": float, "metavar": "G", "help": "The most GPU memory to accept."},
 }
 LIMIT_NAMES = tuple(_LIMITS)
-limit_options = together(
+limit_options = combine_options(
     *(click.option(f"--{name.replace('_', '-')}", **keys) for name, keys in _LIMITS.items())
 )
 full_option = click.option("--full", is_flag=True, help="Print all of it, not one screen.")
 
 
 def destination(formats: list[str]) -> Callable[[F], F]:
-    return together(
+    """Return the options that choose a result's format and output file."""
+    return combine_options(
         click.option(
             "--format",
             type=click.Choice(formats),
@@ -220,13 +227,13 @@ def destination(formats: list[str]) -> Callable[[F], F]:
 
 
 def with_help(**texts: str | None) -> Callable[[click.Command], click.Command]:
-    """For shared options that mean something else to a verb. None drops one that means nothing."""
+    """Replace the help of shared options for one verb. None removes the option."""
 
     def apply(command: click.Command) -> click.Command:
-        command.params = [one for one in command.params if texts.get(one.name or "", True)]
-        for one in command.params:
-            if isinstance(one, click.Option) and one.name in texts:
-                one.help = texts[one.name]
+        command.params = [param for param in command.params if texts.get(param.name or "", True)]
+        for param in command.params:
+            if isinstance(param, click.Option) and param.name in texts:
+                param.help = texts[param.name]
         return command
 
     return apply

@@ -19,13 +19,17 @@ if TYPE_CHECKING:
     from evalkit.api.runs import Run
 
 
-class NobodyReads(EvalkitError):
+class StdoutUnavailable(EvalkitError):
     """Standard output is closed, full or gone."""
 
 
 @contextmanager
-def outliving_the_terminal() -> Iterator[None]:
-    """A handler, since servers that evalkit starts would inherit an ignored signal."""
+def ignoring_hangup() -> Iterator[None]:
+    """Keep running when the terminal closes.
+
+    SIGHUP gets a handler that does nothing, since servers that evalkit starts would inherit an
+    ignored signal.
+    """
     hangup = getattr(signal, "SIGHUP", None)
     before = hangup and signal.signal(hangup, lambda *_: None)
     try:
@@ -38,15 +42,16 @@ def outliving_the_terminal() -> Iterator[None]:
 def show_after_a_run(
     result: "Result", as_json: bool, format: str = "text", *, full: bool = False
 ) -> int:
-    """The run is stored, so a terminal that has closed meanwhile changes no exit code."""
+    """Print the result of stored work, and return its exit code even if stdout is gone."""
     try:
         return show(result, "json" if as_json else format, full=full)
-    except NobodyReads as error:
+    except StdoutUnavailable as error:
         tell(f"Warning: {error}")
         return result.exit_code
 
 
 def chosen_format(format: str | None, output: str | None, as_json: bool) -> str:
+    """Return the format that --json, --format or the output file's extension asks for."""
     from evalkit.api.results import format_of
 
     if as_json and format not in (None, "json"):
@@ -54,14 +59,15 @@ def chosen_format(format: str | None, output: str | None, as_json: bool) -> str:
     return "json" if as_json else format or (format_of(Path(output)) if output else "text")
 
 
-def deliver(content: str, output: str | None = None) -> None:
+def write_output(content: str, output: str | None = None) -> None:
+    """Write text to the file `output`, or else to stdout."""
     if output:
         Path(output).parent.mkdir(parents=True, exist_ok=True)
         Path(output).write_text(content, encoding="utf-8")
         tell(f"Wrote {one_line(output)}")
         return
     if sys.stdout is None:
-        raise NobodyReads("cannot print the result: standard output is closed")
+        raise StdoutUnavailable("cannot print the result: standard output is closed")
     try:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
@@ -69,23 +75,25 @@ def deliver(content: str, output: str | None = None) -> None:
         sys.stdout.flush()
     except OSError as error:
         silence(sys.stdout)
-        raise NobodyReads(f"cannot print the result: {error.strerror}") from None
+        raise StdoutUnavailable(f"cannot print the result: {error.strerror}") from None
 
 
 def show(result: "Result", format: str, output: str | None = None, *, full: bool = False) -> int:
+    """Print a result or write it to `output`, and return its exit code."""
     if format == "text" and not output and sys.stdout and sys.stdout.isatty():
         from evalkit.api.results import for_terminal
 
         colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         width = shutil.get_terminal_size().columns
-        deliver(for_terminal(result, width=width, colour=colour, full=full))
+        write_output(for_terminal(result, width=width, colour=colour, full=full))
     else:
-        deliver(result.render(format, full=full), output)
+        write_output(result.render(format, full=full), output)
     return result.exit_code
 
 
-@outliving_the_terminal()
+@ignoring_hangup()
 def race_and_report(race: Callable[[], "Run"], as_json: bool) -> None:
+    """Run a race and print its report, even if nothing could be measured."""
     from evalkit.api.racing import NothingMeasured
 
     try:

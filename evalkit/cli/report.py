@@ -1,4 +1,4 @@
-"""`evalkit report`"""
+"""The `evalkit report` command."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import click
 
 import evalkit
 from evalkit.cli import options
-from evalkit.cli.output import chosen_format, deliver, show
+from evalkit.cli.output import chosen_format, show, write_output
 from evalkit.errors import InputError
 from evalkit.stderr import tell
 
@@ -45,7 +45,7 @@ def command(
     if responses:
         from evalkit.api.runs import list_responses
 
-        deliver(list_responses(sources, format), output)
+        write_output(list_responses(sources, format), output)
     if charts or not responses:
         report = evalkit.make_report(*sources, **limits)
         if charts:

@@ -1,4 +1,4 @@
-"""`evalkit reproduce`"""
+"""The `evalkit reproduce` command."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import click
 
 import evalkit
 from evalkit.cli import options
-from evalkit.cli.output import chosen_format, outliving_the_terminal, show_after_a_run
+from evalkit.cli.output import chosen_format, ignoring_hangup, show_after_a_run
 
 
 @click.command("reproduce")
@@ -39,5 +39,5 @@ def command(format: str | None, as_json: bool, full: bool, **settings: Any) -> i
       evalkit reproduce their-run --backend vllm=http://127.0.0.1:8000
     """
     format = chosen_format(format, None, as_json)
-    with outliving_the_terminal():
+    with ignoring_hangup():
         return show_after_a_run(evalkit.reproduce(**settings), as_json, format, full=full)

@@ -1,4 +1,4 @@
-"""`evalkit run`"""
+"""The `evalkit run` command."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`evalkit simulate`"""
+"""The `evalkit simulate` command."""
 
 from contextlib import suppress
 from typing import Any
@@ -11,7 +11,9 @@ from evalkit.errors import InputError
 _SECONDS = click.FloatRange(0, 86_400)
 
 
-def _slowdown(ctx: click.Context, param: click.Parameter, text: str | None) -> dict[int, float]:
+def _parse_slowdown(
+    ctx: click.Context, param: click.Parameter, text: str | None
+) -> dict[int, float]:
     with suppress(ValueError):
         pairs = (part.split(":") for part in (text.split(",") if text else ()))
         table = {int(load): float(factor) for load, factor in pairs}
@@ -20,7 +22,7 @@ def _slowdown(ctx: click.Context, param: click.Parameter, text: str | None) -> d
     raise InputError(f"write --slowdown as LOAD:FACTOR pairs, like 2:1.1,8:1.5, not {text!r}")
 
 
-def _outage(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+def _parse_outage(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
     if text is None:
         return None
     with suppress(ValueError):
@@ -47,7 +49,7 @@ def _outage(ctx: click.Context, param: click.Parameter, text: str | None) -> obj
 @click.option(
     "--slowdown",
     metavar="LOAD:FACTOR,...",
-    callback=_slowdown,
+    callback=_parse_slowdown,
     help="A reply that starts with at least LOAD being served takes FACTOR times as long.",
 )
 @click.option(
@@ -56,7 +58,7 @@ def _outage(ctx: click.Context, param: click.Parameter, text: str | None) -> obj
 @click.option(
     "--outage",
     metavar="AFTER:SECONDS",
-    callback=_outage,
+    callback=_parse_outage,
     help="Go away for SECONDS, from AFTER seconds after the first chat request.",
 )
 @click.option("--label-seed", default=0, help="Another seed gives other labels.")

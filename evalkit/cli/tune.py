@@ -1,4 +1,4 @@
-"""`evalkit tune`"""
+"""The `evalkit tune` command."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import click
 
 import evalkit
 from evalkit.cli import options
-from evalkit.cli.output import outliving_the_terminal, show_after_a_run
+from evalkit.cli.output import ignoring_hangup, show_after_a_run
 
 
 @options.with_help(
@@ -59,5 +59,5 @@ def command(as_json: bool, **settings: Any) -> int:
       evalkit tune --panel support --backend local=embedded --budget 10m
       evalkit tune race.toml --rows queue.csv -o runs/tune
     """
-    with outliving_the_terminal():
+    with ignoring_hangup():
         return show_after_a_run(evalkit.tune(**settings), as_json)

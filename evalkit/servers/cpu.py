@@ -1,4 +1,4 @@
-"""How much of this machine other work took during a pass."""
+"""Measuring how much CPU time other processes took during a pass."""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from evalkit.store.facts import CpuUse
 
 _SHORTEST_S = 0.5  # the system counts in hundredths of a second
 # The server behind one of these would look like other work.
-_GO_BETWEENS = ("docker", "com.docker", "rootless", "podman", "conmon", "pasta", "slirp", "nginx")
+_PROXIES = ("docker", "com.docker", "rootless", "podman", "conmon", "pasta", "slirp", "nginx")
 
 
 class CpuTimes(NamedTuple):
@@ -22,23 +22,30 @@ class CpuTimes(NamedTuple):
 
 
 def read(serving: list[psutil.Process]) -> CpuTimes | None:
-    """None where the server's own work cannot be told from the rest."""
+    """Return the CPU times so far, or None if the server's work cannot be told from the rest."""
     with suppress(psutil.Error, IndexError):
-        if not serving or any(one.name().lower().startswith(_GO_BETWEENS) for one in serving):
+        if not serving or any(process.name().lower().startswith(_PROXIES) for process in serving):
             return None
-        own, times = psutil.Process(), psutil.cpu_times(percpu=True)
-        cores = [times[n] for n in own.cpu_affinity()] if hasattr(own, "cpu_affinity") else times
-        ours = {one for root in (own, *serving) for one in (root, *root.children(recursive=True))}
+        client, times = psutil.Process(), psutil.cpu_times(percpu=True)
+        cores = (
+            [times[n] for n in client.cpu_affinity()] if hasattr(client, "cpu_affinity") else times
+        )
+        processes = {
+            process
+            for root in (client, *serving)
+            for process in (root, *root.children(recursive=True))
+        }
         return CpuTimes(
             cores=len(cores),
             total_s=sum(sum(core) - getattr(core, "guest", 0) for core in cores),
             idle_s=sum(core.idle + getattr(core, "iowait", 0) for core in cores),
-            ours_s={one.pid: sum(one.cpu_times()[:4]) for one in ours},
+            ours_s={process.pid: sum(process.cpu_times()[:4]) for process in processes},
         )
     return None
 
 
 def use_between(before: CpuTimes | None, after: CpuTimes | None) -> CpuUse | None:
+    """Return the shares of idle time and other work between two readings, if far enough apart."""
     if (
         not before
         or not after

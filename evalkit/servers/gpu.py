@@ -9,7 +9,8 @@ import pynvml
 from evalkit.store.facts import Sample
 
 
-def _ask(call: Callable[..., Any], *arguments: object) -> Any:
+def _query(call: Callable[..., Any], *arguments: object) -> Any:
+    """Return an NVML call's result, or None if it fails."""
     try:
         return call(*arguments)
     except pynvml.NVMLError:
@@ -18,28 +19,31 @@ def _ask(call: Callable[..., Any], *arguments: object) -> Any:
 
 @cache
 def devices() -> list[Any]:
+    """Return the handles of the GPUs that this process may use."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError:
         return []
     # In a container or a cluster's job, some may be denied to us.
-    handles = (_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count))
+    handles = (_query(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count))
     return [handle for handle in handles if handle is not None]
 
 
 def description() -> dict[str, Any]:
+    """Return the GPU fields of a `Host`: the names, and the driver's and CUDA's versions."""
     if not devices():
         return {}
-    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    cuda = _query(pynvml.nvmlSystemGetCudaDriverVersion)
     return {
-        "gpus": [_ask(pynvml.nvmlDeviceGetName, device) or "unnamed" for device in devices()],
-        "gpu_driver": _ask(pynvml.nvmlSystemGetDriverVersion),
+        "gpus": [_query(pynvml.nvmlDeviceGetName, device) or "unnamed" for device in devices()],
+        "gpu_driver": _query(pynvml.nvmlSystemGetDriverVersion),
         "cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
     }
 
 
 def _total(readings: list[Any]) -> Any:
+    """Return the sum of the readings, or None if any is missing."""
     return sum(readings) if readings and None not in readings else None
 
 
@@ -52,29 +56,31 @@ def _is_readable(device: Any) -> bool:
 
 
 def read_into(sample: Sample, server_pids: set[int]) -> None:
-    """Read the GPUs that the server is on, or all of them where its processes cannot be seen."""
+    """Add the readings of the server's GPUs to a sample; of all GPUs if those are unknown."""
     listed = [
-        (device, _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or [])
+        (device, _query(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or [])
         for device in devices()
         if _is_readable(device)
     ]
-    ours = [
-        (device, own)
+    of_server = [
+        (device, server_processes)
         for device, processes in listed
-        if (own := [process for process in processes if process.pid in server_pids])
+        if (server_processes := [process for process in processes if process.pid in server_pids])
     ]
-    used = [device for device, _ in ours or listed]
-    by_process = _total([one.usedGpuMemory for _, some in ours or listed for one in some])
-    memories = [_ask(pynvml.nvmlDeviceGetMemoryInfo, device) for device in used]
+    used = [device for device, _ in of_server or listed]
+    by_process = _total(
+        [process.usedGpuMemory for _, processes in of_server or listed for process in processes]
+    )
+    memories = [_query(pynvml.nvmlDeviceGetMemoryInfo, device) for device in used]
     by_device = _total([memory and memory.used for memory in memories])
-    if ours and by_process is not None:
+    if of_server and by_process is not None:
         sample.gpu_bytes, sample.gpu_memory_of = by_process, "server"
     elif by_device is not None:
         sample.gpu_bytes, sample.gpu_memory_of = by_device, "device"
     elif by_process is not None:  # unified memory has no figure for the device
         sample.gpu_bytes, sample.gpu_memory_of = by_process, "all processes"
-    rates = [_ask(pynvml.nvmlDeviceGetUtilizationRates, device) for device in used]
+    rates = [_query(pynvml.nvmlDeviceGetUtilizationRates, device) for device in used]
     if (busy := _total([rate and rate.gpu for rate in rates])) is not None:
         sample.gpu_busy = busy / 100 / len(used)
-    milliwatts = _total([_ask(pynvml.nvmlDeviceGetPowerUsage, device) for device in used])
+    milliwatts = _total([_query(pynvml.nvmlDeviceGetPowerUsage, device) for device in used])
     sample.gpu_watts = milliwatts / 1000 if milliwatts else None

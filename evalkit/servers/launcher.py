@@ -13,6 +13,8 @@ from evalkit.store.race import EMBEDDED, LEVEL_PLACEHOLDER, Backend
 
 @dataclass(frozen=True)
 class Launch:
+    """The command, environment, addresses and model of one server start."""
+
     urls: list[str]
     model: str | None
     command: list[str]  # empty for a server that is already running
@@ -21,6 +23,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Launcher:
+    """Builds a backend's `Launch` for each load."""
+
     backend: Backend
     context: int
     gguf: Path | None = None  # the embedded server's model
@@ -28,7 +32,7 @@ class Launcher:
 
     @classmethod
     def of(cls, backend: Backend, base: Path, context: int) -> "Launcher":
-        """The embedded server's model is fetched now, before anything is timed."""
+        """Return a backend's launcher. An embedded model is fetched now, before any timing."""
         if backend.url != EMBEDDED:
             return cls(backend, context)
         gguf = model_file(backend.model or DEFAULT_MODEL, base)
@@ -37,6 +41,7 @@ class Launcher:
 
     @property
     def starts_for_each_load(self) -> bool:
+        """Whether the launch depends on the concurrency, so that each load needs a restart."""
         backend = self.backend
         if self.gguf:
             return backend.slots is None
@@ -45,6 +50,7 @@ class Launcher:
         )
 
     def launch(self, load: Load) -> Launch:
+        """Return how to start the server for a load. The embedded server gets a free port."""
         backend, level = self.backend, str(load.concurrency)
         env = {
             key: str(value).replace(LEVEL_PLACEHOLDER, level) for key, value in backend.env.items()

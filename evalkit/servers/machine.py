@@ -29,6 +29,7 @@ _TUNNELS = (
 
 
 def describe_host() -> Host:
+    """Return this machine's system, CPUs, memory and GPUs."""
     return Host(
         system=f"{platform.system()} {platform.machine()}",
         python=platform.python_version(),
@@ -39,7 +40,7 @@ def describe_host() -> Host:
 
 
 def listeners(addresses: list[Address]) -> list[psutil.Process]:
-    """The processes behind local ports, as far as this user may see them."""
+    """Return the processes that listen on the addresses' ports, as far as this user may see."""
     ports = {address.port for address in addresses}
     with suppress(psutil.Error):
         return [
@@ -52,6 +53,7 @@ def listeners(addresses: list[Address]) -> list[psutil.Process]:
 
 
 def leads_elsewhere(process: psutil.Process) -> bool:
+    """Return whether a listening process is a tunnel to another machine."""
     with suppress(psutil.Error):
         return process.name().lower().startswith(_TUNNELS)
     return False
@@ -63,13 +65,14 @@ class Sampler:
     def __init__(
         self, supervisor_pid: int | None, serving: list[psutil.Process], on_gpu: bool
     ) -> None:
-        self._keeper_pid = supervisor_pid
+        self._supervisor_pid = supervisor_pid
         self.serving = serving
         self._on_gpu = on_gpu and bool(gpu.devices())
 
     async def run(self, emit: Callable[[Sample], None]) -> None:
+        """Emit samples until cancelled. Return at once if there is nothing to sample."""
         began = clock.now()
-        while self._on_gpu or self._keeper_pid:
+        while self._on_gpu or self._supervisor_pid:
             emit(await asyncio.to_thread(self._read, clock.now() - began))
             await asyncio.sleep(_SAMPLE_EVERY_S)
 
@@ -77,8 +80,8 @@ class Sampler:
         sample = Sample(at_s=at_s)
         tree: set[psutil.Process] = set()
         with suppress(psutil.Error):  # a process that ends mid-reading voids the reading
-            if self._keeper_pid:
-                tree.update(psutil.Process(self._keeper_pid).children(recursive=True))
+            if self._supervisor_pid:
+                tree.update(psutil.Process(self._supervisor_pid).children(recursive=True))
             # In a container the server is not our descendant, and its launcher is not the server.
             if tree and tree.issuperset(self.serving):
                 times = [process.cpu_times() for process in tree]

@@ -1,7 +1,6 @@
-"""A server's keeper: runs a command, and ends its whole process tree when evalkit lets go.
+"""A process that runs a server, and ends its whole process tree when evalkit is done with it.
 
-It is a process of its own that waits for its standard input to close, so the tree ends even when
-evalkit is killed outright.
+It waits for its standard input to close, so the tree ends even when evalkit is killed outright.
 """
 
 import ctypes
@@ -19,6 +18,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def keep(command: list[str]) -> int:
+    """Run a command until it exits, stdin closes or SIGTERM arrives, and return its exit code."""
     if sys.platform == "linux":  # adopt descendants that detach from their parents
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     released = threading.Event()

@@ -1,4 +1,4 @@
-"""What is measured. A condition is the only key that passes and figures are grouped by."""
+"""Loads, setups and conditions. Passes and figures are grouped by condition alone."""
 
 import msgspec
 
@@ -14,10 +14,12 @@ class Load(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
 
     @property
     def size(self) -> float:
+        """The arrival rate, or else the concurrency."""
         return self.rate or self.concurrency
 
     @property
     def short(self) -> str:
+        """A short name, such as `c4` or `2/s`."""
         return f"{self.rate:g}/s" if self.rate else f"c{self.concurrency}"
 
     def __str__(self) -> str:
@@ -25,15 +27,18 @@ class Load(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
 
 
 class Setup(msgspec.Struct, frozen=True):
+    """A backend and the variant that it is asked."""
+
     backend: str
     variant: str
 
     def __str__(self) -> str:
-        """A decode run's prompt length is said apart."""
+        """Name the backend, and the variant unless it is the default or a prompt length."""
         plain = self.variant == DEFAULT_VARIANT or self.variant.startswith(DECODE_PREFIX)
         return self.backend if plain else f"{self.backend} with {self.variant}"
 
     def under(self, load: Load) -> "Condition":
+        """Return the condition of this setup under a load."""
         return Condition(self.backend, self.variant, load)
 
 
@@ -46,14 +51,16 @@ class Condition(msgspec.Struct, frozen=True):
 
     @property
     def concurrency(self) -> int:
+        """The load's concurrency."""
         return self.load.concurrency
 
     @property
     def setup(self) -> Setup:
+        """The backend and the variant, without the load."""
         return Setup(self.backend, self.variant)
 
     def on(self, backend: str) -> "Condition":
-        """The same work, given to another backend."""
+        """Return the same variant and load on another backend."""
         return msgspec.structs.replace(self, backend=backend)
 
     def __str__(self) -> str:

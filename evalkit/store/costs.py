@@ -7,7 +7,7 @@ from evalkit.store.race import Backend
 
 
 class Usage(msgspec.Struct, omit_defaults=True):
-    """Running totals. An error that came before any answer is taken to be free."""
+    """Running totals of tokens and requests. An error before any output counts as free."""
 
     prompt: float = 0
     output: float = 0
@@ -17,6 +17,7 @@ class Usage(msgspec.Struct, omit_defaults=True):
     unfinished: int = 0  # requests that ended before their counts came
 
     def add(self, response: Response, weight: float = 1) -> None:
+        """Count a response, with its tokens multiplied by `weight`."""
         if response.prompt_tokens and response.output_tokens is not None:
             self.prompt += weight * response.prompt_tokens
             self.output += weight * response.output_tokens
@@ -28,7 +29,7 @@ class Usage(msgspec.Struct, omit_defaults=True):
             self.unfinished += 1
 
     def cost(self, backend: Backend, seconds: float) -> float | None:
-        """By the hour and by the token together. None where it has no price, or no counts."""
+        """Return the cost of the time plus the tokens, or None without prices or counts."""
         prices = backend.price_per_million
         if not backend.priced or (prices and self.uncounted):
             return None

@@ -1,4 +1,4 @@
-"""Finding the credentials in a backend's settings. A setting is not a credential."""
+"""Finding the credentials in a backend's settings, and telling them from ordinary values."""
 
 import base64
 import os
@@ -30,6 +30,7 @@ SWITCHES = {"", "0", "1", "true", "false", "none", "bearer", "basic"}
 
 
 def is_credential(name: str, value: str) -> bool:
+    """Return whether a name and its value look like a credential's."""
     words = [word.lower() for word in _WORDS.findall(name)]
     if any(map(_ALWAYS_SECRET.fullmatch, words)) or _SECRET_PAIR.search(" ".join(words)):
         return True
@@ -40,56 +41,64 @@ def is_credential(name: str, value: str) -> bool:
 
 @dataclass(frozen=True)
 class Finder:
+    """Finds a backend's credentials, by a rule for which named values count as one."""
+
     is_credential: Callable[[str, str], bool] = is_credential
 
     def of(self, backend: Backend) -> set[str]:
+        """Return the credentials in a backend's settings, and its API key."""
         tables = [backend.urls, backend.proxy, backend.extra_body, backend.env, backend.headers]
         key = os.environ.get(backend.api_key_env or "", "").strip()
-        found = {key, *self._named("", tables), *self._in_command(backend.start)}
+        found = {key, *self._in_value("", tables), *self._in_command(backend.start)}
         return {value for value in found if value.lower() not in SWITCHES}
 
-    def _within(self, text: str) -> set[str]:
-        """Inside an address or a command line."""
+    def _in_text(self, text: str) -> set[str]:
+        """Return the credentials inside an address or a command line."""
         found = set(_TOKEN_SHAPED.findall(text))
         for user in _URL_USER.findall(text):
             name, _, password = user.partition(":")
-            found |= {password or user, _encoded(f"{unquote(name)}:{unquote(password)}")}
+            found |= {password or user, _basic_auth_token(f"{unquote(name)}:{unquote(password)}")}
         for flag, name, value in _NAMED_VALUE.findall(text):
             if self.is_credential(flag or name, value) and not value.startswith("--"):
                 found.add(value)
         return found | {unquote(value) for value in found}
 
-    def _named(self, name: str, value: object) -> Iterator[str]:
-        """The whole value if its name says so, and any that are inside it."""
+    def _in_value(self, name: str, value: object) -> Iterator[str]:
+        """Yield a value if its name is a credential's, and any credentials inside it."""
         if isinstance(value, dict):
             for key, inner in value.items():
                 inherited = _ALWAYS_SECRET.fullmatch(name.lower())  # as in secrets = {a = "..."}
-                yield from self._named(name if inherited else key, inner)
+                yield from self._in_value(name if inherited else key, inner)
         elif isinstance(value, list):
             for inner in value:
-                yield from self._named(name, inner)
+                yield from self._in_value(name, inner)
         else:
-            yield from self._within(text := str(value))
+            yield from self._in_text(text := str(value))
             if self.is_credential(name, text):
-                yield from (text, *text.split()[-1:], *_decoded(text))  # it may be "Bearer KEY"
+                yield from (
+                    text,
+                    *text.split()[-1:],
+                    *_basic_auth_password(text),
+                )  # it may be "Bearer KEY"
 
     def _in_command(self, command: list[str]) -> Iterator[str]:
         flag = ""
         for argument in command:
             name, equals, value = argument.partition("=")
-            yield from self._named("" if argument.startswith("--") else flag, argument)
+            yield from self._in_value("" if argument.startswith("--") else flag, argument)
             if equals and " " not in name:
-                yield from self._named(name, value)
+                yield from self._in_value(name, value)
             if argument.startswith("-"):
                 flag = "" if equals else argument  # a flag may take several keys
 
 
-def _encoded(login: str) -> str:
-    """As it is sent, and so as a server may echo it."""
+def _basic_auth_token(login: str) -> str:
+    """Encode a login as HTTP Basic authentication sends it, since a server may echo that."""
     return base64.b64encode(login.encode("latin-1", errors="replace")).decode()
 
 
-def _decoded(header: str) -> Iterator[str]:
+def _basic_auth_password(header: str) -> Iterator[str]:
+    """Yield the password in an HTTP Basic authentication header."""
     scheme, _, encoded = header.partition(" ")
     if scheme.lower() == "basic":
         with suppress(ValueError):

@@ -27,7 +27,7 @@ COMMIT;
 
 
 class JournalHeader(msgspec.Struct, kw_only=True):
-    """What the job is, and what it has used so far."""
+    """A job's input, task and backend, and the time and tokens that it has used so far."""
 
     input_digest: str
     task_digest: str
@@ -39,18 +39,22 @@ class JournalHeader(msgspec.Struct, kw_only=True):
 
 
 class Entry(NamedTuple):
+    """One row's outcome and answer."""
+
     row: int  # from 0
     outcome: str
     content: str  # JSON: a valid answer's values, or else the cause
 
 
 class Journal:
+    """An open journal. Use `open_journal` to get one."""
+
     def __init__(self, path: Path, database: sqlite3.Connection) -> None:
         self.path = path
         self._database = database
 
     def head(self) -> JournalHeader | None:
-        """None until something is labelled."""
+        """Return the header, or None until a row has an answer."""
         stored = self._database.execute("SELECT head FROM job").fetchone()
         if not stored or not self._database.execute("SELECT 1 FROM answers").fetchone():
             return None
@@ -58,29 +62,31 @@ class Journal:
         return files.parse(data, JournalHeader, self.path)
 
     def save(self, head: JournalHeader) -> None:
-        """Also forces all that was added onto the disk."""
+        """Store the header, and force it and all added entries onto the disk."""
         content = msgspec.json.encode(files.stamp("journal") | msgspec.to_builtins(head)).decode()
         with self._database:
             self._database.execute("REPLACE INTO job VALUES (1, ?)", (content,))
         self._database.execute("PRAGMA wal_checkpoint")
 
     def add(self, entries: Sequence[Entry]) -> None:
-        """From here on they outlive the process."""
+        """Commit entries, replacing any for the same rows. They survive a crash of the process."""
         with self._database:
             self._database.executemany("REPLACE INTO answers VALUES (?, ?, ?)", entries)
 
     def between(self, rows: range) -> list[tuple[int, str, str]]:
+        """Return the entries of a range of rows, in order."""
         query = "SELECT * FROM answers WHERE row >= ? AND row < ? ORDER BY row"
         return self._database.execute(query, (rows.start, rows.stop)).fetchall()
 
     def count(self, outcome: str) -> int:
+        """Return the number of rows that have an outcome."""
         query = "SELECT count(*) FROM answers WHERE outcome = ?"
         return int(self._database.execute(query, (outcome,)).fetchone()[0])
 
 
 @contextmanager
 def open_journal(path: Path) -> Iterator[Journal]:
-    """It is locked while it is open. One that holds nothing is removed again."""
+    """Open or create a journal, and lock it. On closing, remove it if it holds no answer."""
     try:
         with closing(sqlite3.connect(path, timeout=0, check_same_thread=False)) as database:
             database.executescript(_SET_UP)
@@ -91,10 +97,10 @@ def open_journal(path: Path) -> Iterator[Journal]:
                     database.close()
                     path.unlink()
     except sqlite3.Error as error:
-        raise _worded(error, path) from None
+        raise _user_error(error, path) from None
 
 
-def _worded(error: sqlite3.Error, path: Path) -> EvalkitError:
+def _user_error(error: sqlite3.Error, path: Path) -> EvalkitError:
     kind = getattr(error, "sqlite_errorname", "")
     if kind.startswith("SQLITE_BUSY"):
         return InputError(f"another evalkit is writing to {path}")

@@ -28,7 +28,10 @@ HARMLESS_CODES = ("variant_skipped", "unlisted_model", "field_dropped")
 
 
 class Identity(msgspec.Struct, frozen=True, kw_only=True):
-    """Chosen fields only: some servers put their API key in their self-description."""
+    """A server's software, model and settings.
+
+    Only these fields are kept, since some servers put their API key in their self-description.
+    """
 
     engine: str
     model: str
@@ -45,7 +48,7 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     simulated: bool = False
 
     def changes_from(self, before: "Identity") -> list[str]:
-        """How the software or the weights differ, in what both identities know."""
+        """Describe how the software or the weights differ, in the fields that both report."""
         return [
             f"{name} {old} → {new}"
             for name, old, new in self.differences_from(before)
@@ -53,13 +56,13 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
         ]
 
     def differences_from(self, before: "Identity") -> list[tuple[str, object, object]]:
-        """Settings too, and what only one side reports: speculation may have been turned on."""
+        """Return (field, old, new) for every difference, even where only one side has a value."""
         pairs = ((key, getattr(before, key), getattr(self, key)) for key in self.__struct_fields__)
         return [(name, old, new) for name, old, new in pairs if old != new]
 
 
 class StoredFinding(msgspec.Struct, frozen=True, kw_only=True):
-    """Something wrong that was seen outside the passes. Its code becomes a finding's."""
+    """A problem that was seen outside the passes. The report turns it into a finding."""
 
     code: str
     message: str
@@ -77,18 +80,24 @@ class ExampleRequest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class SearchStep(msgspec.Struct, frozen=True, kw_only=True):
+    """The throughput and failures at one level of a concurrency search."""
+
     concurrency: int
     answers_per_s: float
     failed_share: float
 
 
 class RateStep(msgspec.Struct, frozen=True, kw_only=True):
+    """The share of requests that were on time at one step of an arrival rate search."""
+
     arrival_rate: float
     requests: int
     on_time_share: float
 
 
 class SearchFacts(msgspec.Struct, frozen=True, kw_only=True):
+    """The steps of an `auto` search for loads, and why it stopped."""
+
     steps: list[SearchStep]
     rate_steps: list[RateStep] = []
     stopped_by: str
@@ -122,6 +131,8 @@ class Dialect(NamedTuple):
 
 
 class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
+    """What was learned of a backend outside its passes."""
+
     identity: Identity | None = None
     cache_control: CacheControl = "none"
     reuses_items: bool | None = None  # from its cache; None where that was not tested
@@ -139,6 +150,7 @@ class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def dialect(self) -> Dialect:
+        """The adjustments that requests to this server need."""
         return Dialect(self.cap_field, self.dropped)
 
 
@@ -155,6 +167,8 @@ class Host(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of a run's manifest.json."""
+
     evalkit: str
     created: str
     race: Race  # with its secrets masked
@@ -176,4 +190,5 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     backends: dict[str, BackendFacts]
 
     def conditions_of(self, backend: str) -> list[Condition]:
-        return [one for one in self.conditions if one.backend == backend]
+        """Return the conditions of one backend."""
+        return [condition for condition in self.conditions if condition.backend == backend]

@@ -1,4 +1,4 @@
-"""Version 1 of runs, read as the current one. Nothing else knows how it differs."""
+"""Converting version 1 runs to the current format as they are read."""
 
 import re
 from pathlib import Path
@@ -43,7 +43,7 @@ def _condition(backend: str, prompt_tokens: int | str | None, concurrency: int) 
 
 
 def manifest(old: Data) -> Data:
-    """It had no conditions: each server listed its levels and its prompt lengths."""
+    """Convert a manifest. Version 1 listed each server's levels and lengths, not conditions."""
     servers = old["servers"]
     conditions = [
         _condition(name, length, level)
@@ -58,20 +58,23 @@ def manifest(old: Data) -> Data:
 
 def _backend(server: Data) -> Data:
     search = {"steps": server["search"], "stopped_by": server["search_stopped_by"]}
-    own = {key: server[key] for key in ("request", "latency_s")}
+    preflight = {key: server[key] for key in ("request", "latency_s")}
     setups = {
         decode_name(int(length)): {"prompt_words": words}
         for length, words in server["prompt_words"].items()
-    } or {DEFAULT_VARIANT: own | {"search": search if search["stopped_by"] else None}}
+    } or {DEFAULT_VARIANT: preflight | {"search": search if search["stopped_by"] else None}}
     problems = [
-        one | {"load": one["concurrency"] and {"concurrency": one["concurrency"]}}
-        for one in server["problems"]
+        problem | {"load": problem["concurrency"] and {"concurrency": problem["concurrency"]}}
+        for problem in server["problems"]
     ]
     return server | {"setups": setups, "problems": problems}
 
 
 def pass_lines(old: list[Data]) -> tuple[list[Data], int, int]:
-    """It held scored requests alone. Of its padding, only these counts are known: sent, failed."""
+    """Convert a pass's lines, and return them with the counts of sent and failed padding.
+
+    Version 1 stored only the scored requests, and counted the others.
+    """
     start, *middle, end = old
     condition = _condition(start["backend"], start["prompt_tokens"], start["concurrency"])
     lines = [
@@ -85,7 +88,7 @@ def pass_lines(old: list[Data]) -> tuple[list[Data], int, int]:
 
 
 def variant(run: Path, measured: Manifest) -> TaskVariant:
-    """It did not store its prompts, so they are rendered again and held to its digest."""
+    """Render a run's prompts, which version 1 did not store, and check them against its digest."""
     first = read_panel(run / PANEL_FOLDER, foreign=True).variant
     same = first.requests_digest == measured.requests_digest
     if not same:  # a template that draws at random can never match, and so cannot be verified
@@ -96,7 +99,7 @@ def variant(run: Path, measured: Manifest) -> TaskVariant:
 
 
 def fingerprint(race: Race) -> str:
-    """It had one digest of the whole race, less whatever had a name like a secret's."""
+    """Return version 1's digest of a whole race, less the values that it took for secrets."""
     finder = Finder(lambda name, _: bool(_SECRET_NAME.search(name)))
     masked = msgspec.to_builtins(Secrets(race, finder=finder).race_without_secrets())
     return slow_digest([list(race.backends), {key: masked[key] for key in _FINGERPRINTED}])

@@ -1,4 +1,4 @@
-"""The query strings of addresses. Any value may be a key, so all but known settings are masked."""
+"""Masking the query strings of addresses. Any value but a known setting's may be a key."""
 
 import re
 from collections.abc import Iterator

@@ -20,18 +20,21 @@ Price = Annotated[float, Meta(ge=0, le=1e9)]
 class Prices(
     msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 ):
-    """For a million tokens."""
+    """The prices of a million tokens."""
 
     input: Price
     output: Price
     cached: Price | None = None  # as for other input, unless given
 
     def of(self, prompt: float, output: float, cached: float = 0) -> float:
+        """Return the cost of some tokens. `prompt` includes the `cached` ones."""
         for_cached = self.input if self.cached is None else self.cached
         return ((prompt - cached) * self.input + cached * for_cached + output * self.output) / 1e6
 
 
 class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A server and how to reach or start it: a [backends.NAME] table of the race file."""
+
     url: str | Annotated[list[str], Meta(min_length=1)]
     model: str | None = None
     engine: str | None = None
@@ -56,14 +59,17 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def urls(self) -> list[str]:
+        """The addresses of its replicas, or a list of its only address."""
         return [self.url] if isinstance(self.url, str) else self.url
 
     @property
     def priced(self) -> bool:
+        """Whether it has a price, by the hour or by the token."""
         return self.price_per_hour is not None or self.price_per_million is not None
 
     @property
     def managed(self) -> bool:
+        """Whether evalkit starts and stops its server."""
         return bool(self.start) or self.url == EMBEDDED
 
 
@@ -78,6 +84,8 @@ class Setting(msgspec.Struct, frozen=True):
 
 
 class Race(msgspec.Struct, frozen=True, kw_only=True):
+    """The backends, variants, loads and method of a run: a race file's content."""
+
     panel: str | None = None
     prompt_tokens: list[Annotated[int, Meta(ge=100, le=1_000_000)]] = []
     concurrency: Levels = msgspec.field(default_factory=lambda: [1, 2, 4, 8])
@@ -96,16 +104,17 @@ class Race(msgspec.Struct, frozen=True, kw_only=True):
     backends: dict[str, Backend] = {}
 
     def levels_of(self, backend: str) -> list[int] | None:
-        """A backend's concurrency levels in rising order, or None if they must be searched for."""
+        """Return a backend's concurrency levels in rising order, or None if they are `auto`."""
         levels = self.backends[backend].concurrency or self.concurrency
         return None if levels == "auto" else sorted(set(levels))
 
     def is_searched(self, backend: str) -> bool:
-        """Whether its loads are yet to be found."""
+        """Return whether a backend's loads are found by a search."""
         return self.rate == "auto" or (not self.rate and self.levels_of(backend) is None)
 
 
 def setting_text(value: object) -> str:
+    """Return a setting's value as it is written in a command or a name."""
     if isinstance(value, list):
         return " ".join(map(setting_text, value))
     return str(value).lower() if isinstance(value, bool) else str(value)

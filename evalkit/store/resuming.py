@@ -1,4 +1,4 @@
-"""What may change when a run is resumed: nothing that its finished passes depend on."""
+"""Checking that a run can be resumed: nothing that its finished passes depend on may change."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,7 +12,7 @@ from evalkit.store.reader import StoredRun
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, Variant
 
 # They describe a backend, or say how to reach it. Its identity is checked in any case.
-_MENDABLE = (
+_CHANGEABLE_KEYS = (
     "url",
     "proxy",
     "api_key_env",
@@ -27,24 +27,32 @@ _MENDABLE = (
 def resumed_manifest(
     run: StoredRun, wanted: Manifest, variants: Mapping[str, Variant], race: Race
 ) -> Manifest:
-    """The run's manifest with the wanted race in it, which `race` is with its secrets."""
+    """Return the run's manifest updated to the wanted race, or raise if it cannot be resumed.
+
+    `race` is the race of `wanted` with its secrets unmasked.
+    """
     stored = run.manifest
-    measured = {one.start.condition.backend for one in run.passes if not one.end.server_away}
+    measured = {
+        finished_pass.start.condition.backend
+        for finished_pass in run.passes
+        if not finished_pass.end.server_away
+    }
     if (stored.tune and stored.tune.aim) != (wanted.tune and wanted.tune.aim):
         cause = "it was begun with another verb, --keep, --tolerance or --max-p95"
     elif stored.items_digest != wanted.items_digest:
         cause = "the panel's items have changed"
-    elif otherwise := _asked_otherwise(run.variants, variants):
-        whose = "the panel" if otherwise == DEFAULT_VARIANT else f"the variant {otherwise}"
+    elif variant := _changed_variant(run.variants, variants):
+        whose = "the panel" if variant == DEFAULT_VARIANT else f"the variant {variant}"
         cause = f"{whose}'s task or schema has changed"
     elif changed := list(_changes(stored, wanted, measured, race)):
         cause = f"the race has changed ({', '.join(changed)})"
     else:
-        return _mended(stored, wanted, measured)
+        return _updated_manifest(stored, wanted, measured)
     raise InputError(f"cannot resume {run.folder}: {cause}")
 
 
-def _asked_otherwise(before: Mapping[str, Variant], after: Mapping[str, Variant]) -> str | None:
+def _changed_variant(before: Mapping[str, Variant], after: Mapping[str, Variant]) -> str | None:
+    """Return the name of the first variant whose task or schema has changed, or None."""
     for name, old in before.items():
         new = after.get(name)
         if isinstance(old, TaskVariant) and isinstance(new, TaskVariant) and not old.asks_as(new):
@@ -53,6 +61,7 @@ def _asked_otherwise(before: Mapping[str, Variant], after: Mapping[str, Variant]
 
 
 def _changes(stored: Manifest, wanted: Manifest, measured: set[str], race: Race) -> Iterator[str]:
+    """Yield the name of each change to the race that rules out resuming."""
     old, new = stored.race, wanted.race
     for key in old.__struct_fields__:
         if key not in ("panel", "backends") and getattr(old, key) != getattr(new, key):
@@ -66,14 +75,18 @@ def _changes(stored: Manifest, wanted: Manifest, measured: set[str], race: Race)
         if (len(before.urls), before.managed) != (len(after.urls), after.managed):
             yield f"url of {name}"
     if stored.race_fingerprint:
-        as_then = {
-            name: _reached_as(one, old.backends[name]) for name, one in race.backends.items()
+        comparable = {
+            name: _undo_allowed_changes(backend, old.backends[name])
+            for name, backend in race.backends.items()
         }
-        if migrations.fingerprint(replace(race, backends=as_then)) != stored.race_fingerprint:
+        if migrations.fingerprint(replace(race, backends=comparable)) != stored.race_fingerprint:
             yield "backends"
         return
     for name in sorted(measured):
-        before, after = old.backends[name], _reached_as(new.backends[name], old.backends[name])
+        before, after = (
+            old.backends[name],
+            _undo_allowed_changes(new.backends[name], old.backends[name]),
+        )
         for key in before.__struct_fields__:
             if getattr(before, key) != getattr(after, key):
                 yield f"{key} of {name}"
@@ -81,11 +94,13 @@ def _changes(stored: Manifest, wanted: Manifest, measured: set[str], race: Race)
             yield f"a masked header or variable of {name}"
 
 
-def _reached_as(backend: Backend, before: Backend) -> Backend:
-    return replace(backend, **{key: getattr(before, key) for key in _MENDABLE})
+def _undo_allowed_changes(backend: Backend, before: Backend) -> Backend:
+    """Return the backend with the keys that may change set back to their earlier values."""
+    return replace(backend, **{key: getattr(before, key) for key in _CHANGEABLE_KEYS})
 
 
-def _mended(stored: Manifest, wanted: Manifest, measured: set[str]) -> Manifest:
+def _updated_manifest(stored: Manifest, wanted: Manifest, measured: set[str]) -> Manifest:
+    """Apply the allowed changes to the manifest. A changed, unmeasured backend starts afresh."""
     backends = dict(stored.backends)
     for name, facts in stored.backends.items():
         before, after = stored.race.backends[name], wanted.race.backends[name]
@@ -102,6 +117,8 @@ def _mended(stored: Manifest, wanted: Manifest, measured: set[str]) -> Manifest:
         withheld_digests=wanted.withheld_digests,
         query_digests=wanted.query_digests,
         race_fingerprint=None,
-        conditions=[one for one in stored.conditions if backends[one.backend].ready],
+        conditions=[
+            condition for condition in stored.conditions if backends[condition.backend].ready
+        ],
         backends=backends,
     )

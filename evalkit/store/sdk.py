@@ -1,4 +1,4 @@
-"""A request as the openai SDK takes it."""
+"""Converting a request to the arguments of the openai SDK."""
 
 from typing import Any
 
@@ -19,6 +19,7 @@ _KEYWORDS = {
 
 
 def sdk_arguments(body: dict[str, Any]) -> dict[str, Any]:
+    """Return a request body as the SDK's keywords, with unknown fields in `extra_body`."""
     arguments = {key: value for key, value in body.items() if key in _KEYWORDS}
     if extra := {key: value for key, value in body.items() if key not in _KEYWORDS}:
         arguments["extra_body"] = extra
@@ -26,4 +27,5 @@ def sdk_arguments(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def sdk_base_url(chat_url: str) -> str:
+    """Return the SDK's `base_url` for the URL of a chat route."""
     return chat_url.partition("/chat/completions")[0]

@@ -22,7 +22,7 @@ _ESCAPE_OR_CHARACTER = re.compile(r"(\\u....|\\.)|[A-Za-z0-9]")
 
 
 def _withheld(backend: Backend) -> dict[str, set[str]]:
-    """Headers and variables that may be secret whatever they are called."""
+    """Return the names of the headers and variables that are masked whatever they are called."""
     return {
         "headers": set(backend.headers),
         "env": {
@@ -35,6 +35,7 @@ def _withheld(backend: Backend) -> dict[str, set[str]]:
 
 
 def _pattern(values: set[str]) -> re.Pattern[str]:
+    """Compile a pattern for the values, plain or escaped. Short ones match only as whole words."""
     spellings = {
         spelling
         for value in values - {""}
@@ -52,20 +53,22 @@ def _distinctive(values: set[str]) -> set[str]:
 
 
 def _lookalike(secret: re.Match[str]) -> str:
-    def stand_in(part: re.Match[str]) -> str:
+    """Replace a secret's letters by x and its digits by 1, keeping JSON escapes."""
+
+    def replacement(part: re.Match[str]) -> str:
         return part[1] or ("1" if part[0].isdigit() else "X" if part[0].isupper() else "x")
 
-    return _ESCAPE_OR_CHARACTER.sub(stand_in, secret[0])
+    return _ESCAPE_OR_CHARACTER.sub(replacement, secret[0])
 
 
 def slow_digest(value: object) -> str:
-    """Slow to compute, as what is withheld may be a secret that could otherwise be guessed."""
+    """Return a PBKDF2 digest of a value. It is slow, so that a secret in it is hard to guess."""
     content = msgspec.json.encode(value, order="sorted")
     return hashlib.pbkdf2_hmac("sha256", content, b"evalkit.race", 50_000).hex()
 
 
 class Secrets:
-    """The secrets of one race."""
+    """Masks the secrets of one race in messages, answers and settings."""
 
     def __init__(
         self,
@@ -75,7 +78,11 @@ class Secrets:
         inherited: bool = True,
         finder: Finder | None = None,
     ) -> None:
-        """`asked` is the task's own text. Servers inherit our environment, so its secrets count."""
+        """Collect the race's secrets.
+
+        `asked` is the task's own text, which answers may repeat. With `inherited`, credentials in
+        this process's environment count too, since servers inherit it.
+        """
         self._race = race
         known: set[str] = set()
         environment = os.environ if inherited else {}
@@ -84,7 +91,9 @@ class Secrets:
         in_queries: set[str] = set()
         for backend in race.backends.values():
             known |= (finder or Finder()).of(backend)
-            headers |= {one for one in backend.headers.values() if len(one) >= _SHORTEST_HEADER}
+            headers |= {
+                value for value in backend.headers.values() if len(value) >= _SHORTEST_HEADER
+            }
             for text in (*backend.urls, backend.proxy or "", *backend.start):
                 in_queries |= query_values(text)
             for table, names in _withheld(backend).items():
@@ -100,22 +109,24 @@ class Secrets:
         self.can_be_in_answers = bool(hidden - self._in_task)
 
     def of_backend(self, name: str) -> "Secrets":
-        """Only what a request to one backend needs, since requests travel to workers."""
-        own = Race(backends={name: self._race.backends[name]})
-        return Secrets(own, self._in_task, inherited=False)
+        """Return only one backend's secrets, so that no others are sent to workers."""
+        race = Race(backends={name: self._race.backends[name]})
+        return Secrets(race, self._in_task, inherited=False)
 
     def scrub(self, message: str) -> str:
+        """Mask the secrets in an error message or a log."""
         return self._in_messages.sub(MASK, without_query_values(message))
 
     def scrub_answer(self, text: str) -> str:
-        """The mask has the secret's length and form, so that the answer is as valid as it was."""
+        """Mask the secrets in an answer, keeping their length and form so that it stays valid."""
         return self._in_answers.sub(_lookalike, text)
 
     def scrub_name(self, name: str) -> str:
+        """Mask the secrets in a name that a server reported."""
         return self._in_answers.sub(MASK, name)
 
     def scrub_settings(self, value: Any) -> Any:
-        """Plain data with each secret masked."""
+        """Mask the credentials in nested dicts and lists."""
         return map_values(self._scrub_setting, value)
 
     def _scrub_setting(self, value: object) -> object:
@@ -124,6 +135,7 @@ class Secrets:
         return MASK if self._in_settings.fullmatch(str(value)) else value
 
     def race_without_secrets(self) -> Race:
+        """Return the race with only its recognised credentials masked."""
         race: dict[str, Any] = msgspec.to_builtins(self._race)
         for backend in race["backends"].values():
             for key in backend.keys() & {"url", "proxy", "start", "headers", "env", "extra_body"}:
@@ -131,7 +143,7 @@ class Secrets:
         return msgspec.convert(race, Race)
 
     def withheld_digests(self) -> dict[str, str]:
-        """For each backend that has masked settings. A credential can change, and they do not."""
+        """Return a digest of each backend's masked headers and variables, less its credentials."""
         digests = {}
         for name, backend in self.race_without_secrets().backends.items():
             withheld = [
@@ -143,7 +155,7 @@ class Secrets:
         return digests
 
     def query_digests(self) -> dict[str, str]:
-        """For each backend whose address has masked values, a digest that tells a change."""
+        """Return a digest of the masked query values in each backend's addresses."""
         values = {
             name: [sorted(query_values(url)) for url in backend.urls]
             for name, backend in self.race_without_secrets().backends.items()
@@ -151,6 +163,7 @@ class Secrets:
         return {name: slow_digest(found) for name, found in values.items() if any(found)}
 
     def publishable_race(self) -> Race:
+        """Return the race as it is stored, with everything that may be a secret masked."""
         race = msgspec.to_builtins(self.race_without_secrets())
         race["backends"] = without_query_values(race["backends"])
         for name, backend in self._race.backends.items():

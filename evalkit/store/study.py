@@ -25,6 +25,8 @@ Count = Annotated[int, Meta(ge=0)]
 
 
 class StudyBackend(msgspec.Struct, kw_only=True):
+    """What a study says about one of its backends."""
+
     engine: str | None = None
     version: str | None = None
     model: str | None = None
@@ -34,6 +36,8 @@ class StudyBackend(msgspec.Struct, kw_only=True):
 
 
 class Description(msgspec.Struct, kw_only=True):
+    """The content of study.toml."""
+
     kind: Literal["classification", "decode"]
     credit: str
     hardware: str
@@ -67,27 +71,32 @@ class PublishedRow(msgspec.Struct, kw_only=True):
 
 @dataclass(frozen=True)
 class Study:
+    """A study's folder, description and published figures."""
+
     folder: Path
     description: Description
     rows: list[PublishedRow]
 
     @property
     def name(self) -> str:
+        """The name of its folder."""
         return self.folder.resolve().name
 
     @property
     def rerun_rows(self) -> list[PublishedRow]:
+        """The rows of the model that a reproduction reruns."""
         model = self.description.model or self.rows[0].model
         return [row for row in self.rows if row.model in (None, model)]
 
     def protocol(self) -> dict[str, Any]:
+        """Return the race file's keys that a reproduction takes, with the panel as a path."""
         path = self.folder / RACE_FILE
         race = files.without_stamp(files.read_toml(path), "race", path)
         protocol = {key: race[key] for key in PROTOCOL_KEYS if key in race}
         if "panel" in protocol:
-            own = (self.folder / str(protocol["panel"])).resolve()
-            if own.is_relative_to(self.folder.resolve()) and own.is_dir():
-                protocol["panel"] = str(own)
+            panel_folder = (self.folder / str(protocol["panel"])).resolve()
+            if panel_folder.is_relative_to(self.folder.resolve()) and panel_folder.is_dir():
+                protocol["panel"] = str(panel_folder)
             elif protocol["panel"] in shipped.panels():
                 protocol["panel"] = str(shipped.panels()[protocol["panel"]])
             else:
@@ -96,6 +105,7 @@ class Study:
 
 
 def read_study(name: str | Path) -> Study:
+    """Read and check a study, given its folder or its shipped name."""
     folder = shipped.locate(name, STUDY_FILE, shipped.studies())
     path = folder / STUDY_FILE
     data = files.without_stamp(files.read_toml(path), "study", path)
@@ -107,11 +117,11 @@ def read_study(name: str | Path) -> Study:
 
 def _read_figures(path: Path, description: Description) -> list[PublishedRow]:
     text = files.read_text(path).split("\n")
-    titles = next((n for n, line in enumerate(text) if _HEADER.search(line)), None)
-    if titles is None:
+    header_line = next((n for n, line in enumerate(text) if _HEADER.search(line)), None)
+    if header_line is None:
         raise InputError(f"{path} has no header with a column named backend")
-    lines = csv.reader(text, delimiter=max(",;\t", key=text[titles].count))
-    header = ["_".join(name.lower().split()) for name in next(islice(lines, titles, None))]
+    lines = csv.reader(text, delimiter=max(",;\t", key=text[header_line].count))
+    header = ["_".join(name.lower().split()) for name in next(islice(lines, header_line, None))]
     for name in filter(None, header):
         if name not in (known := PublishedRow.__struct_fields__):
             raise InputError(f"{path}: unknown column {name!r}; {suggest(name, known)}")

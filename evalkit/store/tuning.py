@@ -12,6 +12,8 @@ Stage = Literal["search", "confirm", "repeat"]
 
 
 class TuneGoal(msgspec.Struct, frozen=True, kw_only=True):
+    """What a tune must keep, how much of it may be lost, and the limit on latency."""
+
     keep: Literal["labels", "accuracy"] = "labels"
     tolerance: Annotated[float, Meta(ge=0.001, le=0.9)] = 0.05
     max_p95: Annotated[float, Meta(gt=0)] | None = None
@@ -29,6 +31,8 @@ class QueueFacts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class TuneFacts(msgspec.Struct, frozen=True, kw_only=True):
+    """A tune's goal, rows, budget and progress."""
+
     aim: TuneGoal
     search_rows: int  # the first items of the run's panel; the others are for confirming
     queue_rows: int | None = None  # where they were drawn from the user's queue

@@ -1,4 +1,4 @@
-"""What was sent, stored once for each variant, so that a run never depends on rendering again."""
+"""Storing each variant's task, schema and prompts, so that a run never renders them again."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ def _path(run: Path, position: int) -> Path:
 
 
 def write_variants(run: Path, variants: list[TaskVariant]) -> dict[str, str]:
-    """Returns each file's SHA-256, by the variant's name."""
+    """Write a file for each variant, and return the files' SHA-256 digests by variant name."""
     digests = {}
     for position, variant in enumerate(variants):
         path = _path(run, position)
@@ -42,7 +42,7 @@ def write_variants(run: Path, variants: list[TaskVariant]) -> dict[str, str]:
 
 
 def _write(path: Path, document: object) -> str:
-    """Piece by piece: a whole copy of the prompts would stay in the timed process's memory."""
+    """Write JSON and return its SHA-256. It is streamed, to keep the timed process small."""
     digest = hashlib.sha256()
     with files.writing_atomically(path) as file:
         for piece in json.JSONEncoder(ensure_ascii=False, indent=2).iterencode(document):
@@ -52,6 +52,7 @@ def _write(path: Path, document: object) -> str:
 
 
 def read_variants(run: Path, digests: dict[str, str]) -> dict[str, TaskVariant]:
+    """Read a run's variants by name, and refuse any whose digest has changed."""
     variants = {}
     for position, (name, digest) in enumerate(digests.items()):
         path = _path(run, position)

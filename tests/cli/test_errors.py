@@ -14,7 +14,7 @@ from tests.support.helpers import (
 from tests.support.stored import right
 
 
-def complaint(result, code=2):
+def error_line(result, code=2):
     (line,) = [line for line in result.err.splitlines() if not line.startswith("Checking")]
     assert result.code == code
     assert result.out == ""
@@ -26,16 +26,16 @@ def test_a_wrong_url_and_an_unknown_model_leave_nothing_behind(harness, cli, tmp
     def run(url, *more):
         return cli("run", "--panel", "demo", "--backend", f"a={url}", "-o", "run", *more)
 
-    assert "Connection refused" in complaint(run(f"127.0.0.1:{free_port()}"), 4)
-    assert "is not an address" in complaint(run("embeded"))
-    assert "not look like a model server" in complaint(run(harness.mock().url + "/docs"), 4)
+    assert "Connection refused" in error_line(run(f"127.0.0.1:{free_port()}"), 4)
+    assert "is not an address" in error_line(run("embeded"))
+    assert "not look like a model server" in error_line(run(harness.mock().url + "/docs"), 4)
     ollama = harness.mock(engine="ollama").url
-    assert "did you mean 'smol135:latest'" in complaint(run(ollama, "--model", "smol135:lates"), 4)
-    assert "name one with --model" in complaint(run(ollama), 4)
-    assert "no model 'nope'" in complaint(
+    assert "did you mean 'smol135:latest'" in error_line(run(ollama, "--model", "smol135:lates"), 4)
+    assert "name one with --model" in error_line(run(ollama), 4)
+    assert "no model 'nope'" in error_line(
         run(harness.mock(engine="llamacpp").url, "--model", "nope"), 4
     )
-    assert "GGUF" in complaint(run("embedded", "--model", "nope"))
+    assert "GGUF" in error_line(run("embedded", "--model", "nope"))
     assert not (tmp_path / "run").exists()
 
 
@@ -43,8 +43,8 @@ def test_an_unusable_backend_is_recorded_and_the_others_go_on(harness, cli):
     backends = [f"--backend=dead=127.0.0.1:{free_port()}", f"--backend=live={harness.mock().url}"]
     result = cli("run", "--panel", harness.panel(), *backends, "-c", 1, "--repeats", 1, "--json")
     assert result.code == 0
-    assert [one["backend"] for one in findings(result.json(), "unusable")] == ["dead"]
-    assert [one["backend"] for one in result.json()["conditions"]] == ["live"]
+    assert [finding["backend"] for finding in findings(result.json(), "unusable")] == ["dead"]
+    assert [condition["backend"] for condition in result.json()["conditions"]] == ["live"]
 
 
 def test_a_run_in_which_no_request_reached_a_server_exits_4(harness, cli):
@@ -72,7 +72,7 @@ def test_a_run_in_which_no_request_reached_a_server_exits_4(harness, cli):
 def test_a_broken_panel_is_named(cli, tmp_path, file, old, new, cause):
     path = write_panel(tmp_path / "panel") / file
     path.write_text(path.read_text().replace(old, new, 1))
-    assert cause in complaint(cli("run", "--panel", "panel", "--backend", "a=127.0.0.1:1"))
+    assert cause in error_line(cli("run", "--panel", "panel", "--backend", "a=127.0.0.1:1"))
 
 
 RACE = 'panel = "demo"\nconcurrency = [1, 2]\n[backends.a]\nurl = "http://127.0.0.1:1"\n'
@@ -97,13 +97,13 @@ RACE = 'panel = "demo"\nconcurrency = [1, 2]\n[backends.a]\nurl = "http://127.0.
 )
 def test_a_broken_race_file_is_named(cli, tmp_path, old, new, cause):
     (tmp_path / "race.toml").write_text(RACE.replace(old, new, 1), encoding="utf-8")
-    assert cause in complaint(cli("run", "race.toml"))
+    assert cause in error_line(cli("run", "race.toml"))
 
 
 def test_init_writes_a_usable_race_once(cli, tmp_path):
     assert cli("init", "new").code == 0
     assert read_race(tmp_path / "new" / "race.toml", {}).race.backends["local"].managed
-    assert "already exists" in complaint(cli("init", "new"))
+    assert "already exists" in error_line(cli("init", "new"))
 
 
 def test_a_crash_never_reads_as_a_regression(cli, monkeypatch):
@@ -127,7 +127,7 @@ def test_a_crash_never_reads_as_a_regression(cli, monkeypatch):
     ids=lambda value: value[:40],
 )
 def test_an_option_that_cannot_be_obeyed_is_refused(fake_runs, cli, arguments, cause):
-    assert cause in complaint(cli(*arguments.replace("RUN", str(fake_runs.run(right))).split()))
+    assert cause in error_line(cli(*arguments.replace("RUN", str(fake_runs.run(right))).split()))
 
 
 @pytest.mark.parametrize(

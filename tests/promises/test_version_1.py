@@ -58,7 +58,7 @@ def test_an_unfinished_run_resumes_and_keeps_its_finished_passes(harness, tmp_pa
     evalkit.run(V1 / "unfinished-race.toml", **again)
     report = evalkit.run(V1 / "unfinished-race.toml", **again).report().to_dict()
     assert len(server.scored) == 2 * 9
-    assert [one["valid"] for one in report["conditions"]] == [18, 18]
+    assert [condition["valid"] for condition in report["conditions"]] == [18, 18]
     assert codes(report) == set()
     assert {path: path.read_bytes() for path in finished} == finished
 

@@ -101,7 +101,7 @@ def test_a_race_file_opens_whole():
     hosted, *combinations = race.backends.values()
     assert (hosted.stream, hosted.client, hosted.max_per_minute) == (False, "openai", 500)
     assert hosted.price_per_million.of(prompt=2e6, output=1e6, cached=1e6) == 7
-    assert [one.start for one in combinations] == [
+    assert [backend.start for backend in combinations] == [
         ["serve", "q8.gguf"],
         ["serve", "q8.gguf", "-fa", "on"],
         ["serve", "q4.gguf"],

@@ -20,14 +20,14 @@ def test_a_steady_pass_holds_every_request_that_the_server_saw(harness):
     server = harness.mock()
     run = harness.run(server, concurrency=4, warmup=2).path
     stored = responses_in(run / "passes")
-    assert Counter(one["items"][0] for one in stored) == Counter(
+    assert Counter(response["items"][0] for response in stored) == Counter(
         f"i{number_of(call):03}" for call in server.calls
     )
-    roles = Counter(one["role"] for one in stored)
+    roles = Counter(response["role"] for response in stored)
     assert roles.keys() == {"warm-up", "lead-in", "scored", "filler"}
     assert roles["scored"] == len(server.scored) == 12
     assert roles["warm-up"] == 2
-    assert all(one["output_tokens"] == 20 for one in stored)
+    assert all(response["output_tokens"] == 20 for response in stored)
 
 
 def test_a_request_that_was_given_up_is_recorded_and_is_no_failure_of_the_server(harness):
@@ -38,7 +38,7 @@ def test_a_request_that_was_given_up_is_recorded_and_is_no_failure_of_the_server
     run = harness.run(server, concurrency=4)
     (stored,) = read_run(run.path).passes
     assert len(stored.scored + stored.unscored) == len(server.calls)
-    assert [one.failure for one in stored.unscored if one.failure] == ["abandoned"]
+    assert [response.failure for response in stored.unscored if response.failure] == ["abandoned"]
     assert run.conditions["rate_basis"][0] == "steady"
 
 
@@ -49,5 +49,5 @@ def test_what_is_sent_before_the_passes_is_recorded_too(harness, concurrency, ro
         server, concurrency=concurrency, auto_seconds=5, preflight=True, warmup=1
     ).path
     before = responses_in(run / "preparation")
-    assert role in {one["role"] for one in before}
+    assert role in {response["role"] for response in before}
     assert len(before) + len(responses_in(run / "passes")) == len(server.calls)

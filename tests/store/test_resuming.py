@@ -79,6 +79,6 @@ def test_a_backend_that_was_never_measured_may_be_mended_in_any_way(harness, tmp
         harness.report(backends={"a": working.url, "b": mistyped}, **settings)
     )
     report = harness.report(backends={"a": working.url, "b": working.url}, **settings)
-    assert [one["valid"] for one in report["conditions"]] == [12, 12]
+    assert [condition["valid"] for condition in report["conditions"]] == [12, 12]
     assert len(working.scored) == 24
     assert "unusable" not in codes(report)

@@ -1,4 +1,4 @@
-"""A server's address, however the user ended it."""
+"""Parsing a server's address, which may end in /v1, in a chat route, or in neither."""
 
 import ipaddress
 import re
@@ -14,18 +14,21 @@ _AZURE_DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)$")
 
 @dataclass(frozen=True)
 class Address:
+    """A server's root URL, and the prefix of its OpenAI-style routes."""
+
     root: URL
     api_prefix: str  # from the root to the OpenAI-style routes
     is_a_guess: bool = False  # the prefix was neither typed nor ruled out
 
     @classmethod
     def parse(cls, text: str) -> "Address":
+        """Parse a URL or HOST:PORT, or raise `InputError`."""
         text = text.strip()
         try:
             url = URL(text if "://" in text else f"http://{text}")
         except ValueError:
             url = URL()
-        # Without a scheme only HOST:PORT is taken for an address; a bare word is a slip.
+        # Without a scheme only HOST:PORT is taken for an address; a bare word is a typo.
         typed_in_full = "://" in text or url.explicit_port is not None
         if url.scheme not in ("http", "https") or not url.host or not typed_in_full:
             raise InputError(f"{text!r} is not an address like http://127.0.0.1:8000, or embedded")
@@ -44,17 +47,17 @@ class Address:
 
     @property
     def otherwise(self) -> "Address":
-        """With the other guess at its prefix."""
+        """The same address with the other possible prefix: /v1, or none."""
         return Address(self.root, "" if self.api_prefix else "/v1")
 
     @property
     def deployment(self) -> str | None:
-        """Azure names the model in the address."""
+        """The Azure deployment in the address, which names the model; or None."""
         found = _AZURE_DEPLOYMENT.search(self.root.path)
         return found[1] if found else None
 
     def at(self, route: str) -> URL:
-        """The address of a route. One without a leading slash is an OpenAI-style route."""
+        """Return a route's URL. A route without a leading slash is an OpenAI-style one."""
         route, _, query = route.partition("?")
         if not route.startswith("/"):
             route = f"{self.api_prefix}/{route}"
@@ -63,14 +66,17 @@ class Address:
 
     @property
     def host(self) -> str:
+        """The host name or IP address."""
         return self.root.host or ""
 
     @property
     def port(self) -> int:
+        """The port, or the scheme's default."""
         return self.root.port or 80
 
     @property
     def on_this_machine(self) -> bool:
+        """Whether the host is localhost, a loopback address or the unspecified address."""
         try:
             number = ipaddress.ip_address(self.host)
         except ValueError:

@@ -16,11 +16,11 @@ ENGINES: dict[str, type[Engine]] = {
 
 
 class Loading(Unreachable):
-    """The server answers, and says that its model is on its way."""
+    """The server answers, but is still loading its model."""
 
 
 async def locate(probe: Probe) -> None:
-    """Settles whether the API's routes lie under /v1, where the address left that open."""
+    """Find whether the API's routes lie under /v1, and correct the probe's address if need be."""
     address = probe.address
     if not address.is_a_guess or (await probe.fetch("models"))[0] not in (404, 405):
         return
@@ -30,22 +30,23 @@ async def locate(probe: Probe) -> None:
     elif address.api_prefix and address.root.path.strip("/") and not await Ollama.recognises(probe):
         # With no list at either, only the chat route can tell. An empty request costs nothing.
         statuses = [
-            (await one.fetch(Engine.chat_route, {"messages": []}))[0] for one in (probe, other)
+            (await candidate.fetch(Engine.chat_route, {"messages": []}))[0]
+            for candidate in (probe, other)
         ]
         if statuses[0] == 404 != statuses[1]:
             probe.address = other.address
 
 
 async def detect(probe: Probe, name: str | None, model: str | None) -> tuple[Engine, str | None]:
-    """The engine at an address; and, where its list of models casts doubt on ours, why."""
+    """Return the engine at an address and, if a gateway does not list the model, some advice."""
     status, content = await probe.fetch("models")
-    said = f"HTTP {status}: {error_message(content)}"
-    if status == 503 and "loading" in said.lower():
-        raise Loading(f"{probe.address} is not ready ({said})")
+    reason = f"HTTP {status}: {error_message(content)}"
+    if status == 503 and "loading" in reason.lower():
+        raise Loading(f"{probe.address} is not ready ({reason})")
     kind = await kind_of(probe, name)
     served, model = await kind.models(probe), model or probe.address.deployment
     if model is None and len(served) != 1:
-        raise _no_model_to_ask(probe, kind, served, status, said)
+        raise _no_model_error(probe, kind, served, status, reason)
     engine = await kind.serving(probe, model or served[0])
     if await engine.is_served(probe):
         return engine, None
@@ -56,18 +57,19 @@ async def detect(probe: Probe, name: str | None, model: str | None) -> tuple[Eng
     return engine, advice
 
 
-def _no_model_to_ask(
-    probe: Probe, kind: type[Engine], served: list[str], status: int, said: str
+def _no_model_error(
+    probe: Probe, kind: type[Engine], served: list[str], status: int, reason: str
 ) -> Unusable:
+    """Return the error for an unnamed model, where the server does not list exactly one."""
     if served:
         return Unusable(f"{probe.address} lists {', '.join(served)}: name one with --model")
     if status in (401, 403):
         return Unusable(
-            f"{probe.address} refused to list its models ({said}); name the variable that holds "
+            f"{probe.address} refused to list its models ({reason}); name the variable that holds "
             "its key with --api-key-env, or, if the key may only chat, the model with --model"
         )
     if status in (502, 503, 504):
-        return Unreachable(f"{probe.address} is not ready ({said})")
+        return Unreachable(f"{probe.address} is not ready ({reason})")
     if status != 200:
         # LiteLLM answers so to a request without its key.
         hint = ". A gateway may want a key: --api-key-env" if status == 500 else ""
@@ -80,6 +82,7 @@ def _no_model_to_ask(
 
 
 async def kind_of(probe: Probe, name: str | None) -> type[Engine]:
+    """Return the engine class that is named, or else the first that recognises the server."""
     if name:
         return ENGINES[name]
     for kind in ENGINES.values():

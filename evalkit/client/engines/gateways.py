@@ -1,4 +1,4 @@
-"""What gateways and proxies say about a reply."""
+"""Reading the cache and retry headers that gateways and proxies add to a reply."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _CACHE_STATUS = (
 
 
 def is_cache_hit(headers: Mapping[str, str]) -> bool:
-    """The headers' names must match in any case."""
+    """Return whether a gateway answered from its cache. `headers` must be case-insensitive."""
     if "x-litellm-cache-key" in headers:
         return True
     for name in _CACHE_STATUS:  # noqa: SIM110 (a generator costs more than all the look-ups)
@@ -28,7 +28,7 @@ def is_cache_hit(headers: Mapping[str, str]) -> bool:
 
 
 def retry_after_s(headers: Mapping[str, str]) -> float | None:
-    """In seconds, in milliseconds, or as a date."""
+    """Return the seconds to wait, from a header in seconds, in milliseconds or as a date."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         with suppress(ValueError):
             if 0 <= (wait := float(headers.get(name, ""))) < math.inf:

@@ -1,4 +1,4 @@
-"""Any OpenAI-compatible server. It gets only what a hosted API accepts; other engines add to it."""
+"""The base engine, for any OpenAI-compatible server, and the base of self-hosted ones."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -15,7 +15,7 @@ from evalkit.task.task import Decoding
 
 
 def neutral_sampling(decoding: Decoding, repeat_field: str, no_top_k: int) -> dict[str, float]:
-    """Left out, these come from the model's or the engine's defaults, and so differ."""
+    """Return fields that turn off sampling filters and penalties, whose defaults vary."""
     neutral = {"top_p": 1.0, "min_p": 0.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
     # At temperature 0, lifting top_k changes no token and slows llama.cpp's sampler.
     return neutral | {repeat_field: 1.0} | ({"top_k": no_top_k} if decoding.temperature else {})
@@ -23,6 +23,11 @@ def neutral_sampling(decoding: Decoding, repeat_field: str, no_top_k: int) -> di
 
 @dataclass(frozen=True)
 class Engine:
+    """How to ask an OpenAI-compatible server for one model's answers.
+
+    It sends only what a hosted API accepts. Subclasses add each engine's own fields and routes.
+    """
+
     name: ClassVar[str] = "openai"
     api: ClassVar[Literal["openai", "ollama"]] = "openai"
     chat_route: ClassVar[str] = "chat/completions"
@@ -35,7 +40,7 @@ class Engine:
     cap_fields: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
     # Its running totals, as any of: drafted, accepted, cached and prompt tokens, and preempted.
     counter_names: ClassVar[dict[str, str]] = {}
-    # Its state just now: waiting, and kv_cache.
+    # Its current gauges, as any of: waiting and kv_cache.
     gauge_names: ClassVar[dict[str, str]] = {}
 
     model: str
@@ -45,30 +50,34 @@ class Engine:
 
     @classmethod
     async def serving(cls, probe: Probe, model: str) -> "Engine":
-        """The engine as this server is set up."""
+        """Return the engine for a model, configured to match this server."""
         return cls(model)
 
     @classmethod
     async def recognises(cls, probe: Probe) -> bool:
+        """Return whether the server runs this engine."""
         listed = entries(await probe.json("models"), "data")
         return any(entry.get("owned_by") == cls.name for entry in listed)
 
     @classmethod
     async def models(cls, probe: Probe) -> list[str]:
+        """Return the names of the models that the server lists."""
         listed = entries(await probe.json("models"), "data")
         return [name for entry in listed if (name := text_at(entry, "id"))]
 
     async def is_served(self, probe: Probe) -> bool:
-        """False only where the server lists its models and ours is not among them."""
+        """Return False if the server lists its models and this one is not among them."""
         if probe.address.deployment or not await self.models(probe):
             return True
         return bool(await self._listing(probe))
 
     async def identity(self, probe: Probe) -> Identity:
+        """Return what the server reports of its software and its model."""
         source = last_part(text_at(await self._listing(probe), "root"))
         return Identity(engine=self.name, model=self.model, source=source)
 
     def body(self, request: Request) -> dict[str, Any]:
+        """Return the JSON body of a chat request."""
         decoding = request.decoding
         body = {
             "model": self.model,
@@ -89,13 +98,16 @@ class Engine:
         return body
 
     def reader(self, response: Response) -> StreamReader:
+        """Return a parser that records a streamed reply in `response`."""
         return ChatStream(response)
 
     async def counters(self, probe: Probe) -> dict[str, float]:
+        """Return the server's running totals, each summed over its Prometheus labels."""
         found = await self._metrics(probe, self.counter_names)
         return {name: sum(values) for name, values in found.items()}
 
     async def gauges(self, probe: Probe) -> dict[str, list[float]]:
+        """Return the server's current gauges, with a value for each set of Prometheus labels."""
         return await self._metrics(probe, self.gauge_names)
 
     async def unload(self, probe: Probe) -> None:
@@ -110,6 +122,7 @@ class Engine:
         return await probe.metrics(names, self._model_query) if names else {}
 
     async def _listing(self, probe: Probe) -> dict[str, Any]:
+        """Return the model's entry in the server's list of models, or an empty one."""
         for entry in entries(await probe.json("models"), "data"):
             aliases = entry.get("aliases")
             names = [entry.get("id"), *(aliases if isinstance(aliases, list) else ())]
@@ -119,11 +132,11 @@ class Engine:
 
 
 class SelfHostedEngine(Engine):
-    """What vLLM, SGLang and llama.cpp have in common."""
+    """The request fields that vLLM, SGLang and llama.cpp have in common."""
 
     cap_fields = ("max_tokens",)
     constraint = "choice"
-    continuing: ClassVar[dict[str, bool]] = {}  # what makes it go on from a last message
+    continuing: ClassVar[dict[str, bool]] = {}  # the fields that make it continue a partial answer
     repeat_field: ClassVar[str] = "repetition_penalty"
     no_top_k: ClassVar[int] = -1
 
@@ -142,12 +155,12 @@ class SelfHostedEngine(Engine):
         return body | self.continuing if request.prefill else body
 
     def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
-        """What holds an answer to one of some bare texts."""
+        """Return the request fields that constrain the answer to one of `choices`."""
         raise NotImplementedError
 
 
 def last_part(path: str | None) -> str | None:
-    """A model's repository name, or its file's name without the folders of the server's owner."""
+    """Return a model's repository name, or its file name without the server's private folders."""
     if path is None or (path.count("/") == 1 and path[0] not in "/.~"):
         return path
     return path.replace("\\", "/").rstrip("/").rpartition("/")[2]

@@ -1,4 +1,4 @@
-"""llama.cpp's server, which the embedded backend also is."""
+"""The llama.cpp engine, which the embedded backend also uses."""
 
 from typing import Any, ClassVar
 from urllib.parse import quote
@@ -12,6 +12,8 @@ from evalkit.task.shapes.config import as_json
 
 
 class LlamaCpp(SelfHostedEngine):
+    """A llama.cpp server, alone or as a router of several models."""
+
     name = "llamacpp"
     cache_control = "switch"
     repeat_field = "repeat_penalty"

@@ -1,4 +1,4 @@
-"""Untimed questions to a server: what it is, what it serves, what it has counted."""
+"""Untimed requests to a server, for its identity, its models and its metrics."""
 
 import asyncio
 import math
@@ -32,7 +32,7 @@ _THROTTLED_TRIES, _LONGEST_WAIT_S = 3, 60
 
 
 class Unusable(EvalkitError):
-    """A backend cannot be measured. The others go on."""
+    """A backend cannot be measured. The race continues with the others."""
 
     def __init__(self, message: str, code: str = "unusable", log_tail: str = "") -> None:
         super().__init__(message)
@@ -40,26 +40,27 @@ class Unusable(EvalkitError):
         self.log_tail = log_tail
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It may travel from a worker."""
+        """Keep the code and the log when a worker pickles the error."""
         return Unusable, (str(self), self.code, self.log_tail)
 
 
 class Unreachable(Unusable):
-    """No server answers there, for now."""
+    """No server answers at the address, though one may later."""
 
 
 def tls_context() -> ssl.SSLContext:
+    """Return the shared TLS context for the current certificate settings."""
     return _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
 
 
 @cache
 def _tls_context(*settings: str | None) -> ssl.SSLContext:
-    """It is slow to make, and reads these settings itself."""
+    """Create a context, which is slow. `settings` is only the cache's key."""
     return ssl.create_default_context()
 
 
 def open_session(headers: dict[str, str], proxy: str | None) -> aiohttp.ClientSession:
-    """A client with no pool limit, no deadline of its own, and no proxy from the environment."""
+    """Open an HTTP client with no pool limit, no timeout, and no proxy from the environment."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEPT_IDLE_S, ssl=tls_context()),
         timeout=aiohttp.ClientTimeout(total=None),
@@ -70,6 +71,7 @@ def open_session(headers: dict[str, str], proxy: str | None) -> aiohttp.ClientSe
 
 
 def describe(error: BaseException) -> str:
+    """Return the cause of a connection error, worded for the user."""
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         cause = getattr(error, "certificate_error", error)
         return (
@@ -85,12 +87,15 @@ def describe(error: BaseException) -> str:
 
 @dataclass
 class Probe:
+    """A client for one server's untimed requests. It notes whether the server is simulated."""
+
     session: aiohttp.ClientSession
     address: Address
     simulated: bool = False
     _seen: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     async def fetch(self, route: str, body: object = None) -> tuple[int, bytes]:
+        """GET a route, or POST `body` to it, and return the status and content. Retry on 429."""
         for tries in range(1, _THROTTLED_TRIES + 1):
             status, content, wait_s = await self._fetch_once(route, body)
             if status != 429 or tries == _THROTTLED_TRIES or (wait_s or 0) > _LONGEST_WAIT_S:
@@ -121,7 +126,7 @@ class Probe:
             raise Unreachable(f"cannot reach {self.address}: {cause or describe(error)}") from None
 
     async def json(self, route: str, body: object = None) -> dict[str, Any]:
-        """The object at a route, asked for once. It is empty where the server has none."""
+        """Return the JSON object at a route, or an empty one. Each route is fetched only once."""
         if route not in self._seen:
             try:
                 status, content = await self.fetch(route, body)
@@ -132,7 +137,7 @@ class Probe:
         return self._seen[route]
 
     async def metrics(self, names: dict[str, str], query: str = "") -> dict[str, list[float]]:
-        """Prometheus values, one for each set of labels, renamed by `names`."""
+        """Return Prometheus values, one for each set of labels, renamed by `names`."""
         values = defaultdict(list)
         try:
             status, content = await self.fetch(f"/metrics{query}")

@@ -1,4 +1,4 @@
-"""SGLang."""
+"""The SGLang engine."""
 
 import re
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ async def _info(probe: Probe) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Sglang(SelfHostedEngine):
+    """An SGLang server, which reports cached and drafted tokens only if it is set up to."""
+
     name = "sglang"
     cache_control = "salt"
     continuing: ClassVar = {"continue_final_message": True}
@@ -63,7 +65,7 @@ class Sglang(SelfHostedEngine):
         return super().body(request) | drafts
 
     def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
-        escaped = (re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", one) for one in choices)
+        escaped = (re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", choice) for choice in choices)
         return {"regex": f"({'|'.join(escaped)})"}
 
     def reader(self, response: Response) -> StreamReader:

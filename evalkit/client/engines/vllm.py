@@ -1,4 +1,4 @@
-"""vLLM, plain or with speculation."""
+"""The vLLM engine."""
 
 from typing import Any, ClassVar
 
@@ -9,6 +9,8 @@ from evalkit.store.manifest import Identity
 
 
 class Vllm(SelfHostedEngine):
+    """A vLLM server, with or without speculative decoding."""
+
     name = "vllm"
     cache_control = "salt"
     continuing: ClassVar = {"continue_final_message": True, "add_generation_prompt": False}

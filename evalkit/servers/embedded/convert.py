@@ -15,10 +15,11 @@ _Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
 def convert(source: Path, target: Path, name: str, advance: Callable[[int, int], None]) -> None:
-    config = _read(source / "config.json")
+    """Write the model in `source` as a GGUF, calling `advance(done, total)` after each tensor."""
+    config = _read_json(source / "config.json")
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_name(name)
-    _add_shape(writer, config)
+    _add_architecture(writer, config)
     _add_tokenizer(writer, source, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
@@ -39,17 +40,17 @@ def convert(source: Path, target: Path, name: str, advance: Callable[[int, int],
     writer.close()
 
 
-def _read(path: Path) -> Any:
+def _read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
 def _interleave_rotary_pairs(weight: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
-    """The hub pairs row i of a head with row i + half; ggml pairs neighbouring rows."""
+    """Reorder rows for ggml, which pairs neighbours where the hub pairs row i with i + half."""
     rows = np.arange(len(weight)).reshape(heads, 2, -1)
     return weight[rows.transpose(0, 2, 1).ravel()]
 
 
-def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+def _add_architecture(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(config["vocab_size"])
@@ -65,7 +66,7 @@ def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any]) -> None:
-    tokenizer = _read(source / "tokenizer.json")
+    tokenizer = _read_json(source / "tokenizer.json")
     vocabulary = tokenizer["model"]["vocab"]
     tokens = sorted(vocabulary, key=vocabulary.get)
     special = {token["content"] for token in tokenizer["added_tokens"]}
@@ -80,4 +81,4 @@ def _add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any]
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_pad_token_id(config["pad_token_id"])
     writer.add_add_bos_token(False)
-    writer.add_chat_template(_read(source / "tokenizer_config.json")["chat_template"])
+    writer.add_chat_template(_read_json(source / "tokenizer_config.json")["chat_template"])

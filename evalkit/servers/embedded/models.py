@@ -17,7 +17,7 @@ _HUB_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_c
 
 
 def model_file(model: str, base: Path) -> Path:
-    """The GGUF for a built-in name, or for a path relative to `base`."""
+    """Return the GGUF at a path relative to `base`, or a built-in one, built on first use."""
     if model.lower() not in MODELS:
         path = base / Path(model).expanduser()
         if not path.is_file():
@@ -32,11 +32,12 @@ def model_file(model: str, base: Path) -> Path:
     cache.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            _build(name, revision, path)
+            _download_and_convert(name, revision, path)
     return path
 
 
-def _build(name: str, revision: str, path: Path) -> None:
+def _download_and_convert(name: str, revision: str, path: Path) -> None:
+    """Download a built-in model and convert it to the GGUF at `path`."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import snapshot_download
     from rich.console import Console

@@ -7,10 +7,12 @@ from pathlib import Path
 
 
 def command(model: Path, name: str, port: int, slots: str, context: int) -> list[str]:
+    """Return the command that runs `serve` in a child process."""
     return [sys.executable, "-P", "-m", __name__, str(model), name, str(port), slots, str(context)]
 
 
 def serve(model: str, name: str, port: str, slots: str, context: str) -> None:
+    """Serve a GGUF model until the process is stopped. `context` is for each slot."""
     import psutil
     import xllamacpp
 

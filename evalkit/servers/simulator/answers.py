@@ -8,12 +8,16 @@ _FILLER = "simulated answer "
 
 
 def chance(*parts: object) -> float:
-    """A number in [0, 1) that depends on nothing but the parts."""
+    """Return a pseudo-random number in [0, 1) that depends only on the arguments."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest()) / 2**56
 
 
 def answer(schema: Any, pick: float, shift: int, length: int) -> str:
-    """`pick` chooses among an enum's values, and `shift` moves on to the next ones."""
+    """Return JSON that satisfies a schema, or filler text if there is no schema.
+
+    `pick`, in [0, 1), chooses among an enum's values, and `shift` moves on by that many. Free text
+    has `length` characters.
+    """
     if schema is None:
         return _filler(length)
     return json.dumps(_value(schema, schema, pick, shift, length), ensure_ascii=False)

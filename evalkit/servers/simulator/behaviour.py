@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Behaviour:
+    """The simulator's timings and faults: the options of `evalkit simulate`."""
+
     slots: int = 8
     first_token_s: float = 0.2
     word_s: float = 0.0  # added to the first token's time, for each word of the user message

@@ -32,6 +32,8 @@ async def _listen(runner: web.AppRunner, port: int) -> None:
 
 
 class Simulator:
+    """An OpenAI-compatible HTTP server that behaves as a `Behaviour` says."""
+
     def __init__(self, behaviour: Behaviour) -> None:
         self.behaviour = behaviour
         self.timings: deque[dict[str, float]] = deque(maxlen=_TIMINGS_KEPT)
@@ -42,6 +44,7 @@ class Simulator:
 
     @asynccontextmanager
     async def listening(self, port: int) -> AsyncIterator[str]:
+        """Serve on a loopback port, or on a free one if it is 0, and yield the URL."""
         app = web.Application(client_max_size=64 * 2**20)
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_get("/v1/models", self._models)
@@ -53,11 +56,11 @@ class Simulator:
             stack.push_async_callback(runner.cleanup)
             await _listen(runner, port)
             if outage := self.behaviour.outage:
-                stack.callback(asyncio.create_task(self._go_away(runner, *outage)).cancel)
+                stack.callback(asyncio.create_task(self._simulate_outage(runner, *outage)).cancel)
             yield f"http://127.0.0.1:{runner.addresses[0][1]}"
 
-    async def _go_away(self, runner: web.AppRunner, after_s: float, away_s: float) -> None:
-        """As in a restart: connections are dropped, and the port is closed."""
+    async def _simulate_outage(self, runner: web.AppRunner, after_s: float, away_s: float) -> None:
+        """Drop the connections and close the port for a while, as in a restart."""
         port = runner.addresses[0][1]
         await self._first_request.wait()
         await asyncio.sleep(after_s)
@@ -74,7 +77,7 @@ class Simulator:
         return web.json_response({"object": "list", "data": [model]}, headers=_HEADERS)
 
     async def _timings(self, request: web.Request) -> web.Response:
-        """Every reply since this was last asked."""
+        """Answer with the timings of the replies since the last such request."""
         timings = list(self.timings)
         self.timings.clear()
         return web.json_response(timings, headers=_HEADERS)
@@ -108,13 +111,14 @@ class Simulator:
         return reply
 
     def _compose(self, body: dict[str, Any]) -> tuple[list[str], str, dict[str, Any]]:
+        """Return a request's answer in tokens, its finish reason and its usage."""
         behaviour = self.behaviour
         self._requests += 1
         texts = [str(message["content"]) for message in body["messages"]]
         text = answer(
             (body.get("response_format") or {}).get("json_schema", {}).get("schema"),
             pick=chance(behaviour.label_seed, texts[-1]),
-            shift=chance("flip", self._requests) < behaviour.flip_share,
+            shift=1 if chance("flip", self._requests) < behaviour.flip_share else 0,
             length=behaviour.tokens * _CHARS_PER_TOKEN,
         )
         if chance("invalid", self._requests) < behaviour.invalid_share:
@@ -122,7 +126,9 @@ class Simulator:
         count = min(behaviour.tokens, len(text))
         pieces = [text[len(text) * n // count : len(text) * (n + 1) // count] for n in range(count)]
         cap = body.get("max_completion_tokens") or body.get("max_tokens") or count
-        prompt_tokens = _TEMPLATE_TOKENS + math.ceil(1.3 * sum(len(one.split()) for one in texts))
+        prompt_tokens = _TEMPLATE_TOKENS + math.ceil(
+            1.3 * sum(len(message.split()) for message in texts)
+        )
         usage = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": min(count, cap),
@@ -134,6 +140,7 @@ class Simulator:
     async def _generate(
         self, transport: asyncio.Transport | None, prompt: str, pieces: list[str], arrived: float
     ) -> None:
+        """Wait for a slot, then write each token to the transport, if any, when it is due."""
         behaviour, loop = self.behaviour, asyncio.get_running_loop()
         reading_s = behaviour.first_token_s
         if behaviour.word_s:

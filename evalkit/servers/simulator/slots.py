@@ -6,12 +6,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import accumulate, count
 
-_OPENINGS_KEPT = 1_000_000
+_PREFIXES_KEPT = 1_000_000
 
 
 class Slots:
+    """A limit on the requests served at once. The others wait in order of arrival.
+
+    With `prefix_first`, the prompt with the longest prefix seen before goes first.
+    """
+
     def __init__(self, slots: int, *, prefix_first: bool) -> None:
-        """With `prefix_first`, the prompt with the longest opening seen before goes first."""
         self.serving = 0
         self._slots = slots
         self._prefix_first = prefix_first
@@ -21,7 +25,7 @@ class Slots:
 
     @asynccontextmanager
     async def taken(self, prompt: str) -> AsyncIterator[bool]:
-        """Gives whether the request had to wait."""
+        """Hold a slot, and yield whether the request had to wait for it."""
         cached = self._cached_words(prompt) if self._prefix_first else 0
         if waited := self.serving >= self._slots:
             await self._wait(cached)
@@ -30,30 +34,30 @@ class Slots:
         try:
             yield waited
         finally:
-            self._hand_over()
+            self._release()
 
     async def _wait(self, cached: int) -> None:
-        turn = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiting, (-cached, next(self._arrivals), turn))
+        granted = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waiting, (-cached, next(self._arrivals), granted))
         try:
-            await turn
+            await granted
         except asyncio.CancelledError:
-            if not turn.cancelled():  # the slot was already its own
-                self._hand_over()
+            if not granted.cancelled():  # the slot was already its own
+                self._release()
             raise
 
-    def _hand_over(self) -> None:
+    def _release(self) -> None:
         while self._waiting:
-            *_, turn = heapq.heappop(self._waiting)
-            if not turn.done():
-                turn.set_result(None)
+            *_, granted = heapq.heappop(self._waiting)
+            if not granted.done():
+                granted.set_result(None)
                 return
         self.serving -= 1
 
     def _cached_words(self, prompt: str) -> int:
-        if len(self._seen) > _OPENINGS_KEPT:
+        if len(self._seen) > _PREFIXES_KEPT:
             self._seen.clear()
-        openings = list(accumulate(prompt.split(), lambda a, word: hash((a, word)), initial=0))
-        cached = sum(opening in self._seen for opening in openings[1:])
-        self._seen.update(openings)
+        prefixes = list(accumulate(prompt.split(), lambda a, word: hash((a, word)), initial=0))
+        cached = sum(prefix in self._seen for prefix in prefixes[1:])
+        self._seen.update(prefixes)
         return cached

@@ -1,4 +1,4 @@
-"""The keys of a race that ask for arrivals, and what they cannot go with."""
+"""Checking the keys of a race that ask for arrivals at a rate."""
 
 from collections.abc import Collection, Mapping
 
@@ -12,8 +12,12 @@ NO_PACKS = "arrivals come one at a time, so there is nothing to pack"
 
 
 def check_arrivals(
-    race: Race, stated: Collection[str], own: TaskVariant, launchers: Mapping[str, Launcher]
+    race: Race,
+    stated: Collection[str],
+    panel_variant: TaskVariant,
+    launchers: Mapping[str, Launcher],
 ) -> None:
+    """Raise `InputError` if the race's rate or deadline conflicts with its other keys."""
     if not race.rate:
         if race.deadline:
             raise InputError(
@@ -25,9 +29,9 @@ def check_arrivals(
         raise InputError("nothing says what is on time: add --deadline SECONDS")
     if race.method == "batch":
         raise InputError("arrivals take no method = batch: the panel alone meets an idle server")
-    if own.items_a_request > 1:
+    if panel_variant.items_a_request > 1:
         raise InputError(f"the panel's own task is packed, and {NO_PACKS}")
-    sized = [name for name, one in launchers.items() if one.starts_for_each_load]
+    sized = [name for name, launcher in launchers.items() if launcher.starts_for_each_load]
     if "concurrency" in stated and not sized:
         raise InputError("give a concurrency or a rate, not both: arrivals wait for no free slot")
     for name in sized:

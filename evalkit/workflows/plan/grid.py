@@ -10,20 +10,20 @@ from evalkit.errors import InputError
 from evalkit.store.credentials import Finder
 from evalkit.store.race import Backend, Setting, map_values, setting_text
 
-MOST_COMBINATIONS = 1000
+MAX_COMBINATIONS = 1000
 Table = dict[str, Any]
 
 
-def expanded(name: str, table: Table) -> dict[str, tuple[Table, Setting | None]]:
-    """The tables that one stands for, by the names that they are raced under."""
+def expand_settings(name: str, table: Table) -> dict[str, tuple[Table, Setting | None]]:
+    """Return a backend's table and `Setting` for each combination, by its name in the race."""
     table = dict(table)
     if not (grid := table.pop("settings", None)):
         return {name: (table, None)}
     if not isinstance(grid, dict):
         raise InputError(f"write its settings as a table, [backends.{name}.settings]")
     lists = {
-        key: list(own) if isinstance(own, list | tuple | range) else [own]
-        for key, own in grid.items()
+        key: list(given) if isinstance(given, list | tuple | range) else [given]
+        for key, given in grid.items()
     }
     _check(lists, table)
     combinations: dict[str, tuple[Table, Setting | None]] = {}
@@ -34,13 +34,21 @@ def expanded(name: str, table: Table) -> dict[str, tuple[Table, Setting | None]]
         shown = ", ".join(
             f"{key}={setting_text(value) or 'none'}" for key, value in setting.values.items()
         )
-        if (own := f"{name}[{shown}]") in combinations:
+        if (full_name := f"{name}[{shown}]") in combinations:
             raise InputError(f"its settings give {shown} twice")
-        combinations[own] = _filled(table, setting.values) | {"settings": setting.values}, setting
+        combinations[full_name] = (
+            _fill_placeholders(table, setting.values) | {"settings": setting.values},
+            setting,
+        )
     # Those that differ only in their requests follow each other, and so share a server start.
-    launches = [[own.get(key) for key in ("start", "env")] for own, _ in combinations.values()]
-    turns = dict(zip(combinations, map(launches.index, launches), strict=True))
-    return {own: combinations[own] for own in sorted(combinations, key=turns.__getitem__)}
+    launches = [
+        [filled.get(key) for key in ("start", "env")] for filled, _ in combinations.values()
+    ]
+    launch_order = dict(zip(combinations, map(launches.index, launches), strict=True))
+    return {
+        full_name: combinations[full_name]
+        for full_name in sorted(combinations, key=launch_order.__getitem__)
+    }
 
 
 def _check(lists: dict[str, list[Any]], table: Table) -> None:
@@ -58,9 +66,9 @@ def _check(lists: dict[str, list[Any]], table: Table) -> None:
             raise InputError(
                 f"the setting {key} looks like a credential, and settings are shown in reports"
             )
-    if (count := math.prod(map(len, lists.values()))) > MOST_COMBINATIONS:
+    if (count := math.prod(map(len, lists.values()))) > MAX_COMBINATIONS:
         raise InputError(
-            f"its settings have {count:,} combinations, over the limit of {MOST_COMBINATIONS:,}"
+            f"its settings have {count:,} combinations, over the limit of {MAX_COMBINATIONS:,}"
         )
 
 
@@ -73,11 +81,12 @@ def _as_arguments(values: list[Any]) -> list[str]:
     ]
 
 
-def _filled(table: Table, values: Table) -> Table:
+def _fill_placeholders(table: Table, values: Table) -> Table:
+    """Return a backend's table with each {placeholder} replaced by its setting's value."""
     placeholder = re.compile("|".join(re.escape(f"{{{key}}}") for key in values))
 
     def fill(value: Any) -> Any:
-        """A placeholder that stands alone keeps its value's type."""
+        """Fill in one value. A placeholder that stands alone keeps its value's type."""
         if not isinstance(value, str):
             return value
         if placeholder.fullmatch(value):

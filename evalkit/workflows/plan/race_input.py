@@ -16,7 +16,7 @@ from evalkit.errors import InputError, suggest
 from evalkit.store.race import EMBEDDED, Backend, Race, Setting
 from evalkit.store.secrets import Secrets
 from evalkit.workflows.plan.arrival_input import ARRIVAL_KEYS
-from evalkit.workflows.plan.grid import expanded
+from evalkit.workflows.plan.grid import expand_settings
 from evalkit.workflows.plan.variant_input import chosen_variants
 
 _VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
@@ -24,6 +24,8 @@ _KEYWORD_KEYS = ("concurrency", "rate", "method", "cache", "engine", "client")
 
 
 class RaceInput(NamedTuple):
+    """A checked race, and where its keys came from."""
+
     race: Race
     base: Path  # where relative paths start, and where servers are started
     stated: frozenset[str] = frozenset()  # the keys that the file or the settings gave
@@ -37,9 +39,9 @@ def read_race(
     *,
     arrivals: bool = False,
 ) -> RaceInput:
-    """Settings override the race file, which overrides the defaults.
+    """Build and check a race. Settings override the race file, which overrides the defaults.
 
-    A file may serve several verbs, so one that takes no `arrivals` passes over their keys.
+    A file may serve several verbs, so a verb that takes no `arrivals` ignores their keys.
     """
     data, base, where = dict(defaults or {}), Path.cwd(), "the race"
     written: dict[str, Any] = {}
@@ -50,12 +52,14 @@ def read_race(
         base, where = path.resolve().parent, str(path)
         if isinstance(panel := data.get("panel"), str):
             beside = base / Path(panel).expanduser()
-            is_own = (beside / ORIGIN_FILE).exists()
-            data["panel"] = str(beside if is_own else shipped.panels().get(panel, beside))
+            is_local = (beside / ORIGIN_FILE).exists()
+            data["panel"] = str(beside if is_local else shipped.panels().get(panel, beside))
     given = {key: value for key, value in settings.items() if value is not None and value != ()}
     for_each = {key: given.pop(key) for key in ("model", "api_key_env") if key in given}
     listed = data.pop("backends", {})
-    if not isinstance(listed, dict) or not all(isinstance(one, dict) for one in listed.values()):
+    if not isinstance(listed, dict) or not all(
+        isinstance(table, dict) for table in listed.values()
+    ):
         raise InputError(f"{where}: write each backend as a table, [backends.NAME]")
     tables = _choose_backends(listed, given.pop("backends", None))
     for key, value in for_each.items():
@@ -69,10 +73,10 @@ def read_race(
         data = {key: value for key, value in data.items() if key not in ARRIVAL_KEYS}
     stated = frozenset([*written, *given])
     variants = chosen_variants(data.pop("variants", {}), base, given.pop("variants", None))
-    race = files.parse_typed(_tidied(data | given), Race, where)
+    race = files.parse_typed(_normalised(data | given), Race, where)
     tables, combinations = _with_settings(tables)
     backends = {
-        name: files.parse_typed(_tidied(table), Backend, f"{where}, backend {name!r}")
+        name: files.parse_typed(_normalised(table), Backend, f"{where}, backend {name!r}")
         for name, table in tables.items()
     }
     race = replace(race, backends=backends, variants=variants)
@@ -91,30 +95,32 @@ def read_race(
 def _choose_backends(
     listed: dict[str, dict[str, Any]], given: Mapping[str, Any] | None
 ) -> dict[str, dict[str, Any]]:
-    """Backends given directly are the ones raced. One of the file's keeps its other settings."""
+    """Return the given backends, if any, each laid over the file's table of the same name."""
     if not given:
         return listed
     return {
-        name: listed.get(name, {}) | (dict(own) if isinstance(own, Mapping) else {"url": own})
-        for name, own in given.items()
+        name: listed.get(name, {})
+        | (dict(backend) if isinstance(backend, Mapping) else {"url": backend})
+        for name, backend in given.items()
     }
 
 
 def _with_settings(
     tables: dict[str, dict[str, Any]],
 ) -> tuple[dict[str, dict[str, Any]], dict[str, Setting]]:
-    every: dict[str, tuple[dict[str, Any], Setting | None]] = {}
+    """Expand every backend's settings, and return the tables and the combinations by name."""
+    expanded: dict[str, tuple[dict[str, Any], Setting | None]] = {}
     for name, table in tables.items():
         try:
-            every |= expanded(name, table)
+            expanded |= expand_settings(name, table)
         except InputError as error:
             raise InputError(f"backend {name!r}: {error}") from None
-    settings = {name: setting for name, (_, setting) in every.items() if setting}
-    return {name: table for name, (table, _) in every.items()}, settings
+    settings = {name: setting for name, (_, setting) in expanded.items() if setting}
+    return {name: table for name, (table, _) in expanded.items()}, settings
 
 
 def _set_on_backends(tables: dict[str, dict[str, Any]], key: str, value: Any) -> None:
-    """A value is for every backend, or a mapping from backend names; None stands for the rest."""
+    """Set a key on every backend, or by a mapping from names in which None means the rest."""
     values = dict(value) if isinstance(value, Mapping) else {None: value}
     for name in values.keys() - tables.keys() - {None}:
         raise InputError(
@@ -125,7 +131,7 @@ def _set_on_backends(tables: dict[str, dict[str, Any]], key: str, value: Any) ->
             table[key] = str(chosen)
 
 
-def _tidied(table: dict[str, Any]) -> dict[str, Any]:
+def _normalised(table: dict[str, Any]) -> dict[str, Any]:
     """Accept one number for a list of them, a keyword in any case, and a path for text."""
     tidy = dict(table)
     for key, value in table.items():
@@ -165,6 +171,7 @@ def _check_backend(name: str, backend: Backend) -> None:
 
 
 def request_headers(backend: Backend) -> dict[str, str]:
+    """Return a backend's headers, with its API key from the environment."""
     variable = backend.api_key_env
     if variable is None:
         return backend.headers

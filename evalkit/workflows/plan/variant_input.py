@@ -22,17 +22,22 @@ Table = dict[str, Any]
 
 
 def chosen_variants(listed: Any, base: Path, given: Any) -> dict[str, Table]:
-    """Those given directly are the ones raced: shapes, the file's names, or NAME=TASK.toml."""
-    if not isinstance(listed, dict) or not all(isinstance(one, dict) for one in listed.values()):
+    """Return the tables of the variants to race: the given ones, or else the file's.
+
+    A given variant is a shape, a name from the file, or NAME=TASK.toml.
+    """
+    if not isinstance(listed, dict) or not all(
+        isinstance(table, dict) for table in listed.values()
+    ):
         raise InputError("write each variant as a table, [variants.NAME]")
-    tables = {name: _rooted(table, base) for name, table in listed.items()}
+    tables = {name: _resolve_paths(table, base) for name, table in listed.items()}
     if given:
-        named = given.items() if isinstance(given, Mapping) else _named(given, tables)
+        named = given.items() if isinstance(given, Mapping) else _parse_variant_flags(given, tables)
         tables = {}
         for name, table in named:
             if name in tables:
                 raise InputError(f"two variants are named {name!r}")
-            tables[name] = _rooted(_as_table(table), Path.cwd())
+            tables[name] = _resolve_paths(_as_table(table), Path.cwd())
     if tables.get(DEFAULT_VARIANT) in ({}, {"shape": "default"}):
         del tables[DEFAULT_VARIANT]  # it always runs
     for name in tables:
@@ -41,7 +46,10 @@ def chosen_variants(listed: Any, base: Path, given: Any) -> dict[str, Table]:
     return tables
 
 
-def _named(given: str | Iterable[str], listed: dict[str, Table]) -> Iterable[tuple[str, Table]]:
+def _parse_variant_flags(
+    given: str | Iterable[str], listed: dict[str, Table]
+) -> Iterable[tuple[str, Table]]:
+    """Yield a name and a table for each --variant value."""
     for text in [given] if isinstance(given, str) else given:
         name, equals, path = text.partition("=")
         if equals:
@@ -62,7 +70,8 @@ def _as_table(given: Any) -> Table:
     return {"task" if os.fspath(given).endswith(".toml") else "shape": os.fspath(given)}
 
 
-def _rooted(table: Table, base: Path) -> Table:
+def _resolve_paths(table: Table, base: Path) -> Table:
+    """Return a variant's table with its task and schema paths resolved against `base`."""
     paths = (key for key in ("task", "schema") if isinstance(table.get(key), str | os.PathLike))
     return table | {key: str(base / Path(table[key]).expanduser()) for key in paths}
 
@@ -70,7 +79,7 @@ def _rooted(table: Table, base: Path) -> Table:
 def variants_of(
     panel: LoadedPanel, tables: Mapping[str, Table]
 ) -> tuple[list[TaskVariant], dict[str, str]]:
-    """The panel's own comes first. Also returns why any was left out."""
+    """Render the variants, the panel's own first. Return them, and why any were skipped."""
     variants, skipped = [panel.variant], {}
     for name, table in tables.items():
         try:
@@ -81,21 +90,26 @@ def variants_of(
 
 
 def _variant(name: str, table: Table, panel: LoadedPanel) -> TaskVariant:
-    where, own = f"variant {name!r}", panel.variant
+    where, panel_variant = f"variant {name!r}", panel.variant
     if isinstance(table.get("task"), str):
         path = Path(table.pop("task"))
         table = (
-            _rooted(files.without_stamp(files.read_toml(path), "task", path), path.parent) | table
+            _resolve_paths(files.without_stamp(files.read_toml(path), "task", path), path.parent)
+            | table
         )
-    schema = own.schema
+    schema = panel_variant.schema
     if isinstance(given := table.pop("schema", None), str):
         schema = Schema(files.read_json(Path(given)), given)
     elif given is not None:
         schema = Schema.of(given, where)
-    task = files.parse_typed(msgspec.to_builtins(own.task) | table, Task, where)
+    task = files.parse_typed(msgspec.to_builtins(panel_variant.task) | table, Task, where)
     # Every field is scored anyway, and the panel's label must stay the first wherever it is given.
-    if own.task.label in (field.path for field in fields_of(schema, task.label)):
-        task = msgspec.structs.replace(task, label=own.task.label)
+    if panel_variant.task.label in (field.path for field in fields_of(schema, task.label)):
+        task = msgspec.structs.replace(task, label=panel_variant.task.label)
     variant = TaskVariant.rendered(task, schema, fields_by_id(panel.items), where, name)
     # A template may draw at random, and the same one must give the same prompts.
-    return replace(variant, prompts=own.prompts) if task.template == own.task.template else variant
+    return (
+        replace(variant, prompts=panel_variant.prompts)
+        if task.template == panel_variant.task.template
+        else variant
+    )

@@ -97,9 +97,9 @@ def test_draft_acceptance_is_the_growth_of_exactly_named_counters(harness):
         done = len(server.calls)
         return "".join(
             f"# TYPE vllm:spec_decode_num_{name}_total counter\n"
-            f'vllm:spec_decode_num_{name}_total{{engine="0"}} {5000 + done * each}\n'
-            f'vllm:spec_decode_num_{name}_total{{engine="1"}} {done * each}\n'
-            for name, each in [
+            f'vllm:spec_decode_num_{name}_total{{engine="0"}} {5000 + done * per_request}\n'
+            f'vllm:spec_decode_num_{name}_total{{engine="1"}} {done * per_request}\n'
+            for name, per_request in [
                 ("draft_tokens", 10),
                 ("accepted_tokens", 8),
                 ("accepted_tokens_per_pos", 1),

@@ -81,10 +81,14 @@ def test_one_race_file_starts_races_and_stops_real_servers(cli, tmp_path, gguf, 
     result = cli("run", "race.toml", "--json")
     report = result.json()
     assert result.code == 0
-    assert [one["valid"] for one in report["conditions"]] == [3] * 6
-    reached = [one for one in report["backends"] if one["identity"]]
-    assert [one["identity"]["engine"] for one in reached] == ["ollama", "llamacpp", "llamacpp"]
-    assert len({one["prompt_tokens"]["mean"] for one in reached}) == 1
+    assert [condition["valid"] for condition in report["conditions"]] == [3] * 6
+    reached = [backend for backend in report["backends"] if backend["identity"]]
+    assert [backend["identity"]["engine"] for backend in reached] == [
+        "ollama",
+        "llamacpp",
+        "llamacpp",
+    ]
+    assert len({backend["prompt_tokens"]["mean"] for backend in reached}) == 1
     assert "missing.gguf" in findings(report, "start_failed")[0]["detail"]
     assert not findings(report, "schema_not_enforced")
     assert set(psutil.Process().children(recursive=True)) <= before
@@ -105,17 +109,17 @@ def test_our_reader_gets_the_sdks_text_from_the_embedded_server(tmp_path, gguf, 
         wait_until(
             lambda: evalkit.check(panel=panel, backends={"a": url}, quiet=True).exit_code == 0
         )
-        ours, program = our_text_and_the_sdks(tmp_path / "run", panel, url)
+        recorded, program = our_text_and_the_sdks(tmp_path / "run", panel, url)
     assert isinstance(program["client"], openai.OpenAI)
-    assert ours == program["answer"]
+    assert recorded == program["answer"]
 
 
 @pytest.mark.parametrize("engine", ["openai", "ollama"])
 def test_our_readers_get_the_reference_text_from_ollama(tmp_path, panel, ollama, engine):
     with serving(ollama["start"], int(ollama["url"].rpartition(":")[2]), ollama["env"]) as url:
         backend = {"url": url, "engine": engine}
-        ours, program = our_text_and_the_sdks(tmp_path / "run", panel, backend)
-    assert ours == program["answer"]
+        recorded, program = our_text_and_the_sdks(tmp_path / "run", panel, backend)
+    assert recorded == program["answer"]
 
 
 @pytest.fixture(params=["ollama", "llama-server"])
@@ -157,20 +161,22 @@ def test_an_ollama_that_was_already_running_keeps_its_model_loaded(tmp_path, pan
 def test_the_exported_program_gets_our_labels_in_every_shape(tmp_path, panel, real_server, capsys):
     settings = {"concurrency": 1, "repeats": 1, "warmup": 0, "cache": "off", "quiet": True}
     for shape in ("default", "label-only", "prefilled", "letter", "packed-3"):
-        shutil.copytree(panel.path, own := tmp_path / shape)
-        task = (own / "task.toml").read_text()
-        (own / "task.toml").write_text(f'shape = "{shape}"\n{task}')
-        run = evalkit.run(panel=own, backends={"a": real_server}, output=own / "run", **settings)
+        shutil.copytree(panel.path, copy := tmp_path / shape)
+        task = (copy / "task.toml").read_text()
+        (copy / "task.toml").write_text(f'shape = "{shape}"\n{task}')
+        run = evalkit.run(panel=copy, backends={"a": real_server}, output=copy / "run", **settings)
         capsys.readouterr()
         exec(run.report().render("python"), program := {})
         labels = [json.loads(line)["label"] for line in capsys.readouterr().out.splitlines()]
-        ours = dict(run.responses[["item_text", "label"]].to_numpy())
+        recorded = dict(run.responses[["item_text", "label"]].to_numpy())
         # A pack's labels depend on its order, so the program is given the one that was sent.
         if shape == "packed-3":
             texts = dict(run.responses[["id", "item_text"]].to_numpy())
             program["items"] = [{"text": texts[key]} for key in pack_sent(run)]
-            labels = [one["label"] for one in program["read"](*program["ask"](program["items"]))]
-        assert labels == [ours[item["text"]] for item in program["items"]]
+            labels = [
+                answer["label"] for answer in program["read"](*program["ask"](program["items"]))
+            ]
+        assert labels == [recorded[item["text"]] for item in program["items"]]
 
 
 def pack_sent(run):
@@ -181,8 +187,8 @@ def pack_sent(run):
 def test_the_sdk_reads_the_simulator_as_we_do(tmp_path):
     with simulator_process() as url:
         demo = evalkit.load_panel(shipped.panels()["demo"])
-        ours, program = our_text_and_the_sdks(tmp_path / "run", demo, url)
-    assert ours == program["answer"]
+        recorded, program = our_text_and_the_sdks(tmp_path / "run", demo, url)
+    assert recorded == program["answer"]
 
 
 def test_every_shape_is_enforced_and_valid_on_the_embedded_server(tmp_path, panel):
@@ -207,6 +213,6 @@ def test_a_short_tune_on_the_embedded_server_tries_its_shapes_and_reports_offlin
     found = evalkit.tune(
         panel=panel, backends={"a": "embedded"}, output=tmp_path / "run", **options
     ).to_dict()
-    assert [one["variant"] for one in found["tried"]] == ["default", "prefilled"]
-    assert all(one["invalid"] == 0 for one in found["tried"])
+    assert [setup["variant"] for setup in found["tried"]] == ["default", "prefilled"]
+    assert all(setup["invalid"] == 0 for setup in found["tried"])
     assert evalkit.make_report(tmp_path / "run").to_dict() == found

@@ -48,8 +48,8 @@ def test_chunks_are_not_counted_as_tokens(harness):
         return harness.mock(sending(*paced, delta("stop"), usage(completion=60), DONE))
 
     conditions = harness.report(in_chunks(60), in_chunks(20), panel=harness.panel(3))["conditions"]
-    assert [one["output_tokens"] for one in conditions] == [180, 180]
-    assert [one["output_tokens_per_s"] for one in conditions] == approx([100, 100])
+    assert [condition["output_tokens"] for condition in conditions] == [180, 180]
+    assert [condition["output_tokens_per_s"] for condition in conditions] == approx([100, 100])
 
 
 def test_usage_is_asked_for_and_read_after_the_finish(harness):

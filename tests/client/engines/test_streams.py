@@ -23,7 +23,7 @@ CHATS = [
 ]
 
 
-def what_it_says(case):
+def parse_capture(case):
     """The text, finish reason and token count of a captured reply, read the plain way."""
     lines = [line.removeprefix("data: ") for line in case["body"].splitlines()]
     text, finish, tokens = "", None, None
@@ -48,7 +48,7 @@ def test_every_captured_reply_is_read_as_it_was_meant(harness, case):
     native = case["request"]["path"] == "/api/chat"
     server = harness.mock(replay, engine="ollama" if native else None)
     row = harness.run(server, panel=harness.panel(1)).responses.iloc[0]
-    if expected := case["status"] == 200 and what_it_says(case):
+    if expected := case["status"] == 200 and parse_capture(case):
         assert (row["text"], row["finish_reason"], row["output_tokens"] or None) == expected
         assert (row["outcome"] == "truncated") == (expected[1] == "length")
     else:

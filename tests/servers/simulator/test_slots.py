@@ -21,7 +21,9 @@ def test_waiting_requests_go_in_order_of_arrival_or_of_cached_opening(prefix_fir
             await asyncio.sleep(0)
 
     async def all_at_once():
-        tasks = [asyncio.create_task(ask(one)) for one in ("a b c", "x", "gone", "a y", "a b z")]
+        tasks = [
+            asyncio.create_task(ask(prompt)) for prompt in ("a b c", "x", "gone", "a y", "a b z")
+        ]
         await asyncio.sleep(0)
         tasks[2].cancel()
         await asyncio.wait(tasks)

@@ -66,7 +66,7 @@ def test_a_difference_that_was_asked_for_is_no_fault(harness):
     server = harness.mock(script, routes={"/v1/models": {"data": [{"id": "big"}, {"id": "small"}]}})
     server.backend |= {"model": "{size}", "settings": {"size": ["big", "small"]}}
     report = harness.report(server, repeats=2)
-    assert [(one["backend"], one["setting"]) for one in report["conditions"]] == [
+    assert [(condition["backend"], condition["setting"]) for condition in report["conditions"]] == [
         ("a", {"size": "big"}),
         ("a", {"size": "small"}),
     ]
@@ -85,7 +85,9 @@ def test_a_grid_starts_few_servers_and_names_the_winners_command(cli, tmp_path):
     report = cli("run", "race.toml", "--json").json()
     assert not is_listening(port)
     assert len(report["conditions"]) == 4
-    assert [one["setting"]["wait"] for one in findings(report, "start_failed")] == ["broken"] * 2
+    assert [finding["setting"]["wait"] for finding in findings(report, "start_failed")] == [
+        "broken"
+    ] * 2
     assert len((tmp_path / "starts").read_text()) == 6  # two fail, two to check, one in each round
     assert report["recommendation"]["setting"]["wait"] == 0
     assert shlex.split(report["recommendation"]["launch_command"]) == [*start[:-1], "0.0"]
