@@ -1,4 +1,4 @@
-"""llama.cpp's server, which the embedded backend also is."""
+"""The llama.cpp engine, which the embedded backend also uses."""
 
 from typing import Any, ClassVar
 from urllib.parse import quote
@@ -12,6 +12,8 @@ from evalkit.task.shapes.config import as_json
 
 
 class LlamaCpp(SelfHostedEngine):
+    """A llama.cpp server, alone or as a router of several models."""
+
     name = "llamacpp"
     cache_control = "switch"
     repeat_field = "repeat_penalty"
@@ -23,7 +25,7 @@ class LlamaCpp(SelfHostedEngine):
     async def identity(self, probe: Probe) -> Identity:
         props = await probe.json("/props")
         if not number_at(props, "total_slots"):  # a router, which starts a server for each model
-            props = await probe.json(f"/props{self._for_a_router}")
+            props = await probe.json(f"/props{self._model_query}")
         return Identity(
             engine=self.name,
             model=self.model,
@@ -43,8 +45,5 @@ class LlamaCpp(SelfHostedEngine):
         return {"grammar": f"root ::= {' | '.join(map(as_json, choices))}"}
 
     @property
-    def _for_a_router(self) -> str:
+    def _model_query(self) -> str:
         return f"?model={quote(self.model, safe='')}"
-
-    async def _metrics(self, probe: Probe, names: dict[str, str]) -> dict[str, list[float]]:
-        return await probe.metrics(names, self._for_a_router) if names else {}
