@@ -101,7 +101,7 @@ def parse(data: Any, struct_type: type[T], where: object) -> T:
         raise InputError(f"{where}: {str(error).replace('`$.', '`')}") from None
 
 
-def parse_typed(data: Any, struct_type: type[T], where: object) -> T:
+def parse_strict(data: Any, struct_type: type[T], where: object) -> T:
     """Convert what a user typed to a struct. Unlike `parse`, this refuses unknown keys."""
     known = struct_type.__struct_encode_fields__
     for key in data if isinstance(data, Mapping) else ():

@@ -25,7 +25,7 @@ def one_line(text: str, limit: int | None = None) -> str:
     return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
 
 
-def both_ends(text: str, limit: int) -> str:
+def shorten_middle(text: str, limit: int) -> str:
     """Return the text as one printable line, cut in the middle to `limit` characters."""
     line = one_line(text)
     return line if len(line) <= limit else f"{line[: limit // 2]}…{line[1 - limit // 2 :]}"

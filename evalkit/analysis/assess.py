@@ -104,7 +104,9 @@ def _complete(choice: Recommendation, report: Analysis, backend: ScoredBackend |
         decision.request = measured_request(backend, best)
         decision.launched = backend.config if backend.config.start else None
         if decision.request and backend.run.panel:
-            decision.no_longer_given = decision.request.variant.lacks_of(backend.run.panel.variant)
+            decision.no_longer_given = decision.request.variant.paths_missing_from(
+                backend.run.panel.variant
+            )
         queue = None if best.load.rate else choice.forecast or forecast(choice.best, backend, 1)
         decision.valid_per_s = queue.items / queue.hours / 3600 if queue and queue.hours else None
     if best.load.rate:

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from evalkit.analysis.decide.decision import Decision
-from evalkit.analysis.decide.model import Judged, Recommendation
+from evalkit.analysis.decide.model import AssessedCondition, Recommendation
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.stats.agreement import Agreement
@@ -207,7 +207,7 @@ class Analysis(msgspec.Struct, kw_only=True):
     runs: list[RunSummary] = []
     panel: PanelSummary | None = None
     study: StudySummary | None = None
-    setups: list[Judged] = []  # each at its best load; it is no JSON key
+    setups: list[AssessedCondition] = []  # each at its best load; it is no JSON key
 
     @property
     def decision(self) -> Decision | None:

@@ -8,7 +8,7 @@ from evalkit.api.racing import RaceSettings, refuse_unused
 from evalkit.data.queue import QueueSource
 from evalkit.errors import InputError
 from evalkit.files import StrPath
-from evalkit.workflows.label.choice import Choice, as_decided, as_given
+from evalkit.workflows.label.choice import JobSetup, as_decided, as_given
 from evalkit.workflows.label.job import label_queue
 from evalkit.workflows.plan.race_input import read_race
 from evalkit.workflows.race.start import RunOptions
@@ -65,7 +65,7 @@ def label(
 
 def _decided(
     use: StrPath, limits: "LimitOptions", race: StrPath | None, settings: RaceSettings
-) -> Choice:
+) -> JobSetup:
     from evalkit.api.runs import analyse, stored_run
 
     refuse_unused(settings, ["panel", "variants"], "--use, which brings the run's own task,")

@@ -133,7 +133,7 @@ def analyse(runs: Sequence[StoredRun], limits: LimitOptions) -> Analysis | Tunin
 
 def _parse_limits(limits: LimitOptions) -> Limits:
     given = {key: value for key, value in limits.items() if value is not None}
-    return files.parse_typed(given, Limits, "the limits")
+    return files.parse_strict(given, Limits, "the limits")
 
 
 def list_responses(sources: Iterable[StrPath], format: str) -> str:

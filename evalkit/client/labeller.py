@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from msgspec.json import encode
 
 from evalkit import clock
-from evalkit.analysis.scoring.models import expected_model, failed_if_foreign
+from evalkit.analysis.scoring.models import expected_model, failed_if_other_model
 from evalkit.client.aiohttp_client import AiohttpClient
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.lean_http import LeanClient
@@ -105,7 +105,7 @@ class Labeller:
         variant = self._variant
         assert variant
         self._model = self._model or expected_model(self.endpoint.engine.model, [response])
-        if (checked := failed_if_foreign(response, self._model)) is not response:
+        if (checked := failed_if_other_model(response, self._model)) is not response:
             response.failure, response.error = checked.failure, checked.error
         outcomes = [parsed.outcome for parsed in variant.read(response)]
         answers = variant.shape.values(response) if "valid" in outcomes else [None] * len(outcomes)

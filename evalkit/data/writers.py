@@ -20,7 +20,7 @@ _ROW_GROUP = 10_000
 
 
 @dataclass(frozen=True)
-class Sheet:
+class OutputTable:
     """A table to write: its column names, and a function that yields its rows in batches.
 
     The Parquet writer calls `batches` twice, first to infer the column types.
@@ -31,7 +31,7 @@ class Sheet:
     arrow_schema: Any = None  # of the first columns, where the source had one
 
 
-def unused(name: str, taken: set[str]) -> str:
+def unique_name(name: str, taken: set[str]) -> str:
     """Return the name, numbered if it is taken, and add it to `taken`. Case is ignored."""
     free, number = name, 1
     while free.casefold() in taken:
@@ -61,13 +61,13 @@ def _unique_keys(columns: list[str]) -> list[str]:
     taken, seen, keys = {name.casefold() for name in columns}, set(), []
     for position, name in enumerate(columns):
         keys.append(
-            name if name and name not in seen else unused(name or f"column_{position}", taken)
+            name if name and name not in seen else unique_name(name or f"column_{position}", taken)
         )
         seen.add(name)
     return keys
 
 
-def _write_delimited(separator: str, file: BinaryIO, sheet: Sheet) -> None:
+def _write_delimited(separator: str, file: BinaryIO, sheet: OutputTable) -> None:
     text = io.TextIOWrapper(file, "utf-8", errors="backslashreplace", newline="")
     writer = csv.writer(text, delimiter=separator)
     writer.writerow(sheet.columns)
@@ -78,7 +78,7 @@ def _write_delimited(separator: str, file: BinaryIO, sheet: Sheet) -> None:
     text.detach()
 
 
-def _write_lines(file: BinaryIO, sheet: Sheet) -> None:
+def _write_lines(file: BinaryIO, sheet: OutputTable) -> None:
     keys, encode = _unique_keys(sheet.columns), msgspec.json.Encoder(enc_hook=_json_fallback).encode
     for rows in sheet.batches():
         for row in rows:
@@ -89,7 +89,7 @@ def _write_lines(file: BinaryIO, sheet: Sheet) -> None:
                 file.write(json.dumps(record, default=_json_fallback).encode() + b"\n")
 
 
-def _write_parquet(file: BinaryIO, sheet: Sheet) -> None:
+def _write_parquet(file: BinaryIO, sheet: OutputTable) -> None:
     import pyarrow
     import pyarrow.parquet
 
@@ -116,7 +116,7 @@ def _write_parquet(file: BinaryIO, sheet: Sheet) -> None:
         write(group)
 
 
-def _parquet_schema(sheet: Sheet) -> Any:
+def _parquet_schema(sheet: OutputTable) -> Any:
     """Infer the Arrow schema from the rows. A column of mixed types is written as text."""
     import pyarrow
 
@@ -158,7 +158,7 @@ def _kind(value: object) -> object:
     return type(value)
 
 
-Writer = Callable[[BinaryIO, Sheet], None]
+Writer = Callable[[BinaryIO, OutputTable], None]
 _DELIMITED = {".csv": ",", ".tsv": "\t"}
 _WRITERS: dict[str, Writer] = {
     **{suffix: partial(_write_delimited, separator) for suffix, separator in _DELIMITED.items()},

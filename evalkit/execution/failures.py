@@ -18,7 +18,7 @@ from enum import Enum, auto
 
 from evalkit.errors import EvalkitError
 from evalkit.store.facts import Response
-from evalkit.task.prompts import count_words, looks_cut, tokens_needed
+from evalkit.task.prompts import count_words, looks_truncated, tokens_needed
 from evalkit.task.request import Request
 
 SPARE_ATTEMPTS = 3  # for a row that failed on a sick server, which it may have brought down
@@ -126,6 +126,9 @@ def too_long(request: Request, response: Response, context: int) -> str | None:
     if not tokens or len(request.prompt) + len(request.rubric) < context / 4:
         return None
     words = count_words(request.rubric, request.prompt)
-    if looks_cut(tokens, words) and tokens_needed(request.rubric, [request.prompt], 0) > context:
+    if (
+        looks_truncated(tokens, words)
+        and tokens_needed(request.rubric, [request.prompt], 0) > context
+    ):
         return f"the server counted {tokens:,} tokens for {words:,} words, so it was cut"
     return None

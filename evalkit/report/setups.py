@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from evalkit.analysis.decide.model import Judged
+from evalkit.analysis.decide.model import AssessedCondition
 from evalkit.analysis.model import Analysis
 from evalkit.report.columns import (
     Column,
@@ -57,10 +57,10 @@ def setup_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
 def _best_load_section(report: Analysis, brief: bool) -> Section:
     best = recommended(report)
 
-    def verdict(judged: Judged) -> str | None:
+    def verdict(judged: AssessedCondition) -> str | None:
         if judged.violations:
             return _RULED_OUT[judged.violations[0].kind]
-        if lead := judged.lead_over_it:
+        if lead := judged.winner_ratio:
             return _LEADS[lead.verdict] if lead.interval else None
         if judged.figures is not best or not report.decision:
             return None

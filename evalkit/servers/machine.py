@@ -52,7 +52,7 @@ def listeners(addresses: list[Address]) -> list[psutil.Process]:
     return []
 
 
-def leads_elsewhere(process: psutil.Process) -> bool:
+def is_tunnel(process: psutil.Process) -> bool:
     """Return whether a listening process is a tunnel to another machine."""
     with suppress(psutil.Error):
         return process.name().lower().startswith(_TUNNELS)

@@ -127,7 +127,7 @@ class Server:
             local = not elsewhere and all(address.on_this_machine for address in addresses)
         if local:
             serving = machine.listeners(addresses)
-        if not local or (not backend.local and any(map(machine.leads_elsewhere, serving))):
+        if not local or (not backend.local and any(map(machine.is_tunnel, serving))):
             return machine.Sampler(None, [], on_gpu=False)
         supervisor_pid = self.process.supervisor_pid if self.process else None
         return machine.Sampler(supervisor_pid, serving, on_gpu=launcher.gguf is None)

@@ -40,7 +40,7 @@ def is_credential(name: str, value: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Finder:
+class CredentialFinder:
     """Finds a backend's credentials, by a rule for which named values count as one."""
 
     is_credential: Callable[[str, str], bool] = is_credential

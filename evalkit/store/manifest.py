@@ -144,7 +144,7 @@ class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
     problems: list[StoredFinding] = []
 
     @property
-    def sendings(self) -> int:
+    def sends_per_item(self) -> int:
         """How often a pass sends each item: twice where a marked copy is timed in its place."""
         return 2 if self.reuses_items else 1
 

@@ -8,7 +8,7 @@ import msgspec
 
 from evalkit.data.panel import read_panel
 from evalkit.errors import InputError
-from evalkit.store.credentials import Finder
+from evalkit.store.credentials import CredentialFinder
 from evalkit.store.manifest import PANEL_FOLDER, Manifest
 from evalkit.store.race import Race
 from evalkit.store.secrets import Secrets, slow_digest
@@ -100,6 +100,6 @@ def variant(run: Path, measured: Manifest) -> TaskVariant:
 
 def fingerprint(race: Race) -> str:
     """Return version 1's digest of a whole race, less the values that it took for secrets."""
-    finder = Finder(lambda name, _: bool(_SECRET_NAME.search(name)))
+    finder = CredentialFinder(lambda name, _: bool(_SECRET_NAME.search(name)))
     masked = msgspec.to_builtins(Secrets(race, finder=finder).race_without_secrets())
     return slow_digest([list(race.backends), {key: masked[key] for key in _FINGERPRINTED}])

@@ -85,7 +85,7 @@ def _what_was_asked(folder: Path, manifest: Manifest) -> tuple[LoadedPanel, dict
     }
     own = variants.get(DEFAULT_VARIANT)
     task, schema = read_task_and_schema(folder / PANEL_FOLDER, foreign=True)
-    if own is None or not own.is_written_as(task, schema):
+    if own is None or not own.has_task_and_schema(task, schema):
         raise InputError(f"the task or schema in {folder} was edited after it was measured")
     return LoadedPanel(folder / PANEL_FOLDER, items, origin, own), variants
 

@@ -55,7 +55,11 @@ def _changed_variant(before: Mapping[str, Variant], after: Mapping[str, Variant]
     """Return the name of the first variant whose task or schema has changed, or None."""
     for name, old in before.items():
         new = after.get(name)
-        if isinstance(old, TaskVariant) and isinstance(new, TaskVariant) and not old.asks_as(new):
+        if (
+            isinstance(old, TaskVariant)
+            and isinstance(new, TaskVariant)
+            and not old.has_same_requests(new)
+        ):
             return name
     return None
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from evalkit.store.credentials import SWITCHES, Finder, is_credential
+from evalkit.store.credentials import SWITCHES, CredentialFinder, is_credential
 from evalkit.store.queries import DISTINCTIVE_CHARS, MASK, query_values, without_query_values
 from evalkit.store.race import Backend, Race, map_values, setting_text
 
@@ -76,7 +76,7 @@ class Secrets:
         asked: Iterable[str] = (),
         *,
         inherited: bool = True,
-        finder: Finder | None = None,
+        finder: CredentialFinder | None = None,
     ) -> None:
         """Collect the race's secrets.
 
@@ -90,7 +90,7 @@ class Secrets:
         headers: set[str] = set()
         in_queries: set[str] = set()
         for backend in race.backends.values():
-            known |= (finder or Finder()).of(backend)
+            known |= (finder or CredentialFinder()).of(backend)
             headers |= {
                 value for value in backend.headers.values() if len(value) >= _SHORTEST_HEADER
             }

@@ -109,9 +109,9 @@ def read_study(name: str | Path) -> Study:
     folder = shipped.locate(name, STUDY_FILE, shipped.studies())
     path = folder / STUDY_FILE
     data = files.without_stamp(files.read_toml(path), "study", path)
-    description = files.parse_typed(data, Description, path)
+    description = files.parse_strict(data, Description, path)
     for backend, table in data.get("backends", {}).items():
-        files.parse_typed(table, StudyBackend, f"{path}, backend {backend!r}")
+        files.parse_strict(table, StudyBackend, f"{path}, backend {backend!r}")
     return Study(folder, description, _read_figures(folder / _FIGURES_FILE, description))
 
 

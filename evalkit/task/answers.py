@@ -70,7 +70,7 @@ class ParsedAnswer(NamedTuple):
         return next(iter(self.labels.values()), None)
 
 
-def without_text(answer: Answer) -> ParsedAnswer | None:
+def failure_or_refusal(answer: Answer) -> ParsedAnswer | None:
     """Return the outcome of a failed or refused request, or None if its text must be parsed."""
     if answer.failure:
         return ParsedAnswer(_FAILURE_OUTCOMES[answer.failure])

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from evalkit.task.answers import Answer, ParsedAnswer, without_text
+from evalkit.task.answers import Answer, ParsedAnswer, failure_or_refusal
 from evalkit.task.request import Request
 from evalkit.task.task import Decoding
 
@@ -71,7 +71,7 @@ class DecodeVariant:
 
     def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
         """Return the response's outcome: a failure, "answered" or "empty"."""
-        if answer.failure and (parsed := without_text(answer)):
+        if answer.failure and (parsed := failure_or_refusal(answer)):
             return (parsed,)
         return (ParsedAnswer("answered" if answer.chunks or answer.text else "empty"),)
 

@@ -77,7 +77,7 @@ def _render(template: jinja2.Template, item_id: str, fields: dict[str, str]) -> 
     return "".join(pieces)
 
 
-def shared_opening(template: str, prompts: Collection[str]) -> int:
+def shared_prefix_length(template: str, prompts: Collection[str]) -> int:
     """Return the length of the prefix that all prompts share, which a server may have cached."""
     shared = commonprefix(list(prompts))  # noqa: RUF071
     fixed = len(commonprefix([template, shared]))  # noqa: RUF071
@@ -92,7 +92,7 @@ def count_words(*texts: str) -> int:
     return sum(len(text.split()) for text in texts)
 
 
-def looks_cut(prompt_tokens: int, words: int) -> bool:
+def looks_truncated(prompt_tokens: int, words: int) -> bool:
     """Return whether the token count is so far below the word count that the prompt was cut.
 
     A word takes at least one token.
@@ -100,7 +100,7 @@ def looks_cut(prompt_tokens: int, words: int) -> bool:
     return prompt_tokens < 0.9 * words
 
 
-def looks_cut_despite_a_cache(
+def looks_truncated_despite_a_cache(
     prompt_tokens: int, rubric: str, prompt: str, opening: int, context: int
 ) -> bool:
     """Return whether a prompt was cut, given a token count that may omit cached tokens.
@@ -108,8 +108,8 @@ def looks_cut_despite_a_cache(
     Some versions of Ollama count that way. The tokens of the item's own text are never omitted.
     """
     if tokens_needed(rubric, [prompt], 0) > context:
-        return looks_cut(prompt_tokens, count_words(rubric, prompt))
-    return prompt_tokens >= _SMALLEST_CUT and looks_cut(
+        return looks_truncated(prompt_tokens, count_words(rubric, prompt))
+    return prompt_tokens >= _SMALLEST_CUT and looks_truncated(
         prompt_tokens, count_words(prompt[opening:])
     )
 

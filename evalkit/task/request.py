@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from evalkit.task.prompts import count_words, looks_cut, looks_cut_despite_a_cache
+from evalkit.task.prompts import count_words, looks_truncated, looks_truncated_despite_a_cache
 from evalkit.task.task import Decoding
 
 Phase = Literal["fresh", "cached"]
@@ -58,8 +58,8 @@ class Request:
         """Return whether the server's token count shows that it truncated the prompt."""
         if cached_left_out:
             parts = self.rubric, self.prompt, self.opening, self.decoding.context
-            return looks_cut_despite_a_cache(prompt_tokens, *parts)
-        return looks_cut(prompt_tokens, count_words(self.rubric, self.prompt))
+            return looks_truncated_despite_a_cache(prompt_tokens, *parts)
+        return looks_truncated(prompt_tokens, count_words(self.rubric, self.prompt))
 
     def capped(self, max_tokens: int) -> "Request":
         """Return a copy with another limit on output tokens."""

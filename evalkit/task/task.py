@@ -37,7 +37,7 @@ class Task(Decoding, frozen=True, kw_only=True):
 def read_task(folder: Path) -> Task:
     """Read the task.toml in a folder."""
     path = folder / TASK_FILE
-    return files.parse_typed(files.without_stamp(files.read_toml(path), "task", path), Task, path)
+    return files.parse_strict(files.without_stamp(files.read_toml(path), "task", path), Task, path)
 
 
 def write_task(folder: Path, task: Task) -> None:

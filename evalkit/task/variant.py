@@ -9,12 +9,12 @@ from itertools import islice
 
 import msgspec
 
-from evalkit.task.answers import Answer, ParsedAnswer, without_text
+from evalkit.task.answers import Answer, ParsedAnswer, failure_or_refusal
 from evalkit.task.decode import DecodeVariant
 from evalkit.task.examples import Example, rendered_examples
 from evalkit.task.fields import Field, fields_of
 from evalkit.task.label_text import label_text
-from evalkit.task.prompts import render_prompts, shared_opening
+from evalkit.task.prompts import render_prompts, shared_prefix_length
 from evalkit.task.properties import properties_of
 from evalkit.task.request import Request
 from evalkit.task.schema import Schema, parse_answer
@@ -63,7 +63,7 @@ class TaskVariant:
         return fields_of(self.schema, self.task.label)
 
     @cached_property
-    def gives(self) -> list[str]:
+    def answer_paths(self) -> list[str]:
         """Return the dotted path of each value that an answer holds."""
         fields = [field.path for field in self.fields]
         if self.task.shape != "default":
@@ -72,9 +72,9 @@ class TaskVariant:
         paths += [path for path in fields if path not in paths]
         return [path for path in paths if not any(other.startswith(f"{path}.") for other in paths)]
 
-    def lacks_of(self, other: "TaskVariant") -> list[str]:
+    def paths_missing_from(self, other: "TaskVariant") -> list[str]:
         """Return the paths that the other variant's answers have and this one's lack."""
-        return [path for path in other.gives if path not in self.gives]
+        return [path for path in other.answer_paths if path not in self.answer_paths]
 
     @cached_property
     def shape(self) -> Shape:
@@ -110,7 +110,7 @@ class TaskVariant:
         )
 
     @property
-    def items_a_request(self) -> int:
+    def items_per_request(self) -> int:
         """Return the pack size, or the number of items if that is smaller."""
         return min(self.pack_size, len(self.prompts))
 
@@ -131,7 +131,7 @@ class TaskVariant:
             digest.update(msgspec.json.encode([task.shape, self.examples]))
         return digest.hexdigest()
 
-    def is_written_as(self, task: Task, schema: Schema) -> bool:
+    def has_task_and_schema(self, task: Task, schema: Schema) -> bool:
         """Return whether this variant has the given task and schema.
 
         Prompts are not compared, because a template may render differently each time.
@@ -139,12 +139,12 @@ class TaskVariant:
         same_task = msgspec.structs.replace(task, schema=SCHEMA_FILE) == self.task
         return same_task and schema.is_same(self.schema)
 
-    def asks_as(self, other: "TaskVariant") -> bool:
+    def has_same_requests(self, other: "TaskVariant") -> bool:
         """Return whether two variants are equal but for templates that render the same prompts."""
         template = self.task.template
         respelled = msgspec.structs.replace(other.task, template=template)
         same_prompts = other.task.template == template or other.prompts == self.prompts
-        return same_prompts and self.is_written_as(respelled, other.schema)
+        return same_prompts and self.has_task_and_schema(respelled, other.schema)
 
     def texts(self) -> Iterator[str]:
         """Yield the texts that a model is given: the rubric, the schema and each prompt."""
@@ -154,7 +154,7 @@ class TaskVariant:
 
     @cached_property
     def _opening(self) -> int:
-        return shared_opening(self.task.template, self.prompts.values())
+        return shared_prefix_length(self.task.template, self.prompts.values())
 
     def requests(self, ids: Iterable[str]) -> list[Request]:
         """Return the requests for the items with these ids, in order."""
@@ -179,7 +179,7 @@ class TaskVariant:
 
     def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
         """Parse a response into one result for each of its items."""
-        if parsed := without_text(answer):
+        if parsed := failure_or_refusal(answer):
             return [parsed] * len(answer.items)
         return self.shape.read(answer)
 

@@ -47,7 +47,7 @@ class ModelledTrialRunner:
     def start_s(self, condition):
         return self.world.start_s * (self._running != condition.backend)
 
-    def items_a_request(self, setup):
+    def items_per_request(self, setup):
         return 1
 
     def can_repeat_rows(self, backend):

@@ -26,7 +26,7 @@ def makes_rate_unreliable(finding: Finding, condition: Condition) -> bool:
     return (of_its_task or finding.code in _OF_A_BACKEND) and finding.backend == condition.backend
 
 
-def about_an_interval(interval: Interval | None) -> Iterator[Caveat]:
+def interval_caveats(interval: Interval | None) -> Iterator[Caveat]:
     """Yield a caveat if a rate's interval is missing or too wide."""
     if interval is None:
         yield Caveat("no_interval")
@@ -34,7 +34,7 @@ def about_an_interval(interval: Interval | None) -> Iterator[Caveat]:
         yield Caveat("wide_interval")
 
 
-def about_findings(findings: Sequence[Finding], chosen: Collection[Condition]) -> Iterator[Caveat]:
+def finding_caveats(findings: Sequence[Finding], chosen: Collection[Condition]) -> Iterator[Caveat]:
     """Yield caveats for findings on the chosen conditions' rates, and for unmeasured backends."""
     codes = (
         finding.code
@@ -56,10 +56,10 @@ def caveats_about(choice: Recommendation, findings: Sequence[Finding]) -> Iterat
         if best.on_time_share_ci and not best.holds:
             yield Caveat("undecided", best.on_time_share_ci[0])
         if not best.condition.load.rate and not best.published:
-            yield from about_an_interval(best.valid_per_s_ci)
+            yield from interval_caveats(best.valid_per_s_ci)
     elif isinstance(best, DecodeFigures) and not best.published:
-        yield from about_an_interval(best.decode_tokens_per_s_total_ci)
-    yield from about_findings(findings, [best.condition])
+        yield from interval_caveats(best.decode_tokens_per_s_total_ci)
+    yield from finding_caveats(findings, [best.condition])
 
 
 def _about_labels(

@@ -7,7 +7,7 @@ from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.mix import Mix, source_mix
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.scoring.served import served_times, slot_times
-from evalkit.analysis.stats.intervals import around, typical
+from evalkit.analysis.stats.intervals import log_t_interval, mean_rate
 
 _THE_SAME_MIX = 0.02
 
@@ -28,10 +28,10 @@ def forecast(figures: Figures, backend: ScoredBackend | None, items: int) -> For
         }
         result.weighted, result.unlike_the_panel = True, mix.left_out
     by_pass = list(result.pass_rates.values())
-    if not (rate := typical(by_pass)):
+    if not (rate := mean_rate(by_pass)):
         return result
     result.hours = items / rate / 3600
-    result.hours_ci = around(result.hours, by_pass)
+    result.hours_ci = log_t_interval(result.hours, by_pass)
     if backend:
         passes, weights = backend.conditions[figures.condition], mix.weights if mix else None
         if (cost := cost_per_1000(backend.config, passes, rate, weights)) is not None:
@@ -41,7 +41,7 @@ def forecast(figures: Figures, backend: ScoredBackend | None, items: int) -> For
                 cost_per_1000(backend.config, [scored], pass_rate, weights)
                 for scored, pass_rate in pass_rates
             ]
-            result.cost_ci = around(result.cost, costs)
+            result.cost_ci = log_t_interval(result.cost, costs)
     return result
 
 

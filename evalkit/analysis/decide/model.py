@@ -36,13 +36,13 @@ class Violation(msgspec.Struct, frozen=True):
     against: Condition | None = None
 
 
-class Judged(msgspec.Struct, frozen=True):
+class AssessedCondition(msgspec.Struct, frozen=True):
     """A condition's figures, with its violations and the evidence on its labels."""
 
     figures: Figures
     violations: list[Violation]  # any one rules it out
     labels: LabelEvidence | None = None  # None where it broke another limit first
-    lead_over_it: Ratio | None = None  # the recommended condition's, where it has none
+    winner_ratio: Ratio | None = None  # the recommended condition's, where it has none
 
 
 class RunnerUp(msgspec.Struct, frozen=True):
@@ -78,10 +78,10 @@ class Recommendation(msgspec.Struct, kw_only=True):
 
     best: Figures
     decision: Decision
-    setups: list[Judged] = []  # each at its best load, the fastest first
+    setups: list[AssessedCondition] = []  # each at its best load, the fastest first
     fastest_confirmed: Figures | None = None
     baseline: Figures | None = None
-    ruled_out: list[Judged] = []  # those that are faster
+    ruled_out: list[AssessedCondition] = []  # those that are faster
     runner_up: RunnerUp | None = None
     single_user: Figures | None = None
     leaders: list[Leaders] = []

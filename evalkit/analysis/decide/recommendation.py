@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from evalkit.analysis.decide.caveats import makes_rate_unreliable
 from evalkit.analysis.decide.decision import Decision, Limits
 from evalkit.analysis.decide.model import (
+    AssessedCondition,
     Forecast,
-    Judged,
     Leaders,
     Recommendation,
     RunnerUp,
@@ -19,7 +19,7 @@ from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures,
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.provenance import Replayed
 from evalkit.analysis.findings.rates import CountDisagrees
-from evalkit.analysis.stats.intervals import MARGIN, Ratio, ratio_of, typical
+from evalkit.analysis.stats.intervals import MARGIN, Ratio, mean_rate, ratio_of
 from evalkit.store.conditions import Condition, Load, Setup
 
 
@@ -68,12 +68,12 @@ class NoneWithinLimits(Finding, frozen=True, kw_only=True):
     """No condition can be recommended, because each breaks a limit."""
 
     code: str = "no_recommendation"
-    ruled_out: list[Judged]  # fastest first
+    ruled_out: list[AssessedCondition]  # fastest first
 
     @property
-    def setups(self) -> list[Judged]:
+    def setups(self) -> list[AssessedCondition]:
         """The fastest condition of each setup."""
-        fastest: dict[Setup, Judged] = {}
+        fastest: dict[Setup, AssessedCondition] = {}
         for judged in self.ruled_out:
             fastest.setdefault(judged.figures.condition.setup, judged)
         return list(fastest.values())
@@ -116,11 +116,13 @@ def recommend(
         """Return a sort key, fastest first. At equal arrival rates, the lower latency wins."""
         if offered := figures.condition.load.rate:
             return -offered, figures.latency_p95_s or math.inf
-        return (-typical(list(rates(figures).values())),)
+        return (-mean_rate(list(rates(figures).values())),)
 
-    def judged(figures: Figures, lead_over_it: Ratio | None = None) -> Judged:
+    def judged(figures: Figures, winner_ratio: Ratio | None = None) -> AssessedCondition:
         condition = figures.condition
-        return Judged(figures, violations[condition], evidence.get(condition), lead_over_it)
+        return AssessedCondition(
+            figures, violations[condition], evidence.get(condition), winner_ratio
+        )
 
     def is_confirmed(figures: Figures) -> bool:
         return bool((found := evidence[figures.condition]) and found.confirmed_by)
@@ -146,7 +148,7 @@ def recommend(
             key=lambda c: (c.condition.load, not is_confirmed(c), -(c.accuracy or 0)),
         )
 
-    def at_best_load(setup: Setup) -> Judged:
+    def at_best_load(setup: Setup) -> AssessedCondition:
         if setup == best.condition.setup:
             return judged(best)
         if of_setup := [figures for figures in eligible if figures.condition.setup == setup]:

@@ -19,7 +19,7 @@ from evalkit.analysis.figures.shared import (
 from evalkit.analysis.scoring.arrivals import backlog_grew, was_cut
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.analysis.stats.intervals import Interval, around
+from evalkit.analysis.stats.intervals import Interval, log_t_interval
 from evalkit.analysis.stats.shares import share_over_passes
 from evalkit.store.facts import Response
 from evalkit.store.race import Race
@@ -74,7 +74,7 @@ def classification_figures(
         ]
         # One kind of mean for all of a condition's rates, so that valid never exceeds answered.
         centre = geometric_mean(rates) if all_have_valid and min(rates) else fmean(rates)
-        return centre, around(centre, rates)
+        return centre, log_t_interval(centre, rates)
 
     def tokens(field: str) -> list[int | None]:
         # A pass with no answers produced no tokens, provided that the others show it is counted.

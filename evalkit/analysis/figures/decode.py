@@ -11,7 +11,7 @@ from evalkit.analysis.figures.shared import (
 )
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass, wall_s
-from evalkit.analysis.stats.intervals import around, typical
+from evalkit.analysis.stats.intervals import log_t_interval, mean_rate
 from evalkit.store.facts import Response
 from evalkit.task.decode import DecodeVariant
 
@@ -54,9 +54,9 @@ def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFi
         figures.pass_rates = {
             scored.round: rate for scored, rate in zip(passes, totals, strict=True)
         }
-        figures.decode_tokens_per_s_per_user = typical(rates)
-        figures.decode_tokens_per_s_total = typical(totals)
-        figures.decode_tokens_per_s_total_ci = around(typical(totals), totals)
+        figures.decode_tokens_per_s_per_user = mean_rate(rates)
+        figures.decode_tokens_per_s_total = mean_rate(totals)
+        figures.decode_tokens_per_s_total_ci = log_t_interval(mean_rate(totals), totals)
     gap_s = quantile((response.median_gap_s for response in decoded), 0.5)
     if gap_s and all(map(_one_token_a_chunk, decoded)):
         figures.median_gap_tokens_per_s = 1 / gap_s
@@ -66,8 +66,8 @@ def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFi
             (tokens or 0) / wall_s([r for r in scored.responses if r.phase == "fresh"])
             for tokens, scored in zip(written, passes, strict=True)
         ]
-        figures.output_tokens_per_s = typical(end_to_end)
-        figures.output_tokens_per_s_ci = around(typical(end_to_end), end_to_end)
+        figures.output_tokens_per_s = mean_rate(end_to_end)
+        figures.output_tokens_per_s_ci = log_t_interval(mean_rate(end_to_end), end_to_end)
     return figures
 
 

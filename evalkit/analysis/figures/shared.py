@@ -10,7 +10,7 @@ import numpy as np
 from evalkit.analysis.figures.model import ClientFigures
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.analysis.stats.intervals import Interval, around
+from evalkit.analysis.stats.intervals import Interval, log_t_interval
 from evalkit.store.facts import ClientFacts, Gauges, Response, Sample
 
 Sampled = TypeVar("Sampled", Sample, Gauges)
@@ -47,7 +47,7 @@ def quantile_over(
     """Return a quantile over all passes, with an interval from how it varies between them."""
     values = [[getattr(response, field) for response in group] for group in groups]
     pooled = quantile((value for group in values for value in group), share)
-    return pooled, around(pooled, [quantile(group, share) for group in values])
+    return pooled, log_t_interval(pooled, [quantile(group, share) for group in values])
 
 
 def shared_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> dict[str, Any]:

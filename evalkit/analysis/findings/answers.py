@@ -9,7 +9,7 @@ from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import InvalidAnswer
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.text import both_ends
+from evalkit.text import shorten_middle
 
 _WHOLE_CHARS, _END_CHARS = 600, 120
 _POSITION = re.compile(r"\(char (\d+)\)")  # as the json module gives it
@@ -147,7 +147,7 @@ def examples(backend: ScoredBackend) -> Iterator[InvalidAnswer]:
                 condition=scored.condition,
                 id=result.id,
                 outcome=outcome,
-                cause=both_ends(cause, _EXAMPLE_CHARS),
+                cause=shorten_middle(cause, _EXAMPLE_CHARS),
                 text=text[:_EXAMPLE_CHARS],
                 excerpt=excerpt_around_error(text, cause),
             )

@@ -32,7 +32,7 @@ class CachedItems(CacheReuse, frozen=True, kw_only=True):
     answers: int
 
 
-class QuickerAgain(CacheReuse, frozen=True, kw_only=True):
+class FasterOnRepeat(CacheReuse, frozen=True, kw_only=True):
     """First tokens came much sooner in a later pass than in the first."""
 
     first_s: float  # to the first token
@@ -89,7 +89,7 @@ def _first_tokens_got_quicker(backend: ScoredBackend) -> CacheReuse | None:
         if after_s is None or again.condition.load < first.condition.load:
             continue
         if before_s > max(_SUSPICIOUS_SPEEDUP * after_s, after_s + _SMALLEST_GAIN_S):
-            return QuickerAgain(
+            return FasterOnRepeat(
                 backend=backend.name,
                 conditions=[again.condition],
                 first_s=before_s,

@@ -6,7 +6,7 @@ from typing import Literal
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
-from evalkit.analysis.scoring.models import is_foreign
+from evalkit.analysis.scoring.models import is_other_model
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.store.facts import Response
 
@@ -38,7 +38,7 @@ def provenance_findings(backend: ScoredBackend) -> Iterator[Finding]:
         (scored.condition, response.model)
         for scored in backend.passes
         for response in scored.facts.scored
-        if is_foreign(response, backend.model)
+        if is_other_model(response, backend.model)
     ]
     if foreign:
         conditions = list(dict.fromkeys(condition for condition, _ in foreign))

@@ -27,7 +27,7 @@ class SlotsLeftOut(Finding, frozen=True, kw_only=True):
     code: str = "unsteady_rate"
 
 
-class OneWave(Finding, frozen=True, kw_only=True):
+class TooFewRequests(Finding, frozen=True, kw_only=True):
     """A pass has fewer requests than slots and of uneven length, so it has no steady state."""
 
     code: str = "unsteady_rate"
@@ -58,7 +58,7 @@ def rate_findings(backend: ScoredBackend) -> Iterator[Finding]:
     if brief := [
         key for key, passes in conditions if key not in counts and _too_short_to_settle(passes[0])
     ]:
-        yield OneWave(backend=name, conditions=brief)
+        yield TooFewRequests(backend=name, conditions=brief)
     if drifts := {key: rates for key, passes in conditions if (rates := _drift(passes))}:
         yield Drift(backend=name, conditions=[*drifts], rates=[*drifts.values()])
     if busy := [

@@ -19,7 +19,7 @@ class Difference(NamedTuple):
     values: tuple[object, object] | None = None  # before and after, where they are short
 
 
-class AskedOtherwise(Finding, frozen=True, kw_only=True):
+class TaskDiffers(Finding, frozen=True, kw_only=True):
     """The two runs differ in their task, or in how they were measured."""
 
     code: str = "not_like_for_like"

@@ -17,7 +17,7 @@ from evalkit.analysis.scoring.columns import Column, matching_fields
 from evalkit.analysis.scoring.mix import source_mix
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.agreement import Row, most_frequent
-from evalkit.analysis.stats.intervals import typical
+from evalkit.analysis.stats.intervals import mean_rate
 from evalkit.store.conditions import Condition
 from evalkit.store.reader import StoredRun
 
@@ -77,7 +77,7 @@ def check_pair(run: StoredRun, before: Side, after: Side, rules: Rules, pairs: i
         passes=(len(before.passes), len(after.passes)),
     )
     if before.passes and are_comparable and not after.condition.load.rate:
-        pair.rates = typical(list(rates[0].values())), typical(list(rates[1].values()))
+        pair.rates = mean_rate(list(rates[0].values())), mean_rate(list(rates[1].values()))
     for result in () if before.passes else filter(None, [*pair.fields.values(), pair.any_field]):
         result.mended = result.baseline_failed = 0  # an item without a reference was not invalid
     return pair

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from evalkit.analysis.gate.checks import Rules, worst
-from evalkit.analysis.gate.differences import AskedOtherwise, server_differences, task_differences
+from evalkit.analysis.gate.differences import TaskDiffers, server_differences, task_differences
 from evalkit.analysis.gate.findings import (
     FieldsMissing,
     GateFinding,
@@ -76,7 +76,7 @@ def gate(
     result.servers_restarted = all(
         backend.config.managed and not backend.setting for pair in backends for backend in pair
     )
-    result.findings += [AskedOtherwise(differences=task_changes)] if task_changes else []
+    result.findings += [TaskDiffers(differences=task_changes)] if task_changes else []
     return result
 
 

@@ -35,7 +35,9 @@ def backlog_grew(responses: Sequence[Response], padding: Sequence[Response]) -> 
     return _growth(responses) > _GROWING and max(latencies) > _TIMES_THE_QUICKEST * min(latencies)
 
 
-def seconds_of(responses: Sequence[Response], padding: Sequence[Response], rate: float) -> float:
+def arrival_seconds(
+    responses: Sequence[Response], padding: Sequence[Response], rate: float
+) -> float:
     """Return the time the requests took to arrive or, if the server fell behind, to be answered."""
     sent = [response for response in responses if response.failure != "unsent"]
     if len(sent) == len(responses):

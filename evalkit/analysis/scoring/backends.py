@@ -17,7 +17,7 @@ from evalkit.store.manifest import BackendFacts
 from evalkit.store.passes import Pass
 from evalkit.store.race import Backend, Setting
 from evalkit.store.reader import StoredRun
-from evalkit.task.prompts import count_words, looks_cut
+from evalkit.task.prompts import count_words, looks_truncated
 from evalkit.task.variant import DEFAULT_VARIANT
 
 
@@ -95,7 +95,7 @@ class ScoredBackend:
             return False
         rubric_words, prompts = count_words(panel.variant.task.rubric), panel.variant.prompts
         return any(
-            looks_cut(
+            looks_truncated(
                 response.prompt_tokens, rubric_words + count_words(prompts[response.items[0]])
             )
             for response in self.answers()

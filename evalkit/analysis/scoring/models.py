@@ -23,7 +23,7 @@ def expected_model(asked_for: str | None, replies: Iterable[Response]) -> str | 
     ) or next(iter(named), None)
 
 
-def is_foreign(response: Response, expected: str | None) -> bool:
+def is_other_model(response: Response, expected: str | None) -> bool:
     """Return whether a response names a model other than the expected one."""
     return bool(
         expected
@@ -32,8 +32,8 @@ def is_foreign(response: Response, expected: str | None) -> bool:
     )
 
 
-def failed_if_foreign(response: Response, expected: str | None) -> Response:
+def failed_if_other_model(response: Response, expected: str | None) -> Response:
     """Return the response, marked as failed if another model wrote it."""
-    if response.failure or not is_foreign(response, expected):
+    if response.failure or not is_other_model(response, expected):
         return response
     return replace(response, failure="server", error=f"{response.model} answered, not {expected}")

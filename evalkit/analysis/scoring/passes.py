@@ -9,8 +9,8 @@ from operator import attrgetter
 import msgspec
 from msgspec.structs import replace
 
-from evalkit.analysis.scoring.arrivals import from_due, seconds_of
-from evalkit.analysis.scoring.models import failed_if_foreign
+from evalkit.analysis.scoring.arrivals import arrival_seconds, from_due
+from evalkit.analysis.scoring.models import failed_if_other_model
 from evalkit.analysis.scoring.steady import INSTANT_S, SteadyRate, steady_rate
 from evalkit.store.conditions import Condition
 from evalkit.store.facts import PADDING, Response
@@ -77,7 +77,9 @@ class ScoredPass:
     @cached_property
     def responses(self) -> list[Response]:
         """The requests that were timed: the scored ones, or marked copies of them."""
-        own = [failed_if_foreign(one, self.model) for one in self.facts.copies or self.facts.scored]
+        own = [
+            failed_if_other_model(one, self.model) for one in self.facts.copies or self.facts.scored
+        ]
         own = [from_due(one) for one in own] if self.condition.load.rate else own
         return [without_token_times(one) for one in own] if self.buffered else own
 
@@ -90,7 +92,7 @@ class ScoredPass:
         if not self.facts.copies:
             return self.responses
         by_items = {
-            reply.items: failed_if_foreign(reply, self.model) for reply in self.facts.scored
+            reply.items: failed_if_other_model(reply, self.model) for reply in self.facts.scored
         }
         only_timed = [c for c in self.responses if c.failure and not by_items[c.items].failure]
         only_scored = sum(bool(by_items[copy.items].failure) for copy in self.answered)
@@ -104,7 +106,9 @@ class ScoredPass:
     @cached_property
     def padding(self) -> list[Response]:
         return [
-            failed_if_foreign(one, self.model) for one in self.facts.unscored if one.role in PADDING
+            failed_if_other_model(one, self.model)
+            for one in self.facts.unscored
+            if one.role in PADDING
         ]
 
     @cached_property
@@ -164,6 +168,6 @@ class ScoredPass:
     def seconds(self) -> float:
         """The time that this pass's items took; every rate is a count over it."""
         if offered := self.condition.load.rate:
-            return seconds_of(self.responses, self.padding, offered)
+            return arrival_seconds(self.responses, self.padding, offered)
         rate = self.steady_rate
         return len(self.responses) / rate.value if rate else wall_s(self.responses)

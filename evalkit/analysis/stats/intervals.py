@@ -28,12 +28,12 @@ def _log_interval(centre: float, half_width: float) -> Interval:
     return centre / factor, centre * factor
 
 
-def typical(rates: Sequence[float]) -> float:
+def mean_rate(rates: Sequence[float]) -> float:
     """Return the geometric mean of the rates, or their arithmetic mean if one is zero."""
     return geometric_mean(rates) if min(rates) > 0 else fmean(rates)
 
 
-def around(centre: float | None, per_pass: Sequence[float | None]) -> Interval | None:
+def log_t_interval(centre: float | None, per_pass: Sequence[float | None]) -> Interval | None:
     """Return a 95% Student's t interval around `centre`, from the logs of the passes' values.
 
     There is none with a single pass, or if a value is zero or missing.
@@ -80,10 +80,10 @@ def ratio_of(
 
     The interval is paired where the rounds were interleaved, and Welch's (1947) otherwise.
     """
-    below = typical(list(b.values()))
+    below = mean_rate(list(b.values()))
     if not below:
         return Ratio(None)
-    value = typical(list(a.values())) / below
+    value = mean_rate(list(a.values())) / below
     if min(len(a), len(b)) < 2 or min(*a.values(), *b.values()) <= 0:
         return Ratio(value)
     paired = interleaved and a.keys() == b.keys()

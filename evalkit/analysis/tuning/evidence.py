@@ -37,7 +37,7 @@ class Trial:
     answers: dict[str, Labels | None]  # by row; None where it is not valid
     packs: list[tuple[str, ...]]  # the rows of each request, in the order they were sent
     latencies_s: list[float]
-    sendings: int = 1  # of each row; 2 where a marked copy was timed
+    sends_per_item: int = 1  # of each row; 2 where a marked copy was timed
 
     @classmethod
     def of(cls, one: ScoredPass) -> "Trial":
@@ -56,7 +56,7 @@ class Trial:
                 if not r.reached_no_model
             ],
             latencies_s=[response.latency_s for response in one.answered],
-            sendings=2 if one.facts.copies else 1,
+            sends_per_item=2 if one.facts.copies else 1,
         )
 
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from evalkit.analysis.decide.caveats import about_an_interval, about_findings
+from evalkit.analysis.decide.caveats import finding_caveats, interval_caveats
 from evalkit.analysis.decide.decision import Caveat, Decision, Limits
 from evalkit.analysis.figures.costs import cost_per_1000
 from evalkit.analysis.findings.delivery import stalls, throttling
@@ -91,10 +91,10 @@ def tuning_of(run: StoredRun) -> Tuning:
             valid_per_s=winner.valid_per_s if winner.confirming else None,
             caveats=[
                 *([Caveat("nothing_confirmed")] if outcome.verdict == "unconfirmed" else []),
-                *about_an_interval(winner.valid_per_s_ci),
-                *about_findings(findings, chosen),
+                *interval_caveats(winner.valid_per_s_ci),
+                *finding_caveats(findings, chosen),
             ],
-            no_longer_given=variant.lacks_of(panel.variant),
+            no_longer_given=variant.paths_missing_from(panel.variant),
             request=measured_request(by_name[condition.backend], condition),
             launched=result.backend if result.backend.start else None,
         )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from evalkit.analysis.comparison.rule import ALPHA
-from evalkit.analysis.stats.intervals import typical
+from evalkit.analysis.stats.intervals import mean_rate
 from evalkit.analysis.tuning.evidence import Evidence, Trial, ViolationKind
 from evalkit.store.conditions import Condition
 
@@ -15,11 +15,11 @@ _SMALLEST_BLOCK = 32
 class Pace(NamedTuple):
     rate: float  # of rows
     at_once: int  # rows in flight: the concurrency times the items of a request
-    sendings: int = 1  # of each row
+    sends_per_item: int = 1  # of each row
 
     def pass_s(self, rows: int) -> float:
         """With a lead-in and a filler for each slot, which can outweigh the rows themselves."""
-        return (rows * self.sendings + 2 * self.at_once) / self.rate
+        return (rows * self.sends_per_item + 2 * self.at_once) / self.rate
 
 
 def block_size(at_once: int, fresh_rows: int) -> int:
@@ -45,7 +45,7 @@ def alpha_of(position: int, finalists: int) -> float:
 
 
 def rate_of(trials: Sequence[Trial]) -> float:
-    return typical([one.rate for one in trials])
+    return mean_rate([one.rate for one in trials])
 
 
 def status_of(evidence: Evidence, baseline: Condition, finalist: Condition, alpha: float) -> Status:

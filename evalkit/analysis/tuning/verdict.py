@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from evalkit.analysis.comparison.lost_labels import LostLabel
 from evalkit.analysis.decide.decision import LabelEvidence
 from evalkit.analysis.stats import betting
-from evalkit.analysis.stats.intervals import Interval, around, ratio_of
+from evalkit.analysis.stats.intervals import Interval, log_t_interval, ratio_of
 from evalkit.analysis.tuning.evidence import Evidence, Trial, ViolationKind, invalid_share, p95_s
 from evalkit.analysis.tuning.status import (
     WORTH_IT,
@@ -172,7 +172,7 @@ def _figures(found: Place, trials: list[Trial]) -> TriedSetup:
         standing=found,
         confirming=trials[0].stage == "confirm",
         valid_per_s=(rate := rate_of(trials)),
-        valid_per_s_ci=around(rate, [one.rate for one in trials]),
+        valid_per_s_ci=log_t_interval(rate, [one.rate for one in trials]),
         rows=sum(len(one.answers) for one in trials),
         invalid=invalid_share(trials),
         latency_p95_s=p95_s(trials),
@@ -194,9 +194,13 @@ def _shortfall(
     pack = max(len(pack) for one in evidence.of(finalist.condition, "search") for pack in one.packs)
     rows = requests * pack if requests else None
     used = sum(len(one.answers) for one in evidence.of(baseline.condition, "confirm"))
-    sendings = {trial.condition: trial.sendings for trial in evidence.trials}
+    sends_per_item = {trial.condition: trial.sends_per_item for trial in evidence.trials}
     ours, theirs = (
-        Pace(tried.valid_per_s or 1, tried.condition.concurrency * size, sendings[tried.condition])
+        Pace(
+            tried.valid_per_s or 1,
+            tried.condition.concurrency * size,
+            sends_per_item[tried.condition],
+        )
         for tried, size in ((finalist, pack), (baseline, 1))
     )
     size, twice = block_size(ours.at_once, fresh_rows), evidence.baseline_is_noisy

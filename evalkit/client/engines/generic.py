@@ -136,7 +136,9 @@ class SelfHostedEngine(Engine):
 
     cap_fields = ("max_tokens",)
     constraint = "choice"
-    continuing: ClassVar[dict[str, bool]] = {}  # the fields that make it continue a partial answer
+    prefill_fields: ClassVar[
+        dict[str, bool]
+    ] = {}  # the fields that make it continue a partial answer
     repeat_field: ClassVar[str] = "repetition_penalty"
     no_top_k: ClassVar[int] = -1
 
@@ -151,10 +153,10 @@ class SelfHostedEngine(Engine):
         body = super().body(request) | neutral_sampling(decoding, self.repeat_field, self.no_top_k)
         body |= {"seed": decoding.seed, "chat_template_kwargs": switches}
         if request.choices:
-            body |= self.choosing(request.choices)
-        return body | self.continuing if request.prefill else body
+            body |= self.choice_fields(request.choices)
+        return body | self.prefill_fields if request.prefill else body
 
-    def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
+    def choice_fields(self, choices: tuple[str, ...]) -> dict[str, Any]:
         """Return the request fields that constrain the answer to one of `choices`."""
         raise NotImplementedError
 

@@ -41,7 +41,7 @@ class LlamaCpp(SelfHostedEngine):
     def body(self, request: Request) -> dict[str, Any]:
         return super().body(request) | {"cache_prompt": self.shared_cache}
 
-    def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
+    def choice_fields(self, choices: tuple[str, ...]) -> dict[str, Any]:
         return {"grammar": f"root ::= {' | '.join(map(as_json, choices))}"}
 
     @property

@@ -23,7 +23,7 @@ class Sglang(SelfHostedEngine):
 
     name = "sglang"
     cache_control = "salt"
-    continuing: ClassVar = {"continue_final_message": True}
+    prefill_fields: ClassVar = {"continue_final_message": True}
     # Its acceptance rate is a gauge of the latest batch, so each reply is asked for its own.
     counter_names: ClassVar = {
         "sglang:cached_tokens_total": "cached",
@@ -64,7 +64,7 @@ class Sglang(SelfHostedEngine):
         drafts = {"return_spec_tokens_details": True} if self.speculates else {}
         return super().body(request) | drafts
 
-    def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
+    def choice_fields(self, choices: tuple[str, ...]) -> dict[str, Any]:
         escaped = (re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", choice) for choice in choices)
         return {"regex": f"({'|'.join(escaped)})"}
 

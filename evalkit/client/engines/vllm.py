@@ -13,7 +13,7 @@ class Vllm(SelfHostedEngine):
 
     name = "vllm"
     cache_control = "salt"
-    continuing: ClassVar = {"continue_final_message": True, "add_generation_prompt": False}
+    prefill_fields: ClassVar = {"continue_final_message": True, "add_generation_prompt": False}
     counter_names: ClassVar = {
         "vllm:spec_decode_num_draft_tokens_total": "drafted",
         "vllm:spec_decode_num_accepted_tokens_total": "accepted",
@@ -37,5 +37,5 @@ class Vllm(SelfHostedEngine):
             context=number_at(listing, "max_model_len"),
         )
 
-    def choosing(self, choices: tuple[str, ...]) -> dict[str, Any]:
+    def choice_fields(self, choices: tuple[str, ...]) -> dict[str, Any]:
         return {"structured_outputs": {"choice": list(choices)}}

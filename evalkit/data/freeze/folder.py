@@ -179,4 +179,4 @@ def _may_use(template: str, name: str) -> bool:
 
 def _parse_task(starter: str) -> Task:
     content = files.without_stamp(tomllib.loads(starter), "task", TASK_FILE)
-    return files.parse_typed(content, Task, TASK_FILE)
+    return files.parse_strict(content, Task, TASK_FILE)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
-from evalkit.analysis.decide.model import Judged
+from evalkit.analysis.decide.model import AssessedCondition
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.model import Analysis
 from evalkit.report.charts.bars import Bar, Segment, bar_parts
@@ -29,7 +29,7 @@ def _origin(report: Analysis) -> str | None:
     return "SIMULATED" if report.simulated else "Published figures" if report.published else None
 
 
-def _role(judged: Judged, report: Analysis) -> Role:
+def _role(judged: AssessedCondition, report: Analysis) -> Role:
     if report.recommendation and judged.figures is report.recommendation.best:
         return "chosen"
     is_baseline = report.baseline and judged.figures.condition.setup == report.baseline.setup
@@ -123,7 +123,7 @@ def _lines(
         yield Chart(*names, series_parts(dots, x[0], y[0]), _origin(report), note)
 
 
-def _numbered(report: Analysis) -> Iterator[tuple[str, Judged, ClassificationFigures]]:
+def _numbered(report: Analysis) -> Iterator[tuple[str, AssessedCondition, ClassificationFigures]]:
     """Yield each setup's numbered name, its judgement, and its figures at its best load."""
     for number, judged in enumerate(report.setups, 1):
         assert isinstance(judged.figures, ClassificationFigures)

@@ -34,4 +34,4 @@ def not_checked(unchecked_labels: Sequence[str], failed: int, reference: str) ->
             f"{listed(names, _UNCHECKED_NAMED)}."
         )
     if failed:
-        yield f"Not compared: {counted(failed, 'item')} that {reference} gave no valid answer."
+        yield f"Not compared: {counted(failed, 'item')} to which {reference} gave no valid answer."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import asdict
 
 from evalkit.analysis.decide.decision import LabelEvidence, Limits
-from evalkit.analysis.decide.model import Judged, Leaders, Recommendation, Violation
+from evalkit.analysis.decide.model import AssessedCondition, Leaders, Recommendation, Violation
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.report.words.caveats import CLAUSES
 from evalkit.report.words.comparison import items_needed, lost_labels
@@ -56,7 +56,7 @@ def _holding(best: ClassificationFigures) -> str:
     return f"{text}, and 95% answered within {figure(best.latency_p95_s or 0)} s."
 
 
-def violations(ruled_out: Judged) -> str:
+def violations(ruled_out: AssessedCondition) -> str:
     """Say what rules a condition out, and how many items would decide where the panel cannot."""
     labels = ruled_out.labels
     clauses = [_violation(violation, labels) for violation in ruled_out.violations]

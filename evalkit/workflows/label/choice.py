@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Choice:
+class JobSetup:
     plan: Plan  # of its one backend
     condition: Condition
     measured: BackendFacts | None = None
@@ -40,7 +40,7 @@ class Choice:
         return variant
 
 
-def as_given(given: RaceInput) -> Choice:
+def as_given(given: RaceInput) -> JobSetup:
     race = given.race
     if race.panel is None:
         raise InputError("nothing says how to label: give --use RUN, or --panel")
@@ -53,10 +53,12 @@ def as_given(given: RaceInput) -> Choice:
     plan, name = plan_classification(given), next(iter(race.backends))
     for variant, reason in plan.skipped.items():
         raise InputError(f"the task cannot take {variant}: {reason}")
-    return Choice(plan, Condition(name, list(plan.variants)[-1], _highest(given, name)))
+    return JobSetup(plan, Condition(name, list(plan.variants)[-1], _highest(given, name)))
 
 
-def as_decided(given: RaceInput, run: StoredRun, decision: "Decision", *, own_load: bool) -> Choice:
+def as_decided(
+    given: RaceInput, run: StoredRun, decision: "Decision", *, own_load: bool
+) -> JobSetup:
     """Apply a run's decision to the given server. With `own_load`, -c was given for this job."""
     best, manifest = decision.condition, run.manifest
     name, then = _backend_for(best.backend, given, run), manifest.race.backends[best.backend]
@@ -83,7 +85,7 @@ def as_decided(given: RaceInput, run: StoredRun, decision: "Decision", *, own_lo
         warnings.append("the tune confirmed nothing faster, so its baseline labels the queue")
     plan = plan_classification(given._replace(race=race), run)
     condition = Condition(name, best.variant, load)
-    return Choice(plan, condition, manifest.backends[best.backend], rate, warnings)
+    return JobSetup(plan, condition, manifest.backends[best.backend], rate, warnings)
 
 
 def _highest(given: RaceInput, name: str) -> Load:

@@ -29,7 +29,7 @@ from evalkit.store.manifest import BackendFacts
 from evalkit.task.variant import TaskVariant
 from evalkit.text import counted, duration, figure
 from evalkit.workflows.label.backlog import answered_before, unanswered
-from evalkit.workflows.label.choice import Choice
+from evalkit.workflows.label.choice import JobSetup
 from evalkit.workflows.label.journal_writer import JournalWriter
 from evalkit.workflows.label.output import Output, require_replaceable
 from evalkit.workflows.label.queue import Queue
@@ -39,7 +39,7 @@ from evalkit.workflows.race.start import RunOptions, resumable
 _GO_ON = "what is labelled is kept; go on with the same command and --resume"
 
 
-def label_queue(choice: Choice, source: QueueSource, options: RunOptions) -> JobResult:
+def label_queue(choice: JobSetup, source: QueueSource, options: RunOptions) -> JobResult:
     """Label every row of a queue into the file `options.output`, keeping a journal beside it."""
     path, began, progress = options.output, clock.now(), Progress(quiet=options.quiet)
     writer_for(path)
@@ -82,7 +82,7 @@ def _require_the_same_job(before: JournalHeader, queue: Queue, variant: TaskVari
 class _Job:
     """A job whose input and output have been checked."""
 
-    choice: Choice
+    choice: JobSetup
     queue: Queue
     journal: Journal
     output: Output

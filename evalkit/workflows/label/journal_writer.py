@@ -32,7 +32,7 @@ class JournalWriter:
     ) -> None:
         self.journal, self.header = journal, header
         self.valid = progress.returned = journal.count("valid")
-        self._fields = [Field(path) for path in variant.gives]
+        self._fields = [Field(path) for path in variant.answer_paths]
         self._progress, self._counted_until, self._given_up = progress, began, 0
         self._entries: list[Entry] = []
         self._written: asyncio.Future[None] | None = None

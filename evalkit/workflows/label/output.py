@@ -13,7 +13,7 @@ from typing import Any
 from evalkit import files
 from evalkit.analysis.labelling import FirstFailure
 from evalkit.data.limits import MAX_LABELS
-from evalkit.data.writers import Rows, Sheet, is_for_spreadsheets, unused, writer_for
+from evalkit.data.writers import OutputTable, Rows, is_for_spreadsheets, unique_name, writer_for
 from evalkit.errors import InputError
 from evalkit.store.journal import Journal
 from evalkit.task.variant import TaskVariant
@@ -34,9 +34,9 @@ class Output:
     def __init__(self, path: Path, queue: Queue, variant: TaskVariant) -> None:
         self.path, self.tally = path, Tally()
         self._queue, self._variant = queue, variant
-        self._wanted = [*(f"predicted_{one}" for one in variant.gives), "outcome"]
+        self._wanted = [*(f"predicted_{one}" for one in variant.answer_paths), "outcome"]
         taken = {name.strip().casefold() for name in queue.columns}
-        self.added = [unused(name, taken) for name in self._wanted]
+        self.added = [unique_name(name, taken) for name in self._wanted]
 
     @property
     def renamed(self) -> dict[str, str]:
@@ -47,7 +47,7 @@ class Output:
     ) -> None:
         """Its digest is added to `ours`."""
         queue = self._queue
-        sheet = Sheet(
+        sheet = OutputTable(
             queue.columns + self.added, lambda: self._rows(journal), queue.table.arrow_schema
         )
         with files.writing_atomically(self.path) as file:
@@ -58,9 +58,11 @@ class Output:
             before_it_appears()
 
     def _rows(self, journal: Journal) -> Iterator[Rows]:
-        gives, fields = self._variant.gives, self._variant.fields
+        answer_paths, fields = self._variant.answer_paths, self._variant.fields
         tally = self.tally = Tally(labels={one.path: Counter() for one in fields})
-        counted = [(one, gives.index(one.path)) for one in fields if one.path in gives]
+        counted = [
+            (one, answer_paths.index(one.path)) for one in fields if one.path in answer_paths
+        ]
         shown = _shown if is_for_spreadsheets(self.path) else lambda value: value
 
         @lru_cache(maxsize=1000)
@@ -78,7 +80,7 @@ class Output:
                     values, own = read(content)
                     labels[own] += 1
                 else:
-                    values = [None] * len(gives)
+                    values = [None] * len(answer_paths)
                     tally.examples.setdefault(
                         outcome, FirstFailure(row + 1, outcome, json.loads(content))
                     )

@@ -9,7 +9,7 @@ from evalkit.execution.sender import Sink
 from evalkit.servers.session import ServerSession
 from evalkit.store.manifest import BackendFacts, ExampleRequest, Identity, SetupFacts
 from evalkit.task.variant import TaskVariant
-from evalkit.workflows.label.choice import Choice
+from evalkit.workflows.label.choice import JobSetup
 from evalkit.workflows.preflight.classification import learn_tasks
 
 _OF_THE_LABELS = ("engine", "model", "source", "digest", "revision", "quantization", "simulated")
@@ -37,7 +37,7 @@ class CheckedServer:
 
 
 async def check_server(
-    choice: Choice, session: ServerSession, before: BackendFacts | None, sink: Sink
+    choice: JobSetup, session: ServerSession, before: BackendFacts | None, sink: Sink
 ) -> CheckedServer:
     """Reach the server and settle the request. `before` is what a resumed job began with."""
     identity, name = (await session.server_for(choice.condition.load)).identity, choice.variant.name
@@ -65,7 +65,7 @@ def _require_the_same_model(before: BackendFacts, now: Identity) -> None:
 
 
 async def _request_facts(
-    choice: Choice, session: ServerSession, known: BackendFacts | None, sink: Sink
+    choice: JobSetup, session: ServerSession, known: BackendFacts | None, sink: Sink
 ) -> BackendFacts:
     """Take the request's form from `known`, or from a preflight if the engine is another."""
     variant, load, problems = choice.variant, choice.condition.load, []

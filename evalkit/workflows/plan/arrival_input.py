@@ -29,7 +29,7 @@ def check_arrivals(
         raise InputError("nothing says what is on time: add --deadline SECONDS")
     if race.method == "batch":
         raise InputError("arrivals take no method = batch: the panel alone meets an idle server")
-    if panel_variant.items_a_request > 1:
+    if panel_variant.items_per_request > 1:
         raise InputError(f"the panel's own task is packed, and {NO_PACKS}")
     sized = [name for name, launcher in launchers.items() if launcher.starts_for_each_load]
     if "concurrency" in stated and not sized:

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalkit import files
 from evalkit.errors import InputError
-from evalkit.store.credentials import Finder
+from evalkit.store.credentials import CredentialFinder
 from evalkit.store.race import Backend, Setting, map_values, setting_text
 
 MAX_COMBINATIONS = 1000
@@ -62,7 +62,9 @@ def _check(lists: dict[str, list[Any]], table: Table) -> None:
                 f"the setting {key} is not used: write {{{key}}} in start, env, model or "
                 "extra_body, and override that with no flag"
             )
-        if Finder().of(Backend(url="", extra_body={key: values}, start=_as_arguments(values))):
+        if CredentialFinder().of(
+            Backend(url="", extra_body={key: values}, start=_as_arguments(values))
+        ):
             raise InputError(
                 f"the setting {key} looks like a credential, and settings are shown in reports"
             )

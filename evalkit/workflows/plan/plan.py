@@ -134,7 +134,7 @@ def plan_on(given: RaceInput, panel: LoadedPanel) -> Plan:
     race = replace(given.race, prompt_tokens=[])
     variants, skipped = variants_of(panel, race.variants)
     if race.rate:
-        skipped |= {v.name: NO_PACKS for v in variants[1:] if v.items_a_request > 1}
+        skipped |= {v.name: NO_PACKS for v in variants[1:] if v.items_per_request > 1}
     plan = _plan(given, race, panel, [v for v in variants if v.name not in skipped], skipped)
     check_arrivals(race, given.stated, panel.variant, plan.launchers)
     return plan

@@ -73,10 +73,10 @@ def read_race(
         data = {key: value for key, value in data.items() if key not in ARRIVAL_KEYS}
     stated = frozenset([*written, *given])
     variants = chosen_variants(data.pop("variants", {}), base, given.pop("variants", None))
-    race = files.parse_typed(_normalised(data | given), Race, where)
+    race = files.parse_strict(_normalised(data | given), Race, where)
     tables, combinations = _with_settings(tables)
     backends = {
-        name: files.parse_typed(_normalised(table), Backend, f"{where}, backend {name!r}")
+        name: files.parse_strict(_normalised(table), Backend, f"{where}, backend {name!r}")
         for name, table in tables.items()
     }
     race = replace(race, backends=backends, variants=variants)

@@ -102,7 +102,7 @@ def _variant(name: str, table: Table, panel: LoadedPanel) -> TaskVariant:
         schema = Schema(files.read_json(Path(given)), given)
     elif given is not None:
         schema = Schema.of(given, where)
-    task = files.parse_typed(msgspec.to_builtins(panel_variant.task) | table, Task, where)
+    task = files.parse_strict(msgspec.to_builtins(panel_variant.task) | table, Task, where)
     # Every field is scored anyway, and the panel's label must stay the first wherever it is given.
     if panel_variant.task.label in (field.path for field in fields_of(schema, task.label)):
         task = msgspec.structs.replace(task, label=panel_variant.task.label)

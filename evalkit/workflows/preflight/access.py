@@ -1,6 +1,6 @@
 """A list of models is a hint. A chat request decides whether the key and the model will do."""
 
-from evalkit.analysis.scoring.models import is_foreign
+from evalkit.analysis.scoring.models import is_other_model
 from evalkit.client.engines.probe import Unusable
 from evalkit.servers.server import Server
 from evalkit.store.facts import Response
@@ -20,9 +20,9 @@ async def listing_problems(server: Server, reply: Response) -> list[StoredFindin
     if not server.unlisted or reply.failure:
         return []
     model, probe = server.identity.model, server.probes[0]
-    if is_foreign(reply, model) and await server.endpoint.engine.models(probe) == [reply.model]:
+    if is_other_model(reply, model) and await server.endpoint.engine.models(probe) == [reply.model]:
         # It has one model, and answers to any name.
         raise Unusable(f"{probe.address} has no model {model!r}; {server.unlisted}")
-    named = f" as {reply.model}" if is_foreign(reply, model) else ""
+    named = f" as {reply.model}" if is_other_model(reply, model) else ""
     message = f"it does not list {model!r}, but answers{named}; {server.unlisted}"
     return [StoredFinding(code="unlisted_model", message=message)]

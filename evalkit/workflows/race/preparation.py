@@ -8,7 +8,7 @@ from itertools import cycle, islice
 
 from msgspec.structs import replace
 
-from evalkit.analysis.scoring.models import expected_model, failed_if_foreign
+from evalkit.analysis.scoring.models import expected_model, failed_if_other_model
 from evalkit.client.engines.probe import Unusable
 from evalkit.errors import InputError
 from evalkit.execution.failures import SHORTEST_PATIENCE_S
@@ -147,7 +147,7 @@ class Preparation:
         def record(response: Response) -> None:
             self.record(response)
             self._model = self._model or expected_model(None, [response])
-            response = failed_if_foreign(response, self._model)
+            response = failed_if_other_model(response, self._model)
             if response.role == "search":
                 result.timed.append(response)
             elif response.role in PADDING:

@@ -114,7 +114,7 @@ class RaceRunner:
         items = len(planned.rows) or scored_items(self._plan, condition)
         try:
             while True:
-                sent = items * session.facts.sendings
+                sent = items * session.facts.sends_per_item
                 with self.context.progress.during_pass(title, sent, pass_s, after_s):
                     result = await self._attempt(session, planned, after_s)
                 if not await self._is_to_be_redone(session, condition, result, after_s):

@@ -47,7 +47,7 @@ def scored_items(plan: Plan, condition: Condition) -> int:
 
 def scored_requests(plan: Plan, condition: Condition) -> int:
     variant = plan.variants[condition.variant]
-    size = variant.items_a_request if isinstance(variant, TaskVariant) else 1
+    size = variant.items_per_request if isinstance(variant, TaskVariant) else 1
     return -(-scored_items(plan, condition) // size)
 
 
@@ -73,8 +73,8 @@ class PassTimes:
             nearest = min(seen, key=lambda one: abs(one.concurrency - condition.concurrency))
             return self._took_s[nearest]
         if latency_s := checked_latency_s(self._manifest, condition):
-            sendings = self._manifest.backends[condition.backend].sendings
-            return latency_s * scored_requests(self._plan, condition) * sendings
+            sends_per_item = self._manifest.backends[condition.backend].sends_per_item
+            return latency_s * scored_requests(self._plan, condition) * sends_per_item
         return max(self._took_s.values(), default=None)
 
     def total_s(self, passes: list[PlannedPass]) -> float | None:
@@ -138,7 +138,7 @@ def estimate(
 def _sent(plan: Plan, manifest: Manifest, condition: Condition) -> Span:
     """In one pass. Each slot has a lead-in, and sends filler until the last item is back."""
     requests, slots = scored_requests(plan, condition), condition.concurrency
-    every = requests * manifest.backends[condition.backend].sendings
+    every = requests * manifest.backends[condition.backend].sends_per_item
     load = plan.load_pattern(condition.load, checked_latency_s(manifest, condition), 0)
     if isinstance(load, OpenLoop):
         least = every + load.lead_ins(requests)

@@ -28,7 +28,7 @@ def reserve_s(
 ) -> float:
     """The time that confirming is likely to need."""
     ours, theirs = (
-        Pace(t.rate, at_once(runner, t.condition), t.sendings) for t in (best, baseline)
+        Pace(t.rate, at_once(runner, t.condition), t.sends_per_item) for t in (best, baseline)
     )
     rows = min(_ROWS_A_TOLERANCE / runner.evidence.aim.tolerance, fresh_rows)
     size, twice = block_size(ours.at_once, fresh_rows), runner.evidence.baseline_is_noisy
@@ -103,7 +103,7 @@ class Confirmation:
     def _block_s(self, own: list[Trial]) -> float:
         theirs = self.runner.evidence.of(self.baseline, "confirm")
         return _MARGIN * sum(
-            self._size * t[0].sendings / rate_of(t) + self.runner.start_s(t[0].condition)
+            self._size * t[0].sends_per_item / rate_of(t) + self.runner.start_s(t[0].condition)
             for t in (own, theirs)
         )
 

@@ -176,7 +176,10 @@ class Search:
 
     def _next_rows(self, condition: Condition) -> list[str]:
         """Each setup begins with the rows that the baseline began with, and goes on from there."""
-        size, used = self.runner.items_a_request(condition.setup), self._rows_used[condition.setup]
+        size, used = (
+            self.runner.items_per_request(condition.setup),
+            self._rows_used[condition.setup],
+        )
         count = max(2 * condition.concurrency * size, _FEWEST_ROWS)
         if self._best:
             if _ROWS_FOR_LABELS / self._best.rate < _CHEAP_SHARE * self.runner.left_s:

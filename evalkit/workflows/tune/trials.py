@@ -40,7 +40,7 @@ class TrialRunner(Protocol):
     def start_s(self, condition: Condition) -> float:
         """Estimate how long it would take to start a condition's server, given what is running."""
 
-    def items_a_request(self, setup: Setup) -> int:
+    def items_per_request(self, setup: Setup) -> int:
         """Return how many rows one of a setup's requests holds."""
 
     def can_repeat_rows(self, backend: str) -> bool:
@@ -49,7 +49,7 @@ class TrialRunner(Protocol):
 
 def at_once(runner: TrialRunner, condition: Condition) -> int:
     """Return how many rows a condition has in flight."""
-    return condition.concurrency * runner.items_a_request(condition.setup)
+    return condition.concurrency * runner.items_per_request(condition.setup)
 
 
 class LiveTrialRunner:
@@ -126,9 +126,9 @@ class LiveTrialRunner:
         any_start = [seconds for facts in backends.values() for seconds in facts.startups_s]
         return max(backends[condition.backend].startups_s or any_start, default=0.0)
 
-    def items_a_request(self, setup: Setup) -> int:
+    def items_per_request(self, setup: Setup) -> int:
         variant = self._plan.variants[setup.variant]
-        return variant.items_a_request if isinstance(variant, TaskVariant) else 1
+        return variant.items_per_request if isinstance(variant, TaskVariant) else 1
 
     def can_repeat_rows(self, backend: str) -> bool:
         facts = self._race.manifest.backends[backend]

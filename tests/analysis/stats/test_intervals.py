@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from evalkit.analysis.stats.intervals import around, ratio_of, typical
+from evalkit.analysis.stats.intervals import log_t_interval, mean_rate, ratio_of
 
 
 def drifting(generator, count):
@@ -16,7 +16,7 @@ def test_intervals_of_rates_cover_the_truth_under_drift():
     for _ in range(3000):
         trend = generator.normal(0, 0.02) * np.array([-1, 0, 1])
         rates = list(5 * np.exp(generator.normal(0, 0.03, 3) + trend))
-        low, high = around(typical(rates), rates)
+        low, high = log_t_interval(mean_rate(rates), rates)
         covered += low <= 5 <= high
     assert 0.93 <= covered / 3000 <= 0.98
 

@@ -248,4 +248,4 @@ def test_rows_that_the_baseline_fails_too_do_not_count_against_a_shape(harness):
     ).to_dict()
     assert (found["verdict"], found["recommendation"]["confirmed"]) == ("confirmed", True)
     assert found["recommendation"]["labels"]["reference_failed"] > 0
-    assert "that the baseline gave no valid answer" in json.dumps(found["opening"])
+    assert "to which the baseline gave no valid answer" in json.dumps(found["opening"])

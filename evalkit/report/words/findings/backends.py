@@ -3,7 +3,12 @@
 from itertools import islice
 
 from evalkit.analysis.findings.answers import Failures, FaultyAnswers, UnreachableLabels
-from evalkit.analysis.findings.cache import CachedItems, CachedThoughOff, CacheUnknown, QuickerAgain
+from evalkit.analysis.findings.cache import (
+    CachedItems,
+    CachedThoughOff,
+    CacheUnknown,
+    FasterOnRepeat,
+)
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.health import Backlog, ClientBound
 from evalkit.analysis.findings.provenance import OtherModel, Replayed
@@ -133,7 +138,7 @@ def message(finding: Finding) -> str | None:
             return f"{percent(share)} of prompt tokens came from cache, which is meant to be off."
         case CachedItems(reused=reused, answers=answers):
             return f"The item's own text came from cache in {reused:,} of {answers:,} answers."
-        case QuickerAgain():
+        case FasterOnRepeat():
             return (
                 f"Time to first token fell from {figure(finding.first_s)} s to "
                 f"{figure(finding.again_s)} s when the same prompts were sent again."

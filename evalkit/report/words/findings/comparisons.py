@@ -6,7 +6,7 @@ from evalkit.analysis.decide.ranking import Crossover, TooClose
 from evalkit.analysis.decide.scaling import CacheFull, Queueing
 from evalkit.analysis.findings.comparability import RunsDiffer, ShorterAnswers, WeightsDiffer
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.gate.differences import AskedOtherwise
+from evalkit.analysis.gate.differences import TaskDiffers
 from evalkit.analysis.gate.findings import BackendMissing, FieldsMissing, LabelsLost
 from evalkit.report.words.gate import difference
 from evalkit.report.words.names import describe_weights, loads
@@ -83,7 +83,7 @@ def message(finding: Finding) -> str | None:
         case RunsDiffer():
             values = "; ".join(f"{run}: {value}" for run, value in finding.values)
             return f"The {_ASPECTS[finding.aspect]} differs ({values})."
-        case AskedOtherwise():
+        case TaskDiffers():
             details = "; ".join(map(difference, finding.differences))
             return f"The runs were not asked the same ({details})."
         case ShorterAnswers(tokens=tokens, longest_tokens=most):

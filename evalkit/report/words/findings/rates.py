@@ -7,8 +7,8 @@ from evalkit.analysis.findings.rates import (
     CountDisagrees,
     Drift,
     MachineBusy,
-    OneWave,
     SlotsLeftOut,
+    TooFewRequests,
 )
 from evalkit.report.words.names import load_of, loads
 from evalkit.text import counted, duration, figure, percent
@@ -92,7 +92,7 @@ def message(finding: Finding) -> str | None:
             )
         case SlotsLeftOut():
             return f"At {loads(finding)}, a replica had no scored item, so it is not in the rate."
-        case OneWave():
+        case TooFewRequests():
             return (
                 f"At {loads(finding)}, the panel is smaller than the concurrency and its items "
                 "take uneven times, so a pass may end before the server has settled."

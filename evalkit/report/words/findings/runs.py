@@ -1,6 +1,6 @@
 """Findings about what was and was not measured."""
 
-from evalkit.analysis.decide.model import Judged
+from evalkit.analysis.decide.model import AssessedCondition
 from evalkit.analysis.decide.recommendation import NoDecodeRate, NoneWithinLimits
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.run import NeverChecked, PassesMissing, Reported, Simulated, Skipped
@@ -72,7 +72,7 @@ def message(finding: Finding) -> str | None:
     return None
 
 
-def _ruled_out(ruled_out: list[Judged]) -> str:
+def _ruled_out(ruled_out: list[AssessedCondition]) -> str:
     sentences = ["No condition meets the limits." if ruled_out else "Nothing was measured."]
     sentences += [
         f"{judged.figures.condition}: {violations(judged)}." for judged in ruled_out[:_NAMED]
