@@ -9,6 +9,7 @@ import msgspec
 from evalkit.data.panel import read_panel
 from evalkit.errors import InputError
 from evalkit.store.credentials import CredentialFinder
+from evalkit.store.facts import PassStart, Response
 from evalkit.store.manifest import PANEL_FOLDER, Manifest
 from evalkit.store.race import Race
 from evalkit.store.secrets import Secrets, slow_digest
@@ -103,3 +104,11 @@ def fingerprint(race: Race) -> str:
     finder = CredentialFinder(lambda name, _: bool(_SECRET_NAME.search(name)))
     masked = msgspec.to_builtins(Secrets(race, finder=finder).race_without_secrets())
     return slow_digest([list(race.backends), {key: masked[key] for key in _FINGERPRINTED}])
+
+
+def met_a_refused_account(version: int, start: PassStart, responses: list[Response]) -> bool:
+    """Return whether a tune's pass of version 2 ended in a refused key, and so is to be redone."""
+    if version > 2 or not start.stage:
+        return False
+    last = [response.status for response in responses if response.role == "scored"][-3:]
+    return bool(last) and all(status in (401, 402, 403) for status in last)

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -23,6 +22,8 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 @dataclass(frozen=True)
 class Pass:
+    """A finished pass, as it is read from its file."""
+
     start: PassStart
     scored: list[Response]
     unscored: list[Response]
@@ -37,12 +38,14 @@ class Pass:
         return [response for response in self.unscored if response.role == "copy"]
 
     def in_order(self) -> list[Response]:
-        """Every request as it was sent, the warm-ups first."""
+        """Return every request in the order it was sent, the warm-ups first."""
         every = [*self.unscored, *self.scored]
-        return sorted(every, key=lambda one: (one.role != "warm-up", one.sent_s))
+        return sorted(every, key=lambda response: (response.role != "warm-up", response.sent_s))
 
 
 class LineWriter:
+    """Appends JSON lines to a file, and flushes them ten times a second."""
+
     def __init__(self, path: Path, mode: str) -> None:
         path.parent.mkdir(exist_ok=True)
         self.path = path
@@ -51,33 +54,41 @@ class LineWriter:
         self._encode = msgspec.json.Encoder().encode
 
     def add(self, line: object) -> None:
+        """Append one line."""
         self._file.write(self._encode(line) + b"\n")
         if (now := clock.now()) - self._flushed_at >= _FLUSH_EVERY_S:
             self._flushed_at = now
             self._file.flush()
 
     def sync(self) -> None:
+        """Force all lines onto the disk."""
         self._file.flush()
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
+        """Close the file."""
         self._file.close()
 
 
 class PassWriter:
+    """Writes the lines of one pass."""
+
     def __init__(self, lines: LineWriter, start: PassStart) -> None:
         self._lines = lines
         self._responses = 0
         lines.add(files.stamp("pass") | msgspec.to_builtins(start))
 
     def add_response(self, response: Response) -> None:
+        """Append one request's facts."""
         self._responses += 1
         self._lines.add(response)
 
     def add_sample(self, sample: Sample | Gauges) -> None:
+        """Append a reading of the machine or of the server."""
         self._lines.add(sample)
 
     def finish(self, end: PassEnd) -> None:
+        """Write the pass's checksum and its end line."""
         end, path = msgspec.structs.replace(end, responses=self._responses), self._lines.path
         # The end line comes last of all, so that a finished pass is always whole and sealed.
         self._lines.sync()
@@ -87,13 +98,15 @@ class PassWriter:
 
 
 def pass_files(run: Path) -> list[Path]:
+    """Return a run's pass files, finished or not, in the order they were begun."""
     return sorted((run / PASSES_FOLDER).glob("[0-9]*.jsonl"))
 
 
 def finished_passes(run: Path) -> Iterator[tuple[Path, Pass]]:
+    """Read each pass that has its end line. Raises InputError for a damaged one."""
     for path in pass_files(run):
         content = path.read_bytes().rstrip()
-        if _end_of(content) is None:
+        if not _is_finished(content):
             continue
         try:
             yield path, read_pass(content, path)
@@ -102,26 +115,27 @@ def finished_passes(run: Path) -> Iterator[tuple[Path, Pass]]:
 
 
 def set_aside_unfinished(run: Path, among: list[Path]) -> None:
-    """Passes that were cut short or met no server make way for their second attempt."""
+    """Move the passes that were cut short or met no server, to make way for a second attempt."""
     for path in among:
-        end = _end_of(path.read_bytes().rstrip())
-        if end is None or end.get("server_away"):
+        content = path.read_bytes().rstrip()
+        if not _is_finished(content) or read_pass(content, path).end.server_away:
             (run / SET_ASIDE_FOLDER).mkdir(exist_ok=True)
             path.replace(run / SET_ASIDE_FOLDER / path.name)
 
 
-def _end_of(content: bytes) -> dict[str, Any] | None:
+def _is_finished(content: bytes) -> bool:
     try:
         last = msgspec.json.decode(content.rpartition(b"\n")[2])
     except _UNREADABLE:
-        return None  # torn by a crash or a full disk
-    return last if isinstance(last, dict) and last.get("type") == "end" else None
+        return False  # torn by a crash or a full disk
+    return isinstance(last, dict) and last.get("type") == "end"
 
 
 def read_pass(content: bytes, path: Path) -> Pass:
+    """Decode and check the content of a finished pass file, of any version."""
     header = msgspec.json.decode(content.partition(b"\n")[0])
     sent = failed = 0
-    if files.version_of(header, "pass", path) == 1:
+    if (version := files.version_of(header, "pass", path)) == 1:
         upgraded, sent, failed = migrations.pass_lines(msgspec.json.Decoder().decode_lines(content))
         start, *lines, end = msgspec.convert(upgraded, list[Line])
         for line in lines:
@@ -134,7 +148,10 @@ def read_pass(content: bytes, path: Path) -> Pass:
     responses = [line for line in lines if isinstance(line, Response)]
     if len(responses) != end.responses:
         raise ValueError(f"it has {len(responses)} of {end.responses} responses")
-    if any(one.role == "scored" and not one.slot_s and one.latency_s for one in responses):
+    if any(
+        response.role == "scored" and not response.slot_s and response.latency_s
+        for response in responses
+    ):
         raise ValueError("a response has no slot_s")
     asked = {
         role: sorted(response.items for response in responses if response.role == role)
@@ -142,12 +159,13 @@ def read_pass(content: bytes, path: Path) -> Pass:
     }
     if asked["copy"] and asked["copy"] != asked["scored"]:
         raise ValueError("its timed copies are not those of its scored requests")
-    if not end.clients or min(one.slots - one.stalled_slots for one in end.clients) < 1:
+    if not end.clients or min(client.slots - client.stalled_slots for client in end.clients) < 1:
         raise ValueError("it has no working slot")
+    end.server_away |= migrations.met_a_refused_account(version, start, responses)
     return Pass(
         start=start,
-        scored=[one for one in responses if one.role == "scored"],
-        unscored=[one for one in responses if one.role != "scored"],
+        scored=[response for response in responses if response.role == "scored"],
+        unscored=[response for response in responses if response.role != "scored"],
         unrecorded=(sent, failed),
         samples=[line for line in lines if isinstance(line, Sample)],
         gauges=[line for line in lines if isinstance(line, Gauges)],

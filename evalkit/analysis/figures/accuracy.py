@@ -27,10 +27,10 @@ def field_figures(column: Column) -> FieldFigures:
 def add_baseline_comparison(figures: FieldFigures, column: Column, baseline: Column) -> None:
     """Add to `figures` the agreement with the baseline, and the change in accuracy from it."""
     figures.agreement = baseline.agreement_with(column)
-    if column.referenced and baseline.referenced and column is not baseline:
-        gains, losses = column.gains_and_losses(baseline)
-        figures.accuracy_change = (gains - losses) / column.referenced
-        figures.accuracy_change_ci = tango(gains, losses, column.referenced)
+    gains, losses, items = column.gains_and_losses(baseline)
+    if items and baseline.referenced and column is not baseline:
+        figures.accuracy_change = (gains - losses) / items
+        figures.accuracy_change_ci = tango(gains, losses, items)
 
 
 def by_stratum(run: StoredRun, column: Column) -> dict[str, Accuracy]:

@@ -70,8 +70,8 @@ class Column:
         )
         return Counter((truth, label) for truth, label in pairs if truth is not None)
 
-    def gains_and_losses(self, other: "Column") -> tuple[int, int]:
-        """Count the items that only this column gets right, and those that only `other` does."""
+    def gains_and_losses(self, other: "Column") -> tuple[int, int, int]:
+        """Count the items that only this column gets right, only `other` does, and both saw."""
         verdicts = Counter(
             (label == truth, other_label == other_truth)
             for n, (label, truth, other_label, other_truth) in enumerate(
@@ -85,7 +85,7 @@ class Column:
             )
             if truth is not None and n not in other.never_asked
         )
-        return verdicts[True, False], verdicts[False, True]
+        return verdicts[True, False], verdicts[False, True], verdicts.total()
 
     def agreement_with(self, other: "Column") -> Agreement | None:
         """Return the agreement with `other`, on the items that reached a model on both sides."""

@@ -33,3 +33,14 @@ def test_accuracy_counts_every_attempt_and_is_given_by_stratum(fake_runs):
         [4 / 6, 5 / 6]
     )
     assert condition["confusion"]["positive"] == {"(no valid answer)": 1, "positive": 3}
+
+
+def test_a_change_in_accuracy_is_of_the_items_that_both_sides_saw(fake_runs):
+    def limited(asked):
+        return failure(status=429) if asked.number < 6 else asked.reference
+
+    def wrong_on_three(asked):
+        return "neutral" if asked.number in (6, 7, 9) else asked.reference
+
+    rival = fake_runs.report(limited, wrong_on_three)["conditions"][1]
+    assert rival["fields"]["label"]["accuracy_change"] == -3 / 6
