@@ -104,7 +104,10 @@ def decode(
 
 
 def refuse_unused(settings: Mapping[str, object], keys: list[str], what: str) -> None:
-    """A race file may serve several verbs. A setting that is given directly is meant for this."""
+    """Raise InputError if any of `keys` was given directly.
+
+    A race file may hold them, since it can serve several verbs.
+    """
     for key in keys:
         if settings.get(key):
             raise InputError(f"{what} takes no {key}")
@@ -119,18 +122,20 @@ class NothingMeasured(EvalkitError):
 
 
 def measure(plan: Plan, options: RunOptions) -> "Run":
+    """Run a plan, and return the stored run. Raises NothingMeasured if no request connected."""
     run_race(plan, options)
     folder = options.output
     from evalkit.api.runs import Run, stored_run
 
     stored = stored_run(folder)
-    responses = (response for one in stored.passes for response in one.scored)
+    responses = (response for finished in stored.passes for response in finished.scored)
     if all(response.failure == "connection" for response in responses):
         raise NothingMeasured(f"{nothing_measured(stored.manifest)}; see {folder}", Run(stored))
     return Run(stored)
 
 
 def run_folder(output: StrPath | None, resume: bool) -> Path:
+    """Return the run's folder: `output`, or else a new one named after the current time."""
     if output is not None:
         return Path(output).expanduser()
     if resume:

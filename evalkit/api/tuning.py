@@ -84,7 +84,7 @@ def tune(
 
 
 def _publishable(path: StrPath) -> str:
-    """Runs get published, so no folder above the working one is named."""
+    """Return the path relative to the working folder, or only its name, as runs get published."""
     whole = Path(path).expanduser().absolute()
     is_below = whole.is_relative_to(Path.cwd()) and ".." not in whole.parts
     return str(whole.relative_to(Path.cwd())) if is_below else whole.name

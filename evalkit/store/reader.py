@@ -22,6 +22,8 @@ from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, Variant
 
 @dataclass(frozen=True)
 class StoredRun:
+    """The contents of a run folder."""
+
     folder: Path
     manifest: Manifest
     panel: LoadedPanel | None  # a decode run has none
@@ -30,10 +32,12 @@ class StoredRun:
 
     @property
     def name(self) -> str:
+        """The name of the run's folder."""
         return self.folder.resolve().name
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and validate a run's manifest, migrating it from an earlier format if needed."""
     path = folder / MANIFEST_FILE
     if not path.is_file():
         cause = f"has no {MANIFEST_FILE}" if folder.exists() else "does not exist"
@@ -62,13 +66,16 @@ def _without_query_values(manifest: Manifest) -> Manifest:
 
 
 def read_run(folder: Path) -> StoredRun:
+    """Read a run folder. Raises InputError if it is damaged or was edited."""
     manifest = read_manifest(folder)
     variants: Mapping[str, Variant]
     if manifest.items_digest is None:
         race, panel = manifest.race, None
-        variants = {one.name: one for one in decode_variants(race.prompt_tokens, race.seed)}
+        variants = {
+            variant.name: variant for variant in decode_variants(race.prompt_tokens, race.seed)
+        }
     else:
-        panel, variants = _what_was_asked(folder, manifest)
+        panel, variants = _read_panel_and_variants(folder, manifest)
     for condition in manifest.conditions:
         known = manifest.backends.get(condition.backend, BackendFacts()).setups
         if condition.variant not in variants or condition.variant not in known:
@@ -76,18 +83,20 @@ def read_run(folder: Path) -> StoredRun:
     return StoredRun(folder, manifest, panel, variants, _passes(folder, manifest, panel))
 
 
-def _what_was_asked(folder: Path, manifest: Manifest) -> tuple[LoadedPanel, dict[str, TaskVariant]]:
+def _read_panel_and_variants(
+    folder: Path, manifest: Manifest
+) -> tuple[LoadedPanel, dict[str, TaskVariant]]:
     items, origin = read_items(folder / PANEL_FOLDER)
     if origin.digest != manifest.items_digest:
         raise InputError(f"the items in {folder} are not the ones that it measured")
     variants = read_variants(folder, manifest.variants) or {
         DEFAULT_VARIANT: migrations.variant(folder, manifest)
     }
-    own = variants.get(DEFAULT_VARIANT)
+    default = variants.get(DEFAULT_VARIANT)
     task, schema = read_task_and_schema(folder / PANEL_FOLDER, foreign=True)
-    if own is None or not own.has_task_and_schema(task, schema):
+    if default is None or not default.has_task_and_schema(task, schema):
         raise InputError(f"the task or schema in {folder} was edited after it was measured")
-    return LoadedPanel(folder / PANEL_FOLDER, items, origin, own), variants
+    return LoadedPanel(folder / PANEL_FOLDER, items, origin, default), variants
 
 
 def _passes(folder: Path, manifest: Manifest, panel: LoadedPanel | None) -> list[Pass]:
@@ -104,7 +113,7 @@ def _passes(folder: Path, manifest: Manifest, panel: LoadedPanel | None) -> list
             or (key in seen and not finished.end.server_away)
         ):
             raise InputError(f"{path} does not belong to this run, or is a copy of another pass")
-        held = [item for one in finished.scored for item in one.items]
+        held = [item for response in finished.scored for item in response.items]
         wanted = ids.intersection(held) if manifest.tune else ids
         if ids and (not held or len(held) != len(wanted) or wanted != set(held)):
             raise InputError(f"{path} is damaged: it does not hold each item once")

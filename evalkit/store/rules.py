@@ -11,10 +11,10 @@ HELD_SHARE = 0.1
 
 
 def replica_of(slot: int, replicas: int) -> int:
-    """Slots are numbered through all workers, in the workers' order."""
+    """Return the replica that a slot sends to. Slots are numbered across all workers, in order."""
     return slot % replicas
 
 
 def is_failing(lost: int, sent: int) -> bool:
-    """One lost request is an accident, however few were sent."""
+    """Return whether too many requests were lost: all, or over both one and FAILING_SHARE."""
     return lost == sent > 0 or lost > max(1, FAILING_SHARE * sent)

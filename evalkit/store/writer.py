@@ -43,25 +43,29 @@ _BEFORE_THE_MANIFEST = {_LOCK_FILE, PANEL_FOLDER, VARIANTS_FOLDER, f".{MANIFEST_
 
 
 class RunWriter:
+    """The writer of a run folder's manifest, passes and preparation requests."""
+
     def __init__(self, run: StoredRun) -> None:
-        """`run` is what the folder holds so far."""
+        """Continue from `run`, which is what the folder holds so far."""
         self.folder = run.folder
         self.variants = run.variants
-        self.finished = [one.start for one in run.passes if not one.end.server_away]
+        self.finished = [stored.start for stored in run.passes if not stored.end.server_away]
         self._backends = list(run.manifest.backends)
         earlier = [*pass_files(run.folder), *(run.folder / SET_ASIDE_FOLDER).glob("[0-9]*")]
         numbers = (int(re.split(r"\D", path.name)[0]) for path in earlier)
         self._last_number = max(numbers, default=0)
 
     def save(self, manifest: Manifest) -> None:
+        """Write the manifest."""
         files.write_stamped(self.folder / MANIFEST_FILE, "run", manifest)
 
     def log_path(self, backend: str) -> Path:
+        """Return the path of a backend's server log."""
         return self.folder / LOGS_FOLDER / f"{self._stem(backend)}.log"
 
     @contextmanager
     def preparation(self, backend: str) -> Iterator[LineWriter]:
-        """For a backend's requests outside its passes. Each attempt has its own file."""
+        """Open a new file for a backend's requests outside its passes."""
         folder, stem = self.folder / PREPARATION_FOLDER, self._stem(backend)
         attempt = len(list(folder.glob(f"{stem}-*.jsonl"))) + 1
         with closing(LineWriter(folder / f"{stem}-{attempt}.jsonl", "ab")) as lines:
@@ -70,6 +74,7 @@ class RunWriter:
 
     @contextmanager
     def new_pass(self, start: PassStart) -> Iterator[PassWriter]:
+        """Open the file of the next pass."""
         self._last_number += 1
         backend, load = _slug(start.condition.backend), start.condition.load
         name = f"{self._last_number:06}-{backend}-{_slug(load.short)}-r{start.round}.jsonl"
@@ -77,10 +82,12 @@ class RunWriter:
             yield PassWriter(lines, start)
 
     def last_pass(self) -> Pass:
+        """Read back the latest pass."""
         path = pass_files(self.folder)[-1]
         return read_pass(path.read_bytes().rstrip(), path)
 
     def set_aside_last_pass(self) -> None:
+        """Set the latest pass aside if it was cut short or met no server."""
         set_aside_unfinished(self.folder, pass_files(self.folder)[-1:])
 
     def discard(self) -> None:
@@ -103,9 +110,9 @@ def open_run(
     race: Race,
     resume: bool,
 ) -> Iterator[tuple[RunWriter, Manifest]]:
-    """Gives the manifest to go on from. A resumed run keeps its own, and its own prompts.
+    """Lock a run folder, create or resume its run, and yield its writer and manifest.
 
-    `race` has its secrets, and is never stored.
+    A resumed run keeps its own manifest and prompts. `race` has its secrets, and is never stored.
     """
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
     half_made = _LOCK_FILE in names and names <= _BEFORE_THE_MANIFEST
@@ -128,7 +135,9 @@ def open_run(
                 f"{folder} already holds a run: name a new folder with -o, or add --resume"
             )
         if not manifest.variants:
-            tasks = [one for one in run.variants.values() if isinstance(one, TaskVariant)]
+            tasks = [
+                variant for variant in run.variants.values() if isinstance(variant, TaskVariant)
+            ]
             manifest = replace(manifest, variants=write_variants(folder, tasks))
         writer = RunWriter(run)
         del run  # its passes would stay in memory while new ones are timed

@@ -1,4 +1,4 @@
-"""Findings about what happened to answers on their way."""
+"""Findings about the delivery of answers: buffering, reloads, rate limits and stalls."""
 
 from collections.abc import Iterator
 
@@ -10,16 +10,22 @@ _SURELY_A_LOAD_S, _MAYBE_A_LOAD_S, _TIMES_THE_LEAST = 1.0, 0.25, 5
 
 
 class Buffered(Finding, frozen=True, kw_only=True):
+    """Streamed answers arrived all at once."""
+
     code: str = "buffered_stream"
 
 
 class Reloaded(Finding, frozen=True, kw_only=True):
+    """The server loaded its model during a pass."""
+
     code: str = "model_reloaded"
     requests: int
     longest_s: float
 
 
 class RateLimited(Finding, frozen=True, kw_only=True):
+    """The server refused requests because of its rate limit."""
+
     code: str = "rate_limited"
     refusals: int
     given_up: int  # scored requests that never got in
@@ -51,10 +57,11 @@ def stalls(backend: ScoredBackend) -> Iterator[Stalled]:
 
 
 def throttling(backend: ScoredBackend) -> Iterator[RateLimited]:
+    """Yield a finding if a backend refused any request because of its rate limit."""
     refused = [
-        (one.condition, response)
-        for one in backend.passes
-        for response in (*one.facts.scored, *one.facts.unscored)
+        (scored.condition, response)
+        for scored in backend.passes
+        for response in (*scored.facts.scored, *scored.facts.unscored)
         if response.is_rate_limited
     ]
     if refused:
@@ -67,14 +74,17 @@ def throttling(backend: ScoredBackend) -> Iterator[RateLimited]:
 
 
 def delivery_findings(backend: ScoredBackend) -> Iterator[Finding]:
+    """Yield a backend's findings about rate limits, stalls, buffering and model reloads."""
     yield from throttling(backend)
     yield from stalls(backend)
-    if held := [key for key, own in backend.conditions.items() if any(p.buffered for p in own)]:
+    if held := [
+        key for key, passes in backend.conditions.items() if any(p.buffered for p in passes)
+    ]:
         yield Buffered(backend=backend.name, conditions=held)
     loads = [
-        (one.condition, response.server_load_s)
-        for one in backend.passes
-        for response in one.responses
+        (scored.condition, response.server_load_s)
+        for scored in backend.passes
+        for response in scored.responses
         if response.server_load_s
     ]
     least_s = min((seconds for _, seconds in loads), default=0)

@@ -26,7 +26,7 @@ _MOST_TOKENS_A_CHUNK = 32  # even under speculation
 
 
 def _came_at_once(response: Response) -> bool | None:
-    """None where it is too short to tell."""
+    """Return whether a streamed answer arrived all at once, or None if it is too short to tell."""
     if response.first_token_s is None or response.last_token_s is None:
         return None
     tokens = response.output_tokens or max(response.chunks, len(response.text) // 4)
@@ -39,17 +39,21 @@ def _came_at_once(response: Response) -> bool | None:
 
 
 def is_buffered(responses: Sequence[Response]) -> bool:
-    verdicts = [_came_at_once(one) for one in responses if not one.failure]
+    """Return whether most streamed answers arrived all at once, as through a buffering proxy."""
+    verdicts = [_came_at_once(response) for response in responses if not response.failure]
     return verdicts.count(True) > verdicts.count(False)
 
 
 def without_token_times(response: Response) -> Response:
+    """Return a copy of the response without its token timings."""
     return replace(
         response, first_token_s=None, first_answer_s=None, last_token_s=None, median_gap_s=None
     )
 
 
 class ItemResult(msgspec.Struct, frozen=True, gc=False):
+    """One item's parsed answer, and the responses that gave its label and its timing."""
+
     id: str
     response: Response  # which other items may share
     timed: Response  # the same, unless a marked copy was timed in its place
@@ -57,12 +61,15 @@ class ItemResult(msgspec.Struct, frozen=True, gc=False):
 
 
 def wall_s(responses: Sequence[Response]) -> float:
+    """Return the seconds from the first request sent to the last response received."""
     ends = (response.sent_s + response.latency_s for response in responses)
     return max(ends) - min(response.sent_s for response in responses) or INSTANT_S
 
 
 @dataclass(frozen=True)
 class ScoredPass:
+    """A stored pass with its answers parsed and its rate computed, each on first use."""
+
     condition: Condition  # under the name that its backend has in this analysis
     variant: Variant
     facts: Pass
@@ -72,16 +79,18 @@ class ScoredPass:
 
     @property
     def round(self) -> int:
+        """The number of the round that the pass belongs to."""
         return self.facts.start.round
 
     @cached_property
     def responses(self) -> list[Response]:
         """The requests that were timed: the scored ones, or marked copies of them."""
-        own = [
-            failed_if_other_model(one, self.model) for one in self.facts.copies or self.facts.scored
+        timed = [
+            failed_if_other_model(response, self.model)
+            for response in self.facts.copies or self.facts.scored
         ]
-        own = [from_due(one) for one in own] if self.condition.load.rate else own
-        return [without_token_times(one) for one in own] if self.buffered else own
+        timed = [from_due(response) for response in timed] if self.condition.load.rate else timed
+        return [without_token_times(response) for response in timed] if self.buffered else timed
 
     @cached_property
     def scored(self) -> list[Response]:
@@ -101,19 +110,21 @@ class ScoredPass:
 
     @cached_property
     def buffered(self) -> bool:
+        """Whether the streamed answers arrived all at once."""
         return is_buffered(self.facts.copies or self.facts.scored)
 
     @cached_property
     def padding(self) -> list[Response]:
+        """The unscored requests that kept the load up before and after the timed ones."""
         return [
-            failed_if_other_model(one, self.model)
-            for one in self.facts.unscored
-            if one.role in PADDING
+            failed_if_other_model(response, self.model)
+            for response in self.facts.unscored
+            if response.role in PADDING
         ]
 
     @cached_property
     def results(self) -> list[ItemResult]:
-        """In the order of the items' ids."""
+        """The result of each item, in the order of the items' ids."""
         results = (
             ItemResult(item, response, timed, parsed)
             for response, timed in zip(self.scored, self.responses, strict=True)
@@ -123,19 +134,22 @@ class ScoredPass:
 
     @cached_property
     def labels(self) -> list[str | None]:
+        """The label of each item, in the order of `results`."""
         return [result.parsed.label for result in self.results]
 
     def rationale(self, index: int) -> str | None:
-        """Of an item with a valid answer."""
+        """Return the rationale of the item at `index`, which must have a valid answer."""
         assert isinstance(self.variant, TaskVariant)
         return self.variant.rationale(self.results[index].response)
 
     @cached_property
     def outcomes(self) -> Counter[str]:
+        """The number of items with each outcome."""
         return Counter(result.parsed.outcome for result in self.results)
 
     @property
     def valid(self) -> int:
+        """The number of items with a valid answer."""
         return self.outcomes["valid"]
 
     @cached_property
@@ -145,19 +159,21 @@ class ScoredPass:
 
     @cached_property
     def failing(self) -> bool:
-        """Fast failures use up the panel before any steady state exists."""
+        """Whether so many requests failed that the pass has no steady state."""
         sent, lost = len(self.responses), len(self.responses) - len(self.answered)
         more_sent, more_lost = self.facts.unrecorded
-        ended = [one.failure for one in self.padding if one.failure != "abandoned"]
+        ended = [response.failure for response in self.padding if response.failure != "abandoned"]
         more_sent, more_lost = more_sent + len(ended), more_lost + sum(map(bool, ended))
         return is_failing(lost, sent) or is_failing(lost + more_lost, sent + more_sent)
 
     @property
     def steady(self) -> bool:
+        """Whether the pass was padded and not failing, so that it has a steady state."""
         return self.padded and not self.failing
 
     @cached_property
     def steady_rate(self) -> SteadyRate | None:
+        """The request rate in the steady state, or None if there was none."""
         if not self.steady:
             return None
         # A stalled request that was given up says nothing of how long the others take.

@@ -18,6 +18,7 @@ _FITTING_STEPS = 20
 
 
 def slot_groups_of(responses: Iterable[Response]) -> SlotGroups:
+    """Group responses by worker and replica."""
     groups = defaultdict(list)
     for response in responses:
         groups[response.worker, response.replica].append(response)
@@ -25,29 +26,41 @@ def slot_groups_of(responses: Iterable[Response]) -> SlotGroups:
 
 
 def slots_of(clients: list[ClientFacts], replicas: int) -> dict[SlotGroup, float]:
-    """A slot whose lead-in never returned is not counted."""
+    """Count the slots of each group, except those whose lead-in never returned."""
     groups: dict[SlotGroup, float] = {}
     first = 0
-    for client in sorted(clients, key=lambda one: one.worker):
-        own = Counter(replica_of(first + slot, replicas) for slot in range(client.slots))
+    for client in sorted(clients, key=lambda facts: facts.worker):
+        by_replica = Counter(replica_of(first + slot, replicas) for slot in range(client.slots))
         working = 1 - client.stalled_slots / client.slots
-        groups |= {(client.worker, replica): slots * working for replica, slots in own.items()}
+        groups |= {
+            (client.worker, replica): slots * working for replica, slots in by_replica.items()
+        }
         first += client.slots
     return groups
 
 
-def mean_slot_times(own: SlotGroups, padding: SlotGroups) -> dict[SlotGroup, float]:
-    """What a lane would take on all of its worker's requests, not on the few that fell to it."""
-    several = len({replica for _, replica in own}) > 1
-    lengths = _log_lengths([*own.items(), *padding.items()]) if several else {}
-    sent = [(group, one) for group, responses in own.items() for one in responses]
-    paces = _means((group, _log_time(one) - lengths.get(one.items, 0)) for group, one in sent)
-    stretches = _means((one.worker, math.exp(_log_time(one) - paces[group])) for group, one in sent)
+def mean_slot_times(timed: SlotGroups, padding: SlotGroups) -> dict[SlotGroup, float]:
+    """Estimate each slot group's mean time for a request.
+
+    The mean is over all of its worker's requests, and not only the few that the group sent.
+    """
+    several = len({replica for _, replica in timed}) > 1
+    lengths = _log_lengths([*timed.items(), *padding.items()]) if several else {}
+    sent = [(group, response) for group, responses in timed.items() for response in responses]
+    paces = _means(
+        (group, _log_time(response) - lengths.get(response.items, 0)) for group, response in sent
+    )
+    stretches = _means(
+        (response.worker, math.exp(_log_time(response) - paces[group])) for group, response in sent
+    )
     return {group: math.exp(pace) * stretches[group[0]] for group, pace in paces.items()}
 
 
 def _log_lengths(groups: list[tuple[SlotGroup, list[Response]]]) -> dict[tuple[str, ...], float]:
-    """Fits time = the lane's pace times the request's length. Padding gives the overlap."""
+    """Fit time = the group's pace times the request's length, and return the log lengths.
+
+    Padding supplies the requests that several groups have in common.
+    """
     times = [
         (group, r.items, _log_time(r)) for group, sent in groups for r in sent if not r.failure
     ]
@@ -75,7 +88,7 @@ _TIMES_ITS_COPIES = 3
 
 
 class SteadyRate(NamedTuple):
-    """In requests a second, whatever became of them."""
+    """Two estimates of a steady rate, in requests a second, failed ones included."""
 
     by_slot_time: float
     by_count: float | None = None  # only where it disagrees
@@ -84,6 +97,7 @@ class SteadyRate(NamedTuple):
 
     @property
     def value(self) -> float:
+        """The lower of the two estimates."""
         return min(self.by_slot_time, self.by_count or math.inf)
 
 
@@ -93,10 +107,16 @@ class _Count(NamedTuple):
 
 
 def steady_rate(
-    own: Sequence[Response], padding: Sequence[Response], clients: list[ClientFacts], replicas: int
+    responses: Sequence[Response],
+    padding: Sequence[Response],
+    clients: list[ClientFacts],
+    replicas: int,
 ) -> SteadyRate:
-    """Lane by lane, since quick ones take more than their slots' share of the requests."""
-    timed_groups, padding_groups = slot_groups_of(own), slot_groups_of(padding)
+    """Estimate the steady rate from slot times, and check it against a count of completions.
+
+    It is summed over slot groups, since fast ones take more than their share of the requests.
+    """
+    timed_groups, padding_groups = slot_groups_of(responses), slot_groups_of(padding)
     slot_s = mean_slot_times(timed_groups, padding_groups)
     timed = counted = coarseness = left_out = 0.0
     for group, slots in slots_of(clients, replicas).items():
@@ -108,7 +128,7 @@ def steady_rate(
         counted += count.rate
         coarseness += count.coarseness
     is_cut_short = any(client.filler_stopped for client in clients)
-    if is_cut_short and (stragglers := _stragglers(own, padding)):
+    if is_cut_short and (stragglers := _stragglers(responses, padding)):
         return SteadyRate(counted, None, round(left_out), stragglers)
     disagrees = abs(timed - counted) > max(coarseness, _MATTERS * timed)
     return SteadyRate(timed, counted if disagrees else None, round(left_out))
@@ -131,14 +151,20 @@ def _stragglers(timed: Sequence[Response], padding: Sequence[Response]) -> tuple
     )
 
 
-def _count(own: list[Response], padding: list[Response]) -> _Count | None:
-    """All that came back while every slot was busy. Its coarseness is how unevenly it came."""
+def _count(timed: list[Response], padding: list[Response]) -> _Count | None:
+    """Fit the rate of completions while every slot was busy. Coarseness is their unevenness."""
     if not padding:
         return None
-    every = [*own, *padding]
-    full_from = max((one.sent_s for one in padding if one.role == "lead-in"), default=0)
-    full_until = max(one.sent_s for one in every)
-    ends = sorted(one.sent_s + one.latency_s for one in every if one.failure != "abandoned")
+    every = [*timed, *padding]
+    full_from = max(
+        (response.sent_s for response in padding if response.role == "lead-in"), default=0
+    )
+    full_until = max(response.sent_s for response in every)
+    ends = sorted(
+        response.sent_s + response.latency_s
+        for response in every
+        if response.failure != "abandoned"
+    )
     ends = [end for end in ends if full_from <= end <= full_until + 1e-9]
     if len(ends) < _FEWEST_COUNTED or (span_s := ends[-1] - ends[0]) < INSTANT_S:
         return None

@@ -1,1 +1,1 @@
-"""What a tune's passes show. The search uses the same rules that the verdict does."""
+"""Judge a tune's trials. The search and the final verdict use the same rules."""

@@ -1,4 +1,4 @@
-"""A tune's passes, and what they show of a setup's labels."""
+"""A tune's trials, and the comparison of each setup's labels with the baseline's."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,6 +30,8 @@ _WORST_FIRST = ("changed", "undecided", "kept")
 
 @dataclass(frozen=True)
 class Trial:
+    """One pass of a tune: a condition's rate, answers and latencies on some rows."""
+
     condition: Condition
     stage: Stage
     round: int
@@ -40,28 +42,31 @@ class Trial:
     sends_per_item: int = 1  # of each row; 2 where a marked copy was timed
 
     @classmethod
-    def of(cls, one: ScoredPass) -> "Trial":
-        assert one.facts.start.stage
+    def of(cls, scored: ScoredPass) -> "Trial":
+        """Build a trial from a scored pass."""
+        assert scored.facts.start.stage
         return cls(
-            condition=one.condition,
-            stage=one.facts.start.stage,
-            round=one.round,
-            rate=one.valid / one.seconds,
+            condition=scored.condition,
+            stage=scored.facts.start.stage,
+            round=scored.round,
+            rate=scored.valid / scored.seconds,
             answers={
-                r.id: r.parsed.labels if r.parsed.outcome == "valid" else None for r in one.results
+                record.id: record.parsed.labels if record.parsed.outcome == "valid" else None
+                for record in scored.results
             },
             packs=[
-                r.items
-                for r in sorted(one.scored, key=lambda response: response.sent_s)
-                if not r.reached_no_model
+                record.items
+                for record in sorted(scored.scored, key=lambda response: response.sent_s)
+                if not record.reached_no_model
             ],
-            latencies_s=[response.latency_s for response in one.answered],
-            sends_per_item=2 if one.facts.copies else 1,
+            latencies_s=[response.latency_s for response in scored.answered],
+            sends_per_item=2 if scored.facts.copies else 1,
         )
 
 
 def p95_s(trials: Iterable[Trial]) -> float | None:
-    times = [seconds for one in trials for seconds in one.latencies_s]
+    """Return the 95th percentile of the trials' latencies, or None if there are none."""
+    times = [seconds for trial in trials for seconds in trial.latencies_s]
     return (
         quantiles(times, n=20, method="inclusive")[-1]
         if len(times) > 1
@@ -70,7 +75,8 @@ def p95_s(trials: Iterable[Trial]) -> float | None:
 
 
 def invalid_share(trials: Sequence[Trial]) -> float:
-    return fmean(labels is None for one in trials for labels in one.answers.values())
+    """Return the share of the trials' answers that are not valid."""
+    return fmean(labels is None for trial in trials for labels in trial.answers.values())
 
 
 @dataclass
@@ -122,9 +128,9 @@ class Evidence:
         fields = [self._paired(of_field, answers) for of_field in self.fields]
         if self.aim.keep == "labels":
             return compare_labels(fields, sample)
-        each = [compare_accuracy(paired, sample) for paired in fields]
+        by_field = [compare_accuracy(paired, sample) for paired in fields]
         return min(
-            [found for found in each if found.overall] or each,
+            [found for found in by_field if found.overall] or by_field,
             key=lambda found: (_WORST_FIRST.index(found.verdict), -found.share),
         )
 
@@ -158,9 +164,9 @@ class Evidence:
         return [labels is None for _, labels in answers]
 
     def _lacks_a_field(self, trials: Sequence[Trial]) -> bool:
-        ours = next((labels for t in trials for labels in t.answers.values() if labels), None)
-        theirs = next(filter(None, self._first.values()), {})
-        return ours is not None and any(path not in ours for path in list(theirs)[1:])
+        candidate = next((labels for t in trials for labels in t.answers.values() if labels), None)
+        baseline = next(filter(None, self._first.values()), {})
+        return candidate is not None and any(path not in candidate for path in list(baseline)[1:])
 
     def _first_answers(
         self, trials: Sequence[Trial]

@@ -1,4 +1,4 @@
-"""All that a tune's run folder shows."""
+"""The result of a tune, computed from its run folder."""
 
 import msgspec
 
@@ -40,6 +40,7 @@ class Tuning(msgspec.Struct, kw_only=True):
 
 
 def tuning_of(run: StoredRun) -> Tuning:
+    """Analyse a stored tune: its outcome, findings, costs and recommendation."""
     manifest, panel, backends = run.manifest, run.panel, score([run])
     assert manifest.tune and panel
     evidence = evidence_in(manifest, panel, run.variants, run.passes)
@@ -47,18 +48,20 @@ def tuning_of(run: StoredRun) -> Tuning:
     findings: list[Finding] = [
         Skipped(variant=name, reason=why) for name, why in manifest.skipped.items()
     ]
-    if simulated := [one.name for one in backends if one.simulated]:
+    if simulated := [scored.name for scored in backends if scored.simulated]:
         findings.append(Simulated(backends=simulated))
-    chosen = {own.condition for own in (outcome.winner, outcome.baseline) if own}
-    for one in backends:
-        findings += [*reported(one.name, one.facts.problems), *provenance_findings(one)]
-        findings += [*throttling(one), *stalls(one)]
+    chosen = {setup.condition for setup in (outcome.winner, outcome.baseline) if setup}
+    for scored in backends:
+        findings += [*reported(scored.name, scored.facts.problems), *provenance_findings(scored)]
+        findings += [*throttling(scored), *stalls(scored)]
         # Each pass has other rows, so that its rate may differ for their sake.
-        about_rates = (found for found in rate_findings(one) if not isinstance(found, Drift))
+        about_rates = (found for found in rate_findings(scored) if not isinstance(found, Drift))
         findings += [found for found in about_rates if chosen.intersection(found.conditions)]
-    if any(isinstance(one, Replayed) and chosen.intersection(one.conditions) for one in findings):
+    if any(
+        isinstance(found, Replayed) and chosen.intersection(found.conditions) for found in findings
+    ):
         outcome.verdict, outcome.winner = "unconfirmed", outcome.baseline
-    by_name = {one.name: one for one in backends}
+    by_name = {scored.name: scored for scored in backends}
     for tried in outcome.tried:
         backend = by_name[tried.condition.backend]
         stage = "confirm" if tried.confirming else "search"
@@ -73,9 +76,9 @@ def tuning_of(run: StoredRun) -> Tuning:
         settings=manifest.settings,
         queue_name=panel.origin.source if manifest.tune.queue_rows else None,
         unusable=[
-            one.name
-            for one in backends
-            if one.facts.problems and not one.passes and not one.facts.ready
+            scored.name
+            for scored in backends
+            if scored.facts.problems and not scored.passes and not scored.facts.ready
         ],
     )
     if (winner := outcome.winner) and outcome.baseline:

@@ -1,4 +1,4 @@
-"""Where a finalist stands, on the rows that the search never saw."""
+"""The status of a finalist on fresh rows, and the time that confirming it takes."""
 
 import math
 from collections.abc import Sequence
@@ -13,48 +13,56 @@ _SMALLEST_BLOCK = 32
 
 
 class Pace(NamedTuple):
+    """A setup's speed and load, from which the duration of a pass is estimated."""
+
     rate: float  # of rows
     at_once: int  # rows in flight: the concurrency times the items of a request
     sends_per_item: int = 1  # of each row
 
     def pass_s(self, rows: int) -> float:
-        """With a lead-in and a filler for each slot, which can outweigh the rows themselves."""
+        """Estimate the seconds of a pass, with a lead-in and a filler request for each slot."""
         return (rows * self.sends_per_item + 2 * self.at_once) / self.rate
 
 
 def block_size(at_once: int, fresh_rows: int) -> int:
-    """Enough to keep a finalist's slots busy, and few enough for several timings."""
+    """Return the rows of a block: enough to fill the slots, and few enough for several timings."""
     busy = min(2 * at_once, 8 * _SMALLEST_BLOCK)
     return max(min(max(_SMALLEST_BLOCK, busy), fresh_rows // TIMINGS), 1)
 
 
 def confirming_s(rows: float, size: int, finalist: Pace, baseline: Pace, *, twice: bool) -> float:
-    """Only whole blocks count. A baseline that disagrees with itself answers each `twice`."""
-    return math.ceil(rows / size) * (finalist.pass_s(size) + (1 + twice) * baseline.pass_s(size))
+    """Estimate the seconds to confirm a finalist on `rows`, rounded up to whole blocks.
+
+    With `twice`, the baseline answers each block twice, because it disagrees with itself.
+    """
+    baseline_s = (2 if twice else 1) * baseline.pass_s(size)
+    return math.ceil(rows / size) * (finalist.pass_s(size) + baseline_s)
 
 
 Status = ViolationKind | Literal["confirmed", "slower", "undecided"]
 
-WORTH_IT = 1.05
+MIN_SPEEDUP = 1.05
 TIMINGS = 3
 
 
 def alpha_of(position: int, finalists: int) -> float:
-    """Shares that sum to ALPHA. The faster a finalist seemed, the larger its share."""
+    """Return a finalist's share of ALPHA. The shares sum to ALPHA, and the fastest gets most."""
     return ALPHA / ((position + 1) * (position + 2)) * (finalists + 1) / finalists
 
 
 def rate_of(trials: Sequence[Trial]) -> float:
-    return mean_rate([one.rate for one in trials])
+    """Return the mean rate of the trials, in valid rows a second."""
+    return mean_rate([trial.rate for trial in trials])
 
 
 def status_of(evidence: Evidence, baseline: Condition, finalist: Condition, alpha: float) -> Status:
-    own, theirs = evidence.of(finalist, "confirm"), evidence.of(baseline, "confirm")
-    if not own or not theirs:
+    """Judge a finalist against the baseline, on their trials of the confirmation stage."""
+    trials, baseline_trials = evidence.of(finalist, "confirm"), evidence.of(baseline, "confirm")
+    if not trials or not baseline_trials:
         return "undecided"
-    if fault := evidence.fault(own, alpha):
+    if fault := evidence.fault(trials, alpha):
         return fault
-    if rate_of(own) < WORTH_IT * rate_of(theirs):
-        return "slower" if len(own) >= TIMINGS else "undecided"
-    is_kept = evidence.compare(own, alpha).verdict == "kept"
-    return "confirmed" if is_kept and evidence.is_valid_enough(own) else "undecided"
+    if rate_of(trials) < MIN_SPEEDUP * rate_of(baseline_trials):
+        return "slower" if len(trials) >= TIMINGS else "undecided"
+    is_kept = evidence.compare(trials, alpha).verdict == "kept"
+    return "confirmed" if is_kept and evidence.is_valid_enough(trials) else "undecided"

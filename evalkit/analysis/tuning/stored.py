@@ -14,6 +14,7 @@ from evalkit.task.variant import DEFAULT_VARIANT, Variant
 
 
 def trial_of(facts: Pass, manifest: Manifest, variants: Mapping[str, Variant]) -> Trial:
+    """Score a stored pass, and return it as a trial."""
     condition = facts.start.condition
     backend = manifest.backends[condition.backend]
     variant = variants[condition.variant].constrained(backend.setups[condition.variant].form)
@@ -25,10 +26,11 @@ def trial_of(facts: Pass, manifest: Manifest, variants: Mapping[str, Variant]) -
 def evidence_in(
     manifest: Manifest, panel: LoadedPanel, variants: Mapping[str, Variant], passes: Iterable[Pass]
 ) -> Evidence:
+    """Rebuild a tune's evidence from its passes, except those during a server outage."""
     assert manifest.tune
     by_field = panel.references_for(panel.variant.fields)
     references: dict[str, Labels] = {
-        row: {field: own[row] for field, own in by_field.items() if row in own}
+        row: {field: labels[row] for field, labels in by_field.items() if row in labels}
         for row in panel.references
     }
     baseline = Setup(next(iter(manifest.backends)), DEFAULT_VARIANT)
@@ -37,7 +39,7 @@ def evidence_in(
         rows, heaviest = sorted(item.id for item in panel.items), max(mix.weights)
         weights = (weight / heaviest for weight in mix.weights)
         evidence.weights = dict(zip(rows, weights, strict=True))
-    for one in passes:
-        if not one.end.server_away:
-            evidence.add(trial_of(one, manifest, variants))
+    for stored in passes:
+        if not stored.end.server_away:
+            evidence.add(trial_of(stored, manifest, variants))
     return evidence

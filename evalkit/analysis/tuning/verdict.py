@@ -12,7 +12,7 @@ from evalkit.analysis.stats import betting
 from evalkit.analysis.stats.intervals import Interval, log_t_interval, ratio_of
 from evalkit.analysis.tuning.evidence import Evidence, Trial, ViolationKind, invalid_share, p95_s
 from evalkit.analysis.tuning.status import (
-    WORTH_IT,
+    MIN_SPEEDUP,
     Pace,
     Status,
     alpha_of,
@@ -24,14 +24,14 @@ from evalkit.analysis.tuning.status import (
 from evalkit.store.conditions import Condition, Setup
 from evalkit.store.tuning import TuneFacts
 
-Place = Status | Literal["baseline", "untried"]
+Standing = Status | Literal["baseline", "untried"]
 
 
 class TriedSetup(msgspec.Struct, kw_only=True):
     """One setup. Field names are JSON keys."""
 
     condition: Condition
-    standing: Place
+    standing: Standing
     confirming: bool  # its figures are from fresh rows, and not from the search
     valid_per_s: float
     valid_per_s_ci: Interval | None = None
@@ -48,7 +48,7 @@ class TriedSetup(msgspec.Struct, kw_only=True):
 
 
 class Shortfall(msgspec.Struct, kw_only=True):
-    """What would settle the fastest finalist that is undecided."""
+    """The further rows and time that would decide the fastest undecided finalist."""
 
     of: Literal["rows", "time"]
     more_rows: int | None
@@ -72,21 +72,21 @@ def outcome_of(evidence: Evidence, facts: TuneFacts, fresh_rows: int) -> TuneOut
     if facts.baseline is None:
         return TuneOutcome(verdict="unconfirmed", winner=None, baseline=None, rejected=[], tried=[])
     baseline, *others = tried = list(_every_setup(evidence, facts, facts.baseline))
-    by_condition = {one.condition: one for one in others}
-    finalists = [by_condition[one] for one in facts.finalists]
-    winner = next((one for one in finalists if one.standing == "confirmed"), baseline)
+    by_condition = {setup.condition: setup for setup in others}
+    finalists = [by_condition[condition] for condition in facts.finalists]
+    winner = next((setup for setup in finalists if setup.standing == "confirmed"), baseline)
     ahead = finalists if winner is baseline else finalists[: finalists.index(winner)]
     dropped = [
-        one
-        for one in others
-        if one not in finalists and one.valid_per_s > WORTH_IT * winner.valid_per_s
+        setup
+        for setup in others
+        if setup not in finalists and setup.valid_per_s > MIN_SPEEDUP * winner.valid_per_s
     ]
-    undecided = [one for one in ahead if one.standing in ("undecided", "untried")]
+    undecided = [setup for setup in ahead if setup.standing in ("undecided", "untried")]
     outcome = TuneOutcome(
         verdict="confirmed",
         winner=winner,
         baseline=baseline,
-        rejected=sorted([*ahead, *dropped], key=lambda one: -one.valid_per_s),
+        rejected=sorted([*ahead, *dropped], key=lambda setup: -setup.valid_per_s),
         tried=tried,
     )
     if (fault := evidence.fault(_baseline_trials(evidence, facts.baseline))) in ("invalid", "p95"):
@@ -129,51 +129,59 @@ def _every_setup(evidence: Evidence, facts: TuneFacts, baseline: Condition) -> I
     for trial in evidence.trials:
         if trial.stage == "search" and trial.condition.setup != baseline.setup:
             searched.setdefault(trial.condition.setup, []).append(trial)
-    own = _baseline_trials(evidence, baseline)
-    yield replace(_figures("baseline", own), speedup=1.0, changed=0.0, changed_at_most=0.0)
-    finalists = {one.setup: one for one in facts.finalists}
+    baseline_trials = _baseline_trials(evidence, baseline)
+    yield replace(
+        _figures("baseline", baseline_trials), speedup=1.0, changed=0.0, changed_at_most=0.0
+    )
+    finalists = {condition.setup: condition for condition in facts.finalists}
     for setup, trials in searched.items():
         if (finalist := finalists.get(setup)) is None:
-            fastest = max(trials, key=lambda one: one.rate)
+            fastest = max(trials, key=lambda trial: trial.rate)
             fault = evidence.fault([fastest]) or evidence.fault(trials) or "slower"
-            yield _against(evidence, baseline, fault, [fastest], trials)
+            yield _compared_with_baseline(evidence, baseline, fault, [fastest], trials)
         elif fresh := evidence.of(finalist, "confirm"):
             alpha = alpha_of(facts.finalists.index(finalist), len(finalists))
             found = status_of(evidence, baseline, finalist, alpha)
-            tried = _against(evidence, baseline, found, fresh, fresh)
+            tried = _compared_with_baseline(evidence, baseline, found, fresh, fresh)
             overall = evidence.compare(fresh, alpha).overall
             if overall and found in ("confirmed", "undecided"):
                 tried.changed_at_most = overall.at_most
             yield tried
         else:
-            yield _against(evidence, baseline, "untried", evidence.of(finalist, "search"), trials)
+            yield _compared_with_baseline(
+                evidence, baseline, "untried", evidence.of(finalist, "search"), trials
+            )
 
 
-def _against(
-    evidence: Evidence, baseline: Condition, found: Place, timed: list[Trial], every: list[Trial]
+def _compared_with_baseline(
+    evidence: Evidence,
+    baseline: Condition,
+    found: Standing,
+    timed: list[Trial],
+    all_trials: list[Trial],
 ) -> TriedSetup:
-    """Speed is of the `timed` trials, which share a load, and labels are of `every` one."""
+    """Compare a setup's speed on `timed`, which share a load, and its labels on `all_trials`."""
     tried = _figures(found, timed)
-    tried.rows = evidence.rows_compared(every)
-    comparison = evidence.compare(every)
+    tried.rows = evidence.rows_compared(all_trials)
+    comparison = evidence.compare(all_trials)
     if overall := comparison.overall:
         tried.changed = max(overall.unweighted_share, 0.0)
         tried.changed_in_source, tried.lost_labels = max(overall.share, 0.0), comparison.lost_labels
-    if theirs := evidence.of(baseline, timed[0].stage):
-        rates = ({one.round: one.rate for one in side} for side in (timed, theirs))
+    if baseline_trials := evidence.of(baseline, timed[0].stage):
+        rates = ({trial.round: trial.rate for trial in side} for side in (timed, baseline_trials))
         ratio = ratio_of(*rates, interleaved=True)
         tried.speedup, tried.speedup_ci = ratio.value, ratio.interval
     return tried
 
 
-def _figures(found: Place, trials: list[Trial]) -> TriedSetup:
+def _figures(found: Standing, trials: list[Trial]) -> TriedSetup:
     return TriedSetup(
         condition=trials[0].condition,
         standing=found,
         confirming=trials[0].stage == "confirm",
         valid_per_s=(rate := rate_of(trials)),
-        valid_per_s_ci=log_t_interval(rate, [one.rate for one in trials]),
-        rows=sum(len(one.answers) for one in trials),
+        valid_per_s_ci=log_t_interval(rate, [trial.rate for trial in trials]),
+        rows=sum(len(trial.answers) for trial in trials),
         invalid=invalid_share(trials),
         latency_p95_s=p95_s(trials),
     )
@@ -186,16 +194,19 @@ def _shortfall(
     baseline: TriedSetup,
     fresh_rows: int,
 ) -> Shortfall:
-    own = evidence.of(finalist.condition, "confirm")
+    """Estimate the further rows and time that would decide a finalist."""
+    trials = evidence.of(finalist.condition, "confirm")
     alpha = alpha_of(facts.finalists.index(finalist.condition), len(facts.finalists))
-    overall = evidence.compare(own, alpha).overall
+    overall = evidence.compare(trials, alpha).overall
     observations = overall.observations if overall else []
     requests = betting.still_needed(observations, facts.aim.tolerance, alpha)
-    pack = max(len(pack) for one in evidence.of(finalist.condition, "search") for pack in one.packs)
+    pack = max(
+        len(pack) for trial in evidence.of(finalist.condition, "search") for pack in trial.packs
+    )
     rows = requests * pack if requests else None
-    used = sum(len(one.answers) for one in evidence.of(baseline.condition, "confirm"))
+    used = sum(len(trial.answers) for trial in evidence.of(baseline.condition, "confirm"))
     sends_per_item = {trial.condition: trial.sends_per_item for trial in evidence.trials}
-    ours, theirs = (
+    finalist_pace, baseline_pace = (
         Pace(
             tried.valid_per_s or 1,
             tried.condition.concurrency * size,
@@ -203,9 +214,9 @@ def _shortfall(
         )
         for tried, size in ((finalist, pack), (baseline, 1))
     )
-    size, twice = block_size(ours.at_once, fresh_rows), evidence.baseline_is_noisy
+    size, twice = block_size(finalist_pace.at_once, fresh_rows), evidence.baseline_is_noisy
     return Shortfall(
         of="rows" if used >= fresh_rows else "time",
         more_rows=rows,
-        more_s=rows and confirming_s(rows, size, ours, theirs, twice=twice),
+        more_s=rows and confirming_s(rows, size, finalist_pace, baseline_pace, twice=twice),
     )

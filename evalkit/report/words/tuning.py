@@ -18,6 +18,7 @@ _REJECTED_SHOWN = 2
 
 
 def tuning_opening(result: Tuning) -> Opening:
+    """Return the headline and the main points of a tune's report."""
     winner = result.outcome.winner
     is_settled = result.verdict != "unconfirmed"
     if winner is None:
@@ -30,7 +31,7 @@ def tuning_opening(result: Tuning) -> Opening:
         ("Speed", [*_speed(result)]),
         ("Labels", [*_labels(result)]),
         ("Tested on", [*_tested_on(result)]),
-        ("How sure", [*_sureness(result)]),
+        ("How sure", [*_confidence(result)]),
         ("Not chosen", [*_not_chosen(result)]),
     )
     if is_settled and (command := next_command(result)):
@@ -52,8 +53,8 @@ def _speed(result: Tuning) -> Iterator[str]:
     else:
         yield f"{_rate(winner)}, {figure(winner.speedup or 0)} times the baseline."
     if rows and winner.valid_per_s and baseline.valid_per_s:
-        now, before = (duration(rows / one.valid_per_s) for one in (winner, baseline))
-        yield f"Your {counted(rows, 'row')} take {now}{f', not {before}' * (now != before)}."
+        now, before = (duration(rows / setup.valid_per_s) for setup in (winner, baseline))
+        yield f"Your {counted(rows, 'row')} take {now}{f', not {before}' if now != before else ''}."
     if (cost := winner.cost_per_1000) is not None:
         rows = rows or 1000
         yield f"{counted(rows, 'row')} cost {figure(cost * rows / 1000)} {IN_YOUR_CURRENCY}."
@@ -84,7 +85,7 @@ def _tested_on(result: Tuning) -> Iterator[str]:
         yield f"The baseline is {outcome.baseline.condition}."
 
 
-def _sureness(result: Tuning) -> Iterator[str]:
+def _confidence(result: Tuning) -> Iterator[str]:
     outcome = result.outcome
     every = result.decision.caveats if result.decision else []
     caveats = [c for c in every if c.about != "nothing_confirmed"]  # the headline says that
@@ -98,15 +99,15 @@ def _sureness(result: Tuning) -> Iterator[str]:
 
 def _not_chosen(result: Tuning) -> Iterator[str]:
     rejected = result.outcome.rejected
-    for one in rejected[:_REJECTED_SHOWN]:
-        speedup = f" is {figure(one.speedup)} times the baseline, but" if one.speedup else ":"
-        yield f"{one.condition}{speedup} {reason(one, result.facts.aim)}."
+    for setup in rejected[:_REJECTED_SHOWN]:
+        speedup = f" is {figure(setup.speedup)} times the baseline, but" if setup.speedup else ":"
+        yield f"{setup.condition}{speedup} {reason(setup, result.facts.aim)}."
     if more := rejected[_REJECTED_SHOWN:]:
         yield f"And {counted(len(more), 'more setup')}, in the table."
 
 
 def next_command(result: Tuning) -> str | None:
-    """It names the user's own files, as far as a run knows them."""
+    """Return the `evalkit label` command for the winner, with the user's files where known."""
     winner, backend = result.outcome.winner, result.backend
     if not winner or not backend:
         return None
@@ -126,45 +127,46 @@ def next_command(result: Tuning) -> str | None:
             "evalkit",
             "label",
             *(f"./{path}" if path.startswith("-") else path for path in paths),
-            *["--no-header"] * (not queue.header),
+            *([] if queue.header else ["--no-header"]),
             *(part for flag, value in flags if value for part in (flag, value)),
         ]
     )
 
 
-def reason(one: TriedSetup, aim: TuneGoal) -> str:
-    match one.standing:
-        case "labels" if one.lost_labels and (one.changed_in_source or 0) < aim.tolerance:
-            return lost_labels(one.lost_labels)
+def reason(setup: TriedSetup, aim: TuneGoal) -> str:
+    """Say why a setup was not chosen."""
+    match setup.standing:
+        case "labels" if setup.lost_labels and (setup.changed_in_source or 0) < aim.tolerance:
+            return lost_labels(setup.lost_labels)
         case "labels":
-            return f"it {_loss(one, aim)}"
+            return f"it {_loss(setup, aim)}"
         case "invalid":
-            return f"{percent(one.invalid)} of its answers were not valid"
+            return f"{percent(setup.invalid)} of its answers were not valid"
         case "p95":
-            return f"its p95 latency was {figure(one.latency_p95_s or 0)} s, over {aim.max_p95:g}"
+            return f"its p95 latency was {figure(setup.latency_p95_s or 0)} s, over {aim.max_p95:g}"
         case "fields":
             return "it does not give every field"
         case "slower":
             return "it was no faster"
-        case "undecided" if one.changed is None:
+        case "undecided" if setup.changed is None:
             return "none of its fresh rows could be compared yet"
         case "undecided":
-            return f"it {_loss(one, aim)} on {counted(one.rows, 'row')}, too few to settle it"
+            return f"it {_loss(setup, aim)} on {counted(setup.rows, 'row')}, too few to settle it"
         case "untried":
             return "it was not tried on fresh rows"
-    return one.standing
+    return setup.standing
 
 
-def _rate(one: TriedSetup) -> str:
-    rate = f"{figure(one.valid_per_s)} rows a second{interval(one.valid_per_s_ci)}"
-    return rate if one.confirming else f"{rate} in a short trial"
+def _rate(setup: TriedSetup) -> str:
+    rate = f"{figure(setup.valid_per_s)} rows a second{interval(setup.valid_per_s_ci)}"
+    return rate if setup.confirming else f"{rate} in a short trial"
 
 
-def _loss(one: TriedSetup, aim: TuneGoal) -> str:
-    share = "an unknown share" if one.changed is None else percent(one.changed)
+def _loss(setup: TriedSetup, aim: TuneGoal) -> str:
+    share = "an unknown share" if setup.changed is None else percent(setup.changed)
     text = f"changed {share} of labels" if aim.keep == "labels" else f"lost {share} in accuracy"
-    if one.changed_in_source and percent(one.changed_in_source) != share:
-        text += f" ({percent(one.changed_in_source)} in the source's mix)"
+    if setup.changed_in_source and percent(setup.changed_in_source) != share:
+        text += f" ({percent(setup.changed_in_source)} in the source's mix)"
     return text
 
 

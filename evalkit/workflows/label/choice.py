@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class JobSetup:
+    """The setup that labels a queue, and what a run measured of it."""
+
     plan: Plan  # of its one backend
     condition: Condition
     measured: BackendFacts | None = None
@@ -31,16 +33,19 @@ class JobSetup:
 
     @property
     def backend(self) -> Backend:
+        """The backend that gets the requests."""
         return self.plan.race.backends[self.condition.backend]
 
     @property
     def variant(self) -> TaskVariant:
+        """The variant of the task that is sent."""
         variant = self.plan.variants[self.condition.variant]
         assert isinstance(variant, TaskVariant)
         return variant
 
 
 def as_given(given: RaceInput) -> JobSetup:
+    """Return the setup that the settings name, which must be one backend and one variant."""
     race = given.race
     if race.panel is None:
         raise InputError("nothing says how to label: give --use RUN, or --panel")
@@ -65,7 +70,9 @@ def as_decided(
     if best.load.rate and not own_load:
         raise InputError("the run measured arrivals, and a queue needs a concurrency: give -c N")
     load = _highest(given, name) if own_load else best.load
-    backend = replace(_asking_as(then, given.race.backends[name]), concurrency=[load.concurrency])
+    backend = replace(
+        _with_measured_settings(then, given.race.backends[name]), concurrency=[load.concurrency]
+    )
     race = replace(given.race, backends={name: backend})
     if "cache" not in given.stated:
         race = replace(race, cache=manifest.race.cache)
@@ -104,8 +111,8 @@ def _backend_for(measured: str, given: RaceInput, run: StoredRun) -> str:
     raise InputError(f"the run chose {measured}, which is not among {', '.join(names)}")
 
 
-def _asking_as(then: Backend, now: Backend) -> Backend:
-    """What shaped the measured request, where nothing is said of it now."""
+def _with_measured_settings(then: Backend, now: Backend) -> Backend:
+    """Fill in the settings that `now` leaves unset from the backend that was measured."""
     kept: dict[str, Any] = {"engine": then.engine, "omit": then.omit}
     kept["max_per_minute"] = then.max_per_minute
     if without_query_values(now.urls) == then.urls and not now.priced:

@@ -14,13 +14,17 @@ _BATCH_ROWS = 256
 
 
 class Batch(NamedTuple):
+    """Consecutive rows of the queue."""
+
     rows: range
     values: list[Sequence[Any]]  # for each row: its text cells, and then the whole of it
 
 
 class Queue:
+    """The rows to label, read in batches and checked against their first reading."""
+
     def __init__(self, source: QueueSource, fields: list[str]) -> None:
-        """Raises InputError for a fault anywhere in the source."""
+        """Read the whole source once. Raises InputError for a fault anywhere in it."""
         self.fields, self._source = fields, source
         self.table = table = source.open(fields, whole=True)
         self.rows = 0
@@ -37,11 +41,11 @@ class Queue:
 
     @property
     def digest(self) -> str:
-        """Of what the rows hold, however the file is saved."""
+        """A digest of the rows' contents, independent of how the file is saved."""
         return hashlib.sha256(ascii(self.columns).encode() + self._digests).hexdigest()
 
     def batches(self) -> Iterator[Batch]:
-        """Each is known to be as it was, so that no label is ever set beside another row."""
+        """Read the rows again, and raise InputError at the first batch that has changed."""
         seen = 0
         for batch in _batches(self._source.open(self.fields, whole=True)):
             digest = _digest(batch)
@@ -55,7 +59,7 @@ class Queue:
         raise InputError(f"{self.table.name} changed during the job: restore it, and add --resume")
 
     def cells(self, batch: Batch) -> list[Sequence[object]]:
-        """One for each of the columns."""
+        """Return each row's cells, one for each of `columns`."""
         if self.table.header is not None:
             return [values[-1] for values in batch.values]
         return [[values[-1].get(key, ABSENT) for key in self.columns] for values in batch.values]
@@ -63,7 +67,7 @@ class Queue:
 
 def _batches(table: Table) -> Iterator[Batch]:
     rows, first = iter(table.rows), 0
-    while values := [own for _, own in islice(rows, _BATCH_ROWS)]:
+    while values := [row for _, row in islice(rows, _BATCH_ROWS)]:
         yield Batch(range(first, first + len(values)), values)
         first += len(values)
 

@@ -1,1 +1,1 @@
-"""Read and check all that is settled before the first request."""
+"""Read and validate a run's inputs before any request is sent."""

@@ -1,1 +1,1 @@
-"""A few unscored requests that show whether a backend does what it is asked. 200 proves nothing."""
+"""Check with a few unscored requests that a backend does what it is asked, despite HTTP 200."""

@@ -1,4 +1,4 @@
-"""A list of models is a hint. A chat request decides whether the key and the model will do."""
+"""Diagnose a wrong key or model from a chat request, since a model list is only a hint."""
 
 from evalkit.analysis.scoring.models import is_other_model
 from evalkit.client.engines.probe import Unusable
@@ -8,15 +8,21 @@ from evalkit.store.manifest import StoredFinding
 
 
 def advice_on(reply: Response, unlisted: str | None) -> str:
-    """To follow the error of a request that was refused."""
+    """Return the advice to append to the error of a refused request, if there is any."""
     if reply.status in (401, 403):
         return "; name the variable that holds its key with --api-key-env"
     if unlisted:
         return f"; it does not list that model: {unlisted}"
-    return "; check the model, or give the whole URL of its chat route" * (reply.status == 404)
+    if reply.status == 404:
+        return "; check the model, or give the whole URL of its chat route"
+    return ""
 
 
 async def listing_problems(server: Server, reply: Response) -> list[StoredFinding]:
+    """Report a model that answers although the server does not list it.
+
+    Raises Unusable if the server's only model is another one.
+    """
     if not server.unlisted or reply.failure:
         return []
     model, probe = server.identity.model, server.probes[0]

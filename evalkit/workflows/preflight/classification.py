@@ -1,4 +1,4 @@
-"""Does a backend enforce a schema, keep from thinking, and fit the longest item?"""
+"""Check that a backend enforces a schema, thinks only when asked, and fits the longest item."""
 
 from collections.abc import Iterator
 from itertools import chain, cycle, islice
@@ -28,12 +28,15 @@ _TYPICAL_TRIES = 3
 async def learn_tasks(
     requester: Requester, variants: list[TaskVariant], server: Server, *, check: bool
 ) -> PreflightResult:
-    """The first is the panel's own. Raises Unusable if the backend cannot answer that one."""
+    """Find a backend's dialect and each variant's constraint, and check them if `check` is set.
+
+    The first variant is the panel's own. Raises Unusable if the backend cannot answer it.
+    """
     dialect, canaries, problems, setups = Dialect(), list[Response](), list[StoredFinding](), {}
     if check:
         plain = variants[0].shaped("default")
         shortest = _by_length(plain)[0]
-        dialect, canaries = await _first_contact(requester, shortest)
+        dialect, canaries = await _find_dialect(requester, shortest)
         requester = requester.with_dialect(dialect)
         problems += [*dropped_fields(dialect), *thinking_problems(shortest, canaries)]
         problems += schema_problems(canaries)
@@ -41,8 +44,8 @@ async def learn_tasks(
     for variant in variants:
         try:
             constrained = await constrained_for(requester, variant, check=check)
-            seen, own = (
-                await _try(requester, constrained, server, canaries[0])
+            seen, found = (
+                await _check_variant(requester, constrained, server, canaries[0])
                 if check
                 else (SetupFacts(), [])
             )
@@ -54,13 +57,15 @@ async def learn_tasks(
             )
             continue
         named = None if variant is variants[0] else variant.name
-        problems += [replace(one, variant=named) for one in own if one not in problems]
+        problems += [
+            replace(problem, variant=named) for problem in found if problem not in problems
+        ]
         example = requester.endpoint.example(constrained.first_request)
         setups[variant.name] = replace(seen, request=example, form=constrained.form)
     return PreflightResult(setups, dialect, problems)
 
 
-async def _first_contact(requester: Requester, request: Request) -> tuple[Dialect, list[Response]]:
+async def _find_dialect(requester: Requester, request: Request) -> tuple[Dialect, list[Response]]:
     dialect = await cap_dialect(requester, request)
     canaries = await schema_canaries(requester.with_dialect(dialect), request)
     if (
@@ -72,13 +77,15 @@ async def _first_contact(requester: Requester, request: Request) -> tuple[Dialec
 
 
 def _by_length(variant: TaskVariant) -> list[Request]:
-    return sorted(variant.requests(variant.prompts), key=lambda one: len(one.prompt.encode()))
+    return sorted(
+        variant.requests(variant.prompts), key=lambda request: len(request.prompt.encode())
+    )
 
 
-async def _try(
+async def _check_variant(
     requester: Requester, variant: TaskVariant, server: Server, canary: Response
 ) -> tuple[SetupFacts, list[StoredFinding]]:
-    """What one request takes, and what is wrong."""
+    """Send a typical request and the longest. Return their latency and tokens, and any problems."""
     by_length = _by_length(variant)
     long_reply = await requester.ask(longest := by_length[-1])
     typical = await _typical_reply(requester, by_length)
@@ -94,13 +101,15 @@ async def _try(
     if typical.failure:
         problems.append(unchecked("an item of middling length", typical))
     problems += islice(chain(empty_answers(replies), _invalid_answers(variant, replies)), 1)
-    sizes = {one.items: one.size for one in by_length[len(by_length) // 2 :]}
+    sizes = {request.items: request.size for request in by_length[len(by_length) // 2 :]}
     counted = [
-        Counted(sizes[one.items], one.prompt_tokens, one.output_tokens, one.cached_tokens or 0)
-        for one in replies
-        if one.prompt_tokens and one.output_tokens
+        Counted(
+            sizes[reply.items], reply.prompt_tokens, reply.output_tokens, reply.cached_tokens or 0
+        )
+        for reply in replies
+        if reply.prompt_tokens and reply.output_tokens
     ]
-    latency_s = next((one.latency_s for one in replies if not _refused(one)), None)
+    latency_s = next((reply.latency_s for reply in replies if not _refused(reply)), None)
     return SetupFacts(latency_s=latency_s, counted=counted), problems
 
 
@@ -116,7 +125,7 @@ def _invalid_answers(variant: TaskVariant, replies: list[Response]) -> Iterator[
 
 
 async def _typical_reply(requester: Requester, by_length: list[Request]) -> Response:
-    """One item may fail by luck, or for reasons of its own, so its neighbours are tried too."""
+    """Send a request of median length, and try its neighbours if it fails."""
     for request in islice(cycle(by_length[len(by_length) // 2 :]), _TYPICAL_TRIES):
         reply = await requester.ask(request)
         if reply.failure not in ("cut", "server"):
@@ -125,7 +134,7 @@ async def _typical_reply(requester: Requester, by_length: list[Request]) -> Resp
 
 
 def _refused(reply: Response) -> bool:
-    """A server that gives up on a looping answer has still taken the task, and timed it."""
+    """Return whether a request failed before any output, and so was never accepted."""
     return bool(reply.failure) and not reply.chunks
 
 
@@ -140,7 +149,7 @@ def _length_problems(
 
 
 def _always_fails(typical: Response, canary: Response) -> bool:
-    """A busy server's failures are results. One that rejects the task itself has none to give."""
+    """Return whether the server rejects the task itself, rather than being busy."""
     return bool(canary.failure) or typical.status not in (429, 503)
 
 

@@ -1,4 +1,4 @@
-"""Does a backend enforce a schema, or a choice of texts? Asked so that 200 proves nothing."""
+"""Check that a backend enforces a schema or a list of choices, and does not just accept it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,19 +14,21 @@ from evalkit.text import one_line
 # No prompt mentions these, so only a server that enforces the constraint can answer with them.
 _KEY, _VALUE = "zq", "xyzzy"
 _ONE_VALUE = {"type": "string", "enum": [_VALUE]}
-_ROOM = 64
+_MIN_CAP = 64
 
 
-def _roomy(request: Request) -> Request:
-    return request.capped(max(request.decoding.max_tokens, _ROOM))
+def _with_min_cap(request: Request) -> Request:
+    return request.capped(max(request.decoding.max_tokens, _MIN_CAP))
 
 
 async def schema_canaries(requester: Requester, request: Request) -> list[Response]:
-    forcing = replace(_roomy(request), schema=closed_object({_KEY: _ONE_VALUE}))
+    """Send each replica a request whose schema allows only one answer, which no prompt mentions."""
+    forcing = replace(_with_min_cap(request), schema=closed_object({_KEY: _ONE_VALUE}))
     return [await requester.ask(forcing, replica) for replica in requester.replicas]
 
 
 def schema_problems(canaries: list[Response]) -> Iterator[StoredFinding]:
+    """Yield findings for canaries that ignored their schema or failed."""
     if unforced := next((reply for reply in canaries if _ignored_schema(reply)), None):
         answer = one_line(unforced.text, 80)
         message = f"a schema that allows one answer only was answered with “{answer}”"
@@ -35,6 +37,7 @@ def schema_problems(canaries: list[Response]) -> Iterator[StoredFinding]:
 
 
 def unchecked(subject: str, reply: Response) -> StoredFinding:
+    """Return the finding that `subject` could not be checked because its request failed."""
     return StoredFinding(code="failures", message=f"{subject} could not be checked: {reply.error}")
 
 
@@ -50,11 +53,11 @@ def _ignored_schema(reply: Response) -> bool:
 
 
 async def unenforced(requester: Requester, request: Request) -> str | None:
-    """How a bare answer escaped its constraint, on any replica."""
+    """Describe how any replica failed to enforce a bare answer's constraint, or return None."""
     if request.choices:
-        forcing, expected = replace(_roomy(request), choices=(_VALUE,)), _VALUE
+        forcing, expected = replace(_with_min_cap(request), choices=(_VALUE,)), _VALUE
     else:
-        forcing, expected = replace(_roomy(request), schema=_ONE_VALUE), as_json(_VALUE)
+        forcing, expected = replace(_with_min_cap(request), schema=_ONE_VALUE), as_json(_VALUE)
     for replica in requester.replicas:
         reply = await requester.ask(forcing, replica)
         if reply.failure:

@@ -1,4 +1,4 @@
-"""How many words a backend counts as each of a decode run's prompt lengths."""
+"""Find how many words give each of a decode run's prompt lengths on a backend."""
 
 from evalkit.client.engines.probe import Unusable
 from evalkit.execution.sender import Requester
@@ -16,7 +16,10 @@ _SAMPLE_WORDS = 50
 async def learn_lengths(
     requester: Requester, variants: list[DecodeVariant], *, check: bool
 ) -> PreflightResult:
-    """The variants are in rising length. Raises Unusable if not even the first fits."""
+    """Find a backend's dialect, and the number of words for each variant's prompt length.
+
+    The variants are in rising length. Raises Unusable if not even the first fits.
+    """
     dialect, problems, setups = Dialect(), list[StoredFinding](), dict[str, SetupFacts]()
     if check:
         short = variants[0].short_request()

@@ -1,4 +1,4 @@
-"""Which of a request's fields a server takes. Errors are worded in many ways, so each is tried."""
+"""Find which request fields a server accepts, by trial, since error messages vary."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,33 +15,37 @@ _BOOKKEEPING = ("stream_options", "cache_salt", "cache_prompt", "return_spec_tok
 
 
 async def cap_dialect(requester: Requester, request: Request) -> Dialect:
-    """For an engine that has several names for the output cap."""
+    """Find the name of the output cap that works, where the engine has several."""
     if len(requester.endpoint.engine.cap_fields) == 1:
         return Dialect()
     return (await _with_a_working_cap(requester, request, ()))[0]
 
 
 def is_rejected(reply: Response) -> bool:
-    """Some servers say so under 200, or as an error of their own."""
+    """Return whether the server rejected the request, which some do with HTTP 200 or 500."""
     return reply.failure == "server" and not reply.chunks and reply.status in (200, 400, 422, 500)
 
 
 async def adapted(requester: Requester, request: Request, usual: Dialect) -> Dialect:
-    """Drops as few fields as will do. Raises Unusable if that would change answers."""
+    """Return the dialect that the server accepts with the fewest fields dropped.
+
+    Raises Unusable if it needs a change that could alter answers.
+    """
     harmless = _harmless_fields(requester, request)
     dialect, reply = await _with_a_working_cap(requester, request, harmless)
     if is_rejected(reply):
-        await _name_the_remedy(requester, request, harmless, reply)
+        await _raise_with_remedy(requester, request, harmless, reply)
     if reply.failure:
         return usual
     for name in harmless:
-        fewer = dialect._replace(dropped=tuple(one for one in dialect.dropped if one != name))
+        fewer = dialect._replace(dropped=tuple(field for field in dialect.dropped if field != name))
         if not is_rejected(await requester.with_dialect(fewer).ask(request.capped(_TINY_CAP))):
             dialect = fewer
     return dialect
 
 
 def dropped_fields(dialect: Dialect) -> Iterator[StoredFinding]:
+    """Yield a finding if the dialect leaves any fields out."""
     if dialect.dropped:
         message = f"it rejects {', '.join(dialect.dropped)}, so requests go without"
         if "stream_options" in dialect.dropped:
@@ -50,19 +54,27 @@ def dropped_fields(dialect: Dialect) -> Iterator[StoredFinding]:
 
 
 def _harmless_fields(requester: Requester, request: Request) -> tuple[str, ...]:
-    """Whether the model then thinks after all is checked by itself."""
+    """Return the fields that can be dropped without changing answers.
+
+    Whether the model then thinks after all is checked separately.
+    """
     endpoint, decoding = requester.endpoint, request.decoding
     fields = [*_BOOKKEEPING, *_NEUTRAL, "repeat_penalty", "repetition_penalty"]
     fields += [] if decoding.temperature else ["seed"]
     fields += [] if decoding.thinking else ["chat_template_kwargs", "think"]
-    sent = {*endpoint.body(request), *["cache_salt"] * (endpoint.cache_control == "salt")}
-    return tuple(one for one in fields if one in sent and one not in endpoint.extra_body)
+    sent = set(endpoint.body(request))
+    if endpoint.cache_control == "salt":
+        sent.add("cache_salt")
+    return tuple(field for field in fields if field in sent and field not in endpoint.extra_body)
 
 
 async def _with_a_working_cap(
     requester: Requester, request: Request, dropped: tuple[str, ...]
 ) -> tuple[Dialect, Response]:
-    """Some servers reject one name for the output cap, and others silently ignore the other."""
+    """Try each name for the output cap, and return the best dialect with its reply.
+
+    Some servers reject one name for the output cap, and others silently ignore the other.
+    """
     names, tried = requester.endpoint.engine.cap_fields, []
     for name in names:
         dialect = Dialect(name if len(names) > 1 else None, dropped)
@@ -72,13 +84,16 @@ async def _with_a_working_cap(
             return dialect, reply
         if reply.failure in ("timeout", "connection"):
             break
-    return next((one for one in tried if not one[1].failure), tried[0])
+    return next((attempt for attempt in tried if not attempt[1].failure), tried[0])
 
 
-async def _name_the_remedy(
+async def _raise_with_remedy(
     requester: Requester, request: Request, harmless: tuple[str, ...], rejection: Response
 ) -> None:
-    """All are tried at once, since a server may need several."""
+    """Raise Unusable with the fewest changes that get the request accepted, if any do.
+
+    It starts from all of them together, since a server may need several.
+    """
     remedies = _remedies(requester, request)
 
     async def is_taken(changes: list[str]) -> bool:
@@ -89,7 +104,7 @@ async def _name_the_remedy(
             asked = replace(asked, rubric="")
         if "response_format" in changes:
             asked = replace(asked, schema=None)
-        left_out = (*harmless, *(one for one in changes if one != "stream"))
+        left_out = (*harmless, *(change for change in changes if change != "stream"))
         _, reply = await _with_a_working_cap(replace(requester, endpoint=endpoint), asked, left_out)
         return not reply.failure
 
@@ -97,15 +112,15 @@ async def _name_the_remedy(
     if not await is_taken(needed):
         return
     for name in remedies:
-        if await is_taken(fewer := [one for one in needed if one != name]):
+        if await is_taken(fewer := [change for change in needed if change != name]):
             needed = fewer
     if needed:
-        advice = "; and ".join(remedies[one] for one in needed)
+        advice = "; and ".join(remedies[change] for change in needed)
         raise Unusable(f"it rejects {' and '.join(needed)} ({rejection.error}): {advice}")
 
 
 def _remedies(requester: Requester, request: Request) -> dict[str, str]:
-    """For what cannot be left out without changing answers, or what is measured."""
+    """Return advice for each part of the request whose removal would change answers or timings."""
     body = requester.endpoint.body(request)
     remedies: dict[str, str] = {
         name: f'add "{name}" to the backend\'s omit list, which leaves that choice to the server'

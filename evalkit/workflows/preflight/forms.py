@@ -1,4 +1,4 @@
-"""How one backend is asked for a bare answer: what it can enforce, and how its answers open."""
+"""Choose how a backend is asked for a bare answer: the constraint, and the answer's opening."""
 
 from collections import Counter
 
@@ -15,7 +15,10 @@ _OPENING_TOKENS = 32
 async def constrained_for(
     requester: Requester, variant: TaskVariant, *, check: bool
 ) -> TaskVariant:
-    """Raises Unfit if the backend cannot take the variant's shape."""
+    """Return the variant with an output constraint that the backend enforces.
+
+    Raises UnsupportedShape if the backend cannot take the variant's shape.
+    """
     if not variant.shape.needs_a_constraint:
         return variant
     constraint, one_item = requester.endpoint.engine.constraint, list(variant.prompts)[:1]
@@ -35,7 +38,10 @@ async def constrained_for(
 
 
 async def _usual_opening(requester: Requester, variant: TaskVariant) -> str:
-    """Where the label is not first in its own answers, as it opens those that have nothing else."""
+    """Return the text that most often precedes the label in the model's answers.
+
+    If the label does not come first in its default answers, label-only answers are sampled.
+    """
     for shape in ("default", "label-only"):
         openings: Counter[str | None] = Counter()
         for request in variant.shaped(shape).requests(list(variant.prompts)[:_MOST_SAMPLES]):

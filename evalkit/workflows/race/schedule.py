@@ -21,6 +21,8 @@ _WITH_LEAD_IN = 1.25
 
 
 class PlannedPass(NamedTuple):
+    """A pass that is yet to run."""
+
     condition: Condition
     round: int
     stage: Stage | None = None  # in a tune, with the rows to send
@@ -28,7 +30,10 @@ class PlannedPass(NamedTuple):
 
 
 def schedule(manifest: Manifest) -> list[PlannedPass]:
-    """Backends take turns, in reverse order every other round, so that drift favours none."""
+    """List a race's passes in order.
+
+    Backends take turns, in reverse order every other round, so that drift favours none.
+    """
     names = list(manifest.backends)
     return [
         PlannedPass(condition, number)
@@ -39,6 +44,7 @@ def schedule(manifest: Manifest) -> list[PlannedPass]:
 
 
 def scored_items(plan: Plan, condition: Condition) -> int:
+    """Return the number of items that a pass of the condition scores."""
     variant = plan.variants[condition.variant]
     if isinstance(variant, DecodeVariant):
         return 2 * condition.concurrency
@@ -46,17 +52,19 @@ def scored_items(plan: Plan, condition: Condition) -> int:
 
 
 def scored_requests(plan: Plan, condition: Condition) -> int:
+    """Return the number of requests that carry a pass's scored items."""
     variant = plan.variants[condition.variant]
     size = variant.items_per_request if isinstance(variant, TaskVariant) else 1
     return -(-scored_items(plan, condition) // size)
 
 
 def checked_latency_s(manifest: Manifest, condition: Condition) -> float | None:
+    """Return the latency that the preflight measured for the condition's setup, if any."""
     return manifest.backends[condition.backend].setups[condition.variant].latency_s
 
 
 class PassTimes:
-    """Expects a pass to take as long as the most similar one so far."""
+    """Estimates of how long passes take, each from the most similar one so far."""
 
     def __init__(self, plan: Plan, manifest: Manifest) -> None:
         self._plan = plan
@@ -64,13 +72,15 @@ class PassTimes:
         self._took_s: dict[Condition, float] = {}
 
     def learn(self, condition: Condition, took_s: float) -> None:
+        """Record how long a pass took."""
         self._took_s[condition] = took_s
 
     def pass_s(self, condition: Condition) -> float | None:
+        """Estimate the seconds of a pass, or return None if there is nothing to go by."""
         if rate := condition.load.rate:
             return _WITH_LEAD_IN * scored_requests(self._plan, condition) / rate
-        if seen := [one for one in self._took_s if one.setup == condition.setup]:
-            nearest = min(seen, key=lambda one: abs(one.concurrency - condition.concurrency))
+        if seen := [other for other in self._took_s if other.setup == condition.setup]:
+            nearest = min(seen, key=lambda other: abs(other.concurrency - condition.concurrency))
             return self._took_s[nearest]
         if latency_s := checked_latency_s(self._manifest, condition):
             sends_per_item = self._manifest.backends[condition.backend].sends_per_item
@@ -78,7 +88,8 @@ class PassTimes:
         return max(self._took_s.values(), default=None)
 
     def total_s(self, passes: list[PlannedPass]) -> float | None:
-        guesses = [self.pass_s(one.condition) for one in passes]
+        """Estimate the seconds of all the passes, or return None if any is unknown."""
+        guesses = [self.pass_s(planned.condition) for planned in passes]
         return None if None in guesses else sum(filter(None, guesses))
 
 
@@ -88,12 +99,14 @@ _ANSWERS_VARY = 1.5  # in length, about the few that were seen
 
 @dataclass(frozen=True)
 class Estimate:
+    """The range of a race's likely duration and costs."""
+
     seconds: Span
     costs: dict[str, Span | None]  # by priced backend; None where it counts no tokens
 
 
 def likely_duration(plan: Plan, manifest: Manifest, backend: str | None = None) -> Span | None:
-    """Seconds for the race, if every server batches perfectly and if every one queues."""
+    """Estimate a race's seconds, if every server batches perfectly and if every one queues."""
     race, shortest, longest = manifest.race, 0.0, 0.0
     warm_ups_s = {}
     for condition in manifest.conditions_of(backend) if backend else manifest.conditions:
@@ -108,7 +121,9 @@ def likely_duration(plan: Plan, manifest: Manifest, backend: str | None = None) 
             shortest += max(latency_s * max(requests / slots, 1), paced_s)
             longest += max(latency_s * requests, paced_s)
         warm_ups_s[condition.setup] = race.warmup * latency_s
-    starts = (manifest.backends[name].startups_s for name in {one.backend for one in warm_ups_s})
+    starts = (
+        manifest.backends[name].startups_s for name in {setup.backend for setup in warm_ups_s}
+    )
     untimed_s = sum(warm_ups_s.values()) + sum(max(times, default=0) for times in starts)
     return race.repeats * (shortest + untimed_s), race.repeats * (longest + untimed_s)
 
@@ -116,27 +131,28 @@ def likely_duration(plan: Plan, manifest: Manifest, backend: str | None = None) 
 def estimate(
     plan: Plan, manifest: Manifest, checks: Mapping[str, Sequence[Response]]
 ) -> Estimate | None:
+    """Estimate a race's duration and costs, or return None if a setup has no checked latency."""
     if (seconds := likely_duration(plan, manifest)) is None:
         return None
     costs: dict[str, Span | None] = {}
     for name, backend in plan.race.backends.items():
         if backend.priced and manifest.backends[name].ready:
-            prices, own_s = backend.price_per_million, likely_duration(plan, manifest, name)
+            prices, backend_s = backend.price_per_million, likely_duration(plan, manifest, name)
             tokens = _tokens_cost(plan, manifest, name, prices, checks[name]) if prices else (0, 0)
             by_second = (backend.price_per_hour or 0) / 3600
             costs[name] = (
                 tokens
-                and own_s
+                and backend_s
                 and (
-                    tokens[0] + by_second * own_s[0],
-                    tokens[1] + by_second * own_s[1],
+                    tokens[0] + by_second * backend_s[0],
+                    tokens[1] + by_second * backend_s[1],
                 )
             )
     return Estimate(seconds, costs)
 
 
 def _sent(plan: Plan, manifest: Manifest, condition: Condition) -> Span:
-    """In one pass. Each slot has a lead-in, and sends filler until the last item is back."""
+    """Return the fewest and the most requests of one pass, with its lead-ins and filler."""
     requests, slots = scored_requests(plan, condition), condition.concurrency
     every = requests * manifest.backends[condition.backend].sends_per_item
     load = plan.load_pattern(condition.load, checked_latency_s(manifest, condition), 0)
@@ -153,8 +169,8 @@ def _tokens_cost(
 ) -> Span | None:
     race, facts = plan.race, manifest.backends[name]
     low = high = sum(
-        prices.of(one.prompt_tokens or 0, one.output_tokens or 0, one.cached_tokens or 0)
-        for one in checks
+        prices.of(reply.prompt_tokens or 0, reply.output_tokens or 0, reply.cached_tokens or 0)
+        for reply in checks
     )
     warm_ups = race.warmup * len(race.backends[name].urls)
     sent: defaultdict[str, list[Span]] = defaultdict(lambda: [(warm_ups, warm_ups)])
@@ -162,10 +178,12 @@ def _tokens_cost(
         sent[condition.variant].append(_sent(plan, manifest, condition))
     for key, spans in sent.items():
         setup = facts.setups[key]
-        if not (each := _request_cost(plan.variants[key].constrained(setup.form), setup, prices)):
+        if not (
+            per_request := _request_cost(plan.variants[key].constrained(setup.form), setup, prices)
+        ):
             return None
-        low += race.repeats * each[0] * sum(least for least, _ in spans)
-        high += race.repeats * each[1] * sum(most for _, most in spans)
+        low += race.repeats * per_request[0] * sum(least for least, _ in spans)
+        high += race.repeats * per_request[1] * sum(most for _, most in spans)
     return low, high
 
 
@@ -175,11 +193,11 @@ def _request_cost(variant: Variant, setup: SetupFacts, prices: Prices) -> Span |
         return prices.of(variant.prompt_tokens, 0), prices.of(variant.prompt_tokens, output)
     if not (seen := setup.counted):
         return None
-    mean_bytes = fmean(one.size for one in variant.requests(variant.prompts))
+    mean_bytes = fmean(request.size for request in variant.requests(variant.prompts))
     (short, few, *_), (long, many, *_) = min(seen), max(seen)
     slope = (many - few) / (long - short) if long > 1.1 * short else few / short
     prompt = few + max(slope, 0) * (mean_bytes - short)
-    outputs, cached = [one.output for one in seen], max(one.cached for one in seen)
+    outputs, cached = [counts.output for counts in seen], max(counts.cached for counts in seen)
     return (
         prices.of(prompt, min(outputs) / _ANSWERS_VARY, min(cached, prompt)),
         prices.of(prompt, max(outputs) * _ANSWERS_VARY),

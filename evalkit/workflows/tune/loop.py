@@ -25,7 +25,7 @@ async def search_and_confirm(
 
     `save` gets the finalists before any meets a fresh row. From then on they are fixed.
     """
-    if not any(one.stage == "confirm" for one in runner.evidence.trials):
+    if not any(trial.stage == "confirm" for trial in runner.evidence.trials):
         reserve = partial(reserve_s, runner, facts.budget_s, len(rows) - facts.search_rows)
         search = Search(runner, space, rows[: facts.search_rows], reserve, on_best)
         searched_all = False
@@ -38,6 +38,6 @@ async def search_and_confirm(
             )
             save(facts)
     # A search that was cut short with nothing to confirm stays open for a larger budget.
-    has_labels = any(one.rate for one in runner.evidence.trials)
+    has_labels = any(trial.rate for trial in runner.evidence.trials)
     if facts.baseline and has_labels and (facts.finalists or facts.searched_all):
         await Confirmation(runner, facts.baseline, facts.finalists, rows[facts.search_rows :]).run()

@@ -23,12 +23,15 @@ _FEWEST_ROWS = 12
 
 
 class DrawnRows(NamedTuple):
+    """The rows of a tune, how many of them the search gets, and the size of the queue."""
+
     panel: LoadedPanel  # in a random order: first those for the search, then those for confirming
     for_the_search: int
     in_the_queue: int | None
 
 
 def draw_rows(panel: LoadedPanel, queue: QueueSource | None, seed: int) -> DrawnRows:
+    """Sample the queue, or shuffle the panel if there is none, and reserve rows for the search."""
     origin, total = panel.origin, None
     if queue is None:
         items = sorted(
@@ -53,14 +56,14 @@ def draw_rows(panel: LoadedPanel, queue: QueueSource | None, seed: int) -> Drawn
             f"a tune needs at least {_FEWEST_ROWS} rows with text, and has {len(items)}"
         )
     origin = replace(origin, digest=items_digest(items), items=len(items), seed=seed)
-    own = panel.variant
-    variant = TaskVariant.rendered(own.task, own.schema, fields_by_id(items), panel.folder)
+    default = panel.variant
+    variant = TaskVariant.rendered(default.task, default.schema, fields_by_id(items), panel.folder)
     drawn = LoadedPanel(panel.folder, items, origin, variant, drawn=True)
     return DrawnRows(drawn, min(len(items) // 4, _MOST_FOR_THE_SEARCH), total)
 
 
 def _sample(table: Table, names: list[str], seed: int) -> tuple[list[Item], int]:
-    """One pass, holding no more than the sample."""
+    """Return a random sample and the count of usable rows, holding only the sample in memory."""
     draw, total = random.Random(seed).random, 0
 
     def ranked() -> Iterator[tuple[float, int, list[str]]]:

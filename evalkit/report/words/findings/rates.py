@@ -1,4 +1,4 @@
-"""Findings that a rate is less than it seems."""
+"""The wording of findings that make a measured rate less reliable."""
 
 from evalkit.analysis.figures.costs import NoTokenCounts
 from evalkit.analysis.findings.delivery import Buffered, RateLimited, Reloaded, Stalled
@@ -57,6 +57,7 @@ CODES = {
 
 
 def message(finding: Finding) -> str | None:
+    """Return the message of a finding, or None if it is not one of this module's."""
     match finding:
         case CountDisagrees():
             evidence = (
