@@ -49,7 +49,9 @@ async def main(kind: str, address: str, prompts: str, slots: str, spread_s: str)
     url, concurrency, first_tokens = URL(address) / "v1/chat/completions", int(slots), []
     with Path(prompts).open() as lines:
         turns = ([{"role": "user", "content": json.loads(line)["text"]}] for line in lines)
-        bodies = iter([json.dumps({"messages": one, "stream": True}).encode() for one in turns])
+        bodies = iter(
+            [json.dumps({"messages": messages, "stream": True}).encode() for messages in turns]
+        )
     began = perf_counter()
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
 

@@ -57,9 +57,17 @@ def compare() -> None:
         spread = trial(
             lambda job: run_evalkit(job, "--workers", 2, "--ray", address), url, STREAMS, 6
         )
-    one, two = (one.reading.report["conditions"][0]["valid_per_s"] for one in (alone, spread))
-    print(f"at {STREAMS} streams: {one:.1f}/s from one process, {two:.1f}/s from two Ray nodes")
-    print(f"({two / one - 1:+.2%}; first-token error {spread.first_token_error_ms:.1f} ms)")
+    alone_rate, spread_rate = (
+        measured.reading.report["conditions"][0]["valid_per_s"] for measured in (alone, spread)
+    )
+    print(
+        f"at {STREAMS} streams: {alone_rate:.1f}/s from one process, "
+        f"{spread_rate:.1f}/s from two Ray nodes"
+    )
+    print(
+        f"({spread_rate / alone_rate - 1:+.2%}; "
+        f"first-token error {spread.first_token_error_ms:.1f} ms)"
+    )
 
 
 def main() -> None:

@@ -57,20 +57,23 @@ def main() -> None:
             bare_ms = bare_ms or cpu_ms
             crowded = trial(client, url, MANY_STREAMS, 5) if name in OURS else None
             cells = [name, f"{cpu_ms:.2f}", f"{cpu_ms / bare_ms:.2f}", f"{max(long.memory_mb):.0f}"]
-            cells += [f"{one.first_token_error_ms:.1f}" if one else "-" for one in (long, crowded)]
+            cells += [
+                f"{measured.first_token_error_ms:.1f}" if measured else "-"
+                for measured in (long, crowded)
+            ]
             print(f"| {' | '.join(cells)} |", flush=True)
             if name == "evalkit":
                 notes += [_about(long, STREAMS), _about(crowded, MANY_STREAMS)]
     print("", *notes, sep="\n")
 
 
-def _about(one: Trial, streams: int) -> str:
-    client, memory = one.reading.report["conditions"][0]["client"], one.memory_mb
+def _about(measured: Trial, streams: int) -> str:
+    client, memory = measured.reading.report["conditions"][0]["client"], measured.memory_mb
     return (
-        f"evalkit at {streams}: steady rate {one.rate_error(streams):+.2%} from the truth; "
+        f"evalkit at {streams}: steady rate {measured.rate_error(streams):+.2%} from the truth; "
         f"{client['cpu_share']:.0%} of a core; loop lag {client['loop_lag_s'] * 1000:.1f} ms; "
         f"client_bound {client['bound']}; {memory[len(memory) // 3]:.0f} MB a third of the way "
-        f"through {len(one.truth):,} requests, and {memory[-1]:.0f} MB at the end"
+        f"through {len(measured.truth):,} requests, and {memory[-1]:.0f} MB at the end"
     )
 
 

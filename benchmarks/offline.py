@@ -71,10 +71,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             run = write_run(folder := Path(scratch), responses, setups, levels, labels)
             formats = [
-                watch([*EVALKIT, "report", run, "--format", one], folder)
-                for one in ("text", "html")
+                watch([*EVALKIT, "report", run, "--format", format_name], folder)
+                for format_name in ("text", "html")
             ]
-        costs = " | ".join(f"{one.wall_s:.1f} s, {one.peak_mb:.0f} MB" for one in formats)
+        costs = " | ".join(f"{usage.wall_s:.1f} s, {usage.peak_mb:.0f} MB" for usage in formats)
         print(f"| {responses:,} | {setups * levels} | {labels:,} | {costs} |", flush=True)
 
 

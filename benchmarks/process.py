@@ -32,11 +32,13 @@ def watch(
     while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
         with suppress(psutil.Error):
             tree = [root, *root.children(recursive=True)]
-            cpu_by_process |= {one.pid: sum(one.cpu_times()[:2]) for one in tree}
-            tree_mb.append((time.perf_counter(), sum(one.memory_info().rss for one in tree) / 1e6))
+            cpu_by_process |= {member.pid: sum(member.cpu_times()[:2]) for member in tree}
+            tree_mb.append(
+                (time.perf_counter(), sum(member.memory_info().rss for member in tree) / 1e6)
+            )
             if time.perf_counter() - began > limit_s:
-                for one in tree:
-                    one.kill()
+                for member in tree:
+                    member.kill()
         time.sleep(0.25)
     _, status, usage = ended
     child.returncode = os.waitstatus_to_exitcode(status)

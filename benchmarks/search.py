@@ -22,7 +22,7 @@ def decoys(seed: int, *, one_is_true: bool) -> World:
     return World(
         space=Space({"a": [1]}, {}),
         variants=list(speeds),
-        rate=lambda one: 10 * speeds[one.variant],
+        rate=lambda condition: 10 * speeds[condition.variant],
         change=lambda setup: 0.06 * setup.variant.startswith("v"),
         noise=0.05,
     )
@@ -44,11 +44,16 @@ def grid(seed: int) -> tuple[World, float]:
         """Each setting has its own, and so does each pairing with a variant."""
         return random.Random(f"{seed}{part}").lognormvariate(0, 0.05 if len(part) > 3 else 0.3)
 
-    def rate(one: Condition) -> float:
-        family, values = settings[one.backend].backend, settings[one.backend].values
-        own = effect(family, "x", values["x"]) * effect(family, "y", values["y"])
-        batch = min(one.concurrency, slots[family]) ** 0.8
-        return own * effect(one.backend, one.variant, 0, 0) * variants[one.variant] * batch
+    def rate(condition: Condition) -> float:
+        family, values = settings[condition.backend].backend, settings[condition.backend].values
+        settings_effect = effect(family, "x", values["x"]) * effect(family, "y", values["y"])
+        batch = min(condition.concurrency, slots[family]) ** 0.8
+        return (
+            settings_effect
+            * effect(condition.backend, condition.variant, 0, 0)
+            * variants[condition.variant]
+            * batch
+        )
 
     def change(setup: object) -> float:
         setting = settings[setup.backend]
@@ -59,22 +64,24 @@ def grid(seed: int) -> tuple[World, float]:
     every = [Condition(*parts[:2], Load(parts[2])) for parts in product(settings, variants, LEVELS)]
     space = Space(dict.fromkeys(settings, LEVELS), settings)
     world = World(space, list(variants), rate, change, noise=0.05, start_s=20)
-    return world, max(rate(one) for one in every if not change(one.setup))
+    return world, max(rate(condition) for condition in every if not change(condition.setup))
 
 
 def first_study() -> tuple[World, float]:
     """With starts of three minutes; and the time of the default race of 60 items."""
     rates = {
-        (one.backend, one.concurrency): one.requests_per_s
-        for one in read_study("dgx-spark-classification").rows
+        (row.backend, row.concurrency): row.requests_per_s
+        for row in read_study("dgx-spark-classification").rows
     }
-    levels = {name: sorted(level for own, level in rates if own == name) for name, _ in rates}
+    levels = {
+        name: sorted(level for backend, level in rates if backend == name) for name, _ in rates
+    }
     passes_s = sum((60 + 2 * level * (level > 1)) / rate for (_, level), rate in rates.items())
     warm_s = sum(3 / rates[name, 1] for name in levels)
     world = World(
         Space(levels, {}),
         ["default"],
-        lambda one: rates[one.backend, one.concurrency],
+        lambda condition: rates[condition.backend, condition.concurrency],
         lambda _: 0,
         noise=0.03,
         start_s=180,
@@ -86,7 +93,10 @@ def main() -> None:
     for one_is_true in (False, True):
         worlds = ((decoys(n, one_is_true=one_is_true), n) for n in range(1000))
         chosen = [tuned(world, 3600, seed)[0].winner.condition.variant for world, seed in worlds]
-        wrong, true = fmean(one.startswith("v") for one in chosen), chosen.count("true") / 1000
+        wrong, true = (
+            fmean(variant.startswith("v") for variant in chosen),
+            chosen.count("true") / 1000,
+        )
         print(f"with {one_is_true:d} true setup: a wrong one wins {wrong:.1%}, the true {true:.1%}")
     near, errors = [], []
     for seed in range(200):

@@ -18,12 +18,18 @@ def main() -> None:
                 with tempfile.TemporaryDirectory() as scratch:
                     job = Job(url, CONNECTIONS, REQUESTS, Path(scratch), is_short=True)
                     readings[name].append(client(job))
-    rates = {name: sorted(one.answers_per_s for one in own) for name, own in readings.items()}
+    rates = {
+        name: sorted(reading.answers_per_s for reading in repeats)
+        for name, repeats in readings.items()
+    }
     print("| client | answers a second | range | times bare |\n| --- | ---: | ---: | ---: |")
-    for name, own in rates.items():
-        ratio = median(own) / median(rates["bare aiohttp"])
-        print(f"| {name} | {median(own):,.0f} | {own[0]:,.0f} to {own[-1]:,.0f} | {ratio:.2f} |")
-    bound = [one.report["conditions"][0]["client"]["bound"] for one in readings["evalkit"]]
+    for name, ordered in rates.items():
+        ratio = median(ordered) / median(rates["bare aiohttp"])
+        print(
+            f"| {name} | {median(ordered):,.0f} | "
+            f"{ordered[0]:,.0f} to {ordered[-1]:,.0f} | {ratio:.2f} |"
+        )
+    bound = [reading.report["conditions"][0]["client"]["bound"] for reading in readings["evalkit"]]
     print(f"\nevalkit raised client_bound in {sum(bound)} of {ROUNDS} runs")
 
 

@@ -96,8 +96,15 @@ async def replies_to(parts, *, closes, headers=None, times=1):
 
 
 def outcome(parts, **how):
-    (one,), _ = clock.run(replies_to(parts, **how))
-    return one.failure, one.status, one.text, one.output_tokens, one.retry_after_s, one.cache_hit
+    (response,), _ = clock.run(replies_to(parts, **how))
+    return (
+        response.failure,
+        response.status,
+        response.text,
+        response.output_tokens,
+        response.retry_after_s,
+        response.cache_hit,
+    )
 
 
 def damaged(draw):
@@ -159,7 +166,7 @@ def test_what_never_ends_is_stopped(harness, reply, failure):
 )
 def test_only_a_clean_connection_is_kept(harness, parts, closes, connections):
     responses, opened = clock.run(replies_to(parts, closes=closes, times=3))
-    assert [(one.failure, one.text) for one in responses] == [(None, GOOD)] * 3
+    assert [(response.failure, response.text) for response in responses] == [(None, GOOD)] * 3
     assert opened == connections
 
 
@@ -182,5 +189,5 @@ def test_a_body_encoded_in_parts_is_the_body_encoded_whole():
     for change in changes:
         for request in (first, replace(first, **change)):
             for prompt in ('"quoted"\n\\', "\u65e5\u672c \U0001f389 \x00", ""):
-                own = replace(request, prompt=prompt)
-                assert bodies.body(own) == endpoint.encode(own, "salt")
+                changed = replace(request, prompt=prompt)
+                assert bodies.body(changed) == endpoint.encode(changed, "salt")

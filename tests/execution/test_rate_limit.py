@@ -22,7 +22,7 @@ def test_a_limited_api_has_its_true_accuracy_and_the_limits_rate(harness, header
     assert theirs["agreement"]["same"] == theirs["valid"] == 200
     assert 5 < theirs["valid_per_s"] < 10.5
     assert theirs["latency_p95_s"] == approx(0.2)
-    assert [one["backend"] for one in findings(report, "rate_limited")] == ["b"]
+    assert [finding["backend"] for finding in findings(report, "rate_limited")] == ["b"]
 
 
 def test_nothing_is_sent_until_the_wait_is_over(harness):
@@ -33,7 +33,7 @@ def test_nothing_is_sent_until_the_wait_is_over(harness):
         call.refuse(429, **{"Retry-After": "7"}) if len(times) == 6 else await call.answer()
 
     assert harness.condition(harness.mock(script), concurrency=2)["valid"] == 12
-    assert not [one for one in times if times[5] < one < times[5] + 7]
+    assert not [sent_s for sent_s in times if times[5] < sent_s < times[5] + 7]
 
 
 @pytest.mark.parametrize("at", range(5))
@@ -51,7 +51,7 @@ def test_max_per_minute_paces_every_request_and_is_named_as_the_ceiling(harness)
     settings = {"concurrency": [4, 16], "preflight": True, "warmup": 3, "repeats": 2}
     report = harness.report(server, panel=harness.panel(60), **settings)
     assert hosted.refusals == []
-    assert [one["valid_per_s"] for one in report["conditions"]] == approx([9.9, 9.9], rel=0.02)
+    assert [row["valid_per_s"] for row in report["conditions"]] == approx([9.9, 9.9], rel=0.02)
     assert report["scaling"][0]["steps"][0]["kind"] == "rate_limited"
     assert not codes(report) & {"queueing", "rate_limited"}
 
@@ -69,9 +69,9 @@ def test_tune_and_label_keep_the_pace_too(harness, tmp_path):
     tuned = len(times)
     (tmp_path / "queue.csv").write_text("text\n" + "item 1 is here\n" * 20)
     evalkit.label(tmp_path / "queue.csv", output=tmp_path / "out.csv", **options)
-    for own in (times[:tuned], times[tuned:]):
-        assert len(own) > 20
-        assert min(b - a for a, b in pairwise(own)) >= 0.5
+    for phase in (times[:tuned], times[tuned:]):
+        assert len(phase) > 20
+        assert min(b - a for a, b in pairwise(phase)) >= 0.5
 
 
 def test_an_item_that_never_gets_in_is_not_a_wrong_or_changed_label(harness):
@@ -98,7 +98,7 @@ def test_a_spent_quota_stops_its_backend_and_a_resume_goes_on(harness, headers):
     spent, servers = True, (harness.mock(), harness.mock(script))
     settings = {"panel": harness.panel(), "output": harness.folder / "run"}
     report = harness.report(*servers, **settings)
-    assert [one["backend"] for one in report["conditions"]] == ["a"]
+    assert [row["backend"] for row in report["conditions"]] == ["a"]
     assert "quota" in findings(report, "rate_limited")[0]["message"]
     assert len(servers[1].calls) < 12
     spent = False

@@ -29,7 +29,7 @@ def scenario(tmp_path_factory):
 def test_workers_give_the_same_items_labels_and_counts_as_one_process(scenario, name):
     folder, _ = scenario
     columns = ["concurrency", "pass", "id", "outcome", "label", "text", "output_tokens"]
-    alone, spread = (evalkit.load_run(folder / one) for one in ("alone", name))
+    alone, spread = (evalkit.load_run(folder / run_name) for run_name in ("alone", name))
     assert len(spread.responses) == 160
     assert spread.responses[columns].equals(alone.responses[columns])
     assert spread.report().to_dict()["runs"][0]["workers"] == 2
@@ -42,7 +42,9 @@ def test_workers_label_a_queue_as_one_process_does(scenario):
 
 
 def test_workers_share_arrivals(scenario):
-    alone, live = (evalkit.load_run(scenario[0] / one).responses for one in ("alone", "live"))
+    alone, live = (
+        evalkit.load_run(scenario[0] / run_name).responses for run_name in ("alone", "live")
+    )
     assert live[["id", "label"]].equals(alone[["id", "label"]][:40])
     assert set(live["arrival_rate"]) == {40}
 

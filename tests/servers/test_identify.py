@@ -17,4 +17,4 @@ def test_a_model_swapped_between_the_last_levels_is_found(harness, preflight, li
     server = harness.mock(routes={"/v1/models": models})
     report = harness.report(server, concurrency=[1, 2], repeats=2, preflight=preflight)
     assert change in findings(report, "unusable")[0]["message"]
-    assert [one["passes"] for one in report["conditions"]] == [2, 1]
+    assert [row["passes"] for row in report["conditions"]] == [2, 1]

@@ -32,7 +32,7 @@ def test_backends_take_turns_on_one_port_and_a_failed_start_is_a_result(cli, tmp
     result = cli("run", "race.toml", "-o", "run", "--json")
     report = result.json()
     assert result.code == 0
-    assert [one["valid"] for one in report["conditions"]] == [24] * 4
+    assert [row["valid"] for row in report["conditions"]] == [24] * 4
     assert report["backends"][1]["identity"]["model"] == "$HOME; other"
     assert report["conditions"][0]["server_gib"] > 0
     servers = json.loads((tmp_path / "run" / "manifest.json").read_text())["backends"]

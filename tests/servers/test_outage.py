@@ -8,8 +8,8 @@ from tests.support.helpers import codes, findings
 
 
 def assert_whole_with_an_outage(report, rates):
-    assert [one["valid_per_s"] for one in report["conditions"]] == approx(rates, rel=0.01)
-    assert all(one["valid"] == one["attempted"] for one in report["conditions"])
+    assert [row["valid_per_s"] for row in report["conditions"]] == approx(rates, rel=0.01)
+    assert all(row["valid"] == row["attempted"] for row in report["conditions"])
     assert "outage" in codes(report)
     assert "incomplete_run" not in codes(report)
 
@@ -54,7 +54,7 @@ def test_a_server_that_stays_away_is_given_up_and_resuming_redoes_its_pass(harne
     assert report["conditions"][0]["outcomes"]["connection_error"] > 0
     assert report["conditions"][1]["valid"] == 36
     harness.stall(200)
-    assert [one["valid"] for one in harness.report(*servers, **settings)["conditions"]] == [36, 36]
+    assert [row["valid"] for row in harness.report(*servers, **settings)["conditions"]] == [36, 36]
 
 
 def test_a_load_that_brings_its_server_down_is_not_tried_for_ever(harness):

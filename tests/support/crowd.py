@@ -14,7 +14,7 @@ def backend(seconds, *, slots=8, changes=0.0, noise=0.0, seed=0):
 
     def script(asked):
         is_wrong = random.Random(f"{seed}/{asked.number}").random() < changes
-        others = [one for one in LABELS if one != asked.reference]
+        others = [label for label in LABELS if label != asked.reference]
         label = others[0] if is_wrong or chance.random() < noise else asked.reference
         waits = max(asked.concurrency / slots, 1)
         mood = random.Random(f"{seed}/{asked.concurrency}/{asked.round}").uniform(0.96, 1.04)

@@ -17,9 +17,9 @@ from tests.support.helpers import EVALKIT, simulator_process, wait_until, write_
 
 def workers():
     return [
-        one
-        for one in psutil.Process().children(recursive=True)
-        if one.name().startswith("ray::RayWorker")
+        child
+        for child in psutil.Process().children(recursive=True)
+        if child.name().startswith("ray::RayWorker")
     ]
 
 

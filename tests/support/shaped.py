@@ -8,14 +8,18 @@ from tests.support.helpers import LABELS
 
 def choices_in(body):
     if "grammar" in body:
-        return [json.loads(one) for one in body["grammar"].removeprefix("root ::= ").split(" | ")]
+        return [
+            json.loads(choice) for choice in body["grammar"].removeprefix("root ::= ").split(" | ")
+        ]
     if "regex" in body:
         return body["regex"][1:-1].split("|")
     return body.get("structured_outputs", {}).get("choice")
 
 
 def text_for(body):
-    prompt = next(one["content"] for one in reversed(body["messages"]) if one["role"] == "user")
+    prompt = next(
+        message["content"] for message in reversed(body["messages"]) if message["role"] == "user"
+    )
     picks = [int(number) % 3 for number in re.findall(r"item (\d+)", prompt)]
     if choices := choices_in(body):
         return choices[picks[0] % len(choices)]

@@ -63,7 +63,10 @@ class FakeRuns:
     def run(self, *scripts, backends=None, panel=None, **race):
         """By default one pass of 12 items, one at a time, on backends a, b, c..."""
         named = backends or dict(zip("abcdefghi", scripts, strict=False))
-        named = {k: one if isinstance(one, Scripted) else Scripted(one) for k, one in named.items()}
+        named = {
+            k: script if isinstance(script, Scripted) else Scripted(script)
+            for k, script in named.items()
+        }
         race = {"concurrency": 1, "repeats": 1, "panel": panel or self.panel()} | race
         return write_run(self.folder / f"stored{next(self._names)}", named, **race)
 
@@ -76,12 +79,14 @@ class FakeRuns:
 
 def write_run(folder, backends, **race):
     """`backends` are `Scripted` ones by name, and `race` has a race file's other keys."""
-    tables = {name: one.config for name, one in backends.items()}
+    tables = {name: script.config for name, script in backends.items()}
     plan = plan_classification(read_race(None, race | {"backends": tables}))
     ready = BackendFacts(ready=True, cache_control="salt", setups={"default": SetupFacts()})
     manifest = replace(
         new_manifest(plan),
-        backends={name: replace(ready, identity=one.identity) for name, one in backends.items()},
+        backends={
+            name: replace(ready, identity=script.identity) for name, script in backends.items()
+        },
         conditions=[
             Condition(name, "default", load) for name in backends for load in plan.loads_of(name)
         ],

@@ -12,7 +12,7 @@ from tests.workflows.label.sent import rows_in
 
 
 def without_the_item(body):
-    messages = [one for one in body["messages"] if one["role"] != "user"]
+    messages = [message for message in body["messages"] if message["role"] != "user"]
     return body | {"messages": messages, "cache_salt": "cache_salt" in body}
 
 

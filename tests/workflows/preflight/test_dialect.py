@@ -10,7 +10,7 @@ from tests.support.mock import delta, ndjson
 def rejecting(*fields, status=400):
     async def script(call):
         roles = {message["role"] for message in call.body["messages"]}
-        if any(call.body.get(one, False) is not False or one in roles for one in fields):
+        if any(call.body.get(field, False) is not False or field in roles for field in fields):
             return call.refuse(status, "Bad request")
         return await call.answer()
 
@@ -58,7 +58,7 @@ def test_a_field_that_matters_is_named_with_its_remedy(harness, fields, task, re
     result = checked(harness, harness.mock(rejecting(*fields)), task=task)
     message = findings(result.to_dict(), "unusable")[0]["message"]
     assert result.exit_code == 4
-    assert all(one in message for one in remedies)
+    assert all(remedy in message for remedy in remedies)
     assert message.count("; and ") == len(remedies) - 1
 
 

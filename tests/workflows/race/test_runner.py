@@ -10,7 +10,7 @@ def test_a_hung_server_gives_up_its_turn(harness, monkeypatch):
     hung = harness.mock(lambda call: asyncio.sleep(1e6))
     report = harness.report(hung, harness.mock())
     assert len(hung.calls) == 4
-    assert [one["backend"] for one in report["conditions"]] == ["b"]
+    assert [row["backend"] for row in report["conditions"]] == ["b"]
     assert "hung" in findings(report, "unusable")[0]["message"]
 
 
@@ -27,8 +27,8 @@ def test_rounds_alternate_and_share_an_order_and_unscored_prompts_are_unique(har
     harness.run(server("a"), server("b"), repeats=3, warmup=3)
     scored = [(name, call.prompt) for name, call in arrivals if call.scored]
     passes = [scored[start : start + 12] for start in range(0, 72, 12)]
-    assert [one[0][0] for one in passes] == list("abbaab")
-    orders = [tuple(prompt for _, prompt in one) for one in passes]
+    assert [calls[0][0] for calls in passes] == list("abbaab")
+    orders = [tuple(prompt for _, prompt in calls) for calls in passes]
     assert orders[0::2] == orders[1::2]
     assert len(set(orders)) == 3
     unscored = [call.prompt for _, call in arrivals if not call.scored]

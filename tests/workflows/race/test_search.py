@@ -13,7 +13,7 @@ from tests.support.modelled import Model, race
 def test_the_search_stops_where_the_rate_does_and_measures_afresh(harness):
     report = harness.report(harness.simulator(slots=8), concurrency="auto", warmup=1)
     assert [step["concurrency"] for step in report["backends"][0]["search"]] == [1, 2, 4, 8, 16, 32]
-    assert [one["concurrency"] for one in report["conditions"]] == [1, 4, 8, 16]
+    assert [row["concurrency"] for row in report["conditions"]] == [1, 4, 8, 16]
     assert report["scaling"][0]["knee"] == report["recommendation"]["concurrency"] == 8
 
 
@@ -28,7 +28,7 @@ def test_the_search_stops_at_failures_and_at_its_budget(harness):
 
     report = harness.report(harness.mock(script), concurrency="auto", warmup=1)
     assert report["backends"][0]["search_stopped_by"] == "failures began"
-    assert [one["concurrency"] for one in report["conditions"]] == [1, 2, 4]
+    assert [row["concurrency"] for row in report["conditions"]] == [1, 2, 4]
     hurried = harness.report(harness.simulator(slots=64), concurrency="auto", auto_seconds=7)
     assert hurried["backends"][0]["search_stopped_by"] == "the time budget was spent"
 
@@ -58,7 +58,7 @@ def test_a_few_long_answers_do_not_end_the_search(harness, monkeypatch, seed, ti
 def test_one_flat_step_does_not_end_the_search(harness):
     server = harness.simulator(slots=16, slowdown={3: 2})
     report = harness.report(server, concurrency="auto", warmup=1)
-    assert [one["concurrency"] for one in report["conditions"]] == [1, 8, 16, 32]
+    assert [row["concurrency"] for row in report["conditions"]] == [1, 8, 16, 32]
     assert report["backends"][0]["search_stopped_by"] == "the rate stopped growing"
 
 

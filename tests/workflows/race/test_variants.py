@@ -13,7 +13,7 @@ SGLANG = {"/v1/models": {"data": [{"id": "m", "owned_by": "sglang"}]}}
 
 
 def by_variant(report, key):
-    return {one["variant"]: one[key] for one in report["conditions"]}
+    return {row["variant"]: row[key] for row in report["conditions"]}
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_variants_come_from_the_race_file_and_from_flags(harness, cli, tmp_path)
     assert list(
         by_variant(cli("run", "race/race.toml", "-o", "run", "--json").json(), "valid")
     ) == ["default", "short", "few"]
-    assert [one["role"] for one in server.calls[-1].body["messages"]] == [
+    assert [message["role"] for message in server.calls[-1].body["messages"]] == [
         "system",
         "user",
         "assistant",

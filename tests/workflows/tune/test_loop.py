@@ -11,12 +11,12 @@ from tests.support.worlds import Interrupted, ModelledTrialRunner, World, tuned
 
 def test_a_faster_setup_that_changes_labels_is_seldom_confirmed():
     decisions = [tuned(decoys(seed, one_is_true=False), 3600, seed)[0] for seed in range(20)]
-    assert sum(one.verdict == "confirmed" for one in decisions) <= 1
+    assert sum(outcome.verdict == "confirmed" for outcome in decisions) <= 1
 
 
 def test_one_that_keeps_them_is_found_among_those():
     winners = [tuned(decoys(seed, one_is_true=True), 3600, seed)[0].winner for seed in range(20)]
-    assert sum(one.condition.variant == "true" for one in winners) >= 18
+    assert sum(winner.condition.variant == "true" for winner in winners) >= 18
 
 
 def test_a_noisy_baseline_does_not_count_against_a_finalist():
@@ -51,7 +51,7 @@ def test_a_small_gain_does_not_take_a_finalist_off_the_baselines_load():
     world = World(
         Space({"a": [1, 2]}, {}),
         list(rates),
-        lambda one: rates[one.variant][one.concurrency],
+        lambda condition: rates[condition.variant][condition.concurrency],
         lambda _: 0,
     )
     assert str(tuned(world, 3600)[0].winner.condition) == "a with short at concurrency 1"
@@ -63,7 +63,7 @@ def many_slow_slots():
     return World(
         Space({"a": [1, 2, 4, 8, 16, 32, 64]}, {}),
         list(speeds),
-        lambda one: speeds[one.variant] * min(one.concurrency / 32, 1) ** 0.3,
+        lambda condition: speeds[condition.variant] * min(condition.concurrency / 32, 1) ** 0.3,
         lambda setup: 0.5 * setup.variant.startswith("v"),
     )
 
@@ -78,7 +78,7 @@ def test_a_tune_that_runs_out_counts_only_compared_rows_and_asks_for_enough_time
     world.variants, world.space = ["default", "short"], Space({"a": [32]}, {})
     enough_s = next(s for s in range(80, 600) if tuned(world, s)[0].verdict == "confirmed")
     decision, _ = tuned(world, enough_s - 1)  # within the baseline's turn
-    assert {one.rows for one in decision.tried} == {64}
+    assert {tried.rows for tried in decision.tried} == {64}
     assert decision.shortfall.more_s >= (64 + 64) / 2.5
 
 
@@ -99,7 +99,9 @@ def test_a_tune_that_is_stopped_before_every_trial_finds_the_same_winner(forgets
 
     rates = {"a": 10, "b": 30}
     space = Space({"a": [1], "b": [1]}, {})
-    world = World(space, ["default"], lambda one: rates[one.backend], lambda _: 0, start_s=5)
+    world = World(
+        space, ["default"], lambda condition: rates[condition.backend], lambda _: 0, start_s=5
+    )
     stopped, undisturbed = tuned(world, 3600, runner=Stopped)[0], tuned(world, 3600)[0]
     assert stopped.verdict == "confirmed"
     assert stopped.winner == undisturbed.winner

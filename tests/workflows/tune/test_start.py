@@ -48,7 +48,7 @@ def test_the_fastest_shape_that_keeps_the_labels_is_confirmed_on_unseen_rows(
     assert winner["valid_per_s"] == approx(4 / (0.05 + 0.077), rel=0.03)
     assert winner["changed"] == 0
     assert winner["changed_at_most"] < 0.05
-    assert [one["variant"] for one in found["rejected"]] == ["letter"]
+    assert [setup["variant"] for setup in found["rejected"]] == ["letter"]
     assert found["no_longer_given"] == ["rationale"]
     stages = {"search": set(), "confirm": set(), "repeat": set()}
     for path in (tmp_path / "run" / "passes").iterdir():
@@ -174,7 +174,7 @@ def test_a_variant_that_drops_a_field_keeps_no_labels(harness, tune):
         concurrency=[2],
     ).to_dict()
     assert found["verdict"] == "baseline"
-    assert [one["reason"] for one in found["rejected"]] == ["it does not give every field"]
+    assert [setup["reason"] for setup in found["rejected"]] == ["it does not give every field"]
 
 
 @pytest.mark.parametrize("replayed", ["default", "label-only"])

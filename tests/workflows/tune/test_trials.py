@@ -34,5 +34,5 @@ def test_settings_are_searched_and_ctrl_c_loses_no_trial_and_leaves_no_server(cl
     assert found["verdict"] == "confirmed"
     assert found["winner"]["setting"] == {"wait": 0.01}
     assert found["launch_command"].endswith("--first-token 0.01")
-    assert [one["setting"] for one in found["rejected"]] == [{"wait": "no"}]
+    assert [setup["setting"] for setup in found["rejected"]] == [{"wait": "no"}]
     assert not is_listening(port)
