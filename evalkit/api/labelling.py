@@ -8,8 +8,8 @@ from evalkit.api.racing import RaceSettings, refuse_unused
 from evalkit.data.queue import QueueSource
 from evalkit.errors import InputError
 from evalkit.files import StrPath
-from evalkit.workflows.label.choice import JobSetup, as_decided, as_given
 from evalkit.workflows.label.job import label_queue
+from evalkit.workflows.label.setup import JobSetup, as_decided, as_given
 from evalkit.workflows.plan.race_input import read_race
 from evalkit.workflows.race.start import RunOptions
 
@@ -80,5 +80,5 @@ def _decided(
             "give its race file, or --backend NAME=URL"
         )
     return as_decided(
-        read_race(race, settings), run, decision, own_load=bool(settings.get("concurrency"))
+        read_race(race, settings), run, decision, is_load_given=bool(settings.get("concurrency"))
     )

@@ -139,7 +139,7 @@ class Evidence:
         overall = self.compare(trials).overall
         return overall is not None and any(loss for loss, _ in overall.observations)
 
-    def fault(self, trials: Sequence[Trial], alpha: float = ALPHA) -> ViolationKind | None:
+    def violation(self, trials: Sequence[Trial], alpha: float = ALPHA) -> ViolationKind | None:
         """Return what is clearly wrong. Rejecting early risks only speed, so the bar is low."""
         invalid = self._invalid_answers(trials)
         is_often = invalid.count(True) > max(1.5, 2 * (1 - _MIN_VALID) * len(invalid))

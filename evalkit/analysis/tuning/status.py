@@ -27,7 +27,7 @@ class Pace(NamedTuple):
 def block_size(at_once: int, fresh_rows: int) -> int:
     """Return the rows of a block: enough to fill the slots, and few enough for several timings."""
     busy = min(2 * at_once, 8 * _SMALLEST_BLOCK)
-    return max(min(max(_SMALLEST_BLOCK, busy), fresh_rows // TIMINGS), 1)
+    return max(min(max(_SMALLEST_BLOCK, busy), fresh_rows // MIN_TIMED_BLOCKS), 1)
 
 
 def confirming_s(rows: float, size: int, finalist: Pace, baseline: Pace, *, twice: bool) -> float:
@@ -42,7 +42,7 @@ def confirming_s(rows: float, size: int, finalist: Pace, baseline: Pace, *, twic
 Status = ViolationKind | Literal["confirmed", "slower", "undecided"]
 
 MIN_SPEEDUP = 1.05
-TIMINGS = 3
+MIN_TIMED_BLOCKS = 3
 
 
 def alpha_of(position: int, finalists: int) -> float:
@@ -60,9 +60,9 @@ def status_of(evidence: Evidence, baseline: Condition, finalist: Condition, alph
     trials, baseline_trials = evidence.of(finalist, "confirm"), evidence.of(baseline, "confirm")
     if not trials or not baseline_trials:
         return "undecided"
-    if fault := evidence.fault(trials, alpha):
-        return fault
+    if violation := evidence.violation(trials, alpha):
+        return violation
     if rate_of(trials) < MIN_SPEEDUP * rate_of(baseline_trials):
-        return "slower" if len(trials) >= TIMINGS else "undecided"
+        return "slower" if len(trials) >= MIN_TIMED_BLOCKS else "undecided"
     is_kept = evidence.compare(trials, alpha).verdict == "kept"
     return "confirmed" if is_kept and evidence.is_valid_enough(trials) else "undecided"

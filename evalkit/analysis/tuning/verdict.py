@@ -89,8 +89,11 @@ def outcome_of(evidence: Evidence, facts: TuneFacts, fresh_rows: int) -> TuneOut
         rejected=sorted([*ahead, *dropped], key=lambda setup: -setup.valid_per_s),
         tried=tried,
     )
-    if (fault := evidence.fault(_baseline_trials(evidence, facts.baseline))) in ("invalid", "p95"):
-        outcome.baseline_fault = fault
+    if (violation := evidence.violation(_baseline_trials(evidence, facts.baseline))) in (
+        "invalid",
+        "p95",
+    ):
+        outcome.baseline_fault = violation
     if winner is baseline:
         is_settled = facts.searched_all and not undecided and not outcome.baseline_fault
         outcome.verdict = "baseline" if is_settled else "unconfirmed"
@@ -137,8 +140,8 @@ def _every_setup(evidence: Evidence, facts: TuneFacts, baseline: Condition) -> I
     for setup, trials in searched.items():
         if (finalist := finalists.get(setup)) is None:
             fastest = max(trials, key=lambda trial: trial.rate)
-            fault = evidence.fault([fastest]) or evidence.fault(trials) or "slower"
-            yield _compared_with_baseline(evidence, baseline, fault, [fastest], trials)
+            violation = evidence.violation([fastest]) or evidence.violation(trials) or "slower"
+            yield _compared_with_baseline(evidence, baseline, violation, [fastest], trials)
         elif fresh := evidence.of(finalist, "confirm"):
             alpha = alpha_of(facts.finalists.index(finalist), len(finalists))
             found = status_of(evidence, baseline, finalist, alpha)

@@ -29,11 +29,11 @@ from evalkit.store.manifest import BackendFacts
 from evalkit.task.variant import TaskVariant
 from evalkit.text import counted, duration, figure
 from evalkit.workflows.label.backlog import answered_before, unanswered
-from evalkit.workflows.label.choice import JobSetup
 from evalkit.workflows.label.journal_writer import JournalWriter
 from evalkit.workflows.label.output import Output, require_replaceable
 from evalkit.workflows.label.queue import Queue
 from evalkit.workflows.label.servers import CheckedServer, check_server
+from evalkit.workflows.label.setup import JobSetup
 from evalkit.workflows.race.start import RunOptions, resumable
 
 _GO_ON = "what is labelled is kept; go on with the same command and --resume"

@@ -9,7 +9,7 @@ from evalkit.execution.sender import Sink
 from evalkit.servers.session import ServerSession
 from evalkit.store.manifest import BackendFacts, ExampleRequest, Identity, SetupFacts
 from evalkit.task.variant import TaskVariant
-from evalkit.workflows.label.choice import JobSetup
+from evalkit.workflows.label.setup import JobSetup
 from evalkit.workflows.preflight.classification import learn_tasks
 
 _OF_THE_LABELS = ("engine", "model", "source", "digest", "revision", "quantization", "simulated")

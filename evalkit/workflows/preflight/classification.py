@@ -18,8 +18,8 @@ from evalkit.text import one_line
 from evalkit.workflows.preflight.access import advice_on, listing_problems
 from evalkit.workflows.preflight.constraints import schema_canaries, schema_problems, unchecked
 from evalkit.workflows.preflight.dialect import adapted, cap_dialect, dropped_fields, is_rejected
-from evalkit.workflows.preflight.forms import constrained_for
-from evalkit.workflows.preflight.learned import PreflightResult
+from evalkit.workflows.preflight.output_constraint import constrained_for
+from evalkit.workflows.preflight.result import PreflightResult
 from evalkit.workflows.preflight.thinking import empty_answers, thinking_problems
 
 _TYPICAL_TRIES = 3

@@ -6,7 +6,7 @@ from evalkit.store.manifest import Dialect, SetupFacts, StoredFinding
 from evalkit.task.decode import DecodeVariant
 from evalkit.workflows.preflight.access import advice_on
 from evalkit.workflows.preflight.dialect import adapted, cap_dialect, dropped_fields, is_rejected
-from evalkit.workflows.preflight.learned import PreflightResult
+from evalkit.workflows.preflight.result import PreflightResult
 from evalkit.workflows.preflight.thinking import thinking_problems
 
 _AIM, _TOLERANCE, _TRIES = 0.01, 0.03, 6

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from evalkit.analysis.tuning.evidence import Trial
 from evalkit.analysis.tuning.status import (
-    TIMINGS,
+    MIN_TIMED_BLOCKS,
     Pace,
     alpha_of,
     block_size,
@@ -32,7 +32,9 @@ def reserve_s(
     )
     rows = min(_ROWS_A_TOLERANCE / runner.evidence.aim.tolerance, fresh_rows)
     size, twice = block_size(best_pace.at_once, fresh_rows), runner.evidence.baseline_is_noisy
-    starts_s = TIMINGS * (runner.start_s(baseline.condition) + runner.start_s(best.condition))
+    starts_s = MIN_TIMED_BLOCKS * (
+        runner.start_s(baseline.condition) + runner.start_s(best.condition)
+    )
     needed_s = _MARGIN * confirming_s(rows, size, best_pace, baseline_pace, twice=twice) + starts_s
     return min(needed_s, _MAX_RESERVED_SHARE * budget_s)
 
@@ -54,7 +56,9 @@ class Confirmation:
                 is_last = position == len(self.finalists) - 1
                 if await self._confirm(finalist, position, 1.0 if is_last else share):
                     return
-        for number in range(1, min(TIMINGS, self._blocks) + 1):  # the baseline wins, timed afresh
+        for number in range(
+            1, min(MIN_TIMED_BLOCKS, self._blocks) + 1
+        ):  # the baseline wins, timed afresh
             if not await self.runner.run(self.baseline, "confirm", number, self._block(number)):
                 return
 
@@ -80,7 +84,7 @@ class Confirmation:
             number = self._next_block(finalist, trials)
             if found == "confirmed":
                 if (
-                    len(trials) >= TIMINGS
+                    len(trials) >= MIN_TIMED_BLOCKS
                     or number > self._blocks
                     or runner.left_s < self._block_s(trials)
                 ):
@@ -88,7 +92,7 @@ class Confirmation:
             elif (
                 found != "undecided"
                 or number > self._blocks
-                or (len(trials) >= TIMINGS and runner.left_s < stop_at_s)
+                or (len(trials) >= MIN_TIMED_BLOCKS and runner.left_s < stop_at_s)
             ):
                 return False
             if not await self._run_block(finalist, number, trials):

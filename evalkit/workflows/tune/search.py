@@ -227,14 +227,14 @@ class Search:
         sound = [
             trial
             for trial in self._trials_of(setup)
-            if self.runner.evidence.fault([trial]) in (None, "labels")
+            if self.runner.evidence.violation([trial]) in (None, "labels")
         ]
-        return bool(sound) and self.runner.evidence.fault(sound) == "labels"
+        return bool(sound) and self.runner.evidence.violation(sound) == "labels"
 
     def _is_acceptable(self, trial: Trial) -> bool:
         """Return whether a trial meets the limits, and its setup is not seen to change labels."""
-        fault = self.runner.evidence.fault([trial])
-        return fault in (None, "labels") and not self._changes_labels(trial.condition.setup)
+        violation = self.runner.evidence.violation([trial])
+        return violation in (None, "labels") and not self._changes_labels(trial.condition.setup)
 
     def _is_usable_baseline(self, trial: Trial) -> bool:
         """Return whether a trial that misses a limit can be the baseline.
@@ -243,7 +243,7 @@ class Search:
         """
         if (best := self.baseline) is None:
             return True
-        faults = {self.runner.evidence.fault([candidate]) for candidate in (best, trial)}
+        faults = {self.runner.evidence.violation([candidate]) for candidate in (best, trial)}
         return (
             faults == {"invalid"}
             and invalid_share([trial]) < invalid_share([best]) + _INVALID_SHARE_MARGIN

@@ -62,14 +62,14 @@ def as_given(given: RaceInput) -> JobSetup:
 
 
 def as_decided(
-    given: RaceInput, run: StoredRun, decision: "Decision", *, own_load: bool
+    given: RaceInput, run: StoredRun, decision: "Decision", *, is_load_given: bool
 ) -> JobSetup:
-    """Apply a run's decision to the given server. With `own_load`, -c was given for this job."""
+    """Apply a run's decision to the given server. With `is_load_given`, -c was given for this job."""
     best, manifest = decision.condition, run.manifest
     name, then = _backend_for(best.backend, given, run), manifest.race.backends[best.backend]
-    if best.load.rate and not own_load:
+    if best.load.rate and not is_load_given:
         raise InputError("the run measured arrivals, and a queue needs a concurrency: give -c N")
-    load = _highest(given, name) if own_load else best.load
+    load = _highest(given, name) if is_load_given else best.load
     backend = replace(
         _with_measured_settings(then, given.race.backends[name]), concurrency=[load.concurrency]
     )
