@@ -203,6 +203,8 @@ class Scheduler:
             if self.backlog.unsettled >= self._room:
                 self._has_room.clear()
                 await self._has_room.wait()
+            else:
+                await asyncio.sleep(0)  # replies come first
         self._has_all_work = True
         self._settle(0)
 

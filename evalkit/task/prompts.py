@@ -6,11 +6,13 @@ from functools import partial
 from os.path import commonprefix
 
 import jinja2
+from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from evalkit.errors import InputError
 
 MAX_PROMPT_CHARS = 4_000_000
+_NOT_FIELDS = ("fields", "self")
 _CHANCE_CHARS = 20
 _SMALLEST_CUT = 32  # tokens: fewer are what a cache left over
 _CHAT_TEMPLATE_TOKENS = 128
@@ -34,7 +36,35 @@ def renderer(template: str) -> Callable[[str, dict[str, str]], str]:
     """
     sandbox = _Sandbox(undefined=jinja2.StrictUndefined)
     sandbox.globals.clear()
-    return partial(_render, sandbox.from_string(template))
+    render, parts = partial(_render, sandbox.from_string(template)), _plain_parts(sandbox, template)
+    if parts is None:
+        return render
+
+    def fill_in(item_id: str, fields: dict[str, str]) -> str:
+        """Do what Jinja would, in a tenth of its time. It still reports any fault."""
+        try:
+            text = "".join([fields[part] if is_field else part for part, is_field in parts])
+        except KeyError:
+            return render(item_id, fields)
+        return text if len(text) <= MAX_PROMPT_CHARS else render(item_id, fields)
+
+    return fill_in
+
+
+def _plain_parts(sandbox: _Sandbox, template: str) -> list[tuple[str, bool]] | None:
+    """Split a template of only text and fields into its parts, each with whether it is a field."""
+    parts = []
+    for statement in sandbox.parse(template).body:
+        if not isinstance(statement, nodes.Output):
+            return None
+        for node in statement.nodes:
+            if isinstance(node, nodes.TemplateData):
+                parts.append((node.data, False))
+            elif isinstance(node, nodes.Name) and node.name not in _NOT_FIELDS:
+                parts.append((node.name, True))
+            else:
+                return None
+    return parts
 
 
 def render_prompts(

@@ -91,11 +91,13 @@ class Evidence:
     trials: list[Trial] = field(default_factory=list)
     _first: dict[str, Labels | None] = field(default_factory=dict)
     _second: dict[str, Labels | None] = field(default_factory=dict)
+    _comparisons: dict[tuple[float, ...], Comparison] = field(default_factory=dict)
 
     def add(self, trial: Trial) -> None:
         """Record a trial, and its answers if they are the baseline's."""
         self.trials.append(trial)
         if trial.condition.setup == self.baseline:
+            self._comparisons.clear()
             known = self._second if trial.stage == "repeat" else self._first
             known |= {row: labels for row, labels in trial.answers.items() if row not in known}
 
@@ -120,6 +122,11 @@ class Evidence:
 
     def compare(self, trials: Sequence[Trial], alpha: float = ALPHA) -> Comparison:
         """Compare the trials' labels with the baseline's, or their accuracy in the worst field."""
+        if (key := (alpha, *map(id, trials))) not in self._comparisons:
+            self._comparisons[key] = self._compare(trials, alpha)
+        return self._comparisons[key]
+
+    def _compare(self, trials: Sequence[Trial], alpha: float) -> Comparison:
         answers, requests = self._first_answers(trials)
         weights = [self.weights[row] for row in answers] if self.weights else None
         sample = GrowingSample(self.aim.tolerance, alpha, requests, weights)

@@ -14,12 +14,13 @@ from evalkit.task.variant import TaskVariant
 from evalkit.workflows.label.queue import Queue
 
 _KNOWN_GOOD = 3
+_ROWS_AT_A_TIME = 16  # more would keep the replies that arrive meanwhile waiting
 
 
 def unanswered(
     queue: Queue, journal: Journal, variant: TaskVariant
 ) -> Iterator[tuple[list[Work], list[Entry]]]:
-    """Yield, batch by batch, what to send and the outcomes of the rows that cannot be sent.
+    """Yield, a few rows at a time, what to send and the outcomes of the rows that cannot be sent.
 
     A pack holds the same rows whenever the job is resumed, since a label may depend on them. So the
     rest of one that was partly answered is asked row by row.
@@ -29,15 +30,17 @@ def unanswered(
     members, is_fresh = 0, True
 
     def work_for(prompts: dict[str, str]) -> list[Work]:
-        if size == 1:
-            return list(map(Work, shape.requests(prompts, 0)))
         parts = [prompts] if is_fresh and prompts else [dict([row]) for row in prompts.items()]
         return [Work(shape.requests(part, 0)[0], part) for part in parts]
 
     for batch in queue.batches():
         known = {row: outcome for row, outcome, _ in journal.between(batch.rows)}
-        works, unsendable = [], []
+        works: list[Work] = []
+        unsendable: list[Entry] = []
         for row, values in zip(batch.rows, batch.values, strict=True):
+            if not row % _ROWS_AT_A_TIME:
+                yield works, unsendable
+                works, unsendable = [], []
             if (before := known.get(row)) != "valid":
                 texts = texts_of(values[:-1])
                 try:
@@ -48,11 +51,9 @@ def unanswered(
                     unsendable.append(Entry(row, outcome, json.dumps(str(error))))
                     continue
             members, is_fresh = members + 1, is_fresh and before is None
-            if members == size > 1:
+            if members == size:
                 works += work_for(pack)
                 pack, members, is_fresh = {}, 0, True
-        if size == 1:  # the whole batch's requests are made at once, which is quicker
-            works, pack = work_for(pack), {}
         yield works, unsendable
     yield work_for(pack), []
 

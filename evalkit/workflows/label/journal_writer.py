@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from evalkit import clock
@@ -96,6 +95,7 @@ class JournalWriter:
 
 
 def _value(field: Field, answer: Any) -> Any:
-    with suppress(LookupError):
+    try:
         return field.value_in(answer)
-    return None
+    except LookupError:
+        return None

@@ -64,7 +64,7 @@ def as_given(given: RaceInput) -> JobSetup:
 def as_decided(
     given: RaceInput, run: StoredRun, decision: "Decision", *, is_load_given: bool
 ) -> JobSetup:
-    """Apply a run's decision to the given server. With `is_load_given`, -c was given for this job."""
+    """Apply a run's decision to the given server. With `is_load_given`, the job has its own -c."""
     best, manifest = decision.condition, run.manifest
     name, then = _backend_for(best.backend, given, run), manifest.race.backends[best.backend]
     if best.load.rate and not is_load_given:
