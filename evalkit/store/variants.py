@@ -17,6 +17,8 @@ from evalkit.task.variant import TaskVariant
 
 
 class _Stored(msgspec.Struct):
+    """The content of a variant's file."""
+
     name: str
     task: Task
     schema: Any

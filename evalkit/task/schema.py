@@ -67,6 +67,10 @@ class Schema:
         validator = self._compile(document)
         self.accepts, self.violation = validator.accepts, validator.violation
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the document, for a worker to compile again."""
+        return Schema, (self.document, str(self.where))
+
     @classmethod
     def of(cls, given: Any, where: object = "schema") -> "Schema":
         """Make a schema from a mapping or a Pydantic model."""

@@ -1,5 +1,6 @@
 """A variant: a named task. It turns items into requests, and an answer into a result for each."""
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -41,6 +42,10 @@ class TaskVariant:
 
     def __post_init__(self) -> None:
         _ = self.shape
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the fields, and none of the cached readers, for a worker."""
+        return TaskVariant, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @classmethod
     def rendered(

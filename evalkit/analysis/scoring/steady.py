@@ -102,6 +102,8 @@ class SteadyRate(NamedTuple):
 
 
 class _Count(NamedTuple):
+    """A rate from counting answers, and how far their uneven arrival may put it off."""
+
     rate: float
     coarseness: float
 

@@ -36,6 +36,7 @@ class Tuning(msgspec.Struct, kw_only=True):
 
     @property
     def verdict(self) -> str:
+        """Confirmed, baseline or unconfirmed."""
         return self.outcome.verdict
 
 

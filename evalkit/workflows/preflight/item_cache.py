@@ -44,6 +44,8 @@ async def reuses_items(requester: Requester, variant: TaskVariant) -> bool | Non
 
 
 class _Pair(NamedTuple):
+    """The responses to a marked request and to its repeat."""
+
     first: Response
     again: Response
 
