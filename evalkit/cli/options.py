@@ -51,6 +51,7 @@ def parse_numbers(ctx: click.Context, param: click.Parameter, text: str | None) 
 
 
 def _parse_rates(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
+    """Parse --rate into a list of rates, or `auto`."""
     if text is None or text.lower() == "auto":
         return text and "auto"
     parts = text.replace(",", " ").split()

@@ -18,6 +18,7 @@ class Work:
     spare_attempts: int = 0  # that it got after failing on a sick server
     failed_on: int | None = None  # the replica of its last attempt
     invalid_text: str | None = None  # the answer to its last attempt
+    may_crash_a_server: bool = False  # no two such requests are in flight together
 
 
 class Backlog:
@@ -31,6 +32,7 @@ class Backlog:
         self._in_flight = [0] * replicas
         self._most_in_flight = -(-slots // replicas)  # on one replica, whatever the others do
         self._reserved: Counter[int] = Counter()
+        self._isolated: Work | None = None
         self._changed = asyncio.Event()
 
     def add(self, works: Iterable[Work]) -> None:
@@ -55,8 +57,11 @@ class Backlog:
     def take(self, home: int) -> tuple[Work, int] | None:
         """Return the next work for a slot of replica `home`, and the replica to send it to."""
         for work in self._retries:
+            if work.may_crash_a_server and self._isolated:
+                continue
             if (replica := self._replica_for(home, work.failed_on)) is not None:
                 self._retries.remove(work)
+                self._isolated = work if work.may_crash_a_server else self._isolated
                 self._in_flight[replica] += 1
                 return work, replica
         if home in self._reserved:
@@ -68,8 +73,10 @@ class Backlog:
         self._in_flight[replica] += 1
         return self.ready.popleft(), replica
 
-    def release(self, home: int, replica: int) -> None:
-        """Note that a slot's request to `replica` is back."""
+    def release(self, work: Work, replica: int, home: int) -> None:
+        """Note that the work which a slot of replica `home` took is back."""
+        if work is self._isolated:
+            self._isolated = None
         self._in_flight[replica] -= 1
         if replica != home or self._retries:
             self.wake()

@@ -33,14 +33,18 @@ class HealthCheck:
         known_good = cycle(list(reversed(self.known_good)))
         for _ in range(_ATTEMPTS):
             if request := next(known_good, None):
-                response = await sender.send(request, "check", replica)
-                is_well = any(p.outcome == "valid" for p in sender.labeller.predictions(response))
+                # A gateway may have stored the answer to the request itself, so a copy goes first.
+                for version in (request.marked(), request):
+                    response = await sender.send(version, "check", replica)
+                    if any(p.outcome == "valid" for p in sender.labeller.predictions(response)):
+                        return None
+                    if response.failure:
+                        break
             else:
                 response = await sender.send(next(self._probes).marked(), "check", replica)
-                is_well = not points_to_an_outage(response)
-            if is_well:
-                return None
-            if response.unreachable or response.stalled:
+                if not points_to_an_outage(response) and response.failure != "timeout":
+                    return None
+            if response.unreachable or response.failure == "timeout":
                 break
         return response
 

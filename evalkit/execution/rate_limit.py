@@ -26,6 +26,7 @@ class RateLimiter:
     _next_at: float = 0.0
     _held_until: float = 0.0
     _refused_since: float = 0.0
+    _first_refused: tuple[str, ...] = ()  # the items of the request that began these waits
     _waits: int = 0  # since a request was last let in
     _waiting: int = 0
     _most_waiting: int = 0
@@ -71,8 +72,11 @@ class RateLimiter:
         if (asked_s or 0) > _LONGEST_ASKED_WAIT_S:
             raise _gave_up(f"it asks for a wait of {duration(asked_s or 0)}", response)
         if now - response.latency_s >= self._held_until:  # or it was out before the last wait
-            self._refused_since = self._refused_since if self._waits else now
+            if not self._waits:
+                self._refused_since, self._first_refused = now, response.items
             if self._waits >= _FEWEST_WAITS and now - self._refused_since > _PATIENCE_S:
+                if response.items == self._first_refused and tries > _FEWEST_WAITS:
+                    return False  # it alone may be over the limit; the next request will tell
                 raise _gave_up(
                     f"it let nothing in for {duration(now - self._refused_since)}", response
                 )

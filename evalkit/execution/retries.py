@@ -97,8 +97,13 @@ class Retries:
         self, work: Work, failed: list[Prediction], response: Response, replica: _Replica
     ) -> None:
         is_pack, outcome = len(work.request.items) > 1, failed[0].outcome
-        if not response.unreachable and not (response.stalled and work.failed_on is None):
+        if not response.unreachable:
             work.attempts += 1
+            # A crash breaks every request in flight, so those that break again are sent apart.
+            work.may_crash_a_server = work.attempts > 1 and response.failure in (
+                "connection",
+                "cut",
+            )
         is_repeated = response.text == work.invalid_text and not work.request.decoding.temperature
         is_final = outcome == "too_long" or (not response.failure and (is_pack or is_repeated))
         work.failed_on = replica.number
@@ -134,6 +139,7 @@ class Retries:
         if final:
             await self._store(final)
             self._settle(len(final))
+            self._check_if_idle()
 
     async def _send_elsewhere(self, replica: _Replica) -> None:
         """Give the rows that failed on a sick replica another attempt, a few times at most."""

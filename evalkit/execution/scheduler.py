@@ -148,7 +148,7 @@ class Scheduler:
         while not self._finished.is_set():
             if taken := backlog.take(home):
                 due += (await self.attempt(*taken, due)).slot_s
-                backlog.release(home, taken[1])
+                backlog.release(*taken, home)
             elif self._retries:
                 await backlog.changed()
                 due = clock.now()
@@ -224,7 +224,7 @@ class Scheduler:
     def _on_stall(self, response: Response) -> bool:
         """Return whether to end a stalled request. A row that stalls again may just be slow."""
         if response.role != self._workload.role:
-            return response.role == "check"
+            return response.role == "check" or self._workload.policy.ends_stalls
         self._is_filler_stopped = True
         is_first_time = response.items not in self._stalled
         self._stalled.add(response.items)

@@ -28,6 +28,7 @@ from tests.support.faults import (
     writing_junk,
 )
 from tests.support.helpers import codes, free_port, number_of
+from tests.support.shaped import answer_correctly
 
 every_verb = pytest.mark.parametrize("verb", VERBS)
 IN_MID_COURSE = 80  # a request that a tune sends while it confirms
@@ -266,6 +267,50 @@ def test_a_setting_that_hangs_at_its_start_gets_a_share_of_the_budget(tmp_path, 
     ).to_dict()
     assert {"mode": "hangs"} in [rejected["setting"] for rejected in found["rejected"]]
     assert {"mode": "last"} in [tried["setting"] for tried in found["tried"]]
+
+
+def test_a_row_that_crashes_the_server_empties_no_other(harness):
+    down_until, in_flight = 0, set()
+
+    async def script(call):
+        nonlocal down_until
+        in_flight.add(call)
+        await asyncio.sleep(0.05)
+        if number_of(call) == 118:
+            down_until = clock.now() + 20
+            for other in in_flight:
+                other.request.transport and other.hang_up()
+        await (hanging_up if clock.now() < down_until else answer_correctly)(call)
+        in_flight.discard(call)
+
+    work = Workflow("label", harness, script, concurrency=8)
+    work()
+    assert work.wrong_rows() == [118]
+
+
+def test_a_server_that_freezes_before_the_first_row_stops_the_job(harness):
+    server = Faulty(lambda n, call: (server.first_fault_at or "waits" in call.prompt) and freezing)
+    began = clock.now()
+    assert "went away" in Workflow("label", harness, server)().error
+    assert clock.now() - began < 300
+
+
+def test_a_gateways_stored_answers_do_not_hide_an_outage(harness):
+    stored = set()
+
+    def behind_a_cache(n, call):
+        if n < IN_MID_COURSE:
+            stored.add(call.prompt)
+        return None if call.prompt in stored else refusing(502)
+
+    assert "went away" in Workflow("label", harness, Faulty(behind_a_cache))().error
+
+
+def test_a_row_that_alone_is_over_the_rate_limit_does_not_stop_the_job(harness):
+    server = Faulty(lambda n, call: number_of(call) == 77 and refusing(429, "Request too large"))
+    work = Workflow("label", harness, server, concurrency=1)
+    work()
+    assert work.wrong_rows() == [77]
 
 
 class Killed(Exception):

@@ -100,6 +100,6 @@ def test_a_spent_quota_stops_its_backend_and_a_resume_goes_on(harness, headers):
     report = harness.report(*servers, **settings)
     assert [row["backend"] for row in report["conditions"]] == ["a"]
     assert "quota" in findings(report, "rate_limited")[0]["message"]
-    assert len(servers[1].calls) < 12
+    assert len(servers[1].calls) < 15
     spent = False
     assert codes(harness.report(*servers, resume=True, **settings)) == {"too_close"}

@@ -54,13 +54,13 @@ def violations_of(
             if accuracy < least:
                 yield Violation("accuracy", accuracy, least, field if len(measured) > 1 else None)
     p95_s = None if CountDisagrees in found else figures.latency_p95_s  # of favoured items only
-    if limits.max_p95 and _over(p95_s, limits.max_p95):
+    if limits.max_p95 and _is_unknown_or_over(p95_s, limits.max_p95):
         yield Violation("p95", p95_s, limits.max_p95)
-    if limits.max_gpu_gib and _over(figures.gpu_gib, limits.max_gpu_gib):
+    if limits.max_gpu_gib and _is_unknown_or_over(figures.gpu_gib, limits.max_gpu_gib):
         yield Violation("gpu_memory", figures.gpu_gib, limits.max_gpu_gib)
 
 
-def _over(value: float | None, limit: float) -> bool:
+def _is_unknown_or_over(value: float | None, limit: float) -> bool:
     return value is None or value > limit
 
 

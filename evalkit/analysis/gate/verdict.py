@@ -57,7 +57,7 @@ def gate(
             "the runs share no backend and load: the baseline has "
             f"{_describe_loads(before)}; the candidate has {_describe_loads(after)}"
         )
-    result = _run_checks(
+    result = _build_gate(
         candidate, sides, rules, unmeasured, list(findings_on_pairs(before, backends))
     )
     task_changes = list(task_differences(baseline, candidate))
@@ -108,7 +108,7 @@ def gate_on_references(
     doubts = [doubt for backend in after for doubt in findings_on_backend("candidate", backend)]
     if not (sides or unmeasured or doubts):
         raise InputError(f"{candidate.folder} has no finished pass")
-    result = _run_checks(candidate, sides, rules, unmeasured, doubts)
+    result = _build_gate(candidate, sides, rules, unmeasured, doubts)
     result.baseline_name = REFERENCES
     result.simulated, result.against_references = any(backend.simulated for backend in after), True
     return result
@@ -138,13 +138,14 @@ def _references(panel: LoadedPanel) -> list[Column]:
     return [Column(field, [values], values) for field, values in labels.items()]
 
 
-def _run_checks(
+def _build_gate(
     run: StoredRun,
     sides: list[tuple[Side, Side]],
     rules: Rules,
     unmeasured: list[Condition],
     doubts: list[GateFinding],
 ) -> Gate:
+    """Check every pair, and give the verdict. Missing fields are added to `doubts`."""
     pairs = [check_pair(run, *both, rules, len(sides)) for both in sides]
     changes = [change for both in sides for change in changes_in(run, *both, exact=rules.exact)]
     for old, new in sides:

@@ -20,7 +20,7 @@ _MOST_SPLITS = 5000
 
 def shift_p(rows: Counter[tuple[Row, Row]]) -> float:
     """Return the p-value for the two sides giving labels in different shares."""
-    return _permutation_p(_label_counts(rows), _squared_gap)
+    return _permutation_p(_count_patterns(rows), _squared_gap)
 
 
 def noisier_p(rows: Counter[tuple[Row, Row]]) -> float:
@@ -28,7 +28,7 @@ def noisier_p(rows: Counter[tuple[Row, Row]]) -> float:
 
     `shift_p` cannot detect that.
     """
-    return _permutation_p(_label_counts(rows), _steadier_in_baseline)
+    return _permutation_p(_count_patterns(rows), _steadier_in_baseline)
 
 
 def validity_drop_p(baseline: Sequence[Row], candidate: Sequence[Row]) -> float:
@@ -40,7 +40,8 @@ def validity_drop_p(baseline: Sequence[Row], candidate: Sequence[Row]) -> float:
     return _permutation_p(counts, _valid_in_baseline)
 
 
-def _label_counts(rows: Counter[tuple[Row, Row]]) -> Counter[tuple[Counts, Counts]]:
+def _count_patterns(rows: Counter[tuple[Row, Row]]) -> Counter[tuple[Counts, Counts]]:
+    """Count items by their label counts in the baseline and in all, whichever the labels are."""
     counts: Counter[tuple[Counts, Counts]] = Counter()
     for (a, b), items in rows.items():
         pooled = Counter(a + b).most_common()

@@ -21,7 +21,7 @@ def read_spreadsheet(file: SourceFile, sheet: str | None, wanted: Wanted) -> Tab
     """Read the given sheet, or else the first visible one that has the wanted columns."""
     try:
         with CalamineWorkbook.from_path(file.path) as workbook:
-            names = _sheet_names(workbook, sheet, file)
+            names = _sheets_to_read(workbook, sheet, file)
             sheets = [workbook.get_sheet_by_name(name) for name in names]
     except CalamineError as error:
         raise InputError(f"{file.name} cannot be read as a workbook: {error}") from None
@@ -43,7 +43,8 @@ def read_spreadsheet(file: SourceFile, sheet: str | None, wanted: Wanted) -> Tab
     return fill(table, layout, _rows(chosen), wanted)
 
 
-def _sheet_names(workbook: CalamineWorkbook, sheet: str | None, file: SourceFile) -> list[str]:
+def _sheets_to_read(workbook: CalamineWorkbook, sheet: str | None, file: SourceFile) -> list[str]:
+    """Return the chosen sheet, or else every visible worksheet."""
     if sheet is not None:
         return [workbook.sheet_names[position_of(sheet, workbook.sheet_names, file.name, "sheet")]]
     return [

@@ -109,19 +109,21 @@ class _Job:
                 writer = JournalWriter(self.journal, header, server.variant, progress, began)
                 writer.save()
                 with self._announced(server, queue.rows - writer.valid):
-                    await self._send_rows(session, server.variant, writer)
+                    await self._send_rows(session, server, writer)
         return writer, server
 
     async def _send_rows(
-        self, session: ServerSession, variant: TaskVariant, writer: JournalWriter
+        self, session: ServerSession, server: CheckedServer, writer: JournalWriter
     ) -> None:
-        load, batches = self.choice.condition.load, unanswered(self.queue, self.journal, variant)
+        load, variant = self.choice.condition.load, server.variant
+        batches = unanswered(self.queue, self.journal, variant)
         workload = Workload(
             endpoint=(await session.server_for(load)).endpoint,
             limiter=session.settings.limiter,
             load=ClosedLoop(load.concurrency),
             policy=JOB,
             probes=session.probes,
+            slowest_s=server.facts.setups[variant.name].latency_s or 0.0,
             variant=variant,
             known_good=answered_before(self.queue, self.journal, variant),
             longest_wait_s=session.settings.start_timeout_s,

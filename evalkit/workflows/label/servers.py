@@ -72,17 +72,17 @@ async def _request_facts(
     server = await session.server_for(load)
     identity = server.identity
     if known and known.identity and known.identity.engine == identity.engine:
-        form, dialect = known.setups[variant.name].form, known.dialect
+        setup, dialect = known.setups[variant.name], known.dialect
     else:
         async with session.requester(load, "check", sink) as requester:
             # One replica speaks for all, since the others may be away.
             first = replace(requester, replicas=server.reached[:1])
             learned = await learn_tasks(first, [variant], server, check=True)
-        form, dialect = learned.setups[variant.name].form, learned.dialect
+        setup, dialect = learned.setups[variant.name], learned.dialect
         problems = [finding for finding in learned.problems if finding.code != "failures"]
-    constrained = variant.constrained(form)
+    constrained = variant.constrained(setup.form)
     example = server.endpoint.with_dialect(dialect).example(constrained.first_request)
-    setups = {variant.name: SetupFacts(request=example, form=form)}
+    setups = {variant.name: SetupFacts(request=example, form=setup.form, latency_s=setup.latency_s)}
     return BackendFacts(identity=identity, setups=setups, problems=problems, **dialect._asdict())
 
 

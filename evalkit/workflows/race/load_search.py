@@ -135,7 +135,7 @@ _LADDER = (0.8, 0.92, 1.0)
 async def search_rates(
     race: Race, variant: Variant, attempt: Attempt
 ) -> tuple[SearchFacts, list[float]]:
-    """Bisect for the highest rate that holds. Return the steps, and the rates to measure."""
+    """Find the peak throughput, then bisect for the highest arrival rate that is on time."""
     ends_at = clock.now() + race.auto_seconds
     closed, _ = await search_levels(_CEILING_BUDGET * race.auto_seconds, attempt)
     if not (ceiling := max(step.answers_per_s for step in closed.steps)):

@@ -224,6 +224,7 @@ class Search:
         return [trial for trial in self._tried.values() if trial and trial.condition.setup == setup]
 
     def _changes_labels(self, setup: Setup) -> bool:
+        """Return whether a setup's otherwise sound trials, pooled, change too many labels."""
         sound = [
             trial
             for trial in self._trials_of(setup)
