@@ -124,7 +124,8 @@ def test_failures_and_twenty_kills_change_nothing_and_repeat_only_what_was_in_fl
     async def script(call):
         if rows_in(call) and chance.random() < failing:
             return call.refuse(503)
-        answered.extend(rows_in(call))
+        if call.scored:  # A health check sends a marked copy of a row, which is not a repeat.
+            answered.extend(rows_in(call))
         return await call.answer(text_for(call.body), wait=0.01 * bool(failing), write=0)
 
     queue, kills = label_jobs.queue(3000), 0
