@@ -13,8 +13,10 @@ from evalkit import clock
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.engines.probe import Unreachable, Unusable
 from evalkit.client.labeller import Labeller
-from evalkit.execution.failures import FailureKind, kind_of, points_to_an_outage
+from evalkit.execution.failures import FailureKind, FailurePolicy, kind_of, points_to_an_outage
 from evalkit.execution.health import HealthCheck, stop_error, wait_until_back
+from evalkit.execution.loads import ClosedLoop
+from evalkit.execution.scheduler import Workload
 from evalkit.execution.sender import Requester, Sender, Sink
 from evalkit.servers.server import Server, ServerSettings, open_server
 from evalkit.store.conditions import Condition, Load
@@ -73,6 +75,17 @@ class ServerSession:
             self.settings = replace(self.settings, may_linger=False)
             self._learn_from(server)
         return replace(server, endpoint=server.endpoint.with_dialect(self.facts.dialect))
+
+    async def workload(self, load: Load, policy: FailurePolicy, slowest_s: float) -> Workload:
+        """Return a closed-loop workload at the load's concurrency, for this session's server."""
+        return Workload(
+            endpoint=(await self.server_for(load)).endpoint,
+            limiter=self.settings.limiter,
+            load=ClosedLoop(load.concurrency),
+            policy=policy,
+            probes=self.probes,
+            slowest_s=slowest_s,
+        )
 
     @asynccontextmanager
     async def requester(

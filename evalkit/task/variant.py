@@ -171,11 +171,6 @@ class TaskVariant:
         """Return the request for the panel's first item, or its first pack of items."""
         return self.requests(islice(self.prompts, self.pack_size))[0]
 
-    @property
-    def shortest_request(self) -> Request:
-        """Return a request for the item with the shortest prompt."""
-        return self.requests([min(self.prompts, key=lambda key: len(self.prompts[key]))])[0]
-
     def shuffled(self, seed: int, round_number: int) -> list[Request]:
         """Return requests for all items, in an order that depends only on the seed and round."""
         salt = f"{seed}:{round_number}:"

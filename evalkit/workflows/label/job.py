@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import json
 from contextlib import AbstractContextManager, ExitStack, aclosing, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import msgspec
@@ -17,9 +17,8 @@ from evalkit.data.writers import writer_for
 from evalkit.errors import EvalkitError, InputError
 from evalkit.execution.backlog import Work
 from evalkit.execution.failures import JOB, WorkStopped
-from evalkit.execution.loads import ClosedLoop
 from evalkit.execution.progress import Progress
-from evalkit.execution.scheduler import Executor, Workload
+from evalkit.execution.scheduler import Executor
 from evalkit.execution.sender import Sink
 from evalkit.execution.workers import open_executor
 from evalkit.servers.process import KeptServer
@@ -117,13 +116,9 @@ class _Job:
     ) -> None:
         load, variant = self.choice.condition.load, server.variant
         batches = unanswered(self.queue, self.journal, variant)
-        workload = Workload(
-            endpoint=(await session.server_for(load)).endpoint,
-            limiter=session.settings.limiter,
-            load=ClosedLoop(load.concurrency),
-            policy=JOB,
-            probes=session.probes,
-            slowest_s=server.facts.setups[variant.name].latency_s or 0.0,
+        checked_s = server.facts.setups[variant.name].latency_s or 0.0
+        workload = replace(
+            await session.workload(load, JOB, checked_s),
             variant=variant,
             known_good=answered_before(self.queue, self.journal, variant),
             longest_wait_s=session.settings.start_timeout_s,

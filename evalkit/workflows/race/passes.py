@@ -70,14 +70,7 @@ async def warmed_up(
     warm_s = await session.warm_up(
         condition, requests, sink, checked_s if policy.ends_stalls else 0
     )
-    workload = Workload(
-        endpoint=(await session.server_for(load)).endpoint,
-        limiter=session.settings.limiter,
-        load=ClosedLoop(load.concurrency),
-        policy=policy,
-        probes=session.probes,
-        slowest_s=warm_s or checked_s,
-    )
+    workload = await session.workload(load, policy, warm_s or checked_s)
     blind_s = _BLIND_LATENCY_S if load.rate else _BLIND_SPACING_S * load.concurrency
     return workload, None if load == Load(1) else workload.slowest_s or blind_s
 
