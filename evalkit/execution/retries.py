@@ -120,7 +120,9 @@ class Retries:
             if replica.diagnosis:
                 self._start(self._send_elsewhere(replica))
         replica.failures += 1
-        if response.unreachable or response.stalled or replica.failures >= replica.check_after:
+        # After a possible crash, the next rows would spend their attempts on a server that is down.
+        is_suspect = response.unreachable or response.stalled or work.may_crash_a_server
+        if is_suspect or replica.failures >= replica.check_after:
             self._begin_check(replica)
 
     def _split(self, pack: Work, rows: list[str]) -> None:

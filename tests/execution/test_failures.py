@@ -269,8 +269,9 @@ def test_a_setting_that_hangs_at_its_start_gets_a_share_of_the_budget(tmp_path, 
     assert {"mode": "last"} in [tried["setting"] for tried in found["tried"]]
 
 
-def test_a_row_that_crashes_the_server_empties_no_other(harness):
-    down_until, in_flight = 0, set()
+@pytest.mark.parametrize("seed", range(10))
+def test_a_row_that_crashes_the_server_empties_no_other(harness, seed):
+    down_until, in_flight, chance = 0, set(), random.Random(seed)
 
     async def script(call):
         nonlocal down_until
@@ -278,7 +279,9 @@ def test_a_row_that_crashes_the_server_empties_no_other(harness):
         await asyncio.sleep(0.05)
         if number_of(call) == 118:
             down_until = clock.now() + 20
-            for other in in_flight:
+            for other in chance.sample(
+                sorted(in_flight, key=lambda c: number_of(c) or 0), len(in_flight)
+            ):
                 other.request.transport and other.hang_up()
         await (hanging_up if clock.now() < down_until else answer_correctly)(call)
         in_flight.discard(call)
