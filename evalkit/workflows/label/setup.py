@@ -3,23 +3,21 @@
 import dataclasses
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import msgspec
 from msgspec.structs import replace
 
 from evalkit.analysis.labelling import Basis, FileCheck
 from evalkit.analysis.scoring.models import expected_model
 from evalkit.data.panel import LoadedPanel
 from evalkit.errors import InputError
-from evalkit.servers.embedded.models import MODELS
 from evalkit.store.conditions import Condition, Load
 from evalkit.store.manifest import BackendFacts
-from evalkit.store.queries import MASK, without_query_values
-from evalkit.store.race import EMBEDDED, Backend
+from evalkit.store.race import Backend
 from evalkit.store.reader import StoredRun
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 from evalkit.workflows.label.tuned_answers import TunedAnswers
+from evalkit.workflows.plan.chosen import backend_for, with_measured_settings
 from evalkit.workflows.plan.plan import Plan, panel_of, plan_classification, plan_on
 from evalkit.workflows.plan.race_input import RaceInput
 
@@ -94,18 +92,18 @@ def as_decided(
 ) -> JobSetup:
     """Apply a run's decision to the given server. With `is_load_given`, the job has its own -c."""
     best, manifest = decision.condition, run.manifest
-    name, then = _backend_for(best.backend, given, run), manifest.race.backends[best.backend]
+    name, then = backend_for(best.backend, given, run), manifest.race.backends[best.backend]
     if best.load.rate and not is_load_given:
         raise InputError("the run measured arrivals, and a queue needs a concurrency: give -c N")
     load = highest_load(given, name) if is_load_given else best.load
     backend = replace(
-        _with_measured_settings(then, given.race.backends[name]), concurrency=[load.concurrency]
+        with_measured_settings(then, given.race.backends[name]), concurrency=[load.concurrency]
     )
     backends = {name: backend}
     reference = decision.labels.reference.backend if decision.labels else best.backend
     if other := _given_apart(reference, best.backend, name, given):
         measured = manifest.race.backends[reference]
-        backends[other] = _with_measured_settings(measured, given.race.backends[other])
+        backends[other] = with_measured_settings(measured, given.race.backends[other])
     race = replace(given.race, backends=backends)
     if "cache" not in given.stated:
         race = replace(race, cache=manifest.race.cache)
@@ -208,34 +206,3 @@ def highest_load(given: RaceInput, name: str) -> Load:
     if not (levels := given.race.levels_of(name)):
         raise InputError("labelling searches for no concurrency: give one with -c, or --use RUN")
     return Load(levels[-1])
-
-
-def _backend_for(measured: str, given: RaceInput, run: StoredRun) -> str:
-    """Find the measured backend among those given: by its name, or as the only new name."""
-    setting, names = run.manifest.settings.get(measured), list(given.race.backends)
-    for name in (measured, setting.backend if setting else None):
-        if name in names:
-            return name
-    others = [name for name in names if name not in run.manifest.backends]
-    if len(others) == 1:
-        return others[0]
-    raise InputError(f"the run chose {measured}, which is not among {', '.join(names)}")
-
-
-def _with_measured_settings(then: Backend, now: Backend) -> Backend:
-    """Fill in the settings that `now` leaves unset from the backend that was measured."""
-    kept: dict[str, Any] = {"engine": then.engine, "omit": then.omit}
-    kept["max_per_minute"] = then.max_per_minute
-    if without_query_values(now.urls) == then.urls and not now.priced:
-        kept |= {"price_per_hour": then.price_per_hour, "price_per_million": then.price_per_million}
-    if MASK.encode() not in msgspec.json.encode(then.extra_body):
-        kept["extra_body"] = then.extra_body
-    if now.url == then.url == EMBEDDED:
-        kept["slots"] = then.slots
-        if then.model and then.model.lower() not in MODELS and not now.model:
-            raise InputError("the run's embedded server had a GGUF file: name it with --model")
-    if (now.url == EMBEDDED) == (then.url == EMBEDDED):
-        kept["model"] = then.model
-    now = replace(now, **{key: value for key, value in kept.items() if not getattr(now, key)})
-    client = "openai" if "openai" in (now.client, then.client) else now.client
-    return replace(now, stream=now.stream and then.stream, client=client)
