@@ -167,6 +167,7 @@ class RunSummary(msgspec.Struct, kw_only=True):
     requests_digest: str | None
     label_path: str
     resumed: bool
+    setup_from: str | None  # the run whose choice it raced, with `run --use`
 
 
 class PanelSummary(msgspec.Struct, kw_only=True):
@@ -233,11 +234,13 @@ class Analysis(msgspec.Struct, kw_only=True):
         """The first backend's figures on the default variant, or None if it was not measured.
 
         No other backend replaces it, as its agreement with itself would read as agreement with the
-        first.
+        first. A race of one chosen setup has that as its baseline.
         """
         first = next(iter(self.classified), None)
-        setup = first and (first.backend, first.condition.variant)
-        return first if first and setup == (self.backends[0].name, DEFAULT_VARIANT) else None
+        if first is None or first.backend != self.backends[0].name:
+            return None
+        is_chosen = bool(self.runs and self.runs[0].setup_from)
+        return first if is_chosen or first.condition.variant == DEFAULT_VARIANT else None
 
     @property
     def decoded(self) -> list[DecodeFigures]:

@@ -175,4 +175,5 @@ def _run_summary(run: StoredRun) -> RunSummary:
         requests_digest=manifest.requests_digest,
         label_path=manifest.label_path,
         resumed=manifest.resumed,
+        setup_from=manifest.used.run if manifest.used else None,
     )

@@ -22,6 +22,7 @@ from evalkit.workflows.cascade.plan import plan_cascade, split_backends
 from evalkit.workflows.label.job import label_queue
 from evalkit.workflows.label.record import JobOptions
 from evalkit.workflows.label.setup import CheckPlan, JobSetup, as_decided, as_given, plan_the_check
+from evalkit.workflows.plan.chosen import require_servers
 from evalkit.workflows.plan.race_input import RaceInput, read_race
 
 if TYPE_CHECKING:
@@ -147,11 +148,7 @@ def _decided(
         limits = {key: limits[key] for key in limits.keys() - {"min_valid", "tolerance"}}
     if (decision := analyse([run], limits).decision) is None:
         raise InputError(f"{run.folder} recommends nothing: `evalkit report` says why")
-    if race is None and not settings.get("backends"):
-        raise InputError(
-            f"the run chose {decision.condition.backend}, but no server is ever taken from a run: "
-            "give its race file, or --backend URL"
-        )
+    require_servers(decision.condition, race, settings)
     is_load_given = bool(settings.get("concurrency"))
     given, first = split_backends(read_race(race, settings), cascade)
     choice = as_decided(given, run, decision, is_load_given=is_load_given)

@@ -62,6 +62,7 @@ def check(
 def run(
     race: StrPath | None = None,
     *,
+    use: StrPath | None = None,
     output: StrPath | None = None,
     resume: bool = False,
     preflight: bool = True,
@@ -75,13 +76,24 @@ def run(
     """Race backends on a panel, from a race file, from settings, or from both.
 
     Settings are the keys of a race file, and override it. It works inside a running event loop.
+    `use` names a tune or a race. Only the setup that it chose is then raced, on the rows that
+    confirmed it or on `panel`, for `gate` to compare.
     With `confidence`, each variant is raced both with a confidence for each label and without.
     It stops before it could cost over `max_cost`, and can be resumed with a higher one.
     """
     refuse_unused(settings, ["prompt_tokens"], "a race on a panel")
-    given, folder = read_race(race, settings, arrivals=True), run_folder(output, resume)
+    if use is None:
+        given = read_race(race, settings, arrivals=True)
+        plan = plan_classification(given._replace(measures_confidence=confidence))
+    else:
+        refuse_unused(
+            {**settings, "confidence": confidence},
+            ["variants", "confidence"],
+            "--use, which brings the run's own task,",
+        )
+        plan = _plan_of_the_choice(use, race, settings, quiet=quiet)
     options = RunOptions(
-        output=folder,
+        output=run_folder(output, resume),
         resume=resume,
         preflight=preflight,
         workers=workers,
@@ -89,7 +101,26 @@ def run(
         max_cost=max_cost,
         quiet=quiet,
     )
-    return measure(plan_classification(given._replace(measures_confidence=confidence)), options)
+    return measure(plan, options)
+
+
+def _plan_of_the_choice(
+    use: StrPath, race: StrPath | None, settings: Mapping[str, Any], *, quiet: bool
+) -> Plan:
+    """Plan a race of the condition that a stored run chose, or of the only one that it has."""
+    from evalkit.api.runs import analyse, stored_run
+    from evalkit.workflows.rerun import plan_rerun
+
+    stored = stored_run(use)
+    if stored.panel is None:
+        raise InputError(f"{stored.folder} is a decode run, which chooses no setup")
+    if len(stored.manifest.conditions) == 1 and not stored.manifest.tune:
+        chosen = stored.manifest.conditions[0]
+    elif decision := analyse([stored], {}).decision:
+        chosen = decision.condition
+    else:
+        raise InputError(f"{stored.folder} recommends nothing: `evalkit report` says why")
+    return plan_rerun(stored, chosen, race, settings, quiet=quiet)
 
 
 def decode(

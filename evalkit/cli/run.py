@@ -11,6 +11,11 @@ from evalkit.cli.output import race_and_report
 
 @click.command("run")
 @options.race_file
+@click.option(
+    "--use",
+    metavar="TUNE|RUN",
+    help="Race only the setup that this chose: on the rows that confirmed it, or on --panel.",
+)
 @options.panel_options
 @click.option(
     "--confidence",
@@ -33,5 +38,6 @@ def command(as_json: bool, **settings: Any) -> None:
       evalkit run --panel demo --backend local=embedded --variant label-only
       evalkit run race.toml --rate auto --deadline 2
       evalkit run race.toml -o runs/night --resume
+      evalkit run --use runs/tune --backend http://127.0.0.1:8080 -o runs/after
     """
     race_and_report(lambda: evalkit.run(**settings), as_json)

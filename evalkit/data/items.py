@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -62,6 +63,8 @@ class Origin(msgspec.Struct, kw_only=True):
     skipped: dict[str, int]
     source_cells: list[Cell]  # the source's mix of labels, used to weight a queue's forecast
     columns: list[LabelColumn] = []  # where there are several, or a set
+    # Where the items are rows of a tune, in the order of its packs: what they were drawn from.
+    tuned_on: Literal["queue", "panel"] | msgspec.UnsetType = msgspec.UNSET
 
     @property
     def has_sets(self) -> bool:

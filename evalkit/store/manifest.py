@@ -185,6 +185,13 @@ class Host(msgspec.Struct, frozen=True, kw_only=True):
     cuda: str | None = None
 
 
+class UsedSetup(msgspec.Struct, frozen=True):
+    """The run that `run --use` named, and the condition that it chose, under its names there."""
+
+    run: str
+    condition: Condition
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The content of a run's manifest.json."""
 
@@ -203,6 +210,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     sealed: bool = True  # its passes have digests
     variants: dict[str, str] = {}  # the SHA-256 of each one's file; a decode run stores none
     tune: TuneFacts | None = None
+    used: UsedSetup | None = None  # where it races only the setup that another run chose
     skipped: dict[str, str] = {}  # why a variant that the task cannot take was left out
     settings: dict[str, Setting] = {}  # by the name that each is raced under
     conditions: list[Condition] = []  # all that are to be measured; a search adds to them

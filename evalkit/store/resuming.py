@@ -41,6 +41,8 @@ def resumed_manifest(
         cause = "it was begun with another verb, --keep, --tolerance or --max-p95"
     elif (stored.tune and stored.tune.queue_digest) != (wanted.tune and wanted.tune.queue_digest):
         cause = "the queue's rows have changed"
+    elif (stored.used and stored.used.condition) != (wanted.used and wanted.used.condition):
+        cause = "it was begun with another --use"
     elif stored.items_digest != wanted.items_digest:
         cause = "the panel's items have changed"
     elif variant := _changed_variant(run.variants, variants):

@@ -131,7 +131,8 @@ def open_run(
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
         if not (folder / MANIFEST_FILE).exists():
-            if manifest.tune and manifest.tune.queue_rows:
+            is_tune_on_a_queue = manifest.tune and manifest.tune.queue_rows
+            if is_tune_on_a_queue or (panel and panel.origin.tuned_on == "queue"):
                 make_private(folder)
             if panel:
                 panel.copy_to(folder / PANEL_FOLDER)

@@ -98,6 +98,10 @@ class TaskVariant:
         )
         return shape_named(self.task.shape)(config)
 
+    def on(self, items: Mapping[str, dict[str, str]], where: object) -> "TaskVariant":
+        """Return this variant with the prompts of other items, given as fields by item id."""
+        return replace(self, prompts=render_prompts(self.task.template, items, where))
+
     def constrained(self, form: OutputConstraint | None) -> "TaskVariant":
         """Return this variant with one backend's output constraint, if one is given."""
         return self if form is None else replace(self, form=form)
@@ -202,12 +206,18 @@ class TaskVariant:
         """Return the request for the panel's first item, or its first pack of items."""
         return self.requests(islice(self.prompts, self.pack_size))[0]
 
-    def shuffled(self, seed: int, round_number: int) -> list[Request]:
-        """Return requests for all items, in an order that depends only on the seed and round."""
-        salt = f"{seed}:{round_number}:"
-        return self.requests(
-            sorted(self.prompts, key=lambda key: hashlib.sha256((salt + key).encode()).digest())
-        )
+    def shuffled(self, seed: int, round_number: int, *, same_packs: bool = False) -> list[Request]:
+        """Return requests for all items, in an order that depends only on the seed and round.
+
+        With `same_packs`, the items are packed in their own order, and the packs are shuffled.
+        """
+
+        def rank(key: str) -> bytes:
+            return hashlib.sha256(f"{seed}:{round_number}:{key}".encode()).digest()
+
+        if same_packs:
+            return sorted(self.requests(self.prompts), key=lambda request: rank(request.items[0]))
+        return self.requests(sorted(self.prompts, key=rank))
 
     def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
         """Parse a response into one result for each of its items."""

@@ -1,16 +1,30 @@
 """Apply a run's chosen setup to the user's servers. No address or command is taken from a run."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from evalkit.errors import InputError
+from evalkit.files import StrPath
 from evalkit.servers.embedded.models import MODELS
+from evalkit.store.conditions import Condition
 from evalkit.store.queries import MASK, without_query_values
 from evalkit.store.race import EMBEDDED, Backend
 from evalkit.store.reader import StoredRun
 from evalkit.workflows.plan.race_input import RaceInput
+
+
+def require_servers(
+    chosen: Condition, race_file: StrPath | None, settings: Mapping[str, Any]
+) -> None:
+    """Raise InputError if the user has named no server."""
+    if race_file is None and not settings.get("backends"):
+        raise InputError(
+            f"the run chose {chosen.backend}, but no server is ever taken from a run: "
+            "give its race file, or --backend URL"
+        )
 
 
 def backend_for(measured: str, given: RaceInput, run: StoredRun) -> str:

@@ -1,7 +1,8 @@
 """All that is settled before the first request: the race, what it asks, and how servers start."""
 
+import dataclasses
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalkit.data.panel import LoadedPanel, read_panel
+from evalkit.data.panel import LoadedPanel, fields_by_id, read_panel
 from evalkit.errors import InputError
 from evalkit.execution.loads import ClosedLoop, LoadPattern, OpenLoop
 from evalkit.execution.rate_limit import RateLimiter
@@ -19,14 +20,14 @@ from evalkit.servers.launcher import Launcher
 from evalkit.servers.process import KeptServer
 from evalkit.servers.server import ServerSettings
 from evalkit.servers.session import ServerSession
-from evalkit.store.conditions import Load
-from evalkit.store.manifest import BackendFacts
+from evalkit.store.conditions import Condition, Load
+from evalkit.store.manifest import BackendFacts, UsedSetup
 from evalkit.store.race import Race, Setting
 from evalkit.store.reader import StoredRun
 from evalkit.store.secrets import Secrets
 from evalkit.task.decode import DecodeVariant, decode_variants
 from evalkit.task.request import Request
-from evalkit.task.variant import TaskVariant, Variant
+from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, Variant
 from evalkit.task.written import written_body
 from evalkit.workflows.plan.arrival_input import NO_PACKS, check_arrivals
 from evalkit.workflows.plan.race_input import RaceInput, request_headers
@@ -52,6 +53,13 @@ class Plan:
     has_fresh_rows: bool = False  # in a tune on a queue, which can time rows that no cache has seen
     longest_start_s: float = math.inf  # in a tune, of any server but the baseline's
     measures_confidence: bool = False  # so a backend that gives none is of no use
+    only: tuple[Condition, ...] = ()  # in place of every variant at every load of every backend
+    used: UsedSetup | None = None
+
+    def variants_for(self, backend: str) -> list[Variant]:
+        """Return the variants that a backend is to be asked."""
+        wanted = {condition.variant for condition in self.only if condition.backend == backend}
+        return [variant for name, variant in self.variants.items() if name in wanted or not wanted]
 
     def loads_of(self, backend: str) -> list[Load] | None:
         """Return a backend's loads, or None where they must be searched for."""
@@ -87,7 +95,7 @@ class Plan:
         self, name: str, facts: BackendFacts, kept: KeptServer, meter: Meter, **options: Any
     ) -> ServerSession:
         """Return a session with one backend. The `options` are further `ServerSettings`."""
-        backend, first = self.race.backends[name], next(iter(self.variants.values()))
+        backend, first = self.race.backends[name], self.variants_for(name)[0]
         longest_s = math.inf if name == next(iter(self.race.backends)) else self.longest_start_s
         settings = ServerSettings(
             name=name,
@@ -129,6 +137,27 @@ def plan_classification(given: RaceInput, original: StoredRun | None = None) -> 
             {},
         )
     return plan_on(given, panel_of(given.race))
+
+
+def plan_only(
+    given: RaceInput, run: StoredRun, panel: LoadedPanel, conditions: Sequence[Condition]
+) -> Plan:
+    """Plan a race of just these conditions, with a run's variants on a panel's items."""
+    items, variants = fields_by_id(panel.items), []
+    # A run's own items keep their stored prompts, as a template may render differently now.
+    is_own = run.panel and items.items() <= fields_by_id(run.panel.items).items()
+    for name in dict.fromkeys([DEFAULT_VARIANT, *(condition.variant for condition in conditions)]):
+        variant = run.variants[name]
+        assert isinstance(variant, TaskVariant)
+        variants.append(
+            dataclasses.replace(variant, prompts={key: variant.prompts[key] for key in items})
+            if is_own
+            else variant.on(items, f"the task of {run.folder}, on the items of {panel.folder}")
+        )
+    panel = dataclasses.replace(panel, variant=variants[0])
+    plan = _build_plan(given, replace(given.race, prompt_tokens=[]), panel, variants, {})
+    settings = {name: value for name, value in plan.settings.items() if name in plan.race.backends}
+    return dataclasses.replace(plan, only=tuple(conditions), settings=settings)
 
 
 def plan_like(given: RaceInput, other: Plan) -> Plan:

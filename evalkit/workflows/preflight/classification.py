@@ -42,7 +42,7 @@ async def learn_tasks(
 ) -> PreflightResult:
     """Find a backend's dialect and each variant's constraint, and check them if `check` is set.
 
-    The first variant is the panel's own. Raises Unusable if the backend cannot answer it.
+    Raises Unusable if the backend cannot answer the first variant. Any other is skipped.
     """
     dialect, canaries, problems, setups = Dialect(), list[Response](), list[StoredFinding](), {}
     if check:

@@ -137,7 +137,9 @@ def _waves(plan: Plan, session: ServerSession, planned: PlannedPass) -> list[lis
         return variant.waves(words, condition.concurrency, planned.round)
     if planned.rows:
         return [variant.requests(planned.rows)]
-    return [variant.shuffled(plan.race.seed, planned.round)]
+    # A row's label depends on its pack, so a tune's rows are sent in the tune's own packs.
+    same_packs = bool(plan.panel and plan.panel.origin.tuned_on)
+    return [variant.shuffled(plan.race.seed, planned.round, same_packs=same_packs)]
 
 
 def _unpadded(workload: Workload, timed: PassEnd) -> ClosedLoop:

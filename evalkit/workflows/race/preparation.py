@@ -80,7 +80,8 @@ class Preparation:
             setups = [Setup(name, variant) for variant in self.session.facts.setups]
             if is_searched:
                 return [setup.under(load) for setup in setups for load in await self._search(setup)]
-            return [setup.under(load) for load in loads for setup in setups]
+            every = (setup.under(load) for load in loads for setup in setups)
+            return [condition for condition in every if condition in plan.only or not plan.only]
         finally:
             # Otherwise no request has loaded a model.
             if self.session.settings.strict or is_searched or plan.panel is None:
@@ -96,7 +97,7 @@ class Preparation:
 
     async def _preflight(self, load: Load) -> None:
         """Check the backend, and record its setups, dialect and problems in the session."""
-        session, variants = self.session, self.plan.variants.values()
+        session, variants = self.session, self.plan.variants_for(self.session.settings.name)
         server, check = await session.server_for(load), session.settings.strict
         async with session.requester(load, "check", session.watching(self._sink)) as requester:
             if tasks := [variant for variant in variants if isinstance(variant, TaskVariant)]:

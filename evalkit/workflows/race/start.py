@@ -60,6 +60,7 @@ def new_manifest(plan: Plan, workers: int = 1) -> Manifest:
         label_path=panel.variant.task.label if panel else "",
         host=machine.describe_host(),
         workers=workers,
+        used=plan.used,
         skipped=dict(plan.skipped),
         settings=dict(plan.settings),
         backends=dict.fromkeys(plan.race.backends, BackendFacts()),

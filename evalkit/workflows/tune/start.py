@@ -18,7 +18,6 @@ from evalkit.store.manifest import MANIFEST_FILE
 from evalkit.store.reader import read_manifest
 from evalkit.store.rows import with_rows
 from evalkit.store.tuning import TuneFacts
-from evalkit.task.prompts import render_prompts
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 from evalkit.text import duration
 from evalkit.workflows.plan.plan import Plan, plan_on
@@ -108,8 +107,7 @@ def _without_the_rows(plan: Plan, panel: LoadedPanel) -> Plan:
     for name, variant in plan.variants.items():
         assert isinstance(variant, TaskVariant)
         task = msgspec.structs.replace(variant.task, context=variant.context)  # packs of long rows
-        prompts = render_prompts(task.template, fields_by_id(panel.items), name)
-        variants.setdefault(name, replace(variant, task=task, prompts=prompts))
+        variants.setdefault(name, replace(variant, task=task).on(fields_by_id(panel.items), name))
     return replace(plan, panel=panel, variants=variants)
 
 
