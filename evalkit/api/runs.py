@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Unpack
 
 from evalkit import files, shipped
 from evalkit.analysis.decide.decision import LimitOptions, Limits
-from evalkit.analysis.gate import verdict as gating
+from evalkit.analysis.gate.baseline import Baseline
 from evalkit.analysis.gate.checks import Rules
+from evalkit.analysis.gate.verdict import gate_on_references
 from evalkit.analysis.model import Analysis
 from evalkit.analysis.runs import analyse_runs
 from evalkit.analysis.studies.published import analyse_study
@@ -140,22 +141,31 @@ def gate(
 ) -> Result:
     """Test whether the candidate run changed the baseline run's labels, validity or speed.
 
-    The baseline may be a panel, whose reference labels then stand for its answers.
-    The verdict is `pass`, `fail` or `inconclusive`. The tolerance is 0.05 unless given.
+    The baseline is a run, a tune, or a panel, whose reference labels then stand for its answers.
+    The verdict is `pass`, `fail` or `inconclusive`. Unless it is given, the tolerance is a tune's
+    own, or else 0.05.
     `backends` names those of the baseline to compare, where not all are wanted.
     """
     if exact and tolerance is not None:
         raise InputError("give a tolerance or ask for exact labels, not both")
-    options = {"tolerance": tolerance, "exact": exact, "max_slowdown": max_slowdown}
-    given = {key: value for key, value in options.items() if value is not None}
-    rules = files.parse(given, Rules, "the gate's limits")
+    given = {"tolerance": tolerance, "exact": exact, "max_slowdown": max_slowdown}
     only = [backends] if isinstance(backends, str) else backends
     path = Path(baseline).expanduser()
     if (path / ORIGIN_FILE).exists() or (
         os.fspath(baseline) in shipped.panels() and not path.exists()
     ):
-        panel = read_panel(os.fspath(baseline))
-        result = gating.gate_on_references(panel, stored_run(candidate), rules, only)
+        panel, rules = read_panel(os.fspath(baseline)), _rules(None, **given)
+        result = gate_on_references(panel, stored_run(candidate), rules, only)
     else:
-        result = gating.gate(stored_run(baseline), stored_run(candidate), rules, only)
+        before = stored_run(baseline)
+        rules = _rules(before, **given)
+        result = Baseline(before, only).gate(stored_run(candidate), rules)
     return Result("gate", result, gate_document, EXIT_CODES[result.verdict])
+
+
+def _rules(baseline: StoredRun | None, **options: float | None) -> Rules:
+    """Return a gate's limits: those that are given, and otherwise a tune's own tolerance."""
+    tune = baseline.manifest.tune if baseline else None
+    given = {key: value for key, value in options.items() if value is not None}
+    own = {"tolerance": tune.aim.tolerance} if tune else {}
+    return files.parse(own | given, Rules, "the gate's limits")

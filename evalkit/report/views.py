@@ -184,6 +184,7 @@ def _gate_keys(result: Gate) -> Keys:
             result,
             "settings",
             "against_references",
+            "against_a_tune",
             "doubts",
             "not_compared",
             "noise_known",

@@ -63,7 +63,9 @@ def task_differences(baseline: StoredRun, candidate: StoredRun) -> Iterator[Diff
             yield from _differing(of, old.task, new.task, old.task.__struct_fields__)
             if not old.schema.is_same(new.schema):
                 yield Difference(of, "schema")
-            if old.task.template == new.task.template and old.prompts != new.prompts:
+            shared = old.prompts.keys() & new.prompts.keys()
+            is_rendered_alike = all(old.prompts[key] == new.prompts[key] for key in shared)
+            if old.task.template == new.task.template and not is_rendered_alike:
                 yield Difference(of, "prompts")
     races = baseline.manifest.race, candidate.manifest.race
     yield from _differing("race", *races, ("method", "cache"))

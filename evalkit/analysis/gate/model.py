@@ -1,5 +1,7 @@
 """The result of a gate."""
 
+from collections.abc import Mapping
+
 import msgspec
 
 from evalkit.analysis.findings.finding import Finding
@@ -14,6 +16,7 @@ from evalkit.analysis.gate.checks import (
 )
 from evalkit.analysis.gate.differences import Difference
 from evalkit.analysis.gate.findings import GateFinding
+from evalkit.analysis.stats.intervals import mean_rate
 from evalkit.store.conditions import Condition
 from evalkit.store.race import Setting
 
@@ -28,7 +31,15 @@ class Pair(msgspec.Struct, kw_only=True):
     validity: ValidityCheck
     speed: SpeedCheck | None
     passes: tuple[int, int]  # the baseline's first
-    rates: tuple[float, float] | None = None
+    pass_rates: tuple[Mapping[int, float], Mapping[int, float]] | None = None  # if comparable
+
+    @property
+    def rates(self) -> tuple[float, float] | None:
+        """The valid answers a second of the baseline and of the candidate, if comparable."""
+        if self.pass_rates is None:
+            return None
+        before, after = (mean_rate(list(rates.values())) for rates in self.pass_rates)
+        return before, after
 
     @property
     def all_fields(self) -> LabelCheck:
@@ -85,3 +96,4 @@ class Gate(msgspec.Struct, kw_only=True):
     rules: Rules
     settings: dict[str, Setting]  # by the name that each was raced under
     against_references: bool = False  # the baseline is a panel
+    against_a_tune: bool = False

@@ -2,60 +2,35 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from evalkit.analysis.comparison.fixed_sample import FixedSample
 from evalkit.analysis.comparison.rule import PairedField
 from evalkit.analysis.figures.accuracy import NO_LABEL
-from evalkit.analysis.figures.classification import valid_rates
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.gate.checks import Rules, check_labels, check_speed, check_validity, differs
+from evalkit.analysis.gate.checks import (
+    Rules,
+    SpeedCheck,
+    check_labels,
+    check_speed,
+    check_validity,
+    differs,
+)
 from evalkit.analysis.gate.findings import LabelsLost
 from evalkit.analysis.gate.model import Change, Pair
-from evalkit.analysis.scoring.backends import ScoredBackend, items_by_id
-from evalkit.analysis.scoring.columns import Column, matching_fields
+from evalkit.analysis.gate.sides import Side
+from evalkit.analysis.scoring.columns import matching_fields
 from evalkit.analysis.scoring.mix import source_mix
-from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.analysis.stats.agreement import Row, most_frequent
-from evalkit.analysis.stats.intervals import mean_rate
-from evalkit.store.conditions import Condition
-from evalkit.store.reader import StoredRun
+from evalkit.analysis.stats.agreement import most_frequent
+from evalkit.data.panel import LoadedPanel
 
 
-class Side(NamedTuple):
-    """The labels and passes of one condition, in the baseline or in the candidate."""
-
-    condition: Condition
-    columns: Sequence[Column]
-    passes: Sequence[ScoredPass]  # a panel's references have none
-
-    @classmethod
-    def of(cls, backend: ScoredBackend, condition: Condition) -> "Side":
-        """Return the side for one of a backend's conditions."""
-        return cls(condition, backend.columns[condition], backend.conditions[condition])
-
-    def validity(self) -> list[Row]:
-        """Return each item's answers, with None for invalid ones.
-
-        A panel's references are all valid.
-        """
-        rows = self.columns[0].rows
-        return rows if self.passes else [("given",)] * len(rows)
-
-    def rationale(self, index: int, row: Row, label: str | None) -> str | None:
-        """Return the rationale from the first pass that gave item `index` this label."""
-        if label is None or not self.passes:
-            return None
-        return self.passes[row.index(label)].rationale(index)
-
-
-def check_pair(run: StoredRun, before: Side, after: Side, rules: Rules, pairs: int) -> Pair:
+def check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pairs: int) -> Pair:
     """Check the labels, validity and speed of one of the gate's `pairs` of conditions."""
-    speed, rates = None, (valid_rates(before.passes), valid_rates(after.passes))
-    bases = {(scored.padded, scored.steady) for scored in (*before.passes, *after.passes)}
-    are_comparable = before.condition.concurrency == 1 or len(bases) == 1
+    speed, are_comparable = None, _have_comparable_rates(before, after)
     if rules.max_slowdown is not None:
-        speed = check_speed(*rates, rules.max_slowdown, pairs)
+        speed = SpeedCheck(verdict="inconclusive", ratio=None, ratio_ci=None)
+        if before.rates and after.rates:
+            speed = check_speed(before.rates, after.rates, rules.max_slowdown, pairs)
         if not are_comparable:
             speed.verdict, speed.comparable = "inconclusive", False
     fields = [
@@ -65,7 +40,7 @@ def check_pair(run: StoredRun, before: Side, after: Side, rules: Rules, pairs: i
     # Fields that each change few rows can together change many.
     is_joint = len(fields) > 1 and not rules.exact
     checks = pairs * (len(fields) + 1 if is_joint else len(fields))
-    sample = FixedSample.of(source_mix(run.panel), rules.tolerance)
+    sample = FixedSample.of(source_mix(panel), rules.tolerance)
     check = partial(check_labels, sample=sample, checks=checks, exact=rules.exact)
     pair = Pair(
         baseline=before.condition,
@@ -74,21 +49,27 @@ def check_pair(run: StoredRun, before: Side, after: Side, rules: Rules, pairs: i
         any_field=check(fields) if is_joint else None,
         validity=check_validity(before.validity(), after.validity(), pairs),
         speed=speed,
-        passes=(len(before.passes), len(after.passes)),
+        passes=(len(before.results), len(after.results)),
     )
-    if before.passes and are_comparable and not after.condition.load.rate:
-        pair.rates = mean_rate(list(rates[0].values())), mean_rate(list(rates[1].values()))
-    for result in () if before.passes else filter(None, [*pair.fields.values(), pair.any_field]):
+    if are_comparable and not after.condition.load.rate:
+        pair.pass_rates = before.rates, after.rates
+    for result in () if before.results else filter(None, [*pair.fields.values(), pair.any_field]):
         result.mended = result.baseline_failed = 0  # an item without a reference was not invalid
     return pair
 
 
-def changes_in(run: StoredRun, before: Side, after: Side, *, exact: bool) -> Iterator[Change]:
+def _have_comparable_rates(before: Side, after: Side) -> bool:
+    """Return whether both sides have rates, and measured them in the same way."""
+    bases = {(scored.padded, scored.steady) for scored in (*before.passes, *after.passes)}
+    is_alone = before.condition.concurrency == after.condition.concurrency == 1
+    return bool(before.rates and after.rates) and (is_alone or len(bases) == 1)
+
+
+def changes_in(panel: LoadedPanel, before: Side, after: Side, *, exact: bool) -> Iterator[Change]:
     """Yield the items whose most frequent label changed or, if `exact`, whose labels differ."""
+    items = sorted(panel.items, key=lambda item: item.id)
     for old, new in matching_fields(before.columns, after.columns):
-        for index, (item, was, now) in enumerate(
-            zip(items_by_id(run), old.rows, new.rows, strict=True)
-        ):
+        for index, (item, was, now) in enumerate(zip(items, old.rows, new.rows, strict=True)):
             usual = most_frequent(was), max(now, key=now.count)
             if differs(was, now) and (exact or usual[0] != usual[1]):
                 yield Change(
@@ -97,7 +78,7 @@ def changes_in(run: StoredRun, before: Side, after: Side, *, exact: bool) -> Ite
                     field=new.field.path,
                     steady=set(was).isdisjoint(now),
                     text=item.text,
-                    reference=old.references[index] if before.passes else None,
+                    reference=old.references[index] if before.results else None,
                     before=[NO_LABEL if label is None else label for label in was],
                     after=[NO_LABEL if label is None else label for label in now],
                     before_rationale=before.rationale(index, was, usual[0]),

@@ -64,8 +64,11 @@ class ScoredBackend:
     @cached_property
     def columns(self) -> dict[Condition, list[Column]]:
         """The labels of each condition, with a column for each field. A decode run has none."""
-        panel = self.run.panel
-        return {key: columns_of(panel, passes) for key, passes in self.conditions.items() if panel}
+        return {
+            key: columns_of(panel, passes[0].variant, [scored.results for scored in passes])
+            for key, passes in self.conditions.items()
+            if (panel := self.run.panel)
+        }
 
     @cached_property
     def plain_passes(self) -> list[ScoredPass]:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from evalkit.analysis.scoring.passes import ScoredPass
+from evalkit.analysis.scoring.passes import ItemResult
 from evalkit.analysis.stats.agreement import Agreement, Row, among, between, most_frequent
 from evalkit.data.panel import LoadedPanel
 from evalkit.task.fields import Field
-from evalkit.task.variant import TaskVariant
+from evalkit.task.variant import TaskVariant, Variant
 
 
 @dataclass(frozen=True)
@@ -105,25 +105,23 @@ class Column:
         return among(kept) if kept[0] else None
 
 
-def columns_of(panel: LoadedPanel, passes: Sequence[ScoredPass]) -> list[Column]:
-    """Return a column for each label field of a condition's passes."""
-    variant = passes[0].variant
+def columns_of(
+    panel: LoadedPanel, variant: Variant, passes: Sequence[Sequence[ItemResult]]
+) -> list[Column]:
+    """Return a column for each label field, from each pass's results for the same items."""
     assert isinstance(variant, TaskVariant)
     references = panel.references_for(variant.fields)
     unasked = frozenset(
         (number, item)
-        for number, scored in enumerate(passes)
-        for item, result in enumerate(scored.results)
+        for number, results in enumerate(passes)
+        for item, result in enumerate(results)
         if result.response.reached_no_model
     )
     return [
         Column(
             field,
-            [
-                [result.parsed.labels.get(field.path) for result in scored.results]
-                for scored in passes
-            ],
-            [references.get(field.path, {}).get(result.id) for result in passes[0].results],
+            [[result.parsed.labels.get(field.path) for result in results] for results in passes],
+            [references.get(field.path, {}).get(result.id) for result in passes[0]],
             unasked,
         )
         for field in variant.fields

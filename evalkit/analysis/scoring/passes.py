@@ -199,6 +199,13 @@ class ScoredPass:
         timed = [r for r in timed if not (r.stalled and r.failure)] or timed
         return steady_rate(timed, padding, self.facts.end.clients, self.replicas)
 
+    def valid_rate_without(self, items: Collection[str]) -> float:
+        """Return the valid answers a second, leaving out any of `items` if the pass was steady."""
+        left_out = {result.id for result in self.results}.intersection(items) if items else ()
+        if left_out and (steady := self.steady_rate_without(left_out)):
+            return steady.value * self.valid / len(self.responses)
+        return self.valid / self.seconds
+
     @cached_property
     def seconds(self) -> float:
         """The time that this pass's items took; every rate is a count over it."""

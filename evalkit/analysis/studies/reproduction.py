@@ -7,9 +7,9 @@ import msgspec
 
 from evalkit import shipped
 from evalkit.analysis.decide.decision import Limits
+from evalkit.analysis.gate.baseline import Baseline
 from evalkit.analysis.gate.checks import GateVerdict, Rules
 from evalkit.analysis.gate.model import Gate
-from evalkit.analysis.gate.verdict import gate
 from evalkit.analysis.model import Analysis, StudySummary
 from evalkit.analysis.runs import analyse_runs
 from evalkit.analysis.studies.claims import Claim, Claims
@@ -81,7 +81,7 @@ def reproduction_of(
     labels = _judge([claim for claim in claims if claim.kind in _LABEL_KINDS])
     speed = _judge([claim for claim in claims if claim.kind not in _LABEL_KINDS])
     if isinstance(original, StoredRun) and original.panel:
-        result = gate(original, rerun, Rules(), only=rerun.manifest.backends)
+        result = Baseline(original, rerun.manifest.backends).gate(rerun, Rules())
         partial = result.verdict == "pass" and len(result.pairs) < len(stated.conditions)
         labels = Part(verdict="inconclusive" if partial else _VERDICTS[result.verdict], gate=result)
     verdicts = {part.verdict for part in (labels, speed) if part}

@@ -51,12 +51,9 @@ class Trial:
         """Build a trial from a scored pass. Long rows count only in the rate of their own stage."""
         start = scored.facts.start
         assert start.stage
-        rate = None if start.timing == "none" else scored.valid / scored.seconds
+        rate = None if start.timing == "none" else scored.valid_rate_without(long_rows)
         if start.stage == "long":
             rate = _rate_of_long_rows(scored)
-        elif rate and (long := {r.id for r in scored.results}.intersection(long_rows)):
-            steady = scored.steady_rate_without(long)
-            rate = steady.value * scored.valid / len(scored.responses) if steady else rate
         return cls(
             condition=scored.condition,
             stage=start.stage,

@@ -7,6 +7,7 @@ from itertools import groupby
 from evalkit.analysis.comparison.fixed_sample import fewest_rows
 from evalkit.analysis.gate.checks import Check, LabelCheck, Rules, SpeedCheck, ValidityCheck
 from evalkit.analysis.gate.differences import Difference
+from evalkit.analysis.gate.findings import GateFinding
 from evalkit.analysis.gate.model import Gate, Pair
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import comparison
@@ -47,10 +48,13 @@ def _doubt(gate: Gate) -> str | None:
     is_throttled = bool(gate.doubts) and gate.doubts[0].finding.code == "rate_limited"
     if gate.unmeasured and not is_throttled:
         return f"The candidate did not finish {', '.join(map(str, gate.unmeasured))}."
-    if gate.doubts:
-        side, finding = gate.doubts[0]
-        return f"In the {side}, {finding.backend} {_DOUBTS.get(finding.code, _DOUBTS['unusable'])}."
-    return None
+    return doubt_reason(gate.doubts[0]) if gate.doubts else None
+
+
+def doubt_reason(doubt: GateFinding) -> str:
+    """Return a sentence on a finding that keeps the gate from passing."""
+    side, finding = doubt
+    return f"In the {side}, {finding.backend} {_DOUBTS.get(finding.code, _DOUBTS['unusable'])}."
 
 
 def notes(gate: Gate) -> Iterator[str]:
@@ -71,7 +75,12 @@ def notes(gate: Gate) -> Iterator[str]:
         return
     if mended := max((pair.all_fields.mended for pair in gate.pairs), default=0):
         yield f"Mended, not changed: {counted(mended, 'item')} that had no valid answer before."
-    if not gate.noise_known:
+    if gate.against_a_tune and any(check.candidate_noise for check in checks):
+        yield (
+            "The tune answered each row once, so labels that vary by themselves count as change. "
+            "With a run as the baseline, they would not."
+        )
+    elif not gate.noise_known:
         yield "With one pass a side, how much labels vary by themselves is unknown."
     elif not gate.servers_restarted:
         yield (
@@ -84,6 +93,12 @@ def difference(change: Difference) -> str:
     """Describe one difference between the runs, with both values where they are known."""
     if change.values is None:
         return f"{change.of}: {change.key} changed"
+    if change.key == "weight_bytes":
+        sizes = (
+            f"{figure(size / 1e6)} MB" if isinstance(size, int) else "unknown"
+            for size in change.values
+        )
+        return f"{change.of}: weights of {' → '.join(sizes)}"
     was, now = ("none" if value is None else value for value in change.values)
     return f"{change.of}: {change.key} {was} → {now}"
 
@@ -155,13 +170,16 @@ def _what_would_settle(check: LabelCheck, rules: Rules) -> str:
             f"{int(worth)}; freeze a panel with more of the common labels (--sampling proportional)"
         )
     if check.passes < 3:
-        return "3 repeats a side would tell chance from change"
+        return "two runs of 3 repeats each would tell chance from change"
     return f"a larger panel ({max(2 * check.items, 200):,} items) or more repeats would settle it"
 
 
 def _describe_speed_check(check: SpeedCheck, rules: Rules) -> str:
     if not check.comparable:
-        return "a steady rate cannot be compared with one over wall time (from failures, or batch)"
+        return (
+            "the rates cannot be compared: they are for different rows, or one is over wall time "
+            "(from failures, or the batch method)"
+        )
     if check.ratio is None:
         return "the baseline has no valid answers to compare the speed with"
     spread = " to ".join(map(figure, check.ratio_ci)) if check.ratio_ci else "no interval"
