@@ -4,8 +4,10 @@ import re
 from collections.abc import Sequence
 
 # Control characters drive terminals, direction marks reorder a line, and lone surrogates cannot
-# be encoded at all.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# be encoded at all. XML allows none of these, nor the last two.
+_UNSAFE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
 
 
 def printable(text: str) -> str:

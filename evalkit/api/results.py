@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from evalkit import files
+from evalkit.analysis.gate.model import Gate
 from evalkit.analysis.model import Analysis
 from evalkit.analysis.tuning.result import Tuning
 from evalkit.errors import InputError
 from evalkit.files import StrPath
 from evalkit.report.document import Document
 from evalkit.report.export import render_document, save_charts
+from evalkit.report.junit import as_junit
 from evalkit.report.program import program
 from evalkit.report.race import report_document
 from evalkit.report.spreadsheet import as_csv, condition_rows, flat_rows, label_rows
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 
 
 _SUFFIXES = {".txt": "text", ".json": "json", ".csv": "csv", ".md": "md"}
-_SUFFIXES |= {".html": "html", ".htm": "html", ".py": "python"}
+_SUFFIXES |= {".html": "html", ".htm": "html", ".py": "python", ".xml": "junit"}
 
 
 def format_of(path: Path) -> str:
@@ -70,12 +72,15 @@ class Result:
         return files.stamp(self._kind) | data
 
     def render(self, format: str = "text", *, full: bool = False) -> str:
-        """Render as `text`, `json`, `md` or `html`; a report also as `csv` or a `python` program.
+        """Render as `text`, `json`, `md` or `html`.
 
+        A gate also has `junit`, and a report has `csv` and a `python` program.
         Text fits about one screen, unless `full` is set. The other formats are always whole.
         """
         if format == "json":
             return json.dumps(self.to_dict(), indent=2) + "\n"
+        if format == "junit" and isinstance(self._data, Gate):
+            return as_junit(self._data)
         return render_document(self._document(brief=format == "text" and not full), format)
 
     def save(self, path: StrPath) -> None:

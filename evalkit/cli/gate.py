@@ -10,10 +10,12 @@ from evalkit.cli.output import chosen_format, show
 
 
 @click.command("gate")
-@click.argument("baseline", metavar="BASELINE_RUN|PANEL")
-@click.argument("candidate", metavar="CANDIDATE_RUN")
+@click.argument("baseline", metavar="TUNE|RUN|PANEL")
+@click.argument("candidate", metavar="RUN")
 @click.option(
-    "--tolerance", type=options.Share(), help="Of labels that may change.  [default: 0.05]"
+    "--tolerance",
+    type=options.Share(),
+    help="Of labels that may change.  [default: a tune's own, or 0.05]",
 )
 @click.option("--exact", is_flag=True, help="Fail if any item's labels differ at all.")
 @click.option("--max-slowdown", type=options.Share(), help="Also fail on a larger drop in speed.")
@@ -24,7 +26,7 @@ from evalkit.cli.output import chosen_format, show
     metavar="NAME",
     help="Compare only this backend of the baseline; repeat for several.",
 )
-@options.destination(["text", "json", "md", "html"])
+@options.destination(["text", "json", "md", "html", "junit"])
 def command(format: str | None, output: str | None, as_json: bool, full: bool, **rules: Any) -> int:
     """Did the upgrade change my labels?
 
@@ -34,6 +36,7 @@ def command(format: str | None, output: str | None, as_json: bool, full: bool, *
     \b
     Examples:
       evalkit gate runs/before runs/after
+      evalkit gate runs/tune runs/after -o gate.xml
       evalkit gate panel runs/after
       evalkit gate runs/before runs/after --max-slowdown 10% --format md
     """
