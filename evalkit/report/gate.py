@@ -43,7 +43,7 @@ def gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
     if gate.pairs:
         yield _conditions(gate, brief)
     yield from change_sections(gate, brief=brief)
-    if not gate.against_references and not brief:
+    if gate.against in ("race", "tune") and not brief:
         differences = list(map(difference, gate.differences))
         shown = differences or ["Nothing that the servers or the tasks report."]
         yield Section("What differs between the runs", [Bullets(shown)])

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from evalkit.analysis.studies.reproduction import Reproduction
 from evalkit.report.columns import Column, TextColumn, table
-from evalkit.report.document import SIMULATED, Document, Section
+from evalkit.report.document import SIMULATED, Bullets, Document, Section
 from evalkit.report.findings import finding_sections
 from evalkit.report.gate import gate_sections
 from evalkit.report.words import reproduction as words
+from evalkit.report.words.gate import difference
 
 
 def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
@@ -41,3 +42,7 @@ def _sections(result: Reproduction, brief: bool) -> Iterator[Section]:
         yield Section(title, [rows], folded=False)
     if result.gate:
         yield from gate_sections(result.gate, brief)
+    if result.since_the_tune and (changes := result.since_the_tune.differences):
+        yield Section(
+            "What differs from the tune", [Bullets([*map(difference, changes)])], folded=False
+        )

@@ -183,8 +183,7 @@ def _gate_keys(result: Gate) -> Keys:
         **_fields_except(
             result,
             "settings",
-            "against_references",
-            "against_a_tune",
+            "against",
             "doubts",
             "not_compared",
             "noise_known",

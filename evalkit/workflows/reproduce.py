@@ -1,17 +1,22 @@
-"""Plan the rerun of a study or a run. Only its protocol is taken: no command and no address."""
+"""Plan the rerun of a study, a race or a tune. No command or address is taken from it."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from evalkit.analysis.scoring.backends import require_a_race
+from evalkit.analysis.studies.confirmation import TunedPair
+from evalkit.analysis.tuning.result import tuning_of
 from evalkit.errors import InputError, suggest
 from evalkit.files import StrPath
 from evalkit.store.race import Race
 from evalkit.store.reader import StoredRun
-from evalkit.store.study import PROTOCOL_KEYS, Study
+from evalkit.store.study import Study
+from evalkit.workflows.plan.chosen import backend_for, with_measured_settings
+from evalkit.workflows.plan.plan import Plan, plan_from
 from evalkit.workflows.plan.race_input import RaceInput, read_race
+from evalkit.workflows.rerun import items_of, protocol_of
 
 
 def race_to_reproduce(
@@ -21,13 +26,55 @@ def race_to_reproduce(
     protocol, levels = (
         _study_protocol(original) if isinstance(original, Study) else _run_protocol(original)
     )
-    if race is None and not settings.get("backends"):
-        raise InputError(
-            f"name your servers with --race or --backend NAME=URL, for {', '.join(levels)}"
-        )
+    _require_servers(race, settings, levels)
     given = read_race(race, settings, protocol)
     keep_levels = "concurrency" in given.stated
     return given._replace(race=_match_backends(given.race, levels, keep_levels=keep_levels))
+
+
+def plan_confirmation(
+    tune: StoredRun, race: StrPath | None, settings: Mapping[str, Any]
+) -> tuple[Plan, TunedPair]:
+    """Plan a race of a tune's baseline and winner alone, on the rows that confirmed the winner."""
+    outcome = tuning_of(tune).outcome
+    if outcome.verdict != "confirmed" or not outcome.baseline or not outcome.winner:
+        raise InputError(
+            f"{tune.folder} confirmed nothing faster than its baseline, so it has no speed-up to "
+            "reproduce: check its labels with `evalkit run --use` and `evalkit gate`"
+        )
+    measured = [outcome.baseline.condition, outcome.winner.condition]
+    _require_servers(race, settings, dict.fromkeys(condition.backend for condition in measured))
+    given, then = read_race(race, settings, protocol_of(tune)), tune.manifest.race.backends
+    servers = {old.backend: backend_for(old.backend, given, tune) for old in measured}
+    launches = {(*then[name].urls, *then[name].start, *then[name].env.items()) for name in servers}
+    if len(set(servers.values())) < len(launches):
+        raise InputError(
+            f"the tune compared two servers, {' and '.join(servers)}: give both, with "
+            "--backend NAME=URL or the tune's race file"
+        )
+    # Two settings that differ only in their requests share one server, and keep their own names.
+    names = servers if len(set(servers.values())) == len(servers) else {n: n for n in servers}
+    conditions = [old.on(names[old.backend]) for old in measured]
+    backends = {
+        names[old]: replace(
+            with_measured_settings(then[old], given.race.backends[server]),
+            concurrency=sorted({c.concurrency for c in conditions if c.backend == names[old]}),
+        )
+        for old, server in servers.items()
+    }
+    given = given._replace(race=replace(given.race, backends=backends))
+    winner = outcome.winner.condition
+    plan = plan_from(given, tune, items_of(tune, winner), [winner.variant])
+    return dataclasses.replace(plan, only=tuple(conditions)), TunedPair(*conditions)
+
+
+def _require_servers(
+    race: StrPath | None, settings: Mapping[str, Any], names: Iterable[str]
+) -> None:
+    if race is None and not settings.get("backends"):
+        raise InputError(
+            f"name your servers with --race or --backend NAME=URL, for {', '.join(names)}"
+        )
 
 
 def _study_protocol(study: Study) -> tuple[dict[str, Any], dict[str, set[int]]]:
@@ -40,19 +87,17 @@ def _study_protocol(study: Study) -> tuple[dict[str, Any], dict[str, set[int]]]:
 
 def _run_protocol(run: StoredRun) -> tuple[dict[str, Any], dict[str, set[int]]]:
     """Return a run's protocol, and each backend's measured concurrency levels."""
-    require_a_race(run)
     if run.manifest.race.rate:
         raise InputError(
             f"{run.folder} is live traffic, which has no speed-up to reproduce: `run` its rates "
             "again, and `gate` the labels"
         )
-    protocol = {key: getattr(run.manifest.race, key) for key in PROTOCOL_KEYS if key != "panel"}
     levels: dict[str, set[int]] = {name: set() for name in run.manifest.backends}
     for finished_pass in run.passes:
         levels[finished_pass.start.condition.backend].add(finished_pass.start.condition.concurrency)
     if not run.passes:
         raise InputError(f"{run.folder} has no finished pass to reproduce")
-    return protocol, {name: measured for name, measured in levels.items() if measured}
+    return protocol_of(run), {name: measured for name, measured in levels.items() if measured}
 
 
 def _match_backends(race: Race, levels: dict[str, set[int]], *, keep_levels: bool) -> Race:

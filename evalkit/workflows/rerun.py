@@ -21,7 +21,7 @@ from evalkit.task.variant import TaskVariant
 from evalkit.text import one_line
 from evalkit.workflows.plan.arrival_input import check_arrivals
 from evalkit.workflows.plan.chosen import backend_for, require_servers, with_measured_settings
-from evalkit.workflows.plan.plan import Plan, plan_only
+from evalkit.workflows.plan.plan import Plan, plan_from
 from evalkit.workflows.plan.race_input import read_race
 
 
@@ -56,12 +56,11 @@ def plan_rerun(
     if race.is_searched(name):
         raise InputError("--use searches for nothing: give numbers, or leave out -c and --rate")
     panel = read_panel(settings["panel"]) if settings.get("panel") else items_of(run, chosen)
-    plan = plan_only(given._replace(race=race), run, panel, [chosen.on(name)])
+    plan = plan_from(given._replace(race=race), run, panel, [chosen.variant])
     variant = plan.variants[chosen.variant]
     assert isinstance(variant, TaskVariant)
     check_arrivals(race, [key for key in settings if settings[key]], variant, plan.launchers)
-    only = tuple(Condition(name, chosen.variant, load) for load in plan.loads_of(name) or ())
-    return dataclasses.replace(plan, only=only, used=UsedSetup(run.name, chosen))
+    return dataclasses.replace(plan, used=UsedSetup(run.name, chosen))
 
 
 def _with_arrivals_of(

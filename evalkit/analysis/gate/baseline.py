@@ -51,9 +51,13 @@ class Baseline:
             raise InputError(f"the tune {self.run.folder} measured nothing to compare with")
         return decision.condition
 
-    def gate(self, candidate: StoredRun, rules: Rules) -> Gate:
-        """Compare a candidate run with this one, condition by condition."""
-        panel, after = self._shared_items(candidate), score([candidate])
+    def gate(self, candidate: StoredRun, rules: Rules, rerun_as: Condition | None = None) -> Gate:
+        """Compare a candidate run with this one, condition by condition.
+
+        `rerun_as` is the candidate's condition for a tune's choice, where its name does not tell.
+        """
+        panel = self._shared_items(candidate)
+        after = select_backends(score([candidate]), [rerun_as.backend] if rerun_as else ())
         if rules.max_slowdown is not None and candidate.manifest.race.rate:
             raise InputError(
                 "arrivals set their own pace, so --max-slowdown has nothing to compare"
@@ -67,6 +71,7 @@ class Baseline:
             if a.name == b.name or len(before) == len(after) == 1
         ]
         matches = [(a, b, *both) for a, b in backends for both in self._matches(a, b, chosen)]
+        matches = [match for match in matches if rerun_as in (None, match[-1])]
         sides, unasked = without_unasked_items(
             [
                 self._sides(a, old, Side.of(b, new), panel)
@@ -160,7 +165,7 @@ class Baseline:
     ) -> None:
         """Add the runs' names, and what differs between their servers and tasks."""
         task_changes = list(task_differences(self.run, candidate))
-        result.baseline_name, result.against_a_tune = self.run.name, bool(self.tuned)
+        result.baseline_name, result.against = self.run.name, "tune" if self.tuned else "race"
         if self.run.name == candidate.name:
             result.baseline_name, result.candidate_name = (
                 str(self.run.folder),

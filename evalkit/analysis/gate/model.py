@@ -1,6 +1,7 @@
 """The result of a gate."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 import msgspec
 
@@ -95,5 +96,5 @@ class Gate(msgspec.Struct, kw_only=True):
     findings: list[Finding]
     rules: Rules
     settings: dict[str, Setting]  # by the name that each was raced under
-    against_references: bool = False  # the baseline is a panel
-    against_a_tune: bool = False
+    # What the baseline is. "condition" is another condition of the candidate's own run.
+    against: Literal["race", "tune", "panel", "condition"] = "race"

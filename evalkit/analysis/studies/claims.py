@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import combinations
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -10,23 +10,31 @@ from evalkit.analysis.decide.ranking import CLOSE
 from evalkit.analysis.decide.scaling import scaling_step
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.model import Analysis
+from evalkit.store.conditions import Condition
 
 _SHARE_POINTS = 0.05
+
+
+class Subject(NamedTuple):
+    """A condition that a claim is about, with a decode condition's prompt length in words."""
+
+    condition: Condition
+    workload: str | None = None
 
 
 class Claim(msgspec.Struct, kw_only=True):
     """A published result, the corresponding measured value, and whether it holds."""
 
     kind: str
-    about: list[Figures]  # the original's; a ranking and a stretch of scaling have two
+    about: list[Subject]  # the original's; a ranking and a stretch of scaling have two
     published: float | str | None
     measured: float | str | None
-    verdict: Literal["holds", "fails", "not_measured"]
+    verdict: Literal["holds", "fails", "undecided", "not_measured"]
 
 
-def _claim(
+def claim_of(
     kind: str,
-    about: list[Figures],
+    about: list[Subject],
     published: float | str,
     measured: float | str | None,
     holds: bool,
@@ -38,11 +46,17 @@ def _claim(
     return claim
 
 
+def _subjects(*about: Figures) -> list[Subject]:
+    return [Subject(f.condition, f.workload if _prompt_length(f) else None) for f in about]
+
+
 def _near(
     kind: str, about: list[Figures], published: float, got: float | None, tolerance: float
 ) -> Claim:
     """Return a claim that holds if the measured value is within a relative tolerance."""
-    return _claim(kind, about, published, got, abs((got or 0) / published - 1) <= tolerance)
+    return claim_of(
+        kind, _subjects(*about), published, got, abs((got or 0) / published - 1) <= tolerance
+    )
 
 
 def _prompt_length(figures: Figures) -> int | None:
@@ -107,7 +121,7 @@ class Claims:
             same_load = fast.condition.on(slow.backend) == slow.condition
             if same_load and slow.rate and (lead := (fast.rate or 0) / slow.rate) > 1 + CLOSE:
                 ratio = self._measured_ratio(fast, slow)
-                yield _claim("ranking", [fast, slow], lead, ratio, (ratio or 0) > 1)
+                yield claim_of("ranking", _subjects(fast, slow), lead, ratio, (ratio or 0) > 1)
 
     def _speedup_claims(self) -> Iterator[Claim]:
         """Yield a claim for each published condition's speedup over its baseline."""
@@ -144,7 +158,7 @@ class Claims:
         gain, stated = self._measured_ratio(high, low) or 0, (high.rate or 0) / (low.rate or 1)
         nearly = kind == "scales" and got == "slows" and gain >= stated * (1 - self._tolerance)
         measured = None if got == "client_bound" else got
-        return _claim("scaling", [low, high], kind, measured, got == kind or nearly)
+        return claim_of("scaling", _subjects(low, high), kind, measured, got == kind or nearly)
 
     def _label_claims(self) -> Iterator[Claim]:
         """Yield claims for each condition's share of valid answers and of agreeing labels."""
@@ -162,4 +176,4 @@ class Claims:
             for kind, stated, share in shares:
                 if stated is not None:
                     holds = round(stated - (share or 0), 9) <= _SHARE_POINTS
-                    yield _claim(kind, [figures], stated, share, holds)
+                    yield claim_of(kind, _subjects(figures), stated, share, holds)

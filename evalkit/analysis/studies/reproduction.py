@@ -19,7 +19,7 @@ from evalkit.store.study import PROTOCOL_KEYS, Study
 
 ReproductionVerdict = Literal["reproduced", "not_reproduced", "inconclusive"]
 
-_VERDICTS: dict[GateVerdict, ReproductionVerdict] = {
+VERDICTS: dict[GateVerdict, ReproductionVerdict] = {
     "pass": "reproduced",
     "fail": "not_reproduced",
     "inconclusive": "inconclusive",
@@ -60,6 +60,7 @@ class Reproduction(msgspec.Struct, kw_only=True):
     deviations: list[Deviation]
     stand_in_panel: str | None  # a shipped one, where a study's items are not public
     models_not_rerun: list[str]
+    since_the_tune: Gate | None = None  # a tune's winner, against the labels that it gave then
 
     @property
     def claims(self) -> list[Claim]:
@@ -78,20 +79,19 @@ def reproduction_of(
     """Judge whether `rerun` reproduces the labels and relative speeds of `original`."""
     measured, stated = analyse_runs([rerun], Limits()), _analyse_original(original)
     claims = Claims(stated, measured, tolerance).all(same_hardware=same_hardware)
-    labels = _judge([claim for claim in claims if claim.kind in _LABEL_KINDS])
-    speed = _judge([claim for claim in claims if claim.kind not in _LABEL_KINDS])
+    labels = judge([claim for claim in claims if claim.kind in _LABEL_KINDS])
+    speed = judge([claim for claim in claims if claim.kind not in _LABEL_KINDS])
     if isinstance(original, StoredRun) and original.panel:
         result = Baseline(original, rerun.manifest.backends).gate(rerun, Rules())
         partial = result.verdict == "pass" and len(result.pairs) < len(stated.conditions)
-        labels = Part(verdict="inconclusive" if partial else _VERDICTS[result.verdict], gate=result)
-    verdicts = {part.verdict for part in (labels, speed) if part}
+        labels = Part(verdict="inconclusive" if partial else VERDICTS[result.verdict], gate=result)
     study = original if isinstance(original, Study) else None
     panel = rerun.manifest.race.panel
     not_rerun = (
         {str(row.model) for row in study.rows if row not in study.rerun_rows} if study else ()
     )
     return Reproduction(
-        verdict=next((verdict for verdict in _WORST_FIRST if verdict in verdicts), "inconclusive"),
+        verdict=overall_verdict(labels, speed),
         simulated=measured.simulated or stated.simulated,
         original=original.name,
         run=str(rerun.folder),
@@ -107,18 +107,24 @@ def reproduction_of(
     )
 
 
+def overall_verdict(*parts: Part | None) -> ReproductionVerdict:
+    """Return the worst of the parts' verdicts, or "inconclusive" if there is no part."""
+    verdicts = {part.verdict for part in parts if part}
+    return next((verdict for verdict in _WORST_FIRST if verdict in verdicts), "inconclusive")
+
+
 def _analyse_original(original: Study | StoredRun) -> Analysis:
     if isinstance(original, Study):
         return analyse_study(original, Limits(), original.rerun_rows)
     return analyse_runs([original], Limits())
 
 
-def _judge(claims: list[Claim]) -> Part | None:
+def judge(claims: list[Claim]) -> Part | None:
     """Return the verdict on a group of claims, which is that of its worst, or None if empty."""
     verdicts = {claim.verdict for claim in claims}
     if "fails" in verdicts:
         return Part(verdict="not_reproduced", claims=claims)
-    if "not_measured" in verdicts:
+    if verdicts - {"holds"}:
         return Part(verdict="inconclusive", claims=claims)
     return Part(verdict="reproduced", claims=claims) if claims else None
 

@@ -1,7 +1,7 @@
 """A gate's verdict in words, and the opening of its report."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from evalkit.analysis.comparison.fixed_sample import fewest_rows
@@ -70,19 +70,19 @@ def notes(gate: Gate) -> Iterator[str]:
         unchecked = dict.fromkeys(label for check in checks for label in check.unchecked_labels)
         failed = max((check.baseline_failed - check.mended for check in checks), default=0)
         yield from comparison.not_checked(list(unchecked), failed, "the baseline")
-    if gate.against_references:
+    if gate.against == "panel":
         yield "The baseline is the panel's labels, so all variation in the candidate is change."
         return
     if mended := max((pair.all_fields.mended for pair in gate.pairs), default=0):
         yield f"Mended, not changed: {counted(mended, 'item')} that had no valid answer before."
-    if gate.against_a_tune and any(check.candidate_noise for check in checks):
+    if gate.against == "tune" and any(check.candidate_noise for check in checks):
         yield (
             "The tune answered each row once, so labels that vary by themselves count as change. "
             "With a run as the baseline, they would not."
         )
     elif not gate.noise_known:
         yield "With one pass a side, how much labels vary by themselves is unknown."
-    elif not gate.servers_restarted:
+    elif not gate.servers_restarted and gate.changes:
         yield (
             "evalkit did not restart the servers between passes, so whatever differs from "
             "one start to the next counts as change."
@@ -270,13 +270,24 @@ def _tested_on(gate: Gate) -> Iterator[str]:
     compared = f"{counted(gate.items, 'item')}, in {counted(len(gate.pairs), 'condition')}"
     if gate.pairs:
         before, after = (counted(passes, "pass") for passes in gate.pairs[0].passes)
-        before = "the labels" if gate.against_references else before
+        before = "the labels" if gate.against == "panel" else before
         compared += f": {after} of {gate.candidate_name} (the candidate) against {before} of "
         compared += f"{gate.baseline_name} (the baseline)"
     yield f"{compared}."
     if gate.differences:
-        differences = listed([difference(change) for change in gate.differences], 3)
-        yield f"What differs: {_REST_OF_A_DIGEST.sub('', differences)}."
+        yield f"What differs: {differences_in_brief(gate.differences)}."
+
+
+def differences_in_brief(changes: Sequence[Difference]) -> str:
+    """List the first differences, naming each backend once and cutting digests short."""
+    # A llama.cpp server names its model after its file.
+    files = {(change.of, change.values) for change in changes if change.key == "model"}
+    shown = [c for c in changes if c.key != "source" or (c.of, c.values) not in files]
+    texts = [
+        difference(change).removeprefix(f"{before.of}: " if before else "")
+        for before, change in zip([None, *shown], shown, strict=False)
+    ]
+    return _REST_OF_A_DIGEST.sub("", listed(texts))
 
 
 def how_sure(gate: Gate) -> Iterator[str]:

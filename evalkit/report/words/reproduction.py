@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from evalkit.analysis.figures.model import DecodeFigures
 from evalkit.analysis.studies.claims import Claim
 from evalkit.analysis.studies.reproduction import Part, Reproduction
 from evalkit.report.document import Opening, Tone, points
@@ -17,7 +16,13 @@ _HEADLINES = {
     "inconclusive": ("Inconclusive: {}", "The simulation may match {}"),
 }
 _TONES: dict[str, Tone] = {"reproduced": "good", "not_reproduced": "bad", "inconclusive": "unsure"}
-CLAIMS = {"speedup": "speed-up"}
+_TUNED_LABELS = {
+    "pass": "The winner keeps the baseline's labels.",
+    "fail": "The winner does not keep the baseline's labels.",
+    "inconclusive": "It is not shown that the winner keeps the baseline's labels.",
+}
+_TUNED_ACCURACY = {"holds": "is within", "fails": "is over", "undecided": "may be over"}
+CLAIMS = {"speedup": "speed-up", "accuracy_loss": "loss of accuracy"}
 
 
 def reproduction_opening(result: Reproduction) -> Opening:
@@ -25,25 +30,66 @@ def reproduction_opening(result: Reproduction) -> Opening:
     tone = _TONES[result.verdict]
     if tone == "good" and (result.simulated or result.deviations or result.stand_in_panel):
         tone = "unsure"
-    labels = result.labels
     if_real, if_simulated = _HEADLINES[result.verdict]
     return Opening(
         (if_simulated if result.simulated else if_real).format(result.original),
         tone,
         points(
-            ("Speed", [*_about(result.speed), *_fastest(result)]),
-            ("Labels", [*gate.labels(result.gate)] if result.gate else [*_about(labels)]),
+            ("Speed", [*_speed(result)]),
+            ("Labels", [*_labels(result)]),
             ("Tested on", [*tested_on(result.measured), f"The new run is in {result.run}."]),
             ("How sure", [*_how_sure(result)]),
         ),
     )
 
 
+def _speed(result: Reproduction) -> Iterator[str]:
+    """Yield sentences on the claims about speed; for a tune, on its one speed-up."""
+    if not result.since_the_tune or not result.speed:
+        yield from (*_about(result.speed), *_fastest(result))
+        return
+    speedup, *rates = result.speed.claims
+    if speedup.measured is None:
+        yield "The speed-up could not be measured."
+    else:
+        holds = "holds" if speedup.verdict == "holds" else "does not hold"
+        now, was = shown(speedup, speedup.measured), shown(speedup, speedup.published)
+        yield (
+            f"The speed-up {holds}: {subject(speedup)} is {now} times as fast as the baseline, "
+            f"against {was} in the tune."
+        )
+    yield from _failed(rates)
+
+
+def _labels(result: Reproduction) -> Iterator[str]:
+    """Yield sentences on the labels; for a tune, against the baseline and against the tune's."""
+    if not (since := result.since_the_tune):
+        yield from gate.labels(result.gate) if result.gate else _about(result.labels)
+        return
+    if result.gate:
+        yield _TUNED_LABELS[result.gate.verdict]
+        yield from gate.labels(result.gate)
+    for claim in result.labels.claims if result.labels else ():
+        yield (
+            f"The winner loses {shown(claim, claim.measured)} in accuracy against the baseline, "
+            f"which {_TUNED_ACCURACY[claim.verdict]} the tune's tolerance."
+        )
+    changed = f"{len(since.changed):,} of {counted(since.items, 'row')}"
+    if since.verdict == "fail":
+        yield f"But these servers do not answer as the tune's did: {changed} have another label."
+    else:
+        yield f"Since the tune, the winner's own label has changed on {changed}."
+
+
 def _about(part: Part | None) -> Iterator[str]:
     """Yield the reason for a part's verdict, and its first two failed claims."""
     if part:
         yield part_reason(part)
-    for claim in [claim for claim in part.claims if claim.verdict == "fails"][:2] if part else ():
+        yield from _failed(part.claims)
+
+
+def _failed(claims: list[Claim]) -> Iterator[str]:
+    for claim in [claim for claim in claims if claim.verdict == "fails"][:2]:
         was, now = shown(claim, claim.published), shown(claim, claim.measured)
         yield f"The {CLAIMS.get(claim.kind, claim.kind)} of {subject(claim)} is {now}, not {was}."
 
@@ -74,6 +120,8 @@ def _parts(result: Reproduction) -> dict[str, Part]:
 
 def reason(result: Reproduction) -> str:
     """Explain a reproduction's verdict, part by part."""
+    if result.since_the_tune:
+        return " ".join([*_labels(result), *_speed(result)])
     reasons = (f"{name}: {part_reason(part)}" for name, part in _parts(result).items())
     return " ".join(reasons) or "There is no claim to check."
 
@@ -88,6 +136,7 @@ def part_reason(part: Part) -> str:
     text = f"{tally['holds']} of {counted(tally.total(), 'claim')} held"
     text += f", {tally['fails']} failed" if tally["fails"] else ""
     text += f", {tally['not_measured']} could not be measured" if tally["not_measured"] else ""
+    text += f", {tally['undecided']} undecided" if tally["undecided"] else ""
     return text + "."
 
 
@@ -115,9 +164,8 @@ def notes(result: Reproduction) -> Iterator[str]:
 
 def subject(claim: Claim) -> str:
     """Name the condition or the comparison that a claim is about."""
-    first, last = claim.about[0], claim.about[-1]
-    has_length = isinstance(first, DecodeFigures) and first.prompt_tokens
-    text = f"{first.condition}, {first.workload}" if has_length else str(first.condition)
+    (first, workload), (last, _) = claim.about[0], claim.about[-1]
+    text = f"{first}, {workload}" if workload else str(first)
     if claim.kind == "ranking":
         return f"{text} leads {last.backend}"
     return f"{text} to {last.concurrency}" if claim.kind == "scaling" else text
@@ -127,4 +175,8 @@ def shown(claim: Claim, value: float | str | None) -> str:
     """Format a claim's published or measured value."""
     if value is None or isinstance(value, str):
         return value or ""
-    return percent(value) if claim.kind in ("validity", "agreement") else figure(value)
+    return (
+        percent(value)
+        if claim.kind in ("validity", "agreement", "accuracy_loss")
+        else figure(value)
+    )

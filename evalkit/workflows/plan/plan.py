@@ -54,11 +54,12 @@ class Plan:
     longest_start_s: float = math.inf  # in a tune, of any server but the baseline's
     measures_confidence: bool = False  # so a backend that gives none is of no use
     only: tuple[Condition, ...] = ()  # in place of every variant at every load of every backend
-    used: UsedSetup | None = None
+    used: UsedSetup | None = None  # then only its variant is asked
 
     def variants_for(self, backend: str) -> list[Variant]:
         """Return the variants that a backend is to be asked."""
         wanted = {condition.variant for condition in self.only if condition.backend == backend}
+        wanted = {self.used.condition.variant} if self.used else wanted
         return [variant for name, variant in self.variants.items() if name in wanted or not wanted]
 
     def loads_of(self, backend: str) -> list[Load] | None:
@@ -129,24 +130,18 @@ class Plan:
 def plan_classification(given: RaceInput, original: StoredRun | None = None) -> Plan:
     """Plan a race on a panel. An `original` run gives the panel and the variants instead."""
     if original and original.panel:
-        return _build_plan(
-            given,
-            replace(given.race, prompt_tokens=[]),
-            original.panel,
-            original.variants.values(),
-            {},
-        )
+        race = replace(given.race, prompt_tokens=[])
+        plan = _build_plan(given, race, original.panel, original.variants.values(), {})
+        return dataclasses.replace(plan, used=original.manifest.used)
     return plan_on(given, panel_of(given.race))
 
 
-def plan_only(
-    given: RaceInput, run: StoredRun, panel: LoadedPanel, conditions: Sequence[Condition]
-) -> Plan:
-    """Plan a race of just these conditions, with a run's variants on a panel's items."""
+def plan_from(given: RaceInput, run: StoredRun, panel: LoadedPanel, names: Sequence[str]) -> Plan:
+    """Plan a race of some of a run's variants, given by name, on a panel's items."""
     items, variants = fields_by_id(panel.items), []
     # A run's own items keep their stored prompts, as a template may render differently now.
     is_own = run.panel and items.items() <= fields_by_id(run.panel.items).items()
-    for name in dict.fromkeys([DEFAULT_VARIANT, *(condition.variant for condition in conditions)]):
+    for name in dict.fromkeys([DEFAULT_VARIANT, *names]):
         variant = run.variants[name]
         assert isinstance(variant, TaskVariant)
         variants.append(
@@ -157,7 +152,7 @@ def plan_only(
     panel = dataclasses.replace(panel, variant=variants[0])
     plan = _build_plan(given, replace(given.race, prompt_tokens=[]), panel, variants, {})
     settings = {name: value for name, value in plan.settings.items() if name in plan.race.backends}
-    return dataclasses.replace(plan, only=tuple(conditions), settings=settings)
+    return dataclasses.replace(plan, settings=settings)
 
 
 def plan_like(given: RaceInput, other: Plan) -> Plan:

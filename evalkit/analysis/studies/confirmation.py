@@ -1,0 +1,147 @@
+"""The verdict of a tune's reproduction: its winner against its baseline, on other servers."""
+
+from typing import NamedTuple
+
+from evalkit.analysis.comparison.fixed_sample import FixedSample
+from evalkit.analysis.comparison.rule import PairedField, compare_accuracy
+from evalkit.analysis.decide.decision import Limits
+from evalkit.analysis.gate.baseline import Baseline
+from evalkit.analysis.gate.checks import Rules
+from evalkit.analysis.gate.findings import findings_on_backend
+from evalkit.analysis.gate.model import Gate
+from evalkit.analysis.gate.sides import Side
+from evalkit.analysis.gate.verdict import build_gate, is_unfinished, without_unasked_items
+from evalkit.analysis.runs import analyse_runs
+from evalkit.analysis.scoring.backends import ScoredBackend, score
+from evalkit.analysis.scoring.columns import matching_fields
+from evalkit.analysis.scoring.mix import source_mix
+from evalkit.analysis.studies.claims import Claim, Subject, claim_of
+from evalkit.analysis.studies.reproduction import (
+    VERDICTS,
+    Deviation,
+    Part,
+    Reproduction,
+    judge,
+    overall_verdict,
+)
+from evalkit.analysis.tuning.result import tuning_of
+from evalkit.analysis.tuning.verdict import TriedSetup
+from evalkit.store.conditions import Condition
+from evalkit.store.reader import StoredRun
+
+
+class TunedPair(NamedTuple):
+    """A tune's baseline and winner, under the names that they have in the rerun."""
+
+    baseline: Condition
+    winner: Condition
+
+
+def confirmation_of(
+    tune: StoredRun, rerun: StoredRun, pair: TunedPair, *, tolerance: float, same_hardware: bool
+) -> Reproduction:
+    """Judge whether the winner is still as much faster than the baseline, and keeps its labels.
+
+    It also fails where the winner's labels are clearly not those that it gave in the tune.
+    """
+    original, measured = tuning_of(tune), analyse_runs([rerun], Limits())
+    before, winner, aim = original.outcome.baseline, original.outcome.winner, original.facts.aim
+    assert before and winner
+    backends = {backend.name: backend for backend in score([rerun])}
+    rules = Rules(tolerance=aim.tolerance)
+    gate = _gate_within(rerun, backends, pair, rules)
+    labels = Part(verdict=VERDICTS[gate.verdict], gate=gate)
+    if aim.keep == "accuracy" and gate.pairs and not (gate.unmeasured or gate.doubts):
+        labels = judge([_accuracy_claim(rerun, backends, pair, winner, aim.tolerance)]) or labels
+    since = Baseline(tune).gate(rerun, rules, pair.winner) if gate.pairs else None
+    if since and since.verdict == "fail":
+        labels.verdict = "not_reproduced"
+    figures = {figures.condition: figures for figures in measured.conditions}
+    is_whole = not gate.unmeasured and not gate.doubts
+    rates = [figures[condition].rate if is_whole else None for condition in pair]
+    speedup = rates[1] / rates[0] if rates[0] and rates[1] is not None else None
+    claims = [_at_least("speedup", pair.winner, winner.speedup or 0, speedup, tolerance)]
+    if same_hardware:
+        claims += [
+            _at_least("rate", condition, tried.valid_per_s, rate, tolerance)
+            for condition, tried, rate in zip(pair, (before, winner), rates, strict=True)
+        ]
+    speed = judge(claims)
+    return Reproduction(
+        verdict=overall_verdict(labels, speed),
+        simulated=measured.simulated or original.simulated,
+        original=tune.name,
+        run=str(rerun.folder),
+        labels=labels,
+        speed=speed,
+        measured=measured,
+        study=None,
+        same_hardware=same_hardware,
+        sealed=tune.manifest.sealed,
+        deviations=[
+            Deviation(key, was, now)
+            for key in ("method", "cache")
+            if (was := getattr(tune.manifest.race, key))
+            != (now := getattr(rerun.manifest.race, key))
+        ],
+        stand_in_panel=None,
+        models_not_rerun=[],
+        since_the_tune=since,
+    )
+
+
+def _gate_within(
+    run: StoredRun, backends: dict[str, ScoredBackend], pair: TunedPair, rules: Rules
+) -> Gate:
+    """Gate one condition of a run against another."""
+    assert run.panel
+    unmeasured = [
+        c
+        for c in pair
+        if is_unfinished(backends[c.backend], c) or c not in backends[c.backend].conditions
+    ]
+    sides = [] if unmeasured else [Side.of(backends[c.backend], c) for c in pair]
+    both, unasked = without_unasked_items([(sides[0], sides[1])] if sides else [])
+    doubts = [d for backend in backends.values() for d in findings_on_backend("candidate", backend)]
+    gate = build_gate(run, run.panel, both, rules, unmeasured + unasked, doubts)
+    gate.baseline_name, gate.candidate_name = map(str, pair)
+    gate.against = "condition"
+    return gate
+
+
+def _at_least(
+    kind: str, about: Condition, stated: float, measured: float | None, tolerance: float
+) -> Claim:
+    """Return a claim that holds unless the measured value is lower by over the tolerance."""
+    return claim_of(
+        kind, [Subject(about)], stated, measured, (measured or 0) >= (1 - tolerance) * stated
+    )
+
+
+def _accuracy_claim(
+    run: StoredRun,
+    backends: dict[str, ScoredBackend],
+    pair: TunedPair,
+    winner: TriedSetup,
+    tolerance: float,
+) -> Claim:
+    """Return the claim that the winner loses less than the tolerance in accuracy, in any field."""
+    assert run.panel
+    before, after = (backends[condition.backend].columns[condition] for condition in pair)
+    sample = FixedSample.of(source_mix(run.panel), tolerance)
+    losses = [
+        compare_accuracy(PairedField(old.field, old.rows, new.rows, old.references), sample)
+        for old, new in matching_fields(before, after)
+        if old.referenced
+    ]
+    verdicts, loss = {found.verdict for found in losses}, max(found.share for found in losses)
+    claim = claim_of(
+        "accuracy_loss",
+        [Subject(pair.winner)],
+        winner.changed_in_source or 0,
+        max(loss, 0),
+        verdicts == {"kept"},
+    )
+    if verdicts != {"kept"} and "changed" not in verdicts:
+        claim.verdict = "undecided"
+    return claim
