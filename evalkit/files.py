@@ -25,6 +25,7 @@ VERSIONS = {
     "check": 1,
     "report": 1,
     "gate": 1,
+    "history": 1,
     "tune": 1,
     "reproduction": 1,
     "journal": 2,  # 2 keys each answer by its request and model, and not by its row

@@ -29,6 +29,7 @@ from evalkit.analysis.model import (
 from evalkit.analysis.scoring.backends import (
     ScoredBackend,
     columns_by_condition,
+    require_distinct,
     require_same_items,
     score,
 )
@@ -44,8 +45,7 @@ from evalkit.task.variant import DEFAULT_VARIANT
 
 def score_together(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
     """Score the backends of several runs, which must be distinct and have the same items."""
-    if len({run.folder.resolve() for run in runs}) < len(runs):
-        raise InputError("a run is named twice")
+    require_distinct(runs)
     require_same_items(runs)
     return score(runs)
 

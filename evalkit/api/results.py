@@ -10,12 +10,14 @@ import msgspec
 
 from evalkit import files
 from evalkit.analysis.gate.model import Gate
+from evalkit.analysis.history import History
 from evalkit.analysis.model import Analysis
 from evalkit.analysis.tuning.result import Tuning
 from evalkit.errors import InputError
 from evalkit.files import StrPath
 from evalkit.report.document import Document
 from evalkit.report.export import render_document, save_charts
+from evalkit.report.history import history_document, history_view
 from evalkit.report.junit import as_junit
 from evalkit.report.program import program
 from evalkit.report.race import report_document
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 _SUFFIXES = {".txt": "text", ".json": "json", ".csv": "csv", ".md": "md"}
 _SUFFIXES |= {".html": "html", ".htm": "html", ".py": "python", ".xml": "junit"}
+_VIEWS: dict[str, Callable[[Any], Any]] = {"tune": tuning_view, "history": history_view}
 
 
 def format_of(path: Path) -> str:
@@ -63,7 +66,7 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the document that `--json` prints."""
-        plain = tuning_view(self._data) if isinstance(self._data, Tuning) else view(self._data)
+        plain = _VIEWS.get(self._kind, view)(self._data)
         data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plain))
         if self._kind not in ("check", "labelling"):
             opening = self._document(brief=True).opening
@@ -103,37 +106,39 @@ class Result:
 
 
 class Report(Result):
-    """The analysis of runs, of a study, or of a tune."""
+    """The analysis of runs, of their history, of a study, or of a tune."""
 
-    def __init__(self, analysis: Analysis | Tuning) -> None:
+    def __init__(self, analysis: Analysis | History | Tuning) -> None:
         if isinstance(analysis, Tuning):
             exit_code = 3 if analysis.verdict == "unconfirmed" else 0
             super().__init__("tune", analysis, tuning_document, exit_code)
+        elif isinstance(analysis, History):
+            super().__init__("history", analysis, history_document, 0)
         else:
             super().__init__("report", analysis, report_document, 0)
         self._analysis = analysis
 
     @property
     def conditions(self) -> "pd.DataFrame":
-        """One row for each condition, with the CSV's columns; of a tune, one for each setup."""
+        """The rows of the CSV: one for each condition, each setup of a tune, or each run."""
         import pandas as pd
 
         return pd.DataFrame(self._rows())
 
     @property
     def labels(self) -> "pd.DataFrame":
-        """Precision and recall: one row for each condition, field and label. A tune has none."""
+        """Precision and recall of a race: one row for each condition, field and label."""
         import pandas as pd
 
         return pd.DataFrame(
-            [] if isinstance(self._analysis, Tuning) else label_rows(self._analysis)
+            label_rows(self._analysis) if isinstance(self._analysis, Analysis) else []
         )
 
     def render(self, format: str = "text", *, full: bool = False) -> str:
         if format == "csv":
             return as_csv(self._rows())
         if format == "python":
-            decision = self._analysis.decision
+            decision = None if isinstance(self._analysis, History) else self._analysis.decision
             if not decision or not decision.request:
                 raise InputError("this report recommends no measured request, so it has no program")
             return program(decision.request)
@@ -146,6 +151,11 @@ class Report(Result):
     def _rows(self) -> list[dict[str, Any]]:
         if isinstance(self._analysis, Tuning):
             return flat_rows(self.to_dict()["tried"])
+        if isinstance(self._analysis, History):
+            entries = self.to_dict()["history"]
+            lists = ("moved", "differences")
+            rows = flat_rows([row | {key: "; ".join(row[key]) for key in lists} for row in entries])
+            return [{key: row[key] for key in rows[0]} for row in rows]
         return condition_rows(self._analysis)
 
 

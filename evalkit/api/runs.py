@@ -11,6 +11,7 @@ from evalkit.analysis.decide.decision import LimitOptions, Limits
 from evalkit.analysis.gate.baseline import Baseline
 from evalkit.analysis.gate.checks import Rules
 from evalkit.analysis.gate.verdict import gate_on_references
+from evalkit.analysis.history import history_of, in_order_of_time
 from evalkit.analysis.model import Analysis
 from evalkit.analysis.runs import analyse_runs
 from evalkit.analysis.studies.published import analyse_study
@@ -95,12 +96,22 @@ def run_or_study(source: StrPath) -> StoredRun | Study:
     )
 
 
-def make_report(source: StrPath, /, *more: StrPath, **limits: Unpack[LimitOptions]) -> Report:
+def make_report(
+    source: StrPath, /, *more: StrPath, history: bool = False, **limits: Unpack[LimitOptions]
+) -> Report:
     """Analyse a study, a run, or several runs of one panel.
 
     The limits are the options of `evalkit report`: queue, max_p95, min_valid, min_agreement,
     max_gpu_gib, tolerance and min_accuracy.
+
+    With `history`, the runs are put in order of time, and each is gated against the first, which
+    may be a tune. The only limit is then the tolerance.
     """
+    if history:
+        if any(value is not None for key, value in limits.items() if key != "tolerance"):
+            raise InputError("a history chooses no setup, so its only limit is --tolerance")
+        ordered = in_order_of_time([stored_run(path) for path in (source, *more)])
+        return Report(history_of(ordered, _rules(ordered[0], tolerance=limits.get("tolerance"))))
     sources = [run_or_study(path) for path in (source, *more)]
     if isinstance(sources[0], Study) and not more:
         return Report(analyse_study(sources[0], _parse_limits(limits)))

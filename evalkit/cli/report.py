@@ -14,6 +14,11 @@ from evalkit.stderr import tell
 @click.command("report")
 @click.argument("sources", nargs=-1, required=True, metavar="RUN|STUDY...")
 @options.destination(["text", "json", "csv", "md", "html", "python"])
+@click.option(
+    "--history",
+    is_flag=True,
+    help="Put the runs in order of time, and gate each against the first.",
+)
 @click.option("--responses", is_flag=True, help="List every answer instead.")
 @click.option("--charts", metavar="FOLDER", help="Also write each chart as PNG and SVG.")
 @options.limit_options
@@ -23,6 +28,7 @@ def command(
     output: str | None,
     as_json: bool,
     full: bool,
+    history: bool,
     responses: bool,
     charts: str | None,
     **limits: Any,
@@ -37,17 +43,20 @@ def command(
       evalkit report runs/night --queue 500000 --max-p95 30
       evalkit report runs/ollama runs/vllm -o report.html
       evalkit report runs/night -o label.py
+      evalkit report runs/tune runs/week-* --history -o history.html
       evalkit report dgx-spark-classification
     """
     format = chosen_format(format, output, as_json)
     if responses and not charts and any(value is not None for value in limits.values()):
         raise InputError("--responses lists every answer, so it takes no --queue or limit")
+    if responses and history:
+        raise InputError("--responses and --history ask for different things")
     if responses:
         from evalkit.api.runs import list_responses
 
         write_output(list_responses(sources, format), output)
     if charts or not responses:
-        report = evalkit.make_report(*sources, **limits)
+        report = evalkit.make_report(*sources, history=history, **limits)
         if charts:
             tell(f"Wrote {len(report.save_charts(charts))} chart files")
         if not responses:

@@ -1,6 +1,8 @@
 """Run folders written straight from made-up answers, so that analysis needs no socket."""
 
 import heapq
+import json
+from datetime import UTC, datetime, timedelta
 from itertools import count
 from typing import NamedTuple
 
@@ -113,3 +115,19 @@ def _write_pass(output, start, panel, script):
         output.add_response(response)
     client = ClientFacts(slots=slots, peak_in_flight=slots, mean_in_flight=slots, **_AT_EASE)
     output.finish(PassEnd(clients=[client]))
+
+
+def weekly(fake_runs, scripts, items=90, repeats=3, name="week-{}"):
+    """A run of each script on one panel, a week apart."""
+    panel, runs = fake_runs.panel(items), []
+    for number, script in enumerate(scripts, 1):
+        folder = panel.with_name(f"{panel.name}-runs") / name.format(number)
+        folder.parent.mkdir(exist_ok=True)
+        run = fake_runs.run(script, panel=panel, repeats=repeats).rename(folder)
+        manifest = json.loads((run / "manifest.json").read_text())
+        manifest["created"] = (
+            datetime(2024, 1, 1, tzinfo=UTC) + timedelta(weeks=number)
+        ).isoformat()
+        (run / "manifest.json").write_text(json.dumps(manifest))
+        runs.append(run)
+    return runs

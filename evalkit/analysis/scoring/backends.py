@@ -124,7 +124,13 @@ def items_by_id(run: StoredRun) -> list[Item]:
 def require_a_race(run: StoredRun) -> None:
     """Raise `InputError` if the run is a tune."""
     if run.manifest.tune:
-        raise InputError(f"{run.folder} is a tune, whose passes hold different rows: use a race")
+        raise InputError(f"{run.folder} is a tune: report it alone, or as the start of a --history")
+
+
+def require_distinct(runs: Sequence[StoredRun]) -> None:
+    """Raise `InputError` if a folder is among the runs twice."""
+    if len({run.folder.resolve() for run in runs}) < len(runs):
+        raise InputError("a run is named twice")
 
 
 def require_same_items(runs: Sequence[StoredRun]) -> None:

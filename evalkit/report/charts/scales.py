@@ -8,6 +8,7 @@ from evalkit.report.charts.chart import Spec
 
 _LOG_FROM = 10  # the highest value over the lowest
 _MOST_TICKS = 6
+_DIRECTIONS = {"x": ("left", "right"), "y": ("down", "up")}
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,44 @@ class Scale:
         )
         return (at - low) / (high - low)
 
+    def span(self, interval: tuple[float, float] | None) -> Spec:
+        """Return an interval as chart data: its ends on the axis, and whether either is cut off."""
+        if interval is None:
+            return {"low": None, "high": None, "cut_low": False, "cut_high": False}
+        low, high = map(self.clamp, interval)
+        return {
+            "low": low,
+            "high": high,
+            "cut_low": low > interval[0],
+            "cut_high": high < interval[1],
+        }
+
+    def span_layers(self, rows: list[Spec] | None, axis: str, at: Spec, width: float) -> list[Spec]:
+        """Return layers that draw the rows' intervals, with an arrowhead where one is cut off.
+
+        `at` encodes the points, whose `axis` is this one. Without `rows`, the plot's data is used.
+        """
+        quiet: Spec = {"aria": False, "opacity": 0.45}
+        ends = {axis: at[axis] | {"field": "low"}, f"{axis}2": {"field": "high"}}
+        layers: list[Spec] = [
+            {"mark": quiet | {"type": "rule", "strokeWidth": width}, "encoding": at | ends}
+        ]
+        for end, direction in zip(("low", "high"), _DIRECTIONS[axis], strict=True):
+            arrow = {"type": "point", "shape": f"triangle-{direction}", "size": 70, "filled": False}
+            layers.append(
+                {
+                    "transform": [{"filter": f"datum.cut_{end}"}],
+                    "mark": quiet | arrow | {"opacity": 0.8, "strokeWidth": 1.2},
+                    "encoding": at | {axis: at[axis] | {"field": end}},
+                }
+            )
+        return layers if rows is None else [part | {"data": {"values": rows}} for part in layers]
+
     def channel(self, field: str, title: str | None = None) -> Spec:
         """Return the Vega-Lite encoding that plots a field on this axis."""
         kind = "log" if self.is_log else "linear"
+        title = f"{title} (log scale)" if title and self.is_log else title
+        title = title or ("log scale" if self.is_log else None)
         ticks = {"values": list(self.ticks)} if self.ticks else {"tickCount": 4}
         return {
             "field": field,

@@ -1,0 +1,180 @@
+"""A series of runs in order of time, each gated against the first."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import msgspec
+
+from evalkit.analysis.gate.baseline import Baseline
+from evalkit.analysis.gate.checks import Rules, check_speed
+from evalkit.analysis.gate.differences import Difference, server_differences, task_differences
+from evalkit.analysis.gate.model import Gate
+from evalkit.analysis.scoring.backends import ScoredBackend, require_distinct, score
+from evalkit.analysis.stats.intervals import Interval, log_t_interval, mean_rate, ratio_of
+from evalkit.errors import InputError
+from evalkit.store.conditions import Condition
+from evalkit.store.race import Setting
+from evalkit.store.reader import StoredRun
+
+Move = Literal["labels", "validity", "slower", "faster", "server", "task"]
+
+# Rates vary more from week to week than from pass to pass, so a smaller change is not reported.
+SPEED_MARGIN = 0.1
+
+
+class HistoryEntry(msgspec.Struct, kw_only=True):
+    """One run of a history. Field names are JSON keys.
+
+    Labels and validity are those of the worst condition, and speed is that of `condition`.
+    """
+
+    run: str
+    created: str
+    simulated: bool
+    gate: Gate | None = None  # against the first run, which has none
+    moved: list[Move] = []  # labels, validity and speed since the first; the rest since the last
+    condition: Condition | None = None
+    valid_per_s: float | None = None
+    valid_per_s_ci: Interval | None = None
+    speed_ratio: float | None = None
+    speed_ratio_ci: Interval | None = None
+    changed: float | None = None
+    changed_at_most: float | None = None
+    changed_items: int | None = None
+    valid_share: float | None = None
+    differences: list[Difference] = []  # from the run before
+
+
+class History(msgspec.Struct, kw_only=True):
+    """Runs in order of time."""
+
+    entries: list[HistoryEntry]
+    rules: Rules
+    settings: dict[str, Setting]
+
+    @property
+    def simulated(self) -> bool:
+        """Whether any run is of the simulator."""
+        return any(entry.simulated for entry in self.entries)
+
+    @property
+    def first_moved(self) -> HistoryEntry | None:
+        """The first run at which anything moved."""
+        return next((entry for entry in self.entries if entry.moved), None)
+
+    def first_with(self, *moves: Move) -> HistoryEntry | None:
+        """Return the first run at which one of these things moved."""
+        return next((entry for entry in self.entries if set(moves) & set(entry.moved)), None)
+
+
+def in_order_of_time(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """Sort runs by when they were begun. Those of the same second stay in the order given."""
+    require_distinct(runs)
+    if len(runs) < 2:
+        raise InputError("a history needs two runs or more")
+    return sorted(runs, key=lambda run: run.manifest.created)
+
+
+def history_of(runs: Sequence[StoredRun], rules: Rules) -> History:
+    """Gate each of the runs, which are in order of time, against the first."""
+    baseline, names = Baseline(runs[0]), _names(runs)
+    gates = []
+    for run in runs[1:]:
+        try:
+            gates.append(baseline.gate(run, rules))
+        except InputError as error:
+            raise InputError(f"{run.folder} does not fit this history: {error}") from None
+    followed = _followed(gates)
+    entries = [_first_entry(names[0], baseline, gates, followed)]
+    known = {backend.name: backend for backend in baseline.backends}
+    for before, run, name, gate in zip(runs, runs[1:], names[1:], gates, strict=False):
+        gate.baseline_name, gate.candidate_name = names[0], name
+        entry = _entry(name, run, gate, followed, len(gates))
+        in_the_server = list(_server_changes(known, run, gate))
+        in_the_task = list(task_differences(before, run))
+        entry.differences = in_the_server + in_the_task
+        entry.moved += ["server"] if in_the_server else []
+        entry.moved += ["task"] if in_the_task else []
+        entries.append(entry)
+    settings = {name: value for run in runs for name, value in run.manifest.settings.items()}
+    return History(entries=entries, rules=rules, settings=settings)
+
+
+def _names(runs: Sequence[StoredRun]) -> list[str]:
+    """Name the runs after their folders, or by their paths where two folders have one name."""
+    names = [run.name for run in runs]
+    return names if len(set(names)) == len(names) else [str(run.folder) for run in runs]
+
+
+def _followed(gates: Sequence[Gate]) -> Condition | None:
+    """Choose the first run's condition whose speed is shown: the fastest that was compared."""
+    timed = {pair.baseline: pair.rates[0] for gate in gates for pair in gate.pairs if pair.rates}
+    return max(timed, key=timed.__getitem__, default=None)
+
+
+def _first_entry(
+    name: str, baseline: Baseline, gates: Sequence[Gate], followed: Condition | None
+) -> HistoryEntry:
+    """Describe the first run by the figures that the others are compared with."""
+    pairs = [pair for gate in gates for pair in gate.pairs]
+    entry = HistoryEntry(
+        run=name,
+        created=baseline.run.manifest.created,
+        simulated=any(backend.simulated for backend in baseline.backends),
+        condition=followed,
+        valid_share=min((pair.validity.baseline for pair in pairs), default=None),
+    )
+    if rates := next((p.pass_rates for p in pairs if p.baseline == followed and p.rates), None):
+        _set_rate(entry, list(rates[0].values()))
+    return entry
+
+
+def _entry(
+    name: str, run: StoredRun, gate: Gate, followed: Condition | None, gates: int
+) -> HistoryEntry:
+    """Describe a later run by its gate."""
+    entry = HistoryEntry(
+        run=name, created=run.manifest.created, simulated=gate.simulated, gate=gate, moved=[]
+    )
+    if not gate.pairs:
+        return entry
+    checks = [pair.all_fields for pair in gate.pairs]
+    worst_check = max(checks, key=lambda check: (check.upper_bound or 0, check.effect or 0))
+    in_source = worst_check.effect_in_source  # as the bound is
+    entry.changed = worst_check.effect if in_source is None else in_source
+    entry.changed_at_most, entry.changed_items = worst_check.upper_bound, len(gate.changed)
+    entry.valid_share = min(pair.validity.candidate for pair in gate.pairs)
+    if any(check.verdict == "fail" for pair in gate.pairs for check in pair.label_checks.values()):
+        entry.moved.append("labels")
+    if any(pair.validity.verdict == "fail" for pair in gate.pairs):
+        entry.moved.append("validity")
+    pair = next((pair for pair in gate.pairs if pair.baseline == followed), None)
+    if pair and pair.pass_rates:
+        before, after = pair.pass_rates
+        ratio, entry.condition = ratio_of(after, before, interleaved=False), pair.candidate
+        entry.speed_ratio, entry.speed_ratio_ci = ratio.value, ratio.interval
+        _set_rate(entry, list(after.values()))
+        # Without an interval, a difference in speed cannot be told from chance.
+        if ratio.interval and check_speed(before, after, SPEED_MARGIN, gates).verdict == "fail":
+            entry.moved.append("slower")
+        if ratio.interval and check_speed(after, before, SPEED_MARGIN, gates).verdict == "fail":
+            entry.moved.append("faster")
+    return entry
+
+
+def _set_rate(entry: HistoryEntry, rates: list[float]) -> None:
+    entry.valid_per_s = mean_rate(rates)
+    entry.valid_per_s_ci = log_t_interval(entry.valid_per_s, rates)
+
+
+def _server_changes(
+    known: dict[str, ScoredBackend], run: StoredRun, gate: Gate
+) -> Iterator[Difference]:
+    """Yield how a run's servers differ from when each was last seen, and update `known`.
+
+    `known` holds them by their names in the first run.
+    """
+    backends = {backend.name: backend for backend in score([run])}
+    for first, now in dict.fromkeys((p.baseline.backend, p.candidate.backend) for p in gate.pairs):
+        yield from server_differences(known[first], backends[now])
+        known[first] = backends[now]

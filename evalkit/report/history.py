@@ -1,0 +1,111 @@
+"""A history of runs as a document, and as the JSON that `--json` prints."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+
+from evalkit.analysis.history import History, HistoryEntry, Move
+from evalkit.report.charts.history import history_charts
+from evalkit.report.columns import Column, TextColumn, column_notes, number, share, table
+from evalkit.report.document import SIMULATED, Block, Document, Entry, Paragraph, Section
+from evalkit.report.items import change_sections
+from evalkit.report.race import chart_section
+from evalkit.report.views import view
+from evalkit.report.words import gate
+from evalkit.report.words.history import history_opening
+
+_ROWS_IN_BRIEF = 12
+
+
+def history_document(history: History, *, brief: bool) -> Document:
+    """Build the report of a history; with `brief`, one that fits a screen."""
+    return Document(
+        title=f"evalkit history: {history.entries[0].run} to {history.entries[-1].run}",
+        banners=[SIMULATED] if history.simulated else [],
+        opening=history_opening(history),
+        sections=list(_sections(history, brief)),
+    )
+
+
+def _sections(history: History, brief: bool) -> Iterator[Section]:
+    if not brief:
+        yield from chart_section("Run by run", history_charts(history), folded=False)
+    yield _runs(history, brief)
+    changes = [
+        Entry(entry.run, [gate.difference(change) for change in entry.differences])
+        for entry in history.entries
+        if entry.differences
+    ]
+    if changes and not brief:
+        yield Section("What changed in the server or the task", changes, folded=False)
+    if not brief and (failed := history.first_with("labels")) and failed.gate:
+        for section in change_sections(failed.gate, brief=False):
+            yield Section(f"{section.title} in {failed.run}", section.blocks)
+
+
+def _runs(history: History, brief: bool) -> Section:
+    """Return the table of runs. In brief, a long one keeps its ends and where things changed."""
+    entries = history.entries
+    if brief and len(entries) > _ROWS_IN_BRIEF:
+        turns = [
+            now
+            for before, now in pairwise(entries[1:])
+            if now.differences
+            or (_verdict(now), _measured_moves(now)) != (_verdict(before), _measured_moves(before))
+        ]
+        kept = [*entries[:2], *turns[: _ROWS_IN_BRIEF - 3], entries[-1]]
+        entries = list({id(entry): entry for entry in kept}.values())
+    columns: list[Column] = [
+        TextColumn("gate", lambda entry: _verdict(entry) or "first run"),
+        ("changed", lambda entry: share(entry.changed)),
+        ("at most", lambda entry: share(entry.changed_at_most)),
+        ("valid", lambda entry: share(entry.valid_share)),
+        ("items/s", lambda entry: number(entry.valid_per_s)),
+        TextColumn("moved", lambda entry: ", ".join(entry.moved)),
+    ]
+    naming = [TextColumn("run", lambda e: e.run), TextColumn("date", lambda e: e.created[:10])]
+    shown = table(entries, naming, columns)
+    notes = {"changed": "Changed is the share of labels that differ from the first run's."}
+    blocks: list[Block] = [shown, column_notes(shown, notes)]
+    if left_out := len(history.entries) - len(entries):
+        blocks.append(Paragraph(f"{left_out:,} runs are left out; --full shows them.", aside=True))
+    return Section("Runs", blocks, folded=len(entries) > 2 * _ROWS_IN_BRIEF)
+
+
+def _verdict(entry: HistoryEntry) -> str | None:
+    return entry.gate.verdict if entry.gate else None
+
+
+def _measured_moves(entry: HistoryEntry) -> set[Move]:
+    return set(entry.moved) - {"server", "task"}
+
+
+def history_view(history: History) -> dict[str, Any]:
+    """Return a history as the data that `--json` prints."""
+    moved = history.first_moved
+    keys = {
+        "simulated": history.simulated,
+        "first_moved": moved and moved.run,
+        "rules": history.rules,
+        "history": [_entry_keys(entry) for entry in history.entries],
+    }
+    plain: dict[str, Any] = view(keys, history.settings)
+    return plain
+
+
+def _entry_keys(entry: HistoryEntry) -> dict[str, Any]:
+    keys = msgspec.structs.asdict(entry)
+    found = keys.pop("gate")
+    if entry.condition is None:
+        names = ("backend", "concurrency", "arrival_rate", "variant")
+        keys |= dict.fromkeys(names) | {"setting": {}}
+        del keys["condition"]
+    return {
+        "run": entry.run,
+        "verdict": _verdict(entry),
+        "reason": found and gate.reason(found),
+        **keys,
+        "differences": [gate.difference(change) for change in entry.differences],
+    }
