@@ -43,4 +43,5 @@ def measured_request(backend: ScoredBackend, condition: Condition) -> MeasuredRe
     if condition.load.rate:
         passes = backend.conditions[condition]
         at_once = max(sum(c.peak_in_flight for c in scored.facts.end.clients) for scored in passes)
-    return MeasuredRequest(setup.request, items, variant, backend.config, at_once)
+    request = MeasuredRequest(setup.request, items, variant, backend.config, at_once)
+    return request.without_the_rows() if backend.run.has_private_rows else request

@@ -88,7 +88,7 @@ class Flip(msgspec.Struct, kw_only=True):
     id: str
     field: str
     steady: bool  # two conditions never gave it the same label, so repeats do not explain it
-    text: str
+    text: str | None  # None for a row of a private queue, which has no rationales either
     reference: str | None
     answers: list[GivenLabel]
 

@@ -5,11 +5,15 @@ from collections.abc import Iterator, Sequence
 
 from evalkit.analysis.gate.model import Change, Gate
 from evalkit.analysis.model import Analysis, Flip, GivenLabel
-from evalkit.report.document import Entry, Paragraph, Point, Section, at_most
+from evalkit.report.document import Block, Entry, Paragraph, Point, Section, at_most
 from evalkit.store.conditions import Condition, Load, Setup
 from evalkit.text import listed, one_line
 
 _MOST_SHOWN, _MOST_IN_BRIEF, _BRIEF_CHARS = 100, 3, 180
+_PRIVATE = (
+    "Rows of your queue are named by their place in its file, and their text is left out. "
+    "`evalkit report RUN --responses` lists it."
+)
 _VARYING = "No side steadily gives these another label: their labels vary from pass to pass."
 
 
@@ -35,14 +39,21 @@ def flip_sections(report: Analysis) -> Iterator[Section]:
 
     ordered = sorted(flips, key=priority)
     if steady := [entry(flip) for flip in ordered if flip.steady]:
-        yield Section(f"Items whose labels differ ({len(steady):,})", at_most(steady, _MOST_SHOWN))
+        yield Section(f"Items whose labels differ ({len(steady):,})", _listed(steady))
     yield from _varying_section([entry(flip) for flip in ordered if not flip.steady])
+
+
+def _listed(entries: Sequence[Entry], *, brief: bool = False) -> list[Block]:
+    """Return the first entries, and a note if the text of any is left out."""
+    shown = at_most(entries, _MOST_IN_BRIEF if brief else _MOST_SHOWN, brief=brief)
+    is_private = any(entry.quote is None for entry in entries)
+    return [Paragraph(_PRIVATE, aside=True), *shown] if is_private else shown
 
 
 def _varying_section(entries: list[Entry]) -> Iterator[Section]:
     """Yield the section on items whose label varies between passes, if there are any."""
     if entries:
-        blocks = [Paragraph(_VARYING, aside=True), *at_most(entries, _MOST_SHOWN)]
+        blocks = [Paragraph(_VARYING, aside=True), *_listed(entries)]
         yield Section(f"Items that vary between passes ({len(entries):,})", blocks)
 
 
@@ -87,10 +98,10 @@ def change_sections(gate: Gate, *, brief: bool) -> Iterator[Section]:
         (changes[0].steady, _change_entry(changes, gate, brief)) for changes in by_item.values()
     ]
     if brief and entries:
-        shown = at_most([entry for _, entry in entries], _MOST_IN_BRIEF, brief=True)
+        shown = _listed([entry for _, entry in entries], brief=True)
         yield Section(f"Changed items ({len(entries):,})", shown)
     if not brief and (real := [entry for steady, entry in entries if steady]):
-        yield Section(f"Changed items ({len(real):,})", at_most(real, _MOST_SHOWN), folded=False)
+        yield Section(f"Changed items ({len(real):,})", _listed(real), folded=False)
     if not brief:
         yield from _varying_section([entry for steady, entry in entries if not steady])
 
@@ -116,5 +127,5 @@ def _change_entry(changes: list[Change], gate: Gate, brief: bool) -> Entry:
         title += f", in {first.condition}"
         if conditions > 1:
             title += f" and {conditions - 1} more"
-    text = one_line(first.text, _BRIEF_CHARS) if brief else first.text
+    text = one_line(first.text, _BRIEF_CHARS) if brief and first.text else first.text
     return Entry(title, quote=text, points=points)

@@ -98,8 +98,7 @@ def _changed_items(gate: Gate, pair: Pair, field: str) -> Iterator[str]:
     ]
     for change in changes[:_MOST_ITEMS]:
         before, after = ("/".join(dict.fromkeys(side)) for side in (change.before, change.after))
-        yield one_line(
-            f"Item {change.id}, {before} → {after}: {one_line(change.text, _ITEM_CHARS)}"
-        )
+        text = f": {one_line(change.text, _ITEM_CHARS)}" if change.text else ""
+        yield one_line(f"Item {change.id}, {before} → {after}{text}")
     if more := changes[_MOST_ITEMS:]:
         yield f"And {len(more):,} more."

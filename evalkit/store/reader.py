@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -35,6 +36,21 @@ class StoredRun:
     def name(self) -> str:
         """The name of the run's folder."""
         return self.folder.resolve().name
+
+    @property
+    def has_private_rows(self) -> bool:
+        """Whether it sent rows of a user's queue. No report quotes those, or answers to them."""
+        is_from_a_queue = self.panel and self.panel.origin.tuned_on == "queue"
+        return bool(is_from_a_queue or (self.manifest.tune and self.manifest.tune.queue_rows))
+
+    @cached_property
+    def private_ids(self) -> frozenset[str]:
+        """The ids of the items that are rows of a user's queue."""
+        panel, tune = self.panel, self.manifest.tune
+        if not panel or not self.has_private_rows:
+            return frozenset()
+        own_items = panel.origin.items if tune and tune.keeps_rows_apart else 0
+        return frozenset(item.id for item in panel.items[own_items:])
 
 
 def read_manifest(folder: Path) -> Manifest:

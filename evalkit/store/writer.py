@@ -131,12 +131,11 @@ def open_run(
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
         if not (folder / MANIFEST_FILE).exists():
-            is_tune_on_a_queue = manifest.tune and manifest.tune.queue_rows
-            if is_tune_on_a_queue or (panel and panel.origin.tuned_on == "queue"):
+            run = StoredRun(folder, manifest, panel, variants, [])
+            if run.has_private_rows:
                 make_private(folder)
             if panel:
                 panel.copy_to(folder / PANEL_FOLDER)
-            run = StoredRun(folder, manifest, panel, variants, [])
         elif resume:
             run = read_run(folder)
             manifest = resumed_manifest(run, manifest, variants, race)

@@ -54,6 +54,20 @@ def test_other_weights_are_raced_and_their_changed_rows_counted(tune, server):
     assert "a: model m → m-q4" in gate["differences"]
 
 
+def test_no_report_quotes_a_row_of_the_queue(tune, server):
+    before = rerun(tune, server, "before")
+    server.upgrade(changes=lambda number: number % 5 == 0)
+    after = rerun(tune, server)
+    formats = ["json", "html", "md", "text"]
+    for result, more in [
+        (evalkit.gate(tune, after), ["junit"]),
+        (evalkit.make_report(before, after), ["python"]),
+        (evalkit.make_report(tune, before, after, history=True), []),
+    ]:
+        assert "queue-line-" in result.render("html")
+        assert not any("waits" in result.render(name) for name in formats + more)
+
+
 def test_a_slower_server_fails_only_with_a_limit(tune, server):
     server.slowdown = 2
     run = rerun(tune, server)

@@ -35,6 +35,7 @@ def _flips(
         if len(frozenset().union(*label_sets)) < 2:
             continue
         answers: dict[str, GivenLabel] = {}
+        is_private = item.id in backend.run.private_ids
         for condition, labels in zip(columns, row, strict=True):
             given = [label for label in dict.fromkeys(labels) if label is not None]
             for label in given:
@@ -43,14 +44,14 @@ def _flips(
                 answer.conditions.append(condition)
                 if len(given) > 1:
                     answer.only_sometimes.append(condition)
-                if not answer.rationale:
+                if not answer.rationale and not is_private:
                     answer.rationale = passes[condition][labels.index(label)].rationale(index) or ""
                     answer.rationale_from = condition if answer.rationale else None
         yield Flip(
             id=item.id,
             field=first.field.path,
             steady=any(a.isdisjoint(b) for a, b in combinations(label_sets, 2)),
-            text=item.text,
+            text=None if is_private else item.text,
             reference=first.references[index],
             answers=list(answers.values()),
         )

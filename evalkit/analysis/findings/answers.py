@@ -145,6 +145,8 @@ def examples(backend: ScoredBackend) -> Iterator[InvalidAnswer]:
             response = result.response
             text = response.text or response.reasoning
             cause = scored.variant.cause(response, outcome)
+            if result.id in backend.run.private_ids:  # which an answer or an error may repeat
+                text, cause = "", f"HTTP {response.status}" if (response.status or 0) >= 400 else ""
             yield InvalidAnswer(
                 condition=scored.condition,
                 id=result.id,

@@ -34,8 +34,8 @@ def health_findings(
     backend: ScoredBackend, figures: Sequence[Figures], others: Sequence[ScoredBackend]
 ) -> list[Finding]:
     """Return every finding about one backend. `others` are used to compare token counts."""
-    found = reported(backend.name, backend.facts.problems)
-    already_known = {problem.code for problem in backend.facts.problems if not problem.variant}
+    found = reported(backend.name, backend.problems)
+    already_known = {problem.code for problem in backend.problems if not problem.variant}
     already_known |= {"prompt_truncated"} if "rubric_dropped" in already_known else set()
     seen = [*faulty_answers(backend), *truncation(backend, others), *cache_reuse(backend)]
     found += [finding for finding in seen if finding.code not in already_known]

@@ -43,7 +43,7 @@ class LabelsLost(Finding, frozen=True, kw_only=True):
 
 def findings_on_backend(side: SideName, backend: ScoredBackend) -> list[GateFinding]:
     """Return the findings that make one backend's answers unreliable as evidence."""
-    problems = [problem for problem in backend.facts.problems if problem.code in UNUSABLE_CODES]
+    problems = [problem for problem in backend.problems if problem.code in UNUSABLE_CODES]
     found = [*provenance_findings(backend), *reported(backend.name, problems)]
     found += [finding for finding in throttling(backend) if finding.given_up]
     return [GateFinding(side, finding) for finding in found]

@@ -68,7 +68,7 @@ class Change(msgspec.Struct, kw_only=True):
     condition: Condition  # the candidate's
     field: str
     steady: bool  # no pass of the candidate gave a label that the baseline did
-    text: str
+    text: str | None  # None for a row of a private queue, as are its rationales
     reference: str | None
     before: list[str]  # its label in each pass
     after: list[str]

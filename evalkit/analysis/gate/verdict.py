@@ -82,6 +82,9 @@ def build_gate(
     """Check every pair, and give the verdict. Missing fields are added to `doubts`."""
     pairs = [check_pair(panel, *both, rules, len(sides)) for both in sides]
     changes = [change for both in sides for change in changes_in(panel, *both, exact=rules.exact)]
+    for change in changes:
+        if change.id in run.private_ids:
+            change.text = change.before_rationale = change.after_rationale = None
     for old, new in sides:
         if gone := [column.field.path for column in lacking(new.columns, old.columns)]:
             missing = FieldsMissing(

@@ -1,10 +1,13 @@
 """Runs, scored and grouped by backend and condition."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
+
+from msgspec.structs import replace
 
 from evalkit.analysis.scoring.columns import Column, columns_of
 from evalkit.analysis.scoring.models import expected_model
@@ -13,12 +16,17 @@ from evalkit.data.items import Item
 from evalkit.errors import InputError
 from evalkit.store.conditions import Condition
 from evalkit.store.facts import Response
-from evalkit.store.manifest import BackendFacts
+from evalkit.store.manifest import BackendFacts, StoredFinding
 from evalkit.store.passes import Pass
 from evalkit.store.race import Backend, Setting
 from evalkit.store.reader import StoredRun
 from evalkit.task.prompts import count_words, looks_truncated
 from evalkit.task.variant import DEFAULT_VARIANT
+
+# Where a message goes on with the words of a server or a model.
+_QUOTED = re.compile(
+    r"(HTTP 4(?:00|13|22)):.*|(answer to item \S+ was \w+):.*|(?<=answered) with “.*", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,13 @@ class ScoredBackend:
     def simulated(self) -> bool:
         """Whether the backend is a simulator."""
         return bool(self.facts.identity and self.facts.identity.simulated)
+
+    @property
+    def problems(self) -> list[StoredFinding]:
+        """Its problems outside the passes, cut where they might quote a private row."""
+        if not self.run.has_private_rows:
+            return self.facts.problems
+        return [replace(p, message=_QUOTED.sub(r"\1\2", p.message)) for p in self.facts.problems]
 
     @cached_property
     def conditions(self) -> dict[Condition, list[ScoredPass]]:

@@ -36,7 +36,7 @@ def confirming_rows(backend: ScoredBackend, condition: Condition) -> LoadedPanel
     """
     run, passes = backend.run, _confirming_first(backend.conditions[condition])
     assert run.manifest.tune
-    tune, queue_rows = run.manifest.tune, _queue_rows(run)
+    tune = run.manifest.tune
     confirming = _packed(scored for scored in passes if scored.facts.start.stage == "confirm")
     enough = _ROOM_FOR_ONE_CHANGE * fewest_rows(tune.aim.tolerance)
     if confirming and _worth(panel := _as_panel(run, confirming)) >= enough:
@@ -45,17 +45,10 @@ def confirming_rows(backend: ScoredBackend, condition: Condition) -> LoadedPanel
         scored
         for scored in passes
         if scored.facts.start.stage not in ("long", "repeat")
-        and all(result.id in queue_rows for result in scored.results)
+        and (not tune.queue_rows or run.private_ids.issuperset(r.id for r in scored.results))
     )
     # A tune that stopped early may have asked only about its panel's items.
     return _as_panel(run, _packed(random) or _packed(passes))
-
-
-def _queue_rows(run: StoredRun) -> set[str]:
-    """Return the ids of the rows that a tune drew, without the panel items stored beside them."""
-    assert run.panel and run.manifest.tune
-    first = run.panel.origin.items if run.manifest.tune.keeps_rows_apart else 0
-    return {item.id for item in run.panel.items[first:]}
 
 
 def _confirming_first(passes: Iterable[ScoredPass]) -> list[ScoredPass]:

@@ -1,6 +1,5 @@
 """The result of a tune, computed from its run folder."""
 
-import re
 from collections.abc import Iterator
 from itertools import islice
 
@@ -30,15 +29,10 @@ from evalkit.analysis.tuning.verdict import (
 )
 from evalkit.store.conditions import Setup
 from evalkit.store.costs import Spent
-from evalkit.store.manifest import StoredFinding
 from evalkit.store.race import Backend, Setting
 from evalkit.store.reader import StoredRun
 from evalkit.store.tuning import TuneFacts
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
-
-_QUOTED = re.compile(
-    r"(HTTP 4(?:00|13|22)):.*|(answer to item \S+ was \w+):.*|(?<=answered) with “.*", re.DOTALL
-)
 
 
 class Tuning(msgspec.Struct, kw_only=True):
@@ -76,9 +70,7 @@ def tuning_of(run: StoredRun) -> Tuning:
         findings.append(Simulated(backends=simulated))
     chosen = {setup.condition for setup in (outcome.winner, outcome.baseline) if setup}
     for scored in backends:
-        problems = scored.facts.problems
-        problems = list(map(_without_quotes, problems)) if manifest.tune.queue_rows else problems
-        findings += [*reported(scored.name, problems), *provenance_findings(scored)]
+        findings += [*reported(scored.name, scored.problems), *provenance_findings(scored)]
         findings += [*throttling(scored), *stalls(scored)]
         findings += [*faulty_answers(scored), *uncached_rubric(scored)]
         # Each pass has other rows, so that its rate may differ for their sake.
@@ -116,7 +108,6 @@ def tuning_of(run: StoredRun) -> Tuning:
         condition, aim = winner.condition, manifest.tune.aim
         variant = run.variants[condition.variant]
         assert isinstance(variant, TaskVariant)
-        request = measured_request(by_name[condition.backend], condition)
         has_long_rows = manifest.tune.long_rows and not winner.valid_per_s_ci
         result.backend = manifest.race.backends[condition.backend]
         result.decision = Decision(
@@ -136,15 +127,10 @@ def tuning_of(run: StoredRun) -> Tuning:
                 *finding_caveats(findings, chosen),
             ],
             no_longer_given=variant.paths_missing_from(panel.variant),
-            request=request.without_the_rows() if request and manifest.tune.queue_rows else request,
+            request=measured_request(by_name[condition.backend], condition),
             launched=result.backend if result.backend.start else None,
         )
     return result
-
-
-def _without_quotes(found: StoredFinding) -> StoredFinding:
-    """Cut a finding where it quotes a server or a model, which may repeat a private row."""
-    return msgspec.structs.replace(found, message=_QUOTED.sub(r"\1\2", found.message))
 
 
 def _one_label(evidence: Evidence, setup: TriedSetup) -> Finding | None:
