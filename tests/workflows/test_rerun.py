@@ -1,5 +1,6 @@
 """`run --use`, and the gate of its run against the tune or the race that it came from."""
 
+import random
 import re
 import stat
 
@@ -66,6 +67,27 @@ def test_no_report_quotes_a_row_of_the_queue(tune, server):
     ]:
         assert "queue-line-" in result.render("html")
         assert not any("waits" in result.render(name) for name in formats + more)
+
+
+def test_a_server_whose_labels_vary_passes_until_they_change(harness, server):
+    chance = random.Random(0)
+
+    def noise(number):
+        return number % 12 == 0 and chance.random() < 0.4
+
+    server.changes = noise
+    tune = tune_on_a_queue(harness, server)
+    gate = evalkit.gate(tune, rerun(tune, server, "same")).to_dict()
+    labels = gate["pairs"][0]["fields"]["label"]
+    assert (gate["verdict"], bool(gate["changed"]), labels["baseline_noise"] > 0) == (
+        "pass",
+        True,
+        True,
+    )
+    server.changes = lambda number: noise(number) or number % 9 == 1
+    assert evalkit.gate(tune, rerun(tune, server, "changed")).verdict == "fail"
+    server.changes = lambda number: noise(number) or chance.random() < 0.1
+    assert evalkit.gate(tune, rerun(tune, server, "noisier")).verdict != "pass"
 
 
 def test_a_slower_server_fails_only_with_a_limit(tune, server):
@@ -156,9 +178,9 @@ def test_an_unfinished_rerun_does_not_pass_and_resumes(tune, server):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([], "no server is ever taken from a run"),
+        ([], "never takes an address from a run"),
         (["--backend", "127.0.0.1:1", "--variant", "letter"], "takes no variants"),
-        (["--backend", "127.0.0.1:1", "-c", "auto"], "searches for nothing"),
+        (["--backend", "127.0.0.1:1", "-c", "auto"], "does not search"),
     ],
 )
 def test_what_use_cannot_do_is_refused(cli, arguments, message):

@@ -23,7 +23,7 @@ from evalkit.analysis.scoring.backends import (
     score,
 )
 from evalkit.analysis.tuning.answers import first_answers
-from evalkit.analysis.tuning.result import tuning_of
+from evalkit.analysis.tuning.result import Tuning, tuning_of
 from evalkit.data.panel import LoadedPanel, fields_by_id
 from evalkit.errors import InputError
 from evalkit.store.conditions import Condition
@@ -43,11 +43,15 @@ class Baseline:
         return select_backends(score([self.run]), self.only)
 
     @cached_property
+    def _tuning(self) -> Tuning:
+        return tuning_of(self.run)
+
+    @cached_property
     def tuned(self) -> Condition | None:
         """The condition that a tune chose, or None for a race."""
         if not self.run.manifest.tune:
             return None
-        if (decision := tuning_of(self.run).decision) is None:
+        if (decision := self._tuning.decision) is None:
             raise InputError(f"the tune {self.run.folder} measured nothing to compare with")
         return decision.condition
 
@@ -60,7 +64,7 @@ class Baseline:
         after = select_backends(score([candidate]), [rerun_as.backend] if rerun_as else ())
         if rules.max_slowdown is not None and candidate.manifest.race.rate:
             raise InputError(
-                "arrivals set their own pace, so --max-slowdown has nothing to compare"
+                "these runs have a fixed arrival rate, so --max-slowdown has no speed to compare"
             )
         chosen = self._chosen_for(candidate)
         before = [old for old in self.backends if not chosen or old.name == chosen.backend]
@@ -83,7 +87,7 @@ class Baseline:
         unmeasured += [condition for condition in unasked if condition not in unmeasured]
         if not sides and not unmeasured:
             raise InputError(
-                "the runs share no backend and load: the baseline has "
+                "the runs share no backend and concurrency: the baseline has "
                 f"{_describe_loads(before, chosen)}; the candidate has {_describe_loads(after)}"
             )
         doubts = [
@@ -155,7 +159,8 @@ class Baseline:
         if not (tune := self.run.manifest.tune):
             return Side.of(backend, condition), after
         after = after.timed_without(tune.long_rows).on(panel)  # a tune times long rows apart
-        return Side.of_a_tune(backend, condition, panel), after
+        others = self._tuning.evidence.other_answers(condition)
+        return Side.of_a_tune(backend, condition, panel, others), after
 
     def _describe_the_runs(
         self,

@@ -8,6 +8,7 @@ from evalkit.analysis.scoring.columns import Column, columns_of
 from evalkit.analysis.scoring.passes import ItemResult, ScoredPass
 from evalkit.analysis.stats.agreement import Row
 from evalkit.analysis.tuning.answers import first_answers
+from evalkit.analysis.tuning.evidence import Labels
 from evalkit.data.panel import LoadedPanel
 from evalkit.store.conditions import Condition
 from evalkit.task.variant import TaskVariant
@@ -22,6 +23,8 @@ class Side:
     results: Sequence[Sequence[ItemResult]] = ()  # by pass; a panel's references have none
     passes: Sequence[ScoredPass] = ()  # that gave the results
     rates: Mapping[int, float] = field(default_factory=dict)  # of those that can be compared
+    # A tune has one pass. For each item, a further answer that shows the server's noise, if any.
+    others: Sequence[Labels | None] = ()
 
     @classmethod
     def of(cls, backend: ScoredBackend, condition: Condition) -> "Side":
@@ -31,7 +34,13 @@ class Side:
         return cls(condition, backend.columns[condition], results, passes).timed_without(())
 
     @classmethod
-    def of_a_tune(cls, backend: ScoredBackend, condition: Condition, panel: LoadedPanel) -> "Side":
+    def of_a_tune(
+        cls,
+        backend: ScoredBackend,
+        condition: Condition,
+        panel: LoadedPanel,
+        others: Mapping[str, Labels | None],
+    ) -> "Side":
         """Return a tune's first answers to a panel's items as one pass, with its trials' rates."""
         answers, trials = first_answers(backend, condition), backend.conditions[condition]
         results = [[answers[key] for key in sorted(item.id for item in panel.items)]]
@@ -42,7 +51,8 @@ class Side:
             and scored.facts.start.timing != "none"
         ]
         columns = columns_of(panel, trials[0].variant, results)
-        side = cls(condition, columns, results, fresh or trials)
+        further = [others.get(result.id) for result in results[0]] if others else []
+        side = cls(condition, columns, results, fresh or trials, others=further)
         assert backend.run.manifest.tune
         return side.timed_without(backend.run.manifest.tune.long_rows) if fresh else side
 
@@ -71,6 +81,22 @@ class Side:
         results = [[result for result in of_pass if result.id in ids] for of_pass in self.results]
         columns = columns_of(panel, self.passes[0].variant, results)
         return Side(self.condition, columns, results, self.passes)
+
+    def rows_with_others(self, column: Column, candidate: Column) -> list[Row]:
+        """Return a column's rows, with the further answer where the candidate ever differs.
+
+        On other rows, a steady difference between the tune's two setups would offset real change.
+        """
+
+        def label_in(labels: Labels) -> str | None:
+            # A task's own label that was renamed is still the same field.
+            is_first = column is self.columns[0]
+            return next(iter(labels.values())) if is_first else labels.get(column.field.path)
+
+        return [
+            (*row, label_in(other)) if other and None not in row and set(now) != set(row) else row
+            for row, now, other in zip(column.rows, candidate.rows, self.others, strict=True)
+        ]
 
     def validity(self) -> list[Row]:
         """Return each item's answers, with None for invalid ones. References are all valid."""
