@@ -1,12 +1,16 @@
 """A series of runs in order of time, each gated against the first."""
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from statistics import fmean, median_low, variance
+from typing import Literal, get_args
 
 import msgspec
+from scipy.special import stdtrit
 
+from evalkit.analysis.comparison.rule import ALPHA
 from evalkit.analysis.gate.baseline import Baseline
-from evalkit.analysis.gate.checks import Rules, check_speed
+from evalkit.analysis.gate.checks import Rules
 from evalkit.analysis.gate.differences import Difference, server_differences, task_differences
 from evalkit.analysis.gate.model import Gate
 from evalkit.analysis.scoring.backends import ScoredBackend, require_distinct, score
@@ -20,6 +24,7 @@ Move = Literal["labels", "validity", "slower", "faster", "server", "task"]
 
 # Rates vary more from week to week than from pass to pass, so a smaller change is not reported.
 SPEED_MARGIN = 0.1
+_FAR_NOISIER = 10  # times the median variance
 
 
 class HistoryEntry(msgspec.Struct, kw_only=True):
@@ -36,6 +41,7 @@ class HistoryEntry(msgspec.Struct, kw_only=True):
     condition: Condition | None = None
     valid_per_s: float | None = None
     valid_per_s_ci: Interval | None = None
+    pass_rates: list[float] = []
     speed_ratio: float | None = None
     speed_ratio_ci: Interval | None = None
     changed: float | None = None
@@ -89,13 +95,16 @@ def history_of(runs: Sequence[StoredRun], rules: Rules) -> History:
     known = {backend.name: backend for backend in baseline.backends}
     for before, run, name, gate in zip(runs, runs[1:], names[1:], gates, strict=False):
         gate.baseline_name, gate.candidate_name = names[0], name
-        entry = _entry(name, run, gate, followed, len(gates))
+        entry = _entry(name, run, gate, followed)
         in_the_server = list(_server_changes(known, run, gate))
         in_the_task = list(task_differences(before, run))
         entry.differences = in_the_server + in_the_task
         entry.moved += ["server"] if in_the_server else []
         entry.moved += ["task"] if in_the_task else []
         entries.append(entry)
+    _mark_changes_of_speed(entries)
+    for entry in entries:
+        entry.moved.sort(key=get_args(Move).index)
     settings = {name: value for run in runs for name, value in run.manifest.settings.items()}
     return History(entries=entries, rules=rules, settings=settings)
 
@@ -129,9 +138,7 @@ def _first_entry(
     return entry
 
 
-def _entry(
-    name: str, run: StoredRun, gate: Gate, followed: Condition | None, gates: int
-) -> HistoryEntry:
+def _entry(name: str, run: StoredRun, gate: Gate, followed: Condition | None) -> HistoryEntry:
     """Describe a later run by its gate."""
     entry = HistoryEntry(
         run=name, created=run.manifest.created, simulated=gate.simulated, gate=gate, moved=[]
@@ -154,15 +161,39 @@ def _entry(
         ratio, entry.condition = ratio_of(after, before, interleaved=False), pair.candidate
         entry.speed_ratio, entry.speed_ratio_ci = ratio.value, ratio.interval
         _set_rate(entry, list(after.values()))
-        # Without an interval, a difference in speed cannot be told from chance.
-        if ratio.interval and check_speed(before, after, SPEED_MARGIN, gates).verdict == "fail":
-            entry.moved.append("slower")
-        if ratio.interval and check_speed(after, before, SPEED_MARGIN, gates).verdict == "fail":
-            entry.moved.append("faster")
     return entry
 
 
+def _mark_changes_of_speed(entries: Sequence[HistoryEntry]) -> None:
+    """Mark the runs whose rate is shown to differ from the first's by over the margin.
+
+    It is a t test on the logs, with the 5% risk shared among the runs. A few passes say little of
+    their own spread, so the variance is pooled over the runs. One that is far noisier than most
+    keeps its own.
+    """
+    logs = {
+        number: [math.log(rate) for rate in entry.pass_rates]
+        for number, entry in enumerate(entries)
+        if len(entry.pass_rates) > 1 and min(entry.pass_rates) > 0
+    }
+    if 0 not in logs or len(logs) < 2:
+        return
+    spreads = {number: variance(values) for number, values in logs.items()}
+    most = _FAR_NOISIER * median_low(spreads.values())
+    usual = {number: len(logs[number]) - 1 for number in logs if spreads[number] <= most}
+    pooled = fmean([spreads[number] for number in usual], list(usual.values()))
+    for number in list(logs)[1:]:
+        sides = 0, number
+        error = math.sqrt(sum((pooled if n in usual else spreads[n]) / len(logs[n]) for n in sides))
+        degrees = min(sum(usual.values()) if n in usual else len(logs[n]) - 1 for n in sides)
+        margin = stdtrit(degrees, 1 - ALPHA / 2 / (len(logs) - 1)) * error
+        change = fmean(logs[number]) - fmean(logs[0])
+        if abs(change) - margin > math.log1p(SPEED_MARGIN):
+            entries[number].moved.append("faster" if change > 0 else "slower")
+
+
 def _set_rate(entry: HistoryEntry, rates: list[float]) -> None:
+    entry.pass_rates = rates
     entry.valid_per_s = mean_rate(rates)
     entry.valid_per_s_ci = log_t_interval(entry.valid_per_s, rates)
 

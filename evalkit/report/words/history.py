@@ -7,7 +7,6 @@ from evalkit.analysis.gate.checks import GateVerdict
 from evalkit.analysis.history import SPEED_MARGIN, History, HistoryEntry, Move
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import gate
-from evalkit.report.words.names import interval
 from evalkit.text import counted, figure, listed, percent
 
 MOVES: dict[Move, str] = {
@@ -32,6 +31,8 @@ def history_opening(history: History) -> Opening:
     tally = Counter(entry.gate.verdict for entry in later if entry.gate)
     if moved := history.first_moved:
         headline = f"First change at {moved.run}: {listed([MOVES[move] for move in moved.moved])}"
+        if (changed := history.first_with("labels")) and changed is not moved:
+            headline += f". Labels changed at {changed.run}"
     elif tally["inconclusive"]:
         headline = f"No change is shown since {first.run}, but not every run rules one out"
     else:
@@ -86,12 +87,12 @@ def _speed(history: History) -> Iterator[str]:
         f"{figure(first.valid_per_s)} in {first.run}, for {first.condition}."
     )
     if moved := history.first_with("slower", "faster"):
-        ratio = f"{figure(moved.speed_ratio or 0)} times the first rate"
-        yield f"It first moved at {moved.run}, to {ratio}{interval(moved.speed_ratio_ci)}."
-    elif any(entry.speed_ratio_ci for entry in timed):
-        yield f"No run is shown to differ by over {percent(SPEED_MARGIN)}."
+        ratio = figure(moved.speed_ratio or 0)
+        yield f"It first changed at {moved.run}, to {ratio} times the first rate."
+    elif all(abs((entry.speed_ratio or 1) - 1) <= SPEED_MARGIN for entry in timed):
+        yield f"Every run is within {percent(SPEED_MARGIN)} of the first."
     else:
-        yield "With one pass a run, a change of speed cannot be told from chance."
+        yield "The rates are too uncertain to tell a change from chance."
 
 
 def _server(history: History) -> Iterator[str]:
