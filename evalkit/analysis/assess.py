@@ -32,7 +32,7 @@ def assess(
     """Complete a report that has its conditions and backends. A study has no `scored` backend."""
     classified = report.classified
     if report.under_arrivals and limits.queue:
-        raise InputError("--queue needs a race at a concurrency: arrivals set their own pace")
+        raise InputError("--queue needs a race at a concurrency, and this one has an arrival rate")
     # Under arrivals the rate is the one that was offered, so it says nothing of speed.
     at_full_speed = [figures for figures in report.conditions if not figures.condition.load.rate]
     if baseline := report.baseline_figures:

@@ -14,6 +14,7 @@ from evalkit.store.race import Setting
 Basis = Literal[
     "rows", "tune", "no_run", "skipped", "is_reference", "chosen_for_accuracy", "no_reference"
 ]
+STUDENT = "student"  # the name of the first stage that is trained during a job
 _IS_ITS_OWN_REFERENCE = ("no_run", "is_reference", "chosen_for_accuracy")
 
 

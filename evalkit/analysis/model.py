@@ -91,6 +91,7 @@ class Flip(msgspec.Struct, kw_only=True):
     text: str | None  # None for a row of a private queue, which has no rationales either
     reference: str | None
     answers: list[GivenLabel]
+    unanswered: list[Condition]  # those that gave it no valid answer
 
 
 class PairAgreement(Agreement, kw_only=True):
@@ -101,9 +102,10 @@ class PairAgreement(Agreement, kw_only=True):
 
 
 class InvalidAnswer(msgspec.Struct, kw_only=True):
-    """An example of an invalid answer, with its cause."""
+    """An example of the invalid answers that a backend gave for one cause."""
 
     condition: Condition
+    count: int = 1
     id: str
     outcome: str
     cause: str

@@ -54,7 +54,10 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
     """Compute the figures, findings and recommendation of one or more runs."""
     backends = score_together(runs)
     if len({(bool(race.rate), race.deadline) for race in (run.manifest.race for run in runs)}) > 1:
-        raise InputError("the runs differ in their deadline or kind of load: report each alone")
+        raise InputError(
+            "the runs differ in their deadline, or only some have an arrival rate: report each "
+            "alone"
+        )
     panel = runs[0].panel
     measure = classification_figures if panel else decode_figures
     accounts = [accounts_of(run) for run in runs]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from json import JSONDecodeError
 from typing import Any, NamedTuple, Protocol
 
 from evalkit.task.fields import Field
@@ -36,6 +37,7 @@ _RUNAWAY_BLANKS = 32
 WAS_THINKING = "the model was thinking instead of answering"
 HIT_THE_CAP = "it hit the output cap"
 HAS_NO_TEXT = "it has no text"
+IN_A_FENCE = "its JSON is inside a Markdown code fence (```)"
 
 
 class Answer(Protocol):
@@ -79,6 +81,20 @@ def failure_or_refusal(answer: Answer) -> ParsedAnswer | None:
     return None
 
 
+def _why_not_json(text: str, error: ValueError) -> str:
+    """Say in plain words why a text is not one JSON document."""
+    start = text.lstrip()
+    if start.startswith("```"):
+        return IN_A_FENCE
+    if not start.startswith(("{", "[", '"')):
+        return "it has text before the JSON" if "{" in start else "it is text, and not JSON"
+    if not isinstance(error, JSONDecodeError):
+        return str(error)
+    if error.msg == "Extra data":
+        return f"it has text after the JSON (char {error.pos})"
+    return f"its JSON is broken: {error.msg.removesuffix(' at').lower()} (char {error.pos})"
+
+
 class JsonReader:
     """A parser for answers that are one JSON document under a schema."""
 
@@ -113,7 +129,7 @@ class JsonReader:
         try:
             parse_answer(answer.text)
         except ValueError as error:
-            return str(error) if outcome == "invalid_json" else HAS_NO_TEXT
+            return _why_not_json(answer.text, error) if outcome == "invalid_json" else HAS_NO_TEXT
         return ""
 
     def _parse(self, text: str) -> ParsedAnswer:

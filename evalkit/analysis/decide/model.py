@@ -78,7 +78,7 @@ class Recommendation(msgspec.Struct, kw_only=True):
 
     best: Figures
     decision: Decision
-    setups: list[AssessedCondition] = []  # each at its best load, the fastest first
+    setups: list[AssessedCondition] = []  # each at its best load, and the baseline; fastest first
     fastest_confirmed: Figures | None = None
     baseline: Figures | None = None
     ruled_out: list[AssessedCondition] = []  # those that are faster
@@ -91,4 +91,5 @@ class Recommendation(msgspec.Struct, kw_only=True):
     surely_holding: Figures | None = None  # the highest arrival rate that is shown to
     still_growing: bool = False
     forecast: Forecast | None = None
+    baseline_forecast: Forecast | None = None
     by_forecast: bool = False  # it was chosen for the source's mix, not for the panel's

@@ -159,6 +159,8 @@ def recommend(
     best = lowest_tied_load(eligible)
     place = {figures.condition: n for n, figures in enumerate(ranked)}
     setups = [at_best_load(setup) for setup in dict.fromkeys(c.condition.setup for c in ranked)]
+    if baseline := next((c for c in conditions if c.condition == labels.baseline), None):
+        setups += [] if any(entry.figures is baseline for entry in setups) else [judged(baseline)]
     others = [
         RunnerUp(figures, lead(best, figures))
         for figures in eligible
@@ -202,6 +204,7 @@ def recommend(
         ),
         close_rivals=len(close - {best.condition.setup}),
         forecast=forecasts.get(best.condition),
+        baseline_forecast=forecasts.get(labels.baseline) if labels.baseline else None,
         by_forecast=by_forecast,
         surely_holding=next((figures for figures in eligible if figures.holds), None),
     )

@@ -54,4 +54,9 @@ def _flips(
             text=None if is_private else item.text,
             reference=first.references[index],
             answers=list(answers.values()),
+            unanswered=[
+                condition
+                for condition, labels in zip(columns, row, strict=True)
+                if all(label is None for label in labels)
+            ],
         )

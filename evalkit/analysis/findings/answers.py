@@ -8,7 +8,7 @@ from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import InvalidAnswer
 from evalkit.analysis.scoring.backends import ScoredBackend
-from evalkit.analysis.scoring.passes import ScoredPass
+from evalkit.analysis.scoring.passes import ItemResult, ScoredPass
 from evalkit.text import shorten_middle
 
 _WHOLE_CHARS, _END_CHARS = 600, 120
@@ -49,7 +49,9 @@ def _shortened(text: str) -> str:
 
 _NOT_INVALID = ("valid", "answered", "not_sent")  # a backlog has a finding of its own
 _TOLERATED_SHARE = 0.01
-_EXAMPLE_CHARS = 300
+_EXAMPLE_CHARS, _CAUSE_CHARS = 300, 60
+_MOST_CAUSES = 5  # of one outcome
+_PARTICULARS = re.compile(r"""(?<!HTTP )\b\w*\d[\w.-]*|^"[^"]*"|^'[^']*'""")
 
 
 class Failures(Finding, frozen=True, kw_only=True):
@@ -58,6 +60,7 @@ class Failures(Finding, frozen=True, kw_only=True):
     code: str = "failures"
     invalid: list[tuple[Figures, Counter[str]]]
     unsteady_passes: int
+    examples: list[InvalidAnswer]
 
 
 class FaultyAnswers(Finding, frozen=True, kw_only=True):
@@ -87,6 +90,7 @@ def failures(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[
             conditions=[condition for condition in backend.conditions if condition in affected],
             invalid=invalid,
             unsteady_passes=len(unsteady),
+            examples=list(examples(backend)),
         )
 
 
@@ -136,22 +140,42 @@ def faulty_answers(backend: ScoredBackend) -> Iterator[Finding]:
 
 
 def examples(backend: ScoredBackend) -> Iterator[InvalidAnswer]:
-    """Yield a backend's first example of each kind of invalid answer."""
-    shown = set(_NOT_INVALID)
+    """Yield a backend's first example of each outcome and cause, the most frequent first."""
+    found: dict[tuple[str, str], InvalidAnswer] = {}
     for scored in backend.passes:
-        for outcome in sorted(set(scored.outcomes) - shown):
-            shown.add(outcome)
-            result = next(result for result in scored.results if result.parsed.outcome == outcome)
-            response = result.response
-            text = response.text or response.reasoning
-            cause = scored.variant.cause(response, outcome)
-            if result.id in backend.run.private_ids:  # which an answer or an error may repeat
-                text, cause = "", f"HTTP {response.status}" if (response.status or 0) >= 400 else ""
-            yield InvalidAnswer(
-                condition=scored.condition,
-                id=result.id,
-                outcome=outcome,
-                cause=shorten_middle(cause, _EXAMPLE_CHARS),
-                text=text[:_EXAMPLE_CHARS],
-                excerpt=excerpt_around_error(text, cause),
-            )
+        has_invalid = scored.outcomes.keys() - set(_NOT_INVALID)
+        for result in scored.results if has_invalid else ():
+            if (outcome := result.parsed.outcome) in _NOT_INVALID:
+                continue
+            cause = scored.variant.cause(result.response, outcome)
+            if known := found.get(key := (outcome, _without_particulars(cause))):
+                known.count += 1
+            else:
+                found[key] = _example(backend, scored, result, cause)
+    shown: Counter[str] = Counter()
+    for example in sorted(found.values(), key=lambda example: -example.count):
+        shown[example.outcome] += 1
+        if shown[example.outcome] <= _MOST_CAUSES:
+            yield example
+
+
+def _without_particulars(cause: str) -> str:
+    """Return the start of a cause without its numbers and ids, so that like causes are equal."""
+    return _PARTICULARS.sub("", cause)[:_CAUSE_CHARS]
+
+
+def _example(
+    backend: ScoredBackend, scored: ScoredPass, result: ItemResult, cause: str
+) -> InvalidAnswer:
+    response = result.response
+    text = response.text or response.reasoning
+    if result.id in backend.run.private_ids:  # which an answer or an error may repeat
+        text, cause = "", f"HTTP {response.status}" if (response.status or 0) >= 400 else ""
+    return InvalidAnswer(
+        condition=scored.condition,
+        id=result.id,
+        outcome=result.parsed.outcome,
+        cause=shorten_middle(cause, _EXAMPLE_CHARS),
+        text=text[:_EXAMPLE_CHARS],
+        excerpt=excerpt_around_error(text, cause),
+    )

@@ -22,6 +22,14 @@ from evalkit.store.conditions import Condition
 from evalkit.store.race import Setting
 
 
+class AccuracyChange(msgspec.Struct, kw_only=True):
+    """Both sides' accuracy in one field, by the reference labels. It is no check of the gate's."""
+
+    baseline: float
+    candidate: float
+    beyond_chance: bool  # the 95% interval of their difference excludes 0
+
+
 class Pair(msgspec.Struct, kw_only=True):
     """The checks of one candidate condition against its baseline condition."""
 
@@ -31,6 +39,7 @@ class Pair(msgspec.Struct, kw_only=True):
     any_field: LabelCheck | None = None  # all of them together, where there are several
     validity: ValidityCheck
     speed: SpeedCheck | None
+    accuracy: dict[str, AccuracyChange] = {}  # by field, where there are reference labels
     passes: tuple[int, int]  # the baseline's first
     pass_rates: tuple[Mapping[int, float], Mapping[int, float]] | None = None  # if comparable
 

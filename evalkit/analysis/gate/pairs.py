@@ -1,13 +1,14 @@
 """Compare one condition of the candidate with its baseline, and list the items that changed."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import replace
 
 from evalkit.analysis.comparison.fixed_sample import FixedSample
-from evalkit.analysis.comparison.rule import PairedField
+from evalkit.analysis.comparison.rule import PairedField, compare_accuracy
 from evalkit.analysis.figures.accuracy import NO_LABEL
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.gate.checks import (
+    LabelCheck,
     Rules,
     SpeedCheck,
     check_labels,
@@ -16,9 +17,9 @@ from evalkit.analysis.gate.checks import (
     differs,
 )
 from evalkit.analysis.gate.findings import LabelsLost
-from evalkit.analysis.gate.model import Change, Pair
+from evalkit.analysis.gate.model import AccuracyChange, Change, Pair
 from evalkit.analysis.gate.sides import Side
-from evalkit.analysis.scoring.columns import matching_fields
+from evalkit.analysis.scoring.columns import Column, matching_fields
 from evalkit.analysis.scoring.mix import source_mix
 from evalkit.analysis.stats.agreement import most_frequent
 from evalkit.data.panel import LoadedPanel
@@ -33,22 +34,33 @@ def check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pair
             speed = check_speed(before.rates, after.rates, rules.max_slowdown, pairs)
         if not are_comparable:
             speed.verdict, speed.comparable = "inconclusive", False
-    fields = [
-        PairedField(new.field, old.rows, new.rows)
-        for old, new in matching_fields(before.columns, after.columns)
-    ]
+    fields = list(matching_fields(before.columns, after.columns))
     # Fields that each change few rows can together change many.
     is_joint = len(fields) > 1 and not rules.exact
     checks = pairs * (len(fields) + 1 if is_joint else len(fields))
     sample = FixedSample.of(source_mix(panel), rules.tolerance)
-    check = partial(check_labels, sample=sample, checks=checks, exact=rules.exact)
+
+    def check(columns: Sequence[tuple[Column, Column]]) -> LabelCheck:
+        paired = [PairedField(new.field, old.rows, new.rows) for old, new in columns]
+        found = check_labels(paired, sample, checks, exact=rules.exact)
+        if not before.others or rules.exact or found.lost_labels:
+            return found
+        # A tune's further answers are another setup's, so they can excuse noise but show no change.
+        paired = [
+            PairedField(new.field, before.rows_with_others(old, new), new.rows)
+            for old, new in columns
+        ]
+        beyond_noise = check_labels(paired, sample, checks)
+        return beyond_noise if beyond_noise.verdict == "pass" else found
+
     pair = Pair(
         baseline=before.condition,
         candidate=after.condition,
-        fields={paired.field.path: check([paired]) for paired in fields},
+        fields={new.field.path: check([(old, new)]) for old, new in fields},
         any_field=check(fields) if is_joint else None,
         validity=check_validity(before.validity(), after.validity(), pairs),
         speed=speed,
+        accuracy=dict(_accuracy_changes(before, after)),
         passes=(len(before.results), len(after.results)),
     )
     if are_comparable and not after.condition.load.rate:
@@ -56,6 +68,23 @@ def check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pair
     for result in () if before.results else filter(None, [*pair.fields.values(), pair.any_field]):
         result.mended = result.baseline_failed = 0  # an item without a reference was not invalid
     return pair
+
+
+def _accuracy_changes(before: Side, after: Side) -> Iterator[tuple[str, AccuracyChange]]:
+    """Yield both sides' accuracy on the panel's items, for each field with reference labels."""
+    for old, new in matching_fields(before.columns, after.columns) if before.results else ():
+        paired = PairedField(new.field, old.rows, new.rows, old.references)
+        if loss := compare_accuracy(paired, FixedSample(tolerance=1)).overall:
+            was, now = (
+                sum(n for (truth, label), n in side.table.items() if truth == label)
+                / side.table.total()
+                for side in (old, replace(new, references=old.references))
+            )
+            is_shown = loss.at_least > 0 or loss.at_most < 0
+            yield (
+                new.field.path,
+                AccuracyChange(baseline=was, candidate=now, beyond_chance=is_shown),
+            )
 
 
 def _have_comparable_rates(before: Side, after: Side) -> bool:

@@ -1,6 +1,6 @@
 """A tune's trials, and the comparison of each setup's labels with the baseline's."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, quantiles
 from typing import Literal
@@ -187,6 +187,24 @@ class Evidence:
             return differing
         matters = self.compare(trials).share > WORTH_REPEATING * self.aim.tolerance
         return list(unrepeated) if matters else []
+
+    def differences(
+        self, trials: Sequence[Trial]
+    ) -> Iterator[tuple[str, Labels, Labels | None, Labels | None]]:
+        """Yield each row whose labels differ, with the reference's two answers and the trials'."""
+        for row, labels in self._first_answers(trials)[0].items():
+            first = self._first[row]
+            if first and (not labels or list(labels.values()) != list(first.values())):
+                yield row, first, self._second.get(row), labels
+
+    def other_answers(self, condition: Condition) -> Mapping[str, Labels | None]:
+        """Return further answers by row that show how much a confirmed condition's labels vary.
+
+        They are the baseline's. There are none unless that was seen to vary itself.
+        """
+        if self.aim.keep != "labels" or not self.baseline_is_noisy:
+            return {}
+        return self._second if self.is_reference(condition) else self._first
 
     def accuracy(self, trials: Iterable[Trial]) -> list[tuple[str | None, str]]:
         """Return the label that the trials first gave each panel item, with its reference label."""

@@ -18,6 +18,7 @@ from evalkit.analysis.findings.rates import Drift, rate_findings
 from evalkit.analysis.findings.run import Simulated, Skipped, reported
 from evalkit.analysis.measured_request import measured_request
 from evalkit.analysis.scoring.backends import score
+from evalkit.analysis.tuning.changes import ChangedRow, changed_rows
 from evalkit.analysis.tuning.evidence import Evidence
 from evalkit.analysis.tuning.stored import evidence_in
 from evalkit.analysis.tuning.verdict import (
@@ -39,6 +40,7 @@ class Tuning(msgspec.Struct, kw_only=True):
     """The result of a tune."""
 
     outcome: TuneOutcome
+    evidence: Evidence
     decision: Decision | None = None  # None where the baseline was not measured
     facts: TuneFacts
     run: str
@@ -50,6 +52,7 @@ class Tuning(msgspec.Struct, kw_only=True):
     not_tried: list[Setup]
     has_references: bool  # its panel has reference labels
     spent: Spent
+    changes: list[ChangedRow]
 
     @property
     def verdict(self) -> str:
@@ -90,6 +93,7 @@ def tuning_of(run: StoredRun) -> Tuning:
         tried.cost_per_1000 = cost_per_1000(backend.config, passes, tried.valid_per_s)
     result = Tuning(
         outcome=outcome,
+        evidence=evidence,
         facts=manifest.tune,
         run=str(run.folder),
         spent=Spent.of(accounts_of(run).values()),
@@ -97,6 +101,7 @@ def tuning_of(run: StoredRun) -> Tuning:
         findings=findings,
         settings=manifest.settings,
         not_tried=[] if manifest.tune.searched_all else _not_tried(run, outcome),
+        changes=[row for tried in outcome.tried[1:] for row in changed_rows(run, evidence, tried)],
         has_references=bool(panel.references),
         unusable=[
             scored.name
