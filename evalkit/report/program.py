@@ -94,6 +94,7 @@ def program(measured: MeasuredRequest) -> str:
         body=sdk_arguments(body) if is_openai else body,
         streams=body.get("stream"),
         items=measured.items,
+        id_key="item_id" if "id" in variant.answer_paths else "id",
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -28,6 +29,8 @@ class Guarded(BaseHTTPRequestHandler):
         if not body.get("messages"):
             return self.reply({})
         self.server.bodies.append({key: body[key] for key in body if key != "cache_salt"})
+        if "refuse" in json.dumps(body["messages"]):
+            return self.send_error(400)
         text = text_for(body)
         if "/api/chat" in self.path:
             return self.reply(ndjson(message={"content": text}, done=True))
@@ -96,3 +99,18 @@ def test_it_is_the_measured_request_with_its_secrets_as_variables(
     assert guarded.bodies[-1] == run.report().to_dict()["recommendation"]["request"]["body"]
     labels = [json.loads(line)["label"] for line in printed]
     assert labels == run.responses["label"].tolist()[: 2 if shape == "packed-2" else 1]
+
+    def with_items(items):
+        edited = re.sub(r"(?ms)^items = .*?(?=^ids = )", lambda _: f"items = {items}\n", source)
+        (tmp_path / "label.py").write_text(edited)
+        return subprocess.run(command, env=os.environ | SECRETS, text=True, capture_output=True)
+
+    if shape == "letter":
+        done = with_items([{"id": "x", "text": "item 1 refuse"}, {"text": "item 2"}])
+        assert list(map(json.loads, done.stdout.splitlines())) == [
+            {"id": "x", "error": "HTTP 400"},
+            {"id": 1, "label": "neutral"},
+        ]
+        sent, misnamed = len(guarded.bodies), with_items([{"text": "item 1"}, {"txt": "item 2"}])
+        assert "Item 1 does not fit the template" in misnamed.stderr
+        assert (misnamed.returncode, len(guarded.bodies)) == (1, sent)
