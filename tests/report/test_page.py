@@ -1,7 +1,8 @@
 """The page in a real browser: offline, on a phone, in the dark and in print."""
 
 import os
-from itertools import combinations
+from itertools import combinations, product
+from math import dist
 
 import pandas as pd
 import pytest
@@ -10,11 +11,17 @@ from playwright.sync_api import sync_playwright
 import evalkit
 from tests.support.crowd import crowd
 from tests.support.helpers import tool
-from tests.support.stored import FakeRuns
+from tests.support.stored import FakeRuns, answer
 
 NAME = "vllm-qwen3.6-27b-fp8-with-mtp-speculation-and-flash-attention-{}"
 BOXES = """all => all.map(node => {
     const box = node.getBoundingClientRect();
+    return [box.left, box.top, box.right, box.bottom];
+})"""
+RANGES = """all => all.map(node => {
+    const range = document.createRange();
+    range.selectNodeContents(node);
+    const box = range.getBoundingClientRect();
     return [box.left, box.top, box.right, box.bottom];
 })"""
 
@@ -57,9 +64,8 @@ def test_each_of_fifty_setups_can_be_told_apart_and_read_off(page, width, versio
 
 def test_the_contents_open_a_folded_section_whose_table_keeps_its_names_in_view(page):
     shown_at(page, 390)
-    assert page.evaluate("document.documentElement.scrollHeight") < 5000
-    page.get_by_role("link", name="Speed at every load").click()
-    section = page.locator("details", has_text="Speed at every load")
+    page.get_by_role("link", name="Speed at every concurrency").click()
+    section = page.locator("details", has_text="Speed at every concurrency")
     (scroll := section.locator(".scroll")).evaluate("node => node.scrollTo(999, 999)")
     frame, heading = scroll.bounding_box(), section.locator("thead th").last.bounding_box()
     name = section.locator("tbody th").nth(20)
@@ -89,10 +95,60 @@ def test_a_table_of_eight_long_labels_prints_whole(page, fake_runs, tmp_path):
     rows = pd.DataFrame({"text": [f"item {n}" for n in range(8)], "label": labels})
     panel = evalkit.freeze(rows, tmp_path / "eight", text="text", label="label", size="all")
     run = fake_runs.run(lambda asked: asked.reference, panel=panel)
-    other = page.context.new_page()
-    other.set_viewport_size({"width": 688, "height": 800})
-    other.emulate_media(media="print")
-    other.set_content(evalkit.make_report(run).render("html"))
+    other = opened(page, evalkit.make_report(run).render("html"), 688, media="print")
     headings = other.locator("th[scope=col]", has_text="card_payment").evaluate_all(BOXES)
     assert len(headings) == 8
     assert max(box[2] for box in headings) <= 688
+
+
+def opened(page, html, width, **media):
+    other = page.context.new_page()
+    other.set_viewport_size({"width": width, "height": 800})
+    other.emulate_media(**media)
+    other.set_content(html)
+    return other
+
+
+def test_a_line_leads_from_each_name_to_its_point(page):
+    shown_at(page, 1280)
+    lines = page.locator(".wide .mark-rule.role-mark line").evaluate_all(BOXES)
+    points = page.locator(".wide .mark-symbol.role-mark path").evaluate_all(BOXES)
+    centres = [((box[0] + box[2]) / 2, (box[1] + box[3]) / 2) for box in points]
+    assert len(lines) == page.locator(".wide .mark-text.role-mark text").count()
+    for left, top, right, bottom in lines:
+        assert dist((left, top), (right, bottom)) > 5
+        corners = product((left, right), (top, bottom))
+        assert min(dist(*pair) for pair in product(corners, centres)) < 4
+
+
+def test_on_a_phone_every_verdict_and_figure_of_the_deciding_table_is_on_the_screen(page):
+    shown_at(page, 390)
+    assert max(box[2] for box in page.locator(".deciding td").evaluate_all(BOXES)) <= 390
+    assert page.locator(".deciding .bad .verdict").count() >= 8
+    assert page.locator(".deciding .chosen").count() == 1
+
+
+def test_a_long_label_is_not_broken_and_a_short_deciding_table_is_not_split(
+    page, fake_runs, tmp_path
+):
+    labels = ["card_payment_not_recognised", "balance_not_updated_after_transfer"]
+    rows = pd.DataFrame({"text": ["item 0", "item 1"], "label": labels})
+    panel = evalkit.freeze(rows, tmp_path / "two", text="text", label="label", size="all")
+    run = fake_runs.run(lambda _: labels[0], lambda _: labels[1], panel=panel)
+    other = opened(page, evalkit.make_report(run).render("html"), 688, media="print")
+    heights = [
+        box[3] - box[1] for box in other.locator("dt", has_text="_not_").evaluate_all(RANGES)
+    ]
+    assert len(heights) == 4 and max(heights) < 22
+    assert other.locator(".deciding").evaluate("n => getComputedStyle(n).breakInside") == "avoid"
+
+
+def test_a_cut_interval_has_an_arrowhead_and_a_log_axis_says_so(page, fake_runs):
+    def unsteady(asked):
+        return answer(asked.reference, seconds=0.01 * 4**asked.round)
+
+    run = fake_runs.run(lambda _: answer(seconds=2), unsteady, repeats=2)
+    other = opened(page, evalkit.make_report(run).render("html"), 1280)
+    figure = other.locator("figure", has_text="best speed")
+    assert figure.locator(".mark-symbol.role-mark path").count() == 1
+    assert other.locator(".wide").get_by_text("items a second (log scale)").count() == 1

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from evalkit.report.charts.chart import INK, Spec, layer
-from evalkit.report.charts.scales import Scale
+from evalkit.report.charts.scales import Scale, span_layers
 from evalkit.text import one_line
 
 _WIDTH, _NAME_CHARS, _LINE, _BAR, _GAP = 320, 52, 14, 9, 9
@@ -52,7 +52,7 @@ def _part(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, st
             for segment in bar.segments
         ]
         if bar.interval:
-            intervals.append({"low": scale.clamp(bar.interval[0]), "high": bar.interval[1], "y": y})
+            intervals.append(scale.span(bar.interval) | {"y": y})
         y += _BAR / 2 + _GAP
     span = {"x": scale.channel("low", unit), "x2": {"field": "high"}}
     span["x"]["axis"]["grid"] = False
@@ -79,6 +79,11 @@ def _part(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, st
             rule | {"strokeWidth": _BAR},
             span | {"color": colour, "description": {"field": "about"}},
         ),
-        layer(intervals, rule | {"color": INK, "strokeWidth": 1.5, "aria": False}, span),
+        *span_layers(
+            intervals,
+            "x",
+            {"x": span["x"], "y": {"value": rule["y"]}, "color": {"value": INK}},
+            1.5,
+        ),
     ]
     return {"width": _WIDTH, "height": y, "layer": layers}

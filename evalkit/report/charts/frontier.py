@@ -11,7 +11,7 @@ from evalkit.report.charts.scales import amount_scale, share_scale
 from evalkit.text import figure, one_line, percent
 
 _POINT_SIZE, _GAP = 14, 2
-_DISTANCES = (2, 14, 28, 44, 62, 82, 104, 130, 160)
+_DISTANCES = (6, 16, 28, 44, 62, 82, 104, 130, 160)
 _TURNS = [n / 16 for n in (12, 0, 8, 4, 14, 10, 2, 6, 13, 11, 3, 5, 15, 9, 1, 7)]  # above first
 
 
@@ -78,7 +78,7 @@ class SetupPoint(NamedTuple):
 
     number: int  # its row in the table of setups
     name: str
-    load: str
+    full_name: str  # with its load, for the tooltip
     rate: float
     kept: float
     role: Role
@@ -98,11 +98,11 @@ def frontier_chart(setups: Sequence[SetupPoint], axes: Axes, origin: str | None)
     are_named = len(setups) <= _MOST_NAMED and all(
         len(setup.name) <= _LONGEST_NAME for setup in setups
     )
-    note = "Up and to the right is better. Nothing beats a setup on the solid line in both."
+    note = "Up and to the right is better. The solid line joins the best trade-offs."
     if axes.floor is not None:
-        note += " The dashed line is the tolerance."
+        note += " Below the dashed line, too much changes."
     if not are_named:
-        note += " Numbers are those of the list of setups."
+        note += " Numbers are those of the table above."
     height = 260 + 4 * len(setups)
     return Chart(
         "frontier",
@@ -155,7 +155,7 @@ def _point_layer(setups: Sequence[SetupPoint], axes: Axes, position: Spec) -> Sp
             "rate": setup.rate,
             "kept": setup.kept,
             "role": setup.role,
-            "about": f"{one_line(setup.name)} at {setup.load}: {figure(setup.rate)} {axes.speed}, "
+            "about": f"{one_line(setup.full_name)}: {figure(setup.rate)} {axes.speed}, "
             f"{percent(setup.kept)} {axes.kept} ({setup.role})",
         }
         for setup in setups
@@ -188,13 +188,11 @@ def _label_layers(spots: list[tuple[_Pixel, list[str]]], plot: Box) -> list[Spec
     texts, leaders = [], []
     for name, (x, y), box in zip(names, at, _place_labels(names, at, plot), strict=True):
         texts.append({"name": name, "x": box.x, "y": box.y})
-        is_crowded = sum(math.dist((x, y), other) < box.width / 2 + 24 for other in at) > 1
-        if math.dist(end := box.nearest_to(x, y), (x, y)) > 12 or is_crowded:
-            leaders.append({"x": x, "y": y, "x2": end[0], "y2": end[1]})
+        end = box.nearest_to(x, y)
+        leaders.append({"x": x, "y": y, "x2": end[0], "y2": end[1]})
 
-    def pixels(*keys: str) -> Spec:
-        return {key: {"expr": f"datum.{key}"} for key in keys} | {"aria": False}
-
-    rule = {"type": "rule", "color": SOFT, "strokeWidth": 0.6} | pixels("x", "y", "x2", "y2")
-    text = {"type": "text", "baseline": "middle"} | pixels("x", "y")
-    return [layer(leaders, rule, {}), layer(texts, text, {"text": {"field": "name"}})]
+    pixels = {key: {"value": {"expr": f"datum.{key}"}} for key in ("x", "y", "x2", "y2")}
+    rule = {"type": "rule", "color": SOFT, "strokeWidth": 0.8, "aria": False}
+    text = {"type": "text", "baseline": "middle", "aria": False}
+    at_the_box = {"x": pixels["x"], "y": pixels["y"], "text": {"field": "name"}}
+    return [layer(leaders, rule, pixels), layer(texts, text, at_the_box)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from evalkit.analysis.history import History, HistoryEntry
 from evalkit.report.charts.chart import BLUE, INK, ORANGE, SOFT, VERMILION, Chart, Spec, layer
-from evalkit.report.charts.scales import Scale, amount_scale
+from evalkit.report.charts.scales import Scale, amount_scale, span_layers
 from evalkit.text import figure, one_line, percent, shorten_middle
 
 _MARKS = {
@@ -40,7 +40,7 @@ def history_charts(history: History) -> Iterator[Chart]:
     rates = [_rate(entry) for entry in entries]
     if known := [value for value in rates if value]:
         scale = amount_scale([v.y for v in known], (v.span[1] for v in known if v.span))
-        note = "Bars are 95% intervals."
+        note = "Bars are 95% intervals; an arrowhead marks one that is cut off."
         yield from _chart(history, "speed", "Items a second", rates, scale, note)
     valid = [_validity(entry) for entry in entries]
     lowest = min((value.y for value in valid if value), default=1)
@@ -118,7 +118,7 @@ def _plot(
     point = {"type": "point", "filled": True, "opacity": 1, "size": min(max(room, 4), 9) ** 2}
     layers = [
         layer(_events(entries), rule | {"color": SOFT, "strokeDash": [2, 3]}, {"x": at["x"]}),
-        *y.span_layers(rows, "y", at | {"color": colour}, min(room / 2, 3)),
+        *span_layers(rows, "y", at | {"color": colour}, min(room / 2, 3)),
         layer(
             rows, point, at | {"color": colour, "shape": shape, "description": {"field": "about"}}
         ),

@@ -14,7 +14,8 @@ from evalkit.report.charts.review import review_parts
 from evalkit.report.charts.scales import Scale, amount_scale
 from evalkit.report.charts.series import Dot, series_parts
 from evalkit.report.confidence import with_confidence
-from evalkit.report.words.names import interval
+from evalkit.report.words.names import distinct_name, interval
+from evalkit.store.conditions import Condition
 from evalkit.task.answers import OUTCOMES
 from evalkit.text import figure, one_line, percent
 
@@ -35,8 +36,13 @@ def _role(judged: AssessedCondition, report: Analysis) -> Role:
     """Return the role that sets a condition's colour: chosen, ruled out, baseline or other."""
     if report.recommendation and judged.figures is report.recommendation.best:
         return "chosen"
-    is_baseline = report.baseline and judged.figures.condition.setup == report.baseline.setup
-    return "ruled out" if judged.violations else "baseline" if is_baseline else "other"
+    if judged.figures.condition == report.baseline:
+        return "baseline"
+    return "ruled out" if judged.violations else "other"
+
+
+def _name(condition: Condition, report: Analysis) -> str:
+    return distinct_name(condition, [judged.figures.condition for judged in report.setups])
 
 
 def frontier_charts(report: Analysis) -> Iterator[Chart]:
@@ -52,10 +58,10 @@ def frontier_charts(report: Analysis) -> Iterator[Chart]:
             is_eligible = all(
                 violation.kind in _LABEL_VIOLATIONS for violation in judged.violations
             )
-            name, load, role = str(condition.setup), str(condition.load), _role(judged, report)
-            setups.append(SetupPoint(number, name, load, figures.rate, kept, role, is_eligible))
+            name, about, role = _name(condition, report), str(condition), _role(judged, report)
+            setups.append(SetupPoint(number, name, about, figures.rate, kept, role, is_eligible))
     if setups:
-        axes = Axes(_SPEED, "accuracy" if by_accuracy else "labels kept")
+        axes = Axes(_SPEED, "accuracy" if by_accuracy else "same labels")
         yield frontier_chart(setups, axes, _origin(report))
 
 
@@ -70,15 +76,15 @@ def further_charts(report: Analysis) -> Iterator[Chart]:
     )
     yield from _best_rate_chart(report)
     for name, title, unit, field in (
-        ("on-time", "Requests on time, by load", "share", "on_time_share"),
-        ("throughput", "Speed by load", _SPEED, "valid_per_s"),
+        ("on-time", "Requests on time", "share", "on_time_share"),
+        ("throughput", "Speed", _SPEED, "valid_per_s"),
         ("latency", "Median time to a whole answer", "seconds", "latency_p50_s"),
         ("ttft", "Median time to the first token", "seconds", "ttft_p50_s"),
     ):
         yield from _lines(
             report, conditions, (name, title), (load, "condition.load.size"), (unit, field)
         )
-    names = ("trade-off", "Speed against waiting, from the lowest load to the highest")
+    names = ("trade-off", "Speed against waiting time")
     waiting = ("seconds for 95% of answers", "latency_p95_s")
     yield from _lines(report, conditions, names, waiting, (_SPEED, "valid_per_s"))
     yield from _outcome_chart(report)
@@ -126,7 +132,7 @@ def _lines(
     if dots:
         note = ""
         if any(dot.interval for dot in dots):
-            note = "Pale bars are 95% intervals; one that reaches the edge goes on."
+            note = "Pale bars are 95% intervals; an arrowhead marks one that is cut off."
         yield Chart(*names, series_parts(dots, x[0], y[0]), _origin(report), note)
 
 
@@ -134,7 +140,7 @@ def _numbered(report: Analysis) -> Iterator[tuple[str, AssessedCondition, Classi
     """Yield each setup's numbered name, its judgement, and its figures at its best load."""
     for number, judged in enumerate(report.setups, 1):
         assert isinstance(judged.figures, ClassificationFigures)
-        yield f"{number}. {judged.figures.condition.setup}", judged, judged.figures
+        yield f"{number}. {_name(judged.figures.condition, report)}", judged, judged.figures
 
 
 def _best_rate_chart(report: Analysis) -> Iterator[Chart]:
@@ -147,19 +153,19 @@ def _best_rate_chart(report: Analysis) -> Iterator[Chart]:
     if len(bars) > 1:
         highest = max(bar.segments[0].high for bar in bars)
         scale = amount_scale([0, highest], (bar.interval[1] for bar in bars if bar.interval))
-        note = "Thin lines are 95% intervals." if any(bar.interval for bar in bars) else ""
+        note = (
+            "Thin lines are 95% intervals; an arrowhead marks one that is cut off."
+            if any(bar.interval for bar in bars)
+            else ""
+        )
         parts = bar_parts(bars, scale, _SPEED, ROLE_COLOURS)
-        yield Chart("best", "Speed at each setup's best load", parts, _origin(report), note)
+        yield Chart("best", "Each setup's best speed", parts, _origin(report), note)
 
 
 def _outcome_chart(report: Analysis) -> Iterator[Chart]:
     bars = []
-    for name, _, best in _numbered(report):
-        conditions = [
-            figures
-            for figures in report.classified
-            if figures.condition.setup == best.condition.setup
-        ]
+    for name in dict.fromkeys(judged.figures.condition.setup for judged in report.setups):
+        conditions = [figures for figures in report.classified if figures.condition.setup == name]
         counts = sum(
             (Counter(figures.outcomes or {"valid": figures.valid or 0}) for figures in conditions),
             Counter[str](),
@@ -172,7 +178,7 @@ def _outcome_chart(report: Analysis) -> Iterator[Chart]:
             bars.append(Bar(f"{name}: {percent(counts['valid'] / attempted)} valid", segments))
     if bars:
         parts = bar_parts(bars, _SHARES, "share of requests", _OUTCOME_COLOURS)
-        yield Chart("outcomes", "Outcomes, over all loads", parts, _origin(report))
+        yield Chart("outcomes", "Outcomes of all requests", parts, _origin(report))
 
 
 def _agreement_chart(report: Analysis) -> Iterator[Chart]:

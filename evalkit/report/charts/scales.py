@@ -44,27 +44,6 @@ class Scale:
             "cut_high": high < interval[1],
         }
 
-    def span_layers(self, rows: list[Spec] | None, axis: str, at: Spec, width: float) -> list[Spec]:
-        """Return layers that draw the rows' intervals, with an arrowhead where one is cut off.
-
-        `at` encodes the points, whose `axis` is this one. Without `rows`, the plot's data is used.
-        """
-        quiet: Spec = {"aria": False, "opacity": 0.45}
-        ends = {axis: at[axis] | {"field": "low"}, f"{axis}2": {"field": "high"}}
-        layers: list[Spec] = [
-            {"mark": quiet | {"type": "rule", "strokeWidth": width}, "encoding": at | ends}
-        ]
-        for end, direction in zip(("low", "high"), _DIRECTIONS[axis], strict=True):
-            arrow = {"type": "point", "shape": f"triangle-{direction}", "size": 70, "filled": False}
-            layers.append(
-                {
-                    "transform": [{"filter": f"datum.cut_{end}"}],
-                    "mark": quiet | arrow | {"opacity": 0.8, "strokeWidth": 1.2},
-                    "encoding": at | {axis: at[axis] | {"field": end}},
-                }
-            )
-        return layers if rows is None else [part | {"data": {"values": rows}} for part in layers]
-
     def channel(self, field: str, title: str | None = None) -> Spec:
         """Return the Vega-Lite encoding that plots a field on this axis."""
         kind = "log" if self.is_log else "linear"
@@ -114,3 +93,26 @@ def share_scale(values: Sequence[float]) -> Scale:
     step = next(step for step in (2, 5, 10, 20, 25) if high - low <= 0.06 * step)
     ticks = [n / 100 for n in range(0, 101, step) if low <= n / 100 <= high]
     return Scale(low, high, ticks=ticks, format=".0%")
+
+
+def span_layers(rows: list[Spec] | None, axis: str, at: Spec, width: float) -> list[Spec]:
+    """Return layers that draw the rows' intervals, with an arrowhead where one is cut off.
+
+    `at` encodes the points, and intervals run along `axis`. Without `rows`, they take
+    the plot's data.
+    """
+    quiet: Spec = {"aria": False, "opacity": 0.45}
+    ends = {axis: at[axis] | {"field": "low"}, f"{axis}2": {"field": "high"}}
+    layers: list[Spec] = [
+        {"mark": quiet | {"type": "rule", "strokeWidth": width}, "encoding": at | ends}
+    ]
+    for end, direction in zip(("low", "high"), _DIRECTIONS[axis], strict=True):
+        arrow = {"type": "point", "shape": f"triangle-{direction}", "size": 70, "filled": False}
+        layers.append(
+            {
+                "transform": [{"filter": f"datum.cut_{end}"}],
+                "mark": quiet | arrow | {"opacity": 0.8, "strokeWidth": 1.2},
+                "encoding": at | {axis: at[axis] | {"field": end}},
+            }
+        )
+    return layers if rows is None else [part | {"data": {"values": rows}} for part in layers]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from evalkit.report.charts.chart import BLUE, GREEN, VERMILION, Spec
-from evalkit.report.charts.scales import Scale, amount_scale, load_scale
+from evalkit.report.charts.scales import Scale, amount_scale, load_scale, span_layers
 from evalkit.text import one_line
 
 _COLOURS = [BLUE, VERMILION, GREEN]
@@ -69,26 +69,21 @@ def _wrapped(name: str, width: int) -> str:
 
 def _row(dot: Dot, name: str, y: Scale) -> Spec:
     """Return a dot as a row of chart data, with its interval clamped to the y axis."""
-    low, high = map(y.clamp, dot.interval) if dot.interval else (None, None)
-    return dot._asdict() | {"setup": name, "low": low, "high": high, "interval": None}
+    return dot._asdict() | {"setup": name, "interval": None} | y.span(dot.interval)
 
 
 def _layers(position: Spec, colour: Spec, shape: Spec, size: int) -> list[Spec]:
     """Return the Vega-Lite layers for the lines, the interval bars and the points."""
-    bar = position | {"y": position["y"] | {"field": "low"}, "y2": {"field": "high"}}
-    quiet: Spec = {"aria": False}
-    layers = [
-        (
-            quiet | {"type": "line", "strokeWidth": 1.5},
-            position | colour | {"order": {"field": "load"}},
-        ),
-        (quiet | {"type": "rule", "strokeWidth": 3, "opacity": 0.35}, bar | colour),
-        (
-            {"type": "point", "filled": True, "size": size, "opacity": 1},
-            position | colour | shape | {"description": {"field": "about"}},
-        ),
+    line = {"type": "line", "strokeWidth": 1.5, "aria": False}
+    point = {"type": "point", "filled": True, "size": size, "opacity": 1}
+    return [
+        {"mark": line, "encoding": position | colour | {"order": {"field": "load"}}},
+        *span_layers(None, "y", position | colour, 3),
+        {
+            "mark": point,
+            "encoding": position | colour | shape | {"description": {"field": "about"}},
+        },
     ]
-    return [{"mark": mark, "encoding": encoding} for mark, encoding in layers]
 
 
 def _single_plot(rows: list[Spec], names: list[str], position: Spec) -> Spec:
