@@ -70,8 +70,10 @@ class Result:
         data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plain))
         if self._kind not in ("check", "labelling"):
             opening = self._document(brief=True).opening
-            points = [{"topic": point.topic, "text": point.text} for point in opening.points]
-            data["opening"] = {"headline": opening.headline, "tone": opening.tone, "points": points}
+            data["opening"] = {"headline": opening.headline, "tone": opening.tone} | {
+                key: [{"topic": point.topic, "text": point.text} for point in listed]
+                for key, listed in (("points", opening.points), ("details", opening.details))
+            }
         return files.stamp(self._kind) | data
 
     def render(self, format: str = "text", *, full: bool = False) -> str:
@@ -140,7 +142,7 @@ class Report(Result):
         if format == "python":
             decision = None if isinstance(self._analysis, History) else self._analysis.decision
             if not decision or not decision.request:
-                raise InputError("this report recommends no measured request, so it has no program")
+                raise InputError("this report has no recommended request to export as a program")
             return program(decision.request)
         return super().render(format, full=full)
 

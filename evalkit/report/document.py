@@ -35,6 +35,13 @@ class Bullets:
 
 
 @dataclass(frozen=True)
+class Points:
+    """A definition list."""
+
+    points: Sequence[Point]
+
+
+@dataclass(frozen=True)
 class Table:
     """A table of formatted cells. `numeric` marks the columns to align right."""
 
@@ -43,6 +50,8 @@ class Table:
     numeric: list[bool]
     naming: int = 1  # how many leading columns identify a row
     highlight: int | None = None
+    # Where the first column after the names is a verdict: its tone in each row.
+    tones: Sequence[Tone] = ()
 
 
 @dataclass(frozen=True)
@@ -63,7 +72,7 @@ class Code:
     text: str
 
 
-Block = Paragraph | Bullets | Table | Entry | Code | Chart
+Block = Paragraph | Bullets | Points | Table | Entry | Code | Chart
 
 
 @dataclass(frozen=True)
@@ -78,11 +87,16 @@ class Section:
 
 @dataclass(frozen=True)
 class Opening:
-    """The summary at the top of a result: a headline, and the points that support it."""
+    """The top of a result: what to do, and a few short points. The statistics are `details`."""
 
     headline: str
     tone: Tone
     points: list[Point]
+    details: Sequence[Point] = ()
+
+    def detail_sections(self) -> list[Section]:
+        """Return the section of details, if there are any."""
+        return [Section("Details", [Points(self.details)], folded=False)] if self.details else []
 
 
 @dataclass(frozen=True)

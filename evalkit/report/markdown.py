@@ -2,7 +2,17 @@
 
 import re
 
-from evalkit.report.document import Block, Bullets, Code, Document, Entry, Paragraph, Point, Table
+from evalkit.report.document import (
+    Block,
+    Bullets,
+    Code,
+    Document,
+    Entry,
+    Paragraph,
+    Point,
+    Points,
+    Table,
+)
 from evalkit.text import one_line, printable
 
 # An underscore inside a word is not emphasis. A web address would link itself.
@@ -45,6 +55,8 @@ def _render_block(block: Block) -> str:
             return f"{fence}\n{printable(block.text).rstrip()}\n{fence}"
         case Bullets():
             return "\n".join(f"- {_escaped(text)}" for text in block.texts)
+        case Points():
+            return "\n\n".join(map(_render_point, block.points))
         case Entry():
             quoted = [f"> {_escaped(line)}  " for line in (block.quote or "").splitlines()]
             if quoted:

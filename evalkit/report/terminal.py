@@ -11,7 +11,17 @@ from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from evalkit.report.document import Block, Bullets, Code, Document, Entry, Paragraph, Point, Table
+from evalkit.report.document import (
+    Block,
+    Bullets,
+    Code,
+    Document,
+    Entry,
+    Paragraph,
+    Point,
+    Points,
+    Table,
+)
 from evalkit.text import one_line, printable
 
 WIDTH = 100
@@ -78,6 +88,8 @@ def _print_block(console: Console, block: Block) -> None:
             )
         case Bullets():
             _print_points(console, [Point("-", text) for text in block.texts])
+        case Points():
+            _print_points(console, block.points)
         case Entry():
             console.print(_text(block.title, "bold"))
             for line in block.lines:

@@ -11,8 +11,8 @@ from evalkit.analysis.gate.findings import GateFinding
 from evalkit.analysis.gate.model import Gate, Pair
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import comparison
-from evalkit.report.words.names import join_loads
-from evalkit.text import counted, figure, listed, one_line, percent, sentence
+from evalkit.report.words.names import EXAMPLE_QUEUE, IN_THE_SOURCES_MIX, join_loads
+from evalkit.text import counted, duration, figure, listed, one_line, percent, sentence
 
 _DOUBTS = {
     "replayed_answers": "gave stored answers from a cache, which say nothing of today's model",
@@ -30,7 +30,7 @@ def reason(gate: Gate) -> str:
     if verdict != "fail" and (doubt := _doubt(gate)):
         return doubt
     if verdict == "pass" and len(pairs) > 1:
-        return f"Every check passes in all {len(pairs)} conditions."
+        return f"Every check passes in all {len(pairs)} setups."
     first, *others = (pair for pair in pairs if any(c.verdict == verdict for c in pair.checks))
     named = first.label_checks.items() if len(first.fields) > 1 else ()
     names = {id(check): f"in {name}, " for name, check in named}
@@ -39,7 +39,7 @@ def reason(gate: Gate) -> str:
         for check in first.checks
         if check.verdict == verdict
     )
-    more = f" The same goes for {counted(len(others), 'other condition')}." if others else ""
+    more = f" The same goes for {counted(len(others), 'other setup')}." if others else ""
     return sentence(f"for {first.candidate}, {'; '.join(reasons)}") + more
 
 
@@ -64,7 +64,7 @@ def notes(gate: Gate) -> Iterator[str]:
         yield f"Not compared: {setup} at {loads}."
     field_checks = (check for pair in gate.pairs for check in pair.fields.values())
     if lost := dict.fromkeys(label.label for check in field_checks for label in check.lost_labels):
-        yield f"Lost most of their items: {one_line(', '.join(lost), 300)}."
+        yield f"Most items of these labels got another: {one_line(', '.join(lost), 300)}."
     checks = [pair.all_fields for pair in gate.pairs]
     if not gate.rules.exact:
         unchecked = dict.fromkeys(label for check in checks for label in check.unchecked_labels)
@@ -74,8 +74,10 @@ def notes(gate: Gate) -> Iterator[str]:
         yield "The baseline is the panel's labels, so all variation in the candidate is change."
         return
     if mended := max((pair.all_fields.mended for pair in gate.pairs), default=0):
-        yield f"Mended, not changed: {counted(mended, 'item')} that had no valid answer before."
-    if gate.against == "tune" and any(check.candidate_noise for check in checks):
+        yield f"Not counted as changed: {counted(mended, 'item')} that had no valid answer before."
+    if gate.against == "tune" and any(
+        c.candidate_noise and c.baseline_noise is None for c in checks
+    ):
         yield (
             "The tune answered each row once, so labels that vary by themselves count as change. "
             "With a run as the baseline, they would not."
@@ -84,8 +86,8 @@ def notes(gate: Gate) -> Iterator[str]:
         yield "With one pass a side, how much labels vary by themselves is unknown."
     elif not gate.servers_restarted and gate.changes:
         yield (
-            "evalkit did not restart the servers between passes, so whatever differs from "
-            "one start to the next counts as change."
+            "Labels can also differ from one start of a server to the next. That counts as change, "
+            "unless evalkit starts the server itself."
         )
 
 
@@ -111,7 +113,7 @@ def check_reason(check: Check, rules: Rules) -> str:
         return _describe_speed_check(check, rules)
     assert isinstance(check, ValidityCheck)
     moved = "fell" if check.verdict == "fail" else "went"
-    return f"validity {moved} from {percent(check.baseline)} to {percent(check.candidate)}"
+    return f"valid answers {moved} from {percent(check.baseline)} to {percent(check.candidate)}"
 
 
 def _describe_label_check(check: LabelCheck, rules: Rules) -> str:
@@ -125,7 +127,7 @@ def _change_size(check: LabelCheck) -> str:
     size = f"{percent(check.effect or 0)} of labels changed"
     in_source = check.effect_in_source
     if in_source is not None and percent(in_source) != percent(check.effect or 0):
-        size += f", or about {percent(in_source)} in the source's mix"
+        size += f", or about {percent(in_source)} {IN_THE_SOURCES_MIX}"
     size += f" (at most {percent(check.upper_bound or 0)})"
     if noise := check.baseline_noise:
         size += f", leaving out the {percent(noise)} that vary between the baseline's own passes"
@@ -150,7 +152,7 @@ def _label_verdict_reason(check: LabelCheck, rules: Rules) -> str:
         return f"with 95% confidence, the change is over {tolerance}"
     if check.shown == "noise":
         return "the candidate disagrees with itself more often, and not by chance"
-    return f"the change is not chance ({_odds(check.p_value)}), and may be over {tolerance}"
+    return f"the change may be over {tolerance}, and is real: {_odds(check.p_value)}"
 
 
 def _odds(p_value: float) -> str:
@@ -163,11 +165,11 @@ def _what_would_settle(check: LabelCheck, rules: Rules) -> str:
     """Say how many more items or repeats an inconclusive label check needs."""
     needed, worth = fewest_rows(rules.tolerance), check.effective_rows or 0
     if check.items < needed:
-        return f"passing it takes at least {needed} items with valid answers, not {check.items}"
+        return f"to pass, the gate needs {needed} items with valid answers, not {check.items}"
     if worth < needed:
         return (
-            f"passing it takes {needed} rows in the source's mix, and these items are worth "
-            f"{int(worth)}; freeze a panel with more of the common labels (--sampling proportional)"
+            f"to pass, the gate needs {needed} random rows of your file, and this panel's mix is "
+            f"worth {int(worth)}; freeze one with --sampling proportional"
         )
     if check.passes < 3:
         return "two runs of 3 repeats each would tell chance from change"
@@ -186,14 +188,19 @@ def _describe_speed_check(check: SpeedCheck, rules: Rules) -> str:
     more = "; more repeats would settle it" if check.verdict == "inconclusive" else ""
     return (
         f"the rate is {figure(check.ratio)} times the baseline's ({spread}), "
-        f"and {figure(1 - (rules.max_slowdown or 0))} is allowed{more}"
+        f"and the limit is {figure(1 - (rules.max_slowdown or 0))}{more}"
     )
 
 
 _WORST_FIRST = ("fail", "inconclusive", "pass")
 _REST_OF_A_DIGEST = re.compile(r"(?<=\b[0-9a-f]{12})[0-9a-f]{28,}")
+_LABEL_VERDICTS = {
+    "pass": "The same",
+    "fail": "Changed",
+    "inconclusive": "Not shown to be the same",
+}
 _HEADLINES = {
-    "pass": "{new} keeps the labels of {old}",
+    "pass": "{new} gives the same labels as {old}",
     "fail": "Do not switch from {old} to {new}",
     "inconclusive": "It is not shown that {new} can replace {old}",
 }
@@ -204,14 +211,21 @@ def gate_opening(gate: Gate) -> Opening:
     advice = _HEADLINES[gate.verdict].format(old=gate.baseline_name, new=gate.candidate_name)
     is_clean = gate.verdict == "pass" and not gate.findings and not gate.not_compared
     tone: Tone = "good" if is_clean else "bad" if gate.verdict == "fail" else "unsure"
+    differs = [f"{differences_in_brief(gate.differences)}."] if gate.differences else []
     return Opening(
         f"Gate: {gate.verdict}. {advice}",
         tone,
         points(
-            ("Speed", [*_speed_points(gate)]),
             ("Labels", [*labels(gate)]),
+            ("Accuracy", [*accuracy(gate)]),
+            ("Speed", [*_speed_points(gate)]),
+            ("What differs", differs),
+            ("Undecided", [*why_undecided(gate)]),
+        ),
+        points(
+            ("Statistics", [*statistics(gate)]),
             ("Tested on", [*_tested_on(gate)]),
-            ("How sure", [*how_sure(gate)]),
+            ("Notes", [*notes(gate)]),
         ),
     )
 
@@ -227,55 +241,107 @@ def _where(gate: Gate, pair: Pair) -> str:
     return f"for {pair.candidate}, " if len(gate.pairs) > 1 else ""
 
 
-def labels(gate: Gate) -> Iterator[str]:
-    """Yield sentences on how many labels changed, and on any fall in validity."""
+def labels(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
+    """Yield whether the labels changed, on how many items, and any fall in validity."""
     if not gate.pairs:
         return
+    pair, _, check = _worst_label_check(gate)
+    is_doubted = check.verdict == "pass" and (gate.doubts or gate.unmeasured)
+    verdict = _LABEL_VERDICTS["inconclusive" if is_doubted else check.verdict]
     items, changed = counted(gate.items, "item"), len(gate.changed)
-    steady = len({change.id for change in gate.changes if change.steady})
-    anywhere = " in some condition" if len(gate.pairs) > 1 else ""
-    if not changed:
-        yield f"None of the {items} has another usual label."
-    elif steady == changed:
-        yield f"{changed:,} of {items} got another label{anywhere}."
-    else:
-        yield (
-            f"{changed:,} of {items} got another label{anywhere}: {steady:,} every time, and "
-            f"{changed - steady:,} where labels also vary from pass to pass."
-        )
-    pair, field, check = _worst_label_check(gate)
-    if check.effect is not None and not gate.rules.exact:
-        field = f"in {field}, " if len(pair.fields) > 1 else ""
-        yield sentence(f"{_where(gate, pair)}{field}{_change_size(check)}")
+    anywhere = " in at least one setup" if len(gate.pairs) > 1 and changed else ""
+    how_many = f"{changed:,}" if changed else "none"
+    yield f"{verdict}: {how_many} of {items} got {other_label}{anywhere}."
+    if check.lost_labels:
+        yield sentence(_where(gate, pair) + comparison.lost_labels(check.lost_labels))
+    elif check.upper_bound is not None and not gate.rules.exact:
+        bound, limit = percent(check.upper_bound), percent(gate.rules.tolerance)
+        how_many = f"at most {bound} would" if check.verdict == "pass" else f"up to {bound} could"
+        yield f"In a long queue, {how_many} differ, and the tolerance is {limit}."
     if fallen := next((pair for pair in gate.pairs if pair.validity.verdict == "fail"), None):
         yield sentence(_where(gate, fallen) + check_reason(fallen.validity, gate.rules))
 
 
+def accuracy(gate: Gate) -> Iterator[str]:
+    """Yield the largest fall in accuracy, or else the smallest rise, if it was measured."""
+    rows = [(pair, *field) for pair in gate.pairs for field in pair.accuracy.items()]
+    if not rows:
+        return
+    pair, field, change = min(rows, key=lambda row: row[2].candidate - row[2].baseline)
+    was, now = percent(change.baseline), percent(change.candidate)
+    where = _where(gate, pair) + (f"in {field}, " if len(pair.fields) > 1 else "")
+    if was == now:
+        yield sentence(f"{where}{now} are right, as before")
+    else:
+        moved = "fell" if change.candidate < change.baseline else "rose"
+        chance = "" if change.beyond_chance else ", which could be chance"
+        yield sentence(f"{where}it {moved} from {was} to {now}{chance}")
+
+
+def why_undecided(gate: Gate) -> Iterator[str]:
+    """Yield what keeps an inconclusive gate from a verdict, and what would settle it."""
+    if doubt := _doubt(gate):
+        yield doubt
+    elif gate.verdict == "inconclusive":
+        check = _worst_label_check(gate)[2]
+        if check.verdict == "inconclusive" and check.effect is not None:
+            yield sentence(_what_would_settle(check, gate.rules))
+        elif check.verdict == "inconclusive":
+            yield sentence(_label_verdict_reason(check, gate.rules))
+        else:
+            yield "The labels pass, but the speed is not shown to be within --max-slowdown."
+
+
+def statistics(gate: Gate) -> Iterator[str]:
+    """Yield the estimate, the bound and the test behind the worst check of labels."""
+    if not gate.pairs:
+        return
+    pair, field, check = _worst_label_check(gate)
+    field = f"in {field}, " if len(pair.fields) > 1 else ""
+    if check.effect is not None and not gate.rules.exact:
+        yield sentence(f"{_where(gate, pair)}{field}{_change_size(check)}")
+    if check.verdict != "inconclusive":
+        yield sentence(_label_verdict_reason(check, gate.rules))
+    steady = len({change.id for change in gate.changes if change.steady})
+    if varying := len(gate.changed) - steady:
+        yield (
+            f"Of the {len(gate.changed):,} changed items, {steady:,} changed every time, and "
+            f"{varying:,} also vary from pass to pass."
+        )
+
+
 def _speed_points(gate: Gate) -> Iterator[str]:
-    """Yield sentences on the worst speed check, or on the rates if speed was not checked."""
+    """Yield the time of a queue before and after, and the worst speed check if there is one."""
+    if timed := [(pair, pair.rates) for pair in gate.pairs if pair.rates and min(pair.rates)]:
+        pair, (before, after) = max(timed, key=lambda row: row[1][0])
+        now, was = (duration(EXAMPLE_QUEUE / rate) for rate in (after, before))
+        yield sentence(
+            f"{_where(gate, pair)}{EXAMPLE_QUEUE:,} such items take {now}, against {was} before "
+            f"({figure(after)} and {figure(before)} a second)"
+        )
     if judged := [(pair, pair.speed) for pair in gate.pairs if pair.speed]:
         pair, check = min(
             judged, key=lambda row: (_WORST_FIRST.index(row[1].verdict), row[1].ratio or 0)
         )
-        yield sentence(_where(gate, pair) + check_reason(check, gate.rules))
-    elif timed := [(pair, pair.rates) for pair in gate.pairs if pair.rates]:
-        pair, (before, after) = max(timed, key=lambda row: row[1][0])
-        rates = f"{figure(after)} items a second, against {figure(before)} before"
-        yield sentence(_where(gate, pair) + rates)
-        yield "Only --max-slowdown makes that count."
+        reason = _where(gate, pair) + check_reason(check, gate.rules)
+        yield "That is within --max-slowdown." if check.verdict == "pass" else sentence(reason)
+    elif timed:
+        yield "Speed is checked only with --max-slowdown."
 
 
 def _tested_on(gate: Gate) -> Iterator[str]:
-    """Yield sentences on what was compared, and on what differs between the two runs."""
-    compared = f"{counted(gate.items, 'item')}, in {counted(len(gate.pairs), 'condition')}"
+    """Yield sentences on what was compared."""
+    yield f"{counted(gate.items, 'item')}, in {counted(len(gate.pairs), 'setup')}."
     if gate.pairs:
-        before, after = (counted(passes, "pass") for passes in gate.pairs[0].passes)
-        before = "the labels" if gate.against == "panel" else before
-        compared += f": {after} of {gate.candidate_name} (the candidate) against {before} of "
-        compared += f"{gate.baseline_name} (the baseline)"
-    yield f"{compared}."
-    if gate.differences:
-        yield f"What differs: {differences_in_brief(gate.differences)}."
+        before, after = (_times(passes) for passes in gate.pairs[0].passes)
+        sent = f"{gate.candidate_name} (the candidate) sent each {after}"
+        if gate.against != "panel":
+            sent += f", and {gate.baseline_name} (the baseline) {before}"
+        yield f"{sent}. Each sending is one pass."
+
+
+def _times(number: int) -> str:
+    return "once" if number == 1 else f"{number:,} times"
 
 
 def differences_in_brief(changes: Sequence[Difference]) -> str:
@@ -288,12 +354,3 @@ def differences_in_brief(changes: Sequence[Difference]) -> str:
         for before, change in zip([None, *shown], shown, strict=False)
     ]
     return _REST_OF_A_DIGEST.sub("", listed(texts))
-
-
-def how_sure(gate: Gate) -> Iterator[str]:
-    """Yield the sentences of the opening's "How sure" point."""
-    if doubt := _doubt(gate):
-        yield doubt
-    if gate.pairs:
-        yield sentence(_label_verdict_reason(_worst_label_check(gate)[2], gate.rules))
-    yield from notes(gate)

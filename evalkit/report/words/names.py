@@ -1,5 +1,6 @@
 """Phrases that name conditions, loads, weights and intervals."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from evalkit.analysis.figures.model import Figures
@@ -8,9 +9,11 @@ from evalkit.analysis.model import BackendSummary
 from evalkit.analysis.stats.intervals import Interval
 from evalkit.store.conditions import Condition
 from evalkit.task.variant import DEFAULT_VARIANT
-from evalkit.text import figure
+from evalkit.text import duration, figure, listed
 
 IN_YOUR_CURRENCY = "in the currency of your prices"
+IN_THE_SOURCES_MIX = "when weighted to your file's mix of labels"
+EXAMPLE_QUEUE = 10_000  # items, where the size of the queue is not known
 
 
 def interval(bounds: Interval | None, shown: Callable[[float], str] = figure) -> str:
@@ -18,9 +21,21 @@ def interval(bounds: Interval | None, shown: Callable[[float], str] = figure) ->
     return f" (95% interval {shown(bounds[0])} to {shown(bounds[1])})" if bounds else ""
 
 
+def time_against(seconds: float, baseline_s: float | None) -> str:
+    """Format a duration, with the baseline's where that is known and reads differently."""
+    now, before = duration(seconds), baseline_s and duration(baseline_s)
+    return f"{now}, against {before} with the baseline" if before and before != now else now
+
+
 def short_name(condition: Condition) -> str:
     """Return a condition's short name, such as "vllm c8"."""
     return f"{condition.setup} {condition.load.short}"
+
+
+def distinct_name(condition: Condition, among: Iterable[Condition]) -> str:
+    """Name a condition by its setup, and by its load too if another has the same setup."""
+    is_shared = any(other != condition and other.setup == condition.setup for other in among)
+    return f"{condition.setup} at {condition.load.size:g}" if is_shared else str(condition.setup)
 
 
 def level(figures: Figures) -> str:
@@ -37,7 +52,10 @@ def load_of(condition: Condition) -> str:
 
 def loads(finding: Finding) -> str:
     """List the loads of the conditions that a finding is about."""
-    return join_loads(map(load_of, finding.conditions))
+    by_variant: defaultdict[str, list[str]] = defaultdict(list)
+    for condition in finding.conditions:
+        by_variant[load_of(condition).removeprefix(str(condition.load))].append(str(condition.load))
+    return listed([join_loads(names) + variant for variant, names in by_variant.items()])
 
 
 def join_loads(names: Iterable[str]) -> str:
@@ -65,4 +83,4 @@ def describe_weights(backend: BackendSummary) -> str:
 
 def no_longer_gives(paths: Sequence[str]) -> list[str]:
     """Return a sentence on the parts of the answer that a setup omits, if any."""
-    return [f"It no longer gives: {', '.join(paths)}."] if paths else []
+    return [f"Its answers have no {listed([f'`{path}`' for path in paths])}."] if paths else []

@@ -3,16 +3,25 @@
 from collections.abc import Iterator
 
 from evalkit.analysis.decide.decision import LabelEvidence
-from evalkit.analysis.decide.model import Forecast, Recommendation
+from evalkit.analysis.decide.model import Recommendation
 from evalkit.analysis.figures.model import ClassificationFigures, FieldFigures
 from evalkit.analysis.model import Analysis
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import recommendation as words
-from evalkit.report.words.caveats import how_sure
+from evalkit.report.words.caveats import label_warnings, speed_verdict
 from evalkit.report.words.comparison import not_checked
-from evalkit.report.words.names import IN_YOUR_CURRENCY, from_to, interval, no_longer_gives
+from evalkit.report.words.names import (
+    EXAMPLE_QUEUE,
+    IN_THE_SOURCES_MIX,
+    IN_YOUR_CURRENCY,
+    from_to,
+    interval,
+    no_longer_gives,
+    time_against,
+)
 from evalkit.report.words.spending import spent_sentences
-from evalkit.text import counted, duration, duration_range, figure, listed, percent
+from evalkit.report.words.terms import baseline_explained, in_plain_words
+from evalkit.text import counted, duration_range, figure, listed, percent
 
 _RULED_OUT_SHOWN = 2
 _RUNNER_UP = {
@@ -25,119 +34,163 @@ _RUNNER_UP = {
 
 def race_opening(report: Analysis) -> Opening:
     """Build the opening of a race's report: the recommendation and the evidence for it."""
+    tested = "Tested on", [*tested_on(report)]
     if (choice := report.recommendation) is None:
-        why = "Nothing meets the limits." if report.conditions else "Nothing was measured."
-        topics = ("Why", [why, "The findings say more."]), ("Tested on", [*tested_on(report)])
-        return Opening("No recommendation", "unsure", points(*topics))
-    best = choice.best
-    tone: Tone = "unsure" if choice.decision.caveats else "plain" if report.published else "good"
+        why = "No setup meets the limits." if report.conditions else "Nothing was measured."
+        lead = points(("Why", [why, "The findings below give the causes."]))
+        return Opening("No recommendation", "unsure", lead, points(tested))
+    best, decision = choice.best, choice.decision
+    tone: Tone = "unsure" if decision.caveats else "plain" if report.published else "good"
     if not isinstance(best, ClassificationFigures):
         headline = f"Fastest decoding: {best.backend} at {counted(best.concurrency, 'user')}"
-    elif choice.decision.is_provisional:
+        lead = points(("Fastest", [words.reason(choice)]), ("Speed", [*_speed(choice, report)]))
+        return Opening(headline, tone, lead, points(tested, ("Notes", [*_notes(choice)])))
+    if decision.is_provisional:
         headline = f"Probably fastest, not yet confirmed: {best.condition}"
     else:
-        headline = f"Use {best.condition}"
+        headline = f"{'Measured' if _setup_from(report) else 'Use'} {best.condition}"
+    baseline = report.baseline if report.baseline != best.condition else None
     return Opening(
         headline,
         tone,
         points(
+            ("", in_plain_words(decision)),
+            ("Time", [*_time(choice, best, report)]),
+            ("Labels", [*_labels(choice, best, report), *label_warnings(decision.caveats)]),
             ("Speed", [*_speed(choice, report)]),
-            ("Labels", [*_labels(choice, report)]),
-            ("Tested on", [*tested_on(report)]),
-            ("How sure", [*_how_sure(choice, report)]),
+            ("To be sure", [*words.not_confirmed(choice)]),
+            ("Baseline", [baseline_explained(baseline, not report.published)] if baseline else []),
+        ),
+        points(
+            ("Rate", [*_rate(choice, best)]),
+            ("Answers", [*_answers(choice, best, report)]),
+            tested,
             ("Not chosen", [*_ruled_out(choice)]),
+            ("Notes", [*_notes(choice)]),
         ),
     )
 
 
+def _setup_from(report: Analysis) -> str | None:
+    """Return the run whose choice was raced, if the report has that one condition alone."""
+    return report.runs[0].setup_from if report.runs and len(report.conditions) == 1 else None
+
+
+def _time(choice: Recommendation, best: ClassificationFigures, report: Analysis) -> Iterator[str]:
+    """Yield how long the user's queue takes, or else one of 10,000 items, and what it costs."""
+    forecast, baseline = choice.forecast, report.baseline_figures
+    if forecast and forecast.hours is not None:
+        before = choice.baseline_forecast.hours if choice.baseline_forecast else None
+        time = time_against(3600 * forecast.hours, before and 3600 * before)
+        yield f"Your {counted(forecast.items, 'item')} take {time}."
+        if forecast.cost is not None:
+            yield f"They cost {figure(forecast.cost)} {IN_YOUR_CURRENCY}."
+    elif forecast:
+        yield "There is no forecast for your queue: see the notes."
+    elif best.rate and not best.condition.load.rate:
+        before = EXAMPLE_QUEUE / baseline.rate if baseline and baseline.rate else None
+        time = time_against(EXAMPLE_QUEUE / best.rate, before)
+        yield f"{EXAMPLE_QUEUE:,} such items take {time}."
+    if best.cost_per_1000 is not None and not (forecast and forecast.cost is not None):
+        yield f"1,000 items cost {figure(best.cost_per_1000)} {IN_YOUR_CURRENCY}."
+
+
 def _speed(choice: Recommendation, report: Analysis) -> Iterator[str]:
-    """Yield sentences on the recommended condition's rate, latency, and time or cost."""
-    best, baseline = choice.best, report.baseline_figures
+    """Yield the recommended condition's speed, and whether it can be relied on."""
+    best = choice.best
     if not isinstance(best, ClassificationFigures):
-        yield words.reason(choice)
-        return
+        speed = f"{figure(best.rate or 0)} tokens a second"
+    elif best.condition.load.rate:
+        speed = f"it keeps up with {best.condition.load.rate:g} requests a second"
+    else:
+        speed = f"{figure(best.rate)} items a second"
+        if best.speedup and report.baseline not in (None, best.condition):
+            speed += f", {figure(best.speedup)} times the baseline's rate"
+    if report.published:
+        yield f"As published: {speed}. These are single figures, with no intervals."
+    else:
+        yield from speed_verdict(speed, choice.decision.caveats)
+
+
+def _rate(choice: Recommendation, best: ClassificationFigures) -> Iterator[str]:
+    """Yield the recommended condition's rate and forecast with their intervals, and its latency."""
     if best.condition.load.rate:
         yield words.reason(choice)
-    else:
-        faster = ""
-        if baseline and best is not baseline and best.speedup:
-            faster = f", {figure(best.speedup)} times the baseline"
-        yield f"{figure(best.rate)} items a second{interval(best.valid_per_s_ci)}{faster}."
-        if best.latency_p95_s:
-            yield f"95% of answers come within {figure(best.latency_p95_s)} s."
-    if choice.forecast and choice.forecast.hours is not None:
-        yield _describe_forecast(choice.forecast)
-    elif best.cost_per_1000 is not None:
-        yield f"1,000 items cost {figure(best.cost_per_1000)} {IN_YOUR_CURRENCY}."
-    elif best.rate and not choice.forecast and not best.condition.load.rate:
-        yield f"10,000 such items take {duration(10_000 / best.rate)}."
-
-
-def _describe_forecast(forecast: Forecast) -> str:
-    text = f"A queue of {counted(forecast.items, 'item')}"
-    text += ", in the mix of the source, takes " if forecast.weighted else " takes "
-    text += (typical := duration(3600 * (forecast.hours or 0)))
-    if forecast.hours_ci:
-        spread = duration_range(*(3600 * hours for hours in forecast.hours_ci))
-        if spread != typical:
-            text += f" ({spread})"
-    if forecast.cost is not None:
-        text += f" and costs {figure(forecast.cost)} {IN_YOUR_CURRENCY}{interval(forecast.cost_ci)}"
-    return f"{text}."
-
-
-def _labels(choice: Recommendation, report: Analysis) -> Iterator[str]:
-    """Yield sentences on the recommended condition's changed labels, accuracy and validity."""
-    best, baseline, labels = choice.best, report.baseline_figures, choice.decision.labels
-    if not isinstance(best, ClassificationFigures) or labels is None:
         return
-    if len(report.conditions) == 1:
-        yield "No other condition was measured, so there are no labels to compare."
+    yield f"{figure(best.rate)} items a second{interval(best.valid_per_s_ci)}."
+    if best.latency_p95_s:
+        yield f"95% of answers come within {figure(best.latency_p95_s)} s."
+    if (forecast := choice.forecast) and forecast.hours_ci:
+        spread = duration_range(*(3600 * hours for hours in forecast.hours_ci))
+        mix = ", with the mix of labels in the panel's source file," if forecast.weighted else ""
+        yield f"The queue{mix} takes {spread}."
+    if forecast and forecast.cost_ci:
+        yield f"It costs {from_to(*map(figure, forecast.cost_ci))}."
+
+
+def _labels(choice: Recommendation, best: ClassificationFigures, report: Analysis) -> Iterator[str]:
+    """Yield whether the recommended condition gives the baseline's labels."""
+    labels, baseline = choice.decision.labels, report.baseline_figures
+    assert labels
+    if used := _setup_from(report):
+        yield f"Not compared yet: `evalkit gate` compares them with those of {used}."
+    elif len(report.conditions) == 1:
+        yield "No other setup was measured, so there are no labels to compare."
     elif best is baseline:
-        yield "This is the baseline, whose labels the others are held to."
+        yield "Unchanged: this is the baseline, which stands for your present setup."
     elif baseline is None:
-        yield "The baseline was not measured, so a change of labels is unknown."
+        yield "Unknown: the baseline was not measured, so there is nothing to compare with."
     else:
-        yield _changes(best, labels if labels.reference == baseline.condition else None)
-    if labels.reference not in (report.baseline, best.condition):
-        why = "stands in for" if labels.stands_in else "is more accurate than"
-        yield f"The reference is {labels.reference}, which {why} the baseline."
+        is_kept = labels.confirmed_by == "labels" and labels.reference == baseline.condition
+        verdict = "Confirmed" if is_kept else "Confirmed by accuracy"
+        verdict = "Not yet confirmed" if choice.decision.is_provisional else verdict
+        bounded = labels if labels.reference == baseline.condition else None
+        yield f"{verdict}: {_changes(best, bounded)}."
     yield from _confirmation(labels, report)
-    yield from not_checked(labels.unchecked_labels, labels.reference_failed, "the reference")
-    yield from no_longer_gives(choice.decision.no_longer_given)
+
+
+def _answers(
+    choice: Recommendation, best: ClassificationFigures, report: Analysis
+) -> Iterator[str]:
+    """Yield the recommended condition's accuracy and validity, and what was not checked."""
+    labels, baseline = choice.decision.labels, report.baseline_figures
+    assert labels
     for name, field in best.fields.items():
         baseline_field = baseline.fields.get(name) if baseline and baseline is not best else None
         if field.accuracy is not None:
             yield _accuracy(field, baseline_field, f" for {name}" if len(best.fields) > 1 else "")
     if best.fields and all(field.accuracy is None for field in best.fields.values()):
-        yield "Whether they are right is unknown: the panel has no reference labels."
+        yield "Accuracy is unknown, as the panel has no reference labels."
     if best.valid_share is not None:
-        constrained = "All" if best.valid_share == 1 else f"{percent(best.valid_share)} of"
-        yield f"{constrained} answers were well-formed."
+        share = "All" if best.valid_share == 1 else f"{percent(best.valid_share)} of"
+        yield f"{share} answers were well-formed."
+    yield from no_longer_gives(choice.decision.no_longer_given)
+    if labels.reference not in (report.baseline, best.condition):
+        why = "stands in for" if labels.stands_in else "is more accurate than"
+        yield f"Labels were compared with those of {labels.reference}, which {why} the baseline."
+    yield from not_checked(labels.unchecked_labels, labels.reference_failed, str(labels.reference))
 
 
 def _changes(best: ClassificationFigures, labels: LabelEvidence | None) -> str:
     """Count the items that differ from the baseline's, with the bound if that is the reference."""
     if not best.agreements:
-        return "How many differ from the baseline's is unknown."
+        return "it is unknown how many differ from the baseline's"
     worst = max(best.agreements, key=lambda agreement: agreement.different)
     items = counted(worst.same + worst.different, "item")
-    text = f"All {items} get the baseline's label"
+    text = f"all {items} get the baseline's label"
     if best.repeat_agreement and best.repeat_agreement.different:
-        text += " in most passes"
+        text += " most of the time"
     if worst.different:
         named = (name for name, field in best.fields.items() if field.agreement is worst)
         label = next(named) if len(best.fields) > 1 else "label"
         get = "gets" if worst.different == 1 else "get"
-        text = f"{worst.different:,} of {items} {get} another {label} than from the baseline"
+        text = f"{worst.different:,} of {items} {get} a different {label} from the baseline's"
     if labels is None or (at_most := labels.changed_at_most or 1) == 1:
-        return f"{text}."
+        return text
     if labels.is_weighted and labels.changed:
-        text += f", or {percent(labels.changed)} in the source's mix"
-    if len(best.fields) > 1:
-        return f"{text}; in a long queue, at most {percent(at_most)} would change in any field."
-    would = "would" if worst.different else "would not"
-    return f"{text}; in a long queue, at most {percent(at_most)} {would}."
+        text += f", or {percent(labels.changed)} {IN_THE_SOURCES_MIX}"
+    any_field = " in any field" if len(best.fields) > 1 else ""
+    return f"{text}. In a long queue, at most {percent(at_most)} would differ{any_field}"
 
 
 def _confirmation(labels: LabelEvidence, report: Analysis) -> Iterator[str]:
@@ -145,11 +198,12 @@ def _confirmation(labels: LabelEvidence, report: Analysis) -> Iterator[str]:
     against_baseline = labels.reference == report.baseline
     if labels.confirmed_by == "accuracy":
         loss = percent(max(labels.accuracy_loss_at_most or 0, 0))
-        yield f"It is confirmed by its accuracy, of which it loses at most {loss}."
+        yield f"It loses at most {loss.removesuffix('%')} points of accuracy."
     elif labels.confirmed_by == "reference" and not against_baseline:
-        yield "It is more accurate than the baseline, so the others are held to its labels."
+        yield "It is more accurate than the baseline, so the others are compared with it."
     elif labels.confirmed_by == "labels" and not against_baseline:
-        yield f"At most {percent(labels.changed_at_most or 0)} of the reference's labels change."
+        at_most = percent(labels.changed_at_most or 0)
+        yield f"At most {at_most} differ from those of the more accurate {labels.reference}."
 
 
 def _accuracy(figures: FieldFigures, baseline: FieldFigures | None, for_field: str) -> str:
@@ -166,41 +220,39 @@ def _accuracy(figures: FieldFigures, baseline: FieldFigures | None, for_field: s
 def tested_on(report: Analysis) -> Iterator[str]:
     """Yield sentences on what was measured: the items, setups, loads and baseline."""
     if study := report.study:
-        yield f"{study.hardware}, by the study's authors."
+        yield f"The study's authors measured it on {study.hardware}."
     if panel := report.panel:
         passes = sorted({figures.passes for figures in report.conditions if figures.passes})
         items = counted(panel.items, "item")
         if passes:
             times = "once" if passes == [1] else f"{from_to(str(passes[0]), str(passes[-1]))} times"
-            items += f", sent {times} in each condition"
+            items += f", sent {times} to each setup. Each sending is one pass"
         yield f"{items}."
     if report.conditions:
-        setups = len({figures.condition.setup for figures in report.conditions})
+        count = len({figures.condition.setup for figures in report.conditions})
         loads = sorted({figures.condition.load for figures in report.conditions})
         sizes = from_to(f"{loads[0].size:g}", f"{loads[-1].size:g}")
-        unit = "arrivals a second" if report.under_arrivals else "at once (the concurrency)"
+        unit = "arrivals a second" if report.under_arrivals else "at a time (the concurrency)"
         models = dict.fromkeys(
             backend.identity.model for backend in report.backends if backend.identity
         )
         of = f" of {listed(list(models), 2)}" if models and not report.simulated else ""
-        yield f"{counted(setups, 'setup')}{of}, with {sizes} {unit}."
+        yield f"{counted(count, 'setup')}{of}, with {sizes} {unit}."
     if report.baseline and len(report.conditions) > 1:
-        yield f"The baseline is {report.baseline}."
+        setups = [figures.condition.setup for figures in report.conditions]
+        load = "rate" if report.under_arrivals else "concurrency"
+        lowest = f" at its lowest {load}," if setups.count(report.baseline.setup) > 1 else ""
+        yield f"The baseline is the first backend{lowest} with the panel's task."
     yield from spent_sentences(report.spent, "The race" if len(report.runs) == 1 else "The races")
 
 
-def _how_sure(choice: Recommendation, report: Analysis) -> Iterator[str]:
-    """Yield sentences on how certain the recommendation is: its caveats and the runner-up."""
-    if report.published:
-        yield "These are single published figures, with no intervals."
-    if choice.decision.caveats or not report.published:
-        yield from how_sure(choice.decision.caveats)
-    yield from words.not_confirmed(choice)
+def _notes(choice: Recommendation) -> Iterator[str]:
+    """Yield sentences on the runner-up, and the recommendation's other remarks."""
     second = choice.runner_up
     if second and second.figures.condition.setup != choice.best.condition.setup:
         verdict = _RUNNER_UP[second.ratio.verdict]
         if (ratio := second.ratio.value) and not second.ratio.interval:
-            verdict = f"gives {percent(1 / ratio)} of its rate"
+            verdict = f"gives {percent(1 / ratio)} of the winner's rate"
         yield f"The runner-up, {second.figures.condition}, {verdict}."
     yield from words.remarks(choice)
 
@@ -215,4 +267,4 @@ def _ruled_out(choice: Recommendation) -> Iterator[str]:
         condition = judged.figures.condition
         yield f"{condition} is faster, but not recommended: {words.violations(judged)}."
     if more := faster[_RULED_OUT_SHOWN:]:
-        yield f"The limits rule out {counted(len(more), 'more faster setup')}."
+        yield f"The table has {counted(len(more), 'other faster setup')} that cannot be used."

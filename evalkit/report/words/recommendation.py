@@ -9,7 +9,7 @@ from evalkit.analysis.decide.model import AssessedCondition, Leaders, Recommenda
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.report.words.caveats import CLAUSES
 from evalkit.report.words.comparison import items_needed, lost_labels
-from evalkit.report.words.names import interval
+from evalkit.report.words.names import IN_THE_SOURCES_MIX, interval
 from evalkit.text import counted, figure, percent
 
 _MANY_RIVALS = 2
@@ -44,8 +44,8 @@ def reason(choice: Recommendation) -> str:
         text += f" and {percent(best.accuracy)} right"
     origin = "simulated " if best.simulated else "published " if best.published else ""
     if choice.by_forecast and choice.forecast and choice.forecast.weighted:
-        return f"The fastest {origin}condition for the source's mix. On the panel: {text}."
-    return f"The fastest {origin}condition within the limits: {text}."
+        return f"The fastest {origin}setup for your file's mix of labels. On the panel: {text}."
+    return f"The fastest {origin}setup within the limits: {text}."
 
 
 def _holding(best: ClassificationFigures) -> str:
@@ -73,21 +73,17 @@ def not_confirmed(choice: Recommendation) -> Iterator[str]:
     if labels.stands_in:
         yield "Nothing is confirmed, since the baseline gave too few labels to compare with."
         return
-    text = (
-        f"With {counted(labels.rows or 0, 'item')}, the change could be up to "
-        f"{percent(labels.changed_at_most or 1)} of labels, and the tolerance is "
-        f"{percent(decision.limits.tolerance)}"
-    )
-    yield f"{text}; {items_needed(labels)} would confirm it." if labels.rows_needed else f"{text}."
+    if labels.rows_needed:
+        yield f"Race again on {items_needed(labels)}."
     if (confirmed := choice.fastest_confirmed) is None:
-        yield "Nothing within the limits is confirmed."
+        yield "No setup within the limits is confirmed."
         return
     speed = (
         ""
         if confirmed.condition.load.rate
         else f", with {figure(confirmed.rate or 0)} items a second"
     )
-    yield f"The fastest that is confirmed is {confirmed.condition}{speed}."
+    yield f"The fastest confirmed setup is {confirmed.condition}{speed}."
 
 
 def caveats(choice: Recommendation) -> Iterator[str]:
@@ -101,35 +97,42 @@ def caveats(choice: Recommendation) -> Iterator[str]:
         yield f"Its labels need a look: see the findings {codes}."
     best = choice.best
     if isinstance(best, ClassificationFigures) and best.on_time_share_ci and not best.holds:
-        yield f"That it holds is undecided: {percent(best.on_time_share_ci[0])} may be on time."
+        yield f"As few as {percent(best.on_time_share_ci[0])} of requests may be on time."
     yield from remarks(choice)
 
 
 def remarks(choice: Recommendation) -> Iterator[str]:
     """Yield notes on the forecast, the limits, close rivals and loads that were not tried."""
     if choice.forecast and (share := choice.forecast.unlike_the_panel):
-        yield f"The panel has no item like {percent(share)} of the source's rows."
+        yield f"{percent(share)} of your file's rows are of a kind that the panel lacks."
     if choice.forecast and not choice.by_forecast:
-        lacking = "No forecast" if choice.forecast.withheld else "Some conditions have no forecast"
+        lacking = (
+            "There is no forecast" if choice.forecast.withheld else "Some setups have no forecast"
+        )
         yield (
-            f"{lacking}, so the choice is for the panel's mix, which is not the source's: waiting "
-            "hides what each item costs. Race concurrency 1 too, or freeze with --sampling "
-            "proportional."
+            f"{lacking}. The panel's mix of labels is not your file's, and requests waited too "
+            "long to tell how much time each label takes. Race concurrency 1 too, or freeze "
+            "with --sampling proportional."
         )
     if flags := _limit_flags(choice.decision.limits):
         yield f"To make the same choice, label --use needs {flags} too."
     if choice.close_rivals >= _MANY_RIVALS:
         yield (
-            f"It is the best of {choice.close_rivals + 1} setups that are too close to rank, so "
-            "luck flatters its rate."
+            f"The winner is the best of {choice.close_rivals + 1} setups that are too close to "
+            "rank, so "
+            "its rate is probably a little high."
         )
     best, sure = choice.best, choice.surely_holding
     if isinstance(best, ClassificationFigures) and best.on_time_share_ci and not best.holds:
-        yield f"{sure.condition} is shown to hold." if sure else "More repeats would tell."
+        yield (
+            f"{sure.condition} is shown to be on time."
+            if sure
+            else "More repeats would show whether it is on time."
+        )
     if choice.still_growing and best.condition.load.rate:
-        yield "It is the highest rate that was tried; --rate auto looks further."
+        yield "No higher arrival rate was tried; --rate auto goes higher."
     elif choice.still_growing:
-        yield "The winner's rate was still growing at the highest level; -c auto looks further."
+        yield "The rate was still growing at the highest concurrency tried; -c auto goes higher."
 
 
 def _limit_flags(limits: Limits) -> str:
@@ -157,7 +160,7 @@ def _describe_violation(violation: Violation, labels: LabelEvidence | None) -> s
     if value is None:
         return f"its {_MEASURES[violation.kind]} was not measured"
     field = f" in {violation.field}" if violation.field else ""
-    mix = " in the source's mix" if labels and labels.is_weighted else ""
+    mix = f" {IN_THE_SOURCES_MIX}" if labels and labels.is_weighted else ""
     match violation.kind:
         case "accuracy":
             return f"{percent(value)} accurate{field}, under {percent(limit)}"

@@ -7,8 +7,9 @@ from evalkit.analysis.studies.claims import Claim
 from evalkit.analysis.studies.reproduction import Part, Reproduction
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import gate
+from evalkit.report.words.names import EXAMPLE_QUEUE
 from evalkit.report.words.opening import tested_on
-from evalkit.text import counted, figure, percent
+from evalkit.text import counted, duration, figure, percent
 
 _HEADLINES = {
     "reproduced": ("Reproduced: {}", "The simulation matches {}"),
@@ -16,11 +17,6 @@ _HEADLINES = {
     "inconclusive": ("Inconclusive: {}", "The simulation may match {}"),
 }
 _TONES: dict[str, Tone] = {"reproduced": "good", "not_reproduced": "bad", "inconclusive": "unsure"}
-_TUNED_LABELS = {
-    "pass": "The winner keeps the baseline's labels.",
-    "fail": "The winner does not keep the baseline's labels.",
-    "inconclusive": "It is not shown that the winner keeps the baseline's labels.",
-}
 _TUNED_ACCURACY = {"holds": "is within", "fails": "is over", "undecided": "may be over"}
 CLAIMS = {"speedup": "speed-up", "accuracy_loss": "loss of accuracy"}
 
@@ -35,10 +31,16 @@ def reproduction_opening(result: Reproduction) -> Opening:
         (if_simulated if result.simulated else if_real).format(result.original),
         tone,
         points(
-            ("Speed", [*_speed(result)]),
             ("Labels", [*_labels(result)]),
+            ("Speed", [*_speed(result)]),
+            ("Time", [*_time(result)]),
+            ("Undecided", [*_why_undecided(result)]),
+            ("Differences", [*_deviations(result)]),
+        ),
+        points(
+            ("Statistics", [*gate.statistics(result.gate)] if result.gate else []),
             ("Tested on", [*tested_on(result.measured), f"The new run is in {result.run}."]),
-            ("How sure", [*_how_sure(result)]),
+            ("Notes", [*(gate.notes(result.gate) if result.gate else ()), *_other_notes(result)]),
         ),
     )
 
@@ -46,7 +48,7 @@ def reproduction_opening(result: Reproduction) -> Opening:
 def _speed(result: Reproduction) -> Iterator[str]:
     """Yield sentences on the claims about speed; for a tune, on its one speed-up."""
     if not result.since_the_tune or not result.speed:
-        yield from (*_about(result.speed), *_fastest(result))
+        yield from _about(result.speed)
         return
     speedup, *rates = result.speed.claims
     if speedup.measured is None:
@@ -67,8 +69,7 @@ def _labels(result: Reproduction) -> Iterator[str]:
         yield from gate.labels(result.gate) if result.gate else _about(result.labels)
         return
     if result.gate:
-        yield _TUNED_LABELS[result.gate.verdict]
-        yield from gate.labels(result.gate)
+        yield from gate.labels(result.gate, "a different label from the baseline's")
     for claim in result.labels.claims if result.labels else ():
         yield (
             f"The winner loses {shown(claim, claim.measured)} in accuracy against the baseline, "
@@ -94,21 +95,20 @@ def _failed(claims: list[Claim]) -> Iterator[str]:
         yield f"The {CLAIMS.get(claim.kind, claim.kind)} of {subject(claim)} is {now}, not {was}."
 
 
-def _fastest(result: Reproduction) -> Iterator[str]:
-    """Yield a sentence that names the fastest classification condition measured, if any."""
-    if best := max(result.measured.classified, key=lambda figures: figures.rate, default=None):
-        yield f"The fastest here is {best.condition}, with {figure(best.rate)} items a second."
+def _time(result: Reproduction) -> Iterator[str]:
+    """Yield how long a queue takes with the fastest classification condition measured, if any."""
+    best = max(result.measured.classified, key=lambda figures: figures.rate, default=None)
+    if best and best.rate:
+        time = duration(EXAMPLE_QUEUE / best.rate)
+        yield f"{EXAMPLE_QUEUE:,} such items take {time} here ({best.condition})."
 
 
-def _how_sure(result: Reproduction) -> Iterator[str]:
-    """Yield sentences on how certain a reproduction's verdict is, and then its notes."""
+def _why_undecided(result: Reproduction) -> Iterator[str]:
+    """Yield why the labels have no verdict, or that there was nothing to check."""
     if not _parts(result):
         yield reason(result)
     elif result.labels and result.gate and result.labels.verdict == "inconclusive":
-        yield part_reason(result.labels)
-    elif result.gate:
-        yield from gate.how_sure(result.gate)
-    yield from notes(result)
+        yield from [*gate.why_undecided(result.gate)] or [part_reason(result.labels)]
 
 
 def _parts(result: Reproduction) -> dict[str, Part]:
@@ -129,7 +129,7 @@ def reason(result: Reproduction) -> str:
 def part_reason(part: Part) -> str:
     """Explain a part's verdict, by its gate or by a count of the claims that held."""
     if part.gate and (part.gate.verdict, part.verdict) == ("pass", "inconclusive"):
-        return "Labels hold where measured, but some conditions were not."
+        return "Labels hold where measured, but some setups were not measured."
     if part.gate:
         return gate.reason(part.gate)
     tally = Counter(claim.verdict for claim in part.claims)
@@ -142,23 +142,28 @@ def part_reason(part: Part) -> str:
 
 def notes(result: Reproduction) -> Iterator[str]:
     """Yield sentences on how the rerun differs from the original, and what was verified."""
+    yield from (*_deviations(result), *_other_notes(result))
+
+
+def _deviations(result: Reproduction) -> Iterator[str]:
     if result.stand_in_panel:
         yield (
             f"The study's items are not public: the shipped panel {result.stand_in_panel} stands "
             "in for the original."
         )
+    for deviation in result.deviations:
+        was, now = deviation.original, deviation.rerun
+        yield f"Unlike the original, {deviation.key} was {now}, not {was}."
+
+
+def _other_notes(result: Reproduction) -> Iterator[str]:
     if result.models_not_rerun:
         yield f"Figures for {', '.join(result.models_not_rerun)} are not rerun."
     if not result.study:
         covered = "its panel and its answers" if result.sealed else "its panel, and cover no answer"
         yield f"The original's digests match {covered}. Its answers were scored again."
-    for deviation in result.deviations:
-        was, now = deviation.original, deviation.rerun
-        yield f"Unlike the original, {deviation.key} was {now}, not {was}."
     if not result.same_hardware:
-        compared = (
-            "Only ratios were" if result.speed else "One condition has no ratio, so speed was not"
-        )
+        compared = "Only ratios were" if result.speed else "With one setup, speed was not"
         yield f"{compared} compared; --same-hardware also compares absolute rates."
 
 

@@ -1,17 +1,26 @@
 """A tune's verdict in words."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from evalkit.analysis.decide.decision import Caveat
 from evalkit.analysis.tuning.result import Tuning
 from evalkit.analysis.tuning.verdict import TriedSetup
 from evalkit.report.document import Opening, Point, points
-from evalkit.report.words.caveats import how_sure
+from evalkit.report.words.caveats import label_warnings, speed_verdict
 from evalkit.report.words.comparison import lost_labels, not_checked
-from evalkit.report.words.names import IN_YOUR_CURRENCY, interval, no_longer_gives
+from evalkit.report.words.names import (
+    EXAMPLE_QUEUE,
+    IN_THE_SOURCES_MIX,
+    IN_YOUR_CURRENCY,
+    interval,
+    no_longer_gives,
+    time_against,
+)
 from evalkit.report.words.spending import spent_sentences
+from evalkit.report.words.terms import baseline_explained, in_plain_words
 from evalkit.store.tuning import TuneGoal
 from evalkit.text import counted, duration, figure, listed, percent
 
@@ -21,83 +30,106 @@ _REJECTED_SHOWN, _NOT_TRIED_SHOWN = 2, 8
 
 def tuning_opening(result: Tuning) -> Opening:
     """Return the headline and the main points of a tune's report."""
-    winner = result.outcome.winner
-    is_settled = result.verdict != "unconfirmed"
-    if winner is None:
-        headline = "Unconfirmed: the baseline was not measured"
-    elif is_settled:
+    outcome, decision = result.outcome, result.decision
+    winner, baseline, is_settled = outcome.winner, outcome.baseline, result.verdict != "unconfirmed"
+    tested = "Tested on", [*_tested_on(result)]
+    if not winner or not baseline or not decision:
+        lead = points(("Next", ["Add --resume and a larger --budget."]))
+        return Opening("Unconfirmed: the baseline was not measured", "unsure", lead, points(tested))
+    if is_settled:
         headline = f"{'Use' if result.verdict == 'confirmed' else 'Stay with'} {winner.condition}"
     else:
-        headline = "Unconfirmed: nothing faster is shown to keep your labels yet"
+        headline = "Unconfirmed: nothing faster is shown to give the baseline's labels yet"
+    is_baseline, to_settle = winner is baseline, [*_what_ran_out(result)]
     lead = points(
-        ("Accuracy", [*_accuracy(result)]),
-        ("Speed", [*_speed(result)]),
-        ("Labels", [*_labels(result)]),
-        ("Tested on", [*_tested_on(result)]),
-        ("How sure", [*_confidence(result)]),
-        ("Not chosen", [*_not_chosen(result)]),
-        ("Not tried", [*_not_tried(result)]),
+        ("", in_plain_words(decision) if is_settled else []),
+        ("Time", [*_time(result, winner, baseline)]),
+        ("Labels", [*_labels(result, winner), *_accuracy_in_brief(winner, decision.caveats)]),
+        ("Speed", [*speed_verdict(_speed(winner, is_baseline), decision.caveats)]),
+        (
+            "Baseline",
+            [] if is_settled and is_baseline else [baseline_explained(baseline.condition)],
+        ),
+        ("Warning", [*_baseline_fault(result, baseline)]),
+        ("Next", [] if is_settled else to_settle or [*_not_tried(result)][-1:]),
     )
     if is_settled and (command := next_command(result)):
         lead.append(Point("Next", command, is_command=True))
-    is_clean = result.decision and not result.decision.caveats
-    return Opening(headline, "good" if is_clean else "unsure", lead)
+    details = points(
+        ("Rate", [f"{_rate(winner)}."]),
+        ("Accuracy", [*_accuracy(result, winner, baseline)]),
+        ("Answers", [*_answers(result)]),
+        tested,
+        ("Not chosen", [*_not_chosen(result), *(to_settle if is_settled else [])]),
+        ("Not tried", [*_not_tried(result)]),
+    )
+    return Opening(headline, "unsure" if decision.caveats else "good", lead, details)
 
 
-def _accuracy(result: Tuning) -> Iterator[str]:
+def _time(result: Tuning, winner: TriedSetup, baseline: TriedSetup) -> Iterator[str]:
+    """Yield the time and the cost of the user's queue, or else of 10,000 rows."""
+    queue = result.facts.queue_rows
+    rows = queue or EXAMPLE_QUEUE
+    named = f"Your {counted(rows, 'row')}" if queue else f"{rows:,} such rows"
+    if winner.valid_per_s and baseline.valid_per_s:
+        now_s, before_s = rows / winner.valid_per_s, rows / baseline.valid_per_s
+        yield f"{named} take {time_against(now_s, before_s)}."
+        if queue and winner is not baseline and before_s - now_s < result.facts.spent_s:
+            yield "On this file, tuning took longer than it saves."
+    if (cost := winner.cost_per_1000) is not None:
+        yield f"{named} cost {figure(cost * rows / 1000)} {IN_YOUR_CURRENCY}."
+
+
+def _speed(winner: TriedSetup, is_baseline: bool) -> str:
+    rate = f"{figure(winner.valid_per_s)} rows a second"
+    if is_baseline:
+        return f"the baseline labels {rate}"
+    return f"{rate}, {figure(winner.speedup or 0)} times the baseline's rate"
+
+
+def _labels(result: Tuning, winner: TriedSetup) -> Iterator[str]:
+    """Yield whether the winner gives the baseline's labels, or its accuracy, with the bound."""
+    aim, at_most = result.facts.aim, percent(winner.changed_at_most or 0)
+    if winner is not result.outcome.baseline:
+        yield f"Confirmed: on {counted(winner.rows, 'test row')}, it {_loss(winner, aim)}."
+        would = "would differ from the baseline's" if aim.keep == "labels" else "would be lost"
+        yield f"In a long queue, at most {at_most} {would}."
+    elif result.verdict == "baseline":
+        yield f"Unchanged: this is your present setup, and nothing faster matched its {aim.keep}."
+    else:
+        yield "Unchanged, as long as you stay with the baseline."
+
+
+def _accuracy_in_brief(winner: TriedSetup, caveats: Sequence[Caveat]) -> Iterator[str]:
+    """Yield how often the labels are right, and any warning on them."""
+    if winner.accuracy is None:
+        yield "Whether they are right was not tested."
+    elif all(caveat.about != "inaccurate" for caveat in caveats):
+        yield f"{percent(winner.accuracy)} are right, by the panel's reference labels."
+    yield from label_warnings(caveats)
+
+
+def _accuracy(result: Tuning, winner: TriedSetup, baseline: TriedSetup) -> Iterator[str]:
     """Yield how often the baseline, whose labels are the ones to keep, is right."""
-    winner, baseline = result.outcome.winner, result.outcome.baseline
-    if baseline and baseline.accuracy is not None and baseline.accuracy_ci:
-        low, high = map(percent, baseline.accuracy_ci)
-        items = counted(baseline.accuracy_items, "item")
+    if baseline.accuracy is not None:
         yield (
             f"The baseline is right on {percent(baseline.accuracy)} of "
-            f"{items} of the panel (95% interval {low} to {high})."
+            f"{counted(baseline.accuracy_items, 'item')} of the panel"
+            f"{interval(baseline.accuracy_ci, percent)}."
         )
-        if winner and winner is not baseline and winner.accuracy is not None:
+        if winner is not baseline and winner.accuracy is not None:
             yield f"The winner is right on {percent(winner.accuracy)}."
-    elif baseline:
-        why = "" if result.has_references else ", as there are no reference labels"
-        yield f"Whether the baseline's own labels are right was not tested{why}."
+    elif not result.has_references:
+        yield "Unknown, as there are no reference labels. `evalkit freeze --label` adds some."
 
 
-def _speed(result: Tuning) -> Iterator[str]:
-    """Yield the winner's rate, and the time and cost of the queue."""
-    winner, baseline, rows = (
-        result.outcome.winner,
-        result.outcome.baseline,
-        result.facts.queue_rows,
-    )
-    if not winner or not baseline:
-        return
-    if winner is baseline:
-        yield f"The baseline labels {_rate(baseline)}."
-    else:
-        yield f"{_rate(winner)}, {figure(winner.speedup or 0)} times the baseline."
-    if rows and winner.valid_per_s and baseline.valid_per_s:
-        now, before = (duration(rows / setup.valid_per_s) for setup in (winner, baseline))
-        yield f"Your {counted(rows, 'row')} take {now}{f', not {before}' if now != before else ''}."
-        saved_s = rows / baseline.valid_per_s - rows / winner.valid_per_s
-        if winner is not baseline and saved_s < result.facts.spent_s:
-            yield "Tuning took longer than that saves on this file."
-    if (cost := winner.cost_per_1000) is not None:
-        rows = rows or 1000
-        yield f"{counted(rows, 'row')} cost {figure(cost * rows / 1000)} {IN_YOUR_CURRENCY}."
-
-
-def _labels(result: Tuning) -> Iterator[str]:
-    """Yield the winner's changed labels with their bound, and what was left unchecked."""
-    winner = result.outcome.winner
-    if winner and winner is not result.outcome.baseline:
-        bound = f"at most {percent(winner.changed_at_most or 0)}, with 95% confidence"
-        yield f"It {_loss(winner, result.facts.aim)}: {bound}."
-    elif result.verdict == "baseline":
-        yield "Nothing faster kept the labels."
+def _answers(result: Tuning) -> Iterator[str]:
+    """Yield what the winner's answers lack, and what the comparison left unchecked."""
     if (decision := result.decision) and (labels := decision.labels):
-        yield from not_checked(labels.unchecked_labels, labels.reference_failed, "the baseline")
         yield from no_longer_gives(decision.no_longer_given)
+        yield from not_checked(labels.unchecked_labels, labels.reference_failed, "the baseline")
     if load := result.facts.reference_load:
-        yield f"This server's labels change with its load, so those at {load} are the ones to keep."
+        yield f"This server's labels depend on the concurrency, so the baseline is at {load}."
 
 
 def _tested_on(result: Tuning) -> Iterator[str]:
@@ -105,33 +137,27 @@ def _tested_on(result: Tuning) -> Iterator[str]:
     outcome, facts = result.outcome, result.facts
     if (winner := outcome.winner) and winner.confirming:
         source = facts.queue.name or "the panel"
-        yield f"{counted(winner.rows, 'row')} of {source} that the search never saw."
-    spent = f"{duration(facts.spent_s)} of {duration(facts.budget_s)}"
-    yield f"It tried {counted(len(outcome.tried), 'setup')} in {spent}."
+        yield f"{counted(winner.rows, 'row')} of {source} that were not used to choose the setup."
+        yield "Bounds hold with 95% confidence."
+    spent = f"{duration(facts.spent_s)}, of a budget of {duration(facts.budget_s)}"
+    yield f"The tune tried {counted(len(outcome.tried), 'setup')} in {spent}."
     if outcome.baseline:
         is_best = outcome.baseline.condition == facts.baseline and not facts.reference_load
-        where = ", the best of the loads tried" if is_best else ""
-        yield f"The baseline is {outcome.baseline.condition}{where}."
+        where = ", at its best concurrency" if is_best else ""
+        yield f"The baseline is the first backend with your own task{where}."
     yield from spent_sentences(result.spent, "The tune")
 
 
-def _confidence(result: Tuning) -> Iterator[str]:
-    """Yield the caveats on the verdict, and what would settle an open one."""
-    outcome = result.outcome
-    every = result.decision.caveats if result.decision else []
-    caveats = [c for c in every if c.about != "nothing_confirmed"]  # the headline says that
-    if caveats or result.verdict != "unconfirmed":
-        yield from how_sure(caveats)
-    if outcome.baseline and outcome.baseline_fault:
-        missed = replace(outcome.baseline, status=outcome.baseline_fault)
+def _baseline_fault(result: Tuning, baseline: TriedSetup) -> Iterator[str]:
+    if fault := result.outcome.baseline_fault:
+        missed = replace(baseline, status=fault)
         yield f"The baseline itself misses a limit: {reason(missed, result.facts.aim)}."
-    yield from _what_ran_out(result)
 
 
 def _not_chosen(result: Tuning) -> Iterator[str]:
     rejected = result.outcome.rejected
     for setup in rejected[:_REJECTED_SHOWN]:
-        speedup = f" is {figure(setup.speedup)} times the baseline, but" if setup.speedup else ":"
+        speedup = f" is {figure(setup.speedup)} times as fast, but" if setup.speedup else ":"
         yield f"{setup.condition}{speedup} {reason(setup, result.facts.aim)}."
     if more := rejected[_REJECTED_SHOWN:]:
         yield f"And {counted(len(more), 'more setup')}, in the table."
@@ -145,7 +171,7 @@ def _not_tried(result: Tuning) -> Iterator[str]:
     if any(finding.code in ("unusable", "rate_limited") for finding in result.findings):
         yield "A backend could not be measured, so the search is not complete: add --resume."
         return
-    yield f"{listed(names, _NOT_TRIED_SHOWN) if names else 'Some loads or settings'}."
+    yield f"{listed(names, _NOT_TRIED_SHOWN) if names else 'Some concurrencies or settings'}."
     if facts.stopped_for_no_gain:
         yield "The search stopped, as it would have taken longer than it could save."
     yield "Add --resume and a larger --budget to try them."
@@ -202,13 +228,15 @@ def reason(setup: TriedSetup, aim: TuneGoal) -> str:
         case "slower":
             return "it was no faster"
         case "undecided" if setup.changed is None:
-            return "none of its fresh rows could be compared yet"
+            return "none of its test rows could be compared yet"
+        case "undecided" if not setup.changed:
+            return f"{counted(setup.rows, 'row')} without a change are too few to confirm it"
         case "undecided":
             return (
                 f"it {_loss(setup, aim)} on {counted(setup.rows, 'row')}, which is too few to tell"
             )
         case "untried":
-            return "it was not tried on fresh rows"
+            return "its labels were not tested"
     return setup.status
 
 
@@ -221,14 +249,14 @@ def _loss(setup: TriedSetup, aim: TuneGoal) -> str:
     share = "an unknown share" if setup.changed is None else percent(setup.changed)
     text = f"changed {share} of labels" if aim.keep == "labels" else f"lost {share} in accuracy"
     if setup.changed_in_source and percent(setup.changed_in_source) != share:
-        text += f" ({percent(setup.changed_in_source)} in the source's mix)"
+        text += f" ({percent(setup.changed_in_source)} {IN_THE_SOURCES_MIX})"
     return text
 
 
 def _what_ran_out(result: Tuning) -> Iterator[str]:
     """Yield how many more rows or how much more time would decide, and how to give them."""
     short, facts = result.outcome.shortfall, result.facts
-    it = "a faster setup" if result.verdict == "confirmed" else "one"
+    it = "an even faster setup" if result.verdict == "confirmed" else "a faster setup"
     looser = "tune again with a larger --tolerance"
     if short and short.of == "rows":
         if not short.more_rows:
