@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from evalkit.analysis.labelling import CascadeResult, JobResult
+from evalkit.analysis.labelling import STUDENT, CascadeResult, JobResult
 from evalkit.text import counted, duration, percent
 
 _NEXT_TO_NONE = 0.0005
 
 
 def _name(cascade: CascadeResult) -> str:
-    return "the student" if cascade.first_stage == "student" else cascade.first_stage
+    return "the student" if cascade.first_stage == STUDENT else cascade.first_stage
 
 
 def saving_line(cascade: CascadeResult) -> str:

@@ -1,14 +1,16 @@
 """Building a table from column definitions, and formatting figures that may be missing."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from evalkit.analysis.stats.intervals import Interval
-from evalkit.report.document import Paragraph, Table
+from evalkit.report.document import Block, Paragraph, Table, Tone
 from evalkit.store.conditions import Condition, Load
 from evalkit.text import figure, percent
 
 ABSENT = "-"
+GATE_TONES: dict[str, Tone] = {"pass": "good", "fail": "bad", "inconclusive": "unsure"}
 
 Column = tuple[str, Callable[[Any], str | None]]
 
@@ -68,10 +70,24 @@ def table(
     )
 
 
-def column_notes(shown: Table, notes: Mapping[str, str]) -> Paragraph:
-    """Join the notes, given by heading, of the columns that a table has."""
-    texts = (text for heading, text in notes.items() if heading in shown.headings)
-    return Paragraph(" ".join(texts), aside=True)
+def verdict_table(
+    items: Sequence[Any],
+    naming: Iterable[Column],
+    verdict: Callable[[Any], tuple[str, Tone]],
+    columns: Iterable[Column],
+    highlight: Any = None,
+) -> Table:
+    """Build a table that decides something. Each row's verdict comes straight after its name."""
+    first = TextColumn("verdict", lambda item: verdict(item)[0] or ABSENT)
+    shown = table(items, naming, [first, *columns], highlight)
+    return replace(shown, tones=[verdict(item)[1] for item in items])
+
+
+def with_notes(shown: Table, notes: Mapping[str, str], *more: str) -> list[Block]:
+    """Return a table with the notes, given by heading, of the columns that it has, and `more`."""
+    texts = [text for heading, text in notes.items() if heading in shown.headings]
+    note = " ".join(filter(None, [*texts, *more]))
+    return [shown, Paragraph(note, aside=True)] if note else [shown]
 
 
 def number(value: float | None) -> str | None:

@@ -4,17 +4,18 @@ from collections.abc import Iterator
 
 from evalkit.analysis.figures.model import ClassificationFigures, ConfidenceFigures
 from evalkit.analysis.model import Analysis
-from evalkit.report.columns import CONDITION, Column, count, number, span, table
-from evalkit.report.document import Block, Paragraph, Section
+from evalkit.report.columns import CONDITION, Column, count, number, span, table, with_notes
+from evalkit.report.document import Paragraph, Section
 from evalkit.text import counted, percent
 
 _REVIEWS_SHOWN = (0.05, 0.1, 0.2)
 _PROMISING = 0.75  # an area under the ROC curve
-_NOTE = (
-    "Speed is a multiple of the same setup's without confidence. AUC is the area under the ROC "
-    "curve: the chance that a right answer has a higher confidence than a wrong one, where 0.5 is "
-    "chance. The last columns are the errors that a review of the least sure answers would find."
-)
+_NOTES = {
+    "speed": "Speed is a multiple of the same setup's without confidence.",
+    "AUC": "AUC is the area under the ROC curve: how often a right answer has a higher confidence "
+    "than a wrong one, where 0.5 is chance.",
+    "found in 5%": "The last columns are the errors among that share of the least sure answers.",
+}
 
 
 def with_confidence(report: Analysis) -> list[tuple[ClassificationFigures, ConfidenceFigures]]:
@@ -36,13 +37,13 @@ def confidence_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
         ("errors", lambda f: count(f.confidence.errors)),
         *map(_review_column, _REVIEWS_SHOWN),
     ]
-    blocks: list[Block] = [table([figures for figures, _ in setups], CONDITION, columns)]
+    blocks = with_notes(table([figures for figures, _ in setups], CONDITION, columns), _NOTES)
     blocks += [
         Paragraph(f"{figures.condition.setup}: {remark}.")
         for figures, confidence in setups
         for remark in _remarks(confidence)
     ]
-    yield Section("Confidence", [*blocks, Paragraph(_NOTE, aside=True)], folded=False)
+    yield Section("Confidence", blocks, folded=False)
 
 
 def _two_places(low: float, high: float) -> str:

@@ -10,7 +10,7 @@ from evalkit.report.words.findings import Worded, explanation, worded
 from evalkit.text import counted, listed, one_line
 
 _ABOUT_ALL = ("incomplete_run", "start_failed", "unusable", "variant_skipped", "failures")
-_IN_THE_OPENING = ("simulated", "labels_differ", "too_close")
+_IN_THE_OPENING = ("simulated", "labels_differ", "too_close", "panel_too_small")
 _BRIEF_KINDS, _BRIEF_CHARS, _BRIEF_LOG_LINES = 4, 240, 6
 _MOST_OF_A_KIND = 12
 

@@ -64,7 +64,7 @@ def _what_it_can_show(panel: LoadedPanel) -> str:
     rows = effective_rows(mix.weights, mix.largest_absent) if mix else items
     text = counted(items, "item")
     if int(rows) < items:
-        text += f", worth {counted(int(rows), 'random row')} of the source,"
+        text += f", worth {counted(int(rows), 'random row')} of your file,"
     more = "--sampling proportional" if rows < items / 3 else "more items"
     return (
         f"{text} can show that fewer than {percent(1 - ALPHA ** (1 / rows))} of labels change "

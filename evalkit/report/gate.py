@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from evalkit.analysis.gate.checks import LabelCheck
+from evalkit.analysis.gate.checks import LabelCheck, worst
 from evalkit.analysis.gate.model import Gate, Pair
 from evalkit.report.columns import (
+    GATE_TONES,
     Column,
     TextColumn,
-    column_notes,
     condition_columns,
     number,
     share,
-    table,
+    verdict_table,
+    with_notes,
 )
-from evalkit.report.document import SIMULATED, Bullets, Document, Section
+from evalkit.report.document import SIMULATED, Bullets, Document, Section, Tone
 from evalkit.report.findings import finding_sections
 from evalkit.report.items import change_sections
 from evalkit.report.words.gate import difference, gate_opening
@@ -30,11 +31,16 @@ class _Row(NamedTuple):
 
 def gate_document(gate: Gate, *, brief: bool) -> Document:
     """Build the report of a gate's result; with `brief`, one that fits a screen."""
+    opening = gate_opening(gate)
     return Document(
         title=f"evalkit gate: {gate.candidate_name} against {gate.baseline_name}",
         banners=[SIMULATED] if gate.simulated else [],
-        opening=gate_opening(gate),
-        sections=[*finding_sections(gate.findings, brief=brief), *gate_sections(gate, brief)],
+        opening=opening,
+        sections=[
+            *finding_sections(gate.findings, brief=brief),
+            *gate_sections(gate, brief),
+            *opening.detail_sections(),
+        ],
     )
 
 
@@ -61,23 +67,26 @@ def _conditions(gate: Gate, brief: bool) -> Section:
     naming = condition_columns(lambda r: r.pair.candidate)
     columns: list[Column] = [
         TextColumn("field", lambda r: r.field if len(rows) > len(gate.pairs) else None),
-        TextColumn("labels", lambda r: r.check.verdict),
         ("changed", lambda r: share(r.check.effect)),
         ("at most", lambda r: share(r.check.upper_bound)),
-        ("in the source", lambda r: None if brief else share(r.check.effect_in_source)),
+        ("weighted", lambda r: None if brief else share(r.check.effect_in_source)),
         ("varying", lambda r: _before_and_after(r.check.baseline_noise, r.check.candidate_noise)),
         ("valid", lambda r: _before_and_after(r.pair.validity.baseline, r.pair.validity.candidate)),
-        (
-            "speed",
-            lambda r: (
-                r.pair.speed and f"{number(r.pair.speed.ratio) or '?'} {r.pair.speed.verdict}"
-            ),
-        ),
+        ("speed ratio", lambda r: r.pair.speed and number(r.pair.speed.ratio)),
     ]
-    shown = table(rows, naming, columns)
+    shown = verdict_table(rows, naming, _verdict, columns)
     notes = {
-        "varying": "Varying labels differ between one run's own passes, and are no change.",
-        "in the source": "In the source is the change, weighted to the mix of the panel's source.",
         "valid": "Arrows go from the baseline to the candidate.",
+        "at most": "At most is the 95% upper bound on changed labels.",
+        "varying": "Varying labels differ between one run's own passes.",
+        "weighted": "Weighted is the change in your file's own mix of labels.",
     }
-    return Section("Conditions", [shown, column_notes(shown, notes)], folded=False)
+    return Section("Checks", with_notes(shown, notes), folded=False)
+
+
+def _verdict(row: _Row) -> tuple[str, Tone]:
+    """Return a row's worst verdict, naming the check if it is not that of the labels."""
+    checks = {"": row.check, " (validity)": row.pair.validity, " (speed)": row.pair.speed}
+    verdict = worst(check.verdict for check in checks.values() if check)
+    name = next(name for name, check in checks.items() if check and check.verdict == verdict)
+    return verdict + name, GATE_TONES[verdict]

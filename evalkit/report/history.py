@@ -8,8 +8,16 @@ import msgspec
 
 from evalkit.analysis.history import History, HistoryEntry, Move
 from evalkit.report.charts.history import history_charts
-from evalkit.report.columns import Column, TextColumn, column_notes, number, share, table
-from evalkit.report.document import SIMULATED, Block, Document, Entry, Paragraph, Section
+from evalkit.report.columns import (
+    GATE_TONES,
+    Column,
+    TextColumn,
+    number,
+    share,
+    verdict_table,
+    with_notes,
+)
+from evalkit.report.document import SIMULATED, Document, Entry, Paragraph, Section
 from evalkit.report.items import change_sections
 from evalkit.report.race import chart_section
 from evalkit.report.views import view
@@ -58,7 +66,6 @@ def _runs(history: History, brief: bool) -> Section:
         kept = [*entries[:2], *turns[: _ROWS_IN_BRIEF - 3], entries[-1]]
         entries = list({id(entry): entry for entry in kept}.values())
     columns: list[Column] = [
-        TextColumn("gate", lambda entry: _verdict(entry) or "first run"),
         ("changed", lambda entry: share(entry.changed)),
         ("at most", lambda entry: share(entry.changed_at_most)),
         ("valid", lambda entry: share(entry.valid_share)),
@@ -66,9 +73,16 @@ def _runs(history: History, brief: bool) -> Section:
         TextColumn("moved", lambda entry: ", ".join(entry.moved)),
     ]
     naming = [TextColumn("run", lambda e: e.run), TextColumn("date", lambda e: e.created[:10])]
-    shown = table(entries, naming, columns)
+    shown = verdict_table(
+        entries,
+        naming,
+        lambda e: (
+            (e.gate.verdict, GATE_TONES[e.gate.verdict]) if e.gate else ("first run", "plain")
+        ),
+        columns,
+    )
     notes = {"changed": "Changed is the share of labels that differ from the first run's."}
-    blocks: list[Block] = [shown, column_notes(shown, notes)]
+    blocks = with_notes(shown, notes)
     if left_out := len(history.entries) - len(entries):
         blocks.append(Paragraph(f"{left_out:,} runs are left out; --full shows them.", aside=True))
     return Section("Runs", blocks, folded=len(entries) > 2 * _ROWS_IN_BRIEF)
@@ -98,6 +112,7 @@ def history_view(history: History) -> dict[str, Any]:
 def _entry_keys(entry: HistoryEntry) -> dict[str, Any]:
     keys = msgspec.structs.asdict(entry)
     found = keys.pop("gate")
+    del keys["pass_rates"]
     if entry.condition is None:
         names = ("backend", "concurrency", "arrival_rate", "variant")
         keys |= dict.fromkeys(names) | {"setting": {}}

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from evalkit.analysis.gate.model import Change, Gate
 from evalkit.analysis.model import Analysis, Flip, GivenLabel
+from evalkit.analysis.tuning.changes import ChangedRow
 from evalkit.report.document import Block, Entry, Paragraph, Point, Section, at_most
 from evalkit.store.conditions import Condition, Load, Setup
 from evalkit.text import listed, one_line
@@ -14,7 +15,7 @@ _PRIVATE = (
     "Rows of your queue are named by their place in its file, and their text is left out. "
     "`evalkit report RUN --responses` lists it."
 )
-_VARYING = "No side steadily gives these another label: their labels vary from pass to pass."
+_VARYING = "These items get different labels from one pass to the next, even from the same setup."
 
 
 def flip_sections(report: Analysis) -> Iterator[Section]:
@@ -30,6 +31,9 @@ def flip_sections(report: Analysis) -> Iterator[Section]:
             *_reference_label_points(flip.reference),
             *(_label_point(given, loads) for given in sides),
         ]
+        if flip.unanswered:
+            names = _condition_names(flip.unanswered, loads)
+            points.append(Point("No valid answer", f"From {names}."))
         return Entry(title, quote=flip.text, points=points)
 
     def priority(flip: Flip) -> tuple[bool, int]:
@@ -58,7 +62,7 @@ def _varying_section(entries: list[Entry]) -> Iterator[Section]:
 
 
 def _reference_label_points(label: str | None) -> list[Point]:
-    return [] if label is None else [Point("Reference", label)]
+    return [] if label is None else [Point("Reference label", label)]
 
 
 def _loads_by_setup(conditions: Sequence[Condition]) -> dict[Setup, list[Load]]:
@@ -74,7 +78,7 @@ def _condition_names(conditions: Sequence[Condition], all_loads: dict[Setup, lis
     for setup, (first, *others) in _loads_by_setup(conditions).items():
         loads = "/".join([str(first), *(f"{load.size:g}" for load in others)])
         names.append(str(setup) if [first, *others] == all_loads[setup] else f"{setup} at {loads}")
-    return listed(names)
+    return listed(names, len(names))
 
 
 def _label_point(given: GivenLabel, loads: dict[Setup, list[Load]]) -> Point:
@@ -87,6 +91,26 @@ def _label_point(given: GivenLabel, loads: dict[Setup, list[Load]]) -> Point:
     if author := given.rationale_from:
         sentences.append(f"{author.setup} says: “{given.rationale}”")
     return Point(given.label, " ".join(sentences))
+
+
+def tune_change_sections(
+    changes: Sequence[ChangedRow], winner: Condition | None
+) -> Iterator[Section]:
+    """Yield a section for each setup of a tune that changed any row, the winner's first."""
+    by_setup: defaultdict[Condition, list[Entry]] = defaultdict(list)
+    for change in sorted(changes, key=lambda c: (c.condition != winner, c.text is None)):
+        varies = " (another label when asked again)" if change.baseline_varies else ""
+        points = [
+            *_reference_label_points(change.reference),
+            Point("Baseline", change.before + varies),
+            Point("This setup", change.after),
+        ]
+        by_setup[change.condition].append(
+            Entry(f"Row {change.id}", quote=change.text, points=points)
+        )
+    for condition, entries in by_setup.items():
+        title = f"Rows changed by {condition} ({len(entries):,})"
+        yield Section(title, _listed(entries), folded=condition != winner)
 
 
 def change_sections(gate: Gate, *, brief: bool) -> Iterator[Section]:

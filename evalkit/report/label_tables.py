@@ -14,6 +14,7 @@ from evalkit.report.columns import (
     share,
     share_span,
     table,
+    with_notes,
 )
 from evalkit.report.document import Block, Paragraph, Section, Table
 from evalkit.report.speed import recommended
@@ -89,19 +90,17 @@ def label_sections(report: Analysis) -> Iterator[Section]:
         ("95% interval", lambda c: share_span(c.accuracy_ci)),
         ("macro-F1", lambda c: _score(c.macro_f1)),
     ]
-    note = (
-        "Agreement is consistency, not accuracy. Missing items have no valid answer on one side. "
-        "Kappa is agreement beyond chance, and macro-F1 weighs rare labels like common ones; 1 is "
-        "perfect for both."
-    )
-    if baseline := report.baseline_figures:
-        note = f"Items against {baseline.condition}. {note}"
-    if levels := [
-        f"{b.name} {_same(b.level_agreement)}" for b in report.backends if b.level_agreement
-    ]:
-        note += f" The same at all of a backend's levels: {listed(levels, 10)}."
+    notes = {
+        "same": f"Same and different count items against the baseline, {report.baseline}. "
+        "Agreement is consistency, not accuracy.",
+        "missing": "Missing items have no valid answer on one side.",
+        "kappa": "Kappa is agreement beyond chance, and 1 is perfect.",
+        "macro-F1": "Macro-F1 weighs rare labels like common ones, and 1 is perfect.",
+    }
+    levels = [f"{b.name} {_same(b.level_agreement)}" for b in report.backends if b.level_agreement]
+    alike = f"Items with one label at every concurrency: {listed(levels, 10)}." if levels else ""
     yield Section(
-        "Labels at every load", [table(conditions, CONDITION, columns), Paragraph(note, aside=True)]
+        "Labels in detail", with_notes(table(conditions, CONDITION, columns), notes, alike)
     )
     yield from _fields(conditions)
     if strata := list(conditions[0].strata):

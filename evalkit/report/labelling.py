@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from evalkit.analysis.labelling import FileCheck, JobResult
+from evalkit.analysis.labelling import STUDENT, FileCheck, JobResult
 from evalkit.report.cascade import bound_lines, saving_line
 from evalkit.report.columns import Column, TextColumn, share, table
 from evalkit.report.document import (
@@ -15,6 +15,7 @@ from evalkit.report.document import (
     Point,
     Section,
     Table,
+    points,
 )
 from evalkit.report.words.spending import spent_sentences
 from evalkit.text import counted, duration, figure, listed, one_line, percent, sentence
@@ -25,9 +26,9 @@ _SHORTEST_FORECAST_S = 10  # less is mostly the time to start
 _NO_BOUND = {
     "no_run": "without --use, there is no other setup to compare it with",
     "skipped": "the check was turned off",
-    "is_reference": "its labels come from the run's reference itself",
-    "chosen_for_accuracy": "the setup was chosen for its accuracy, so it is its own reference",
-    "no_reference": "the run's reference, {reference}, was not given",
+    "is_reference": "this is the setup that the others were compared with",
+    "chosen_for_accuracy": "the setup was chosen for its accuracy, and not for equal labels",
+    "no_reference": "the server to compare with, {reference}, was not given",
     "rows": "it has no row with text",
 }
 
@@ -56,7 +57,7 @@ def labelling_document(job: JobResult, *, brief: bool) -> Document:
         opening=Opening(
             f"Labelled {'' if is_whole else f'{job.valid:,} of '}{rows}{where}",
             "bad" if job.exit_code else "good" if is_whole and not job.warnings else "unsure",
-            [Point("", line) for line in _summary_lines(job)],
+            _summary(job),
         ),
         banners=banners,
         sections=[
@@ -67,18 +68,23 @@ def labelling_document(job: JobResult, *, brief: bool) -> Document:
     )
 
 
-def _summary_lines(job: JobResult) -> Iterator[str]:
-    """Yield the lines under the headline: validity, requests, time, cost and what to do next."""
-    if job.exit_code:
-        yield (
-            f"Only {percent(job.valid_share)} of the rows with text have a valid answer, and "
-            f"--min-valid asks for {percent(job.min_valid)}."
-        )
-    reused = f" Reused {counted(job.reused, 'answer')}." if job.reused else ""
-    both = " to both models" if job.cascade and job.cascade.first_stage != "student" else ""
-    yield f"By {job.condition}, in {counted(job.requests, 'request')}{both}.{reused}"
-    if job.cascade:
-        yield saving_line(job.cascade)
+def _summary(job: JobResult) -> list[Point]:
+    """Return the points under the headline: time, labels, requests and what to do next."""
+    reused = [f"Reused {counted(job.reused, 'answer')}."] if job.reused else []
+    both = " to both models" if job.cascade and job.cascade.first_stage != STUDENT else ""
+    requests = f"By {job.condition}, in {counted(job.requests, 'request')}{both}."
+    return points(
+        ("Time", [_time(job), *spent_sentences(job.spent)]),
+        ("Labels", [*_trust(job)]),
+        ("Requests", [requests, *reused, *([saving_line(job.cascade)] if job.cascade else [])]),
+        ("Columns", [f"Added {', '.join(job.added_columns)}."]),
+        *(("Warning", [sentence(warning)]) for warning in job.warnings),
+        ("Notes", job.notes),
+        ("Next", [_next_step(job)]),
+    )
+
+
+def _time(job: JobResult) -> str:
     took, labelling_s = f"It took {duration(job.spent_s)}", job.spent_s - job.checking_s
     if job.checking_s >= 1:
         took += f": {duration(job.checking_s)} for the check, and {duration(labelling_s)} to label"
@@ -86,18 +92,31 @@ def _summary_lines(job: JobResult) -> Iterator[str]:
         took += f", at {figure(job.valid / labelling_s)} rows a second"
     if job.forecast_s and job.forecast_s >= _SHORTEST_FORECAST_S:
         took += f". The forecast was {duration(job.forecast_s)}"
-    yield f"{took}."
-    yield from filter(None, [" ".join(spent_sentences(job.spent))])
-    yield f"Added the columns {', '.join(job.added_columns)}."
-    yield from _warning_lines(job)
-    if job.output is None:
-        yield "`.to_pandas()` gives the rows."
-    elif job.is_limited:
-        yield "The same command with --resume, and without --limit, labels the rest."
-    elif job.outcomes.keys() - {"valid", "no_text"}:
-        yield "The same command with --resume tries the failed rows again."
+    return f"{took}."
+
+
+def _trust(job: JobResult) -> Iterator[str]:
+    """Yield in brief whether the labels can be trusted."""
+    if job.exit_code:
+        yield (
+            f"Only {percent(job.valid_share)} of the rows with text have a valid answer, and "
+            f"--min-valid asks for {percent(job.min_valid)}."
+        )
+    if job.changed_at_most is None:
+        yield "Not compared with another setup's, or with right ones: read a sample."
     else:
-        yield f"Keep {job.journal} if the file will grow: --resume then asks only for new rows."
+        against = "the baseline's" if job.check.verdict else "the model's own"
+        yield f"Checked: at most {percent(job.changed_at_most)} differ from {against}."
+
+
+def _next_step(job: JobResult) -> str:
+    if job.output is None:
+        return "`.to_pandas()` gives the rows."
+    if job.is_limited:
+        return "The same command with --resume, and without --limit, labels the rest."
+    if job.outcomes.keys() - {"valid", "no_text"}:
+        return "The same command with --resume tries the failed rows again."
+    return f"Keep {job.journal} if the file will grow: --resume then asks only for new rows."
 
 
 def _warning_lines(job: JobResult) -> list[str]:
@@ -123,9 +142,9 @@ def _check_lines(check: FileCheck) -> Iterator[str]:
     """Yield what the comparison with the reference found."""
     reference = check.reference
     if check.stands_in:
-        yield "The run's reference was not given, so this backend's default task stands in for it."
+        yield "The baseline's server was not given, so this one was asked the baseline's task."
     if check.reference_failed:
-        yield f"Left out {counted(check.reference_failed, 'row')} that the reference failed."
+        yield f"Left out {counted(check.reference_failed, 'row')} that the baseline failed."
     if check.unchecked_labels and not check.is_exact and not check.stops_the_job:
         yield f"Too few rows to check these labels one by one: {listed(check.unchecked_labels)}."
     for lost in check.lost_labels:
@@ -136,14 +155,14 @@ def _check_lines(check: FileCheck) -> Iterator[str]:
         f"all {counted(check.rows, 'row')}" if check.is_exact else counted(check.rows, "random row")
     )
     by = "In the tune on this file" if check.basis == "tune" else "In this file"
-    yield f"{by}, {percent(check.changed)} of {rows} got other labels than from {reference}."
+    yield f"{by}, {percent(check.changed)} of {rows} got a different label from {reference}."
 
 
 def _remedy(check: FileCheck) -> str:
     """Say what to do about a check that stopped the job."""
     limit = f"The tolerance is {percent(check.tolerance or 0)}. "
     if check.verdict == "undecided" and check.rows:
-        limit += "That is too near to tell. "
+        limit += "The change is too near it to tell. "
     return (
         f"{limit}Tune on this file with --rows, raise --tolerance, or accept it with --no-verify."
     )
@@ -186,4 +205,4 @@ def _label_counts(job: JobResult, field: str, brief: bool) -> Section:
         )
     if more := len(counts) - len(rows):
         blocks.append(Paragraph(f"And {more:,} more; --json has them all.", aside=True))
-    return Section("Labels", blocks, folded=False)
+    return Section("Label counts", blocks, folded=False)

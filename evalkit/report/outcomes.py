@@ -6,8 +6,9 @@ from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.model import Analysis, InvalidAnswer
 from evalkit.report.columns import CONDITION, WORKLOAD, TextColumn, table
 from evalkit.report.document import Entry, Point, Section, at_most
-from evalkit.report.words.outcomes import REMEDIES
+from evalkit.report.words.outcomes import remedy_of
 from evalkit.task.answers import OUTCOMES
+from evalkit.text import counted
 
 _MOST_EXAMPLES = 40
 
@@ -21,7 +22,7 @@ def outcome_sections(report: Analysis) -> Iterator[Section]:
             [TextColumn("outcomes", _describe_outcome_counts)],
         )
         examples = at_most([_example_entry(example) for example in report.examples], _MOST_EXAMPLES)
-        yield Section("Failures, with an example of each", [*examples, rows])
+        yield Section("Failures by cause", [*examples, rows])
 
 
 def _describe_outcome_counts(condition: Figures) -> str:
@@ -31,9 +32,10 @@ def _describe_outcome_counts(condition: Figures) -> str:
 
 
 def _example_entry(example: InvalidAnswer) -> Entry:
-    points = [Point("Cause", example.cause), Point("Remedy", REMEDIES.get(example.outcome, ""))]
+    points = [Point("Cause", example.cause), Point("Remedy", remedy_of(example) or "")]
     return Entry(
-        f"{example.outcome} from {example.condition.setup}, item {example.id}",
+        f"{example.outcome} from {example.condition.backend}, {counted(example.count, 'time')}",
+        [f"For example, item {example.id} with {example.condition}."],
         quote=example.excerpt or None,
         points=[point for point in points if point.text],
     )

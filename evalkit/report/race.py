@@ -7,7 +7,16 @@ from evalkit.analysis.model import Analysis, BackendSummary, RunSummary
 from evalkit.report.charts.chart import Chart
 from evalkit.report.charts.race import frontier_charts, further_charts
 from evalkit.report.confidence import confidence_sections
-from evalkit.report.document import SIMULATED, Block, Code, Document, Entry, Paragraph, Section
+from evalkit.report.document import (
+    SIMULATED,
+    Block,
+    Code,
+    Document,
+    Entry,
+    Opening,
+    Paragraph,
+    Section,
+)
 from evalkit.report.findings import finding_sections
 from evalkit.report.items import flip_sections
 from evalkit.report.label_tables import label_sections
@@ -29,11 +38,13 @@ def report_document(report: Analysis, *, brief: bool) -> Document:
     if report.study:
         banners.append(f"PUBLISHED figures, not measured here. Credit: {report.study.credit}")
     subject = report.study.name if report.study else ", ".join(run.name for run in report.runs)
+    opening = race_opening(report)
+    sections = _brief_sections if brief else _full_sections
     return Document(
         title=f"evalkit report: {subject}",
         banners=banners,
-        opening=race_opening(report),
-        sections=list(_brief_sections(report) if brief else _full_sections(report)),
+        opening=opening,
+        sections=list(sections(report, opening)),
         last_line="evalkit report --full gives the rest, and -o report.html adds charts."
         if brief
         else None,
@@ -46,17 +57,19 @@ def _findings(report: Analysis, brief: bool) -> Iterator[Section]:
     return finding_sections(report.findings, [choice.best.backend] if choice else None, brief=brief)
 
 
-def _brief_sections(report: Analysis) -> Iterator[Section]:
-    yield from _findings(report, brief=True)
+def _brief_sections(report: Analysis, opening: Opening) -> Iterator[Section]:
     yield from setup_sections(report, brief=True)
+    yield from _findings(report, brief=True)
+    yield from opening.detail_sections()
     yield from confidence_sections(report, brief=True)
     yield from launch_sections(report.decision)
 
 
-def _full_sections(report: Analysis) -> Iterator[Section]:
-    yield from chart_section("At a glance", frontier_charts(report), folded=False)
+def _full_sections(report: Analysis, opening: Opening) -> Iterator[Section]:
     yield from setup_sections(report, brief=False)
+    yield from chart_section("At a glance", frontier_charts(report), folded=False)
     yield from _findings(report, brief=False)
+    yield from opening.detail_sections()
     yield from confidence_sections(report, brief=False)
     yield from launch_sections(report.decision)
     yield from chart_section("Charts", further_charts(report), folded=len(report.setups) > 3)
@@ -125,7 +138,7 @@ def _describe_backend(backend: BackendSummary) -> Iterator[str]:
     ]
     yield "; ".join(str(fact) for fact in facts if fact) + "."
     if backend.timed_on_copies:
-        yield "It caches the items that it has seen, so its speed is that of marked copies of them."
+        yield "It caches items, so its speed was timed on copies of them that start with a marker."
     if tokens := backend.prompt_tokens:
         yield (
             f"Prompt tokens: mean {tokens.mean:,.0f}, median {tokens.median:,.0f}, "
@@ -141,7 +154,7 @@ def _describe_backend(backend: BackendSummary) -> Iterator[str]:
         yield f"The search tried {tried} requests/s: {backend.search_stopped_by}."
     elif backend.search:
         highest = backend.search[-1].concurrency
-        yield f"The search for levels ended at {highest}: {backend.search_stopped_by}."
+        yield f"The search ended at concurrency {highest}: {backend.search_stopped_by}."
 
 
 def _describe_run(run: RunSummary) -> str:

@@ -1,10 +1,11 @@
 """The result of `evalkit check` as a document."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from evalkit.analysis.readiness import CheckResult
 from evalkit.report.columns import Column, TextColumn, number, table
-from evalkit.report.document import SIMULATED, Document, Opening, Point, Section
+from evalkit.report.document import SIMULATED, Document, Opening, Section, points
 from evalkit.report.findings import finding_sections
 from evalkit.report.words.names import IN_YOUR_CURRENCY, from_to
 from evalkit.report.words.spending import spent_sentences
@@ -26,40 +27,45 @@ def readiness_document(result: CheckResult, *, brief: bool) -> Document:
         ("request, s", lambda backend: number(backend.latency_s)),
     ]
     usable = sum(backend.usable for backend in result.backends)
-    lead = [f"Warning: {sentence(warning)}" for warning in result.warnings]
-    if result.estimated_s:
-        size = f"{counted(result.conditions or 0, 'condition')} in "
-        size += counted(result.passes or 0, "pass")
-        lead.insert(
-            0, f"The race has {size}, and should take {duration_range(*result.estimated_s)}."
-        )
-    elif untimed := [
-        backend.name for backend in result.backends if backend.usable and backend.latency_s is None
-    ]:
-        lead.insert(0, f"No estimate of the race's duration: no item was timed on {untimed[0]}.")
-    elif usable:
-        lead.insert(0, "No estimate of the race's duration: its loads are yet to be searched for.")
-    if cost := result.estimated_cost:
-        amount = from_to(*map(figure, cost))
-        lead.insert(1, f"It should cost {amount}, filler included, {IN_YOUR_CURRENCY}.")
-    elif unknown := [
-        backend.name
-        for backend in result.backends
-        if backend.priced and backend.usable and not backend.estimated_cost
-    ]:
-        cause = f"{unknown[0]} counted no tokens" if result.estimated_s else "it needs the duration"
-        lead.insert(1, f"No estimate of its cost: {cause}.")
-    lead += filter(None, [" ".join(spent_sentences(result.spent, "This check"))])
+    lead = points(
+        ("Time", [*_time(result)]),
+        ("Cost", [*_cost(result), *spent_sentences(result.spent, "This check")]),
+        *(("Warning", [sentence(warning)]) for warning in result.warnings),
+    )
     headline = f"{usable} of {len(result.backends)} backends can be raced; see the findings"
-    points = [Point("", line) for line in lead]
     return Document(
         title="evalkit check",
         banners=[SIMULATED] if result.simulated else [],
-        opening=Opening("Ready to race", "good", points)
+        opening=Opening("Ready to race", "good", lead)
         if result.ok
-        else Opening(headline, "unsure", points),
+        else Opening(headline, "unsure", lead),
         sections=[
             *finding_sections(result.findings, brief=False),
             Section("Backends", [table(result.backends, naming, columns)], folded=False),
         ],
     )
+
+
+def _time(result: CheckResult) -> Iterator[str]:
+    """Yield how long the race should take, or why that is unknown."""
+    usable = [backend for backend in result.backends if backend.usable]
+    if result.estimated_s:
+        size = (
+            f"{counted(result.conditions or 0, 'setup')} in {counted(result.passes or 0, 'pass')}"
+        )
+        yield f"The race measures {size}, and should take {duration_range(*result.estimated_s)}."
+    elif untimed := [backend.name for backend in usable if backend.latency_s is None]:
+        yield f"No estimate of the race's duration: no item was timed on {untimed[0]}."
+    elif usable:
+        yield "No estimate of the race's duration: it depends on what `auto` finds."
+
+
+def _cost(result: CheckResult) -> Iterator[str]:
+    """Yield what the race should cost, or why that is unknown for a priced backend."""
+    if cost := result.estimated_cost:
+        yield f"The race should cost {from_to(*map(figure, cost))} in all, {IN_YOUR_CURRENCY}."
+    elif unknown := [
+        b.name for b in result.backends if b.priced and b.usable and not b.estimated_cost
+    ]:
+        cause = f"{unknown[0]} counted no tokens" if result.estimated_s else "it needs the duration"
+        yield f"No estimate of its cost: {cause}."

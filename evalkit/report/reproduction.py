@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from evalkit.analysis.studies.claims import Claim
 from evalkit.analysis.studies.reproduction import Reproduction
-from evalkit.report.columns import Column, TextColumn, table
-from evalkit.report.document import SIMULATED, Bullets, Document, Section
+from evalkit.report.columns import Column, TextColumn, verdict_table
+from evalkit.report.document import SIMULATED, Bullets, Document, Section, Tone
 from evalkit.report.findings import finding_sections
 from evalkit.report.gate import gate_sections
 from evalkit.report.words import reproduction as words
@@ -18,11 +19,12 @@ def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
         banners.append(f"{SIMULATED} This tests the instrument and reproduces nothing.")
     if result.study:
         banners.append(f"Published figures: {result.study.credit}")
+    opening = words.reproduction_opening(result)
     return Document(
         title=f"evalkit reproduce: {result.original}",
         banners=banners,
-        opening=words.reproduction_opening(result),
-        sections=list(_sections(result, brief)),
+        opening=opening,
+        sections=[*_sections(result, brief), *opening.detail_sections()],
         last_line="--full gives every claim and finding." if brief else None,
     )
 
@@ -34,10 +36,9 @@ def _sections(result: Reproduction, brief: bool) -> Iterator[Section]:
         TextColumn("claim", lambda c: words.CLAIMS.get(c.kind, c.kind)),
         ("published" if result.study else "original", lambda c: words.shown(c, c.published)),
         ("measured", lambda c: words.shown(c, c.measured)),
-        TextColumn("verdict", lambda c: c.verdict.replace("_", " ")),
     ]
     if claims := [claim for claim in result.claims if not brief or claim.verdict != "holds"]:
-        rows = table(claims, [TextColumn("about", words.subject)], columns)
+        rows = verdict_table(claims, [TextColumn("about", words.subject)], _verdict, columns)
         title = "Claims that failed or were not measured" if brief else "Claims"
         yield Section(title, [rows], folded=False)
     if result.gate:
@@ -46,3 +47,8 @@ def _sections(result: Reproduction, brief: bool) -> Iterator[Section]:
         yield Section(
             "What differs from the tune", [Bullets([*map(difference, changes)])], folded=False
         )
+
+
+def _verdict(claim: Claim) -> tuple[str, Tone]:
+    tones: dict[str, Tone] = {"holds": "good", "fails": "bad"}
+    return claim.verdict.replace("_", " "), tones.get(claim.verdict, "unsure")

@@ -6,16 +6,16 @@ from evalkit.analysis.decide.model import AssessedCondition
 from evalkit.analysis.model import Analysis
 from evalkit.report.columns import (
     Column,
-    TextColumn,
-    column_notes,
     condition_columns,
     number,
     share,
     span,
-    table,
+    verdict_table,
+    with_notes,
 )
-from evalkit.report.document import Section
+from evalkit.report.document import Section, Tone
 from evalkit.report.speed import decode_section, recommended, speed_section
+from evalkit.report.words.terms import shapes_explained
 
 _RULED_OUT = {
     "validity": "invalid answers",
@@ -48,7 +48,7 @@ def setup_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
         best = {figures.condition.setup: figures for figures in fastest_last}
         kept = [figures for figures in report.decoded if figures is best[figures.condition.setup]]
         yield decode_section(kept if len(best) > 1 else report.decoded, brief=True)
-    elif len(report.setups) > 1:
+    elif len({judged.figures.condition.setup for judged in report.setups}) > 1:
         yield _best_load_section(report, brief)
     elif report.setups and brief:
         yield speed_section(report, brief=True)
@@ -57,36 +57,45 @@ def setup_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
 def _best_load_section(report: Analysis, brief: bool) -> Section:
     best = recommended(report)
 
-    def verdict(judged: AssessedCondition) -> str | None:
+    def verdict(judged: AssessedCondition) -> tuple[str, Tone]:
+        is_baseline = judged.figures.condition == report.baseline
         if judged.violations:
-            return _RULED_OUT[judged.violations[0].kind]
-        if lead := judged.winner_ratio:
-            return _LEADS[lead.verdict] if lead.interval else None
-        if judged.figures is not best or not report.decision:
-            return None
-        return "not yet confirmed" if report.decision.is_provisional else "use this"
+            why = _RULED_OUT[judged.violations[0].kind]
+            return f"baseline; {why}" if is_baseline else why, "bad"
+        if judged.figures is best and report.decision:
+            is_open = report.decision.is_provisional
+            return ("not yet confirmed", "unsure") if is_open else ("use this", "good")
+        if is_baseline:
+            return "baseline", "plain"
+        lead = judged.winner_ratio
+        return _LEADS[lead.verdict] if lead and lead.interval else "", "plain"
 
     live = report.under_arrivals
     columns: list[Column] = [
         ("items/s", lambda s: None if live else number(s.figures.valid_per_s)),
-        ("95% interval", lambda s: None if live else span(s.figures.valid_per_s_ci)),
+        ("95% interval", lambda s: None if live or brief else span(s.figures.valid_per_s_ci)),
+        ("speed-up", lambda s: number(s.figures.speedup)),
         ("on time", lambda s: share(s.figures.on_time_share)),
         ("p95, s", lambda s: None if brief and not live else number(s.figures.latency_p95_s)),
-        ("kept", lambda s: s.figures.agreement and share(s.figures.agreement.share)),
-        ("right", lambda s: share(s.figures.accuracy)),
+        ("same labels", lambda s: s.figures.agreement and share(s.figures.agreement.share)),
+        ("accuracy", lambda s: share(s.figures.accuracy)),
         ("valid", lambda s: None if brief else share(s.figures.valid_share)),
         ("cost/1,000", lambda s: number(s.figures.cost_per_1000)),
-        TextColumn("verdict", verdict),
     ]
     naming = condition_columns(
         lambda judged: judged.figures.condition, () if brief else report.setups
     )
     chosen = next((judged for judged in report.setups if judged.figures is best), None)
-    rows = table(report.setups, naming, columns, chosen)
     notes = {
+        "speed-up": "Speed-up is over the baseline.",
+        "same labels": "Same labels are the baseline's.",
+        "accuracy": "Accuracy is by the panel's reference labels.",
         "p95, s": "95% of answers came within p95.",
-        "kept": "Kept labels are the baseline's.",
-        "right": "Right ones are the panel's reference labels.",
         "valid": "Valid answers are well-formed, right or not.",
     }
-    return Section("Each setup at its best load", [rows, column_notes(rows, notes)], folded=False)
+    shapes = shapes_explained(judged.figures.condition for judged in report.setups)
+    blocks = with_notes(
+        verdict_table(report.setups, naming, verdict, columns, chosen), notes, shapes
+    )
+    title = f"Each setup at its best {'arrival rate' if live else 'concurrency'}"
+    return Section(title, blocks, folded=False)

@@ -1,5 +1,6 @@
 """A report's tables of speed: every condition, pairwise comparisons, and scaling with load."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
@@ -14,11 +15,16 @@ from evalkit.report.columns import (
     share_span,
     span,
     table,
+    with_notes,
 )
 from evalkit.report.document import Paragraph, Section
-from evalkit.text import figure, percent
+from evalkit.text import percent
 
-_LIMITS = {"kv_cache": "its KV cache", "slots": "its slots", "compute": "compute: none wait"}
+_LIMITS = {
+    "kv_cache": "its KV cache",
+    "slots": "its slots",
+    "compute": "compute, as no request waits",
+}
 _STEPS = {
     "scales": "grows",
     "slows": "grows a little",
@@ -26,7 +32,7 @@ _STEPS = {
     "queueing": "requests only queue",
     "saturation": "the server is full",
     "client_bound": "evalkit is the limit",
-    "rate_limited": "its rate limit holds it",
+    "rate_limited": "a rate limit caps it",
     "failing": "requests fail",
 }
 _MOST_COMPARISONS = 200
@@ -62,21 +68,20 @@ def speed_section(report: Analysis, *, brief: bool = False) -> Section:
         ("first token, s", lambda c: None if brief else number(c.ttft_p50_s)),
         ("cost/1,000", lambda c: number(c.cost_per_1000)),
     ]
-    note = "Items/s counts valid (well-formed) answers. 95% of answers came within p95."
-    if not brief:
-        baseline = report.baseline_figures
-        note += " Requests/s and times cover completed answers, valid or not. "
-        note += (
-            f"Speed-up is over {baseline.condition}."
-            if baseline
-            else "The baseline was not measured."
-        )
-    if not report.published and not all(figures.valid_per_s_ci for figures in report.classified):
-        note += " An interval takes at least two passes with valid answers."
+    notes = {
+        "items/s": "Items/s counts valid (well-formed) answers.",
+        "speed-up": f"Speed-up is over the baseline, {report.baseline}.",
+        "requests/s": "Requests/s and times cover completed answers, valid or not.",
+        "p95, s": "95% of answers came within p95.",
+    }
+    lacks_one = not report.published and not all(c.valid_per_s_ci for c in report.classified)
+    why = "An interval takes at least two passes with valid answers." if lacks_one else ""
     rows = table(report.conditions, CONDITION, columns, recommended(report))
-    return Section(
-        "Speed at every load", [rows, Paragraph(note, aside=True)], len(report.setups) > 1
-    )
+    return Section("Speed at every concurrency", with_notes(rows, notes, why), _has_rivals(report))
+
+
+def _has_rivals(report: Analysis) -> bool:
+    return len({figures.condition.setup for figures in report.conditions}) > 1
 
 
 def _live_traffic(report: Analysis, brief: bool) -> Section:
@@ -98,16 +103,17 @@ def _live_traffic(report: Analysis, brief: bool) -> Section:
         ("sent late, ms", lambda c: None if brief else number(1000 * c.lateness_p95_s)),
         ("cost/1,000", lambda c: number(c.cost_per_1000)),
     ]
-    note = "Times run from when a request was due; 95% of answers came within p95."
-    if not brief:
-        note += " Sent late is evalkit's own delay, for 95% of requests."
+    notes = {
+        "p95, s": "Times run from when a request was due; 95% of answers came within p95.",
+        "sent late, ms": "Sent late is evalkit's own delay, for 95% of requests.",
+    }
     if (first := report.classified[0]).deadline_s and first.on_time_target:
-        note += (
-            f" On time is valid within {first.deadline_s:g} s, of all that were due; a rate holds "
-            f"if that is shown to be {percent(first.on_time_target)} or more."
+        notes["on time"] = (
+            f"A request is on time if it has a valid answer within {first.deadline_s:g} s. A rate "
+            f"holds if {percent(first.on_time_target)} or more are shown to be on time."
         )
     rows = table(report.conditions, CONDITION, columns, recommended(report))
-    return Section("Live traffic", [rows, Paragraph(note, aside=True)], len(report.setups) > 1)
+    return Section("Live traffic", with_notes(rows, notes), _has_rivals(report))
 
 
 def decode_section(conditions: Sequence[DecodeFigures], *, brief: bool = False) -> Section:
@@ -125,15 +131,15 @@ def decode_section(conditions: Sequence[DecodeFigures], *, brief: bool = False) 
         ("by gap", lambda c: None if brief else number(c.median_gap_tokens_per_s)),
         ("end to end", lambda c: number(c.output_tokens_per_s)),
     ]
-    note = (
-        "Rates are tokens a second. The total is the rate per user times the users, which holds "
-        "only while all decode at once. End to end is output over wall time; it and the first "
-        "token's time are for fresh prompts."
-    )
-    if not brief:
-        note += " By gap is one over the median gap between tokens."
-    rows = table(conditions, naming, columns)
-    return Section("Decode speed", [rows, Paragraph(note, aside=True)], folded=False)
+    notes = {
+        "first token, s": "The time to the first token is for fresh prompts.",
+        "total": "The total is the rate per user times the users, which holds only while all "
+        "decode at once.",
+        "end to end": "End to end is output over wall time, on fresh prompts.",
+        "by gap": "By gap is one over the median gap between tokens.",
+    }
+    blocks = with_notes(table(conditions, naming, columns), notes)
+    return Section("Decode speed, in tokens a second", blocks, folded=False)
 
 
 def _comparisons(report: Analysis) -> Section:
@@ -183,8 +189,11 @@ def _scaling(report: Analysis) -> Section:
 
     def stretch(series: Scaling, kind: str, low: int, high: int) -> str:
         before, after = rates[series.setup, low], rates[series.setup, high]
-        times = f" ({figure(after / before)} times)" if before and after else ""
-        return f"{low} to {high}: {_STEPS[kind]}{times}"
+        if not before or not after:
+            return f"{low} to {high}: {_STEPS[kind]}"
+        # The kind depends on this, and not on the ratio over the whole stretch.
+        gain = (after / before) ** (1 / math.log2(high / low)) - 1
+        return f"{low} to {high}: {_STEPS[kind]} ({gain:+.1%} for each doubling)"
 
     columns: list[Column] = [
         ("enough", lambda s: s.knee and str(s.knee)),
@@ -199,5 +208,4 @@ def _scaling(report: Analysis) -> Section:
     note = (
         "Enough is the lowest concurrency that gives 90% of the best rate, if a higher was tried."
     )
-    notes = [Paragraph(note, aside=True)] if "enough" in rows.headings else []
-    return Section("What more load gains", [rows, *notes])
+    return Section("What more concurrency gains", with_notes(rows, {"enough": note}))

@@ -1,5 +1,6 @@
 """A tune as a document, and as the JSON that `--json` prints."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,22 @@ from evalkit.report.charts.chart import Chart
 from evalkit.report.charts.frontier import Axes, Role, SetupPoint, frontier_chart
 from evalkit.report.columns import (
     Column,
-    TextColumn,
     condition_columns,
     count,
     number,
     share,
-    table,
+    verdict_table,
+    with_notes,
 )
-from evalkit.report.document import SIMULATED, Document, Paragraph, Section
+from evalkit.report.document import SIMULATED, Document, Opening, Section, Tone
 from evalkit.report.findings import finding_sections
+from evalkit.report.items import tune_change_sections
 from evalkit.report.race import chart_section, launch_sections, program_sections
 from evalkit.report.views import backend_keys, decision_keys, view
 from evalkit.report.words import tuning as words
 from evalkit.report.words.findings import worded
+from evalkit.report.words.names import distinct_name
+from evalkit.report.words.terms import shapes_explained
 
 _VIOLATIONS = {
     "labels": "changes labels",
@@ -32,48 +36,77 @@ _VIOLATIONS = {
     "p95": "answers too late",
     "fields": "lacks a field",
 }
+_OTHER_VERDICTS: dict[str, tuple[str, Tone]] = {
+    "baseline": ("baseline", "plain"),
+    "confirmed": ("confirmed, but slower", "plain"),
+    "slower": ("slower", "plain"),
+    "undecided": ("undecided", "unsure"),
+    "untried": ("labels not tested", "unsure"),
+}
 
 
 def tuning_document(result: Tuning, *, brief: bool) -> Document:
     """Build the document of a tune."""
+    opening = words.tuning_opening(result)
     return Document(
         title=f"evalkit tune: {Path(result.run).name}",
         banners=[SIMULATED] if result.simulated else [],
-        opening=words.tuning_opening(result),
-        sections=list(_sections(result, brief)),
+        opening=opening,
+        sections=list(_sections(result, opening, brief)),
+        last_line=f"evalkit report {shlex.quote(result.run)} -o tune.html lists the changed rows."
+        if brief and result.changes
+        else None,
     )
 
 
-def _sections(result: Tuning, brief: bool) -> Iterator[Section]:
+def _sections(result: Tuning, opening: Opening, brief: bool) -> Iterator[Section]:
     winner = result.outcome.winner
     tried = sorted(result.outcome.tried, key=lambda setup: -setup.valid_per_s)
-    yield from chart_section("At a glance", _charts(result, tried), folded=False)
     if tried:
         yield _every_setup(result, tried, brief)
+    if not brief:
+        yield from chart_section("At a glance", _charts(result, tried), folded=False)
     yield from finding_sections(
         result.findings, [winner.condition.backend] if winner else None, brief=brief
     )
+    yield from opening.detail_sections()
+    if not brief:
+        yield from tune_change_sections(result.changes, winner.condition if winner else None)
     yield from launch_sections(result.decision)
     yield from program_sections(result.decision)
 
 
 def _every_setup(result: Tuning, tried: list[TriedSetup], brief: bool) -> Section:
+    outcome = result.outcome
+
+    def verdict(setup: TriedSetup) -> tuple[str, Tone]:
+        if setup is outcome.winner and result.verdict != "unconfirmed":
+            return "baseline; use this" if setup is outcome.baseline else "use this", "good"
+        if setup.status in _VIOLATIONS:
+            return _VIOLATIONS[setup.status], "bad"
+        return _OTHER_VERDICTS[setup.status]
+
     columns: list[Column] = [
         ("rows/s", lambda t: number(t.valid_per_s)),
         ("speed-up", lambda t: number(t.speedup)),
         ("changed" if result.facts.aim.keep == "labels" else "lost", lambda t: share(t.changed)),
         ("cost/1,000", lambda t: number(t.cost_per_1000)),
         ("rows", lambda t: f"{count(t.rows)}{'' if t.confirming else '*'}"),
-        TextColumn(
-            "verdict",
-            lambda t: (_VIOLATIONS | {"untried": "not checked"}).get(t.status, t.status),
-        ),
     ]
     naming = condition_columns(lambda setup: setup.condition, () if brief else tried)
-    rows = table(tried, naming, columns, result.outcome.winner)
-    note = "* From the search's short trials alone, so its figures are rough."
-    notes = [] if all(setup.confirming for setup in tried) else [Paragraph(note, aside=True)]
-    return Section("Every setup tried", [rows, *notes], folded=False)
+    chosen = outcome.winner if result.verdict != "unconfirmed" else None
+    notes = {
+        "changed": "Changed is the share of labels that differ from the baseline's.",
+        "lost": "Lost is accuracy, against the baseline's.",
+    }
+    is_rough = not all(setup.confirming for setup in tried)
+    blocks = with_notes(
+        verdict_table(tried, naming, verdict, columns, chosen),
+        notes,
+        "* marks a short trial, whose figures are rough." if is_rough else "",
+        shapes_explained(setup.condition for setup in tried),
+    )
+    return Section("Every setup tried", blocks, folded=False)
 
 
 def _charts(result: Tuning, tried: list[TriedSetup]) -> Iterator[Chart]:
@@ -89,8 +122,8 @@ def _charts(result: Tuning, tried: list[TriedSetup]) -> Iterator[Chart]:
     setups = [
         SetupPoint(
             number,
-            str(setup.condition.setup),
-            str(setup.condition.load),
+            distinct_name(setup.condition, [other.condition for other in tried]),
+            str(setup.condition),
             setup.valid_per_s,
             1 - setup.changed,
             role(setup),
@@ -100,7 +133,11 @@ def _charts(result: Tuning, tried: list[TriedSetup]) -> Iterator[Chart]:
         if setup.changed is not None and setup.valid_per_s
     ]
     if setups:
-        axes = Axes("rows a second", f"{aim.keep} kept", 1 - aim.tolerance)
+        axes = Axes(
+            "rows a second",
+            "same labels" if aim.keep == "labels" else "accuracy kept",
+            1 - aim.tolerance,
+        )
         yield frontier_chart(setups, axes, "SIMULATED" if result.simulated else None)
 
 
@@ -141,6 +178,7 @@ def tuning_view(result: Tuning) -> dict[str, Any]:
         "spent_s": facts.spent_s,
         **msgspec.structs.asdict(result.spent),
         "tried": outcome.tried,
+        "changes": result.changes,
         "findings": worded(result.findings),
         "run": result.run,
     }

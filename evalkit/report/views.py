@@ -211,6 +211,7 @@ def _pair_keys(pair: Pair, rules: Rules) -> Keys:
         "any_field": pair.any_field and checked(pair.any_field),
         "validity": checked(pair.validity),
         "speed": pair.speed and checked(pair.speed),
+        "accuracy": pair.accuracy,
     }
 
 

@@ -42,7 +42,7 @@ def test_undecided_is_an_error_and_not_a_pass(fake_runs, cli):
     panel = fake_runs.panel(12)
     cases = cases_of(cli, fake_runs.run(right, panel=panel), fake_runs.run(right, panel=panel))
     (error,) = cases["a at concurrency 1", "labels"].result
-    assert isinstance(error, Error) and "at least 59 items" in error.message
+    assert isinstance(error, Error) and "needs 59 items" in error.message
 
 
 @pytest.mark.parametrize("fault", ["missing", "unfinished", "replayed"])

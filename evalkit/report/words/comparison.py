@@ -21,7 +21,11 @@ def lost_labels(labels: Sequence[LostLabel]) -> str:
 
 def items_needed(labels: LabelEvidence) -> str:
     """Return a noun phrase for the panel that would decide an undecided comparison."""
-    mix = " in the source's mix (freeze --sampling proportional)" if labels.is_weighted else ""
+    mix = (
+        " in your file's own mix of labels (freeze --sampling proportional)"
+        if labels.is_weighted
+        else ""
+    )
     return f"about {counted(labels.rows_needed or 0, 'item')}{mix}"
 
 
@@ -30,7 +34,7 @@ def not_checked(unchecked_labels: Sequence[str], failed: int, reference: str) ->
     if unchecked_labels:
         names = [one_line(label, _LONGEST_LABEL) for label in unchecked_labels]
         yield (
-            f"Too few items (under {FEWEST_LOST_ROWS}) to check for a lost label: "
+            f"These labels have under {FEWEST_LOST_ROWS} items, too few to check one by one: "
             f"{listed(names, _UNCHECKED_NAMED)}."
         )
     if failed:

@@ -1,5 +1,6 @@
 """Findings about one backend's own behaviour."""
 
+from collections import Counter
 from itertools import islice
 
 from evalkit.analysis.findings.answers import Failures, FaultyAnswers, UnreachableLabels
@@ -14,31 +15,32 @@ from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.health import Backlog, ClientBound
 from evalkit.analysis.findings.provenance import OtherModel, Replayed
 from evalkit.analysis.findings.truncation import PromptsCut
-from evalkit.report.words.names import level, loads
+from evalkit.report.words.names import join_loads, level, loads
 from evalkit.text import counted, figure, percent
 
 CODES = {
     "replayed_answers": (
-        "A cache in front of the model gave stored answers, so neither speed nor labels are the "
-        "model's of today.",
+        "A cache in front of the model gave stored answers, so the model's own speed and labels "
+        "were not measured.",
         "Turn the gateway's response cache off, or bypass it with headers or extra_body, and race "
         "again.",
     ),
     "other_model": (
         "Some replies name another model. They count as errors.",
-        "Turn the gateway's fallback off, or stay at a concurrency below it.",
+        "Turn the gateway's fallback off, or use a concurrency that does not trigger it.",
     ),
     "client_bound": (
         "evalkit's own process may have limited or delayed the result.",
         "Give evalkit a free core, spread the load with --workers, or lower the concurrency.",
     ),
     "backlog": (
-        "Requests arrived faster than they were answered, so that waits grew without end.",
-        "Stay below that rate, or add slots or replicas. --rate auto finds the highest that holds.",
+        "Requests arrived faster than they were answered, so the waiting time kept growing.",
+        "Stay below that rate, or add slots or replicas. --rate auto finds the highest it "
+        "sustains.",
     ),
     "failures": (
         "Over 1% of a backend's requests gave no valid answer.",
-        "It depends on the outcome: the report gives each one's remedy, with an example.",
+        "The report lists each cause, with an example and its remedy.",
     ),
     "schema_not_enforced": (
         "The server returned text that the schema does not allow.",
@@ -66,7 +68,7 @@ CODES = {
     ),
     "rubric_dropped": (
         "The server's chat template leaves the system message out, so the model lacks the rubric.",
-        'Mend that, or move the rubric to the top of the task\'s template, with rubric = "".',
+        'Fix the chat template, or move the rubric into the task\'s template, with rubric = "".',
     ),
     "prompt_truncated": (
         "A prompt does not fit, or the server counted too few tokens for it.",
@@ -81,23 +83,23 @@ CODES = {
         "Add them to the schema's enum, spelled as in the panel.",
     ),
     "cache_reuse": (
-        "Items' own text came from the prefix cache, or that cannot be ruled out.",
+        "The server's cache may have held the items, which would make the rate too high.",
         "Race again with the preflight, which tests for that. For --cache off, turn the server's "
         "own prompt cache off.",
     ),
     "rubric_not_cached": (
         "vLLM read the whole rubric for every item, which costs speed.",
-        "It caches whole blocks, which hold 500 to 2,000 tokens with Qwen3.5 or 3.6: see "
-        "block_size in its /metrics. Try --prefix-match-unit N, which under MTP can be joined by "
-        "--enable-mamba-shared-prefix-checkpoint; or a packed shape; or examples that make the "
-        "rubric fill a block.",
+        "vLLM caches only whole blocks, of 500 to 2,000 tokens with Qwen3.5 or 3.6 (block_size in "
+        "its /metrics). Try --prefix-match-unit N, and with MTP also "
+        "--enable-mamba-shared-prefix-checkpoint. A packed shape helps too, as do examples that "
+        "make the rubric fill a block.",
     ),
 }
 
 _REPLAYS = {
     "header": "their headers say so",
     "id": "they have the ids of earlier replies",
-    "time": "they came over three times as fast as the same items behind a unique marker",
+    "time": "they came over three times as fast as copies of the same items that no cache had seen",
 }
 
 
@@ -110,7 +112,7 @@ def message(finding: Finding) -> str | None:
             others = (f"{name} gave {counted(n, 'answer')}" for name, n in finding.answers.items())
             return (
                 f"At {loads(finding)}, {' and '.join(islice(others, 3))} in place of "
-                f"{finding.own}. They are not credited."
+                f"{finding.own}. Those count as errors."
             )
         case ClientBound():
             evidence = (
@@ -129,9 +131,9 @@ def message(finding: Finding) -> str | None:
         case Failures():
             return _describe_failures(finding)
         case FaultyAnswers(code="thinking_on", answers=count):
-            return f"The model thought in {counted(count, 'answer')}; thinking is meant to be off."
+            return f"The model thought in {counted(count, 'answer')}, although thinking is off."
         case FaultyAnswers(code="thinking_off", answers=count):
-            return f"The model thought in none of {counted(count, 'answer')}; it is meant to."
+            return f"The model thought in none of {counted(count, 'answer')}, although it should."
         case FaultyAnswers(code="answer_in_reasoning", answers=count):
             return f"{counted(count, 'answer')} came as reasoning, with empty content."
         case FaultyAnswers(code="schema_not_enforced", answers=count):
@@ -168,14 +170,18 @@ def message(finding: Finding) -> str | None:
 
 
 def _describe_failures(finding: Failures) -> str:
-    parts = []
-    for figures, invalid in finding.invalid:
+    sentences = []
+    if finding.invalid:
+        invalid = sum((counts for _, counts in finding.invalid), Counter[str]())
+        attempted = sum(figures.attempted or 0 for figures, _ in finding.invalid)
+        where = join_loads(level(figures) for figures, _ in finding.invalid)
         kinds = ", ".join(f"{count:,} {outcome}" for outcome, count in invalid.most_common())
-        parts.append(f"{invalid.total():,} of {figures.attempted:,} at {level(figures)} ({kinds})")
-    sentences = [f"No valid answer to {'; '.join(parts)}."] if parts else []
+        sentences.append(
+            f"No valid answer to {invalid.total():,} of {attempted:,} ({kinds}), at {where}."
+        )
     if finding.unsteady_passes:
         sentences.append(
-            f"In {counted(finding.unsteady_passes, 'pass')} over 5% of requests, unscored ones "
-            "included, got no answer, so the rate there is valid items over wall time."
+            f"In {counted(finding.unsteady_passes, 'pass')} over 5% of all requests got no "
+            "answer, so the rate there is simply the valid items divided by the time taken."
         )
     return " ".join(sentences)

@@ -22,12 +22,12 @@ CODES = {
         "Race it with the baseline's schema, or make the candidate the new baseline.",
     ),
     "label_lost": (
-        "At least 3 and over half of the items that had a label in the gate's baseline lose it.",
+        "Most of the items that had one label in the baseline, and at least 3, now get another.",
         "Read those items. A lost label fails the gate, however rare it is.",
     ),
     "not_like_for_like": (
-        "Weights, format, cache, task, method or machine differ between backends.",
-        "Read the result as a comparison of whole stacks, not of engines.",
+        "The backends differ in their weights, cache, task, method or machine.",
+        "Do not put the whole difference down to the engines.",
     ),
     "shorter_answers": (
         "A backend's answers are over 10% shorter than another's.",
@@ -44,11 +44,11 @@ CODES = {
         "requests at once.",
     ),
     "crossover": (
-        "The ranking of two backends flips with load.",
-        "Choose for the load that you will really send.",
+        "Which of two backends is faster depends on the concurrency.",
+        "Choose for the concurrency that you will really use.",
     ),
     "too_close": (
-        "Backends are within 10% at every shared level, and none is shown to be faster.",
+        "Backends are within 10% at every concurrency, and none is shown to be faster.",
         "Choose between them on other grounds, or run more repeats.",
     ),
 }
@@ -85,7 +85,7 @@ def message(finding: Finding) -> str | None:
             return f"The {_ASPECTS[finding.aspect]} differs ({values})."
         case TaskDiffers():
             details = "; ".join(map(difference, finding.differences))
-            return f"The runs were not asked the same ({details})."
+            return f"The runs did not send the same requests ({details})."
         case ShorterAnswers(tokens=tokens, longest_tokens=most):
             return (
                 f"Its typical answer has {tokens:.0f} tokens, {percent(1 - tokens / most)} fewer "
@@ -119,7 +119,7 @@ def message(finding: Finding) -> str | None:
             gap = gap if len(names) == 2 else f"each is {gap} of another"
             return (
                 f"{_scope(finding.workload)}{listed(names, 20)} are too close to rank: {gap} at "
-                "every shared level."
+                "every concurrency."
             )
     return None
 

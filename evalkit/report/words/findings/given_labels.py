@@ -7,15 +7,15 @@ from evalkit.text import counted, one_line, percent, sentence
 
 CODES = {
     "one_label": (
-        "A model gives 90% of items or more the same label, which the references do not.",
+        "A model gives 90% of items or more the same label, unlike any reference labels.",
         "Read a few answers. The model may be too small for the task, or the rubric unclear.",
     ),
     "labels_differ": (
-        "The recommended condition gives some items another label than the baseline does.",
-        "Read the items whose labels differ. --min-agreement holds it to the baseline's labels.",
+        "The recommended setup and the baseline give some items different labels.",
+        "Read the items whose labels differ. --min-agreement limits how many may.",
     ),
     "panel_too_small": (
-        "The panel cannot tell whether the recommended condition keeps within the tolerance.",
+        "The panel is too small to show that the recommended setup is within the tolerance.",
         "Freeze a larger panel, and race the two again.",
     ),
 }
@@ -26,7 +26,7 @@ def message(finding: Finding) -> str | None:
     match finding:
         case OneLabel(conditions=[condition]):
             label = one_line(finding.label, 80)
-            return f"{condition.setup} labels {percent(finding.share)} of items {label}."
+            return f"{condition.setup} gives {percent(finding.share)} of items the label {label}."
         case LabelsDiffer(conditions=[winner]):
             counts = ", ".join(f"{field} for {n:,}" for field, n in finding.different.items())
             items = counted(finding.items, "item")

@@ -16,19 +16,20 @@ from evalkit.text import counted, duration, figure, percent
 CODES = {
     "rate_limited": (
         "The server answered HTTP 429. Requests waited as it asked and were sent again, so the "
-        "rate is the limit's, and not the model's.",
+        "rate shows the limit, and not the model's speed.",
         "Set max_per_minute to your limit, or have the limit raised. Where the run stopped, go on "
         "with --resume.",
     ),
     "stalled_request": (
-        "A request was out for far longer than the others, and than copies of the same item.",
+        "A request took far longer than the others, and than copies of the same item.",
         "Look for it in the server's log. The rate is that of the time when the load was steady, "
         "so a queue that meets many such requests is slower.",
     ),
     "machine_busy": (
-        "Other work took over a fifth of this machine's cores, and left under a fifth idle.",
-        "Race again on a quiet machine. If that work is the model itself, behind a local gateway, "
-        "set local = false.",
+        "Other programs kept this machine's CPU busy during the measurement.",
+        "Measure again on a quiet machine. If the other program is the model itself, behind a "
+        "local "
+        "gateway, set local = false.",
     ),
     "model_reloaded": (
         "The server loaded its model during a pass, and that time is in the figures.",
@@ -45,7 +46,7 @@ CODES = {
         "proxy_buffering off); or set stream = false.",
     ),
     "unsteady_rate": (
-        "The scored items were not a fair sample of all that the server was doing.",
+        "The server's rate had not settled while the items were timed.",
         "Use a panel with several times more items than the concurrency.",
     ),
     "drift": (
@@ -67,12 +68,14 @@ def message(finding: Finding) -> str | None:
                 )
             )
             return (
-                "The scored items' times disagree with a plain count of all answers: "
-                f"{'; '.join(evidence)}. The lower rate is given. Latencies there are the scored "
-                "items', and a long queue's may differ."
+                "The rate by the timed items differs from a plain count of all answers: "
+                f"{'; '.join(evidence)}. The lower rate is given. A long queue's latencies may "
+                "differ from those shown."
             )
         case RateLimited():
-            lost = f" Labels leave out {counted(finding.given_up, 'request')} that never got in."
+            lost = (
+                f" Labels leave out {counted(finding.given_up, 'request')} that it never accepted."
+            )
             return (
                 f"At {loads(finding)}, it refused {counted(finding.refusals, 'request')} for its "
                 f"rate limit.{lost if finding.given_up else ''}"
@@ -92,7 +95,7 @@ def message(finding: Finding) -> str | None:
                 f"{figure(finding.longest_s)} s for the model to load."
             )
         case SlotsLeftOut():
-            return f"At {loads(finding)}, a replica had no scored item, so it is not in the rate."
+            return f"At {loads(finding)}, a replica got no timed item, so it is not in the rate."
         case TooFewRequests():
             return (
                 f"At {loads(finding)}, the panel is smaller than the concurrency and its items "
@@ -100,7 +103,8 @@ def message(finding: Finding) -> str | None:
             )
         case MachineBusy():
             return (
-                f"In {counted(finding.passes, 'pass')} at {loads(finding)}, other work took up to "
+                f"In {counted(finding.passes, 'pass')} at {loads(finding)}, other programs took up "
+                "to "
                 f"{percent(finding.other_work)} of this machine's cores, so the rate may be low."
             )
         case Drift():
