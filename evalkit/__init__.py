@@ -1,4 +1,4 @@
-"""Find the fastest way to label a queue with an LLM that keeps its labels, and then label it.
+"""Label text with an LLM, in the fastest way that gives the same labels as your present setup.
 
 The names in `__all__` are the public API. Every submodule is private.
 """

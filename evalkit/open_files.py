@@ -22,5 +22,5 @@ def allow_connections(count: int) -> None:
     except (ValueError, OSError):
         raise InputError(
             f"{count} requests at once need {needed} open files, and the open-file limit is "
-            f"{hard}: raise it (ulimit -n {needed}), or lower the load"
+            f"{hard}: raise it (ulimit -n {needed}), or lower the concurrency"
         ) from None

@@ -117,7 +117,7 @@ def make_report(
         return Report(analyse_study(sources[0], _parse_limits(limits)))
     runs = [run for run in sources if isinstance(run, StoredRun)]
     if len(runs) < len(sources):
-        raise InputError("a study is reported alone; `evalkit reproduce` sets one beside a run")
+        raise InputError("a study is reported alone; `evalkit reproduce` compares one with a run")
     return Report(analyse(runs, limits))
 
 

@@ -16,7 +16,7 @@ from evalkit.cli.output import show
 @options.arrival_options
 @options.json_option
 def command(as_json: bool, **settings: Any) -> int:
-    """Try each backend, and estimate the race's duration and cost.
+    """Try each backend, and estimate a race's time and cost.
 
     It checks that the server answers, has the model, enforces a schema, does not think, and fits
     the longest item. It exits 4 if no backend can be used.

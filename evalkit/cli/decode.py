@@ -9,7 +9,14 @@ from evalkit.cli import options
 from evalkit.cli.output import race_and_report
 
 
-@options.with_help(variants=None)
+@options.with_help(
+    panel=None,
+    variants=None,
+    method="Always batch here.",
+    cache="Always shared here.",
+    concurrency="Users that send at once; each number is measured.  [default: 1,2,4,8]",
+    repeats="How often to measure each.  [default: 3]",
+)
 @click.command("decode")
 @options.race_file
 @click.option(
@@ -29,7 +36,7 @@ def command(as_json: bool, **settings: Any) -> None:
     and its method is always batch, with the cache shared.
 
     \b
-    Example:
+    Example, which needs a GPU:
       evalkit decode --backend vllm=http://127.0.0.1:8000 --prompt-tokens 4000,16000 -c 1,8
     """
     race_and_report(lambda: evalkit.decode(**settings), as_json)

@@ -12,10 +12,10 @@ from evalkit.stderr import tell
 @options.output_option
 @options.json_option
 def command(output: str | None, as_json: bool) -> None:
-    """Race four ways to ask a small real model, on this machine's CPU.
+    """Compare four ways to ask a small model, on your CPU.
 
     llama.cpp with SmolLM2-135M (a 270 MB download, once) labels 60 short reviews: with a
-    rationale, and in three shorter shapes. The report says which of those keep the labels.
+    rationale, and in three shorter shapes. The report says which give the same labels.
 
     \b
     Example:
@@ -23,7 +23,7 @@ def command(output: str | None, as_json: bool) -> None:
     """
     from evalkit import shipped
 
-    tell("Shorter answers are faster, but do they keep the labels? Asking SmolLM2-135M four ways.")
+    tell("Shorter answers are faster, but are the labels the same? Asking SmolLM2-135M four ways.")
     race_and_report(
         lambda: evalkit.run(
             panel=shipped.panels()["reviews"],  # even where the user has a folder of that name

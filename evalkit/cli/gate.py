@@ -15,10 +15,12 @@ from evalkit.cli.output import chosen_format, show
 @click.option(
     "--tolerance",
     type=options.Share(),
-    help="Of labels that may change.  [default: a tune's own, or 0.05]",
+    help="The share of labels that may change.  [default: a tune's own, or 0.05]",
 )
 @click.option("--exact", is_flag=True, help="Fail if any item's labels differ at all.")
-@click.option("--max-slowdown", type=options.Share(), help="Also fail on a larger drop in speed.")
+@click.option(
+    "--max-slowdown", type=options.Share(), help="Also fail if the speed drops by more than this."
+)
 @click.option(
     "--backend",
     "backends",
@@ -28,10 +30,10 @@ from evalkit.cli.output import chosen_format, show
 )
 @options.destination(["text", "json", "md", "html", "junit"])
 def command(format: str | None, output: str | None, as_json: bool, full: bool, **rules: Any) -> int:
-    """Did the upgrade change my labels?
+    """Check that an upgrade did not change your labels.
 
-    Changes in every field are judged against the backend's own noise, or against a panel's
-    reference labels. It exits 0 on a pass, 1 on a regression, and 3 when the runs cannot settle it.
+    It compares RUN with an earlier tune or run, or with a panel's reference labels. It exits 0 if
+    the labels are the same, 1 on a regression, and 3 if there are too few items to tell.
 
     \b
     Examples:

@@ -12,12 +12,12 @@ from evalkit.cli.output import ignoring_hangup, show_after_a_run
 @options.with_help(
     panel="Without --use: the panel whose task labels the queue.",
     variants="Without --use: a shape (label-only, prefilled, letter, packed-N) or a task.",
-    backends="The server, or embedded; replicas are URL,URL.",
-    concurrency="Requests in flight at once.  [default: the run's, or else 8]",
+    backends="The server, or `embedded` for the built-in one. Write replicas as URL,URL.",
+    concurrency="Requests to send at once.  [default: the run's, or else 8]",
     resume="Keep the answers so far, and ask only for what is new or has failed.",
-    min_valid="Of the rows with text; below it, the exit code is 1.  [default: 0.99]",
-    tolerance="Of labels that may change.  [default: the run's, or else 0.05]",
-    queue="Choose for the source's mix, as `report --queue N` does.",
+    min_valid="Exit 1 if fewer of the rows with text get a valid answer.  [default: 0.99]",
+    tolerance="The share of labels that may change.  [default: the run's, or else 0.05]",
+    queue="With --use: choose the setup as `report --queue N` does.",
     method=None,
     repeats=None,
     warmup=None,
@@ -27,7 +27,7 @@ from evalkit.cli.output import ignoring_hangup, show_after_a_run
 @options.race_file
 @options.task_options
 @click.option("--limit", type=int, metavar="N", help="Only the first N rows, for a first look.")
-@click.option("--use", metavar="RUN", help="A tune or a race, whose choice of setup is sent.")
+@click.option("--use", metavar="RUN", help="Label with the setup that this tune or run chose.")
 @click.option(
     "-o", "--output", required=True, metavar="OUT", help="A .csv, .tsv, .jsonl or .parquet file."
 )
@@ -49,7 +49,9 @@ from evalkit.cli.output import ignoring_hangup, show_after_a_run
 @options.max_cost_option
 @options.limit_options
 @click.option(
-    "--journal", metavar="PATH", help="Share answers between outputs.  [default: OUT.journal]"
+    "--journal",
+    metavar="PATH",
+    help="Where answers are saved. Outputs that share one reuse them.  [default: OUT.journal]",
 )
 @options.resume_option
 @options.panel_options
@@ -58,7 +60,7 @@ from evalkit.cli.output import ignoring_hangup, show_after_a_run
 @options.worker_options
 @options.json_option
 def command(as_json: bool, **settings: Any) -> int:
-    """Label every row of a queue.
+    """Label every row of a file.
 
     FILE is anything that freeze reads, and an OpenAI batch file is sent as it is written. OUT gets
     its rows, in order and unchanged, with the answer and an outcome beside each. Equal rows are

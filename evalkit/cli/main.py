@@ -61,14 +61,13 @@ class _Verbs(click.Group):
 @click.version_option(__version__, prog_name="evalkit")
 @click.pass_context
 def cli(ctx: click.Context) -> None:
-    """What is the fastest way to label your queue that keeps your labels?
+    """Label text with an LLM, in the fastest way that gives the same labels as your present setup.
 
     \b
     Examples:
       evalkit demo
       evalkit label queue.csv --text body --labels spam,ok --backend embedded -o labelled.csv
-      evalkit freeze labels.csv --text review --label sentiment -o panel
-      evalkit tune --panel panel --backend ollama=http://127.0.0.1:11434 --rows queue.csv
+      evalkit tune --rows queue.csv --text body --labels spam,ok --backend http://127.0.0.1:8080
     """
     if ctx.invoked_subcommand != "simulate":  # which only waits
         ctx.with_resource(heartbeat())

@@ -75,9 +75,7 @@ race_file = click.argument("race", required=False, metavar="[RACE.toml]")
 output_option = click.option(
     "-o", "--output", metavar="RUN", help="The folder to write.  [default: runs/DATE-TIME]"
 )
-resume_option = click.option(
-    "--resume", is_flag=True, help="Keep the finished passes in RUN, and do the rest."
-)
+resume_option = click.option("--resume", is_flag=True, help="Continue the run in the -o folder.")
 max_cost_option = click.option(
     "--max-cost",
     type=float,
@@ -91,7 +89,8 @@ backend_options = combine_options(
         "backends",
         multiple=True,
         metavar="[NAME=]URL",
-        help="A server to race, or embedded; repeat for several. The first is the baseline.",
+        help="A server, or `embedded` for the built-in one; repeat for several. The first is the "
+        "baseline.",
     ),
     click.option(
         "--model",
@@ -112,21 +111,30 @@ backend_options = combine_options(
         "--concurrency",
         metavar="N,N|auto",
         callback=parse_numbers,
-        help="Requests in flight at once.  [default: 1,2,4,8]",
+        help="Requests to send at once; each number is measured.  [default: 1,2,4,8]",
     ),
     click.option(
-        "--repeats", type=int, metavar="N", help="Passes of each condition.  [default: 3]"
+        "--repeats",
+        type=int,
+        metavar="N",
+        help="How often to send the panel to each setup.  [default: 3]",
     ),
-    click.option("--warmup", type=int, metavar="N", help="Unscored first requests.  [default: 3]"),
     click.option(
-        "--timeout", type=float, metavar="SECONDS", help="For one request.  [default: 1800]"
+        "--warmup", type=int, metavar="N", help="Requests to warm a server up.  [default: 3]"
+    ),
+    click.option(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="The longest that one request may take.  [default: 1800]",
     ),
 )
 panel_options = combine_options(
     click.option(
         "--panel",
         metavar="PATH|NAME",
-        help="A frozen panel; or demo, reviews, support or earnings-evasion.",
+        help="A folder from `freeze`, or a shipped panel: demo, reviews, support or "
+        "earnings-evasion.",
     ),
     click.option(
         "--variant",
@@ -139,12 +147,13 @@ panel_options = combine_options(
     click.option(
         "--method",
         type=click.Choice(["steady", "batch"]),
-        help="The rate of a long queue, or the panel alone over wall time.  [default: steady]",
+        help="steady measures a long queue's rate. batch times the panel alone, with fewer "
+        "requests.  [default: steady]",
     ),
     click.option(
         "--cache",
         type=click.Choice(["shared", "off"]),
-        help="Whether the rubric may come from the prefix cache.  [default: shared]",
+        help="Whether the server may cache the rubric (the system message).  [default: shared]",
     ),
 )
 task_options = combine_options(
@@ -153,7 +162,11 @@ task_options = combine_options(
         metavar="A,B,C|FILE",
         help="Ask for one of these labels. A file has the column label, and perhaps description.",
     ),
-    click.option("--prompt", metavar="TEXT", help="With --labels: the instruction before them."),
+    click.option(
+        "--prompt",
+        metavar="TEXT",
+        help="With --labels: your instruction, which comes before the list of labels.",
+    ),
 )
 arrival_options = combine_options(
     click.option(
@@ -163,21 +176,33 @@ arrival_options = combine_options(
         help="Live traffic: random arrivals a second, in place of a concurrency.",
     ),
     click.option(
-        "--deadline", type=float, metavar="SECONDS", help="For a valid answer to be on time."
+        "--deadline",
+        type=float,
+        metavar="SECONDS",
+        help="An answer is on time if it comes within this.",
     ),
-    click.option("--on-time", type=Share(), help="That must meet the deadline.  [default: 0.95]"),
+    click.option(
+        "--on-time", type=Share(), help="The share that must be on time.  [default: 0.95]"
+    ),
 )
 queue_options = combine_options(
     click.option(
         "--text",
         multiple=True,
         metavar="COL",
-        help="A column to classify; repeat it for several.  [default: text, or the panel's fields]",
+        help="A column to classify; repeat it for several.  [default: text, or the panel's "
+        "columns]",
     ),
-    click.option("--no-header", "header", flag_value=False, default=True, help="As for freeze."),
-    click.option("--encoding", metavar="NAME", help="Of the queue, as for freeze."),
-    click.option("--sheet", metavar="NAME", help="Of the queue, as for freeze."),
-    click.option("--split", metavar="NAME", help="Of the queue, as for freeze."),
+    click.option(
+        "--no-header",
+        "header",
+        flag_value=False,
+        default=True,
+        help="The first row is data; give columns by position.",
+    ),
+    click.option("--encoding", metavar="NAME", help="A text file's encoding, such as cp1252."),
+    click.option("--sheet", metavar="NAME", help="A workbook's sheet."),
+    click.option("--split", metavar="NAME", help="A data set's split, such as test."),
 )
 worker_options = combine_options(
     click.option("--workers", type=int, metavar="N", help="Send from N processes. Needs Ray."),
@@ -191,7 +216,7 @@ measuring_options = combine_options(
         "preflight",
         flag_value=False,
         default=True,
-        help="Race without checking the backends first.",
+        help="Do not check the backends first.",
     ),
     worker_options,
     json_option,
@@ -199,18 +224,28 @@ measuring_options = combine_options(
 
 
 _LIMITS: dict[str, dict[str, Any]] = {
-    "queue": {"type": int, "metavar": "N", "help": "Forecast the hours for N items."},
-    "max_p95": {"type": float, "metavar": "SECONDS", "help": "The longest p95 latency to accept."},
-    "tolerance": {"type": Share(), "help": "Of labels to give up for speed.  [default: 0.05]"},
-    "min_accuracy": {"type": Share(), "help": "Against the reference labels."},
-    "min_valid": {"type": Share(), "help": "Of answers.  [default: 0.99]"},
-    "min_agreement": {"type": Share(), "help": "Of items, with the baseline's labels."},
+    "queue": {"type": int, "metavar": "N", "help": "Forecast the time for a queue of N items."},
+    "max_p95": {
+        "type": float,
+        "metavar": "SECONDS",
+        "help": "Accept only setups that give 95% of answers within this.",
+    },
+    "tolerance": {"type": Share(), "help": "The share of labels that may change.  [default: 0.05]"},
+    "min_accuracy": {"type": Share(), "help": "The lowest accuracy to accept."},
+    "min_valid": {
+        "type": Share(),
+        "help": "The lowest share of valid answers to accept.  [default: 0.99]",
+    },
+    "min_agreement": {
+        "type": Share(),
+        "help": "The lowest share of items that must get the baseline's label.",
+    },
     "max_gpu_gib": {"type": float, "metavar": "G", "help": "The most GPU memory to accept."},
 }
 limit_options = combine_options(
     *(click.option(f"--{name.replace('_', '-')}", **keys) for name, keys in _LIMITS.items())
 )
-full_option = click.option("--full", is_flag=True, help="Print all of it, not one screen.")
+full_option = click.option("--full", is_flag=True, help="Print the whole report, not one screen.")
 
 
 def destination(formats: list[str]) -> Callable[[F], F]:

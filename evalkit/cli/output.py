@@ -2,6 +2,7 @@
 
 import io
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -92,7 +93,9 @@ def show(result: "Result", format: str, output: str | None = None, *, full: bool
 
 
 @ignoring_hangup()
-def race_and_report(race: Callable[[], "Run"], as_json: bool) -> None:
+def race_and_report(
+    race: Callable[[], "Run"], as_json: bool, gate_against: str | None = None
+) -> None:
     """Run a race and print its report, even if nothing could be measured."""
     from evalkit.api.racing import NothingMeasured
 
@@ -104,3 +107,5 @@ def race_and_report(race: Callable[[], "Run"], as_json: bool) -> None:
     show_after_a_run(run.report(), as_json)
     path = one_line(str(run.path))
     tell(f"The run is in {path}.")
+    if gate_against:
+        tell(one_line(f"Next: {shlex.join(['evalkit', 'gate', gate_against, str(run.path)])}"))

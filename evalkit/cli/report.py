@@ -19,7 +19,11 @@ from evalkit.stderr import tell
     is_flag=True,
     help="Put the runs in order of time, and gate each against the first.",
 )
-@click.option("--responses", is_flag=True, help="List every answer instead.")
+@click.option(
+    "--responses",
+    is_flag=True,
+    help="List every answer, with its item's text, in place of the report.",
+)
 @click.option("--charts", metavar="FOLDER", help="Also write each chart as PNG and SVG.")
 @options.limit_options
 def command(
@@ -33,10 +37,10 @@ def command(
     charts: str | None,
     **limits: Any,
 ) -> None:
-    """Which setup, at which concurrency? Needs no server.
+    """Report on stored runs. It needs no server.
 
-    Several runs of one panel are joined. The recommendation is the fastest condition that keeps
-    the labels, within the limits.
+    Several runs of one panel are joined. It recommends the fastest setup that gives the baseline's
+    labels and meets your limits.
 
     \b
     Examples:

@@ -27,15 +27,17 @@ from evalkit.cli.output import chosen_format, ignoring_hangup, show_after_a_run
 @options.json_option
 @options.full_option
 def command(format: str | None, as_json: bool, full: bool, **settings: Any) -> int:
-    """Do the results of a study, a run or a tune hold on your backends?
+    """Rerun a study, a run or a tune on your backends.
 
-    Name your backends as in the original. Its protocol and levels are used unless you give others;
-    none of its commands is run, and none of its addresses contacted. A tune's winner is raced
+    Name your backends as in the original. Its method and concurrencies are used unless you give
+    others. None of its commands is run, and none of its addresses is contacted.
+
+    A tune's winner is raced
     against its baseline again. It exits 0 if every claim holds, 1 if any fails, and 3 if some
     could not be decided.
 
     \b
-    Examples:
+    Examples, of which the first needs a GPU:
       evalkit reproduce dgx-spark-classification --race race.toml
       evalkit reproduce runs/tune --backend http://127.0.0.1:8080
       evalkit reproduce their-run --backend vllm=http://127.0.0.1:8000

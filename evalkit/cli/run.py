@@ -14,22 +14,23 @@ from evalkit.cli.output import race_and_report
 @click.option(
     "--use",
     metavar="TUNE|RUN",
-    help="Race only the setup that this chose: on the rows that confirmed it, or on --panel.",
+    help="Race only the setup that a tune or run chose, on its own rows or on --panel.",
 )
 @options.panel_options
 @click.option(
     "--confidence",
     is_flag=True,
-    help="Also race each variant with a confidence for each label: its cost, and its use.",
+    help="Also ask for each label's confidence, to measure what that costs and how useful it is.",
 )
 @options.backend_options
 @options.arrival_options
 @options.max_cost_option
 @options.measuring_options
 def command(as_json: bool, **settings: Any) -> None:
-    """Race backends on a panel, and print the report.
+    """Compare the speed and labels of backends on a panel.
 
-    Flags override the race file. Failed requests and backends are results, so they exit 0.
+    This is called a race. Flags override the race file. It exits 0 even if requests or backends
+    fail, since that is a result too.
 
     \b
     Examples:
@@ -40,4 +41,4 @@ def command(as_json: bool, **settings: Any) -> None:
       evalkit run race.toml -o runs/night --resume
       evalkit run --use runs/tune --backend http://127.0.0.1:8080 -o runs/after
     """
-    race_and_report(lambda: evalkit.run(**settings), as_json)
+    race_and_report(lambda: evalkit.run(**settings), as_json, gate_against=settings["use"])

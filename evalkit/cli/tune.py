@@ -12,8 +12,8 @@ from evalkit.cli.output import ignoring_hangup, show_after_a_run
 @options.with_help(
     variants="Try this shape (label-only, prefilled, letter, packed-N) or task; repeat for "
     "several.  [default: every shape that fits]",
-    concurrency="The levels to try.  [default: doubling from 1]",
-    warmup="Unscored first requests.  [default: 1]",
+    concurrency="The numbers of requests at once to try.  [default: a search from 4]",
+    warmup="Requests to warm the server up.  [default: 1]",
     method=None,
     repeats=None,
 )
@@ -25,10 +25,13 @@ from evalkit.cli.output import ignoring_hangup, show_after_a_run
 @click.option(
     "--rows",
     metavar="FILE",
-    help="Your queue, unlabelled, or an OpenAI batch file.  [default: the panel]",
+    help="The file that you want labelled, or an OpenAI batch file.  [default: the panel]",
 )
 @click.option(
-    "--budget", default="1h", show_default=True, help="All the time it may take, such as 45m."
+    "--budget",
+    default="1h",
+    show_default=True,
+    help="The longest that the tune may take, such as 45m.",
 )
 @options.max_cost_option
 @click.option(
@@ -36,25 +39,31 @@ from evalkit.cli.output import ignoring_hangup, show_after_a_run
     type=click.Choice(["labels", "accuracy"]),
     default="labels",
     show_default=True,
-    help="The baseline's labels, or its accuracy against the panel's.",
+    help="What must stay the same: the baseline's labels, or its accuracy on the panel.",
 )
 @click.option(
     "--tolerance",
     type=options.Share(),
     default=0.05,
     show_default=True,
-    help="How much of that may be lost.",
+    help="The share of labels that may change, or of accuracy that may be lost.",
 )
-@click.option("--max-p95", type=float, metavar="SECONDS", help="The longest p95 latency to accept.")
+@click.option(
+    "--max-p95",
+    type=float,
+    metavar="SECONDS",
+    help="Accept only setups that give 95% of answers within this.",
+)
 @options.queue_options
 @options.output_option
 @options.resume_option
 @options.json_option
 def command(as_json: bool, **settings: Any) -> int:
-    """Find the fastest setup that keeps your labels.
+    """Find the fastest setup that gives your present labels.
 
-    It searches the backends, their settings, every shape that fits and the concurrency, and then
-    confirms the winner on rows that the search never saw. It exits 3 if time or rows ran out first.
+    The baseline is your present setup: the first backend, with your own task. tune tries shorter
+    answers, other concurrencies and any other backends. It then tests the fastest against the
+    baseline, on new rows. It exits 3 if the time or the rows ran out first.
 
     \b
     Examples:

@@ -78,7 +78,7 @@ class RateLimiter:
                 if response.items == self._first_refused and tries > _FEWEST_WAITS:
                     return False  # it alone may be over the limit; the next request will tell
                 raise _gave_up(
-                    f"it let nothing in for {duration(now - self._refused_since)}", response
+                    f"it accepted no request for {duration(now - self._refused_since)}", response
                 )
             self._waits += 1
         backoff_s = min(_FIRST_WAIT_S * 2.0 ** (min(self._waits, _TRIES) - 1), _LONGEST_OWN_WAIT_S)

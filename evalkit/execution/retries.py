@@ -187,7 +187,7 @@ class Retries:
         if all(_is_refused(other) for other in self._replicas):
             raise stop_error(diagnosis)
         name = "The server" if len(self._replicas) == 1 else f"Replica {replica.number + 1}"
-        self._say(f"{name} is out of use until it is well again: {cause_of(diagnosis)}")
+        self._say(f"{name} is out of use until it answers validly again: {cause_of(diagnosis)}")
         await self._send_elsewhere(replica)
 
         async def is_back() -> bool:

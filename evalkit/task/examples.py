@@ -28,7 +28,7 @@ def rendered_examples(task: Task, schema: Schema, where: object) -> list[Example
         values = written["fields"] if isinstance(written.get("fields"), dict) else written
         fields = {name: label_text(value) for name, value in values.items()}
         if "answer" not in written:
-            raise InputError(f"{place} needs the item's fields, and an `answer`")
+            raise InputError(f"{place} needs the item's text columns, and an `answer`")
         answer = written["answer"]
         try:
             answer = parse_answer(answer) if isinstance(answer, str) else answer

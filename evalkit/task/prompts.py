@@ -77,7 +77,7 @@ def render_prompts(
         prompts = {key: render(key, fields) for key, fields in items.items()}
     except jinja2.UndefinedError as error:
         raise InputError(
-            f"{where}: the template uses a field that the items lack ({error}); "
+            f"{where}: the template uses a column that the items lack ({error}); "
             f"they have {', '.join(first)}"
         ) from None
     except Exception as error:  # a template can raise whatever its filters raise
@@ -85,7 +85,7 @@ def render_prompts(
     if len(set(prompts.values())) == 1 and any(fields != first for fields in items.values()):
         raise InputError(
             f"{where}: the template gives every item the same prompt; "
-            f"write a field as {placeholder(next(iter(first)))}"
+            f"write a column as {placeholder(next(iter(first)))}"
         )
     return prompts
 

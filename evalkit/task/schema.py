@@ -163,7 +163,9 @@ class Schema:
             found = resolver.lookup(reference)
             while isinstance(found.contents, dict) and "$ref" in found.contents:
                 if id(found.contents) in seen:
-                    raise InputError(f"{self.where}: the reference {reference!r} is a circle")
+                    raise InputError(
+                        f"{self.where}: the reference {reference!r} leads back to itself"
+                    )
                 seen.add(id(found.contents))
                 found = found.resolver.lookup(found.contents["$ref"])
         except Unresolvable:

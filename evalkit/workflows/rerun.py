@@ -42,7 +42,9 @@ def plan_rerun(
     given = read_race(race_file, settings, protocol_of(run), arrivals=True)
     name = backend_for(chosen.backend, given, run)
     if name != chosen.backend and chosen.backend in run.manifest.settings and not quiet:
-        tell(one_line(f"Warning: the run chose {chosen.backend}: see that {name} is set up so"))
+        tell(
+            one_line(f"Warning: the run chose {chosen.backend}: check that {name} has its settings")
+        )
     backend = with_measured_settings(
         run.manifest.race.backends[chosen.backend], given.race.backends[name]
     )
@@ -54,7 +56,7 @@ def plan_rerun(
             run, None if settings.get("concurrency") else chosen, race, settings
         )
     if race.is_searched(name):
-        raise InputError("--use searches for nothing: give numbers, or leave out -c and --rate")
+        raise InputError("--use does not search: give -c or --rate as numbers, or leave them out")
     panel = read_panel(settings["panel"]) if settings.get("panel") else items_of(run, chosen)
     plan = plan_from(given._replace(race=race), run, panel, [chosen.variant])
     variant = plan.variants[chosen.variant]

@@ -79,7 +79,7 @@ def test_a_growing_backlog_ends_the_pass_and_fails_that_rate(harness):
     assert report["recommendation"]["arrival_rate"] == 40
     assert report["recommendation"]["ruled_out"][0]["reason"] == "its backlog grew"
     assert "Use a at 40 requests/s" in run.report().render()
-    assert "Requests on time, by load" in run.report().render("html")
+    assert "Requests on time" in run.report().render("html")
 
 
 def test_an_overload_too_short_to_be_cut_is_not_credited(harness):
@@ -136,7 +136,7 @@ def test_a_resumed_run_keeps_its_passes_and_its_schedule(harness):
         ("--rate auto", "add --deadline"),
         ("--deadline 2", "add --rate"),
         ("--rate 2 -c 4", "not both"),
-        ("--rate 2 --method batch", "no method = batch"),
+        ("--rate 2 --method batch", "with the batch method"),
         ("--rate fast", "requests a second"),
     ],
 )

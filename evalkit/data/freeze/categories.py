@@ -74,7 +74,7 @@ def normalize_column(
         normalized.notes.append(f"Merged {part} spellings: read {', '.join(changes)}.")
     normalized.warnings += [
         f"{' and '.join(map(repr, group))} each count as a {part} of their own; "
-        "if they are one, mend the source"
+        "if they are one, fix the source"
         for group in lookalikes(names)
     ]
     return normalized

@@ -95,5 +95,5 @@ def _rows(lines: Iterator[str], table: Table) -> Iterator[NumberedRow]:
     if unlabelled:
         table.warnings.append(
             f"{table.place(first_unlabelled)} has no label ({counted(unlabelled, 'such line')}); "
-            "if it is a title or the rest of a text, mend the source"
+            "if it is a title or the rest of a text, fix the source"
         )

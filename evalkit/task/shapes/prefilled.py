@@ -28,9 +28,11 @@ class Prefilled:
     def __init__(self, config: ShapeConfig) -> None:
         field, values = config.only_field()
         if config.task.thinking:
-            raise UnsupportedShape("a model that thinks cannot begin with its answer")
+            raise UnsupportedShape(
+                "a model that thinks first cannot be given the start of its answer"
+            )
         if config.form.constraint == "object":
-            raise UnsupportedShape("this engine cannot go on from the opening of an answer")
+            raise UnsupportedShape("this engine cannot continue a partial answer")
         self.decoding: Decoding = config.task
         self._config = config
         opening = config.form.opening or "".join(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from evalkit.analysis.labelling import STUDENT
 from evalkit.errors import InputError, suggest
 from evalkit.store.conditions import Condition
 from evalkit.task.fields import field_of
@@ -12,8 +13,6 @@ from evalkit.task.variant import TaskVariant
 from evalkit.workflows.label.setup import JobSetup, highest_load
 from evalkit.workflows.plan.plan import plan_like
 from evalkit.workflows.plan.race_input import RaceInput
-
-STUDENT = "student"
 
 
 @dataclass(frozen=True)
@@ -27,18 +26,16 @@ class CascadePlan:
 def split_backends(given: RaceInput, first_stage: str | None) -> tuple[RaceInput, RaceInput | None]:
     """Return the race without the first stage's backend, and one of that backend alone, if any."""
     backends = given.race.backends
+    if first_stage is not None and STUDENT in backends:
+        raise InputError(f"with --cascade, no backend can be named {STUDENT}: rename it")
     if first_stage is None or (first_stage not in backends and first_stage.lower() == STUDENT):
-        if first_stage and STUDENT in backends:
-            raise InputError(f"with a student, no backend can be named {STUDENT}: rename it")
         return given, None
     if first_stage not in backends:
         raise InputError(
             "--cascade takes student, or the name of a cheaper backend, as in --backend cheap=URL "
             f"--cascade cheap; {suggest(first_stage, [STUDENT, *backends])}"
         )
-    if first_stage == STUDENT:
-        raise InputError(f"with --cascade, no backend can be named {STUDENT}: rename it")
-    if not (others := {name: one for name, one in backends.items() if name != first_stage}):
+    if not (others := {name: backends[name] for name in backends if name != first_stage}):
         raise InputError(f"{first_stage} is the first stage, so give the model as another backend")
     return (
         given._replace(race=replace(given.race, backends=others)),

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from evalkit.analysis.labelling import STUDENT
 from evalkit.store.cascades import Numbers, Ranking
 from evalkit.workflows.cascade.classifier import Guesses, feature_count
 from evalkit.workflows.cascade.classifier_process import ClassifierProcess
 from evalkit.workflows.cascade.first_stage import Work, ranking_of
-from evalkit.workflows.cascade.plan import STUDENT
 from evalkit.workflows.cascade.stage import UNASKED
 
 _FEWEST, _TRAINING, _PILOT = 200, 0.02, 0.01  # random rows, and their shares of the prompts

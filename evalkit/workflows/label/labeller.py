@@ -58,7 +58,8 @@ class ModelLabeller:
         self.session, self.server, self.answers = session, server, answers
         self.variant, self.reply_model = server.variant, server.reply_model
         self.asked = self.newly_valid = 0  # rows, since it was made
-        self._asking_s, self._asking_since = 0.0, list[float]()
+        self._asking_s = 0.0
+        self._asking_since: float | None = None
         self.counts: Counter[str] = Counter()  # of their labels
         self.is_checked = True  # its model was the same after the last answer
         self._context = context
@@ -68,7 +69,8 @@ class ModelLabeller:
     @property
     def asking_s(self) -> float:
         """The time for which it has had rows out, since it was made."""
-        return self._asking_s + sum(clock.now() - began for began in self._asking_since)
+        began = self._asking_since
+        return self._asking_s + (0 if began is None else clock.now() - began)
 
     def rows(self, texts: Iterable[tuple[int, list[str]]]) -> Iterator[Row]:
         """Render rows, given by their position and texts, as this setup sends them."""
@@ -110,7 +112,7 @@ class ModelLabeller:
 
     async def _send_and_watch(self, runs: Iterable[Iterable[Row]]) -> None:
         """Send the rows, and check the model now and then, until either ends."""
-        self._asking_since.append(clock.now())
+        self._asking_since = began = clock.now()
         tasks = [
             asyncio.ensure_future(self._send(runs)),
             asyncio.ensure_future(self._keep_checking()),
@@ -119,7 +121,7 @@ class ModelLabeller:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.gather(*done)
         finally:
-            self._asking_s += clock.now() - self._asking_since.pop()
+            self._asking_s, self._asking_since = self._asking_s + clock.now() - began, None
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)

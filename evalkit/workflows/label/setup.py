@@ -74,7 +74,7 @@ def as_given(given: RaceInput, panel: LoadedPanel | None) -> JobSetup:
     """Return the setup that the settings name, which must be one backend and one variant."""
     race = given.race
     if race.panel is None and panel is None:
-        raise InputError("nothing says how to label: give --labels, --use RUN, or --panel")
+        raise InputError("say how to label: give --labels, --use RUN, or --panel")
     for kind, names in (("backend", race.backends), ("variant", race.variants)):
         if len(names) > 1:
             raise InputError(
@@ -109,14 +109,14 @@ def as_decided(
         race = replace(race, cache=manifest.race.cache)
     warnings = []
     if load != best.load:
-        warnings.append(f"the run chose {best.load}, and a batch's size can change labels")
+        warnings.append(f"the run chose {best.load}, and another concurrency can change labels")
     if len(backend.urls) != len(then.urls):
         warnings.append(f"the run measured {len(then.urls)} replicas, not {len(backend.urls)}")
     if backend.max_per_minute != then.max_per_minute:
         warnings.append("max_per_minute is not the run's")
     rate = None if warnings else decision.valid_per_s
     if name != best.backend and best.backend in manifest.settings:
-        warnings.append(f"the run chose {best.backend}: see that this server is set up so")
+        warnings.append(f"the run chose {best.backend}: check that this server has those settings")
     if any(caveat.about == "nothing_confirmed" for caveat in decision.caveats):
         warnings.append("the tune confirmed nothing faster, so its baseline labels the queue")
     plan = plan_classification(given._replace(race=race), run)
@@ -144,7 +144,7 @@ def plan_the_check(
         return unchecked("chosen_for_accuracy")
     if not verify or tolerance >= 1:
         if decision.is_provisional:
-            choice.warnings.append(f"{best} is not yet shown to keep your labels")
+            choice.warnings.append(f"{best} is not yet shown to give the baseline's labels")
         return unchecked("skipped")
     reference, measured_on = labels.reference, labels.reference.backend
     if reference.backend == best.backend:
@@ -204,5 +204,7 @@ def _reply_model(run: StoredRun, backend: str) -> str | None:
 def highest_load(given: RaceInput, name: str) -> Load:
     """Return the highest concurrency that a backend is given."""
     if not (levels := given.race.levels_of(name)):
-        raise InputError("labelling searches for no concurrency: give one with -c, or --use RUN")
+        raise InputError(
+            "labelling does not search for a concurrency: give one with -c, or --use RUN"
+        )
     return Load(levels[-1])

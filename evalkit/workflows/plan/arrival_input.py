@@ -26,14 +26,18 @@ def check_arrivals(
             )
         return
     if not race.deadline and (race.rate == "auto" or "on_time" in stated):
-        raise InputError("nothing says what is on time: add --deadline SECONDS")
+        raise InputError("add --deadline SECONDS, to say when an answer is on time")
     if race.method == "batch":
-        raise InputError("arrivals take no method = batch: the panel alone meets an idle server")
+        raise InputError(
+            "--rate cannot be used with the batch method, which would measure an idle server"
+        )
     if panel_variant.items_per_request > 1:
         raise InputError(f"the panel's own task is packed, and {NO_PACKS}")
     sized = [name for name, launcher in launchers.items() if launcher.starts_for_each_load]
     if "concurrency" in stated and not sized:
-        raise InputError("give a concurrency or a rate, not both: arrivals wait for no free slot")
+        raise InputError(
+            "give a concurrency or a rate, not both: with a rate, no request waits for another"
+        )
     for name in sized:
         if race.levels_of(name) is None:
             raise InputError(f"{name} is started with a number of slots: give it with -c N")

@@ -22,7 +22,7 @@ def require_servers(
     """Raise InputError if the user has named no server."""
     if race_file is None and not settings.get("backends"):
         raise InputError(
-            f"the run chose {chosen.backend}, but no server is ever taken from a run: "
+            f"the run chose {chosen.backend}, but evalkit never takes an address from a run: "
             "give its race file, or --backend URL"
         )
 

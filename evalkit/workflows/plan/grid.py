@@ -55,7 +55,9 @@ def _check_settings(lists: dict[str, list[Any]], table: Table) -> None:
     """Raise InputError if a setting is empty, unused or secret, or the grid is too large."""
     for key, values in lists.items():
         if key == "concurrency":
-            raise InputError("concurrency is no setting: list it as the backend's or the race's")
+            raise InputError(
+                "concurrency does not go under settings: give it for the backend or for the race"
+            )
         if not values:
             raise InputError(f"the setting {key} has no value")
         if f"{{{key}}}" not in repr(table):

@@ -193,7 +193,7 @@ def plan_decode(given: RaceInput) -> Plan:
     if not all(backend.stream for backend in race.backends.values()):
         raise InputError("decode times the tokens of a stream, so it takes no stream = false")
     if any(race.levels_of(name) is None for name in race.backends):
-        raise InputError("decode cannot search for levels: list the users, such as -c 1,4,8")
+        raise InputError("decode cannot search for a concurrency: list the users, such as -c 1,4,8")
     return _build_plan(given, race, None, decode_variants(race.prompt_tokens, race.seed), {})
 
 

@@ -1,5 +1,6 @@
 """Check that a backend enforces a schema, thinks only when asked, and fits the longest item."""
 
+import dataclasses
 from collections.abc import Iterator
 from itertools import chain, cycle, islice
 
@@ -55,6 +56,7 @@ async def learn_tasks(
         problems += [*dropped_fields(dialect), *thinking_problems(shortest, canaries)]
         problems += schema_enforcement_problems(canaries)
         problems += await listing_problems(server, canaries[0])
+    drops_rubric = any(problem.code == "rubric_dropped" for problem in problems)
     for variant in variants:
         try:
             _require_a_body(requester, variant)
@@ -66,7 +68,7 @@ async def learn_tasks(
             if needs_proof and (reason := await confidence_problem(requester, constrained)):
                 raise UnsupportedShape(reason)
             seen, found = (
-                await _check_variant(requester, constrained, server, canaries[0])
+                await _check_variant(requester, constrained, server, canaries[0], drops_rubric)
                 if check
                 else (SetupFacts(), [])
             )
@@ -77,8 +79,6 @@ async def learn_tasks(
                 StoredFinding(code="variant_skipped", message=str(error), variant=variant.name)
             )
             continue
-        if any(problem.code == "rubric_dropped" for problem in problems):  # which explains it
-            found = [problem for problem in found if "was cut" not in problem.message]
         named = None if variant is variants[0] else variant.name
         problems += [
             replace(problem, variant=named) for problem in found if problem not in problems
@@ -125,7 +125,7 @@ def _requests_shortest_first(variant: TaskVariant) -> list[Request]:
 
 
 async def _check_variant(
-    requester: Requester, variant: TaskVariant, server: Server, canary: Response
+    requester: Requester, variant: TaskVariant, server: Server, canary: Response, drops_rubric: bool
 ) -> tuple[SetupFacts, list[StoredFinding]]:
     """Send a typical request and the longest. Return their latency and tokens, and any problems."""
     by_length = _requests_shortest_first(variant)
@@ -136,12 +136,14 @@ async def _check_variant(
             f"it cannot answer the task: {typical.error}{advice_on(typical, server.unlisted)}"
         )
     replies = [typical, long_reply]
+    # A rubric that never reaches the model is not counted, which is no sign of a cut prompt.
+    counted_request = dataclasses.replace(longest, rubric="") if drops_rubric else longest
     problems = [
         *thinking_problems(longest, replies),
-        *_length_problems(longest, long_reply, server.identity),
+        *_length_problems(counted_request, long_reply, server.identity),
     ]
     if typical.failure:
-        problems.append(unchecked("an item of middling length", typical))
+        problems.append(unchecked("an item of median length", typical))
     problems += islice(chain(empty_answers(replies), _invalid_answers(variant, replies)), 1)
     sizes = {request.items: request.size for request in by_length[len(by_length) // 2 :]}
     counted = [
@@ -206,7 +208,7 @@ def _length_trouble(request: Request, reply: Response, identity: Identity) -> st
     cap, is_ollama = request.decoding.max_tokens, identity.engine == "ollama"
     context = request.decoding.context if is_ollama else identity.context
     if context and reply.prompt_tokens + cap > context:
-        return f"{reply.prompt_tokens} tokens and a cap of {cap} pass the context of {context}"
+        return f"{reply.prompt_tokens} tokens and a cap of {cap} exceed the context of {context}"
     if request.was_cut(reply.prompt_tokens, cached_left_out=is_ollama):
         words = count_words(request.rubric, request.prompt)
         return f"the server counted {reply.prompt_tokens} tokens for {words} words, so it was cut"

@@ -40,13 +40,13 @@ async def constrained_for(
         and await _changes_the_prompt(requester, request, server)
     ):
         raise UnsupportedShape(
-            "the model's chat template changes the prompt when it is given the opening of an answer"
+            "the model's chat template changes the prompt when it is given a partial answer"
         )
     escape = await unenforced(requester, request)
     if not escape and request.decoding.max_tokens == 1:
         # Some models, such as gpt-oss, write tokens of their own before any answer.
         outcome = constrained.read(await requester.ask(request))[0].outcome
-        escape = "one token is no answer" if outcome in ("truncated", "empty") else None
+        escape = "it returned only one token" if outcome in ("truncated", "empty") else None
     if escape:
         try:
             return variant.constrained(OutputConstraint("object"))

@@ -51,7 +51,7 @@ class ClimbEnd(Enum):
 
     FAILED = "failures began"
     FLAT = "the rate stopped growing"
-    HIGHEST = "the highest level was reached"
+    HIGHEST = "no higher one is tried"
     OUT_OF_TIME = "the time budget was spent"
 
 
@@ -96,7 +96,7 @@ async def search_levels(budget_s: float, attempt: Attempt) -> tuple[SearchFacts,
     end = await climb(
         DOUBLING, rate_at, is_out_of_time=lambda: 2 * clock.now() - step_began - began > budget_s
     )
-    reason = end.value if last.clients else "that level could not be tried"
+    reason = end.value if last.clients else "that concurrency could not be tried"
     healthy = steps[:-1] if end is ClimbEnd.FAILED else steps
     return SearchFacts(steps=steps, stopped_by=reason), _around_the_knee(healthy)
 

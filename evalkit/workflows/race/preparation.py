@@ -92,7 +92,9 @@ class Preparation:
         if not await self.session.was_away(load, self._sink):
             return False
         await self.session.await_return(load, self._sink, SHORTEST_PATIENCE_S)
-        self.session.note(Unusable("it was away for a while before its first pass", "outage"))
+        self.session.note(
+            Unusable("it stopped answering for a while before its first pass", "outage")
+        )
         return True
 
     async def _preflight(self, load: Load) -> None:

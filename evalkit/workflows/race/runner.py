@@ -163,10 +163,10 @@ class RaceRunner:
         """Remove what spoiled a pass, if anything did, and return whether to measure it again."""
         if result is PassResult.FROM_CACHE:
             session.learn(reuses_items=True)
-            self._say(f"{condition.backend} served items from its cache; timing marked copies")
+            self._say(f"{condition.backend} served items from its cache; timing copies instead")
         elif result is PassResult.SERVER_AWAY:
             if not session.is_worth_waiting_for:
-                raise Unreachable("it is still away")
+                raise Unreachable("it is still not answering")
             self._outages[condition] += 1
             await self._wait_for(session, condition.load, after_s)
             return self._outages[condition] <= _REDONE_AT_MOST
@@ -176,9 +176,9 @@ class RaceRunner:
         """Wait for a server that is away, for as long as the whole race takes."""
         name, race_s = session.settings.name, clock.now() - self._began + (after_s or 0)
         longest_s = patience_s(race_s, session.settings.start_timeout_s)
-        self._say(f"{name} is away; waiting for up to {duration(longest_s)}")
+        self._say(f"{name} is not answering; waiting for up to {duration(longest_s)}")
         with self._writer.preparation(name) as lines:
             away_s = await session.await_return(load, Sink(lines.add, self._say), longest_s)
-        message = f"it went away, and was back after a wait of {duration(away_s)}"
+        message = f"it stopped answering, and was back after {duration(away_s)}"
         session.note(Unusable(message, "outage"), load)
         self.save()

@@ -91,7 +91,7 @@ class TuningLoop:
     async def _finds_that_the_load_matters(self, condition: Condition, search: Search) -> bool:
         """Check a condition's load. If that changes labels, trust only the baseline's lowest."""
         runner, levels = self.runner, self.space.levels
-        runner.begin("load check")
+        runner.begin("repeatability")
         if not await load_changes_labels(
             runner, condition, Load(levels[condition.backend][0]), search.rows
         ):
@@ -116,7 +116,7 @@ class TuningLoop:
                     base := await search.try_shapes(self.panel_items(_FEWEST_A_LABEL))
                 ) and base.rate:
                     await self._ask_about_the_panel(base)
-                    runner.begin("loads and settings")
+                    runner.begin("concurrency and settings")
                     await search.improve(base)
                 self._is_complete = not runner.missed_any
         finally:

@@ -20,7 +20,8 @@ def outlook(
     confirming_s = _rows_compared(facts) * (baseline_s + quickest_s)
     whole_s = shapes_s + search_s + confirming_s
     parts = (
-        f"the shapes ({duration(shapes_s)}), the search of loads ({duration(search_s)}) and a "
+        f"the shapes ({duration(shapes_s)}), the search for a concurrency ({duration(search_s)}) "
+        "and a "
         f"confirmation ({duration(confirming_s)})"
     )
     if whole_s <= left_s:
@@ -29,7 +30,8 @@ def outlook(
     else:
         yield (
             f"By the first few answers, the budget may not cover {parts}. It does if the server "
-            f"is {whole_s / max(left_s, 1):.1f} times as fast under load; else add --resume later."
+            f"is {whole_s / max(left_s, 1):.1f} times as fast with many requests; if not, add "
+            "--resume later."
         )
     yield from _if_too_short(facts, baseline_s, whole_s, 0 if other_backends else quickest_s)
 
@@ -56,6 +58,6 @@ def _if_too_short(
     rows = facts.queue_rows or 0
     if rows and rows * baseline_s < tuning_s + rows * tuned_s:
         yield (
-            f"Tuning is unlikely to repay itself: the baseline would label your {rows:,} rows in "
+            f"Tuning is unlikely to save time: the baseline would label your {rows:,} rows in "
             f"{duration(rows * baseline_s)} or less. To do that, run `evalkit label` instead."
         )

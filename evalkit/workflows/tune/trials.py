@@ -26,12 +26,12 @@ from evalkit.workflows.tune.rows import DrawnRows
 # A timed pass needs so many requests a slot: one to fill it, one to time, one to keep it full.
 REQUESTS_A_SLOT = 3
 
-_STEPS = ("shapes", "panel", "loads and settings", "load check", "confirming")
+_STEPS = ("shapes", "panel", "concurrency and settings", "repeatability", "confirming")
 _TITLES: dict[Stage, str] = {
     "search": "Trying",
     "confirm": "Confirming",
     "repeat": "Repeating",
-    "load": "Checking the load",
+    "load": "Checking repeatability",
     "panel": "Asking about the panel",
     "timing": "Timing",
     "long": "Timing long rows",

@@ -151,7 +151,7 @@ def test_of_two_that_tie_the_confirmed_one_is_chosen(fake_runs):
 def test_a_baseline_that_breaks_a_limit_is_still_the_reference(fake_runs):
     run = fake_runs.run(wrong_on((), 2), wrong_on({1}, 0.1), panel=fake_runs.panel(60))
     caveats = " ".join(evalkit.make_report(run, max_p95=1).to_dict()["recommendation"]["caveats"])
-    assert "about 140 items would confirm it. Nothing within the limits is confirmed." in caveats
+    assert "about 140 items. No setup within the limits is confirmed." in caveats
 
 
 def test_a_load_that_changes_the_baselines_labels_is_not_recommended(fake_runs):
@@ -191,7 +191,7 @@ def test_of_tied_loads_the_lightest_is_chosen(fake_runs):
 def test_a_model_that_gives_everything_one_label_is_named(fake_runs):
     report = fake_runs.report(right, lambda _: "neutral", panel=fake_runs.panel(30))
     assert [finding["message"] for finding in findings(report, "one_label")] == [
-        "b labels 100% of items neutral."
+        "b gives 100% of items the label neutral."
     ]
 
 

@@ -24,4 +24,4 @@ def test_a_finding_carries_its_condition_and_its_numbers(fake_runs):
 def test_a_report_gives_a_findings_condition_beside_its_words(fake_runs):
     (found,) = findings(fake_runs.report(cut_short_under_load, concurrency=[1, 4]), "failures")
     assert [condition["concurrency"] for condition in found["conditions"]] == [4]
-    assert "3 of 12 at concurrency 4 (3 truncated)" in found["message"]
+    assert "3 of 12 (3 truncated), at concurrency 4" in found["message"]

@@ -61,7 +61,7 @@ def test_a_backend_that_the_candidate_could_not_measure_is_no_pass(harness, cli)
 def test_runs_with_no_level_in_common_are_bad_input(fake_runs, cli):
     result = cli("gate", changing(fake_runs), changing(fake_runs, concurrency=4))
     assert result.code == 2
-    assert "share no backend and load" in result.err
+    assert "share no backend and concurrency" in result.err
 
 
 def test_an_interrupted_candidate_does_not_pass(fake_runs, cli):
@@ -89,7 +89,7 @@ def test_a_change_in_a_label_that_is_most_of_the_source_does_not_pass(fake_runs,
     assert labels["effect"] < 0.05 < labels["upper_bound"]
     assert labels["effect_in_source"] == pytest.approx(0.81 * 0.4)
     assert result["verdict"] == "fail"
-    assert "32.4% in the source's mix" in result["reason"]
+    assert "32.4% when weighted to your file's mix" in result["reason"]
 
 
 def test_a_label_that_is_never_given_again_fails(fake_runs, tmp_path):
@@ -114,7 +114,10 @@ def test_a_lost_label_fails_although_the_overall_change_is_within_the_tolerance(
     assert result.json()["pairs"][0]["fields"]["label"]["upper_bound"] < 0.05
     assert result.code == 1
     assert "it loses the label L2 (on 4 of its 4 items)" in result.json()["reason"]
-    assert "Too few items (under 3) to check for a lost label: L3." in result.json()["notes"]
+    assert (
+        "These labels have under 3 items, too few to check one by one: L3."
+        in result.json()["notes"]
+    )
 
 
 def test_no_change_on_a_panel_that_is_worth_too_few_rows_does_not_pass(fake_runs, tmp_path):
@@ -122,7 +125,7 @@ def test_no_change_on_a_panel_that_is_worth_too_few_rows_does_not_pass(fake_runs
         fake_runs, right, right, panel=frozen_with_counts(tmp_path, [810] + [10] * 19, 200)
     )
     assert result["verdict"] == "inconclusive"
-    assert "these items are worth 12" in result["reason"]
+    assert "this panel's mix is worth 12" in result["reason"]
 
 
 @pytest.mark.parametrize("exact", [False, True])

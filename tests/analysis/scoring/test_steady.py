@@ -88,7 +88,7 @@ def test_one_wave_of_uneven_items_is_flagged(harness, monkeypatch):
 def test_a_replica_that_no_item_reached_is_left_out_and_flagged(harness, monkeypatch):
     report = race(harness, monkeypatch, Model([1.0], slots=8, paces=(1, 4)), concurrency=8).report()
     assert report.to_dict()["conditions"][0]["valid_per_s"] == approx(4)
-    assert "no scored item" in findings(report.to_dict(), "unsteady_rate")[0]["message"]
+    assert "no timed item" in findings(report.to_dict(), "unsteady_rate")[0]["message"]
 
 
 def test_one_failure_does_not_end_the_steady_state(fake_runs):

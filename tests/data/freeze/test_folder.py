@@ -90,7 +90,7 @@ def test_a_kept_template_that_no_longer_fits_leaves_the_panel_as_it_was():
     frozen_from("ab")
     edit(TASK, "Classify", "Judge")
     before = contents()
-    with pytest.raises(InputError, match="a field that the items lack"):
+    with pytest.raises(InputError, match="a column that the items lack"):
         frozen_from("ab", "review")
     assert contents() == before
 

@@ -140,7 +140,7 @@ def test_the_default_draw_adds_items_of_the_common_labels_to_the_balanced_one(dr
     assert set(balanced) < set(texts_of(default))
     assert Counter(default.panel.origin.labels.values()) == {10: 19, 105: 1}
     assert "Added 95 items of the commonest labels" in summary_text(default)
-    assert "295 items, worth 150 random rows of the source" in summary_text(default)
+    assert "295 items, worth 150 random rows of your file" in summary_text(default)
 
 
 @pytest.mark.parametrize("labels", [3, 77, 120])

@@ -37,7 +37,7 @@ def confidences(label_jobs):
 def test_every_shape_gives_it_on_every_engine(harness, label_jobs, engine, shape):
     server = harness.mock(confident, engine=engine)
     if (engine, shape) == (None, "prefilled"):
-        with pytest.raises(evalkit.EvalkitError, match="cannot go on from the opening"):
+        with pytest.raises(evalkit.EvalkitError, match="cannot continue a partial answer"):
             label_jobs.label(server, variants=[shape], confidence=True)
         return
     result = label_jobs.label(server, variants=[shape], confidence=True)

@@ -80,7 +80,7 @@ def test_nothing_in_a_run_is_executed_and_no_address_in_it_is_contacted(harness,
     stored["race"]["backends"]["a"] |= planted
     manifest.write_text(json.dumps(stored))
     then.hits.clear()
-    with pytest.raises(evalkit.InputError, match="no server is ever taken from a run"):
+    with pytest.raises(evalkit.InputError, match="never takes an address from a run"):
         label_jobs.label(now, use=manifest.parent, backends=None)
     label_jobs.label(now, use=manifest.parent)
     assert label_jobs.is_right()
@@ -119,7 +119,7 @@ def test_what_is_unclear_is_refused(harness, label_jobs):
         ({"panel": None}, "give --labels, --use RUN, or --panel"),
         ({"backends": dict.fromkeys("ab", server.url)}, "one backend labels a queue"),
         ({"variants": ["letter", "label-only"]}, "one variant labels a queue"),
-        ({"concurrency": "auto"}, "searches for no concurrency"),
+        ({"concurrency": "auto"}, "does not search for a concurrency"),
         ({"output": "out.xlsx"}, "cannot tell a format"),
         ({"use": harness.run(server).path}, "recommends nothing"),
         ({"use": harness.run(server).path, "panel": "demo"}, "takes no panel"),

@@ -141,7 +141,7 @@ def test_the_runs_reference_is_used_if_given_and_else_the_default_task(
     run = harness.run(old, new, variants=["label-only"], panel=harness.panel(60)).path
     old.calls.clear()
     alone = label_jobs.label(new, use=run, backends={"b": new.backend})
-    assert "this backend's default task stands in" in str(alone)
+    assert "this one was asked the baseline's task" in str(alone)
     assert old.calls == []
     both = {"backends": {"a": old.backend, "b": new.backend}, "output": label_jobs.folder / "b.csv"}
     check = label_jobs.label(new, use=run, **both).to_dict()["check"]
@@ -168,14 +168,14 @@ def test_the_summary_says_why_there_is_no_bound(harness, label_jobs):
     for number, (settings, reason) in enumerate(
         [
             ({}, "without --use"),
-            ({"use": harness.run(server).path}, "the run's reference itself"),
+            ({"use": harness.run(server).path}, "the others were compared with"),
             ({"use": raced(harness, server), "verify": False}, "turned off"),
             (
                 {
                     "use": harness.run(poor, server, panel=harness.panel(60)).path,
                     "backends": {"b": server.backend},
                 },
-                "reference itself",
+                "were compared with",
             ),
         ]
     ):

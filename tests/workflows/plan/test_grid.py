@@ -96,7 +96,7 @@ def test_a_grid_starts_few_servers_and_names_the_winners_command(cli, tmp_path):
 def test_check_gives_the_size_of_the_grid(harness):
     backend = harness.mock().backend | {"extra_body": {"k": "{k}"}, "settings": {"k": [1, 2, 3]}}
     result = evalkit.check(panel=harness.panel(), backends={"a": backend}, concurrency=[1, 2])
-    assert "6 conditions in 18 passes, and should take" in str(result)
+    assert "6 setups in 18 passes, and should take" in str(result)
 
 
 def test_a_launch_command_has_its_settings_and_asks_for_what_was_masked():

@@ -104,6 +104,6 @@ def test_check_says_why_it_has_no_estimate_and_counts_no_passes(harness, cli, lo
         f"--backend=a={harness.mock().url}",
         *load.split(),
     ]
-    assert "No estimate of the race's duration: its loads" in cli(*check).out
+    assert "No estimate of the race's duration: it depends" in cli(*check).out
     result = cli(*check, "--json").json()
     assert (result["conditions"], result["passes"]) == (None, None)

@@ -47,7 +47,7 @@ def test_a_generic_server_gets_a_letter_in_an_object_and_no_prefill(harness):
         "letter": 12,
         "packed-4": 12,
     }
-    assert "With prefilled, this engine cannot" in findings(report, "variant_skipped")[0]["message"]
+    assert "`prefilled` was skipped on a: this" in findings(report, "variant_skipped")[0]["message"]
 
 
 def test_a_choice_that_is_not_enforced_is_found_before_the_race(harness):

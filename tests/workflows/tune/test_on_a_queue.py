@@ -136,9 +136,8 @@ def test_the_baselines_accuracy_comes_first(harness, tune):
 
     found = tune(sixteen_slots(harness, half_right), **SHORT).to_dict()
     assert found["baseline"]["accuracy"] == found["winner"]["accuracy"] == approx(0.5, abs=0.2)
-    assert found["opening"]["points"][0]["text"].startswith("The baseline is right on")
-    assert "of its labels are right" in json.dumps(found["opening"])
-    assert "Nothing that was measured" not in json.dumps(found["opening"])
+    assert "are right, by the panel" in found["opening"]["points"][2]["text"]
+    assert found["opening"]["tone"] == "unsure"
 
 
 def test_a_model_that_gives_one_label_is_named(harness, tune):
@@ -161,7 +160,7 @@ def test_labels_that_change_with_the_load_keep_it_low(harness, tune, variants):
     found = result.to_dict()
     assert (found["verdict"], found["winner"]["concurrency"]) == ("confirmed", 2)
     assert (found["winner"]["variant"], found["baseline"]["concurrency"]) == (variants[0], 1)
-    assert "labels change with its load" in " ".join(str(result).split())
+    assert "labels depend on the concurrency" in " ".join(str(result).split())
 
 
 def test_a_shape_that_never_gives_a_rare_label_is_rejected_by_the_panel(harness, tune):
@@ -250,8 +249,8 @@ def test_it_says_early_what_the_budget_covers_and_whether_it_repays_itself(
     tune(server, rows, quiet=False, concurrency=16, **SHORT)
     early = " ".join(line for at, line in said if at - began < 60)
     assert "the budget" in early
-    assert ("unlikely to repay itself" in early) == (rows == 140)
-    assert any("unlikely to repay itself" in line for _, line in said) == (rows == 140)
+    assert ("unlikely to save time" in early) == (rows == 140)
+    assert any("unlikely to save time" in line for _, line in said) == (rows == 140)
     assert any(re.search(r"Confirming.*\d+ rows compared, 0 changed", line) for _, line in said)
 
 
