@@ -79,6 +79,7 @@ def pages() -> dict[str, str]:
         "Results go to stdout, and progress and messages to stderr. With `--json`, stdout holds\n"
         "one JSON document. `EVALKIT_DEBUG=1` adds the text of an internal error, which may hold\n"
         "secrets.",
+        "[The JSON reference](json.md) has its keys.",
         _EXIT_CODES,
         "## Shell completion",
         _COMPLETION,

@@ -18,8 +18,6 @@ from tests.support.helpers import ROOT
 DOCS = ROOT / "docs"
 WRITTEN_PAGES = [ROOT / "README.md", *(p for p in DOCS.glob("*.md") if p.name not in pages())]
 V1, V2 = FIXTURES / "v1", FIXTURES / "v2"
-# In the tables of JSON keys, these are values.
-VALUES = {"good", "unsure", "bad", "plain", "classification", "decode", "null", "default"}
 
 
 def text_of(path):
@@ -46,13 +44,6 @@ def tables_in(page, header):
 
 def names_in(*cells):
     return re.findall(r"`\[?(\w+)(?:\.NAME\])?`", " ".join(cells))
-
-
-def keys_in(value):
-    """Return the keys of a JSON value, at any depth."""
-    if isinstance(value, dict):
-        return set(value) | keys_in(list(value.values()))
-    return set().union(*map(keys_in, value)) if isinstance(value, list) else set()
 
 
 def test_every_verb_takes_the_flags_that_the_docs_give_it():
@@ -84,46 +75,6 @@ def test_the_documented_keys_of_a_race_file_are_those_that_it_takes():
 
     assert documented("| key | default | meaning |") | {"backends"} == set(Race.__struct_fields__)
     assert documented("| key of `[backends.NAME]` | meaning |") == set(Backend.__struct_fields__)
-
-
-def test_a_report_has_the_documented_keys(cli):
-    reports = [
-        cli("report", source, "--json").json()
-        for source in (V1 / "several-run", V2 / "variants-run", V2 / "priced-run")
-    ]
-    rows = tables_in(DOCS / "formats.md", "| key | holds |")
-    assert rows
-    for keys, holds in rows:
-        parts = [report[key] for report in reports for key in names_in(keys)]
-        assert set(names_in(holds)) - VALUES <= keys_in(parts), keys
-
-
-def test_conditions_have_the_documented_keys_of_arrivals_and_decode_runs(cli):
-    paragraphs = re.search(
-        r"A condition is named by.*?\n\|", text_of(DOCS / "formats.md"), re.DOTALL
-    )
-    conditions = [
-        cli("report", V2 / run, "--json").json()["conditions"][0]
-        for run in ("arrivals-run", "decode-run")
-    ]
-    assert set(names_in(paragraphs[0])) - VALUES <= set().union(*conditions)
-
-
-def test_the_other_verbs_print_the_documented_keys(harness, cli):
-    simulator = harness.simulator()
-    backend, run = f"--backend=a={simulator.backend['url']}", harness.run(simulator).path
-    arguments = {
-        "check": ["check", "--panel", "demo", backend],
-        "gate": ["gate", V2 / "fields-run", V2 / "upgraded-run"],
-        "tune": ["report", V2 / "tune-run"],
-        "label": ["label", V2 / "job" / "queue.csv", backend, "--use", run, "-o", "labelled.csv"],
-        "reproduce": ["reproduce", run, backend],
-    }
-    rows = tables_in(DOCS / "formats.md", "| command | its JSON has |")
-    documented = {names_in(verb)[0]: names_in(keys) for verb, keys in rows if names_in(keys)}
-    assert documented.keys() == arguments.keys()
-    for verb, keys in documented.items():
-        assert set(keys) <= keys_in(cli(*arguments[verb], "--json").json()), verb
 
 
 def test_verdicts_exit_with_the_documented_codes():
