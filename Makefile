@@ -1,15 +1,20 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist worksteal
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint servers docs benchmark wheel-check
+.PHONY: demo test test-real lint servers docs benchmark wheel-check
 
 demo: .venv/installed
 	$(BIN)/evalkit demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not real" --numprocesses 4
+
+# With real models: the notebooks, and Ollama and llama-server if `make servers` has installed them.
+test-real: .venv/installed-dev
+	$(PYTEST) -m real --numprocesses 2
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

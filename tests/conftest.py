@@ -1,3 +1,4 @@
+import gc
 import json
 from contextlib import AsyncExitStack
 from itertools import count
@@ -106,3 +107,10 @@ def cli(capsys, tmp_path, monkeypatch):
 def one_thread(monkeypatch):
     """llama.cpp's threads spin while they wait for each other, which crawls on a busy machine."""
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """The collector would otherwise go through every imported library again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
