@@ -47,7 +47,7 @@ def gate_document(gate: Gate, *, brief: bool) -> Document:
 def gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
     """Yield a gate's table of conditions, its changed items and how the runs differ."""
     if gate.pairs:
-        yield _conditions(gate, brief)
+        yield _conditions(gate)
     yield from change_sections(gate, brief=brief)
     if gate.against in ("race", "tune") and not brief:
         differences = list(map(difference, gate.differences))
@@ -61,15 +61,18 @@ def _before_and_after(before: float | None, after: float | None) -> str | None:
     return " → ".join(side or "?" for side in sides) if any(sides) else None
 
 
-def _conditions(gate: Gate, brief: bool) -> Section:
+def _conditions(gate: Gate) -> Section:
     """Return the table of label, validity and speed checks for each pair of conditions."""
     rows = [_Row(pair, *field) for pair in gate.pairs for field in pair.label_checks.items()]
+    is_weighted = any(
+        share(r.check.effect_in_source) not in (None, share(r.check.effect)) for r in rows
+    )
     naming = condition_columns(lambda r: r.pair.candidate)
     columns: list[Column] = [
         TextColumn("field", lambda r: r.field if len(rows) > len(gate.pairs) else None),
         ("changed", lambda r: share(r.check.effect)),
         ("at most", lambda r: share(r.check.upper_bound)),
-        ("weighted", lambda r: None if brief else share(r.check.effect_in_source)),
+        ("weighted", lambda r: share(r.check.effect_in_source) if is_weighted else None),
         ("varying", lambda r: _before_and_after(r.check.baseline_noise, r.check.candidate_noise)),
         ("valid", lambda r: _before_and_after(r.pair.validity.baseline, r.pair.validity.candidate)),
         ("speed ratio", lambda r: r.pair.speed and number(r.pair.speed.ratio)),
@@ -78,7 +81,8 @@ def _conditions(gate: Gate, brief: bool) -> Section:
     notes = {
         "valid": "Arrows go from the baseline to the candidate.",
         "at most": "At most is the 95% upper bound on changed labels.",
-        "varying": "Varying labels differ between one run's own passes.",
+        "varying": "Varying labels differ between one run's own passes, and changed leaves out the "
+        "baseline's.",
         "weighted": "Weighted is the change in your file's own mix of labels.",
     }
     return Section("Checks", with_notes(shown, notes), folded=False)

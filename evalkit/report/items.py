@@ -8,7 +8,7 @@ from evalkit.analysis.model import Analysis, Flip, GivenLabel
 from evalkit.analysis.tuning.changes import ChangedRow
 from evalkit.report.document import Block, Entry, Paragraph, Point, Section, at_most
 from evalkit.store.conditions import Condition, Load, Setup
-from evalkit.text import listed, one_line
+from evalkit.text import counted, listed, one_line
 
 _MOST_SHOWN, _MOST_IN_BRIEF, _BRIEF_CHARS = 100, 3, 180
 _PRIVATE = (
@@ -150,6 +150,6 @@ def _change_entry(changes: list[Change], gate: Gate, brief: bool) -> Entry:
     if len(gate.pairs) > 1:
         title += f", in {first.condition}"
         if conditions > 1:
-            title += f" and {conditions - 1} more"
+            title += f" and {counted(conditions - 1, 'other setup')}"
     text = one_line(first.text, _BRIEF_CHARS) if brief and first.text else first.text
     return Entry(title, quote=text, points=points)

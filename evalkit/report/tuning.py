@@ -96,7 +96,8 @@ def _every_setup(result: Tuning, tried: list[TriedSetup], brief: bool) -> Sectio
     naming = condition_columns(lambda setup: setup.condition, () if brief else tried)
     chosen = outcome.winner if result.verdict != "unconfirmed" else None
     notes = {
-        "changed": "Changed is the share of labels that differ from the baseline's.",
+        "changed": "Changed is the share of labels that differ from the baseline's"
+        + (", less those that vary by themselves." if result.evidence.baseline_is_noisy else "."),
         "lost": "Lost is accuracy, against the baseline's.",
     }
     is_rough = not all(setup.confirming for setup in tried)

@@ -98,6 +98,11 @@ def _single_plot(rows: list[Spec], names: list[str], position: Spec) -> Spec:
 def _small_multiples(rows: list[Spec], names: list[str], position: Spec) -> Spec:
     """Return the Vega-Lite spec that draws each setup's line on a small plot of its own."""
     header = {"title": None, "labelExpr": _SPLIT.format("value"), "labelPadding": 4}
+    # The plots are too small for "(log scale)" beside a title.
+    position = {
+        axis: channel | {"title": channel["title"].replace(" (", "\n(").split("\n")}
+        for axis, channel in position.items()
+    }
     layers = _layers(position, {"color": {"value": BLUE}}, {}, 30)
     return {
         "data": {"values": rows},

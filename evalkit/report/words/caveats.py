@@ -39,6 +39,16 @@ def label_warnings(caveats: Sequence[Caveat]) -> Iterator[str]:
 
 def speed_verdict(speed: str, caveats: Sequence[Caveat]) -> Iterator[str]:
     """Yield a speed, headed by whether it can be relied on, and the reasons if it cannot."""
+    doubts = speed_doubts(caveats)
+    yield f"{'Uncertain' if doubts else 'Reliable'}: {speed}."
+    yield from doubts
+    for caveat in caveats:
+        if caveat.about == "unmeasured":
+            yield f"{listed(caveat.backends)} could not be measured in full, and may be faster."
+
+
+def speed_doubts(caveats: Sequence[Caveat]) -> list[str]:
+    """Return a sentence for each caveat that makes a speed uncertain."""
     reasons = [
         f"as few as {percent(caveat.value)} of requests may be on time"
         if caveat.about == "undecided"
@@ -46,8 +56,4 @@ def speed_verdict(speed: str, caveats: Sequence[Caveat]) -> Iterator[str]:
         for caveat in caveats
         if caveat.about in ("undecided", *CLAUSES)
     ]
-    yield f"{'Uncertain' if reasons else 'Reliable'}: {speed}."
-    yield from map(sentence, reasons)
-    for caveat in caveats:
-        if caveat.about == "unmeasured":
-            yield f"{listed(caveat.backends)} could not be measured in full, and may be faster."
+    return list(map(sentence, reasons))

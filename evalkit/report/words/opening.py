@@ -101,7 +101,7 @@ def _speed(choice: Recommendation, report: Analysis) -> Iterator[str]:
     if not isinstance(best, ClassificationFigures):
         speed = f"{figure(best.rate or 0)} tokens a second"
     elif best.condition.load.rate:
-        speed = f"it keeps up with {best.condition.load.rate:g} requests a second"
+        speed = f"it keeps up with {best.condition.load}"
     else:
         speed = f"{figure(best.rate)} items a second"
         if best.speedup and report.baseline not in (None, best.condition):

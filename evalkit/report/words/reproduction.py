@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from evalkit.analysis.decide.caveats import finding_caveats
 from evalkit.analysis.studies.claims import Claim
 from evalkit.analysis.studies.reproduction import Part, Reproduction
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import gate
+from evalkit.report.words.caveats import speed_doubts
 from evalkit.report.words.names import EXAMPLE_QUEUE
 from evalkit.report.words.opening import tested_on
 from evalkit.text import counted, duration, figure, percent
@@ -24,7 +26,15 @@ CLAIMS = {"speedup": "speed-up", "accuracy_loss": "loss of accuracy"}
 def reproduction_opening(result: Reproduction) -> Opening:
     """Build the opening of a reproduction's report."""
     tone = _TONES[result.verdict]
-    if tone == "good" and (result.simulated or result.deviations or result.stand_in_panel):
+    conditions = [figures.condition for figures in result.measured.conditions]
+    doubts = (
+        speed_doubts([*finding_caveats(result.measured.findings, conditions)])
+        if result.speed
+        else []
+    )
+    if tone == "good" and (
+        result.simulated or result.deviations or result.stand_in_panel or doubts
+    ):
         tone = "unsure"
     if_real, if_simulated = _HEADLINES[result.verdict]
     return Opening(
@@ -32,7 +42,7 @@ def reproduction_opening(result: Reproduction) -> Opening:
         tone,
         points(
             ("Labels", [*_labels(result)]),
-            ("Speed", [*_speed(result)]),
+            ("Speed", [*_speed(result), *doubts]),
             ("Time", [*_time(result)]),
             ("Undecided", [*_why_undecided(result)]),
             ("Differences", [*_deviations(result)]),

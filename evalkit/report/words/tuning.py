@@ -91,7 +91,9 @@ def _labels(result: Tuning, winner: TriedSetup) -> Iterator[str]:
     """Yield whether the winner gives the baseline's labels, or its accuracy, with the bound."""
     aim, at_most = result.facts.aim, percent(winner.changed_at_most or 0)
     if winner is not result.outcome.baseline:
-        yield f"Confirmed: on {counted(winner.rows, 'test row')}, it {_loss(winner, aim)}."
+        is_net = aim.keep == "labels" and result.evidence.baseline_is_noisy
+        net = ", beyond those that vary by themselves" if is_net else ""
+        yield f"Confirmed: on {counted(winner.rows, 'test row')}, it {_loss(winner, aim)}{net}."
         would = "would differ from the baseline's" if aim.keep == "labels" else "would be lost"
         yield f"In a long queue, at most {at_most} {would}."
     elif result.verdict == "baseline":
