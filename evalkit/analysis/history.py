@@ -1,7 +1,7 @@
 """A series of runs in order of time, each gated against the first."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median_low, variance
 from typing import Literal, get_args
 
@@ -11,8 +11,13 @@ from scipy.special import stdtrit
 from evalkit.analysis.comparison.rule import ALPHA
 from evalkit.analysis.gate.baseline import Baseline
 from evalkit.analysis.gate.checks import Rules
-from evalkit.analysis.gate.differences import Difference, server_differences, task_differences
-from evalkit.analysis.gate.model import Gate
+from evalkit.analysis.gate.differences import (
+    Difference,
+    load_differences,
+    server_differences,
+    task_differences,
+)
+from evalkit.analysis.gate.model import Gate, Pair
 from evalkit.analysis.scoring.backends import ScoredBackend, require_distinct, score
 from evalkit.analysis.stats.intervals import Interval, log_t_interval, mean_rate, ratio_of
 from evalkit.errors import InputError
@@ -41,7 +46,6 @@ class HistoryEntry(msgspec.Struct, kw_only=True):
     condition: Condition | None = None
     valid_per_s: float | None = None
     valid_per_s_ci: Interval | None = None
-    pass_rates: list[float] = []
     speed_ratio: float | None = None
     speed_ratio_ci: Interval | None = None
     changed: float | None = None
@@ -49,6 +53,7 @@ class HistoryEntry(msgspec.Struct, kw_only=True):
     changed_items: int | None = None
     valid_share: float | None = None
     differences: list[Difference] = []  # from the run before
+    speed_change: Pair | None = None  # a condition whose speed has moved; it is no JSON key
 
 
 class History(msgspec.Struct, kw_only=True):
@@ -62,6 +67,13 @@ class History(msgspec.Struct, kw_only=True):
     def simulated(self) -> bool:
         """Whether any run is of the simulator."""
         return any(entry.simulated for entry in self.entries)
+
+    @property
+    def has_steady_speed(self) -> bool:
+        """Whether every rate that was compared is within the margin of the first run's."""
+        pairs = (pair for entry in self.entries if entry.gate for pair in entry.gate.pairs)
+        rates = filter(None, (pair.rates for pair in pairs))
+        return all(abs(after - before) <= SPEED_MARGIN * before for before, after in rates)
 
     @property
     def first_moved(self) -> HistoryEntry | None:
@@ -93,18 +105,20 @@ def history_of(runs: Sequence[StoredRun], rules: Rules) -> History:
     followed = _followed(gates)
     entries = [_first_entry(names[0], baseline, gates, followed)]
     known = {backend.name: backend for backend in baseline.backends}
+    sent_as: dict[Condition, Condition] = {}
     for before, run, name, gate in zip(runs, runs[1:], names[1:], gates, strict=False):
         gate.baseline_name, gate.candidate_name = names[0], name
         entry = _entry(name, run, gate, followed)
         in_the_server = list(_server_changes(known, run, gate))
-        in_the_task = list(task_differences(before, run))
+        in_the_task = [*task_differences(before, run), *_load_changes(sent_as, gate)]
         entry.differences = in_the_server + in_the_task
         entry.moved += ["server"] if in_the_server else []
         entry.moved += ["task"] if in_the_task else []
         entries.append(entry)
-    _mark_changes_of_speed(entries)
+    for condition in dict.fromkeys(pair.baseline for gate in gates for pair in gate.pairs):
+        _mark_changes_of_speed(entries[1:], condition)
     for entry in entries:
-        entry.moved.sort(key=get_args(Move).index)
+        entry.moved = [move for move in get_args(Move) if move in entry.moved]
     settings = {name: value for run in runs for name, value in run.manifest.settings.items()}
     return History(entries=entries, rules=rules, settings=settings)
 
@@ -164,17 +178,23 @@ def _entry(name: str, run: StoredRun, gate: Gate, followed: Condition | None) ->
     return entry
 
 
-def _mark_changes_of_speed(entries: Sequence[HistoryEntry]) -> None:
-    """Mark the runs whose rate is shown to differ from the first's by over the margin.
+def _mark_changes_of_speed(later: Sequence[HistoryEntry], condition: Condition) -> None:
+    """Mark the runs in which a condition's rate differs from the first's by over the margin.
 
     It is a t test on the logs, with the 5% risk shared among the runs. A few passes say little of
     their own spread, so the variance is pooled over the runs. One that is far noisier than most
     keeps its own.
     """
+    pairs: dict[int, Pair] = {}
+    rates: dict[int, Mapping[int, float]] = {}
+    for number, entry in enumerate(later, 1):
+        for pair in reversed(entry.gate.pairs if entry.gate else []):
+            if pair.baseline == condition and pair.pass_rates:
+                pairs[number], (rates[0], rates[number]) = pair, pair.pass_rates
     logs = {
-        number: [math.log(rate) for rate in entry.pass_rates]
-        for number, entry in enumerate(entries)
-        if len(entry.pass_rates) > 1 and min(entry.pass_rates) > 0
+        number: [math.log(rate) for rate in of_a_run.values()]
+        for number, of_a_run in rates.items()
+        if len(of_a_run) > 1 and min(of_a_run.values()) > 0
     }
     if 0 not in logs or len(logs) < 2:
         return
@@ -189,11 +209,12 @@ def _mark_changes_of_speed(entries: Sequence[HistoryEntry]) -> None:
         margin = stdtrit(degrees, 1 - ALPHA / 2 / (len(logs) - 1)) * error
         change = fmean(logs[number]) - fmean(logs[0])
         if abs(change) - margin > math.log1p(SPEED_MARGIN):
-            entries[number].moved.append("faster" if change > 0 else "slower")
+            entry = later[number - 1]
+            entry.moved.append("faster" if change > 0 else "slower")
+            entry.speed_change = entry.speed_change or pairs[number]
 
 
 def _set_rate(entry: HistoryEntry, rates: list[float]) -> None:
-    entry.pass_rates = rates
     entry.valid_per_s = mean_rate(rates)
     entry.valid_per_s_ci = log_t_interval(entry.valid_per_s, rates)
 
@@ -206,6 +227,13 @@ def _server_changes(
     `known` holds them by their names in the first run.
     """
     backends = {backend.name: backend for backend in score([run])}
-    for first, now in dict.fromkeys((p.baseline.backend, p.candidate.backend) for p in gate.pairs):
+    for first, now in gate.backends:
         yield from server_differences(known[first], backends[now])
-        known[first] = backends[now]
+        known[first] = backends[now] if backends[now].facts.identity else known[first]
+
+
+def _load_changes(sent_as: dict[Condition, Condition], gate: Gate) -> Iterator[Difference]:
+    """Yield each condition's change of load since it was last sent, and update `sent_as`."""
+    for first, now in {pair.baseline: pair.candidate for pair in reversed(gate.pairs)}.items():
+        yield from load_differences(sent_as.get(first, first), now)
+        sent_as[first] = now

@@ -176,7 +176,7 @@ def gate(
 
 def _rules(baseline: StoredRun | None, **options: float | None) -> Rules:
     """Return a gate's limits: those that are given, and otherwise a tune's own tolerance."""
-    tune = baseline.manifest.tune if baseline else None
+    tuned = baseline.manifest.tuned_tolerance if baseline else None
     given = {key: value for key, value in options.items() if value is not None}
-    own = {"tolerance": tune.aim.tolerance} if tune else {}
+    own = {"tolerance": tuned} if tuned else {}
     return files.parse(own | given, Rules, "the gate's limits")

@@ -41,4 +41,5 @@ def command(as_json: bool, **settings: Any) -> None:
       evalkit run race.toml -o runs/night --resume
       evalkit run --use runs/tune --backend http://127.0.0.1:8080 -o runs/after
     """
-    race_and_report(lambda: evalkit.run(**settings), as_json, gate_against=settings["use"])
+    earlier = None if settings["panel"] else settings["use"]  # which has the same items
+    race_and_report(lambda: evalkit.run(**settings), as_json, gate_against=earlier)

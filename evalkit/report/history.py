@@ -112,7 +112,7 @@ def history_view(history: History) -> dict[str, Any]:
 def _entry_keys(entry: HistoryEntry) -> dict[str, Any]:
     keys = msgspec.structs.asdict(entry)
     found = keys.pop("gate")
-    del keys["pass_rates"]
+    del keys["speed_change"]
     if entry.condition is None:
         names = ("backend", "concurrency", "arrival_rate", "variant")
         keys |= dict.fromkeys(names) | {"setting": {}}

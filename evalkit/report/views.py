@@ -184,6 +184,8 @@ def _gate_keys(result: Gate) -> Keys:
             result,
             "settings",
             "against",
+            "backends",
+            "without_long_rows",
             "doubts",
             "not_compared",
             "noise_known",

@@ -190,6 +190,7 @@ class UsedSetup(msgspec.Struct, frozen=True):
 
     run: str
     condition: Condition
+    tolerance: float | None = None  # of the tune that it goes back to, if any
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -215,6 +216,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     settings: dict[str, Setting] = {}  # by the name that each is raced under
     conditions: list[Condition] = []  # all that are to be measured; a search adds to them
     backends: dict[str, BackendFacts]
+
+    @property
+    def tuned_tolerance(self) -> float | None:
+        """The tolerance of this tune, or of the tune whose setup this run sent."""
+        return self.tune.aim.tolerance if self.tune else self.used.tolerance if self.used else None
 
     def conditions_of(self, backend: str) -> list[Condition]:
         """Return the conditions of one backend."""

@@ -49,7 +49,8 @@ class StoredRun:
         panel, tune = self.panel, self.manifest.tune
         if not panel or not self.has_private_rows:
             return frozenset()
-        own_items = panel.origin.items if tune and tune.keeps_rows_apart else 0
+        has_a_public_panel = tune and tune.keeps_rows_apart and panel.origin.tuned_on != "queue"
+        own_items = panel.origin.items if has_a_public_panel else 0
         return frozenset(item.id for item in panel.items[own_items:])
 
 

@@ -62,7 +62,7 @@ def plan_rerun(
     variant = plan.variants[chosen.variant]
     assert isinstance(variant, TaskVariant)
     check_arrivals(race, [key for key in settings if settings[key]], variant, plan.launchers)
-    return dataclasses.replace(plan, used=UsedSetup(run.name, chosen))
+    return dataclasses.replace(plan, used=UsedSetup(run.name, chosen, run.manifest.tuned_tolerance))
 
 
 def _with_arrivals_of(

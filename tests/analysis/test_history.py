@@ -2,6 +2,8 @@
 
 import csv
 import io
+import json
+import shutil
 
 import pytest
 from pytest import approx
@@ -121,3 +123,22 @@ def test_a_tune_of_release_2_starts_a_history(harness, cli):
         ("two", "pass"),
     ]
     assert entries[1]["speed_ratio"] == approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(("last", "repeats"), [(at(2), 1), (at(failed=90), 3)])
+def test_a_rate_that_is_far_off_is_never_called_steady(fake_runs, last, repeats):
+    opening = json.dumps(history(weekly(fake_runs, [at(), last], repeats=repeats))["opening"])
+    assert "Nothing has changed" not in opening and "within 10%" not in opening
+
+
+def test_the_speed_of_every_setup_is_followed(fake_runs):
+    race = {"panel": fake_runs.panel(90), "repeats": 3}
+    found = history([fake_runs.run(at(0.1), at(seconds), **race) for seconds in (0.3, 2)])
+    assert found["history"][1]["moved"] == ["slower"]
+    assert "b at concurrency 1 has 0.150 times" in found["opening"]["points"][2]["text"]
+
+
+def test_a_server_that_changed_is_named_though_its_run_has_no_pass(fake_runs):
+    runs = weekly(fake_runs, [at(), at(model="other")])
+    shutil.rmtree(runs[1] / "passes")
+    assert history(runs)["history"][1]["differences"] == ["a: model m → other"]

@@ -36,14 +36,17 @@ class Upgradable:
             return f"item {number + 1 if is_changed else number}"
 
         body = json.loads(re.sub(r"item (\d+)", shifted, json.dumps(call.body)))
-        seconds = self.slowdown * (self.short_s if is_short else 0.55)
+        seconds = self.slowdown * (self.short_s if is_short else 0.55) + 3 * (
+            " long" in call.prompt
+        )
         async with self._slots:
             await call.answer(None if call.canary else text_for(body), wait=0.05, write=seconds)
 
 
-def tune_on_a_queue(harness, server, **settings):
+def tune_on_a_queue(harness, server, long_every=None, **settings):
     queue, output = harness.folder / "queue.csv", harness.folder / "tune"
-    queue.write_text("text\n" + "".join(f"item {1000 + n} waits\n" for n in range(2000)))
+    tails = (" long" * 100 if long_every and n % long_every == 0 else "" for n in range(2000))
+    queue.write_text("text\n" + "".join(f"item {1000 + n} waits{t}\n" for n, t in enumerate(tails)))
     usual = {"panel": harness.panel(60), "variants": ["label-only"], "concurrency": [8, 16]}
     evalkit.tune(
         rows=queue, backends={"a": server.url}, output=output, quiet=True, **usual | settings

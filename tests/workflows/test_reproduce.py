@@ -80,3 +80,18 @@ def test_a_tune_of_release_2_and_a_run_of_its_setup_are_reproduced(harness, cli)
     cli("run", "--use", tune, "--backend", server.url, "-o", "used")
     cli("reproduce", "used", "--backend", server.url, "-o", "used-again")
     assert list(evalkit.load_run("used-again").conditions["variant"]) == ["label-only"]
+
+
+def test_a_small_speed_up_does_not_hold_once_it_is_gone(harness, server):
+    server.short_s = 0.48
+    tune = tune_on_a_queue(harness, server)
+    server.short_s = 0.56
+    (claim,) = reproduced(tune, harness.folder / "again", backends=server.url)["claims"]
+    assert 0.85 * claim["published"] < claim["measured"] < 1 and claim["verdict"] == "fails"
+
+
+def test_long_rows_count_on_neither_side(harness, server):
+    tune = tune_on_a_queue(harness, server, long_every=110)
+    found = reproduced(tune, harness.folder / "again", backends=server.url, same_hardware=True)
+    assert found["verdict"] == "reproduced" and "longest rows" in found["reason"]
+    assert all(c["measured"] == pytest.approx(c["published"], rel=0.02) for c in found["claims"])

@@ -194,3 +194,39 @@ def test_a_tune_of_release_2_is_raced_and_gated_with_its_own_tolerance(harness, 
     gate = cli("gate", tune, "after", "--json")
     assert (gate.code, gate.json()["rules"]["tolerance"]) == (0, 0.3)
     assert "can only be the baseline" in cli("gate", "after", tune).err
+
+
+def test_another_concurrency_is_named_and_the_tunes_tolerance_is_handed_on(harness, server):
+    tune = tune_on_a_queue(harness, server, tolerance=0.15)
+    first = rerun(tune, server, "first")
+    lower = rerun(first.path, server, "lower", concurrency=4)
+    gate = evalkit.gate(first, lower).to_dict()
+    assert (gate["verdict"], gate["rules"]["tolerance"]) == ("pass", 0.15)
+    entries = evalkit.make_report(tune, first, lower, history=True).to_dict()["history"]
+    assert (
+        entries[2]["differences"]
+        == gate["differences"]
+        == ["a: sent at concurrency 16 → concurrency 4"]
+    )
+
+
+def test_rows_stay_private_through_a_second_tune(tune, server):
+    panel, second = rerun(tune, server, "first").path / "panel", tune.with_name("second")
+    evalkit.tune(
+        panel=panel, backends=server.url, variants=[], concurrency=4, output=second, quiet=True
+    )
+    server.upgrade(changes=lambda number: number % 2)
+    run = rerun(second, server)
+    assert (run.path / ".gitignore").exists()
+    assert "waits" not in evalkit.gate(second, run).render("html")
+
+
+def test_a_baseline_whose_server_changed_passes_nothing(harness, server):
+    def swap(_):
+        if len(server.mock.scored) == 100:
+            server.upgrade(changes=lambda _: False)
+        return False
+
+    server.changes = swap
+    race = harness.run(server.mock, panel=harness.panel(90), repeats=3)
+    assert evalkit.gate(race, rerun(race.path, server)).verdict == "inconclusive"

@@ -5,7 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from evalkit.analysis.gate.checks import Rules
-from evalkit.analysis.gate.differences import TaskDiffers, server_differences, task_differences
+from evalkit.analysis.gate.differences import (
+    TaskDiffers,
+    load_differences,
+    server_differences,
+    task_differences,
+)
 from evalkit.analysis.gate.findings import (
     findings_on_pairs,
 )
@@ -93,7 +98,9 @@ class Baseline:
         doubts = [
             doubt
             for doubt in findings_on_pairs(before, backends)
-            if not chosen or doubt.side == "candidate" or chosen in doubt.finding.conditions
+            if not chosen
+            or doubt.side == "candidate"
+            or chosen in (doubt.finding.conditions or [chosen])
         ]
         result = build_gate(candidate, panel, sides, rules, unmeasured, doubts)
         if not chosen:
@@ -179,8 +186,11 @@ class Baseline:
         result.simulated = any(backend.simulated for pair in backends for backend in pair)
         result.differences = [
             *(difference for pair in backends for difference in server_differences(*pair)),
+            *(found for p in result.pairs for found in load_differences(p.baseline, p.candidate)),
             *task_changes,
         ]
+        result.backends = [(old.name, new.name) for old, new in backends]
+        result.without_long_rows = bool(self.run.manifest.tune and self.run.manifest.tune.long_rows)
         result.servers_restarted = all(
             backend.config.managed and not backend.setting for pair in backends for backend in pair
         )

@@ -7,6 +7,7 @@ from msgspec import UNSET
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.store.conditions import Condition
 from evalkit.store.reader import StoredRun
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
@@ -53,6 +54,12 @@ def server_differences(a: ScoredBackend, b: ScoredBackend) -> Iterator[Differenc
     ]
     if masked[0] != masked[1] and not any(run.race_fingerprint for run in runs):
         yield Difference(b.name, "a masked header or variable")
+
+
+def load_differences(before: Condition, after: Condition) -> Iterator[Difference]:
+    """Yield a difference if a setup was sent at another concurrency or arrival rate."""
+    if before.load.size != after.load.size or bool(before.load.rate) != bool(after.load.rate):
+        yield Difference(after.backend, "sent at", (str(before.load), str(after.load)))
 
 
 def task_differences(baseline: StoredRun, candidate: StoredRun) -> Iterator[Difference]:

@@ -15,6 +15,7 @@ from evalkit.analysis.runs import analyse_runs
 from evalkit.analysis.scoring.backends import ScoredBackend, score
 from evalkit.analysis.scoring.columns import matching_fields
 from evalkit.analysis.scoring.mix import source_mix
+from evalkit.analysis.stats.intervals import mean_rate
 from evalkit.analysis.studies.claims import Claim, Subject, claim_of
 from evalkit.analysis.studies.reproduction import (
     VERDICTS,
@@ -24,7 +25,8 @@ from evalkit.analysis.studies.reproduction import (
     judge,
     overall_verdict,
 )
-from evalkit.analysis.tuning.result import tuning_of
+from evalkit.analysis.tuning.result import Tuning, tuning_of
+from evalkit.analysis.tuning.status import baseline_trials, fresh_trials
 from evalkit.analysis.tuning.verdict import TriedSetup
 from evalkit.store.conditions import Condition
 from evalkit.store.reader import StoredRun
@@ -45,8 +47,8 @@ def confirmation_of(
     It also fails where the winner's labels are clearly not those that it gave in the tune.
     """
     original, measured = tuning_of(tune), analyse_runs([rerun], Limits())
-    before, winner, aim = original.outcome.baseline, original.outcome.winner, original.facts.aim
-    assert before and winner
+    winner, aim = original.outcome.winner, original.facts.aim
+    assert winner
     backends = {backend.name: backend for backend in score([rerun])}
     rules = Rules(tolerance=aim.tolerance)
     gate = _gate_within(rerun, backends, pair, rules)
@@ -56,17 +58,7 @@ def confirmation_of(
     since = Baseline(tune).gate(rerun, rules, pair.winner) if gate.pairs else None
     if since and since.verdict == "fail":
         labels.verdict = "not_reproduced"
-    figures = {figures.condition: figures for figures in measured.conditions}
-    is_whole = not gate.unmeasured and not gate.doubts
-    rates = [figures[condition].rate if is_whole else None for condition in pair]
-    speedup = rates[1] / rates[0] if rates[0] and rates[1] is not None else None
-    claims = [_at_least("speedup", pair.winner, winner.speedup or 0, speedup, tolerance)]
-    if same_hardware:
-        claims += [
-            _at_least("rate", condition, tried.valid_per_s, rate, tolerance)
-            for condition, tried, rate in zip(pair, (before, winner), rates, strict=True)
-        ]
-    speed = judge(claims)
+    speed = judge(_speed_claims(original, backends, pair, gate, tolerance, same_hardware))
     return Reproduction(
         verdict=overall_verdict(labels, speed),
         simulated=measured.simulated or original.simulated,
@@ -107,6 +99,39 @@ def _gate_within(
     gate.baseline_name, gate.candidate_name = map(str, pair)
     gate.against = "condition"
     return gate
+
+
+def _speed_claims(
+    tune: Tuning,
+    backends: dict[str, ScoredBackend],
+    pair: TunedPair,
+    gate: Gate,
+    tolerance: float,
+    same_hardware: bool,
+) -> list[Claim]:
+    """Return the claims on the speed-up and the rates. Neither side counts the tune's long rows."""
+    assert tune.outcome.winner
+    evidence, long_rows = tune.evidence, tune.facts.long_rows
+    trials = (
+        baseline_trials(evidence, tune.facts),
+        fresh_trials(evidence, tune.outcome.winner.condition),
+    )
+    stated = [mean_rate([trial.rate or 0 for trial in side]) for side in trials]
+    rates = [
+        None
+        if gate.unmeasured or gate.doubts
+        else mean_rate([*Side.of(backends[c.backend], c).timed_without(long_rows).rates.values()])
+        for c in pair
+    ]
+    speedup = rates[1] / rates[0] if rates[0] and rates[1] is not None else None
+    claims = [_at_least("speedup", pair.winner, stated[1] / stated[0], speedup, tolerance)]
+    if speedup is not None and speedup <= 1:
+        claims[0].verdict = "fails"
+    return claims + [
+        _at_least("rate", condition, was, now, tolerance)
+        for condition, was, now in zip(pair, stated, rates, strict=True)
+        if same_hardware
+    ]
 
 
 def _at_least(

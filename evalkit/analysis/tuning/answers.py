@@ -86,7 +86,7 @@ def _as_panel(run: StoredRun, rows: list[str]) -> LoadedPanel:
         items=len(items),
         labels=dict(Counter(item.label for item in items if item.label is not None)),
         strata=dict(Counter(item.stratum for item in items if item.stratum is not None)),
-        tuned_on="queue" if tune.queue_rows else "panel",
+        tuned_on="queue" if run.has_private_rows else "panel",
     )
     if tune.queue_rows:  # random rows, which need no weights
         source = tune.queue.name or origin.source

@@ -14,6 +14,7 @@ from evalkit.report.words import comparison
 from evalkit.report.words.names import EXAMPLE_QUEUE, IN_THE_SOURCES_MIX, join_loads
 from evalkit.text import counted, duration, figure, listed, one_line, percent, sentence
 
+WITHOUT_LONG_ROWS = "These rates leave out your longest rows, which a tune times apart."
 _DOUBTS = {
     "replayed_answers": "gave stored answers from a cache, which say nothing of today's model",
     "other_model": "had another model answer for it",
@@ -250,14 +251,19 @@ def labels(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
     verdict = _LABEL_VERDICTS["inconclusive" if is_doubted else check.verdict]
     items, changed = counted(gate.items, "item"), len(gate.changed)
     anywhere = " in at least one setup" if len(gate.pairs) > 1 and changed else ""
-    how_many = f"{changed:,}" if changed else "none"
-    yield f"{verdict}: {how_many} of {items} got {other_label}{anywhere}."
+    if check.verdict == "fail" and not changed:
+        yield f"{verdict}: the labels of some of the {items} now vary from one pass to the next."
+    else:
+        how_many = f"{changed:,}" if changed else "none"
+        yield f"{verdict}: {how_many} of {items} got {other_label}{anywhere}."
+    widest = max((pair.all_fields for pair in gate.pairs), key=lambda c: c.upper_bound or 0)
     if check.lost_labels:
         yield sentence(_where(gate, pair) + comparison.lost_labels(check.lost_labels))
-    elif check.upper_bound is not None and not gate.rules.exact:
-        bound, limit = percent(check.upper_bound), percent(gate.rules.tolerance)
+    elif widest.upper_bound is not None and not gate.rules.exact:
+        bound, limit = percent(widest.upper_bound), percent(gate.rules.tolerance)
         how_many = f"at most {bound} would" if check.verdict == "pass" else f"up to {bound} could"
-        yield f"In a long queue, {how_many} differ, and the tolerance is {limit}."
+        net = " beyond those that vary by themselves" if widest.baseline_noise else ""
+        yield f"In a long queue, {how_many} differ{net}, and the tolerance is {limit}."
     if fallen := next((pair for pair in gate.pairs if pair.validity.verdict == "fail"), None):
         yield sentence(_where(gate, fallen) + check_reason(fallen.validity, gate.rules))
 
@@ -319,6 +325,7 @@ def _speed_points(gate: Gate) -> Iterator[str]:
             f"{_where(gate, pair)}{EXAMPLE_QUEUE:,} such items take {now}, against {was} before "
             f"({figure(after)} and {figure(before)} a second)"
         )
+        yield from [WITHOUT_LONG_ROWS] if gate.without_long_rows else []
     if judged := [(pair, pair.speed) for pair in gate.pairs if pair.speed]:
         pair, check = min(
             judged, key=lambda row: (_WORST_FIRST.index(row[1].verdict), row[1].ratio or 0)

@@ -15,7 +15,7 @@ MOVES: dict[Move, str] = {
     "slower": "it became slower",
     "faster": "it became faster",
     "server": "the server changed",
-    "task": "the task changed",
+    "task": "the requests changed",
 }
 _VERDICTS: dict[GateVerdict, str] = {
     "pass": "passed",
@@ -35,9 +35,12 @@ def history_opening(history: History) -> Opening:
             headline += f". Labels changed at {changed.run}"
     elif tally["inconclusive"]:
         headline = f"No change is shown since {first.run}, but not every run rules one out"
+    elif not history.has_steady_speed:
+        headline = f"The labels have not changed since {first.run}, but the speed may have"
     else:
         headline = f"Nothing has changed since {first.run}"
     is_clean = tally["pass"] == len(later) and not history.first_with("slower")
+    is_clean &= history.has_steady_speed or bool(history.first_with("faster"))
     tone: Tone = "bad" if tally["fail"] else "good" if is_clean else "unsure"
     verdicts = listed([f"{tally[key]} {word}" for key, word in _VERDICTS.items() if tally[key]])
     dates = " to ".join(dict.fromkeys(entry.created[:10] for entry in (first, later[-1])))
@@ -79,17 +82,21 @@ def _speed(history: History) -> Iterator[str]:
     """Yield sentences on the latest rate against the first, and on when the speed first moved."""
     first, *later = history.entries
     timed = [entry for entry in later if entry.valid_per_s is not None]
-    if not timed or first.valid_per_s is None:
+    if not timed or first.valid_per_s is None or not first.condition:
         yield "The runs have no rates that can be compared."
         return
     yield (
         f"{figure(timed[-1].valid_per_s or 0)} items a second in {timed[-1].run}, against "
-        f"{figure(first.valid_per_s)} in {first.run}, for {first.condition}."
+        f"{figure(first.valid_per_s)} in {first.run}, for {first.condition.setup}."
     )
-    if moved := history.first_with("slower", "faster"):
-        ratio = figure(moved.speed_ratio or 0)
-        yield f"It first changed at {moved.run}, to {ratio} times the first rate."
-    elif all(abs((entry.speed_ratio or 1) - 1) <= SPEED_MARGIN for entry in timed):
+    yield from (
+        [gate.WITHOUT_LONG_ROWS] if timed[-1].gate and timed[-1].gate.without_long_rows else []
+    )
+    moved = history.first_with("slower", "faster")
+    if moved and (pair := moved.speed_change) and pair.rates:
+        ratio = figure(pair.rates[1] / pair.rates[0])
+        yield f"The first change is at {moved.run}: {pair.candidate} has {ratio} times its rate."
+    elif history.has_steady_speed:
         yield f"Every run is within {percent(SPEED_MARGIN)} of the first."
     else:
         yield "The rates are too uncertain to tell a change from chance."

@@ -132,8 +132,8 @@ def _labels(choice: Recommendation, best: ClassificationFigures, report: Analysi
     """Yield whether the recommended condition gives the baseline's labels."""
     labels, baseline = choice.decision.labels, report.baseline_figures
     assert labels
-    if used := _setup_from(report):
-        yield f"Not compared yet: `evalkit gate` compares them with those of {used}."
+    if _setup_from(report):
+        yield "Not compared yet: `evalkit gate` compares them with an earlier tune's or run's."
     elif len(report.conditions) == 1:
         yield "No other setup was measured, so there are no labels to compare."
     elif best is baseline:

@@ -71,6 +71,7 @@ def _speed(result: Reproduction) -> Iterator[str]:
             f"against {was} in the tune."
         )
     yield from _failed(rates)
+    yield from [gate.WITHOUT_LONG_ROWS] if result.since_the_tune.without_long_rows else []
 
 
 def _labels(result: Reproduction) -> Iterator[str]:

@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict
 
 import evalkit
-from tests.support.helpers import number_of
+from tests.support.helpers import LABELS, number_of
 from tests.support.stored import answer, right
 
 
@@ -153,3 +153,20 @@ def test_fields_that_each_keep_their_labels_do_not_pass_if_together_they_change_
     assert {check["verdict"] for check in result["pairs"][0]["fields"].values()} == {"pass"}
     assert result["verdict"] == "inconclusive"
     assert "in any field, 4.5% of labels changed" in result["reason"]
+
+
+def test_the_opening_gives_the_bound_of_all_fields_together(fake_runs):
+    names = ["label", "second", "third"]
+    schema = {"properties": {name: {"enum": LABELS} for name in names}, "required": names}
+    panel = fake_runs.panel(600, schema=schema)
+
+    def changing(every):
+        def script(asked):
+            shifts = {name: asked.number % every == n + 1 for n, name in enumerate(names)}
+            return answer(text=json.dumps({name: LABELS[shifts[name]] for name in names}))
+
+        return fake_runs.run(script, panel=panel)
+
+    found = evalkit.gate(changing(1), changing(100)).to_dict()
+    assert found["pairs"][0]["any_field"]["upper_bound"] == pytest.approx(0.044, abs=0.0005)
+    assert "at most 4.4% would differ" in found["opening"]["points"][0]["text"]
