@@ -62,10 +62,13 @@ from evalkit.cli.output import ignoring_hangup, show_after_a_run
 def command(as_json: bool, **settings: Any) -> int:
     """Label every row of a file.
 
-    FILE is anything that freeze reads, and an OpenAI batch file is sent as it is written. OUT gets
-    its rows, in order and unchanged, with the answer and an outcome beside each. Equal rows are
-    asked once, failed requests are tried again, and a stopped job can be resumed. With --use, the
-    setup is first checked on rows of FILE, and the limits choose it as they do for `report`.
+    FILE is a CSV, TSV, Excel, JSON, JSON Lines or Parquet file, or any other source of `freeze`.
+    An OpenAI batch file is sent as it is written. OUT gets the rows, in order and unchanged, with
+    the answer beside each. Equal rows are asked once, failed requests are tried again, and a
+    stopped job can be resumed.
+
+    With --use, the setup is first checked against the baseline on rows of FILE. If that names a
+    race, give the same --min and --max options as you gave `report`, to get the same setup.
 
     Exits 1 if the setup changes the labels or too few rows are valid, 3 if the check is undecided,
     and 4 if the job stopped.

@@ -31,7 +31,8 @@ from evalkit.cli.output import ignoring_hangup, show_after_a_run
     "--budget",
     default="1h",
     show_default=True,
-    help="The longest that the tune may take, such as 45m.",
+    help="The longest that the tune may take, such as 45m. With --resume, it includes the time so "
+    "far.",
 )
 @options.max_cost_option
 @click.option(

@@ -64,7 +64,9 @@ class Progress:
 
         def now_and_then() -> None:
             while not ended.wait(_LINE_EVERY_S):
-                self.say(", ".join(filter(None, [f"  {self.returned:,} of {total:,}", status()])))
+                self.say(
+                    ", ".join(filter(None, [f"  {self.returned:,} of {total:,} rows", status()]))
+                )
 
         threading.Thread(target=now_and_then, daemon=True).start()
         try:

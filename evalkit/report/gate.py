@@ -81,8 +81,8 @@ def _conditions(gate: Gate) -> Section:
     notes = {
         "valid": "Arrows go from the baseline to the candidate.",
         "at most": "At most is the 95% upper bound on changed labels.",
-        "varying": "Varying labels differ between one run's own passes, and changed leaves out the "
-        "baseline's.",
+        "varying": "Varying is the share of labels that differ when a run repeats itself (? if it "
+        "sent each item once). Changed leaves out the baseline's.",
         "weighted": "Weighted is the change in your file's own mix of labels.",
     }
     return Section("Checks", with_notes(shown, notes), folded=False)

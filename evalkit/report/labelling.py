@@ -24,9 +24,9 @@ _LABELS_SHOWN = 12
 _NOTABLE_LOSS = 0.1  # a label that loses this much is always shown
 _SHORTEST_FORECAST_S = 10  # less is mostly the time to start
 _NO_BOUND = {
-    "no_run": "without --use, there is no other setup to compare it with",
+    "no_run": "without --use, there is no baseline to compare with",
     "skipped": "the check was turned off",
-    "is_reference": "this is the setup that the others were compared with",
+    "is_reference": "this setup is the baseline itself",
     "chosen_for_accuracy": "the setup was chosen for its accuracy, and not for equal labels",
     "no_reference": "the server to compare with, {reference}, was not given",
     "rows": "it has no row with text",
@@ -72,12 +72,15 @@ def _summary(job: JobResult) -> list[Point]:
     """Return the points under the headline: time, labels, requests and what to do next."""
     reused = [f"Reused {counted(job.reused, 'answer')}."] if job.reused else []
     both = " to both models" if job.cascade and job.cascade.first_stage != STUDENT else ""
-    requests = f"By {job.condition}, in {counted(job.requests, 'request')}{both}."
+    requests = f"Sent {job.requests:,}{both} ({job.condition})."
     return points(
         ("Time", [_time(job), *spent_sentences(job.spent)]),
         ("Labels", [*_trust(job)]),
         ("Requests", [requests, *reused, *([saving_line(job.cascade)] if job.cascade else [])]),
-        ("Columns", [f"Added {', '.join(job.added_columns)}."]),
+        (
+            "Columns",
+            [f"Added {', '.join(job.added_columns)}. A valid outcome is a well-formed answer."],
+        ),
         *(("Warning", [sentence(warning)]) for warning in job.warnings),
         ("Notes", job.notes),
         ("Next", [_next_step(job)]),
@@ -103,7 +106,7 @@ def _trust(job: JobResult) -> Iterator[str]:
             f"--min-valid asks for {percent(job.min_valid)}."
         )
     if job.changed_at_most is None:
-        yield "Not compared with another setup's, or with right ones: read a sample."
+        yield "Nothing here shows that they are right, so read a sample."
     else:
         against = "the baseline's" if job.check.verdict else "the model's own"
         yield f"Checked: at most {percent(job.changed_at_most)} differ from {against}."
@@ -130,7 +133,7 @@ def _bound_lines(job: JobResult) -> Iterator[str]:
         yield from _check_lines(check)
     elif job.changed_at_most is None:
         reason = _NO_BOUND[check.basis].format(reference=check.reference)
-        yield f"There is no bound for {'the setup on ' if job.cascade else ''}this file: {reason}."
+        yield f"{'The setup was not' if job.cascade else 'Not'} checked: {reason}."
     if job.cascade:
         yield from bound_lines(job, job.cascade)
     elif job.changed_at_most is not None and not check.is_exact:

@@ -184,6 +184,7 @@ def _gate_keys(result: Gate) -> Keys:
             result,
             "settings",
             "against",
+            "candidate_items",
             "backends",
             "without_long_rows",
             "doubts",

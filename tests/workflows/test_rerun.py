@@ -131,7 +131,16 @@ def test_a_tune_that_kept_its_baseline_is_guarded_too(harness, server):
     tune = tune_on_a_queue(harness, server, variants=[], concurrency=4)
     run = rerun(tune, server)
     assert list(run.conditions["variant"]) == ["default"]
-    assert evalkit.gate(tune, run).to_dict()["pairs"][0]["fields"]["label"]["effect"] == 0
+    assert evalkit.gate(tune, run).verdict == "pass"
+
+
+def test_a_tune_that_ran_out_of_time_leads_to_a_run_that_can_be_the_baseline(harness, server):
+    server.slowdown = 10
+    tune = tune_on_a_queue(harness, server, budget=100)
+    first = rerun(tune, server, "first")
+    gate = evalkit.gate(tune, first)
+    assert gate.verdict == "inconclusive" and "Take `first` as your baseline" in gate.render("json")
+    assert evalkit.gate(first, rerun(first.path, server)).verdict == "pass"
 
 
 def test_a_race_is_gated_on_its_choice_alone_under_any_name_or_load(harness, server):

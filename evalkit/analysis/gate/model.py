@@ -106,6 +106,7 @@ class Gate(msgspec.Struct, kw_only=True):
     rules: Rules
     settings: dict[str, Setting]  # by the name that each was raced under
     backends: list[tuple[str, str]] = []  # the names of each pair, even one without a pass
+    candidate_items: int = 0  # more than `items` where a tune answered only some
     without_long_rows: bool = False  # the rates leave out those that a tune times apart
     # What the baseline is. "condition" is another condition of the candidate's own run.
     against: Literal["race", "tune", "panel", "condition"] = "race"

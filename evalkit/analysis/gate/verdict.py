@@ -96,6 +96,7 @@ def build_gate(
         verdict="inconclusive" if (unmeasured or doubts) and verdict != "fail" else verdict,
         candidate_name=run.name,
         items=len(panel.items),
+        candidate_items=len(run.panel.items) if run.panel else 0,
         changed=sorted({change.id for change in changes}),
         changes=changes,
         pairs=pairs,

@@ -32,7 +32,8 @@ def first_answers(backend: ScoredBackend, condition: Condition) -> dict[str, Ite
 def confirming_rows(backend: ScoredBackend, condition: Condition) -> LoadedPanel:
     """Return the rows that confirmed a condition as a panel, in the order of their packs.
 
-    Where those are too few for a gate, the other random rows that it answered are added.
+    Where those are too few for a gate, the other random rows that it answered are added, and then
+    further rows of the tune. Those cannot be compared with the tune, but can with a later run.
     """
     run, passes = backend.run, _confirming_first(backend.conditions[condition])
     assert run.manifest.tune
@@ -48,7 +49,12 @@ def confirming_rows(backend: ScoredBackend, condition: Condition) -> LoadedPanel
         and (not tune.queue_rows or run.private_ids.issuperset(r.id for r in scored.results))
     )
     # A tune that stopped early may have asked only about its panel's items.
-    return _as_panel(run, _packed(random) or _packed(passes))
+    rows = dict.fromkeys(_packed(random) or _packed(passes))
+    assert run.panel
+    for item in run.panel.items:
+        if len(rows) < enough and (item.id in run.private_ids or not tune.queue_rows):
+            rows[item.id] = None
+    return _as_panel(run, list(rows))
 
 
 def _confirming_first(passes: Iterable[ScoredPass]) -> list[ScoredPass]:

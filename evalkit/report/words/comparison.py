@@ -13,7 +13,8 @@ _LOST_NAMED, _UNCHECKED_NAMED = 3, 6
 def lost_labels(labels: Sequence[LostLabel]) -> str:
     """Return a clause that names the lost labels, with their counts."""
     named = [
-        f"{one_line(lost.label, _LONGEST_LABEL)} (on {lost.lost:,} of its {lost.items:,} items)"
+        f"{one_line(lost.label, _LONGEST_LABEL)} ({lost.lost:,} of its {lost.items:,} items get "
+        "another)"
         for lost in labels
     ]
     return f"it loses the label{'s' if len(labels) > 1 else ''} {listed(named, _LOST_NAMED)}"

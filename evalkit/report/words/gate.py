@@ -198,18 +198,19 @@ _REST_OF_A_DIGEST = re.compile(r"(?<=\b[0-9a-f]{12})[0-9a-f]{28,}")
 _LABEL_VERDICTS = {
     "pass": "The same",
     "fail": "Changed",
-    "inconclusive": "Not shown to be the same",
+    "inconclusive": "Undecided",
 }
 _HEADLINES = {
-    "pass": "{new} gives the same labels as {old}",
-    "fail": "Do not switch from {old} to {new}",
-    "inconclusive": "It is not shown that {new} can replace {old}",
+    "pass": "`{new}` gives the same labels as {old}",
+    "fail": "Do not switch from {old} to `{new}`",
+    "inconclusive": "It cannot tell whether `{new}` can replace {old}",
 }
 
 
 def gate_opening(gate: Gate) -> Opening:
     """Build the opening of a gate's report."""
-    advice = _HEADLINES[gate.verdict].format(old=gate.baseline_name, new=gate.candidate_name)
+    old = gate.baseline_name if gate.against == "panel" else f"`{gate.baseline_name}`"
+    advice = _HEADLINES[gate.verdict].format(old=old, new=gate.candidate_name)
     is_clean = gate.verdict == "pass" and not gate.findings and not gate.not_compared
     tone: Tone = "good" if is_clean else "bad" if gate.verdict == "fail" else "unsure"
     differs = [f"{differences_in_brief(gate.differences)}."] if gate.differences else []
@@ -221,7 +222,7 @@ def gate_opening(gate: Gate) -> Opening:
             ("Accuracy", [*accuracy(gate)]),
             ("Speed", [*_speed_points(gate)]),
             ("What differs", differs),
-            ("Undecided", [*why_undecided(gate)]),
+            ("Incomplete" if gate.doubts or gate.unmeasured else "Next", [*why_undecided(gate)]),
         ),
         points(
             ("Statistics", [*statistics(gate)]),
@@ -253,6 +254,8 @@ def labels(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
     anywhere = " in at least one setup" if len(gate.pairs) > 1 and changed else ""
     if check.verdict == "fail" and not changed:
         yield f"{verdict}: the labels of some of the {items} now vary from one pass to the next."
+    elif check.verdict == "inconclusive" and not changed and check.effect == 0:
+        yield f"Undecided: all {items} got the same label, but that is too few to be sure."
     else:
         how_many = f"{changed:,}" if changed else "none"
         yield f"{verdict}: {how_many} of {items} got {other_label}{anywhere}."
@@ -290,7 +293,13 @@ def why_undecided(gate: Gate) -> Iterator[str]:
         yield doubt
     elif gate.verdict == "inconclusive":
         check = _worst_label_check(gate)[2]
-        if check.verdict == "inconclusive" and check.effect is not None:
+        if check.verdict == "inconclusive" and gate.candidate_items > gate.items:
+            yield (
+                f"The tune has this setup's labels for only {gate.items:,} of the run's "
+                f"{gate.candidate_items:,} items. Take `{gate.candidate_name}` as your baseline "
+                "from now on: give its folder to `run --use` and to `gate`, in place of the tune's."
+            )
+        elif check.verdict == "inconclusive" and check.effect is not None:
             yield sentence(_what_would_settle(check, gate.rules))
         elif check.verdict == "inconclusive":
             yield sentence(_label_verdict_reason(check, gate.rules))

@@ -1,5 +1,6 @@
 """A tune's verdict in words."""
 
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -39,22 +40,19 @@ def tuning_opening(result: Tuning) -> Opening:
     if is_settled:
         headline = f"{'Use' if result.verdict == 'confirmed' else 'Stay with'} {winner.condition}"
     else:
-        headline = "Unconfirmed: nothing faster is shown to give the baseline's labels yet"
+        headline = "Unconfirmed: no faster setup is shown to give the same labels yet"
     is_baseline, to_settle = winner is baseline, [*_what_ran_out(result)]
     lead = points(
         ("", in_plain_words(decision) if is_settled else []),
         ("Time", [*_time(result, winner, baseline)]),
         ("Labels", [*_labels(result, winner), *_accuracy_in_brief(winner, decision.caveats)]),
         ("Speed", [*speed_verdict(_speed(winner, is_baseline), decision.caveats)]),
-        (
-            "Baseline",
-            [] if is_settled and is_baseline else [baseline_explained(baseline.condition)],
-        ),
+        ("Baseline", [*_baseline(result, baseline)]),
         ("Warning", [*_baseline_fault(result, baseline)]),
         ("Next", [] if is_settled else to_settle or [*_not_tried(result)][-1:]),
     )
-    if is_settled and (command := next_command(result)):
-        lead.append(Point("Next", command, is_command=True))
+    if command := next_command(result):
+        lead.append(Point("Next" if is_settled else "Label now", command, is_command=True))
     details = points(
         ("Rate", [f"{_rate(winner)}."]),
         ("Accuracy", [*_accuracy(result, winner, baseline)]),
@@ -125,13 +123,22 @@ def _accuracy(result: Tuning, winner: TriedSetup, baseline: TriedSetup) -> Itera
         yield "Unknown, as there are no reference labels. `evalkit freeze --label` adds some."
 
 
+def _baseline(result: Tuning, baseline: TriedSetup) -> Iterator[str]:
+    """Name the baseline, unless the headline does, and say if the concurrency changes labels."""
+    if result.facts.reference_load:
+        yield (
+            f"{baseline.condition}. This server's labels depend on the concurrency, so the lowest "
+            "is the one to match. Labels that you made at another may differ."
+        )
+    elif result.verdict != "baseline":
+        yield baseline_explained(baseline.condition)
+
+
 def _answers(result: Tuning) -> Iterator[str]:
     """Yield what the winner's answers lack, and what the comparison left unchecked."""
     if (decision := result.decision) and (labels := decision.labels):
         yield from no_longer_gives(decision.no_longer_given)
         yield from not_checked(labels.unchecked_labels, labels.reference_failed, "the baseline")
-    if load := result.facts.reference_load:
-        yield f"This server's labels depend on the concurrency, so the baseline is at {load}."
 
 
 def _tested_on(result: Tuning) -> Iterator[str]:
@@ -176,7 +183,12 @@ def _not_tried(result: Tuning) -> Iterator[str]:
     yield f"{listed(names, _NOT_TRIED_SHOWN) if names else 'Some concurrencies or settings'}."
     if facts.stopped_for_no_gain:
         yield "The search stopped, as it would have taken longer than it could save."
-    yield "Add --resume and a larger --budget to try them."
+    yield _how_to_resume(2 * facts.budget_s)
+
+
+def _how_to_resume(total_s: float) -> str:
+    budget = f"--budget {math.ceil(total_s / 60) + 1}m"
+    return f"To go on, repeat the command with --resume {budget}, which includes the time so far."
 
 
 def next_command(result: Tuning) -> str | None:
@@ -230,7 +242,7 @@ def reason(setup: TriedSetup, aim: TuneGoal) -> str:
         case "slower":
             return "it was no faster"
         case "undecided" if setup.changed is None:
-            return "none of its test rows could be compared yet"
+            return "the baseline has not answered its test rows yet"
         case "undecided" if not setup.changed:
             return f"{counted(setup.rows, 'row')} without a change are too few to confirm it"
         case "undecided":
@@ -282,6 +294,6 @@ def _what_ran_out(result: Tuning) -> Iterator[str]:
         yield "It was stopped before its time was up. Add --resume, and raise any --max-cost."
     elif short and short.more_s:
         more = f"about {duration(short.more_s)} more could confirm {it}"
-        yield f"The time ran out: {more}. Add --resume and a larger --budget."
+        yield f"The time ran out: {more}. {_how_to_resume(facts.spent_s + short.more_s)}"
     elif short:
         yield f"The time ran out, and more is unlikely to confirm {it}: {looser}."

@@ -42,7 +42,7 @@ class JobDisplay:
     def forecast(self, labeller: ModelLabeller, rows: int, answers: int) -> str:
         """Say how many answers the journal has, and how long the other rows should take."""
         rate, left = self.measured_rate(labeller), rows - answers
-        known = f"; the journal has {counted(answers, 'answer')}" if answers else ""
+        known = f"; {counted(answers, 'answer')} saved from before" if answers else ""
         return known + (f"; it should take {duration(left / rate)}" if rate and left > 0 else "")
 
     def showing(
@@ -72,4 +72,5 @@ class JobDisplay:
             f"{one_line(label, 24)} {n:,}"
             for label, n in labeller.counts.most_common(_LABELS_SHOWN)
         )
-        return f"{figure(rate)} rows/s{against}; about {duration(left_s)} left{of}; {counts}"
+        left = f"about {duration(left_s)} left{of}"
+        return f"{figure(rate)} rows/s{against}; {left}; commonest: {counts}"

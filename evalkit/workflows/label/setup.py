@@ -118,7 +118,7 @@ def as_decided(
     if name != best.backend and best.backend in manifest.settings:
         warnings.append(f"the run chose {best.backend}: check that this server has those settings")
     if any(caveat.about == "nothing_confirmed" for caveat in decision.caveats):
-        warnings.append("the tune confirmed nothing faster, so its baseline labels the queue")
+        warnings.append("the tune confirmed nothing faster, so its baseline is used")
     plan = plan_classification(given._replace(race=race), run)
     condition = Condition(name, best.variant, load)
     tuned = TunedAnswers(run, best) if manifest.tune and load == best.load else None

@@ -84,7 +84,7 @@ class RaceRunner:
         finished = {PlannedPass(start.condition, start.round) for start in self._writer.finished}
         if not finished and (span := likely_duration(self._plan, self.manifest)):
             estimate, folder = duration_range(*span), self._writer.folder
-            self._say(f"The race should take {estimate}; writing to {folder}")
+            self._say(f"This should take {estimate}; writing to {folder}")
         waiting = [planned for planned in everything if planned not in finished]
         times = PassTimes(self._plan, self.manifest)
         for (name, _), passes in groupby(list(waiting), lambda p: (p.condition.backend, p.round)):
@@ -117,7 +117,7 @@ class RaceRunner:
         condition = planned.condition
         variant, session = self._plan.variants[condition.variant], self.sessions[condition.backend]
         length = f", {variant.prompt_tokens:,} tokens" if isinstance(variant, DecodeVariant) else ""
-        title += f": {condition}{length}" + ("" if planned.stage else f", round {planned.round}")
+        title += f": {condition}{length}"
         items = len(planned.rows) or scored_items(self._plan, condition)
         try:
             while True:
@@ -163,7 +163,10 @@ class RaceRunner:
         """Remove what spoiled a pass, if anything did, and return whether to measure it again."""
         if result is PassResult.FROM_CACHE:
             session.learn(reuses_items=True)
-            self._say(f"{condition.backend} served items from its cache; timing copies instead")
+            self._say(
+                f"{condition.backend} remembers rows that it has seen, so new copies of them are "
+                "timed"
+            )
         elif result is PassResult.SERVER_AWAY:
             if not session.is_worth_waiting_for:
                 raise Unreachable("it is still not answering")

@@ -109,7 +109,7 @@ class TuningLoop:
         finalists, alphas = list(tested), list(tested.values())
         runner.save(finalists=finalists, alphas=alphas, searched_all=False)
         self._statuses = {c: status_of(runner.evidence, runner.facts, c) for c in finalists}
-        runner.begin("shapes")
+        runner.begin("shorter answers")
         try:
             with suppress(Stop):
                 if (

@@ -20,7 +20,8 @@ def outlook(
     confirming_s = _rows_compared(facts) * (baseline_s + quickest_s)
     whole_s = shapes_s + search_s + confirming_s
     parts = (
-        f"the shapes ({duration(shapes_s)}), the search for a concurrency ({duration(search_s)}) "
+        f"the shorter answers ({duration(shapes_s)}), the search for a concurrency "
+        f"({duration(search_s)}) "
         "and a "
         f"confirmation ({duration(confirming_s)})"
     )

@@ -26,11 +26,11 @@ from evalkit.workflows.tune.rows import DrawnRows
 # A timed pass needs so many requests a slot: one to fill it, one to time, one to keep it full.
 REQUESTS_A_SLOT = 3
 
-_STEPS = ("shapes", "panel", "concurrency and settings", "repeatability", "confirming")
+_STEPS = ("shorter answers", "panel", "concurrency and settings", "repeatability", "confirming")
 _TITLES: dict[Stage, str] = {
     "search": "Trying",
     "confirm": "Confirming",
-    "repeat": "Repeating",
+    "repeat": "Asking the baseline again",
     "load": "Checking repeatability",
     "panel": "Asking about the panel",
     "timing": "Timing",
@@ -115,7 +115,9 @@ class LiveTrialRunner:
         if needs_s:
             times = f"{duration(needs_s)}, and {duration(max(self.left_s, 0))} is left"
             self._race.context.progress.say(f"{step.capitalize()} should take about {times}.")
-        steps = (f"[{name}]" if name == step else name for name in _STEPS)
+        has_items = self.facts.keeps_rows_apart and self._plan.panel and self._plan.panel.references
+        names = (name for name in _STEPS if name != "panel" or has_items or step == name)
+        steps = (f"[{name}]" if name == step else name for name in names)
         self._race.context.progress.plan = f"Plan: {', '.join(steps)}"
 
     async def variants_of(self, backend: str) -> list[str]:
@@ -251,6 +253,6 @@ class LiveTrialRunner:
             trials = evidence.of(condition, "confirm")
         found = evidence.compare(trials)
         changed = max(round(found.overall.rows_lost), 0) if found.overall else 0
-        progress.detail = (
-            f"{counted(found.rows, 'row')} compared, {changed:,} changed" if found.rows else ""
-        )
+        variant = self._in_hand.variant if self._in_hand else condition.variant
+        compared = f"{variant}: {counted(found.rows, 'row')} compared, {changed:,} changed"
+        progress.detail = compared if found.rows else ""

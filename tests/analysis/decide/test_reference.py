@@ -87,7 +87,9 @@ def test_a_backend_that_never_gives_a_rare_label_is_not_recommended(fake_runs, t
     panel = frozen_with_counts(tmp_path, [298, 298, 4], "all")
     choice = fake_runs.report(right, no_rare_label, panel=panel)["recommendation"]
     assert choice["backend"] == "a"
-    assert choice["ruled_out"][0]["reason"] == "it loses the label L2 (on 4 of its 4 items)"
+    assert (
+        choice["ruled_out"][0]["reason"] == "it loses the label L2 (4 of its 4 items get another)"
+    )
 
 
 def test_a_provisional_recommendation_says_so_and_names_the_fastest_confirmed(

@@ -113,7 +113,7 @@ def test_a_lost_label_fails_although_the_overall_change_is_within_the_tolerance(
     )
     assert result.json()["pairs"][0]["fields"]["label"]["upper_bound"] < 0.05
     assert result.code == 1
-    assert "it loses the label L2 (on 4 of its 4 items)" in result.json()["reason"]
+    assert "it loses the label L2 (4 of its 4 items get another)" in result.json()["reason"]
     assert (
         "These labels have under 3 items, too few to check one by one: L3."
         in result.json()["notes"]

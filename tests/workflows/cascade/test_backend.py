@@ -156,7 +156,7 @@ def test_an_unchecked_setup_has_a_bound_against_itself_alone(harness, label_jobs
     result = label(label_jobs, model, harness.mock(cheap), use=raced(harness, model), verify=False)
     summary = result.to_dict()
     assert (summary["changed_at_most"], summary["cascade"]["changed_at_most"]) == (None, 0.05)
-    assert "There is no bound for the setup on this file" in str(result)
+    assert "The setup was not checked" in str(result)
 
 
 def test_packs_are_checked_as_the_cascade_forms_them(harness, label_jobs):

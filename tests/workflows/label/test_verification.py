@@ -175,7 +175,7 @@ def test_the_summary_says_why_there_is_no_bound(harness, label_jobs):
                     "use": harness.run(poor, server, panel=harness.panel(60)).path,
                     "backends": {"b": server.backend},
                 },
-                "were compared with",
+                "the baseline itself",
             ),
         ]
     ):

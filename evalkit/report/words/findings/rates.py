@@ -27,9 +27,8 @@ CODES = {
     ),
     "machine_busy": (
         "Other programs kept this machine's CPU busy during the measurement.",
-        "Measure again on a quiet machine. If the other program is the model itself, behind a "
-        "local "
-        "gateway, set local = false.",
+        "Measure again on a quiet machine. If that program is the model itself, behind a proxy, "
+        "set local = false for the backend in a race file.",
     ),
     "model_reloaded": (
         "The server loaded its model during a pass, and that time is in the figures.",
@@ -103,7 +102,7 @@ def message(finding: Finding) -> str | None:
             )
         case MachineBusy():
             return (
-                f"In {counted(finding.passes, 'pass')} at {loads(finding)}, other programs took up "
+                f"In {counted(finding.passes, 'pass')}, other programs took up "
                 "to "
                 f"{percent(finding.other_work)} of this machine's cores, so the rate may be low."
             )
