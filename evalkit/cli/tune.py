@@ -62,7 +62,7 @@ from evalkit.cli.output import ignoring_hangup, show_after_a_run
 def command(as_json: bool, **settings: Any) -> int:
     """Find the fastest setup that gives your present labels.
 
-    The baseline is your present setup: the first backend, with your own task. tune tries shorter
+    The baseline is your present setup: the first backend, with your own prompt. tune tries shorter
     answers, other concurrencies and any other backends. It then tests the fastest against the
     baseline, on new rows. It exits 3 if the time or the rows ran out first.
 

@@ -58,7 +58,7 @@ def gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
 def _before_and_after(before: float | None, after: float | None) -> str | None:
     """Format two shares with an arrow between them, or return None if both are unknown."""
     sides = [share(before), share(after)]
-    return " → ".join(side or "?" for side in sides) if any(sides) else None
+    return " → ".join(side or "unknown" for side in sides) if any(sides) else None
 
 
 def _conditions(gate: Gate) -> Section:
@@ -79,10 +79,11 @@ def _conditions(gate: Gate) -> Section:
     ]
     shown = verdict_table(rows, naming, _verdict, columns)
     notes = {
-        "valid": "Arrows go from the baseline to the candidate.",
+        "valid": "Arrows go from before to after.",
         "at most": "At most is the 95% upper bound on changed labels.",
-        "varying": "Varying is the share of labels that differ when a run repeats itself (? if it "
-        "sent each item once). Changed leaves out the baseline's.",
+        "varying": "Varying labels differ when a run repeats itself. As many as vary in the "
+        "earlier "
+        "run are not counted as changed.",
         "weighted": "Weighted is the change in your file's own mix of labels.",
     }
     return Section("Checks", with_notes(shown, notes), folded=False)

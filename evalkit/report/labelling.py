@@ -79,7 +79,10 @@ def _summary(job: JobResult) -> list[Point]:
         ("Requests", [requests, *reused, *([saving_line(job.cascade)] if job.cascade else [])]),
         (
             "Columns",
-            [f"Added {', '.join(job.added_columns)}. A valid outcome is a well-formed answer."],
+            [
+                f"Added {', '.join(job.added_columns)}. Valid means well-formed, and not that it "
+                "is right."
+            ],
         ),
         *(("Warning", [sentence(warning)]) for warning in job.warnings),
         ("Notes", job.notes),
@@ -93,6 +96,7 @@ def _time(job: JobResult) -> str:
         took += f": {duration(job.checking_s)} for the check, and {duration(labelling_s)} to label"
     if labelling_s and job.valid:
         took += f", at {figure(job.valid / labelling_s)} rows a second"
+        took += " if the reused answers are counted" if job.reused else ""
     if job.forecast_s and job.forecast_s >= _SHORTEST_FORECAST_S:
         took += f". The forecast was {duration(job.forecast_s)}"
     return f"{took}."
@@ -116,7 +120,10 @@ def _next_step(job: JobResult) -> str:
     if job.output is None:
         return "`.to_pandas()` gives the rows."
     if job.is_limited:
-        return "The same command with --resume, and without --limit, labels the rest."
+        return (
+            "If many are wrong, try a --prompt of your own. If not, the same command with "
+            "--resume, and without --limit, labels the rest."
+        )
     if job.outcomes.keys() - {"valid", "no_text"}:
         return "The same command with --resume tries the failed rows again."
     return f"Keep {job.journal} if the file will grow: --resume then asks only for new rows."

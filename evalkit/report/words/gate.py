@@ -350,9 +350,9 @@ def _tested_on(gate: Gate) -> Iterator[str]:
     yield f"{counted(gate.items, 'item')}, in {counted(len(gate.pairs), 'setup')}."
     if gate.pairs:
         before, after = (_times(passes) for passes in gate.pairs[0].passes)
-        sent = f"{gate.candidate_name} (the candidate) sent each {after}"
+        sent = f"`{gate.candidate_name}` sent each item {after}"
         if gate.against != "panel":
-            sent += f", and {gate.baseline_name} (the baseline) {before}"
+            sent += f", and `{gate.baseline_name}` {before}"
         yield f"{sent}. Each sending is one pass."
 
 

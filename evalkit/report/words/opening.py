@@ -160,7 +160,7 @@ def _answers(
         if field.accuracy is not None:
             yield _accuracy(field, baseline_field, f" for {name}" if len(best.fields) > 1 else "")
     if best.fields and all(field.accuracy is None for field in best.fields.values()):
-        yield "Accuracy is unknown, as the panel has no reference labels."
+        yield "Accuracy is unknown, as the items came with no right answers."
     if best.valid_share is not None:
         share = "All" if best.valid_share == 1 else f"{percent(best.valid_share)} of"
         yield f"{share} answers were well-formed."

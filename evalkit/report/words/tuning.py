@@ -95,7 +95,8 @@ def _labels(result: Tuning, winner: TriedSetup) -> Iterator[str]:
         would = "would differ from the baseline's" if aim.keep == "labels" else "would be lost"
         yield f"In a long queue, at most {at_most} {would}."
     elif result.verdict == "baseline":
-        yield f"Unchanged: this is your present setup, and nothing faster matched its {aim.keep}."
+        yield "Unchanged: this is the baseline, which is your own task."
+        yield f"Nothing faster stayed within the --tolerance of {percent(aim.tolerance)}."
     else:
         yield "Unchanged, as long as you stay with the baseline."
 
@@ -120,7 +121,7 @@ def _accuracy(result: Tuning, winner: TriedSetup, baseline: TriedSetup) -> Itera
         if winner is not baseline and winner.accuracy is not None:
             yield f"The winner is right on {percent(winner.accuracy)}."
     elif not result.has_references:
-        yield "Unknown, as there are no reference labels. `evalkit freeze --label` adds some."
+        yield "Unknown. If you have a column of right answers, see `evalkit freeze --label`."
 
 
 def _baseline(result: Tuning, baseline: TriedSetup) -> Iterator[str]:

@@ -20,6 +20,7 @@ class JobDisplay:
     def __init__(self, choice: JobSetup, progress: Progress) -> None:
         self._choice, self._progress, self.say = choice, progress, progress.say
         self.warnings, self.notes = list[str](), list[str]()
+        self._to_send = 0
 
     def note(self, note: str) -> None:
         """Say something now, and again in the summary."""
@@ -42,7 +43,8 @@ class JobDisplay:
     def forecast(self, labeller: ModelLabeller, rows: int, answers: int) -> str:
         """Say how many answers the journal has, and how long the other rows should take."""
         rate, left = self.measured_rate(labeller), rows - answers
-        known = f"; {counted(answers, 'answer')} saved from before" if answers else ""
+        self._to_send = left
+        known = f"; reusing {counted(answers, 'saved answer')}" if answers else ""
         return known + (f"; it should take {duration(left / rate)}" if rate and left > 0 else "")
 
     def showing(
@@ -67,10 +69,13 @@ class JobDisplay:
             return ""
         rate, forecast = asked / (clock.now() - began), self.measured_rate(labeller)
         against = f" against a forecast of {figure(forecast)}" if forecast else ""
-        left_s = (rows - self._progress.returned) / rate
+        rows_left = rows - self._progress.returned
+        if not of and 0 < self._to_send - asked < rows_left:  # saved answers lie among them
+            rows_left = self._to_send - asked
+        left_s = rows_left / rate
         counts = ", ".join(
             f"{one_line(label, 24)} {n:,}"
             for label, n in labeller.counts.most_common(_LABELS_SHOWN)
         )
         left = f"about {duration(left_s)} left{of}"
-        return f"{figure(rate)} rows/s{against}; {left}; commonest: {counts}"
+        return f"{figure(rate)} rows/s{against}; {left}; commonest new labels: {counts}"

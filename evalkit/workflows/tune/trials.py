@@ -30,7 +30,7 @@ _STEPS = ("shorter answers", "panel", "concurrency and settings", "repeatability
 _TITLES: dict[Stage, str] = {
     "search": "Trying",
     "confirm": "Confirming",
-    "repeat": "Asking the baseline again",
+    "repeat": "Checking whether the baseline varies",
     "load": "Checking repeatability",
     "panel": "Asking about the panel",
     "timing": "Timing",
@@ -255,4 +255,5 @@ class LiveTrialRunner:
         changed = max(round(found.overall.rows_lost), 0) if found.overall else 0
         variant = self._in_hand.variant if self._in_hand else condition.variant
         compared = f"{variant}: {counted(found.rows, 'row')} compared, {changed:,} changed"
+        compared += " beyond the baseline's own variation" if evidence.baseline_is_noisy else ""
         progress.detail = compared if found.rows else ""
