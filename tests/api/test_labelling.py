@@ -79,7 +79,7 @@ def test_a_running_job_shows_its_labels(server, monkeypatch):
         lambda *a: nullcontext(statuses.append(a[-1])),
     )
     evalkit.label([*TEXTS, "item 201 waits"], labels=LABELS, backends=server.url)
-    assert set(statuses[0]().split("; ")[-1].split(", ")) == {
+    assert set(statuses[0]().split(": ")[-1].split(", ")) == {
         "positive 3",
         "negative 2",
         "neutral 2",

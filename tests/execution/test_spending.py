@@ -115,7 +115,7 @@ def test_answers_that_break_off_count_in_full_against_the_cap(harness):
     assert api.bill < 0.1
     found = (result := go(resume=True)).to_dict()
     assert found["cost"] < api.bill < found["cost_at_most"]
-    assert "The bill may be up to" in str(result)
+    assert "The bill may be up to" in " ".join(str(result).split())
 
 
 def test_a_gateways_timeout_may_have_been_billed(harness):

@@ -11,9 +11,7 @@ from evalkit.analysis.gate.differences import (
     server_differences,
     task_differences,
 )
-from evalkit.analysis.gate.findings import (
-    findings_on_pairs,
-)
+from evalkit.analysis.gate.findings import findings_on_pairs
 from evalkit.analysis.gate.model import Gate
 from evalkit.analysis.gate.sides import Side
 from evalkit.analysis.gate.verdict import (
