@@ -97,12 +97,13 @@ def test_one_race_file_starts_races_and_stops_real_servers(cli, tmp_path, gguf, 
 
 
 def our_text_and_the_sdks(folder, panel, backend):
-    """The first item's answer as evalkit read it, and as the report's own program reads it."""
+    """The first item's answer as evalkit and its exported program read it, and that client."""
     settings = {"concurrency": 1, "repeats": 1, "warmup": 0, "cache": "off", "quiet": True}
     run = evalkit.run(panel=panel, backends={"a": backend}, output=folder, **settings)
     program = {}
     exec(run.report().to_dict()["recommendation"]["request"]["python"], program)
-    return run.responses.set_index("id")["text"][panel.items["id"][0]], program
+    recorded = run.responses.set_index("id")["text"][panel.items["id"][0]]
+    return recorded, program["ask"](program["prompts"][:1], ["1"]), program["client"]
 
 
 def test_our_reader_gets_the_sdks_text_from_the_embedded_server(tmp_path, gguf, panel):
@@ -111,17 +112,17 @@ def test_our_reader_gets_the_sdks_text_from_the_embedded_server(tmp_path, gguf, 
         wait_until(
             lambda: evalkit.check(panel=panel, backends={"a": url}, quiet=True).exit_code == 0
         )
-        recorded, program = our_text_and_the_sdks(tmp_path / "run", panel, url)
-    assert isinstance(program["client"], openai.OpenAI)
-    assert recorded == program["answer"]
+        recorded, answer, client = our_text_and_the_sdks(tmp_path / "run", panel, url)
+    assert isinstance(client, openai.OpenAI)
+    assert recorded == answer
 
 
 @pytest.mark.parametrize("engine", ["openai", "ollama"])
 def test_our_readers_get_the_reference_text_from_ollama(tmp_path, panel, ollama, engine):
     with serving(ollama["start"], int(ollama["url"].rpartition(":")[2]), ollama["env"]) as url:
         backend = {"url": url, "engine": engine}
-        recorded, program = our_text_and_the_sdks(tmp_path / "run", panel, backend)
-    assert recorded == program["answer"]
+        recorded, answer, _ = our_text_and_the_sdks(tmp_path / "run", panel, backend)
+    assert recorded == answer
 
 
 @pytest.fixture(params=["ollama", "llama-server"])
@@ -180,9 +181,8 @@ def test_the_exported_program_gets_our_labels_in_every_shape(tmp_path, panel, re
         if shape == "packed-3":
             texts = dict(run.responses[["id", "item_text"]].to_numpy())
             program["items"] = [{"text": texts[key]} for key in pack_sent(run)]
-            labels = [
-                answer["label"] for answer in program["read"](*program["ask"](program["items"]))
-            ]
+            prompts = [program["prompt_of"](*numbered) for numbered in enumerate(program["items"])]
+            labels = [values["label"] for values in program["label"](prompts)]
         assert labels == [recorded[item["text"]] for item in program["items"]]
 
 
@@ -208,8 +208,8 @@ def pack_sent(run):
 def test_the_sdk_reads_the_simulator_as_we_do(tmp_path):
     with simulator_process() as url:
         demo = evalkit.load_panel(shipped.panels()["demo"])
-        recorded, program = our_text_and_the_sdks(tmp_path / "run", demo, url)
-    assert recorded == program["answer"]
+        recorded, answer, _ = our_text_and_the_sdks(tmp_path / "run", demo, url)
+    assert recorded == answer
 
 
 def test_every_shape_is_enforced_and_valid_on_the_embedded_server(tmp_path, panel):
