@@ -6,10 +6,9 @@ import sys
 from collections import Counter
 from statistics import fmean
 
-from evalkit.analysis.comparison.rule import PairedField
-from evalkit.analysis.labelling import FileCheck
-from evalkit.task.fields import Field
+from evalkit.analysis.comparison.compare import Comparison
 from evalkit.workflows.label.verification import check_in_blocks, most_rows
+from tests.support.tables import table
 
 TOLERANCE = 0.05
 CASES = [
@@ -22,20 +21,29 @@ CASES = [
 ]
 
 
-def simulated_check(seed: int, changed_share: float, queue_rows: int) -> FileCheck:
+class _Answers:
+    def __init__(self, order: list[int], changed_rows: float) -> None:
+        self._order, self._changed_rows = order, changed_rows
+        self._reference, self._candidate = [], []
+
+    def tables(self):
+        return table(self._reference, planned_repeats=1), table(self._candidate)
+
+    async def ask(self, block: range) -> None:
+        for row in self._order[block.start : block.stop]:
+            self._reference.append((str(row % 3),))
+            self._candidate.append(str((row + (row < self._changed_rows)) % 3))
+
+    async def repeat(self, rows: list[str]) -> None:
+        for row in map(int, rows):
+            self._reference[row] *= 2
+
+
+def simulated_check(seed: int, changed_share: float, queue_rows: int) -> Comparison:
     """Check a queue of three labels in which exactly that share of the rows change."""
     order = random.Random(seed).sample(range(queue_rows), min(queue_rows, most_rows(TOLERANCE)))
-    reference, candidate = [], []
-
-    async def answers_to(block: range) -> list[PairedField]:
-        for row in order[block.start : block.stop]:
-            shift = 1 if row < changed_share * queue_rows else 0
-            reference.append((str(row % 3),))
-            candidate.append((str((row + shift) % 3),))
-        return [PairedField(Field("label"), reference, candidate)]
-
-    check = FileCheck(basis="rows", tolerance=TOLERANCE)
-    return asyncio.run(check_in_blocks(answers_to, queue_rows, check))
+    answers = _Answers(order, changed_share * queue_rows)
+    return asyncio.run(check_in_blocks(answers, queue_rows, TOLERANCE))
 
 
 def main(draws: int = 1000) -> None:
@@ -43,9 +51,9 @@ def main(draws: int = 1000) -> None:
     for share, rows in CASES:
         checks = [simulated_check(seed, share, rows) for seed in range(draws)]
         verdicts = Counter(check.verdict for check in checks)
-        shares = " | ".join(f"{verdicts[v] / draws:.1%}" for v in ("kept", "changed", "undecided"))
+        shares = " | ".join(f"{verdicts[v] / draws:.1%}" for v in ("pass", "fail", "inconclusive"))
         # The reference answers a row again where the two differ.
-        requests = fmean(check.rows * (1 + check.changed) for check in checks)
+        requests = fmean(check.rows * (1 + check.share) for check in checks)
         print(f"| {share:.0%} | {rows:,} | {shares} | {requests:.0f} |", flush=True)
 
 

@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from evalkit.analysis.comparison.answers import AnswerTable
 from evalkit.analysis.comparison.fixed_sample import FixedSample
-from evalkit.analysis.comparison.rule import PairedField
 from evalkit.analysis.decide.reference import RaceLabels
 from evalkit.analysis.gate.checks import check_labels
-from evalkit.analysis.scoring.columns import Column
 from evalkit.data.freeze import quotas
 from evalkit.data.freeze.sampling import DEFAULT_WORTH
 from evalkit.store.conditions import Condition, Load
-from evalkit.task.fields import Field
+from tests.support.tables import table
 
 EVEN = (1 / 3,) * 3
 SKEWED = (0.7, 0.15, 0.08, 0.05, 0.02)
@@ -55,7 +54,7 @@ def _flipped(
     return (labels + steps) % kinds
 
 
-def _columns(world: World, truth: np.ndarray, draw: np.random.Generator) -> list[Column]:
+def _tables(world: World, truth: np.ndarray, draw: np.random.Generator) -> list[AnswerTable]:
     kinds = len(world.source)
     if world.accuracies:
         usual = [_flipped(draw, truth, 1 - accuracy, kinds) for accuracy in world.accuracies]
@@ -66,11 +65,14 @@ def _columns(world: World, truth: np.ndarray, draw: np.random.Generator) -> list
         ]
     else:
         usual = [truth, _flipped(draw, truth, world.changed, kinds)]
-    references = truth.astype(str).tolist() if world.accuracies else [None] * len(truth)
+    references = truth.astype(str).tolist() if world.accuracies else ()
     passes = (
         _flipped(draw, np.tile(side, (world.passes, 1)), world.noise, kinds) for side in usual
     )
-    return [Column(Field("label"), side.astype(str).tolist(), references) for side in passes]
+    return [
+        table(list(map(tuple, side.astype(str).T.tolist())), truth=references, name=name)
+        for name, side in zip("ab", passes, strict=True)
+    ]
 
 
 def _panel(world: World) -> np.ndarray:
@@ -88,13 +90,15 @@ def simulate(world: World, runs: int, seed: int = 0) -> Rates:
     draw, truth = np.random.default_rng(seed), _panel(world)
     weights = np.array(world.source)[truth] / np.bincount(truth)[truth]
     absent = max(np.delete(world.source, truth), default=0)
-    sample, results = FixedSample(0.05, weights.tolist(), absent), []
+    sample = FixedSample(0.05, {str(row): weight for row, weight in enumerate(weights)}, absent)
+    results = []
     for _ in range(runs):
-        before, after = _columns(world, truth, draw)
-        race = RaceLabels({BASELINE: [before], CANDIDATE: [after]}, BASELINE, sample)
-        evidence, violations = race.judge([BASELINE, CANDIDATE])[CANDIDATE]
-        is_confirmed = evidence.confirmed_by is not None
-        verdict = check_labels([PairedField(after.field, before.rows, after.rows)], sample).verdict
+        before, after = _tables(world, truth, draw)
+        race = RaceLabels({BASELINE: before, CANDIDATE: after}, BASELINE, sample)
+        reference, _ = race.reference_among([BASELINE, CANDIDATE])
+        violations, confirmed_by, *_ = race.judge(reference, CANDIDATE)
+        is_confirmed = confirmed_by is not None
+        verdict = check_labels(before, after, sample).verdict
         is_provisional = not is_confirmed and not violations
         results.append((is_confirmed, is_provisional, verdict == "pass", verdict == "fail"))
     return Rates(*np.mean(results, axis=0).tolist())

@@ -1,13 +1,14 @@
 """Add comparisons, findings and a recommendation to the figures of a run or a published study."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
+from evalkit.analysis.comparison.answers import AnswerTable
 from evalkit.analysis.comparison.fixed_sample import FixedSample
 from evalkit.analysis.decide.caveats import caveats_about
 from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.decide.forecast import forecast
 from evalkit.analysis.decide.model import Recommendation
-from evalkit.analysis.decide.ranking import compare, ranking_findings, ratio_between
+from evalkit.analysis.decide.ranking import compare_speeds, ranking_findings, ratio_between
 from evalkit.analysis.decide.recommendation import NoneWithinLimits, recommend, recommend_decode
 from evalkit.analysis.decide.reference import RaceLabels
 from evalkit.analysis.decide.scaling import queueing_findings, scaling_of
@@ -15,9 +16,7 @@ from evalkit.analysis.findings.comparability import comparability_findings, shor
 from evalkit.analysis.findings.given_labels import findings_on_choice, one_label_findings
 from evalkit.analysis.measured_request import measured_request
 from evalkit.analysis.model import Analysis
-from evalkit.analysis.scoring.backends import ScoredBackend, columns_by_condition
-from evalkit.analysis.scoring.columns import Column
-from evalkit.analysis.scoring.mix import source_mix
+from evalkit.analysis.scoring.backends import ScoredBackend, tables_by_condition
 from evalkit.errors import InputError
 from evalkit.store.conditions import Condition
 from evalkit.task.variant import DEFAULT_VARIANT
@@ -27,7 +26,7 @@ def assess(
     report: Analysis,
     limits: Limits,
     scored: dict[str, ScoredBackend],
-    published_labels: Mapping[Condition, Sequence[Column]] | None = None,
+    published_labels: Mapping[Condition, AnswerTable] | None = None,
 ) -> Analysis:
     """Complete a report that has its conditions and backends. A study has no `scored` backend."""
     classified = report.classified
@@ -42,7 +41,7 @@ def assess(
                 ratio = ratio_between(figures, baseline)
                 figures.speedup = ratio.value
                 figures.speedup_ci = None if figures is baseline else ratio.interval
-    report.comparisons = compare(at_full_speed)
+    report.comparisons = compare_speeds(at_full_speed)
     report.scaling = scaling_of(at_full_speed)
     measured = {figures.backend for figures in report.conditions}
     backends = [backend for backend in report.backends if backend.name in measured]
@@ -76,14 +75,16 @@ def assess(
             for figures in classified
             if limits.queue
         }
-        columns = columns_by_condition(scored.values())
-        mix = next((source_mix(backend.run.panel) for backend in scored.values()), None)
-        sample = FixedSample.of(mix, limits.tolerance)
-        labels = RaceLabels(published_labels or columns, report.baseline, sample)
-        report.findings += one_label_findings(columns)
+        tables = tables_by_condition(scored.values())
+        panel = next((backend.run.panel for backend in scored.values()), None)
+        sample = FixedSample.of(panel, limits.tolerance)
+        labels = RaceLabels(
+            published_labels or tables, report.baseline, sample, len(panel.items) if panel else 0
+        )
+        report.findings += one_label_findings(tables)
         choice = recommend(classified, limits, report.findings, forecasts, labels)
         if isinstance(choice, Recommendation):
-            choice.about_labels = [*findings_on_choice(choice.decision, report.baseline, columns)]
+            choice.about_labels = [*findings_on_choice(choice.decision, report.baseline, tables)]
             report.findings += choice.about_labels
     if isinstance(choice, Recommendation):
         report.recommendation = choice

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import msgspec
 from scipy.special import stdtrit
 
-from evalkit.analysis.comparison.rule import ALPHA
+from evalkit.analysis.comparison.compare import ALPHA, Comparison
 from evalkit.analysis.gate.baseline import Baseline
 from evalkit.analysis.gate.checks import Rules
 from evalkit.analysis.gate.differences import (
@@ -33,7 +33,7 @@ _FAR_NOISIER = 10  # times the median variance
 
 
 class HistoryEntry(msgspec.Struct, kw_only=True):
-    """One run of a history. Field names are JSON keys.
+    """One run of a history.
 
     Labels and validity are those of the worst condition, and speed is that of `condition`.
     """
@@ -48,9 +48,7 @@ class HistoryEntry(msgspec.Struct, kw_only=True):
     valid_per_s_ci: Interval | None = None
     speed_ratio: float | None = None
     speed_ratio_ci: Interval | None = None
-    changed: float | None = None
-    changed_at_most: float | None = None
-    changed_items: int | None = None
+    labels: Comparison | None = None
     valid_share: float | None = None
     differences: list[Difference] = []  # from the run before
     speed_change: Pair | None = None  # a condition whose speed has moved; it is no JSON key
@@ -160,10 +158,7 @@ def _entry(name: str, run: StoredRun, gate: Gate, followed: Condition | None) ->
     if not gate.pairs:
         return entry
     checks = [pair.all_fields for pair in gate.pairs]
-    worst_check = max(checks, key=lambda check: (check.upper_bound or 0, check.effect or 0))
-    in_source = worst_check.effect_in_source  # as the bound is
-    entry.changed = worst_check.effect if in_source is None else in_source
-    entry.changed_at_most, entry.changed_items = worst_check.upper_bound, len(gate.changed)
+    entry.labels = max(checks, key=lambda check: (check.at_most or 0, check.share or 0))
     entry.valid_share = min(pair.validity.candidate for pair in gate.pairs)
     if any(check.verdict == "fail" for pair in gate.pairs for check in pair.label_checks.values()):
         entry.moved.append("labels")

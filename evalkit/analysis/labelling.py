@@ -1,11 +1,10 @@
-"""The result of a labelling job. Field names are JSON keys."""
+"""The result of a labelling job."""
 
 from typing import Literal
 
 import msgspec
 
-from evalkit.analysis.comparison.lost_labels import LostLabel
-from evalkit.analysis.comparison.rule import LabelVerdict
+from evalkit.analysis.comparison.compare import Comparison
 from evalkit.store.conditions import Condition
 from evalkit.store.costs import Spent
 from evalkit.store.race import Setting
@@ -16,28 +15,6 @@ Basis = Literal[
 ]
 STUDENT = "student"  # the name of the first stage that is trained during a job
 _IS_ITS_OWN_REFERENCE = ("no_run", "is_reference", "chosen_for_accuracy")
-
-
-class FileCheck(msgspec.Struct, frozen=True, kw_only=True):
-    """Whether a job's setup keeps the reference's labels on this file."""
-
-    basis: Basis
-    verdict: LabelVerdict | None = None
-    reference: Condition | None = None
-    stands_in: bool = False  # it is the backend's own default task, as the run's was not given
-    tolerance: float | None = None
-    rows: int | None = None  # that were compared
-    is_exact: bool = False  # they are all of the file's
-    changed: float | None = None
-    changed_at_most: float | None = None
-    lost_labels: list[LostLabel] = []
-    unchecked_labels: list[str] = []
-    reference_failed: int = 0  # rows that are left out, as the reference has no valid answer
-
-    @property
-    def stops_the_job(self) -> bool:
-        """Whether the labels were compared, and not shown to be kept."""
-        return self.verdict in ("changed", "undecided")
 
 
 class CascadeResult(msgspec.Struct, kw_only=True):
@@ -67,16 +44,6 @@ class FirstFailure(msgspec.Struct):
     cause: str
 
 
-def whole_bound(check: FileCheck, cascade: CascadeResult | None) -> float | None:
-    """Return the most labels of a job that differ from its reference's, if that is known."""
-    if check.stops_the_job:
-        return None
-    if cascade is None:
-        return check.changed_at_most
-    of_the_setup = 0.0 if check.basis in _IS_ITS_OWN_REFERENCE else check.changed_at_most
-    return None if of_the_setup is None else round(of_the_setup + cascade.changed_at_most, 12)
-
-
 class JobResult(msgspec.Struct, kw_only=True):
     """The counts, time, cost and warnings of a labelling job."""
 
@@ -92,9 +59,11 @@ class JobResult(msgspec.Struct, kw_only=True):
     added_columns: list[str]
     examples: list[FirstFailure]
     min_valid: float
-    check: FileCheck
+    basis: Basis
+    reference: Condition | None  # whose labels are to be kept
+    stands_in: bool  # it is the backend's own default task, as the run's was not given
+    check: Comparison | None  # of the setup with that reference
     cascade: CascadeResult | None
-    changed_at_most: float | None  # the bound of the check and of a cascade together
     reused: int  # rows whose answer was in the journal, or is that of an equal row
     requests: int
     spent_s: float  # including the time before each --resume
@@ -104,6 +73,21 @@ class JobResult(msgspec.Struct, kw_only=True):
     estimated_cost: float | None  # of the rows that were left, before they were sent
     warnings: list[str]
     notes: list[str]
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether the labels were compared, and not shown to be kept."""
+        return self.check is not None and self.check.verdict != "pass"
+
+    @property
+    def changed_at_most(self) -> float | None:
+        """The most labels that differ from the reference's, by the check and any cascade."""
+        if self.is_stopped:
+            return None
+        bound = self.check.at_most if self.check else None
+        if self.cascade is None or (bound is None and self.basis not in _IS_ITS_OWN_REFERENCE):
+            return bound
+        return round((bound or 0.0) + self.cascade.changed_at_most, 12)
 
     @property
     def valid(self) -> int:
@@ -118,6 +102,6 @@ class JobResult(msgspec.Struct, kw_only=True):
     @property
     def exit_code(self) -> int:
         """1 if labels changed or too few are valid, 3 if the check was undecided, and else 0."""
-        if self.check.stops_the_job:
-            return 1 if self.check.verdict == "changed" else 3
+        if self.check and self.is_stopped:
+            return 1 if self.check.verdict == "fail" else 3
         return 1 if round(self.valid_share, 12) < self.min_valid else 0

@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from evalkit.analysis.comparison.changed_rows import ChangedRow
 from evalkit.analysis.decide.decision import Decision
 from evalkit.analysis.decide.model import AssessedCondition, Recommendation
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
@@ -19,7 +20,7 @@ from evalkit.store.race import Prices, Setting
 from evalkit.task.variant import DEFAULT_VARIANT
 
 
-class Comparison(msgspec.Struct, kw_only=True):
+class SpeedComparison(msgspec.Struct, kw_only=True):
     """The speed of condition `a` relative to condition `b`."""
 
     a: Condition
@@ -70,28 +71,6 @@ class Scaling(msgspec.Struct, kw_only=True):
         for kind, group in groupby(self.steps, lambda step: step.kind):
             steps = list(group)
             yield kind, steps[0].low, steps[-1].high
-
-
-class GivenLabel(msgspec.Struct, kw_only=True):
-    """One of the labels that an item got, and the conditions that gave it."""
-
-    label: str
-    rationale: str  # empty where none was given
-    rationale_from: Condition | None = None
-    conditions: list[Condition]
-    only_sometimes: list[Condition] = []  # those that also gave another label
-
-
-class Flip(msgspec.Struct, kw_only=True):
-    """An item that got more than one label in a field."""
-
-    id: str
-    field: str
-    steady: bool  # two conditions never gave it the same label, so repeats do not explain it
-    text: str | None  # None for a row of a private queue, which has no rationales either
-    reference: str | None
-    answers: list[GivenLabel]
-    unanswered: list[Condition]  # those that gave it no valid answer
 
 
 class PairAgreement(Agreement, kw_only=True):
@@ -202,10 +181,10 @@ class Analysis(msgspec.Struct, kw_only=True):
     findings: list[Finding] = []
     baseline: Condition | None = None  # None where the first backend was not measured
     conditions: list[Figures]
-    comparisons: list[Comparison] = []
+    comparisons: list[SpeedComparison] = []
     scaling: list[Scaling] = []
     agreement: list[PairAgreement] = []
-    flips: list[Flip] = []
+    flips: list[ChangedRow] = []
     examples: list[InvalidAnswer] = []
     backends: list[BackendSummary]
     runs: list[RunSummary] = []

@@ -7,13 +7,13 @@ from statistics import fmean, median
 import msgspec
 
 from evalkit.analysis.assess import assess
+from evalkit.analysis.comparison.changed_rows import rows_with_several_labels
 from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.figures.accuracy import add_baseline_comparison
 from evalkit.analysis.figures.classification import classification_figures
 from evalkit.analysis.figures.confidence import add_confidence
 from evalkit.analysis.figures.costs import accounts_of
 from evalkit.analysis.figures.decode import decode_figures
-from evalkit.analysis.figures.flips import flips_by_field
 from evalkit.analysis.figures.shared import total
 from evalkit.analysis.findings.answers import UnreachableLabels, examples
 from evalkit.analysis.findings.health import health_findings
@@ -28,12 +28,11 @@ from evalkit.analysis.model import (
 )
 from evalkit.analysis.scoring.backends import (
     ScoredBackend,
-    columns_by_condition,
     require_distinct,
     require_same_items,
     score,
+    tables_by_condition,
 )
-from evalkit.analysis.scoring.columns import matching_fields
 from evalkit.analysis.stats.agreement import among
 from evalkit.errors import InputError
 from evalkit.store.conditions import Setup
@@ -102,29 +101,30 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
 
 def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
     """Add to the report the agreement between conditions, and the items whose labels differ."""
-    columns = columns_by_condition(backends)
-    labelled = [(figures, columns[figures.condition][0]) for figures in report.classified]
+    tables = tables_by_condition(backends)
+    labelled = [(figures, tables[figures.condition].columns[0]) for figures in report.classified]
     if baseline := report.baseline_figures:
         for figures in report.classified:
-            for column, baseline_column in matching_fields(
-                columns[figures.condition], columns[baseline.condition]
+            for before, column in tables[baseline.condition].matched_with(
+                tables[figures.condition]
             ):
-                add_baseline_comparison(figures.fields[column.field.path], column, baseline_column)
+                add_baseline_comparison(figures.fields[column.field.path], column, before)
             figures.agreement = next(iter(figures.fields.values())).agreement
     report.agreement = [
         PairAgreement(a=a.condition, b=b.condition, **msgspec.structs.asdict(agreement))
         for (a, column_a), (b, column_b) in combinations(labelled, 2)
         if (agreement := column_a.agreement_with(column_b))
     ]
+    ids = max((column.ids for _, column in labelled), key=len, default=[])
     for summary in report.backends:
         levels = [
-            column.usual
+            column.usual_on(ids)
             for figures, column in labelled
             if figures.condition.setup == Setup(summary.name, DEFAULT_VARIANT)
-            if not column.never_asked
+            if len(column.ids) == len(ids)
         ]
         summary.level_agreement = among(levels)
-    report.flips = [flip for flips in flips_by_field(backends) for flip in flips]
+    report.flips = list(rows_with_several_labels(backends[0].run, list(tables.values())))
 
 
 def _backend_summary(backend: ScoredBackend, account: Account | None) -> BackendSummary:

@@ -37,7 +37,7 @@ class Labelled(Result):
 
 def labelled(job: JobResult, source: Any, options: JobOptions) -> Labelled:
     """Return a job's result. An output that was only temporary is taken into memory."""
-    if job.check.stops_the_job:
+    if job.is_stopped:
         return Labelled(job, None)
     if options.answers is not None:
         frame = source.iloc[: job.rows].copy()

@@ -12,7 +12,6 @@ from uuid import uuid4
 
 from evalkit import files
 from evalkit.analysis.decide.decision import LimitOptions, Limits
-from evalkit.analysis.labelling import FileCheck
 from evalkit.api.queues import given_panel, queue_of, require_the_same_requests
 from evalkit.api.racing import RaceSettings, refuse_unused
 from evalkit.data.label_list import Labels
@@ -91,7 +90,7 @@ def label(
         race_input, first = split_backends(read_race(race, given), cascade)
         is_given = race_input.race.panel is None or (labels, prompt) != (None, None)
         panel = given_panel(queue, labels, prompt, quiet=quiet) if is_given else None
-        choice, check = as_given(race_input, panel), CheckPlan(FileCheck(basis="no_run"))
+        choice, check = as_given(race_input, panel), CheckPlan("no_run")
         tolerance = own_limits.tolerance
     choice = choice.with_confidence() if confidence else choice
     cascade_plan = None if cascade is None else plan_cascade(choice, first, tolerance)

@@ -49,7 +49,7 @@ def bound_lines(job: JobResult, cascade: CascadeResult) -> Iterator[str]:
     bound, against = cascade.changed_at_most, job.condition
     if job.changed_at_most is not None:
         bound = job.changed_at_most
-        against = job.check.reference if job.check.verdict and job.check.reference else against
+        against = job.reference if job.check and job.reference else against
     if bound:
         yield (
             f"At most {percent(bound)} of the file's labels differ from those of {against}, with "

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
-from evalkit.analysis.comparison.rule import ALPHA
+from evalkit.analysis.comparison.compare import ALPHA
 from evalkit.analysis.scoring.mix import effective_rows, source_mix
 from evalkit.data.freeze.freezing import Frozen
 from evalkit.data.panel import LoadedPanel

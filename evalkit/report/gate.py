@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from evalkit.analysis.gate.checks import LabelCheck, worst
+from evalkit.analysis.comparison.compare import Comparison, worst_verdict
+from evalkit.analysis.gate.checks import Check
 from evalkit.analysis.gate.model import Gate, Pair
 from evalkit.report.columns import (
     GATE_TONES,
@@ -26,7 +27,7 @@ class _Row(NamedTuple):
 
     pair: Pair
     field: str
-    check: LabelCheck
+    check: Comparison
 
 
 def gate_document(gate: Gate, *, brief: bool) -> Document:
@@ -65,15 +66,15 @@ def _conditions(gate: Gate) -> Section:
     """Return the table of label, validity and speed checks for each pair of conditions."""
     rows = [_Row(pair, *field) for pair in gate.pairs for field in pair.label_checks.items()]
     is_weighted = any(
-        share(r.check.effect_in_source) not in (None, share(r.check.effect)) for r in rows
+        share(r.check.share) not in (None, share(r.check.unweighted_share)) for r in rows
     )
     naming = condition_columns(lambda r: r.pair.candidate)
     columns: list[Column] = [
         TextColumn("field", lambda r: r.field if len(rows) > len(gate.pairs) else None),
-        ("changed", lambda r: share(r.check.effect)),
-        ("at most", lambda r: share(r.check.upper_bound)),
-        ("weighted", lambda r: share(r.check.effect_in_source) if is_weighted else None),
-        ("varying", lambda r: _before_and_after(r.check.baseline_noise, r.check.candidate_noise)),
+        ("changed", lambda r: share(r.check.unweighted_share)),
+        ("at most", lambda r: share(r.check.at_most)),
+        ("weighted", lambda r: share(r.check.share) if is_weighted else None),
+        ("varying", lambda r: _before_and_after(r.check.reference_noise, r.check.candidate_noise)),
         ("valid", lambda r: _before_and_after(r.pair.validity.baseline, r.pair.validity.candidate)),
         ("speed ratio", lambda r: r.pair.speed and number(r.pair.speed.ratio)),
     ]
@@ -91,7 +92,11 @@ def _conditions(gate: Gate) -> Section:
 
 def _verdict(row: _Row) -> tuple[str, Tone]:
     """Return a row's worst verdict, naming the check if it is not that of the labels."""
-    checks = {"": row.check, " (validity)": row.pair.validity, " (speed)": row.pair.speed}
-    verdict = worst(check.verdict for check in checks.values() if check)
+    checks: dict[str, Check | None] = {
+        "": row.check,
+        " (validity)": row.pair.validity,
+        " (speed)": row.pair.speed,
+    }
+    verdict = worst_verdict([check.verdict for check in checks.values() if check])
     name = next(name for name, check in checks.items() if check and check.verdict == verdict)
     return verdict + name, GATE_TONES[verdict]

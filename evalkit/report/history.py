@@ -66,8 +66,8 @@ def _runs(history: History, brief: bool) -> Section:
         kept = [*entries[:2], *turns[: _ROWS_IN_BRIEF - 3], entries[-1]]
         entries = list({id(entry): entry for entry in kept}.values())
     columns: list[Column] = [
-        ("changed", lambda entry: share(entry.changed)),
-        ("at most", lambda entry: share(entry.changed_at_most)),
+        ("changed", lambda entry: entry.labels and share(entry.labels.share)),
+        ("at most", lambda entry: entry.labels and share(entry.labels.at_most)),
         ("valid", lambda entry: share(entry.valid_share)),
         ("items/s", lambda entry: number(entry.valid_per_s)),
         TextColumn("moved", lambda entry: ", ".join(entry.moved)),
@@ -112,7 +112,7 @@ def history_view(history: History) -> dict[str, Any]:
 def _entry_keys(entry: HistoryEntry) -> dict[str, Any]:
     keys = msgspec.structs.asdict(entry)
     found = keys.pop("gate")
-    del keys["speed_change"]
+    del keys["speed_change"], keys["labels"]
     if entry.condition is None:
         names = ("backend", "concurrency", "arrival_rate", "variant")
         keys |= dict.fromkeys(names) | {"setting": {}}
@@ -122,5 +122,8 @@ def _entry_keys(entry: HistoryEntry) -> dict[str, Any]:
         "verdict": _verdict(entry),
         "reason": found and gate.reason(found),
         **keys,
+        "changed": entry.labels and entry.labels.share,
+        "changed_at_most": entry.labels and entry.labels.at_most,
+        "changed_items": len(found.changed) if entry.labels else None,
         "differences": [gate.difference(change) for change in entry.differences],
     }

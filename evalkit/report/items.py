@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from evalkit.analysis.gate.model import Change, Gate
-from evalkit.analysis.model import Analysis, Flip, GivenLabel
-from evalkit.analysis.tuning.changes import ChangedRow
+from evalkit.analysis.comparison.changed_rows import ChangedRow
+from evalkit.analysis.gate.model import Gate
+from evalkit.analysis.model import Analysis
+from evalkit.report.changed_rows import GivenLabel, given_labels, spelled_out, tune_keys, unanswered
 from evalkit.report.document import Block, Entry, Paragraph, Point, Section, at_most
 from evalkit.store.conditions import Condition, Load, Setup
 from evalkit.text import counted, listed, one_line
@@ -23,28 +24,31 @@ def flip_sections(report: Analysis) -> Iterator[Section]:
     loads = _loads_by_setup([figures.condition for figures in report.conditions])
     flips, has_fields = report.flips, any(len(c.fields) > 1 for c in report.classified)
     chosen = {report.baseline, report.recommendation and report.recommendation.best.condition}
+    answers = {(flip.id, flip.field): given_labels(flip) for flip in flips}
 
-    def entry(flip: Flip) -> Entry:
-        sides = sorted(flip.answers, key=lambda given: -len(given.conditions))
-        title = f"Item {flip.id}, {flip.field}" if has_fields else f"Item {flip.id}"
+    def entry(flip: ChangedRow) -> Entry:
+        sides = sorted(answers[flip.id, flip.field], key=lambda given: -len(given.conditions))
+        title = f"Item {flip.id}, {flip.columns[0].field.path}" if has_fields else f"Item {flip.id}"
         points = [
-            *_reference_label_points(flip.reference),
+            *_reference_label_points(flip.reference_label),
             *(_label_point(given, loads) for given in sides),
         ]
-        if flip.unanswered:
-            names = _condition_names(flip.unanswered, loads)
+        if without := unanswered(flip):
+            names = _condition_names(without, loads)
             points.append(Point("No valid answer", f"From {names}."))
         return Entry(title, quote=flip.text, points=points)
 
-    def priority(flip: Flip) -> tuple[bool, int]:
+    def priority(flip: ChangedRow) -> tuple[bool, int]:
         """Sort first the items where the recommended condition and the baseline differ."""
-        sides = sum(not chosen.isdisjoint(given.conditions) for given in flip.answers)
-        return sides < 2, max(len(given.conditions) for given in flip.answers)
+        sides = sum(
+            not chosen.isdisjoint(given.conditions) for given in answers[flip.id, flip.field]
+        )
+        return sides < 2, max(len(given.conditions) for given in answers[flip.id, flip.field])
 
     ordered = sorted(flips, key=priority)
-    if steady := [entry(flip) for flip in ordered if flip.steady]:
+    if steady := [entry(flip) for flip in ordered if flip.is_steady]:
         yield Section(f"Items whose labels differ ({len(steady):,})", _listed(steady))
-    yield from _varying_section([entry(flip) for flip in ordered if not flip.steady])
+    yield from _varying_section([entry(flip) for flip in ordered if not flip.is_steady])
 
 
 def _listed(entries: Sequence[Entry], *, brief: bool = False) -> list[Block]:
@@ -98,14 +102,15 @@ def tune_change_sections(
 ) -> Iterator[Section]:
     """Yield a section for each setup of a tune that changed any row, the winner's first."""
     by_setup: defaultdict[Condition, list[Entry]] = defaultdict(list)
-    for change in sorted(changes, key=lambda c: (c.condition != winner, c.text is None)):
-        varies = " (another label when asked again)" if change.baseline_varies else ""
+    for change in sorted(changes, key=lambda c: (c.candidate != winner, c.text is None)):
+        keys = tune_keys(change)
+        varies = " (another label when asked again)" if keys["baseline_varies"] else ""
         points = [
-            *_reference_label_points(change.reference),
-            Point("Baseline", change.before + varies),
-            Point("This setup", change.after),
+            *_reference_label_points(change.reference_label),
+            Point("Baseline", keys["before"] + varies),
+            Point("This setup", keys["after"]),
         ]
-        by_setup[change.condition].append(
+        by_setup[change.candidate].append(
             Entry(f"Row {change.id}", quote=change.text, points=points)
         )
     for condition, entries in by_setup.items():
@@ -115,11 +120,11 @@ def tune_change_sections(
 
 def change_sections(gate: Gate, *, brief: bool) -> Iterator[Section]:
     """Yield a gate's sections on the items whose labels changed."""
-    by_item: defaultdict[str, list[Change]] = defaultdict(list)
-    for change in sorted(gate.changes, key=lambda change: not change.steady):
+    by_item: defaultdict[str, list[ChangedRow]] = defaultdict(list)
+    for change in sorted(gate.changes, key=lambda change: not change.is_steady):
         by_item[change.id].append(change)
     entries = [
-        (changes[0].steady, _change_entry(changes, gate, brief)) for changes in by_item.values()
+        (changes[0].is_steady, _change_entry(changes, gate, brief)) for changes in by_item.values()
     ]
     if brief and entries:
         shown = _listed([entry for _, entry in entries], brief=True)
@@ -130,7 +135,7 @@ def change_sections(gate: Gate, *, brief: bool) -> Iterator[Section]:
         yield from _varying_section([entry for steady, entry in entries if not steady])
 
 
-def _change_entry(changes: list[Change], gate: Gate, brief: bool) -> Entry:
+def _change_entry(changes: list[ChangedRow], gate: Gate, brief: bool) -> Entry:
     """Return one item's entry, with each field as in the first condition that changed it."""
 
     def side(topic: str, labels: list[str], rationale: str | None) -> Point:
@@ -142,13 +147,15 @@ def _change_entry(changes: list[Change], gate: Gate, brief: bool) -> Entry:
     for change in reversed(fields.values()):
         if has_fields:
             points.append(Point("Field", change.field))
-        points += _reference_label_points(change.reference)
-        points.append(side("Before", change.before, change.before_rationale))
-        points.append(side("After", change.after, change.after_rationale))
-    first, conditions = changes[0], len({change.condition for change in changes})
+        points += _reference_label_points(change.reference_label)
+        sides = zip(("Before", "After"), change.columns, change.usual_labels, strict=True)
+        for topic, column, usual in sides:
+            labels = spelled_out(column.rows[change.id])
+            points.append(side(topic, labels, change.rationale(column, usual)))
+    first, conditions = changes[0], len({change.candidate for change in changes})
     title = f"Item {first.id}"
     if len(gate.pairs) > 1:
-        title += f", in {first.condition}"
+        title += f", in {first.candidate}"
         if conditions > 1:
             title += f" and {counted(conditions - 1, 'other setup')}"
     text = one_line(first.text, _BRIEF_CHARS) if brief and first.text else first.text

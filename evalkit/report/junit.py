@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from evalkit.analysis.gate.checks import GateVerdict
+from evalkit.analysis.comparison.compare import Verdict
 from evalkit.analysis.gate.model import Gate, Pair
+from evalkit.report.changed_rows import spelled_out
 from evalkit.report.document import SIMULATED
 from evalkit.report.words import gate as words
 from evalkit.text import one_line, printable, sentence
@@ -21,7 +22,7 @@ class _Case(NamedTuple):
 
     group: str
     name: str
-    verdict: GateVerdict
+    verdict: Verdict
     reason: str
     details: tuple[str, ...] = ()
 
@@ -93,11 +94,11 @@ def _changed_items(gate: Gate, pair: Pair, field: str) -> Iterator[str]:
     changes = [
         change
         for change in gate.changes
-        if change.condition == pair.candidate
+        if change.candidate == pair.candidate
         and (change.field == field or field not in pair.fields)
     ]
     for change in changes[:_MOST_ITEMS]:
-        before, after = ("/".join(dict.fromkeys(side)) for side in (change.before, change.after))
+        before, after = ("/".join(dict.fromkeys(spelled_out(side))) for side in change.labels)
         text = f": {one_line(change.text, _ITEM_CHARS)}" if change.text else ""
         yield one_line(f"Item {change.id}, {before} → {after}{text}")
     if more := changes[_MOST_ITEMS:]:

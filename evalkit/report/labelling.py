@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from evalkit.analysis.labelling import STUDENT, FileCheck, JobResult
+from evalkit.analysis.comparison.compare import Comparison
+from evalkit.analysis.labelling import STUDENT, JobResult
 from evalkit.report.cascade import bound_lines, saving_line
 from evalkit.report.columns import Column, TextColumn, share, table
 from evalkit.report.document import (
@@ -36,11 +37,11 @@ _NO_BOUND = {
 def labelling_document(job: JobResult, *, brief: bool) -> Document:
     """Build the summary of a labelling job. It ends with the bound on changed labels."""
     banners = [SIMULATED] if job.simulated else []
-    if job.check.stops_the_job:
-        how = "changes" if job.check.verdict == "changed" else "is not shown to keep"
+    if job.check and job.is_stopped:
+        how = "changes" if job.check.verdict == "fail" else "is not shown to keep"
         headline = f"Stopped, and wrote nothing: {job.condition} {how} the labels of this file"
         lines = [
-            *_check_lines(job.check),
+            *_check_lines(job, job.check),
             _remedy(job.check),
             *spent_sentences(job.spent),
             *_warning_lines(job),
@@ -112,7 +113,7 @@ def _trust(job: JobResult) -> Iterator[str]:
     if job.changed_at_most is None:
         yield "Nothing here shows that they are right, so read a sample."
     else:
-        against = "the baseline's" if job.check.verdict else "the model's own"
+        against = "the baseline's" if job.check else "the model's own"
         yield f"Checked: at most {percent(job.changed_at_most)} differ from {against}."
 
 
@@ -136,42 +137,42 @@ def _warning_lines(job: JobResult) -> list[str]:
 def _bound_lines(job: JobResult) -> Iterator[str]:
     """Yield what is known of changed labels, ending with the bound; or say why there is none."""
     check = job.check
-    if check.verdict:
-        yield from _check_lines(check)
+    if check:
+        yield from _check_lines(job, check)
     elif job.changed_at_most is None:
-        reason = _NO_BOUND[check.basis].format(reference=check.reference)
+        reason = _NO_BOUND[job.basis].format(reference=job.reference)
         yield f"{'The setup was not' if job.cascade else 'Not'} checked: {reason}."
     if job.cascade:
         yield from bound_lines(job, job.cascade)
-    elif job.changed_at_most is not None and not check.is_exact:
+    elif job.changed_at_most is not None and check and not check.is_exact:
         bound = percent(job.changed_at_most)
         yield f"At most {bound} of the file's labels differ, with 95% confidence."
 
 
-def _check_lines(check: FileCheck) -> Iterator[str]:
+def _check_lines(job: JobResult, check: Comparison) -> Iterator[str]:
     """Yield what the comparison with the reference found."""
-    reference = check.reference
-    if check.stands_in:
+    reference = job.reference
+    if job.stands_in:
         yield "The baseline's server was not given, so this one was asked the baseline's task."
     if check.reference_failed:
         yield f"Left out {counted(check.reference_failed, 'row')} that the baseline failed."
-    if check.unchecked_labels and not check.is_exact and not check.stops_the_job:
+    if check.unchecked_labels and not check.is_exact and not job.is_stopped:
         yield f"Too few rows to check these labels one by one: {listed(check.unchecked_labels)}."
     for lost in check.lost_labels:
         yield f"The label {lost.label} is lost: {lost.lost} of its {lost.items} rows got another."
-    if check.changed is None or check.changed_at_most is None or check.rows is None:
+    if check.share is None:
         return
     rows = (
         f"all {counted(check.rows, 'row')}" if check.is_exact else counted(check.rows, "random row")
     )
-    by = "In the tune on this file" if check.basis == "tune" else "In this file"
-    yield f"{by}, {percent(check.changed)} of {rows} got a different label from {reference}."
+    by = "In the tune on this file" if job.basis == "tune" else "In this file"
+    yield f"{by}, {percent(max(check.share, 0))} of {rows} got a different label from {reference}."
 
 
-def _remedy(check: FileCheck) -> str:
+def _remedy(check: Comparison) -> str:
     """Say what to do about a check that stopped the job."""
-    limit = f"The tolerance is {percent(check.tolerance or 0)}. "
-    if check.verdict == "undecided" and check.rows:
+    limit = f"The tolerance is {percent(check.tolerance)}. "
+    if check.verdict == "inconclusive" and check.rows:
         limit += "The change is too near it to tell. "
     return (
         f"{limit}Tune on this file with --rows, raise --tolerance, or accept it with --no-verify."

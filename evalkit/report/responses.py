@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from evalkit.analysis.runs import score_together
-from evalkit.analysis.scoring.backends import items_by_id
 from evalkit.report.columns import count, number
 from evalkit.report.document import SIMULATED, Document, Entry, Opening, Section
 from evalkit.report.export import render_document
@@ -22,7 +21,9 @@ def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
     """Yield a row for each scored answer to an item, with its condition and timings."""
     for backend in score_together(runs):
         references = backend.run.panel.references if backend.run.panel else {}
-        texts = {item.id: item.text for item in items_by_id(backend.run)}
+        texts = {
+            item.id: item.text for item in (backend.run.panel.items if backend.run.panel else ())
+        }
         settings = {backend.name: backend.setting} if backend.setting else {}
         for scored_pass in backend.passes:
             where = condition_keys(scored_pass.condition, settings) | {"pass": scored_pass.round}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
-from evalkit.analysis.model import Analysis, Comparison, Scaling
+from evalkit.analysis.model import Analysis, Scaling, SpeedComparison
 from evalkit.report.columns import (
     CONDITION,
     WORKLOAD,
@@ -145,7 +145,7 @@ def decode_section(conditions: Sequence[DecodeFigures], *, brief: bool = False) 
 def _comparisons(report: Analysis) -> Section:
     """Return the table of pairwise speed ratios, with their intervals and verdicts."""
 
-    def verdict(comparison: Comparison) -> str:
+    def verdict(comparison: SpeedComparison) -> str:
         needed = comparison.repeats_needed
         return f"{comparison.verdict}; needs {needed} repeats" if needed else comparison.verdict
 

@@ -9,6 +9,7 @@ import msgspec
 
 from evalkit.analysis.tuning.result import Tuning
 from evalkit.analysis.tuning.verdict import TriedSetup
+from evalkit.report.changed_rows import tune_keys
 from evalkit.report.charts.chart import Chart
 from evalkit.report.charts.frontier import Axes, Role, SetupPoint, frontier_chart
 from evalkit.report.columns import (
@@ -179,7 +180,7 @@ def tuning_view(result: Tuning) -> dict[str, Any]:
         "spent_s": facts.spent_s,
         **msgspec.structs.asdict(result.spent),
         "tried": outcome.tried,
-        "changes": result.changes,
+        "changes": list(map(tune_keys, result.changes)),
         "findings": worded(result.findings),
         "run": result.run,
     }

@@ -6,15 +6,17 @@ from typing import Any
 
 import msgspec
 
+from evalkit.analysis.comparison.compare import Comparison
 from evalkit.analysis.decide.decision import Decision
 from evalkit.analysis.decide.model import Forecast, Recommendation
 from evalkit.analysis.gate.checks import Check, Rules
 from evalkit.analysis.gate.model import Gate, Pair
 from evalkit.analysis.labelling import JobResult
-from evalkit.analysis.model import Analysis, Comparison, GivenLabel, PairAgreement, Scaling
+from evalkit.analysis.model import Analysis, PairAgreement, Scaling, SpeedComparison
 from evalkit.analysis.readiness import CheckResult
 from evalkit.analysis.studies.reproduction import Part, Reproduction
 from evalkit.analysis.tuning.verdict import TriedSetup
+from evalkit.report.changed_rows import GivenLabel, gate_keys, race_keys
 from evalkit.report.launch import launch_command
 from evalkit.report.program import request_view
 from evalkit.report.words import gate, recommendation, reproduction
@@ -25,6 +27,7 @@ from evalkit.store.race import Setting
 
 Keys = dict[str, Any]
 _PRIVATE_FORECAST_FIELDS = ("unlike_the_panel", "pass_rates")
+_JOB_VERDICTS = {"pass": "kept", "fail": "changed", "inconclusive": "undecided"}
 
 
 Settings = Mapping[str, Setting]
@@ -102,8 +105,10 @@ def _keys(value: msgspec.Struct) -> Keys:
     match value:
         case Analysis() | CheckResult():
             keys = _fields_except(value, "setups", "spent") | _fields_except(value.spent)
+            if isinstance(value, Analysis):
+                keys["flips"] = list(map(race_keys, value.flips))
             return keys | {"findings": worded(value.findings)}
-        case Comparison(a=a, b=b):
+        case SpeedComparison(a=a, b=b):
             sides = {"a": a.backend, "b": b.backend, "concurrency": a.concurrency}
             sides |= {"a_variant": a.variant, "b_variant": b.variant}
             return sides | _fields_except(value, "a", "b")
@@ -112,7 +117,13 @@ def _keys(value: msgspec.Struct) -> Keys:
             sides |= {"a_variant": a.variant, "b_variant": b.variant}
             return _fields_except(value) | sides | {"b": b.backend} | _load_keys(b, "b_")
         case TriedSetup():
-            return _fields_except(value, "status") | {"standing": value.status}
+            return _fields_except(value, "status", "labels") | {
+                "standing": value.status,
+                "changed": value.changed,
+                "changed_in_source": value.changed_in_source,
+                "changed_at_most": value.changed_at_most,
+                "lost_labels": value.labels.lost_labels if value.labels else [],
+            }
         case Worded():
             return _fields_except(value) | {"setting": {}}
         case GivenLabel():
@@ -128,7 +139,7 @@ def _keys(value: msgspec.Struct) -> Keys:
         case Reproduction():
             return _reproduction_keys(value)
         case JobResult():
-            return _fields_except(value, "settings", "spent") | _fields_except(value.spent)
+            return _job_keys(value)
         case Part():
             return {"verdict": value.verdict, "reason": reproduction.part_reason(value)}
     return _fields_except(value)
@@ -136,15 +147,63 @@ def _keys(value: msgspec.Struct) -> Keys:
 
 def decision_keys(decision: Decision) -> Keys:
     """Return the keys that the recommendation of a race and that of a tune share."""
-    labels, launched = decision.labels, decision.launched
+    launched = decision.launched
     return {
         "condition": decision.condition,
-        "confirmed": None if labels is None else not decision.is_provisional,
-        "labels": labels and _fields_except(labels, "lost_labels"),
+        "confirmed": decision.reference and not decision.is_provisional,
+        "labels": decision.reference and _evidence_keys(decision),
         "fastest_confirmed": decision.fastest_confirmed,
         "limits": decision.limits,
         "launch_command": launched and launch_command(launched, decision.condition.load),
         "request": decision.request and request_view(decision.request),
+    }
+
+
+def _comparison_keys(found: Comparison | None) -> Keys:
+    """Return the keys of a comparison that a recommendation and a job's check share."""
+    is_of_labels = found is not None and found.measure == "labels"
+    share = found.share if found and is_of_labels else None
+    return {
+        "rows": found and found.rows,
+        "changed": share and max(share, 0.0),
+        "changed_at_most": found.at_most if found and is_of_labels else None,
+        "unchecked_labels": found.unchecked_labels if found else [],
+        "reference_failed": found.reference_failed if found else 0,
+    }
+
+
+def _evidence_keys(decision: Decision) -> Keys:
+    labels = decision.labels
+    accuracy = decision.accuracy
+    return {
+        "reference": decision.reference,
+        "stands_in": decision.stands_in,
+        "confirmed_by": decision.confirmed_by,
+        **_comparison_keys(labels or accuracy),
+        "effective_rows": labels and labels.effective_rows,
+        "accuracy_loss": accuracy and accuracy.share,
+        "accuracy_loss_at_most": accuracy and accuracy.at_most,
+        "rows_needed": labels.rows_needed if labels and decision.is_provisional else None,
+    }
+
+
+def _job_keys(job: JobResult) -> Keys:
+    found = job.check
+    check = {
+        "basis": job.basis,
+        "verdict": found and _JOB_VERDICTS[found.verdict],
+        "reference": job.reference,
+        "stands_in": job.stands_in,
+        "tolerance": found and found.tolerance,
+        "is_exact": bool(found and found.is_exact),
+        "lost_labels": found.lost_labels if found else [],
+        **_comparison_keys(found),
+    }
+    return {
+        **_fields_except(job, "settings", "spent", "basis", "reference", "stands_in"),
+        **_fields_except(job.spent),
+        "check": check,
+        "changed_at_most": job.changed_at_most,
     }
 
 
@@ -192,6 +251,7 @@ def _gate_keys(result: Gate) -> Keys:
             "noise_known",
             "servers_restarted",
         ),
+        "changes": list(map(gate_keys, result.changes)),
         "pairs": [_pair_keys(pair, result.rules) for pair in result.pairs],
         "unmeasured": [str(condition) for condition in result.unmeasured],
         "differences": [gate.difference(difference) for difference in result.differences],
@@ -203,7 +263,23 @@ def _gate_keys(result: Gate) -> Keys:
 def _pair_keys(pair: Pair, rules: Rules) -> Keys:
     def checked(check: Check) -> Keys:
         opening = {"verdict": check.verdict, "reason": gate.check_reason(check, rules)}
-        return opening | _fields_except(check, "shown", "flipped", "passes", "comparable")
+        if not isinstance(check, Comparison):
+            return opening | _fields_except(check, "comparable")
+        return opening | {
+            "items": check.rows,
+            "effect": check.unweighted_share,
+            "upper_bound": check.at_most,
+            "effect_in_source": check.share if check.is_weighted else None,
+            "effective_rows": check.effective_rows,
+            "baseline_noise": check.reference_noise,
+            "candidate_noise": check.candidate_noise,
+            "p_value": check.p_value,
+            "noisier_p_value": check.noisier_p_value,
+            "baseline_failed": check.reference_failed,
+            "mended": check.mended,
+            "lost_labels": check.lost_labels,
+            "unchecked_labels": check.unchecked_labels,
+        }
 
     return {
         "baseline": pair.baseline.backend,

@@ -53,6 +53,12 @@ class StoredRun:
         own_items = panel.origin.items if has_a_public_panel else 0
         return frozenset(item.id for item in panel.items[own_items:])
 
+    @cached_property
+    def public_texts(self) -> dict[str, str]:
+        """The text of each item that a report may quote, by its id."""
+        items = self.panel.items if self.panel else []
+        return {item.id: item.text for item in items if item.id not in self.private_ids}
+
 
 def read_manifest(folder: Path) -> Manifest:
     """Read and validate a run's manifest, migrating it from an earlier format if needed."""

@@ -1,1 +1,1 @@
-"""The one rule for whether a candidate keeps a reference's labels. Start at `rule.py`."""
+"""Whether a candidate keeps a reference's labels, for every verb. Start at `compare.py`."""

@@ -3,46 +3,22 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean
-from typing import Literal
 
 from scipy.special import stdtrit
 
+from evalkit.analysis.comparison.compare import ALPHA, Comparison, Verdict
 from evalkit.analysis.comparison.disagreement import disagreement, noise, valid_part
-from evalkit.analysis.comparison.rule import ALPHA, LabelVerdict
-from evalkit.analysis.scoring.mix import Mix, effective_rows
+from evalkit.analysis.scoring.mix import effective_rows, source_mix
 from evalkit.analysis.stats.agreement import Row
 from evalkit.analysis.stats.intervals import Interval
 from evalkit.analysis.stats.permutation import noisier_p, shift_p
 from evalkit.analysis.stats.shares import clopper_pearson_lower, clopper_pearson_upper, tango
+from evalkit.data.panel import LoadedPanel
 
 _NOISIER_SHARE = 0.1  # of alpha; the rest is for the test of a shift in labels
 _LARGEST_PANEL = 100_000
-
-
-@dataclass(frozen=True, kw_only=True)
-class FixedEstimate:
-    """A share of the source's rows, estimated from a panel."""
-
-    verdict: LabelVerdict
-    share: float
-    at_least: float
-    at_most: float
-    effective_rows: float  # how many random rows of the source the panel is worth
-    rows_needed: int | None  # for the bounds to fall on one side of the tolerance, if they do not
-
-
-@dataclass(frozen=True, kw_only=True)
-class FixedChange(FixedEstimate):
-    """An estimated change of labels, with the noise and the tests behind its verdict."""
-
-    panel_share: float  # the share of the panel's own items, not weighted
-    reference_noise: float | None  # None with one pass, as are the p-values with one a side
-    candidate_noise: float | None
-    shift_p: float | None
-    noisier_p: float | None
-    beyond_chance: Literal["shift", "noise"] | None  # the test that found the change
 
 
 @dataclass(frozen=True)
@@ -53,16 +29,19 @@ class FixedSample:
     """
 
     tolerance: float
-    weights: Sequence[float] | None = None  # None where the items weigh the same
+    weights: Mapping[str, float] | None = None  # by id; None where the items weigh the same
     largest_absent: float = 0.0  # the source's rows in the largest group that has no item
-    alpha: float = ALPHA  # the chance of a false "changed"; "kept" always takes 95% confidence
+    alpha: float = ALPHA  # the chance of a false "fail"; a pass always takes 95% confidence
 
     @classmethod
-    def of(cls, mix: Mix | None, tolerance: float) -> "FixedSample":
-        """Describe a panel by its mix. Without one, its items are taken for random rows."""
-        return cls(tolerance, mix.weights, mix.largest_absent) if mix else cls(tolerance)
+    def of(cls, panel: LoadedPanel | None, tolerance: float) -> "FixedSample":
+        """Describe a panel by its source's mix. Without that, its items count as random rows."""
+        if panel is None or (mix := source_mix(panel)) is None:
+            return cls(tolerance)
+        ids = sorted(item.id for item in panel.items)
+        return cls(tolerance, dict(zip(ids, mix.weights, strict=True)), mix.largest_absent)
 
-    def label_change(self, pairs: Mapping[int, tuple[Row, Row]]) -> FixedChange:
+    def bound_change(self, found: Comparison) -> Comparison:
         """Estimate the share of rows whose labels differ, beyond the reference's noise.
 
         The upper bound is the larger of two one-sided 95% bounds: Clopper and Pearson's (1934) on
@@ -70,91 +49,88 @@ class FixedSample:
         labels have changed if a permutation test of the passes says so or, with one pass a side, if
         the lower bound is over the tolerance.
         """
-        weights = self._weights_of(pairs)
-        valid = {pair: (valid_part(pair[0]), valid_part(pair[1])) for pair in set(pairs.values())}
-        rows = [valid[pair] for pair in pairs.values()]
-        noises = [
-            [noise(pair[side]) for pair in rows] if any(len(p[side]) > 1 for p in valid) else None
-            for side in (0, 1)
-        ]
-        known = [side for side in noises if side]
+        weights = self._weights_of(found.pairs)
+        rows = [(valid_part(before), valid_part(after)) for before, after in found.pairs.values()]
+        noises = {
+            side: [noise(pair[side]) for pair in rows]
+            for side, mean in enumerate([found.reference_noise, found.candidate_noise])
+            if mean is not None
+        }
         between = [disagreement(*pair) for pair in rows]
-        over_reference = _minus_noise(between, [side for side in noises[:1] if side])
+        over_reference = _minus_noise(between, [noises[0]] if 0 in noises else [])
         # Less the mean of both sides' noise alone, a candidate that has become noisy would hide.
-        excesses = over_reference, _minus_noise(between, known)
+        excesses = over_reference, _minus_noise(between, list(noises.values()))
         share = max(0.0, *(fmean(excess, weights) for excess in excesses))
         size = effective_rows(weights, self.largest_absent)
         t_bound = _t_bound(over_reference, weights)
 
         def bounds(at_size: float) -> Interval:
-            count, shrunk = share * at_size, share + (t_bound - share) * math.sqrt(size / at_size)
+            count = share * at_size
+            shrunk = share + (t_bound - share) * math.sqrt(size / at_size)
             return (
                 clopper_pearson_lower(count, at_size, self.alpha),
                 max(clopper_pearson_upper(count, at_size, ALPHA), shrunk),
             )
 
-        at_least, at_most = bounds(size)
-        p_values = (shift_p(Counter(rows)), noisier_p(Counter(rows))) if known else None
-        verdict, beyond_chance = self._verdict(at_least, at_most), None
-        if p_values and verdict != "kept":
-            beyond_chance = self._significant(*p_values)
-            verdict = "changed" if beyond_chance else "undecided"
-        return FixedChange(
-            verdict=verdict,
-            share=share,
-            at_least=at_least,
-            at_most=at_most,
-            effective_rows=size,
-            rows_needed=self._rows_needed(size, bounds),
-            panel_share=max(0.0, *map(fmean, excesses)),
-            reference_noise=fmean(noises[0]) if noises[0] else None,
-            candidate_noise=fmean(noises[1]) if noises[1] else None,
-            shift_p=p_values[0] if p_values else None,
-            noisier_p=p_values[1] if p_values else None,
-            beyond_chance=beyond_chance,
-        )
+        found = replace(found, share=share, unweighted_share=max(0.0, *map(fmean, excesses)))
+        found = self._with_bounds(found, size, bounds)
+        return self._with_tests(found, Counter(rows)) if noises else found
 
-    def accuracy_loss(self, losses: Mapping[int, float]) -> FixedEstimate:
+    def bound_loss(self, found: Comparison, losses: Mapping[str, float]) -> Comparison:
         """Estimate the loss in accuracy, with Tango's (1998) interval for a paired difference."""
         weights = self._weights_of(losses)
-        size = effective_rows(weights, self.largest_absent)
         z = NormalDist().inv_cdf(1 - self.alpha / 2)
         lost = fmean([max(loss, 0) for loss in losses.values()], weights)
         gained = fmean([max(-loss, 0) for loss in losses.values()], weights)
-
-        def bounds(at_size: float) -> Interval:
-            return tango(lost * at_size, gained * at_size, at_size, z)
-
-        at_least, at_most = bounds(size)
-        return FixedEstimate(
-            verdict=self._verdict(at_least, at_most),
-            share=lost - gained,
-            at_least=at_least,
-            at_most=at_most,
-            effective_rows=size,
-            rows_needed=self._rows_needed(size, bounds),
+        return self._with_bounds(
+            replace(found, share=lost - gained, unweighted_share=fmean(losses.values())),
+            effective_rows(weights, self.largest_absent),
+            lambda size: tango(lost * size, gained * size, size, z),
         )
 
-    def _weights_of(self, rows: Collection[int]) -> list[float]:
+    def _weights_of(self, rows: Collection[str]) -> list[float]:
         return [self.weights[row] for row in rows] if self.weights else [1.0] * len(rows)
 
-    def _verdict(self, at_least: float, at_most: float) -> LabelVerdict:
-        if at_most < self.tolerance or self.tolerance >= 1:
-            return "kept"
-        return "changed" if at_least > self.tolerance else "undecided"
+    def _with_bounds(
+        self, found: Comparison, size: float, bounds: Callable[[float], Interval]
+    ) -> Comparison:
+        """Add the verdict of `bounds`, which gives the interval for a sample of any size."""
+        at_least, at_most = bounds(size)
+        return replace(
+            found,
+            verdict=self._verdict(at_least, at_most),
+            at_least=at_least,
+            effective_rows=size,
+            is_weighted=bool(self.weights),
+            find_bound=lambda: at_most,
+            find_rows_needed=lambda: self._rows_needed(size, bounds),
+        )
 
-    def _significant(self, shift: float, noisier: float) -> Literal["shift", "noise"] | None:
+    def _with_tests(self, found: Comparison, rows: Counter[tuple[Row, Row]]) -> Comparison:
+        """Add the permutation tests, which decide between a change and chance."""
+        shift = shift_p(rows)
+        noisier = noisier_p(rows)
+        found = replace(found, p_value=shift, noisier_p_value=noisier)
+        if found.verdict == "pass":
+            return found
         if shift <= (1 - _NOISIER_SHARE) * self.alpha:
-            return "shift"
-        return "noise" if noisier <= _NOISIER_SHARE * self.alpha else None
+            return replace(found, verdict="fail", beyond_chance="shift")
+        if noisier <= _NOISIER_SHARE * self.alpha:
+            return replace(found, verdict="fail", beyond_chance="noise")
+        return replace(found, verdict="inconclusive")
+
+    def _verdict(self, at_least: float, at_most: float) -> Verdict:
+        if at_most < self.tolerance or self.tolerance >= 1:
+            return "pass"
+        return "fail" if at_least > self.tolerance else "inconclusive"
 
     def _rows_needed(self, size: float, bounds: Callable[[float], Interval]) -> int | None:
         """Find the size, in steps of a tenth, at which a result like this one would decide."""
-        if self._verdict(*bounds(size)) != "undecided":
+        if self._verdict(*bounds(size)) != "inconclusive":
             return None
         needed = math.ceil(size)
         while (needed := max(needed // 10, 10) + needed - needed % 10) <= _LARGEST_PANEL:
-            if self._verdict(*bounds(needed)) != "undecided":
+            if self._verdict(*bounds(needed)) != "inconclusive":
                 return math.ceil(needed / 10) * 10
         return None
 

@@ -28,6 +28,7 @@ class LabelTally:
     """For each label of one field, its rows in the reference and how many the candidate loses."""
 
     of_field: Field
+    path: str  # as the candidate names the field
     rows: Counter[str] = field(default_factory=Counter)
     losses: Counter[str] = field(default_factory=Counter)
 
@@ -38,7 +39,7 @@ class LabelTally:
         """
         share = max(_MOST, tolerance)
         return [
-            LostLabel(label=label, field=self.of_field.path, items=rows, lost=loss)
+            LostLabel(label=label, field=self.path, items=rows, lost=loss)
             for label, rows in sorted(self.rows.items(), key=lambda pair: (-pair[1], pair[0]))
             if (loss := self.losses[label]) >= FEWEST_LOST_ROWS and loss > share * rows
         ]
@@ -49,14 +50,15 @@ class LabelTally:
         return [label for label in labels if self.rows[label] < FEWEST_LOST_ROWS]
 
 
-def tally_changes(of_field: Field, pairs: Iterable[tuple[Row, Row]]) -> LabelTally:
+def tally_changes(of_field: Field, path: str, pairs: Iterable[tuple[Row, Row]]) -> LabelTally:
     """Count the rows that the reference gives each label in most passes, and those that lose it.
 
     A row loses a label whose share of its answers falls by over a half. Rows on which the
     reference's passes disagree count only if the label also becomes half as common, which noise
     alone does not do.
     """
-    tally, unsteady_losses = LabelTally(of_field), Counter[str]()
+    tally = LabelTally(of_field, path)
+    unsteady_losses = Counter[str]()
     drop_below_half: defaultdict[str, float] = defaultdict(float)
     for (reference, candidate), count in Counter(pairs).items():
         answers = {*reference, *candidate}
@@ -74,9 +76,9 @@ def tally_changes(of_field: Field, pairs: Iterable[tuple[Row, Row]]) -> LabelTal
     return tally
 
 
-def tally_errors(of_field: Field, triples: Iterable[tuple[str, Row, Row]]) -> LabelTally:
+def tally_errors(of_field: Field, path: str, triples: Iterable[tuple[str, Row, Row]]) -> LabelTally:
     """Count each true label's rows that the reference gets right, and the candidate's net loss."""
-    tally = LabelTally(of_field)
+    tally = LabelTally(of_field, path)
     for (truth, reference, candidate), count in Counter(triples).items():
         for label in labels_in(truth, is_set=of_field.is_set):
             before, after = (_share(label, of_field, row) for row in (reference, candidate))

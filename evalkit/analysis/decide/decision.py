@@ -5,13 +5,15 @@ from typing import Annotated, Literal, TypedDict
 import msgspec
 from msgspec import Meta
 
-from evalkit.analysis.comparison.lost_labels import LostLabel
+from evalkit.analysis.comparison.compare import Comparison
 from evalkit.analysis.measured_request import MeasuredRequest
 from evalkit.store.conditions import Condition
 from evalkit.store.race import Backend
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Positive = Annotated[float, Meta(gt=0)]
+# It is the reference itself, it keeps the reference's labels, or it is as accurate.
+ConfirmedBy = Literal["reference", "labels", "accuracy"]
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,35 +48,15 @@ class Caveat(msgspec.Struct, frozen=True):
     backends: tuple[str, ...] = ()
 
 
-class LabelEvidence(msgspec.Struct, frozen=True, kw_only=True):
-    """How a setup's labels compare with the reference's. Shares are in the source's mix."""
-
-    reference: Condition
-    stands_in: bool = False  # for a baseline that gave no labels
-    # It is the reference itself, it keeps the reference's labels, or it is as accurate.
-    confirmed_by: Literal["reference", "labels", "accuracy"] | None
-    rows: int | None = None  # that were compared
-    effective_rows: float | None = None  # how many random rows of the source those are worth
-    changed: float | None = None
-    changed_at_most: float | None = None
-    accuracy_loss: float | None = None  # in the worst field; a gain is negative
-    accuracy_loss_at_most: float | None = None
-    rows_needed: int | None = None  # in all, for a result like this one to decide
-    lost_labels: list[LostLabel] = []
-    unchecked_labels: list[str] = []  # they have too few rows for a loss to show
-    reference_failed: int = 0  # rows that are left out, as the reference has no valid answer
-
-    @property
-    def is_weighted(self) -> bool:
-        """Whether the panel's mix is far from the source's, so that it is worth fewer rows."""
-        return bool(self.rows and self.effective_rows and self.effective_rows < 0.9 * self.rows)
-
-
 class Decision(msgspec.Struct, kw_only=True):
     """A chosen setup, with its reference, its bound, its limits and its warnings."""
 
     condition: Condition
-    labels: LabelEvidence | None = None  # a decode run has none
+    reference: Condition | None = None  # that it was compared with; a decode run has none
+    stands_in: bool = False  # the reference does, for a baseline that gave no labels
+    confirmed_by: ConfirmedBy | None = None
+    labels: Comparison | None = None  # None for the reference itself
+    accuracy: Comparison | None = None  # where there are reference labels
     limits: Limits = Limits()
     fastest_confirmed: Condition | None = None  # it is `condition`, unless that is provisional
     valid_per_s: float | None = None  # in the queue's own mix, where that is known
@@ -86,4 +68,4 @@ class Decision(msgspec.Struct, kw_only=True):
     @property
     def is_provisional(self) -> bool:
         """Whether its labels look kept, but are not shown to be."""
-        return self.labels is not None and self.labels.confirmed_by is None
+        return self.reference is not None and self.confirmed_by is None

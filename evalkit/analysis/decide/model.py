@@ -4,7 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from evalkit.analysis.decide.decision import Decision, LabelEvidence
+from evalkit.analysis.comparison.compare import Comparison
+from evalkit.analysis.decide.decision import ConfirmedBy, Decision
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.stats.intervals import Interval, Ratio
@@ -37,11 +38,14 @@ class Violation(msgspec.Struct, frozen=True):
 
 
 class AssessedCondition(msgspec.Struct, frozen=True):
-    """A condition's figures, with its violations and the evidence on its labels."""
+    """A condition's figures, with its violations and its comparison with the reference."""
 
     figures: Figures
     violations: list[Violation]  # any one rules it out
-    labels: LabelEvidence | None = None  # None where it broke another limit first
+    # Without a violation, it is provisional unless something confirms it.
+    confirmed_by: ConfirmedBy | None = None
+    labels: Comparison | None = None  # None for the reference, or if it broke another limit first
+    accuracy: Comparison | None = None
     winner_ratio: Ratio | None = None  # the recommended condition's, where it has none
 
 

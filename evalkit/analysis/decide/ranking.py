@@ -6,7 +6,7 @@ from itertools import combinations, pairwise
 
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.model import Comparison
+from evalkit.analysis.model import SpeedComparison
 from evalkit.analysis.stats.intervals import MARGIN, Ratio, ratio_of
 from evalkit.store.conditions import Condition
 from evalkit.task.variant import DEFAULT_VARIANT
@@ -28,8 +28,8 @@ class Crossover(Finding, frozen=True, kw_only=True):
 
     code: str = "crossover"
     led: str
-    before: Comparison
-    after: Comparison
+    before: SpeedComparison
+    after: SpeedComparison
 
 
 def ratio_between(a: Figures, b: Figures) -> Ratio:
@@ -39,7 +39,7 @@ def ratio_between(a: Figures, b: Figures) -> Ratio:
     return ratio_of(a.pass_rates, b.pass_rates, interleaved=a.run == b.run)
 
 
-def compare(conditions: Sequence[Figures]) -> list[Comparison]:
+def compare_speeds(conditions: Sequence[Figures]) -> list[SpeedComparison]:
     """Compare each backend with every earlier one, and each variant with its backend's default."""
     comparisons = []
     for b, a in combinations(conditions, 2):
@@ -47,7 +47,7 @@ def compare(conditions: Sequence[Figures]) -> list[Comparison]:
         if b.condition in (a.condition.on(b.backend), plain):
             ratio = ratio_between(a, b)
             comparisons.append(
-                Comparison(
+                SpeedComparison(
                     a=a.condition,
                     b=b.condition,
                     workload=a.workload,
@@ -61,14 +61,14 @@ def compare(conditions: Sequence[Figures]) -> list[Comparison]:
     return [comparison for levels in _group_by_setup_pair(comparisons) for comparison in levels]
 
 
-def _group_by_setup_pair(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:
+def _group_by_setup_pair(comparisons: Sequence[SpeedComparison]) -> list[list[SpeedComparison]]:
     pairs = defaultdict(list)
     for comparison in comparisons:
         pairs[comparison.b.setup, comparison.a.setup].append(comparison)
     return list(pairs.values())
 
 
-def ranking_findings(comparisons: Sequence[Comparison]) -> Iterator[Finding]:
+def ranking_findings(comparisons: Sequence[SpeedComparison]) -> Iterator[Finding]:
     """Yield the crossovers between backends, and the groups that are too close to rank."""
     close: list[TooClose] = []
     for levels in _group_by_setup_pair(comparisons):
@@ -95,7 +95,7 @@ def ranking_findings(comparisons: Sequence[Comparison]) -> Iterator[Finding]:
 
 
 def _merge_close_pair(
-    groups: list[TooClose], levels: list[Comparison], gap: float
+    groups: list[TooClose], levels: list[SpeedComparison], gap: float
 ) -> list[TooClose]:
     """Add a close pair of backends to the groups, merging those that contain either backend."""
     first = levels[0]
@@ -114,7 +114,7 @@ def _merge_close_pair(
     return [*(group for group in groups if group not in touched), joined]
 
 
-def _leader(comparison: Comparison) -> str | None:
+def _leader(comparison: SpeedComparison) -> str | None:
     """Return the backend that leads by more than the margin, and beyond any known noise."""
     ratio, interval = comparison.ratio, comparison.ratio_ci
     if not ratio or (interval and interval[0] <= 1 <= interval[1]):

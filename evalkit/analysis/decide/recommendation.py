@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from evalkit.analysis.decide.caveats import makes_rate_unreliable
 from evalkit.analysis.decide.decision import Decision, Limits
@@ -13,7 +14,7 @@ from evalkit.analysis.decide.model import (
     RunnerUp,
     Violation,
 )
-from evalkit.analysis.decide.reference import RaceLabels
+from evalkit.analysis.decide.reference import Judgement, RaceLabels
 from evalkit.analysis.decide.scaling import sheds_load
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.findings.finding import Finding
@@ -100,9 +101,15 @@ def recommend(
     violations = {
         figures.condition: list(violations_of(figures, limits, findings)) for figures in conditions
     }
-    results = labels.judge([condition for condition, broken in violations.items() if not broken])
-    violations |= {condition: result.violations for condition, result in results.items()}
-    evidence = {condition: result.evidence for condition, result in results.items()}
+    candidates = [condition for condition, broken in violations.items() if not broken]
+    reference, stands_in = labels.reference_among(candidates)
+    judgements = {condition: Judgement(broken) for condition, broken in violations.items()}
+    for condition in candidates:
+        found = judgements[condition] = labels.judge(reference, condition)
+        violations[condition] = found.violations
+        if stands_in:  # it shows nothing of the labels that the user has today
+            undecidable = found.labels and replace(found.labels, find_rows_needed=lambda: None)
+            judgements[condition] = found._replace(confirmed_by=None, labels=undecidable)
     eligible_forecasts = [found for key, found in forecasts.items() if not violations[key]]
     by_forecast = bool(forecasts) and not any(forecast.withheld for forecast in eligible_forecasts)
 
@@ -119,13 +126,10 @@ def recommend(
         return (-mean_rate(list(rates(figures).values())),)
 
     def judged(figures: Figures, winner_ratio: Ratio | None = None) -> AssessedCondition:
-        condition = figures.condition
-        return AssessedCondition(
-            figures, violations[condition], evidence.get(condition), winner_ratio
-        )
+        return AssessedCondition(figures, *judgements[figures.condition], winner_ratio)
 
     def is_confirmed(figures: Figures) -> bool:
-        return bool((found := evidence[figures.condition]) and found.confirmed_by)
+        return judgements[figures.condition].confirmed_by is not None
 
     ranked = sorted(conditions, key=rank)
     if not (eligible := [figures for figures in ranked if not violations[figures.condition]]):
@@ -185,7 +189,11 @@ def recommend(
         best=best,
         decision=Decision(
             condition=best.condition,
-            labels=evidence[best.condition],
+            reference=reference,
+            stands_in=stands_in,
+            confirmed_by=judgements[best.condition].confirmed_by,
+            labels=judgements[best.condition].labels,
+            accuracy=judgements[best.condition].accuracy,
             limits=limits,
             fastest_confirmed=fastest_confirmed.condition if fastest_confirmed else None,
         ),

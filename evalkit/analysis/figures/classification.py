@@ -114,7 +114,7 @@ def classification_figures(
     if figures.gpu_watts:
         figures.valid_per_wh = figures.valid_per_s * 3600 / figures.gpu_watts
     figures.cost_per_1000 = cost_per_1000(backend.config, passes, figures.valid_per_s)
-    columns = backend.columns[figures.condition]
+    columns = backend.tables[figures.condition].columns
     figures.fields = {column.field.path: field_figures(column) for column in columns}
     first = figures.fields[columns[0].field.path]
     figures.accuracy, figures.accuracy_ci = first.accuracy, first.accuracy_ci

@@ -1,6 +1,6 @@
 """Evaluate a condition's confidence: its cost in speed, and the errors that it points to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from evalkit.analysis.decide.ranking import ratio_between
 from evalkit.analysis.figures.model import ClassificationFigures, ConfidenceFigures, Review
@@ -22,7 +22,7 @@ def add_confidence(conditions: Sequence[ClassificationFigures], backend: ScoredB
     own = [figures for figures in conditions if figures.condition in variants]
     for figures in (figures for figures in own if variants[figures.condition].gives_confidence):
         condition = figures.condition
-        found = _ranking(backend.conditions[condition], backend.columns[condition][0].references)
+        found = _ranking(backend.conditions[condition], backend.tables[condition].columns[0].truth)
         without = variants[condition].with_confidence(False).requests_digest
         for other in () if condition.load.rate else own:
             is_twin = variants[other.condition].requests_digest == without
@@ -32,17 +32,17 @@ def add_confidence(conditions: Sequence[ClassificationFigures], backend: ScoredB
         figures.confidence = found
 
 
-def _ranking(passes: Sequence[ScoredPass], references: Sequence[str | None]) -> ConfidenceFigures:
+def _ranking(passes: Sequence[ScoredPass], references: Mapping[str, str]) -> ConfidenceFigures:
     """Score the confidence against the references. Each item counts once, by its first answer.
 
     An answer without one counts as the least sure.
     """
     right, wrong, missing = list[float](), list[float](), 0
-    for reference, *results in zip(references, *(one.results for one in passes), strict=True):
+    for results in zip(*(one.results for one in passes), strict=True):
         if not (first := next((r for r in results if r.parsed.outcome == "valid"), None)):
             continue
         missing += 1 if first.confidence is None else 0
-        if reference is not None:
+        if (reference := references.get(first.id)) is not None:
             score = -1 if first.confidence is None else first.confidence
             (right if first.parsed.label == reference else wrong).append(score)
     if max([*right, *wrong], default=-1) < 0:

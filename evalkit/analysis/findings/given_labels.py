@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from evalkit.analysis.decide.decision import Decision, LabelEvidence
+from evalkit.analysis.comparison.answers import AnswerTable
+from evalkit.analysis.comparison.compare import Comparison
+from evalkit.analysis.decide.decision import Decision
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.scoring.columns import Column, matching_fields
 from evalkit.store.conditions import Condition, Setup
 
 _NEARLY_ALL = 0.9
@@ -34,41 +35,43 @@ class PanelTooSmall(Finding, frozen=True, kw_only=True):
     """The recommended condition changes some labels, and the panel cannot bound how many."""
 
     code: str = "panel_too_small"
-    labels: LabelEvidence
+    reference: Condition | None
+    labels: Comparison
 
 
 def findings_on_choice(
-    decision: Decision, baseline: Condition | None, columns: Mapping[Condition, Sequence[Column]]
+    decision: Decision, baseline: Condition | None, tables: Mapping[Condition, AnswerTable]
 ) -> Iterator[Finding]:
     """Yield findings on the labels that the recommended condition changes."""
     chosen, labels = decision.condition, decision.labels
-    if chosen not in columns:
+    if chosen not in tables:
         return
     counts = {
         column.field.path: agreement.different
-        for column, baseline_column in (
-            matching_fields(columns[chosen], columns[baseline]) if baseline else ()
-        )
-        if (agreement := column.agreement_with(baseline_column)) and agreement.different
+        for before, column in (tables[baseline].matched_with(tables[chosen]) if baseline else ())
+        if (agreement := column.agreement_with(before)) and agreement.different
     }
     if baseline and counts:
         yield LabelsDiffer(
             backend=chosen.backend,
             conditions=[chosen],
             baseline=baseline,
-            items=len(columns[chosen][0].usual),
+            items=len(tables[chosen].answers),
             different=counts,
         )
-    if decision.is_provisional and labels and labels.changed and labels.rows_needed:
-        yield PanelTooSmall(backend=chosen.backend, conditions=[chosen], labels=labels)
+    if decision.is_provisional and labels and labels.share and labels.rows_needed:
+        yield PanelTooSmall(
+            backend=chosen.backend, conditions=[chosen], reference=decision.reference, labels=labels
+        )
 
 
-def one_label_findings(columns: Mapping[Condition, Sequence[Column]]) -> Iterator[Finding]:
+def one_label_findings(tables: Mapping[Condition, AnswerTable]) -> Iterator[Finding]:
     """Yield a finding for each setup that gives nearly every item the same label."""
     seen: set[Setup] = set()
-    for condition, (column, *_) in columns.items():
+    for condition, table in tables.items():
+        column = table.columns[0]
         if condition.setup not in seen and (
-            found := one_label(condition, column.usual, column.references)
+            found := one_label(condition, column.usual, [*column.truth.values()])
         ):
             seen.add(condition.setup)
             yield found

@@ -81,7 +81,7 @@ class Baseline:
         matches = [match for match in matches if rerun_as in (None, match[-1])]
         sides, unasked = without_unasked_items(
             [
-                self._sides(a, old, Side.of(b, new), panel)
+                self._sides(a, old, b, new, panel)
                 for a, b, old, new in matches
                 if new in b.conditions
             ]
@@ -158,14 +158,20 @@ class Baseline:
         ]
 
     def _sides(
-        self, backend: ScoredBackend, condition: Condition, after: Side, panel: LoadedPanel
+        self,
+        old: ScoredBackend,
+        before: Condition,
+        new: ScoredBackend,
+        after: Condition,
+        panel: LoadedPanel,
     ) -> tuple[Side, Side]:
-        """Return a condition's side, and the candidate's as it can be compared with that."""
+        """Return the baseline's side, and the candidate's as it can be compared with that."""
         if not (tune := self.run.manifest.tune):
-            return Side.of(backend, condition), after
-        after = after.timed_without(tune.long_rows).on(panel)  # a tune times long rows apart
-        others = self._tuning.evidence.other_answers(condition)
-        return Side.of_a_tune(backend, condition, panel, others), after
+            return Side.of(old, before), Side.of(new, after)
+        others = self._tuning.evidence.other_answers(before)
+        # A tune times its long rows apart.
+        candidate = Side.of(new, after, tune.long_rows).on(panel)
+        return Side.of_a_tune(old, before, panel, others), candidate
 
     def _describe_the_runs(
         self,

@@ -1,28 +1,19 @@
 """The gate's three checks on one pair of conditions: labels, validity and speed."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 
-from evalkit.analysis.comparison.disagreement import is_answered, valid_part
+from evalkit.analysis.comparison.answers import AnswerTable
+from evalkit.analysis.comparison.compare import ALPHA, Comparison, Verdict, compare
 from evalkit.analysis.comparison.fixed_sample import FixedSample
-from evalkit.analysis.comparison.lost_labels import LostLabel
-from evalkit.analysis.comparison.rule import ALPHA, LabelVerdict, PairedField, compare_labels
 from evalkit.analysis.stats.agreement import Row
 from evalkit.analysis.stats.intervals import Interval, ratio_of
 from evalkit.analysis.stats.permutation import validity_drop_p
 
-GateVerdict = Literal["pass", "fail", "inconclusive"]
-
-_VERDICTS: dict[LabelVerdict, GateVerdict] = {
-    "kept": "pass",
-    "changed": "fail",
-    "undecided": "inconclusive",
-}
 _VALIDITY_ALPHA = 0.025  # one side of a 5% test
 _VALIDITY_DROP = 0.01
 
@@ -35,97 +26,47 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True):
     max_slowdown: Annotated[float, Meta(ge=0, lt=1)] | None = None
 
 
-class Check(msgspec.Struct, kw_only=True):
-    """The result of one of the gate's checks."""
-
-    verdict: GateVerdict
-
-
-class LabelCheck(Check, kw_only=True):
-    """A comparison of labels as the gate reports it. The estimates are None without `items`."""
-
-    items: int  # that the baseline gave a valid answer
-    effect: float | None = None  # the share of those that changed
-    upper_bound: float | None = None  # in the source's mix
-    effect_in_source: float | None = None
-    effective_rows: float | None = None  # how many random rows of the source the items are worth
-    baseline_noise: float | None = None
-    candidate_noise: float | None = None
-    p_value: float | None = None
-    noisier_p_value: float | None = None
-    baseline_failed: int  # items that are left out, as the baseline gave them no valid answer
-    mended: int  # those of them that now have one
-    lost_labels: list[LostLabel]
-    unchecked_labels: list[str]
-    shown: Literal["shift", "noise"] | None = None  # what is not chance
-    flipped: int  # items whose labels differ at all
-    passes: int  # on the side that has fewer
-
-
-class ValidityCheck(Check, kw_only=True):
+class ValidityCheck(msgspec.Struct, kw_only=True):
     """A comparison of the two sides' shares of valid answers."""
 
+    verdict: Verdict
     baseline: float
     candidate: float
     p_value: float
 
 
-class SpeedCheck(Check, kw_only=True):
+class SpeedCheck(msgspec.Struct, kw_only=True):
     """The candidate's rate relative to the baseline's."""
 
+    verdict: Verdict
     ratio: float | None
     ratio_ci: Interval | None
     comparable: bool = True
 
 
-def worst(verdicts: Iterable[GateVerdict]) -> GateVerdict:
-    """Return the worst of the verdicts, or "pass" if there are none."""
-    seen = set(verdicts)
-    return "fail" if "fail" in seen else "inconclusive" if "inconclusive" in seen else "pass"
-
-
-def differs(a: Row, b: Row) -> bool:
-    """Return whether an item's labels come in different shares in baseline `a` and candidate `b`.
-
-    Turning the baseline's invalid answers into valid ones is not a difference.
-    """
-    valid = valid_part(a)
-    same = (Counter(row * len(b)) == Counter(b * len(row)) for row in (a, valid))
-    return valid[0] is not None and not any(same)
+Check = Comparison | ValidityCheck | SpeedCheck
 
 
 def check_labels(
-    fields: Sequence[PairedField], sample: FixedSample, checks: int = 1, *, exact: bool = False
-) -> LabelCheck:
-    """Pass the labels of `fields` if they are kept, and fail them if they have changed.
+    baseline: AnswerTable,
+    candidate: AnswerTable,
+    sample: FixedSample,
+    fields: Collection[str] | None = None,
+    checks: int = 1,
+    *,
+    exact: bool = False,
+) -> Comparison:
+    """Compare the labels of some fields, or of all. With `exact`, any difference fails.
 
     The chance of a false alarm is divided among the gate's `checks` of labels.
     """
-    baseline, candidate = fields[0].reference, fields[0].candidate
     # A baseline with invalid answers can fail the check of validity by chance too.
-    alpha = ALPHA - _VALIDITY_ALPHA if any(None in row for row in baseline) else ALPHA
-    comparison = compare_labels(fields, replace(sample, alpha=alpha / checks))
-    rows = list(zip(*(zip(f.reference, f.candidate, strict=True) for f in fields), strict=True))
-    failed = [row for row in rows if not any(is_answered(before) for before, _ in row)]
-    check = LabelCheck(
-        verdict=_VERDICTS[comparison.verdict],
-        items=comparison.rows,
-        baseline_failed=comparison.reference_failed,
-        mended=sum(any(is_answered(after) for _, after in row) for row in failed),
-        lost_labels=comparison.lost_labels,
-        unchecked_labels=comparison.unchecked_labels,
-        flipped=sum(any(differs(*pair) for pair in row) for row in rows),
-        passes=min(len(baseline[0]), len(candidate[0])),
-    )
-    if change := comparison.overall:
-        check.effect, check.upper_bound = change.panel_share, change.at_most
-        check.effect_in_source = change.share if sample.weights else None
-        check.effective_rows, check.shown = change.effective_rows, change.beyond_chance
-        check.baseline_noise, check.candidate_noise = change.reference_noise, change.candidate_noise
-        check.p_value, check.noisier_p_value = change.shift_p, change.noisier_p
-        if exact:
-            check.verdict = "fail" if check.flipped else "pass"
-    return check
+    has_invalid = any(None in row for row in set(baseline.columns[0].rows.values()))
+    alpha = ALPHA - _VALIDITY_ALPHA if has_invalid else ALPHA
+    found = compare(baseline, candidate, replace(sample, alpha=alpha / checks), fields=fields)
+    if exact and found.rows:
+        return replace(found, verdict="fail" if found.differing else "pass")
+    return found
 
 
 def check_validity(baseline: Sequence[Row], candidate: Sequence[Row], pairs: int) -> ValidityCheck:

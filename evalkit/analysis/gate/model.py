@@ -5,16 +5,10 @@ from typing import Literal
 
 import msgspec
 
+from evalkit.analysis.comparison.changed_rows import ChangedRow
+from evalkit.analysis.comparison.compare import Comparison, Verdict, worst_verdict
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.gate.checks import (
-    Check,
-    GateVerdict,
-    LabelCheck,
-    Rules,
-    SpeedCheck,
-    ValidityCheck,
-    worst,
-)
+from evalkit.analysis.gate.checks import Check, Rules, SpeedCheck, ValidityCheck
 from evalkit.analysis.gate.differences import Difference
 from evalkit.analysis.gate.findings import GateFinding
 from evalkit.analysis.stats.intervals import mean_rate
@@ -35,8 +29,8 @@ class Pair(msgspec.Struct, kw_only=True):
 
     baseline: Condition
     candidate: Condition
-    fields: dict[str, LabelCheck]  # by the candidate's names
-    any_field: LabelCheck | None = None  # all of them together, where there are several
+    fields: dict[str, Comparison]  # by the candidate's names
+    any_field: Comparison | None = None  # all of them together, where there are several
     validity: ValidityCheck
     speed: SpeedCheck | None
     accuracy: dict[str, AccuracyChange] = {}  # by field, where there are reference labels
@@ -52,15 +46,15 @@ class Pair(msgspec.Struct, kw_only=True):
         return before, after
 
     @property
-    def all_fields(self) -> LabelCheck:
+    def all_fields(self) -> Comparison:
         """The check that covers every field."""
         return self.any_field or next(iter(self.fields.values()))
 
     @property
-    def label_checks(self) -> dict[str, LabelCheck]:
+    def label_checks(self) -> dict[str, Comparison]:
         """Each field's check, and that of all fields together where its verdict is worse."""
-        verdict = worst(check.verdict for check in self.fields.values())
-        if self.any_field and worst([verdict, self.any_field.verdict]) != verdict:
+        verdict = worst_verdict([check.verdict for check in self.fields.values()])
+        if self.any_field and worst_verdict([verdict, self.any_field.verdict]) != verdict:
             return self.fields | {"any field": self.any_field}
         return self.fields
 
@@ -70,31 +64,16 @@ class Pair(msgspec.Struct, kw_only=True):
         return list(filter(None, [*self.label_checks.values(), self.validity, self.speed]))
 
 
-class Change(msgspec.Struct, kw_only=True):
-    """An item whose label in one field differs between the baseline and the candidate."""
-
-    id: str
-    condition: Condition  # the candidate's
-    field: str
-    steady: bool  # no pass of the candidate gave a label that the baseline did
-    text: str | None  # None for a row of a private queue, as are its rationales
-    reference: str | None
-    before: list[str]  # its label in each pass
-    after: list[str]
-    before_rationale: str | None
-    after_rationale: str | None
-
-
 class Gate(msgspec.Struct, kw_only=True):
     """The gate's verdict, with the checks, changed items and findings behind it."""
 
-    verdict: GateVerdict
+    verdict: Verdict
     simulated: bool = False
     baseline_name: str = ""
     candidate_name: str
     items: int
     changed: list[str]
-    changes: list[Change]
+    changes: list[ChangedRow]
     pairs: list[Pair]
     unmeasured: list[Condition]  # those that the candidate planned, and did not finish
     doubts: list[GateFinding]

@@ -1,28 +1,26 @@
 """Compare one condition of the candidate with its baseline, and list the items that changed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 
+from evalkit.analysis.comparison.answers import Column
+from evalkit.analysis.comparison.changed_rows import ChangedRow, changed_rows
+from evalkit.analysis.comparison.compare import Comparison, compare
 from evalkit.analysis.comparison.fixed_sample import FixedSample
-from evalkit.analysis.comparison.rule import PairedField, compare_accuracy
-from evalkit.analysis.figures.accuracy import NO_LABEL
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.gate.checks import (
-    LabelCheck,
     Rules,
     SpeedCheck,
     check_labels,
     check_speed,
     check_validity,
-    differs,
 )
 from evalkit.analysis.gate.findings import LabelsLost
-from evalkit.analysis.gate.model import AccuracyChange, Change, Pair
+from evalkit.analysis.gate.model import AccuracyChange, Pair
 from evalkit.analysis.gate.sides import Side
-from evalkit.analysis.scoring.columns import Column, matching_fields
-from evalkit.analysis.scoring.mix import source_mix
-from evalkit.analysis.stats.agreement import most_frequent
 from evalkit.data.panel import LoadedPanel
+from evalkit.store.reader import StoredRun
 
 
 def check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pairs: int) -> Pair:
@@ -34,57 +32,52 @@ def check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pair
             speed = check_speed(before.rates, after.rates, rules.max_slowdown, pairs)
         if not are_comparable:
             speed.verdict, speed.comparable = "inconclusive", False
-    fields = list(matching_fields(before.columns, after.columns))
+    paths = [new.field.path for _, new in before.table.matched_with(after.table)]
     # Fields that each change few rows can together change many.
-    is_joint = len(fields) > 1 and not rules.exact
-    checks = pairs * (len(fields) + 1 if is_joint else len(fields))
-    sample = FixedSample.of(source_mix(panel), rules.tolerance)
+    is_joint = len(paths) > 1 and not rules.exact
+    checks = pairs * (len(paths) + 1 if is_joint else len(paths))
+    sample = FixedSample.of(panel, rules.tolerance)
 
-    def check(columns: Sequence[tuple[Column, Column]]) -> LabelCheck:
-        paired = [PairedField(new.field, old.rows, new.rows) for old, new in columns]
-        found = check_labels(paired, sample, checks, exact=rules.exact)
+    def check(fields: list[str]) -> Comparison:
+        found = check_labels(before.table, after.table, sample, fields, checks, exact=rules.exact)
+        if not before.passes:  # an item without a reference label was not invalid
+            return replace(found, mended=0, reference_failed=0)
         if not before.others or rules.exact or found.lost_labels:
             return found
         # A tune's further answers are another setup's, so they can excuse noise but show no change.
-        paired = [
-            PairedField(new.field, before.rows_with_others(old, new), new.rows)
-            for old, new in columns
-        ]
-        beyond_noise = check_labels(paired, sample, checks)
+        with_others = before.with_others_on(found.differing)
+        beyond_noise = check_labels(with_others, after.table, sample, fields, checks)
         return beyond_noise if beyond_noise.verdict == "pass" else found
 
     pair = Pair(
         baseline=before.condition,
         candidate=after.condition,
-        fields={new.field.path: check([(old, new)]) for old, new in fields},
-        any_field=check(fields) if is_joint else None,
+        fields={path: check([path]) for path in paths},
+        any_field=check(paths) if is_joint else None,
         validity=check_validity(before.validity(), after.validity(), pairs),
         speed=speed,
         accuracy=dict(_accuracy_changes(before, after)),
-        passes=(len(before.results), len(after.results)),
+        passes=(before.table.repeats, after.table.repeats),
     )
     if are_comparable and not after.condition.load.rate:
         pair.pass_rates = before.rates, after.rates
-    for result in () if before.results else filter(None, [*pair.fields.values(), pair.any_field]):
-        result.mended = result.baseline_failed = 0  # an item without a reference was not invalid
     return pair
 
 
 def _accuracy_changes(before: Side, after: Side) -> Iterator[tuple[str, AccuracyChange]]:
     """Yield both sides' accuracy on the panel's items, for each field with reference labels."""
-    for old, new in matching_fields(before.columns, after.columns) if before.results else ():
-        paired = PairedField(new.field, old.rows, new.rows, old.references)
-        if loss := compare_accuracy(paired, FixedSample(tolerance=1)).overall:
-            was, now = (
-                sum(n for (truth, label), n in side.table.items() if truth == label)
-                / side.table.total()
-                for side in (old, replace(new, references=old.references))
-            )
-            is_shown = loss.at_least > 0 or loss.at_most < 0
-            yield (
-                new.field.path,
-                AccuracyChange(baseline=was, candidate=now, beyond_chance=is_shown),
-            )
+    for old, new in before.table.matched_with(after.table) if before.passes else ():
+        path = new.field.path
+        loss = compare(before.table, after.table, FixedSample(tolerance=1), "accuracy", [path])
+        if loss.rows:
+            was, now = (_accuracy(side, old.truth) for side in (old, new))
+            is_shown = (loss.at_least or 0) > 0 or (loss.at_most or 0) < 0
+            yield path, AccuracyChange(baseline=was, candidate=now, beyond_chance=is_shown)
+
+
+def _accuracy(column: Column, truth: Mapping[str, str]) -> float:
+    rows = ((truth[row], labels) for row, labels in column.rows.items() if row in truth)
+    return fmean(label == right for right, labels in rows for label in labels)
 
 
 def _have_comparable_rates(before: Side, after: Side) -> bool:
@@ -94,25 +87,15 @@ def _have_comparable_rates(before: Side, after: Side) -> bool:
     return bool(before.rates and after.rates) and (is_alone or len(bases) == 1)
 
 
-def changes_in(panel: LoadedPanel, before: Side, after: Side, *, exact: bool) -> Iterator[Change]:
+def changes_in(
+    run: StoredRun, before: Side, after: Side, pair: Pair, *, exact: bool
+) -> Iterator[ChangedRow]:
     """Yield the items whose most frequent label changed or, if `exact`, whose labels differ."""
-    items = sorted(panel.items, key=lambda item: item.id)
-    for old, new in matching_fields(before.columns, after.columns):
-        for index, (item, was, now) in enumerate(zip(items, old.rows, new.rows, strict=True)):
-            usual = most_frequent(was), max(now, key=now.count)
-            if differs(was, now) and (exact or usual[0] != usual[1]):
-                yield Change(
-                    id=item.id,
-                    condition=after.condition,
-                    field=new.field.path,
-                    steady=set(was).isdisjoint(now),
-                    text=item.text,
-                    reference=old.references[index] if before.results else None,
-                    before=[NO_LABEL if label is None else label for label in was],
-                    after=[NO_LABEL if label is None else label for label in now],
-                    before_rationale=before.rationale(index, was, usual[0]),
-                    after_rationale=after.rationale(index, now, usual[1]),
-                )
+    for old, new in before.table.matched_with(after.table):
+        for row in changed_rows(run, (old, new), sorted(pair.fields[new.field.path].differing)):
+            was, now = row.usual_labels
+            if exact or was != now:
+                yield row
 
 
 def lost_labels(pairs: Sequence[Pair]) -> Iterator[Finding]:

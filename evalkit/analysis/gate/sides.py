@@ -3,35 +3,36 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from evalkit.analysis.comparison.answers import AnswerTable, Labels
 from evalkit.analysis.scoring.backends import ScoredBackend
-from evalkit.analysis.scoring.columns import Column, columns_of
-from evalkit.analysis.scoring.passes import ItemResult, ScoredPass
+from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.stats.agreement import Row
 from evalkit.analysis.tuning.answers import first_answers
-from evalkit.analysis.tuning.evidence import Labels
+from evalkit.analysis.tuning.status import FRESH_STAGES
 from evalkit.data.panel import LoadedPanel
 from evalkit.store.conditions import Condition
-from evalkit.task.variant import TaskVariant
 
 
 @dataclass(frozen=True)
 class Side:
     """The labels and rates of one condition, in the baseline or in the candidate."""
 
-    condition: Condition
-    columns: Sequence[Column]
-    results: Sequence[Sequence[ItemResult]] = ()  # by pass; a panel's references have none
-    passes: Sequence[ScoredPass] = ()  # that gave the results
+    table: AnswerTable
+    passes: Sequence[ScoredPass] = ()  # a panel's references have none
     rates: Mapping[int, float] = field(default_factory=dict)  # of those that can be compared
-    # A tune has one pass. For each item, a further answer that shows the server's noise, if any.
-    others: Sequence[Labels | None] = ()
+    # A tune has one pass. By row, a further answer that shows the server's noise, if any.
+    others: Mapping[str, Labels | None] = field(default_factory=dict)
+    has_unasked_items: bool = False  # some request reached no model
 
     @classmethod
-    def of(cls, backend: ScoredBackend, condition: Condition) -> "Side":
-        """Return the side for one of a race's conditions."""
+    def of(
+        cls, backend: ScoredBackend, condition: Condition, long_rows: Collection[str] = ()
+    ) -> "Side":
+        """Return the side for one of a race's conditions. Its rates leave out any `long_rows`."""
         passes = backend.conditions[condition]
-        results = [scored.results for scored in passes]
-        return cls(condition, backend.columns[condition], results, passes).timed_without(())
+        is_partial = any(reply.reached_no_model for scored in passes for reply in scored.scored)
+        rates = _rates(passes, long_rows)
+        return cls(backend.tables[condition], passes, rates, has_unasked_items=is_partial)
 
     @classmethod
     def of_a_tune(
@@ -42,71 +43,54 @@ class Side:
         others: Mapping[str, Labels | None],
     ) -> "Side":
         """Return a tune's first answers to a panel's items as one pass, with its trials' rates."""
-        answers, trials = first_answers(backend, condition), backend.conditions[condition]
-        results = [[answers[key] for key in sorted(item.id for item in panel.items)]]
+        assert backend.run.manifest.tune
+        answers = first_answers(backend, condition)
+        trials = backend.conditions[condition]
         fresh = [
             scored
             for scored in trials
-            if scored.facts.start.stage in ("confirm", "timing")
-            and scored.facts.start.timing != "none"
+            if scored.facts.start.stage in FRESH_STAGES and scored.facts.start.timing != "none"
         ]
-        columns = columns_of(panel, trials[0].variant, results)
-        further = [others.get(result.id) for result in results[0]] if others else []
-        side = cls(condition, columns, results, fresh or trials, others=further)
-        assert backend.run.manifest.tune
-        return side.timed_without(backend.run.manifest.tune.long_rows) if fresh else side
+        table = backend.table_of(condition, [answers[item.id] for item in panel.items])
+        rates = _rates(fresh, backend.run.manifest.tune.long_rows)
+        return cls(table, fresh or trials, rates, others)
 
     @classmethod
     def of_references(cls, panel: LoadedPanel, condition: Condition) -> "Side":
         """Return a panel's reference labels as one pass, for the fields that have them."""
-        fields, ids = panel.variant.fields, sorted(item.id for item in panel.items)
-        by_field = panel.references_for(fields)
-        labels = {
-            of_field: [by_field[of_field.path].get(key) for key in ids]
-            for of_field in fields
-            if of_field.path in by_field
+        by_field = panel.references_for(panel.variant.fields)
+        fields = [of_field for of_field in panel.variant.fields if of_field.path in by_field]
+        answers = {
+            item.id: [{path: labels.get(item.id) for path, labels in by_field.items()}]
+            for item in panel.items
         }
-        return cls(condition, [Column(key, [values], values) for key, values in labels.items()])
+        return cls(AnswerTable(condition, fields, answers))
 
-    def timed_without(self, rows: Collection[str]) -> "Side":
-        """Return the side with the rate of each pass, leaving out the time of some rows."""
-        rates = (scored.valid_rate_without(rows) for scored in self.passes)
-        return replace(self, rates=dict(enumerate(rates)))
+    @property
+    def condition(self) -> Condition:
+        """The condition that gave the answers."""
+        return self.table.condition
 
     def on(self, panel: LoadedPanel) -> "Side":
         """Return the side for a part of its items. Its rates are for all, so they are dropped."""
-        ids = {item.id for item in panel.items}
-        if len(ids) == len(self.results[0]):
+        if len(panel.items) == len(self.table.answers):
             return self
-        results = [[result for result in of_pass if result.id in ids] for of_pass in self.results]
-        columns = columns_of(panel, self.passes[0].variant, results)
-        return Side(self.condition, columns, results, self.passes)
+        return replace(self, table=self.table.on({item.id for item in panel.items}), rates={})
 
-    def rows_with_others(self, column: Column, candidate: Column) -> list[Row]:
-        """Return a column's rows, with the further answer where the candidate ever differs.
+    def with_others_on(self, rows: Collection[str]) -> AnswerTable:
+        """Return the table, with the further answer to each of the rows that differ.
 
         On other rows, a steady difference between the tune's two setups would offset real change.
         """
-
-        def label_in(labels: Labels) -> str | None:
-            # A task's own label that was renamed is still the same field.
-            is_first = column is self.columns[0]
-            return next(iter(labels.values())) if is_first else labels.get(column.field.path)
-
-        return [
-            (*row, label_in(other)) if other and None not in row and set(now) != set(row) else row
-            for row, now, other in zip(column.rows, candidate.rows, self.others, strict=True)
-        ]
+        answers = self.table.answers
+        longer = {row: [*answers[row], self.others[row]] for row in rows if self.others.get(row)}
+        return replace(self.table, answers={**answers, **longer}, planned_repeats=1)
 
     def validity(self) -> list[Row]:
         """Return each item's answers, with None for invalid ones. References are all valid."""
-        rows = self.columns[0].rows
-        return rows if self.results else [("given",)] * len(rows)
+        rows = self.table.columns[0].rows
+        return [rows[row] if self.passes else ("given",) for row in sorted(rows)]
 
-    def rationale(self, index: int, row: Row, label: str | None) -> str | None:
-        """Return the rationale from the first pass that gave item `index` this label."""
-        if label is None or not self.results:
-            return None
-        variant = self.passes[0].variant
-        assert isinstance(variant, TaskVariant)
-        return variant.rationale(self.results[row.index(label)][index].response)
+
+def _rates(passes: Sequence[ScoredPass], long_rows: Collection[str]) -> dict[int, float]:
+    return dict(enumerate(scored.valid_rate_without(long_rows) for scored in passes))

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from evalkit.analysis.gate.checks import Rules, worst
+from evalkit.analysis.comparison.compare import worst_verdict
+from evalkit.analysis.gate.checks import Rules
 from evalkit.analysis.gate.findings import (
     FieldsMissing,
     GateFinding,
@@ -16,7 +17,6 @@ from evalkit.analysis.scoring.backends import (
     require_a_race,
     score,
 )
-from evalkit.analysis.scoring.columns import lacking
 from evalkit.data.panel import LoadedPanel
 from evalkit.errors import InputError, suggest
 from evalkit.store.conditions import Condition
@@ -65,9 +65,7 @@ def without_unasked_items(
 
     An item that reached no model must not count as a changed label.
     """
-    partly = [
-        new.condition for old, new in sides if old.columns[0].unasked or new.columns[0].unasked
-    ]
+    partly = [new.condition for old, new in sides if old.has_unasked_items or new.has_unasked_items]
     return [(old, new) for old, new in sides if new.condition not in partly], partly
 
 
@@ -81,17 +79,18 @@ def build_gate(
 ) -> Gate:
     """Check every pair, and give the verdict. Missing fields are added to `doubts`."""
     pairs = [check_pair(panel, *both, rules, len(sides)) for both in sides]
-    changes = [change for both in sides for change in changes_in(panel, *both, exact=rules.exact)]
-    for change in changes:
-        if change.id in run.private_ids:
-            change.text = change.before_rationale = change.after_rationale = None
+    changes = [
+        change
+        for both, pair in zip(sides, pairs, strict=True)
+        for change in changes_in(run, *both, pair, exact=rules.exact)
+    ]
     for old, new in sides:
-        if gone := [column.field.path for column in lacking(new.columns, old.columns)]:
+        if gone := old.table.missing_from(new.table):
             missing = FieldsMissing(
                 backend=new.condition.backend, conditions=[new.condition], fields=gone
             )
             doubts.append(GateFinding("candidate", missing))
-    verdict = worst(check.verdict for pair in pairs for check in pair.checks)
+    verdict = worst_verdict([check.verdict for pair in pairs for check in pair.checks])
     return Gate(
         verdict="inconclusive" if (unmeasured or doubts) and verdict != "fail" else verdict,
         candidate_name=run.name,
@@ -102,7 +101,7 @@ def build_gate(
         pairs=pairs,
         unmeasured=unmeasured,
         doubts=doubts,
-        noise_known=not any(len(old.results) <= len(new.results) == 1 for old, new in sides),
+        noise_known=all(max(pair.passes) > 1 for pair in pairs),
         findings=[*(doubt.finding for doubt in doubts), *lost_labels(pairs)],
         rules=rules,
         settings=run.manifest.settings,

@@ -4,15 +4,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from operator import attrgetter
+from functools import cache, cached_property, partial
 
 from msgspec.structs import replace
 
-from evalkit.analysis.scoring.columns import Column, columns_of
+from evalkit.analysis.comparison.answers import AnswerTable, by_row
 from evalkit.analysis.scoring.models import expected_model
-from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.data.items import Item
+from evalkit.analysis.scoring.passes import ItemResult, ScoredPass
 from evalkit.errors import InputError
 from evalkit.store.conditions import Condition
 from evalkit.store.facts import Response
@@ -21,7 +19,7 @@ from evalkit.store.passes import Pass
 from evalkit.store.race import Backend, Setting
 from evalkit.store.reader import StoredRun
 from evalkit.task.prompts import count_words, looks_truncated
-from evalkit.task.variant import DEFAULT_VARIANT
+from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
 # Where a message goes on with the words of a server or a model.
 _QUOTED = re.compile(
@@ -77,13 +75,27 @@ class ScoredBackend:
         )
 
     @cached_property
-    def columns(self) -> dict[Condition, list[Column]]:
-        """The labels of each condition, with a column for each field. A decode run has none."""
+    def tables(self) -> dict[Condition, AnswerTable]:
+        """The answers of each condition. A decode run has none."""
         return {
-            key: columns_of(panel, passes[0].variant, [scored.results for scored in passes])
+            key: self.table_of(key, [result for scored in passes for result in scored.results])
             for key, passes in self.conditions.items()
-            if (panel := self.run.panel)
+            if self.run.panel
         }
+
+    def table_of(self, condition: Condition, results: Iterable[ItemResult]) -> AnswerTable:
+        """Return some of a condition's results as a table."""
+        variant = self.conditions[condition][0].variant
+        assert self.run.panel and isinstance(variant, TaskVariant)
+        asked = [result for result in results if not result.response.reached_no_model]
+        responses = cache(partial(by_row, ((result.id, result.response) for result in asked)))
+        return AnswerTable(
+            condition,
+            variant.fields,
+            by_row((result.id, result.parsed.labels or None) for result in asked),
+            self.run.panel.references_for(variant.fields),
+            rationale=lambda row, repeat: variant.rationale(responses()[row][repeat]),
+        )
 
     @cached_property
     def plain_passes(self) -> list[ScoredPass]:
@@ -126,14 +138,9 @@ class ScoredBackend:
             yield from (response for response in scored.scored if not response.failure)
 
 
-def columns_by_condition(backends: Iterable[ScoredBackend]) -> dict[Condition, list[Column]]:
-    """Merge the backends' columns into one mapping."""
-    return {key: columns for backend in backends for key, columns in backend.columns.items()}
-
-
-def items_by_id(run: StoredRun) -> list[Item]:
-    """Return the items of a run's panel, sorted by id."""
-    return sorted(run.panel.items, key=attrgetter("id")) if run.panel else []
+def tables_by_condition(backends: Iterable[ScoredBackend]) -> dict[Condition, AnswerTable]:
+    """Merge the backends' tables into one mapping."""
+    return {key: table for backend in backends for key, table in backend.tables.items()}
 
 
 def require_a_race(run: StoredRun) -> None:

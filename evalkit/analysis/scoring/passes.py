@@ -17,7 +17,7 @@ from evalkit.store.facts import PADDING, Response
 from evalkit.store.passes import Pass
 from evalkit.store.rules import is_failing
 from evalkit.task.answers import ParsedAnswer
-from evalkit.task.variant import TaskVariant, Variant
+from evalkit.task.variant import Variant
 
 _NO_MODEL_IS_FASTER_S = 0.00025  # for a token
 _OF_THE_LATENCY = 0.05
@@ -142,11 +142,6 @@ class ScoredPass:
     def labels(self) -> list[str | None]:
         """The label of each item, in the order of `results`."""
         return [result.parsed.label for result in self.results]
-
-    def rationale(self, index: int) -> str | None:
-        """Return the rationale of the item at `index`, which must have a valid answer."""
-        assert isinstance(self.variant, TaskVariant)
-        return self.variant.rationale(self.results[index].response)
 
     @cached_property
     def outcomes(self) -> Counter[str]:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from evalkit.analysis.comparison.compare import compare
 from evalkit.analysis.comparison.fixed_sample import FixedSample
-from evalkit.analysis.comparison.rule import PairedField, compare_accuracy
 from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.gate.baseline import Baseline
 from evalkit.analysis.gate.checks import Rules
@@ -13,8 +13,6 @@ from evalkit.analysis.gate.sides import Side
 from evalkit.analysis.gate.verdict import build_gate, is_unfinished, without_unasked_items
 from evalkit.analysis.runs import analyse_runs
 from evalkit.analysis.scoring.backends import ScoredBackend, score
-from evalkit.analysis.scoring.columns import matching_fields
-from evalkit.analysis.scoring.mix import source_mix
 from evalkit.analysis.stats.intervals import mean_rate
 from evalkit.analysis.studies.claims import Claim, Subject, claim_of
 from evalkit.analysis.studies.reproduction import (
@@ -120,7 +118,7 @@ def _speed_claims(
     rates = [
         None
         if gate.unmeasured or gate.doubts
-        else mean_rate([*Side.of(backends[c.backend], c).timed_without(long_rows).rates.values()])
+        else mean_rate([*Side.of(backends[c.backend], c, long_rows).rates.values()])
         for c in pair
     ]
     speedup = rates[1] / rates[0] if rates[0] and rates[1] is not None else None
@@ -151,22 +149,13 @@ def _accuracy_claim(
     tolerance: float,
 ) -> Claim:
     """Return the claim that the winner loses less than the tolerance in accuracy, in any field."""
-    assert run.panel
-    before, after = (backends[condition.backend].columns[condition] for condition in pair)
-    sample = FixedSample.of(source_mix(run.panel), tolerance)
-    losses = [
-        compare_accuracy(PairedField(old.field, old.rows, new.rows, old.references), sample)
-        for old, new in matching_fields(before, after)
-        if old.referenced
-    ]
-    verdicts, loss = {found.verdict for found in losses}, max(found.share for found in losses)
+    assert winner.labels
+    before, after = (backends[condition.backend].tables[condition] for condition in pair)
+    loss = compare(before, after, FixedSample.of(run.panel, tolerance), "accuracy")
+    stated, measured = (max(found.share or 0, 0) for found in (winner.labels, loss))
     claim = claim_of(
-        "accuracy_loss",
-        [Subject(pair.winner)],
-        winner.changed_in_source or 0,
-        max(loss, 0),
-        verdicts == {"kept"},
+        "accuracy_loss", [Subject(pair.winner)], stated, measured, loss.verdict == "pass"
     )
-    if verdicts != {"kept"} and "changed" not in verdicts:
+    if loss.verdict == "inconclusive":
         claim.verdict = "undecided"
     return claim

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from evalkit.analysis.assess import assess
+from evalkit.analysis.comparison.answers import AnswerTable
 from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.figures.decode import length_name
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.model import Analysis, BackendSummary, StudySummary
-from evalkit.analysis.scoring.columns import Column
 from evalkit.analysis.stats.agreement import Agreement
 from evalkit.store.conditions import Condition, Load
 from evalkit.store.manifest import Identity
@@ -63,9 +63,9 @@ def analyse_study(
 
 def _labels_from_counts(
     conditions: Sequence[ClassificationFigures],
-) -> dict[Condition, list[Column]]:
-    """Make up columns with the published counts of same and changed labels, for comparing."""
-    columns = {}
+) -> dict[Condition, AnswerTable]:
+    """Make up tables with the published counts of same and changed labels, for comparing."""
+    tables = {}
     for figures in conditions:
         if figures is conditions[0]:
             counts: Agreement | None = Agreement(
@@ -75,12 +75,9 @@ def _labels_from_counts(
             counts = figures.agreement
         if counts:
             labels = [*["same"] * counts.same, *["other"] * counts.different]
-            missing = frozenset((0, len(labels) + item) for item in range(counts.missing))
-            answers: list[str | None] = [*labels, *[None] * counts.missing]
-            columns[figures.condition] = [
-                Column(Field("label"), [answers], [None] * len(answers), missing)
-            ]
-    return columns
+            answers = {str(row): [{"label": label}] for row, label in enumerate(labels)}
+            tables[figures.condition] = AnswerTable(figures.condition, [Field("label")], answers)
+    return tables
 
 
 def _decode_condition(row: PublishedRow) -> Condition:

@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from evalkit import shipped
+from evalkit.analysis.comparison.compare import Verdict
 from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.gate.baseline import Baseline
-from evalkit.analysis.gate.checks import GateVerdict, Rules
+from evalkit.analysis.gate.checks import Rules
 from evalkit.analysis.gate.model import Gate
 from evalkit.analysis.model import Analysis, StudySummary
 from evalkit.analysis.runs import analyse_runs
@@ -19,7 +20,7 @@ from evalkit.store.study import PROTOCOL_KEYS, Study
 
 ReproductionVerdict = Literal["reproduced", "not_reproduced", "inconclusive"]
 
-VERDICTS: dict[GateVerdict, ReproductionVerdict] = {
+VERDICTS: dict[Verdict, ReproductionVerdict] = {
     "pass": "reproduced",
     "fail": "not_reproduced",
     "inconclusive": "inconclusive",

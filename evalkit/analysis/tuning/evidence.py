@@ -1,36 +1,23 @@
 """A tune's trials, and the comparison of each setup's labels with the baseline's."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, quantiles
 from typing import Literal
 
-from evalkit.analysis.comparison.growing_sample import (
-    WORTH_REPEATING,
-    GrowingEstimate,
-    GrowingSample,
-)
-from evalkit.analysis.comparison.rule import (
-    ALPHA,
-    LabelComparison,
-    PairedField,
-    compare_accuracy,
-    compare_labels,
-)
+from evalkit.analysis.comparison.answers import AnswerTable, Labels
+from evalkit.analysis.comparison.compare import ALPHA, Comparison, compare
+from evalkit.analysis.comparison.growing_sample import GrowingSample
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.scoring.steady import INSTANT_S
-from evalkit.analysis.stats.agreement import Row
 from evalkit.store.conditions import Condition, Load, Setup
 from evalkit.store.tuning import Stage, TuneGoal
 from evalkit.task.fields import Field
 
-Labels = Mapping[str, str | None]  # by field; the task's own label comes first
 ViolationKind = Literal["invalid", "p95", "fields", "labels"]
-Comparison = LabelComparison[GrowingEstimate]
 
 _MIN_VALID = 0.99
 _SEARCH_MARGIN = 1.3  # standard errors; the search never looks again at what it rejects
-_WORST_FIRST = ("changed", "undecided", "kept")
 
 
 @dataclass(frozen=True)
@@ -123,7 +110,7 @@ class Evidence:
     aim: TuneGoal
     baseline: Setup
     fields: Sequence[Field]  # of the baseline's task
-    references: Mapping[str, Labels] = field(default_factory=dict)  # by row
+    references: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by field and row
     weights: Mapping[str, float] = field(default_factory=dict)  # by row, the heaviest being 1
     trials: list[Trial] = field(default_factory=list)
     reference_load: Load | None = None  # where the load changes labels, only its answers count
@@ -171,32 +158,6 @@ class Evidence:
         """Return whether the reference was asked about a row."""
         return row in self._first
 
-    def rows_to_repeat(self, trials: Sequence[Trial]) -> list[str]:
-        """Return the rows that the reference should answer again, to measure its own noise.
-
-        They are those whose labels differ; and then all, if that shows noise and leaves a change
-        that matters. A row without a second answer can only make a change look larger.
-        """
-        unrepeated = {
-            row: labels and list(labels.values()) != list(first.values())
-            for row, labels in self._first_answers(trials)[0].items()
-            if self.aim.keep == "labels" and (first := self._first[row]) and row not in self._second
-        }
-        differing = [row for row, differs in unrepeated.items() if differs]
-        if differing or not self.baseline_is_noisy:
-            return differing
-        matters = self.compare(trials).share > WORTH_REPEATING * self.aim.tolerance
-        return list(unrepeated) if matters else []
-
-    def differences(
-        self, trials: Sequence[Trial]
-    ) -> Iterator[tuple[str, Labels, Labels | None, Labels | None]]:
-        """Yield each row whose labels differ, with the reference's two answers and the trials'."""
-        for row, labels in self._first_answers(trials)[0].items():
-            first = self._first[row]
-            if first and (not labels or list(labels.values()) != list(first.values())):
-                yield row, first, self._second.get(row), labels
-
     def other_answers(self, condition: Condition) -> Mapping[str, Labels | None]:
         """Return further answers by row that show how much a confirmed condition's labels vary.
 
@@ -212,7 +173,7 @@ class Evidence:
         for trial in trials:
             for row, labels in trial.answers.items():
                 given.setdefault(row, next(iter(labels.values())) if labels else None)
-        truths = ((given[row], self.references.get(row, {}).get(path)) for row in given)
+        truths = ((given[row], self.references.get(path, {}).get(row)) for row in given)
         return [(label, truth) for label, truth in truths if truth is not None]
 
     @property
@@ -236,21 +197,35 @@ class Evidence:
             self._comparisons[key] = set(rows_of(trials)), self._compare(trials, alpha)
         return self._comparisons[key][1]
 
+    def tables(self, trials: Sequence[Trial]) -> tuple[AnswerTable, AnswerTable]:
+        """Return the reference's answers and the trials' first, on the rows that both have."""
+        first = {row: [labels] for row, labels in self._first_answers(trials).items()}
+        reference = {
+            row: [known[row] for known in (self._first, self._second) if row in known]
+            for row in first
+        }
+        baseline = self.baseline.under(self.reference_load or Load(0))
+        paths = next((labels for (labels,) in first.values() if labels), None)
+        return (
+            AnswerTable(baseline, self.fields, reference, self.references, planned_repeats=1),
+            AnswerTable(
+                trials[0].condition if trials else baseline,
+                [Field(path) for path in paths] if paths else self.fields,
+                first,
+            ),
+        )
+
     def _compare(self, trials: Sequence[Trial], alpha: float) -> Comparison:
-        """Compare the trials' first answers with the reference's, under the tune's aim."""
-        answers, requests = self._first_answers(trials)
-        weights = [self.weights[row] for row in answers] if self.weights else None
-        sample = GrowingSample(self.aim.tolerance, alpha, requests, weights)
+        reference, candidate = self.tables(trials)
+        left = set(candidate.answers)
+        packs = []
+        for pack in (pack for trial in trials for pack in trial.packs):
+            packs.append([row for row in pack if row in left])
+            left.difference_update(pack)
+        sample = GrowingSample(self.aim.tolerance, alpha, packs, self.weights)
         if trials and trials[0].stage == "search":
             sample = replace(sample, margin=_SEARCH_MARGIN)
-        fields = [self._paired(of_field, answers) for of_field in self.fields]
-        if self.aim.keep == "labels":
-            return compare_labels(fields, sample)
-        by_field = [compare_accuracy(paired, sample) for paired in fields]
-        return min(
-            [found for found in by_field if found.overall] or by_field,
-            key=lambda found: (_WORST_FIRST.index(found.verdict), -found.share),
-        )
+        return compare(reference, candidate, sample, self.aim.keep)
 
     def violation(self, trials: Sequence[Trial], alpha: float = ALPHA) -> ViolationKind | None:
         """Return what is clearly wrong. Rejecting early risks only speed, so the bar is low."""
@@ -260,9 +235,9 @@ class Evidence:
             return "invalid"
         if self.aim.max_p95 and (p95_s(trials) or 0) > self.aim.max_p95:
             return "p95"
-        if self._lacks_a_field(trials):
+        if self.compare(trials, alpha).missing_fields:
             return "fields"
-        return "labels" if self.compare(trials, alpha).verdict == "changed" else None
+        return "labels" if self.compare(trials, alpha).verdict == "fail" else None
 
     def is_valid_enough(self, trials: Sequence[Trial]) -> bool:
         """Return whether 99% of the answers are valid, apart from rows that the baseline fails."""
@@ -281,44 +256,11 @@ class Evidence:
             answers = [(row, labels) for row, labels in answers if self._first.get(row)]
         return [labels is None for _, labels in answers]
 
-    def _lacks_a_field(self, trials: Sequence[Trial]) -> bool:
-        """Return whether the trials' answers lack a label field that the baseline's have."""
-        candidate = next((labels for t in trials for labels in t.answers.values() if labels), None)
-        baseline = next(filter(None, self._first.values()), {})
-        return candidate is not None and any(path not in candidate for path in list(baseline)[1:])
-
-    def _first_answers(
-        self, trials: Sequence[Trial]
-    ) -> tuple[dict[str, Labels | None], list[range]]:
-        """Return the first answer to each row that the baseline has, and each request's rows."""
+    def _first_answers(self, trials: Sequence[Trial]) -> dict[str, Labels | None]:
+        """Return the trials' first answer to each row that the reference has, as they were sent."""
         answers: dict[str, Labels | None] = {}
-        requests = []
         for trial in trials:
-            for pack in trial.packs:
-                start = len(answers)
-                for row in pack:
-                    if row in self._first:
-                        answers.setdefault(row, trial.answers[row])
-                requests.append(range(start, len(answers)))
-        return answers, requests
-
-    def _paired(self, of_field: Field, answers: Mapping[str, Labels | None]) -> PairedField:
-        """Pair the reference's answers in one field with `answers`."""
-
-        def label_in(labels: Labels | None) -> str | None:
-            if not labels:
-                return None
-            # A task's own label that was renamed is still the same field.
-            is_first = of_field is self.fields[0]
-            return next(iter(labels.values())) if is_first else labels.get(of_field.path)
-
-        def baseline_answers(row: str) -> Row:
-            first = label_in(self._first[row])
-            return (first, label_in(self._second[row])) if row in self._second else (first,)
-
-        return PairedField(
-            of_field,
-            [baseline_answers(row) for row in answers],
-            [(label_in(labels),) for labels in answers.values()],
-            [self.references.get(row, {}).get(of_field.path) for row in answers],
-        )
+            for row in rows_of([trial]):
+                if row in self._first:
+                    answers.setdefault(row, trial.answers[row])
+        return answers

@@ -1,10 +1,14 @@
 """The result of a tune, computed from its run folder."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 import msgspec
 
+from evalkit.analysis.comparison.changed_rows import ChangedRow, changed_rows
+from evalkit.analysis.comparison.compare import ALPHA, compare
+from evalkit.analysis.comparison.growing_sample import GrowingSample
 from evalkit.analysis.decide.caveats import LOW_ACCURACY, finding_caveats, interval_caveats
 from evalkit.analysis.decide.decision import Caveat, Decision, Limits
 from evalkit.analysis.figures.costs import accounts_of, cost_per_1000
@@ -18,14 +22,13 @@ from evalkit.analysis.findings.rates import Drift, rate_findings
 from evalkit.analysis.findings.run import Simulated, Skipped, reported
 from evalkit.analysis.measured_request import measured_request
 from evalkit.analysis.scoring.backends import score
-from evalkit.analysis.tuning.changes import ChangedRow, changed_rows
 from evalkit.analysis.tuning.evidence import Evidence
+from evalkit.analysis.tuning.status import FRESH_STAGES
 from evalkit.analysis.tuning.stored import evidence_in
 from evalkit.analysis.tuning.verdict import (
     ON_THE_PANEL,
     TriedSetup,
     TuneOutcome,
-    label_evidence,
     outcome_of,
 )
 from evalkit.store.conditions import Setup
@@ -88,7 +91,7 @@ def tuning_of(run: StoredRun) -> Tuning:
     by_name = {scored.name: scored for scored in backends}
     for tried in outcome.tried:
         backend = by_name[tried.condition.backend]
-        stages = ("confirm", "timing") if tried.confirming else ("search",)
+        stages = FRESH_STAGES if tried.confirming else ("search",)
         passes = [p for p in backend.conditions[tried.condition] if p.facts.start.stage in stages]
         tried.cost_per_1000 = cost_per_1000(backend.config, passes, tried.valid_per_s)
     result = Tuning(
@@ -101,7 +104,7 @@ def tuning_of(run: StoredRun) -> Tuning:
         findings=findings,
         settings=manifest.settings,
         not_tried=[] if manifest.tune.searched_all else _not_tried(run, outcome),
-        changes=[row for tried in outcome.tried[1:] for row in changed_rows(run, evidence, tried)],
+        changes=[row for tried in outcome.tried[1:] for row in _changed_rows(run, evidence, tried)],
         has_references=bool(panel.references),
         unusable=[
             scored.name
@@ -117,7 +120,10 @@ def tuning_of(run: StoredRun) -> Tuning:
         result.backend = manifest.race.backends[condition.backend]
         result.decision = Decision(
             condition=condition,
-            labels=label_evidence(evidence, winner, outcome.baseline),
+            reference=outcome.baseline.condition,
+            confirmed_by=aim.keep if winner.labels else "reference",
+            labels=winner.labels if aim.keep == "labels" else None,
+            accuracy=winner.labels if aim.keep == "accuracy" else None,
             limits=Limits(tolerance=aim.tolerance, max_p95=aim.max_p95),
             fastest_confirmed=condition,
             valid_per_s=winner.valid_per_s if winner.confirming else None,
@@ -136,6 +142,18 @@ def tuning_of(run: StoredRun) -> Tuning:
             launched=result.backend if result.backend.start else None,
         )
     return result
+
+
+def _changed_rows(run: StoredRun, evidence: Evidence, setup: TriedSetup) -> list[ChangedRow]:
+    """List the rows that differ in the trials behind a setup's share of changed labels."""
+    condition = setup.condition
+    trials = evidence.of(condition, "confirm") or evidence.alike(condition, "search")
+    reference, candidate = evidence.tables([*trials, *evidence.of(condition, "panel")])
+    candidate = replace(candidate, condition=condition)
+    differing = compare(
+        reference, candidate, GrowingSample(evidence.aim.tolerance, ALPHA)
+    ).differing
+    return changed_rows(run, (reference.columns[0], candidate.columns[0]), differing)
 
 
 def _one_label(evidence: Evidence, setup: TriedSetup) -> Finding | None:

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from evalkit.analysis.comparison.compare import ALPHA, Comparison
 from evalkit.analysis.comparison.lost_labels import LostLabel
-from evalkit.analysis.comparison.rule import ALPHA
 from evalkit.analysis.stats import betting
 from evalkit.analysis.stats.intervals import Interval, log_t_interval, mean_rate
 from evalkit.analysis.tuning.evidence import Evidence, Trial, ViolationKind, p95_s, timed
 from evalkit.store.conditions import Condition
-from evalkit.store.tuning import TuneFacts
+from evalkit.store.tuning import Stage, TuneFacts
 
 Status = ViolationKind | Literal["confirmed", "slower", "undecided"]
 
+FRESH_STAGES: tuple[Stage, ...] = ("confirm", "timing")  # whose rows did not choose the setup
 MIN_SPEEDUP = 1.05
 MIN_TIMED_BLOCKS = 3
 _FIRST_SHARE_OF_THE_RISK = 0.7
 _SMALLEST_ALPHA = 1e-9
-_MOST_REQUESTS = 6000  # no tune draws more rows
 _LONG_ROWS_MATTER = 0.1  # of the queue's time
 
 
@@ -40,7 +40,7 @@ def next_alpha(alphas: Sequence[float]) -> float | None:
 
 def fresh_trials(evidence: Evidence, condition: Condition) -> list[Trial]:
     """Return a condition's timed trials outside the search, whose choice would flatter them."""
-    return timed(evidence.of(condition, "confirm", "timing"))
+    return timed(evidence.of(condition, *FRESH_STAGES))
 
 
 def baseline_trials(evidence: Evidence, facts: TuneFacts) -> list[Trial]:
@@ -85,7 +85,8 @@ def rate_of(evidence: Evidence, facts: TuneFacts, trials: list[Trial]) -> Rate:
 def checked_for_lost_labels(evidence: Evidence, finalist: Condition) -> list[Trial]:
     """Return a finalist's trials on fresh rows and on the panel, which a search may have used."""
     searched = evidence.alike(finalist, "search") if not evidence.weights else []
-    on_the_panel = [t for t in searched if not evidence.references.keys().isdisjoint(t.answers)]
+    labelled = evidence.references.get(evidence.fields[0].path, {})
+    on_the_panel = [t for t in searched if not labelled.keys().isdisjoint(t.answers)]
     return on_the_panel + evidence.of(finalist, "panel", "confirm")
 
 
@@ -93,6 +94,12 @@ def lost_labels(evidence: Evidence, finalist: Condition) -> list[LostLabel]:
     """Return the labels that a finalist loses, on the panel's items and its fresh rows together."""
     trials = checked_for_lost_labels(evidence, finalist)
     return evidence.compare(trials).lost_labels if trials else []
+
+
+def on_fresh_rows(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Comparison:
+    """Compare a finalist with the baseline on its fresh rows, at its share of the risk."""
+    alpha = facts.alphas[facts.finalists.index(finalist)]
+    return evidence.compare(evidence.of(finalist, "confirm"), alpha)
 
 
 def label_status(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Status:
@@ -104,7 +111,7 @@ def label_status(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> S
         return "undecided"
     if violation := evidence.violation(trials, alpha):
         return violation
-    is_kept = evidence.compare(trials, alpha).verdict == "kept"
+    is_kept = on_fresh_rows(evidence, facts, finalist).verdict == "pass"
     return "confirmed" if is_kept and evidence.is_valid_enough(trials) else "undecided"
 
 
@@ -130,11 +137,11 @@ def status_of(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Stat
 
 def requests_to_decide(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> int | None:
     """Return how many more requests like its last would confirm a finalist, if any number would."""
-    alpha = facts.alphas[facts.finalists.index(finalist)]
-    overall = evidence.compare(evidence.of(finalist, "confirm"), alpha).overall
-    return betting.still_needed(
-        overall.observations if overall else [], facts.aim.tolerance, alpha, _MOST_REQUESTS
-    )
+    found = on_fresh_rows(evidence, facts, finalist)
+    if not found.rows:
+        alpha = facts.alphas[facts.finalists.index(finalist)]
+        return betting.still_needed([], facts.aim.tolerance, alpha)
+    return found.rows_needed and found.rows_needed - found.requests
 
 
 def request_s(trial: Trial) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from evalkit.analysis.scoring.mix import source_mix
 from evalkit.analysis.scoring.models import expected_model
 from evalkit.analysis.scoring.passes import ScoredPass
-from evalkit.analysis.tuning.evidence import Evidence, Labels, Trial
+from evalkit.analysis.tuning.evidence import Evidence, Trial
 from evalkit.data.panel import LoadedPanel
 from evalkit.store.conditions import Setup
 from evalkit.store.manifest import Manifest
@@ -29,11 +29,7 @@ def evidence_in(
 ) -> Evidence:
     """Rebuild a tune's evidence from its passes, except those during a server outage."""
     assert manifest.tune
-    by_field = panel.references_for(panel.variant.fields)
-    references: dict[str, Labels] = {
-        row: {field: labels[row] for field, labels in by_field.items() if row in labels}
-        for row in panel.references
-    }
+    references = panel.references_for(panel.variant.fields)
     baseline = Setup(next(iter(manifest.backends)), DEFAULT_VARIANT)
     evidence = Evidence(manifest.tune.aim, baseline, panel.variant.fields, references)
     evidence.reference_load = manifest.tune.reference_load

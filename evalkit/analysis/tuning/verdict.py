@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
 import msgspec
-from msgspec.structs import replace
 
-from evalkit.analysis.comparison.lost_labels import LostLabel
-from evalkit.analysis.decide.decision import LabelEvidence
+from evalkit.analysis.comparison.compare import Comparison
 from evalkit.analysis.stats.intervals import Interval, ratio_of
 from evalkit.analysis.stats.shares import wilson
 from evalkit.analysis.tuning.evidence import (
@@ -26,7 +25,7 @@ from evalkit.analysis.tuning.status import (
     baseline_trials,
     checked_for_lost_labels,
     fresh_trials,
-    lost_labels,
+    on_fresh_rows,
     rate_of,
     request_s,
     requests_to_decide,
@@ -42,7 +41,7 @@ _MARGIN = 1.5  # on the time that would decide a finalist
 
 
 class TriedSetup(msgspec.Struct, kw_only=True):
-    """One setup. Field names are JSON keys."""
+    """One setup of a tune, with its figures."""
 
     condition: Condition
     status: SetupStatus
@@ -51,10 +50,7 @@ class TriedSetup(msgspec.Struct, kw_only=True):
     valid_per_s_ci: Interval | None = None
     speedup: float | None = None
     speedup_ci: Interval | None = None
-    changed: float | None = None  # or, where accuracy is kept, lost
-    changed_in_source: float | None = None  # the same in the source's mix, as is the bound
-    changed_at_most: float | None = None
-    lost_labels: list[LostLabel] = []
+    labels: Comparison | None = None  # with the baseline, which itself has none
     accuracy: float | None = None  # on the panel's items that it answered
     accuracy_ci: Interval | None = None
     accuracy_items: int = 0
@@ -62,6 +58,25 @@ class TriedSetup(msgspec.Struct, kw_only=True):
     invalid: float
     latency_p95_s: float | None
     cost_per_1000: float | None = None
+
+    @property
+    def changed(self) -> float | None:
+        """The share of its rows whose labels changed or, where accuracy is kept, turned wrong."""
+        share = self.labels.unweighted_share if self.labels else 0.0
+        return share and max(share, 0.0)
+
+    @property
+    def changed_in_source(self) -> float | None:
+        """The same share in the source's mix."""
+        share = self.labels.share if self.labels else None
+        return share and max(share, 0.0)
+
+    @property
+    def changed_at_most(self) -> float | None:
+        """The bound on that share. Only fresh rows give one, and not for a rejected setup."""
+        if self.labels is None:
+            return 0.0
+        return self.labels.at_most if self.status in ("confirmed", "undecided") else None
 
 
 class Shortfall(msgspec.Struct, kw_only=True):
@@ -90,7 +105,7 @@ def outcome_of(evidence: Evidence, facts: TuneFacts) -> TuneOutcome:
         return TuneOutcome(verdict="unconfirmed", winner=None, baseline=None, rejected=[], tried=[])
     baseline_rate = rate_of(evidence, facts, of_baseline)
     baseline = _figures(evidence, "baseline", baseline_rate)
-    baseline.speedup, baseline.changed, baseline.changed_at_most = 1.0, 0.0, 0.0
+    baseline.speedup = 1.0
     others = list(_other_setups(evidence, facts, baseline_rate))
     confirmed = (setup for setup in others if setup.status == "confirmed")
     winner = max(confirmed, key=lambda setup: setup.valid_per_s, default=baseline)
@@ -122,28 +137,6 @@ def outcome_of(evidence: Evidence, facts: TuneFacts) -> TuneOutcome:
         each = [_shortfall(evidence, facts, setup.condition, of_baseline[0]) for setup in undecided]
         outcome.shortfall = min(each, key=lambda short: short.more_s or math.inf)
     return outcome
-
-
-def label_evidence(evidence: Evidence, winner: TriedSetup, baseline: TriedSetup) -> LabelEvidence:
-    """Describe what confirms the winner's labels."""
-    if winner is baseline:
-        return LabelEvidence(reference=baseline.condition, confirmed_by="reference")
-    comparison = evidence.compare(evidence.of(winner.condition, "confirm"))
-    with_the_panel = evidence.compare(checked_for_lost_labels(evidence, winner.condition))
-    labels = LabelEvidence(
-        reference=baseline.condition,
-        confirmed_by=evidence.aim.keep,
-        rows=comparison.rows,
-        unchecked_labels=with_the_panel.unchecked_labels,
-        reference_failed=comparison.reference_failed,
-    )
-    if evidence.aim.keep == "labels":
-        return replace(
-            labels, changed=winner.changed_in_source, changed_at_most=winner.changed_at_most
-        )
-    return replace(
-        labels, accuracy_loss=comparison.share, accuracy_loss_at_most=winner.changed_at_most
-    )
 
 
 def _other_setups(evidence: Evidence, facts: TuneFacts, baseline: Rate) -> Iterator[TriedSetup]:
@@ -183,10 +176,13 @@ def _finalist(
     )
     tried = _figures(evidence, "untried" if status == "undecided" and not fresh else status, rate)
     tried = _compared(evidence, tried, fresh or evidence.alike(finalist, "search"), rate, baseline)
-    tried.lost_labels = lost_labels(evidence, finalist) or tried.lost_labels
-    alpha = facts.alphas[facts.finalists.index(finalist)]
-    if status in ("confirmed", "undecided") and (overall := evidence.compare(fresh, alpha).overall):
-        tried.changed_at_most = overall.at_most
+    assert tried.labels
+    by_label = evidence.compare(checked_for_lost_labels(evidence, finalist))
+    tried.labels = replace(
+        on_fresh_rows(evidence, facts, finalist) if fresh else tried.labels,
+        lost_labels=by_label.lost_labels or tried.labels.lost_labels,
+        unchecked_labels=by_label.unchecked_labels,
+    )
     return tried
 
 
@@ -195,10 +191,7 @@ def _compared(
 ) -> TriedSetup:
     """Add a setup's changed labels and its speed-up, which is the ratio of the two rates shown."""
     tried.rows = evidence.rows_compared(for_labels)
-    comparison = evidence.compare(for_labels)
-    if overall := comparison.overall:
-        tried.changed = max(overall.unweighted_share, 0.0)
-        tried.changed_in_source, tried.lost_labels = max(overall.share, 0.0), comparison.lost_labels
+    tried.labels = evidence.compare(for_labels)
     if baseline.value:
         tried.speedup = rate.value / baseline.value
     if tried.speedup and rate.interval and baseline.interval:

@@ -49,10 +49,11 @@ def history_charts(history: History) -> Iterator[Chart]:
 
 
 def _changed(entry: HistoryEntry) -> _Value | None:
-    if entry.changed is None or entry.changed_at_most is None:
+    found = entry.labels
+    if found is None or found.share is None or found.at_most is None:
         return None
-    text = f"{percent(entry.changed)} changed, at most {percent(entry.changed_at_most)}"
-    return _Value(entry.changed, (entry.changed, entry.changed_at_most), text)
+    text = f"{percent(found.share)} changed, at most {percent(found.at_most)}"
+    return _Value(found.share, (found.share, found.at_most), text)
 
 
 def _rate(entry: HistoryEntry) -> _Value | None:

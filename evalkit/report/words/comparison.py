@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from evalkit.analysis.comparison.compare import Comparison
 from evalkit.analysis.comparison.lost_labels import FEWEST_LOST_ROWS, LostLabel
-from evalkit.analysis.decide.decision import LabelEvidence
 from evalkit.text import counted, listed, one_line
 
 _LONGEST_LABEL = 60
@@ -20,11 +20,11 @@ def lost_labels(labels: Sequence[LostLabel]) -> str:
     return f"it loses the label{'s' if len(labels) > 1 else ''} {listed(named, _LOST_NAMED)}"
 
 
-def items_needed(labels: LabelEvidence) -> str:
+def items_needed(labels: Comparison) -> str:
     """Return a noun phrase for the panel that would decide an undecided comparison."""
     mix = (
         " in your file's own mix of labels (freeze --sampling proportional)"
-        if labels.is_weighted
+        if labels.is_worth_fewer_rows
         else ""
     )
     return f"about {counted(labels.rows_needed or 0, 'item')}{mix}"

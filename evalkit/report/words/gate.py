@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from evalkit.analysis.comparison.compare import WORST_FIRST, Comparison
 from evalkit.analysis.comparison.fixed_sample import fewest_rows
-from evalkit.analysis.gate.checks import Check, LabelCheck, Rules, SpeedCheck, ValidityCheck
+from evalkit.analysis.gate.checks import Check, Rules, SpeedCheck, ValidityCheck
 from evalkit.analysis.gate.differences import Difference
 from evalkit.analysis.gate.findings import GateFinding
 from evalkit.analysis.gate.model import Gate, Pair
@@ -69,7 +70,7 @@ def notes(gate: Gate) -> Iterator[str]:
     checks = [pair.all_fields for pair in gate.pairs]
     if not gate.rules.exact:
         unchecked = dict.fromkeys(label for check in checks for label in check.unchecked_labels)
-        failed = max((check.baseline_failed - check.mended for check in checks), default=0)
+        failed = max((check.reference_failed - check.mended for check in checks), default=0)
         yield from comparison.not_checked(list(unchecked), failed, "the baseline")
     if gate.against == "panel":
         yield "The baseline is the panel's labels, so all variation in the candidate is change."
@@ -77,7 +78,7 @@ def notes(gate: Gate) -> Iterator[str]:
     if mended := max((pair.all_fields.mended for pair in gate.pairs), default=0):
         yield f"Not counted as changed: {counted(mended, 'item')} that had no valid answer before."
     if gate.against == "tune" and any(
-        c.candidate_noise and c.baseline_noise is None for c in checks
+        c.candidate_noise and c.reference_noise is None for c in checks
     ):
         yield (
             "The tune answered each row once, so labels that vary by themselves count as change. "
@@ -108,7 +109,7 @@ def difference(change: Difference) -> str:
 
 def check_reason(check: Check, rules: Rules) -> str:
     """Return a clause that explains the verdict of a label, speed or validity check."""
-    if isinstance(check, LabelCheck):
+    if isinstance(check, Comparison):
         return _describe_label_check(check, rules)
     if isinstance(check, SpeedCheck):
         return _describe_speed_check(check, rules)
@@ -117,30 +118,30 @@ def check_reason(check: Check, rules: Rules) -> str:
     return f"valid answers {moved} from {percent(check.baseline)} to {percent(check.candidate)}"
 
 
-def _describe_label_check(check: LabelCheck, rules: Rules) -> str:
-    if check.effect is None or rules.exact:
+def _describe_label_check(check: Comparison, rules: Rules) -> str:
+    if check.unweighted_share is None or rules.exact:
         return _label_verdict_reason(check, rules)
     return f"{_change_size(check)}; {_label_verdict_reason(check, rules)}"
 
 
-def _change_size(check: LabelCheck) -> str:
+def _change_size(check: Comparison) -> str:
     """Return a clause on the share of labels that changed, with its upper bound."""
-    size = f"{percent(check.effect or 0)} of labels changed"
-    in_source = check.effect_in_source
-    if in_source is not None and percent(in_source) != percent(check.effect or 0):
+    size = f"{percent(check.unweighted_share or 0)} of labels changed"
+    in_source = check.share
+    if in_source is not None and percent(in_source) != percent(check.unweighted_share or 0):
         size += f", or about {percent(in_source)} {IN_THE_SOURCES_MIX}"
-    size += f" (at most {percent(check.upper_bound or 0)})"
-    if noise := check.baseline_noise:
+    size += f" (at most {percent(check.at_most or 0)})"
+    if noise := check.reference_noise:
         size += f", leaving out the {percent(noise)} that vary between the baseline's own passes"
     return size
 
 
-def _label_verdict_reason(check: LabelCheck, rules: Rules) -> str:
+def _label_verdict_reason(check: Comparison, rules: Rules) -> str:
     """Return a clause on why a label check passed, failed or was inconclusive."""
-    if check.effect is None:
+    if check.unweighted_share is None:
         return "no item has a valid answer in the baseline"
     if rules.exact:
-        return f"{counted(check.flipped, 'item')} flipped, and --exact allows none"
+        return f"{counted(len(check.differing), 'item')} flipped, and --exact allows none"
     if check.lost_labels:
         return comparison.lost_labels(check.lost_labels)
     tolerance = f"the tolerance of {percent(rules.tolerance)}"
@@ -151,7 +152,7 @@ def _label_verdict_reason(check: LabelCheck, rules: Rules) -> str:
         return f"the change could be chance, and could be over {tolerance}; {advice}"
     if check.p_value is None:
         return f"with 95% confidence, the change is over {tolerance}"
-    if check.shown == "noise":
+    if check.beyond_chance == "noise":
         return "the candidate disagrees with itself more often, and not by chance"
     return f"the change may be over {tolerance}, and is real: {_odds(check.p_value)}"
 
@@ -162,19 +163,19 @@ def _odds(p_value: float) -> str:
     return f"chance alone would give it {'under ' if times == 1000 else ''}1 time in {times:,}"
 
 
-def _what_would_settle(check: LabelCheck, rules: Rules) -> str:
+def _what_would_settle(check: Comparison, rules: Rules) -> str:
     """Say how many more items or repeats an inconclusive label check needs."""
     needed, worth = fewest_rows(rules.tolerance), check.effective_rows or 0
-    if check.items < needed:
-        return f"to pass, the gate needs {needed} items with valid answers, not {check.items}"
+    if check.rows < needed:
+        return f"to pass, the gate needs {needed} items with valid answers, not {check.rows}"
     if worth < needed:
         return (
             f"to pass, the gate needs {needed} random rows of your file, and this panel's mix is "
             f"worth {int(worth)}; freeze one with --sampling proportional"
         )
-    if check.passes < 3:
+    if check.repeats < 3:
         return "two runs of 3 repeats each would tell chance from change"
-    return f"a larger panel ({max(2 * check.items, 200):,} items) or more repeats would settle it"
+    return f"a larger panel ({max(2 * check.rows, 200):,} items) or more repeats would settle it"
 
 
 def _describe_speed_check(check: SpeedCheck, rules: Rules) -> str:
@@ -193,7 +194,6 @@ def _describe_speed_check(check: SpeedCheck, rules: Rules) -> str:
     )
 
 
-_WORST_FIRST = ("fail", "inconclusive", "pass")
 _REST_OF_A_DIGEST = re.compile(r"(?<=\b[0-9a-f]{12})[0-9a-f]{28,}")
 _LABEL_VERDICTS = {
     "pass": "The same",
@@ -232,10 +232,12 @@ def gate_opening(gate: Gate) -> Opening:
     )
 
 
-def _worst_label_check(gate: Gate) -> tuple[Pair, str, LabelCheck]:
+def _worst_label_check(gate: Gate) -> tuple[Pair, str, Comparison]:
     """Return the label check with the worst verdict and largest change, with its pair and field."""
     rows = ((pair, *field) for pair in gate.pairs for field in pair.label_checks.items())
-    return min(rows, key=lambda row: (_WORST_FIRST.index(row[2].verdict), -(row[2].effect or 0)))
+    return min(
+        rows, key=lambda row: (WORST_FIRST.index(row[2].verdict), -(row[2].unweighted_share or 0))
+    )
 
 
 def _where(gate: Gate, pair: Pair) -> str:
@@ -254,18 +256,18 @@ def labels(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
     anywhere = " in at least one setup" if len(gate.pairs) > 1 and changed else ""
     if check.verdict == "fail" and not changed:
         yield f"{verdict}: the labels of some of the {items} now vary from one pass to the next."
-    elif check.verdict == "inconclusive" and not changed and check.effect == 0:
+    elif check.verdict == "inconclusive" and not changed and check.unweighted_share == 0:
         yield f"Undecided: all {items} got the same label, but that is too few to be sure."
     else:
         how_many = f"{changed:,}" if changed else "none"
         yield f"{verdict}: {how_many} of {items} got {other_label}{anywhere}."
-    widest = max((pair.all_fields for pair in gate.pairs), key=lambda c: c.upper_bound or 0)
+    widest = max((pair.all_fields for pair in gate.pairs), key=lambda c: c.at_most or 0)
     if check.lost_labels:
         yield sentence(_where(gate, pair) + comparison.lost_labels(check.lost_labels))
-    elif widest.upper_bound is not None and not gate.rules.exact:
-        bound, limit = percent(widest.upper_bound), percent(gate.rules.tolerance)
+    elif widest.at_most is not None and not gate.rules.exact:
+        bound, limit = percent(widest.at_most), percent(gate.rules.tolerance)
         how_many = f"at most {bound} would" if check.verdict == "pass" else f"up to {bound} could"
-        net = " beyond those that vary by themselves" if widest.baseline_noise else ""
+        net = " beyond those that vary by themselves" if widest.reference_noise else ""
         yield f"In a long queue, {how_many} differ{net}, and the tolerance is {limit}."
     if fallen := next((pair for pair in gate.pairs if pair.validity.verdict == "fail"), None):
         yield sentence(_where(gate, fallen) + check_reason(fallen.validity, gate.rules))
@@ -299,7 +301,7 @@ def why_undecided(gate: Gate) -> Iterator[str]:
                 f"{gate.candidate_items:,} items. Take `{gate.candidate_name}` as your baseline "
                 "from now on: give its folder to `run --use` and to `gate`, in place of the tune's."
             )
-        elif check.verdict == "inconclusive" and check.effect is not None:
+        elif check.verdict == "inconclusive" and check.unweighted_share is not None:
             yield sentence(_what_would_settle(check, gate.rules))
         elif check.verdict == "inconclusive":
             yield sentence(_label_verdict_reason(check, gate.rules))
@@ -313,11 +315,11 @@ def statistics(gate: Gate) -> Iterator[str]:
         return
     pair, field, check = _worst_label_check(gate)
     field = f"in {field}, " if len(pair.fields) > 1 else ""
-    if check.effect is not None and not gate.rules.exact:
+    if check.unweighted_share is not None and not gate.rules.exact:
         yield sentence(f"{_where(gate, pair)}{field}{_change_size(check)}")
     if check.verdict != "inconclusive":
         yield sentence(_label_verdict_reason(check, gate.rules))
-    steady = len({change.id for change in gate.changes if change.steady})
+    steady = len({change.id for change in gate.changes if change.is_steady})
     if varying := len(gate.changed) - steady:
         yield (
             f"Of the {len(gate.changed):,} changed items, {steady:,} changed every time, and "
@@ -337,7 +339,7 @@ def _speed_points(gate: Gate) -> Iterator[str]:
         yield from [WITHOUT_LONG_ROWS] if gate.without_long_rows else []
     if judged := [(pair, pair.speed) for pair in gate.pairs if pair.speed]:
         pair, check = min(
-            judged, key=lambda row: (_WORST_FIRST.index(row[1].verdict), row[1].ratio or 0)
+            judged, key=lambda row: (WORST_FIRST.index(row[1].verdict), row[1].ratio or 0)
         )
         reason = _where(gate, pair) + check_reason(check, gate.rules)
         yield "That is within --max-slowdown." if check.verdict == "pass" else sentence(reason)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from evalkit.analysis.gate.checks import GateVerdict
+from evalkit.analysis.comparison.compare import Verdict
 from evalkit.analysis.history import SPEED_MARGIN, History, HistoryEntry, Move
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import gate
@@ -17,7 +17,7 @@ MOVES: dict[Move, str] = {
     "server": "the server changed",
     "task": "the requests changed",
 }
-_VERDICTS: dict[GateVerdict, str] = {
+_VERDICTS: dict[Verdict, str] = {
     "pass": "passed",
     "fail": "failed",
     "inconclusive": "undecided",
@@ -74,7 +74,7 @@ def _labels(history: History) -> Iterator[str]:
         yield f"The first that is undecided is {undecided.candidate_name}."
         yield gate.reason(undecided)
     else:
-        bound = max(entry.changed_at_most or 0 for entry in history.entries)
+        bound = max(entry.labels.at_most or 0 for entry in history.entries if entry.labels)
         yield f"In every run, at most {percent(bound)} of labels changed (95% confidence)."
 
 

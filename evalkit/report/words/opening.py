@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from evalkit.analysis.decide.decision import LabelEvidence
+from evalkit.analysis.comparison.compare import Comparison
+from evalkit.analysis.decide.decision import Decision
 from evalkit.analysis.decide.model import Recommendation
 from evalkit.analysis.figures.model import ClassificationFigures, FieldFigures
 from evalkit.analysis.model import Analysis
@@ -130,8 +131,8 @@ def _rate(choice: Recommendation, best: ClassificationFigures) -> Iterator[str]:
 
 def _labels(choice: Recommendation, best: ClassificationFigures, report: Analysis) -> Iterator[str]:
     """Yield whether the recommended condition gives the baseline's labels."""
-    labels, baseline = choice.decision.labels, report.baseline_figures
-    assert labels
+    decision = choice.decision
+    baseline = report.baseline_figures
     if _setup_from(report):
         yield "Not compared yet: `evalkit gate` compares them with an earlier tune's or run's."
     elif len(report.conditions) == 1:
@@ -141,20 +142,20 @@ def _labels(choice: Recommendation, best: ClassificationFigures, report: Analysi
     elif baseline is None:
         yield "Unknown: the baseline was not measured, so there is nothing to compare with."
     else:
-        is_kept = labels.confirmed_by == "labels" and labels.reference == baseline.condition
+        is_kept = decision.confirmed_by == "labels" and decision.reference == baseline.condition
         verdict = "Confirmed" if is_kept else "Confirmed by accuracy"
         verdict = "Not yet confirmed" if choice.decision.is_provisional else verdict
-        bounded = labels if labels.reference == baseline.condition else None
+        bounded = decision.labels if decision.reference == baseline.condition else None
         yield f"{verdict}: {_changes(best, bounded)}."
-    yield from _confirmation(labels, report)
+    yield from _confirmation(decision, report)
 
 
 def _answers(
     choice: Recommendation, best: ClassificationFigures, report: Analysis
 ) -> Iterator[str]:
     """Yield the recommended condition's accuracy and validity, and what was not checked."""
-    labels, baseline = choice.decision.labels, report.baseline_figures
-    assert labels
+    decision = choice.decision
+    baseline = report.baseline_figures
     for name, field in best.fields.items():
         baseline_field = baseline.fields.get(name) if baseline and baseline is not best else None
         if field.accuracy is not None:
@@ -165,13 +166,16 @@ def _answers(
         share = "All" if best.valid_share == 1 else f"{percent(best.valid_share)} of"
         yield f"{share} answers were well-formed."
     yield from no_longer_gives(choice.decision.no_longer_given)
-    if labels.reference not in (report.baseline, best.condition):
-        why = "stands in for" if labels.stands_in else "is more accurate than"
-        yield f"Labels were compared with those of {labels.reference}, which {why} the baseline."
-    yield from not_checked(labels.unchecked_labels, labels.reference_failed, str(labels.reference))
+    if decision.reference not in (report.baseline, best.condition):
+        why = "stands in for" if decision.stands_in else "is more accurate than"
+        yield f"Labels were compared with those of {decision.reference}, which {why} the baseline."
+    if labels := decision.labels:
+        yield from not_checked(
+            labels.unchecked_labels, labels.reference_failed, str(decision.reference)
+        )
 
 
-def _changes(best: ClassificationFigures, labels: LabelEvidence | None) -> str:
+def _changes(best: ClassificationFigures, labels: Comparison | None) -> str:
     """Count the items that differ from the baseline's, with the bound if that is the reference."""
     if not best.agreements:
         return "it is unknown how many differ from the baseline's"
@@ -185,25 +189,25 @@ def _changes(best: ClassificationFigures, labels: LabelEvidence | None) -> str:
         label = next(named) if len(best.fields) > 1 else "label"
         get = "gets" if worst.different == 1 else "get"
         text = f"{worst.different:,} of {items} {get} a different {label} from the baseline's"
-    if labels is None or (at_most := labels.changed_at_most or 1) == 1:
+    if labels is None or (at_most := labels.at_most or 1) == 1:
         return text
-    if labels.is_weighted and labels.changed:
-        text += f", or {percent(labels.changed)} {IN_THE_SOURCES_MIX}"
+    if labels.is_worth_fewer_rows and labels.share:
+        text += f", or {percent(labels.share)} {IN_THE_SOURCES_MIX}"
     any_field = " in any field" if len(best.fields) > 1 else ""
     return f"{text}. In a long queue, at most {percent(at_most)} would differ{any_field}"
 
 
-def _confirmation(labels: LabelEvidence, report: Analysis) -> Iterator[str]:
+def _confirmation(decision: Decision, report: Analysis) -> Iterator[str]:
     """Yield what confirms the labels, unless it is that they are the baseline's."""
-    against_baseline = labels.reference == report.baseline
-    if labels.confirmed_by == "accuracy":
-        loss = percent(max(labels.accuracy_loss_at_most or 0, 0))
+    against_baseline = decision.reference == report.baseline
+    if decision.confirmed_by == "accuracy" and decision.accuracy:
+        loss = percent(max(decision.accuracy.at_most or 0, 0))
         yield f"It loses at most {loss.removesuffix('%')} points of accuracy."
-    elif labels.confirmed_by == "reference" and not against_baseline:
+    elif decision.confirmed_by == "reference" and not against_baseline:
         yield "It is more accurate than the baseline, so the others are compared with it."
-    elif labels.confirmed_by == "labels" and not against_baseline:
-        at_most = percent(labels.changed_at_most or 0)
-        yield f"At most {at_most} differ from those of the more accurate {labels.reference}."
+    elif decision.confirmed_by == "labels" and decision.labels and not against_baseline:
+        at_most = percent(decision.labels.at_most or 0)
+        yield f"At most {at_most} differ from those of the more accurate {decision.reference}."
 
 
 def _accuracy(figures: FieldFigures, baseline: FieldFigures | None, for_field: str) -> str:

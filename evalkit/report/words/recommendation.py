@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import asdict
 
-from evalkit.analysis.decide.decision import LabelEvidence, Limits
+from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.decide.model import AssessedCondition, Leaders, Recommendation, Violation
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.report.words.caveats import CLAUSES
@@ -59,7 +59,7 @@ def _holding(best: ClassificationFigures) -> str:
 def violations(ruled_out: AssessedCondition) -> str:
     """Say what rules a condition out, and how many items would decide where the panel cannot."""
     labels = ruled_out.labels
-    clauses = [_describe_violation(violation, labels) for violation in ruled_out.violations]
+    clauses = [_describe_violation(violation, ruled_out) for violation in ruled_out.violations]
     if labels and labels.rows_needed and all(v.kind != "lacks" for v in ruled_out.violations):
         clauses.append(f"{items_needed(labels)} would decide")
     return "; ".join(clauses)
@@ -68,12 +68,12 @@ def violations(ruled_out: AssessedCondition) -> str:
 def not_confirmed(choice: Recommendation) -> Iterator[str]:
     """Yield why a provisional recommendation is not confirmed, and name the fastest that is."""
     decision, labels = choice.decision, choice.decision.labels
-    if not labels or not decision.is_provisional:
+    if not decision.is_provisional:
         return
-    if labels.stands_in:
+    if decision.stands_in:
         yield "Nothing is confirmed, since the baseline gave too few labels to compare with."
         return
-    if labels.rows_needed:
+    if labels and labels.rows_needed:
         yield f"Race again on {items_needed(labels)}."
     if (confirmed := choice.fastest_confirmed) is None:
         yield "No setup within the limits is confirmed."
@@ -145,7 +145,8 @@ def _limit_flags(limits: Limits) -> str:
     )
 
 
-def _describe_violation(violation: Violation, labels: LabelEvidence | None) -> str:
+def _describe_violation(violation: Violation, judged: AssessedCondition) -> str:
+    labels = judged.labels
     value, limit = violation.value, violation.limit
     if violation.kind == "replayed":
         return "its answers came from a cache"
@@ -160,7 +161,7 @@ def _describe_violation(violation: Violation, labels: LabelEvidence | None) -> s
     if value is None:
         return f"its {_MEASURES[violation.kind]} was not measured"
     field = f" in {violation.field}" if violation.field else ""
-    mix = f" {IN_THE_SOURCES_MIX}" if labels and labels.is_weighted else ""
+    mix = f" {IN_THE_SOURCES_MIX}" if labels and labels.is_worth_fewer_rows else ""
     match violation.kind:
         case "accuracy":
             return f"{percent(value)} accurate{field}, under {percent(limit)}"
@@ -169,7 +170,7 @@ def _describe_violation(violation: Violation, labels: LabelEvidence | None) -> s
             return f"{points} less accurate{field} than {violation.against}{mix}"
         case "changed":
             text = f"{percent(value)} of labels changed{field}{mix}, with {percent(limit)} allowed"
-            if labels and labels.accuracy_loss is not None and violation.field is None:
+            if judged.accuracy and violation.field is None:
                 text += f", and it is not shown to be as accurate as {violation.against}"
             return text
         case "late":

@@ -137,7 +137,7 @@ def _baseline(result: Tuning, baseline: TriedSetup) -> Iterator[str]:
 
 def _answers(result: Tuning) -> Iterator[str]:
     """Yield what the winner's answers lack, and what the comparison left unchecked."""
-    if (decision := result.decision) and (labels := decision.labels):
+    if (decision := result.decision) and (labels := decision.labels or decision.accuracy):
         yield from no_longer_gives(decision.no_longer_given)
         yield from not_checked(labels.unchecked_labels, labels.reference_failed, "the baseline")
 
@@ -227,11 +227,12 @@ def next_command(result: Tuning) -> str | None:
 
 def reason(setup: TriedSetup, aim: TuneGoal) -> str:
     """Say why a setup was not chosen."""
+    lost = setup.labels.lost_labels if setup.labels else []
     match setup.status:
-        case "labels" if setup.lost_labels and (setup.changed_in_source or 0) < aim.tolerance:
-            return lost_labels(setup.lost_labels)
-        case "labels" if len(setup.lost_labels) == 1:
-            return f"it {_loss(setup, aim)}, and {lost_labels(setup.lost_labels)}"
+        case "labels" if lost and (setup.changed_in_source or 0) < aim.tolerance:
+            return lost_labels(lost)
+        case "labels" if len(lost) == 1:
+            return f"it {_loss(setup, aim)}, and {lost_labels(lost)}"
         case "labels":
             return f"it {_loss(setup, aim)}"
         case "invalid":

@@ -5,13 +5,14 @@ from contextlib import (
     ExitStack,
     closing,
 )
+from dataclasses import replace
 from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evalkit import clock
-from evalkit.analysis.comparison.rule import ALPHA
-from evalkit.analysis.labelling import FileCheck, JobResult, whole_bound
+from evalkit.analysis.comparison.compare import ALPHA, Comparison
+from evalkit.analysis.labelling import JobResult
 from evalkit.data.queue import Queue, QueueSource
 from evalkit.data.writers import require_a_format
 from evalkit.errors import InputError
@@ -28,7 +29,7 @@ from evalkit.workflows.label.opening import Opener
 from evalkit.workflows.label.output import Output
 from evalkit.workflows.label.record import JobOptions, JobRecord, open_record
 from evalkit.workflows.label.setup import CheckPlan, JobSetup
-from evalkit.workflows.label.verification import SHARED_RISK, fewest_rows, verify
+from evalkit.workflows.label.verification import SHARED_RISK, first_block, verify
 from evalkit.workflows.race.start import resumable
 
 if TYPE_CHECKING:
@@ -71,13 +72,13 @@ def label_queue(
         with resumable(
             path, "call it again to go on" if options.is_temporary else _GO_ON, progress
         ):
-            labeller, checked = clock.run(job.run())
-            if not checked.stops_the_job:
+            labeller = clock.run(job.run())
+            if not job.is_stopped:
                 answers = job.cascade or labeller.answers
                 output.write(answers, record.header.output_digests, record.save)
-            if options.is_temporary or (checked.stops_the_job and not record.is_resumed):
+            if options.is_temporary or (job.is_stopped and not record.is_resumed):
                 record.journal.drop_job(record.name)
-        return job.summary(labeller, checked, options)
+        return job.summary(labeller, options)
 
 
 class _Job:
@@ -104,8 +105,14 @@ class _Job:
         self._opener = Opener(choice, queue, record, self._context, self.display)
         self._estimate: float | None = None
         self._is_simulated = False  # a first stage is
+        self._comparison: Comparison | None = None  # of the setup with the reference
 
-    async def run(self) -> tuple[ModelLabeller, FileCheck]:
+    @property
+    def is_stopped(self) -> bool:
+        """Whether the labels were compared, and not shown to be kept."""
+        return self._comparison is not None and self._comparison.verdict != "pass"
+
+    async def run(self) -> ModelLabeller:
         """Check the server and the setup. If they hold, give every row an outcome."""
         self.display.warn(self._choice.warnings)
         async with self._opener.sessions(self._first_stage):
@@ -114,16 +121,16 @@ class _Job:
             if self._cascade_plan:
                 self.cascade = await self._open_cascade(labeller)
             async with self._record.saving(labeller):
-                checked = await self._verify(labeller)
-                if self.cascade and not checked.stops_the_job:
-                    await self._run_cascade(self.cascade, labeller, checked)
-                elif not checked.stops_the_job:
+                self._comparison = await self._verify(labeller)
+                if self.cascade and not self.is_stopped:
+                    await self._run_cascade(self.cascade, labeller)
+                elif not self.is_stopped:
                     await self._label_every_row(labeller)
         if not labeller.is_checked:
             self.display.warn(
                 ["the server could not be asked at the end whether its model is the same"]
             )
-        return labeller, checked
+        return labeller
 
     def _say_the_estimate(self, labeller: ModelLabeller) -> None:
         """Say what the rows that are left should cost, if their tokens have a price."""
@@ -142,28 +149,29 @@ class _Job:
         """Return whether a tune has confirmed this setup, on this server and this file."""
         return not labeller.server.unlike_the_run and self._queue.digest in self._check.by_the_tune
 
-    def _checking_for_the_cascade_s(self, labeller: ModelLabeller, check: FileCheck) -> float:
+    def _checking_for_the_cascade_s(self, labeller: ModelLabeller) -> float:
         """Return the part of the check's time that a job without a cascade might not have taken."""
-        anyway = 0 if self._is_as_tuned(labeller) else fewest_rows(check.tolerance or 1)
-        return self._header.checking_s * max(1 - anyway / check.rows, 0) if check.rows else 0.0
+        if not (found := self._comparison) or not found.rows:
+            return 0.0
+        anyway = 0 if self._is_as_tuned(labeller) else first_block(found.tolerance)
+        return self._header.checking_s * max(1 - anyway / found.rows, 0)
 
-    async def _verify(self, labeller: ModelLabeller) -> FileCheck:
+    async def _verify(self, labeller: ModelLabeller) -> Comparison | None:
         """Confirm the setup on the file's rows, unless a tune has, or there is no reference."""
         plan = self._check
-        if (
-            self._is_as_tuned(labeller) and not self.cascade
-        ):  # the tune's bound has used all of the risk
+        # A tune's bound has used all of the risk, and leaves none for a cascade.
+        if self._is_as_tuned(labeller) and not self.cascade:
+            self._check = replace(plan, basis="tune")
             return plan.by_the_tune[self._queue.digest]
-        if plan.reference is None or not self._queue.rows_with_text:
-            return plan.check
-        condition = plan.reference.condition
+        if plan.setup is None or not self._queue.rows_with_text:
+            return None
         self.display.say(
-            f"Checking {self._choice.condition} against {condition} on rows of this file"
+            f"Checking {self._choice.condition} against {plan.reference} on rows of this file"
         )
-        reference = await self._opener.other(plan.reference, labeller, f"reference {condition}")
+        reference = await self._opener.other(plan.setup, labeller, f"reference {plan.reference}")
         pack_around = self.cascade.pack_around if self.cascade else None
         return await verify(
-            self._queue, labeller, reference, self._context, plan.check, pack_around
+            self._queue, labeller, reference, self._context, plan.tolerance, pack_around
         )
 
     async def _label_every_row(self, labeller: ModelLabeller) -> None:
@@ -194,28 +202,27 @@ class _Job:
         prompts = Prompts((row, texts) for row, (_, texts) in rows)
         return Cascade(first, model, self.resources.enter_context(closing(prompts)))
 
-    async def _run_cascade(
-        self, cascade: "Cascade", model: ModelLabeller, check: FileCheck
-    ) -> None:
+    async def _run_cascade(self, cascade: "Cascade", model: ModelLabeller) -> None:
         """Label with the part of the tolerance and the risk that the setup's own check has left."""
         assert self._cascade_plan
         tolerance, risk = self._cascade_plan.tolerance, ALPHA
-        if check.changed_at_most is not None:
-            tolerance, risk = max(tolerance - check.changed_at_most, 0), ALPHA - SHARED_RISK
+        if self._comparison:
+            tolerance = max(tolerance - (self._comparison.at_most or 0), 0)
+            risk = ALPHA - SHARED_RISK
         self.display.say(self._title(model))
         waiting = self._record.waiting_for_the_first_stage
         await cascade.label(tolerance, risk, self.display.say, self.display.showing_a_step, waiting)
 
-    def summary(self, labeller: ModelLabeller, check: FileCheck, options: JobOptions) -> JobResult:
+    def summary(self, labeller: ModelLabeller, options: JobOptions) -> JobResult:
         """Sum up the job, once its output is written or its check has stopped it."""
         output, header, rate = self._output, self._header, self.display.measured_rate(labeller)
-        tally, is_written = output.tally, not check.stops_the_job
+        tally, is_written = output.tally, not self.is_stopped
         renamed = [
             f"The input has a column {old}, so ours is {new}."
             for old, new in output.added.items()
             if new != old
         ]
-        checking_s = self._checking_for_the_cascade_s(labeller, check)
+        checking_s = self._checking_for_the_cascade_s(labeller)
         cascade = self.cascade.result(header, checking_s) if self.cascade and is_written else None
         first_stage_rows = cascade.first_stage_rows if cascade else 0
         student_rows = 0 if self._first_stage else first_stage_rows
@@ -237,9 +244,11 @@ class _Job:
             added_columns=list(output.added.values()) if is_written else [],
             examples=list(tally.examples.values()),
             min_valid=options.min_valid,
-            check=check,
+            basis=self._check.basis,
+            reference=self._check.reference,
+            stands_in=self._check.stands_in,
+            check=self._comparison,
             cascade=cascade,
-            changed_at_most=whole_bound(check, cascade),
             reused=max(tally.outcomes["valid"] - labeller.newly_valid - first_stage_rows, 0),
             requests=header.requests,
             spent_s=header.spent_s,

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import islice
 
 from evalkit import clock
+from evalkit.analysis.comparison.answers import Labels
 from evalkit.analysis.scoring.models import expected_model, is_other_model, is_other_snapshot
 from evalkit.client.labeller import Prediction
 from evalkit.execution.backlog import Work
@@ -25,8 +26,6 @@ from evalkit.text import counted
 from evalkit.workflows.label.backlog import Backlog, Row, rendered
 from evalkit.workflows.label.journal_writer import JournalWriter
 from evalkit.workflows.label.servers import CheckedServer
-
-Labels = dict[str, str | None]  # by field
 
 _CHECK_EVERY_S = 30
 _KNOWN_GOOD = 3

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from evalkit.analysis.labelling import Basis, FileCheck
+from evalkit.analysis.labelling import Basis
 from evalkit.analysis.scoring.models import expected_model
 from evalkit.data.panel import LoadedPanel
 from evalkit.errors import InputError
@@ -22,6 +22,7 @@ from evalkit.workflows.plan.plan import Plan, panel_of, plan_classification, pla
 from evalkit.workflows.plan.race_input import RaceInput
 
 if TYPE_CHECKING:
+    from evalkit.analysis.comparison.compare import Comparison
     from evalkit.analysis.decide.decision import Decision
 
 
@@ -65,9 +66,12 @@ class JobSetup:
 class CheckPlan:
     """How a setup's labels are to be confirmed on the queue."""
 
-    check: FileCheck  # without any rows yet
-    reference: JobSetup | None = None  # None where nothing is compared
-    by_the_tune: dict[str, FileCheck] = field(default_factory=dict)  # by the digest of its queue
+    basis: Basis
+    reference: Condition | None = None
+    setup: JobSetup | None = None  # the reference's; None where nothing is compared
+    stands_in: bool = False  # it is the backend's own default task, as the run's was not given
+    tolerance: float = 0.0
+    by_the_tune: dict[str, "Comparison"] = field(default_factory=dict)  # by its queue's digest
 
 
 def as_given(given: RaceInput, panel: LoadedPanel | None) -> JobSetup:
@@ -100,7 +104,7 @@ def as_decided(
         with_measured_settings(then, given.race.backends[name]), concurrency=[load.concurrency]
     )
     backends = {name: backend}
-    reference = decision.labels.reference.backend if decision.labels else best.backend
+    reference = (decision.reference or best).backend
     if other := _given_apart(reference, best.backend, name, given):
         measured = manifest.race.backends[reference]
         backends[other] = with_measured_settings(measured, given.race.backends[other])
@@ -132,21 +136,22 @@ def plan_the_check(
     choice: JobSetup, run: StoredRun, decision: "Decision", tolerance: float, *, verify: bool
 ) -> CheckPlan:
     """Choose what the queue's labels are compared with. Raises InputError if nothing can be."""
-    best, labels = decision.condition, decision.labels
-    assert labels
+    best = decision.condition
+    measured = decision.reference
+    assert measured
 
     def unchecked(basis: Basis) -> CheckPlan:
-        return CheckPlan(FileCheck(basis=basis, reference=labels.reference))
+        return CheckPlan(basis, measured)
 
-    if labels.reference.setup == best.setup:
+    if measured.setup == best.setup:
         return unchecked("is_reference")
-    if labels.confirmed_by == "accuracy":
+    if decision.confirmed_by == "accuracy":
         return unchecked("chosen_for_accuracy")
     if not verify or tolerance >= 1:
         if decision.is_provisional:
             choice.warnings.append(f"{best} is not yet shown to give the baseline's labels")
         return unchecked("skipped")
-    reference, measured_on = labels.reference, labels.reference.backend
+    reference, measured_on = measured, measured.backend
     if reference.backend == best.backend:
         reference = reference.on(choice.condition.backend)
     elif reference.backend not in choice.plan.race.backends.keys() - {choice.condition.backend}:
@@ -162,30 +167,13 @@ def plan_the_check(
     if reference.load.rate:
         reference = reference.setup.under(choice.condition.load)
     facts, reply_model = run.manifest.backends[measured_on], _reply_model(run, measured_on)
-    stands_in = measured_on != labels.reference.backend
-    plan = CheckPlan(
-        FileCheck(basis="rows", reference=reference, stands_in=stands_in, tolerance=tolerance),
-        JobSetup(choice.plan, reference, facts, reply_model=reply_model),
-    )
-    tune, bound = run.manifest.tune, labels.changed_at_most
-    if (
-        tune
-        and tune.queue_digest
-        and not choice.warnings
-        and bound is not None
-        and bound <= tolerance
-    ):
-        plan.by_the_tune[tune.queue_digest] = FileCheck(
-            basis="tune",
-            verdict="kept",
-            reference=labels.reference,
-            tolerance=tolerance,
-            rows=labels.rows,
-            changed=labels.changed,
-            changed_at_most=bound,
-            unchecked_labels=labels.unchecked_labels,
-            reference_failed=labels.reference_failed,
-        )
+    setup = JobSetup(choice.plan, reference, facts, reply_model=reply_model)
+    plan = CheckPlan("rows", reference, setup, measured_on != measured.backend, tolerance)
+    tune = run.manifest.tune
+    found = decision.labels
+    is_within = found and found.at_most is not None and found.at_most <= tolerance
+    if tune and tune.queue_digest and found and is_within and not choice.warnings:
+        plan.by_the_tune[tune.queue_digest] = dataclasses.replace(found, tolerance=tolerance)
     return plan
 
 

@@ -1,24 +1,22 @@
 """Confirm a setup on random rows of the file that it is about to label."""
 
-import dataclasses
 import math
 import random
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing, closing
+from typing import Protocol
 
 import msgspec
 from msgspec.structs import replace
 
 from evalkit import clock
-from evalkit.analysis.comparison.growing_sample import WORTH_REPEATING, GrowingSample
-from evalkit.analysis.comparison.rule import ALPHA, PairedField, compare_labels
-from evalkit.analysis.labelling import FileCheck
-from evalkit.analysis.stats import betting
+from evalkit.analysis.comparison.answers import AnswerTable, Labels
+from evalkit.analysis.comparison.compare import ALPHA, Comparison, compare
+from evalkit.analysis.comparison.growing_sample import GrowingSample, sample_until_decided
 from evalkit.data.queue import Queue
 from evalkit.workflows.label.backlog import Row, key_of
-from evalkit.workflows.label.labeller import JobContext, Labels, ModelLabeller
+from evalkit.workflows.label.labeller import JobContext, ModelLabeller
 
 PackAround = Callable[[Row], list[Row]]
 
@@ -30,7 +28,7 @@ _SMALLEST_TOLERANCE = 0.01  # for those sizes
 _MARGIN = 1.645  # standard errors; a wrong "changed" stops a job, so it takes some evidence
 
 
-def fewest_rows(tolerance: float) -> int:
+def first_block(tolerance: float) -> int:
     """Return the number of rows that a check begins with."""
     return math.ceil(_FIRST_BLOCK / max(tolerance, _SMALLEST_TOLERANCE))
 
@@ -40,50 +38,53 @@ def most_rows(tolerance: float) -> int:
     return math.ceil(_MOST_ROWS / max(tolerance, _SMALLEST_TOLERANCE))
 
 
+class SampledAnswers(Protocol):
+    """Both sides' answers to random rows. A row's id is its place in the sample."""
+
+    def tables(self) -> tuple[AnswerTable, AnswerTable]:
+        """Return the reference's answers so far, and the candidate's."""
+
+    async def ask(self, block: range) -> None:
+        """Have both sides answer further rows."""
+
+    async def repeat(self, rows: list[str]) -> None:
+        """Have the reference answer some rows again."""
+
+
 async def check_in_blocks(
-    answers_to: Callable[[range], Awaitable[list[PairedField]]],
-    queue_rows: int,
-    check: FileCheck,
-    *,
-    is_shared: bool = False,
-) -> FileCheck:
+    answers: SampledAnswers, queue_rows: int, tolerance: float, *, is_shared: bool = False
+) -> Comparison:
     """Compare more and more random rows until there is a verdict, or the rows run out.
 
-    `answers_to` gets a further block of the sample, and returns both sides' answers so far.
     If the tolerance `is_shared` with a cascade, the check takes half of the risk, and goes on a
     little for a bound that leaves half of the tolerance.
     """
     alpha = SHARED_RISK if is_shared else ALPHA
-    tolerance = check.tolerance
-    assert tolerance is not None
-    first = fewest_rows(tolerance)
-    rows, block, most = 0, first, min(queue_rows, most_rows(tolerance))
-    while True:
-        fields = await answers_to(range(rows, rows := min(rows + block, most)))
-        each_row = [[row] for row in range(rows)]
-        sample = GrowingSample(
-            tolerance, alpha, each_row, margin=_MARGIN, is_census=rows == queue_rows
-        )
-        found = compare_labels(fields, sample)
-        overall = found.overall
-        aim, verdict = tolerance, found.verdict
-        if is_shared and verdict == "kept" and rows < _MOST_FOR_HALF * first:
-            aim = tolerance / 2
-            verdict = compare_labels(fields, dataclasses.replace(sample, tolerance=aim)).verdict
-        if verdict != "undecided" or rows == most or not overall:
-            break
-        needed = betting.still_needed(overall.observations, aim, alpha, 2 * first)
-        block = min(max(needed or 2 * first, first // 3), 2 * first)
-    return replace(
-        check,
-        verdict=found.verdict,
-        rows=found.rows,
-        is_exact=sample.is_census,
-        changed=max(overall.share, 0.0) if overall else None,
-        changed_at_most=overall.at_most if overall else None,
-        lost_labels=found.lost_labels,
-        unchecked_labels=found.unchecked_labels,
-        reference_failed=found.reference_failed,
+    first = first_block(tolerance)
+    most = min(queue_rows, most_rows(tolerance))
+    rows = 0
+
+    def compared(aim: float = tolerance) -> Comparison:
+        sample = GrowingSample(aim, alpha, margin=_MARGIN, is_census=rows == queue_rows)
+        return compare(*answers.tables(), sample)
+
+    def aimed_at(found: Comparison) -> Comparison:
+        wants_half = is_shared and found.verdict == "pass" and rows < _MOST_FOR_HALF * first
+        return compared(tolerance / 2) if wants_half else found
+
+    async def add_rows(found: Comparison) -> bool:
+        nonlocal rows
+        if rows == most or (rows and not found.rows):
+            return False
+        block = first
+        if rows:
+            needed = aimed_at(found).rows_needed or math.inf
+            block = int(min(max(needed - found.requests, first // 3), 2 * first))
+        await answers.ask(range(rows, rows := min(rows + block, most)))
+        return True
+
+    return await sample_until_decided(
+        compared, add_rows, answers.repeat, lambda found: aimed_at(found).verdict != "inconclusive"
     )
 
 
@@ -145,8 +146,8 @@ class _Sample:
         pack.clear()
 
 
-class _Comparison:
-    """Both sides' answers to a sample. The candidate's count towards the job."""
+class _JobAnswers:
+    """Both sides' answers to a sample of the queue. The candidate's count towards the job."""
 
     def __init__(
         self,
@@ -154,67 +155,60 @@ class _Comparison:
         candidate: ModelLabeller,
         reference: ModelLabeller,
         context: JobContext,
-        tolerance: float,
     ) -> None:
-        self._sample, self._candidate, self._reference = sample, candidate, reference
-        self._context, self._tolerance = context, tolerance
-        self._given: list[Labels | None] = []
-        self._first: dict[int, Labels | None] = {}
-        self._second: dict[int, Labels | None] = {}
+        self._sample = sample
+        self._candidate = candidate
+        self._reference = reference
+        self._context = context
+        self._given: dict[str, list[Labels | None]] = {}
+        self._expected: dict[str, list[Labels | None]] = {}
         self.new_keys: list[bytes] = []  # of the candidate's answers that the check asked for
 
-    async def answers_to(self, block: range) -> list[PairedField]:
-        """Send a block to both sides, showing the progress, and return all their answers so far."""
-        progress, status = (
-            self._context.progress,
-            f"answers for rows {block.start + 1} to {block.stop}",
+    def tables(self) -> tuple[AnswerTable, AnswerTable]:
+        reference, candidate = self._reference, self._candidate
+        return (
+            AnswerTable(
+                reference.server.condition,
+                reference.variant.fields,
+                self._expected,
+                planned_repeats=1,
+            ),
+            AnswerTable(candidate.server.condition, candidate.variant.fields, self._given),
         )
+
+    async def ask(self, block: range) -> None:
+        candidate = self._candidate
+        progress = self._context.progress
         progress.returned = 0
-        with progress.showing(
-            "Checking", len(block) * (self._candidate.variant.pack_size + 1), lambda: status
-        ):
-            await self._send(block)
-        return self._paired()
+        status = f"answers for rows {block.start + 1} to {block.stop}"
+        answers = len(block) * (candidate.variant.pack_size + 1)
+        with progress.showing("Checking", answers, lambda: status):
+            in_packs = [row.key for drawn in self._sample.rows(block) for row in drawn.pack]
+            self.new_keys += [key for key in in_packs if not candidate.answers.get([key])]
+            await self._close_unless_shared(self._reference)
+            await candidate.label(drawn.pack for drawn in self._sample.rows(block))
+            given = candidate.labels_of([drawn.key for drawn in self._sample.rows(block)])
+            self._given |= {str(turn): [labels] for turn, labels in zip(block, given, strict=True)}
+            await self._close_unless_shared(candidate)
+            await self._ask_the_reference(block, repeat=0)
 
-    async def _send(self, block: range) -> None:
-        """Have the candidate answer a block, and then the reference.
+    async def repeat(self, rows: list[str]) -> None:
+        await self._ask_the_reference(list(map(int, rows)), repeat=1)
 
-        The reference answers again where the two differ, and then everywhere, if that shows noise
-        and leaves a change that matters. A row without a second answer only makes it look larger.
-        """
-        candidate, reference = self._candidate, self._reference
-        in_packs = [row.key for drawn in self._sample.rows(block) for row in drawn.pack]
-        self.new_keys += [key for key in in_packs if not candidate.answers.get([key])]
-        await candidate.label(drawn.pack for drawn in self._sample.rows(block))
-        self._given += candidate.labels_of([drawn.key for drawn in self._sample.rows(block)])
+    async def aclose(self) -> None:
+        """Let go of the reference's server, if it is not the candidate's."""
+        await self._close_unless_shared(self._reference)
+
+    async def _close_unless_shared(self, labeller: ModelLabeller) -> None:
+        if self._candidate.session is not self._reference.session:
+            await labeller.session.aclose()  # two servers that evalkit starts may share a GPU
+
+    async def _ask_the_reference(self, turns: Sequence[int], repeat: int) -> None:
+        """Get the reference's first or second answer to each of these rows."""
         began = clock.now()
-        if candidate.session is not reference.session:
-            await candidate.session.aclose()  # two servers that evalkit starts may share a GPU
-        self._first |= await self._ask_the_reference(block, repeat=0)
-        fields = self._paired()
-        differing = [t for t in block if any(f.reference[t] != f.candidate[t] for f in fields)]
-        await self._repeat(differing)
-        is_noisy = any(again and again != self._first[t] for t, again in self._second.items())
-        sample = GrowingSample(self._tolerance, ALPHA, [[row] for row in range(block.stop)])
-        if (
-            is_noisy
-            and compare_labels(self._paired(), sample).share > WORTH_REPEATING * self._tolerance
-        ):
-            await self._repeat(range(block.stop))
-        if candidate.session is not reference.session:
-            await reference.session.aclose()
-        self._context.header.checking_s += clock.now() - began
-
-    async def _repeat(self, turns: Iterable[int]) -> None:
-        if wanted := [turn for turn in turns if self._first[turn] and turn not in self._second]:
-            self._second |= await self._ask_the_reference(wanted, repeat=1)
-
-    async def _ask_the_reference(
-        self, turns: Sequence[int], repeat: int
-    ) -> dict[int, Labels | None]:
-        """Return the reference's first or second answer to each of these rows."""
-        reference, keys = self._reference, []
+        reference = self._reference
         is_random = bool(reference.variant.task.temperature)
+        keys = []
 
         def rows() -> Iterator[Row]:
             texts = ((drawn.position, drawn.texts) for drawn in self._sample.rows(turns))
@@ -223,26 +217,9 @@ class _Comparison:
                 yield row._replace(key=keys[-1])
 
         await reference.label([rows()])
-        found = chain.from_iterable(reference.labels_of([key]) for key in keys)
-        return dict(zip(turns, found, strict=True))
-
-    def _paired(self) -> list[PairedField]:
-        """Pair the answers by field. A task's own label that was renamed is the same field."""
-        fields, own_label = self._reference.variant.fields, self._candidate.variant.fields[0].path
-        paired = []
-        for field in fields:
-            path = own_label if field is fields[0] else field.path
-            reference = [
-                tuple(
-                    (side[turn] or {}).get(field.path)
-                    for side in (self._first, self._second)
-                    if turn in side
-                )
-                for turn in range(len(self._given))
-            ]
-            candidate = [((labels or {}).get(path),) for labels in self._given]
-            paired.append(PairedField(field, reference, candidate))
-        return paired
+        for turn, key in zip(turns, keys, strict=True):
+            self._expected.setdefault(str(turn), []).extend(reference.labels_of([key]))
+        self._context.header.checking_s += clock.now() - began
 
 
 async def verify(
@@ -250,20 +227,19 @@ async def verify(
     candidate: ModelLabeller,
     reference: ModelLabeller,
     context: JobContext,
-    check: FileCheck,
+    tolerance: float,
     pack_around: PackAround | None = None,
-) -> FileCheck:
+) -> Comparison:
     """Compare the candidate with the reference on the queue. Changed labels are not kept.
 
     A cascade gives `pack_around`, as it does not pack rows with their neighbours.
     """
-    assert check.tolerance is not None
-    size = min(queue.rows_with_text, most_rows(check.tolerance))
+    size = min(queue.rows_with_text, most_rows(tolerance))
     with closing(_Sample(queue, candidate, size, pack_around)) as sample:
-        comparison = _Comparison(sample, candidate, reference, context, check.tolerance)
-        found = await check_in_blocks(
-            comparison.answers_to, queue.rows_with_text, check, is_shared=bool(pack_around)
-        )
-    if found.verdict == "changed":
-        candidate.answers.delete(comparison.new_keys)
+        async with aclosing(_JobAnswers(sample, candidate, reference, context)) as answers:
+            found = await check_in_blocks(
+                answers, queue.rows_with_text, tolerance, is_shared=bool(pack_around)
+            )
+    if found.verdict == "fail":
+        candidate.answers.delete(answers.new_keys)
     return found

@@ -3,14 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from evalkit.analysis.tuning.evidence import Labels, Trial, rows_of
+from evalkit.analysis.comparison.answers import Labels
+from evalkit.analysis.comparison.compare import Comparison
+from evalkit.analysis.comparison.growing_sample import measure_noise, sample_until_decided
+from evalkit.analysis.tuning.evidence import Trial, rows_of
 from evalkit.analysis.tuning.status import (
     MIN_TIMED_BLOCKS,
     checked_for_lost_labels,
     fresh_trials,
     label_status,
     lost_labels,
+    on_fresh_rows,
     request_s,
     requests_to_decide,
     status_of,
@@ -22,6 +27,7 @@ _SMALLEST_BLOCK, _LARGEST_BLOCK = 32, 768
 _ROWS_AT_BOTH_LOADS, _DIFFERENCES = 24, 2
 _FEWEST_LONG_ROWS, _MOST_LONG_ROWS = 4, 12
 _ROWS_A_TOLERANCE = 5  # so many, over the tolerance, confirm a first finalist that changes nothing
+_STILL_RUNNING = ("undecided", "confirmed")
 _MARGIN = 1.25  # for the ends of passes, the panel and the check of the load
 
 
@@ -94,14 +100,20 @@ class Confirmation:
             requests_to_decide(evidence, runner.facts, finalist) or 0,
         )
         await self._ask_about_the_panel(finalist)
-        while label_status(evidence, runner.facts, finalist) == "undecided":
-            compared = evidence.rows_compared(evidence.of(finalist, "confirm"))
-            is_overdue = runner.left_s < stop_at_s and compared >= expected
+
+        async def add_rows(found: Comparison) -> bool:
+            is_overdue = runner.left_s < stop_at_s and found.rows >= expected
+            if is_overdue or status_of(evidence, runner.facts, finalist) not in _STILL_RUNNING:
+                return False
             blocks = self._next_blocks(finalist)
-            if is_overdue or not blocks or status_of(evidence, runner.facts, finalist) == "slower":
-                return
-            if not await self._compare_on(finalist, blocks):
-                return
+            return bool(blocks) and await self._compare_on(finalist, blocks)
+
+        await sample_until_decided(
+            lambda: on_fresh_rows(evidence, runner.facts, finalist),
+            add_rows,
+            self._repeat,
+            lambda _: label_status(evidence, runner.facts, finalist) != "undecided",
+        )
         if label_status(evidence, runner.facts, finalist) == "confirmed":
             needs = {self.baseline: 1, finalist: MIN_TIMED_BLOCKS}
             for condition in sorted(needs, key=runner.start_s):
@@ -135,7 +147,8 @@ class Confirmation:
         if rows := [r for r in self.panel_items if evidence.has_reference(r) and r not in answered]:
             await self.runner.run(finalist, "panel", rows, timed=False)
         if lost_labels(evidence, finalist):
-            await self._measure_noise(checked_for_lost_labels(evidence, finalist))
+            trials = checked_for_lost_labels(evidence, finalist)
+            await measure_noise(partial(evidence.compare, trials), self._repeat)
 
     def _block_size(self, *conditions: Condition) -> int:
         """Return the rows of a block: enough to time each condition, and few enough for several."""
@@ -181,12 +194,7 @@ class Confirmation:
                 can_be_timed = len(runner.unseen(side.setup, rows)) == len(rows) > len(block) / 2
                 if not await runner.run(side, "confirm", rows, timed=can_be_timed):
                     return False
-        await self._measure_noise(evidence.of(finalist, "confirm"))
         return True
 
-    async def _measure_noise(self, trials: list[Trial]) -> None:
-        """Have the baseline answer again where labels differ, and everywhere if it is noisy."""
-        evidence = self.runner.evidence
-        for _ in range(2):  # the second time only if the first showed noise
-            if rows := evidence.rows_to_repeat(trials):
-                await self.runner.run(self.baseline, "repeat", rows, timed=False)
+    async def _repeat(self, rows: list[str]) -> None:
+        await self.runner.run(self.baseline, "repeat", rows, timed=False)

@@ -5,7 +5,9 @@ It keeps no state but the trials, so running it again costs only the trials that
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
+from evalkit.analysis.comparison.growing_sample import measure_noise
 from evalkit.analysis.tuning.evidence import Trial, invalid_share, rows_of, timed
 from evalkit.analysis.tuning.status import MIN_SPEEDUP, request_s
 from evalkit.store.conditions import Condition, Load, Setup
@@ -282,14 +284,17 @@ class Search:
         """Have the baseline answer again where a condition's labels differ, if that is cheap."""
         runner, evidence, base = self.runner, self.runner.evidence, self.best_of_the_baseline()
         trials = evidence.alike(condition, "search")
-        for _ in range(2):  # the second time only if the first showed noise
-            rows = evidence.rows_to_repeat(trials)
-            if not evidence.baseline_is_noisy and evidence.compare(trials).share > _LARGE_CHANGE:
+        compare = partial(evidence.compare, trials)
+
+        async def repeat(rows: list[str]) -> None:
+            if not evidence.baseline_is_noisy and (compare().share or 0) > _LARGE_CHANGE:
                 rows = rows[: max(_FEWEST_REPEATS - evidence.repeated_rows, 0)]
             if base and rows:
                 cost_s = runner.start_s(base.condition) + len(rows) * request_s(base)
                 if cost_s < 3 * _CHEAP_SHARE * runner.left_s:
                     await runner.run(base.condition, "repeat", rows[:_ROWS_FOR_LABELS], timed=False)
+
+        await measure_noise(compare, repeat)
 
     def _require_time(self, next_s: float) -> None:
         if (base := self.best_of_the_baseline()) and base.rate:
@@ -390,7 +395,7 @@ class Search:
         if evidence.is_reference(other.condition):
             return other
         comparison = evidence.compare(evidence.alike(other.condition, "search"))
-        return other if comparison.share <= evidence.aim.tolerance else best
+        return other if (comparison.share or 0) <= evidence.aim.tolerance else best
 
 
 def _rate(trial: Trial) -> float:

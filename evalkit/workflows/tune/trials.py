@@ -252,7 +252,7 @@ class LiveTrialRunner:
         elif stage in ("timing", "long"):
             trials = evidence.of(condition, "confirm")
         found = evidence.compare(trials)
-        changed = max(round(found.overall.rows_lost), 0) if found.overall else 0
+        changed = max(round((found.unweighted_share or 0) * found.rows), 0)
         variant = self._in_hand.variant if self._in_hand else condition.variant
         compared = f"{variant}: {counted(found.rows, 'row')} compared, {changed:,} changed"
         compared += " beyond the baseline's own variation" if evidence.baseline_is_noisy else ""

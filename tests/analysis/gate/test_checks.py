@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 from evalkit.analysis.comparison.fixed_sample import FixedSample, fewest_rows
-from evalkit.analysis.comparison.rule import PairedField
 from evalkit.analysis.gate.checks import check_labels, check_speed, check_validity
-from evalkit.task.fields import Field
+from tests.support.tables import table
 
 
 def label_check(before, after, checks=1, exact=False):
-    paired = PairedField(Field("label"), before, after)
-    return check_labels([paired], FixedSample(0.05), checks, exact=exact)
+    return check_labels(table(before), table(after), FixedSample(0.05), None, checks, exact=exact)
 
 
 def side(generator, truth, noise, passes=3, invalid=0.0):
@@ -107,4 +105,4 @@ def test_labels_that_flip_at_random_fail(passes):
         sides = side(generator, truth, 0, passes), side(generator, truth, 0.12)
         check = label_check(*sides)
         assert check.verdict == "fail"
-        assert check.effect == pytest.approx(0.12, abs=0.05)
+        assert check.share == pytest.approx(0.12, abs=0.05)

@@ -11,11 +11,10 @@ from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from evalkit.analysis.figures.accuracy import NO_LABEL, confusion_of
-from evalkit.analysis.scoring.columns import Column
 from evalkit.analysis.stats.agreement import accuracy, between, by_label
 from evalkit.analysis.stats.shares import clopper_pearson_lower, clopper_pearson_upper, wilson
-from evalkit.task.fields import Field
 from evalkit.task.label_text import set_text
+from tests.support.tables import table as labels_table
 
 LABELS = list("abcdef")
 
@@ -76,7 +75,7 @@ def test_the_confusion_matrix_matches_scikit_learn(generator):
     references, answers = draw_labels(generator)
     labels = [*LABELS, NO_LABEL]
     expected = metrics.confusion_matrix(references, with_invalid_named(answers), labels=labels)
-    found = confusion_of(Column(Field("label"), [answers], references))
+    found = confusion_of(labels_table(answers, truth=references).columns[0])
     matrix = [[found.get(truth, {}).get(answer, 0) for answer in labels] for truth in labels]
     assert matrix == expected.tolist()
 

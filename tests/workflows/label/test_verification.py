@@ -256,9 +256,9 @@ def test_mostly_invalid_answers_cost_two_requests_each_and_exit_1(harness, label
 
 @pytest.mark.parametrize("queue_rows", [500, 100_000])
 def test_a_change_of_6_percent_rarely_passes_and_none_costs_120_rows(queue_rows):
-    passed = sum(simulated_check(seed, 0.06, queue_rows).verdict == "kept" for seed in range(30))
+    passed = sum(simulated_check(seed, 0.06, queue_rows).verdict == "pass" for seed in range(30))
     assert passed <= 1
     assert (simulated_check(0, 0, queue_rows).verdict, simulated_check(0, 0, queue_rows).rows) == (
-        "kept",
+        "pass",
         120,
     )

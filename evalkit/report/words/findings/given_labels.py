@@ -31,9 +31,9 @@ def message(finding: Finding) -> str | None:
             counts = ", ".join(f"{field} for {n:,}" for field, n in finding.different.items())
             items = counted(finding.items, "item")
             return f"{winner} differs from {finding.baseline} in {counts} of {items}."
-        case PanelTooSmall(conditions=[winner], labels=labels):
-            at_most = percent(labels.changed_at_most or 0)
-            size = f"{percent(labels.changed or 0)}, and at most {at_most},"
+        case PanelTooSmall(conditions=[winner], reference=reference, labels=labels):
+            at_most = percent(labels.at_most or 0)
+            size = f"{percent(labels.share or 0)}, and at most {at_most},"
             enough = sentence(f"{items_needed(labels)} would tell")
-            return f"{winner} changes {size} of the labels of {labels.reference}. {enough}"
+            return f"{winner} changes {size} of the labels of {reference}. {enough}"
     return None
