@@ -4,57 +4,129 @@ import asyncio
 import random
 import sys
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 from statistics import fmean
 
 from evalkit.analysis.comparison.compare import Comparison
+from evalkit.task.fields import Field
 from evalkit.workflows.label.verification import check_in_blocks, most_rows
 from tests.support.tables import table
 
 TOLERANCE = 0.05
-CASES = [
-    (0, 100_000),
-    (0.01, 100_000),
-    (0.03, 100_000),
-    (0.06, 100_000),
-    (0.06, 2000),
-    (0.3, 100_000),
-]
+Labeller = Callable[[float, random.Random], str]  # takes a row's place in the file, from 0 to 1
+
+
+@dataclass(frozen=True)
+class File:
+    """A queue, and the labels that each side gives its rows."""
+
+    rows: int
+    reference: Labeller
+    candidate: Labeller
+    labels: tuple[str, ...] = ("a", "b", "c")
+
+
+def usual(place: float, draw: random.Random) -> str:
+    """Give three labels in turn."""
+    return "abc"[int(place * 1e9) % 3]
+
+
+def changing(share: float, rows: int = 100_000) -> File:
+    """A file in which exactly that share of the rows change."""
+    return File(
+        rows, usual, lambda at, draw: "bca"[int(at * 1e9) % 3] if at < share else usual(at, draw)
+    )
+
+
+def noisy(noise: float, labels: tuple[str, ...] = ("a", "b", "c")) -> File:
+    """A file whose every answer, on both sides, is another label with that chance."""
+
+    def label(at: float, draw: random.Random) -> str:
+        others = [other for other in labels if other != usual(at, draw)]
+        return draw.choice(others) if draw.random() < noise else usual(at, draw)
+
+    return File(100_000, label, label, labels)
+
+
+def with_a_rare_label(rows: int, lost: float, share: float = 0.01) -> File:
+    """A file with a fourth label, of which the candidate loses a part."""
+    return File(
+        rows,
+        lambda at, draw: "rare" if at < share else usual(at, draw),
+        lambda at, draw: "rare" if lost * share <= at < share else usual(at, draw),
+        ("a", "b", "c", "rare"),
+    )
 
 
 class _Answers:
-    def __init__(self, order: list[int], changed_rows: float) -> None:
-        self._order, self._changed_rows = order, changed_rows
+    def __init__(self, file: File, seed: int) -> None:
+        self._file, self._draw = file, random.Random(seed)
+        order = self._draw.sample(range(file.rows), min(file.rows, most_rows(TOLERANCE)))
+        self._places = [(row + 0.37) / file.rows * (1 - 1e-7) for row in order]
         self._reference, self._candidate = [], []
+        self.requests = 0  # to the reference
 
     def tables(self):
-        return table(self._reference, planned_repeats=1), table(self._candidate)
+        fields = [Field("label", self._file.labels)]
+        reference = table(self._reference, fields=fields, planned_repeats=1)
+        return reference, table(self._candidate, fields=fields)
 
     async def ask(self, block: range) -> None:
-        for row in self._order[block.start : block.stop]:
-            self._reference.append((str(row % 3),))
-            self._candidate.append(str((row + (row < self._changed_rows)) % 3))
+        self.requests += len(block)
+        for place in self._places[block.start : block.stop]:
+            self._reference.append((self._file.reference(place, self._draw),))
+            self._candidate.append(self._file.candidate(place, self._draw))
 
     async def repeat(self, rows: list[str]) -> None:
+        self.requests += len(rows)
         for row in map(int, rows):
-            self._reference[row] *= 2
+            self._reference[row] += (self._file.reference(self._places[row], self._draw),)
 
 
-def simulated_check(seed: int, changed_share: float, queue_rows: int) -> Comparison:
-    """Check a queue of three labels in which exactly that share of the rows change."""
-    order = random.Random(seed).sample(range(queue_rows), min(queue_rows, most_rows(TOLERANCE)))
-    answers = _Answers(order, changed_share * queue_rows)
-    return asyncio.run(check_in_blocks(answers, queue_rows, TOLERANCE))
+def simulated_check(file: File, seed: int) -> tuple[Comparison, int]:
+    """Check a file. Return the comparison, and the number of requests to the reference."""
+    answers = _Answers(file, seed)
+    return asyncio.run(check_in_blocks(answers, file.rows, TOLERANCE)), answers.requests
+
+
+def _of_77(at: float, draw: random.Random) -> str:
+    return str(int(at * 1e9) % 77)
+
+
+CASES = {
+    "nothing changes": changing(0),
+    "1% change": changing(0.01),
+    "3% change": changing(0.03),
+    "6% change": changing(0.06),
+    "6% change, in 2,000 rows": changing(0.06, 2000),
+    "30% change": changing(0.3),
+    "5% noise": noisy(0.05),
+    "5% noise, and a label that only noise gives": noisy(0.05, ("a", "b", "c", "d")),
+    "a label that never appears": with_a_rare_label(100_000, 0, share=0),
+    "a label of 1% that is kept": with_a_rare_label(8000, 0),
+    "77 labels, and 2% change": File(
+        100_000,
+        _of_77,
+        lambda at, draw: str(draw.randrange(77)) if at < 0.02 else _of_77(at, draw),
+        tuple(map(str, range(77))),
+    ),
+    **{
+        f"a label of 1% loses {lost:.0%}, in {rows:,} rows": with_a_rare_label(rows, lost)
+        for lost in (0.55, 0.75, 1)
+        for rows in (4000, 8000)
+    },
+}
 
 
 def main(draws: int = 1000) -> None:
-    print("| labels changed | rows | passes | stops | undecided | requests to the reference |")
-    for share, rows in CASES:
-        checks = [simulated_check(seed, share, rows) for seed in range(draws)]
-        verdicts = Counter(check.verdict for check in checks)
-        shares = " | ".join(f"{verdicts[v] / draws:.1%}" for v in ("pass", "fail", "inconclusive"))
-        # The reference answers a row again where the two differ.
-        requests = fmean(check.rows * (1 + check.share) for check in checks)
-        print(f"| {share:.0%} | {rows:,} | {shares} | {requests:.0f} |", flush=True)
+    print("| the file | passes | stops | undecided | requests to the reference |")
+    for name, file in CASES.items():
+        checks = [simulated_check(file, seed) for seed in range(draws)]
+        verdicts = Counter(found.verdict for found, _ in checks)
+        shares = (f"{verdicts[v] / draws:.1%}" for v in ("pass", "fail", "inconclusive"))
+        requests = fmean(requests for _, requests in checks)
+        print(f"| {name} | {' | '.join(shares)} | {requests:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,10 +11,17 @@ from evalkit.store.race import Setting
 
 # What shows that a file's labels are kept: its own rows, or a tune on it. Or why nothing does.
 Basis = Literal[
-    "rows", "tune", "no_run", "skipped", "is_reference", "chosen_for_accuracy", "no_reference"
+    "rows",
+    "tune",
+    "no_run",
+    "skipped",
+    "is_reference",
+    "confirmed_concurrency",
+    "chosen_for_accuracy",
+    "no_reference",
 ]
 STUDENT = "student"  # the name of the first stage that is trained during a job
-_IS_ITS_OWN_REFERENCE = ("no_run", "is_reference", "chosen_for_accuracy")
+_IS_ITS_OWN_REFERENCE = ("no_run", "is_reference", "confirmed_concurrency", "chosen_for_accuracy")
 
 
 class CascadeResult(msgspec.Struct, kw_only=True):
@@ -57,6 +64,7 @@ class JobResult(msgspec.Struct, kw_only=True):
     outcomes: dict[str, int]
     labels: dict[str, dict[str, int]]  # by field, the commonest first
     added_columns: list[str]
+    no_longer_given: list[str]  # parts of the task's answer that the setup leaves out
     examples: list[FirstFailure]
     min_valid: float
     basis: Basis

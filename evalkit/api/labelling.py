@@ -12,11 +12,12 @@ from uuid import uuid4
 
 from evalkit import files
 from evalkit.analysis.decide.decision import LimitOptions, Limits
-from evalkit.api.queues import given_panel, queue_of, require_the_same_requests
+from evalkit.api.queues import given_panel, queue_of, require_the_same_requests, with_tuned_columns
 from evalkit.api.racing import RaceSettings, refuse_unused
 from evalkit.data.label_list import Labels
 from evalkit.errors import InputError
 from evalkit.files import StrPath
+from evalkit.store.reader import StoredRun
 from evalkit.workflows.cascade.plan import plan_cascade, split_backends
 from evalkit.workflows.label.job import label_queue
 from evalkit.workflows.label.record import JobOptions
@@ -83,7 +84,12 @@ def label(
             "--use and --panel bring their own task, so they take no --labels or --prompt"
         )
     if use is not None:
-        choice, check, first, tolerance = _decided(use, limits, race, given, cascade, verify=verify)
+        from evalkit.api.runs import stored_run
+
+        refuse_unused(given, ["panel", "variants"], "--use, which brings the run's own task,")
+        run = stored_run(use)
+        choice, check, first, tolerance = _decided(run, limits, race, given, cascade, verify=verify)
+        queue = with_tuned_columns(queue, run)
     elif limits.keys() - {"min_valid", *(["tolerance"] if cascade else [])}:
         raise InputError("limits choose among the setups of a run, so they need --use RUN")
     else:
@@ -128,7 +134,7 @@ def _scratch_folder() -> Path:
 
 
 def _decided(
-    use: StrPath,
+    run: StoredRun,
     limits: Any,
     race: StrPath | None,
     settings: dict[str, Any],
@@ -137,10 +143,9 @@ def _decided(
     verify: bool,
 ) -> tuple[JobSetup, CheckPlan, RaceInput | None, float]:
     """Return the setup that a run recommends, its check, any first stage, and the tolerance."""
-    from evalkit.api.runs import analyse, stored_run
+    from evalkit.api.runs import analyse
 
-    refuse_unused(settings, ["panel", "variants"], "--use, which brings the run's own task,")
-    run, tolerance = stored_run(use), limits.get("tolerance")
+    tolerance = limits.get("tolerance")
     if run.panel is None:
         raise InputError(f"{run.folder} is a decode run, which has no task to label with")
     if run.manifest.tune:  # whose choice is fixed, so these two apply to the job alone

@@ -4,6 +4,7 @@ import heapq
 import os
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from evalkit.data.sources.batch import first_request
 from evalkit.data.sources.table import is_position
 from evalkit.errors import InputError
 from evalkit.stderr import tell
+from evalkit.store.reader import StoredRun
 from evalkit.task.written import task_of
 from evalkit.text import one_line, printable
 
@@ -66,6 +68,27 @@ def given_panel(
         shown = "\n".join(f"  {line}".rstrip() for line in [*lines[:_RUBRIC_LINES], *more])
         tell(printable(f"Each row is sent after this system message:\n{shown}"))
     return given.with_room_for(longest).panel_of(items)
+
+
+def with_tuned_columns(queue: QueueSource, run: StoredRun) -> QueueSource:
+    """Give a queue the text columns that a tune was given, if it has them and names none itself.
+
+    A column's position means the same only in the tune's own file.
+    """
+    columns = run.manifest.tuned_columns
+    tune = run.manifest.tune
+    path = Path(queue.source) if isinstance(queue.source, str | os.PathLike) else None
+    is_its_file = tune and tune.queue.path and path and path.name == Path(tune.queue.path).name
+    if queue.columns or queue.has_requests or not columns or not run.panel:
+        return queue
+    if any(map(is_position, columns)) and not is_its_file:
+        return queue
+    tuned = replace(queue, text=columns)
+    try:
+        Queue(replace(tuned, limit=1), list(run.panel.items[0].fields)).read_through(lambda _: None)
+    except InputError:
+        return queue
+    return tuned
 
 
 def require_the_same_requests(queue: QueueSource, panel: LoadedPanel) -> None:

@@ -74,6 +74,7 @@ def _conditions(gate: Gate) -> Section:
         ("changed", lambda r: share(r.check.unweighted_share)),
         ("at most", lambda r: share(r.check.at_most)),
         ("weighted", lambda r: share(r.check.share) if is_weighted else None),
+        ("raw", lambda r: share(r.check.disagreement) if r.check.reference_noise else None),
         ("varying", lambda r: _before_and_after(r.check.reference_noise, r.check.candidate_noise)),
         ("valid", lambda r: _before_and_after(r.pair.validity.baseline, r.pair.validity.candidate)),
         ("speed ratio", lambda r: r.pair.speed and number(r.pair.speed.ratio)),
@@ -82,9 +83,9 @@ def _conditions(gate: Gate) -> Section:
     notes = {
         "valid": "Arrows go from before to after.",
         "at most": "At most is the 95% upper bound on changed labels.",
+        "raw": "Raw is the share that differs before any allowance for varying labels.",
         "varying": "Varying labels differ when a run repeats itself. As many as vary in the "
-        "earlier "
-        "run are not counted as changed.",
+        "earlier run are not counted as changed, unless the labels' shares move.",
         "weighted": "Weighted is the change in your file's own mix of labels.",
     }
     return Section("Checks", with_notes(shown, notes), folded=False)

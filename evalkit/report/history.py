@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from evalkit.analysis.comparison.compare import Comparison
 from evalkit.analysis.history import History, HistoryEntry, Move
 from evalkit.report.charts.history import history_charts
 from evalkit.report.columns import (
@@ -20,7 +21,7 @@ from evalkit.report.columns import (
 from evalkit.report.document import SIMULATED, Document, Entry, Paragraph, Section
 from evalkit.report.items import change_sections
 from evalkit.report.race import chart_section
-from evalkit.report.views import view
+from evalkit.report.views import noise_keys, view
 from evalkit.report.words import gate
 from evalkit.report.words.history import history_opening
 
@@ -68,6 +69,8 @@ def _runs(history: History, brief: bool) -> Section:
     columns: list[Column] = [
         ("changed", lambda entry: entry.labels and share(entry.labels.share)),
         ("at most", lambda entry: entry.labels and share(entry.labels.at_most)),
+        ("raw", lambda entry: _raw(entry.labels)),
+        ("varying", lambda entry: entry.labels and share(entry.labels.reference_noise or None)),
         ("valid", lambda entry: share(entry.valid_share)),
         ("items/s", lambda entry: number(entry.valid_per_s)),
         TextColumn("moved", lambda entry: ", ".join(entry.moved)),
@@ -81,11 +84,18 @@ def _runs(history: History, brief: bool) -> Section:
         ),
         columns,
     )
-    notes = {"changed": "Changed is the share of labels that differ from the first run's."}
+    notes = {
+        "changed": "Changed is the share of labels that differ from the first run's.",
+        "raw": "Raw is that share before allowing for the labels that vary in the first run.",
+    }
     blocks = with_notes(shown, notes)
     if left_out := len(history.entries) - len(entries):
         blocks.append(Paragraph(f"{left_out:,} runs are left out; --full shows them.", aside=True))
     return Section("Runs", blocks, folded=len(entries) > 2 * _ROWS_IN_BRIEF)
+
+
+def _raw(found: Comparison | None) -> str | None:
+    return share(found.disagreement) if found and found.reference_noise else None
 
 
 def _verdict(entry: HistoryEntry) -> str | None:
@@ -124,6 +134,7 @@ def _entry_keys(entry: HistoryEntry) -> dict[str, Any]:
         **keys,
         "changed": entry.labels and entry.labels.share,
         "changed_at_most": entry.labels and entry.labels.at_most,
+        **noise_keys(entry.labels),
         "changed_items": len(found.changed) if entry.labels else None,
         "differences": [gate.difference(change) for change in entry.differences],
     }

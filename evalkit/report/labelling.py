@@ -18,6 +18,8 @@ from evalkit.report.document import (
     Table,
     points,
 )
+from evalkit.report.words.comparison import noise_allowed_for
+from evalkit.report.words.names import no_longer_gives
 from evalkit.report.words.spending import spent_sentences
 from evalkit.text import counted, duration, figure, listed, one_line, percent, sentence
 
@@ -28,6 +30,7 @@ _NO_BOUND = {
     "no_run": "without --use, there is no baseline to compare with",
     "skipped": "the check was turned off",
     "is_reference": "this setup is the baseline itself",
+    "confirmed_concurrency": "the run confirmed that this concurrency gives the baseline's labels",
     "chosen_for_accuracy": "the setup was chosen for its accuracy, and not for equal labels",
     "no_reference": "the server to compare with, {reference}, was not given",
     "rows": "it has no row with text",
@@ -82,7 +85,8 @@ def _summary(job: JobResult) -> list[Point]:
             "Columns",
             [
                 f"Added {', '.join(job.added_columns)}. Valid means well-formed, and not that it "
-                "is right."
+                "is right.",
+                *no_longer_gives(job.no_longer_given),
             ],
         ),
         *(("Warning", [sentence(warning)]) for warning in job.warnings),
@@ -113,7 +117,7 @@ def _trust(job: JobResult) -> Iterator[str]:
     if job.changed_at_most is None:
         yield "Nothing here shows that they are right, so read a sample."
     else:
-        against = "the baseline's" if job.check else "the model's own"
+        against = f"those of {job.reference}" if job.check else "the model's own"
         yield f"Checked: at most {percent(job.changed_at_most)} differ from {against}."
 
 
@@ -157,22 +161,31 @@ def _check_lines(job: JobResult, check: Comparison) -> Iterator[str]:
     if check.reference_failed:
         yield f"Left out {counted(check.reference_failed, 'row')} that the baseline failed."
     if check.unchecked_labels and not check.is_exact and not job.is_stopped:
-        yield f"Too few rows to check these labels one by one: {listed(check.unchecked_labels)}."
+        yield f"These labels are too rare to check one by one: {listed(check.unchecked_labels)}."
     for lost in check.lost_labels:
         yield f"The label {lost.label} is lost: {lost.lost} of its {lost.items} rows got another."
+    for doubted in check.labels_in_doubt if check.verdict == "inconclusive" else ():
+        if doubted.lost > 1:
+            yield (
+                f"The label {doubted.label} may be lost: {doubted.lost} of its {doubted.items} "
+                "rows got another."
+            )
     if check.share is None:
         return
     rows = (
         f"all {counted(check.rows, 'row')}" if check.is_exact else counted(check.rows, "random row")
     )
     by = "In the tune on this file" if job.basis == "tune" else "In this file"
-    yield f"{by}, {percent(max(check.share, 0))} of {rows} got a different label from {reference}."
+    net = ", beyond those that vary by themselves" if check.reference_noise else ""
+    changed = percent(max(check.share, 0))
+    yield f"{by}, {changed} of {rows} got a different label from {reference}{net}."
+    yield from noise_allowed_for(check)
 
 
 def _remedy(check: Comparison) -> str:
     """Say what to do about a check that stopped the job."""
     limit = f"The tolerance is {percent(check.tolerance)}. "
-    if check.verdict == "inconclusive" and check.rows:
+    if check.verdict == "inconclusive" and (check.at_most or 0) >= check.tolerance:
         limit += "The change is too near it to tell. "
     return (
         f"{limit}Tune on this file with --rows, raise --tolerance, or accept it with --no-verify."

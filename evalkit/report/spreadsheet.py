@@ -60,7 +60,7 @@ def _flattened(figures: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
     for key, value in figures.items():
         if key.endswith("_ci"):
             value = dict(zip(("low", "high"), value or (None, None), strict=True))
-        elif key.endswith("agreement") and value is None:
+        elif key.split("_")[-1] == "agreement" and value is None:
             value = dict.fromkeys(("same", "different", "missing", "kappa"))
         if key == "per_label":
             continue

@@ -122,6 +122,7 @@ def _keys(value: msgspec.Struct) -> Keys:
                 "changed": value.changed,
                 "changed_in_source": value.changed_in_source,
                 "changed_at_most": value.changed_at_most,
+                **noise_keys(value.labels),
                 "lost_labels": value.labels.lost_labels if value.labels else [],
             }
         case Worded():
@@ -159,6 +160,15 @@ def decision_keys(decision: Decision) -> Keys:
     }
 
 
+def noise_keys(found: Comparison | None) -> Keys:
+    """Return the keys that say how much noise a comparison's bound allows for."""
+    return {
+        "disagreement": found and found.disagreement,
+        "baseline_noise": found and found.reference_noise,
+        "shift": found and found.shift,
+    }
+
+
 def _comparison_keys(found: Comparison | None) -> Keys:
     """Return the keys of a comparison that a recommendation and a job's check share."""
     is_of_labels = found is not None and found.measure == "labels"
@@ -167,6 +177,7 @@ def _comparison_keys(found: Comparison | None) -> Keys:
         "rows": found and found.rows,
         "changed": share and max(share, 0.0),
         "changed_at_most": found.at_most if found and is_of_labels else None,
+        **noise_keys(found),
         "unchecked_labels": found.unchecked_labels if found else [],
         "reference_failed": found.reference_failed if found else 0,
     }
@@ -197,6 +208,7 @@ def _job_keys(job: JobResult) -> Keys:
         "tolerance": found and found.tolerance,
         "is_exact": bool(found and found.is_exact),
         "lost_labels": found.lost_labels if found else [],
+        "labels_in_doubt": found.labels_in_doubt if found and found.verdict != "fail" else [],
         **_comparison_keys(found),
     }
     return {
@@ -271,7 +283,7 @@ def _pair_keys(pair: Pair, rules: Rules) -> Keys:
             "upper_bound": check.at_most,
             "effect_in_source": check.share if check.is_weighted else None,
             "effective_rows": check.effective_rows,
-            "baseline_noise": check.reference_noise,
+            **noise_keys(check),
             "candidate_noise": check.candidate_noise,
             "p_value": check.p_value,
             "noisier_p_value": check.noisier_p_value,

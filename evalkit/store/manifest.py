@@ -191,6 +191,7 @@ class UsedSetup(msgspec.Struct, frozen=True):
     run: str
     condition: Condition
     tolerance: float | None = None  # of the tune that it goes back to, if any
+    text: list[str] = []  # the columns of that tune's queue, where the user named them
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -221,6 +222,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def tuned_tolerance(self) -> float | None:
         """The tolerance of this tune, or of the tune whose setup this run sent."""
         return self.tune.aim.tolerance if self.tune else self.used.tolerance if self.used else None
+
+    @property
+    def tuned_columns(self) -> list[str]:
+        """The text columns that were named for this tune, or for the one whose setup it sent."""
+        return self.tune.queue.text if self.tune else self.used.text if self.used else []
 
     def conditions_of(self, backend: str) -> list[Condition]:
         """Return the conditions of one backend."""

@@ -62,7 +62,8 @@ def plan_rerun(
     variant = plan.variants[chosen.variant]
     assert isinstance(variant, TaskVariant)
     check_arrivals(race, [key for key in settings if settings[key]], variant, plan.launchers)
-    return dataclasses.replace(plan, used=UsedSetup(run.name, chosen, run.manifest.tuned_tolerance))
+    used = UsedSetup(run.name, chosen, run.manifest.tuned_tolerance, run.manifest.tuned_columns)
+    return dataclasses.replace(plan, used=used)
 
 
 def _with_arrivals_of(

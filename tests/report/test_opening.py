@@ -91,7 +91,7 @@ def test_a_race_says_what_its_winner_no_longer_gives(harness):
     run = harness.run(harness.mock(answer_correctly, engine="vllm"), variants=["label-only"])
     top = opening_of(run.report())
     assert top["headline"].endswith(": a with label-only at concurrency 1")
-    assert "Its answers have no `rationale`." in top["Answers"]
+    assert "Its answers have no `rationale`." in top[""]
 
 
 def test_a_small_panel_cannot_show_that_labels_are_kept(fake_runs):
@@ -171,7 +171,7 @@ def test_a_gate_names_its_runs_and_its_figures_reconcile(race, fake_runs):
     was, now = (evalkit.load_run(run).conditions["accuracy"][0] for run in (before, after))
     assert top["Accuracy"] == f"It fell from {percent(was)} to {percent(now)}."
     assert f"{steady} changed every time" in top["Statistics"]
-    assert re.search(r"changed \(at most [\d.]+%\), leaving out the", top["Statistics"])
+    assert re.search(r"changed \(at most [\d.]+%\), where [\d.]+% differ in all", top["Statistics"])
     assert not re.search(JARGON, result.render(full=True))
     assert f"Changed items ({steady})" in result.render("md")
 

@@ -28,6 +28,8 @@ class World:
     caches: bool = False
     queue_rows: int | None = None
     change_by_load: object = lambda concurrency: 0
+    label_of: object = None  # of a setup, a row and a random generator, in place of `change`
+    labels: tuple = ("a", "b", "c")
     rows: list = field(default_factory=lambda: [str(n) for n in range(3000)])
 
 
@@ -45,7 +47,7 @@ class ModelledTrialRunner:
     def __init__(self, world, budget_s, seed, aim):
         self.world, self.left_s, self.seed = world, budget_s, seed
         self.evidence = Evidence(
-            aim, Setup(next(iter(world.space.levels)), "default"), [Field("label")]
+            aim, Setup(next(iter(world.space.levels)), "default"), [Field("label", world.labels)]
         )
         self.facts = TuneFacts(
             aim=aim,
@@ -106,6 +108,8 @@ class ModelledTrialRunner:
         answers = {
             row: {"label": draw.choice("bc") if draw.random() < odd else "a"} for row in rows
         }
+        if world.label_of:
+            answers = {row: {"label": world.label_of(condition.setup, row, draw)} for row in rows}
         seen = rate * draw.lognormvariate(0, world.noise) if timed else None
         number, packs = len(self.evidence.of(condition, stage)) + 1, [(row,) for row in rows]
         self.evidence.add(

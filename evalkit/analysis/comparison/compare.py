@@ -20,11 +20,15 @@ from evalkit.analysis.comparison.disagreement import (
     valid_part,
 )
 from evalkit.analysis.comparison.lost_labels import (
+    FEWEST_LOST_ROWS,
+    RARE_SHARE,
     LabelTally,
     LostLabel,
+    labels_in_doubt,
     tally_changes,
     tally_errors,
 )
+from evalkit.analysis.comparison.shift import Moves, moves_in
 from evalkit.analysis.stats.agreement import Row
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -62,6 +66,7 @@ class Comparison:
     # The sample adds the rest.
     share: float | None = None  # in the source's mix. A gain in accuracy is negative
     unweighted_share: float | None = None  # of the sample's own rows
+    shift: float | None = None  # in label shares, where noise was allowed for
     requests: int = 0  # of a growing sample, whose packs each count once
     at_least: float | None = None
     effective_rows: float | None = None  # how many random rows of the source a panel is worth
@@ -70,7 +75,8 @@ class Comparison:
     p_value: float | None = None  # None without repeats
     noisier_p_value: float | None = None
     beyond_chance: Literal["shift", "noise"] | None = None  # the test that found a change
-    # A tune compares after every trial and seldom needs these two, so they are computed on demand.
+    # A tune compares after every trial and seldom needs these, so they are computed on demand.
+    find_labels_in_doubt: Callable[[], list[LostLabel]] = list
     find_bound: Callable[[], float | None] = lambda: None
     find_rows_needed: Callable[[], int | None] = lambda: None
 
@@ -87,6 +93,16 @@ class Comparison:
         """
         return self.find_rows_needed()
 
+    @cached_property
+    def labels_in_doubt(self) -> list[LostLabel]:
+        """The labels of a growing sample that may have 1% of the rows and yet be lost."""
+        return [] if self.is_exact else self.find_labels_in_doubt()
+
+    @property
+    def is_a_shift(self) -> bool:
+        """Whether its share is that of a shift in label shares, which noise would have hidden."""
+        return bool(self.shift and self.shift == self.share)
+
     @property
     def is_worth_fewer_rows(self) -> bool:
         """Whether the panel's mix is far from the source's."""
@@ -100,8 +116,16 @@ class Sample(Protocol):
     def tolerance(self) -> float:
         """The share of rows that may change."""
 
-    def bound_change(self, found: Comparison) -> Comparison:
-        """Add the estimate, the bound and the verdict of a change of labels."""
+    @property
+    def is_census(self) -> bool:
+        """Whether it holds every row of its source."""
+
+    def bound_change(self, found: Comparison, moves: Sequence[Mapping[str, Moves]]) -> Comparison:
+        """Add the estimate, the bound and the verdict of a change of labels.
+
+        They are the larger of the change beyond the noise and the shift in any field's label
+        shares. `moves` has each field's by row, where there is any noise to hide a shift.
+        """
 
     def bound_loss(self, found: Comparison, losses: Mapping[str, float]) -> Comparison:
         """Add those of a loss of accuracy, from each row's own loss between -1 and 1."""
@@ -166,6 +190,13 @@ def _compare_labels(
         mended=sum(is_answered(after) for row, (_, after) in every.items() if row not in pairs),
         repeats=min((column.table.repeats for both in matched for column in both), default=0),
         pairs=pairs,
+        find_labels_in_doubt=lambda: [
+            label
+            for (old, new), of_field in zip(matched, by_field, strict=True)
+            for label in labels_in_doubt(
+                old.field, new.field.path, [of_field[row] for row in pairs]
+            )
+        ],
         differing=[
             row
             for row, (before, after) in pairs.items()
@@ -183,7 +214,8 @@ def _compare_labels(
         reference_noise=_mean_noise([before for before, _ in pairs.values()]),
         candidate_noise=_mean_noise([after for _, after in pairs.values()]),
     )
-    return _failing_a_lost_label(sample.bound_change(found))
+    moves = [moves_in(of_field, planned_repeats) for of_field in by_field if found.reference_noise]
+    return _failing_a_lost_label(sample.bound_change(found, moves))
 
 
 def _compare_accuracy(reference: Column, candidate: Column, sample: Sample) -> Comparison:
@@ -212,13 +244,17 @@ def _from_tallies(
     measure: Measure, tallies: Sequence[LabelTally], sample: Sample, compared: int, rows: int
 ) -> Comparison:
     """Begin a comparison of so many of the rows with what is known of each label."""
+    # Where every row is known, two that are lost are no chance, and may be all of a label's 1%.
+    fewest = (
+        2 if sample.is_census and compared * RARE_SHARE < FEWEST_LOST_ROWS else FEWEST_LOST_ROWS
+    )
     return Comparison(
         measure=measure,
         tolerance=sample.tolerance,
         rows=compared,
         reference_failed=rows - compared,
         repeats=0,
-        lost_labels=[label for tally in tallies for label in tally.lost(sample.tolerance)],
+        lost_labels=[label for tally in tallies for label in tally.lost(sample.tolerance, fewest)],
         unchecked_labels=[
             f"{tally.path}: {label}" if len(tallies) > 1 else label
             for tally in tallies

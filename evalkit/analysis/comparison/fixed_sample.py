@@ -10,6 +10,7 @@ from scipy.special import stdtrit
 
 from evalkit.analysis.comparison.compare import ALPHA, Comparison, Verdict
 from evalkit.analysis.comparison.disagreement import disagreement, noise, valid_part
+from evalkit.analysis.comparison.shift import Moves, shift_by_row, summed, total_variation
 from evalkit.analysis.scoring.mix import effective_rows, source_mix
 from evalkit.analysis.stats.agreement import Row
 from evalkit.analysis.stats.intervals import Interval
@@ -32,6 +33,7 @@ class FixedSample:
     weights: Mapping[str, float] | None = None  # by id; None where the items weigh the same
     largest_absent: float = 0.0  # the source's rows in the largest group that has no item
     alpha: float = ALPHA  # the chance of a false "fail"; a pass always takes 95% confidence
+    is_census = False
 
     @classmethod
     def of(cls, panel: LoadedPanel | None, tolerance: float) -> "FixedSample":
@@ -41,13 +43,13 @@ class FixedSample:
         ids = sorted(item.id for item in panel.items)
         return cls(tolerance, dict(zip(ids, mix.weights, strict=True)), mix.largest_absent)
 
-    def bound_change(self, found: Comparison) -> Comparison:
+    def bound_change(self, found: Comparison, moves: Sequence[Mapping[str, Moves]]) -> Comparison:
         """Estimate the share of rows whose labels differ, beyond the reference's noise.
 
-        The upper bound is the larger of two one-sided 95% bounds: Clopper and Pearson's (1934) on
-        the excess count, and Student's t over items. Where that is not under the tolerance, the
-        labels have changed if a permutation test of the passes says so or, with one pass a side, if
-        the lower bound is over the tolerance.
+        The upper bound is the largest of three one-sided 95% bounds: Clopper and Pearson's (1934)
+        on the excess count, Student's t over items, and that of the shift in label shares. Where
+        it is not under the tolerance, the labels have changed if a permutation test of the passes
+        says so or, with one pass a side, if the lower bound is over the tolerance.
         """
         weights = self._weights_of(found.pairs)
         rows = [(valid_part(before), valid_part(after)) for before, after in found.pairs.values()]
@@ -60,9 +62,13 @@ class FixedSample:
         over_reference = _minus_noise(between, [noises[0]] if 0 in noises else [])
         # Less the mean of both sides' noise alone, a candidate that has become noisy would hide.
         excesses = over_reference, _minus_noise(between, list(noises.values()))
-        share = max(0.0, *(fmean(excess, weights) for excess in excesses))
+        parts = map(shift_by_row, moves)
+        shifts = [[of_field.get(row, 0.0) for row in found.pairs] for of_field in parts]
+        share = max(0.0, *(fmean(values, weights) for values in [*excesses, *shifts]))
         size = effective_rows(weights, self.largest_absent)
-        t_bound = _t_bound(over_reference, weights)
+        by_id = dict(zip(found.pairs, weights, strict=True))
+        shift_bounds = [_shift_bound(of_field, by_id) for of_field in moves]
+        t_bound = max([_t_bound(over_reference, weights), *shift_bounds])
 
         def bounds(at_size: float) -> Interval:
             count = share * at_size
@@ -72,7 +78,12 @@ class FixedSample:
                 max(clopper_pearson_upper(count, at_size, ALPHA), shrunk),
             )
 
-        found = replace(found, share=share, unweighted_share=max(0.0, *map(fmean, excesses)))
+        found = replace(
+            found,
+            share=share,
+            unweighted_share=max(0.0, *map(fmean, [*excesses, *shifts])),
+            shift=max(0.0, *(fmean(values, weights) for values in shifts)) if shifts else None,
+        )
         found = self._with_bounds(found, size, bounds)
         return self._with_tests(found, Counter(rows)) if noises else found
 
@@ -148,12 +159,34 @@ def _minus_noise(values: list[float], noises: Sequence[list[float]]) -> list[flo
 
 
 def _t_bound(values: Sequence[float], weights: Sequence[float]) -> float:
-    """Bound a weighted mean from above, with degrees of freedom from Kish's (1965) sample size."""
+    """Bound a weighted mean from above."""
+    mean = fmean(values, weights)
+    squares = math.fsum((w * (value - mean)) ** 2 for value, w in zip(values, weights, strict=True))
+    return _plus_its_margin(mean, squares, weights)
+
+
+def _shift_bound(moves: Mapping[str, Moves], weights: Mapping[str, float]) -> float:
+    """Bound the total variation between the two sides' label shares from above.
+
+    That is the net move out of some set of labels. The observed one is at least that set's, and no
+    row moves further out of a set than its own total variation. As in a score interval, the
+    variance is that at the bound, which has more moves than were seen.
+    """
+    if not moves:
+        return 0.0
+    observed = total_variation(summed((weights[row], of_row) for row, of_row in moves.items()))
+    sizes = [weights[row] * total_variation(of_row) for row, of_row in moves.items()]
+    squares = math.fsum(size**2 for size in sizes)
+    further = NormalDist().inv_cdf(ALPHA) ** 2 * squares / math.fsum(sizes) / 2
+    mean = (observed + further) / math.fsum(weights.values())
+    return _plus_its_margin(mean, squares, weights.values())
+
+
+def _plus_its_margin(mean: float, squares: float, weights: Collection[float]) -> float:
+    """Return a t bound, with degrees of freedom from Kish's (1965) sample size."""
     total = math.fsum(weights)
     size = total**2 / math.fsum(weight**2 for weight in weights)
     if round(size, 6) < 2:
         return 1.0
-    mean = fmean(values, weights)
-    squares = math.fsum((w * (value - mean)) ** 2 for value, w in zip(values, weights, strict=True))
     error = math.sqrt(squares * size / (size - 1)) / total
     return min(mean + float(stdtrit(size - 1, 1 - ALPHA)) * error, 1.0)

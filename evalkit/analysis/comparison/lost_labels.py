@@ -1,21 +1,31 @@
 """Check each label separately, since a rare one can vanish while the overall change is small."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import msgspec
 
 from evalkit.analysis.comparison.disagreement import valid_part
+from evalkit.analysis.stats import betting
 from evalkit.analysis.stats.agreement import Row, labels_in
 from evalkit.task.fields import Field
 
 FEWEST_LOST_ROWS = 3
+RARE_SHARE = 0.01  # a label with at least this share of the rows must not be lost
 _MOST = 0.5
+# The chances of wrongly taking a label to be kept, and to be under 1%. They need 5 rows that keep
+# it, and 321 rows without it. Simulated, the two together are wrong in under 10% of jobs.
+_KEPT_RISK = 0.1
+_RARE_RISK = 0.1
+ROWS_TO_SHOW_RARE = betting.still_needed([], RARE_SHARE, _RARE_RISK) or 0
+_ENOUGH_ROWS = 1200  # from then on, only a label that has lost a quarter of its rows is in doubt
+MOST_ROWS_FOR_RARE_LABELS = 3000  # that are drawn while a label is in doubt
+_UNSEEN = "(any label not seen)"
 
 
 class LostLabel(msgspec.Struct, frozen=True, kw_only=True):
-    """A label that the candidate takes from most of its rows. Field names are JSON keys."""
+    """A label, with how many of its rows the candidate takes from it. Field names are JSON keys."""
 
     label: str
     field: str
@@ -32,8 +42,8 @@ class LabelTally:
     rows: Counter[str] = field(default_factory=Counter)
     losses: Counter[str] = field(default_factory=Counter)
 
-    def lost(self, tolerance: float) -> list[LostLabel]:
-        """Return the labels that lose at least 3 rows, and over half of them, the commonest first.
+    def lost(self, tolerance: float, fewest: int = FEWEST_LOST_ROWS) -> list[LostLabel]:
+        """Return the labels that lose the `fewest` rows and over half of theirs, commonest first.
 
         A tolerance of more than a half takes the place of the half.
         """
@@ -41,7 +51,7 @@ class LabelTally:
         return [
             LostLabel(label=label, field=self.path, items=rows, lost=loss)
             for label, rows in sorted(self.rows.items(), key=lambda pair: (-pair[1], pair[0]))
-            if (loss := self.losses[label]) >= FEWEST_LOST_ROWS and loss > share * rows
+            if (loss := self.losses[label]) >= fewest and loss > share * rows
         ]
 
     def unchecked(self) -> list[str]:
@@ -74,6 +84,37 @@ def tally_changes(of_field: Field, path: str, pairs: Iterable[tuple[Row, Row]]) 
         {label: rows for label, rows in unsteady_losses.items() if drop_below_half[label] > 0}
     )
     return tally
+
+
+def labels_in_doubt(
+    of_field: Field, path: str, pairs: Collection[tuple[Row, Row]]
+) -> list[LostLabel]:
+    """Return the labels that are not yet shown to keep half of their rows, nor to be under 1%.
+
+    The rows are random ones. Where the reference varies on a row, its loss is offset by a row to
+    which only the candidate gave the label.
+    """
+    unlisted = [_UNSEEN] if of_field.choices is None else []
+    rows = Counter(dict.fromkeys(of_field.choices or unlisted, 0))
+    losses = Counter[str]()
+    unsteady_losses = Counter[str]()
+    gains = Counter[str]()
+    for (reference, candidate), count in Counter(pairs).items():
+        before = labels_in(reference[0], is_set=of_field.is_set)
+        after = labels_in(candidate[0], is_set=of_field.is_set)
+        rows.update(dict.fromkeys(before, count))
+        gains.update({label: count for label in after if label not in before})
+        for label in (label for label in before if label not in after):
+            is_steady = _share(label, of_field, reference) == 1
+            (losses if is_steady else unsteady_losses)[label] += count
+    losses += unsteady_losses - gains
+    return [
+        LostLabel(label=label, field=path, items=count, lost=losses[label])
+        for label, count in rows.items()
+        if len(pairs) < _ENOUGH_ROWS or losses[label] >= max(2, count / 4)
+        if not betting.is_share_under(losses[label], count, _MOST, _KEPT_RISK)
+        and not betting.is_share_under(count, len(pairs), RARE_SHARE, _RARE_RISK)
+    ]
 
 
 def tally_errors(of_field: Field, path: str, triples: Iterable[tuple[str, Row, Row]]) -> LabelTally:

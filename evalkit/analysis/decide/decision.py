@@ -52,7 +52,8 @@ class Decision(msgspec.Struct, kw_only=True):
     """A chosen setup, with its reference, its bound, its limits and its warnings."""
 
     condition: Condition
-    reference: Condition | None = None  # that it was compared with; a decode run has none
+    baseline: Condition | None = None
+    reference: Condition | None = None  # the baseline, unless another is more accurate
     stands_in: bool = False  # the reference does, for a baseline that gave no labels
     confirmed_by: ConfirmedBy | None = None
     labels: Comparison | None = None  # None for the reference itself

@@ -189,6 +189,7 @@ def recommend(
         best=best,
         decision=Decision(
             condition=best.condition,
+            baseline=labels.baseline,
             reference=reference,
             stands_in=stands_in,
             confirmed_by=judgements[best.condition].confirmed_by,

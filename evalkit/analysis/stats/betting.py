@@ -6,8 +6,10 @@ Each observation is a bet that the mean is under the tolerance. If it is not, th
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
 
 _STAKES = (0.25, 0.5, 0.75, 0.95)
 _HALVINGS = 20
@@ -19,15 +21,41 @@ class Observation(NamedTuple):
 
     value: float  # at most 1
     weight: float = 1.0  # over 0, and at most 1
+    # In place of a value: moves of some categories, which sum to 0. The value is then the sum of
+    # the moves of a set of categories, and the bound holds for whichever set has the largest mean.
+    moves: Mapping[Any, float] | None = None
+
+
+def _log_wealth(
+    observations: Sequence[Observation], tolerance: float, stake: float
+) -> Iterator[float]:
+    """Yield the log of one stake's wealth after each observation.
+
+    With `moves`, the value lies within ±m. The log of the bet's return is concave, so it is above
+    its chord over that range. The chord is linear, and so the worst set of categories is found by
+    looking at each category alone.
+    """
+    log = 0.0
+    losses: defaultdict[Any, float] = defaultdict(float)  # to the log, by category
+    for value, weight, moves in observations:
+        scale = stake * weight / (1 - tolerance)
+        if not moves:
+            log += math.log1p(scale * (tolerance - value))
+        else:
+            most = sum(map(abs, moves.values())) / 2
+            worst, best = (math.log1p(scale * (tolerance - end)) for end in (most, -most))
+            log += (worst + best) / 2
+            for category, move in moves.items():
+                before = losses[category]
+                losses[category] += move * (best - worst) / (2 * most)
+                log -= max(losses[category], 0) - max(before, 0)
+        yield min(log, _LARGEST_LOG_WEALTH)
 
 
 def _wealth(observations: Sequence[Observation], tolerance: float) -> Iterator[float]:
     """Yield the wealth after each observation, as the mean over the stakes."""
-    logs = [0.0] * len(_STAKES)
-    for value, weight in observations:
-        odds = weight * (tolerance - value) / (1 - tolerance)
-        logs = [log + math.log1p(stake * odds) for log, stake in zip(logs, _STAKES, strict=True)]
-        yield sum(math.exp(min(log, _LARGEST_LOG_WEALTH)) for log in logs) / len(logs)
+    by_stake = (map(math.exp, _log_wealth(observations, tolerance, stake)) for stake in _STAKES)
+    return (sum(amounts) / len(_STAKES) for amounts in zip(*by_stake, strict=True))
 
 
 def confirmed_after(
@@ -36,6 +64,15 @@ def confirmed_after(
     """Return how many observations it took to show that the mean is under the tolerance."""
     wealth = enumerate(_wealth(observations, tolerance), 1)
     return next((count for count, amount in wealth if amount >= 1 / alpha), None)
+
+
+def is_share_under(count: int, total: int, share: float, alpha: float) -> bool:
+    """Return whether `count` events in `total` observations show, now, a chance under `share`."""
+    logs = (
+        count * math.log1p(-stake) + (total - count) * math.log1p(stake * share / (1 - share))
+        for stake in _STAKES
+    )
+    return fmean(math.exp(min(log, _LARGEST_LOG_WEALTH)) for log in logs) >= 1 / alpha
 
 
 def at_most(observations: Sequence[Observation], alpha: float) -> float:

@@ -120,6 +120,7 @@ def tuning_of(run: StoredRun) -> Tuning:
         result.backend = manifest.race.backends[condition.backend]
         result.decision = Decision(
             condition=condition,
+            baseline=outcome.baseline.condition,
             reference=outcome.baseline.condition,
             confirmed_by=aim.keep if winner.labels else "reference",
             labels=winner.labels if aim.keep == "labels" else None,

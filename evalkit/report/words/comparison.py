@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from evalkit.analysis.comparison.compare import Comparison
 from evalkit.analysis.comparison.lost_labels import FEWEST_LOST_ROWS, LostLabel
-from evalkit.text import counted, listed, one_line
+from evalkit.text import counted, listed, one_line, percent
 
 _LONGEST_LABEL = 60
 _LOST_NAMED, _UNCHECKED_NAMED = 3, 6
@@ -18,6 +18,18 @@ def lost_labels(labels: Sequence[LostLabel]) -> str:
         for lost in labels
     ]
     return f"it loses the label{'s' if len(labels) > 1 else ''} {listed(named, _LOST_NAMED)}"
+
+
+def noise_allowed_for(found: Comparison | None) -> Iterator[str]:
+    """Yield the raw disagreement and the noise behind a bound, if it allows for any noise."""
+    if not found or not found.reference_noise or found.disagreement is None:
+        return
+    yield (
+        f"Before allowing for noise, {percent(found.disagreement)} differ, and the baseline "
+        f"differs from itself on {percent(found.reference_noise)}."
+    )
+    if found.is_a_shift:
+        yield f"Noise does not excuse a shift of {percent(found.shift or 0)} in label shares."
 
 
 def items_needed(labels: Comparison) -> str:

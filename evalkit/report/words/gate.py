@@ -132,7 +132,8 @@ def _change_size(check: Comparison) -> str:
         size += f", or about {percent(in_source)} {IN_THE_SOURCES_MIX}"
     size += f" (at most {percent(check.at_most or 0)})"
     if noise := check.reference_noise:
-        size += f", leaving out the {percent(noise)} that vary between the baseline's own passes"
+        size += f", where {percent(check.disagreement or 0)} differ in all and {percent(noise)} "
+        size += "vary between the baseline's own passes"
     return size
 
 
@@ -269,6 +270,7 @@ def labels(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
         how_many = f"at most {bound} would" if check.verdict == "pass" else f"up to {bound} could"
         net = " beyond those that vary by themselves" if widest.reference_noise else ""
         yield f"In a long queue, {how_many} differ{net}, and the tolerance is {limit}."
+        yield from comparison.noise_allowed_for(widest)
     if fallen := next((pair for pair in gate.pairs if pair.validity.verdict == "fail"), None):
         yield sentence(_where(gate, fallen) + check_reason(fallen.validity, gate.rules))
 

@@ -10,14 +10,13 @@ from evalkit.analysis.model import Analysis
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import recommendation as words
 from evalkit.report.words.caveats import label_warnings, speed_verdict
-from evalkit.report.words.comparison import not_checked
+from evalkit.report.words.comparison import noise_allowed_for, not_checked
 from evalkit.report.words.names import (
     EXAMPLE_QUEUE,
     IN_THE_SOURCES_MIX,
     IN_YOUR_CURRENCY,
     from_to,
     interval,
-    no_longer_gives,
     time_against,
 )
 from evalkit.report.words.spending import spent_sentences
@@ -148,6 +147,7 @@ def _labels(choice: Recommendation, best: ClassificationFigures, report: Analysi
         bounded = decision.labels if decision.reference == baseline.condition else None
         yield f"{verdict}: {_changes(best, bounded)}."
     yield from _confirmation(decision, report)
+    yield from noise_allowed_for(decision.labels)
 
 
 def _answers(
@@ -165,7 +165,6 @@ def _answers(
     if best.valid_share is not None:
         share = "All" if best.valid_share == 1 else f"{percent(best.valid_share)} of"
         yield f"{share} answers were well-formed."
-    yield from no_longer_gives(choice.decision.no_longer_given)
     if decision.reference not in (report.baseline, best.condition):
         why = "stands in for" if decision.stands_in else "is more accurate than"
         yield f"Labels were compared with those of {decision.reference}, which {why} the baseline."

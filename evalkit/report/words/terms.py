@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from evalkit.analysis.decide.decision import Decision
+from evalkit.report.words.names import no_longer_gives
 from evalkit.store.conditions import Condition
 from evalkit.text import counted, sentence
 
@@ -27,7 +28,8 @@ def in_plain_words(decision: Decision) -> list[str]:
     if not load.rate:
         at_once = f"{counted(load.concurrency, 'request')} at a time"
         steps.append(f"send {at_once}")
-    return [sentence(f"that is: {', and '.join(steps)}")] if steps else []
+    sentences = [sentence(f"that is: {', and '.join(steps)}")] if steps else []
+    return sentences + no_longer_gives(decision.no_longer_given)
 
 
 def shapes_explained(conditions: Iterable[Condition]) -> str:

@@ -11,13 +11,12 @@ from evalkit.analysis.tuning.result import Tuning
 from evalkit.analysis.tuning.verdict import TriedSetup
 from evalkit.report.document import Opening, Point, points
 from evalkit.report.words.caveats import label_warnings, speed_verdict
-from evalkit.report.words.comparison import lost_labels, not_checked
+from evalkit.report.words.comparison import lost_labels, noise_allowed_for, not_checked
 from evalkit.report.words.names import (
     EXAMPLE_QUEUE,
     IN_THE_SOURCES_MIX,
     IN_YOUR_CURRENCY,
     interval,
-    no_longer_gives,
     time_against,
 )
 from evalkit.report.words.spending import spent_sentences
@@ -94,6 +93,7 @@ def _labels(result: Tuning, winner: TriedSetup) -> Iterator[str]:
         yield f"Confirmed: on {counted(winner.rows, 'test row')}, it {_loss(winner, aim)}{net}."
         would = "would differ from the baseline's" if aim.keep == "labels" else "would be lost"
         yield f"In a long queue, at most {at_most} {would}."
+        yield from noise_allowed_for(winner.labels)
     elif result.verdict == "baseline":
         yield "Unchanged: this is the baseline, which is your own task."
         yield f"Nothing faster stayed within the --tolerance of {percent(aim.tolerance)}."
@@ -136,9 +136,8 @@ def _baseline(result: Tuning, baseline: TriedSetup) -> Iterator[str]:
 
 
 def _answers(result: Tuning) -> Iterator[str]:
-    """Yield what the winner's answers lack, and what the comparison left unchecked."""
+    """Yield what the comparison left unchecked."""
     if (decision := result.decision) and (labels := decision.labels or decision.accuracy):
-        yield from no_longer_gives(decision.no_longer_given)
         yield from not_checked(labels.unchecked_labels, labels.reference_failed, "the baseline")
 
 
@@ -233,6 +232,8 @@ def reason(setup: TriedSetup, aim: TuneGoal) -> str:
             return lost_labels(lost)
         case "labels" if len(lost) == 1:
             return f"it {_loss(setup, aim)}, and {lost_labels(lost)}"
+        case "labels" if setup.labels and setup.labels.is_a_shift:
+            return f"it moved the labels' shares by {percent(setup.labels.shift or 0)}"
         case "labels":
             return f"it {_loss(setup, aim)}"
         case "invalid":

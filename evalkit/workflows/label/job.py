@@ -242,6 +242,7 @@ class _Job:
             outcomes=dict(tally.outcomes.most_common()),
             labels={field: dict(counts.most_common()) for field, counts in tally.labels.items()},
             added_columns=list(output.added.values()) if is_written else [],
+            no_longer_given=self._choice.no_longer_given,
             examples=list(tally.examples.values()),
             min_valid=options.min_valid,
             basis=self._check.basis,

@@ -51,6 +51,12 @@ class JobSetup:
         assert isinstance(variant, TaskVariant)
         return variant.with_confidence(True) if self.adds_confidence else variant
 
+    @property
+    def no_longer_given(self) -> list[str]:
+        """The parts of the task's answer that its variant leaves out."""
+        assert self.plan.panel
+        return self.variant.paths_missing_from(self.plan.panel.variant)
+
     def with_confidence(self) -> "JobSetup":
         """Return this setup with a confidence for each label.
 
@@ -143,10 +149,16 @@ def plan_the_check(
     def unchecked(basis: Basis) -> CheckPlan:
         return CheckPlan(basis, measured)
 
-    if measured.setup == best.setup:
-        return unchecked("is_reference")
+    sent = best.setup.under(choice.condition.load)
+    is_more_accurate = measured != decision.baseline and not decision.stands_in
     if decision.confirmed_by == "accuracy":
-        return unchecked("chosen_for_accuracy")
+        if sent == best:
+            return unchecked("chosen_for_accuracy")
+        measured = best  # it has labels of its own, which another concurrency must keep
+    if sent == measured:
+        return unchecked("chosen_for_accuracy" if is_more_accurate else "is_reference")
+    if sent == best and best.setup == measured.setup and not decision.is_provisional:
+        return unchecked("chosen_for_accuracy" if is_more_accurate else "confirmed_concurrency")
     if not verify or tolerance >= 1:
         if decision.is_provisional:
             choice.warnings.append(f"{best} is not yet shown to give the baseline's labels")
@@ -160,18 +172,20 @@ def plan_the_check(
                 f"{best} is not yet shown to keep the labels of {reference.backend}, which is not "
                 f"given: add --backend {reference.backend}=URL for the check, or --no-verify"
             )
-        if best.variant == DEFAULT_VARIANT:
+        if best.variant == DEFAULT_VARIANT and sent == best:
             return unchecked("no_reference")
-        reference = Condition(choice.condition.backend, DEFAULT_VARIANT, choice.condition.load)
+        reference = Condition(choice.condition.backend, DEFAULT_VARIANT, best.load)
         measured_on = best.backend
     if reference.load.rate:
-        reference = reference.setup.under(choice.condition.load)
+        is_own_setup = reference.setup == choice.condition.setup
+        reference = reference.setup.under(Load(1) if is_own_setup else choice.condition.load)
     facts, reply_model = run.manifest.backends[measured_on], _reply_model(run, measured_on)
     setup = JobSetup(choice.plan, reference, facts, reply_model=reply_model)
     plan = CheckPlan("rows", reference, setup, measured_on != measured.backend, tolerance)
     tune = run.manifest.tune
     found = decision.labels
-    is_within = found and found.at_most is not None and found.at_most <= tolerance
+    # A tune that ran out of rows or time may have left a rare label in doubt.
+    is_within = found and (found.at_most or 1) <= tolerance and not found.labels_in_doubt
     if tune and tune.queue_digest and found and is_within and not choice.warnings:
         plan.by_the_tune[tune.queue_digest] = dataclasses.replace(found, tolerance=tolerance)
     return plan

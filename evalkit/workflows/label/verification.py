@@ -1,10 +1,12 @@
 """Confirm a setup on random rows of the file that it is about to label."""
 
+import dataclasses
 import math
 import random
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, closing
+from itertools import chain, islice
 from typing import Protocol
 
 import msgspec
@@ -14,6 +16,7 @@ from evalkit import clock
 from evalkit.analysis.comparison.answers import AnswerTable, Labels
 from evalkit.analysis.comparison.compare import ALPHA, Comparison, compare
 from evalkit.analysis.comparison.growing_sample import GrowingSample, sample_until_decided
+from evalkit.analysis.comparison.lost_labels import MOST_ROWS_FOR_RARE_LABELS, ROWS_TO_SHOW_RARE
 from evalkit.data.queue import Queue
 from evalkit.workflows.label.backlog import Row, key_of
 from evalkit.workflows.label.labeller import JobContext, ModelLabeller
@@ -33,9 +36,10 @@ def first_block(tolerance: float) -> int:
     return math.ceil(_FIRST_BLOCK / max(tolerance, _SMALLEST_TOLERANCE))
 
 
-def most_rows(tolerance: float) -> int:
-    """Return the number of rows after which a check gives up."""
-    return math.ceil(_MOST_ROWS / max(tolerance, _SMALLEST_TOLERANCE))
+def most_rows(tolerance: float, *, has_passed: bool = True) -> int:
+    """Return the number of rows after which a check gives up, which is more for a rare label."""
+    for_the_bound = math.ceil(_MOST_ROWS / max(tolerance, _SMALLEST_TOLERANCE))
+    return max(for_the_bound, MOST_ROWS_FOR_RARE_LABELS) if has_passed else for_the_bound
 
 
 class SampledAnswers(Protocol):
@@ -61,7 +65,6 @@ async def check_in_blocks(
     """
     alpha = SHARED_RISK if is_shared else ALPHA
     first = first_block(tolerance)
-    most = min(queue_rows, most_rows(tolerance))
     rows = 0
 
     def compared(aim: float = tolerance) -> Comparison:
@@ -72,20 +75,29 @@ async def check_in_blocks(
         wants_half = is_shared and found.verdict == "pass" and rows < _MOST_FOR_HALF * first
         return compared(tolerance / 2) if wants_half else found
 
+    def next_block(found: Comparison) -> int:
+        if not rows:
+            return first
+        if (aimed := aimed_at(found)).verdict == "inconclusive":
+            needed = (aimed.rows_needed or math.inf) - found.requests
+            return int(min(max(needed, first // 3), 2 * first))
+        is_unseen = any(not label.items for label in found.labels_in_doubt)
+        return max(ROWS_TO_SHOW_RARE - found.rows, 1) if is_unseen else math.ceil(rows / 4)
+
     async def add_rows(found: Comparison) -> bool:
         nonlocal rows
-        if rows == most or (rows and not found.rows):
+        most = min(queue_rows, most_rows(tolerance, has_passed=found.verdict == "pass"))
+        if rows >= most or (rows and not found.rows):
             return False
-        block = first
-        if rows:
-            needed = aimed_at(found).rows_needed or math.inf
-            block = int(min(max(needed - found.requests, first // 3), 2 * first))
-        await answers.ask(range(rows, rows := min(rows + block, most)))
+        await answers.ask(range(rows, rows := min(rows + next_block(found), most)))
         return True
 
-    return await sample_until_decided(
+    found = await sample_until_decided(
         compared, add_rows, answers.repeat, lambda found: aimed_at(found).verdict != "inconclusive"
     )
+    if found.verdict == "pass" and found.labels_in_doubt:
+        return dataclasses.replace(found, verdict="inconclusive")
+    return found
 
 
 class _Drawn(msgspec.Struct, array_like=True):
@@ -155,8 +167,11 @@ class _JobAnswers:
         candidate: ModelLabeller,
         reference: ModelLabeller,
         context: JobContext,
+        other_rows: Iterator[Row],
     ) -> None:
+        """`other_rows` keep the candidate's server under its whole load around each block."""
         self._sample = sample
+        self._other_rows = other_rows
         self._candidate = candidate
         self._reference = reference
         self._context = context
@@ -183,10 +198,11 @@ class _JobAnswers:
         status = f"answers for rows {block.start + 1} to {block.stop}"
         answers = len(block) * (candidate.variant.pack_size + 1)
         with progress.showing("Checking", answers, lambda: status):
-            in_packs = [row.key for drawn in self._sample.rows(block) for row in drawn.pack]
-            self.new_keys += [key for key in in_packs if not candidate.answers.get([key])]
             await self._close_unless_shared(self._reference)
-            await candidate.label(drawn.pack for drawn in self._sample.rows(block))
+            packs = (drawn.pack for drawn in self._sample.rows(block))
+            await candidate.label(
+                map(self._noting_new_keys, chain([self._padding()], packs, [self._padding()]))
+            )
             given = candidate.labels_of([drawn.key for drawn in self._sample.rows(block)])
             self._given |= {str(turn): [labels] for turn, labels in zip(block, given, strict=True)}
             await self._close_unless_shared(candidate)
@@ -198,6 +214,20 @@ class _JobAnswers:
     async def aclose(self) -> None:
         """Let go of the reference's server, if it is not the candidate's."""
         await self._close_unless_shared(self._reference)
+
+    def _padding(self) -> Iterator[Row]:
+        """Yield a request's worth of unanswered rows for each slot, if the loads differ."""
+        candidate = self._candidate
+        slots = candidate.server.condition.concurrency
+        if slots > self._reference.server.condition.concurrency:
+            new = (row for row in self._other_rows if not candidate.answers.get([row.key]))
+            yield from islice(new, slots * candidate.variant.pack_size)
+
+    def _noting_new_keys(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            if not self._candidate.answers.get([row.key]):
+                self.new_keys.append(row.key)
+            yield row
 
     async def _close_unless_shared(self, labeller: ModelLabeller) -> None:
         if self._candidate.session is not self._reference.session:
@@ -236,7 +266,9 @@ async def verify(
     """
     size = min(queue.rows_with_text, most_rows(tolerance))
     with closing(_Sample(queue, candidate, size, pack_around)) as sample:
-        async with aclosing(_JobAnswers(sample, candidate, reference, context)) as answers:
+        other_rows = candidate.rows(queue.texts())
+        answers = _JobAnswers(sample, candidate, reference, context, other_rows)
+        async with aclosing(answers):
             found = await check_in_blocks(
                 answers, queue.rows_with_text, tolerance, is_shared=bool(pack_around)
             )

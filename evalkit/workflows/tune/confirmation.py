@@ -8,6 +8,7 @@ from functools import partial
 from evalkit.analysis.comparison.answers import Labels
 from evalkit.analysis.comparison.compare import Comparison
 from evalkit.analysis.comparison.growing_sample import measure_noise, sample_until_decided
+from evalkit.analysis.comparison.lost_labels import MOST_ROWS_FOR_RARE_LABELS
 from evalkit.analysis.tuning.evidence import Trial, rows_of
 from evalkit.analysis.tuning.status import (
     MIN_TIMED_BLOCKS,
@@ -104,6 +105,12 @@ class Confirmation:
         async def add_rows(found: Comparison) -> bool:
             is_overdue = runner.left_s < stop_at_s and found.rows >= expected
             if is_overdue or status_of(evidence, runner.facts, finalist) not in _STILL_RUNNING:
+                return False
+            # Only a queue's random rows show that a label is rare.
+            is_confirmed = label_status(evidence, runner.facts, finalist) == "confirmed"
+            if is_confirmed and (
+                not runner.facts.queue_rows or found.rows >= MOST_ROWS_FOR_RARE_LABELS
+            ):
                 return False
             blocks = self._next_blocks(finalist)
             return bool(blocks) and await self._compare_on(finalist, blocks)

@@ -19,7 +19,7 @@ from evalkit.store.reader import read_manifest
 from evalkit.store.rows import with_rows
 from evalkit.store.tuning import TuneFacts
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
-from evalkit.text import duration
+from evalkit.text import duration, listed
 from evalkit.workflows.plan.plan import Plan, plan_on
 from evalkit.workflows.plan.race_input import RaceInput
 from evalkit.workflows.race.load_search import DOUBLING
@@ -32,6 +32,7 @@ from evalkit.workflows.tune.search import Space
 from evalkit.workflows.tune.trials import LiveTrialRunner
 
 _EVERY_SHAPE = ("label-only", "prefilled", "letter", "packed-4")
+_EXPLANATIONS = ("rationale", "reasoning", "explanation", "justification")  # which may be dropped
 _FOR_A_START, _TO_STOP_A_SERVER = 0.25, 0.01  # of the budget
 _OUTLOOK_BY_S = 50
 
@@ -46,8 +47,10 @@ def run_tune(
 ) -> None:
     """Open the run folder, and search and confirm until the budget that `began` is spent."""
     race = msgspec.structs.replace(given.race, method="steady")  # it is a long queue's rate
+    skipped: dict[str, str] = {}
     if not race.variants and "variants" not in given.stated:
-        race = msgspec.structs.replace(race, variants=_shapes_to_try(panel.variant, options))
+        shapes, skipped = _shapes_to_try(panel.variant, options)
+        race = msgspec.structs.replace(race, variants={name: {"shape": name} for name in shapes})
     given, budget_s = given._replace(race=race), wanted.budget_s
     if wanted.keeps_rows_apart:
         # A panel that was made from the queue's first rows has no items of its own to ask about.
@@ -58,6 +61,7 @@ def run_tune(
         plan = plan_on(given, drawn.as_panel(panel, race.seed))
     plan = replace(
         plan,
+        skipped={**plan.skipped, **skipped},
         search_rows=drawn.for_the_search,
         has_fresh_rows=wanted.keeps_rows_apart,
         longest_start_s=_FOR_A_START * budget_s,
@@ -83,14 +87,21 @@ def run_tune(
         clock.run(_tune(loop, trials, runner))
 
 
-def _shapes_to_try(default: TaskVariant, options: RunOptions) -> dict[str, dict[str, str]]:
-    """Return every shape as a variant, but for label-only where the task already is that."""
+def _shapes_to_try(default: TaskVariant, options: RunOptions) -> tuple[list[str], dict[str, str]]:
+    """Return the shapes to try where none is named, and why any is left out.
+
+    A shape gives only the labels, so none is tried where the user needs another property.
+    """
     if options.resume and (options.output / MANIFEST_FILE).is_file():
         begun = read_manifest(options.output)
         if "label-only" in begun.race.variants:
-            return {name: {"shape": name} for name in _EVERY_SHAPE}
-    has_more = default.answer_paths != [field.path for field in default.fields]
-    return {name: {"shape": name} for name in _EVERY_SHAPE if has_more or name != "label-only"}
+            return list(_EVERY_SHAPE), {}
+    labels = [field.path for field in default.fields]
+    dropped = [path for path in default.answer_paths if path not in labels]
+    if needed := [path for path in dropped if path.rpartition(".")[2].lower() not in _EXPLANATIONS]:
+        why = f"its answers would have no {listed(needed)}. To accept that, name it with --variant"
+        return [], dict.fromkeys(_EVERY_SHAPE, why)
+    return [name for name in _EVERY_SHAPE if dropped or name != "label-only"], {}
 
 
 def _with_a_placeholder(panel: LoadedPanel) -> LoadedPanel:

@@ -83,10 +83,10 @@ def test_speed_is_judged_by_its_interval(rates, verdict):
     ("items", "before", "after", "passing"),
     [
         (60, 0, 0, 1),
-        (60, 0.01, 0.01, 0.61),
+        (60, 0.01, 0.01, 0.4),
         (200, 0.02, 0.02, 1),
-        (200, 0.05, 0.05, 0.98),
-        (200, 0.05, 0, 1),
+        (200, 0.05, 0.05, 0.95),
+        (200, 0.05, 0, 0),  # all of the noise was a shift away from the one true label
         (200, 0, 0.05, 0),
         (200, 0.02, 0.08, 0.01),
     ],

@@ -7,7 +7,6 @@ import re
 import pytest
 
 import evalkit
-from benchmarks.file_check import simulated_check
 from tests.support.helpers import LABELS
 from tests.support.shaped import answer_correctly, text_for
 from tests.workflows.label.sent import rows_in
@@ -175,7 +174,7 @@ def test_the_summary_says_why_there_is_no_bound(harness, label_jobs):
                     "use": harness.run(poor, server, panel=harness.panel(60)).path,
                     "backends": {"b": server.backend},
                 },
-                "the baseline itself",
+                "chosen for its accuracy",
             ),
         ]
     ):
@@ -252,13 +251,3 @@ def test_mostly_invalid_answers_cost_two_requests_each_and_exit_1(harness, label
     assert {asked.count(row) for row in range(200) if row % 20} == {2}
     assert len(server.calls) < 460
     assert cli("label", queue, *flags, "--resume", "--min-valid", "5%").code == 0
-
-
-@pytest.mark.parametrize("queue_rows", [500, 100_000])
-def test_a_change_of_6_percent_rarely_passes_and_none_costs_120_rows(queue_rows):
-    passed = sum(simulated_check(seed, 0.06, queue_rows).verdict == "pass" for seed in range(30))
-    assert passed <= 1
-    assert (simulated_check(0, 0, queue_rows).verdict, simulated_check(0, 0, queue_rows).rows) == (
-        "pass",
-        120,
-    )
