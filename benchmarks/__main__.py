@@ -12,6 +12,7 @@ from benchmarks import (
     label_rule,
     label_shift,
     load,
+    model_check,
     offline,
     search,
     short,
@@ -22,6 +23,7 @@ from benchmarks import (
 for benchmark in (
     short,
     load,
+    model_check,
     capacity,
     offline,
     history,

@@ -17,7 +17,7 @@ import pandas as pd
 
 from benchmarks.process import Usage, watch
 from benchmarks.replay import Replay, replaying
-from evalkit.store.cascades import load_cascade
+from evalkit.store.cascades import CascadeState, load_cascade
 from evalkit.store.journal import open_journal
 from evalkit.workflows.cascade.classifier import Classifier
 from evalkit.workflows.label.backlog import key_of
@@ -53,8 +53,10 @@ def bargain(folder: Path, texts: list[str], labels: dict[str, str]) -> tuple[flo
     from BARGAIN import BARGAIN_A, Oracle, Proxy
 
     with open_journal(folder / "out.csv.journal") as journal:
-        (identity,) = journal.database.execute("SELECT identity FROM cascades").fetchone()
-        ranking = load_cascade(journal, identity).ranking
+        (identity,) = journal.database.execute(
+            "SELECT identity FROM cascades ORDER BY rowid"
+        ).fetchone()
+        ranking = load_cascade(journal, identity, CascadeState).ranking
     distinct, weights = sorted({*texts}, key=key_of), pd.Series(texts).value_counts().to_dict()
     guesses = {
         distinct[prompt]: (ranking.values[guess][0], -rank)

@@ -9,6 +9,7 @@ import sqlite3
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, nullcontext
+from itertools import product
 from statistics import fmean
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -21,7 +22,11 @@ from evalkit.workflows.cascade.cascade import Cascade
 from evalkit.workflows.cascade.first_stage import FirstStage, Work, ranking_of
 from evalkit.workflows.cascade.prompts import Prompts
 from evalkit.workflows.cascade.student import Student
+from evalkit.workflows.cascade.written import WrittenRows
 from evalkit.workflows.label.backlog import Row, key_of
+from tests.support.helpers import LABELS
+from tests.workflows.cascade.queues import texts as made_up_texts
+from tests.workflows.cascade.queues import truth as label_of
 
 TOLERANCE, RISK, RARE = 0.05, 0.05, 3
 CASES = ("good", "useless", "inverted", "sorted", "duplicates", "rare label")
@@ -71,10 +76,13 @@ def cascaded(texts: list[str], labels: dict[str, object], first: FirstStage) -> 
     model, keys = StoredModel(labels), {text: key_of(text) for text in labels}
     rows = ((Row(n, keys[text], text), [text]) for n, text in enumerate(texts))
     with closing(Prompts(rows)) as prompts, closing(model.journal.database):
-        cascade = Cascade(first, model, prompts)
+        cascade = Cascade(
+            first, model, prompts, WrittenRows(model, "written", prompts, TOLERANCE), 0
+        )
         quiet = {"say": lambda _: None, "showing": lambda *_: nullcontext(), "waiting": nullcontext}
         asyncio.run(cascade.label(TOLERANCE, RISK, **quiet))
-        found = cascade.get([keys[text] for text in set(texts)])
+        found = model.get(list(keys.values()))
+        found |= {key: entry for batch in cascade.first_stage_entries() for key, *entry in batch}
     parsed = {content: json.loads(content)[0] for _, content in found.values()}
     return [parsed[found[keys[text]][1]] for text in texts], model.requests
 
@@ -108,6 +116,32 @@ def simulated(case: str, seed: int, rows: int = 4000) -> Draw:
     )
 
 
+def hidden_label_lost(seed: int, rows: int, hides_in: int) -> Draw:
+    """Have the real student label a file whose label of 1% has the words of some others."""
+    made, draw = made_up_texts(rows, first=seed * rows), np.random.default_rng([seed, rows])
+    labels = {text: label_of(text) for text in made}
+    hosts = [text for text in made if labels[text] in LABELS[:hides_in]]
+    rare = draw.choice(hosts, rows // 100, replace=False).tolist()
+    labels |= dict.fromkeys(rare, "rare")
+    given, requests = cascaded(made, labels, Student())
+    differing = {text for text, label in zip(made, given, strict=True) if labels[text] != label}
+    return Draw(
+        len(differing) / rows, requests / rows, len(differing.intersection(rare)) / len(rare)
+    )
+
+
+def rare_labels(draws: int) -> None:
+    print("| rows | it hides in | loses over half | lost | sent to the model |")
+    for rows, hides_in in product((4000, 8000), (1, 3)):
+        _, asked, lost = zip(
+            *(hidden_label_lost(n, rows, hides_in) for n in range(draws)), strict=True
+        )
+        cells = fmean(share > 0.5 for share in lost), fmean(lost), fmean(asked)
+        print(
+            f"| {rows} | {hides_in} | {' | '.join(f'{cell:.1%}' for cell in cells)} |", flush=True
+        )
+
+
 def draws_of(case: str, draws: int, rows: int = 4000) -> Iterator[Draw]:
     return (simulated(case, seed, rows) for seed in range(draws))
 
@@ -121,6 +155,7 @@ def main(draws: int = 2000) -> None:
         cells = [fmean(share > TOLERANCE for share in changed), fmean(changed), fmean(asked)]
         cells += [fmean(lost)] if case == "rare label" else []
         print(f"| {case} | {' | '.join(f'{cell:.1%}' for cell in cells)} |", flush=True)
+    rare_labels(draws // 10)
 
 
 if __name__ == "__main__":

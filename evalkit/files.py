@@ -18,7 +18,9 @@ VERSIONS = {
     "task": 1,
     "race": 1,
     "study": 1,
-    "run": 3,  # 2 lists conditions and stores variants; 3 says which servers reuse items
+    # 2 lists conditions and stores variants; 3 says which servers reuse items;
+    # 4 has rows without their text
+    "run": 4,
     "pass": 3,  # 2 names its condition and gives each request a role; 3 has timed copies
     "preparation": 1,
     "variant": 1,

@@ -12,6 +12,7 @@ from evalkit import clock
 from evalkit.cli.main import exit_code_of
 from evalkit.client.endpoint import Endpoint
 from evalkit.servers import gpu, machine
+from evalkit.servers.model_check import Tally
 from evalkit.servers.simulator.behaviour import Behaviour
 from evalkit.servers.simulator.server import Simulator
 from tests.support.helpers import write_panel
@@ -83,6 +84,17 @@ def each_transport(request, monkeypatch):
     if request.param == "aiohttp":
         monkeypatch.setattr(Endpoint, "transport", "aiohttp")
     return request.param
+
+
+@pytest.fixture
+def trusted_model(monkeypatch):
+    """The model is not asked again about its old answers, so that a test can count the others."""
+
+    async def agree(requester, variant, known, concurrency):
+        return Tally(len(known))
+
+    for module in ("label.model_watch", "race.runner"):
+        monkeypatch.setattr(f"evalkit.workflows.{module}.ask_again", agree)
 
 
 @pytest.fixture

@@ -40,7 +40,8 @@ class CascadeResult(msgspec.Struct, kw_only=True):
     # Estimates from the sample, where the first stage labelled any rows.
     changed: float | None = None
     first_stage_differs: float | None = None  # of its own rows
-    label_loss: dict[str, dict[str, float | None]] = {}  # by field; None if it was not sampled
+    label_loss: dict[str, dict[str, float]] = {}  # by field and label
+    label_loss_ci: dict[str, dict[str, tuple[float, float]]] = {}
 
 
 class FirstFailure(msgspec.Struct):

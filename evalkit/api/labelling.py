@@ -71,6 +71,7 @@ def label(
     before it could cost over `max_cost`, and can be resumed with a higher one.
 
     Without `output`, no file is left behind, and answers are reused until Python exits.
+    `max_cost` then covers every call with the same rows, task and backend.
     """
     given: dict[str, Any] = {key: value for key, value in settings.items() if value is not None}
     limits = {key: given.pop(key) for key in LimitOptions.__annotations__ if key in given}

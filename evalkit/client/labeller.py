@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Awaitable, Callable
 from dataclasses import fields, replace
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
@@ -89,7 +90,11 @@ class Labeller:
         return encode(request.prompt)[1:-1].join(self._template[1])
 
     async def send(
-        self, body: bytes, response: Response, confidence: ConfidenceReader | None = None
+        self,
+        body: bytes,
+        response: Response,
+        confidence: ConfidenceReader | None = None,
+        before_resending: Callable[[Response], Awaitable[None]] | None = None,
     ) -> None:
         """Send a body and fill in the response, also when the task is cancelled.
 
@@ -113,6 +118,8 @@ class Labeller:
                 reply.close()
             if response.failure != "connection" or not reply.met_a_closed_connection:
                 return
+            if before_resending:
+                await before_resending(response)
             response.failure, response.error = None, ""
 
     def time_out(self, reply: Reply) -> None:

@@ -14,10 +14,10 @@ from evalkit.client.reply import Reply
 from evalkit.execution.client_monitor import ClientMonitor
 from evalkit.execution.failures import SHORTEST_PATIENCE_S, stall_limit_s
 from evalkit.execution.rate_limit import RateLimiter
-from evalkit.execution.spending import Metering, Size
+from evalkit.execution.spending import Hold, Metering, Size
 from evalkit.store.facts import Response, Role
 from evalkit.store.manifest import Dialect
-from evalkit.task.request import Request, unique_mark
+from evalkit.task.request import SMALL_CAP, Request, unique_mark
 from evalkit.text import duration, listed
 
 Record = Callable[[Response], None]
@@ -71,14 +71,25 @@ class Sender:
 
         `due` is when its turn began, so that the client's own work counts towards its slot time.
         """
+        is_trial = body is not None
         body, limiter, meter = body or self.labeller.body(request), self._limiter, self._meter
+        size = Size.of(body, is_trial=is_trial) if meter and meter.is_priced else None
         due, attempts, held_s = clock.now() if due is None else due, 0, 0.0
+        hold: Hold | None = None
+
+        async def reserve_again(broken: Response) -> None:
+            """Count a request whose kept connection broke, since the server may have read it."""
+            nonlocal hold
+            assert meter and size
+            settled, hold = hold, None
+            meter.settle(settled, broken)
+            hold = await self._reserve(size, request, replica)
+
         while True:
             if limiter.is_active:
                 held_s += await limiter.admit(attempts)
-            hold = None
-            if meter and meter.is_priced:
-                hold = await meter.reserve(Size.of(body), self._waits_for_room)
+            if size:
+                hold = await self._reserve(size, request, replica)
             attempts += 1
             now = clock.now()
             response = Response(
@@ -93,7 +104,9 @@ class Sender:
             )
             self.monitor.count(+1, now)
             try:
-                await self.labeller.send(body, response, request.confidence)
+                await self.labeller.send(
+                    body, response, request.confidence, reserve_again if size else None
+                )
                 if limiter.sends_again(response, attempts):
                     response.role = "throttled"
             finally:
@@ -102,8 +115,10 @@ class Sender:
                 response.slot_s = now - due
                 if response.failure == "abandoned" and role == "lead-in":
                     self.monitor.stalled_slots += 1
-                if meter:
+                if meter and (hold or not size):
                     meter.settle(hold, response)
+                if response.error:
+                    response.error = request.masked_in(response.error)
                 self._sink.record(response)
             if response.role != "throttled":
                 if response.latency_s > self.slowest_s and not response.failure:
@@ -111,6 +126,18 @@ class Sender:
                 return response
             held_s += response.latency_s
             self._notice_the_rate_limit(response)
+
+    async def _reserve(self, size: Size, request: Request, replica: int) -> Hold:
+        """Set a request's cost aside. If asked to, first test whether a cap limits reasoning."""
+        assert self._meter
+        while (hold := await self._meter.reserve(size, self._waits_for_room)).tests_the_cap:
+            response = Response(role="check", worker=self._worker, replica=replica)
+            try:
+                body = self.labeller.body(request.marked().capped(SMALL_CAP))
+                await self.labeller.send(body, response)
+            finally:
+                self._meter.settle(hold, response)
+        return hold
 
     async def watch_for_stalls(self, on_stall: Callable[[Response], bool]) -> None:
         """Report each request that stalls, and end those for which `on_stall` returns true."""

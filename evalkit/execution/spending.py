@@ -6,8 +6,8 @@ the requests in flight, and for those that a kill cuts off.
 
 import asyncio
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
@@ -18,10 +18,15 @@ from evalkit.store.costs import Account, Spent, Tokens
 from evalkit.store.facts import Response
 from evalkit.store.race import Backend
 from evalkit.task.prompts import CHAT_TEMPLATE_TOKENS
+from evalkit.task.request import SMALL_CAP
 from evalkit.text import figure
 
 _OVER_THE_LARGEST = 2  # seen so far, where a server bills more than a request should allow
 _USUAL_OUTPUT = 2048  # for a request that has no cap on its answer
+_MISCOUNTED = 64  # tokens over an answer's cap that a server may add of its own
+_LOOK_EVERY_S = 1
+_TO_STOP_S = 4
+T = TypeVar("T")
 
 
 class _Caps(msgspec.Struct):
@@ -41,15 +46,16 @@ class Size(NamedTuple):
 
     body_bytes: int  # a token is at least a byte
     output_cap: int | None
+    is_trial: bool  # of a form of request, whose cap the server may ignore
 
     @classmethod
-    def of(cls, body: bytes) -> "Size":
+    def of(cls, body: bytes, *, is_trial: bool) -> "Size":
         """Read it from the very body that is sent, since a backend's settings may change that."""
         caps = _decode_caps(body)
         ollamas = caps.options.get("num_predict") if isinstance(caps.options, dict) else None
         given = caps.max_completion_tokens, caps.max_tokens, ollamas
         cap = max((cap for cap in given if isinstance(cap, int) and cap > 0), default=None)
-        return cls(len(body), cap and cap * (caps.n if isinstance(caps.n, int) else 1))
+        return cls(len(body), cap and cap * (caps.n if isinstance(caps.n, int) else 1), is_trial)
 
 
 class Hold(NamedTuple):
@@ -57,6 +63,7 @@ class Hold(NamedTuple):
 
     size: Size
     tokens: Tokens
+    tests_the_cap: bool  # a copy with a small cap is to be sent first, under this hold
 
 
 class Metering(Protocol):
@@ -109,7 +116,7 @@ class Ledger:
         account = self.accounts.setdefault(key, Account())
         account.price_per_million = backend.price_per_million
         account.price_per_hour = backend.price_per_hour
-        return Meter(self, account)
+        return Meter(self, account, backend.max_billed_tokens)
 
     @property
     def spent(self) -> Spent:
@@ -143,6 +150,35 @@ class Ledger:
                 future.set_result(None)
         self._store(self.accounts)
 
+    def within_the_cap(self, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+        """Return the work, which is now stopped before a price by the hour passes the cap."""
+        return work if self.cap is None else self._watching_the_time(work)
+
+    async def _watching_the_time(self, work: Coroutine[Any, Any, T]) -> T:
+        task = asyncio.ensure_future(work)
+        try:
+            while not (await asyncio.wait([task], timeout=_LOOK_EVERY_S))[0]:
+                price = self._in_use.price_per_hour if self._in_use else None
+                if price and self.left() < price * _TO_STOP_S / 3600:
+                    raise WorkStopped(self.why_it_stopped("its time, which is priced by the hour,"))
+            return task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+            self.turn_to(None)
+
+    def why_it_stopped(self, what_follows: str) -> str:
+        """Say what has been spent, and that `what_follows` could pass the cap."""
+        cap = self.cap or 0.0
+        most = cap - self.left()
+        so_far = figure(cost if (cost := self.spent.cost) is not None else most)
+        if figure(most) != so_far:
+            so_far += f" (up to {figure(most)}, with what was not counted)"
+        return (
+            f"it has cost {so_far}, and {what_follows} could pass --max-cost {cap:g}, which must "
+            "be raised to go on"
+        )
+
     async def next_settlement(self) -> None:
         """Wait until the accounts have changed."""
         self._waiting.append(future := asyncio.get_running_loop().create_future())
@@ -152,8 +188,11 @@ class Ledger:
 class Meter:
     """Counts the requests to one backend in its account."""
 
-    def __init__(self, ledger: Ledger, account: Account) -> None:
+    def __init__(self, ledger: Ledger, account: Account, most_billed: int | None) -> None:
         self._ledger, self._account, self._slowest_s = ledger, account, 1.0
+        self._most_billed = most_billed  # tokens of one answer, where the user says
+        self._cap_test: Literal["due", "sent", "done"] = "due"  # whether a cap limits reasoning
+        self._overrun = ""  # describes an answer that was billed for more than its cap
         self.is_priced = account.priced
         self._uncounted_before = account.usage.uncounted
 
@@ -169,7 +208,11 @@ class Meter:
         ledger, account = self._ledger, self._account
         if ledger.cap is not None:
             await self._wait_for_room(size, may_wait)
-        hold = Hold(size, self._most_tokens(size))
+        is_unbounded = ledger.cap and account.price_per_million and not self._most_billed
+        tests = bool(is_unbounded and account.has_reasoned and self._cap_test == "due")
+        hold = Hold(size, self._most_tokens(size), tests and not size.is_trial)
+        if hold.tests_the_cap:
+            self._cap_test = "sent"
         account.held, account.in_flight = account.held.plus(hold.tokens), account.in_flight + 1
         ledger.save()
         return hold
@@ -182,6 +225,7 @@ class Meter:
         account.held, account.in_flight = account.held.plus(hold.tokens, -1), account.in_flight - 1
         if not is_known:
             account.unknown = account.unknown.plus(hold.tokens)
+        self._note_the_output(hold, response)
         account.longest_output = max(account.longest_output, response.output_tokens or 0)
         a_byte = (response.prompt_tokens or 0) / hold.size.body_bytes
         account.tokens_a_byte = max(account.tokens_a_byte, a_byte)
@@ -191,11 +235,24 @@ class Meter:
     def write_off(self) -> None:
         """Give up on the requests in flight, whose worker has gone."""
         self._account.write_off()
+        self._cap_test = "due" if self._cap_test == "sent" else self._cap_test
+
+    def _note_the_output(self, hold: Hold, response: Response) -> None:
+        """Note whether an answer was billed for reasoning, and for more than its cap."""
+        billed = response.output_tokens or 0
+        cap = SMALL_CAP if hold.tests_the_cap else hold.size.output_cap
+        self._account.has_reasoned |= bool(response.reasoning_tokens)
+        self._cap_test = "done" if hold.tests_the_cap else self._cap_test
+        allowance = 1 if response.reasoning_tokens else _MISCOUNTED
+        if cap and billed > cap + allowance and not (hold.size.is_trial or self._most_billed):
+            self._overrun = f"{billed:,} tokens under a cap of {cap:,}"
 
     def _most_tokens(self, size: Size) -> Tokens:
         account = self._account
         a_byte = max(_OVER_THE_LARGEST * account.tokens_a_byte, 1)
         output = max(size.output_cap or _USUAL_OUTPUT, _OVER_THE_LARGEST * account.longest_output)
+        if self._most_billed:
+            output = max(self._most_billed, size.output_cap or 0, account.longest_output)
         return Tokens(math.ceil(a_byte * size.body_bytes) + CHAT_TEMPLATE_TOKENS, output)
 
     async def _wait_for_room(self, size: Size, may_wait: bool) -> None:
@@ -203,17 +260,23 @@ class Meter:
         ledger, account = self._ledger, self._account
         while True:
             prices, usage = account.price_per_million, account.usage
-            if prices:
+            if prices and not (self._overrun and ledger.in_flight):
                 self._require_bounds(size)
             needed = prices.at_most(*self._most_tokens(size)) if prices else 0.0
             needed += (account.price_per_hour or 0) * stall_limit_s(self._slowest_s) / 3600
-            has_room = not ledger.is_used_up and needed <= ledger.left()
+            has_room = (
+                not (ledger.is_used_up or (prices and self._overrun)) and needed <= ledger.left()
+            )
             # A job's first goes alone, to show that tokens are counted, and how.
-            if has_room and not (may_wait and prices and account.in_flight and not usage.answers):
+            awaits_the_first = may_wait and prices and not usage.answers
+            if has_room and not (
+                account.in_flight and (awaits_the_first or self._cap_test == "sent")
+            ):
                 return
             ledger.is_used_up |= not has_room and not may_wait
             if not ledger.in_flight:
-                raise WorkStopped(self._why_it_stopped(needed))
+                further = f"further requests, at up to {figure(needed)} each,"
+                raise WorkStopped(ledger.why_it_stopped(further))
             await ledger.next_settlement()
 
     def _require_bounds(self, size: Size) -> None:
@@ -224,19 +287,16 @@ class Meter:
                 "--max-cost needs a server that counts tokens, and this one's answer had no "
                 "counts; some give them only with stream = false"
             )
+        if self._most_billed:
+            return
+        if self._overrun:
+            raise InputError(
+                f"--max-cost cannot be kept, as the server billed {self._overrun}: give the "
+                "backend max_billed_tokens in the race file, which is the most that the model can "
+                "write in one answer, with its reasoning"
+            )
         if size.output_cap is None:
             raise InputError(
                 "--max-cost needs a cap on each answer, and these requests have none: put "
                 "max_tokens in your batch file's bodies, or take it off the backend's omit list"
             )
-
-    def _why_it_stopped(self, needed: float) -> str:
-        ledger, cap = self._ledger, self._ledger.cap or 0.0
-        most = cap - ledger.left()
-        so_far = figure(cost if (cost := ledger.spent.cost) is not None else most)
-        if figure(most) != so_far:
-            so_far += f" (up to {figure(most)}, with what was not counted)"
-        return (
-            f"it has cost {so_far}, and further requests, at up to {figure(needed)} each, could "
-            f"pass --max-cost {cap:g}, which must be raised to go on"
-        )

@@ -6,7 +6,7 @@ from itertools import islice
 from evalkit.analysis.comparison.compare import Comparison
 from evalkit.analysis.labelling import STUDENT, JobResult
 from evalkit.report.cascade import bound_lines, saving_line
-from evalkit.report.columns import Column, TextColumn, share, table
+from evalkit.report.columns import Column, TextColumn, table
 from evalkit.report.document import (
     SIMULATED,
     Block,
@@ -211,6 +211,7 @@ def _left_empty(job: JobResult) -> Section:
 def _label_counts(job: JobResult, field: str, brief: bool) -> Section:
     """Return the table of a field's labels, with the share of each that a cascade lost."""
     lost = job.cascade.label_loss.get(field, {}) if job.cascade else {}
+    spans = job.cascade.label_loss_ci.get(field, {}) if job.cascade else {}
     counts = job.labels[field]
     rows = list(islice(counts, _LABELS_SHOWN if brief else None))
     rows += [
@@ -219,14 +220,12 @@ def _label_counts(job: JobResult, field: str, brief: bool) -> Section:
     columns: list[Column] = [
         ("rows", lambda label: f"{counts[label]:,}"),
         ("share", lambda label: percent(counts[label] / job.valid)),
-        ("lost", lambda label: share(lost.get(label))),
+        ("lost", lambda label: " to ".join(map(percent, spans[label])) if label in spans else None),
     ]
     blocks: list[Block] = [table(rows, [TextColumn(field, str)], columns)]
     if lost:
         note = "Lost: of the rows that the model would give this label, how many got another."
-        blocks.append(
-            Paragraph(f"{note} It is an estimate, and rough for a rare label.", aside=True)
-        )
+        blocks.append(Paragraph(f"{note} It is a 95% interval.", aside=True))
     if more := len(counts) - len(rows):
         blocks.append(Paragraph(f"And {more:,} more; --json has them all.", aside=True))
     return Section("Label counts", blocks, folded=False)

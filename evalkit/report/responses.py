@@ -22,7 +22,8 @@ def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
     for backend in score_together(runs):
         references = backend.run.panel.references if backend.run.panel else {}
         texts = {
-            item.id: item.text for item in (backend.run.panel.items if backend.run.panel else ())
+            item.id: item.text or None
+            for item in (backend.run.panel.items if backend.run.panel else ())
         }
         settings = {backend.name: backend.setting} if backend.setting else {}
         for scored_pass in backend.passes:

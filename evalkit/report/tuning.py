@@ -166,6 +166,7 @@ def tuning_view(result: Tuning) -> dict[str, Any]:
         + failed,
         "no_longer_given": result.decision.no_longer_given if result.decision else [],
         "queue_rows": facts.queue_rows,
+        "stored_rows": result.stored_rows,
         "queue_hours": facts.queue_rows / winner.valid_per_s / 3600
         if facts.queue_rows and winner and winner.valid_per_s
         else None,

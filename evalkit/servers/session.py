@@ -23,7 +23,7 @@ from evalkit.servers.server import Server, ServerSettings, open_server
 from evalkit.store.conditions import Condition, Load
 from evalkit.store.facts import Response, Role
 from evalkit.store.manifest import BackendFacts, StoredFinding
-from evalkit.task.request import Request
+from evalkit.task.request import Request, unique_mark
 
 _MESSAGE_CHARS = 1000
 
@@ -97,9 +97,14 @@ class ServerSession:
     ) -> AsyncIterator[Requester]:
         """Give the means to send single requests. With `slowest_s`, any that stall are ended."""
         server = await self.server_for(load)
-        async with aclosing(Labeller(server.endpoint)) as labeller:
+        async with aclosing(Labeller(server.endpoint, cache_salt=unique_mark())) as labeller:
             sender = Sender(
-                labeller, self.settings.limiter, sink, slowest_s, meter=self.settings.meter
+                labeller,
+                self.settings.limiter,
+                sink,
+                slowest_s,
+                meter=self.settings.meter,
+                waits_for_room=True,
             )
             stalls = asyncio.create_task(sender.watch_for_stalls(lambda _: bool(slowest_s)))
             try:

@@ -9,14 +9,16 @@ from evalkit.store.facts import Response
 from evalkit.store.race import Backend, Prices
 
 _TIMED_OUT = (408, 504, 524)  # at a gateway, while the model may have gone on
+# The account, the route or the server's capacity is at fault, so no model has read the request.
+_TURNED_AWAY = (401, 402, 403, 404, 405, 503, 529)
 
 
 def _was_turned_away(response: Response) -> bool:
-    return response.failure in ("server", "unsent") or response.unreachable
+    return response.reached_no_model or response.unreachable or response.status in _TURNED_AWAY
 
 
 class Usage(msgspec.Struct, omit_defaults=True):
-    """Running totals of tokens and requests. An error before any output counts as free."""
+    """Running totals of tokens and requests. Only a request that was turned away is free."""
 
     prompt: float = 0
     output: float = 0
@@ -25,6 +27,7 @@ class Usage(msgspec.Struct, omit_defaults=True):
     answers: int = 0  # that were counted
     uncounted: int = 0  # whole answers without counts
     unfinished: int = 0  # requests that ended before their counts came
+    failed: int = 0  # requests that got an error before any output, which some servers bill
 
     def add(self, response: Response, weight: float = 1) -> bool:
         """Count a response, with its tokens multiplied by `weight`. Return if its cost is known."""
@@ -37,8 +40,12 @@ class Usage(msgspec.Struct, omit_defaults=True):
         elif not response.failure:
             self.uncounted += 1
             return False
-        elif response.chunks or response.status in _TIMED_OUT or not _was_turned_away(response):
+        elif response.chunks or response.status in _TIMED_OUT:
             self.unfinished += 1
+            return False
+        elif not _was_turned_away(response):
+            self.failed += 1 if response.failure == "server" else 0
+            self.unfinished += 0 if response.failure == "server" else 1
             return False
         return True
 
@@ -78,6 +85,7 @@ class Account(msgspec.Struct, omit_defaults=True, kw_only=True):
     in_flight: int = 0
     held: Tokens = Tokens()  # for those in flight
     longest_output: int = 0
+    has_reasoned: bool = False  # it has billed for reasoning
     tokens_a_byte: float = 0.0  # of a prompt, at most
 
     @property
@@ -124,6 +132,7 @@ class Spent(msgspec.Struct, frozen=True):
     cost: float | None = None  # of the tokens that were counted, and of the time
     cost_at_most: float | None = None  # with what was not counted, or has no price
     requests_cut_off: int = 0
+    requests_failed: int = 0  # with an error, and perhaps billed
     unpriced_cache_writes: int = 0  # tokens, which `cost` has at the price of input
 
     @classmethod
@@ -134,11 +143,15 @@ class Spent(msgspec.Struct, frozen=True):
         if not costs or None in costs:
             return cls()
         by_token = [(one, one.price_per_million) for one in priced if one.price_per_million]
-        is_bounded = not any(one.is_partly_recorded and one.without_counts for one, _ in by_token)
+        is_bounded = not any(
+            one.is_partly_recorded and (one.without_counts or one.usage.failed)
+            for one, _ in by_token
+        )
         return cls(
             cost=sum(filter(None, costs), 0.0),
             cost_at_most=sum(account.at_most for account in priced) if is_bounded else None,
             requests_cut_off=sum(one.without_counts for one, _ in by_token),
+            requests_failed=sum(one.usage.failed for one, _ in by_token),
             unpriced_cache_writes=sum(
                 int(one.usage.cache_write) for one, prices in by_token if prices.cache_write is None
             ),

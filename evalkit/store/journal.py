@@ -26,12 +26,15 @@ PRAGMA wal_autocheckpoint = 0;
 PRAGMA temp.cache_size = -16000;
 PRAGMA temp.journal_mode = OFF;
 """
+_MARKS = ("checked", "verified")
 _TABLES = (
     "job (output TEXT PRIMARY KEY, head TEXT NOT NULL)",
     "answers (id INTEGER PRIMARY KEY, scope INTEGER, key BLOB, outcome TEXT, content TEXT,"
     " max_tokens INTEGER)",
-    # The last answer before which each scope's server showed that it has the same model.
+    # The last answer before which each scope's server said that it has the same model.
     "checked (scope INTEGER PRIMARY KEY, id INTEGER)",
+    # The last before which that was shown, by a digest of its weights or by asking it again.
+    "verified (scope INTEGER PRIMARY KEY, id INTEGER)",
     "spending (output TEXT PRIMARY KEY, accounts TEXT)",
     "cascades (identity TEXT PRIMARY KEY, state BLOB, digest TEXT)",
     # The file is only appended to. A stored index would have a page forced to disk for each row.
@@ -45,6 +48,7 @@ class JobHeader(msgspec.Struct, kw_only=True):
     backend: BackendFacts = BackendFacts()
     task_digest: str = ""  # of what the backend's facts were learned for
     model_digest: str = ""
+    first_model_digest: str = ""  # before the server moved to another address, if it did
     place: str = ""  # a digest of the server's address
     reply_model: str | None = None  # as the server's replies name it
     scope: int | None = None  # of its latest answers
@@ -88,6 +92,11 @@ class Journal:
         header = files.parse(data, JobHeader, self.path)
         return header if header.output_digests or self.has_answers else None
 
+    def headers(self) -> dict[str, JobHeader]:
+        """Return the header of every job, by its output."""
+        outputs = [output for (output,) in self.database.execute("SELECT output FROM job")]
+        return {output: header for output in outputs if (header := self.header(output))}
+
     def save(self, output: str, header: JobHeader) -> None:
         """Store a job's header, and force it and all added entries onto the disk."""
         content = msgspec.json.encode(files.stamp("journal") | msgspec.to_builtins(header))
@@ -113,27 +122,47 @@ class Journal:
             database.execute("REPLACE INTO spending VALUES (?, ?)", row)
 
     def drop_job(self, output: str) -> None:
-        """Remove a job's header. Its answers stay, for any job that sends the same requests."""
+        """Remove a job's header. Its answers stay for any other job, and its cost for its cap."""
         with self.database:
             self.database.execute("DELETE FROM job WHERE output = ?", (output,))
-            self.database.execute("DELETE FROM spending WHERE output = ?", (output,))
+
+    def drop_cascade(self, identity: str) -> None:
+        """Remove what a cascade stored under an identity."""
+        with self.database:
+            self.database.execute("DELETE FROM cascades WHERE identity = ?", (identity,))
 
     def copy_scope(self, old: int, new: int) -> None:
-        """Give one scope the answers of another, as checked ones."""
-        with self.database:
-            self.database.execute(
-                "INSERT INTO answers SELECT NULL, ?, key, outcome, content, max_tokens"
+        """Give one scope the answers of another, in their order and with their marks."""
+        (offset,) = self.database.execute("SELECT coalesce(max(id), 0) FROM answers").fetchone()
+        with self.database as database:
+            database.execute(
+                "INSERT INTO answers SELECT id + ?, ?, key, outcome, content, max_tokens"
                 " FROM answers WHERE scope = ?",
-                (new, old),
+                (offset, new, old),
             )
-            self.database.execute("REPLACE INTO checked SELECT ?, max(id) FROM answers", (new,))
+            for table in _MARKS:
+                query = f"REPLACE INTO {table} SELECT ?, id + ? FROM {table} WHERE scope = ?"
+                database.execute(query, (new, offset, old))
 
-    def forget_unchecked(self, scope: int) -> int:
-        """Delete a scope's answers since its model was last checked, and return how many."""
+    def mark(self, scopes: Iterable[int], last_id: int, *, is_verified: bool) -> None:
+        """Record that the entries up to one of the journal's ids came from the expected model."""
+        marks = [(scope, last_id) for scope in scopes]
+        with self.database as database:
+            for table in _MARKS if is_verified else _MARKS[:1]:
+                database.executemany(f"REPLACE INTO {table} VALUES (?, ?)", marks)
+
+    def verified(self, scope: int) -> int:
+        """Return the id up to which a scope's answers are shown to be of its model."""
+        query = "SELECT coalesce(max(id), 0) FROM verified WHERE scope = ?"
+        return int(self.database.execute(query, (scope,)).fetchone()[0])
+
+    def forget(self, scope: int, *, since_verified: bool = False) -> int:
+        """Delete a scope's answers since its server was last checked, and return how many."""
+        table = "verified" if since_verified else "checked"
         with self.database:
             return self.database.execute(
                 "DELETE FROM answers WHERE scope = ?1"
-                " AND id > coalesce((SELECT id FROM checked WHERE scope = ?1), 0)",
+                f" AND id > coalesce((SELECT id FROM {table} WHERE scope = ?1), 0)",
                 (scope,),
             ).rowcount
 
@@ -195,6 +224,21 @@ class Answers:
         )
         return {key: (outcome, content) for key, outcome, content in found}
 
+    def valid_entry(self, key: bytes) -> tuple[int, str] | None:
+        """Return the id and the content of a key's answer, if it has a valid one."""
+        found: tuple[int, str] | None = self.journal.database.execute(
+            "SELECT id, content FROM by_key CROSS JOIN answers USING (id)"
+            " WHERE by_key.scope = ? AND by_key.key = ? AND outcome = 'valid'",
+            (self.scope, key),
+        ).fetchone()
+        return found
+
+    def latest_keys(self, count: int) -> set[bytes]:
+        """Return the keys of the last entries that came after the model was last verified."""
+        query = "SELECT key FROM answers WHERE scope = ? AND id > ? ORDER BY id DESC LIMIT ?"
+        values = self.scope, self.journal.verified(self.scope), count
+        return {key for (key,) in self.journal.database.execute(query, values)}
+
     def distinct(self) -> Iterator[tuple[str, str]]:
         """Yield each different pair of an outcome and its content."""
         query = "SELECT DISTINCT outcome, content FROM answers WHERE scope = ?"
@@ -208,11 +252,6 @@ class Answers:
                 " WHERE id IN (SELECT id FROM by_key WHERE scope = ? AND key = ?)",
                 ((self.scope, key) for key in keys),
             )
-
-    def mark_checked(self, last_id: int) -> None:
-        """Record that the entries up to one of the journal's ids came from the expected model."""
-        with self.journal.database as database:
-            database.execute("REPLACE INTO checked VALUES (?, ?)", (self.scope, last_id))
 
 
 @contextmanager
@@ -247,6 +286,8 @@ def _set_up(database: sqlite3.Connection, path: Path) -> None:
         old_header = journal_migrations.set_numbered_rows_aside(database)
         for table in _TABLES:
             database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
+        if "verified" not in tables:  # an earlier release trusted all that it had checked
+            database.execute("INSERT INTO verified SELECT * FROM checked")
         if old_header is not None:
             database.execute("INSERT INTO job VALUES ('', ?)", (old_header,))
             accounts = journal_migrations.accounts_in(old_header)

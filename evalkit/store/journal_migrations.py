@@ -75,7 +75,8 @@ def key_numbered_rows(
             f" {max_tokens:d} FROM numbered_answers WHERE row = ?1 AND outcome = 'valid'",
             keys,
         )
-        database.execute("REPLACE INTO checked SELECT ?, max(id) FROM answers", (scope,))
+        for marks in ("checked", "verified"):
+            database.execute(f"REPLACE INTO {marks} SELECT ?, max(id) FROM answers", (scope,))
         database.execute("DROP TABLE numbered_answers")
         database.execute("DROP TABLE numbered_job")
 

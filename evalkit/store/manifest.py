@@ -1,5 +1,6 @@
 """The manifest of a run: its race, machine and conditions, and what is known of each backend."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -8,6 +9,7 @@ from evalkit.store.conditions import Condition, Load
 from evalkit.store.race import Race, Setting
 from evalkit.store.tuning import TuneFacts
 from evalkit.task.shapes.config import OutputConstraint
+from evalkit.task.variant import TaskVariant, Variant
 
 MANIFEST_FILE = "manifest.json"
 PANEL_FOLDER = "panel"
@@ -61,11 +63,14 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
         ]
 
     def differences_from(self, before: "Identity") -> list[tuple[str, object, object]]:
-        """Return (field, old, new) for every difference, even where only one side has a value."""
+        """Return (field, old, new) for each difference. A fact that one side lacks is none."""
+        # For these, a server that says nothing has them turned off.
+        switches = ["speculation", "quantization"] if self.engine == "sglang" else ["speculation"]
         pairs = ((key, getattr(before, key), getattr(self, key)) for key in self.__struct_fields__)
-        # Not every run has recorded the size of the weights.
         return [
-            (k, old, new) for k, old, new in pairs if old != new and (old or k != "weight_bytes")
+            (key, old, new)
+            for key, old, new in pairs
+            if old != new and (key in switches or None not in (old, new))
         ]
 
 
@@ -166,6 +171,15 @@ class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
     def sends_per_item(self) -> int:
         """How often a pass sends each item: twice where a marked copy is timed in its place."""
         return 2 if self.reuses_items else 1
+
+    def as_asked(self, variants: Mapping[str, Variant]) -> dict[str, TaskVariant]:
+        """Return the tasks that it takes, each with its own output constraint."""
+        tasks = ((name, variants[name]) for name in self.setups)
+        return {
+            name: task.constrained(self.setups[name].form)
+            for name, task in tasks
+            if isinstance(task, TaskVariant)
+        }
 
     @property
     def dialect(self) -> Dialect:

@@ -69,6 +69,7 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_per_minute: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
     price_per_hour: Price | None = None
     price_per_million: Prices | None = None
+    max_billed_tokens: Annotated[int, Meta(ge=1)] | None = None  # of an answer, with its reasoning
     settings: dict[str, Any] = {}  # once the race is read, the values that it was given
 
     @property

@@ -53,6 +53,12 @@ class StoredRun:
         own_items = panel.origin.items if has_a_public_panel else 0
         return frozenset(item.id for item in panel.items[own_items:])
 
+    @property
+    def rows_with_text(self) -> int:
+        """How many of a queue's rows it holds the text of."""
+        items = self.panel.items if self.panel else []
+        return sum(bool(item.fields) for item in items if item.id in self.private_ids)
+
     @cached_property
     def public_texts(self) -> dict[str, str]:
         """The text of each item that a report may quote, by its id."""

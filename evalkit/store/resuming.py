@@ -21,6 +21,7 @@ _CHANGEABLE_KEYS = (
     "weights",
     "price_per_hour",
     "price_per_million",
+    "max_billed_tokens",
 )
 
 

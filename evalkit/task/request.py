@@ -1,8 +1,10 @@
 """The engine-independent form of a request."""
 
+import json
 import secrets
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import cycle, groupby
+from operator import itemgetter
 from typing import Any, Literal
 
 import msgspec
@@ -13,6 +15,9 @@ from evalkit.task.task import Decoding
 from evalkit.task.written import text_of, written_messages
 
 Phase = Literal["fresh", "cached"]
+_QUOTED_CHARS = 16  # that a message must share with a longer item to be quoting it
+_SHORTEST_QUOTED = 4
+SMALL_CAP = 16  # for a request that tests a server; some hosted models refuse less
 
 
 def unique_mark() -> str:
@@ -74,6 +79,22 @@ class Request:
             parts = self.rubric, self.prompt, self.opening, self.decoding.context
             return looks_truncated_despite_a_cache(prompt_tokens, *parts)
         return looks_truncated(prompt_tokens, count_words(self.rubric, self.prompt))
+
+    def masked_in(self, message: str) -> str:
+        """Return a server's message with *** for each run of the item's text that it quotes."""
+        text = self.prompt[self.opening :].strip()
+        width = min(_QUOTED_CHARS, len(text))
+        # As it is, and as JSON or Python would quote it.
+        quoted = json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text)
+        quotable = "\0".join({text, *(form[1:-1] for form in quoted)})
+        is_quoted = bytearray(len(message))
+        for start in range(len(message) - width + 1) if width >= _SHORTEST_QUOTED else ():
+            if message[start : start + width] in quotable:
+                is_quoted[start : start + width] = b"\1" * width
+        runs = groupby(zip(message, is_quoted, strict=True), itemgetter(1))
+        return "".join(
+            "***" if hidden else "".join(char for char, _ in run) for hidden, run in runs
+        )
 
     def capped(self, max_tokens: int) -> "Request":
         """Return a copy with another limit on output tokens."""

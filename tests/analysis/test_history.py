@@ -21,7 +21,7 @@ def at(seconds=0.2, changed=0, failed=0, **identity):
         label = "neutral" if asked.number < changed else asked.reference
         return answer(label, seconds=seconds * (1 + asked.round / 200))
 
-    return Scripted(script, identity=identity)
+    return Scripted(script, identity={"version": "1"} | identity)
 
 
 def history(runs, **limits):

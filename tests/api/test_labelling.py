@@ -48,6 +48,7 @@ def test_one_command_labels_a_file_and_shows_its_task(cli, server, queue, tmp_pa
     ) == ["label"]
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_a_first_look_is_completed_by_resuming(cli, server, queue, tmp_path):
     command = [
         "label",
@@ -86,6 +87,7 @@ def test_a_running_job_shows_its_labels(server, monkeypatch):
     }
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_a_frame_comes_back_with_its_index_and_the_cell_can_run_twice(
     server, tmp_path, monkeypatch
 ):
@@ -148,6 +150,7 @@ def test_what_is_unclear_is_refused(server, settings, message):
     assert server.calls == []
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_a_tune_needs_no_panel_and_its_next_command_works(cli, harness, tmp_path):
     server = harness.mock(answer_correctly, engine="vllm")
     pd.DataFrame({"body": [f"item {102 + n} waits" for n in range(300)]}).to_csv(tmp_path / "q.csv")

@@ -12,9 +12,10 @@ import tomli_w
 from pytest import approx
 
 import evalkit
+from evalkit import clock
 from tests.support.billing import PRICES, Billing
 from tests.support.helpers import EVALKIT, wait_until, write_panel
-from tests.support.mock import DONE, GOOD, Mock, delta
+from tests.support.mock import DONE, GOOD, Mock, delta, event
 
 
 def queue_in(folder, rows=150):
@@ -62,6 +63,7 @@ def test_the_bill_stays_under_each_cap_and_is_reported_in_the_end(harness, verb,
     assert " cost 0." in str(result)
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_a_job_uses_its_cap_to_the_last_request_and_pays_for_no_row_twice(harness):
     go = work(harness, "label", server := harness.mock(api := Billing()))
     with pytest.raises(evalkit.EvalkitError, match=r"it has cost 0\.0.*--resume"):
@@ -90,15 +92,105 @@ def test_a_pass_is_never_timed_under_a_lower_load_to_fit_the_cap(harness):
     assert resumed["valid_per_s"] == approx(whole["valid_per_s"], rel=0.01)
 
 
-def test_reasoning_beyond_the_requests_cap_is_allowed_for_once_it_is_seen(harness):
-    async def script(call):
-        bills.append((100 * 2 + 3000 * 8) / 1e6)
-        await call.answer(completion=3000)
+class Reasoning:
+    """Its hidden reasoning grows after so many requests. It may ignore an answer's cap."""
 
-    bills = []
-    with pytest.raises(evalkit.EvalkitError):
-        work(harness, "label", harness.mock(script))(max_cost=0.5, concurrency=64)
-    assert 0.4 < sum(bills) <= 0.5
+    def __init__(self, grows_after, *, is_capped=False):
+        self.bill, self._left, self._is_capped = 0.0, grows_after, is_capped
+
+    async def __call__(self, call):
+        self._left -= 1
+        tokens = 10 + (50 if self._left > 0 else 8000)
+        tokens = min(tokens, call.body["max_completion_tokens"]) if self._is_capped else tokens
+        self.bill += (100 * 2 + tokens * 8) / 1e6
+        details = {"completion_tokens_details": {"reasoning_tokens": tokens - 10}}
+        end = event(choices=[], usage={"prompt_tokens": 100, "completion_tokens": tokens} | details)
+        text = '{"zq": "xyzzy"}' if call.canary else GOOD
+        await call.send(0.1, delta("stop", content=text), end, DONE)
+
+
+@VERBS
+@pytest.mark.parametrize("grows_after", [30, 80])
+def test_reasoning_that_no_cap_limits_needs_the_most_that_an_answer_can_cost(
+    harness, verb, grows_after
+):
+    server = harness.mock(api := Reasoning(grows_after))
+    with pytest.raises(evalkit.InputError, match="under a cap of 16: give the backend max_billed"):
+        work(harness, verb, server)(max_cost=0.5, concurrency=16)
+    with pytest.raises(evalkit.EvalkitError, match=r"could pass --max-cost 0\.5"):
+        work(harness, verb, server, max_billed_tokens=8010)(
+            max_cost=0.5, concurrency=16, resume=True
+        )
+    assert api.bill <= 0.5
+
+
+def test_reasoning_within_the_cap_needs_nothing_more(harness):
+    server = harness.mock(api := Reasoning(80, is_capped=True))
+    assert work(harness, "label", server)(max_cost=0.5).to_dict()["cost"] == approx(api.bill)
+
+
+@pytest.mark.parametrize("fails", ["400", "500", "hang_up"])
+def test_a_request_that_fails_may_have_been_billed(harness, fails):
+    async def script(call):
+        if "waits" not in call.prompt or int(call.prompt.split()[-2]) % 3:
+            return await api(call)
+        api.bill += (100 * 2 + 256 * 8) / 1e6
+        return call.hang_up() if fails == "hang_up" else call.refuse(int(fails), "content filter")
+
+    api = Billing()
+    with pytest.raises(evalkit.EvalkitError, match="with what was not counted"):
+        work(harness, "label", harness.mock(script))(max_cost=0.05)
+    assert api.bill <= 0.05
+
+
+def test_the_cap_covers_a_job_that_its_check_stopped(harness):
+    async def script(call):
+        is_short = "waits" in call.prompt and "rationale" not in json.dumps(call.body)
+        call.body["messages"][-1]["content"] = "item 1" if is_short else call.prompt
+        await call.send(0 if "rationale" not in json.dumps(call.body) else 1)
+        await api(call)
+
+    api, server = Billing(), harness.mock(script)
+    run = harness.run(server, variants=["label-only"], panel=harness.panel(60)).path
+    job = {"backends": {"a": server.backend | {"price_per_million": PRICES}}, "quiet": True}
+    job |= {"use": run, "output": harness.folder / "out.csv", "max_cost": 0.12}
+    queue, api.bill = queue_in(harness.folder, 600), 0
+    assert evalkit.label(queue, **job).exit_code == 1
+    with pytest.raises(evalkit.EvalkitError, match="could pass --max-cost"):
+        evalkit.label(queue, **job, resume=True, verify=False)
+    assert 0.1 < api.bill <= 0.12
+
+
+def test_without_an_output_the_cap_covers_every_call_on_the_same_rows(harness):
+    server = harness.mock(api := Billing())
+    cell = {"labels": ["positive", "negative"], "quiet": True, "max_cost": 0.02}
+    cell["backends"] = {"a": server.backend | {"price_per_million": PRICES}}
+    rows = [f"item {n} waits" for n in range(150)]
+    for _ in range(3):
+        with pytest.raises(evalkit.EvalkitError, match="could pass --max-cost"):
+            evalkit.label(rows, **cell)
+    assert api.bill <= 0.02
+    assert evalkit.label(rows, **cell | {"max_cost": 1}).to_dict()["cost"] == approx(api.bill)
+    assert evalkit.label(["item 1 is another"], **cell).exit_code == 0
+
+
+@VERBS
+@pytest.mark.parametrize("wait", ["rate limit", "outage"])
+def test_a_price_by_the_hour_stops_a_long_wait_in_time(harness, verb, wait):
+    async def script(call):
+        if len(server.calls) < 30:
+            return await call.answer(wait=0.01, write=0.01)
+        return (
+            call.refuse(429, **{"Retry-After": "50"})
+            if wait == "rate limit"
+            else await call.send(900)
+        )
+
+    server, began = harness.mock(script), clock.now()
+    go = work(harness, verb, server, price_per_million=None, price_per_hour=3600)
+    with pytest.raises(evalkit.EvalkitError, match="could pass --max-cost 40"):
+        go(max_cost=40)
+    assert clock.now() - began <= 40
 
 
 def test_answers_that_break_off_count_in_full_against_the_cap(harness):
@@ -138,6 +230,7 @@ def test_what_was_paid_at_one_address_keeps_its_price_at_another(harness):
     assert free(resume=True).to_dict()["cost"] == approx(api.bill)
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_one_answer_without_counts_leaves_the_cost_of_the_others(harness):
     async def script(call):
         is_bare = call.prompt == "item 107 waits"
@@ -203,7 +296,8 @@ def test_a_job_says_first_what_its_distinct_new_rows_should_cost(harness, capsys
     go(limit=50)
     before = api.bill
     found = go(resume=True, quiet=False, max_cost=1).to_dict()
-    assert found["estimated_cost"] == approx(api.bill - before, rel=0.1)
+    # The estimate is made after the first check of the model, which is 20 of the 140 requests.
+    assert found["estimated_cost"] == approx((api.bill - before) * 120 / 140, rel=0.1)
     said = capsys.readouterr().err
     assert said.index("tokens should cost about 0.0") < said.index("Labelling")
 
@@ -217,7 +311,7 @@ def test_a_check_says_what_it_cost(harness):
 def test_a_write_without_a_price_is_said_and_bounded(harness):
     prices = {kind: price for kind, price in PRICES.items() if kind != "cache_write"}
     result = work(harness, "label", harness.mock(api := Billing(0)), price_per_million=prices)()
-    assert result.to_dict()["cost"] < result.to_dict()["cost_at_most"] == approx(api.bill)
+    assert result.to_dict()["cost"] < api.bill <= result.to_dict()["cost_at_most"]
     assert "cache_write" in str(result)
 
 

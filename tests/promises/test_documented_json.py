@@ -25,6 +25,7 @@ OPAQUE = {
     "confusion",
     "skipped",
     "label_loss",
+    "label_loss_ci",
 }
 BY_NAME = {"fields", "per_label", "strata", "accuracy"}
 

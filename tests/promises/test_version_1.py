@@ -50,6 +50,7 @@ def test_a_baseline_gates_a_new_candidate(harness):
     assert evalkit.gate(V1 / "upgraded-run", candidate, exact=True).verdict == "fail"
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_an_unfinished_run_resumes_and_keeps_its_finished_passes(harness, tmp_path, monkeypatch):
     server = at_every_address(the_pinned_server(harness), monkeypatch)
     copy = shutil.copytree(V1 / "unfinished-run", tmp_path / "run")

@@ -53,7 +53,7 @@ def test_an_unfinished_run_resumes_and_keeps_its_finished_passes(pinned_server, 
     finished = finished_passes(copy)
     run = evalkit.run(RACE, panel=SMALL_PANEL, repeats=1, output=copy, resume=True)
     assert list(run.conditions["valid"]) == [8, 8]
-    assert len(pinned_server.scored) == 8
+    assert len(pinned_server.scored) == 8 + 8  # the pass, and the check of the model
     assert {path: path.read_bytes() for path in finished} == finished
 
 
@@ -66,6 +66,7 @@ def test_an_unfinished_tune_resumes_and_keeps_its_finished_trials(pinned_server,
     assert {path: path.read_bytes() for path in finished} == finished
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_a_job_resumes_from_its_journal(pinned_server, tmp_path):
     job = shutil.copytree(V2 / "job", tmp_path / "job")
     task = {"panel": SMALL_PANEL, "variants": ["short"]}

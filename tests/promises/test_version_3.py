@@ -46,6 +46,7 @@ def test_a_tune_labels_its_queue_without_another_check(harness, tmp_path):
     assert done["outcomes"] == {"valid": 120}
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_a_job_resumes_with_its_answers_its_cascade_and_its_cost(pinned_server, tmp_path):
     job = shutil.copytree(V3 / "job", tmp_path / "job")
     backend = {"url": "http://127.0.0.1:8000", "price_per_million": {"input": 1, "output": 2}}

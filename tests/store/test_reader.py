@@ -15,7 +15,7 @@ from tests.support.stored import right
         ("panel/task.toml", 'label = "label"', 'label = "rationale"', "task or schema"),
         ("panel/schema.json", "neutral", "unsure", "task or schema"),
         ("panel/task.toml", "schema.json", "../manifest.json", "outside"),
-        ("manifest.json", '"version": 3', '"version": 4', "upgrade evalkit"),
+        ("manifest.json", '"version": 4', '"version": 5', "upgrade evalkit"),
         ("passes/*", '"i003"', '"i004"', "each item once"),
         ("passes/*", '"i003"', '"i003', "damaged"),
         ("passes/*", "positive", "negative", "was edited or added"),

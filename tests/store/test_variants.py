@@ -24,7 +24,7 @@ def test_a_template_that_draws_at_random_gives_a_run_that_opens_and_resumes(harn
     assert len(sent) == 12
     max((run / "passes").iterdir()).unlink()
     resumed = harness.run(server, panel=panel, repeats=2, output=run, resume=True)
-    assert len(server.calls) == 36
+    assert len(server.calls) == 3 * 12 + 12  # and the check of the model
     assert {call.prompt for call in server.calls} == sent
     assert resumed.conditions["valid"].tolist() == [24]
 

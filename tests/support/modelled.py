@@ -67,7 +67,7 @@ def race(harness, monkeypatch, model, seed=0, **settings):
     """A run by evalkit's own pacer and records. Only the transport is replaced."""
     running = Running(model, seed)
     monkeypatch.setattr(
-        Labeller, "send", lambda _, body, response, _confidence: running.send(body, response)
+        Labeller, "send", lambda _, body, response, *_more: running.send(body, response)
     )
     monkeypatch.setattr("evalkit.execution.client_monitor._TICK_S", 1e6)
     monkeypatch.setattr("tests.support.virtual._DELIVERY_S", 0)

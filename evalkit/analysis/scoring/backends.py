@@ -126,7 +126,8 @@ class ScoredBackend:
         rubric_words, prompts = count_words(panel.variant.task.rubric), panel.variant.prompts
         return any(
             looks_truncated(
-                response.prompt_tokens, rubric_words + count_words(prompts[response.items[0]])
+                response.prompt_tokens,
+                rubric_words + count_words(prompts.get(response.items[0], "")),
             )
             for response in self.answers()
             if response.prompt_tokens

@@ -9,7 +9,8 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,7 +33,6 @@ class Certificate(NamedTuple):
 
     cut: int  # the first rank that goes to the model
     differs: float | None  # the estimated share of the rows that the first stage keeps
-    label_loss: dict[Hashable, float]  # the estimated share of its rows, for each sampled label
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,10 @@ class Certifier:
         """Return the ranks of a random sample, in order."""
         return np.sort(random.choice(self.rows, self.sample_size, replace=False))
 
-    def certify(
-        self, sample: Sequence[SampledRow], unranked: Mapping[Hashable, int]
-    ) -> Certificate:
+    def certify(self, sample: Sequence[SampledRow], unranked: Mapping[Any, int]) -> Certificate:
         """Cut the ranking by a sample in order of rank. `unranked` counts the other rows' labels.
 
-        The cut also moves up to spare a label that would lose many of its rows. That is a guard,
-        and no guarantee.
+        The cut also moves up to spare a label that would lose a fifth of its rows.
         """
         allowed, scale = self.allowed, self.rows / max(len(sample), 1)
         seen = Counter(label for row in sample for label in row.labels)
@@ -90,20 +87,13 @@ class Certifier:
             lost.update(row.lost)
         if 2 * differing >= len(above):  # nothing shows that it is right more often than not
             cut, above = 0, []
-        return Certificate(cut, *_estimates(above, totals, scale))
+        return Certificate(cut, _differing_share(above, scale))
 
 
-def _estimates(
-    above: Sequence[SampledRow], totals: Mapping[Hashable, float], scale: float
-) -> tuple[float | None, dict[Hashable, float]]:
-    """Estimate the share of a first stage's own rows that differ, and each label's loss.
+def _differing_share(above: Sequence[SampledRow], scale: float) -> float | None:
+    """Estimate the share of a first stage's own rows that differ.
 
     It keeps a row only if no copy was sampled, so a row with many copies stands for few of its own.
     """
-    kept, differing, loss = 0.0, 0.0, dict.fromkeys(totals, 0.0)
-    for row in above:
-        kept += (stands_for := scale * (1 - 1 / scale) ** row.copies)
-        differing += stands_for if row.differs else 0
-        for label in row.lost:
-            loss[label] += stands_for / totals[label]
-    return differing / kept if kept >= 1 else None, loss
+    stands_for = [scale * (1 - 1 / scale) ** row.copies for row in above]
+    return fmean([row.differs for row in above], stands_for) if sum(stands_for) >= 1 else None

@@ -14,6 +14,7 @@ from evalkit.data.items import items_digest
 from evalkit.data.panel import LoadedPanel
 from evalkit.store.conditions import Condition
 from evalkit.store.reader import StoredRun
+from evalkit.task.variant import TaskVariant
 
 # Of the fewest rows that can pass a gate. With so many, one changed label still passes.
 _ROOM_FOR_ONE_CHANGE = 1.6
@@ -52,7 +53,11 @@ def confirming_rows(backend: ScoredBackend, condition: Condition) -> LoadedPanel
     rows = dict.fromkeys(_packed(random) or _packed(passes))
     assert run.panel
     for item in run.panel.items:
-        if len(rows) < enough and (item.id in run.private_ids or not tune.queue_rows):
+        if (
+            len(rows) < enough
+            and item.fields
+            and (item.id in run.private_ids or not tune.queue_rows)
+        ):
             rows[item.id] = None
     return _as_panel(run, list(rows))
 
@@ -67,13 +72,17 @@ def _packed(passes: Iterable[ScoredPass]) -> list[str]:
         response.items
         for scored in passes
         for response in sorted(scored.scored, key=lambda response: response.sent_s)
-        if not response.reached_no_model
+        if not response.reached_no_model and _has_the_text_of(scored, response.items)
     ]
     size, rows = max(map(len, packs), default=0), dict[str, None]()
     for pack in packs:
         if len(pack) == size and rows.keys().isdisjoint(pack):
             rows |= dict.fromkeys(pack)
     return list(rows)
+
+
+def _has_the_text_of(scored: ScoredPass, rows: Iterable[str]) -> bool:
+    return isinstance(scored.variant, TaskVariant) and scored.variant.prompts.keys() >= set(rows)
 
 
 def _worth(panel: LoadedPanel) -> float:

@@ -54,6 +54,7 @@ class Tuning(msgspec.Struct, kw_only=True):
     backend: Backend | None = None  # the winner's
     not_tried: list[Setup]
     has_references: bool  # its panel has reference labels
+    stored_rows: int  # of the queue, whose text is in the run's folder
     spent: Spent
     changes: list[ChangedRow]
 
@@ -105,6 +106,7 @@ def tuning_of(run: StoredRun) -> Tuning:
         settings=manifest.settings,
         not_tried=[] if manifest.tune.searched_all else _not_tried(run, outcome),
         changes=[row for tried in outcome.tried[1:] for row in _changed_rows(run, evidence, tried)],
+        stored_rows=run.rows_with_text,
         has_references=bool(panel.references),
         unusable=[
             scored.name

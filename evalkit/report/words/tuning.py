@@ -57,6 +57,7 @@ def tuning_opening(result: Tuning) -> Opening:
         ("Accuracy", [*_accuracy(result, winner, baseline)]),
         ("Answers", [*_answers(result)]),
         tested,
+        ("Stored", [*_stored(result)]),
         ("Not chosen", [*_not_chosen(result), *(to_settle if is_settled else [])]),
         ("Not tried", [*_not_tried(result)]),
     )
@@ -155,6 +156,11 @@ def _tested_on(result: Tuning) -> Iterator[str]:
         where = ", at its best concurrency" if is_best else ""
         yield f"The baseline is the first backend with your own task{where}."
     yield from spent_sentences(result.spent, "The tune")
+
+
+def _stored(result: Tuning) -> Iterator[str]:
+    if result.stored_rows:
+        yield f"The tune's folder holds the text of {result.stored_rows:,} of your rows."
 
 
 def _baseline_fault(result: Tuning, baseline: TriedSetup) -> Iterator[str]:

@@ -3,19 +3,37 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 
 import numpy as np
 
 from evalkit.analysis.labelling import CascadeResult
-from evalkit.analysis.stats.certification import Certificate, Certifier, SampledRow
-from evalkit.store.cascades import Numbers, Ranking, load_cascade, save_cascade
-from evalkit.store.journal import JobHeader
+from evalkit.analysis.stats.certification import Certifier, SampledRow
+from evalkit.store.cascades import (
+    CascadeState,
+    FirstStageRows,
+    Label,
+    Numbers,
+    Ranking,
+    load_cascade,
+    save_cascade,
+)
+from evalkit.store.journal import Entry, JobHeader
 from evalkit.workflows.cascade.first_stage import FirstStage, Work
 from evalkit.workflows.cascade.prompts import Prompts
-from evalkit.workflows.cascade.stage import FAILED, UNASKED, Classes, ModelStage, Showing
+from evalkit.workflows.cascade.rare_labels import RareLabelGuard
+from evalkit.workflows.cascade.stage import (
+    FAILED,
+    UNASKED,
+    WRITTEN,
+    Classes,
+    ModelStage,
+    Showing,
+    in_batches,
+)
+from evalkit.workflows.cascade.written import WrittenRows
 from evalkit.workflows.label.backlog import Row
 from evalkit.workflows.label.labeller import ModelLabeller
 
@@ -23,13 +41,26 @@ from evalkit.workflows.label.labeller import ModelLabeller
 class Cascade:
     """A labeller made of two: a first stage, and the model for the rows that it is unsure of."""
 
-    def __init__(self, first: FirstStage, model: ModelLabeller, prompts: Prompts) -> None:
-        self._first, self._labeller, self._prompts = first, model, prompts
-        self._classes, self._companions = Classes(model.variant), prompts.random("packs")
-        self._own = np.full(len(prompts), UNASKED)  # the class of each prompt that it labels
-        self._ranking: Ranking | None = None
-        self._certificate: Certificate | None = None
-        self._tolerance, self._sample_size = 0.0, 0
+    def __init__(
+        self,
+        first: FirstStage,
+        model: ModelLabeller,
+        prompts: Prompts,
+        written: WrittenRows,
+        scope: int,
+    ) -> None:
+        """`scope` is that of the model's answers at the address where the job began."""
+        self._first = first
+        self._labeller = model
+        self._prompts = prompts
+        self._written = written
+        self._scope = scope
+        self._classes = Classes(model.variant)
+        self._companions = prompts.random("packs")
+        self._own = np.full(len(prompts), UNASKED)  # the class of each prompt that it newly labels
+        self._found = FirstStageRows(scope=scope, tolerance=0)  # of those prompts
+        self._by_the_model = Counter[Label]()
+        self._tolerance = 0.0
 
     def pack_around(self, row: Row) -> list[Row]:
         """Return a row among random others, as the cascade packs the rows that it sends."""
@@ -46,29 +77,50 @@ class Cascade:
         say: Callable[[str], None],
         showing: Showing,
         waiting: Callable[[], AbstractContextManager[None]],
+        *,
+        has_written: bool = False,
     ) -> None:
         """Label every row. `risk` is the chance that over `tolerance` differ from the model's."""
-        prompts, answers, self._tolerance = self._prompts, self._labeller.answers, tolerance
+        prompts = self._prompts
+        journal = self._labeller.answers.journal
+        self._tolerance = tolerance
         model = ModelStage(self._labeller, prompts, self._classes, showing)
-        cap, budget = model.labeller.variant.task.max_tokens, int(tolerance * prompts.rows + 1e-9)
-        made_of = [prompts.digest, answers.scope, cap, self._first.identity, budget, risk]
+        model.given[self._written.has] = WRITTEN
+        budget = max(int(tolerance * prompts.rows + 1e-9) - self._written.changed_at_most, 0)
+        cap = model.labeller.variant.task.max_tokens
+        made_of = [prompts.digest, self._scope, cap, self._first.identity, budget, risk]
+        made_of += [self._written.rows] if self._written.rows else []
         identity = hashlib.sha256(json.dumps(made_of).encode()).hexdigest()
-        state = load_cascade(answers.journal, identity)
-        save = partial(save_cascade, answers.journal, identity, state)
+        state = load_cascade(journal, identity, CascadeState) or CascadeState()
+        # Release 3 kept no record of its written rows. Its sample alone gives the same ones again.
+        is_final = has_written and state.sample is not None and not self._written.is_recorded
+        save = partial(save_cascade, journal, identity, state)
         certifier = partial(Certifier, budget=budget, risk=risk)
         if state.sample is None:
-            work = Work(model, state, save, budget, say, showing, waiting)
-            state.ranking = await self._first.rank(work) if budget else None
+            if budget and len(model.unasked(prompts.shuffled)):
+                work = Work(model, state, save, budget, say, showing, waiting)
+                state.ranking = await self._first.rank(work)
             rows = int(prompts.weights[state.ranking.prompts].sum()) if state.ranking else 0
             state.sample = certifier(rows).draw(prompts.random("sample"))
             save()
+        guard = None
         if state.ranking and len(state.sample):
-            await self._certify(model, state.ranking, state.sample, certifier)
+            guard, differs = await self._certify(model, state.ranking, state.sample, certifier)
         rest = prompts.shuffled[self._own[prompts.shuffled] == UNASKED]
         if own := int(prompts.weights[self._own >= 0].sum()):
             left = len(model.unasked(rest))
             say(f"The first stage keeps {own:,} rows; {left:,} more go to the model")
         await model.ask(rest, "The rows that are left")
+        if guard:
+            before = guard.sampled
+            if not is_final:
+                await guard.run()
+            own = int(prompts.weights[self._own >= 0].sum())
+            self._found.changed_at_most = min(budget, own)
+            self._found.changed = (differs and differs * own) if own else 0.0
+            self._found.sample = len(state.sample) + guard.sampled - before
+            self._found.labels = list(guard.label_rows().items()) if own else []
+        self._by_the_model = model.rows_by_label(model.given)
         if prompts.unsendable:
             await self._labeller.label([prompts.unsendable.values()])
 
@@ -78,14 +130,18 @@ class Cascade:
         ranking: Ranking,
         sample: Numbers,
         certifier: Callable[[int], Certifier],
-    ) -> None:
-        """Have the model label the sample, and give the first stage the rows above the cut."""
+    ) -> tuple[RareLabelGuard, float | None]:
+        """Have the model label the sample, and give the first stage the rows above the cut.
+
+        Return the guard of those rows, and the estimated share of them that differ.
+        """
         weights, labels = self._prompts.weights, self._classes.labels
         ends = np.cumsum(weights[ranking.prompts])  # the rank after each prompt's last row
         places = np.searchsorted(ends, sample, "right")
         in_turn = self._prompts.random("turns").permutation(np.unique(ranking.prompts[places]))
         await model.ask(in_turn, "A random sample, to test the first stage")
-        guesses = np.array([*map(self._classes.number_of, ranking.values)])[ranking.classes]
+        numbers = np.array([*map(self._classes.number_of, ranking.values)])
+        guesses = numbers[ranking.classes]
         rows = []
         for rank, place in zip(sample.tolist(), places, strict=True):
             given, guess = model.given[ranking.prompts[place]], guesses[place]
@@ -94,71 +150,96 @@ class Cascade:
             rows.append(
                 SampledRow(rank, given != guess, theirs, lost, int(weights[ranking.prompts[place]]))
             )
-        is_unranked = model.given >= 0
-        is_unranked[ranking.prompts] = False
-        unranked = Counter[Hashable]()
-        for number, count in enumerate(np.bincount(model.given[is_unranked], weights[is_unranked])):
-            unranked.update(dict.fromkeys(labels[number], int(count)))
-        self._certificate = certifier(int(ends[-1])).certify(rows, unranked)
-        is_own = (ends <= self._certificate.cut) & (model.given[ranking.prompts] == UNASKED)
+        unranked = model.given.copy()
+        unranked[ranking.prompts] = UNASKED
+        cut, differs = certifier(int(ends[-1])).certify(rows, model.rows_by_label(unranked))
+        is_own = (ends <= cut) & (model.given[ranking.prompts] == UNASKED)
         is_own[is_own] = self._first.has_answered(self._prompts.keys(ranking.prompts[is_own]))
-        self._own[ranking.prompts[is_own]] = ranking.classes[is_own]
-        self._ranking, self._sample_size = ranking, len(sample)
+        self._own[ranking.prompts[is_own]] = guesses[is_own]
+        sampled = sample[sample < cut]
+        others = self._prompts.random("rare labels").permutation(np.setdiff1d(range(cut), sampled))
+        places = np.searchsorted(ends, np.concatenate([sampled, others]), "right")
+        held_out = [
+            (prompt, numbers[guess])
+            for prompt, guess, place in ranking.held_out
+            if place < len(ends) and ends[place] <= cut
+        ]
+        known = np.array(held_out, np.int64).reshape(-1, 2).T
+        order = np.hstack([known, [ranking.prompts[places], guesses[places]]])
+        guard = RareLabelGuard(model, self._own, order[0], order[1], self._written.labels)
+        guard.count(len(held_out) + len(sampled))
+        return guard, differs
+
+    def first_stage_entries(self) -> Iterator[list[Entry]]:
+        """Yield the first stage's new answers as the model's are laid out, with its name."""
+        has_confidence = self._labeller.variant.gives_confidence
+        name = json.dumps(self._first.name)
+        for numbers in in_batches(np.flatnonzero(self._own >= 0)):
+            keys = self._prompts.keys(numbers)
+            contents = self._first.contents(
+                [self._classes.values[n] for n in self._own[numbers]], keys
+            )
+            # Each ends in a confidence.
+            values = (text[:-1] if has_confidence else text.rpartition(",")[0] for text in contents)
+            yield [
+                Entry(key, "valid", f"{text}, {name}]")
+                for key, text in zip(keys, values, strict=True)
+            ]
+
+    def commit(self) -> None:
+        """Store the first stage's answers as final, since they are about to be written."""
+        self._written.add(np.flatnonzero(self._own >= 0), self.first_stage_entries(), self._found)
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, tuple[str, str]]:
         """Return each key's outcome and content, as a journal does, with who labelled it."""
-        found = {
-            key: self._by_the_model(*entry)
-            for key, entry in self._labeller.answers.get(keys).items()
-        }
-        if self._ranking and (own := [key for key in set(keys) if key not in found]):
-            contents = self._first.contents(
-                self._ranking, self._own[self._prompts.numbers(own)], own
-            )
-            found |= zip(own, map(self._by_the_first_stage, contents), strict=True)
-        return found
+        numbers, _ = self._prompts.find(b"".join(keys))
+        own = self._prompts.keys(numbers[self._written.has[numbers]])
+        entries = self._labeller.answers.get(keys).items()
+        return {
+            key: self._with_its_name(*entry) for key, entry in entries
+        } | self._written.answers.get(own)
 
     def distinct(self) -> Iterator[tuple[str, str]]:
         """Yield each different pair of an outcome and its content."""
-        yield from (self._by_the_model(*entry) for entry in self._labeller.answers.distinct())
-        if self._ranking:
-            yield from map(self._by_the_first_stage, self._first.every_content(self._ranking))
+        yield from (self._with_its_name(*entry) for entry in self._labeller.answers.distinct())
+        yield from self._written.answers.distinct()
 
-    def _by_the_model(self, outcome: str, content: str) -> tuple[str, str]:
+    def _with_its_name(self, outcome: str, content: str) -> tuple[str, str]:
         name = json.dumps(self._labeller.server.condition.backend)
         return outcome, f"{content[:-1]}, {name}]" if outcome == "valid" else content
 
-    def _by_the_first_stage(self, content: str) -> tuple[str, str]:
-        """Return a first stage's answer as the model's are laid out. It ends in a confidence."""
-        has_the_column = self._labeller.variant.gives_confidence
-        values = content[:-1] if has_the_column else content.rpartition(",")[0]
-        return "valid", f"{values}, {json.dumps(self._first.name)}]"
-
     def result(self, header: JobHeader, checking_s: float) -> CascadeResult:
         """Sum up what was saved and what changed. The setup's check took `checking_s` longer."""
-        prompts, found = self._prompts, self._certificate
-        saved, own_rows = int((self._own >= 0).sum()), int(prompts.weights[self._own >= 0].sum())
+        written = self._written
+        rows = self._prompts.rows
+        saved = int(written.has.sum())
         a_prompt_s = header.asking_s / header.rows_asked if header.rows_asked else None
+        # The budget is the tolerance in whole rows.
+        is_at_the_budget = (
+            written.changed_at_most == int(self._tolerance * rows + 1e-9) < written.rows
+        )
         result = CascadeResult(
             first_stage=self._first.name,
             tolerance=self._tolerance,
-            rows=prompts.rows,
-            first_stage_rows=own_rows,
-            model_rows=prompts.rows - own_rows,
+            rows=rows,
+            first_stage_rows=written.rows,
+            model_rows=rows - written.rows,
             requests_saved=saved // self._labeller.variant.pack_size,
             first_stage_s=header.first_stage_s,
             saved_s=None
             if a_prompt_s is None
             else saved * a_prompt_s - header.first_stage_s - checking_s,
-            changed_at_most=min(self._tolerance, own_rows / max(prompts.rows, 1)),
-            sample=self._sample_size,
+            changed_at_most=self._tolerance
+            if is_at_the_budget
+            else written.changed_at_most / max(rows, 1),
+            sample=written.facts.sample,
         )
-        if found and own_rows and found.differs is not None:
-            result.first_stage_differs = found.differs
-            result.changed = found.differs * own_rows / prompts.rows
-            for known in self._classes.labels:
-                for field, label in known:
-                    result.label_loss.setdefault(field, {})[label] = found.label_loss.get(
-                        (field, label)
-                    )
+        if written.rows and written.facts.changed is not None:
+            result.first_stage_differs = written.facts.changed / int(written.facts.weights.sum())
+            result.changed = result.first_stage_differs * written.rows / rows
+        for (field, label), own in written.labels.items() if written.rows else ():
+            if kept := own.kept + self._by_the_model[field, label]:
+                lost, low, high = (n / (n + kept) for n in (own.lost, own.at_least, own.at_most))
+                result.label_loss.setdefault(field, {})[label] = lost
+                result.label_loss_ci.setdefault(field, {})[label] = low, high
         return result

@@ -1,9 +1,9 @@
 """What a first stage is given and gives, and a cheaper backend as one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,19 +40,23 @@ class FirstStage(Protocol):
     def has_answered(self, keys: list[bytes]) -> list[bool]:
         """Return whether it still has its answer to each ranked prompt, despite any damage."""
 
-    def contents(self, ranking: Ranking, classes: Numbers, keys: list[bytes]) -> list[str]:
-        """Return its answers to ranked prompts, as a journal's entries with a confidence."""
-
-    def every_content(self, ranking: Ranking) -> Iterator[str]:
-        """Yield each different answer that it may give."""
+    def contents(self, values: list[list[Any]], keys: list[bytes]) -> list[str]:
+        """Return its answers, whose labels are `values`, as entries with a confidence."""
 
 
-def ranking_of(model: ModelStage, classes: Numbers, scores: NDArray[np.float64]) -> Ranking:
-    """Rank the prompts that have a class and no answer from the model. Ties are in random order."""
+def ranking_of(
+    model: ModelStage, classes: Numbers, scores: NDArray[np.float64], held_out: Sequence[int] = ()
+) -> Ranking:
+    """Rank the prompts that have a class and no answer from the model. Ties are in random order.
+
+    The `held_out` prompts get the rank that their score would have.
+    """
     left = model.unasked(model.prompts.shuffled)
     left = left[classes[left] >= 0]
     ranked = left[np.argsort(-scores[left], kind="stable")]
-    return Ranking(ranked, classes[ranked], model.classes.values)
+    ranks = np.searchsorted(-scores[ranked], -scores[list(held_out)]).tolist()
+    placed = list(zip(held_out, classes[list(held_out)].tolist(), ranks, strict=True))
+    return Ranking(ranked, classes[ranked], model.classes.values, placed)
 
 
 class CheaperBackend:
@@ -83,12 +87,7 @@ class CheaperBackend:
         """Return whether the journal has its answer to each prompt."""
         return [bool(self._labeller.answers.get([key])) for key in keys]
 
-    def contents(self, ranking: Ranking, classes: Numbers, keys: list[bytes]) -> list[str]:
+    def contents(self, values: list[list[Any]], keys: list[bytes]) -> list[str]:
         """Return its answers to some prompts, from the journal."""
         found = self._labeller.answers.get(keys)
         return [found[key][1] for key in keys]
-
-    def every_content(self, ranking: Ranking) -> Iterator[str]:
-        """Yield each different valid answer that it gave."""
-        entries = self._labeller.answers.distinct()
-        return (content for outcome, content in entries if outcome == "valid")

@@ -3,11 +3,12 @@
 import hashlib
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from os.path import commonprefix
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from evalkit.store.cascades import Numbers
 from evalkit.store.journal import KEY_BYTES
@@ -59,9 +60,11 @@ class Prompts:
         """Return the journal's key of each prompt."""
         return [key.ljust(KEY_BYTES, b"\0") for key in self._keys[numbers].tolist()]
 
-    def numbers(self, keys: Sequence[bytes]) -> Numbers:
-        """Return the number of the prompt that has each key."""
-        return np.searchsorted(self._keys, np.array(keys, _KEY))
+    def find(self, joined_keys: bytes) -> tuple[Numbers, NDArray[np.bool_]]:
+        """Return the numbers of the keys that are the queue's, and which keys those are."""
+        keys = np.frombuffer(joined_keys, _KEY)
+        is_here = np.isin(keys, self._keys)
+        return np.searchsorted(self._keys, keys[is_here]), is_here
 
     def row(self, number: int) -> Row:
         """Return the first row that has a prompt."""

@@ -1,6 +1,7 @@
 """A model as one stage of a cascade: it is asked for prompts by number, and gives class numbers."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import lru_cache
@@ -9,17 +10,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evalkit.store.cascades import Numbers
+from evalkit.store.cascades import Label, Numbers
 from evalkit.task.variant import TaskVariant
 from evalkit.workflows.cascade.prompts import Prompts
 from evalkit.workflows.label.labeller import ModelLabeller
 
-UNASKED, FAILED = -2, -1  # in place of a class
-Label = tuple[str, str]  # a field's path, and its label
+# In place of a class. A written prompt has a first stage's label from an earlier call.
+WRITTEN, UNASKED, FAILED = -3, -2, -1
 # Shows the progress of a labeller through so many rows, under a title.
 Showing = Callable[[ModelLabeller, str, int], AbstractContextManager[object]]
 
 _KEYS_AT_A_TIME = 2000
+
+
+def in_batches(numbers: Numbers) -> Iterator[Numbers]:
+    """Yield as many prompts at a time as one query of the journal can take."""
+    for start in range(0, len(numbers), _KEYS_AT_A_TIME):
+        yield numbers[start : start + _KEYS_AT_A_TIME]
 
 
 class Classes:
@@ -42,6 +49,13 @@ class Classes:
             self.values.append([value if field else None for field, value in pairs])
         return self._numbers[labels]
 
+    def every_label(self) -> list[Label]:
+        """Return the labels that were given or are allowed. An empty one stands for any other."""
+        allowed = ((f.path, label) for f in self._fields if f for label in f.choices or [""])
+        return list(
+            dict.fromkeys([*allowed, *(label for labels in self.labels for label in labels)])
+        )
+
 
 class ModelStage:
     """A model, and the class that it has given each prompt so far."""
@@ -60,6 +74,14 @@ class ModelStage:
     def unasked(self, numbers: Numbers) -> Numbers:
         """Return those of the prompts that have no outcome yet."""
         return np.extract(self.given[numbers] == UNASKED, numbers)
+
+    def rows_by_label(self, classes: Numbers) -> Counter[Label]:
+        """Count each label's rows, given each prompt's class or a negative number."""
+        counts = np.bincount(classes[classes >= 0], self.prompts.weights[classes >= 0])
+        rows = Counter[Label]()
+        for labels, count in zip(self.classes.labels, counts.tolist(), strict=False):
+            rows.update(dict.fromkeys(labels, int(count)))
+        return rows
 
     async def ask(
         self, numbers: Numbers, title: str, until: Callable[[], bool] = lambda: False
@@ -81,8 +103,8 @@ class ModelStage:
 
     def _look_up(self, numbers: Numbers) -> None:
         """Read the prompts' outcomes from the journal."""
-        for start in range(0, len(numbers), _KEYS_AT_A_TIME):
-            keys = self.prompts.keys(some := numbers[start : start + _KEYS_AT_A_TIME])
+        for some in in_batches(numbers):
+            keys = self.prompts.keys(some)
             found = self.labeller.answers.get(keys)
             for number, key in zip(some.tolist(), keys, strict=True):
                 outcome, content = found.get(key, (None, ""))

@@ -6,7 +6,6 @@ Nothing here bears on the bound, which rests on a fresh sample. It only decides 
 import asyncio
 import json
 import math
-from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
@@ -17,7 +16,7 @@ from evalkit.store.cascades import Numbers, Ranking
 from evalkit.workflows.cascade.classifier import Guesses, feature_count
 from evalkit.workflows.cascade.classifier_process import ClassifierProcess
 from evalkit.workflows.cascade.first_stage import Work, ranking_of
-from evalkit.workflows.cascade.stage import UNASKED
+from evalkit.workflows.cascade.stage import UNASKED, WRITTEN
 
 _FEWEST, _TRAINING, _PILOT = 200, 0.02, 0.01  # random rows, and their shares of the prompts
 _POOL_ROWS, _POOL_FEATURES = 100_000, 16_000_000  # that it learns from, which bounds its memory
@@ -25,6 +24,9 @@ _ENOUGH = 0.15  # of the training set: with fewer rows than this in doubt, it ha
 _A_ROUND = 0.2  # of the rows in doubt. Small, since most will not be once it has learned more
 _JUDGED_AT, _USELESS = 0.2, 0.8  # of the prompts labelled, and of the others in doubt
 _TEXTS_A_CALL = 20_000
+_FOLDS = 3
+_COMMON = 0.1  # of the rows: the sample alone shows that such a label is kept
+_MOST_FOR_FOLDS = 20_000  # prompts
 
 
 class Student:
@@ -45,14 +47,9 @@ class Student:
         """Return true for each prompt, as the ranking holds its answers."""
         return [True] * len(keys)
 
-    def contents(self, ranking: Ranking, classes: Numbers, keys: list[bytes]) -> list[str]:
+    def contents(self, values: list[list[Any]], keys: list[bytes]) -> list[str]:
         """Return its answers to some prompts: labels alone, and no confidence."""
-        by_class = {n: json.dumps([*ranking.values[n], None]) for n in set(classes.tolist())}
-        return [by_class[number] for number in classes.tolist()]
-
-    def every_content(self, ranking: Ranking) -> Iterator[str]:
-        """Yield each different answer that it may give."""
-        return (json.dumps([*values, None]) for values in ranking.values)
+        return [json.dumps([*labels, None]) for labels in values]
 
 
 class _Training:
@@ -106,7 +103,34 @@ class _Training:
             doubtful = self._doubtful(others[:start]) if start else self._doubtful(self._pool)
             await self._meanwhile(guessing, doubtful[: len(doubtful) // 2])
             classes[some], margins[some] = guessing.result()
-        return ranking_of(model, classes, margins)
+        return ranking_of(model, classes, margins, await self._guess_out_of_fold())
+
+    async def _guess_out_of_fold(self) -> list[int]:
+        """Guess for the random rows that it learned from, each by a fit without it; return them.
+
+        They show in which class a rare label hides. A long file's sample does that alone.
+        """
+        model = self._model
+        given = model.given[self._pool]
+        if len(model.prompts) > _MOST_FOR_FOLDS or WRITTEN in given:
+            return []
+        places = np.flatnonzero(given >= 0)
+        random = places[places < np.argmax(given == UNASKED)]
+        classes = np.full(len(model.prompts), UNASKED)
+        classes[self._pool[random]] = given[random]
+        rows = model.rows_by_label(classes)
+        if all(rows[label] >= _COMMON * len(random) for label in model.classes.every_label()):
+            return []
+        for fold in (random[start::_FOLDS] for start in range(_FOLDS)):
+            others = np.setdiff1d(places, fold)
+            with self._work.waiting():
+                guesses = await self._classifier.call("fit", others, given[others], self._names())
+            for every, guessed in zip(self._guesses, guesses, strict=True):
+                every[self._pool[fold]] = guessed[fold]
+        return list(map(int, self._pool[random]))
+
+    def _names(self) -> list[str]:
+        return [" ".join(label for _, label in labels) for labels in self._model.classes.labels]
 
     async def _label_random_rows(self) -> Numbers:
         """Have the model label the training set, and return what it may label during the first fit.
@@ -133,8 +157,7 @@ class _Training:
         places = np.flatnonzero((model.given[pool] >= 0) & ~np.isin(pool, self._pilot))
         self._trained_on = len(places)
         if self._trained_on:
-            names = [" ".join(label for _, label in labels) for labels in model.classes.labels]
-            fitting = self._classifier.call("fit", places, model.given[pool[places]], names)
+            fitting = self._classifier.call("fit", places, model.given[pool[places]], self._names())
             asked = await self._meanwhile(fitting, spare)
             self._move_the_pilot_past(asked if is_by_margin else asked[:0])
             classes[pool], margins[pool] = fitting.result()

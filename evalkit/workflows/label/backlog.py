@@ -112,6 +112,10 @@ class Backlog:
         """Return the key of a row that awaits an answer."""
         return self._awaited[row_id].key
 
+    def prompt_of(self, row_id: str) -> str:
+        """Return the prompt of a row that awaits an answer."""
+        return self._awaited[row_id].prompt
+
     def settle(self, row_id: str) -> None:
         """Note that a row's outcome is in the journal."""
         row = self._awaited.pop(row_id)

@@ -26,8 +26,9 @@ from evalkit.workflows.label.display import JobDisplay
 from evalkit.workflows.label.estimate import estimate_cost
 from evalkit.workflows.label.labeller import JobContext, ModelLabeller
 from evalkit.workflows.label.opening import Opener
-from evalkit.workflows.label.output import Output
+from evalkit.workflows.label.output import AnswerSource, Output
 from evalkit.workflows.label.record import JobOptions, JobRecord, open_record
+from evalkit.workflows.label.servers import place_of
 from evalkit.workflows.label.setup import CheckPlan, JobSetup
 from evalkit.workflows.label.verification import SHARED_RISK, first_block, verify
 from evalkit.workflows.race.start import resumable
@@ -60,6 +61,11 @@ def label_queue(
         output = Output(path, queue, choice.variant, options.answers, is_cascade=bool(cascade))
         stack.enter_context(closing(output))
         queue.read_through(lambda batch: output.writer.look_at(batch.whole))
+        if options.is_temporary:  # with no output to go by, the same rows and setup are one job
+            place = place_of(choice.plan, choice.condition.backend)
+            record.known_as(
+                f"{queue.digest} {choice.variant.requests_digest} {place} {choice.backend.model}"
+            )
         execute, _ = stack.enter_context(open_executor(options.workers, options.ray))
         job = _Job(choice, check, cascade, queue, record, output, execute, progress)
         stack.callback(job.resources.close)
@@ -72,10 +78,9 @@ def label_queue(
         with resumable(
             path, "call it again to go on" if options.is_temporary else _GO_ON, progress
         ):
-            labeller = clock.run(job.run())
+            labeller = clock.run(record.ledger.within_the_cap(job.run()))
             if not job.is_stopped:
-                answers = job.cascade or labeller.answers
-                output.write(answers, record.header.output_digests, record.save)
+                output.write(job.final_answers(labeller), record.header.output_digests, record.save)
             if options.is_temporary or (job.is_stopped and not record.is_resumed):
                 record.journal.drop_job(record.name)
         return job.summary(labeller, options)
@@ -126,11 +131,25 @@ class _Job:
                     await self._run_cascade(self.cascade, labeller)
                 elif not self.is_stopped:
                     await self._label_every_row(labeller)
-        if not labeller.is_checked:
+                if not self.is_stopped:
+                    await labeller.check_before_writing()
+        if not labeller.watch.is_checked:
             self.display.warn(
                 ["the server could not be asked at the end whether its model is the same"]
             )
         return labeller
+
+    def final_answers(self, labeller: ModelLabeller) -> AnswerSource:
+        """Return the answers to write, and record which of them are a first stage's."""
+        if self.cascade is None:
+            self._record.journal.drop_cascade(self._written_as)
+            return labeller.answers
+        self.cascade.commit()
+        return self.cascade
+
+    @property
+    def _written_as(self) -> str:
+        return f"written to {self._record.key}"
 
     def _say_the_estimate(self, labeller: ModelLabeller) -> None:
         """Say what the rows that are left should cost, if their tokens have a price."""
@@ -191,7 +210,9 @@ class _Job:
         from evalkit.workflows.cascade.first_stage import CheaperBackend, FirstStage
         from evalkit.workflows.cascade.prompts import Prompts
         from evalkit.workflows.cascade.student import Student
+        from evalkit.workflows.cascade.written import WrittenRows
 
+        assert self._cascade_plan
         first: FirstStage = Student()
         if self._first_stage:
             with self._record.waiting_for_the_first_stage():
@@ -200,7 +221,12 @@ class _Job:
         to_render, own = tee(self._queue.texts())
         rows = zip(self._output.noting_keys(model.rows(to_render)), own, strict=True)
         prompts = Prompts((row, texts) for row, (_, texts) in rows)
-        return Cascade(first, model, self.resources.enter_context(closing(prompts)))
+        self.resources.enter_context(closing(prompts))
+        digest = self._header.first_model_digest or model.server.model_digest
+        as_begun = replace(model.server, model_digest=digest)
+        answers = self._opener.answers(as_begun, f"{first.name}, {self._written_as}", more_values=1)
+        written = WrittenRows(answers, self._written_as, prompts, self._cascade_plan.tolerance)
+        return Cascade(first, model, prompts, written, as_begun.scope())
 
     async def _run_cascade(self, cascade: "Cascade", model: ModelLabeller) -> None:
         """Label with the part of the tolerance and the risk that the setup's own check has left."""
@@ -211,7 +237,14 @@ class _Job:
             risk = ALPHA - SHARED_RISK
         self.display.say(self._title(model))
         waiting = self._record.waiting_for_the_first_stage
-        await cascade.label(tolerance, risk, self.display.say, self.display.showing_a_step, waiting)
+        await cascade.label(
+            tolerance,
+            risk,
+            self.display.say,
+            self.display.showing_a_step,
+            waiting,
+            has_written=bool(self._header.output_digests),
+        )
 
     def summary(self, labeller: ModelLabeller, options: JobOptions) -> JobResult:
         """Sum up the job, once its output is written or its check has stopped it."""
@@ -254,7 +287,9 @@ class _Job:
             requests=header.requests,
             spent_s=header.spent_s,
             checking_s=header.checking_s,
-            forecast_s=header.rows_asked / rate if rate and is_written else None,
+            forecast_s=(header.rows_asked + labeller.watch.asked) / rate
+            if rate and is_written
+            else None,
             spent=self._record.ledger.spent,
             estimated_cost=self._estimate,
             warnings=self.display.warnings,

@@ -5,6 +5,7 @@ import json
 from collections.abc import Awaitable
 from typing import Any
 
+from evalkit.analysis.comparison.answers import Labels
 from evalkit.client.labeller import Prediction
 from evalkit.execution.progress import Progress
 from evalkit.store.journal import Answers, Entry
@@ -18,6 +19,7 @@ class EntryFormat:
 
     def __init__(self, variant: TaskVariant) -> None:
         self._paths = [Field(path) for path in variant.answer_paths]
+        self._fields = [field for field in variant.fields if field.path in variant.answer_paths]
         self._has_confidence = variant.gives_confidence
         self.columns = [f"predicted_{path}" for path in variant.answer_paths]
         self.columns += ["confidence"] if self._has_confidence else []
@@ -31,6 +33,12 @@ class EntryFormat:
         if self._has_confidence:
             values.append(confidence)
         return Entry(key, outcome, json.dumps(values))
+
+    def labels_in(self, content: str) -> Labels:
+        """Return the labels in a valid entry's content."""
+        paths = (field.path for field in self._paths)
+        values = dict(zip(paths, json.loads(content), strict=False))
+        return {field.path: field.label_of(values[field.path]) for field in self._fields}
 
 
 def _value(path: Field, answer: Any) -> Any:

@@ -1,9 +1,9 @@
 """Label rows with one setup: ask for those that the journal lacks, and watch its model."""
 
 import asyncio
-import json
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -18,16 +18,18 @@ from evalkit.execution.progress import Progress
 from evalkit.execution.scheduler import Executor
 from evalkit.execution.sender import Sink
 from evalkit.servers.identify import ServerChanged
+from evalkit.servers.model_check import KnownAnswer
 from evalkit.servers.session import ServerSession
 from evalkit.store.facts import Response
 from evalkit.store.journal import Answers, JobHeader
 from evalkit.task.request import Request
-from evalkit.text import counted
 from evalkit.workflows.label.backlog import Backlog, Row, rendered
-from evalkit.workflows.label.journal_writer import JournalWriter
+from evalkit.workflows.label.journal_writer import EntryFormat, JournalWriter
+from evalkit.workflows.label.model_watch import ModelWatch, Stored, deleted, stored_answers
 from evalkit.workflows.label.servers import CheckedServer
 
 _CHECK_EVERY_S = 30
+_LAST_CHECK_S = 2  # for a job that is being stopped
 _KNOWN_GOOD = 3
 _MOST_COUNTED = 1000  # different labels
 _HOPELESS_AFTER = 100  # rows given up, with no valid answer yet
@@ -60,7 +62,11 @@ class ModelLabeller:
         self._asking_s = 0.0
         self._asking_since: float | None = None
         self.counts: Counter[str] = Counter()  # of their labels
-        self.is_checked = True  # its model was the same after the last answer
+        self.watch = ModelWatch(
+            session, server, answers, Sink(self._count_reply, context.progress.say)
+        )
+        self._check_is_due = asyncio.Event()
+        self._not_checking = asyncio.Event()  # while the model is asked again, the slots wait
         self._context = context
         self._known_good: list[Request] = []
         self._given_up = self._own_replies = self._strange_replies = 0
@@ -75,21 +81,17 @@ class ModelLabeller:
         """Render rows, given by their position and texts, as this setup sends them."""
         return rendered(self.variant, self._context.fields, texts)
 
-    def note_answered(self, rows: Iterable[Row]) -> None:
-        """Find a few rows that already have a valid answer, to check the server with."""
-        answered = (row for row in rows if self.labels_of([row.key]) != [None])
-        for row in islice(answered, _KNOWN_GOOD if self.answers.valid else 0):
-            self._known_good += self.variant.shape.requests({str(row.position + 1): row.prompt}, 0)
+    def stored_answers(self, texts: Iterable[tuple[int, list[str]]], rows: int) -> Stored:
+        """Sample the journal's answers to the queue. A few also show whether a server is well."""
+        stored = stored_answers(self.answers, self.server, self.rows(texts), rows)
+        for row, _, pack in islice(stored.verified + stored.later, _KNOWN_GOOD):
+            self._known_good += self.variant.shape.requests({row: pack[row]}, 0)
+        return stored
 
     def labels_of(self, keys: Sequence[bytes]) -> list[Labels | None]:
         """Return the labels in each key's answer, or None where it has no valid one."""
-        paths, found = self.variant.answer_paths, self.answers.get(keys)
-
-        def labels_in(content: str) -> Labels:
-            values = dict(zip(paths, json.loads(content), strict=False))
-            given = (field for field in self.variant.fields if field.path in values)
-            return {field.path: field.label_of(values[field.path]) for field in given}
-
+        labels_in = EntryFormat(self.variant).labels_in
+        found = self.answers.get(keys)
         entries = (found.get(key, ("", "")) for key in keys)
         return [labels_in(content) if outcome == "valid" else None for outcome, content in entries]
 
@@ -98,20 +100,44 @@ class ModelLabeller:
 
         If the model changes, the answers since its last check are deleted, and the job stops.
         """
-        try:
+        with self._stopping_at_a_change():
             await self.session.server_for(self.server.condition.load)  # a start is not its rate
-            await self._send_and_watch(runs)
-            await self._check_the_model()
+            try:
+                await self._send_and_watch(runs)
+            except (asyncio.CancelledError, WorkStopped):
+                await self._check_as_it_stops()
+                raise
+            await self.watch.check_the_server()
+
+    async def check_before_writing(self) -> None:
+        """Ask the model again, and stop the job if it has changed."""
+        with self._stopping_at_a_change():
+            await self.watch.check_before_writing()
+
+    @contextmanager
+    def _stopping_at_a_change(self) -> Iterator[None]:
+        try:
+            yield
         except ServerChanged as error:
-            forgotten = self.answers.journal.forget_unchecked(self.answers.scope)
+            cause = self.session.settings.secrets.scrub(str(error))
             raise WorkStopped(
-                f"{self.session.settings.secrets.scrub(str(error))}. Deleted "
-                f"{counted(forgotten, 'answer')} from since its last check; restore the server"
+                f"{cause}. {deleted(self.watch.forget(error))}; restore the server"
             ) from None
+
+    async def _check_as_it_stops(self) -> None:
+        """Check the server once more, so that the last answers are trusted or deleted now."""
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.watch.check_the_server(), _LAST_CHECK_S)
+        except ServerChanged as error:
+            self._context.progress.say(
+                f"The server has changed. {deleted(self.watch.forget(error))}."
+            )
 
     async def _send_and_watch(self, runs: Iterable[Iterable[Row]]) -> None:
         """Send the rows, and check the model now and then, until either ends."""
         self._asking_since = began = clock.now()
+        self._not_checking.set()
         tasks = [
             asyncio.ensure_future(self._send(runs)),
             asyncio.ensure_future(self._keep_checking()),
@@ -127,15 +153,14 @@ class ModelLabeller:
 
     async def _keep_checking(self) -> None:
         while True:
-            await asyncio.sleep(_CHECK_EVERY_S)
-            await self._check_the_model()
-
-    async def _check_the_model(self) -> None:
-        """Ask the server what it serves, and mark the answers from before that as checked."""
-        position = self.answers.journal.last_id
-        self.is_checked = await self.session.require_unchanged()
-        if self.is_checked:
-            self.answers.mark_checked(position)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._check_is_due.wait(), _CHECK_EVERY_S)
+            self._check_is_due.clear()
+            await self.watch.check_the_server()
+            if self.watch.is_due:
+                self._not_checking.clear()
+                await self.watch.check_the_model()
+            self._not_checking.set()
 
     async def _send(self, runs: Iterable[Iterable[Row]]) -> None:
         """Run the scheduler, with the backlog as its source and the journal as its sink."""
@@ -158,8 +183,13 @@ class ModelLabeller:
             return []
 
         def store(predictions: list[Prediction]) -> Awaitable[None]:
-            self._count(predictions)
-            return writer.write(predictions)
+            self._count(predictions, backlog)
+            written = writer.write(predictions)
+            return written if self._not_checking.is_set() else after_the_check(written)
+
+        async def after_the_check(written: Awaitable[None]) -> None:
+            await written
+            await self._not_checking.wait()
 
         checked_s = self.server.facts.setups[variant.name].latency_s or 0.0
         workload = await self.session.workload(load, JOB, checked_s)
@@ -176,6 +206,13 @@ class ModelLabeller:
         )
 
     def _record(self, response: Response) -> None:
+        """Count a response, and have the model checked once a server is back from an outage."""
+        self._count_reply(response)
+        if self.watch.sees_a_return(response):
+            self._not_checking.clear()
+            self._check_is_due.set()
+
+    def _count_reply(self, response: Response) -> None:
         """Count a response. Raises ServerChanged if replies show another model."""
         if response.role != "check":
             self._context.header.requests += 1
@@ -190,15 +227,22 @@ class ModelLabeller:
         if is_replaced or is_other_snapshot(response.model, expected):
             raise ServerChanged(f"the model has changed: {response.model} answers, not {expected}")
 
-    def _count(self, predictions: list[Prediction]) -> None:
+    def _count(self, predictions: list[Prediction], backlog: Backlog) -> None:
         """Count final outcomes. Raises WorkStopped if many rows have failed and none has not."""
         self.asked += len(predictions)
-        field, counts = self.variant.fields[0], self.counts
-        for _, outcome, answer, cause, _ in predictions:
+        fields = self.variant.fields
+        counts = self.counts
+        size = self.variant.pack_size
+        for place, (row, outcome, answer, cause, _) in enumerate(predictions):
+            if place % size == 0:
+                pack = {p.row: backlog.prompt_of(p.row) for p in predictions[place : place + size]}
             if outcome == "valid":
                 self.newly_valid += 1
-                if (label := field.label_in(answer) or "") in counts or len(counts) < _MOST_COUNTED:
-                    counts[label] += 1
+                labels = {field.path: field.label_in(answer) for field in fields}
+                label = labels[fields[0].path]
+                self.watch.note(KnownAnswer(row, labels, pack), label)
+                if (label or "") in counts or len(counts) < _MOST_COUNTED:
+                    counts[label or ""] += 1
             elif outcome != "too_long":
                 self._given_up += 1
                 if (

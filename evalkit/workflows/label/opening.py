@@ -14,16 +14,18 @@ from evalkit.client.engines.probe import Unusable
 from evalkit.data.queue import Queue
 from evalkit.errors import EvalkitError, InputError
 from evalkit.execution.failures import WorkStopped
+from evalkit.servers.model_check import OtherAnswers
 from evalkit.servers.process import KeptServer
 from evalkit.servers.session import ServerSession
 from evalkit.store import journal_migrations
 from evalkit.store.journal import Answers
-from evalkit.store.manifest import BackendFacts
+from evalkit.store.manifest import BackendFacts, SetupFacts
 from evalkit.text import counted
 from evalkit.workflows.label.backlog import rendered
 from evalkit.workflows.label.display import JobDisplay
 from evalkit.workflows.label.journal_writer import EntryFormat
 from evalkit.workflows.label.labeller import JobContext, ModelLabeller
+from evalkit.workflows.label.model_watch import deleted
 from evalkit.workflows.label.record import JobRecord
 from evalkit.workflows.label.servers import (
     CheckedServer,
@@ -97,21 +99,22 @@ class Opener:
             is_there = header.scope is not None and header.place == place_of(
                 choice.plan, choice.condition.backend
             )
-            deleted = journal.forget_unchecked(header.scope or 0) if is_there else 0
-            lost = f". Deleted {counted(deleted, 'answer')} from since its last check"
-            raise InputError(f"{error}{lost if deleted else ''}") from None
+            count = journal.forget(header.scope or 0) if is_there else 0
+            raise InputError(f"{error}. {deleted(count)}" if count else str(error)) from None
+        self._move_release_3_scopes(server)
         if header.model_digest not in ("", server.model_digest):
             # Other jobs in the journal must not take answers from two addresses for either's.
             before = replace(server, model_digest=header.model_digest)
             journal.copy_scope(before.scope(), server.scope())
-        header.place = place_of(choice.plan, choice.condition.backend)
+            header.first_model_digest = header.first_model_digest or header.model_digest
         self._display.warn(server.warnings)
         if first_row is not None:
             self._key_numbered_rows(server, first_row)
-        answers = self._answers(server)
+        labeller = await self._verified(choice, server, "", may_be_new=not self._record.is_resumed)
+        server, answers = labeller.server, labeller.answers
+        header.place = place_of(choice.plan, choice.condition.backend)
         if choice.tuned and not server.unlike_the_run:
             self._take_over(choice.tuned, server, answers)
-        labeller = ModelLabeller(self._context, session, server, answers)
         if answers.damaged:
             self._display.note(
                 f"{counted(answers.damaged, 'answer')} in the journal had been damaged."
@@ -130,24 +133,80 @@ class Opener:
             answers.scope,
         )
         header.task_digest = task_digest(choice.variant)
-        labeller.note_answered(labeller.rows(self._queue.texts()))
+        return labeller
+
+    async def _verified(
+        self, setup: JobSetup, server: CheckedServer, purpose: str, *, may_be_new: bool
+    ) -> ModelLabeller:
+        """Return a labeller whose model still gives the labels of the run and of the journal.
+
+        Where the job `may_be_new` to the journal, the answers of another model are passed over.
+        """
+        name = setup.condition.backend
+        labeller = ModelLabeller(
+            self._context, self._sessions[name], server, self.answers(server, purpose)
+        )
+        try:
+            if setup.known and server.needs_asking:
+                await labeller.watch.require_the_runs_model(setup.known, setup.known_at)
+        except OtherAnswers as error:
+            raise InputError(
+                f"{name} does not have the model that the run measured ({error.found}), so its "
+                "labels may differ: restore that model, or tune again"
+            ) from None
+        stored = labeller.stored_answers(self._queue.texts(), self._queue.rows)
+        try:
+            count = await labeller.watch.require_the_journals_model(stored)
+        except OtherAnswers as error:
+            if not may_be_new:
+                raise InputError(
+                    f"cannot resume: the model has changed ({error.found}), and the labels would "
+                    "be of two models. Restore it, or label anew under another -o"
+                ) from None
+            self._display.note(
+                f"The journal's answers from {name} are another model's: {error.found}."
+            )
+            return await self._verified(
+                replace(setup, known=None), server.retrained(), purpose, may_be_new=True
+            )
+        if count:
+            self._display.note(f"{deleted(count)}, as the model does not give them now.")
+            labeller.answers.valid = max(labeller.answers.valid - count, 0)
         return labeller
 
     def _take_over(self, tuned: TunedAnswers, server: CheckedServer, answers: Answers) -> None:
         """Add a tune's answers to the journal, as far as it lacks them."""
+        journal = answers.journal
+        is_verified = not answers.latest_keys(1)
         for entry in tuned.entries(server.variant, server.reply_model, self._queue.digest):
             self.of_another_file += 0 if tuned.is_of(self._queue.digest) else 1
             if not answers.get([entry.key]):
                 answers.add([entry])
+        if is_verified:
+            journal.mark([answers.scope], journal.last_id, is_verified=True)
 
-    def _answers(self, server: CheckedServer, purpose: str = "") -> Answers:
+    def answers(self, server: CheckedServer, purpose: str = "", more_values: int = 0) -> Answers:
+        """Return the journal's answers to a server's requests. A `purpose` keeps some apart."""
         cap = server.variant.shape.decoding.max_tokens
         return Answers(
             self._record.journal,
             server.scope(purpose),
             cap,
-            len(EntryFormat(server.variant).columns),
+            len(EntryFormat(server.variant).columns) + more_values,
         )
+
+    def _move_release_3_scopes(self, server: CheckedServer) -> None:
+        """Give release 3's answers the scope that their job's example request has now."""
+        journal = self._record.journal
+        headers = journal.headers() | {self._record.name: self._header}
+        for output, header in headers.items():
+            sent = header.backend.setups.get(server.variant.name, SetupFacts()).request
+            then = replace(server, model_digest=header.model_digest)
+            scope = then.scope(sent=sent)
+            if sent and scope != header.scope == then.scope(sent=sent, as_release_3=True):
+                journal.copy_scope(header.scope, scope)
+                header.scope = scope
+                journal.save(output, header)
 
     def _key_numbered_rows(self, server: CheckedServer, first_row: int) -> None:
         """Migrate a journal of release 2, under the request that it was written with."""
@@ -171,7 +230,14 @@ class Opener:
             server = await check_server(setup, session, None, self._display.say)
         except Unusable as error:
             raise Unusable(f"{name}: {error}") from None
-        if session is not main.session:
-            await session.aclose()
-            self._display.warn([f"{name}: {warning}" for warning in server.warnings])
-        return ModelLabeller(self._context, session, server, self._answers(server, purpose))
+        if session is main.session:
+            server = replace(server, model_digest=main.server.model_digest)
+            labeller = ModelLabeller(self._context, session, server, self.answers(server, purpose))
+            # One model gives both sides' answers, so a change spoils those of both.
+            main.watch.scopes.append(labeller.answers.scope)
+            labeller.watch.scopes = main.watch.scopes
+            return labeller
+        labeller = await self._verified(setup, server, purpose, may_be_new=True)
+        await session.aclose()
+        self._display.warn([f"{name}: {warning}" for warning in server.warnings])
+        return labeller

@@ -41,8 +41,14 @@ class JobRecord:
         self.journal, self.name, self._counted_until = journal, name, began
         self.header, self.is_resumed = before or JobHeader(), before is not None
         self._is_waiting = False
-        store = partial(journal.save_accounts, name)
-        self.ledger = Ledger(journal.accounts(name), max_cost, store, began)
+        self._max_cost = max_cost
+        self.known_as(name)
+
+    def known_as(self, key: str) -> None:
+        """Count the job's cost, and keep its cascade's labels, with the calls that had this key."""
+        self.key = key
+        store = partial(self.journal.save_accounts, key)
+        self.ledger = Ledger(self.journal.accounts(key), self._max_cost, store, self._counted_until)
 
     def save(self) -> None:
         """Write the header with the time spent so far, and force the journal onto the disk."""

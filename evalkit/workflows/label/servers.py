@@ -50,6 +50,7 @@ class CheckedServer:
     model_digest: str
     unlike_the_run: list[str]
     unlike_its_start: list[str]  # of a resumed job
+    needs_asking: bool  # to tell if its model is the run's: the request is, and no digest shows it
 
     @property
     def warnings(self) -> list[str]:
@@ -62,10 +63,17 @@ class CheckedServer:
         """Whether it is the simulator."""
         return bool(self.facts.identity and self.facts.identity.simulated)
 
-    def scope(self, purpose: str = "", sent: ExampleRequest | None = None) -> int:
+    def retrained(self) -> "CheckedServer":
+        """Return it as another model, of which the server says just the same."""
+        return replace(self, model_digest=_digest([self.model_digest, "retrained"]))
+
+    def scope(
+        self, purpose: str = "", sent: ExampleRequest | None = None, *, as_release_3: bool = False
+    ) -> int:
         """Return a digest of the model and of all in a request but its rows and its output cap.
 
         Answers for another `purpose` are kept apart. `sent` is an example of an earlier request.
+        Release 3 left out what a `json_schema` says beside its schema.
         """
         variant = self.variant
         sent = sent or self.facts.setups[variant.name].request
@@ -74,6 +82,8 @@ class CheckedServer:
         asked = [request.messages(), request.schema, request.choices, variant.answer_paths]
         asked += [decoding.temperature, decoding.seed, decoding.thinking]
         settings = json.loads(msgspec.json.encode(_in_the_scope(sent.body if sent else {})))
+        if as_release_3 and "response_format" in settings:
+            settings["response_format"] = True
         digest = _digest([self.model_digest, purpose, asked, json.dumps(settings, sort_keys=True)])
         return int(digest[:15], 16)
 
@@ -81,8 +91,17 @@ class CheckedServer:
 def _in_the_scope(body: dict[str, Any]) -> dict[str, Any]:
     """Return a body's settings. A schema is only marked as sent, since a pack's has its size."""
     kept = {key: value for key, value in body.items() if key not in _OUTSIDE_THE_SCOPE}
-    kept |= {key: True for key in ("format", "response_format") if key in kept}
+    kept |= {
+        key: _around_the_schema(kept[key]) for key in ("format", "response_format") if key in kept
+    }
     return kept | ({"options": _in_the_scope(kept["options"])} if "options" in kept else {})
+
+
+def _around_the_schema(constraint: Any) -> Any:
+    """Return what a user's `json_schema` says beside its schema, or true if that is as usual."""
+    named = constraint.get("json_schema") if isinstance(constraint, dict) else None
+    said = {key: value for key, value in (named or {}).items() if key != "schema"}
+    return True if said in ({}, {"name": "answer", "strict": True}) else said
 
 
 def _digest(value: object) -> str:
@@ -128,9 +147,12 @@ async def check_server(
         if not identity.digest and before.place != place:
             model_digest = _digest([before.model_digest, place])
             since.append(
-                f"the job began at another address, and nothing shows that {identity.model} has "
-                "the same weights here; if it has not, label anew under another -o"
+                f"the job began at another address. A few rows show whether {identity.model} is "
+                "the same here, but not a small change such as another quantization"
             )
+    measured = choice.measured or BackendFacts()
+    is_proven = identity.digest and measured.identity and measured.identity.digest
+    then = measured.setups.get(name, SetupFacts()).request
     return CheckedServer(
         condition=choice.condition,
         facts=facts,
@@ -139,6 +161,7 @@ async def check_server(
         model_digest=model_digest,
         unlike_the_run=_unlike(choice.measured, facts, name),
         unlike_its_start=since,
+        needs_asking=not is_proven and not _keys_that_differ(then, facts.setups[name].request),
     )
 
 
@@ -169,9 +192,7 @@ def _require_the_runs_weights(backend: str, measured: Identity, now: Identity) -
     keys = {"simulated"} if "digest" in same else {*_OF_THE_WEIGHTS, "simulated"}
     keys |= set() if same else {"model"}
     if changes := [
-        f"{key} {old} → {new}"
-        for key, old, new in now.differences_from(measured)
-        if key in keys and None not in (old, new)
+        f"{key} {old} → {new}" for key, old, new in now.differences_from(measured) if key in keys
     ]:
         raise InputError(
             f"{backend} does not have the model that the run measured ({', '.join(changes)}), so "
@@ -224,7 +245,6 @@ def _unlike(measured: BackendFacts | None, facts: BackendFacts, variant: str) ->
     changes = [
         f"{key} {old} → {new}"
         for key, old, new in facts.identity.differences_from(measured.identity)
-        if old is not None or key != "slots"
     ]
     found = [f"this is not the server that was measured: {', '.join(changes)}"] if changes else []
     then = measured.setups.get(variant, SetupFacts()).request

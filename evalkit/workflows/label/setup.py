@@ -1,6 +1,7 @@
 """Which setup labels the queue. From a run come its task and its settings, never a server."""
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -11,7 +12,8 @@ from evalkit.analysis.labelling import Basis
 from evalkit.analysis.scoring.models import expected_model
 from evalkit.data.panel import LoadedPanel
 from evalkit.errors import InputError
-from evalkit.store.conditions import Condition, Load
+from evalkit.servers.model_check import KnownAnswers, answers_in
+from evalkit.store.conditions import Condition, Load, Setup
 from evalkit.store.manifest import BackendFacts
 from evalkit.store.race import Backend
 from evalkit.store.reader import StoredRun
@@ -37,6 +39,8 @@ class JobSetup:
     reply_model: str | None = None  # as the run's replies name it
     warnings: list[str] = field(default_factory=list)
     tuned: TunedAnswers | None = None
+    known: KnownAnswers | None = None  # the run's answers, to tell whether the model is the same
+    known_at: int | None = None  # the concurrency that gave them
     adds_confidence: bool = False  # to a variant that lacks it
 
     @property
@@ -134,6 +138,9 @@ def as_decided(
     tuned = TunedAnswers(run, best) if manifest.tune and load == best.load else None
     measured_facts, reply_model = manifest.backends[best.backend], _reply_model(run, best.backend)
     setup = JobSetup(plan, condition, measured_facts, rate, reply_model, warnings, tuned)
+    keeps_the_references = decision.confirmed_by == "labels" and reference == best.backend
+    alike = [decision.reference.setup] if decision.reference and keeps_the_references else []
+    setup = _with_its_answers(setup, run, best, alike)
     # The fastest variant may lack it, and the task still wants its column.
     return setup.with_confidence() if run.panel and run.panel.variant.gives_confidence else setup
 
@@ -181,6 +188,8 @@ def plan_the_check(
         reference = reference.setup.under(Load(1) if is_own_setup else choice.condition.load)
     facts, reply_model = run.manifest.backends[measured_on], _reply_model(run, measured_on)
     setup = JobSetup(choice.plan, reference, facts, reply_model=reply_model)
+    if measured_on != best.backend:
+        setup = _with_its_answers(setup, run, measured)
     plan = CheckPlan("rows", reference, setup, measured_on != measured.backend, tolerance)
     tune = run.manifest.tune
     found = decision.labels
@@ -189,6 +198,15 @@ def plan_the_check(
     if tune and tune.queue_digest and found and is_within and not choice.warnings:
         plan.by_the_tune[tune.queue_digest] = dataclasses.replace(found, tolerance=tolerance)
     return plan
+
+
+def _with_its_answers(
+    setup: JobSetup, run: StoredRun, measured: Condition, alike: Collection[Setup] = ()
+) -> JobSetup:
+    """Give a setup the answers that it gave in a run, under the name and the load it had there."""
+    variants = run.manifest.backends[measured.backend].as_asked(run.variants)
+    known = answers_in(run.passes, variants, measured, alike)
+    return dataclasses.replace(setup, known=known, known_at=measured.concurrency or 1)
 
 
 def _given_apart(reference: str, chosen: str, chosen_as: str, given: RaceInput) -> str | None:

@@ -8,6 +8,7 @@ from evalkit.client.labeller import predictions_in
 from evalkit.store.conditions import Condition
 from evalkit.store.journal import Entry
 from evalkit.store.reader import StoredRun
+from evalkit.store.rows import StoredRow
 from evalkit.task.variant import TaskVariant
 from evalkit.workflows.label.backlog import key_of
 from evalkit.workflows.label.journal_writer import EntryFormat
@@ -31,10 +32,21 @@ class TunedAnswers:
         stored_as, is_packed = EntryFormat(variant), variant.pack_size > 1
         if is_packed and not self.is_of(queue_digest):
             return
+        keys = self._keys(variant)
         for stored in self.run.passes:
             is_own = stored.start.condition == self.winner and not stored.end.server_away
             if is_own and not (is_packed and stored.start.stage in ("panel", "long")):
                 for response in stored.scored:
                     for found in predictions_in(failed_if_other_model(response, model), variant):
-                        if found.outcome == "valid":
-                            yield stored_as.entry(key_of(variant.prompts[found.row]), found)
+                        if found.outcome == "valid" and found.row in keys:
+                            yield stored_as.entry(keys[found.row], found)
+
+    def _keys(self, variant: TaskVariant) -> dict[str, bytes]:
+        """Return each row's key in a journal. Without its text, only the task's own has one."""
+        panel = self.run.panel
+        assert panel
+        keys = {row: key_of(prompt) for row, prompt in variant.prompts.items()}
+        for row in panel.items if variant.task.template == panel.variant.task.template else ():
+            if isinstance(row, StoredRow) and row.key:
+                keys[row.id] = bytes.fromhex(row.key)
+        return keys

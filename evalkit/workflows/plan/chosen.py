@@ -42,7 +42,7 @@ def backend_for(measured: str, given: RaceInput, run: StoredRun) -> str:
 def with_measured_settings(then: Backend, now: Backend) -> Backend:
     """Fill in the settings that `now` leaves unset from the backend that was measured."""
     kept: dict[str, Any] = {"engine": then.engine, "omit": then.omit}
-    kept["max_per_minute"] = then.max_per_minute
+    kept |= {"max_per_minute": then.max_per_minute, "max_billed_tokens": then.max_billed_tokens}
     if without_query_values(now.urls) == then.urls and not now.priced:
         kept |= {"price_per_hour": then.price_per_hour, "price_per_million": then.price_per_million}
     if MASK.encode() not in msgspec.json.encode(then.extra_body):

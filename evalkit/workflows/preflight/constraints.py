@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import msgspec
+
 from evalkit.execution.sender import Requester
 from evalkit.store.facts import Response
 from evalkit.store.manifest import StoredFinding
@@ -25,7 +27,13 @@ def _with_min_cap(request: Request) -> Request:
 async def schema_canaries(requester: Requester, request: Request) -> list[Response]:
     """Send each replica a request whose schema allows only one answer, which no prompt mentions."""
     forcing = replace(_with_min_cap(request), schema=closed_object({_KEY: _ONE_VALUE}))
-    return [await requester.ask(forcing, replica) for replica in requester.replicas]
+    return [await _ask_and_mask(requester, forcing, replica) for replica in requester.replicas]
+
+
+async def _ask_and_mask(requester: Requester, request: Request, replica: int) -> Response:
+    """Ask, and mask the item in the answer, which a message will quote if it is the wrong one."""
+    reply = await requester.ask(request, replica)
+    return msgspec.structs.replace(reply, text=request.masked_in(reply.text))
 
 
 def schema_enforcement_problems(canaries: list[Response]) -> Iterator[StoredFinding]:
@@ -61,7 +69,7 @@ async def unenforced(requester: Requester, request: Request) -> str | None:
     else:
         forcing, expected = replace(_with_min_cap(request), schema=_ONE_VALUE), as_json(_VALUE)
     for replica in requester.replicas:
-        reply = await requester.ask(forcing, replica)
+        reply = await _ask_and_mask(requester, forcing, replica)
         if reply.failure:
             return f"the server refused its constraint: {reply.error}"
         if reply.text.strip().removeprefix(request.prefill.strip()).strip() != expected:

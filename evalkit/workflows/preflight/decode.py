@@ -4,9 +4,9 @@ from evalkit.client.engines.probe import Unusable
 from evalkit.execution.sender import Requester
 from evalkit.store.manifest import Dialect, SetupFacts, StoredFinding
 from evalkit.task.decode import DecodeVariant
+from evalkit.task.request import SMALL_CAP
 from evalkit.workflows.preflight.access import advice_on
 from evalkit.workflows.preflight.dialect import (
-    SMALL_CAP,
     adapted,
     cap_dialect,
     dropped_fields,

@@ -9,11 +9,10 @@ from evalkit.client.engines.probe import Unusable
 from evalkit.execution.sender import Requester
 from evalkit.store.facts import Response
 from evalkit.store.manifest import Dialect, StoredFinding
-from evalkit.task.request import Request
+from evalkit.task.request import SMALL_CAP, Request
 from evalkit.task.shapes.config import closed_object
 from evalkit.task.written import written_body
 
-SMALL_CAP = 16  # some hosted models refuse less
 _LONG_ANSWER = closed_object({"zq": {"type": "string", "enum": [" ".join(["xyzzy"] * 24)]}})
 _NEUTRAL = ("top_p", "min_p", "top_k", "frequency_penalty", "presence_penalty")
 _BOOKKEEPING = ("stream_options", "cache_salt", "cache_prompt", "return_spec_tokens_details")

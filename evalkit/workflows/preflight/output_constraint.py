@@ -5,12 +5,11 @@ from dataclasses import replace
 
 from evalkit.execution.sender import Requester
 from evalkit.servers.server import Server
-from evalkit.task.request import Request, unique_mark
+from evalkit.task.request import SMALL_CAP, Request, unique_mark
 from evalkit.task.shapes.config import OutputConstraint, UnsupportedShape
 from evalkit.task.shapes.prefilled import opening_in
 from evalkit.task.variant import TaskVariant
 from evalkit.workflows.preflight.constraints import unenforced
-from evalkit.workflows.preflight.dialect import SMALL_CAP
 
 _MOST_SAMPLES, _CLEAR_LEAD = 11, 3
 _OPENING_TOKENS = 32

@@ -8,8 +8,7 @@ from evalkit.execution.sender import Requester
 from evalkit.store.facts import Response
 from evalkit.store.manifest import CacheMarker, Dialect, StoredFinding
 from evalkit.task.prompts import count_words
-from evalkit.task.request import Request, unique_mark
-from evalkit.workflows.preflight.dialect import SMALL_CAP
+from evalkit.task.request import SMALL_CAP, Request, unique_mark
 
 _FEWEST_CACHED = 512  # tokens: no hosted API caches less
 _MOST_BYTES_A_TOKEN = 6

@@ -11,10 +11,12 @@ from evalkit import clock
 from evalkit.client.engines.probe import Unreachable, Unusable
 from evalkit.execution.failures import patience_s
 from evalkit.execution.sender import Sink
+from evalkit.servers.model_check import KnownAnswers, ModelEvidence, answers_in, ask_again
 from evalkit.servers.process import KeptServer
 from evalkit.servers.session import ServerSession
 from evalkit.store.conditions import Condition, Load
 from evalkit.store.manifest import UNUSABLE_CODES, BackendFacts, Manifest
+from evalkit.store.passes import finished_passes
 from evalkit.task.decode import DecodeVariant
 from evalkit.text import duration, duration_range
 from evalkit.workflows.race.passes import PassResult, RunContext, measure_pass
@@ -40,6 +42,9 @@ class RaceRunner:
         self._plan, self._writer, self._say = context.plan, context.writer, context.progress.say
         self._began = clock.now()
         self._outages: Counter[Condition] = Counter()
+        self._doubts: dict[str, tuple[KnownAnswers, ModelEvidence]] = {}  # by backend
+        # The backends whose models must show that they are those of their finished passes.
+        self._to_verify = {start.condition.backend for start in self._writer.finished}
         options = {"strict": preflight, "may_linger": manifest.resumed}
         self.sessions = {
             name: self._plan.session(
@@ -151,7 +156,41 @@ class RaceRunner:
                 raise
             await self._wait_for(session, planned.condition.load, after_s)
         self.save()
+        name = session.settings.name
+        if name in self._to_verify and await self._is_the_same_model(
+            session, planned.condition.load
+        ):
+            self._to_verify.remove(name)
+            self._doubts.pop(name, None)
         return await measure_pass(self.context, session, planned)
+
+    async def _is_the_same_model(self, session: ServerSession, load: Load) -> bool:
+        """Ask again about rows of the finished passes, unless a digest shows the same weights.
+
+        Raises OtherAnswers if the model has changed. Returns false if the next pass must ask again.
+        """
+        name = session.settings.name
+        variants = session.facts.as_asked(self._plan.variants)
+        if not variants or (session.facts.identity and session.facts.identity.digest):
+            return True
+        every = (stored for _, stored in finished_passes(self._writer.folder))
+        passes = [p for p in every if p.start.condition.backend == name and not p.end.server_away]
+        if not passes:
+            return True
+        condition = passes[0].start.condition
+        variant = variants[condition.variant]
+        if name not in self._doubts:
+            known = answers_in(passes, variants, condition)
+            self._doubts[name] = known, ModelEvidence.before_any_check(variant, known.noise)
+        known, evidence = self._doubts[name]
+        evidence.require_no_change()
+        with self._writer.preparation(name) as lines:
+            async with session.requester(load, "check", Sink(lines.add, self._say)) as requester:
+                evidence.add(
+                    await ask_again(requester, variant, known.draw(), condition.concurrency or 1)
+                )
+        evidence.require_no_change()
+        return not evidence.doubted.rows
 
     async def _is_to_be_redone(
         self,
@@ -184,4 +223,5 @@ class RaceRunner:
             away_s = await session.await_return(load, Sink(lines.add, self._say), longest_s)
         message = f"it stopped answering, and was back after {duration(away_s)}"
         session.note(Unusable(message, "outage"), load)
+        self._to_verify.add(name)
         self.save()

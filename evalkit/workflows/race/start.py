@@ -86,10 +86,11 @@ def check_race(plan: Plan, *, quiet: bool) -> tuple[Manifest, Estimate | None, S
 def run_race(plan: Plan, options: RunOptions) -> None:
     """Open the run folder, prepare each backend, and measure the rounds."""
     with open_race(plan, options) as runner:
-        clock.run(runner.prepare_backends())
+        within_the_cap = runner.context.ledger.within_the_cap
+        clock.run(within_the_cap(runner.prepare_backends()))
         is_managed = any(backend.managed for backend in plan.race.backends.values())
         if runner.manifest.conditions:
-            clock.run(runner.run_rounds())
+            clock.run(within_the_cap(runner.run_rounds()))
         elif not runner.manifest.resumed and not is_managed:  # whose log would be a result
             runner.context.writer.discard()
             cost = runner.context.ledger.spent.cost

@@ -84,7 +84,7 @@ def run_tune(
         loop = TuningLoop(
             trials, Space(levels, plan.settings), rows, items, budget_s <= before.budget_s
         )
-        clock.run(_tune(loop, trials, runner))
+        clock.run(runner.context.ledger.within_the_cap(_tune(loop, trials, runner)))
 
 
 def _shapes_to_try(default: TaskVariant, options: RunOptions) -> tuple[list[str], dict[str, str]]:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from evalkit import clock
 from evalkit.analysis.tuning.evidence import Evidence, Trial
+from evalkit.analysis.tuning.status import FRESH_STAGES
 from evalkit.analysis.tuning.stored import evidence_in, trial_of
 from evalkit.data.items import Item
 from evalkit.data.panel import fields_by_id
@@ -14,17 +15,19 @@ from evalkit.execution.failures import WorkStopped
 from evalkit.store.conditions import Condition, Setup
 from evalkit.store.facts import Timing
 from evalkit.store.passes import finished_passes
-from evalkit.store.rows import add_rows, read_rows
+from evalkit.store.rows import MOST_WITH_TEXT, StoredRow, add_rows, read_rows
 from evalkit.store.tuning import Stage, TuneFacts
 from evalkit.task.prompts import render_prompts
 from evalkit.task.variant import TaskVariant
 from evalkit.text import counted, duration
+from evalkit.workflows.label.backlog import key_of
 from evalkit.workflows.race.runner import RaceRunner
 from evalkit.workflows.race.schedule import PlannedPass
 from evalkit.workflows.tune.rows import DrawnRows
 
 # A timed pass needs so many requests a slot: one to fill it, one to time, one to keep it full.
 REQUESTS_A_SLOT = 3
+_SEARCHED_WITH_TEXT = 300
 
 _STEPS = ("shorter answers", "panel", "concurrency and settings", "repeatability", "confirming")
 _TITLES: dict[Stage, str] = {
@@ -95,8 +98,10 @@ class LiveTrialRunner:
         assert race.manifest.tune
         self.facts, self.missed_any = race.manifest.tune, False
         self._items = {item.id: item for item in drawn.items} if self.facts.keeps_rows_apart else {}
-        self._stored = {item.id for item in read_rows(self._folder)}
-        passes = (stored for _, stored in finished_passes(self._folder))
+        stored = read_rows(self._folder)
+        self._stored = {row.id for row in stored}
+        self._with_text = sum(bool(row.fields) for row in stored)
+        passes = (finished for _, finished in finished_passes(self._folder))
         self.evidence = evidence_in(race.manifest, self._plan.panel, self._plan.variants, passes)
         # A pass that was cut short has shown its rows to the server, and left no trial.
         self._cut_short = self._stored.difference(
@@ -220,8 +225,7 @@ class LiveTrialRunner:
             self._add_to_the_plan([item for item in packs if item.id not in self._items])
             rows = [item.id for item in packs]
         if new := [row for row in rows if row in self._items and row not in self._stored]:
-            add_rows(self._folder, [self._items[row] for row in new])
-            self._stored.update(new)
+            self._store(new, stage)
         requests = -(-len(rows) // variant.pack_size)
         timing: Timing = "padded" if timed else "none"
         if timed and requests >= REQUESTS_A_SLOT * condition.concurrency and stage != "long":
@@ -230,6 +234,20 @@ class LiveTrialRunner:
             timing = "burst"  # the panel's few items are not worth any padding
         number = max((trial.round for trial in self.evidence.of(condition, stage)), default=0) + 1
         return PlannedPass(condition, number, stage, tuple(rows), timing, is_fresh)
+
+    def _store(self, rows: list[str], stage: Stage) -> None:
+        """Store rows that are about to be sent, with their text while there is room for it.
+
+        Most of the room is kept for the rows that `run --use` sends again.
+        """
+        most = MOST_WITH_TEXT if stage in FRESH_STAGES else _SEARCHED_WITH_TEXT
+        room = max(most - self._with_text, 0)
+        prompts = self._variant(self.evidence.baseline).prompts
+        whole = [StoredRow(row, self._items[row].fields) for row in rows[:room]]
+        keyed = [StoredRow(row, {}, key=key_of(prompts[row]).hex()) for row in rows[room:]]
+        add_rows(self._folder, whole + keyed)
+        self._stored.update(rows)
+        self._with_text += len(whole)
 
     def _add_to_the_plan(self, neighbours: list[Item]) -> None:
         """Render rows that were not drawn, and are needed only to fill packs."""

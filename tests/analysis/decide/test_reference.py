@@ -38,6 +38,7 @@ def labelled_by(harness, run, *limits, cli):
     ).json()
 
 
+@pytest.mark.usefixtures("trusted_model")
 @pytest.mark.parametrize("wrong", [range(12), range(6, 18)], ids=["same errors", "other errors"])
 def test_a_backend_that_is_10_points_less_accurate_is_not_recommended_or_used(
     fake_runs, harness, cli, wrong
@@ -51,6 +52,7 @@ def test_a_backend_that_is_10_points_less_accurate_is_not_recommended_or_used(
     assert labelled_by(harness, run, cli=cli)["backend"] == "a"
 
 
+@pytest.mark.usefixtures("trusted_model")
 @pytest.mark.parametrize(("items", "winner"), [(200, "a"), (600, "b")])
 def test_other_labels_are_recommended_only_once_they_are_shown_to_be_as_accurate(
     fake_runs, harness, cli, items, winner

@@ -41,8 +41,7 @@ def test_the_cut_moves_up_for_a_label_that_loses_a_fifth_of_its_rows():
     sample = [SampledRow(r, r % 100 == 50, ["x"], ["x"] * (r % 100 == 50)) for r in ranks]
     assert certifier.certify(sample, {}).cut == 1000
     rare = [row._replace(labels=["y"], lost=["y"]) if row.differs else row for row in sample]
-    found = certifier.certify(rare, {})
-    assert (found.cut, found.label_loss) == (250, {"x": 0, "y": pytest.approx(0.18)})
+    assert certifier.certify(rare, {}).cut == 250
     assert certifier.certify(rare, {"y": 900}).cut == 1000
 
 

@@ -14,6 +14,8 @@ from tests.workflows.cascade.queues import changed, texts
 from tests.workflows.label.sent import rows_in, times_sent
 from tests.workflows.label.test_verification import changing, is_default, raced
 
+pytestmark = pytest.mark.usefixtures("trusted_model")
+
 
 async def cheap(call):
     """It is unsure of a fifth of the rows, and wrong on those. It fails every hundredth."""
@@ -99,7 +101,7 @@ def test_rows_whose_first_answers_were_damaged_go_to_the_model(harness, label_jo
     model, first = harness.mock(answer_correctly), harness.mock(cheap)
     label(label_jobs, model, first, 500)
     with closing(sqlite3.connect(f"{label_jobs.output}.journal")) as journal, journal:
-        journal.execute("UPDATE answers SET content = '[' WHERE content LIKE '%0.9]' AND id % 2")
+        journal.execute("UPDATE answers SET content = '[' WHERE content LIKE '%cheap%' AND id % 2")
     assert label(label_jobs, model, first, 500, resume=True).exit_code == 0
     assert 0 < label_jobs.column("labelled_by").count("cheap") < 250
 

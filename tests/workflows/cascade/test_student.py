@@ -14,15 +14,18 @@ import pytest
 
 import evalkit
 from benchmarks.cascade import stored
-from benchmarks.cascade_bound import cascaded
+from benchmarks.cascade_bound import cascaded, hidden_label_lost
 from benchmarks.replay import replaying
 from evalkit import clock
+from evalkit.text import percent
 from evalkit.workflows.cascade import student
 from evalkit.workflows.cascade.classifier import Classifier
 from tests.support.helpers import EVALKIT, LABELS, SCHEMA, shared_data, wait_until
 from tests.support.shaped import answer_correctly
 from tests.workflows.cascade.queues import changed, texts, truth
 from tests.workflows.label.sent import rows_in, times_sent
+
+pytestmark = pytest.mark.usefixtures("trusted_model")
 
 
 class InProcess:
@@ -138,7 +141,7 @@ def test_its_labels_are_never_taken_for_the_models(harness, label_jobs, in_proce
     assert "labelled_by" not in label_jobs.rows()[0]
 
 
-def test_a_reordered_queue_asks_nothing_and_a_longer_one_is_certified_anew(
+def test_a_written_row_keeps_its_label_in_another_order_at_another_port_and_among_new_rows(
     harness, label_jobs, in_process
 ):
     server, rows = harness.mock(answer_correctly), texts(1200)
@@ -146,8 +149,44 @@ def test_a_reordered_queue_asks_nothing_and_a_longer_one_is_certified_anew(
     before, sent = label_jobs.column("predicted_label"), times_sent(server)
     label(label_jobs, server, rows[::-1], resume=True)
     assert (label_jobs.column("predicted_label"), times_sent(server)) == (before[::-1], sent)
-    label(label_jobs, server, rows + texts(600, unclear=1, first=1200), resume=True)
-    assert (set(times_sent(server).values()), changed(label_jobs.rows()) < 0.05) == ({1}, True)
+    moved = harness.mock(answer_correctly)
+    label(label_jobs, moved, rows, resume=True)
+    assert label_jobs.column("predicted_label") == before
+    label(label_jobs, moved, rows, resume=True, limit=100)
+    for more in (texts(50, first=1200), texts(1500, first=1200)):
+        summary = label(label_jobs, moved, rows + more, resume=True).to_dict()
+        assert label_jobs.column("predicted_label")[:1200] == before
+        assert changed(label_jobs.rows()) <= summary["changed_at_most"] <= 0.05
+    assert "student" in label_jobs.column("labelled_by")[1250:]
+
+
+def test_a_lower_tolerance_or_no_cascade_replaces_the_written_labels(
+    harness, label_jobs, in_process
+):
+    server, rows = harness.mock(answer_correctly), texts(1200)
+    label(label_jobs, server, rows)
+    assert (
+        label(label_jobs, server, rows, resume=True, tolerance=0.01).to_dict()["changed_at_most"]
+        <= 0.01
+    )
+    label_jobs.label(server, rows, resume=True)
+    label(label_jobs, server, rows, resume=True)
+    assert (changed(label_jobs.rows()), set(label_jobs.column("labelled_by"))) == (0, {"a"})
+
+
+@pytest.mark.parametrize("hides_in", [1, 3])
+def test_a_label_of_1_percent_that_it_cannot_learn_keeps_half_of_its_rows(in_process, hides_in):
+    lost = [hidden_label_lost(seed, 4000, hides_in).rare_lost for seed in range(6)]
+    assert sum(share > 0.5 for share in lost) <= 1
+
+
+def test_a_labels_loss_is_an_interval_that_holds_it(harness, label_jobs, in_process):
+    result = label(label_jobs, harness.mock(answer_correctly), texts(2000))
+    for name, (low, high) in result.to_dict()["cascade"]["label_loss_ci"]["label"].items():
+        assert (
+            low <= changed([row for row in label_jobs.rows() if truth(row["text"]) == name]) < high
+        )
+        assert f"{percent(low)} to {percent(high)}" in str(result)
 
 
 def test_it_reads_past_an_opening_that_every_row_has(harness, label_jobs, in_process):
@@ -222,7 +261,9 @@ def test_kills_lose_nothing_and_keep_the_sample_and_the_ranking(tmp_path):
 
     def state():
         with closing(sqlite3.connect(tmp_path / "out.csv.journal")) as journal:
-            return journal.execute("SELECT state FROM cascades").fetchall()
+            return journal.execute(
+                "SELECT state FROM cascades WHERE identity NOT LIKE 'written%'"
+            ).fetchall()
 
     with replaying(labels.get, delay_s=0.005) as server:
         job = [*EVALKIT, "label", "queue.csv", "--labels", ",".join(LABELS), "-o", "out.csv"]
@@ -241,7 +282,9 @@ def test_kills_lose_nothing_and_keep_the_sample_and_the_ranking(tmp_path):
         summary = json.loads(subprocess.run([*job, "--json"], **options, check=True).stdout)
     rows = pd.read_csv(tmp_path / "out.csv").to_dict("records")
     assert (state(), len(frozen), changed(rows) < 0.06) == (frozen, 1, True)
-    assert len(server.texts) - len(set(server.texts)) <= 3 * 2  # those in flight at each kill
+    assert (
+        len(server.texts) - len(set(server.texts)) <= 3 * 2 + 4 * 20
+    )  # in flight at each kill, and checks
     assert summary["cascade"]["model_rows"] == len(set(server.texts)) < 2000
 
 

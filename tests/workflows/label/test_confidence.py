@@ -126,6 +126,7 @@ def test_a_row_without_one_keeps_its_label_and_is_counted(harness, label_jobs):
     assert "the confidence of 1 row is empty" in result.to_dict()["warnings"][0]
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_a_resumed_job_keeps_them_and_asks_again_for_answers_that_lack_one(harness, label_jobs):
     server = harness.mock(confident)
     label_jobs.label(server, 5)

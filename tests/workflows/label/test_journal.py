@@ -12,6 +12,8 @@ from tests.support.helpers import LABELS
 from tests.support.shaped import answer_correctly, text_for
 from tests.workflows.label.sent import rows_in, times_sent
 
+pytestmark = pytest.mark.usefixtures("trusted_model")
+
 
 def texts(numbers):
     return [f"item {100 + n} waits" for n in numbers]

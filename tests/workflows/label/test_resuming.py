@@ -16,6 +16,7 @@ from tests.support.shaped import answer_correctly, text_for
 from tests.workflows.label.sent import rows_in, times_sent
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_resuming_asks_only_for_the_failed_rows(harness, label_jobs):
     broken = {3, 11}
 
@@ -135,10 +136,11 @@ def test_failures_and_twenty_kills_change_nothing_and_repeat_only_what_was_in_fl
         start(label_jobs, server, queue, "out.csv").communicate()
     assert kills == 20
     assert label_jobs.output.read_bytes() == (label_jobs.folder / "calm.csv").read_bytes()
-    assert len(answered) - 3000 <= 4 * kills
+    assert len(answered) - 3000 <= (4 + 25) * kills + 25  # in flight, and checks of the model
 
 
 @pytest.mark.parametrize("room", [500, 30_000, 150_000])
+@pytest.mark.usefixtures("trusted_model")
 def test_a_full_disk_is_named_leaves_no_part_of_an_output_and_is_resumed(label_jobs, room):
     queue = label_jobs.queue([f"item {100 + n} waits" + " long" * 400 for n in range(100)])
     limit = resource.RLIMIT_FSIZE, (room, room)
@@ -157,7 +159,7 @@ def test_a_full_disk_is_named_leaves_no_part_of_an_output_and_is_resumed(label_j
         ] == []
         start(label_jobs, server, queue, "out.csv").communicate()
     assert label_jobs.is_right(100)
-    assert times_sent(server).total() <= 104
+    assert times_sent(server).total() <= 104 + 2 * 20  # and two checks of the model
 
 
 def test_two_jobs_cannot_write_one_output(label_jobs):

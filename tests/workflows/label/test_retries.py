@@ -153,6 +153,7 @@ def test_a_short_outage_costs_no_row(harness, label_jobs):
     assert label_jobs.label(server, 60).to_dict()["outcomes"] == {"valid": 60}
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_a_server_that_stays_away_stops_the_job_and_says_how_to_go_on(harness, label_jobs):
     away = range(8, 10**6)
 

@@ -39,6 +39,7 @@ def raced(harness, server, shape="label-only", **settings):
     return run.path
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_a_setup_that_keeps_the_labels_gets_a_bound_and_no_row_is_asked_twice(harness, label_jobs):
     server = harness.mock(answer_correctly, engine="vllm")
     result = label_jobs.label(server, 400, use=raced(harness, server))
@@ -133,6 +134,7 @@ def two_backends(harness):
     return harness.mock(slowly, engine="vllm"), harness.mock(answer_correctly, engine="vllm")
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_the_runs_reference_is_used_if_given_and_else_the_default_task(
     harness, label_jobs, two_backends
 ):

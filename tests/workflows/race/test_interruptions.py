@@ -76,6 +76,7 @@ def test_a_full_disk_is_named_and_resumed(cli, tmp_path, room):
     assert_complete(tmp_path)
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_a_pass_cut_at_any_byte_is_redone_and_the_rest_kept(harness, tmp_path):
     server, settings = harness.mock(), {"panel": harness.panel(24), "output": tmp_path / "run"}
     harness.run(server, repeats=2, **settings)

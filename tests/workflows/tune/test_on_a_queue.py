@@ -109,6 +109,7 @@ def test_no_rate_comes_from_a_cached_row_and_no_copy_is_needed(harness, tune):
     assert sum(map(is_unmarked, server.calls)) >= 0.9 * len(server.calls)
 
 
+@pytest.mark.usefixtures("trusted_model")
 def test_label_takes_over_the_winners_answers(harness, tune, tmp_path):
     server = sixteen_slots(harness)
     tune(server, 600, **SHORT)
