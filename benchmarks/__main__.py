@@ -23,7 +23,6 @@ from benchmarks import (
 for benchmark in (
     short,
     load,
-    model_check,
     capacity,
     offline,
     history,
@@ -33,6 +32,7 @@ for benchmark in (
     label_rule,
     label_shift,
     file_check,
+    model_check,
     cached_items,
     label,
     cascade_bound,

@@ -11,7 +11,8 @@ import msgspec
 
 from evalkit.data.given_task import GivenTask, label_schema
 from evalkit.data.items import Item
-from evalkit.data.label_list import Labels, read_labels
+from evalkit.data.label_list import Labels, read_fields
+from evalkit.data.label_list import read_options as read_options
 from evalkit.data.panel import LoadedPanel
 from evalkit.data.queue import Batch, Queue, QueueSource
 from evalkit.data.sources.batch import first_request
@@ -54,7 +55,7 @@ def given_panel(
     """
     if prompt is not None and (labels is None or queue.has_requests):
         raise InputError("--prompt goes with --labels, and a panel or a batch file has its own")
-    listed, fields = None if labels is None else read_labels(labels), _fields_of(queue)
+    listed, fields = None if labels is None else read_fields(labels), _fields_of(queue)
     if queue.has_requests and (request := first_request(queue.source, queue.encoding)):
         given = GivenTask.of_request(*request, label_schema(listed) if listed else None)
     elif listed:

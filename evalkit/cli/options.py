@@ -156,11 +156,24 @@ panel_options = combine_options(
         help="Whether the server may cache the rubric (the system message).  [default: shared]",
     ),
 )
+
+
+def _read_labels(context: click.Context, _: click.Parameter, options: tuple[str, ...]) -> object:
+    if context.resilient_parsing or not options:
+        return None
+    from evalkit.api.queues import read_options
+
+    return read_options(options)
+
+
 task_options = combine_options(
     click.option(
         "--labels",
         metavar="A,B,C|FILE",
-        help="Ask for one of these labels. A file has the column label, and perhaps description.",
+        multiple=True,
+        callback=_read_labels,
+        help="Ask for one of these labels. A file has the column label, and perhaps description. "
+        "For several fields, repeat it as NAME=A,B,C.",
     ),
     click.option(
         "--prompt",

@@ -9,9 +9,11 @@ from pathlib import Path
 import msgspec
 
 from evalkit.data.items import Item, Origin, items_digest
+from evalkit.data.label_list import LabelList
 from evalkit.data.panel import LoadedPanel, fields_by_id
 from evalkit.errors import InputError
 from evalkit.task.fields import field_of
+from evalkit.task.label_text import label_text
 from evalkit.task.prompts import placeholder, tokens_needed
 from evalkit.task.properties import properties_of
 from evalkit.task.schema import Schema
@@ -21,6 +23,7 @@ from evalkit.task.variant import TaskVariant
 from evalkit.task.written import Body, task_of
 
 USUAL_INSTRUCTION = "Classify the user's text."
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _LARGEST_CONTEXT = 8192  # a server may reserve it for each slot, so one huge row does not set it
 _A_SLOT_FOR_THE_TEXT = re.compile(r"\{\{.*\}\}|\{\s*(text|input|row|item)?\s*\}")
 
@@ -34,20 +37,29 @@ class GivenTask:
 
     @classmethod
     def of_labels(
-        cls, labels: Mapping[str, str], prompt: str | None, fields: list[str]
+        cls,
+        labels: Mapping[str, LabelList],
+        prompt: str | None,
+        fields: list[str],
+        label_path: str | None = None,
     ) -> "GivenTask":
-        """Make the task that asks for one of the labels alone. `prompt` opens its rubric."""
+        """Make the task that asks for one label of each list. `prompt` opens its rubric."""
         if prompt and (slot := _A_SLOT_FOR_THE_TEXT.search(prompt)):
             raise InputError(
                 f"--prompt is the instruction, and each row follows it as a message of its own: "
                 f"leave out {slot[0]}"
             )
-        listing = "".join(f"- {label}{text and ': '}{text}\n" for label, text in labels.items())
-        rubric = (
-            f"{(prompt or '').strip() or USUAL_INSTRUCTION}\n\n"
-            f'Answer with one JSON object whose "label" is exactly one of these:\n{listing}'
+        demands = [
+            f'whose "{name}" is exactly one of these:\n'
+            + "".join(f"- {label_text(one)}{text and ': '}{text}\n" for one, text in listed.items())
+            for name, listed in labels.items()
+        ]
+        instruction = (prompt or "").strip() or USUAL_INSTRUCTION
+        rubric = f"{instruction}\n\nAnswer with one JSON object {'and '.join(demands)}"
+        task = Task(
+            rubric=rubric, template=template_for(fields), label=label_path or next(iter(labels))
         )
-        return cls(Task(rubric=rubric, template=template_for(fields)), label_schema(labels))
+        return cls(task, label_schema(labels))
 
     @classmethod
     def of_request(
@@ -98,9 +110,13 @@ class GivenTask:
         return LoadedPanel(Path("panel"), items, origin, variant, drawn=True)
 
 
-def label_schema(labels: Iterable[str]) -> Schema:
-    """Return the schema of an answer that has one of the labels, and nothing else."""
-    return Schema(closed_object({"label": {"type": "string", "enum": list(labels)}}), "--labels")
+def label_schema(labels: Mapping[str, LabelList]) -> Schema:
+    """Return the schema of an answer that has one label of each list, and nothing else."""
+    properties = {}
+    for name, listed in labels.items():
+        types = sorted({_JSON_TYPES[type(label)] for label in listed})
+        properties[name] = {"type": types if len(types) > 1 else types[0], "enum": list(listed)}
+    return Schema(closed_object(properties), "--labels")
 
 
 def template_for(fields: list[str]) -> str:

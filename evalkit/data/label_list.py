@@ -1,8 +1,11 @@
-"""Reading `--labels`: a list that was typed, or a table with a label and perhaps a description."""
+"""Reading `--labels`: for each field, a typed list or a table of labels and descriptions."""
 
 import csv
+import json
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +20,64 @@ from evalkit.task.label_text import label_key
 from evalkit.text import one_line
 
 Labels = str | os.PathLike[str] | Iterable[Any] | Mapping[Any, Any]
+LabelList = dict[Any, str]  # each label, as the answer has it, with a description that may be empty
+
+_NAMED = re.compile(r"\s*([^\W\d][\w .-]*?)\s*=(.*)", re.DOTALL)
 
 
-def read_labels(given: Labels) -> dict[str, str]:
-    """Return each label with its description, which may be empty, in the order given."""
+def read_fields(given: Labels) -> dict[str, LabelList]:
+    """Return each field's labels by its name. A list without a name is the field `label`."""
+    if isinstance(given, str):
+        return read_options([given])
+    values = list(given.values()) if isinstance(given, Mapping) else []
+    is_a_list = [
+        isinstance(value, Iterable | os.PathLike) and not isinstance(value, str) for value in values
+    ]
+    if not isinstance(given, Mapping) or not any(is_a_list):
+        return {"label": read_labels(given)}
+    if not all(is_a_list):
+        raise InputError(
+            "labels maps some names to lists, which are fields, and others to descriptions: "
+            "give a list for each, or a description for each"
+        )
+    return _by_name(given.items())
+
+
+def read_options(options: Sequence[str]) -> dict[str, LabelList]:
+    """Read the values of a repeated `--labels`, each of which may begin with `NAME=`."""
+    named = [_NAMED.fullmatch(option) for option in options]
+    if len(options) == 1:
+        # Labels may have such a sign of their own, as in score=0,score=1.
+        if not named[0] or "=" in named[0][2] or _is_a_file(options[0]):
+            return {"label": read_labels(options[0])}
+    elif not all(named):
+        raise InputError(
+            f"--labels is given {len(options)} times, so each needs a name, as in "
+            "--labels topic=billing,other --labels urgency=low,high"
+        )
+    return _by_name((found[1], found[2]) for found in named if found)
+
+
+def _by_name(lists: Iterable[tuple[Any, Labels]]) -> dict[str, LabelList]:
+    fields: dict[str, LabelList] = {}
+    for given_name, labels in lists:
+        name = " ".join(cell_text(given_name).split()).replace(".", "_")  # a dot makes a path
+        if not name or name.casefold() in map(str.casefold, fields):
+            raise InputError(f"each list of --labels needs a name of its own, unlike {name!r}")
+        fields[name] = read_labels(labels)
+    return fields
+
+
+def read_labels(given: Labels) -> LabelList:
+    """Return one field's labels, in the order given."""
     if isinstance(given, str) and not _names_a_file(given):
         if (members := listed(given.strip())) is not None:  # as Python or JSON writes a list
             return read_labels(members)
         (cells,) = csv.reader([" ".join(given.replace("\n", ",").split())], skipinitialspace=True)
         return _checked(("--labels", cell, "") for cell in cells)
-    if isinstance(given, str | os.PathLike) or hasattr(given, "columns"):
+    if isinstance(given, str | os.PathLike):  # a file's labels are text in every format
+        return _checked((place, cell_text(label), text) for place, label, text in _rows_of(given))
+    if hasattr(given, "columns"):
         return _checked(_rows_of(given))
     if isinstance(given, set | frozenset):  # whose order, and so the prompt, differs between runs
         given = sorted(given, key=cell_text)
@@ -37,7 +88,11 @@ def read_labels(given: Labels) -> dict[str, str]:
 def _names_a_file(text: str) -> bool:
     """Return whether a text is a path that exists, or looks like one that was mistyped."""
     is_like_one = "," not in text and any(map(kind_of_suffix, Path(text).suffixes[-2:]))
-    return is_like_one or os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113
+    return is_like_one or _is_a_file(text)
+
+
+def _is_a_file(text: str) -> bool:
+    return os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113
 
 
 def _rows_of(source: object) -> Iterator[tuple[str, Any, Any]]:
@@ -68,9 +123,10 @@ def _named_cells(table: Table) -> Iterator[tuple[int, Any, Iterable[tuple[str, A
             yield number, values[0], record.items()
 
 
-def _checked(rows: Iterable[tuple[str, Any, Any]]) -> dict[str, str]:
+def _checked(rows: Iterable[tuple[str, Any, Any]]) -> LabelList:
     """Drop empty labels and exact repeats. Raises InputError for a list that is ambiguous."""
     by_key: dict[str, tuple[str, str]] = {}
+    values: dict[str, Any] = {}
     for place, *cells in rows:
         label, description = (" ".join(cell_text(cell).split()) for cell in cells)
         if not label and description:
@@ -87,6 +143,7 @@ def _checked(rows: Iterable[tuple[str, Any, Any]]) -> dict[str, str]:
             raise InputError(
                 f"{place} gives the label {one_line(label, 60)!r} twice, {how}: keep one"
             )
+        values.setdefault(label, _typed(cells[0], label))
         if len(by_key) > MAX_LABELS:
             raise InputError(f"{place}: there are over {MAX_LABELS:,} labels")
     if len(by_key) < 2:
@@ -95,4 +152,13 @@ def _checked(rows: Iterable[tuple[str, Any, Any]]) -> dict[str, str]:
             f"--labels needs at least two labels, and has {found}: separate them with commas, "
             "as in spam,ok, or name a file"
         )
-    return dict(by_key.values())
+    typed = {values[label]: description for label, description in by_key.values()}
+    return typed if len(typed) == len(by_key) else dict(by_key.values())  # True equals 1
+
+
+def _typed(value: Any, text: str) -> Any:
+    """Return a label that was given as a number or a boolean as one, and any other as its text."""
+    value = value.item() if hasattr(value, "item") else value  # NumPy's scalars
+    if isinstance(value, int | float) and math.isfinite(value):
+        return json.loads(text)
+    return text

@@ -18,7 +18,7 @@ from enum import Enum, auto
 
 from evalkit.errors import EvalkitError
 from evalkit.store.facts import Response
-from evalkit.task.prompts import count_words, looks_truncated, tokens_needed
+from evalkit.task.prompts import tokens_needed, was_cut_to_fit
 from evalkit.task.request import Request
 
 SPARE_ATTEMPTS = 3  # for a row that failed on a sick server, which it may have brought down
@@ -108,11 +108,14 @@ def filler_limit(requests: int, slots: int) -> int:
     return max(_FILLER_FOR_EACH_REQUEST * requests, _FILLER_FOR_EACH_SLOT * slots)
 
 
-def too_long(request: Request, response: Response, context: int) -> str | None:
+def too_long(
+    request: Request, response: Response, context: int, *, sets_context: bool
+) -> str | None:
     """Say why a prompt did not fit, or return None if it did.
 
     A message about length is not enough: a server whose cache is full says the same of a short
     prompt. The answer to a prompt that was silently cut is no answer.
+    `sets_context` says that the server takes its context from the request, as Ollama does.
     """
     if response.status == 413 or not _LENGTH_CODES.isdisjoint(response.error_code.split()):
         return response.error
@@ -125,10 +128,9 @@ def too_long(request: Request, response: Response, context: int) -> str | None:
     tokens = response.prompt_tokens
     if not tokens or len(request.prompt) + len(request.rubric) < context / 4:
         return None
-    words = count_words(request.rubric, request.prompt)
-    if (
-        looks_truncated(tokens, words)
-        and tokens_needed(request.rubric, [request.prompt], 0) > context
-    ):
-        return f"the server counted {tokens:,} tokens for {words:,} words, so it was cut"
+    if sets_context and request.fills_the_context(tokens):
+        return f"the server counted {tokens:,} tokens in a context of {context:,}, so it was cut"
+    if was_cut_to_fit(tokens, request.rubric, request.prompt, context):
+        characters = len(request.rubric) + len(request.prompt)
+        return f"the server counted {tokens:,} tokens for {characters:,} characters, so it was cut"
     return None

@@ -71,8 +71,10 @@ class Retries:
         """
         request, replica = work.request, self._replicas[response.replica]
         predictions = self._sender.labeller.predictions(response)
-        context = self._workload.endpoint.context or request.decoding.context
-        if cause := failures.too_long(request, response, context):
+        endpoint = self._workload.endpoint
+        context = endpoint.context or request.decoding.context
+        is_ollama = endpoint.engine.api == "ollama"
+        if cause := failures.too_long(request, response, context, sets_context=is_ollama):
             predictions = [Prediction(row, "too_long", cause=cause) for row in request.items]
         failed = [prediction for prediction in predictions if prediction.outcome != "valid"]
         if len(failed) < len(predictions):

@@ -99,6 +99,8 @@ class ConfidenceReader:
             is_after_it = before + _END == label
             if len(before) >= len(label) or (is_after_it and len(rivals) == 1):
                 break
+            if len(rivals) > 1 and position > start:
+                _require_its_own_alternatives(token, previous)
             if is_after_it:  # such as the token that ends a bare answer
                 listed = [
                     (b" " if text == token.text else text, p) for text, p in token.alternatives
@@ -106,9 +108,9 @@ class ConfidenceReader:
                 token = Token(b" ", token.probability, listed)
             if position > start and token.text:
                 if len(rivals) > 1:
-                    _require_real(token, follows_an_empty_one=previous == b"")
+                    _require_real(token, previous)
                 shares.append(_share(token, lead, before, rivals))
-            previous = token.text
+            previous = token
         return shares
 
     def _locate(self, text: str, written: bytes, path: Sequence[str] | None) -> tuple[bytes, int]:
@@ -137,12 +139,23 @@ class ConfidenceReader:
         return label, end - len(label.removesuffix(_END))
 
 
-def _require_real(token: Token, *, follows_an_empty_one: bool) -> None:
+def _require_its_own_alternatives(token: Token, previous: Token | None) -> None:
+    """Raise NoConfidence if a token has the previous one's alternatives, and is not among them."""
+    is_a_copy = previous and token.alternatives and token.alternatives == previous.alternatives
+    if is_a_copy and (token.text, token.probability) not in token.alternatives:
+        raise NoConfidence(
+            "it repeats one token's alternatives for the next, as SGLang does in a stream; "
+            "stream = false avoids that"
+        )
+
+
+def _require_real(token: Token, previous: Token | None) -> None:
     """Raise NoConfidence if the probability that comes with a token is not that of its text."""
     if not token.alternatives:
         raise NoConfidence(f"the label's tokens have no alternatives{_SPECULATION}")
     # Servers give a character of several tokens the probability of the last, which is near 1.
     is_listed = any(text == token.text for text, _ in token.alternatives)
+    follows_an_empty_one = previous is not None and not previous.text
     if not token.text.isascii() and (follows_an_empty_one or not is_listed):
         raise NoConfidence(_SPLIT_CHARACTER)
 

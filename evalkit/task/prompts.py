@@ -1,5 +1,6 @@
 """Rendering items into user messages. An item's text is a value, never a template."""
 
+import re
 import string
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
@@ -15,6 +16,10 @@ MAX_PROMPT_CHARS = 4_000_000
 _NOT_FIELDS = ("fields", "self")
 _CHANCE_CHARS = 20
 _SMALLEST_CUT = 32  # tokens: fewer are what a cache left over
+_CONTEXT_STEP = 512
+_KEPT_TOKENS = 6  # from the start of a prompt that Ollama cuts, beside its end
+# Text that takes a token at least: a word, a number, or three characters of Chinese or Japanese.
+_PIECE = re.compile(r"[\u3040-\u9fff]{1,3}|[^\W\d_\u3040-\u9fff]+|\d+")
 CHAT_TEMPLATE_TOKENS = 128
 _PROSE = (string.ascii_letters + " ").encode()
 
@@ -131,6 +136,20 @@ def looks_truncated(prompt_tokens: int, words: int) -> bool:
     return prompt_tokens < 0.9 * words
 
 
+def was_cut_to_fit(prompt_tokens: int, rubric: str, prompt: str, context: int) -> bool:
+    """Return whether a prompt that may exceed the context has too few tokens to be whole.
+
+    Words say little about Chinese or logs. There, the count must also be a likely size of a
+    context, or of half of one.
+    """
+    if tokens_needed(rubric, [prompt], 0) <= context:
+        return False
+    least = count_words(rubric, prompt)
+    if (prompt_tokens + 1) % _CONTEXT_STEP <= _KEPT_TOKENS:
+        least = max(least, len(_PIECE.findall(rubric + prompt)))
+    return looks_truncated(prompt_tokens, least)
+
+
 def looks_truncated_despite_a_cache(
     prompt_tokens: int, rubric: str, prompt: str, opening: int, context: int
 ) -> bool:
@@ -139,7 +158,7 @@ def looks_truncated_despite_a_cache(
     Some versions of Ollama count that way. The tokens of the item's own text are never omitted.
     """
     if tokens_needed(rubric, [prompt], 0) > context:
-        return looks_truncated(prompt_tokens, count_words(rubric, prompt))
+        return was_cut_to_fit(prompt_tokens, rubric, prompt, context)
     return prompt_tokens >= _SMALLEST_CUT and looks_truncated(
         prompt_tokens, count_words(prompt[opening:])
     )

@@ -18,6 +18,7 @@ class Property:
     path: str
     part: dict[str, Any]  # its own schema
     required: bool  # and so is every object around it
+    declared: Any  # `part` before its reference is resolved
 
 
 def properties_of(schema: Schema, label_path: str) -> Iterator[Property]:
@@ -38,6 +39,7 @@ def properties_of(schema: Schema, label_path: str) -> Iterator[Property]:
                 ".".join([*path, name]),
                 schema.resolved(inner),
                 required and name in part.get("required", ()),
+                inner,
             )
             yield found
             contains_itself = any(found.part.get("properties") is outer for outer in around)

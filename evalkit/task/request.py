@@ -10,7 +10,12 @@ from typing import Any, Literal
 import msgspec
 
 from evalkit.task.confidence import ConfidenceReader
-from evalkit.task.prompts import count_words, looks_truncated, looks_truncated_despite_a_cache
+from evalkit.task.prompts import (
+    count_words,
+    looks_truncated,
+    looks_truncated_despite_a_cache,
+    was_cut_to_fit,
+)
 from evalkit.task.task import Decoding
 from evalkit.task.written import text_of, written_messages
 
@@ -73,12 +78,18 @@ class Request:
         opening, text = self.prompt[: self.opening], self.prompt[self.opening :]
         return replace(self, prompt=f"{opening}{mark or unique_mark()} {text}")
 
+    def fills_the_context(self, prompt_tokens: int) -> bool:
+        """Return whether a count leaves no room for an answer, in the context that it asks for."""
+        return self.decoding.context - 1 <= prompt_tokens <= self.decoding.context
+
     def was_cut(self, prompt_tokens: int, *, cached_left_out: bool) -> bool:
         """Return whether the server's token count shows that it truncated the prompt."""
         if cached_left_out:
             parts = self.rubric, self.prompt, self.opening, self.decoding.context
             return looks_truncated_despite_a_cache(prompt_tokens, *parts)
-        return looks_truncated(prompt_tokens, count_words(self.rubric, self.prompt))
+        return looks_truncated(prompt_tokens, count_words(self.rubric, self.prompt)) or (
+            was_cut_to_fit(prompt_tokens, self.rubric, self.prompt, self.decoding.context)
+        )
 
     def masked_in(self, message: str) -> str:
         """Return a server's message with *** for each run of the item's text that it quotes."""

@@ -20,6 +20,7 @@ Body = dict[str, Any]
 CAP_FIELDS = ("max_completion_tokens", "max_tokens")
 # What a server does about a setting that a request leaves out. Without a cap it has none at all.
 _LEFT_OUT = {"temperature": 1.0, "seed": 0, "max_tokens": 2048}
+_THINKING_SWITCHES = {"reasoning_effort", "reasoning", "thinking", "chat_template_kwargs"}
 
 
 class _Slot(NamedTuple):
@@ -120,6 +121,12 @@ def _parsed(request: str) -> Body:
 def written_body(decoding: Decoding) -> Body:
     """Return the user's body with its nulls, or an empty one for a task that has none."""
     return {} if decoding.request is msgspec.UNSET else _parsed(decoding.request)
+
+
+def leaves_thinking_to_the_model(decoding: Decoding) -> bool:
+    """Return whether it is the user's own request, and does not say whether the model may think."""
+    body = written_body(decoding)
+    return bool(body) and not decoding.thinking and _THINKING_SWITCHES.isdisjoint(body)
 
 
 def sends_its_schema(decoding: Decoding) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import gzip
 import json
+from functools import partialmethod
 from typing import Literal
 
 import openai
@@ -11,6 +12,8 @@ from pydantic import BaseModel
 
 import evalkit
 from evalkit import clock
+from evalkit.client.engines import ollama
+from evalkit.workflows.label.servers import CheckedServer
 from tests.support.helpers import LABELS, SCHEMA
 from tests.support.shaped import answer_correctly
 
@@ -216,3 +219,52 @@ def test_a_task_takes_sampler_fields(harness, engine, name):
     harness.run(server, panel=harness.panel(2, task="top_p = 0.8\nrepetition_penalty = 1.1"))
     body = server.scored[0].body
     assert body.get("options", body).items() >= {"top_p": 0.8, name: 1.1}.items()
+
+
+def on_ollama(harness, server, output="out.csv", **changes):
+    """Label a batch file, whose bodies have only what Ollama takes. Return the job's JSON."""
+    requests = batch_file(harness.folder, bodies(**{"logit_bias": None} | changes))
+    options = {"output": harness.folder / output, "resume": True, "quiet": True}
+    return evalkit.label(requests, backends={"a": server.backend}, **options).to_dict()
+
+
+@pytest.mark.parametrize(("effort", "think"), [(None, "absent"), ("none", False), ("low", "low")])
+def test_ollama_thinks_as_the_request_says(harness, effort, think):
+    server = harness.mock(answer_correctly, engine="ollama")
+    on_ollama(harness, server, reasoning_effort=effort)
+    assert {call.body.get("think", "absent") for call in server.scored} == {think}
+
+
+def test_ollama_samples_as_its_v1_route_would_where_the_request_is_silent(harness):
+    server = harness.mock(answer_correctly, engine="ollama")
+    on_ollama(harness, server, temperature=None, top_p=None, max_completion_tokens=None)
+    options = server.scored[-1].body["options"]
+    assert options == {"temperature": 1, "top_p": 1, "seed": -1, "num_ctx": options["num_ctx"]}
+
+
+@pytest.mark.parametrize(
+    "edit", [{"description": "Be strict."}, {"name": "Tone"}, {"strict": True}]
+)
+def test_an_edit_beside_the_schema_is_another_request(harness, edit):
+    server = harness.mock(answer_correctly)
+    edited = NAMED | {"json_schema": NAMED["json_schema"] | edit}
+    reused = [
+        on_ollama(harness, server, response_format=named)["reused"]
+        for named in (NAMED, NAMED, edited)
+    ]
+    assert reused == [0, 12, 0]
+
+
+@pytest.mark.parametrize(
+    ("engine", "thinks", "reused"), [(None, False, 12), ("ollama", False, 12), ("ollama", True, 0)]
+)
+def test_release_3s_answers_are_reused_unless_its_request_changed_them(
+    harness, monkeypatch, engine, thinks, reused
+):
+    shown = {"capabilities": ["completion", *["thinking"] * thinks]}
+    server = harness.mock(answer_correctly, engine=engine, routes={"/api/show": shown})
+    with monkeypatch.context() as then:
+        then.setattr(CheckedServer, "scope", partialmethod(CheckedServer.scope, as_release_3=True))
+        then.setattr(ollama, "leaves_thinking_to_the_model", lambda _: False)
+        on_ollama(harness, server)
+    assert on_ollama(harness, server)["reused"] == reused

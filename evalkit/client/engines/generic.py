@@ -68,6 +68,7 @@ class Engine:
     cache_marker: CacheMarker | None = None
     shared_cache: bool = True
     streams: bool = True
+    may_think: bool = True  # false where the server says that its model cannot
 
     @classmethod
     async def serving(cls, probe: Probe, model: str) -> "Engine":

@@ -17,10 +17,17 @@ from evalkit.store.facts import Response
 from evalkit.store.manifest import CacheControl, Identity
 from evalkit.task.prompts import count_words, looks_truncated
 from evalkit.task.request import Request
-from evalkit.task.task import SAMPLER_FIELDS
-from evalkit.task.written import CAP_FIELDS, text_of, written_body
+from evalkit.task.task import SAMPLER_FIELDS, Decoding
+from evalkit.task.written import (
+    CAP_FIELDS,
+    filled,
+    leaves_thinking_to_the_model,
+    text_of,
+    written_body,
+)
 
 _UNLOAD_POLLS = 50
+_ANY_SEED = -1
 # The fields of a user's own request that have a counterpart here, and those that change no answer.
 _TRANSLATED = {"model", "messages", "response_format", "temperature", "seed", "reasoning_effort"}
 _TRANSLATED |= {*CAP_FIELDS, *SAMPLER_FIELDS}
@@ -101,6 +108,30 @@ class _OllamaStream(StreamReader):
         self._read_line(line, at_s)
 
 
+def _options(decoding: Decoding) -> dict[str, Any]:
+    """Return a request's options. The user's own request gets those that /v1 would give it."""
+    is_written = bool(written_body(decoding))
+    options = own_sampling(decoding, "repeat_penalty")
+    if not is_written:
+        options = neutral_sampling(decoding, "repeat_penalty", 0)
+    options |= {
+        "temperature": decoding.temperature,
+        "seed": decoding.seed,
+        "num_predict": decoding.max_tokens,
+        "num_ctx": decoding.context,
+    }
+    if isinstance(options.get("stop"), str):
+        options["stop"] = [options["stop"]]
+    if is_written:
+        sent = filled(decoding, {}, "max_tokens")
+        if sent.keys().isdisjoint(CAP_FIELDS):
+            del options["num_predict"]
+        if decoding.temperature:  # at 0, neither of these changes a token
+            options.setdefault("top_p", 1.0)
+            options["seed"] = sent.get("seed", _ANY_SEED)
+    return options
+
+
 @dataclass(frozen=True)
 class Ollama(Engine):
     """A local Ollama."""
@@ -127,7 +158,9 @@ class Ollama(Engine):
         is_remote = listing.get("remote_host") or shown.get("remote_host")
         levels = shown["thinking"].get("values") if isinstance(shown.get("thinking"), dict) else ()
         levels = tuple(levels) if isinstance(levels, list) else ()
-        return (_CloudOllama if is_remote else cls)(model, thinking_levels=levels)
+        may_think = "thinking" in str(shown.get("capabilities", "thinking"))
+        kind = _CloudOllama if is_remote else cls
+        return kind(model, thinking_levels=levels, may_think=may_think)
 
     @classmethod
     async def recognises(cls, probe: Probe) -> bool:
@@ -169,15 +202,7 @@ class Ollama(Engine):
             raise Unusable(
                 f"its model takes thinking = {', '.join(levels)}, not {decoding.thinking}"
             )
-        sampling = neutral_sampling(decoding, "repeat_penalty", 0)
-        options = (own_sampling(decoding, "repeat_penalty") if written else sampling) | {
-            "temperature": decoding.temperature,
-            "seed": decoding.seed,
-            "num_predict": decoding.max_tokens,
-            "num_ctx": decoding.context,
-        }
-        if isinstance(options.get("stop"), str):
-            options["stop"] = [options["stop"]]
+        options = _options(decoding)
         body = {
             "model": self.model,
             "messages": [
@@ -194,6 +219,8 @@ class Ollama(Engine):
             "options": options,
             **logprob_fields(request),
         }
+        if leaves_thinking_to_the_model(decoding):
+            del body["think"]
         if request.schema is None:
             return body | {"format": "json"} if "response_format" in written else body
         return body | {"format": request.schema}

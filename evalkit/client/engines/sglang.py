@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from evalkit.client.engines.generic import SelfHostedEngine, last_part
-from evalkit.client.engines.lookup import number_at, text_at
+from evalkit.client.engines.generic import Engine, SelfHostedEngine, last_part
+from evalkit.client.engines.lookup import entries, number_at, text_at
 from evalkit.client.engines.probe import Probe
 from evalkit.client.engines.stream import StreamReader
 from evalkit.store.facts import Response
@@ -15,6 +15,19 @@ from evalkit.task.request import Request
 
 async def _fetch_server_info(probe: Probe) -> dict[str, Any]:
     return await probe.json("/server_info") or await probe.json("/get_server_info")
+
+
+async def _adapters(probe: Probe) -> dict[str, str]:
+    """Map the name that each LoRA adapter is listed under to the name that applies it.
+
+    A request with the listed name is answered by the base model.
+    """
+    listed = entries(await probe.json("models"), "data")
+    return {
+        str(entry.get("id")): f"{entry['parent']}:{entry.get('id')}"
+        for entry in listed
+        if entry.get("parent")
+    }
 
 
 @dataclass(frozen=True)
@@ -38,7 +51,7 @@ class Sglang(SelfHostedEngine):
     async def serving(cls, probe: Probe, model: str) -> Self:
         info = await _fetch_server_info(probe)
         return cls(
-            model,
+            (await _adapters(probe)).get(model, model),
             reports_cache=info.get("enable_cache_report") is True,
             speculates=bool(text_at(info, "speculative_algorithm")),
         )
@@ -63,6 +76,12 @@ class Sglang(SelfHostedEngine):
     def body(self, request: Request) -> dict[str, Any]:
         drafts = {"return_spec_tokens_details": True} if self.speculates else {}
         return super().body(request) | drafts
+
+    async def _listing(self, probe: Probe) -> dict[str, Any]:
+        """Return the model's entry, which for an adapter is that of its base model."""
+        if self.model in (await _adapters(probe)).values():
+            return await Engine(self.model.partition(":")[0])._listing(probe)
+        return await super()._listing(probe)
 
     def choice_fields(self, choices: tuple[str, ...]) -> dict[str, Any]:
         escaped = (re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", choice) for choice in choices)

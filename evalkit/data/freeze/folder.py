@@ -81,7 +81,7 @@ class PanelFolder:
             self.notes.append(f"Replaced the {self.previous.items:,} items that {self.path} held.")
         if not self.user_schema and not panel.variant.fields[0].choices:
             self.warnings.append(
-                f'without labels any answer counts: list yours as the "enum" of "label" in '
+                f'without two labels any answer counts: list yours as the "enum" of "label" in '
                 f"{self.schema_path}, and explain them in the rubric in {where}"
             )
         if not self.edited_task:

@@ -14,13 +14,14 @@ from evalkit.data.freeze.sampling import SAMPLINGS, Size, draw
 from evalkit.data.freeze.spelling import natural_order
 from evalkit.data.given_task import GivenTask, label_schema
 from evalkit.data.items import ITEMS_FILE, Origin, items_digest
-from evalkit.data.label_list import Labels, read_labels
+from evalkit.data.label_list import LabelList, Labels, read_fields
 from evalkit.data.limits import MAX_PANEL_ITEMS
-from evalkit.data.panel import LoadedPanel
+from evalkit.data.panel import LoadedPanel, field_for
 from evalkit.data.sources.batch import BODY, CUSTOM_ID, as_items, first_request
 from evalkit.data.sources.opening import open_table
 from evalkit.data.sources.table import Wanted
 from evalkit.errors import InputError, suggest
+from evalkit.task.fields import Field
 from evalkit.task.label_text import members_of
 from evalkit.task.schema import Schema
 from evalkit.text import one_line, printable
@@ -73,7 +74,7 @@ def freeze(
         raise InputError(
             "--labels and --prompt make a task, so they take no --schema or batch file"
         )
-    listed = None if labels is None else read_labels(labels)
+    listed = None if labels is None else read_fields(labels)
     rater_columns = raters.split(",") if isinstance(raters, str) else raters or ()
     roles = Roles(
         text=_column_names(() if text is None else text),
@@ -100,12 +101,17 @@ def freeze(
         revision=revision,
     )
     pool = read_pool(as_items(table) if request else table, roles, keep_all=size == "all")
+    if not (request or listed or folder.user_schema):
+        pool.require_no_blank_label()
     given = None
     if request:
         own_schema = label_schema(listed) if listed else _given_schema(schema)
         given = GivenTask.of_request(*request, own_schema, label_path)
     elif listed or prompt is not None:
-        given = GivenTask.of_labels(listed or _labels_in(pool), prompt, pool.fields)
+        listed = listed or _labels_in(pool)
+        named = field_for(pool.columns[0].name, list(map(Field, listed))) if pool.columns else None
+        label_path = label_path or (named.path if named else None)
+        given = GivenTask.of_labels(listed, prompt, pool.fields, label_path)
     items, source_cells = draw(pool, size, sampling, seed)
     origin = Origin(
         digest=items_digest(items),
@@ -132,11 +138,13 @@ def freeze(
     return Frozen(panel, pool.rows_read, notes, warnings + panel.warnings, given is not None)
 
 
-def _labels_in(pool: Pool) -> dict[str, str]:
+def _labels_in(pool: Pool) -> dict[str, LabelList]:
     """Return the source's own labels, for a --prompt that comes without a list."""
-    if len(pool.columns) != 1 or pool.has_sets:
-        raise InputError("--prompt needs --labels, or one --label column with one label a row")
-    return dict.fromkeys(pool.columns[0].labels, "")
+    if len(pool.columns) != 1 or pool.has_sets or len(pool.columns[0].labels) < 2:
+        raise InputError(
+            "--prompt needs --labels, or one --label column with one label a row and two in all"
+        )
+    return {"label": dict.fromkeys(pool.columns[0].labels, "")}
 
 
 def _column_name(column: ColumnName) -> str:

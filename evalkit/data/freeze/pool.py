@@ -73,6 +73,19 @@ class Pool:
         """
         return "" if self.has_sets else row.label, row.stratum
 
+    def require_no_blank_label(self) -> None:
+        """Raise InputError if a column has one label and blank cells, which may be another."""
+        for at, column in enumerate(self.columns):
+            cells = (row.more[at - 1] if at else row.label for row in self.rows)
+            if len(column.labels) == 1 and (blank := sum(not cell for cell in cells)):
+                label = one_line(column.labels[0], 60)
+                raise InputError(
+                    f"the --label column {column.name} has only the label {label!r}, and "
+                    f"{counted(blank, 'blank cell')}: to keep those rows, fill the blank cells "
+                    f"with a label of their own, such as 'not {label}'; if they are only "
+                    "unlabelled, list all of the labels with --labels"
+                )
+
 
 def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
     """Read and check a table's rows. With `keep_all`, they must all fit in one panel."""

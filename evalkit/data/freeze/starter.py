@@ -3,7 +3,8 @@
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from inspect import cleandoc
 from typing import Any
 
 import tomli_w
@@ -23,6 +24,8 @@ _FINGERPRINT = "# While this file is unedited, freezing again refreshes it. Fing
 _GIVEN = "# While this file is unedited, other --labels or requests replace it. Fingerprint: "
 _RATIONALE_CHARS = 200
 _MAX_MEMBERS = 20
+_MAX_DEPTH = 5  # a type may refer to itself
+_BRANCHES = ("allOf", "anyOf", "oneOf")
 
 _TASK = """\
 # What each item is asked. Edit freely: `evalkit freeze` never overwrites an edited task.
@@ -61,7 +64,8 @@ def starter_schema(columns: Sequence[LabelColumn], *, bounded: bool = True) -> d
     """
     properties: dict[str, Any] = {}
     for name, column in zip(property_names(columns), columns, strict=True):
-        label = {"type": "string"} | ({"enum": column.labels} if column.labels else {})
+        # A list of one label would make every answer right.
+        label = {"type": "string"} | ({"enum": column.labels} if column.labels[1:] else {})
         # uniqueItems troubles every engine, so the length is what ends a loop.
         many = {"type": "array", "items": label, "maxItems": min(len(column.labels), _MAX_MEMBERS)}
         properties[name] = many if column.is_set else label
@@ -114,18 +118,40 @@ def _with_fingerprint(body: str) -> str:
 
 def _rubric(schema: Schema, label_path: str) -> str:
     """Return a starter rubric that describes each property of the schema and lists the labels."""
-    lines = [USUAL_INSTRUCTION, "", "Answer with one JSON object that has these fields:"]
+    root = schema.resolved(schema.document)
+    instruction = cleandoc(str(root.get("description", ""))) or USUAL_INSTRUCTION
+    lines = [instruction, "", "Answer with one JSON object that has these fields:"]
     for found in properties_of(schema, label_path):
         field, _ = field_of(schema, found)
         indent, name = "  " * found.path.count("."), found.path.rpartition(".")[2]
-        description = (
-            f"{found.part['description'].rstrip('.')}; " if found.part.get("description") else ""
-        )
+        said = dict.fromkeys(_descriptions(schema, found.declared))
+        description = "".join(f"{text.rstrip('.')}; " for text in said)
+        description = description.replace("\n", f"\n{indent}  ")
         is_label = found.path == label_path
         lines.append(f"{indent}- {name}: {description}{_value_description(found, field, is_label)}")
         if is_label and found.part.get("type") != "boolean":
             lines += [f"{indent}  - {_format_choice(choice)}" for choice in field.values or ()]
     return "\n".join(lines) + "\n"
+
+
+def _descriptions(schema: Schema, part: Any, depth: int = _MAX_DEPTH) -> Iterator[str]:
+    """Yield a part's description, and those of its type, its alternatives and its members.
+
+    Pydantic puts the docstring of an Enum or of a nested model in the type's own definition.
+    """
+    if not isinstance(part, dict) or not depth:
+        return
+    if description := cleandoc(str(part.get("description", ""))):
+        yield f"{_format_choice(part['const'])}: {description}" if "const" in part else description
+    inner = [part.get("items"), *(one for key in _BRANCHES for one in part.get(key, ()))]
+    if "$ref" in part:
+        inner.append(schema.resolved({"$ref": part["$ref"]}))
+    # The openai SDK copies a type into a field that has a description, which replaces the type's.
+    named = schema.document.get("$defs", {}).get(part.get("title"))
+    if isinstance(named, dict) and all(named.get(k) == part.get(k) for k in ("type", "enum")):
+        inner.append(named)
+    for one in inner:
+        yield from _descriptions(schema, one, depth - 1)
 
 
 def _value_description(found: Property, field: Field, is_label: bool) -> str:

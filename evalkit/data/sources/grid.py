@@ -17,6 +17,7 @@ HEAD_ROWS = 500
 MAX_TITLE_ROWS = 30
 _FEWEST_HEAD_ROWS = 5
 _IMPORT_ID = re.compile(r"""\{\s*["']ImportId["']\s*:""")
+_RESPONDENT = {(name, "") for name in ("respondent id", "respondent_id", "respondentid")}
 
 TextRow = tuple[int, list[str]]  # a row's number and its cells
 
@@ -37,16 +38,23 @@ class Layout:
 
     @property
     def header_rows(self) -> int:
-        """Return how many rows the header has. Qualtrics adds one of questions, and one of ids."""
+        """Return how many rows the header has.
+
+        Qualtrics adds one of questions, and one of ids. SurveyMonkey adds one of answer types.
+        """
         if not self.has_header:
             return 0
         below = [cells for _, cells in self.head[self.start + 1 : self.start + 3]]
         for count, cells in enumerate(below, 2):
             if all(_IMPORT_ID.match(cell) for cell in cells if cell):
                 return count
-        # Its workbooks have the questions alone.
-        pairs = zip(self.first_row, below[0] if below else (), strict=False)
-        return 2 if ("ResponseId", "Response ID") in pairs else 1
+        second = [label_key(cell) for cell in below[0]] if below else []
+        pairs = set(zip(map(label_key, self.first_row), [*second, ""], strict=False))
+        is_of_surveymonkey = "open-ended response" in second or (
+            "response" in second and not _RESPONDENT.isdisjoint(pairs)
+        )
+        # Qualtrics' workbooks have the questions alone.
+        return 2 if is_of_surveymonkey or ("responseid", "response id") in pairs else 1
 
     @property
     def body(self) -> list[list[str]]:
@@ -134,7 +142,9 @@ def fill(table: Table, layout: Layout, rows: Iterable[NumberedRow], wanted: Want
             f"({one_line(', '.join(table.columns), 60)}); if it is data, add --no-header."
         )
     if (further := layout.header_rows - 1) > 0:
-        table.notes.append(f"Took {counted(further, 'more row')} as the header, as Qualtrics has.")
+        table.notes.append(
+            f"Took {counted(further, 'more row')} as the header, as survey tools export it."
+        )
     table.rows = _body(table, layout, rows, wanted)
     return table
 

@@ -21,6 +21,8 @@ from evalkit.errors import InputError
 
 _MISSING_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
+SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"  # a key of the footer
+
 
 @dataclass(frozen=True)
 class _Part:
@@ -172,11 +174,14 @@ def _fitted(batch: Any, part: _Part, schema: Any) -> Any:
 def _int96_unit(parts: list[_Part], table: Table) -> str:
     """Return the unit in which to read INT96 timestamps, which Spark and Hive write.
 
-    Nanoseconds reach only from 1677 to 2262, and dates outside that silently wrap around.
+    Nanoseconds reach only from 1677 to 2262, and dates outside that silently wrap around. Spark
+    cannot read them back from the output.
     """
     overflows, with_nanoseconds = False, dict[str, None]()
+    is_sparks = False
     for part in parts:
         with part.open("us") as coarse, part.open("ns") as fine:
+            is_sparks |= SPARK_SCHEMA in (coarse.metadata.metadata or {})
             leaves = (coarse.schema.column(n) for n in range(len(coarse.schema)))
             paths = [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
             names = [
@@ -200,7 +205,7 @@ def _int96_unit(parts: list[_Part], table: Table) -> str:
             f"times in {', '.join(with_nanoseconds)} are cut to microseconds, since the file also "
             "has dates that nanoseconds cannot hold"
         )
-    return "us" if overflows else "ns"
+    return "us" if overflows or (is_sparks and not with_nanoseconds) else "ns"
 
 
 def _can_cast(array: Any, kind: Any) -> bool:

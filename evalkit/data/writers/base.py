@@ -1,7 +1,7 @@
 """What the writers share: a source's batches as columns, and the warnings about their values."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, BinaryIO
@@ -25,6 +25,7 @@ class AddedColumns:
     names: list[str]
     every_answer: Iterable[Answer]  # for a format that must know their types beforehand
     batches: Iterable[tuple[Any, list[Answer]]]  # each of the source's, with its rows' answers
+    own_labels: Collection[str] = ()  # that the user chose, and the model did not write
 
 
 def for_each_answer(convert: Callable[[Answer], str], answers: list[Answer]) -> list[str]:

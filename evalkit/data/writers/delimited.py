@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, BinaryIO
 
 from evalkit.data.sources.table import DelimitedRow, Table
@@ -15,6 +15,8 @@ from evalkit.text import for_a_spreadsheet
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")  # as a label, it is no formula
+# What makes a label more than a word with a sign: a formula, a function, or another program's data.
+_COMPUTES = re.compile(r"^\s*=.|\w\(|[|\]].*!")
 _ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
 
 
@@ -45,13 +47,14 @@ class DelimitedWriter(TableWriter):
         if dialect and self._keeps_text:
             file.write(dialect.first_line.encode())
         file.write("".join(self._header(added.names)).encode(errors="backslashreplace"))
+        as_given = {label for label in added.own_labels if not _COMPUTES.search(label)}
         for batch, answers in added.batches:
             if self._keeps_text:
                 rows: Iterable[str] = map(self._stored_text, batch)
             else:
                 columns = [text_cells(*column) for column in self._columns(batch, first_row)]
                 rows = map(self._joined, zip(*columns, strict=True))
-            endings = for_each_answer(self._ending, answers)
+            endings = for_each_answer(partial(self._ending, as_given), answers)
             file.write("".join(map(str.__add__, rows, endings)).encode())
             first_row += len(answers)
 
@@ -83,11 +86,11 @@ class DelimitedWriter(TableWriter):
             return text.rsplit(self._separator, -missing)[0]
         return text + self._separator * missing
 
-    def _ending(self, answer: Answer) -> str:
+    def _ending(self, as_given: set[str], answer: Answer) -> str:
         """Return what follows a row's own cells. A model's text is never left as a formula."""
         shown = [
             for_a_spreadsheet(cell)
-            if isinstance(cell, str) and not _NUMBER.fullmatch(cell)
+            if isinstance(cell, str) and cell not in as_given and not _NUMBER.fullmatch(cell)
             else cell
             for cell in answer
         ]

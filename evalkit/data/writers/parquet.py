@@ -12,6 +12,7 @@ import pyarrow.parquet
 
 from evalkit.data.arrow_values import TypeFinder, arrow_array, python_values
 from evalkit.data.limits import BATCH_BYTES
+from evalkit.data.sources.parquet import SPARK_SCHEMA
 from evalkit.data.sources.table import Table
 from evalkit.data.values import AS_TEXT, text_cells, unique_keys
 from evalkit.data.writers.base import AddedColumns, TableWriter
@@ -21,6 +22,8 @@ _OVERHEAD_BYTES = 500  # of an array, however short
 _VALUES_AT_A_TIME = (
     16  # the writer checks a page's size only between these, and a cell may be large
 )
+_SPARK_TYPES = {"string": "string", "int64": "long", "double": "double", "bool": "boolean"}
+_OTHER_SCHEMAS = (b"parquet.avro.schema", b"avro.schema", b"iceberg.schema")
 
 
 class ParquetWriter(TableWriter):
@@ -63,6 +66,7 @@ class ParquetWriter(TableWriter):
                 finder.add(cells)
         for name, finder in zip(added.names, finders, strict=True):
             schema = schema.append(pyarrow.field(name, finder.arrow_type(lambda _: None)))
+        schema = _with_added_columns_listed(schema, len(added.names))
         with pyarrow.parquet.ParquetWriter(
             file, schema, write_batch_size=_VALUES_AT_A_TIME
         ) as writer:
@@ -119,6 +123,33 @@ def _is_writable(batch: Any) -> bool:
     except pyarrow.ArrowException:
         return False
     return True
+
+
+def _with_added_columns_listed(schema: Any, added: int) -> Any:
+    """Update the footer's lists of columns, since their readers see no other columns.
+
+    Spark's is extended, as it holds types that Parquet lacks. The others are dropped.
+    """
+    footer = {
+        key: text for key, text in (schema.metadata or {}).items() if key not in _OTHER_SCHEMAS
+    }
+    try:
+        listed = json.loads(footer.pop(SPARK_SCHEMA))
+        listed["fields"] += map(_spark_field, list(schema)[len(schema) - added :])
+        footer[SPARK_SCHEMA] = json.dumps(listed)
+    except (KeyError, TypeError, ValueError):
+        pass  # Spark then takes the columns from the file itself
+    return schema.with_metadata(footer) if schema.metadata else schema
+
+
+def _spark_field(field: Any) -> dict[str, Any]:
+    """Describe a column as Spark does. Raises KeyError for a type that it is not known to have."""
+    if pyarrow.types.is_list(field.type):
+        member = _spark_field(field.type.value_field)["type"]
+        kind: Any = {"type": "array", "elementType": member, "containsNull": True}
+    else:
+        kind = _SPARK_TYPES[str(field.type)]
+    return {"name": field.name, "type": kind, "nullable": True, "metadata": {}}
 
 
 def _described_for_pandas(schema: Any, stored_rows: int | None, rows: int) -> Any:

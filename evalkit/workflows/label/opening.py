@@ -202,7 +202,7 @@ class Opener:
         for output, header in headers.items():
             sent = header.backend.setups.get(server.variant.name, SetupFacts()).request
             then = replace(server, model_digest=header.model_digest)
-            scope = then.scope(sent=sent)
+            scope = then.scope(sent=sent and server.without_an_idle_switch(sent))
             if sent and scope != header.scope == then.scope(sent=sent, as_release_3=True):
                 journal.copy_scope(header.scope, scope)
                 header.scope = scope

@@ -93,7 +93,10 @@ class Output:
     ) -> None:
         """Write the file atomically, and append its digest to `written_digests`."""
         every_answer = (self._answer(*entry) for entry in journal.distinct())
-        added = AddedColumns(list(self.added.values()), every_answer, self._batches(journal))
+        labels = {label for of_field in self._fields for label in of_field.choices or ()}
+        added = AddedColumns(
+            list(self.added.values()), every_answer, self._batches(journal), labels
+        )
         with files.writing_atomically(self.path) as file:
             if isinstance(source := self._queue.source.source, str | os.PathLike):
                 _no_more_open_than(Path(file.name), Path(source).expanduser())

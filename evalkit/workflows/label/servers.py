@@ -50,6 +50,7 @@ class CheckedServer:
     model_digest: str
     unlike_the_run: list[str]
     unlike_its_start: list[str]  # of a resumed job
+    may_think: bool
     needs_asking: bool  # to tell if its model is the run's: the request is, and no digest shows it
 
     @property
@@ -66,6 +67,14 @@ class CheckedServer:
     def retrained(self) -> "CheckedServer":
         """Return it as another model, of which the server says just the same."""
         return replace(self, model_digest=_digest([self.model_digest, "retrained"]))
+
+    def without_an_idle_switch(self, sent: ExampleRequest) -> ExampleRequest:
+        """Remove the `think` that release 3 added to a user's request, if it changed no answer."""
+        now = self.facts.setups[self.variant.name].request
+        if self.may_think or not now or "think" in now.body:
+            return sent
+        body = {key: value for key, value in sent.body.items() if key != "think"}
+        return msgspec.structs.replace(sent, body=body)
 
     def scope(
         self, purpose: str = "", sent: ExampleRequest | None = None, *, as_release_3: bool = False
@@ -121,7 +130,9 @@ async def check_server(
 
     Raises InputError if the model is not the run's, or not the one that the job began with.
     """
-    identity, name = (await session.server_for(choice.condition.load)).identity, choice.variant.name
+    server = await session.server_for(choice.condition.load)
+    identity = server.identity
+    name = choice.variant.name
     began = before.backend.identity if before else None
     if began:
         _require_the_same_model(began, identity)
@@ -161,6 +172,7 @@ async def check_server(
         model_digest=model_digest,
         unlike_the_run=_unlike(choice.measured, facts, name),
         unlike_its_start=since,
+        may_think=server.endpoint.engine.may_think,
         needs_asking=not is_proven and not _keys_that_differ(then, facts.setups[name].request),
     )
 

@@ -14,7 +14,7 @@ def thinking_problems(request: Request, replies: list[Response]) -> Iterator[Sto
         message = "the server put the answer in its reasoning field, and left the content empty"
         yield StoredFinding(code="answer_in_reasoning", message=message)
     elif not request.decoding.thinking and any(reply.thought for reply in answers):
-        message = "the model thought before answering, although thinking is meant to be off"
+        message = "the model thought before answering, although the task does not ask for that"
         yield StoredFinding(code="thinking_on", message=message)
     elif request.decoding.thinking and answers and not any(reply.thought for reply in answers):
         message = "the model answered at once, although thinking is meant to be on"

@@ -1,8 +1,10 @@
 """The starter task and schema, the user's own, and the warnings about them."""
 
+import enum
 import json
 from pathlib import Path
 
+import pydantic
 import pytest
 
 from evalkit.data.freeze.freezing import freeze
@@ -18,7 +20,7 @@ def in_scratch_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
-def frozen_from(labels, column="text", text="item", **options):
+def frozen_from(labels, /, column="text", text="item", **options):
     records = [{column: f"{text} {n}", "label": label} for n, label in enumerate(labels)]
     Path("in.json").write_text(json.dumps(records))
     return freeze("in.json", "panel", **{"text": column, "label": "label"} | options)
@@ -165,3 +167,52 @@ def test_the_starter_bounds_its_rationale_and_replaces_one_that_did_not():
     assert schema["properties"]["rationale"].pop("maxLength") == 200
     TASK.with_name("schema.json").write_text(json.dumps(schema))
     assert frozen_from("abc").panel.variant.fields[0].choices == ["a", "b", "c"]
+
+
+class Topic(enum.StrEnum):
+    """billing: about a charge.
+
+    other: all the rest.
+    """
+
+    BILLING = "billing"
+    OTHER = "other"
+
+
+@pytest.mark.parametrize("kind", [Topic, Topic | None, list[Topic]], ids=["one", "optional", "set"])
+@pytest.mark.parametrize("own", [None, "The main subject."])
+def test_the_rubric_has_the_docstrings_of_a_model_and_its_enum(kind, own):
+    field = kind, pydantic.Field(description=own)
+    model = pydantic.create_model("Ticket", __doc__="Route this ticket.", label=field)
+    rubric = frozen_from(["billing", "other"], schema=model).panel.variant.task.rubric
+    assert rubric.startswith("Route this ticket.\n")
+    for said in ("billing: about a charge.", "other: all the rest", (own or "label").rstrip(".")):
+        assert rubric.count(said) >= 1
+    assert rubric.count("all the rest") == 1
+
+
+def test_the_rubric_has_the_description_of_each_constant():
+    choices = [{"const": "a", "description": "Apples."}, {"const": "b", "description": "Bolts."}]
+    frozen = frozen_from(["a", "b"], schema=object_of(label={"oneOf": choices}))
+    assert "label: a: Apples; b: Bolts; exactly one of" in frozen.panel.variant.task.rubric
+
+
+@pytest.mark.parametrize("options", [{}, {"prompt": "Is it spam?"}])
+def test_one_label_and_blank_cells_make_no_schema(options):
+    labels = ["spam", "", "spam", None]
+    with pytest.raises(InputError, match=r"only the label 'spam', and 2 blank cells.*fill the"):
+        frozen_from(labels, **options)
+    assert not Path("panel").exists()
+    assert frozen_from(labels, labels="spam,ok").panel.variant.fields[0].choices == ["spam", "ok"]
+
+
+def test_one_label_alone_is_not_the_only_answer_allowed():
+    frozen = frozen_from(["spam", "spam"])
+    assert frozen.panel.variant.fields[0].choices is None
+    assert "without two labels any answer counts" in frozen.warnings[0]
+
+
+def test_the_blank_cells_of_a_column_of_ticks_are_named():
+    Path("in.csv").write_text("text,topic,urgent\none,a,x\ntwo,b,\nthree,a,\n")
+    with pytest.raises(InputError, match="column urgent has only the label 'x', and 2 blank"):
+        freeze("in.csv", "panel", text="text", label=["topic", "urgent"])

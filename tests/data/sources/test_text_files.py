@@ -158,6 +158,7 @@ def test_a_nested_label_that_the_first_record_lacks_is_found(read):
         {"data": {"text": "a"}, "annotations": []},
         {"data": {"text": "b"}, "annotations": [{"choices": ["yes"]}]},
     ]
-    frozen = read(json.dumps(tasks), "in.json", text="data.text", label="annotations.0.choices")
+    columns = {"text": "data.text", "label": "annotations.0.choices"}
+    frozen = read(json.dumps(tasks), "in.json", **columns, labels="yes,no")
     assert rows_of(frozen) == [("a", None), ("b", "yes")]
     assert sorted(frozen.panel.variant.prompts.values()) == ["a", "b"]

@@ -67,8 +67,8 @@ def test_a_table_off_the_corner_of_a_later_sheet_keeps_its_merged_labels():
             sheet[address] = value
         sheet.merge_cells("C4:C5")
     workbook.save("in.xlsx")
-    assert labels_of("in.xlsx") == {"a": "yes", "b": "yes", "c": None}
-    assert labels_of("in.xlsx", sheet="autumn", text=1, label=2)["b"] == "no"
+    assert labels_of("in.xlsx", labels="yes,no") == {"a": "yes", "b": "yes", "c": None}
+    assert labels_of("in.xlsx", sheet="autumn", text=1, label=2, labels="yes,no")["b"] == "no"
     assert "not Autumn" in freeze("in.xlsx", "other", text="text").warnings[0]
     with pytest.raises(InputError, match="its sheets are Sheet, Empty, Spring, Autumn"):
         labels_of("in.xlsx", sheet="2023")
@@ -76,7 +76,7 @@ def test_a_table_off_the_corner_of_a_later_sheet_keeps_its_merged_labels():
 
 def test_missing_values_in_a_dataframe_do_not_become_words():
     frame = pd.DataFrame({"text": ["a", None, "c"], "label": pd.array([1, 2, None], "Int64")})
-    assert labels_of(frame) == {"a": "1", "c": None}
+    assert labels_of(frame, labels=[1, 2]) == {"a": "1", "c": None}
 
 
 @pytest.fixture

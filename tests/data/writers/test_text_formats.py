@@ -67,6 +67,20 @@ def test_the_further_rows_of_a_qualtrics_export_stay_in_its_header(carry, tmp_pa
         assert json.loads(path.read_text()) == {"ResponseId": "R_1", "text": "fine", "added": "yes"}
 
 
+@pytest.mark.parametrize(
+    ("header", "second", "rows"),
+    [
+        ("Respondent ID,Why?,,text", ",Response,Other,Open-Ended Response", 1),
+        ("Why?,How?,,text", "Response,Response,Other,Open-Ended Response", 1),
+        ("respondent_id,Why?,,text", ",Response,Other,Other (please specify)", 1),
+        ("Respondent ID,Why?,,text", "7,Response,Other,a reply", 2),
+    ],
+)
+def test_the_second_row_of_a_surveymonkey_export_is_no_data(carry, header, second, rows):
+    path, _ = carry(("q.csv", f"{header}\n{second}\n8,Good,,fine\n"), "csv")
+    assert (path.read_text().count(",yes"), path.read_text().count("\n")) == (rows, 3)
+
+
 @pytest.mark.parametrize("lines", [1, 2])
 def test_json_lines_keep_each_lines_text(carry, lines):
     line = '{"text":"caf\\u00e9",  "n": 1.10, "low": -Infinity, "big": 1e999, "at": {"x": [1]} '

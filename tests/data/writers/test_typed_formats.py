@@ -148,3 +148,28 @@ def test_large_rows_are_read_a_few_at_a_time(tmp_path, suffix):
     queue.read_through(lambda batch: sizes.append(len(batch.texts)))
     assert sum(sizes) == 24
     assert max(sizes) <= BATCH_BYTES / 1_000_000 + 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "kind"),
+    [
+        ("yes", "string"),
+        (1, "long"),
+        (["a"], {"type": "array", "elementType": "string", "containsNull": True}),
+        ({"a": 1}, None),
+    ],
+)
+def test_a_footer_that_lists_the_columns_hides_no_added_one(carry, tmp_path, answer, kind):
+    key = b"org.apache.spark.sql.parquet.row.metadata"
+    text = {"name": "text", "type": "string", "nullable": True, "metadata": {"comment": "ours"}}
+    footer = {key: json.dumps({"type": "struct", "fields": [text]}), b"parquet.avro.schema": "{}"}
+    table = pa.table({"text": ["one"], "at": pa.array([1000], pa.timestamp("ns"))})
+    as_spark = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    with pq.ParquetWriter(tmp_path / "q.parquet", table.schema, **as_spark) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata(footer)
+    written = pq.read_schema(carry(tmp_path / "q.parquet", "parquet", answer)[0])
+    footer = written.metadata or {}
+    added = {"name": "added", "type": kind, "nullable": True, "metadata": {}}
+    assert json.loads(footer.get(key, "{}")).get("fields") == (kind and [text, added])
+    assert (b"parquet.avro.schema" in footer, written.field("at").type.unit) == (False, "us")

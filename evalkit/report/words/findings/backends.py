@@ -47,9 +47,10 @@ CODES = {
         "Turn on structured output in the server, upgrade it, or simplify the schema.",
     ),
     "thinking_on": (
-        "The model reasoned although the task turns thinking off.",
-        "Set the backend's engine, or send the switch that this server reads in extra_body. For "
-        'a model that cannot stop, such as gpt-oss, set thinking = "low" and raise max_tokens.',
+        "The model reasoned although the task does not ask it to.",
+        "Set the backend's engine, or send the switch that this server reads, in extra_body or in "
+        'your own requests. For a model that cannot stop, such as gpt-oss, set thinking = "low" '
+        "and raise max_tokens.",
     ),
     "thinking_off": (
         "The task turns thinking on, and no answer shows any.",
@@ -131,7 +132,7 @@ def message(finding: Finding) -> str | None:
         case Failures():
             return _describe_failures(finding)
         case FaultyAnswers(code="thinking_on", answers=count):
-            return f"The model thought in {counted(count, 'answer')}, although thinking is off."
+            return f"The model thought in {counted(count, 'answer')}, without being asked to."
         case FaultyAnswers(code="thinking_off", answers=count):
             return f"The model thought in none of {counted(count, 'answer')}, although it should."
         case FaultyAnswers(code="answer_in_reasoning", answers=count):
