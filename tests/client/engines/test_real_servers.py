@@ -7,11 +7,13 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import openai
 import pandas as pd
 import psutil
 import pytest
 import tomli_w
+from gguf import GGUFReader
 
 import evalkit
 from evalkit import shipped
@@ -151,6 +153,27 @@ def test_llama_server_with_its_default_cache_is_timed_on_text_that_it_has_not_se
     read = run.responses["prompt_tokens"] - run.responses["cached_tokens"]
     assert read.min() > 80  # a repeated prompt costs one token
     assert run.responses["timed_on_a_copy"].all()
+
+
+def test_other_weights_under_the_same_name_are_noticed_and_a_restart_is_not(tmp_path, gguf):
+    port, model = free_port(), shutil.copy(gguf, tmp_path / "model.gguf")
+    command = [tool("llama-server"), "-m", model, "--port", str(port), "--offline", "-t", "1"]
+    task = {"labels": "positive,negative", "prompt": "Is this review positive or negative?"}
+    reviews = evalkit.load_panel("reviews").items["prompt"].sample(20, random_state=0)
+
+    def reused_after_a_start():
+        with serving(command, port, ready="/health") as url:
+            job = {"output": tmp_path / "out.csv", "resume": True, "quiet": True}
+            return evalkit.label(reviews, backends=url, **task, **job).to_dict()["reused"]
+
+    assert [reused_after_a_start(), reused_after_a_start()] == [0, 20]
+    weights, draw = GGUFReader(model, "r+"), np.random.default_rng(0)
+    for tensor in weights.tensors:
+        if tensor.name.endswith("norm.weight"):
+            tensor.data[:] *= draw.normal(1, 0.5, tensor.data.shape)
+    weights.data.flush()
+    with pytest.raises(evalkit.InputError, match="labels would be of two models"):
+        reused_after_a_start()
 
 
 def test_an_ollama_that_was_already_running_keeps_its_model_loaded(tmp_path, panel, ollama):
