@@ -59,6 +59,15 @@ def with_a_rare_label(rows: int, lost: float, share: float = 0.01) -> File:
     )
 
 
+def with_a_wavering_label(rows: int) -> File:
+    """A file in which both sides give 4% of the rows a fourth label, half of the time."""
+
+    def label(at: float, draw: random.Random) -> str:
+        return "d" if at < 0.04 and draw.random() < 0.5 else usual(at, draw)
+
+    return File(rows, label, label, ("a", "b", "c", "d"))
+
+
 class _Answers:
     def __init__(self, file: File, seed: int) -> None:
         self._file, self._draw = file, random.Random(seed)
@@ -103,6 +112,7 @@ CASES = {
     "30% change": changing(0.3),
     "5% noise": noisy(0.05),
     "5% noise, and a label that only noise gives": noisy(0.05, ("a", "b", "c", "d")),
+    "a label of 2% that is given by chance": with_a_wavering_label(8000),
     "a label that never appears": with_a_rare_label(100_000, 0, share=0),
     "a label of 1% that is kept": with_a_rare_label(8000, 0),
     "77 labels, and 2% change": File(

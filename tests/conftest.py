@@ -90,7 +90,7 @@ def each_transport(request, monkeypatch):
 def trusted_model(monkeypatch):
     """The model is not asked again about its old answers, so that a test can count the others."""
 
-    async def agree(requester, variant, known, concurrency):
+    async def agree(requester, variant, known, *_):
         return Tally(len(known))
 
     for module in ("label.model_watch", "race.runner"):

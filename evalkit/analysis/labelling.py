@@ -75,6 +75,7 @@ class JobResult(msgspec.Struct, kw_only=True):
     cascade: CascadeResult | None
     reused: int  # rows whose answer was in the journal, or is that of an equal row
     requests: int
+    repeated_requests: int  # besides those, to check the model
     spent_s: float  # including the time before each --resume
     checking_s: float  # the part of it in which the reference answered
     forecast_s: float | None

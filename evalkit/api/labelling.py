@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -90,7 +91,8 @@ def label(
         refuse_unused(given, ["panel", "variants"], "--use, which brings the run's own task,")
         run = stored_run(use)
         choice, check, first, tolerance = _decided(run, limits, race, given, cascade, verify=verify)
-        queue = with_tuned_columns(queue, run)
+        queue, warnings = with_tuned_columns(queue, run)
+        choice = replace(choice, warnings=[*choice.warnings, *warnings])
     elif limits.keys() - {"min_valid", *(["tolerance"] if cascade else [])}:
         raise InputError("limits choose among the setups of a run, so they need --use RUN")
     else:

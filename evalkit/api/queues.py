@@ -21,7 +21,7 @@ from evalkit.errors import InputError
 from evalkit.stderr import tell
 from evalkit.store.reader import StoredRun
 from evalkit.task.written import task_of
-from evalkit.text import one_line, printable
+from evalkit.text import listed, one_line, printable
 
 _ITEMS, _LONGEST_ITEM = 12, 2000  # of the queue's first rows, for the preflight
 _LONGEST_OF_A_BATCH = 4
@@ -55,11 +55,12 @@ def given_panel(
     """
     if prompt is not None and (labels is None or queue.has_requests):
         raise InputError("--prompt goes with --labels, and a panel or a batch file has its own")
-    listed, fields = None if labels is None else read_fields(labels), _fields_of(queue)
+    lists = None if labels is None else read_fields(labels)
+    fields = _fields_of(queue)
     if queue.has_requests and (request := first_request(queue.source, queue.encoding)):
-        given = GivenTask.of_request(*request, label_schema(listed) if listed else None)
-    elif listed:
-        given = GivenTask.of_labels(listed, prompt, fields)
+        given = GivenTask.of_request(*request, label_schema(lists) if lists else None)
+    elif lists:
+        given = GivenTask.of_labels(lists, prompt, fields)
     else:
         return None
     items, longest = _first_and_longest(Queue(queue, fields))
@@ -71,25 +72,29 @@ def given_panel(
     return given.with_room_for(longest).panel_of(items)
 
 
-def with_tuned_columns(queue: QueueSource, run: StoredRun) -> QueueSource:
+def with_tuned_columns(queue: QueueSource, run: StoredRun) -> tuple[QueueSource, list[str]]:
     """Give a queue the text columns that a tune was given, if it has them and names none itself.
 
-    A column's position means the same only in the tune's own file.
+    A column's position means the same only in the tune's own file. Also return any warning.
     """
     columns = run.manifest.tuned_columns
     tune = run.manifest.tune
     path = Path(queue.source) if isinstance(queue.source, str | os.PathLike) else None
     is_its_file = tune and tune.queue.path and path and path.name == Path(tune.queue.path).name
     if queue.columns or queue.has_requests or not columns or not run.panel:
-        return queue
+        return queue, []
+    warning = (
+        f"the tune read --text {listed(columns)}, but this file's labels are for its column "
+        f"{listed(list(run.panel.items[0].fields))}: if that is the wrong one, give --text"
+    )
     if any(map(is_position, columns)) and not is_its_file:
-        return queue
+        return queue, [warning]
     tuned = replace(queue, text=columns)
     try:
         Queue(replace(tuned, limit=1), list(run.panel.items[0].fields)).read_through(lambda _: None)
     except InputError:
-        return queue
-    return tuned
+        return queue, [warning]
+    return tuned, []
 
 
 def require_the_same_requests(queue: QueueSource, panel: LoadedPanel) -> None:

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from evalkit.text import one_line
 Labels = str | os.PathLike[str] | Iterable[Any] | Mapping[Any, Any]
 LabelList = dict[Any, str]  # each label, as the answer has it, with a description that may be empty
 
+_COMMA_LIST = re.compile(r"\w[\w-]*(,[\w-]+)+")
 _NAMED = re.compile(r"\s*([^\W\d][\w .-]*?)\s*=(.*)", re.DOTALL)
 
 
@@ -33,6 +35,9 @@ def read_fields(given: Labels) -> dict[str, LabelList]:
     is_a_list = [
         isinstance(value, Iterable | os.PathLike) and not isinstance(value, str) for value in values
     ]
+    if values and all(_COMMA_LIST.fullmatch(str(value)) for value in values):
+        message = "labels maps each label to its description; for several fields, give lists"
+        warnings.warn(message, stacklevel=5)
     if not isinstance(given, Mapping) or not any(is_a_list):
         return {"label": read_labels(given)}
     if not all(is_a_list):

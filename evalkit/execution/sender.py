@@ -17,7 +17,7 @@ from evalkit.execution.rate_limit import RateLimiter
 from evalkit.execution.spending import Hold, Metering, Size
 from evalkit.store.facts import Response, Role
 from evalkit.store.manifest import Dialect
-from evalkit.task.request import SMALL_CAP, Request, unique_mark
+from evalkit.task.request import Request, unique_mark
 from evalkit.text import duration, listed
 
 Record = Callable[[Response], None]
@@ -130,10 +130,10 @@ class Sender:
     async def _reserve(self, size: Size, request: Request, replica: int) -> Hold:
         """Set a request's cost aside. If asked to, first test whether a cap limits reasoning."""
         assert self._meter
-        while (hold := await self._meter.reserve(size, self._waits_for_room)).tests_the_cap:
+        while (hold := await self._meter.reserve(size, self._waits_for_room)).test_cap:
             response = Response(role="check", worker=self._worker, replica=replica)
             try:
-                body = self.labeller.body(request.marked().capped(SMALL_CAP))
+                body = self.labeller.body(request.marked().capped(hold.test_cap))
                 await self.labeller.send(body, response)
             finally:
                 self._meter.settle(hold, response)

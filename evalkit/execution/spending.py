@@ -63,7 +63,7 @@ class Hold(NamedTuple):
 
     size: Size
     tokens: Tokens
-    tests_the_cap: bool  # a copy with a small cap is to be sent first, under this hold
+    test_cap: int  # unless 0, a copy with this cap is to be sent first, under this hold
 
 
 class Metering(Protocol):
@@ -209,9 +209,10 @@ class Meter:
         if ledger.cap is not None:
             await self._wait_for_room(size, may_wait)
         is_unbounded = ledger.cap and account.price_per_million and not self._most_billed
-        tests = bool(is_unbounded and account.has_reasoned and self._cap_test == "due")
-        hold = Hold(size, self._most_tokens(size), tests and not size.is_trial)
-        if hold.tests_the_cap:
+        tests = is_unbounded and self._cap_test == "due" and not size.is_trial
+        test_cap = min(SMALL_CAP, math.ceil(account.longest_reasoning / 2)) if tests else 0
+        hold = Hold(size, self._most_tokens(size), test_cap)
+        if test_cap:
             self._cap_test = "sent"
         account.held, account.in_flight = account.held.plus(hold.tokens), account.in_flight + 1
         ledger.save()
@@ -240,9 +241,10 @@ class Meter:
     def _note_the_output(self, hold: Hold, response: Response) -> None:
         """Note whether an answer was billed for reasoning, and for more than its cap."""
         billed = response.output_tokens or 0
-        cap = SMALL_CAP if hold.tests_the_cap else hold.size.output_cap
-        self._account.has_reasoned |= bool(response.reasoning_tokens)
-        self._cap_test = "done" if hold.tests_the_cap else self._cap_test
+        cap = hold.test_cap or hold.size.output_cap
+        account = self._account
+        account.longest_reasoning = max(account.longest_reasoning, response.reasoning_tokens or 0)
+        self._cap_test = "done" if hold.test_cap else self._cap_test
         allowance = 1 if response.reasoning_tokens else _MISCOUNTED
         if cap and billed > cap + allowance and not (hold.size.is_trial or self._most_billed):
             self._overrun = f"{billed:,} tokens under a cap of {cap:,}"
@@ -293,7 +295,8 @@ class Meter:
             raise InputError(
                 f"--max-cost cannot be kept, as the server billed {self._overrun}: give the "
                 "backend max_billed_tokens in the race file, which is the most that the model can "
-                "write in one answer, with its reasoning"
+                f"write in one answer, with its reasoning. "
+                f"It has cost {figure(self._ledger.spent.cost or 0)} so far"
             )
         if size.output_cap is None:
             raise InputError(

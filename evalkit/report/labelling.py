@@ -77,6 +77,8 @@ def _summary(job: JobResult) -> list[Point]:
     reused = [f"Reused {counted(job.reused, 'answer')}."] if job.reused else []
     both = " to both models" if job.cascade and job.cascade.first_stage != STUDENT else ""
     requests = f"Sent {job.requests:,}{both} ({job.condition})."
+    if job.repeated_requests:
+        requests += f" Another {job.repeated_requests:,} checked that the model is the same."
     return points(
         ("Time", [_time(job), *spent_sentences(job.spent)]),
         ("Labels", [*_trust(job)]),

@@ -11,9 +11,9 @@ import asyncio
 import math
 import random
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, cycle
+from itertools import accumulate, cycle, islice
 from typing import NamedTuple
 
 from evalkit.analysis.comparison.answers import Labels, by_row
@@ -151,16 +151,22 @@ def answers_in(
 
 
 async def ask_again(
-    requester: Requester, variant: TaskVariant, known: Sequence[KnownAnswer], concurrency: int
+    requester: Requester,
+    variant: TaskVariant,
+    known: Sequence[KnownAnswer],
+    concurrency: int,
+    is_alarming: Callable[[Tally], bool] = lambda _: False,
 ) -> Tally:
     """Ask about some known rows within 25 requests. A row without a valid answer is not counted.
 
-    Nothing is asked where the rows are too few to show a change.
+    Nothing is asked where the rows are too few to show a change. So few requests are a lighter load
+    than `concurrency`. If the result `is_alarming`, the changed rows are asked again under that.
     """
     if len(known) < _FEWEST_CHANGES:
         return Tally()
     slots = asyncio.Semaphore(concurrency)
     replicas = cycle(requester.replicas)
+    changed: list[KnownAnswer] = []
 
     async def labels_now(answer: KnownAnswer, *, is_reversed: bool = False) -> Labels:
         # A label that depends on its place in the pack then varies, and has not changed.
@@ -177,12 +183,22 @@ async def ask_again(
         spare = requests - len(some)
         counted_rows = first[: differing[spare]] if len(differing) > spare else first
         second = await _together(labels_now(some[n], is_reversed=True) for n in differing[:spare])
-        changed = sum(labels == first[n] for n, labels in zip(differing, second, strict=False))
-        return Tally(sum(map(bool, counted_rows)), changed, len(second) - changed)
+        repeated = [n for n, labels in zip(differing, second, strict=False) if labels == first[n]]
+        changed.extend(some[n] for n in repeated)
+        return Tally(sum(map(bool, counted_rows)), len(repeated), len(second) - len(repeated))
 
     found = await tally_of(known[:_FIRST_ROWS], MOST_REQUESTS)
     left = MOST_REQUESTS - len(known[:_FIRST_ROWS]) - found.changed - found.varied
-    return found.plus(await tally_of(known[_FIRST_ROWS:][: max(left - 2, 0)], left))
+    found = found.plus(await tally_of(known[_FIRST_ROWS:][: max(left - 2, 0)], left))
+    if concurrency <= _FIRST_ROWS or not changed or not is_alarming(found):
+        return found
+    before = list(islice(cycle(known), max(concurrency - len(changed), 0)))
+    loaded = await _together(map(labels_now, [*before, *changed, *before]))
+    as_they_were = sum(
+        labels == answer.labels
+        for answer, labels in zip(changed, loaded[len(before) :], strict=False)
+    )
+    return found.plus(Tally(0, -as_they_were, as_they_were))
 
 
 async def _together(requests: Iterable[Coroutine[None, None, Labels]]) -> list[Labels]:
@@ -230,6 +246,10 @@ class ModelEvidence:
         """Whether more rows have changed than noise explains."""
         is_enough = self.doubted.changed >= _FEWEST_CHANGES
         return is_enough and self.chance <= _RISK / self.checks**2
+
+    def is_alarming(self, found: Tally) -> bool:
+        """Return whether a further check with this result would show a change."""
+        return ModelEvidence(self.noise, self.doubted.plus(found), self.checks + 1).has_changed
 
     def require_no_change(self) -> None:
         """Raise OtherAnswers if the model has changed."""

@@ -85,7 +85,7 @@ class Account(msgspec.Struct, omit_defaults=True, kw_only=True):
     in_flight: int = 0
     held: Tokens = Tokens()  # for those in flight
     longest_output: int = 0
-    has_reasoned: bool = False  # it has billed for reasoning
+    longest_reasoning: int = 0
     tokens_a_byte: float = 0.0  # of a prompt, at most
 
     @property

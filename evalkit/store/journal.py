@@ -52,11 +52,13 @@ class JobHeader(msgspec.Struct, kw_only=True):
     place: str = ""  # a digest of the server's address
     reply_model: str | None = None  # as the server's replies name it
     scope: int | None = None  # of its latest answers
+    concurrency: int | None = None  # at which it began
     spent_s: float = 0.0
     checking_s: float = 0.0  # the part of it in which the reference answered
     asking_s: float = 0.0  # the part in which the model answered
     first_stage_s: float = 0.0  # the part in which it waited for a cascade's first stage
     requests: int = 0
+    repeated_requests: int = 0  # besides those, to check the model
     rows_asked: int = 0
     output_digests: list[str] = []  # of the files that it wrote, and may so replace
 

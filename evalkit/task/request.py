@@ -1,6 +1,7 @@
 """The engine-independent form of a request."""
 
 import json
+import re
 import secrets
 from dataclasses import dataclass, replace
 from itertools import cycle, groupby
@@ -20,7 +21,8 @@ from evalkit.task.task import Decoding
 from evalkit.task.written import text_of, written_messages
 
 Phase = Literal["fresh", "cached"]
-_QUOTED_CHARS = 16  # that a message must share with a longer item to be quoting it
+_NUMBER_OR_ADDRESS = re.compile(r"(?<![\w@.+/-])(?=[\w.+/-]{0,64}[\d@])[\w@.+/-]{5,}\w")
+_QUOTED_CHARS = 12  # that a message must share with a longer item to be quoting it
 _SHORTEST_QUOTED = 4
 SMALL_CAP = 16  # for a request that tests a server; some hosted models refuse less
 
@@ -97,11 +99,16 @@ class Request:
         width = min(_QUOTED_CHARS, len(text))
         # As it is, and as JSON or Python would quote it.
         quoted = json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text)
-        quotable = "\0".join({text, *(form[1:-1] for form in quoted)})
+        quotable = "\0".join({text, *(form[1:-1] for form in quoted)}).lower()
         is_quoted = bytearray(len(message))
-        for start in range(len(message) - width + 1) if width >= _SHORTEST_QUOTED else ():
-            if message[start : start + width] in quotable:
-                is_quoted[start : start + width] = b"\1" * width
+        starts = range(len(message) - width + 1) if width >= _SHORTEST_QUOTED else ()
+        spans = [(start, start + width) for start in starts]
+        for start, end in [
+            *spans,
+            *(found.span() for found in _NUMBER_OR_ADDRESS.finditer(message)),
+        ]:
+            if message[start:end].lower() in quotable:
+                is_quoted[start:end] = b"\1" * (end - start)
         runs = groupby(zip(message, is_quoted, strict=True), itemgetter(1))
         return "".join(
             "***" if hidden else "".join(char for char, _ in run) for hidden, run in runs

@@ -113,3 +113,8 @@ def test_a_csv_has_the_labels_as_given_unless_they_compute(harness, cli, server,
         "o.csv",
     )
     assert [row["predicted_label"] for row in rows_of(harness.folder / "o.csv")] == written * 2
+
+
+def test_descriptions_that_look_like_lists_are_warned_of():
+    with pytest.warns(UserWarning, match="for several fields, give lists"):
+        assert list(read_fields({"topic": "a,b", "urgency": "c,d"})) == ["label"]

@@ -95,12 +95,13 @@ def test_a_pass_is_never_timed_under_a_lower_load_to_fit_the_cap(harness):
 class Reasoning:
     """Its hidden reasoning grows after so many requests. It may ignore an answer's cap."""
 
-    def __init__(self, grows_after, *, is_capped=False):
+    def __init__(self, grows_after, *, is_capped=False, at_first=50):
+        self._at_first = at_first
         self.bill, self._left, self._is_capped = 0.0, grows_after, is_capped
 
     async def __call__(self, call):
         self._left -= 1
-        tokens = 10 + (50 if self._left > 0 else 8000)
+        tokens = 10 + (self._at_first if self._left > 0 else 8000)
         tokens = min(tokens, call.body["max_completion_tokens"]) if self._is_capped else tokens
         self.bill += (100 * 2 + tokens * 8) / 1e6
         details = {"completion_tokens_details": {"reasoning_tokens": tokens - 10}}
@@ -110,12 +111,14 @@ class Reasoning:
 
 
 @VERBS
-@pytest.mark.parametrize("grows_after", [30, 80])
+@pytest.mark.parametrize(("grows_after", "at_first"), [(30, 50), (80, 4)])
 def test_reasoning_that_no_cap_limits_needs_the_most_that_an_answer_can_cost(
-    harness, verb, grows_after
+    harness, verb, grows_after, at_first
 ):
-    server = harness.mock(api := Reasoning(grows_after))
-    with pytest.raises(evalkit.InputError, match="under a cap of 16: give the backend max_billed"):
+    server = harness.mock(api := Reasoning(grows_after, at_first=at_first))
+    with pytest.raises(
+        evalkit.InputError, match=r"cap of \d+: give the backend max_billed.*has cost"
+    ):
         work(harness, verb, server)(max_cost=0.5, concurrency=16)
     with pytest.raises(evalkit.EvalkitError, match=r"could pass --max-cost 0\.5"):
         work(harness, verb, server, max_billed_tokens=8010)(
@@ -166,9 +169,9 @@ def test_without_an_output_the_cap_covers_every_call_on_the_same_rows(harness):
     cell = {"labels": ["positive", "negative"], "quiet": True, "max_cost": 0.02}
     cell["backends"] = {"a": server.backend | {"price_per_million": PRICES}}
     rows = [f"item {n} waits" for n in range(150)]
-    for _ in range(3):
+    for in_order in (rows, rows, rows[::-1]):
         with pytest.raises(evalkit.EvalkitError, match="could pass --max-cost"):
-            evalkit.label(rows, **cell)
+            evalkit.label(in_order, **cell)
     assert api.bill <= 0.02
     assert evalkit.label(rows, **cell | {"max_cost": 1}).to_dict()["cost"] == approx(api.bill)
     assert evalkit.label(["item 1 is another"], **cell).exit_code == 0

@@ -72,10 +72,11 @@ class GrowingSample:
             more = betting.still_needed(observations, self.tolerance, self.alpha, _MOST_REQUESTS)
             return None if more is None else len(observations) + more
 
+        is_exact = self.is_census and not found.reference_noise
         verdict: Verdict = "inconclusive"
         if self._is_confirmed(observations, share):
             verdict = "pass"
-        elif self.is_census or self._is_too_high(observations, share, math.fsum(losses.values())):
+        elif is_exact or self._is_too_high(observations, share, math.fsum(losses.values())):
             verdict = "fail"
         return replace(
             found,

@@ -12,6 +12,7 @@ from evalkit.analysis.stats.agreement import Row, labels_in
 from evalkit.task.fields import Field
 
 FEWEST_LOST_ROWS = 3
+_MORE_IF_VARYING = 2
 RARE_SHARE = 0.01  # a label with at least this share of the rows must not be lost
 _MOST = 0.5
 # The chances of wrongly taking a label to be kept, and to be under 1%. They need 5 rows that keep
@@ -41,6 +42,7 @@ class LabelTally:
     path: str  # as the candidate names the field
     rows: Counter[str] = field(default_factory=Counter)
     losses: Counter[str] = field(default_factory=Counter)
+    varying: set[str] = field(default_factory=set)  # see `_chance_losses`
 
     def lost(self, tolerance: float, fewest: int = FEWEST_LOST_ROWS) -> list[LostLabel]:
         """Return the labels that lose the `fewest` rows and over half of theirs, commonest first.
@@ -51,7 +53,8 @@ class LabelTally:
         return [
             LostLabel(label=label, field=self.path, items=rows, lost=loss)
             for label, rows in sorted(self.rows.items(), key=lambda pair: (-pair[1], pair[0]))
-            if (loss := self.losses[label]) >= fewest and loss > share * rows
+            if (loss := self.losses[label]) > share * rows
+            and loss >= fewest + _MORE_IF_VARYING * (label in self.varying)
         ]
 
     def unchecked(self) -> list[str]:
@@ -70,7 +73,8 @@ def tally_changes(of_field: Field, path: str, pairs: Iterable[tuple[Row, Row]]) 
     tally = LabelTally(of_field, path)
     unsteady_losses = Counter[str]()
     drop_below_half: defaultdict[str, float] = defaultdict(float)
-    for (reference, candidate), count in Counter(pairs).items():
+    kinds = Counter(pairs)
+    for (reference, candidate), count in kinds.items():
         answers = {*reference, *candidate}
         given = (labels_in(answer, is_set=of_field.is_set) for answer in answers)
         for label in set().union(*given):
@@ -83,7 +87,26 @@ def tally_changes(of_field: Field, path: str, pairs: Iterable[tuple[Row, Row]]) 
     tally.losses.update(
         {label: rows for label, rows in unsteady_losses.items() if drop_below_half[label] > 0}
     )
+    by_chance = _chance_losses(of_field, kinds)
+    tally.losses -= by_chance
+    tally.varying = set(by_chance)
     return tally
+
+
+def _chance_losses(of_field: Field, kinds: Counter[tuple[Row, Row]]) -> Counter[str]:
+    """Estimate each label's losses by noise, among rows that the reference has answered twice.
+
+    Noise makes the candidate's one answer the odd one of three as often as the reference's first.
+    Each label on which the reference is seen to vary has an entry.
+    """
+    losses = Counter[str]()
+    for (reference, candidate), count in kinds.items():
+        if len(reference) == 2 and len(candidate) == 1 and None not in reference:
+            first, second, given = (
+                set(labels_in(answer, is_set=of_field.is_set)) for answer in reference + candidate
+            )
+            losses.update({label: count * (label in given - first) for label in first ^ second})
+    return losses
 
 
 def labels_in_doubt(
@@ -99,7 +122,8 @@ def labels_in_doubt(
     losses = Counter[str]()
     unsteady_losses = Counter[str]()
     gains = Counter[str]()
-    for (reference, candidate), count in Counter(pairs).items():
+    kinds = Counter(pairs)
+    for (reference, candidate), count in kinds.items():
         before = labels_in(reference[0], is_set=of_field.is_set)
         after = labels_in(candidate[0], is_set=of_field.is_set)
         rows.update(dict.fromkeys(before, count))
@@ -107,6 +131,7 @@ def labels_in_doubt(
         for label in (label for label in before if label not in after):
             is_steady = _share(label, of_field, reference) == 1
             (losses if is_steady else unsteady_losses)[label] += count
+    losses -= _chance_losses(of_field, kinds)
     losses += unsteady_losses - gains
     return [
         LostLabel(label=label, field=path, items=count, lost=losses[label])

@@ -97,7 +97,7 @@ def _labels(result: Tuning, winner: TriedSetup) -> Iterator[str]:
         yield from noise_allowed_for(winner.labels)
     elif result.verdict == "baseline":
         yield "Unchanged: this is the baseline, which is your own task."
-        yield f"Nothing faster stayed within the --tolerance of {percent(aim.tolerance)}."
+        yield f"It found nothing faster within the --tolerance of {percent(aim.tolerance)}."
     else:
         yield "Unchanged, as long as you stay with the baseline."
 

@@ -32,10 +32,13 @@ class WrittenRows:
         self.facts = stored
         stored.tolerance = tolerance
         numbers, is_here = prompts.find(stored.keys)
-        # Each further copy of a written prompt may be one more changed row.
+        # Each further copy of a written prompt may be one more changed row, but no changed
+        # prompt has grown by more than the one that has grown most.
         weights = stored.weights.copy()
         weights[is_here] = np.maximum(weights[is_here], prompts.weights[numbers])
-        stored.changed_at_most += int((weights - stored.weights).sum())
+        growth = (weights / stored.weights).max(initial=1)
+        added = int((weights - stored.weights).sum())
+        stored.changed_at_most += min(added, int((growth - 1) * stored.changed_at_most))
         stored.weights = weights
         self.has = np.zeros(len(prompts), bool)  # by the prompt's number
         for some in in_batches(numbers):  # but for any entry that was damaged

@@ -28,7 +28,7 @@ from evalkit.workflows.label.labeller import JobContext, ModelLabeller
 from evalkit.workflows.label.opening import Opener
 from evalkit.workflows.label.output import AnswerSource, Output
 from evalkit.workflows.label.record import JobOptions, JobRecord, open_record
-from evalkit.workflows.label.servers import place_of
+from evalkit.workflows.label.servers import place_of, task_digest
 from evalkit.workflows.label.setup import CheckPlan, JobSetup
 from evalkit.workflows.label.verification import SHARED_RISK, first_block, verify
 from evalkit.workflows.race.start import resumable
@@ -36,7 +36,7 @@ from evalkit.workflows.race.start import resumable
 if TYPE_CHECKING:
     from evalkit.workflows.cascade.cascade import Cascade
 
-_GO_ON = "what is labelled is kept; go on with the same command and --resume"
+_GO_ON = "what the journal holds is kept; go on with the same command and --resume"
 
 
 def label_queue(
@@ -62,10 +62,9 @@ def label_queue(
         stack.enter_context(closing(output))
         queue.read_through(lambda batch: output.writer.look_at(batch.whole))
         if options.is_temporary:  # with no output to go by, the same rows and setup are one job
+            rows = sum(hash(tuple(texts)) for _, texts in queue.texts())  # in any order
             place = place_of(choice.plan, choice.condition.backend)
-            record.known_as(
-                f"{queue.digest} {choice.variant.requests_digest} {place} {choice.backend.model}"
-            )
+            record.known_as(f"{rows} {task_digest(choice.variant)} {place} {choice.backend.model}")
         execute, _ = stack.enter_context(open_executor(options.workers, options.ray))
         job = _Job(choice, check, cascade, queue, record, output, execute, progress)
         stack.callback(job.resources.close)
@@ -189,9 +188,7 @@ class _Job:
         )
         reference = await self._opener.other(plan.setup, labeller, f"reference {plan.reference}")
         pack_around = self.cascade.pack_around if self.cascade else None
-        return await verify(
-            self._queue, labeller, reference, self._context, plan.tolerance, pack_around
-        )
+        return await verify(self._queue, labeller, reference, self._context, plan, pack_around)
 
     async def _label_every_row(self, labeller: ModelLabeller) -> None:
         queue, title = self._queue, self._title(labeller)
@@ -264,6 +261,12 @@ class _Job:
                 f"the confidence of {counted(missing, 'row')} is empty, as the server gave none "
                 "that can be trusted"
             )
+        if cascade and cascade.changed_at_most > cascade.tolerance + 1e-9:
+            self.display.warnings.append(
+                "the rows that were written earlier keep their labels, but the file has changed so "
+                "that they no longer show the tolerance to be kept. To have the model label them, "
+                "resume without --cascade"
+            )
         return JobResult(
             output=str(output.path) if is_written and not options.is_temporary else None,
             journal=str(self._record.journal.path),
@@ -285,6 +288,7 @@ class _Job:
             cascade=cascade,
             reused=max(tally.outcomes["valid"] - labeller.newly_valid - first_stage_rows, 0),
             requests=header.requests,
+            repeated_requests=header.repeated_requests,
             spent_s=header.spent_s,
             checking_s=header.checking_s,
             forecast_s=(header.rows_asked + labeller.watch.asked) / rate

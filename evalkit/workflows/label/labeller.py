@@ -63,7 +63,7 @@ class ModelLabeller:
         self._asking_since: float | None = None
         self.counts: Counter[str] = Counter()  # of their labels
         self.watch = ModelWatch(
-            session, server, answers, Sink(self._count_reply, context.progress.say)
+            session, server, answers, Sink(self._count_a_check, context.progress.say)
         )
         self._check_is_due = asyncio.Event()
         self._not_checking = asyncio.Event()  # while the model is asked again, the slots wait
@@ -211,6 +211,10 @@ class ModelLabeller:
         if self.watch.sees_a_return(response):
             self._not_checking.clear()
             self._check_is_due.set()
+
+    def _count_a_check(self, response: Response) -> None:
+        self._context.header.repeated_requests += 1
+        self._count_reply(response)
 
     def _count_reply(self, response: Response) -> None:
         """Count a response. Raises ServerChanged if replies show another model."""

@@ -6,7 +6,7 @@ also asked again: before stored answers are trusted, after an outage, now and th
 
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -37,6 +37,7 @@ _ASK_EVERY_ANSWERS = 2500
 _FEWEST_TO_CHECK = 50  # new answers, for a check before writing where nothing else calls for one
 _LOOKED_UP = 5000  # of a queue's rows, at most, for stored answers
 _MOST_CHARS = 30_000_000  # of those rows
+_CHECKS_WHEN_SAMPLING = 3
 _LATEST = 10 * ROWS
 _SUSPECT = 0.04  # a chance at which the latest answers are compared with the earliest
 
@@ -76,35 +77,41 @@ class ModelWatch:
     async def require_the_runs_model(self, known: KnownAnswers, concurrency: int | None) -> None:
         """Raise OtherAnswers unless the model gives the labels that it gave in a run."""
         self._use(known)
-        self._evidence.add(await self._ask(known.draw(), concurrency))
+        await self._check(concurrency)
         self._evidence.require_no_change()
 
-    async def require_the_journals_model(self, stored: Stored) -> int:
+    async def require_the_journals_model(self, stored: Stored, concurrency: int | None) -> int:
         """Raise OtherAnswers unless the model gives the labels that the journal has.
 
         Answers that came after the last good check are deleted if they alone differ. Return how
-        many were.
+        many were. `concurrency` is that at which the answers were given, if that is known.
         """
         is_verified = bool(self._evidence.checks or self._has_digest)
         if not is_verified:
             self._use(KnownAnswers(stored.verified + stored.later))
-        latest = ModelEvidence.before_any_check(self._server.variant)
-        if stored.later:
-            latest.add(await self._ask(stored.later[: -ROWS - 1 : -1]))
-            if latest.chance > _SUSPECT:
-                # They are of this model. Whether the earlier ones are is asked before writing.
-                self._unverified = _FEWEST_TO_CHECK
-                return 0
+        noise = ModelEvidence.before_any_check(self._server.variant).noise
+
+        def is_suspect(found: Tally) -> bool:
+            if self._has_digest:  # they are at most 30 s of work
+                return bool(found.changed)
+            return ModelEvidence(noise, found).chance <= _SUSPECT
+
+        newest = await self._ask(
+            stored.later[: -ROWS - 1 : -1], concurrency, is_alarming=is_suspect
+        )
+        if stored.later and not is_suspect(newest):
+            # They are of this model. Whether the earlier ones are is asked before writing.
+            self._unverified = _FEWEST_TO_CHECK
+            return 0
         if not is_verified and len(self._known):
-            self._evidence.add(found := await self._ask(self._known.draw()))
+            noise = noise.plus(await self._check(concurrency))
             self._evidence.require_no_change()
-            latest.noise = latest.noise.plus(found)
-        if not stored.later or latest.chance > _SUSPECT:
+        if not is_suspect(newest):
             return 0
         if not is_verified:
             self._collects = True
             self._use(KnownAnswers(stored.verified))
-        return self.forget(OtherAnswers(latest.doubted))
+        return self.forget(OtherAnswers(newest))
 
     def sees_a_return(self, response: Response) -> bool:
         """Note when a replica goes away, and return whether this check shows it to be back."""
@@ -146,26 +153,26 @@ class ModelWatch:
         position = self._journal.last_id
         replicas, self._returned = sorted(self._returned), set()
         recent = list(self._recent)[:ROWS]
-        found = await self._ask(self._known.draw(), replicas=replicas)
+        found = await self._check(replicas=replicas)
         self._asked_at = clock.now()
-        if self._evidence.add(found):
+        if found.rows and not self._evidence.doubted.rows:
             self._unverified = 0
             self._journal.mark(self.scopes, position, is_verified=True)
         elif self._evidence.has_changed and len(recent) == ROWS:
-            # A cache or another load can change a few labels for good. That also shows in the
+            # A cache can change a few labels for good. That also shows in the
             # latest answers, which another model would have given itself.
             self._evidence.allow_for(await self._ask(recent, replicas=replicas))
         self.is_checked &= bool(found.rows) or len(self._known) < ROWS
         self._evidence.require_no_change()
 
     async def check_before_writing(self) -> None:
-        """Ask the model again unless few answers are at stake, and mark all of them as verified."""
+        """Ask the model again unless few answers are at stake. Mark them if no doubt is left."""
         is_at_stake = (
             self._unverified >= _FEWEST_TO_CHECK or self._returned or self._evidence.doubted.rows
         )
         if is_at_stake and not self._has_digest:
             await self.check_the_model()
-        if self.is_checked:
+        if self.is_checked and not self._evidence.doubted.rows:
             self._journal.mark(self.scopes, self._journal.last_id, is_verified=True)
 
     def requests_after(self, answers: int) -> int:
@@ -185,11 +192,26 @@ class ModelWatch:
         self._collects &= len(known) < ROWS
         self._evidence = ModelEvidence.before_any_check(self._server.variant, known.noise)
 
+    async def _check(self, concurrency: int | None = None, replicas: Sequence[int] = ()) -> Tally:
+        """Add the next known rows to the evidence.
+
+        A task that samples may be so noisy that one check shows little, so a doubt gets more.
+        """
+        evidence = self._evidence
+        total = Tally()
+        for _ in range(_CHECKS_WHEN_SAMPLING if self._server.variant.task.temperature else 1):
+            found = await self._ask(self._known.draw(), concurrency, replicas, evidence.is_alarming)
+            total = total.plus(found)
+            if evidence.add(found) or evidence.has_changed:
+                break
+        return total
+
     async def _ask(
         self,
         known: Sequence[KnownAnswer],
         concurrency: int | None = None,
         replicas: Sequence[int] = (),
+        is_alarming: Callable[[Tally], bool] = lambda _: False,
     ) -> Tally:
         if not known:
             return Tally()
@@ -201,7 +223,7 @@ class ModelWatch:
             in_use = [replica for replica in requester.replicas if replica not in self._away]
             requester = replace(requester, replicas=list(replicas) or in_use or requester.replicas)
             return await ask_again(
-                requester, server.variant, known, concurrency or load.concurrency
+                requester, server.variant, known, concurrency or load.concurrency, is_alarming
             )
 
 

@@ -133,6 +133,7 @@ class Opener:
             answers.scope,
         )
         header.task_digest = task_digest(choice.variant)
+        header.concurrency = header.concurrency or choice.condition.concurrency
         return labeller
 
     async def _verified(
@@ -155,8 +156,9 @@ class Opener:
                 "labels may differ: restore that model, or tune again"
             ) from None
         stored = labeller.stored_answers(self._queue.texts(), self._queue.rows)
+        began_at = None if purpose else self._header.concurrency
         try:
-            count = await labeller.watch.require_the_journals_model(stored)
+            count = await labeller.watch.require_the_journals_model(stored, began_at)
         except OtherAnswers as error:
             if not may_be_new:
                 raise InputError(

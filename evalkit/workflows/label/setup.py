@@ -81,6 +81,7 @@ class CheckPlan:
     setup: JobSetup | None = None  # the reference's; None where nothing is compared
     stands_in: bool = False  # it is the backend's own default task, as the run's was not given
     tolerance: float = 0.0
+    is_at_another_load: bool = False  # than the run chose
     by_the_tune: dict[str, "Comparison"] = field(default_factory=dict)  # by its queue's digest
 
 
@@ -190,7 +191,9 @@ def plan_the_check(
     setup = JobSetup(choice.plan, reference, facts, reply_model=reply_model)
     if measured_on != best.backend:
         setup = _with_its_answers(setup, run, measured)
-    plan = CheckPlan("rows", reference, setup, measured_on != measured.backend, tolerance)
+    plan = CheckPlan(
+        "rows", reference, setup, measured_on != measured.backend, tolerance, sent != best
+    )
     tune = run.manifest.tune
     found = decision.labels
     # A tune that ran out of rows or time may have left a rare label in doubt.

@@ -20,6 +20,7 @@ from evalkit.analysis.comparison.lost_labels import MOST_ROWS_FOR_RARE_LABELS, R
 from evalkit.data.queue import Queue
 from evalkit.workflows.label.backlog import Row, key_of
 from evalkit.workflows.label.labeller import JobContext, ModelLabeller
+from evalkit.workflows.label.setup import CheckPlan
 
 PackAround = Callable[[Row], list[Row]]
 
@@ -168,8 +169,14 @@ class _JobAnswers:
         reference: ModelLabeller,
         context: JobContext,
         other_rows: Iterator[Row],
+        *,
+        is_at_another_load: bool,
     ) -> None:
-        """`other_rows` keep the candidate's server under its whole load around each block."""
+        """`other_rows` keep the candidate's server under its whole load around each block.
+
+        If it `is_at_another_load` than the run chose, stored answers say nothing of that load.
+        """
+        self._is_at_another_load = is_at_another_load
         self._sample = sample
         self._other_rows = other_rows
         self._candidate = candidate
@@ -199,11 +206,19 @@ class _JobAnswers:
         answers = len(block) * (candidate.variant.pack_size + 1)
         with progress.showing("Checking", answers, lambda: status):
             await self._close_unless_shared(self._reference)
-            packs = (drawn.pack for drawn in self._sample.rows(block))
-            await candidate.label(
-                map(self._noting_new_keys, chain([self._padding()], packs, [self._padding()]))
+            packs = (
+                [row._replace(key=self._key(row.key)) for row in drawn.pack]
+                for drawn in self._sample.rows(block)
             )
-            given = candidate.labels_of([drawn.key for drawn in self._sample.rows(block)])
+            await candidate.label(
+                map(
+                    self._noting_new_keys,
+                    chain([self._padding(block)], packs, [self._padding(block)]),
+                )
+            )
+            given = candidate.labels_of(
+                [self._key(drawn.key) for drawn in self._sample.rows(block)]
+            )
             self._given |= {str(turn): [labels] for turn, labels in zip(block, given, strict=True)}
             await self._close_unless_shared(candidate)
             await self._ask_the_reference(block, repeat=0)
@@ -215,12 +230,20 @@ class _JobAnswers:
         """Let go of the reference's server, if it is not the candidate's."""
         await self._close_unless_shared(self._reference)
 
-    def _padding(self) -> Iterator[Row]:
+    def _key(self, key: bytes) -> bytes:
+        """Return the key under which the candidate's answer to a sampled row is stored."""
+        if not self._is_at_another_load:
+            return key
+        return key_of(key.hex(), self._candidate.server.condition.concurrency)
+
+    def _padding(self, block: range) -> Iterator[Row]:
         """Yield a request's worth of unanswered rows for each slot, if the loads differ."""
         candidate = self._candidate
         slots = candidate.server.condition.concurrency
         if slots > self._reference.server.condition.concurrency:
-            new = (row for row in self._other_rows if not candidate.answers.get([row.key]))
+            sampled = {row.position for drawn in self._sample.rows(block) for row in drawn.pack}
+            others = (row for row in self._other_rows if row.position not in sampled)
+            new = (row for row in others if not candidate.answers.get([row.key]))
             yield from islice(new, slots * candidate.variant.pack_size)
 
     def _noting_new_keys(self, rows: Iterable[Row]) -> Iterator[Row]:
@@ -257,20 +280,27 @@ async def verify(
     candidate: ModelLabeller,
     reference: ModelLabeller,
     context: JobContext,
-    tolerance: float,
+    plan: CheckPlan,
     pack_around: PackAround | None = None,
 ) -> Comparison:
     """Compare the candidate with the reference on the queue. Changed labels are not kept.
 
     A cascade gives `pack_around`, as it does not pack rows with their neighbours.
     """
-    size = min(queue.rows_with_text, most_rows(tolerance))
+    size = min(queue.rows_with_text, most_rows(plan.tolerance))
     with closing(_Sample(queue, candidate, size, pack_around)) as sample:
         other_rows = candidate.rows(queue.texts())
-        answers = _JobAnswers(sample, candidate, reference, context, other_rows)
+        answers = _JobAnswers(
+            sample,
+            candidate,
+            reference,
+            context,
+            other_rows,
+            is_at_another_load=plan.is_at_another_load,
+        )
         async with aclosing(answers):
             found = await check_in_blocks(
-                answers, queue.rows_with_text, tolerance, is_shared=bool(pack_around)
+                answers, queue.rows_with_text, plan.tolerance, is_shared=bool(pack_around)
             )
     if found.verdict == "fail":
         candidate.answers.delete(answers.new_keys)

@@ -186,8 +186,9 @@ class RaceRunner:
         evidence.require_no_change()
         with self._writer.preparation(name) as lines:
             async with session.requester(load, "check", Sink(lines.add, self._say)) as requester:
+                slots = condition.concurrency or 1
                 evidence.add(
-                    await ask_again(requester, variant, known.draw(), condition.concurrency or 1)
+                    await ask_again(requester, variant, known.draw(), slots, evidence.is_alarming)
                 )
         evidence.require_no_change()
         return not evidence.doubted.rows

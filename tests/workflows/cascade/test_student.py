@@ -160,6 +160,14 @@ def test_a_written_row_keeps_its_label_in_another_order_at_another_port_and_amon
     assert "student" in label_jobs.column("labelled_by")[1250:]
 
 
+def test_copies_of_written_rows_raise_the_bound_and_are_warned_of(harness, label_jobs, in_process):
+    server, rows = harness.mock(answer_correctly), texts(1200)
+    label(label_jobs, server, rows)
+    summary = label(label_jobs, server, rows + rows[:600], resume=True).to_dict()
+    assert changed(label_jobs.rows()) <= summary["changed_at_most"] < 0.07
+    assert "resume without --cascade" in summary["warnings"][-1]
+
+
 def test_a_lower_tolerance_or_no_cascade_replaces_the_written_labels(
     harness, label_jobs, in_process
 ):

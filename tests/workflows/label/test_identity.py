@@ -165,6 +165,24 @@ def test_labels_that_differ_under_a_lighter_load_are_no_other_model(harness, lab
     assert label_jobs.label(model, 600, concurrency=64).exit_code == 0
 
 
+def test_labels_that_need_a_heavy_load_are_no_other_model_at_use_or_resume(harness, label_jobs):
+    def by_load(asked):
+        return LABELS[(asked.number + (asked.in_flight > 14 and asked.number % 2)) % 3]
+
+    model, queue = Model(harness, by_load), label_jobs.queue(1500)
+    use = tuned(label_jobs, model, queue, concurrency=48)
+    for settings in ({}, {"resume": True}, {"resume": True, "concurrency": 4}):
+        assert label_jobs.label(model, queue, use=use, verify=False, **settings).exit_code == 0
+
+
+def test_a_swap_is_noticed_in_a_task_that_samples(harness, label_jobs):
+    panel = harness.panel(task="temperature = 1")
+    for number in range(4):
+        after(model := Model(harness), 200, lambda: retrain(model))
+        with pytest.raises(evalkit.EvalkitError, match="the model has changed"):
+            label_jobs.label(model, 300, panel=panel, output=harness.folder / f"{number}.csv")
+
+
 def test_a_fact_that_only_one_side_reports_is_no_difference(harness, label_jobs):
     model, queue = Model(harness, engine="llamacpp"), label_jobs.queue(40)
     whole = model.mock.routes["/v1/models"]

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 import evalkit
+from benchmarks.file_check import simulated_check, with_a_wavering_label
 from tests.support.helpers import LABELS, SCHEMA, write_panel
 from tests.support.model import Model, by_number
 
@@ -139,6 +140,19 @@ def test_another_concurrency_than_the_tunes_is_checked_under_its_whole_load(
     assert (result.exit_code, result.to_dict()["check"]["basis"]) == (code, "rows")
 
 
+def test_a_resume_at_another_concurrency_is_not_checked_by_the_earlier_answers(harness, label_jobs):
+    model, use = Model(harness, under_load(32)), label_jobs.folder / "tune"
+    tune(label_jobs, model, label_jobs.queue(700), variants=["label-only"])
+    queue = label_jobs.queue(1500)
+    assert label_jobs.label(model, queue, use=use).exit_code == 0
+    assert label_jobs.label(model, queue, use=use, concurrency=64, resume=True).exit_code == 1
+
+
+def test_a_label_that_a_server_gives_by_chance_is_seldom_called_lost():
+    checks = [simulated_check(with_a_wavering_label(1500), seed)[0] for seed in range(20)]
+    assert sum(found.verdict == "fail" for found in checks) <= 2
+
+
 def test_a_concurrency_that_the_race_confirmed_is_not_called_the_baseline(harness, label_jobs):
     model = Model(harness)
     run = harness.run(model, concurrency=[1, 4], panel=harness.panel(60)).path
@@ -202,6 +216,7 @@ def test_a_job_labels_the_column_that_was_tuned_on(harness, label_jobs, through_
     assert label_jobs.is_right(600)
     other = label_jobs.label(model, 30, use=use, output=harness.folder / "other.csv")
     assert Counter(other.to_dict()["labels"]["label"]) == Counter(LABELS * 10)
+    assert "the tune read --text message" in other.to_dict()["warnings"][0]
 
 
 @pytest.mark.parametrize(

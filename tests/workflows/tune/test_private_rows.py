@@ -51,6 +51,12 @@ def test_a_servers_words_show_no_row_in_a_rerun(harness, cli, status):
     [
         ("Ann owes 40 to the bank", "bad input 'Ann owes 40 to the…': no", "bad input '***…': no"),
         ("line one here\nand \u00e9 two", 'got "line one here\\nand \\u00e9 two"', 'got "***"'),
+        ("Pay DE89 3704 0044 Now", "blocked: pay de89 3704 0044 now", "blocked: ***"),
+        (
+            "call 555-4912 or a@b.org today",
+            "PII: 555-49, a@b.org. Code 400",
+            "PII: ***, ***. Code 400",
+        ),
         ("A. Smith", "A. Smith is blocked", "*** is blocked"),
         ("the context was long", "maximum context length", "maximum context length"),
     ],

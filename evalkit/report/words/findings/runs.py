@@ -29,7 +29,7 @@ CODES = {
     ),
     "variant_skipped": (
         "The task or a backend cannot take a variant's shape, so it was not raced there.",
-        "None is needed: the other variants were raced.",
+        "None is needed: it does not affect the other setups.",
     ),
     "field_dropped": (
         "A server rejects a request parameter that changes no answer, so it was left out.",
