@@ -96,10 +96,10 @@ def simulate(world: World, runs: int, seed: int = 0) -> Rates:
         before, after = _tables(world, truth, draw)
         race = RaceLabels({BASELINE: before, CANDIDATE: after}, BASELINE, sample)
         reference, _ = race.reference_among([BASELINE, CANDIDATE])
-        violations, confirmed_by, *_ = race.judge(reference, CANDIDATE)
-        is_confirmed = confirmed_by is not None
+        judged = race.judge(reference, CANDIDATE)
+        is_confirmed = judged.confirmed_by is not None
         verdict = check_labels(before, after, sample).verdict
-        is_provisional = not is_confirmed and not violations
+        is_provisional = not is_confirmed and not judged.violations
         results.append((is_confirmed, is_provisional, verdict == "pass", verdict == "fail"))
     return Rates(*np.mean(results, axis=0).tolist())
 

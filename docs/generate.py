@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 import evalkit
+from evalkit.analysis.findings.finding import CODES
 from evalkit.cli.main import VERBS, cli
-from evalkit.report.words.findings import FINDINGS
 
 _NOTICE = "<!-- Written by `make docs`. Edit the code, not this page. -->"
 _EXIT_CODES = """| exit code | meaning |
@@ -90,7 +90,7 @@ def pages() -> dict[str, str]:
         "the classes are returned, not built. Settings are the [race file's keys](formats.md).",
         *_api(),
     ]
-    rows = [f"| `{code}` | {meaning} | {remedy} |" for code, (meaning, remedy) in FINDINGS.items()]
+    rows = [f"| `{code}` | {meaning} | {remedy} |" for code, (meaning, remedy) in CODES.items()]
     findings = [
         _NOTICE,
         "# Findings",

@@ -4,16 +4,17 @@ from collections.abc import Mapping
 
 from evalkit.analysis.comparison.answers import AnswerTable
 from evalkit.analysis.comparison.fixed_sample import FixedSample
-from evalkit.analysis.decide.caveats import caveats_about
+from evalkit.analysis.decide.caveats import caveats_about, makes_rate_unreliable
 from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.decide.forecast import forecast
 from evalkit.analysis.decide.model import Recommendation
 from evalkit.analysis.decide.ranking import compare_speeds, ranking_findings, ratio_between
-from evalkit.analysis.decide.recommendation import NoneWithinLimits, recommend, recommend_decode
+from evalkit.analysis.decide.recommendation import Ranking, recommend_decode, violations_of
 from evalkit.analysis.decide.reference import RaceLabels
 from evalkit.analysis.decide.scaling import queueing_findings, scaling_of
 from evalkit.analysis.findings.comparability import comparability_findings, shorter_answer_findings
 from evalkit.analysis.findings.given_labels import findings_on_choice, one_label_findings
+from evalkit.analysis.findings.rates import disagreeing_rates
 from evalkit.analysis.measured_request import measured_request
 from evalkit.analysis.model import Analysis
 from evalkit.analysis.scoring.backends import ScoredBackend, tables_by_condition
@@ -82,8 +83,26 @@ def assess(
             published_labels or tables, report.baseline, sample, len(panel.items) if panel else 0
         )
         report.findings += one_label_findings(tables)
-        choice = recommend(classified, limits, report.findings, forecasts, labels)
+        unsettled = {
+            condition
+            for backend in scored.values()
+            for condition, passes in backend.conditions.items()
+            if limits.max_p95 and disagreeing_rates(passes)
+        }
+        violations = {
+            one.condition: list(
+                violations_of(
+                    one, limits, report.findings, has_settled=one.condition not in unsettled
+                )
+            )
+            for one in classified
+        }
+        ranking = Ranking(classified, violations, forecasts, labels)
+        choice = ranking.recommend(limits)
+        report.setups = ranking.at_best_loads()
         if isinstance(choice, Recommendation):
+            doubts = (f for f in report.findings if makes_rate_unreliable(f, choice.best.condition))
+            choice.doubts = list(dict.fromkeys(finding.code for finding in doubts))
             choice.about_labels = [*findings_on_choice(choice.decision, report.baseline, tables)]
             report.findings += choice.about_labels
     if isinstance(choice, Recommendation):
@@ -93,8 +112,6 @@ def assess(
         choice.decision.caveats = list(caveats_about(choice, report.findings))
     else:
         report.findings.append(choice)
-    if isinstance(choice, Recommendation | NoneWithinLimits):
-        report.setups = choice.setups
     return report
 
 

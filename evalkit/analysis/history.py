@@ -6,7 +6,6 @@ from statistics import fmean, median_low, variance
 from typing import Literal, get_args
 
 import msgspec
-from scipy.special import stdtrit
 
 from evalkit.analysis.comparison.compare import ALPHA, Comparison
 from evalkit.analysis.gate.baseline import Baseline
@@ -19,7 +18,13 @@ from evalkit.analysis.gate.differences import (
 )
 from evalkit.analysis.gate.model import Gate, Pair
 from evalkit.analysis.scoring.backends import ScoredBackend, require_distinct, score
-from evalkit.analysis.stats.intervals import Interval, log_t_interval, mean_rate, ratio_of
+from evalkit.analysis.stats.intervals import (
+    Interval,
+    log_t_interval,
+    mean_rate,
+    ratio_of,
+    t_quantile,
+)
 from evalkit.errors import InputError
 from evalkit.store.conditions import Condition
 from evalkit.store.race import Setting
@@ -201,7 +206,7 @@ def _mark_changes_of_speed(later: Sequence[HistoryEntry], condition: Condition) 
         sides = 0, number
         error = math.sqrt(sum((pooled if n in usual else spreads[n]) / len(logs[n]) for n in sides))
         degrees = min(sum(usual.values()) if n in usual else len(logs[n]) - 1 for n in sides)
-        margin = stdtrit(degrees, 1 - ALPHA / 2 / (len(logs) - 1)) * error
+        margin = t_quantile(degrees, 1 - ALPHA / 2 / (len(logs) - 1)) * error
         change = fmean(logs[number]) - fmean(logs[0])
         if abs(change) - margin > math.log1p(SPEED_MARGIN):
             entry = later[number - 1]

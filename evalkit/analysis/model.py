@@ -8,7 +8,7 @@ import msgspec
 
 from evalkit.analysis.comparison.changed_rows import ChangedRow
 from evalkit.analysis.decide.decision import Decision
-from evalkit.analysis.decide.model import AssessedCondition, Recommendation
+from evalkit.analysis.decide.model import RacedSetup, Recommendation
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.stats.agreement import Agreement
@@ -191,7 +191,7 @@ class Analysis(msgspec.Struct, kw_only=True):
     panel: PanelSummary | None = None
     study: StudySummary | None = None
     spent: Spent = Spent()
-    setups: list[AssessedCondition] = []  # each at its best load; it is no JSON key
+    setups: list[RacedSetup] = []  # each at its best load; it is no JSON key
 
     @property
     def decision(self) -> Decision | None:
@@ -227,3 +227,15 @@ class Analysis(msgspec.Struct, kw_only=True):
     def decoded(self) -> list[DecodeFigures]:
         """The figures of the decode conditions."""
         return [figures for figures in self.conditions if isinstance(figures, DecodeFigures)]
+
+
+def describe_weights(backend: BackendSummary) -> str:
+    """Name a backend's model, with its weight format and size where they are known."""
+    identity = backend.identity
+    if identity is None:
+        return "unknown"
+    size = identity.parameters and f"{identity.parameters / 1e6:,.0f}M parameters"
+    known = [identity.weight_format, identity.quantization]
+    facts = [backend.weights or " ".join(filter(None, known)), size]
+    inside = ", ".join(fact for fact in facts if fact)
+    return f"{identity.model} ({inside})" if inside else identity.model

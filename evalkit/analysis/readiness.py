@@ -3,7 +3,7 @@
 import msgspec
 
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.findings.run import Skipped, reported
+from evalkit.analysis.findings.run import reported, skipped
 from evalkit.analysis.stats.intervals import Interval
 from evalkit.store.costs import Spent
 from evalkit.store.manifest import HARMLESS_CODES, Identity, Manifest, SetupFacts, StoredFinding
@@ -56,7 +56,7 @@ def check_result_of(
     findings = [
         found for name, facts in backends.items() for found in reported(name, facts.problems)
     ]
-    findings += [Skipped(variant=name, reason=why) for name, why in manifest.skipped.items()]
+    findings += skipped(manifest.skipped)
     searched = any(map(manifest.race.is_searched, backends))
     known = [cost for cost in costs.values() if cost]
     return CheckResult(

@@ -15,9 +15,10 @@ from evalkit.analysis.figures.confidence import add_confidence
 from evalkit.analysis.figures.costs import accounts_of
 from evalkit.analysis.figures.decode import decode_figures
 from evalkit.analysis.figures.shared import total
-from evalkit.analysis.findings.answers import UnreachableLabels, examples
+from evalkit.analysis.findings.answers import examples
+from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.health import health_findings
-from evalkit.analysis.findings.run import Simulated, Skipped
+from evalkit.analysis.findings.run import simulated, skipped
 from evalkit.analysis.model import (
     Analysis,
     BackendSummary,
@@ -79,10 +80,8 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
         report.findings += health_findings(backend, report.conditions, backends)
         report.examples += examples(backend)
         add_confidence(report.classified, backend)
-    skipped = {name: reason for run in runs for name, reason in run.manifest.skipped.items()}
-    report.findings += [Skipped(variant=name, reason=reason) for name, reason in skipped.items()]
-    if simulated := [backend.name for backend in backends if backend.simulated]:
-        report.findings.append(Simulated(backends=simulated))
+    report.findings += skipped(dict(pair for run in runs for pair in run.manifest.skipped.items()))
+    report.findings += simulated(backends)
     if panel:
         origin = panel.origin
         report.panel = PanelSummary(
@@ -95,7 +94,8 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
         )
         _compare_labels(report, backends)
         if unreachable := panel.unreachable_labels:
-            report.findings.append(UnreachableLabels(labels=unreachable))
+            message = f"No valid answer can be {', '.join(unreachable[:10])}."
+            report.findings.append(Finding("unreachable_labels", message))
     return assess(report, limits, {backend.name: backend for backend in backends})
 
 

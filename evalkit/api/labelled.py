@@ -11,7 +11,7 @@ from evalkit.api.results import Result
 from evalkit.data.queue import Queue, QueueSource
 from evalkit.data.writers.base import AddedColumns
 from evalkit.errors import EvalkitError
-from evalkit.report.labelling import labelling_document
+from evalkit.report.labelling import labelling_document, labelling_json
 from evalkit.workflows.label.record import JobOptions
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Labelled(Result):
     """The summary of a labelling job, and its rows."""
 
     def __init__(self, job: JobResult, rows: Callable[[], "pd.DataFrame"] | None) -> None:
-        super().__init__("labelling", job, labelling_document, job.exit_code)
+        super().__init__("labelling", job, labelling_document, labelling_json, job.exit_code)
         self._rows = rows
 
     def to_pandas(self) -> "pd.DataFrame":

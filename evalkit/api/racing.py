@@ -46,7 +46,7 @@ def check(
     """Try each backend with a few requests, and estimate the race's duration and cost."""
     from evalkit.analysis.readiness import check_result_of
     from evalkit.api.results import Result
-    from evalkit.report.readiness import readiness_document
+    from evalkit.report.readiness import readiness_document, readiness_json
 
     given = read_race(race, settings, arrivals=True)
     decoding = given.race.panel is None and given.race.prompt_tokens
@@ -56,7 +56,7 @@ def check(
     warnings = plan.panel.warnings if plan.panel else []
     result = check_result_of(manifest, seconds, costs, warnings, spent)
     usable = any(backend.usable for backend in result.backends)
-    return Result("check", result, readiness_document, 0 if usable else 4)
+    return Result("check", result, readiness_document, readiness_json, 0 if usable else 4)
 
 
 def run(

@@ -10,7 +10,7 @@ from evalkit.api.results import Result
 from evalkit.api.runs import EXIT_CODES, run_or_study, stored_run
 from evalkit.errors import InputError
 from evalkit.files import StrPath
-from evalkit.report.reproduction import reproduction_document
+from evalkit.report.reproduction import reproduction_document, reproduction_json
 from evalkit.stderr import tell
 from evalkit.store.reader import StoredRun
 from evalkit.store.study import Study
@@ -49,7 +49,9 @@ def reproduce(
     else:
         rerun = measure(_plan(source, race, settings, quiet=quiet), options)
         found = reproduction_of(source, stored_run(rerun), **judging)
-    return Result("reproduction", found, reproduction_document, EXIT_CODES[found.verdict])
+    return Result(
+        "reproduction", found, reproduction_document, reproduction_json, EXIT_CODES[found.verdict]
+    )
 
 
 def _plan(

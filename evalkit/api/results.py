@@ -17,13 +17,12 @@ from evalkit.errors import InputError
 from evalkit.files import StrPath
 from evalkit.report.document import Document
 from evalkit.report.export import render_document, save_charts
-from evalkit.report.history import history_document, history_view
+from evalkit.report.history import history_document, history_json
 from evalkit.report.junit import as_junit
 from evalkit.report.program import program
-from evalkit.report.race import report_document
+from evalkit.report.race import report_document, report_json
 from evalkit.report.spreadsheet import as_csv, condition_rows, flat_rows, label_rows
-from evalkit.report.tuning import tuning_document, tuning_view
-from evalkit.report.views import view
+from evalkit.report.tuning import tuning_document, tuning_json
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
 
 _SUFFIXES = {".txt": "text", ".json": "json", ".csv": "csv", ".md": "md"}
 _SUFFIXES |= {".html": "html", ".htm": "html", ".py": "python", ".xml": "junit"}
-_VIEWS: dict[str, Callable[[Any], Any]] = {"tune": tuning_view, "history": history_view}
 
 
 def format_of(path: Path) -> str:
@@ -47,11 +45,17 @@ class Result:
     """The result of `check`, `gate`, `reproduce` or `label`. A notebook shows it as HTML."""
 
     def __init__(
-        self, kind: str, data: msgspec.Struct, document: Callable[..., Document], exit_code: int
+        self,
+        kind: str,
+        data: msgspec.Struct,
+        document: Callable[..., Document],
+        as_json: Callable[[Any], Any],
+        exit_code: int,
     ) -> None:
         self._kind = kind
         self._data = data
         self._build = document
+        self._as_json = as_json
         self._exit_code = exit_code
 
     @property
@@ -66,7 +70,7 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the document that `--json` prints."""
-        plain = _VIEWS.get(self._kind, view)(self._data)
+        plain = self._as_json(self._data)
         data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plain))
         if self._kind not in ("check", "labelling"):
             opening = self._document(brief=True).opening
@@ -113,11 +117,11 @@ class Report(Result):
     def __init__(self, analysis: Analysis | History | Tuning) -> None:
         if isinstance(analysis, Tuning):
             exit_code = 3 if analysis.verdict == "unconfirmed" else 0
-            super().__init__("tune", analysis, tuning_document, exit_code)
+            super().__init__("tune", analysis, tuning_document, tuning_json, exit_code)
         elif isinstance(analysis, History):
-            super().__init__("history", analysis, history_document, 0)
+            super().__init__("history", analysis, history_document, history_json, 0)
         else:
-            super().__init__("report", analysis, report_document, 0)
+            super().__init__("report", analysis, report_document, report_json, 0)
         self._analysis = analysis
 
     @property

@@ -21,7 +21,7 @@ from evalkit.data.items import ORIGIN_FILE
 from evalkit.data.panel import read_panel
 from evalkit.errors import InputError
 from evalkit.files import StrPath
-from evalkit.report.gate import gate_document
+from evalkit.report.gate import gate_document, gate_json
 from evalkit.report.responses import render_responses, response_rows
 from evalkit.store.manifest import MANIFEST_FILE
 from evalkit.store.reader import StoredRun, read_run
@@ -171,7 +171,7 @@ def gate(
         before = stored_run(baseline)
         rules = _rules(before, **given)
         result = Baseline(before, only).gate(stored_run(candidate), rules)
-    return Result("gate", result, gate_document, EXIT_CODES[result.verdict])
+    return Result("gate", result, gate_document, gate_json, EXIT_CODES[result.verdict])
 
 
 def _rules(baseline: StoredRun | None, **options: float | None) -> Rules:

@@ -8,6 +8,7 @@ from evalkit.analysis.comparison.answers import Labels
 from evalkit.analysis.comparison.changed_rows import ChangedRow
 from evalkit.analysis.figures.accuracy import NO_LABEL
 from evalkit.analysis.stats.agreement import Row
+from evalkit.analysis.words import short_name
 from evalkit.store.conditions import Condition
 
 
@@ -54,7 +55,16 @@ def race_keys(row: ChangedRow) -> dict[str, Any]:
     return _item_keys(row) | {
         "field": row.columns[0].field.path,
         "steady": row.is_steady,
-        "answers": given_labels(row),
+        "answers": [
+            {
+                "label": given.label,
+                "rationale": given.rationale,
+                "rationale_from": given.rationale_from and short_name(given.rationale_from),
+                "conditions": list(map(short_name, given.conditions)),
+                "only_sometimes": list(map(short_name, given.only_sometimes)),
+            }
+            for given in given_labels(row)
+        ],
         "unanswered": unanswered(row),
     }
 

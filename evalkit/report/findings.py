@@ -4,9 +4,8 @@ import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 
-from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.findings.finding import Finding, by_urgency, explanation
 from evalkit.report.document import Block, Bullets, Code, Entry, Paragraph, Point, Section
-from evalkit.report.words.findings import Worded, explanation, worded
 from evalkit.text import counted, listed, one_line
 
 _ABOUT_ALL = ("incomplete_run", "start_failed", "unusable", "variant_skipped", "failures")
@@ -23,7 +22,7 @@ def finding_sections(
     `backends` are those that the result depends on; by default, all.
     """
     # The banner already says that a run is simulated.
-    shown = [finding for finding in worded(findings) if finding.code != "simulated"]
+    shown = [finding for finding in by_urgency(findings) if finding.code != "simulated"]
     relevant = [finding for finding in shown if _is_relevant(finding, backends)]
     others = [finding for finding in shown if not _is_relevant(finding, backends)]
     if brief and relevant:
@@ -37,7 +36,7 @@ def finding_sections(
         )
 
 
-def _is_relevant(finding: Worded, backends: Collection[str] | None) -> bool:
+def _is_relevant(finding: Finding, backends: Collection[str] | None) -> bool:
     """Return whether a finding affects the result, and is not already in the opening."""
     if backends is None:
         return True
@@ -46,18 +45,18 @@ def _is_relevant(finding: Worded, backends: Collection[str] | None) -> bool:
     return finding.code not in _IN_THE_OPENING and (is_about_them or finding.code in _ABOUT_ALL)
 
 
-def _by_kind(findings: list[Worded]) -> list[list[Worded]]:
+def _by_kind(findings: list[Finding]) -> list[list[Finding]]:
     """Group consecutive findings that have the same code."""
     return [list(group) for _, group in groupby(findings, lambda finding: finding.code)]
 
 
-def _message(finding: Worded) -> str:
+def _message(finding: Finding) -> str:
     """Return a finding's message, prefixed with its backend unless it names it."""
     is_named = not finding.backend or finding.backend in finding.message.replace(",", "").split()
     return finding.message if is_named else f"{finding.backend}: {finding.message}"
 
 
-def _in_brief(kinds: list[list[Worded]]) -> Iterator[Block]:
+def _in_brief(kinds: list[list[Finding]]) -> Iterator[Block]:
     """Yield a short bullet for each of the first kinds of finding, then the codes of the rest."""
     for first, *others in kinds[:_BRIEF_KINDS]:
         message = one_line(_message(first))
@@ -75,7 +74,7 @@ def _in_brief(kinds: list[list[Worded]]) -> Iterator[Block]:
         yield Paragraph(f"And {counted(len(more), 'more kind')}: {', '.join(more)}.", aside=True)
 
 
-def _entry(kind: list[Worded]) -> Entry:
+def _entry(kind: list[Finding]) -> Entry:
     """Return one entry for the findings of one code: its meaning, messages and remedy."""
     code, shown = kind[0].code, kind[:_MOST_OF_A_KIND]
     meaning, _ = explanation(code)

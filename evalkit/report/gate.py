@@ -1,11 +1,13 @@
 """A gate's result as a document."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evalkit.analysis.comparison.compare import Comparison, worst_verdict
-from evalkit.analysis.gate.checks import Check
+from evalkit.analysis.findings.finding import by_urgency
+from evalkit.analysis.gate.checks import Check, Rules
 from evalkit.analysis.gate.model import Gate, Pair
+from evalkit.report.changed_rows import gate_keys
 from evalkit.report.columns import (
     GATE_TONES,
     Column,
@@ -19,7 +21,9 @@ from evalkit.report.columns import (
 from evalkit.report.document import SIMULATED, Bullets, Document, Section, Tone
 from evalkit.report.findings import finding_sections
 from evalkit.report.items import change_sections
-from evalkit.report.words.gate import difference, gate_opening
+from evalkit.report.views import Keys, fields_except, load_keys, noise_keys, view
+from evalkit.report.words import gate as words
+from evalkit.report.words.gate import gate_opening
 
 
 class _Row(NamedTuple):
@@ -51,7 +55,7 @@ def gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
         yield _conditions(gate)
     yield from change_sections(gate, brief=brief)
     if gate.against in ("race", "tune") and not brief:
-        differences = list(map(difference, gate.differences))
+        differences = list(map(str, gate.differences))
         shown = differences or ["Nothing that the servers or the tasks report."]
         yield Section("What differs between the runs", [Bullets(shown)])
 
@@ -101,3 +105,64 @@ def _verdict(row: _Row) -> tuple[str, Tone]:
     verdict = worst_verdict([check.verdict for check in checks.values() if check])
     name = next(name for name, check in checks.items() if check and check.verdict == verdict)
     return verdict + name, GATE_TONES[verdict]
+
+
+def gate_json(result: Gate) -> Any:
+    """Return a gate as the data that `--json` prints."""
+    keys = {
+        "verdict": result.verdict,
+        "reason": words.reason(result),
+        **fields_except(
+            result,
+            "settings",
+            "against",
+            "candidate_items",
+            "backends",
+            "without_long_rows",
+            "doubts",
+            "not_compared",
+            "noise_known",
+            "servers_restarted",
+        ),
+        "changes": list(map(gate_keys, result.changes)),
+        "pairs": [_pair_keys(pair, result.rules) for pair in result.pairs],
+        "unmeasured": [str(condition) for condition in result.unmeasured],
+        "differences": [str(difference) for difference in result.differences],
+        "notes": list(words.notes(result)),
+        "findings": by_urgency(result.findings),
+    }
+    return view(keys, result.settings)
+
+
+def _pair_keys(pair: Pair, rules: Rules) -> Keys:
+    def checked(check: Check) -> Keys:
+        opening = {"verdict": check.verdict, "reason": words.check_reason(check, rules)}
+        if not isinstance(check, Comparison):
+            return opening | fields_except(check, "comparable")
+        return opening | {
+            "items": check.rows,
+            "effect": check.unweighted_share,
+            "upper_bound": check.at_most,
+            "effect_in_source": check.share if check.is_weighted else None,
+            "effective_rows": check.effective_rows,
+            **noise_keys(check),
+            "candidate_noise": check.candidate_noise,
+            "p_value": check.p_value,
+            "noisier_p_value": check.noisier_p_value,
+            "baseline_failed": check.reference_failed,
+            "mended": check.mended,
+            "lost_labels": check.lost_labels,
+            "unchecked_labels": check.unchecked_labels,
+        }
+
+    return {
+        "baseline": pair.baseline.backend,
+        "candidate": pair.candidate.backend,
+        **load_keys(pair.candidate),
+        "variant": pair.candidate.variant,
+        "fields": {name: checked(check) for name, check in pair.fields.items()},
+        "any_field": pair.any_field and checked(pair.any_field),
+        "validity": checked(pair.validity),
+        "speed": pair.speed and checked(pair.speed),
+        "accuracy": pair.accuracy,
+    }

@@ -43,7 +43,7 @@ def _sections(history: History, brief: bool) -> Iterator[Section]:
         yield from chart_section("Run by run", history_charts(history), folded=False)
     yield _runs(history, brief)
     changes = [
-        Entry(entry.run, [gate.difference(change) for change in entry.differences])
+        Entry(entry.run, [str(change) for change in entry.differences])
         for entry in history.entries
         if entry.differences
     ]
@@ -106,7 +106,7 @@ def _measured_moves(entry: HistoryEntry) -> set[Move]:
     return set(entry.moved) - {"server", "task"}
 
 
-def history_view(history: History) -> dict[str, Any]:
+def history_json(history: History) -> Any:
     """Return a history as the data that `--json` prints."""
     moved = history.first_moved
     keys = {
@@ -115,8 +115,7 @@ def history_view(history: History) -> dict[str, Any]:
         "rules": history.rules,
         "history": [_entry_keys(entry) for entry in history.entries],
     }
-    plain: dict[str, Any] = view(keys, history.settings)
-    return plain
+    return view(keys, history.settings)
 
 
 def _entry_keys(entry: HistoryEntry) -> dict[str, Any]:
@@ -136,5 +135,5 @@ def _entry_keys(entry: HistoryEntry) -> dict[str, Any]:
         "changed_at_most": entry.labels and entry.labels.at_most,
         **noise_keys(entry.labels),
         "changed_items": len(found.changed) if entry.labels else None,
-        "differences": [gate.difference(change) for change in entry.differences],
+        "differences": [str(change) for change in entry.differences],
     }

@@ -38,7 +38,7 @@ def as_junit(gate: Gate) -> str:
     properties = _element(suite, "properties")
     _element(properties, "property", name="verdict", value=gate.verdict)
     for change in gate.differences:
-        _element(properties, "property", name="difference", value=words.difference(change))
+        _element(properties, "property", name="difference", value=str(change))
     for case in cases:
         element = _element(suite, "testcase", classname=prefix + case.group, name=case.name)
         if case.verdict in _ELEMENTS:
@@ -61,7 +61,7 @@ def _element(parent: ElementTree.Element | None, tag: str, **values: object) -> 
 
 def _cases(gate: Gate) -> Iterator[_Case]:
     """Yield a case for each check, and for each thing that kept the gate from deciding."""
-    differences = tuple(f"What differs: {words.difference(change)}" for change in gate.differences)
+    differences = tuple(f"What differs: {change!s}" for change in gate.differences)
     for pair in gate.pairs:
         names = {
             "labels" if len(pair.fields) == 1 else f"labels of {field}": check
@@ -83,7 +83,7 @@ def _cases(gate: Gate) -> Iterator[_Case]:
             doubt.finding.backend or "",
             f"{doubt.finding.code} in the {doubt.side}",
             "inconclusive",
-            words.doubt_reason(doubt),
+            str(doubt),
         )
         for doubt in gate.doubts
     )

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 from evalkit.analysis.comparison.compare import Comparison
+from evalkit.analysis.comparison.words import noise_allowed_for
 from evalkit.analysis.labelling import STUDENT, JobResult
+from evalkit.analysis.words import no_longer_gives
 from evalkit.report.cascade import bound_lines, saving_line
 from evalkit.report.columns import Column, TextColumn, table
 from evalkit.report.document import (
@@ -18,11 +21,11 @@ from evalkit.report.document import (
     Table,
     points,
 )
-from evalkit.report.words.comparison import noise_allowed_for
-from evalkit.report.words.names import no_longer_gives
+from evalkit.report.views import comparison_keys, fields_except, view
 from evalkit.report.words.spending import spent_sentences
 from evalkit.text import counted, duration, figure, listed, one_line, percent, sentence
 
+_JOB_VERDICTS = {"pass": "kept", "fail": "changed", "inconclusive": "undecided"}
 _LABELS_SHOWN = 12
 _NOTABLE_LOSS = 0.1  # a label that loses this much is always shown
 _SHORTEST_FORECAST_S = 10  # less is mostly the time to start
@@ -231,3 +234,26 @@ def _label_counts(job: JobResult, field: str, brief: bool) -> Section:
     if more := len(counts) - len(rows):
         blocks.append(Paragraph(f"And {more:,} more; --json has them all.", aside=True))
     return Section("Label counts", blocks, folded=False)
+
+
+def labelling_json(job: JobResult) -> Any:
+    """Return a job's summary as the data that `--json` prints."""
+    found = job.check
+    check = {
+        "basis": job.basis,
+        "verdict": found and _JOB_VERDICTS[found.verdict],
+        "reference": job.reference,
+        "stands_in": job.stands_in,
+        "tolerance": found and found.tolerance,
+        "is_exact": bool(found and found.is_exact),
+        "lost_labels": found.lost_labels if found else [],
+        "labels_in_doubt": found.labels_in_doubt if found and found.verdict != "fail" else [],
+        **comparison_keys(found),
+    }
+    keys = {
+        **fields_except(job, "settings", "spent", "basis", "reference", "stands_in"),
+        **fields_except(job.spent),
+        "check": check,
+        "changed_at_most": job.changed_at_most,
+    }
+    return view(keys, job.settings)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.findings.answers import remedy_of
 from evalkit.analysis.model import Analysis, InvalidAnswer
 from evalkit.report.columns import CONDITION, WORKLOAD, TextColumn, table
 from evalkit.report.document import Entry, Point, Section, at_most
-from evalkit.report.words.outcomes import remedy_of
 from evalkit.task.answers import OUTCOMES
 from evalkit.text import counted
 

@@ -1,9 +1,21 @@
 """A race's report as a document: the recommendation, then the evidence, then what was run."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from evalkit.analysis.decide.decision import Decision
-from evalkit.analysis.model import Analysis, BackendSummary, RunSummary
+from evalkit.analysis.decide.model import Forecast, Recommendation
+from evalkit.analysis.findings.finding import by_urgency
+from evalkit.analysis.model import (
+    Analysis,
+    BackendSummary,
+    PairAgreement,
+    RunSummary,
+    SpeedComparison,
+    describe_weights,
+)
+from evalkit.analysis.words import IN_YOUR_CURRENCY
+from evalkit.report.changed_rows import race_keys
 from evalkit.report.charts.chart import Chart
 from evalkit.report.charts.race import frontier_charts, further_charts
 from evalkit.report.confidence import confidence_sections
@@ -26,7 +38,8 @@ from evalkit.report.program import program
 from evalkit.report.resources import resource_sections
 from evalkit.report.setups import setup_sections
 from evalkit.report.speed import speed_sections
-from evalkit.report.words.names import IN_YOUR_CURRENCY, describe_weights
+from evalkit.report.views import Keys, decision_keys, fields_except, load_keys, settings_of, view
+from evalkit.report.words import recommendation
 from evalkit.report.words.opening import race_opening
 from evalkit.store.queries import MASK
 from evalkit.text import counted, figure, sentence
@@ -168,3 +181,59 @@ def _describe_run(run: RunSummary) -> str:
         f"{counted(run.warmup, 'warm-up')}{workers}. Measured on {run.created[:10]} by evalkit "
         f"{run.evalkit}, from {', '.join(machine)}"
     )
+
+
+def report_json(report: Analysis) -> Any:
+    """Return a race or a study as the data that `--json` prints."""
+    settings = settings_of(report.backends)
+    keys = fields_except(report, "setups", "spent") | fields_except(report.spent)
+    keys |= {
+        "recommendation": report.recommendation and _recommendation_keys(report.recommendation),
+        "findings": by_urgency(report.findings),
+        "flips": list(map(race_keys, report.flips)),
+        "scaling": [view(s.setup, settings) | fields_except(s, "setup") for s in report.scaling],
+        "comparisons": [
+            _pair_keys(c) | {"concurrency": c.a.concurrency} for c in report.comparisons
+        ],
+        "agreement": [
+            _pair_keys(pair) | load_keys(pair.a, "a_") | load_keys(pair.b, "b_")
+            for pair in report.agreement
+        ],
+    }
+    return view(keys, settings)
+
+
+def _pair_keys(pair: SpeedComparison | PairAgreement) -> Keys:
+    names = {"a": pair.a.backend, "b": pair.b.backend}
+    return fields_except(pair) | names | {"a_variant": pair.a.variant, "b_variant": pair.b.variant}
+
+
+def _recommendation_keys(choice: Recommendation) -> Keys:
+    second, alone = choice.runner_up, choice.single_user
+    queue = [
+        key for key in Forecast.__struct_fields__ if key not in ("unlike_the_panel", "pass_rates")
+    ]
+    return {
+        **decision_keys(choice.decision),
+        "reason": recommendation.reason(choice),
+        "ruled_out": [
+            {
+                "condition": judged.condition,
+                "reason": judged.why_not,
+                "items_needed": judged.labels and judged.labels.rows_needed,
+            }
+            for judged in choice.ruled_out
+        ],
+        "runner_up": second
+        and second.behind
+        and {
+            "condition": second.condition,
+            "ratio": second.behind.value,
+            "ratio_ci": second.behind.interval,
+            "verdict": second.behind.verdict,
+        },
+        "single_user": alone
+        and {"condition": alone.condition, "reason": recommendation.rate(alone)},
+        "caveats": list(recommendation.caveats(choice)),
+        **{f"queue_{key}": getattr(choice.forecast, key, None) for key in queue},
+    }

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from evalkit.analysis.findings.finding import by_urgency
 from evalkit.analysis.readiness import CheckResult
+from evalkit.analysis.words import IN_YOUR_CURRENCY, from_to
 from evalkit.report.columns import Column, TextColumn, number, table
 from evalkit.report.document import SIMULATED, Document, Opening, Section, points
 from evalkit.report.findings import finding_sections
-from evalkit.report.words.names import IN_YOUR_CURRENCY, from_to
+from evalkit.report.views import fields_except, settings_of, view
 from evalkit.report.words.spending import spent_sentences
 from evalkit.text import counted, duration_range, figure, sentence
 
@@ -69,3 +71,9 @@ def _cost(result: CheckResult) -> Iterator[str]:
     ]:
         cause = f"{unknown[0]} counted no tokens" if result.estimated_s else "it needs the duration"
         yield f"No estimate of its cost: {cause}."
+
+
+def readiness_json(result: CheckResult) -> Any:
+    """Return a check as the data that `--json` prints."""
+    keys = fields_except(result, "spent") | fields_except(result.spent)
+    return view(keys | {"findings": by_urgency(result.findings)}, settings_of(result.backends))

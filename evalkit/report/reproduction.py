@@ -1,15 +1,17 @@
 """A reproduction as a document."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from evalkit.analysis.findings.finding import by_urgency
 from evalkit.analysis.studies.claims import Claim
-from evalkit.analysis.studies.reproduction import Reproduction
+from evalkit.analysis.studies.reproduction import Part, Reproduction
 from evalkit.report.columns import Column, TextColumn, verdict_table
 from evalkit.report.document import SIMULATED, Bullets, Document, Section, Tone
 from evalkit.report.findings import finding_sections
-from evalkit.report.gate import gate_sections
+from evalkit.report.gate import gate_json, gate_sections
+from evalkit.report.views import Keys, fields_except, view
 from evalkit.report.words import reproduction as words
-from evalkit.report.words.gate import difference
 
 
 def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
@@ -44,11 +46,41 @@ def _sections(result: Reproduction, brief: bool) -> Iterator[Section]:
     if result.gate:
         yield from gate_sections(result.gate, brief)
     if result.since_the_tune and (changes := result.since_the_tune.differences):
-        yield Section(
-            "What differs from the tune", [Bullets([*map(difference, changes)])], folded=False
-        )
+        yield Section("What differs from the tune", [Bullets([*map(str, changes)])], folded=False)
 
 
 def _verdict(claim: Claim) -> tuple[str, Tone]:
     tones: dict[str, Tone] = {"holds": "good", "fails": "bad"}
     return claim.verdict.replace("_", " "), tones.get(claim.verdict, "unsure")
+
+
+def reproduction_json(result: Reproduction) -> Any:
+    """Return a reproduction as the data that `--json` prints."""
+
+    def part_keys(part: Part | None) -> Keys | None:
+        return {"verdict": part.verdict, "reason": words.part_reason(part)} if part else None
+
+    keys = {
+        "verdict": result.verdict,
+        "reason": words.reason(result),
+        **fields_except(
+            result,
+            "measured",
+            "same_hardware",
+            "sealed",
+            "deviations",
+            "stand_in_panel",
+            "models_not_rerun",
+        ),
+        "claims": [
+            {"kind": claim.kind, "subject": words.subject(claim)} | fields_except(claim, "about")
+            for claim in result.claims
+        ],
+        "notes": list(words.notes(result)),
+        "findings": by_urgency(result.measured.findings),
+        "labels": part_keys(result.labels),
+        "speed": part_keys(result.speed),
+        "gate": result.gate and gate_json(result.gate),
+        "since_the_tune": result.since_the_tune and gate_json(result.since_the_tune),
+    }
+    return view(keys)

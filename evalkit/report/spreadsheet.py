@@ -18,7 +18,7 @@ def condition_rows(report: Analysis) -> list[dict[str, Any]]:
     """Return a flat row for each condition, all with the same columns."""
     records = []
     for condition in report.conditions:
-        figures = view(condition, settings_of(report) or {})
+        figures = view(condition, settings_of(report.backends))
         if len(figures.get("fields", ())) < 2:  # the first one's figures stand beside it
             figures.pop("fields", None)
         if figures["outcomes"] is not None and report.kind == "classification":
@@ -40,7 +40,7 @@ def label_rows(report: Analysis) -> list[dict[str, Any]]:
     """Return a row of precision and recall for each condition, field and label."""
     rows = []
     for figures in report.classified:
-        where = condition_keys(figures.condition, settings_of(report) or {})
+        where = condition_keys(figures.condition, settings_of(report.backends))
         where["setting"] = _as_text(where["setting"])
         for field, field_figures in figures.fields.items():
             rows += [

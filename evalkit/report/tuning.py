@@ -7,11 +7,12 @@ from typing import Any
 
 import msgspec
 
+from evalkit.analysis.findings.finding import by_urgency
 from evalkit.analysis.tuning.result import Tuning
-from evalkit.analysis.tuning.verdict import TriedSetup
+from evalkit.analysis.tuning.verdict import TriedSetup, why_not_chosen
 from evalkit.report.changed_rows import tune_keys
 from evalkit.report.charts.chart import Chart
-from evalkit.report.charts.frontier import Axes, Role, SetupPoint, frontier_chart
+from evalkit.report.charts.frontier import Axes, frontier_chart, setup_points
 from evalkit.report.columns import (
     Column,
     condition_columns,
@@ -25,18 +26,10 @@ from evalkit.report.document import SIMULATED, Document, Opening, Section, Tone
 from evalkit.report.findings import finding_sections
 from evalkit.report.items import tune_change_sections
 from evalkit.report.race import chart_section, launch_sections, program_sections
-from evalkit.report.views import backend_keys, decision_keys, view
+from evalkit.report.views import Keys, backend_keys, decision_keys, fields_except, noise_keys, view
 from evalkit.report.words import tuning as words
-from evalkit.report.words.findings import worded
-from evalkit.report.words.names import distinct_name
 from evalkit.report.words.terms import shapes_explained
 
-_VIOLATIONS = {
-    "labels": "changes labels",
-    "invalid": "invalid answers",
-    "p95": "answers too late",
-    "fields": "lacks a field",
-}
 _OTHER_VERDICTS: dict[str, tuple[str, Tone]] = {
     "baseline": ("baseline", "plain"),
     "confirmed": ("confirmed, but slower", "plain"),
@@ -83,8 +76,8 @@ def _every_setup(result: Tuning, tried: list[TriedSetup], brief: bool) -> Sectio
     def verdict(setup: TriedSetup) -> tuple[str, Tone]:
         if setup is outcome.winner and result.verdict != "unconfirmed":
             return "baseline; use this" if setup is outcome.baseline else "use this", "good"
-        if setup.status in _VIOLATIONS:
-            return _VIOLATIONS[setup.status], "bad"
+        if setup.violations:
+            return setup.violations[0].verdict, "bad"
         return _OTHER_VERDICTS[setup.status]
 
     columns: list[Column] = [
@@ -112,38 +105,20 @@ def _every_setup(result: Tuning, tried: list[TriedSetup], brief: bool) -> Sectio
 
 
 def _charts(result: Tuning, tried: list[TriedSetup]) -> Iterator[Chart]:
-    outcome, aim = result.outcome, result.facts.aim
-
-    def role(setup: TriedSetup) -> Role:
-        if setup is outcome.baseline:
-            return "baseline"
-        if setup is outcome.winner:
-            return "chosen"
-        return "ruled out" if setup.status in _VIOLATIONS else "other"
-
-    setups = [
-        SetupPoint(
-            number,
-            distinct_name(setup.condition, [other.condition for other in tried]),
-            str(setup.condition),
-            setup.valid_per_s,
-            1 - setup.changed,
-            role(setup),
-            is_eligible=setup.status not in _VIOLATIONS or setup.status == "labels",
+    aim = result.facts.aim
+    kept = {setup.condition: 1 - setup.changed for setup in tried if setup.changed is not None}
+    title = "same labels" if aim.keep == "labels" else "accuracy kept"
+    axes = Axes("rows a second", title, 1 - aim.tolerance)
+    decision = result.decision
+    if decision:
+        # The baseline is marked as such even where it wins.
+        points = setup_points(
+            tried, kept, {decision.condition: "chosen", decision.baseline: "baseline"}
         )
-        for number, setup in enumerate(tried, 1)
-        if setup.changed is not None and setup.valid_per_s
-    ]
-    if setups:
-        axes = Axes(
-            "rows a second",
-            "same labels" if aim.keep == "labels" else "accuracy kept",
-            1 - aim.tolerance,
-        )
-        yield frontier_chart(setups, axes, "SIMULATED" if result.simulated else None)
+        yield from frontier_chart(points, axes, "SIMULATED" if result.simulated else None)
 
 
-def tuning_view(result: Tuning) -> dict[str, Any]:
+def tuning_json(result: Tuning) -> Any:
     """Return a tune's result as the data that `--json` prints."""
     outcome, facts, winner = result.outcome, result.facts, result.outcome.winner
     failed = [
@@ -157,10 +132,10 @@ def tuning_view(result: Tuning) -> dict[str, Any]:
         "verdict": outcome.verdict,
         "simulated": result.simulated,
         "recommendation": decided or None,
-        "winner": winner,
-        "baseline": outcome.baseline,
+        "winner": winner and _setup_keys(winner),
+        "baseline": outcome.baseline and _setup_keys(outcome.baseline),
         "rejected": [
-            {"condition": setup.condition, "reason": words.reason(setup, facts.aim)}
+            {"condition": setup.condition, "reason": why_not_chosen(setup, facts.aim)}
             for setup in outcome.rejected
         ]
         + failed,
@@ -180,10 +155,21 @@ def tuning_view(result: Tuning) -> dict[str, Any]:
         "budget_s": facts.budget_s,
         "spent_s": facts.spent_s,
         **msgspec.structs.asdict(result.spent),
-        "tried": outcome.tried,
+        "tried": list(map(_setup_keys, outcome.tried)),
         "changes": list(map(tune_keys, result.changes)),
-        "findings": worded(result.findings),
+        "findings": by_urgency(result.findings),
         "run": result.run,
     }
-    plain: dict[str, Any] = view(keys, result.settings)
-    return plain
+    return view(keys, result.settings)
+
+
+def _setup_keys(setup: TriedSetup) -> Keys:
+    hidden = ("status", "labels", "violations", "confirmed_by", "accuracy_loss")
+    return fields_except(setup, *hidden) | {
+        "standing": setup.status,
+        "changed": setup.changed,
+        "changed_in_source": setup.changed_in_source,
+        "changed_at_most": setup.changed_at_most,
+        **noise_keys(setup.labels),
+        "lost_labels": setup.labels.lost_labels if setup.labels else [],
+    }

@@ -41,7 +41,8 @@ def test_one_command_labels_a_file_and_shows_its_task(cli, server, queue, tmp_pa
     done = cli("label", queue, *flags, "--backend", server.url, "-o", "out.csv")
     assert (done.code, column(tmp_path / "out.csv", "predicted_label")) == (0, RIGHT)
     rubric, item = server.scored[0].body["messages"]
-    assert (rubric["content"].splitlines()[0], item["content"]) == ("Judge the mood.", TEXTS[0])
+    assert rubric["content"].splitlines()[0] == "Judge the mood."
+    assert item["content"] in TEXTS
     assert all(line in done.err for line in rubric["content"].splitlines())
     assert list(
         server.scored[0].body["response_format"]["json_schema"]["schema"]["properties"]

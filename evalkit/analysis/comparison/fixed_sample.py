@@ -6,14 +6,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean
 
-from scipy.special import stdtrit
-
 from evalkit.analysis.comparison.compare import ALPHA, Comparison, Verdict
 from evalkit.analysis.comparison.disagreement import disagreement, noise, valid_part
 from evalkit.analysis.comparison.shift import Moves, shift_by_row, summed, total_variation
 from evalkit.analysis.scoring.mix import effective_rows, source_mix
 from evalkit.analysis.stats.agreement import Row
-from evalkit.analysis.stats.intervals import Interval
+from evalkit.analysis.stats.intervals import Interval, t_quantile
 from evalkit.analysis.stats.permutation import noisier_p, shift_p
 from evalkit.analysis.stats.shares import clopper_pearson_lower, clopper_pearson_upper, tango
 from evalkit.data.panel import LoadedPanel
@@ -189,4 +187,4 @@ def _plus_its_margin(mean: float, squares: float, weights: Collection[float]) ->
     if round(size, 6) < 2:
         return 1.0
     error = math.sqrt(squares * size / (size - 1)) / total
-    return min(mean + float(stdtrit(size - 1, 1 - ALPHA)) * error, 1.0)
+    return min(mean + t_quantile(size - 1, 1 - ALPHA) * error, 1.0)

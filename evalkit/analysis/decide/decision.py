@@ -1,12 +1,14 @@
 """The setup to use, as a race or a tune chose it. The report and `label --use` both read it."""
 
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, Literal, NamedTuple, TypedDict
 
 import msgspec
 from msgspec import Meta
 
 from evalkit.analysis.comparison.compare import Comparison
+from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.measured_request import MeasuredRequest
+from evalkit.analysis.stats.intervals import Interval
 from evalkit.store.conditions import Condition
 from evalkit.store.race import Backend
 
@@ -40,12 +42,29 @@ class LimitOptions(TypedDict, total=False):
     min_accuracy: float | None
 
 
-class Caveat(msgspec.Struct, frozen=True):
-    """A reason to check a result before acting on it."""
+LACKS_A_FIELD = "lacks a field"
 
-    about: str  # a name from `caveats.py`, or a finding's code
-    value: float = 0.0
-    backends: tuple[str, ...] = ()
+
+class Violation(NamedTuple):
+    """Something that rules a setup out: a limit that it breaks, or is not shown to meet."""
+
+    verdict: str  # in a few words, for a table
+    reason: str
+    is_about_labels: bool = False
+
+
+class SetupResult(msgspec.Struct, kw_only=True):
+    """How one setup did in a race or a tune, against the baseline."""
+
+    condition: Condition
+    valid_per_s: float = 0.0
+    valid_per_s_ci: Interval | None = None
+    speedup: float | None = None
+    cost_per_1000: float | None = None
+    violations: list[Violation] = []
+    confirmed_by: ConfirmedBy | None = None  # with neither this nor a violation, it is provisional
+    labels: Comparison | None = None  # None for the reference, or if it broke another limit first
+    accuracy_loss: Comparison | None = None
 
 
 class Decision(msgspec.Struct, kw_only=True):
@@ -61,7 +80,7 @@ class Decision(msgspec.Struct, kw_only=True):
     limits: Limits = Limits()
     fastest_confirmed: Condition | None = None  # it is `condition`, unless that is provisional
     valid_per_s: float | None = None  # in the queue's own mix, where that is known
-    caveats: list[Caveat] = []
+    caveats: list[Finding] = []  # reasons to check the result before acting on it
     no_longer_given: list[str] = []  # parts of the task's answer that the setup leaves out
     request: MeasuredRequest | None = None
     launched: Backend | None = None  # where evalkit started its server

@@ -1,59 +1,28 @@
-"""The data model of a recommendation. Its wording is in `report.words`."""
-
-from typing import Literal
+"""The data model of a recommendation."""
 
 import msgspec
 
-from evalkit.analysis.comparison.compare import Comparison
-from evalkit.analysis.decide.decision import ConfirmedBy, Decision
-from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.comparison.words import items_needed
+from evalkit.analysis.decide.decision import LACKS_A_FIELD, Decision, SetupResult
+from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.stats.intervals import Interval, Ratio
-from evalkit.store.conditions import Condition
 
 
-class Violation(msgspec.Struct, frozen=True):
-    """A limit that a condition breaks, or is not shown to meet."""
+class RacedSetup(SetupResult, kw_only=True):
+    """A condition of a race, with all of its figures."""
 
-    kind: Literal[
-        "validity",
-        "unanswered",
-        "agreement",
-        "p95",
-        "gpu_memory",
-        "replayed",
-        "accuracy",
-        "less_accurate",
-        "changed",
-        "lost_label",
-        "not_compared",
-        "lacks",
-        "late",
-        "backlog",
-    ]
-    value: float | None  # None where it was not measured
-    limit: float
-    field: str | None = None  # where there are several
-    against: Condition | None = None
+    figures: ClassificationFigures
+    behind: Ratio | None = None  # the recommended condition's rate over this one's
 
-
-class AssessedCondition(msgspec.Struct, frozen=True):
-    """A condition's figures, with its violations and its comparison with the reference."""
-
-    figures: Figures
-    violations: list[Violation]  # any one rules it out
-    # Without a violation, it is provisional unless something confirms it.
-    confirmed_by: ConfirmedBy | None = None
-    labels: Comparison | None = None  # None for the reference, or if it broke another limit first
-    accuracy: Comparison | None = None
-    winner_ratio: Ratio | None = None  # the recommended condition's, where it has none
-
-
-class RunnerUp(msgspec.Struct, frozen=True):
-    """An eligible condition that was not recommended, and how far behind it is."""
-
-    figures: Figures
-    ratio: Ratio  # of the recommended condition over this one
+    @property
+    def why_not(self) -> str:
+        """What rules it out, and how many items would decide where the panel cannot."""
+        clauses = [violation.reason for violation in self.violations]
+        is_whole = all(violation.verdict != LACKS_A_FIELD for violation in self.violations)
+        if self.labels and self.labels.rows_needed and is_whole:
+            clauses.append(f"{items_needed(self.labels)} would decide")
+        return "; ".join(clauses)
 
 
 class Leaders(msgspec.Struct, frozen=True):
@@ -82,11 +51,10 @@ class Recommendation(msgspec.Struct, kw_only=True):
 
     best: Figures
     decision: Decision
-    setups: list[AssessedCondition] = []  # each at its best load, and the baseline; fastest first
     fastest_confirmed: Figures | None = None
     baseline: Figures | None = None
-    ruled_out: list[AssessedCondition] = []  # those that are faster
-    runner_up: RunnerUp | None = None
+    ruled_out: list[RacedSetup] = []  # those that are faster
+    runner_up: RacedSetup | None = None
     single_user: Figures | None = None
     leaders: list[Leaders] = []
     doubts: list[str] = []  # the codes of findings that make its speed less than it seems

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import combinations, pairwise
+from itertools import chain, combinations, pairwise
 
 from evalkit.analysis.figures.model import Figures
 from evalkit.analysis.findings.finding import Finding
@@ -10,26 +10,9 @@ from evalkit.analysis.model import SpeedComparison
 from evalkit.analysis.stats.intervals import MARGIN, Ratio, ratio_of
 from evalkit.store.conditions import Condition
 from evalkit.task.variant import DEFAULT_VARIANT
+from evalkit.text import listed, percent
 
 CLOSE = 0.10
-
-
-class TooClose(Finding, frozen=True, kw_only=True):
-    """A group of backends, each within 10% of another's rate and not shown to differ from it."""
-
-    code: str = "too_close"
-    backends: list[str]
-    workload: str | None
-    widest_gap: float
-
-
-class Crossover(Finding, frozen=True, kw_only=True):
-    """The finding's backend overtakes another as the load rises."""
-
-    code: str = "crossover"
-    led: str
-    before: SpeedComparison
-    after: SpeedComparison
 
 
 def ratio_between(a: Figures, b: Figures) -> Ratio:
@@ -70,48 +53,51 @@ def _group_by_setup_pair(comparisons: Sequence[SpeedComparison]) -> list[list[Sp
 
 def ranking_findings(comparisons: Sequence[SpeedComparison]) -> Iterator[Finding]:
     """Yield the crossovers between backends, and the groups that are too close to rank."""
-    close: list[TooClose] = []
+    groups: list[list[SpeedComparison]] = []
     for levels in _group_by_setup_pair(comparisons):
-        gaps = [
-            max(comparison.ratio, 1 / comparison.ratio) - 1 if comparison.ratio else 1.0
-            for comparison in levels
-        ]
-        if max(gaps) <= CLOSE and not any(
-            comparison.verdict in ("faster", "slower") for comparison in levels
-        ):
-            close = _merge_close_pair(close, levels, max(gaps))
+        if any(_gap(one) > CLOSE or one.verdict in ("faster", "slower") for one in levels):
+            yield from _crossovers(levels)
             continue
-        leads = [(comparison, leader) for comparison in levels if (leader := _leader(comparison))]
-        for (before, led), (after, leads_now) in pairwise(leads):
-            if led != leads_now:
-                yield Crossover(
-                    backend=leads_now,
-                    conditions=[before.a.on(led), after.a.on(leads_now)],
-                    led=led,
-                    before=before,
-                    after=after,
-                )
-    yield from close
+        pair = {levels[0].a.setup, levels[0].b.setup}
+        touched = [group for group in groups if any({c.a.setup, c.b.setup} & pair for c in group)]
+        groups = [group for group in groups if group not in touched]
+        groups.append(list(chain(*touched, levels)))
+    yield from map(_too_close, groups)
 
 
-def _merge_close_pair(
-    groups: list[TooClose], levels: list[SpeedComparison], gap: float
-) -> list[TooClose]:
-    """Add a close pair of backends to the groups, merging those that contain either backend."""
-    first = levels[0]
-    pair = [first.b.backend, first.a.backend]
-    touched = [g for g in groups if g.workload == first.workload and set(pair) & set(g.backends)]
-    conditions = [condition for group in touched for condition in group.conditions]
-    conditions += [condition for comparison in levels for condition in (comparison.b, comparison.a)]
-    backends = list(dict.fromkeys(condition.backend for condition in conditions))
-    joined = TooClose(
-        backend=backends[-1],
-        backends=backends,
-        conditions=list(dict.fromkeys(conditions)),
-        workload=first.workload,
-        widest_gap=max([gap, *(group.widest_gap for group in touched)]),
-    )
-    return [*(group for group in groups if group not in touched), joined]
+def _gap(comparison: SpeedComparison) -> float:
+    """Return by what share the faster side leads."""
+    ratio = comparison.ratio or 2
+    return max(ratio, 1 / ratio) - 1
+
+
+def _scope(comparison: SpeedComparison) -> str:
+    """Return the opening of a sentence that names the workload, if there is one."""
+    return f"With {comparison.workload}, " if comparison.workload else ""
+
+
+def _crossovers(levels: Sequence[SpeedComparison]) -> Iterator[Finding]:
+    """Yield a finding wherever the other of two backends takes the lead as the load rises."""
+    leads = [(comparison, leader) for comparison in levels if (leader := _leader(comparison))]
+    for (before, led), (after, leader) in pairwise(leads):
+        if led != leader:
+            untested = "" if after.ratio_ci else " (single figures, so not tested)"
+            message = (
+                f"{_scope(before)}{led} leads at {before.a.load}, and {leader} overtakes it at "
+                f"{after.a.concurrency}{untested}."
+            )
+            yield Finding("crossover", message, leader, [before.a.on(led), after.a.on(leader)])
+
+
+def _too_close(group: Sequence[SpeedComparison]) -> Finding:
+    """Return the finding on backends that are each within 10% of another, at every load."""
+    conditions = list(dict.fromkeys(side for one in group for side in (one.b, one.a)))
+    names = list(dict.fromkeys(condition.backend for condition in conditions))
+    gap = f"within {percent(max(map(_gap, group)))}"
+    if len(names) > 2:
+        gap = f"each is {gap} of another"
+    message = f"{listed(names, 20)} are too close to rank: {gap} at every concurrency."
+    return Finding("too_close", _scope(group[0]) + message, names[-1], conditions)
 
 
 def _leader(comparison: SpeedComparison) -> str | None:

@@ -3,220 +3,238 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
-from evalkit.analysis.decide.caveats import makes_rate_unreliable
-from evalkit.analysis.decide.decision import Decision, Limits
-from evalkit.analysis.decide.model import (
-    AssessedCondition,
-    Forecast,
-    Leaders,
-    Recommendation,
-    RunnerUp,
-    Violation,
-)
-from evalkit.analysis.decide.reference import Judgement, RaceLabels
+import msgspec
+from msgspec.structs import asdict
+
+from evalkit.analysis.decide.decision import Decision, Limits, SetupResult, Violation
+from evalkit.analysis.decide.model import Forecast, Leaders, RacedSetup, Recommendation
+from evalkit.analysis.decide.reference import RaceLabels
 from evalkit.analysis.decide.scaling import sheds_load
 from evalkit.analysis.figures.model import ClassificationFigures, DecodeFigures, Figures
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.findings.provenance import Replayed
-from evalkit.analysis.findings.rates import CountDisagrees
 from evalkit.analysis.stats.intervals import MARGIN, Ratio, mean_rate, ratio_of
-from evalkit.store.conditions import Condition, Load, Setup
+from evalkit.store.conditions import Condition, Load
+from evalkit.text import counted, figure, percent
+
+_NAMED = 4  # of the conditions, where all are ruled out
 
 
 def violations_of(
-    figures: ClassificationFigures, limits: Limits, findings: Sequence[Finding]
+    figures: ClassificationFigures,
+    limits: Limits,
+    findings: Sequence[Finding],
+    *,
+    has_settled: bool,
 ) -> Iterator[Violation]:
-    """Yield each limit that the figures break. What was not measured cannot meet a limit."""
-    found = {type(finding) for finding in findings if figures.condition in finding.conditions}
-    if Replayed in found:
-        yield Violation("replayed", None, 0)
+    """Yield each limit that the figures break. What was not measured cannot meet a limit.
+
+    Unless its rate `has_settled`, the latencies are those of favoured items only.
+    """
+    if any(f.code == "replayed_answers" and figures.condition in f.conditions for f in findings):
+        yield Violation("cached answers", "its answers came from a cache")
     if figures.backlog_grew:
-        yield Violation("backlog", None, 0)
+        yield Violation("backlog grew", "its backlog grew")
         return
-    if figures.on_time_target and (figures.on_time_share or 0) < figures.on_time_target:
-        yield Violation("late", figures.on_time_share, figures.on_time_target)
+    on_time = figures.on_time_share or 0
+    if (least := figures.on_time_target) and on_time < least:
+        yield Violation("answers too late", f"{percent(on_time)} on time, under {percent(least)}")
     valid = figures.valid_share
     if valid is not None and (valid < limits.min_valid or not valid):
-        yield Violation("validity", valid, limits.min_valid)
+        reason = f"{percent(valid)} of answers valid, under {percent(limits.min_valid)}"
+        yield Violation("invalid answers", reason)
     elif sheds_load(figures):
-        yield Violation("unanswered", figures.unanswered, 0)
+        yield Violation(
+            "no answers", f"{counted(figures.unanswered or 0, 'request')} got no answer"
+        )
+    yield from _label_violations(figures, limits)
+    if most := limits.max_p95:
+        if figures.latency_p95_s is None or not has_settled:
+            yield Violation("answers too late", "its latency was not measured")
+        elif figures.latency_p95_s > most:
+            reason = f"95% of answers within {figure(figures.latency_p95_s)} s, over {most:g}"
+            yield Violation("answers too late", reason)
+    if most := limits.max_gpu_gib:
+        if figures.gpu_gib is None:
+            yield Violation("too much memory", "its GPU memory was not measured")
+        elif figures.gpu_gib > most:
+            reason = f"GPU memory {figure(figures.gpu_gib)} GiB, over {most:g}"
+            yield Violation("too much memory", reason)
+
+
+def _label_violations(figures: ClassificationFigures, limits: Limits) -> Iterator[Violation]:
+    """Yield the limits on agreement and on accuracy that the figures break."""
+    violation = partial(Violation, is_about_labels=True)
     agreements = [figures.agreement, *(field.agreement for field in figures.fields.values())]
     agreed = min((agreement.share for agreement in agreements if agreement), default=None)
-    if (least := limits.min_agreement) is not None and (agreed is None or agreed < least):
-        yield Violation("agreement", agreed, least)
+    if (least := limits.min_agreement) is not None:
+        if agreed is None:
+            yield violation("changes labels", "its agreement was not measured")
+        elif agreed < least:
+            yield violation(
+                "changes labels", f"{percent(agreed)} agreement, under {percent(least)}"
+            )
     if (least := limits.min_accuracy) is not None:
-        measured = {
-            k: field.accuracy for k, field in figures.fields.items() if field.accuracy is not None
-        }
+        measured = {k: f.accuracy for k, f in figures.fields.items() if f.accuracy is not None}
         if not measured:
-            yield Violation("accuracy", None, least)
+            yield violation("not accurate", "its accuracy was not measured")
         for field, accuracy in measured.items():
             if accuracy < least:
-                yield Violation("accuracy", accuracy, least, field if len(measured) > 1 else None)
-    p95_s = None if CountDisagrees in found else figures.latency_p95_s  # of favoured items only
-    if limits.max_p95 and _is_unknown_or_over(p95_s, limits.max_p95):
-        yield Violation("p95", p95_s, limits.max_p95)
-    if limits.max_gpu_gib and _is_unknown_or_over(figures.gpu_gib, limits.max_gpu_gib):
-        yield Violation("gpu_memory", figures.gpu_gib, limits.max_gpu_gib)
-
-
-def _is_unknown_or_over(value: float | None, limit: float) -> bool:
-    return value is None or value > limit
-
-
-class NoneWithinLimits(Finding, frozen=True, kw_only=True):
-    """No condition can be recommended, because each breaks a limit."""
-
-    code: str = "no_recommendation"
-    ruled_out: list[AssessedCondition]  # fastest first
-
-    @property
-    def setups(self) -> list[AssessedCondition]:
-        """The fastest condition of each setup."""
-        fastest: dict[Setup, AssessedCondition] = {}
-        for judged in self.ruled_out:
-            fastest.setdefault(judged.figures.condition.setup, judged)
-        return list(fastest.values())
-
-
-class NoDecodeRate(Finding, frozen=True, kw_only=True):
-    """No condition of a decode run has a usable rate."""
-
-    code: str = "no_recommendation"
+                where = f" in {field}" if len(measured) > 1 else ""
+                reason = f"{percent(accuracy)} accurate{where}, under {percent(least)}"
+                yield violation("not accurate", reason)
 
 
 def _best_for_one_user(fastest_first: Sequence[Figures]) -> Figures | None:
     return next((figures for figures in fastest_first if figures.condition.load == Load(1)), None)
 
 
-def recommend(
-    conditions: Sequence[ClassificationFigures],
-    limits: Limits,
-    findings: Sequence[Finding],
-    forecasts: Mapping[Condition, Forecast],
-    labels: RaceLabels,
-) -> Recommendation | Finding:
-    """Choose the fastest condition that is confirmed or provisional, or say why there is none."""
-    violations = {
-        figures.condition: list(violations_of(figures, limits, findings)) for figures in conditions
-    }
-    candidates = [condition for condition, broken in violations.items() if not broken]
-    reference, stands_in = labels.reference_among(candidates)
-    judgements = {condition: Judgement(broken) for condition, broken in violations.items()}
-    for condition in candidates:
-        found = judgements[condition] = labels.judge(reference, condition)
-        violations[condition] = found.violations
-        if stands_in:  # it shows nothing of the labels that the user has today
-            undecidable = found.labels and replace(found.labels, find_rows_needed=lambda: None)
-            judgements[condition] = found._replace(confirmed_by=None, labels=undecidable)
-    eligible_forecasts = [found for key, found in forecasts.items() if not violations[key]]
-    by_forecast = bool(forecasts) and not any(forecast.withheld for forecast in eligible_forecasts)
+def judged(figures: ClassificationFigures, result: SetupResult) -> RacedSetup:
+    """Join a condition's figures with what rules it out or confirms it."""
+    shared = ("valid_per_s", "valid_per_s_ci", "speedup", "cost_per_1000")
+    return RacedSetup(
+        figures=figures, **asdict(result) | {key: getattr(figures, key) for key in shared}
+    )
 
-    def rates(figures: Figures) -> dict[int, float]:
-        return (by_forecast and forecasts[figures.condition].pass_rates) or figures.pass_rates
 
-    def lead(a: Figures, b: Figures) -> Ratio:
-        return ratio_of(rates(a), rates(b), interleaved=a.run == b.run)
+class Ranking:
+    """A race's conditions, fastest first, each judged by the limits and by its labels."""
 
-    def rank(figures: ClassificationFigures) -> tuple[float, ...]:
-        """Return a sort key, fastest first. At equal arrival rates, the lower latency wins."""
-        if offered := figures.condition.load.rate:
-            return -offered, figures.latency_p95_s or math.inf
-        return (-mean_rate(list(rates(figures).values())),)
+    def __init__(
+        self,
+        conditions: Sequence[ClassificationFigures],
+        violations: Mapping[Condition, list[Violation]],
+        forecasts: Mapping[Condition, Forecast],
+        labels: RaceLabels,
+    ) -> None:
+        self._forecasts = forecasts
+        self._baseline = labels.baseline
+        self._first = next(iter(conditions), None)
+        candidates = [condition for condition, broken in violations.items() if not broken]
+        self._reference, self._stands_in = labels.reference_among(candidates)
+        setups = []
+        for figures in conditions:
+            condition = figures.condition
+            result = SetupResult(condition=condition, violations=violations[condition])
+            if not result.violations:
+                result = labels.judge(self._reference, condition)
+            if self._stands_in:  # it shows nothing of the labels that the user has today
+                result.confirmed_by = None
+                result.labels = result.labels and replace(
+                    result.labels, find_rows_needed=lambda: None
+                )
+            setups.append(judged(figures, result))
+        self._by_forecast = bool(forecasts) and not any(
+            forecasts[setup.condition].withheld for setup in setups if not setup.violations
+        )
+        self._ranked = sorted(setups, key=self._rank)
+        self._eligible = [setup for setup in self._ranked if not setup.violations]
+        self._best = self._lowest_tied_load(self._eligible)
 
-    def judged(figures: Figures, winner_ratio: Ratio | None = None) -> AssessedCondition:
-        return AssessedCondition(figures, *judgements[figures.condition], winner_ratio)
+    def at_best_loads(self) -> list[RacedSetup]:
+        """Return each setup at its best load, and the baseline; fastest first."""
+        best = self._best
+        shown = {self._baseline} if best else set()
+        for name in {setup.condition.setup for setup in self._ranked}:
+            own = [setup for setup in self._ranked if setup.condition.setup == name]
+            eligible = [setup for setup in own if not setup.violations]
+            chosen = self._lowest_tied_load(eligible) or own[0]
+            if best and name == best.condition.setup:
+                chosen = best
+            elif best and eligible and not best.condition.load.rate:
+                chosen.behind = self._lead(best, eligible[0])
+            shown.add(chosen.condition)
+        return [setup for setup in self._ranked if setup.condition in shown]
 
-    def is_confirmed(figures: Figures) -> bool:
-        return judgements[figures.condition].confirmed_by is not None
-
-    ranked = sorted(conditions, key=rank)
-    if not (eligible := [figures for figures in ranked if not violations[figures.condition]]):
-        ruled_out = list(map(judged, ranked))
-        return NoneWithinLimits(
-            conditions=[figures.condition for figures in ranked], ruled_out=ruled_out
+    def recommend(self, limits: Limits) -> Recommendation | Finding:
+        """Choose the fastest condition that is confirmed or provisional, or say why none is."""
+        if (best := self._best) is None:
+            return self._no_recommendation()
+        others = [
+            msgspec.structs.replace(setup, behind=self._lead(best, setup))
+            for setup in self._eligible
+            if setup is not best and not setup.condition.load.rate
+        ]
+        # A rival that may be as fast matters most, and the same setup under another load least.
+        others.sort(
+            key=lambda rival: (
+                rival.condition.setup == best.condition.setup,
+                rival.behind and rival.behind.verdict == "faster",
+            )
+        )
+        close = {
+            rival.condition.setup
+            for rival in others
+            if rival.behind and rival.behind.interval and rival.behind.interval[0] <= 1
+        }
+        confirmed: RacedSetup | None = best
+        if not best.confirmed_by:
+            confirmed = self._lowest_tied_load([one for one in self._eligible if one.confirmed_by])
+        eligible = [setup.figures for setup in self._eligible]
+        return Recommendation(
+            best=best.figures,
+            decision=Decision(
+                condition=best.condition,
+                baseline=self._baseline,
+                reference=self._reference,
+                stands_in=self._stands_in,
+                confirmed_by=best.confirmed_by,
+                labels=best.labels,
+                accuracy=best.accuracy_loss,
+                limits=limits,
+                fastest_confirmed=confirmed.condition if confirmed else None,
+            ),
+            fastest_confirmed=confirmed.figures if confirmed else None,
+            baseline=self._first,
+            ruled_out=[one for one in self._ranked[: self._ranked.index(best)] if one.violations],
+            runner_up=next(iter(others), None),
+            single_user=_best_for_one_user(eligible),
+            close_rivals=len(close - {best.condition.setup}),
+            forecast=self._forecasts.get(best.condition),
+            baseline_forecast=self._forecasts.get(self._baseline) if self._baseline else None,
+            by_forecast=self._by_forecast,
+            surely_holding=next((figures for figures in eligible if figures.holds), None),
         )
 
-    def lowest_tied_load(fastest_first: Sequence[ClassificationFigures]) -> ClassificationFigures:
+    def _no_recommendation(self) -> Finding:
+        """Say why nothing is recommended, naming the limits that the fastest conditions miss."""
+        ranked = self._ranked
+        sentences = ["No setup meets the limits." if ranked else "Nothing was measured."]
+        sentences += [f"{setup.condition}: {setup.why_not}." for setup in ranked[:_NAMED]]
+        if more := ranked[_NAMED:]:
+            sentences.append(f"{len(more)} slower ones miss them too.")
+        conditions = [setup.condition for setup in ranked]
+        return Finding("no_recommendation", " ".join(sentences), conditions=conditions)
+
+    def _rates(self, setup: RacedSetup) -> dict[int, float]:
+        """Return a condition's rate in each pass, in the source's mix where that is known."""
+        in_the_mix = self._by_forecast and self._forecasts[setup.condition].pass_rates
+        return in_the_mix or setup.figures.pass_rates
+
+    def _lead(self, a: RacedSetup, b: RacedSetup) -> Ratio:
+        return ratio_of(self._rates(a), self._rates(b), interleaved=a.figures.run == b.figures.run)
+
+    def _rank(self, setup: RacedSetup) -> tuple[float, ...]:
+        """Return a sort key, fastest first. At equal arrival rates, the lower latency wins."""
+        if offered := setup.condition.load.rate:
+            return -offered, setup.figures.latency_p95_s or math.inf
+        return (-mean_rate(list(self._rates(setup).values())),)
+
+    def _lowest_tied_load(self, fastest_first: Sequence[RacedSetup]) -> RacedSetup | None:
         """Return the condition with the lowest load among those that tie with the first."""
-        behind = ((figures, lead(figures, fastest_first[0])) for figures in fastest_first)
+        behind = ((setup, self._lead(setup, fastest_first[0])) for setup in fastest_first)
         tied = [
-            figures
-            for figures, ratio in behind
-            if not figures.condition.load.rate
+            setup
+            for setup, ratio in behind
+            if not setup.condition.load.rate
             if ratio.verdict != "slower" and (ratio.value or 0) >= 1 - MARGIN
         ]
         return min(
             tied or fastest_first[:1],
-            key=lambda c: (c.condition.load, not is_confirmed(c), -(c.accuracy or 0)),
+            key=lambda s: (s.condition.load, not s.confirmed_by, -(s.figures.accuracy or 0)),
+            default=None,
         )
-
-    def at_best_load(setup: Setup) -> AssessedCondition:
-        if setup == best.condition.setup:
-            return judged(best)
-        if of_setup := [figures for figures in eligible if figures.condition.setup == setup]:
-            ratio = None if best.condition.load.rate else lead(best, of_setup[0])
-            return judged(lowest_tied_load(of_setup), ratio)
-        return judged(next(figures for figures in ranked if figures.condition.setup == setup))
-
-    best = lowest_tied_load(eligible)
-    place = {figures.condition: n for n, figures in enumerate(ranked)}
-    setups = [at_best_load(setup) for setup in dict.fromkeys(c.condition.setup for c in ranked)]
-    if baseline := next((c for c in conditions if c.condition == labels.baseline), None):
-        setups += [] if any(entry.figures is baseline for entry in setups) else [judged(baseline)]
-    others = [
-        RunnerUp(figures, lead(best, figures))
-        for figures in eligible
-        if figures is not best and not figures.condition.load.rate
-    ]
-    # A rival that may be as fast matters most, and the same setup under another load least.
-    rivals_first = sorted(
-        others,
-        key=lambda rival: (
-            rival.figures.condition.setup == best.condition.setup,
-            rival.ratio.verdict == "faster",
-        ),
-    )
-    close = {
-        rival.figures.condition.setup
-        for rival in others
-        if rival.ratio.interval and rival.ratio.interval[0] <= 1
-    }
-    confirmed = [best] if is_confirmed(best) else list(filter(is_confirmed, eligible))
-    fastest_confirmed = lowest_tied_load(confirmed) if confirmed else None
-    return Recommendation(
-        best=best,
-        decision=Decision(
-            condition=best.condition,
-            baseline=labels.baseline,
-            reference=reference,
-            stands_in=stands_in,
-            confirmed_by=judgements[best.condition].confirmed_by,
-            labels=judgements[best.condition].labels,
-            accuracy=judgements[best.condition].accuracy,
-            limits=limits,
-            fastest_confirmed=fastest_confirmed.condition if fastest_confirmed else None,
-        ),
-        fastest_confirmed=fastest_confirmed,
-        setups=sorted(setups, key=lambda entry: place[entry.figures.condition]),
-        baseline=conditions[0],
-        ruled_out=[
-            judged(figures)
-            for figures in ranked[: place[best.condition]]
-            if violations[figures.condition]
-        ],
-        runner_up=next(iter(rivals_first), None),
-        single_user=_best_for_one_user(eligible),
-        doubts=list(
-            dict.fromkeys(f.code for f in findings if makes_rate_unreliable(f, best.condition))
-        ),
-        close_rivals=len(close - {best.condition.setup}),
-        forecast=forecasts.get(best.condition),
-        baseline_forecast=forecasts.get(labels.baseline) if labels.baseline else None,
-        by_forecast=by_forecast,
-        surely_holding=next((figures for figures in eligible if figures.holds), None),
-    )
 
 
 def recommend_decode(conditions: Sequence[DecodeFigures]) -> Recommendation | Finding:
@@ -229,7 +247,8 @@ def recommend_decode(conditions: Sequence[DecodeFigures]) -> Recommendation | Fi
         if figures.rate and not sheds_load(figures):
             by_variant[figures.condition.variant].append(figures)
     if not (rankings := [ranked for ranked in by_variant.values() if ranked]):
-        return NoDecodeRate()
+        message = "No setup has a decode rate with over 95% of its requests answered."
+        return Finding("no_recommendation", message)
     with_rivals = (
         ranked for ranked in rankings if len({figures.backend for figures in ranked}) > 1
     )

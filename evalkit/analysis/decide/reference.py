@@ -3,26 +3,20 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import NamedTuple
 
 from evalkit.analysis.comparison.answers import AnswerTable
 from evalkit.analysis.comparison.compare import ALPHA, Comparison, compare
 from evalkit.analysis.comparison.disagreement import disagreement, valid_part
 from evalkit.analysis.comparison.fixed_sample import FixedSample
-from evalkit.analysis.decide.decision import ConfirmedBy
-from evalkit.analysis.decide.model import Violation
+from evalkit.analysis.comparison.words import lost_labels
+from evalkit.analysis.decide.decision import LACKS_A_FIELD, SetupResult, Violation
+from evalkit.analysis.words import IN_THE_SOURCES_MIX
 from evalkit.store.conditions import Condition
 from evalkit.store.rules import is_failing
 from evalkit.task.variant import DEFAULT_VARIANT
+from evalkit.text import percent
 
-
-class Judgement(NamedTuple):
-    """What rules a condition out or confirms it, and the comparisons behind that."""
-
-    violations: list[Violation]
-    confirmed_by: ConfirmedBy | None = None
-    labels: Comparison | None = None
-    accuracy: Comparison | None = None
+_NOT_COMPARED = Violation("not compared", "its labels could not be compared with the baseline's")
 
 
 @dataclass(frozen=True)
@@ -44,17 +38,18 @@ class RaceLabels:
         first = min(usable, key=lambda c: c.variant != DEFAULT_VARIANT, default=None)
         return self._most_accurate(first, candidates) or first, True
 
-    def judge(self, reference: Condition | None, candidate: Condition) -> Judgement:
+    def judge(self, reference: Condition | None, candidate: Condition) -> SetupResult:
         """Compare a candidate with the reference."""
         if candidate == reference:
-            return Judgement([], "reference")
+            return SetupResult(condition=candidate, confirmed_by="reference")
         if reference is None or candidate not in self.tables:
-            return Judgement([Violation("not_compared", None, 0)])
+            return SetupResult(condition=candidate, violations=[_NOT_COMPARED])
         before = self.tables[reference]
         judgement = _Candidate(before, self.tables[candidate], self.sample).judgement()
         assert judgement.labels
         left_out = judgement.labels.reference_failed + self._never_asked(reference)
-        return judgement._replace(labels=replace(judgement.labels, reference_failed=left_out))
+        judgement.labels = replace(judgement.labels, reference_failed=left_out)
+        return judgement
 
     def _never_asked(self, condition: Condition) -> int:
         return max(self.items - len(self.tables[condition].answers), 0)
@@ -119,46 +114,58 @@ class _Candidate:
         if self._must_keep != self._paths:
             self._must_keep_labels = compare(reference, table, sample, fields=self._must_keep)
 
-    def judgement(self) -> Judgement:
+    def judgement(self) -> SetupResult:
         """Return the violations, or else what confirms the candidate if anything does."""
         tolerance = self._sample.tolerance
         missing = self._labels.missing_fields if tolerance < 1 else []
         of_labels = list(self._violations())
-        violations = [Violation("lacks", None, 0, path) for path in missing] + of_labels
-        accuracy = next(iter(self._accuracy.values()), None)
-        if len(self._accuracy) > 1:
-            accuracy = compare(self._reference, self._table, self._sample, "accuracy")
-        if not of_labels and self._labels.verdict == "pass":
-            return Judgement(violations, "labels", self._labels, accuracy)
-        if not of_labels and (not self._must_keep or self._must_keep_labels.verdict == "pass"):
-            return Judgement(violations, "accuracy", self._labels, accuracy)
-        labels = replace(
-            self._labels,
-            lost_labels=self._must_keep_labels.lost_labels,
-            find_rows_needed=lambda: self._rows_needed(is_ruled_out=bool(of_labels)),
+        lacking = [Violation(LACKS_A_FIELD, f"it gives no {path}") for path in missing]
+        result = SetupResult(
+            condition=self._table.condition,
+            violations=lacking + of_labels,
+            labels=self._labels,
+            accuracy_loss=next(iter(self._accuracy.values()), None),
         )
-        return Judgement(violations, None, labels, accuracy)
+        if len(self._accuracy) > 1:
+            result.accuracy_loss = compare(self._reference, self._table, self._sample, "accuracy")
+        if not of_labels and self._labels.verdict == "pass":
+            result.confirmed_by = "labels"
+        elif not of_labels and (not self._must_keep or self._must_keep_labels.verdict == "pass"):
+            result.confirmed_by = "accuracy"
+        else:
+            result.labels = replace(
+                self._labels,
+                lost_labels=self._must_keep_labels.lost_labels,
+                find_rows_needed=lambda: self._rows_needed(is_ruled_out=bool(of_labels)),
+            )
+        return result
 
     def _violations(self) -> Iterator[Violation]:
         """Yield what the labels and the accuracy rule the candidate out for."""
-        tolerance = self._sample.tolerance
         reference = self._reference.condition
+        mix = f" {IN_THE_SOURCES_MIX}" if self._labels.is_worth_fewer_rows else ""
         # Labels that are mostly noise can hide a loss of accuracy from the comparison of labels.
         less_accurate = [
-            Violation("less_accurate", loss.share, tolerance, self._if_several(path), reference)
+            f"{percent(loss.share or 0).removesuffix('%')} points less accurate{self._in(path)}"
             for path, loss in self._accuracy.items()
             if self._reaches_tolerance(loss.share or 0)
         ]
-        yield from less_accurate
+        for loss in less_accurate:
+            yield Violation("less accurate", f"{loss} than {reference}{mix}", is_about_labels=True)
         if not self._must_keep or self._labels.verdict == "pass":
             return
         if (share := self._must_keep_labels.share) is None:
-            yield Violation("not_compared", None, 0)
+            yield _NOT_COMPARED
         elif self._reaches_tolerance(share):
             if not less_accurate:
-                yield Violation("changed", share, tolerance, self._worst_field(share), reference)
-        elif self._must_keep_labels.lost_labels:
-            yield Violation("lost_label", None, 0, against=reference)
+                field = self._in(self._worst_field(share))
+                allowed = percent(self._sample.tolerance)
+                reason = f"{percent(share)} of labels changed{field}{mix}, with {allowed} allowed"
+                if self._accuracy and not field:
+                    reason += f", and it is not shown to be as accurate as {reference}"
+                yield Violation("changes labels", reason, is_about_labels=True)
+        elif lost := self._must_keep_labels.lost_labels:
+            yield Violation("loses a label", lost_labels(lost), is_about_labels=True)
 
     def _is_as_accurate(self, path: str) -> bool:
         """Return whether a field keeps its accuracy, and its unlabelled rows change no more."""
@@ -177,8 +184,9 @@ class _Candidate:
         tolerance = self._sample.tolerance
         return tolerance < 1 and round(share, 9) >= max(tolerance, 1e-9)
 
-    def _if_several(self, path: str) -> str | None:
-        return path if len(self._paths) > 1 else None
+    def _in(self, path: str | None) -> str:
+        """Return a phrase that names a field, if there are several."""
+        return f" in {path}" if path and len(self._paths) > 1 else ""
 
     def _worst_field(self, whole: float) -> str | None:
         """Name the field that accounts for the whole change, if one of several does."""

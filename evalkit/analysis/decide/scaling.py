@@ -10,26 +10,12 @@ from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import Scaling, ScalingStep
 from evalkit.store.rules import FLAT_BELOW, HELD_SHARE, KNEE_SHARE, is_failing
+from evalkit.text import counted, figure, percent
 
 _SCALES_FROM = 0.5
 _WAITING_SHARE = 0.7
 _QUEUED_SHARE = 0.15  # of the requests in flight
 _FULL_CACHE = 0.9
-
-
-class Queueing(Finding, frozen=True, kw_only=True):
-    """Higher concurrency only makes requests wait longer for their first token."""
-
-    code: str = "queueing"
-    low: ClassificationFigures
-    high: ClassificationFigures
-
-
-class CacheFull(Finding, frozen=True, kw_only=True):
-    """The server's KV cache limits its rate at the highest concurrency."""
-
-    code: str = "kv_cache_full"
-    top: ClassificationFigures
 
 
 def sheds_load(condition: Figures) -> bool:
@@ -126,9 +112,29 @@ def queueing_findings(
             if figures.condition.setup == series.setup
         }
         if series.limited_by == "kv_cache" and levels:  # more slots would not help
-            top = levels[series.steps[-1].high]
-            yield CacheFull(backend=top.backend, conditions=[top.condition], top=top)
+            yield _full_cache(levels[series.steps[-1].high])
         elif steps := [step for step in series.steps if step.kind == "queueing"]:
-            low, high = levels[steps[0].low], levels[steps[-1].high]
-            both = [low.condition, high.condition]
-            yield Queueing(backend=low.backend, conditions=both, low=low, high=high)
+            yield _queueing(levels[steps[0].low], levels[steps[-1].high])
+
+
+def _full_cache(top: ClassificationFigures) -> Finding:
+    signs = []
+    if top.kv_cache_peak:
+        signs.append(f"was up to {percent(top.kv_cache_peak)} full")
+    if top.preemptions:
+        signs.append(f"preempted {counted(top.preemptions, 'request')}")
+    message = f"At {top.condition.load}, its KV cache {' and '.join(signs)}."
+    return Finding.on([top.condition], "kv_cache_full", message)
+
+
+def _queueing(low: ClassificationFigures, high: ClassificationFigures) -> Finding:
+    message = (
+        f"Requests queue from concurrency {low.concurrency} to {high.concurrency}: the rate goes "
+        f"from {figure(low.rate)} to {figure(high.rate)} items a second, while time to first token "
+        f"grows from {figure(low.ttft_p50_s or 0)} to {figure(high.ttft_p50_s or 0)} s."
+    )
+    if high.answers_overlap is False:
+        message += " Its answers never overlap: it writes one at a time."
+    if high.server_waiting:
+        message += f" The server itself counts {figure(high.server_waiting)} waiting."
+    return Finding.on([low.condition, high.condition], "queueing", message)

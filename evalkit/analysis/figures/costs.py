@@ -11,12 +11,6 @@ from evalkit.store.reader import StoredRun
 from evalkit.store.spending import Accounts, read_accounts
 
 
-class NoTokenCounts(Finding, frozen=True, kw_only=True):
-    """A backend is priced by the token, but some of its answers have no token counts."""
-
-    code: str = "cost_unknown"
-
-
 def cost_per_1000(
     backend: Backend,
     passes: Sequence[ScoredPass],
@@ -63,4 +57,5 @@ def cost_findings(backend: ScoredBackend) -> Iterator[Finding]:
             )
         ]
         if uncounted:
-            yield NoTokenCounts(backend=backend.name, conditions=uncounted)
+            clause = "answers came without token counts, so their cost is unknown"
+            yield Finding.at(uncounted, "cost_unknown", clause)

@@ -6,6 +6,7 @@ import msgspec
 
 from evalkit.analysis.stats.agreement import Accuracy, Agreement, LabelScore
 from evalkit.analysis.stats.intervals import Interval
+from evalkit.analysis.words import load_of
 from evalkit.store.conditions import Condition
 
 
@@ -61,6 +62,13 @@ class Figures(msgspec.Struct, kw_only=True):
     def backend(self) -> str:
         """The name of the condition's backend."""
         return self.condition.backend
+
+    @property
+    def level(self) -> str:
+        """The condition's name without its backend: its load, and its workload or variant."""
+        if self.workload:
+            return f"{self.condition.load} with {self.workload}"
+        return load_of(self.condition)
 
     @property
     def concurrency(self) -> int:

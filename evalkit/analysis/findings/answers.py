@@ -9,7 +9,8 @@ from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.model import InvalidAnswer
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ItemResult, ScoredPass
-from evalkit.text import shorten_middle
+from evalkit.analysis.words import join_loads
+from evalkit.text import counted, shorten_middle
 
 _WHOLE_CHARS, _END_CHARS = 600, 120
 _POSITION = re.compile(r"\(char (\d+)\)")  # as the json module gives it
@@ -54,43 +55,66 @@ _MOST_CAUSES = 5  # of one outcome
 _PARTICULARS = re.compile(r"""(?<!HTTP )\b\w*\d[\w.-]*|^"[^"]*"|^'[^']*'""")
 
 
-class Failures(Finding, frozen=True, kw_only=True):
-    """Over 1% of a condition's answers are invalid, or failures prevented a steady state."""
+_SERVER_LOG = "Read the server's log, and try a lower concurrency."
+_REMEDIES = {
+    "timeout": "Lower the concurrency, or raise the race's timeout.",
+    "connection_error": "Check that the server stays up, and accepts that many connections.",
+    "server_error": _SERVER_LOG,
+    "incomplete_stream": "Find what ends the stream early: read the server's log, and check any "
+    "proxy's timeout.",
+    "refused": "Reword the rubric, or use a model that takes such texts.",
+    "truncated": "Raise max_tokens, ask for a shorter answer, or limit the grammar's whitespace.",
+    "empty": "Check the model's chat template, and that it is not thinking instead.",
+    "invalid_json": "Turn on structured output in the server, or upgrade it.",
+    "schema_violation": "Simplify the schema to what this server enforces, or upgrade it.",
+}
+_BY_CAUSE = {
+    r"out of memory|\bOOM\b|failed to allocate": (
+        "Lower the concurrency or the server's context length, or use smaller weights."
+    ),
+    r"context.(length|size|window)|maximum.{0,30}(length|tokens)|too (long|large)": (
+        "Raise the server's context length and the task's context, or shorten the longest items."
+    ),
+    r"^HTTP 40[13]": "Check the API key, and that it may use this model.",
+}
 
-    code: str = "failures"
-    invalid: list[tuple[Figures, Counter[str]]]
-    unsteady_passes: int
-    examples: list[InvalidAnswer]
 
-
-class FaultyAnswers(Finding, frozen=True, kw_only=True):
-    """Some answers have a defect, which the finding's code names."""
-
-    answers: int
-
-
-class UnreachableLabels(Finding, frozen=True, kw_only=True):
-    """The panel has reference labels that its schema does not allow as answers."""
-
-    code: str = "unreachable_labels"
-    labels: list[str]
+def remedy_of(example: InvalidAnswer) -> str | None:
+    """Return the remedy for an invalid answer: by the server's own words, or by its outcome."""
+    for pattern, remedy in _BY_CAUSE.items() if example.outcome == "server_error" else ():
+        if re.search(pattern, example.cause, re.IGNORECASE):
+            return remedy
+    return _REMEDIES.get(example.outcome)
 
 
 def failures(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
-    """Yield a finding if any of a backend's conditions has too many failed or invalid answers."""
-    invalid = []
+    """Yield a finding if over 1% of a condition's answers are invalid, or a pass was unsteady."""
+    failing = []
+    invalid = Counter[str]()
     for figures in conditions:
         bad = Counter({k: n for k, n in (figures.outcomes or {}).items() if k not in _NOT_INVALID})
         if bad.total() > _TOLERATED_SHARE * (figures.attempted or 0):
-            invalid.append((figures, bad))
+            failing.append(figures)
+            invalid += bad
+    sentences = []
+    if failing:
+        attempted = sum(figures.attempted or 0 for figures in failing)
+        where = join_loads(figures.level for figures in failing)
+        kinds = ", ".join(f"{count:,} {outcome}" for outcome, count in invalid.most_common())
+        sentences.append(
+            f"No valid answer to {invalid.total():,} of {attempted:,} ({kinds}), at {where}."
+        )
     unsteady = [scored.condition for scored in backend.passes if scored.failing and scored.padded]
-    if affected := {*unsteady, *(figures.condition for figures, _ in invalid)}:
-        yield Failures(
-            backend=backend.name,
-            conditions=[condition for condition in backend.conditions if condition in affected],
-            invalid=invalid,
-            unsteady_passes=len(unsteady),
-            examples=list(examples(backend)),
+    if unsteady:
+        sentences.append(
+            f"In {counted(len(unsteady), 'pass')} over 5% of all requests got no answer, so the "
+            "rate there is simply the valid items divided by the time taken."
+        )
+    if affected := {*unsteady, *(figures.condition for figures in failing)}:
+        in_order = [condition for condition in backend.conditions if condition in affected]
+        remedy = " ".join(dict.fromkeys(filter(None, map(remedy_of, examples(backend)))))
+        yield Finding(
+            "failures", " ".join(sentences), backend.name, in_order, remedy or _SERVER_LOG
         )
 
 
@@ -119,24 +143,27 @@ def _count_valid_without_label(scored: ScoredPass) -> int:
     return scored.valid - (len(scored.labels) - scored.labels.count(None))
 
 
-_FAULTS: dict[str, Callable[[ScoredPass], int]] = {
-    "thinking_on": _unwanted_reasoning,
-    "thinking_off": _missing_reasoning,
-    "answer_in_reasoning": _count_answered_in_reasoning,
-    "schema_not_enforced": _count_schema_failures,
-    "no_label": _count_valid_without_label,
+# By code: how to count a pass's answers with the fault, and the message for so many.
+_FAULTS: dict[str, tuple[Callable[[ScoredPass], int], str]] = {
+    "thinking_on": (_unwanted_reasoning, "The model thought in {}, without being asked to."),
+    "thinking_off": (_missing_reasoning, "The model thought in none of {}, although it should."),
+    "answer_in_reasoning": (
+        _count_answered_in_reasoning,
+        "{} came as reasoning, with empty content.",
+    ),
+    "schema_not_enforced": (_count_schema_failures, "{} ended normally but broke the schema."),
+    "no_label": (_count_valid_without_label, "No label in {}."),
 }
 
 
 def faulty_answers(backend: ScoredBackend) -> Iterator[Finding]:
     """Yield a finding for each kind of defect in a backend's answers."""
-    for code, count in _FAULTS.items():
+    for code, (count, message) in _FAULTS.items():
         counts = {key: sum(map(count, passes)) for key, passes in backend.conditions.items()}
         if answers := sum(counts.values()):
-            affected = [condition for condition, faulty in counts.items() if faulty]
-            yield FaultyAnswers(
-                code=code, backend=backend.name, conditions=affected, answers=answers
-            )
+            affected = (condition for condition, faulty in counts.items() if faulty)
+            noun = "valid answer" if code == "no_label" else "answer"
+            yield Finding.on(affected, code, message.format(counted(answers, noun)))
 
 
 def examples(backend: ScoredBackend) -> Iterator[InvalidAnswer]:

@@ -4,43 +4,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations, groupby, product, starmap
 from statistics import median
 
+from evalkit.analysis.comparison.answers import by_row
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.model import BackendSummary, RunSummary
+from evalkit.analysis.model import BackendSummary, RunSummary, describe_weights
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.store.manifest import Identity
+from evalkit.text import percent
 
 _SHORTER_BY = 0.10
 _ASPECTS: dict[str, Callable[[RunSummary], str]] = {
-    "task": lambda run: (run.requests_digest or "")[:12],
-    "label_path": lambda run: run.label_path,
+    "task (rubric, template, schema or decoding)": lambda run: (run.requests_digest or "")[:12],
+    "property that is the label": lambda run: run.label_path,
     "method": lambda run: run.method,
-    "cache": lambda run: run.cache,
-    "host": lambda run: ", ".join([run.host.system, *run.host.gpus]),
+    "cache mode": lambda run: run.cache,
+    "client machine": lambda run: ", ".join([run.host.system, *run.host.gpus]),
 }
-
-
-class WeightsDiffer(Finding, frozen=True, kw_only=True):
-    """The backends are not shown to serve the same model weights."""
-
-    code: str = "not_like_for_like"
-    backends: list[BackendSummary]
-
-
-class RunsDiffer(Finding, frozen=True, kw_only=True):
-    """The runs of one report differ in their task, label path, method, cache mode or host."""
-
-    code: str = "not_like_for_like"
-    aspect: str
-    values: list[tuple[str, str]]  # by run
-
-
-class ShorterAnswers(Finding, frozen=True, kw_only=True):
-    """A backend's answers are over 10% shorter than the longest, which raises its rate."""
-
-    code: str = "shorter_answers"
-    tokens: float
-    longest: str
-    longest_tokens: float
 
 
 def _same_weights(first: BackendSummary, second: BackendSummary) -> bool:
@@ -81,10 +59,13 @@ def comparability_findings(
     # The settings of one backend differ because the user asked for that.
     families = [list(settings) for _, settings in groupby(known, lambda backend: backend.family)]
     if not all(any(starmap(_same_weights, product(*pair))) for pair in combinations(families, 2)):
-        yield WeightsDiffer(backends=known)
+        groups = by_row((describe_weights(backend), backend.name) for backend in known)
+        details = "; ".join(f"{', '.join(names)}: {value}" for value, names in groups.items())
+        yield Finding("not_like_for_like", f"The weights are not shown to be the same: {details}.")
     for aspect, read in _ASPECTS.items():
         if len(set(map(read, runs))) > 1:
-            yield RunsDiffer(aspect=aspect, values=[(run.name, read(run)) for run in runs])
+            values = "; ".join(f"{run.name}: {read(run)}" for run in runs)
+            yield Finding("not_like_for_like", f"The {aspect} differs ({values}).")
 
 
 def _typical_length(summary: BackendSummary, scored: ScoredBackend | None) -> float | None:
@@ -110,7 +91,9 @@ def shorter_answer_findings(
     }
     for name, length in lengths.items():
         longest = max(lengths, key=lengths.__getitem__)
-        if 1 - length / lengths[longest] > _SHORTER_BY:
-            yield ShorterAnswers(
-                backend=name, tokens=length, longest=longest, longest_tokens=lengths[longest]
+        if (fewer := 1 - length / lengths[longest]) > _SHORTER_BY:
+            message = (
+                f"Its typical answer has {length:.0f} tokens, {percent(fewer)} fewer than the "
+                f"{lengths[longest]:.0f} of {longest}."
             )
+            yield Finding("shorter_answers", message, name)

@@ -4,39 +4,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from evalkit.analysis.comparison.answers import AnswerTable
-from evalkit.analysis.comparison.compare import Comparison
+from evalkit.analysis.comparison.words import items_needed
 from evalkit.analysis.decide.decision import Decision
 from evalkit.analysis.findings.finding import Finding
 from evalkit.store.conditions import Condition, Setup
+from evalkit.text import counted, one_line, percent, sentence
 
 _NEARLY_ALL = 0.9
 _TRULY_COMMON = 0.75
 _FEWEST_ITEMS = 20
-
-
-class OneLabel(Finding, frozen=True, kw_only=True):
-    """A setup gives nearly every item the same label, which the references do not justify."""
-
-    code: str = "one_label"
-    label: str
-    share: float
-
-
-class LabelsDiffer(Finding, frozen=True, kw_only=True):
-    """The recommended condition's labels differ from the baseline's."""
-
-    code: str = "labels_differ"
-    baseline: Condition
-    items: int
-    different: dict[str, int]  # by field
-
-
-class PanelTooSmall(Finding, frozen=True, kw_only=True):
-    """The recommended condition changes some labels, and the panel cannot bound how many."""
-
-    code: str = "panel_too_small"
-    reference: Condition | None
-    labels: Comparison
 
 
 def findings_on_choice(
@@ -46,23 +22,20 @@ def findings_on_choice(
     chosen, labels = decision.condition, decision.labels
     if chosen not in tables:
         return
-    counts = {
-        column.field.path: agreement.different
+    counts = ", ".join(
+        f"{column.field.path} for {agreement.different:,}"
         for before, column in (tables[baseline].matched_with(tables[chosen]) if baseline else ())
         if (agreement := column.agreement_with(before)) and agreement.different
-    }
-    if baseline and counts:
-        yield LabelsDiffer(
-            backend=chosen.backend,
-            conditions=[chosen],
-            baseline=baseline,
-            items=len(tables[chosen].answers),
-            different=counts,
-        )
+    )
+    if counts:
+        items = counted(len(tables[chosen].answers), "item")
+        message = f"{chosen} differs from {baseline} in {counts} of {items}."
+        yield Finding.on([chosen], "labels_differ", message)
     if decision.is_provisional and labels and labels.share and labels.rows_needed:
-        yield PanelTooSmall(
-            backend=chosen.backend, conditions=[chosen], reference=decision.reference, labels=labels
-        )
+        size = f"{percent(labels.share)}, and at most {percent(labels.at_most or 0)},"
+        enough = sentence(f"{items_needed(labels)} would tell")
+        message = f"{chosen} changes {size} of the labels of {decision.reference}. {enough}"
+        yield Finding.on([chosen], "panel_too_small", message)
 
 
 def one_label_findings(tables: Mapping[Condition, AnswerTable]) -> Iterator[Finding]:
@@ -79,7 +52,7 @@ def one_label_findings(tables: Mapping[Condition, AnswerTable]) -> Iterator[Find
 
 def one_label(
     condition: Condition, labels: Sequence[str | None], references: Sequence[str | None]
-) -> OneLabel | None:
+) -> Finding | None:
     """Return a finding if nearly all the labels are alike, and the references are not."""
     given = Counter(label for label in labels if label is not None)
     if given.total() < _FEWEST_ITEMS:
@@ -88,5 +61,6 @@ def one_label(
     referenced = len(references) - references.count(None)
     if count < _NEARLY_ALL * given.total() or references.count(label) > _TRULY_COMMON * referenced:
         return None
-    share = count / given.total()
-    return OneLabel(backend=condition.backend, conditions=[condition], label=label, share=share)
+    share = percent(count / given.total())
+    message = f"{condition.setup} gives {share} of items the label {one_line(label, 80)}."
+    return Finding.on([condition], "one_label", message)

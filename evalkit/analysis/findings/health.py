@@ -13,28 +13,14 @@ from evalkit.analysis.findings.rates import rate_findings
 from evalkit.analysis.findings.run import reported, unfinished
 from evalkit.analysis.findings.truncation import truncation
 from evalkit.analysis.scoring.backends import ScoredBackend
-
-
-class ClientBound(Finding, frozen=True, kw_only=True):
-    """The client, and not the server, may have limited the rate."""
-
-    code: str = "client_bound"
-    figures: list[Figures]
-    through_sdk: bool
-
-
-class Backlog(Finding, frozen=True, kw_only=True):
-    """The server fell behind the arrival rate."""
-
-    code: str = "backlog"
-    kept_up_with: float  # answers a second, at the most
+from evalkit.text import figure, percent
 
 
 def health_findings(
     backend: ScoredBackend, figures: Sequence[Figures], others: Sequence[ScoredBackend]
 ) -> list[Finding]:
     """Return every finding about one backend. `others` are used to compare token counts."""
-    found = reported(backend.name, backend.problems)
+    found = list(reported(backend.name, backend.problems))
     already_known = {problem.code for problem in backend.problems if not problem.variant}
     already_known |= {"prompt_truncated"} if "rubric_dropped" in already_known else set()
     seen = [*faulty_answers(backend), *truncation(backend, others), *cache_reuse(backend)]
@@ -44,7 +30,7 @@ def health_findings(
         *found,
         *failures(backend, conditions),
         *_client(backend, conditions),
-        *_backlog(backend, conditions),
+        *_backlog(conditions),
         *rate_findings(backend),
         *uncached_rubric(backend),
         *cost_findings(backend),
@@ -56,24 +42,27 @@ def health_findings(
 
 def _client(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
     """Yield a finding if the client, not the server, limited any of a backend's conditions."""
-    if bound := [figures for figures in conditions if figures.client and figures.client.bound]:
-        yield ClientBound(
-            backend=backend.name,
-            conditions=[figures.condition for figures in bound],
-            figures=bound,
-            through_sdk=backend.config.client == "openai",
+    evidence = {
+        figures.condition: f"{figures.level} ({percent(client.cpu_share)} of a core, events "
+        f"{client.loop_lag_s * 1000:.1f} ms late)"
+        for figures in conditions
+        if (client := figures.client) and client.bound
+    }
+    if evidence:
+        who = (
+            "The openai SDK, in one process," if backend.config.client == "openai" else "The client"
         )
+        message = f"{who} may have limited the result at {'; '.join(evidence.values())}."
+        yield Finding.on(evidence, "client_bound", message)
 
 
-def _backlog(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
+def _backlog(conditions: Sequence[Figures]) -> Iterator[Finding]:
     """Yield a finding if requests arrived faster than a backend answered, in any condition."""
-    if behind := [
-        figures
+    behind = {
+        figures.condition: figures.requests_per_s
         for figures in conditions
         if isinstance(figures, ClassificationFigures) and figures.backlog_grew
-    ]:
-        yield Backlog(
-            backend=backend.name,
-            conditions=[figures.condition for figures in behind],
-            kept_up_with=max(figures.requests_per_s for figures in behind),
-        )
+    }
+    if behind:
+        clause = f"the backlog grew: it answered at most {figure(max(behind.values()))} a second"
+        yield Finding.at(behind, "backlog", clause)

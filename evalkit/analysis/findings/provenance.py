@@ -2,34 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Literal
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.models import is_other_model
-from evalkit.analysis.scoring.passes import ScoredPass
+from evalkit.analysis.words import loads
+from evalkit.store.conditions import Condition
 from evalkit.store.facts import Response
+from evalkit.text import counted
 
-Sign = Literal["header", "id", "time"]
-
+_TOO_QUICK = "they came over three times as fast as copies of the same items that no cache had seen"
 _QUICKER = 3
 _SMALLEST_GAIN_S = 0.01
 _AT_ONCE_S = 0.001
-
-
-class OtherModel(Finding, frozen=True, kw_only=True):
-    """Some replies name a model other than the backend's own."""
-
-    code: str = "other_model"
-    own: str | None
-    answers: Counter[str]  # by the other model's name
-
-
-class Replayed(Finding, frozen=True, kw_only=True):
-    """Some answers came from a response cache, as a header, a repeated id or their time shows."""
-
-    code: str = "replayed_answers"
-    evidence: Sign
 
 
 def provenance_findings(backend: ScoredBackend) -> Iterator[Finding]:
@@ -41,20 +26,18 @@ def provenance_findings(backend: ScoredBackend) -> Iterator[Finding]:
         if is_other_model(response, backend.model)
     ]
     if foreign:
-        conditions = list(dict.fromkeys(condition for condition, _ in foreign))
-        answers = Counter(model for _, model in foreign)
-        yield OtherModel(
-            backend=backend.name, conditions=conditions, own=backend.model, answers=answers
-        )
-    if backend.run.panel and (
-        replays := [(scored.condition, why) for scored, why in _replayed_passes(backend)]
-    ):
-        conditions = list(dict.fromkeys(condition for condition, _ in replays))
-        yield Replayed(backend=backend.name, conditions=conditions, evidence=replays[0][1])
+        conditions, models = zip(*foreign, strict=True)
+        others = [f"{name} gave {counted(n, 'answer')}" for name, n in Counter(models).items()]
+        clause = f"{' and '.join(others[:3])} in place of {backend.model}. Those count as errors"
+        yield Finding.at(conditions, "other_model", clause)
+    if backend.run.panel and (replays := list(_replayed_passes(backend))):
+        conditions, signs = zip(*replays, strict=True)
+        message = f"Answers at {loads(dict.fromkeys(conditions))} came from a cache: {signs[0]}."
+        yield Finding.on(conditions, "replayed_answers", message)
 
 
-def _replayed_passes(backend: ScoredBackend) -> Iterator[tuple[ScoredPass, Sign]]:
-    """Yield each pass that seems answered from a response cache, with the sign that shows it."""
+def _replayed_passes(backend: ScoredBackend) -> Iterator[tuple[Condition, str]]:
+    """Yield the condition of each pass that seems replayed, with the sign of that."""
     by_variant: defaultdict[str, list[Response]] = defaultdict(list)
     for scored in backend.passes:
         by_variant[scored.condition.variant] += [r for r in scored.facts.unscored if not r.failure]
@@ -69,11 +52,11 @@ def _replayed_passes(backend: ScoredBackend) -> Iterator[tuple[ScoredPass, Sign]
         # An id that is the same for every item tells nothing.
         ids = {(r.items, r.reply_id) for r in answers if r.reply_id and uses[r.reply_id] == 1}
         if header_is_informative and any(response.cache_hit for response in answers):
-            yield scored, "header"
+            yield scored.condition, "their headers say so"
         elif len(ids & seen) > 1 and not restarts:
-            yield scored, "id"
+            yield scored.condition, "they have the ids of earlier replies"
         elif _too_quick(answers, by_variant[scored.condition.variant]):
-            yield scored, "time"
+            yield scored.condition, _TOO_QUICK
         seen |= ids
 
 

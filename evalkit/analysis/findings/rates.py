@@ -7,6 +7,8 @@ from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.analysis.scoring.passes import ScoredPass
 from evalkit.analysis.scoring.steady import slot_groups_of
+from evalkit.analysis.words import load_of
+from evalkit.text import counted, figure, percent
 
 _DRIFT = 1.25
 _NOISE_FACTOR = 1.05
@@ -14,75 +16,60 @@ _UNEVEN = 0.1
 _BUSY_SHARE = 0.2
 
 
-class CountDisagrees(Finding, frozen=True, kw_only=True):
-    """The rate from slot times disagrees with the rate from counting answers."""
-
-    code: str = "unsteady_rate"
-    rates: list[tuple[float, float]]  # for each condition: by slot time, and by the count
-
-
-class SlotsLeftOut(Finding, frozen=True, kw_only=True):
-    """The steady rate of a pass leaves out the slots of replicas with no scored request."""
-
-    code: str = "unsteady_rate"
-
-
-class TooFewRequests(Finding, frozen=True, kw_only=True):
-    """A pass has fewer requests than slots and of uneven length, so it has no steady state."""
-
-    code: str = "unsteady_rate"
-
-
-class Drift(Finding, frozen=True, kw_only=True):
-    """The rate changed by over a quarter between the early and the late passes."""
-
-    code: str = "drift"
-    rates: list[tuple[float, float]]  # for each condition: early, and late
-
-
-class MachineBusy(Finding, frozen=True, kw_only=True):
-    """Other processes competed for the CPU during some passes."""
-
-    code: str = "machine_busy"
-    other_work: float  # the most, as a share of the cores
-    passes: int
-
-
 def rate_findings(backend: ScoredBackend) -> Iterator[Finding]:
     """Yield findings on a backend's unsteady or drifting rates, and on a busy machine."""
-    name, conditions = backend.name, backend.conditions.items()
-    if counts := {key: rates for key, passes in conditions if (rates := _disagreement(passes))}:
-        yield CountDisagrees(backend=name, conditions=[*counts], rates=[*counts.values()])
+    conditions = backend.conditions.items()
+    counts = {
+        key: f"{figure(rates[0])} against {figure(rates[1])} requests/s at {load_of(key)}"
+        for key, passes in conditions
+        if (rates := disagreeing_rates(passes))
+    }
+    if counts:
+        message = (
+            "The rate by the timed items differs from a plain count of all answers: "
+            f"{'; '.join(counts.values())}. The lower rate is given. A long queue's latencies may "
+            "differ from those shown."
+        )
+        yield Finding.on(counts, "unsteady_rate", message)
     if partial := [key for key, passes in conditions if any(map(_left_slots_out, passes))]:
-        yield SlotsLeftOut(backend=name, conditions=partial)
+        clause = "a replica got no timed item, so it is not in the rate"
+        yield Finding.at(partial, "unsteady_rate", clause)
     if brief := [
         key for key, passes in conditions if key not in counts and _too_short_to_settle(passes[0])
     ]:
-        yield TooFewRequests(backend=name, conditions=brief)
-    if drifts := {key: rates for key, passes in conditions if (rates := _drift(passes))}:
-        yield Drift(backend=name, conditions=[*drifts], rates=[*drifts.values()])
-    if busy := [
-        (scored.condition, share)
+        clause = (
+            "the panel is smaller than the concurrency and its items take uneven times, so a pass "
+            "may end before the server has settled"
+        )
+        yield Finding.at(brief, "unsteady_rate", clause)
+    drifts = {
+        key: f"from {figure(rates[0])} to {figure(rates[1])} requests/s at {load_of(key)}"
+        for key, passes in conditions
+        if (rates := _drift(passes))
+    }
+    if evidence := "; ".join(drifts.values()):
+        message = f"The rate drifted between the first passes and the last: {evidence}."
+        yield Finding.on(drifts, "drift", message)
+    busy = [
+        (scored.condition, cpu.other_work)
         for scored in backend.passes
-        if (share := _competing_cpu_share(scored))
-    ]:
-        affected = list(dict.fromkeys(condition for condition, _ in busy))
-        most = max(share for _, share in busy)
-        yield MachineBusy(backend=name, conditions=affected, other_work=most, passes=len(busy))
+        if (cpu := scored.facts.end.cpu) and cpu.other_work > _BUSY_SHARE > cpu.idle
+    ]
+    if busy:
+        affected, shares = zip(*busy, strict=True)
+        message = (
+            f"In {counted(len(busy), 'pass')}, other programs took up to {percent(max(shares))} of "
+            "this machine's cores, so the rate may be low."
+        )
+        yield Finding.on(affected, "machine_busy", message)
 
 
-def _competing_cpu_share(scored: ScoredPass) -> float | None:
-    """Return the share of the cores that other work took, if that left too few idle."""
-    cpu = scored.facts.end.cpu
-    return cpu.other_work if cpu and cpu.other_work > _BUSY_SHARE > cpu.idle else None
-
-
-def _disagreement(passes: list[ScoredPass]) -> tuple[float, float] | None:
+def disagreeing_rates(passes: list[ScoredPass]) -> tuple[float, float] | None:
     """Return the mean rates by slot time and by count, if the two disagree."""
     rates = (scored.steady_rate for scored in passes)
     both = [(rate.by_slot_time, rate.by_count) for rate in rates if rate and rate.by_count]
     # A count that is higher changes no figure, and now and then is so by luck.
-    if any(counted < timed for timed, counted in both) or 2 * len(both) > len(passes):
+    if any(by_count < timed for timed, by_count in both) or 2 * len(both) > len(passes):
         return geometric_mean(pair[0] for pair in both), geometric_mean(pair[1] for pair in both)
     return None
 

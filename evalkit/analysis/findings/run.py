@@ -1,61 +1,44 @@
 """Findings about what was and was not measured."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.store.manifest import StoredFinding
+from evalkit.text import counted, sentence
 
 
-class Simulated(Finding, frozen=True, kw_only=True):
-    """Some backends are simulators, so their figures describe no real server."""
-
-    code: str = "simulated"
-    backends: list[str]
-
-
-class Reported(Finding, frozen=True, kw_only=True):
-    """A problem that the run recorded outside its passes."""
-
-    problem: StoredFinding
+def skipped(reasons: Mapping[str, str]) -> Iterator[Finding]:
+    """Yield a finding for each variant that was measured nowhere."""
+    for variant, reason in reasons.items():
+        yield Finding("variant_skipped", f"`{variant}` was skipped: {reason}.")
 
 
-class Skipped(Finding, frozen=True, kw_only=True):
-    """A variant was not measured, for the given reason."""
-
-    code: str = "variant_skipped"
-    variant: str
-    reason: str
-
-
-class PassesMissing(Finding, frozen=True, kw_only=True):
-    """Some of a backend's planned passes did not finish."""
-
-    code: str = "incomplete_run"
-    finished: int
-    planned: int
+def simulated(backends: Iterable[ScoredBackend]) -> Iterator[Finding]:
+    """Yield a finding if any backend is the simulator."""
+    if names := ", ".join(backend.name for backend in backends if backend.simulated):
+        message = f"No model ran behind {names}: its timings and labels are made up."
+        yield Finding("simulated", message)
 
 
-class NeverChecked(Finding, frozen=True, kw_only=True):
-    """The run ended before the backend's preflight did."""
-
-    code: str = "incomplete_run"
-
-
-def reported(backend: str, problems: list[StoredFinding]) -> list[Finding]:
-    """Convert the problems that a run recorded for a backend to findings."""
-    return [Reported(code=problem.code, backend=backend, problem=problem) for problem in problems]
+def reported(backend: str, problems: Iterable[StoredFinding]) -> Iterator[Finding]:
+    """Yield a finding for each problem that a run recorded outside a backend's passes."""
+    for problem in problems:
+        where = f"at {problem.load}, " if problem.load else ""
+        if problem.variant:
+            where += f"with {problem.variant}, "
+        message = sentence(where + problem.message)
+        if problem.code == "variant_skipped":
+            message = f"`{problem.variant}` was skipped on {backend}: {problem.message}."
+        yield Finding(problem.code, message, backend, detail=problem.log_tail or None)
 
 
 def unfinished(backend: ScoredBackend) -> Iterator[Finding]:
     """Yield a finding if a backend lacks planned passes, or was never checked."""
     repeats = backend.run.manifest.race.repeats
     if short := [c for c in backend.planned if backend.finished(c) < repeats]:
-        yield PassesMissing(
-            backend=backend.name,
-            conditions=short,
-            finished=sum(map(backend.finished, backend.planned)),
-            planned=len(backend.planned) * repeats,
-        )
+        finished = sum(map(backend.finished, backend.planned))
+        planned = counted(len(backend.planned) * repeats, "pass")
+        yield Finding.on(short, "incomplete_run", f"{finished} of its {planned} finished.")
     elif not backend.facts.ready and not backend.facts.problems:
-        yield NeverChecked(backend=backend.name)
+        yield Finding("incomplete_run", "The run stopped before it was checked.", backend.name)

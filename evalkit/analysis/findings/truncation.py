@@ -5,13 +5,7 @@ from statistics import median
 
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
-
-
-class PromptsCut(Finding, frozen=True, kw_only=True):
-    """The server counted too few tokens for some prompts to have been read whole."""
-
-    code: str = "prompt_truncated"
-    counted_tokens: dict[str, int]  # by item
+from evalkit.text import counted
 
 
 def truncation(backend: ScoredBackend, others: Sequence[ScoredBackend]) -> Iterator[Finding]:
@@ -32,7 +26,11 @@ def truncation(backend: ScoredBackend, others: Sequence[ScoredBackend]) -> Itera
         if other is not backend and same_prompts:
             cut |= _far_below(counts, other.prompt_counts)
     if cut:
-        yield PromptsCut(backend=backend.name, counted_tokens={key: counts[key] for key in cut})
+        message = (
+            f"For {counted(len(cut), 'item')} the server counted far fewer tokens than the prompt "
+            f"has words, or than another backend counted (item {min(cut)}: {counts[min(cut)]:,})."
+        )
+        yield Finding("prompt_truncated", message, backend.name)
 
 
 def _far_below(counts: dict[str, int], other_counts: dict[str, int]) -> set[str]:

@@ -4,14 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.gate.checks import Rules
-from evalkit.analysis.gate.differences import (
-    TaskDiffers,
-    load_differences,
-    server_differences,
-    task_differences,
-)
-from evalkit.analysis.gate.findings import findings_on_pairs
+from evalkit.analysis.gate.differences import load_differences, server_differences, task_differences
+from evalkit.analysis.gate.findings import doubts_on_pairs
 from evalkit.analysis.gate.model import Gate
 from evalkit.analysis.gate.sides import Side
 from evalkit.analysis.gate.verdict import (
@@ -93,13 +89,7 @@ class Baseline:
                 "the runs share no backend and concurrency: the baseline has "
                 f"{_describe_loads(before, chosen)}; the candidate has {_describe_loads(after)}"
             )
-        doubts = [
-            doubt
-            for doubt in findings_on_pairs(before, backends)
-            if not chosen
-            or doubt.side == "candidate"
-            or chosen in (doubt.finding.conditions or [chosen])
-        ]
+        doubts = list(doubts_on_pairs(before, backends, chosen))
         result = build_gate(candidate, panel, sides, rules, unmeasured, doubts)
         if not chosen:
             compared = {old.condition for old, _ in sides}
@@ -198,7 +188,9 @@ class Baseline:
         result.servers_restarted = all(
             backend.config.managed and not backend.setting for pair in backends for backend in pair
         )
-        result.findings += [TaskDiffers(differences=task_changes)] if task_changes else []
+        if details := "; ".join(map(str, task_changes)):
+            message = f"The runs did not send the same requests ({details})."
+            result.findings.append(Finding("not_like_for_like", message))
 
 
 def _describe_loads(backends: list[ScoredBackend], chosen: Condition | None = None) -> str:

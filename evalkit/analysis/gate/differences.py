@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from msgspec import UNSET
 
-from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.store.conditions import Condition
 from evalkit.store.reader import StoredRun
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
+from evalkit.text import figure
 
 _TOO_LONG_TO_SHOW = ("rubric", "template", "examples", "request")
 
@@ -21,12 +21,18 @@ class Difference(NamedTuple):
     key: str
     values: tuple[object, object] | None = None  # before and after, where they are short
 
-
-class TaskDiffers(Finding, frozen=True, kw_only=True):
-    """The two runs differ in their task, or in how they were measured."""
-
-    code: str = "not_like_for_like"
-    differences: list[Difference]
+    def __str__(self) -> str:
+        """Describe one difference between the runs, with both values where they are known."""
+        if self.values is None:
+            return f"{self.of}: {self.key} changed"
+        if self.key == "weight_bytes":
+            sizes = (
+                f"{figure(size / 1e6)} MB" if isinstance(size, int) else "unknown"
+                for size in self.values
+            )
+            return f"{self.of}: weights of {' → '.join(sizes)}"
+        was, now = ("none" if value is None else value for value in self.values)
+        return f"{self.of}: {self.key} {was} → {now}"
 
 
 def _differing(of: str, old: object, new: object, keys: Iterable[str]) -> Iterator[Difference]:

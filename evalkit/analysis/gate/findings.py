@@ -1,61 +1,62 @@
 """Findings that make a gate inconclusive although no check fails."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from evalkit.analysis.comparison.lost_labels import LostLabel
-from evalkit.analysis.findings.delivery import throttling
+from evalkit.analysis.findings.delivery import never_accepted, throttling
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.provenance import provenance_findings
 from evalkit.analysis.findings.run import reported
 from evalkit.analysis.scoring.backends import ScoredBackend
+from evalkit.store.conditions import Condition
 from evalkit.store.manifest import UNUSABLE_CODES
 
-SideName = Literal["baseline", "candidate"]
+_DOUBTS = {
+    "replayed_answers": "gave stored answers from a cache, which say nothing of today's model",
+    "other_model": "had another model answer for it",
+    "missing_backend": "is missing; --backend compares the others alone",
+    "missing_field": "no longer gives every field",
+    "rate_limited": "met a rate limit that kept some items from the model",
+    "unusable": "could not be measured throughout",
+}
 
 
-class GateFinding(NamedTuple):
-    """A finding, and the run that it is about."""
+class Doubt(NamedTuple):
+    """A finding that keeps a gate from passing, and the run that it is about."""
 
-    side: SideName
+    side: str  # baseline or candidate
     finding: Finding
 
-
-class BackendMissing(Finding, frozen=True, kw_only=True):
-    """A backend of the baseline has no counterpart in the candidate."""
-
-    code: str = "missing_backend"
+    def __str__(self) -> str:
+        what = _DOUBTS.get(self.finding.code, _DOUBTS["unusable"])
+        return f"In the {self.side}, {self.finding.backend} {what}."
 
 
-class FieldsMissing(Finding, frozen=True, kw_only=True):
-    """The candidate's answers lack fields that the baseline's have."""
-
-    code: str = "missing_field"
-    fields: list[str]
-
-
-class LabelsLost(Finding, frozen=True, kw_only=True):
-    """The candidate no longer gives some labels to most of the items that had them."""
-
-    code: str = "label_lost"
-    labels: list[LostLabel]
-
-
-def findings_on_backend(side: SideName, backend: ScoredBackend) -> list[GateFinding]:
+def doubts_on_backend(backend: ScoredBackend, side: str = "candidate") -> list[Doubt]:
     """Return the findings that make one backend's answers unreliable as evidence."""
     problems = [problem for problem in backend.problems if problem.code in UNUSABLE_CODES]
     found = [*provenance_findings(backend), *reported(backend.name, problems)]
-    found += [finding for finding in throttling(backend) if finding.given_up]
-    return [GateFinding(side, finding) for finding in found]
+    if never_accepted(backend):
+        found += throttling(backend)
+    return [Doubt(side, finding) for finding in found]
 
 
-def findings_on_pairs(
-    before: Sequence[ScoredBackend], pairs: Sequence[tuple[ScoredBackend, ScoredBackend]]
-) -> Iterator[GateFinding]:
-    """Yield the findings on each pair of backends, and one for each backend without a pair."""
+def doubts_on_pairs(
+    before: Sequence[ScoredBackend],
+    pairs: Sequence[tuple[ScoredBackend, ScoredBackend]],
+    chosen: Condition | None,
+) -> Iterator[Doubt]:
+    """Yield the doubts on each pair of backends, and one for each backend without a pair.
+
+    Where only a `chosen` condition of the baseline is compared, its others do not matter.
+    """
     for old, new in pairs:
-        yield from (*findings_on_backend("baseline", old), *findings_on_backend("candidate", new))
+        for doubt in doubts_on_backend(old, "baseline"):
+            if not chosen or chosen in (doubt.finding.conditions or [chosen]):
+                yield doubt
+        yield from doubts_on_backend(new)
     paired = {old.name for old, _ in pairs}
+    message = "The candidate did not race it, so its labels are unchecked."
     for old in before:
         if old.passes and old.name not in paired:
-            yield GateFinding("candidate", BackendMissing(backend=old.name))
+            yield Doubt("candidate", Finding("missing_backend", message, old.name))

@@ -10,7 +10,7 @@ from evalkit.analysis.comparison.compare import Comparison, Verdict, worst_verdi
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.gate.checks import Check, Rules, SpeedCheck, ValidityCheck
 from evalkit.analysis.gate.differences import Difference
-from evalkit.analysis.gate.findings import GateFinding
+from evalkit.analysis.gate.findings import Doubt
 from evalkit.analysis.stats.intervals import mean_rate
 from evalkit.store.conditions import Condition
 from evalkit.store.race import Setting
@@ -76,7 +76,7 @@ class Gate(msgspec.Struct, kw_only=True):
     changes: list[ChangedRow]
     pairs: list[Pair]
     unmeasured: list[Condition]  # those that the candidate planned, and did not finish
-    doubts: list[GateFinding]
+    doubts: list[Doubt]
     differences: list[Difference] = []
     not_compared: list[Condition] = []  # the baseline's
     noise_known: bool

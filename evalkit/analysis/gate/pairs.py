@@ -16,11 +16,11 @@ from evalkit.analysis.gate.checks import (
     check_speed,
     check_validity,
 )
-from evalkit.analysis.gate.findings import LabelsLost
 from evalkit.analysis.gate.model import AccuracyChange, Pair
 from evalkit.analysis.gate.sides import Side
 from evalkit.data.panel import LoadedPanel
 from evalkit.store.reader import StoredRun
+from evalkit.text import counted, one_line
 
 
 def check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pairs: int) -> Pair:
@@ -98,10 +98,13 @@ def changes_in(
                 yield row
 
 
-def lost_labels(pairs: Sequence[Pair]) -> Iterator[Finding]:
+def lost_label_findings(pairs: Sequence[Pair]) -> Iterator[Finding]:
     """Yield a finding for each pair in which the candidate loses a label."""
     for pair in pairs:
-        if labels := [label for check in pair.fields.values() for label in check.lost_labels]:
-            yield LabelsLost(
-                backend=pair.candidate.backend, conditions=[pair.candidate], labels=labels
-            )
+        lost = "; ".join(
+            f"{label.label} lost {label.lost} of {counted(label.items, 'item')}"
+            for check in pair.fields.values()
+            for label in check.lost_labels
+        )
+        if lost:
+            yield Finding.at([pair.candidate], "label_lost", one_line(lost, 600))

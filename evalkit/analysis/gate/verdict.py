@@ -3,14 +3,11 @@
 from collections.abc import Collection
 
 from evalkit.analysis.comparison.compare import worst_verdict
+from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.gate.checks import Rules
-from evalkit.analysis.gate.findings import (
-    FieldsMissing,
-    GateFinding,
-    findings_on_backend,
-)
+from evalkit.analysis.gate.findings import Doubt, doubts_on_backend
 from evalkit.analysis.gate.model import Gate
-from evalkit.analysis.gate.pairs import changes_in, check_pair, lost_labels
+from evalkit.analysis.gate.pairs import changes_in, check_pair, lost_label_findings
 from evalkit.analysis.gate.sides import Side
 from evalkit.analysis.scoring.backends import (
     ScoredBackend,
@@ -49,7 +46,7 @@ def gate_on_references(
         for condition in backend.planned
         if is_unfinished(backend, condition)
     ]
-    doubts = [doubt for backend in after for doubt in findings_on_backend("candidate", backend)]
+    doubts = [doubt for backend in after for doubt in doubts_on_backend(backend)]
     if not (sides or unmeasured or doubts):
         raise InputError(f"{candidate.folder} has no finished pass")
     result = build_gate(candidate, panel, sides, rules, unmeasured, doubts)
@@ -75,7 +72,7 @@ def build_gate(
     sides: list[tuple[Side, Side]],
     rules: Rules,
     unmeasured: list[Condition],
-    doubts: list[GateFinding],
+    doubts: list[Doubt],
 ) -> Gate:
     """Check every pair, and give the verdict. Missing fields are added to `doubts`."""
     pairs = [check_pair(panel, *both, rules, len(sides)) for both in sides]
@@ -86,10 +83,9 @@ def build_gate(
     ]
     for old, new in sides:
         if gone := old.table.missing_from(new.table):
-            missing = FieldsMissing(
-                backend=new.condition.backend, conditions=[new.condition], fields=gone
-            )
-            doubts.append(GateFinding("candidate", missing))
+            clause = f"its answers have no {', '.join(gone)}"
+            missing = Finding.at([new.condition], "missing_field", clause)
+            doubts.append(Doubt("candidate", missing))
     verdict = worst_verdict([check.verdict for pair in pairs for check in pair.checks])
     return Gate(
         verdict="inconclusive" if (unmeasured or doubts) and verdict != "fail" else verdict,
@@ -102,7 +98,7 @@ def build_gate(
         unmeasured=unmeasured,
         doubts=doubts,
         noise_known=all(max(pair.passes) > 1 for pair in pairs),
-        findings=[*(doubt.finding for doubt in doubts), *lost_labels(pairs)],
+        findings=[*(doubt.finding for doubt in doubts), *lost_label_findings(pairs)],
         rules=rules,
         settings=run.manifest.settings,
     )

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from statistics import fmean, geometric_mean, variance
 from typing import Literal
 
-from scipy.special import stdtrit
-
 Interval = tuple[float, float]
 SpeedVerdict = Literal["faster", "slower", "tie", "inconclusive"]
 
@@ -21,7 +19,7 @@ _WIDEST_LOG = 50.0
 
 def _t_quantile(degrees: float, confidence: float) -> float:
     """Return the two-sided critical value of Student's t distribution."""
-    return float(stdtrit(degrees, (1 + confidence) / 2))
+    return t_quantile(degrees, (1 + confidence) / 2)
 
 
 def _log_interval(centre: float, half_width: float) -> Interval:
@@ -110,3 +108,10 @@ def ratio_of(
         settled = (n for n in more if _verdict(interval_with([n] * len(sides))) != "inconclusive")
         needed = next(settled, None)
     return Ratio(value, interval, paired, needed)
+
+
+def t_quantile(degrees: float, share: float) -> float:
+    """Return a quantile of Student's t distribution."""
+    from scipy.special import stdtrit  # slow to load
+
+    return float(stdtrit(degrees, share))

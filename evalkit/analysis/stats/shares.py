@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import NormalDist, stdev
 
-from scipy.special import betaincinv, stdtrit
-
-from evalkit.analysis.stats.intervals import Interval
+from evalkit.analysis.stats.intervals import Interval, t_quantile
 
 Z_95 = NormalDist().inv_cdf(0.975)
 _HALVINGS = 40
@@ -31,12 +29,12 @@ def clopper_pearson_lower(count: float, items: float, alpha: float) -> float:
 
     The counts may be fractions, as in a weighted panel, which scipy's `binomtest` rejects.
     """
-    return float(betaincinv(count, items - count + 1, alpha)) if count > 1e-9 else 0.0
+    return _beta_quantile(count, items - count + 1, alpha) if count > 1e-9 else 0.0
 
 
 def clopper_pearson_upper(count: float, items: float, alpha: float) -> float:
     """Return the upper bound that corresponds to `clopper_pearson_lower`."""
-    return float(betaincinv(count + 1, items - count, 1 - alpha)) if count < items else 1.0
+    return _beta_quantile(count + 1, items - count, 1 - alpha) if count < items else 1.0
 
 
 def share_over_passes(counts: Sequence[int], size: int) -> Interval:
@@ -47,9 +45,7 @@ def share_over_passes(counts: Sequence[int], size: int) -> Interval:
     """
     good, total, passes = sum(counts), size * len(counts), len(counts)
     low, high = clopper_pearson_lower(good, total, 0.05), clopper_pearson_upper(good, total, 0.05)
-    margin = (
-        float(stdtrit(passes - 1, 0.95)) * stdev(counts) / size / passes**0.5 if passes > 1 else 0
-    )
+    margin = t_quantile(passes - 1, 0.95) * stdev(counts) / size / passes**0.5 if passes > 1 else 0
     return max(min(low, good / total - margin), 0.0), min(max(high, good / total + margin), 1.0)
 
 
@@ -68,3 +64,9 @@ def _upper(gains: float, losses: float, items: float, z: float) -> float:
         spread = math.sqrt(max(items * ((root - b) / (2 * items) + gap * (1 - gap)), 0))
         low, high = (gap, high) if items * gap - gains + losses < z * spread else (low, gap)
     return high
+
+
+def _beta_quantile(a: float, b: float, share: float) -> float:
+    from scipy.special import betaincinv  # slow to load
+
+    return float(betaincinv(a, b, share))

@@ -7,7 +7,7 @@ from evalkit.analysis.comparison.fixed_sample import FixedSample
 from evalkit.analysis.decide.decision import Limits
 from evalkit.analysis.gate.baseline import Baseline
 from evalkit.analysis.gate.checks import Rules
-from evalkit.analysis.gate.findings import findings_on_backend
+from evalkit.analysis.gate.findings import doubts_on_backend
 from evalkit.analysis.gate.model import Gate
 from evalkit.analysis.gate.sides import Side
 from evalkit.analysis.gate.verdict import build_gate, is_unfinished, without_unasked_items
@@ -92,7 +92,7 @@ def _gate_within(
     ]
     sides = [] if unmeasured else [Side.of(backends[c.backend], c) for c in pair]
     both, unasked = without_unasked_items([(sides[0], sides[1])] if sides else [])
-    doubts = [d for backend in backends.values() for d in findings_on_backend("candidate", backend)]
+    doubts = [d for backend in backends.values() for d in doubts_on_backend(backend)]
     gate = build_gate(run, run.panel, both, rules, unmeasured + unasked, doubts)
     gate.baseline_name, gate.candidate_name = map(str, pair)
     gate.against = "condition"

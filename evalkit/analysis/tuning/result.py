@@ -1,6 +1,5 @@
 """The result of a tune, computed from its run folder."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -9,17 +8,22 @@ import msgspec
 from evalkit.analysis.comparison.changed_rows import ChangedRow, changed_rows
 from evalkit.analysis.comparison.compare import ALPHA, compare
 from evalkit.analysis.comparison.growing_sample import GrowingSample
-from evalkit.analysis.decide.caveats import LOW_ACCURACY, finding_caveats, interval_caveats
-from evalkit.analysis.decide.decision import Caveat, Decision, Limits
+from evalkit.analysis.decide.caveats import (
+    accuracy_caveats,
+    caveat,
+    finding_caveats,
+    interval_caveats,
+)
+from evalkit.analysis.decide.decision import Decision, Limits
 from evalkit.analysis.figures.costs import accounts_of, cost_per_1000
 from evalkit.analysis.findings.answers import faulty_answers
 from evalkit.analysis.findings.cache import uncached_rubric
 from evalkit.analysis.findings.delivery import stalls, throttling
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.given_labels import one_label
-from evalkit.analysis.findings.provenance import Replayed, provenance_findings
-from evalkit.analysis.findings.rates import Drift, rate_findings
-from evalkit.analysis.findings.run import Simulated, Skipped, reported
+from evalkit.analysis.findings.provenance import provenance_findings
+from evalkit.analysis.findings.rates import rate_findings
+from evalkit.analysis.findings.run import reported, simulated, skipped
 from evalkit.analysis.measured_request import measured_request
 from evalkit.analysis.scoring.backends import score
 from evalkit.analysis.tuning.evidence import Evidence
@@ -70,21 +74,18 @@ def tuning_of(run: StoredRun) -> Tuning:
     assert manifest.tune and panel
     evidence = evidence_in(manifest, panel, run.variants, run.passes)
     outcome = outcome_of(evidence, manifest.tune)
-    findings: list[Finding] = [
-        Skipped(variant=name, reason=why) for name, why in manifest.skipped.items()
-    ]
-    if simulated := [scored.name for scored in backends if scored.simulated]:
-        findings.append(Simulated(backends=simulated))
+    findings = [*skipped(manifest.skipped), *simulated(backends)]
     chosen = {setup.condition for setup in (outcome.winner, outcome.baseline) if setup}
     for scored in backends:
         findings += [*reported(scored.name, scored.problems), *provenance_findings(scored)]
         findings += [*throttling(scored), *stalls(scored)]
         findings += [*faulty_answers(scored), *uncached_rubric(scored)]
         # Each pass has other rows, so that its rate may differ for their sake.
-        about_rates = (found for found in rate_findings(scored) if not isinstance(found, Drift))
+        about_rates = (found for found in rate_findings(scored) if found.code != "drift")
         findings += [found for found in about_rates if chosen.intersection(found.conditions)]
     if any(
-        isinstance(found, Replayed) and chosen.intersection(found.conditions) for found in findings
+        found.code == "replayed_answers" and chosen.intersection(found.conditions)
+        for found in findings
     ):
         outcome.verdict, outcome.winner = "unconfirmed", outcome.baseline
     shown = [setup for setup in (outcome.baseline, outcome.winner) if setup]
@@ -101,7 +102,7 @@ def tuning_of(run: StoredRun) -> Tuning:
         facts=manifest.tune,
         run=str(run.folder),
         spent=Spent.of(accounts_of(run).values()),
-        simulated=bool(simulated),
+        simulated=any(scored.simulated for scored in backends),
         findings=findings,
         settings=manifest.settings,
         not_tried=[] if manifest.tune.searched_all else _not_tried(run, outcome),
@@ -131,10 +132,11 @@ def tuning_of(run: StoredRun) -> Tuning:
             fastest_confirmed=condition,
             valid_per_s=winner.valid_per_s if winner.confirming else None,
             caveats=[
-                *([Caveat("nothing_confirmed")] if outcome.verdict == "unconfirmed" else []),
-                *_accuracy_caveats(winner, findings),
+                *([caveat("nothing_confirmed")] if outcome.verdict == "unconfirmed" else []),
+                *accuracy_caveats(winner.accuracy),
+                *(found for found in findings if found.code == "one_label"),
                 *(
-                    [Caveat("long_rows")]
+                    [caveat("long_rows")]
                     if has_long_rows
                     else interval_caveats(winner.valid_per_s_ci)
                 ),
@@ -170,13 +172,6 @@ def _one_label(evidence: Evidence, setup: TriedSetup) -> Finding | None:
             return None
     answers = (labels for trial in trials for labels in trial.answers.values() if labels)
     return one_label(setup.condition, [next(iter(labels.values())) for labels in answers], ())
-
-
-def _accuracy_caveats(winner: TriedSetup, findings: list[Finding]) -> Iterator[Caveat]:
-    if winner.accuracy is not None and winner.accuracy < LOW_ACCURACY:
-        yield Caveat("inaccurate", winner.accuracy)
-    if any(finding.code == "one_label" for finding in findings):
-        yield Caveat("one_label")
 
 
 def _not_tried(run: StoredRun, outcome: TuneOutcome) -> list[Setup]:

@@ -7,7 +7,8 @@ from typing import Literal
 
 import msgspec
 
-from evalkit.analysis.comparison.compare import Comparison
+from evalkit.analysis.comparison.words import lost_labels
+from evalkit.analysis.decide.decision import LACKS_A_FIELD, SetupResult, Violation
 from evalkit.analysis.stats.intervals import Interval, ratio_of
 from evalkit.analysis.stats.shares import wilson
 from evalkit.analysis.tuning.evidence import (
@@ -31,8 +32,10 @@ from evalkit.analysis.tuning.status import (
     requests_to_decide,
     status_of,
 )
+from evalkit.analysis.words import IN_THE_SOURCES_MIX
 from evalkit.store.conditions import Condition, Setup
-from evalkit.store.tuning import Stage, TuneFacts
+from evalkit.store.tuning import Stage, TuneFacts, TuneGoal
+from evalkit.text import counted, figure, percent
 
 SetupStatus = Status | Literal["baseline", "untried"]
 
@@ -40,24 +43,26 @@ ON_THE_PANEL: tuple[Stage, ...] = ("panel", "confirm", "search", "timing")
 _MARGIN = 1.5  # on the time that would decide a finalist
 
 
-class TriedSetup(msgspec.Struct, kw_only=True):
+_VIOLATIONS = {
+    "labels": "changes labels",
+    "invalid": "invalid answers",
+    "p95": "answers too late",
+    "fields": LACKS_A_FIELD,
+}
+
+
+class TriedSetup(SetupResult, kw_only=True):
     """One setup of a tune, with its figures."""
 
-    condition: Condition
     status: SetupStatus
     confirming: bool  # its rate is from fresh rows, and not from the search
-    valid_per_s: float
-    valid_per_s_ci: Interval | None = None
-    speedup: float | None = None
     speedup_ci: Interval | None = None
-    labels: Comparison | None = None  # with the baseline, which itself has none
     accuracy: float | None = None  # on the panel's items that it answered
     accuracy_ci: Interval | None = None
     accuracy_items: int = 0
     rows: int  # that the baseline answered too
     invalid: float
     latency_p95_s: float | None
-    cost_per_1000: float | None = None
 
     @property
     def changed(self) -> float | None:
@@ -107,6 +112,10 @@ def outcome_of(evidence: Evidence, facts: TuneFacts) -> TuneOutcome:
     baseline = _figures(evidence, "baseline", baseline_rate)
     baseline.speedup = 1.0
     others = list(_other_setups(evidence, facts, baseline_rate))
+    for setup in others:
+        if setup.status in _VIOLATIONS:
+            why = why_not_chosen(setup, facts.aim)
+            setup.violations = [Violation(_VIOLATIONS[setup.status], why, setup.status == "labels")]
     confirmed = (setup for setup in others if setup.status == "confirmed")
     winner = max(confirmed, key=lambda setup: setup.valid_per_s, default=baseline)
     ahead = [
@@ -244,3 +253,43 @@ def _shortfall(
         more_s=requests
         and _MARGIN * requests * (request_s(searched) + answers_each * request_s(baseline)),
     )
+
+
+def why_not_chosen(setup: TriedSetup, aim: TuneGoal) -> str:
+    """Say why a setup was not chosen."""
+    lost = setup.labels.lost_labels if setup.labels else []
+    match setup.status:
+        case "labels" if lost and (setup.changed_in_source or 0) < aim.tolerance:
+            return lost_labels(lost)
+        case "labels" if len(lost) == 1:
+            return f"it {loss_in_words(setup, aim)}, and {lost_labels(lost)}"
+        case "labels" if setup.labels and setup.labels.is_a_shift:
+            return f"it moved the labels' shares by {percent(setup.labels.shift or 0)}"
+        case "labels":
+            return f"it {loss_in_words(setup, aim)}"
+        case "invalid":
+            return f"{percent(setup.invalid)} of its answers were not valid"
+        case "p95":
+            return f"its p95 latency was {figure(setup.latency_p95_s or 0)} s, over {aim.max_p95:g}"
+        case "fields":
+            return "it does not give every field"
+        case "slower":
+            return "it was no faster"
+        case "undecided" if setup.changed is None:
+            return "the baseline has not answered its test rows yet"
+        case "undecided" if not setup.changed:
+            return f"{counted(setup.rows, 'row')} without a change are too few to confirm it"
+        case "undecided":
+            rows = counted(setup.rows, "row")
+            return f"it {loss_in_words(setup, aim)} on {rows}, which is too few to tell"
+        case "untried":
+            return "its labels were not tested"
+    return setup.status
+
+
+def loss_in_words(setup: TriedSetup, aim: TuneGoal) -> str:
+    share = "an unknown share" if setup.changed is None else percent(setup.changed)
+    text = f"changed {share} of labels" if aim.keep == "labels" else f"lost {share} in accuracy"
+    if setup.changed_in_source and percent(setup.changed_in_source) != share:
+        text += f" ({percent(setup.changed_in_source)} {IN_THE_SOURCES_MIX})"
+    return text

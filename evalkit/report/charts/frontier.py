@@ -1,13 +1,16 @@
 """A scatter plot of each setup's speed against its quality, with the Pareto frontier."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from rich.cells import cell_len
 
+from evalkit.analysis.decide.decision import SetupResult
+from evalkit.analysis.words import distinct_name
 from evalkit.report.charts.chart import BLUE, FONT_SIZE, GREEN, SOFT, VERMILION, Chart, Spec, layer
 from evalkit.report.charts.scales import amount_scale, share_scale
+from evalkit.store.conditions import Condition
 from evalkit.text import figure, one_line, percent
 
 _POINT_SIZE, _GAP = 14, 2
@@ -93,8 +96,36 @@ class Axes(NamedTuple):
     floor: float | None = None  # the least that may be kept
 
 
-def frontier_chart(setups: Sequence[SetupPoint], axes: Axes, origin: str | None) -> Chart:
-    """Build the chart. Points are numbered where names are too many or too long."""
+def role_of(setup: SetupResult, roles: Mapping[Condition | None, Role]) -> Role:
+    """Return the role that sets a setup's colour. `roles` has the chosen one and the baseline."""
+    return roles.get(setup.condition, "ruled out" if setup.violations else "other")
+
+
+def setup_points(
+    setups: Sequence[SetupResult],
+    kept: Mapping[Condition, float],
+    roles: Mapping[Condition | None, Role],
+) -> list[SetupPoint]:
+    """Return a point for each setup that has a rate, and a share of labels or accuracy `kept`."""
+    return [
+        SetupPoint(
+            number,
+            distinct_name(setup.condition, [other.condition for other in setups]),
+            str(setup.condition),
+            setup.valid_per_s,
+            kept[setup.condition],
+            role_of(setup, roles),
+            all(violation.is_about_labels for violation in setup.violations),
+        )
+        for number, setup in enumerate(setups, 1)
+        if setup.condition in kept and setup.valid_per_s
+    ]
+
+
+def frontier_chart(setups: Sequence[SetupPoint], axes: Axes, origin: str | None) -> Iterator[Chart]:
+    """Yield the chart of any points. They are numbered where names are too many or too long."""
+    if not setups:
+        return
     are_named = len(setups) <= _MOST_NAMED and all(
         len(setup.name) <= _LONGEST_NAME for setup in setups
     )
@@ -104,7 +135,7 @@ def frontier_chart(setups: Sequence[SetupPoint], axes: Axes, origin: str | None)
     if not are_named:
         note += " Numbers are those of the table above."
     height = 260 + 4 * len(setups)
-    return Chart(
+    yield Chart(
         "frontier",
         f"Speed against {axes.kept}",
         [_plot(setups, axes, Box(145, height / 2, 290, height), are_named)],

@@ -4,17 +4,24 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
-from evalkit.analysis.decide.model import AssessedCondition
+from evalkit.analysis.decide.model import RacedSetup
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
 from evalkit.analysis.model import Analysis
+from evalkit.analysis.words import distinct_name, interval
 from evalkit.report.charts.bars import Bar, Segment, bar_parts
 from evalkit.report.charts.chart import BLUE, GREEN, ORANGE, PINK, SKY, SOFT, VERMILION, Chart
-from evalkit.report.charts.frontier import ROLE_COLOURS, Axes, Role, SetupPoint, frontier_chart
+from evalkit.report.charts.frontier import (
+    ROLE_COLOURS,
+    Axes,
+    Role,
+    frontier_chart,
+    role_of,
+    setup_points,
+)
 from evalkit.report.charts.review import review_parts
 from evalkit.report.charts.scales import Scale, amount_scale
 from evalkit.report.charts.series import Dot, series_parts
 from evalkit.report.confidence import with_confidence
-from evalkit.report.words.names import distinct_name, interval
 from evalkit.store.conditions import Condition
 from evalkit.task.answers import OUTCOMES
 from evalkit.text import figure, one_line, percent
@@ -24,7 +31,6 @@ _GREY, _BROWN, _PURPLE, _OLIVE = "#999999", "#8c564b", "#7b4fb0", "#c9c144"
 _FAILURE_COLOURS = [_GREY, SOFT, _BROWN, VERMILION, PINK, _PURPLE, ORANGE, _OLIVE, SKY, BLUE]
 _OUTCOME_COLOURS = dict(zip(OUTCOMES, [*_FAILURE_COLOURS, GREEN], strict=True))
 _SHARES = Scale(0, 1, format=".0%")
-_LABEL_VIOLATIONS = ("changed", "lost_label", "less_accurate", "accuracy", "agreement")
 
 
 def _origin(report: Analysis) -> str | None:
@@ -32,37 +38,21 @@ def _origin(report: Analysis) -> str | None:
     return "SIMULATED" if report.simulated else "Published figures" if report.published else None
 
 
-def _role(judged: AssessedCondition, report: Analysis) -> Role:
-    """Return the role that sets a condition's colour: chosen, ruled out, baseline or other."""
-    if report.recommendation and judged.figures is report.recommendation.best:
-        return "chosen"
-    if judged.figures.condition == report.baseline:
-        return "baseline"
-    return "ruled out" if judged.violations else "other"
-
-
-def _name(condition: Condition, report: Analysis) -> str:
-    return distinct_name(condition, [judged.figures.condition for judged in report.setups])
+def _roles(report: Analysis) -> dict[Condition | None, Role]:
+    chosen = report.decision.condition if report.decision else None
+    return {report.baseline: "baseline", chosen: "chosen"}
 
 
 def frontier_charts(report: Analysis) -> Iterator[Chart]:
     """Yield the frontier chart: by accuracy if there are references, as the recommendation is."""
     by_accuracy = any(figures.accuracy is not None for figures in report.classified)
-    setups = []
-    for number, judged in enumerate(report.setups, 1):
-        figures, condition = judged.figures, judged.figures.condition
-        assert isinstance(figures, ClassificationFigures)
-        agreeing = figures.agreement.share if figures.agreement else None
-        kept = figures.accuracy if by_accuracy else agreeing
-        if kept is not None and figures.rate:
-            is_eligible = all(
-                violation.kind in _LABEL_VIOLATIONS for violation in judged.violations
-            )
-            name, about, role = _name(condition, report), str(condition), _role(judged, report)
-            setups.append(SetupPoint(number, name, about, figures.rate, kept, role, is_eligible))
-    if setups:
-        axes = Axes(_SPEED, "accuracy" if by_accuracy else "same labels")
-        yield frontier_chart(setups, axes, _origin(report))
+    kept = {f.condition: f.agreement.share for f in report.classified if f.agreement}
+    if by_accuracy:
+        kept = {f.condition: f.accuracy for f in report.classified if f.accuracy is not None}
+    axes = Axes(_SPEED, "accuracy" if by_accuracy else "same labels")
+    yield from frontier_chart(
+        setup_points(report.setups, kept, _roles(report)), axes, _origin(report)
+    )
 
 
 def further_charts(report: Analysis) -> Iterator[Chart]:
@@ -136,11 +126,11 @@ def _lines(
         yield Chart(*names, series_parts(dots, x[0], y[0]), _origin(report), note)
 
 
-def _numbered(report: Analysis) -> Iterator[tuple[str, AssessedCondition, ClassificationFigures]]:
+def _numbered(report: Analysis) -> Iterator[tuple[str, RacedSetup, ClassificationFigures]]:
     """Yield each setup's numbered name, its judgement, and its figures at its best load."""
     for number, judged in enumerate(report.setups, 1):
-        assert isinstance(judged.figures, ClassificationFigures)
-        yield f"{number}. {_name(judged.figures.condition, report)}", judged, judged.figures
+        name = distinct_name(judged.condition, [other.condition for other in report.setups])
+        yield f"{number}. {name}", judged, judged.figures
 
 
 def _best_rate_chart(report: Analysis) -> Iterator[Chart]:
@@ -148,7 +138,7 @@ def _best_rate_chart(report: Analysis) -> Iterator[Chart]:
     for name, judged, figures in _numbered(report):
         rate, bounds = f"{figure(figures.rate)} {_SPEED}", figures.valid_per_s_ci
         about = f"{one_line(str(figures.condition))}: {rate}{interval(bounds)}"
-        segment = Segment(_role(judged, report), 0, figures.rate, about)
+        segment = Segment(role_of(judged, _roles(report)), 0, figures.rate, about)
         bars.append(Bar(f"{name}: {figure(figures.rate)}", [segment], bounds))
     if len(bars) > 1:
         highest = max(bar.segments[0].high for bar in bars)
@@ -164,7 +154,7 @@ def _best_rate_chart(report: Analysis) -> Iterator[Chart]:
 
 def _outcome_chart(report: Analysis) -> Iterator[Chart]:
     bars = []
-    for name in dict.fromkeys(judged.figures.condition.setup for judged in report.setups):
+    for name in dict.fromkeys(judged.condition.setup for judged in report.setups):
         conditions = [figures for figures in report.classified if figures.condition.setup == name]
         counts = sum(
             (Counter(figures.outcomes or {"valid": figures.valid or 0}) for figures in conditions),
@@ -185,7 +175,7 @@ def _agreement_chart(report: Analysis) -> Iterator[Chart]:
     bars = [
         Bar(
             f"{name}: {percent(same.share)}",
-            [Segment(_role(judged, report), 0, same.share, percent(same.share))],
+            [Segment(role_of(judged, _roles(report)), 0, same.share, percent(same.share))],
         )
         for name, judged, figures in _numbered(report)
         if (same := figures.agreement)

@@ -6,24 +6,15 @@ from itertools import groupby
 
 from evalkit.analysis.comparison.compare import WORST_FIRST, Comparison
 from evalkit.analysis.comparison.fixed_sample import fewest_rows
+from evalkit.analysis.comparison.words import lost_labels, noise_allowed_for, not_checked
 from evalkit.analysis.gate.checks import Check, Rules, SpeedCheck, ValidityCheck
 from evalkit.analysis.gate.differences import Difference
-from evalkit.analysis.gate.findings import GateFinding
 from evalkit.analysis.gate.model import Gate, Pair
+from evalkit.analysis.words import EXAMPLE_QUEUE, IN_THE_SOURCES_MIX, join_loads
 from evalkit.report.document import Opening, Tone, points
-from evalkit.report.words import comparison
-from evalkit.report.words.names import EXAMPLE_QUEUE, IN_THE_SOURCES_MIX, join_loads
 from evalkit.text import counted, duration, figure, listed, one_line, percent, sentence
 
 WITHOUT_LONG_ROWS = "These rates leave out your longest rows, which a tune times apart."
-_DOUBTS = {
-    "replayed_answers": "gave stored answers from a cache, which say nothing of today's model",
-    "other_model": "had another model answer for it",
-    "missing_backend": "is missing; --backend compares the others alone",
-    "missing_field": "no longer gives every field",
-    "rate_limited": "met a rate limit that kept some items from the model",
-    "unusable": "could not be measured throughout",
-}
 
 
 def reason(gate: Gate) -> str:
@@ -50,13 +41,7 @@ def _doubt(gate: Gate) -> str | None:
     is_throttled = bool(gate.doubts) and gate.doubts[0].finding.code == "rate_limited"
     if gate.unmeasured and not is_throttled:
         return f"The candidate did not finish {', '.join(map(str, gate.unmeasured))}."
-    return doubt_reason(gate.doubts[0]) if gate.doubts else None
-
-
-def doubt_reason(doubt: GateFinding) -> str:
-    """Return a sentence on a finding that keeps the gate from passing."""
-    side, finding = doubt
-    return f"In the {side}, {finding.backend} {_DOUBTS.get(finding.code, _DOUBTS['unusable'])}."
+    return str(gate.doubts[0]) if gate.doubts else None
 
 
 def notes(gate: Gate) -> Iterator[str]:
@@ -71,7 +56,7 @@ def notes(gate: Gate) -> Iterator[str]:
     if not gate.rules.exact:
         unchecked = dict.fromkeys(label for check in checks for label in check.unchecked_labels)
         failed = max((check.reference_failed - check.mended for check in checks), default=0)
-        yield from comparison.not_checked(list(unchecked), failed, "the baseline")
+        yield from not_checked(list(unchecked), failed, "the baseline")
     if gate.against == "panel":
         yield "The baseline is the panel's labels, so all variation in the candidate is change."
         return
@@ -91,20 +76,6 @@ def notes(gate: Gate) -> Iterator[str]:
             "Labels can also differ from one start of a server to the next. That counts as change, "
             "unless evalkit starts the server itself."
         )
-
-
-def difference(change: Difference) -> str:
-    """Describe one difference between the runs, with both values where they are known."""
-    if change.values is None:
-        return f"{change.of}: {change.key} changed"
-    if change.key == "weight_bytes":
-        sizes = (
-            f"{figure(size / 1e6)} MB" if isinstance(size, int) else "unknown"
-            for size in change.values
-        )
-        return f"{change.of}: weights of {' → '.join(sizes)}"
-    was, now = ("none" if value is None else value for value in change.values)
-    return f"{change.of}: {change.key} {was} → {now}"
 
 
 def check_reason(check: Check, rules: Rules) -> str:
@@ -144,7 +115,7 @@ def _label_verdict_reason(check: Comparison, rules: Rules) -> str:
     if rules.exact:
         return f"{counted(len(check.differing), 'item')} flipped, and --exact allows none"
     if check.lost_labels:
-        return comparison.lost_labels(check.lost_labels)
+        return lost_labels(check.lost_labels)
     tolerance = f"the tolerance of {percent(rules.tolerance)}"
     if check.verdict == "pass":
         return f"with 95% confidence, the change is under {tolerance}"
@@ -264,13 +235,13 @@ def labels(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
         yield f"{verdict}: {how_many} of {items} got {other_label}{anywhere}."
     widest = max((pair.all_fields for pair in gate.pairs), key=lambda c: c.at_most or 0)
     if check.lost_labels:
-        yield sentence(_where(gate, pair) + comparison.lost_labels(check.lost_labels))
+        yield sentence(_where(gate, pair) + lost_labels(check.lost_labels))
     elif widest.at_most is not None and not gate.rules.exact:
         bound, limit = percent(widest.at_most), percent(gate.rules.tolerance)
         how_many = f"at most {bound} would" if check.verdict == "pass" else f"up to {bound} could"
         net = " beyond those that vary by themselves" if widest.reference_noise else ""
         yield f"In a long queue, {how_many} differ{net}, and the tolerance is {limit}."
-        yield from comparison.noise_allowed_for(widest)
+        yield from noise_allowed_for(widest)
     if fallen := next((pair for pair in gate.pairs if pair.validity.verdict == "fail"), None):
         yield sentence(_where(gate, fallen) + check_reason(fallen.validity, gate.rules))
 
@@ -370,7 +341,7 @@ def differences_in_brief(changes: Sequence[Difference]) -> str:
     files = {(change.of, change.values) for change in changes if change.key == "model"}
     shown = [c for c in changes if c.key != "source" or (c.of, c.values) not in files]
     texts = [
-        difference(change).removeprefix(f"{before.of}: " if before else "")
+        str(change).removeprefix(f"{before.of}: " if before else "")
         for before, change in zip([None, *shown], shown, strict=False)
     ]
     return _REST_OF_A_DIGEST.sub("", listed(texts))

@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 
 from evalkit.analysis.comparison.compare import Comparison
+from evalkit.analysis.comparison.words import noise_allowed_for, not_checked
+from evalkit.analysis.decide.caveats import label_warnings, speed_verdict
 from evalkit.analysis.decide.decision import Decision
 from evalkit.analysis.decide.model import Recommendation
 from evalkit.analysis.figures.model import ClassificationFigures, FieldFigures
 from evalkit.analysis.model import Analysis
-from evalkit.report.document import Opening, Tone, points
-from evalkit.report.words import recommendation as words
-from evalkit.report.words.caveats import label_warnings, speed_verdict
-from evalkit.report.words.comparison import noise_allowed_for, not_checked
-from evalkit.report.words.names import (
+from evalkit.analysis.words import (
     EXAMPLE_QUEUE,
     IN_THE_SOURCES_MIX,
     IN_YOUR_CURRENCY,
@@ -19,6 +17,8 @@ from evalkit.report.words.names import (
     interval,
     time_against,
 )
+from evalkit.report.document import Opening, Tone, points
+from evalkit.report.words import recommendation as words
 from evalkit.report.words.spending import spent_sentences
 from evalkit.report.words.terms import baseline_explained, in_plain_words
 from evalkit.text import counted, duration_range, figure, listed, percent
@@ -252,22 +252,20 @@ def tested_on(report: Analysis) -> Iterator[str]:
 def _notes(choice: Recommendation) -> Iterator[str]:
     """Yield sentences on the runner-up, and the recommendation's other remarks."""
     second = choice.runner_up
-    if second and second.figures.condition.setup != choice.best.condition.setup:
-        verdict = _RUNNER_UP[second.ratio.verdict]
-        if (ratio := second.ratio.value) and not second.ratio.interval:
+    if second and second.behind and second.condition.setup != choice.best.condition.setup:
+        verdict = _RUNNER_UP[second.behind.verdict]
+        if (ratio := second.behind.value) and not second.behind.interval:
             verdict = f"gives {percent(1 / ratio)} of the winner's rate"
-        yield f"The runner-up, {second.figures.condition}, {verdict}."
+        yield f"The runner-up, {second.condition}, {verdict}."
     yield from words.remarks(choice)
 
 
 def _ruled_out(choice: Recommendation) -> Iterator[str]:
     """Yield a sentence for each faster setup that the limits rule out, up to a few."""
-    fastest = {judged.figures.condition.setup: judged for judged in reversed(choice.ruled_out)}
-    faster = [
-        judged for judged in choice.ruled_out if judged is fastest[judged.figures.condition.setup]
-    ]
+    fastest = {judged.condition.setup: judged for judged in reversed(choice.ruled_out)}
+    faster = [judged for judged in choice.ruled_out if judged is fastest[judged.condition.setup]]
     for judged in faster[:_RULED_OUT_SHOWN]:
-        condition = judged.figures.condition
-        yield f"{condition} is faster, but not recommended: {words.violations(judged)}."
+        condition = judged.condition
+        yield f"{condition} is faster, but not recommended: {judged.why_not}."
     if more := faster[_RULED_OUT_SHOWN:]:
         yield f"The table has {counted(len(more), 'other faster setup')} that cannot be used."

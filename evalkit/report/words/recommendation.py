@@ -4,21 +4,15 @@ from collections.abc import Iterator
 
 from msgspec.structs import asdict
 
+from evalkit.analysis.comparison.words import items_needed
+from evalkit.analysis.decide.caveats import SPEED_DOUBTS
 from evalkit.analysis.decide.decision import Limits
-from evalkit.analysis.decide.model import AssessedCondition, Leaders, Recommendation, Violation
+from evalkit.analysis.decide.model import Leaders, Recommendation
 from evalkit.analysis.figures.model import ClassificationFigures, Figures
-from evalkit.report.words.caveats import CLAUSES
-from evalkit.report.words.comparison import items_needed, lost_labels
-from evalkit.report.words.names import IN_THE_SOURCES_MIX, interval
+from evalkit.analysis.words import interval
 from evalkit.text import counted, figure, percent
 
 _MANY_RIVALS = 2
-_MEASURES = {
-    "agreement": "agreement",
-    "p95": "latency",
-    "gpu_memory": "GPU memory",
-    "accuracy": "accuracy",
-}
 
 
 def rate(figures: Figures) -> str:
@@ -56,15 +50,6 @@ def _holding(best: ClassificationFigures) -> str:
     return f"{text}, and 95% answered within {figure(best.latency_p95_s or 0)} s."
 
 
-def violations(ruled_out: AssessedCondition) -> str:
-    """Say what rules a condition out, and how many items would decide where the panel cannot."""
-    labels = ruled_out.labels
-    clauses = [_describe_violation(violation, ruled_out) for violation in ruled_out.violations]
-    if labels and labels.rows_needed and all(v.kind != "lacks" for v in ruled_out.violations):
-        clauses.append(f"{items_needed(labels)} would decide")
-    return "; ".join(clauses)
-
-
 def not_confirmed(choice: Recommendation) -> Iterator[str]:
     """Yield why a provisional recommendation is not confirmed, and name the fastest that is."""
     decision, labels = choice.decision, choice.decision.labels
@@ -89,15 +74,13 @@ def not_confirmed(choice: Recommendation) -> Iterator[str]:
 def caveats(choice: Recommendation) -> Iterator[str]:
     """Yield every caveat of a recommendation, for the JSON."""
     if choice.doubts:
-        doubts = (f"{CLAUSES[code]} ({code})" for code in choice.doubts)
+        doubts = (f"{SPEED_DOUBTS[code]} ({code})" for code in choice.doubts)
         yield f"Its rate is in doubt: {'; '.join(doubts)}."
     yield from not_confirmed(choice)
     if choice.about_labels:
         codes = ", ".join(finding.code for finding in choice.about_labels)
         yield f"Its labels need a look: see the findings {codes}."
-    best = choice.best
-    if isinstance(best, ClassificationFigures) and best.on_time_share_ci and not best.holds:
-        yield f"As few as {percent(best.on_time_share_ci[0])} of requests may be on time."
+    yield from (found.message for found in choice.decision.caveats if found.code == "undecided")
     yield from remarks(choice)
 
 
@@ -143,48 +126,6 @@ def _limit_flags(limits: Limits) -> str:
         for name, value in given.items()
         if value != defaults[name]
     )
-
-
-def _describe_violation(violation: Violation, judged: AssessedCondition) -> str:
-    labels = judged.labels
-    value, limit = violation.value, violation.limit
-    if violation.kind == "replayed":
-        return "its answers came from a cache"
-    if violation.kind == "backlog":
-        return "its backlog grew"
-    if violation.kind == "lacks":
-        return f"it gives no {violation.field}"
-    if violation.kind == "not_compared":
-        return "its labels could not be compared with the baseline's"
-    if violation.kind == "lost_label":
-        return lost_labels(labels.lost_labels if labels else [])
-    if value is None:
-        return f"its {_MEASURES[violation.kind]} was not measured"
-    field = f" in {violation.field}" if violation.field else ""
-    mix = f" {IN_THE_SOURCES_MIX}" if labels and labels.is_worth_fewer_rows else ""
-    match violation.kind:
-        case "accuracy":
-            return f"{percent(value)} accurate{field}, under {percent(limit)}"
-        case "less_accurate":
-            points = f"{percent(value).removesuffix('%')} points"
-            return f"{points} less accurate{field} than {violation.against}{mix}"
-        case "changed":
-            text = f"{percent(value)} of labels changed{field}{mix}, with {percent(limit)} allowed"
-            if judged.accuracy and violation.field is None:
-                text += f", and it is not shown to be as accurate as {violation.against}"
-            return text
-        case "late":
-            return f"{percent(value)} on time, under {percent(limit)}"
-        case "validity":
-            return f"{percent(value)} of answers valid, under {percent(limit)}"
-        case "unanswered":
-            return f"{counted(int(value), 'request')} got no answer"
-        case "agreement":
-            return f"{percent(value)} agreement, under {percent(limit)}"
-        case "p95":
-            return f"95% of answers within {figure(value)} s, over {limit:g}"
-        case "gpu_memory":
-            return f"GPU memory {figure(value)} GiB, over {limit:g}"
 
 
 def _leaders(leaders: Leaders) -> str:

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from evalkit.analysis.decide.caveats import finding_caveats
+from evalkit.analysis.decide.caveats import finding_caveats, speed_doubts
 from evalkit.analysis.studies.claims import Claim
 from evalkit.analysis.studies.reproduction import Part, Reproduction
+from evalkit.analysis.words import EXAMPLE_QUEUE
 from evalkit.report.document import Opening, Tone, points
 from evalkit.report.words import gate
-from evalkit.report.words.caveats import speed_doubts
-from evalkit.report.words.names import EXAMPLE_QUEUE
 from evalkit.report.words.opening import tested_on
 from evalkit.text import counted, duration, figure, percent
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from evalkit.report.words.names import IN_YOUR_CURRENCY
+from evalkit.analysis.words import IN_YOUR_CURRENCY
 from evalkit.store.costs import Spent
 from evalkit.text import counted, figure
 

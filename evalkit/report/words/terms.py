@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from evalkit.analysis.decide.decision import Decision
-from evalkit.report.words.names import no_longer_gives
+from evalkit.analysis.words import no_longer_gives
 from evalkit.store.conditions import Condition
 from evalkit.text import counted, sentence
 

@@ -6,22 +6,20 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from evalkit.analysis.decide.decision import Caveat
+from evalkit.analysis.comparison.words import noise_allowed_for, not_checked
+from evalkit.analysis.decide.caveats import label_warnings, speed_verdict
+from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.tuning.result import Tuning
-from evalkit.analysis.tuning.verdict import TriedSetup
-from evalkit.report.document import Opening, Point, points
-from evalkit.report.words.caveats import label_warnings, speed_verdict
-from evalkit.report.words.comparison import lost_labels, noise_allowed_for, not_checked
-from evalkit.report.words.names import (
+from evalkit.analysis.tuning.verdict import TriedSetup, loss_in_words, why_not_chosen
+from evalkit.analysis.words import (
     EXAMPLE_QUEUE,
-    IN_THE_SOURCES_MIX,
     IN_YOUR_CURRENCY,
     interval,
     time_against,
 )
+from evalkit.report.document import Opening, Point, points
 from evalkit.report.words.spending import spent_sentences
 from evalkit.report.words.terms import baseline_explained, in_plain_words
-from evalkit.store.tuning import TuneGoal
 from evalkit.text import counted, duration, figure, listed, percent
 
 _STOPPED_BEFORE = 0.5  # of the budget
@@ -91,7 +89,8 @@ def _labels(result: Tuning, winner: TriedSetup) -> Iterator[str]:
     if winner is not result.outcome.baseline:
         is_net = aim.keep == "labels" and result.evidence.baseline_is_noisy
         net = ", beyond those that vary by themselves" if is_net else ""
-        yield f"Confirmed: on {counted(winner.rows, 'test row')}, it {_loss(winner, aim)}{net}."
+        rows = counted(winner.rows, "test row")
+        yield f"Confirmed: on {rows}, it {loss_in_words(winner, aim)}{net}."
         would = "would differ from the baseline's" if aim.keep == "labels" else "would be lost"
         yield f"In a long queue, at most {at_most} {would}."
         yield from noise_allowed_for(winner.labels)
@@ -102,11 +101,11 @@ def _labels(result: Tuning, winner: TriedSetup) -> Iterator[str]:
         yield "Unchanged, as long as you stay with the baseline."
 
 
-def _accuracy_in_brief(winner: TriedSetup, caveats: Sequence[Caveat]) -> Iterator[str]:
+def _accuracy_in_brief(winner: TriedSetup, caveats: Sequence[Finding]) -> Iterator[str]:
     """Yield how often the labels are right, and any warning on them."""
     if winner.accuracy is None:
         yield "Whether they are right was not tested."
-    elif all(caveat.about != "inaccurate" for caveat in caveats):
+    elif all(caveat.code != "inaccurate" for caveat in caveats):
         yield f"{percent(winner.accuracy)} are right, by the panel's reference labels."
     yield from label_warnings(caveats)
 
@@ -166,14 +165,14 @@ def _stored(result: Tuning) -> Iterator[str]:
 def _baseline_fault(result: Tuning, baseline: TriedSetup) -> Iterator[str]:
     if fault := result.outcome.baseline_fault:
         missed = replace(baseline, status=fault)
-        yield f"The baseline itself misses a limit: {reason(missed, result.facts.aim)}."
+        yield f"The baseline itself misses a limit: {why_not_chosen(missed, result.facts.aim)}."
 
 
 def _not_chosen(result: Tuning) -> Iterator[str]:
     rejected = result.outcome.rejected
     for setup in rejected[:_REJECTED_SHOWN]:
         speedup = f" is {figure(setup.speedup)} times as fast, but" if setup.speedup else ":"
-        yield f"{setup.condition}{speedup} {reason(setup, result.facts.aim)}."
+        yield f"{setup.condition}{speedup} {why_not_chosen(setup, result.facts.aim)}."
     if more := rejected[_REJECTED_SHOWN:]:
         yield f"And {counted(len(more), 'more setup')}, in the table."
 
@@ -230,50 +229,9 @@ def next_command(result: Tuning) -> str | None:
     )
 
 
-def reason(setup: TriedSetup, aim: TuneGoal) -> str:
-    """Say why a setup was not chosen."""
-    lost = setup.labels.lost_labels if setup.labels else []
-    match setup.status:
-        case "labels" if lost and (setup.changed_in_source or 0) < aim.tolerance:
-            return lost_labels(lost)
-        case "labels" if len(lost) == 1:
-            return f"it {_loss(setup, aim)}, and {lost_labels(lost)}"
-        case "labels" if setup.labels and setup.labels.is_a_shift:
-            return f"it moved the labels' shares by {percent(setup.labels.shift or 0)}"
-        case "labels":
-            return f"it {_loss(setup, aim)}"
-        case "invalid":
-            return f"{percent(setup.invalid)} of its answers were not valid"
-        case "p95":
-            return f"its p95 latency was {figure(setup.latency_p95_s or 0)} s, over {aim.max_p95:g}"
-        case "fields":
-            return "it does not give every field"
-        case "slower":
-            return "it was no faster"
-        case "undecided" if setup.changed is None:
-            return "the baseline has not answered its test rows yet"
-        case "undecided" if not setup.changed:
-            return f"{counted(setup.rows, 'row')} without a change are too few to confirm it"
-        case "undecided":
-            return (
-                f"it {_loss(setup, aim)} on {counted(setup.rows, 'row')}, which is too few to tell"
-            )
-        case "untried":
-            return "its labels were not tested"
-    return setup.status
-
-
 def _rate(setup: TriedSetup) -> str:
     rate = f"{figure(setup.valid_per_s)} rows a second{interval(setup.valid_per_s_ci)}"
     return rate if setup.confirming else f"{rate} in a short trial"
-
-
-def _loss(setup: TriedSetup, aim: TuneGoal) -> str:
-    share = "an unknown share" if setup.changed is None else percent(setup.changed)
-    text = f"changed {share} of labels" if aim.keep == "labels" else f"lost {share} in accuracy"
-    if setup.changed_in_source and percent(setup.changed_in_source) != share:
-        text += f" ({percent(setup.changed_in_source)} {IN_THE_SOURCES_MIX})"
-    return text
 
 
 def _what_ran_out(result: Tuning) -> Iterator[str]:

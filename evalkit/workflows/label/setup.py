@@ -132,7 +132,7 @@ def as_decided(
     rate = None if warnings else decision.valid_per_s
     if name != best.backend and best.backend in manifest.settings:
         warnings.append(f"the run chose {best.backend}: check that this server has those settings")
-    if any(caveat.about == "nothing_confirmed" for caveat in decision.caveats):
+    if any(caveat.code == "nothing_confirmed" for caveat in decision.caveats):
         warnings.append("the tune confirmed nothing faster, so its baseline is used")
     plan = plan_classification(given._replace(race=race), run)
     condition = Condition(name, best.variant, load)

@@ -1,7 +1,6 @@
 """Findings about a backend's answers."""
 
 from evalkit.analysis.decide.decision import Limits
-from evalkit.analysis.findings.answers import Failures
 from evalkit.analysis.runs import analyse_runs
 from evalkit.store.conditions import Condition, Load
 from evalkit.store.reader import read_run
@@ -16,9 +15,9 @@ def cut_short_under_load(asked):
 
 def test_a_finding_carries_its_condition_and_its_numbers(fake_runs):
     run = read_run(fake_runs.run(right, cut_short_under_load, concurrency=[1, 4]))
-    (found,) = (f for f in analyse_runs([run], Limits()).findings if isinstance(f, Failures))
+    (found,) = (f for f in analyse_runs([run], Limits()).findings if f.code == "failures")
     assert found.conditions == [Condition("b", "default", Load(4))]
-    assert [counts for _, counts in found.invalid] == [{"truncated": 3}]
+    assert "(3 truncated)" in found.message
 
 
 def test_a_report_gives_a_findings_condition_beside_its_words(fake_runs):

@@ -3,12 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from evalkit.analysis.figures.model import Figures
-from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.model import BackendSummary
 from evalkit.analysis.stats.intervals import Interval
 from evalkit.store.conditions import Condition
-from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import duration, figure, listed
 
 IN_YOUR_CURRENCY = "in the currency of your prices"
@@ -38,22 +34,15 @@ def distinct_name(condition: Condition, among: Iterable[Condition]) -> str:
     return f"{condition.setup} at {condition.load.size:g}" if is_shared else str(condition.setup)
 
 
-def level(figures: Figures) -> str:
-    """Name a condition without its backend: its load, and its workload or variant."""
-    variant = figures.condition.variant
-    about = figures.workload or (variant if variant != DEFAULT_VARIANT else None)
-    return f"{figures.condition.load} with {about}" if about else str(figures.condition.load)
-
-
 def load_of(condition: Condition) -> str:
     """Name a condition's load, with its variant unless that is the default."""
     return f"{condition.load}{str(condition.setup).removeprefix(condition.backend)}"
 
 
-def loads(finding: Finding) -> str:
-    """List the loads of the conditions that a finding is about."""
+def loads(conditions: Iterable[Condition]) -> str:
+    """List the loads of some conditions, by variant."""
     by_variant: defaultdict[str, list[str]] = defaultdict(list)
-    for condition in finding.conditions:
+    for condition in conditions:
         by_variant[load_of(condition).removeprefix(str(condition.load))].append(str(condition.load))
     return listed([join_loads(names) + variant for variant, names in by_variant.items()])
 
@@ -67,18 +56,6 @@ def join_loads(names: Iterable[str]) -> str:
 def from_to(low: str, high: str) -> str:
     """Return "LOW to HIGH", or a single value where both read the same."""
     return low if low == high else f"{low} to {high}"
-
-
-def describe_weights(backend: BackendSummary) -> str:
-    """Name a backend's model, with its weight format and size where they are known."""
-    identity = backend.identity
-    if identity is None:
-        return "unknown"
-    size = identity.parameters and f"{identity.parameters / 1e6:,.0f}M parameters"
-    known = [identity.weight_format, identity.quantization]
-    facts = [backend.weights or " ".join(filter(None, known)), size]
-    inside = ", ".join(fact for fact in facts if fact)
-    return f"{identity.model} ({inside})" if inside else identity.model
 
 
 def no_longer_gives(paths: Sequence[str]) -> list[str]:
