@@ -13,7 +13,6 @@
 import math
 import random
 import re
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from evalkit.errors import EvalkitError
@@ -33,19 +32,6 @@ _QUOTA_CODES = {"insufficient_quota", "billing_hard_limit_reached", "insufficien
 _ACCOUNT_CODES = {"401", "402", "403", *_QUOTA_CODES}
 _LENGTH_CODES = {"context_length_exceeded", "exceed_context_size_error", "string_above_max_length"}
 _ABOUT_LENGTH = re.compile(r"context|too (long|large)|maximum.{0,30}(length|tokens)", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class FailurePolicy:
-    """How a verb departs from counting each failed answer as the server's result."""
-
-    retries: bool  # answers are read as they come, and failed rows are sent again
-    ends_stalls: bool  # a stalled request is given up, not awaited until its timeout
-
-
-RACE = FailurePolicy(retries=False, ends_stalls=False)
-TUNE = FailurePolicy(retries=False, ends_stalls=True)
-JOB = FailurePolicy(retries=True, ends_stalls=True)
 
 
 class WorkStopped(EvalkitError):

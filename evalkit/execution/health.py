@@ -49,15 +49,16 @@ class HealthCheck:
         return response
 
 
-async def wait_until_back(
-    is_back: Callable[[], Awaitable[bool]], is_overdue: Callable[[], bool]
-) -> bool:
-    """Ask every second whether a server is back. Return false once the wait is overdue."""
-    while not await is_back():
+async def await_recovery(
+    diagnose: Callable[[], Awaitable[Response | None]],
+    is_overdue: Callable[[], bool],
+    patience_s: float,
+) -> None:
+    """Check a server every second until it is well. Raises Unreachable once the wait is overdue."""
+    while diagnosis := await diagnose():
         if is_overdue():
-            return False
+            raise stop_error(diagnosis, patience_s)
         await asyncio.sleep(_POLL_S)
-    return True
 
 
 def stop_error(diagnosis: Response, waited_s: float | None = None) -> Unusable:

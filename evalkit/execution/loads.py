@@ -8,13 +8,14 @@ import asyncio
 import math
 import random
 from collections import Counter, deque
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, cycle, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from evalkit import clock
-from evalkit.store.facts import Role
+from evalkit.execution.backlog import Work
+from evalkit.store.facts import Response, Role
 from evalkit.store.race import MAX_CONCURRENCY
 from evalkit.store.rules import replica_of
 from evalkit.task.request import Request
@@ -39,6 +40,7 @@ class ClosedLoop:
     lead_in_s: float | None = None  # over which lead-ins are spread; without it, no padding
     worker: int = 0
     workers: int = 1
+    has_slots: ClassVar = True
     pads: bool = True  # False only spreads the first requests over `lead_in_s`
 
     @property
@@ -85,7 +87,7 @@ class ClosedLoop:
         return [padded_slot(slot, replica) for slot, replica in replicas.items()]
 
 
-def _circling(requests: list[Request], start: int) -> Iterator[Request]:
+def _circling(requests: Sequence[Request], start: int) -> Iterator[Request]:
     return islice(cycle(requests), start % len(requests), None)
 
 
@@ -97,6 +99,7 @@ class OpenLoop:
     latency_s: float  # of one request alone
     deadline_s: float | None
     seed: str
+    has_slots: ClassVar = False
 
     @property
     def most_in_flight(self) -> int:
@@ -154,7 +157,7 @@ class OpenLoop:
                     replica = min(turns, key=in_flight.__getitem__)
                     since = min(due, clock.now())  # a timer may fire a little early
                     if lead_ins < 0 and unsent:
-                        sending = scheduler.attempt(unsent.popleft(), replica, since)
+                        sending = scheduler.policy.attempt(unsent.popleft(), replica, since)
                     elif lead_ins >= 0 or scheduler.takes_filler():
                         role: Role = "lead-in" if lead_ins >= 0 else "filler"
                         sending = scheduler.sender.send(
@@ -165,9 +168,24 @@ class OpenLoop:
                     in_flight[replica] += 1
                     tasks.create_task(counting(sending, replica))
                 while unsent:
-                    scheduler.leave_unsent(unsent.popleft())
+                    _leave_unsent(scheduler, unsent.popleft())
         finally:
             stopped.cancel()
+
+
+def _leave_unsent(scheduler: "Scheduler", work: Work) -> None:
+    """Record that a growing backlog ended the pass before this request's turn."""
+    scheduler.sink.record(
+        Response(
+            role=scheduler.workload.role,
+            items=work.request.items,
+            worker=scheduler.workload.worker,
+            sent_s=clock.now() - scheduler.sender.began,
+            failure="unsent",
+            error="the backlog kept growing, so the pass was ended",
+        )
+    )
+    scheduler.settle(1)
 
 
 LoadPattern = ClosedLoop | OpenLoop

@@ -48,9 +48,9 @@ class Sender:
         worker: int = 0,
         records_lateness: bool = False,
         meter: Metering | None = None,
-        waits_for_room: bool = False,
     ) -> None:
-        self._meter, self._waits_for_room = meter, waits_for_room
+        self._meter = meter
+        self.waits_for_room = True  # under the cap on spending
         self.labeller = labeller
         self.slowest_s = slowest_s  # of the requests that were answered
         self.began = clock.now()
@@ -130,7 +130,7 @@ class Sender:
     async def _reserve(self, size: Size, request: Request, replica: int) -> Hold:
         """Set a request's cost aside. If asked to, first test whether a cap limits reasoning."""
         assert self._meter
-        while (hold := await self._meter.reserve(size, self._waits_for_room)).test_cap:
+        while (hold := await self._meter.reserve(size, self.waits_for_room)).test_cap:
             response = Response(role="check", worker=self._worker, replica=replica)
             try:
                 body = self.labeller.body(request.marked().capped(hold.test_cap))

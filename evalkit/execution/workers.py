@@ -8,7 +8,7 @@ import asyncio
 import queue
 import socket
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -60,8 +60,8 @@ class RayWorker:
     def ready(self) -> None:
         """Return once the actor has started."""
 
-    def prepare(self, workload: Workload, requests: list[Request] | None, is_priced: bool) -> None:
-        """Take a workload, with its requests unless they come from the job's source."""
+    def prepare(self, workload: Workload, is_priced: bool) -> None:
+        """Take a workload."""
         # These are new each time, so that an abandoned workload leaves nothing to the next.
         calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
         awaited: dict[int, Future[Any]] = {}
@@ -81,9 +81,9 @@ class RayWorker:
         if is_priced:
             meter: Any = _RemoteMeter(partial(ask, "reserve"), partial(notify, "settle"))
             workload = replace(workload, meter=meter)
-        source = partial(ask, "source") if requests is None else requests
+        source = partial(ask, "source")
         self._calls, self._awaited, self._urgent = calls, awaited, urgent
-        self._work = partial(schedule, workload, source, sink, partial(ask, "keep_loaded"))
+        self._work = partial(schedule, workload, sink, source, partial(ask, "keep_loaded"))
 
     def start(self) -> None:
         """Begin to send."""
@@ -106,17 +106,17 @@ class RayWorker:
 
 
 def shares(
-    load: LoadPattern, requests: list[Request] | None, workers: int
-) -> list[tuple[LoadPattern, list[Request] | None]]:
+    load: LoadPattern, requests: Sequence[Request], workers: int
+) -> list[tuple[LoadPattern, Sequence[Request]]]:
     """Divide a load among workers, and its requests in proportion to their slots."""
-    busy = workers if requests is None else min(workers, len(requests))
+    busy = min(workers, len(requests) or workers)
     slots = load.concurrency if isinstance(load, ClosedLoop) else busy
     busy = min(busy, slots)
-    spare = len(requests or ()) - busy  # after one for each worker
-    parts: list[tuple[LoadPattern, list[Request] | None]] = []
+    spare = len(requests) - busy  # after one for each worker
+    parts: list[tuple[LoadPattern, Sequence[Request]]] = []
     for worker in range(busy):
         first, end = (n + spare * (slots * n // busy) // slots for n in (worker, worker + 1))
-        part = requests and requests[first:end]
+        part = requests[first:end]
         if isinstance(load, ClosedLoop):
             parts.append((replace(load, worker=worker, workers=busy), part))
         else:
@@ -125,10 +125,10 @@ def shares(
 
 
 async def _execute(
-    actors: list[Any], workload: Workload, source: Source, sink: Sink
+    actors: list[Any], workload: Workload, sink: Sink, source: Source
 ) -> list[ClientFacts]:
     """Run a workload in the actors, and serve their calls until each has finished."""
-    parts = shares(workload.load, source if isinstance(source, list) else None, len(actors))
+    parts = shares(workload.load, workload.requests, len(actors))
     busy, limiter = actors[: len(parts)], workload.limiter.share(len(parts))
     all_back = asyncio.Barrier(len(busy))  # each keeps its load on until the last item is back
     handlers: dict[str, Any] = sink._asdict() | {"source": source, "keep_loaded": all_back.wait}
@@ -168,7 +168,8 @@ async def _execute(
     await asyncio.gather(
         *(
             actor.prepare.remote(
-                replace(workload, load=load, limiter=limiter, worker=n), requests, meter.is_priced
+                replace(workload, load=load, limiter=limiter, worker=n, requests=requests),
+                meter.is_priced,
             )
             for n, (actor, (load, requests)) in enumerate(zip(busy, parts, strict=True))
         )
@@ -201,12 +202,12 @@ def open_executor(workers: int | None, address: str | None) -> Iterator[tuple[Ex
     if workers is not None and not 1 <= workers <= _MOST_WORKERS:
         raise InputError(f"workers must be from 1 to {_MOST_WORKERS}")
 
-    async def execute(workload: Workload, source: Source, sink: Sink) -> list[ClientFacts]:
+    async def execute(workload: Workload, sink: Sink, source: Source) -> list[ClientFacts]:
         is_elsewhere = {node["NodeManagerHostname"] for node in nodes} != {socket.gethostname()}
         if is_elsewhere and any(Address(url, "").on_this_machine for url in workload.endpoint.urls):
             raise Unusable("workers on other machines cannot reach a loopback address")
         try:
-            return await _execute(actors, workload, source, sink)
+            return await _execute(actors, workload, sink, source)
         except Unusable as error:  # Ray wraps a worker's error in a class that is both
             raise getattr(error, "cause", error) from None
         except ray.exceptions.RayError as error:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -13,10 +14,10 @@ from evalkit import clock
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.engines.probe import Unreachable, Unusable
 from evalkit.client.labeller import Labeller
-from evalkit.execution.failures import FailureKind, FailurePolicy, kind_of, points_to_an_outage
-from evalkit.execution.health import HealthCheck, stop_error, wait_until_back
+from evalkit.execution.failures import FailureKind, kind_of, points_to_an_outage
+from evalkit.execution.health import HealthCheck, await_recovery, stop_error
 from evalkit.execution.loads import ClosedLoop
-from evalkit.execution.scheduler import Workload
+from evalkit.execution.scheduler import PolicyFactory, Workload
 from evalkit.execution.sender import Requester, Sender, Sink
 from evalkit.servers.identify import ServerChanged
 from evalkit.servers.server import Server, ServerSettings, open_server
@@ -24,6 +25,7 @@ from evalkit.store.conditions import Condition, Load
 from evalkit.store.facts import Response, Role
 from evalkit.store.manifest import BackendFacts, StoredFinding
 from evalkit.task.request import Request, unique_mark
+from evalkit.text import duration
 
 _MESSAGE_CHARS = 1000
 
@@ -79,7 +81,7 @@ class ServerSession:
             self._learn_from(server)
         return replace(server, endpoint=server.endpoint.with_dialect(self.facts.dialect))
 
-    async def workload(self, load: Load, policy: FailurePolicy, slowest_s: float) -> Workload:
+    async def workload(self, load: Load, policy: PolicyFactory, slowest_s: float) -> Workload:
         """Return a closed-loop workload at the load's concurrency, for this session's server."""
         return Workload(
             endpoint=(await self.server_for(load)).endpoint,
@@ -104,7 +106,6 @@ class ServerSession:
                 sink,
                 slowest_s,
                 meter=self.settings.meter,
-                waits_for_room=True,
             )
             stalls = asyncio.create_task(sender.watch_for_stalls(lambda _: bool(slowest_s)))
             try:
@@ -167,24 +168,21 @@ class ServerSession:
         is_alive = self._server is not None and self._server.alive
         return not is_alive or await self._diagnose(load, sink) is not None
 
-    async def await_return(self, load: Load, sink: Sink, patience_s: float) -> float:
-        """Wait for a server that is away, and return how long that took, or raise Unreachable.
+    async def await_return(self, load: Load, sink: Sink, patience_s: float) -> None:
+        """Wait for a server that is away and note the outage, or raise Unreachable.
 
         One that evalkit started is started again.
         """
-        began, diagnosis = clock.now(), Response(role="check")
-
-        async def is_back() -> bool:
-            nonlocal diagnosis
-            found = await self._diagnose(load, sink)
-            diagnosis = found or diagnosis
-            return found is None
-
-        if not await wait_until_back(is_back, lambda: clock.now() - began > patience_s):
+        began = clock.now()
+        diagnose = partial(self._diagnose, load, sink)
+        try:
+            await await_recovery(diagnose, lambda: clock.now() - began > patience_s, patience_s)
+        except Unreachable:
             self.is_worth_waiting_for = False
-            raise stop_error(diagnosis, patience_s)
+            raise
         self._warm_latency_s.clear()
-        return clock.now() - began
+        message = f"it stopped answering, and was back after {duration(clock.now() - began)}"
+        self.note(Unusable(message, "outage"), load)
 
     async def reconnect(self, load: Load, replica: int) -> Endpoint | str:
         """Start or identify a replica again. Return its endpoint, or why it cannot be used.

@@ -13,7 +13,8 @@ from evalkit.analysis.comparison.answers import Labels
 from evalkit.analysis.scoring.models import expected_model, is_other_model, is_other_snapshot
 from evalkit.client.labeller import Prediction
 from evalkit.execution.backlog import Work
-from evalkit.execution.failures import JOB, WorkStopped
+from evalkit.execution.failures import WorkStopped
+from evalkit.execution.policies import RetryFailures
 from evalkit.execution.progress import Progress
 from evalkit.execution.scheduler import Executor
 from evalkit.execution.sender import Sink
@@ -192,17 +193,17 @@ class ModelLabeller:
             await self._not_checking.wait()
 
         checked_s = self.server.facts.setups[variant.name].latency_s or 0.0
-        workload = await self.session.workload(load, JOB, checked_s)
+        policy = partial(RetryFailures, longest_wait_s=self.session.settings.start_timeout_s)
+        workload = await self.session.workload(load, policy, checked_s)
         workload = replace(
             workload,
             endpoint=replace(workload.endpoint, reply_model=self.reply_model),
             variant=variant,
             known_good=self._known_good,
-            longest_wait_s=self.session.settings.start_timeout_s,
         )
         reconnect = partial(self.session.reconnect, load)
         await context.execute(
-            workload, source, Sink(self._record, context.progress.say, store, reconnect)
+            workload, Sink(self._record, context.progress.say, store, reconnect), source
         )
 
     def _record(self, response: Response) -> None:

@@ -6,14 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from enum import Enum, auto
+from functools import partial
 
 from evalkit import clock
 from evalkit.analysis.scoring.item_reuse import is_item_reuse, reused_answers
 from evalkit.client.engines.probe import Unusable
-from evalkit.execution import failures
 from evalkit.execution.loads import ClosedLoop, OpenLoop
+from evalkit.execution.policies import CountFailures
 from evalkit.execution.progress import Progress
-from evalkit.execution.scheduler import Executor, Workload
+from evalkit.execution.scheduler import Executor, Workload, no_more_work
 from evalkit.execution.sender import Sink
 from evalkit.execution.spending import Ledger
 from evalkit.servers import cpu
@@ -66,13 +67,14 @@ async def warmed_up(
 
     One slot needs no padding.
     """
-    load, policy = condition.load, failures.TUNE if plan.search_rows else failures.RACE
+    load = condition.load
+    ends_stalls = bool(plan.search_rows)  # a tune does, and a race awaits their timeout
     checked_s = session.facts.setups[condition.variant].latency_s or 0.0
     requests = plan.unscored_requests(plan.variant_on(session.facts, condition.variant))
-    warm_s = await session.warm_up(
-        condition, requests, sink, checked_s if policy.ends_stalls else 0
+    warm_s = await session.warm_up(condition, requests, sink, checked_s if ends_stalls else 0)
+    workload = await session.workload(
+        load, partial(CountFailures, ends_stalls=ends_stalls), warm_s or checked_s
     )
-    workload = await session.workload(load, policy, warm_s or checked_s)
     blind_s = _BLIND_LATENCY_S if load.rate else _BLIND_SPACING_S * load.concurrency
     return workload, None if load == Load(1) else workload.slowest_s or blind_s
 
@@ -112,7 +114,8 @@ async def measure_pass(
             end = await _timed(
                 context, server, replace(workload, role="copy"), [copies], sink, output
             )
-            await context.execute(replace(workload, load=_unpadded(workload, end)), waves[0], sink)
+            workload = replace(workload, load=_unpadded(workload, end), requests=waves[0])
+            await context.execute(workload, sink, no_more_work)
         else:
             end = await _timed(context, server, workload, waves, sink, output)
         end.server_away = await session.was_away(condition.load, Sink(output.add_response, say))
@@ -186,8 +189,10 @@ async def _timed(
     sampling = asyncio.gather(
         sampler.run(output.add_sample), server.watch_gauges(output.add_sample)
     )
+    clients = []
     try:
-        clients = [facts for wave in waves for facts in await context.execute(workload, wave, sink)]
+        for wave in waves:
+            clients += await context.execute(replace(workload, requests=wave), sink, no_more_work)
     finally:
         sampling.cancel()
         with suppress(asyncio.CancelledError):

@@ -13,7 +13,7 @@ from evalkit.client.engines.generic import Engine
 from evalkit.client.engines.probe import Unusable
 from evalkit.errors import InputError
 from evalkit.execution.failures import SHORTEST_PATIENCE_S
-from evalkit.execution.scheduler import Executor
+from evalkit.execution.scheduler import Executor, no_more_work
 from evalkit.execution.sender import Sink
 from evalkit.servers.session import ServerSession
 from evalkit.store.conditions import Condition, Load, Setup
@@ -92,9 +92,6 @@ class Preparation:
         if not await self.session.was_away(load, self._sink):
             return False
         await self.session.await_return(load, self._sink, SHORTEST_PATIENCE_S)
-        self.session.note(
-            Unusable("it stopped answering for a while before its first pass", "outage")
-        )
         return True
 
     async def _preflight(self, load: Load) -> None:
@@ -171,6 +168,6 @@ class Preparation:
         items = plan.unscored_requests(plan.variant_on(session.facts, start.variant))
         requests = [request.marked() for request in islice(cycle(items), count)]
         assert self.execute
-        searching = dataclasses.replace(workload, load=pattern, role="search")
-        result.clients = await self.execute(searching, requests, sink)
+        searching = dataclasses.replace(workload, load=pattern, role="search", requests=requests)
+        result.clients = await self.execute(searching, sink, no_more_work)
         result.replicas = len(workload.endpoint.urls)

@@ -1,22 +1,55 @@
-"""What a labelling job does with each response: store it, ask again, or check the replica."""
+"""What is done with each response: a pass counts its failures, and a job retries them."""
 
-from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from evalkit import clock
 from evalkit.client.labeller import Prediction
 from evalkit.execution import failures
-from evalkit.execution.backlog import Backlog, Work
-from evalkit.execution.failures import FailureKind
-from evalkit.execution.health import HealthCheck, cause_of, stop_error, wait_until_back
-from evalkit.execution.sender import Sender, Sink
+from evalkit.execution.backlog import Work
+from evalkit.execution.failures import FailureKind, kind_of
+from evalkit.execution.health import await_recovery, cause_of, stop_error
+from evalkit.execution.scheduler import Scheduler
 from evalkit.store.facts import Response
 
-if TYPE_CHECKING:
-    from evalkit.execution.scheduler import Workload
-
+_SUSPECT_AFTER = 3  # failures in a row
 _FIRST_CHECK_AFTER, _LAST_CHECK_AFTER = 3, 48  # failures in a row; it doubles while checks pass
+
+
+class CountFailures:
+    """The policy of a race or a tune: each failed answer is the server's result."""
+
+    is_timed = True
+
+    def __init__(self, scheduler: Scheduler, *, ends_stalls: bool) -> None:
+        self.ends_stalls = ends_stalls
+        self._scheduler = scheduler
+        self._ominous_failures = 0  # in a row
+
+    async def attempt(self, work: Work, replica: int, due: float) -> Response:
+        """Send a request once."""
+        scheduler = self._scheduler
+        scheduler.sender.monitor.start()
+        response = await scheduler.sender.send(work.request, scheduler.workload.role, replica, due)
+        if response.failure:
+            await self._stop_if_hopeless(response)
+        else:
+            self._ominous_failures = 0
+        scheduler.settle(1)
+        return response
+
+    async def _stop_if_hopeless(self, response: Response) -> None:
+        """End a pass that meets a refused account or a frozen server, rather than sit it out."""
+        if not response.stalled and kind_of(response) is not FailureKind.ACCOUNT:
+            return
+        self._ominous_failures += 1
+        if self._ominous_failures == _SUSPECT_AFTER:
+            diagnosis = await self._scheduler.health.diagnose(
+                self._scheduler.sender, response.replica
+            )
+            if diagnosis and (diagnosis.stalled or kind_of(diagnosis) is FailureKind.ACCOUNT):
+                raise stop_error(diagnosis)
+            self._ominous_failures = 0
 
 
 class _FailedRow(NamedTuple):
@@ -39,37 +72,43 @@ class _Replica:
     out_since: float = 0.0
 
 
-class Retries:
-    """Applies the failure policy to a job.
+class RetryFailures:
+    """The policy of a job: store valid answers, ask again for the rest, and check sick replicas.
 
     A row is given up only once the replica that failed it has shown itself to be well, by a later
     valid answer or by a check. So a sick server empties no row.
     """
 
-    def __init__(
-        self,
-        workload: "Workload",
-        sender: Sender,
-        backlog: Backlog,
-        health: HealthCheck,
-        sink: Sink,
-        start: Callable[[Coroutine[None, None, None]], None],
-        settle: Callable[[int], None],
-    ) -> None:
+    is_timed = False
+    ends_stalls = True
+
+    def __init__(self, scheduler: Scheduler, *, longest_wait_s: float) -> None:
+        """`longest_wait_s` is for a server that is away."""
+        workload = scheduler.workload
+        sink = scheduler.sink
         assert workload.variant and sink.store and sink.reconnect
-        self._workload, self._variant = workload, workload.variant
-        self._sender, self._backlog, self._health = sender, backlog, health
-        self._say, self._store, self._reconnect = sink.say, sink.store, sink.reconnect
-        self._start, self._settle = start, settle
-        self._replicas = [_Replica(number) for number in range(len(workload.endpoint.urls))]
+        self._workload = workload
+        self._variant = workload.variant
+        self._longest_wait_s = longest_wait_s
+        self._sender = scheduler.sender
+        self._backlog = scheduler.backlog
+        self._health = scheduler.health
+        self._start = scheduler.start
+        self._settle = scheduler.settle
+        self._say = sink.say
+        self._store = sink.store
+        self._reconnect = sink.reconnect
+        self._replicas = [_Replica(number) for number in range(scheduler.replicas)]
         self._failed_rows = 0
 
-    async def take(self, work: Work, response: Response) -> None:
-        """Store the valid answers in a response, and see to the rows that have none.
+    async def attempt(self, work: Work, replica: int, due: float) -> Response:
+        """Send a request, store its valid answers, and see to the rows that have none.
 
         The slot waits for the store, so that a kill loses only what is in flight.
         """
-        request, replica = work.request, self._replicas[response.replica]
+        request = work.request
+        response = await self._sender.send(request, self._workload.role, replica, due)
+        state = self._replicas[replica]
         predictions = self._sender.labeller.predictions(response)
         endpoint = self._workload.endpoint
         context = endpoint.context or request.decoding.context
@@ -78,22 +117,23 @@ class Retries:
             predictions = [Prediction(row, "too_long", cause=cause) for row in request.items]
         failed = [prediction for prediction in predictions if prediction.outcome != "valid"]
         if len(failed) < len(predictions):
-            replica.failures = 0
+            state.failures = 0
             self._health.known_good.append(request)
             await self._store(
                 [p for p in predictions if p not in failed] if failed else predictions
             )
-            if replica.failed_rows:
-                await self._give_up(replica, failed_before_s=response.sent_s)
+            if state.failed_rows:
+                await self._give_up(state, failed_before_s=response.sent_s)
         if not failed:
             self._settle(1)
         elif cause and len(predictions) == 1:
             await self._store(failed)
             self._settle(1)
         else:
-            self._after_a_failure(work, failed, response, replica)
+            self._after_a_failure(work, failed, response, state)
         if self._failed_rows:
             self._check_if_idle()
+        return response
 
     def _after_a_failure(
         self, work: Work, failed: list[Prediction], response: Response, replica: _Replica
@@ -192,24 +232,21 @@ class Retries:
         self._say(f"{name} is out of use until it answers validly again: {cause_of(diagnosis)}")
         await self._send_elsewhere(replica)
 
-        async def is_back() -> bool:
-            nonlocal diagnosis
+        async def diagnose() -> Response | None:
             if isinstance(found := await self._reconnect(replica.number), str):
-                diagnosis = Response(role="check", failure="connection", error=found)
-                return False
+                return Response(role="check", failure="connection", error=found)
             self._sender.labeller.move_to(found)
-            still = await self._health.diagnose(self._sender, replica.number)
-            diagnosis = still or diagnosis
-            return still is None
+            return await self._health.diagnose(self._sender, replica.number)
 
-        if not await wait_until_back(is_back, lambda: all(map(self._is_overdue, self._replicas))):
-            raise stop_error(diagnosis, self._patience_s(replica))
+        await await_recovery(
+            diagnose, lambda: all(map(self._is_overdue, self._replicas)), self._patience_s(replica)
+        )
         self._say(f"{name} is back.")
 
     def _patience_s(self, replica: _Replica) -> float:
         """The longer a job has run, the longer it waits: it is less likely to be watched."""
         ran_s = replica.out_since - self._sender.began
-        return failures.patience_s(ran_s, self._workload.longest_wait_s)
+        return failures.patience_s(ran_s, self._longest_wait_s)
 
     def _is_overdue(self, replica: _Replica) -> bool:
         out_s = clock.now() - replica.out_since
