@@ -56,7 +56,8 @@ def tell(message: object) -> None:
 @contextmanager
 def heartbeat() -> Iterator[None]:
     """Report the elapsed time whenever stderr has been quiet for long, as while a server starts."""
-    ended, began = threading.Event(), time.monotonic()
+    ended = threading.Event()
+    began = time.monotonic()
 
     def watch() -> None:
         while not ended.wait(_LONGEST_SILENCE_S / 8):

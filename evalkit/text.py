@@ -43,7 +43,8 @@ def listed(names: Sequence[str], most: int = 4) -> str:
 
 def unique_name(name: str, taken: set[str]) -> str:
     """Return the name, numbered if it is taken, and add it to `taken`. Case is ignored."""
-    free, number = name, 1
+    free = name
+    number = 1
     while free.casefold() in taken:
         number += 1
         free = f"{name}_{number}"

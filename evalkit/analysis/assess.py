@@ -117,7 +117,8 @@ def assess(
 
 def _complete(choice: Recommendation, report: Analysis, backend: ScoredBackend | None) -> None:
     """Add what it takes to use the chosen setup, and whether a higher load might be faster."""
-    decision, best = choice.decision, choice.best.condition
+    decision = choice.decision
+    best = choice.best.condition
     if backend:
         decision.request = measured_request(backend, best)
         decision.launched = backend.config if backend.config.start else None

@@ -98,7 +98,8 @@ def in_order_of_time(runs: Sequence[StoredRun]) -> list[StoredRun]:
 
 def history_of(runs: Sequence[StoredRun], rules: Rules) -> History:
     """Gate each of the runs, which are in order of time, against the first."""
-    baseline, names = Baseline(runs[0]), _names(runs)
+    baseline = Baseline(runs[0])
+    names = _names(runs)
     gates = []
     for run in runs[1:]:
         try:
@@ -110,7 +111,8 @@ def history_of(runs: Sequence[StoredRun], rules: Rules) -> History:
     known = {backend.name: backend for backend in baseline.backends}
     sent_as: dict[Condition, Condition] = {}
     for before, run, name, gate in zip(runs, runs[1:], names[1:], gates, strict=False):
-        gate.baseline_name, gate.candidate_name = names[0], name
+        gate.baseline_name = names[0]
+        gate.candidate_name = name
         entry = _entry(name, run, gate, followed)
         in_the_server = list(_server_changes(known, run, gate))
         in_the_task = [*task_differences(before, run), *_load_changes(sent_as, gate)]
@@ -172,8 +174,10 @@ def _entry(name: str, run: StoredRun, gate: Gate, followed: Condition | None) ->
     pair = next((pair for pair in gate.pairs if pair.baseline == followed), None)
     if pair and pair.pass_rates:
         before, after = pair.pass_rates
-        ratio, entry.condition = ratio_of(after, before, interleaved=False), pair.candidate
-        entry.speed_ratio, entry.speed_ratio_ci = ratio.value, ratio.interval
+        ratio = ratio_of(after, before, interleaved=False)
+        entry.condition = pair.candidate
+        entry.speed_ratio = ratio.value
+        entry.speed_ratio_ci = ratio.interval
         _set_rate(entry, list(after.values()))
     return entry
 
@@ -190,7 +194,8 @@ def _mark_changes_of_speed(later: Sequence[HistoryEntry], condition: Condition) 
     for number, entry in enumerate(later, 1):
         for pair in reversed(entry.gate.pairs if entry.gate else []):
             if pair.baseline == condition and pair.pass_rates:
-                pairs[number], (rates[0], rates[number]) = pair, pair.pass_rates
+                pairs[number] = pair
+                (rates[0], rates[number]) = pair.pass_rates
     logs = {
         number: [math.log(rate) for rate in of_a_run.values()]
         for number, of_a_run in rates.items()

@@ -33,7 +33,8 @@ class MeasuredRequest(NamedTuple):
 
 def measured_request(backend: ScoredBackend, condition: Condition) -> MeasuredRequest | None:
     """Return the example request of a condition, or None if the run did not record one."""
-    setup, panel = backend.facts.setups[condition.variant], backend.run.panel
+    setup = backend.facts.setups[condition.variant]
+    panel = backend.run.panel
     variant = backend.run.variants[condition.variant].constrained(setup.form)
     if not panel or not setup.request or not isinstance(variant, TaskVariant):
         return None

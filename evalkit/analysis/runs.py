@@ -128,7 +128,8 @@ def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
 
 
 def _backend_summary(backend: ScoredBackend, account: Account | None) -> BackendSummary:
-    facts, config = backend.facts, backend.config
+    facts = backend.facts
+    config = backend.config
     search = facts.setups.get(DEFAULT_VARIANT, SetupFacts()).search
     lengths = [response.output_tokens for response in backend.answers()]
     written = total(lengths)
@@ -163,7 +164,8 @@ def _backend_summary(backend: ScoredBackend, account: Account | None) -> Backend
 
 
 def _run_summary(run: StoredRun) -> RunSummary:
-    manifest, race = run.manifest, run.manifest.race
+    manifest = run.manifest
+    race = run.manifest.race
     return RunSummary(
         name=run.name,
         created=manifest.created,

@@ -19,7 +19,8 @@ def interval(bounds: Interval | None, shown: Callable[[float], str] = figure) ->
 
 def time_against(seconds: float, baseline_s: float | None) -> str:
     """Format a duration, with the baseline's where that is known and reads differently."""
-    now, before = duration(seconds), baseline_s and duration(baseline_s)
+    now = duration(seconds)
+    before = baseline_s and duration(baseline_s)
     return f"{now}, against {before} with the baseline" if before and before != now else now
 
 

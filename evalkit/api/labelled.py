@@ -58,7 +58,8 @@ def _read_back(path: Path) -> "pd.DataFrame":
 
     if path.suffix.lower() == ".parquet":
         return _as_frame(path)
-    queue, content = Queue(QueueSource(source=path, text="outcome"), ["text"]), io.BytesIO()
+    queue = Queue(QueueSource(source=path, text="outcome"), ["text"])
+    content = io.BytesIO()
     writer = ParquetWriter(queue.table)
     queue.read_through(lambda batch: writer.look_at(batch.whole))
     writer.write(content, AddedColumns([], [], ((batch.whole, []) for batch in queue.batches())))

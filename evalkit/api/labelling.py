@@ -99,7 +99,8 @@ def label(
         race_input, first = split_backends(read_race(race, given), cascade)
         is_given = race_input.race.panel is None or (labels, prompt) != (None, None)
         panel = given_panel(queue, labels, prompt, quiet=quiet) if is_given else None
-        choice, check = as_given(race_input, panel), CheckPlan("no_run")
+        choice = as_given(race_input, panel)
+        check = CheckPlan("no_run")
         tolerance = own_limits.tolerance
     choice = choice.with_confidence() if confidence else choice
     cascade_plan = None if cascade is None else plan_cascade(choice, first, tolerance)

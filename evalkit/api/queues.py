@@ -23,7 +23,8 @@ from evalkit.store.reader import StoredRun
 from evalkit.task.written import task_of
 from evalkit.text import listed, one_line, printable
 
-_ITEMS, _LONGEST_ITEM = 12, 2000  # of the queue's first rows, for the preflight
+_ITEMS = 12  # of the queue's first rows, for the preflight
+_LONGEST_ITEM = 2000  # characters
 _LONGEST_OF_A_BATCH = 4
 _RUBRIC_LINES = 30
 
@@ -100,7 +101,8 @@ def with_tuned_columns(queue: QueueSource, run: StoredRun) -> tuple[QueueSource,
 def require_the_same_requests(queue: QueueSource, panel: LoadedPanel) -> None:
     """Raise InputError if a batch file's requests are not those of the panel that is to be sent."""
     if queue.has_requests and (request := first_request(queue.source, queue.encoding)):
-        own, (task, schema) = panel.variant, task_of(*request)
+        own = panel.variant
+        (task, schema) = task_of(*request)
         task = msgspec.structs.replace(task, context=own.task.context, label=own.task.label)
         if task != own.task or schema not in (None, own.schema.document):
             raise InputError(

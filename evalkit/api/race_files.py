@@ -10,7 +10,8 @@ from evalkit.store.study import RACE_FILE, read_study
 def write_race_file(folder: files.StrPath, study: str | None) -> Path:
     """Copy the starter race file, or a study's, into a folder, and return its path."""
     source = read_study(study).folder if study else Path(__file__).parent
-    content, path = files.read_text(source / RACE_FILE), Path(folder) / RACE_FILE
+    content = files.read_text(source / RACE_FILE)
+    path = Path(folder) / RACE_FILE
     if path.exists():
         raise InputError(f"{path} already exists, and is left as it is")
     path.parent.mkdir(parents=True, exist_ok=True)

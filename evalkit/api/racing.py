@@ -138,7 +138,8 @@ def decode(
     if settings.get("method") == "steady" or settings.get("cache") == "off":
         raise InputError("decode's protocol fixes the method (batch) and the cache (shared)")
     refuse_unused(settings, ["panel", "variants"], "decode, which makes its own prompts,")
-    given, folder = read_race(race, settings), run_folder(output, resume)
+    given = read_race(race, settings)
+    folder = run_folder(output, resume)
     options = RunOptions(
         output=folder, resume=resume, preflight=preflight, workers=workers, ray=ray, quiet=quiet
     )

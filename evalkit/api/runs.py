@@ -165,7 +165,8 @@ def gate(
     if (path / ORIGIN_FILE).exists() or (
         os.fspath(baseline) in shipped.panels() and not path.exists()
     ):
-        panel, rules = read_panel(os.fspath(baseline)), _rules(None, **given)
+        panel = read_panel(os.fspath(baseline))
+        rules = _rules(None, **given)
         result = gate_on_references(panel, stored_run(candidate), rules, only)
     else:
         before = stored_run(baseline)

@@ -56,7 +56,8 @@ def tune(
     `budget` is seconds, or a text such as "45m", and `max_cost` caps the money.
     The verdict is `confirmed`, `baseline` or `unconfirmed`.
     """
-    began, budget_s = clock.now(), _seconds(budget)
+    began = clock.now()
+    budget_s = _seconds(budget)
     aim = files.parse(
         {"keep": keep, "tolerance": tolerance, "max_p95": max_p95}, TuneGoal, "the tune's limits"
     )
@@ -65,7 +66,8 @@ def tune(
         raise InputError("a tune measures the rate of a long queue, so its method is steady")
     given = read_race(race, settings, {"concurrency": "auto", "warmup": 1})
     reading = {"text": text, "header": header, "encoding": encoding, "sheet": sheet, "split": split}
-    queue, has_labels = queue_of(rows, **reading), (labels, prompt) != (None, None)
+    queue = queue_of(rows, **reading)
+    has_labels = (labels, prompt) != (None, None)
     if has_labels and (rows is None or settings.get("panel")):
         raise InputError("--labels and --prompt take the place of --panel, and need --rows FILE")
     own = (

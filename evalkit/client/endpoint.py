@@ -101,7 +101,8 @@ class Endpoint:
 
     def example(self, request: Request) -> ExampleRequest:
         """Return a request with its secrets masked, so that it may be published."""
-        body, scrub = self.body(request), self.secrets.scrub_settings
+        body = self.body(request)
+        scrub = self.secrets.scrub_settings
         extra = {key: body[key] for key in self.extra_body}
         url, extra = without_query_values(scrub([str(self.urls[0]), extra]))
         return ExampleRequest(api=self.engine.api, url=url, body=body | extra)

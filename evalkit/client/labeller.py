@@ -72,7 +72,8 @@ class Labeller:
     ) -> None:
         self.endpoint = endpoint
         self.in_flight: dict[Reply, asyncio.Task[object]] = {}  # the oldest first
-        self._variant, self._cache_salt = variant, cache_salt
+        self._variant = variant
+        self._cache_salt = cache_salt
         self._clients = [_client_for(endpoint)]
         self._timer: asyncio.TimerHandle | None = None  # for the oldest request's time limit
         self._is_salted_afresh = endpoint.salts_each_request
@@ -120,7 +121,8 @@ class Labeller:
                 return
             if before_resending:
                 await before_resending(response)
-            response.failure, response.error = None, ""
+            response.failure = None
+            response.error = ""
 
     def time_out(self, reply: Reply) -> None:
         """End a request that is in flight, as a timeout."""
@@ -132,7 +134,8 @@ class Labeller:
         assert variant
         self._model = self._model or expected_model(self.endpoint.engine.model, [response])
         if (checked := failed_if_other_model(response, self._model)) is not response:
-            response.failure, response.error = checked.failure, checked.error
+            response.failure = checked.failure
+            response.error = checked.error
         return predictions_in(response, variant)
 
     def move_to(self, endpoint: Endpoint) -> None:
@@ -150,7 +153,8 @@ class Labeller:
 
     def _end_overdue_requests(self) -> None:
         """Time out what is overdue, and set one timer for the oldest request that is not."""
-        is_on_a_timer, self._timer = self._timer is not None, None
+        is_on_a_timer = self._timer is not None
+        self._timer = None
         for reply in list(self.in_flight):
             left_s = reply.sent + self.endpoint.timeout_s - clock.now()
             if left_s > _TIMER_RESOLUTION_S or not is_on_a_timer:

@@ -38,7 +38,8 @@ class Connection(asyncio.Protocol):
         self._is_whole = self._ends_with_the_connection = False
         self._framing_bytes = 0
         self._inflater: zlib._Decompress | None = None
-        self.on_status, self.on_body = self._reason.append, self._parts.append
+        self.on_status = self._reason.append
+        self.on_body = self._parts.append
         self._parser = httptools.HttpResponseParser(self)
         # As lenient as aiohttp is with replies.
         self._parser.set_dangerous_leniencies(
@@ -49,7 +50,8 @@ class Connection(asyncio.Protocol):
 
     def send(self, request: bytes, reply: Reply) -> asyncio.Future[None]:
         """Write a request, and return a future that is done when the reply wants no more."""
-        self._reply, self._ended = reply, self._loop.create_future()
+        self._reply = reply
+        self._ended = self._loop.create_future()
         self.is_reusable = self._is_whole = self._ends_with_the_connection = False
         self._reason.clear()
         if self._transport.is_closing():  # as soon as it was opened
@@ -60,7 +62,8 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         """Drop the connection at once."""
-        self._reply, self.is_reusable = None, False
+        self._reply = None
+        self.is_reusable = False
         self._transport.abort()
         self._end()
 
@@ -99,7 +102,8 @@ class Connection(asyncio.Protocol):
         self._headers.setdefault(name.decode("latin-1").lower(), value.decode("latin-1").strip())
 
     def on_headers_complete(self) -> None:
-        headers, self._headers = self._headers, {}
+        headers = self._headers
+        self._headers = {}
         if self._is_whole:
             raise httptools.HttpParserError("a second reply")
         if (status := self._parser.get_status_code()) not in _INFORMATIONAL:
@@ -109,13 +113,16 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         if self._parser.get_status_code() not in _INFORMATIONAL:
-            self._is_whole, self._headers, self._framing_bytes = True, {}, 0
+            self._is_whole = True
+            self._headers = {}
+            self._framing_bytes = 0
             self.is_reusable = self._parser.should_keep_alive()
 
     def _pass_on(self, reply: Reply) -> None:
         """Give the reply the headers and body parsed so far, decompressing the body if needed."""
         if self._head:
-            (status, headers), self._head = self._head, None
+            (status, headers) = self._head
+            self._head = None
             reply.begin(status, b"".join(self._reason).decode("latin-1"), headers)
             is_chunked = "chunked" in headers.get("transfer-encoding", "").lower()
             self._ends_with_the_connection = not is_chunked and "content-length" not in headers
@@ -181,8 +188,10 @@ class _Pool:
 
     async def connect(self) -> Connection:
         """Open a connection. The host's address is remembered, to spare a look-up for each."""
-        url, (address, found_at) = self._url, self._found
-        is_known, is_secure = clock.now() - found_at < _ADDRESS_KEPT_S, url.scheme == "https"
+        url = self._url
+        (address, found_at) = self._found
+        is_known = clock.now() - found_at < _ADDRESS_KEPT_S
+        is_secure = url.scheme == "https"
         transport, connection = await asyncio.get_running_loop().create_connection(
             Connection,
             address if is_known else url.raw_host or "",
@@ -212,7 +221,8 @@ class LeanClient:
         pool = self._pools[reply.response.replica]
         try:
             kept = pool.take()
-            connection, reply.is_on_a_kept_connection = kept or await pool.connect(), bool(kept)
+            connection = kept or await pool.connect()
+            reply.is_on_a_kept_connection = bool(kept)
         except OSError as error:
             reply.break_off("connection", describe(error), unreachable=True)
             return

@@ -30,7 +30,8 @@ class Reply:
     def __init__(
         self, endpoint: Endpoint, response: Response, confidence: ConfidenceReader | None = None
     ) -> None:
-        self.response, self._confidence = response, confidence
+        self.response = response
+        self._confidence = confidence
         self.is_on_a_kept_connection = False
         self._endpoint = endpoint
         self._reader = endpoint.engine.reader(response)
@@ -53,7 +54,8 @@ class Reply:
         if status >= 300:
             response.failure = "server"
             response.retry_after_s = retry_after_s(headers)
-            self._error_body, self._reason = b"", reason
+            self._error_body = b""
+            self._reason = reason
 
     def feed(self, data: bytes) -> bool:
         """Take a part of the body, and return whether more is wanted."""
@@ -77,7 +79,8 @@ class Reply:
         response = self.response
         if not response.failure and self._ended is None:
             response.failure = "cut" if response.status else failure
-            response.error, response.unreachable = cause, unreachable
+            response.error = cause
+            response.unreachable = unreachable
 
     def time_out(self) -> None:
         """Record that the client gave up waiting."""
@@ -87,12 +90,14 @@ class Reply:
                 if self.response.stalled
                 else self._endpoint.timeout_s
             )
-            self.response.failure, self._error_body = "timeout", None
+            self.response.failure = "timeout"
+            self._error_body = None
             self.response.error = f"client timeout: no complete reply in {limit_s:g} s"
 
     def close(self) -> None:
         """Complete the response, with its latency, its text and any error."""
-        response, reader = self.response, self._reader
+        response = self.response
+        reader = self._reader
         response.latency_s = (self._ended or clock.now()) - self.sent
         if self._error_body is not None:
             cause = error_message(self._error_body).strip() or self._reason
@@ -111,7 +116,8 @@ class Reply:
     def _make_storable(self) -> None:
         """Mask the secrets in the response, and shorten its over-long texts."""
         # Masked before they are shortened, so that no part of a key is left at the cut.
-        response, secrets = self.response, self._endpoint.secrets
+        response = self.response
+        secrets = self._endpoint.secrets
         if secrets.can_be_in_answers:
             for name in _FROM_THE_SERVER:
                 if text := getattr(response, name):

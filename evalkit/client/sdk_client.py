@@ -25,7 +25,8 @@ class _Tapped(httpx2.AsyncByteStream):
     """A response body that also passes its bytes to our reply."""
 
     def __init__(self, incoming: httpx2.Response, reply: Reply) -> None:
-        self._incoming, self._reply = incoming, reply
+        self._incoming = incoming
+        self._reply = reply
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:

@@ -70,7 +70,8 @@ def _list_values(array: Any, notice: Notice) -> list[Any]:
     spans = list(pairwise(edges))
     if hasattr(array, "sizes"):  # a list view
         spans = [(at, at + size) for at, size in zip(edges, array.sizes.to_pylist(), strict=True)]
-    first, last = min(spans, default=(0, 0))[0], max((end for _, end in spans), default=0)
+    first = min(spans, default=(0, 0))[0]
+    last = max((end for _, end in spans), default=0)
     members = python_values(array.values[first:last], notice)
     return [
         members[start - first : end - first] if is_valid else None

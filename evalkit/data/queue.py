@@ -66,7 +66,8 @@ class Queue:
     """The rows to label. They are read through once, and then again for each use."""
 
     def __init__(self, source: QueueSource, fields: list[str]) -> None:
-        self.fields, self.source = fields, source
+        self.fields = fields
+        self.source = source
         self.table = source.open(fields)
         self.rows = self.rows_with_text = 0
         self.is_cut = False  # the source has more rows than its limit
@@ -90,7 +91,8 @@ class Queue:
 
     def batches(self) -> Iterator[Batch]:
         """Read the rows again, and raise InputError by their end if their texts have changed."""
-        digest, rows = hashlib.sha256(), 0
+        digest = hashlib.sha256()
+        rows = 0
         for batch in self._within_the_limit(self.source.open(self.fields)):
             digest.update(_encoded(batch))
             if (rows := rows + len(batch.texts)) > self.rows:
@@ -115,13 +117,15 @@ def _batches(table: Table, fields: int) -> Iterator[Batch]:
     """Yield a table's rows in batches that are bounded in rows and in bytes."""
     for rows, arrow in table.arrow_batches:
         yield _batch(table, rows, fields, arrow)
-    rows, size = [], 0
+    rows = []
+    size = 0
     for row in table.rows:
         rows.append(row)
         size += len(getattr(whole := row[1][-1], "text", None) or str(whole))
         if len(rows) == _BATCH_ROWS or size > BATCH_BYTES:
             yield _batch(table, rows, fields, [values[-1] for _, values in rows])
-            rows, size = [], 0
+            rows = []
+            size = 0
     if rows:
         yield _batch(table, rows, fields, [values[-1] for _, values in rows])
 

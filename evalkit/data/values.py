@@ -33,7 +33,9 @@ class DateText(str):
 
 def unique_keys(columns: Sequence[str], warn: Notice) -> list[str]:
     """Return a unique key for each column, and warn of those that repeat another's name."""
-    taken, seen, keys = {name.casefold() for name in columns}, set(), []
+    taken = {name.casefold() for name in columns}
+    seen = set()
+    keys = []
     for position, name in enumerate(columns):
         key = (
             name if name and name not in seen else unique_name(name or f"column_{position}", taken)

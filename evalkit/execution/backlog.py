@@ -91,7 +91,8 @@ class Backlog:
         await self._changed.wait()
 
     def _replica_for(self, home: int, avoided: int | None) -> int | None:
-        in_flight, most = self._in_flight, self._most_in_flight
+        in_flight = self._in_flight
+        most = self._most_in_flight
         if self.in_use[home] and home != avoided and in_flight[home] < most:
             return home
         usable = [replica for replica, is_used in enumerate(self.in_use) if is_used]

@@ -23,7 +23,9 @@ class ClientMonitor:
         if self._ticker is None:
             self._opened_at = self._changed_at = clock.now()
             self._cpu_at_opening = clock.cpu_time()
-            self._in_flight_s, self._returned, self._peak = 0.0, 0, self._in_flight
+            self._in_flight_s = 0.0
+            self._returned = 0
+            self._peak = self._in_flight
             self._ticker = asyncio.create_task(self._tick())
 
     def count(self, change: int, now: float) -> None:
@@ -64,7 +66,8 @@ class ClientMonitor:
         while True:
             await asyncio.sleep(_TICK_S)
             now = clock.now()
-            lag_s, before = max(now - before - _TICK_S, 0.0), now
+            lag_s = max(now - before - _TICK_S, 0.0)
+            before = now
             self._ticks += 1
             self._lag_s += lag_s
             self._lag_squares += lag_s**2

@@ -24,9 +24,12 @@ SPARE_ATTEMPTS = 3  # for a row that failed on a sick server, which it may have 
 SHORTEST_PATIENCE_S = 30
 _USUAL_ATTEMPTS = 6
 _FEWER_ATTEMPTS = {"timeout": 2, "truncated": 2, "refused": 2}  # slow, and likely to fail alike
-_FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.25, 30
-_STALL_FACTOR, _SHORTEST_STALL_S = 10, 30
-_FILLER_FOR_EACH_REQUEST, _FILLER_FOR_EACH_SLOT = 2, 4
+_FIRST_BACKOFF_S = 0.25
+_LONGEST_BACKOFF_S = 30
+_STALL_FACTOR = 10
+_SHORTEST_STALL_S = 30
+_FILLER_FOR_EACH_REQUEST = 2
+_FILLER_FOR_EACH_SLOT = 4
 
 _QUOTA_CODES = {"insufficient_quota", "billing_hard_limit_reached", "insufficient_credits"}
 _ACCOUNT_CODES = {"401", "402", "403", *_QUOTA_CODES}

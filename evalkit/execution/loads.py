@@ -26,9 +26,12 @@ if TYPE_CHECKING:
 Pacer = Coroutine[None, None, None]
 
 _SHORTEST_WAIT_S = 0.05  # after padding that failed
-_LEAD_IN_SHARE, _LEAD_IN_LATENCIES = 0.25, 5
+_LEAD_IN_SHARE = 0.25
+_LEAD_IN_LATENCIES = 5
 # Beyond this many in flight nothing is on time any more, and the backlog is no passing burst.
-_BACKLOG_SPARE, _BACKLOG_DEADLINES, _BACKLOG_LATENCIES = 20, 3, 10
+_BACKLOG_SPARE = 20
+_BACKLOG_DEADLINES = 3
+_BACKLOG_LATENCIES = 10
 _FEWEST_SENT = 20  # of a pass's requests, so that an overloaded server still has figures
 
 
@@ -130,10 +133,14 @@ class OpenLoop:
         return [self._arrive(scheduler)]
 
     async def _arrive(self, scheduler: "Scheduler") -> None:
-        unsent, padding = scheduler.backlog.ready, cycle(scheduler.requests[::-1])
-        in_flight, turns = [0] * scheduler.replicas, deque(range(scheduler.replicas))
+        unsent = scheduler.backlog.ready
+        padding = cycle(scheduler.requests[::-1])
+        in_flight = [0] * scheduler.replicas
+        turns = deque(range(scheduler.replicas))
         lead_ins = self.lead_ins(len(unsent))
-        gaps_s, due, is_overrun = self.gaps_s(lead_ins + len(unsent)), clock.now(), False
+        gaps_s = self.gaps_s(lead_ins + len(unsent))
+        due = clock.now()
+        is_overrun = False
         stopped = asyncio.ensure_future(scheduler.stop.wait())
 
         async def counting(sending: Coroutine[None, None, object], replica: int) -> None:

@@ -13,7 +13,8 @@ from evalkit.execution.scheduler import Scheduler
 from evalkit.store.facts import Response
 
 _SUSPECT_AFTER = 3  # failures in a row
-_FIRST_CHECK_AFTER, _LAST_CHECK_AFTER = 3, 48  # failures in a row; it doubles while checks pass
+_FIRST_CHECK_AFTER = 3  # failures in a row; it doubles while checks pass
+_LAST_CHECK_AFTER = 48
 
 
 class CountFailures:
@@ -138,7 +139,8 @@ class RetryFailures:
     def _after_a_failure(
         self, work: Work, failed: list[Prediction], response: Response, replica: _Replica
     ) -> None:
-        is_pack, outcome = len(work.request.items) > 1, failed[0].outcome
+        is_pack = len(work.request.items) > 1
+        outcome = failed[0].outcome
         if not response.unreachable:
             work.attempts += 1
             # A crash breaks every request in flight, so those that break again are sent apart.
@@ -187,7 +189,8 @@ class RetryFailures:
 
     async def _send_elsewhere(self, replica: _Replica) -> None:
         """Give the rows that failed on a sick replica another attempt, a few times at most."""
-        rows, replica.failed_rows = replica.failed_rows, []
+        rows = replica.failed_rows
+        replica.failed_rows = []
         for row in rows:
             if row.work.spare_attempts < failures.SPARE_ATTEMPTS:
                 row.work.spare_attempts += 1
@@ -214,13 +217,16 @@ class RetryFailures:
         """Check a replica that is out of use meanwhile, and wait for it if it is not well."""
         began_s = clock.now() - self._sender.began
         if diagnosis := await self._health.diagnose(self._sender, replica.number):
-            replica.diagnosis, replica.out_since = diagnosis, clock.now()
+            replica.diagnosis = diagnosis
+            replica.out_since = clock.now()
             await self._wait_for(replica, diagnosis)
-            replica.diagnosis, replica.check_after = None, _FIRST_CHECK_AFTER
+            replica.diagnosis = None
+            replica.check_after = _FIRST_CHECK_AFTER
         else:
             replica.check_after = min(2 * replica.check_after, _LAST_CHECK_AFTER)
             await self._give_up(replica, began_s)
-        replica.failures, self._backlog.in_use[replica.number] = 0, True
+        replica.failures = 0
+        self._backlog.in_use[replica.number] = True
         self._backlog.wake()
         self._check_if_idle()
 

@@ -10,10 +10,12 @@ from evalkit.store.facts import Response
 from evalkit.text import duration
 
 _MARGIN = 1.01  # or jitter would put one request too many into the server's window
-_FIRST_WAIT_S, _LONGEST_OWN_WAIT_S = 0.25, 16
+_FIRST_WAIT_S = 0.25
+_LONGEST_OWN_WAIT_S = 16
 _LONGEST_ASKED_WAIT_S = 900
 # Limits are counted by the minute, so one that outlasts a minute is a spent quota.
-_PATIENCE_S, _FEWEST_WAITS = 65, 3
+_PATIENCE_S = 65
+_FEWEST_WAITS = 3
 _TRIES = 12
 _PLACE_IN_LINE_S = 0.002
 
@@ -68,12 +70,14 @@ class RateLimiter:
         if not response.failure or kind_of(response) is not FailureKind.RATE_LIMIT:
             self._waits = 0
             return False
-        now, asked_s = clock.now(), response.retry_after_s
+        now = clock.now()
+        asked_s = response.retry_after_s
         if (asked_s or 0) > _LONGEST_ASKED_WAIT_S:
             raise _gave_up(f"it asks for a wait of {duration(asked_s or 0)}", response)
         if now - response.latency_s >= self._held_until:  # or it was out before the last wait
             if not self._waits:
-                self._refused_since, self._first_refused = now, response.items
+                self._refused_since = now
+                self._first_refused = response.items
             if self._waits >= _FEWEST_WAITS and now - self._refused_since > _PATIENCE_S:
                 if response.items == self._first_refused and tries > _FEWEST_WAITS:
                     return False  # it alone may be over the limit; the next request will tell

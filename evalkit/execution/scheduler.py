@@ -31,7 +31,8 @@ from evalkit.task.variant import TaskVariant
 # Returns the next requests, beyond those that the workload began with, and none at the end.
 Source = Callable[[], Awaitable[list[Work]]]
 
-_ROOM_FOR_EACH_SLOT, _SPARE_ROOM = 4, 256  # for work that waits for a slot or for its next attempt
+_ROOM_FOR_EACH_SLOT = 4  # for work that waits for a slot or for its next attempt
+_SPARE_ROOM = 256
 
 
 async def no_more_work() -> list[Work]:
@@ -170,7 +171,8 @@ class Scheduler:
 
     async def run_slot(self, home: int) -> None:
         """Send work, one request after another, until none is left for a slot of replica `home`."""
-        backlog, due = self.backlog, clock.now()
+        backlog = self.backlog
+        due = clock.now()
         while not self._finished.is_set():
             if taken := backlog.take(home):
                 due += (await self.policy.attempt(*taken, due)).slot_s

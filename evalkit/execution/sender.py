@@ -55,8 +55,10 @@ class Sender:
         self.slowest_s = slowest_s  # of the requests that were answered
         self.began = clock.now()
         self.monitor = ClientMonitor()
-        self._worker, self._records_lateness = worker, records_lateness
-        self._limiter, self._sink = limiter, sink
+        self._worker = worker
+        self._records_lateness = records_lateness
+        self._limiter = limiter
+        self._sink = sink
         self._noticed_at = -math.inf
 
     async def send(
@@ -72,16 +74,21 @@ class Sender:
         `due` is when its turn began, so that the client's own work counts towards its slot time.
         """
         is_trial = body is not None
-        body, limiter, meter = body or self.labeller.body(request), self._limiter, self._meter
+        body = body or self.labeller.body(request)
+        limiter = self._limiter
+        meter = self._meter
         size = Size.of(body, is_trial=is_trial) if meter and meter.is_priced else None
-        due, attempts, held_s = clock.now() if due is None else due, 0, 0.0
+        due = clock.now() if due is None else due
+        attempts = 0
+        held_s = 0.0
         hold: Hold | None = None
 
         async def reserve_again(broken: Response) -> None:
             """Count a request whose kept connection broke, since the server may have read it."""
             nonlocal hold
             assert meter and size
-            settled, hold = hold, None
+            settled = hold
+            hold = None
             meter.settle(settled, broken)
             hold = await self._reserve(size, request, replica)
 
@@ -143,7 +150,8 @@ class Sender:
         """Report each request that stalls, and end those for which `on_stall` returns true."""
         seen: WeakSet[Reply] = WeakSet()
         while True:
-            limit_s, now = stall_limit_s(self.slowest_s), clock.now()
+            limit_s = stall_limit_s(self.slowest_s)
+            now = clock.now()
             waiting = [reply for reply in self.labeller.in_flight if reply not in seen]
             stalled = [reply for reply in waiting if now - reply.sent >= limit_s]
             if items := [item for reply in stalled for item in reply.response.items]:

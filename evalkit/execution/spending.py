@@ -103,7 +103,9 @@ class Ledger:
         store: Callable[[dict[str, Account]], None] = lambda _: None,
         since: float | None = None,
     ) -> None:
-        self.accounts, self.cap, self._store = accounts, cap, store
+        self.accounts = accounts
+        self.cap = cap
+        self._store = store
         self._counted_until = clock.now() if since is None else since
         self._in_use: Account | None = None
         self._waiting: list[asyncio.Future[None]] = []
@@ -144,7 +146,8 @@ class Ledger:
     def save(self) -> None:
         """Store the accounts, and let the requests that wait for room look again."""
         self.turn_to(self._in_use)
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         for future in waiting:
             if not future.done():
                 future.set_result(None)
@@ -189,7 +192,9 @@ class Meter:
     """Counts the requests to one backend in its account."""
 
     def __init__(self, ledger: Ledger, account: Account, most_billed: int | None) -> None:
-        self._ledger, self._account, self._slowest_s = ledger, account, 1.0
+        self._ledger = ledger
+        self._account = account
+        self._slowest_s = 1.0
         self._most_billed = most_billed  # tokens of one answer, where the user says
         self._cap_test: Literal["due", "sent", "done"] = "due"  # whether a cap limits reasoning
         self._overrun = ""  # describes an answer that was billed for more than its cap
@@ -205,7 +210,8 @@ class Meter:
 
         A job `may_wait` for room. A timed pass may not, since that would lower its load.
         """
-        ledger, account = self._ledger, self._account
+        ledger = self._ledger
+        account = self._account
         if ledger.cap is not None:
             await self._wait_for_room(size, may_wait)
         is_unbounded = ledger.cap and account.price_per_million and not self._most_billed
@@ -214,16 +220,19 @@ class Meter:
         hold = Hold(size, self._most_tokens(size), test_cap)
         if test_cap:
             self._cap_test = "sent"
-        account.held, account.in_flight = account.held.plus(hold.tokens), account.in_flight + 1
+        account.held = account.held.plus(hold.tokens)
+        account.in_flight = account.in_flight + 1
         ledger.save()
         return hold
 
     def settle(self, hold: Hold | None, response: Response) -> None:
         """Count a response, in place of what was set aside for it."""
-        account, is_known = self._account, self._account.usage.add(response)
+        account = self._account
+        is_known = self._account.usage.add(response)
         if hold is None:
             return
-        account.held, account.in_flight = account.held.plus(hold.tokens, -1), account.in_flight - 1
+        account.held = account.held.plus(hold.tokens, -1)
+        account.in_flight = account.in_flight - 1
         if not is_known:
             account.unknown = account.unknown.plus(hold.tokens)
         self._note_the_output(hold, response)
@@ -259,9 +268,11 @@ class Meter:
 
     async def _wait_for_room(self, size: Size, may_wait: bool) -> None:
         """Return once a request fits under the cap. To stop, first let those in flight end."""
-        ledger, account = self._ledger, self._account
+        ledger = self._ledger
+        account = self._account
         while True:
-            prices, usage = account.price_per_million, account.usage
+            prices = account.price_per_million
+            usage = account.usage
             if prices and not (self._overrun and ledger.in_flight):
                 self._require_bounds(size)
             needed = prices.at_most(*self._most_tokens(size)) if prices else 0.0

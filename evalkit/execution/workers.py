@@ -65,7 +65,8 @@ class RayWorker:
         # These are new each time, so that an abandoned workload leaves nothing to the next.
         calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
         awaited: dict[int, Future[Any]] = {}
-        urgent, numbers = threading.Event(), count()
+        urgent = threading.Event()
+        numbers = count()
 
         def notify(name: str, *arguments: object) -> None:
             calls.put(_Call(name, arguments))
@@ -82,7 +83,9 @@ class RayWorker:
             meter: Any = _RemoteMeter(partial(ask, "reserve"), partial(notify, "settle"))
             workload = replace(workload, meter=meter)
         source = partial(ask, "source")
-        self._calls, self._awaited, self._urgent = calls, awaited, urgent
+        self._calls = calls
+        self._awaited = awaited
+        self._urgent = urgent
         self._work = partial(schedule, workload, sink, source, partial(ask, "keep_loaded"))
 
     def start(self) -> None:
@@ -129,10 +132,12 @@ async def _execute(
 ) -> list[ClientFacts]:
     """Run a workload in the actors, and serve their calls until each has finished."""
     parts = shares(workload.load, workload.requests, len(actors))
-    busy, limiter = actors[: len(parts)], workload.limiter.share(len(parts))
+    busy = actors[: len(parts)]
+    limiter = workload.limiter.share(len(parts))
     all_back = asyncio.Barrier(len(busy))  # each keeps its load on until the last item is back
     handlers: dict[str, Any] = sink._asdict() | {"source": source, "keep_loaded": all_back.wait}
-    meter, workload = workload.meter, replace(workload, meter=None)
+    meter = workload.meter
+    workload = replace(workload, meter=None)
     assert isinstance(meter, Meter)
     handlers |= {"reserve": meter.reserve, "settle": meter.settle}
 

@@ -34,7 +34,8 @@ def saving_line(cascade: CascadeResult) -> str:
 
 def bound_lines(job: JobResult, cascade: CascadeResult) -> Iterator[str]:
     """Yield how far the first stage's labels are from the model's, ending with the bound."""
-    sample, own = counted(cascade.sample, "random row"), f"the rows that {_name(cascade)} labelled"
+    sample = counted(cascade.sample, "random row")
+    own = f"the rows that {_name(cascade)} labelled"
     if not cascade.first_stage_rows:
         yield "The cascade changed no label."
     elif cascade.first_stage_differs is None or cascade.changed is None:
@@ -46,7 +47,8 @@ def bound_lines(job: JobResult, cascade: CascadeResult) -> Iterator[str]:
             f"By a sample of {sample}, about {percent(cascade.first_stage_differs)} of {own} "
             f"differ from the model's labels. That is {percent(cascade.changed)} of all rows."
         )
-    bound, against = cascade.changed_at_most, job.condition
+    bound = cascade.changed_at_most
+    against = job.condition
     if job.changed_at_most is not None:
         bound = job.changed_at_most
         against = job.reference if job.check and job.reference else against

@@ -122,6 +122,7 @@ def points(*topics: tuple[str, Sequence[str]]) -> list[Point]:
 
 def at_most(entries: Sequence[Entry], limit: int, *, brief: bool = False) -> list[Block]:
     """Return the first `limit` entries, and a note of how many are left out."""
-    more, where = len(entries) - limit, "--full shows more" if brief else "the JSON has them all"
+    more = len(entries) - limit
+    where = "--full shows more" if brief else "the JSON has them all"
     rest = [Paragraph(f"And {more:,} more; {where}.", aside=True)] if more > 0 else []
     return [*entries[:limit], *rest]

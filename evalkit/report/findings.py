@@ -10,7 +10,9 @@ from evalkit.text import counted, listed, one_line
 
 _ABOUT_ALL = ("incomplete_run", "start_failed", "unusable", "variant_skipped", "failures")
 _IN_THE_OPENING = ("simulated", "labels_differ", "too_close", "panel_too_small")
-_BRIEF_KINDS, _BRIEF_CHARS, _BRIEF_LOG_LINES = 4, 240, 6
+_BRIEF_KINDS = 4
+_BRIEF_CHARS = 240
+_BRIEF_LOG_LINES = 6
 _MOST_OF_A_KIND = 12
 
 
@@ -76,7 +78,8 @@ def _in_brief(kinds: list[list[Finding]]) -> Iterator[Block]:
 
 def _entry(kind: list[Finding]) -> Entry:
     """Return one entry for the findings of one code: its meaning, messages and remedy."""
-    code, shown = kind[0].code, kind[:_MOST_OF_A_KIND]
+    code = kind[0].code
+    shown = kind[:_MOST_OF_A_KIND]
     meaning, _ = explanation(code)
     lines = [_message(finding) for finding in shown]
     if more := len(kind) - len(shown):

@@ -28,7 +28,8 @@ def summary_json(frozen: Frozen) -> dict[str, Any]:
 
 def summary_text(frozen: Frozen) -> str:
     """Return the summary as text: what was drawn, a sample prompt and the next step."""
-    panel, origin = frozen.panel, frozen.panel.origin
+    panel = frozen.panel
+    origin = frozen.panel.origin
     how = "every row" if origin.sampling == "all" else f"{origin.sampling}, seed {origin.seed}"
     at = f" at {origin.revision}" if origin.revision else ""
     facts = [
@@ -60,7 +61,8 @@ def summary_text(frozen: Frozen) -> str:
 
 def _what_it_can_show(panel: LoadedPanel) -> str:
     """Give the bound on changed labels that the panel reaches where no label changes."""
-    items, mix = len(panel.items), source_mix(panel)
+    items = len(panel.items)
+    mix = source_mix(panel)
     rows = effective_rows(mix.weights, mix.largest_absent) if mix else items
     text = counted(items, "item")
     if int(rows) < items:

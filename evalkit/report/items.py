@@ -11,7 +11,9 @@ from evalkit.report.document import Block, Entry, Paragraph, Point, Section, at_
 from evalkit.store.conditions import Condition, Load, Setup
 from evalkit.text import counted, listed, one_line
 
-_MOST_SHOWN, _MOST_IN_BRIEF, _BRIEF_CHARS = 100, 3, 180
+_MOST_SHOWN = 100
+_MOST_IN_BRIEF = 3
+_BRIEF_CHARS = 180
 _PRIVATE = (
     "Rows of your queue are named by their place in its file, and their text is left out. "
     "`evalkit report RUN --responses` lists it."
@@ -22,7 +24,8 @@ _VARYING = "These items get different labels from one pass to the next, even fro
 def flip_sections(report: Analysis) -> Iterator[Section]:
     """Yield a race's sections on the items that conditions label differently."""
     loads = _loads_by_setup([figures.condition for figures in report.conditions])
-    flips, has_fields = report.flips, any(len(c.fields) > 1 for c in report.classified)
+    flips = report.flips
+    has_fields = any(len(c.fields) > 1 for c in report.classified)
     chosen = {report.baseline, report.recommendation and report.recommendation.best.condition}
     answers = {(flip.id, flip.field): given_labels(flip) for flip in flips}
 
@@ -143,7 +146,8 @@ def _change_entry(changes: list[ChangedRow], gate: Gate, brief: bool) -> Entry:
         return Point(topic, text + (f": “{rationale}”" if rationale and not brief else ""))
 
     fields = {change.field: change for change in reversed(changes)}
-    has_fields, points = any(len(pair.fields) > 1 for pair in gate.pairs), list[Point]()
+    has_fields = any(len(pair.fields) > 1 for pair in gate.pairs)
+    points = list[Point]()
     for change in reversed(fields.values()):
         if has_fields:
             points.append(Point("Field", change.field))
@@ -152,7 +156,8 @@ def _change_entry(changes: list[ChangedRow], gate: Gate, brief: bool) -> Entry:
         for topic, column, usual in sides:
             labels = spelled_out(column.rows[change.id])
             points.append(side(topic, labels, change.rationale(column, usual)))
-    first, conditions = changes[0], len({change.candidate for change in changes})
+    first = changes[0]
+    conditions = len({change.candidate for change in changes})
     title = f"Item {first.id}"
     if len(gate.pairs) > 1:
         title += f", in {first.candidate}"

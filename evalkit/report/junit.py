@@ -14,7 +14,8 @@ from evalkit.text import one_line, printable, sentence
 
 # CI systems show a skipped case as green, so an undecided check is an error.
 _ELEMENTS = {"fail": "failure", "inconclusive": "error"}
-_MOST_ITEMS, _ITEM_CHARS = 20, 200
+_MOST_ITEMS = 20
+_ITEM_CHARS = 200
 
 
 class _Case(NamedTuple):
@@ -29,7 +30,8 @@ class _Case(NamedTuple):
 
 def as_junit(gate: Gate) -> str:
     """Render a gate as JUnit XML. Every case passes only if the gate does."""
-    cases, prefix = list(_cases(gate)), "SIMULATED " if gate.simulated else ""
+    cases = list(_cases(gate))
+    prefix = "SIMULATED " if gate.simulated else ""
     tally = Counter(case.verdict for case in cases)
     counts = {"tests": len(cases), "failures": tally["fail"], "errors": tally["inconclusive"]}
     root = _element(None, "testsuites", name="evalkit gate", **counts)

@@ -101,7 +101,8 @@ def _summary(job: JobResult) -> list[Point]:
 
 
 def _time(job: JobResult) -> str:
-    took, labelling_s = f"It took {duration(job.spent_s)}", job.spent_s - job.checking_s
+    took = f"It took {duration(job.spent_s)}"
+    labelling_s = job.spent_s - job.checking_s
     if job.checking_s >= 1:
         took += f": {duration(job.checking_s)} for the check, and {duration(labelling_s)} to label"
     if labelling_s and job.valid:

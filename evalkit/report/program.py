@@ -59,8 +59,11 @@ def request_view(measured: MeasuredRequest) -> dict[str, Any]:
 
 def program(measured: MeasuredRequest) -> str:
     """Return the source of a program that labels items with the measured request."""
-    request, backend, variant = measured.sent, measured.backend, measured.variant
-    variables, code = _Variables(), variant.shape.code()
+    request = measured.sent
+    backend = measured.backend
+    variant = measured.variant
+    variables = _Variables()
+    code = variant.shape.code()
     body = request.body | {
         key: variables.unmasked(request.body[key], key) for key in backend.extra_body
     }
@@ -101,7 +104,8 @@ def program(measured: MeasuredRequest) -> str:
 def _extract_schema(body: dict[str, Any], expression: _Code) -> Any:
     """Replace the JSON schema in a request body with an expression, and return it."""
     if "format" in body:
-        schema, body["format"] = body["format"], expression
+        schema = body["format"]
+        body["format"] = expression
         return schema
     whole = body.get("response_format", {})
     if "schema" not in (named := whole.get("json_schema", {})):

@@ -209,7 +209,8 @@ def _pair_keys(pair: SpeedComparison | PairAgreement) -> Keys:
 
 
 def _recommendation_keys(choice: Recommendation) -> Keys:
-    second, alone = choice.runner_up, choice.single_user
+    second = choice.runner_up
+    alone = choice.single_user
     queue = [
         key for key in Forecast.__struct_fields__ if key not in ("unlike_the_panel", "pass_rates")
     ]

@@ -31,7 +31,8 @@ def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
             if isinstance(scored_pass.variant, DecodeVariant):
                 where["target_prompt_tokens"] = scored_pass.variant.prompt_tokens
             for result in scored_pass.results:
-                response, timed = result.response, result.timed
+                response = result.response
+                timed = result.timed
                 yield where | {
                     **({"phase": response.phase} if response.phase else {}),
                     "id": result.id,
@@ -70,7 +71,8 @@ def render_responses(rows: Iterable[dict[str, Any]], format: str) -> str:
 
 def _document(rows: Iterable[dict[str, Any]]) -> Document:
     """Return a document with an entry for each scored request."""
-    entries, simulated = [], False
+    entries = []
+    simulated = False
     for row in rows:
         simulated |= row["simulated"]
         facts = {

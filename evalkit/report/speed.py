@@ -188,7 +188,8 @@ def _scaling(report: Analysis) -> Section:
     }
 
     def stretch(series: Scaling, kind: str, low: int, high: int) -> str:
-        before, after = rates[series.setup, low], rates[series.setup, high]
+        before = rates[series.setup, low]
+        after = rates[series.setup, high]
         if not before or not after:
             return f"{low} to {high}: {_STEPS[kind]}"
         # The kind depends on this, and not on the ratio over the whole stretch.

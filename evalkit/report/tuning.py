@@ -120,7 +120,9 @@ def _charts(result: Tuning, tried: list[TriedSetup]) -> Iterator[Chart]:
 
 def tuning_json(result: Tuning) -> Any:
     """Return a tune's result as the data that `--json` prints."""
-    outcome, facts, winner = result.outcome, result.facts, result.outcome.winner
+    outcome = result.outcome
+    facts = result.facts
+    winner = result.outcome.winner
     failed = [
         backend_keys(name, result.settings)
         | {"variant": None, "reason": "it could not be started or used"}

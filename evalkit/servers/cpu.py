@@ -26,7 +26,8 @@ def read(serving: list[psutil.Process]) -> CpuTimes | None:
     with suppress(psutil.Error, IndexError):
         if not serving or any(process.name().lower().startswith(_PROXIES) for process in serving):
             return None
-        client, times = psutil.Process(), psutil.cpu_times(percpu=True)
+        client = psutil.Process()
+        times = psutil.cpu_times(percpu=True)
         cores = (
             [times[n] for n in client.cpu_affinity()] if hasattr(client, "cpu_affinity") else times
         )

@@ -75,11 +75,14 @@ def read_into(sample: Sample, server_pids: set[int]) -> None:
     memories = [_query(pynvml.nvmlDeviceGetMemoryInfo, device) for device in used]
     by_device = _total([memory and memory.used for memory in memories])
     if of_server and by_process is not None:
-        sample.gpu_bytes, sample.gpu_memory_of = by_process, "server"
+        sample.gpu_bytes = by_process
+        sample.gpu_memory_of = "server"
     elif by_device is not None:
-        sample.gpu_bytes, sample.gpu_memory_of = by_device, "device"
+        sample.gpu_bytes = by_device
+        sample.gpu_memory_of = "device"
     elif by_process is not None:  # unified memory has no figure for the device
-        sample.gpu_bytes, sample.gpu_memory_of = by_process, "all processes"
+        sample.gpu_bytes = by_process
+        sample.gpu_memory_of = "all processes"
     rates = [_query(pynvml.nvmlDeviceGetUtilizationRates, device) for device in used]
     if (busy := _total([rate and rate.gpu for rate in rates])) is not None:
         sample.gpu_busy = busy / 100 / len(used)

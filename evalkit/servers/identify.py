@@ -35,10 +35,8 @@ async def engine_at(
         if strict:
             raise
         kind = await kind_of(probe, known.engine if known else backend.engine)
-        engine, doubt = (
-            await kind.serving(probe, known.model if known else model or "default"),
-            None,
-        )
+        engine = await kind.serving(probe, known.model if known else model or "default")
+        doubt = None
     if backend.client == "openai" and engine.api != "openai":
         return await Engine.serving(probe, engine.model), None  # as the SDK meets it
     return engine, doubt

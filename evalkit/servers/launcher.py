@@ -51,14 +51,16 @@ class Launcher:
 
     def launch(self, load: Load) -> Launch:
         """Return how to start the server for a load. The embedded server gets a free port."""
-        backend, level = self.backend, str(load.concurrency)
+        backend = self.backend
+        level = str(load.concurrency)
         env = {
             key: str(value).replace(LEVEL_PLACEHOLDER, level) for key, value in backend.env.items()
         }
         if not self.gguf:
             command = [part.replace(LEVEL_PLACEHOLDER, level) for part in backend.start]
             return Launch(backend.urls, backend.model, command, env)
-        port, model = _free_port(), Path(backend.model or DEFAULT_MODEL).name
+        port = _free_port()
+        model = Path(backend.model or DEFAULT_MODEL).name
         slots = str(backend.slots or level)
         command = embedded_server.command(self.gguf, model, port, slots, self.context)
         return Launch([f"http://127.0.0.1:{port}"], model, command, env)

@@ -79,7 +79,8 @@ class Server:
 
     async def watch_gauges(self, emit: Callable[[Gauges], None]) -> None:
         """Sample the server's gauges until cancelled, or until it turns out to have none."""
-        began, has_any = clock.now(), False
+        began = clock.now()
+        has_any = False
         while True:
             at_s = clock.now() - began
             read = [await self.endpoint.engine.gauges(probe) for probe in self.probes]
@@ -110,7 +111,8 @@ class Server:
 
     async def require_unchanged(self) -> bool:
         """Raise ServerChanged if a replica has other software or weights. Say if all answered."""
-        engine, secrets = self.endpoint.engine, self.endpoint.secrets
+        engine = self.endpoint.engine
+        secrets = self.endpoint.secrets
         answered = [await require_unchanged(p, engine, self.identity, secrets) for p in self.probes]
         return all(answered)
 
@@ -122,7 +124,8 @@ class Server:
     def sampler(self) -> machine.Sampler:
         """Return a sampler of this machine, which credits only a backend that runs on it."""
         launcher = self.settings.launcher
-        backend, addresses = launcher.backend, [probe.address for probe in self.probes]
+        backend = launcher.backend
+        addresses = [probe.address for probe in self.probes]
         local = backend.local
         serving = []
         if local is None:
@@ -144,12 +147,15 @@ async def open_server(
 
     Raises Unusable if it cannot be had, or is not the server that is `known`.
     """
-    launcher, backend = settings.launcher, settings.launcher.backend
-    launch, kept = launcher.launch(load), settings.kept
+    launcher = settings.launcher
+    backend = settings.launcher.backend
+    launch = launcher.launch(load)
+    kept = settings.kept
     async with AsyncExitStack() as stack:
         session = await stack.enter_async_context(open_session(settings.headers, backend.proxy))
         probes = [Probe(session, Address.parse(url)) for url in launch.urls]
-        process, startup_s = kept.take(launch), None
+        process = kept.take(launch)
+        startup_s = None
         is_new = launch.command and not process
         if is_new:
             for probe in probes:
@@ -161,7 +167,8 @@ async def open_server(
             stack.enter_context(kept.holding(launch, process, keep=settings.keeps_running))
         if process and is_new:
             startup_s = await process.await_ready(probes, settings.start_timeout_s)
-        found, errors = {}, []
+        found = {}
+        errors = []
         for replica, probe in enumerate(probes):
             try:
                 found[replica] = await _identify(settings, probe, launch.model, known)

@@ -40,12 +40,15 @@ class ServerSession:
         self, settings: ServerSettings, facts: BackendFacts, probes: Sequence[Request]
     ) -> None:
         """`probes` are any of the task's requests, to check the server with."""
-        self.settings, self.facts, self.probes = settings, facts, probes
+        self.settings = settings
+        self.facts = facts
+        self.probes = probes
         self.has_answered = facts.ready  # a server that never answered is not away
         self.is_worth_waiting_for = False  # it has answered since it was last given up
         self.slowest_s = 0.0  # of the answers that were watched
         self._health = HealthCheck(probes)
-        self._running, self._reconnecting = AsyncExitStack(), asyncio.Lock()
+        self._running = AsyncExitStack()
+        self._reconnecting = asyncio.Lock()
         self._server: Server | None = None
         self._started_for: Load | None = None
         self._warm_latency_s: dict[str, float] = {}  # by variant
@@ -137,7 +140,8 @@ class ServerSession:
 
     def watching(self, sink: Sink) -> Sink:
         """Return a sink that also shows its responses, and no earlier ones, to `was_away`."""
-        self._met_a_closed_port, last_sent = False, self._last_sent
+        self._met_a_closed_port = False
+        last_sent = self._last_sent
         last_sent.clear()
 
         def record(response: Response) -> None:
@@ -224,7 +228,8 @@ class ServerSession:
         return None
 
     def _learn_from(self, server: Server) -> None:
-        found, known = server.identity, self.facts.identity
+        found = server.identity
+        known = self.facts.identity
         # Slots that follow the load describe a pass, not the backend.
         first = msgspec.structs.replace(found, slots=None) if self._started_for else found
         startup = [] if server.startup_s is None else [server.startup_s]

@@ -43,7 +43,8 @@ def keep(command: list[str]) -> int:
 
 def _end_descendants() -> None:
     """Terminate every descendant process, and kill those that outlast the grace period."""
-    end, patience_s = psutil.Process.terminate, GRACE_S
+    end = psutil.Process.terminate
+    patience_s = GRACE_S
     survivors: list[psutil.Process] = []
     for _ in range(5):  # a dying process may start another
         tree = {*survivors, *psutil.Process().children(recursive=True)}
@@ -51,7 +52,8 @@ def _end_descendants() -> None:
             with suppress(psutil.Error):
                 end(process)
         _, survivors = psutil.wait_procs(list(tree), timeout=patience_s)
-        end, patience_s = psutil.Process.kill, 5
+        end = psutil.Process.kill
+        patience_s = 5
 
 
 if __name__ == "__main__":

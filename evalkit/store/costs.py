@@ -96,7 +96,8 @@ class Account(msgspec.Struct, omit_defaults=True, kw_only=True):
     @property
     def cost(self) -> float | None:
         """The cost of its time and its counted tokens, or None if those say too little."""
-        prices, usage = self.price_per_million, self.usage
+        prices = self.price_per_million
+        usage = self.usage
         if prices and usage.uncounted and (self.is_partly_recorded or not usage.answers):
             return None
         if self.price_per_hour and self.is_partly_recorded:
@@ -123,7 +124,9 @@ class Account(msgspec.Struct, omit_defaults=True, kw_only=True):
     def write_off(self) -> None:
         """Give up on the counts of the requests in flight, which a crash or a stop has cut off."""
         self.usage.unfinished += self.in_flight
-        self.unknown, self.held, self.in_flight = self.unknown.plus(self.held), Tokens(), 0
+        self.unknown = self.unknown.plus(self.held)
+        self.held = Tokens()
+        self.in_flight = 0
 
 
 class Spent(msgspec.Struct, frozen=True):

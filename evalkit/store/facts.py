@@ -107,7 +107,8 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
 
     def read_less_than(self, other: "Response") -> bool:
         """Return whether the counts show under half as many uncached prompt tokens as `other`'s."""
-        ours, theirs = self.uncached_tokens, other.uncached_tokens
+        ours = self.uncached_tokens
+        theirs = other.uncached_tokens
         return ours is not None and theirs is not None and 2 * ours < theirs
 
     @property

@@ -75,7 +75,8 @@ class Journal:
     """An open journal. Use `open_journal` to get one."""
 
     def __init__(self, path: Path, database: sqlite3.Connection) -> None:
-        self.path, self.database = path, database
+        self.path = path
+        self.database = database
         self.last_id = 0  # of any entry so far, even a deleted one
         self.is_worth_keeping = False  # even without an answer
 
@@ -183,7 +184,9 @@ class Answers:
 
         One that was given under a cap above `max_tokens` is left out, as it may not fit.
         """
-        self.journal, self.scope, self._max_tokens = journal, scope, max_tokens
+        self.journal = journal
+        self.scope = scope
+        self._max_tokens = max_tokens
         highest = "SELECT max(id) FROM answers UNION SELECT max(id) FROM checked"
         journal.last_id = max(
             journal.last_id, *(n or 0 for (n,) in journal.database.execute(highest))
@@ -205,7 +208,9 @@ class Answers:
 
     def add(self, entries: Sequence[Entry]) -> None:
         """Commit entries, replacing any with the same keys. They survive a crash of the process."""
-        journal, scope, cap = self.journal, f"{self.scope:d}", f"{self._max_tokens:d}"
+        journal = self.journal
+        scope = f"{self.scope:d}"
+        cap = f"{self._max_tokens:d}"
         numbered = [(number, *entry) for number, entry in enumerate(entries, journal.last_id + 1)]
         journal.last_id += len(entries)
         with journal.database as database:

@@ -83,7 +83,9 @@ def key_numbered_rows(
 
 def _input_digest(queue: Queue, first_rows: int | None) -> tuple[str, int]:
     """Return version 1's digest of a queue, and how many header rows it took as data."""
-    table, digests, keys = queue.source.open(queue.fields), bytearray(), dict[str, object]()
+    table = queue.source.open(queue.fields)
+    digests = bytearray()
+    keys = dict[str, object]()
     rows = _rows_as_read_before(table, queue.source.source)
     first = list(islice(rows, 1))  # by which the header has been read
     in_the_header = [table.picked(row) for row in table.header_rows[1:]]

@@ -137,7 +137,8 @@ class SetupFacts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def prompt_tokens(self, size: float) -> float:
         """Estimate the tokens of messages of so many bytes, by a line through the counted ones."""
-        (short, few, *_), (long, many, *_) = min(self.counted), max(self.counted)
+        (short, few, *_) = min(self.counted)
+        (long, many, *_) = max(self.counted)
         is_a_line = long > 1.1 * short
         slope = (many - few) / (long - short) if is_a_line else min(few / short, _TOKENS_A_BYTE)
         return max(few + max(slope, 0) * (size - short), 0)

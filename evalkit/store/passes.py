@@ -15,7 +15,8 @@ from evalkit.store.checksums import add_checksums, digest_of
 from evalkit.store.facts import Gauges, Line, PassEnd, PassStart, Response, Sample
 from evalkit.store.manifest import PASSES_FOLDER, SET_ASIDE_FOLDER
 
-_FLUSH_EVERY_S, _BUFFER_BYTES = 0.1, 2**18
+_FLUSH_EVERY_S = 0.1
+_BUFFER_BYTES = 2**18
 _LINES = msgspec.json.Decoder(Line)
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -89,7 +90,8 @@ class PassWriter:
 
     def finish(self, end: PassEnd) -> None:
         """Write the pass's checksum and its end line."""
-        end, path = msgspec.structs.replace(end, responses=self._responses), self._lines.path
+        end = msgspec.structs.replace(end, responses=self._responses)
+        path = self._lines.path
         # The end line comes last of all, so that a finished pass is always whole and sealed.
         self._lines.sync()
         add_checksums(path.parents[1], {path: digest_of(path, msgspec.json.encode(end) + b"\n")})

@@ -46,7 +46,8 @@ class StoredRun:
     @cached_property
     def private_ids(self) -> frozenset[str]:
         """The ids of the items that are rows of a user's queue."""
-        panel, tune = self.panel, self.manifest.tune
+        panel = self.panel
+        tune = self.manifest.tune
         if not panel or not self.has_private_rows:
             return frozenset()
         has_a_public_panel = tune and tune.keeps_rows_apart and panel.origin.tuned_on != "queue"
@@ -100,7 +101,8 @@ def read_run(folder: Path) -> StoredRun:
     manifest = read_manifest(folder)
     variants: Mapping[str, Variant]
     if manifest.items_digest is None:
-        race, panel = manifest.race, None
+        race = manifest.race
+        panel = None
         variants = {
             variant.name: variant for variant in decode_variants(race.prompt_tokens, race.seed)
         }
@@ -133,10 +135,13 @@ def _read_panel_and_variants(
 def _read_passes(folder: Path, manifest: Manifest, panel: LoadedPanel | None) -> list[Pass]:
     """Read a run's finished passes. Raise InputError if one is foreign, damaged or edited."""
     ids = {item.id for item in panel.items} if panel else set()
-    conditions, seen, passes = set(manifest.conditions), set(), []
+    conditions = set(manifest.conditions)
+    seen = set()
+    passes = []
     checksums = read_checksums(folder)
     for path, finished in finished_passes(folder):
-        condition, number = finished.start.condition, finished.start.round
+        condition = finished.start.condition
+        number = finished.start.round
         key = condition, finished.start.stage, number
         in_range = finished.start.stage if manifest.tune else 1 <= number <= manifest.race.repeats
         if (

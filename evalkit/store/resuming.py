@@ -71,7 +71,8 @@ def _changed_variant(before: Mapping[str, Variant], after: Mapping[str, Variant]
 
 def _changes(stored: Manifest, wanted: Manifest, measured: set[str], race: Race) -> Iterator[str]:
     """Yield the name of each change to the race that rules out resuming."""
-    old, new = stored.race, wanted.race
+    old = stored.race
+    new = wanted.race
     for key in old.__struct_fields__:
         if key not in ("panel", "backends") and getattr(old, key) != getattr(new, key):
             yield key
@@ -80,7 +81,8 @@ def _changes(stored: Manifest, wanted: Manifest, measured: set[str], race: Race)
         yield "the list of backends"
         return
     for name in measured:
-        before, after = old.backends[name], new.backends[name]
+        before = old.backends[name]
+        after = new.backends[name]
         if (len(before.urls), before.managed) != (len(after.urls), after.managed):
             yield f"url of {name}"
     if stored.race_fingerprint:
@@ -92,10 +94,8 @@ def _changes(stored: Manifest, wanted: Manifest, measured: set[str], race: Race)
             yield "backends"
         return
     for name in sorted(measured):
-        before, after = (
-            old.backends[name],
-            _undo_allowed_changes(new.backends[name], old.backends[name]),
-        )
+        before = old.backends[name]
+        after = _undo_allowed_changes(new.backends[name], old.backends[name])
         for key in before.__struct_fields__:
             if getattr(before, key) != getattr(after, key):
                 yield f"{key} of {name}"
@@ -112,7 +112,8 @@ def _updated_manifest(stored: Manifest, wanted: Manifest, measured: set[str]) ->
     """Apply the allowed changes to the manifest. A changed, unmeasured backend starts afresh."""
     backends = dict(stored.backends)
     for name, facts in stored.backends.items():
-        before, after = stored.race.backends[name], wanted.race.backends[name]
+        before = stored.race.backends[name]
+        after = wanted.race.backends[name]
         query = wanted.query_digests.get(name)
         if name not in measured and before != after:
             backends[name] = BackendFacts()

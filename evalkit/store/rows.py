@@ -40,7 +40,8 @@ def add_rows(run: Path, rows: Sequence[StoredRow]) -> None:
 
 def read_rows(run: Path) -> list[StoredRow]:
     """Read the stored rows. Raises InputError if any were edited."""
-    checksums, rows = read_checksums(run), []
+    checksums = read_checksums(run)
+    rows = []
     for path in sorted((run / ROWS_FOLDER).glob("*.jsonl")):
         if checksum := checksums.get(name_of(path)):
             if checksum != digest_of(path):
@@ -55,7 +56,8 @@ def with_rows(
     """Return a panel and its variants with the rows after its own items."""
     if not rows:
         return panel, dict(variants)
-    fields, joined = fields_by_id([row for row in rows if row.fields]), {}
+    fields = fields_by_id([row for row in rows if row.fields])
+    joined = {}
     for name, variant in variants.items():
         prompts = render_prompts(variant.task.template, fields, panel.folder) if fields else {}
         joined[name] = replace(variant, prompts=variant.prompts | prompts)

@@ -23,7 +23,8 @@ def read_accounts(run: Path, backends: Mapping[str, Backend]) -> Accounts:
 
     Where the file lacks one, as in a run of an earlier release, its recorded requests are added up.
     """
-    stored, accounts = Accounts(), {}
+    stored = Accounts()
+    accounts = {}
     with suppress(OSError, *_UNREADABLE):
         stored = msgspec.json.decode((run / SPENDING_FILE).read_bytes(), type=Accounts)
     for name, backend in backends.items():
@@ -37,14 +38,17 @@ def read_accounts(run: Path, backends: Mapping[str, Backend]) -> Accounts:
 @contextmanager
 def accounts_file(run: Path) -> Iterator[Callable[[Accounts], None]]:
     """Give a function that stores the priced accounts in one write, which survives a kill."""
-    path, file, longest = run / SPENDING_FILE, None, 0
+    path = run / SPENDING_FILE
+    file = None
+    longest = 0
 
     def save(accounts: Accounts) -> None:
         nonlocal file, longest
         if priced := {name: account for name, account in accounts.items() if account.priced}:
             if file is None:
                 path.touch()
-                file, longest = path.open("r+b", buffering=0), path.stat().st_size
+                file = path.open("r+b", buffering=0)
+                longest = path.stat().st_size
             file.seek(0)
             longest = file.write(msgspec.json.encode(priced).ljust(longest))
 

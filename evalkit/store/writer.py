@@ -74,7 +74,8 @@ class RunWriter:
     @contextmanager
     def preparation(self, backend: str) -> Iterator[LineWriter]:
         """Open a new file for a backend's requests outside its passes."""
-        folder, stem = self.folder / PREPARATION_FOLDER, self._stem(backend)
+        folder = self.folder / PREPARATION_FOLDER
+        stem = self._stem(backend)
         attempt = len(list(folder.glob(f"{stem}-*.jsonl"))) + 1
         with closing(LineWriter(folder / f"{stem}-{attempt}.jsonl", "ab")) as lines:
             lines.add(files.stamp("preparation") | {"type": "start", "backend": backend})
@@ -84,7 +85,8 @@ class RunWriter:
     def new_pass(self, start: PassStart) -> Iterator[PassWriter]:
         """Open the file of the next pass."""
         self._last_number += 1
-        backend, load = _slug(start.condition.backend), start.condition.load
+        backend = _slug(start.condition.backend)
+        load = start.condition.load
         name = f"{self._last_number:06}-{backend}-{_slug(load.short)}-r{start.round}.jsonl"
         with closing(LineWriter(self.folder / PASSES_FOLDER / name, "xb")) as lines:
             yield PassWriter(lines, start)

@@ -63,7 +63,8 @@ class ConfidenceReader:
 
     def read(self, text: str, tokens: Sequence[Token]) -> Confidences:
         """Return the confidence of each label in an answer."""
-        values, problem = list[float | None](), ""
+        values = list[float | None]()
+        problem = ""
         for path in self.paths or [None]:
             try:
                 shares = self._shares(text, tokens, path)
@@ -91,9 +92,12 @@ class ConfidenceReader:
             raise NoConfidence("it gives no log-probabilities")
         written = b"".join(token.text for token in tokens)
         label, start = self._locate(text, written, path)
-        shares, position, previous = [], 0, None
+        shares = []
+        position = 0
+        previous = None
         for token in tokens:
-            lead, before = written[position:start], written[start:position]
+            lead = written[position:start]
+            before = written[start:position]
             position += len(token.text)
             rivals = [other for other in self._labels if other.startswith(before)]
             is_after_it = before + _END == label
@@ -124,8 +128,10 @@ class ConfidenceReader:
             end = found + len(value.encode(errors="replace"))
         else:
             key_at, value_at, value_end = _span(text, path)
-            value, snippet = text[value_at:value_end], text[key_at:value_end]
-            encoded, found = snippet.encode(errors="replace"), len(written)
+            value = text[value_at:value_end]
+            snippet = text[key_at:value_end]
+            encoded = snippet.encode(errors="replace")
+            found = len(written)
             for _ in range(text.count(snippet, key_at)):
                 found = written.rfind(encoded, 0, max(found, 0))
             end = found + len(encoded)
@@ -186,7 +192,8 @@ def _share(token: Token, lead: bytes, before: bytes, labels: list[bytes]) -> flo
         key = continuation(text)
         by_text[key] = by_text.get(key, 0.0) + probability
     by_text.pop(None, None)
-    own, total = by_text.get(continuation(token.text), 0.0), sum(by_text.values())
+    own = by_text.get(continuation(token.text), 0.0)
+    total = sum(by_text.values())
     if not own:
         raise NoConfidence("a token of the label has no probability")
     if listed:
@@ -220,12 +227,14 @@ def _span(text: str, path: Sequence[str]) -> tuple[int, int, int]:
     try:
         end = _DECODER.raw_decode(text, value_at)[1]
         for name in path:
-            members, position = {}, skip(value_at)
+            members = {}
+            position = skip(value_at)
             while text[position] != "}":
                 key, key_end = _DECODER.raw_decode(text, position)
                 start = len(text) - len(text[key_end:].lstrip().removeprefix(":").lstrip())
                 end = _DECODER.raw_decode(text, start)[1]
-                members[key], position = (position, start, end), skip(end)
+                members[key] = (position, start, end)
+                position = skip(end)
             key_at, value_at, end = members[name]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise NoConfidence("its answer has no allowed label") from None

@@ -82,7 +82,8 @@ def nested_under(path: Sequence[str], value: Any) -> Any:
 def fields_of(schema: Schema, label_path: str) -> list[Field]:
     """Return the task's label, whatever its type, then the other fields in the schema's order."""
     schema.require_property(label_path)
-    first, others = Field(label_path), []
+    first = Field(label_path)
+    others = []
     for found in properties_of(schema, label_path):
         field, is_label = field_of(schema, found)
         if found.path == label_path:

@@ -41,7 +41,8 @@ def renderer(template: str) -> Callable[[str, dict[str, str]], str]:
     """
     sandbox = _Sandbox(undefined=jinja2.StrictUndefined)
     sandbox.globals.clear()
-    render, parts = partial(_render, sandbox.from_string(template)), _plain_parts(sandbox, template)
+    render = partial(_render, sandbox.from_string(template))
+    parts = _plain_parts(sandbox, template)
     if parts is None:
         return render
 
@@ -105,7 +106,8 @@ def placeholder(field: str) -> str:
 
 def _render(template: jinja2.Template, item_id: str, fields: dict[str, str]) -> str:
     """Render an item's prompt, raising TemplateError as soon as it grows too long."""
-    pieces, size = [], 0
+    pieces = []
+    size = 0
     for piece in template.generate(fields | {"fields": fields}):
         pieces.append(piece)
         if (size := size + len(piece)) > MAX_PROMPT_CHARS:

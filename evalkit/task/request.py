@@ -56,7 +56,8 @@ class Request:
         rest: list[dict[str, Any]] = [{"role": "user", "content": self.prompt}]
         if self.is_as_written:
             messages, at = written_messages(self.decoding, self.rubric, self.prompt)
-            before, rest = messages[:at], messages[at:]
+            before = messages[:at]
+            rest = messages[at:]
         if self.prefill:
             rest = [rest[0], {"role": "assistant", "content": self.prefill}]
         turns = zip(cycle(("user", "assistant")), (text for turn in self.earlier for text in turn))
@@ -77,7 +78,8 @@ class Request:
 
         The copy is new to every cache, as a fresh row is, and warms none for the original.
         """
-        opening, text = self.prompt[: self.opening], self.prompt[self.opening :]
+        opening = self.prompt[: self.opening]
+        text = self.prompt[self.opening :]
         return replace(self, prompt=f"{opening}{mark or unique_mark()} {text}")
 
     def fills_the_context(self, prompt_tokens: int) -> bool:

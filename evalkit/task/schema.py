@@ -41,7 +41,8 @@ def parse_answer(text: str) -> Any:
 
 
 def _nesting_depth(document: Any) -> int:
-    depth, level = 0, [document]
+    depth = 0
+    level = [document]
     while level := [node for node in level if isinstance(node, dict | list)]:
         level = [
             inner for node in level for inner in (node.values() if isinstance(node, dict) else node)
@@ -67,7 +68,8 @@ class Schema:
             self._compile(document)
             raise InputError(f"{where} is not a valid JSON Schema") from None
         validator = self._compile(document)
-        self.accepts, self.violation = validator.accepts, validator.violation
+        self.accepts = validator.accepts
+        self.violation = validator.violation
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the document, for a worker to compile again."""

@@ -31,7 +31,8 @@ class _Slot(NamedTuple):
 
     def take(self) -> Any:
         """Return the value, and leave a null in its place."""
-        value, self.holder[self.key] = self.holder[self.key], None
+        value = self.holder[self.key]
+        self.holder[self.key] = None
         return value
 
 
@@ -74,7 +75,8 @@ def without_the_item(body: Any) -> tuple[Body, str]:
         if isinstance(messages[at].get("content"), list)
         else dict(messages[at])
     )
-    slot, parts = _text_slot(message), message.get("content")
+    slot = _text_slot(message)
+    parts = message.get("content")
     if not slot or (
         isinstance(parts, list) and not all(isinstance(p, dict) and "text" in p for p in parts)
     ):
@@ -92,7 +94,8 @@ def task_of(body: Body, where: str) -> tuple[Task, Any]:
         raise InputError(
             f"{where} asks for {written['n']} answers, and a row gets one: leave out n"
         )
-    rubric, schema = _rubric_slot(written["messages"]), _schema_slot(written)
+    rubric = _rubric_slot(written["messages"])
+    schema = _schema_slot(written)
     settings: Body = _LEFT_OUT | {
         "template": "{{ text }}",
         "rubric": (rubric and rubric.take()) or "",

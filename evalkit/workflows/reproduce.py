@@ -44,7 +44,8 @@ def plan_confirmation(
         )
     measured = [outcome.baseline.condition, outcome.winner.condition]
     _require_servers(race, settings, dict.fromkeys(condition.backend for condition in measured))
-    given, then = read_race(race, settings, protocol_of(tune)), tune.manifest.race.backends
+    given = read_race(race, settings, protocol_of(tune))
+    then = tune.manifest.race.backends
     servers = {old.backend: backend_for(old.backend, given, tune) for old in measured}
     launches = {(*then[name].urls, *then[name].start, *then[name].env.items()) for name in servers}
     if len(set(servers.values())) < len(launches):

@@ -7,7 +7,8 @@ from evalkit.analysis.comparison.lost_labels import FEWEST_LOST_ROWS, LostLabel
 from evalkit.text import counted, listed, one_line, percent
 
 _LONGEST_LABEL = 60
-_LOST_NAMED, _UNCHECKED_NAMED = 3, 6
+_LOST_NAMED = 3
+_UNCHECKED_NAMED = 6
 
 
 def lost_labels(labels: Sequence[LostLabel]) -> str:

@@ -26,14 +26,16 @@ def forecast(figures: Figures, backend: ScoredBackend | None, items: int) -> For
         result.pass_rates = {
             scored.round: _weighted_rate(scored, served_s, mix) for scored, served_s in rates
         }
-        result.weighted, result.unlike_the_panel = True, mix.left_out
+        result.weighted = True
+        result.unlike_the_panel = mix.left_out
     by_pass = list(result.pass_rates.values())
     if not (rate := mean_rate(by_pass)):
         return result
     result.hours = items / rate / 3600
     result.hours_ci = log_t_interval(result.hours, by_pass)
     if backend:
-        passes, weights = backend.conditions[figures.condition], mix.weights if mix else None
+        passes = backend.conditions[figures.condition]
+        weights = mix.weights if mix else None
         if (cost := cost_per_1000(backend.config, passes, rate, weights)) is not None:
             result.cost = cost * items / 1000
             pass_rates = zip(passes, by_pass, strict=True)

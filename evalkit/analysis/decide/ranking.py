@@ -102,7 +102,8 @@ def _too_close(group: Sequence[SpeedComparison]) -> Finding:
 
 def _leader(comparison: SpeedComparison) -> str | None:
     """Return the backend that leads by more than the margin, and beyond any known noise."""
-    ratio, interval = comparison.ratio, comparison.ratio_ci
+    ratio = comparison.ratio
+    interval = comparison.ratio_ci
     if not ratio or (interval and interval[0] <= 1 <= interval[1]):
         return None
     if ratio > 1 + MARGIN:

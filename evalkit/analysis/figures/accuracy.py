@@ -17,7 +17,8 @@ def field_figures(column: Column) -> FieldFigures:
     if column.referenced:
         sets = column.field.is_set
         overall = accuracy(column.confusion, sets=sets)
-        figures.accuracy, figures.macro_f1 = overall.accuracy, overall.macro_f1
+        figures.accuracy = overall.accuracy
+        figures.macro_f1 = overall.macro_f1
         figures.accuracy_ci = wilson(overall.accuracy, column.referenced)
         figures.per_label = by_label(column.confusion, sets=sets)
     return figures

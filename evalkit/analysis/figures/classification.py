@@ -32,7 +32,8 @@ def add_arrivals(figures: ClassificationFigures, passes: Sequence[ScoredPass], r
         was_cut(scored.responses) for scored in passes
     )
     lateness = [r.late_s for scored in passes for r in scored.responses if r.failure != "unsent"]
-    figures.lateness_p95_s, figures.lateness_max_s = quantile(lateness, 0.95), max(lateness)
+    figures.lateness_p95_s = quantile(lateness, 0.95)
+    figures.lateness_max_s = max(lateness)
     if deadline_s := race.deadline:
         on_time = [
             sum(
@@ -42,7 +43,8 @@ def add_arrivals(figures: ClassificationFigures, passes: Sequence[ScoredPass], r
             for scored in passes
         ]
         due = len(passes[0].results)
-        figures.deadline_s, figures.on_time_target = deadline_s, race.on_time
+        figures.deadline_s = deadline_s
+        figures.on_time_target = race.on_time
         figures.on_time_share = sum(on_time) / (due * len(passes))
         low, high = figures.on_time_share_ci = share_over_passes(on_time, due)
         # One pass says nothing of how much the next would differ.
@@ -117,8 +119,10 @@ def classification_figures(
     columns = backend.tables[figures.condition].columns
     figures.fields = {column.field.path: field_figures(column) for column in columns}
     first = figures.fields[columns[0].field.path]
-    figures.accuracy, figures.accuracy_ci = first.accuracy, first.accuracy_ci
-    figures.macro_f1, figures.repeat_agreement = first.macro_f1, first.repeat_agreement
+    figures.accuracy = first.accuracy
+    figures.accuracy_ci = first.accuracy_ci
+    figures.macro_f1 = first.macro_f1
+    figures.repeat_agreement = first.repeat_agreement
     figures.strata = by_stratum(backend.run, columns[0])
     figures.confusion = confusion_of(columns[0])
     return figures

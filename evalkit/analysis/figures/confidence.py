@@ -28,7 +28,8 @@ def add_confidence(conditions: Sequence[ClassificationFigures], backend: ScoredB
             is_twin = variants[other.condition].requests_digest == without
             if is_twin and other.condition.load == condition.load:
                 ratio = ratio_between(figures, other)
-                found.speed_ratio, found.speed_ratio_ci = ratio.value, ratio.interval
+                found.speed_ratio = ratio.value
+                found.speed_ratio_ci = ratio.interval
         figures.confidence = found
 
 
@@ -37,7 +38,9 @@ def _ranking(passes: Sequence[ScoredPass], references: Mapping[str, str]) -> Con
 
     An answer without one counts as the least sure.
     """
-    right, wrong, missing = list[float](), list[float](), 0
+    right = list[float]()
+    wrong = list[float]()
+    missing = 0
     for results in zip(*(one.results for one in passes), strict=True):
         if not (first := next((r for r in results if r.parsed.outcome == "valid"), None)):
             continue

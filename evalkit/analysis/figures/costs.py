@@ -23,7 +23,8 @@ def cost_per_1000(
     """
     if not backend.priced or not valid_per_s:
         return None
-    usage, valid = Usage(), 0.0
+    usage = Usage()
+    valid = 0.0
     for scored in passes:
         for result, weight in zip(
             scored.results, weights or [1] * len(scored.results), strict=True

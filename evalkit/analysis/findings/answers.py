@@ -12,7 +12,8 @@ from evalkit.analysis.scoring.passes import ItemResult, ScoredPass
 from evalkit.analysis.words import join_loads
 from evalkit.text import counted, shorten_middle
 
-_WHOLE_CHARS, _END_CHARS = 600, 120
+_WHOLE_CHARS = 600
+_END_CHARS = 120
 _POSITION = re.compile(r"\(char (\d+)\)")  # as the json module gives it
 _QUOTED = re.compile(r"""["']([^"']+)""")
 _BLANKS = re.compile(r"\s{12,}")
@@ -26,7 +27,8 @@ def excerpt_around_error(text: str, cause: str) -> str:
     """
     if len(_shortened(text)) <= _WHOLE_CHARS:
         return _shortened(text).translate(_VISIBLE)
-    at, spans = _error_position(text, cause), [[0, _END_CHARS]]
+    at = _error_position(text, cause)
+    spans = [[0, _END_CHARS]]
     ending = len(text.rstrip()) - _END_CHARS
     for start, end in sorted([(at - _END_CHARS, at + _END_CHARS), (ending, len(text))]):
         if start <= spans[-1][1]:
@@ -50,7 +52,8 @@ def _shortened(text: str) -> str:
 
 _NOT_INVALID = ("valid", "answered", "not_sent")  # a backlog has a finding of its own
 _TOLERATED_SHARE = 0.01
-_EXAMPLE_CHARS, _CAUSE_CHARS = 300, 60
+_EXAMPLE_CHARS = 300
+_CAUSE_CHARS = 60
 _MOST_CAUSES = 5  # of one outcome
 _PARTICULARS = re.compile(r"""(?<!HTTP )\b\w*\d[\w.-]*|^"[^"]*"|^'[^']*'""")
 
@@ -197,7 +200,8 @@ def _example(
     response = result.response
     text = response.text or response.reasoning
     if result.id in backend.run.private_ids:  # which an answer or an error may repeat
-        text, cause = "", f"HTTP {response.status}" if (response.status or 0) >= 400 else ""
+        text = ""
+        cause = f"HTTP {response.status}" if (response.status or 0) >= 400 else ""
     return InvalidAnswer(
         condition=scored.condition,
         id=result.id,

@@ -19,15 +19,15 @@ _WORTH_CACHING = 100  # words
 
 def uncached_rubric(backend: ScoredBackend) -> Iterator[Finding]:
     """Yield a finding if vLLM's counts show that it never took a long rubric from its cache."""
-    panel, identity, passes = backend.run.panel, backend.facts.identity, backend.plain_passes
+    panel = backend.run.panel
+    identity = backend.facts.identity
+    passes = backend.plain_passes
     if not panel or not identity or identity.engine != "vllm":
         return
     answers = [response for scored in passes for response in scored.answered]
     share = cached_share_or_counted(answers, passes)
-    words, is_shared = (
-        count_words(panel.variant.task.rubric),
-        backend.run.manifest.race.cache != "off",
-    )
+    words = count_words(panel.variant.task.rubric)
+    is_shared = backend.run.manifest.race.cache != "off"
     has_followed = any(len(scored.answered) > scored.condition.concurrency for scored in passes)
     if share == 0 and is_shared and has_followed and words >= _WORTH_CACHING:
         message = f"No token of the rubric, of {words:,} words, came from the prefix cache."
@@ -46,7 +46,8 @@ def _cache_finding(backend: ScoredBackend, panel: LoadedPanel) -> Finding | None
     if not answers:
         return None
     found = partial(Finding, "cache_reuse", backend=backend.name)
-    control, off = backend.facts.cache_control, backend.run.manifest.race.cache == "off"
+    control = backend.facts.cache_control
+    off = backend.run.manifest.race.cache == "off"
     share = cached_share(answers)
     if off:
         cached = cached_share_or_counted(answers, backend.plain_passes)

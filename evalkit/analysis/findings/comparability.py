@@ -23,7 +23,8 @@ _ASPECTS: dict[str, Callable[[RunSummary], str]] = {
 
 def _same_weights(first: BackendSummary, second: BackendSummary) -> bool:
     """Return whether the servers' identities or the user's settings show the same weights."""
-    a, b = first.identity, second.identity
+    a = first.identity
+    b = second.identity
     assert a and b
     if first.weights and second.weights:
         return first.weights == second.weights

@@ -7,7 +7,9 @@ from evalkit.analysis.scoring.backends import ScoredBackend
 from evalkit.text import counted, duration, figure
 
 # Ollama counts a little loading for every request.
-_SURELY_A_LOAD_S, _MAYBE_A_LOAD_S, _TIMES_THE_LEAST = 1.0, 0.25, 5
+_SURELY_A_LOAD_S = 1.0
+_MAYBE_A_LOAD_S = 0.25
+_TIMES_THE_LEAST = 5
 
 
 def stalls(backend: ScoredBackend) -> Iterator[Finding]:

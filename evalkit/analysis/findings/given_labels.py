@@ -19,7 +19,8 @@ def findings_on_choice(
     decision: Decision, baseline: Condition | None, tables: Mapping[Condition, AnswerTable]
 ) -> Iterator[Finding]:
     """Yield findings on the labels that the recommended condition changes."""
-    chosen, labels = decision.condition, decision.labels
+    chosen = decision.condition
+    labels = decision.labels
     if chosen not in tables:
         return
     counts = ", ".join(

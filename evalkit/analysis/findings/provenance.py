@@ -73,10 +73,8 @@ def _too_quick(answers: list[Response], marked: list[Response]) -> bool:
     pairs = [response for response in answers if response.items in items]
     if len(pairs) < 2:
         return False
-    latency_s, writing_s = (
-        min(r.latency_s for r in marked),
-        min(map(_first_to_last_token_s, marked)),
-    )
+    latency_s = min(r.latency_s for r in marked)
+    writing_s = min(map(_first_to_last_token_s, marked))
     least_read = min(marked, key=lambda response: response.uncached_tokens or 0)
     quick = sum(
         response.latency_s < min(latency_s / _QUICKER, latency_s - _SMALLEST_GAIN_S)

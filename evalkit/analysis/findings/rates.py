@@ -95,7 +95,8 @@ def _drift(passes: list[ScoredPass]) -> tuple[float, float] | None:
     if len(rates) < 2:
         return None
     third = max(len(rates) // 3, 1)
-    early, late = median(rates[:third]), median(rates[-third:])
+    early = median(rates[:third])
+    late = median(rates[-third:])
     low, high = sorted((early, late))
     in_order = low / _NOISE_FACTOR <= median(rates[third:-third] or rates) <= high * _NOISE_FACTOR
     return (early, late) if in_order and high > _DRIFT * low else None

@@ -112,7 +112,8 @@ class Baseline:
         backend = next((old for old in self.backends if old.name == self.tuned.backend), None)
         if backend is None:
             raise InputError(f"the tune chose {self.tuned.backend}: leave out --backend")
-        answered, fields = first_answers(backend, self.tuned), fields_by_id(self.run.panel.items)
+        answered = first_answers(backend, self.tuned)
+        fields = fields_by_id(self.run.panel.items)
         items = [
             item
             for item in candidate.panel.items
@@ -171,12 +172,11 @@ class Baseline:
     ) -> None:
         """Add the runs' names, and what differs between their servers and tasks."""
         task_changes = list(task_differences(self.run, candidate))
-        result.baseline_name, result.against = self.run.name, "tune" if self.tuned else "race"
+        result.baseline_name = self.run.name
+        result.against = "tune" if self.tuned else "race"
         if self.run.name == candidate.name:
-            result.baseline_name, result.candidate_name = (
-                str(self.run.folder),
-                str(candidate.folder),
-            )
+            result.baseline_name = str(self.run.folder)
+            result.candidate_name = str(candidate.folder)
         result.simulated = any(backend.simulated for pair in backends for backend in pair)
         result.differences = [
             *(difference for pair in backends for difference in server_differences(*pair)),

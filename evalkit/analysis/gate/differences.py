@@ -45,7 +45,8 @@ def _differing(of: str, old: object, new: object, keys: Iterable[str]) -> Iterat
 
 def server_differences(a: ScoredBackend, b: ScoredBackend) -> Iterator[Difference]:
     """Yield the differences in two backends' identity and configuration."""
-    old, new = a.facts.identity, b.facts.identity
+    old = a.facts.identity
+    new = b.facts.identity
     if old and new:
         yield from (
             Difference(b.name, key, (was, now)) for key, was, now in new.differences_from(old)
@@ -71,7 +72,8 @@ def load_differences(before: Condition, after: Condition) -> Iterator[Difference
 def task_differences(baseline: StoredRun, candidate: StoredRun) -> Iterator[Difference]:
     """Yield the differences in two runs' tasks, schemas, prompts, method and cache mode."""
     for name, old in baseline.variants.items():
-        new, of = candidate.variants.get(name), "task" if name == DEFAULT_VARIANT else name
+        new = candidate.variants.get(name)
+        of = "task" if name == DEFAULT_VARIANT else name
         if isinstance(old, TaskVariant) and isinstance(new, TaskVariant):
             yield from _differing(of, old.task, new.task, old.task.__struct_fields__)
             if not old.schema.is_same(new.schema):

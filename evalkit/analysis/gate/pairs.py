@@ -25,13 +25,15 @@ from evalkit.text import counted, one_line
 
 def check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pairs: int) -> Pair:
     """Check the labels, validity and speed of one of the gate's `pairs` of conditions."""
-    speed, are_comparable = None, _have_comparable_rates(before, after)
+    speed = None
+    are_comparable = _have_comparable_rates(before, after)
     if rules.max_slowdown is not None:
         speed = SpeedCheck(verdict="inconclusive", ratio=None, ratio_ci=None)
         if before.rates and after.rates:
             speed = check_speed(before.rates, after.rates, rules.max_slowdown, pairs)
         if not are_comparable:
-            speed.verdict, speed.comparable = "inconclusive", False
+            speed.verdict = "inconclusive"
+            speed.comparable = False
     paths = [new.field.path for _, new in before.table.matched_with(after.table)]
     # Fields that each change few rows can together change many.
     is_joint = len(paths) > 1 and not rules.exact

@@ -51,7 +51,8 @@ def gate_on_references(
         raise InputError(f"{candidate.folder} has no finished pass")
     result = build_gate(candidate, panel, sides, rules, unmeasured, doubts)
     result.baseline_name = REFERENCES
-    result.simulated, result.against = any(backend.simulated for backend in after), "panel"
+    result.simulated = any(backend.simulated for backend in after)
+    result.against = "panel"
     return result
 
 

@@ -120,10 +120,12 @@ class ScoredBackend:
     @cached_property
     def counts_only_fresh_tokens(self) -> bool:
         """Whether prompt token counts leave out cached tokens, as in some versions of Ollama."""
-        identity, panel = self.facts.identity, self.run.panel
+        identity = self.facts.identity
+        panel = self.run.panel
         if not identity or identity.engine != "ollama" or not panel:
             return False
-        rubric_words, prompts = count_words(panel.variant.task.rubric), panel.variant.prompts
+        rubric_words = count_words(panel.variant.task.rubric)
+        prompts = panel.variant.prompts
         return any(
             looks_truncated(
                 response.prompt_tokens,
@@ -192,7 +194,8 @@ def _score_backend(run: StoredRun, run_index: int, stored_name: str, name: str) 
     manifest = run.manifest
     padded = manifest.race.method == "steady" and not manifest.race.rate
     replicas = len(manifest.race.backends[stored_name].urls)
-    facts, setting = manifest.backends[stored_name], manifest.settings.get(stored_name)
+    facts = manifest.backends[stored_name]
+    setting = manifest.settings.get(stored_name)
     passes = [stored for stored in run.passes if stored.start.condition.backend == stored_name]
     served = {stored.start.condition for stored in passes if not stored.end.server_away}
     # A pass that met no server is shown only where its condition has nothing better.

@@ -18,7 +18,8 @@ class Mix(NamedTuple):
     @property
     def distance(self) -> float:
         """The share of the panel that would have to change for it to have the source's mix."""
-        total, items = sum(self.weights), len(self.weights)
+        total = sum(self.weights)
+        items = len(self.weights)
         return sum(abs(weight / total - 1 / items) for weight in self.weights) / 2
 
 

@@ -21,7 +21,8 @@ from evalkit.task.variant import Variant
 
 _NO_MODEL_IS_FASTER_S = 0.00025  # for a token
 _OF_THE_LATENCY = 0.05
-_FEWEST_CHUNKS, _FEWEST_TOKENS = 4, 8
+_FEWEST_CHUNKS = 4
+_FEWEST_TOKENS = 8
 _MOST_TOKENS_A_CHUNK = 32  # even under speculation
 
 
@@ -161,10 +162,12 @@ class ScoredPass:
     @cached_property
     def failing(self) -> bool:
         """Whether so many requests failed that the pass has no steady state."""
-        sent, lost = len(self.responses), len(self.responses) - len(self.answered)
+        sent = len(self.responses)
+        lost = len(self.responses) - len(self.answered)
         more_sent, more_lost = self.facts.unrecorded
         ended = [response.failure for response in self.padding if response.failure != "abandoned"]
-        more_sent, more_lost = more_sent + len(ended), more_lost + sum(map(bool, ended))
+        more_sent += len(ended)
+        more_lost += sum(map(bool, ended))
         return is_failing(lost, sent) or is_failing(lost + more_lost, sent + more_sent)
 
     @property
@@ -183,13 +186,16 @@ class ScoredPass:
         """Return the steady rate of the requests that hold none of `items`."""
         if not self.steady:
             return None
-        timed, padding = self.responses, self.padding
+        timed = self.responses
+        padding = self.padding
         if self.facts.start.timing == "own_rows" and (slots := self.condition.concurrency) > 1:
             sent = sorted(timed, key=attrgetter("sent_s"))
-            timed, lead_ins = sent[slots:-slots], sent[:slots]
+            timed = sent[slots:-slots]
+            lead_ins = sent[:slots]
             padding = [replace(response, role="lead-in") for response in lead_ins] + sent[-slots:]
         if items and (others := [r for r in timed if not any(item in items for item in r.items)]):
-            timed, padding = others, []  # a count of answers would include those that are left out
+            timed = others
+            padding = []  # a count of answers would include those that are left out
         # A stalled request that was given up says nothing of how long the others take.
         timed = [r for r in timed if not (r.stalled and r.failure)] or timed
         return steady_rate(timed, padding, self.facts.end.clients, self.replicas)

@@ -120,7 +120,8 @@ def steady_rate(
 
     It is summed over slot groups, since fast ones take more than their share of the requests.
     """
-    timed_groups, padding_groups = slot_groups_of(responses), slot_groups_of(padding)
+    timed_groups = slot_groups_of(responses)
+    padding_groups = slot_groups_of(padding)
     slot_s = mean_slot_times(timed_groups, padding_groups)
     timed = counted = coarseness = left_out = 0.0
     for group, slots in slots_of(clients, replicas).items():

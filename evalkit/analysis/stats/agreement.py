@@ -71,9 +71,12 @@ def between(first: Labels, second: Labels) -> Agreement:
     items = len(first)
     if None in first or None in second:
         kept = [a is not None and b is not None for a, b in zip(first, second, strict=True)]
-        first, second = list(compress(first, kept)), list(compress(second, kept))
-    compared, same = len(first), sum(map(eq, first, second))
-    first_counts, second_counts = Counter(first), Counter(second)
+        first = list(compress(first, kept))
+        second = list(compress(second, kept))
+    compared = len(first)
+    same = sum(map(eq, first, second))
+    first_counts = Counter(first)
+    second_counts = Counter(second)
     by_chance = sum(
         map(mul, first_counts.values(), map(second_counts.get, first_counts, repeat(0)))
     )
@@ -100,7 +103,9 @@ def by_label(
     table: Mapping[tuple[str, str | None], int], *, sets: bool = False
 ) -> dict[str, LabelScore]:
     """Score each label from counts of (reference, answer). A set counts for each of its members."""
-    wanted, given, right = Counter[str](), Counter[str](), Counter[str]()
+    wanted = Counter[str]()
+    given = Counter[str]()
+    right = Counter[str]()
     for pair, count in table.items():
         truth, said = (set(labels_in(label, is_set=sets)) for label in pair)
         for tally, labels in ((wanted, truth), (given, said), (right, truth & said)):

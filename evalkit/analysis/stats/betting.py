@@ -77,7 +77,8 @@ def is_share_under(count: int, total: int, share: float, alpha: float) -> bool:
 
 def at_most(observations: Sequence[Observation], alpha: float) -> float:
     """Return the least tolerance that the observations confirm."""
-    low, high = 0.0, 1.0
+    low = 0.0
+    high = 1.0
     for _ in range(_HALVINGS):
         middle = (low + high) / 2
         is_confirmed = confirmed_after(observations, middle, alpha)

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_FEWEST_LOST, _MOST_LOST = 3, 0.2  # sampled rows of a label, and the estimated share of all of them
+_FEWEST_LOST = 3  # sampled rows of a label
+_MOST_LOST = 0.2  # the estimated share of all of a label's rows
 
 
 class SampledRow(NamedTuple):
@@ -54,7 +55,9 @@ class Certifier:
         """The number of sampled disagreements that may lie above the cut, or -1 for no cut."""
         from scipy.stats import hypergeom
 
-        rows, budget, size = self.rows, self.budget, self.sample_size
+        rows = self.rows
+        budget = self.budget
+        size = self.sample_size
         if rows - size <= budget:
             return size
         counts = np.arange(min(size, size * (budget + 1) // (rows - size)) + 1)
@@ -70,10 +73,14 @@ class Certifier:
 
         The cut also moves up to spare a label that would lose a fifth of its rows.
         """
-        allowed, scale = self.allowed, self.rows / max(len(sample), 1)
+        allowed = self.allowed
+        scale = self.rows / max(len(sample), 1)
         seen = Counter(label for row in sample for label in row.labels)
         totals = {label: unranked.get(label, 0) + count * scale for label, count in seen.items()}
-        cut, above, differing, lost = self.rows, list[SampledRow](), 0, Counter[Hashable]()
+        cut = self.rows
+        above = list[SampledRow]()
+        differing = 0
+        lost = Counter[Hashable]()
         for row in sample if allowed >= 0 else ():
             loses_a_label = any(
                 lost[label] + 1 >= max(_FEWEST_LOST, _MOST_LOST * totals[label] / scale)
@@ -86,7 +93,8 @@ class Certifier:
             differing += 1 if row.differs else 0
             lost.update(row.lost)
         if 2 * differing >= len(above):  # nothing shows that it is right more often than not
-            cut, above = 0, []
+            cut = 0
+            above = []
         return Certificate(cut, _differing_share(above, scale))
 
 

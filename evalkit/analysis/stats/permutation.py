@@ -35,7 +35,8 @@ def validity_drop_p(baseline: Sequence[Row], candidate: Sequence[Row]) -> float:
     """Return the one-sided p-value for the candidate giving fewer valid answers."""
     counts: Counter[tuple[Counts, Counts]] = Counter()
     for a, b in zip(baseline, candidate, strict=True):
-        invalid, all_invalid = a.count(None), (a + b).count(None)
+        invalid = a.count(None)
+        all_invalid = (a + b).count(None)
         counts[(len(a) - invalid, invalid), (len(a + b) - all_invalid, all_invalid)] += 1
     return _permutation_p(counts, _valid_in_baseline)
 

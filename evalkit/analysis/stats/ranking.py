@@ -19,7 +19,8 @@ def area_under_roc(right: Sequence[float], wrong: Sequence[float]) -> tuple[floa
 
     below = np.sort(wrong)
     wins = np.searchsorted(below, right, "left") + np.searchsorted(below, right, "right")
-    pairs, others = len(right) * len(wrong), (len(right) + len(wrong)) / 2 - 1
+    pairs = len(right) * len(wrong)
+    others = (len(right) + len(wrong)) / 2 - 1
     area = float(wins.sum()) / 2 / pairs
 
     def beyond_the_margin(true: float) -> float:
@@ -39,6 +40,7 @@ def errors_found(
     Equal scores are taken in a random order, so the count is an expected one.
     """
     scores, counts = np.unique([*right, *wrong], return_counts=True)
-    reviewed, found = np.cumsum(counts), np.searchsorted(np.sort(wrong), scores, "right")
+    reviewed = np.cumsum(counts)
+    found = np.searchsorted(np.sort(wrong), scores, "right")
     wanted = np.multiply(shares, reviewed[-1])
     return [float(count) for count in np.interp(wanted, [0, *reviewed], [0, *found])]

@@ -43,8 +43,11 @@ def share_over_passes(counts: Sequence[int], size: int) -> Interval:
     Requests wait behind each other, so passes may differ by more than chance. Each end is therefore
     the wider of two one-sided 95% bounds: Clopper-Pearson, and Student's t over passes.
     """
-    good, total, passes = sum(counts), size * len(counts), len(counts)
-    low, high = clopper_pearson_lower(good, total, 0.05), clopper_pearson_upper(good, total, 0.05)
+    good = sum(counts)
+    total = size * len(counts)
+    passes = len(counts)
+    low = clopper_pearson_lower(good, total, 0.05)
+    high = clopper_pearson_upper(good, total, 0.05)
     margin = t_quantile(passes - 1, 0.95) * stdev(counts) / size / passes**0.5 if passes > 1 else 0
     return max(min(low, good / total - margin), 0.0), min(max(high, good / total + margin), 1.0)
 
@@ -56,7 +59,8 @@ def tango(gains: float, losses: float, items: float, z: float = Z_95) -> Interva
 
 def _upper(gains: float, losses: float, items: float, z: float) -> float:
     """Find the upper end of Tango's interval by bisection."""
-    low, high = (gains - losses) / items, 1.0
+    low = (gains - losses) / items
+    high = 1.0
     for _ in range(_HALVINGS):
         gap = (low + high) / 2
         b = (2 * items - gains + losses) * gap - gains - losses

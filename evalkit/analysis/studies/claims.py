@@ -111,7 +111,8 @@ class Claims:
         return counterpart.rate if counterpart else None
 
     def _measured_ratio(self, a: Figures, b: Figures) -> float | None:
-        above, below = self._measured_rate(a), self._measured_rate(b)
+        above = self._measured_rate(a)
+        below = self._measured_rate(b)
         return above / below if above is not None and below else None
 
     def _ranking_claims(self) -> Iterator[Claim]:
@@ -132,10 +133,8 @@ class Claims:
             baseline = baselines.setdefault(variant, figures)
             if figures is not baseline and figures.rate and baseline.rate:
                 stated = figures.speedup if isinstance(figures, ClassificationFigures) else None
-                speedup, got = (
-                    stated or figures.rate / baseline.rate,
-                    self._measured_ratio(figures, baseline),
-                )
+                speedup = stated or figures.rate / baseline.rate
+                got = self._measured_ratio(figures, baseline)
                 yield _near("speedup", [figures], speedup, got, self._tolerance)
 
     def _scaling_claims(self) -> Iterator[Claim]:
@@ -152,17 +151,20 @@ class Claims:
 
     def _scaling_claim(self, kind: str, low: Figures, high: Figures) -> Claim:
         """Return the claim that going from `low` to `high` concurrency behaves as `kind` says."""
-        first, second = self._counterpart(low), self._counterpart(high)
+        first = self._counterpart(low)
+        second = self._counterpart(high)
         got = scaling_step(first, second).kind if first and second else None
         # A gain that was only just enough to count as scaling may now fall just short.
-        gain, stated = self._measured_ratio(high, low) or 0, (high.rate or 0) / (low.rate or 1)
+        gain = self._measured_ratio(high, low) or 0
+        stated = (high.rate or 0) / (low.rate or 1)
         nearly = kind == "scales" and got == "slows" and gain >= stated * (1 - self._tolerance)
         measured = None if got == "client_bound" else got
         return claim_of("scaling", _subjects(low, high), kind, measured, got == kind or nearly)
 
     def _label_claims(self) -> Iterator[Claim]:
         """Yield claims for each condition's share of valid answers and of agreeing labels."""
-        published, measured = self._published.classified, self._measured.classified
+        published = self._published.classified
+        measured = self._measured.classified
         same_baseline = (
             bool(published and measured) and self._counterpart(published[0]) is measured[0]
         )

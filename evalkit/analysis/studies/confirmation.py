@@ -44,8 +44,10 @@ def confirmation_of(
 
     It also fails where the winner's labels are clearly not those that it gave in the tune.
     """
-    original, measured = tuning_of(tune), analyse_runs([rerun], Limits())
-    winner, aim = original.outcome.winner, original.facts.aim
+    original = tuning_of(tune)
+    measured = analyse_runs([rerun], Limits())
+    winner = original.outcome.winner
+    aim = original.facts.aim
     assert winner
     backends = {backend.name: backend for backend in score([rerun])}
     rules = Rules(tolerance=aim.tolerance)
@@ -109,7 +111,8 @@ def _speed_claims(
 ) -> list[Claim]:
     """Return the claims on the speed-up and the rates. Neither side counts the tune's long rows."""
     assert tune.outcome.winner
-    evidence, long_rows = tune.evidence, tune.facts.long_rows
+    evidence = tune.evidence
+    long_rows = tune.facts.long_rows
     trials = (
         baseline_trials(evidence, tune.facts),
         fresh_trials(evidence, tune.outcome.winner.condition),

@@ -22,7 +22,8 @@ def analyse_study(
     study: Study, limits: Limits, rows: Sequence[PublishedRow] | None = None
 ) -> Analysis:
     """Analyse a study's published rows, or only the given `rows`."""
-    about, rows = study.description, rows or study.rows
+    about = study.description
+    rows = rows or study.rows
     names = list(dict.fromkeys(row.backend for row in rows))
     models = list(dict.fromkeys(row.model for row in rows))
     ordered = sorted(
@@ -44,7 +45,8 @@ def analyse_study(
         )
         figures.published = True
         figures.pass_rates = {1: figures.rate or 0.0}
-        figures.ttft_p50_s, figures.gpu_gib = row.ttft_p50_s, row.gpu_gib
+        figures.ttft_p50_s = row.ttft_p50_s
+        figures.gpu_gib = row.gpu_gib
         figures.output_tokens_per_s = row.output_tokens_per_s
         figures.cached_share = row.cached_share
         figures.draft_acceptance = about.backends.get(row.backend, StudyBackend()).draft_acceptance

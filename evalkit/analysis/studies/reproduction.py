@@ -78,7 +78,8 @@ def reproduction_of(
     original: Study | StoredRun, rerun: StoredRun, *, tolerance: float, same_hardware: bool
 ) -> Reproduction:
     """Judge whether `rerun` reproduces the labels and relative speeds of `original`."""
-    measured, stated = analyse_runs([rerun], Limits()), _analyse_original(original)
+    measured = analyse_runs([rerun], Limits())
+    stated = _analyse_original(original)
     claims = Claims(stated, measured, tolerance).all(same_hardware=same_hardware)
     labels = judge([claim for claim in claims if claim.kind in _LABEL_KINDS])
     speed = judge([claim for claim in claims if claim.kind not in _LABEL_KINDS])

@@ -36,7 +36,8 @@ def confirming_rows(backend: ScoredBackend, condition: Condition) -> LoadedPanel
     Where those are too few for a gate, the other random rows that it answered are added, and then
     further rows of the tune. Those cannot be compared with the tune, but can with a later run.
     """
-    run, passes = backend.run, _confirming_first(backend.conditions[condition])
+    run = backend.run
+    passes = _confirming_first(backend.conditions[condition])
     assert run.manifest.tune
     tune = run.manifest.tune
     confirming = _packed(scored for scored in passes if scored.facts.start.stage == "confirm")
@@ -74,7 +75,8 @@ def _packed(passes: Iterable[ScoredPass]) -> list[str]:
         for response in sorted(scored.scored, key=lambda response: response.sent_s)
         if not response.reached_no_model and _has_the_text_of(scored, response.items)
     ]
-    size, rows = max(map(len, packs), default=0), dict[str, None]()
+    size = max(map(len, packs), default=0)
+    rows = dict[str, None]()
     for pack in packs:
         if len(pack) == size and rows.keys().isdisjoint(pack):
             rows |= dict.fromkeys(pack)
@@ -93,7 +95,8 @@ def _worth(panel: LoadedPanel) -> float:
 
 def _as_panel(run: StoredRun, rows: list[str]) -> LoadedPanel:
     assert run.panel and run.manifest.tune
-    by_id, tune = {item.id: item for item in run.panel.items}, run.manifest.tune
+    by_id = {item.id: item for item in run.panel.items}
+    tune = run.manifest.tune
     items = [by_id[row] for row in rows]
     origin = msgspec.structs.replace(
         run.panel.origin,

@@ -132,8 +132,12 @@ class Evidence:
 
     def trust_only(self, load: Load) -> None:
         """Take the reference labels from the baseline at this load alone."""
-        trials, self.trials, self.reference_load = self.trials, [], load
-        self._first, self._second, self._comparisons = {}, {}, {}
+        trials = self.trials
+        self.trials = []
+        self.reference_load = load
+        self._first = {}
+        self._second = {}
+        self._comparisons = {}
         for trial in trials:
             self.add(trial)
 
@@ -169,7 +173,8 @@ class Evidence:
 
     def accuracy(self, trials: Iterable[Trial]) -> list[tuple[str | None, str]]:
         """Return the label that the trials first gave each panel item, with its reference label."""
-        path, given = self.fields[0].path, dict[str, str | None]()
+        path = self.fields[0].path
+        given = dict[str, str | None]()
         for trial in trials:
             for row, labels in trial.answers.items():
                 given.setdefault(row, next(iter(labels.values())) if labels else None)

@@ -70,7 +70,9 @@ class Tuning(msgspec.Struct, kw_only=True):
 
 def tuning_of(run: StoredRun) -> Tuning:
     """Analyse a stored tune: its outcome, findings, costs and recommendation."""
-    manifest, panel, backends = run.manifest, run.panel, score([run])
+    manifest = run.manifest
+    panel = run.panel
+    backends = score([run])
     assert manifest.tune and panel
     evidence = evidence_in(manifest, panel, run.variants, run.passes)
     outcome = outcome_of(evidence, manifest.tune)
@@ -87,7 +89,8 @@ def tuning_of(run: StoredRun) -> Tuning:
         found.code == "replayed_answers" and chosen.intersection(found.conditions)
         for found in findings
     ):
-        outcome.verdict, outcome.winner = "unconfirmed", outcome.baseline
+        outcome.verdict = "unconfirmed"
+        outcome.winner = outcome.baseline
     shown = [setup for setup in (outcome.baseline, outcome.winner) if setup]
     findings += islice(filter(None, (_one_label(evidence, setup) for setup in shown)), 1)
     by_name = {scored.name: scored for scored in backends}
@@ -116,7 +119,8 @@ def tuning_of(run: StoredRun) -> Tuning:
         ],
     )
     if (winner := outcome.winner) and outcome.baseline:
-        condition, aim = winner.condition, manifest.tune.aim
+        condition = winner.condition
+        aim = manifest.tune.aim
         variant = run.variants[condition.variant]
         assert isinstance(variant, TaskVariant)
         has_long_rows = manifest.tune.long_rows and not winner.valid_per_s_ci
@@ -176,16 +180,15 @@ def _one_label(evidence: Evidence, setup: TriedSetup) -> Finding | None:
 
 def _not_tried(run: StoredRun, outcome: TuneOutcome) -> list[Setup]:
     """List each shape of the first backend, and each other backend, that has no trial."""
-    tried, backends = {setup.condition.setup for setup in outcome.tried}, run.manifest.backends
+    tried = {setup.condition.setup for setup in outcome.tried}
+    backends = run.manifest.backends
     usable = [
         name
         for name, facts in backends.items()
         if facts.ready or not any(problem.code == "start_failed" for problem in facts.problems)
     ]
-    first, lead = (
-        next(iter(backends)),
-        outcome.winner.condition.variant if outcome.winner else DEFAULT_VARIANT,
-    )
+    first = next(iter(backends))
+    lead = outcome.winner.condition.variant if outcome.winner else DEFAULT_VARIANT
     shapes = [Setup(first, variant) for variant in backends[first].setups or run.variants]
     others = [
         Setup(name, lead)

@@ -104,7 +104,8 @@ def on_fresh_rows(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> 
 
 def label_status(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Status:
     """Return whether fresh rows confirm a finalist's labels, or show it to break a limit."""
-    trials, alpha = evidence.of(finalist, "confirm"), facts.alphas[facts.finalists.index(finalist)]
+    trials = evidence.of(finalist, "confirm")
+    alpha = facts.alphas[facts.finalists.index(finalist)]
     if lost_labels(evidence, finalist):
         return "labels"
     if not evidence.rows_compared(trials):
@@ -120,7 +121,8 @@ def status_of(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Stat
     status = label_status(evidence, facts, finalist)
     if status not in ("confirmed", "undecided"):
         return status
-    trials, of_baseline = fresh_trials(evidence, finalist), baseline_trials(evidence, facts)
+    trials = fresh_trials(evidence, finalist)
+    of_baseline = baseline_trials(evidence, facts)
     if not trials or not of_baseline or of_baseline[0].stage == "search":
         return "undecided"
     if evidence.aim.max_p95 and (p95_s(trials) or 0) > evidence.aim.max_p95:

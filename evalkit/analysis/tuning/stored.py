@@ -34,7 +34,8 @@ def evidence_in(
     evidence = Evidence(manifest.tune.aim, baseline, panel.variant.fields, references)
     evidence.reference_load = manifest.tune.reference_load
     if not manifest.tune.queue_rows and (mix := source_mix(panel)):
-        rows, heaviest = sorted(item.id for item in panel.items), max(mix.weights)
+        rows = sorted(item.id for item in panel.items)
+        heaviest = max(mix.weights)
         weights = (weight / heaviest for weight in mix.weights)
         evidence.weights = dict(zip(rows, weights, strict=True))
     for stored in passes:

@@ -179,7 +179,8 @@ def _finalist(
     evidence: Evidence, facts: TuneFacts, finalist: Condition, baseline: Rate
 ) -> TriedSetup:
     """Return a finalist's figures: from fresh rows where it has met any."""
-    fresh, status = evidence.of(finalist, "confirm"), status_of(evidence, facts, finalist)
+    fresh = evidence.of(finalist, "confirm")
+    status = status_of(evidence, facts, finalist)
     rate = rate_of(
         evidence, facts, fresh_trials(evidence, finalist) or timed(evidence.of(finalist, "search"))
     )
@@ -217,7 +218,8 @@ def _compared(
 
 def _figures(evidence: Evidence, status: SetupStatus, rate: Rate) -> TriedSetup:
     """Return a condition's own figures: its rate, validity, latency and accuracy."""
-    trials, condition = rate.trials, rate.trials[0].condition
+    trials = rate.trials
+    condition = rate.trials[0].condition
     tried = TriedSetup(
         condition=condition,
         status=status,
@@ -230,7 +232,8 @@ def _figures(evidence: Evidence, status: SetupStatus, rate: Rate) -> TriedSetup:
     )
     if answers := evidence.accuracy(evidence.alike(condition, *ON_THE_PANEL)):
         tried.accuracy = sum(label == truth for label, truth in answers) / len(answers)
-        tried.accuracy_ci, tried.accuracy_items = wilson(tried.accuracy, len(answers)), len(answers)
+        tried.accuracy_ci = wilson(tried.accuracy, len(answers))
+        tried.accuracy_items = len(answers)
     return tried
 
 

@@ -161,7 +161,8 @@ class ChatStream(StreamReader):
 
     def _read_delta(self, delta: _Delta, at_s: float | None) -> None:
         """Record the answer, reasoning and refusal text that a chunk adds."""
-        answer, reasoning = delta.content, delta.reasoning or delta.reasoning_content
+        answer = delta.content
+        reasoning = delta.reasoning or delta.reasoning_content
         refusal = delta.refusal
         if type(answer) is str and answer and self._answer and at_s and not (reasoning or refusal):
             self._answer.append(answer)  # nearly every chunk
@@ -191,20 +192,24 @@ def _joined(content: object, kind: str) -> str:
 
 def _read_usage(usage: object, response: Response) -> None:
     """Copy the token counts of a reply's `usage` object into the response."""
-    prompt, output = number_at(usage, "prompt_tokens"), number_at(usage, "completion_tokens")
+    prompt = number_at(usage, "prompt_tokens")
+    output = number_at(usage, "completion_tokens")
     reasoning = number_at(usage, "completion_tokens_details", "reasoning_tokens")
     cached = number_at(usage, "prompt_tokens_details", "cached_tokens")
     written = next(filter(None, (number_at(usage, *path) for path in _CACHE_WRITES)), None)
     if prompt and output is not None:
-        total, in_the_cache = number_at(usage, "total_tokens") or 0, (cached or 0) + (written or 0)
+        total = number_at(usage, "total_tokens") or 0
+        in_the_cache = (cached or 0) + (written or 0)
         if in_the_cache > prompt and total == prompt + in_the_cache + output:  # it left them out
             prompt += in_the_cache
         # Some APIs leave reasoning out of the completion's tokens, and bill it all the same.
         billed = max(output, total - prompt)
         billed = output + reasoning if reasoning and reasoning > billed else billed
-        reasoning, output = reasoning or billed - output or reasoning, billed
+        reasoning = reasoning or billed - output or reasoning
+        output = billed
     if prompt is not None or output is not None:
-        response.prompt_tokens, response.output_tokens = prompt, output
+        response.prompt_tokens = prompt
+        response.output_tokens = output
         response.reasoning_tokens = reasoning
     if cached is not None:
         response.cached_tokens = cached

@@ -49,7 +49,8 @@ async def detect(
     if status == 503 and "loading" in reason.lower():
         raise Loading(f"{probe.address} is not ready ({reason})")
     kind = await kind_of(probe, name)
-    served, model = await kind.models(probe), model or probe.address.deployment
+    served = await kind.models(probe)
+    model = model or probe.address.deployment
     if model is None and len(served) != 1 and status < 500:
         model = usual_model
     if model is None and len(served) != 1:

@@ -34,7 +34,8 @@ def _with_the_rubric_marked(messages: list[dict[str, Any]], marker: CacheMarker)
     """Return the fields that get all messages before the item's cached, and nothing else."""
     if not (at := item_position(messages)):
         return {}
-    is_openais, last = marker == "prompt_cache_breakpoint", messages[at - 1]
+    is_openais = marker == "prompt_cache_breakpoint"
+    last = messages[at - 1]
     mark = {"mode": "explicit"} if is_openais else {"type": "ephemeral"}
     last["content"] = [{"type": "text", "text": last["content"], marker: mark}]
     return {"messages": messages} | ({"prompt_cache_options": mark} if is_openais else {})

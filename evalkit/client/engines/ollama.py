@@ -77,7 +77,8 @@ class _OllamaStream(StreamReader):
             self.logprobs.append(event.logprobs)
         if event.done:
             self.done = True
-            response, counts = self.response, _decode_whole(line)
+            response = self.response
+            counts = _decode_whole(line)
             response.model = str(event.model or "")
             response.finish_reason = str(event.done_reason or "stop")
             response.prompt_tokens = number_at(counts, "prompt_eval_count")
@@ -151,10 +152,8 @@ class Ollama(Engine):
 
     @classmethod
     async def serving(cls, probe: Probe, model: str) -> Engine:
-        listing, shown = (
-            await cls(model)._listing(probe),
-            await probe.json("/api/show", {"model": model}),
-        )
+        listing = await cls(model)._listing(probe)
+        shown = await probe.json("/api/show", {"model": model})
         is_remote = listing.get("remote_host") or shown.get("remote_host")
         levels = shown["thinking"].get("values") if isinstance(shown.get("thinking"), dict) else ()
         levels = tuple(levels) if isinstance(levels, list) else ()
@@ -190,7 +189,8 @@ class Ollama(Engine):
         )
 
     def body(self, request: Request) -> dict[str, Any]:
-        decoding, written = request.decoding, written_body(request.decoding)
+        decoding = request.decoding
+        written = written_body(request.decoding)
         if untranslated := written.keys() - _TRANSLATED - _OF_NO_EFFECT:
             raise Unusable(
                 f"Ollama's own API has no {', '.join(sorted(untranslated))}: to send the request "

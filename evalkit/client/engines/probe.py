@@ -28,7 +28,8 @@ PLAIN_HEADERS = {
 KEPT_IDLE_S = 2  # servers close idle connections after 5 s; dropping ours sooner avoids a race
 _TIMEOUT_S = 30
 _MAX_BYTES = 16 * 2**20
-_THROTTLED_TRIES, _LONGEST_WAIT_S = 3, 60
+_THROTTLED_TRIES = 3
+_LONGEST_WAIT_S = 60
 
 
 class Unusable(EvalkitError):

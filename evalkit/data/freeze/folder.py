@@ -48,7 +48,8 @@ class PanelFolder:
         """
         if given:
             given = given.with_room_for(item.text for item in items)
-            self.user_schema, self.label_path = given.schema, given.task.label
+            self.user_schema = given.schema
+            self.label_path = given.task.label
         schema = self.user_schema or Schema(starter_schema(_columns(origin)), self.schema_path)
         label_path = self.label_path or property_names(_columns(origin))[0]
         if not self.edited_task:
@@ -76,7 +77,8 @@ class PanelFolder:
 
     def _review(self, panel: LoadedPanel) -> None:
         """Add notes and warnings about replaced items, and a task that may not fit the new ones."""
-        task, where = panel.variant.task, self.path / TASK_FILE
+        task = panel.variant.task
+        where = self.path / TASK_FILE
         if self.previous and self.previous.digest != panel.origin.digest:
             self.notes.append(f"Replaced the {self.previous.items:,} items that {self.path} held.")
         if not self.user_schema and not panel.variant.fields[0].choices:
@@ -144,7 +146,8 @@ def inspect_folder(
 
 def inspect_for_a_given_task(path: Path, columns: list[str]) -> PanelFolder:
     """Read what a folder holds, and raise if a given task would overwrite the user's own."""
-    task_path, schema_path = path / TASK_FILE, path / SCHEMA_FILE
+    task_path = path / TASK_FILE
+    schema_path = path / SCHEMA_FILE
     if (
         task_path.is_file()
         and schema_path.is_file()

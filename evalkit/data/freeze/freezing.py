@@ -67,7 +67,8 @@ def freeze(
     """Freeze a path, a hub name, a DataFrame or a `datasets.Dataset` into the folder `output`."""
     request = first_request(source, encoding) if text is None or text == () else None
     if request:
-        text, id = BODY, CUSTOM_ID if id is None else id
+        text = BODY
+        id = CUSTOM_ID if id is None else id
     if (prompt is not None and request) or (
         schema is not None and (labels, prompt) != (None, None)
     ):

@@ -118,7 +118,8 @@ def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
             raise InputError(f"a panel holds at most {MAX_PANEL_ITEMS:,} items: give a --size")
     if not pool.rows:
         raise InputError(f"{table.name} has no row with text in {', '.join(pool.fields)}")
-    pool.notes, pool.warnings = table.notes, table.warnings
+    pool.notes = table.notes
+    pool.warnings = table.warnings
     if _TOTAL.search(pool.rows[-1].content):
         pool.warnings.append("the last row was read as an item; if it is a total, delete it")
     if roles.raters and with_few_ratings:
@@ -153,7 +154,8 @@ def _check_columns(table: Table, roles: Roles) -> None:
 
 def _row(cells: Sequence[str], roles: Roles) -> tuple[Row | None, int]:
     """Parse cells into a row (None if it has no text) and its number of ratings."""
-    texts, rest = cells[: len(roles.text)], iter(cells[len(roles.text) :])
+    texts = cells[: len(roles.text)]
+    rest = iter(cells[len(roles.text) :])
     if not (size := sum(map(len, texts))):
         return None, 0
     if size > MAX_ITEM_CHARS:

@@ -12,7 +12,8 @@ Group = tuple[str, str]  # a label and a stratum; either may be empty
 
 def balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
     """Split `size` equally across labels, then across strata. A quota may exceed its rows."""
-    labels, strata = _sorted_labels(available), sorted({stratum for _, stratum in available})
+    labels = _sorted_labels(available)
+    strata = sorted({stratum for _, stratum in available})
     given: Counter[str] = Counter()
 
     def most_it_can_give(label: str) -> int:
@@ -51,7 +52,8 @@ def topped_up(
     size: int,
 ) -> dict[Group, int]:
     """Raise each quota to the group's share of `size` random rows, as far as its rows allow."""
-    total, raised = sum(source_rows.values()), dict(quotas)
+    total = sum(source_rows.values())
+    raised = dict(quotas)
     if max(source_rows.values()) - min(source_rows.values()) <= 1:
         return raised  # a balanced draw already has the mix of an even source
     for group, limit in available.items():

@@ -76,7 +76,8 @@ def starter_schema(columns: Sequence[LabelColumn], *, bounded: bool = True) -> d
 def starter_task(items: Sequence[Item], schema: Schema, label_path: str) -> str:
     """Return the text of a starter task.toml, ending in a fingerprint that reveals edits."""
     decoding = Decoding()
-    rubric, template = _rubric(schema, label_path), template_for(list(items[0].fields))
+    rubric = _rubric(schema, label_path)
+    template = template_for(list(items[0].fields))
     texts = (template + "".join(item.fields.values()) for item in items)
     needed = tokens_needed(rubric, texts, decoding.max_tokens)
     body = _TASK.format(
@@ -123,7 +124,8 @@ def _rubric(schema: Schema, label_path: str) -> str:
     lines = [instruction, "", "Answer with one JSON object that has these fields:"]
     for found in properties_of(schema, label_path):
         field, _ = field_of(schema, found)
-        indent, name = "  " * found.path.count("."), found.path.rpartition(".")[2]
+        indent = "  " * found.path.count(".")
+        name = found.path.rpartition(".")[2]
         said = dict.fromkeys(_descriptions(schema, found.declared))
         description = "".join(f"{text.rstrip('.')}; " for text in said)
         description = description.replace("\n", f"\n{indent}  ")

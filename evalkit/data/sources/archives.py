@@ -42,7 +42,8 @@ _DAMAGE_ERRORS = (
 
 def source_file(path: Path) -> SourceFile:
     """Return the file at the path, or the one packed in it after checking that it unpacks."""
-    suffix, inner = path.suffix.lower(), Path(path.stem).suffix.lower()
+    suffix = path.suffix.lower()
+    inner = Path(path.stem).suffix.lower()
     if {suffix, inner} & {".tar", ".tgz"}:
         raise InputError(f"{path.name} is a tar archive: unpack it, and name the file or folder")
     if suffix != ".zip" and suffix not in COMPRESSIONS:
@@ -86,7 +87,8 @@ def _verify(file: SourceFile) -> None:
 
     The checksum comes last, so without this pass damage would show as a fault in some row.
     """
-    limit, size = max(UNPACKED_BYTES, UNPACKED_RATIO * file.path.stat().st_size), 0
+    limit = max(UNPACKED_BYTES, UNPACKED_RATIO * file.path.stat().st_size)
+    size = 0
     with file.open() as stream:
         while chunk := stream.read(1 << 20):
             size += len(chunk)

@@ -18,7 +18,8 @@ from evalkit.errors import InputError
 from evalkit.task.written import Body, without_the_item
 from evalkit.text import one_line
 
-BODY, CUSTOM_ID = "body", "custom_id"
+BODY = "body"
+CUSTOM_ID = "custom_id"
 
 _A_REQUESTS_KEY = re.compile(r'"body"\s*:\s*\{')
 _LINES = 10
@@ -50,7 +51,8 @@ def first_request(source: object, encoding: str | None) -> tuple[Body, str] | No
 
 def as_items(table: Table) -> Table:
     """Replace a table's first column, of bodies, with the text of each one's last user message."""
-    table.columns[0], table.rows = "text", _items(table.rows, table)
+    table.columns[0] = "text"
+    table.rows = _items(table.rows, table)
     return table
 
 
@@ -79,7 +81,8 @@ def _split(body: Any, table: Table, number: int) -> tuple[Body, str]:
 def _difference(first: Body, other: Body) -> str | None:
     """Name the first part in which two bodies differ. The order of a schema's properties counts."""
     for key in first | other:
-        old, new = first.get(key), other.get(key)
+        old = first.get(key)
+        new = other.get(key)
         if key == "messages" and old != new and len(old or ()) == len(new or ()):
             return next(
                 f"messages[{at}]"

@@ -8,7 +8,8 @@ from evalkit.data.sources.table import NumberedRow, Table
 from evalkit.errors import InputError
 
 # A batch's size in bytes is known only once it is read, so a whole source is read in small ones.
-WHOLE_BATCH_ROWS, BATCH_ROWS = 64, 1024
+WHOLE_BATCH_ROWS = 64
+BATCH_ROWS = 1024
 
 
 def fill_from_arrow(
@@ -33,7 +34,8 @@ def fill_from_arrow(
     if table.header is None:
         table.rows = chain.from_iterable(rows for rows, _ in with_their_rows())
     else:
-        table.arrow_schema, table.arrow_batches = schema, with_their_rows()
+        table.arrow_schema = schema
+        table.arrow_batches = with_their_rows()
     return table
 
 

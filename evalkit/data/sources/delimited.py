@@ -30,8 +30,11 @@ def fitted_rows(
 ) -> Iterator[TextRow]:
     """Yield the rows padded to the width of the first, and raise at one that does not fit."""
     start, header = layout.head[layout.start]
-    named, titled = len(header), extent(header)
-    full, least, unreviewed = _full_width(layout), _least_width(layout), _unreviewed_width(header)
+    named = len(header)
+    titled = extent(header)
+    full = _full_width(layout)
+    least = _least_width(layout)
+    unreviewed = _unreviewed_width(header)
     first_with_width: dict[int, int] = {}
     for number, cells in rows:
         width = len(cells)
@@ -84,7 +87,8 @@ def _full_width(layout: Layout) -> int:
 
 def _least_width(layout: Layout) -> int:
     """Return the smallest width to accept, where rows commonly omit their last cells."""
-    rows, widths = len(layout.body), Counter(map(len, layout.body))
+    rows = len(layout.body)
+    widths = Counter(map(len, layout.body))
     if not layout.has_header or min(widths, default=0) > len(layout.first_row):
         return len(layout.first_row)
     enough = min(rows, max(2, COMMON_WIDTH_SHARE * rows))
@@ -116,7 +120,8 @@ class _Reader:
 
     def rows(self) -> Iterator[TextRow]:
         """Yield each row with the number of the line on which it starts."""
-        skipped, lines = 1 if self.first_line else 0, list[str]()
+        skipped = 1 if self.first_line else 0
+        lines = list[str]()
 
         def kept_lines() -> Iterator[str]:
             for line in islice(read_lines(self.file, self.encoding, ""), skipped, None):
@@ -135,7 +140,8 @@ class _Reader:
         try:
             for cells in reader:
                 row = DelimitedRow(cells)
-                row.text, row.width = "".join(lines), len(cells)
+                row.text = "".join(lines)
+                row.width = len(cells)
                 lines.clear()
                 yield number, row
                 number = first + reader.line_num
@@ -247,7 +253,8 @@ def _is_padded(reader: _Reader, layout: Layout) -> bool:
 
 def _has_bare_quotes(lines: Iterable[str]) -> bool:
     """Return whether this is a TSV with no quoting, in which some text opens with a quote."""
-    tabs, unpaired = None, False
+    tabs = None
+    unpaired = False
     for line in filter(str.strip, lines):
         tabs = tabs or line.count("\t")
         if not tabs or line.count("\t") != tabs:
@@ -266,12 +273,14 @@ def _checked_rows(reader: _Reader, layout: Layout, table: Table) -> Iterator[Tex
     suspects = []
 
     def watched_rows() -> Iterator[TextRow]:
-        last, before = 0, list[str]()
+        last = 0
+        before = list[str]()
         for number, cells in reader.rows():
             # Only a row that took several lines is looked at, once the next shows that it did.
             if number > last + 1 > start + 1 and _looks_like_several_rows(before, reader.separator):
                 suspects.append(last)
-            last, before = number, cells
+            last = number
+            before = cells
             yield number, cells
         if last > start and _looks_like_several_rows(before, reader.separator):
             suspects.append(last)

@@ -89,7 +89,8 @@ def _rows(lines: Iterator[str], table: Table) -> Iterator[NumberedRow]:
                 f"and the label must follow it at once, as in {PREFIX}spam"
             )
         if not labels:
-            unlabelled, first_unlabelled = unlabelled + 1, first_unlabelled or number
+            unlabelled = unlabelled + 1
+            first_unlabelled = first_unlabelled or number
         cells = (text, labels if len(labels) > 1 else "".join(labels))
         yield number, table.picked(cells)
     if unlabelled:

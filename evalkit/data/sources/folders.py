@@ -56,7 +56,8 @@ def read_folder(folder: Path, encoding: str | None, split: str | None, wanted: W
         )
     if _are_in_splits(texts):
         split = choose_split(sorted({entry[0] for entry in texts}), split, name)
-        folder, name = folder / split, f"{name} (split {split})"
+        folder = folder / split
+        name = f"{name} (split {split})"
         entries = [entry[1:] for entry in entries if entry[0] == split]
         texts = [entry[1:] for entry in texts if entry[0] == split]
         # Only a split that has no classes, as a test set may, has its texts at the top.
@@ -106,7 +107,8 @@ def _are_named_as_splits(texts: list[Entry]) -> bool:
 
     One such name is not enough unless it has subfolders: `valid` may be a class beside `invalid`.
     """
-    tops, nested = {entry[0] for entry in texts}, {entry[0] for entry in texts if entry[2:]}
+    tops = {entry[0] for entry in texts}
+    nested = {entry[0] for entry in texts if entry[2:]}
     return all(map(SPLIT_NAME.fullmatch, tops)) or any(map(SPLIT_NAME.fullmatch, nested))
 
 

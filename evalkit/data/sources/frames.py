@@ -31,7 +31,8 @@ def read_frame(frame: pandas.DataFrame, wanted: Wanted) -> Table:
         for batch in whole.to_batches(max(min(fitting, BATCH_ROWS), 1)):
             yield list(islice(rows, batch.num_rows)), batch
 
-    table.arrow_schema, table.arrow_batches = whole.schema, with_their_rows()
+    table.arrow_schema = whole.schema
+    table.arrow_batches = with_their_rows()
     return table
 
 
@@ -47,7 +48,8 @@ def _as_arrow(frame: pandas.DataFrame, table: Table) -> Any:
     names = unique_keys(given, table.warnings.append)
     columns = [frame.iloc[:, position] for position in range(frame.shape[1])]
     columns += [index.get_level_values(n).to_series() for n in levels]
-    carried, as_text = {}, []
+    carried = {}
+    as_text = []
     for name, column in zip(names, columns, strict=True):
         dtype = column.dtype.subtype if isinstance(column.dtype, pandas.SparseDtype) else None
         carried[name] = (column if dtype is None else column.astype(dtype)).reset_index(drop=True)
@@ -61,7 +63,8 @@ def _as_arrow(frame: pandas.DataFrame, table: Table) -> Any:
     if as_text:
         named = listed(as_text, len(as_text))
         table.warnings.append(f"the values of {named} have no single type, and are written as text")
-    index_names, plain = names[frame.shape[1] :], pandas.DataFrame(carried)
+    index_names = names[frame.shape[1] :]
+    plain = pandas.DataFrame(carried)
     if has_index:
         plain = plain.set_index(index_names)
         plain.index.names = [

@@ -94,7 +94,8 @@ def find_layout(rows: Iterable[NumberedRow], wanted: Wanted) -> Layout | None:
 
 def _head(rows: Iterable[NumberedRow]) -> list[TextRow]:
     """Return the first rows that are not blank, as text: fewer of them if they are large."""
-    head, size = list[TextRow](), 0
+    head = list[TextRow]()
+    size = 0
     for number, cells in islice((row for row in rows if not is_blank(row[1])), HEAD_ROWS):
         head.append((number, texts := list(map(cell_text, cells))))
         size += sum(map(len, texts))
@@ -107,7 +108,8 @@ def _layout_by_position(head: list[TextRow], start: int, wanted: Wanted) -> Layo
     def cell(row: int, column: str) -> str:
         return "".join(head[row][1][int(column) : int(column) + 1])
 
-    first, text = head[start][1], wanted.columns[0]
+    first = head[start][1]
+    text = wanted.columns[0]
     if set(wanted.columns) <= set(first):
         return Layout(head, start, has_header=True, found=True)
     if not cell(start, text):  # an unnamed text column: the header ends where the texts begin
@@ -153,7 +155,8 @@ def _body(
     table: Table, layout: Layout, rows: Iterable[NumberedRow], wanted: Wanted
 ) -> Iterator[NumberedRow]:
     """Yield the data rows, leaving out titles, the header, its repeats and blank rows."""
-    start, header_rows = layout.head[layout.start][0], table.header_rows
+    start = layout.head[layout.start][0]
+    header_rows = table.header_rows
     in_the_header = {n for n, _ in layout.head[layout.start : layout.start + layout.header_rows]}
     # In a table of one column, an empty cell is a row with no text.
     keeps_blanks = wanted.whole and len(layout.first_row) == 1

@@ -65,7 +65,8 @@ def read_dataset(dataset: Any, name: str, split: str | None, wanted: Wanted) -> 
     """Read a Dataset, or one split of a DatasetDict, as a table."""
     if isinstance(dataset, datasets.DatasetDict):
         split = choose_split([str(key) for key in dataset], split, name)
-        dataset, name = dataset[split], f"{name} (split {split})"
+        dataset = dataset[split]
+        name = f"{name} (split {split})"
     elif split is not None and split != str(dataset.split):
         raise InputError(f"{name} is a single split: leave out --split")
     table = Table(name, "row")

@@ -87,7 +87,8 @@ def _read_object(source: Any, kind: str, split: str | None, wanted: Wanted) -> T
 
 def _kind_of_object(source: object) -> str:
     # Whoever made the object has loaded its library.
-    pandas, datasets = sys.modules.get("pandas"), sys.modules.get("datasets")
+    pandas = sys.modules.get("pandas")
+    datasets = sys.modules.get("datasets")
     if pandas and isinstance(source, pandas.DataFrame):
         return "DataFrame"
     if datasets and isinstance(source, datasets.Dataset | datasets.DatasetDict):

@@ -70,7 +70,8 @@ def read_parts(folder: Path, paths: list[Path], split: str | None, wanted: Wante
         refuse_split(split, name)
     else:
         split = choose_split(list(map(str, by_split)), split, name)
-        name, paths = f"{name} (split {split})", by_split[split]
+        name = f"{name} (split {split})"
+        paths = by_split[split]
     parts = [
         _Part(plain_file(path, f"{name}, {path.name}"), _partition_of(path.relative_to(folder)))
         for path in sorted(paths, key=_natural_order)
@@ -121,7 +122,8 @@ def _read(table: Table, parts: list[_Part], wanted: Wanted) -> Table:
 
 def _batches(opened: Any, columns: list[str] | None) -> Iterator[Any]:
     """Yield a file's batches. Each has as many rows as the size of the one before allows."""
-    most_rows, rows = BATCH_ROWS if columns else WHOLE_BATCH_ROWS, 1
+    most_rows = BATCH_ROWS if columns else WHOLE_BATCH_ROWS
+    rows = 1
     for group in range(opened.num_row_groups):
         for batch in opened.iter_batches(rows, [group], columns, use_threads=False):
             # Every batch has a whole dictionary, however few its rows.
@@ -177,7 +179,8 @@ def _int96_unit(parts: list[_Part], table: Table) -> str:
     Nanoseconds reach only from 1677 to 2262, and dates outside that silently wrap around. Spark
     cannot read them back from the output.
     """
-    overflows, with_nanoseconds = False, dict[str, None]()
+    overflows = False
+    with_nanoseconds = dict[str, None]()
     is_sparks = False
     for part in parts:
         with part.open("us") as coarse, part.open("ns") as fine:

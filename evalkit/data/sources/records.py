@@ -72,7 +72,8 @@ def _may_have_columns(record: dict[str, Any], wanted: Wanted) -> bool:
 
 def _is_pandas_split(document: dict[str, Any]) -> bool:
     """Return whether the document has the layout that pandas writes for orient="split"."""
-    columns, data = document.get("columns"), document.get("data")
+    columns = document.get("columns")
+    data = document.get("data")
     return (
         isinstance(columns, list)
         and isinstance(data, list)
@@ -129,7 +130,8 @@ def read_records(
     values: Callable[[], Numbered]
     if _is_one_record_a_line(file, encoding):
         refuse_split(split, file.name)
-        table, values = Table(file.name, "line"), partial(_lines, file, encoding)
+        table = Table(file.name, "line")
+        values = partial(_lines, file, encoding)
     else:
         text = "".join(read_lines(file, encoding))
         document = _decode(text, file, 1)
@@ -138,7 +140,8 @@ def read_records(
         name, listed = find_rows(document, file.name, split, wanted)
         if listed and listed[0] is document and "\n" not in text.strip():
             listed = [_with_its_text(document, text)]
-        table, values = Table(name, "record"), partial(enumerate, listed, 1)
+        table = Table(name, "record")
+        values = partial(enumerate, listed, 1)
         table.index_key = listed.key if isinstance(listed, _IndexedRows) else None
     if any(is_pair(first) for _, first in islice(values(), 1)):
         return fill_pairs(table, values(), wanted)

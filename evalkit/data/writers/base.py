@@ -14,7 +14,8 @@ from evalkit.text import one_line, unique_name
 
 Answer = tuple[Any, ...]  # a row's added cells. Equal ones are usually the same object
 
-_MOST_SPARSE_COLUMNS, _SPARSE_FACTOR = 1000, 10
+_MOST_SPARSE_COLUMNS = 1000
+_SPARSE_FACTOR = 10
 _UNNAMED_INDEX = re.compile(r"__index_level_(\d+)__")
 
 

@@ -25,7 +25,9 @@ class DelimitedWriter(TableWriter):
 
     def __init__(self, table: Table, suffix: str) -> None:
         super().__init__(table)
-        self._separator, self._empty_cells, self._rows_seen = SEPARATORS[suffix], EmptyCells(), 0
+        self._separator = SEPARATORS[suffix]
+        self._empty_cells = EmptyCells()
+        self._rows_seen = 0
         dialect = table.dialect
         if dialect and len(table.header or ()) > 1:
             is_csv = suffix == ".csv" and (dialect.suffix == ".csv" or dialect.separator == ";")
@@ -41,7 +43,8 @@ class DelimitedWriter(TableWriter):
             self._rows_seen += len(batch)
 
     def write(self, file: BinaryIO, added: AddedColumns) -> None:
-        dialect, first_row = self.table.dialect, 0
+        dialect = self.table.dialect
+        first_row = 0
         if dialect and dialect.needs_a_mark:
             file.write(codecs.BOM_UTF8)
         if dialect and self._keeps_text:
@@ -81,7 +84,8 @@ class DelimitedWriter(TableWriter):
 
     def _stored_text(self, row: DelimitedRow) -> str:
         """Return a row's own text without its line end, with as many cells as the header has."""
-        text, missing = row.text.rstrip("\r\n"), self._width - row.width
+        text = row.text.rstrip("\r\n")
+        missing = self._width - row.width
         if missing < 0:
             return text.rsplit(self._separator, -missing)[0]
         return text + self._separator * missing

@@ -15,7 +15,8 @@ class JsonLinesWriter(TableWriter):
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)
-        self._has_records, self._rows_seen = table.header is None, 0
+        self._has_records = table.header is None
+        self._rows_seen = 0
 
     def look_at(self, batch: Any) -> None:
         if self._has_records:
@@ -31,7 +32,8 @@ class JsonLinesWriter(TableWriter):
         self._rows_seen += len(batch)
 
     def write(self, file: BinaryIO, added: AddedColumns) -> None:
-        keys, first_row = unique_keys(self.names, self._warn), 0
+        keys = unique_keys(self.names, self._warn)
+        first_row = 0
 
         def members(answer: Answer) -> str:
             cells = json_cells(answer, lambda _: None)

@@ -59,7 +59,8 @@ class ParquetWriter(TableWriter):
         return super().warnings
 
     def write(self, file: BinaryIO, added: AddedColumns) -> None:
-        schema, finders = self._source_schema, [TypeFinder() for _ in added.names]
+        schema = self._source_schema
+        finders = [TypeFinder() for _ in added.names]
         answers = iter(added.every_answer)
         while some := list(islice(answers, 1000)):
             for finder, cells in zip(finders, zip(*some, strict=True), strict=True):
@@ -90,7 +91,8 @@ class ParquetWriter(TableWriter):
 
     def _row_groups(self, added: AddedColumns, schema: Any) -> Iterator[list[Any]]:
         """Yield the output's batches, as many at a time as make a row group."""
-        group, size = list[Any](), 0
+        group = list[Any]()
+        size = 0
         for batch, answers in added.batches:
             if self.table.arrow_schema is None:
                 columns: list[Any] = [values for values, _ in self._columns(batch, 0)]
@@ -111,7 +113,8 @@ class ParquetWriter(TableWriter):
             size += group[-1].nbytes + _OVERHEAD_BYTES * len(arrays)
             if size > _GROUP_BYTES:
                 yield group
-                group, size = [], 0
+                group = []
+                size = 0
         if group:
             yield group
 

@@ -9,7 +9,11 @@ from evalkit.report.charts.chart import INK, Spec, layer
 from evalkit.report.charts.scales import Scale, span_layers
 from evalkit.text import one_line
 
-_WIDTH, _NAME_CHARS, _LINE, _BAR, _GAP = 320, 52, 14, 9, 9
+_WIDTH = 320
+_NAME_CHARS = 52
+_LINE = 14
+_BAR = 9
+_GAP = 9
 _MOST_IN_A_PART = 17
 
 
@@ -42,7 +46,10 @@ def bar_parts(
 
 def _part(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, str]) -> Spec:
     """Return the Vega-Lite spec of one plot of bars, with their names and intervals."""
-    names, segments, intervals, y = [], list[Spec](), [], 0.0
+    names = []
+    segments = list[Spec]()
+    intervals = []
+    y = 0.0
     for bar in bars:
         lines = textwrap.wrap(one_line(bar.name), _NAME_CHARS)
         names.append({"lines": lines, "y": y})

@@ -8,16 +8,16 @@ from typing import Any
 Spec = dict[str, Any]
 
 # The page's style sheet knows these three, and changes them in its dark theme.
-INK, SOFT, GRID = "#1c2430", "#5a6575", "#e3e7ec"
+INK = "#1c2430"
+SOFT = "#5a6575"
+GRID = "#e3e7ec"
 # Okabe and Ito's colours, which stay apart for colour-blind readers; shapes do it in grey print.
-BLUE, VERMILION, GREEN, PINK, ORANGE, SKY = (
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-)
+BLUE = "#0072b2"
+VERMILION = "#d55e00"
+GREEN = "#009e73"
+PINK = "#cc79a7"
+ORANGE = "#e69f00"
+SKY = "#56b4e9"
 FONT_SIZE = 12
 
 _TEXT = {"labelColor": SOFT, "titleColor": SOFT, "labelFontSize": 11, "titleFontWeight": "normal"}

@@ -13,7 +13,8 @@ from evalkit.report.charts.scales import amount_scale, share_scale
 from evalkit.store.conditions import Condition
 from evalkit.text import figure, one_line, percent
 
-_POINT_SIZE, _GAP = 14, 2
+_POINT_SIZE = 14
+_GAP = 2
 _DISTANCES = (6, 16, 28, 44, 62, 82, 104, 130, 160)
 _TURNS = [n / 16 for n in (12, 0, 8, 4, 14, 10, 2, 6, 13, 11, 3, 5, 15, 9, 1, 7)]  # above first
 
@@ -53,7 +54,8 @@ def _place_labels(names: Sequence[str], at: Sequence[tuple[float, float]], plot:
 
 def _candidate_boxes(name: str, x: float, y: float, plot: Box) -> Iterator[Box]:
     """Yield the candidate boxes for a point's label, nearest first, all inside the plot."""
-    width, height = 0.58 * FONT_SIZE * cell_len(name) + 2 * _GAP, FONT_SIZE + _GAP
+    width = 0.58 * FONT_SIZE * cell_len(name) + 2 * _GAP
+    height = FONT_SIZE + _GAP
     room = Box(plot.x, plot.y, plot.width - width, plot.height - height)
     for distance in _DISTANCES:
         for turn in _TURNS:
@@ -72,7 +74,9 @@ _SHAPES = {
     "ruled out": "triangle-down",
     "other": "circle",
 }
-_MOST_NAMED, _LONGEST_NAME, _HIDDEN_WITHIN = 10, 26, 4
+_MOST_NAMED = 10
+_LONGEST_NAME = 26
+_HIDDEN_WITHIN = 4
 _Pixel = tuple[float, float]
 
 
@@ -215,8 +219,10 @@ def _by_spot(names: list[str], at: list[_Pixel]) -> list[tuple[_Pixel, list[str]
 
 def _label_layers(spots: list[tuple[_Pixel, list[str]]], plot: Box) -> list[Spec]:
     """Return the layers for the labels, and for the leader lines that join them to points."""
-    at, names = [spot for spot, _ in spots], [", ".join(group) for _, group in spots]
-    texts, leaders = [], []
+    at = [spot for spot, _ in spots]
+    names = [", ".join(group) for _, group in spots]
+    texts = []
+    leaders = []
     for name, (x, y), box in zip(names, at, _place_labels(names, at, plot), strict=True):
         texts.append({"name": name, "x": box.x, "y": box.y})
         end = box.nearest_to(x, y)

@@ -16,8 +16,11 @@ _MARKS = {
     "inconclusive": (ORANGE, "diamond"),
     "fail": (VERMILION, "triangle-down"),
 }
-_WIDE, _NARROW, _HEIGHT = 680, 290, 130
-_NAME_CHARS, _PIXELS_A_NAME = 14, 96
+_WIDE = 680
+_NARROW = 290
+_HEIGHT = 130
+_NAME_CHARS = 14
+_PIXELS_A_NAME = 96
 
 
 class _Value(NamedTuple):
@@ -30,7 +33,8 @@ class _Value(NamedTuple):
 
 def history_charts(history: History) -> Iterator[Chart]:
     """Yield a chart for each figure that the runs have. All share the runs as their x axis."""
-    entries, tolerance = history.entries, history.rules.tolerance
+    entries = history.entries
+    tolerance = history.rules.tolerance
     changed = [_changed(entry) for entry in entries]
     top = max([tolerance, *(value.span[1] for value in changed if value and value.span)])
     note = "Each bar reaches the 95% upper bound. A run passes if that is under the dashed line."

@@ -27,7 +27,10 @@ from evalkit.task.answers import OUTCOMES
 from evalkit.text import figure, one_line, percent
 
 _SPEED = "items a second"
-_GREY, _BROWN, _PURPLE, _OLIVE = "#999999", "#8c564b", "#7b4fb0", "#c9c144"
+_GREY = "#999999"
+_BROWN = "#8c564b"
+_PURPLE = "#7b4fb0"
+_OLIVE = "#c9c144"
 _FAILURE_COLOURS = [_GREY, SOFT, _BROWN, VERMILION, PINK, _PURPLE, ORANGE, _OLIVE, SKY, BLUE]
 _OUTCOME_COLOURS = dict(zip(OUTCOMES, [*_FAILURE_COLOURS, GREEN], strict=True))
 _SHARES = Scale(0, 1, format=".0%")
@@ -60,10 +63,8 @@ def further_charts(report: Analysis) -> Iterator[Chart]:
     if report.kind == "decode":
         yield from _decode_charts(report)
         return
-    conditions, load = (
-        report.conditions,
-        "arrivals a second" if report.under_arrivals else "concurrency",
-    )
+    conditions = report.conditions
+    load = "arrivals a second" if report.under_arrivals else "concurrency"
     yield from _best_rate_chart(report)
     for name, title, unit, field in (
         ("on-time", "Requests on time", "share", "on_time_share"),
@@ -81,7 +82,8 @@ def further_charts(report: Analysis) -> Iterator[Chart]:
     yield from _agreement_chart(report)
     curves = {str(f.condition.setup): c.reviews for f, c in with_confidence(report) if c.reviews}
     if curves:
-        title, note = "Errors found by reviewing the least sure", "The dashed line is chance."
+        title = "Errors found by reviewing the least sure"
+        note = "The dashed line is chance."
         yield Chart("confidence", title, review_parts(curves), _origin(report), note)
 
 
@@ -114,7 +116,8 @@ def _lines(
     for figures in conditions:
         across, up = attrgetter(x[1], y[1])(figures)
         if across is not None and up is not None:
-            bounds, condition = getattr(figures, f"{y[1]}_ci"), figures.condition
+            bounds = getattr(figures, f"{y[1]}_ci")
+            condition = figures.condition
             about = f"{one_line(str(condition))}: {figure(up)} {y[0]}{interval(bounds)}"
             if across != condition.load.size:
                 about += f"; {figure(across)} {x[0]}"
@@ -136,7 +139,8 @@ def _numbered(report: Analysis) -> Iterator[tuple[str, RacedSetup, Classificatio
 def _best_rate_chart(report: Analysis) -> Iterator[Chart]:
     bars = []
     for name, judged, figures in _numbered(report):
-        rate, bounds = f"{figure(figures.rate)} {_SPEED}", figures.valid_per_s_ci
+        rate = f"{figure(figures.rate)} {_SPEED}"
+        bounds = figures.valid_per_s_ci
         about = f"{one_line(str(figures.condition))}: {rate}{interval(bounds)}"
         segment = Segment(role_of(judged, _roles(report)), 0, figures.rate, about)
         bars.append(Bar(f"{name}: {figure(figures.rate)}", [segment], bounds))
@@ -160,9 +164,11 @@ def _outcome_chart(report: Analysis) -> Iterator[Chart]:
             (Counter(figures.outcomes or {"valid": figures.valid or 0}) for figures in conditions),
             Counter[str](),
         )
-        attempted, segments = sum(figures.attempted or 0 for figures in conditions), list[Segment]()
+        attempted = sum(figures.attempted or 0 for figures in conditions)
+        segments = list[Segment]()
         for outcome in (kind for kind in reversed(OUTCOMES) if counts[kind] and attempted):
-            low, share = segments[-1].high if segments else 0, counts[outcome] / attempted
+            low = segments[-1].high if segments else 0
+            share = counts[outcome] / attempted
             segments.append(Segment(outcome, low, low + share, f"{percent(share)} {outcome}"))
         if segments:
             bars.append(Bar(f"{name}: {percent(counts['valid'] / attempted)} valid", segments))

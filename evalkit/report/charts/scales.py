@@ -65,11 +65,13 @@ def amount_scale(values: Sequence[float], bounds: Iterable[float] = ()) -> Scale
     `bounds` are the upper ends of intervals. They extend the scale only so far, and are cut off
     beyond that.
     """
-    low, high = min(values), max(values) or 1
+    low = min(values)
+    high = max(values) or 1
     top = min(max([high, *bounds]), 1.5 * high)
     if low <= 0 or high < _LOG_FROM * low:
         return Scale(0, top * 1.08)
-    low, top = low / 1.5, top * 1.3
+    low = low / 1.5
+    top = top * 1.3
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(top)) + 1)
     for steps in ((1, 2, 5), (1, 3), (1,)):
         ticks = [tick for n in powers for step in steps if low <= (tick := step * 10.0**n) <= top]
@@ -89,7 +91,8 @@ def load_scale(loads: Sequence[float], most_ticks: int) -> Scale:
 def share_scale(values: Sequence[float]) -> Scale:
     """Return a percentage scale, with room around the values for their labels."""
     spread = max(max(values) - min(values), 0.08)
-    low, high = max(values) - 1.15 * spread, max(values) + 0.25 * spread
+    low = max(values) - 1.15 * spread
+    high = max(values) + 0.25 * spread
     step = next(step for step in (2, 5, 10, 20, 25) if high - low <= 0.06 * step)
     ticks = [n / 100 for n in range(0, 101, step) if low <= n / 100 <= high]
     return Scale(low, high, ticks=ticks, format=".0%")

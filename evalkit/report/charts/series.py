@@ -10,7 +10,8 @@ from evalkit.report.charts.scales import Scale, amount_scale, load_scale, span_l
 from evalkit.text import one_line
 
 _COLOURS = [BLUE, VERMILION, GREEN]
-_PANELS_IN_A_PART, _NAME_CHARS = 6, 48
+_PANELS_IN_A_PART = 6
+_NAME_CHARS = 48
 _SPLIT = "split(datum.{}, '\\n')"
 _DODGE = 0.03  # of the width, between setups at one load
 
@@ -29,7 +30,8 @@ class Dot(NamedTuple):
 def series_parts(dots: Sequence[Dot], x_title: str, y_title: str) -> list[Spec]:
     """Return the specifications of a line chart through the points."""
     setups = list(dict.fromkeys(dot.setup for dot in dots))
-    are_few, by_load = len(setups) <= len(_COLOURS), all(dot.x == dot.load for dot in dots)
+    are_few = len(setups) <= len(_COLOURS)
+    by_load = all(dot.x == dot.load for dot in dots)
     xs = [dot.x for dot in dots]
     x = load_scale(xs, 8 if are_few else 4) if by_load else amount_scale(xs)
     if not are_few and not by_load and x.ticks:
@@ -55,7 +57,8 @@ def series_parts(dots: Sequence[Dot], x_title: str, y_title: str) -> list[Spec]:
 def single_plots(dots: Sequence[Dot], position: Spec, y: Scale) -> list[Spec]:
     """Return plots on the given axes, each with the lines of as many setups as have a colour."""
     names = {dot.setup: _wrapped(dot.setup, _NAME_CHARS) for dot in dots}
-    rows, titles = [_row(dot, names[dot.setup], y) for dot in dots], list(names.values())
+    rows = [_row(dot, names[dot.setup], y) for dot in dots]
+    titles = list(names.values())
     groups = (titles[n : n + len(_COLOURS)] for n in range(0, len(titles), len(_COLOURS)))
     return [
         _single_plot([row for row in rows if row["setup"] in group], group, position)

@@ -19,7 +19,8 @@ WITHOUT_LONG_ROWS = "These rates leave out your longest rows, which a tune times
 
 def reason(gate: Gate) -> str:
     """Explain a gate's verdict, by the first condition that has that verdict."""
-    verdict, pairs = gate.verdict, gate.pairs
+    verdict = gate.verdict
+    pairs = gate.pairs
     if verdict != "fail" and (doubt := _doubt(gate)):
         return doubt
     if verdict == "pass" and len(pairs) > 1:
@@ -137,7 +138,8 @@ def _odds(p_value: float) -> str:
 
 def _what_would_settle(check: Comparison, rules: Rules) -> str:
     """Say how many more items or repeats an inconclusive label check needs."""
-    needed, worth = fewest_rows(rules.tolerance), check.effective_rows or 0
+    needed = fewest_rows(rules.tolerance)
+    worth = check.effective_rows or 0
     if check.rows < needed:
         return f"to pass, the gate needs {needed} items with valid answers, not {check.rows}"
     if worth < needed:
@@ -224,7 +226,8 @@ def labels(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
     pair, _, check = _worst_label_check(gate)
     is_doubted = check.verdict == "pass" and (gate.doubts or gate.unmeasured)
     verdict = _LABEL_VERDICTS["inconclusive" if is_doubted else check.verdict]
-    items, changed = counted(gate.items, "item"), len(gate.changed)
+    items = counted(gate.items, "item")
+    changed = len(gate.changed)
     anywhere = " in at least one setup" if len(gate.pairs) > 1 and changed else ""
     if check.verdict == "fail" and not changed:
         yield f"{verdict}: the labels of some of the {items} now vary from one pass to the next."
@@ -237,7 +240,8 @@ def labels(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
     if check.lost_labels:
         yield sentence(_where(gate, pair) + lost_labels(check.lost_labels))
     elif widest.at_most is not None and not gate.rules.exact:
-        bound, limit = percent(widest.at_most), percent(gate.rules.tolerance)
+        bound = percent(widest.at_most)
+        limit = percent(gate.rules.tolerance)
         how_many = f"at most {bound} would" if check.verdict == "pass" else f"up to {bound} could"
         net = " beyond those that vary by themselves" if widest.reference_noise else ""
         yield f"In a long queue, {how_many} differ{net}, and the tolerance is {limit}."
@@ -252,7 +256,8 @@ def accuracy(gate: Gate) -> Iterator[str]:
     if not rows:
         return
     pair, field, change = min(rows, key=lambda row: row[2].candidate - row[2].baseline)
-    was, now = percent(change.baseline), percent(change.candidate)
+    was = percent(change.baseline)
+    now = percent(change.candidate)
     where = _where(gate, pair) + (f"in {field}, " if len(pair.fields) > 1 else "")
     if was == now:
         yield sentence(f"{where}{now} are right, as before")

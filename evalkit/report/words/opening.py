@@ -39,7 +39,8 @@ def race_opening(report: Analysis) -> Opening:
         why = "No setup meets the limits." if report.conditions else "Nothing was measured."
         lead = points(("Why", [why, "The findings below give the causes."]))
         return Opening("No recommendation", "unsure", lead, points(tested))
-    best, decision = choice.best, choice.decision
+    best = choice.best
+    decision = choice.decision
     tone: Tone = "unsure" if decision.caveats else "plain" if report.published else "good"
     if not isinstance(best, ClassificationFigures):
         headline = f"Fastest decoding: {best.backend} at {counted(best.concurrency, 'user')}"
@@ -78,7 +79,8 @@ def _setup_from(report: Analysis) -> str | None:
 
 def _time(choice: Recommendation, best: ClassificationFigures, report: Analysis) -> Iterator[str]:
     """Yield how long the user's queue takes, or else one of 10,000 items, and what it costs."""
-    forecast, baseline = choice.forecast, report.baseline_figures
+    forecast = choice.forecast
+    baseline = report.baseline_figures
     if forecast and forecast.hours is not None:
         before = choice.baseline_forecast.hours if choice.baseline_forecast else None
         time = time_against(3600 * forecast.hours, before and 3600 * before)

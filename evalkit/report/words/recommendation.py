@@ -52,7 +52,8 @@ def _holding(best: ClassificationFigures) -> str:
 
 def not_confirmed(choice: Recommendation) -> Iterator[str]:
     """Yield why a provisional recommendation is not confirmed, and name the fastest that is."""
-    decision, labels = choice.decision, choice.decision.labels
+    decision = choice.decision
+    labels = choice.decision.labels
     if not decision.is_provisional:
         return
     if decision.stands_in:
@@ -105,7 +106,8 @@ def remarks(choice: Recommendation) -> Iterator[str]:
             "rank, so "
             "its rate is probably a little high."
         )
-    best, sure = choice.best, choice.surely_holding
+    best = choice.best
+    sure = choice.surely_holding
     if isinstance(best, ClassificationFigures) and best.on_time_share_ci and not best.holds:
         yield (
             f"{sure.condition} is shown to be on time."
@@ -120,7 +122,8 @@ def remarks(choice: Recommendation) -> Iterator[str]:
 
 def _limit_flags(limits: Limits) -> str:
     """Spell the limits that are not the defaults as options."""
-    given, defaults = asdict(limits), asdict(Limits())
+    given = asdict(limits)
+    defaults = asdict(Limits())
     return " ".join(
         f"--{name.replace('_', '-')} {value}"
         for name, value in given.items()
@@ -130,7 +133,8 @@ def _limit_flags(limits: Limits) -> str:
 
 def _leaders(leaders: Leaders) -> str:
     """Return a sentence that names a decode run's fastest backend, in total and for one user."""
-    best, alone = leaders.best, leaders.single_user
+    best = leaders.best
+    alone = leaders.single_user
     text = f"{best.backend} has the highest decode total, {figure(best.rate or 0)} tokens/s "
     text += f"at {counted(best.concurrency, 'user')}"
     if alone and alone is not best:

@@ -64,7 +64,8 @@ def _speed(result: Reproduction) -> Iterator[str]:
         yield "The speed-up could not be measured."
     else:
         holds = "holds" if speedup.verdict == "holds" else "does not hold"
-        now, was = shown(speedup, speedup.measured), shown(speedup, speedup.published)
+        now = shown(speedup, speedup.measured)
+        was = shown(speedup, speedup.published)
         yield (
             f"The speed-up {holds}: {subject(speedup)} is {now} times as fast as the baseline, "
             f"against {was} in the tune."
@@ -101,7 +102,8 @@ def _about(part: Part | None) -> Iterator[str]:
 
 def _failed(claims: list[Claim]) -> Iterator[str]:
     for claim in [claim for claim in claims if claim.verdict == "fails"][:2]:
-        was, now = shown(claim, claim.published), shown(claim, claim.measured)
+        was = shown(claim, claim.published)
+        now = shown(claim, claim.measured)
         yield f"The {CLAIMS.get(claim.kind, claim.kind)} of {subject(claim)} is {now}, not {was}."
 
 
@@ -162,7 +164,8 @@ def _deviations(result: Reproduction) -> Iterator[str]:
             "in for the original."
         )
     for deviation in result.deviations:
-        was, now = deviation.original, deviation.rerun
+        was = deviation.original
+        now = deviation.rerun
         yield f"Unlike the original, {deviation.key} was {now}, not {was}."
 
 
@@ -179,7 +182,8 @@ def _other_notes(result: Reproduction) -> Iterator[str]:
 
 def subject(claim: Claim) -> str:
     """Name the condition or the comparison that a claim is about."""
-    (first, workload), (last, _) = claim.about[0], claim.about[-1]
+    (first, workload) = claim.about[0]
+    (last, _) = claim.about[-1]
     text = f"{first}, {workload}" if workload else str(first)
     if claim.kind == "ranking":
         return f"{text} leads {last.backend}"

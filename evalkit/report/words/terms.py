@@ -22,7 +22,8 @@ def _asks(shape: str) -> str | None:
 
 def in_plain_words(decision: Decision) -> list[str]:
     """Say what a chosen setup does, without its shape's name or the word concurrency."""
-    load, request = decision.condition.load, decision.request
+    load = decision.condition.load
+    request = decision.request
     asks = _asks(request.variant.task.shape) if request else None
     steps = [f"ask {asks}"] if asks else []
     if not load.rate:

@@ -23,13 +23,17 @@ from evalkit.report.words.terms import baseline_explained, in_plain_words
 from evalkit.text import counted, duration, figure, listed, percent
 
 _STOPPED_BEFORE = 0.5  # of the budget
-_REJECTED_SHOWN, _NOT_TRIED_SHOWN = 2, 8
+_REJECTED_SHOWN = 2
+_NOT_TRIED_SHOWN = 8
 
 
 def tuning_opening(result: Tuning) -> Opening:
     """Return the headline and the main points of a tune's report."""
-    outcome, decision = result.outcome, result.decision
-    winner, baseline, is_settled = outcome.winner, outcome.baseline, result.verdict != "unconfirmed"
+    outcome = result.outcome
+    decision = result.decision
+    winner = outcome.winner
+    baseline = outcome.baseline
+    is_settled = result.verdict != "unconfirmed"
     tested = "Tested on", [*_tested_on(result)]
     if not winner or not baseline or not decision:
         lead = points(("Next", ["Add --resume and a larger --budget."]))
@@ -38,7 +42,8 @@ def tuning_opening(result: Tuning) -> Opening:
         headline = f"{'Use' if result.verdict == 'confirmed' else 'Stay with'} {winner.condition}"
     else:
         headline = "Unconfirmed: no faster setup is shown to give the same labels yet"
-    is_baseline, to_settle = winner is baseline, [*_what_ran_out(result)]
+    is_baseline = winner is baseline
+    to_settle = [*_what_ran_out(result)]
     lead = points(
         ("", in_plain_words(decision) if is_settled else []),
         ("Time", [*_time(result, winner, baseline)]),
@@ -68,7 +73,8 @@ def _time(result: Tuning, winner: TriedSetup, baseline: TriedSetup) -> Iterator[
     rows = queue or EXAMPLE_QUEUE
     named = f"Your {counted(rows, 'row')}" if queue else f"{rows:,} such rows"
     if winner.valid_per_s and baseline.valid_per_s:
-        now_s, before_s = rows / winner.valid_per_s, rows / baseline.valid_per_s
+        now_s = rows / winner.valid_per_s
+        before_s = rows / baseline.valid_per_s
         yield f"{named} take {time_against(now_s, before_s)}."
         if queue and winner is not baseline and before_s - now_s < result.facts.spent_s:
             yield "On this file, tuning took longer than it saves."
@@ -85,7 +91,8 @@ def _speed(winner: TriedSetup, is_baseline: bool) -> str:
 
 def _labels(result: Tuning, winner: TriedSetup) -> Iterator[str]:
     """Yield whether the winner gives the baseline's labels, or its accuracy, with the bound."""
-    aim, at_most = result.facts.aim, percent(winner.changed_at_most or 0)
+    aim = result.facts.aim
+    at_most = percent(winner.changed_at_most or 0)
     if winner is not result.outcome.baseline:
         is_net = aim.keep == "labels" and result.evidence.baseline_is_noisy
         net = ", beyond those that vary by themselves" if is_net else ""
@@ -143,7 +150,8 @@ def _answers(result: Tuning) -> Iterator[str]:
 
 def _tested_on(result: Tuning) -> Iterator[str]:
     """Yield the rows, the time and the baseline that the verdict rests on."""
-    outcome, facts = result.outcome, result.facts
+    outcome = result.outcome
+    facts = result.facts
     if (winner := outcome.winner) and winner.confirming:
         source = facts.queue.name or "the panel"
         yield f"{counted(winner.rows, 'row')} of {source} that were not used to choose the setup."
@@ -179,7 +187,8 @@ def _not_chosen(result: Tuning) -> Iterator[str]:
 
 def _not_tried(result: Tuning) -> Iterator[str]:
     """Yield the setups that the search did not reach, and how to have them tried."""
-    facts, names = result.facts, list(map(str, result.not_tried))
+    facts = result.facts
+    names = list(map(str, result.not_tried))
     if facts.searched_all or not result.outcome.winner:
         return
     if any(finding.code in ("unusable", "rate_limited") for finding in result.findings):
@@ -198,15 +207,18 @@ def _how_to_resume(total_s: float) -> str:
 
 def next_command(result: Tuning) -> str | None:
     """Return the `evalkit label` command for the winner, with the user's files where known."""
-    winner, backend = result.outcome.winner, result.backend
+    winner = result.outcome.winner
+    backend = result.backend
     if not winner or not backend:
         return None
-    queue, race_file = result.facts.queue, result.facts.race_file
+    queue = result.facts.queue
+    race_file = result.facts.race_file
     paths = [queue.path or "QUEUE.csv", *filter(None, [race_file])]
     flags: list[tuple[str, str | None]] = [("--text", column) for column in queue.text]
     flags += [("--encoding", queue.encoding), ("--sheet", queue.sheet), ("--split", queue.split)]
     if not race_file:
-        name, addresses = winner.condition.backend, ",".join(backend.urls)
+        name = winner.condition.backend
+        addresses = ",".join(backend.urls)
         flags += [
             (
                 "--backend",
@@ -236,7 +248,8 @@ def _rate(setup: TriedSetup) -> str:
 
 def _what_ran_out(result: Tuning) -> Iterator[str]:
     """Yield how many more rows or how much more time would decide, and how to give them."""
-    short, facts = result.outcome.shortfall, result.facts
+    short = result.outcome.shortfall
+    facts = result.facts
     it = "an even faster setup" if result.verdict == "confirmed" else "a faster setup"
     looser = "tune again with a larger --tolerance"
     if short and short.of == "rows":

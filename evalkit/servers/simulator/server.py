@@ -92,7 +92,8 @@ class Simulator:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             error = {"error": {"message": "not a chat request that the simulator can answer"}}
             return web.json_response(error, status=400, headers=_HEADERS)
-        model, prompt = self.behaviour.model, str(body["messages"][-1]["content"])
+        model = self.behaviour.model
+        prompt = str(body["messages"][-1]["content"])
         if not body.get("stream"):
             await self._generate(None, prompt, pieces, arrived)
             message = {"role": "assistant", "content": "".join(pieces)}
@@ -142,7 +143,8 @@ class Simulator:
         self, transport: asyncio.Transport | None, prompt: str, pieces: list[str], arrived: float
     ) -> None:
         """Wait for a slot, then write each token to the transport, if any, when it is due."""
-        behaviour, loop = self.behaviour, asyncio.get_running_loop()
+        behaviour = self.behaviour
+        loop = asyncio.get_running_loop()
         reading_s = behaviour.first_token_s
         if behaviour.word_s:
             reading_s += behaviour.word_s * len(prompt.split())
@@ -169,7 +171,8 @@ class Simulator:
 
             loop.call_later(max(first_due - clock.now(), 0), send_next)
             await finished
-        first_token_s, latency_s = sent_at[0] - arrived, sent_at[-1] - arrived
+        first_token_s = sent_at[0] - arrived
+        latency_s = sent_at[-1] - arrived
         self.timings.append(
             {"arrived_s": arrived, "first_token_s": first_token_s, "latency_s": latency_s}
         )

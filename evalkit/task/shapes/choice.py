@@ -12,7 +12,8 @@ class ChoiceReader:
 
     def __init__(self, field: Field, values: Mapping[str, object], opening: str = "") -> None:
         """Take each text's value, and a prefilled `opening` that some servers repeat."""
-        self._field, self._opening = field, opening.strip()
+        self._field = field
+        self._opening = opening.strip()
         self._parsed_by_text = {
             text.strip(): ParsedAnswer("valid", {field.path: field.label_of(value)})
             for text, value in values.items()

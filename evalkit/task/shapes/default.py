@@ -27,7 +27,9 @@ class Default:
         self._confidence = config.confidence_at([config.task.label.split(".")])
 
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
-        task, schema, earlier = self._config.task, self._schema, self._config.turns(as_json)
+        task = self._config.task
+        schema = self._schema
+        earlier = self._config.turns(as_json)
         return [
             Request(
                 (key,),

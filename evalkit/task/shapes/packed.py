@@ -31,7 +31,9 @@ class Packed:
     needs_a_constraint = False
 
     def __init__(self, config: ShapeConfig, size: int) -> None:
-        self._config, self._size, task = config, size, config.task
+        self._config = config
+        self._size = size
+        task = config.task
         whole = config.labels_schema()
         # One field needs no object around it.
         self._path = config.fields[0].path.split(".") if len(config.fields) == 1 else []
@@ -51,7 +53,10 @@ class Packed:
         self._item_reader = JsonReader(self._labels_schema, config.fields, cap)
 
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
-        keys, schemas, readers, earlier = list(prompts), {}, {}, self._example_turns()
+        keys = list(prompts)
+        schemas = {}
+        readers = {}
+        earlier = self._example_turns()
         inside = [] if self._path else self._config.fields[0].path.split(".")
         requests = []
         for start in range(0, len(keys), self._size):
@@ -61,7 +66,8 @@ class Packed:
                 schemas[len(ids)] = self._config.schema.subschema(keyed).document
                 paths = ([key, *inside] for key in keyed["required"])
                 readers[len(ids)] = self._config.confidence_at(paths)
-            text, shared = _pack([prompts[key] for key in ids]), len(_FIRST_TAG) + opening
+            text = _pack([prompts[key] for key in ids])
+            shared = len(_FIRST_TAG) + opening
             requests.append(
                 Request(
                     ids,

@@ -39,10 +39,8 @@ class Prefilled:
             f"{{{as_json(name)}: " for name in field.path.split(".")
         )
         if config.form.constraint == "value":
-            self._prefill, completions = (
-                opening.rstrip(),
-                {as_json(value): value for value in values},
-            )
+            self._prefill = opening.rstrip()
+            completions = {as_json(value): value for value in values}
             self._schema: Any = _enum_schema(values)
         else:
             self._prefill, completions = _split(opening, values)
@@ -53,7 +51,8 @@ class Prefilled:
         self._confidence = reader if config.task.confidence else None
 
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
-        task, earlier = self._config.task, self._config.turns(as_json)
+        task = self._config.task
+        earlier = self._config.turns(as_json)
         return [
             Request(
                 (key,),

@@ -135,7 +135,8 @@ class Cascade:
 
         Return the guard of those rows, and the estimated share of them that differ.
         """
-        weights, labels = self._prompts.weights, self._classes.labels
+        weights = self._prompts.weights
+        labels = self._classes.labels
         ends = np.cumsum(weights[ranking.prompts])  # the rank after each prompt's last row
         places = np.searchsorted(ends, sample, "right")
         in_turn = self._prompts.random("turns").permutation(np.unique(ranking.prompts[places]))
@@ -144,7 +145,8 @@ class Cascade:
         guesses = numbers[ranking.classes]
         rows = []
         for rank, place in zip(sample.tolist(), places, strict=True):
-            given, guess = model.given[ranking.prompts[place]], guesses[place]
+            given = model.given[ranking.prompts[place]]
+            guess = guesses[place]
             theirs = () if given == FAILED else labels[given]
             lost = [label for label in theirs if label not in labels[guess]]
             rows.append(

@@ -21,7 +21,8 @@ class ClassifierProcess:
     """A `Classifier` whose methods are called in turn, in the background."""
 
     def __init__(self) -> None:
-        self._errors, self._calls = tempfile.TemporaryFile(), ThreadPoolExecutor(1)  # noqa: SIM115
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._calls = ThreadPoolExecutor(1)
         # Not multiprocessing, which would run a user's script again to start its child.
         self._process = subprocess.Popen(
             [sys.executable, "-P", classifier.__file__],

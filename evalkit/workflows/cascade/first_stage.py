@@ -63,7 +63,8 @@ class CheaperBackend:
     """Another model as the first stage. Its confidence ranks the rows."""
 
     def __init__(self, labeller: ModelLabeller) -> None:
-        self._labeller, self.name = labeller, labeller.server.condition.backend
+        self._labeller = labeller
+        self.name = labeller.server.condition.backend
         self.identity = f"{labeller.answers.scope} {labeller.variant.shape.decoding.max_tokens}"
 
     async def rank(self, work: Work) -> Ranking:

@@ -62,7 +62,8 @@ def _require_single_labels(variant: TaskVariant) -> None:
     for field in variant.fields:
         if field.is_set:
             raise InputError(f"a cascade takes one label for each field, and {field.path} is a set")
-    schema, label = variant.schema, variant.task.label
+    schema = variant.schema
+    label = variant.task.label
     own = (found for found in properties_of(schema, label) if found.path == label)
     if not any(field_of(schema, found)[1] for found in own):
         raise InputError(f"a cascade takes labels from a list, and {label} is not one")

@@ -27,7 +27,9 @@ class Prompts:
 
     def __init__(self, rows: Iterable[tuple[Row, list[str]]]) -> None:
         """Take each row as it is rendered, and its own texts."""
-        self._file, keys, ends = tempfile.TemporaryFile(), bytearray(), array("q", [0])  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        keys = bytearray()
+        ends = array("q", [0])
         self.unsendable: dict[bytes, Row] = {}
         shared = None  # what every text begins with, such as a batch file's instruction
         for row, texts in rows:
@@ -39,7 +41,8 @@ class Prompts:
             if shared is None or not text.startswith(shared):
                 shared = commonprefix([text if shared is None else shared, text])  # noqa: RUF071
             ends.append(ends[-1] + self._file.write(msgspec.msgpack.encode(stored)))
-        self._ends, start = ends, (shared or "").rfind(" ") + 1
+        self._ends = ends
+        start = (shared or "").rfind(" ") + 1
         self._own_part = slice(start, start + _STUDENT_CHARS)
         self._keys, self._first_row, self.weights = np.unique(
             np.frombuffer(keys, _KEY), return_index=True, return_counts=True

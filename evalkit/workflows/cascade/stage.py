@@ -16,7 +16,9 @@ from evalkit.workflows.cascade.prompts import Prompts
 from evalkit.workflows.label.labeller import ModelLabeller
 
 # In place of a class. A written prompt has a first stage's label from an earlier call.
-WRITTEN, UNASKED, FAILED = -3, -2, -1
+WRITTEN = -3
+UNASKED = -2
+FAILED = -1
 # Shows the progress of a labeller through so many rows, under a title.
 Showing = Callable[[ModelLabeller, str, int], AbstractContextManager[object]]
 
@@ -63,12 +65,15 @@ class ModelStage:
     def __init__(
         self, labeller: ModelLabeller, prompts: Prompts, classes: Classes, showing: Showing
     ) -> None:
-        self.labeller, self.prompts, self.classes = labeller, prompts, classes
+        self.labeller = labeller
+        self.prompts = prompts
+        self.classes = classes
         self.given = np.full(len(prompts), UNASKED)
         self.confidences: NDArray[np.float64] | None = None  # -1 where there is none
         if labeller.variant.gives_confidence:
             self.confidences = np.full(len(prompts), -1.0)
-        self._showing, self._read = showing, lru_cache(maxsize=10_000)(self._class_and_last_value)
+        self._showing = showing
+        self._read = lru_cache(maxsize=10_000)(self._class_and_last_value)
         self._look_up(np.arange(len(prompts) if labeller.answers.valid else 0))
 
     def unasked(self, numbers: Numbers) -> Numbers:
@@ -87,7 +92,8 @@ class ModelStage:
         self, numbers: Numbers, title: str, until: Callable[[], bool] = lambda: False
     ) -> Numbers:
         """Get an outcome for each prompt in turn, or stop early. Return those that were asked."""
-        wanted, count = self.unasked(numbers), 0
+        wanted = self.unasked(numbers)
+        count = 0
 
         def chosen() -> Iterator[int]:
             nonlocal count

@@ -18,11 +18,15 @@ from evalkit.workflows.cascade.classifier_process import ClassifierProcess
 from evalkit.workflows.cascade.first_stage import Work, ranking_of
 from evalkit.workflows.cascade.stage import UNASKED, WRITTEN
 
-_FEWEST, _TRAINING, _PILOT = 200, 0.02, 0.01  # random rows, and their shares of the prompts
-_POOL_ROWS, _POOL_FEATURES = 100_000, 16_000_000  # that it learns from, which bounds its memory
+_FEWEST = 200  # random rows
+_TRAINING = 0.02  # share of the prompts
+_PILOT = 0.01  # share of the prompts
+_POOL_ROWS = 100_000  # that it learns from, which bounds its memory
+_POOL_FEATURES = 16_000_000
 _ENOUGH = 0.15  # of the training set: with fewer rows than this in doubt, it has learned enough
 _A_ROUND = 0.2  # of the rows in doubt. Small, since most will not be once it has learned more
-_JUDGED_AT, _USELESS = 0.2, 0.8  # of the prompts labelled, and of the others in doubt
+_JUDGED_AT = 0.2  # of the prompts labelled
+_USELESS = 0.8  # of the other prompts in doubt
 _TEXTS_A_CALL = 20_000
 _FOLDS = 3
 _COMMON = 0.1  # of the rows: the sample alone shows that such a label is kept
@@ -56,23 +60,30 @@ class _Training:
     """The rounds of one student. It learns from a pool: all prompts, or a random part of many."""
 
     def __init__(self, work: Work, classifier: ClassifierProcess) -> None:
-        self._work, self._model, self._classifier = work, work.model, classifier
-        prompts, texts, features = work.model.prompts, [], 0
+        self._work = work
+        self._model = work.model
+        self._classifier = classifier
+        prompts = work.model.prompts
+        texts = []
+        features = 0
         for text in prompts.texts(prompts.shuffled[:_POOL_ROWS]):
             texts.append(text)
             if (features := features + feature_count(text)) > _POOL_FEATURES:
                 break
-        self._pool, self._loaded = prompts.shuffled[: len(texts)], classifier.call("load", texts)
+        self._pool = prompts.shuffled[: len(texts)]
+        self._loaded = classifier.call("load", texts)
         self._guesses = Guesses(np.zeros(len(prompts), np.int64), np.full(len(prompts), math.inf))
         self._pilot = self._pool[:0]
         self._trained_on = 0
 
     async def run(self) -> bool:
         """Have the model label what teaches most, until few rows are in doubt or it is no use."""
-        model, is_judged = self._model, False
+        model = self._model
+        is_judged = False
         await self._fit(await self._label_random_rows())
         while self._trained_on:
-            left, doubtful = model.unasked(self._pool), self._doubtful(self._pool)
+            left = model.unasked(self._pool)
+            doubtful = self._doubtful(self._pool)
             if not is_judged and len(left) <= (1 - _JUDGED_AT) * len(self._pool):
                 if len(doubtful) > _USELESS * len(left):
                     break
@@ -95,7 +106,8 @@ class _Training:
 
     async def ranking(self) -> Ranking:
         """Guess for the prompts outside the pool too, and rank all that the model has not seen."""
-        model, (classes, margins) = self._model, self._guesses
+        model = self._model
+        (classes, margins) = self._guesses
         others = model.unasked(model.prompts.shuffled[len(self._pool) :])
         for start in range(0, len(others), _TEXTS_A_CALL):
             some = others[start : start + _TEXTS_A_CALL]
@@ -137,7 +149,9 @@ class _Training:
 
         That is the pilot, and then more random rows.
         """
-        model, state, pool = self._model, self._work.state, self._pool
+        model = self._model
+        state = self._work.state
+        pool = self._pool
         training, pilot = (
             max(_FEWEST, round(share * min(len(model.prompts), 10 * len(pool))))
             for share in (_TRAINING, _PILOT)
@@ -146,14 +160,17 @@ class _Training:
         if state.pilot is None:
             state.pilot = left[:pilot]
             self._work.save()
-        self._pilot, left = state.pilot, left[~np.isin(left, state.pilot)]
+        self._pilot = state.pilot
+        left = left[~np.isin(left, state.pilot)]
         lacking = max(training - (len(pool) - len(left) - len(self._pilot)), 0)
         await model.ask(left[:lacking], "Random rows for the student")
         return np.concatenate([self._pilot, left[lacking : lacking + training]])
 
     async def _fit(self, spare: Numbers, *, is_by_margin: bool = False) -> None:
         """Fit the classifier again. In the meantime the model labels `spare` rows, in order."""
-        model, pool, (classes, margins) = self._model, self._pool, self._guesses
+        model = self._model
+        pool = self._pool
+        (classes, margins) = self._guesses
         places = np.flatnonzero((model.given[pool] >= 0) & ~np.isin(pool, self._pilot))
         self._trained_on = len(places)
         if self._trained_on:
@@ -184,7 +201,8 @@ class _Training:
 
     def _doubtful(self, numbers: Numbers) -> Numbers:
         """Return those that would go to the model now, as the pilot shows; least sure first."""
-        model, (classes, margins) = self._model, self._guesses
+        model = self._model
+        (classes, margins) = self._guesses
         rows_left = max(model.prompts.weights[model.given == UNASKED].sum(), 1)
         wrong = self._pilot[classes[self._pilot] != model.given[self._pilot]]
         allowed = int(len(self._pilot) * self._work.budget / rows_left)

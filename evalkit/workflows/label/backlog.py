@@ -42,14 +42,17 @@ def rendered(
         for position, row_texts in texts:
             outcome = None
             if not (length := sum(map(len, row_texts))):
-                outcome, prompt = "no_text", "it has no text"
+                outcome = "no_text"
+                prompt = "it has no text"
             elif length > MAX_ITEM_CHARS:
-                outcome, prompt = "too_long", f"it is over {MAX_ITEM_CHARS:,} characters"
+                outcome = "too_long"
+                prompt = f"it is over {MAX_ITEM_CHARS:,} characters"
             else:
                 try:
                     prompt = render(str(position + 1), dict(zip(fields, row_texts, strict=True)))
                 except Exception as error:  # a template can raise whatever its filters raise
-                    outcome, prompt = "template_error", str(error)
+                    outcome = "template_error"
+                    prompt = str(error)
             key = key_of(prompt, -1 if outcome else 0)
             if variant.task.temperature and not outcome:
                 count = "INSERT INTO seen VALUES (?, 0) ON CONFLICT DO UPDATE SET times = times + 1"
@@ -71,7 +74,8 @@ class Backlog:
     """Turns rows into requests, and keeps track of those that await an answer."""
 
     def __init__(self, variant: TaskVariant, answers: Answers, concurrency: int) -> None:
-        self._variant, self._answers = variant, answers
+        self._variant = variant
+        self._answers = answers
         self._fewest_held = 2 * concurrency * variant.pack_size
         self._awaited: dict[str, Row] = {}  # by the id under which each is sent
         self._awaited_keys: set[bytes] = set()
@@ -87,12 +91,15 @@ class Backlog:
 
         A pack holds neighbouring rows of one run.
         """
-        shape, size = self._variant.shape, self._variant.pack_size
+        shape = self._variant.shape
+        size = self._variant.pack_size
         for run in runs:
             pack: dict[str, str] = {}
             for rows in a_few_at_a_time(run):
                 known = self._answers.get([row.key for row in rows])
-                works, unsendable, asked = [], [], 0
+                works = []
+                unsendable = []
+                asked = 0
                 for row in rows:
                     if row.key in known or row.key in self._awaited_keys:
                         continue
@@ -100,7 +107,8 @@ class Backlog:
                         unsendable.append(Entry(row.key, row.outcome, json.dumps(row.prompt)))
                         continue
                     self._await(row_id := str(row.position + 1), row)
-                    pack[row_id], asked = row.prompt, asked + 1
+                    pack[row_id] = row.prompt
+                    asked = asked + 1
                     if len(pack) == size:
                         works.append(Work(shape.requests(pack, 0)[0], pack))
                         pack = {}
@@ -130,11 +138,13 @@ class Backlog:
 
 def a_few_at_a_time(rows: Iterable[Row]) -> Iterator[list[Row]]:
     """Yield the rows in batches that are small in number and in size."""
-    few, chars = [], 0
+    few = []
+    chars = 0
     for row in rows:
         few.append(row)
         if len(few) == _ROWS_AT_A_TIME or (chars := chars + len(row.prompt)) > BATCH_BYTES:
             yield few
-            few, chars = [], 0
+            few = []
+            chars = 0
     if few:
         yield few

@@ -18,8 +18,11 @@ class JobDisplay:
     """A job's progress, warnings and notes."""
 
     def __init__(self, choice: JobSetup, progress: Progress) -> None:
-        self._choice, self._progress, self.say = choice, progress, progress.say
-        self.warnings, self.notes = list[str](), list[str]()
+        self._choice = choice
+        self._progress = progress
+        self.say = progress.say
+        self.warnings = list[str]()
+        self.notes = list[str]()
         self._to_send = 0
 
     def note(self, note: str) -> None:
@@ -42,7 +45,8 @@ class JobDisplay:
 
     def forecast(self, labeller: ModelLabeller, rows: int, answers: int) -> str:
         """Say how many answers the journal has, and how long the other rows should take."""
-        rate, left = self.measured_rate(labeller), rows - answers
+        rate = self.measured_rate(labeller)
+        left = rows - answers
         self._to_send = left
         known = f"; reusing {counted(answers, 'saved answer')}" if answers else ""
         return known + (f"; it should take {duration(left / rate)}" if rate and left > 0 else "")
@@ -67,7 +71,8 @@ class JobDisplay:
         """Give the rate so far, and the time that the rows which are left would take at it."""
         if not (asked := labeller.asked - asked_before):
             return ""
-        rate, forecast = asked / (clock.now() - began), self.measured_rate(labeller)
+        rate = asked / (clock.now() - began)
+        forecast = self.measured_rate(labeller)
         against = f" against a forecast of {figure(forecast)}" if forecast else ""
         rows_left = rows - self._progress.returned
         if not of and 0 < self._to_send - asked < rows_left:  # saved answers lie among them

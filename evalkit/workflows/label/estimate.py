@@ -19,7 +19,9 @@ def estimate_cost(labeller: ModelLabeller, rows: Iterable[Row], prices: Prices) 
     variant = labeller.variant
     if not (setup := labeller.server.facts.setups[variant.name]).counted:
         return None
-    keys, sizes, sendable = bytearray(), array("q"), (row for row in rows if not row.outcome)
+    keys = bytearray()
+    sizes = array("q")
+    sendable = (row for row in rows if not row.outcome)
     for some in a_few_at_a_time(sendable):
         known = labeller.answers.get([row.key for row in some])
         for row in (row for row in some if row.key not in known):

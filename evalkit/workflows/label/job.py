@@ -47,7 +47,9 @@ def label_queue(
     options: JobOptions,
 ) -> JobResult:
     """Label every row of a queue into the file `options.output`, keeping a journal."""
-    path, began, progress = options.output, clock.now(), Progress(quiet=options.quiet)
+    path = options.output
+    began = clock.now()
+    progress = Progress(quiet=options.quiet)
     require_a_format(path)
     for setup in filter(None, [choice, cascade.backend if cascade else None]):
         require_prices(options.max_cost, setup.plan.race.backends)
@@ -99,10 +101,15 @@ class _Job:
         execute: Executor,
         progress: Progress,
     ) -> None:
-        self._choice, self._check, self._queue, self._output = choice, check, queue, output
-        self._record, self._header = record, record.header
+        self._choice = choice
+        self._check = check
+        self._queue = queue
+        self._output = output
+        self._record = record
+        self._header = record.header
         self._context = JobContext(queue.fields, record.header, execute, progress)
-        self._cascade_plan, self._first_stage = cascade, cascade.backend if cascade else None
+        self._cascade_plan = cascade
+        self._first_stage = cascade.backend if cascade else None
         self.cascade: Cascade | None = None
         self.resources = ExitStack()  # that the output is written from
         self.display = JobDisplay(choice, progress)
@@ -191,7 +198,8 @@ class _Job:
         return await verify(self._queue, labeller, reference, self._context, plan, pack_around)
 
     async def _label_every_row(self, labeller: ModelLabeller) -> None:
-        queue, title = self._queue, self._title(labeller)
+        queue = self._queue
+        title = self._title(labeller)
         answers = max(labeller.answers.valid - self._opener.of_another_file, 0)
         self.display.say(title + self.display.forecast(labeller, queue.rows_with_text, answers))
         with self.display.showing(labeller, title, queue.rows):
@@ -214,7 +222,8 @@ class _Job:
         if self._first_stage:
             with self._record.waiting_for_the_first_stage():
                 cheaper = await self._opener.other(self._first_stage, model, "first stage")
-            first, self._is_simulated = CheaperBackend(cheaper), cheaper.server.is_simulated
+            first = CheaperBackend(cheaper)
+            self._is_simulated = cheaper.server.is_simulated
         to_render, own = tee(self._queue.texts())
         rows = zip(self._output.noting_keys(model.rows(to_render)), own, strict=True)
         prompts = Prompts((row, texts) for row, (_, texts) in rows)
@@ -228,7 +237,8 @@ class _Job:
     async def _run_cascade(self, cascade: "Cascade", model: ModelLabeller) -> None:
         """Label with the part of the tolerance and the risk that the setup's own check has left."""
         assert self._cascade_plan
-        tolerance, risk = self._cascade_plan.tolerance, ALPHA
+        tolerance = self._cascade_plan.tolerance
+        risk = ALPHA
         if self._comparison:
             tolerance = max(tolerance - (self._comparison.at_most or 0), 0)
             risk = ALPHA - SHARED_RISK
@@ -245,8 +255,11 @@ class _Job:
 
     def summary(self, labeller: ModelLabeller, options: JobOptions) -> JobResult:
         """Sum up the job, once its output is written or its check has stopped it."""
-        output, header, rate = self._output, self._header, self.display.measured_rate(labeller)
-        tally, is_written = output.tally, not self.is_stopped
+        output = self._output
+        header = self._header
+        rate = self.display.measured_rate(labeller)
+        tally = output.tally
+        is_written = not self.is_stopped
         renamed = [
             f"The input has a column {old}, so ours is {new}."
             for old, new in output.added.items()

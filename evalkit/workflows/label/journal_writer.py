@@ -54,7 +54,9 @@ class JournalWriter:
     def __init__(
         self, answers: Answers, backlog: Backlog, variant: TaskVariant, progress: Progress
     ) -> None:
-        self._answers, self._backlog, self._progress = answers, backlog, progress
+        self._answers = answers
+        self._backlog = backlog
+        self._progress = progress
         self._format = EntryFormat(variant)
         self._predictions: list[Prediction] = []
         self._written: asyncio.Future[None] | None = None
@@ -71,7 +73,9 @@ class JournalWriter:
 
     def _flush(self, written: asyncio.Future[None]) -> None:
         """Commit the queued predictions, and pass the result to those who await it."""
-        predictions, self._predictions, self._written = self._predictions, [], None
+        predictions = self._predictions
+        self._predictions = []
+        self._written = None
         backlog = self._backlog
         try:
             self._answers.add([self._format.entry(backlog.key_of(p.row), p) for p in predictions])

@@ -57,8 +57,11 @@ class ModelLabeller:
         server: CheckedServer,
         answers: Answers,
     ) -> None:
-        self.session, self.server, self.answers = session, server, answers
-        self.variant, self.reply_model = server.variant, server.reply_model
+        self.session = session
+        self.server = server
+        self.answers = answers
+        self.variant = server.variant
+        self.reply_model = server.reply_model
         self.asked = self.newly_valid = 0  # rows, since it was made
         self._asking_s = 0.0
         self._asking_since: float | None = None
@@ -147,7 +150,8 @@ class ModelLabeller:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.gather(*done)
         finally:
-            self._asking_s, self._asking_since = self._asking_s + clock.now() - began, None
+            self._asking_s = self._asking_s + clock.now() - began
+            self._asking_since = None
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
@@ -165,7 +169,9 @@ class ModelLabeller:
 
     async def _send(self, runs: Iterable[Iterable[Row]]) -> None:
         """Run the scheduler, with the backlog as its source and the journal as its sink."""
-        context, variant, load = self._context, self.variant, self.server.condition.load
+        context = self._context
+        variant = self.variant
+        load = self.server.condition.load
         backlog = Backlog(variant, self.answers, load.concurrency)
         writer = JournalWriter(self.answers, backlog, variant, context.progress)
         steps = backlog.steps(runs)

@@ -151,7 +151,8 @@ class ModelWatch:
     async def check_the_model(self) -> None:
         """Ask the model again, and mark the answers. Raises OtherAnswers if it has changed."""
         position = self._journal.last_id
-        replicas, self._returned = sorted(self._returned), set()
+        replicas = sorted(self._returned)
+        self._returned = set()
         recent = list(self._recent)[:ROWS]
         found = await self._check(replicas=replicas)
         self._asked_at = clock.now()

@@ -49,16 +49,22 @@ class Opener:
         context: JobContext,
         display: JobDisplay,
     ) -> None:
-        self._choice, self._queue, self._record, self._header = choice, queue, record, record.header
-        self._context, self._display = context, display
-        self._kept, self._sessions = KeptServer(), dict[str, ServerSession]()
+        self._choice = choice
+        self._queue = queue
+        self._record = record
+        self._header = record.header
+        self._context = context
+        self._display = display
+        self._kept = KeptServer()
+        self._sessions = dict[str, ServerSession]()
         self.of_another_file = 0  # answers in the journal
 
     @asynccontextmanager
     async def sessions(self, first_stage: JobSetup | None) -> AsyncIterator[None]:
         """Open a session with each backend, and turn a failure of one into a message."""
         plans = [setup.plan for setup in (self._choice, first_stage) if setup]
-        ledger, own = self._record.ledger, self._choice.condition.backend
+        ledger = self._record.ledger
+        own = self._choice.condition.backend
         roles = {own: "model"} | (
             {first_stage.condition.backend: "first stage"} if first_stage else {}
         )
@@ -83,8 +89,11 @@ class Opener:
 
     async def chosen(self) -> ModelLabeller:
         """Check the chosen setup's server, and find its answers in the journal."""
-        choice, header, journal = self._choice, self._header, self._record.journal
-        session, first_row = self._sessions[choice.condition.backend], None
+        choice = self._choice
+        header = self._header
+        journal = self._record.journal
+        session = self._sessions[choice.condition.backend]
+        first_row = None
         if not self._record.name and journal_migrations.has_numbered_rows(journal.database):
             first_row = journal_migrations.first_numbered_row(
                 journal.database, self._queue, choice.variant
@@ -111,7 +120,8 @@ class Opener:
         if first_row is not None:
             self._key_numbered_rows(server, first_row)
         labeller = await self._verified(choice, server, "", may_be_new=not self._record.is_resumed)
-        server, answers = labeller.server, labeller.answers
+        server = labeller.server
+        answers = labeller.answers
         header.place = place_of(choice.plan, choice.condition.backend)
         if choice.tuned and not server.unlike_the_run:
             self._take_over(choice.tuned, server, answers)
@@ -127,11 +137,9 @@ class Opener:
             self._display.note(
                 "The request has changed, so the journal's earlier answers are not used."
             )
-        header.backend, header.model_digest, header.scope = (
-            server.facts,
-            server.model_digest,
-            answers.scope,
-        )
+        header.backend = server.facts
+        header.model_digest = server.model_digest
+        header.scope = answers.scope
         header.task_digest = task_digest(choice.variant)
         header.concurrency = header.concurrency or choice.condition.concurrency
         return labeller
@@ -212,13 +220,15 @@ class Opener:
 
     def _key_numbered_rows(self, server: CheckedServer, first_row: int) -> None:
         """Migrate a journal of release 2, under the request that it was written with."""
-        variant, header = server.variant, self._header
+        variant = server.variant
+        header = self._header
         scope = server.scope(sent=header.backend.setups[variant.name].request)
         whole = Queue(replace(self._queue.source, limit=None), self._queue.fields)
         whole.read_through(lambda _: None)
         rows = rendered(variant, whole.fields, whole.texts())
         keys = ((first_row + row.position, row.key) for row in rows)
-        header.model_digest, header.scope = server.model_digest, scope
+        header.model_digest = server.model_digest
+        header.scope = scope
         self._record.save()
         cap = variant.shape.decoding.max_tokens
         journal_migrations.key_numbered_rows(self._record.journal.database, scope, cap, keys)

@@ -60,9 +60,11 @@ class Output:
     ) -> None:
         """`answers`, if given, also takes each row's added cells."""
         self._answers = answers
-        self.path, self.writer = path, writer_for(path, queue.table)
+        self.path = path
+        self.writer = writer_for(path, queue.table)
         self.tally = Tally(labels={of_field.path: Counter() for of_field in variant.fields})
-        self._queue, self._paths = queue, variant.answer_paths
+        self._queue = queue
+        self._paths = variant.answer_paths
         self._has_confidence = variant.gives_confidence
         self._fields = [of_field for of_field in variant.fields if of_field.path in self._paths]
         self._columns = [*EntryFormat(variant).columns, *(["labelled_by"] if is_cascade else [])]

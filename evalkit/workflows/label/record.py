@@ -38,8 +38,11 @@ class JobRecord:
 
     def __init__(self, journal: Journal, name: str, began: float, max_cost: float | None) -> None:
         before = journal.header(name)
-        self.journal, self.name, self._counted_until = journal, name, began
-        self.header, self.is_resumed = before or JobHeader(), before is not None
+        self.journal = journal
+        self.name = name
+        self._counted_until = began
+        self.header = before or JobHeader()
+        self.is_resumed = before is not None
         self._is_waiting = False
         self._max_cost = max_cost
         self.known_as(name)
@@ -69,14 +72,17 @@ class JobRecord:
 
     def _count_the_time(self) -> None:
         now = clock.now()
-        passed_s, self._counted_until = now - self._counted_until, now
+        passed_s = now - self._counted_until
+        self._counted_until = now
         self.header.spent_s += passed_s
         self.header.first_stage_s += passed_s if self._is_waiting else 0
 
     @asynccontextmanager
     async def saving(self, labeller: ModelLabeller) -> AsyncIterator[None]:
         """Save the header at first, every second, and at the end."""
-        header, asked_before, job = self.header, self.header.rows_asked, asyncio.current_task()
+        header = self.header
+        asked_before = self.header.rows_asked
+        job = asyncio.current_task()
         assert job
         asking_before_s = header.asking_s
 

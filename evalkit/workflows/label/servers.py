@@ -136,7 +136,8 @@ async def check_server(
     began = before.backend.identity if before else None
     if began:
         _require_the_same_model(began, identity)
-    known, reply_model = choice.measured, None
+    known = choice.measured
+    reply_model = None
     if known and known.identity:
         _require_the_runs_weights(choice.condition.backend, known.identity, identity)
         reply_model = choice.reply_model if known.identity.model == identity.model else None
@@ -216,7 +217,10 @@ async def _request_facts(
     choice: JobSetup, session: ServerSession, known: BackendFacts | None, say: Callable[[str], None]
 ) -> tuple[BackendFacts, list[Response]]:
     """Take the request's form from `known`, or else from a preflight, whose replies it returns."""
-    variant, load, problems, replies = choice.variant, choice.condition.load, [], list[Response]()
+    variant = choice.variant
+    load = choice.condition.load
+    problems = []
+    replies = list[Response]()
     server = await session.server_for(load)
     identity = server.identity
 
@@ -232,7 +236,8 @@ async def _request_facts(
         and known.identity.engine == identity.engine
         and variant.name in known.setups
     ):
-        setup, dialect = known.setups[variant.name], known.dialect
+        setup = known.setups[variant.name]
+        dialect = known.dialect
         if variant.gives_confidence:  # which a restart with other flags can make fake
             async with checking() as requester:
                 asked = variant.constrained(setup.form)
@@ -241,7 +246,8 @@ async def _request_facts(
     else:
         async with checking() as requester:
             learned = await learn_tasks(requester, [variant], server, check=True)
-        setup, dialect = learned.setups[variant.name], learned.dialect
+        setup = learned.setups[variant.name]
+        dialect = learned.dialect
         problems = [finding for finding in learned.problems if finding.code != "failures"]
     constrained = variant.constrained(setup.form)
     example = server.endpoint.with_dialect(dialect).example(constrained.first_request)

@@ -96,7 +96,8 @@ def as_given(given: RaceInput, panel: LoadedPanel | None) -> JobSetup:
                 f"one {kind} labels a queue, not {', '.join(names)}: name one with --{kind}, "
                 "or let --use RUN choose"
             )
-    plan, name = plan_on(given, panel or panel_of(race)), next(iter(race.backends))
+    plan = plan_on(given, panel or panel_of(race))
+    name = next(iter(race.backends))
     for variant, reason in plan.skipped.items():
         raise InputError(f"the task cannot take {variant}: {reason}")
     return JobSetup(plan, Condition(name, list(plan.variants)[-1], highest_load(given, name)))
@@ -106,8 +107,10 @@ def as_decided(
     given: RaceInput, run: StoredRun, decision: "Decision", *, is_load_given: bool
 ) -> JobSetup:
     """Apply a run's decision to the given server. With `is_load_given`, the job has its own -c."""
-    best, manifest = decision.condition, run.manifest
-    name, then = backend_for(best.backend, given, run), manifest.race.backends[best.backend]
+    best = decision.condition
+    manifest = run.manifest
+    name = backend_for(best.backend, given, run)
+    then = manifest.race.backends[best.backend]
     if best.load.rate and not is_load_given:
         raise InputError("the run measured arrivals, and a queue needs a concurrency: give -c N")
     load = highest_load(given, name) if is_load_given else best.load
@@ -137,7 +140,8 @@ def as_decided(
     plan = plan_classification(given._replace(race=race), run)
     condition = Condition(name, best.variant, load)
     tuned = TunedAnswers(run, best) if manifest.tune and load == best.load else None
-    measured_facts, reply_model = manifest.backends[best.backend], _reply_model(run, best.backend)
+    measured_facts = manifest.backends[best.backend]
+    reply_model = _reply_model(run, best.backend)
     setup = JobSetup(plan, condition, measured_facts, rate, reply_model, warnings, tuned)
     keeps_the_references = decision.confirmed_by == "labels" and reference == best.backend
     alike = [decision.reference.setup] if decision.reference and keeps_the_references else []
@@ -171,7 +175,8 @@ def plan_the_check(
         if decision.is_provisional:
             choice.warnings.append(f"{best} is not yet shown to give the baseline's labels")
         return unchecked("skipped")
-    reference, measured_on = measured, measured.backend
+    reference = measured
+    measured_on = measured.backend
     if reference.backend == best.backend:
         reference = reference.on(choice.condition.backend)
     elif reference.backend not in choice.plan.race.backends.keys() - {choice.condition.backend}:
@@ -187,7 +192,8 @@ def plan_the_check(
     if reference.load.rate:
         is_own_setup = reference.setup == choice.condition.setup
         reference = reference.setup.under(Load(1) if is_own_setup else choice.condition.load)
-    facts, reply_model = run.manifest.backends[measured_on], _reply_model(run, measured_on)
+    facts = run.manifest.backends[measured_on]
+    reply_model = _reply_model(run, measured_on)
     setup = JobSetup(choice.plan, reference, facts, reply_model=reply_model)
     if measured_on != best.backend:
         setup = _with_its_answers(setup, run, measured)

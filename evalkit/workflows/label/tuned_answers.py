@@ -29,7 +29,8 @@ class TunedAnswers:
         self, variant: TaskVariant, model: str | None, queue_digest: str
     ) -> Iterator[Entry]:
         """Yield the valid answers. Those of a pack count only for the file whose pack it is."""
-        stored_as, is_packed = EntryFormat(variant), variant.pack_size > 1
+        stored_as = EntryFormat(variant)
+        is_packed = variant.pack_size > 1
         if is_packed and not self.is_of(queue_digest):
             return
         keys = self._keys(variant)

@@ -25,7 +25,8 @@ from evalkit.workflows.label.setup import CheckPlan
 PackAround = Callable[[Row], list[Row]]
 
 # Each is divided by the tolerance. The first block confirms a setup that changes nothing.
-_FIRST_BLOCK, _MOST_ROWS = 6, 60
+_FIRST_BLOCK = 6
+_MOST_ROWS = 60
 _MOST_FOR_HALF = 3  # first blocks
 SHARED_RISK = ALPHA / 2
 _SMALLEST_TOLERANCE = 0.01  # for those sizes
@@ -117,7 +118,8 @@ class _Sample:
         self, queue: Queue, candidate: ModelLabeller, size: int, pack_around: PackAround | None
     ) -> None:
         self._pack_around = pack_around
-        self._file, self._spans = tempfile.TemporaryFile(), dict[int, tuple[int, int]]()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._spans = dict[int, tuple[int, int]]()
         ordinals = random.Random(queue.digest).sample(range(queue.rows_with_text), size)
         turns = {ordinal: turn for turn, ordinal in enumerate(ordinals)}
         texts: list[str] = []
@@ -128,7 +130,8 @@ class _Sample:
                 if any(texts):
                     yield position, texts
 
-        pack, waiting = dict[bytes, Row](), dict[int, _Drawn]()
+        pack = dict[bytes, Row]()
+        waiting = dict[int, _Drawn]()
         for ordinal, row in enumerate(candidate.rows(rows_with_text())):
             if len(pack) == candidate.variant.pack_size and row.key not in pack:
                 self._store(waiting, pack)
@@ -187,7 +190,8 @@ class _JobAnswers:
         self.new_keys: list[bytes] = []  # of the candidate's answers that the check asked for
 
     def tables(self) -> tuple[AnswerTable, AnswerTable]:
-        reference, candidate = self._reference, self._candidate
+        reference = self._reference
+        candidate = self._candidate
         return (
             AnswerTable(
                 reference.server.condition,

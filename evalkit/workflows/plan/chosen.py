@@ -29,7 +29,8 @@ def require_servers(
 
 def backend_for(measured: str, given: RaceInput, run: StoredRun) -> str:
     """Find the measured backend among those given: by its name, or as the only new name."""
-    setting, names = run.manifest.settings.get(measured), list(given.race.backends)
+    setting = run.manifest.settings.get(measured)
+    names = list(given.race.backends)
     for name in (measured, setting.backend if setting else None):
         if name in names:
             return name

@@ -64,7 +64,8 @@ class Plan:
 
     def loads_of(self, backend: str) -> list[Load] | None:
         """Return a backend's loads, or None where they must be searched for."""
-        levels, rates = self.race.levels_of(backend), self.race.rate
+        levels = self.race.levels_of(backend)
+        rates = self.race.rate
         if isinstance(rates, str) or self.race.is_searched(backend):
             return None
         if rates:
@@ -96,7 +97,8 @@ class Plan:
         self, name: str, facts: BackendFacts, kept: KeptServer, meter: Meter, **options: Any
     ) -> ServerSession:
         """Return a session with one backend. The `options` are further `ServerSettings`."""
-        backend, first = self.race.backends[name], self.variants_for(name)[0]
+        backend = self.race.backends[name]
+        first = self.variants_for(name)[0]
         longest_s = math.inf if name == next(iter(self.race.backends)) else self.longest_start_s
         settings = ServerSettings(
             name=name,
@@ -138,7 +140,8 @@ def plan_classification(given: RaceInput, original: StoredRun | None = None) -> 
 
 def plan_from(given: RaceInput, run: StoredRun, panel: LoadedPanel, names: Sequence[str]) -> Plan:
     """Plan a race of some of a run's variants, given by name, on a panel's items."""
-    items, variants = fields_by_id(panel.items), []
+    items = fields_by_id(panel.items)
+    variants = []
     # A run's own items keep their stored prompts, as a template may render differently now.
     is_own = run.panel and items.items() <= fields_by_id(run.panel.items).items()
     for name in dict.fromkeys([DEFAULT_VARIANT, *names]):

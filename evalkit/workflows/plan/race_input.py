@@ -45,7 +45,9 @@ def read_race(
 
     A file may serve several verbs, so a verb that takes no `arrivals` ignores their keys.
     """
-    data, base, where = dict(defaults or {}), Path.cwd(), "the race"
+    data = dict(defaults or {})
+    base = Path.cwd()
+    where = "the race"
     written: dict[str, Any] = {}
     if race_file is not None:
         path = Path(race_file)
@@ -57,7 +59,8 @@ def read_race(
             )
         written = files.without_stamp(files.read_toml(path), "race", path)
         data |= written
-        base, where = path.resolve().parent, str(path)
+        base = path.resolve().parent
+        where = str(path)
         if isinstance(panel := data.get("panel"), str):
             beside = base / Path(panel).expanduser()
             is_local = (beside / ORIGIN_FILE).exists()

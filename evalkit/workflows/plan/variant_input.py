@@ -83,7 +83,8 @@ def variants_of(
     panel: LoadedPanel, tables: Mapping[str, Table]
 ) -> tuple[list[TaskVariant], dict[str, str]]:
     """Render the variants, the panel's own first. Return them, and why any were skipped."""
-    variants, skipped = [panel.variant], {}
+    variants = [panel.variant]
+    skipped = {}
     for name, table in tables.items():
         try:
             variants.append(_build_variant(name, dict(table), panel))
@@ -111,7 +112,8 @@ def with_confidence_twins(variants: list[TaskVariant]) -> list[TaskVariant]:
 
 def _build_variant(name: str, table: Table, panel: LoadedPanel) -> TaskVariant:
     """Build a variant from the panel's task and schema, overridden by the table's keys."""
-    where, panel_variant = f"variant {name!r}", panel.variant
+    where = f"variant {name!r}"
+    panel_variant = panel.variant
     if isinstance(table.get("task"), str):
         path = Path(table.pop("task"))
         table = (

@@ -25,7 +25,8 @@ async def listing_problems(server: Server, reply: Response) -> list[StoredFindin
     """
     if not server.unlisted or reply.failure:
         return []
-    model, probe = server.identity.model, server.probes[0]
+    model = server.identity.model
+    probe = server.probes[0]
     if is_other_model(reply, model) and await server.endpoint.engine.models(probe) == [reply.model]:
         # It has one model, and answers to any name.
         raise Unusable(f"{probe.address} has no model {model!r}; {server.unlisted}")

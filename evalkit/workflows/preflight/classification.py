@@ -45,7 +45,10 @@ async def learn_tasks(
 
     Raises Unusable if the backend cannot answer the first variant. Any other is skipped.
     """
-    dialect, canaries, problems, setups = Dialect(), list[Response](), list[StoredFinding](), {}
+    dialect = Dialect()
+    canaries = list[Response]()
+    problems = list[StoredFinding]()
+    setups = {}
     if check:
         plain = variants[0].for_probes()
         shortest = _requests_shortest_first(plain)[0]
@@ -104,7 +107,8 @@ async def _find_dialect(requester: Requester, request: Request) -> tuple[Dialect
         any(map(is_rejected, canaries))
         and (other := await adapted(requester, request, dialect)) != dialect
     ):
-        dialect, canaries = other, await schema_canaries(requester.with_dialect(other), request)
+        dialect = other
+        canaries = await schema_canaries(requester.with_dialect(other), request)
     thinks = any(reply.thought or reply.failure == "size" for reply in canaries)
     if (
         thinks
@@ -205,7 +209,8 @@ def _length_trouble(request: Request, reply: Response, identity: Identity) -> st
         return reply.error
     if reply.failure or not reply.prompt_tokens:
         return None
-    cap, is_ollama = request.decoding.max_tokens, identity.engine == "ollama"
+    cap = request.decoding.max_tokens
+    is_ollama = identity.engine == "ollama"
     context = request.decoding.context if is_ollama else identity.context
     if context and reply.prompt_tokens + cap > context:
         return f"{reply.prompt_tokens} tokens and a cap of {cap} exceed the context of {context}"

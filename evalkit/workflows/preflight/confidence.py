@@ -8,13 +8,16 @@ from evalkit.task.variant import TaskVariant
 from evalkit.text import one_line
 from evalkit.workflows.preflight.result import PreflightResult
 
-_MOST_REQUESTS, _ENOUGH = 8, 3
+_MOST_REQUESTS = 8
+_ENOUGH = 3
 
 
 async def confidence_problem(requester: Requester, variant: TaskVariant) -> str | None:
     """Return why a backend gives no confidence, or None if most of a few answers have one."""
     requests = variant.requests(islice(variant.prompts, _MOST_REQUESTS * variant.pack_size))
-    real, problems, failure = 0, list[str](), "none of its answers is valid"
+    real = 0
+    problems = list[str]()
+    failure = "none of its answers is valid"
     for request in islice(requests * _ENOUGH, _MOST_REQUESTS):
         reply = await requester.ask(request)
         if reply.failure:

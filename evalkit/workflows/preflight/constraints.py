@@ -14,7 +14,8 @@ from evalkit.task.shapes.config import as_json, closed_object
 from evalkit.text import one_line
 
 # No prompt mentions these, so only a server that enforces the constraint can answer with them.
-_KEY, _VALUE = "zq", "xyzzy"
+_KEY = "zq"
+_VALUE = "xyzzy"
 _ONE_VALUE = {"type": "string", "enum": [_VALUE]}
 _MIN_CAP = 64
 
@@ -65,9 +66,11 @@ def _ignored_schema(reply: Response) -> bool:
 async def unenforced(requester: Requester, request: Request) -> str | None:
     """Describe how any replica failed to enforce a bare answer's constraint, or return None."""
     if request.choices:
-        forcing, expected = replace(_with_min_cap(request), choices=(_VALUE,)), _VALUE
+        forcing = replace(_with_min_cap(request), choices=(_VALUE,))
+        expected = _VALUE
     else:
-        forcing, expected = replace(_with_min_cap(request), schema=_ONE_VALUE), as_json(_VALUE)
+        forcing = replace(_with_min_cap(request), schema=_ONE_VALUE)
+        expected = as_json(_VALUE)
     for replica in requester.replicas:
         reply = await _ask_and_mask(requester, forcing, replica)
         if reply.failure:

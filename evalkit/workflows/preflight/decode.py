@@ -15,7 +15,9 @@ from evalkit.workflows.preflight.dialect import (
 from evalkit.workflows.preflight.result import PreflightResult
 from evalkit.workflows.preflight.thinking import thinking_problems
 
-_AIM, _TOLERANCE, _TRIES = 0.01, 0.03, 6
+_AIM = 0.01
+_TOLERANCE = 0.03
+_TRIES = 6
 _SAMPLE_WORDS = 50
 
 
@@ -26,7 +28,9 @@ async def learn_lengths(
 
     The variants are in rising length. Raises Unusable if not even the first fits.
     """
-    dialect, problems, setups = Dialect(), list[StoredFinding](), dict[str, SetupFacts]()
+    dialect = Dialect()
+    problems = list[StoredFinding]()
+    setups = dict[str, SetupFacts]()
     if check:
         short = variants[0].short_request()
         dialect = await cap_dialect(requester, short)
@@ -55,7 +59,8 @@ async def _find_word_count(
     requester: Requester, variant: DecodeVariant, overhead: int, per_word: float
 ) -> int:
     """Find how many words give a variant's prompt length in tokens, or raise Unusable."""
-    length, tried = variant.prompt_tokens, {}
+    length = variant.prompt_tokens
+    tried = {}
     for _ in range(_TRIES):
         if per_word <= 0:
             break

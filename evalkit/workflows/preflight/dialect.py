@@ -85,7 +85,8 @@ def _harmless_fields(requester: Requester, request: Request) -> tuple[str, ...]:
 
     Whether the model then thinks after all is checked separately.
     """
-    endpoint, decoding = requester.endpoint, request.decoding
+    endpoint = requester.endpoint
+    decoding = request.decoding
     fields = [*_BOOKKEEPING, *_NEUTRAL, "repeat_penalty", "repetition_penalty"]
     fields += [] if decoding.temperature else ["seed"]
     fields += [] if decoding.thinking else ["chat_template_kwargs", "think"]
@@ -104,10 +105,12 @@ async def _with_a_working_cap(
 
     Some servers reject one name for the output cap, and others silently ignore the other.
     """
-    names, tried = requester.endpoint.engine.cap_fields, []
+    names = requester.endpoint.engine.cap_fields
+    tried = []
     for name in names:
         dialect = base._replace(cap_field=name if len(names) > 1 else None)
-        ask, capped = requester.with_dialect(dialect).ask, request.capped(SMALL_CAP)
+        ask = requester.with_dialect(dialect).ask
+        capped = request.capped(SMALL_CAP)
         tried.append((dialect, reply := await ask(capped)))
         is_kept = not _failed(reply) and _is_within_the_cap(reply)
         if is_kept and len(names) > 1 and request.schema and reply.finish_reason == "stop":
@@ -130,7 +133,8 @@ async def _raise_with_remedy(
     remedies = _remedies(requester, request)
 
     async def is_taken(changes: list[str]) -> bool:
-        endpoint, asked = requester.endpoint, request
+        endpoint = requester.endpoint
+        asked = request
         if "stream" in changes:
             endpoint = replace(endpoint, engine=replace(endpoint.engine, streams=False))
         if "the system role" in changes:

@@ -11,8 +11,10 @@ from evalkit.store.facts import Response
 from evalkit.task.request import Request, unique_mark
 from evalkit.task.variant import TaskVariant
 
-_PAIRS_A_ROUND, _MOST_ROUNDS = 4, 3
-_NOTICEABLE, _STRIKING = 0.05, 0.25  # of a request's time
+_PAIRS_A_ROUND = 4
+_MOST_ROUNDS = 3
+_NOTICEABLE = 0.05  # of a request's time
+_STRIKING = 0.25  # of a request's time
 _HIDDEN_REPLICAS = 4
 
 

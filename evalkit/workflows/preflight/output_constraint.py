@@ -11,7 +11,8 @@ from evalkit.task.shapes.prefilled import opening_in
 from evalkit.task.variant import TaskVariant
 from evalkit.workflows.preflight.constraints import unenforced
 
-_MOST_SAMPLES, _CLEAR_LEAD = 11, 3
+_MOST_SAMPLES = 11
+_CLEAR_LEAD = 3
 _OPENING_TOKENS = 32
 
 
@@ -24,7 +25,8 @@ async def constrained_for(
     """
     if not variant.shape.needs_a_constraint:
         return variant
-    constraint, one_item = requester.endpoint.engine.constraint, list(variant.prompts)[:1]
+    constraint = requester.endpoint.engine.constraint
+    one_item = list(variant.prompts)[:1]
     constrained = variant.constrained(OutputConstraint(constraint))
     if constrained.requests(one_item)[0].prefill:
         constrained = variant.constrained(
@@ -61,7 +63,8 @@ async def _changes_the_prompt(requester: Requester, request: Request, server: Se
     empty thinking that it otherwise puts before an answer.
     """
     pair = [one.capped(SMALL_CAP) for one in (request, replace(request, prefill=""))]
-    engine, probe = requester.endpoint.engine, server.probes[requester.replicas[0]]
+    engine = requester.endpoint.engine
+    probe = server.probes[requester.replicas[0]]
     if prefilled := await engine.rendered_prompt(probe, pair[0]):
         usual = await engine.rendered_prompt(probe, pair[1]) or ""
         return prefilled.split() != (usual + request.prefill).split()

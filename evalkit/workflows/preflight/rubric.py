@@ -28,7 +28,8 @@ async def lost_rubric(
     expected = _fewest_tokens(f"{request.rubric} {request.prompt}")
     if not request.rubric or not 0 < (reply.prompt_tokens or 0) < 1.1 * expected:
         return []
-    mark, rubric = unique_mark(), f"{unique_mark()} {request.rubric}"  # which no cache has seen
+    mark = unique_mark()
+    rubric = f"{unique_mark()} {request.rubric}"  # which no cache has seen
     as_usual = replace(request.capped(SMALL_CAP), rubric=rubric)
     moved = replace(as_usual, rubric="", prompt=f"{rubric} {request.prompt}", opening=0)
     few, many = [(await requester.ask(one, mark=mark)).prompt_tokens for one in (as_usual, moved)]

@@ -65,7 +65,8 @@ async def climb(
 
     It is the search over concurrency of both a race and a tune.
     """
-    to_beat, flat = 0.0, 0
+    to_beat = 0.0
+    flat = 0
     for level in levels:
         if (rate := await rate_at(level)) is None:
             return ClimbEnd.FAILED
@@ -85,7 +86,8 @@ async def search_levels(budget_s: float, attempt: Attempt) -> tuple[SearchFacts,
 
     async def rate_at(level: int) -> float | None:
         nonlocal last, step_began
-        step_began, requests = clock.now(), max(2 * level, _FEWEST_REQUESTS)
+        step_began = clock.now()
+        requests = max(2 * level, _FEWEST_REQUESTS)
         last = await attempt(Load(level), requests)
         if last.failing and last.clients:  # a bad moment passes, and overload does not
             last = await attempt(Load(level), requests)
@@ -125,10 +127,12 @@ def _around_the_knee(healthy: list[SearchStep]) -> list[int]:
 
 
 _CEILING_BUDGET = 0.25
-_FIRST_TRY, _LOWEST_TRY = 0.75, 0.1  # of the closed loop's rate
+_FIRST_TRY = 0.75  # of the closed loop's rate
+_LOWEST_TRY = 0.1  # of the closed loop's rate
 _WITHIN = 1.05
 _LIKELY_STEPS = 5
-_FEWEST_ARRIVALS, _MOST_ARRIVALS = 60, 3000  # 95% takes 59 to show
+_FEWEST_ARRIVALS = 60  # 95% takes 59 to show
+_MOST_ARRIVALS = 3000
 # Lower rates are raced too, as the one that was found holds only about half of the time.
 _LADDER = (0.8, 0.92, 1.0)
 
@@ -141,7 +145,9 @@ async def search_rates(
     closed, _ = await search_levels(_CEILING_BUDGET * race.auto_seconds, attempt)
     if not (ceiling := max(step.answers_per_s for step in closed.steps)):
         return closed, [1.0]  # its passes will show why nothing is answered
-    low, high, rate = 0.0, _WITHIN * ceiling, _round_to_three_digits(_FIRST_TRY * ceiling)
+    low = 0.0
+    high = _WITHIN * ceiling
+    rate = _round_to_three_digits(_FIRST_TRY * ceiling)
     steps: list[RateStep] = []
     stopped_by = None
     while not stopped_by:

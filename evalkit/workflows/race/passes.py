@@ -86,7 +86,9 @@ async def measure_pass(
 
     A server that reuses items is timed on marked copies, and then asked for the labels.
     """
-    plan, condition, say = context.plan, planned.condition, context.progress.say
+    plan = context.plan
+    condition = planned.condition
+    say = context.progress.say
     server = await session.server_for(condition.load)
     start = PassStart(
         condition=condition,
@@ -105,7 +107,8 @@ async def measure_pass(
         load = plan.load_pattern(condition.load, padded_by, planned.round)
         if isinstance(load, ClosedLoop) and planned.timing == "own_rows":
             load = replace(load, pads=False)
-        workload, times_copies = replace(workload, load=load), planned.times_copies(session.facts)
+        workload = replace(workload, load=load)
+        times_copies = planned.times_copies(session.facts)
         waves = _waves(plan, session, planned)
         if times_copies:
             # With one mark for the pass, the mark is cached with the rubric and costs no time.
@@ -157,7 +160,8 @@ def _pass_sink(output: PassWriter, context: RunContext, cached: list[Response]) 
 
     The scored responses with cached tokens are also collected in `cached`.
     """
-    progress, answered_at = context.progress, clock.now()
+    progress = context.progress
+    answered_at = clock.now()
     patience_s = max(_HUNG_AFTER_S, 3 * context.plan.race.timeout)
 
     def record(response: Response) -> None:
@@ -184,7 +188,8 @@ async def _timed(
     output: PassWriter,
 ) -> PassEnd:
     """Send the waves while the machine and the server's own counters are sampled."""
-    before, sampler = await server.counters(), server.sampler()
+    before = await server.counters()
+    sampler = server.sampler()
     cpu_before = cpu.read(sampler.serving)
     sampling = asyncio.gather(
         sampler.run(output.add_sample), server.watch_gauges(output.add_sample)

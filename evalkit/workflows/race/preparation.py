@@ -43,7 +43,8 @@ class Preparation:
 
     async def run(self) -> list[Condition]:
         """Return the conditions to measure, if any. What is learned goes into the session."""
-        session, name = self.session, self.session.settings.name
+        session = self.session
+        name = self.session.settings.name
         self.say(
             f"{'Starting' if session.settings.launcher.backend.managed else 'Checking'} {name}"
         )
@@ -67,7 +68,8 @@ class Preparation:
 
     async def _check_and_choose_conditions(self, name: str) -> list[Condition]:
         """Run the preflight, and return the conditions: at listed loads, or searched ones."""
-        plan, listed = self.plan, self.plan.loads_of(name)
+        plan = self.plan
+        listed = self.plan.loads_of(name)
         loads = listed or [plan.arrivals_on(name, 1) if plan.race.rate else Load(1)]
         is_searched = self.execute is not None and not listed
         try:
@@ -96,8 +98,10 @@ class Preparation:
 
     async def _preflight(self, load: Load) -> None:
         """Check the backend, and record its setups, dialect and problems in the session."""
-        session, variants = self.session, self.plan.variants_for(self.session.settings.name)
-        server, check = await session.server_for(load), session.settings.strict
+        session = self.session
+        variants = self.plan.variants_for(self.session.settings.name)
+        server = await session.server_for(load)
+        check = session.settings.strict
         async with session.requester(load, "check", session.watching(self._sink)) as requester:
             if tasks := [variant for variant in variants if isinstance(variant, TaskVariant)]:
                 learned = await learn_tasks(requester, tasks, server, check=check)
@@ -123,7 +127,9 @@ class Preparation:
 
     async def _search(self, setup: Setup) -> list[Load]:
         """Search for the loads worth measuring for a setup, and record the search's steps."""
-        plan, race, self._model = self.plan, self.plan.race, None
+        plan = self.plan
+        race = self.plan.race
+        self._model = None
 
         async def attempt(load: Load, requests: int) -> LoadResult:
             # A search for a rate keeps one server throughout.
@@ -149,7 +155,8 @@ class Preparation:
 
     async def _try_load(self, start: Condition, load: Load, count: int, result: LoadResult) -> None:
         """Send `count` marked requests under a load, and collect what comes of it in `result`."""
-        plan, session = self.plan, self.session
+        plan = self.plan
+        session = self.session
         self.say(f"Searching {start.setup.under(load)}")
         self.record(SearchStart(start.setup.under(load)))
 

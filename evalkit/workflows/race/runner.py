@@ -38,8 +38,11 @@ class RaceRunner:
     def __init__(
         self, context: RunContext, manifest: Manifest, kept: KeptServer, *, preflight: bool
     ) -> None:
-        self.context, self.manifest = context, manifest
-        self._plan, self._writer, self._say = context.plan, context.writer, context.progress.say
+        self.context = context
+        self.manifest = manifest
+        self._plan = context.plan
+        self._writer = context.writer
+        self._say = context.progress.say
         self._began = clock.now()
         self._outages: Counter[Condition] = Counter()
         self._doubts: dict[str, tuple[KnownAnswers, ModelEvidence]] = {}  # by backend
@@ -88,7 +91,8 @@ class RaceRunner:
         everything = schedule(self.manifest)
         finished = {PlannedPass(start.condition, start.round) for start in self._writer.finished}
         if not finished and (span := likely_duration(self._plan, self.manifest)):
-            estimate, folder = duration_range(*span), self._writer.folder
+            estimate = duration_range(*span)
+            folder = self._writer.folder
             self._say(f"This should take {estimate}; writing to {folder}")
         waiting = [planned for planned in everything if planned not in finished]
         times = PassTimes(self._plan, self.manifest)
@@ -97,7 +101,8 @@ class RaceRunner:
             async with aclosing(self.sessions[name]) as session:
                 for planned in passes:
                     waiting.remove(planned)
-                    condition, began = planned.condition, clock.now()
+                    condition = planned.condition
+                    began = clock.now()
                     if (start := session.start_for(condition.load)) in given_up:
                         continue
                     title = f"Pass {len(everything) - len(waiting)}/{len(everything)}"
@@ -120,7 +125,8 @@ class RaceRunner:
         `pass_s` and `after_s` estimate this pass and all that follows it.
         """
         condition = planned.condition
-        variant, session = self._plan.variants[condition.variant], self.sessions[condition.backend]
+        variant = self._plan.variants[condition.variant]
+        session = self.sessions[condition.backend]
         length = f", {variant.prompt_tokens:,} tokens" if isinstance(variant, DecodeVariant) else ""
         title += f": {condition}{length}"
         items = len(planned.rows) or scored_items(self._plan, condition)
@@ -217,7 +223,8 @@ class RaceRunner:
 
     async def _wait_for(self, session: ServerSession, load: Load, after_s: float | None) -> None:
         """Wait for a server that is away, for as long as the whole race takes."""
-        name, race_s = session.settings.name, clock.now() - self._began + (after_s or 0)
+        name = session.settings.name
+        race_s = clock.now() - self._began + (after_s or 0)
         longest_s = patience_s(race_s, session.settings.start_timeout_s)
         self._say(f"{name} is not answering; waiting for up to {duration(longest_s)}")
         with self._writer.preparation(name) as lines:

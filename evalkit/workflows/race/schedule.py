@@ -113,12 +113,15 @@ class Estimate:
 
 def likely_duration(plan: Plan, manifest: Manifest, backend: str | None = None) -> Span | None:
     """Estimate a race's seconds, if every server batches perfectly and if every one queues."""
-    race, shortest, longest = manifest.race, 0.0, 0.0
+    race = manifest.race
+    shortest = 0.0
+    longest = 0.0
     warm_ups_s = {}
     for condition in manifest.conditions_of(backend) if backend else manifest.conditions:
         if (latency_s := checked_latency_s(manifest, condition)) is None:
             return None
-        requests, slots = fmean(_sent(plan, manifest, condition)), condition.concurrency
+        requests = fmean(_sent(plan, manifest, condition))
+        slots = condition.concurrency
         paced_s = 60 * requests / (race.backends[condition.backend].max_per_minute or math.inf)
         if rate := condition.load.rate:
             shortest += max(requests / rate, paced_s)
@@ -143,7 +146,8 @@ def estimate(
     costs: dict[str, Span | None] = {}
     for name, backend in plan.race.backends.items():
         if backend.priced and manifest.backends[name].ready:
-            prices, backend_s = backend.price_per_million, likely_duration(plan, manifest, name)
+            prices = backend.price_per_million
+            backend_s = likely_duration(plan, manifest, name)
             tokens = _tokens_cost(plan, manifest, name, prices, checks[name]) if prices else (0, 0)
             by_second = (backend.price_per_hour or 0) / 3600
             costs[name] = (
@@ -159,7 +163,8 @@ def estimate(
 
 def _sent(plan: Plan, manifest: Manifest, condition: Condition) -> Span:
     """Return the fewest and the most requests of one pass, with its lead-ins and filler."""
-    requests, slots = scored_requests(plan, condition), condition.concurrency
+    requests = scored_requests(plan, condition)
+    slots = condition.concurrency
     every = requests * manifest.backends[condition.backend].sends_per_item
     load = plan.load_pattern(condition.load, checked_latency_s(manifest, condition), 0)
     if isinstance(load, OpenLoop):
@@ -174,7 +179,8 @@ def _tokens_cost(
     plan: Plan, manifest: Manifest, name: str, prices: Prices, checks: Sequence[Response]
 ) -> Span | None:
     """Estimate the least and most that a backend's tokens will cost, or None if unknown."""
-    race, facts = plan.race, manifest.backends[name]
+    race = plan.race
+    facts = manifest.backends[name]
     low = high = sum(
         prices.of(
             reply.prompt_tokens or 0,
@@ -207,7 +213,8 @@ def _request_cost(variant: Variant, setup: SetupFacts, prices: Prices) -> Span |
     if not (seen := setup.counted):
         return None
     prompt = setup.prompt_tokens(fmean(r.size for r in variant.requests(variant.prompts)))
-    outputs, cached = [counts.output for counts in seen], max(counts.cached for counts in seen)
+    outputs = [counts.output for counts in seen]
+    cached = max(counts.cached for counts in seen)
     return (
         prices.of(prompt, min(outputs) / _ANSWERS_VARY, min(cached, prompt)),
         prices.of(prompt, max(outputs) * _ANSWERS_VARY),

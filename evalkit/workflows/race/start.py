@@ -70,7 +70,9 @@ def new_manifest(plan: Plan, workers: int = 1) -> Manifest:
 def check_race(plan: Plan, *, quiet: bool) -> tuple[Manifest, Estimate | None, Spent]:
     """Run the preflight alone. Return the manifest, the race's estimate, and what this cost."""
     ledger = Ledger({})
-    say, backends, conditions = Progress(quiet=quiet).say, {}, []
+    say = Progress(quiet=quiet).say
+    backends = {}
+    conditions = []
     sent: dict[str, list[Any]] = {name: [] for name in plan.race.backends}
     with closing(KeptServer()) as kept:
         for name, backend in plan.race.backends.items():

@@ -24,9 +24,12 @@ from evalkit.analysis.tuning.status import (
 from evalkit.store.conditions import Condition, Load
 from evalkit.workflows.tune.trials import TrialRunner, rows_to_time
 
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 32, 768
-_ROWS_AT_BOTH_LOADS, _DIFFERENCES = 24, 2
-_FEWEST_LONG_ROWS, _MOST_LONG_ROWS = 4, 12
+_SMALLEST_BLOCK = 32
+_LARGEST_BLOCK = 768
+_ROWS_AT_BOTH_LOADS = 24
+_DIFFERENCES = 2
+_FEWEST_LONG_ROWS = 4
+_MOST_LONG_ROWS = 12
 _ROWS_A_TOLERANCE = 5  # so many, over the tolerance, confirm a first finalist that changes nothing
 _STILL_RUNNING = ("undecided", "confirmed")
 _MARGIN = 1.25  # for the ends of passes, the panel and the check of the load
@@ -34,7 +37,8 @@ _MARGIN = 1.25  # for the ends of passes, the panel and the check of the load
 
 def confirming_s(runner: TrialRunner, baseline: Trial, best: Trial) -> float:
     """Estimate the seconds that confirming `best` against `baseline` takes, if nothing differs."""
-    facts, each = runner.facts, runner.rows_per_request(best.condition.setup)
+    facts = runner.facts
+    each = runner.rows_per_request(best.condition.setup)
     rows = max(each * _ROWS_A_TOLERANCE / facts.aim.tolerance, rows_to_time(runner, best.condition))
     rows = min(rows, facts.drawn_rows - facts.search_rows)
     starts_s = sum(runner.start_s(trial.condition) for trial in (baseline, best))
@@ -47,7 +51,8 @@ async def load_changes_labels(
     runner: TrialRunner, condition: Condition, lowest: Load, rows: Sequence[str]
 ) -> bool:
     """Return whether two or more rows get other labels at the lowest load, beyond its own noise."""
-    evidence, alone = runner.evidence, condition.setup.under(lowest)
+    evidence = runner.evidence
+    alone = condition.setup.under(lowest)
     if condition.load <= lowest or evidence.reference_load or evidence.aim.keep != "labels":
         return False
     count = min(_ROWS_AT_BOTH_LOADS * runner.rows_per_request(condition.setup), len(rows))
@@ -56,9 +61,11 @@ async def load_changes_labels(
         await runner.run(
             condition, "load", [row for row in rows if row not in sent][:count], timed=False
         )
-    trials, drawn = evidence.of(condition, "search", "load"), set(rows)
+    trials = evidence.of(condition, "search", "load")
+    drawn = set(rows)
     # The last ones, since the first rows of a pass meet a server that is not yet full.
-    rows, loaded = [row for row in rows_of(trials) if row in drawn][-count:], _answers(trials)
+    rows = [row for row in rows_of(trials) if row in drawn][-count:]
+    loaded = _answers(trials)
 
     async def answers_alone(turn: int) -> dict[str, Labels]:
         """Return the first or the second answers to these rows at the lowest load."""
@@ -95,11 +102,10 @@ class Confirmation:
 
     async def test(self, finalist: Condition, longest_s: float) -> None:
         """Go on until the finalist has a verdict, the rows run out, or `longest_s` would not do."""
-        runner, evidence = self.runner, self.runner.evidence
-        stop_at_s, expected = (
-            runner.left_s - longest_s,
-            requests_to_decide(evidence, runner.facts, finalist) or 0,
-        )
+        runner = self.runner
+        evidence = self.runner.evidence
+        stop_at_s = runner.left_s - longest_s
+        expected = requests_to_decide(evidence, runner.facts, finalist) or 0
         await self._ask_about_the_panel(finalist)
 
         async def add_rows(found: Comparison) -> bool:
@@ -128,11 +134,11 @@ class Confirmation:
 
     async def time(self, condition: Condition, blocks: int = MIN_TIMED_BLOCKS) -> None:
         """Time a condition on unseen rows until it has so many trials, and then on long rows."""
-        runner, evidence, long_rows = self.runner, self.runner.evidence, self.runner.facts.long_rows
-        size, usual = (
-            self._block_size(condition),
-            [row for row in self.rows if row not in long_rows],
-        )
+        runner = self.runner
+        evidence = self.runner.evidence
+        long_rows = self.runner.facts.long_rows
+        size = self._block_size(condition)
+        usual = [row for row in self.rows if row not in long_rows]
         while len(fresh_trials(evidence, condition)) < blocks:
             answered = rows_of(evidence.of(condition, "confirm", "timing"))
             # From the end, so that the next finalist's first rows stay unseen.
@@ -166,13 +172,13 @@ class Confirmation:
 
     def _next_blocks(self, finalist: Condition) -> list[list[str]]:
         """Return the next block; or all that are likely needed, where each turn starts a server."""
-        runner, evidence = self.runner, self.runner.evidence
-        answered, size = (
-            rows_of(evidence.of(finalist, "confirm")),
-            self._block_size(finalist, self.baseline),
-        )
+        runner = self.runner
+        evidence = self.runner.evidence
+        answered = rows_of(evidence.of(finalist, "confirm"))
+        size = self._block_size(finalist, self.baseline)
         rows = [row for row in self.rows if row not in answered or not evidence.has_reference(row)]
-        count, size = 1, max(size, min(len(answered) // 3, _LARGEST_BLOCK))
+        count = 1
+        size = max(size, min(len(answered) // 3, _LARGEST_BLOCK))
         if runner.start_s(finalist) or runner.start_s(self.baseline):
             needed = requests_to_decide(evidence, runner.facts, finalist) or 0
             wanted = needed * runner.rows_per_request(finalist.setup)
@@ -187,7 +193,8 @@ class Confirmation:
 
         Where a server caches rows, only the side that goes first is timed, so the two take turns.
         """
-        runner, evidence = self.runner, self.runner.evidence
+        runner = self.runner
+        evidence = self.runner.evidence
         answered = rows_of(evidence.of(finalist, "confirm"))
         sides = sorted(
             [finalist, self.baseline],

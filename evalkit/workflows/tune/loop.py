@@ -26,7 +26,9 @@ from evalkit.workflows.tune.trials import TrialRunner
 
 _MAX_RESERVED_SHARE = 0.6  # of the budget, for confirming
 _TOO_SHORT_TO_COUNT_S = 30
-_QUICK_PANEL_S, _MOST_A_LABEL, _FEWEST_A_LABEL = 20, 8, 4
+_QUICK_PANEL_S = 20
+_MOST_A_LABEL = 8
+_FEWEST_A_LABEL = 4
 
 
 @dataclass
@@ -48,7 +50,8 @@ class TuningLoop:
 
     async def run(self) -> None:
         """Search and confirm until a finalist is confirmed, or else time the baseline."""
-        runner, facts = self.runner, self.runner.facts
+        runner = self.runner
+        facts = self.runner.facts
         usual = [row for row in self.rows if row not in facts.long_rows]
         searched = [row for row in self.rows[: facts.search_rows] if row not in facts.long_rows]
         spare = usual[: len(usual) * 2 // 3 : -1]  # a confirmation seldom gets so far
@@ -90,7 +93,8 @@ class TuningLoop:
 
     async def _finds_that_the_load_matters(self, condition: Condition, search: Search) -> bool:
         """Check a condition's load. If that changes labels, trust only the baseline's lowest."""
-        runner, levels = self.runner, self.space.levels
+        runner = self.runner
+        levels = self.space.levels
         runner.begin("repeatability")
         if not await load_changes_labels(
             runner, condition, Load(levels[condition.backend][0]), search.rows
@@ -103,10 +107,12 @@ class TuningLoop:
 
     async def _search(self, search: Search) -> Condition | None:
         """Search as far as there is time for. Return the baseline, if it gives any labels."""
-        runner, self._is_complete = self.runner, False
+        runner = self.runner
+        self._is_complete = False
         pairs = zip(runner.facts.finalists, runner.facts.alphas, strict=True)
         tested = {c: alpha for c, alpha in pairs if runner.evidence.of(c, "confirm", "panel")}
-        finalists, alphas = list(tested), list(tested.values())
+        finalists = list(tested)
+        alphas = list(tested.values())
         runner.save(finalists=finalists, alphas=alphas, searched_all=False)
         self._statuses = {c: status_of(runner.evidence, runner.facts, c) for c in finalists}
         runner.begin("shorter answers")
@@ -129,7 +135,8 @@ class TuningLoop:
 
     async def _ask_about_the_panel(self, base: Trial) -> None:
         """Have the baseline answer some of the panel's items, for its accuracy and rare labels."""
-        runner, rows = self.runner, self.panel_items(_MOST_A_LABEL)
+        runner = self.runner
+        rows = self.panel_items(_MOST_A_LABEL)
         if len(rows) * request_s(base) > _QUICK_PANEL_S:
             rows = self.panel_items(_FEWEST_A_LABEL)
         if rows := [row for row in rows if not runner.evidence.has_reference(row)]:
@@ -148,12 +155,14 @@ class TuningLoop:
         await confirmation.time(confirmation.baseline)
 
     def _confirmed(self) -> list[Condition]:
-        evidence, facts = self.runner.evidence, self.runner.facts
+        evidence = self.runner.evidence
+        facts = self.runner.facts
         return [c for c in facts.finalists if status_of(evidence, facts, c) == "confirmed"]
 
     def _may_test(self, leader: Trial) -> bool:
         """Return whether some risk is left for a leader, and nothing confirmed is as fast."""
-        evidence, facts = self.runner.evidence, self.runner.facts
+        evidence = self.runner.evidence
+        facts = self.runner.facts
         if leader.condition in facts.finalists:
             return True
         rates = (t.rate or 0 for c in self._confirmed() for t in evidence.of(c, "search"))

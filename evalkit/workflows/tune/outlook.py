@@ -6,7 +6,9 @@ from evalkit.store.tuning import TuneFacts
 from evalkit.text import duration
 
 # About how many requests each part takes, where nothing goes wrong.
-_FOR_A_SHAPE, _FOR_THE_PANEL, _FOR_THE_LOAD = 24, 24, 100
+_FOR_A_SHAPE = 24
+_FOR_THE_PANEL = 24
+_FOR_THE_LOAD = 100
 _ROWS_A_TOLERANCE = 5
 
 
@@ -14,7 +16,8 @@ def outlook(
     latencies_s: Mapping[str, float], other_backends: int, left_s: float, facts: TuneFacts
 ) -> Iterator[str]:
     """Yield the estimate, from each shape's time for one row alone. The baseline's comes first."""
-    baseline_s, quickest_s = next(iter(latencies_s.values())), min(latencies_s.values())
+    baseline_s = next(iter(latencies_s.values()))
+    quickest_s = min(latencies_s.values())
     shapes_s = _FOR_A_SHAPE * sum(latencies_s.values())
     search_s = _FOR_THE_LOAD * quickest_s
     confirming_s = _rows_compared(facts) * (baseline_s + quickest_s)

@@ -19,10 +19,13 @@ from evalkit.data.queue import Batch, Queue, QueueSource
 from evalkit.errors import InputError
 from evalkit.task.variant import TaskVariant
 
-_MOST_ROWS, _MOST_CHARS = 6000, 30_000_000
+_MOST_ROWS = 6000
+_MOST_CHARS = 30_000_000
 _MOST_FOR_THE_SEARCH = 1000
 _FEWEST_ROWS = 12
-_LONGEST_SHARE, _TIMES_THE_MEDIAN, _FURTHER_CHARS = 0.01, 3, 200
+_LONGEST_SHARE = 0.01
+_TIMES_THE_MEDIAN = 3
+_FURTHER_CHARS = 200
 _FEWEST_PANEL_ITEMS = 24
 _PREFIX = "queue-"  # keeps the rows' ids apart from those of a panel's items
 
@@ -119,7 +122,10 @@ def _item(queue: Queue, prefix: str, number: int, texts: list[str]) -> Item:
 
 def _sample(queue: Queue, seed: int, prefix: str) -> DrawnRows:
     """Draw a random sample of the queue, holding only the sample in memory."""
-    draw, total, held_chars, cut = random.Random(seed).random, 0, 0, 1.0
+    draw = random.Random(seed).random
+    total = 0
+    held_chars = 0
+    cut = 1.0
     held: list[tuple[float, int, Item]] = []  # a heap whose top is the first to be dropped
 
     def chars(item: Item) -> int:
@@ -133,7 +139,8 @@ def _sample(queue: Queue, seed: int, prefix: str) -> DrawnRows:
                 held_chars += chars(item)
                 while len(held) > _MOST_ROWS or held_chars - chars(held[0][2]) > _MOST_CHARS:
                     dropped, _, item = heapq.heappop(held)
-                    held_chars, cut = held_chars - chars(item), -dropped
+                    held_chars = held_chars - chars(item)
+                    cut = -dropped
             total += 1
 
     queue.read_through(look_at)

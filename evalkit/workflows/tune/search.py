@@ -48,11 +48,15 @@ class Space:
 
 
 MODERATE_LOAD = 4  # at which the shapes are compared
-_FEWEST_ROWS, _FEWEST_FOR_LABELS, _ROWS_FOR_LABELS = 8, 16, 24
+_FEWEST_ROWS = 8
+_FEWEST_FOR_LABELS = 16
+_ROWS_FOR_LABELS = 24
 _CHEAP_SHARE = 0.03  # of the time left
-_CLEARLY_SLOWER, _NEARLY_AS_FAST = 0.4, 0.8
+_CLEARLY_SLOWER = 0.4
+_NEARLY_AS_FAST = 0.8
 _SWEEPS = 2
-_LARGE_CHANGE, _FEWEST_REPEATS = 0.25, 4  # noise that explains the one shows in the other
+_LARGE_CHANGE = 0.25  # share of labels
+_FEWEST_REPEATS = 4  # noise that explains a large change shows in so many
 _INVALID_SHARE_MARGIN = 0.2  # between the invalid shares of two short trials
 
 
@@ -89,7 +93,8 @@ class Search:
         else:
             begins_with_the_panel = not self._is_cheap(self.runner.latency_s(setup))
         if begins_with_the_panel and panel_items and not self._first_rows:
-            self.rows, self._first_rows = [*panel_items, *self.rows], len(panel_items)
+            self.rows = [*panel_items, *self.rows]
+            self._first_rows = len(panel_items)
         base = await self._first_trial(setup)
         for variant in variants if base and base.rate else ():
             assert base
@@ -110,14 +115,16 @@ class Search:
 
     def leader(self) -> Trial | None:
         """Return the fastest trial that may keep the labels, if it beats the baseline."""
-        evidence, base = self.runner.evidence, self.best_of_the_baseline()
+        evidence = self.runner.evidence
+        base = self.best_of_the_baseline()
         rivals = [t for t in self._trials() if not evidence.is_reference(t.condition)]
         faster = (t for t in rivals if base and self._gain(t, base) > MIN_SPEEDUP)
         return self._lightest_of_the_fastest([t for t in faster if self._is_acceptable(t)])
 
     def baseline(self) -> Condition | None:
         """Return the baseline at the load that was best for its backend."""
-        evidence, own = self.runner.evidence, self.best_of_the_baseline()
+        evidence = self.runner.evidence
+        own = self.best_of_the_baseline()
         if own is None or evidence.reference_load or evidence.aim.max_p95:
             return own.condition if own else None
         backend = evidence.baseline.backend
@@ -131,7 +138,8 @@ class Search:
 
     async def _first_trial(self, setup: Setup) -> Trial | None:
         """Time the baseline at a moderate load, or at a lower one if that breaks a limit."""
-        evidence, best = self.runner.evidence, None
+        evidence = self.runner.evidence
+        best = None
         highest = self._level_near(setup.backend, 1 if evidence.reference_load else MODERATE_LOAD)
         for level in reversed([n for n in self.space.levels[setup.backend] if n <= highest]):
             if (trial := await self._try(setup.under(Load(level)))) is None:
@@ -166,7 +174,8 @@ class Search:
         """Vary the variant, the concurrency and each setting in turn, keeping what is faster."""
         varied_at = best.condition.load  # variants are compared at one load on each backend
         for sweep in range(_SWEEPS):
-            before, backend = best, best.condition.backend
+            before = best
+            backend = best.condition.backend
             for variant in await self.runner.variants_of(backend):
                 load = best.condition.load if sweep else varied_at
                 if variant != best.condition.variant and not self._is_far_behind(
@@ -188,7 +197,9 @@ class Search:
     async def _climb(self, setup: Setup, start: int) -> Trial | None:
         """Raise the concurrency while the rate grows, or else lower it while the rate holds."""
         levels = self.space.levels[setup.backend]
-        at, began_s, good = levels.index(self._level_near(setup.backend, start)), 0.0, list[Trial]()
+        at = levels.index(self._level_near(setup.backend, start))
+        began_s = 0.0
+        good = list[Trial]()
 
         async def rate_at(level: int) -> float | None:
             nonlocal began_s
@@ -215,7 +226,8 @@ class Search:
 
     async def _try(self, condition: Condition, *, is_a_shape: bool = False) -> Trial | None:
         """Return a condition's timed trial, measuring it unless its labels are known to change."""
-        runner, evidence = self.runner, self.runner.evidence
+        runner = self.runner
+        evidence = self.runner.evidence
         if (
             (trial := self._trial(condition))
             or condition in self._missing
@@ -226,7 +238,8 @@ class Search:
             # Its labels were compared with a reference that has since been replaced.
             await self._ask(condition, self._rows_to_compare(condition))
             return trial
-        compared, count = self._rows_to_compare(condition), self._size(condition, is_a_shape)
+        compared = self._rows_to_compare(condition)
+        count = self._size(condition, is_a_shape)
         answered = rows_of(evidence.alike(condition, "search"))
         others = [row for row in self.rows if row not in answered and row not in compared]
         rows = list(dict.fromkeys([*compared, *others, *self.rows]))[: max(count, len(compared))]
@@ -264,7 +277,8 @@ class Search:
     def _size(self, condition: Condition, is_a_shape: bool) -> int:
         """Return how many rows to time. Raises Stop if there is no time for them."""
         runner = self.runner
-        count, each = rows_to_time(runner, condition), runner.rows_per_request(condition.setup)
+        count = rows_to_time(runner, condition)
+        each = runner.rows_per_request(condition.setup)
         known = [request_s(t) for t in self._trials() if t.condition.setup == condition.setup]
         row_s = (min(known, default=0) or runner.latency_s(condition.setup)) / each
         is_cheap = self._is_cheap(row_s)
@@ -282,7 +296,9 @@ class Search:
 
     async def _measure_noise(self, condition: Condition) -> None:
         """Have the baseline answer again where a condition's labels differ, if that is cheap."""
-        runner, evidence, base = self.runner, self.runner.evidence, self.best_of_the_baseline()
+        runner = self.runner
+        evidence = self.runner.evidence
+        base = self.best_of_the_baseline()
         trials = evidence.alike(condition, "search")
         compare = partial(evidence.compare, trials)
 
@@ -320,10 +336,8 @@ class Search:
 
     def _gain(self, trial: Trial, base: Trial) -> float:
         """Return how many times as fast as the baseline a setup is, at a load that both had."""
-        evidence, alike = (
-            self.runner.evidence,
-            self._trial(trial.condition.setup.under(base.condition.load)),
-        )
+        evidence = self.runner.evidence
+        alike = self._trial(trial.condition.setup.under(base.condition.load))
         # The baseline gains from the same load, unless a limit or its labels keep it from that.
         is_held_back = evidence.reference_load or evidence.aim.max_p95
         if alike and trial.condition.backend == base.condition.backend and not is_held_back:

@@ -33,7 +33,8 @@ from evalkit.workflows.tune.trials import LiveTrialRunner
 
 _EVERY_SHAPE = ("label-only", "prefilled", "letter", "packed-4")
 _EXPLANATIONS = ("rationale", "reasoning", "explanation", "justification")  # which may be dropped
-_FOR_A_START, _TO_STOP_A_SERVER = 0.25, 0.01  # of the budget
+_FOR_A_START = 0.25  # of the budget
+_TO_STOP_A_SERVER = 0.01  # of the budget
 _OUTLOOK_BY_S = 50
 
 
@@ -51,7 +52,8 @@ def run_tune(
     if not race.variants and "variants" not in given.stated:
         shapes, skipped = _shapes_to_try(panel.variant, options)
         race = msgspec.structs.replace(race, variants={name: {"shape": name} for name in shapes})
-    given, budget_s = given._replace(race=race), wanted.budget_s
+    given = given._replace(race=race)
+    budget_s = wanted.budget_s
     if wanted.keeps_rows_apart:
         # A panel that was made from the queue's first rows has no items of its own to ask about.
         joined = with_rows(panel, {DEFAULT_VARIANT: panel.variant}, drawn.items)[0]
@@ -124,7 +126,8 @@ def _without_the_rows(plan: Plan, panel: LoadedPanel) -> Plan:
 
 async def _tune(loop: TuningLoop, trials: LiveTrialRunner, race: RaceRunner) -> None:
     """Run the loop until it ends or the budget does, and say early what the budget will cover."""
-    progress, folder = race.context.progress, race.context.writer.folder
+    progress = race.context.progress
+    folder = race.context.writer.folder
     async with aclosing(trials):
         progress.deadline = clock.now() + trials.left_s
         progress.say(f"Tuning for up to {duration(max(trials.left_s, 0))}; writing to {folder}")

@@ -88,15 +88,19 @@ class LiveTrialRunner:
     """Runs each trial as a pass in an ordinary run folder."""
 
     def __init__(self, race: RaceRunner, drawn: DrawnRows, deadline: float) -> None:
-        self._race, self._plan, self._deadline = race, race.context.plan, deadline
-        self._drawn, self._folder = drawn, race.context.writer.folder
+        self._race = race
+        self._plan = race.context.plan
+        self._deadline = deadline
+        self._drawn = drawn
+        self._folder = race.context.writer.folder
         self._running: Condition | None = None  # the last whose server was used
         self._in_hand: Condition | None = None  # the last that was not the reference
         self._prepared: set[str] = set()
         self._lost: set[str] = set()  # backends that stayed away, or refused the account
         assert self._plan.panel
         assert race.manifest.tune
-        self.facts, self.missed_any = race.manifest.tune, False
+        self.facts = race.manifest.tune
+        self.missed_any = False
         self._items = {item.id: item for item in drawn.items} if self.facts.keeps_rows_apart else {}
         stored = read_rows(self._folder)
         self._stored = {row.id for row in stored}
@@ -141,7 +145,9 @@ class LiveTrialRunner:
     async def run(
         self, condition: Condition, stage: Stage, rows: Sequence[str], *, timed: bool = True
     ) -> Trial | None:
-        race, writer, name = self._race, self._race.context.writer, condition.backend
+        race = self._race
+        writer = self._race.context.writer
+        name = condition.backend
         if not await self.variants_of(name) or name in self._lost:
             return None
         if self._running and self._running.backend != name:
@@ -165,7 +171,8 @@ class LiveTrialRunner:
         return trial
 
     def start_s(self, condition: Condition) -> float:
-        launcher, running = self._plan.launchers[condition.backend], self._running
+        launcher = self._plan.launchers[condition.backend]
+        running = self._running
         is_up = running is not None and running.backend == condition.backend
         if running and launcher.starts_for_each_load:
             is_up &= running.load == condition.load
@@ -188,7 +195,8 @@ class LiveTrialRunner:
     def unseen(self, setup: Setup, rows: Sequence[str]) -> list[str]:
         if not self._race.sessions[setup.backend].facts.reuses_items:
             return list(rows)
-        backends, size = self._plan.race.backends, self.pack_size(setup)
+        backends = self._plan.race.backends
+        size = self.pack_size(setup)
         seen = self._cut_short.union(
             *(
                 trial.answers
@@ -259,7 +267,8 @@ class LiveTrialRunner:
 
     def _show_the_comparison(self, condition: Condition, stage: Stage) -> None:
         """Show how many rows have been compared for the setup in hand, and how many changed."""
-        evidence, progress = self.evidence, self._race.context.progress
+        evidence = self.evidence
+        progress = self._race.context.progress
         if not evidence.is_reference(condition):
             self._in_hand = condition
         trials = evidence.alike(self._in_hand, "search") if self._in_hand else []
