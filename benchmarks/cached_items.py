@@ -15,8 +15,8 @@ from statistics import geometric_mean
 import pandas as pd
 
 import evalkit
-from evalkit import shipped
-from evalkit.servers.embedded.models import DEFAULT_MODEL, model_file
+from evalkit import files as shipped
+from evalkit.servers.embedded import DEFAULT_MODEL, model_file
 from tests.support.helpers import free_port, serving, tool
 
 ITEMS, ROUNDS = 20, 3
@@ -25,7 +25,7 @@ _TEXTS_AN_ITEM = 5  # llama-server keeps a prompt only where most of it is not t
 
 def compare(name: str, url: str, folder: Path) -> None:
     """Race one panel again and again, in turn with new ones, and print both rates."""
-    support = shipped.panels()["support"]
+    support = shipped.shipped_panels()["support"]
     rows = pd.read_json(support / "pool.jsonl", lines=True).sample(frac=1, random_state=0)
     draw, texts = random.Random(0), list(rows["text"])
     rows["text"] = [" ".join([text, *draw.sample(texts, _TEXTS_AN_ITEM - 1)]) for text in texts]

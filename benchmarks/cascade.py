@@ -17,10 +17,9 @@ import pandas as pd
 
 from benchmarks.process import Usage, watch
 from benchmarks.replay import Replay, replaying
-from evalkit.store.cascades import CascadeState, load_cascade
-from evalkit.store.journal import open_journal
-from evalkit.workflows.cascade.classifier import Classifier
-from evalkit.workflows.label.backlog import key_of
+from evalkit.store.journal import key_of, open_journal
+from evalkit.verbs.label.cascade.classifier import Classifier
+from evalkit.verbs.label.cascade.stage import CascadeState, load_cascade
 from tests.support.helpers import DATA, EVALKIT
 
 SETS = {"banking77-gpt4": "teacher", "media-bias": "teacher", "clinc150": "domain"}

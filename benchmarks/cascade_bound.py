@@ -16,17 +16,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.store.cascades import Ranking
-from evalkit.task.fields import Field
-from evalkit.workflows.cascade.cascade import Cascade
-from evalkit.workflows.cascade.first_stage import FirstStage, Work, ranking_of
-from evalkit.workflows.cascade.prompts import Prompts
-from evalkit.workflows.cascade.student import Student
-from evalkit.workflows.cascade.written import WrittenRows
-from evalkit.workflows.label.backlog import Row, key_of
+from evalkit.store.journal import key_of
+from evalkit.task.answers import Field
+from evalkit.verbs.label.backlog import Row
+from evalkit.verbs.label.cascade.first_stage import FirstStage, Student, Work, ranking_of
+from evalkit.verbs.label.cascade.stage import Prompts, Ranking
+from evalkit.verbs.label.cascade.steps import Cascade, WrittenRows
+from tests.label.cascade.queues import texts as made_up_texts
+from tests.label.cascade.queues import truth as label_of
 from tests.support.helpers import LABELS
-from tests.workflows.cascade.queues import texts as made_up_texts
-from tests.workflows.cascade.queues import truth as label_of
 
 TOLERANCE, RISK, RARE = 0.05, 0.05, 3
 CASES = ("good", "useless", "inverted", "sorted", "duplicates", "rare label")

@@ -16,7 +16,7 @@ import evalkit
 from benchmarks.light import CHUNKS, FIRST_TOKEN_S, GAP_S
 from benchmarks.process import Usage, watch
 from benchmarks.simulator import EVALKIT
-from evalkit.servers.embedded.models import DEFAULT_MODEL, MODELS
+from evalkit.servers.embedded import DEFAULT_MODEL, MODELS
 
 _WORDS = ["margin", "guidance", "quarter", "demand", "price", "cost", "growth", "we", "the", "and"]
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}

@@ -15,8 +15,8 @@ import psutil
 from benchmarks.clients import run_evalkit
 from benchmarks.load import MANY_STREAMS, STREAMS, trial
 from benchmarks.simulator import simulator
-from evalkit.execution.ray_setup import SMALL_NODE, starting_locally
-from evalkit.open_files import allow_connections
+from evalkit.execution.scheduler import allow_connections
+from evalkit.execution.workers import SMALL_NODE, starting_locally
 
 
 def isolated(*command: object) -> list[str]:

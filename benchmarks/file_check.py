@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
-from evalkit.analysis.comparison.compare import Comparison
-from evalkit.task.fields import Field
-from evalkit.workflows.label.verification import check_in_blocks, most_rows
+from evalkit.analysis.compare import Comparison
+from evalkit.task.answers import Field
+from evalkit.verbs.label.file_check import check_in_blocks, most_rows
 from tests.support.tables import table
 
 TOLERANCE = 0.05

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.analysis.comparison.answers import AnswerTable
-from evalkit.analysis.comparison.fixed_sample import FixedSample
-from evalkit.analysis.decide.reference import RaceLabels
-from evalkit.analysis.gate.checks import check_labels
-from evalkit.data.freeze import quotas
+from evalkit.analysis.answers import AnswerTable
+from evalkit.analysis.fixed_sample import FixedSample
+from evalkit.data.freeze import sampling as quotas
 from evalkit.data.freeze.sampling import DEFAULT_WORTH
-from evalkit.store.conditions import Condition, Load
+from evalkit.store.race import Condition, Load
+from evalkit.verbs.gate.result import check_labels
+from evalkit.verbs.race.recommendation import RaceLabels
 from tests.support.tables import table
 
 EVEN = (1 / 3,) * 3

@@ -9,11 +9,11 @@ import sys
 from statistics import fmean
 
 from benchmarks.file_check import File, Labeller, noisy, simulated_check, usual
-from evalkit.analysis.comparison.fixed_sample import FixedSample
-from evalkit.analysis.decide.reference import RaceLabels
-from evalkit.analysis.gate.checks import check_labels
-from evalkit.task.fields import Field
-from evalkit.workflows.tune.search import Space
+from evalkit.analysis.fixed_sample import FixedSample
+from evalkit.task.answers import Field
+from evalkit.verbs.gate.result import check_labels
+from evalkit.verbs.race.recommendation import RaceLabels
+from evalkit.verbs.tune.search import Space
 from tests.support.tables import table
 from tests.support.worlds import World, tuned
 

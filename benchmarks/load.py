@@ -8,7 +8,7 @@ from statistics import fmean, median
 
 from benchmarks.clients import OURS, Job, Reading, installed_peers
 from benchmarks.simulator import light_server, true_timings
-from evalkit.open_files import allow_connections
+from evalkit.execution.scheduler import allow_connections
 
 STREAMS, MANY_STREAMS = 256, 1024
 

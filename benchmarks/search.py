@@ -5,10 +5,9 @@ from functools import cache
 from itertools import product
 from statistics import fmean
 
-from evalkit.store.conditions import Condition, Load
-from evalkit.store.race import Setting
+from evalkit.store.race import Condition, Load, Setting
 from evalkit.store.study import read_study
-from evalkit.workflows.tune.search import Space
+from evalkit.verbs.tune.search import Space
 from tests.support.worlds import World, tuned
 
 LEVELS = [1, 2, 4, 8, 16]

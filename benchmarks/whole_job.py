@@ -14,7 +14,7 @@ import pandas as pd
 
 import evalkit
 from benchmarks.process import watch
-from evalkit.servers.embedded.models import DEFAULT_MODEL, model_file
+from evalkit.servers.embedded import DEFAULT_MODEL, model_file
 from tests.support.helpers import DATA, EVALKIT, free_port, serving, tool
 
 TOPICS = {"top": "top-up"} | {word: word for word in ("transfer", "cash", "exchange", "card")}

@@ -9,7 +9,7 @@ import click
 
 import evalkit
 from evalkit.analysis.findings.finding import CODES
-from evalkit.cli.main import VERBS, cli
+from evalkit.cli.main import cli
 
 _NOTICE = "<!-- Written by `make docs`. Edit the code, not this page. -->"
 _EXIT_CODES = """| exit code | meaning |
@@ -32,7 +32,7 @@ _COMPLETION = """Add the line for your shell to its start-up file.
 
 def _commands() -> Iterator[str]:
     root = click.Context(cli, info_name="evalkit", terminal_width=96, **cli.context_settings)
-    for verb in VERBS:
+    for verb in cli.commands:
         command = cli.get_command(root, verb)
         yield f"### evalkit {verb}"
         yield f"```text\n{command.get_help(click.Context(command, root, verb))}\n```"

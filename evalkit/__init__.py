@@ -7,17 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from evalkit.errors import EvalkitError, InputError
-from evalkit.version import __version__
 
 if TYPE_CHECKING:
-    from evalkit.api.labelled import Labelled
-    from evalkit.api.labelling import label
+    from evalkit.api.labelling import label, tune
     from evalkit.api.panels import Panel, freeze, load_panel
     from evalkit.api.racing import check, decode, run
     from evalkit.api.reproducing import reproduce
-    from evalkit.api.results import Report, Result
+    from evalkit.api.results import Labelled, Report, Result
     from evalkit.api.runs import Run, gate, load_run, make_report
-    from evalkit.api.tuning import tune
+
+__version__ = "3.0.0"
 
 __all__ = [
     "EvalkitError",
@@ -43,14 +42,12 @@ __all__ = [
 
 # Loaded on first use, so that `import evalkit` and `evalkit --help` stay quick.
 _NAMES_BY_MODULE = {
-    "labelled": ("Labelled",),
-    "labelling": ("label",),
+    "labelling": ("label", "tune"),
     "panels": ("Panel", "freeze", "load_panel"),
     "racing": ("check", "decode", "run"),
     "reproducing": ("reproduce",),
-    "results": ("Report", "Result"),
+    "results": ("Labelled", "Report", "Result"),
     "runs": ("Run", "gate", "load_run", "make_report"),
-    "tuning": ("tune",),
 }
 
 

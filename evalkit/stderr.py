@@ -1,14 +1,15 @@
-"""Writing messages to stderr. A closed or broken stderr never stops a long job."""
+"""Write messages and progress to stderr. A closed or broken stderr never stops a long job."""
 
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, cast
 
-from evalkit.text import duration
+from evalkit import clock
+from evalkit.text import duration, one_line
 
 _LONGEST_SILENCE_S = 40.0
 
@@ -69,3 +70,95 @@ def heartbeat() -> Iterator[None]:
         yield
     finally:
         ended.set()
+
+
+_LINE_EVERY_S = 30
+
+
+class Progress:
+    """A live bar on a terminal, and a line now and then anywhere else."""
+
+    def __init__(self, *, quiet: bool) -> None:
+        self._quiet = quiet
+        self._live = not quiet and STDERR.isatty()
+        self.returned = 0
+        self.deadline: float | None = None  # of a tune
+        self.plan = self.detail = ""  # of a tune: its steps, and what is known of the one in hand
+
+    def say(self, message: str) -> None:
+        """Print one line, unless quiet."""
+        if not self._quiet:
+            tell(one_line(message))
+
+    @contextmanager
+    def during_pass(
+        self, title: str, requests: int, pass_s: float | None, after_s: float | None
+    ) -> Iterator[None]:
+        """Show a pass's progress. `pass_s` and `after_s` estimate it and all that follows it."""
+        self.returned = 0
+        began = clock.now()
+
+        def time_left() -> str:
+            if self.deadline is not None:
+                left = f"{duration(max(self.deadline - clock.now(), 0))} left"
+                return "; ".join(filter(None, [left, one_line(self.detail)]))
+            spent_s = clock.now() - began
+            if after_s is None or not (pass_s or self.returned):
+                return ""
+            done = self.returned / requests
+            whole_s = spent_s / done if done > 0.2 or not pass_s else pass_s
+            return f"about {duration(max(whole_s - spent_s, 0) + after_s)} left"
+
+        if not self._live:
+            self.say(", ".join(filter(None, [title, time_left()])))
+        with self.showing(title, requests, time_left):
+            yield
+        if self._live:
+            self.say(f"{title}: {duration(clock.now() - began)}")
+
+    def showing(
+        self, title: str, total: int, status: Callable[[], str]
+    ) -> AbstractContextManager[object]:
+        """Show how much of `total` has been `returned`, with a status after it."""
+        return (self._bar if self._live else self._lines)(title, total, status)
+
+    @contextmanager
+    def _lines(self, title: str, total: int, status: Callable[[], str]) -> Iterator[None]:
+        ended = threading.Event()
+
+        def now_and_then() -> None:
+            while not ended.wait(_LINE_EVERY_S):
+                self.say(
+                    ", ".join(filter(None, [f"  {self.returned:,} of {total:,} rows", status()]))
+                )
+
+        threading.Thread(target=now_and_then, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def _bar(
+        self, title: str, total: int, status: Callable[[], str]
+    ) -> AbstractContextManager[object]:
+        from rich.console import Console, Group
+        from rich.live import Live
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        def line() -> Group:
+            row = Table.grid(padding=(0, 1))
+            bar = ProgressBar(total, self.returned, width=20)
+            row.add_row(bar, f"{self.returned:,}/{total:,}", Text(one_line(status())))
+            above = filter(None, [self.plan, one_line(title)])
+            return Group(*(Text(text, no_wrap=True, overflow="ellipsis") for text in above), row)
+
+        return Live(
+            console=Console(file=STDERR),
+            get_renderable=line,
+            refresh_per_second=2,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )

@@ -11,10 +11,10 @@ import evalkit
 from evalkit import clock
 from evalkit.cli.main import exit_code_of
 from evalkit.client.endpoint import Endpoint
-from evalkit.servers import gpu, machine
+from evalkit.servers import machine
+from evalkit.servers import machine as gpu
 from evalkit.servers.model_check import Tally
-from evalkit.servers.simulator.behaviour import Behaviour
-from evalkit.servers.simulator.server import Simulator
+from evalkit.servers.simulator import Behaviour, Simulator
 from tests.support.helpers import write_panel
 from tests.support.mock import Mock
 from tests.support.stored import FakeRuns
@@ -94,7 +94,7 @@ def trusted_model(monkeypatch):
         return Tally(len(known))
 
     for module in ("label.model_watch", "race.runner"):
-        monkeypatch.setattr(f"evalkit.workflows.{module}.ask_again", agree)
+        monkeypatch.setattr(f"evalkit.verbs.{module}.ask_again", agree)
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""Everything that is computed from a run. Nothing here reaches a server."""
+"""Figures, comparisons and findings that every verb shares. Nothing here reaches a server."""

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from evalkit.data.freeze import freezing
-from evalkit.data.label_list import Labels
+from evalkit.data.freeze.steps import freeze_panel
+from evalkit.data.labels import Labels
 from evalkit.data.panel import LoadedPanel, read_panel
-from evalkit.report.frozen import summary_json, summary_text
+from evalkit.render.panel import summary_json, summary_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,7 +56,7 @@ class FreezeResult:
     """Freezes a panel, and holds it with its summary and warnings."""
 
     def __init__(self, **options: Any) -> None:
-        self._frozen = freezing.freeze(**options)
+        self._frozen = freeze_panel(**options)
         self.panel = Panel(self._frozen.panel)
         self.warnings = self._frozen.warnings
 

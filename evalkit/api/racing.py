@@ -1,4 +1,4 @@
-"""The verbs that send requests. Analysis loads after measuring, to keep the client small."""
+"""`check`, `run` and `decode`. Analysis loads after measuring, to keep the client small."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -6,11 +6,13 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
+from evalkit import files
 from evalkit.errors import EvalkitError, InputError
 from evalkit.files import StrPath
-from evalkit.workflows.plan.plan import Plan, plan_classification, plan_decode
-from evalkit.workflows.plan.race_input import read_race
-from evalkit.workflows.race.start import RunOptions, check_race, nothing_measured, run_race
+from evalkit.store.study import RACE_FILE, read_study
+from evalkit.verbs.race.plan import Plan, plan_classification, plan_decode
+from evalkit.verbs.race.race_file import read_race
+from evalkit.verbs.race.steps import RunOptions, check_race, nothing_measured, run_race
 
 if TYPE_CHECKING:
     from evalkit.api.results import Result
@@ -44,9 +46,8 @@ def check(
     race: StrPath | None = None, *, quiet: bool = False, **settings: Unpack[RaceSettings]
 ) -> "Result":
     """Try each backend with a few requests, and estimate the race's duration and cost."""
-    from evalkit.analysis.readiness import check_result_of
     from evalkit.api.results import Result
-    from evalkit.report.readiness import readiness_document, readiness_json
+    from evalkit.verbs.race.check import check_result_of, readiness_document, readiness_json
 
     given = read_race(race, settings, arrivals=True)
     decoding = given.race.panel is None and given.race.prompt_tokens
@@ -109,7 +110,7 @@ def _plan_of_the_choice(
 ) -> Plan:
     """Plan a race of the condition that a stored run chose, or of the only one that it has."""
     from evalkit.api.runs import analyse, stored_run
-    from evalkit.workflows.rerun import plan_rerun
+    from evalkit.verbs.reproduce.steps import plan_rerun
 
     stored = stored_run(use)
     if stored.panel is None:
@@ -186,3 +187,15 @@ def run_folder(output: StrPath | None, resume: bool) -> Path:
     stem = f"runs/{datetime.now():%Y%m%d-%H%M%S}"
     names = (Path(stem if number == 1 else f"{stem}-{number}") for number in count(1))
     return next(path for path in names if not path.exists())
+
+
+def write_race_file(folder: files.StrPath, study: str | None) -> Path:
+    """Copy the starter race file, or a study's, into a folder, and return its path."""
+    source = read_study(study).folder if study else Path(__file__).parent
+    content = files.read_text(source / RACE_FILE)
+    path = Path(folder) / RACE_FILE
+    if path.exists():
+        raise InputError(f"{path} already exists, and is left as it is")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content, encoding="utf-8")
+    return path

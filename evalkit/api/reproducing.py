@@ -3,20 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-from evalkit.analysis.studies.confirmation import confirmation_of
-from evalkit.analysis.studies.reproduction import reproduction_of
 from evalkit.api.racing import RaceSettings, measure, refuse_unused, run_folder
 from evalkit.api.results import Result
 from evalkit.api.runs import EXIT_CODES, run_or_study, stored_run
 from evalkit.errors import InputError
 from evalkit.files import StrPath
-from evalkit.report.reproduction import reproduction_document, reproduction_json
 from evalkit.stderr import tell
 from evalkit.store.reader import StoredRun
 from evalkit.store.study import Study
-from evalkit.workflows.plan.plan import Plan, plan_classification, plan_decode
-from evalkit.workflows.race.start import RunOptions
-from evalkit.workflows.reproduce import plan_confirmation, race_to_reproduce
+from evalkit.verbs.race.plan import Plan, plan_classification, plan_decode
+from evalkit.verbs.race.steps import RunOptions
+from evalkit.verbs.reproduce.report import reproduction_document, reproduction_json
+from evalkit.verbs.reproduce.result import confirmation_of, reproduction_of
+from evalkit.verbs.reproduce.steps import plan_confirmation, race_to_reproduce
 
 
 def reproduce(

@@ -1,7 +1,9 @@
 """The result objects that the API's functions return."""
 
+import io
 import json
 from collections.abc import Callable
+from functools import partial
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,24 +11,28 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from evalkit import files
-from evalkit.analysis.gate.model import Gate
-from evalkit.analysis.history import History
-from evalkit.analysis.model import Analysis
-from evalkit.analysis.tuning.result import Tuning
-from evalkit.errors import InputError
+from evalkit.analysis.decision import Analysis
+from evalkit.data.queue import Queue, QueueSource
+from evalkit.data.writers.text import AddedColumns
+from evalkit.errors import EvalkitError, InputError
 from evalkit.files import StrPath
-from evalkit.report.document import Document
-from evalkit.report.export import render_document, save_charts
-from evalkit.report.history import history_document, history_json
-from evalkit.report.junit import as_junit
-from evalkit.report.program import program
-from evalkit.report.race import report_document, report_json
-from evalkit.report.spreadsheet import as_csv, condition_rows, flat_rows, label_rows
-from evalkit.report.tuning import tuning_document, tuning_json
+from evalkit.render.document import Document
+from evalkit.render.export import render_document, save_charts
+from evalkit.render.program import program
+from evalkit.verbs.gate.history import History
+from evalkit.verbs.gate.history_report import history_document, history_json
+from evalkit.verbs.gate.junit import as_junit
+from evalkit.verbs.gate.result import Gate
+from evalkit.verbs.label.output import JobOptions
+from evalkit.verbs.label.report import labelling_document, labelling_json
+from evalkit.verbs.label.result import JobResult
+from evalkit.verbs.race.report import report_document, report_json
+from evalkit.verbs.race.rows import as_csv, condition_rows, flat_rows, label_rows
+from evalkit.verbs.tune.report import tuning_document, tuning_json
+from evalkit.verbs.tune.result import Tuning
 
 if TYPE_CHECKING:
     import pandas as pd
-
 
 _SUFFIXES = {".txt": "text", ".json": "json", ".csv": "csv", ".md": "md"}
 _SUFFIXES |= {".html": "html", ".htm": "html", ".py": "python", ".xml": "junit"}
@@ -167,6 +173,62 @@ class Report(Result):
 
 def for_terminal(result: Result, *, width: int, colour: bool, full: bool) -> str:
     """Render a result as text of the given width, optionally in colour."""
-    from evalkit.report.terminal import as_text
+    from evalkit.render.export import as_text
 
     return as_text(result._document(brief=not full), width=width, colour=colour)
+
+
+class Labelled(Result):
+    """The summary of a labelling job, and its rows."""
+
+    def __init__(self, job: JobResult, rows: Callable[[], "pd.DataFrame"] | None) -> None:
+        super().__init__("labelling", job, labelling_document, labelling_json, job.exit_code)
+        self._rows = rows
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """Return the rows with their answers. A DataFrame or a Series keeps its index and types.
+
+        Any other source is read back from the output, where a CSV's cells are all text.
+        """
+        if self._rows is None:
+            raise EvalkitError(self._document(brief=True).opening.headline)
+        return self._rows()
+
+
+def labelled(job: JobResult, source: Any, options: JobOptions) -> Labelled:
+    """Return a job's result. An output that was only temporary is taken into memory."""
+    if job.is_stopped:
+        return Labelled(job, None)
+    if options.answers is not None:
+        frame = source.iloc[: job.rows].copy()
+        for name, cells in zip(job.added_columns, zip(*options.answers, strict=True), strict=True):
+            frame.insert(frame.shape[1], name, list(cells))
+    elif options.is_temporary:
+        frame = _read_back(options.output)
+    else:
+        return Labelled(job, partial(_read_back, options.output.resolve()))
+    if options.is_temporary:
+        options.output.unlink()
+    return Labelled(job, frame.copy)
+
+
+def _read_back(path: Path) -> "pd.DataFrame":
+    """Read an output as evalkit reads any table, so that no text is taken for a number."""
+    from evalkit.data.writers.parquet import ParquetWriter
+
+    if path.suffix.lower() == ".parquet":
+        return _as_frame(path)
+    queue = Queue(QueueSource(source=path, text="outcome"), ["text"])
+    content = io.BytesIO()
+    writer = ParquetWriter(queue.table)
+    queue.read_through(lambda batch: writer.look_at(batch.whole))
+    writer.write(content, AddedColumns([], [], ((batch.whole, []) for batch in queue.batches())))
+    return _as_frame(content)
+
+
+def _as_frame(parquet: Path | io.BytesIO) -> "pd.DataFrame":
+    """Read Parquet without turning whole numbers into floats where some are missing."""
+    import pyarrow.parquet
+
+    frame: pd.DataFrame = pyarrow.parquet.read_table(parquet).to_pandas(integer_object_nulls=True)
+    return frame

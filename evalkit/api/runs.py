@@ -6,26 +6,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from evalkit import files, shipped
-from evalkit.analysis.decide.decision import LimitOptions, Limits
-from evalkit.analysis.gate.baseline import Baseline
-from evalkit.analysis.gate.checks import Rules
-from evalkit.analysis.gate.verdict import gate_on_references
-from evalkit.analysis.history import history_of, in_order_of_time
-from evalkit.analysis.model import Analysis
-from evalkit.analysis.runs import analyse_runs
-from evalkit.analysis.studies.published import analyse_study
-from evalkit.analysis.tuning.result import Tuning, tuning_of
+from evalkit import files
+from evalkit.analysis.decision import Analysis, LimitOptions, Limits
 from evalkit.api.results import Report, Result
-from evalkit.data.items import ORIGIN_FILE
-from evalkit.data.panel import read_panel
+from evalkit.data.panel import ORIGIN_FILE, read_panel
 from evalkit.errors import InputError
-from evalkit.files import StrPath
-from evalkit.report.gate import gate_document, gate_json
-from evalkit.report.responses import render_responses, response_rows
+from evalkit.files import StrPath, shipped_panels, shipped_studies
 from evalkit.store.manifest import MANIFEST_FILE
 from evalkit.store.reader import StoredRun, read_run
 from evalkit.store.study import STUDY_FILE, Study, read_study
+from evalkit.verbs.gate.history import history_of, in_order_of_time
+from evalkit.verbs.gate.report import gate_document, gate_json
+from evalkit.verbs.gate.result import Rules
+from evalkit.verbs.gate.steps import Baseline, gate_on_references
+from evalkit.verbs.race.result import analyse_runs
+from evalkit.verbs.race.rows import render_responses, response_rows
+from evalkit.verbs.reproduce.claims import analyse_study
+from evalkit.verbs.tune.result import Tuning, tuning_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -87,12 +84,12 @@ def run_or_study(source: StrPath) -> StoredRun | Study:
     path = Path(source).expanduser()
     if (path / MANIFEST_FILE).exists():
         return stored_run(source)
-    if (path / STUDY_FILE).exists() or os.fspath(source) in shipped.studies():
+    if (path / STUDY_FILE).exists() or os.fspath(source) in shipped_studies():
         return read_study(os.fspath(source))
     cause = f"has no {MANIFEST_FILE} or {STUDY_FILE}" if path.exists() else "does not exist"
     raise InputError(
         f"{path} is not a run or a study: it {cause}. "
-        f"The shipped studies are {', '.join(shipped.studies())}"
+        f"The shipped studies are {', '.join(shipped_studies())}"
     )
 
 
@@ -163,7 +160,7 @@ def gate(
     only = [backends] if isinstance(backends, str) else backends
     path = Path(baseline).expanduser()
     if (path / ORIGIN_FILE).exists() or (
-        os.fspath(baseline) in shipped.panels() and not path.exists()
+        os.fspath(baseline) in shipped_panels() and not path.exists()
     ):
         panel = read_panel(os.fspath(baseline))
         rules = _rules(None, **given)

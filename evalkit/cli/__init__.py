@@ -1,1 +1,1 @@
-"""The command line: one thin file for each verb."""
+"""The command line, which only calls the Python API."""

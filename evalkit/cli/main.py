@@ -2,49 +2,21 @@
 
 import os
 import sys
-from importlib import import_module
 
 import click
 
+from evalkit import __version__
+from evalkit.cli.commands import COMMANDS
 from evalkit.errors import EvalkitError
 from evalkit.stderr import STDERR, heartbeat, silence, tell
 from evalkit.text import one_line
-from evalkit.version import __version__
-
-VERBS = (
-    "demo",
-    "freeze",
-    "init",
-    "check",
-    "run",
-    "tune",
-    "label",
-    "report",
-    "gate",
-    "decode",
-    "reproduce",
-    "simulate",
-)
-
-
-_PATHS = {"source", "sources", "race", "output", "panel", "rows", "labels", "use", "journal"}
-_PATHS |= {"schema", "baseline", "candidate", "original"}
 
 
 class _Verbs(click.Group):
-    """A command group that imports each verb's module only when it is needed."""
+    """A command group that lists its commands in the order of their use."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(VERBS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in VERBS:
-            return None
-        command: click.Command = import_module(f"evalkit.cli.{cmd_name}").command
-        for param in command.params:
-            if param.name in _PATHS and param.type is click.STRING:
-                param.type = click.Path(readable=False)  # so that a shell completes file names
-        return command
+        return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> object:
         try:
@@ -57,7 +29,9 @@ class _Verbs(click.Group):
             return 4
 
 
-@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Verbs, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, prog_name="evalkit")
 @click.pass_context
 def cli(ctx: click.Context) -> None:

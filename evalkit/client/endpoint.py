@@ -10,8 +10,7 @@ from yarl import URL
 from evalkit.client.engines.generic import Engine
 from evalkit.store.facts import TransportName
 from evalkit.store.manifest import CacheControl, Dialect, ExampleRequest
-from evalkit.store.queries import without_query_values
-from evalkit.store.secrets import Secrets
+from evalkit.store.secrets import Secrets, without_query_values
 from evalkit.task.request import Request
 
 

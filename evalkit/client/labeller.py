@@ -10,11 +10,9 @@ from typing import Any, NamedTuple, Protocol
 from msgspec.json import encode
 
 from evalkit import clock
-from evalkit.analysis.scoring.models import expected_model, failed_if_other_model
-from evalkit.client.aiohttp_client import AiohttpClient
+from evalkit.analysis.scoring import expected_model, failed_if_other_model
 from evalkit.client.endpoint import Endpoint
-from evalkit.client.lean_http import LeanClient
-from evalkit.client.reply import Reply
+from evalkit.client.http import AiohttpClient, LeanClient, Reply
 from evalkit.store.facts import Response
 from evalkit.task.confidence import ConfidenceReader
 from evalkit.task.request import Request
@@ -166,7 +164,7 @@ class Labeller:
 
 def _client_for(endpoint: Endpoint) -> HttpClient:
     if endpoint.transport == "openai":
-        from evalkit.client.sdk_client import SdkClient  # slow to load
+        from evalkit.client.sdk import SdkClient  # slow to load
 
         return SdkClient(endpoint)
     return LeanClient(endpoint) if endpoint.transport == "lean" else AiohttpClient(endpoint)

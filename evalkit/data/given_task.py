@@ -1,26 +1,32 @@
-"""A task that needs no editing: made from a list of labels, or from the user's own request."""
+"""Make a task and a small panel for a queue, from `--labels` or a batch file's requests."""
 
+import heapq
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from evalkit.data.items import Item, Origin, items_digest
-from evalkit.data.label_list import LabelList
-from evalkit.data.panel import LoadedPanel, fields_by_id
+from evalkit.data.labels import LabelList, Labels, read_fields
+from evalkit.data.labels import read_options as read_options
+from evalkit.data.panel import Item, LoadedPanel, Origin, fields_by_id, items_digest
+from evalkit.data.queue import Batch, Queue, QueueSource
+from evalkit.data.sources.opening import first_request
+from evalkit.data.sources.table import is_position
 from evalkit.errors import InputError
-from evalkit.task.fields import field_of
-from evalkit.task.label_text import label_text
-from evalkit.task.prompts import placeholder, tokens_needed
-from evalkit.task.properties import properties_of
-from evalkit.task.schema import Schema
+from evalkit.stderr import tell
+from evalkit.task.answers import field_of, label_text
+from evalkit.task.schema import Schema, properties_of
 from evalkit.task.shapes.config import closed_object
-from evalkit.task.task import Task
+from evalkit.task.task import Task, placeholder, tokens_needed
 from evalkit.task.variant import TaskVariant
 from evalkit.task.written import Body, task_of
+from evalkit.text import one_line, printable
 
 USUAL_INSTRUCTION = "Classify the user's text."
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
@@ -125,3 +131,97 @@ def template_for(fields: list[str]) -> str:
         return f"{placeholder(fields[0])}\n"
     # A brace in a column's name would open template syntax.
     return "\n".join(f"{re.sub('[{}]', '', name)}:\n{placeholder(name)}\n" for name in fields)
+
+
+_ITEMS = 12  # of the queue's first rows, for the preflight
+_LONGEST_ITEM = 2000  # characters
+_LONGEST_OF_A_BATCH = 4
+_RUBRIC_LINES = 30
+
+
+def queue_of(source: Any, **reading: Any) -> QueueSource:
+    """Return the queue of any source. A Series or a list becomes a DataFrame."""
+    queue = QueueSource(source=source, **reading)
+    if isinstance(source, str | os.PathLike):
+        is_batch = not queue.columns and first_request(source, queue.encoding) is not None
+        return replace(queue, has_requests=is_batch)
+    if not isinstance(source, list | tuple) and getattr(source, "ndim", None) != 1:
+        return queue
+    import pandas
+
+    if isinstance(source, list | tuple) and source and all(isinstance(row, dict) for row in source):
+        return replace(queue, source=pandas.DataFrame(source, dtype=object))
+    series = pandas.Series(source, dtype=object if isinstance(source, list | tuple) else None)
+    return replace(
+        queue, source=series.to_frame("text" if series.name is None else series.name), text=0
+    )
+
+
+def given_panel(
+    queue: QueueSource, labels: Labels | None, prompt: str | None, *, quiet: bool
+) -> LoadedPanel | None:
+    """Make a panel of the queue's first rows, whose task comes from the labels or its requests.
+
+    The task is shown. Return None if neither gives one.
+    """
+    if prompt is not None and (labels is None or queue.has_requests):
+        raise InputError("--prompt goes with --labels, and a panel or a batch file has its own")
+    lists = None if labels is None else read_fields(labels)
+    fields = _fields_of(queue)
+    if queue.has_requests and (request := first_request(queue.source, queue.encoding)):
+        given = GivenTask.of_request(*request, label_schema(lists) if lists else None)
+    elif lists:
+        given = GivenTask.of_labels(lists, prompt, fields)
+    else:
+        return None
+    items, longest = _first_and_longest(Queue(queue, fields))
+    if not quiet and not queue.has_requests:
+        lines = given.task.rubric.splitlines()
+        more = [f"… and {len(lines) - _RUBRIC_LINES:,} more lines"] if lines[_RUBRIC_LINES:] else []
+        shown = "\n".join(f"  {line}".rstrip() for line in [*lines[:_RUBRIC_LINES], *more])
+        tell(printable(f"Each row is sent after this system message:\n{shown}"))
+    return given.with_room_for(longest).panel_of(items)
+
+
+def require_the_same_requests(queue: QueueSource, panel: LoadedPanel) -> None:
+    """Raise InputError if a batch file's requests are not those of the panel that is to be sent."""
+    if queue.has_requests and (request := first_request(queue.source, queue.encoding)):
+        own = panel.variant
+        (task, schema) = task_of(*request)
+        task = msgspec.structs.replace(task, context=own.task.context, label=own.task.label)
+        if task != own.task or schema not in (None, own.schema.document):
+            raise InputError(
+                f"{request[1]} is not the request of the panel or the run, which would be sent in "
+                "its place: leave out --panel and --use, or tune on this file"
+            )
+
+
+def _fields_of(queue: QueueSource) -> list[str]:
+    """Name a task's fields after the queue's text columns."""
+    if len(queue.columns) < 2:
+        return ["text"]
+    return [f"column_{name}" if is_position(name) else one_line(name) for name in queue.columns]
+
+
+def _first_and_longest(queue: Queue) -> tuple[list[Item], list[str]]:
+    """Return some of the first rows with text as items, and the longest texts of all."""
+    items: list[Item] = []
+    longest: list[str] = []
+
+    def look_at(batch: Batch) -> None:
+        rows = (row for row in zip(batch.numbers, batch.texts, strict=True) if any(row[1]))
+        for number, texts in islice(rows, _ITEMS - len(items)):
+            cut = (text[:_LONGEST_ITEM] for text in texts)
+            items.append(
+                Item(f"{queue.table.unit}-{number}", dict(zip(queue.fields, cut, strict=True)))
+            )
+        longest[:] = heapq.nlargest(
+            _LONGEST_OF_A_BATCH, [*longest, *map("".join, batch.texts)], key=len
+        )
+
+    queue.read_through(look_at)
+    if not items:
+        raise InputError(
+            f"{queue.table.name} has no row with text in {', '.join(queue.table.columns)}"
+        )
+    return items, longest

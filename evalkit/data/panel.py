@@ -1,19 +1,254 @@
-"""Loading a panel: its frozen items, and its task rendered as the default variant."""
+"""Load and check a panel: its frozen items, how they were drawn, and its task."""
 
+import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any, Literal
 
-from evalkit import files, shipped
-from evalkit.data.items import ORIGIN_FILE, Item, Origin, copy_items, read_items, write_items
+import msgspec
+
+from evalkit import files
 from evalkit.errors import InputError
-from evalkit.task.fields import Field
-from evalkit.task.lint import task_warnings
-from evalkit.task.schema import Schema
+from evalkit.files import locate, shipped_panels
+from evalkit.task.answers import Field
+from evalkit.task.schema import Property, Schema, parse_answer, properties_of
 from evalkit.task.task import SCHEMA_FILE, TASK_FILE, Task, read_task, write_task
 from evalkit.task.variant import TaskVariant
+from evalkit.text import one_line
+
+ITEMS_FILE = "items.jsonl"
+ORIGIN_FILE = "panel.json"
+
+
+class Item(msgspec.Struct, frozen=True, gc=False):
+    """One frozen example: its text fields, and its reference label and stratum if it has them."""
+
+    id: str
+    fields: dict[str, str]
+    label: str | None = None
+    stratum: str | None = None
+    # The references of further label columns, by column. Left out where there are none.
+    labels: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def text(self) -> str:
+        """Return all fields as one text for display, each under its name if there are several."""
+        if len(self.fields) == 1:
+            return next(iter(self.fields.values()))
+        return "\n".join(f"{name}: {text}" for name, text in self.fields.items())
+
+
+class Cell(msgspec.Struct, frozen=True):
+    """The number of source rows that have one combination of label and stratum."""
+
+    label: str | None
+    stratum: str | None
+    rows: int
+
+
+class LabelColumn(msgspec.Struct, frozen=True):
+    """A label column of the source, with the labels that occur in it."""
+
+    name: str
+    labels: list[str]  # all that the source has; of a set, its members
+    is_set: bool = False
+
+
+class Origin(msgspec.Struct, kw_only=True):
+    """The record of how a panel's items were drawn, as stored in panel.json."""
+
+    digest: str  # SHA-256 of the items file
+    source: str  # a name without its folder: panels get published
+    revision: str | None = None
+    credit: str | None = None
+    seed: int
+    sampling: str  # balanced, proportional or all
+    items: int
+    labels: dict[str, int]
+    strata: dict[str, int]
+    skipped: dict[str, int]
+    source_cells: list[Cell]  # the source's mix of labels, used to weight a queue's forecast
+    columns: list[LabelColumn] = []  # where there are several, or a set
+    # Where the items are rows of a tune, in the order of its packs: what they were drawn from.
+    tuned_on: Literal["queue", "panel"] | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def has_sets(self) -> bool:
+        """Return whether the first label column holds sets, which sampling does not group by."""
+        return bool(self.columns) and self.columns[0].is_set
+
+    def cell_of(self, item: Item) -> tuple[str | None, str | None]:
+        """Return the label and stratum of the source cell that the item was drawn from."""
+        return None if self.has_sets else item.label, item.stratum
+
+
+def encode_items(items: Sequence[Item]) -> bytes:
+    """Encode the items as JSON Lines."""
+    return msgspec.json.Encoder().encode_lines(items)
+
+
+def items_digest(items: Sequence[Item]) -> str:
+    """Return the SHA-256 digest of the items as they are written to a file."""
+    return hashlib.sha256(encode_items(items)).hexdigest()
+
+
+def write_items(folder: Path, items: Sequence[Item], origin: Origin) -> None:
+    """Write the items and their origin into a panel's folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files.write_atomically(folder / ITEMS_FILE, encode_items(items))
+    files.write_stamped(folder / ORIGIN_FILE, "panel", origin)
+
+
+def copy_items(source: Path, folder: Path, origin: Origin) -> None:
+    """Verify a panel's items and copy them, with their origin, into another folder.
+
+    The items are not encoded again, which could change their bytes and break their digest.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    files.write_atomically(folder / ITEMS_FILE, _verified(source / ITEMS_FILE, origin))
+    files.write_atomically(folder / ORIGIN_FILE, (source / ORIGIN_FILE).read_bytes())
+
+
+def _verified(path: Path, origin: Origin) -> bytes:
+    """Return the content of an items file, after checking it against the origin's digest."""
+    # Read as text, so that a checkout with Windows line ends keeps its digest.
+    content = files.read_text(path).encode()
+    if hashlib.sha256(content).hexdigest() != origin.digest:
+        raise InputError(
+            f"{path} was edited after it was frozen (its digest no longer matches {ORIGIN_FILE}): "
+            "restore it, or change the source and freeze again"
+        )
+    return content
+
+
+def read_items(folder: Path) -> tuple[list[Item], Origin]:
+    """Read a panel's items and origin, checking the digest and that the ids are unique."""
+    path = folder / ORIGIN_FILE
+    origin = files.read_stamped(path, "panel", Origin)
+    path = folder / ITEMS_FILE
+    content = _verified(path, origin)
+    try:
+        items = msgspec.json.Decoder(Item).decode_lines(content)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not items or len({item.id for item in items}) != len(items):
+        raise InputError(f"{path} must hold at least one item, each with an id of its own")
+    return items, origin
+
+
+_SKIPPED = "llama.cpp and Ollama ignore it"
+_NOT_IN_XGRAMMAR = "vLLM switches to another grammar engine for it"
+_NOT_STRICT = "OpenAI's strict mode refuses it"
+TROUBLESOME_KEYWORDS = {
+    "uniqueItems": f"{_SKIPPED}, and {_NOT_IN_XGRAMMAR}",
+    "contains": f"{_SKIPPED}, and {_NOT_IN_XGRAMMAR}",
+    "patternProperties": _SKIPPED,
+    "not": f"{_SKIPPED}, and {_NOT_STRICT}",
+    "if": f"{_SKIPPED}, and {_NOT_STRICT}",
+    "multipleOf": _NOT_IN_XGRAMMAR,
+    "allOf": _NOT_STRICT,
+    "dependentRequired": _NOT_STRICT,
+    "dependentSchemas": _NOT_STRICT,
+}
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+# A bound of 3 is known to work and one of 5,000 to crash; where it starts is not known.
+LARGE_LENGTH = 1000
+
+
+def task_warnings(variant: TaskVariant, references: Collection[str]) -> list[str]:
+    """Return warnings about the label, and about schema features that engines mishandle."""
+    keywords = {warning for part in variant.schema.parts() for warning in _keyword_warnings(part)}
+    found = (
+        *_label_warnings(variant, references),
+        *sorted(keywords),
+        *_strict_mode_warnings(variant),
+    )
+    return [one_line(warning) for warning in found]
+
+
+def _strict_mode_warnings(variant: TaskVariant) -> Iterator[str]:
+    """Yield a warning if the strict mode of hosted APIs would refuse the schema."""
+    objects = [part for part in variant.schema.parts() if "properties" in part]
+    faults = []
+    if any(part.get("additionalProperties") is not False for part in objects):
+        faults.append('an object lacks "additionalProperties": false')
+    if optional := [
+        name
+        for part in objects
+        for name in part["properties"]
+        if name not in part.get("required", ())
+    ]:
+        faults.append(f"{one_line(', '.join(optional), 100)} may be left out")
+    if faults:
+        yield f"{' and '.join(faults)}: the strict mode of hosted APIs refuses such a schema"
+
+
+def _keyword_warnings(part: dict[str, Any]) -> Iterator[str]:
+    """Yield a warning for each keyword in a part of a schema that some engine mishandles."""
+    for keyword in TROUBLESOME_KEYWORDS.keys() & part.keys():
+        yield f"the schema uses {keyword}: {TROUBLESOME_KEYWORDS[keyword]}"
+    kinds = part.get("type", [])
+    if (bounds := [bound for bound in BOUNDS if bound in part]) and "integer" not in kinds:
+        yield (
+            f"the schema uses {' and '.join(bounds)} on a number: llama.cpp and Ollama ignore "
+            "that, and vLLM may write blank lines up to the output cap; use an integer or an enum"
+        )
+    for keyword in ("minLength", "maxLength"):
+        if part.get(keyword, 0) > LARGE_LENGTH:
+            yield (
+                f"the schema uses {keyword} {part[keyword]}: a bound this large can crash Ollama "
+                "and fail on llama.cpp; limit the answer with max_tokens"
+            )
+    if (pattern := part.get("pattern")) is not None:
+        if re.search(r"\\[dDwWsS]", pattern):
+            yield (
+                f"the schema uses the pattern {pattern}: a class such as \\d crashes Ollama, and "
+                "llama.cpp ignores it or fails; spell it out, as in [0-9]"
+            )
+        if not (pattern.startswith("^") and pattern.endswith("$")):
+            yield f"the schema uses the pattern {pattern}: llama.cpp needs it inside ^ and $"
+
+
+def _label_warnings(variant: TaskVariant, references: Collection[str]) -> Iterator[str]:
+    """Yield warnings if an answer may lack the label, or can never give a reference label."""
+    path = variant.task.label
+    found = next(
+        (candidate for candidate in properties_of(variant.schema, path) if candidate.path == path),
+        None,
+    )
+    if found is None:
+        yield f"the schema does not list the label {path!r} as a property: an answer may lack it"
+        return
+    if not found.required:
+        yield f"the schema does not require the label {path!r}: a valid answer may lack it"
+    if labels := _unreachable(sorted(set(references)), variant, found):
+        yield (
+            f"the schema cannot produce the reference labels "
+            f"{one_line(', '.join(map(repr, labels)), 300)}: their items will always count as wrong"
+        )
+
+
+def _unreachable(labels: list[str], variant: TaskVariant, holder: Property) -> list[str]:
+    """Return the reference labels that the schema does not allow as an answer."""
+    field = variant.fields[0]
+    if field.choices is not None or field.is_set:
+        return field.unreachable(labels)
+    try:
+        accepts = variant.schema.subschema(holder.part).accepts
+    except InputError:  # it refers to some other part
+        return []
+    return [label for label in labels if not any(map(accepts, _values_spelled(label)))]
+
+
+def _values_spelled(label: str) -> Iterator[Any]:
+    """Yield the JSON values that a label's text could stand for."""
+    yield from (label, label.lower(), label.upper())
+    with suppress(ValueError):
+        yield parse_answer(label.lower())
 
 
 @dataclass(frozen=True)
@@ -99,7 +334,7 @@ def fields_by_id(items: Iterable[Item]) -> dict[str, dict[str, str]]:
 
 def read_panel(name: str | Path, *, foreign: bool = False) -> LoadedPanel:
     """Open a panel by folder or shipped name. A foreign one may not point outside its folder."""
-    folder = shipped.locate(name, ORIGIN_FILE, shipped.panels())
+    folder = locate(name, ORIGIN_FILE, shipped_panels())
     items, origin = read_items(folder)
     task, schema = read_task_and_schema(folder, foreign=foreign)
     variant = TaskVariant.rendered(task, schema, fields_by_id(items), folder / TASK_FILE)

@@ -6,11 +6,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
-from evalkit.data.limits import BATCH_BYTES
-from evalkit.data.sources.batch import BODY, as_items
-from evalkit.data.sources.cells import NotText, cell_text
-from evalkit.data.sources.opening import open_table
-from evalkit.data.sources.table import NumberedRow, Table, Wanted
+from evalkit.data.sources.opening import BODY, as_items, open_table
+from evalkit.data.sources.table import BATCH_BYTES, NotText, NumberedRow, Table, Wanted, cell_text
 from evalkit.errors import InputError
 
 _BATCH_ROWS = 256

@@ -17,8 +17,8 @@ from enum import Enum, auto
 
 from evalkit.errors import EvalkitError
 from evalkit.store.facts import Response
-from evalkit.task.prompts import tokens_needed, was_cut_to_fit
 from evalkit.task.request import Request
+from evalkit.task.task import tokens_needed, was_cut_to_fit
 
 SPARE_ATTEMPTS = 3  # for a row that failed on a sick server, which it may have brought down
 SHORTEST_PATIENCE_S = 30

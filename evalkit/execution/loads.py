@@ -10,20 +10,14 @@ import random
 from collections import Counter, deque
 from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, cycle, islice
-from typing import TYPE_CHECKING, ClassVar
+from itertools import count, cycle, islice, pairwise
+from typing import ClassVar
 
 from evalkit import clock
-from evalkit.execution.backlog import Work
+from evalkit.execution.scheduler import Pacer, Scheduler, Work
 from evalkit.store.facts import Response, Role
-from evalkit.store.race import MAX_CONCURRENCY
-from evalkit.store.rules import replica_of
+from evalkit.store.race import MAX_CONCURRENCY, replica_of
 from evalkit.task.request import Request
-
-if TYPE_CHECKING:
-    from evalkit.execution.scheduler import Scheduler
-
-Pacer = Coroutine[None, None, None]
 
 _SHORTEST_WAIT_S = 0.05  # after padding that failed
 _LEAD_IN_SHARE = 0.25
@@ -43,8 +37,8 @@ class ClosedLoop:
     lead_in_s: float | None = None  # over which lead-ins are spread; without it, no padding
     worker: int = 0
     workers: int = 1
-    has_slots: ClassVar = True
     pads: bool = True  # False only spreads the first requests over `lead_in_s`
+    has_slots: ClassVar[bool] = True
 
     @property
     def slots(self) -> range:
@@ -57,7 +51,13 @@ class ClosedLoop:
         """How many connections it needs."""
         return len(self.slots)
 
-    def pacers(self, scheduler: "Scheduler") -> list[Pacer]:
+    def split(self, requests: int, workers: int) -> list[tuple["ClosedLoop", slice]]:
+        """Divide the slots among workers, and the requests in proportion to their slots."""
+        busy = min(workers, requests or workers, self.concurrency)
+        parts = _slices(requests, busy, self.concurrency)
+        return [(replace(self, worker=n, workers=busy), part) for n, part in enumerate(parts)]
+
+    def pacers(self, scheduler: Scheduler) -> list[Pacer]:
         """Return one coroutine for each slot."""
         replicas = {slot: replica_of(slot, scheduler.replicas) for slot in self.slots}
         if self.lead_in_s is None:
@@ -90,6 +90,13 @@ class ClosedLoop:
         return [padded_slot(slot, replica) for slot, replica in replicas.items()]
 
 
+def _slices(requests: int, workers: int, slots: int) -> list[slice]:
+    """Give each worker one request, and the rest in proportion to its share of the slots."""
+    spare = requests - workers
+    edges = [n + spare * (slots * n // workers) // slots for n in range(workers + 1)]
+    return [slice(first, end) for first, end in pairwise(edges)]
+
+
 def _circling(requests: Sequence[Request], start: int) -> Iterator[Request]:
     return islice(cycle(requests), start % len(requests), None)
 
@@ -102,7 +109,7 @@ class OpenLoop:
     latency_s: float  # of one request alone
     deadline_s: float | None
     seed: str
-    has_slots: ClassVar = False
+    has_slots: ClassVar[bool] = False
 
     @property
     def most_in_flight(self) -> int:
@@ -116,9 +123,14 @@ class OpenLoop:
         for_the_server = min(_LEAD_IN_LATENCIES * self.latency_s * self.rate, self.most_in_flight)
         return math.ceil(max(_LEAD_IN_SHARE * requests, for_the_server))
 
-    def share(self, part: float, worker: int) -> "OpenLoop":
-        """Return one worker's arrivals. Poisson streams add up to one Poisson stream."""
-        return replace(self, rate=self.rate * part, seed=f"{self.seed}/{worker}")
+    def split(self, requests: int, workers: int) -> list[tuple["OpenLoop", slice]]:
+        """Divide the arrivals among workers. Poisson streams add up to one Poisson stream."""
+        busy = min(workers, requests)
+        shares = []
+        for worker, part in enumerate(_slices(requests, busy, busy)):
+            rate = self.rate * ((part.stop - part.start) / requests)
+            shares.append((replace(self, rate=rate, seed=f"{self.seed}/{worker}"), part))
+        return shares
 
     def gaps_s(self, requests: int) -> Iterator[float]:
         """Yield seeded gaps between arrivals. The first `requests` offer exactly the rate."""
@@ -128,11 +140,11 @@ class OpenLoop:
         yield from (gap * scale for gap in gaps)
         yield from (draw(self.rate) for _ in count())
 
-    def pacers(self, scheduler: "Scheduler") -> list[Pacer]:
+    def pacers(self, scheduler: Scheduler) -> list[Pacer]:
         """Return the one coroutine that starts every request."""
         return [self._arrive(scheduler)]
 
-    async def _arrive(self, scheduler: "Scheduler") -> None:
+    async def _arrive(self, scheduler: Scheduler) -> None:
         unsent = scheduler.backlog.ready
         padding = cycle(scheduler.requests[::-1])
         in_flight = [0] * scheduler.replicas
@@ -180,7 +192,7 @@ class OpenLoop:
             stopped.cancel()
 
 
-def _leave_unsent(scheduler: "Scheduler", work: Work) -> None:
+def _leave_unsent(scheduler: Scheduler, work: Work) -> None:
     """Record that a growing backlog ended the pass before this request's turn."""
     scheduler.sink.record(
         Response(
@@ -193,6 +205,3 @@ def _leave_unsent(scheduler: "Scheduler", work: Work) -> None:
         )
     )
     scheduler.settle(1)
-
-
-LoadPattern = ClosedLoop | OpenLoop

@@ -1,4 +1,4 @@
-"""Send one request: within the limits on rate and cost, watched for a stall, and recorded."""
+"""Send one request and record it, within the rate limit, while watching the client's own load."""
 
 import asyncio
 import math
@@ -9,16 +9,177 @@ from weakref import WeakSet
 
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
+from evalkit.client.http import Reply
 from evalkit.client.labeller import Labeller, Prediction
-from evalkit.client.reply import Reply
-from evalkit.execution.client_monitor import ClientMonitor
-from evalkit.execution.failures import SHORTEST_PATIENCE_S, stall_limit_s
-from evalkit.execution.rate_limit import RateLimiter
+from evalkit.client.probe import Unusable
+from evalkit.execution.failures import SHORTEST_PATIENCE_S, FailureKind, kind_of, stall_limit_s
 from evalkit.execution.spending import Hold, Metering, Size
-from evalkit.store.facts import Response, Role
+from evalkit.store.facts import ClientFacts, Response, Role
 from evalkit.store.manifest import Dialect
 from evalkit.task.request import Request, unique_mark
 from evalkit.text import duration, listed
+
+_MARGIN = 1.01  # or jitter would put one request too many into the server's window
+_FIRST_WAIT_S = 0.25
+_LONGEST_OWN_WAIT_S = 16
+_LONGEST_ASKED_WAIT_S = 900
+# Limits are counted by the minute, so one that outlasts a minute is a spent quota.
+_PATIENCE_S = 65
+_FEWEST_WAITS = 3
+_TRIES = 12
+_PLACE_IN_LINE_S = 0.002
+
+
+@dataclass
+class RateLimiter:
+    """Holds back all of a backend's requests, to keep a pace or to wait after HTTP 429."""
+
+    per_minute: float | None = None
+    _next_at: float = 0.0
+    _held_until: float = 0.0
+    _refused_since: float = 0.0
+    _first_refused: tuple[str, ...] = ()  # the items of the request that began these waits
+    _waits: int = 0  # since a request was last let in
+    _waiting: int = 0
+    _most_waiting: int = 0
+
+    def share(self, parts: int) -> "RateLimiter":
+        """Return the limiter of one of several workers, each of which has its own clock."""
+        return RateLimiter(self.per_minute and self.per_minute / parts)
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it may hold a request back."""
+        return bool(self.per_minute or self._held_until)
+
+    @property
+    def wait_left_s(self) -> float:
+        """How much longer requests are held after the last HTTP 429."""
+        return max(self._held_until - clock.now(), 0.0)
+
+    async def admit(self, tries: int = 0) -> float:
+        """Wait for a request's turn, and return how long it took. The most refused go first."""
+        began = now = clock.now()
+        while True:
+            held_until = self._held_until
+            place_s = _PLACE_IN_LINE_S * max(_TRIES - tries, 1)
+            at = max(now, self._next_at, held_until + place_s if held_until > now else 0)
+            if self.per_minute:
+                self._next_at = at + _MARGIN * 60 / self.per_minute
+            if at > now:
+                await self._wait(at - now)
+                now = clock.now()
+            if held_until == self._held_until:
+                return now - began
+
+    def sends_again(self, response: Response, tries: int) -> bool:
+        """Take note of a reply, and return whether it met the rate limit and is to be sent again.
+
+        Raises Unusable once waiting has proved to be of no use.
+        """
+        if not response.failure or kind_of(response) is not FailureKind.RATE_LIMIT:
+            self._waits = 0
+            return False
+        now = clock.now()
+        asked_s = response.retry_after_s
+        if (asked_s or 0) > _LONGEST_ASKED_WAIT_S:
+            raise _gave_up(f"it asks for a wait of {duration(asked_s or 0)}", response)
+        if now - response.latency_s >= self._held_until:  # or it was out before the last wait
+            if not self._waits:
+                self._refused_since = now
+                self._first_refused = response.items
+            if self._waits >= _FEWEST_WAITS and now - self._refused_since > _PATIENCE_S:
+                if response.items == self._first_refused and tries > _FEWEST_WAITS:
+                    return False  # it alone may be over the limit; the next request will tell
+                raise _gave_up(
+                    f"it accepted no request for {duration(now - self._refused_since)}", response
+                )
+            self._waits += 1
+        backoff_s = min(_FIRST_WAIT_S * 2.0 ** (min(self._waits, _TRIES) - 1), _LONGEST_OWN_WAIT_S)
+        self._held_until = max(self._held_until, now + (backoff_s if asked_s is None else asked_s))
+        return tries < _TRIES + self._most_waiting
+
+    async def _wait(self, seconds: float) -> None:
+        self._waiting += 1
+        self._most_waiting = max(self._most_waiting, self._waiting)
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            self._waiting -= 1
+
+
+def _gave_up(cause: str, response: Response) -> Unusable:
+    return Unusable(f"{cause} ({response.error})", "rate_limited")
+
+
+_TICK_S = 0.02
+
+
+class ClientMonitor:
+    """Requests in flight, CPU and loop lag, from the first scored send to the last return."""
+
+    def __init__(self) -> None:
+        self._in_flight = self._peak = self._returned = self._ticks = 0
+        self._in_flight_s = self._lag_s = self._lag_squares = self._worst_lag_s = 0.0
+        self._changed_at = self._opened_at = self._cpu_at_opening = 0.0
+        self.stalled_slots = 0  # whose lead-in request never returned
+        self._ticker: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        """Begin to measure, unless it has begun."""
+        if self._ticker is None:
+            self._opened_at = self._changed_at = clock.now()
+            self._cpu_at_opening = clock.cpu_time()
+            self._in_flight_s = 0.0
+            self._returned = 0
+            self._peak = self._in_flight
+            self._ticker = asyncio.create_task(self._tick())
+
+    def count(self, change: int, now: float) -> None:
+        """Note that a request was sent (+1) or came back (-1)."""
+        self._in_flight_s += self._in_flight * (now - self._changed_at)
+        self._changed_at = now
+        self._in_flight += change
+        if change < 0:
+            self._returned += 1
+        elif self._in_flight > self._peak:
+            self._peak = self._in_flight
+
+    def stop(self) -> None:
+        """Stop measuring the loop's lag."""
+        if self._ticker:
+            self._ticker.cancel()
+
+    def facts(self, slots: int) -> ClientFacts:
+        """Return the figures so far."""
+        self.count(0, clock.now())
+        span_s = max(clock.now() - self._opened_at, 1e-9)
+        cpu_s = clock.cpu_time() - self._cpu_at_opening
+        # A stall of length L holds up events for L / 2 on average, for a share L / span of the
+        # time. The plain mean over ticks would count it once, however long it was.
+        stalls_s = self._lag_squares / (2 * span_s)
+        return ClientFacts(
+            slots=slots,
+            peak_in_flight=self._peak,
+            mean_in_flight=self._in_flight_s / span_s,
+            cpu_share=cpu_s / span_s,
+            cpu_per_request_s=cpu_s / max(self._returned, 1),
+            loop_lag_s=max(self._lag_s / max(self._ticks, 1), stalls_s),
+            loop_lag_max_s=self._worst_lag_s,
+        )
+
+    async def _tick(self) -> None:
+        before = self._opened_at
+        while True:
+            await asyncio.sleep(_TICK_S)
+            now = clock.now()
+            lag_s = max(now - before - _TICK_S, 0.0)
+            before = now
+            self._ticks += 1
+            self._lag_s += lag_s
+            self._lag_squares += lag_s**2
+            self._worst_lag_s = max(self._worst_lag_s, lag_s)
+
 
 Record = Callable[[Response], None]
 

@@ -17,8 +17,8 @@ from evalkit.execution.failures import WorkStopped, stall_limit_s
 from evalkit.store.costs import Account, Spent, Tokens
 from evalkit.store.facts import Response
 from evalkit.store.race import Backend
-from evalkit.task.prompts import CHAT_TEMPLATE_TOKENS
 from evalkit.task.request import SMALL_CAP
+from evalkit.task.task import CHAT_TEMPLATE_TOKENS
 from evalkit.text import figure
 
 _OVER_THE_LARGEST = 2  # seen so far, where a server bills more than a request should allow

@@ -5,29 +5,93 @@ and that process polls for the calls and sends back their results.
 """
 
 import asyncio
+import logging
+import os
 import queue
+import site
 import socket
+import tempfile
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalkit import clock
-from evalkit.client.engines.address import Address
-from evalkit.client.engines.probe import Unusable
+from evalkit.client.probe import Address, Unusable
 from evalkit.errors import EvalkitError, InputError
 from evalkit.execution.failures import WorkStopped
-from evalkit.execution.loads import ClosedLoop, LoadPattern
-from evalkit.execution.ray_setup import connected_ray
 from evalkit.execution.scheduler import Executor, Source, Workload, schedule
 from evalkit.execution.sender import Sink
 from evalkit.execution.spending import Hold, Meter, Size
 from evalkit.store.facts import ClientFacts, Response
-from evalkit.task.request import Request
+
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+SMALL_NODE = {"num_cpus": 0, "num_gpus": 0, "object_store_memory": 100 * 2**20}
+
+
+@contextmanager
+def _environment(**settings: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def starting_locally(stack: ExitStack) -> Iterator[None]:
+    """Keep the nodes that are started in here to loopback. `stack` must outlive them."""
+    # Even with usage statistics off, Ray asks the clouds' metadata addresses where it is, unless
+    # it finds this file in its home.
+    home = stack.enter_context(tempfile.TemporaryDirectory())
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    with _environment(
+        HOME=home,
+        USERPROFILE=home,
+        PYTHONUSERBASE=site.getuserbase(),
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on every system, this binds Ray to loopback
+    ):
+        yield
+
+
+@contextmanager
+def connected_ray(address: str | None) -> Iterator[Any]:
+    """Give the ray module: as the caller set it up, joined to `address`, or started here."""
+    with ExitStack() as stack:
+        with _environment(RAY_USAGE_STATS_ENABLED="0") if address else starting_locally(stack):
+            try:
+                import ray
+            except ImportError:
+                raise InputError(
+                    "workers need Ray: install evalkit with its ray extra, or `pip install ray`"
+                ) from None
+            if not ray.is_initialized():
+                stack.callback(ray.shutdown)
+                _connect(ray, address)
+        yield ray
+
+
+def _connect(ray: Any, address: str | None) -> None:
+    if address is None:
+        local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+        ray.init("local", **local, **SMALL_NODE, **_QUIET)
+        return
+    try:
+        ray.init(address, **_QUIET)
+    except (ConnectionError, ValueError) as error:
+        raise EvalkitError(f"cannot join the Ray cluster at {address}: {error}") from None
+
 
 _MOST_WORKERS = 256
 _START_TIMEOUT_S = 120
@@ -108,30 +172,11 @@ class RayWorker:
         self._result.cancel()
 
 
-def shares(
-    load: LoadPattern, requests: Sequence[Request], workers: int
-) -> list[tuple[LoadPattern, Sequence[Request]]]:
-    """Divide a load among workers, and its requests in proportion to their slots."""
-    busy = min(workers, len(requests) or workers)
-    slots = load.concurrency if isinstance(load, ClosedLoop) else busy
-    busy = min(busy, slots)
-    spare = len(requests) - busy  # after one for each worker
-    parts: list[tuple[LoadPattern, Sequence[Request]]] = []
-    for worker in range(busy):
-        first, end = (n + spare * (slots * n // busy) // slots for n in (worker, worker + 1))
-        part = requests[first:end]
-        if isinstance(load, ClosedLoop):
-            parts.append((replace(load, worker=worker, workers=busy), part))
-        else:
-            parts.append((load.share((end - first) / (spare + busy), worker), part))
-    return parts
-
-
 async def _execute(
     actors: list[Any], workload: Workload, sink: Sink, source: Source
 ) -> list[ClientFacts]:
     """Run a workload in the actors, and serve their calls until each has finished."""
-    parts = shares(workload.load, workload.requests, len(actors))
+    parts = workload.load.split(len(workload.requests), len(actors))
     busy = actors[: len(parts)]
     limiter = workload.limiter.share(len(parts))
     all_back = asyncio.Barrier(len(busy))  # each keeps its load on until the last item is back
@@ -173,10 +218,12 @@ async def _execute(
     await asyncio.gather(
         *(
             actor.prepare.remote(
-                replace(workload, load=load, limiter=limiter, worker=n, requests=requests),
+                replace(
+                    workload, load=load, limiter=limiter, worker=n, requests=workload.requests[part]
+                ),
                 meter.is_priced,
             )
-            for n, (actor, (load, requests)) in enumerate(zip(busy, parts, strict=True))
+            for n, (actor, (load, part)) in enumerate(zip(busy, parts, strict=True))
         )
     )
     await asyncio.gather(*(actor.start.remote() for actor in busy))

@@ -1,18 +1,153 @@
-"""This machine: its description, and samples of it during a pass."""
+"""This machine: its description, and samples of its CPU, memory and GPUs during a pass."""
 
 import asyncio
 import os
 import platform
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
 
 import psutil
+import pynvml
 
 from evalkit import clock
-from evalkit.client.engines.address import Address
-from evalkit.servers import gpu
-from evalkit.store.facts import Sample
+from evalkit.client.probe import Address
+from evalkit.store.facts import CpuUse, Sample
 from evalkit.store.manifest import Host
+
+
+def _query(call: Callable[..., Any], *arguments: object) -> Any:
+    """Return an NVML call's result, or None if it fails."""
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+@cache
+def devices() -> list[Any]:
+    """Return the handles of the GPUs that this process may use."""
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError:
+        return []
+    # In a container or a cluster's job, some may be denied to us.
+    handles = (_query(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count))
+    return [handle for handle in handles if handle is not None]
+
+
+def description() -> dict[str, Any]:
+    """Return the GPU fields of a `Host`: the names, and the driver's and CUDA's versions."""
+    if not devices():
+        return {}
+    cuda = _query(pynvml.nvmlSystemGetCudaDriverVersion)
+    return {
+        "gpus": [_query(pynvml.nvmlDeviceGetName, device) or "unnamed" for device in devices()],
+        "gpu_driver": _query(pynvml.nvmlSystemGetDriverVersion),
+        "cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
+    }
+
+
+def _total(readings: list[Any]) -> Any:
+    """Return the sum of the readings, or None if any is missing."""
+    return sum(readings) if readings and None not in readings else None
+
+
+def _is_readable(device: Any) -> bool:
+    """Return whether a GPU can be queried: access is not denied, and it is not lost."""
+    try:
+        pynvml.nvmlDeviceGetMemoryInfo(device)
+    except pynvml.NVMLError as error:
+        return error.value not in (pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_GPU_IS_LOST)
+    return True
+
+
+def read_into(sample: Sample, server_pids: set[int]) -> None:
+    """Add the readings of the server's GPUs to a sample; of all GPUs if those are unknown."""
+    listed = [
+        (device, _query(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or [])
+        for device in devices()
+        if _is_readable(device)
+    ]
+    of_server = [
+        (device, server_processes)
+        for device, processes in listed
+        if (server_processes := [process for process in processes if process.pid in server_pids])
+    ]
+    used = [device for device, _ in of_server or listed]
+    by_process = _total(
+        [process.usedGpuMemory for _, processes in of_server or listed for process in processes]
+    )
+    memories = [_query(pynvml.nvmlDeviceGetMemoryInfo, device) for device in used]
+    by_device = _total([memory and memory.used for memory in memories])
+    if of_server and by_process is not None:
+        sample.gpu_bytes = by_process
+        sample.gpu_memory_of = "server"
+    elif by_device is not None:
+        sample.gpu_bytes = by_device
+        sample.gpu_memory_of = "device"
+    elif by_process is not None:  # unified memory has no figure for the device
+        sample.gpu_bytes = by_process
+        sample.gpu_memory_of = "all processes"
+    rates = [_query(pynvml.nvmlDeviceGetUtilizationRates, device) for device in used]
+    if (busy := _total([rate and rate.gpu for rate in rates])) is not None:
+        sample.gpu_busy = busy / 100 / len(used)
+    milliwatts = _total([_query(pynvml.nvmlDeviceGetPowerUsage, device) for device in used])
+    sample.gpu_watts = milliwatts / 1000 if milliwatts else None
+
+
+_SHORTEST_S = 0.5  # the system counts in hundredths of a second
+# The server behind one of these would look like other work.
+_PROXIES = ("docker", "com.docker", "rootless", "podman", "conmon", "pasta", "slirp", "nginx")
+
+
+class CpuTimes(NamedTuple):
+    """Running totals of seconds, over the cores that evalkit may use."""
+
+    cores: int
+    total_s: float
+    idle_s: float
+    ours_s: dict[int, float]  # evalkit's and the server's, by process
+
+
+def read(serving: list[psutil.Process]) -> CpuTimes | None:
+    """Return the CPU times so far, or None if the server's work cannot be told from the rest."""
+    with suppress(psutil.Error, IndexError):
+        if not serving or any(process.name().lower().startswith(_PROXIES) for process in serving):
+            return None
+        client = psutil.Process()
+        times = psutil.cpu_times(percpu=True)
+        cores = (
+            [times[n] for n in client.cpu_affinity()] if hasattr(client, "cpu_affinity") else times
+        )
+        processes = {
+            process
+            for root in (client, *serving)
+            for process in (root, *root.children(recursive=True))
+        }
+        return CpuTimes(
+            cores=len(cores),
+            total_s=sum(sum(core) - getattr(core, "guest", 0) for core in cores),
+            idle_s=sum(core.idle + getattr(core, "iowait", 0) for core in cores),
+            ours_s={process.pid: sum(process.cpu_times()[:4]) for process in processes},
+        )
+    return None
+
+
+def use_between(before: CpuTimes | None, after: CpuTimes | None) -> CpuUse | None:
+    """Return the shares of idle time and other work between two readings, if far enough apart."""
+    if (
+        not before
+        or not after
+        or (total_s := after.total_s - before.total_s) < _SHORTEST_S * after.cores
+    ):
+        return None
+    ours_s = sum(spent - before.ours_s.get(pid, 0) for pid, spent in after.ours_s.items())
+    idle = (after.idle_s - before.idle_s) / total_s
+    return CpuUse(idle=idle, other_work=max(1 - idle - ours_s / total_s, 0))
+
 
 _SAMPLE_EVERY_S = 0.5
 # A port that one of these listens on leads to another machine.
@@ -35,7 +170,7 @@ def describe_host() -> Host:
         python=platform.python_version(),
         cpus=os.cpu_count(),
         memory_gib=round(psutil.virtual_memory().total / 2**30, 1),
-        **gpu.description(),
+        **description(),
     )
 
 
@@ -67,7 +202,7 @@ class Sampler:
     ) -> None:
         self._supervisor_pid = supervisor_pid
         self.serving = serving
-        self._on_gpu = on_gpu and bool(gpu.devices())
+        self._on_gpu = on_gpu and bool(devices())
 
     async def run(self, emit: Callable[[Sample], None]) -> None:
         """Emit samples until cancelled. Return at once if there is nothing to sample."""
@@ -91,5 +226,5 @@ class Sampler:
             for process in set(self.serving) - tree:
                 tree.update([process, *process.children(recursive=True)])
         if self._on_gpu:
-            gpu.read_into(sample, {process.pid for process in tree})
+            read_into(sample, {process.pid for process in tree})
         return sample

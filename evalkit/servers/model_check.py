@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 from itertools import accumulate, cycle, islice
 from typing import NamedTuple
 
-from evalkit.analysis.comparison.answers import Labels, by_row
+from evalkit.analysis.answers import Labels, by_row
 from evalkit.execution.sender import Requester
-from evalkit.servers.identify import ServerChanged
-from evalkit.store.conditions import Condition, Setup
+from evalkit.servers.server import ServerChanged
 from evalkit.store.passes import Pass
+from evalkit.store.race import Condition, Setup
 from evalkit.task.variant import TaskVariant
 from evalkit.text import counted
 

@@ -1,21 +1,85 @@
-"""Start, log and stop a server's process, and keep it for the next backend that needs it."""
+"""Start, log and stop a server's process, and keep it for the next pass."""
 
 import asyncio
+import hashlib
 import os
+import socket
 import subprocess
 import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from evalkit import clock
-from evalkit.client.engines.address import Address
-from evalkit.client.engines.probe import Probe, Unusable
+from evalkit.client.probe import Address, Probe, Unusable
 from evalkit.servers import supervisor
-from evalkit.servers.launcher import Launch
+from evalkit.servers.embedded import DEFAULT_MODEL, embedded_command, model_file
+from evalkit.store.race import EMBEDDED, LEVEL_PLACEHOLDER, Backend, Load
 from evalkit.store.secrets import Secrets
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The command, environment, addresses and model of one server start."""
+
+    urls: list[str]
+    model: str | None
+    command: list[str]  # empty for a server that is already running
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """Builds a backend's `Launch` for each load."""
+
+    backend: Backend
+    context: int
+    gguf: Path | None = None  # the embedded server's model
+    gguf_digest: str | None = None
+
+    @classmethod
+    def of(cls, backend: Backend, base: Path, context: int) -> "Launcher":
+        """Return a backend's launcher. An embedded model is fetched now, before any timing."""
+        if backend.url != EMBEDDED:
+            return cls(backend, context)
+        gguf = model_file(backend.model or DEFAULT_MODEL, base)
+        with gguf.open("rb") as file:
+            return cls(backend, context, gguf, hashlib.file_digest(file, "sha256").hexdigest())
+
+    @property
+    def starts_for_each_load(self) -> bool:
+        """Whether the launch depends on the concurrency, so that each load needs a restart."""
+        backend = self.backend
+        if self.gguf:
+            return backend.slots is None
+        return any(
+            LEVEL_PLACEHOLDER in str(part) for part in [*backend.start, *backend.env.values()]
+        )
+
+    def launch(self, load: Load) -> Launch:
+        """Return how to start the server for a load. The embedded server gets a free port."""
+        backend = self.backend
+        level = str(load.concurrency)
+        env = {
+            key: str(value).replace(LEVEL_PLACEHOLDER, level) for key, value in backend.env.items()
+        }
+        if not self.gguf:
+            command = [part.replace(LEVEL_PLACEHOLDER, level) for part in backend.start]
+            return Launch(backend.urls, backend.model, command, env)
+        port = _free_port()
+        model = Path(backend.model or DEFAULT_MODEL).name
+        slots = str(backend.slots or level)
+        command = embedded_command(self.gguf, model, port, slots, self.context)
+        return Launch([f"http://127.0.0.1:{port}"], model, command, env)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        return int(reserved.getsockname()[1])
+
 
 _TAIL_LINES = 20
 _POLL_S = 0.05

@@ -1,4 +1,4 @@
-"""A backend's server while it runs: started if need be, reached, and identified."""
+"""A backend's running server: reach it, identify its engine and model, and read its gauges."""
 
 import asyncio
 from collections import Counter
@@ -8,23 +8,200 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import asdict
 
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
-from evalkit.client.engines.address import Address
+from evalkit.client.engines.compatible import LlamaCpp, Sglang, Vllm
 from evalkit.client.engines.generic import Engine
-from evalkit.client.engines.probe import Probe, Unreachable, open_session
-from evalkit.execution.rate_limit import RateLimiter
+from evalkit.client.engines.ollama import Ollama
+from evalkit.client.probe import Address, Probe, Unreachable, Unusable, open_session
+from evalkit.client.stream import error_message
+from evalkit.errors import suggest
+from evalkit.execution.sender import RateLimiter
 from evalkit.execution.spending import Meter
 from evalkit.servers import machine, supervisor
-from evalkit.servers.identify import combined_identity, engine_at, identity_at, require_unchanged
-from evalkit.servers.launcher import Launcher
-from evalkit.servers.process import KeptServer, ServerProcess, require_free
-from evalkit.store.conditions import Load
+from evalkit.servers.process import KeptServer, Launcher, ServerProcess, require_free
 from evalkit.store.facts import Gauges
 from evalkit.store.manifest import Identity
-from evalkit.store.race import Race
+from evalkit.store.race import Backend, Load, Race
 from evalkit.store.secrets import Secrets
+
+# In the order they are tried. Others imitate Ollama's routes, so it comes after them.
+ENGINES: dict[str, type[Engine]] = {
+    engine.name: engine for engine in (Vllm, Sglang, LlamaCpp, Ollama, Engine)
+}
+
+
+class Loading(Unreachable):
+    """The server answers, but is still loading its model."""
+
+
+async def locate(probe: Probe) -> None:
+    """Find whether the API's routes lie under /v1, and correct the probe's address if need be."""
+    address = probe.address
+    if not address.is_a_guess or (await probe.fetch("models"))[0] not in (404, 405):
+        return
+    other = Probe(probe.session, address.otherwise)
+    if await Engine.models(other):
+        probe.address = other.address
+    elif address.api_prefix and address.root.path.strip("/") and not await Ollama.recognises(probe):
+        # With no list at either, only the chat route can tell. An empty request costs nothing.
+        statuses = [
+            (await candidate.fetch(Engine.chat_route, {"messages": []}))[0]
+            for candidate in (probe, other)
+        ]
+        if statuses[0] == 404 != statuses[1]:
+            probe.address = other.address
+
+
+async def detect(
+    probe: Probe, name: str | None, model: str | None, usual_model: str | None = None
+) -> tuple[Engine, str | None]:
+    """Return the engine at an address and, if a gateway does not list the model, some advice.
+
+    Without a `model`, it is the server's only one, or else `usual_model`.
+    """
+    status, content = await probe.fetch("models")
+    reason = f"HTTP {status}: {error_message(content)}"
+    if status == 503 and "loading" in reason.lower():
+        raise Loading(f"{probe.address} is not ready ({reason})")
+    kind = await kind_of(probe, name)
+    served = await kind.models(probe)
+    model = model or probe.address.deployment
+    if model is None and len(served) != 1 and status < 500:
+        model = usual_model
+    if model is None and len(served) != 1:
+        raise _no_model_error(probe, kind, served, status, reason)
+    engine = await kind.serving(probe, model or served[0])
+    if await engine.is_served(probe):
+        return engine, None
+    advice = suggest(engine.model, served) if served else f"it has none{kind.without_models}"
+    # A gateway may serve aliases that it does not list. An engine's own list is whole.
+    if kind is not Engine and await kind.recognises(probe):
+        raise Unusable(f"{probe.address} has no model {engine.model!r}; {advice}")
+    return engine, advice
+
+
+def _no_model_error(
+    probe: Probe, kind: type[Engine], served: list[str], status: int, reason: str
+) -> Unusable:
+    """Return the error for an unnamed model, where the server does not list exactly one."""
+    if served:
+        return Unusable(f"{probe.address} lists {', '.join(served)}: name one with --model")
+    if status in (401, 403):
+        return Unusable(
+            f"{probe.address} refused to list its models ({reason}); name the variable that holds "
+            "its key with --api-key-env, or, if the key may only chat, the model with --model"
+        )
+    if status in (502, 503, 504):
+        return Unreachable(f"{probe.address} is not ready ({reason})")
+    if status != 200:
+        # LiteLLM answers so to a request without its key.
+        hint = ". A gateway may want a key: --api-key-env" if status == 500 else ""
+        return Unusable(
+            f"{probe.address} does not look like a model server (HTTP {status} for its list "
+            f"of models): check the URL, or name the model with --model{hint}"
+        )
+    advice = kind.without_models or ": name one with --model"
+    return Unusable(f"{probe.address} lists no models{advice}")
+
+
+async def kind_of(probe: Probe, name: str | None) -> type[Engine]:
+    """Return the engine class that is named, or else the first that recognises the server."""
+    if name:
+        return ENGINES[name]
+    for kind in ENGINES.values():
+        if await kind.recognises(probe):
+            return kind
+    return Engine
+
+
+_POLL_S = 0.5
+
+
+class ServerChanged(Unusable):
+    """A server now has other software or weights than when its work began."""
+
+
+async def engine_at(
+    probe: Probe,
+    backend: Backend,
+    model: str | None,
+    known: Identity | None,
+    *,
+    strict: bool,
+    usual_model: str | None = None,
+) -> tuple[Engine, str | None]:
+    """Detect the engine. Unless `strict`, accept a server that does not say what it serves."""
+    try:
+        engine, doubt = await _once_loaded(probe, backend, model, usual_model)
+    except Unusable:
+        if strict:
+            raise
+        kind = await kind_of(probe, known.engine if known else backend.engine)
+        engine = await kind.serving(probe, known.model if known else model or "default")
+        doubt = None
+    if backend.client == "openai" and engine.api != "openai":
+        return await Engine.serving(probe, engine.model), None  # as the SDK meets it
+    return engine, doubt
+
+
+async def _once_loaded(
+    probe: Probe, backend: Backend, model: str | None, usual_model: str | None
+) -> tuple[Engine, str | None]:
+    deadline = clock.now() + backend.start_timeout
+    while True:
+        try:
+            await locate(probe)
+            return await detect(probe, backend.engine, model, usual_model)
+        except Loading:
+            if clock.now() > deadline:
+                raise
+            await asyncio.sleep(_POLL_S)
+
+
+async def identity_at(probe: Probe, engine: Engine, secrets: Secrets) -> Identity:
+    """Ask a server for its software and model, and mask any secret in the answer."""
+    identity = await engine.identity(probe)
+    masked = {
+        key: secrets.scrub_name(value)
+        for key, value in asdict(identity).items()
+        if isinstance(value, str) and key != "engine"
+    }
+    return msgspec.structs.replace(identity, **masked, simulated=probe.simulated)
+
+
+def combined_identity(replicas: list[Identity], known: Identity | None) -> Identity:
+    """Join the replicas' identities, adding their slots. Raises Unusable if any differ."""
+    simulated = any(found.simulated for found in [*replicas, known] if found)
+    first, *others = (msgspec.structs.replace(found, simulated=simulated) for found in replicas)
+    for other in others:
+        if changes := other.changes_from(first):
+            raise Unusable(f"its replicas differ: {', '.join(changes)}")
+    _require_no(first.changes_from(known) if known else [])
+    return msgspec.structs.replace(
+        first, slots=first.slots and sum(found.slots or 0 for found in replicas)
+    )
+
+
+async def require_unchanged(
+    earlier: Probe, engine: Engine, known: Identity, secrets: Secrets
+) -> bool:
+    """Raise ServerChanged if a server has changed. Return false if it no longer answers."""
+    probe = Probe(earlier.session, earlier.address)
+    if not (served := await engine.models(probe)):
+        return not await engine.models(earlier)
+    if await engine.is_served(earlier) and not await engine.is_served(probe):
+        _require_no([f"model {engine.model} → {', '.join(served[:3])}"])
+    _require_no((await identity_at(probe, engine, secrets)).changes_from(known))
+    return True
+
+
+def _require_no(changes: list[str]) -> None:
+    if changes:
+        raise ServerChanged(f"the server changed during the run: {', '.join(changes)}")
+
 
 _GAUGES_EVERY_S = 0.5
 _LINGERING_S = supervisor.GRACE_S + 5

@@ -12,18 +12,17 @@ import msgspec
 
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
-from evalkit.client.engines.probe import Unreachable, Unusable
 from evalkit.client.labeller import Labeller
+from evalkit.client.probe import Unreachable, Unusable
 from evalkit.execution.failures import FailureKind, kind_of, points_to_an_outage
-from evalkit.execution.health import HealthCheck, await_recovery, stop_error
 from evalkit.execution.loads import ClosedLoop
+from evalkit.execution.recovery import HealthCheck, await_recovery, stop_error
 from evalkit.execution.scheduler import PolicyFactory, Workload
 from evalkit.execution.sender import Requester, Sender, Sink
-from evalkit.servers.identify import ServerChanged
-from evalkit.servers.server import Server, ServerSettings, open_server
-from evalkit.store.conditions import Condition, Load
+from evalkit.servers.server import Server, ServerChanged, ServerSettings, open_server
 from evalkit.store.facts import Response, Role
 from evalkit.store.manifest import BackendFacts, StoredFinding
+from evalkit.store.race import Condition, Load
 from evalkit.task.request import Request, unique_mark
 from evalkit.text import duration
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from evalkit.store.conditions import Condition
-from evalkit.store.tuning import Stage
+from evalkit.store.manifest import Stage
+from evalkit.store.race import Condition
 from evalkit.task.request import Phase
 
 # Why a request has no complete answer. Only an unscored one is ever abandoned. One is unsent

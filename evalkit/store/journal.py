@@ -1,5 +1,6 @@
 """A journal: an SQLite file of answers, keyed by request and model, and of the jobs that use it."""
 
+import hashlib
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,9 +12,9 @@ import msgspec
 
 from evalkit import files
 from evalkit.errors import EvalkitError, InputError
-from evalkit.store import journal_migrations
 from evalkit.store.costs import Account
 from evalkit.store.manifest import BackendFacts
+from evalkit.store.migrations import accounts_in, has_numbered_rows, set_numbered_rows_aside
 
 KEY_BYTES = 16
 
@@ -173,7 +174,7 @@ class Journal:
     def has_answers(self) -> bool:
         """Whether any row has an outcome."""
         has_any = self.database.execute("SELECT 1 FROM answers").fetchone()
-        return bool(has_any) or journal_migrations.has_numbered_rows(self.database)
+        return bool(has_any) or has_numbered_rows(self.database)
 
 
 class Answers:
@@ -290,14 +291,14 @@ def _set_up(database: sqlite3.Connection, path: Path) -> None:
     database.executescript(_SETTINGS)
     with database:
         database.execute("BEGIN EXCLUSIVE")
-        old_header = journal_migrations.set_numbered_rows_aside(database)
+        old_header = set_numbered_rows_aside(database)
         for table in _TABLES:
             database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
         if "verified" not in tables:  # an earlier release trusted all that it had checked
             database.execute("INSERT INTO verified SELECT * FROM checked")
         if old_header is not None:
             database.execute("INSERT INTO job VALUES ('', ?)", (old_header,))
-            accounts = journal_migrations.accounts_in(old_header)
+            accounts = accounts_in(old_header)
             database.execute("INSERT INTO spending VALUES ('', ?)", (accounts,))
 
 
@@ -314,3 +315,9 @@ def _user_error(error: sqlite3.Error, path: Path) -> EvalkitError:
         where = path if path.exists() and not os.access(path, os.W_OK) else path.parent
         return InputError(f"cannot write to {where}: it is read-only, or permission is denied")
     return InputError(f"{path} cannot be used as a journal: {error}")
+
+
+def key_of(prompt: str, repeat: int = 0) -> bytes:
+    """Return a prompt's key. `repeat` tells apart equal prompts that are each to be sent."""
+    salt = repeat.to_bytes(8, signed=True)
+    return hashlib.blake2b(prompt.encode(), digest_size=KEY_BYTES, salt=salt).digest()

@@ -1,10 +1,95 @@
-"""The race: which backends get which load. Its keys are those of a race file."""
+"""The race, which says which backends get which load, and its loads, setups and conditions."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
+
+from evalkit.task.decode import DECODE_PREFIX
+from evalkit.task.variant import DEFAULT_VARIANT
+
+
+class Load(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
+    """A concurrency, or arrivals at a rate."""
+
+    concurrency: int  # under arrivals: the slots that its server is started with, or else 0
+    rate: float = 0.0  # requests a second
+
+    @property
+    def size(self) -> float:
+        """The arrival rate, or else the concurrency."""
+        return self.rate or self.concurrency
+
+    @property
+    def short(self) -> str:
+        """A short name, such as `c4` or `2/s`."""
+        return f"{self.rate:g}/s" if self.rate else f"c{self.concurrency}"
+
+    def __str__(self) -> str:
+        return f"{self.rate:g} requests/s" if self.rate else f"concurrency {self.concurrency}"
+
+
+class Setup(msgspec.Struct, frozen=True):
+    """A backend and the variant that it is asked."""
+
+    backend: str
+    variant: str
+
+    def __str__(self) -> str:
+        """Name the backend, and the variant unless it is the default or a prompt length."""
+        plain = self.variant == DEFAULT_VARIANT or self.variant.startswith(DECODE_PREFIX)
+        return self.backend if plain else f"{self.backend} with {self.variant}"
+
+    def under(self, load: Load) -> "Condition":
+        """Return the condition of this setup under a load."""
+        return Condition(self.backend, self.variant, load)
+
+
+class Condition(msgspec.Struct, frozen=True):
+    """A setup under one load."""
+
+    backend: str
+    variant: str
+    load: Load
+
+    @property
+    def concurrency(self) -> int:
+        """The load's concurrency."""
+        return self.load.concurrency
+
+    @property
+    def setup(self) -> Setup:
+        """The backend and the variant, without the load."""
+        return Setup(self.backend, self.variant)
+
+    def on(self, backend: str) -> "Condition":
+        """Return the same variant and load on another backend."""
+        return msgspec.structs.replace(self, backend=backend)
+
+    def __str__(self) -> str:
+        return f"{self.setup} at {self.load}"
+
+
+# Above this share of requests without an answer there is no steady state to measure.
+FAILING_SHARE = 0.05
+# A step in concurrency is flat where log(rate ratio) / log(concurrency ratio) is under this.
+FLAT_BELOW = 0.15
+# The knee is the lowest concurrency with this share of the best rate.
+KNEE_SHARE = 0.9
+# A rate limit sets the rate where requests are held for this share of their time.
+HELD_SHARE = 0.1
+
+
+def replica_of(slot: int, replicas: int) -> int:
+    """Return the replica that a slot sends to. Slots are numbered across all workers, in order."""
+    return slot % replicas
+
+
+def is_failing(lost: int, sent: int) -> bool:
+    """Return whether too many requests were lost: all, or over both one and FAILING_SHARE."""
+    return lost == sent > 0 or lost > max(1, FAILING_SHARE * sent)
+
 
 MAX_CONCURRENCY = 16_384
 EMBEDDED = "embedded"

@@ -1,25 +1,151 @@
-"""Reading a run folder. A run is data: nothing in it is executed or contacted."""
+"""Read a run folder, with its variants and rows. A run is data: nothing in it is executed."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from evalkit import files
-from evalkit.data.items import read_items
-from evalkit.data.panel import LoadedPanel, read_task_and_schema
+from evalkit.data.panel import (
+    Item,
+    LoadedPanel,
+    encode_items,
+    fields_by_id,
+    read_items,
+    read_task_and_schema,
+)
 from evalkit.errors import InputError
 from evalkit.store import migrations
-from evalkit.store.checksums import CHECKSUMS_FILE, digest_of, name_of, read_checksums
-from evalkit.store.manifest import MANIFEST_FILE, PANEL_FOLDER, BackendFacts, Manifest
-from evalkit.store.passes import Pass, finished_passes
-from evalkit.store.queries import without_query_values
-from evalkit.store.rows import read_rows, with_rows
-from evalkit.store.variants import read_variants
+from evalkit.store.manifest import (
+    MANIFEST_FILE,
+    PANEL_FOLDER,
+    ROWS_FOLDER,
+    VARIANTS_FOLDER,
+    BackendFacts,
+    Manifest,
+)
+from evalkit.store.passes import (
+    CHECKSUMS_FILE,
+    Pass,
+    add_checksums,
+    digest_of,
+    finished_passes,
+    name_of,
+    read_checksums,
+)
+from evalkit.store.secrets import without_query_values
 from evalkit.task.decode import decode_variants
+from evalkit.task.schema import Schema
+from evalkit.task.task import Example, Task, render_prompts
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, Variant
+
+MOST_WITH_TEXT = 1000
+
+
+class StoredRow(Item, frozen=True, gc=False):
+    """A row that was sent. One without `fields` has only the key of its prompt in a journal."""
+
+    key: str | msgspec.UnsetType = msgspec.UNSET
+
+
+def make_private(run: Path) -> None:
+    """Close a run's folder to other users, and to git."""
+    run.chmod(0o700)
+    files.write_atomically(run / ".gitignore", b"*\n")
+
+
+def add_rows(run: Path, rows: Sequence[StoredRow]) -> None:
+    """Store further rows in a file of their own. Its checksum comes last, and makes it count."""
+    (folder := run / ROWS_FOLDER).mkdir(exist_ok=True)
+    path = folder / f"{len(list(folder.glob('*.jsonl'))) + 1:06}.jsonl"
+    files.write_atomically(path, encode_items(rows))
+    add_checksums(run, {path: digest_of(path)})
+
+
+def read_rows(run: Path) -> list[StoredRow]:
+    """Read the stored rows. Raises InputError if any were edited."""
+    checksums = read_checksums(run)
+    rows = []
+    for path in sorted((run / ROWS_FOLDER).glob("*.jsonl")):
+        if checksum := checksums.get(name_of(path)):
+            if checksum != digest_of(path):
+                raise InputError(f"{path} was edited after it was measured")
+            rows += msgspec.json.Decoder(StoredRow).decode_lines(path.read_bytes())
+    return rows
+
+
+def with_rows(
+    panel: LoadedPanel, variants: Mapping[str, TaskVariant], rows: Sequence[Item]
+) -> tuple[LoadedPanel, dict[str, TaskVariant]]:
+    """Return a panel and its variants with the rows after its own items."""
+    if not rows:
+        return panel, dict(variants)
+    fields = fields_by_id([row for row in rows if row.fields])
+    joined = {}
+    for name, variant in variants.items():
+        prompts = render_prompts(variant.task.template, fields, panel.folder) if fields else {}
+        joined[name] = replace(variant, prompts=variant.prompts | prompts)
+    return replace(panel, items=[*panel.items, *rows], variant=joined[DEFAULT_VARIANT]), joined
+
+
+class _Stored(msgspec.Struct):
+    """The content of a variant's file."""
+
+    name: str
+    task: Task
+    schema: Any
+    prompts: dict[str, str]
+    examples: list[Example] = []
+
+
+def _variant_path(run: Path, position: int) -> Path:
+    return run / VARIANTS_FOLDER / f"{position + 1}.json"
+
+
+def write_variants(run: Path, variants: list[TaskVariant]) -> dict[str, str]:
+    """Write a file for each variant, and return the files' SHA-256 digests by variant name."""
+    digests = {}
+    for position, variant in enumerate(variants):
+        path = _variant_path(run, position)
+        path.parent.mkdir(exist_ok=True)
+        stored = _Stored(
+            variant.name, variant.task, variant.schema.document, variant.prompts, variant.examples
+        )
+        digests[variant.name] = _write(path, files.stamp("variant") | msgspec.to_builtins(stored))
+    return digests
+
+
+def _write(path: Path, document: object) -> str:
+    """Write JSON and return its SHA-256. It is streamed, to keep the timed process small."""
+    digest = hashlib.sha256()
+    with files.writing_atomically(path) as file:
+        for piece in json.JSONEncoder(ensure_ascii=False, indent=2).iterencode(document):
+            file.write(content := piece.encode())
+            digest.update(content)
+    return digest.hexdigest()
+
+
+def read_variants(run: Path, digests: dict[str, str]) -> dict[str, TaskVariant]:
+    """Read a run's variants by name, and refuse any whose digest has changed."""
+    variants = {}
+    for position, (name, digest) in enumerate(digests.items()):
+        path = _variant_path(run, position)
+        if _file_digest(path) != digest:
+            raise InputError(f"{path} was edited after it was measured")
+        stored = files.read_stamped(path, "variant", _Stored)
+        schema = Schema(stored.schema, path)
+        variants[name] = TaskVariant(name, stored.task, schema, stored.prompts, stored.examples)
+    return variants
+
+
+def _file_digest(path: Path) -> str:
+    # Read as text, so that a checkout with Windows line ends keeps its digest.
+    return hashlib.sha256(files.read_text(path).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from evalkit import files, shipped
+from evalkit import files
 from evalkit.errors import InputError, suggest
+from evalkit.files import locate, shipped_panels, shipped_studies
 
 STUDY_FILE = "study.toml"
 RACE_FILE = "race.toml"
@@ -97,8 +98,8 @@ class Study:
             panel_folder = (self.folder / str(protocol["panel"])).resolve()
             if panel_folder.is_relative_to(self.folder.resolve()) and panel_folder.is_dir():
                 protocol["panel"] = str(panel_folder)
-            elif protocol["panel"] in shipped.panels():
-                protocol["panel"] = str(shipped.panels()[protocol["panel"]])
+            elif protocol["panel"] in shipped_panels():
+                protocol["panel"] = str(shipped_panels()[protocol["panel"]])
             else:
                 raise InputError(f"{path}: the panel must be shipped, or inside the study's folder")
         return protocol
@@ -106,7 +107,7 @@ class Study:
 
 def read_study(name: str | Path) -> Study:
     """Read and check a study, given its folder or its shipped name."""
-    folder = shipped.locate(name, STUDY_FILE, shipped.studies())
+    folder = locate(name, STUDY_FILE, shipped_studies())
     path = folder / STUDY_FILE
     data = files.without_stamp(files.read_toml(path), "study", path)
     description = files.parse_strict(data, Description, path)

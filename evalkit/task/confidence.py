@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from evalkit.task.fields import Field
+from evalkit.task.answers import Field
 
 ALTERNATIVES = 20  # the most that every engine gives
 _MOST_DOUBT = 0.25  # how far unlisted alternatives could lower a token's share

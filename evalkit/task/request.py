@@ -1,4 +1,4 @@
-"""The engine-independent form of a request."""
+"""The engine-independent form of a request, and its arguments for the openai SDK."""
 
 import json
 import re
@@ -11,13 +11,13 @@ from typing import Any, Literal
 import msgspec
 
 from evalkit.task.confidence import ConfidenceReader
-from evalkit.task.prompts import (
+from evalkit.task.task import (
+    Decoding,
     count_words,
     looks_truncated,
     looks_truncated_despite_a_cache,
     was_cut_to_fit,
 )
-from evalkit.task.task import Decoding
 from evalkit.task.written import text_of, written_messages
 
 Phase = Literal["fresh", "cached"]
@@ -119,3 +119,32 @@ class Request:
     def capped(self, max_tokens: int) -> "Request":
         """Return a copy with another limit on output tokens."""
         return replace(self, decoding=msgspec.structs.replace(self.decoding, max_tokens=max_tokens))
+
+
+_KEYWORDS = {
+    "model",
+    "messages",
+    "temperature",
+    "seed",
+    "max_tokens",
+    "max_completion_tokens",
+    "stream",
+    "stream_options",
+    "response_format",
+    "top_p",
+    "frequency_penalty",
+    "presence_penalty",
+}
+
+
+def sdk_arguments(body: dict[str, Any]) -> dict[str, Any]:
+    """Return a request body as the SDK's keywords, with unknown fields in `extra_body`."""
+    arguments = {key: value for key, value in body.items() if key in _KEYWORDS}
+    if extra := {key: value for key, value in body.items() if key not in _KEYWORDS}:
+        arguments["extra_body"] = extra
+    return arguments
+
+
+def sdk_base_url(chat_url: str) -> str:
+    """Return the SDK's `base_url` for the URL of a chat route."""
+    return chat_url.partition("/chat/completions")[0]

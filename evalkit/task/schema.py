@@ -1,17 +1,103 @@
-"""The answer schema: checking it, and judging answers against it. Nothing is ever fetched."""
+"""The answer schema: check it, list its properties, and judge answers against it."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from typing import Any, NoReturn
 
+import jsonschema_rs
 import regex
 from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from evalkit.errors import InputError, suggest
-from evalkit.task.validator import Pattern, Validator
 from evalkit.text import one_line
+
+# A pattern that backtracks takes for ever on text that it does not match, and no time on the rest.
+_PATTERN_S = 0.05
+_DIALECTS = {
+    "draft-03": jsonschema_rs.Draft4Validator,
+    "draft-04": jsonschema_rs.Draft4Validator,
+    "draft-06": jsonschema_rs.Draft6Validator,
+    "draft-07": jsonschema_rs.Draft7Validator,
+    "2019-09": jsonschema_rs.Draft201909Validator,
+}
+
+
+class Pattern:
+    """The `pattern` keyword, with the meaning that ECMA-262 gives it, as the specification asks.
+
+    One that is valid only in Python, such as `a\\Z`, has Python's meaning.
+    """
+
+    def __init__(self, parent: object, pattern: str, path: object = None) -> None:
+        """Raise regex.error for a pattern that is valid in neither."""
+        self._pattern = pattern
+        self._search: Callable[[str], object]
+        try:
+            self._search = jsonschema_rs.Draft202012Validator({"pattern": pattern}).is_valid
+        except jsonschema_rs.ValidationError:
+            self._search = partial(regex.compile(pattern).search, timeout=_PATTERN_S)
+
+    def validate(self, value: object) -> None:
+        """Raise ValueError if a string does not match, or if matching takes too long."""
+        try:
+            if not isinstance(value, str) or self._search(value):
+                return
+        except TimeoutError:
+            raise ValueError(f"the pattern {self._pattern!r} took too long") from None
+        raise ValueError(f"{value!r} does not match {self._pattern!r}")
+
+
+def _fetch_nothing(address: str) -> NoReturn:
+    """Raise ValueError instead of retrieving a schema that a reference points to."""
+    raise ValueError("evalkit fetches nothing")
+
+
+def _encodable(value: Any) -> Any:
+    """Return the value with each lone surrogate replaced by "?"."""
+    return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+
+
+class Validator:
+    """A compiled JSON Schema, in the dialect that it declares or else 2020-12."""
+
+    def __init__(self, document: Any) -> None:
+        """Compile the document. Raise jsonschema_rs.ValidationError if it is not a schema."""
+        named = ""
+        if isinstance(document, dict) and isinstance(document.get("$schema"), str):
+            document = dict(document)
+            named = document.pop("$schema")
+        known = (dialect for name, dialect in _DIALECTS.items() if name in named)
+        self._compiled = next(known, jsonschema_rs.Draft202012Validator)(
+            document,
+            validate_formats=False,
+            retriever=_fetch_nothing,
+            keywords={"pattern": Pattern},
+        )
+
+    def accepts(self, value: Any) -> bool:
+        """Return whether the value is valid. One too deep or too large to check is not."""
+        try:
+            return self._compiled.is_valid(value)
+        except UnicodeEncodeError:
+            return self.accepts(_encodable(value))
+        except (ValueError, RecursionError, OverflowError):
+            return False
+
+    def violation(self, value: Any) -> str:
+        """Return why a value is not valid, or "" if it is."""
+        try:
+            self._compiled.validate(_encodable(value))
+        except jsonschema_rs.ValidationError as error:
+            return error.message
+        except (ValueError, RecursionError, OverflowError):
+            return "too deep or too large to check"
+        return ""
+
 
 MAX_DEPTH = 100  # of JSON: a property inside an object is two levels down
 
@@ -175,3 +261,46 @@ class Schema:
                 f"{self.where}: the reference {reference!r} is not inside the schema, "
                 "and evalkit fetches nothing: copy it into $defs"
             ) from None
+
+
+_MAX_DEPTH = 5
+_MAX_EXPANDED = 100
+
+
+@dataclass(frozen=True)
+class Property:
+    """A property of the answer: its dotted path, its schema, and whether it is required."""
+
+    path: str
+    part: dict[str, Any]  # its own schema
+    required: bool  # and so is every object around it
+    declared: Any  # `part` before its reference is resolved
+
+
+def properties_of(schema: Schema, label_path: str) -> Iterator[Property]:
+    """Yield the schema's properties, depth first.
+
+    References can make a schema huge or recursive, so the number and depth of expanded objects are
+    limited. Those that contain the label are always expanded.
+    """
+    listed = count(1)
+
+    def inside(
+        part: dict[str, Any], path: list[str], required: bool, around: list[Any]
+    ) -> Iterator[Property]:
+        members = part.get("properties", {})
+        around = [*around, members]
+        for name, inner in members.items():
+            found = Property(
+                ".".join([*path, name]),
+                schema.resolved(inner),
+                required and name in part.get("required", ()),
+                inner,
+            )
+            yield found
+            contains_itself = any(found.part.get("properties") is outer for outer in around)
+            has_room = next(listed) < _MAX_EXPANDED and len(around) < _MAX_DEPTH
+            if label_path.startswith(f"{found.path}.") or (has_room and not contains_itself):
+                yield from inside(found.part, [*path, name], found.required, around)
+
+    return inside(schema.resolved(schema.document), [], True, [])

@@ -1,13 +1,25 @@
-"""The task: what each item is asked, and how the answer is decoded."""
+"""The task: what each item is asked, how its prompt is rendered, and how it is decoded."""
 
+import re
+import string
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+from os.path import commonprefix
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import jinja2
 import msgspec
 import tomli_w
+from jinja2 import nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec import UNSET, Meta, UnsetType
 
 from evalkit import files
+from evalkit.errors import InputError
+from evalkit.task.answers import label_text
+from evalkit.task.schema import Schema, parse_answer
+from evalkit.text import one_line
 
 TASK_FILE = "task.toml"
 SCHEMA_FILE = "schema.json"
@@ -68,3 +80,206 @@ def task_text(task: Task) -> str:
 def write_task(folder: Path, task: Task) -> None:
     """Write a task to the task.toml in a folder."""
     files.write_atomically(folder / TASK_FILE, task_text(task).encode())
+
+
+MAX_PROMPT_CHARS = 4_000_000
+_NOT_FIELDS = ("fields", "self")
+_CHANCE_CHARS = 20
+_SMALLEST_CUT = 32  # tokens: fewer are what a cache left over
+_CONTEXT_STEP = 512
+_KEPT_TOKENS = 6  # from the start of a prompt that Ollama cuts, beside its end
+# Text that takes a token at least: a word, a number, or three characters of Chinese or Japanese.
+_PIECE = re.compile(r"[\u3040-\u9fff]{1,3}|[^\W\d_\u3040-\u9fff]+|\d+")
+CHAT_TEMPLATE_TOKENS = 128
+_PROSE = (string.ascii_letters + " ").encode()
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """A Jinja sandbox that also refuses the operators `*` and `**`."""
+
+    # Tasks arrive inside other people's runs, and these two can fill memory in one step.
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: object, operator: str, left: object, right: object) -> object:
+        raise jinja2.TemplateError(f"the operator {operator} is not allowed")
+
+
+def renderer(template: str) -> Callable[[str, dict[str, str]], str]:
+    """Compile a template into a function from an item's id and fields to its user message.
+
+    The function raises whatever the template raises.
+    """
+    sandbox = _Sandbox(undefined=jinja2.StrictUndefined)
+    sandbox.globals.clear()
+    render = partial(_render, sandbox.from_string(template))
+    parts = _plain_parts(sandbox, template)
+    if parts is None:
+        return render
+
+    def fill_in(item_id: str, fields: dict[str, str]) -> str:
+        """Do what Jinja would, in a tenth of its time. It still reports any fault."""
+        try:
+            text = "".join([fields[part] if is_field else part for part, is_field in parts])
+        except KeyError:
+            return render(item_id, fields)
+        return text if len(text) <= MAX_PROMPT_CHARS else render(item_id, fields)
+
+    return fill_in
+
+
+def _plain_parts(sandbox: _Sandbox, template: str) -> list[tuple[str, bool]] | None:
+    """Split a template of only text and fields into its parts, each with whether it is a field."""
+    parts = []
+    for statement in sandbox.parse(template).body:
+        if not isinstance(statement, nodes.Output):
+            return None
+        for node in statement.nodes:
+            if isinstance(node, nodes.TemplateData):
+                parts.append((node.data, False))
+            elif isinstance(node, nodes.Name) and node.name not in _NOT_FIELDS:
+                parts.append((node.name, True))
+            else:
+                return None
+    return parts
+
+
+def render_prompts(
+    template: str, items: Mapping[str, dict[str, str]], where: object
+) -> dict[str, str]:
+    """Render each item's fields into its user message, and return the messages by item id."""
+    first = next(iter(items.values()))
+    try:
+        render = renderer(template)
+        prompts = {key: render(key, fields) for key, fields in items.items()}
+    except jinja2.UndefinedError as error:
+        raise InputError(
+            f"{where}: the template uses a column that the items lack ({error}); "
+            f"they have {', '.join(first)}"
+        ) from None
+    except Exception as error:  # a template can raise whatever its filters raise
+        raise InputError(f"{where}: the template cannot be rendered: {error}") from None
+    if len(set(prompts.values())) == 1 and any(fields != first for fields in items.values()):
+        raise InputError(
+            f"{where}: the template gives every item the same prompt; "
+            f"write a column as {placeholder(next(iter(first)))}"
+        )
+    return prompts
+
+
+def placeholder(field: str) -> str:
+    """Return the template expression that inserts a field."""
+    reserved = {"fields", "self", "true", "false", "none", "not", "if", "in", "is", "and", "or"}
+    if field.isascii() and field.isidentifier() and field.lower() not in reserved:
+        return f"{{{{ {field} }}}}"
+    return f"{{{{ fields[{field!r}] }}}}"
+
+
+def _render(template: jinja2.Template, item_id: str, fields: dict[str, str]) -> str:
+    """Render an item's prompt, raising TemplateError as soon as it grows too long."""
+    pieces = []
+    size = 0
+    for piece in template.generate(fields | {"fields": fields}):
+        pieces.append(piece)
+        if (size := size + len(piece)) > MAX_PROMPT_CHARS:
+            raise jinja2.TemplateError(f"item {item_id} is over {MAX_PROMPT_CHARS:,} characters")
+    return "".join(pieces)
+
+
+def shared_prefix_length(template: str, prompts: Collection[str]) -> int:
+    """Return the length of the prefix that all prompts share, which a server may have cached."""
+    shared = commonprefix(list(prompts))  # noqa: RUF071
+    fixed = len(commonprefix([template, shared]))  # noqa: RUF071
+    whole_words = max(shared.rfind(" "), shared.rfind("\n")) + 1
+    # Items' own texts may open alike too: by design if at length, and else by chance.
+    by_design = len(set(prompts)) > 1 and whole_words - fixed >= _CHANCE_CHARS
+    return whole_words if by_design else fixed
+
+
+def count_words(*texts: str) -> int:
+    """Return the total number of whitespace-separated words in the texts."""
+    return sum(len(text.split()) for text in texts)
+
+
+def looks_truncated(prompt_tokens: int, words: int) -> bool:
+    """Return whether the token count is so far below the word count that the prompt was cut.
+
+    A word takes at least one token.
+    """
+    return prompt_tokens < 0.9 * words
+
+
+def was_cut_to_fit(prompt_tokens: int, rubric: str, prompt: str, context: int) -> bool:
+    """Return whether a prompt that may exceed the context has too few tokens to be whole.
+
+    Words say little about Chinese or logs. There, the count must also be a likely size of a
+    context, or of half of one.
+    """
+    if tokens_needed(rubric, [prompt], 0) <= context:
+        return False
+    least = count_words(rubric, prompt)
+    if (prompt_tokens + 1) % _CONTEXT_STEP <= _KEPT_TOKENS:
+        least = max(least, len(_PIECE.findall(rubric + prompt)))
+    return looks_truncated(prompt_tokens, least)
+
+
+def looks_truncated_despite_a_cache(
+    prompt_tokens: int, rubric: str, prompt: str, opening: int, context: int
+) -> bool:
+    """Return whether a prompt was cut, given a token count that may omit cached tokens.
+
+    Some versions of Ollama count that way. The tokens of the item's own text are never omitted.
+    """
+    if tokens_needed(rubric, [prompt], 0) > context:
+        return was_cut_to_fit(prompt_tokens, rubric, prompt, context)
+    return prompt_tokens >= _SMALLEST_CUT and looks_truncated(
+        prompt_tokens, count_words(prompt[opening:])
+    )
+
+
+def tokens_needed(rubric: str, prompts: Iterable[str], max_tokens: int) -> int:
+    """Estimate the context that the longest prompt needs, generously since tokenizers differ."""
+    return (
+        _estimate_tokens(rubric)
+        + max(map(_estimate_tokens, prompts))
+        + max_tokens
+        + CHAT_TEMPLATE_TOKENS
+    )
+
+
+def _estimate_tokens(text: str) -> int:
+    # English takes about four letters a token; digits and other scripts, up to a token a byte.
+    encoded = text.encode()
+    others = len(encoded.translate(None, _PROSE))
+    return others + (len(encoded) - others) // 3
+
+
+class Example(msgspec.Struct, frozen=True):
+    """A few-shot example: a rendered user message, and the answer to it."""
+
+    prompt: str
+    answer: Any
+
+
+def rendered_examples(task: Task, schema: Schema, where: object) -> list[Example]:
+    """Render the task's examples with its template, and check their answers against the schema."""
+    examples = []
+    for number, written in enumerate(task.examples, 1):
+        place = f"{where}, example {number}"
+        # Under `fields`, for items that have a field named answer themselves.
+        values = written["fields"] if isinstance(written.get("fields"), dict) else written
+        fields = {name: label_text(value) for name, value in values.items()}
+        if "answer" not in written:
+            raise InputError(f"{place} needs the item's text columns, and an `answer`")
+        answer = written["answer"]
+        try:
+            answer = parse_answer(answer) if isinstance(answer, str) else answer
+        except ValueError:
+            raise InputError(
+                f'{place}: write its answer as a table, like {{ label = "…" }}'
+            ) from None
+        if not schema.accepts(answer):
+            raise InputError(
+                f"{place} breaks the schema: {one_line(schema.violation(answer), 200)}"
+            )
+        examples.append(Example(render_prompts(task.template, {"": fields}, place)[""], answer))
+    return examples

@@ -1,29 +1,89 @@
-"""A variant: a named task. It turns items into requests, and an answer into a result for each."""
+"""A variant: a named task. Its shape turns items into requests, and responses into labels."""
 
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
-from evalkit.task.answers import Answer, ParsedAnswer, failure_or_refusal
+from evalkit.errors import InputError, suggest
+from evalkit.task.answers import (
+    Answer,
+    Field,
+    ParsedAnswer,
+    failure_or_refusal,
+    fields_of,
+    label_text,
+)
 from evalkit.task.confidence import why_no_confidence
 from evalkit.task.decode import DecodeVariant
-from evalkit.task.examples import Example, rendered_examples
-from evalkit.task.fields import Field, fields_of
-from evalkit.task.label_text import label_text
-from evalkit.task.prompts import render_prompts, shared_prefix_length
-from evalkit.task.properties import properties_of
 from evalkit.task.request import Request
-from evalkit.task.schema import Schema, parse_answer
-from evalkit.task.shapes import MAX_PACK_SIZE, Shape, shape_named
-from evalkit.task.shapes.config import OutputConstraint, ShapeConfig, UnsupportedShape
-from evalkit.task.task import SCHEMA_FILE, Task
+from evalkit.task.schema import Schema, parse_answer, properties_of
+from evalkit.task.shapes.bare import Letter, Prefilled
+from evalkit.task.shapes.config import OutputConstraint, ShapeCode, ShapeConfig, UnsupportedShape
+from evalkit.task.shapes.json import Default, Packed, label_only
+from evalkit.task.task import (
+    SCHEMA_FILE,
+    Decoding,
+    Example,
+    Task,
+    render_prompts,
+    rendered_examples,
+    shared_prefix_length,
+)
+
+MAX_PACK_SIZE = 100
+
+
+class Shape(Protocol):
+    """A way to build the requests for a task and to parse their answers."""
+
+    decoding: Decoding
+    needs_a_constraint: bool  # its requests depend on the backend's OutputConstraint
+
+    def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
+        """Return the requests for these items, in order.
+
+        `opening` is the length of the prefix that all the prompts share.
+        """
+
+    def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
+        """Parse an answered request into one result for each of its items."""
+
+    def values(self, answer: Answer) -> Sequence[Any]:
+        """Return each item's answer, laid out as in the task's schema. Some item must be valid."""
+
+    def cause(self, answer: Answer, outcome: str) -> str:
+        """Say in a few words why an item of the answer is not valid."""
+
+    def code(self) -> ShapeCode:
+        """Return the code that an exported program needs to ask and parse in the same way."""
+
+
+SHAPES: dict[str, Callable[[ShapeConfig], Shape]] = {
+    "default": Default,
+    "label-only": label_only,
+    "prefilled": Prefilled,
+    "letter": Letter,
+}
+
+
+def shape_named(name: str) -> Callable[[ShapeConfig], Shape]:
+    """Return the factory for a shape's name, such as "letter" or "packed-4"."""
+    if packed := re.fullmatch(r"packed-([0-9]{1,9})", name):
+        if not 2 <= (size := int(packed[1])) <= MAX_PACK_SIZE:
+            raise InputError(f"a pack holds from 2 to {MAX_PACK_SIZE} items, not {size}")
+        return partial(Packed, size=size)
+    if name not in SHAPES:
+        raise InputError(f"unknown shape {name!r}; {suggest(name, [*SHAPES, 'packed-4'])}")
+    return SHAPES[name]
+
 
 DEFAULT_VARIANT = "default"
 

@@ -12,9 +12,9 @@ import pandas as pd
 import pytest
 
 import evalkit
+from tests.label.sent import times_sent
 from tests.support.helpers import EVALKIT, LABELS
 from tests.support.shaped import answer_correctly
-from tests.workflows.label.sent import times_sent
 
 TEXTS = [f"item {102 + n} waits" for n in range(6)]
 RIGHT = LABELS * 2
@@ -77,7 +77,7 @@ def test_a_first_look_at_parquet_keeps_its_range_of_ids(server, tmp_path):
 def test_a_running_job_shows_its_labels(server, monkeypatch):
     statuses = []
     monkeypatch.setattr(
-        "evalkit.execution.progress.Progress.showing",
+        "evalkit.stderr.Progress.showing",
         lambda *a: nullcontext(statuses.append(a[-1])),
     )
     evalkit.label([*TEXTS, "item 201 waits"], labels=LABELS, backends=server.url)

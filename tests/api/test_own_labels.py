@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import evalkit
-from evalkit.data.label_list import read_fields
+from evalkit.data.labels import read_fields
 from tests.support.shaped import answer_correctly
 
 TEXTS = [f"item {102 + n} waits" for n in range(6)]

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from evalkit.workflows.plan.race_input import read_race
+from evalkit.verbs.race.race_file import read_race
 from tests.support.helpers import (
     EVALKIT,
     findings,

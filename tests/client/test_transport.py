@@ -49,7 +49,7 @@ def test_our_deadline_ends_a_stall_and_a_drip_and_their_time_counts(harness):
 
 
 def test_a_request_may_take_longer_than_the_libraries_defaults(harness, monkeypatch):
-    monkeypatch.setattr("evalkit.execution.client_monitor._TICK_S", 60)
+    monkeypatch.setattr("evalkit.execution.sender._TICK_S", 60)
     server = harness.mock(lambda call: call.answer(wait=700, write=700))
     assert harness.condition(server, panel=harness.panel(1))["valid"] == 1
 

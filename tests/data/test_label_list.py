@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from evalkit import InputError
-from evalkit.data.label_list import read_labels
+from evalkit.data.labels import read_labels
 
 DESCRIBED = {"spam": "unwanted, or paid for", "正常": ""}
 

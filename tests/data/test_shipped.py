@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 import evalkit
-from evalkit import shipped
+from evalkit import files as shipped
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ from evalkit import shipped
     ],
 )
 def test_the_shipped_panels_are_the_draws_that_they_say(tmp_path, name, size, seed):
-    folder = shipped.panels()[name]
+    folder = shipped.shipped_panels()[name]
     columns = (
         {"text": "text"}
         if name != "earnings-evasion"

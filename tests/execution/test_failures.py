@@ -14,7 +14,7 @@ from pytest import approx
 import evalkit
 from evalkit import clock
 from evalkit.client.labeller import Labeller
-from evalkit.store.checksums import add_checksums, digest_of
+from evalkit.store.passes import add_checksums, digest_of
 from tests.support.faults import (
     VERBS,
     Faulty,
@@ -42,7 +42,7 @@ ACCOUNT_FAULTS = {
 
 @pytest.fixture(autouse=True)
 def few_ticks(monkeypatch):
-    monkeypatch.setattr("evalkit.execution.client_monitor._TICK_S", 60)
+    monkeypatch.setattr("evalkit.execution.sender._TICK_S", 60)
 
 
 @every_verb

@@ -1,27 +1,33 @@
 """Ray workers, on a real two-node cluster in a network namespace that holds just loopback."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
+from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
 import evalkit
 from benchmarks.cluster import can_isolate, isolated
 from evalkit.execution.loads import ClosedLoop, OpenLoop
-from evalkit.execution.workers import shares
 from tests.support.helpers import ROOT
 
 
 @pytest.fixture(scope="module")
 def scenario(tmp_path_factory):
+    """Run the scenario once, however many test processes ask for it."""
     if not can_isolate():
         pytest.skip("this user may not make a network namespace")
-    folder = tmp_path_factory.mktemp("ray")
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "ray"
     command = isolated(sys.executable, "-m", "tests.support.ray_scenario", folder)
-    subprocess.run(command, cwd=ROOT, check=True, timeout=500)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            folder.mkdir()
+            subprocess.run(command, cwd=ROOT, check=True, timeout=500)
     return folder, json.loads((folder / "facts.json").read_text())
 
 
@@ -74,13 +80,13 @@ def test_a_lost_worker_voids_its_pass_and_loses_nothing_finished(scenario):
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 20))
 def test_every_item_and_slot_is_in_exactly_one_share(items, slots, workers):
     requests = list(range(items))
-    arrivals = shares(OpenLoop(8, 1, None, ""), requests, workers)
-    assert [request for _, part in arrivals for request in part] == requests
+    arrivals = OpenLoop(8, 1, None, "").split(items, workers)
+    assert [request for _, part in arrivals for request in requests[part]] == requests
     assert sum(load.rate for load, _ in arrivals) == pytest.approx(8)
-    parts = shares(ClosedLoop(slots), requests, workers)
-    assert [request for _, part in parts for request in part] == requests
+    parts = ClosedLoop(slots).split(items, workers)
+    assert [request for _, part in parts for request in requests[part]] == requests
     assert [slot for load, _ in parts for slot in load.slots] == list(range(slots))
-    assert all(part and load.slots for load, part in parts)
+    assert all(requests[part] and load.slots for load, part in parts)
 
 
 def test_without_ray_the_flag_says_what_to_install(cli, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 
 import evalkit
-from evalkit.client.engines.address import Address
+from evalkit.client.probe import Address
 from evalkit.files import read_json
 from tests.support.helpers import ROOT
 

@@ -9,7 +9,7 @@ import pytest
 
 import evalkit
 from evalkit.files import read_json
-from evalkit.workflows.plan.race_input import read_race
+from evalkit.verbs.race.race_file import read_race
 from tests.promises.pinned import (
     FIXTURES,
     assert_same_figures,

@@ -11,7 +11,8 @@ import pytest
 
 import evalkit
 from evalkit.files import read_json
-from evalkit.workflows.plan.race_input import read_race
+from evalkit.verbs.race.race_file import read_race
+from tests.label.sent import times_sent
 from tests.promises.pinned import (
     FIXTURES,
     assert_same_figures,
@@ -21,7 +22,6 @@ from tests.promises.pinned import (
 )
 from tests.support.helpers import LABELS
 from tests.support.shaped import answer_correctly
-from tests.workflows.label.sent import times_sent
 
 V2 = FIXTURES / "v2"
 RACE = V2 / "unfinished-race.toml"

@@ -4,7 +4,7 @@ import psutil
 import pytest
 from pytest import approx
 
-from evalkit.servers import cpu
+from evalkit.servers import machine as cpu
 from tests.support.helpers import codes, findings
 
 

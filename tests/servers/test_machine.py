@@ -8,7 +8,8 @@ import pytest
 from pytest import approx
 
 import evalkit
-from evalkit.servers import gpu, machine
+from evalkit.servers import machine
+from evalkit.servers import machine as gpu
 from evalkit.store.facts import Sample
 from tests.support.helpers import simulator_process
 

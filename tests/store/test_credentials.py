@@ -2,7 +2,7 @@
 
 import pytest
 
-from evalkit.store.credentials import is_credential
+from evalkit.store.secrets import is_credential
 
 CREDENTIALS = """clientSecret hfToken HF_TOKEN apiKey APIKey X-Api-Key api_key_2 TOKEN_PROD
 authtoken Authorization Proxy-Authorization sig key --api-key AWS_ACCESS_KEY_ID

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from evalkit.store.secrets import Secrets
-from evalkit.workflows.plan.race_input import read_race
+from evalkit.verbs.race.race_file import read_race
 from tests.support.helpers import LABELS, SCHEMA, free_port, labelled, number_of
 from tests.support.mock import event
 from tests.support.shaped import answer_correctly

@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 import evalkit
-from evalkit.data.items import Cell, Item, Origin, items_digest, write_items
+from evalkit.data.panel import Cell, Item, Origin, items_digest, write_items
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT.parent / "shared" / "data"

@@ -9,7 +9,7 @@ from itertools import count
 
 from evalkit import clock
 from evalkit.client.labeller import Labeller
-from evalkit.servers.simulator.slots import Slots
+from evalkit.servers.simulator import Slots
 from tests.support.mock import GOOD
 
 TEMPLATE = "Here is a text to label: {{ text }}"
@@ -69,7 +69,7 @@ def race(harness, monkeypatch, model, seed=0, **settings):
     monkeypatch.setattr(
         Labeller, "send", lambda _, body, response, *_more: running.send(body, response)
     )
-    monkeypatch.setattr("evalkit.execution.client_monitor._TICK_S", 1e6)
+    monkeypatch.setattr("evalkit.execution.sender._TICK_S", 1e6)
     monkeypatch.setattr("tests.support.virtual._DELIVERY_S", 0)
     backends = {"a": {"url": [harness.mock().url] * len(model.paces)}}
     panel = settings.pop("panel", None) or harness.panel(len(model.costs_s), template=TEMPLATE)

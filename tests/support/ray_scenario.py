@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.cluster import two_nodes
 from benchmarks.simulator import true_timings
-from evalkit.execution.ray_setup import starting_locally
+from evalkit.execution.workers import starting_locally
 from tests.support.helpers import EVALKIT, simulator_process, wait_until, write_panel
 
 

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 import evalkit
-from evalkit.store.conditions import Condition
 from evalkit.store.facts import ClientFacts, PassEnd, PassStart, Response
 from evalkit.store.manifest import BackendFacts, Identity, SetupFacts
+from evalkit.store.race import Condition
 from evalkit.store.writer import open_run
-from evalkit.workflows.plan.plan import plan_classification
-from evalkit.workflows.plan.race_input import read_race
-from evalkit.workflows.race.schedule import schedule
-from evalkit.workflows.race.start import new_manifest
+from evalkit.verbs.race.plan import plan_classification
+from evalkit.verbs.race.race_file import read_race
+from evalkit.verbs.race.schedule import schedule
+from evalkit.verbs.race.steps import new_manifest
 from tests.support.helpers import labelled, write_panel
 
 _AT_EASE = dict.fromkeys(["cpu_share", "cpu_per_request_s", "loop_lag_s", "loop_lag_max_s"], 0.0)

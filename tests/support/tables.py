@@ -1,8 +1,8 @@
 """Answer tables from plain lists of labels."""
 
-from evalkit.analysis.comparison.answers import AnswerTable
-from evalkit.store.conditions import Condition, Load
-from evalkit.task.fields import Field
+from evalkit.analysis.answers import AnswerTable
+from evalkit.store.race import Condition, Load
+from evalkit.task.answers import Field
 
 LABEL = Field("label")
 

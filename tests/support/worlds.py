@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from evalkit.analysis.tuning.evidence import Evidence, Trial, rows_of
-from evalkit.analysis.tuning.verdict import outcome_of
-from evalkit.store.conditions import Load, Setup
-from evalkit.store.tuning import TuneFacts, TuneGoal
-from evalkit.task.fields import Field
-from evalkit.workflows.tune.loop import TuningLoop
-from evalkit.workflows.tune.search import Space
+from evalkit.store.manifest import TuneFacts, TuneGoal
+from evalkit.store.race import Load, Setup
+from evalkit.task.answers import Field
+from evalkit.verbs.tune.evidence import Evidence, Trial, rows_of
+from evalkit.verbs.tune.loop import TuningLoop
+from evalkit.verbs.tune.result import outcome_of
+from evalkit.verbs.tune.search import Space
 
 
 @dataclass

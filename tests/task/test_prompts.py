@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalkit.task.prompts import renderer
+from evalkit.task.task import renderer
 
 PIECES = ["{{ text }}", "{{- b -}}", "{{ text | upper }}", "{# c #}", " ", "\n", "\r\n", "<a>", "}"]
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 import evalkit
 from evalkit import clock
 from evalkit.client.engines import ollama
-from evalkit.workflows.label.servers import CheckedServer
+from evalkit.verbs.label.server_check import CheckedServer
 from tests.support.helpers import LABELS, SCHEMA
 from tests.support.shaped import answer_correctly
 

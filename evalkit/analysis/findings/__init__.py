@@ -1,1 +1,1 @@
-"""Detect the warnings of a report. Their wording is in `report.words.findings`."""
+"""Detect the warnings of a report. Each detector writes its own message."""

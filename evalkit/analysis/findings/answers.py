@@ -1,16 +1,19 @@
-"""Findings about a backend's answers, and an example of each kind of invalid one."""
+"""Findings about a backend's answers and labels, and about truncated prompts."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import median
 
-from evalkit.analysis.figures.model import Figures
+from evalkit.analysis.answers import AnswerTable
+from evalkit.analysis.backends import ScoredBackend
+from evalkit.analysis.decision import Decision, InvalidAnswer
+from evalkit.analysis.figures import Figures
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.model import InvalidAnswer
-from evalkit.analysis.scoring.backends import ScoredBackend
-from evalkit.analysis.scoring.passes import ItemResult, ScoredPass
-from evalkit.analysis.words import join_loads
-from evalkit.text import counted, shorten_middle
+from evalkit.analysis.scoring import ItemResult, ScoredPass
+from evalkit.analysis.words import items_needed, join_loads
+from evalkit.store.race import Condition, Setup
+from evalkit.text import counted, one_line, percent, sentence, shorten_middle
 
 _WHOLE_CHARS = 600
 _END_CHARS = 120
@@ -210,3 +213,95 @@ def _example(
         text=text[:_EXAMPLE_CHARS],
         excerpt=excerpt_around_error(text, cause),
     )
+
+
+_NEARLY_ALL = 0.9
+_TRULY_COMMON = 0.75
+_FEWEST_ITEMS = 20
+
+
+def findings_on_choice(
+    decision: Decision, baseline: Condition | None, tables: Mapping[Condition, AnswerTable]
+) -> Iterator[Finding]:
+    """Yield findings on the labels that the recommended condition changes."""
+    chosen = decision.condition
+    labels = decision.labels
+    if chosen not in tables:
+        return
+    counts = ", ".join(
+        f"{column.field.path} for {agreement.different:,}"
+        for before, column in (tables[baseline].matched_with(tables[chosen]) if baseline else ())
+        if (agreement := column.agreement_with(before)) and agreement.different
+    )
+    if counts:
+        items = counted(len(tables[chosen].answers), "item")
+        message = f"{chosen} differs from {baseline} in {counts} of {items}."
+        yield Finding.on([chosen], "labels_differ", message)
+    if decision.is_provisional and labels and labels.share and labels.rows_needed:
+        size = f"{percent(labels.share)}, and at most {percent(labels.at_most or 0)},"
+        enough = sentence(f"{items_needed(labels)} would tell")
+        message = f"{chosen} changes {size} of the labels of {decision.reference}. {enough}"
+        yield Finding.on([chosen], "panel_too_small", message)
+
+
+def one_label_findings(tables: Mapping[Condition, AnswerTable]) -> Iterator[Finding]:
+    """Yield a finding for each setup that gives nearly every item the same label."""
+    seen: set[Setup] = set()
+    for condition, table in tables.items():
+        column = table.columns[0]
+        if condition.setup not in seen and (
+            found := one_label(condition, column.usual, [*column.truth.values()])
+        ):
+            seen.add(condition.setup)
+            yield found
+
+
+def one_label(
+    condition: Condition, labels: Sequence[str | None], references: Sequence[str | None]
+) -> Finding | None:
+    """Return a finding if nearly all the labels are alike, and the references are not."""
+    given = Counter(label for label in labels if label is not None)
+    if given.total() < _FEWEST_ITEMS:
+        return None
+    ((label, count),) = given.most_common(1)
+    referenced = len(references) - references.count(None)
+    if count < _NEARLY_ALL * given.total() or references.count(label) > _TRULY_COMMON * referenced:
+        return None
+    share = percent(count / given.total())
+    message = f"{condition.setup} gives {share} of items the label {one_line(label, 80)}."
+    return Finding.on([condition], "one_label", message)
+
+
+def truncation(backend: ScoredBackend, others: Sequence[ScoredBackend]) -> Iterator[Finding]:
+    """Yield a finding if token counts are too low for the prompts, or far below other backends'."""
+    panel = backend.run.panel
+    if panel is None or not (counts := backend.prompt_counts):
+        return
+    partial = backend.counts_only_fresh_tokens
+    is_ollama = backend.facts.identity and backend.facts.identity.engine == "ollama"
+    cut = {
+        request.items[0]
+        for request in panel.variant.shaped("default").requests(counts)
+        if request.was_cut(counts[request.items[0]], cached_left_out=partial)
+        or (is_ollama and request.fills_the_context(counts[request.items[0]]))
+    }
+    for other in () if partial else others:
+        same_prompts = other.run.manifest.requests_digest == backend.run.manifest.requests_digest
+        if other is not backend and same_prompts:
+            cut |= _far_below(counts, other.prompt_counts)
+    if cut:
+        message = (
+            f"For {counted(len(cut), 'item')} the server counted far fewer tokens than the prompt "
+            f"has words, or than another backend counted (item {min(cut)}: {counts[min(cut)]:,})."
+        )
+        yield Finding("prompt_truncated", message, backend.name)
+
+
+def _far_below(counts: dict[str, int], other_counts: dict[str, int]) -> set[str]:
+    """Return the items whose token count is far below another backend's.
+
+    Tokenizers and templates differ, so each ratio is compared with the median ratio.
+    """
+    ratios = {key: counts[key] / other_counts[key] for key in counts.keys() & other_counts.keys()}
+    usual = median(ratios.values()) if ratios else 1.0
+    return {key for key, ratio in ratios.items() if ratio < 0.7 * min(usual, 1.0) or ratio < 0.4}

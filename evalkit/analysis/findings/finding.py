@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from evalkit.analysis.words import loads
-from evalkit.store.conditions import Condition
+from evalkit.store.race import Condition
 
 # By urgency. Each has what it means, and what to do.
 CODES = {

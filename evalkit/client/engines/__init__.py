@@ -1,1 +1,1 @@
-"""One file for each engine: its request, its stream, its identity and its counters."""
+"""Each engine's request, stream and identity."""

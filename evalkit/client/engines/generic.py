@@ -3,11 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from evalkit.client.engines.chat_stream import ChatStream
-from evalkit.client.engines.logprobs import logprob_fields
-from evalkit.client.engines.lookup import entries, text_at
-from evalkit.client.engines.probe import Probe
-from evalkit.client.engines.stream import StreamReader
+from evalkit.client.probe import Probe
+from evalkit.client.stream import ChatStream, StreamReader, entries, logprob_fields, text_at
 from evalkit.store.facts import Response
 from evalkit.store.manifest import CacheControl, CacheMarker, Identity
 from evalkit.task.request import Request

@@ -9,15 +9,20 @@ from typing import Any, ClassVar
 import msgspec
 
 from evalkit.client.engines.generic import Engine, neutral_sampling, own_sampling
-from evalkit.client.engines.logprobs import logprob_fields
-from evalkit.client.engines.lookup import entries, number_at, seconds_at, text_at
-from evalkit.client.engines.probe import Probe, Unusable
-from evalkit.client.engines.stream import UNREADABLE, StreamReader
+from evalkit.client.probe import Probe, Unusable
+from evalkit.client.stream import (
+    UNREADABLE,
+    StreamReader,
+    entries,
+    logprob_fields,
+    number_at,
+    seconds_at,
+    text_at,
+)
 from evalkit.store.facts import Response
 from evalkit.store.manifest import CacheControl, Identity
-from evalkit.task.prompts import count_words, looks_truncated
 from evalkit.task.request import Request
-from evalkit.task.task import SAMPLER_FIELDS, Decoding
+from evalkit.task.task import SAMPLER_FIELDS, Decoding, count_words, looks_truncated
 from evalkit.task.written import (
     CAP_FIELDS,
     filled,

@@ -9,12 +9,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from evalkit.data.limits import MAX_ITEM_CHARS
-from evalkit.data.sources.cells import cell_text
-from evalkit.data.sources.decoding import read_lines
-from evalkit.data.sources.formats import SourceFile
-from evalkit.data.sources.grid import Layout, TextRow, extent, fill, find_layout, is_blank
-from evalkit.data.sources.table import DelimitedRow, Table, TextDialect, Wanted, name_key
+from evalkit.data.sources.spreadsheet import Layout, TextRow, extent, fill, find_layout, is_blank
+from evalkit.data.sources.table import (
+    MAX_ITEM_CHARS,
+    DelimitedRow,
+    SourceFile,
+    Table,
+    TextDialect,
+    Wanted,
+    cell_text,
+    name_key,
+    read_lines,
+)
 from evalkit.errors import InputError
 from evalkit.text import counted, one_line
 

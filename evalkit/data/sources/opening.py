@@ -1,21 +1,160 @@
-"""Choosing the reader for a source. A reader's library loads only when it is needed."""
+"""Choose the reader for a source, which may be compressed or an OpenAI batch file."""
 
+import bz2
+import gzip
+import lzma
 import os
 import re
+import shutil
 import sys
+import tempfile
+import weakref
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from difflib import get_close_matches
-from pathlib import Path
-from typing import Any
+from functools import partial
+from itertools import islice
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
-from evalkit.data.sources.archives import COMPRESSIONS, source_file, unpacked
 from evalkit.data.sources.delimited import read_delimited
-from evalkit.data.sources.fasttext import is_fasttext, read_fasttext
-from evalkit.data.sources.folders import read_folder
-from evalkit.data.sources.formats import FILE_KINDS, SourceFile, kind_of_suffix
 from evalkit.data.sources.records import read_records
-from evalkit.data.sources.table import Table, Wanted
+from evalkit.data.sources.table import (
+    FILE_KINDS,
+    NumberedRow,
+    SourceFile,
+    Table,
+    Verbatim,
+    Wanted,
+    is_hidden,
+    kind_of_suffix,
+    plain_file,
+    read_lines,
+)
+from evalkit.data.sources.text_files import is_fasttext, read_fasttext, read_folder
 from evalkit.errors import InputError
+from evalkit.task.written import Body, without_the_item
+from evalkit.text import counted, one_line
+
+COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
+# Any file may unpack to this size, and a larger one to this many times its own.
+UNPACKED_BYTES = 100_000_000
+UNPACKED_RATIO = 100
+
+_DOCUMENTATION = re.compile(r"read_?me|licen[cs]e|copying|notice|citation|changelog", re.IGNORECASE)
+# zipfile raises RuntimeError for a method that it lacks, and ValueError for a damaged offset.
+_DAMAGE_ERRORS = (
+    OSError,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+)
+
+
+def source_file(path: Path) -> SourceFile:
+    """Return the file at the path, or the one packed in it after checking that it unpacks."""
+    suffix = path.suffix.lower()
+    inner = Path(path.stem).suffix.lower()
+    if {suffix, inner} & {".tar", ".tgz"}:
+        raise InputError(f"{path.name} is a tar archive: unpack it, and name the file or folder")
+    if suffix != ".zip" and suffix not in COMPRESSIONS:
+        return plain_file(path)
+    try:
+        if suffix == ".zip":
+            file = _zipped_table(path, inner)
+        else:
+            file = SourceFile(path, path.name, inner, partial(COMPRESSIONS[suffix], path))
+        _verify(file)
+    except PermissionError as error:
+        raise InputError(f"{path.name} cannot be read: {error.strerror}") from None
+    except _DAMAGE_ERRORS as error:
+        raise InputError(
+            f"{path.name} is damaged, or is not a {suffix} file that can be unpacked: "
+            f"{one_line(str(error), 200) or 'it ends too soon'}"
+        ) from None
+    return file
+
+
+def unpacked(file: SourceFile) -> SourceFile:
+    """Return a plain file for formats that need random access, unpacking it if necessary.
+
+    The temporary copy is deleted once the returned object is garbage-collected.
+    """
+    if file.unpack is None:
+        return file
+    folder = tempfile.mkdtemp(prefix="evalkit-")
+    copy = plain_file(Path(folder, f"table{file.suffix}"), file.name)
+    weakref.finalize(copy, shutil.rmtree, folder, ignore_errors=True)
+    try:
+        with file.open() as packed, copy.path.open("wb") as target:
+            shutil.copyfileobj(packed, target)
+    except OSError as error:
+        raise InputError(f"{file.name} cannot be unpacked into {folder}: {error}") from None
+    return copy
+
+
+def _verify(file: SourceFile) -> None:
+    """Read a packed file to its end, to check its size and its checksum.
+
+    The checksum comes last, so without this pass damage would show as a fault in some row.
+    """
+    limit = max(UNPACKED_BYTES, UNPACKED_RATIO * file.path.stat().st_size)
+    size = 0
+    with file.open() as stream:
+        while chunk := stream.read(1 << 20):
+            size += len(chunk)
+            if size > limit:
+                raise InputError(
+                    f"{file.name} unpacks to over {UNPACKED_RATIO} times its size: "
+                    "if you trust it, unpack it yourself"
+                )
+    if not size:
+        raise InputError(f"{file.name} is empty")
+
+
+def _zipped_table(path: Path, inner_suffix: str) -> SourceFile:
+    with zipfile.ZipFile(path) as archive:
+        entries = [entry for entry in archive.infolist() if _is_visible_file(entry)]
+    data = [
+        entry for entry in entries if not _DOCUMENTATION.fullmatch(_name(entry).stem)
+    ] or entries
+    tables = [entry for entry in data if kind_of_suffix(_name(entry).suffix)]
+    if not data:
+        raise InputError(f"{path.name} is empty")
+    if len(candidates := tables or data) > 1:
+        listing = one_line(", ".join(sorted(entry.filename for entry in candidates)), 300)
+        raise InputError(
+            f"{path.name} holds {counted(len(candidates), 'table' if tables else 'file')} "
+            f"({listing}): unpack it, and name one of them or their folder"
+        )
+    entry = candidates[0]
+    if entry.flag_bits & 1:
+        raise InputError(f"{path.name} has a password: unpack it, and name the file in it")
+    name = f"{path.name} ({one_line(entry.filename, 80)})"
+    suffix = _name(entry).suffix.lower() or inner_suffix
+    return SourceFile(path, name, suffix, partial(_open_entry, path, entry))
+
+
+def _name(entry: zipfile.ZipInfo) -> PurePosixPath:
+    return PurePosixPath(entry.filename.replace("\\", "/"))  # as some Windows programs write it
+
+
+def _is_visible_file(entry: zipfile.ZipInfo) -> bool:
+    return not entry.filename.endswith(("/", "\\")) and not any(map(is_hidden, _name(entry).parts))
+
+
+def _open_entry(path: Path, entry: zipfile.ZipInfo) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:  # the entry keeps the file open until it is closed
+        return archive.open(entry)
 
 
 def open_table(
@@ -38,7 +177,7 @@ def open_table(
     _check_options(kind, wanted, sheet, split)
     if kind == "folder":
         return read_folder(path, encoding, split, wanted)
-    from evalkit.data.sources.hub import read_hub, read_saved
+    from evalkit.data.sources.frames import read_hub, read_saved
 
     if kind == "saved":
         return read_saved(path, split, wanted)
@@ -80,7 +219,7 @@ def _read_object(source: Any, kind: str, split: str | None, wanted: Wanted) -> T
         from evalkit.data.sources.frames import read_frame
 
         return read_frame(source, wanted)
-    from evalkit.data.sources.hub import read_dataset
+    from evalkit.data.sources.frames import read_dataset
 
     return read_dataset(source, kind, split, wanted)
 
@@ -144,3 +283,85 @@ def _missing_file_hint(path: Path) -> str:
     if nearest := get_close_matches(path.name, neighbours, n=1, cutoff=0.7):
         return f"; did you mean {path.with_name(nearest[0])}?"
     return "" if path.suffix else "; a hub data set is named owner/name"
+
+
+BODY = "body"
+CUSTOM_ID = "custom_id"
+
+_A_REQUESTS_KEY = re.compile(r'"body"\s*:\s*\{')
+_LINES = 10
+
+
+def first_request(source: object, encoding: str | None) -> tuple[Body, str] | None:
+    """Return a batch file's first body and its place, or None if the source is no batch file."""
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    if (
+        not path
+        or not path.is_file()
+        or kind_of_suffix((file := source_file(path)).suffix) != "json"
+    ):
+        return None
+    # Any other JSON is left unparsed, since reading it may need the user's columns or split.
+    if not any(map(_A_REQUESTS_KEY.search, islice(read_lines(file, encoding), _LINES))):
+        return None
+    table = open_table(source, Wanted(["0"], whole=True), encoding=encoding)
+    for number, values in table.rows:
+        record = values[-1]
+        if not isinstance(record, dict) or not isinstance(record.get(BODY), dict):
+            return None
+        if "messages" not in record[BODY] and not record.keys() >= {CUSTOM_ID, "url"}:
+            return None
+        _split(record[BODY], table, number)
+        return record[BODY], table.place(number)
+    return None
+
+
+def as_items(table: Table) -> Table:
+    """Replace a table's first column, of bodies, with the text of each one's last user message."""
+    table.columns[0] = "text"
+    table.rows = _items(table.rows, table)
+    return table
+
+
+def _items(rows: Iterable[NumberedRow], table: Table) -> Iterator[NumberedRow]:
+    """Yield the rows with their items' text. Raises InputError at a request unlike the first."""
+    first: tuple[int, Body] | None = None
+    for number, (body, *others) in rows:
+        rest, text = _split(body, table, number)
+        first = first or (number, rest)
+        if key := _difference(first[1], rest):
+            raise InputError(
+                f"{table.place(number)} differs from {table.unit} {first[0]} in "
+                f"{one_line(key, 80)}, and only the last user message may differ: give each kind "
+                "of request its own file"
+            )
+        yield number, [Verbatim(text), *others]
+
+
+def _split(body: Any, table: Table, number: int) -> tuple[Body, str]:
+    try:
+        return without_the_item(body)
+    except ValueError as error:
+        raise InputError(f"{table.place(number)}: {error}") from None
+
+
+def _difference(first: Body, other: Body) -> str | None:
+    """Name the first part in which two bodies differ. The order of a schema's properties counts."""
+    for key in first | other:
+        old = first.get(key)
+        new = other.get(key)
+        if key == "messages" and old != new and len(old or ()) == len(new or ()):
+            return next(
+                f"messages[{at}]"
+                for at in range(len(old or ()))
+                if first[key][at] != other[key][at]
+            )
+        if old != new or (key == "response_format" and _properties(old) != _properties(new)):
+            return key
+    return None
+
+
+def _properties(response_format: Any) -> list[str]:
+    with suppress(LookupError, TypeError):
+        return list(response_format["json_schema"]["schema"]["properties"])
+    return []

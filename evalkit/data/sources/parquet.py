@@ -1,23 +1,98 @@
-"""Reading a Parquet file, or a folder of parts as Spark, Ray and Dask write."""
+"""Read Parquet files and Arrow batches, and convert between Arrow's columns and Python's values."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import date, datetime, time, timedelta
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import pyarrow
 import pyarrow.parquet
+from pyarrow import types
 
-from evalkit.data.limits import BATCH_BYTES
-from evalkit.data.sources.columnar import BATCH_ROWS, WHOLE_BATCH_ROWS, fill_from_arrow
-from evalkit.data.sources.formats import SourceFile, plain_file
-from evalkit.data.sources.splits import SPLIT_NAME, choose_split, refuse_split
-from evalkit.data.sources.table import Table, Wanted
+from evalkit.data.sources.table import (
+    AS_TEXT,
+    BATCH_BYTES,
+    SPLIT_NAME,
+    DateText,
+    Notice,
+    NumberedRow,
+    SourceFile,
+    Table,
+    Wanted,
+    choose_split,
+    plain_file,
+    refuse_split,
+    text_cells,
+)
 from evalkit.errors import InputError
+
+# A batch's size in bytes is known only once it is read, so a whole source is read in small ones.
+WHOLE_BATCH_ROWS = 64
+BATCH_ROWS = 1024
+
+
+def fill_from_arrow(
+    table: Table, schema: Any, batches: Iterable[Any], features: dict[str, Any]
+) -> Table:
+    """Give a table the rows of `batches`, numbered from 0. `features` describes a data set."""
+    names = [schema.names[position] for position in table.positions]
+    for name in names:
+        if schema.names.count(name) > 1:
+            raise InputError(f"{table.name} has several columns named {name!r}: rename them")
+    classes = {name: _class_names(features.get(name)) for name in names}
+    if named := [name for name in classes if classes[name]]:
+        table.notes.append(f"Replaced the class numbers in {', '.join(named)} with their names.")
+
+    def with_their_rows() -> Iterator[tuple[list[NumberedRow], Any]]:
+        first = 0
+        for batch in batches:
+            columns = [_values(batch, name, classes[name], table) for name in names]
+            yield list(enumerate(zip(*columns, strict=True), first)), batch
+            first += batch.num_rows
+
+    if table.header is None:
+        table.rows = chain.from_iterable(rows for rows, _ in with_their_rows())
+    else:
+        table.arrow_schema = schema
+        table.arrow_batches = with_their_rows()
+    return table
+
+
+def _values(batch: Any, name: str, class_names: list[str], table: Table) -> list[Any]:
+    """Return a column's values, with each `ClassLabel` integer replaced by its name."""
+    try:
+        values: list[Any] = batch.column(name).to_pylist()
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"{table.name}: the column {name!r} cannot be read: {error}") from None
+    return [_class_name(value, class_names) for value in values] if class_names else values
+
+
+def _class_names(feature: Any) -> list[str]:
+    """Return the class names of a data set's feature, or of its members; none if it has none."""
+    if isinstance(feature, list):
+        return _class_names(feature[0])
+    if not isinstance(feature, dict):
+        return []
+    if feature.get("_type") == "ClassLabel":
+        return list(feature.get("names", ()))
+    return _class_names(feature.get("feature"))
+
+
+def _class_name(value: Any, names: list[str]) -> Any:
+    if isinstance(value, list):
+        return [_class_name(member, names) for member in value]
+    if not isinstance(value, int):
+        return value
+    if value >= len(names):
+        raise InputError(f"the class number {value} has no name: the source names {len(names)}")
+    return names[value] if value >= 0 else None  # -1 marks a row whose label is withheld
+
 
 _MISSING_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -217,3 +292,167 @@ def _can_cast(array: Any, kind: Any) -> bool:
     except pyarrow.ArrowInvalid:
         return False
     return True
+
+
+_MIXED = "values that have no single Parquet type are written as text"
+_OUT_OF_RANGE = "times beyond any calendar are written as text, with their stored number"
+_DEEPEST = 30
+_SCALARS = {
+    bool: pyarrow.bool_(),
+    float: pyarrow.float64(),
+    str: pyarrow.string(),
+    date: pyarrow.date32(),
+    datetime: pyarrow.timestamp("us"),
+    time: pyarrow.time64("us"),
+    timedelta: pyarrow.duration("us"),
+}
+_INTEGERS = {"small": pyarrow.int64(), "large": pyarrow.int64(), "unsigned": pyarrow.uint64()}
+
+
+def python_values(array: Any, notice: Notice) -> list[Any]:
+    """Return an Arrow array's values. Times become text, since Python's types cannot hold all."""
+    kind = array.type
+    if isinstance(kind, pyarrow.BaseExtensionType):
+        return _extension_values(array, notice)
+    if types.is_dictionary(kind):
+        return python_values(array.dictionary_decode(), notice)
+    if types.is_duration(kind):
+        notice(AS_TEXT)
+        counts = array.cast(pyarrow.int64()).to_pylist()
+        return [None if count is None else f"{count} {kind.unit}" for count in counts]
+    if types.is_temporal(kind) and not types.is_interval(kind):
+        texts = array.cast(pyarrow.string()).to_pylist()
+        if any(text.startswith("<") for text in texts if text):
+            notice(_OUT_OF_RANGE)
+        return [text and DateText(text) for text in texts]
+    if types.is_struct(kind):
+        columns = [python_values(child, notice) for child in map(array.field, range(len(kind)))]
+        names = [field.name for field in kind]
+        pairs = (
+            [(n, column[row]) for n, column in zip(names, columns, strict=True)]
+            for row in range(len(array))
+        )
+        rows = map(dict, pairs) if len(set(names)) == len(names) else pairs
+        return [
+            row if is_valid else None
+            for row, is_valid in zip(rows, array.is_valid().to_pylist(), strict=True)
+        ]
+    if types.is_map(kind):
+        maps = _list_values(array, notice)
+        return [row and [list(entry.values()) for entry in row] for row in maps]
+    if hasattr(array, "value_lengths"):  # every kind of list
+        return _list_values(array, notice)
+    return list(array.to_pylist())
+
+
+def _list_values(array: Any, notice: Notice) -> list[Any]:
+    """Return an array's lists. Its `flatten` would fail on extension types."""
+    if types.is_fixed_size_list(array.type):
+        edges = [(array.offset + row) * array.type.list_size for row in range(len(array) + 1)]
+    else:
+        edges = array.offsets.to_pylist()
+    spans = list(pairwise(edges))
+    if hasattr(array, "sizes"):  # a list view
+        spans = [(at, at + size) for at, size in zip(edges, array.sizes.to_pylist(), strict=True)]
+    first = min(spans, default=(0, 0))[0]
+    last = max((end for _, end in spans), default=0)
+    members = python_values(array.values[first:last], notice)
+    return [
+        members[start - first : end - first] if is_valid else None
+        for (start, end), is_valid in zip(spans, array.is_valid().to_pylist(), strict=True)
+    ]
+
+
+def _extension_values(array: Any, notice: Notice) -> list[Any]:
+    """Return the values of an extension type, such as a UUID, a tensor or a period of pandas."""
+    name = array.type.extension_name
+    if name.startswith("pandas."):
+        notice(AS_TEXT)
+        pairs = zip(array.to_pandas(), array.is_valid().to_pylist(), strict=True)
+        return [str(value) if is_valid else None for value, is_valid in pairs]
+    if name in ("arrow.uuid", "arrow.bool8"):
+        return list(array.to_pylist())
+    return python_values(array.storage, notice)
+
+
+class TypeFinder:
+    """Finds the Arrow type that holds all of a column's Python values exactly."""
+
+    def __init__(self) -> None:
+        self._kind: Any = None
+
+    def add(self, values: Iterable[Any]) -> None:
+        """Take more of the column's values."""
+        for value in values:
+            if (kind := _kind_of(value, _DEEPEST)) != self._kind:
+                self._kind = _merged(self._kind, kind)
+
+    def arrow_type(self, notice: Notice) -> Any:
+        """Return the type. It is text, with a notice, if no other holds every value."""
+        if self._kind is object:
+            notice(_MIXED)
+        return pyarrow.string() if self._kind in (None, object) else _arrow_type(self._kind)
+
+
+def _kind_of(value: Any, depth: int) -> Any:
+    """Describe a value's type: None if it is missing, and `object` if Arrow has none for it.
+
+    A list is described by a list, an object by a dict, and an integer by its size.
+    """
+    match value:
+        case None:
+            return None
+        case str():
+            return str if value.isascii() or not _is_broken(value) else object
+        case bool():
+            return bool
+        case int():
+            if -(2**63) <= value < 2**63:
+                return "small" if abs(value) <= 2**53 else "large"
+            return "unsigned" if 0 < value < 2**64 else object
+        case list() if depth:
+            kind = None
+            for member in value:
+                kind = _merged(kind, _kind_of(member, depth - 1))
+            return object if kind is object else [kind]
+        case dict() if depth and value and not any(map(_is_broken, value)):
+            kinds = {key: _kind_of(member, depth - 1) for key, member in value.items()}
+            return object if object in kinds.values() else kinds
+    return type(value) if type(value) in _SCALARS and not getattr(value, "tzinfo", None) else object
+
+
+def _is_broken(text: str) -> bool:
+    return len(text.encode(errors="ignore").decode()) != len(text)
+
+
+def _merged(first: Any, second: Any) -> Any:
+    """Return the kind that holds the values of both kinds exactly."""
+    if first is None or second is None or first == second:
+        return first or second
+    if isinstance(first, list) and isinstance(second, list):
+        return object if (kind := _merged(first[0], second[0])) is object else [kind]
+    if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
+        kinds = {key: _merged(first[key], second[key]) for key in first}
+        return object if object in kinds.values() else kinds
+    for narrow, wide in (("small", "large"), ("small", float), (date, datetime)):
+        if (first, second) in ((narrow, wide), (wide, narrow)):
+            return wide
+    return object
+
+
+def _arrow_type(kind: Any) -> Any:
+    if isinstance(kind, list):
+        return pyarrow.list_(_arrow_type(kind[0]))
+    if isinstance(kind, dict):
+        return pyarrow.struct([(key, _arrow_type(inner)) for key, inner in kind.items()])
+    return pyarrow.string() if kind is None else (_SCALARS | _INTEGERS)[kind]
+
+
+def arrow_array(values: Sequence[Any], kind: Any) -> Any:
+    """Return values as an array of the type that a `TypeFinder` found for their column."""
+    if kind == pyarrow.string():
+        texts = zip(values, text_cells(values, lambda _: None), strict=True)
+        values = [None if value is None else text for value, text in texts]
+    elif kind == _SCALARS[datetime]:  # a workbook gives a midnight as its date
+        values = [datetime.combine(v, time()) if type(v) is date else v for v in values]
+    return pyarrow.array(values, kind)

@@ -6,16 +6,64 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
-from evalkit.data.sources.decoding import read_lines
-from evalkit.data.sources.formats import SourceFile
-from evalkit.data.sources.pairs import fill_pairs, is_pair
-from evalkit.data.sources.splits import choose_split, refuse_split
-from evalkit.data.sources.table import JsonLine, NumberedRow, Table, Wanted, name_key
+from evalkit.data.sources.table import (
+    JsonLine,
+    NumberedRow,
+    SourceFile,
+    Table,
+    Wanted,
+    cell_text,
+    choose_split,
+    name_key,
+    read_lines,
+    refuse_split,
+)
 from evalkit.errors import InputError
 from evalkit.text import one_line, unique_name
+
+PAIR = ["text", "label"]
+
+
+def is_pair(value: object) -> bool:
+    """Return whether a value is a list with a text in it, and so not a span or a vector."""
+    return isinstance(value, list) and any(isinstance(cell, str) for cell in value)
+
+
+def fill_pairs(table: Table, values: Iterable[tuple[int, Any]], wanted: Wanted) -> Table:
+    """Fill the table from rows that are lists. The first is a header if it has the wanted names."""
+    rest = iter(values)
+    number, first = next(rest)
+    names = [cell_text(cell) if isinstance(cell, str) else "" for cell in first]
+    if wanted.header and (wanted.names or set(PAIR)) <= set(map(name_key, names)):
+        table.notes.append(f"Took {table.unit} {number} as the header.")
+    else:
+        rest = chain([(number, first)], rest)
+        names = PAIR if len(first) == len(PAIR) else [""] * len(first)
+        if wanted.names - set(names):
+            raise InputError(
+                f"{table.name} holds lists of {len(first)} values without names: "
+                "give each column by its position, as in --text 0 --label 1"
+            )
+        if wanted.names:
+            table.notes.append("Took the first of each pair as text, and the second as label.")
+    table.choose(names, wanted)
+    table.rows = _list_rows(rest, len(first), table)
+    return table
+
+
+def _list_rows(
+    values: Iterable[tuple[int, Any]], width: int, table: Table
+) -> Iterator[NumberedRow]:
+    for number, value in values:
+        if not isinstance(value, list) or len(value) != width:
+            raise InputError(
+                f"{table.place(number)} is not a list of {width} values like the first"
+            )
+        yield number, table.picked(value)
+
 
 Record = dict[str, Any]
 Numbered = Iterable[tuple[int, Any]]

@@ -1,7 +1,11 @@
-"""Reading Excel and OpenDocument workbooks."""
+"""Read workbooks, and find the table in any grid of cells."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from statistics import median
 
 from python_calamine import (
     CalamineError,
@@ -11,10 +15,182 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
-from evalkit.data.sources.formats import SourceFile
-from evalkit.data.sources.grid import Layout, fill, find_layout
-from evalkit.data.sources.table import NumberedRow, Table, Wanted, position_of
+from evalkit.data.sources.table import (
+    BATCH_BYTES,
+    NumberedRow,
+    SourceFile,
+    Table,
+    Wanted,
+    cell_text,
+    is_position,
+    position_of,
+)
 from evalkit.errors import InputError
+from evalkit.task.answers import label_key
+from evalkit.text import counted, one_line
+
+HEAD_ROWS = 500
+MAX_TITLE_ROWS = 30
+_FEWEST_HEAD_ROWS = 5
+_IMPORT_ID = re.compile(r"""\{\s*["']ImportId["']\s*:""")
+_RESPONDENT = {(name, "") for name in ("respondent id", "respondent_id", "respondentid")}
+
+TextRow = tuple[int, list[str]]  # a row's number and its cells
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The position of a table within the first rows of a grid."""
+
+    head: list[TextRow]  # the first rows that are not blank
+    start: int  # the index in `head` of the table's first row
+    has_header: bool
+    found: bool  # whether the header has every wanted name
+
+    @property
+    def first_row(self) -> list[str]:
+        """Return the table's first row, which is its header if it has one."""
+        return self.head[self.start][1]
+
+    @property
+    def header_rows(self) -> int:
+        """Return how many rows the header has.
+
+        Qualtrics adds one of questions, and one of ids. SurveyMonkey adds one of answer types.
+        """
+        if not self.has_header:
+            return 0
+        below = [cells for _, cells in self.head[self.start + 1 : self.start + 3]]
+        for count, cells in enumerate(below, 2):
+            if all(_IMPORT_ID.match(cell) for cell in cells if cell):
+                return count
+        second = [label_key(cell) for cell in below[0]] if below else []
+        pairs = set(zip(map(label_key, self.first_row), [*second, ""], strict=False))
+        is_of_surveymonkey = "open-ended response" in second or (
+            "response" in second and not _RESPONDENT.isdisjoint(pairs)
+        )
+        # Qualtrics' workbooks have the questions alone.
+        return 2 if is_of_surveymonkey or ("responseid", "response id") in pairs else 1
+
+    @property
+    def body(self) -> list[list[str]]:
+        """Return the data rows that are in `head`."""
+        return [cells for _, cells in self.head[self.start + self.header_rows :]]
+
+
+def is_blank(cells: Sequence[object]) -> bool:
+    """Return whether every cell is empty or whitespace."""
+    for cell in cells:  # noqa: SIM110, as every row comes here and a generator takes twice as long
+        if not isinstance(cell, str) or (cell and not cell.isspace()):
+            return False
+    return True
+
+
+def extent(cells: Sequence[str]) -> int:
+    """Return the number of cells up to the last that is not blank."""
+    return max((position + 1 for position, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def find_layout(rows: Iterable[NumberedRow], wanted: Wanted) -> Layout | None:
+    """Find where the table starts and whether it has a header. Return None for an empty grid."""
+    if not (head := _head(rows)):
+        return None
+    if not wanted.header:
+        return Layout(head, 0, has_header=False, found=True)
+    top = [cells for _, cells in head[: MAX_TITLE_ROWS + 1]]
+    half_width = median(extent(cells) for _, cells in head) / 2
+    is_title = [extent(cells) <= half_width for cells in top]
+    if names := wanted.names:
+        matched = [len(names & set(map(label_key, cells))) for cells in top]
+        start = min(range(len(top)), key=lambda row: (-matched[row], is_title[row]))
+        return Layout(head, start, has_header=True, found=matched[start] == len(names))
+    start = 0 if all(is_title) else is_title.index(False)
+    return _layout_by_position(head, start, wanted)
+
+
+def _head(rows: Iterable[NumberedRow]) -> list[TextRow]:
+    """Return the first rows that are not blank, as text: fewer of them if they are large."""
+    head = list[TextRow]()
+    size = 0
+    for number, cells in islice((row for row in rows if not is_blank(row[1])), HEAD_ROWS):
+        head.append((number, texts := list(map(cell_text, cells))))
+        size += sum(map(len, texts))
+        if size > BATCH_BYTES and len(head) >= _FEWEST_HEAD_ROWS:
+            break
+    return head
+
+
+def _layout_by_position(head: list[TextRow], start: int, wanted: Wanted) -> Layout:
+    def cell(row: int, column: str) -> str:
+        return "".join(head[row][1][int(column) : int(column) + 1])
+
+    first = head[start][1]
+    text = wanted.columns[0]
+    if set(wanted.columns) <= set(first):
+        return Layout(head, start, has_header=True, found=True)
+    if not cell(start, text):  # an unnamed text column: the header ends where the texts begin
+        texts = (row for row in range(start, len(head)) if cell(row, text))
+        return Layout(head, next(texts, start + 1) - 1, has_header=True, found=True)
+    label = wanted.label
+    is_data = label is not None and any(
+        label_key(cell(row, label)) == label_key(cell(start, label)) != "" and head[row][1] != first
+        for row in range(start + 1, len(head))
+    )
+    return Layout(head, start, has_header=not is_data, found=True)
+
+
+def fill(table: Table, layout: Layout, rows: Iterable[NumberedRow], wanted: Wanted) -> Table:
+    """Give the table the wanted columns of the grid's rows, and note what was left out."""
+    number, first = layout.head[layout.start]
+    if not wanted.header and not all(map(is_position, wanted.columns)):
+        raise InputError("with --no-header, give each column by its position, counted from 0")
+    table.choose(first if layout.has_header else [""] * len(first), wanted)
+    if above := [cells for _, cells in layout.head[: layout.start]]:
+        may_be_data = any(sum(map(bool, cells)) >= sum(map(bool, first)) for cells in above)
+        shown = one_line(" / ".join(" ".join(cells) for cells in above), 60)
+        (table.warnings if may_be_data else table.notes).append(
+            f"Left out {counted(len(above), 'row')} above the table, which starts at "
+            f"{table.unit} {number}: {shown}"
+        )
+    if wanted.header and not layout.has_header:
+        table.notes.append(f"Took {table.unit} {number} as data, not a header: its label recurs.")
+    elif wanted.header and not wanted.names:
+        table.notes.append(
+            f"Took {table.unit} {number} as the header "
+            f"({one_line(', '.join(table.columns), 60)}); if it is data, add --no-header."
+        )
+    if (further := layout.header_rows - 1) > 0:
+        table.notes.append(
+            f"Took {counted(further, 'more row')} as the header, as survey tools export it."
+        )
+    table.rows = _body(table, layout, rows, wanted)
+    return table
+
+
+def _body(
+    table: Table, layout: Layout, rows: Iterable[NumberedRow], wanted: Wanted
+) -> Iterator[NumberedRow]:
+    """Yield the data rows, leaving out titles, the header, its repeats and blank rows."""
+    start = layout.head[layout.start][0]
+    header_rows = table.header_rows
+    in_the_header = {n for n, _ in layout.head[layout.start : layout.start + layout.header_rows]}
+    # In a table of one column, an empty cell is a row with no text.
+    keeps_blanks = wanted.whole and len(layout.first_row) == 1
+    blank = repeated = 0
+    for number, cells in rows:
+        if number < start:
+            continue
+        if number in in_the_header:
+            header_rows.append(cells)
+        elif is_blank(cells) and not (cells and keeps_blanks):
+            blank += 1
+        elif cells in header_rows and len(cells) > 1:  # as in files joined end to end
+            repeated += 1
+        else:
+            yield number, table.picked(cells)
+    for count, kind in ((blank, "blank row"), (repeated, "repeated header")):
+        if count:
+            table.notes.append(f"Left out {counted(count, kind)}.")
 
 
 def read_spreadsheet(file: SourceFile, sheet: str | None, wanted: Wanted) -> Table:

@@ -1,13 +1,148 @@
-"""The types that all readers share: the columns wanted from a source, and the table returned."""
+"""What all readers share: formats, columns, limits, and the text of a cell.
 
-from collections.abc import Iterable, Sequence
+The same functions run over the input before a job and when its output is written, so the notices
+come before the first request, and nothing can fail later that did not fail then.
+"""
+
+import base64
+import io
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from datetime import date, datetime, time
+from decimal import Decimal
+from pathlib import Path
+from typing import IO, Any
 
-from evalkit.data.sources.cells import cell_text
 from evalkit.errors import InputError, suggest
-from evalkit.task.label_text import label_key
-from evalkit.text import one_line
+from evalkit.task.answers import label_key, label_text
+from evalkit.text import one_line, unique_name
+
+MAX_ITEM_CHARS = 1_000_000
+MAX_PANEL_ITEMS = 250_000
+MAX_PANEL_BYTES = 500_000_000
+MAX_LABELS = 10_000
+BATCH_BYTES = 2_000_000  # a source is held in memory only about this much at a time
+
+
+FILE_KINDS = {
+    "delimited": (".csv", ".tsv", ".tab", ".psv", ".txt", ".train", ".valid", ".test", ".ft"),
+    "workbook": (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"),
+    "json": (".json", ".jsonl", ".ndjson"),
+    "parquet": (".parquet", ".pq"),
+}
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """A file to read, which may be compressed or inside an archive."""
+
+    path: Path
+    name: str  # as messages give it
+    suffix: str  # of the content, in lower case: .csv for reviews.CSV.gz
+    unpack: Callable[[], IO[bytes]] | None = None
+
+    def open(self) -> IO[bytes]:
+        """Open the unpacked content as a binary stream."""
+        return self.unpack() if self.unpack else self.path.open("rb")
+
+
+def plain_file(path: Path, name: str | None = None) -> SourceFile:
+    """Return the SourceFile for a file that needs no unpacking."""
+    return SourceFile(path, name or path.name, path.suffix.lower())
+
+
+def kind_of_suffix(suffix: str) -> str | None:
+    """Return the format that a suffix stands for, or None if it is unknown."""
+    return next((kind for kind, known in FILE_KINDS.items() if suffix.lower() in known), None)
+
+
+def is_hidden(name: str) -> bool:
+    """Return whether a file name is hidden, or is one that a file manager creates for itself."""
+    system = ("__macosx", "thumbs.db", "desktop.ini", "icon\r")
+    return name.startswith((".", "~$")) or name.lower() in system
+
+
+def read_lines(file: SourceFile, encoding: str | None, newline: str | None = None) -> Iterator[str]:
+    """Yield the file's lines. Line ends become line feeds, unless `newline` is empty."""
+    problem = f"{file.name} is not {encoding or 'UTF-8'} text"
+    remedy = "name its encoding with --encoding, such as cp1252 (Excel on Windows) or utf-16"
+    try:
+        with (
+            file.open() as stream,
+            io.TextIOWrapper(stream, encoding or "utf-8", newline=newline) as text,
+        ):
+            first = text.readline().removeprefix("\ufeff")
+            if "\0" in first:  # UTF-16 without a byte-order mark passes for UTF-8
+                raise InputError(f"{problem}: {remedy}-le")
+            yield first
+            yield from text
+    except UnicodeError:
+        raise InputError(f"{problem}: {remedy}") from None
+    except OSError as error:
+        raise InputError(f"{file.name} cannot be read: {error.strerror or error}") from None
+    except LookupError:
+        raise InputError(f"--encoding {encoding} is not a known text encoding") from None
+
+
+class NotText(ValueError):
+    """A cell holds an image, a sound or other bytes that are not text."""
+
+    def __str__(self) -> str:
+        return "it holds an image or other binary data, and evalkit takes text only"
+
+
+class Verbatim(str):
+    """Text that is sent exactly as it is, as a batch file's messages are."""
+
+    __slots__ = ()
+
+
+def cell_text(value: object) -> str:
+    """Return the value as normalized text, or "" if it is missing. Text is never parsed."""
+    if not isinstance(value, str):
+        value = _spelled(value)
+    elif isinstance(value, Verbatim):
+        return str(value)
+    if "\r" in value:
+        value = value.replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", value.strip())
+
+
+def _spelled(value: object) -> str:
+    if hasattr(value, "tolist"):  # NumPy's arrays and scalars
+        value = value.tolist()
+    match value:
+        case None:
+            return ""
+        case object() if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values
+            return ""
+        case float() if math.isnan(value):
+            return ""
+        case bool() | int() | float():
+            return label_text(value)
+        case Decimal():
+            return format(value.normalize(), "f") if abs(value.adjusted()) < 100 else str(value)
+        case bytes():
+            return _decoded(value)
+        case {"bytes": _, "path": _}:
+            raise NotText
+        case datetime() if value.time() == time() and value.tzinfo is None:
+            return str(value.date())  # spreadsheets and pandas store a date as its midnight
+        case list() | tuple() | dict():
+            return json.dumps(value, ensure_ascii=False, default=_spelled) if value else ""
+    return str(value)
+
+
+def _decoded(value: bytes) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        raise NotText from None
+
 
 NumberedRow = tuple[int, Sequence[object]]
 
@@ -141,3 +276,142 @@ def position_of(wanted: str, names: Sequence[str], where: str, kind: str = "colu
         f"{where} has no {kind} {wanted!r}; its {kind}s are {listing}"
         + (f"; {hint}" if hint.endswith("?") else "")
     )
+
+
+SPLIT_NAME = re.compile(r"(.*[-_ ])?(train(ing)?|test(ing)?|dev|eval|val(id(ation)?)?)", re.I)
+
+
+def choose_split(splits: Sequence[str], split: str | None, where: str) -> str:
+    """Return the split that was asked for, or the only one. Raise if the choice is unclear."""
+    if split is None and len(splits) != 1:
+        listing = one_line(", ".join(splits), 1000)
+        raise InputError(f"{where} has the splits {listing}: choose one with --split")
+    return splits[0 if split is None else position_of(split, splits, where, "split")]
+
+
+def refuse_split(split: str | None, where: str) -> None:
+    """Raise if a split was asked for, on behalf of a source that has none."""
+    if split is not None:
+        raise InputError(f"{where} has no splits: leave out --split")
+
+
+Notice = Callable[[str], None]  # takes what happens to some of a column's values
+
+AS_TEXT = "values of a type that the format lacks are written as text"
+AS_JSON = "lists and objects are written as JSON text"
+_AS_BASE64 = "bytes are written as base64 text"
+_AS_ESCAPES = "broken Unicode is written as escapes"
+_NOT_FINITE = "NaN and infinities are written as text"
+_BOTH_EMPTY = "missing values and empty texts are written alike"
+_PLAIN_TYPES = {type(None), bool, int, str}
+
+
+class DateText(str):
+    """A date or a time in ISO 8601, from a column whose values Python's types may not hold."""
+
+    __slots__ = ()
+
+
+def unique_keys(columns: Sequence[str], warn: Notice) -> list[str]:
+    """Return a unique key for each column, and warn of those that repeat another's name."""
+    taken = {name.casefold() for name in columns}
+    seen = set()
+    keys = []
+    for position, name in enumerate(columns):
+        key = (
+            name if name and name not in seen else unique_name(name or f"column_{position}", taken)
+        )
+        if key != name and any(columns):
+            warn(f"the column {name!r} at position {position} is written as {key}")
+        keys.append(key)
+        seen.add(name)
+    return keys
+
+
+def json_cells(values: Sequence[Any], notice: Notice) -> Sequence[Any]:
+    """Return a column's values as ones that strict JSON holds."""
+    if set(map(type, values)) <= _PLAIN_TYPES:
+        return values
+    return [_json_value(value, notice) for value in values]
+
+
+def _json_value(value: Any, notice: Notice) -> Any:
+    match value:
+        case DateText() | date() | time():
+            notice(AS_TEXT)
+            return str(value)
+        case None | int() | str():
+            return value
+        case float():
+            if not math.isfinite(value):
+                notice(_NOT_FINITE)
+                return json.dumps(value)
+            return value
+        case bytes():
+            notice(_AS_BASE64)
+            return base64.b64encode(value).decode()
+        case list() | tuple():
+            return [_json_value(member, notice) for member in value]
+        case dict():
+            return {str(key): _json_value(member, notice) for key, member in value.items()}
+    if hasattr(value, "tolist") and (plain := value.tolist()) is not value:  # NumPy's types
+        return _json_value(plain, notice)
+    notice(AS_TEXT)
+    return str(value)
+
+
+def json_text(value: Any) -> str:
+    """Return a value as JSON with every digit of its numbers, even those that no float holds."""
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError:
+        pass
+    match value:
+        case Decimal():
+            return str(value)
+        case list() | tuple():
+            return f"[{', '.join(map(json_text, value))}]"
+        case dict():
+            pairs = (f"{json_text(str(key))}: {json_text(inner)}" for key, inner in value.items())
+            return f"{{{', '.join(pairs)}}}"
+    return json_text(_json_value(value, lambda _: None))
+
+
+def text_cells(values: Sequence[Any], notice: Notice) -> Sequence[str]:
+    """Return a column's values as text that UTF-8 holds. A missing value is empty."""
+    if set(map(type, values)) != {str}:
+        values = [value if type(value) is str else _as_text(value, notice) for value in values]
+    if all(map(str.isascii, values)):
+        return values
+    escaped = [value.encode(errors="backslashreplace").decode() for value in values]
+    if escaped != list(values):
+        notice(_AS_ESCAPES)
+    return escaped
+
+
+def _as_text(value: Any, notice: Notice) -> str:
+    match value:
+        case None:
+            return ""
+        case bool():
+            return "true" if value else "false"
+        case str() | int() | float() | Decimal() | date() | time():
+            return str(value)
+        case list() | tuple() | dict():
+            notice(AS_JSON)
+            return json_text(value)
+    plain = _json_value(value, notice)
+    return plain if isinstance(plain, str) else _as_text(plain, notice)
+
+
+class EmptyCells:
+    """Finds the columns that hold both missing values and empty texts, which CSV writes alike."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[int, str | None]] = set()
+
+    def look_at(self, position: int, values: Sequence[Any], notice: Notice) -> None:
+        """Take some of a column's values, and give a notice once it has shown both kinds."""
+        self._seen.update((position, empty) for empty in (None, "") if empty in values)
+        if {(position, None), (position, "")} <= self._seen:
+            notice(_BOTH_EMPTY)

@@ -10,12 +10,9 @@ from typing import Any, BinaryIO
 import pyarrow
 import pyarrow.parquet
 
-from evalkit.data.arrow_values import TypeFinder, arrow_array, python_values
-from evalkit.data.limits import BATCH_BYTES
-from evalkit.data.sources.parquet import SPARK_SCHEMA
-from evalkit.data.sources.table import Table
-from evalkit.data.values import AS_TEXT, text_cells, unique_keys
-from evalkit.data.writers.base import AddedColumns, TableWriter
+from evalkit.data.sources.parquet import SPARK_SCHEMA, TypeFinder, arrow_array, python_values
+from evalkit.data.sources.table import AS_TEXT, BATCH_BYTES, Table, text_cells, unique_keys
+from evalkit.data.writers.text import AddedColumns, TableWriter
 
 _GROUP_BYTES = 4 * BATCH_BYTES
 _OVERHEAD_BYTES = 500  # of an array, however short

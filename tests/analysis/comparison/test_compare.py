@@ -2,10 +2,10 @@
 
 import pytest
 
-from evalkit.analysis.comparison.compare import compare
-from evalkit.analysis.comparison.fixed_sample import FixedSample
-from evalkit.analysis.comparison.growing_sample import GrowingSample
-from evalkit.task.fields import Field
+from evalkit.analysis.compare import compare
+from evalkit.analysis.fixed_sample import FixedSample
+from evalkit.analysis.growing_sample import GrowingSample
+from evalkit.task.answers import Field
 from tests.support.tables import table
 
 LABEL = Field("label", ("a", "b", "rare", "unseen"))

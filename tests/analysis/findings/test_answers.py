@@ -1,9 +1,9 @@
 """Findings about a backend's answers."""
 
-from evalkit.analysis.decide.decision import Limits
-from evalkit.analysis.runs import analyse_runs
-from evalkit.store.conditions import Condition, Load
+from evalkit.analysis.decision import Limits
+from evalkit.store.race import Condition, Load
 from evalkit.store.reader import read_run
+from evalkit.verbs.race.result import analyse_runs
 from tests.support.helpers import findings
 from tests.support.stored import answer, right
 

@@ -10,10 +10,16 @@ from scipy.stats import binomtest
 from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
-from evalkit.analysis.figures.accuracy import NO_LABEL, confusion_of
-from evalkit.analysis.stats.agreement import accuracy, between, by_label
-from evalkit.analysis.stats.shares import clopper_pearson_lower, clopper_pearson_upper, wilson
-from evalkit.task.label_text import set_text
+from evalkit.analysis.metrics import NO_LABEL, confusion_of
+from evalkit.analysis.statistics import (
+    accuracy,
+    between,
+    by_label,
+    clopper_pearson_lower,
+    clopper_pearson_upper,
+    wilson,
+)
+from evalkit.task.answers import set_text
 from tests.support.tables import table as labels_table
 
 LABELS = list("abcdef")

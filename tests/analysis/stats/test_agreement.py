@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from evalkit.analysis.stats.agreement import between
+from evalkit.analysis.statistics import between
 from tests.support.helpers import shared_data
 
 

@@ -5,7 +5,7 @@ from statistics import median
 
 import pytest
 
-from evalkit.analysis.stats.betting import Observation, at_most, confirmed_after, still_needed
+from evalkit.analysis.lost_labels import Observation, at_most, confirmed_after, still_needed
 
 SAME, CHANGED = Observation(0.0), Observation(1.0)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.cascade_bound import CASES, draws_of
-from evalkit.analysis.stats.certification import Certifier, SampledRow
+from evalkit.verbs.label.cascade.certification import Certifier, SampledRow
 
 
 def changes(certifier, differs, ranks):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from evalkit.analysis.stats.intervals import log_t_interval, mean_rate, ratio_of
+from evalkit.analysis.statistics import log_t_interval, mean_rate, ratio_of
 
 
 def drifting(generator, count):

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from evalkit.analysis.stats.shares import tango, wilson
+from evalkit.analysis.statistics import tango, wilson
 from tests.support.helpers import shared_data
 
 

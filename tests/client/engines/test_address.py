@@ -2,7 +2,7 @@
 
 import pytest
 
-from evalkit.client.engines.address import Address
+from evalkit.client.probe import Address
 
 
 @pytest.mark.parametrize(

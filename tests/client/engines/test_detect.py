@@ -8,7 +8,7 @@ from aiohttp import web
 
 import evalkit
 from evalkit import clock
-from evalkit.servers import gpu
+from evalkit.servers import machine as gpu
 from tests.support.helpers import codes, findings
 
 

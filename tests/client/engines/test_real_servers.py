@@ -16,9 +16,9 @@ import tomli_w
 from gguf import GGUFReader
 
 import evalkit
-from evalkit import shipped
-from evalkit.servers.embedded import server
-from evalkit.servers.embedded.models import DEFAULT_MODEL, model_file
+from evalkit import files as shipped
+from evalkit.servers import embedded as server
+from evalkit.servers.embedded import DEFAULT_MODEL, model_file
 from tests.support.helpers import (
     ROOT,
     codes,
@@ -230,7 +230,7 @@ def pack_sent(run):
 
 def test_the_sdk_reads_the_simulator_as_we_do(tmp_path):
     with simulator_process() as url:
-        demo = evalkit.load_panel(shipped.panels()["demo"])
+        demo = evalkit.load_panel(shipped.shipped_panels()["demo"])
         recorded, answer, _ = our_text_and_the_sdks(tmp_path / "run", demo, url)
     assert recorded == answer
 
@@ -247,8 +247,8 @@ def test_every_shape_is_enforced_and_valid_on_the_embedded_server(tmp_path, pane
 
 
 def test_a_short_tune_on_the_embedded_server_tries_its_shapes_and_reports_offline(tmp_path):
-    rows = pd.read_json(shipped.panels()["support"] / "pool.jsonl", lines=True)
-    schema = json.loads((shipped.panels()["support"] / "schema.json").read_text())
+    rows = pd.read_json(shipped.shipped_panels()["support"] / "pool.jsonl", lines=True)
+    schema = json.loads((shipped.shipped_panels()["support"] / "schema.json").read_text())
     schema["properties"]["rationale"]["maxLength"] = 12
     panel = evalkit.freeze(
         rows, tmp_path / "panel", text="text", label="label", size=20, schema=schema

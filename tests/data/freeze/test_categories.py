@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from evalkit.data.freeze.freezing import freeze
+from evalkit.data.freeze.steps import freeze_panel
 from evalkit.errors import InputError
 
 
@@ -14,7 +14,7 @@ def frozen(tmp_path, cells, **options):
         for n, cell in enumerate(cells)
     )
     (tmp_path / "rows.jsonl").write_text(rows)
-    return freeze(
+    return freeze_panel(
         tmp_path / "rows.jsonl", tmp_path / "panel", **{"text": "text", "label": "label"} | options
     )
 

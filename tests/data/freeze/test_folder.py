@@ -7,7 +7,7 @@ from pathlib import Path
 import pydantic
 import pytest
 
-from evalkit.data.freeze.freezing import freeze
+from evalkit.data.freeze.steps import freeze_panel
 from evalkit.data.panel import read_panel
 from evalkit.errors import InputError
 from evalkit.task.shapes.config import closed_object
@@ -23,7 +23,7 @@ def in_scratch_folder(monkeypatch, tmp_path):
 def frozen_from(labels, /, column="text", text="item", **options):
     records = [{column: f"{text} {n}", "label": label} for n, label in enumerate(labels)]
     Path("in.json").write_text(json.dumps(records))
-    return freeze("in.json", "panel", **{"text": column, "label": "label"} | options)
+    return freeze_panel("in.json", "panel", **{"text": column, "label": "label"} | options)
 
 
 def object_of(**properties):
@@ -100,7 +100,7 @@ def test_a_kept_template_that_no_longer_fits_leaves_the_panel_as_it_was():
 def test_a_source_in_the_output_folder_is_not_overwritten():
     Path("items.jsonl").write_text('{"text": "a"}\n')
     with pytest.raises(InputError, match="would overwrite the source"):
-        freeze("items.jsonl", ".", text="text")
+        freeze_panel("items.jsonl", ".", text="text")
 
 
 def test_a_nested_integer_label_is_described_and_remembered():
@@ -215,4 +215,4 @@ def test_one_label_alone_is_not_the_only_answer_allowed():
 def test_the_blank_cells_of_a_column_of_ticks_are_named():
     Path("in.csv").write_text("text,topic,urgent\none,a,x\ntwo,b,\nthree,a,\n")
     with pytest.raises(InputError, match="column urgent has only the label 'x', and 2 blank"):
-        freeze("in.csv", "panel", text="text", label=["topic", "urgent"])
+        freeze_panel("in.csv", "panel", text="text", label=["topic", "urgent"])

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from evalkit.data.freeze.freezing import freeze
+from evalkit.data.freeze.steps import freeze_panel
 from evalkit.errors import InputError
-from evalkit.report.frozen import summary_text
+from evalkit.render.panel import summary_text
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def draw(tmp_path):
     def draw(rows, **options):
         with (tmp_path / "in.csv").open("w", newline="") as file:
             csv.writer(file).writerows([["text", "label", "x", "y"][: len(rows[0])], *rows])
-        return freeze(
+        return freeze_panel(
             tmp_path / "in.csv", tmp_path / "panel", text="text", label="label", **options
         )
 

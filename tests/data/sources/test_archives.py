@@ -10,7 +10,7 @@ import zipfile
 import pandas as pd
 import pytest
 
-from evalkit.data.sources import archives
+from evalkit.data.sources import opening as archives
 from evalkit.errors import InputError
 from tests.data.sources.reading import cells_of, table_of
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from evalkit.data.freeze.freezing import freeze
+from evalkit.data.freeze.steps import freeze_panel
 from evalkit.errors import InputError
 from tests.data.sources.reading import cells_of, table_of
 
@@ -19,7 +19,7 @@ def folder(write, tmp_path):
 
 def test_each_file_is_an_item_with_its_path_as_the_id(folder, tmp_path):
     options = {"text": "text", "label": "label", "id": "file", "size": "all"}
-    items = freeze(folder("pos/1.TXT neg/1"), tmp_path / "panel", **options).panel.items
+    items = freeze_panel(folder("pos/1.TXT neg/1"), tmp_path / "panel", **options).panel.items
     assert {item.id: (item.fields["text"], item.label) for item in items} == {
         "pos/1.TXT": ("in pos/1.TXT", "pos"),
         "neg/1": ("in neg/1", "neg"),

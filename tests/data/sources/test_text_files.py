@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from evalkit.data.freeze.freezing import freeze
+from evalkit.data.freeze.steps import freeze_panel
 from evalkit.errors import InputError
 
 ROWS = [("Never again", "bad"), ('Said "fine",\nand left', "good"), ("café", "good")]
@@ -20,7 +20,7 @@ def read(tmp_path):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         options = {"text": "text", "label": "label", "size": "all"} | options
-        return freeze(path, tmp_path / "panel", **options)
+        return freeze_panel(path, tmp_path / "panel", **options)
 
     return read
 

@@ -10,7 +10,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from evalkit.data.freeze.freezing import freeze
+from evalkit.data.freeze.steps import freeze_panel
 from evalkit.errors import InputError
 
 
@@ -24,7 +24,7 @@ def offline(monkeypatch, tmp_path):
 
 def labels_of(source, **options):
     options = {"text": "text", "label": "label", "size": "all"} | options
-    items = freeze(source, "panel", **options).panel.items
+    items = freeze_panel(source, "panel", **options).panel.items
     return {next(iter(item.fields.values())): item.label for item in items}
 
 
@@ -51,7 +51,7 @@ def test_format_and_row_order_do_not_change_the_digest(labels, names, size):
     shuffled[3].to_parquet("in.parquet")
     options = {"text": ["text", "number", "day"], "label": "label", "size": size}
     sources = ["in.csv", "in.xlsx", "in.jsonl", "in.json", "in.parquet", shuffled[4]]
-    origins = [freeze(source, "panel", **options).panel.origin for source in sources]
+    origins = [freeze_panel(source, "panel", **options).panel.origin for source in sources]
     assert [origin.digest for origin in origins] == [origins[0].digest] * len(sources)
     assert set(origins[0].labels) == names
 
@@ -69,7 +69,7 @@ def test_a_table_off_the_corner_of_a_later_sheet_keeps_its_merged_labels():
     workbook.save("in.xlsx")
     assert labels_of("in.xlsx", labels="yes,no") == {"a": "yes", "b": "yes", "c": None}
     assert labels_of("in.xlsx", sheet="autumn", text=1, label=2, labels="yes,no")["b"] == "no"
-    assert "not Autumn" in freeze("in.xlsx", "other", text="text").warnings[0]
+    assert "not Autumn" in freeze_panel("in.xlsx", "other", text="text").warnings[0]
     with pytest.raises(InputError, match="its sheets are Sheet, Empty, Spring, Autumn"):
         labels_of("in.xlsx", sheet="2023")
 
@@ -125,7 +125,7 @@ def test_one_split_of_a_hub_branch_is_fetched_and_recorded_as_its_commit(
     for name in ("load_dataset", "load_dataset_builder"):
         monkeypatch.setattr(datasets, name, from_the_local_copy(getattr(datasets, name)))
     options = {"text": "text", "label": "label", "split": "test", "revision": "v2"}
-    origin = freeze("owner/set:en", "panel", **options).panel.origin
+    origin = freeze_panel("owner/set:en", "panel", **options).panel.origin
     assert asked == {("owner/set", "en", "c0ffee")}
     assert origin.source == "owner/set:en (split test)"
     assert origin.revision == "c0ffee"

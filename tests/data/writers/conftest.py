@@ -1,8 +1,8 @@
 import pytest
 
 from evalkit.data.queue import Queue, QueueSource
-from evalkit.data.writers import writer_for
-from evalkit.data.writers.base import AddedColumns
+from evalkit.data.writers.text import AddedColumns
+from evalkit.verbs.label.output import writer_for
 
 
 @pytest.fixture

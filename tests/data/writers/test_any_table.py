@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from evalkit.data.arrow_values import python_values
+from evalkit.data.sources.parquet import python_values
 
 NAMES = [
     "",

@@ -11,8 +11,8 @@ import pytest
 
 import evalkit
 from evalkit import InputError
-from evalkit.data.limits import BATCH_BYTES
 from evalkit.data.queue import Queue, QueueSource
+from evalkit.data.sources.table import BATCH_BYTES
 
 LAST_DAY = datetime(9999, 12, 31)
 

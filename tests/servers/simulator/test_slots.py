@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from pytest import approx
 
-from evalkit.servers.simulator.slots import Slots
+from evalkit.servers.simulator import Slots
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 
 from evalkit.store.facts import Response
 from evalkit.task.schema import Schema
+from evalkit.task.shapes.bare import opening_in
 from evalkit.task.shapes.config import OutputConstraint, UnsupportedShape, closed_object
-from evalkit.task.shapes.prefilled import opening_in
 from evalkit.task.task import Task
 from evalkit.task.variant import TaskVariant
 from tests.support.helpers import SCHEMA

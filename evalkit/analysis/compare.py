@@ -1,0 +1,351 @@
+"""Compare a candidate's answers with a reference's.
+
+Allowing for a reference's noise can hide it. A candidate that always gives a noisy row's commoner
+label differs from the reference no more than the reference does from itself.
+
+Every verb decides here. They differ only in the sample that they pass: a `FixedSample` for a
+panel, or a `GrowingSample` for rows that are drawn until there is a verdict.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from statistics import fmean
+from typing import Literal, Protocol
+
+from evalkit.analysis.answers import (
+    AnswerTable,
+    Column,
+    Pairs,
+    differs,
+    disagreement,
+    is_answered,
+    noise,
+    valid_part,
+)
+from evalkit.analysis.lost_labels import (
+    FEWEST_LOST_ROWS,
+    RARE_SHARE,
+    LabelTally,
+    LostLabel,
+    labels_in_doubt,
+    tally_changes,
+    tally_errors,
+)
+from evalkit.analysis.statistics import Row
+
+# Of one row: each label's share of the reference's answers, less its share of the candidate's.
+Moves = Mapping[str | None, float]
+
+
+def moves_in(pairs: Pairs, planned_repeats: int | None) -> dict[str, Moves]:
+    """Return the moves of each row whose labels differ in one field."""
+    planned = ((row, before[:planned_repeats], after) for row, (before, after) in pairs.items())
+    every = ((row, _moves(before, after)) for row, before, after in planned if is_answered(before))
+    return {row: moves for row, moves in every if moves}
+
+
+@lru_cache(maxsize=65_536)
+def _moves(reference: Row, candidate: Row) -> Moves:
+    before = valid_part(reference)
+    after = valid_part(candidate)
+    gaps = {
+        label: before.count(label) / len(before) - after.count(label) / len(after)
+        for label in dict.fromkeys(before + after)
+    }
+    return {label: gap for label, gap in gaps.items() if abs(gap) > 1e-12}
+
+
+def summed(weighted: Iterable[tuple[float, Moves]]) -> dict[str | None, float]:
+    """Add up moves, each multiplied by its weight."""
+    totals: defaultdict[str | None, float] = defaultdict(float)
+    for weight, moves in weighted:
+        for label, move in moves.items():
+            totals[label] += weight * move
+    return totals
+
+
+def total_variation(moves: Moves) -> float:
+    """Return how much the labels that became rarer have lost together."""
+    return sum(move for move in moves.values() if move > 0)
+
+
+def shift_by_row(moves: Mapping[str, Moves]) -> dict[str, float]:
+    """Return each row's part in an estimate of the shift that noise does not inflate.
+
+    It is the row's move out of the labels that the rows before it had made rarer. The observed
+    total variation would also count every label that became rarer by chance.
+    """
+    totals: defaultdict[str | None, float] = defaultdict(float)
+    parts = {}
+    for row, of_row in moves.items():
+        parts[row] = sum(move for label, move in of_row.items() if totals[label] > 1e-9)
+        for label, move in of_row.items():
+            totals[label] += move
+    return parts
+
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+Measure = Literal["labels", "accuracy"]
+
+ALPHA = 0.05  # the risk that a bound is wrong
+WORST_FIRST: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """The share of rows whose labels change, or the accuracy that is lost, with its bound.
+
+    It passes only if the bound is under the tolerance and no label is lost. The estimates are None
+    where no row could be compared.
+    """
+
+    measure: Measure
+    tolerance: float
+    verdict: Verdict = "inconclusive"
+    rows: int  # that were compared
+    reference_failed: int  # rows that are left out, as the reference has no valid answer
+    mended: int = 0  # those of them to which the candidate has one
+    repeats: int  # on the side that has fewer
+    pairs: Pairs = field(default_factory=dict)  # the compared rows' labels, in all fields together
+    differing: Sequence[str] = ()  # the ids of the rows whose labels differ at all
+    missing_fields: Sequence[str] = ()  # the reference's that the candidate does not give
+    lost_labels: list[LostLabel]
+    unchecked_labels: list[str]  # they have too few rows for a loss to show
+
+    disagreement: float | None = None  # between the two sides, before any allowance for noise
+    reference_noise: float | None = None  # None where no row was answered twice
+    candidate_noise: float | None = None
+
+    # The sample adds the rest.
+    share: float | None = None  # in the source's mix. A gain in accuracy is negative
+    unweighted_share: float | None = None  # of the sample's own rows
+    shift: float | None = None  # in label shares, where noise was allowed for
+    requests: int = 0  # of a growing sample, whose packs each count once
+    at_least: float | None = None
+    effective_rows: float | None = None  # how many random rows of the source a panel is worth
+    is_weighted: bool = False
+    is_exact: bool = False  # every row of the source was compared
+    p_value: float | None = None  # None without repeats
+    noisier_p_value: float | None = None
+    beyond_chance: Literal["shift", "noise"] | None = None  # the test that found a change
+    # A tune compares after every trial and seldom needs these, so they are computed on demand.
+    find_labels_in_doubt: Callable[[], list[LostLabel]] = list
+    find_bound: Callable[[], float | None] = lambda: None
+    find_rows_needed: Callable[[], int | None] = lambda: None
+
+    @cached_property
+    def at_most(self) -> float | None:
+        """The upper confidence bound of the share."""
+        return self.find_bound()
+
+    @cached_property
+    def rows_needed(self) -> int | None:
+        """The size at which a sample like this one would decide, if it is undecided and any would.
+
+        A pack of rows counts once.
+        """
+        return self.find_rows_needed()
+
+    @cached_property
+    def labels_in_doubt(self) -> list[LostLabel]:
+        """The labels of a growing sample that may have 1% of the rows and yet be lost."""
+        return [] if self.is_exact else self.find_labels_in_doubt()
+
+    @property
+    def is_a_shift(self) -> bool:
+        """Whether its share is that of a shift in label shares, which noise would have hidden."""
+        return bool(self.shift and self.shift == self.share)
+
+    @property
+    def is_worth_fewer_rows(self) -> bool:
+        """Whether the panel's mix is far from the source's."""
+        return bool(self.effective_rows and self.effective_rows < 0.9 * self.rows)
+
+
+class Sample(Protocol):
+    """How the rows were drawn, which determines the bound."""
+
+    @property
+    def tolerance(self) -> float:
+        """The share of rows that may change."""
+
+    @property
+    def is_census(self) -> bool:
+        """Whether it holds every row of its source."""
+
+    def bound_change(self, found: Comparison, moves: Sequence[Mapping[str, Moves]]) -> Comparison:
+        """Add the estimate, the bound and the verdict of a change of labels.
+
+        They are the larger of the change beyond the noise and the shift in any field's label
+        shares. `moves` has each field's by row, where there is any noise to hide a shift.
+        """
+
+    def bound_loss(self, found: Comparison, losses: Mapping[str, float]) -> Comparison:
+        """Add those of a loss of accuracy, from each row's own loss between -1 and 1."""
+
+
+def compare(
+    reference: AnswerTable,
+    candidate: AnswerTable,
+    sample: Sample,
+    measure: Measure = "labels",
+    fields: Collection[str] | None = None,
+) -> Comparison:
+    """Compare two tables on the rows and fields that both have, in the order of the candidate's.
+
+    `fields` selects some fields, by the candidate's names. For labels, a row has changed if any
+    field has. For accuracy, the result is that of the worst field, with a bound for every field.
+    """
+    matched = reference.matched_with(candidate)
+    matched = [(old, new) for old, new in matched if fields is None or new.field.path in fields]
+    if measure == "labels":
+        found = _compare_labels(matched, sample, reference.planned_repeats)
+    else:
+        found = _worst([_compare_accuracy(old, new, sample) for old, new in matched])
+    return replace(found, missing_fields=reference.missing_from(candidate))
+
+
+def _worst(by_field: Sequence[Comparison]) -> Comparison:
+    measured = [found for found in by_field if found.rows]
+    if len(measured) < 2:
+        return (measured or by_field)[0]
+    worst = min(measured, key=lambda found: (WORST_FIRST.index(found.verdict), -(found.share or 0)))
+    return replace(worst, find_bound=lambda: max(found.at_most or 0 for found in measured))
+
+
+def worst_verdict(verdicts: Collection[Verdict]) -> Verdict:
+    """Return the worst of the verdicts, or "pass" if there are none."""
+    return min(verdicts, key=WORST_FIRST.index, default="pass")
+
+
+def _pairs(reference: Column, candidate: Column) -> dict[str, tuple[Row, Row]]:
+    before = reference.rows
+    return {row: (before[row], after) for row, after in candidate.rows.items() if row in before}
+
+
+def _compare_labels(
+    matched: Sequence[tuple[Column, Column]], sample: Sample, planned_repeats: int | None
+) -> Comparison:
+    """Compare labels, overall and for each label.
+
+    A row that only the reference answers validly has changed. One that the reference fails counts
+    for neither side.
+    """
+    by_field = [_pairs(old, new) for old, new in matched]
+    every = _joined(by_field)
+    pairs = {row: pair for row, pair in every.items() if is_answered(pair[0])}
+    tallies = [
+        tally_changes(old.field, new.field.path, of_field.values())
+        for (old, new), of_field in zip(matched, by_field, strict=True)
+    ]
+    found = replace(
+        _from_tallies("labels", tallies, sample, len(pairs), len(every)),
+        mended=sum(is_answered(after) for row, (_, after) in every.items() if row not in pairs),
+        repeats=min((column.table.repeats for both in matched for column in both), default=0),
+        pairs=pairs,
+        find_labels_in_doubt=lambda: [
+            label
+            for (old, new), of_field in zip(matched, by_field, strict=True)
+            for label in labels_in_doubt(
+                old.field, new.field.path, [of_field[row] for row in pairs]
+            )
+        ],
+        differing=[
+            row
+            for row, (before, after) in pairs.items()
+            if differs(before[:planned_repeats], after)
+        ],
+    )
+    if not pairs:
+        return found
+    found = replace(
+        found,
+        disagreement=fmean(
+            disagreement(valid_part(before[:planned_repeats]), valid_part(after))
+            for before, after in pairs.values()
+        ),
+        reference_noise=_mean_noise([before for before, _ in pairs.values()]),
+        candidate_noise=_mean_noise([after for _, after in pairs.values()]),
+    )
+    moves = [moves_in(of_field, planned_repeats) for of_field in by_field if found.reference_noise]
+    return _failing_a_lost_label(sample.bound_change(found, moves))
+
+
+def _compare_accuracy(reference: Column, candidate: Column, sample: Sample) -> Comparison:
+    """Compare accuracy in one field, overall and for each true label.
+
+    Every valid answer counts. A row that one side fails is wrong for it, and a row that both fail
+    is left out.
+    """
+    truth = reference.truth
+    labelled = {
+        row: (truth[row], valid_part(before), valid_part(after))
+        for row, (before, after) in _pairs(reference, candidate).items()
+        if row in truth
+    }
+    compared = {row: each for row, each in labelled.items() if is_answered(each[1] + each[2])}
+    losses = {
+        row: before.count(right) / len(before) - after.count(right) / len(after)
+        for row, (right, before, after) in compared.items()
+    }
+    tally = tally_errors(reference.field, candidate.field.path, compared.values())
+    found = _from_tallies("accuracy", [tally], sample, len(compared), len(labelled))
+    return _failing_a_lost_label(sample.bound_loss(found, losses)) if losses else found
+
+
+def _from_tallies(
+    measure: Measure, tallies: Sequence[LabelTally], sample: Sample, compared: int, rows: int
+) -> Comparison:
+    """Begin a comparison of so many of the rows with what is known of each label."""
+    # Where every row is known, two that are lost are no chance, and may be all of a label's 1%.
+    fewest = (
+        2 if sample.is_census and compared * RARE_SHARE < FEWEST_LOST_ROWS else FEWEST_LOST_ROWS
+    )
+    return Comparison(
+        measure=measure,
+        tolerance=sample.tolerance,
+        rows=compared,
+        reference_failed=rows - compared,
+        repeats=0,
+        lost_labels=[label for tally in tallies for label in tally.lost(sample.tolerance, fewest)],
+        unchecked_labels=[
+            f"{tally.path}: {label}" if len(tallies) > 1 else label
+            for tally in tallies
+            for label in tally.unchecked()
+        ],
+    )
+
+
+def _failing_a_lost_label(found: Comparison) -> Comparison:
+    return (
+        replace(found, verdict="fail", find_rows_needed=lambda: None)
+        if found.lost_labels
+        else found
+    )
+
+
+def _mean_noise(rows: Sequence[Row]) -> float | None:
+    """Return how often one side's own answers differ, or None if it answered no row twice."""
+    valid = [valid_part(row) for row in rows]
+    return fmean(map(noise, valid)) if any(len(row) > 1 for row in valid) else None
+
+
+def _joined(by_field: Sequence[Pairs]) -> Pairs:
+    """Join each row's labels in the fields that the reference gives it into one label."""
+    if len(by_field) == 1:
+        return by_field[0]
+    joined = {}
+    for row in next(iter(by_field), ()):
+        pairs = [of_field[row] for of_field in by_field]
+        before, after = zip(
+            *([pair for pair in pairs if is_answered(pair[0])] or pairs), strict=True
+        )
+        joined[row] = _join(before), _join(after)
+    return joined
+
+
+def _join(rows: Sequence[Row]) -> Row:
+    answers = zip(*rows, strict=True)
+    return tuple(repr(labels) if is_answered(labels) else None for labels in answers)

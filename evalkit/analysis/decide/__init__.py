@@ -1,1 +1,0 @@
-"""Compare conditions with each other: rankings, scaling and the recommendation."""

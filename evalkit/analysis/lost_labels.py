@@ -1,0 +1,252 @@
+"""Check each label separately, since a rare one can vanish while the overall change is small.
+
+See Waudby-Smith and Ramdas, "Estimating means of bounded random variables by betting" (2024).
+Each observation is a bet that the mean is under the tolerance. If it is not, the wealth reaches
+1/alpha with a chance of at most alpha (Ville's inequality).
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import msgspec
+
+from evalkit.analysis.answers import valid_part
+from evalkit.analysis.statistics import Row, labels_in
+from evalkit.task.answers import Field
+
+_STAKES = (0.25, 0.5, 0.75, 0.95)
+_HALVINGS = 20
+_LARGEST_LOG_WEALTH = 700.0
+
+
+class Observation(NamedTuple):
+    """One value of a weighted mean. The weight scales its bet."""
+
+    value: float  # at most 1
+    weight: float = 1.0  # over 0, and at most 1
+    # In place of a value: moves of some categories, which sum to 0. The value is then the sum of
+    # the moves of a set of categories, and the bound holds for whichever set has the largest mean.
+    moves: Mapping[Any, float] | None = None
+
+
+def _log_wealth(
+    observations: Sequence[Observation], tolerance: float, stake: float
+) -> Iterator[float]:
+    """Yield the log of one stake's wealth after each observation.
+
+    With `moves`, the value lies within ±m. The log of the bet's return is concave, so it is above
+    its chord over that range. The chord is linear, and so the worst set of categories is found by
+    looking at each category alone.
+    """
+    log = 0.0
+    losses: defaultdict[Any, float] = defaultdict(float)  # to the log, by category
+    for value, weight, moves in observations:
+        scale = stake * weight / (1 - tolerance)
+        if not moves:
+            log += math.log1p(scale * (tolerance - value))
+        else:
+            most = sum(map(abs, moves.values())) / 2
+            worst, best = (math.log1p(scale * (tolerance - end)) for end in (most, -most))
+            log += (worst + best) / 2
+            for category, move in moves.items():
+                before = losses[category]
+                losses[category] += move * (best - worst) / (2 * most)
+                log -= max(losses[category], 0) - max(before, 0)
+        yield min(log, _LARGEST_LOG_WEALTH)
+
+
+def _wealth(observations: Sequence[Observation], tolerance: float) -> Iterator[float]:
+    """Yield the wealth after each observation, as the mean over the stakes."""
+    by_stake = (map(math.exp, _log_wealth(observations, tolerance, stake)) for stake in _STAKES)
+    return (sum(amounts) / len(_STAKES) for amounts in zip(*by_stake, strict=True))
+
+
+def confirmed_after(
+    observations: Sequence[Observation], tolerance: float, alpha: float
+) -> int | None:
+    """Return how many observations it took to show that the mean is under the tolerance."""
+    wealth = enumerate(_wealth(observations, tolerance), 1)
+    return next((count for count, amount in wealth if amount >= 1 / alpha), None)
+
+
+def is_share_under(count: int, total: int, share: float, alpha: float) -> bool:
+    """Return whether `count` events in `total` observations show, now, a chance under `share`."""
+    logs = (
+        count * math.log1p(-stake) + (total - count) * math.log1p(stake * share / (1 - share))
+        for stake in _STAKES
+    )
+    return fmean(math.exp(min(log, _LARGEST_LOG_WEALTH)) for log in logs) >= 1 / alpha
+
+
+def at_most(observations: Sequence[Observation], alpha: float) -> float:
+    """Return the least tolerance that the observations confirm."""
+    low = 0.0
+    high = 1.0
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        is_confirmed = confirmed_after(observations, middle, alpha)
+        low, high = (low, middle) if is_confirmed else (middle, high)
+    return high
+
+
+def still_needed(
+    observations: Sequence[Observation], tolerance: float, alpha: float, most: int = 20_000
+) -> int | None:
+    """Return how many more observations like these would confirm it, if about `most` would."""
+    sample = list(observations) or [Observation(0.0)]
+    total = confirmed_after(sample * (most // len(sample) + 2), tolerance, alpha)
+    return total and max(total - len(observations), 0)
+
+
+FEWEST_LOST_ROWS = 3
+_MORE_IF_VARYING = 2
+RARE_SHARE = 0.01  # a label with at least this share of the rows must not be lost
+_MOST = 0.5
+# The chances of wrongly taking a label to be kept, and to be under 1%. They need 5 rows that keep
+# it, and 321 rows without it. Simulated, the two together are wrong in under 10% of jobs.
+_KEPT_RISK = 0.1
+_RARE_RISK = 0.1
+ROWS_TO_SHOW_RARE = still_needed([], RARE_SHARE, _RARE_RISK) or 0
+_ENOUGH_ROWS = 1200  # from then on, only a label that has lost a quarter of its rows is in doubt
+MOST_ROWS_FOR_RARE_LABELS = 3000  # that are drawn while a label is in doubt
+_UNSEEN = "(any label not seen)"
+
+
+class LostLabel(msgspec.Struct, frozen=True, kw_only=True):
+    """A label, with how many of its rows the candidate takes from it. Field names are JSON keys."""
+
+    label: str
+    field: str
+    items: int  # that have it in the reference
+    lost: int
+
+
+@dataclass
+class LabelTally:
+    """For each label of one field, its rows in the reference and how many the candidate loses."""
+
+    of_field: Field
+    path: str  # as the candidate names the field
+    rows: Counter[str] = field(default_factory=Counter)
+    losses: Counter[str] = field(default_factory=Counter)
+    varying: set[str] = field(default_factory=set)  # see `_chance_losses`
+
+    def lost(self, tolerance: float, fewest: int = FEWEST_LOST_ROWS) -> list[LostLabel]:
+        """Return the labels that lose the `fewest` rows and over half of theirs, commonest first.
+
+        A tolerance of more than a half takes the place of the half.
+        """
+        share = max(_MOST, tolerance)
+        return [
+            LostLabel(label=label, field=self.path, items=rows, lost=loss)
+            for label, rows in sorted(self.rows.items(), key=lambda pair: (-pair[1], pair[0]))
+            if (loss := self.losses[label]) > share * rows
+            and loss >= fewest + _MORE_IF_VARYING * (label in self.varying)
+        ]
+
+    def unchecked(self) -> list[str]:
+        """Return the labels with too few rows for a loss to show."""
+        labels = dict.fromkeys([*(self.of_field.choices or []), *sorted(self.rows)])
+        return [label for label in labels if self.rows[label] < FEWEST_LOST_ROWS]
+
+
+def tally_changes(of_field: Field, path: str, pairs: Iterable[tuple[Row, Row]]) -> LabelTally:
+    """Count the rows that the reference gives each label in most passes, and those that lose it.
+
+    A row loses a label whose share of its answers falls by over a half. Rows on which the
+    reference's passes disagree count only if the label also becomes half as common, which noise
+    alone does not do.
+    """
+    tally = LabelTally(of_field, path)
+    unsteady_losses = Counter[str]()
+    drop_below_half: defaultdict[str, float] = defaultdict(float)
+    kinds = Counter(pairs)
+    for (reference, candidate), count in kinds.items():
+        answers = {*reference, *candidate}
+        given = (labels_in(answer, is_set=of_field.is_set) for answer in answers)
+        for label in set().union(*given):
+            before, after = (_share(label, of_field, row) for row in (reference, candidate))
+            drop_below_half[label] += count * (_MOST * before - after)
+            if before > _MOST:
+                tally.rows[label] += count
+            if before - after > _MOST:
+                (tally.losses if before == 1 else unsteady_losses)[label] += count
+    tally.losses.update(
+        {label: rows for label, rows in unsteady_losses.items() if drop_below_half[label] > 0}
+    )
+    by_chance = _chance_losses(of_field, kinds)
+    tally.losses -= by_chance
+    tally.varying = set(by_chance)
+    return tally
+
+
+def _chance_losses(of_field: Field, kinds: Counter[tuple[Row, Row]]) -> Counter[str]:
+    """Estimate each label's losses by noise, among rows that the reference has answered twice.
+
+    Noise makes the candidate's one answer the odd one of three as often as the reference's first.
+    Each label on which the reference is seen to vary has an entry.
+    """
+    losses = Counter[str]()
+    for (reference, candidate), count in kinds.items():
+        if len(reference) == 2 and len(candidate) == 1 and None not in reference:
+            first, second, given = (
+                set(labels_in(answer, is_set=of_field.is_set)) for answer in reference + candidate
+            )
+            losses.update({label: count * (label in given - first) for label in first ^ second})
+    return losses
+
+
+def labels_in_doubt(
+    of_field: Field, path: str, pairs: Collection[tuple[Row, Row]]
+) -> list[LostLabel]:
+    """Return the labels that are not yet shown to keep half of their rows, nor to be under 1%.
+
+    The rows are random ones. Where the reference varies on a row, its loss is offset by a row to
+    which only the candidate gave the label.
+    """
+    unlisted = [_UNSEEN] if of_field.choices is None else []
+    rows = Counter(dict.fromkeys(of_field.choices or unlisted, 0))
+    losses = Counter[str]()
+    unsteady_losses = Counter[str]()
+    gains = Counter[str]()
+    kinds = Counter(pairs)
+    for (reference, candidate), count in kinds.items():
+        before = labels_in(reference[0], is_set=of_field.is_set)
+        after = labels_in(candidate[0], is_set=of_field.is_set)
+        rows.update(dict.fromkeys(before, count))
+        gains.update({label: count for label in after if label not in before})
+        for label in (label for label in before if label not in after):
+            is_steady = _share(label, of_field, reference) == 1
+            (losses if is_steady else unsteady_losses)[label] += count
+    losses -= _chance_losses(of_field, kinds)
+    losses += unsteady_losses - gains
+    return [
+        LostLabel(label=label, field=path, items=count, lost=losses[label])
+        for label, count in rows.items()
+        if len(pairs) < _ENOUGH_ROWS or losses[label] >= max(2, count / 4)
+        if not is_share_under(losses[label], count, _MOST, _KEPT_RISK)
+        and not is_share_under(count, len(pairs), RARE_SHARE, _RARE_RISK)
+    ]
+
+
+def tally_errors(of_field: Field, path: str, triples: Iterable[tuple[str, Row, Row]]) -> LabelTally:
+    """Count each true label's rows that the reference gets right, and the candidate's net loss."""
+    tally = LabelTally(of_field, path)
+    for (truth, reference, candidate), count in Counter(triples).items():
+        for label in labels_in(truth, is_set=of_field.is_set):
+            before, after = (_share(label, of_field, row) for row in (reference, candidate))
+            tally.rows[label] += count if before > _MOST else 0
+            if abs(before - after) > _MOST:
+                tally.losses[label] += count if before > after else -count
+    return tally
+
+
+def _share(label: str, of_field: Field, row: Row) -> float:
+    """Return the share of a row's valid answers that have `label`."""
+    answers = valid_part(row)
+    count = sum(label in labels_in(answer, is_set=of_field.is_set) for answer in answers)
+    return count / len(answers)

@@ -1,0 +1,292 @@
+"""Score a pass: each item's result, the time that it took, and the model that answered."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+from os.path import commonprefix
+
+import msgspec
+from msgspec.structs import replace
+
+from evalkit.analysis.rates import INSTANT_S, SteadyRate, arrival_seconds, from_due, steady_rate
+from evalkit.store.facts import PADDING, Response
+from evalkit.store.passes import Pass
+from evalkit.store.race import Condition, is_failing
+from evalkit.task.answers import ParsedAnswer
+from evalkit.task.request import Request
+from evalkit.task.variant import Variant
+
+_DATE = re.compile(r"-\d{4}-?\d\d-?\d\d$")
+_PREFIX_OR_SUFFIX = re.compile(rf".*/|:latest$|{_DATE.pattern}")
+
+
+def _normalised(model: str) -> str:
+    """Normalise a model's name, dropping a provider's prefix, `:latest` and a date."""
+    return _PREFIX_OR_SUFFIX.sub("", model.lower())
+
+
+def expected_model(asked_for: str | None, replies: Iterable[Response]) -> str | None:
+    """Return the model that replies should name: the one asked for or, for an alias, the first."""
+    named = dict.fromkeys(reply.model for reply in replies if reply.model and not reply.failure)
+    return next(
+        (model for model in named if _normalised(model) == _normalised(asked_for or "")), None
+    ) or next(iter(named), None)
+
+
+def is_other_model(response: Response, expected: str | None) -> bool:
+    """Return whether a response names a model other than the expected one."""
+    return bool(
+        expected
+        and response.model not in ("", expected)
+        and _normalised(response.model) != _normalised(expected)
+    )
+
+
+def is_other_snapshot(model: str, expected: str) -> bool:
+    """Return whether two names are of one model, but end in different dates."""
+    dates = [_DATE.search(name) for name in (model, expected)]
+    is_dated_apart = len({date[0].replace("-", "") for date in dates if date}) == 2
+    return is_dated_apart and _normalised(model) == _normalised(expected)
+
+
+def failed_if_other_model(response: Response, expected: str | None) -> Response:
+    """Return the response, marked as failed if another model wrote it."""
+    if response.failure or not is_other_model(response, expected):
+        return response
+    return replace(response, failure="server", error=f"{response.model} answered, not {expected}")
+
+
+_NO_MODEL_IS_FASTER_S = 0.00025  # for a token
+_OF_THE_LATENCY = 0.05
+_FEWEST_CHUNKS = 4
+_FEWEST_TOKENS = 8
+_MOST_TOKENS_A_CHUNK = 32  # even under speculation
+
+
+def _came_at_once(response: Response) -> bool | None:
+    """Return whether a streamed answer arrived all at once, or None if it is too short to tell."""
+    if response.first_token_s is None or response.last_token_s is None:
+        return None
+    tokens = response.output_tokens or max(response.chunks, len(response.text) // 4)
+    tokens -= response.reasoning_tokens or 0  # which may be hidden
+    in_pieces = response.chunks >= _FEWEST_CHUNKS and tokens >= _FEWEST_TOKENS
+    if not in_pieces and tokens < _MOST_TOKENS_A_CHUNK:
+        return None
+    span_s = response.last_token_s - response.first_token_s
+    return span_s < min(_NO_MODEL_IS_FASTER_S * tokens, _OF_THE_LATENCY * response.latency_s)
+
+
+def is_buffered(responses: Sequence[Response]) -> bool:
+    """Return whether most streamed answers arrived all at once, as through a buffering proxy."""
+    verdicts = [_came_at_once(response) for response in responses if not response.failure]
+    return verdicts.count(True) > verdicts.count(False)
+
+
+def without_token_times(response: Response) -> Response:
+    """Return a copy of the response without its token timings."""
+    return replace(
+        response, first_token_s=None, first_answer_s=None, last_token_s=None, median_gap_s=None
+    )
+
+
+class ItemResult(msgspec.Struct, frozen=True, gc=False):
+    """One item's parsed answer, and the responses that gave its label and its timing."""
+
+    id: str
+    response: Response  # which other items may share
+    timed: Response  # the same, unless a marked copy was timed in its place
+    parsed: ParsedAnswer
+
+    @property
+    def confidence(self) -> float | None:
+        """The confidence of its label, if it has one."""
+        given = self.response.confidences if self.parsed.outcome == "valid" else ()
+        return given[self.response.items.index(self.id)] if given else None
+
+
+def wall_s(responses: Sequence[Response]) -> float:
+    """Return the seconds from the first request sent to the last response received."""
+    ends = (response.sent_s + response.latency_s for response in responses)
+    return max(ends) - min(response.sent_s for response in responses) or INSTANT_S
+
+
+@dataclass(frozen=True)
+class ScoredPass:
+    """A stored pass with its answers parsed and its rate computed, each on first use."""
+
+    condition: Condition  # under the name that its backend has in this analysis
+    variant: Variant
+    facts: Pass
+    padded: bool
+    replicas: int
+    model: str | None  # as the backend's own replies name it
+
+    @property
+    def round(self) -> int:
+        """The number of the round that the pass belongs to."""
+        return self.facts.start.round
+
+    @cached_property
+    def responses(self) -> list[Response]:
+        """The requests that were timed: the scored ones, or marked copies of them."""
+        timed = [
+            failed_if_other_model(response, self.model)
+            for response in self.facts.copies or self.facts.scored
+        ]
+        timed = [from_due(response) for response in timed] if self.condition.load.rate else timed
+        return [without_token_times(response) for response in timed] if self.buffered else timed
+
+    @cached_property
+    def scored(self) -> list[Response]:
+        """The unmarked requests, which give the labels, in the order of `responses`.
+
+        Where more of the timed copies failed than of these, the further failures count as theirs.
+        """
+        if not self.facts.copies:
+            return self.responses
+        by_items = {
+            reply.items: failed_if_other_model(reply, self.model) for reply in self.facts.scored
+        }
+        only_timed = [c for c in self.responses if c.failure and not by_items[c.items].failure]
+        only_scored = sum(bool(by_items[copy.items].failure) for copy in self.answered)
+        by_items |= {copy.items: copy for copy in only_timed[only_scored:]}
+        return [by_items[copy.items] for copy in self.responses]
+
+    @cached_property
+    def buffered(self) -> bool:
+        """Whether the streamed answers arrived all at once."""
+        return is_buffered(self.facts.copies or self.facts.scored)
+
+    @cached_property
+    def padding(self) -> list[Response]:
+        """The unscored requests that kept the load up before and after the timed ones."""
+        return [
+            failed_if_other_model(response, self.model)
+            for response in self.facts.unscored
+            if response.role in PADDING
+        ]
+
+    @cached_property
+    def results(self) -> list[ItemResult]:
+        """The result of each item, in the order of the items' ids."""
+        results = (
+            ItemResult(item, response, timed, parsed)
+            for response, timed in zip(self.scored, self.responses, strict=True)
+            for item, parsed in zip(response.items, self.variant.read(response), strict=True)
+        )
+        return sorted(results, key=attrgetter("id"))
+
+    @cached_property
+    def labels(self) -> list[str | None]:
+        """The label of each item, in the order of `results`."""
+        return [result.parsed.label for result in self.results]
+
+    @cached_property
+    def outcomes(self) -> Counter[str]:
+        """The number of items with each outcome."""
+        return Counter(result.parsed.outcome for result in self.results)
+
+    @property
+    def valid(self) -> int:
+        """The number of items with a valid answer."""
+        return self.outcomes["valid"]
+
+    @cached_property
+    def answered(self) -> list[Response]:
+        """The timed requests that got a whole answer."""
+        return [response for response in self.responses if not response.failure]
+
+    @cached_property
+    def failing(self) -> bool:
+        """Whether so many requests failed that the pass has no steady state."""
+        sent = len(self.responses)
+        lost = len(self.responses) - len(self.answered)
+        more_sent, more_lost = self.facts.unrecorded
+        ended = [response.failure for response in self.padding if response.failure != "abandoned"]
+        more_sent += len(ended)
+        more_lost += sum(map(bool, ended))
+        return is_failing(lost, sent) or is_failing(lost + more_lost, sent + more_sent)
+
+    @property
+    def steady(self) -> bool:
+        """Whether the pass was padded and not failing, so that it has a steady state."""
+        return (
+            self.padded and self.facts.start.timing in ("padded", "own_rows") and not self.failing
+        )
+
+    @cached_property
+    def steady_rate(self) -> SteadyRate | None:
+        """The request rate in the steady state, or None if there was none."""
+        return self.steady_rate_without(())
+
+    def steady_rate_without(self, items: Collection[str]) -> SteadyRate | None:
+        """Return the steady rate of the requests that hold none of `items`."""
+        if not self.steady:
+            return None
+        timed = self.responses
+        padding = self.padding
+        if self.facts.start.timing == "own_rows" and (slots := self.condition.concurrency) > 1:
+            sent = sorted(timed, key=attrgetter("sent_s"))
+            timed = sent[slots:-slots]
+            lead_ins = sent[:slots]
+            padding = [replace(response, role="lead-in") for response in lead_ins] + sent[-slots:]
+        if items and (others := [r for r in timed if not any(item in items for item in r.items)]):
+            timed = others
+            padding = []  # a count of answers would include those that are left out
+        # A stalled request that was given up says nothing of how long the others take.
+        timed = [r for r in timed if not (r.stalled and r.failure)] or timed
+        return steady_rate(timed, padding, self.facts.end.clients, self.replicas)
+
+    def valid_rate_without(self, items: Collection[str]) -> float:
+        """Return the valid answers a second, leaving out any of `items` if the pass was steady."""
+        left_out = {result.id for result in self.results}.intersection(items) if items else ()
+        if left_out and (steady := self.steady_rate_without(left_out)):
+            return steady.value * self.valid / len(self.responses)
+        return self.valid / self.seconds
+
+    @cached_property
+    def seconds(self) -> float:
+        """The time that this pass's items took; every rate is a count over it."""
+        if offered := self.condition.load.rate:
+            return arrival_seconds(self.responses, self.padding, offered)
+        rate = self.steady_rate
+        return len(self.responses) / rate.value if rate else wall_s(self.responses)
+
+
+_TOLERATED_SHARE = 0.05
+
+
+def is_item_reuse(reused: int, answers: int) -> bool:
+    """Return whether enough answers reused their item's text to affect the rate.
+
+    One does not, as a slot may still hold the last prompt that it was sent.
+    """
+    return reused > max(_TOLERATED_SHARE * answers, 1)
+
+
+def reused_answers(requests: Iterable[Request], answers: Sequence[Response]) -> int:
+    """Count the answers for which over half of the item's own text was cached."""
+    if not any(answer.cached_tokens for answer in answers):
+        return 0
+    shares = _unique_shares(requests)
+    return sum(
+        answer.prompt_tokens - answer.cached_tokens
+        < shares.get(answer.items, 0) * answer.prompt_tokens / 2
+        for answer in answers
+        if answer.prompt_tokens and answer.cached_tokens
+    )
+
+
+def _unique_shares(requests: Iterable[Request]) -> dict[tuple[str, ...], float]:
+    """Return, for each request, the share of its messages that no other request begins with."""
+    ordered = sorted(requests, key=lambda request: request.prompt)
+    shares = {}
+    for index, request in enumerate(ordered):
+        neighbours = ordered[max(index - 1, 0) : index] + ordered[index + 1 : index + 2]
+        prefixes = (commonprefix([request.prompt, other.prompt]) for other in neighbours)  # noqa: RUF071
+        unshared = request.prompt[max(map(len, prefixes), default=0) :]
+        shares[request.items] = len(unshared.encode()) / max(request.size, 1)
+    return shares

@@ -1,1 +1,0 @@
-"""Score each item's answers, and group them by backend and condition."""

@@ -1,1 +1,0 @@
-"""Published figures, and whether a run reproduces them."""

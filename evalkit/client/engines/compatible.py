@@ -1,0 +1,172 @@
+"""The engines that extend OpenAI's protocol: llama.cpp, vLLM and SGLang."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+from urllib.parse import quote
+
+from evalkit.client.engines.generic import Engine, SelfHostedEngine, last_part
+from evalkit.client.probe import Probe
+from evalkit.client.stream import StreamReader, entries, number_at, text_at
+from evalkit.store.facts import Response
+from evalkit.store.manifest import Identity
+from evalkit.task.request import Request
+from evalkit.task.shapes.config import as_json
+
+# It lists tokens that the grammar forbids too, and a bare label is often not among the first 20.
+_MORE_ALTERNATIVES = {"top_logprobs": 200}
+
+
+class LlamaCpp(SelfHostedEngine):
+    """A llama.cpp server, alone or as a router of several models."""
+
+    name = "llamacpp"
+    cache_control = "switch"
+    repeat_field = "repeat_penalty"
+    no_top_k = 0
+    # It closes the connection after a stream without saying so, and evalkit never retries.
+    keeps_connections = False
+    gauge_names: ClassVar = {"llamacpp:requests_deferred": "waiting"}
+
+    async def identity(self, probe: Probe) -> Identity:
+        props = await probe.json("/props")
+        if not number_at(props, "total_slots"):  # a router, which starts a server for each model
+            props = await probe.json(f"/props{self._model_query}")
+        return Identity(
+            engine=self.name,
+            model=self.model,
+            version=text_at(props, "build_info"),
+            source=last_part(text_at(props, "model_path")),
+            weight_format="gguf",
+            quantization=text_at(props, "model_ftype"),
+            parameters=number_at(await self._listing(probe), "meta", "n_params"),
+            weight_bytes=number_at(await self._listing(probe), "meta", "size"),
+            slots=number_at(props, "total_slots"),
+            context=number_at(props, "default_generation_settings", "n_ctx"),
+        )
+
+    def body(self, request: Request) -> dict[str, Any]:
+        is_left_to_the_server = request.is_as_written and self.shared_cache
+        caching = {} if is_left_to_the_server else {"cache_prompt": self.shared_cache}
+        is_bare = request.confidence and request.choices
+        return super().body(request) | caching | (_MORE_ALTERNATIVES if is_bare else {})
+
+    def choice_fields(self, choices: tuple[str, ...]) -> dict[str, Any]:
+        return {"grammar": f"root ::= {' | '.join(map(as_json, choices))}"}
+
+    @property
+    def _model_query(self) -> str:
+        return f"?model={quote(self.model, safe='')}"
+
+
+class Vllm(SelfHostedEngine):
+    """A vLLM server, with or without speculative decoding."""
+
+    name = "vllm"
+    cache_control = "salt"
+    prefill_fields: ClassVar = {"continue_final_message": True, "add_generation_prompt": False}
+    counter_names: ClassVar = {
+        "vllm:spec_decode_num_draft_tokens_total": "drafted",
+        "vllm:spec_decode_num_accepted_tokens_total": "accepted",
+        "vllm:prefix_cache_hits_total": "cached",
+        "vllm:prefix_cache_queries_total": "prompt",
+        "vllm:num_preemptions_total": "preempted",
+    }
+    gauge_names: ClassVar = {
+        "vllm:num_requests_waiting": "waiting",
+        "vllm:kv_cache_usage_perc": "kv_cache",
+    }
+
+    async def identity(self, probe: Probe) -> Identity:
+        listing = await self._listing(probe)
+        return Identity(
+            engine=self.name,
+            model=self.model,
+            version=text_at(await probe.json("/version"), "version"),
+            source=last_part(text_at(listing, "root")),
+            speculation="on" if "drafted" in await self.counters(probe) else None,
+            context=number_at(listing, "max_model_len"),
+        )
+
+    def choice_fields(self, choices: tuple[str, ...]) -> dict[str, Any]:
+        return {"structured_outputs": {"choice": list(choices)}}
+
+
+async def _fetch_server_info(probe: Probe) -> dict[str, Any]:
+    return await probe.json("/server_info") or await probe.json("/get_server_info")
+
+
+async def _adapters(probe: Probe) -> dict[str, str]:
+    """Map the name that each LoRA adapter is listed under to the name that applies it.
+
+    A request with the listed name is answered by the base model.
+    """
+    listed = entries(await probe.json("models"), "data")
+    return {
+        str(entry.get("id")): f"{entry['parent']}:{entry.get('id')}"
+        for entry in listed
+        if entry.get("parent")
+    }
+
+
+@dataclass(frozen=True)
+class Sglang(SelfHostedEngine):
+    """An SGLang server, which reports cached and drafted tokens only if it is set up to."""
+
+    name = "sglang"
+    cache_control = "salt"
+    prefill_fields: ClassVar = {"continue_final_message": True}
+    # Its acceptance rate is a gauge of the latest batch, so each reply is asked for its own.
+    counter_names: ClassVar = {
+        "sglang:cached_tokens_total": "cached",
+        "sglang:prompt_tokens_total": "prompt",
+        "sglang:num_retracted_requests_total": "preempted",
+    }
+    gauge_names: ClassVar = {"sglang:num_queue_reqs": "waiting", "sglang:token_usage": "kv_cache"}
+    reports_cache: bool = False
+    speculates: bool = False
+
+    @classmethod
+    async def serving(cls, probe: Probe, model: str) -> Self:
+        info = await _fetch_server_info(probe)
+        return cls(
+            (await _adapters(probe)).get(model, model),
+            reports_cache=info.get("enable_cache_report") is True,
+            speculates=bool(text_at(info, "speculative_algorithm")),
+        )
+
+    async def identity(self, probe: Probe) -> Identity:
+        info = await _fetch_server_info(probe)
+        load_format = text_at(info, "load_format")
+        return Identity(
+            engine=self.name,
+            model=self.model,
+            version=text_at(info, "version"),
+            source=last_part(text_at(info, "model_path")),
+            revision=text_at(info, "revision"),
+            weight_format=load_format if load_format in ("gguf", "safetensors") else None,
+            quantization=text_at(info, "quantization"),
+            speculation=text_at(info, "speculative_algorithm"),
+            slots=number_at(info, "max_running_requests"),
+            context=number_at(await self._listing(probe), "max_model_len")
+            or number_at(info, "context_length"),
+        )
+
+    def body(self, request: Request) -> dict[str, Any]:
+        drafts = {"return_spec_tokens_details": True} if self.speculates else {}
+        return super().body(request) | drafts
+
+    async def _listing(self, probe: Probe) -> dict[str, Any]:
+        """Return the model's entry, which for an adapter is that of its base model."""
+        if self.model in (await _adapters(probe)).values():
+            return await Engine(self.model.partition(":")[0])._listing(probe)
+        return await super()._listing(probe)
+
+    def choice_fields(self, choices: tuple[str, ...]) -> dict[str, Any]:
+        escaped = (re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", choice) for choice in choices)
+        return {"regex": f"({'|'.join(escaped)})"}
+
+    def reader(self, response: Response) -> StreamReader:
+        if self.reports_cache:
+            response.cached_tokens = 0  # it leaves the count out when it is zero
+        return super().reader(response)

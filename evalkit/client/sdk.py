@@ -1,0 +1,115 @@
+"""Send requests with the openai SDK, as a user's own queue might.
+
+The SDK does all its usual work, so that its cost is measured. The reply is judged by its bytes, as
+with any other client.
+"""
+
+from collections.abc import AsyncIterator
+from contextvars import ContextVar
+
+import httpx2
+import msgspec
+import openai
+from yarl import URL
+
+from evalkit.client.endpoint import Endpoint
+from evalkit.client.http import Reply
+from evalkit.client.probe import KEPT_IDLE_S, describe, tls_context
+from evalkit.task.request import sdk_arguments, sdk_base_url
+
+_REPLY: ContextVar[Reply] = ContextVar("reply")
+_OF_THE_PROTOCOL = ("host", "accept", "connection", "user-agent", "content-", "x-stainless-")
+
+
+class _Tapped(httpx2.AsyncByteStream):
+    """A response body that also passes its bytes to our reply."""
+
+    def __init__(self, incoming: httpx2.Response, reply: Reply) -> None:
+        self._incoming = incoming
+        self._reply = reply
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for data in self._incoming.aiter_bytes():
+                wants_more = self._reply.feed(data)
+                yield data
+                if not wants_more:
+                    return
+        except httpx2.HTTPError as error:
+            self._reply.break_off("connection", describe(error))
+
+    async def aclose(self) -> None:
+        await self._incoming.aclose()
+
+
+class _Tap(httpx2.AsyncHTTPTransport):
+    """The SDK's transport: it sees each reply's bytes, and drops the environment's headers."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        kept = None if endpoint.engine.keeps_connections else 0
+        limits = httpx2.Limits(
+            max_connections=None, max_keepalive_connections=kept, keepalive_expiry=KEPT_IDLE_S
+        )
+        proxy = endpoint.proxy and _with_scheme(endpoint.proxy)
+        super().__init__(verify=tls_context(), trust_env=False, limits=limits, proxy=proxy)
+        self._headers = {"Accept-Encoding": "identity"} | endpoint.headers
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        for name in list(request.headers):
+            is_from_the_url = name == "authorization" and request.url.userinfo
+            if not name.startswith(_OF_THE_PROTOCOL) and not is_from_the_url:
+                del request.headers[name]
+        request.headers.update(self._headers)
+        reply = _REPLY.get()
+        reply.is_on_a_kept_connection = True
+
+        async def trace(event: str, info: object) -> None:
+            if event == "connection.connect_tcp.started":
+                reply.is_on_a_kept_connection = False
+
+        request.extensions["trace"] = trace
+        incoming = await super().handle_async_request(request)
+        incoming.request = request
+        reply.begin(incoming.status_code, incoming.reason_phrase, incoming.headers)
+        kind = {"content-type": incoming.headers.get("content-type", "")}
+        return httpx2.Response(incoming.status_code, headers=kind, stream=_Tapped(incoming, reply))
+
+
+class SdkClient:
+    """The HTTP client for a backend with `client = "openai"`."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._http = httpx2.AsyncClient(transport=_Tap(endpoint), trust_env=False, timeout=None)
+        self._replicas = [self._sdk_for(url).chat.completions for url in endpoint.urls]
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def exchange(self, body: bytes, reply: Reply) -> None:
+        _REPLY.set(reply)
+        arguments = sdk_arguments(msgspec.json.decode(body))
+        arguments.setdefault("model", openai.omit)
+        try:
+            answer = await self._replicas[reply.response.replica].create(**arguments)
+            if isinstance(answer, openai.AsyncStream):
+                async with answer:
+                    async for _ in answer:
+                        pass
+        except (openai.APIError, ValueError) as error:  # it raises what its JSON parser raises
+            cause = error.__cause__ or error
+            unreachable = isinstance(cause, httpx2.ConnectError)
+            reply.break_off("connection", describe(cause), unreachable=unreachable)
+
+    def _sdk_for(self, url: URL) -> openai.AsyncOpenAI:
+        return openai.AsyncOpenAI(
+            base_url=sdk_base_url(str(url)),
+            default_query=dict(url.query),
+            api_key="unused",
+            max_retries=0,
+            timeout=None,
+            http_client=self._http,
+        )
+
+
+def _with_scheme(address: str) -> str:
+    return address if "://" in address else f"http://{address}"

@@ -1,0 +1,454 @@
+"""Parse a streamed reply: its lines, its chat events, its log-probabilities and its headers."""
+
+import html
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import msgspec
+
+from evalkit.store.facts import Response
+from evalkit.task.confidence import ALTERNATIVES, Token
+from evalkit.task.request import Request
+
+
+def entries(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """Return the objects in the list at `key`."""
+    found = document.get(key)
+    return [entry for entry in found if isinstance(entry, dict)] if isinstance(found, list) else []
+
+
+def text_at(document: object, *path: str) -> str | None:
+    """Return the non-empty string at a path of keys, or None."""
+    value = _at(document, path)
+    return value if isinstance(value, str) and value else None
+
+
+def number_at(document: object, *path: str) -> int | None:
+    """Return the whole number at a path of keys, or None."""
+    if type(value := _at(document, path)) is int:
+        return value
+    return int(value) if type(value) is float and value.is_integer() else None
+
+
+def seconds_at(document: object, key: str, unit_s: float) -> float | None:
+    """Return the positive duration at `key`, converted from units of `unit_s`; or None."""
+    value = _at(document, (key,))
+    return value * unit_s if isinstance(value, int | float) and 0 < value < 1e18 else None
+
+
+def _at(document: object, path: tuple[str, ...]) -> object:
+    """Return the value at a path of keys in nested dicts, or None if there is none."""
+    for key in path:
+        if not isinstance(document, dict):
+            return None
+        document = document.get(key)
+    return document
+
+
+_NOT_FINISHED = {"abort", "error", "repetition", "load", "unload", "cancelled"}
+_ERROR_KEYS = ("message", "error", "detail")
+_HTML_TITLE = re.compile(r"<(title|h1)[^<>]*>\s*([^<\s][^<]*)<", re.IGNORECASE)
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def _error_layers(content: bytes) -> list[object]:
+    """Return an error body and each error that is nested in it, the innermost last."""
+    try:
+        layers = [msgspec.json.decode(content)]
+    except UNREADABLE:
+        return []
+    while True:
+        body = layers[-1]
+        if isinstance(body, list) and len(body) == 1:
+            layers.append(body[0])
+        elif isinstance(body, Mapping) and (keys := [key for key in _ERROR_KEYS if key in body]):
+            layers.append(body[keys[0]])
+        else:
+            return layers
+
+
+def error_message(content: bytes) -> str:
+    """Return the message in an error body, in any of the shapes that servers use.
+
+    That of an HTML page is its title.
+    """
+    if layers := _error_layers(content):
+        return str(layers[-1])
+    text = content.decode(errors="replace")
+    title = text.lstrip().startswith("<") and _HTML_TITLE.search(text)
+    return " ".join(html.unescape(title[2]).split()) if title else text
+
+
+def error_code(content: bytes) -> str:
+    """Return the codes and types that an error body gives, separated by spaces."""
+    tables = (layer for layer in _error_layers(content) if isinstance(layer, Mapping))
+    codes = (table.get(key) for table in tables for key in ("code", "type"))
+    return " ".join(str(code) for code in codes if isinstance(code, str | int))
+
+
+class StreamReader:
+    """Collects one reply. A protocol's subclass says what a line means."""
+
+    def __init__(self, response: Response) -> None:
+        self.response = response
+        self.done = False  # the protocol says that nothing follows
+        self.token_times: list[float] = []
+        self.logprobs: list[object] = []  # as each chunk gave them
+        self._answer: list[str] = []
+        self._reasoning: list[str] = []
+        self._partial_line = b""
+
+    def feed(self, data: bytes, at_s: float) -> None:
+        """Read the bytes that arrived `at_s` after the request was sent."""
+        lines = (self._partial_line + data).splitlines(keepends=True)
+        # A closing "\r" may be half of "\r\n", so it waits like any unfinished line.
+        self._partial_line = b"" if data[-1] == 10 else lines.pop()
+        for line in lines:
+            if self.done:
+                return
+            self._read_line(line, at_s)
+
+    def close(self, at_s: float, *, streamed: bool = True) -> None:
+        """Fill in the response, once the body has ended or been given up on."""
+        response = self.response
+        if not self.done and not response.failure:
+            self._read_rest(self._partial_line, at_s)
+        response.text = "".join(self._answer)
+        response.reasoning = "".join(self._reasoning)
+        if not streamed:
+            self.token_times.clear()
+            response.first_answer_s = None
+        response.chunks = len(self.token_times)
+        if self.token_times:
+            response.first_token_s = self.token_times[0]
+            response.last_token_s = self.token_times[-1]
+        response.drop_impossible_counts()
+        if not response.failure and response.finish_reason in (None, *_NOT_FINISHED):
+            response.failure = "cut"
+            response.error = (
+                f"the server gave up: {response.finish_reason}"
+                if response.finish_reason
+                else "the stream ended without a finish reason"
+            )
+
+    def _read_line(self, line: bytes, at_s: float) -> None:
+        """Read one line of the reply, which arrived at `at_s`."""
+        raise NotImplementedError
+
+    def _read_rest(self, line: bytes, at_s: float) -> None:
+        """Read what follows the last line end. If it does not parse, it was cut off."""
+        raise NotImplementedError
+
+    def _add_text(self, answer: str | None, reasoning: str | None, at_s: float | None) -> None:
+        """Append answer and reasoning text, and record when it arrived."""
+        if reasoning:
+            self._reasoning.append(reasoning)
+        if answer:
+            if not self._answer:
+                self.response.first_answer_s = at_s
+            self._answer.append(answer)
+        if at_s is not None and (answer or reasoning):
+            self.token_times.append(at_s)
+
+    def _fail(self, message: str) -> None:
+        """End the reply as a server failure with this message."""
+        self.response.failure = "server"
+        self.response.error = message
+        self.done = True
+
+    def _fail_with(self, error_body: bytes) -> None:
+        """End the reply as a server failure, with the message and code in an error body."""
+        self._fail(error_message(error_body))
+        self.response.error_code = error_code(error_body)
+
+    def _not_the_protocol(self, content: bytes) -> None:
+        """End the reply as a server failure, because its content is not a chat reply."""
+        self._fail(f"not a chat reply: {content.decode(errors='replace')}")
+
+
+# What is optional is `Any`, so that its type never makes a good answer unreadable.
+class _Delta(msgspec.Struct, gc=False):
+    """The text that one event adds."""
+
+    content: str | list[Any] | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    refusal: Any = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    """One answer of an event, or of a whole reply."""
+
+    delta: _Delta | None = None
+    message: Any = None
+    finish_reason: Any = None
+    logprobs: Any = None
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    """One event of a stream, or a whole reply."""
+
+    choices: list[_Choice] | None = None
+    usage: Any = None
+    timings: Any = None  # llama.cpp's own account of a request
+    sglext: Any = None
+    error: Any = None
+    object: Any = None
+    model: Any = None
+    id: Any = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+_IGNORED_LINES = (b":", b"id:", b"retry:")
+# As OpenAI and OpenRouter count them, and as LiteLLM does for Anthropic's models.
+_CACHE_WRITES = (("prompt_tokens_details", "cache_write_tokens"), ("cache_creation_input_tokens",))
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+class ChatStream(StreamReader):
+    """Reads an OpenAI-style reply, streamed or whole."""
+
+    def __init__(self, response: Response) -> None:
+        super().__init__(response)
+        self._event = b""  # data that has not parsed yet: an event may span lines
+        self._event_name = b""
+        self._other_lines: list[bytes] = []  # a body that is not events at all
+
+    def feed(self, data: bytes, at_s: float) -> None:
+        """Read bytes, by a quick path where they are whole events of one line each, as is usual."""
+        events = data.split(b"\n\n")
+        if events.pop() or self._partial_line or 13 in data:
+            return super().feed(data, at_s)
+        for event in events:
+            if self.done:
+                break
+            if self._event or self._event_name or 10 in event or event[:5] != b"data:":
+                super().feed(event + b"\n\n", at_s)
+            elif event == b"data: [DONE]":
+                self.done = True
+            else:
+                self._read_data(event[5:], at_s)
+                if self._event and not self.done:
+                    self._read_line(b"\n", at_s)
+        return None
+
+    def _read_line(self, line: bytes, at_s: float) -> None:
+        if line.startswith(b"data:"):
+            self._read_data(self._event + line[5:], at_s)
+        elif line.isspace():
+            self._event_name = b""
+            if self._event.strip():
+                self._not_the_protocol(self._event)
+        elif line.startswith(b"event:"):
+            self._event_name = line[6:].strip()
+        elif line.startswith(b"error:"):
+            self._fail_with(line[6:])
+        elif line.startswith(_BYTE_ORDER_MARK):
+            self._read_line(line.removeprefix(_BYTE_ORDER_MARK), at_s)
+        elif not line.startswith(_IGNORED_LINES):
+            self._other_lines.append(line)
+
+    def _read_data(self, data: bytes, at_s: float) -> None:
+        """Decode an event's data and read it, or keep it in case the next line completes it."""
+        if self._event_name:
+            if self._event_name == b"error":
+                self._fail_with(data)
+            if self._event_name in (b"error", b"ping"):
+                return
+        try:
+            chunk = _decode(data)
+        except UNREADABLE:
+            self.done = data.strip() == b"[DONE]"
+            if not (mended := _with_odd_numbers(data)):
+                self._event = b"" if self.response.finish_reason else data
+                return
+            chunk = mended
+        self._event = b""
+        self._read_chunk(chunk, data, at_s)
+
+    def _read_rest(self, line: bytes, at_s: float) -> None:
+        if line:
+            self._read_line(line, at_s)
+        if self._other_lines and not (self.token_times or self.response.finish_reason):
+            self._read_whole_reply(b"".join(self._other_lines))
+
+    def _read_whole_reply(self, body: bytes) -> None:
+        """Read an answer that was not streamed, and so has no first-token time."""
+        try:
+            chunk = _decode(body)
+        except UNREADABLE:
+            chunk = _with_odd_numbers(body) or _Chunk()
+        self._read_chunk(chunk, body, None)
+        if not chunk.choices and not self.response.failure:
+            self._not_the_protocol(body)
+
+    def _read_chunk(self, chunk: _Chunk, data: bytes, at_s: float | None) -> None:
+        """Record a decoded chunk's text, finish reason, token counts, timings and any error."""
+        response = self.response
+        if chunk.choices:
+            choice = chunk.choices[0]
+            if delta := choice.delta:
+                self._read_delta(delta, at_s)
+            elif choice.message:
+                with suppress(msgspec.ValidationError):
+                    self._read_delta(msgspec.convert(choice.message, _Delta), at_s)
+            if choice.logprobs:
+                self.logprobs.append(choice.logprobs)
+            if choice.finish_reason:
+                response.finish_reason = str(choice.finish_reason)
+            if chunk.model:
+                response.model = str(chunk.model)
+            if chunk.id:
+                response.reply_id = str(chunk.id)
+        if chunk.usage:
+            _read_usage(chunk.usage, response)
+        if timings := chunk.timings:
+            if (cached := number_at(timings, "cache_n")) is not None:
+                response.cached_tokens = cached
+            response.server_decode_s = seconds_at(timings, "predicted_ms", 0.001)
+            response.drafted_tokens = number_at(timings, "draft_n")
+            response.accepted_tokens = number_at(timings, "draft_n_accepted")
+        if type(chunk.sglext) is dict and (drafts := chunk.sglext.get("spec_tokens_details")):
+            response.drafted_tokens = number_at(drafts, "spec_num_proposed_drafts")
+            response.accepted_tokens = number_at(drafts, "spec_num_correct_drafts")
+        if chunk.error or chunk.object == "error":
+            self._fail_with(data)
+
+    def _read_delta(self, delta: _Delta, at_s: float | None) -> None:
+        """Record the answer, reasoning and refusal text that a chunk adds."""
+        answer = delta.content
+        reasoning = delta.reasoning or delta.reasoning_content
+        refusal = delta.refusal
+        if type(answer) is str and answer and self._answer and at_s and not (reasoning or refusal):
+            self._answer.append(answer)  # nearly every chunk
+            self.token_times.append(at_s)
+            return
+        if isinstance(answer, list):
+            reasoning = reasoning or _joined(answer, "thinking") or _joined(answer, "reasoning")
+            refusal = refusal or _joined(answer, "refusal")
+            answer = _joined(answer, "text")
+        self._add_text(answer, reasoning and _joined(reasoning, "text"), at_s)
+        if refusal and isinstance(refusal, str):
+            self.response.refusal += refusal
+
+
+def _joined(content: object, kind: str) -> str:
+    """Return a text, or join those parts of a list that are of one kind. Parts may nest."""
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, str) and kind == "text":
+            texts.append(part)
+        elif isinstance(part, dict) and (text_at(part, "type") or "text").endswith(kind):
+            texts.append(_joined(part.get(kind) or part.get("text"), "text"))
+    return "".join(texts)
+
+
+def _read_usage(usage: object, response: Response) -> None:
+    """Copy the token counts of a reply's `usage` object into the response."""
+    prompt = number_at(usage, "prompt_tokens")
+    output = number_at(usage, "completion_tokens")
+    reasoning = number_at(usage, "completion_tokens_details", "reasoning_tokens")
+    cached = number_at(usage, "prompt_tokens_details", "cached_tokens")
+    written = next(filter(None, (number_at(usage, *path) for path in _CACHE_WRITES)), None)
+    if prompt and output is not None:
+        total = number_at(usage, "total_tokens") or 0
+        in_the_cache = (cached or 0) + (written or 0)
+        if in_the_cache > prompt and total == prompt + in_the_cache + output:  # it left them out
+            prompt += in_the_cache
+        # Some APIs leave reasoning out of the completion's tokens, and bill it all the same.
+        billed = max(output, total - prompt)
+        billed = output + reasoning if reasoning and reasoning > billed else billed
+        reasoning = reasoning or billed - output or reasoning
+        output = billed
+    if prompt is not None or output is not None:
+        response.prompt_tokens = prompt
+        response.output_tokens = output
+        response.reasoning_tokens = reasoning
+    if cached is not None:
+        response.cached_tokens = cached
+    response.cache_write_tokens = written or response.cache_write_tokens
+
+
+def _with_odd_numbers(data: bytes) -> _Chunk | None:
+    """Decode a chunk with NaN or Infinity, which Python servers write and JSON does not allow."""
+    if b"NaN" in data or b"Infinity" in data:
+        with suppress(ValueError, *UNREADABLE):
+            return _decode(msgspec.json.encode(json.loads(data)))
+    return None
+
+
+LOGPROB_FIELDS = {"logprobs": True, "top_logprobs": ALTERNATIVES}
+
+
+class _Entry(msgspec.Struct, gc=False):
+    """A token, or one of its alternatives."""
+
+    token: str = ""
+    logprob: float | None = None  # JSON has no number for minus infinity
+    raw: list[int] | None = msgspec.field(default=None, name="bytes")
+    top_logprobs: list["_Entry"] | None = None
+
+    def pair(self) -> tuple[bytes, float]:
+        """Return its bytes, which may be part of a character, and its probability."""
+        text = bytes(self.raw) if self.raw else self.token.encode(errors="replace")
+        return text, 0.0 if self.logprob is None else math.exp(self.logprob)
+
+
+def logprob_fields(request: Request) -> dict[str, Any]:
+    """Return the fields that ask for log-probabilities, if the request needs them."""
+    return LOGPROB_FIELDS if request.confidence else {}
+
+
+def tokens_in(parts: Iterable[Any]) -> list[Token]:
+    """Return the tokens in the `logprobs` of a reply's chunks, or none if any is malformed."""
+    lists = (part.get("content") if isinstance(part, dict) else part for part in parts)
+    try:
+        return [
+            Token(*entry.pair(), [other.pair() for other in entry.top_logprobs or ()])
+            for entries in lists
+            for entry in msgspec.convert(entries or [], list[_Entry])
+        ]
+    except (msgspec.ValidationError, ValueError, OverflowError):
+        return []
+
+
+_CACHE_STATUS = (
+    "x-cache",
+    "x-cache-status",
+    "cf-cache-status",
+    "cf-aig-cache-status",
+    "helicone-cache",
+    "x-openrouter-cache-status",
+    "x-portkey-cache-status",
+)
+
+
+def is_cache_hit(headers: Mapping[str, str]) -> bool:
+    """Return whether a gateway answered from its cache. `headers` must be case-insensitive."""
+    if "x-litellm-cache-key" in headers:
+        return True
+    for name in _CACHE_STATUS:  # noqa: SIM110 (a generator costs more than all the look-ups)
+        if name in headers and "hit" in headers[name].lower():
+            return True
+    return False
+
+
+def retry_after_s(headers: Mapping[str, str]) -> float | None:
+    """Return the seconds to wait, from a header in seconds, in milliseconds or as a date."""
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with suppress(ValueError):
+            if 0 <= (wait := float(headers.get(name, ""))) < math.inf:
+                return wait * unit
+    with suppress(ValueError, TypeError, OverflowError):
+        until = parsedate_to_datetime(headers.get("retry-after", ""))
+        until = until.replace(tzinfo=until.tzinfo or UTC)  # the asctime form has no zone
+        return max((until - datetime.now(UTC)).total_seconds(), 0.0)
+    return None

@@ -1,0 +1,235 @@
+"""Read the list that `--labels` gives, and merge the spellings of a label."""
+
+import ast
+import csv
+import json
+import math
+import os
+import re
+import unicodedata
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from evalkit.data.sources.opening import open_table
+from evalkit.data.sources.table import (
+    MAX_LABELS,
+    Table,
+    Wanted,
+    cell_text,
+    kind_of_suffix,
+    name_key,
+)
+from evalkit.errors import InputError
+from evalkit.task.answers import label_key
+from evalkit.text import one_line
+
+# What an integer becomes when a program exports it from a column that also has gaps.
+WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0+")
+_NUMPY_ARRAY = re.compile(r"\[ *('[^']*'|-?\d+)(\s+('[^']*'|-?\d+))+\]")
+
+
+@lru_cache(maxsize=4096)
+def category(text: str) -> str:
+    """Normalize a cell to one label: unwrap a one-item list, collapse spaces, read 1.0 as 1."""
+    if (members := listed(text)) is not None:
+        if len(members) > 1:
+            raise ValueError(f"holds {len(members)} values where an item can have only one")
+        text = cell_text(members[0]) if members else ""
+    whole = WHOLE_NUMBER.fullmatch(text)
+    return whole[1] if whole else " ".join(text.split())
+
+
+def listed(text: str) -> list[object] | None:
+    """Parse a list as JSON, Python or NumPy prints it. Return None if the text is not a list."""
+    if _NUMPY_ARRAY.fullmatch(text):  # Python would join the neighbouring strings
+        return [quoted or number for quoted, number in re.findall(r"'([^']*)'|(-?\d+)", text)]
+    if text[:1] + text[-1:] in ("()", "{}") and "," in text and ":" not in text:
+        text = f"[{text[1:-1]}]"
+    if text.startswith("[") and text.endswith("]"):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                return list(parse(text))
+    return None
+
+
+def merged_spellings(counts: Mapping[str, int]) -> dict[str, str]:
+    """Map each spelling to the commonest of its label. Ties go by code-point order."""
+    groups: dict[str, Counter[str]] = defaultdict(Counter)
+    for text, count in counts.items():
+        groups[label_key(category(text))][category(text)] += count
+    winners = {
+        key: min(group, key=lambda spelling: (-group[spelling], spelling))
+        for key, group in groups.items()
+    }
+    if winners.keys() <= {"true", "false"}:  # each format has its own case for booleans
+        winners = {key: key for key in winners}
+    return {text: winners[label_key(category(text))] for text in counts}
+
+
+def lookalikes(labels: Iterable[str]) -> list[list[str]]:
+    """Return groups of labels that look alike, but differ too much to be merged safely."""
+    groups = defaultdict(list)
+    for label in sorted(labels):
+        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".,;")
+        groups[re.sub(r"(?<=[^\W\d])[ _-](?=[^\W\d])|[\u200b\ufeff]", "", key)].append(label)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def natural_order(name: str | None) -> tuple[float, str]:
+    """Return a sort key that puts numbers first, by value."""
+    is_number = re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name or "")
+    return float(is_number[0] if is_number else "inf"), name or ""
+
+
+Labels = str | os.PathLike[str] | Iterable[Any] | Mapping[Any, Any]
+LabelList = dict[Any, str]  # each label, as the answer has it, with a description that may be empty
+
+_COMMA_LIST = re.compile(r"\w[\w-]*(,[\w-]+)+")
+_NAMED = re.compile(r"\s*([^\W\d][\w .-]*?)\s*=(.*)", re.DOTALL)
+
+
+def read_fields(given: Labels) -> dict[str, LabelList]:
+    """Return each field's labels by its name. A list without a name is the field `label`."""
+    if isinstance(given, str):
+        return read_options([given])
+    values = list(given.values()) if isinstance(given, Mapping) else []
+    is_a_list = [
+        isinstance(value, Iterable | os.PathLike) and not isinstance(value, str) for value in values
+    ]
+    if values and all(_COMMA_LIST.fullmatch(str(value)) for value in values):
+        message = "labels maps each label to its description; for several fields, give lists"
+        warnings.warn(message, stacklevel=5)
+    if not isinstance(given, Mapping) or not any(is_a_list):
+        return {"label": read_labels(given)}
+    if not all(is_a_list):
+        raise InputError(
+            "labels maps some names to lists, which are fields, and others to descriptions: "
+            "give a list for each, or a description for each"
+        )
+    return _by_name(given.items())
+
+
+def read_options(options: Sequence[str]) -> dict[str, LabelList]:
+    """Read the values of a repeated `--labels`, each of which may begin with `NAME=`."""
+    named = [_NAMED.fullmatch(option) for option in options]
+    if len(options) == 1:
+        # Labels may have such a sign of their own, as in score=0,score=1.
+        if not named[0] or "=" in named[0][2] or _is_a_file(options[0]):
+            return {"label": read_labels(options[0])}
+    elif not all(named):
+        raise InputError(
+            f"--labels is given {len(options)} times, so each needs a name, as in "
+            "--labels topic=billing,other --labels urgency=low,high"
+        )
+    return _by_name((found[1], found[2]) for found in named if found)
+
+
+def _by_name(lists: Iterable[tuple[Any, Labels]]) -> dict[str, LabelList]:
+    fields: dict[str, LabelList] = {}
+    for given_name, labels in lists:
+        name = " ".join(cell_text(given_name).split()).replace(".", "_")  # a dot makes a path
+        if not name or name.casefold() in map(str.casefold, fields):
+            raise InputError(f"each list of --labels needs a name of its own, unlike {name!r}")
+        fields[name] = read_labels(labels)
+    return fields
+
+
+def read_labels(given: Labels) -> LabelList:
+    """Return one field's labels, in the order given."""
+    if isinstance(given, str) and not _names_a_file(given):
+        if (members := listed(given.strip())) is not None:  # as Python or JSON writes a list
+            return read_labels(members)
+        (cells,) = csv.reader([" ".join(given.replace("\n", ",").split())], skipinitialspace=True)
+        return _checked(("--labels", cell, "") for cell in cells)
+    if isinstance(given, str | os.PathLike):  # a file's labels are text in every format
+        return _checked((place, cell_text(label), text) for place, label, text in _rows_of(given))
+    if hasattr(given, "columns"):
+        return _checked(_rows_of(given))
+    if isinstance(given, set | frozenset):  # whose order, and so the prompt, differs between runs
+        given = sorted(given, key=cell_text)
+    pairs = given.items() if isinstance(given, Mapping) else ((label, "") for label in given)
+    return _checked(("labels", getattr(label, "value", label), text) for label, text in pairs)
+
+
+def _names_a_file(text: str) -> bool:
+    """Return whether a text is a path that exists, or looks like one that was mistyped."""
+    is_like_one = "," not in text and any(map(kind_of_suffix, Path(text).suffixes[-2:]))
+    return is_like_one or _is_a_file(text)
+
+
+def _is_a_file(text: str) -> bool:
+    return os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113
+
+
+def _rows_of(source: object) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the place, label and description of each row of a table."""
+    try:
+        table = open_table(source, Wanted(["label"], whole=True))
+        for number, label, row in _named_cells(table):
+            descriptions = (cell for name, cell in row if name_key(name) == "description")
+            yield table.place(number), label, next(descriptions, "")
+    except InputError as error:
+        cause, _, remedy = str(error).partition(": name its encoding")
+        advice = "; it needs a header, with the column label and perhaps description"
+        advice = ": save it as UTF-8" if remedy else advice if "has no column" in cause else ""
+        raise InputError(f"--labels: {cause}{advice}") from None
+
+
+def _named_cells(table: Table) -> Iterator[tuple[int, Any, Iterable[tuple[str, Any]]]]:
+    """Yield each row's number, its label, and all its cells with their columns' names."""
+    for number, values in table.rows:
+        row: Any = values[-1]
+        yield (
+            number,
+            values[0],
+            zip(table.header, row, strict=True) if table.header else row.items(),
+        )
+    for rows, batch in table.arrow_batches:
+        for (number, values), record in zip(rows, batch.to_pylist(), strict=True):
+            yield number, values[0], record.items()
+
+
+def _checked(rows: Iterable[tuple[str, Any, Any]]) -> LabelList:
+    """Drop empty labels and exact repeats. Raises InputError for a list that is ambiguous."""
+    by_key: dict[str, tuple[str, str]] = {}
+    values: dict[str, Any] = {}
+    for place, *cells in rows:
+        label, description = (" ".join(cell_text(cell).split()) for cell in cells)
+        if not label and description:
+            raise InputError(f"{place} has a description, but no label")
+        if label and (first := by_key.setdefault(label_key(label), (label, description))) != (
+            label,
+            description,
+        ):
+            how = (
+                "with two descriptions"
+                if first[0] == label
+                else f"also as {one_line(first[0], 60)!r}"
+            )
+            raise InputError(
+                f"{place} gives the label {one_line(label, 60)!r} twice, {how}: keep one"
+            )
+        values.setdefault(label, _typed(cells[0], label))
+        if len(by_key) > MAX_LABELS:
+            raise InputError(f"{place}: there are over {MAX_LABELS:,} labels")
+    if len(by_key) < 2:
+        found = f"only {one_line(next(iter(by_key.values()))[0], 80)!r}" if by_key else "none"
+        raise InputError(
+            f"--labels needs at least two labels, and has {found}: separate them with commas, "
+            "as in spam,ok, or name a file"
+        )
+    typed = {values[label]: description for label, description in by_key.values()}
+    return typed if len(typed) == len(by_key) else dict(by_key.values())  # True equals 1
+
+
+def _typed(value: Any, text: str) -> Any:
+    """Return a label that was given as a number or a boolean as one, and any other as its text."""
+    value = value.item() if hasattr(value, "item") else value  # NumPy's scalars
+    if isinstance(value, int | float) and math.isfinite(value):
+        return json.loads(text)
+    return text

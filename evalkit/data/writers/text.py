@@ -1,0 +1,294 @@
+"""Write a queue's rows unchanged, with further columns, as CSV, TSV or JSON Lines."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, BinaryIO
+
+from evalkit.data.sources.table import (
+    DelimitedRow,
+    EmptyCells,
+    JsonLine,
+    Notice,
+    Table,
+    cell_text,
+    json_cells,
+    json_text,
+    text_cells,
+    unique_keys,
+)
+from evalkit.errors import InputError
+from evalkit.text import for_a_spreadsheet, one_line, unique_name
+
+Answer = tuple[Any, ...]  # a row's added cells. Equal ones are usually the same object
+
+_MOST_SPARSE_COLUMNS = 1000
+_SPARSE_FACTOR = 10
+_UNNAMED_INDEX = re.compile(r"__index_level_(\d+)__")
+
+
+@dataclass(frozen=True)
+class AddedColumns:
+    """The columns that a job adds to its input."""
+
+    names: list[str]
+    every_answer: Iterable[Answer]  # for a format that must know their types beforehand
+    batches: Iterable[tuple[Any, list[Answer]]]  # each of the source's, with its rows' answers
+    own_labels: Collection[str] = ()  # that the user chose, and the model did not write
+
+
+def for_each_answer(convert: Callable[[Answer], str], answers: list[Answer]) -> list[str]:
+    """Convert a batch's answers, and each only once where many rows share it."""
+    distinct = dict(zip(map(id, answers), answers, strict=True))
+    converted = {key: convert(answer) for key, answer in distinct.items()}
+    return [converted[id(answer)] for answer in answers]
+
+
+class TableWriter:
+    """Writes one table. It must first be shown every batch, with `look_at`."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._keys: dict[str, None] = {}  # of JSON records, in order of appearance
+        self._widest = 0
+        self._notices: dict[str, dict[str, None]] = {}  # the columns that each is about
+        self._other_warnings: dict[str, None] = {}
+
+    def look_at(self, batch: Any) -> None:
+        """Try a batch's values in this format, and note those that it cannot hold as they are."""
+        raise NotImplementedError
+
+    def write(self, file: BinaryIO, added: AddedColumns) -> None:
+        """Write every row with its added cells."""
+        raise NotImplementedError
+
+    @property
+    def warnings(self) -> list[str]:
+        """Name each column whose values or name will not be written as they are."""
+        about_values = [
+            f"in the column{'s' if len(names) > 1 else ''} "
+            f"{', '.join(one_line(name) or repr(name) for name in names)}, {notice}"
+            for notice, names in self._notices.items()
+        ]
+        return [*self._other_warnings, *about_values]
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the source's columns, as it stores them."""
+        table = self.table
+        if table.arrow_schema is not None:
+            return self._arrow_names
+        if table.header is None:
+            return list(self._keys)
+        stored = table.header_rows[0] if table.header_rows else table.header
+        return [name if isinstance(name, str) else cell_text(name) for name in stored]
+
+    def _warn(self, warning: str) -> None:
+        self._other_warnings[warning] = None
+
+    def _notice_for(self, name: str) -> Notice:
+        return lambda notice: self._notices.setdefault(notice, {}).setdefault(name)
+
+    def _columns(self, batch: Any, first_row: int) -> Iterator[tuple[Sequence[Any], Notice]]:
+        """Yield each of a batch's columns as Python values, with where to send notices about it."""
+        table = self.table
+        if table.header is None:
+            self._add_keys(batch)
+        notices = map(self._notice_for, self.names)
+        if table.arrow_schema is not None:
+            from evalkit.data.sources.parquet import python_values
+
+            for column, notice in zip(batch.columns, notices, strict=False):
+                yield python_values(column, notice), notice
+            for index in self._range_indexes:
+                rows = range(index["start"], index["stop"], index["step"])
+                yield list(rows[first_row : first_row + len(batch)]), next(notices)
+        elif table.header is None:
+            for key, notice in zip(self._keys, notices, strict=True):
+                yield [record.get(key) for record in batch], notice
+        else:
+            for cells, notice in zip(zip(*batch, strict=True), notices, strict=True):
+                blanked = (None if cell == "" else cell for cell in cells)
+                yield list(blanked) if table.blanks_are_missing else cells, notice
+
+    def _add_keys(self, records: list[dict[str, Any]]) -> None:
+        """Give each key of the records a column. Refuse records that hardly share their keys."""
+        for record in records:
+            self._keys |= dict.fromkeys(record)
+        self._widest = max(self._widest, *map(len, records))
+        if len(self._keys) > max(_MOST_SPARSE_COLUMNS, _SPARSE_FACTOR * self._widest):
+            raise InputError(
+                f"the records of {self.table.name} have over {_MOST_SPARSE_COLUMNS:,} different "
+                "keys, and nearly every cell of a table would be empty: write .jsonl instead"
+            )
+
+    @cached_property
+    def _range_indexes(self) -> list[dict[str, Any]]:
+        """The index that pandas stored only as a range, unless it just counts rows from 0."""
+        described = self.table.arrow_schema.pandas_metadata or {}
+        ranges = [index for index in described.get("index_columns", ()) if isinstance(index, dict)]
+        return [
+            index
+            for index in ranges
+            if (index["name"], index["start"], index["step"]) != (None, 0, 1)
+            and len(range(index["start"], index["stop"], index["step"])) == self.table.stored_rows
+        ]
+
+    @cached_property
+    def _arrow_names(self) -> list[str]:
+        """The names of an Arrow source's columns and index, for a format without metadata."""
+        names = list(self.table.arrow_schema.names)
+        names += [str(index["name"] or "__index_level_0__") for index in self._range_indexes]
+        taken = {name.casefold() for name in names}
+        return [unique_name("index", taken) if _UNNAMED_INDEX.fullmatch(n) else n for n in names]
+
+
+SEPARATORS = {".csv": ",", ".tsv": "\t"}
+
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")  # as a label, it is no formula
+# What makes a label more than a word with a sign: a formula, a function, or another program's data.
+_COMPUTES = re.compile(r"^\s*=.|\w\(|[|\]].*!")
+_ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
+
+
+class DelimitedWriter(TableWriter):
+    """Writes a table as CSV or TSV, in UTF-8."""
+
+    def __init__(self, table: Table, suffix: str) -> None:
+        super().__init__(table)
+        self._separator = SEPARATORS[suffix]
+        self._empty_cells = EmptyCells()
+        self._rows_seen = 0
+        dialect = table.dialect
+        if dialect and len(table.header or ()) > 1:
+            is_csv = suffix == ".csv" and (dialect.suffix == ".csv" or dialect.separator == ";")
+            self._separator = dialect.separator if is_csv else self._separator
+        self._keeps_text = bool(dialect and dialect.separator == self._separator)
+        self._quote = dialect.quote if dialect and self._keeps_text else '"'
+
+    def look_at(self, batch: Any) -> None:
+        if not self.table.dialect:
+            for position, (values, notice) in enumerate(self._columns(batch, self._rows_seen)):
+                text_cells(values, notice)
+                self._empty_cells.look_at(position, values, notice)
+            self._rows_seen += len(batch)
+
+    def write(self, file: BinaryIO, added: AddedColumns) -> None:
+        dialect = self.table.dialect
+        first_row = 0
+        if dialect and dialect.needs_a_mark:
+            file.write(codecs.BOM_UTF8)
+        if dialect and self._keeps_text:
+            file.write(dialect.first_line.encode())
+        file.write("".join(self._header(added.names)).encode(errors="backslashreplace"))
+        as_given = {label for label in added.own_labels if not _COMPUTES.search(label)}
+        for batch, answers in added.batches:
+            if self._keeps_text:
+                rows: Iterable[str] = map(self._stored_text, batch)
+            else:
+                columns = [text_cells(*column) for column in self._columns(batch, first_row)]
+                rows = map(self._joined, zip(*columns, strict=True))
+            endings = for_each_answer(partial(self._ending, as_given), answers)
+            file.write("".join(map(str.__add__, rows, endings)).encode())
+            first_row += len(answers)
+
+    def _header(self, added: list[str]) -> Iterator[str]:
+        """Yield the header's lines. In a Qualtrics export, our columns get a question and an id."""
+        for position, row in enumerate(self.table.header_rows or [self.names]):
+            is_of_ids = position and "ImportId" in str(row[0])
+            names = [json.dumps({"ImportId": name}) for name in added] if is_of_ids else added
+            if self._keeps_text and isinstance(row, DelimitedRow):
+                text = self._stored_text(row)
+            else:
+                text = self._joined(text_cells(row if position else self.names, self._warn))
+            yield f"{text}{self._separator}{self._joined(names)}{self._line_end}"
+
+    @cached_property
+    def _line_end(self) -> str:
+        header = next(iter(self.table.header_rows), None)
+        is_bare = isinstance(header, DelimitedRow) and not header.text.endswith("\r\n")
+        return "\n" if is_bare else "\r\n"
+
+    @cached_property
+    def _width(self) -> int:
+        return len(self.names)
+
+    def _stored_text(self, row: DelimitedRow) -> str:
+        """Return a row's own text without its line end, with as many cells as the header has."""
+        text = row.text.rstrip("\r\n")
+        missing = self._width - row.width
+        if missing < 0:
+            return text.rsplit(self._separator, -missing)[0]
+        return text + self._separator * missing
+
+    def _ending(self, as_given: set[str], answer: Answer) -> str:
+        """Return what follows a row's own cells. A model's text is never left as a formula."""
+        shown = [
+            for_a_spreadsheet(cell)
+            if isinstance(cell, str) and cell not in as_given and not _NUMBER.fullmatch(cell)
+            else cell
+            for cell in answer
+        ]
+        return self._separator + self._joined(text_cells(shown, lambda _: None)) + self._line_end
+
+    def _joined(self, cells: Sequence[str]) -> str:
+        return self._separator.join(map(self._quoted, cells))
+
+    def _quoted(self, cell: str) -> str:
+        if not (quote := self._quote):
+            return cell.translate(_ESCAPES)
+        if quote in cell or self._separator in cell or "\n" in cell or "\r" in cell:
+            return quote + cell.replace(quote, 2 * quote) + quote
+        return cell
+
+
+_LIKE_OURS = ("predicted_", "outcome", "confidence", "labelled_by")
+
+
+class JsonLinesWriter(TableWriter):
+    """Writes a table as one JSON object on each line."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table)
+        self._has_records = table.header is None
+        self._rows_seen = 0
+
+    def look_at(self, batch: Any) -> None:
+        if self._has_records:
+            # Records may have any number of keys, and only those that ours could repeat matter.
+            keys = set().union(*batch)
+            self._keys |= dict.fromkeys(k for k in keys if k.strip().lower().startswith(_LIKE_OURS))
+            return
+        if not self._rows_seen:
+            unique_keys(self.names, self._warn)
+        if not self.table.dialect:
+            for values, notice in self._columns(batch, self._rows_seen):
+                json_cells(values, notice)
+        self._rows_seen += len(batch)
+
+    def write(self, file: BinaryIO, added: AddedColumns) -> None:
+        keys = unique_keys(self.names, self._warn)
+        first_row = 0
+
+        def members(answer: Answer) -> str:
+            cells = json_cells(answer, lambda _: None)
+            return json_text(dict(zip(added.names, cells, strict=True)))[1:]
+
+        for batch, answers in added.batches:
+            records: Iterable[dict[str, Any]] = batch
+            if not self._has_records:
+                columns = [json_cells(*column) for column in self._columns(batch, first_row)]
+                records = (dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True))
+            lines = map(_line, records, for_each_answer(members, answers))
+            # Half a surrogate pair can only be written as an escape, which JSON reads back.
+            file.write("".join(lines).encode(errors="backslashreplace"))
+            first_row += len(answers)
+
+
+def _line(record: dict[str, Any], members: str) -> str:
+    """Return a record's line, with `members` in place of its closing brace."""
+    text = record.text.rstrip() if isinstance(record, JsonLine) else json_text(record)
+    return f"{text[:-1]}{', ' if record else ''}{members}\n"

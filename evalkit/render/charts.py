@@ -1,0 +1,403 @@
+"""Bar and line charts, their scales and theme, and rendering to SVG and PNG."""
+
+import math
+import re
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from evalkit.text import one_line
+
+Spec = dict[str, Any]
+
+# The page's style sheet knows these three, and changes them in its dark theme.
+INK = "#1c2430"
+SOFT = "#5a6575"
+GRID = "#e3e7ec"
+# Okabe and Ito's colours, which stay apart for colour-blind readers; shapes do it in grey print.
+BLUE = "#0072b2"
+VERMILION = "#d55e00"
+GREEN = "#009e73"
+PINK = "#cc79a7"
+ORANGE = "#e69f00"
+SKY = "#56b4e9"
+FONT_SIZE = 12
+
+_TEXT = {"labelColor": SOFT, "titleColor": SOFT, "labelFontSize": 11, "titleFontWeight": "normal"}
+_CONFIG = {
+    "font": "Liberation Sans, Arial, sans-serif",
+    "view": {"stroke": None},
+    "text": {"color": INK, "fontSize": FONT_SIZE},
+    "title": {"anchor": "start", "fontSize": 15, "color": INK, "subtitleFontSize": FONT_SIZE},
+    "axis": _TEXT | {"gridColor": GRID, "domainColor": SOFT, "tickColor": SOFT},
+    "header": {"labelColor": INK, "labelFontSize": FONT_SIZE, "labelAnchor": "start"},
+    "legend": {
+        "orient": "bottom",
+        "title": None,
+        "labelColor": INK,
+        "labelFontSize": FONT_SIZE,
+        "labelLimit": 0,
+        "symbolOpacity": 1,
+    },
+}
+_DESCRIBED = re.compile(r'<(path|line) (aria-label="([^"]*)"[^>]*)/>')
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A chart: phone-width parts on a page, or a single titled image when it is exported."""
+
+    name: str
+    title: str
+    parts: list[Spec]
+    origin: str | None = None  # of the figures, where they are simulated or published
+    note: str = ""
+    wide: Spec | None = None  # shown in place of the parts on a wide screen
+    key: list[str] = field(default_factory=list)  # for standalone images; a page has a table
+
+    def svg(self) -> str:
+        """Render the whole chart as a standalone SVG image."""
+        import vl_convert
+
+        return vl_convert.vegalite_to_svg(self._standalone_spec(), allowed_base_urls=[])
+
+    def png(self) -> bytes:
+        """Render the whole chart as a standalone PNG image."""
+        import vl_convert
+
+        return vl_convert.vegalite_to_png(self._standalone_spec(), scale=3, allowed_base_urls=[])
+
+    def _standalone_spec(self) -> Spec:
+        """Return the Vega-Lite spec of the whole chart as one image, with its title and notes."""
+        below = [*filter(None, [self.origin]), *textwrap.wrap(self.note, 70), *self.key]
+        return {
+            "concat": [self.wide] if self.wide else self.parts,
+            "columns": 3,
+            "resolve": {"legend": {"color": "shared"}},
+            "title": {"text": self.title, "subtitle": below},
+            "config": _CONFIG,
+        }
+
+
+def layer(rows: list[Spec], mark: Spec, encoding: Spec) -> Spec:
+    """Return a Vega-Lite layer that holds its own data."""
+    return {"data": {"values": rows}, "mark": mark, "encoding": encoding}
+
+
+def inline_svg(part: Spec) -> str:
+    """Render a chart's part as SVG for a page, with a tooltip on each described mark."""
+    import vl_convert
+
+    spec = part | {"config": _CONFIG, "background": None}
+    svg = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
+    return _DESCRIBED.sub(r"<\1 \2><title>\3</title></\1>", svg)  # Vega has escaped the text
+
+
+_LOG_FROM = 10  # the highest value over the lowest
+_MOST_TICKS = 6
+_DIRECTIONS = {"x": ("left", "right"), "y": ("down", "up")}
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The range, ticks and number format of a linear or logarithmic axis."""
+
+    low: float
+    high: float
+    is_log: bool = False
+    ticks: Sequence[float] | None = None
+    format: str = ",~r"
+
+    def clamp(self, value: float) -> float:
+        """Clamp a value to the axis's range."""
+        return min(max(value, self.low), self.high)
+
+    def position(self, value: float) -> float:
+        """Return a value's position along the axis, from 0 to 1."""
+        at, low, high = map(
+            math.log if self.is_log else float, (self.clamp(value), self.low, self.high)
+        )
+        return (at - low) / (high - low)
+
+    def span(self, interval: tuple[float, float] | None) -> Spec:
+        """Return an interval as chart data: its ends on the axis, and whether either is cut off."""
+        if interval is None:
+            return {"low": None, "high": None, "cut_low": False, "cut_high": False}
+        low, high = map(self.clamp, interval)
+        return {
+            "low": low,
+            "high": high,
+            "cut_low": low > interval[0],
+            "cut_high": high < interval[1],
+        }
+
+    def channel(self, field: str, title: str | None = None) -> Spec:
+        """Return the Vega-Lite encoding that plots a field on this axis."""
+        kind = "log" if self.is_log else "linear"
+        title = f"{title} (log scale)" if title and self.is_log else title
+        title = title or ("log scale" if self.is_log else None)
+        ticks = {"values": list(self.ticks)} if self.ticks else {"tickCount": 4}
+        return {
+            "field": field,
+            "type": "quantitative",
+            "title": title,
+            "scale": {"type": kind, "domain": [self.low, self.high], "nice": False, "clamp": True},
+            "axis": ticks | {"format": self.format, "labelFlush": False},
+        }
+
+
+def amount_scale(values: Sequence[float], bounds: Iterable[float] = ()) -> Scale:
+    """Return a scale for non-negative values: logarithmic if they span a factor of ten.
+
+    `bounds` are the upper ends of intervals. They extend the scale only so far, and are cut off
+    beyond that.
+    """
+    low = min(values)
+    high = max(values) or 1
+    top = min(max([high, *bounds]), 1.5 * high)
+    if low <= 0 or high < _LOG_FROM * low:
+        return Scale(0, top * 1.08)
+    low = low / 1.5
+    top = top * 1.3
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(top)) + 1)
+    for steps in ((1, 2, 5), (1, 3), (1,)):
+        ticks = [tick for n in powers for step in steps if low <= (tick := step * 10.0**n) <= top]
+        if len(ticks) <= _MOST_TICKS:
+            break
+    return Scale(low, top, is_log=True, ticks=ticks)
+
+
+def load_scale(loads: Sequence[float], most_ticks: int) -> Scale:
+    """Return a logarithmic scale with ticks at the measured loads."""
+    levels = sorted(set(loads))
+    margin = max((levels[-1] / levels[0]) ** 0.08, 1.15)
+    ticks = levels[:: math.ceil(len(levels) / most_ticks)]
+    return Scale(levels[0] / margin, levels[-1] * margin, is_log=True, ticks=ticks)
+
+
+def share_scale(values: Sequence[float]) -> Scale:
+    """Return a percentage scale, with room around the values for their labels."""
+    spread = max(max(values) - min(values), 0.08)
+    low = max(values) - 1.15 * spread
+    high = max(values) + 0.25 * spread
+    step = next(step for step in (2, 5, 10, 20, 25) if high - low <= 0.06 * step)
+    ticks = [n / 100 for n in range(0, 101, step) if low <= n / 100 <= high]
+    return Scale(low, high, ticks=ticks, format=".0%")
+
+
+def span_layers(rows: list[Spec] | None, axis: str, at: Spec, width: float) -> list[Spec]:
+    """Return layers that draw the rows' intervals, with an arrowhead where one is cut off.
+
+    `at` encodes the points, and intervals run along `axis`. Without `rows`, they take
+    the plot's data.
+    """
+    quiet: Spec = {"aria": False, "opacity": 0.45}
+    ends = {axis: at[axis] | {"field": "low"}, f"{axis}2": {"field": "high"}}
+    layers: list[Spec] = [
+        {"mark": quiet | {"type": "rule", "strokeWidth": width}, "encoding": at | ends}
+    ]
+    for end, direction in zip(("low", "high"), _DIRECTIONS[axis], strict=True):
+        arrow = {"type": "point", "shape": f"triangle-{direction}", "size": 70, "filled": False}
+        layers.append(
+            {
+                "transform": [{"filter": f"datum.cut_{end}"}],
+                "mark": quiet | arrow | {"opacity": 0.8, "strokeWidth": 1.2},
+                "encoding": at | {axis: at[axis] | {"field": end}},
+            }
+        )
+    return layers if rows is None else [part | {"data": {"values": rows}} for part in layers]
+
+
+_WIDTH = 320
+_BAR_NAME_CHARS = 52
+_LINE = 14
+_BAR = 9
+_GAP = 9
+_MOST_IN_A_PART = 17
+
+
+class Segment(NamedTuple):
+    """A segment of a stacked bar. `kind` selects its colour, and `about` is its tooltip."""
+
+    kind: str
+    low: float
+    high: float
+    about: str
+
+
+class Bar(NamedTuple):
+    """A named bar, with an optional confidence interval."""
+
+    name: str
+    segments: list[Segment]
+    interval: tuple[float, float] | None = None
+
+
+def bar_parts(
+    bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, str]
+) -> list[Spec]:
+    """Return the bars as one or more specifications of about equal height."""
+    size = math.ceil(len(bars) / math.ceil(len(bars) / _MOST_IN_A_PART))
+    seen = {segment.kind for bar in bars for segment in bar.segments}
+    used = {kind: colour for kind, colour in colours.items() if kind in seen}
+    return [_part(bars[n : n + size], scale, unit, used) for n in range(0, len(bars), size)]
+
+
+def _part(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, str]) -> Spec:
+    """Return the Vega-Lite spec of one plot of bars, with their names and intervals."""
+    names = []
+    segments = list[Spec]()
+    intervals = []
+    y = 0.0
+    for bar in bars:
+        lines = textwrap.wrap(one_line(bar.name), _BAR_NAME_CHARS)
+        names.append({"lines": lines, "y": y})
+        y += _LINE * len(lines) + _BAR / 2
+        segments += [
+            segment._asdict() | {"low": scale.clamp(segment.low), "y": y}
+            for segment in bar.segments
+        ]
+        if bar.interval:
+            intervals.append(scale.span(bar.interval) | {"y": y})
+        y += _BAR / 2 + _GAP
+    span = {"x": scale.channel("low", unit), "x2": {"field": "high"}}
+    span["x"]["axis"]["grid"] = False
+    colour = {
+        "field": "kind",
+        "scale": {"domain": list(colours), "range": list(colours.values())},
+        "legend": {"columns": 3, "symbolType": "square", "symbolStrokeWidth": 6}
+        if len(colours) > 1
+        else None,
+    }
+    rule: Spec = {"type": "rule", "y": {"expr": "datum.y"}}
+    text = {
+        "type": "text",
+        "align": "left",
+        "baseline": "top",
+        "x": 0,
+        "y": rule["y"],
+        "lineHeight": _LINE,
+    }
+    layers = [
+        layer(names, text | {"aria": False}, {"text": {"field": "lines"}}),
+        layer(
+            segments,
+            rule | {"strokeWidth": _BAR},
+            span | {"color": colour, "description": {"field": "about"}},
+        ),
+        *span_layers(
+            intervals,
+            "x",
+            {"x": span["x"], "y": {"value": rule["y"]}, "color": {"value": INK}},
+            1.5,
+        ),
+    ]
+    return {"width": _WIDTH, "height": y, "layer": layers}
+
+
+_COLOURS = [BLUE, VERMILION, GREEN]
+_PANELS_IN_A_PART = 6
+_NAME_CHARS = 48
+_SPLIT = "split(datum.{}, '\\n')"
+_DODGE = 0.03  # of the width, between setups at one load
+
+
+class Dot(NamedTuple):
+    """A point on a setup's line, with the interval of `y`. `about` is its tooltip."""
+
+    setup: str
+    load: float
+    x: float
+    y: float
+    interval: tuple[float, float] | None
+    about: str
+
+
+def series_parts(dots: Sequence[Dot], x_title: str, y_title: str) -> list[Spec]:
+    """Return the specifications of a line chart through the points."""
+    setups = list(dict.fromkeys(dot.setup for dot in dots))
+    are_few = len(setups) <= len(_COLOURS)
+    by_load = all(dot.x == dot.load for dot in dots)
+    xs = [dot.x for dot in dots]
+    x = load_scale(xs, 8 if are_few else 4) if by_load else amount_scale(xs)
+    if not are_few and not by_load and x.ticks:
+        x = replace(x, ticks=x.ticks[:: 1 + len(x.ticks) // 4])
+    y = amount_scale([dot.y for dot in dots], (dot.interval[1] for dot in dots if dot.interval))
+    position = {"x": x.channel("x", x_title), "y": y.channel("y", y_title)}
+    names = {setup: _wrapped(setup, _NAME_CHARS if are_few else 22) for setup in setups}
+    rows = [_row(dot, names[dot.setup], y) for dot in dots]
+    if are_few:
+        for row, dot in zip(rows, dots, strict=True) if by_load else ():
+            row["x"] *= (x.high / x.low) ** (
+                _DODGE * (setups.index(dot.setup) - (len(setups) - 1) / 2)
+            )
+        return [_single_plot(rows, list(names.values()), position)]
+    titles = list(names.values())
+    groups = (titles[n : n + _PANELS_IN_A_PART] for n in range(0, len(titles), _PANELS_IN_A_PART))
+    return [
+        _small_multiples([r for r in rows if r["setup"] in group], group, position)
+        for group in groups
+    ]
+
+
+def single_plots(dots: Sequence[Dot], position: Spec, y: Scale) -> list[Spec]:
+    """Return plots on the given axes, each with the lines of as many setups as have a colour."""
+    names = {dot.setup: _wrapped(dot.setup, _NAME_CHARS) for dot in dots}
+    rows = [_row(dot, names[dot.setup], y) for dot in dots]
+    titles = list(names.values())
+    groups = (titles[n : n + len(_COLOURS)] for n in range(0, len(titles), len(_COLOURS)))
+    return [
+        _single_plot([row for row in rows if row["setup"] in group], group, position)
+        for group in groups
+    ]
+
+
+def _wrapped(name: str, width: int) -> str:
+    return "\n".join(textwrap.wrap(one_line(name), width))
+
+
+def _row(dot: Dot, name: str, y: Scale) -> Spec:
+    """Return a dot as a row of chart data, with its interval clamped to the y axis."""
+    return dot._asdict() | {"setup": name, "interval": None} | y.span(dot.interval)
+
+
+def _layers(position: Spec, colour: Spec, shape: Spec, size: int) -> list[Spec]:
+    """Return the Vega-Lite layers for the lines, the interval bars and the points."""
+    line = {"type": "line", "strokeWidth": 1.5, "aria": False}
+    point = {"type": "point", "filled": True, "size": size, "opacity": 1}
+    return [
+        {"mark": line, "encoding": position | colour | {"order": {"field": "load"}}},
+        *span_layers(None, "y", position | colour, 3),
+        {
+            "mark": point,
+            "encoding": position | colour | shape | {"description": {"field": "about"}},
+        },
+    ]
+
+
+def _single_plot(rows: list[Spec], names: list[str], position: Spec) -> Spec:
+    """Return the Vega-Lite spec that draws every setup's line on one plot."""
+    legend = {"direction": "vertical", "labelExpr": _SPLIT.format("label")}
+    colour = {"field": "setup", "scale": {"domain": names, "range": _COLOURS}, "legend": legend}
+    shape = {"field": "setup", "scale": {"domain": names}, "legend": legend}
+    layers = _layers(position, {"color": colour}, {"shape": shape}, 60)
+    return {"data": {"values": rows}, "width": 290, "height": 210, "layer": layers}
+
+
+def _small_multiples(rows: list[Spec], names: list[str], position: Spec) -> Spec:
+    """Return the Vega-Lite spec that draws each setup's line on a small plot of its own."""
+    header = {"title": None, "labelExpr": _SPLIT.format("value"), "labelPadding": 4}
+    # The plots are too small for "(log scale)" beside a title.
+    position = {
+        axis: channel | {"title": channel["title"].replace(" (", "\n(").split("\n")}
+        for axis, channel in position.items()
+    }
+    layers = _layers(position, {"color": {"value": BLUE}}, {}, 30)
+    return {
+        "data": {"values": rows},
+        "facet": {"field": "setup", "sort": names, "header": header},
+        "columns": 2,
+        "spacing": 14,
+        "spec": {"width": 138, "height": 90, "layer": layers},
+    }

@@ -1,0 +1,394 @@
+"""Find by trial what a server accepts: its key, request fields, thinking and constraints."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from evalkit.analysis.scoring import is_other_model
+from evalkit.client.engines.generic import Engine
+from evalkit.client.probe import Unusable
+from evalkit.execution.sender import Requester
+from evalkit.servers.server import Server
+from evalkit.store.facts import Response
+from evalkit.store.manifest import Dialect, SetupFacts, StoredFinding
+from evalkit.task.request import SMALL_CAP, Request, unique_mark
+from evalkit.task.schema import parse_answer
+from evalkit.task.shapes.bare import opening_in
+from evalkit.task.shapes.config import OutputConstraint, UnsupportedShape, as_json, closed_object
+from evalkit.task.variant import TaskVariant
+from evalkit.task.written import written_body
+from evalkit.text import one_line
+
+
+@dataclass(frozen=True)
+class PreflightResult:
+    """A backend's usable setups, its dialect, and the problems that were found."""
+
+    setups: dict[str, SetupFacts]  # by variant; one that the backend cannot take is left out
+    dialect: Dialect
+    problems: list[StoredFinding] = field(default_factory=list)
+
+
+def advice_on(reply: Response, unlisted: str | None) -> str:
+    """Return the advice to append to the error of a refused request, if there is any."""
+    if reply.status in (401, 403):
+        return "; name the variable that holds its key with --api-key-env"
+    if unlisted:
+        return f"; it does not list that model: {unlisted}"
+    if reply.status == 404:
+        return "; check the model, or give the whole URL of its chat route"
+    return ""
+
+
+async def listing_problems(server: Server, reply: Response) -> list[StoredFinding]:
+    """Report a model that answers although the server does not list it.
+
+    Raises Unusable if the server's only model is another one.
+    """
+    if not server.unlisted or reply.failure:
+        return []
+    model = server.identity.model
+    probe = server.probes[0]
+    if is_other_model(reply, model) and await server.endpoint.engine.models(probe) == [reply.model]:
+        # It has one model, and answers to any name.
+        raise Unusable(f"{probe.address} has no model {model!r}; {server.unlisted}")
+    named = f" as {reply.model}" if is_other_model(reply, model) else ""
+    message = f"it does not list {model!r}, but answers{named}; {server.unlisted}"
+    return [StoredFinding(code="unlisted_model", message=message)]
+
+
+_LONG_ANSWER = closed_object({"zq": {"type": "string", "enum": [" ".join(["xyzzy"] * 24)]}})
+_NEUTRAL = ("top_p", "min_p", "top_k", "frequency_penalty", "presence_penalty")
+_BOOKKEEPING = ("stream_options", "cache_salt", "cache_prompt", "return_spec_tokens_details")
+
+
+async def cap_dialect(requester: Requester, request: Request) -> Dialect:
+    """Find the name of the output cap that works, where the engine has several."""
+    if len(requester.endpoint.engine.cap_fields) == 1:
+        return Dialect()
+    return (await _with_a_working_cap(requester, request, Dialect()))[0]
+
+
+def is_rejected(reply: Response) -> bool:
+    """Return whether the server rejected the request, which some do with HTTP 200 or 500."""
+    return reply.failure == "server" and not reply.chunks and reply.status in (200, 400, 422, 500)
+
+
+async def adapted(requester: Requester, request: Request, usual: Dialect) -> Dialect:
+    """Return the dialect that the server accepts with the fewest fields dropped.
+
+    Raises Unusable if it needs a change that could alter answers.
+    """
+    harmless = _harmless_fields(requester, request)
+    dialect, reply = await _with_a_working_cap(requester, request, Dialect(dropped=harmless))
+    if is_rejected(reply) and can_switch_reasoning_off(requester, request):
+        # OpenAI's reasoning models take a temperature only with reasoning off.
+        switched = Dialect(dropped=harmless, asks_for_no_reasoning=True)
+        if not is_rejected((tried := await _with_a_working_cap(requester, request, switched))[1]):
+            dialect, reply = tried
+    if is_rejected(reply):
+        await _raise_with_remedy(requester, request, harmless, reply)
+    if _failed(reply):
+        return usual
+    for name in harmless:
+        fewer = dialect._replace(dropped=tuple(field for field in dialect.dropped if field != name))
+        if not is_rejected(await requester.with_dialect(fewer).ask(request.capped(SMALL_CAP))):
+            dialect = fewer
+    return dialect
+
+
+def can_switch_reasoning_off(requester: Requester, request: Request) -> bool:
+    """Return whether `reasoning_effort = "none"` is evalkit's to send: no other switch is known."""
+    endpoint = requester.endpoint
+    is_users = request.is_as_written or re.search(
+        "reason|think", f"{endpoint.extra_body} {endpoint.omit}"
+    )
+    return endpoint.engine.name == Engine.name and not (is_users or request.decoding.thinking)
+
+
+def _failed(reply: Response) -> bool:
+    """Return whether a request failed for another cause than its cap."""
+    return reply.failure not in (None, "size")
+
+
+def _is_within_the_cap(reply: Response) -> bool:
+    return (reply.output_tokens or reply.chunks) <= SMALL_CAP + 1
+
+
+def dropped_fields(dialect: Dialect) -> Iterator[StoredFinding]:
+    """Yield a finding if the dialect leaves any fields out."""
+    if dialect.dropped:
+        message = f"it rejects {', '.join(dialect.dropped)}, so requests go without"
+        if "stream_options" in dialect.dropped:
+            message += "; with stream = false it may still count tokens"
+        yield StoredFinding(code="field_dropped", message=message)
+
+
+def _harmless_fields(requester: Requester, request: Request) -> tuple[str, ...]:
+    """Return the fields that can be dropped without changing answers.
+
+    Whether the model then thinks after all is checked separately.
+    """
+    endpoint = requester.endpoint
+    decoding = request.decoding
+    fields = [*_BOOKKEEPING, *_NEUTRAL, "repeat_penalty", "repetition_penalty"]
+    fields += [] if decoding.temperature else ["seed"]
+    fields += [] if decoding.thinking else ["chat_template_kwargs", "think"]
+    sent = set(endpoint.body(request))
+    if endpoint.cache_control == "salt":
+        sent.add("cache_salt")
+    chosen = {*endpoint.extra_body, *decoding.sampler, *written_body(decoding)}
+    chosen |= {"repeat_penalty"} if "repetition_penalty" in chosen else set()
+    return tuple(field for field in fields if field in sent and field not in chosen)
+
+
+async def _with_a_working_cap(
+    requester: Requester, request: Request, base: Dialect
+) -> tuple[Dialect, Response]:
+    """Try each name for the output cap, and return the best dialect with its reply.
+
+    Some servers reject one name for the output cap, and others silently ignore the other.
+    """
+    names = requester.endpoint.engine.cap_fields
+    tried = []
+    for name in names:
+        dialect = base._replace(cap_field=name if len(names) > 1 else None)
+        ask = requester.with_dialect(dialect).ask
+        capped = request.capped(SMALL_CAP)
+        tried.append((dialect, reply := await ask(capped)))
+        is_kept = not _failed(reply) and _is_within_the_cap(reply)
+        if is_kept and len(names) > 1 and request.schema and reply.finish_reason == "stop":
+            # The answer was too short to tell.
+            is_kept = _is_within_the_cap(await ask(replace(capped, schema=_LONG_ANSWER)))
+        if is_kept:
+            return dialect, reply
+        if reply.failure in ("timeout", "connection"):
+            break
+    return next((attempt for attempt in tried if not _failed(attempt[1])), tried[0])
+
+
+async def _raise_with_remedy(
+    requester: Requester, request: Request, harmless: tuple[str, ...], rejection: Response
+) -> None:
+    """Raise Unusable with the fewest changes that get the request accepted, if any do.
+
+    It starts from all of them together, since a server may need several.
+    """
+    remedies = _remedies(requester, request)
+
+    async def is_taken(changes: list[str]) -> bool:
+        endpoint = requester.endpoint
+        asked = request
+        if "stream" in changes:
+            endpoint = replace(endpoint, engine=replace(endpoint.engine, streams=False))
+        if "the system role" in changes:
+            asked = replace(asked, rubric="")
+        if "response_format" in changes:
+            asked = replace(asked, schema=None)
+        left_out = (*harmless, *(change for change in changes if change != "stream"))
+        _, reply = await _with_a_working_cap(
+            replace(requester, endpoint=endpoint), asked, Dialect(dropped=left_out)
+        )
+        return not _failed(reply)
+
+    needed = list(remedies)
+    if not await is_taken(needed):
+        return
+    for name in remedies:
+        if await is_taken(fewer := [change for change in needed if change != name]):
+            needed = fewer
+    if needed:
+        advice = "; and ".join(remedies[change] for change in needed)
+        raise Unusable(f"it rejects {' and '.join(needed)} ({rejection.error}): {advice}")
+
+
+def _remedies(requester: Requester, request: Request) -> dict[str, str]:
+    """Return advice for each part of the request whose removal would change answers or timings."""
+    body = requester.endpoint.body(request)
+    remedies: dict[str, str] = {
+        name: f'add "{name}" to the backend\'s omit list, which leaves that choice to the server'
+        for name in ("temperature", "seed", "reasoning_effort", "chat_template_kwargs")
+        if name in body and name not in _harmless_fields(requester, request)
+    }
+    if request.rubric:
+        remedies["the system role"] = 'move the rubric to the top of the template, with rubric = ""'
+    if body.get("stream"):
+        remedies["stream"] = "set stream = false for the backend"
+    if "response_format" in body:
+        remedies["response_format"] = (
+            'simplify the schema, or set omit = ["response_format"] to ask by the prompt alone'
+        )
+    return remedies
+
+
+def thinking_problems(request: Request, replies: list[Response]) -> Iterator[StoredFinding]:
+    """Yield a finding if thinking is not as requested, or the answer is in the reasoning field."""
+    answers = [reply for reply in replies if not reply.failure]
+    if any(reply.answered_in_reasoning for reply in answers):
+        message = "the server put the answer in its reasoning field, and left the content empty"
+        yield StoredFinding(code="answer_in_reasoning", message=message)
+    elif not request.decoding.thinking and any(reply.thought for reply in answers):
+        message = "the model thought before answering, although the task does not ask for that"
+        yield StoredFinding(code="thinking_on", message=message)
+    elif request.decoding.thinking and answers and not any(reply.thought for reply in answers):
+        message = "the model answered at once, although thinking is meant to be on"
+        yield StoredFinding(code="thinking_off", message=message)
+
+
+def empty_answers(replies: list[Response]) -> Iterator[StoredFinding]:
+    """Yield a finding if every answer was empty."""
+    answers = [reply for reply in replies if not reply.failure]
+    if answers and not any(reply.text.strip() or reply.refusal for reply in answers):
+        yield StoredFinding(code="empty_answers", message="when checked, every answer was empty")
+
+
+# No prompt mentions these, so only a server that enforces the constraint can answer with them.
+_KEY = "zq"
+_VALUE = "xyzzy"
+_ONE_VALUE = {"type": "string", "enum": [_VALUE]}
+_MIN_CAP = 64
+
+
+def _with_min_cap(request: Request) -> Request:
+    """Return a request with its output cap raised, if needed, to the least that a check needs."""
+    return request.capped(max(request.decoding.max_tokens, _MIN_CAP))
+
+
+async def schema_canaries(requester: Requester, request: Request) -> list[Response]:
+    """Send each replica a request whose schema allows only one answer, which no prompt mentions."""
+    forcing = replace(_with_min_cap(request), schema=closed_object({_KEY: _ONE_VALUE}))
+    return [await _ask_and_mask(requester, forcing, replica) for replica in requester.replicas]
+
+
+async def _ask_and_mask(requester: Requester, request: Request, replica: int) -> Response:
+    """Ask, and mask the item in the answer, which a message will quote if it is the wrong one."""
+    reply = await requester.ask(request, replica)
+    return msgspec.structs.replace(reply, text=request.masked_in(reply.text))
+
+
+def schema_enforcement_problems(canaries: list[Response]) -> Iterator[StoredFinding]:
+    """Yield a finding if the server ignored a one-answer schema, or if that test failed."""
+    if unforced := next((reply for reply in canaries if _ignored_schema(reply)), None):
+        answer = one_line(unforced.text, 80)
+        message = f"a schema that allows one answer only was answered with “{answer}”"
+        yield StoredFinding(code="schema_not_enforced", message=message)
+    yield from (unchecked("schema enforcement", reply) for reply in canaries if reply.failure)
+
+
+def unchecked(subject: str, reply: Response) -> StoredFinding:
+    """Return the finding that `subject` could not be checked because its request failed."""
+    return StoredFinding(code="failures", message=f"{subject} could not be checked: {reply.error}")
+
+
+def _ignored_schema(reply: Response) -> bool:
+    """Return whether a reply shows that the server did not enforce the check's schema."""
+    if reply.failure or not reply.text.strip():
+        return False
+    if reply.finish_reason == "length":
+        return _KEY not in reply.text and not reply.thought and len(reply.text.strip()) > 4
+    try:
+        return bool(parse_answer(reply.text) != {_KEY: _VALUE})
+    except ValueError:
+        return True
+
+
+async def unenforced(requester: Requester, request: Request) -> str | None:
+    """Describe how any replica failed to enforce a bare answer's constraint, or return None."""
+    if request.choices:
+        forcing = replace(_with_min_cap(request), choices=(_VALUE,))
+        expected = _VALUE
+    else:
+        forcing = replace(_with_min_cap(request), schema=_ONE_VALUE)
+        expected = as_json(_VALUE)
+    for replica in requester.replicas:
+        reply = await _ask_and_mask(requester, forcing, replica)
+        if reply.failure:
+            return f"the server refused its constraint: {reply.error}"
+        if reply.text.strip().removeprefix(request.prefill.strip()).strip() != expected:
+            answer = one_line(reply.text, 80)
+            return f"a constraint that allows one answer only was answered with “{answer}”"
+    return None
+
+
+_MOST_SAMPLES = 11
+_CLEAR_LEAD = 3
+_OPENING_TOKENS = 32
+
+
+async def constrained_for(
+    requester: Requester, variant: TaskVariant, server: Server, *, check: bool
+) -> TaskVariant:
+    """Return the variant with an output constraint that the backend enforces.
+
+    Raises UnsupportedShape if the backend cannot take the variant's shape.
+    """
+    if not variant.shape.needs_a_constraint:
+        return variant
+    constraint = requester.endpoint.engine.constraint
+    one_item = list(variant.prompts)[:1]
+    constrained = variant.constrained(OutputConstraint(constraint))
+    if constrained.requests(one_item)[0].prefill:
+        constrained = variant.constrained(
+            OutputConstraint(constraint, await _usual_opening(requester, variant))
+        )
+    if not check or constraint == "object" or variant.thinks:
+        return constrained
+    (request,) = constrained.requests(one_item)
+    if (
+        request.prefill
+        and constraint == "value"
+        and await _changes_the_prompt(requester, request, server)
+    ):
+        raise UnsupportedShape(
+            "the model's chat template changes the prompt when it is given a partial answer"
+        )
+    escape = await unenforced(requester, request)
+    if not escape and request.decoding.max_tokens == 1:
+        # Some models, such as gpt-oss, write tokens of their own before any answer.
+        outcome = constrained.read(await requester.ask(request))[0].outcome
+        escape = "it returned only one token" if outcome in ("truncated", "empty") else None
+    if escape:
+        try:
+            return variant.constrained(OutputConstraint("object"))
+        except UnsupportedShape:
+            raise UnsupportedShape(escape) from None
+    return constrained
+
+
+async def _changes_the_prompt(requester: Requester, request: Request, server: Server) -> bool:
+    """Return whether a prefill does more than add itself to the prompt.
+
+    Ollama has no switch for continuing a message. A template may close the turn, or leave out the
+    empty thinking that it otherwise puts before an answer.
+    """
+    pair = [one.capped(SMALL_CAP) for one in (request, replace(request, prefill=""))]
+    engine = requester.endpoint.engine
+    probe = server.probes[requester.replicas[0]]
+    if prefilled := await engine.rendered_prompt(probe, pair[0]):
+        usual = await engine.rendered_prompt(probe, pair[1]) or ""
+        return prefilled.split() != (usual + request.prefill).split()
+    mark = unique_mark()
+    with_it, without = [(await requester.ask(one, mark=mark)).prompt_tokens for one in pair]
+    return bool(with_it and without and with_it < without)
+
+
+async def _usual_opening(requester: Requester, variant: TaskVariant) -> str:
+    """Return the text that most often precedes the label in the model's answers.
+
+    If the label does not come first in its default answers, label-only answers are sampled.
+    """
+    for shape in ("default", "label-only"):
+        openings: Counter[str | None] = Counter()
+        for request in variant.shaped(shape).requests(list(variant.prompts)[:_MOST_SAMPLES]):
+            reply = await requester.ask(request.capped(_OPENING_TOKENS))
+            openings[opening_in(reply.text, variant.task.label)] += 1
+            # A small model opens in several ways, and each leads it to other labels.
+            first, second, *_ = [*sorted(openings.values(), reverse=True), 0]
+            if first - second >= _CLEAR_LEAD:
+                break
+        if usual := openings.most_common(1)[0][0]:
+            return usual
+    return ""

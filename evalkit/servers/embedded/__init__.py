@@ -1,1 +1,0 @@
-"""The built-in llama.cpp server and its model."""

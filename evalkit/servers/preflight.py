@@ -1,0 +1,389 @@
+"""Check with a few unscored requests that a backend does what the task asks."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, cycle, islice, starmap
+from statistics import fmean
+from typing import NamedTuple, get_args
+
+import msgspec
+
+from evalkit.client.engines.generic import Engine
+from evalkit.client.probe import Unusable
+from evalkit.execution.sender import Requester
+from evalkit.servers.dialect import (
+    PreflightResult,
+    adapted,
+    advice_on,
+    can_switch_reasoning_off,
+    cap_dialect,
+    constrained_for,
+    dropped_fields,
+    empty_answers,
+    is_rejected,
+    listing_problems,
+    schema_canaries,
+    schema_enforcement_problems,
+    thinking_problems,
+    unchecked,
+)
+from evalkit.servers.server import Server
+from evalkit.store.facts import Response
+from evalkit.store.manifest import (
+    CacheMarker,
+    Counted,
+    Dialect,
+    Identity,
+    SetupFacts,
+    StoredFinding,
+)
+from evalkit.task.request import SMALL_CAP, Request, unique_mark
+from evalkit.task.shapes.config import UnsupportedShape
+from evalkit.task.task import count_words
+from evalkit.task.variant import TaskVariant
+from evalkit.text import one_line
+
+_FEWEST_CACHED = 512  # tokens: no hosted API caches less
+_MOST_BYTES_A_TOKEN = 6
+
+
+def _fewest_tokens(text: str) -> float:
+    return max(count_words(text), len(text.encode()) / _MOST_BYTES_A_TOKEN)
+
+
+async def lost_rubric(
+    requester: Requester, request: Request, reply: Response
+) -> list[StoredFinding]:
+    """Report a chat template that drops the system message, if `reply` counted few tokens.
+
+    The rubric then adds its tokens to a prompt only when it is moved into the user's message.
+    """
+    expected = _fewest_tokens(f"{request.rubric} {request.prompt}")
+    if not request.rubric or not 0 < (reply.prompt_tokens or 0) < 1.1 * expected:
+        return []
+    mark = unique_mark()
+    rubric = f"{unique_mark()} {request.rubric}"  # which no cache has seen
+    as_usual = replace(request.capped(SMALL_CAP), rubric=rubric)
+    moved = replace(as_usual, rubric="", prompt=f"{rubric} {request.prompt}", opening=0)
+    few, many = [(await requester.ask(one, mark=mark)).prompt_tokens for one in (as_usual, moved)]
+    if not few or not many or many - few < 0.8 * _fewest_tokens(rubric):
+        return []
+    message = (
+        f"its chat template drops the system message, so the model never sees the rubric: a prompt "
+        f"has {few:,} tokens with the rubric there, and {many:,} with it in the user's message"
+    )
+    return [StoredFinding(code="rubric_dropped", message=message)]
+
+
+async def with_a_cached_rubric(
+    requester: Requester, request: Request, dialect: Dialect, reply: Response
+) -> Dialect:
+    """Return the dialect with a marker after the rubric, if that is seen to get it cached."""
+    endpoint = requester.endpoint
+    is_long = (reply.prompt_tokens or 0) >= _FEWEST_CACHED or reply.cache_write_tokens
+    is_ours = not request.is_as_written and "prompt_cache_options" not in endpoint.extra_body
+    is_hosted = endpoint.engine.name == Engine.name and endpoint.engine.shared_cache
+    if not (is_long and is_ours and is_hosted and (request.rubric or request.earlier)):
+        return dialect
+
+    async def is_cached(tried: Dialect) -> bool:
+        """Send two items. The second must read the rubric, and pay for no write of its own text."""
+        for _ in range(2):
+            if (last := await requester.with_dialect(tried).ask(request)).failure:
+                return False
+        return bool(last.cached_tokens) and not last.cache_write_tokens
+
+    for marker in (None, *get_args(CacheMarker)):
+        if await is_cached(marked := dialect._replace(cache_marker=marker)):
+            return marked
+    return dialect
+
+
+_MOST_REQUESTS = 8
+_ENOUGH = 3
+
+
+async def confidence_problem(requester: Requester, variant: TaskVariant) -> str | None:
+    """Return why a backend gives no confidence, or None if most of a few answers have one."""
+    requests = variant.requests(islice(variant.prompts, _MOST_REQUESTS * variant.pack_size))
+    real = 0
+    problems = list[str]()
+    failure = "none of its answers is valid"
+    for request in islice(requests * _ENOUGH, _MOST_REQUESTS):
+        reply = await requester.ask(request)
+        if reply.failure:
+            failure = f"a request for log-probabilities fails ({one_line(reply.error, 200)})"
+        elif all(parsed.outcome == "valid" for parsed in variant.read(reply)):
+            problems += filter(None, [reply.confidence_problem])
+            real += 0 if reply.confidence_problem else 1
+        if max(real, len(problems)) == _ENOUGH:
+            break
+    cause = max(problems, key=problems.count, default=failure)
+    return None if real > len(problems) else f"it cannot give a confidence: {cause}"
+
+
+def require_a_variant_with_confidence(
+    variants: list[TaskVariant], learned: PreflightResult
+) -> None:
+    """Raise Unusable if the preflight left out every variant that asks for a confidence."""
+    asking = {variant.name for variant in variants if variant.gives_confidence}
+    if not asking & learned.setups.keys():
+        raise Unusable(next(found.message for found in learned.problems if found.variant in asking))
+
+
+_TYPICAL_TRIES = 3
+
+
+async def learn_tasks(
+    requester: Requester, variants: list[TaskVariant], server: Server, *, check: bool
+) -> PreflightResult:
+    """Find a backend's dialect and each variant's constraint, and check them if `check` is set.
+
+    Raises Unusable if the backend cannot answer the first variant. Any other is skipped.
+    """
+    dialect = Dialect()
+    canaries = list[Response]()
+    problems = list[StoredFinding]()
+    setups = {}
+    if check:
+        plain = variants[0].for_probes()
+        shortest = _requests_shortest_first(plain)[0]
+        dialect, canaries = await _find_dialect(requester, shortest)
+        dialect = await with_a_cached_rubric(requester, shortest, dialect, canaries[0])
+        requester = requester.with_dialect(dialect)
+        problems += await lost_rubric(requester, shortest, canaries[0])
+        problems += [*dropped_fields(dialect), *thinking_problems(shortest, canaries)]
+        problems += schema_enforcement_problems(canaries)
+        problems += await listing_problems(server, canaries[0])
+    drops_rubric = any(problem.code == "rubric_dropped" for problem in problems)
+    for variant in variants:
+        try:
+            _require_a_body(requester, variant)
+            plain = await constrained_for(
+                requester, variant.with_confidence(False), server, check=check
+            )
+            constrained = variant.constrained(plain.form)
+            needs_proof = check and variant.gives_confidence
+            if needs_proof and (reason := await confidence_problem(requester, constrained)):
+                raise UnsupportedShape(reason)
+            seen, found = (
+                await _check_variant(requester, constrained, server, canaries[0], drops_rubric)
+                if check
+                else (SetupFacts(), [])
+            )
+        except UnsupportedShape as error:
+            if variant is variants[0]:
+                raise Unusable(str(error)) from None
+            problems.append(
+                StoredFinding(code="variant_skipped", message=str(error), variant=variant.name)
+            )
+            continue
+        named = None if variant is variants[0] else variant.name
+        problems += [
+            msgspec.structs.replace(problem, variant=named)
+            for problem in found
+            if problem not in problems
+        ]
+        example = requester.endpoint.example(constrained.first_request)
+        setups[variant.name] = msgspec.structs.replace(seen, request=example, form=constrained.form)
+    return PreflightResult(setups, dialect, problems)
+
+
+def _require_a_body(requester: Requester, variant: TaskVariant) -> None:
+    """Raise UnsupportedShape if the engine has no way to send a variant's settings."""
+    try:
+        requester.endpoint.body(variant.first_request)
+    except Unusable as error:
+        raise UnsupportedShape(str(error)) from None
+
+
+async def _find_dialect(requester: Requester, request: Request) -> tuple[Dialect, list[Response]]:
+    """Find a dialect that the server accepts, and return it with the schema checks' replies."""
+    dialect = await cap_dialect(requester, request)
+    canaries = await schema_canaries(requester.with_dialect(dialect), request)
+    if (
+        any(map(is_rejected, canaries))
+        and (other := await adapted(requester, request, dialect)) != dialect
+    ):
+        dialect = other
+        canaries = await schema_canaries(requester.with_dialect(other), request)
+    thinks = any(reply.thought or reply.failure == "size" for reply in canaries)
+    if (
+        thinks
+        and not dialect.asks_for_no_reasoning
+        and can_switch_reasoning_off(requester, request)
+    ):
+        switched = dialect._replace(asks_for_no_reasoning=True)
+        quiet = await schema_canaries(requester.with_dialect(switched), request)
+        if not any(reply.failure or reply.thought for reply in quiet):
+            return switched, quiet
+    return dialect, canaries
+
+
+def _requests_shortest_first(variant: TaskVariant) -> list[Request]:
+    return sorted(
+        variant.requests(variant.prompts), key=lambda request: len(request.prompt.encode())
+    )
+
+
+async def _check_variant(
+    requester: Requester, variant: TaskVariant, server: Server, canary: Response, drops_rubric: bool
+) -> tuple[SetupFacts, list[StoredFinding]]:
+    """Send a typical request and the longest. Return their latency and tokens, and any problems."""
+    by_length = _requests_shortest_first(variant)
+    long_reply = await requester.ask(longest := by_length[-1])
+    typical = await _typical_reply(requester, by_length)
+    if _refused(typical) and _refused(long_reply) and _always_fails(typical, canary):
+        raise UnsupportedShape(
+            f"it cannot answer the task: {typical.error}{advice_on(typical, server.unlisted)}"
+        )
+    replies = [typical, long_reply]
+    # A rubric that never reaches the model is not counted, which is no sign of a cut prompt.
+    counted_request = dataclasses.replace(longest, rubric="") if drops_rubric else longest
+    problems = [
+        *thinking_problems(longest, replies),
+        *_length_problems(counted_request, long_reply, server.identity),
+    ]
+    if typical.failure:
+        problems.append(unchecked("an item of median length", typical))
+    problems += islice(chain(empty_answers(replies), _invalid_answers(variant, replies)), 1)
+    sizes = {request.items: request.size for request in by_length[len(by_length) // 2 :]}
+    counted = [
+        Counted(
+            sizes[reply.items], reply.prompt_tokens, reply.output_tokens, reply.cached_tokens or 0
+        )
+        for reply in replies
+        if reply.prompt_tokens and reply.output_tokens
+    ]
+    latency_s = next((reply.latency_s for reply in replies if not _refused(reply)), None)
+    return SetupFacts(latency_s=latency_s, counted=counted), problems
+
+
+def _invalid_answers(variant: TaskVariant, replies: list[Response]) -> Iterator[StoredFinding]:
+    """Yield a finding for each invalid answer, unless another check reports its cause."""
+    for reply in replies:
+        if reply.failure or (reply.thought and not variant.thinks):
+            continue  # each has a problem of its own
+        for item, parsed in zip(reply.items, variant.read(reply), strict=True):
+            if parsed.outcome != "valid":
+                cause = one_line(variant.cause(reply, parsed.outcome), 200)
+                message = f"when checked, its answer to item {item} was {parsed.outcome}: {cause}"
+                yield StoredFinding(code="failures", message=message)
+
+
+async def _typical_reply(requester: Requester, by_length: list[Request]) -> Response:
+    """Send a request of median length, and try its neighbours if it fails."""
+    for request in islice(cycle(by_length[len(by_length) // 2 :]), _TYPICAL_TRIES):
+        reply = await requester.ask(request)
+        if reply.failure not in ("cut", "server"):
+            break
+    return reply
+
+
+def _refused(reply: Response) -> bool:
+    """Return whether a request failed before any output, and so was never accepted."""
+    return bool(reply.failure) and not reply.chunks
+
+
+def _length_problems(
+    longest: Request, reply: Response, identity: Identity
+) -> Iterator[StoredFinding]:
+    """Yield a finding if the longest item does not fit the context, or could not be checked."""
+    if trouble := _length_trouble(longest, reply, identity):
+        message = f"the longest item ({', '.join(longest.items)}) does not fit: {trouble}"
+        yield StoredFinding(code="prompt_truncated", message=message)
+    elif reply.failure:
+        yield unchecked("the longest item", reply)
+
+
+def _always_fails(typical: Response, canary: Response) -> bool:
+    """Return whether the server rejects the task itself, rather than being busy."""
+    return bool(canary.failure) or typical.status not in (429, 503)
+
+
+def _length_trouble(request: Request, reply: Response, identity: Identity) -> str | None:
+    """Return the reason why a request did not fit the context, or None if there is none."""
+    if reply.is_refused and reply.failure != "size":
+        return reply.error
+    if reply.failure or not reply.prompt_tokens:
+        return None
+    cap = request.decoding.max_tokens
+    is_ollama = identity.engine == "ollama"
+    context = request.decoding.context if is_ollama else identity.context
+    if context and reply.prompt_tokens + cap > context:
+        return f"{reply.prompt_tokens} tokens and a cap of {cap} exceed the context of {context}"
+    if request.was_cut(reply.prompt_tokens, cached_left_out=is_ollama):
+        words = count_words(request.rubric, request.prompt)
+        return f"the server counted {reply.prompt_tokens} tokens for {words} words, so it was cut"
+    return None
+
+
+_PAIRS_A_ROUND = 4
+_MOST_ROUNDS = 3
+_NOTICEABLE = 0.05  # of a request's time
+_STRIKING = 0.25  # of a request's time
+_HIDDEN_REPLICAS = 4
+
+
+async def reuses_items(requester: Requester, variant: TaskVariant) -> bool | None:
+    """Send a few marked items, and then the same again. Return None if none was answered twice.
+
+    Others come between an item and its repeat, as in a pass, so that a server which keeps only its
+    last prompt does not count. Noisy timings get further rounds.
+    """
+    by_length = sorted(variant.requests(variant.prompts), key=lambda request: request.size)
+    longer = cycle(by_length[len(by_length) * 2 // 3 :])  # a cache saves more on these
+    pairs: list[_Pair] = []
+    for _ in range(_MOST_ROUNDS):
+        pairs += await _send_twice(requester, islice(longer, _PAIRS_A_ROUND))
+        if not 1 / 4 < _share_reused(pairs, _NOTICEABLE) < 1:
+            break
+    if not pairs or _share_reused(pairs, _NOTICEABLE) >= 2 / 3:
+        return True if pairs else None
+    if requester.endpoint.engine.name != Engine.name or any(
+        pair.again.cached_tokens for pair in pairs
+    ):
+        return False
+    # One address may be a load balancer, whose replicas each have a cache that nothing counts.
+    for _ in range(2):
+        pairs = await _send_twice(requester, islice(longer, 2), _HIDDEN_REPLICAS)
+        if _share_reused(pairs, _STRIKING) < 1:
+            return False
+    return True
+
+
+class _Pair(NamedTuple):
+    """The responses to a marked request and to its repeat."""
+
+    first: Response
+    again: Response
+
+
+async def _send_twice(
+    requester: Requester, requests: Iterable[Request], copies: int = 1
+) -> list[_Pair]:
+    """Send each request `copies` times in a row, and then each once more."""
+    firsts = []
+    for request in requests:
+        mark = unique_mark()
+        first, *_ = [await requester.ask(request, mark=mark) for _ in range(copies)]
+        if not first.failure:
+            firsts.append((first, request, mark))
+    pairs = [
+        _Pair(first, await requester.ask(request, mark=mark)) for first, request, mark in firsts
+    ]
+    return [pair for pair in pairs if not pair.again.failure]
+
+
+def _share_reused(pairs: list[_Pair], gain: float) -> float:
+    """Return the share of repeats that were cached, or sooner by `gain` of a request's time."""
+
+    def came_from_cache(first: Response, again: Response) -> bool:
+        if again.read_less_than(first):
+            return True
+        # A gateway may fill in zeros, so only counts that show a working cache are taken on trust.
+        before_s, after_s = (reply.first_token_s or reply.latency_s for reply in (first, again))
+        return not again.cached_tokens and before_s - after_s > gain * first.latency_s
+
+    return fmean(starmap(came_from_cache, pairs)) if pairs else 0.0

@@ -1,1 +1,0 @@
-"""An OpenAI-compatible server with known timings, for tests and benchmarks."""

@@ -1,0 +1,184 @@
+"""The shapes that ask for JSON: `default`, `label-only` and `packed-N`."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import msgspec
+
+from evalkit.task.answers import Answer, JsonReader, ParsedAnswer, nested_under
+from evalkit.task.request import Request
+from evalkit.task.schema import Schema, parse_answer
+from evalkit.task.shapes.config import ShapeCode, ShapeConfig, as_json, closed_object
+from evalkit.task.task import Decoding, Example, tokens_needed
+from evalkit.task.written import sends_its_schema
+
+
+class Default:
+    """The shape that asks for one JSON answer to each item, under the task's schema."""
+
+    needs_a_constraint = False
+
+    def __init__(self, config: ShapeConfig) -> None:
+        self.decoding: Decoding = config.task
+        self._config = config
+        is_sent = config.task.shape != "default" or sends_its_schema(config.task)
+        self._schema = config.schema.document if is_sent else None
+        self._reader = JsonReader(config.schema, config.fields, config.task.max_tokens)
+        self._confidence = config.confidence_at([config.task.label.split(".")])
+
+    def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
+        task = self._config.task
+        schema = self._schema
+        earlier = self._config.turns(as_json)
+        return [
+            Request(
+                (key,),
+                task.rubric,
+                text,
+                schema,
+                task,
+                opening=opening,
+                earlier=earlier,
+                confidence=self._confidence,
+            )
+            for key, text in prompts.items()
+        ]
+
+    def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
+        return (self._reader.read(answer),)
+
+    def values(self, answer: Answer) -> Sequence[Any]:
+        return (parse_answer(answer.text),)
+
+    def cause(self, answer: Answer, outcome: str) -> str:
+        return self._reader.cause(answer, outcome)
+
+    def code(self) -> ShapeCode:
+        return ShapeCode("[json.loads(answer)]")
+
+
+def label_only(config: ShapeConfig) -> Default:
+    """Return the default shape with its schema and examples reduced to the label fields."""
+    schema = config.schema.subschema(config.labels_schema())
+    examples = [
+        Example(example.prompt, config.labels_of(example.answer)) for example in config.examples
+    ]
+    return Default(replace(config, schema=schema, examples=examples))
+
+
+_TOKENS_A_FIELD = 48
+_ITEM = '<item key="{}">\n{}\n</item>'
+_FIRST_TAG = '<item key="1">\n'
+
+
+def _pack(prompts: Sequence[str]) -> str:
+    """Join prompts into one message, numbering them from 1."""
+    return "\n".join(_ITEM.format(n, text) for n, text in enumerate(prompts, 1))
+
+
+class Packed:
+    """The shape that asks about `size` items in one request, and validates each separately."""
+
+    needs_a_constraint = False
+
+    def __init__(self, config: ShapeConfig, size: int) -> None:
+        self._config = config
+        self._size = size
+        task = config.task
+        whole = config.labels_schema()
+        # One field needs no object around it.
+        self._path = config.fields[0].path.split(".") if len(config.fields) == 1 else []
+        self._item_schema = reduce(lambda part, name: part["properties"][name], self._path, whole)
+        named = " and ".join(field.path for field in config.fields)
+        self._rubric = (
+            f"{task.rubric.rstrip()}\n\nThe user sends several items, each with a key. Judge "
+            "each on its own. In place of any other format, answer with one JSON object that gives "
+            f"under each key that item's {named}{'' if self._path else ', as an object'}.\n"
+        ).lstrip()
+        cap = max(task.max_tokens, _TOKENS_A_FIELD * len(config.fields) * size)
+        longest = _pack(heapq.nlargest(size, config.prompts.values(), key=len))
+        needed = tokens_needed(self._rubric, [longest], cap)
+        self.decoding: Decoding = msgspec.structs.replace(
+            task, max_tokens=cap, context=max(task.context, needed)
+        )
+        self._pack_reader = JsonReader(Schema({"type": "object"}), [], cap)
+        self._labels_schema = config.schema.subschema(whole)
+        self._item_reader = JsonReader(self._labels_schema, config.fields, cap)
+
+    def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
+        keys = list(prompts)
+        schemas = {}
+        readers = {}
+        earlier = self._example_turns()
+        inside = [] if self._path else self._config.fields[0].path.split(".")
+        requests = []
+        for start in range(0, len(keys), self._size):
+            ids = tuple(keys[start : start + self._size])
+            if len(ids) not in schemas:
+                keyed = closed_object({str(n + 1): self._item_schema for n in range(len(ids))})
+                schemas[len(ids)] = self._config.schema.subschema(keyed).document
+                paths = ([key, *inside] for key in keyed["required"])
+                readers[len(ids)] = self._config.confidence_at(paths)
+            text = _pack([prompts[key] for key in ids])
+            shared = len(_FIRST_TAG) + opening
+            requests.append(
+                Request(
+                    ids,
+                    self._rubric,
+                    text,
+                    schemas[len(ids)],
+                    self.decoding,
+                    opening=shared,
+                    earlier=earlier,
+                    confidence=readers[len(ids)],
+                )
+            )
+        return requests
+
+    def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
+        if (whole := self._pack_reader.read(answer)).outcome != "valid":
+            return [whole] * len(answer.items)
+        return [self._item_reader.read_value(value) for value in self.values(answer)]
+
+    def cause(self, answer: Answer, outcome: str) -> str:
+        if self._pack_reader.read(answer).outcome != "valid":
+            return self._pack_reader.cause(answer, outcome)
+        answers = self.values(answer)
+        if None in answers:
+            return "it has no answer for an item"
+        return next(filter(None, map(self._labels_schema.violation, answers)), "")
+
+    def values(self, answer: Answer) -> list[Any]:
+        """Return each item's answer as `label-only` would give it, or None for a missing key."""
+        keyed = parse_answer(answer.text)
+        return [
+            nested_under(self._path, keyed[key]) if key in keyed else None
+            for key in map(str, range(1, len(answer.items) + 1))
+        ]
+
+    def code(self) -> ShapeCode:
+        wrap = "{{{1!r}: {0}}}".format
+        value = reduce(wrap, reversed(self._path), "json.loads(answer)[key]")
+        return ShapeCode(
+            f"[{value} for key in keys]",
+            message=f'"\\n".join(map({_ITEM!r}.format, keys, prompts))',
+            schema='SCHEMA | {"properties": dict.fromkeys(keys, SCHEMA["properties"]["1"]), '
+            '"required": keys}',
+        )
+
+    def _example_turns(self) -> tuple[tuple[str, str], ...]:
+        """Return the task's examples as one packed prompt and its answer, if there are any."""
+        if not (examples := self._config.examples):
+            return ()
+        keyed = {
+            str(n): reduce(
+                lambda value, name: value.get(name),
+                self._path,
+                self._config.labels_of(example.answer),
+            )
+            for n, example in enumerate(examples, 1)
+        }
+        return ((_pack([example.prompt for example in examples]), as_json(keyed)),)

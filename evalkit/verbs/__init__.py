@@ -1,0 +1,1 @@
+"""One folder for each verb. They are not at the top, where `evalkit.label` is the function."""

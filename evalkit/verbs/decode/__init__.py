@@ -1,0 +1,1 @@
+"""`decode`: what a race of token speed adds to an ordinary race."""

@@ -1,0 +1,90 @@
+"""Find how many words give each of a decode run's prompt lengths on a backend."""
+
+from evalkit.client.probe import Unusable
+from evalkit.execution.sender import Requester
+from evalkit.servers.dialect import (
+    PreflightResult,
+    adapted,
+    advice_on,
+    cap_dialect,
+    dropped_fields,
+    is_rejected,
+    thinking_problems,
+)
+from evalkit.store.manifest import Dialect, SetupFacts, StoredFinding
+from evalkit.task.decode import DecodeVariant
+from evalkit.task.request import SMALL_CAP
+
+_AIM = 0.01
+_TOLERANCE = 0.03
+_TRIES = 6
+_SAMPLE_WORDS = 50
+
+
+async def learn_lengths(
+    requester: Requester, variants: list[DecodeVariant], *, check: bool
+) -> PreflightResult:
+    """Find a backend's dialect, and the number of words for each variant's prompt length.
+
+    The variants are in rising length. Raises Unusable if not even the first fits.
+    """
+    dialect = Dialect()
+    problems = list[StoredFinding]()
+    setups = dict[str, SetupFacts]()
+    if check:
+        short = variants[0].short_request()
+        dialect = await cap_dialect(requester, short)
+        if is_rejected(reply := await requester.with_dialect(dialect).ask(short.capped(SMALL_CAP))):
+            dialect = await adapted(requester, short, dialect)
+            reply = await requester.with_dialect(dialect).ask(short.capped(SMALL_CAP))
+        requester = requester.with_dialect(dialect)
+        problems += [*dropped_fields(dialect), *thinking_problems(short, [reply])]
+    overhead = await _count_tokens(requester, variants[0], 0)
+    per_word = (
+        await _count_tokens(requester, variants[0], _SAMPLE_WORDS) - overhead
+    ) / _SAMPLE_WORDS
+    for variant in variants:
+        try:
+            words = await _find_word_count(requester, variant, overhead, per_word)
+        except Unusable as error:
+            if not setups:
+                raise
+            problems.append(StoredFinding(code="prompt_truncated", message=str(error)))
+            break  # the longer ones cannot fit either
+        setups[variant.name] = SetupFacts(prompt_words=words)
+    return PreflightResult(setups, dialect, problems)
+
+
+async def _find_word_count(
+    requester: Requester, variant: DecodeVariant, overhead: int, per_word: float
+) -> int:
+    """Find how many words give a variant's prompt length in tokens, or raise Unusable."""
+    length = variant.prompt_tokens
+    tried = {}
+    for _ in range(_TRIES):
+        if per_word <= 0:
+            break
+        words = max(1, round((length - overhead) / per_word))
+        tokens = await _count_tokens(requester, variant, words)
+        tried[words] = abs(tokens / length - 1)
+        if tried[words] <= _AIM or (len(tried) > 1 and tried[words] <= _TOLERANCE):
+            return words
+        per_word = min((tokens - overhead) / words, 10)
+        if tokens < 0.7 * length:  # far more than a poor guess explains
+            break
+    raise Unusable(
+        f"no prompt counts as {length:,} tokens there: the server cuts prompts, or miscounts",
+        "prompt_truncated",
+    )
+
+
+async def _count_tokens(requester: Requester, variant: DecodeVariant, words: int) -> int:
+    """Send a prompt of this many words, and return the server's count of its tokens."""
+    reply = await requester.ask(variant.request("count", words).capped(SMALL_CAP))
+    if reply.failure:
+        raise Unusable(
+            f"it cannot answer a prompt of {words:,} words: {reply.error}{advice_on(reply, None)}"
+        )
+    if not reply.prompt_tokens:
+        raise Unusable("it reports no token counts, and decode has no other measure of length")
+    return reply.prompt_tokens

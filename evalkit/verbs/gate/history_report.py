@@ -1,0 +1,425 @@
+"""A history of runs as a document, with its charts, and as JSON."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import msgspec
+
+from evalkit.analysis.compare import Comparison, Verdict
+from evalkit.render.charts import (
+    BLUE,
+    INK,
+    ORANGE,
+    SOFT,
+    VERMILION,
+    Chart,
+    Scale,
+    Spec,
+    amount_scale,
+    layer,
+    span_layers,
+)
+from evalkit.render.document import (
+    GATE_TONES,
+    SIMULATED,
+    Column,
+    Document,
+    Entry,
+    Opening,
+    Paragraph,
+    Section,
+    TextColumn,
+    Tone,
+    number,
+    points,
+    share,
+    verdict_table,
+    with_notes,
+)
+from evalkit.render.json import noise_keys, view
+from evalkit.text import counted, figure, listed, one_line, percent, shorten_middle
+from evalkit.verbs.gate.history import SPEED_MARGIN, History, HistoryEntry, Move
+from evalkit.verbs.gate.report import (
+    WITHOUT_LONG_ROWS,
+    change_sections,
+    differences_in_brief,
+    gate_reason,
+    labels,
+)
+from evalkit.verbs.race.report import chart_section
+
+MOVES: dict[Move, str] = {
+    "labels": "labels changed",
+    "validity": "fewer answers were valid",
+    "slower": "it became slower",
+    "faster": "it became faster",
+    "server": "the server changed",
+    "task": "the requests changed",
+}
+_VERDICTS: dict[Verdict, str] = {
+    "pass": "passed",
+    "fail": "failed",
+    "inconclusive": "undecided",
+}
+_MOST_CHANGES = 3
+
+
+def history_opening(history: History) -> Opening:
+    """Build the opening of a history: the first run at which something moved, and the latest."""
+    first, *later = history.entries
+    tally = Counter(entry.gate.verdict for entry in later if entry.gate)
+    if moved := history.first_moved:
+        headline = f"First change at {moved.run}: {listed([MOVES[move] for move in moved.moved])}"
+        if (changed := history.first_with("labels")) and changed is not moved:
+            headline += f". Labels changed at {changed.run}"
+    elif tally["inconclusive"]:
+        headline = f"No change is shown since {first.run}, but not every run rules one out"
+    elif not history.has_steady_speed:
+        headline = f"The labels have not changed since {first.run}, but the speed may have"
+    else:
+        headline = f"Nothing has changed since {first.run}"
+    is_clean = tally["pass"] == len(later) and not history.first_with("slower")
+    is_clean &= history.has_steady_speed or bool(history.first_with("faster"))
+    tone: Tone = "bad" if tally["fail"] else "good" if is_clean else "unsure"
+    verdicts = listed([f"{tally[key]} {word}" for key, word in _VERDICTS.items() if tally[key]])
+    dates = " to ".join(dict.fromkeys(entry.created[:10] for entry in (first, later[-1])))
+    compared = f"{counted(len(later), 'run')} compared with {first.run}: {verdicts} ({dates})."
+    return Opening(
+        headline,
+        tone,
+        points(
+            ("Runs", [compared, *_latest(later[-1])]),
+            ("Labels", [*_labels(history)]),
+            ("Speed", [*_speed(history)]),
+            ("Server", [*_server(history)]),
+        ),
+    )
+
+
+def _latest(entry: HistoryEntry) -> Iterator[str]:
+    assert entry.gate
+    verb = _VERDICTS[entry.gate.verdict].replace("undecided", "is undecided")
+    yield f"The latest, {entry.run}, {verb}."
+
+
+def _labels(history: History) -> Iterator[str]:
+    """Yield sentences on the first run whose labels or validity failed, or on the worst bound."""
+    if (failed := history.first_with("labels", "validity")) and failed.gate:
+        yield f"The first to fail is {failed.run}."
+        yield from labels(failed.gate)
+        return
+    gates = (entry.gate for entry in history.entries if entry.gate)
+    if undecided := next((found for found in gates if found.verdict != "pass"), None):
+        yield f"The first that is undecided is {undecided.candidate_name}."
+        yield gate_reason(undecided)
+    else:
+        bound = max(entry.labels.at_most or 0 for entry in history.entries if entry.labels)
+        yield f"In every run, at most {percent(bound)} of labels changed (95% confidence)."
+
+
+def _speed(history: History) -> Iterator[str]:
+    """Yield sentences on the latest rate against the first, and on when the speed first moved."""
+    first, *later = history.entries
+    timed = [entry for entry in later if entry.valid_per_s is not None]
+    if not timed or first.valid_per_s is None or not first.condition:
+        yield "The runs have no rates that can be compared."
+        return
+    yield (
+        f"{figure(timed[-1].valid_per_s or 0)} items a second in {timed[-1].run}, against "
+        f"{figure(first.valid_per_s)} in {first.run}, for {first.condition.setup}."
+    )
+    yield from ([WITHOUT_LONG_ROWS] if timed[-1].gate and timed[-1].gate.without_long_rows else [])
+    moved = history.first_with("slower", "faster")
+    if moved and (pair := moved.speed_change) and pair.rates:
+        ratio = figure(pair.rates[1] / pair.rates[0])
+        yield f"The first change is at {moved.run}: {pair.candidate} has {ratio} times its rate."
+    elif history.has_steady_speed:
+        yield f"Every run is within {percent(SPEED_MARGIN)} of the first."
+    else:
+        yield "The rates are too uncertain to tell a change from chance."
+
+
+def _server(history: History) -> Iterator[str]:
+    """Yield a sentence for each of the first runs at which a server or the task changed."""
+    changed = [entry for entry in history.entries if entry.differences]
+    for entry in changed[:_MOST_CHANGES]:
+        yield f"At {entry.run}, {differences_in_brief(entry.differences)}."
+    if more := changed[_MOST_CHANGES:]:
+        yield f"It changed again at {counted(len(more), 'later run')}."
+    if not changed:
+        yield "It reported the same software, weights and settings in every run."
+
+
+_MARKS = {
+    "first run": (SOFT, "square"),
+    "pass": (BLUE, "circle"),
+    "inconclusive": (ORANGE, "diamond"),
+    "fail": (VERMILION, "triangle-down"),
+}
+_WIDE = 680
+_NARROW = 290
+_HEIGHT = 130
+_NAME_CHARS = 14
+_PIXELS_A_NAME = 96
+
+
+class _Value(NamedTuple):
+    """A run's value on one chart. `text` describes it in the tooltip."""
+
+    y: float
+    span: tuple[float, float] | None
+    text: str
+
+
+def history_charts(history: History) -> Iterator[Chart]:
+    """Yield a chart for each figure that the runs have. All share the runs as their x axis."""
+    entries = history.entries
+    tolerance = history.rules.tolerance
+    changed = [_changed(entry) for entry in entries]
+    top = max([tolerance, *(value.span[1] for value in changed if value and value.span)])
+    note = "Each bar reaches the 95% upper bound. A run passes if that is under the dashed line."
+    note += " Dotted lines mark a change in the server or the task." if _events(entries) else ""
+    scale = Scale(0, 1.08 * top, format=".0%" if top > 0.04 else ".1%")
+    yield from _chart(history, "changed", "Labels changed", changed, scale, note, tolerance)
+    rates = [_rate(entry) for entry in entries]
+    if known := [value for value in rates if value]:
+        scale = amount_scale([v.y for v in known], (v.span[1] for v in known if v.span))
+        note = "Bars are 95% intervals; an arrowhead marks one that is cut off."
+        yield from _chart(history, "speed", "Items a second", rates, scale, note)
+    valid = [_validity(entry) for entry in entries]
+    lowest = min((value.y for value in valid if value), default=1)
+    scale = Scale(max(min(lowest - 0.02, 0.9), 0), 1, format=".0%")
+    yield from _chart(history, "validity", "Valid answers", valid, scale, "")
+
+
+def _changed(entry: HistoryEntry) -> _Value | None:
+    found = entry.labels
+    if found is None or found.share is None or found.at_most is None:
+        return None
+    text = f"{percent(found.share)} changed, at most {percent(found.at_most)}"
+    return _Value(found.share, (found.share, found.at_most), text)
+
+
+def _rate(entry: HistoryEntry) -> _Value | None:
+    if entry.valid_per_s is None:
+        return None
+    text = f"{figure(entry.valid_per_s)} items a second"
+    return _Value(entry.valid_per_s, entry.valid_per_s_ci, text)
+
+
+def _validity(entry: HistoryEntry) -> _Value | None:
+    if entry.valid_share is None:
+        return None
+    return _Value(entry.valid_share, None, f"{percent(entry.valid_share)} valid")
+
+
+def _events(entries: Sequence[HistoryEntry]) -> list[Spec]:
+    return [{"x": number} for number, entry in enumerate(entries) if entry.differences]
+
+
+def _chart(
+    history: History,
+    name: str,
+    title: str,
+    values: list[_Value | None],
+    y: Scale,
+    note: str,
+    limit: float | None = None,
+) -> Iterator[Chart]:
+    """Yield the chart of one figure, if any run has it."""
+    if any(values):
+        narrow, wide = (_plot(history, values, y, limit, width) for width in (_NARROW, _WIDE))
+        origin = "SIMULATED" if history.simulated else None
+        yield Chart(f"history-{name}", title, [narrow], origin, note, wide=wide)
+
+
+def _plot(
+    history: History, values: list[_Value | None], y: Scale, limit: float | None, width: int
+) -> Spec:
+    """Return the Vega-Lite spec of one figure over the runs."""
+    entries = history.entries
+    rows = [
+        {
+            "x": number,
+            "y": value.y,
+            **y.span(value.span),
+            "verdict": entry.gate.verdict if entry.gate else "first run",
+            "about": f"{one_line(entry.run)}, {entry.created[:10]}: {value.text}",
+        }
+        for number, (entry, value) in enumerate(zip(entries, values, strict=True))
+        if value
+    ]
+    at = {"x": _runs_axis(entries, width), "y": y.channel("y")}
+    verdicts = [key for key in _MARKS if any(row["verdict"] == key for row in rows)]
+    colour, shape = (
+        {
+            "field": "verdict",
+            "scale": {"domain": verdicts, "range": [_MARKS[v][n] for v in verdicts]},
+        }
+        for n in (0, 1)
+    )
+    room = width / len(entries)
+    rule: Spec = {"type": "rule", "aria": False}
+    point = {"type": "point", "filled": True, "opacity": 1, "size": min(max(room, 4), 9) ** 2}
+    layers = [
+        layer(_events(entries), rule | {"color": SOFT, "strokeDash": [2, 3]}, {"x": at["x"]}),
+        *span_layers(rows, "y", at | {"color": colour}, min(room / 2, 3)),
+        layer(
+            rows, point, at | {"color": colour, "shape": shape, "description": {"field": "about"}}
+        ),
+        *_first_move(history, at["x"]),
+    ]
+    if limit is not None:
+        dashed = rule | {"color": VERMILION, "strokeDash": [5, 4]}
+        layers.insert(0, layer([{"y": limit}], dashed, {"y": at["y"]}))
+    return {"width": width, "height": _HEIGHT, "layer": layers}
+
+
+def _runs_axis(entries: Sequence[HistoryEntry], width: int) -> Spec:
+    """Return the x encoding: the runs in order, with as many of their names as fit."""
+    names = [shorten_middle(entry.run, _NAME_CHARS) for entry in entries]
+    room = min(_PIXELS_A_NAME, 7 * max(map(len, names)) + 14)
+    step = math.ceil(len(entries) / (width // room))
+    return {
+        "field": "x",
+        "type": "quantitative",
+        "title": None,
+        "scale": {"domain": [-0.5, len(entries) - 0.5], "nice": False, "zero": False},
+        "axis": {
+            "values": list(range(0, len(entries), step)),
+            "labelExpr": f"{json.dumps(names)}[datum.value]",
+            "grid": False,
+            "labelFlush": False,
+            "labelOverlap": False,
+        },
+    }
+
+
+def _first_move(history: History, x: Spec) -> list[Spec]:
+    """Return the layers that mark and name the first run at which something moved."""
+    if not (moved := history.first_moved):
+        return []
+    number = history.entries.index(moved)
+    rows = [{"x": number, "name": f"first change: {shorten_middle(moved.run, _NAME_CHARS)}"}]
+    third = 3 * number // len(history.entries)
+    text = {"type": "text", "align": ("left", "center", "right")[third], "y": -10, "aria": False}
+    rule = {"type": "rule", "color": INK, "y": -3, "y2": _HEIGHT, "opacity": 0.6, "aria": False}
+    return [layer(rows, rule, {"x": x}), layer(rows, text, {"x": x, "text": {"field": "name"}})]
+
+
+_ROWS_IN_BRIEF = 12
+
+
+def history_document(history: History, *, brief: bool) -> Document:
+    """Build the report of a history; with `brief`, one that fits a screen."""
+    return Document(
+        title=f"evalkit history: {history.entries[0].run} to {history.entries[-1].run}",
+        banners=[SIMULATED] if history.simulated else [],
+        opening=history_opening(history),
+        sections=list(_sections(history, brief)),
+    )
+
+
+def _sections(history: History, brief: bool) -> Iterator[Section]:
+    if not brief:
+        yield from chart_section("Run by run", history_charts(history), folded=False)
+    yield _runs(history, brief)
+    changes = [
+        Entry(entry.run, [str(change) for change in entry.differences])
+        for entry in history.entries
+        if entry.differences
+    ]
+    if changes and not brief:
+        yield Section("What changed in the server or the task", changes, folded=False)
+    if not brief and (failed := history.first_with("labels")) and failed.gate:
+        for section in change_sections(failed.gate, brief=False):
+            yield Section(f"{section.title} in {failed.run}", section.blocks)
+
+
+def _runs(history: History, brief: bool) -> Section:
+    """Return the table of runs. In brief, a long one keeps its ends and where things changed."""
+    entries = history.entries
+    if brief and len(entries) > _ROWS_IN_BRIEF:
+        turns = [
+            now
+            for before, now in pairwise(entries[1:])
+            if now.differences
+            or (_verdict(now), _measured_moves(now)) != (_verdict(before), _measured_moves(before))
+        ]
+        kept = [*entries[:2], *turns[: _ROWS_IN_BRIEF - 3], entries[-1]]
+        entries = list({id(entry): entry for entry in kept}.values())
+    columns: list[Column] = [
+        ("changed", lambda entry: entry.labels and share(entry.labels.share)),
+        ("at most", lambda entry: entry.labels and share(entry.labels.at_most)),
+        ("raw", lambda entry: _raw(entry.labels)),
+        ("varying", lambda entry: entry.labels and share(entry.labels.reference_noise or None)),
+        ("valid", lambda entry: share(entry.valid_share)),
+        ("items/s", lambda entry: number(entry.valid_per_s)),
+        TextColumn("moved", lambda entry: ", ".join(entry.moved)),
+    ]
+    naming = [TextColumn("run", lambda e: e.run), TextColumn("date", lambda e: e.created[:10])]
+    shown = verdict_table(
+        entries,
+        naming,
+        lambda e: (
+            (e.gate.verdict, GATE_TONES[e.gate.verdict]) if e.gate else ("first run", "plain")
+        ),
+        columns,
+    )
+    notes = {
+        "changed": "Changed is the share of labels that differ from the first run's.",
+        "raw": "Raw is that share before allowing for the labels that vary in the first run.",
+    }
+    blocks = with_notes(shown, notes)
+    if left_out := len(history.entries) - len(entries):
+        blocks.append(Paragraph(f"{left_out:,} runs are left out; --full shows them.", aside=True))
+    return Section("Runs", blocks, folded=len(entries) > 2 * _ROWS_IN_BRIEF)
+
+
+def _raw(found: Comparison | None) -> str | None:
+    return share(found.disagreement) if found and found.reference_noise else None
+
+
+def _verdict(entry: HistoryEntry) -> str | None:
+    return entry.gate.verdict if entry.gate else None
+
+
+def _measured_moves(entry: HistoryEntry) -> set[Move]:
+    return set(entry.moved) - {"server", "task"}
+
+
+def history_json(history: History) -> Any:
+    """Return a history as the data that `--json` prints."""
+    moved = history.first_moved
+    keys = {
+        "simulated": history.simulated,
+        "first_moved": moved and moved.run,
+        "rules": history.rules,
+        "history": [_entry_keys(entry) for entry in history.entries],
+    }
+    return view(keys, history.settings)
+
+
+def _entry_keys(entry: HistoryEntry) -> dict[str, Any]:
+    keys = msgspec.structs.asdict(entry)
+    found = keys.pop("gate")
+    del keys["speed_change"], keys["labels"]
+    if entry.condition is None:
+        names = ("backend", "concurrency", "arrival_rate", "variant")
+        keys |= dict.fromkeys(names) | {"setting": {}}
+        del keys["condition"]
+    return {
+        "run": entry.run,
+        "verdict": _verdict(entry),
+        "reason": found and gate_reason(found),
+        **keys,
+        "changed": entry.labels and entry.labels.share,
+        "changed_at_most": entry.labels and entry.labels.at_most,
+        **noise_keys(entry.labels),
+        "changed_items": len(found.changed) if entry.labels else None,
+        "differences": [str(change) for change in entry.differences],
+    }

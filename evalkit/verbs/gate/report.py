@@ -1,0 +1,584 @@
+"""A gate's result as a document and as JSON."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from evalkit.analysis.answers import ChangedRow
+from evalkit.analysis.compare import WORST_FIRST, Comparison, worst_verdict
+from evalkit.analysis.findings.finding import by_urgency
+from evalkit.analysis.fixed_sample import fewest_rows
+from evalkit.analysis.words import (
+    EXAMPLE_QUEUE,
+    IN_THE_SOURCES_MIX,
+    join_loads,
+    lost_labels,
+    noise_allowed_for,
+    not_checked,
+)
+from evalkit.render.document import (
+    GATE_TONES,
+    SIMULATED,
+    Bullets,
+    Column,
+    Document,
+    Entry,
+    Opening,
+    Point,
+    Section,
+    TextColumn,
+    Tone,
+    condition_columns,
+    number,
+    points,
+    share,
+    verdict_table,
+    with_notes,
+)
+from evalkit.render.json import Keys, fields_except, load_keys, noise_keys, view
+from evalkit.render.sections import (
+    _BRIEF_ITEM_CHARS,
+    _listed,
+    _reference_label_points,
+    _varying_section,
+    finding_sections,
+    gate_keys,
+    spelled_out,
+)
+from evalkit.text import counted, duration, figure, listed, one_line, percent, sentence
+from evalkit.verbs.gate.result import (
+    Check,
+    Difference,
+    Gate,
+    Pair,
+    Rules,
+    SpeedCheck,
+    ValidityCheck,
+)
+
+WITHOUT_LONG_ROWS = "These rates leave out your longest rows, which a tune times apart."
+
+
+def gate_reason(gate: Gate) -> str:
+    """Explain a gate's verdict, by the first condition that has that verdict."""
+    verdict = gate.verdict
+    pairs = gate.pairs
+    if verdict != "fail" and (doubt := _doubt(gate)):
+        return doubt
+    if verdict == "pass" and len(pairs) > 1:
+        return f"Every check passes in all {len(pairs)} setups."
+    first, *others = (pair for pair in pairs if any(c.verdict == verdict for c in pair.checks))
+    named = first.label_checks.items() if len(first.fields) > 1 else ()
+    names = {id(check): f"in {name}, " for name, check in named}
+    reasons = (
+        names.get(id(check), "") + check_reason(check, gate.rules)
+        for check in first.checks
+        if check.verdict == verdict
+    )
+    more = f" The same goes for {counted(len(others), 'other setup')}." if others else ""
+    return sentence(f"for {first.candidate}, {'; '.join(reasons)}") + more
+
+
+def _doubt(gate: Gate) -> str | None:
+    """Return a sentence on why the runs cannot be fully compared, if they cannot."""
+    is_throttled = bool(gate.doubts) and gate.doubts[0].finding.code == "rate_limited"
+    if gate.unmeasured and not is_throttled:
+        return f"The candidate did not finish {', '.join(map(str, gate.unmeasured))}."
+    return str(gate.doubts[0]) if gate.doubts else None
+
+
+def gate_notes(gate: Gate) -> Iterator[str]:
+    """Yield sentences on lost labels, and on what the gate did not or could not check."""
+    for setup, conditions in groupby(gate.not_compared, lambda condition: condition.setup):
+        loads = join_loads(str(condition.load) for condition in conditions)
+        yield f"Not compared: {setup} at {loads}."
+    field_checks = (check for pair in gate.pairs for check in pair.fields.values())
+    if lost := dict.fromkeys(label.label for check in field_checks for label in check.lost_labels):
+        yield f"Most items of these labels got another: {one_line(', '.join(lost), 300)}."
+    checks = [pair.all_fields for pair in gate.pairs]
+    if not gate.rules.exact:
+        unchecked = dict.fromkeys(label for check in checks for label in check.unchecked_labels)
+        failed = max((check.reference_failed - check.mended for check in checks), default=0)
+        yield from not_checked(list(unchecked), failed, "the baseline")
+    if gate.against == "panel":
+        yield "The baseline is the panel's labels, so all variation in the candidate is change."
+        return
+    if mended := max((pair.all_fields.mended for pair in gate.pairs), default=0):
+        yield f"Not counted as changed: {counted(mended, 'item')} that had no valid answer before."
+    if gate.against == "tune" and any(
+        c.candidate_noise and c.reference_noise is None for c in checks
+    ):
+        yield (
+            "The tune answered each row once, so labels that vary by themselves count as change. "
+            "With a run as the baseline, they would not."
+        )
+    elif not gate.noise_known:
+        yield "With one pass a side, how much labels vary by themselves is unknown."
+    elif not gate.servers_restarted and gate.changes:
+        yield (
+            "Labels can also differ from one start of a server to the next. That counts as change, "
+            "unless evalkit starts the server itself."
+        )
+
+
+def check_reason(check: Check, rules: Rules) -> str:
+    """Return a clause that explains the verdict of a label, speed or validity check."""
+    if isinstance(check, Comparison):
+        return _describe_label_check(check, rules)
+    if isinstance(check, SpeedCheck):
+        return _describe_speed_check(check, rules)
+    assert isinstance(check, ValidityCheck)
+    moved = "fell" if check.verdict == "fail" else "went"
+    return f"valid answers {moved} from {percent(check.baseline)} to {percent(check.candidate)}"
+
+
+def _describe_label_check(check: Comparison, rules: Rules) -> str:
+    if check.unweighted_share is None or rules.exact:
+        return _label_verdict_reason(check, rules)
+    return f"{_change_size(check)}; {_label_verdict_reason(check, rules)}"
+
+
+def _change_size(check: Comparison) -> str:
+    """Return a clause on the share of labels that changed, with its upper bound."""
+    size = f"{percent(check.unweighted_share or 0)} of labels changed"
+    in_source = check.share
+    if in_source is not None and percent(in_source) != percent(check.unweighted_share or 0):
+        size += f", or about {percent(in_source)} {IN_THE_SOURCES_MIX}"
+    size += f" (at most {percent(check.at_most or 0)})"
+    if noise := check.reference_noise:
+        size += f", where {percent(check.disagreement or 0)} differ in all and {percent(noise)} "
+        size += "vary between the baseline's own passes"
+    return size
+
+
+def _label_verdict_reason(check: Comparison, rules: Rules) -> str:
+    """Return a clause on why a label check passed, failed or was inconclusive."""
+    if check.unweighted_share is None:
+        return "no item has a valid answer in the baseline"
+    if rules.exact:
+        return f"{counted(len(check.differing), 'item')} flipped, and --exact allows none"
+    if check.lost_labels:
+        return lost_labels(check.lost_labels)
+    tolerance = f"the tolerance of {percent(rules.tolerance)}"
+    if check.verdict == "pass":
+        return f"with 95% confidence, the change is under {tolerance}"
+    if check.verdict == "inconclusive":
+        advice = _what_would_settle(check, rules)
+        return f"the change could be chance, and could be over {tolerance}; {advice}"
+    if check.p_value is None:
+        return f"with 95% confidence, the change is over {tolerance}"
+    if check.beyond_chance == "noise":
+        return "the candidate disagrees with itself more often, and not by chance"
+    return f"the change may be over {tolerance}, and is real: {_odds(check.p_value)}"
+
+
+def _odds(p_value: float) -> str:
+    """Express a p-value as "1 time in N", with N at most 1,000."""
+    times = min(int(1 / p_value), 1000) if p_value else 1000
+    return f"chance alone would give it {'under ' if times == 1000 else ''}1 time in {times:,}"
+
+
+def _what_would_settle(check: Comparison, rules: Rules) -> str:
+    """Say how many more items or repeats an inconclusive label check needs."""
+    needed = fewest_rows(rules.tolerance)
+    worth = check.effective_rows or 0
+    if check.rows < needed:
+        return f"to pass, the gate needs {needed} items with valid answers, not {check.rows}"
+    if worth < needed:
+        return (
+            f"to pass, the gate needs {needed} random rows of your file, and this panel's mix is "
+            f"worth {int(worth)}; freeze one with --sampling proportional"
+        )
+    if check.repeats < 3:
+        return "two runs of 3 repeats each would tell chance from change"
+    return f"a larger panel ({max(2 * check.rows, 200):,} items) or more repeats would settle it"
+
+
+def _describe_speed_check(check: SpeedCheck, rules: Rules) -> str:
+    if not check.comparable:
+        return (
+            "the rates cannot be compared: they are for different rows, or one is over wall time "
+            "(from failures, or the batch method)"
+        )
+    if check.ratio is None:
+        return "the baseline has no valid answers to compare the speed with"
+    spread = " to ".join(map(figure, check.ratio_ci)) if check.ratio_ci else "no interval"
+    more = "; more repeats would settle it" if check.verdict == "inconclusive" else ""
+    return (
+        f"the rate is {figure(check.ratio)} times the baseline's ({spread}), "
+        f"and the limit is {figure(1 - (rules.max_slowdown or 0))}{more}"
+    )
+
+
+_REST_OF_A_DIGEST = re.compile(r"(?<=\b[0-9a-f]{12})[0-9a-f]{28,}")
+_LABEL_VERDICTS = {
+    "pass": "The same",
+    "fail": "Changed",
+    "inconclusive": "Undecided",
+}
+_HEADLINES = {
+    "pass": "`{new}` gives the same labels as {old}",
+    "fail": "Do not switch from {old} to `{new}`",
+    "inconclusive": "It cannot tell whether `{new}` can replace {old}",
+}
+
+
+def gate_opening(gate: Gate) -> Opening:
+    """Build the opening of a gate's report."""
+    old = gate.baseline_name if gate.against == "panel" else f"`{gate.baseline_name}`"
+    advice = _HEADLINES[gate.verdict].format(old=old, new=gate.candidate_name)
+    is_clean = gate.verdict == "pass" and not gate.findings and not gate.not_compared
+    tone: Tone = "good" if is_clean else "bad" if gate.verdict == "fail" else "unsure"
+    differs = [f"{differences_in_brief(gate.differences)}."] if gate.differences else []
+    return Opening(
+        f"Gate: {gate.verdict}. {advice}",
+        tone,
+        points(
+            ("Labels", [*labels(gate)]),
+            ("Accuracy", [*accuracy(gate)]),
+            ("Speed", [*_speed_points(gate)]),
+            ("What differs", differs),
+            ("Incomplete" if gate.doubts or gate.unmeasured else "Next", [*why_undecided(gate)]),
+        ),
+        points(
+            ("Statistics", [*statistics(gate)]),
+            ("Tested on", [*_tested_on(gate)]),
+            ("Notes", [*gate_notes(gate)]),
+        ),
+    )
+
+
+def _worst_label_check(gate: Gate) -> tuple[Pair, str, Comparison]:
+    """Return the label check with the worst verdict and largest change, with its pair and field."""
+    rows = ((pair, *field) for pair in gate.pairs for field in pair.label_checks.items())
+    return min(
+        rows, key=lambda row: (WORST_FIRST.index(row[2].verdict), -(row[2].unweighted_share or 0))
+    )
+
+
+def _where(gate: Gate, pair: Pair) -> str:
+    """Return a prefix that names the pair's condition, if the gate has several."""
+    return f"for {pair.candidate}, " if len(gate.pairs) > 1 else ""
+
+
+def labels(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
+    """Yield whether the labels changed, on how many items, and any fall in validity."""
+    if not gate.pairs:
+        return
+    pair, _, check = _worst_label_check(gate)
+    is_doubted = check.verdict == "pass" and (gate.doubts or gate.unmeasured)
+    verdict = _LABEL_VERDICTS["inconclusive" if is_doubted else check.verdict]
+    items = counted(gate.items, "item")
+    changed = len(gate.changed)
+    anywhere = " in at least one setup" if len(gate.pairs) > 1 and changed else ""
+    if check.verdict == "fail" and not changed:
+        yield f"{verdict}: the labels of some of the {items} now vary from one pass to the next."
+    elif check.verdict == "inconclusive" and not changed and check.unweighted_share == 0:
+        yield f"Undecided: all {items} got the same label, but that is too few to be sure."
+    else:
+        how_many = f"{changed:,}" if changed else "none"
+        yield f"{verdict}: {how_many} of {items} got {other_label}{anywhere}."
+    widest = max((pair.all_fields for pair in gate.pairs), key=lambda c: c.at_most or 0)
+    if check.lost_labels:
+        yield sentence(_where(gate, pair) + lost_labels(check.lost_labels))
+    elif widest.at_most is not None and not gate.rules.exact:
+        bound = percent(widest.at_most)
+        limit = percent(gate.rules.tolerance)
+        how_many = f"at most {bound} would" if check.verdict == "pass" else f"up to {bound} could"
+        net = " beyond those that vary by themselves" if widest.reference_noise else ""
+        yield f"In a long queue, {how_many} differ{net}, and the tolerance is {limit}."
+        yield from noise_allowed_for(widest)
+    if fallen := next((pair for pair in gate.pairs if pair.validity.verdict == "fail"), None):
+        yield sentence(_where(gate, fallen) + check_reason(fallen.validity, gate.rules))
+
+
+def accuracy(gate: Gate) -> Iterator[str]:
+    """Yield the largest fall in accuracy, or else the smallest rise, if it was measured."""
+    rows = [(pair, *field) for pair in gate.pairs for field in pair.accuracy.items()]
+    if not rows:
+        return
+    pair, field, change = min(rows, key=lambda row: row[2].candidate - row[2].baseline)
+    was = percent(change.baseline)
+    now = percent(change.candidate)
+    where = _where(gate, pair) + (f"in {field}, " if len(pair.fields) > 1 else "")
+    if was == now:
+        yield sentence(f"{where}{now} are right, as before")
+    else:
+        moved = "fell" if change.candidate < change.baseline else "rose"
+        chance = "" if change.beyond_chance else ", which could be chance"
+        yield sentence(f"{where}it {moved} from {was} to {now}{chance}")
+
+
+def why_undecided(gate: Gate) -> Iterator[str]:
+    """Yield what keeps an inconclusive gate from a verdict, and what would settle it."""
+    if doubt := _doubt(gate):
+        yield doubt
+    elif gate.verdict == "inconclusive":
+        check = _worst_label_check(gate)[2]
+        if check.verdict == "inconclusive" and gate.candidate_items > gate.items:
+            yield (
+                f"The tune has this setup's labels for only {gate.items:,} of the run's "
+                f"{gate.candidate_items:,} items. Take `{gate.candidate_name}` as your baseline "
+                "from now on: give its folder to `run --use` and to `gate`, in place of the tune's."
+            )
+        elif check.verdict == "inconclusive" and check.unweighted_share is not None:
+            yield sentence(_what_would_settle(check, gate.rules))
+        elif check.verdict == "inconclusive":
+            yield sentence(_label_verdict_reason(check, gate.rules))
+        else:
+            yield "The labels pass, but the speed is not shown to be within --max-slowdown."
+
+
+def statistics(gate: Gate) -> Iterator[str]:
+    """Yield the estimate, the bound and the test behind the worst check of labels."""
+    if not gate.pairs:
+        return
+    pair, field, check = _worst_label_check(gate)
+    field = f"in {field}, " if len(pair.fields) > 1 else ""
+    if check.unweighted_share is not None and not gate.rules.exact:
+        yield sentence(f"{_where(gate, pair)}{field}{_change_size(check)}")
+    if check.verdict != "inconclusive":
+        yield sentence(_label_verdict_reason(check, gate.rules))
+    steady = len({change.id for change in gate.changes if change.is_steady})
+    if varying := len(gate.changed) - steady:
+        yield (
+            f"Of the {len(gate.changed):,} changed items, {steady:,} changed every time, and "
+            f"{varying:,} also vary from pass to pass."
+        )
+
+
+def _speed_points(gate: Gate) -> Iterator[str]:
+    """Yield the time of a queue before and after, and the worst speed check if there is one."""
+    if timed := [(pair, pair.rates) for pair in gate.pairs if pair.rates and min(pair.rates)]:
+        pair, (before, after) = max(timed, key=lambda row: row[1][0])
+        now, was = (duration(EXAMPLE_QUEUE / rate) for rate in (after, before))
+        yield sentence(
+            f"{_where(gate, pair)}{EXAMPLE_QUEUE:,} such items take {now}, against {was} before "
+            f"({figure(after)} and {figure(before)} a second)"
+        )
+        yield from [WITHOUT_LONG_ROWS] if gate.without_long_rows else []
+    if judged := [(pair, pair.speed) for pair in gate.pairs if pair.speed]:
+        pair, check = min(
+            judged, key=lambda row: (WORST_FIRST.index(row[1].verdict), row[1].ratio or 0)
+        )
+        gate_reason = _where(gate, pair) + check_reason(check, gate.rules)
+        yield "That is within --max-slowdown." if check.verdict == "pass" else sentence(gate_reason)
+    elif timed:
+        yield "Speed is checked only with --max-slowdown."
+
+
+def _tested_on(gate: Gate) -> Iterator[str]:
+    """Yield sentences on what was compared."""
+    yield f"{counted(gate.items, 'item')}, in {counted(len(gate.pairs), 'setup')}."
+    if gate.pairs:
+        before, after = (_times(passes) for passes in gate.pairs[0].passes)
+        sent = f"`{gate.candidate_name}` sent each item {after}"
+        if gate.against != "panel":
+            sent += f", and `{gate.baseline_name}` {before}"
+        yield f"{sent}. Each sending is one pass."
+
+
+def _times(number: int) -> str:
+    return "once" if number == 1 else f"{number:,} times"
+
+
+def differences_in_brief(changes: Sequence[Difference]) -> str:
+    """List the first differences, naming each backend once and cutting digests short."""
+    # A llama.cpp server names its model after its file.
+    files = {(change.of, change.values) for change in changes if change.key == "model"}
+    shown = [c for c in changes if c.key != "source" or (c.of, c.values) not in files]
+    texts = [
+        str(change).removeprefix(f"{before.of}: " if before else "")
+        for before, change in zip([None, *shown], shown, strict=False)
+    ]
+    return _REST_OF_A_DIGEST.sub("", listed(texts))
+
+
+def change_sections(gate: Gate, *, brief: bool) -> Iterator[Section]:
+    """Yield a gate's sections on the items whose labels changed."""
+    by_item: defaultdict[str, list[ChangedRow]] = defaultdict(list)
+    for change in sorted(gate.changes, key=lambda change: not change.is_steady):
+        by_item[change.id].append(change)
+    entries = [
+        (changes[0].is_steady, _change_entry(changes, gate, brief)) for changes in by_item.values()
+    ]
+    if brief and entries:
+        shown = _listed([entry for _, entry in entries], brief=True)
+        yield Section(f"Changed items ({len(entries):,})", shown)
+    if not brief and (real := [entry for steady, entry in entries if steady]):
+        yield Section(f"Changed items ({len(real):,})", _listed(real), folded=False)
+    if not brief:
+        yield from _varying_section([entry for steady, entry in entries if not steady])
+
+
+def _change_entry(changes: list[ChangedRow], gate: Gate, brief: bool) -> Entry:
+    """Return one item's entry, with each field as in the first condition that changed it."""
+
+    def side(topic: str, labels: list[str], rationale: str | None) -> Point:
+        text = labels[0] if len(set(labels)) == 1 else f"{', '.join(labels)} (pass by pass)"
+        return Point(topic, text + (f": “{rationale}”" if rationale and not brief else ""))
+
+    fields = {change.field: change for change in reversed(changes)}
+    has_fields = any(len(pair.fields) > 1 for pair in gate.pairs)
+    points = list[Point]()
+    for change in reversed(fields.values()):
+        if has_fields:
+            points.append(Point("Field", change.field))
+        points += _reference_label_points(change.reference_label)
+        sides = zip(("Before", "After"), change.columns, change.usual_labels, strict=True)
+        for topic, column, usual in sides:
+            labels = spelled_out(column.rows[change.id])
+            points.append(side(topic, labels, change.rationale(column, usual)))
+    first = changes[0]
+    conditions = len({change.candidate for change in changes})
+    title = f"Item {first.id}"
+    if len(gate.pairs) > 1:
+        title += f", in {first.candidate}"
+        if conditions > 1:
+            title += f" and {counted(conditions - 1, 'other setup')}"
+    text = one_line(first.text, _BRIEF_ITEM_CHARS) if brief and first.text else first.text
+    return Entry(title, quote=text, points=points)
+
+
+class _Row(NamedTuple):
+    """A row of the table of conditions: the check of one field in one pair."""
+
+    pair: Pair
+    field: str
+    check: Comparison
+
+
+def gate_document(gate: Gate, *, brief: bool) -> Document:
+    """Build the report of a gate's result; with `brief`, one that fits a screen."""
+    opening = gate_opening(gate)
+    return Document(
+        title=f"evalkit gate: {gate.candidate_name} against {gate.baseline_name}",
+        banners=[SIMULATED] if gate.simulated else [],
+        opening=opening,
+        sections=[
+            *finding_sections(gate.findings, brief=brief),
+            *gate_sections(gate, brief),
+            *opening.detail_sections(),
+        ],
+    )
+
+
+def gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
+    """Yield a gate's table of conditions, its changed items and how the runs differ."""
+    if gate.pairs:
+        yield _conditions(gate)
+    yield from change_sections(gate, brief=brief)
+    if gate.against in ("race", "tune") and not brief:
+        differences = list(map(str, gate.differences))
+        shown = differences or ["Nothing that the servers or the tasks report."]
+        yield Section("What differs between the runs", [Bullets(shown)])
+
+
+def _before_and_after(before: float | None, after: float | None) -> str | None:
+    """Format two shares with an arrow between them, or return None if both are unknown."""
+    sides = [share(before), share(after)]
+    return " → ".join(side or "unknown" for side in sides) if any(sides) else None
+
+
+def _conditions(gate: Gate) -> Section:
+    """Return the table of label, validity and speed checks for each pair of conditions."""
+    rows = [_Row(pair, *field) for pair in gate.pairs for field in pair.label_checks.items()]
+    is_weighted = any(
+        share(r.check.share) not in (None, share(r.check.unweighted_share)) for r in rows
+    )
+    naming = condition_columns(lambda r: r.pair.candidate)
+    columns: list[Column] = [
+        TextColumn("field", lambda r: r.field if len(rows) > len(gate.pairs) else None),
+        ("changed", lambda r: share(r.check.unweighted_share)),
+        ("at most", lambda r: share(r.check.at_most)),
+        ("weighted", lambda r: share(r.check.share) if is_weighted else None),
+        ("raw", lambda r: share(r.check.disagreement) if r.check.reference_noise else None),
+        ("varying", lambda r: _before_and_after(r.check.reference_noise, r.check.candidate_noise)),
+        ("valid", lambda r: _before_and_after(r.pair.validity.baseline, r.pair.validity.candidate)),
+        ("speed ratio", lambda r: r.pair.speed and number(r.pair.speed.ratio)),
+    ]
+    shown = verdict_table(rows, naming, _verdict, columns)
+    notes = {
+        "valid": "Arrows go from before to after.",
+        "at most": "At most is the 95% upper bound on changed labels.",
+        "raw": "Raw is the share that differs before any allowance for varying labels.",
+        "varying": "Varying labels differ when a run repeats itself. As many as vary in the "
+        "earlier run are not counted as changed, unless the labels' shares move.",
+        "weighted": "Weighted is the change in your file's own mix of labels.",
+    }
+    return Section("Checks", with_notes(shown, notes), folded=False)
+
+
+def _verdict(row: _Row) -> tuple[str, Tone]:
+    """Return a row's worst verdict, naming the check if it is not that of the labels."""
+    checks: dict[str, Check | None] = {
+        "": row.check,
+        " (validity)": row.pair.validity,
+        " (speed)": row.pair.speed,
+    }
+    verdict = worst_verdict([check.verdict for check in checks.values() if check])
+    name = next(name for name, check in checks.items() if check and check.verdict == verdict)
+    return verdict + name, GATE_TONES[verdict]
+
+
+def gate_json(result: Gate) -> Any:
+    """Return a gate as the data that `--json` prints."""
+    keys = {
+        "verdict": result.verdict,
+        "reason": gate_reason(result),
+        **fields_except(
+            result,
+            "settings",
+            "against",
+            "candidate_items",
+            "backends",
+            "without_long_rows",
+            "doubts",
+            "not_compared",
+            "noise_known",
+            "servers_restarted",
+        ),
+        "changes": list(map(gate_keys, result.changes)),
+        "pairs": [_pair_keys(pair, result.rules) for pair in result.pairs],
+        "unmeasured": [str(condition) for condition in result.unmeasured],
+        "differences": [str(difference) for difference in result.differences],
+        "notes": list(gate_notes(result)),
+        "findings": by_urgency(result.findings),
+    }
+    return view(keys, result.settings)
+
+
+def _pair_keys(pair: Pair, rules: Rules) -> Keys:
+    def checked(check: Check) -> Keys:
+        opening = {"verdict": check.verdict, "reason": check_reason(check, rules)}
+        if not isinstance(check, Comparison):
+            return opening | fields_except(check, "comparable")
+        return opening | {
+            "items": check.rows,
+            "effect": check.unweighted_share,
+            "upper_bound": check.at_most,
+            "effect_in_source": check.share if check.is_weighted else None,
+            "effective_rows": check.effective_rows,
+            **noise_keys(check),
+            "candidate_noise": check.candidate_noise,
+            "p_value": check.p_value,
+            "noisier_p_value": check.noisier_p_value,
+            "baseline_failed": check.reference_failed,
+            "mended": check.mended,
+            "lost_labels": check.lost_labels,
+            "unchecked_labels": check.unchecked_labels,
+        }
+
+    return {
+        "baseline": pair.baseline.backend,
+        "candidate": pair.candidate.backend,
+        **load_keys(pair.candidate),
+        "variant": pair.candidate.variant,
+        "fields": {name: checked(check) for name, check in pair.fields.items()},
+        "any_field": pair.any_field and checked(pair.any_field),
+        "validity": checked(pair.validity),
+        "speed": pair.speed and checked(pair.speed),
+        "accuracy": pair.accuracy,
+    }

@@ -1,0 +1,1 @@
+"""`label`: label a whole queue. Start at `steps.py`."""

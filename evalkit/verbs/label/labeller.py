@@ -1,0 +1,264 @@
+"""Label rows with one setup: ask for those that the journal lacks, and watch its model."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+
+from evalkit import clock
+from evalkit.analysis.answers import Labels
+from evalkit.analysis.scoring import expected_model, is_other_model, is_other_snapshot
+from evalkit.client.labeller import Prediction
+from evalkit.execution.failures import WorkStopped
+from evalkit.execution.recovery import RetryFailures
+from evalkit.execution.scheduler import Executor, Work
+from evalkit.execution.sender import Sink
+from evalkit.servers.model_check import KnownAnswer
+from evalkit.servers.server import ServerChanged
+from evalkit.servers.session import ServerSession
+from evalkit.stderr import Progress
+from evalkit.store.facts import Response
+from evalkit.store.journal import Answers, JobHeader
+from evalkit.task.request import Request
+from evalkit.verbs.label.backlog import Backlog, EntryFormat, JournalWriter, Row, rendered
+from evalkit.verbs.label.model_watch import ModelWatch, Stored, deleted, stored_answers
+from evalkit.verbs.label.server_check import CheckedServer
+
+_CHECK_EVERY_S = 30
+_LAST_CHECK_S = 2  # for a job that is being stopped
+_KNOWN_GOOD = 3
+_MOST_COUNTED = 1000  # different labels
+_HOPELESS_AFTER = 100  # rows given up, with no valid answer yet
+_STRANGE_REPLIES = 10  # from another model, with none from the expected one
+
+
+@dataclass(frozen=True)
+class JobContext:
+    """What all of a job's labellers share."""
+
+    fields: list[str]  # of the queue
+    header: JobHeader
+    execute: Executor
+    progress: Progress
+
+
+class ModelLabeller:
+    """A setup with its answers in the journal. Each row is asked for once, and then looked up."""
+
+    def __init__(
+        self,
+        context: JobContext,
+        session: ServerSession,
+        server: CheckedServer,
+        answers: Answers,
+    ) -> None:
+        self.session = session
+        self.server = server
+        self.answers = answers
+        self.variant = server.variant
+        self.reply_model = server.reply_model
+        self.asked = self.newly_valid = 0  # rows, since it was made
+        self._asking_s = 0.0
+        self._asking_since: float | None = None
+        self.counts: Counter[str] = Counter()  # of their labels
+        self.watch = ModelWatch(
+            session, server, answers, Sink(self._count_a_check, context.progress.say)
+        )
+        self._check_is_due = asyncio.Event()
+        self._not_checking = asyncio.Event()  # while the model is asked again, the slots wait
+        self._context = context
+        self._known_good: list[Request] = []
+        self._given_up = self._own_replies = self._strange_replies = 0
+
+    @property
+    def asking_s(self) -> float:
+        """The time for which it has had rows out, since it was made."""
+        began = self._asking_since
+        return self._asking_s + (0 if began is None else clock.now() - began)
+
+    def rows(self, texts: Iterable[tuple[int, list[str]]]) -> Iterator[Row]:
+        """Render rows, given by their position and texts, as this setup sends them."""
+        return rendered(self.variant, self._context.fields, texts)
+
+    def stored_answers(self, texts: Iterable[tuple[int, list[str]]], rows: int) -> Stored:
+        """Sample the journal's answers to the queue. A few also show whether a server is well."""
+        stored = stored_answers(self.answers, self.server, self.rows(texts), rows)
+        for row, _, pack in islice(stored.verified + stored.later, _KNOWN_GOOD):
+            self._known_good += self.variant.shape.requests({row: pack[row]}, 0)
+        return stored
+
+    def labels_of(self, keys: Sequence[bytes]) -> list[Labels | None]:
+        """Return the labels in each key's answer, or None where it has no valid one."""
+        labels_in = EntryFormat(self.variant).labels_in
+        found = self.answers.get(keys)
+        entries = (found.get(key, ("", "")) for key in keys)
+        return [labels_in(content) if outcome == "valid" else None for outcome, content in entries]
+
+    async def label(self, runs: Iterable[Iterable[Row]]) -> None:
+        """Go on until each row has an outcome in the journal. Packs are formed within a run.
+
+        If the model changes, the answers since its last check are deleted, and the job stops.
+        """
+        with self._stopping_at_a_change():
+            await self.session.server_for(self.server.condition.load)  # a start is not its rate
+            try:
+                await self._send_and_watch(runs)
+            except (asyncio.CancelledError, WorkStopped):
+                await self._check_as_it_stops()
+                raise
+            await self.watch.check_the_server()
+
+    async def check_before_writing(self) -> None:
+        """Ask the model again, and stop the job if it has changed."""
+        with self._stopping_at_a_change():
+            await self.watch.check_before_writing()
+
+    @contextmanager
+    def _stopping_at_a_change(self) -> Iterator[None]:
+        try:
+            yield
+        except ServerChanged as error:
+            cause = self.session.settings.secrets.scrub(str(error))
+            raise WorkStopped(
+                f"{cause}. {deleted(self.watch.forget(error))}; restore the server"
+            ) from None
+
+    async def _check_as_it_stops(self) -> None:
+        """Check the server once more, so that the last answers are trusted or deleted now."""
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.watch.check_the_server(), _LAST_CHECK_S)
+        except ServerChanged as error:
+            self._context.progress.say(
+                f"The server has changed. {deleted(self.watch.forget(error))}."
+            )
+
+    async def _send_and_watch(self, runs: Iterable[Iterable[Row]]) -> None:
+        """Send the rows, and check the model now and then, until either ends."""
+        self._asking_since = began = clock.now()
+        self._not_checking.set()
+        tasks = [
+            asyncio.ensure_future(self._send(runs)),
+            asyncio.ensure_future(self._keep_checking()),
+        ]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.gather(*done)
+        finally:
+            self._asking_s = self._asking_s + clock.now() - began
+            self._asking_since = None
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _keep_checking(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._check_is_due.wait(), _CHECK_EVERY_S)
+            self._check_is_due.clear()
+            await self.watch.check_the_server()
+            if self.watch.is_due:
+                self._not_checking.clear()
+                await self.watch.check_the_model()
+            self._not_checking.set()
+
+    async def _send(self, runs: Iterable[Iterable[Row]]) -> None:
+        """Run the scheduler, with the backlog as its source and the journal as its sink."""
+        context = self._context
+        variant = self.variant
+        load = self.server.condition.load
+        backlog = Backlog(variant, self.answers, load.concurrency)
+        writer = JournalWriter(self.answers, backlog, variant, context.progress)
+        steps = backlog.steps(runs)
+
+        async def source() -> list[Work]:
+            while backlog.is_full:
+                writer.has_written.clear()
+                await writer.has_written.wait()
+            while step := next(steps, None):
+                context.progress.returned += step.passed_over
+                if step.unsendable:
+                    self.answers.add(step.unsendable)
+                if step.works:
+                    return step.works
+                await asyncio.sleep(0)
+            return []
+
+        def store(predictions: list[Prediction]) -> Awaitable[None]:
+            self._count(predictions, backlog)
+            written = writer.write(predictions)
+            return written if self._not_checking.is_set() else after_the_check(written)
+
+        async def after_the_check(written: Awaitable[None]) -> None:
+            await written
+            await self._not_checking.wait()
+
+        checked_s = self.server.facts.setups[variant.name].latency_s or 0.0
+        policy = partial(RetryFailures, longest_wait_s=self.session.settings.start_timeout_s)
+        workload = await self.session.workload(load, policy, checked_s)
+        workload = replace(
+            workload,
+            endpoint=replace(workload.endpoint, reply_model=self.reply_model),
+            variant=variant,
+            known_good=self._known_good,
+        )
+        reconnect = partial(self.session.reconnect, load)
+        await context.execute(
+            workload, Sink(self._record, context.progress.say, store, reconnect), source
+        )
+
+    def _record(self, response: Response) -> None:
+        """Count a response, and have the model checked once a server is back from an outage."""
+        self._count_reply(response)
+        if self.watch.sees_a_return(response):
+            self._not_checking.clear()
+            self._check_is_due.set()
+
+    def _count_a_check(self, response: Response) -> None:
+        self._context.header.repeated_requests += 1
+        self._count_reply(response)
+
+    def _count_reply(self, response: Response) -> None:
+        """Count a response. Raises ServerChanged if replies show another model."""
+        if response.role != "check":
+            self._context.header.requests += 1
+        if response.failure or not response.model:
+            return
+        expected = self.reply_model = self.reply_model or expected_model(None, [response])
+        if response.model == expected or not expected:
+            self._own_replies += 1
+            return
+        self._strange_replies += 1 if is_other_model(response, expected) else 0
+        is_replaced = not self._own_replies and self._strange_replies >= _STRANGE_REPLIES
+        if is_replaced or is_other_snapshot(response.model, expected):
+            raise ServerChanged(f"the model has changed: {response.model} answers, not {expected}")
+
+    def _count(self, predictions: list[Prediction], backlog: Backlog) -> None:
+        """Count final outcomes. Raises WorkStopped if many rows have failed and none has not."""
+        self.asked += len(predictions)
+        fields = self.variant.fields
+        counts = self.counts
+        size = self.variant.pack_size
+        for place, (row, outcome, answer, cause, _) in enumerate(predictions):
+            if place % size == 0:
+                pack = {p.row: backlog.prompt_of(p.row) for p in predictions[place : place + size]}
+            if outcome == "valid":
+                self.newly_valid += 1
+                labels = {field.path: field.label_in(answer) for field in fields}
+                label = labels[fields[0].path]
+                self.watch.note(KnownAnswer(row, labels, pack), label)
+                if (label or "") in counts or len(counts) < _MOST_COUNTED:
+                    counts[label or ""] += 1
+            elif outcome != "too_long":
+                self._given_up += 1
+                if (
+                    not (self.answers.valid or self.newly_valid)
+                    and self._given_up >= _HOPELESS_AFTER
+                ):
+                    raise WorkStopped(
+                        f"none of the first {_HOPELESS_AFTER} rows got a valid answer "
+                        f"({outcome}: {cause})"
+                    )

@@ -1,0 +1,315 @@
+"""A job's labelled file, and the record by which the job is resumed."""
+
+import asyncio
+import hashlib
+import json
+import os
+import tempfile
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import (
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from evalkit import clock, files
+from evalkit.data.queue import Queue
+from evalkit.data.sources.table import MAX_LABELS, Table
+from evalkit.data.writers.text import (
+    SEPARATORS,
+    AddedColumns,
+    Answer,
+    DelimitedWriter,
+    JsonLinesWriter,
+    TableWriter,
+)
+from evalkit.errors import InputError
+from evalkit.execution.spending import Ledger
+from evalkit.store.journal import KEY_BYTES, JobHeader, Journal, open_journal
+from evalkit.task.variant import TaskVariant
+from evalkit.text import unique_name
+from evalkit.verbs.label.backlog import EntryFormat, Row
+from evalkit.verbs.label.labeller import ModelLabeller
+from evalkit.verbs.label.result import FirstFailure
+from evalkit.verbs.race.steps import RunOptions
+
+_SUFFIXES = (*SEPARATORS, ".jsonl", ".ndjson", ".parquet")
+
+
+def require_a_format(path: Path) -> None:
+    """Raise InputError unless the path's suffix names a format that can be written."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"cannot tell a format from {path.name}: end it in {', '.join(_SUFFIXES)}")
+
+
+def writer_for(path: Path, table: Table) -> TableWriter:
+    """Return the writer of a table's rows in the format that the path's suffix names."""
+    if (suffix := path.suffix.lower()) in SEPARATORS:
+        return DelimitedWriter(table, suffix)
+    if suffix == ".parquet":
+        from evalkit.data.writers.parquet import ParquetWriter
+
+        return ParquetWriter(table)
+    return JsonLinesWriter(table)
+
+
+class AnswerSource(Protocol):
+    """The journal's answers of one model, or those of a cascade's two stages."""
+
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, tuple[str, str]]:
+        """Return each key's outcome and content."""
+
+    def distinct(self) -> Iterator[tuple[str, str]]:
+        """Yield each different pair of an outcome and its content."""
+
+
+@dataclass
+class Tally:
+    """Counts of the outcomes and labels written, and the first example of each failure."""
+
+    outcomes: Counter[str] = field(default_factory=Counter)
+    labels: dict[str, Counter[str]] = field(default_factory=dict)
+    examples: dict[str, FirstFailure] = field(default_factory=dict)
+    without_confidence: int = 0  # valid answers, where one was asked for
+
+
+class Output:
+    """The writer of the labelled file, which joins the queue's rows with the journal's answers."""
+
+    def __init__(
+        self,
+        path: Path,
+        queue: Queue,
+        variant: TaskVariant,
+        answers: list[Answer] | None,
+        *,
+        is_cascade: bool,
+    ) -> None:
+        """`answers`, if given, also takes each row's added cells."""
+        self._answers = answers
+        self.path = path
+        self.writer = writer_for(path, queue.table)
+        self.tally = Tally(labels={of_field.path: Counter() for of_field in variant.fields})
+        self._queue = queue
+        self._paths = variant.answer_paths
+        self._has_confidence = variant.gives_confidence
+        self._fields = [of_field for of_field in variant.fields if of_field.path in self._paths]
+        self._columns = [*EntryFormat(variant).columns, *(["labelled_by"] if is_cascade else [])]
+        self._keys = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def noting_keys(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Pass all of the queue's rows on, and remember the key of each one's answer."""
+        for row in rows:
+            self._keys.write(row.key)
+            yield row
+
+    def close(self) -> None:
+        """Delete the temporary file of keys."""
+        self._keys.close()
+
+    @cached_property
+    def added(self) -> dict[str, str]:
+        """The name of each added column, by its usual name, which the queue may already have."""
+        taken = {name.strip().casefold() for name in self.writer.names}
+        usual = [*self._columns, "outcome"]
+        return {name: unique_name(name, taken) for name in usual}
+
+    def write(
+        self,
+        journal: AnswerSource,
+        written_digests: list[str],
+        before_it_appears: Callable[[], None],
+    ) -> None:
+        """Write the file atomically, and append its digest to `written_digests`."""
+        every_answer = (self._answer(*entry) for entry in journal.distinct())
+        labels = {label for of_field in self._fields for label in of_field.choices or ()}
+        added = AddedColumns(
+            list(self.added.values()), every_answer, self._batches(journal), labels
+        )
+        with files.writing_atomically(self.path) as file:
+            if isinstance(source := self._queue.source.source, str | os.PathLike):
+                _no_more_open_than(Path(file.name), Path(source).expanduser())
+            self.writer.write(file, added)
+            file.flush()
+            require_replaceable(self.path, written_digests)
+            written_digests.append(_digest(Path(file.name)))
+            before_it_appears()
+
+    def _answer(self, outcome: str, content: str) -> Answer:
+        """Return the added cells of a row that has this entry in the journal."""
+        values = json.loads(content) if outcome == "valid" else [None] * len(self._columns)
+        return (*values, outcome)
+
+    def _batches(self, journal: AnswerSource) -> Iterator[tuple[Any, list[Answer]]]:
+        """Yield each batch of the queue with its rows' answers, and count them."""
+        first = self._keys.seek(0)
+        for batch in self._queue.batches():
+            joined = self._keys.read(KEY_BYTES * len(batch.texts))
+            keys = [joined[at : at + KEY_BYTES] for at in range(0, len(joined), KEY_BYTES)]
+            entries = list(map(journal.get(keys).__getitem__, keys))
+            answers = {}
+            for entry, rows in Counter(entries).items():
+                answers[entry] = self._answer(*entry)
+                self._count(answers[entry], rows)
+                if (outcome := entry[0]) != "valid" and outcome not in self.tally.examples:
+                    row = first + entries.index(entry) + 1
+                    self.tally.examples[outcome] = FirstFailure(row, outcome, json.loads(entry[1]))
+            by_row = [answers[entry] for entry in entries]
+            if self._answers is not None:
+                self._answers += by_row
+            yield batch.whole, by_row
+            first += len(entries)
+
+    def _count(self, answer: Answer, rows: int) -> None:
+        self.tally.outcomes[outcome := answer[-1]] += rows
+        if outcome == "valid" and self._has_confidence and answer[len(self._paths)] is None:
+            self.tally.without_confidence += rows
+        for of_field in self._fields if outcome == "valid" else ():
+            label = of_field.label_of(answer[self._paths.index(of_field.path)])
+            if len(seen := self.tally.labels[of_field.path]) < MAX_LABELS or label in seen:
+                seen[label] += rows
+
+
+def _no_more_open_than(output: Path, source: Path) -> None:
+    """Keep an output from the users who may not read its source."""
+    with suppress(OSError):  # a data set on the hub has no mode, and some file systems keep none
+        unreadable = ~source.stat().st_mode & 0o044
+        output.chmod(output.stat().st_mode & ~(unreadable | unreadable >> 1))
+
+
+def require_replaceable(path: Path, written_digests: list[str]) -> None:
+    """Raise InputError if `path` exists, unless this job wrote it and it is unchanged."""
+    if path.exists() and not (
+        written_digests and path.is_file() and _digest(path) in written_digests
+    ):
+        cause = "was edited after it was written" if written_digests else "already exists"
+        raise InputError(f"{path} {cause}, and is left as it is: move it, or name another with -o")
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+_TO_DISK_EVERY_S = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobOptions(RunOptions):
+    """Where a job writes, and what it must achieve."""
+
+    journal: Path | None = None
+    min_valid: float
+    is_temporary: bool = False  # the output is only read back, and the job is never resumed
+    answers: list[Answer] | None = None  # takes each row's added cells
+
+
+class JobRecord:
+    """One output's header in its journal."""
+
+    def __init__(self, journal: Journal, name: str, began: float, max_cost: float | None) -> None:
+        before = journal.header(name)
+        self.journal = journal
+        self.name = name
+        self._counted_until = began
+        self.header = before or JobHeader()
+        self.is_resumed = before is not None
+        self._is_waiting = False
+        self._max_cost = max_cost
+        self.known_as(name)
+
+    def known_as(self, key: str) -> None:
+        """Count the job's cost, and keep its cascade's labels, with the calls that had this key."""
+        self.key = key
+        store = partial(self.journal.save_accounts, key)
+        self.ledger = Ledger(self.journal.accounts(key), self._max_cost, store, self._counted_until)
+
+    def save(self) -> None:
+        """Write the header with the time spent so far, and force the journal onto the disk."""
+        self._count_the_time()
+        self.ledger.save()
+        self.journal.save(self.name, self.header)
+
+    @contextmanager
+    def waiting_for_the_first_stage(self) -> Iterator[None]:
+        """Count the time in this block as that of a cascade's first stage."""
+        self._count_the_time()
+        self._is_waiting = True
+        try:
+            yield
+        finally:
+            self._count_the_time()
+            self._is_waiting = False
+
+    def _count_the_time(self) -> None:
+        now = clock.now()
+        passed_s = now - self._counted_until
+        self._counted_until = now
+        self.header.spent_s += passed_s
+        self.header.first_stage_s += passed_s if self._is_waiting else 0
+
+    @asynccontextmanager
+    async def saving(self, labeller: ModelLabeller) -> AsyncIterator[None]:
+        """Save the header at first, every second, and at the end."""
+        header = self.header
+        asked_before = self.header.rows_asked
+        job = asyncio.current_task()
+        assert job
+        asking_before_s = header.asking_s
+
+        def save() -> None:
+            header.rows_asked = asked_before + labeller.asked
+            header.asking_s = asking_before_s + labeller.asking_s
+            header.reply_model = labeller.reply_model
+            self.save()
+
+        async def keep_saving() -> None:
+            try:
+                while True:
+                    await asyncio.sleep(_TO_DISK_EVERY_S)
+                    save()
+            except Exception:
+                job.cancel()  # which raises this error below
+                raise
+
+        save()
+        saving = asyncio.ensure_future(keep_saving())
+        try:
+            yield
+        finally:
+            saving.cancel()
+            await asyncio.wait([saving])
+            if not saving.cancelled():
+                saving.result()
+            save()
+
+
+@contextmanager
+def open_record(options: JobOptions, began: float) -> Iterator[JobRecord]:
+    """Open the journal. Raises InputError if the output or an earlier job would be overwritten."""
+    output = options.output
+    own = output.with_name(f"{output.name}.journal")
+    path = options.journal or own
+    for folder in (output.parent, path.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(output.parent, os.W_OK):
+        raise InputError(
+            f"cannot write to {output.parent}: it is read-only, or permission is denied"
+        )
+    name = "" if path.resolve() == own.resolve() else os.path.relpath(output, path.parent)
+    with open_journal(path) as journal:
+        record = JobRecord(journal, name, began, options.max_cost)
+        require_replaceable(output, record.header.output_digests if options.resume else [])
+        if record.is_resumed and not options.resume:
+            anew = "name another -o" if options.journal else "delete it to start anew"
+            raise InputError(f"{path} holds a job for {output.name}: add --resume, or {anew}")
+        try:
+            yield record
+        finally:
+            # Otherwise a cap that the preflight alone has reached would start anew.
+            journal.is_worth_keeping = bool(options.max_cost and record.ledger.spent.cost)

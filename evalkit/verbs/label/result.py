@@ -1,0 +1,116 @@
+"""The result of a labelling job."""
+
+from typing import Literal
+
+import msgspec
+
+from evalkit.analysis.compare import Comparison
+from evalkit.store.costs import Spent
+from evalkit.store.race import Condition, Setting
+
+# What shows that a file's labels are kept: its own rows, or a tune on it. Or why nothing does.
+Basis = Literal[
+    "rows",
+    "tune",
+    "no_run",
+    "skipped",
+    "is_reference",
+    "confirmed_concurrency",
+    "chosen_for_accuracy",
+    "no_reference",
+]
+STUDENT = "student"  # the name of the first stage that is trained during a job
+_IS_ITS_OWN_REFERENCE = ("no_run", "is_reference", "confirmed_concurrency", "chosen_for_accuracy")
+
+
+class CascadeResult(msgspec.Struct, kw_only=True):
+    """What a cascade's first stage saved, and how far its labels are from the model's."""
+
+    first_stage: str
+    tolerance: float  # the part of the job's that is left for it
+    rows: int  # that could be sent
+    first_stage_rows: int
+    model_rows: int
+    requests_saved: int  # to the model
+    first_stage_s: float  # for which the model waited
+    saved_s: float | None  # at the model's rate in this job, less that wait
+    changed_at_most: float  # of the rows, against the model's labels
+    sample: int  # the random rows that this rests on
+    # Estimates from the sample, where the first stage labelled any rows.
+    changed: float | None = None
+    first_stage_differs: float | None = None  # of its own rows
+    label_loss: dict[str, dict[str, float]] = {}  # by field and label
+    label_loss_ci: dict[str, dict[str, tuple[float, float]]] = {}
+
+
+class FirstFailure(msgspec.Struct):
+    """The first row that failed with a given outcome."""
+
+    row: int  # from 1
+    outcome: str
+    cause: str
+
+
+class JobResult(msgspec.Struct, kw_only=True):
+    """The counts, time, cost and warnings of a labelling job."""
+
+    output: str | None  # None where the check stopped the job, or no file was asked for
+    journal: str
+    simulated: bool
+    condition: Condition
+    settings: dict[str, Setting]
+    rows: int
+    is_limited: bool  # they are only the first of the source's
+    outcomes: dict[str, int]
+    labels: dict[str, dict[str, int]]  # by field, the commonest first
+    added_columns: list[str]
+    no_longer_given: list[str]  # parts of the task's answer that the setup leaves out
+    examples: list[FirstFailure]
+    min_valid: float
+    basis: Basis
+    reference: Condition | None  # whose labels are to be kept
+    stands_in: bool  # it is the backend's own default task, as the run's was not given
+    check: Comparison | None  # of the setup with that reference
+    cascade: CascadeResult | None
+    reused: int  # rows whose answer was in the journal, or is that of an equal row
+    requests: int
+    repeated_requests: int  # besides those, to check the model
+    spent_s: float  # including the time before each --resume
+    checking_s: float  # the part of it in which the reference answered
+    forecast_s: float | None
+    spent: Spent
+    estimated_cost: float | None  # of the rows that were left, before they were sent
+    warnings: list[str]
+    notes: list[str]
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether the labels were compared, and not shown to be kept."""
+        return self.check is not None and self.check.verdict != "pass"
+
+    @property
+    def changed_at_most(self) -> float | None:
+        """The most labels that differ from the reference's, by the check and any cascade."""
+        if self.is_stopped:
+            return None
+        bound = self.check.at_most if self.check else None
+        if self.cascade is None or (bound is None and self.basis not in _IS_ITS_OWN_REFERENCE):
+            return bound
+        return round((bound or 0.0) + self.cascade.changed_at_most, 12)
+
+    @property
+    def valid(self) -> int:
+        """The number of rows with a valid answer."""
+        return self.outcomes.get("valid", 0)
+
+    @property
+    def valid_share(self) -> float:
+        """The share of the rows with text that have a valid answer."""
+        return self.valid / max(self.rows - self.outcomes.get("no_text", 0), 1)
+
+    @property
+    def exit_code(self) -> int:
+        """1 if labels changed or too few are valid, 3 if the check was undecided, and else 0."""
+        if self.check and self.is_stopped:
+            return 1 if self.check.verdict == "fail" else 3
+        return 1 if round(self.valid_share, 12) < self.min_valid else 0

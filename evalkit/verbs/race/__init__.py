@@ -1,0 +1,1 @@
+"""`run`, `check` and `report`: race backends on a panel. Start at `steps.py`."""

@@ -1,0 +1,389 @@
+"""A race's report as a document and as JSON."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from evalkit.analysis.decision import (
+    Analysis,
+    BackendSummary,
+    Decision,
+    Forecast,
+    InvalidAnswer,
+    PairAgreement,
+    RacedSetup,
+    Recommendation,
+    RunSummary,
+    SpeedComparison,
+    describe_weights,
+)
+from evalkit.analysis.figures import Figures
+from evalkit.analysis.findings.answers import remedy_of
+from evalkit.analysis.findings.finding import by_urgency
+from evalkit.analysis.words import IN_YOUR_CURRENCY
+from evalkit.render.charts import Chart
+from evalkit.render.document import (
+    CONDITION,
+    SIMULATED,
+    WORKLOAD,
+    Block,
+    Code,
+    Column,
+    Document,
+    Entry,
+    Opening,
+    Paragraph,
+    Point,
+    Section,
+    TextColumn,
+    Tone,
+    at_most,
+    condition_columns,
+    count,
+    number,
+    share,
+    span,
+    table,
+    verdict_table,
+    with_notes,
+)
+from evalkit.render.json import Keys, decision_keys, fields_except, load_keys, view
+from evalkit.render.program import launch_command, program
+from evalkit.render.sections import finding_sections, flip_sections, race_keys, shapes_explained
+from evalkit.store.secrets import MASK
+from evalkit.task.answers import OUTCOMES
+from evalkit.text import counted, figure, sentence
+from evalkit.verbs.race.charts import frontier_charts, further_charts
+from evalkit.verbs.race.opening import caveats, race_opening, rate, reason
+from evalkit.verbs.race.tables import (
+    confidence_sections,
+    decode_section,
+    label_sections,
+    recommended,
+    speed_section,
+    speed_sections,
+)
+
+_LEADS = {
+    "faster": "slower",
+    "slower": "faster",
+    "tie": "as fast",
+    "inconclusive": "may be as fast",
+}
+
+
+def setup_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
+    """Yield the table of setups. In brief, a single setup is shown at all its loads."""
+    if report.kind == "decode" and report.conditions and brief:
+        fastest_last = sorted(report.decoded, key=lambda figures: figures.rate or 0)
+        best = {figures.condition.setup: figures for figures in fastest_last}
+        kept = [figures for figures in report.decoded if figures is best[figures.condition.setup]]
+        yield decode_section(kept if len(best) > 1 else report.decoded, brief=True)
+    elif len({judged.condition.setup for judged in report.setups}) > 1:
+        yield _best_load_section(report, brief)
+    elif report.setups and brief:
+        yield speed_section(report, brief=True)
+
+
+def _best_load_section(report: Analysis, brief: bool) -> Section:
+    best = recommended(report)
+
+    def verdict(judged: RacedSetup) -> tuple[str, Tone]:
+        is_baseline = judged.condition == report.baseline
+        if judged.violations:
+            why = judged.violations[0].verdict
+            return f"baseline; {why}" if is_baseline else why, "bad"
+        if judged.figures is best and report.decision:
+            is_open = report.decision.is_provisional
+            return ("not yet confirmed", "unsure") if is_open else ("use this", "good")
+        if is_baseline:
+            return "baseline", "plain"
+        lead = judged.behind
+        return _LEADS[lead.verdict] if lead and lead.interval else "", "plain"
+
+    live = report.under_arrivals
+    columns: list[Column] = [
+        ("items/s", lambda s: None if live else number(s.valid_per_s)),
+        ("95% interval", lambda s: None if live or brief else span(s.valid_per_s_ci)),
+        ("speed-up", lambda s: number(s.speedup)),
+        ("on time", lambda s: share(s.figures.on_time_share)),
+        ("p95, s", lambda s: None if brief and not live else number(s.figures.latency_p95_s)),
+        ("same labels", lambda s: s.figures.agreement and share(s.figures.agreement.share)),
+        ("accuracy", lambda s: share(s.figures.accuracy)),
+        ("valid", lambda s: None if brief else share(s.figures.valid_share)),
+        ("cost/1,000", lambda s: number(s.cost_per_1000)),
+    ]
+    naming = condition_columns(lambda judged: judged.condition, () if brief else report.setups)
+    chosen = next((judged for judged in report.setups if judged.figures is best), None)
+    notes = {
+        "speed-up": "Speed-up is over the baseline.",
+        "same labels": "Same labels are the baseline's.",
+        "accuracy": "Accuracy is by the panel's reference labels.",
+        "p95, s": "95% of answers came within p95.",
+        "valid": "Valid answers are well-formed, right or not.",
+    }
+    shapes = shapes_explained(judged.condition for judged in report.setups)
+    blocks = with_notes(
+        verdict_table(report.setups, naming, verdict, columns, chosen), notes, shapes
+    )
+    title = f"Each setup at its best {'arrival rate' if live else 'concurrency'}"
+    return Section(title, blocks, folded=False)
+
+
+_MOST_EXAMPLES = 40
+
+
+def outcome_sections(report: Analysis) -> Iterator[Section]:
+    """Yield the section on failures, if there were any."""
+    if report.examples:
+        rows = table(
+            report.conditions,
+            [WORKLOAD, *CONDITION],
+            [TextColumn("outcomes", _describe_outcome_counts)],
+        )
+        examples = at_most([_example_entry(example) for example in report.examples], _MOST_EXAMPLES)
+        yield Section("Failures by cause", [*examples, rows])
+
+
+def _describe_outcome_counts(condition: Figures) -> str:
+    outcomes = condition.outcomes or {}
+    order = ("answered", *reversed(OUTCOMES))
+    return ", ".join(f"{outcomes[name]:,} {name}" for name in order if name in outcomes)
+
+
+def _example_entry(example: InvalidAnswer) -> Entry:
+    points = [Point("Cause", example.cause), Point("Remedy", remedy_of(example) or "")]
+    return Entry(
+        f"{example.outcome} from {example.condition.backend}, {counted(example.count, 'time')}",
+        [f"For example, item {example.id} with {example.condition}."],
+        quote=example.excerpt or None,
+        points=[point for point in points if point.text],
+    )
+
+
+def resource_sections(report: Analysis) -> Iterator[Section]:
+    """Yield the tables of tokens and resources, where anything was measured."""
+    tokens: list[Column] = [
+        ("prompt tokens/s", lambda c: number(c.prompt_tokens_per_s)),
+        ("output tokens/s", lambda c: number(c.output_tokens_per_s)),
+        ("output tokens", lambda c: count(c.output_tokens)),
+    ]
+    if report.kind == "decode":
+        tokens = [
+            ("prompt", lambda c: number(c.measured_prompt_tokens)),
+            ("server's tokens/s", lambda c: number(c.server_tokens_per_s_per_user)),
+        ]
+    tokens += [
+        ("per answer", lambda c: number(c.mean_output_tokens)),
+        ("cached", lambda c: share(c.cached_share)),
+        ("drafts accepted", lambda c: share(c.draft_acceptance)),
+    ]
+    resources: list[Column] = [
+        ("GPU GiB", lambda c: number(c.gpu_gib)),
+        TextColumn("used by", lambda c: c.gpu_memory_of),
+        ("GPU busy", lambda c: share(c.gpu_busy)),
+        ("GPU watts", lambda c: number(c.gpu_watts)),
+        ("items/Wh", lambda c: number(getattr(c, "valid_per_wh", None))),
+        ("server GiB", lambda c: number(c.server_gib)),
+        ("waiting", lambda c: number(c.server_waiting)),
+        ("KV cache", lambda c: share(c.kv_cache_peak)),
+        ("preempted", lambda c: count(c.preemptions)),
+        ("server cores", lambda c: number(c.server_cpu_cores)),
+    ]
+    for title, columns in (("Tokens", tokens), ("Resources", resources)):
+        if shown := [c for c in report.conditions if any(read(c) for _, read in columns)]:
+            rows = table(shown, [WORKLOAD, *CONDITION], columns)
+            yield Section(title, [rows])
+
+
+def report_document(report: Analysis, *, brief: bool) -> Document:
+    """Build the document of a race or a study. `brief` keeps it to about one screen."""
+    banners = [SIMULATED] if report.simulated else []
+    if report.study:
+        banners.append(f"PUBLISHED figures, not measured here. Credit: {report.study.credit}")
+    subject = report.study.name if report.study else ", ".join(run.name for run in report.runs)
+    opening = race_opening(report)
+    sections = _brief_sections if brief else _full_sections
+    return Document(
+        title=f"evalkit report: {subject}",
+        banners=banners,
+        opening=opening,
+        sections=list(sections(report, opening)),
+        last_line="evalkit report --full gives the rest, and -o report.html adds charts."
+        if brief
+        else None,
+    )
+
+
+def _findings(report: Analysis, brief: bool) -> Iterator[Section]:
+    """Return the sections of findings, with those on the recommended backend first."""
+    choice = report.recommendation
+    return finding_sections(report.findings, [choice.best.backend] if choice else None, brief=brief)
+
+
+def _brief_sections(report: Analysis, opening: Opening) -> Iterator[Section]:
+    yield from setup_sections(report, brief=True)
+    yield from _findings(report, brief=True)
+    yield from opening.detail_sections()
+    yield from confidence_sections(report, brief=True)
+    yield from launch_sections(report.decision)
+
+
+def _full_sections(report: Analysis, opening: Opening) -> Iterator[Section]:
+    yield from setup_sections(report, brief=False)
+    yield from chart_section("At a glance", frontier_charts(report), folded=False)
+    yield from _findings(report, brief=False)
+    yield from opening.detail_sections()
+    yield from confidence_sections(report, brief=False)
+    yield from launch_sections(report.decision)
+    yield from chart_section("Charts", further_charts(report), folded=len(report.setups) > 3)
+    yield from speed_sections(report)
+    yield from label_sections(report)
+    yield from flip_sections(report)
+    yield from outcome_sections(report)
+    yield from resource_sections(report)
+    yield Section("What was run", list(_what_was_run(report)))
+    yield from program_sections(report.decision)
+
+
+def chart_section(title: str, charts: Iterable[Chart], *, folded: bool) -> Iterator[Section]:
+    """Yield an HTML-only section of charts, if there are any."""
+    if blocks := list(charts):
+        yield Section(title, blocks, folded, html_only=True)
+
+
+def program_sections(decision: Decision | None) -> Iterator[Section]:
+    """Yield the section with a program that sends the chosen request, if one was measured."""
+    if decision and decision.request:
+        yield Section("The request to send", [Code(program(decision.request))], html_only=True)
+
+
+def launch_sections(decision: Decision | None) -> Iterator[Section]:
+    """Yield the section with the chosen server's command, if evalkit started it."""
+    if not decision or not decision.launched:
+        return
+    command = launch_command(decision.launched, decision.condition.load)
+    blocks: list[Block] = [Code(command)]
+    if MASK in command or ":?}" in command:
+        hint = "A run keeps no secret: set each ${NAME:?}, and fill in each ***."
+        blocks.append(Paragraph(hint, aside=True))
+    yield Section("To start its server, from the race file's folder", blocks)
+
+
+def _what_was_run(report: Analysis) -> Iterator[Block]:
+    """Yield entries that describe the study, the panel, each backend and each run."""
+    if study := report.study:
+        yield Entry("Study", [f"Hardware: {study.hardware}", " ".join(study.protocol.split())])
+    if panel := report.panel:
+        lines = [f"{counted(panel.items, 'item')}, digest {panel.digest[:12]}."]
+        yield Entry(f"Panel {panel.name}", lines + ([panel.credit] if panel.credit else []))
+    for backend in report.backends:
+        yield Entry(backend.name, list(_describe_backend(backend)))
+    for run in report.runs:
+        yield Entry(f"Run {run.name}", [_describe_run(run)])
+
+
+def _describe_backend(backend: BackendSummary) -> Iterator[str]:
+    if not (identity := backend.identity):
+        yield "Never reached."
+        return
+    engine = "the simulator" if identity.simulated else identity.engine
+    facts = [
+        " ".join(filter(None, [engine, identity.version])),
+        describe_weights(backend),
+        identity.digest and f"digest {identity.digest[:12]}",
+        identity.revision and f"revision {identity.revision[:12]}",
+        identity.speculation and f"speculation {identity.speculation}",
+        identity.slots and counted(identity.slots, "slot"),
+        backend.replicas > 1 and counted(backend.replicas, "replica"),
+        not backend.stream and "not streamed",
+        backend.client == "openai" and "through the openai SDK",
+        backend.startup_s and f"starts in {figure(backend.startup_s)} s",
+    ]
+    yield "; ".join(str(fact) for fact in facts if fact) + "."
+    if backend.timed_on_copies:
+        yield "It caches items, so its speed was timed on copies of them that start with a marker."
+    if tokens := backend.prompt_tokens:
+        yield (
+            f"Prompt tokens: mean {tokens.mean:,.0f}, median {tokens.median:,.0f}, "
+            f"range {tokens.min:,} to {tokens.max:,}."
+        )
+    if backend.race_cost is not None:
+        left_out = backend.race_requests_uncounted
+        yield f"This race's tokens cost {figure(backend.race_cost)} {IN_YOUR_CURRENCY}" + (
+            f", besides {counted(left_out, 'request')} that had no counts." if left_out else "."
+        )
+    if backend.rate_search:
+        tried = ", ".join(f"{step.arrival_rate:g}" for step in backend.rate_search)
+        yield f"The search tried {tried} requests/s: {backend.search_stopped_by}."
+    elif backend.search:
+        highest = backend.search[-1].concurrency
+        yield f"The search ended at concurrency {highest}: {backend.search_stopped_by}."
+
+
+def _describe_run(run: RunSummary) -> str:
+    host = run.host
+    machine = [host.system, counted(host.cpus or 0, "CPU"), *host.gpus]
+    if host.gpu_driver:
+        machine.append(f"driver {host.gpu_driver}, CUDA {host.cuda}")
+    workers = f", {counted(run.workers, 'worker')}" if run.workers > 1 else ""
+    return sentence(
+        f"{run.method} method, cache {run.cache}, {counted(run.repeats, 'repeat')}, "
+        f"{counted(run.warmup, 'warm-up')}{workers}. Measured on {run.created[:10]} by evalkit "
+        f"{run.evalkit}, from {', '.join(machine)}"
+    )
+
+
+def report_json(report: Analysis) -> Any:
+    """Return a race or a study as the data that `--json` prints."""
+    settings = report.settings
+    keys = fields_except(report, "setups", "spent") | fields_except(report.spent)
+    keys |= {
+        "recommendation": report.recommendation and _recommendation_keys(report.recommendation),
+        "findings": by_urgency(report.findings),
+        "flips": list(map(race_keys, report.flips)),
+        "scaling": [view(s.setup, settings) | fields_except(s, "setup") for s in report.scaling],
+        "comparisons": [
+            _pair_keys(c) | {"concurrency": c.a.concurrency} for c in report.comparisons
+        ],
+        "agreement": [
+            _pair_keys(pair) | load_keys(pair.a, "a_") | load_keys(pair.b, "b_")
+            for pair in report.agreement
+        ],
+    }
+    return view(keys, settings)
+
+
+def _pair_keys(pair: SpeedComparison | PairAgreement) -> Keys:
+    names = {"a": pair.a.backend, "b": pair.b.backend}
+    return fields_except(pair) | names | {"a_variant": pair.a.variant, "b_variant": pair.b.variant}
+
+
+def _recommendation_keys(choice: Recommendation) -> Keys:
+    second = choice.runner_up
+    alone = choice.single_user
+    queue = [
+        key for key in Forecast.__struct_fields__ if key not in ("unlike_the_panel", "pass_rates")
+    ]
+    return {
+        **decision_keys(choice.decision),
+        "reason": reason(choice),
+        "ruled_out": [
+            {
+                "condition": judged.condition,
+                "reason": judged.why_not,
+                "items_needed": judged.labels and judged.labels.rows_needed,
+            }
+            for judged in choice.ruled_out
+        ],
+        "runner_up": second
+        and second.behind
+        and {
+            "condition": second.condition,
+            "ratio": second.behind.value,
+            "ratio_ci": second.behind.interval,
+            "verdict": second.behind.verdict,
+        },
+        "single_user": alone and {"condition": alone.condition, "reason": rate(alone)},
+        "caveats": list(caveats(choice)),
+        **{f"queue_{key}": getattr(choice.forecast, key, None) for key in queue},
+    }

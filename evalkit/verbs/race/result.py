@@ -1,0 +1,415 @@
+"""Analyse one run, or several runs of one panel: figures, findings and a recommendation."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from statistics import fmean, median
+
+import msgspec
+import numpy as np
+
+from evalkit.analysis.answers import AnswerTable, rows_with_several_labels
+from evalkit.analysis.backends import (
+    ScoredBackend,
+    require_distinct,
+    require_same_items,
+    score,
+    tables_by_condition,
+)
+from evalkit.analysis.decision import (
+    Analysis,
+    BackendSummary,
+    Limits,
+    PairAgreement,
+    PanelSummary,
+    PromptTokens,
+    Recommendation,
+    RunSummary,
+    measured_request,
+)
+from evalkit.analysis.figures import ClassificationFigures, ConfidenceFigures, Review
+from evalkit.analysis.findings.answers import examples, findings_on_choice, one_label_findings
+from evalkit.analysis.findings.caveats import caveats_about, makes_rate_unreliable
+from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.findings.measurement import (
+    comparability_findings,
+    disagreeing_rates,
+    shorter_answer_findings,
+    simulated,
+    skipped,
+)
+from evalkit.analysis.findings.servers import health_findings
+from evalkit.analysis.fixed_sample import FixedSample
+from evalkit.analysis.metrics import (
+    accounts_of,
+    add_baseline_comparison,
+    classification_figures,
+    total,
+)
+from evalkit.analysis.scaling import (
+    compare_speeds,
+    queueing_findings,
+    ranking_findings,
+    ratio_between,
+    scaling_of,
+)
+from evalkit.analysis.scoring import ScoredPass
+from evalkit.analysis.statistics import Z_95, Interval, among
+from evalkit.errors import InputError
+from evalkit.store.costs import Account, Spent
+from evalkit.store.manifest import SetupFacts
+from evalkit.store.race import Condition, Setup
+from evalkit.store.reader import StoredRun
+from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
+from evalkit.verbs.decode.figures import decode_figures
+from evalkit.verbs.race.forecast import forecast
+from evalkit.verbs.race.recommendation import RaceLabels, Ranking, recommend_decode, violations_of
+
+
+def assess(
+    report: Analysis,
+    limits: Limits,
+    scored: dict[str, ScoredBackend],
+    published_labels: Mapping[Condition, AnswerTable] | None = None,
+) -> Analysis:
+    """Complete a report that has its conditions and backends. A study has no `scored` backend."""
+    classified = report.classified
+    if report.under_arrivals and limits.queue:
+        raise InputError("--queue needs a race at a concurrency, and this one has an arrival rate")
+    # Under arrivals the rate is the one that was offered, so it says nothing of speed.
+    at_full_speed = [figures for figures in report.conditions if not figures.condition.load.rate]
+    if baseline := report.baseline_figures:
+        report.baseline = baseline.condition
+        for figures in () if report.under_arrivals else classified:
+            if figures.speedup is None:  # a published one stands: the rates were rounded
+                ratio = ratio_between(figures, baseline)
+                figures.speedup = ratio.value
+                figures.speedup_ci = None if figures is baseline else ratio.interval
+    report.comparisons = compare_speeds(at_full_speed)
+    report.scaling = scaling_of(at_full_speed)
+    measured = {figures.backend for figures in report.conditions}
+    backends = [backend for backend in report.backends if backend.name in measured]
+    family = {backend.name: backend.family for backend in backends}
+    # Each variant would only say the same of its backend again.
+    of_default_task = [
+        series
+        for series in report.scaling
+        if report.kind == "decode" or series.setup.variant == DEFAULT_VARIANT
+    ]
+    setups = {series.setup for series in of_default_task}
+    across_families = [
+        comparison
+        for comparison in report.comparisons
+        if comparison.a.setup in setups
+        and family[comparison.a.backend] != family[comparison.b.backend]
+    ]
+    report.findings += [
+        *ranking_findings(across_families),
+        *queueing_findings(of_default_task, classified),
+        *comparability_findings(backends, report.runs),
+        *shorter_answer_findings(backends, scored),
+    ]
+    if report.kind == "decode" and limits != Limits():
+        raise InputError("--queue and the limits are for classification runs, not decode ones")
+    if report.kind == "decode":
+        choice = recommend_decode(report.decoded)
+    else:
+        forecasts = {
+            figures.condition: forecast(figures, scored.get(figures.backend), limits.queue)
+            for figures in classified
+            if limits.queue
+        }
+        tables = tables_by_condition(scored.values())
+        panel = next((backend.run.panel for backend in scored.values()), None)
+        sample = FixedSample.of(panel, limits.tolerance)
+        labels = RaceLabels(
+            published_labels or tables, report.baseline, sample, len(panel.items) if panel else 0
+        )
+        report.findings += one_label_findings(tables)
+        unsettled = {
+            condition
+            for backend in scored.values()
+            for condition, passes in backend.conditions.items()
+            if limits.max_p95 and disagreeing_rates(passes)
+        }
+        violations = {
+            one.condition: list(
+                violations_of(
+                    one, limits, report.findings, has_settled=one.condition not in unsettled
+                )
+            )
+            for one in classified
+        }
+        ranking = Ranking(classified, violations, forecasts, labels)
+        choice = ranking.recommend(limits)
+        report.setups = ranking.at_best_loads()
+        if isinstance(choice, Recommendation):
+            doubts = (f for f in report.findings if makes_rate_unreliable(f, choice.best.condition))
+            choice.doubts = list(dict.fromkeys(finding.code for finding in doubts))
+            choice.about_labels = [*findings_on_choice(choice.decision, report.baseline, tables)]
+            report.findings += choice.about_labels
+    if isinstance(choice, Recommendation):
+        report.recommendation = choice
+        if report.kind == "classification":
+            _complete(choice, report, scored.get(choice.best.backend))
+        choice.decision.caveats = list(caveats_about(choice, report.findings))
+    else:
+        report.findings.append(choice)
+    return report
+
+
+def _complete(choice: Recommendation, report: Analysis, backend: ScoredBackend | None) -> None:
+    """Add what it takes to use the chosen setup, and whether a higher load might be faster."""
+    decision = choice.decision
+    best = choice.best.condition
+    if backend:
+        decision.request = measured_request(backend, best)
+        decision.launched = backend.config if backend.config.start else None
+        if decision.request and backend.run.panel:
+            decision.no_longer_given = decision.request.variant.paths_missing_from(
+                backend.run.panel.variant
+            )
+        queue = None if best.load.rate else choice.forecast or forecast(choice.best, backend, 1)
+        decision.valid_per_s = queue.items / queue.hours / 3600 if queue and queue.hours else None
+    if best.load.rate:
+        loads = (
+            figures.condition.load
+            for figures in report.conditions
+            if figures.condition.setup == best.setup
+        )
+        choice.still_growing = best.load == max(loads) and not (backend and backend.searched(best))
+        return
+    series = next(series for series in report.scaling if series.setup == best.setup)
+    at_the_top = bool(series.steps) and series.steps[-1].high == best.concurrency
+    choice.still_growing = at_the_top and not series.knee and series.steps[-1].grows
+
+
+def area_under_roc(right: Sequence[float], wrong: Sequence[float]) -> tuple[float, Interval]:
+    """Return the chance that a right answer scores above a wrong one, with a 95% interval.
+
+    Ties count half. The interval is method 5 of Newcombe, "Confidence intervals for an effect size
+    measure based on the Mann-Whitney statistic. Part 2" (2006), which holds up near 0 and 1.
+    """
+    from scipy.optimize import brentq
+
+    below = np.sort(wrong)
+    wins = np.searchsorted(below, right, "left") + np.searchsorted(below, right, "right")
+    pairs = len(right) * len(wrong)
+    others = (len(right) + len(wrong)) / 2 - 1
+    area = float(wins.sum()) / 2 / pairs
+
+    def beyond_the_margin(true: float) -> float:
+        spread = 1 + others * ((1 - true) / (2 - true) + true / (1 + true))
+        return abs(area - true) - Z_95 * math.sqrt(true * (1 - true) * spread / pairs)
+
+    inner = min(max(area, 1e-12), 1 - 1e-12)
+    low, high = (end if end == area else brentq(beyond_the_margin, end, inner) for end in (0, 1))
+    return area, (float(low), float(high))
+
+
+def errors_found(
+    right: Sequence[float], wrong: Sequence[float], shares: Sequence[float]
+) -> list[float]:
+    """Return how many wrong answers are among each share of all answers that scores lowest.
+
+    Equal scores are taken in a random order, so the count is an expected one.
+    """
+    scores, counts = np.unique([*right, *wrong], return_counts=True)
+    reviewed = np.cumsum(counts)
+    found = np.searchsorted(np.sort(wrong), scores, "right")
+    wanted = np.multiply(shares, reviewed[-1])
+    return [float(count) for count in np.interp(wanted, [0, *reviewed], [0, *found])]
+
+
+REVIEWED = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+
+
+def add_confidence(conditions: Sequence[ClassificationFigures], backend: ScoredBackend) -> None:
+    """Add the figures of their confidence to those of a backend's conditions that ask for one."""
+    variants = {
+        condition: passes[0].variant
+        for condition, passes in backend.conditions.items()
+        if isinstance(passes[0].variant, TaskVariant)
+    }
+    own = [figures for figures in conditions if figures.condition in variants]
+    for figures in (figures for figures in own if variants[figures.condition].gives_confidence):
+        condition = figures.condition
+        found = _ranking(backend.conditions[condition], backend.tables[condition].columns[0].truth)
+        without = variants[condition].with_confidence(False).requests_digest
+        for other in () if condition.load.rate else own:
+            is_twin = variants[other.condition].requests_digest == without
+            if is_twin and other.condition.load == condition.load:
+                ratio = ratio_between(figures, other)
+                found.speed_ratio = ratio.value
+                found.speed_ratio_ci = ratio.interval
+        figures.confidence = found
+
+
+def _ranking(passes: Sequence[ScoredPass], references: Mapping[str, str]) -> ConfidenceFigures:
+    """Score the confidence against the references. Each item counts once, by its first answer.
+
+    An answer without one counts as the least sure.
+    """
+    right = list[float]()
+    wrong = list[float]()
+    missing = 0
+    for results in zip(*(one.results for one in passes), strict=True):
+        if not (first := next((r for r in results if r.parsed.outcome == "valid"), None)):
+            continue
+        missing += 1 if first.confidence is None else 0
+        if (reference := references.get(first.id)) is not None:
+            score = -1 if first.confidence is None else first.confidence
+            (right if first.parsed.label == reference else wrong).append(score)
+    if max([*right, *wrong], default=-1) < 0:
+        return ConfidenceFigures(missing=missing, items=0)
+    figures = ConfidenceFigures(missing=missing, items=len(right) + len(wrong))
+    figures.errors = len(wrong)
+    if right and wrong:
+        figures.roc_auc, figures.roc_auc_ci = area_under_roc(right, wrong)
+        figures.better_than_chance = figures.roc_auc_ci[0] > 0.5
+        figures.reviews = [
+            Review(share, errors, errors / len(wrong))
+            for share, errors in zip(REVIEWED, errors_found(right, wrong, REVIEWED), strict=True)
+        ]
+    return figures
+
+
+def score_together(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
+    """Score the backends of several runs, which must be distinct and have the same items."""
+    require_distinct(runs)
+    require_same_items(runs)
+    return score(runs)
+
+
+def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
+    """Compute the figures, findings and recommendation of one or more runs."""
+    backends = score_together(runs)
+    if len({(bool(race.rate), race.deadline) for race in (run.manifest.race for run in runs)}) > 1:
+        raise InputError(
+            "the runs differ in their deadline, or only some have an arrival rate: report each "
+            "alone"
+        )
+    panel = runs[0].panel
+    measure = classification_figures if panel else decode_figures
+    accounts = [accounts_of(run) for run in runs]
+    report = Analysis(
+        spent=Spent.of(account for of_a_run in accounts for account in of_a_run.values()),
+        kind="classification" if panel else "decode",
+        simulated=any(backend.simulated for backend in backends),
+        conditions=[
+            measure(backend, passes)
+            for backend in backends
+            for passes in backend.conditions.values()
+        ],
+        backends=[
+            _backend_summary(backend, accounts[backend.run_index].get(backend.stored_name))
+            for backend in backends
+        ],
+        runs=[_run_summary(run) for run in runs],
+    )
+    for backend in backends:
+        report.findings += health_findings(backend, report.conditions, backends)
+        report.examples += examples(backend)
+        add_confidence(report.classified, backend)
+    report.findings += skipped(dict(pair for run in runs for pair in run.manifest.skipped.items()))
+    report.findings += simulated(backends)
+    if panel:
+        origin = panel.origin
+        report.panel = PanelSummary(
+            name=runs[0].manifest.race.panel or origin.source,
+            digest=origin.digest,
+            items=len(panel.items),
+            labels=origin.labels,
+            strata=origin.strata,
+            credit=origin.credit,
+        )
+        _compare_labels(report, backends)
+        if unreachable := panel.unreachable_labels:
+            message = f"No valid answer can be {', '.join(unreachable[:10])}."
+            report.findings.append(Finding("unreachable_labels", message))
+    return assess(report, limits, {backend.name: backend for backend in backends})
+
+
+def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
+    """Add to the report the agreement between conditions, and the items whose labels differ."""
+    tables = tables_by_condition(backends)
+    labelled = [(figures, tables[figures.condition].columns[0]) for figures in report.classified]
+    if baseline := report.baseline_figures:
+        for figures in report.classified:
+            for before, column in tables[baseline.condition].matched_with(
+                tables[figures.condition]
+            ):
+                add_baseline_comparison(figures.fields[column.field.path], column, before)
+            figures.agreement = next(iter(figures.fields.values())).agreement
+    report.agreement = [
+        PairAgreement(a=a.condition, b=b.condition, **msgspec.structs.asdict(agreement))
+        for (a, column_a), (b, column_b) in combinations(labelled, 2)
+        if (agreement := column_a.agreement_with(column_b))
+    ]
+    ids = max((column.ids for _, column in labelled), key=len, default=[])
+    for summary in report.backends:
+        levels = [
+            column.usual_on(ids)
+            for figures, column in labelled
+            if figures.condition.setup == Setup(summary.name, DEFAULT_VARIANT)
+            if len(column.ids) == len(ids)
+        ]
+        summary.level_agreement = among(levels)
+    report.flips = list(rows_with_several_labels(backends[0].run, list(tables.values())))
+
+
+def _backend_summary(backend: ScoredBackend, account: Account | None) -> BackendSummary:
+    facts = backend.facts
+    config = backend.config
+    search = facts.setups.get(DEFAULT_VARIANT, SetupFacts()).search
+    lengths = [response.output_tokens for response in backend.answers()]
+    written = total(lengths)
+    summary = BackendSummary(
+        name=backend.name,
+        run=backend.run_index,
+        identity=facts.identity,
+        setting=backend.setting,
+        weights=config.weights,
+        replicas=len(config.urls),
+        managed=config.managed,
+        timed_on_copies=any(scored.facts.copies for scored in backend.passes),
+        stream=config.stream,
+        client=config.client,
+        startup_s=median(facts.startups_s) if facts.startups_s else None,
+        price_per_hour=config.price_per_hour,
+        price_per_million=config.price_per_million,
+        mean_output_tokens=None if written is None else written / len(lengths),
+        search=search.steps if search else [],
+        rate_search=search.rate_steps if search else [],
+        search_stopped_by=search.stopped_by if search else None,
+    )
+    if account and (usage := account.usage).answers and config.price_per_million:
+        summary.race_cost = usage.priced_at(config.price_per_million)
+        summary.race_requests_uncounted = account.without_counts
+    counts = list(backend.prompt_counts.values())
+    if backend.run.panel and counts and not backend.counts_only_fresh_tokens:
+        summary.prompt_tokens = PromptTokens(
+            mean=fmean(counts), median=median(counts), min=min(counts), max=max(counts)
+        )
+    return summary
+
+
+def _run_summary(run: StoredRun) -> RunSummary:
+    manifest = run.manifest
+    race = run.manifest.race
+    return RunSummary(
+        name=run.name,
+        created=manifest.created,
+        evalkit=manifest.evalkit,
+        host=manifest.host,
+        method=race.method,
+        cache=race.cache,
+        repeats=race.repeats,
+        warmup=race.warmup,
+        workers=manifest.workers,
+        timeout_s=race.timeout,
+        requests_digest=manifest.requests_digest,
+        label_path=manifest.label_path,
+        resumed=manifest.resumed,
+        setup_from=manifest.used.run if manifest.used else None,
+    )

@@ -1,0 +1,219 @@
+"""The order of a race's passes, and how long they will take and what they will cost."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from evalkit.execution.loads import OpenLoop
+from evalkit.store.facts import Response, Timing
+from evalkit.store.manifest import BackendFacts, Manifest, SetupFacts, Stage
+from evalkit.store.race import Condition, Prices
+from evalkit.task.decode import DecodeVariant
+from evalkit.task.variant import TaskVariant, Variant
+from evalkit.verbs.race.plan import Plan
+
+_WITH_LEAD_IN = 1.25
+
+
+class PlannedPass(NamedTuple):
+    """A pass that is yet to run."""
+
+    condition: Condition
+    round: int
+    stage: Stage | None = None  # in a tune, with the rows to send
+    rows: tuple[str, ...] = ()
+    timing: Timing = "padded"
+    is_fresh: bool = False  # the server has never seen its rows
+
+    def times_copies(self, facts: BackendFacts) -> bool:
+        """Return whether marked copies are timed in place of rows that a cache may hold."""
+        return bool(facts.reuses_items) and self.timing != "none" and not self.is_fresh
+
+
+def schedule(manifest: Manifest) -> list[PlannedPass]:
+    """List a race's passes in order.
+
+    Backends take turns, in reverse order every other round, so that drift favours none.
+    """
+    names = list(manifest.backends)
+    return [
+        PlannedPass(condition, number)
+        for number in range(1, manifest.race.repeats + 1)
+        for name in (names if number % 2 else reversed(names))
+        for condition in manifest.conditions_of(name)
+    ]
+
+
+def scored_items(plan: Plan, condition: Condition) -> int:
+    """Return the number of items that a pass of the condition scores."""
+    variant = plan.variants[condition.variant]
+    if isinstance(variant, DecodeVariant):
+        return 2 * condition.concurrency
+    return len(variant.prompts)
+
+
+def scored_requests(plan: Plan, condition: Condition) -> int:
+    """Return the number of requests that carry a pass's scored items."""
+    variant = plan.variants[condition.variant]
+    size = variant.items_per_request if isinstance(variant, TaskVariant) else 1
+    return -(-scored_items(plan, condition) // size)
+
+
+def checked_latency_s(manifest: Manifest, condition: Condition) -> float | None:
+    """Return the latency that the preflight measured for the condition's setup, if any."""
+    return manifest.backends[condition.backend].setups[condition.variant].latency_s
+
+
+class PassTimes:
+    """Estimates of how long passes take, each from the most similar one so far."""
+
+    def __init__(self, plan: Plan, manifest: Manifest) -> None:
+        self._plan = plan
+        self._manifest = manifest
+        self._took_s: dict[Condition, float] = {}
+
+    def learn(self, condition: Condition, took_s: float) -> None:
+        """Record how long a pass took."""
+        self._took_s[condition] = took_s
+
+    def pass_s(self, condition: Condition) -> float | None:
+        """Estimate the seconds of a pass, or return None if there is nothing to go by."""
+        if rate := condition.load.rate:
+            return _WITH_LEAD_IN * scored_requests(self._plan, condition) / rate
+        if seen := [other for other in self._took_s if other.setup == condition.setup]:
+            nearest = min(seen, key=lambda other: abs(other.concurrency - condition.concurrency))
+            return self._took_s[nearest]
+        if latency_s := checked_latency_s(self._manifest, condition):
+            sends_per_item = self._manifest.backends[condition.backend].sends_per_item
+            return latency_s * scored_requests(self._plan, condition) * sends_per_item
+        return max(self._took_s.values(), default=None)
+
+    def total_s(self, passes: list[PlannedPass]) -> float | None:
+        """Estimate the seconds of all the passes, or return None if any is unknown."""
+        guesses = [self.pass_s(planned.condition) for planned in passes]
+        return None if None in guesses else sum(filter(None, guesses))
+
+
+Span = tuple[float, float]
+_ANSWERS_VARY = 1.5  # in length, about the few that were seen
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The range of a race's likely duration and costs."""
+
+    seconds: Span
+    costs: dict[str, Span | None]  # by priced backend; None where it counts no tokens
+
+
+def likely_duration(plan: Plan, manifest: Manifest, backend: str | None = None) -> Span | None:
+    """Estimate a race's seconds, if every server batches perfectly and if every one queues."""
+    race = manifest.race
+    shortest = 0.0
+    longest = 0.0
+    warm_ups_s = {}
+    for condition in manifest.conditions_of(backend) if backend else manifest.conditions:
+        if (latency_s := checked_latency_s(manifest, condition)) is None:
+            return None
+        requests = fmean(_sent(plan, manifest, condition))
+        slots = condition.concurrency
+        paced_s = 60 * requests / (race.backends[condition.backend].max_per_minute or math.inf)
+        if rate := condition.load.rate:
+            shortest += max(requests / rate, paced_s)
+            longest += max(requests / rate, latency_s * requests, paced_s)
+        else:
+            shortest += max(latency_s * max(requests / slots, 1), paced_s)
+            longest += max(latency_s * requests, paced_s)
+        warm_ups_s[condition.setup] = race.warmup * latency_s
+    starts = (
+        manifest.backends[name].startups_s for name in {setup.backend for setup in warm_ups_s}
+    )
+    untimed_s = sum(warm_ups_s.values()) + sum(max(times, default=0) for times in starts)
+    return race.repeats * (shortest + untimed_s), race.repeats * (longest + untimed_s)
+
+
+def estimate(
+    plan: Plan, manifest: Manifest, checks: Mapping[str, Sequence[Response]]
+) -> Estimate | None:
+    """Estimate a race's duration and costs, or return None if a setup has no checked latency."""
+    if (seconds := likely_duration(plan, manifest)) is None:
+        return None
+    costs: dict[str, Span | None] = {}
+    for name, backend in plan.race.backends.items():
+        if backend.priced and manifest.backends[name].ready:
+            prices = backend.price_per_million
+            backend_s = likely_duration(plan, manifest, name)
+            tokens = _tokens_cost(plan, manifest, name, prices, checks[name]) if prices else (0, 0)
+            by_second = (backend.price_per_hour or 0) / 3600
+            costs[name] = (
+                tokens
+                and backend_s
+                and (
+                    tokens[0] + by_second * backend_s[0],
+                    tokens[1] + by_second * backend_s[1],
+                )
+            )
+    return Estimate(seconds, costs)
+
+
+def _sent(plan: Plan, manifest: Manifest, condition: Condition) -> Span:
+    """Return the fewest and the most requests of one pass, with its lead-ins and filler."""
+    requests = scored_requests(plan, condition)
+    slots = condition.concurrency
+    every = requests * manifest.backends[condition.backend].sends_per_item
+    load = plan.load_pattern(condition.load, checked_latency_s(manifest, condition), 0)
+    if isinstance(load, OpenLoop):
+        least = every + load.lead_ins(requests)
+        return least, least + 2 * load.rate * (load.deadline_s or load.latency_s)
+    if manifest.race.method == "batch" or slots == 1:
+        return every, every
+    return every + slots, every + 3 * slots
+
+
+def _tokens_cost(
+    plan: Plan, manifest: Manifest, name: str, prices: Prices, checks: Sequence[Response]
+) -> Span | None:
+    """Estimate the least and most that a backend's tokens will cost, or None if unknown."""
+    race = plan.race
+    facts = manifest.backends[name]
+    low = high = sum(
+        prices.of(
+            reply.prompt_tokens or 0,
+            reply.output_tokens or 0,
+            reply.cached_tokens or 0,
+            reply.cache_write_tokens or 0,
+        )
+        for reply in checks
+    )
+    warm_ups = race.warmup * len(race.backends[name].urls)
+    sent: defaultdict[str, list[Span]] = defaultdict(lambda: [(warm_ups, warm_ups)])
+    for condition in manifest.conditions_of(name):
+        sent[condition.variant].append(_sent(plan, manifest, condition))
+    for key, spans in sent.items():
+        setup = facts.setups[key]
+        if not (
+            per_request := _request_cost(plan.variants[key].constrained(setup.form), setup, prices)
+        ):
+            return None
+        low += race.repeats * per_request[0] * sum(least for least, _ in spans)
+        high += race.repeats * per_request[1] * sum(most for _, most in spans)
+    return low, high
+
+
+def _request_cost(variant: Variant, setup: SetupFacts, prices: Prices) -> Span | None:
+    """Estimate the least and most that one request costs, or None without token counts."""
+    if not isinstance(variant, TaskVariant):
+        output = variant.short_request().decoding.max_tokens
+        return prices.of(variant.prompt_tokens, 0), prices.of(variant.prompt_tokens, output)
+    if not (seen := setup.counted):
+        return None
+    prompt = setup.prompt_tokens(fmean(r.size for r in variant.requests(variant.prompts)))
+    outputs = [counts.output for counts in seen]
+    cached = max(counts.cached for counts in seen)
+    return (
+        prices.of(prompt, min(outputs) / _ANSWERS_VARY, min(cached, prompt)),
+        prices.of(prompt, max(outputs) * _ANSWERS_VARY),
+    )

@@ -1,0 +1,413 @@
+"""A race's tables of speed, labels and confidence."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from evalkit.analysis.decision import Analysis, Scaling, SpeedComparison
+from evalkit.analysis.figures import (
+    ClassificationFigures,
+    ConfidenceFigures,
+    DecodeFigures,
+    Figures,
+)
+from evalkit.analysis.statistics import Agreement
+from evalkit.render.document import (
+    CONDITION,
+    WORKLOAD,
+    Block,
+    Column,
+    Paragraph,
+    Section,
+    Table,
+    TextColumn,
+    condition_columns,
+    count,
+    number,
+    share,
+    share_span,
+    span,
+    table,
+    with_notes,
+)
+from evalkit.text import counted, listed, percent
+
+_LIMITS = {
+    "kv_cache": "its KV cache",
+    "slots": "its slots",
+    "compute": "compute, as no request waits",
+}
+_STEPS = {
+    "scales": "grows",
+    "slows": "grows a little",
+    "flat": "stops growing",
+    "queueing": "requests only queue",
+    "saturation": "the server is full",
+    "client_bound": "evalkit is the limit",
+    "rate_limited": "a rate limit caps it",
+    "failing": "requests fail",
+}
+_MOST_COMPARISONS = 200
+
+
+def recommended(report: Analysis) -> Figures | None:
+    """Return the figures of the recommended condition, if there is one."""
+    return report.recommendation.best if report.recommendation else None
+
+
+def speed_sections(report: Analysis) -> Iterator[Section]:
+    """Yield the sections on speed, scaling and comparisons that have data."""
+    if report.conditions:
+        yield decode_section(report.decoded) if report.kind == "decode" else speed_section(report)
+    if any(series.steps for series in report.scaling):
+        yield _scaling(report)
+    if report.comparisons:
+        yield _comparisons(report)
+
+
+def speed_section(report: Analysis, *, brief: bool = False) -> Section:
+    """Return the table of every classification condition's rate and latency."""
+    if report.under_arrivals:
+        return _live_traffic(report, brief)
+    columns: list[Column] = [
+        ("items/s", lambda c: number(c.valid_per_s)),
+        ("95% interval", lambda c: span(c.valid_per_s_ci)),
+        ("speed-up", lambda c: number(c.speedup)),
+        ("requests/s", lambda c: None if brief else number(c.requests_per_s)),
+        ("valid", lambda c: f"{c.valid:,}/{c.attempted:,}"),
+        ("median, s", lambda c: None if brief else number(c.latency_p50_s)),
+        ("p95, s", lambda c: number(c.latency_p95_s)),
+        ("first token, s", lambda c: None if brief else number(c.ttft_p50_s)),
+        ("cost/1,000", lambda c: number(c.cost_per_1000)),
+    ]
+    notes = {
+        "items/s": "Items/s counts valid (well-formed) answers.",
+        "speed-up": f"Speed-up is over the baseline, {report.baseline}.",
+        "requests/s": "Requests/s and times cover completed answers, valid or not.",
+        "p95, s": "95% of answers came within p95.",
+    }
+    lacks_one = not report.published and not all(c.valid_per_s_ci for c in report.classified)
+    why = "An interval takes at least two passes with valid answers." if lacks_one else ""
+    rows = table(report.conditions, CONDITION, columns, recommended(report))
+    return Section("Speed at every concurrency", with_notes(rows, notes, why), _has_rivals(report))
+
+
+def _has_rivals(report: Analysis) -> bool:
+    return len({figures.condition.setup for figures in report.conditions}) > 1
+
+
+def _live_traffic(report: Analysis, brief: bool) -> Section:
+    """Return the table of latency and the share of requests on time, at each arrival rate."""
+
+    def holds(c: ClassificationFigures) -> str | None:
+        if c.backlog_grew:
+            return "no: backlog"
+        return {True: "yes", False: "no", None: (c.deadline_s and "undecided") or None}[c.holds]
+
+    columns: list[Column] = [
+        ("on time", lambda c: share(c.on_time_share)),
+        ("bounds", lambda c: share_span(c.on_time_share_ci)),
+        TextColumn("holds", holds),
+        ("items/s", lambda c: None if brief else number(c.valid_per_s)),
+        ("valid", lambda c: f"{c.valid:,}/{c.attempted:,}"),
+        ("median, s", lambda c: number(c.latency_p50_s)),
+        ("p95, s", lambda c: number(c.latency_p95_s)),
+        ("sent late, ms", lambda c: None if brief else number(1000 * c.lateness_p95_s)),
+        ("cost/1,000", lambda c: number(c.cost_per_1000)),
+    ]
+    notes = {
+        "p95, s": "Times run from when a request was due; 95% of answers came within p95.",
+        "sent late, ms": "Sent late is evalkit's own delay, for 95% of requests.",
+    }
+    if (first := report.classified[0]).deadline_s and first.on_time_target:
+        notes["on time"] = (
+            f"A request is on time if it has a valid answer within {first.deadline_s:g} s. A rate "
+            f"holds if {percent(first.on_time_target)} or more are shown to be on time."
+        )
+    rows = table(report.conditions, CONDITION, columns, recommended(report))
+    return Section("Live traffic", with_notes(rows, notes), _has_rivals(report))
+
+
+def decode_section(conditions: Sequence[DecodeFigures], *, brief: bool = False) -> Section:
+    """Return the table of token rates for decode conditions."""
+    naming = [
+        WORKLOAD,
+        TextColumn("backend", lambda c: c.backend),
+        ("users", lambda c: str(c.concurrency)),
+    ]
+    columns: list[Column] = [
+        ("first token, s", lambda c: number(c.ttft_p50_s)),
+        ("per user", lambda c: number(c.decode_tokens_per_s_per_user)),
+        ("total", lambda c: number(c.decode_tokens_per_s_total)),
+        ("95% interval", lambda c: span(c.decode_tokens_per_s_total_ci)),
+        ("by gap", lambda c: None if brief else number(c.median_gap_tokens_per_s)),
+        ("end to end", lambda c: number(c.output_tokens_per_s)),
+    ]
+    notes = {
+        "first token, s": "The time to the first token is for fresh prompts.",
+        "total": "The total is the rate per user times the users, which holds only while all "
+        "decode at once.",
+        "end to end": "End to end is output over wall time, on fresh prompts.",
+        "by gap": "By gap is one over the median gap between tokens.",
+    }
+    blocks = with_notes(table(conditions, naming, columns), notes)
+    return Section("Decode speed, in tokens a second", blocks, folded=False)
+
+
+def _comparisons(report: Analysis) -> Section:
+    """Return the table of pairwise speed ratios, with their intervals and verdicts."""
+
+    def verdict(comparison: SpeedComparison) -> str:
+        needed = comparison.repeats_needed
+        return f"{comparison.verdict}; needs {needed} repeats" if needed else comparison.verdict
+
+    naming = [
+        WORKLOAD,
+        TextColumn("setup", lambda c: str(c.a.setup)),
+        ("concurrency", lambda c: str(c.a.concurrency)),
+    ]
+    columns: list[Column] = [
+        TextColumn("against", lambda c: str(c.b.setup)),
+        ("times its rate", lambda c: number(c.ratio)),
+        ("95% interval", lambda c: span(c.ratio_ci)),
+        TextColumn("verdict", verdict),
+    ]
+    note = "Faster, slower and tie need the whole interval beyond, or inside, a margin of 5%."
+    shown = report.comparisons
+    if not any(comparison.ratio_ci for comparison in shown):
+        columns.pop()
+        note = "Single figures have no interval, so every verdict is inconclusive."
+    if len(shown) > _MOST_COMPARISONS:
+        best = (recommended(report) or report.conditions[0]).backend
+        shown = [
+            comparison
+            for comparison in shown
+            if best in (comparison.a.backend, comparison.b.backend)
+        ] or shown
+        note += f" These are the comparisons with {best}; the JSON has every pair."
+    if len(report.runs) > 1:
+        note += " Separate runs were not interleaved: drift between them counts as a difference."
+    if any(run.resumed for run in report.runs):
+        note += " A run was resumed, so its passes may lie far apart in time."
+    return Section("Comparisons", [table(shown, naming, columns), Paragraph(note, aside=True)])
+
+
+def _scaling(report: Analysis) -> Section:
+    """Return the table of how each setup's rate changes as concurrency rises."""
+    rates = {
+        (figures.condition.setup, figures.concurrency): figures.rate
+        for figures in report.conditions
+    }
+
+    def stretch(series: Scaling, kind: str, low: int, high: int) -> str:
+        before = rates[series.setup, low]
+        after = rates[series.setup, high]
+        if not before or not after:
+            return f"{low} to {high}: {_STEPS[kind]}"
+        # The kind depends on this, and not on the ratio over the whole stretch.
+        gain = (after / before) ** (1 / math.log2(high / low)) - 1
+        return f"{low} to {high}: {_STEPS[kind]} ({gain:+.1%} for each doubling)"
+
+    columns: list[Column] = [
+        ("enough", lambda s: s.knee and str(s.knee)),
+        TextColumn(
+            "its rate, as concurrency rises",
+            lambda s: "; ".join(stretch(s, *steps) for steps in s.stretches()),
+        ),
+        TextColumn("limited by", lambda s: _LIMITS.get(s.limited_by)),
+    ]
+    naming = [WORKLOAD, TextColumn("setup", lambda s: str(s.setup))]
+    rows = table([series for series in report.scaling if series.steps], naming, columns)
+    note = (
+        "Enough is the lowest concurrency that gives 90% of the best rate, if a higher was tried."
+    )
+    return Section("What more concurrency gains", with_notes(rows, {"enough": note}))
+
+
+_WIDEST_MATRIX = 8
+
+
+def _same(agreement: Agreement | None) -> str | None:
+    """Format agreement as "same/all", counting missing items among all."""
+    if agreement is None:
+        return None
+    return f"{agreement.same:,}/{agreement.same + agreement.different + agreement.missing:,}"
+
+
+def _score(value: float | None) -> str | None:
+    """Format a score such as kappa or F1 to two decimal places, or return None if unknown."""
+    return None if value is None else f"{value:.2f}"
+
+
+def _fields(conditions: list[ClassificationFigures]) -> Iterator[Section]:
+    """Yield the table of agreement and accuracy by field, if answers have several fields."""
+    rows = [(c, name, field) for c in conditions for name, field in c.fields.items()]
+    naming = condition_columns(lambda r: r[0].condition)
+    columns: list[Column] = [
+        TextColumn("field", lambda r: r[1]),
+        ("same", lambda r: _same(r[2].agreement)),
+        ("accuracy", lambda r: share(r[2].accuracy)),
+        ("95% interval", lambda r: share_span(r[2].accuracy_ci)),
+    ]
+    if len(rows) > len(conditions):
+        yield Section("Fields", [table(rows, naming, columns)])
+
+
+def _each_label(figures: ClassificationFigures) -> Section:
+    """Return the section with each label's precision and recall, and the confusion matrix."""
+    rows = [
+        (name, label, score)
+        for name, field in figures.fields.items()
+        for label, score in field.per_label.items()
+    ]
+    naming = [
+        TextColumn("field", lambda r: r[0] if len(figures.fields) > 1 else None),
+        TextColumn("label", lambda r: r[1]),
+    ]
+    columns: list[Column] = [
+        ("precision", lambda r: share(r[2].precision)),
+        ("recall", lambda r: share(r[2].recall)),
+    ]
+    note = (
+        "Precision is how often that answer is right, and recall how many of the label's items "
+        "get it. The second table counts answers against the reference labels."
+    )
+    blocks: list[Block] = [
+        table(rows, naming, columns),
+        _confusion(figures),
+        Paragraph(note, aside=True),
+    ]
+    return Section(f"Each label, for {figures.condition}", blocks)
+
+
+def label_sections(report: Analysis) -> Iterator[Section]:
+    """Yield the tables of agreement and accuracy: overall, by field, stratum and label."""
+    if not (conditions := report.classified):
+        return
+    columns: list[Column] = [
+        ("same", lambda c: c.agreement and count(c.agreement.same)),
+        ("different", lambda c: c.agreement and count(c.agreement.different)),
+        ("missing", lambda c: c.agreement and count(c.agreement.missing)),
+        ("kappa", lambda c: c.agreement and _score(c.agreement.kappa)),
+        ("same in every pass", lambda c: _same(c.repeat_agreement)),
+        ("accuracy", lambda c: share(c.accuracy)),
+        ("95% interval", lambda c: share_span(c.accuracy_ci)),
+        ("macro-F1", lambda c: _score(c.macro_f1)),
+    ]
+    notes = {
+        "same": f"Same and different count items against the baseline, {report.baseline}. "
+        "Agreement is consistency, not accuracy.",
+        "missing": "Missing items have no valid answer on one side.",
+        "kappa": "Kappa is agreement beyond chance, and 1 is perfect.",
+        "macro-F1": "Macro-F1 weighs rare labels like common ones, and 1 is perfect.",
+    }
+    levels = [f"{b.name} {_same(b.level_agreement)}" for b in report.backends if b.level_agreement]
+    alike = f"Items with one label at every concurrency: {listed(levels, 10)}." if levels else ""
+    yield Section(
+        "Labels in detail", with_notes(table(conditions, CONDITION, columns), notes, alike)
+    )
+    yield from _fields(conditions)
+    if strata := list(conditions[0].strata):
+        yield Section("Accuracy (macro-F1) by stratum", _by_stratum(conditions, strata))
+    shown = recommended(report) or conditions[0]
+    if isinstance(shown, ClassificationFigures) and shown.confusion:
+        yield _each_label(shown)
+
+
+def _by_stratum(conditions: list[ClassificationFigures], strata: list[str]) -> list[Block]:
+    """Return tables of accuracy and macro F1 by stratum, with four strata in each."""
+
+    def column(name: str) -> Column:
+        return (
+            name,
+            lambda c: (
+                f"{share(c.strata[name].accuracy)} ({_score(c.strata[name].macro_f1) or '-'})"
+            ),
+        )
+
+    groups = (strata[start : start + 4] for start in range(0, len(strata), 4))
+    return [table(conditions, CONDITION, map(column, group)) for group in groups]
+
+
+def _confusion(condition: ClassificationFigures) -> Table:
+    """Return the confusion matrix, or the commonest errors where it would be too wide."""
+    confusion = condition.confusion
+    given = {answer for row in confusion.values() for answer in row}
+    answers = [*confusion, *sorted(given - confusion.keys())]
+    if len(answers) <= _WIDEST_MATRIX:
+        rows = [[ref, *(f"{row.get(a, 0):,}" for a in answers)] for ref, row in confusion.items()]
+        return Table(["reference", *answers], rows, [False] + [True] * len(answers))
+    wrong = [(n, ref, a) for ref, row in confusion.items() for a, n in row.items() if a != ref]
+    rows = [[ref, answer, f"{n:,}"] for n, ref, answer in sorted(wrong, reverse=True)[:20]]
+    return Table(["reference", "commonest wrong answers", "times"], rows, [False, False, True])
+
+
+_REVIEWS_SHOWN = (0.05, 0.1, 0.2)
+_PROMISING = 0.75  # an area under the ROC curve
+_NOTES = {
+    "speed": "Speed is a multiple of the same setup's without confidence.",
+    "AUC": "AUC is the area under the ROC curve: how often a right answer has a higher confidence "
+    "than a wrong one, where 0.5 is chance.",
+    "found in 5%": "The last columns are the errors among that share of the least sure answers.",
+}
+
+
+def with_confidence(report: Analysis) -> list[tuple[ClassificationFigures, ConfidenceFigures]]:
+    """Return each setup that gives a confidence, at its fastest load."""
+    by_rate = sorted(report.classified, key=lambda figures: figures.rate)
+    fastest = {figures.condition.setup: figures for figures in by_rate}.values()
+    return [(f, f.confidence) for f in report.classified if f.confidence and f in fastest]
+
+
+def confidence_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
+    """Yield the section on confidence, if any setup gives one."""
+    if not (setups := with_confidence(report)):
+        return
+    columns: list[Column] = [
+        ("speed", lambda f: number(f.confidence.speed_ratio)),
+        ("speed's interval", lambda f: None if brief else span(f.confidence.speed_ratio_ci)),
+        ("AUC", lambda f: None if (area := f.confidence.roc_auc) is None else f"{area:.2f}"),
+        ("95% interval", lambda f: (ends := f.confidence.roc_auc_ci) and _two_places(*ends)),
+        ("errors", lambda f: count(f.confidence.errors)),
+        *map(_review_column, _REVIEWS_SHOWN),
+    ]
+    blocks = with_notes(table([figures for figures, _ in setups], CONDITION, columns), _NOTES)
+    blocks += [
+        Paragraph(f"{figures.condition.setup}: {remark}.")
+        for figures, confidence in setups
+        for remark in _remarks(confidence)
+    ]
+    yield Section("Confidence", blocks, folded=False)
+
+
+def _two_places(low: float, high: float) -> str:
+    return f"{low:.2f} to {high:.2f}"
+
+
+def _review_column(reviewed: float) -> Column:
+    """Return the column of the errors that are among one share of the least sure answers."""
+
+    def found(figures: ClassificationFigures) -> str | None:
+        reviews = figures.confidence.reviews if figures.confidence else []
+        review = next((review for review in reviews if review.reviewed == reviewed), None)
+        return f"{round(review.errors, 1):g} ({review.share_of_errors:.0%})" if review else None
+
+    return f"{'found ' if reviewed == _REVIEWS_SHOWN[0] else ''}in {percent(reviewed)}", found
+
+
+def _remarks(confidence: ConfidenceFigures) -> Iterator[str]:
+    """Yield what the table's figures leave unsaid, and why any is absent."""
+    if confidence.better_than_chance is False and (confidence.roc_auc or 0) >= _PROMISING:
+        yield "there are too few errors to tell whether its confidence is better than chance"
+    elif confidence.better_than_chance is False:
+        yield (
+            f"on {counted(confidence.items, 'item')}, its confidence is no better than chance at "
+            "telling wrong labels from right ones"
+        )
+    elif not confidence.items:
+        yield "no item has both a confidence and a reference label, so its use is not measured"
+    elif confidence.roc_auc is None:
+        kind = "right" if confidence.errors else "wrong"
+        yield f"no answer is {kind}, so the use of its confidence is not measured"
+    if confidence.missing:
+        answers = counted(confidence.missing, "valid answer")
+        yield f"the confidence is missing from {answers}, taken to be the least sure"

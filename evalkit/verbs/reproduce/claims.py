@@ -1,0 +1,312 @@
+"""Check a study's published claims against measured figures."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from statistics import fmean
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from evalkit.analysis.answers import AnswerTable
+from evalkit.analysis.decision import Analysis, BackendSummary, Limits, StudySummary
+from evalkit.analysis.figures import ClassificationFigures, DecodeFigures, Figures
+from evalkit.analysis.scaling import CLOSE, scaling_step
+from evalkit.analysis.statistics import Agreement
+from evalkit.store.manifest import Identity
+from evalkit.store.race import Condition, Load
+from evalkit.store.study import PublishedRow, Study, StudyBackend
+from evalkit.task.answers import Field
+from evalkit.task.decode import decode_name
+from evalkit.task.variant import DEFAULT_VARIANT
+from evalkit.verbs.decode.figures import length_name
+from evalkit.verbs.race.result import assess
+
+_SHARE_POINTS = 0.05
+
+
+class Subject(NamedTuple):
+    """A condition that a claim is about, with a decode condition's prompt length in words."""
+
+    condition: Condition
+    workload: str | None = None
+
+
+class Claim(msgspec.Struct, kw_only=True):
+    """A published result, the corresponding measured value, and whether it holds."""
+
+    kind: str
+    about: list[Subject]  # the original's; a ranking and a stretch of scaling have two
+    published: float | str | None
+    measured: float | str | None
+    verdict: Literal["holds", "fails", "undecided", "not_measured"]
+
+
+def claim_of(
+    kind: str,
+    about: list[Subject],
+    published: float | str,
+    measured: float | str | None,
+    holds: bool,
+) -> Claim:
+    """Return a claim with its verdict: not measured if `measured` is None, else by `holds`."""
+    claim = Claim(kind=kind, about=about, published=published, measured=measured, verdict="fails")
+    if measured is None or holds:
+        claim.verdict = "not_measured" if measured is None else "holds"
+    return claim
+
+
+def _subjects(*about: Figures) -> list[Subject]:
+    return [Subject(f.condition, f.workload if _prompt_length(f) else None) for f in about]
+
+
+def _near(
+    kind: str, about: list[Figures], published: float, got: float | None, tolerance: float
+) -> Claim:
+    """Return a claim that holds if the measured value is within a relative tolerance."""
+    return claim_of(
+        kind, _subjects(*about), published, got, abs((got or 0) / published - 1) <= tolerance
+    )
+
+
+def _prompt_length(figures: Figures) -> int | None:
+    return figures.prompt_tokens if isinstance(figures, DecodeFigures) else None
+
+
+class Claims:
+    """The claims that an original analysis makes, checked against a new measurement."""
+
+    def __init__(self, published: Analysis, measured: Analysis, tolerance: float) -> None:
+        self._published = published
+        self._measured = measured
+        self._tolerance = tolerance
+
+    def all(self, *, same_hardware: bool) -> list[Claim]:
+        """Return every claim with its verdict. Absolute rates count only on the same hardware."""
+        claims = [
+            *self._ranking_claims(),
+            *self._speedup_claims(),
+            *self._scaling_claims(),
+            *self._label_claims(),
+        ]
+        for figures in self._published.conditions:
+            if same_hardware and figures.rate:
+                claims.append(
+                    _near(
+                        "rate",
+                        [figures],
+                        figures.rate,
+                        self._measured_rate(figures),
+                        self._tolerance,
+                    )
+                )
+        return claims
+
+    def _counterpart(self, figures: Figures) -> Figures | None:
+        """Find the measured condition for a published one. Without a prompt length, any matches."""
+        matches = (
+            other
+            for other in self._measured.conditions
+            if (other.backend, other.condition.load) == (figures.backend, figures.condition.load)
+            and _prompt_length(figures) in (None, _prompt_length(other))
+            and (
+                isinstance(figures, DecodeFigures)
+                or figures.condition.variant == other.condition.variant
+            )
+        )
+        return next(matches, None)
+
+    def _measured_rate(self, figures: Figures) -> float | None:
+        counterpart = self._counterpart(figures)
+        return counterpart.rate if counterpart else None
+
+    def _measured_ratio(self, a: Figures, b: Figures) -> float | None:
+        above = self._measured_rate(a)
+        below = self._measured_rate(b)
+        return above / below if above is not None and below else None
+
+    def _ranking_claims(self) -> Iterator[Claim]:
+        """Yield a claim for each clear lead of one backend over another at the same load."""
+        for pair in combinations(self._published.conditions, 2):
+            fast, slow = sorted(pair, key=lambda figures: -(figures.rate or 0))
+            same_load = fast.condition.on(slow.backend) == slow.condition
+            if same_load and slow.rate and (lead := (fast.rate or 0) / slow.rate) > 1 + CLOSE:
+                ratio = self._measured_ratio(fast, slow)
+                yield claim_of("ranking", _subjects(fast, slow), lead, ratio, (ratio or 0) > 1)
+
+    def _speedup_claims(self) -> Iterator[Claim]:
+        """Yield a claim for each published condition's speedup over its baseline."""
+        baselines: dict[str, Figures] = {}
+        for figures in self._published.conditions:
+            # A decode run has a baseline for each prompt length.
+            variant = figures.condition.variant if isinstance(figures, DecodeFigures) else ""
+            baseline = baselines.setdefault(variant, figures)
+            if figures is not baseline and figures.rate and baseline.rate:
+                stated = figures.speedup if isinstance(figures, ClassificationFigures) else None
+                speedup = stated or figures.rate / baseline.rate
+                got = self._measured_ratio(figures, baseline)
+                yield _near("speedup", [figures], speedup, got, self._tolerance)
+
+    def _scaling_claims(self) -> Iterator[Claim]:
+        """Yield a claim for each range of concurrency over which a setup scaled or queued."""
+        for series in self._published.scaling:
+            levels = {
+                figures.concurrency: figures
+                for figures in self._published.conditions
+                if figures.condition.setup == series.setup
+            }
+            for kind, low, high in series.stretches():
+                if kind in ("queueing", "scales"):
+                    yield self._scaling_claim(kind, levels[low], levels[high])
+
+    def _scaling_claim(self, kind: str, low: Figures, high: Figures) -> Claim:
+        """Return the claim that going from `low` to `high` concurrency behaves as `kind` says."""
+        first = self._counterpart(low)
+        second = self._counterpart(high)
+        got = scaling_step(first, second).kind if first and second else None
+        # A gain that was only just enough to count as scaling may now fall just short.
+        gain = self._measured_ratio(high, low) or 0
+        stated = (high.rate or 0) / (low.rate or 1)
+        nearly = kind == "scales" and got == "slows" and gain >= stated * (1 - self._tolerance)
+        measured = None if got == "client_bound" else got
+        return claim_of("scaling", _subjects(low, high), kind, measured, got == kind or nearly)
+
+    def _label_claims(self) -> Iterator[Claim]:
+        """Yield claims for each condition's share of valid answers and of agreeing labels."""
+        published = self._published.classified
+        measured = self._measured.classified
+        same_baseline = (
+            bool(published and measured) and self._counterpart(published[0]) is measured[0]
+        )
+        for figures in published:
+            counterpart = self._counterpart(figures)
+            got = counterpart if isinstance(counterpart, ClassificationFigures) else None
+            shares = [("validity", figures.valid_share, got.valid_share if got else None)]
+            if figures.agreement and figures is not published[0]:
+                agreed = got.agreement.share if got and got.agreement and same_baseline else None
+                shares.append(("agreement", figures.agreement.share, agreed))
+            for kind, stated, share in shares:
+                if stated is not None:
+                    holds = round(stated - (share or 0), 9) <= _SHARE_POINTS
+                    yield claim_of(kind, _subjects(figures), stated, share, holds)
+
+
+def analyse_study(
+    study: Study, limits: Limits, rows: Sequence[PublishedRow] | None = None
+) -> Analysis:
+    """Analyse a study's published rows, or only the given `rows`."""
+    about = study.description
+    rows = rows or study.rows
+    names = list(dict.fromkeys(row.backend for row in rows))
+    models = list(dict.fromkeys(row.model for row in rows))
+    ordered = sorted(
+        rows,
+        key=lambda row: (
+            names.index(row.backend),
+            models.index(row.model),
+            row.prompt_tokens or 0,
+            row.concurrency,
+        ),
+    )
+    conditions: list[Figures] = []
+    for row in ordered:
+        decode = about.kind == "decode"
+        figures = (
+            _decode_figures(row)
+            if decode
+            else _classification_figures(row, about.items, ordered[0])
+        )
+        figures.published = True
+        figures.pass_rates = {1: figures.rate or 0.0}
+        figures.ttft_p50_s = row.ttft_p50_s
+        figures.gpu_gib = row.gpu_gib
+        figures.output_tokens_per_s = row.output_tokens_per_s
+        figures.cached_share = row.cached_share
+        figures.draft_acceptance = about.backends.get(row.backend, StudyBackend()).draft_acceptance
+        conditions.append(figures)
+    report = Analysis(
+        kind=about.kind,
+        published=True,
+        conditions=conditions,
+        backends=[_backend_summary(study, name, conditions) for name in names],
+        study=StudySummary(
+            name=study.name, credit=about.credit, hardware=about.hardware, protocol=about.protocol
+        ),
+    )
+    return assess(report, limits, {}, _labels_from_counts(report.classified))
+
+
+def _labels_from_counts(
+    conditions: Sequence[ClassificationFigures],
+) -> dict[Condition, AnswerTable]:
+    """Make up tables with the published counts of same and changed labels, for comparing."""
+    tables = {}
+    for figures in conditions:
+        if figures is conditions[0]:
+            counts: Agreement | None = Agreement(
+                same=figures.attempted or 1, different=0, missing=0
+            )
+        else:
+            counts = figures.agreement
+        if counts:
+            labels = [*["same"] * counts.same, *["other"] * counts.different]
+            answers = {str(row): [{"label": label}] for row, label in enumerate(labels)}
+            tables[figures.condition] = AnswerTable(figures.condition, [Field("label")], answers)
+    return tables
+
+
+def _decode_condition(row: PublishedRow) -> Condition:
+    variant = decode_name(row.prompt_tokens or 0) + (f"/{row.model}" if row.model else "")
+    return Condition(row.backend, variant, Load(row.concurrency))
+
+
+def _classification_figures(
+    row: PublishedRow, items: int | None, baseline: PublishedRow
+) -> ClassificationFigures:
+    """Convert a published row to figures, with its agreement with the baseline's labels."""
+    rate = row.requests_per_s or 0.0
+    figures = ClassificationFigures(
+        condition=Condition(row.backend, DEFAULT_VARIANT, Load(row.concurrency)),
+        attempted=items,
+        valid=row.valid,
+        valid_per_s=rate * (row.valid or 0) / (items or 1),
+        requests_per_s=rate,
+        speedup=row.speedup,
+        latency_p50_s=row.latency_p50_s,
+        latency_p95_s=row.latency_p95_s,
+        mean_output_tokens=row.output_tokens_per_s and row.output_tokens_per_s / rate,
+    )
+    if items and row.same_labels is not None:
+        # Which items were invalid is not published, so this is the fewest that can be missing.
+        missing = items - min(row.valid or 0, baseline.valid or 0)
+        different = max(items - row.same_labels - missing, 0)
+        figures.agreement = Agreement(same=row.same_labels, different=different, missing=missing)
+    return figures
+
+
+def _decode_figures(row: PublishedRow) -> DecodeFigures:
+    parts = [row.model, length_name(row.prompt_tokens) if row.prompt_tokens else None]
+    return DecodeFigures(
+        condition=_decode_condition(row),
+        workload=", ".join(filter(None, parts)) or None,
+        prompt_tokens=row.prompt_tokens,
+        decode_tokens_per_s_per_user=row.decode_tokens_per_s_per_user,
+        decode_tokens_per_s_total=row.decode_tokens_per_s_total,
+        median_gap_tokens_per_s=row.median_gap_tokens_per_s,
+    )
+
+
+def _backend_summary(study: Study, name: str, conditions: list[Figures]) -> BackendSummary:
+    about = study.description.backends.get(name, StudyBackend())
+    lengths = [
+        c.mean_output_tokens for c in conditions if c.backend == name and c.mean_output_tokens
+    ]
+    return BackendSummary(
+        name=name,
+        identity=Identity(
+            engine=about.engine or name,
+            model=about.model or "model not named",
+            version=about.version,
+        ),
+        weights=about.weights,
+        mean_output_tokens=about.mean_output_tokens or (fmean(lengths) if lengths else None),
+    )

@@ -1,0 +1,297 @@
+"""A reproduction as a document and as JSON."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from evalkit.analysis.findings.caveats import finding_caveats, speed_doubts
+from evalkit.analysis.findings.finding import by_urgency
+from evalkit.analysis.words import EXAMPLE_QUEUE
+from evalkit.render.document import (
+    SIMULATED,
+    Bullets,
+    Column,
+    Document,
+    Opening,
+    Section,
+    TextColumn,
+    Tone,
+    points,
+    verdict_table,
+)
+from evalkit.render.json import Keys, fields_except, view
+from evalkit.render.sections import finding_sections
+from evalkit.text import counted, duration, figure, percent
+from evalkit.verbs.gate.report import (
+    WITHOUT_LONG_ROWS,
+    gate_json,
+    gate_notes,
+    gate_reason,
+    gate_sections,
+    labels,
+    statistics,
+    why_undecided,
+)
+from evalkit.verbs.race.opening import tested_on
+from evalkit.verbs.reproduce.claims import Claim
+from evalkit.verbs.reproduce.result import Part, Reproduction
+
+_HEADLINES = {
+    "reproduced": ("Reproduced: {}", "The simulation matches {}"),
+    "not_reproduced": ("Not reproduced: {}", "The simulation does not match {}"),
+    "inconclusive": ("Inconclusive: {}", "The simulation may match {}"),
+}
+_TONES: dict[str, Tone] = {"reproduced": "good", "not_reproduced": "bad", "inconclusive": "unsure"}
+_TUNED_ACCURACY = {"holds": "is within", "fails": "is over", "undecided": "may be over"}
+CLAIMS = {"speedup": "speed-up", "accuracy_loss": "loss of accuracy"}
+
+
+def reproduction_opening(result: Reproduction) -> Opening:
+    """Build the opening of a reproduction's report."""
+    tone = _TONES[result.verdict]
+    conditions = [figures.condition for figures in result.measured.conditions]
+    doubts = (
+        speed_doubts([*finding_caveats(result.measured.findings, conditions)])
+        if result.speed
+        else []
+    )
+    if tone == "good" and (
+        result.simulated or result.deviations or result.stand_in_panel or doubts
+    ):
+        tone = "unsure"
+    if_real, if_simulated = _HEADLINES[result.verdict]
+    return Opening(
+        (if_simulated if result.simulated else if_real).format(result.original),
+        tone,
+        points(
+            ("Labels", [*_labels(result)]),
+            ("Speed", [*_speed(result), *doubts]),
+            ("Time", [*_time(result)]),
+            ("Undecided", [*_why_undecided(result)]),
+            ("Differences", [*_deviations(result)]),
+        ),
+        points(
+            ("Statistics", [*statistics(result.gate)] if result.gate else []),
+            ("Tested on", [*tested_on(result.measured), f"The new run is in {result.run}."]),
+            ("Notes", [*(gate_notes(result.gate) if result.gate else ()), *_other_notes(result)]),
+        ),
+    )
+
+
+def _speed(result: Reproduction) -> Iterator[str]:
+    """Yield sentences on the claims about speed; for a tune, on its one speed-up."""
+    if not result.since_the_tune or not result.speed:
+        yield from _about(result.speed)
+        return
+    speedup, *rates = result.speed.claims
+    if speedup.measured is None:
+        yield "The speed-up could not be measured."
+    else:
+        holds = "holds" if speedup.verdict == "holds" else "does not hold"
+        now = shown(speedup, speedup.measured)
+        was = shown(speedup, speedup.published)
+        yield (
+            f"The speed-up {holds}: {subject(speedup)} is {now} times as fast as the baseline, "
+            f"against {was} in the tune."
+        )
+    yield from _failed(rates)
+    yield from [WITHOUT_LONG_ROWS] if result.since_the_tune.without_long_rows else []
+
+
+def _labels(result: Reproduction) -> Iterator[str]:
+    """Yield sentences on the labels; for a tune, against the baseline and against the tune's."""
+    if not (since := result.since_the_tune):
+        yield from labels(result.gate) if result.gate else _about(result.labels)
+        return
+    if result.gate:
+        yield from labels(result.gate, "a different label from the baseline's")
+    for claim in result.labels.claims if result.labels else ():
+        yield (
+            f"The winner loses {shown(claim, claim.measured)} in accuracy against the baseline, "
+            f"which {_TUNED_ACCURACY[claim.verdict]} the tune's tolerance."
+        )
+    changed = f"{len(since.changed):,} of {counted(since.items, 'row')}"
+    if since.verdict == "fail":
+        yield f"But these servers do not answer as the tune's did: {changed} have another label."
+    else:
+        yield f"Since the tune, the winner's own label has changed on {changed}."
+
+
+def _about(part: Part | None) -> Iterator[str]:
+    """Yield the reason for a part's verdict, and its first two failed claims."""
+    if part:
+        yield part_reason(part)
+        yield from _failed(part.claims)
+
+
+def _failed(claims: list[Claim]) -> Iterator[str]:
+    for claim in [claim for claim in claims if claim.verdict == "fails"][:2]:
+        was = shown(claim, claim.published)
+        now = shown(claim, claim.measured)
+        yield f"The {CLAIMS.get(claim.kind, claim.kind)} of {subject(claim)} is {now}, not {was}."
+
+
+def _time(result: Reproduction) -> Iterator[str]:
+    """Yield how long a queue takes with the fastest classification condition measured, if any."""
+    best = max(result.measured.classified, key=lambda figures: figures.rate, default=None)
+    if best and best.rate:
+        time = duration(EXAMPLE_QUEUE / best.rate)
+        yield f"{EXAMPLE_QUEUE:,} such items take {time} here ({best.condition})."
+
+
+def _why_undecided(result: Reproduction) -> Iterator[str]:
+    """Yield why the labels have no verdict, or that there was nothing to check."""
+    if not _parts(result):
+        yield reason(result)
+    elif result.labels and result.gate and result.labels.verdict == "inconclusive":
+        yield from [*why_undecided(result.gate)] or [part_reason(result.labels)]
+
+
+def _parts(result: Reproduction) -> dict[str, Part]:
+    """Return the parts that were checked, labels and speed, by their titles."""
+    return {
+        name: part for name, part in (("Labels", result.labels), ("Speed", result.speed)) if part
+    }
+
+
+def reason(result: Reproduction) -> str:
+    """Explain a reproduction's verdict, part by part."""
+    if result.since_the_tune:
+        return " ".join([*_labels(result), *_speed(result)])
+    reasons = (f"{name}: {part_reason(part)}" for name, part in _parts(result).items())
+    return " ".join(reasons) or "There is no claim to check."
+
+
+def part_reason(part: Part) -> str:
+    """Explain a part's verdict, by its gate or by a count of the claims that held."""
+    if part.gate and (part.gate.verdict, part.verdict) == ("pass", "inconclusive"):
+        return "Labels hold where measured, but some setups were not measured."
+    if part.gate:
+        return gate_reason(part.gate)
+    tally = Counter(claim.verdict for claim in part.claims)
+    text = f"{tally['holds']} of {counted(tally.total(), 'claim')} held"
+    text += f", {tally['fails']} failed" if tally["fails"] else ""
+    text += f", {tally['not_measured']} could not be measured" if tally["not_measured"] else ""
+    text += f", {tally['undecided']} undecided" if tally["undecided"] else ""
+    return text + "."
+
+
+def notes(result: Reproduction) -> Iterator[str]:
+    """Yield sentences on how the rerun differs from the original, and what was verified."""
+    yield from (*_deviations(result), *_other_notes(result))
+
+
+def _deviations(result: Reproduction) -> Iterator[str]:
+    if result.stand_in_panel:
+        yield (
+            f"The study's items are not public: the shipped panel {result.stand_in_panel} stands "
+            "in for the original."
+        )
+    for deviation in result.deviations:
+        was = deviation.original
+        now = deviation.rerun
+        yield f"Unlike the original, {deviation.key} was {now}, not {was}."
+
+
+def _other_notes(result: Reproduction) -> Iterator[str]:
+    if result.models_not_rerun:
+        yield f"Figures for {', '.join(result.models_not_rerun)} are not rerun."
+    if not result.study:
+        covered = "its panel and its answers" if result.sealed else "its panel, and cover no answer"
+        yield f"The original's digests match {covered}. Its answers were scored again."
+    if not result.same_hardware:
+        compared = "Only ratios were" if result.speed else "With one setup, speed was not"
+        yield f"{compared} compared; --same-hardware also compares absolute rates."
+
+
+def subject(claim: Claim) -> str:
+    """Name the condition or the comparison that a claim is about."""
+    (first, workload) = claim.about[0]
+    (last, _) = claim.about[-1]
+    text = f"{first}, {workload}" if workload else str(first)
+    if claim.kind == "ranking":
+        return f"{text} leads {last.backend}"
+    return f"{text} to {last.concurrency}" if claim.kind == "scaling" else text
+
+
+def shown(claim: Claim, value: float | str | None) -> str:
+    """Format a claim's published or measured value."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return (
+        percent(value)
+        if claim.kind in ("validity", "agreement", "accuracy_loss")
+        else figure(value)
+    )
+
+
+def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
+    """Build the document of a reproduction."""
+    banners = []
+    if result.simulated:
+        banners.append(f"{SIMULATED} This tests the instrument and reproduces nothing.")
+    if result.study:
+        banners.append(f"Published figures: {result.study.credit}")
+    opening = reproduction_opening(result)
+    return Document(
+        title=f"evalkit reproduce: {result.original}",
+        banners=banners,
+        opening=opening,
+        sections=[*_sections(result, brief), *opening.detail_sections()],
+        last_line="--full gives every claim and finding." if brief else None,
+    )
+
+
+def _sections(result: Reproduction, brief: bool) -> Iterator[Section]:
+    """Yield the findings, the table of claims, and the gate's sections if there is a gate."""
+    yield from finding_sections(result.measured.findings, (), brief=brief)
+    columns: list[Column] = [
+        TextColumn("claim", lambda c: CLAIMS.get(c.kind, c.kind)),
+        ("published" if result.study else "original", lambda c: shown(c, c.published)),
+        ("measured", lambda c: shown(c, c.measured)),
+    ]
+    if claims := [claim for claim in result.claims if not brief or claim.verdict != "holds"]:
+        rows = verdict_table(claims, [TextColumn("about", subject)], _verdict, columns)
+        title = "Claims that failed or were not measured" if brief else "Claims"
+        yield Section(title, [rows], folded=False)
+    if result.gate:
+        yield from gate_sections(result.gate, brief)
+    if result.since_the_tune and (changes := result.since_the_tune.differences):
+        yield Section("What differs from the tune", [Bullets([*map(str, changes)])], folded=False)
+
+
+def _verdict(claim: Claim) -> tuple[str, Tone]:
+    tones: dict[str, Tone] = {"holds": "good", "fails": "bad"}
+    return claim.verdict.replace("_", " "), tones.get(claim.verdict, "unsure")
+
+
+def reproduction_json(result: Reproduction) -> Any:
+    """Return a reproduction as the data that `--json` prints."""
+
+    def part_keys(part: Part | None) -> Keys | None:
+        return {"verdict": part.verdict, "reason": part_reason(part)} if part else None
+
+    keys = {
+        "verdict": result.verdict,
+        "reason": reason(result),
+        **fields_except(
+            result,
+            "measured",
+            "same_hardware",
+            "sealed",
+            "deviations",
+            "stand_in_panel",
+            "models_not_rerun",
+        ),
+        "claims": [
+            {"kind": claim.kind, "subject": subject(claim)} | fields_except(claim, "about")
+            for claim in result.claims
+        ],
+        "notes": list(notes(result)),
+        "findings": by_urgency(result.measured.findings),
+        "labels": part_keys(result.labels),
+        "speed": part_keys(result.speed),
+        "gate": result.gate and gate_json(result.gate),
+        "since_the_tune": result.since_the_tune and gate_json(result.since_the_tune),
+    }
+    return view(keys)

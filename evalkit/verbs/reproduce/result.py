@@ -1,0 +1,284 @@
+"""The verdict of a reproduction: of a study, of somebody's race, or of a tune."""
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from evalkit.analysis.backends import ScoredBackend, score
+from evalkit.analysis.compare import Verdict, compare
+from evalkit.analysis.decision import Analysis, Limits, StudySummary
+from evalkit.analysis.fixed_sample import FixedSample
+from evalkit.analysis.statistics import mean_rate
+from evalkit.files import shipped_panels
+from evalkit.store.race import Condition
+from evalkit.store.reader import StoredRun
+from evalkit.store.study import PROTOCOL_KEYS, Study
+from evalkit.verbs.gate.result import Gate, Rules, doubts_on_backend
+from evalkit.verbs.gate.sides import Side
+from evalkit.verbs.gate.steps import Baseline, build_gate, is_unfinished, without_unasked_items
+from evalkit.verbs.race.result import analyse_runs
+from evalkit.verbs.reproduce.claims import Claim, Claims, Subject, analyse_study, claim_of
+from evalkit.verbs.tune.evidence import baseline_trials, fresh_trials
+from evalkit.verbs.tune.result import TriedSetup, Tuning, tuning_of
+
+ReproductionVerdict = Literal["reproduced", "not_reproduced", "inconclusive"]
+
+VERDICTS: dict[Verdict, ReproductionVerdict] = {
+    "pass": "reproduced",
+    "fail": "not_reproduced",
+    "inconclusive": "inconclusive",
+}
+_WORST_FIRST: list[ReproductionVerdict] = ["not_reproduced", "inconclusive", "reproduced"]
+_LABEL_KINDS = ("validity", "agreement")
+
+
+class Part(msgspec.Struct, kw_only=True):
+    """The verdict on the labels or on the speed, with its evidence."""
+
+    verdict: ReproductionVerdict
+    claims: list[Claim] = []
+    gate: Gate | None = None  # where the original has labels of its own
+
+
+class Deviation(NamedTuple):
+    """A protocol setting in which the rerun differs from the original."""
+
+    key: str
+    original: object
+    rerun: object
+
+
+class Reproduction(msgspec.Struct, kw_only=True):
+    """Whether a rerun reproduces a study or a run, and how the two differ."""
+
+    verdict: ReproductionVerdict
+    simulated: bool
+    original: str
+    run: str
+    labels: Part | None
+    speed: Part | None
+    measured: Analysis
+    study: StudySummary | None
+    same_hardware: bool
+    sealed: bool  # the original is a run whose passes have digests
+    deviations: list[Deviation]
+    stand_in_panel: str | None  # a shipped one, where a study's items are not public
+    models_not_rerun: list[str]
+    since_the_tune: Gate | None = None  # a tune's winner, against the labels that it gave then
+
+    @property
+    def claims(self) -> list[Claim]:
+        """The claims on speed, followed by those on labels."""
+        return [claim for part in (self.speed, self.labels) if part for claim in part.claims]
+
+    @property
+    def gate(self) -> Gate | None:
+        """The comparison of labels item by item, where the original is a run on a panel."""
+        return self.labels.gate if self.labels else None
+
+
+def reproduction_of(
+    original: Study | StoredRun, rerun: StoredRun, *, tolerance: float, same_hardware: bool
+) -> Reproduction:
+    """Judge whether `rerun` reproduces the labels and relative speeds of `original`."""
+    measured = analyse_runs([rerun], Limits())
+    stated = _analyse_original(original)
+    claims = Claims(stated, measured, tolerance).all(same_hardware=same_hardware)
+    labels = judge([claim for claim in claims if claim.kind in _LABEL_KINDS])
+    speed = judge([claim for claim in claims if claim.kind not in _LABEL_KINDS])
+    if isinstance(original, StoredRun) and original.panel:
+        result = Baseline(original, rerun.manifest.backends).gate(rerun, Rules())
+        partial = result.verdict == "pass" and len(result.pairs) < len(stated.conditions)
+        labels = Part(verdict="inconclusive" if partial else VERDICTS[result.verdict], gate=result)
+    study = original if isinstance(original, Study) else None
+    panel = rerun.manifest.race.panel
+    not_rerun = (
+        {str(row.model) for row in study.rows if row not in study.rerun_rows} if study else ()
+    )
+    return Reproduction(
+        verdict=overall_verdict(labels, speed),
+        simulated=measured.simulated or stated.simulated,
+        original=original.name,
+        run=str(rerun.folder),
+        labels=labels,
+        speed=speed,
+        measured=measured,
+        study=stated.study,
+        same_hardware=same_hardware,
+        sealed=isinstance(original, StoredRun) and original.manifest.sealed,
+        deviations=_deviations(original, rerun),
+        stand_in_panel=panel if study and panel in shipped_panels() else None,
+        models_not_rerun=sorted(not_rerun),
+    )
+
+
+def overall_verdict(*parts: Part | None) -> ReproductionVerdict:
+    """Return the worst of the parts' verdicts, or "inconclusive" if there is no part."""
+    verdicts = {part.verdict for part in parts if part}
+    return next((verdict for verdict in _WORST_FIRST if verdict in verdicts), "inconclusive")
+
+
+def _analyse_original(original: Study | StoredRun) -> Analysis:
+    if isinstance(original, Study):
+        return analyse_study(original, Limits(), original.rerun_rows)
+    return analyse_runs([original], Limits())
+
+
+def judge(claims: list[Claim]) -> Part | None:
+    """Return the verdict on a group of claims, which is that of its worst, or None if empty."""
+    verdicts = {claim.verdict for claim in claims}
+    if "fails" in verdicts:
+        return Part(verdict="not_reproduced", claims=claims)
+    if verdicts - {"holds"}:
+        return Part(verdict="inconclusive", claims=claims)
+    return Part(verdict="reproduced", claims=claims) if claims else None
+
+
+def _deviations(original: Study | StoredRun, rerun: StoredRun) -> list[Deviation]:
+    """Return the settings of the protocol in which the rerun differs from the original."""
+    if isinstance(original, Study):
+        protocol = original.protocol()
+        if "panel" in protocol:
+            protocol["panel"] = Path(protocol["panel"]).name
+    else:
+        protocol = {key: getattr(original.manifest.race, key) for key in PROTOCOL_KEYS}
+        del protocol["panel"]
+    every = (
+        Deviation(key, was, getattr(rerun.manifest.race, key)) for key, was in protocol.items()
+    )
+    return [deviation for deviation in every if deviation.original != deviation.rerun]
+
+
+class TunedPair(NamedTuple):
+    """A tune's baseline and winner, under the names that they have in the rerun."""
+
+    baseline: Condition
+    winner: Condition
+
+
+def confirmation_of(
+    tune: StoredRun, rerun: StoredRun, pair: TunedPair, *, tolerance: float, same_hardware: bool
+) -> Reproduction:
+    """Judge whether the winner is still as much faster than the baseline, and keeps its labels.
+
+    It also fails where the winner's labels are clearly not those that it gave in the tune.
+    """
+    original = tuning_of(tune)
+    measured = analyse_runs([rerun], Limits())
+    winner = original.outcome.winner
+    aim = original.facts.aim
+    assert winner
+    backends = {backend.name: backend for backend in score([rerun])}
+    rules = Rules(tolerance=aim.tolerance)
+    gate = _gate_within(rerun, backends, pair, rules)
+    labels = Part(verdict=VERDICTS[gate.verdict], gate=gate)
+    if aim.keep == "accuracy" and gate.pairs and not (gate.unmeasured or gate.doubts):
+        labels = judge([_accuracy_claim(rerun, backends, pair, winner, aim.tolerance)]) or labels
+    since = Baseline(tune).gate(rerun, rules, pair.winner) if gate.pairs else None
+    if since and since.verdict == "fail":
+        labels.verdict = "not_reproduced"
+    speed = judge(_speed_claims(original, backends, pair, gate, tolerance, same_hardware))
+    return Reproduction(
+        verdict=overall_verdict(labels, speed),
+        simulated=measured.simulated or original.simulated,
+        original=tune.name,
+        run=str(rerun.folder),
+        labels=labels,
+        speed=speed,
+        measured=measured,
+        study=None,
+        same_hardware=same_hardware,
+        sealed=tune.manifest.sealed,
+        deviations=[
+            Deviation(key, was, now)
+            for key in ("method", "cache")
+            if (was := getattr(tune.manifest.race, key))
+            != (now := getattr(rerun.manifest.race, key))
+        ],
+        stand_in_panel=None,
+        models_not_rerun=[],
+        since_the_tune=since,
+    )
+
+
+def _gate_within(
+    run: StoredRun, backends: dict[str, ScoredBackend], pair: TunedPair, rules: Rules
+) -> Gate:
+    """Gate one condition of a run against another."""
+    assert run.panel
+    unmeasured = [
+        c
+        for c in pair
+        if is_unfinished(backends[c.backend], c) or c not in backends[c.backend].conditions
+    ]
+    sides = [] if unmeasured else [Side.of(backends[c.backend], c) for c in pair]
+    both, unasked = without_unasked_items([(sides[0], sides[1])] if sides else [])
+    doubts = [d for backend in backends.values() for d in doubts_on_backend(backend)]
+    gate = build_gate(run, run.panel, both, rules, unmeasured + unasked, doubts)
+    gate.baseline_name, gate.candidate_name = map(str, pair)
+    gate.against = "condition"
+    return gate
+
+
+def _speed_claims(
+    tune: Tuning,
+    backends: dict[str, ScoredBackend],
+    pair: TunedPair,
+    gate: Gate,
+    tolerance: float,
+    same_hardware: bool,
+) -> list[Claim]:
+    """Return the claims on the speed-up and the rates. Neither side counts the tune's long rows."""
+    assert tune.outcome.winner
+    evidence = tune.evidence
+    long_rows = tune.facts.long_rows
+    trials = (
+        baseline_trials(evidence, tune.facts),
+        fresh_trials(evidence, tune.outcome.winner.condition),
+    )
+    stated = [mean_rate([trial.rate or 0 for trial in side]) for side in trials]
+    rates = [
+        None
+        if gate.unmeasured or gate.doubts
+        else mean_rate([*Side.of(backends[c.backend], c, long_rows).rates.values()])
+        for c in pair
+    ]
+    speedup = rates[1] / rates[0] if rates[0] and rates[1] is not None else None
+    claims = [_at_least("speedup", pair.winner, stated[1] / stated[0], speedup, tolerance)]
+    if speedup is not None and speedup <= 1:
+        claims[0].verdict = "fails"
+    return claims + [
+        _at_least("rate", condition, was, now, tolerance)
+        for condition, was, now in zip(pair, stated, rates, strict=True)
+        if same_hardware
+    ]
+
+
+def _at_least(
+    kind: str, about: Condition, stated: float, measured: float | None, tolerance: float
+) -> Claim:
+    """Return a claim that holds unless the measured value is lower by over the tolerance."""
+    return claim_of(
+        kind, [Subject(about)], stated, measured, (measured or 0) >= (1 - tolerance) * stated
+    )
+
+
+def _accuracy_claim(
+    run: StoredRun,
+    backends: dict[str, ScoredBackend],
+    pair: TunedPair,
+    winner: TriedSetup,
+    tolerance: float,
+) -> Claim:
+    """Return the claim that the winner loses less than the tolerance in accuracy, in any field."""
+    assert winner.labels
+    before, after = (backends[condition.backend].tables[condition] for condition in pair)
+    loss = compare(before, after, FixedSample.of(run.panel, tolerance), "accuracy")
+    stated, measured = (max(found.share or 0, 0) for found in (winner.labels, loss))
+    claim = claim_of(
+        "accuracy_loss", [Subject(pair.winner)], stated, measured, loss.verdict == "pass"
+    )
+    if loss.verdict == "inconclusive":
+        claim.verdict = "undecided"
+    return claim

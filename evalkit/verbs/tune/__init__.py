@@ -1,0 +1,1 @@
+"""`tune`: search for the fastest setup, and confirm it on fresh rows. Start at `steps.py`."""

@@ -1,0 +1,449 @@
+"""A tune's trials, and what they show of each setup's labels and rate."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean, quantiles
+from typing import Literal, NamedTuple
+
+from evalkit.analysis.answers import AnswerTable, Labels
+from evalkit.analysis.backends import source_mix
+from evalkit.analysis.compare import ALPHA, Comparison, compare
+from evalkit.analysis.growing_sample import GrowingSample
+from evalkit.analysis.lost_labels import LostLabel, still_needed
+from evalkit.analysis.rates import INSTANT_S
+from evalkit.analysis.scoring import ScoredPass, expected_model
+from evalkit.analysis.statistics import Interval, log_t_interval, mean_rate
+from evalkit.data.panel import LoadedPanel
+from evalkit.store.manifest import Manifest, Stage, TuneFacts, TuneGoal
+from evalkit.store.passes import Pass
+from evalkit.store.race import Condition, Load, Setup
+from evalkit.task.answers import Field
+from evalkit.task.variant import DEFAULT_VARIANT, Variant
+
+ViolationKind = Literal["invalid", "p95", "fields", "labels"]
+
+_MIN_VALID = 0.99
+_SEARCH_MARGIN = 1.3  # standard errors; the search never looks again at what it rejects
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One pass of a tune: a condition's rate, answers and latencies on some rows."""
+
+    condition: Condition
+    stage: Stage
+    round: int
+    rate: float | None  # of valid rows; None where it was not timed
+    answers: dict[str, Labels | None]  # by row; None where it is not valid
+    packs: list[tuple[str, ...]]  # the rows of each request, in the order they were sent
+    latencies_s: list[float]
+    refused: frozenset[str] = frozenset()  # rows that the server turned away, as for their length
+
+    @classmethod
+    def of(cls, scored: ScoredPass, long_rows: Collection[str]) -> "Trial":
+        """Build a trial from a scored pass. Long rows count only in the rate of their own stage."""
+        start = scored.facts.start
+        assert start.stage
+        rate = None if start.timing == "none" else scored.valid_rate_without(long_rows)
+        if start.stage == "long":
+            rate = _rate_of_long_rows(scored)
+        return cls(
+            condition=scored.condition,
+            stage=start.stage,
+            round=scored.round,
+            rate=rate,
+            answers={
+                record.id: record.parsed.labels if record.parsed.outcome == "valid" else None
+                for record in scored.results
+            },
+            packs=[
+                record.items
+                for record in sorted(scored.scored, key=lambda response: response.sent_s)
+                if not record.reached_no_model
+            ],
+            latencies_s=[response.latency_s for response in scored.answered],
+            refused=frozenset(
+                r.items[0] for r in scored.scored if r.is_refused and not r.items[1:]
+            ),
+        )
+
+
+def _rate_of_long_rows(scored: ScoredPass) -> float:
+    """Return how many long rows a second a full server would finish, from a few sent together.
+
+    Each takes a slot for its own time, unless they are seen to wait for each other.
+    """
+    responses = scored.responses
+    in_slots_s = fmean(response.slot_s for response in responses) / scored.condition.concurrency
+    # Those that are sent together start together, so their ends show any waiting.
+    together = sorted(responses, key=lambda response: response.sent_s)[
+        : scored.condition.concurrency
+    ]
+    ends = [response.sent_s + response.latency_s for response in together]
+    in_turn_s = (max(ends) - min(ends)) / len(ends)
+    return len(scored.results) / len(responses) / max(in_slots_s, in_turn_s, INSTANT_S)
+
+
+def timed(trials: Iterable[Trial]) -> list[Trial]:
+    """Return the trials that have a rate."""
+    return [trial for trial in trials if trial.rate is not None]
+
+
+def rows_of(trials: Iterable[Trial]) -> dict[str, None]:
+    """Return the rows that the trials asked about, in the order in which they were first sent."""
+    return dict.fromkeys(row for trial in trials for pack in trial.packs for row in pack)
+
+
+def p95_s(trials: Iterable[Trial]) -> float | None:
+    """Return the 95th percentile of the trials' latencies, or None if there are none."""
+    times = [seconds for trial in trials for seconds in trial.latencies_s]
+    return (
+        quantiles(times, n=20, method="inclusive")[-1]
+        if len(times) > 1
+        else max(times, default=None)
+    )
+
+
+def invalid_share(trials: Sequence[Trial]) -> float:
+    """Return the share of the trials' answers that are not valid."""
+    return fmean(labels is None for trial in trials for labels in trial.answers.values())
+
+
+@dataclass
+class Evidence:
+    """The trials of a tune so far, and the baseline's answers that they are compared with."""
+
+    aim: TuneGoal
+    baseline: Setup
+    fields: Sequence[Field]  # of the baseline's task
+    references: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by field and row
+    weights: Mapping[str, float] = field(default_factory=dict)  # by row, the heaviest being 1
+    trials: list[Trial] = field(default_factory=list)
+    reference_load: Load | None = None  # where the load changes labels, only its answers count
+    _first: dict[str, Labels | None] = field(default_factory=dict)
+    _second: dict[str, Labels | None] = field(default_factory=dict)
+    _comparisons: dict[tuple[float, ...], tuple[set[str], Comparison]] = field(default_factory=dict)
+
+    def add(self, trial: Trial) -> None:
+        """Record a trial, and its answers if they are the reference's."""
+        self.trials.append(trial)
+        if self.is_reference(trial.condition):
+            self._comparisons = {
+                key: (rows, found)
+                for key, (rows, found) in self._comparisons.items()
+                if rows.isdisjoint(trial.answers)
+            }
+            known = self._second if trial.stage == "repeat" else self._first
+            known |= {row: labels for row, labels in trial.answers.items() if not known.get(row)}
+
+    def trust_only(self, load: Load) -> None:
+        """Take the reference labels from the baseline at this load alone."""
+        trials = self.trials
+        self.trials = []
+        self.reference_load = load
+        self._first = {}
+        self._second = {}
+        self._comparisons = {}
+        for trial in trials:
+            self.add(trial)
+
+    def is_reference(self, condition: Condition) -> bool:
+        """Return whether a condition's answers are the labels to keep."""
+        return condition.setup == self.baseline and self.reference_load in (None, condition.load)
+
+    def labels_alike(self, first: Condition, second: Condition) -> bool:
+        """Return whether what is seen of one condition's labels also holds for the other."""
+        return first == second if self.reference_load else first.setup == second.setup
+
+    def of(self, condition: Condition, *stages: Stage) -> list[Trial]:
+        """Return a condition's trials in some stages."""
+        return [t for t in self.trials if t.stage in stages and t.condition == condition]
+
+    def alike(self, condition: Condition, *stages: Stage) -> list[Trial]:
+        """Return the trials in some stages that bear on a condition's labels."""
+        in_stages = (trial for trial in self.trials if trial.stage in stages)
+        return [trial for trial in in_stages if self.labels_alike(trial.condition, condition)]
+
+    def has_reference(self, row: str) -> bool:
+        """Return whether the reference was asked about a row."""
+        return row in self._first
+
+    def other_answers(self, condition: Condition) -> Mapping[str, Labels | None]:
+        """Return further answers by row that show how much a confirmed condition's labels vary.
+
+        They are the baseline's. There are none unless that was seen to vary itself.
+        """
+        if self.aim.keep != "labels" or not self.baseline_is_noisy:
+            return {}
+        return self._second if self.is_reference(condition) else self._first
+
+    def accuracy(self, trials: Iterable[Trial]) -> list[tuple[str | None, str]]:
+        """Return the label that the trials first gave each panel item, with its reference label."""
+        path = self.fields[0].path
+        given = dict[str, str | None]()
+        for trial in trials:
+            for row, labels in trial.answers.items():
+                given.setdefault(row, next(iter(labels.values())) if labels else None)
+        truths = ((given[row], self.references.get(path, {}).get(row)) for row in given)
+        return [(label, truth) for label, truth in truths if truth is not None]
+
+    @property
+    def repeated_rows(self) -> int:
+        """How many rows the baseline has answered twice."""
+        return len(self._second)
+
+    @property
+    def baseline_is_noisy(self) -> bool:
+        """Whether the baseline has given any row two different valid answers."""
+        pairs = ((again, self._first.get(row)) for row, again in self._second.items())
+        return any(first and again and again != first for again, first in pairs)
+
+    def rows_compared(self, trials: Iterable[Trial]) -> int:
+        """Count the rows of `trials` that were also sent to the baseline."""
+        return len({row for trial in trials for row in trial.answers} & self._first.keys())
+
+    def compare(self, trials: Sequence[Trial], alpha: float = ALPHA) -> Comparison:
+        """Compare the trials' labels with the baseline's, or their accuracy in the worst field."""
+        if (key := (alpha, *map(id, trials))) not in self._comparisons:
+            self._comparisons[key] = set(rows_of(trials)), self._compare(trials, alpha)
+        return self._comparisons[key][1]
+
+    def tables(self, trials: Sequence[Trial]) -> tuple[AnswerTable, AnswerTable]:
+        """Return the reference's answers and the trials' first, on the rows that both have."""
+        first = {row: [labels] for row, labels in self._first_answers(trials).items()}
+        reference = {
+            row: [known[row] for known in (self._first, self._second) if row in known]
+            for row in first
+        }
+        baseline = self.baseline.under(self.reference_load or Load(0))
+        paths = next((labels for (labels,) in first.values() if labels), None)
+        return (
+            AnswerTable(baseline, self.fields, reference, self.references, planned_repeats=1),
+            AnswerTable(
+                trials[0].condition if trials else baseline,
+                [Field(path) for path in paths] if paths else self.fields,
+                first,
+            ),
+        )
+
+    def _compare(self, trials: Sequence[Trial], alpha: float) -> Comparison:
+        reference, candidate = self.tables(trials)
+        left = set(candidate.answers)
+        packs = []
+        for pack in (pack for trial in trials for pack in trial.packs):
+            packs.append([row for row in pack if row in left])
+            left.difference_update(pack)
+        sample = GrowingSample(self.aim.tolerance, alpha, packs, self.weights)
+        if trials and trials[0].stage == "search":
+            sample = replace(sample, margin=_SEARCH_MARGIN)
+        return compare(reference, candidate, sample, self.aim.keep)
+
+    def violation(self, trials: Sequence[Trial], alpha: float = ALPHA) -> ViolationKind | None:
+        """Return what is clearly wrong. Rejecting early risks only speed, so the bar is low."""
+        invalid = self._invalid_answers(trials)
+        is_often = invalid.count(True) > max(1.5, 2 * (1 - _MIN_VALID) * len(invalid))
+        if is_often or invalid_share(trials) == 1:
+            return "invalid"
+        if self.aim.max_p95 and (p95_s(trials) or 0) > self.aim.max_p95:
+            return "p95"
+        if self.compare(trials, alpha).missing_fields:
+            return "fields"
+        return "labels" if self.compare(trials, alpha).verdict == "fail" else None
+
+    def is_valid_enough(self, trials: Sequence[Trial]) -> bool:
+        """Return whether 99% of the answers are valid, apart from rows that the baseline fails."""
+        invalid = self._invalid_answers(trials)
+        return invalid.count(True) <= (1 - _MIN_VALID + 1e-9) * len(invalid)
+
+    def _invalid_answers(self, trials: Sequence[Trial]) -> list[bool]:
+        """Say of each answer whether it is invalid, leaving out rows that the baseline may fail."""
+        answers = [
+            (row, labels)
+            for trial in trials
+            for row, labels in trial.answers.items()
+            if row not in trial.refused or self._first.get(row)
+        ]
+        if not self.is_reference(trials[0].condition) and None in self._first.values():
+            answers = [(row, labels) for row, labels in answers if self._first.get(row)]
+        return [labels is None for _, labels in answers]
+
+    def _first_answers(self, trials: Sequence[Trial]) -> dict[str, Labels | None]:
+        """Return the trials' first answer to each row that the reference has, as they were sent."""
+        answers: dict[str, Labels | None] = {}
+        for trial in trials:
+            for row in rows_of([trial]):
+                if row in self._first:
+                    answers.setdefault(row, trial.answers[row])
+        return answers
+
+
+Status = ViolationKind | Literal["confirmed", "slower", "undecided"]
+
+FRESH_STAGES: tuple[Stage, ...] = ("confirm", "timing")  # whose rows did not choose the setup
+MIN_SPEEDUP = 1.05
+MIN_TIMED_BLOCKS = 3
+_FIRST_SHARE_OF_THE_RISK = 0.7
+_SMALLEST_ALPHA = 1e-9
+_LONG_ROWS_MATTER = 0.1  # of the queue's time
+
+
+class Rate(NamedTuple):
+    """Valid rows a second in the queue's mix, and the trials that give it."""
+
+    value: float
+    interval: Interval | None
+    trials: list[Trial]
+
+
+def next_alpha(alphas: Sequence[float]) -> float | None:
+    """Return the next finalist's share of the risk, or None if the earlier ones took it all.
+
+    The first gets 70%, and the kth a kth of what is left, so any number of them stay under ALPHA.
+    """
+    alpha = (ALPHA - sum(alphas)) * (1 / (len(alphas) + 1) if alphas else _FIRST_SHARE_OF_THE_RISK)
+    return alpha if alpha > _SMALLEST_ALPHA else None
+
+
+def fresh_trials(evidence: Evidence, condition: Condition) -> list[Trial]:
+    """Return a condition's timed trials outside the search, whose choice would flatter them."""
+    return timed(evidence.of(condition, *FRESH_STAGES))
+
+
+def baseline_trials(evidence: Evidence, facts: TuneFacts) -> list[Trial]:
+    """Return the trials of one load that give the baseline's rate: the planned one, if timed."""
+    conditions = dict.fromkeys(
+        t.condition for t in evidence.trials if evidence.is_reference(t.condition)
+    )
+    for by_load in (
+        {condition: fresh_trials(evidence, condition) for condition in conditions},
+        {condition: timed(evidence.of(condition, "search")) for condition in conditions},
+    ):
+        if facts.baseline and (planned := by_load.get(facts.baseline)):
+            return planned
+        if measured := [trials for trials in by_load.values() if trials]:
+            return max(measured, key=lambda trials: trials[0].rate or 0)
+    return []
+
+
+def rate_of(evidence: Evidence, facts: TuneFacts, trials: list[Trial]) -> Rate:
+    """Return the rate of one condition's timed trials, with the queue's long rows added.
+
+    There is no interval where long rows were not timed, or take much of the time: they are few.
+    """
+    rates = [trial.rate or 0.0 for trial in trials]
+    usual = mean_rate(rates)
+    interval = log_t_interval(usual, rates)
+    if not (share := facts.long_share) or not usual:
+        return Rate(usual, interval, trials)
+    long = evidence.of(trials[0].condition, "long")
+    if not long or not long[0].rate:
+        return Rate(usual, None, trials)
+    long_s = share / long[0].rate
+
+    def mixed(rate: float) -> float:
+        return 1 / ((1 - share) / rate + long_s)
+
+    if not interval or long_s * mixed(usual) > _LONG_ROWS_MATTER:
+        return Rate(mixed(usual), None, trials)
+    return Rate(mixed(usual), (mixed(interval[0]), mixed(interval[1])), trials)
+
+
+def checked_for_lost_labels(evidence: Evidence, finalist: Condition) -> list[Trial]:
+    """Return a finalist's trials on fresh rows and on the panel, which a search may have used."""
+    searched = evidence.alike(finalist, "search") if not evidence.weights else []
+    labelled = evidence.references.get(evidence.fields[0].path, {})
+    on_the_panel = [t for t in searched if not labelled.keys().isdisjoint(t.answers)]
+    return on_the_panel + evidence.of(finalist, "panel", "confirm")
+
+
+def lost_labels(evidence: Evidence, finalist: Condition) -> list[LostLabel]:
+    """Return the labels that a finalist loses, on the panel's items and its fresh rows together."""
+    trials = checked_for_lost_labels(evidence, finalist)
+    return evidence.compare(trials).lost_labels if trials else []
+
+
+def on_fresh_rows(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Comparison:
+    """Compare a finalist with the baseline on its fresh rows, at its share of the risk."""
+    alpha = facts.alphas[facts.finalists.index(finalist)]
+    return evidence.compare(evidence.of(finalist, "confirm"), alpha)
+
+
+def label_status(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Status:
+    """Return whether fresh rows confirm a finalist's labels, or show it to break a limit."""
+    trials = evidence.of(finalist, "confirm")
+    alpha = facts.alphas[facts.finalists.index(finalist)]
+    if lost_labels(evidence, finalist):
+        return "labels"
+    if not evidence.rows_compared(trials):
+        return "undecided"
+    if violation := evidence.violation(trials, alpha):
+        return violation
+    is_kept = on_fresh_rows(evidence, facts, finalist).verdict == "pass"
+    return "confirmed" if is_kept and evidence.is_valid_enough(trials) else "undecided"
+
+
+def status_of(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Status:
+    """Return whether a finalist is confirmed on fresh rows, is slower, or breaks a limit."""
+    status = label_status(evidence, facts, finalist)
+    if status not in ("confirmed", "undecided"):
+        return status
+    trials = fresh_trials(evidence, finalist)
+    of_baseline = baseline_trials(evidence, facts)
+    if not trials or not of_baseline or of_baseline[0].stage == "search":
+        return "undecided"
+    if evidence.aim.max_p95 and (p95_s(trials) or 0) > evidence.aim.max_p95:
+        return "p95"
+    rate, baseline_rate = (rate_of(evidence, facts, side).value for side in (trials, of_baseline))
+    if not all(evidence.of(side[0].condition, "long") for side in (trials, of_baseline)):
+        rate, baseline_rate = (
+            mean_rate([t.rate or 0 for t in side]) for side in (trials, of_baseline)
+        )
+    if rate < MIN_SPEEDUP * baseline_rate:
+        return "slower" if len(trials) >= MIN_TIMED_BLOCKS else "undecided"
+    return status
+
+
+def requests_to_decide(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> int | None:
+    """Return how many more requests like its last would confirm a finalist, if any number would."""
+    found = on_fresh_rows(evidence, facts, finalist)
+    if not found.rows:
+        alpha = facts.alphas[facts.finalists.index(finalist)]
+        return still_needed([], facts.aim.tolerance, alpha)
+    return found.rows_needed and found.rows_needed - found.requests
+
+
+def request_s(trial: Trial) -> float:
+    """Return the seconds that a timed trial's server spent on each request, under its load."""
+    rows = len(trial.answers) / max(len(trial.packs), 1)
+    return rows / trial.rate if trial.rate else 0.0
+
+
+def trial_of(facts: Pass, manifest: Manifest, variants: Mapping[str, Variant]) -> Trial:
+    """Score a stored pass, and return it as a trial."""
+    condition = facts.start.condition
+    backend = manifest.backends[condition.backend]
+    variant = variants[condition.variant].constrained(backend.setups[condition.variant].form)
+    model = expected_model(backend.identity.model if backend.identity else None, facts.in_order())
+    replicas = len(manifest.race.backends[condition.backend].urls)
+    scored = ScoredPass(condition, variant, facts, True, replicas, model)
+    return Trial.of(scored, manifest.tune.long_rows if manifest.tune else ())
+
+
+def evidence_in(
+    manifest: Manifest, panel: LoadedPanel, variants: Mapping[str, Variant], passes: Iterable[Pass]
+) -> Evidence:
+    """Rebuild a tune's evidence from its passes, except those during a server outage."""
+    assert manifest.tune
+    references = panel.references_for(panel.variant.fields)
+    baseline = Setup(next(iter(manifest.backends)), DEFAULT_VARIANT)
+    evidence = Evidence(manifest.tune.aim, baseline, panel.variant.fields, references)
+    evidence.reference_load = manifest.tune.reference_load
+    if not manifest.tune.queue_rows and (mix := source_mix(panel)):
+        rows = sorted(item.id for item in panel.items)
+        heaviest = max(mix.weights)
+        weights = (weight / heaviest for weight in mix.weights)
+        evidence.weights = dict(zip(rows, weights, strict=True))
+    for stored in passes:
+        if not stored.end.server_away:
+            evidence.add(trial_of(stored, manifest, variants))
+    return evidence

@@ -1,0 +1,238 @@
+"""The steps of `tune`: from a race to a run folder with a verdict, within a budget."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from functools import partial
+
+import msgspec
+
+from evalkit import clock
+from evalkit.data.given_task import GivenTask
+from evalkit.data.panel import Item, LoadedPanel, fields_by_id
+from evalkit.errors import InputError
+from evalkit.execution.scheduler import allow_connections
+from evalkit.store.manifest import MANIFEST_FILE, TuneFacts
+from evalkit.store.race import Setup
+from evalkit.store.reader import read_manifest, with_rows
+from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
+from evalkit.text import duration, listed
+from evalkit.verbs.race.plan import Plan, plan_on
+from evalkit.verbs.race.preparation import DOUBLING
+from evalkit.verbs.race.race_file import RaceInput
+from evalkit.verbs.race.runner import RaceRunner
+from evalkit.verbs.race.steps import RunOptions, open_race
+from evalkit.verbs.tune.loop import TuningLoop
+from evalkit.verbs.tune.search import Space
+from evalkit.verbs.tune.trials import DrawnRows, LiveTrialRunner, panel_items
+
+# About how many requests each part takes, where nothing goes wrong.
+_FOR_A_SHAPE = 24
+_FOR_THE_PANEL = 24
+_FOR_THE_LOAD = 100
+_ROWS_A_TOLERANCE = 5
+
+
+def outlook(
+    latencies_s: Mapping[str, float], other_backends: int, left_s: float, facts: TuneFacts
+) -> Iterator[str]:
+    """Yield the estimate, from each shape's time for one row alone. The baseline's comes first."""
+    baseline_s = next(iter(latencies_s.values()))
+    quickest_s = min(latencies_s.values())
+    shapes_s = _FOR_A_SHAPE * sum(latencies_s.values())
+    search_s = _FOR_THE_LOAD * quickest_s
+    confirming_s = _rows_compared(facts) * (baseline_s + quickest_s)
+    whole_s = shapes_s + search_s + confirming_s
+    parts = (
+        f"the shorter answers ({duration(shapes_s)}), the search for a concurrency "
+        f"({duration(search_s)}) "
+        "and a "
+        f"confirmation ({duration(confirming_s)})"
+    )
+    if whole_s <= left_s:
+        more = "; other backends and settings get the rest" if other_backends else ""
+        yield f"By the first few answers, the budget should cover {parts}{more}."
+    else:
+        yield (
+            f"By the first few answers, the budget may not cover {parts}. It does if the server "
+            f"is {whole_s / max(left_s, 1):.1f} times as fast with many requests; if not, add "
+            "--resume later."
+        )
+    yield from _if_too_short(facts, baseline_s, whole_s, 0 if other_backends else quickest_s)
+
+
+def outlook_by_the_baseline(baseline_s: float, left_s: float, facts: TuneFacts) -> Iterator[str]:
+    """Yield the estimate while only the baseline's time for one row is known."""
+    own_s = (_FOR_A_SHAPE + _rows_compared(facts)) * baseline_s
+    yield (
+        f"By the first few answers, the baseline alone needs {duration(own_s)} for a tune, and "
+        f"the budget has {duration(max(left_s, 0))} left. The other shapes are not timed yet."
+    )
+    yield from _if_too_short(facts, baseline_s, own_s, 0)
+
+
+def _rows_compared(facts: TuneFacts) -> float:
+    """Return about how many rows each side answers in a confirmation."""
+    return _FOR_THE_PANEL + _ROWS_A_TOLERANCE / facts.aim.tolerance
+
+
+def _if_too_short(
+    facts: TuneFacts, baseline_s: float, tuning_s: float, tuned_s: float
+) -> Iterator[str]:
+    """Yield a warning if the baseline would finish the queue before a tune and its winner."""
+    rows = facts.queue_rows or 0
+    if rows and rows * baseline_s < tuning_s + rows * tuned_s:
+        yield (
+            f"Tuning is unlikely to save time: the baseline would label your {rows:,} rows in "
+            f"{duration(rows * baseline_s)} or less. To do that, run `evalkit label` instead."
+        )
+
+
+_EVERY_SHAPE = ("label-only", "prefilled", "letter", "packed-4")
+_EXPLANATIONS = ("rationale", "reasoning", "explanation", "justification")  # which may be dropped
+_FOR_A_START = 0.25  # of the budget
+_TO_STOP_A_SERVER = 0.01  # of the budget
+_OUTLOOK_BY_S = 50
+
+
+def run_tune(
+    given: RaceInput,
+    panel: LoadedPanel,
+    drawn: DrawnRows,
+    options: RunOptions,
+    wanted: TuneFacts,
+    began: float,
+) -> None:
+    """Open the run folder, and search and confirm until the budget that `began` is spent."""
+    race = msgspec.structs.replace(given.race, method="steady")  # it is a long queue's rate
+    skipped: dict[str, str] = {}
+    if not race.variants and "variants" not in given.stated:
+        shapes, skipped = _shapes_to_try(panel.variant, options)
+        race = msgspec.structs.replace(race, variants={name: {"shape": name} for name in shapes})
+    given = given._replace(race=race)
+    budget_s = wanted.budget_s
+    if wanted.keeps_rows_apart:
+        # A panel that was made from the queue's first rows has no items of its own to ask about.
+        joined = with_rows(panel, {DEFAULT_VARIANT: panel.variant}, drawn.items)[0]
+        plan = plan_on(given, drawn.as_panel(panel, race.seed) if panel.drawn else joined)
+        panel = _with_a_placeholder(panel) if panel.drawn else panel
+    else:
+        plan = plan_on(given, drawn.as_panel(panel, race.seed))
+    plan = replace(
+        plan,
+        skipped={**plan.skipped, **skipped},
+        search_rows=drawn.for_the_search,
+        has_fresh_rows=wanted.keeps_rows_apart,
+        longest_start_s=_FOR_A_START * budget_s,
+    )
+    stored = _without_the_rows(plan, panel) if wanted.keeps_rows_apart else None
+    with open_race(plan, options, wanted, stored) as runner:
+        before = runner.manifest.tune
+        assert before
+        runner.save(tune=msgspec.structs.replace(before, budget_s=budget_s))
+        items = partial(
+            panel_items, panel if wanted.keeps_rows_apart and not panel.drawn else None, race.seed
+        )
+        trials = LiveTrialRunner(runner, drawn, began + budget_s - before.spent_s)
+        levels = {
+            name: race.levels_of(name) or _reachable_levels(wanted.queue_rows)
+            for name in race.backends
+        }
+        rows = [item.id for item in drawn.items]
+        # Whoever comes back with a larger budget wants more tried, whatever it saves.
+        loop = TuningLoop(
+            trials, Space(levels, plan.settings), rows, items, budget_s <= before.budget_s
+        )
+        clock.run(runner.context.ledger.within_the_cap(_tune(loop, trials, runner)))
+
+
+def _shapes_to_try(default: TaskVariant, options: RunOptions) -> tuple[list[str], dict[str, str]]:
+    """Return the shapes to try where none is named, and why any is left out.
+
+    A shape gives only the labels, so none is tried where the user needs another property.
+    """
+    if options.resume and (options.output / MANIFEST_FILE).is_file():
+        begun = read_manifest(options.output)
+        if "label-only" in begun.race.variants:
+            return list(_EVERY_SHAPE), {}
+    labels = [field.path for field in default.fields]
+    dropped = [path for path in default.answer_paths if path not in labels]
+    if needed := [path for path in dropped if path.rpartition(".")[2].lower() not in _EXPLANATIONS]:
+        why = f"its answers would have no {listed(needed)}. To accept that, name it with --variant"
+        return [], dict.fromkeys(_EVERY_SHAPE, why)
+    return [name for name in _EVERY_SHAPE if dropped or name != "label-only"], {}
+
+
+def _with_a_placeholder(panel: LoadedPanel) -> LoadedPanel:
+    """Return a panel with the same task, and one item that is no row of the queue's."""
+    item = Item(
+        "placeholder", {field: f"Your {field} goes here" for field in panel.items[0].fields}
+    )
+    return GivenTask(panel.variant.task, panel.variant.schema).panel_of([item])
+
+
+def _without_the_rows(plan: Plan, panel: LoadedPanel) -> Plan:
+    """Return the plan as it is stored: with the panel's prompts, and none of the queue's."""
+    variants = {DEFAULT_VARIANT: panel.variant}
+    for name, variant in plan.variants.items():
+        assert isinstance(variant, TaskVariant)
+        task = msgspec.structs.replace(variant.task, context=variant.context)  # packs of long rows
+        variants.setdefault(name, replace(variant, task=task).on(fields_by_id(panel.items), name))
+    return replace(plan, panel=panel, variants=variants)
+
+
+async def _tune(loop: TuningLoop, trials: LiveTrialRunner, race: RaceRunner) -> None:
+    """Run the loop until it ends or the budget does, and say early what the budget will cover."""
+    progress = race.context.progress
+    folder = race.context.writer.folder
+    async with aclosing(trials):
+        progress.deadline = clock.now() + trials.left_s
+        progress.say(f"Tuning for up to {duration(max(trials.left_s, 0))}; writing to {folder}")
+        trials.begin("")
+        progress.say(progress.plan)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(
+                    trials.left_s - _TO_STOP_A_SERVER * trials.facts.budget_s
+                ):
+                    await _prepare_the_baseline(trials, race)
+                    await loop.run()
+        finally:
+            trials.save()
+
+
+async def _prepare_the_baseline(trials: LiveTrialRunner, race: RaceRunner) -> None:
+    """Check the first backend, and give the outlook: from its first answers, if that takes long."""
+    name, session = next(iter(race.sessions.items()))
+
+    def say_the_outlook() -> None:
+        by_shape = {
+            key: (setup.latency_s or 0) / trials.pack_size(Setup(name, key))
+            for key, setup in session.facts.setups.items()
+        }
+        if trials.evidence.trials or not (any(by_shape.values()) or session.slowest_s):
+            return
+        for line in (
+            outlook(by_shape, len(race.sessions) - 1, trials.left_s, trials.facts)
+            if any(by_shape.values())
+            else outlook_by_the_baseline(session.slowest_s, trials.left_s, trials.facts)
+        ):
+            race.context.progress.say(line)
+
+    early = asyncio.get_running_loop().call_later(_OUTLOOK_BY_S, say_the_outlook)
+    try:
+        await trials.variants_of(name)
+    finally:
+        early.cancel()
+    say_the_outlook()
+
+
+def _reachable_levels(queue_rows: int | None) -> list[int]:
+    """Return the levels that the queue can fill, and that this process has connections for."""
+    levels = []
+    with suppress(InputError):
+        for level in (level for level in DOUBLING if level <= (queue_rows or level)):
+            allow_connections(level)
+            levels.append(level)
+    return levels

@@ -1,0 +1,423 @@
+"""Draw a tune's rows from the queue, and run its trials on real servers."""
+
+import hashlib
+import heapq
+import math
+import random
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from statistics import median
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from evalkit import clock
+from evalkit.data.panel import Item, LoadedPanel, fields_by_id, items_digest
+from evalkit.data.queue import Batch, Queue, QueueSource
+from evalkit.data.sources.table import MAX_ITEM_CHARS
+from evalkit.errors import InputError
+from evalkit.execution.failures import WorkStopped
+from evalkit.store.facts import Timing
+from evalkit.store.journal import key_of
+from evalkit.store.manifest import Stage, TuneFacts
+from evalkit.store.passes import finished_passes
+from evalkit.store.race import Condition, Setup
+from evalkit.store.reader import MOST_WITH_TEXT, StoredRow, add_rows, read_rows
+from evalkit.task.task import render_prompts
+from evalkit.task.variant import TaskVariant
+from evalkit.text import counted, duration
+from evalkit.verbs.race.runner import RaceRunner
+from evalkit.verbs.race.schedule import PlannedPass
+from evalkit.verbs.tune.evidence import FRESH_STAGES, Evidence, Trial, evidence_in, trial_of
+
+_MOST_ROWS = 6000
+_MOST_CHARS = 30_000_000
+_MOST_FOR_THE_SEARCH = 1000
+_FEWEST_ROWS = 12
+_LONGEST_SHARE = 0.01
+_TIMES_THE_MEDIAN = 3
+_FURTHER_CHARS = 200
+_FEWEST_PANEL_ITEMS = 24
+_PREFIX = "queue-"  # keeps the rows' ids apart from those of a panel's items
+
+
+@dataclass(frozen=True)
+class DrawnRows:
+    """A tune's rows in a random order: first those for the search, then those for confirming."""
+
+    items: list[Item]
+    queue: Queue | None = None
+    ordinals: dict[str, int] = field(
+        default_factory=dict
+    )  # among the queue's rows that can be sent
+    sendable: int | None = None  # how many of those there are
+
+    @property
+    def for_the_search(self) -> int:
+        """How many of the rows the search gets."""
+        return min(len(self.items) // 4, _MOST_FOR_THE_SEARCH)
+
+    @property
+    def long(self) -> list[str]:
+        """The longest 1% of a queue's rows, as far as they are much longer than most."""
+        lengths = {item.id: len(item.text) for item in self.items}
+        longest = heapq.nlargest(
+            math.ceil(_LONGEST_SHARE * len(lengths)), lengths, key=lengths.__getitem__
+        )
+        middle = median(lengths.values())
+        usual = max(_TIMES_THE_MEDIAN * middle, middle + _FURTHER_CHARS)
+        return [row for row in longest if self.queue and lengths[row] > usual]
+
+    def as_panel(self, panel: LoadedPanel, seed: int) -> LoadedPanel:
+        """Return a panel of these rows alone, with the task of `panel`."""
+        origin = replace(
+            panel.origin, digest=items_digest(self.items), items=len(self.items), seed=seed
+        )
+        default = panel.variant
+        variant = TaskVariant.rendered(
+            default.task, default.schema, fields_by_id(self.items), panel.folder
+        )
+        return LoadedPanel(panel.folder, self.items, origin, variant, drawn=True)
+
+    def packs_with(self, rows: Collection[str], size: int) -> list[Item]:
+        """Read the packs in which `label` would send these rows, in the order of the rows."""
+        assert self.queue
+        packs: dict[int, list[Item]] = {self.ordinals[row] // size: [] for row in rows}
+        read = (row for batch in self.queue.batches() for row in _sendable(batch))
+        for ordinal, (number, texts) in enumerate(islice(read, size * (max(packs) + 1))):
+            if ordinal // size in packs:
+                packs[ordinal // size].append(_item(self.queue, _PREFIX, number, texts))
+        in_order = sorted(packs.values(), key=lambda pack: len(pack) < size)  # a short one ends it
+        return [item for pack in in_order for item in pack]
+
+
+def draw_rows(
+    panel: LoadedPanel, source: QueueSource | None, seed: int, beside_the_panel: bool
+) -> DrawnRows:
+    """Sample the queue, or shuffle the panel if there is none."""
+    prefix = _PREFIX if beside_the_panel else ""
+    if source is None:
+        drawn = DrawnRows(sorted(panel.items, key=lambda item: _rank(item, seed)))
+    else:
+        drawn = _sample(Queue(source, list(panel.items[0].fields)), seed, prefix)
+    if len(drawn.items) < _FEWEST_ROWS:
+        raise InputError(
+            f"a tune needs at least {_FEWEST_ROWS} rows with text, and has {len(drawn.items)}"
+        )
+    return drawn
+
+
+def panel_items(panel: LoadedPanel | None, seed: int, each: int) -> list[str]:
+    """Choose so many of a panel's items for each reference label, and about 24 at the least."""
+    if panel is None:
+        return []
+    by_label = defaultdict(list)
+    for item in sorted(panel.items, key=lambda item: _rank(item, seed)):
+        by_label[item.label].append(item.id)
+    each = max(each, math.ceil(_FEWEST_PANEL_ITEMS / len(by_label)))
+    return [row for rows in by_label.values() for row in rows[:each]]
+
+
+def _rank(item: Item, seed: int) -> bytes:
+    return hashlib.sha256(f"{seed}:{item.id}".encode()).digest()
+
+
+def _sendable(batch: Batch) -> list[tuple[int, list[str]]]:
+    rows = zip(batch.numbers, batch.texts, strict=True)
+    return [(number, texts) for number, texts in rows if 0 < sum(map(len, texts)) <= MAX_ITEM_CHARS]
+
+
+def _item(queue: Queue, prefix: str, number: int, texts: list[str]) -> Item:
+    return Item(f"{prefix}{queue.table.unit}-{number}", dict(zip(queue.fields, texts, strict=True)))
+
+
+def _sample(queue: Queue, seed: int, prefix: str) -> DrawnRows:
+    """Draw a random sample of the queue, holding only the sample in memory."""
+    draw = random.Random(seed).random
+    total = 0
+    held_chars = 0
+    cut = 1.0
+    held: list[tuple[float, int, Item]] = []  # a heap whose top is the first to be dropped
+
+    def chars(item: Item) -> int:
+        return sum(map(len, item.fields.values()))
+
+    def look_at(batch: Batch) -> None:
+        nonlocal total, held_chars, cut
+        for number, texts in _sendable(batch):
+            if (rank := draw()) < cut:
+                heapq.heappush(held, (-rank, total, item := _item(queue, prefix, number, texts)))
+                held_chars += chars(item)
+                while len(held) > _MOST_ROWS or held_chars - chars(held[0][2]) > _MOST_CHARS:
+                    dropped, _, item = heapq.heappop(held)
+                    held_chars = held_chars - chars(item)
+                    cut = -dropped
+            total += 1
+
+    queue.read_through(look_at)
+    held.sort(reverse=True)
+    ordinals = {item.id: ordinal for _, ordinal, item in held}
+    return DrawnRows([item for *_, item in held], queue, ordinals, total)
+
+
+# A timed pass needs so many requests a slot: one to fill it, one to time, one to keep it full.
+REQUESTS_A_SLOT = 3
+_SEARCHED_WITH_TEXT = 300
+
+_STEPS = ("shorter answers", "panel", "concurrency and settings", "repeatability", "confirming")
+_TITLES: dict[Stage, str] = {
+    "search": "Trying",
+    "confirm": "Confirming",
+    "repeat": "Checking whether the baseline varies",
+    "load": "Checking repeatability",
+    "panel": "Asking about the panel",
+    "timing": "Timing",
+    "long": "Timing long rows",
+}
+
+
+class TrialRunner(Protocol):
+    """What the search and the confirmation need of the servers."""
+
+    evidence: Evidence  # every trial so far
+    facts: TuneFacts
+    missed_any: bool  # some backend was away or refused us, so it was not searched
+
+    @property
+    def left_s(self) -> float:
+        """How much of the budget is left."""
+
+    def save(self, **changes: Any) -> None:
+        """Change some of the facts, and store them."""
+
+    def begin(self, step: str, needs_s: float | None = None) -> None:
+        """Show that one of the plan's steps is in hand, and say how long it should take."""
+
+    async def variants_of(self, backend: str) -> list[str]:
+        """Return the variants that a backend can take, starting it if need be; none if it fails."""
+
+    async def run(
+        self, condition: Condition, stage: Stage, rows: Sequence[str], *, timed: bool = True
+    ) -> Trial | None:
+        """Measure a trial, or return None if it cannot be measured."""
+
+    def start_s(self, condition: Condition) -> float:
+        """Estimate how long it would take to start a condition's server, given what is running."""
+
+    def latency_s(self, setup: Setup) -> float:
+        """Return how long one of a setup's requests took alone, in the preflight."""
+
+    def rows_per_request(self, setup: Setup) -> int:
+        """Return how many of the rows that `run` is given make one request."""
+
+    def unseen(self, setup: Setup, rows: Sequence[str]) -> list[str]:
+        """Return those of the rows that no cache would help the setup with."""
+
+
+def rows_to_time(runner: TrialRunner, condition: Condition) -> int:
+    """Return the fewest rows with which a trial can be timed without marked padding."""
+    return REQUESTS_A_SLOT * condition.concurrency * runner.rows_per_request(condition.setup)
+
+
+class LiveTrialRunner:
+    """Runs each trial as a pass in an ordinary run folder."""
+
+    def __init__(self, race: RaceRunner, drawn: DrawnRows, deadline: float) -> None:
+        self._race = race
+        self._plan = race.context.plan
+        self._deadline = deadline
+        self._drawn = drawn
+        self._folder = race.context.writer.folder
+        self._running: Condition | None = None  # the last whose server was used
+        self._in_hand: Condition | None = None  # the last that was not the reference
+        self._prepared: set[str] = set()
+        self._lost: set[str] = set()  # backends that stayed away, or refused the account
+        assert self._plan.panel
+        assert race.manifest.tune
+        self.facts = race.manifest.tune
+        self.missed_any = False
+        self._items = {item.id: item for item in drawn.items} if self.facts.keeps_rows_apart else {}
+        stored = read_rows(self._folder)
+        self._stored = {row.id for row in stored}
+        self._with_text = sum(bool(row.fields) for row in stored)
+        passes = (finished for _, finished in finished_passes(self._folder))
+        self.evidence = evidence_in(race.manifest, self._plan.panel, self._plan.variants, passes)
+        # A pass that was cut short has shown its rows to the server, and left no trial.
+        self._cut_short = self._stored.difference(
+            *(trial.answers for trial in self.evidence.trials)
+        )
+
+    @property
+    def left_s(self) -> float:
+        return self._deadline - clock.now()
+
+    def save(self, **changes: Any) -> None:
+        self.facts = replace(self.facts, spent_s=self.facts.budget_s - self.left_s, **changes)
+        self._race.save(tune=self.facts)
+
+    def begin(self, step: str, needs_s: float | None = None) -> None:
+        if needs_s:
+            times = f"{duration(needs_s)}, and {duration(max(self.left_s, 0))} is left"
+            self._race.context.progress.say(f"{step.capitalize()} should take about {times}.")
+        has_items = self.facts.keeps_rows_apart and self._plan.panel and self._plan.panel.references
+        names = (name for name in _STEPS if name != "panel" or has_items or step == name)
+        steps = (f"[{name}]" if name == step else name for name in names)
+        self._race.context.progress.plan = f"Plan: {', '.join(steps)}"
+
+    async def variants_of(self, backend: str) -> list[str]:
+        session = self._race.sessions[backend]
+        if backend not in self._prepared:
+            self._prepared.add(backend)
+            if not session.facts.ready:
+                await self.aclose()
+            conditions = await self._race.prepare(backend, searches_loads=False)
+            self._running = next(iter(conditions), self._running)
+            self._race.save()
+            if not session.facts.ready and session.facts.problems[-1].code != "start_failed":
+                self.missed_any = True
+        return list(session.facts.setups) if session.facts.ready else []
+
+    async def run(
+        self, condition: Condition, stage: Stage, rows: Sequence[str], *, timed: bool = True
+    ) -> Trial | None:
+        race = self._race
+        writer = self._race.context.writer
+        name = condition.backend
+        if not await self.variants_of(name) or name in self._lost:
+            return None
+        if self._running and self._running.backend != name:
+            await self.aclose()
+        self._running = condition
+        race.save(conditions=list(dict.fromkeys([*race.manifest.conditions, condition])))
+        self._show_the_comparison(condition, stage)
+        try:
+            error = await race.measure(self._planned(condition, stage, rows, timed), _TITLES[stage])
+        finally:
+            self.save()
+        if error and error.code != "start_failed":
+            self._lost.add(name)
+            self.missed_any = True
+            if name == self.evidence.baseline.backend:  # nothing can be compared without it
+                raise WorkStopped(f"{name}: {self._plan.secrets.scrub(str(error))}")
+        if error or (finished := writer.last_pass()).end.server_away:
+            writer.set_aside_last_pass()
+            return None
+        self.evidence.add(trial := trial_of(finished, race.manifest, self._plan.variants))
+        return trial
+
+    def start_s(self, condition: Condition) -> float:
+        launcher = self._plan.launchers[condition.backend]
+        running = self._running
+        is_up = running is not None and running.backend == condition.backend
+        if running and launcher.starts_for_each_load:
+            is_up &= running.load == condition.load
+        if is_up or not launcher.backend.managed:
+            return 0.0
+        backends = self._race.manifest.backends
+        any_start = [seconds for facts in backends.values() for seconds in facts.startups_s]
+        return max(backends[condition.backend].startups_s or any_start, default=0.0)
+
+    def latency_s(self, setup: Setup) -> float:
+        return self._race.sessions[setup.backend].facts.setups[setup.variant].latency_s or 0.0
+
+    def rows_per_request(self, setup: Setup) -> int:
+        return 1 if self.facts.keeps_rows_apart else self._variant(setup).items_per_request
+
+    def pack_size(self, setup: Setup) -> int:
+        """Return how many rows one of a setup's requests holds."""
+        return self._variant(setup).pack_size
+
+    def unseen(self, setup: Setup, rows: Sequence[str]) -> list[str]:
+        if not self._race.sessions[setup.backend].facts.reuses_items:
+            return list(rows)
+        backends = self._plan.race.backends
+        size = self.pack_size(setup)
+        seen = self._cut_short.union(
+            *(
+                trial.answers
+                for trial in self.evidence.trials
+                if backends[trial.condition.backend].urls == backends[setup.backend].urls
+                if self.pack_size(trial.condition.setup) == size
+            )
+        )
+        return [row for row in rows if row not in seen]
+
+    async def aclose(self) -> None:
+        """Let go of the server that was used last."""
+        if self._running:
+            await self._race.sessions[self._running.backend].aclose()
+
+    def _variant(self, setup: Setup) -> TaskVariant:
+        variant = self._plan.variants[setup.variant]
+        assert isinstance(variant, TaskVariant)
+        return variant
+
+    def _planned(
+        self, condition: Condition, stage: Stage, rows: Sequence[str], timed: bool
+    ) -> PlannedPass:
+        """Plan a trial's pass, and store any of the queue's rows that it is the first to send."""
+        is_fresh = len(self.unseen(condition.setup, rows)) == len(rows)
+        variant = self._variant(condition.setup)
+        if (
+            variant.pack_size > 1
+            and self._drawn.ordinals.keys() >= set(rows)
+            and self._items
+            and stage != "long"
+        ):
+            packs = self._drawn.packs_with(rows, variant.pack_size)
+            self._add_to_the_plan([item for item in packs if item.id not in self._items])
+            rows = [item.id for item in packs]
+        if new := [row for row in rows if row in self._items and row not in self._stored]:
+            self._store(new, stage)
+        requests = -(-len(rows) // variant.pack_size)
+        timing: Timing = "padded" if timed else "none"
+        if timed and requests >= REQUESTS_A_SLOT * condition.concurrency and stage != "long":
+            timing = "own_rows"
+        elif timed and (stage == "long" or (self._items and rows[0] not in self._items)):
+            timing = "burst"  # the panel's few items are not worth any padding
+        number = max((trial.round for trial in self.evidence.of(condition, stage)), default=0) + 1
+        return PlannedPass(condition, number, stage, tuple(rows), timing, is_fresh)
+
+    def _store(self, rows: list[str], stage: Stage) -> None:
+        """Store rows that are about to be sent, with their text while there is room for it.
+
+        Most of the room is kept for the rows that `run --use` sends again.
+        """
+        most = MOST_WITH_TEXT if stage in FRESH_STAGES else _SEARCHED_WITH_TEXT
+        room = max(most - self._with_text, 0)
+        prompts = self._variant(self.evidence.baseline).prompts
+        whole = [StoredRow(row, self._items[row].fields) for row in rows[:room]]
+        keyed = [StoredRow(row, {}, key=key_of(prompts[row]).hex()) for row in rows[room:]]
+        add_rows(self._folder, whole + keyed)
+        self._stored.update(rows)
+        self._with_text += len(whole)
+
+    def _add_to_the_plan(self, neighbours: list[Item]) -> None:
+        """Render rows that were not drawn, and are needed only to fill packs."""
+        self._items |= {item.id: item for item in neighbours}
+        for variant in self._plan.variants.values() if neighbours else ():
+            assert isinstance(variant, TaskVariant)
+            fields = fields_by_id(neighbours)
+            variant.prompts.update(render_prompts(variant.task.template, fields, "the queue"))
+
+    def _show_the_comparison(self, condition: Condition, stage: Stage) -> None:
+        """Show how many rows have been compared for the setup in hand, and how many changed."""
+        evidence = self.evidence
+        progress = self._race.context.progress
+        if not evidence.is_reference(condition):
+            self._in_hand = condition
+        trials = evidence.alike(self._in_hand, "search") if self._in_hand else []
+        if self._in_hand and stage in ("confirm", "repeat"):
+            trials = evidence.of(self._in_hand, "confirm") or (trials if stage == "repeat" else [])
+        elif evidence.is_reference(condition):
+            trials = []
+        elif stage in ("timing", "long"):
+            trials = evidence.of(condition, "confirm")
+        found = evidence.compare(trials)
+        changed = max(round((found.unweighted_share or 0) * found.rows), 0)
+        variant = self._in_hand.variant if self._in_hand else condition.variant
+        compared = f"{variant}: {counted(found.rows, 'row')} compared, {changed:,} changed"
+        compared += " beyond the baseline's own variation" if evidence.baseline_is_noisy else ""
+        progress.detail = compared if found.rows else ""

@@ -1,1 +1,0 @@
-"""Labelling a whole queue: read, send, journal, write."""

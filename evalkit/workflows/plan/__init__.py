@@ -1,1 +1,0 @@
-"""Read and validate a run's inputs before any request is sent."""

@@ -1,1 +1,0 @@
-"""Race backends on a panel, into a run folder. Start at `start.py`."""

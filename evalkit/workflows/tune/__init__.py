@@ -1,1 +1,0 @@
-"""The search for the fastest setup, and its confirmation on fresh rows."""

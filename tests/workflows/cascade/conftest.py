@@ -1,1 +1,0 @@
-from tests.workflows.label.conftest import label_jobs  # noqa: F401
