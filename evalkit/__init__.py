@@ -11,8 +11,7 @@ from evalkit.errors import EvalkitError, InputError
 if TYPE_CHECKING:
     from evalkit.api.labelling import label, tune
     from evalkit.api.panels import Panel, freeze, load_panel
-    from evalkit.api.racing import check, decode, run
-    from evalkit.api.reproducing import reproduce
+    from evalkit.api.racing import check, decode, reproduce, run
     from evalkit.api.results import Labelled, Report, Result
     from evalkit.api.runs import Run, gate, load_run, make_report
 
@@ -44,8 +43,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "labelling": ("label", "tune"),
     "panels": ("Panel", "freeze", "load_panel"),
-    "racing": ("check", "decode", "run"),
-    "reproducing": ("reproduce",),
+    "racing": ("check", "decode", "reproduce", "run"),
     "results": ("Labelled", "Report", "Result"),
     "runs": ("Run", "gate", "load_run", "make_report"),
 }

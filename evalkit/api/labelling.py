@@ -15,7 +15,7 @@ from uuid import uuid4
 
 from evalkit import clock, files
 from evalkit.analysis.decision import LimitOptions, Limits
-from evalkit.api.racing import RaceSettings, refuse_unused, run_folder
+from evalkit.api.racing import RaceSettings, run_folder
 from evalkit.data.given_task import given_panel, queue_of, require_the_same_requests
 from evalkit.data.labels import Labels
 from evalkit.data.queue import QueueSource
@@ -29,14 +29,14 @@ from evalkit.verbs.label.output import JobOptions
 from evalkit.verbs.label.setup import (
     CheckPlan,
     JobSetup,
-    as_decided,
-    as_given,
-    plan_the_check,
+    plan_file_check,
+    setup_from_run,
+    setup_from_settings,
     with_tuned_columns,
 )
 from evalkit.verbs.label.steps import label_queue, plan_cascade, split_backends
 from evalkit.verbs.race.plan import panel_of, require_servers
-from evalkit.verbs.race.race_file import RaceInput, read_race
+from evalkit.verbs.race.race_file import RaceInput, read_race, refuse_unused
 from evalkit.verbs.race.steps import RunOptions, nothing_measured
 from evalkit.verbs.tune.steps import run_tune
 from evalkit.verbs.tune.trials import draw_rows
@@ -114,7 +114,7 @@ def label(
         race_input, first = split_backends(read_race(race, given), cascade)
         is_given = race_input.race.panel is None or (labels, prompt) != (None, None)
         panel = given_panel(queue, labels, prompt, quiet=quiet) if is_given else None
-        choice = as_given(race_input, panel)
+        choice = setup_from_settings(race_input, panel)
         check = CheckPlan("no_run")
         tolerance = own_limits.tolerance
     choice = choice.with_confidence() if confidence else choice
@@ -162,21 +162,23 @@ def _decided(
     verify: bool,
 ) -> tuple[JobSetup, CheckPlan, RaceInput | None, float]:
     """Return the setup that a run recommends, its check, any first stage, and the tolerance."""
-    from evalkit.api.runs import analyse
+    from evalkit.api.runs import decision_of
 
     tolerance = limits.get("tolerance")
-    if run.panel is None:
-        raise InputError(f"{run.folder} is a decode run, which has no task to label with")
     if run.manifest.tune:  # whose choice is fixed, so these two apply to the job alone
         limits = {key: limits[key] for key in limits.keys() - {"min_valid", "tolerance"}}
-    if (decision := analyse([run], limits).decision) is None:
-        raise InputError(f"{run.folder} recommends nothing: `evalkit report` says why")
-    require_servers(decision.condition, race, settings)
+    decision = decision_of(run, limits)
+    require_servers([decision.condition.backend], race, settings)
     is_load_given = bool(settings.get("concurrency"))
     given, first = split_backends(read_race(race, settings), cascade)
-    choice = as_decided(given, run, decision, is_load_given=is_load_given)
+    choice = setup_from_run(given, run, decision, is_load_given=is_load_given)
     tolerance = decision.limits.tolerance if tolerance is None else tolerance
-    return choice, plan_the_check(choice, run, decision, tolerance, verify=verify), first, tolerance
+    return (
+        choice,
+        plan_file_check(choice, run, decision, tolerance, verify=verify),
+        first,
+        tolerance,
+    )
 
 
 _PART = r"\s*(\d+(?:\.\d+)?)\s*(h|m|s)(?:ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?)?\s*"

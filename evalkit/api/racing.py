@@ -1,17 +1,18 @@
-"""`check`, `run` and `decode`. Analysis loads after measuring, to keep the client small."""
+"""`check`, `run`, `decode` and `reproduce`. Analysis is imported only after measuring."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from evalkit import files
 from evalkit.errors import EvalkitError, InputError
 from evalkit.files import StrPath
+from evalkit.store.reader import StoredRun
 from evalkit.store.study import RACE_FILE, read_study
 from evalkit.verbs.race.plan import Plan, plan_classification, plan_decode
-from evalkit.verbs.race.race_file import read_race
+from evalkit.verbs.race.race_file import read_race, refuse_unused
 from evalkit.verbs.race.steps import RunOptions, check_race, nothing_measured, run_race
 
 if TYPE_CHECKING:
@@ -50,8 +51,10 @@ def check(
     from evalkit.verbs.race.check import check_result_of, readiness_document, readiness_json
 
     given = read_race(race, settings, arrivals=True)
-    decoding = given.race.panel is None and given.race.prompt_tokens
-    plan = plan_decode(read_race(race, settings)) if decoding else plan_classification(given)
+    if given.race.panel is None and given.race.prompt_tokens:
+        plan = plan_decode(read_race(race, settings))
+    else:
+        plan = plan_classification(given)
     manifest, estimate, spent = check_race(plan, quiet=quiet)
     seconds, costs = (estimate.seconds, estimate.costs) if estimate else (None, {})
     warnings = plan.panel.warnings if plan.panel else []
@@ -92,7 +95,7 @@ def run(
             ["variants", "confidence"],
             "--use, which brings the run's own task,",
         )
-        plan = _plan_of_the_choice(use, race, settings, quiet=quiet)
+        plan = _plan_chosen_setup(use, race, settings, quiet=quiet)
     options = RunOptions(
         output=run_folder(output, resume),
         resume=resume,
@@ -105,22 +108,18 @@ def run(
     return measure(plan, options)
 
 
-def _plan_of_the_choice(
+def _plan_chosen_setup(
     use: StrPath, race: StrPath | None, settings: Mapping[str, Any], *, quiet: bool
 ) -> Plan:
     """Plan a race of the condition that a stored run chose, or of the only one that it has."""
-    from evalkit.api.runs import analyse, stored_run
+    from evalkit.api.runs import decision_of, stored_run
     from evalkit.verbs.reproduce.steps import plan_rerun
 
     stored = stored_run(use)
-    if stored.panel is None:
-        raise InputError(f"{stored.folder} is a decode run, which chooses no setup")
-    if len(stored.manifest.conditions) == 1 and not stored.manifest.tune:
+    if stored.panel and len(stored.manifest.conditions) == 1 and not stored.manifest.tune:
         chosen = stored.manifest.conditions[0]
-    elif decision := analyse([stored], {}).decision:
-        chosen = decision.condition
     else:
-        raise InputError(f"{stored.folder} recommends nothing: `evalkit report` says why")
+        chosen = decision_of(stored, {}).condition
     return plan_rerun(stored, chosen, race, settings, quiet=quiet)
 
 
@@ -147,14 +146,45 @@ def decode(
     return measure(plan_decode(given), options)
 
 
-def refuse_unused(settings: Mapping[str, object], keys: list[str], what: str) -> None:
-    """Raise InputError if any of `keys` was given directly.
+def reproduce(
+    original: StrPath,
+    *,
+    race: StrPath | None = None,
+    output: StrPath | None = None,
+    resume: bool = False,
+    tolerance: float = 0.15,
+    same_hardware: bool = False,
+    quiet: bool = False,
+    **settings: Unpack[RaceSettings],
+) -> "Result":
+    """Rerun a study's or a run's protocol on your backends, named as in the original.
 
-    A race file may hold them, since it can serve several verbs.
+    Of a tune, it races the winner against the baseline again, on the rows that confirmed it.
+    The verdict is `reproduced`, `not_reproduced` or `inconclusive`. `tolerance` is how far a
+    speed-up may be from the original's.
     """
-    for key in keys:
-        if settings.get(key):
-            raise InputError(f"{what} takes no {key}")
+    from evalkit.api.results import Result
+    from evalkit.api.runs import EXIT_CODES, run_or_study, stored_run
+    from evalkit.verbs.reproduce.report import reproduction_document, reproduction_json
+    from evalkit.verbs.reproduce.result import confirmation_of, reproduction_of
+    from evalkit.verbs.reproduce.steps import plan_confirmation, plan_reproduction
+
+    if not 0 < tolerance < 1:
+        raise InputError("the tolerance is a share between 0 and 1, such as 0.15")
+    source = run_or_study(original)
+    options = RunOptions(output=run_folder(output, resume), resume=resume, quiet=quiet)
+    judging: dict[str, Any] = {"tolerance": tolerance, "same_hardware": same_hardware}
+    if isinstance(source, StoredRun) and source.manifest.tune:
+        unused = ["prompt_tokens", "panel", "variants", "concurrency"]
+        refuse_unused(settings, unused, "a reproduction of a tune")
+        plan, pair = plan_confirmation(source, race, settings)
+        found = confirmation_of(source, stored_run(measure(plan, options)), pair, **judging)
+    else:
+        rerun = measure(plan_reproduction(source, race, settings, quiet=quiet), options)
+        found = reproduction_of(source, stored_run(rerun), **judging)
+    return Result(
+        "reproduction", found, reproduction_document, reproduction_json, EXIT_CODES[found.verdict]
+    )
 
 
 class NothingMeasured(EvalkitError):
@@ -185,8 +215,8 @@ def run_folder(output: StrPath | None, resume: bool) -> Path:
     if resume:
         raise InputError("name the run to resume with -o")
     stem = f"runs/{datetime.now():%Y%m%d-%H%M%S}"
-    names = (Path(stem if number == 1 else f"{stem}-{number}") for number in count(1))
-    return next(path for path in names if not path.exists())
+    names = chain([stem], (f"{stem}-{number}" for number in count(2)))
+    return next(path for path in map(Path, names) if not path.exists())
 
 
 def write_race_file(folder: files.StrPath, study: str | None) -> Path:

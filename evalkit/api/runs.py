@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from evalkit import files
-from evalkit.analysis.decision import Analysis, LimitOptions, Limits
+from evalkit.analysis.decision import Analysis, Decision, LimitOptions, Limits
 from evalkit.api.results import Report, Result
 from evalkit.data.panel import ORIGIN_FILE, read_panel
 from evalkit.errors import InputError
@@ -76,7 +76,9 @@ def load_run(path: StrPath) -> Run:
 
 def stored_run(source: StrPath) -> StoredRun:
     """Return the stored run behind a `Run` or a path."""
-    return source._stored if isinstance(source, Run) else read_run(Path(source).expanduser())
+    if isinstance(source, Run):
+        return source._stored
+    return read_run(Path(source).expanduser())
 
 
 def run_or_study(source: StrPath) -> StoredRun | Study:
@@ -108,7 +110,9 @@ def make_report(
         if any(value is not None for key, value in limits.items() if key != "tolerance"):
             raise InputError("a history chooses no setup, so its only limit is --tolerance")
         ordered = in_order_of_time([stored_run(path) for path in (source, *more)])
-        return Report(history_of(ordered, _rules(ordered[0], tolerance=limits.get("tolerance"))))
+        return Report(
+            history_of(ordered, _gate_rules(ordered[0], tolerance=limits.get("tolerance")))
+        )
     sources = [run_or_study(path) for path in (source, *more)]
     if isinstance(sources[0], Study) and not more:
         return Report(analyse_study(sources[0], _parse_limits(limits)))
@@ -126,6 +130,15 @@ def analyse(runs: Sequence[StoredRun], limits: LimitOptions) -> Analysis | Tunin
     if any(value is not None for value in limits.values()):
         raise InputError("a tune's limits are fixed before it runs, so it takes none now")
     return tuning_of(runs[0])
+
+
+def decision_of(run: StoredRun, limits: LimitOptions) -> Decision:
+    """Return the setup that a run chooses under the limits. Raises InputError if there is none."""
+    if run.panel is None:
+        raise InputError(f"{run.folder} is a decode run, which chooses no setup to label with")
+    if decision := analyse([run], limits).decision:
+        return decision
+    raise InputError(f"{run.folder} recommends nothing: `evalkit report` says why")
 
 
 def _parse_limits(limits: LimitOptions) -> Limits:
@@ -163,18 +176,18 @@ def gate(
         os.fspath(baseline) in shipped_panels() and not path.exists()
     ):
         panel = read_panel(os.fspath(baseline))
-        rules = _rules(None, **given)
+        rules = _gate_rules(None, **given)
         result = gate_on_references(panel, stored_run(candidate), rules, only)
     else:
         before = stored_run(baseline)
-        rules = _rules(before, **given)
+        rules = _gate_rules(before, **given)
         result = Baseline(before, only).gate(stored_run(candidate), rules)
     return Result("gate", result, gate_document, gate_json, EXIT_CODES[result.verdict])
 
 
-def _rules(baseline: StoredRun | None, **options: float | None) -> Rules:
+def _gate_rules(baseline: StoredRun | None, **options: float | None) -> Rules:
     """Return a gate's limits: those that are given, and otherwise a tune's own tolerance."""
-    tuned = baseline.manifest.tuned_tolerance if baseline else None
     given = {key: value for key, value in options.items() if value is not None}
-    own = {"tolerance": tuned} if tuned else {}
-    return files.parse(own | given, Rules, "the gate's limits")
+    if baseline and baseline.manifest.tuned_tolerance:
+        given.setdefault("tolerance", baseline.manifest.tuned_tolerance)
+    return files.parse(given, Rules, "the gate's limits")

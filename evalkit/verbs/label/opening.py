@@ -261,7 +261,7 @@ class Opener:
         journal = answers.journal
         is_verified = not answers.latest_keys(1)
         for entry in tuned.entries(server.variant, server.reply_model, self._queue.digest):
-            self.of_another_file += 0 if tuned.is_of(self._queue.digest) else 1
+            self.of_another_file += 0 if tuned.is_of_queue(self._queue.digest) else 1
             if not answers.get([entry.key]):
                 answers.add([entry])
         if is_verified:

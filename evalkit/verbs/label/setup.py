@@ -28,7 +28,7 @@ from evalkit.verbs.label.backlog import EntryFormat
 from evalkit.verbs.label.result import Basis
 from evalkit.verbs.race.plan import (
     Plan,
-    backend_for,
+    apply_choice,
     panel_of,
     plan_classification,
     plan_on,
@@ -43,12 +43,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TunedAnswers:
-    """A tune and its winner."""
+    """The answers that a tune's winner has given, which a job need not ask for again."""
 
     run: StoredRun
     winner: Condition
 
-    def is_of(self, queue_digest: str) -> bool:
+    def is_of_queue(self, queue_digest: str) -> bool:
         """Return whether the tune drew its rows from this very queue."""
         return bool(self.run.manifest.tune and self.run.manifest.tune.queue_digest == queue_digest)
 
@@ -58,7 +58,7 @@ class TunedAnswers:
         """Yield the valid answers. Those of a pack count only for the file whose pack it is."""
         stored_as = EntryFormat(variant)
         is_packed = variant.pack_size > 1
-        if is_packed and not self.is_of(queue_digest):
+        if is_packed and not self.is_of_queue(queue_digest):
             return
         keys = self._keys(variant)
         for stored in self.run.passes:
@@ -70,13 +70,14 @@ class TunedAnswers:
                             yield stored_as.entry(keys[found.row], found)
 
     def _keys(self, variant: TaskVariant) -> dict[str, bytes]:
-        """Return each row's key in a journal. Without its text, only the task's own has one."""
+        """Return each row's journal key. A row stored without its text has one for one template."""
         panel = self.run.panel
         assert panel
         keys = {row: key_of(prompt) for row, prompt in variant.prompts.items()}
-        for row in panel.items if variant.task.template == panel.variant.task.template else ():
-            if isinstance(row, StoredRow) and row.key:
-                keys[row.id] = bytes.fromhex(row.key)
+        if variant.task.template == panel.variant.task.template:
+            for row in panel.items:
+                if isinstance(row, StoredRow) and row.key:
+                    keys[row.id] = bytes.fromhex(row.key)
         return keys
 
 
@@ -105,7 +106,9 @@ class JobSetup:
         """The variant of the task that is sent."""
         variant = self.plan.variants[self.condition.variant]
         assert isinstance(variant, TaskVariant)
-        return variant.with_confidence(True) if self.adds_confidence else variant
+        if self.adds_confidence:
+            return variant.with_confidence(True)
+        return variant
 
     @property
     def no_longer_given(self) -> list[str]:
@@ -137,7 +140,7 @@ class CheckPlan:
     by_the_tune: dict[str, "Comparison"] = field(default_factory=dict)  # by its queue's digest
 
 
-def as_given(given: RaceInput, panel: LoadedPanel | None) -> JobSetup:
+def setup_from_settings(given: RaceInput, panel: LoadedPanel | None) -> JobSetup:
     """Return the setup that the settings name, which must be one backend and one variant."""
     race = given.race
     if race.panel is None and panel is None:
@@ -155,28 +158,30 @@ def as_given(given: RaceInput, panel: LoadedPanel | None) -> JobSetup:
     return JobSetup(plan, Condition(name, list(plan.variants)[-1], highest_load(given, name)))
 
 
-def as_decided(
+def setup_from_run(
     given: RaceInput, run: StoredRun, decision: "Decision", *, is_load_given: bool
 ) -> JobSetup:
     """Apply a run's decision to the given server. With `is_load_given`, the job has its own -c."""
     best = decision.condition
     manifest = run.manifest
-    name = backend_for(best.backend, given, run)
-    then = manifest.race.backends[best.backend]
-    if best.load.rate and not is_load_given:
+    applied, (condition,) = apply_choice(run, [best], given)
+    name = condition.backend
+    load = best.load
+    if is_load_given:
+        load = highest_load(given, name)
+    elif load.rate:
         raise InputError("the run measured arrivals, and a queue needs a concurrency: give -c N")
-    load = highest_load(given, name) if is_load_given else best.load
-    backend = msgspec.structs.replace(
-        with_measured_settings(then, given.race.backends[name]), concurrency=[load.concurrency]
-    )
+    backend = msgspec.structs.replace(applied.race.backends[name], concurrency=[load.concurrency])
     backends = {name: backend}
     reference = (decision.reference or best).backend
-    if other := _given_apart(reference, best.backend, name, given):
+    if reference in given.race.backends.keys() - {best.backend, name}:
         measured = manifest.race.backends[reference]
-        backends[other] = with_measured_settings(measured, given.race.backends[other])
-    race = msgspec.structs.replace(given.race, backends=backends)
+        backends[reference] = with_measured_settings(measured, given.race.backends[reference])
+    given = given.with_race(backends=backends)
     if "cache" not in given.stated:
-        race = msgspec.structs.replace(race, cache=manifest.race.cache)
+        given = given.with_race(cache=manifest.race.cache)
+
+    then = manifest.race.backends[best.backend]
     warnings = []
     if load != best.load:
         warnings.append(f"the run chose {best.load}, and another concurrency can change labels")
@@ -189,20 +194,26 @@ def as_decided(
         warnings.append(f"the run chose {best.backend}: check that this server has those settings")
     if any(caveat.code == "nothing_confirmed" for caveat in decision.caveats):
         warnings.append("the tune confirmed nothing faster, so its baseline is used")
-    plan = plan_classification(given._replace(race=race), run)
-    condition = Condition(name, best.variant, load)
-    tuned = TunedAnswers(run, best) if manifest.tune and load == best.load else None
-    measured_facts = manifest.backends[best.backend]
-    reply_model = _reply_model(run, best.backend)
-    setup = JobSetup(plan, condition, measured_facts, rate, reply_model, warnings, tuned)
-    keeps_the_references = decision.confirmed_by == "labels" and reference == best.backend
-    alike = [decision.reference.setup] if decision.reference and keeps_the_references else []
-    setup = _with_its_answers(setup, run, best, alike)
-    # The fastest variant may lack it, and the task still wants its column.
-    return setup.with_confidence() if run.panel and run.panel.variant.gives_confidence else setup
+
+    setup = JobSetup(
+        plan=plan_classification(given, run),
+        condition=condition.setup.under(load),
+        measured=manifest.backends[best.backend],
+        measured_rate=rate,
+        reply_model=_reply_model(run, best.backend),
+        warnings=warnings,
+        tuned=TunedAnswers(run, best) if manifest.tune and load == best.load else None,
+    )
+    alike = []
+    if decision.reference and decision.confirmed_by == "labels" and reference == best.backend:
+        alike = [decision.reference.setup]
+    setup = _with_known_answers(setup, run, best, alike)
+    if run.panel and run.panel.variant.gives_confidence:  # which the fastest variant may lack
+        return setup.with_confidence()
+    return setup
 
 
-def plan_the_check(
+def plan_file_check(
     choice: JobSetup, run: StoredRun, decision: "Decision", tolerance: float, *, verify: bool
 ) -> CheckPlan:
     """Choose what the queue's labels are compared with. Raises InputError if nothing can be."""
@@ -210,23 +221,22 @@ def plan_the_check(
     measured = decision.reference
     assert measured
 
-    def unchecked(basis: Basis) -> CheckPlan:
-        return CheckPlan(basis, measured)
-
     sent = best.setup.under(choice.condition.load)
     is_more_accurate = measured != decision.baseline and not decision.stands_in
     if decision.confirmed_by == "accuracy":
         if sent == best:
-            return unchecked("chosen_for_accuracy")
+            return CheckPlan("chosen_for_accuracy", measured)
         measured = best  # it has labels of its own, which another concurrency must keep
-    if sent == measured:
-        return unchecked("chosen_for_accuracy" if is_more_accurate else "is_reference")
-    if sent == best and best.setup == measured.setup and not decision.is_provisional:
-        return unchecked("chosen_for_accuracy" if is_more_accurate else "confirmed_concurrency")
+    if sent == measured or (
+        sent == best and best.setup == measured.setup and not decision.is_provisional
+    ):
+        if is_more_accurate:
+            return CheckPlan("chosen_for_accuracy", measured)
+        return CheckPlan("is_reference" if sent == measured else "confirmed_concurrency", measured)
     if not verify or tolerance >= 1:
         if decision.is_provisional:
             choice.warnings.append(f"{best} is not yet shown to give the baseline's labels")
-        return unchecked("skipped")
+        return CheckPlan("skipped", measured)
     reference = measured
     measured_on = measured.backend
     if reference.backend == best.backend:
@@ -238,7 +248,7 @@ def plan_the_check(
                 f"given: add --backend {reference.backend}=URL for the check, or --no-verify"
             )
         if best.variant == DEFAULT_VARIANT and sent == best:
-            return unchecked("no_reference")
+            return CheckPlan("no_reference", measured)
         reference = Condition(choice.condition.backend, DEFAULT_VARIANT, best.load)
         measured_on = best.backend
     if reference.load.rate:
@@ -248,7 +258,7 @@ def plan_the_check(
     reply_model = _reply_model(run, measured_on)
     setup = JobSetup(choice.plan, reference, facts, reply_model=reply_model)
     if measured_on != best.backend:
-        setup = _with_its_answers(setup, run, measured)
+        setup = _with_known_answers(setup, run, measured)
     plan = CheckPlan(
         "rows", reference, setup, measured_on != measured.backend, tolerance, sent != best
     )
@@ -261,18 +271,13 @@ def plan_the_check(
     return plan
 
 
-def _with_its_answers(
+def _with_known_answers(
     setup: JobSetup, run: StoredRun, measured: Condition, alike: Collection[Setup] = ()
 ) -> JobSetup:
     """Give a setup the answers that it gave in a run, under the name and the load it had there."""
     variants = run.manifest.backends[measured.backend].as_asked(run.variants)
     known = answers_in(run.passes, variants, measured, alike)
     return dataclasses.replace(setup, known=known, known_at=measured.concurrency or 1)
-
-
-def _given_apart(reference: str, chosen: str, chosen_as: str, given: RaceInput) -> str | None:
-    """Return the reference's backend, if it is another than the chosen one and is given too."""
-    return reference if reference in given.race.backends.keys() - {chosen, chosen_as} else None
 
 
 def _reply_model(run: StoredRun, backend: str) -> str | None:
@@ -298,8 +303,9 @@ def with_tuned_columns(queue: QueueSource, run: StoredRun) -> tuple[QueueSource,
     """
     columns = run.manifest.tuned_columns
     tune = run.manifest.tune
-    path = Path(queue.source) if isinstance(queue.source, str | os.PathLike) else None
-    is_its_file = tune and tune.queue.path and path and path.name == Path(tune.queue.path).name
+    is_its_file = False
+    if tune and tune.queue.path and isinstance(queue.source, str | os.PathLike):
+        is_its_file = Path(queue.source).name == Path(tune.queue.path).name
     if queue.columns or queue.has_requests or not columns or not run.panel:
         return queue, []
     warning = (

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -39,7 +39,7 @@ from evalkit.verbs.race.race_file import (
     with_confidence_twins,
 )
 
-_PROBES = 8
+_MAX_PROBE_REQUESTS = 8
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ class Plan:
     launchers: Mapping[str, Launcher]
     limiters: Mapping[str, RateLimiter]
     settings: Mapping[str, Setting]
-    skipped: Mapping[str, str]  # why a variant that the task cannot take was left out
+    # Why a variant that the task cannot take was left out.
+    skipped: Mapping[str, str] = dataclasses.field(default_factory=dict)
     search_rows: int | None = None  # in a tune, which keeps a server up for its next trial
     has_fresh_rows: bool = False  # in a tune on a queue, which can time rows that no cache has seen
     longest_start_s: float = math.inf  # in a tune, of any server but the baseline's
@@ -65,7 +66,8 @@ class Plan:
     def variants_for(self, backend: str) -> list[Variant]:
         """Return the variants that a backend is to be asked."""
         wanted = {condition.variant for condition in self.only if condition.backend == backend}
-        wanted = {self.used.condition.variant} if self.used else wanted
+        if self.used:
+            wanted = {self.used.condition.variant}
         return [variant for name, variant in self.variants.items() if name in wanted or not wanted]
 
     def loads_of(self, backend: str) -> list[Load] | None:
@@ -105,7 +107,13 @@ class Plan:
         """Return a session with one backend. The `options` are further `ServerSettings`."""
         backend = self.race.backends[name]
         first = self.variants_for(name)[0]
-        longest_s = math.inf if name == next(iter(self.race.backends)) else self.longest_start_s
+        start_timeout_s = backend.start_timeout
+        if name != next(iter(self.race.backends)):
+            start_timeout_s = min(start_timeout_s, self.longest_start_s)
+        usual_model = None
+        if isinstance(first, TaskVariant):
+            usual_model = written_body(first.task).get("model")
+            first = first.for_probes()
         settings = ServerSettings(
             name=name,
             race=self.race,
@@ -116,30 +124,25 @@ class Plan:
             limiter=self.limiters[name],
             meter=meter,
             kept=kept,
-            start_timeout_s=min(backend.start_timeout, longest_s),
+            start_timeout_s=start_timeout_s,
             keeps_running=name in self.settings or bool(self.search_rows),
-            usual_model=written_body(first.task).get("model")
-            if isinstance(first, TaskVariant)
-            else None,
+            usual_model=usual_model,
             **options,
         )
-        plain = first
-        if isinstance(first, TaskVariant):
-            plain = first.for_probes()
-        return ServerSession(settings, facts, self.unscored_requests(plain)[:_PROBES])
+        return ServerSession(settings, facts, self.unscored_requests(first)[:_MAX_PROBE_REQUESTS])
 
     def arrivals_on(self, backend: str, rate: float) -> Load:
         """Return the load of an arrival rate, with the slots that its server is started with."""
         levels = self.race.levels_of(backend)
-        is_sized = self.launchers[backend].starts_for_each_load
-        return Load(levels[-1] if levels and is_sized else 0, rate)
+        if levels and self.launchers[backend].starts_for_each_load:
+            return Load(levels[-1], rate)
+        return Load(0, rate)
 
 
 def plan_classification(given: RaceInput, original: StoredRun | None = None) -> Plan:
     """Plan a race on a panel. An `original` run gives the panel and the variants instead."""
     if original and original.panel:
-        race = replace(given.race, prompt_tokens=[])
-        plan = _build_plan(given, race, original.panel, original.variants.values(), {})
+        plan = _build_plan(given, original.panel, original.variants.values())
         return dataclasses.replace(plan, used=original.manifest.used)
     return plan_on(given, panel_of(given.race))
 
@@ -153,21 +156,21 @@ def plan_from(given: RaceInput, run: StoredRun, panel: LoadedPanel, names: Seque
     for name in dict.fromkeys([DEFAULT_VARIANT, *names]):
         variant = run.variants[name]
         assert isinstance(variant, TaskVariant)
-        variants.append(
-            dataclasses.replace(variant, prompts={key: variant.prompts[key] for key in items})
-            if is_own
-            else variant.on(items, f"the task of {run.folder}, on the items of {panel.folder}")
-        )
+        if is_own:
+            variant = dataclasses.replace(variant, prompts={k: variant.prompts[k] for k in items})
+        else:
+            variant = variant.on(items, f"the task of {run.folder}, on the items of {panel.folder}")
+        variants.append(variant)
     panel = dataclasses.replace(panel, variant=variants[0])
-    plan = _build_plan(given, replace(given.race, prompt_tokens=[]), panel, variants, {})
+    plan = _build_plan(given, panel, variants)
     settings = {name: value for name, value in plan.settings.items() if name in plan.race.backends}
     return dataclasses.replace(plan, settings=settings)
 
 
 def plan_like(given: RaceInput, other: Plan) -> Plan:
     """Plan a race of other backends on a plan's panel and variants."""
-    race = replace(given.race, prompt_tokens=[], cache=other.race.cache)
-    return _build_plan(given, race, other.panel, other.variants.values(), {})
+    given = given.with_race(cache=other.race.cache)
+    return _build_plan(given, other.panel, other.variants.values())
 
 
 def panel_of(race: Race) -> LoadedPanel:
@@ -180,15 +183,15 @@ def panel_of(race: Race) -> LoadedPanel:
 
 def plan_on(given: RaceInput, panel: LoadedPanel) -> Plan:
     """Plan a race on the given panel."""
-    race = replace(given.race, prompt_tokens=[])
+    race = given.race
     variants, skipped = variants_of(panel, race.variants)
     if given.measures_confidence:
         variants = with_confidence_twins(variants)
     if race.rate:
         skipped |= {v.name: NO_PACKS for v in variants[1:] if v.items_per_request > 1}
-    plan = _build_plan(given, race, panel, [v for v in variants if v.name not in skipped], skipped)
+    plan = _build_plan(given, panel, [v for v in variants if v.name not in skipped])
     check_arrivals(race, given.stated, panel.variant, plan.launchers)
-    return plan
+    return dataclasses.replace(plan, skipped=skipped)
 
 
 def plan_decode(given: RaceInput) -> Plan:
@@ -196,24 +199,22 @@ def plan_decode(given: RaceInput) -> Plan:
     steady = "method" in given.stated and given.race.method == "steady"
     if given.race.panel is None and (steady or given.race.cache == "off"):
         raise InputError("decode's protocol fixes the method (batch) and the cache (shared)")
-    race = replace(given.race, panel=None, method="batch", cache="shared")  # its protocol
+    given = given.with_race(panel=None, method="batch", cache="shared")  # its protocol
+    race = given.race
     if not race.prompt_tokens:
         raise InputError("no prompt lengths: give --prompt-tokens, such as 4000,16000")
     if not all(backend.stream for backend in race.backends.values()):
         raise InputError("decode times the tokens of a stream, so it takes no stream = false")
     if any(race.levels_of(name) is None for name in race.backends):
         raise InputError("decode cannot search for a concurrency: list the users, such as -c 1,4,8")
-    return _build_plan(given, race, None, decode_variants(race.prompt_tokens, race.seed), {})
+    return _build_plan(given, None, decode_variants(race.prompt_tokens, race.seed))
 
 
-def _build_plan(
-    given: RaceInput,
-    race: Race,
-    panel: LoadedPanel | None,
-    variants: Collection[Variant],
-    skipped: Mapping[str, str],
-) -> Plan:
+def _build_plan(given: RaceInput, panel: LoadedPanel | None, variants: Collection[Variant]) -> Plan:
     """Assemble a race's plan, after making sure that enough connections can be opened."""
+    race = given.race
+    if panel:
+        race = replace(race, prompt_tokens=[])
     allow_connections(max(level for name in race.backends for level in race.levels_of(name) or [1]))
     tasks = [variant for variant in variants if isinstance(variant, TaskVariant)]
     # Their tasks are stored whole, and the paths that they came from are the user's own business.
@@ -232,7 +233,6 @@ def _build_plan(
         },
         limiters=_limiters(race),
         settings=given.settings,
-        skipped=skipped,
         measures_confidence=given.measures_confidence,
     )
 
@@ -250,18 +250,48 @@ def _limiters(race: Race) -> dict[str, RateLimiter]:
 
 
 def require_servers(
-    chosen: Condition, race_file: StrPath | None, settings: Mapping[str, Any]
+    names: Iterable[str], race_file: StrPath | None, settings: Mapping[str, Any]
 ) -> None:
-    """Raise InputError if the user has named no server."""
+    """Raise InputError if the user has given no server for the backends that were measured."""
     if race_file is None and not settings.get("backends"):
         raise InputError(
-            f"the run chose {chosen.backend}, but evalkit never takes an address from a run: "
-            "give its race file, or --backend URL"
+            "evalkit never takes an address from a run or a study: give a race file, or "
+            f"--backend NAME=URL, for {', '.join(names)}"
         )
 
 
-def backend_for(measured: str, given: RaceInput, run: StoredRun) -> str:
-    """Find the measured backend among those given: by its name, or as the only new name."""
+def apply_choice(
+    run: StoredRun, chosen: Sequence[Condition], given: RaceInput, *, is_load_given: bool = False
+) -> tuple[RaceInput, list[Condition]]:
+    """Move conditions that a run measured onto the user's servers.
+
+    Return a race of those servers alone, with the measured settings, and the conditions under
+    their names there. Each has its measured concurrency, unless `is_load_given`.
+    """
+    measured = run.manifest.race.backends
+    servers = {old.backend: _given_name(old.backend, given, run) for old in chosen}
+    launches = {(*measured[n].urls, *measured[n].start, *measured[n].env.items()) for n in servers}
+    if len(set(servers.values())) < len(launches):
+        raise InputError(
+            f"the tune compared two servers, {' and '.join(servers)}: give both, with "
+            "--backend NAME=URL or the tune's race file"
+        )
+    names = servers
+    if len(set(servers.values())) < len(servers):
+        # Two settings that differ only in their requests share a server, and keep their own names.
+        names = {name: name for name in servers}
+    backends = {}
+    for name, server in servers.items():
+        backend = with_measured_settings(measured[name], given.race.backends[server])
+        if not is_load_given:
+            levels = {old.concurrency or 1 for old in chosen if old.backend == name}
+            backend = replace(backend, concurrency=sorted(levels))
+        backends[names[name]] = backend
+    return given.with_race(backends=backends), [old.on(names[old.backend]) for old in chosen]
+
+
+def _given_name(measured: str, given: RaceInput, run: StoredRun) -> str:
+    """Return the name under which a measured backend is given: its own, or the only new one."""
     setting = run.manifest.settings.get(measured)
     names = list(given.race.backends)
     for name in (measured, setting.backend if setting else None):
@@ -288,5 +318,6 @@ def with_measured_settings(then: Backend, now: Backend) -> Backend:
     if (now.url == EMBEDDED) == (then.url == EMBEDDED):
         kept["model"] = then.model
     now = replace(now, **{key: value for key, value in kept.items() if not getattr(now, key)})
-    client = "openai" if "openai" in (now.client, then.client) else now.client
-    return replace(now, stream=now.stream and then.stream, client=client)
+    if then.client == "openai":
+        now = replace(now, client="openai")
+    return replace(now, stream=now.stream and then.stream)

@@ -292,6 +292,20 @@ class RaceInput(NamedTuple):
     settings: Mapping[str, Setting] = {}  # by the name that each is raced under
     measures_confidence: bool = False  # each variant is raced with a confidence and without
 
+    def with_race(self, **changes: Any) -> "RaceInput":
+        """Return this input with some of the race's keys changed."""
+        return self._replace(race=msgspec.structs.replace(self.race, **changes))
+
+
+def refuse_unused(settings: Mapping[str, object], keys: list[str], what: str) -> None:
+    """Raise InputError if any of `keys` was given directly.
+
+    A race file may hold them, since it can serve several verbs.
+    """
+    for key in keys:
+        if settings.get(key):
+            raise InputError(f"{what} takes no {key}")
+
 
 def read_race(
     race_file: files.StrPath | None,
