@@ -19,9 +19,9 @@ import numpy as np
 from evalkit.store.journal import key_of
 from evalkit.task.answers import Field
 from evalkit.verbs.label.backlog import Row
-from evalkit.verbs.label.cascade.first_stage import FirstStage, Student, Work, ranking_of
-from evalkit.verbs.label.cascade.stage import Prompts, Ranking
-from evalkit.verbs.label.cascade.steps import Cascade, WrittenRows
+from evalkit.verbs.label.cascade.first_stage import FirstStage, StageContext, Student, ranking_of
+from evalkit.verbs.label.cascade.stage import Prompts, Ranking, WrittenRows
+from evalkit.verbs.label.cascade.steps import Cascade
 from tests.label.cascade.queues import texts as made_up_texts
 from tests.label.cascade.queues import truth as label_of
 from tests.support.helpers import LABELS
@@ -61,7 +61,7 @@ class DrawnStage(Student):
     def __init__(self, guesses: dict[str, tuple[int, float]]) -> None:
         self._guesses = guesses
 
-    async def rank(self, work: Work) -> Ranking:
+    async def rank(self, work: StageContext) -> Ranking:
         model = work.model
         texts = (model.prompts.row(number).prompt for number in range(len(model.prompts)))
         labels, scores = zip(*map(self._guesses.get, texts), strict=True)

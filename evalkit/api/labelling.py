@@ -34,7 +34,7 @@ from evalkit.verbs.label.setup import (
     setup_from_settings,
     with_tuned_columns,
 )
-from evalkit.verbs.label.steps import label_queue, plan_cascade, split_backends
+from evalkit.verbs.label.steps import label_queue
 from evalkit.verbs.race.plan import panel_of, require_servers
 from evalkit.verbs.race.race_file import RaceInput, read_race, refuse_unused
 from evalkit.verbs.race.steps import RunOptions, nothing_measured
@@ -43,6 +43,10 @@ from evalkit.verbs.tune.trials import draw_rows
 
 if TYPE_CHECKING:
     from evalkit.api.results import Labelled, Report
+
+
+_DURATION_PART = r"\s*(\d+(?:\.\d+)?)\s*(h|m|s)(?:ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?)?\s*"
+_MAX_BUDGET_S = 7 * 86_400
 
 
 class LabelSettings(RaceSettings, LimitOptions, total=False):
@@ -105,29 +109,39 @@ def label(
 
         refuse_unused(given, ["panel", "variants"], "--use, which brings the run's own task,")
         run = stored_run(use)
-        choice, check, first, tolerance = _decided(run, limits, race, given, cascade, verify=verify)
+        choice, check, first, tolerance = _setup_chosen_by(
+            run, limits, race, given, cascade, verify=verify
+        )
         queue, warnings = with_tuned_columns(queue, run)
         choice = replace(choice, warnings=[*choice.warnings, *warnings])
-    elif limits.keys() - {"min_valid", *(["tolerance"] if cascade else [])}:
+    elif limits.keys() - {"min_valid", "tolerance"} or ("tolerance" in limits and not cascade):
         raise InputError("limits choose among the setups of a run, so they need --use RUN")
     else:
-        race_input, first = split_backends(read_race(race, given), cascade)
-        is_given = race_input.race.panel is None or (labels, prompt) != (None, None)
-        panel = given_panel(queue, labels, prompt, quiet=quiet) if is_given else None
+        race_input, first = _without_first_stage(read_race(race, given), cascade)
+        panel = None
+        if race_input.race.panel is None or (labels, prompt) != (None, None):
+            panel = given_panel(queue, labels, prompt, quiet=quiet)
         choice = setup_from_settings(race_input, panel)
         check = CheckPlan("no_run")
         tolerance = own_limits.tolerance
-    choice = choice.with_confidence() if confidence else choice
-    cascade_plan = None if cascade is None else plan_cascade(choice, first, tolerance)
+    if confidence:
+        choice = choice.with_confidence()
+    cascade_plan = None
+    if cascade is not None:
+        from evalkit.verbs.label.cascade.steps import plan_cascade
+
+        cascade_plan = plan_cascade(choice, first, tolerance)
     assert choice.plan.panel
     require_the_same_requests(queue, choice.plan.panel)
+    if output is None:
+        output_path = _scratch_folder() / f"{uuid4()}.parquet"
+        if journal is None:
+            journal = _scratch_folder() / f"{threading.get_ident()}.journal"
+    else:
+        output_path = Path(output).expanduser()
     is_frame = hasattr(queue.source, "iloc")
-    if output is None and journal is None:
-        journal = _scratch_folder() / f"{threading.get_ident()}.journal"
     options = JobOptions(
-        output=_scratch_folder() / f"{uuid4()}.parquet"
-        if output is None
-        else Path(output).expanduser(),
+        output=output_path,
         is_temporary=output is None,
         answers=[] if is_frame else None,
         journal=None if journal is None else Path(journal).expanduser(),
@@ -152,7 +166,18 @@ def _scratch_folder() -> Path:
     return Path(folder)
 
 
-def _decided(
+def _without_first_stage(
+    given: RaceInput, cascade: str | None
+) -> tuple[RaceInput, RaceInput | None]:
+    """Return the race without a cascade's first stage, and that stage's own race if it has one."""
+    if cascade is None:
+        return given, None
+    from evalkit.verbs.label.cascade.steps import split_backends
+
+    return split_backends(given, cascade)
+
+
+def _setup_chosen_by(
     run: StoredRun,
     limits: Any,
     race: StrPath | None,
@@ -170,19 +195,16 @@ def _decided(
     decision = decision_of(run, limits)
     require_servers([decision.condition.backend], race, settings)
     is_load_given = bool(settings.get("concurrency"))
-    given, first = split_backends(read_race(race, settings), cascade)
+    given, first = _without_first_stage(read_race(race, settings), cascade)
     choice = setup_from_run(given, run, decision, is_load_given=is_load_given)
-    tolerance = decision.limits.tolerance if tolerance is None else tolerance
+    if tolerance is None:
+        tolerance = decision.limits.tolerance
     return (
         choice,
         plan_file_check(choice, run, decision, tolerance, verify=verify),
         first,
         tolerance,
     )
-
-
-_PART = r"\s*(\d+(?:\.\d+)?)\s*(h|m|s)(?:ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?)?\s*"
-_LONGEST_S = 7 * 86_400
 
 
 def tune(
@@ -213,7 +235,7 @@ def tune(
     The verdict is `confirmed`, `baseline` or `unconfirmed`.
     """
     began = clock.now()
-    budget_s = _seconds(budget)
+    budget_s = _parse_budget(budget)
     aim = files.parse(
         {"keep": keep, "tolerance": tolerance, "max_p95": max_p95}, TuneGoal, "the tune's limits"
     )
@@ -226,11 +248,9 @@ def tune(
     has_labels = (labels, prompt) != (None, None)
     if has_labels and (rows is None or settings.get("panel")):
         raise InputError("--labels and --prompt take the place of --panel, and need --rows FILE")
-    own = (
-        given_panel(queue, labels, prompt, quiet=quiet)
-        if has_labels or not given.race.panel
-        else None
-    )
+    own = None
+    if has_labels or not given.race.panel:
+        own = given_panel(queue, labels, prompt, quiet=quiet)
     panel = own or panel_of(given.race)
     require_the_same_requests(queue, panel)
     if keep == "accuracy" and (rows is not None or not panel.references):
@@ -248,9 +268,9 @@ def tune(
         drawn_rows=len(drawn.items),
         long_rows=drawn.long,
         queue_rows=drawn.sendable,
-        queue=_as_stored(queue, one_line(drawn.queue.table.name) if drawn.queue else None),
+        queue=_queue_facts(queue, one_line(drawn.queue.table.name) if drawn.queue else None),
         queue_digest=drawn.queue.digest if drawn.queue and is_apart else None,
-        race_file=None if race is None or settings.get("backends") else _publishable(race),
+        race_file=None if race is None or settings.get("backends") else _publishable_path(race),
         budget_s=budget_s,
     )
     run_tune(given, panel, drawn, options, facts, began)
@@ -264,19 +284,20 @@ def tune(
     return Run(stored).report()
 
 
-def _publishable(path: StrPath) -> str:
+def _publishable_path(path: StrPath) -> str:
     """Return the path relative to the working folder, or only its name, as runs get published."""
     whole = Path(path).expanduser().absolute()
-    is_below = whole.is_relative_to(Path.cwd()) and ".." not in whole.parts
-    return str(whole.relative_to(Path.cwd())) if is_below else whole.name
+    if whole.is_relative_to(Path.cwd()) and ".." not in whole.parts:
+        return str(whole.relative_to(Path.cwd()))
+    return whole.name
 
 
-def _as_stored(queue: QueueSource, name: str | None) -> QueueFacts:
+def _queue_facts(queue: QueueSource, name: str | None) -> QueueFacts:
     """Return how the queue was read, for the `label` command that the report gives."""
     source = queue.source
     return QueueFacts(
         name=name,
-        path=_publishable(source) if isinstance(source, str | os.PathLike) else None,
+        path=_publishable_path(source) if isinstance(source, str | os.PathLike) else None,
         text=queue.columns,
         header=queue.header,
         encoding=queue.encoding,
@@ -285,7 +306,8 @@ def _as_stored(queue: QueueSource, name: str | None) -> QueueFacts:
     )
 
 
-def _seconds(budget: float | str) -> float:
+def _parse_budget(budget: float | str) -> float:
+    """Parse a budget, such as "1h30m" or a number of seconds. Raises InputError if it is none."""
     text = str(budget).strip().lower()
     if isinstance(budget, str) and re.fullmatch(r"[$€£]?\s*[\d.]+\s*[$€£]?", text):
         amount = text.strip("$€£ ")
@@ -293,9 +315,12 @@ def _seconds(budget: float | str) -> float:
             f"--budget is a time, and needs a unit, as in --budget {amount}m; for money, give "
             f"--max-cost {amount}"
         )
-    text += "" if isinstance(budget, str) else "s"
-    parts = re.findall(_PART, text) if re.fullmatch(f"({_PART})+", text) else []
+    if not isinstance(budget, str):
+        text += "s"
+    parts = []
+    if re.fullmatch(f"({_DURATION_PART})+", text):
+        parts = re.findall(_DURATION_PART, text)
     seconds = sum(float(number) * {"h": 3600, "m": 60, "s": 1}[unit] for number, unit in parts)
-    if not 0 < seconds <= _LONGEST_S:
+    if not 0 < seconds <= _MAX_BUDGET_S:
         raise InputError(f"write the budget like 45m, 2h or 1h30m, up to a week; not {budget!r}")
     return seconds

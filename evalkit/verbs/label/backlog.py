@@ -3,9 +3,13 @@
 import asyncio
 import json
 import sqlite3
+import tempfile
+from array import array
 from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
 
 from evalkit.analysis.answers import Labels
 from evalkit.client.labeller import Prediction
@@ -17,8 +21,11 @@ from evalkit.task.answers import Field
 from evalkit.task.task import renderer
 from evalkit.task.variant import TaskVariant
 
-_ROWS_AT_A_TIME = 16  # more would keep the replies that arrive meanwhile waiting
-_HELD_CHARS = 4 * BATCH_BYTES
+_ROWS_PER_BATCH = 16  # more would keep the replies that arrive meanwhile waiting
+_MAX_HELD_CHARS = 4 * BATCH_BYTES
+
+
+T = TypeVar("T")
 
 
 class Row(NamedTuple):
@@ -30,7 +37,7 @@ class Row(NamedTuple):
     outcome: str | None = None  # of a row that cannot be sent
 
 
-def rendered(
+def render_rows(
     variant: TaskVariant, fields: list[str], texts: Iterable[tuple[int, list[str]]]
 ) -> Iterator[Row]:
     """Render each row's texts. Equal prompts share a key, unless the task draws at random."""
@@ -51,30 +58,33 @@ def rendered(
                 except Exception as error:  # a template can raise whatever its filters raise
                     outcome = "template_error"
                     prompt = str(error)
-            key = key_of(prompt, -1 if outcome else 0)
-            if variant.task.temperature and not outcome:
+            if outcome:
+                yield Row(position, key_of(prompt, -1), prompt, outcome)
+                continue
+            key = key_of(prompt)
+            if variant.task.temperature:
                 count = "INSERT INTO seen VALUES (?, 0) ON CONFLICT DO UPDATE SET times = times + 1"
                 seen.execute(count, (key,))
                 (times,) = seen.execute("SELECT times FROM seen WHERE key = ?", (key,)).fetchone()
                 key = key_of(prompt, times)
-            yield Row(position, key, prompt, outcome)
+            yield Row(position, key, prompt)
 
 
 class Step(NamedTuple):
-    """What to do about a few more rows."""
+    """The requests for a small batch of rows, and the entries of those that cannot be sent."""
 
     works: list[Work]
     unsendable: list[Entry]
     passed_over: int  # rows that need no request of their own
 
 
-class Backlog:
+class PendingRows:
     """Turns rows into requests, and keeps track of those that await an answer."""
 
     def __init__(self, variant: TaskVariant, answers: Answers, concurrency: int) -> None:
         self._variant = variant
         self._answers = answers
-        self._fewest_held = 2 * concurrency * variant.pack_size
+        self._min_held_rows = 2 * concurrency * variant.pack_size
         self._awaited: dict[str, Row] = {}  # by the id under which each is sent
         self._awaited_keys: set[bytes] = set()
         self._held_chars = 0
@@ -82,7 +92,7 @@ class Backlog:
     @property
     def is_full(self) -> bool:
         """Whether the rows that await an answer fill both the slots and their share of memory."""
-        return self._held_chars > _HELD_CHARS and len(self._awaited) >= self._fewest_held
+        return self._held_chars > _MAX_HELD_CHARS and len(self._awaited) >= self._min_held_rows
 
     def steps(self, runs: Iterable[Iterable[Row]]) -> Iterator[Step]:
         """Yield the requests for the rows that have no entry, each prompt once.
@@ -93,7 +103,7 @@ class Backlog:
         size = self._variant.pack_size
         for run in runs:
             pack: dict[str, str] = {}
-            for rows in a_few_at_a_time(run):
+            for rows in in_small_batches(run):
                 known = self._answers.get([row.key for row in rows])
                 works = []
                 unsendable = []
@@ -106,7 +116,7 @@ class Backlog:
                         continue
                     self._await(row_id := str(row.position + 1), row)
                     pack[row_id] = row.prompt
-                    asked = asked + 1
+                    asked += 1
                     if len(pack) == size:
                         works.append(Work(shape.requests(pack, 0)[0], pack))
                         pack = {}
@@ -134,18 +144,40 @@ class Backlog:
         self._held_chars += len(row.prompt)
 
 
-def a_few_at_a_time(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def in_small_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
     """Yield the rows in batches that are small in number and in size."""
     few = []
     chars = 0
     for row in rows:
         few.append(row)
-        if len(few) == _ROWS_AT_A_TIME or (chars := chars + len(row.prompt)) > BATCH_BYTES:
+        if len(few) == _ROWS_PER_BATCH or (chars := chars + len(row.prompt)) > BATCH_BYTES:
             yield few
             few = []
             chars = 0
     if few:
         yield few
+
+
+class SpillFile(Generic[T]):
+    """An append-only list in a temporary file, for records that would not fit in memory."""
+
+    def __init__(self, record_type: type[T]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._ends = array("q", [0])
+        self._decode = msgspec.msgpack.Decoder(record_type).decode
+
+    def append(self, record: T) -> int:
+        """Add a record and return its index. All records must be added before any is read."""
+        self._ends.append(self._ends[-1] + self._file.write(msgspec.msgpack.encode(record)))
+        return len(self._ends) - 2
+
+    def __getitem__(self, index: int) -> T:
+        self._file.seek(self._ends[index])
+        return self._decode(self._file.read(self._ends[index + 1] - self._ends[index]))
+
+    def close(self) -> None:
+        """Delete the file."""
+        self._file.close()
 
 
 class EntryFormat:
@@ -156,14 +188,15 @@ class EntryFormat:
         self._fields = [field for field in variant.fields if field.path in variant.answer_paths]
         self._has_confidence = variant.gives_confidence
         self.columns = [f"predicted_{path}" for path in variant.answer_paths]
-        self.columns += ["confidence"] if self._has_confidence else []
+        if self._has_confidence:
+            self.columns.append("confidence")
 
     def entry(self, key: bytes, prediction: Prediction) -> Entry:
         """Return a prediction's entry, which holds its cause if it is not valid."""
         _, outcome, answer, cause, confidence = prediction
         if outcome != "valid":
             return Entry(key, outcome, json.dumps(cause))
-        values = [_value(path, answer) for path in self._paths]
+        values = [_value_or_none(path, answer) for path in self._paths]
         if self._has_confidence:
             values.append(confidence)
         return Entry(key, outcome, json.dumps(values))
@@ -175,7 +208,7 @@ class EntryFormat:
         return {field.path: field.label_of(values[field.path]) for field in self._fields}
 
 
-def _value(path: Field, answer: Any) -> Any:
+def _value_or_none(path: Field, answer: Any) -> Any:
     try:
         return path.value_in(answer)
     except LookupError:
@@ -186,10 +219,10 @@ class JournalWriter:
     """Stores all the predictions that come in one turn of the event loop in one transaction."""
 
     def __init__(
-        self, answers: Answers, backlog: Backlog, variant: TaskVariant, progress: Progress
+        self, answers: Answers, pending: PendingRows, variant: TaskVariant, progress: Progress
     ) -> None:
         self._answers = answers
-        self._backlog = backlog
+        self._pending = pending
         self._progress = progress
         self._format = EntryFormat(variant)
         self._predictions: list[Prediction] = []
@@ -210,15 +243,15 @@ class JournalWriter:
         predictions = self._predictions
         self._predictions = []
         self._written = None
-        backlog = self._backlog
+        pending = self._pending
         try:
-            self._answers.add([self._format.entry(backlog.key_of(p.row), p) for p in predictions])
+            self._answers.add([self._format.entry(pending.key_of(p.row), p) for p in predictions])
         except Exception as error:  # raised where it is awaited
             if not written.done():
                 written.set_exception(error)
             return
         for prediction in predictions:
-            backlog.settle(prediction.row)
+            pending.settle(prediction.row)
         self._progress.returned += len(predictions)
         self.has_written.set()
         if not written.done():

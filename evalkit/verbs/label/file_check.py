@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import random
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, closing
 from itertools import chain, islice
@@ -19,30 +18,32 @@ from evalkit.analysis.growing_sample import GrowingSample, sample_until_decided
 from evalkit.analysis.lost_labels import MOST_ROWS_FOR_RARE_LABELS, ROWS_TO_SHOW_RARE
 from evalkit.data.queue import Queue
 from evalkit.store.journal import key_of
-from evalkit.verbs.label.backlog import Row
+from evalkit.verbs.label.backlog import Row, SpillFile
 from evalkit.verbs.label.labeller import JobContext, ModelLabeller
 from evalkit.verbs.label.setup import CheckPlan
 
 PackAround = Callable[[Row], list[Row]]
 
 # Each is divided by the tolerance. The first block confirms a setup that changes nothing.
-_FIRST_BLOCK = 6
-_MOST_ROWS = 60
-_MOST_FOR_HALF = 3  # first blocks
+_FIRST_BLOCK_FACTOR = 6
+_MAX_ROWS_FACTOR = 60
+_MAX_BLOCKS_FOR_HALF_TOLERANCE = 3  # first blocks
 SHARED_RISK = ALPHA / 2
 _SMALLEST_TOLERANCE = 0.01  # for those sizes
-_MARGIN = 1.645  # standard errors; a wrong "changed" stops a job, so it takes some evidence
+_FAIL_MARGIN = 1.645  # standard errors; a wrong "changed" stops a job, so it takes some evidence
 
 
 def first_block(tolerance: float) -> int:
     """Return the number of rows that a check begins with."""
-    return math.ceil(_FIRST_BLOCK / max(tolerance, _SMALLEST_TOLERANCE))
+    return math.ceil(_FIRST_BLOCK_FACTOR / max(tolerance, _SMALLEST_TOLERANCE))
 
 
 def most_rows(tolerance: float, *, has_passed: bool = True) -> int:
     """Return the number of rows after which a check gives up, which is more for a rare label."""
-    for_the_bound = math.ceil(_MOST_ROWS / max(tolerance, _SMALLEST_TOLERANCE))
-    return max(for_the_bound, MOST_ROWS_FOR_RARE_LABELS) if has_passed else for_the_bound
+    for_the_bound = math.ceil(_MAX_ROWS_FACTOR / max(tolerance, _SMALLEST_TOLERANCE))
+    if has_passed:
+        return max(for_the_bound, MOST_ROWS_FOR_RARE_LABELS)
+    return for_the_bound
 
 
 class SampledAnswers(Protocol):
@@ -71,12 +72,14 @@ async def check_in_blocks(
     rows = 0
 
     def compared(aim: float = tolerance) -> Comparison:
-        sample = GrowingSample(aim, alpha, margin=_MARGIN, is_census=rows == queue_rows)
+        sample = GrowingSample(aim, alpha, margin=_FAIL_MARGIN, is_census=rows == queue_rows)
         return compare(*answers.tables(), sample)
 
     def aimed_at(found: Comparison) -> Comparison:
-        wants_half = is_shared and found.verdict == "pass" and rows < _MOST_FOR_HALF * first
-        return compared(tolerance / 2) if wants_half else found
+        """Return the comparison to decide next: at half the tolerance, if a cascade shares it."""
+        if is_shared and found.verdict == "pass" and rows < _MAX_BLOCKS_FOR_HALF_TOLERANCE * first:
+            return compared(tolerance / 2)
+        return found
 
     def next_block(found: Comparison) -> int:
         if not rows:
@@ -84,15 +87,18 @@ async def check_in_blocks(
         if (aimed := aimed_at(found)).verdict == "inconclusive":
             needed = (aimed.rows_needed or math.inf) - found.requests
             return int(min(max(needed, first // 3), 2 * first))
-        is_unseen = any(not label.items for label in found.labels_in_doubt)
-        return max(ROWS_TO_SHOW_RARE - found.rows, 1) if is_unseen else math.ceil(rows / 4)
+        if any(not label.items for label in found.labels_in_doubt):  # one has not been seen yet
+            return max(ROWS_TO_SHOW_RARE - found.rows, 1)
+        return math.ceil(rows / 4)
 
     async def add_rows(found: Comparison) -> bool:
         nonlocal rows
         most = min(queue_rows, most_rows(tolerance, has_passed=found.verdict == "pass"))
         if rows >= most or (rows and not found.rows):
             return False
-        await answers.ask(range(rows, rows := min(rows + next_block(found), most)))
+        block = range(rows, min(rows + next_block(found), most))
+        rows = block.stop
+        await answers.ask(block)
         return True
 
     found = await sample_until_decided(
@@ -103,7 +109,7 @@ async def check_in_blocks(
     return found
 
 
-class _Drawn(msgspec.Struct, array_like=True):
+class _SampledRow(msgspec.Struct, array_like=True):
     """A sampled row, with the pack that the job would send it in."""
 
     position: int
@@ -119,8 +125,8 @@ class _Sample:
         self, queue: Queue, candidate: ModelLabeller, size: int, pack_around: PackAround | None
     ) -> None:
         self._pack_around = pack_around
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._spans = dict[int, tuple[int, int]]()
+        self._spilled = SpillFile(_SampledRow)
+        self._indexes = dict[int, int]()  # in that file, by a row's place in the sample
         ordinals = random.Random(queue.digest).sample(range(queue.rows_with_text), size)
         turns = {ordinal: turn for turn, ordinal in enumerate(ordinals)}
         texts: list[str] = []
@@ -132,33 +138,29 @@ class _Sample:
                     yield position, texts
 
         pack = dict[bytes, Row]()
-        waiting = dict[int, _Drawn]()
+        waiting = dict[int, _SampledRow]()
         for ordinal, row in enumerate(candidate.rows(rows_with_text())):
             if len(pack) == candidate.variant.pack_size and row.key not in pack:
                 self._store(waiting, pack)
             pack.setdefault(row.key, row)
             if ordinal in turns:
-                waiting[turns[ordinal]] = _Drawn(row.position, texts, row.key)
+                waiting[turns[ordinal]] = _SampledRow(row.position, texts, row.key)
         self._store(waiting, pack)
 
-    def rows(self, turns: Iterable[int]) -> Iterator[_Drawn]:
+    def rows(self, turns: Iterable[int]) -> Iterator[_SampledRow]:
         """Yield the rows at these places in the sample's order."""
-        for turn in turns:
-            start, size = self._spans[turn]
-            self._file.seek(start)
-            yield msgspec.msgpack.decode(self._file.read(size), type=_Drawn)
+        return (self._spilled[self._indexes[turn]] for turn in turns)
 
     def close(self) -> None:
         """Delete the temporary file."""
-        self._file.close()
+        self._spilled.close()
 
-    def _store(self, waiting: dict[int, _Drawn], pack: dict[bytes, Row]) -> None:
+    def _store(self, waiting: dict[int, _SampledRow], pack: dict[bytes, Row]) -> None:
         """Write the sampled rows of a pack that is complete, and empty both arguments."""
         for turn, drawn in waiting.items():
             own = pack[drawn.key]
             rows = self._pack_around(own) if self._pack_around else list(pack.values())
-            encoded = msgspec.msgpack.encode(replace(drawn, pack=rows))
-            self._spans[turn] = self._file.tell(), self._file.write(encoded)
+            self._indexes[turn] = self._spilled.append(replace(drawn, pack=rows))
         waiting.clear()
         pack.clear()
 
@@ -215,12 +217,8 @@ class _JobAnswers:
                 [row._replace(key=self._key(row.key)) for row in drawn.pack]
                 for drawn in self._sample.rows(block)
             )
-            await candidate.label(
-                map(
-                    self._noting_new_keys,
-                    chain([self._padding(block)], packs, [self._padding(block)]),
-                )
-            )
+            runs = chain([self._padding(block)], packs, [self._padding(block)])
+            await candidate.label(map(self._noting_new_keys, runs))
             given = candidate.labels_of(
                 [self._key(drawn.key) for drawn in self._sample.rows(block)]
             )
@@ -252,6 +250,7 @@ class _JobAnswers:
             yield from islice(new, slots * candidate.variant.pack_size)
 
     def _noting_new_keys(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Yield the rows unchanged, and record the keys of those that have no answer yet."""
         for row in rows:
             if not self._candidate.answers.get([row.key]):
                 self.new_keys.append(row.key)

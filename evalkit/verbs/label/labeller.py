@@ -23,16 +23,16 @@ from evalkit.stderr import Progress
 from evalkit.store.facts import Response
 from evalkit.store.journal import Answers, JobHeader
 from evalkit.task.request import Request
-from evalkit.verbs.label.backlog import Backlog, EntryFormat, JournalWriter, Row, rendered
-from evalkit.verbs.label.model_watch import ModelWatch, Stored, deleted, stored_answers
+from evalkit.verbs.label.backlog import EntryFormat, JournalWriter, PendingRows, Row, render_rows
+from evalkit.verbs.label.model_watch import JournalSample, ModelWatch, deletion_note, stored_answers
 from evalkit.verbs.label.server_check import CheckedServer
 
-_CHECK_EVERY_S = 30
-_LAST_CHECK_S = 2  # for a job that is being stopped
-_KNOWN_GOOD = 3
-_MOST_COUNTED = 1000  # different labels
-_HOPELESS_AFTER = 100  # rows given up, with no valid answer yet
-_STRANGE_REPLIES = 10  # from another model, with none from the expected one
+_CHECK_INTERVAL_S = 30
+_FINAL_CHECK_TIMEOUT_S = 2  # for a job that is being stopped
+_KNOWN_GOOD_REQUESTS = 3
+_MAX_COUNTED_LABELS = 1000  # different labels
+_MAX_FIRST_FAILURES = 100  # rows given up, with no valid answer yet
+_MAX_OTHER_MODEL_REPLIES = 10  # from another model, with none from the expected one
 
 
 @dataclass(frozen=True)
@@ -71,22 +71,23 @@ class ModelLabeller:
         self._not_checking = asyncio.Event()  # while the model is asked again, the slots wait
         self._context = context
         self._known_good: list[Request] = []
-        self._given_up = self._own_replies = self._strange_replies = 0
+        self._given_up = self._own_replies = self._other_model_replies = 0
 
     @property
     def asking_s(self) -> float:
-        """The time for which it has had rows out, since it was made."""
-        began = self._asking_since
-        return self._asking_s + (0 if began is None else clock.now() - began)
+        """The total time for which it has been sending rows."""
+        if self._asking_since is None:
+            return self._asking_s
+        return self._asking_s + clock.now() - self._asking_since
 
     def rows(self, texts: Iterable[tuple[int, list[str]]]) -> Iterator[Row]:
         """Render rows, given by their position and texts, as this setup sends them."""
-        return rendered(self.variant, self._context.fields, texts)
+        return render_rows(self.variant, self._context.fields, texts)
 
-    def stored_answers(self, texts: Iterable[tuple[int, list[str]]], rows: int) -> Stored:
+    def stored_answers(self, texts: Iterable[tuple[int, list[str]]], rows: int) -> JournalSample:
         """Sample the journal's answers to the queue. A few also show whether a server is well."""
         stored = stored_answers(self.answers, self.server, self.rows(texts), rows)
-        for row, _, pack in islice(stored.verified + stored.later, _KNOWN_GOOD):
+        for row, _, pack in islice(stored.verified + stored.later, _KNOWN_GOOD_REQUESTS):
             self._known_good += self.variant.shape.requests({row: pack[row]}, 0)
         return stored
 
@@ -98,7 +99,7 @@ class ModelLabeller:
         return [labels_in(content) if outcome == "valid" else None for outcome, content in entries]
 
     async def label(self, runs: Iterable[Iterable[Row]]) -> None:
-        """Go on until each row has an outcome in the journal. Packs are formed within a run.
+        """Send rows until each has an outcome in the journal. A pack holds rows of one of `runs`.
 
         If the model changes, the answers since its last check are deleted, and the job stops.
         """
@@ -118,22 +119,23 @@ class ModelLabeller:
 
     @contextmanager
     def _stopping_at_a_change(self) -> Iterator[None]:
+        """Turn a change of model into WorkStopped, and delete the unverified answers."""
         try:
             yield
         except ServerChanged as error:
             cause = self.session.settings.secrets.scrub(str(error))
             raise WorkStopped(
-                f"{cause}. {deleted(self.watch.forget(error))}; restore the server"
+                f"{cause}. {deletion_note(self.watch.forget(error))}; restore the server"
             ) from None
 
     async def _check_as_it_stops(self) -> None:
         """Check the server once more, so that the last answers are trusted or deleted now."""
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.watch.check_the_server(), _LAST_CHECK_S)
+                await asyncio.wait_for(self.watch.check_the_server(), _FINAL_CHECK_TIMEOUT_S)
         except ServerChanged as error:
             self._context.progress.say(
-                f"The server has changed. {deleted(self.watch.forget(error))}."
+                f"The server has changed. {deletion_note(self.watch.forget(error))}."
             )
 
     async def _send_and_watch(self, runs: Iterable[Iterable[Row]]) -> None:
@@ -148,16 +150,17 @@ class ModelLabeller:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.gather(*done)
         finally:
-            self._asking_s = self._asking_s + clock.now() - began
+            self._asking_s += clock.now() - began
             self._asking_since = None
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
 
     async def _keep_checking(self) -> None:
+        """Check the server at intervals, and ask the model again whenever that is due."""
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._check_is_due.wait(), _CHECK_EVERY_S)
+                await asyncio.wait_for(self._check_is_due.wait(), _CHECK_INTERVAL_S)
             self._check_is_due.clear()
             await self.watch.check_the_server()
             if self.watch.is_due:
@@ -170,12 +173,12 @@ class ModelLabeller:
         context = self._context
         variant = self.variant
         load = self.server.condition.load
-        backlog = Backlog(variant, self.answers, load.concurrency)
-        writer = JournalWriter(self.answers, backlog, variant, context.progress)
-        steps = backlog.steps(runs)
+        pending = PendingRows(variant, self.answers, load.concurrency)
+        writer = JournalWriter(self.answers, pending, variant, context.progress)
+        steps = pending.steps(runs)
 
         async def source() -> list[Work]:
-            while backlog.is_full:
+            while pending.is_full:
                 writer.has_written.clear()
                 await writer.has_written.wait()
             while step := next(steps, None):
@@ -188,9 +191,11 @@ class ModelLabeller:
             return []
 
         def store(predictions: list[Prediction]) -> Awaitable[None]:
-            self._count(predictions, backlog)
+            self._count(predictions, pending)
             written = writer.write(predictions)
-            return written if self._not_checking.is_set() else after_the_check(written)
+            if self._not_checking.is_set():
+                return written
+            return after_the_check(written)
 
         async def after_the_check(written: Awaitable[None]) -> None:
             await written
@@ -231,34 +236,37 @@ class ModelLabeller:
         if response.model == expected or not expected:
             self._own_replies += 1
             return
-        self._strange_replies += 1 if is_other_model(response, expected) else 0
-        is_replaced = not self._own_replies and self._strange_replies >= _STRANGE_REPLIES
+        if is_other_model(response, expected):
+            self._other_model_replies += 1
+        is_replaced = (
+            not self._own_replies and self._other_model_replies >= _MAX_OTHER_MODEL_REPLIES
+        )
         if is_replaced or is_other_snapshot(response.model, expected):
             raise ServerChanged(f"the model has changed: {response.model} answers, not {expected}")
 
-    def _count(self, predictions: list[Prediction], backlog: Backlog) -> None:
-        """Count final outcomes. Raises WorkStopped if many rows have failed and none has not."""
+    def _count(self, predictions: list[Prediction], pending: PendingRows) -> None:
+        """Count final outcomes. Raises WorkStopped if many rows have failed and none is valid."""
         self.asked += len(predictions)
         fields = self.variant.fields
         counts = self.counts
         size = self.variant.pack_size
         for place, (row, outcome, answer, cause, _) in enumerate(predictions):
             if place % size == 0:
-                pack = {p.row: backlog.prompt_of(p.row) for p in predictions[place : place + size]}
+                pack = {p.row: pending.prompt_of(p.row) for p in predictions[place : place + size]}
             if outcome == "valid":
                 self.newly_valid += 1
                 labels = {field.path: field.label_in(answer) for field in fields}
                 label = labels[fields[0].path]
                 self.watch.note(KnownAnswer(row, labels, pack), label)
-                if (label or "") in counts or len(counts) < _MOST_COUNTED:
+                if (label or "") in counts or len(counts) < _MAX_COUNTED_LABELS:
                     counts[label or ""] += 1
             elif outcome != "too_long":
                 self._given_up += 1
                 if (
                     not (self.answers.valid or self.newly_valid)
-                    and self._given_up >= _HOPELESS_AFTER
+                    and self._given_up >= _MAX_FIRST_FAILURES
                 ):
                     raise WorkStopped(
-                        f"none of the first {_HOPELESS_AFTER} rows got a valid answer "
+                        f"none of the first {_MAX_FIRST_FAILURES} rows got a valid answer "
                         f"({outcome}: {cause})"
                     )

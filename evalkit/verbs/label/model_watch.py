@@ -33,15 +33,17 @@ from evalkit.verbs.label.server_check import CheckedServer
 # A running job asks its model again once both have passed, which adds at most 1% to its requests.
 _ASK_EVERY_S = 600
 _ASK_EVERY_ANSWERS = 2500
-_FEWEST_TO_CHECK = 50  # new answers, for a check before writing where nothing else calls for one
-_LOOKED_UP = 5000  # of a queue's rows, at most, for stored answers
-_MOST_CHARS = 30_000_000  # of those rows
+_MIN_ANSWERS_TO_CHECK = (
+    50  # new answers, for a check before writing where nothing else calls for one
+)
+_MAX_SAMPLED_ROWS = 5000  # of a queue's rows, at most, for stored answers
+_MAX_SAMPLED_CHARS = 30_000_000  # of those rows
 _CHECKS_WHEN_SAMPLING = 3
-_LATEST = 10 * ROWS
-_SUSPECT = 0.04  # a chance at which the latest answers are compared with the earliest
+_LATEST_ANSWERS = 10 * ROWS
+_SUSPECT_P_VALUE = 0.04  # at which the latest answers are compared with the earliest
 
 
-class Stored(NamedTuple):
+class JournalSample(NamedTuple):
     """A sample of the journal's answers to the queue's rows."""
 
     verified: list[KnownAnswer]  # in a random order
@@ -64,7 +66,7 @@ class ModelWatch:
         self._sink = sink
         self._has_digest = bool(server.facts.identity and server.facts.identity.digest)
         self._known = KnownAnswers()
-        self._collects = not self._has_digest  # new answers, for want of older ones
+        self._collects_answers = not self._has_digest  # new answers, for want of older ones
         self._evidence = ModelEvidence.before_any_check(server.variant)
         # The earliest of these came before the load fell, at the job's end.
         self._recent: deque[KnownAnswer] = deque(maxlen=ROWS + server.condition.load.concurrency)
@@ -75,11 +77,13 @@ class ModelWatch:
 
     async def require_the_runs_model(self, known: KnownAnswers, concurrency: int | None) -> None:
         """Raise OtherAnswers unless the model gives the labels that it gave in a run."""
-        self._use(known)
+        self._use_known_answers(known)
         await self._check(concurrency)
         self._evidence.require_no_change()
 
-    async def require_the_journals_model(self, stored: Stored, concurrency: int | None) -> int:
+    async def require_the_journals_model(
+        self, stored: JournalSample, concurrency: int | None
+    ) -> int:
         """Raise OtherAnswers unless the model gives the labels that the journal has.
 
         Answers that came after the last good check are deleted if they alone differ. Return how
@@ -87,20 +91,20 @@ class ModelWatch:
         """
         is_verified = bool(self._evidence.checks or self._has_digest)
         if not is_verified:
-            self._use(KnownAnswers(stored.verified + stored.later))
+            self._use_known_answers(KnownAnswers(stored.verified + stored.later))
         noise = ModelEvidence.before_any_check(self._server.variant).noise
 
         def is_suspect(found: Tally) -> bool:
             if self._has_digest:  # they are at most 30 s of work
                 return bool(found.changed)
-            return ModelEvidence(noise, found).chance <= _SUSPECT
+            return ModelEvidence(noise, found).chance <= _SUSPECT_P_VALUE
 
         newest = await self._ask(
             stored.later[: -ROWS - 1 : -1], concurrency, is_alarming=is_suspect
         )
         if stored.later and not is_suspect(newest):
             # They are of this model. Whether the earlier ones are is asked before writing.
-            self._unverified = _FEWEST_TO_CHECK
+            self._unverified = _MIN_ANSWERS_TO_CHECK
             return 0
         if not is_verified and len(self._known):
             noise = noise.plus(await self._check(concurrency))
@@ -108,8 +112,8 @@ class ModelWatch:
         if not is_suspect(newest):
             return 0
         if not is_verified:
-            self._collects = True
-            self._use(KnownAnswers(stored.verified))
+            self._collects_answers = True
+            self._use_known_answers(KnownAnswers(stored.verified))
         return self.forget(OtherAnswers(newest))
 
     def sees_a_return(self, response: Response) -> bool:
@@ -124,10 +128,10 @@ class ModelWatch:
         return False
 
     def note(self, answer: KnownAnswer, label: str | None) -> None:
-        """Remember one of the job's new answers, whose first field has this label."""
+        """Record a new answer, so that it can be asked again. `label` is its first field's."""
         self._unverified += 1
         self._recent.append(answer)
-        if self._collects and self._known.has_room_for(label):
+        if self._collects_answers and self._known.has_room_for(label):
             self._known.keep(answer)
 
     @property
@@ -168,7 +172,9 @@ class ModelWatch:
     async def check_before_writing(self) -> None:
         """Ask the model again unless few answers are at stake. Mark them if no doubt is left."""
         is_at_stake = (
-            self._unverified >= _FEWEST_TO_CHECK or self._returned or self._evidence.doubted.rows
+            self._unverified >= _MIN_ANSWERS_TO_CHECK
+            or self._returned
+            or self._evidence.doubted.rows
         )
         if is_at_stake and not self._has_digest:
             await self.check_the_model()
@@ -177,7 +183,7 @@ class ModelWatch:
 
     def requests_after(self, answers: int) -> int:
         """Return the requests of the check before writing, once so many more answers have come."""
-        is_due = self._unverified + answers >= _FEWEST_TO_CHECK
+        is_due = self._unverified + answers >= _MIN_ANSWERS_TO_CHECK
         return ROWS if is_due and not self._has_digest else 0
 
     def forget(self, error: ServerChanged) -> int:
@@ -187,19 +193,21 @@ class ModelWatch:
             self._journal.forget(scope, since_verified=since_verified) for scope in self.scopes
         )
 
-    def _use(self, known: KnownAnswers) -> None:
+    def _use_known_answers(self, known: KnownAnswers) -> None:
+        """Check the model against these answers from now on, starting with no evidence."""
         self._known = known
-        self._collects &= len(known) < ROWS
+        self._collects_answers &= len(known) < ROWS
         self._evidence = ModelEvidence.before_any_check(self._server.variant, known.noise)
 
     async def _check(self, concurrency: int | None = None, replicas: Sequence[int] = ()) -> Tally:
-        """Add the next known rows to the evidence.
+        """Ask the model about the next known rows, and add the result to the evidence.
 
         A task that samples may be so noisy that one check shows little, so a doubt gets more.
         """
         evidence = self._evidence
         total = Tally()
-        for _ in range(_CHECKS_WHEN_SAMPLING if self._server.variant.task.temperature else 1):
+        checks = _CHECKS_WHEN_SAMPLING if self._server.variant.task.temperature else 1
+        for _ in range(checks):
             found = await self._ask(self._known.draw(), concurrency, replicas, evidence.is_alarming)
             total = total.plus(found)
             if evidence.add(found) or evidence.has_changed:
@@ -213,6 +221,7 @@ class ModelWatch:
         replicas: Sequence[int] = (),
         is_alarming: Callable[[Tally], bool] = lambda _: False,
     ) -> Tally:
+        """Send rows with known answers again, and count how many answers differ."""
         if not known:
             return Tally()
         server = self._server
@@ -227,23 +236,25 @@ class ModelWatch:
             )
 
 
-def deleted(answers: int) -> str:
-    """Return a sentence on the answers that a change of model has cost."""
+def deletion_note(answers: int) -> str:
+    """Return the sentence that says how many unverified answers were deleted."""
     return f"Deleted {counted(answers, 'answer')} that arrived after the model was last verified"
 
 
 def stored_answers(
     answers: Answers, server: CheckedServer, rows: Iterable[Row], count: int
-) -> Stored:
+) -> JournalSample:
     """Sample the journal's valid answers to a queue of `count` rows, each with its neighbours."""
+    if not answers.valid:
+        return JournalSample([], [])
     stored_as = EntryFormat(server.variant)
     verified = answers.journal.verified(answers.scope)
-    latest_keys = answers.latest_keys(_LATEST)
-    stride = count // _LOOKED_UP + 1
+    latest_keys = answers.latest_keys(_LATEST_ANSWERS)
+    stride = count // _MAX_SAMPLED_ROWS + 1
     found: dict[int, KnownAnswer] = {}  # by the entry's id
     chars = 0
-    for number, pack in enumerate(_packs(rows, server.variant.pack_size) if answers.valid else ()):
-        is_wanted = number % stride == 0 and chars < _MOST_CHARS
+    for number, pack in enumerate(_packs(rows, server.variant.pack_size)):
+        is_wanted = number % stride == 0 and chars < _MAX_SAMPLED_CHARS
         for row in (row for row in pack if is_wanted or row.key in latest_keys):
             if entry := answers.valid_entry(row.key):
                 prompts = {str(each.position + 1): each.prompt for each in pack}
@@ -254,7 +265,7 @@ def stored_answers(
     trusted = [answer for entry_id, answer in found.items() if entry_id <= verified]
     random.shuffle(trusted)
     others = [found[entry_id] for entry_id in sorted(found) if entry_id > verified]
-    return Stored(trusted, others)
+    return JournalSample(trusted, others)
 
 
 def _packs(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:

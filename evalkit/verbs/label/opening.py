@@ -21,23 +21,23 @@ from evalkit.servers.process import KeptServer
 from evalkit.servers.session import ServerSession
 from evalkit.stderr import Progress
 from evalkit.store.journal import Answers
-from evalkit.store.manifest import BackendFacts, SetupFacts
-from evalkit.store.migrations import first_numbered_row, has_numbered_rows, key_numbered_rows
+from evalkit.store.manifest import BackendFacts
 from evalkit.text import counted, duration, figure, one_line
-from evalkit.verbs.label.backlog import EntryFormat, rendered
+from evalkit.verbs.label.backlog import EntryFormat
 from evalkit.verbs.label.labeller import JobContext, ModelLabeller
-from evalkit.verbs.label.model_watch import deleted
+from evalkit.verbs.label.migrations import JournalMigration, name_old_account
+from evalkit.verbs.label.model_watch import deletion_note
 from evalkit.verbs.label.output import JobRecord
 from evalkit.verbs.label.server_check import (
     CheckedServer,
     OtherWeights,
+    address_digest,
     check_server,
-    place_of,
     task_digest,
 )
 from evalkit.verbs.label.setup import JobSetup, TunedAnswers
 
-_LABELS_SHOWN = 5
+_MAX_LABELS_SHOWN = 5
 
 
 class JobDisplay:
@@ -64,52 +64,55 @@ class JobDisplay:
 
     def measured_rate(self, labeller: ModelLabeller) -> float | None:
         """Return the rate that the run measured, unless the server or the request is another."""
-        is_other = (
-            labeller.server.unlike_the_run or labeller.server.condition != self._choice.condition
-        )
-        return None if is_other else self._choice.measured_rate
+        if labeller.server.unlike_the_run or labeller.server.condition != self._choice.condition:
+            return None
+        return self._choice.measured_rate
 
     def forecast(self, labeller: ModelLabeller, rows: int, answers: int) -> str:
         """Say how many answers the journal has, and how long the other rows should take."""
         rate = self.measured_rate(labeller)
         left = rows - answers
         self._to_send = left
-        known = f"; reusing {counted(answers, 'saved answer')}" if answers else ""
-        return known + (f"; it should take {duration(left / rate)}" if rate and left > 0 else "")
+        text = ""
+        if answers:
+            text += f"; reusing {counted(answers, 'saved answer')}"
+        if rate and left > 0:
+            text += f"; it should take {duration(left / rate)}"
+        return text
 
     def showing(
-        self, labeller: ModelLabeller, title: str, rows: int, of: str = ""
+        self, labeller: ModelLabeller, title: str, rows: int, *, is_step: bool = False
     ) -> AbstractContextManager[object]:
-        """Return the context that shows a labeller's progress through so many rows."""
+        """Return the context that shows a labeller's progress through so many rows.
+
+        A cascade shows each of its steps, whose end is not the job's.
+        """
         self._progress.returned = 0
-        status = partial(self._status, labeller, rows, of, clock.now(), labeller.asked)
+        status = partial(self._status, labeller, rows, is_step, clock.now(), labeller.asked)
         return self._progress.showing(title, rows, status)
 
-    def showing_a_step(
-        self, labeller: ModelLabeller, title: str, rows: int
-    ) -> AbstractContextManager[object]:
-        """Like `showing`, for one of a cascade's steps, whose end is not the job's."""
-        return self.showing(labeller, title, rows, " of this step")
-
     def _status(
-        self, labeller: ModelLabeller, rows: int, of: str, began: float, asked_before: int
+        self, labeller: ModelLabeller, rows: int, is_step: bool, began: float, asked_before: int
     ) -> str:
         """Give the rate so far, and the time that the rows which are left would take at it."""
         if not (asked := labeller.asked - asked_before):
             return ""
         rate = asked / (clock.now() - began)
-        forecast = self.measured_rate(labeller)
-        against = f" against a forecast of {figure(forecast)}" if forecast else ""
+        speed = f"{figure(rate)} rows/s"
+        if forecast := self.measured_rate(labeller):
+            speed += f" against a forecast of {figure(forecast)}"
         rows_left = rows - self._progress.returned
-        if not of and 0 < self._to_send - asked < rows_left:  # saved answers lie among them
+        if not is_step and 0 < self._to_send - asked < rows_left:  # saved answers lie among them
             rows_left = self._to_send - asked
         left_s = rows_left / rate
         counts = ", ".join(
             f"{one_line(label, 24)} {n:,}"
-            for label, n in labeller.counts.most_common(_LABELS_SHOWN)
+            for label, n in labeller.counts.most_common(_MAX_LABELS_SHOWN)
         )
-        left = f"about {duration(left_s)} left{of}"
-        return f"{figure(rate)} rows/s{against}; {left}; commonest new labels: {counts}"
+        left = f"about {duration(left_s)} left"
+        if is_step:
+            left += " of this step"
+        return f"{speed}; {left}; commonest new labels: {counts}"
 
 
 class Opener:
@@ -124,89 +127,88 @@ class Opener:
         display: JobDisplay,
     ) -> None:
         self._choice = choice
-        self._queue = queue
-        self._record = record
+        self.queue = queue
+        self.record = record
         self._header = record.header
         self._context = context
-        self._display = display
+        self.display = display
         self._kept = KeptServer()
         self._sessions = dict[str, ServerSession]()
-        self.of_another_file = 0  # answers in the journal
+        self.answers_to_other_files = 0  # that a tune has added to the journal
 
     @asynccontextmanager
     async def sessions(self, first_stage: JobSetup | None) -> AsyncIterator[None]:
         """Open a session with each backend, and turn a failure of one into a message."""
         plans = [setup.plan for setup in (self._choice, first_stage) if setup]
-        ledger = self._record.ledger
+        ledger = self.record.ledger
         own = self._choice.condition.backend
-        roles = {own: "model"} | (
-            {first_stage.condition.backend: "first stage"} if first_stage else {}
-        )
-        options = {"may_linger": self._record.is_resumed, "needs_every_replica": False}
+        roles = {own: "model"}
+        if first_stage:
+            roles[first_stage.condition.backend] = "first stage"
+        options = {"may_linger": self.record.is_resumed, "needs_every_replica": False}
         async with AsyncExitStack() as stack:
             stack.enter_context(closing(self._kept))
             for plan in plans:
                 for name, backend in plan.race.backends.items():
                     # What was paid at another address keeps its prices, whatever the name is now.
-                    key = f"{roles.get(name, 'reference')} at {place_of(plan, name)[:16]}"
-                    if name == own and "" in ledger.accounts:
-                        ledger.accounts[key] = ledger.accounts.pop("")
+                    key = f"{roles.get(name, 'reference')} at {address_digest(plan, name)[:16]}"
+                    if name == own:
+                        name_old_account(ledger, key)
                     meter = ledger.meter(key, backend)
                     session = plan.session(name, BackendFacts(), self._kept, meter, **options)
                     self._sessions[name] = await stack.enter_async_context(aclosing(session))
             try:
                 yield
             except Unusable as error:
-                is_begun = self._record.journal.header(self._record.name) is not None
+                is_begun = self.record.journal.header(self.record.name) is not None
                 message = reduce(lambda text, plan: plan.secrets.scrub(text), plans, str(error))
-                raise (WorkStopped if is_begun else EvalkitError)(message) from None
+                if is_begun:
+                    raise WorkStopped(message) from None
+                raise EvalkitError(message) from None
 
-    async def chosen(self) -> ModelLabeller:
+    async def open_chosen(self) -> ModelLabeller:
         """Check the chosen setup's server, and find its answers in the journal."""
         choice = self._choice
         header = self._header
-        journal = self._record.journal
+        journal = self.record.journal
         session = self._sessions[choice.condition.backend]
-        first_row = None
-        if not self._record.name and has_numbered_rows(journal.database):
-            first_row = first_numbered_row(journal.database, self._queue, choice.variant)
-            header.task_digest = task_digest(choice.variant)
+        migration = JournalMigration(self.record, self.queue, choice.variant)
+        address = address_digest(choice.plan, choice.condition.backend)
+        before = header if self.record.is_resumed else None
         try:
-            server = await check_server(
-                choice, session, header if self._record.is_resumed else None, self._display.say
-            )
+            server = await check_server(choice, session, before, self.display.say)
         except OtherWeights as error:
             # They may have changed before the job was stopped.
-            is_there = header.scope is not None and header.place == place_of(
-                choice.plan, choice.condition.backend
-            )
-            count = journal.forget(header.scope or 0) if is_there else 0
-            raise InputError(f"{error}. {deleted(count)}" if count else str(error)) from None
-        self._move_release_3_scopes(server)
+            scope = header.scope
+            if scope is not None and header.place == address and (count := journal.forget(scope)):
+                raise InputError(f"{error}. {deletion_note(count)}") from None
+            raise InputError(str(error)) from None
+        migration.move_release_3_scopes(server)
         if header.model_digest not in ("", server.model_digest):
             # Other jobs in the journal must not take answers from two addresses for either's.
-            before = replace(server, model_digest=header.model_digest)
-            journal.copy_scope(before.scope(), server.scope())
+            as_before = replace(server, model_digest=header.model_digest)
+            journal.copy_scope(as_before.scope(), server.scope())
             header.first_model_digest = header.first_model_digest or header.model_digest
-        self._display.warn(server.warnings)
-        if first_row is not None:
-            self._key_numbered_rows(server, first_row)
-        labeller = await self._verified(choice, server, "", may_be_new=not self._record.is_resumed)
+        self.display.warn(server.warnings)
+        migration.key_release_2_rows(server)
+        labeller = await self._verified_labeller(
+            choice, server, "", may_be_new=not self.record.is_resumed
+        )
         server = labeller.server
         answers = labeller.answers
-        header.place = place_of(choice.plan, choice.condition.backend)
+        header.place = address
         if choice.tuned and not server.unlike_the_run:
-            self._take_over(choice.tuned, server, answers)
+            self._import_tuned_answers(choice.tuned, server, answers)
         if answers.damaged:
-            self._display.note(
+            self.display.note(
                 f"{counted(answers.damaged, 'answer')} in the journal had been damaged."
             )
         if (
-            self._record.is_resumed
+            self.record.is_resumed
             and header.scope not in (None, answers.scope)
             and not answers.valid
         ):
-            self._display.note(
+            self.display.note(
                 "The request has changed, so the journal's earlier answers are not used."
             )
         header.backend = server.facts
@@ -216,26 +218,26 @@ class Opener:
         header.concurrency = header.concurrency or choice.condition.concurrency
         return labeller
 
-    async def _verified(
+    async def _verified_labeller(
         self, setup: JobSetup, server: CheckedServer, purpose: str, *, may_be_new: bool
     ) -> ModelLabeller:
         """Return a labeller whose model still gives the labels of the run and of the journal.
 
-        Where the job `may_be_new` to the journal, the answers of another model are passed over.
+        Stored answers of another model are an error, or are left unused if the job `may_be_new`.
         """
         name = setup.condition.backend
         labeller = ModelLabeller(
-            self._context, self._sessions[name], server, self.answers(server, purpose)
+            self._context, self._sessions[name], server, self.answers_of(server, purpose)
         )
         try:
-            if setup.known and server.needs_asking:
+            if setup.known and server.needs_model_check:
                 await labeller.watch.require_the_runs_model(setup.known, setup.known_at)
         except OtherAnswers as error:
             raise InputError(
                 f"{name} does not have the model that the run measured ({error.found}), so its "
                 "labels may differ: restore that model, or tune again"
             ) from None
-        stored = labeller.stored_answers(self._queue.texts(), self._queue.rows)
+        stored = labeller.stored_answers(self.queue.texts(), self.queue.rows)
         began_at = None if purpose else self._header.concurrency
         try:
             count = await labeller.watch.require_the_journals_model(stored, began_at)
@@ -245,83 +247,60 @@ class Opener:
                     f"cannot resume: the model has changed ({error.found}), and the labels would "
                     "be of two models. Restore it, or label anew under another -o"
                 ) from None
-            self._display.note(
+            self.display.note(
                 f"The journal's answers from {name} are another model's: {error.found}."
             )
-            return await self._verified(
+            return await self._verified_labeller(
                 replace(setup, known=None), server.retrained(), purpose, may_be_new=True
             )
         if count:
-            self._display.note(f"{deleted(count)}, as the model does not give them now.")
+            self.display.note(f"{deletion_note(count)}, as the model does not give them now.")
             labeller.answers.valid = max(labeller.answers.valid - count, 0)
         return labeller
 
-    def _take_over(self, tuned: TunedAnswers, server: CheckedServer, answers: Answers) -> None:
+    def _import_tuned_answers(
+        self, tuned: TunedAnswers, server: CheckedServer, answers: Answers
+    ) -> None:
         """Add a tune's answers to the journal, as far as it lacks them."""
         journal = answers.journal
         is_verified = not answers.latest_keys(1)
-        for entry in tuned.entries(server.variant, server.reply_model, self._queue.digest):
-            self.of_another_file += 0 if tuned.is_of_queue(self._queue.digest) else 1
+        for entry in tuned.entries(server.variant, server.reply_model, self.queue.digest):
+            if not tuned.is_of_queue(self.queue.digest):
+                self.answers_to_other_files += 1
             if not answers.get([entry.key]):
                 answers.add([entry])
         if is_verified:
             journal.mark([answers.scope], journal.last_id, is_verified=True)
 
-    def answers(self, server: CheckedServer, purpose: str = "", more_values: int = 0) -> Answers:
+    def answers_of(self, server: CheckedServer, purpose: str = "", more_values: int = 0) -> Answers:
         """Return the journal's answers to a server's requests. A `purpose` keeps some apart."""
         cap = server.variant.shape.decoding.max_tokens
         return Answers(
-            self._record.journal,
+            self.record.journal,
             server.scope(purpose),
             cap,
             len(EntryFormat(server.variant).columns) + more_values,
         )
 
-    def _move_release_3_scopes(self, server: CheckedServer) -> None:
-        """Give release 3's answers the scope that their job's example request has now."""
-        journal = self._record.journal
-        headers = journal.headers() | {self._record.name: self._header}
-        for output, header in headers.items():
-            sent = header.backend.setups.get(server.variant.name, SetupFacts()).request
-            then = replace(server, model_digest=header.model_digest)
-            scope = then.scope(sent=sent and server.without_an_idle_switch(sent))
-            if sent and scope != header.scope == then.scope(sent=sent, as_release_3=True):
-                journal.copy_scope(header.scope, scope)
-                header.scope = scope
-                journal.save(output, header)
-
-    def _key_numbered_rows(self, server: CheckedServer, first_row: int) -> None:
-        """Migrate a journal of release 2, under the request that it was written with."""
-        variant = server.variant
-        header = self._header
-        scope = server.scope(sent=header.backend.setups[variant.name].request)
-        whole = Queue(replace(self._queue.source, limit=None), self._queue.fields)
-        whole.read_through(lambda _: None)
-        rows = rendered(variant, whole.fields, whole.texts())
-        keys = ((first_row + row.position, row.key) for row in rows)
-        header.model_digest = server.model_digest
-        header.scope = scope
-        self._record.save()
-        cap = variant.shape.decoding.max_tokens
-        key_numbered_rows(self._record.journal.database, scope, cap, keys)
-
-    async def other(self, setup: JobSetup, main: ModelLabeller, purpose: str) -> ModelLabeller:
+    async def open_other(self, setup: JobSetup, main: ModelLabeller, purpose: str) -> ModelLabeller:
         """Check the server of a reference or a first stage, and find its answers in the journal."""
         session = self._sessions[name := setup.condition.backend]
         if session is not main.session:
             await main.session.aclose()
         try:
-            server = await check_server(setup, session, None, self._display.say)
+            server = await check_server(setup, session, None, self.display.say)
         except Unusable as error:
             raise Unusable(f"{name}: {error}") from None
         if session is main.session:
             server = replace(server, model_digest=main.server.model_digest)
-            labeller = ModelLabeller(self._context, session, server, self.answers(server, purpose))
+            labeller = ModelLabeller(
+                self._context, session, server, self.answers_of(server, purpose)
+            )
             # One model gives both sides' answers, so a change spoils those of both.
             main.watch.scopes.append(labeller.answers.scope)
             labeller.watch.scopes = main.watch.scopes
             return labeller
-        labeller = await self._verified(setup, server, purpose, may_be_new=True)
+        labeller = await self._verified_labeller(setup, server, purpose, may_be_new=True)
         await session.aclose()
-        self._display.warn([f"{name}: {warning}" for warning in server.warnings])
+        self.display.warn([f"{name}: {warning}" for warning in server.warnings])
         return labeller

@@ -41,6 +41,9 @@ from evalkit.verbs.race.steps import RunOptions
 _SUFFIXES = (*SEPARATORS, ".jsonl", ".ndjson", ".parquet")
 
 
+_SAVE_INTERVAL_S = 1
+
+
 def require_a_format(path: Path) -> None:
     """Raise InputError unless the path's suffix names a format that can be written."""
     if path.suffix.lower() not in _SUFFIXES:
@@ -69,7 +72,7 @@ class AnswerSource(Protocol):
 
 
 @dataclass
-class Tally:
+class OutputCounts:
     """Counts of the outcomes and labels written, and the first example of each failure."""
 
     outcomes: Counter[str] = field(default_factory=Counter)
@@ -94,16 +97,18 @@ class Output:
         self._answers = answers
         self.path = path
         self.writer = writer_for(path, queue.table)
-        self.tally = Tally(labels={of_field.path: Counter() for of_field in variant.fields})
+        self.counts = OutputCounts(labels={of_field.path: Counter() for of_field in variant.fields})
         self._queue = queue
         self._paths = variant.answer_paths
         self._has_confidence = variant.gives_confidence
         self._fields = [of_field for of_field in variant.fields if of_field.path in self._paths]
-        self._columns = [*EntryFormat(variant).columns, *(["labelled_by"] if is_cascade else [])]
+        self._columns = EntryFormat(variant).columns
+        if is_cascade:
+            self._columns.append("labelled_by")
         self._keys = tempfile.TemporaryFile()  # noqa: SIM115
 
     def noting_keys(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """Pass all of the queue's rows on, and remember the key of each one's answer."""
+        """Yield the rows unchanged, and record each one's key for `write` to look its answer up."""
         for row in rows:
             self._keys.write(row.key)
             yield row
@@ -123,7 +128,7 @@ class Output:
         self,
         journal: AnswerSource,
         written_digests: list[str],
-        before_it_appears: Callable[[], None],
+        before_rename: Callable[[], None],
     ) -> None:
         """Write the file atomically, and append its digest to `written_digests`."""
         every_answer = (self._answer(*entry) for entry in journal.distinct())
@@ -133,17 +138,18 @@ class Output:
         )
         with files.writing_atomically(self.path) as file:
             if isinstance(source := self._queue.source.source, str | os.PathLike):
-                _no_more_open_than(Path(file.name), Path(source).expanduser())
+                _restrict_permissions_to_source(Path(file.name), Path(source).expanduser())
             self.writer.write(file, added)
             file.flush()
             require_replaceable(self.path, written_digests)
             written_digests.append(_digest(Path(file.name)))
-            before_it_appears()
+            before_rename()
 
     def _answer(self, outcome: str, content: str) -> Answer:
         """Return the added cells of a row that has this entry in the journal."""
-        values = json.loads(content) if outcome == "valid" else [None] * len(self._columns)
-        return (*values, outcome)
+        if outcome == "valid":
+            return (*json.loads(content), outcome)
+        return (*[None] * len(self._columns), outcome)
 
     def _batches(self, journal: AnswerSource) -> Iterator[tuple[Any, list[Answer]]]:
         """Yield each batch of the queue with its rows' answers, and count them."""
@@ -156,9 +162,9 @@ class Output:
             for entry, rows in Counter(entries).items():
                 answers[entry] = self._answer(*entry)
                 self._count(answers[entry], rows)
-                if (outcome := entry[0]) != "valid" and outcome not in self.tally.examples:
+                if (outcome := entry[0]) != "valid" and outcome not in self.counts.examples:
                     row = first + entries.index(entry) + 1
-                    self.tally.examples[outcome] = FirstFailure(row, outcome, json.loads(entry[1]))
+                    self.counts.examples[outcome] = FirstFailure(row, outcome, json.loads(entry[1]))
             by_row = [answers[entry] for entry in entries]
             if self._answers is not None:
                 self._answers += by_row
@@ -166,17 +172,22 @@ class Output:
             first += len(entries)
 
     def _count(self, answer: Answer, rows: int) -> None:
-        self.tally.outcomes[outcome := answer[-1]] += rows
-        if outcome == "valid" and self._has_confidence and answer[len(self._paths)] is None:
-            self.tally.without_confidence += rows
-        for of_field in self._fields if outcome == "valid" else ():
+        """Count the outcome and the labels of an answer that so many rows have."""
+        outcome = answer[-1]
+        self.counts.outcomes[outcome] += rows
+        if outcome != "valid":
+            return
+        if self._has_confidence and answer[len(self._paths)] is None:
+            self.counts.without_confidence += rows
+        for of_field in self._fields:
             label = of_field.label_of(answer[self._paths.index(of_field.path)])
-            if len(seen := self.tally.labels[of_field.path]) < MAX_LABELS or label in seen:
+            seen = self.counts.labels[of_field.path]
+            if len(seen) < MAX_LABELS or label in seen:
                 seen[label] += rows
 
 
-def _no_more_open_than(output: Path, source: Path) -> None:
-    """Keep an output from the users who may not read its source."""
+def _restrict_permissions_to_source(output: Path, source: Path) -> None:
+    """Take read and write permission on the output from users who may not read its source."""
     with suppress(OSError):  # a data set on the hub has no mode, and some file systems keep none
         unreadable = ~source.stat().st_mode & 0o044
         output.chmod(output.stat().st_mode & ~(unreadable | unreadable >> 1))
@@ -194,9 +205,6 @@ def require_replaceable(path: Path, written_digests: list[str]) -> None:
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-_TO_DISK_EVERY_S = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -221,37 +229,43 @@ class JobRecord:
         self.is_resumed = before is not None
         self._is_waiting = False
         self._max_cost = max_cost
-        self.known_as(name)
+        self.identify_as(name)
 
-    def known_as(self, key: str) -> None:
-        """Count the job's cost, and keep its cascade's labels, with the calls that had this key."""
+    def identify_as(self, key: str) -> None:
+        """Set the job's key. Calls with one key share costs and a cascade's written labels."""
         self.key = key
         store = partial(self.journal.save_accounts, key)
         self.ledger = Ledger(self.journal.accounts(key), self._max_cost, store, self._counted_until)
 
+    @property
+    def written_key(self) -> str:
+        """The key under which the journal records a cascade's written labels."""
+        return f"written to {self.key}"
+
     def save(self) -> None:
         """Write the header with the time spent so far, and force the journal onto the disk."""
-        self._count_the_time()
+        self._add_elapsed_time()
         self.ledger.save()
         self.journal.save(self.name, self.header)
 
     @contextmanager
     def waiting_for_the_first_stage(self) -> Iterator[None]:
         """Count the time in this block as that of a cascade's first stage."""
-        self._count_the_time()
+        self._add_elapsed_time()
         self._is_waiting = True
         try:
             yield
         finally:
-            self._count_the_time()
+            self._add_elapsed_time()
             self._is_waiting = False
 
-    def _count_the_time(self) -> None:
+    def _add_elapsed_time(self) -> None:
         now = clock.now()
         passed_s = now - self._counted_until
         self._counted_until = now
         self.header.spent_s += passed_s
-        self.header.first_stage_s += passed_s if self._is_waiting else 0
+        if self._is_waiting:
+            self.header.first_stage_s += passed_s
 
     @asynccontextmanager
     async def saving(self, labeller: ModelLabeller) -> AsyncIterator[None]:
@@ -271,7 +285,7 @@ class JobRecord:
         async def keep_saving() -> None:
             try:
                 while True:
-                    await asyncio.sleep(_TO_DISK_EVERY_S)
+                    await asyncio.sleep(_SAVE_INTERVAL_S)
                     save()
             except Exception:
                 job.cancel()  # which raises this error below
@@ -301,10 +315,13 @@ def open_record(options: JobOptions, began: float) -> Iterator[JobRecord]:
         raise InputError(
             f"cannot write to {output.parent}: it is read-only, or permission is denied"
         )
-    name = "" if path.resolve() == own.resolve() else os.path.relpath(output, path.parent)
+    name = ""  # of the job whose own journal it is
+    if path.resolve() != own.resolve():
+        name = os.path.relpath(output, path.parent)
     with open_journal(path) as journal:
         record = JobRecord(journal, name, began, options.max_cost)
-        require_replaceable(output, record.header.output_digests if options.resume else [])
+        written = record.header.output_digests if options.resume else []
+        require_replaceable(output, written)
         if record.is_resumed and not options.resume:
             anew = "name another -o" if options.journal else "delete it to start anew"
             raise InputError(f"{path} holds a job for {output.name}: add --resume, or {anew}")

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,10 +24,10 @@ from evalkit.task.variant import TaskVariant
 from evalkit.verbs.label.setup import JobSetup
 from evalkit.verbs.race.plan import Plan
 
-_OF_THE_WEIGHTS = ("source", "digest", "revision", "quantization", "parameters", "weight_bytes")
-_OF_THE_LABELS = ("engine", "model", *_OF_THE_WEIGHTS, "simulated")
+_WEIGHT_KEYS = ("source", "digest", "revision", "quantization", "parameters", "weight_bytes")
+_MODEL_KEYS = ("engine", "model", *_WEIGHT_KEYS, "simulated")
 # They change no valid answer, or else they are part of the request in its own terms.
-_OUTSIDE_THE_SCOPE = {
+_KEYS_OUTSIDE_SCOPE = {
     *("model", "messages", "stream", "stream_options", "cache_prompt"),
     *("max_tokens", "max_completion_tokens", "num_predict", "num_ctx"),
     *("return_spec_tokens_details", "prompt_cache_options"),
@@ -50,7 +50,7 @@ class CheckedServer:
     unlike_the_run: list[str]
     unlike_its_start: list[str]  # of a resumed job
     may_think: bool
-    needs_asking: bool  # to tell if its model is the run's: the request is, and no digest shows it
+    needs_model_check: bool  # the request is the run's, and no digest shows that the model is
 
     @property
     def warnings(self) -> list[str]:
@@ -64,24 +64,13 @@ class CheckedServer:
         return bool(self.facts.identity and self.facts.identity.simulated)
 
     def retrained(self) -> "CheckedServer":
-        """Return it as another model, of which the server says just the same."""
+        """Return this server under a new model digest, for other weights with the same identity."""
         return replace(self, model_digest=_digest([self.model_digest, "retrained"]))
 
-    def without_an_idle_switch(self, sent: ExampleRequest) -> ExampleRequest:
-        """Remove the `think` that release 3 added to a user's request, if it changed no answer."""
-        now = self.facts.setups[self.variant.name].request
-        if self.may_think or not now or "think" in now.body:
-            return sent
-        body = {key: value for key, value in sent.body.items() if key != "think"}
-        return msgspec.structs.replace(sent, body=body)
-
-    def scope(
-        self, purpose: str = "", sent: ExampleRequest | None = None, *, as_release_3: bool = False
-    ) -> int:
-        """Return a digest of the model and of all in a request but its rows and its output cap.
+    def scope(self, purpose: str = "", sent: ExampleRequest | None = None) -> int:
+        """Return the journal's scope: a digest of the model and the request, less rows and cap.
 
         Answers for another `purpose` are kept apart. `sent` is an example of an earlier request.
-        Release 3 left out what a `json_schema` says beside its schema.
         """
         variant = self.variant
         sent = sent or self.facts.setups[variant.name].request
@@ -89,27 +78,33 @@ class CheckedServer:
         decoding = request.decoding
         asked = [request.messages(), request.schema, request.choices, variant.answer_paths]
         asked += [decoding.temperature, decoding.seed, decoding.thinking]
-        settings = json.loads(msgspec.json.encode(_in_the_scope(sent.body if sent else {})))
-        if as_release_3 and "response_format" in settings:
-            settings["response_format"] = True
+        settings = json.loads(msgspec.json.encode(_scope_settings(sent.body if sent else {})))
         digest = _digest([self.model_digest, purpose, asked, json.dumps(settings, sort_keys=True)])
         return int(digest[:15], 16)
 
 
-def _in_the_scope(body: dict[str, Any]) -> dict[str, Any]:
-    """Return a body's settings. A schema is only marked as sent, since a pack's has its size."""
-    kept = {key: value for key, value in body.items() if key not in _OUTSIDE_THE_SCOPE}
-    kept |= {
-        key: _around_the_schema(kept[key]) for key in ("format", "response_format") if key in kept
-    }
-    return kept | ({"options": _in_the_scope(kept["options"])} if "options" in kept else {})
+def _scope_settings(body: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings in a request's body that can change a label."""
+    kept = {key: value for key, value in body.items() if key not in _KEYS_OUTSIDE_SCOPE}
+    for key in kept.keys() & {"format", "response_format"}:
+        kept[key] = _schema_settings(kept[key])
+    if "options" in kept:
+        kept["options"] = _scope_settings(kept["options"])
+    return kept
 
 
-def _around_the_schema(constraint: Any) -> Any:
-    """Return what a user's `json_schema` says beside its schema, or true if that is as usual."""
-    named = constraint.get("json_schema") if isinstance(constraint, dict) else None
-    said = {key: value for key, value in (named or {}).items() if key != "schema"}
-    return True if said in ({}, {"name": "answer", "strict": True}) else said
+def _schema_settings(constraint: Any) -> Any:
+    """Return the keys of a user's `json_schema` other than the schema, or True for the usual ones.
+
+    The schema itself is left out, since that of a pack depends on the pack's size.
+    """
+    if not isinstance(constraint, dict):
+        return True
+    named = constraint.get("json_schema") or {}
+    settings = {key: value for key, value in named.items() if key != "schema"}
+    if settings in ({}, {"name": "answer", "strict": True}):
+        return True
+    return settings
 
 
 def _digest(value: object) -> str:
@@ -139,7 +134,8 @@ async def check_server(
     reply_model = None
     if known and known.identity:
         _require_the_runs_weights(choice.condition.backend, known.identity, identity)
-        reply_model = choice.reply_model if known.identity.model == identity.model else None
+        if known.identity.model == identity.model:
+            reply_model = choice.reply_model
     if before and before.task_digest == task_digest(choice.variant):
         known = before.backend
     facts, replies = await _request_facts(choice, session, known, say)
@@ -147,10 +143,12 @@ async def check_server(
     reply_model = (
         (before and before.reply_model) or reply_model or expected_model(identity.model, replies)
     )
-    upgrades = identity.changes_from(began) if began else []
-    since = [f"the server has changed since the job began: {change}" for change in upgrades]
-    place = place_of(choice.plan, choice.condition.backend)
-    described = [getattr(identity, key) for key in _OF_THE_LABELS]
+    since = []
+    if began:
+        upgrades = identity.changes_from(began)
+        since = [f"the server has changed since the job began: {change}" for change in upgrades]
+    place = address_digest(choice.plan, choice.condition.backend)
+    described = [getattr(identity, key) for key in _MODEL_KEYS]
     # Without a digest of its weights, a model's name counts only at one address.
     model_digest = _digest([described, reply_model, None if identity.digest else place])
     if before and before.model_digest:
@@ -170,45 +168,49 @@ async def check_server(
         variant=choice.variant.constrained(facts.setups[name].form),
         reply_model=reply_model,
         model_digest=model_digest,
-        unlike_the_run=_unlike(choice.measured, facts, name),
+        unlike_the_run=_differences_from_run(choice.measured, facts, name),
         unlike_its_start=since,
         may_think=server.endpoint.engine.may_think,
-        needs_asking=not is_proven and not _keys_that_differ(then, facts.setups[name].request),
+        needs_model_check=not is_proven and not _keys_that_differ(then, facts.setups[name].request),
     )
 
 
-def place_of(plan: Plan, name: str) -> str:
+def address_digest(plan: Plan, name: str) -> str:
     """Return a digest of a backend's addresses and launch command."""
     backend = plan.secrets.publishable_race().backends[name]
     return _digest([sorted(backend.urls), backend.start, backend.env])
 
 
+def _describe_changes(before: Identity, now: Identity, keys: Collection[str] = ()) -> str:
+    """List how a server's identity has changed: in the given keys, or else in all."""
+    differences = now.differences_from(before)
+    return ", ".join(
+        f"{key} {old} → {new}" for key, old, new in differences if key in keys or not keys
+    )
+
+
 def _require_the_same_model(began: Identity, now: Identity) -> None:
-    differences = now.differences_from(began)
-    if changes := [
-        f"{key} {old} → {new}" for key, old, new in differences if key in _OF_THE_LABELS
-    ]:
-        raise (OtherWeights if now.model == began.model else InputError)(
-            f"cannot resume: the server has changed ({', '.join(changes)}), and the labels would "
-            "be of two models"
+    """Raise InputError if a resumed job's model is not the one that it began with."""
+    if changes := _describe_changes(began, now, _MODEL_KEYS):
+        error = OtherWeights if now.model == began.model else InputError
+        raise error(
+            f"cannot resume: the server has changed ({changes}), and the labels would be of two "
+            "models"
         )
 
 
 def _require_the_runs_weights(backend: str, measured: Identity, now: Identity) -> None:
     """Raise InputError if the weights are not the run's. The same ones may have a new name."""
-    same = {
-        k
-        for k in ("digest", "source")
-        if getattr(now, k) and getattr(now, k) == getattr(measured, k)
-    }
-    keys = {"simulated"} if "digest" in same else {*_OF_THE_WEIGHTS, "simulated"}
-    keys |= set() if same else {"model"}
-    if changes := [
-        f"{key} {old} → {new}" for key, old, new in now.differences_from(measured) if key in keys
-    ]:
+    if now.digest and now.digest == measured.digest:
+        keys = ["simulated"]
+    elif now.source and now.source == measured.source:
+        keys = [*_WEIGHT_KEYS, "simulated"]
+    else:
+        keys = [*_WEIGHT_KEYS, "simulated", "model"]
+    if changes := _describe_changes(measured, now, keys):
         raise InputError(
-            f"{backend} does not have the model that the run measured ({', '.join(changes)}), so "
-            "its labels may differ: restore that model, or tune again"
+            f"{backend} does not have the model that the run measured ({changes}), so its labels "
+            "may differ: restore that model, or tune again"
         )
 
 
@@ -255,15 +257,15 @@ async def _request_facts(
     return facts, replies
 
 
-def _unlike(measured: BackendFacts | None, facts: BackendFacts, variant: str) -> list[str]:
+def _differences_from_run(
+    measured: BackendFacts | None, facts: BackendFacts, variant: str
+) -> list[str]:
     """Describe how the server and the request differ from those that the run measured."""
     if not measured or not measured.identity or not facts.identity:
         return []
-    changes = [
-        f"{key} {old} → {new}"
-        for key, old, new in facts.identity.differences_from(measured.identity)
-    ]
-    found = [f"this is not the server that was measured: {', '.join(changes)}"] if changes else []
+    found = []
+    if changes := _describe_changes(measured.identity, facts.identity):
+        found.append(f"this is not the server that was measured: {changes}")
     then = measured.setups.get(variant, SetupFacts()).request
     if keys := _keys_that_differ(then, facts.setups[variant].request):
         found.append(f"the request is not the one that was measured: it differs in {keys}")

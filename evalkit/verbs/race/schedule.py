@@ -15,7 +15,10 @@ from evalkit.task.decode import DecodeVariant
 from evalkit.task.variant import TaskVariant, Variant
 from evalkit.verbs.race.plan import Plan
 
-_WITH_LEAD_IN = 1.25
+_LEAD_IN_FACTOR = 1.25  # by which lead-ins lengthen a pass of arrivals
+_ANSWER_LENGTH_SPREAD = 1.5  # the factor by which answers may differ from those of the preflight
+
+Span = tuple[float, float]  # a low and a high estimate
 
 
 class PlannedPass(NamedTuple):
@@ -58,8 +61,10 @@ def scored_items(plan: Plan, condition: Condition) -> int:
 def scored_requests(plan: Plan, condition: Condition) -> int:
     """Return the number of requests that carry a pass's scored items."""
     variant = plan.variants[condition.variant]
-    size = variant.items_per_request if isinstance(variant, TaskVariant) else 1
-    return -(-scored_items(plan, condition) // size)
+    items = scored_items(plan, condition)
+    if isinstance(variant, TaskVariant):
+        return math.ceil(items / variant.items_per_request)
+    return items
 
 
 def checked_latency_s(manifest: Manifest, condition: Condition) -> float | None:
@@ -82,7 +87,7 @@ class PassTimes:
     def pass_s(self, condition: Condition) -> float | None:
         """Estimate the seconds of a pass, or return None if there is nothing to go by."""
         if rate := condition.load.rate:
-            return _WITH_LEAD_IN * scored_requests(self._plan, condition) / rate
+            return _LEAD_IN_FACTOR * scored_requests(self._plan, condition) / rate
         if seen := [other for other in self._took_s if other.setup == condition.setup]:
             nearest = min(seen, key=lambda other: abs(other.concurrency - condition.concurrency))
             return self._took_s[nearest]
@@ -94,11 +99,9 @@ class PassTimes:
     def total_s(self, passes: list[PlannedPass]) -> float | None:
         """Estimate the seconds of all the passes, or return None if any is unknown."""
         guesses = [self.pass_s(planned.condition) for planned in passes]
-        return None if None in guesses else sum(filter(None, guesses))
-
-
-Span = tuple[float, float]
-_ANSWERS_VARY = 1.5  # in length, about the few that were seen
+        if None in guesses:
+            return None
+        return sum(filter(None, guesses))
 
 
 @dataclass(frozen=True)
@@ -110,15 +113,17 @@ class Estimate:
 
 
 def likely_duration(plan: Plan, manifest: Manifest, backend: str | None = None) -> Span | None:
-    """Estimate a race's seconds, if every server batches perfectly and if every one queues."""
+    """Estimate a race's seconds: the least if servers batch perfectly, the most if they queue."""
     race = manifest.race
     shortest = 0.0
     longest = 0.0
     warm_ups_s = {}
-    for condition in manifest.conditions_of(backend) if backend else manifest.conditions:
+    for condition in manifest.conditions:
+        if backend not in (None, condition.backend):
+            continue
         if (latency_s := checked_latency_s(manifest, condition)) is None:
             return None
-        requests = fmean(_sent(plan, manifest, condition))
+        requests = fmean(_requests_in_pass(plan, manifest, condition))
         slots = condition.concurrency
         paced_s = 60 * requests / (race.backends[condition.backend].max_per_minute or math.inf)
         if rate := condition.load.rate:
@@ -144,22 +149,26 @@ def estimate(
     costs: dict[str, Span | None] = {}
     for name, backend in plan.race.backends.items():
         if backend.priced and manifest.backends[name].ready:
-            prices = backend.price_per_million
-            backend_s = likely_duration(plan, manifest, name)
-            tokens = _tokens_cost(plan, manifest, name, prices, checks[name]) if prices else (0, 0)
-            by_second = (backend.price_per_hour or 0) / 3600
-            costs[name] = (
-                tokens
-                and backend_s
-                and (
-                    tokens[0] + by_second * backend_s[0],
-                    tokens[1] + by_second * backend_s[1],
-                )
-            )
+            costs[name] = _backend_cost(plan, manifest, name, checks[name])
     return Estimate(seconds, costs)
 
 
-def _sent(plan: Plan, manifest: Manifest, condition: Condition) -> Span:
+def _backend_cost(
+    plan: Plan, manifest: Manifest, name: str, checks: Sequence[Response]
+) -> Span | None:
+    """Estimate the least and most that a backend costs, in tokens and in time."""
+    backend = plan.race.backends[name]
+    tokens: Span | None = (0, 0)
+    if backend.price_per_million:
+        tokens = _tokens_cost(plan, manifest, name, backend.price_per_million, checks)
+    seconds = likely_duration(plan, manifest, name)
+    if not tokens or not seconds:
+        return None
+    per_second = (backend.price_per_hour or 0) / 3600
+    return tokens[0] + per_second * seconds[0], tokens[1] + per_second * seconds[1]
+
+
+def _requests_in_pass(plan: Plan, manifest: Manifest, condition: Condition) -> Span:
     """Return the fewest and the most requests of one pass, with its lead-ins and filler."""
     requests = scored_requests(plan, condition)
     slots = condition.concurrency
@@ -191,29 +200,39 @@ def _tokens_cost(
     warm_ups = race.warmup * len(race.backends[name].urls)
     sent: defaultdict[str, list[Span]] = defaultdict(lambda: [(warm_ups, warm_ups)])
     for condition in manifest.conditions_of(name):
-        sent[condition.variant].append(_sent(plan, manifest, condition))
+        sent[condition.variant].append(_requests_in_pass(plan, manifest, condition))
     for key, spans in sent.items():
         setup = facts.setups[key]
-        if not (
-            per_request := _request_cost(plan.variants[key].constrained(setup.form), setup, prices)
-        ):
+        per_request = _variant_cost(plan.variants[key].constrained(setup.form), setup, prices)
+        if not per_request:
             return None
         low += race.repeats * per_request[0] * sum(least for least, _ in spans)
         high += race.repeats * per_request[1] * sum(most for _, most in spans)
     return low, high
 
 
-def _request_cost(variant: Variant, setup: SetupFacts, prices: Prices) -> Span | None:
-    """Estimate the least and most that one request costs, or None without token counts."""
+def _variant_cost(variant: Variant, setup: SetupFacts, prices: Prices) -> Span | None:
+    """Estimate the least and most that a variant's request costs, or None without token counts."""
     if not isinstance(variant, TaskVariant):
         output = variant.short_request().decoding.max_tokens
         return prices.of(variant.prompt_tokens, 0), prices.of(variant.prompt_tokens, output)
-    if not (seen := setup.counted):
+    if not setup.counted:
         return None
-    prompt = setup.prompt_tokens(fmean(r.size for r in variant.requests(variant.prompts)))
-    outputs = [counts.output for counts in seen]
-    cached = max(counts.cached for counts in seen)
+    size = fmean(request.size for request in variant.requests(variant.prompts))
+    least, _, most = request_costs(setup, size, prices)
+    return least, most
+
+
+def request_costs(setup: SetupFacts, size: float, prices: Prices) -> tuple[float, float, float]:
+    """Estimate the least, likely and highest cost of a request whose messages have `size` bytes.
+
+    It goes by the tokens that the preflight counted.
+    """
+    prompt = setup.prompt_tokens(size)
+    outputs = [counts.output for counts in setup.counted]
+    cached = min(max(counts.cached for counts in setup.counted), prompt)
     return (
-        prices.of(prompt, min(outputs) / _ANSWERS_VARY, min(cached, prompt)),
-        prices.of(prompt, max(outputs) * _ANSWERS_VARY),
+        prices.of(prompt, min(outputs) / _ANSWER_LENGTH_SPREAD, cached),
+        prices.of(prompt, fmean(outputs), cached),
+        prices.of(prompt, max(outputs) * _ANSWER_LENGTH_SPREAD),
     )

@@ -23,8 +23,10 @@ from evalkit.analysis.lost_labels import RARE_SHARE
 from evalkit.analysis.statistics import clopper_pearson_lower, clopper_pearson_upper
 from evalkit.verbs.label.cascade.stage import Label, LabelRows, ModelStage, Numbers
 
-_FEWEST_LOST = 3  # sampled rows of a label
-_MOST_LOST = 0.2  # the estimated share of all of a label's rows
+_MIN_LOST_ROWS = 3  # sampled rows of a label
+_MAX_LOST_SHARE = 0.2  # the estimated share of all of a label's rows
+_SAMPLE_GROWTH = 1.2  # of the sample in each round
+_MIN_HIDDEN_ROWS = 2  # sampled rows of a label in one class, for that class to go to the model
 
 
 class SampledRow(NamedTuple):
@@ -82,6 +84,8 @@ class Certifier:
         The cut also moves up to spare a label that would lose a fifth of its rows.
         """
         allowed = self.allowed
+        if allowed < 0:
+            return Certificate(0, None)
         scale = self.rows / max(len(sample), 1)
         seen = Counter(label for row in sample for label in row.labels)
         totals = {label: unranked.get(label, 0) + count * scale for label, count in seen.items()}
@@ -89,20 +93,19 @@ class Certifier:
         above = list[SampledRow]()
         differing = 0
         lost = Counter[Hashable]()
-        for row in sample if allowed >= 0 else ():
+        for row in sample:
             loses_a_label = any(
-                lost[label] + 1 >= max(_FEWEST_LOST, _MOST_LOST * totals[label] / scale)
+                lost[label] + 1 >= max(_MIN_LOST_ROWS, _MAX_LOST_SHARE * totals[label] / scale)
                 for label in row.lost
             )
             if row.differs and (differing == allowed or loses_a_label):
                 cut = row.rank
                 break
             above.append(row)
-            differing += 1 if row.differs else 0
+            differing += int(row.differs)
             lost.update(row.lost)
         if 2 * differing >= len(above):  # nothing shows that it is right more often than not
-            cut = 0
-            above = []
+            return Certificate(0, None)
         return Certificate(cut, _differing_share(above, scale))
 
 
@@ -112,11 +115,9 @@ def _differing_share(above: Sequence[SampledRow], scale: float) -> float | None:
     It keeps a row only if no copy was sampled, so a row with many copies stands for few of its own.
     """
     stands_for = [scale * (1 - 1 / scale) ** row.copies for row in above]
-    return fmean([row.differs for row in above], stands_for) if sum(stands_for) >= 1 else None
-
-
-_GROWTH = 1.2  # of the sample in each round
-_FEWEST_HIDDEN = 2  # sampled rows of a label in one class, for that class to go to the model
+    if sum(stands_for) < 1:
+        return None
+    return fmean([row.differs for row in above], stands_for)
 
 
 @dataclass
@@ -138,20 +139,20 @@ class RareLabelGuard:
             classes = {
                 guess
                 for (label, guess), rows in self._hidden.items()
-                if label in doubted and rows >= _FEWEST_HIDDEN
+                if label in doubted and rows >= _MIN_HIDDEN_ROWS
             }
             if new := classes - self._withdrawn:
                 self._withdrawn |= new
                 await self._ask(self.prompts[np.isin(self.guesses, list(new))])
             else:
-                size = min(math.ceil(_GROWTH * self.sampled) + 1, len(self.prompts))
+                size = min(math.ceil(_SAMPLE_GROWTH * self.sampled) + 1, len(self.prompts))
                 await self._ask(self.prompts[self.sampled : size])
                 self.count(size)
 
     def label_rows(self) -> dict[Label, LabelRows]:
         """Estimate how many rows each label keeps and loses among those that this call labels."""
         model = self.model
-        kept = self.model.rows_by_label(self.own)
+        kept = model.rows_by_label(self.own)
         hidden = Counter[Label]()
         still_hidden = Counter[Label]()
         wrongly_given = Counter[Label]()
@@ -199,6 +200,7 @@ class RareLabelGuard:
         self.sampled = size
 
     async def _ask(self, prompts: Numbers) -> None:
+        """Take these prompts from the first stage, and have the model label them."""
         _, first = np.unique(prompts, return_index=True)
         self.own[prompts] = -1
         await self.model.ask(prompts[np.sort(first)], "Rows in which a rare label may hide")

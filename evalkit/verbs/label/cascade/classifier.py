@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 _NGRAM_CHARS = 300  # of a text; words are taken from all of it
-_FEATURES = 50_000  # of each kind
+_MAX_FEATURES = 50_000  # of each kind
 _VOCABULARY_FROM = 3_000_000  # features in all, of the first texts
-_MOST_CLASSES = 300
+_MAX_CLASSES = 300
 _WORD_WEIGHT = 0.7  # against character n-grams
 _NAME_WEIGHT = 3  # against a row
-_TEXTS_AT_A_TIME = 5000
+_TEXTS_PER_BATCH = 5000
 _CJK = "\u3040-\u30ff\u3400-\u9fff"  # written without spaces, so each character is a word
 _WORD = rf"[{_CJK}]|[^\W{_CJK}]+|[^\w\s]|^"
 
@@ -45,7 +45,7 @@ class Classifier:
         from sklearn.feature_extraction.text import TfidfVectorizer
         from sklearn.pipeline import FeatureUnion
 
-        shared = {"sublinear_tf": True, "max_features": _FEATURES, "dtype": np.float32}
+        shared = {"sublinear_tf": True, "max_features": _MAX_FEATURES, "dtype": np.float32}
         words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=_WORD, **shared)
         ngrams = TfidfVectorizer(
             analyzer="char_wb",
@@ -58,7 +58,7 @@ class Classifier:
         )
         first = int(np.searchsorted(np.cumsum([*map(feature_count, pool)]), _VOCABULARY_FROM)) + 1
         parts = [self._vectorizer.fit_transform(pool[:first])]
-        parts += map(self._vectorizer.transform, _in_parts(pool[first:], len(pool) - first))
+        parts += map(self._vectorizer.transform, _in_batches(pool[first:], len(pool) - first))
         self._pool = vstack(parts, format="csr")
 
     def fit(
@@ -71,7 +71,7 @@ class Classifier:
         from scipy.sparse import vstack
         from sklearn.svm import LinearSVC
 
-        self._classes = np.sort([n for n, _ in Counter(classes).most_common(_MOST_CLASSES)])
+        self._classes = np.sort([n for n, _ in Counter(classes).most_common(_MAX_CLASSES)])
         if len(self._classes) > 1:
             is_kept = np.isin(classes, self._classes)
             named = self._vectorizer.transform([names[n].replace("_", " ") for n in self._classes])
@@ -81,7 +81,7 @@ class Classifier:
             with warnings.catch_warnings(action="ignore"):  # that it has not converged, and such
                 svm.fit(features, np.concatenate([classes[is_kept], self._classes]), weights)
             self._weights = np.ascontiguousarray(svm.coef_.T, np.float32), svm.intercept_
-        parts = map(self._guess, _in_parts(self._pool, self._pool.shape[0]))
+        parts = map(self._guess, _in_batches(self._pool, self._pool.shape[0]))
         return Guesses(*map(np.concatenate, zip(*parts, strict=True)))
 
     def guess(self, texts: Sequence[str]) -> Guesses:
@@ -89,16 +89,18 @@ class Classifier:
         return self._guess(self._vectorizer.transform(texts))
 
     def _guess(self, features: Any) -> Guesses:
+        """Return the best class for each row of features, and its margin over the second best."""
         if len(self._classes) == 1:
             return Guesses(self._classes.repeat(features.shape[0]), np.zeros(features.shape[0]))
         scores = features @ self._weights[0] + self._weights[1]
-        scores = np.hstack([-scores, scores]) if len(self._classes) == 2 else scores
+        if len(self._classes) == 2:  # a binary SVM has one column
+            scores = np.hstack([-scores, scores])
         second, best = np.partition(scores, -2)[:, -2:].T
         return Guesses(self._classes[scores.argmax(axis=1)], best - second)
 
 
-def _in_parts(rows: Any, count: int) -> Any:
-    return (rows[at : at + _TEXTS_AT_A_TIME] for at in range(0, count, _TEXTS_AT_A_TIME))
+def _in_batches(rows: Any, count: int) -> Any:
+    return (rows[at : at + _TEXTS_PER_BATCH] for at in range(0, count, _TEXTS_PER_BATCH))
 
 
 def _serve() -> None:

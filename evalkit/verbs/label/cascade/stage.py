@@ -1,10 +1,8 @@
-"""One stage of a cascade: the queue's distinct prompts, a model to ask, and its stored state."""
+"""What a cascade works with: the distinct prompts, a model to ask, and its stored state."""
 
 import hashlib
 import json
 import operator
-import tempfile
-from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -16,10 +14,19 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from evalkit.store.journal import KEY_BYTES, Journal
+from evalkit.store.journal import KEY_BYTES, Answers, Entry, Journal
 from evalkit.task.variant import TaskVariant
-from evalkit.verbs.label.backlog import Row
+from evalkit.verbs.label.backlog import Row, SpillFile
 from evalkit.verbs.label.labeller import ModelLabeller
+
+_KEY_DTYPE = f"S{KEY_BYTES}"
+_MAX_STUDENT_CHARS = 4000  # of a row, that a student reads
+# In place of a class. A written prompt has a first stage's label from an earlier call.
+WRITTEN = -3
+UNASKED = -2
+FAILED = -1
+_KEYS_PER_QUERY = 2000
+
 
 Numbers = NDArray[np.int64]
 Label = tuple[str, str]  # a field's path, and its label
@@ -90,11 +97,6 @@ def save_cascade(journal: Journal, identity: str, state: CascadeState | FirstSta
     journal.database.execute("PRAGMA wal_checkpoint")
 
 
-_KEY = f"S{KEY_BYTES}"
-_STUDENT_CHARS = 4000  # of a row, that a student reads
-_decode = msgspec.msgpack.Decoder(tuple[int, str, str]).decode
-
-
 class Prompts:
     """The prompts that can be sent, numbered in the order of their keys, in a temporary file.
 
@@ -103,9 +105,8 @@ class Prompts:
 
     def __init__(self, rows: Iterable[tuple[Row, list[str]]]) -> None:
         """Take each row as it is rendered, and its own texts."""
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._spilled = SpillFile(tuple[int, str, str])
         keys = bytearray()
-        ends = array("q", [0])
         self.unsendable: dict[bytes, Row] = {}
         shared = None  # what every text begins with, such as a batch file's instruction
         for row, texts in rows:
@@ -113,15 +114,16 @@ class Prompts:
                 self.unsendable.setdefault(row.key, row)
                 continue
             keys += row.key
-            stored = row.position, row.prompt, (text := "\n".join(texts))
-            if shared is None or not text.startswith(shared):
-                shared = commonprefix([text if shared is None else shared, text])  # noqa: RUF071
-            ends.append(ends[-1] + self._file.write(msgspec.msgpack.encode(stored)))
-        self._ends = ends
+            text = "\n".join(texts)
+            if shared is None:
+                shared = text
+            elif not text.startswith(shared):
+                shared = commonprefix([shared, text])  # noqa: RUF071
+            self._spilled.append((row.position, row.prompt, text))
         start = (shared or "").rfind(" ") + 1
-        self._own_part = slice(start, start + _STUDENT_CHARS)
+        self._own_part = slice(start, start + _MAX_STUDENT_CHARS)
         self._keys, self._first_row, self.weights = np.unique(
-            np.frombuffer(keys, _KEY), return_index=True, return_counts=True
+            np.frombuffer(keys, _KEY_DTYPE), return_index=True, return_counts=True
         )
         self.rows = int(self.weights.sum())
         self.digest = hashlib.sha256(self._keys.tobytes() + self.weights.tobytes()).hexdigest()
@@ -141,7 +143,7 @@ class Prompts:
 
     def find(self, joined_keys: bytes) -> tuple[Numbers, NDArray[np.bool_]]:
         """Return the numbers of the keys that are the queue's, and which keys those are."""
-        keys = np.frombuffer(joined_keys, _KEY)
+        keys = np.frombuffer(joined_keys, _KEY_DTYPE)
         is_here = np.isin(keys, self._keys)
         return np.searchsorted(self._keys, keys[is_here]), is_here
 
@@ -156,28 +158,21 @@ class Prompts:
 
     def close(self) -> None:
         """Delete the temporary file."""
-        self._file.close()
+        self._spilled.close()
 
     def _stored(self, number: int) -> tuple[int, str, str]:
-        row = self._first_row[number]
-        self._file.seek(start := self._ends[row])
-        return _decode(self._file.read(self._ends[row + 1] - start))
+        """Return the position, the prompt and the text of the first row that has a prompt."""
+        return self._spilled[self._first_row[number]]
 
 
-# In place of a class. A written prompt has a first stage's label from an earlier call.
-WRITTEN = -3
-UNASKED = -2
-FAILED = -1
 # Shows the progress of a labeller through so many rows, under a title.
 Showing = Callable[[ModelLabeller, str, int], AbstractContextManager[object]]
-
-_KEYS_AT_A_TIME = 2000
 
 
 def in_batches(numbers: Numbers) -> Iterator[Numbers]:
     """Yield as many prompts at a time as one query of the journal can take."""
-    for start in range(0, len(numbers), _KEYS_AT_A_TIME):
-        yield numbers[start : start + _KEYS_AT_A_TIME]
+    for start in range(0, len(numbers), _KEYS_PER_QUERY):
+        yield numbers[start : start + _KEYS_PER_QUERY]
 
 
 class Classes:
@@ -223,7 +218,8 @@ class ModelStage:
             self.confidences = np.full(len(prompts), -1.0)
         self._showing = showing
         self._read = lru_cache(maxsize=10_000)(self._class_and_last_value)
-        self._look_up(np.arange(len(prompts) if labeller.answers.valid else 0))
+        if labeller.answers.valid:
+            self._look_up(np.arange(len(prompts)))
 
     def unasked(self, numbers: Numbers) -> Numbers:
         """Return those of the prompts that have no outcome yet."""
@@ -273,3 +269,68 @@ class ModelStage:
     def _class_and_last_value(self, content: str) -> tuple[int, Any]:
         values = json.loads(content)
         return self.classes.number_of(values), values[-1]
+
+
+class WrittenRows:
+    """The answers of a first stage that a job has written, in this call or an earlier one."""
+
+    def __init__(self, answers: Answers, identity: str, prompts: Prompts, tolerance: float) -> None:
+        """Earlier labels are dropped for another request or first stage, or a lower `tolerance`."""
+        self.answers = answers
+        self._identity = identity
+        self._prompts = prompts
+        stored = load_cascade(answers.journal, identity, FirstStageRows)
+        self.is_recorded = stored is not None
+        if not stored or stored.scope != answers.scope or stored.tolerance > tolerance:
+            stored = FirstStageRows(scope=answers.scope, tolerance=tolerance)
+        self.facts = stored
+        stored.tolerance = tolerance
+        numbers, is_here = prompts.find(stored.keys)
+        # Each further copy of a written prompt may be one more changed row, but no changed
+        # prompt has grown by more than the one that has grown most.
+        weights = stored.weights.copy()
+        weights[is_here] = np.maximum(weights[is_here], prompts.weights[numbers])
+        growth = (weights / stored.weights).max(initial=1)
+        added = int((weights - stored.weights).sum())
+        stored.changed_at_most += min(added, int((growth - 1) * stored.changed_at_most))
+        stored.weights = weights
+        self.has = np.zeros(len(prompts), bool)  # by the prompt's number
+        for some in in_batches(numbers):  # but for any entry that was damaged
+            keys = prompts.keys(some)
+            found = answers.get(keys)
+            self.has[some] = [key in found for key in keys]
+
+    @property
+    def rows(self) -> int:
+        """How many of the queue's rows have one of these answers."""
+        return int(self._prompts.weights[self.has].sum())
+
+    @property
+    def changed_at_most(self) -> int:
+        """The most of those rows that differ from the model's labels."""
+        return min(self.facts.changed_at_most, self.rows)
+
+    @property
+    def labels(self) -> dict[Label, LabelRows]:
+        """The estimates for each label."""
+        return dict(self.facts.labels)
+
+    def add(self, numbers: Numbers, entries: Iterable[list[Entry]], new: FirstStageRows) -> None:
+        """Store further prompts' answers, with what is known of them."""
+        for batch in entries:
+            self.answers.add(batch)
+        facts = self.facts
+        facts.keys += b"".join(self._prompts.keys(numbers))
+        facts.weights = np.concatenate([facts.weights, self._prompts.weights[numbers]])
+        facts.changed_at_most += new.changed_at_most
+        if facts.changed is None or new.changed is None:
+            facts.changed = None
+        else:
+            facts.changed += new.changed
+        facts.sample += new.sample
+        labels = self.labels
+        for label, rows in new.labels:
+            labels[label] = rows.plus(labels.get(label, LabelRows()))
+        facts.labels = list(labels.items())
+        self.has[numbers] = True
+        save_cascade(self.answers.journal, self._identity, facts)
