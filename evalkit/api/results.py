@@ -142,9 +142,9 @@ class Report(Result):
         """Precision and recall of a race: one row for each condition, field and label."""
         import pandas as pd
 
-        return pd.DataFrame(
-            label_rows(self._analysis) if isinstance(self._analysis, Analysis) else []
-        )
+        if isinstance(self._analysis, Analysis):
+            return pd.DataFrame(label_rows(self._analysis))
+        return pd.DataFrame([])
 
     def render(self, format: str = "text", *, full: bool = False) -> str:
         if format == "csv":

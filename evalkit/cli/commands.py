@@ -7,7 +7,6 @@ import click
 
 import evalkit
 from evalkit.cli import options
-from evalkit.cli.options import task_options
 from evalkit.cli.output import (
     chosen_format,
     ignoring_hangup,
@@ -58,7 +57,7 @@ def demo(output: str | None, as_json: bool) -> None:
     metavar="COL",
     help="A column to classify; repeat it for several. An OpenAI batch file needs none.",
 )
-@task_options
+@options.task_options
 @click.option(
     "--label",
     multiple=True,
@@ -85,14 +84,7 @@ def demo(output: str | None, as_json: bool) -> None:
     "without --size, further items of the common labels]",
 )
 @click.option("--seed", default=0, show_default=True, help="Another seed gives another draw.")
-@click.option(
-    "--encoding", metavar="NAME", help="A text file's encoding, such as cp1252.  [default: UTF-8]"
-)
-@click.option(
-    "--sheet", metavar="NAME", help="A workbook's sheet.  [default: the first with the columns]"
-)
-@click.option("--no-header", is_flag=True, help="The first row is data; give columns by position.")
-@click.option("--split", metavar="NAME", help="A data set's split, such as test.")
+@options.file_options
 @click.option("--revision", metavar="REV", help="The hub branch, tag or commit to read.")
 @click.option("--schema", metavar="FILE", help="Your own JSON Schema for the answer.")
 @click.option(
@@ -102,7 +94,7 @@ def demo(output: str | None, as_json: bool) -> None:
 )
 @click.option("--credit", metavar="TEXT", help="Who made and labelled the data; kept in the panel.")
 @click.option("--json", "as_json", is_flag=True, help="Print the digest and the counts as JSON.")
-def freeze(size: str | None, no_header: bool, as_json: bool, **options: Any) -> None:
+def freeze(size: str | None, as_json: bool, **settings: Any) -> None:
     """Draw a panel: a fixed sample of your data to test on.
 
     SOURCE is a CSV, TSV, XLSX, JSON, JSONL, Parquet or fastText file, which may be compressed; a
@@ -122,9 +114,12 @@ def freeze(size: str | None, no_header: bool, as_json: bool, **options: Any) -> 
 
     from evalkit.api.panels import FreezeResult
 
-    options["size"] = int(size) if size and size.isdecimal() else size
-    frozen = FreezeResult(header=not no_header, **options)
-    (tell if as_json else click.echo)(frozen)
+    settings["size"] = int(size) if size and size.isdecimal() else size
+    frozen = FreezeResult(**settings)
+    if as_json:
+        tell(frozen)
+    else:
+        click.echo(frozen)
     for warning in frozen.warnings:
         tell(f"Warning: {warning}")
     if as_json:
@@ -244,12 +239,7 @@ def run(as_json: bool, **settings: Any) -> None:
     show_default=True,
     help="The share of labels that may change, or of accuracy that may be lost.",
 )
-@click.option(
-    "--max-p95",
-    type=float,
-    metavar="SECONDS",
-    help="Accept only setups that give 95% of answers within this.",
-)
+@options.max_p95_option
 @options.queue_options
 @options.output_option
 @options.resume_option
@@ -494,9 +484,8 @@ def reproduce(format: str | None, as_json: bool, full: bool, **settings: Any) ->
     Name your backends as in the original. Its method and concurrencies are used unless you give
     others. None of its commands is run, and none of its addresses is contacted.
 
-    A tune's winner is raced
-    against its baseline again. It exits 0 if every claim holds, 1 if any fails, and 3 if some
-    could not be decided.
+    A tune's winner is raced against its baseline again. It exits 0 if every claim holds, 1 if any
+    fails, and 3 if some could not be decided.
 
     \b
     Examples, of which the first needs a GPU:
@@ -516,8 +505,10 @@ def _parse_slowdown(
     ctx: click.Context, param: click.Parameter, text: str | None
 ) -> dict[int, float]:
     """Parse --slowdown's LOAD:FACTOR pairs into a factor for each load."""
+    if not text:
+        return {}
     with suppress(ValueError):
-        pairs = (part.split(":") for part in (text.split(",") if text else ()))
+        pairs = (part.split(":") for part in text.split(","))
         table = {int(load): float(factor) for load, factor in pairs}
         if all(0 < factor < 1e6 for factor in table.values()):
             return table

@@ -60,10 +60,12 @@ def exit_code_of(arguments: list[str] | None = None) -> int:
     except EvalkitError as error:
         return _report_error(str(error), error.exit_code)
     except OSError as error:
-        where = f": {error.filename}" if error.filename else ""
+        message = str(error.strerror or error)
+        if error.filename:
+            message += f": {error.filename}"
         bad_path = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError)
         code = 2 if isinstance(error, (*bad_path, PermissionError)) else 4
-        return _report_error(f"{error.strerror or error}{where}", code)
+        return _report_error(message, code)
     except Exception as error:
         import traceback
 

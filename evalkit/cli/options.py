@@ -32,9 +32,11 @@ class Share(click.ParamType[float]):
     ) -> float:
         text = str(value).strip()
         try:
-            share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+            share = float(text.removesuffix("%"))
         except ValueError:
             share = -1
+        if text.endswith("%"):
+            share /= 100
         if not 0 <= share <= 1:
             self.fail(f"{text!r} is not a share: write it like 0.05 or 5%", param, ctx)
         return share
@@ -65,8 +67,10 @@ def _parse_by_backend(ctx: click.Context, param: click.Parameter, given: tuple[s
     values: dict[str | None, str] = {}
     for text in given:
         name, _, value = text.partition("=")
-        named = bool(value.strip("="))
-        values[name if named else None] = value if named else text
+        if value.strip("="):
+            values[name] = value
+        else:
+            values[None] = text
     return values or None
 
 
@@ -198,6 +202,24 @@ arrival_options = combine_options(
         "--on-time", type=Share(), help="The share that must be on time.  [default: 0.95]"
     ),
 )
+file_options = combine_options(
+    click.option(
+        "--no-header",
+        "header",
+        flag_value=False,
+        default=True,
+        help="The first row is data; give columns by position.",
+    ),
+    click.option(
+        "--encoding",
+        metavar="NAME",
+        help="A text file's encoding, such as cp1252.  [default: UTF-8]",
+    ),
+    click.option(
+        "--sheet", metavar="NAME", help="A workbook's sheet.  [default: the first with the columns]"
+    ),
+    click.option("--split", metavar="NAME", help="A data set's split, such as test."),
+)
 queue_options = combine_options(
     click.option(
         "--text",
@@ -206,16 +228,7 @@ queue_options = combine_options(
         help="A column to classify; repeat it for several.  [default: text, or the panel's "
         "columns]",
     ),
-    click.option(
-        "--no-header",
-        "header",
-        flag_value=False,
-        default=True,
-        help="The first row is data; give columns by position.",
-    ),
-    click.option("--encoding", metavar="NAME", help="A text file's encoding, such as cp1252."),
-    click.option("--sheet", metavar="NAME", help="A workbook's sheet."),
-    click.option("--split", metavar="NAME", help="A data set's split, such as test."),
+    file_options,
 )
 worker_options = combine_options(
     click.option("--workers", type=int, metavar="N", help="Send from N processes. Needs Ray."),
@@ -236,28 +249,35 @@ measuring_options = combine_options(
 )
 
 
-_LIMITS: dict[str, dict[str, Any]] = {
-    "queue": {"type": int, "metavar": "N", "help": "Forecast the time for a queue of N items."},
-    "max_p95": {
-        "type": float,
-        "metavar": "SECONDS",
-        "help": "Accept only setups that give 95% of answers within this.",
-    },
-    "tolerance": {"type": Share(), "help": "The share of labels that may change.  [default: 0.05]"},
-    "min_accuracy": {"type": Share(), "help": "The lowest accuracy to accept."},
-    "min_valid": {
-        "type": Share(),
-        "help": "The lowest share of valid answers to accept.  [default: 0.99]",
-    },
-    "min_agreement": {
-        "type": Share(),
-        "help": "The lowest share of items that must get the baseline's label.",
-    },
-    "max_gpu_gib": {"type": float, "metavar": "G", "help": "The most GPU memory to accept."},
-}
-limit_options = combine_options(
-    *(click.option(f"--{name.replace('_', '-')}", **keys) for name, keys in _LIMITS.items())
+max_p95_option = click.option(
+    "--max-p95",
+    type=float,
+    metavar="SECONDS",
+    help="Accept only setups that give 95% of answers within this.",
 )
+limit_options = combine_options(
+    click.option(
+        "--queue", type=int, metavar="N", help="Forecast the time for a queue of N items."
+    ),
+    max_p95_option,
+    click.option(
+        "--tolerance", type=Share(), help="The share of labels that may change.  [default: 0.05]"
+    ),
+    click.option("--min-accuracy", type=Share(), help="The lowest accuracy to accept."),
+    click.option(
+        "--min-valid",
+        type=Share(),
+        help="The lowest share of valid answers to accept.  [default: 0.99]",
+    ),
+    click.option(
+        "--min-agreement",
+        type=Share(),
+        help="The lowest share of items that must get the baseline's label.",
+    ),
+    click.option("--max-gpu-gib", type=float, metavar="G", help="The most GPU memory to accept."),
+)
+
+
 full_option = click.option("--full", is_flag=True, help="Print the whole report, not one screen.")
 
 

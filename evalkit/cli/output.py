@@ -57,7 +57,9 @@ def chosen_format(format: str | None, output: str | None, as_json: bool) -> str:
 
     if as_json and format not in (None, "json"):
         raise InputError(f"--json and --format {format} ask for different things")
-    return "json" if as_json else format or (format_of(Path(output)) if output else "text")
+    if as_json:
+        return "json"
+    return format or format_of(Path(output or ""))
 
 
 def write_output(content: str, output: str | None = None) -> None:

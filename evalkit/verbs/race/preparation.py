@@ -33,11 +33,27 @@ from evalkit.task.variant import TaskVariant, Variant
 from evalkit.verbs.decode.preflight import learn_lengths
 from evalkit.verbs.race.plan import Plan
 
+# The search for a concurrency.
 DOUBLING = [2**power for power in range(11)]  # the levels that are searched, up to 1,024
-_FLAT_STEPS = 2
-_ACCIDENTS = 2  # failures in a step that prove nothing, however short it is
-_LONG_SHARE = 0.1
-_FEWEST_REQUESTS = 8
+_FLAT_STEPS = 2  # without a gain, after which it ends
+_TOLERATED_FAILURES = 2  # in a step, however short it is
+_TRIMMED_SHARE = 0.1  # of a step's answers, the longest
+_MIN_STEP_REQUESTS = 8
+
+# The search for an arrival rate.
+_CEILING_TIME_SHARE = 0.25  # of the budget, for finding the closed loop's rate
+_FIRST_RATE_SHARE = 0.75  # of the closed loop's rate
+_MIN_RATE_SHARE = 0.1  # of the closed loop's rate
+_RATE_PRECISION = 1.05
+_LIKELY_STEPS = 5
+_MIN_ARRIVALS = 60  # it takes 59 to show that 95% are on time
+_MAX_ARRIVALS = 3000
+# Lower rates are raced too, as the one that was found holds only about half of the time.
+_RACED_RATE_SHARES = (0.8, 0.92, 1.0)
+
+# Without warm-ups nothing says how long a request takes. These still keep the slots out of step.
+_DEFAULT_SPACING_S = 0.002
+_DEFAULT_LATENCY_S = 1.0
 
 
 @dataclass
@@ -57,7 +73,9 @@ class LoadResult:
     @property
     def failing(self) -> bool:
         """Whether the load is too much for the server."""
-        return not self.clients or self.lost > max(_ACCIDENTS, FAILING_SHARE * len(self.timed))
+        return not self.clients or self.lost > max(
+            _TOLERATED_FAILURES, FAILING_SHARE * len(self.timed)
+        )
 
 
 Attempt = Callable[[Load, int], Awaitable[LoadResult]]  # with so many requests
@@ -87,7 +105,11 @@ async def climb(
     for level in levels:
         if (rate := await rate_at(level)) is None:
             return ClimbEnd.FAILED
-        to_beat, flat = (rate, 0) if rate >= to_beat * 2**FLAT_BELOW else (to_beat, flat + 1)
+        if rate >= to_beat * 2**FLAT_BELOW:
+            to_beat = rate
+            flat = 0
+        else:
+            flat += 1
         if flat >= flat_steps():
             return ClimbEnd.FLAT
         if level != levels[-1] and is_out_of_time():
@@ -96,7 +118,7 @@ async def climb(
 
 
 async def search_levels(budget_s: float, attempt: Attempt) -> tuple[SearchFacts, list[int]]:
-    """Double the concurrency while it pays. Return the steps, and the levels worth measuring."""
+    """Double the concurrency while the rate grows. Return the steps, and the levels to race."""
     began = step_began = clock.now()
     steps: list[SearchStep] = []
     last = LoadResult()
@@ -104,12 +126,14 @@ async def search_levels(budget_s: float, attempt: Attempt) -> tuple[SearchFacts,
     async def rate_at(level: int) -> float | None:
         nonlocal last, step_began
         step_began = clock.now()
-        requests = max(2 * level, _FEWEST_REQUESTS)
+        requests = max(2 * level, _MIN_STEP_REQUESTS)
         last = await attempt(Load(level), requests)
         if last.failing and last.clients:  # a bad moment passes, and overload does not
             last = await attempt(Load(level), requests)
-        steps.append(_step(level, last))
-        return None if last.failing else steps[-1].answers_per_s
+        steps.append(_summarize_step(level, last))
+        if last.failing:
+            return None
+        return steps[-1].answers_per_s
 
     # The next step takes at least as long as the last one.
     end = await climb(
@@ -117,10 +141,10 @@ async def search_levels(budget_s: float, attempt: Attempt) -> tuple[SearchFacts,
     )
     reason = end.value if last.clients else "that concurrency could not be tried"
     healthy = steps[:-1] if end is ClimbEnd.FAILED else steps
-    return SearchFacts(steps=steps, stopped_by=reason), _around_the_knee(healthy)
+    return SearchFacts(steps=steps, stopped_by=reason), _levels_around_knee(healthy)
 
 
-def _step(level: int, result: LoadResult) -> SearchStep:
+def _summarize_step(level: int, result: LoadResult) -> SearchStep:
     """Summarize a trial at one concurrency as its answer rate and its share of failures."""
     answers = sorted(
         (reply for reply in result.timed if not reply.failure), key=lambda reply: reply.slot_s
@@ -128,7 +152,8 @@ def _step(level: int, result: LoadResult) -> SearchStep:
     if not answers or not result.clients:
         return SearchStep(concurrency=level, answers_per_s=0.0, failed_share=1.0)
     # A step is short, so that a few long answers would decide it. They count as the next longest.
-    longest_s = answers[-min(max(1, int(_LONG_SHARE * len(answers))) + 1, len(answers))].slot_s
+    trimmed = max(1, int(_TRIMMED_SHARE * len(answers)))
+    longest_s = answers[-min(trimmed + 1, len(answers))].slot_s
     capped = [
         msgspec.structs.replace(reply, slot_s=min(reply.slot_s, longest_s)) for reply in answers
     ]
@@ -138,22 +163,11 @@ def _step(level: int, result: LoadResult) -> SearchStep:
     )
 
 
-def _around_the_knee(healthy: list[SearchStep]) -> list[int]:
+def _levels_around_knee(healthy: list[SearchStep]) -> list[int]:
     """Choose the levels to measure: 1, and three around the knee of the throughput curve."""
     best = max((step.answers_per_s for step in healthy), default=0)
     near = (n for n, step in enumerate(healthy) if step.answers_per_s >= KNEE_SHARE * best)
     return sorted({1, *(step.concurrency for step in healthy[: next(near, 0) + 2][-3:])})
-
-
-_CEILING_BUDGET = 0.25
-_FIRST_TRY = 0.75  # of the closed loop's rate
-_LOWEST_TRY = 0.1  # of the closed loop's rate
-_WITHIN = 1.05
-_LIKELY_STEPS = 5
-_FEWEST_ARRIVALS = 60  # 95% takes 59 to show
-_MOST_ARRIVALS = 3000
-# Lower rates are raced too, as the one that was found holds only about half of the time.
-_LADDER = (0.8, 0.92, 1.0)
 
 
 async def search_rates(
@@ -161,36 +175,41 @@ async def search_rates(
 ) -> tuple[SearchFacts, list[float]]:
     """Find the peak throughput, then bisect for the highest arrival rate that is on time."""
     ends_at = clock.now() + race.auto_seconds
-    closed, _ = await search_levels(_CEILING_BUDGET * race.auto_seconds, attempt)
+    closed, _ = await search_levels(_CEILING_TIME_SHARE * race.auto_seconds, attempt)
     if not (ceiling := max(step.answers_per_s for step in closed.steps)):
         return closed, [1.0]  # its passes will show why nothing is answered
     low = 0.0
-    high = _WITHIN * ceiling
-    rate = _round_to_three_digits(_FIRST_TRY * ceiling)
+    high = _RATE_PRECISION * ceiling
+    rate = _round_to_three_digits(_FIRST_RATE_SHARE * ceiling)
     steps: list[RateStep] = []
     stopped_by = None
     while not stopped_by:
         affordable = rate * (ends_at - clock.now()) / max(_LIKELY_STEPS - len(steps), 1) / 1.25
-        requests = int(min(max(affordable, _FEWEST_ARRIVALS), _MOST_ARRIVALS))
+        requests = int(min(max(affordable, _MIN_ARRIVALS), _MAX_ARRIVALS))
         result = await attempt(Load(0, rate), requests)
-        share = _on_time(result, variant, race) / requests
+        share = _count_on_time(result, variant, race) / requests
         steps.append(RateStep(arrival_rate=rate, requests=requests, on_time_share=share))
         holds = share >= race.on_time and not backlog_grew(
             [*map(from_due, result.timed)], result.padding
         )
-        low, high = (rate, high) if holds else (low, rate)
+        if holds:
+            low = rate
+        else:
+            high = rate
         rate = _round_to_three_digits((low + high) / 2)
-        if high <= _WITHIN * low:
+        if high <= _RATE_PRECISION * low:
             stopped_by = "it was found to within 5%"
-        elif rate < _LOWEST_TRY * ceiling and not low:
+        elif rate < _MIN_RATE_SHARE * ceiling and not low:
             stopped_by = "no rate holds"
         elif clock.now() >= ends_at:
             stopped_by = "the time budget was spent"
-    rates = sorted({_round_to_three_digits(share * rate) for share in _LADDER}) if low else [rate]
+    rates = [rate]
+    if low:
+        rates = sorted({_round_to_three_digits(share * rate) for share in _RACED_RATE_SHARES})
     return SearchFacts(steps=closed.steps, rate_steps=steps, stopped_by=stopped_by), rates
 
 
-def _on_time(result: LoadResult, variant: Variant, race: Race) -> int:
+def _count_on_time(result: LoadResult, variant: Variant, race: Race) -> int:
     """Count the valid answers that came within the deadline, timed from when they were due."""
     return sum(
         from_due(reply).latency_s <= (race.deadline or 0)
@@ -201,11 +220,6 @@ def _on_time(result: LoadResult, variant: Variant, race: Race) -> int:
 
 def _round_to_three_digits(rate: float) -> float:
     return float(f"{rate:.3g}")
-
-
-# Without warm-ups nothing says how long a request takes; this still keeps slots out of step.
-_BLIND_SPACING_S = 0.002
-_BLIND_LATENCY_S = 1.0
 
 
 async def warmed_up(
@@ -223,8 +237,11 @@ async def warmed_up(
     workload = await session.workload(
         load, partial(CountFailures, ends_stalls=ends_stalls), warm_s or checked_s
     )
-    blind_s = _BLIND_LATENCY_S if load.rate else _BLIND_SPACING_S * load.concurrency
-    return workload, None if load == Load(1) else workload.slowest_s or blind_s
+    if load == Load(1):
+        return workload, None
+    if load.rate:
+        return workload, workload.slowest_s or _DEFAULT_LATENCY_S
+    return workload, workload.slowest_s or _DEFAULT_SPACING_S * load.concurrency
 
 
 @dataclass
@@ -241,10 +258,9 @@ class Preparation:
     async def run(self) -> list[Condition]:
         """Return the conditions to measure, if any. What is learned goes into the session."""
         session = self.session
-        name = self.session.settings.name
-        self.say(
-            f"{'Starting' if session.settings.launcher.backend.managed else 'Checking'} {name}"
-        )
+        name = session.settings.name
+        action = "Starting" if session.settings.launcher.backend.managed else "Checking"
+        self.say(f"{action} {name}")
         session.facts = BackendFacts(startups_s=session.facts.startups_s)
         try:
             conditions = await self._check_and_choose_conditions(name)
@@ -266,14 +282,14 @@ class Preparation:
     async def _check_and_choose_conditions(self, name: str) -> list[Condition]:
         """Run the preflight, and return the conditions: at listed loads, or searched ones."""
         plan = self.plan
-        listed = self.plan.loads_of(name)
+        listed = plan.loads_of(name)
         loads = listed or [plan.arrivals_on(name, 1) if plan.race.rate else Load(1)]
         is_searched = self.execute is not None and not listed
         try:
             try:
                 await self._preflight(loads[0])
             except Unusable:
-                if not self.session.has_answered or not await self._waited_for(loads[0]):
+                if not self.session.has_answered or not await self._wait_if_away(loads[0]):
                     raise
                 await self._preflight(loads[0])
             setups = [Setup(name, variant) for variant in self.session.facts.setups]
@@ -286,7 +302,7 @@ class Preparation:
             if self.session.settings.strict or is_searched or plan.panel is None:
                 await self.session.empty_cache()
 
-    async def _waited_for(self, load: Load) -> bool:
+    async def _wait_if_away(self, load: Load) -> bool:
         """Wait for the server if it was away, and return whether it was."""
         if not await self.session.was_away(load, self._sink):
             return False
@@ -296,7 +312,7 @@ class Preparation:
     async def _preflight(self, load: Load) -> None:
         """Check the backend, and record its setups, dialect and problems in the session."""
         session = self.session
-        variants = self.plan.variants_for(self.session.settings.name)
+        variants = self.plan.variants_for(session.settings.name)
         server = await session.server_for(load)
         check = session.settings.strict
         async with session.requester(load, "check", session.watching(self._sink)) as requester:
@@ -335,7 +351,7 @@ class Preparation:
             with suppress(Unusable, InputError):  # too high for the server, or for this machine
                 await self._try_load(setup.under(start), load, requests, result)
             with suppress(Unusable):
-                await self._waited_for(start)
+                await self._wait_if_away(start)
             return result
 
         if race.rate:

@@ -4,7 +4,6 @@ import math
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -31,7 +30,104 @@ from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 from evalkit.text import unique_name
 
 MAX_COMBINATIONS = 1000
+ARRIVAL_KEYS = ("rate", "deadline", "on_time")
+NO_PACKS = "arrivals come one at a time, so there is nothing to pack"
+_VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
+_KEYWORD_KEYS = ("concurrency", "rate", "method", "cache", "engine", "client")
 Table = dict[str, Any]
+
+
+class RaceInput(NamedTuple):
+    """A checked race, and where its keys came from."""
+
+    race: Race
+    base: Path  # where relative paths start, and where servers are started
+    stated: frozenset[str] = frozenset()  # the keys that the file or the settings gave
+    settings: Mapping[str, Setting] = {}  # by the name that each is raced under
+    measures_confidence: bool = False  # each variant is raced with a confidence and without
+
+    def with_race(self, **changes: Any) -> "RaceInput":
+        """Return this input with some of the race's keys changed."""
+        return self._replace(race=msgspec.structs.replace(self.race, **changes))
+
+
+def read_race(
+    race_file: files.StrPath | None,
+    settings: Mapping[str, Any],
+    defaults: Mapping[str, Any] | None = None,
+    *,
+    arrivals: bool = False,
+) -> RaceInput:
+    """Build and check a race. Settings override the race file, which overrides the defaults.
+
+    A file may serve several verbs, so a verb that takes no `arrivals` ignores their keys.
+    """
+    data = dict(defaults or {})
+    base = Path.cwd()
+    where = "the race"
+    written: dict[str, Any] = {}
+    if race_file is not None:
+        path = Path(race_file)
+        kind = next(filter(kind_of_suffix, path.suffixes[-2:]), None)
+        if kind and path.suffix.lower() not in (".toml", ".txt"):
+            raise InputError(
+                f"{path} is a {kind} file, where a race file (TOML) is expected. `label` takes one "
+                "queue at a time, and `tune` takes its queue as --rows FILE"
+            )
+        written = files.without_stamp(files.read_toml(path), "race", path)
+        data |= written
+        base = path.resolve().parent
+        where = str(path)
+        if isinstance(panel := data.get("panel"), str):
+            beside = base / Path(panel).expanduser()
+            is_local = (beside / ORIGIN_FILE).exists()
+            data["panel"] = str(beside if is_local else shipped_panels().get(panel, beside))
+    given = {key: value for key, value in settings.items() if value is not None and value != ()}
+    for_each = {key: given.pop(key) for key in ("model", "api_key_env") if key in given}
+    listed = data.pop("backends", {})
+    if not isinstance(listed, dict) or not all(
+        isinstance(table, dict) for table in listed.values()
+    ):
+        raise InputError(f"{where}: write each backend as a table, [backends.NAME]")
+    tables = _choose_backends(listed, _backends_by_name(given.pop("backends", None)))
+    for key, value in for_each.items():
+        _set_on_backends(tables, key, value)
+    if "concurrency" in given:
+        for table in tables.values():
+            table.pop("concurrency", None)
+    if not arrivals and (unused := sorted(given.keys() & ARRIVAL_KEYS)):
+        raise InputError(f"{unused[0]} is for `run` and `check` on a panel")
+    if not arrivals or ("concurrency" in given and not given.keys() & ARRIVAL_KEYS):
+        data = {key: value for key, value in data.items() if key not in ARRIVAL_KEYS}
+    stated = frozenset([*written, *given])
+    variants = chosen_variants(data.pop("variants", {}), base, given.pop("variants", None))
+    race = files.parse_strict(_normalised(data | given), Race, where)
+    tables, combinations = _expand_all_settings(tables)
+    backends = {
+        name: files.parse_strict(_normalised(table), Backend, f"{where}, backend {name!r}")
+        for name, table in tables.items()
+    }
+    race = msgspec.structs.replace(race, backends=backends, variants=variants)
+    if not race.backends:
+        raise InputError("no backend to race: give --backend URL, or a race file")
+    for name, backend in race.backends.items():
+        try:
+            _check_backend(name, backend)
+        except InputError as error:
+            raise InputError(Secrets(race).scrub(f"backend {name!r}: {error}")) from None
+    if "rate" in given and "concurrency" not in given:  # it replaces the file's
+        stated -= {"concurrency"}
+    return RaceInput(race, base, stated, combinations)
+
+
+def refuse_unused(settings: Mapping[str, object], keys: list[str], what: str) -> None:
+    """Raise InputError if any of `keys` was given directly.
+
+    A race file may hold them, since it can serve several verbs.
+    """
+    for key in keys:
+        if settings.get(key):
+            raise InputError(f"{what} takes no {key}")
 
 
 def expand_settings(name: str, table: Table) -> dict[str, tuple[Table, Setting | None]]:
@@ -41,10 +137,7 @@ def expand_settings(name: str, table: Table) -> dict[str, tuple[Table, Setting |
         return {name: (table, None)}
     if not isinstance(grid, dict):
         raise InputError(f"write its settings as a table, [backends.{name}.settings]")
-    lists = {
-        key: list(given) if isinstance(given, list | tuple | range) else [given]
-        for key, given in grid.items()
-    }
+    lists = {key: _as_list(given) for key, given in grid.items()}
     _check_settings(lists, table)
     combinations: dict[str, tuple[Table, Setting | None]] = {}
     for values in product(*lists.values()):
@@ -97,13 +190,16 @@ def _check_settings(lists: dict[str, list[Any]], table: Table) -> None:
         )
 
 
+def _as_list(given: Any) -> list[Any]:
+    """Return a sequence as a list, and any other value as a list of one."""
+    if isinstance(given, list | tuple | range):
+        return list(given)
+    return [given]
+
+
 def _as_arguments(values: list[Any]) -> list[str]:
     """Return values as a command's arguments. A list among them gives several."""
-    return [
-        setting_text(part)
-        for value in values
-        for part in (value if isinstance(value, list) else [value])
-    ]
+    return [setting_text(part) for value in values for part in _as_list(value)]
 
 
 def _fill_placeholders(table: Table, values: Table) -> Table:
@@ -139,7 +235,7 @@ def chosen_variants(listed: Any, base: Path, given: Any) -> dict[str, Table]:
         raise InputError("write each variant as a table, [variants.NAME]")
     tables = {name: _resolve_paths(table, base) for name, table in listed.items()}
     if given:
-        named = given.items() if isinstance(given, Mapping) else _parse_variant_flags(given, tables)
+        named = _named_variants(given, tables)
         tables = {}
         for name, table in named:
             if name in tables:
@@ -153,11 +249,13 @@ def chosen_variants(listed: Any, base: Path, given: Any) -> dict[str, Table]:
     return tables
 
 
-def _parse_variant_flags(
-    given: str | Iterable[str], listed: dict[str, Table]
-) -> Iterable[tuple[str, Table]]:
-    """Yield a name and a table for each --variant value."""
-    for text in [given] if isinstance(given, str) else given:
+def _named_variants(given: Any, listed: dict[str, Table]) -> Iterable[tuple[str, Any]]:
+    """Yield the name and the table of each variant: from a mapping, or from --variant values."""
+    if isinstance(given, Mapping):
+        yield from given.items()
+        return
+    texts = [given] if isinstance(given, str) else given
+    for text in texts:
         name, equals, path = text.partition("=")
         if equals:
             yield name, {"task": path}
@@ -175,7 +273,10 @@ def _as_table(given: Any) -> Table:
     """Return a variant as a table. A string is a task file if it ends in .toml, else a shape."""
     if isinstance(given, Mapping):
         return dict(given)
-    return {"task" if os.fspath(given).endswith(".toml") else "shape": os.fspath(given)}
+    text = os.fspath(given)
+    if text.endswith(".toml"):
+        return {"task": text}
+    return {"shape": text}
 
 
 def _resolve_paths(table: Table, base: Path) -> Table:
@@ -206,12 +307,18 @@ def with_confidence_twins(variants: list[TaskVariant]) -> list[TaskVariant]:
     paired = list[TaskVariant]()
     for variant in variants:
         paired.append(variant)
-        with suppress(*() if variant is variants[0] else (UnsupportedShape,)):
+        is_default = variant is variants[0]
+        try:
             twin = variant.with_confidence(not variant.gives_confidence)
-            name = "confidence" if twin.gives_confidence else "no-confidence"
-            name = name if variant is variants[0] else f"{variant.name}+{name}"
-            if all(other.requests_digest != twin.requests_digest for other in variants):
-                paired.append(replace(twin, name=unique_name(name, {v.name for v in variants})))
+        except UnsupportedShape:
+            if is_default:
+                raise
+            continue
+        name = "confidence" if twin.gives_confidence else "no-confidence"
+        if not is_default:
+            name = f"{variant.name}+{name}"
+        if all(other.requests_digest != twin.requests_digest for other in variants):
+            paired.append(replace(twin, name=unique_name(name, {v.name for v in variants})))
     return paired
 
 
@@ -236,15 +343,9 @@ def _build_variant(name: str, table: Table, panel: LoadedPanel) -> TaskVariant:
         task = msgspec.structs.replace(task, label=panel_variant.task.label)
     variant = TaskVariant.rendered(task, schema, fields_by_id(panel.items), where, name)
     # A template may draw at random, and the same one must give the same prompts.
-    return (
-        replace(variant, prompts=panel_variant.prompts)
-        if task.template == panel_variant.task.template
-        else variant
-    )
-
-
-ARRIVAL_KEYS = ("rate", "deadline", "on_time")
-NO_PACKS = "arrivals come one at a time, so there is nothing to pack"
+    if task.template == panel_variant.task.template:
+        return replace(variant, prompts=panel_variant.prompts)
+    return variant
 
 
 def check_arrivals(
@@ -279,104 +380,7 @@ def check_arrivals(
             raise InputError(f"{name} is started with a number of slots: give it with -c N")
 
 
-_VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
-_KEYWORD_KEYS = ("concurrency", "rate", "method", "cache", "engine", "client")
-
-
-class RaceInput(NamedTuple):
-    """A checked race, and where its keys came from."""
-
-    race: Race
-    base: Path  # where relative paths start, and where servers are started
-    stated: frozenset[str] = frozenset()  # the keys that the file or the settings gave
-    settings: Mapping[str, Setting] = {}  # by the name that each is raced under
-    measures_confidence: bool = False  # each variant is raced with a confidence and without
-
-    def with_race(self, **changes: Any) -> "RaceInput":
-        """Return this input with some of the race's keys changed."""
-        return self._replace(race=msgspec.structs.replace(self.race, **changes))
-
-
-def refuse_unused(settings: Mapping[str, object], keys: list[str], what: str) -> None:
-    """Raise InputError if any of `keys` was given directly.
-
-    A race file may hold them, since it can serve several verbs.
-    """
-    for key in keys:
-        if settings.get(key):
-            raise InputError(f"{what} takes no {key}")
-
-
-def read_race(
-    race_file: files.StrPath | None,
-    settings: Mapping[str, Any],
-    defaults: Mapping[str, Any] | None = None,
-    *,
-    arrivals: bool = False,
-) -> RaceInput:
-    """Build and check a race. Settings override the race file, which overrides the defaults.
-
-    A file may serve several verbs, so a verb that takes no `arrivals` ignores their keys.
-    """
-    data = dict(defaults or {})
-    base = Path.cwd()
-    where = "the race"
-    written: dict[str, Any] = {}
-    if race_file is not None:
-        path = Path(race_file)
-        kind = next(filter(kind_of_suffix, path.suffixes[-2:]), None)
-        if kind and path.suffix.lower() not in (".toml", ".txt"):
-            raise InputError(
-                f"{path} is a {kind} file, where a race file (TOML) is expected. `label` takes one "
-                "queue at a time, and `tune` takes its queue as --rows FILE"
-            )
-        written = files.without_stamp(files.read_toml(path), "race", path)
-        data |= written
-        base = path.resolve().parent
-        where = str(path)
-        if isinstance(panel := data.get("panel"), str):
-            beside = base / Path(panel).expanduser()
-            is_local = (beside / ORIGIN_FILE).exists()
-            data["panel"] = str(beside if is_local else shipped_panels().get(panel, beside))
-    given = {key: value for key, value in settings.items() if value is not None and value != ()}
-    for_each = {key: given.pop(key) for key in ("model", "api_key_env") if key in given}
-    listed = data.pop("backends", {})
-    if not isinstance(listed, dict) or not all(
-        isinstance(table, dict) for table in listed.values()
-    ):
-        raise InputError(f"{where}: write each backend as a table, [backends.NAME]")
-    tables = _choose_backends(listed, _by_name(given.pop("backends", None)))
-    for key, value in for_each.items():
-        _set_on_backends(tables, key, value)
-    if "concurrency" in given:
-        for table in tables.values():
-            table.pop("concurrency", None)
-    if not arrivals and (unused := sorted(given.keys() & ARRIVAL_KEYS)):
-        raise InputError(f"{unused[0]} is for `run` and `check` on a panel")
-    if not arrivals or ("concurrency" in given and not given.keys() & ARRIVAL_KEYS):
-        data = {key: value for key, value in data.items() if key not in ARRIVAL_KEYS}
-    stated = frozenset([*written, *given])
-    variants = chosen_variants(data.pop("variants", {}), base, given.pop("variants", None))
-    race = files.parse_strict(_normalised(data | given), Race, where)
-    tables, combinations = _with_settings(tables)
-    backends = {
-        name: files.parse_strict(_normalised(table), Backend, f"{where}, backend {name!r}")
-        for name, table in tables.items()
-    }
-    race = msgspec.structs.replace(race, backends=backends, variants=variants)
-    if not race.backends:
-        raise InputError("no backend to race: give --backend URL, or a race file")
-    for name, backend in race.backends.items():
-        try:
-            _check_backend(name, backend)
-        except InputError as error:
-            raise InputError(Secrets(race).scrub(f"backend {name!r}: {error}")) from None
-    if "rate" in given and "concurrency" not in given:  # it replaces the file's
-        stated -= {"concurrency"}
-    return RaceInput(race, base, stated, combinations)
-
-
-def _name_of(address: str) -> str:
+def _default_backend_name(address: str) -> str:
     """Return the name of a backend that was given none: its host and port."""
     if address.strip().lower() == EMBEDDED:
         return EMBEDDED
@@ -386,10 +390,14 @@ def _name_of(address: str) -> str:
         raise InputError(
             "write a backend as URL or NAME=URL, like http://127.0.0.1:11434"
         ) from None
-    return f"{root.host}:{root.explicit_port}" if root.explicit_port else str(root.host)
+    if root.explicit_port:
+        return f"{root.host}:{root.explicit_port}"
+    return str(root.host)
 
 
-def _by_name(given: str | Sequence[str] | Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+def _backends_by_name(
+    given: str | Sequence[str] | Mapping[str, Any] | None,
+) -> Mapping[str, Any] | None:
     """Name backends that are given as in --backend: URL, NAME=URL, or either with more replicas."""
     if given is None or isinstance(given, Mapping):
         return given
@@ -398,7 +406,9 @@ def _by_name(given: str | Sequence[str] | Mapping[str, Any] | None) -> Mapping[s
         name, equals, addresses = text.partition("=")
         is_named = equals and addresses and "://" not in name and "?" not in name
         urls = re.split(r",(?=https?://)", addresses if is_named else text)
-        if (name := name if is_named else _name_of(urls[0])) in backends:
+        if not is_named:
+            name = _default_backend_name(urls[0])
+        if name in backends:
             raise InputError(
                 f"two backends are named {name!r}: write NAME=URL for each, or URL,URL for replicas"
             )
@@ -406,24 +416,23 @@ def _by_name(given: str | Sequence[str] | Mapping[str, Any] | None) -> Mapping[s
     return backends
 
 
-def _choose_backends(
-    listed: dict[str, dict[str, Any]], given: Mapping[str, Any] | None
-) -> dict[str, dict[str, Any]]:
+def _choose_backends(listed: dict[str, Table], given: Mapping[str, Any] | None) -> dict[str, Table]:
     """Return the given backends, if any, each laid over the file's table of the same name."""
     if not given:
         return listed
-    return {
-        name: listed.get(name, {})
-        | (dict(backend) if isinstance(backend, Mapping) else {"url": backend})
-        for name, backend in given.items()
-    }
+    tables = {}
+    for name, backend in given.items():
+        if not isinstance(backend, Mapping):
+            backend = {"url": backend}
+        tables[name] = listed.get(name, {}) | dict(backend)
+    return tables
 
 
-def _with_settings(
-    tables: dict[str, dict[str, Any]],
-) -> tuple[dict[str, dict[str, Any]], dict[str, Setting]]:
+def _expand_all_settings(
+    tables: dict[str, Table],
+) -> tuple[dict[str, Table], dict[str, Setting]]:
     """Expand every backend's settings, and return the tables and the combinations by name."""
-    expanded: dict[str, tuple[dict[str, Any], Setting | None]] = {}
+    expanded: dict[str, tuple[Table, Setting | None]] = {}
     for name, table in tables.items():
         try:
             expanded |= expand_settings(name, table)
@@ -433,7 +442,7 @@ def _with_settings(
     return {name: table for name, (table, _) in expanded.items()}, settings
 
 
-def _set_on_backends(tables: dict[str, dict[str, Any]], key: str, value: Any) -> None:
+def _set_on_backends(tables: dict[str, Table], key: str, value: Any) -> None:
     """Set a key on every backend, or by a mapping from names in which None means the rest."""
     values = dict(value) if isinstance(value, Mapping) else {None: value}
     for name in values.keys() - tables.keys() - {None}:
@@ -450,7 +459,7 @@ def _normalised(table: dict[str, Any]) -> dict[str, Any]:
     tidy = dict(table)
     for key, value in table.items():
         if key in ("concurrency", "prompt_tokens") and isinstance(value, int | range):
-            tidy[key] = [value] if isinstance(value, int) else list(value)
+            tidy[key] = _as_list(value)
         elif key == "rate" and isinstance(value, int | float):
             tidy[key] = [value]
         elif key in _KEYWORD_KEYS and isinstance(value, str):
@@ -491,9 +500,10 @@ def request_headers(backend: Backend) -> dict[str, str]:
     if variable is None:
         return backend.headers
     if key := os.environ.get(variable, "").strip():
-        on_azure = backend.url != EMBEDDED and Address.parse(backend.urls[0]).deployment
-        keyed = {"Authorization": f"Bearer {key}"} | ({"api-key": key} if on_azure else {})
-        return backend.headers | keyed
+        headers = backend.headers | {"Authorization": f"Bearer {key}"}
+        if backend.url != EMBEDDED and Address.parse(backend.urls[0]).deployment:  # Azure
+            headers["api-key"] = key
+        return headers
     if _VARIABLE_NAME.fullmatch(variable):
         raise InputError(f"the variable {variable}, which should hold its API key, is not set")
     # It may be the key itself, so it is not repeated.

@@ -45,6 +45,7 @@ from evalkit.verbs.race.schedule import (
 )
 
 _HUNG_AFTER_S = 3600  # one dead server must not take the whole night from the others
+_MAX_REDONE_PASSES = 2  # for each condition: a load that brings its server down does so every time
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class RunContext:
 
 
 class PassResult(Enum):
-    """How a pass ended. All but a measured one are to be redone."""
+    """How a pass ended. It is measured again unless it is MEASURED."""
 
     MEASURED = auto()
     SERVER_AWAY = auto()
@@ -101,32 +102,34 @@ async def measure_pass(
             load = replace(load, pads=False)
         workload = replace(workload, load=load)
         times_copies = planned.times_copies(session.facts)
-        waves = _waves(plan, session, planned)
+        waves = _request_waves(plan, session, planned)
         if times_copies:
             # With one mark for the pass, the mark is cached with the rubric and costs no time.
             mark = unique_mark()
             copies = [request.marked(mark) for request in waves[0]]
-            end = await _timed(
+            end = await _send_and_sample(
                 context, server, replace(workload, role="copy"), [copies], sink, output
             )
-            workload = replace(workload, load=_unpadded(workload, end), requests=waves[0])
+            workload = replace(workload, load=_unpadded_load(workload, end), requests=waves[0])
             await context.execute(workload, sink, no_more_work)
         else:
-            end = await _timed(context, server, workload, waves, sink, output)
+            end = await _send_and_sample(context, server, workload, waves, sink, output)
         end.server_away = await session.was_away(condition.load, Sink(output.add_response, say))
         await server.require_unchanged()
-        reused = reused_answers(waves[0], cached) if plan.panel else 0
-        is_timed = planned.timing != "none" and not times_copies
-        is_from_cache = is_timed and is_item_reuse(reused, len(waves[0]))
+        is_from_cache = False
+        if plan.panel and planned.timing != "none" and not times_copies:
+            is_from_cache = is_item_reuse(reused_answers(waves[0], cached), len(waves[0]))
         if not is_from_cache:
             output.finish(end)
     await session.empty_cache()
     if is_from_cache:
         return PassResult.FROM_CACHE
-    return PassResult.SERVER_AWAY if end.server_away else PassResult.MEASURED
+    if end.server_away:
+        return PassResult.SERVER_AWAY
+    return PassResult.MEASURED
 
 
-def _waves(plan: Plan, session: ServerSession, planned: PlannedPass) -> list[list[Request]]:
+def _request_waves(plan: Plan, session: ServerSession, planned: PlannedPass) -> list[list[Request]]:
     """Return the pass's requests. Only decode has a second wave, which follows the first."""
     condition = planned.condition
     variant = plan.variant_on(session.facts, condition.variant)
@@ -140,7 +143,7 @@ def _waves(plan: Plan, session: ServerSession, planned: PlannedPass) -> list[lis
     return [variant.shuffled(plan.race.seed, planned.round, same_packs=same_packs)]
 
 
-def _unpadded(workload: Workload, timed: PassEnd) -> ClosedLoop:
+def _unpadded_load(workload: Workload, timed: PassEnd) -> ClosedLoop:
     """Return a load that keeps as many requests in flight as the timed one did."""
     if workload.load.has_slots:
         return ClosedLoop(workload.load.most_in_flight)
@@ -171,7 +174,7 @@ def _pass_sink(output: PassWriter, context: RunContext, cached: list[Response]) 
     return Sink(record, progress.say)
 
 
-async def _timed(
+async def _send_and_sample(
     context: RunContext,
     server: Server,
     workload: Workload,
@@ -197,11 +200,9 @@ async def _timed(
     cpu_use = use_between(cpu_before, read(sampler.serving))
     after = await server.counters()
     growth = {name: after[name] - before[name] for name in before.keys() & after.keys()}
-    restarted = any(value < 0 for value in growth.values())
-    return PassEnd(clients=clients, counters={} if restarted else growth, cpu=cpu_use)
-
-
-_REDONE_AT_MOST = 2  # for each condition: a load that brings its server down does so every time
+    if any(value < 0 for value in growth.values()):  # the server was restarted
+        growth = {}
+    return PassEnd(clients=clients, counters=growth, cpu=cpu_use)
 
 
 class RaceRunner:
@@ -217,7 +218,7 @@ class RaceRunner:
         self._say = context.progress.say
         self._began = clock.now()
         self._outages: Counter[Condition] = Counter()
-        self._doubts: dict[str, tuple[KnownAnswers, ModelEvidence]] = {}  # by backend
+        self._model_checks: dict[str, tuple[KnownAnswers, ModelEvidence]] = {}  # by backend
         # The backends whose models must show that they are those of their finished passes.
         self._to_verify = {start.condition.backend for start in self._writer.finished}
         options = {"strict": preflight, "may_linger": manifest.resumed}
@@ -236,8 +237,9 @@ class RaceRunner:
     async def prepare_backends(self) -> None:
         """Prepare every backend, and list its conditions in the manifest."""
         names = list(self.sessions)
-        # Backwards, so that the first round begins on the server that is already up.
-        for name in names[::-1] if self._plan.settings else names:
+        if self._plan.settings:
+            names.reverse()  # so that the first round begins on the server that is already up
+        for name in names:
             conditions = await self.prepare(name, searches_loads=True)
             self.save(conditions=self.manifest.conditions + conditions)
 
@@ -253,7 +255,9 @@ class RaceRunner:
         with self._writer.preparation(name) as lines:
             conditions = await Preparation(self._plan, session, lines.add, self._say, execute).run()
         facts: BackendFacts = session.facts
-        for finding in facts.problems if facts.ready else []:
+        if not facts.ready:
+            return conditions
+        for finding in facts.problems:
             about = f"{name} with {finding.variant}" if finding.variant else name
             self._say(f"Warning: {about}: {finding.message}")
         return conditions
@@ -299,15 +303,16 @@ class RaceRunner:
         condition = planned.condition
         variant = self._plan.variants[condition.variant]
         session = self.sessions[condition.backend]
-        length = f", {variant.prompt_tokens:,} tokens" if isinstance(variant, DecodeVariant) else ""
-        title += f": {condition}{length}"
+        title += f": {condition}"
+        if isinstance(variant, DecodeVariant):
+            title += f", {variant.prompt_tokens:,} tokens"
         items = len(planned.rows) or scored_items(self._plan, condition)
         try:
             while True:
                 sent = items * (2 if planned.times_copies(session.facts) else 1)
                 with self.context.progress.during_pass(title, sent, pass_s, after_s):
                     result = await self._attempt(session, planned, after_s)
-                if not await self._is_to_be_redone(session, condition, result, after_s):
+                if not await self._prepare_to_redo(session, condition, result, after_s):
                     return None
                 self._writer.set_aside_last_pass()
                 planned = planned._replace(is_fresh=False)
@@ -332,14 +337,14 @@ class RaceRunner:
         except Unreachable:
             if not session.is_worth_waiting_for:
                 raise
-            await self._wait_for(session, planned.condition.load, after_s)
+            await self._wait_for_server(session, planned.condition.load, after_s)
         self.save()
         name = session.settings.name
         if name in self._to_verify and await self._is_the_same_model(
             session, planned.condition.load
         ):
             self._to_verify.remove(name)
-            self._doubts.pop(name, None)
+            self._model_checks.pop(name, None)
         return await measure_pass(self.context, session, planned)
 
     async def _is_the_same_model(self, session: ServerSession, load: Load) -> bool:
@@ -357,10 +362,10 @@ class RaceRunner:
             return True
         condition = passes[0].start.condition
         variant = variants[condition.variant]
-        if name not in self._doubts:
+        if name not in self._model_checks:
             known = answers_in(passes, variants, condition)
-            self._doubts[name] = known, ModelEvidence.before_any_check(variant, known.noise)
-        known, evidence = self._doubts[name]
+            self._model_checks[name] = known, ModelEvidence.before_any_check(variant, known.noise)
+        known, evidence = self._model_checks[name]
         evidence.require_no_change()
         with self._writer.preparation(name) as lines:
             async with session.requester(load, "check", Sink(lines.add, self._say)) as requester:
@@ -371,29 +376,30 @@ class RaceRunner:
         evidence.require_no_change()
         return not evidence.doubted.rows
 
-    async def _is_to_be_redone(
+    async def _prepare_to_redo(
         self,
         session: ServerSession,
         condition: Condition,
         result: PassResult,
         after_s: float | None,
     ) -> bool:
-        """Remove what spoiled a pass, if anything did, and return whether to measure it again."""
+        """Handle an outage or a cache that spoiled a pass. Return whether to measure it again."""
         if result is PassResult.FROM_CACHE:
             session.learn(reuses_items=True)
             self._say(
-                f"{condition.backend} remembers rows that it has seen, so new copies of them are "
-                "timed"
+                f"{condition.backend} caches prompts, so timing uses copies with a unique prefix"
             )
         elif result is PassResult.SERVER_AWAY:
             if not session.is_worth_waiting_for:
                 raise Unreachable("it is still not answering")
             self._outages[condition] += 1
-            await self._wait_for(session, condition.load, after_s)
-            return self._outages[condition] <= _REDONE_AT_MOST
+            await self._wait_for_server(session, condition.load, after_s)
+            return self._outages[condition] <= _MAX_REDONE_PASSES
         return result is not PassResult.MEASURED
 
-    async def _wait_for(self, session: ServerSession, load: Load, after_s: float | None) -> None:
+    async def _wait_for_server(
+        self, session: ServerSession, load: Load, after_s: float | None
+    ) -> None:
         """Wait for a server that is away, for as long as the whole race takes."""
         name = session.settings.name
         race_s = clock.now() - self._began + (after_s or 0)

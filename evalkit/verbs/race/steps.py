@@ -76,9 +76,10 @@ def check_race(plan: Plan, *, quiet: bool) -> tuple[Manifest, Estimate | None, S
             conditions += clock.run(Preparation(plan, session, sent[name].append, say, None).run())
             backends[name] = session.facts
     manifest = msgspec.structs.replace(new_manifest(plan), backends=backends, conditions=conditions)
-    searched = any(map(plan.race.is_searched, backends))
     ledger.save()
-    return manifest, None if searched else estimate(plan, manifest, sent), ledger.spent
+    if any(map(plan.race.is_searched, backends)):  # so its conditions are not known yet
+        return manifest, None, ledger.spent
+    return manifest, estimate(plan, manifest, sent), ledger.spent
 
 
 def run_race(plan: Plan, options: RunOptions) -> None:
@@ -91,9 +92,10 @@ def run_race(plan: Plan, options: RunOptions) -> None:
             clock.run(within_the_cap(runner.run_rounds()))
         elif not runner.manifest.resumed and not is_managed:  # whose log would be a result
             runner.context.writer.discard()
-            cost = runner.context.ledger.spent.cost
-            spent = f"; the checks cost {figure(cost)}" if cost else ""
-            raise EvalkitError(f"{nothing_measured(runner.manifest)}{spent}")
+            message = str(nothing_measured(runner.manifest))
+            if cost := runner.context.ledger.spent.cost:
+                message += f"; the checks cost {figure(cost)}"
+            raise EvalkitError(message)
 
 
 @contextmanager
@@ -106,8 +108,9 @@ def open_race(
     """
     require_prices(options.max_cost, plan.race.backends)
     progress = Progress(quiet=options.quiet)
-    for warning in plan.panel.warnings if plan.panel else ():
-        progress.say(f"Warning: {warning}")
+    if plan.panel:
+        for warning in plan.panel.warnings:
+            progress.say(f"Warning: {warning}")
     for name, reason in plan.skipped.items():
         progress.say(f"Skipping {name}: {reason}")
     advice = f"finished passes are kept; continue with: --resume -o {options.output}"
@@ -144,7 +147,7 @@ def open_race(
 
 @contextmanager
 def resumable(output: Path, advice: str, progress: Progress) -> Iterator[None]:
-    """Add the `advice` on how to go on to whatever stops the work."""
+    """Append `advice` on how to resume to the message of an interruption or a full disk."""
     try:
         yield
     except KeyboardInterrupt:
