@@ -71,7 +71,7 @@ def test_bad_input_gets_one_line_and_no_traceback(run, source, tmp_path, flags, 
 
 def test_freezing_a_csv_loads_no_heavy_library(source, tmp_path):
     script = (
-        "import sys; from evalkit.data.freeze.freezing import freeze;"
+        "import sys; from evalkit import freeze;"
         "freeze(*sys.argv[1:], text='text');"
         "assert not {'pandas', 'pyarrow', 'datasets', 'numpy'} & set(sys.modules)"
     )
