@@ -55,21 +55,31 @@ def tell(message: object) -> None:
 
 
 @contextmanager
-def heartbeat() -> Iterator[None]:
-    """Report the elapsed time whenever stderr has been quiet for long, as while a server starts."""
+def _repeating(action: Callable[[], None], interval_s: float) -> Iterator[None]:
+    """Call `action` at intervals on a background thread, until the block ends."""
     ended = threading.Event()
-    began = time.monotonic()
 
-    def watch() -> None:
-        while not ended.wait(_LONGEST_SILENCE_S / 8):
-            if (now := time.monotonic()) - max(_SAFE_STDERR.wrote_at, began) > _LONGEST_SILENCE_S:
-                tell(f"  still working, {duration(now - began)} in")
+    def repeat() -> None:
+        while not ended.wait(interval_s):
+            action()
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=repeat, daemon=True).start()
     try:
         yield
     finally:
         ended.set()
+
+
+def heartbeat() -> AbstractContextManager[None]:
+    """Report the elapsed time whenever stderr has been quiet for long, as while a server starts."""
+    began = time.monotonic()
+
+    def report_if_quiet() -> None:
+        now = time.monotonic()
+        if now - max(_SAFE_STDERR.wrote_at, began) > _LONGEST_SILENCE_S:
+            tell(f"  still working, {duration(now - began)} in")
+
+    return _repeating(report_if_quiet, _LONGEST_SILENCE_S / 8)
 
 
 _LINE_EVERY_S = 30
@@ -120,23 +130,14 @@ class Progress:
         self, title: str, total: int, status: Callable[[], str]
     ) -> AbstractContextManager[object]:
         """Show how much of `total` has been `returned`, with a status after it."""
-        return (self._bar if self._live else self._lines)(title, total, status)
+        if self._live:
+            return self._bar(title, total, status)
 
-    @contextmanager
-    def _lines(self, title: str, total: int, status: Callable[[], str]) -> Iterator[None]:
-        ended = threading.Event()
+        def print_line() -> None:
+            count = f"  {self.returned:,} of {total:,} rows"
+            self.say(", ".join(filter(None, [count, status()])))
 
-        def now_and_then() -> None:
-            while not ended.wait(_LINE_EVERY_S):
-                self.say(
-                    ", ".join(filter(None, [f"  {self.returned:,} of {total:,} rows", status()]))
-                )
-
-        threading.Thread(target=now_and_then, daemon=True).start()
-        try:
-            yield
-        finally:
-            ended.set()
+        return _repeating(print_line, _LINE_EVERY_S)
 
     def _bar(
         self, title: str, total: int, status: Callable[[], str]

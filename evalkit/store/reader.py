@@ -164,6 +164,10 @@ class StoredRun:
         return self.folder.resolve().name
 
     @property
+    def _items(self) -> Sequence[Item]:
+        return self.panel.items if self.panel else []
+
+    @property
     def has_private_rows(self) -> bool:
         """Whether it sent rows of a user's queue. No report quotes those, or answers to them."""
         is_from_a_queue = self.panel and self.panel.origin.tuned_on == "queue"
@@ -183,14 +187,12 @@ class StoredRun:
     @property
     def rows_with_text(self) -> int:
         """How many of a queue's rows it holds the text of."""
-        items = self.panel.items if self.panel else []
-        return sum(bool(item.fields) for item in items if item.id in self.private_ids)
+        return sum(bool(item.fields) for item in self._items if item.id in self.private_ids)
 
     @cached_property
     def public_texts(self) -> dict[str, str]:
         """The text of each item that a report may quote, by its id."""
-        items = self.panel.items if self.panel else []
-        return {item.id: item.text for item in items if item.id not in self.private_ids}
+        return {item.id: item.text for item in self._items if item.id not in self.private_ids}
 
 
 def read_manifest(folder: Path) -> Manifest:

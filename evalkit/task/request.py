@@ -15,7 +15,7 @@ from evalkit.task.task import (
     Decoding,
     count_words,
     looks_truncated,
-    looks_truncated_despite_a_cache,
+    tokens_needed,
     was_cut_to_fit,
 )
 from evalkit.task.written import text_of, written_messages
@@ -24,6 +24,7 @@ Phase = Literal["fresh", "cached"]
 _NUMBER_OR_ADDRESS = re.compile(r"(?<![\w@.+/-])(?=[\w.+/-]{0,64}[\d@])[\w@.+/-]{5,}\w")
 _QUOTED_CHARS = 12  # that a message must share with a longer item to be quoting it
 _SHORTEST_QUOTED = 4
+_MIN_TRUNCATED_TOKENS = 32  # a lower count is the uncached rest of a cached prompt
 SMALL_CAP = 16  # for a request that tests a server; some hosted models refuse less
 
 
@@ -87,13 +88,19 @@ class Request:
         return self.decoding.context - 1 <= prompt_tokens <= self.decoding.context
 
     def was_cut(self, prompt_tokens: int, *, cached_left_out: bool) -> bool:
-        """Return whether the server's token count shows that it truncated the prompt."""
-        if cached_left_out:
-            parts = self.rubric, self.prompt, self.opening, self.decoding.context
-            return looks_truncated_despite_a_cache(prompt_tokens, *parts)
-        return looks_truncated(prompt_tokens, count_words(self.rubric, self.prompt)) or (
-            was_cut_to_fit(prompt_tokens, self.rubric, self.prompt, self.decoding.context)
-        )
+        """Return whether the server's token count shows that it truncated the prompt.
+
+        With `cached_left_out`, the count may omit cached tokens, as in some versions of Ollama.
+        The tokens of the item's own text are never omitted.
+        """
+        context = self.decoding.context
+        if tokens_needed(self.rubric, [self.prompt], 0) > context:
+            return was_cut_to_fit(prompt_tokens, self.rubric, self.prompt, context)
+        if not cached_left_out:
+            return looks_truncated(prompt_tokens, count_words(self.rubric, self.prompt))
+        if prompt_tokens < _MIN_TRUNCATED_TOKENS:
+            return False
+        return looks_truncated(prompt_tokens, count_words(self.prompt[self.opening :]))
 
     def masked_in(self, message: str) -> str:
         """Return a server's message with *** for each run of the item's text that it quotes."""

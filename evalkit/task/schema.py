@@ -62,41 +62,17 @@ def _encodable(value: Any) -> Any:
     return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
 
 
-class Validator:
-    """A compiled JSON Schema, in the dialect that it declares or else 2020-12."""
-
-    def __init__(self, document: Any) -> None:
-        """Compile the document. Raise jsonschema_rs.ValidationError if it is not a schema."""
-        named = ""
-        if isinstance(document, dict) and isinstance(document.get("$schema"), str):
-            document = dict(document)
-            named = document.pop("$schema")
-        known = (dialect for name, dialect in _DIALECTS.items() if name in named)
-        self._compiled = next(known, jsonschema_rs.Draft202012Validator)(
-            document,
-            validate_formats=False,
-            retriever=_fetch_nothing,
-            keywords={"pattern": Pattern},
-        )
-
-    def accepts(self, value: Any) -> bool:
-        """Return whether the value is valid. One too deep or too large to check is not."""
-        try:
-            return self._compiled.is_valid(value)
-        except UnicodeEncodeError:
-            return self.accepts(_encodable(value))
-        except (ValueError, RecursionError, OverflowError):
-            return False
-
-    def violation(self, value: Any) -> str:
-        """Return why a value is not valid, or "" if it is."""
-        try:
-            self._compiled.validate(_encodable(value))
-        except jsonschema_rs.ValidationError as error:
-            return error.message
-        except (ValueError, RecursionError, OverflowError):
-            return "too deep or too large to check"
-        return ""
+def _validator(document: Any) -> jsonschema_rs.Validator:
+    """Compile a schema in the dialect that it declares, or else 2020-12."""
+    declared = ""
+    if isinstance(document, dict) and isinstance(document.get("$schema"), str):
+        document = dict(document)
+        declared = document.pop("$schema")
+    matching = (dialect for name, dialect in _DIALECTS.items() if name in declared)
+    dialect = next(matching, jsonschema_rs.Draft202012Validator)
+    return dialect(
+        document, validate_formats=False, retriever=_fetch_nothing, keywords={"pattern": Pattern}
+    )
 
 
 MAX_DEPTH = 100  # of JSON: a property inside an object is two levels down
@@ -151,11 +127,9 @@ class Schema:
             self._check_references(self._root, self._resolver)
             self._check_patterns()
         except (TypeError, AttributeError, ValueError):  # the validator names the fault
-            self._compile(document)
+            self._compile()
             raise InputError(f"{where} is not a valid JSON Schema") from None
-        validator = self._compile(document)
-        self.accepts = validator.accepts
-        self.violation = validator.violation
+        self._validator = self._compile()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the document, for a worker to compile again."""
@@ -171,6 +145,25 @@ class Schema:
         if not isinstance(given, Mapping):
             raise InputError(f"{where}: a schema is a file, a mapping or a Pydantic model")
         return cls(dict(given), where)
+
+    def accepts(self, value: Any) -> bool:
+        """Return whether the value is valid. One too deep or too large to check is not."""
+        try:
+            return self._validator.is_valid(value)
+        except UnicodeEncodeError:
+            return self.accepts(_encodable(value))
+        except (ValueError, RecursionError, OverflowError):
+            return False
+
+    def violation(self, value: Any) -> str:
+        """Return why a value is not valid, or "" if it is."""
+        try:
+            self._validator.validate(_encodable(value))
+        except jsonschema_rs.ValidationError as error:
+            return error.message
+        except (ValueError, RecursionError, OverflowError):
+            return "too deep or too large to check"
+        return ""
 
     def is_same(self, other: "Schema") -> bool:
         """Return whether two schemas are equal, including property order, which a model follows."""
@@ -215,10 +208,10 @@ class Schema:
             return self.resolved(target) | siblings if isinstance(target, dict) else part
         return part if isinstance(part, dict) else {}
 
-    def _compile(self, document: Any) -> Validator:
+    def _compile(self) -> jsonschema_rs.Validator:
         """Return a validator for a schema, or raise InputError if the schema is invalid."""
         try:
-            return Validator(document)
+            return _validator(self.document)
         except ValueError as error:
             path = "".join(f".{step}" for step in getattr(error, "instance_path", ()))
             cause = one_line(getattr(error, "message", str(error)), 200)

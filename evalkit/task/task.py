@@ -85,7 +85,6 @@ def write_task(folder: Path, task: Task) -> None:
 MAX_PROMPT_CHARS = 4_000_000
 _NOT_FIELDS = ("fields", "self")
 _CHANCE_CHARS = 20
-_SMALLEST_CUT = 32  # tokens: fewer are what a cache left over
 _CONTEXT_STEP = 512
 _KEPT_TOKENS = 6  # from the start of a prompt that Ollama cuts, beside its end
 # Text that takes a token at least: a word, a number, or three characters of Chinese or Japanese.
@@ -220,20 +219,6 @@ def was_cut_to_fit(prompt_tokens: int, rubric: str, prompt: str, context: int) -
     if (prompt_tokens + 1) % _CONTEXT_STEP <= _KEPT_TOKENS:
         least = max(least, len(_PIECE.findall(rubric + prompt)))
     return looks_truncated(prompt_tokens, least)
-
-
-def looks_truncated_despite_a_cache(
-    prompt_tokens: int, rubric: str, prompt: str, opening: int, context: int
-) -> bool:
-    """Return whether a prompt was cut, given a token count that may omit cached tokens.
-
-    Some versions of Ollama count that way. The tokens of the item's own text are never omitted.
-    """
-    if tokens_needed(rubric, [prompt], 0) > context:
-        return was_cut_to_fit(prompt_tokens, rubric, prompt, context)
-    return prompt_tokens >= _SMALLEST_CUT and looks_truncated(
-        prompt_tokens, count_words(prompt[opening:])
-    )
 
 
 def tokens_needed(rubric: str, prompts: Iterable[str], max_tokens: int) -> int:

@@ -1,7 +1,7 @@
 """The shapes that ask for the label alone: `letter` and `prefilled`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import permutations
 from string import ascii_uppercase
 from typing import Any
@@ -10,22 +10,21 @@ from msgspec.structs import replace
 
 from evalkit.task.answers import Answer, Field, JsonReader, ParsedAnswer, label_text
 from evalkit.task.confidence import ConfidenceReader
-from evalkit.task.request import Request
 from evalkit.task.schema import Schema
 from evalkit.task.shapes.config import (
     ChoiceReader,
     ShapeCode,
     ShapeConfig,
+    SingleItemShape,
     UnsupportedShape,
     as_json,
     closed_object,
 )
-from evalkit.task.task import Decoding
 
 _KEY = "letter"
 
 
-class Letter:
+class Letter(SingleItemShape):
     """The shape that asks for a label's letter: bare, as a JSON string, or in a JSON object."""
 
     needs_a_constraint = True
@@ -34,61 +33,40 @@ class Letter:
         self._field, values = config.only_field()
         if len(values) > len(ascii_uppercase):
             raise UnsupportedShape(f"it takes up to 26 labels, and the schema has {len(values)}")
-        self._config = config
+        task = config.task
         self._labels = dict(zip(ascii_uppercase, map(label_text, values), strict=False))
         # Only a schema leaves a model room to think first.
-        self._constraint = "object" if config.task.thinking else config.form.constraint
-        bare = self._constraint == "choice"
-        self.decoding: Decoding = replace(config.task, max_tokens=1) if bare else config.task
-        letters = {"type": "string", "enum": list(self._labels)}
-        self._schema: Any = {"object": closed_object({_KEY: letters}), "value": letters}.get(
-            self._constraint
-        )
-        self._reader: JsonReader | ChoiceReader
-        if self._constraint == "object":
-            self._reader = JsonReader(Schema(self._schema), [Field(_KEY)], config.task.max_tokens)
+        self._constraint = "object" if task.thinking else config.form.constraint
+
+        self.decoding = task
+        letters = list(self._labels)
+        if self._constraint == "choice":
+            self.decoding = replace(task, max_tokens=1)
+            self._choices = tuple(letters)
+        elif self._constraint == "value":
+            self._schema = _enum_schema(letters)
         else:
-            self._reader = ChoiceReader(
-                Field(_KEY), {self._written(letter): letter for letter in self._labels}
-            )
-        self._confidence = None
-        if config.task.confidence and self._constraint == "object":
-            self._confidence = ConfidenceReader.in_json(list(self._labels), [[_KEY]])
-        elif config.task.confidence:
-            self._confidence = ConfidenceReader(tuple(map(self._written, self._labels)))
+            self._schema = closed_object({_KEY: _enum_schema(letters)})
+
+        if self._constraint == "object":
+            self._reader = JsonReader(Schema(self._schema), [Field(_KEY)], task.max_tokens)
+            confidence = ConfidenceReader.in_json(letters, [[_KEY]])
+        else:
+            letter_by_text = {self._written(letter): letter for letter in letters}
+            self._reader = ChoiceReader(Field(_KEY), letter_by_text)
+            confidence = ConfidenceReader(tuple(letter_by_text))
+        if task.confidence:
+            self._confidence = confidence
+
+        self._rubric = self._rubric_with_letters(task.rubric)
+        letter_of = {label: letter for letter, label in self._labels.items()}
+        self._earlier = config.turns(
+            lambda answer: self._written(letter_of.get(self._field.label_in(answer) or "", ""))
+        )
         self._parsed_by_letter = {
             letter: ParsedAnswer("valid", {self._field.path: label})
             for letter, label in self._labels.items()
         }
-
-    def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
-        listing = "".join(f"{letter}: {label}\n" for letter, label in self._labels.items())
-        asked = "the label's letter alone"
-        if self._constraint == "object":
-            asked = f'a JSON object that has the label\'s letter as "{_KEY}"'
-        rubric = (
-            f"{self._config.task.rubric.rstrip()}\n\nEach label has a letter:\n{listing}\n"
-            f"In place of any other format, answer with {asked}.\n"
-        ).lstrip()
-        letter_of = {label: letter for letter, label in self._labels.items()}
-        earlier = self._config.turns(
-            lambda answer: self._written(letter_of.get(self._field.label_in(answer) or "", ""))
-        )
-        choices = () if self._schema else tuple(self._labels)
-        return [
-            Request(
-                (key,),
-                rubric,
-                text,
-                self._schema,
-                self.decoding,
-                opening=opening,
-                earlier=earlier,
-                choices=choices,
-                confidence=self._confidence,
-            )
-            for key, text in prompts.items()
-        ]
 
     def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
         parsed = self._reader.read(answer)
@@ -97,15 +75,23 @@ class Letter:
     def values(self, answer: Answer) -> Sequence[Any]:
         return [self._field.answer_with(parsed.label) for parsed in self.read(answer)]
 
-    def cause(self, answer: Answer, outcome: str) -> str:
-        return self._reader.cause(answer, outcome)
-
     def code(self) -> ShapeCode:
         letter = {"choice": "answer.strip()", "value": "json.loads(answer)"}.get(
             self._constraint, f"json.loads(answer)[{_KEY!r}]"
         )
         choices = {key: self._field.answer_with(label) for key, label in self._labels.items()}
         return ShapeCode(f"[CHOICES[{letter}]]", choices)
+
+    def _rubric_with_letters(self, rubric: str) -> str:
+        """Return the rubric, followed by each label's letter and the format to answer in."""
+        listing = "".join(f"{letter}: {label}\n" for letter, label in self._labels.items())
+        asked = "the label's letter alone"
+        if self._constraint == "object":
+            asked = f'a JSON object that has the label\'s letter as "{_KEY}"'
+        return (
+            f"{rubric.rstrip()}\n\nEach label has a letter:\n{listing}\n"
+            f"In place of any other format, answer with {asked}.\n"
+        ).lstrip()
 
     def _written(self, letter: str) -> str:
         """Return a letter as the model would write it under this output constraint."""
@@ -120,10 +106,11 @@ def opening_in(text: str, label_path: str) -> str | None:
     return found[0] if found else None
 
 
-class Prefilled:
+class Prefilled(SingleItemShape):
     """The shape that has the model continue a partial answer with one of the labels."""
 
     needs_a_constraint = True
+    _reader: ChoiceReader
 
     def __init__(self, config: ShapeConfig) -> None:
         field, values = config.only_field()
@@ -133,50 +120,27 @@ class Prefilled:
             )
         if config.form.constraint == "object":
             raise UnsupportedShape("this engine cannot continue a partial answer")
-        self.decoding: Decoding = config.task
-        self._config = config
+        self.decoding = config.task
+        self._field = field
+        self._rubric = config.task.rubric
+        self._earlier = config.turns(as_json)
         opening = config.form.opening or "".join(
             f"{{{as_json(name)}: " for name in field.path.split(".")
         )
         if config.form.constraint == "value":
             self._prefill = opening.rstrip()
             completions = {as_json(value): value for value in values}
-            self._schema: Any = _enum_schema(values)
+            self._schema = _enum_schema(values)
         else:
             self._prefill, completions = _split(opening, values)
-            self._schema = None
-        self._choices = () if self._schema else tuple(completions)
+            self._choices = tuple(completions)
         self._reader = ChoiceReader(field, completions, self._prefill)
-        reader = ConfidenceReader(tuple(map(str.strip, completions)), prefill=self._prefill)
-        self._confidence = reader if config.task.confidence else None
-
-    def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
-        task = self._config.task
-        earlier = self._config.turns(as_json)
-        return [
-            Request(
-                (key,),
-                task.rubric,
-                text,
-                self._schema,
-                task,
-                opening=opening,
-                earlier=earlier,
-                prefill=self._prefill,
-                choices=self._choices,
-                confidence=self._confidence,
-            )
-            for key, text in prompts.items()
-        ]
-
-    def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
-        return (self._reader.read(answer),)
+        if config.task.confidence:
+            texts = tuple(map(str.strip, completions))
+            self._confidence = ConfidenceReader(texts, prefill=self._prefill)
 
     def values(self, answer: Answer) -> Sequence[Any]:
-        return [self._config.fields[0].answer_with(parsed.label) for parsed in self.read(answer)]
-
-    def cause(self, answer: Answer, outcome: str) -> str:
-        return self._reader.cause(answer, outcome)
+        return [self._field.answer_with(parsed.label) for parsed in self.read(answer)]
 
     def code(self) -> ShapeCode:
         return self._reader.code()

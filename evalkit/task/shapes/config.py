@@ -8,10 +8,19 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from evalkit.errors import InputError
-from evalkit.task.answers import HAS_NO_TEXT, HIT_THE_CAP, WAS_THINKING, Answer, Field, ParsedAnswer
+from evalkit.task.answers import (
+    HAS_NO_TEXT,
+    HIT_THE_CAP,
+    WAS_THINKING,
+    Answer,
+    Field,
+    JsonReader,
+    ParsedAnswer,
+)
 from evalkit.task.confidence import ConfidenceReader
+from evalkit.task.request import Request
 from evalkit.task.schema import Schema
-from evalkit.task.task import Example, Task
+from evalkit.task.task import Decoding, Example, Task
 
 # The least that an engine can hold an answer to: a JSON object, any JSON value, or a bare text.
 ConstraintKind = Literal["object", "value", "choice"]
@@ -159,3 +168,42 @@ class ChoiceReader:
             for text, parsed in self._parsed_by_text.items()
         }
         return ShapeCode(f"[CHOICES[{text}]]", choices)
+
+
+class SingleItemShape:
+    """The base of the shapes that send one request for each item.
+
+    A subclass sets these attributes when it is built. Most are the `Request` fields so named.
+    """
+
+    decoding: Decoding
+    _rubric: str
+    _schema: Any = None
+    _earlier: tuple[tuple[str, str], ...]
+    _prefill = ""
+    _choices: tuple[str, ...] = ()
+    _confidence: ConfidenceReader | None = None
+    _reader: JsonReader | ChoiceReader
+
+    def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
+        return [
+            Request(
+                (key,),
+                self._rubric,
+                text,
+                self._schema,
+                self.decoding,
+                opening=opening,
+                earlier=self._earlier,
+                prefill=self._prefill,
+                choices=self._choices,
+                confidence=self._confidence,
+            )
+            for key, text in prompts.items()
+        ]
+
+    def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
+        return (self._reader.read(answer),)
+
+    def cause(self, answer: Answer, outcome: str) -> str:
+        return self._reader.cause(answer, outcome)
