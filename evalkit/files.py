@@ -13,15 +13,14 @@ import msgspec
 from evalkit.errors import InputError, suggest
 
 # Each kind of file has its own version, raised by any change that an older reader would misread.
+# store/migrations.py lists the older versions, and reads them.
 VERSIONS = {
     "panel": 1,
     "task": 1,
     "race": 1,
     "study": 1,
-    # 2 lists conditions and stores variants; 3 says which servers reuse items;
-    # 4 has rows without their text
     "run": 4,
-    "pass": 3,  # 2 names its condition and gives each request a role; 3 has timed copies
+    "pass": 3,
     "preparation": 1,
     "variant": 1,
     "check": 1,
@@ -30,7 +29,7 @@ VERSIONS = {
     "history": 1,
     "tune": 1,
     "reproduction": 1,
-    "journal": 2,  # 2 keys each answer by its request and model, and not by its row
+    "journal": 2,
     "labelling": 1,
 }
 

@@ -14,7 +14,7 @@ from evalkit import files
 from evalkit.errors import EvalkitError, InputError
 from evalkit.store.costs import Account
 from evalkit.store.manifest import BackendFacts
-from evalkit.store.migrations import accounts_in, has_numbered_rows, set_numbered_rows_aside
+from evalkit.store.migrations import has_numbered_rows, migrating_journal
 
 KEY_BYTES = 16
 
@@ -291,15 +291,9 @@ def _set_up(database: sqlite3.Connection, path: Path) -> None:
     database.executescript(_SETTINGS)
     with database:
         database.execute("BEGIN EXCLUSIVE")
-        old_header = set_numbered_rows_aside(database)
-        for table in _TABLES:
-            database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
-        if "verified" not in tables:  # an earlier release trusted all that it had checked
-            database.execute("INSERT INTO verified SELECT * FROM checked")
-        if old_header is not None:
-            database.execute("INSERT INTO job VALUES ('', ?)", (old_header,))
-            accounts = accounts_in(old_header)
-            database.execute("INSERT INTO spending VALUES ('', ?)", (accounts,))
+        with migrating_journal(database, tables):
+            for table in _TABLES:
+                database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
 
 
 def _user_error(error: sqlite3.Error, path: Path) -> EvalkitError:

@@ -1,6 +1,16 @@
-"""Convert older runs and journals to the current formats as they are read.
+"""Convert runs and journals in older formats to the current ones as they are read.
 
-Opening one sets its rows aside. They get their keys once a job brings the same input and task.
+What each version of a format added:
+
+    run      2  lists its conditions, and stores its variants
+             3  says which servers reuse items
+             4  has rows without their text
+    pass     2  names its condition, and gives each request a role
+             3  has timed copies
+    journal  2  keys each answer by its request and model, and not by its row number
+
+Opening a version 1 journal moves its answers to the table `numbered_answers`. They get their keys
+once a job resumes with the same input and task.
 """
 
 import hashlib
@@ -8,7 +18,7 @@ import json
 import re
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -20,10 +30,10 @@ from evalkit.data.panel import LoadedPanel, read_panel
 from evalkit.data.queue import Queue
 from evalkit.data.sources.table import Table
 from evalkit.errors import InputError
-from evalkit.store.facts import PassStart, Response
+from evalkit.store.facts import Line, PassEnd, PassStart, Response
 from evalkit.store.manifest import MANIFEST_FILE, PANEL_FOLDER, Manifest
 from evalkit.store.race import Race
-from evalkit.store.secrets import CredentialFinder, Secrets, slow_digest
+from evalkit.store.secrets import CredentialFinder, Secrets, slow_digest, without_query_values
 from evalkit.task.decode import decode_name
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
@@ -54,8 +64,29 @@ def _condition(backend: str, prompt_tokens: int | str | None, concurrency: int) 
     return {"backend": backend, "variant": variant, "load": {"concurrency": concurrency}}
 
 
-def manifest(old: Data) -> Data:
-    """Convert a manifest. Version 1 listed each server's levels and lengths, not conditions."""
+def migrate_manifest(data: Any, path: Path) -> Any:
+    """Check the version of a manifest's JSON, and return it in the current format."""
+    if files.version_of(data, "run", path) > 1:
+        return data
+    try:
+        return _migrate_v1_manifest(data)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+
+
+def mask_stored_query_values(manifest: Manifest) -> Manifest:
+    """Mask the query values that older runs stored in the clear, so that no report shows them."""
+    data = msgspec.to_builtins(manifest)
+    data["race"]["backends"] = without_query_values(data["race"]["backends"])
+    for backend in data["backends"].values():
+        for setup in backend["setups"].values():
+            if request := setup.get("request"):
+                request["url"] = without_query_values(request["url"])
+    return msgspec.convert(data, Manifest)
+
+
+def _migrate_v1_manifest(old: Data) -> Data:
+    """Convert a version 1 manifest, which lists each server's levels and prompt lengths."""
     servers = old["servers"]
     conditions = [
         _condition(name, length, level)
@@ -82,24 +113,45 @@ def _backend(server: Data) -> Data:
     return server | {"setups": setups, "problems": problems}
 
 
-def pass_lines(old: list[Data]) -> tuple[list[Data], int, int]:
-    """Convert a pass's lines, and return them with the counts of sent and failed padding.
-
-    Version 1 stored only the scored requests, and counted the others.
-    """
-    start, *middle, end = old
-    condition = _condition(start["backend"], start["prompt_tokens"], start["concurrency"])
-    lines = [
-        line | {"role": "scored", "items": [line["id"]]} if line["type"] == "response" else line
-        for line in middle
-    ]
-    sent, failed = (
-        sum(client[key] for client in end["clients"]) for key in ("padding_sent", "padding_failed")
-    )
-    return [start | {"condition": condition}, *lines, end], sent, failed
+def decode_old_pass(content: bytes, version: int) -> tuple[list[Line], tuple[int, int]]:
+    """Decode an older pass file. Return its lines, and the value of `Pass.unrecorded`."""
+    if version == 1:
+        lines, unrecorded = _decode_v1_pass(content)
+    else:
+        lines = msgspec.json.Decoder(Line).decode_lines(content)
+        unrecorded = (0, 0)
+    if version <= 2:
+        _mark_rejected_api_key(lines)
+    return lines, unrecorded
 
 
-def variant(run: Path, measured: Manifest) -> TaskVariant:
+def _decode_v1_pass(content: bytes) -> tuple[list[Line], tuple[int, int]]:
+    """Decode a version 1 pass, which stores only the scored requests and counts the padding."""
+    start, *middle, end = msgspec.json.Decoder().decode_lines(content)
+    start["condition"] = _condition(start["backend"], start["prompt_tokens"], start["concurrency"])
+    for fact in middle:
+        if fact["type"] == "response":
+            fact.update(role="scored", items=[fact["id"]])
+    sent = sum(client["padding_sent"] for client in end["clients"])
+    failed = sum(client["padding_failed"] for client in end["clients"])
+    lines = msgspec.convert([start, *middle, end], list[Line])
+    for line in lines:
+        if isinstance(line, Response):
+            line.drop_impossible_counts()
+    return lines, (sent, failed)
+
+
+def _mark_rejected_api_key(lines: list[Line]) -> None:
+    """Mark a tune's pass to be redone if its last scored requests failed on the API key."""
+    start, *middle, end = lines
+    if not isinstance(start, PassStart) or not isinstance(end, PassEnd) or not start.stage:
+        return
+    scored = [line for line in middle if isinstance(line, Response) and line.role == "scored"]
+    if scored and all(response.status in (401, 402, 403) for response in scored[-3:]):
+        end.server_away = True
+
+
+def render_v1_variant(run: Path, measured: Manifest) -> TaskVariant:
     """Render a run's prompts, which version 1 did not store, and check them against its digest."""
     first = read_panel(run / PANEL_FOLDER, foreign=True).variant
     same = first.requests_digest == measured.requests_digest
@@ -110,22 +162,14 @@ def variant(run: Path, measured: Manifest) -> TaskVariant:
     return first
 
 
-def fingerprint(race: Race) -> str:
+def v1_race_fingerprint(race: Race) -> str:
     """Return version 1's digest of a whole race, less the values that it took for secrets."""
     finder = CredentialFinder(lambda name, _: bool(_SECRET_NAME.search(name)))
     masked = msgspec.to_builtins(Secrets(race, finder=finder).race_without_secrets())
     return slow_digest([list(race.backends), {key: masked[key] for key in _FINGERPRINTED}])
 
 
-def met_a_refused_account(version: int, start: PassStart, responses: list[Response]) -> bool:
-    """Return whether a tune's pass of version 2 ended in a refused key, and so is to be redone."""
-    if version > 2 or not start.stage:
-        return False
-    last = [response.status for response in responses if response.role == "scored"][-3:]
-    return bool(last) and all(status in (401, 402, 403) for status in last)
-
-
-def with_a_tunes_later_facts(manifest: Manifest, panel: LoadedPanel) -> Manifest:
+def migrate_v2_tune(manifest: Manifest, panel: LoadedPanel) -> Manifest:
     """Complete a version 2 tune. Its panel is its rows, and its finalists share all the risk."""
     if not (tune := manifest.tune) or tune.drawn_rows:
         return manifest
@@ -148,7 +192,19 @@ def holds_its_queue_as_a_panel(run: Path) -> bool:
     return isinstance(tune, dict) and bool(tune.get("queue_rows")) and not tune.get("queue_digest")
 
 
-def set_numbered_rows_aside(database: sqlite3.Connection) -> str | None:
+@contextmanager
+def migrating_journal(database: sqlite3.Connection, tables: set[str]) -> Iterator[None]:
+    """Migrate a journal that has these tables, around a block that creates the current ones."""
+    v1_header = _set_numbered_rows_aside(database)
+    yield
+    if "verified" not in tables:  # a journal without this table trusted all that it had checked
+        database.execute("INSERT INTO verified SELECT * FROM checked")
+    if v1_header is not None:
+        database.execute("INSERT INTO job VALUES ('', ?)", (v1_header,))
+        database.execute("INSERT INTO spending VALUES ('', ?)", (_v1_accounts(v1_header),))
+
+
+def _set_numbered_rows_aside(database: sqlite3.Connection) -> str | None:
     """Rename a version 1 journal's tables, and return its header; None for any other journal."""
     if "row" not in (name for _, name, *_ in database.execute("PRAGMA table_info(answers)")):
         return None
@@ -157,7 +213,7 @@ def set_numbered_rows_aside(database: sqlite3.Connection) -> str | None:
     return next((str(head) for (head,) in database.execute("SELECT head FROM numbered_job")), None)
 
 
-def accounts_in(header: str) -> str:
+def _v1_accounts(header: str) -> str:
     """Return the tokens and the time that a version 1 header holds, as an account with no name."""
     with suppress(ValueError, AttributeError):  # reading the header itself reports any damage
         old = json.loads(header)

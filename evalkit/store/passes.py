@@ -66,7 +66,7 @@ class Pass:
     start: PassStart
     scored: list[Response]
     unscored: list[Response]
-    unrecorded: tuple[int, int]  # version 1 only counted its padding: sent, and failed
+    unrecorded: tuple[int, int]  # padding requests that have no line: sent, and failed
     samples: list[Sample]
     gauges: list[Gauges]
     end: PassEnd
@@ -175,15 +175,13 @@ def _is_finished(content: bytes) -> bool:
 def read_pass(content: bytes, path: Path) -> Pass:
     """Decode and check the content of a finished pass file, of any version."""
     header = msgspec.json.decode(content.partition(b"\n")[0])
-    sent = failed = 0
-    if (version := files.version_of(header, "pass", path)) == 1:
-        upgraded, sent, failed = migrations.pass_lines(msgspec.json.Decoder().decode_lines(content))
-        start, *lines, end = msgspec.convert(upgraded, list[Line])
-        for line in lines:
-            if isinstance(line, Response):
-                line.drop_impossible_counts()
+    version = files.version_of(header, "pass", path)
+    if version < files.VERSIONS["pass"]:
+        decoded, unrecorded = migrations.decode_old_pass(content, version)
     else:
-        start, *lines, end = _LINES.decode_lines(content)
+        decoded = _LINES.decode_lines(content)
+        unrecorded = (0, 0)
+    start, *lines, end = decoded
     if not isinstance(start, PassStart) or not isinstance(end, PassEnd):
         raise ValueError("it has no start")
     responses = [line for line in lines if isinstance(line, Response)]
@@ -202,12 +200,11 @@ def read_pass(content: bytes, path: Path) -> Pass:
         raise ValueError("its timed copies are not those of its scored requests")
     if not end.clients or min(client.slots - client.stalled_slots for client in end.clients) < 1:
         raise ValueError("it has no working slot")
-    end.server_away |= migrations.met_a_refused_account(version, start, responses)
     return Pass(
         start=start,
         scored=[response for response in responses if response.role == "scored"],
         unscored=[response for response in responses if response.role != "scored"],
-        unrecorded=(sent, failed),
+        unrecorded=unrecorded,
         samples=[line for line in lines if isinstance(line, Sample)],
         gauges=[line for line in lines if isinstance(line, Gauges)],
         end=end,

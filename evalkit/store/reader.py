@@ -38,7 +38,6 @@ from evalkit.store.passes import (
     name_of,
     read_checksums,
 )
-from evalkit.store.secrets import without_query_values
 from evalkit.task.decode import decode_variants
 from evalkit.task.schema import Schema
 from evalkit.task.task import Example, Task, render_prompts
@@ -201,27 +200,11 @@ def read_manifest(folder: Path) -> Manifest:
     if not path.is_file():
         cause = f"has no {MANIFEST_FILE}" if folder.exists() else "does not exist"
         raise InputError(f"{folder} is not a run: it {cause}")
-    data = files.read_json(path)
-    if files.version_of(data, "run", path) == 1:
-        try:
-            data = migrations.manifest(data)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"{path} is damaged: {error}") from None
+    data = migrations.migrate_manifest(files.read_json(path), path)
     manifest = files.parse(data, Manifest, path)
     if list(manifest.backends) != list(manifest.race.backends):
         raise InputError(f"{path} is damaged: its backends are not those of its race")
-    return _without_query_values(manifest)
-
-
-def _without_query_values(manifest: Manifest) -> Manifest:
-    """Mask what earlier releases stored in the clear, so that no report repeats it."""
-    data = msgspec.to_builtins(manifest)
-    data["race"]["backends"] = without_query_values(data["race"]["backends"])
-    for backend in data["backends"].values():
-        for setup in backend["setups"].values():
-            if request := setup.get("request"):
-                request["url"] = without_query_values(request["url"])
-    return msgspec.convert(data, Manifest)
+    return migrations.mask_stored_query_values(manifest)
 
 
 def read_run(folder: Path) -> StoredRun:
@@ -236,7 +219,7 @@ def read_run(folder: Path) -> StoredRun:
         }
     else:
         panel, variants = with_rows(*_read_panel_and_variants(folder, manifest), read_rows(folder))
-        manifest = migrations.with_a_tunes_later_facts(manifest, panel)
+        manifest = migrations.migrate_v2_tune(manifest, panel)
     for condition in manifest.conditions:
         known = manifest.backends.get(condition.backend, BackendFacts()).setups
         if condition.variant not in variants or condition.variant not in known:
@@ -251,7 +234,7 @@ def _read_panel_and_variants(
     if origin.digest != manifest.items_digest:
         raise InputError(f"the items in {folder} are not the ones that it measured")
     variants = read_variants(folder, manifest.variants) or {
-        DEFAULT_VARIANT: migrations.variant(folder, manifest)
+        DEFAULT_VARIANT: migrations.render_v1_variant(folder, manifest)
     }
     default = variants.get(DEFAULT_VARIANT)
     task, schema = read_task_and_schema(folder / PANEL_FOLDER, foreign=True)

@@ -120,7 +120,8 @@ def _changes(stored: Manifest, wanted: Manifest, measured: set[str], race: Race)
             name: _undo_allowed_changes(backend, old.backends[name])
             for name, backend in race.backends.items()
         }
-        if migrations.fingerprint(replace(race, backends=comparable)) != stored.race_fingerprint:
+        fingerprint = migrations.v1_race_fingerprint(replace(race, backends=comparable))
+        if fingerprint != stored.race_fingerprint:
             yield "backends"
         return
     for name in sorted(measured):
