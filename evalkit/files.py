@@ -36,6 +36,10 @@ VERSIONS = {
 StrPath = str | os.PathLike[str]
 T = TypeVar("T", bound=msgspec.Struct)
 
+_PACKAGE = Path(__file__).parent
+# A wheel carries the data inside the package; a checkout keeps it beside the package.
+_DATA_ROOT = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
+
 
 def read_text(path: Path) -> str:
     """Return a UTF-8 file's text, or raise `InputError`."""
@@ -152,23 +156,18 @@ def write_stamped(path: Path, kind: str, value: msgspec.Struct) -> None:
     write_json(path, stamp(kind) | msgspec.to_builtins(value))
 
 
-_PACKAGE = Path(__file__).parent
-# A wheel carries the data inside the package; a checkout keeps it beside the package.
-_ROOT = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
-
-
-def _shipped(folder: str) -> dict[str, Path]:
-    return {path.name: path for path in sorted((_ROOT / folder).iterdir()) if path.is_dir()}
+def _shipped_folders(folder: str) -> dict[str, Path]:
+    return {path.name: path for path in sorted((_DATA_ROOT / folder).iterdir()) if path.is_dir()}
 
 
 def shipped_panels() -> dict[str, Path]:
     """Return the folders of the shipped panels, by name."""
-    return _shipped("panels")
+    return _shipped_folders("panels")
 
 
 def shipped_studies() -> dict[str, Path]:
     """Return the folders of the shipped studies, by name."""
-    return _shipped("studies")
+    return _shipped_folders("studies")
 
 
 def locate(name: str | Path, marker: str, shipped: dict[str, Path]) -> Path:

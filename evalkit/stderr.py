@@ -11,7 +11,9 @@ from typing import IO, cast
 from evalkit import clock
 from evalkit.text import duration, one_line
 
-_LONGEST_SILENCE_S = 40.0
+_MAX_SILENCE_S = 40.0
+
+_PROGRESS_LINE_INTERVAL_S = 30
 
 
 def silence(stream: IO[str]) -> None:
@@ -76,13 +78,10 @@ def heartbeat() -> AbstractContextManager[None]:
 
     def report_if_quiet() -> None:
         now = time.monotonic()
-        if now - max(_SAFE_STDERR.wrote_at, began) > _LONGEST_SILENCE_S:
+        if now - max(_SAFE_STDERR.wrote_at, began) > _MAX_SILENCE_S:
             tell(f"  still working, {duration(now - began)} in")
 
-    return _repeating(report_if_quiet, _LONGEST_SILENCE_S / 8)
-
-
-_LINE_EVERY_S = 30
+    return _repeating(report_if_quiet, _MAX_SILENCE_S / 8)
 
 
 class Progress:
@@ -90,7 +89,7 @@ class Progress:
 
     def __init__(self, *, quiet: bool) -> None:
         self._quiet = quiet
-        self._live = not quiet and STDERR.isatty()
+        self._shows_bar = not quiet and STDERR.isatty()
         self.returned = 0
         self.deadline: float | None = None  # of a tune
         self.plan = self.detail = ""  # of a tune: its steps, and what is known of the one in hand
@@ -119,27 +118,27 @@ class Progress:
             whole_s = spent_s / done if done > 0.2 or not pass_s else pass_s
             return f"about {duration(max(whole_s - spent_s, 0) + after_s)} left"
 
-        if not self._live:
+        if not self._shows_bar:
             self.say(", ".join(filter(None, [title, time_left()])))
         with self.showing(title, requests, time_left):
             yield
-        if self._live:
+        if self._shows_bar:
             self.say(f"{title}: {duration(clock.now() - began)}")
 
     def showing(
         self, title: str, total: int, status: Callable[[], str]
     ) -> AbstractContextManager[object]:
         """Show how much of `total` has been `returned`, with a status after it."""
-        if self._live:
-            return self._bar(title, total, status)
+        if self._shows_bar:
+            return self._live_bar(title, total, status)
 
         def print_line() -> None:
             count = f"  {self.returned:,} of {total:,} rows"
             self.say(", ".join(filter(None, [count, status()])))
 
-        return _repeating(print_line, _LINE_EVERY_S)
+        return _repeating(print_line, _PROGRESS_LINE_INTERVAL_S)
 
-    def _bar(
+    def _live_bar(
         self, title: str, total: int, status: Callable[[], str]
     ) -> AbstractContextManager[object]:
         from rich.console import Console, Group

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 # Control characters drive terminals, direction marks reorder a line, and lone surrogates cannot
 # be encoded at all. XML allows none of these, nor the last two.
-_UNSAFE = re.compile(
+_UNSAFE_CHARACTER = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
 
 
 def printable(text: str) -> str:
     """Return the text with each unsafe character escaped. Tabs and line feeds stay."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return _UNSAFE_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def for_a_spreadsheet(text: str) -> str:

@@ -11,13 +11,20 @@ from evalkit.store.facts import Response
 from evalkit.store.manifest import PASSES_FOLDER, PREPARATION_FOLDER, SET_ASIDE_FOLDER
 from evalkit.store.race import Backend, Prices
 
-_TIMED_OUT = (408, 504, 524)  # at a gateway, while the model may have gone on
+_GATEWAY_TIMEOUT_STATUSES = (408, 504, 524)  # at a gateway, while the model may have gone on
 # The account, the route or the server's capacity is at fault, so no model has read the request.
-_TURNED_AWAY = (401, 402, 403, 404, 405, 503, 529)
+_UNBILLED_STATUSES = (401, 402, 403, 404, 405, 503, 529)
+
+SPENDING_FILE = "spending.json"
+
+_decode_response = msgspec.json.Decoder(Response).decode
+_DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError)  # another fact, or torn by a crash
 
 
-def _was_turned_away(response: Response) -> bool:
-    return response.reached_no_model or response.unreachable or response.status in _TURNED_AWAY
+def _is_unbilled(response: Response) -> bool:
+    return (
+        response.reached_no_model or response.unreachable or response.status in _UNBILLED_STATUSES
+    )
 
 
 class Usage(msgspec.Struct, omit_defaults=True):
@@ -43,10 +50,10 @@ class Usage(msgspec.Struct, omit_defaults=True):
         elif not response.failure:
             self.uncounted += 1
             return False
-        elif response.chunks or response.status in _TIMED_OUT:
+        elif response.chunks or response.status in _GATEWAY_TIMEOUT_STATUSES:
             self.unfinished += 1
             return False
-        elif not _was_turned_away(response):
+        elif not _is_unbilled(response):
             self.failed += 1 if response.failure == "server" else 0
             self.unfinished += 0 if response.failure == "server" else 1
             return False
@@ -105,10 +112,10 @@ class Account(msgspec.Struct, omit_defaults=True, kw_only=True):
             return None
         if self.price_per_hour and self.is_partly_recorded:
             return None
-        return self._cost_of_time + (usage.priced_at(prices) if prices else 0)
+        return self._time_cost + (usage.priced_at(prices) if prices else 0)
 
     @property
-    def _cost_of_time(self) -> float:
+    def _time_cost(self) -> float:
         return (self.price_per_hour or 0) * self.seconds / 3600
 
     @property
@@ -120,9 +127,9 @@ class Account(msgspec.Struct, omit_defaults=True, kw_only=True):
     def at_most(self) -> float:
         """The most that it can have cost, with every request whose counts have not come."""
         if not (prices := self.price_per_million):
-            return self._cost_of_time
-        known = self.usage.priced_at(prices.with_a_write_price())
-        return self._cost_of_time + known + prices.at_most(*self.unknown.plus(self.held))
+            return self._time_cost
+        known = self.usage.priced_at(prices.with_cache_write_price())
+        return self._time_cost + known + prices.at_most(*self.unknown.plus(self.held))
 
     def write_off(self) -> None:
         """Give up on the counts of the requests in flight, which a crash or a stop has cut off."""
@@ -164,11 +171,7 @@ class Spent(msgspec.Struct, frozen=True):
         )
 
 
-SPENDING_FILE = "spending.json"
 Accounts = dict[str, Account]
-
-_decode = msgspec.json.Decoder(Response).decode
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError)  # another fact, or torn by a crash
 
 
 def read_accounts(run: Path, backends: Mapping[str, Backend]) -> Accounts:
@@ -178,11 +181,11 @@ def read_accounts(run: Path, backends: Mapping[str, Backend]) -> Accounts:
     """
     stored = Accounts()
     accounts = {}
-    with suppress(OSError, *_UNREADABLE):
+    with suppress(OSError, *_DECODE_ERRORS):
         stored = msgspec.json.decode((run / SPENDING_FILE).read_bytes(), type=Accounts)
     for name, backend in backends.items():
         if backend.priced:
-            accounts[name] = account = stored.get(name) or _from_the_records(run, name)
+            accounts[name] = account = stored.get(name) or _rebuild_account(run, name)
             account.price_per_million = backend.price_per_million
             account.price_per_hour = backend.price_per_hour
     return accounts
@@ -212,7 +215,7 @@ def accounts_file(run: Path) -> Iterator[Callable[[Accounts], None]]:
             file.close()
 
 
-def _from_the_records(run: Path, backend: str) -> Account:
+def _rebuild_account(run: Path, backend: str) -> Account:
     """Add up every recorded request to a backend, including checks and passes set aside."""
     account = Account()
     for folder in (PREPARATION_FOLDER, PASSES_FOLDER, SET_ASIDE_FOLDER):
@@ -221,14 +224,14 @@ def _from_the_records(run: Path, backend: str) -> Account:
                 if _backend_of(lines.readline()) == backend:
                     account.is_partly_recorded = True
                     for line in lines:
-                        with suppress(*_UNREADABLE):
-                            account.usage.add(_decode(line))
+                        with suppress(*_DECODE_ERRORS):
+                            account.usage.add(_decode_response(line))
     return account
 
 
 def _backend_of(header: bytes) -> object:
     """Return the backend that a file's first line names, or None if the line is unreadable."""
-    with suppress(*_UNREADABLE, AttributeError):
+    with suppress(*_DECODE_ERRORS, AttributeError):
         start = msgspec.json.decode(header)
         return start.get("condition", start).get("backend")
     return None

@@ -21,10 +21,10 @@ Timing = Literal["padded", "own_rows", "burst", "none"]
 TransportName = Literal["lean", "aiohttp", "openai"]
 PADDING = ("lead-in", "filler")
 _RATE_LIMIT_CODES = {"429", "rate_limit_exceeded", "rate_limit_error", "too_many_requests"}
-_MOST_TOKENS = 100_000_000
+_MAX_PLAUSIBLE_TOKENS = 100_000_000
 
 
-def _within(count: int | None, least: int, most: int) -> int | None:
+def _in_range_or_none(count: int | None, least: int, most: int) -> int | None:
     """Return a count if it lies between `least` and `most`, and otherwise None."""
     return count if count is not None and least <= count <= most else None
 
@@ -93,12 +93,16 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
     def drop_impossible_counts(self) -> None:
         """Set to None each token count that cannot be true, such as that of an empty prompt."""
         least_output = 1 if self.text or self.reasoning else 0
-        self.prompt_tokens = _within(self.prompt_tokens, 1, _MOST_TOKENS)
-        self.cached_tokens = _within(self.cached_tokens, 0, self.prompt_tokens or -1)
-        self.cache_write_tokens = _within(self.cache_write_tokens, 0, self.uncached_tokens or -1)
-        self.output_tokens = _within(self.output_tokens, least_output, _MOST_TOKENS)
-        self.reasoning_tokens = _within(self.reasoning_tokens, 0, _MOST_TOKENS)
-        self.drafted_tokens = _within(self.drafted_tokens, 0, _MOST_TOKENS)
+        self.prompt_tokens = _in_range_or_none(self.prompt_tokens, 1, _MAX_PLAUSIBLE_TOKENS)
+        self.cached_tokens = _in_range_or_none(self.cached_tokens, 0, self.prompt_tokens or -1)
+        self.cache_write_tokens = _in_range_or_none(
+            self.cache_write_tokens, 0, self.uncached_tokens or -1
+        )
+        self.output_tokens = _in_range_or_none(
+            self.output_tokens, least_output, _MAX_PLAUSIBLE_TOKENS
+        )
+        self.reasoning_tokens = _in_range_or_none(self.reasoning_tokens, 0, _MAX_PLAUSIBLE_TOKENS)
+        self.drafted_tokens = _in_range_or_none(self.drafted_tokens, 0, _MAX_PLAUSIBLE_TOKENS)
         if (
             self.drafted_tokens is None
             or not 0 <= (self.accepted_tokens or 0) <= self.drafted_tokens

@@ -18,7 +18,7 @@ from evalkit.store.migrations import has_numbered_rows, migrating_journal
 
 KEY_BYTES = 16
 
-_SETTINGS = """
+_PRAGMAS = """
 PRAGMA page_size = 1024;
 PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA journal_mode = WAL;
@@ -27,7 +27,7 @@ PRAGMA wal_autocheckpoint = 0;
 PRAGMA temp.cache_size = -16000;
 PRAGMA temp.journal_mode = OFF;
 """
-_MARKS = ("checked", "verified")
+_MARK_TABLES = ("checked", "verified")
 _TABLES = (
     "job (output TEXT PRIMARY KEY, head TEXT NOT NULL)",
     "answers (id INTEGER PRIMARY KEY, scope INTEGER, key BLOB, outcome TEXT, content TEXT,"
@@ -144,7 +144,7 @@ class Journal:
                 " FROM answers WHERE scope = ?",
                 (offset, new, old),
             )
-            for table in _MARKS:
+            for table in _MARK_TABLES:
                 query = f"REPLACE INTO {table} SELECT ?, id + ? FROM {table} WHERE scope = ?"
                 database.execute(query, (new, offset, old))
 
@@ -152,7 +152,7 @@ class Journal:
         """Record that the entries up to one of the journal's ids came from the expected model."""
         marks = [(scope, last_id) for scope in scopes]
         with self.database as database:
-            for table in _MARKS if is_verified else _MARKS[:1]:
+            for table in _MARK_TABLES if is_verified else _MARK_TABLES[:1]:
                 database.executemany(f"REPLACE INTO {table} VALUES (?, ?)", marks)
 
     def verified(self, scope: int) -> int:
@@ -269,7 +269,7 @@ def open_journal(path: Path) -> Iterator[Journal]:
         path.touch(0o600)  # it holds answers, and a row in its example request
     try:
         with closing(sqlite3.connect(path, timeout=0, check_same_thread=False)) as database:
-            _set_up(database, path)
+            _lock_and_create_tables(database, path)
             journal = Journal(path, database)
             try:
                 yield journal
@@ -283,12 +283,12 @@ def open_journal(path: Path) -> Iterator[Journal]:
         raise _user_error(error, path) from None
 
 
-def _set_up(database: sqlite3.Connection, path: Path) -> None:
+def _lock_and_create_tables(database: sqlite3.Connection, path: Path) -> None:
     """Take the lock, and create the tables. Another program's database is left as it is."""
     tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
     if tables and not tables >= {"job", "answers"}:
         raise InputError(f"{path} is a database, but not a journal of evalkit's")
-    database.executescript(_SETTINGS)
+    database.executescript(_PRAGMAS)
     with database:
         database.execute("BEGIN EXCLUSIVE")
         with migrating_journal(database, tables):

@@ -14,6 +14,27 @@ from evalkit.task.variant import TaskVariant, Variant
 # compare two loads, ask about the panel's items, time unseen rows, and time the longest rows.
 Stage = Literal["search", "confirm", "repeat", "load", "panel", "timing", "long"]
 
+MANIFEST_FILE = "manifest.json"
+PANEL_FOLDER = "panel"
+PASSES_FOLDER = "passes"
+VARIANTS_FOLDER = "variants"
+ROWS_FOLDER = "rows"
+PREPARATION_FOLDER = "preparation"
+SET_ASIDE_FOLDER = "set-aside"
+LOGS_FOLDER = "logs"
+_TYPICAL_TOKENS_PER_BYTE = 0.3  # of most text. Short prompts have more, for their chat template
+
+# What evalkit can do about an engine's prefix cache: give each pass or request its own
+# (salt), turn it off (switch), empty it between passes on a server that evalkit started (unload),
+# or nothing.
+CacheControl = Literal["salt", "switch", "unload", "none"]
+# The field that marks the end of what a hosted API is to cache: OpenAI's, or Anthropic's.
+CacheMarker = Literal["prompt_cache_breakpoint", "cache_control"]
+# The problems that keep a backend from being measured.
+UNUSABLE_CODES = ("unusable", "start_failed", "rate_limited")
+# Those that need no remedy.
+HARMLESS_CODES = ("variant_skipped", "unlisted_model", "field_dropped")
+
 
 class TuneGoal(msgspec.Struct, frozen=True, kw_only=True):
     """What a tune must keep, how much of it may be lost, and the limit on latency."""
@@ -64,28 +85,6 @@ class TuneFacts(msgspec.Struct, frozen=True, kw_only=True):
     def keeps_rows_apart(self) -> bool:
         """Whether the run's panel is the user's, and the queue's rows are stored beside it."""
         return self.queue_digest is not None
-
-
-MANIFEST_FILE = "manifest.json"
-PANEL_FOLDER = "panel"
-PASSES_FOLDER = "passes"
-VARIANTS_FOLDER = "variants"
-ROWS_FOLDER = "rows"
-PREPARATION_FOLDER = "preparation"
-SET_ASIDE_FOLDER = "set-aside"
-LOGS_FOLDER = "logs"
-_TOKENS_A_BYTE = 0.3  # of most text. Short prompts have more, for their chat template
-
-# What evalkit can do about an engine's prefix cache: give each pass or request its own
-# (salt), turn it off (switch), empty it between passes on a server that evalkit started (unload),
-# or nothing.
-CacheControl = Literal["salt", "switch", "unload", "none"]
-# The field that marks the end of what a hosted API is to cache: OpenAI's, or Anthropic's.
-CacheMarker = Literal["prompt_cache_breakpoint", "cache_control"]
-# The problems that keep a backend from being measured.
-UNUSABLE_CODES = ("unusable", "start_failed", "rate_limited")
-# Those that need no remedy.
-HARMLESS_CODES = ("variant_skipped", "unlisted_model", "field_dropped")
 
 
 class Identity(msgspec.Struct, frozen=True, kw_only=True):
@@ -195,7 +194,11 @@ class SetupFacts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         (short, few, *_) = min(self.counted)
         (long, many, *_) = max(self.counted)
         is_a_line = long > 1.1 * short
-        slope = (many - few) / (long - short) if is_a_line else min(few / short, _TOKENS_A_BYTE)
+        slope = (
+            (many - few) / (long - short)
+            if is_a_line
+            else min(few / short, _TYPICAL_TOKENS_PER_BYTE)
+        )
         return max(few + max(slope, 0) * (size - short), 0)
 
 

@@ -39,7 +39,7 @@ from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
 Data = dict[str, Any]
 
-_FINGERPRINTED = {
+_V1_FINGERPRINT_KEYS = {
     "prompt_tokens",
     "concurrency",
     "repeats",
@@ -52,14 +52,14 @@ _FINGERPRINTED = {
     "seed",
     "backends",
 }
-_SECRET_NAME = re.compile(
+_V1_SECRET_NAME = re.compile(
     r"(^|[^a-z])((api|access|secret|auth)?(key|keys|token)|secrets?|pass(word|wd|phrase)?"
     r"|auth(orization)?|credentials?|cookie|sig(nature)?)($|[^a-z])",
     re.IGNORECASE,
 )
 
 
-def _condition(backend: str, prompt_tokens: int | str | None, concurrency: int) -> Data:
+def _v1_condition(backend: str, prompt_tokens: int | str | None, concurrency: int) -> Data:
     variant = decode_name(int(prompt_tokens)) if prompt_tokens else DEFAULT_VARIANT
     return {"backend": backend, "variant": variant, "load": {"concurrency": concurrency}}
 
@@ -89,17 +89,17 @@ def _migrate_v1_manifest(old: Data) -> Data:
     """Convert a version 1 manifest, which lists each server's levels and prompt lengths."""
     servers = old["servers"]
     conditions = [
-        _condition(name, length, level)
+        _v1_condition(name, length, level)
         for name, server in servers.items()
         if server["ready"]
         for level in server["levels"]
         for length in server["prompt_words"] or [None]
     ]
-    backends = {name: _backend(server) for name, server in servers.items()}
+    backends = {name: _v1_backend_facts(server) for name, server in servers.items()}
     return old | {"conditions": conditions, "backends": backends, "sealed": False}
 
 
-def _backend(server: Data) -> Data:
+def _v1_backend_facts(server: Data) -> Data:
     search = {"steps": server["search"], "stopped_by": server["search_stopped_by"]}
     preflight = {key: server[key] for key in ("request", "latency_s")}
     setups = {
@@ -128,7 +128,9 @@ def decode_old_pass(content: bytes, version: int) -> tuple[list[Line], tuple[int
 def _decode_v1_pass(content: bytes) -> tuple[list[Line], tuple[int, int]]:
     """Decode a version 1 pass, which stores only the scored requests and counts the padding."""
     start, *middle, end = msgspec.json.Decoder().decode_lines(content)
-    start["condition"] = _condition(start["backend"], start["prompt_tokens"], start["concurrency"])
+    start["condition"] = _v1_condition(
+        start["backend"], start["prompt_tokens"], start["concurrency"]
+    )
     for fact in middle:
         if fact["type"] == "response":
             fact.update(role="scored", items=[fact["id"]])
@@ -164,9 +166,9 @@ def render_v1_variant(run: Path, measured: Manifest) -> TaskVariant:
 
 def v1_race_fingerprint(race: Race) -> str:
     """Return version 1's digest of a whole race, less the values that it took for secrets."""
-    finder = CredentialFinder(lambda name, _: bool(_SECRET_NAME.search(name)))
-    masked = msgspec.to_builtins(Secrets(race, finder=finder).race_without_secrets())
-    return slow_digest([list(race.backends), {key: masked[key] for key in _FINGERPRINTED}])
+    finder = CredentialFinder(lambda name, _: bool(_V1_SECRET_NAME.search(name)))
+    masked = msgspec.to_builtins(Secrets(race, finder=finder).race_without_credentials())
+    return slow_digest([list(race.backends), {key: masked[key] for key in _V1_FINGERPRINT_KEYS}])
 
 
 def migrate_v2_tune(manifest: Manifest, panel: LoadedPanel) -> Manifest:
@@ -241,7 +243,7 @@ def first_numbered_row(database: sqlite3.Connection, queue: Queue, variant: Task
     if header["task_digest"] != hashlib.sha256(json.dumps(task, default=str).encode()).hexdigest():
         raise InputError(f"cannot resume: the task, its schema or its shape has changed; {once}")
     for rows in (None, stored):
-        digest, header_rows = _input_digest(queue, rows)
+        digest, header_rows = _v1_input_digest(queue, rows)
         if digest == header["input_digest"]:
             return header_rows
     raise InputError(
@@ -266,12 +268,12 @@ def key_numbered_rows(
         database.execute("DROP TABLE numbered_job")
 
 
-def _input_digest(queue: Queue, first_rows: int | None) -> tuple[str, int]:
+def _v1_input_digest(queue: Queue, first_rows: int | None) -> tuple[str, int]:
     """Return version 1's digest of a queue, and how many header rows it took as data."""
     table = queue.source.open(queue.fields)
     digests = bytearray()
     keys = dict[str, object]()
-    rows = _rows_as_read_before(table, queue.source.source)
+    rows = _v1_rows(table, queue.source.source)
     first = list(islice(rows, 1))  # by which the header has been read
     in_the_header = [table.picked(row) for row in table.header_rows[1:]]
     rows = islice(chain(in_the_header, first, rows), first_rows)
@@ -283,7 +285,7 @@ def _input_digest(queue: Queue, first_rows: int | None) -> tuple[str, int]:
     return hashlib.sha256(ascii(columns).encode() + digests).hexdigest(), len(in_the_header)
 
 
-def _rows_as_read_before(table: Table, source: Any) -> Iterator[Any]:
+def _v1_rows(table: Table, source: Any) -> Iterator[Any]:
     """Yield each row's text cells and then the whole of it, as the Python values of version 1."""
     for _, values in table.rows:
         if table.index_key:

@@ -17,6 +17,11 @@ from evalkit.store.manifest import PASSES_FOLDER, SET_ASIDE_FOLDER
 
 CHECKSUMS_FILE = "SHA256SUMS"
 
+_FLUSH_INTERVAL_S = 0.1
+_BUFFER_BYTES = 2**18
+_LINE_DECODER = msgspec.json.Decoder(Line)
+_DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
 
 def digest_of(path: Path, last_line: bytes = b"") -> str:
     """Return the SHA-256 of a file with Unix line ends, as if `last_line` were appended."""
@@ -28,7 +33,7 @@ def digest_of(path: Path, last_line: bytes = b"") -> str:
     return digest.hexdigest()
 
 
-def name_of(path: Path) -> str:
+def checksum_name(path: Path) -> str:
     """Return a pass file's name in the list of checksums."""
     return f"{path.parent.name}/{path.name}"
 
@@ -48,15 +53,9 @@ def add_checksums(run: Path, digests: dict[Path, str]) -> None:
     present = {
         name: digest for name, digest in read_checksums(run).items() if (run / name).exists()
     }
-    checksums = present | {name_of(path): digest for path, digest in digests.items()}
+    checksums = present | {checksum_name(path): digest for path, digest in digests.items()}
     listing = "".join(f"{digest}  {name}\n" for name, digest in checksums.items())
     files.write_atomically(run / CHECKSUMS_FILE, listing.encode())
-
-
-_FLUSH_EVERY_S = 0.1
-_BUFFER_BYTES = 2**18
-_LINES = msgspec.json.Decoder(Line)
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ class LineWriter:
     def add(self, line: object) -> None:
         """Append one line."""
         self._file.write(self._encode(line) + b"\n")
-        if (now := clock.now()) - self._flushed_at >= _FLUSH_EVERY_S:
+        if (now := clock.now()) - self._flushed_at >= _FLUSH_INTERVAL_S:
             self._flushed_at = now
             self._file.flush()
 
@@ -150,7 +149,7 @@ def finished_passes(run: Path) -> Iterator[tuple[Path, Pass]]:
             continue
         try:
             yield path, read_pass(content, path)
-        except (*_UNREADABLE, LookupError, TypeError, ValueError) as error:
+        except (*_DECODE_ERRORS, LookupError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged: {error}") from None
 
 
@@ -167,7 +166,7 @@ def _is_finished(content: bytes) -> bool:
     """Return whether a pass file's last line is a complete end record."""
     try:
         last = msgspec.json.decode(content.rpartition(b"\n")[2])
-    except _UNREADABLE:
+    except _DECODE_ERRORS:
         return False  # torn by a crash or a full disk
     return isinstance(last, dict) and last.get("type") == "end"
 
@@ -179,7 +178,7 @@ def read_pass(content: bytes, path: Path) -> Pass:
     if version < files.VERSIONS["pass"]:
         decoded, unrecorded = migrations.decode_old_pass(content, version)
     else:
-        decoded = _LINES.decode_lines(content)
+        decoded = _LINE_DECODER.decode_lines(content)
         unrecorded = (0, 0)
     start, *lines, end = decoded
     if not isinstance(start, PassStart) or not isinstance(end, PassEnd):

@@ -9,6 +9,28 @@ from msgspec import Meta
 from evalkit.task.decode import DECODE_PREFIX
 from evalkit.task.variant import DEFAULT_VARIANT
 
+# Above this share of requests without an answer there is no steady state to measure.
+FAILING_SHARE = 0.05
+# A step in concurrency is flat where log(rate ratio) / log(concurrency ratio) is under this.
+FLAT_BELOW = 0.15
+# The knee is the lowest concurrency with this share of the best rate.
+KNEE_SHARE = 0.9
+# A rate limit sets the rate where requests are held for this share of their time.
+HELD_SHARE = 0.1
+
+MAX_CONCURRENCY = 16_384
+EMBEDDED = "embedded"
+LEVEL_PLACEHOLDER = "{concurrency}"  # in `start` and `env`
+_CACHE_WRITE_PRICE_FACTOR = 1.25  # OpenAI's and Anthropic's
+
+Level = Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)]
+Levels = Annotated[list[Level], Meta(min_length=1)] | Literal["auto"]
+Seconds = Annotated[float, Meta(gt=0, le=7 * 86_400)]
+Rate = Annotated[float, Meta(ge=0.001, le=1e6)]
+Price = Annotated[float, Meta(ge=0, le=1e9)]
+
+Scalar = str | int | float | bool
+
 
 class Load(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
     """A concurrency, or arrivals at a rate."""
@@ -71,16 +93,6 @@ class Condition(msgspec.Struct, frozen=True):
         return f"{self.setup} at {self.load}"
 
 
-# Above this share of requests without an answer there is no steady state to measure.
-FAILING_SHARE = 0.05
-# A step in concurrency is flat where log(rate ratio) / log(concurrency ratio) is under this.
-FLAT_BELOW = 0.15
-# The knee is the lowest concurrency with this share of the best rate.
-KNEE_SHARE = 0.9
-# A rate limit sets the rate where requests are held for this share of their time.
-HELD_SHARE = 0.1
-
-
 def replica_of(slot: int, replicas: int) -> int:
     """Return the replica that a slot sends to. Slots are numbered across all workers, in order."""
     return slot % replicas
@@ -89,18 +101,6 @@ def replica_of(slot: int, replicas: int) -> int:
 def is_failing(lost: int, sent: int) -> bool:
     """Return whether too many requests were lost: all, or over both one and FAILING_SHARE."""
     return lost == sent > 0 or lost > max(1, FAILING_SHARE * sent)
-
-
-MAX_CONCURRENCY = 16_384
-EMBEDDED = "embedded"
-LEVEL_PLACEHOLDER = "{concurrency}"  # in `start` and `env`
-_WRITE_SURCHARGE = 1.25  # OpenAI's and Anthropic's
-
-Level = Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)]
-Levels = Annotated[list[Level], Meta(min_length=1)] | Literal["auto"]
-Seconds = Annotated[float, Meta(gt=0, le=7 * 86_400)]
-Rate = Annotated[float, Meta(ge=0.001, le=1e6)]
-Price = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class Prices(
@@ -120,14 +120,14 @@ class Prices(
             cost += tokens * (self.input if price is None else price)
         return cost / 1e6
 
-    def with_a_write_price(self) -> "Prices":
+    def with_cache_write_price(self) -> "Prices":
         """Return these prices, with the usual surcharge for a cache write if none is given."""
-        usual = msgspec.structs.replace(self, cache_write=_WRITE_SURCHARGE * self.input)
+        usual = msgspec.structs.replace(self, cache_write=_CACHE_WRITE_PRICE_FACTOR * self.input)
         return usual if self.cache_write is None else self
 
     def at_most(self, prompt: float, output: float) -> float:
         """Return the most that some tokens can cost, whatever the cache does with them."""
-        dearest = max(self.input, self.cached or 0, self.with_a_write_price().cache_write or 0)
+        dearest = max(self.input, self.cached or 0, self.with_cache_write_price().cache_write or 0)
         return (prompt * dearest + output * self.output) / 1e6
 
 
@@ -171,9 +171,6 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def managed(self) -> bool:
         """Whether evalkit starts and stops its server."""
         return bool(self.start) or self.url == EMBEDDED
-
-
-Scalar = str | int | float | bool
 
 
 class Setting(msgspec.Struct, frozen=True):

@@ -33,9 +33,9 @@ from evalkit.store.passes import (
     CHECKSUMS_FILE,
     Pass,
     add_checksums,
+    checksum_name,
     digest_of,
     finished_passes,
-    name_of,
     read_checksums,
 )
 from evalkit.task.decode import decode_variants
@@ -71,7 +71,7 @@ def read_rows(run: Path) -> list[StoredRow]:
     checksums = read_checksums(run)
     rows = []
     for path in sorted((run / ROWS_FOLDER).glob("*.jsonl")):
-        if checksum := checksums.get(name_of(path)):
+        if checksum := checksums.get(checksum_name(path)):
             if checksum != digest_of(path):
                 raise InputError(f"{path} was edited after it was measured")
             rows += msgspec.json.Decoder(StoredRow).decode_lines(path.read_bytes())
@@ -92,7 +92,7 @@ def with_rows(
     return replace(panel, items=[*panel.items, *rows], variant=joined[DEFAULT_VARIANT]), joined
 
 
-class _Stored(msgspec.Struct):
+class _StoredVariant(msgspec.Struct):
     """The content of a variant's file."""
 
     name: str
@@ -112,14 +112,16 @@ def write_variants(run: Path, variants: list[TaskVariant]) -> dict[str, str]:
     for position, variant in enumerate(variants):
         path = _variant_path(run, position)
         path.parent.mkdir(exist_ok=True)
-        stored = _Stored(
+        stored = _StoredVariant(
             variant.name, variant.task, variant.schema.document, variant.prompts, variant.examples
         )
-        digests[variant.name] = _write(path, files.stamp("variant") | msgspec.to_builtins(stored))
+        digests[variant.name] = _write_json_with_digest(
+            path, files.stamp("variant") | msgspec.to_builtins(stored)
+        )
     return digests
 
 
-def _write(path: Path, document: object) -> str:
+def _write_json_with_digest(path: Path, document: object) -> str:
     """Write JSON and return its SHA-256. It is streamed, to keep the timed process small."""
     digest = hashlib.sha256()
     with files.writing_atomically(path) as file:
@@ -134,15 +136,15 @@ def read_variants(run: Path, digests: dict[str, str]) -> dict[str, TaskVariant]:
     variants = {}
     for position, (name, digest) in enumerate(digests.items()):
         path = _variant_path(run, position)
-        if _file_digest(path) != digest:
+        if _text_digest(path) != digest:
             raise InputError(f"{path} was edited after it was measured")
-        stored = files.read_stamped(path, "variant", _Stored)
+        stored = files.read_stamped(path, "variant", _StoredVariant)
         schema = Schema(stored.schema, path)
         variants[name] = TaskVariant(name, stored.task, schema, stored.prompts, stored.examples)
     return variants
 
 
-def _file_digest(path: Path) -> str:
+def _text_digest(path: Path) -> str:
     # Read as text, so that a checkout with Windows line ends keeps its digest.
     return hashlib.sha256(files.read_text(path).encode()).hexdigest()
 
@@ -265,7 +267,7 @@ def _read_passes(folder: Path, manifest: Manifest, panel: LoadedPanel | None) ->
         wanted = ids.intersection(held) if manifest.tune else ids
         if ids and (not held or len(held) != len(wanted) or wanted != set(held)):
             raise InputError(f"{path} is damaged: it does not hold each item once")
-        if manifest.sealed and checksums.get(name_of(path)) != digest_of(path):
+        if manifest.sealed and checksums.get(checksum_name(path)) != digest_of(path):
             raise InputError(f"{path} was edited or added after the run: see {CHECKSUMS_FILE}")
         if not finished.end.server_away:  # such a pass may have been redone
             seen.add(key)

@@ -17,18 +17,50 @@ from evalkit.store.race import Backend, Race, map_values, setting_text
 
 MASK = "***"
 # Masking a shorter value inside an answer could change an innocent word, and with it a label.
-DISTINCTIVE_CHARS = 8
+_MIN_DISTINCTIVE_CHARS = 8
 
-_SETTINGS = {"api-version", "api_version", "apiversion", "version", "model", "alt", "format"}
+_PUBLIC_QUERY_NAMES = {
+    "api-version",
+    "api_version",
+    "apiversion",
+    "version",
+    "model",
+    "alt",
+    "format",
+}
 # An address has a scheme, or a port.
 _QUERY = re.compile(r"""((?:://|[\w\]]:\d+)[^\s?"']*+\?)([^\s#"]*[^\s#"'])""")
 
+_NAME_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_ALWAYS_SECRET = re.compile(
+    r"secrets?|pass(word|wd|phrase)|pwd|authorization|credentials?|cookie|signature|bearer|jwt"
+)
+_SECRET_KIND = "api|access|secret|auth|private|client|session|hf|bearer|refresh"
+_SECRET_WORD = re.compile(rf"({_SECRET_KIND})?(keys?|token|secret)|pass|auth|sig")
+_SECRET_PAIR = re.compile(rf"\b({_SECRET_KIND}) (keys?|token)\b(?! (timeout|ttl|limit))")
+# Beside one of these, "key" and "token" are a cache's and a tokenizer's.
+_SETTING_WORD = re.compile(
+    r"cache|routing|sort|budget|limit|count|max|min|num|size|len|length|ids|per|first|next"
+    r"|eos|bos|pad|unk|stop|think|thinking|reasoning|healing|penalty|bias|threshold|timeout|ttl"
+)
+_SMALL_NUMBER = re.compile(r"-?[\d.]{1,7}")
+_NAMED_VALUE = re.compile(r"""(?=(?:(--[\w.-]+)\s+|([\w.-]+)"?\s*[=:]\s*)["']?([^\s"'&]+))""")
+_URL_USER = re.compile(r"(?:://|^(?=[^/\s]*:[^/\s]*@))([^/\s]+)@")
+_TOKEN_SHAPED = re.compile(r"\b(?:sk-|hf_)[\w-]{16,}")
+_NEVER_SECRET_VALUES = {"", "0", "1", "true", "false", "none", "bearer", "basic"}
 
-def _parts(query: str) -> Iterator[tuple[str, str]]:
+_MIN_MASKED_HEADER_CHARS = 3
+_PLAIN_SETTING = re.compile(r"[\d.,:]{0,7}|true|false|\{concurrency\}", re.IGNORECASE)
+_ENGINE_SETTING = re.compile(r"(OLLAMA|VLLM|SGLANG|LLAMA|GGML|CUDA|OMP|NCCL|TORCH)_.*")
+
+_ESCAPE_OR_CHARACTER = re.compile(r"(\\u....|\\.)|[A-Za-z0-9]")
+
+
+def _split_parameters(query: str) -> Iterator[tuple[str, str]]:
     """Split each parameter into the part that may be shown, and the rest."""
     for parameter in query.split("&"):
         name, equals, value = parameter.partition("=")
-        if equals and name.lower() in _SETTINGS and ";" not in unquote(value):
+        if equals and name.lower() in _PUBLIC_QUERY_NAMES and ";" not in unquote(value):
             yield parameter, ""
         elif unquote(value).strip("="):
             yield f"{name}=", value
@@ -42,9 +74,9 @@ def query_values(address: str) -> set[str]:
     A short value could be any word, so it is given with its name.
     """
     values = {
-        value if len(value) >= DISTINCTIVE_CHARS else shown + value
+        value if len(value) >= _MIN_DISTINCTIVE_CHARS else shown + value
         for _, query in _QUERY.findall(address)
-        for shown, value in _parts(query)
+        for shown, value in _split_parameters(query)
         if value
     }
     return values | set(map(unquote, values)) | set(map(unquote_plus, values))
@@ -54,7 +86,9 @@ def without_query_values(settings: Any) -> Any:
     """Mask the query values of every address in plain data."""
 
     def masked(match: re.Match[str]) -> str:
-        parameters = (shown + (MASK if hidden else "") for shown, hidden in _parts(match[2]))
+        parameters = (
+            shown + (MASK if hidden else "") for shown, hidden in _split_parameters(match[2])
+        )
         return match[1] + "&".join(parameters)
 
     return map_values(
@@ -62,31 +96,12 @@ def without_query_values(settings: Any) -> Any:
     )
 
 
-_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_ALWAYS_SECRET = re.compile(
-    r"secrets?|pass(word|wd|phrase)|pwd|authorization|credentials?|cookie|signature|bearer|jwt"
-)
-_SECRET_KIND = "api|access|secret|auth|private|client|session|hf|bearer|refresh"
-_SECRET_WORD = re.compile(rf"({_SECRET_KIND})?(keys?|token|secret)|pass|auth|sig")
-_SECRET_PAIR = re.compile(rf"\b({_SECRET_KIND}) (keys?|token)\b(?! (timeout|ttl|limit))")
-# Beside one of these, "key" and "token" are a cache's and a tokenizer's.
-_OF_A_SETTING = re.compile(
-    r"cache|routing|sort|budget|limit|count|max|min|num|size|len|length|ids|per|first|next"
-    r"|eos|bos|pad|unk|stop|think|thinking|reasoning|healing|penalty|bias|threshold|timeout|ttl"
-)
-_SMALL_NUMBER = re.compile(r"-?[\d.]{1,7}")
-_NAMED_VALUE = re.compile(r"""(?=(?:(--[\w.-]+)\s+|([\w.-]+)"?\s*[=:]\s*)["']?([^\s"'&]+))""")
-_URL_USER = re.compile(r"(?:://|^(?=[^/\s]*:[^/\s]*@))([^/\s]+)@")
-_TOKEN_SHAPED = re.compile(r"\b(?:sk-|hf_)[\w-]{16,}")
-SWITCHES = {"", "0", "1", "true", "false", "none", "bearer", "basic"}
-
-
 def is_credential(name: str, value: str) -> bool:
     """Return whether a name and its value look like a credential's."""
-    words = [word.lower() for word in _WORDS.findall(name)]
+    words = [word.lower() for word in _NAME_WORD.findall(name)]
     if any(map(_ALWAYS_SECRET.fullmatch, words)) or _SECRET_PAIR.search(" ".join(words)):
         return True
-    if not any(map(_SECRET_WORD.fullmatch, words)) or any(map(_OF_A_SETTING.fullmatch, words)):
+    if not any(map(_SECRET_WORD.fullmatch, words)) or any(map(_SETTING_WORD.fullmatch, words)):
         return False
     return bool(_SECRET_WORD.fullmatch(words[-1]) or not _SMALL_NUMBER.fullmatch(value))
 
@@ -102,7 +117,7 @@ class CredentialFinder:
         tables = [backend.urls, backend.proxy, backend.extra_body, backend.env, backend.headers]
         key = os.environ.get(backend.api_key_env or "", "").strip()
         found = {key, *self._in_value("", tables), *self._in_command(backend.start)}
-        return {value for value in found if value.lower() not in SWITCHES}
+        return {value for value in found if value.lower() not in _NEVER_SECRET_VALUES}
 
     def _in_text(self, text: str) -> set[str]:
         """Return the credentials inside an address or a command line."""
@@ -158,14 +173,7 @@ def _basic_auth_password(header: str) -> Iterator[str]:
             yield base64.b64decode(encoded).decode("latin-1").partition(":")[2]
 
 
-_SHORTEST_HEADER = 3
-_PLAIN_SETTING = re.compile(r"[\d.,:]{0,7}|true|false|\{concurrency\}", re.IGNORECASE)
-_ENGINE_SETTING = re.compile(r"(OLLAMA|VLLM|SGLANG|LLAMA|GGML|CUDA|OMP|NCCL|TORCH)_.*")
-
-_ESCAPE_OR_CHARACTER = re.compile(r"(\\u....|\\.)|[A-Za-z0-9]")
-
-
-def _withheld(backend: Backend) -> dict[str, set[str]]:
+def _withheld_names(backend: Backend) -> dict[str, set[str]]:
     """Return the names of the headers and variables that are masked whatever they are called."""
     return {
         "headers": set(backend.headers),
@@ -178,7 +186,7 @@ def _withheld(backend: Backend) -> dict[str, set[str]]:
     }
 
 
-def _pattern(values: set[str]) -> re.Pattern[str]:
+def _pattern_matching(values: set[str]) -> re.Pattern[str]:
     """Compile a pattern for the values, plain or escaped. Short ones match only as whole words."""
     spellings = {
         spelling
@@ -186,7 +194,9 @@ def _pattern(values: set[str]) -> re.Pattern[str]:
         for spelling in (value, quote(value, safe=""), json.dumps(value)[1:-1])
     }
     choices = [
-        re.escape(text) if len(text) >= DISTINCTIVE_CHARS else rf"(?<![\w.]){re.escape(text)}(?!\w)"
+        re.escape(text)
+        if len(text) >= _MIN_DISTINCTIVE_CHARS
+        else rf"(?<![\w.]){re.escape(text)}(?!\w)"
         for text in sorted(spellings, key=len, reverse=True)
     ]
     return re.compile("|".join(choices) or "(?!)")
@@ -194,7 +204,7 @@ def _pattern(values: set[str]) -> re.Pattern[str]:
 
 def _distinctive(values: set[str]) -> set[str]:
     """Return the values that are long enough not to appear in a text by chance."""
-    return {value for value in values if len(value) >= DISTINCTIVE_CHARS}
+    return {value for value in values if len(value) >= _MIN_DISTINCTIVE_CHARS}
 
 
 def _lookalike(secret: re.Match[str]) -> str:
@@ -237,20 +247,22 @@ class Secrets:
         for backend in race.backends.values():
             known |= (finder or CredentialFinder()).of(backend)
             headers |= {
-                value for value in backend.headers.values() if len(value) >= _SHORTEST_HEADER
+                value
+                for value in backend.headers.values()
+                if len(value) >= _MIN_MASKED_HEADER_CHARS
             }
             for text in (*backend.urls, backend.proxy or "", *backend.start):
                 in_queries |= query_values(text)
-            for table, names in _withheld(backend).items():
+            for table, names in _withheld_names(backend).items():
                 possible |= {str(getattr(backend, table)[name]) for name in names}
-        self._in_settings = _pattern(known)
-        self._in_messages = _pattern(
-            known | in_queries | _distinctive(possible) | headers - SWITCHES
+        self._in_settings = _pattern_matching(known)
+        self._in_messages = _pattern_matching(
+            known | in_queries | _distinctive(possible) | headers - _NEVER_SECRET_VALUES
         )
         # A run holds its task in the clear, and an answer must be free to repeat it.
         hidden = _distinctive(known)
         self._in_task = {value for text in asked for value in hidden if value in text}
-        self._in_answers = _pattern(hidden - self._in_task)
+        self._in_answers = _pattern_matching(hidden - self._in_task)
         self.can_be_in_answers = bool(hidden - self._in_task)
 
     def of_backend(self, name: str) -> "Secrets":
@@ -279,7 +291,7 @@ class Secrets:
             return self._in_settings.sub(MASK, value)
         return MASK if self._in_settings.fullmatch(str(value)) else value
 
-    def race_without_secrets(self) -> Race:
+    def race_without_credentials(self) -> Race:
         """Return the race with only its recognised credentials masked."""
         race: dict[str, Any] = msgspec.to_builtins(self._race)
         for backend in race["backends"].values():
@@ -290,10 +302,10 @@ class Secrets:
     def withheld_digests(self) -> dict[str, str]:
         """Return a digest of each backend's masked headers and variables, less its credentials."""
         digests = {}
-        for name, backend in self.race_without_secrets().backends.items():
+        for name, backend in self.race_without_credentials().backends.items():
             withheld = [
                 {key: value for key in names if (value := getattr(backend, table)[key]) != MASK}
-                for table, names in _withheld(self._race.backends[name]).items()
+                for table, names in _withheld_names(self._race.backends[name]).items()
             ]
             if any(withheld):
                 digests[name] = slow_digest(withheld)
@@ -303,16 +315,16 @@ class Secrets:
         """Return a digest of the masked query values in each backend's addresses."""
         values = {
             name: [sorted(query_values(url)) for url in backend.urls]
-            for name, backend in self.race_without_secrets().backends.items()
+            for name, backend in self.race_without_credentials().backends.items()
         }
         return {name: slow_digest(found) for name, found in values.items() if any(found)}
 
     def publishable_race(self) -> Race:
         """Return the race as it is stored, with everything that may be a secret masked."""
-        race = msgspec.to_builtins(self.race_without_secrets())
+        race = msgspec.to_builtins(self.race_without_credentials())
         race["backends"] = without_query_values(race["backends"])
         for name, backend in self._race.backends.items():
-            for table, names in _withheld(backend).items():
+            for table, names in _withheld_names(backend).items():
                 for withheld in names:
                     race["backends"][name][table][withheld] = MASK
         return msgspec.convert(race, Race)

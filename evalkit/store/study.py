@@ -17,7 +17,7 @@ from evalkit.files import locate, shipped_panels, shipped_studies
 STUDY_FILE = "study.toml"
 RACE_FILE = "race.toml"
 _FIGURES_FILE = "figures.csv"
-_HEADER = re.compile(r'(^|[,;\t])[ "]*backend[ "]*($|[,;\t])', re.IGNORECASE)
+_HEADER_LINE = re.compile(r'(^|[,;\t])[ "]*backend[ "]*($|[,;\t])', re.IGNORECASE)
 # What a reproduction takes from a study's race file. Its backends are never read.
 PROTOCOL_KEYS = ("panel", "prompt_tokens", "repeats", "warmup", "method", "cache", "seed")
 
@@ -119,7 +119,7 @@ def read_study(name: str | Path) -> Study:
 def _read_figures(path: Path, description: Description) -> list[PublishedRow]:
     """Read a study's CSV of published figures. Raise InputError if a row or column is wrong."""
     text = files.read_text(path).split("\n")
-    header_line = next((n for n, line in enumerate(text) if _HEADER.search(line)), None)
+    header_line = next((n for n, line in enumerate(text) if _HEADER_LINE.search(line)), None)
     if header_line is None:
         raise InputError(f"{path} has no header with a column named backend")
     lines = csv.reader(text, delimiter=max(",;\t", key=text[header_line].count))

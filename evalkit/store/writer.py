@@ -54,6 +54,15 @@ _CHANGEABLE_KEYS = (
     "max_billed_tokens",
 )
 
+_LOCK_FILE = ".lock"
+_WRITTEN_BEFORE_MANIFEST = {
+    _LOCK_FILE,
+    ".gitignore",
+    PANEL_FOLDER,
+    VARIANTS_FOLDER,
+    f".{MANIFEST_FILE}.partial",
+}
+
 
 def resumed_manifest(
     run: StoredRun, wanted: Manifest, variants: Mapping[str, Variant], race: Race
@@ -79,7 +88,7 @@ def resumed_manifest(
     elif variant := _changed_variant(run.variants, variants):
         whose = "the panel" if variant == DEFAULT_VARIANT else f"the variant {variant}"
         cause = f"{whose}'s task or schema has changed"
-    elif changed := list(_changes(stored, wanted, measured, race)):
+    elif changed := list(_blocking_changes(stored, wanted, measured, race)):
         cause = f"the race has changed ({', '.join(changed)})"
     else:
         return _updated_manifest(stored, wanted, measured)
@@ -99,7 +108,9 @@ def _changed_variant(before: Mapping[str, Variant], after: Mapping[str, Variant]
     return None
 
 
-def _changes(stored: Manifest, wanted: Manifest, measured: set[str], race: Race) -> Iterator[str]:
+def _blocking_changes(
+    stored: Manifest, wanted: Manifest, measured: set[str], race: Race
+) -> Iterator[str]:
     """Yield the name of each change to the race that rules out resuming."""
     old = stored.race
     new = wanted.race
@@ -165,16 +176,6 @@ def _updated_manifest(stored: Manifest, wanted: Manifest, measured: set[str]) ->
     )
 
 
-_LOCK_FILE = ".lock"
-_BEFORE_THE_MANIFEST = {
-    _LOCK_FILE,
-    ".gitignore",
-    PANEL_FOLDER,
-    VARIANTS_FOLDER,
-    f".{MANIFEST_FILE}.partial",
-}
-
-
 class RunWriter:
     """The writer of a run folder's manifest, passes and preparation requests."""
 
@@ -194,13 +195,13 @@ class RunWriter:
 
     def log_path(self, backend: str) -> Path:
         """Return the path of a backend's server log."""
-        return self.folder / LOGS_FOLDER / f"{self._stem(backend)}.log"
+        return self.folder / LOGS_FOLDER / f"{self._file_stem(backend)}.log"
 
     @contextmanager
     def preparation(self, backend: str) -> Iterator[LineWriter]:
         """Open a new file for a backend's requests outside its passes."""
         folder = self.folder / PREPARATION_FOLDER
-        stem = self._stem(backend)
+        stem = self._file_stem(backend)
         attempt = len(list(folder.glob(f"{stem}-*.jsonl"))) + 1
         with closing(LineWriter(folder / f"{stem}-{attempt}.jsonl", "ab")) as lines:
             lines.add(files.stamp("preparation") | {"type": "start", "backend": backend})
@@ -232,7 +233,7 @@ class RunWriter:
         (self.folder / SPENDING_FILE).unlink(missing_ok=True)
         (self.folder / MANIFEST_FILE).unlink()
 
-    def _stem(self, backend: str) -> str:
+    def _file_stem(self, backend: str) -> str:
         """Return the part of a file name that identifies a backend: its number and its name."""
         return f"{self._backends.index(backend) + 1}-{_slug(backend)}"
 
@@ -252,7 +253,7 @@ def open_run(
     A resumed run keeps its own manifest and prompts. `race` has its secrets, and is never stored.
     """
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
-    half_made = _LOCK_FILE in names and names <= _BEFORE_THE_MANIFEST
+    half_made = _LOCK_FILE in names and names <= _WRITTEN_BEFORE_MANIFEST
     if names and MANIFEST_FILE not in names and not half_made:
         raise InputError(f"{folder} already holds other files: name a new folder with -o")
     folder.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,39 @@ from typing import Any, NamedTuple, Protocol
 
 from evalkit.task.schema import Property, Schema, parse_answer, properties_of
 
+_MAX_BRANCH_DEPTH = 8  # branches may refer to themselves
+
+# In order: an item's outcome is the first that applies.
+OUTCOMES = (
+    "not_sent",
+    "timeout",
+    "connection_error",
+    "server_error",
+    "incomplete_stream",
+    "refused",
+    "truncated",
+    "empty",
+    "invalid_json",
+    "schema_violation",
+    "valid",
+)
+_FAILURE_OUTCOMES = {
+    "timeout": "timeout",
+    "connection": "connection_error",
+    "server": "server_error",
+    "cut": "incomplete_stream",
+    "abandoned": "incomplete_stream",
+    "size": "truncated",
+    "unsent": "not_sent",
+}
+_MIN_RUNAWAY_WHITESPACE_CHARS = 32
+
+# Causes of an invalid answer that every reader can report.
+WAS_THINKING = "the model was thinking instead of answering"
+HIT_THE_CAP = "it hit the output cap"
+HAS_NO_TEXT = "it has no text"
+IN_A_FENCE = "its JSON is inside a Markdown code fence (```)"
+
 
 def label_text(value: object) -> str:
     """Return a value's canonical text: 1 and 1.0 are "1", and True is "true"."""
@@ -36,9 +69,6 @@ def members_of(label: str) -> list[str]:
         if isinstance(members := json.loads(label), list):
             return [label_text(member) for member in members]
     return [label]
-
-
-_MAX_DEPTH = 8  # branches may refer to themselves
 
 
 @dataclass(frozen=True)
@@ -124,21 +154,21 @@ def fields_of(schema: Schema, label_path: str) -> list[Field]:
 
 def field_of(schema: Schema, found: Property) -> tuple[Field, bool]:
     """Return a property as a field, and whether its type makes it a label."""
-    branches = _branches(schema, found.part, _MAX_DEPTH)
-    if lists := [branch for branch in branches if "array" in _types(branch)]:
-        branches = _branches(schema, lists[0].get("items"), _MAX_DEPTH)
-    listed = [_values(branch) for branch in branches]
+    branches = _branches(schema, found.part, _MAX_BRANCH_DEPTH)
+    if lists := [branch for branch in branches if "array" in _json_types(branch)]:
+        branches = _branches(schema, lists[0].get("items"), _MAX_BRANCH_DEPTH)
+    listed = [_allowed_values(branch) for branch in branches]
     values = (
         None if None in listed else tuple(value for allowed in listed for value in allowed or ())
     )
     is_label = all(
-        allowed or _types(branch) <= {"integer", "null"}
+        allowed or _json_types(branch) <= {"integer", "null"}
         for branch, allowed in zip(branches, listed, strict=True)
     )
     return Field(found.path, values, bool(lists)), is_label
 
 
-def _types(part: dict[str, Any]) -> set[str]:
+def _json_types(part: dict[str, Any]) -> set[str]:
     """Return the JSON types that a part of a schema names, or {"any"} if it names none."""
     named = part.get("type", "any")
     return set(named) if isinstance(named, list) else {named}
@@ -159,46 +189,14 @@ def _branches(schema: Schema, part: Any, depth: int) -> list[dict[str, Any]]:
     return [resolved]
 
 
-def _values(part: dict[str, Any]) -> list[Any] | None:
+def _allowed_values(part: dict[str, Any]) -> list[Any] | None:
     """Return every value that a part of a schema allows, or None if they cannot be listed."""
     if "const" in part or "enum" in part:
         return [part["const"]] if "const" in part else list(part["enum"])
     listed: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
-    if (types := _types(part)) <= listed.keys():
+    if (types := _json_types(part)) <= listed.keys():
         return [value for name in sorted(types) for value in listed[name]]
     return None
-
-
-# In order: an item's outcome is the first that applies.
-OUTCOMES = (
-    "not_sent",
-    "timeout",
-    "connection_error",
-    "server_error",
-    "incomplete_stream",
-    "refused",
-    "truncated",
-    "empty",
-    "invalid_json",
-    "schema_violation",
-    "valid",
-)
-_FAILURE_OUTCOMES = {
-    "timeout": "timeout",
-    "connection": "connection_error",
-    "server": "server_error",
-    "cut": "incomplete_stream",
-    "abandoned": "incomplete_stream",
-    "size": "truncated",
-    "unsent": "not_sent",
-}
-_RUNAWAY_BLANKS = 32
-
-# Causes of an invalid answer that every reader can report.
-WAS_THINKING = "the model was thinking instead of answering"
-HIT_THE_CAP = "it hit the output cap"
-HAS_NO_TEXT = "it has no text"
-IN_A_FENCE = "its JSON is inside a Markdown code fence (```)"
 
 
 class Answer(Protocol):
@@ -262,18 +260,18 @@ class JsonReader:
     def __init__(self, schema: Schema, fields: Sequence[Field], max_tokens: int) -> None:
         self._schema = schema
         self._fields = fields
-        self._cap = max_tokens
+        self._max_tokens = max_tokens
         # At temperature 0 most answers repeat from pass to pass.
-        self._read_text = lru_cache(maxsize=50_000)(self._parse)
+        self._cached_parse = lru_cache(maxsize=50_000)(self._parse)
         # Answers with the same labels share one object, which saves memory.
-        self._shared_answer = lru_cache(maxsize=50_000)(self._valid_answer)
+        self._cached_valid_answer = lru_cache(maxsize=50_000)(self._valid_answer)
 
     def read(self, answer: Answer) -> ParsedAnswer:
         """Parse an answer's text, and check it for truncation and against the schema."""
         if answer.finish_reason == "length":
             return ParsedAnswer("truncated")
-        parsed = self._read_text(answer.text)
-        if parsed.outcome in ("empty", "invalid_json") and answer.output_tokens == self._cap:
+        parsed = self._cached_parse(answer.text)
+        if parsed.outcome in ("empty", "invalid_json") and answer.output_tokens == self._max_tokens:
             return ParsedAnswer("truncated")  # some servers say "stop" at the cap
         return parsed
 
@@ -285,7 +283,7 @@ class JsonReader:
             return WAS_THINKING
         if outcome == "truncated":
             blanks = len(answer.text) - len(answer.text.rstrip())
-            runaway = blanks >= min(_RUNAWAY_BLANKS, self._cap // 2)
+            runaway = blanks >= min(_MIN_RUNAWAY_WHITESPACE_CHARS, self._max_tokens // 2)
             return "it wrote whitespace up to the output cap" if runaway else HIT_THE_CAP
         try:
             parse_answer(answer.text)
@@ -307,7 +305,7 @@ class JsonReader:
         """Check a decoded value against the schema, and extract its labels."""
         if not self._schema.accepts(value):
             return ParsedAnswer("schema_violation")
-        return self._shared_answer(tuple(field.label_in(value) for field in self._fields))
+        return self._cached_valid_answer(tuple(field.label_in(value) for field in self._fields))
 
     def _valid_answer(self, labels: tuple[str | None, ...]) -> ParsedAnswer:
         """Return a valid answer with these labels, which are in the order of the fields."""

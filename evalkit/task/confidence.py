@@ -15,15 +15,17 @@ from typing import Any, NamedTuple
 from evalkit.task.answers import Field
 
 ALTERNATIVES = 20  # the most that every engine gives
-_MOST_DOUBT = 0.25  # how far unlisted alternatives could lower a token's share
-_ROUNDING = 0.05  # by which probabilities may add up to more than 1
-_END = b"\0"  # closes a label that has no closing quote
-_SPECULATION = ", as happens in llama.cpp and Ollama under speculative decoding"
-_SPLIT_CHARACTER = (
+_MAX_SHARE_UNCERTAINTY = 0.25  # how far unlisted alternatives could lower a token's share
+_MAX_ROUNDING_ERROR = 0.05  # by which probabilities may add up to more than 1
+_LABEL_END = b"\0"  # closes a label that has no closing quote
+_SPECULATION_HINT = ", as happens in llama.cpp and Ollama under speculative decoding"
+_SPLIT_CHARACTER_PROBLEM = (
     "the model writes a character of the label in several tokens, and the server leaves out which "
     "those are; the letter shape avoids that"
 )
-_UNREADABLE = (b"", "\ufffd".encode())  # how servers write a token that is part of a character
+_REPLACEMENT_CHARACTER = "\ufffd".encode()
+# How servers write a token that is part of a character.
+_PARTIAL_CHARACTERS = (b"", _REPLACEMENT_CHARACTER)
 _SEPARATORS = re.compile(r"[\s{:,]*")
 _DECODER = json.JSONDecoder()
 
@@ -67,7 +69,7 @@ class ConfidenceReader:
         problem = ""
         for path in self.paths or [None]:
             try:
-                shares = self._shares(text, tokens, path)
+                shares = self._token_shares(text, tokens, path)
             except NoConfidence as error:
                 values.append(None)
                 problem = str(error)
@@ -82,16 +84,16 @@ class ConfidenceReader:
         """The choices without the opening quote that they all have, each with an end."""
         start = 1 if all(choice.startswith('"') for choice in self.choices) else 0
         labels = [choice[start:].encode(errors="replace") for choice in self.choices]
-        return [label if label.endswith(b'"') else label + _END for label in labels]
+        return [label if label.endswith(b'"') else label + _LABEL_END for label in labels]
 
-    def _shares(
+    def _token_shares(
         self, text: str, tokens: Sequence[Token], path: Sequence[str] | None
     ) -> list[float]:
         """Return the renormalised probability of each token that could lead to another label."""
         if not tokens:
             raise NoConfidence("it gives no log-probabilities")
         written = b"".join(token.text for token in tokens)
-        label, start = self._locate(text, written, path)
+        label, start = self._locate_label(text, written, path)
         shares = []
         position = 0
         previous = None
@@ -100,11 +102,11 @@ class ConfidenceReader:
             before = written[start:position]
             position += len(token.text)
             rivals = [other for other in self._labels if other.startswith(before)]
-            is_after_it = before + _END == label
+            is_after_it = before + _LABEL_END == label
             if len(before) >= len(label) or (is_after_it and len(rivals) == 1):
                 break
             if len(rivals) > 1 and position > start:
-                _require_its_own_alternatives(token, previous)
+                _check_alternatives_are_not_copied(token, previous)
             if is_after_it:  # such as the token that ends a bare answer
                 listed = [
                     (b" " if text == token.text else text, p) for text, p in token.alternatives
@@ -112,12 +114,14 @@ class ConfidenceReader:
                 token = Token(b" ", token.probability, listed)
             if position > start and token.text:
                 if len(rivals) > 1:
-                    _require_real(token, previous)
-                shares.append(_share(token, lead, before, rivals))
+                    _check_probability_is_usable(token, previous)
+                shares.append(_token_share(token, lead, before, rivals))
             previous = token
         return shares
 
-    def _locate(self, text: str, written: bytes, path: Sequence[str] | None) -> tuple[bytes, int]:
+    def _locate_label(
+        self, text: str, written: bytes, path: Sequence[str] | None
+    ) -> tuple[bytes, int]:
         """Return an answer's label as one of `_labels`, and where it starts among the tokens.
 
         The tokens may hold more than the answer: thinking before it, and an end token after it.
@@ -127,7 +131,7 @@ class ConfidenceReader:
             found = written.find(value.encode(errors="replace"), written.rfind(b"</think>") + 1)
             end = found + len(value.encode(errors="replace"))
         else:
-            key_at, value_at, value_end = _span(text, path)
+            key_at, value_at, value_end = _json_span(text, path)
             value = text[value_at:value_end]
             snippet = text[key_at:value_end]
             encoded = snippet.encode(errors="replace")
@@ -137,15 +141,15 @@ class ConfidenceReader:
             end = found + len(encoded)
         if value not in self.choices:
             raise NoConfidence("its answer has no allowed label")
-        if found < 0 and not value.isascii() and _UNREADABLE[1] in written:
-            raise NoConfidence(_SPLIT_CHARACTER)
+        if found < 0 and not value.isascii() and _REPLACEMENT_CHARACTER in written:
+            raise NoConfidence(_SPLIT_CHARACTER_PROBLEM)
         if found < 0:
-            raise NoConfidence(f"the label's tokens have no log-probabilities{_SPECULATION}")
+            raise NoConfidence(f"the label's tokens have no log-probabilities{_SPECULATION_HINT}")
         label = self._labels[self.choices.index(value)]
-        return label, end - len(label.removesuffix(_END))
+        return label, end - len(label.removesuffix(_LABEL_END))
 
 
-def _require_its_own_alternatives(token: Token, previous: Token | None) -> None:
+def _check_alternatives_are_not_copied(token: Token, previous: Token | None) -> None:
     """Raise NoConfidence if a token has the previous one's alternatives, and is not among them."""
     is_a_copy = previous and token.alternatives and token.alternatives == previous.alternatives
     if is_a_copy and (token.text, token.probability) not in token.alternatives:
@@ -155,18 +159,18 @@ def _require_its_own_alternatives(token: Token, previous: Token | None) -> None:
         )
 
 
-def _require_real(token: Token, previous: Token | None) -> None:
+def _check_probability_is_usable(token: Token, previous: Token | None) -> None:
     """Raise NoConfidence if the probability that comes with a token is not that of its text."""
     if not token.alternatives:
-        raise NoConfidence(f"the label's tokens have no alternatives{_SPECULATION}")
+        raise NoConfidence(f"the label's tokens have no alternatives{_SPECULATION_HINT}")
     # Servers give a character of several tokens the probability of the last, which is near 1.
     is_listed = any(text == token.text for text, _ in token.alternatives)
     follows_an_empty_one = previous is not None and not previous.text
     if not token.text.isascii() and (follows_an_empty_one or not is_listed):
-        raise NoConfidence(_SPLIT_CHARACTER)
+        raise NoConfidence(_SPLIT_CHARACTER_PROBLEM)
 
 
-def _share(token: Token, lead: bytes, before: bytes, labels: list[bytes]) -> float:
+def _token_share(token: Token, lead: bytes, before: bytes, labels: list[bytes]) -> float:
     """Return a token's probability among the alternatives that continue one of the labels.
 
     `lead` is the part of it that precedes the label, and `before` the part of the label that
@@ -175,7 +179,7 @@ def _share(token: Token, lead: bytes, before: bytes, labels: list[bytes]) -> flo
     listed = [*token.alternatives]
     is_listed = any(text == token.text for text, _ in listed)
     unlisted = 1 - sum(probability for _, probability in listed)
-    if unlisted < -_ROUNDING:
+    if unlisted < -_MAX_ROUNDING_ERROR:
         raise NoConfidence("the probabilities of a token's alternatives add up to more than 1")
     opening = rb"\s*".join(re.escape(bytes([byte])) for byte in b"".join(lead.split()))
     padding = rb"\s*" if lead else b""
@@ -183,10 +187,12 @@ def _share(token: Token, lead: bytes, before: bytes, labels: list[bytes]) -> flo
     by_text: dict[bytes | None, float] = {}
 
     def continuation(text: bytes) -> bytes | None:
-        if text in _UNREADABLE and not all(label[len(before) :][:1].isascii() for label in labels):
-            return _UNREADABLE[1]  # it may begin another label's next character
+        if text in _PARTIAL_CHARACTERS and not all(
+            label[len(before) :][:1].isascii() for label in labels
+        ):
+            return _REPLACEMENT_CHARACTER  # it may begin another label's next character
         found = pattern.match(text)
-        return _as_a_label(before, text[found.end() :], labels) if found else None
+        return _label_prefix(before, text[found.end() :], labels) if found else None
 
     for text, probability in listed if is_listed else [*listed, token[:2]]:
         key = continuation(text)
@@ -200,24 +206,27 @@ def _share(token: Token, lead: bytes, before: bytes, labels: list[bytes]) -> flo
         # Some servers list the likeliest tokens of the whole vocabulary, and so leave out labels.
         unseen = sum(not any(label.startswith(text or b"") for text in by_text) for label in labels)
         each = min(token.probability, *(probability for _, probability in listed))
-        if own / total - own / (total + min(unseen * each, max(unlisted, 0))) > _MOST_DOUBT:
+        if (
+            own / total - own / (total + min(unseen * each, max(unlisted, 0)))
+            > _MAX_SHARE_UNCERTAINTY
+        ):
             raise NoConfidence("the other labels are not among the alternatives that it lists")
     return own / total
 
 
-def _as_a_label(before: bytes, text: bytes, labels: list[bytes]) -> bytes | None:
+def _label_prefix(before: bytes, text: bytes, labels: list[bytes]) -> bytes | None:
     """Return how much of an allowed label is written with a token, or None if it leads to none."""
     whole = before + text
     if text and any(label.startswith(whole) for label in labels):
         return whole
     for label in labels if text else ():
-        core = label.removesuffix(_END)
+        core = label.removesuffix(_LABEL_END)
         if whole.startswith(core) and (core == label or whole[len(core)] in b",]} \t\r\n"):
             return label
     return None
 
 
-def _span(text: str, path: Sequence[str]) -> tuple[int, int, int]:
+def _json_span(text: str, path: Sequence[str]) -> tuple[int, int, int]:
     """Return where a JSON text has a path's last key, and where its value starts and ends."""
 
     def skip(position: int) -> int:

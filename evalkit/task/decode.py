@@ -9,7 +9,7 @@ from evalkit.task.request import Request
 from evalkit.task.task import Decoding
 
 DECODE_PREFIX = "decode-"
-_OUTPUT_CAP = 256
+_MAX_OUTPUT_TOKENS = 256
 _WARM_UP_WORDS = 20
 # Short, common words are one token each in every tokenizer, so prompts of one word count agree.
 _WORDS = """time year day way house water road city hill tree river stone field light night door
@@ -44,7 +44,9 @@ class DecodeVariant:
         # `random()` alone is promised to give the same numbers in every version of Python.
         draw = random.Random(f"{self.seed}:{purpose}").random
         chosen = (_VOCABULARY[int(draw() * len(_VOCABULARY))] for _ in range(words))
-        decoding = Decoding(seed=self.seed % 2**31, max_tokens=_OUTPUT_CAP, context=self.context)
+        decoding = Decoding(
+            seed=self.seed % 2**31, max_tokens=_MAX_OUTPUT_TOKENS, context=self.context
+        )
         return Request(items, "", " ".join(chosen) + _INSTRUCTION, None, decoding)
 
     def constrained(self, form: object) -> "DecodeVariant":
@@ -86,5 +88,5 @@ def decode_variants(prompt_tokens: Iterable[int], seed: int) -> list[DecodeVaria
     They share the longest one's context, because changing it makes Ollama reload its model.
     """
     lengths = sorted(set(prompt_tokens))
-    context = int(max(lengths, default=0) * 1.05) + _OUTPUT_CAP + 64
+    context = int(max(lengths, default=0) * 1.05) + _MAX_OUTPUT_TOKENS + 64
     return [DecodeVariant(length, seed, context) for length in lengths]

@@ -22,10 +22,25 @@ from evalkit.task.written import text_of, written_messages
 
 Phase = Literal["fresh", "cached"]
 _NUMBER_OR_ADDRESS = re.compile(r"(?<![\w@.+/-])(?=[\w.+/-]{0,64}[\d@])[\w@.+/-]{5,}\w")
-_QUOTED_CHARS = 12  # that a message must share with a longer item to be quoting it
-_SHORTEST_QUOTED = 4
+_QUOTE_WINDOW_CHARS = 12  # that a message must share with a longer item to be quoting it
+_MIN_QUOTE_CHARS = 4
 _MIN_TRUNCATED_TOKENS = 32  # a lower count is the uncached rest of a cached prompt
 SMALL_CAP = 16  # for a request that tests a server; some hosted models refuse less
+
+_SDK_KEYWORDS = {
+    "model",
+    "messages",
+    "temperature",
+    "seed",
+    "max_tokens",
+    "max_completion_tokens",
+    "stream",
+    "stream_options",
+    "response_format",
+    "top_p",
+    "frequency_penalty",
+    "presence_penalty",
+}
 
 
 def unique_mark() -> str:
@@ -105,12 +120,12 @@ class Request:
     def masked_in(self, message: str) -> str:
         """Return a server's message with *** for each run of the item's text that it quotes."""
         text = self.prompt[self.opening :].strip()
-        width = min(_QUOTED_CHARS, len(text))
+        width = min(_QUOTE_WINDOW_CHARS, len(text))
         # As it is, and as JSON or Python would quote it.
         quoted = json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text)
         quotable = "\0".join({text, *(form[1:-1] for form in quoted)}).lower()
         is_quoted = bytearray(len(message))
-        starts = range(len(message) - width + 1) if width >= _SHORTEST_QUOTED else ()
+        starts = range(len(message) - width + 1) if width >= _MIN_QUOTE_CHARS else ()
         spans = [(start, start + width) for start in starts]
         for start, end in [
             *spans,
@@ -128,26 +143,10 @@ class Request:
         return replace(self, decoding=msgspec.structs.replace(self.decoding, max_tokens=max_tokens))
 
 
-_KEYWORDS = {
-    "model",
-    "messages",
-    "temperature",
-    "seed",
-    "max_tokens",
-    "max_completion_tokens",
-    "stream",
-    "stream_options",
-    "response_format",
-    "top_p",
-    "frequency_penalty",
-    "presence_penalty",
-}
-
-
 def sdk_arguments(body: dict[str, Any]) -> dict[str, Any]:
     """Return a request body as the SDK's keywords, with unknown fields in `extra_body`."""
-    arguments = {key: value for key, value in body.items() if key in _KEYWORDS}
-    if extra := {key: value for key, value in body.items() if key not in _KEYWORDS}:
+    arguments = {key: value for key, value in body.items() if key in _SDK_KEYWORDS}
+    if extra := {key: value for key, value in body.items() if key not in _SDK_KEYWORDS}:
         arguments["extra_body"] = extra
     return arguments
 

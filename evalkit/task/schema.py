@@ -17,7 +17,7 @@ from evalkit.errors import InputError, suggest
 from evalkit.text import one_line
 
 # A pattern that backtracks takes for ever on text that it does not match, and no time on the rest.
-_PATTERN_S = 0.05
+_PATTERN_TIMEOUT_S = 0.05
 _DIALECTS = {
     "draft-03": jsonschema_rs.Draft4Validator,
     "draft-04": jsonschema_rs.Draft4Validator,
@@ -25,6 +25,11 @@ _DIALECTS = {
     "draft-07": jsonschema_rs.Draft7Validator,
     "2019-09": jsonschema_rs.Draft201909Validator,
 }
+
+_MAX_NESTING_DEPTH = 100  # of JSON: a property inside an object is two levels down
+
+_MAX_PROPERTY_DEPTH = 5
+_MAX_EXPANDED_PROPERTIES = 100
 
 
 class Pattern:
@@ -40,7 +45,7 @@ class Pattern:
         try:
             self._search = jsonschema_rs.Draft202012Validator({"pattern": pattern}).is_valid
         except jsonschema_rs.ValidationError:
-            self._search = partial(regex.compile(pattern).search, timeout=_PATTERN_S)
+            self._search = partial(regex.compile(pattern).search, timeout=_PATTERN_TIMEOUT_S)
 
     def validate(self, value: object) -> None:
         """Raise ValueError if a string does not match, or if matching takes too long."""
@@ -52,12 +57,12 @@ class Pattern:
         raise ValueError(f"{value!r} does not match {self._pattern!r}")
 
 
-def _fetch_nothing(address: str) -> NoReturn:
+def _refuse_retrieval(address: str) -> NoReturn:
     """Raise ValueError instead of retrieving a schema that a reference points to."""
     raise ValueError("evalkit fetches nothing")
 
 
-def _encodable(value: Any) -> Any:
+def _without_surrogates(value: Any) -> Any:
     """Return the value with each lone surrogate replaced by "?"."""
     return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
 
@@ -71,11 +76,8 @@ def _validator(document: Any) -> jsonschema_rs.Validator:
     matching = (dialect for name, dialect in _DIALECTS.items() if name in declared)
     dialect = next(matching, jsonschema_rs.Draft202012Validator)
     return dialect(
-        document, validate_formats=False, retriever=_fetch_nothing, keywords={"pattern": Pattern}
+        document, validate_formats=False, retriever=_refuse_retrieval, keywords={"pattern": Pattern}
     )
-
-
-MAX_DEPTH = 100  # of JSON: a property inside an object is two levels down
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -91,13 +93,15 @@ def _refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-_STRICT = json.JSONDecoder(parse_constant=_refuse_constant, object_pairs_hook=_refuse_duplicates)
+_STRICT_DECODER = json.JSONDecoder(
+    parse_constant=_refuse_constant, object_pairs_hook=_refuse_duplicates
+)
 
 
 def parse_answer(text: str) -> Any:
     """Parse the whole text as one strict JSON document. Raise ValueError, and repair nothing."""
     try:
-        return _STRICT.decode(text)
+        return _STRICT_DECODER.decode(text)
     except RecursionError:
         raise ValueError("nested too deeply") from None
 
@@ -119,8 +123,8 @@ class Schema:
     def __init__(self, document: Any, where: object = "schema") -> None:
         self.document = document
         self.where = where
-        if _nesting_depth(document) > MAX_DEPTH:
-            raise InputError(f"{where} is nested more than {MAX_DEPTH} levels deep")
+        if _nesting_depth(document) > _MAX_NESTING_DEPTH:
+            raise InputError(f"{where} is nested more than {_MAX_NESTING_DEPTH} levels deep")
         try:
             self._root = Resource.from_contents(document, default_specification=DRAFT202012)
             self._resolver = Registry().resolver_with_root(self._root)
@@ -151,14 +155,14 @@ class Schema:
         try:
             return self._validator.is_valid(value)
         except UnicodeEncodeError:
-            return self.accepts(_encodable(value))
+            return self.accepts(_without_surrogates(value))
         except (ValueError, RecursionError, OverflowError):
             return False
 
     def violation(self, value: Any) -> str:
         """Return why a value is not valid, or "" if it is."""
         try:
-            self._validator.validate(_encodable(value))
+            self._validator.validate(_without_surrogates(value))
         except jsonschema_rs.ValidationError as error:
             return error.message
         except (ValueError, RecursionError, OverflowError):
@@ -256,10 +260,6 @@ class Schema:
             ) from None
 
 
-_MAX_DEPTH = 5
-_MAX_EXPANDED = 100
-
-
 @dataclass(frozen=True)
 class Property:
     """A property of the answer: its dotted path, its schema, and whether it is required."""
@@ -292,7 +292,7 @@ def properties_of(schema: Schema, label_path: str) -> Iterator[Property]:
             )
             yield found
             contains_itself = any(found.part.get("properties") is outer for outer in around)
-            has_room = next(listed) < _MAX_EXPANDED and len(around) < _MAX_DEPTH
+            has_room = next(listed) < _MAX_EXPANDED_PROPERTIES and len(around) < _MAX_PROPERTY_DEPTH
             if label_path.startswith(f"{found.path}.") or (has_room and not contains_itself):
                 yield from inside(found.part, [*path, name], found.required, around)
 

@@ -29,6 +29,16 @@ SAMPLER_FIELDS = (
 )
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
+MAX_PROMPT_CHARS = 4_000_000
+_SPECIAL_NAMES = ("fields", "self")
+_MIN_SHARED_PREFIX_CHARS = 20
+_CONTEXT_STEP_TOKENS = 512
+_KEPT_START_TOKENS = 6  # from the start of a prompt that Ollama cuts, beside its end
+# Text that takes a token at least: a word, a number, or three characters of Chinese or Japanese.
+_AT_LEAST_ONE_TOKEN = re.compile(r"[\u3040-\u9fff]{1,3}|[^\W\d_\u3040-\u9fff]+|\d+")
+CHAT_TEMPLATE_TOKENS = 128
+_LETTERS_AND_SPACE = (string.ascii_letters + " ").encode()
+
 
 class Decoding(msgspec.Struct, frozen=True, kw_only=True):
     """The generation settings that are sent with a request."""
@@ -82,17 +92,6 @@ def write_task(folder: Path, task: Task) -> None:
     files.write_atomically(folder / TASK_FILE, task_text(task).encode())
 
 
-MAX_PROMPT_CHARS = 4_000_000
-_NOT_FIELDS = ("fields", "self")
-_CHANCE_CHARS = 20
-_CONTEXT_STEP = 512
-_KEPT_TOKENS = 6  # from the start of a prompt that Ollama cuts, beside its end
-# Text that takes a token at least: a word, a number, or three characters of Chinese or Japanese.
-_PIECE = re.compile(r"[\u3040-\u9fff]{1,3}|[^\W\d_\u3040-\u9fff]+|\d+")
-CHAT_TEMPLATE_TOKENS = 128
-_PROSE = (string.ascii_letters + " ").encode()
-
-
 class _Sandbox(ImmutableSandboxedEnvironment):
     """A Jinja sandbox that also refuses the operators `*` and `**`."""
 
@@ -135,7 +134,7 @@ def _plain_parts(sandbox: _Sandbox, template: str) -> list[tuple[str, bool]] | N
         for node in statement.nodes:
             if isinstance(node, nodes.TemplateData):
                 parts.append((node.data, False))
-            elif isinstance(node, nodes.Name) and node.name not in _NOT_FIELDS:
+            elif isinstance(node, nodes.Name) and node.name not in _SPECIAL_NAMES:
                 parts.append((node.name, True))
             else:
                 return None
@@ -190,7 +189,7 @@ def shared_prefix_length(template: str, prompts: Collection[str]) -> int:
     fixed = len(commonprefix([template, shared]))  # noqa: RUF071
     whole_words = max(shared.rfind(" "), shared.rfind("\n")) + 1
     # Items' own texts may open alike too: by design if at length, and else by chance.
-    by_design = len(set(prompts)) > 1 and whole_words - fixed >= _CHANCE_CHARS
+    by_design = len(set(prompts)) > 1 and whole_words - fixed >= _MIN_SHARED_PREFIX_CHARS
     return whole_words if by_design else fixed
 
 
@@ -216,8 +215,8 @@ def was_cut_to_fit(prompt_tokens: int, rubric: str, prompt: str, context: int) -
     if tokens_needed(rubric, [prompt], 0) <= context:
         return False
     least = count_words(rubric, prompt)
-    if (prompt_tokens + 1) % _CONTEXT_STEP <= _KEPT_TOKENS:
-        least = max(least, len(_PIECE.findall(rubric + prompt)))
+    if (prompt_tokens + 1) % _CONTEXT_STEP_TOKENS <= _KEPT_START_TOKENS:
+        least = max(least, len(_AT_LEAST_ONE_TOKEN.findall(rubric + prompt)))
     return looks_truncated(prompt_tokens, least)
 
 
@@ -234,7 +233,7 @@ def tokens_needed(rubric: str, prompts: Iterable[str], max_tokens: int) -> int:
 def _estimate_tokens(text: str) -> int:
     # English takes about four letters a token; digits and other scripts, up to a token a byte.
     encoded = text.encode()
-    others = len(encoded.translate(None, _PROSE))
+    others = len(encoded.translate(None, _LETTERS_AND_SPACE))
     return others + (len(encoded) - others) // 3
 
 

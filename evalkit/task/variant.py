@@ -40,6 +40,8 @@ from evalkit.task.task import (
 
 MAX_PACK_SIZE = 100
 
+DEFAULT_VARIANT = "default"
+
 
 class Shape(Protocol):
     """A way to build the requests for a task and to parse their answers."""
@@ -74,7 +76,7 @@ SHAPES: dict[str, Callable[[ShapeConfig], Shape]] = {
 }
 
 
-def shape_named(name: str) -> Callable[[ShapeConfig], Shape]:
+def shape_factory(name: str) -> Callable[[ShapeConfig], Shape]:
     """Return the factory for a shape's name, such as "letter" or "packed-4"."""
     if packed := re.fullmatch(r"packed-([0-9]{1,9})", name):
         if not 2 <= (size := int(packed[1])) <= MAX_PACK_SIZE:
@@ -83,9 +85,6 @@ def shape_named(name: str) -> Callable[[ShapeConfig], Shape]:
     if name not in SHAPES:
         raise InputError(f"unknown shape {name!r}; {suggest(name, [*SHAPES, 'packed-4'])}")
     return SHAPES[name]
-
-
-DEFAULT_VARIANT = "default"
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +155,7 @@ class TaskVariant:
             self.prompts,
             self.form or OutputConstraint(),
         )
-        return shape_named(self.task.shape)(config)
+        return shape_factory(self.task.shape)(config)
 
     def on(self, items: Mapping[str, dict[str, str]], where: object) -> "TaskVariant":
         """Return this variant with the prompts of other items, given as fields by item id."""

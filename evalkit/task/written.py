@@ -19,7 +19,7 @@ Body = dict[str, Any]
 
 CAP_FIELDS = ("max_completion_tokens", "max_tokens")
 # What a server does about a setting that a request leaves out. Without a cap it has none at all.
-_LEFT_OUT = {"temperature": 1.0, "seed": 0, "max_tokens": 2048}
+_SERVER_DEFAULTS = {"temperature": 1.0, "seed": 0, "max_tokens": 2048}
 _THINKING_SWITCHES = {"reasoning_effort", "reasoning", "thinking", "chat_template_kwargs"}
 
 
@@ -96,7 +96,7 @@ def task_of(body: Body, where: str) -> tuple[Task, Any]:
         )
     rubric = _rubric_slot(written["messages"])
     schema = _schema_slot(written)
-    settings: Body = _LEFT_OUT | {
+    settings: Body = _SERVER_DEFAULTS | {
         "template": "{{ text }}",
         "rubric": (rubric and rubric.take()) or "",
     }
@@ -111,7 +111,7 @@ def task_of(body: Body, where: str) -> tuple[Task, Any]:
 
 
 @lru_cache(maxsize=64)
-def _parsed(request: str) -> Body:
+def _parse_body(request: str) -> Body:
     """Parse a task's `request`. The result is shared, and must not be changed."""
     try:
         body = json.loads(request)
@@ -123,7 +123,7 @@ def _parsed(request: str) -> Body:
 
 def written_body(decoding: Decoding) -> Body:
     """Return the user's body with its nulls, or an empty one for a task that has none."""
-    return {} if decoding.request is msgspec.UNSET else _parsed(decoding.request)
+    return {} if decoding.request is msgspec.UNSET else _parse_body(decoding.request)
 
 
 def leaves_thinking_to_the_model(decoding: Decoding) -> bool:
@@ -158,7 +158,7 @@ def filled(decoding: Decoding, usual: Body, cap_field: str) -> Body:
     written = written_body(decoding)
     body = {key: value for key, value in written.items() if value is not None}
     body |= {k: usual[k] for k in ("model", "messages", "stream", "stream_options") if k in usual}
-    for key, left_out in _LEFT_OUT.items():
+    for key, left_out in _SERVER_DEFAULTS.items():
         names = [name for name in CAP_FIELDS if name in written] if key == "max_tokens" else [key]
         value = getattr(decoding, key)
         if value != left_out or any(written.get(name, 0) is None for name in names):

@@ -21,7 +21,7 @@ from evalkit.task.shapes.config import (
     closed_object,
 )
 
-_KEY = "letter"
+_LETTER_KEY = "letter"
 
 
 class Letter(SingleItemShape):
@@ -46,22 +46,22 @@ class Letter(SingleItemShape):
         elif self._constraint == "value":
             self._schema = _enum_schema(letters)
         else:
-            self._schema = closed_object({_KEY: _enum_schema(letters)})
+            self._schema = closed_object({_LETTER_KEY: _enum_schema(letters)})
 
         if self._constraint == "object":
-            self._reader = JsonReader(Schema(self._schema), [Field(_KEY)], task.max_tokens)
-            confidence = ConfidenceReader.in_json(letters, [[_KEY]])
+            self._reader = JsonReader(Schema(self._schema), [Field(_LETTER_KEY)], task.max_tokens)
+            confidence = ConfidenceReader.in_json(letters, [[_LETTER_KEY]])
         else:
-            letter_by_text = {self._written(letter): letter for letter in letters}
-            self._reader = ChoiceReader(Field(_KEY), letter_by_text)
+            letter_by_text = {self._answer_text(letter): letter for letter in letters}
+            self._reader = ChoiceReader(Field(_LETTER_KEY), letter_by_text)
             confidence = ConfidenceReader(tuple(letter_by_text))
         if task.confidence:
             self._confidence = confidence
 
         self._rubric = self._rubric_with_letters(task.rubric)
         letter_of = {label: letter for letter, label in self._labels.items()}
-        self._earlier = config.turns(
-            lambda answer: self._written(letter_of.get(self._field.label_in(answer) or "", ""))
+        self._earlier = config.example_turns(
+            lambda answer: self._answer_text(letter_of.get(self._field.label_in(answer) or "", ""))
         )
         self._parsed_by_letter = {
             letter: ParsedAnswer("valid", {self._field.path: label})
@@ -77,7 +77,7 @@ class Letter(SingleItemShape):
 
     def code(self) -> ShapeCode:
         letter = {"choice": "answer.strip()", "value": "json.loads(answer)"}.get(
-            self._constraint, f"json.loads(answer)[{_KEY!r}]"
+            self._constraint, f"json.loads(answer)[{_LETTER_KEY!r}]"
         )
         choices = {key: self._field.answer_with(label) for key, label in self._labels.items()}
         return ShapeCode(f"[CHOICES[{letter}]]", choices)
@@ -87,15 +87,19 @@ class Letter(SingleItemShape):
         listing = "".join(f"{letter}: {label}\n" for letter, label in self._labels.items())
         asked = "the label's letter alone"
         if self._constraint == "object":
-            asked = f'a JSON object that has the label\'s letter as "{_KEY}"'
+            asked = f'a JSON object that has the label\'s letter as "{_LETTER_KEY}"'
         return (
             f"{rubric.rstrip()}\n\nEach label has a letter:\n{listing}\n"
             f"In place of any other format, answer with {asked}.\n"
         ).lstrip()
 
-    def _written(self, letter: str) -> str:
+    def _answer_text(self, letter: str) -> str:
         """Return a letter as the model would write it under this output constraint."""
-        forms = {"choice": letter, "value": as_json(letter), "object": as_json({_KEY: letter})}
+        forms = {
+            "choice": letter,
+            "value": as_json(letter),
+            "object": as_json({_LETTER_KEY: letter}),
+        }
         return forms[self._constraint]
 
 
@@ -123,7 +127,7 @@ class Prefilled(SingleItemShape):
         self.decoding = config.task
         self._field = field
         self._rubric = config.task.rubric
-        self._earlier = config.turns(as_json)
+        self._earlier = config.example_turns(as_json)
         opening = config.form.opening or "".join(
             f"{{{as_json(name)}: " for name in field.path.split(".")
         )
@@ -132,7 +136,7 @@ class Prefilled(SingleItemShape):
             completions = {as_json(value): value for value in values}
             self._schema = _enum_schema(values)
         else:
-            self._prefill, completions = _split(opening, values)
+            self._prefill, completions = _split_prefill(opening, values)
             self._choices = tuple(completions)
         self._reader = ChoiceReader(field, completions, self._prefill)
         if config.task.confidence:
@@ -151,7 +155,7 @@ def _enum_schema(values: Sequence[Any]) -> dict[str, Any]:
     return kind | {"enum": list(values)}
 
 
-def _split(opening: str, values: Sequence[Any]) -> tuple[str, dict[str, Any]]:
+def _split_prefill(opening: str, values: Sequence[Any]) -> tuple[str, dict[str, Any]]:
     """Return the prefill, and each value by the text that completes it.
 
     The split is where tokenizers split too, so the model sees the tokens that it would have

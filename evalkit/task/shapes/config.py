@@ -57,7 +57,7 @@ class ShapeConfig:
     prompts: Mapping[str, str]
     form: OutputConstraint
 
-    def turns(self, write: Callable[[Any], str]) -> tuple[tuple[str, str], ...]:
+    def example_turns(self, write: Callable[[Any], str]) -> tuple[tuple[str, str], ...]:
         """Return the examples as pairs of a prompt and an answer, formatted by `write`."""
         return tuple((example.prompt, write(example.answer)) for example in self.examples)
 
@@ -70,14 +70,14 @@ class ShapeConfig:
             raise UnsupportedShape("it takes one label from a list, such as an enum")
         return field, field.values
 
-    def confidence_at(self, paths: Iterable[Sequence[str]]) -> ConfidenceReader | None:
+    def confidence_reader(self, paths: Iterable[Sequence[str]]) -> ConfidenceReader | None:
         """Return the reader for a label at each path of a JSON answer, if the task asks for one."""
         values = self.fields[0].values or ()
         return ConfidenceReader.in_json(values, paths) if self.task.confidence else None
 
     def labels_schema(self) -> dict[str, Any]:
         """Return the schema reduced to its label fields."""
-        return self._fields_only(self.schema.resolved(self.schema.document), "")
+        return self._reduce_to_fields(self.schema.resolved(self.schema.document), "")
 
     def labels_of(self, answer: Any, prefix: str = "") -> Any:
         """Return an answer reduced to its label fields."""
@@ -89,14 +89,16 @@ class ShapeConfig:
             if self._leads_to_a_field(prefix + name)
         }
 
-    def _fields_only(self, part: dict[str, Any], prefix: str) -> dict[str, Any]:
+    def _reduce_to_fields(self, part: dict[str, Any], prefix: str) -> dict[str, Any]:
         """Return an object's schema with only the properties that are, or contain, fields."""
         kept = {}
         for name, inner in part.get("properties", {}).items():
             resolved = self.schema.resolved(inner)
             if self._leads_to_a_field(path := prefix + name):
                 kept[name] = (
-                    resolved if self._is_field(path) else self._fields_only(resolved, f"{path}.")
+                    resolved
+                    if self._is_field(path)
+                    else self._reduce_to_fields(resolved, f"{path}.")
                 )
         if not kept:
             raise UnsupportedShape("the schema does not list the label as a property")

@@ -21,6 +21,10 @@ from evalkit.task.shapes.config import (
 from evalkit.task.task import Decoding, Example, tokens_needed
 from evalkit.task.written import sends_its_schema
 
+_MAX_TOKENS_PER_FIELD = 48
+_ITEM_FORMAT = '<item key="{}">\n{}\n</item>'
+_FIRST_TAG = '<item key="1">\n'
+
 
 class Default(SingleItemShape):
     """The shape that asks for one JSON answer to each item, under the task's schema."""
@@ -33,9 +37,9 @@ class Default(SingleItemShape):
         self._rubric = task.rubric
         if task.shape != "default" or sends_its_schema(task):
             self._schema = config.schema.document
-        self._earlier = config.turns(as_json)
+        self._earlier = config.example_turns(as_json)
         self._reader = JsonReader(config.schema, config.fields, task.max_tokens)
-        self._confidence = config.confidence_at([task.label.split(".")])
+        self._confidence = config.confidence_reader([task.label.split(".")])
 
     def values(self, answer: Answer) -> Sequence[Any]:
         return (parse_answer(answer.text),)
@@ -53,14 +57,9 @@ def label_only(config: ShapeConfig) -> Default:
     return Default(replace(config, schema=schema, examples=examples))
 
 
-_TOKENS_A_FIELD = 48
-_ITEM = '<item key="{}">\n{}\n</item>'
-_FIRST_TAG = '<item key="1">\n'
-
-
 def _pack(prompts: Sequence[str]) -> str:
     """Join prompts into one message, numbering them from 1."""
-    return "\n".join(_ITEM.format(n, text) for n, text in enumerate(prompts, 1))
+    return "\n".join(_ITEM_FORMAT.format(n, text) for n, text in enumerate(prompts, 1))
 
 
 class Packed:
@@ -82,7 +81,7 @@ class Packed:
             "each on its own. In place of any other format, answer with one JSON object that gives "
             f"under each key that item's {named}{'' if self._path else ', as an object'}.\n"
         ).lstrip()
-        cap = max(task.max_tokens, _TOKENS_A_FIELD * len(config.fields) * size)
+        cap = max(task.max_tokens, _MAX_TOKENS_PER_FIELD * len(config.fields) * size)
         longest = _pack(heapq.nlargest(size, config.prompts.values(), key=len))
         needed = tokens_needed(self._rubric, [longest], cap)
         self.decoding: Decoding = msgspec.structs.replace(
@@ -105,7 +104,7 @@ class Packed:
                 keyed = closed_object({str(n + 1): self._item_schema for n in range(len(ids))})
                 schemas[len(ids)] = self._config.schema.subschema(keyed).document
                 paths = ([key, *inside] for key in keyed["required"])
-                readers[len(ids)] = self._config.confidence_at(paths)
+                readers[len(ids)] = self._config.confidence_reader(paths)
             text = _pack([prompts[key] for key in ids])
             shared = len(_FIRST_TAG) + opening
             requests.append(
@@ -148,7 +147,7 @@ class Packed:
         value = reduce(wrap, reversed(self._path), "json.loads(answer)[key]")
         return ShapeCode(
             f"[{value} for key in keys]",
-            message=f'"\\n".join(map({_ITEM!r}.format, keys, prompts))',
+            message=f'"\\n".join(map({_ITEM_FORMAT!r}.format, keys, prompts))',
             schema='SCHEMA | {"properties": dict.fromkeys(keys, SCHEMA["properties"]["1"]), '
             '"required": keys}',
         )
