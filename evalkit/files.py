@@ -1,4 +1,4 @@
-"""Read and write the small files of panels, races, runs and studies, and find shipped ones."""
+"""Read and write small JSON and TOML files with format versions, and find the shipped data."""
 
 import errno
 import os
@@ -110,9 +110,10 @@ def parse(data: Any, struct_type: type[T], where: object) -> T:
 def parse_strict(data: Any, struct_type: type[T], where: object) -> T:
     """Convert what a user typed to a struct. Unlike `parse`, this refuses unknown keys."""
     known = struct_type.__struct_encode_fields__
-    for key in data if isinstance(data, Mapping) else ():
-        if key not in known:
-            raise InputError(f"{where}: unknown key {key!r}; {suggest(key, known)}")
+    if isinstance(data, Mapping):
+        for key in data:
+            if key not in known:
+                raise InputError(f"{where}: unknown key {key!r}; {suggest(key, known)}")
     return parse(data, struct_type, where)
 
 
@@ -171,7 +172,7 @@ def shipped_studies() -> dict[str, Path]:
 
 
 def locate(name: str | Path, marker: str, shipped: dict[str, Path]) -> Path:
-    """Return the folder `name` if it holds the file `marker`, or else the shipped one so named."""
+    """Return the folder `name` if it holds the file `marker`, or else the shipped `name`."""
     path = Path(name).expanduser()
     if (path / marker).is_file():
         return path

@@ -85,14 +85,15 @@ def heartbeat() -> AbstractContextManager[None]:
 
 
 class Progress:
-    """A live bar on a terminal, and a line now and then anywhere else."""
+    """Progress on stderr: a live bar on a terminal, and a line at intervals anywhere else."""
 
     def __init__(self, *, quiet: bool) -> None:
         self._quiet = quiet
         self._shows_bar = not quiet and STDERR.isatty()
-        self.returned = 0
-        self.deadline: float | None = None  # of a tune
-        self.plan = self.detail = ""  # of a tune: its steps, and what is known of the one in hand
+        self.returned = 0  # rows done so far, which the caller counts
+        self.deadline: float | None = None  # when a tune's budget ends
+        self.plan = ""  # a tune's steps
+        self.detail = ""  # what is known so far of a tune's current step
 
     def say(self, message: str) -> None:
         """Print one line, unless quiet."""
@@ -115,7 +116,10 @@ class Progress:
             if after_s is None or not (pass_s or self.returned):
                 return ""
             done = self.returned / requests
-            whole_s = spent_s / done if done > 0.2 or not pass_s else pass_s
+            if pass_s and done <= 0.2:  # too early to extrapolate
+                whole_s = pass_s
+            else:
+                whole_s = spent_s / done
             return f"about {duration(max(whole_s - spent_s, 0) + after_s)} left"
 
         if not self._shows_bar:
@@ -128,7 +132,7 @@ class Progress:
     def showing(
         self, title: str, total: int, status: Callable[[], str]
     ) -> AbstractContextManager[object]:
-        """Show how much of `total` has been `returned`, with a status after it."""
+        """Show `returned` out of `total`, followed by a status, until the block ends."""
         if self._shows_bar:
             return self._live_bar(title, total, status)
 
@@ -141,6 +145,7 @@ class Progress:
     def _live_bar(
         self, title: str, total: int, status: Callable[[], str]
     ) -> AbstractContextManager[object]:
+        """Return a display of the plan, the title and a bar, which is redrawn twice a second."""
         from rich.console import Console, Group
         from rich.live import Live
         from rich.progress_bar import ProgressBar

@@ -1,4 +1,4 @@
-"""Showing text that came from users, servers or models."""
+"""Make text from users, servers and models safe to show, and format numbers for messages."""
 
 import re
 from collections.abc import Sequence
@@ -17,27 +17,32 @@ def printable(text: str) -> str:
 
 def for_a_spreadsheet(text: str) -> str:
     """Return the text escaped so that a spreadsheet never evaluates it as a formula."""
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith("\t")
-    return ("'" if is_formula else "") + printable(text)
+    if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith("\t"):
+        return "'" + printable(text)
+    return printable(text)
 
 
 def one_line(text: str, limit: int | None = None) -> str:
     """Return the text as one printable line, cut at the end to `limit` characters."""
     line = printable(" ".join(text.split()))
-    return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
+    if limit is None or len(line) <= limit:
+        return line
+    return line[: limit - 1] + "…"
 
 
 def shorten_middle(text: str, limit: int) -> str:
     """Return the text as one printable line, cut in the middle to `limit` characters."""
     line = one_line(text)
-    return line if len(line) <= limit else f"{line[: limit // 2]}…{line[1 - limit // 2 :]}"
+    if len(line) <= limit:
+        return line
+    return f"{line[: limit // 2]}…{line[1 - limit // 2 :]}"
 
 
 def listed(names: Sequence[str], most: int = 4) -> str:
     """Join names as "a, b and c". With more than `most`, the last ones are only counted."""
-    *first, last = (
-        names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"]
-    )
+    if len(names) > most:
+        names = [*names[: most - 1], f"{len(names) - most + 1} more"]
+    *first, last = names
     return f"{', '.join(first)} and {last}" if first else last
 
 
@@ -54,8 +59,9 @@ def unique_name(name: str, taken: set[str]) -> str:
 
 def counted(number: int, noun: str) -> str:
     """Return a number and its noun, such as "1 pass" or "2 passes"."""
-    plural = "es" if noun.endswith("s") else "s"
-    return f"{number:,} {noun}{'' if number == 1 else plural}"
+    if number != 1:
+        noun += "es" if noun.endswith("s") else "s"
+    return f"{number:,} {noun}"
 
 
 def figure(value: float) -> str:
@@ -77,18 +83,25 @@ def percent(share: float) -> str:
 
 def duration(seconds: float) -> str:
     """Format a duration in seconds, minutes, hours or days, according to its length."""
+    if 0 < seconds <= 0.5:
+        return "under 1 s"
     if seconds < 90:
-        return "under 1 s" if 0 < seconds <= 0.5 else f"{seconds:.0f} s"
+        return f"{seconds:.0f} s"
     if seconds < 5400:
         return f"{seconds / 60:.0f} min"
     hours = seconds / 3600
-    return f"{hours:.1f} h" if hours < 100 else f"{figure(hours / 24)} days"
+    if hours < 100:
+        return f"{hours:.1f} h"
+    return f"{figure(hours / 24)} days"
 
 
 def sentence(text: str) -> str:
     """Capitalise the text, unless it starts with a URL, and end it with a full stop."""
-    opening = text[:1].upper() if not text.startswith("http") else text[:1]
-    return opening + text[1:] + ("" if text.endswith((".", "?")) else ".")
+    if not text.startswith("http"):
+        text = text[:1].upper() + text[1:]
+    if not text.endswith((".", "?")):
+        text += "."
+    return text
 
 
 def duration_range(shortest_s: float, longest_s: float) -> str:

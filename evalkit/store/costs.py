@@ -1,4 +1,4 @@
-"""What requests cost, and a run's file of accounts."""
+"""Count the tokens and time that each backend bills for, price them, and store the accounts."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -11,7 +11,7 @@ from evalkit.store.facts import Response
 from evalkit.store.manifest import PASSES_FOLDER, PREPARATION_FOLDER, SET_ASIDE_FOLDER
 from evalkit.store.race import Backend, Prices
 
-_GATEWAY_TIMEOUT_STATUSES = (408, 504, 524)  # at a gateway, while the model may have gone on
+_GATEWAY_TIMEOUT_STATUSES = (408, 504, 524)  # the model may have gone on generating
 # The account, the route or the server's capacity is at fault, so no model has read the request.
 _UNBILLED_STATUSES = (401, 402, 403, 404, 405, 503, 529)
 
@@ -22,25 +22,26 @@ _DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError)  # another fact, or t
 
 
 def _is_unbilled(response: Response) -> bool:
+    """Return whether a failed request was rejected or lost before any model read it."""
     return (
         response.reached_no_model or response.unreachable or response.status in _UNBILLED_STATUSES
     )
 
 
 class Usage(msgspec.Struct, omit_defaults=True):
-    """Running totals of tokens and requests. Only a request that was turned away is free."""
+    """Running totals of tokens and requests. Only a request that no model read is free."""
 
     prompt: float = 0
     output: float = 0
     cached: float = 0
     cache_write: float = 0
-    answers: int = 0  # that were counted
+    answers: int = 0  # with token counts
     uncounted: int = 0  # whole answers without counts
     unfinished: int = 0  # requests that ended before their counts came
     failed: int = 0  # requests that got an error before any output, which some servers bill
 
     def add(self, response: Response, weight: float = 1) -> bool:
-        """Count a response, with its tokens multiplied by `weight`. Return if its cost is known."""
+        """Add a response, with its tokens times `weight`. Return whether its cost is known."""
         if response.prompt_tokens and response.output_tokens is not None:
             self.prompt += weight * response.prompt_tokens
             self.output += weight * response.output_tokens
@@ -54,8 +55,10 @@ class Usage(msgspec.Struct, omit_defaults=True):
             self.unfinished += 1
             return False
         elif not _is_unbilled(response):
-            self.failed += 1 if response.failure == "server" else 0
-            self.unfinished += 0 if response.failure == "server" else 1
+            if response.failure == "server":
+                self.failed += 1
+            else:
+                self.unfinished += 1
             return False
         return True
 
@@ -79,21 +82,21 @@ class Tokens(NamedTuple):
     output: int = 0
 
     def plus(self, other: "Tokens", times: int = 1) -> "Tokens":
-        """Return the sum with a multiple of another."""
+        """Return these tokens plus `times` times the others."""
         return Tokens(self.prompt + times * other.prompt, self.output + times * other.output)
 
 
 class Account(msgspec.Struct, omit_defaults=True, kw_only=True):
-    """All that one backend has been sent, with its prices."""
+    """One backend's prices, and the tokens and time that it has used."""
 
     price_per_million: Prices | None = None
     price_per_hour: float | None = None
     usage: Usage = msgspec.field(default_factory=Usage)
     seconds: float = 0.0  # for which it was in use
-    is_partly_recorded: bool = False  # it began without its time, and without `unknown`
-    unknown: Tokens = Tokens()  # of the requests whose counts never came
+    is_partly_recorded: bool = False  # rebuilt from records, so it lacks some time and `unknown`
+    unknown: Tokens = Tokens()  # upper bound for the requests whose counts never came
     in_flight: int = 0
-    held: Tokens = Tokens()  # for those in flight
+    held: Tokens = Tokens()  # upper bound for the requests in flight
     longest_output: int = 0
     longest_reasoning: int = 0
     tokens_a_byte: float = 0.0  # of a prompt, at most
@@ -105,14 +108,16 @@ class Account(msgspec.Struct, omit_defaults=True, kw_only=True):
 
     @property
     def cost(self) -> float | None:
-        """The cost of its time and its counted tokens, or None if those say too little."""
+        """The cost of its time and its counted tokens, or None if too much is unknown."""
         prices = self.price_per_million
         usage = self.usage
         if prices and usage.uncounted and (self.is_partly_recorded or not usage.answers):
             return None
         if self.price_per_hour and self.is_partly_recorded:
             return None
-        return self._time_cost + (usage.priced_at(prices) if prices else 0)
+        if not prices:
+            return self._time_cost
+        return self._time_cost + usage.priced_at(prices)
 
     @property
     def _time_cost(self) -> float:
@@ -120,19 +125,19 @@ class Account(msgspec.Struct, omit_defaults=True, kw_only=True):
 
     @property
     def without_counts(self) -> int:
-        """The requests whose counts have not come, though they may be billed."""
+        """How many requests have no token counts, though they may be billed."""
         return self.usage.unfinished + self.usage.uncounted + self.in_flight
 
     @property
     def at_most(self) -> float:
-        """The most that it can have cost, with every request whose counts have not come."""
+        """An upper bound on its cost, including the requests that have no token counts."""
         if not (prices := self.price_per_million):
             return self._time_cost
         known = self.usage.priced_at(prices.with_cache_write_price())
         return self._time_cost + known + prices.at_most(*self.unknown.plus(self.held))
 
     def write_off(self) -> None:
-        """Give up on the counts of the requests in flight, which a crash or a stop has cut off."""
+        """Count the requests in flight as unfinished, after a crash or a stop cut them off."""
         self.usage.unfinished += self.in_flight
         self.unknown = self.unknown.plus(self.held)
         self.held = Tokens()
@@ -155,18 +160,22 @@ class Spent(msgspec.Struct, frozen=True):
         costs = [account.cost for account in priced]
         if not costs or None in costs:
             return cls()
-        by_token = [(one, one.price_per_million) for one in priced if one.price_per_million]
-        is_bounded = not any(
-            one.is_partly_recorded and (one.without_counts or one.usage.failed)
-            for one, _ in by_token
-        )
+        by_token = [account for account in priced if account.price_per_million]
+        cost_at_most = None
+        if not any(
+            account.is_partly_recorded and (account.without_counts or account.usage.failed)
+            for account in by_token
+        ):
+            cost_at_most = sum(account.at_most for account in priced)
         return cls(
             cost=sum(filter(None, costs), 0.0),
-            cost_at_most=sum(account.at_most for account in priced) if is_bounded else None,
-            requests_cut_off=sum(one.without_counts for one, _ in by_token),
-            requests_failed=sum(one.usage.failed for one, _ in by_token),
+            cost_at_most=cost_at_most,
+            requests_cut_off=sum(account.without_counts for account in by_token),
+            requests_failed=sum(account.usage.failed for account in by_token),
             unpriced_cache_writes=sum(
-                int(one.usage.cache_write) for one, prices in by_token if prices.cache_write is None
+                int(account.usage.cache_write)
+                for account in by_token
+                if account.price_per_million and account.price_per_million.cache_write is None
             ),
         )
 
@@ -177,7 +186,7 @@ Accounts = dict[str, Account]
 def read_accounts(run: Path, backends: Mapping[str, Backend]) -> Accounts:
     """Return the account of each priced backend of a run, at the backend's present prices.
 
-    Where the file lacks one, as in a run of an earlier release, its recorded requests are added up.
+    An account that the file lacks is rebuilt from the backend's recorded requests.
     """
     stored = Accounts()
     accounts = {}
@@ -185,15 +194,16 @@ def read_accounts(run: Path, backends: Mapping[str, Backend]) -> Accounts:
         stored = msgspec.json.decode((run / SPENDING_FILE).read_bytes(), type=Accounts)
     for name, backend in backends.items():
         if backend.priced:
-            accounts[name] = account = stored.get(name) or _rebuild_account(run, name)
+            account = stored.get(name) or _rebuild_account(run, name)
             account.price_per_million = backend.price_per_million
             account.price_per_hour = backend.price_per_hour
+            accounts[name] = account
     return accounts
 
 
 @contextmanager
 def accounts_file(run: Path) -> Iterator[Callable[[Accounts], None]]:
-    """Give a function that stores the priced accounts in one write, which survives a kill."""
+    """Yield a function that saves the priced accounts in one write, so as to survive a kill."""
     path = run / SPENDING_FILE
     file = None
     longest = 0
@@ -206,6 +216,7 @@ def accounts_file(run: Path) -> Iterator[Callable[[Accounts], None]]:
                 file = path.open("r+b", buffering=0)
                 longest = path.stat().st_size
             file.seek(0)
+            # Padded with spaces, to overwrite all of any longer content.
             longest = file.write(msgspec.json.encode(priced).ljust(longest))
 
     try:

@@ -8,15 +8,15 @@ from evalkit.store.manifest import Stage
 from evalkit.store.race import Condition
 from evalkit.task.request import Phase
 
-# Why a request has no complete answer. Only an unscored one is ever abandoned. One is unsent
-# where a growing backlog ended its pass.
+# Why a request has no complete answer. Only an unscored request is ever "abandoned". A request is
+# "unsent" if a growing backlog ended its pass.
 Failure = Literal["timeout", "connection", "server", "cut", "size", "abandoned", "unsent"]
-# Why a request was sent. Lead-ins and filler keep a server full around the scored ones.
-# One that is throttled met a rate limit, and was sent again. A copy is a marked request that is
-# timed in place of a scored one, whose text the server may have cached.
+# Why a request was sent. Lead-ins and filler keep a server full around the scored requests.
+# A "throttled" request met a rate limit, and was sent again. A "copy" has a unique prefix, and is
+# timed in place of a scored request whose text the server may have cached.
 Role = Literal["scored", "copy", "lead-in", "filler", "warm-up", "check", "search", "throttled"]
-# How a pass keeps its server full while it is timed: with marked lead-ins and filler, or with its
-# own first and last rows. A burst is timed with neither, and the last kind gives labels alone.
+# How a pass keeps its server full while it is timed: with lead-ins and filler ("padded"), with its
+# own first and last rows ("own_rows"), or not at all ("burst"). With "none" it gives labels only.
 Timing = Literal["padded", "own_rows", "burst", "none"]
 TransportName = Literal["lean", "aiohttp", "openai"]
 PADDING = ("lead-in", "filler")
@@ -92,14 +92,14 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
 
     def drop_impossible_counts(self) -> None:
         """Set to None each token count that cannot be true, such as that of an empty prompt."""
-        least_output = 1 if self.text or self.reasoning else 0
+        min_output = 1 if self.text or self.reasoning else 0
         self.prompt_tokens = _in_range_or_none(self.prompt_tokens, 1, _MAX_PLAUSIBLE_TOKENS)
         self.cached_tokens = _in_range_or_none(self.cached_tokens, 0, self.prompt_tokens or -1)
         self.cache_write_tokens = _in_range_or_none(
             self.cache_write_tokens, 0, self.uncached_tokens or -1
         )
         self.output_tokens = _in_range_or_none(
-            self.output_tokens, least_output, _MAX_PLAUSIBLE_TOKENS
+            self.output_tokens, min_output, _MAX_PLAUSIBLE_TOKENS
         )
         self.reasoning_tokens = _in_range_or_none(self.reasoning_tokens, 0, _MAX_PLAUSIBLE_TOKENS)
         self.drafted_tokens = _in_range_or_none(self.drafted_tokens, 0, _MAX_PLAUSIBLE_TOKENS)
@@ -110,7 +110,7 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
             self.drafted_tokens = self.accepted_tokens = None
 
     def read_less_than(self, other: "Response") -> bool:
-        """Return whether the counts show under half as many uncached prompt tokens as `other`'s."""
+        """Return whether it had under half as many uncached prompt tokens as `other`."""
         ours = self.uncached_tokens
         theirs = other.uncached_tokens
         return ours is not None and theirs is not None and 2 * ours < theirs
@@ -122,12 +122,12 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
 
     @property
     def reached_no_model(self) -> bool:
-        """Whether it was turned away or never sent, and so says nothing of labels."""
+        """Whether it was rate limited or never sent, and so says nothing about labels."""
         return self.is_rate_limited or self.failure == "unsent"
 
     @property
     def is_refused(self) -> bool:
-        """Whether the server turned this request away for its own content."""
+        """Whether the server rejected the request because of its content."""
         return self.status in (400, 413, 422)
 
     @property
@@ -166,7 +166,7 @@ class Sample(msgspec.Struct, tag="sample", kw_only=True, omit_defaults=True):
 
 
 class Gauges(msgspec.Struct, tag="gauges", kw_only=True, omit_defaults=True):
-    """What the server says of itself during a pass."""
+    """A reading of the server's own metrics during a pass."""
 
     at_s: float
     waiting: float | None = None  # requests
@@ -190,7 +190,7 @@ class ClientFacts(msgspec.Struct, kw_only=True):
 
 
 class CpuUse(msgspec.Struct, kw_only=True):
-    """This machine's cores during a pass, as shares of them all."""
+    """The use of this machine's CPU during a pass, as shares of all its cores."""
 
     idle: float
     other_work: float  # neither evalkit's nor the server's
@@ -203,7 +203,7 @@ class PassEnd(msgspec.Struct, tag="end", kw_only=True):
     clients: list[ClientFacts]
     counters: dict[str, float] = {}  # what the server's own counters grew by
     cpu: CpuUse | None = None
-    server_away: bool = False  # so the pass is to be redone
+    server_away: bool = False  # the server was unavailable, so the pass is to be redone
 
 
 Line = PassStart | Response | Sample | Gauges | PassEnd

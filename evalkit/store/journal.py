@@ -27,14 +27,13 @@ PRAGMA wal_autocheckpoint = 0;
 PRAGMA temp.cache_size = -16000;
 PRAGMA temp.journal_mode = OFF;
 """
-_MARK_TABLES = ("checked", "verified")
 _TABLES = (
     "job (output TEXT PRIMARY KEY, head TEXT NOT NULL)",
     "answers (id INTEGER PRIMARY KEY, scope INTEGER, key BLOB, outcome TEXT, content TEXT,"
     " max_tokens INTEGER)",
-    # The last answer before which each scope's server said that it has the same model.
+    # The id of each scope's last answer before its server reported the same model.
     "checked (scope INTEGER PRIMARY KEY, id INTEGER)",
-    # The last before which that was shown, by a digest of its weights or by asking it again.
+    # The same, for when the model was verified: by a digest of its weights, or by asking again.
     "verified (scope INTEGER PRIMARY KEY, id INTEGER)",
     "spending (output TEXT PRIMARY KEY, accounts TEXT)",
     "cascades (identity TEXT PRIMARY KEY, state BLOB, digest TEXT)",
@@ -44,10 +43,10 @@ _TABLES = (
 
 
 class JobHeader(msgspec.Struct, kw_only=True):
-    """What one output's job was begun with, and the time that it has used so far."""
+    """The state of the job that writes one output: its backend, its model and its totals."""
 
     backend: BackendFacts = BackendFacts()
-    task_digest: str = ""  # of what the backend's facts were learned for
+    task_digest: str = ""  # of the task that the backend's facts were learned for
     model_digest: str = ""
     first_model_digest: str = ""  # before the server moved to another address, if it did
     place: str = ""  # a digest of the server's address
@@ -78,8 +77,8 @@ class Journal:
     def __init__(self, path: Path, database: sqlite3.Connection) -> None:
         self.path = path
         self.database = database
-        self.last_id = 0  # of any entry so far, even a deleted one
-        self.is_worth_keeping = False  # even without an answer
+        self.last_id = 0  # the highest id so far, even of a deleted entry
+        self.is_worth_keeping = False  # keep the file even if it has no answers
 
     def header(self, output: str) -> JobHeader | None:
         """Return the header of an output's job, or None if that job has stored nothing."""
@@ -94,7 +93,9 @@ class Journal:
                 "or move it away to start anew"
             ) from None
         header = files.parse(data, JobHeader, self.path)
-        return header if header.output_digests or self.has_answers else None
+        if header.output_digests or self.has_answers:
+            return header
+        return None
 
     def headers(self) -> dict[str, JobHeader]:
         """Return the header of every job, by its output."""
@@ -126,7 +127,7 @@ class Journal:
             database.execute("REPLACE INTO spending VALUES (?, ?)", row)
 
     def drop_job(self, output: str) -> None:
-        """Remove a job's header. Its answers stay for any other job, and its cost for its cap."""
+        """Remove a job's header. Keep its answers for other jobs, and its cost for its limit."""
         with self.database:
             self.database.execute("DELETE FROM job WHERE output = ?", (output,))
 
@@ -136,7 +137,7 @@ class Journal:
             self.database.execute("DELETE FROM cascades WHERE identity = ?", (identity,))
 
     def copy_scope(self, old: int, new: int) -> None:
-        """Give one scope the answers of another, in their order and with their marks."""
+        """Copy one scope's answers to another, in order, with their checked and verified marks."""
         (offset,) = self.database.execute("SELECT coalesce(max(id), 0) FROM answers").fetchone()
         with self.database as database:
             database.execute(
@@ -144,24 +145,25 @@ class Journal:
                 " FROM answers WHERE scope = ?",
                 (offset, new, old),
             )
-            for table in _MARK_TABLES:
+            for table in ("checked", "verified"):
                 query = f"REPLACE INTO {table} SELECT ?, id + ? FROM {table} WHERE scope = ?"
                 database.execute(query, (new, offset, old))
 
     def mark(self, scopes: Iterable[int], last_id: int, *, is_verified: bool) -> None:
-        """Record that the entries up to one of the journal's ids came from the expected model."""
+        """Record that the entries up to `last_id` came from the expected model."""
         marks = [(scope, last_id) for scope in scopes]
         with self.database as database:
-            for table in _MARK_TABLES if is_verified else _MARK_TABLES[:1]:
-                database.executemany(f"REPLACE INTO {table} VALUES (?, ?)", marks)
+            database.executemany("REPLACE INTO checked VALUES (?, ?)", marks)
+            if is_verified:
+                database.executemany("REPLACE INTO verified VALUES (?, ?)", marks)
 
     def verified(self, scope: int) -> int:
-        """Return the id up to which a scope's answers are shown to be of its model."""
+        """Return the id up to which a scope's answers are verified to come from its model."""
         query = "SELECT coalesce(max(id), 0) FROM verified WHERE scope = ?"
         return int(self.database.execute(query, (scope,)).fetchone()[0])
 
     def forget(self, scope: int, *, since_verified: bool = False) -> int:
-        """Delete a scope's answers since its server was last checked, and return how many."""
+        """Delete a scope's answers since its last check or verification. Return how many."""
         table = "verified" if since_verified else "checked"
         with self.database:
             return self.database.execute(
@@ -181,9 +183,10 @@ class Answers:
     """The entries of one scope: requests to one model that differ only in their rows' prompts."""
 
     def __init__(self, journal: Journal, scope: int, max_tokens: int, values: int) -> None:
-        """Index the valid answers, and delete the rest. An answer has so many `values`.
+        """Index the scope's valid answers, and delete its other entries.
 
-        One that was given under a cap above `max_tokens` is left out, as it may not fit.
+        An answer that does not hold `values` values is damaged, and is deleted. One that was given
+        under a cap above `max_tokens` is not indexed, as it may not fit.
         """
         self.journal = journal
         self.scope = scope
@@ -224,7 +227,7 @@ class Answers:
         self.valid += sum(entry.outcome == "valid" for entry in entries)
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, tuple[str, str]]:
-        """Return the outcome and content of each of some thousand keys that has an entry."""
+        """Return the outcome and content of each key that has one. Takes a few thousand keys."""
         found = self.journal.database.execute(
             "SELECT by_key.key, outcome, content FROM by_key CROSS JOIN answers USING (id)"
             f" WHERE by_key.scope = ? AND by_key.key IN ({','.join('?' * len(keys))})",
@@ -274,9 +277,9 @@ def open_journal(path: Path) -> Iterator[Journal]:
             try:
                 yield journal
             finally:
-                wrote = "SELECT 1 FROM job WHERE head NOT LIKE '%\"output_digests\":[]%'"
+                jobs_with_output = "SELECT 1 FROM job WHERE head NOT LIKE '%\"output_digests\":[]%'"
                 is_kept = journal.is_worth_keeping or journal.has_answers
-                if not is_kept and not database.execute(wrote).fetchone():
+                if not is_kept and not database.execute(jobs_with_output).fetchone():
                     database.close()
                     path.unlink()
     except sqlite3.Error as error:
@@ -306,7 +309,8 @@ def _user_error(error: sqlite3.Error, path: Path) -> EvalkitError:
             f"cannot write {path} ({error}): make room on the disk, and go on with --resume"
         )
     if kind.startswith(("SQLITE_CANTOPEN", "SQLITE_READONLY")) and not path.is_dir():
-        where = path if path.exists() and not os.access(path, os.W_OK) else path.parent
+        is_file_read_only = path.exists() and not os.access(path, os.W_OK)
+        where = path if is_file_read_only else path.parent
         return InputError(f"cannot write to {where}: it is read-only, or permission is denied")
     return InputError(f"{path} cannot be used as a journal: {error}")
 

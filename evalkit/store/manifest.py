@@ -1,4 +1,4 @@
-"""A run's manifest: its race, machine and conditions, and what a tune adds to it."""
+"""The names in a run folder, and its manifest: the race, machine, backends and any tune."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
@@ -22,7 +22,7 @@ ROWS_FOLDER = "rows"
 PREPARATION_FOLDER = "preparation"
 SET_ASIDE_FOLDER = "set-aside"
 LOGS_FOLDER = "logs"
-_TYPICAL_TOKENS_PER_BYTE = 0.3  # of most text. Short prompts have more, for their chat template
+_TYPICAL_TOKENS_PER_BYTE = 0.3  # short prompts have more, because of their chat template
 
 # What evalkit can do about an engine's prefix cache: give each pass or request its own
 # (salt), turn it off (switch), empty it between passes on a server that evalkit started (unload),
@@ -37,7 +37,7 @@ HARMLESS_CODES = ("variant_skipped", "unlisted_model", "field_dropped")
 
 
 class TuneGoal(msgspec.Struct, frozen=True, kw_only=True):
-    """What a tune must keep, how much of it may be lost, and the limit on latency."""
+    """A tune's goal: what to keep, the share of it that may be lost, and a latency limit."""
 
     keep: Literal["labels", "accuracy"] = "labels"
     tolerance: Annotated[float, Meta(ge=0.001, le=0.9)] = 0.05
@@ -45,7 +45,7 @@ class TuneGoal(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class QueueFacts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How the queue was read, for the command that comes next."""
+    """How a tune's queue was read, so that the `label` command after it reads it alike."""
 
     name: str | None = None
     path: str | None = None
@@ -60,10 +60,10 @@ class TuneFacts(msgspec.Struct, frozen=True, kw_only=True):
     """A tune's goal, rows, budget and progress."""
 
     aim: TuneGoal
-    search_rows: int  # the first of those that were drawn; the others are for confirming
+    search_rows: int  # the first drawn rows; the others are for confirming
     drawn_rows: int = 0
-    long_rows: list[str] = []  # those of them that are timed apart
-    queue_rows: int | None = None  # where they were drawn from the user's queue
+    long_rows: list[str] = []  # the drawn rows that are timed separately
+    queue_rows: int | None = None  # the size of the user's queue, if they were drawn from one
     queue: QueueFacts = QueueFacts()
     queue_digest: str | None = None  # of all its texts, by which `label` knows the same file
     race_file: str | None = None
@@ -72,13 +72,13 @@ class TuneFacts(msgspec.Struct, frozen=True, kw_only=True):
     baseline: Condition | None = None
     reference_load: Load | None = None  # where the load changes labels: the lowest
     finalists: list[Condition] = []  # in the order that they were tested
-    alphas: list[float] = []  # each one's risk of being confirmed wrongly
+    alphas: list[float] = []  # each finalist's risk of being confirmed wrongly
     searched_all: bool = False
     stopped_for_no_gain: bool = False  # going on would take longer than it could save
 
     @property
     def long_share(self) -> float:
-        """The share of the queue that is timed apart."""
+        """The share of the drawn rows that are long, and so are timed separately."""
         return len(self.long_rows) / max(self.drawn_rows, 1)
 
     @property
@@ -117,9 +117,11 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
         ]
 
     def differences_from(self, before: "Identity") -> list[tuple[str, object, object]]:
-        """Return (field, old, new) for each difference. A fact that one side lacks is none."""
+        """Return (field, old, new) for each difference, ignoring facts that one side lacks."""
         # For these, a server that says nothing has them turned off.
-        switches = ["speculation", "quantization"] if self.engine == "sglang" else ["speculation"]
+        switches = ["speculation"]
+        if self.engine == "sglang":
+            switches.append("quantization")
         pairs = ((key, getattr(before, key), getattr(self, key)) for key in self.__struct_fields__)
         return [
             (key, old, new)
@@ -190,16 +192,14 @@ class SetupFacts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     form: OutputConstraint | None = None
 
     def prompt_tokens(self, size: float) -> float:
-        """Estimate the tokens of messages of so many bytes, by a line through the counted ones."""
-        (short, few, *_) = min(self.counted)
-        (long, many, *_) = max(self.counted)
-        is_a_line = long > 1.1 * short
-        slope = (
-            (many - few) / (long - short)
-            if is_a_line
-            else min(few / short, _TYPICAL_TOKENS_PER_BYTE)
-        )
-        return max(few + max(slope, 0) * (size - short), 0)
+        """Estimate the tokens in `size` bytes of messages, by a line through the counted ones."""
+        short = min(self.counted)
+        long = max(self.counted)
+        if long.size > 1.1 * short.size:
+            slope = (long.prompt - short.prompt) / (long.size - short.size)
+        else:  # too close in size to give a slope
+            slope = min(short.prompt / short.size, _TYPICAL_TOKENS_PER_BYTE)
+        return max(short.prompt + max(slope, 0) * (size - short.size), 0)
 
 
 class Dialect(NamedTuple):
@@ -232,7 +232,7 @@ class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
         return 2 if self.reuses_items else 1
 
     def as_asked(self, variants: Mapping[str, Variant]) -> dict[str, TaskVariant]:
-        """Return the tasks that it takes, each with its own output constraint."""
+        """Return the task variants that it can take, each with its output constraint."""
         tasks = ((name, variants[name]) for name in self.setups)
         return {
             name: task.constrained(self.setups[name].form)
@@ -273,9 +273,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     evalkit: str
     created: str
     race: Race  # with its secrets masked
-    withheld_digests: dict[str, str] = {}  # by backend: they tell a change in a masked setting
+    withheld_digests: dict[str, str] = {}  # by backend, to detect a change in a masked setting
     query_digests: dict[str, str] = {}  # the same for the masked values of an address
-    race_fingerprint: str | None = None  # version 1 had this for the whole race instead
+    race_fingerprint: str | None = None  # in place of those two: see migrations.py
     items_digest: str | None
     requests_digest: str | None  # of the panel's own variant
     label_path: str = "label"  # it changes no request, but it changes every score
@@ -294,12 +294,16 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def tuned_tolerance(self) -> float | None:
         """The tolerance of this tune, or of the tune whose setup this run sent."""
-        return self.tune.aim.tolerance if self.tune else self.used.tolerance if self.used else None
+        if self.tune:
+            return self.tune.aim.tolerance
+        return self.used.tolerance if self.used else None
 
     @property
     def tuned_columns(self) -> list[str]:
         """The text columns that were named for this tune, or for the one whose setup it sent."""
-        return self.tune.queue.text if self.tune else self.used.text if self.used else []
+        if self.tune:
+            return self.tune.queue.text
+        return self.used.text if self.used else []
 
     def conditions_of(self, backend: str) -> list[Condition]:
         """Return the conditions of one backend."""

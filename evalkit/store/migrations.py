@@ -60,6 +60,7 @@ _V1_SECRET_NAME = re.compile(
 
 
 def _v1_condition(backend: str, prompt_tokens: int | str | None, concurrency: int) -> Data:
+    """Return the condition that version 1 stored as three separate values."""
     variant = decode_name(int(prompt_tokens)) if prompt_tokens else DEFAULT_VARIANT
     return {"backend": backend, "variant": variant, "load": {"concurrency": concurrency}}
 
@@ -100,12 +101,16 @@ def _migrate_v1_manifest(old: Data) -> Data:
 
 
 def _v1_backend_facts(server: Data) -> Data:
+    """Convert what version 1 stored about a server to the fields of `BackendFacts`."""
     search = {"steps": server["search"], "stopped_by": server["search_stopped_by"]}
-    preflight = {key: server[key] for key in ("request", "latency_s")}
-    setups = {
+    default_setup = {key: server[key] for key in ("request", "latency_s")}
+    if search["stopped_by"]:
+        default_setup["search"] = search
+    decode_setups = {
         decode_name(int(length)): {"prompt_words": words}
         for length, words in server["prompt_words"].items()
-    } or {DEFAULT_VARIANT: preflight | {"search": search if search["stopped_by"] else None}}
+    }
+    setups = decode_setups or {DEFAULT_VARIANT: default_setup}
     problems = [
         problem | {"load": problem["concurrency"] and {"concurrency": problem["concurrency"]}}
         for problem in server["problems"]
@@ -165,31 +170,35 @@ def render_v1_variant(run: Path, measured: Manifest) -> TaskVariant:
 
 
 def v1_race_fingerprint(race: Race) -> str:
-    """Return version 1's digest of a whole race, less the values that it took for secrets."""
+    """Return version 1's digest of a whole race, with what it took for credentials masked."""
     finder = CredentialFinder(lambda name, _: bool(_V1_SECRET_NAME.search(name)))
     masked = msgspec.to_builtins(Secrets(race, finder=finder).race_without_credentials())
     return slow_digest([list(race.backends), {key: masked[key] for key in _V1_FINGERPRINT_KEYS}])
 
 
 def migrate_v2_tune(manifest: Manifest, panel: LoadedPanel) -> Manifest:
-    """Complete a version 2 tune. Its panel is its rows, and its finalists share all the risk."""
+    """Fill in the facts that a version 2 tune lacks. Return any other manifest unchanged.
+
+    Such a tune's rows are its panel, and its finalists share the whole 5% risk.
+    """
     if not (tune := manifest.tune) or tune.drawn_rows:
         return manifest
     count = len(tune.finalists)
+    queue_name = panel.origin.source if tune.queue_rows else None
     completed = msgspec.structs.replace(
         tune,
         drawn_rows=len(panel.items),
         alphas=[0.05 / (k * (k + 1)) * (count + 1) / count for k in range(1, count + 1)],
-        queue=msgspec.structs.replace(
-            tune.queue, name=panel.origin.source if tune.queue_rows else None
-        ),
+        queue=msgspec.structs.replace(tune.queue, name=queue_name),
     )
     return msgspec.structs.replace(manifest, tune=completed)
 
 
 def holds_its_queue_as_a_panel(run: Path) -> bool:
     """Return whether a folder holds a version 2 tune on a queue, which must be resumed as such."""
-    manifest = files.read_json(run / MANIFEST_FILE) if (run / MANIFEST_FILE).is_file() else None
+    if not (run / MANIFEST_FILE).is_file():
+        return False
+    manifest = files.read_json(run / MANIFEST_FILE)
     tune = isinstance(manifest, dict) and manifest.get("tune")
     return isinstance(tune, dict) and bool(tune.get("queue_rows")) and not tune.get("queue_digest")
 
@@ -225,36 +234,36 @@ def _v1_accounts(header: str) -> str:
 
 
 def has_numbered_rows(database: sqlite3.Connection) -> bool:
-    """Return whether the journal has rows that were set aside."""
+    """Return whether the journal has version 1 answers that have no keys yet."""
     query = "SELECT 1 FROM sqlite_master WHERE name = 'numbered_answers'"
     is_there = database.execute(query).fetchone()
     return bool(is_there and database.execute("SELECT 1 FROM numbered_answers").fetchone())
 
 
 def first_numbered_row(database: sqlite3.Connection, queue: Queue, variant: TaskVariant) -> int:
-    """Return the number under which the queue's first row was stored.
+    """Return the row number under which a version 1 journal stored the queue's first row.
 
-    Raises InputError unless the task is the same, and the input is too but for rows at its end.
+    Raises InputError if the task has changed, or the input has other than by added rows at its end.
     """
     header = json.loads(database.execute("SELECT head FROM numbered_job").fetchone()[0])
     (stored,) = database.execute("SELECT max(row) + 1 FROM numbered_answers").fetchone()
-    once = "a journal of release 2 must be resumed once with its own"
+    advice = "a journal of release 2 must be resumed once with its own"
     task = [variant.name, msgspec.to_builtins(variant.task), variant.schema.document]
     if header["task_digest"] != hashlib.sha256(json.dumps(task, default=str).encode()).hexdigest():
-        raise InputError(f"cannot resume: the task, its schema or its shape has changed; {once}")
+        raise InputError(f"cannot resume: the task, its schema or its shape has changed; {advice}")
     for rows in (None, stored):
         digest, header_rows = _v1_input_digest(queue, rows)
         if digest == header["input_digest"]:
             return header_rows
     raise InputError(
-        f"cannot resume: {queue.table.name} is not the input that the job began on; {once}"
+        f"cannot resume: {queue.table.name} is not the input that the job began on; {advice}"
     )
 
 
 def key_numbered_rows(
     database: sqlite3.Connection, scope: int, max_tokens: int, keys: Iterable[tuple[int, bytes]]
 ) -> None:
-    """Store the valid answers that were set aside under their rows' keys, in one transaction."""
+    """Store a version 1 journal's valid answers under their rows' keys, in one transaction."""
     (first_id,) = database.execute("SELECT coalesce(max(id), 0) + 1 FROM answers").fetchone()
     with database:
         database.executemany(
@@ -274,19 +283,20 @@ def _v1_input_digest(queue: Queue, first_rows: int | None) -> tuple[str, int]:
     digests = bytearray()
     keys = dict[str, object]()
     rows = _v1_rows(table, queue.source.source)
-    first = list(islice(rows, 1))  # by which the header has been read
+    first = list(islice(rows, 1))  # reading a row makes the table read its header
     in_the_header = [table.picked(row) for row in table.header_rows[1:]]
     rows = islice(chain(in_the_header, first, rows), first_rows)
     while batch := list(islice(rows, 256)):
         digests += hashlib.blake2b(ascii(batch).encode(), digest_size=8).digest()
-        for values in batch if table.header is None else ():
-            keys |= values[-1]
+        if table.header is None:
+            for values in batch:
+                keys |= values[-1]
     columns = list(keys) if table.header is None else table.header
     return hashlib.sha256(ascii(columns).encode() + digests).hexdigest(), len(in_the_header)
 
 
 def _v1_rows(table: Table, source: Any) -> Iterator[Any]:
-    """Yield each row's text cells and then the whole of it, as the Python values of version 1."""
+    """Yield each row's text cells followed by the whole row, as version 1 read them."""
     for _, values in table.rows:
         if table.index_key:
             del values[-1][table.index_key]  # type: ignore[attr-defined]

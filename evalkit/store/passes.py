@@ -1,4 +1,4 @@
-"""Pass files, with one line for each fact, and their checksums."""
+"""Write and read pass files, which have one JSON line for each fact, and a run's checksums."""
 
 import hashlib
 import math
@@ -34,17 +34,16 @@ def digest_of(path: Path, last_line: bytes = b"") -> str:
 
 
 def checksum_name(path: Path) -> str:
-    """Return a pass file's name in the list of checksums."""
+    """Return a file's name in the list of checksums."""
     return f"{path.parent.name}/{path.name}"
 
 
 def read_checksums(run: Path) -> dict[str, str]:
     """Return a run's checksums by file name, or none if it has no list."""
-    lines = (
-        files.read_text(run / CHECKSUMS_FILE).splitlines()
-        if (run / CHECKSUMS_FILE).exists()
-        else []
-    )
+    path = run / CHECKSUMS_FILE
+    if not path.exists():
+        return {}
+    lines = files.read_text(path).splitlines()
     return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
 
 
@@ -154,7 +153,7 @@ def finished_passes(run: Path) -> Iterator[tuple[Path, Pass]]:
 
 
 def set_aside_unfinished(run: Path, among: list[Path]) -> None:
-    """Move the passes that were cut short or met no server, to make way for a second attempt."""
+    """Move aside the passes that were cut short or lost their server, so they can be redone."""
     for path in among:
         content = path.read_bytes().rstrip()
         if not _is_finished(content) or read_pass(content, path).end.server_away:
@@ -184,21 +183,7 @@ def read_pass(content: bytes, path: Path) -> Pass:
     if not isinstance(start, PassStart) or not isinstance(end, PassEnd):
         raise ValueError("it has no start")
     responses = [line for line in lines if isinstance(line, Response)]
-    if len(responses) != end.responses:
-        raise ValueError(f"it has {len(responses)} of {end.responses} responses")
-    if any(
-        response.role == "scored" and not response.slot_s and response.latency_s
-        for response in responses
-    ):
-        raise ValueError("a response has no slot_s")
-    asked = {
-        role: sorted(response.items for response in responses if response.role == role)
-        for role in ("scored", "copy")
-    }
-    if asked["copy"] and asked["copy"] != asked["scored"]:
-        raise ValueError("its timed copies are not those of its scored requests")
-    if not end.clients or min(client.slots - client.stalled_slots for client in end.clients) < 1:
-        raise ValueError("it has no working slot")
+    _check_pass(responses, end)
     return Pass(
         start=start,
         scored=[response for response in responses if response.role == "scored"],
@@ -208,3 +193,17 @@ def read_pass(content: bytes, path: Path) -> Pass:
         gauges=[line for line in lines if isinstance(line, Gauges)],
         end=end,
     )
+
+
+def _check_pass(responses: list[Response], end: PassEnd) -> None:
+    """Raise ValueError if a pass's responses or its end line are incomplete or inconsistent."""
+    if len(responses) != end.responses:
+        raise ValueError(f"it has {len(responses)} of {end.responses} responses")
+    scored = [response for response in responses if response.role == "scored"]
+    if any(response.latency_s and not response.slot_s for response in scored):
+        raise ValueError("a response has no slot_s")
+    copied_items = sorted(response.items for response in responses if response.role == "copy")
+    if copied_items and copied_items != sorted(response.items for response in scored):
+        raise ValueError("its timed copies are not those of its scored requests")
+    if not end.clients or min(client.slots - client.stalled_slots for client in end.clients) < 1:
+        raise ValueError("it has no working slot")

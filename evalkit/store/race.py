@@ -1,4 +1,4 @@
-"""The race, which says which backends get which load, and its loads, setups and conditions."""
+"""The records of a race: its backends, their prices, and the loads, setups and conditions."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -21,7 +21,7 @@ HELD_SHARE = 0.1
 MAX_CONCURRENCY = 16_384
 EMBEDDED = "embedded"
 LEVEL_PLACEHOLDER = "{concurrency}"  # in `start` and `env`
-_CACHE_WRITE_PRICE_FACTOR = 1.25  # OpenAI's and Anthropic's
+_CACHE_WRITE_PRICE_FACTOR = 1.25  # times the input price, at OpenAI and Anthropic
 
 Level = Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)]
 Levels = Annotated[list[Level], Meta(min_length=1)] | Literal["auto"]
@@ -46,10 +46,14 @@ class Load(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
     @property
     def short(self) -> str:
         """A short name, such as `c4` or `2/s`."""
-        return f"{self.rate:g}/s" if self.rate else f"c{self.concurrency}"
+        if self.rate:
+            return f"{self.rate:g}/s"
+        return f"c{self.concurrency}"
 
     def __str__(self) -> str:
-        return f"{self.rate:g} requests/s" if self.rate else f"concurrency {self.concurrency}"
+        if self.rate:
+            return f"{self.rate:g} requests/s"
+        return f"concurrency {self.concurrency}"
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -60,8 +64,9 @@ class Setup(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         """Name the backend, and the variant unless it is the default or a prompt length."""
-        plain = self.variant == DEFAULT_VARIANT or self.variant.startswith(DECODE_PREFIX)
-        return self.backend if plain else f"{self.backend} with {self.variant}"
+        if self.variant == DEFAULT_VARIANT or self.variant.startswith(DECODE_PREFIX):
+            return self.backend
+        return f"{self.backend} with {self.variant}"
 
     def under(self, load: Load) -> "Condition":
         """Return the condition of this setup under a load."""
@@ -99,7 +104,7 @@ def replica_of(slot: int, replicas: int) -> int:
 
 
 def is_failing(lost: int, sent: int) -> bool:
-    """Return whether too many requests were lost: all, or over both one and FAILING_SHARE."""
+    """Return whether all requests were lost, or more than one and more than FAILING_SHARE."""
     return lost == sent > 0 or lost > max(1, FAILING_SHARE * sent)
 
 
@@ -117,13 +122,16 @@ class Prices(
         """Return the cost of some tokens. `prompt` includes a cache's reads and writes."""
         cost = (prompt - cached - cache_write) * self.input + output * self.output
         for tokens, price in ((cached, self.cached), (cache_write, self.cache_write)):
-            cost += tokens * (self.input if price is None else price)
+            if price is None:
+                price = self.input
+            cost += tokens * price
         return cost / 1e6
 
     def with_cache_write_price(self) -> "Prices":
         """Return these prices, with the usual surcharge for a cache write if none is given."""
-        usual = msgspec.structs.replace(self, cache_write=_CACHE_WRITE_PRICE_FACTOR * self.input)
-        return usual if self.cache_write is None else self
+        if self.cache_write is not None:
+            return self
+        return msgspec.structs.replace(self, cache_write=_CACHE_WRITE_PRICE_FACTOR * self.input)
 
     def at_most(self, prompt: float, output: float) -> float:
         """Return the most that some tokens can cost, whatever the cache does with them."""

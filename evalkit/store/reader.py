@@ -1,4 +1,7 @@
-"""Read a run folder, with its variants and rows. A run is data: nothing in it is executed."""
+"""Read and check a run folder, and store its variants and rows.
+
+A run is data: nothing in it is executed.
+"""
 
 import hashlib
 import json
@@ -43,24 +46,25 @@ from evalkit.task.schema import Schema
 from evalkit.task.task import Example, Task, render_prompts
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, Variant
 
-MOST_WITH_TEXT = 1000
+MOST_WITH_TEXT = 1000  # rows of a queue whose text a run stores
 
 
 class StoredRow(Item, frozen=True, gc=False):
-    """A row that was sent. One without `fields` has only the key of its prompt in a journal."""
+    """A queue's row that was sent. Without `fields`, it has only its prompt's journal key."""
 
     key: str | msgspec.UnsetType = msgspec.UNSET
 
 
 def make_private(run: Path) -> None:
-    """Close a run's folder to other users, and to git."""
+    """Make a run's folder readable only by its owner, and have git ignore it."""
     run.chmod(0o700)
     files.write_atomically(run / ".gitignore", b"*\n")
 
 
 def add_rows(run: Path, rows: Sequence[StoredRow]) -> None:
-    """Store further rows in a file of their own. Its checksum comes last, and makes it count."""
-    (folder := run / ROWS_FOLDER).mkdir(exist_ok=True)
+    """Store more rows in a new file. Readers ignore the file until its checksum is written."""
+    folder = run / ROWS_FOLDER
+    folder.mkdir(exist_ok=True)
     path = folder / f"{len(list(folder.glob('*.jsonl'))) + 1:06}.jsonl"
     files.write_atomically(path, encode_items(rows))
     add_checksums(run, {path: digest_of(path)})
@@ -126,7 +130,8 @@ def _write_json_with_digest(path: Path, document: object) -> str:
     digest = hashlib.sha256()
     with files.writing_atomically(path) as file:
         for piece in json.JSONEncoder(ensure_ascii=False, indent=2).iterencode(document):
-            file.write(content := piece.encode())
+            content = piece.encode()
+            file.write(content)
             digest.update(content)
     return digest.hexdigest()
 
@@ -145,7 +150,7 @@ def read_variants(run: Path, digests: dict[str, str]) -> dict[str, TaskVariant]:
 
 
 def _text_digest(path: Path) -> str:
-    # Read as text, so that a checkout with Windows line ends keeps its digest.
+    """Return the SHA-256 of a file read as text, so that Windows line ends do not change it."""
     return hashlib.sha256(files.read_text(path).encode()).hexdigest()
 
 
@@ -170,7 +175,7 @@ class StoredRun:
 
     @property
     def has_private_rows(self) -> bool:
-        """Whether it sent rows of a user's queue. No report quotes those, or answers to them."""
+        """Whether it sent rows of a user's queue. No report quotes them or their answers."""
         is_from_a_queue = self.panel and self.panel.origin.tuned_on == "queue"
         return bool(is_from_a_queue or (self.manifest.tune and self.manifest.tune.queue_rows))
 
@@ -181,13 +186,14 @@ class StoredRun:
         tune = self.manifest.tune
         if not panel or not self.has_private_rows:
             return frozenset()
-        has_a_public_panel = tune and tune.keeps_rows_apart and panel.origin.tuned_on != "queue"
-        own_items = panel.origin.items if has_a_public_panel else 0
-        return frozenset(item.id for item in panel.items[own_items:])
+        items = panel.items
+        if tune and tune.keeps_rows_apart and panel.origin.tuned_on != "queue":
+            items = items[panel.origin.items :]  # the panel's own items are public
+        return frozenset(item.id for item in items)
 
     @property
     def rows_with_text(self) -> int:
-        """How many of a queue's rows it holds the text of."""
+        """How many of a queue's rows are stored with their text."""
         return sum(bool(item.fields) for item in self._items if item.id in self.private_ids)
 
     @cached_property
@@ -220,7 +226,8 @@ def read_run(folder: Path) -> StoredRun:
             variant.name: variant for variant in decode_variants(race.prompt_tokens, race.seed)
         }
     else:
-        panel, variants = with_rows(*_read_panel_and_variants(folder, manifest), read_rows(folder))
+        panel, tasks = _read_panel_and_variants(folder, manifest)
+        panel, variants = with_rows(panel, tasks, read_rows(folder))
         manifest = migrations.migrate_v2_tune(manifest, panel)
     for condition in manifest.conditions:
         known = manifest.backends.get(condition.backend, BackendFacts()).setups
@@ -232,6 +239,7 @@ def read_run(folder: Path) -> StoredRun:
 def _read_panel_and_variants(
     folder: Path, manifest: Manifest
 ) -> tuple[LoadedPanel, dict[str, TaskVariant]]:
+    """Read a run's panel and variants. Raise InputError if they differ from those measured."""
     items, origin = read_items(folder / PANEL_FOLDER)
     if origin.digest != manifest.items_digest:
         raise InputError(f"the items in {folder} are not the ones that it measured")
@@ -253,18 +261,17 @@ def _read_passes(folder: Path, manifest: Manifest, panel: LoadedPanel | None) ->
     passes = []
     checksums = read_checksums(folder)
     for path, finished in finished_passes(folder):
-        condition = finished.start.condition
-        number = finished.start.round
-        key = condition, finished.start.stage, number
-        in_range = finished.start.stage if manifest.tune else 1 <= number <= manifest.race.repeats
-        if (
-            condition not in conditions
-            or not in_range
-            or (key in seen and not finished.end.server_away)
-        ):
+        start = finished.start
+        key = start.condition, start.stage, start.round
+        if manifest.tune:
+            is_planned = bool(start.stage)
+        else:
+            is_planned = 1 <= start.round <= manifest.race.repeats
+        is_copy = key in seen and not finished.end.server_away
+        if start.condition not in conditions or not is_planned or is_copy:
             raise InputError(f"{path} does not belong to this run, or is a copy of another pass")
         held = [item for response in finished.scored for item in response.items]
-        wanted = ids.intersection(held) if manifest.tune else ids
+        wanted = ids.intersection(held) if manifest.tune else ids  # a tune's pass has only some
         if ids and (not held or len(held) != len(wanted) or wanted != set(held)):
             raise InputError(f"{path} is damaged: it does not hold each item once")
         if manifest.sealed and checksums.get(checksum_name(path)) != digest_of(path):

@@ -38,7 +38,7 @@ _ALWAYS_SECRET = re.compile(
 _SECRET_KIND = "api|access|secret|auth|private|client|session|hf|bearer|refresh"
 _SECRET_WORD = re.compile(rf"({_SECRET_KIND})?(keys?|token|secret)|pass|auth|sig")
 _SECRET_PAIR = re.compile(rf"\b({_SECRET_KIND}) (keys?|token)\b(?! (timeout|ttl|limit))")
-# Beside one of these, "key" and "token" are a cache's and a tokenizer's.
+# In a name with one of these words, "key" and "token" mean a cache key and a model's token.
 _SETTING_WORD = re.compile(
     r"cache|routing|sort|budget|limit|count|max|min|num|size|len|length|ids|per|first|next"
     r"|eos|bos|pad|unk|stop|think|thinking|reasoning|healing|penalty|bias|threshold|timeout|ttl"
@@ -57,7 +57,7 @@ _ESCAPE_OR_CHARACTER = re.compile(r"(\\u....|\\.)|[A-Za-z0-9]")
 
 
 def _split_parameters(query: str) -> Iterator[tuple[str, str]]:
-    """Split each parameter into the part that may be shown, and the rest."""
+    """Yield each parameter of a query as the part that may be shown, and the part to mask."""
     for parameter in query.split("&"):
         name, equals, value = parameter.partition("=")
         if equals and name.lower() in _PUBLIC_QUERY_NAMES and ";" not in unquote(value):
@@ -73,27 +73,28 @@ def query_values(address: str) -> set[str]:
 
     A short value could be any word, so it is given with its name.
     """
-    values = {
-        value if len(value) >= _MIN_DISTINCTIVE_CHARS else shown + value
-        for _, query in _QUERY.findall(address)
-        for shown, value in _split_parameters(query)
-        if value
-    }
+    values = set()
+    for _, query in _QUERY.findall(address):
+        for shown, value in _split_parameters(query):
+            if len(value) >= _MIN_DISTINCTIVE_CHARS:
+                values.add(value)
+            elif value:
+                values.add(shown + value)
     return values | set(map(unquote, values)) | set(map(unquote_plus, values))
 
 
 def without_query_values(settings: Any) -> Any:
     """Mask the query values of every address in plain data."""
 
-    def masked(match: re.Match[str]) -> str:
-        parameters = (
-            shown + (MASK if hidden else "") for shown, hidden in _split_parameters(match[2])
-        )
+    def mask_query(match: re.Match[str]) -> str:
+        parts = _split_parameters(match[2])
+        parameters = [shown + MASK if hidden else shown for shown, hidden in parts]
         return match[1] + "&".join(parameters)
 
-    return map_values(
-        lambda value: _QUERY.sub(masked, value) if isinstance(value, str) else value, settings
-    )
+    def mask(value: object) -> object:
+        return _QUERY.sub(mask_query, value) if isinstance(value, str) else value
+
+    return map_values(mask, settings)
 
 
 def is_credential(name: str, value: str) -> bool:
@@ -133,31 +134,33 @@ class CredentialFinder:
     def _in_value(self, name: str, value: object) -> Iterator[str]:
         """Yield a value if its name is a credential's, and any credentials inside it."""
         if isinstance(value, dict):
+            keeps_name = _ALWAYS_SECRET.fullmatch(name.lower())  # as in secrets = {a = "..."}
             for key, inner in value.items():
-                inherited = _ALWAYS_SECRET.fullmatch(name.lower())  # as in secrets = {a = "..."}
-                yield from self._in_value(name if inherited else key, inner)
+                inner_name = name if keeps_name else key
+                yield from self._in_value(inner_name, inner)
         elif isinstance(value, list):
             for inner in value:
                 yield from self._in_value(name, inner)
         else:
-            yield from self._in_text(text := str(value))
+            text = str(value)
+            yield from self._in_text(text)
             if self.is_credential(name, text):
-                yield from (
-                    text,
-                    *text.split()[-1:],
-                    *_basic_auth_password(text),
-                )  # it may be "Bearer KEY"
+                yield text
+                yield from text.split()[-1:]  # it may be "Bearer KEY"
+                yield from _basic_auth_password(text)
 
     def _in_command(self, command: list[str]) -> Iterator[str]:
         """Yield the credentials in a command's arguments."""
-        flag = ""
+        flag = ""  # that the next arguments belong to; a flag may take several keys
         for argument in command:
+            if argument.startswith("--"):
+                flag = ""
+            yield from self._in_value(flag, argument)
             name, equals, value = argument.partition("=")
-            yield from self._in_value("" if argument.startswith("--") else flag, argument)
             if equals and " " not in name:
                 yield from self._in_value(name, value)
             if argument.startswith("-"):
-                flag = "" if equals else argument  # a flag may take several keys
+                flag = "" if equals else argument
 
 
 def _basic_auth_token(login: str) -> str:
@@ -193,12 +196,12 @@ def _pattern_matching(values: set[str]) -> re.Pattern[str]:
         for value in values - {""}
         for spelling in (value, quote(value, safe=""), json.dumps(value)[1:-1])
     }
-    choices = [
-        re.escape(text)
-        if len(text) >= _MIN_DISTINCTIVE_CHARS
-        else rf"(?<![\w.]){re.escape(text)}(?!\w)"
-        for text in sorted(spellings, key=len, reverse=True)
-    ]
+    choices = []
+    for text in sorted(spellings, key=len, reverse=True):
+        if len(text) >= _MIN_DISTINCTIVE_CHARS:
+            choices.append(re.escape(text))
+        else:
+            choices.append(rf"(?<![\w.]){re.escape(text)}(?!\w)")
     return re.compile("|".join(choices) or "(?!)")
 
 
@@ -211,7 +214,11 @@ def _lookalike(secret: re.Match[str]) -> str:
     """Replace a secret's letters by x and its digits by 1, keeping JSON escapes."""
 
     def replacement(part: re.Match[str]) -> str:
-        return part[1] or ("1" if part[0].isdigit() else "X" if part[0].isupper() else "x")
+        if escape := part[1]:
+            return escape
+        if part[0].isdigit():
+            return "1"
+        return "X" if part[0].isupper() else "x"
 
     return _ESCAPE_OR_CHARACTER.sub(replacement, secret[0])
 
@@ -240,8 +247,9 @@ class Secrets:
         """
         self._race = race
         known: set[str] = set()
-        environment = os.environ if inherited else {}
-        possible = {value for name, value in environment.items() if is_credential(name, value)}
+        possible: set[str] = set()
+        if inherited:
+            possible = {value for name, value in os.environ.items() if is_credential(name, value)}
         headers: set[str] = set()
         in_queries: set[str] = set()
         for backend in race.backends.values():

@@ -1,4 +1,4 @@
-"""A study: published figures with their protocol, as a folder. It is data, and never executed."""
+"""Read a study: a folder of published figures and their protocol. Nothing in it is executed."""
 
 import csv
 import re
@@ -127,7 +127,6 @@ def _read_figures(path: Path, description: Description) -> list[PublishedRow]:
     for name in filter(None, header):
         if name not in (known := PublishedRow.__struct_fields__):
             raise InputError(f"{path}: unknown column {name!r}; {suggest(name, known)}")
-    rate = "requests_per_s" if description.kind == "classification" else "decode_tokens_per_s_total"
     rows: dict[tuple[object, ...], PublishedRow] = {}
     for cells in lines:
         where = f"{path}, line {lines.line_num}"
@@ -142,15 +141,22 @@ def _read_figures(path: Path, description: Description) -> list[PublishedRow]:
             row = msgspec.convert(filled, PublishedRow, strict=False)
         except msgspec.ValidationError as error:
             raise InputError(f"{where}: {error}; write numbers like 1234.5") from None
-        if getattr(row, rate) is None:
-            raise InputError(f"{where} has no {rate}")
-        if max(row.valid or 0, row.same_labels or 0) > (description.items or 0):
-            raise InputError(f"{where} counts more items than `items` in {STUDY_FILE}")
-        if description.kind == "classification" and row.valid is None:
-            raise InputError(f"{where} has no count of valid answers, so no valid rate")
+        _check_row(row, description, where)
         key = (row.backend, row.model, row.prompt_tokens, row.concurrency)
         if rows.setdefault(key, row) is not row:
             raise InputError(f"{where} repeats an earlier row's backend and concurrency")
     if not rows:
         raise InputError(f"{path} has no figures")
     return list(rows.values())
+
+
+def _check_row(row: PublishedRow, description: Description, where: str) -> None:
+    """Raise InputError if a row lacks a figure that its study needs, or counts too many items."""
+    is_classification = description.kind == "classification"
+    rate = "requests_per_s" if is_classification else "decode_tokens_per_s_total"
+    if getattr(row, rate) is None:
+        raise InputError(f"{where} has no {rate}")
+    if max(row.valid or 0, row.same_labels or 0) > (description.items or 0):
+        raise InputError(f"{where} counts more items than `items` in {STUDY_FILE}")
+    if is_classification and row.valid is None:
+        raise InputError(f"{where} has no count of valid answers, so no valid rate")

@@ -41,7 +41,8 @@ from evalkit.store.race import Backend, Race
 from evalkit.store.reader import StoredRun, make_private, read_run, write_variants
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, Variant
 
-# They describe a backend, or say how to reach it. Its identity is checked in any case.
+# A backend's keys that may change on resuming. They only describe it or say how to reach it, and
+# its identity is checked in any case.
 _CHANGEABLE_KEYS = (
     "url",
     "proxy",
@@ -223,11 +224,11 @@ class RunWriter:
         return read_pass(path.read_bytes().rstrip(), path)
 
     def set_aside_last_pass(self) -> None:
-        """Set the latest pass aside if it was cut short or met no server."""
+        """Set the latest pass aside if it was cut short or lost its server."""
         set_aside_unfinished(self.folder, pass_files(self.folder)[-1:])
 
     def discard(self) -> None:
-        """Take back a new run that holds nothing, so that its name can be used again."""
+        """Delete the files of a new run that has no passes, so that its name can be reused."""
         for name in (PANEL_FOLDER, VARIANTS_FOLDER, PREPARATION_FOLDER):
             shutil.rmtree(self.folder / name, ignore_errors=True)
         (self.folder / SPENDING_FILE).unlink(missing_ok=True)

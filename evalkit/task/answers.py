@@ -1,4 +1,4 @@
-"""The fields of an answer that are labels, and parsing a response into them."""
+"""Find the label fields in a schema, and parse a response into an outcome and its labels."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from evalkit.task.schema import Property, Schema, parse_answer, properties_of
 
-_MAX_BRANCH_DEPTH = 8  # branches may refer to themselves
+_MAX_BRANCH_DEPTH = 8  # of anyOf, oneOf and allOf, which may refer to themselves
 
 # In order: an item's outcome is the first that applies.
 OUTCOMES = (
@@ -76,13 +76,15 @@ class Field:
     """A label in an answer: its dotted path, and the values that the schema allows for it."""
 
     path: str
-    values: tuple[Any, ...] | None = None  # where the schema lists them; a set's are its members'
+    values: tuple[Any, ...] | None = None  # if the schema lists them; for a set, its members
     is_set: bool = False
 
     @cached_property
     def choices(self) -> list[str] | None:
         """Return the allowed labels as text, or None if the schema does not list them."""
-        return None if self.values is None else list(dict.fromkeys(map(label_text, self.values)))
+        if self.values is None:
+            return None
+        return list(dict.fromkeys(map(label_text, self.values)))
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
@@ -104,7 +106,9 @@ class Field:
 
     def label_of(self, value: Any) -> str:
         """Return a value of this field as label text. A list is treated as a set."""
-        return set_text(map(label_text, value)) if isinstance(value, list) else label_text(value)
+        if isinstance(value, list):
+            return set_text(map(label_text, value))
+        return label_text(value)
 
     def label_in(self, answer: Any) -> str | None:
         """Return this field's label in an answer, or None if the answer lacks it."""
@@ -115,18 +119,20 @@ class Field:
 
     def unreachable(self, references: Iterable[str]) -> list[str]:
         """Return the reference labels that no valid answer can have."""
+        if self.choices is None:
+            return []
         named = {member for reference in references for member in self._members(reference)}
-        return [] if self.choices is None else sorted(named - set(self.choices))
+        return sorted(named - set(self.choices))
 
     def spelled(self, reference: str) -> str:
         """Return a reference label in the schema's spelling, if the schema has one for it."""
-        choices = self.choices or []
-        members = self._members(reference)
-        spelled = [
-            member if member in choices else self._spellings.get(label_key(member), member)
-            for member in members
-        ]
-        return set_text(spelled) if self.is_set else spelled[0]
+        members = [self._spelled_member(member) for member in self._members(reference)]
+        return set_text(members) if self.is_set else members[0]
+
+    def _spelled_member(self, member: str) -> str:
+        if self.choices and member in self.choices:
+            return member
+        return self._spellings.get(label_key(member), member)
 
     def _members(self, reference: str) -> list[str]:
         """Split a reference label into its members if the field is a set, or return it alone."""
@@ -139,7 +145,7 @@ def nested_under(path: Sequence[str], value: Any) -> Any:
 
 
 def fields_of(schema: Schema, label_path: str) -> list[Field]:
-    """Return the task's label, whatever its type, then the other fields in the schema's order."""
+    """Return an answer's fields: the task's label, of any type, then the rest in schema order."""
     schema.require_property(label_path)
     first = Field(label_path)
     others = []
@@ -158,9 +164,9 @@ def field_of(schema: Schema, found: Property) -> tuple[Field, bool]:
     if lists := [branch for branch in branches if "array" in _json_types(branch)]:
         branches = _branches(schema, lists[0].get("items"), _MAX_BRANCH_DEPTH)
     listed = [_allowed_values(branch) for branch in branches]
-    values = (
-        None if None in listed else tuple(value for allowed in listed for value in allowed or ())
-    )
+    values = None
+    if None not in listed:
+        values = tuple(value for allowed in listed for value in allowed or ())
     is_label = all(
         allowed or _json_types(branch) <= {"integer", "null"}
         for branch, allowed in zip(branches, listed, strict=True)
@@ -191,8 +197,10 @@ def _branches(schema: Schema, part: Any, depth: int) -> list[dict[str, Any]]:
 
 def _allowed_values(part: dict[str, Any]) -> list[Any] | None:
     """Return every value that a part of a schema allows, or None if they cannot be listed."""
-    if "const" in part or "enum" in part:
-        return [part["const"]] if "const" in part else list(part["enum"])
+    if "const" in part:
+        return [part["const"]]
+    if "enum" in part:
+        return list(part["enum"])
     listed: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
     if (types := _json_types(part)) <= listed.keys():
         return [value for name in sorted(types) for value in listed[name]]
@@ -283,12 +291,15 @@ class JsonReader:
             return WAS_THINKING
         if outcome == "truncated":
             blanks = len(answer.text) - len(answer.text.rstrip())
-            runaway = blanks >= min(_MIN_RUNAWAY_WHITESPACE_CHARS, self._max_tokens // 2)
-            return "it wrote whitespace up to the output cap" if runaway else HIT_THE_CAP
+            if blanks >= min(_MIN_RUNAWAY_WHITESPACE_CHARS, self._max_tokens // 2):
+                return "it wrote whitespace up to the output cap"
+            return HIT_THE_CAP
         try:
             parse_answer(answer.text)
         except ValueError as error:
-            return _why_not_json(answer.text, error) if outcome == "invalid_json" else HAS_NO_TEXT
+            if outcome == "invalid_json":
+                return _why_not_json(answer.text, error)
+            return HAS_NO_TEXT
         return ""
 
     def _parse(self, text: str) -> ParsedAnswer:

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from evalkit.task.answers import Field
 
-ALTERNATIVES = 20  # the most that every engine gives
+ALTERNATIVES = 20  # asked for at each token: the most that every engine gives
 _MAX_SHARE_UNCERTAINTY = 0.25  # how far unlisted alternatives could lower a token's share
-_MAX_ROUNDING_ERROR = 0.05  # by which probabilities may add up to more than 1
+_MAX_ROUNDING_ERROR = 0.05  # by how much probabilities may add up to more than 1
 _LABEL_END = b"\0"  # closes a label that has no closing quote
 _SPECULATION_HINT = ", as happens in llama.cpp and Ollama under speculative decoding"
 _SPLIT_CHARACTER_PROBLEM = (
@@ -81,9 +81,10 @@ class ConfidenceReader:
 
     @cached_property
     def _labels(self) -> list[bytes]:
-        """The choices without the opening quote that they all have, each with an end."""
-        start = 1 if all(choice.startswith('"') for choice in self.choices) else 0
-        labels = [choice[start:].encode(errors="replace") for choice in self.choices]
+        """The choices as bytes, without a common opening quote, each ending in `"` or a marker."""
+        labels = [choice.encode(errors="replace") for choice in self.choices]
+        if all(label.startswith(b'"') for label in labels):
+            labels = [label[1:] for label in labels]
         return [label if label.endswith(b'"') else label + _LABEL_END for label in labels]
 
     def _token_shares(
@@ -101,21 +102,18 @@ class ConfidenceReader:
             lead = written[position:start]
             before = written[start:position]
             position += len(token.text)
-            rivals = [other for other in self._labels if other.startswith(before)]
-            is_after_it = before + _LABEL_END == label
-            if len(before) >= len(label) or (is_after_it and len(rivals) == 1):
+            candidates = [other for other in self._labels if other.startswith(before)]
+            follows_label = before + _LABEL_END == label
+            if len(before) >= len(label) or (follows_label and len(candidates) == 1):
                 break
-            if len(rivals) > 1 and position > start:
+            if len(candidates) > 1 and position > start:
                 _check_alternatives_are_not_copied(token, previous)
-            if is_after_it:  # such as the token that ends a bare answer
-                listed = [
-                    (b" " if text == token.text else text, p) for text, p in token.alternatives
-                ]
-                token = Token(b" ", token.probability, listed)
+            if follows_label:  # such as the token that ends a bare answer
+                token = _as_space(token)
             if position > start and token.text:
-                if len(rivals) > 1:
+                if len(candidates) > 1:
                     _check_probability_is_usable(token, previous)
-                shares.append(_token_share(token, lead, before, rivals))
+                shares.append(_token_share(token, lead, before, candidates))
             previous = token
         return shares
 
@@ -149,6 +147,12 @@ class ConfidenceReader:
         return label, end - len(label.removesuffix(_LABEL_END))
 
 
+def _as_space(token: Token) -> Token:
+    """Return a token with a space for its text, among its alternatives too."""
+    alternatives = [(b" " if text == token.text else text, p) for text, p in token.alternatives]
+    return Token(b" ", token.probability, alternatives)
+
+
 def _check_alternatives_are_not_copied(token: Token, previous: Token | None) -> None:
     """Raise NoConfidence if a token has the previous one's alternatives, and is not among them."""
     is_a_copy = previous and token.alternatives and token.alternatives == previous.alternatives
@@ -165,8 +169,8 @@ def _check_probability_is_usable(token: Token, previous: Token | None) -> None:
         raise NoConfidence(f"the label's tokens have no alternatives{_SPECULATION_HINT}")
     # Servers give a character of several tokens the probability of the last, which is near 1.
     is_listed = any(text == token.text for text, _ in token.alternatives)
-    follows_an_empty_one = previous is not None and not previous.text
-    if not token.text.isascii() and (follows_an_empty_one or not is_listed):
+    follows_empty_token = previous is not None and not previous.text
+    if not token.text.isascii() and (follows_empty_token or not is_listed):
         raise NoConfidence(_SPLIT_CHARACTER_PROBLEM)
 
 
@@ -176,17 +180,18 @@ def _token_share(token: Token, lead: bytes, before: bytes, labels: list[bytes]) 
     `lead` is the part of it that precedes the label, and `before` the part of the label that
     precedes it. Alternatives that differ only outside the label count as the same token.
     """
-    listed = [*token.alternatives]
-    is_listed = any(text == token.text for text, _ in listed)
+    listed = token.alternatives
+    counted = list(listed)
+    if not any(text == token.text for text, _ in listed):
+        counted.append((token.text, token.probability))
     unlisted = 1 - sum(probability for _, probability in listed)
     if unlisted < -_MAX_ROUNDING_ERROR:
         raise NoConfidence("the probabilities of a token's alternatives add up to more than 1")
-    opening = rb"\s*".join(re.escape(bytes([byte])) for byte in b"".join(lead.split()))
-    padding = rb"\s*" if lead else b""
-    pattern = re.compile(padding + opening + (b"" if lead.endswith(b'"') else padding))
+    pattern = _lead_pattern(lead)
     by_text: dict[bytes | None, float] = {}
 
     def continuation(text: bytes) -> bytes | None:
+        """Return the label prefix that a token's text leads to, or None."""
         if text in _PARTIAL_CHARACTERS and not all(
             label[len(before) :][:1].isascii() for label in labels
         ):
@@ -194,7 +199,7 @@ def _token_share(token: Token, lead: bytes, before: bytes, labels: list[bytes]) 
         found = pattern.match(text)
         return _label_prefix(before, text[found.end() :], labels) if found else None
 
-    for text, probability in listed if is_listed else [*listed, token[:2]]:
+    for text, probability in counted:
         key = continuation(text)
         by_text[key] = by_text.get(key, 0.0) + probability
     by_text.pop(None, None)
@@ -205,21 +210,29 @@ def _token_share(token: Token, lead: bytes, before: bytes, labels: list[bytes]) 
     if listed:
         # Some servers list the likeliest tokens of the whole vocabulary, and so leave out labels.
         unseen = sum(not any(label.startswith(text or b"") for text in by_text) for label in labels)
-        each = min(token.probability, *(probability for _, probability in listed))
-        if (
-            own / total - own / (total + min(unseen * each, max(unlisted, 0)))
-            > _MAX_SHARE_UNCERTAINTY
-        ):
+        lowest = min(token.probability, *(probability for _, probability in listed))
+        max_missing = min(unseen * lowest, max(unlisted, 0))
+        if own / total - own / (total + max_missing) > _MAX_SHARE_UNCERTAINTY:
             raise NoConfidence("the other labels are not among the alternatives that it lists")
     return own / total
 
 
+def _lead_pattern(lead: bytes) -> re.Pattern[bytes]:
+    """Compile a pattern for the text that precedes a label in a token, with any whitespace."""
+    pattern = b"".join(rb"\s*" + re.escape(bytes([byte])) for byte in b"".join(lead.split()))
+    if lead and not lead.endswith(b'"'):
+        pattern += rb"\s*"
+    return re.compile(pattern)
+
+
 def _label_prefix(before: bytes, text: bytes, labels: list[bytes]) -> bytes | None:
-    """Return how much of an allowed label is written with a token, or None if it leads to none."""
+    """Return the prefix of an allowed label that `text` extends `before` to, or else None."""
+    if not text:
+        return None
     whole = before + text
-    if text and any(label.startswith(whole) for label in labels):
+    if any(label.startswith(whole) for label in labels):
         return whole
-    for label in labels if text else ():
+    for label in labels:
         core = label.removesuffix(_LABEL_END)
         if whole.startswith(core) and (core == label or whole[len(core)] in b",]} \t\r\n"):
             return label
@@ -227,7 +240,7 @@ def _label_prefix(before: bytes, text: bytes, labels: list[bytes]) -> bytes | No
 
 
 def _json_span(text: str, path: Sequence[str]) -> tuple[int, int, int]:
-    """Return where a JSON text has a path's last key, and where its value starts and ends."""
+    """Return the offsets in a JSON text of a path's last key, and its value's start and end."""
 
     def skip(position: int) -> int:
         return _SEPARATORS.match(text, position).end()  # type: ignore[union-attr]
@@ -251,7 +264,7 @@ def _json_span(text: str, path: Sequence[str]) -> tuple[int, int, int]:
 
 
 def why_no_confidence(field: Field) -> str | None:
-    """Return why a label of this kind has no probability among the allowed ones, if it has none."""
+    """Return why a field cannot have a confidence, or None if it can."""
     if field.is_set or not field.values:
         return f"confidence needs one label from a list, such as an enum, and {field.path} is not"
     return None

@@ -75,7 +75,8 @@ class DecodeVariant:
         """Return the response's outcome: a failure, "answered" or "empty"."""
         if answer.failure and (parsed := failure_or_refusal(answer)):
             return (parsed,)
-        return (ParsedAnswer("answered" if answer.chunks or answer.text else "empty"),)
+        outcome = "answered" if answer.chunks or answer.text else "empty"
+        return (ParsedAnswer(outcome),)
 
     def cause(self, answer: Answer, outcome: str) -> str:
         """Return the error message of a failed request."""

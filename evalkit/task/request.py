@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 from dataclasses import dataclass, replace
-from itertools import cycle, groupby
+from itertools import groupby
 from operator import itemgetter
 from typing import Any, Literal
 
@@ -22,10 +22,10 @@ from evalkit.task.written import text_of, written_messages
 
 Phase = Literal["fresh", "cached"]
 _NUMBER_OR_ADDRESS = re.compile(r"(?<![\w@.+/-])(?=[\w.+/-]{0,64}[\d@])[\w@.+/-]{5,}\w")
-_QUOTE_WINDOW_CHARS = 12  # that a message must share with a longer item to be quoting it
+_QUOTE_WINDOW_CHARS = 12  # a message quotes an item if it shares a run of this length
 _MIN_QUOTE_CHARS = 4
 _MIN_TRUNCATED_TOKENS = 32  # a lower count is the uncached rest of a cached prompt
-SMALL_CAP = 16  # for a request that tests a server; some hosted models refuse less
+SMALL_CAP = 16  # output tokens, to test a server; some hosted models refuse fewer
 
 _SDK_KEYWORDS = {
     "model",
@@ -66,22 +66,24 @@ class Request:
 
     def messages(self) -> list[dict[str, Any]]:
         """Return the chat messages: the rubric, the examples, the prompt and any prefill."""
-        before: list[dict[str, Any]] = (
-            [{"role": "system", "content": self.rubric}] if self.rubric else []
-        )
+        before: list[dict[str, Any]] = []
         rest: list[dict[str, Any]] = [{"role": "user", "content": self.prompt}]
         if self.is_as_written:
             messages, at = written_messages(self.decoding, self.rubric, self.prompt)
             before = messages[:at]
             rest = messages[at:]
+        elif self.rubric:
+            before = [{"role": "system", "content": self.rubric}]
+        for question, answer in self.earlier:
+            before.append({"role": "user", "content": question})
+            before.append({"role": "assistant", "content": answer})
         if self.prefill:
             rest = [rest[0], {"role": "assistant", "content": self.prefill}]
-        turns = zip(cycle(("user", "assistant")), (text for turn in self.earlier for text in turn))
-        return [*before, *({"role": role, "content": text} for role, text in turns), *rest]
+        return before + rest
 
     @property
     def is_as_written(self) -> bool:
-        """Whether it has the form of the user's own request, and not evalkit's."""
+        """Whether its body is the user's own, and not one that evalkit builds."""
         return self.decoding.request is not msgspec.UNSET
 
     @property
@@ -99,7 +101,7 @@ class Request:
         return replace(self, prompt=f"{opening}{mark or unique_mark()} {text}")
 
     def fills_the_context(self, prompt_tokens: int) -> bool:
-        """Return whether a count leaves no room for an answer, in the context that it asks for."""
+        """Return whether a prompt's token count leaves no room in the context for an answer."""
         return self.decoding.context - 1 <= prompt_tokens <= self.decoding.context
 
     def was_cut(self, prompt_tokens: int, *, cached_left_out: bool) -> bool:
@@ -125,18 +127,19 @@ class Request:
         quoted = json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text)
         quotable = "\0".join({text, *(form[1:-1] for form in quoted)}).lower()
         is_quoted = bytearray(len(message))
-        starts = range(len(message) - width + 1) if width >= _MIN_QUOTE_CHARS else ()
-        spans = [(start, start + width) for start in starts]
-        for start, end in [
-            *spans,
-            *(found.span() for found in _NUMBER_OR_ADDRESS.finditer(message)),
-        ]:
+        spans = [found.span() for found in _NUMBER_OR_ADDRESS.finditer(message)]
+        if width >= _MIN_QUOTE_CHARS:
+            spans += [(start, start + width) for start in range(len(message) - width + 1)]
+        for start, end in spans:
             if message[start:end].lower() in quotable:
                 is_quoted[start:end] = b"\1" * (end - start)
-        runs = groupby(zip(message, is_quoted, strict=True), itemgetter(1))
-        return "".join(
-            "***" if hidden else "".join(char for char, _ in run) for hidden, run in runs
-        )
+        masked = []
+        for is_hidden, run in groupby(zip(message, is_quoted, strict=True), itemgetter(1)):
+            if is_hidden:
+                masked.append("***")
+            else:
+                masked += [char for char, _ in run]
+        return "".join(masked)
 
     def capped(self, max_tokens: int) -> "Request":
         """Return a copy with another limit on output tokens."""

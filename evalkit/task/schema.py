@@ -1,4 +1,4 @@
-"""The answer schema: check it, list its properties, and judge answers against it."""
+"""The answer schema: check it, list its properties, and parse and validate answers."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +16,7 @@ from referencing.jsonschema import DRAFT202012
 from evalkit.errors import InputError, suggest
 from evalkit.text import one_line
 
-# A pattern that backtracks takes for ever on text that it does not match, and no time on the rest.
+# A pattern that backtracks can run almost for ever on text that it does not match.
 _PATTERN_TIMEOUT_S = 0.05
 _DIALECTS = {
     "draft-03": jsonschema_rs.Draft4Validator,
@@ -107,13 +107,14 @@ def parse_answer(text: str) -> Any:
 
 
 def _nesting_depth(document: Any) -> int:
+    """Return how deeply the objects and arrays of a JSON value are nested."""
     depth = 0
     level = [document]
-    while level := [node for node in level if isinstance(node, dict | list)]:
-        level = [
-            inner for node in level for inner in (node.values() if isinstance(node, dict) else node)
-        ]
+    while containers := [node for node in level if isinstance(node, dict | list)]:
         depth += 1
+        level = []
+        for node in containers:
+            level += node.values() if isinstance(node, dict) else node
     return depth
 
 
@@ -206,14 +207,18 @@ class Schema:
 
     def resolved(self, part: Any) -> dict[str, Any]:
         """Return a part of the schema with the target of its $ref merged in."""
-        if isinstance(part, dict) and "$ref" in part:
-            target = self._resolver.lookup(part["$ref"]).contents
-            siblings = {key: value for key, value in part.items() if key != "$ref"}
-            return self.resolved(target) | siblings if isinstance(target, dict) else part
-        return part if isinstance(part, dict) else {}
+        if not isinstance(part, dict):
+            return {}
+        if "$ref" not in part:
+            return part
+        target = self._resolver.lookup(part["$ref"]).contents
+        if not isinstance(target, dict):
+            return part
+        siblings = {key: value for key, value in part.items() if key != "$ref"}
+        return self.resolved(target) | siblings
 
     def _compile(self) -> jsonschema_rs.Validator:
-        """Return a validator for a schema, or raise InputError if the schema is invalid."""
+        """Return the schema's validator, or raise InputError if the schema is invalid."""
         try:
             return _validator(self.document)
         except ValueError as error:
@@ -234,10 +239,9 @@ class Schema:
 
     def _check_references(self, resource: Resource[Any], resolver: Any) -> None:
         """Check every `$ref` and `$dynamicRef` in a schema and in its subschemas."""
-        contents = resource.contents if isinstance(resource.contents, dict) else {}
         for keyword in ("$ref", "$dynamicRef"):
-            if keyword in contents:
-                self._check_reference(contents[keyword], resolver)
+            if isinstance(resource.contents, dict) and keyword in resource.contents:
+                self._check_reference(resource.contents[keyword], resolver)
         for inner in resource.subresources():
             self._check_references(inner, resolver.in_subresource(inner))
 
@@ -278,9 +282,10 @@ def properties_of(schema: Schema, label_path: str) -> Iterator[Property]:
     """
     listed = count(1)
 
-    def inside(
+    def walk(
         part: dict[str, Any], path: list[str], required: bool, around: list[Any]
     ) -> Iterator[Property]:
+        """Yield an object's properties. `around` has those of each object that encloses it."""
         members = part.get("properties", {})
         around = [*around, members]
         for name, inner in members.items():
@@ -294,6 +299,6 @@ def properties_of(schema: Schema, label_path: str) -> Iterator[Property]:
             contains_itself = any(found.part.get("properties") is outer for outer in around)
             has_room = next(listed) < _MAX_EXPANDED_PROPERTIES and len(around) < _MAX_PROPERTY_DEPTH
             if label_path.startswith(f"{found.path}.") or (has_room and not contains_itself):
-                yield from inside(found.part, [*path, name], found.required, around)
+                yield from walk(found.part, [*path, name], found.required, around)
 
-    return inside(schema.resolved(schema.document), [], True, [])
+    return walk(schema.resolved(schema.document), [], True, [])

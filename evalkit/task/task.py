@@ -1,4 +1,8 @@
-"""The task: what each item is asked, how its prompt is rendered, and how it is decoded."""
+"""The task: what each item is asked, and with which generation settings.
+
+This reads and writes task.toml, renders its template into prompts and examples, and estimates
+token counts to tell whether a server truncated a prompt.
+"""
 
 import re
 import string
@@ -30,10 +34,10 @@ SAMPLER_FIELDS = (
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 MAX_PROMPT_CHARS = 4_000_000
-_SPECIAL_NAMES = ("fields", "self")
+_SPECIAL_NAMES = ("fields", "self")  # in a template, these are never an item's field
 _MIN_SHARED_PREFIX_CHARS = 20
-_CONTEXT_STEP_TOKENS = 512
-_KEPT_START_TOKENS = 6  # from the start of a prompt that Ollama cuts, beside its end
+_CONTEXT_STEP_TOKENS = 512  # likely context sizes, and their halves, are multiples of this
+_KEPT_START_TOKENS = 6  # Ollama keeps these as well as the end of a prompt that it cuts
 # Text that takes a token at least: a word, a number, or three characters of Chinese or Japanese.
 _AT_LEAST_ONE_TOKEN = re.compile(r"[\u3040-\u9fff]{1,3}|[^\W\d_\u3040-\u9fff]+|\d+")
 CHAT_TEMPLATE_TOKENS = 128
@@ -115,12 +119,14 @@ def renderer(template: str) -> Callable[[str, dict[str, str]], str]:
         return render
 
     def fill_in(item_id: str, fields: dict[str, str]) -> str:
-        """Do what Jinja would, in a tenth of its time. It still reports any fault."""
+        """Render ten times as fast as Jinja, and leave any error for Jinja to raise."""
         try:
             text = "".join([fields[part] if is_field else part for part, is_field in parts])
         except KeyError:
             return render(item_id, fields)
-        return text if len(text) <= MAX_PROMPT_CHARS else render(item_id, fields)
+        if len(text) > MAX_PROMPT_CHARS:
+            return render(item_id, fields)
+        return text
 
     return fill_in
 
@@ -178,7 +184,8 @@ def _render(template: jinja2.Template, item_id: str, fields: dict[str, str]) -> 
     size = 0
     for piece in template.generate(fields | {"fields": fields}):
         pieces.append(piece)
-        if (size := size + len(piece)) > MAX_PROMPT_CHARS:
+        size += len(piece)
+        if size > MAX_PROMPT_CHARS:
             raise jinja2.TemplateError(f"item {item_id} is over {MAX_PROMPT_CHARS:,} characters")
     return "".join(pieces)
 
@@ -188,9 +195,10 @@ def shared_prefix_length(template: str, prompts: Collection[str]) -> int:
     shared = commonprefix(list(prompts))  # noqa: RUF071
     fixed = len(commonprefix([template, shared]))  # noqa: RUF071
     whole_words = max(shared.rfind(" "), shared.rfind("\n")) + 1
-    # Items' own texts may open alike too: by design if at length, and else by chance.
-    by_design = len(set(prompts)) > 1 and whole_words - fixed >= _MIN_SHARED_PREFIX_CHARS
-    return whole_words if by_design else fixed
+    # The items' own texts may share a prefix too. A short one is a coincidence, and is ignored.
+    if len(set(prompts)) > 1 and whole_words - fixed >= _MIN_SHARED_PREFIX_CHARS:
+        return whole_words
+    return fixed
 
 
 def count_words(*texts: str) -> int:
@@ -231,6 +239,7 @@ def tokens_needed(rubric: str, prompts: Iterable[str], max_tokens: int) -> int:
 
 
 def _estimate_tokens(text: str) -> int:
+    """Return a generous estimate of a text's token count."""
     # English takes about four letters a token; digits and other scripts, up to a token a byte.
     encoded = text.encode()
     others = len(encoded.translate(None, _LETTERS_AND_SPACE))
@@ -256,7 +265,8 @@ def rendered_examples(task: Task, schema: Schema, where: object) -> list[Example
             raise InputError(f"{place} needs the item's text columns, and an `answer`")
         answer = written["answer"]
         try:
-            answer = parse_answer(answer) if isinstance(answer, str) else answer
+            if isinstance(answer, str):
+                answer = parse_answer(answer)
         except ValueError:
             raise InputError(
                 f'{place}: write its answer as a table, like {{ label = "…" }}'

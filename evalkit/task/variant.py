@@ -102,7 +102,7 @@ class TaskVariant:
     form: OutputConstraint | None = None  # set once the variant is prepared for one backend
 
     def __post_init__(self) -> None:
-        _ = self.shape
+        _ = self.shape  # building it checks that the task can take it
         if self.gives_confidence and (reason := why_no_confidence(self.fields[0])):
             raise UnsupportedShape(reason)
 
@@ -189,14 +189,15 @@ class TaskVariant:
     @cached_property
     def pack_size(self) -> int:
         """Return how many items a full request holds."""
-        return len(
-            self.shape.requests(dict.fromkeys(map(str, range(MAX_PACK_SIZE)), ""), 0)[0].items
-        )
+        return len(self._empty_requests(MAX_PACK_SIZE)[0].items)
 
     def empty_request(self) -> Request:
         """Return a full request whose items have no text."""
-        (request,) = self.shape.requests(dict.fromkeys(map(str, range(self.pack_size)), ""), 0)
+        (request,) = self._empty_requests(self.pack_size)
         return request
+
+    def _empty_requests(self, items: int) -> list[Request]:
+        return self.shape.requests(dict.fromkeys(map(str, range(items)), ""), 0)
 
     def for_probes(self) -> "TaskVariant":
         """Return the variant in the default shape and without confidence."""
@@ -237,7 +238,7 @@ class TaskVariant:
         return same_task and schema.is_same(self.schema)
 
     def has_same_requests(self, other: "TaskVariant") -> bool:
-        """Return whether two variants are equal but for templates that render the same prompts."""
+        """Return whether two variants are equal, taking templates with equal prompts as equal."""
         template = self.task.template
         respelled = msgspec.structs.replace(other.task, template=template)
         same_prompts = other.task.template == template or other.prompts == self.prompts

@@ -1,4 +1,4 @@
-"""The user's own request, as their pipeline writes it: taken apart into a task, and put together.
+"""Split a user's own request body into a task, and rebuild the body from that task.
 
 A task's `request` is the body as JSON, with a null for each value that the task itself holds: the
 rubric, the item's text, the schema and the sampler's settings. So a variant can change those.
@@ -18,7 +18,7 @@ from evalkit.task.task import SAMPLER_FIELDS, Decoding, Effort, Task
 Body = dict[str, Any]
 
 CAP_FIELDS = ("max_completion_tokens", "max_tokens")
-# What a server does about a setting that a request leaves out. Without a cap it has none at all.
+# The value that stands for each setting that a request leaves out. A server then applies no cap.
 _SERVER_DEFAULTS = {"temperature": 1.0, "seed": 0, "max_tokens": 2048}
 _THINKING_SWITCHES = {"reasoning_effort", "reasoning", "thinking", "chat_template_kwargs"}
 
@@ -38,12 +38,17 @@ class _Slot(NamedTuple):
 
 def _text_slot(message: Any) -> _Slot | None:
     """Find a message's text: its content, or the last of its parts. None if that is not text."""
-    content = message.get("content", 0) if isinstance(message, dict) else 0
-    if content is None or isinstance(content, str):
+    if not isinstance(message, dict) or "content" not in message:
+        return None
+    content = message["content"]
+    if isinstance(content, str | None):
         return _Slot(message, "content")
-    last = content[-1] if isinstance(content, list) and content else None
-    is_text = isinstance(last, dict) and isinstance(last.get("text", 0), str | None)
-    return _Slot(last, "text") if isinstance(last, dict) and is_text else None
+    if not isinstance(content, list) or not content:
+        return None
+    last = content[-1]
+    if isinstance(last, dict) and "text" in last and isinstance(last["text"], str | None):
+        return _Slot(last, "text")
+    return None
 
 
 def item_position(messages: list[Any]) -> int | None:
@@ -53,39 +58,47 @@ def item_position(messages: list[Any]) -> int | None:
 
 
 def _rubric_slot(messages: list[Any]) -> _Slot | None:
-    is_rubric = isinstance(messages[0], dict) and messages[0].get("role") in ("system", "developer")
-    return _text_slot(messages[0]) if is_rubric else None
+    """Find the rubric: the text of a first message from the system or the developer."""
+    first = messages[0]
+    if isinstance(first, dict) and first.get("role") in ("system", "developer"):
+        return _text_slot(first)
+    return None
 
 
 def _schema_slot(body: Body) -> _Slot | None:
-    whole = body.get("response_format")
-    named = whole.get("json_schema") if isinstance(whole, dict) else None
-    return _Slot(named, "schema") if isinstance(named, dict) and "schema" in named else None
+    """Find the JSON schema in a body's `response_format`, if it has one."""
+    response_format = body.get("response_format")
+    if not isinstance(response_format, dict):
+        return None
+    json_schema = response_format.get("json_schema")
+    if isinstance(json_schema, dict) and "schema" in json_schema:
+        return _Slot(json_schema, "schema")
+    return None
 
 
 def without_the_item(body: Any) -> tuple[Body, str]:
     """Return a body with a null for its item's text, and that text; or raise ValueError."""
-    messages = body.get("messages") if isinstance(body, dict) else None
-    if not isinstance(messages, list):
+    if not isinstance(body, dict) or not isinstance(body.get("messages"), list):
         raise ValueError("its body has no messages, and only chat completions can be read")
+    messages = list(body["messages"])
     if (at := item_position(messages)) is None:
         raise ValueError("it has no user message")
-    message = (
-        deepcopy(messages[at])
-        if isinstance(messages[at].get("content"), list)
-        else dict(messages[at])
-    )
-    slot = _text_slot(message)
-    parts = message.get("content")
-    if not slot or (
-        isinstance(parts, list) and not all(isinstance(p, dict) and "text" in p for p in parts)
-    ):
+    parts = messages[at].get("content")
+    if isinstance(parts, list):
+        messages[at] = deepcopy(messages[at])
+        is_all_text = all(isinstance(part, dict) and "text" in part for part in parts)
+    else:
+        messages[at] = dict(messages[at])
+        is_all_text = True
+    slot = _text_slot(messages[at])
+    if not slot or not is_all_text:
         raise ValueError("its last user message is not text alone, and evalkit takes text only")
-    return body | {"messages": [*messages[:at], message, *messages[at + 1 :]]}, slot.take() or ""
+    text = slot.take() or ""
+    return body | {"messages": messages}, text
 
 
 def task_of(body: Body, where: str) -> tuple[Task, Any]:
-    """Take a body apart. Return the task that sends it again, and its JSON schema if it has one."""
+    """Return the task that would send this body, and the body's JSON schema or None."""
     written = deepcopy(without_the_item(body)[0])
     written = {
         k: v for k, v in written.items() if v is not None and k not in ("stream", "stream_options")
@@ -102,7 +115,8 @@ def task_of(body: Body, where: str) -> tuple[Task, Any]:
     }
     for key in written.keys() & {"temperature", "seed", *CAP_FIELDS, *SAMPLER_FIELDS}:
         if key != "seed" or (type(written[key]) is int and 0 <= written[key] < 2**31):
-            settings["max_tokens" if key in CAP_FIELDS else key] = _Slot(written, key).take()
+            setting = "max_tokens" if key in CAP_FIELDS else key
+            settings[setting] = _Slot(written, key).take()
     if written.get("reasoning_effort") in get_args(Effort):
         settings["thinking"] = _Slot(written, "reasoning_effort").take()
     document = schema.take() if schema else None
@@ -123,17 +137,19 @@ def _parse_body(request: str) -> Body:
 
 def written_body(decoding: Decoding) -> Body:
     """Return the user's body with its nulls, or an empty one for a task that has none."""
-    return {} if decoding.request is msgspec.UNSET else _parse_body(decoding.request)
+    if decoding.request is msgspec.UNSET:
+        return {}
+    return _parse_body(decoding.request)
 
 
 def leaves_thinking_to_the_model(decoding: Decoding) -> bool:
-    """Return whether it is the user's own request, and does not say whether the model may think."""
+    """Return whether the task has a user's own body, with no setting for thinking in it."""
     body = written_body(decoding)
     return bool(body) and not decoding.thinking and _THINKING_SWITCHES.isdisjoint(body)
 
 
 def sends_its_schema(decoding: Decoding) -> bool:
-    """Return false for a written request without a schema, though one checks its answers."""
+    """Return False only for a user's own body that has no schema. One still checks its answers."""
     return not (body := written_body(decoding)) or _schema_slot(body) is not None
 
 
@@ -158,12 +174,16 @@ def filled(decoding: Decoding, usual: Body, cap_field: str) -> Body:
     written = written_body(decoding)
     body = {key: value for key, value in written.items() if value is not None}
     body |= {k: usual[k] for k in ("model", "messages", "stream", "stream_options") if k in usual}
-    for key, left_out in _SERVER_DEFAULTS.items():
-        names = [name for name in CAP_FIELDS if name in written] if key == "max_tokens" else [key]
+    for key, default in _SERVER_DEFAULTS.items():
+        names = [key]
+        if key == "max_tokens":
+            names = [name for name in CAP_FIELDS if name in written]
         value = getattr(decoding, key)
-        if value != left_out or any(written.get(name, 0) is None for name in names):
+        if value != default or any(written.get(name, 0) is None for name in names):
             body |= dict.fromkeys(names or [cap_field], value)
-    body |= decoding.sampler | {k: usual[k] for k in ("reasoning_effort",) if k in usual}
+    body |= decoding.sampler
+    if "reasoning_effort" in usual:
+        body["reasoning_effort"] = usual["reasoning_effort"]
     if "response_format" in usual and _schema_slot(written):
         named = written["response_format"]["json_schema"]
         schema = {"schema": usual["response_format"]["json_schema"]["schema"]}

@@ -151,8 +151,10 @@ class Prefilled(SingleItemShape):
 
 
 def _enum_schema(values: Sequence[Any]) -> dict[str, Any]:
-    kind = {"type": "string"} if all(isinstance(value, str) for value in values) else {}
-    return kind | {"enum": list(values)}
+    """Return the schema that allows only these values."""
+    if all(isinstance(value, str) for value in values):
+        return {"type": "string", "enum": list(values)}
+    return {"enum": list(values)}
 
 
 def _split_prefill(opening: str, values: Sequence[Any]) -> tuple[str, dict[str, Any]]:
@@ -165,5 +167,6 @@ def _split_prefill(opening: str, values: Sequence[Any]) -> tuple[str, dict[str, 
         prefill = opening.rstrip()
         return prefill, {opening[len(prefill) :] + as_json(value): value for value in values}
     # The closing quote costs a token. Without it, a label that begins another is seldom chosen.
-    closed = any(b.startswith(a) for a, b in permutations(values, 2))
-    return opening + '"', {as_json(value)[1 : None if closed else -1]: value for value in values}
+    needs_closing_quote = any(b.startswith(a) for a, b in permutations(values, 2))
+    end = None if needs_closing_quote else -1
+    return opening + '"', {as_json(value)[1:end]: value for value in values}

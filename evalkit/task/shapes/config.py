@@ -22,7 +22,7 @@ from evalkit.task.request import Request
 from evalkit.task.schema import Schema
 from evalkit.task.task import Decoding, Example, Task
 
-# The least that an engine can hold an answer to: a JSON object, any JSON value, or a bare text.
+# The smallest answer that an engine can enforce: a JSON object, any JSON value, or a bare text.
 ConstraintKind = Literal["object", "value", "choice"]
 
 
@@ -72,8 +72,9 @@ class ShapeConfig:
 
     def confidence_reader(self, paths: Iterable[Sequence[str]]) -> ConfidenceReader | None:
         """Return the reader for a label at each path of a JSON answer, if the task asks for one."""
-        values = self.fields[0].values or ()
-        return ConfidenceReader.in_json(values, paths) if self.task.confidence else None
+        if not self.task.confidence:
+            return None
+        return ConfidenceReader.in_json(self.fields[0].values or (), paths)
 
     def labels_schema(self) -> dict[str, Any]:
         """Return the schema reduced to its label fields."""
@@ -81,25 +82,25 @@ class ShapeConfig:
 
     def labels_of(self, answer: Any, prefix: str = "") -> Any:
         """Return an answer reduced to its label fields."""
-        return {
-            name: value
-            if self._is_field(prefix + name)
-            else self.labels_of(value, f"{prefix}{name}.")
-            for name, value in answer.items()
-            if self._leads_to_a_field(prefix + name)
-        }
+        kept = {}
+        for name, value in answer.items():
+            path = prefix + name
+            if self._is_field(path):
+                kept[name] = value
+            elif self._leads_to_a_field(path):
+                kept[name] = self.labels_of(value, f"{path}.")
+        return kept
 
     def _reduce_to_fields(self, part: dict[str, Any], prefix: str) -> dict[str, Any]:
         """Return an object's schema with only the properties that are, or contain, fields."""
         kept = {}
         for name, inner in part.get("properties", {}).items():
             resolved = self.schema.resolved(inner)
-            if self._leads_to_a_field(path := prefix + name):
-                kept[name] = (
-                    resolved
-                    if self._is_field(path)
-                    else self._reduce_to_fields(resolved, f"{path}.")
-                )
+            path = prefix + name
+            if self._is_field(path):
+                kept[name] = resolved
+            elif self._leads_to_a_field(path):
+                kept[name] = self._reduce_to_fields(resolved, f"{path}.")
         if not kept:
             raise UnsupportedShape("the schema does not list the label as a property")
         return closed_object(kept) | {
@@ -151,7 +152,9 @@ class ChoiceReader:
             or any(other != text and other.startswith(text) for other in self._parsed_by_text)
         ):
             return ParsedAnswer("truncated")
-        return parsed or ParsedAnswer("schema_violation" if text else "empty")
+        if parsed:
+            return parsed
+        return ParsedAnswer("schema_violation" if text else "empty")
 
     def cause(self, answer: Answer, outcome: str) -> str:
         """Say in a few words why an answer is not valid."""

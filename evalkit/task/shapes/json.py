@@ -72,14 +72,18 @@ class Packed:
         self._size = size
         task = config.task
         whole = config.labels_schema()
-        # One field needs no object around it.
-        self._path = config.fields[0].path.split(".") if len(config.fields) == 1 else []
-        self._item_schema = reduce(lambda part, name: part["properties"][name], self._path, whole)
         named = " and ".join(field.path for field in config.fields)
+        # One field needs no object around it, so each key holds the value at this path.
+        self._path: list[str] = []
+        if len(config.fields) == 1:
+            self._path = config.fields[0].path.split(".")
+        else:
+            named += ", as an object"
+        self._item_schema = reduce(lambda part, name: part["properties"][name], self._path, whole)
         self._rubric = (
             f"{task.rubric.rstrip()}\n\nThe user sends several items, each with a key. Judge "
             "each on its own. In place of any other format, answer with one JSON object that gives "
-            f"under each key that item's {named}{'' if self._path else ', as an object'}.\n"
+            f"under each key that item's {named}.\n"
         ).lstrip()
         cap = max(task.max_tokens, _MAX_TOKENS_PER_FIELD * len(config.fields) * size)
         longest = _pack(heapq.nlargest(size, config.prompts.values(), key=len))
@@ -106,7 +110,6 @@ class Packed:
                 paths = ([key, *inside] for key in keyed["required"])
                 readers[len(ids)] = self._config.confidence_reader(paths)
             text = _pack([prompts[key] for key in ids])
-            shared = len(_FIRST_TAG) + opening
             requests.append(
                 Request(
                     ids,
@@ -114,7 +117,7 @@ class Packed:
                     text,
                     schemas[len(ids)],
                     self.decoding,
-                    opening=shared,
+                    opening=len(_FIRST_TAG) + opening,
                     earlier=earlier,
                     confidence=readers[len(ids)],
                 )
@@ -143,8 +146,9 @@ class Packed:
         ]
 
     def code(self) -> ShapeCode:
-        wrap = "{{{1!r}: {0}}}".format
-        value = reduce(wrap, reversed(self._path), "json.loads(answer)[key]")
+        value = "json.loads(answer)[key]"
+        for name in reversed(self._path):
+            value = f"{{{name!r}: {value}}}"
         return ShapeCode(
             f"[{value} for key in keys]",
             message=f'"\\n".join(map({_ITEM_FORMAT!r}.format, keys, prompts))',
@@ -156,12 +160,10 @@ class Packed:
         """Return the task's examples as one packed prompt and its answer, if there are any."""
         if not (examples := self._config.examples):
             return ()
-        keyed = {
-            str(n): reduce(
-                lambda value, name: value.get(name),
-                self._path,
-                self._config.labels_of(example.answer),
-            )
-            for n, example in enumerate(examples, 1)
-        }
+        keyed = {}
+        for number, example in enumerate(examples, 1):
+            value = self._config.labels_of(example.answer)
+            for name in self._path:
+                value = value.get(name)
+            keyed[str(number)] = value
         return ((_pack([example.prompt for example in examples]), as_json(keyed)),)
