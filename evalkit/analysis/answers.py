@@ -1,19 +1,18 @@
 """One condition's answers by row, field and repeat, and the rows on which answers differ."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import combinations
-from typing import TypeVar
 
-from evalkit.analysis.statistics import Agreement, Row, among, between, most_frequent
+from evalkit.analysis.statistics import Agreement, Row, among, between, group_by_key, most_frequent
 from evalkit.store.race import Condition
 from evalkit.store.reader import StoredRun
 from evalkit.task.answers import Field
 
 Labels = Mapping[str, str | None]  # one valid answer's labels, by field
-T = TypeVar("T")
+by_row = group_by_key
 
 
 @dataclass(frozen=True)
@@ -65,14 +64,6 @@ class AnswerTable:
             row: tuple([labels.get(path) if labels else None for labels in given])
             for row, given in self.answers.items()
         }
-
-
-def by_row(answers: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
-    """Group answers by their row's id, keeping their order."""
-    grouped = defaultdict(list)
-    for row, labels in answers:
-        grouped[row].append(labels)
-    return dict(grouped)
 
 
 @dataclass(frozen=True, eq=False)

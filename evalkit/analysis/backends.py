@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from evalkit.analysis.answers import AnswerTable, by_row
+from evalkit.analysis.answers import AnswerTable
 from evalkit.analysis.scoring import ItemResult, ScoredPass, expected_model
+from evalkit.analysis.statistics import group_by_key
 from evalkit.data.panel import LoadedPanel
 from evalkit.errors import InputError
 from evalkit.store.facts import Response
@@ -49,6 +50,11 @@ class ScoredBackend:
         return bool(self.facts.identity and self.facts.identity.simulated)
 
     @property
+    def engine(self) -> str | None:
+        """The server's engine, if it was identified."""
+        return self.facts.identity.engine if self.facts.identity else None
+
+    @property
     def problems(self) -> list[StoredFinding]:
         """Its problems outside the passes, cut where they might quote a private row."""
         if not self.run.has_private_rows:
@@ -59,9 +65,7 @@ class ScoredBackend:
     def conditions(self) -> dict[Condition, list[ScoredPass]]:
         """The passes of each measured condition, ordered by variant and then by load."""
         variants = list(self.run.variants)
-        grouped = defaultdict(list)
-        for scored in self.passes:
-            grouped[scored.condition].append(scored)
+        grouped = group_by_key((scored.condition, scored) for scored in self.passes)
         order = sorted(grouped, key=lambda key: (variants.index(key.variant), key.load))
         return {condition: grouped[condition] for condition in order}
 
@@ -89,11 +93,11 @@ class ScoredBackend:
         variant = self.conditions[condition][0].variant
         assert self.run.panel and isinstance(variant, TaskVariant)
         asked = [result for result in results if not result.response.reached_no_model]
-        responses = cache(partial(by_row, ((result.id, result.response) for result in asked)))
+        responses = cache(partial(group_by_key, ((result.id, result.response) for result in asked)))
         return AnswerTable(
             condition,
             variant.fields,
-            by_row((result.id, result.parsed.labels or None) for result in asked),
+            group_by_key((result.id, result.parsed.labels or None) for result in asked),
             self.run.panel.references_for(variant.fields),
             rationale=lambda row, repeat: variant.rationale(responses()[row][repeat]),
         )
@@ -110,20 +114,18 @@ class ScoredBackend:
     @cached_property
     def prompt_counts(self) -> dict[str, int]:
         """The tokens that the server counted for each item."""
-        counts: dict[str, int] = {}
-        for response in self.answers():
-            if response.prompt_tokens:
-                counts[response.items[0]] = max(
-                    response.prompt_tokens, counts.get(response.items[0], 0)
-                )
-        return counts
+        by_item = group_by_key(
+            (response.items[0], response.prompt_tokens)
+            for response in self.answers()
+            if response.prompt_tokens
+        )
+        return {item: max(counts) for item, counts in by_item.items()}
 
     @cached_property
     def counts_only_fresh_tokens(self) -> bool:
         """Whether prompt token counts leave out cached tokens, as in some versions of Ollama."""
-        identity = self.facts.identity
         panel = self.run.panel
-        if not identity or identity.engine != "ollama" or not panel:
+        if self.engine != "ollama" or not panel:
             return False
         rubric_words = count_words(panel.variant.task.rubric)
         prompts = panel.variant.prompts

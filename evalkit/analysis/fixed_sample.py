@@ -39,19 +39,6 @@ _DRAWS = 20_000
 _MOST_SPLITS = 5000
 
 
-def shift_p(rows: Counter[tuple[Row, Row]]) -> float:
-    """Return the p-value for the two sides giving labels in different shares."""
-    return _permutation_p(_count_patterns(rows), _squared_gap)
-
-
-def noisier_p(rows: Counter[tuple[Row, Row]]) -> float:
-    """Return the p-value for the candidate's labels varying more between passes.
-
-    `shift_p` cannot detect that.
-    """
-    return _permutation_p(_count_patterns(rows), _steadier_in_baseline)
-
-
 def validity_drop_p(baseline: Sequence[Row], candidate: Sequence[Row]) -> float:
     """Return the one-sided p-value for the candidate giving fewer valid answers."""
     counts: Counter[tuple[Counts, Counts]] = Counter()
@@ -225,9 +212,14 @@ class FixedSample:
         )
 
     def _with_tests(self, found: Comparison, rows: Counter[tuple[Row, Row]]) -> Comparison:
-        """Add the permutation tests, which decide between a change and chance."""
-        shift = shift_p(rows)
-        noisier = noisier_p(rows)
+        """Add two permutation tests of the passes, which decide between a change and chance.
+
+        One tests whether the two sides give labels in different shares. The other tests whether the
+        candidate's labels vary more between passes, which the first cannot detect.
+        """
+        patterns = _count_patterns(rows)
+        shift = _permutation_p(patterns, _squared_gap)
+        noisier = _permutation_p(patterns, _steadier_in_baseline)
         found = replace(found, p_value=shift, noisier_p_value=noisier)
         if found.verdict == "pass":
             return found

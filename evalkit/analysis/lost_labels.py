@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from evalkit.analysis.answers import valid_part
-from evalkit.analysis.statistics import Row, labels_in
+from evalkit.analysis.statistics import Row, bisect_upper, labels_in
 from evalkit.task.answers import Field
 
 _STAKES = (0.25, 0.5, 0.75, 0.95)
@@ -84,13 +84,11 @@ def is_share_under(count: int, total: int, share: float, alpha: float) -> bool:
 
 def at_most(observations: Sequence[Observation], alpha: float) -> float:
     """Return the least tolerance that the observations confirm."""
-    low = 0.0
-    high = 1.0
-    for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        is_confirmed = confirmed_after(observations, middle, alpha)
-        low, high = (low, middle) if is_confirmed else (middle, high)
-    return high
+
+    def is_confirmed(tolerance: float) -> bool:
+        return confirmed_after(observations, tolerance, alpha) is not None
+
+    return bisect_upper(is_confirmed, 0.0, 1.0, _HALVINGS)
 
 
 def still_needed(
@@ -135,7 +133,7 @@ class LabelTally:
     losses: Counter[str] = field(default_factory=Counter)
     varying: set[str] = field(default_factory=set)  # see `_chance_losses`
 
-    def lost(self, tolerance: float, fewest: int = FEWEST_LOST_ROWS) -> list[LostLabel]:
+    def lost(self, tolerance: float, fewest: int) -> list[LostLabel]:
         """Return the labels that lose the `fewest` rows and over half of theirs, commonest first.
 
         A tolerance of more than a half takes the place of the half.

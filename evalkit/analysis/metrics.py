@@ -357,11 +357,6 @@ def add_arrivals(figures: ClassificationFigures, passes: Sequence[ScoredPass], r
         figures.holds = False
 
 
-def valid_rates(passes: Sequence[ScoredPass]) -> dict[int, float]:
-    """Return the valid answers per second of each pass, by round."""
-    return {scored.round: scored.valid / scored.seconds for scored in passes}
-
-
 def classification_figures(
     backend: ScoredBackend, passes: list[ScoredPass]
 ) -> ClassificationFigures:
@@ -392,7 +387,7 @@ def classification_figures(
     requests_per_s, requests_per_s_ci = per_second([len(group) for group in answered])
     figures = ClassificationFigures(
         **shared_figures(backend, passes),
-        pass_rates=valid_rates(passes),
+        pass_rates={scored.round: scored.valid / scored.seconds for scored in passes},
         valid=sum(scored.valid for scored in passes),
         valid_per_s=valid_per_s or 0.0,
         valid_per_s_ci=valid_per_s_ci,

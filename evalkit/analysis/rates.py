@@ -2,16 +2,16 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, linear_regression, pvariance
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from evalkit.analysis.statistics import K, group_by_key
 from evalkit.store.facts import ClientFacts, Response
 from evalkit.store.race import replica_of
 
-K = TypeVar("K", bound=Hashable)
 SlotGroup = tuple[int, int]  # worker, replica
 SlotGroups = dict[SlotGroup, list[Response]]
 
@@ -19,12 +19,15 @@ INSTANT_S = 1e-6
 _FITTING_STEPS = 20
 
 
+def wall_s(responses: Sequence[Response]) -> float:
+    """Return the seconds from the first request sent to the last response received."""
+    ends = (response.sent_s + response.latency_s for response in responses)
+    return max(ends) - min(response.sent_s for response in responses) or INSTANT_S
+
+
 def slot_groups_of(responses: Iterable[Response]) -> SlotGroups:
     """Group responses by worker and replica."""
-    groups = defaultdict(list)
-    for response in responses:
-        groups[response.worker, response.replica].append(response)
-    return groups
+    return group_by_key(((response.worker, response.replica), response) for response in responses)
 
 
 def slots_of(clients: list[ClientFacts], replicas: int) -> dict[SlotGroup, float]:
@@ -80,10 +83,7 @@ def _log_slot_time(response: Response) -> float:
 
 
 def _mean_by_key(pairs: Iterable[tuple[K, float]]) -> dict[K, float]:
-    groups = defaultdict(list)
-    for key, value in pairs:
-        groups[key].append(value)
-    return {key: fmean(values) for key, values in groups.items()}
+    return {key: fmean(values) for key, values in group_by_key(pairs).items()}
 
 
 _MATTERS = 0.03
@@ -215,10 +215,7 @@ def arrival_seconds(
     if len(sent) == len(responses):
         return len(responses) / rate * (1 + _growth(responses))
     ended = [response for response in (*sent, *padding) if response.failure != "abandoned"]
-    span_s = max(response.sent_s + response.latency_s for response in ended) - min(
-        response.sent_s for response in ended
-    )
-    return len(sent) * max(span_s / len(ended), 1 / rate, INSTANT_S)
+    return len(sent) * max(wall_s(ended) / len(ended), 1 / rate, INSTANT_S)
 
 
 def _growth(responses: Sequence[Response]) -> float:

@@ -1,7 +1,6 @@
 """Compare speeds: rank backends, and find what each gains from concurrency."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain, combinations, pairwise
 from typing import Literal
@@ -9,7 +8,7 @@ from typing import Literal
 from evalkit.analysis.decision import Scaling, ScalingStep, SpeedComparison
 from evalkit.analysis.figures import ClassificationFigures, Figures
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.statistics import MARGIN, Ratio, ratio_of
+from evalkit.analysis.statistics import MARGIN, Ratio, group_by_key, ratio_of
 from evalkit.store.race import FLAT_BELOW, HELD_SHARE, KNEE_SHARE, Condition, is_failing
 from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import counted, figure, listed, percent
@@ -47,10 +46,7 @@ def compare_speeds(conditions: Sequence[Figures]) -> list[SpeedComparison]:
 
 
 def _group_by_setup_pair(comparisons: Sequence[SpeedComparison]) -> list[list[SpeedComparison]]:
-    pairs = defaultdict(list)
-    for comparison in comparisons:
-        pairs[comparison.b.setup, comparison.a.setup].append(comparison)
-    return list(pairs.values())
+    return list(group_by_key(((one.b.setup, one.a.setup), one) for one in comparisons).values())
 
 
 def ranking_findings(comparisons: Sequence[SpeedComparison]) -> Iterator[Finding]:
@@ -126,9 +122,7 @@ def sheds_load(condition: Figures) -> bool:
 
 def scaling_of(conditions: Sequence[Figures]) -> list[Scaling]:
     """Describe how each setup's rate changes with concurrency."""
-    series = defaultdict(list)
-    for condition in conditions:
-        series[condition.condition.setup].append(condition)
+    series = group_by_key((figures.condition.setup, figures) for figures in conditions)
     return [
         Scaling(
             setup=setup,

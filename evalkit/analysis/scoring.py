@@ -11,7 +11,7 @@ from os.path import commonprefix
 import msgspec
 from msgspec.structs import replace
 
-from evalkit.analysis.rates import INSTANT_S, SteadyRate, arrival_seconds, from_due, steady_rate
+from evalkit.analysis.rates import SteadyRate, arrival_seconds, from_due, steady_rate, wall_s
 from evalkit.store.facts import PADDING, Response
 from evalkit.store.passes import Pass
 from evalkit.store.race import Condition, is_failing
@@ -63,7 +63,12 @@ _NO_MODEL_IS_FASTER_S = 0.00025  # for a token
 _OF_THE_LATENCY = 0.05
 _FEWEST_CHUNKS = 4
 _FEWEST_TOKENS = 8
-_MOST_TOKENS_A_CHUNK = 32  # even under speculation
+MAX_TOKENS_PER_CHUNK = 32  # even under speculation
+
+
+def generation_s(response: Response) -> float:
+    """Return the seconds from a response's first token to its last."""
+    return (response.last_token_s or 0) - (response.first_token_s or 0)
 
 
 def _came_at_once(response: Response) -> bool | None:
@@ -73,9 +78,9 @@ def _came_at_once(response: Response) -> bool | None:
     tokens = response.output_tokens or max(response.chunks, len(response.text) // 4)
     tokens -= response.reasoning_tokens or 0  # which may be hidden
     in_pieces = response.chunks >= _FEWEST_CHUNKS and tokens >= _FEWEST_TOKENS
-    if not in_pieces and tokens < _MOST_TOKENS_A_CHUNK:
+    if not in_pieces and tokens < MAX_TOKENS_PER_CHUNK:
         return None
-    span_s = response.last_token_s - response.first_token_s
+    span_s = generation_s(response)
     return span_s < min(_NO_MODEL_IS_FASTER_S * tokens, _OF_THE_LATENCY * response.latency_s)
 
 
@@ -105,12 +110,6 @@ class ItemResult(msgspec.Struct, frozen=True, gc=False):
         """The confidence of its label, if it has one."""
         given = self.response.confidences if self.parsed.outcome == "valid" else ()
         return given[self.response.items.index(self.id)] if given else None
-
-
-def wall_s(responses: Sequence[Response]) -> float:
-    """Return the seconds from the first request sent to the last response received."""
-    ends = (response.sent_s + response.latency_s for response in responses)
-    return max(ends) - min(response.sent_s for response in responses) or INSTANT_S
 
 
 @dataclass(frozen=True)

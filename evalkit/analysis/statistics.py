@@ -8,18 +8,20 @@ import numpy.
 """
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress, repeat
 from operator import eq, mul
 from statistics import NormalDist, fmean, geometric_mean, stdev, variance
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 
 from evalkit.task.answers import members_of
 
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
 Interval = tuple[float, float]
 SpeedVerdict = Literal["faster", "slower", "tie", "inconclusive"]
 
@@ -28,9 +30,27 @@ _MOST_REPEATS = 50
 _WIDEST_LOG = 50.0
 
 
-def _t_quantile(degrees: float, confidence: float) -> float:
-    """Return the two-sided critical value of Student's t distribution."""
-    return t_quantile(degrees, (1 + confidence) / 2)
+def group_by_key(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
+    """Group the values of (key, value) pairs by key, keeping their order."""
+    groups = defaultdict(list)
+    for key, value in pairs:
+        groups[key].append(value)
+    return dict(groups)
+
+
+def bisect_upper(holds: Callable[[float], bool], low: float, high: float, steps: int) -> float:
+    """Find by bisection where `holds` turns true, and return the upper end of the last bracket.
+
+    `scipy.optimize.brentq` does not fit. Tango's equation can have a second root at `low`, which it
+    would return, and the betting bound is computed while requests are sent, without scipy.
+    """
+    for _ in range(steps):
+        middle = (low + high) / 2
+        if holds(middle):
+            high = middle
+        else:
+            low = middle
+    return high
 
 
 def _log_interval(centre: float, half_width: float) -> Interval:
@@ -53,7 +73,7 @@ def log_t_interval(centre: float | None, per_pass: Sequence[float | None]) -> In
     if not centre or len(logs) < max(2, len(per_pass)):
         return None
     return _log_interval(
-        centre, _t_quantile(len(logs) - 1, 0.95) * math.sqrt(variance(logs) / len(logs))
+        centre, t_quantile(len(logs) - 1, 0.975) * math.sqrt(variance(logs) / len(logs))
     )
 
 
@@ -110,7 +130,7 @@ def ratio_of(
         if (total := sum(parts)) < 1e-30:
             return value, value
         degrees = 1 / sum((p / total) ** 2 / (n - 1) for p, n in zip(parts, counts, strict=True))
-        return _log_interval(value, _t_quantile(degrees, confidence) * math.sqrt(total))
+        return _log_interval(value, t_quantile(degrees, (1 + confidence) / 2) * math.sqrt(total))
 
     interval = interval_with([len(side) for side in sides])
     needed = None
@@ -181,15 +201,14 @@ def tango(gains: float, losses: float, items: float, z: float = Z_95) -> Interva
 
 def _upper(gains: float, losses: float, items: float, z: float) -> float:
     """Find the upper end of Tango's interval by bisection."""
-    low = (gains - losses) / items
-    high = 1.0
-    for _ in range(_HALVINGS):
-        gap = (low + high) / 2
+
+    def is_rejected(gap: float) -> bool:
         b = (2 * items - gains + losses) * gap - gains - losses
         root = math.sqrt(max(b**2 + 8 * items * losses * gap * (1 - gap), 0))
         spread = math.sqrt(max(items * ((root - b) / (2 * items) + gap * (1 - gap)), 0))
-        low, high = (gap, high) if items * gap - gains + losses < z * spread else (low, gap)
-    return high
+        return items * gap - gains + losses >= z * spread
+
+    return bisect_upper(is_rejected, (gains - losses) / items, 1.0, _HALVINGS)
 
 
 def _beta_quantile(a: float, b: float, share: float) -> float:

@@ -1,11 +1,10 @@
 """Phrases for conditions, loads, weights, intervals and comparisons of labels."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from evalkit.analysis.compare import Comparison
 from evalkit.analysis.lost_labels import FEWEST_LOST_ROWS, LostLabel
-from evalkit.analysis.statistics import Interval
+from evalkit.analysis.statistics import Interval, group_by_key
 from evalkit.store.race import Condition
 from evalkit.text import counted, duration, figure, listed, one_line, percent
 
@@ -37,16 +36,19 @@ def distinct_name(condition: Condition, among: Iterable[Condition]) -> str:
     return f"{condition.setup} at {condition.load.size:g}" if is_shared else str(condition.setup)
 
 
+def _variant_suffix(condition: Condition) -> str:
+    """Return the part of a setup's name that follows its backend's. The default has none."""
+    return str(condition.setup).removeprefix(condition.backend)
+
+
 def load_of(condition: Condition) -> str:
     """Name a condition's load, with its variant unless that is the default."""
-    return f"{condition.load}{str(condition.setup).removeprefix(condition.backend)}"
+    return f"{condition.load}{_variant_suffix(condition)}"
 
 
 def loads(conditions: Iterable[Condition]) -> str:
     """List the loads of some conditions, by variant."""
-    by_variant: defaultdict[str, list[str]] = defaultdict(list)
-    for condition in conditions:
-        by_variant[load_of(condition).removeprefix(str(condition.load))].append(str(condition.load))
+    by_variant = group_by_key((_variant_suffix(each), str(each.load)) for each in conditions)
     return listed([join_loads(names) + variant for variant, names in by_variant.items()])
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -333,24 +333,25 @@ def series_parts(dots: Sequence[Dot], x_title: str, y_title: str) -> list[Spec]:
                 _DODGE * (setups.index(dot.setup) - (len(setups) - 1) / 2)
             )
         return [_single_plot(rows, list(names.values()), position)]
-    titles = list(names.values())
-    groups = (titles[n : n + _PANELS_IN_A_PART] for n in range(0, len(titles), _PANELS_IN_A_PART))
-    return [
-        _small_multiples([r for r in rows if r["setup"] in group], group, position)
-        for group in groups
-    ]
+    groups = _split_by_setup(rows, list(names.values()), _PANELS_IN_A_PART)
+    return [_small_multiples(group_rows, group, position) for group_rows, group in groups]
 
 
 def single_plots(dots: Sequence[Dot], position: Spec, y: Scale) -> list[Spec]:
     """Return plots on the given axes, each with the lines of as many setups as have a colour."""
     names = {dot.setup: _wrapped(dot.setup, _NAME_CHARS) for dot in dots}
     rows = [_row(dot, names[dot.setup], y) for dot in dots]
-    titles = list(names.values())
-    groups = (titles[n : n + len(_COLOURS)] for n in range(0, len(titles), len(_COLOURS)))
-    return [
-        _single_plot([row for row in rows if row["setup"] in group], group, position)
-        for group in groups
-    ]
+    groups = _split_by_setup(rows, list(names.values()), len(_COLOURS))
+    return [_single_plot(group_rows, group, position) for group_rows, group in groups]
+
+
+def _split_by_setup(
+    rows: list[Spec], names: list[str], size: int
+) -> Iterator[tuple[list[Spec], list[str]]]:
+    """Yield the rows and the names of `size` setups at a time."""
+    for start in range(0, len(names), size):
+        group = names[start : start + size]
+        yield [row for row in rows if row["setup"] in group], group
 
 
 def _wrapped(name: str, width: int) -> str:

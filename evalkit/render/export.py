@@ -118,7 +118,7 @@ def _split_to_fit(table: Table, width: int) -> list[Table]:
     That way a figure is never wrapped.
     """
     widths = [
-        max(Text(one_line(cell)).cell_len for cell in column)
+        max(cell_len(one_line(cell)) for cell in column)
         for column in zip(table.headings, *table.rows, strict=True)
     ]
     needs = [

@@ -9,6 +9,7 @@ from rich.cells import cell_len, set_cell_size
 
 from evalkit.analysis.backends import effective_rows, source_mix
 from evalkit.analysis.compare import ALPHA
+from evalkit.analysis.words import from_to
 from evalkit.data.freeze.steps import Frozen
 from evalkit.data.panel import LoadedPanel
 from evalkit.task.task import TASK_FILE
@@ -118,6 +119,6 @@ def _count_table(panel: LoadedPanel) -> list[str]:
         for row in rows
     ]
     if rest := [drawn[cell.label, cell.stratum] for cell in cells[MAX_TABLE_ROWS:]]:
-        span = " to ".join(dict.fromkeys(f"{n:,}" for n in (min(rest), max(rest))))
+        span = from_to(f"{min(rest):,}", f"{max(rest):,}")
         lines.append(f"  ... and {len(rest):,} more, with {span} items each; --json lists them all")
     return lines

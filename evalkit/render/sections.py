@@ -12,7 +12,7 @@ from evalkit.analysis.answers import ChangedRow, Labels
 from evalkit.analysis.decision import Analysis, Decision
 from evalkit.analysis.findings.finding import Finding, by_urgency, explanation
 from evalkit.analysis.metrics import NO_LABEL
-from evalkit.analysis.statistics import Row
+from evalkit.analysis.statistics import Row, group_by_key
 from evalkit.analysis.words import IN_YOUR_CURRENCY, no_longer_gives, short_name
 from evalkit.render.document import Block, Bullets, Code, Entry, Paragraph, Point, Section, at_most
 from evalkit.store.costs import Spent
@@ -259,10 +259,7 @@ def _reference_label_points(label: str | None) -> list[Point]:
 
 
 def _loads_by_setup(conditions: Sequence[Condition]) -> dict[Setup, list[Load]]:
-    loads = defaultdict(list)
-    for condition in conditions:
-        loads[condition.setup].append(condition.load)
-    return loads
+    return group_by_key((condition.setup, condition.load) for condition in conditions)
 
 
 def _condition_names(conditions: Sequence[Condition], all_loads: dict[Setup, list[Load]]) -> str:

@@ -278,12 +278,11 @@ def truncation(backend: ScoredBackend, others: Sequence[ScoredBackend]) -> Itera
     if panel is None or not (counts := backend.prompt_counts):
         return
     partial = backend.counts_only_fresh_tokens
-    is_ollama = backend.facts.identity and backend.facts.identity.engine == "ollama"
     cut = {
         request.items[0]
         for request in panel.variant.shaped("default").requests(counts)
         if request.was_cut(counts[request.items[0]], cached_left_out=partial)
-        or (is_ollama and request.fills_the_context(counts[request.items[0]]))
+        or (backend.engine == "ollama" and request.fills_the_context(counts[request.items[0]]))
     }
     for other in () if partial else others:
         same_prompts = other.run.manifest.requests_digest == backend.run.manifest.requests_digest

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, groupby, product, starmap
 from statistics import fmean, geometric_mean, median, pstdev
 
-from evalkit.analysis.answers import by_row
 from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.decision import BackendSummary, RunSummary, describe_weights
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.rates import slot_groups_of
 from evalkit.analysis.scoring import ScoredPass
+from evalkit.analysis.statistics import group_by_key
 from evalkit.analysis.words import load_of
 from evalkit.store.manifest import Identity, StoredFinding
 from evalkit.text import counted, figure, percent, sentence
@@ -192,7 +192,7 @@ def comparability_findings(
     # The settings of one backend differ because the user asked for that.
     families = [list(settings) for _, settings in groupby(known, lambda backend: backend.family)]
     if not all(any(starmap(_same_weights, product(*pair))) for pair in combinations(families, 2)):
-        groups = by_row((describe_weights(backend), backend.name) for backend in known)
+        groups = group_by_key((describe_weights(backend), backend.name) for backend in known)
         details = "; ".join(f"{', '.join(names)}: {value}" for value, names in groups.items())
         yield Finding("not_like_for_like", f"The weights are not shown to be the same: {details}.")
     for aspect, read in _ASPECTS.items():

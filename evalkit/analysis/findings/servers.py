@@ -10,9 +10,8 @@ from evalkit.analysis.findings.answers import failures, faulty_answers, truncati
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.measurement import rate_findings, reported, unfinished
 from evalkit.analysis.metrics import cached_share, cached_share_or_counted, cost_findings, quantile
-from evalkit.analysis.scoring import is_item_reuse, is_other_model, reused_answers
+from evalkit.analysis.scoring import generation_s, is_item_reuse, is_other_model, reused_answers
 from evalkit.analysis.words import loads
-from evalkit.data.panel import LoadedPanel
 from evalkit.store.facts import Response
 from evalkit.store.race import Condition
 from evalkit.task.task import count_words
@@ -27,9 +26,8 @@ _WORTH_CACHING = 100  # words
 def uncached_rubric(backend: ScoredBackend) -> Iterator[Finding]:
     """Yield a finding if vLLM's counts show that it never took a long rubric from its cache."""
     panel = backend.run.panel
-    identity = backend.facts.identity
     passes = backend.plain_passes
-    if not panel or not identity or identity.engine != "vllm":
+    if not panel or backend.engine != "vllm":
         return
     answers = [response for scored in passes for response in scored.answered]
     share = cached_share_or_counted(answers, passes)
@@ -41,14 +39,11 @@ def uncached_rubric(backend: ScoredBackend) -> Iterator[Finding]:
         yield Finding("rubric_not_cached", message, backend.name)
 
 
-def cache_reuse(backend: ScoredBackend) -> Iterator[Finding]:
-    """Yield the strongest evidence, if any, that a backend's cache served the panel's items."""
-    if backend.run.panel and (found := _cache_finding(backend, backend.run.panel)):
-        yield found
-
-
-def _cache_finding(backend: ScoredBackend, panel: LoadedPanel) -> Finding | None:
-    """Return a finding if a backend reused cached items, or if that cannot be ruled out."""
+def _cache_reuse(backend: ScoredBackend) -> Finding | None:
+    """Return the strongest evidence that a backend's cache served, or may have served, items."""
+    panel = backend.run.panel
+    if not panel:
+        return None
     answers = [response for scored in backend.plain_passes for response in scored.answered]
     if not answers:
         return None
@@ -215,10 +210,6 @@ def _replayed_passes(backend: ScoredBackend) -> Iterator[tuple[Condition, str]]:
         seen |= ids
 
 
-def _first_to_last_token_s(response: Response) -> float:
-    return (response.last_token_s or 0) - (response.first_token_s or 0)
-
-
 def _too_quick(answers: list[Response], marked: list[Response]) -> bool:
     """Return whether most answers came far sooner than marked requests, which no cache has seen.
 
@@ -229,11 +220,11 @@ def _too_quick(answers: list[Response], marked: list[Response]) -> bool:
     if len(pairs) < 2:
         return False
     latency_s = min(r.latency_s for r in marked)
-    writing_s = min(map(_first_to_last_token_s, marked))
+    writing_s = min(map(generation_s, marked))
     least_read = min(marked, key=lambda response: response.uncached_tokens or 0)
     quick = sum(
         response.latency_s < min(latency_s / _QUICKER, latency_s - _SMALLEST_GAIN_S)
-        and _first_to_last_token_s(response) < writing_s / _QUICKER + _AT_ONCE_S
+        and generation_s(response) < writing_s / _QUICKER + _AT_ONCE_S
         and not (response.cached_tokens and response.read_less_than(least_read))
         for response in pairs
     )
@@ -247,8 +238,8 @@ def health_findings(
     found = list(reported(backend.name, backend.problems))
     already_known = {problem.code for problem in backend.problems if not problem.variant}
     already_known |= {"prompt_truncated"} if "rubric_dropped" in already_known else set()
-    seen = [*faulty_answers(backend), *truncation(backend, others), *cache_reuse(backend)]
-    found += [finding for finding in seen if finding.code not in already_known]
+    seen = [*faulty_answers(backend), *truncation(backend, others), _cache_reuse(backend)]
+    found += [finding for finding in seen if finding and finding.code not in already_known]
     conditions = [measured for measured in figures if measured.backend == backend.name]
     return [
         *found,

@@ -10,14 +10,14 @@ from evalkit.analysis.metrics import (
     shared_figures,
     total,
 )
-from evalkit.analysis.scoring import ScoredPass, wall_s
+from evalkit.analysis.rates import wall_s
+from evalkit.analysis.scoring import MAX_TOKENS_PER_CHUNK, ScoredPass, generation_s
 from evalkit.analysis.statistics import log_t_interval, mean_rate
 from evalkit.store.facts import Response
 from evalkit.task.decode import DecodeVariant
 
 # The end-of-text token, and the bytes of a rare character, make no chunk of their own.
 _TOKENS_WITHOUT_A_CHUNK = 0.03
-_MOST_TOKENS_A_CHUNK = 32
 
 
 def length_name(prompt_tokens: int) -> str:
@@ -73,12 +73,12 @@ def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFi
 
 def _decode_rate(response: Response) -> float | None:
     """Return output tokens over the time from first to last token, or None if unreliable."""
-    span_s = (response.last_token_s or 0) - (response.first_token_s or 0)
+    span_s = generation_s(response)
     tokens = response.output_tokens
     if not tokens or span_s <= 0:
         return None
     # An answer that a proxy held back, and then delivered at once, times the proxy.
-    few_chunks = tokens > _MOST_TOKENS_A_CHUNK * response.chunks
+    few_chunks = tokens > MAX_TOKENS_PER_CHUNK * response.chunks
     few_reads = response.median_gap_s == 0 and span_s < 0.1 * response.latency_s
     return None if few_chunks or few_reads else tokens / span_s
 
