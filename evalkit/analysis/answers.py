@@ -6,13 +6,22 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import combinations
 
-from evalkit.analysis.statistics import Agreement, Row, among, between, group_by_key, most_frequent
+from evalkit.analysis.statistics import (
+    Agreement,
+    Row,
+    agreement_between,
+    among,
+    group_by_key,
+    most_frequent,
+)
 from evalkit.store.race import Condition
 from evalkit.store.reader import StoredRun
 from evalkit.task.answers import Field
 
 Labels = Mapping[str, str | None]  # one valid answer's labels, by field
 by_row = group_by_key
+
+Pairs = Mapping[str, tuple[Row, Row]]  # by row id: the reference's labels, and the candidate's
 
 
 @dataclass(frozen=True)
@@ -122,14 +131,11 @@ class Column:
     def agreement_with(self, other: "Column") -> Agreement | None:
         """Return the agreement with `other` on the rows that both have, if there are any."""
         rows = self.shared_rows(other)
-        return between(self.usual_on(rows), other.usual_on(rows)) if rows else None
+        return agreement_between(self.usual_on(rows), other.usual_on(rows)) if rows else None
 
     def rationale(self, row: str, label: str | None) -> str | None:
         """Return the rationale of the first answer that gave a row this label."""
         return None if label is None else self.table.rationale(row, self.rows[row].index(label))
-
-
-Pairs = Mapping[str, tuple[Row, Row]]  # by row id: the reference's labels, and the candidate's
 
 
 @lru_cache(maxsize=65_536)

@@ -24,7 +24,7 @@ from evalkit.task.task import count_words, looks_truncated
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
 # Where a message goes on with the words of a server or a model.
-_QUOTED = re.compile(
+_QUOTED_TEXT = re.compile(
     r"(HTTP 4(?:00|13|22)):.*|(answer to item \S+ was \w+):.*|(?<=answered) with “.*", re.DOTALL
 )
 
@@ -59,7 +59,9 @@ class ScoredBackend:
         """Its problems outside the passes, cut where they might quote a private row."""
         if not self.run.has_private_rows:
             return self.facts.problems
-        return [replace(p, message=_QUOTED.sub(r"\1\2", p.message)) for p in self.facts.problems]
+        return [
+            replace(p, message=_QUOTED_TEXT.sub(r"\1\2", p.message)) for p in self.facts.problems
+        ]
 
     @cached_property
     def conditions(self) -> dict[Condition, list[ScoredPass]]:

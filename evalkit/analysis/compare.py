@@ -25,7 +25,7 @@ from evalkit.analysis.answers import (
     valid_part,
 )
 from evalkit.analysis.lost_labels import (
-    FEWEST_LOST_ROWS,
+    MIN_LOST_ROWS,
     RARE_SHARE,
     LabelTally,
     LostLabel,
@@ -38,16 +38,24 @@ from evalkit.analysis.statistics import Row
 # Of one row: each label's share of the reference's answers, less its share of the candidate's.
 Moves = Mapping[str | None, float]
 
+Verdict = Literal["pass", "fail", "inconclusive"]
+Measure = Literal["labels", "accuracy"]
 
-def moves_in(pairs: Pairs, planned_repeats: int | None) -> dict[str, Moves]:
+ALPHA = 0.05  # the risk that a bound is wrong
+WORST_FIRST: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
+
+
+def _moves_by_row(pairs: Pairs, planned_repeats: int | None) -> dict[str, Moves]:
     """Return the moves of each row whose labels differ in one field."""
     planned = ((row, before[:planned_repeats], after) for row, (before, after) in pairs.items())
-    every = ((row, _moves(before, after)) for row, before, after in planned if is_answered(before))
+    every = (
+        (row, _row_moves(before, after)) for row, before, after in planned if is_answered(before)
+    )
     return {row: moves for row, moves in every if moves}
 
 
 @lru_cache(maxsize=65_536)
-def _moves(reference: Row, candidate: Row) -> Moves:
+def _row_moves(reference: Row, candidate: Row) -> Moves:
     before = valid_part(reference)
     after = valid_part(candidate)
     gaps = {
@@ -57,7 +65,7 @@ def _moves(reference: Row, candidate: Row) -> Moves:
     return {label: gap for label, gap in gaps.items() if abs(gap) > 1e-12}
 
 
-def summed(weighted: Iterable[tuple[float, Moves]]) -> dict[str | None, float]:
+def sum_moves(weighted: Iterable[tuple[float, Moves]]) -> dict[str | None, float]:
     """Add up moves, each multiplied by its weight."""
     totals: defaultdict[str | None, float] = defaultdict(float)
     for weight, moves in weighted:
@@ -84,13 +92,6 @@ def shift_by_row(moves: Mapping[str, Moves]) -> dict[str, float]:
         for label, move in of_row.items():
             totals[label] += move
     return parts
-
-
-Verdict = Literal["pass", "fail", "inconclusive"]
-Measure = Literal["labels", "accuracy"]
-
-ALPHA = 0.05  # the risk that a bound is wrong
-WORST_FIRST: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,11 +204,11 @@ def compare(
     if measure == "labels":
         found = _compare_labels(matched, sample, reference.planned_repeats)
     else:
-        found = _worst([_compare_accuracy(old, new, sample) for old, new in matched])
+        found = _worst_field([_compare_accuracy(old, new, sample) for old, new in matched])
     return replace(found, missing_fields=reference.missing_from(candidate))
 
 
-def _worst(by_field: Sequence[Comparison]) -> Comparison:
+def _worst_field(by_field: Sequence[Comparison]) -> Comparison:
     measured = [found for found in by_field if found.rows]
     if len(measured) < 2:
         return (measured or by_field)[0]
@@ -220,7 +221,7 @@ def worst_verdict(verdicts: Collection[Verdict]) -> Verdict:
     return min(verdicts, key=WORST_FIRST.index, default="pass")
 
 
-def _pairs(reference: Column, candidate: Column) -> dict[str, tuple[Row, Row]]:
+def _pair_rows(reference: Column, candidate: Column) -> dict[str, tuple[Row, Row]]:
     before = reference.rows
     return {row: (before[row], after) for row, after in candidate.rows.items() if row in before}
 
@@ -233,15 +234,15 @@ def _compare_labels(
     A row that only the reference answers validly has changed. One that the reference fails counts
     for neither side.
     """
-    by_field = [_pairs(old, new) for old, new in matched]
-    every = _joined(by_field)
+    by_field = [_pair_rows(old, new) for old, new in matched]
+    every = _join_fields(by_field)
     pairs = {row: pair for row, pair in every.items() if is_answered(pair[0])}
     tallies = [
         tally_changes(old.field, new.field.path, of_field.values())
         for (old, new), of_field in zip(matched, by_field, strict=True)
     ]
     found = replace(
-        _from_tallies("labels", tallies, sample, len(pairs), len(every)),
+        _start_comparison("labels", tallies, sample, len(pairs), len(every)),
         mended=sum(is_answered(after) for row, (_, after) in every.items() if row not in pairs),
         repeats=min((column.table.repeats for both in matched for column in both), default=0),
         pairs=pairs,
@@ -269,8 +270,10 @@ def _compare_labels(
         reference_noise=_mean_noise([before for before, _ in pairs.values()]),
         candidate_noise=_mean_noise([after for _, after in pairs.values()]),
     )
-    moves = [moves_in(of_field, planned_repeats) for of_field in by_field if found.reference_noise]
-    return _failing_a_lost_label(sample.bound_change(found, moves))
+    moves = [
+        _moves_by_row(of_field, planned_repeats) for of_field in by_field if found.reference_noise
+    ]
+    return _fail_if_label_lost(sample.bound_change(found, moves))
 
 
 def _compare_accuracy(reference: Column, candidate: Column, sample: Sample) -> Comparison:
@@ -282,7 +285,7 @@ def _compare_accuracy(reference: Column, candidate: Column, sample: Sample) -> C
     truth = reference.truth
     labelled = {
         row: (truth[row], valid_part(before), valid_part(after))
-        for row, (before, after) in _pairs(reference, candidate).items()
+        for row, (before, after) in _pair_rows(reference, candidate).items()
         if row in truth
     }
     compared = {row: each for row, each in labelled.items() if is_answered(each[1] + each[2])}
@@ -291,18 +294,16 @@ def _compare_accuracy(reference: Column, candidate: Column, sample: Sample) -> C
         for row, (right, before, after) in compared.items()
     }
     tally = tally_errors(reference.field, candidate.field.path, compared.values())
-    found = _from_tallies("accuracy", [tally], sample, len(compared), len(labelled))
-    return _failing_a_lost_label(sample.bound_loss(found, losses)) if losses else found
+    found = _start_comparison("accuracy", [tally], sample, len(compared), len(labelled))
+    return _fail_if_label_lost(sample.bound_loss(found, losses)) if losses else found
 
 
-def _from_tallies(
+def _start_comparison(
     measure: Measure, tallies: Sequence[LabelTally], sample: Sample, compared: int, rows: int
 ) -> Comparison:
     """Begin a comparison of so many of the rows with what is known of each label."""
     # Where every row is known, two that are lost are no chance, and may be all of a label's 1%.
-    fewest = (
-        2 if sample.is_census and compared * RARE_SHARE < FEWEST_LOST_ROWS else FEWEST_LOST_ROWS
-    )
+    fewest = 2 if sample.is_census and compared * RARE_SHARE < MIN_LOST_ROWS else MIN_LOST_ROWS
     return Comparison(
         measure=measure,
         tolerance=sample.tolerance,
@@ -318,7 +319,7 @@ def _from_tallies(
     )
 
 
-def _failing_a_lost_label(found: Comparison) -> Comparison:
+def _fail_if_label_lost(found: Comparison) -> Comparison:
     return (
         replace(found, verdict="fail", find_rows_needed=lambda: None)
         if found.lost_labels
@@ -332,7 +333,7 @@ def _mean_noise(rows: Sequence[Row]) -> float | None:
     return fmean(map(noise, valid)) if any(len(row) > 1 for row in valid) else None
 
 
-def _joined(by_field: Sequence[Pairs]) -> Pairs:
+def _join_fields(by_field: Sequence[Pairs]) -> Pairs:
     """Join each row's labels in the fields that the reference gives it into one label."""
     if len(by_field) == 1:
         return by_field[0]
@@ -342,10 +343,10 @@ def _joined(by_field: Sequence[Pairs]) -> Pairs:
         before, after = zip(
             *([pair for pair in pairs if is_answered(pair[0])] or pairs), strict=True
         )
-        joined[row] = _join(before), _join(after)
+        joined[row] = _join_labels(before), _join_labels(after)
     return joined
 
 
-def _join(rows: Sequence[Row]) -> Row:
+def _join_labels(rows: Sequence[Row]) -> Row:
     answers = zip(*rows, strict=True)
     return tuple(repr(labels) if is_answered(labels) else None for labels in answers)

@@ -20,6 +20,13 @@ from evalkit.store.race import Backend, Condition, Prices, Setting, Setup
 from evalkit.task.task import renderer
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
+Share = Annotated[float, Meta(ge=0, le=1)]
+Positive = Annotated[float, Meta(gt=0)]
+# It is the reference itself, it keeps the reference's labels, or it is as accurate.
+ConfirmedBy = Literal["reference", "labels", "accuracy"]
+
+LACKS_A_FIELD = "lacks a field"
+
 
 class MeasuredRequest(NamedTuple):
     """An example request, with the variant, backend and concurrency that it was sent with."""
@@ -30,7 +37,7 @@ class MeasuredRequest(NamedTuple):
     backend: Backend
     concurrency: int
 
-    def without_the_rows(self) -> "MeasuredRequest":
+    def with_placeholder_items(self) -> "MeasuredRequest":
         """Return it with a placeholder for each item, which may be a private row."""
         items = [{field: f"Your {field} goes here" for field in item} for item in self.items]
         render = renderer(self.variant.task.template)
@@ -54,13 +61,7 @@ def measured_request(backend: ScoredBackend, condition: Condition) -> MeasuredRe
         passes = backend.conditions[condition]
         at_once = max(sum(c.peak_in_flight for c in scored.facts.end.clients) for scored in passes)
     request = MeasuredRequest(setup.request, items, variant, backend.config, at_once)
-    return request.without_the_rows() if backend.run.has_private_rows else request
-
-
-Share = Annotated[float, Meta(ge=0, le=1)]
-Positive = Annotated[float, Meta(gt=0)]
-# It is the reference itself, it keeps the reference's labels, or it is as accurate.
-ConfirmedBy = Literal["reference", "labels", "accuracy"]
+    return request.with_placeholder_items() if backend.run.has_private_rows else request
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -85,9 +86,6 @@ class LimitOptions(TypedDict, total=False):
     max_gpu_gib: float | None
     tolerance: float | None
     min_accuracy: float | None
-
-
-LACKS_A_FIELD = "lacks a field"
 
 
 class Violation(NamedTuple):

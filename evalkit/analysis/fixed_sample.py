@@ -18,7 +18,7 @@ from evalkit.analysis.compare import (
     Moves,
     Verdict,
     shift_by_row,
-    summed,
+    sum_moves,
     total_variation,
 )
 from evalkit.analysis.statistics import (
@@ -27,7 +27,7 @@ from evalkit.analysis.statistics import (
     clopper_pearson_lower,
     clopper_pearson_upper,
     t_quantile,
-    tango,
+    tango_interval,
 )
 from evalkit.data.panel import LoadedPanel
 
@@ -35,8 +35,11 @@ Counts = tuple[int, ...]
 # Of one item: its label counts in the baseline, its counts in all, and the baseline's passes.
 Statistic = Callable[[Counts, Counts, int], int]
 
-_DRAWS = 20_000
-_MOST_SPLITS = 5000
+_PERMUTATION_DRAWS = 20_000
+_MAX_EXACT_SPLITS = 5000
+
+_NOISE_TEST_ALPHA_SHARE = 0.1  # of alpha; the rest is for the test of a shift in labels
+_MAX_PANEL_ROWS = 100_000
 
 
 def validity_drop_p(baseline: Sequence[Row], candidate: Sequence[Row]) -> float:
@@ -81,20 +84,22 @@ def _null_distribution(
 ) -> tuple[list[int], list[float]]:
     """Return the null distribution of an item's statistic: its values and their probabilities."""
     weights: Counter[int] = Counter()
-    if math.prod(n + 1 for n in pooled) <= _MOST_SPLITS:
+    if math.prod(n + 1 for n in pooled) <= _MAX_EXACT_SPLITS:
         for split in product(*(range(n + 1) for n in pooled)):
             if sum(split) == passes:
                 weights[statistic(split, pooled, passes)] += math.prod(
                     map(math.comb, pooled, split)
                 )
     else:
-        splits = np.random.default_rng(0).multivariate_hypergeometric(pooled, passes, _MOST_SPLITS)
+        splits = np.random.default_rng(0).multivariate_hypergeometric(
+            pooled, passes, _MAX_EXACT_SPLITS
+        )
         weights.update(statistic(tuple(split), pooled, passes) for split in splits.tolist())
     return list(weights), [weight / weights.total() for weight in weights.values()]
 
 
 def _permutation_p(counts: Counter[tuple[Counts, Counts]], statistic: Statistic) -> float:
-    """Return the Monte Carlo p-value of a statistic summed over items, with a fixed seed."""
+    """Return the Monte Carlo p-value of a statistic sum_moves over items, with a fixed seed."""
     observed = sum(
         n * statistic(baseline, pooled, sum(baseline)) for (baseline, pooled), n in counts.items()
     )
@@ -102,18 +107,14 @@ def _permutation_p(counts: Counter[tuple[Counts, Counts]], statistic: Statistic)
     for (baseline, pooled), items in counts.items():
         alike[pooled, sum(baseline)] += items
     generator = np.random.default_rng(0)
-    totals = np.zeros(_DRAWS, dtype=np.int64)
+    totals = np.zeros(_PERMUTATION_DRAWS, dtype=np.int64)
     for (pooled, passes), items in sorted(alike.items()):
         values, chances = _null_distribution(pooled, passes, statistic)
         if len(values) == 1:
             totals += items * values[0]
         else:
-            totals += generator.multinomial(items, chances, _DRAWS) @ np.array(values)
-    return (1 + int((totals >= observed).sum())) / (1 + _DRAWS)
-
-
-_NOISIER_SHARE = 0.1  # of alpha; the rest is for the test of a shift in labels
-_LARGEST_PANEL = 100_000
+            totals += generator.multinomial(items, chances, _PERMUTATION_DRAWS) @ np.array(values)
+    return (1 + int((totals >= observed).sum())) / (1 + _PERMUTATION_DRAWS)
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,7 @@ class FixedSample:
         return self._with_bounds(
             replace(found, share=lost - gained, unweighted_share=fmean(losses.values())),
             effective_rows(weights, self.largest_absent),
-            lambda size: tango(lost * size, gained * size, size, z),
+            lambda size: tango_interval(lost * size, gained * size, size, z),
         )
 
     def _weights_of(self, rows: Collection[str]) -> list[float]:
@@ -223,9 +224,9 @@ class FixedSample:
         found = replace(found, p_value=shift, noisier_p_value=noisier)
         if found.verdict == "pass":
             return found
-        if shift <= (1 - _NOISIER_SHARE) * self.alpha:
+        if shift <= (1 - _NOISE_TEST_ALPHA_SHARE) * self.alpha:
             return replace(found, verdict="fail", beyond_chance="shift")
-        if noisier <= _NOISIER_SHARE * self.alpha:
+        if noisier <= _NOISE_TEST_ALPHA_SHARE * self.alpha:
             return replace(found, verdict="fail", beyond_chance="noise")
         return replace(found, verdict="inconclusive")
 
@@ -239,7 +240,7 @@ class FixedSample:
         if self._verdict(*bounds(size)) != "inconclusive":
             return None
         needed = math.ceil(size)
-        while (needed := max(needed // 10, 10) + needed - needed % 10) <= _LARGEST_PANEL:
+        while (needed := max(needed // 10, 10) + needed - needed % 10) <= _MAX_PANEL_ROWS:
             if self._verdict(*bounds(needed)) != "inconclusive":
                 return math.ceil(needed / 10) * 10
         return None
@@ -261,7 +262,7 @@ def _t_bound(values: Sequence[float], weights: Sequence[float]) -> float:
     """Bound a weighted mean from above."""
     mean = fmean(values, weights)
     squares = math.fsum((w * (value - mean)) ** 2 for value, w in zip(values, weights, strict=True))
-    return _plus_its_margin(mean, squares, weights)
+    return _add_t_margin(mean, squares, weights)
 
 
 def _shift_bound(moves: Mapping[str, Moves], weights: Mapping[str, float]) -> float:
@@ -273,15 +274,15 @@ def _shift_bound(moves: Mapping[str, Moves], weights: Mapping[str, float]) -> fl
     """
     if not moves:
         return 0.0
-    observed = total_variation(summed((weights[row], of_row) for row, of_row in moves.items()))
+    observed = total_variation(sum_moves((weights[row], of_row) for row, of_row in moves.items()))
     sizes = [weights[row] * total_variation(of_row) for row, of_row in moves.items()]
     squares = math.fsum(size**2 for size in sizes)
     further = NormalDist().inv_cdf(ALPHA) ** 2 * squares / math.fsum(sizes) / 2
     mean = (observed + further) / math.fsum(weights.values())
-    return _plus_its_margin(mean, squares, weights.values())
+    return _add_t_margin(mean, squares, weights.values())
 
 
-def _plus_its_margin(mean: float, squares: float, weights: Collection[float]) -> float:
+def _add_t_margin(mean: float, squares: float, weights: Collection[float]) -> float:
     """Return a t bound, with degrees of freedom from Kish's (1965) sample size."""
     total = math.fsum(weights)
     size = total**2 / math.fsum(weight**2 for weight in weights)

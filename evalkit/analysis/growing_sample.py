@@ -11,18 +11,23 @@ from evalkit.analysis.compare import (
     Moves,
     Verdict,
     shift_by_row,
-    summed,
+    sum_moves,
     total_variation,
     worst_verdict,
 )
-from evalkit.analysis.lost_labels import Observation, at_most, confirmed_after, still_needed
+from evalkit.analysis.lost_labels import (
+    Observation,
+    betting_upper_bound,
+    confirmed_after,
+    still_needed,
+)
 
 # Of the tolerance. A smaller change is confirmed sooner by new rows than by second answers.
-_WORTH_REPEATING = 0.4
-_FEWEST_CHANGES = 3
-_NEAR_THE_TOLERANCE = 0.9  # a share over this much of it would take too many rows to confirm
+_MIN_CHANGE_TO_REPEAT = 0.4
+_MIN_CHANGED_ROWS_TO_FAIL = 3
+_MAX_CONFIRMABLE_FRACTION = 0.9  # a share over this much of it would take too many rows to confirm
 _SHIFT_MARGIN = 1.645  # standard errors: it is a second chance for noise to fail a sample
-_MOST_REQUESTS = 6000  # that any sample is grown to
+_MAX_REQUESTS = 6000  # that any sample is grown to
 
 
 @dataclass(frozen=True)
@@ -70,12 +75,12 @@ class GrowingSample:
         """Estimate the mean of the rows' losses. Noise can make it negative."""
         observations = [
             Observation(sum(part * losses[row] for row, part in parts.items()), weight)
-            for weight, parts in self._requests(losses)
+            for weight, parts in self._weighted_requests(losses)
         ]
         share = fmean([o.value for o in observations], [o.weight for o in observations])
 
         def rows_needed() -> int | None:
-            more = still_needed(observations, self.tolerance, self.alpha, _MOST_REQUESTS)
+            more = still_needed(observations, self.tolerance, self.alpha, _MAX_REQUESTS)
             return None if more is None else len(observations) + more
 
         is_exact = self.is_census and not found.reference_noise
@@ -102,10 +107,10 @@ class GrowingSample:
         strict = replace(self, margin=max(self.margin, _SHIFT_MARGIN))
         estimate = strict.bound_loss(found, {row: by_row.get(row, 0.0) for row in found.pairs})
         observations = []
-        for weight, parts in self._requests(found.pairs):
-            net = summed((part, moves[row]) for row, part in parts.items() if row in moves)
+        for weight, parts in self._weighted_requests(found.pairs):
+            net = sum_moves((part, moves[row]) for row, part in parts.items() if row in moves)
             observations.append(Observation(0.0, weight, net if any(net.values()) else None))
-        overall = summed((o.weight, o.moves or {}) for o in observations)
+        overall = sum_moves((o.weight, o.moves or {}) for o in observations)
         observed = total_variation(overall) / sum(o.weight for o in observations)
         if self._is_confirmed(observations, observed):
             estimate = replace(estimate, verdict="pass", find_rows_needed=lambda: len(observations))
@@ -116,7 +121,7 @@ class GrowingSample:
             estimate = replace(estimate, verdict="inconclusive", find_rows_needed=lambda: longer)
         return replace(estimate, find_bound=lambda: self._bound(observations, observed))
 
-    def _requests(self, rows: Collection[str]) -> Iterator[tuple[float, dict[str, float]]]:
+    def _weighted_requests(self, rows: Collection[str]) -> Iterator[tuple[float, dict[str, float]]]:
         """Yield each request's weight, and each of its rows' part in it. A pack changes as one."""
         for pack in self.packs or ([row] for row in rows):
             weights = {
@@ -126,7 +131,9 @@ class GrowingSample:
                 yield total / len(weights), {row: weight / total for row, weight in weights.items()}
 
     def _bound(self, observations: list[Observation], observed: float) -> float:
-        return max(0.0 if self.is_census else at_most(observations, self.alpha), observed)
+        return max(
+            0.0 if self.is_census else betting_upper_bound(observations, self.alpha), observed
+        )
 
     def _is_confirmed(self, observations: list[Observation], observed: float) -> bool:
         if round(observed, 9) >= max(self.tolerance, 1e-9):
@@ -140,8 +147,8 @@ class GrowingSample:
         """
         squares = sum((o.weight * (o.value - share)) ** 2 for o in observations)
         error = math.sqrt(squares) / sum(o.weight for o in observations)
-        too_high = share - self.margin * error > _NEAR_THE_TOLERANCE * self.tolerance
-        return too_high and rows_lost >= _FEWEST_CHANGES
+        too_high = share - self.margin * error > _MAX_CONFIRMABLE_FRACTION * self.tolerance
+        return too_high and rows_lost >= _MIN_CHANGED_ROWS_TO_FAIL
 
 
 def _share_unlike(label: str | None, answers: Sequence[str | None]) -> float:
@@ -181,7 +188,7 @@ async def measure_noise(
     if rows := [row for row in found.differing if row in once]:
         await repeat(rows)
         found = compare()
-    matters = found.reference_noise and (found.share or 0) > _WORTH_REPEATING * found.tolerance
+    matters = found.reference_noise and (found.share or 0) > _MIN_CHANGE_TO_REPEAT * found.tolerance
     if matters and (once := _answered_once(found)):
         await repeat(list(once))
 

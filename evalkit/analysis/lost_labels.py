@@ -19,8 +19,22 @@ from evalkit.analysis.statistics import Row, bisect_upper, labels_in
 from evalkit.task.answers import Field
 
 _STAKES = (0.25, 0.5, 0.75, 0.95)
-_HALVINGS = 20
-_LARGEST_LOG_WEALTH = 700.0
+_BISECTION_STEPS = 20
+_MAX_LOG_WEALTH = 700.0
+
+MIN_LOST_ROWS = 3
+_EXTRA_LOST_ROWS_IF_VARYING = 2
+RARE_SHARE = 0.01  # a label with at least this share of the rows must not be lost
+_MAJORITY = 0.5
+# The chances of wrongly taking a label to be kept, and to be under 1%. They need 5 rows that keep
+# it, and 321 rows without it. Simulated, the two together are wrong in under 10% of jobs.
+_KEPT_ALPHA = 0.1
+_RARE_ALPHA = 0.1
+_ROWS_FOR_LENIENT_CHECK = (
+    1200  # from then on, only a label that has lost a quarter of its rows is in doubt
+)
+MOST_ROWS_FOR_RARE_LABELS = 3000  # that are drawn while a label is in doubt
+_UNSEEN_LABEL = "(any label not seen)"
 
 
 class Observation(NamedTuple):
@@ -38,7 +52,7 @@ def _log_wealth(
 ) -> Iterator[float]:
     """Yield the log of one stake's wealth after each observation.
 
-    With `moves`, the value lies within ±m. The log of the bet's return is concave, so it is above
+    With `moves`, the value lies within ±`reach`. The log of the bet's return is concave, so it is above
     its chord over that range. The chord is linear, and so the worst set of categories is found by
     looking at each category alone.
     """
@@ -49,14 +63,15 @@ def _log_wealth(
         if not moves:
             log += math.log1p(scale * (tolerance - value))
         else:
-            most = sum(map(abs, moves.values())) / 2
-            worst, best = (math.log1p(scale * (tolerance - end)) for end in (most, -most))
+            reach = sum(map(abs, moves.values())) / 2
+            worst = math.log1p(scale * (tolerance - reach))
+            best = math.log1p(scale * (tolerance + reach))
             log += (worst + best) / 2
             for category, move in moves.items():
                 before = losses[category]
-                losses[category] += move * (best - worst) / (2 * most)
+                losses[category] += move * (best - worst) / (2 * reach)
                 log -= max(losses[category], 0) - max(before, 0)
-        yield min(log, _LARGEST_LOG_WEALTH)
+        yield min(log, _MAX_LOG_WEALTH)
 
 
 def _wealth(observations: Sequence[Observation], tolerance: float) -> Iterator[float]:
@@ -73,22 +88,22 @@ def confirmed_after(
     return next((count for count, amount in wealth if amount >= 1 / alpha), None)
 
 
-def is_share_under(count: int, total: int, share: float, alpha: float) -> bool:
+def _is_share_under(count: int, total: int, share: float, alpha: float) -> bool:
     """Return whether `count` events in `total` observations show, now, a chance under `share`."""
     logs = (
         count * math.log1p(-stake) + (total - count) * math.log1p(stake * share / (1 - share))
         for stake in _STAKES
     )
-    return fmean(math.exp(min(log, _LARGEST_LOG_WEALTH)) for log in logs) >= 1 / alpha
+    return fmean(math.exp(min(log, _MAX_LOG_WEALTH)) for log in logs) >= 1 / alpha
 
 
-def at_most(observations: Sequence[Observation], alpha: float) -> float:
+def betting_upper_bound(observations: Sequence[Observation], alpha: float) -> float:
     """Return the least tolerance that the observations confirm."""
 
     def is_confirmed(tolerance: float) -> bool:
         return confirmed_after(observations, tolerance, alpha) is not None
 
-    return bisect_upper(is_confirmed, 0.0, 1.0, _HALVINGS)
+    return bisect_upper(is_confirmed, 0.0, 1.0, _BISECTION_STEPS)
 
 
 def still_needed(
@@ -100,18 +115,7 @@ def still_needed(
     return total and max(total - len(observations), 0)
 
 
-FEWEST_LOST_ROWS = 3
-_MORE_IF_VARYING = 2
-RARE_SHARE = 0.01  # a label with at least this share of the rows must not be lost
-_MOST = 0.5
-# The chances of wrongly taking a label to be kept, and to be under 1%. They need 5 rows that keep
-# it, and 321 rows without it. Simulated, the two together are wrong in under 10% of jobs.
-_KEPT_RISK = 0.1
-_RARE_RISK = 0.1
-ROWS_TO_SHOW_RARE = still_needed([], RARE_SHARE, _RARE_RISK) or 0
-_ENOUGH_ROWS = 1200  # from then on, only a label that has lost a quarter of its rows is in doubt
-MOST_ROWS_FOR_RARE_LABELS = 3000  # that are drawn while a label is in doubt
-_UNSEEN = "(any label not seen)"
+ROWS_TO_SHOW_RARE = still_needed([], RARE_SHARE, _RARE_ALPHA) or 0
 
 
 class LostLabel(msgspec.Struct, frozen=True, kw_only=True):
@@ -133,23 +137,23 @@ class LabelTally:
     losses: Counter[str] = field(default_factory=Counter)
     varying: set[str] = field(default_factory=set)  # see `_chance_losses`
 
-    def lost(self, tolerance: float, fewest: int) -> list[LostLabel]:
-        """Return the labels that lose the `fewest` rows and over half of theirs, commonest first.
+    def lost(self, tolerance: float, min_lost: int) -> list[LostLabel]:
+        """Return the labels that lose the `min_lost` rows and over half of theirs, commonest first.
 
         A tolerance of more than a half takes the place of the half.
         """
-        share = max(_MOST, tolerance)
+        share = max(_MAJORITY, tolerance)
         return [
             LostLabel(label=label, field=self.path, items=rows, lost=loss)
             for label, rows in sorted(self.rows.items(), key=lambda pair: (-pair[1], pair[0]))
             if (loss := self.losses[label]) > share * rows
-            and loss >= fewest + _MORE_IF_VARYING * (label in self.varying)
+            and loss >= min_lost + _EXTRA_LOST_ROWS_IF_VARYING * (label in self.varying)
         ]
 
     def unchecked(self) -> list[str]:
         """Return the labels with too few rows for a loss to show."""
         labels = dict.fromkeys([*(self.of_field.choices or []), *sorted(self.rows)])
-        return [label for label in labels if self.rows[label] < FEWEST_LOST_ROWS]
+        return [label for label in labels if self.rows[label] < MIN_LOST_ROWS]
 
 
 def tally_changes(of_field: Field, path: str, pairs: Iterable[tuple[Row, Row]]) -> LabelTally:
@@ -162,34 +166,34 @@ def tally_changes(of_field: Field, path: str, pairs: Iterable[tuple[Row, Row]]) 
     tally = LabelTally(of_field, path)
     unsteady_losses = Counter[str]()
     drop_below_half: defaultdict[str, float] = defaultdict(float)
-    kinds = Counter(pairs)
-    for (reference, candidate), count in kinds.items():
+    pair_counts = Counter(pairs)
+    for (reference, candidate), count in pair_counts.items():
         answers = {*reference, *candidate}
         given = (labels_in(answer, is_set=of_field.is_set) for answer in answers)
         for label in set().union(*given):
-            before, after = (_share(label, of_field, row) for row in (reference, candidate))
-            drop_below_half[label] += count * (_MOST * before - after)
-            if before > _MOST:
+            before, after = (_label_share(label, of_field, row) for row in (reference, candidate))
+            drop_below_half[label] += count * (_MAJORITY * before - after)
+            if before > _MAJORITY:
                 tally.rows[label] += count
-            if before - after > _MOST:
+            if before - after > _MAJORITY:
                 (tally.losses if before == 1 else unsteady_losses)[label] += count
     tally.losses.update(
         {label: rows for label, rows in unsteady_losses.items() if drop_below_half[label] > 0}
     )
-    by_chance = _chance_losses(of_field, kinds)
+    by_chance = _chance_losses(of_field, pair_counts)
     tally.losses -= by_chance
     tally.varying = set(by_chance)
     return tally
 
 
-def _chance_losses(of_field: Field, kinds: Counter[tuple[Row, Row]]) -> Counter[str]:
+def _chance_losses(of_field: Field, pair_counts: Counter[tuple[Row, Row]]) -> Counter[str]:
     """Estimate each label's losses by noise, among rows that the reference has answered twice.
 
     Noise makes the candidate's one answer the odd one of three as often as the reference's first.
     Each label on which the reference is seen to vary has an entry.
     """
     losses = Counter[str]()
-    for (reference, candidate), count in kinds.items():
+    for (reference, candidate), count in pair_counts.items():
         if len(reference) == 2 and len(candidate) == 1 and None not in reference:
             first, second, given = (
                 set(labels_in(answer, is_set=of_field.is_set)) for answer in reference + candidate
@@ -206,28 +210,28 @@ def labels_in_doubt(
     The rows are random ones. Where the reference varies on a row, its loss is offset by a row to
     which only the candidate gave the label.
     """
-    unlisted = [_UNSEEN] if of_field.choices is None else []
+    unlisted = [_UNSEEN_LABEL] if of_field.choices is None else []
     rows = Counter(dict.fromkeys(of_field.choices or unlisted, 0))
     losses = Counter[str]()
     unsteady_losses = Counter[str]()
     gains = Counter[str]()
-    kinds = Counter(pairs)
-    for (reference, candidate), count in kinds.items():
+    pair_counts = Counter(pairs)
+    for (reference, candidate), count in pair_counts.items():
         before = labels_in(reference[0], is_set=of_field.is_set)
         after = labels_in(candidate[0], is_set=of_field.is_set)
         rows.update(dict.fromkeys(before, count))
         gains.update({label: count for label in after if label not in before})
         for label in (label for label in before if label not in after):
-            is_steady = _share(label, of_field, reference) == 1
+            is_steady = _label_share(label, of_field, reference) == 1
             (losses if is_steady else unsteady_losses)[label] += count
-    losses -= _chance_losses(of_field, kinds)
+    losses -= _chance_losses(of_field, pair_counts)
     losses += unsteady_losses - gains
     return [
         LostLabel(label=label, field=path, items=count, lost=losses[label])
         for label, count in rows.items()
-        if len(pairs) < _ENOUGH_ROWS or losses[label] >= max(2, count / 4)
-        if not is_share_under(losses[label], count, _MOST, _KEPT_RISK)
-        and not is_share_under(count, len(pairs), RARE_SHARE, _RARE_RISK)
+        if len(pairs) < _ROWS_FOR_LENIENT_CHECK or losses[label] >= max(2, count / 4)
+        if not _is_share_under(losses[label], count, _MAJORITY, _KEPT_ALPHA)
+        and not _is_share_under(count, len(pairs), RARE_SHARE, _RARE_ALPHA)
     ]
 
 
@@ -236,14 +240,14 @@ def tally_errors(of_field: Field, path: str, triples: Iterable[tuple[str, Row, R
     tally = LabelTally(of_field, path)
     for (truth, reference, candidate), count in Counter(triples).items():
         for label in labels_in(truth, is_set=of_field.is_set):
-            before, after = (_share(label, of_field, row) for row in (reference, candidate))
-            tally.rows[label] += count if before > _MOST else 0
-            if abs(before - after) > _MOST:
+            before, after = (_label_share(label, of_field, row) for row in (reference, candidate))
+            tally.rows[label] += count if before > _MAJORITY else 0
+            if abs(before - after) > _MAJORITY:
                 tally.losses[label] += count if before > after else -count
     return tally
 
 
-def _share(label: str, of_field: Field, row: Row) -> float:
+def _label_share(label: str, of_field: Field, row: Row) -> float:
     """Return the share of a row's valid answers that have `label`."""
     answers = valid_part(row)
     count = sum(label in labels_in(answer, is_set=of_field.is_set) for answer in answers)

@@ -18,10 +18,10 @@ from evalkit.analysis.statistics import (
     Accuracy,
     Interval,
     accuracy,
-    by_label,
+    label_scores,
     log_t_interval,
     share_over_passes,
-    tango,
+    tango_interval,
     wilson,
 )
 from evalkit.store.costs import Accounts, Usage, read_accounts
@@ -31,12 +31,14 @@ from evalkit.store.reader import StoredRun
 
 Sampled = TypeVar("Sampled", Sample, Gauges)
 
-_BUSY_CORE = 0.85
+_BUSY_CPU_SHARE = 0.85
 # A first token waits on the loop about three times: to be sent, for its headers, and to be read.
 _WAITS_PER_TOKEN = 3
 _HARMLESS_DELAY_S = 0.01
 _HARMLESS_DELAY_SHARE = 0.02
 _HARMLESS_CPU_SHARE = 0.1
+
+NO_LABEL = "(no valid answer)"
 
 
 def total(counts: Iterable[int | None]) -> int | None:
@@ -57,7 +59,7 @@ def quantile(values: Iterable[float | None], share: float) -> float | None:
     return float(np.quantile(known, share)) if known else None
 
 
-def quantile_over(
+def quantile_over_passes(
     groups: Sequence[Sequence[Response]], field: str, share: float
 ) -> tuple[float | None, Interval | None]:
     """Return a quantile over all passes, with an interval from how it varies between them."""
@@ -85,10 +87,10 @@ def shared_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> dict[str
             "mean_output_tokens": None if output_tokens is None else output_tokens / len(answers),
             "draft_acceptance": _draft_acceptance(passes, answers),
             "held_share": _held_share(passes),
-            "client": _client(passes),
+            "client": _client_figures(passes),
         }
-        | _machine(passes)
-        | _server(passes)
+        | _machine_figures(passes)
+        | _server_figures(passes)
     )
 
 
@@ -102,10 +104,10 @@ def cached_share(answers: Sequence[Response]) -> float | None:
 def cached_share_or_counted(answers: Sequence[Response], passes: list[ScoredPass]) -> float | None:
     """Return the share of prompt tokens that were cached, by the answers or the counters."""
     share = cached_share(answers)
-    return counter_share(passes, "cached", "prompt") if share is None else share
+    return _counter_share(passes, "cached", "prompt") if share is None else share
 
 
-def counter_share(passes: list[ScoredPass], part: str, whole: str) -> float | None:
+def _counter_share(passes: list[ScoredPass], part: str, whole: str) -> float | None:
     """Return the ratio of two of the server's counters, if every pass recorded both."""
     counters = [scored.facts.end.counters for scored in passes]
     if not all(part in counter and whole in counter for counter in counters):
@@ -118,7 +120,7 @@ def _draft_acceptance(passes: list[ScoredPass], answers: list[Response]) -> floa
     """Return the share of drafted tokens that were accepted, by the replies or the counters."""
     if drafted := sum(response.drafted_tokens or 0 for response in answers):
         return sum(response.accepted_tokens or 0 for response in answers) / drafted
-    return counter_share(passes, "accepted", "drafted")
+    return _counter_share(passes, "accepted", "drafted")
 
 
 def _held_share(passes: list[ScoredPass]) -> float | None:
@@ -127,9 +129,11 @@ def _held_share(passes: list[ScoredPass]) -> float | None:
     return held_s / sum(r.slot_s for scored in passes for r in scored.responses) if held_s else None
 
 
-def _server(passes: list[ScoredPass]) -> dict[str, Any]:
+def _server_figures(passes: list[ScoredPass]) -> dict[str, Any]:
     """Return the server's mean queue length, peak KV cache use and number of preemptions."""
-    gauges = [gauge for scored in passes for gauge in _under_load(scored, scored.facts.gauges)]
+    gauges = [
+        gauge for scored in passes for gauge in _samples_under_load(scored, scored.facts.gauges)
+    ]
     preempted = [scored.facts.end.counters.get("preempted") for scored in passes]
     return {
         "server_waiting": mean(gauge.waiting for gauge in gauges),
@@ -140,7 +144,7 @@ def _server(passes: list[ScoredPass]) -> dict[str, Any]:
     }
 
 
-def _under_load(scored: ScoredPass, samples: list[Sampled]) -> list[Sampled]:
+def _samples_under_load(scored: ScoredPass, samples: list[Sampled]) -> list[Sampled]:
     """Select the samples taken while scored requests were in flight, without the ramps."""
     if not samples or scored.responses[0].phase:
         return samples
@@ -149,9 +153,9 @@ def _under_load(scored: ScoredPass, samples: list[Sampled]) -> list[Sampled]:
     return [sample for sample in samples if first <= sample.at_s <= last]
 
 
-def _machine(passes: list[ScoredPass]) -> dict[str, Any]:
+def _machine_figures(passes: list[ScoredPass]) -> dict[str, Any]:
     """Return the GPU's memory, utilization and power, and the server's memory and CPU use."""
-    loaded = [_under_load(scored, scored.facts.samples) for scored in passes]
+    loaded = [_samples_under_load(scored, scored.facts.samples) for scored in passes]
     every = [sample for scored in passes for sample in scored.facts.samples]
 
     def mean_of(field: str) -> float | None:
@@ -178,7 +182,7 @@ def _machine(passes: list[ScoredPass]) -> dict[str, Any]:
     }
 
 
-def _client(passes: list[ScoredPass]) -> ClientFigures:
+def _client_figures(passes: list[ScoredPass]) -> ClientFigures:
     """Return the client's worst CPU use, event loop lag and concurrency over the passes."""
     loops = [client for scored in passes for client in scored.facts.end.clients]
 
@@ -206,7 +210,7 @@ def _is_client_bound(scored: ScoredPass) -> bool:
 
     def is_overloaded(client: ClientFacts) -> bool:
         return (
-            client.cpu_share > _BUSY_CORE
+            client.cpu_share > _BUSY_CPU_SHARE
             or _WAITS_PER_TOKEN * client.loop_lag_s > noticeable_s
             or client.cpu_per_request_s > _HARMLESS_CPU_SHARE * latency_s
         )
@@ -215,10 +219,7 @@ def _is_client_bound(scored: ScoredPass) -> bool:
     return late_s > noticeable_s or any(map(is_overloaded, scored.facts.end.clients))
 
 
-NO_LABEL = "(no valid answer)"
-
-
-def field_figures(column: Column) -> FieldFigures:
+def _field_figures(column: Column) -> FieldFigures:
     """Compute a field's agreement between repeats and, where it has references, its accuracy."""
     figures = FieldFigures(repeat_agreement=column.repeat_agreement)
     if column.referenced:
@@ -227,7 +228,7 @@ def field_figures(column: Column) -> FieldFigures:
         figures.accuracy = overall.accuracy
         figures.macro_f1 = overall.macro_f1
         figures.accuracy_ci = wilson(overall.accuracy, column.referenced)
-        figures.per_label = by_label(column.confusion, sets=sets)
+        figures.per_label = label_scores(column.confusion, sets=sets)
     return figures
 
 
@@ -246,10 +247,10 @@ def add_baseline_comparison(figures: FieldFigures, column: Column, baseline: Col
         gains = verdicts[True, False]
         losses = verdicts[False, True]
         figures.accuracy_change = (gains - losses) / len(rows)
-        figures.accuracy_change_ci = tango(gains, losses, len(rows))
+        figures.accuracy_change_ci = tango_interval(gains, losses, len(rows))
 
 
-def by_stratum(run: StoredRun, column: Column) -> dict[str, Accuracy]:
+def _accuracy_by_stratum(run: StoredRun, column: Column) -> dict[str, Accuracy]:
     """Return the accuracy within each stratum of the panel."""
     strata: defaultdict[str, Counter[tuple[str, str | None]]] = defaultdict(Counter)
     for item in run.panel.items if run.panel else ():
@@ -327,7 +328,9 @@ def cost_findings(backend: ScoredBackend) -> Iterator[Finding]:
             yield Finding.at(uncounted, "cost_unknown", clause)
 
 
-def add_arrivals(figures: ClassificationFigures, passes: Sequence[ScoredPass], race: Race) -> None:
+def _add_arrival_figures(
+    figures: ClassificationFigures, passes: Sequence[ScoredPass], race: Race
+) -> None:
     """Add the figures of a load with an arrival rate: backlog, lateness and the share on time."""
     figures.rate_basis = "arrivals"
     grew = sum(backlog_grew(scored.responses, scored.padding) for scored in passes)
@@ -395,7 +398,7 @@ def classification_figures(
         requests_per_s=requests_per_s or 0.0,
         requests_per_s_ci=requests_per_s_ci,
         first_answer_p50_s=quantile((response.first_answer_s for response in answers), 0.5),
-        answers_overlap=_overlap(answered),
+        answers_overlap=_answers_overlap(answered),
         output_tokens=total(tokens("output_tokens")),
         cached_share=cached_share_or_counted(answers, passes),
     )
@@ -405,28 +408,32 @@ def classification_figures(
     figures.output_tokens_per_s, figures.output_tokens_per_s_ci = per_second(
         tokens("output_tokens")
     )
-    figures.latency_p50_s, figures.latency_p50_s_ci = quantile_over(answered, "latency_s", 0.5)
-    figures.latency_p95_s, figures.latency_p95_s_ci = quantile_over(answered, "latency_s", 0.95)
+    figures.latency_p50_s, figures.latency_p50_s_ci = quantile_over_passes(
+        answered, "latency_s", 0.5
+    )
+    figures.latency_p95_s, figures.latency_p95_s_ci = quantile_over_passes(
+        answered, "latency_s", 0.95
+    )
     figures.latency_mean_s = mean(response.latency_s for response in answers)
     if figures.condition.load.rate:
-        add_arrivals(figures, passes, backend.run.manifest.race)
-    figures.ttft_p50_s, figures.ttft_p50_s_ci = quantile_over(answered, "first_token_s", 0.5)
+        _add_arrival_figures(figures, passes, backend.run.manifest.race)
+    figures.ttft_p50_s, figures.ttft_p50_s_ci = quantile_over_passes(answered, "first_token_s", 0.5)
     if figures.gpu_watts:
         figures.valid_per_wh = figures.valid_per_s * 3600 / figures.gpu_watts
     figures.cost_per_1000 = cost_per_1000(backend.config, passes, figures.valid_per_s)
     columns = backend.tables[figures.condition].columns
-    figures.fields = {column.field.path: field_figures(column) for column in columns}
+    figures.fields = {column.field.path: _field_figures(column) for column in columns}
     first = figures.fields[columns[0].field.path]
     figures.accuracy = first.accuracy
     figures.accuracy_ci = first.accuracy_ci
     figures.macro_f1 = first.macro_f1
     figures.repeat_agreement = first.repeat_agreement
-    figures.strata = by_stratum(backend.run, columns[0])
+    figures.strata = _accuracy_by_stratum(backend.run, columns[0])
     figures.confusion = confusion_of(columns[0])
     return figures
 
 
-def _overlap(passes: list[list[Response]]) -> bool | None:
+def _answers_overlap(passes: list[list[Response]]) -> bool | None:
     """Return whether two answers were ever generated at once, or None if that cannot be told."""
     known = False
     for answers in passes:

@@ -18,6 +18,14 @@ SlotGroups = dict[SlotGroup, list[Response]]
 INSTANT_S = 1e-6
 _FITTING_STEPS = 20
 
+_MIN_DISAGREEMENT_SHARE = 0.03
+_MIN_COMPLETIONS = 3
+_STRAGGLER_FACTOR = 3
+
+_MIN_SLOPE_STANDARD_ERRORS = 3  # standard errors
+_BACKLOG_LATENCY_SLOPE = 0.1  # seconds of latency for each second
+_BACKLOG_LATENCY_FACTOR = 4
+
 
 def wall_s(responses: Sequence[Response]) -> float:
     """Return the seconds from the first request sent to the last response received."""
@@ -30,7 +38,7 @@ def slot_groups_of(responses: Iterable[Response]) -> SlotGroups:
     return group_by_key(((response.worker, response.replica), response) for response in responses)
 
 
-def slots_of(clients: list[ClientFacts], replicas: int) -> dict[SlotGroup, float]:
+def _count_slots(clients: list[ClientFacts], replicas: int) -> dict[SlotGroup, float]:
     """Count the slots of each group, except those whose lead-in never returned."""
     groups: dict[SlotGroup, float] = {}
     first = 0
@@ -44,7 +52,7 @@ def slots_of(clients: list[ClientFacts], replicas: int) -> dict[SlotGroup, float
     return groups
 
 
-def mean_slot_times(timed: SlotGroups, padding: SlotGroups) -> dict[SlotGroup, float]:
+def _mean_slot_times(timed: SlotGroups, padding: SlotGroups) -> dict[SlotGroup, float]:
     """Estimate each slot group's mean time for a request.
 
     The mean is over all of its worker's requests, and not only the few that the group sent.
@@ -86,11 +94,6 @@ def _mean_by_key(pairs: Iterable[tuple[K, float]]) -> dict[K, float]:
     return {key: fmean(values) for key, values in group_by_key(pairs).items()}
 
 
-_MATTERS = 0.03
-_FEWEST_COUNTED = 3
-_TIMES_ITS_COPIES = 3
-
-
 class SteadyRate(NamedTuple):
     """Two estimates of a steady rate, in requests a second, failed ones included."""
 
@@ -105,11 +108,11 @@ class SteadyRate(NamedTuple):
         return min(self.by_slot_time, self.by_count or math.inf)
 
 
-class _Count(NamedTuple):
+class _CountedRate(NamedTuple):
     """A rate from counting answers, and how far their uneven arrival may put it off."""
 
     rate: float
-    coarseness: float
+    uncertainty: float
 
 
 def steady_rate(
@@ -124,20 +127,20 @@ def steady_rate(
     """
     timed_groups = slot_groups_of(responses)
     padding_groups = slot_groups_of(padding)
-    slot_s = mean_slot_times(timed_groups, padding_groups)
-    timed = counted = coarseness = left_out = 0.0
-    for group, slots in slots_of(clients, replicas).items():
+    slot_s = _mean_slot_times(timed_groups, padding_groups)
+    timed = counted = uncertainty = left_out = 0.0
+    for group, slots in _count_slots(clients, replicas).items():
         if not (sent := timed_groups.get(group)):
             left_out += slots
             continue
         timed += (rate := slots / slot_s[group])
-        count = _count(sent, padding_groups.get(group, [])) or _Count(rate, 0)
+        count = _rate_by_count(sent, padding_groups.get(group, [])) or _CountedRate(rate, 0)
         counted += count.rate
-        coarseness += count.coarseness
+        uncertainty += count.uncertainty
     is_cut_short = any(client.filler_stopped for client in clients)
     if is_cut_short and (stragglers := _stragglers(responses, padding)):
         return SteadyRate(counted, None, round(left_out), stragglers)
-    disagrees = abs(timed - counted) > max(coarseness, _MATTERS * timed)
+    disagrees = abs(timed - counted) > max(uncertainty, _MIN_DISAGREEMENT_SHARE * timed)
     return SteadyRate(timed, counted if disagrees else None, round(left_out))
 
 
@@ -154,11 +157,11 @@ def _stragglers(timed: Sequence[Response], padding: Sequence[Response]) -> tuple
         response
         for response in timed
         if response.sent_s + response.latency_s > last_sent_s
-        and response.latency_s > _TIMES_ITS_COPIES * usual_s[response.items] > 0
+        and response.latency_s > _STRAGGLER_FACTOR * usual_s[response.items] > 0
     )
 
 
-def _count(timed: list[Response], padding: list[Response]) -> _Count | None:
+def _rate_by_count(timed: list[Response], padding: list[Response]) -> _CountedRate | None:
     """Fit the rate of completions while every slot was busy. Coarseness is their unevenness."""
     if not padding:
         return None
@@ -173,16 +176,11 @@ def _count(timed: list[Response], padding: list[Response]) -> _Count | None:
         if response.failure != "abandoned"
     )
     ends = [end for end in ends if full_from <= end <= full_until + 1e-9]
-    if len(ends) < _FEWEST_COUNTED or (span_s := ends[-1] - ends[0]) < INSTANT_S:
+    if len(ends) < _MIN_COMPLETIONS or (span_s := ends[-1] - ends[0]) < INSTANT_S:
         return None
     rate = linear_regression(ends, range(len(ends))).slope
     ahead = [number - rate * end for number, end in enumerate(ends)]
-    return _Count(rate, (max(ahead) - min(ahead) + 1) / span_s)
-
-
-_BEYOND_NOISE = 3  # standard errors
-_GROWING = 0.1  # seconds of latency for each second
-_TIMES_THE_QUICKEST = 4
+    return _CountedRate(rate, (max(ahead) - min(ahead) + 1) / span_s)
 
 
 def from_due(response: Response) -> Response:
@@ -204,7 +202,9 @@ def backlog_grew(responses: Sequence[Response], padding: Sequence[Response]) -> 
     if was_cut(responses):
         return True
     latencies = [response.latency_s for response in (*responses, *padding) if not response.failure]
-    return _growth(responses) > _GROWING and max(latencies) > _TIMES_THE_QUICKEST * min(latencies)
+    return _latency_slope(responses) > _BACKLOG_LATENCY_SLOPE and max(
+        latencies
+    ) > _BACKLOG_LATENCY_FACTOR * min(latencies)
 
 
 def arrival_seconds(
@@ -213,12 +213,12 @@ def arrival_seconds(
     """Return the time the requests took to arrive or, if the server fell behind, to be answered."""
     sent = [response for response in responses if response.failure != "unsent"]
     if len(sent) == len(responses):
-        return len(responses) / rate * (1 + _growth(responses))
+        return len(responses) / rate * (1 + _latency_slope(responses))
     ended = [response for response in (*sent, *padding) if response.failure != "abandoned"]
     return len(sent) * max(wall_s(ended) / len(ended), 1 / rate, INSTANT_S)
 
 
-def _growth(responses: Sequence[Response]) -> float:
+def _latency_slope(responses: Sequence[Response]) -> float:
     """Return the slope of latency over time if it is clearly positive, and otherwise 0."""
     answered = [
         (response.sent_s, response.latency_s) for response in responses if not response.failure
@@ -228,4 +228,4 @@ def _growth(responses: Sequence[Response]) -> float:
     due, latency = zip(*answered, strict=True)
     slope = linear_regression(due, latency).slope
     variance = max(pvariance(latency) / pvariance(due) - slope**2, 0) / (len(due) - 2)
-    return slope if slope > max(_BEYOND_NOISE * variance**0.5, 1e-6) else 0.0
+    return slope if slope > max(_MIN_SLOPE_STANDARD_ERRORS * variance**0.5, 1e-6) else 0.0

@@ -15,6 +15,11 @@ from evalkit.text import counted, figure, listed, percent
 
 CLOSE = 0.10
 
+_MIN_SCALING_EFFICIENCY = 0.5
+_MIN_WAITING_SHARE = 0.7
+_MIN_QUEUED_SHARE = 0.15  # of the requests in flight
+_FULL_CACHE_SHARE = 0.9
+
 
 def ratio_between(a: Figures, b: Figures) -> Ratio:
     """Return the ratio of two conditions' rates, paired by round if they are from one run."""
@@ -53,23 +58,23 @@ def ranking_findings(comparisons: Sequence[SpeedComparison]) -> Iterator[Finding
     """Yield the crossovers between backends, and the groups that are too close to rank."""
     groups: list[list[SpeedComparison]] = []
     for levels in _group_by_setup_pair(comparisons):
-        if any(_gap(one) > CLOSE or one.verdict in ("faster", "slower") for one in levels):
+        if any(_lead_share(one) > CLOSE or one.verdict in ("faster", "slower") for one in levels):
             yield from _crossovers(levels)
             continue
         pair = {levels[0].a.setup, levels[0].b.setup}
         touched = [group for group in groups if any({c.a.setup, c.b.setup} & pair for c in group)]
         groups = [group for group in groups if group not in touched]
         groups.append(list(chain(*touched, levels)))
-    yield from map(_too_close, groups)
+    yield from map(_too_close_finding, groups)
 
 
-def _gap(comparison: SpeedComparison) -> float:
+def _lead_share(comparison: SpeedComparison) -> float:
     """Return by what share the faster side leads."""
     ratio = comparison.ratio or 2
     return max(ratio, 1 / ratio) - 1
 
 
-def _scope(comparison: SpeedComparison) -> str:
+def _workload_prefix(comparison: SpeedComparison) -> str:
     """Return the opening of a sentence that names the workload, if there is one."""
     return f"With {comparison.workload}, " if comparison.workload else ""
 
@@ -81,21 +86,21 @@ def _crossovers(levels: Sequence[SpeedComparison]) -> Iterator[Finding]:
         if led != leader:
             untested = "" if after.ratio_ci else " (single figures, so not tested)"
             message = (
-                f"{_scope(before)}{led} leads at {before.a.load}, and {leader} overtakes it at "
+                f"{_workload_prefix(before)}{led} leads at {before.a.load}, and {leader} overtakes it at "
                 f"{after.a.concurrency}{untested}."
             )
             yield Finding("crossover", message, leader, [before.a.on(led), after.a.on(leader)])
 
 
-def _too_close(group: Sequence[SpeedComparison]) -> Finding:
+def _too_close_finding(group: Sequence[SpeedComparison]) -> Finding:
     """Return the finding on backends that are each within 10% of another, at every load."""
     conditions = list(dict.fromkeys(side for one in group for side in (one.b, one.a)))
     names = list(dict.fromkeys(condition.backend for condition in conditions))
-    gap = f"within {percent(max(map(_gap, group)))}"
+    gap = f"within {percent(max(map(_lead_share, group)))}"
     if len(names) > 2:
         gap = f"each is {gap} of another"
     message = f"{listed(names, 20)} are too close to rank: {gap} at every concurrency."
-    return Finding("too_close", _scope(group[0]) + message, names[-1], conditions)
+    return Finding("too_close", _workload_prefix(group[0]) + message, names[-1], conditions)
 
 
 def _leader(comparison: SpeedComparison) -> str | None:
@@ -107,12 +112,6 @@ def _leader(comparison: SpeedComparison) -> str | None:
     if ratio > 1 + MARGIN:
         return comparison.a.backend
     return comparison.b.backend if ratio < 1 / (1 + MARGIN) else None
-
-
-_SCALES_FROM = 0.5
-_WAITING_SHARE = 0.7
-_QUEUED_SHARE = 0.15  # of the requests in flight
-_FULL_CACHE = 0.9
 
 
 def sheds_load(condition: Figures) -> bool:
@@ -141,8 +140,8 @@ def _limiting_resource(
     """Name the resource that stopped the rate growing, from the server's own metrics."""
     if last.kind not in ("slows", "queueing", "saturation", "flat"):
         return None
-    has_a_queue = (top.server_waiting or 0) >= _QUEUED_SHARE * top.concurrency
-    if top.preemptions or (has_a_queue and (top.kv_cache_peak or 0) >= _FULL_CACHE):
+    has_a_queue = (top.server_waiting or 0) >= _MIN_QUEUED_SHARE * top.concurrency
+    if top.preemptions or (has_a_queue and (top.kv_cache_peak or 0) >= _FULL_CACHE_SHARE):
         return "kv_cache"
     if has_a_queue:
         return "slots"
@@ -171,7 +170,7 @@ def scaling_step(low: Figures, high: Figures) -> ScalingStep:
     if sheds_load(low) or sheds_load(high):
         return step
     waiting = _share_spent_waiting(low, high)
-    if step.efficiency >= _SCALES_FROM:
+    if step.efficiency >= _MIN_SCALING_EFFICIENCY:
         step.kind = "scales"
     elif (high.held_share or 0) > HELD_SHARE:
         step.kind = "rate_limited"
@@ -182,7 +181,7 @@ def scaling_step(low: Figures, high: Figures) -> ScalingStep:
     elif waiting is None:
         step.kind = "flat"
     else:
-        step.kind = "queueing" if waiting >= _WAITING_SHARE else "saturation"
+        step.kind = "queueing" if waiting >= _MIN_WAITING_SHARE else "saturation"
     return step
 
 
@@ -207,12 +206,12 @@ def queueing_findings(
             if figures.condition.setup == series.setup
         }
         if series.limited_by == "kv_cache" and levels:  # more slots would not help
-            yield _full_cache(levels[series.steps[-1].high])
+            yield _full_cache_finding(levels[series.steps[-1].high])
         elif steps := [step for step in series.steps if step.kind == "queueing"]:
-            yield _queueing(levels[steps[0].low], levels[steps[-1].high])
+            yield _queueing_finding(levels[steps[0].low], levels[steps[-1].high])
 
 
-def _full_cache(top: ClassificationFigures) -> Finding:
+def _full_cache_finding(top: ClassificationFigures) -> Finding:
     signs = []
     if top.kv_cache_peak:
         signs.append(f"was up to {percent(top.kv_cache_peak)} full")
@@ -222,7 +221,7 @@ def _full_cache(top: ClassificationFigures) -> Finding:
     return Finding.on([top.condition], "kv_cache_full", message)
 
 
-def _queueing(low: ClassificationFigures, high: ClassificationFigures) -> Finding:
+def _queueing_finding(low: ClassificationFigures, high: ClassificationFigures) -> Finding:
     message = (
         f"Requests queue from concurrency {low.concurrency} to {high.concurrency}: the rate goes "
         f"from {figure(low.rate)} to {figure(high.rate)} items a second, while time to first token "

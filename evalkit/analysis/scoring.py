@@ -22,6 +22,14 @@ from evalkit.task.variant import Variant
 _DATE = re.compile(r"-\d{4}-?\d\d-?\d\d$")
 _PREFIX_OR_SUFFIX = re.compile(rf".*/|:latest$|{_DATE.pattern}")
 
+_MIN_SECONDS_PER_TOKEN = 0.00025  # for a token
+_MIN_GENERATION_SHARE = 0.05
+_MIN_CHUNKS = 4
+_MIN_TOKENS = 8
+MAX_TOKENS_PER_CHUNK = 32  # even under speculation
+
+_MAX_REUSED_SHARE = 0.05
+
 
 def _normalised(model: str) -> str:
     """Normalise a model's name, dropping a provider's prefix, `:latest` and a date."""
@@ -59,13 +67,6 @@ def failed_if_other_model(response: Response, expected: str | None) -> Response:
     return replace(response, failure="server", error=f"{response.model} answered, not {expected}")
 
 
-_NO_MODEL_IS_FASTER_S = 0.00025  # for a token
-_OF_THE_LATENCY = 0.05
-_FEWEST_CHUNKS = 4
-_FEWEST_TOKENS = 8
-MAX_TOKENS_PER_CHUNK = 32  # even under speculation
-
-
 def generation_s(response: Response) -> float:
     """Return the seconds from a response's first token to its last."""
     return (response.last_token_s or 0) - (response.first_token_s or 0)
@@ -77,20 +78,20 @@ def _came_at_once(response: Response) -> bool | None:
         return None
     tokens = response.output_tokens or max(response.chunks, len(response.text) // 4)
     tokens -= response.reasoning_tokens or 0  # which may be hidden
-    in_pieces = response.chunks >= _FEWEST_CHUNKS and tokens >= _FEWEST_TOKENS
+    in_pieces = response.chunks >= _MIN_CHUNKS and tokens >= _MIN_TOKENS
     if not in_pieces and tokens < MAX_TOKENS_PER_CHUNK:
         return None
     span_s = generation_s(response)
-    return span_s < min(_NO_MODEL_IS_FASTER_S * tokens, _OF_THE_LATENCY * response.latency_s)
+    return span_s < min(_MIN_SECONDS_PER_TOKEN * tokens, _MIN_GENERATION_SHARE * response.latency_s)
 
 
-def is_buffered(responses: Sequence[Response]) -> bool:
+def _is_buffered(responses: Sequence[Response]) -> bool:
     """Return whether most streamed answers arrived all at once, as through a buffering proxy."""
     verdicts = [_came_at_once(response) for response in responses if not response.failure]
     return verdicts.count(True) > verdicts.count(False)
 
 
-def without_token_times(response: Response) -> Response:
+def _without_token_times(response: Response) -> Response:
     """Return a copy of the response without its token timings."""
     return replace(
         response, first_token_s=None, first_answer_s=None, last_token_s=None, median_gap_s=None
@@ -136,7 +137,7 @@ class ScoredPass:
             for response in self.facts.copies or self.facts.scored
         ]
         timed = [from_due(response) for response in timed] if self.condition.load.rate else timed
-        return [without_token_times(response) for response in timed] if self.buffered else timed
+        return [_without_token_times(response) for response in timed] if self.buffered else timed
 
     @cached_property
     def scored(self) -> list[Response]:
@@ -157,7 +158,7 @@ class ScoredPass:
     @cached_property
     def buffered(self) -> bool:
         """Whether the streamed answers arrived all at once."""
-        return is_buffered(self.facts.copies or self.facts.scored)
+        return _is_buffered(self.facts.copies or self.facts.scored)
 
     @cached_property
     def padding(self) -> list[Response]:
@@ -255,15 +256,12 @@ class ScoredPass:
         return len(self.responses) / rate.value if rate else wall_s(self.responses)
 
 
-_TOLERATED_SHARE = 0.05
-
-
 def is_item_reuse(reused: int, answers: int) -> bool:
     """Return whether enough answers reused their item's text to affect the rate.
 
     One does not, as a slot may still hold the last prompt that it was sent.
     """
-    return reused > max(_TOLERATED_SHARE * answers, 1)
+    return reused > max(_MAX_REUSED_SHARE * answers, 1)
 
 
 def reused_answers(requests: Iterable[Request], answers: Sequence[Response]) -> int:

@@ -26,8 +26,14 @@ Interval = tuple[float, float]
 SpeedVerdict = Literal["faster", "slower", "tie", "inconclusive"]
 
 MARGIN = 0.05
-_MOST_REPEATS = 50
-_WIDEST_LOG = 50.0
+_MAX_REPEATS = 50
+_MAX_LOG_HALF_WIDTH = 50.0
+
+Z_95 = NormalDist().inv_cdf(0.975)
+_BISECTION_STEPS = 40
+
+Row = tuple[str | None, ...]  # an item's label in each pass; None is no valid answer
+ItemLabels = Sequence[str | None]  # one for each item; None where it has no valid label
 
 
 def group_by_key(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
@@ -55,7 +61,7 @@ def bisect_upper(holds: Callable[[float], bool], low: float, high: float, steps:
 
 def _log_interval(centre: float, half_width: float) -> Interval:
     """Return the interval around `centre` that has this half-width on the log scale."""
-    factor = math.exp(min(half_width, _WIDEST_LOG))
+    factor = math.exp(min(half_width, _MAX_LOG_HALF_WIDTH))
     return centre / factor, centre * factor
 
 
@@ -89,10 +95,10 @@ class Ratio:
     @property
     def verdict(self) -> SpeedVerdict:
         """Where the whole interval lies, relative to a margin of 5% around 1."""
-        return _verdict(self.interval)
+        return _speed_verdict(self.interval)
 
 
-def _verdict(interval: Interval | None) -> SpeedVerdict:
+def _speed_verdict(interval: Interval | None) -> SpeedVerdict:
     """Classify the interval of a speed ratio as faster, slower, a tie or inconclusive."""
     if interval is None:
         return "inconclusive"
@@ -134,9 +140,11 @@ def ratio_of(
 
     interval = interval_with([len(side) for side in sides])
     needed = None
-    if _verdict(interval) == "inconclusive":
-        more = range(min(map(len, sides)) + 1, _MOST_REPEATS + 1)
-        settled = (n for n in more if _verdict(interval_with([n] * len(sides))) != "inconclusive")
+    if _speed_verdict(interval) == "inconclusive":
+        more = range(min(map(len, sides)) + 1, _MAX_REPEATS + 1)
+        settled = (
+            n for n in more if _speed_verdict(interval_with([n] * len(sides))) != "inconclusive"
+        )
         needed = next(settled, None)
     return Ratio(value, interval, paired, needed)
 
@@ -146,10 +154,6 @@ def t_quantile(degrees: float, share: float) -> float:
     from scipy.special import stdtrit  # slow to load
 
     return float(stdtrit(degrees, share))
-
-
-Z_95 = NormalDist().inv_cdf(0.975)
-_HALVINGS = 40
 
 
 def wilson(share: float, items: int) -> Interval:
@@ -194,12 +198,12 @@ def share_over_passes(counts: Sequence[int], size: int) -> Interval:
     return max(min(low, good / total - margin), 0.0), min(max(high, good / total + margin), 1.0)
 
 
-def tango(gains: float, losses: float, items: float, z: float = Z_95) -> Interval:
+def tango_interval(gains: float, losses: float, items: float, z: float = Z_95) -> Interval:
     """Return Tango's (1998) score interval for a paired difference in shares."""
-    return -_upper(losses, gains, items, z), _upper(gains, losses, items, z)
+    return -_tango_upper(losses, gains, items, z), _tango_upper(gains, losses, items, z)
 
 
-def _upper(gains: float, losses: float, items: float, z: float) -> float:
+def _tango_upper(gains: float, losses: float, items: float, z: float) -> float:
     """Find the upper end of Tango's interval by bisection."""
 
     def is_rejected(gap: float) -> bool:
@@ -208,17 +212,13 @@ def _upper(gains: float, losses: float, items: float, z: float) -> float:
         spread = math.sqrt(max(items * ((root - b) / (2 * items) + gap * (1 - gap)), 0))
         return items * gap - gains + losses >= z * spread
 
-    return bisect_upper(is_rejected, (gains - losses) / items, 1.0, _HALVINGS)
+    return bisect_upper(is_rejected, (gains - losses) / items, 1.0, _BISECTION_STEPS)
 
 
 def _beta_quantile(a: float, b: float, share: float) -> float:
     from scipy.special import betaincinv  # slow to load
 
     return float(betaincinv(a, b, share))
-
-
-Row = tuple[str | None, ...]  # an item's label in each pass; None is no valid answer
-Labels = Sequence[str | None]  # one for each item; None where it has no valid label
 
 
 class Agreement(msgspec.Struct, kw_only=True):
@@ -252,7 +252,7 @@ class LabelScore(msgspec.Struct, kw_only=True):
     answers: int
 
 
-def most_frequent(labels: Labels) -> str | None:
+def most_frequent(labels: ItemLabels) -> str | None:
     """Return the most frequent valid label. The earliest wins a tie."""
     return max((label for label in labels if label is not None), key=labels.count, default=None)
 
@@ -264,7 +264,7 @@ def labels_in(answer: str | None, *, is_set: bool) -> list[str]:
     return members_of(answer) if is_set else [answer]
 
 
-def between(first: Labels, second: Labels) -> Agreement:
+def agreement_between(first: ItemLabels, second: ItemLabels) -> Agreement:
     """Count the items on which two sets of labels agree, and compute Cohen's (1960) kappa.
 
     Kappa is None where both sides only ever give one label. A report calls this for every pair of
@@ -291,7 +291,7 @@ def between(first: Labels, second: Labels) -> Agreement:
     )
 
 
-def among(repeats: Sequence[Labels]) -> Agreement | None:
+def among(repeats: Sequence[ItemLabels]) -> Agreement | None:
     """Count the items that got the same label in every repeat. An invalid answer never agrees."""
     if len(repeats) < 2:
         return None
@@ -301,7 +301,7 @@ def among(repeats: Sequence[Labels]) -> Agreement | None:
     return Agreement(same=same, different=different, missing=len(rows) - same - different)
 
 
-def by_label(
+def label_scores(
     table: Mapping[tuple[str, str | None], int], *, sets: bool = False
 ) -> dict[str, LabelScore]:
     """Score each label from counts of (reference, answer). A set counts for each of its members."""
@@ -327,7 +327,7 @@ def by_label(
 def accuracy(table: Mapping[tuple[str, str | None], int], *, sets: bool = False) -> Accuracy:
     """Compute accuracy and macro F1 from counts of (reference, answer). None counts as wrong."""
     right = sum(count for (reference, answer), count in table.items() if reference == answer)
-    scores = [score.f1 for score in by_label(table, sets=sets).values() if score.references]
+    scores = [score.f1 for score in label_scores(table, sets=sets).values() if score.references]
     return Accuracy(
         accuracy=right / sum(table.values()), macro_f1=fmean(scores) if scores else None
     )

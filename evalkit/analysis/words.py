@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from evalkit.analysis.compare import Comparison
-from evalkit.analysis.lost_labels import FEWEST_LOST_ROWS, LostLabel
+from evalkit.analysis.lost_labels import MIN_LOST_ROWS, LostLabel
 from evalkit.analysis.statistics import Interval, group_by_key
 from evalkit.store.race import Condition
 from evalkit.text import counted, duration, figure, listed, one_line, percent
@@ -11,6 +11,10 @@ from evalkit.text import counted, duration, figure, listed, one_line, percent
 IN_YOUR_CURRENCY = "in the currency of your prices"
 IN_THE_SOURCES_MIX = "when weighted to your file's mix of labels"
 EXAMPLE_QUEUE = 10_000  # items, where the size of the queue is not known
+
+_MAX_LABEL_CHARS = 60
+_MAX_LOST_LABELS_NAMED = 3
+_MAX_UNCHECKED_LABELS_NAMED = 6
 
 
 def interval(bounds: Interval | None, shown: Callable[[float], str] = figure) -> str:
@@ -46,7 +50,7 @@ def load_of(condition: Condition) -> str:
     return f"{condition.load}{_variant_suffix(condition)}"
 
 
-def loads(conditions: Iterable[Condition]) -> str:
+def list_loads(conditions: Iterable[Condition]) -> str:
     """List the loads of some conditions, by variant."""
     by_variant = group_by_key((_variant_suffix(each), str(each.load)) for each in conditions)
     return listed([join_loads(names) + variant for variant, names in by_variant.items()])
@@ -68,19 +72,14 @@ def no_longer_gives(paths: Sequence[str]) -> list[str]:
     return [f"Its answers have no {listed([f'`{path}`' for path in paths])}."] if paths else []
 
 
-_LONGEST_LABEL = 60
-_LOST_NAMED = 3
-_UNCHECKED_NAMED = 6
-
-
 def lost_labels(labels: Sequence[LostLabel]) -> str:
     """Return a clause that names the lost labels, with their counts."""
     named = [
-        f"{one_line(lost.label, _LONGEST_LABEL)} ({lost.lost:,} of its {lost.items:,} items get "
+        f"{one_line(lost.label, _MAX_LABEL_CHARS)} ({lost.lost:,} of its {lost.items:,} items get "
         "another)"
         for lost in labels
     ]
-    return f"it loses the label{'s' if len(labels) > 1 else ''} {listed(named, _LOST_NAMED)}"
+    return f"it loses the label{'s' if len(labels) > 1 else ''} {listed(named, _MAX_LOST_LABELS_NAMED)}"
 
 
 def noise_allowed_for(found: Comparison | None) -> Iterator[str]:
@@ -108,10 +107,10 @@ def items_needed(labels: Comparison) -> str:
 def not_checked(unchecked_labels: Sequence[str], failed: int, reference: str) -> Iterator[str]:
     """Yield sentences on the labels and the items that a comparison says nothing of."""
     if unchecked_labels:
-        names = [one_line(label, _LONGEST_LABEL) for label in unchecked_labels]
+        names = [one_line(label, _MAX_LABEL_CHARS) for label in unchecked_labels]
         yield (
-            f"These labels have under {FEWEST_LOST_ROWS} items, too few to check one by one: "
-            f"{listed(names, _UNCHECKED_NAMED)}."
+            f"These labels have under {MIN_LOST_ROWS} items, too few to check one by one: "
+            f"{listed(names, _MAX_UNCHECKED_LABELS_NAMED)}."
         )
     if failed:
         yield f"Not compared: {counted(failed, 'item')} to which {reference} gave no valid answer."

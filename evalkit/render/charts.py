@@ -24,13 +24,18 @@ ORANGE = "#e69f00"
 SKY = "#56b4e9"
 FONT_SIZE = 12
 
-_TEXT = {"labelColor": SOFT, "titleColor": SOFT, "labelFontSize": 11, "titleFontWeight": "normal"}
+_AXIS_TEXT = {
+    "labelColor": SOFT,
+    "titleColor": SOFT,
+    "labelFontSize": 11,
+    "titleFontWeight": "normal",
+}
 _CONFIG = {
     "font": "Liberation Sans, Arial, sans-serif",
     "view": {"stroke": None},
     "text": {"color": INK, "fontSize": FONT_SIZE},
     "title": {"anchor": "start", "fontSize": 15, "color": INK, "subtitleFontSize": FONT_SIZE},
-    "axis": _TEXT | {"gridColor": GRID, "domainColor": SOFT, "tickColor": SOFT},
+    "axis": _AXIS_TEXT | {"gridColor": GRID, "domainColor": SOFT, "tickColor": SOFT},
     "header": {"labelColor": INK, "labelFontSize": FONT_SIZE, "labelAnchor": "start"},
     "legend": {
         "orient": "bottom",
@@ -41,7 +46,24 @@ _CONFIG = {
         "symbolOpacity": 1,
     },
 }
-_DESCRIBED = re.compile(r'<(path|line) (aria-label="([^"]*)"[^>]*)/>')
+_DESCRIBED_MARK = re.compile(r'<(path|line) (aria-label="([^"]*)"[^>]*)/>')
+
+_MIN_LOG_SCALE_RATIO = 10  # the highest value over the lowest
+_MAX_TICKS = 6
+_ARROW_DIRECTIONS = {"x": ("left", "right"), "y": ("down", "up")}
+
+_BAR_PLOT_WIDTH_PX = 320
+_BAR_NAME_CHARS = 52
+_LINE_HEIGHT_PX = 14
+_BAR_HEIGHT_PX = 9
+_BAR_GAP_PX = 9
+_MAX_BARS_PER_PART = 17
+
+_LINE_COLOURS = [BLUE, VERMILION, GREEN]
+_MAX_PLOTS_PER_PART = 6
+_LEGEND_NAME_CHARS = 48
+_SPLIT_LINES_EXPR = "split(datum.{}, '\\n')"
+_DODGE_SHARE = 0.03  # of the width, between setups at one load
 
 
 @dataclass(frozen=True)
@@ -91,12 +113,7 @@ def inline_svg(part: Spec) -> str:
 
     spec = part | {"config": _CONFIG, "background": None}
     svg = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
-    return _DESCRIBED.sub(r"<\1 \2><title>\3</title></\1>", svg)  # Vega has escaped the text
-
-
-_LOG_FROM = 10  # the highest value over the lowest
-_MOST_TICKS = 6
-_DIRECTIONS = {"x": ("left", "right"), "y": ("down", "up")}
+    return _DESCRIBED_MARK.sub(r"<\1 \2><title>\3</title></\1>", svg)  # Vega has escaped the text
 
 
 @dataclass(frozen=True)
@@ -156,23 +173,23 @@ def amount_scale(values: Sequence[float], bounds: Iterable[float] = ()) -> Scale
     low = min(values)
     high = max(values) or 1
     top = min(max([high, *bounds]), 1.5 * high)
-    if low <= 0 or high < _LOG_FROM * low:
+    if low <= 0 or high < _MIN_LOG_SCALE_RATIO * low:
         return Scale(0, top * 1.08)
     low = low / 1.5
     top = top * 1.3
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(top)) + 1)
     for steps in ((1, 2, 5), (1, 3), (1,)):
         ticks = [tick for n in powers for step in steps if low <= (tick := step * 10.0**n) <= top]
-        if len(ticks) <= _MOST_TICKS:
+        if len(ticks) <= _MAX_TICKS:
             break
     return Scale(low, top, is_log=True, ticks=ticks)
 
 
-def load_scale(loads: Sequence[float], most_ticks: int) -> Scale:
+def _load_scale(loads: Sequence[float], max_ticks: int) -> Scale:
     """Return a logarithmic scale with ticks at the measured loads."""
     levels = sorted(set(loads))
     margin = max((levels[-1] / levels[0]) ** 0.08, 1.15)
-    ticks = levels[:: math.ceil(len(levels) / most_ticks)]
+    ticks = levels[:: math.ceil(len(levels) / max_ticks)]
     return Scale(levels[0] / margin, levels[-1] * margin, is_log=True, ticks=ticks)
 
 
@@ -197,7 +214,7 @@ def span_layers(rows: list[Spec] | None, axis: str, at: Spec, width: float) -> l
     layers: list[Spec] = [
         {"mark": quiet | {"type": "rule", "strokeWidth": width}, "encoding": at | ends}
     ]
-    for end, direction in zip(("low", "high"), _DIRECTIONS[axis], strict=True):
+    for end, direction in zip(("low", "high"), _ARROW_DIRECTIONS[axis], strict=True):
         arrow = {"type": "point", "shape": f"triangle-{direction}", "size": 70, "filled": False}
         layers.append(
             {
@@ -207,14 +224,6 @@ def span_layers(rows: list[Spec] | None, axis: str, at: Spec, width: float) -> l
             }
         )
     return layers if rows is None else [part | {"data": {"values": rows}} for part in layers]
-
-
-_WIDTH = 320
-_BAR_NAME_CHARS = 52
-_LINE = 14
-_BAR = 9
-_GAP = 9
-_MOST_IN_A_PART = 17
 
 
 class Segment(NamedTuple):
@@ -238,13 +247,13 @@ def bar_parts(
     bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, str]
 ) -> list[Spec]:
     """Return the bars as one or more specifications of about equal height."""
-    size = math.ceil(len(bars) / math.ceil(len(bars) / _MOST_IN_A_PART))
+    size = math.ceil(len(bars) / math.ceil(len(bars) / _MAX_BARS_PER_PART))
     seen = {segment.kind for bar in bars for segment in bar.segments}
     used = {kind: colour for kind, colour in colours.items() if kind in seen}
-    return [_part(bars[n : n + size], scale, unit, used) for n in range(0, len(bars), size)]
+    return [_bar_plot(bars[n : n + size], scale, unit, used) for n in range(0, len(bars), size)]
 
 
-def _part(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, str]) -> Spec:
+def _bar_plot(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, str]) -> Spec:
     """Return the Vega-Lite spec of one plot of bars, with their names and intervals."""
     names = []
     segments = list[Spec]()
@@ -253,14 +262,14 @@ def _part(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, st
     for bar in bars:
         lines = textwrap.wrap(one_line(bar.name), _BAR_NAME_CHARS)
         names.append({"lines": lines, "y": y})
-        y += _LINE * len(lines) + _BAR / 2
+        y += _LINE_HEIGHT_PX * len(lines) + _BAR_HEIGHT_PX / 2
         segments += [
             segment._asdict() | {"low": scale.clamp(segment.low), "y": y}
             for segment in bar.segments
         ]
         if bar.interval:
             intervals.append(scale.span(bar.interval) | {"y": y})
-        y += _BAR / 2 + _GAP
+        y += _BAR_HEIGHT_PX / 2 + _BAR_GAP_PX
     span = {"x": scale.channel("low", unit), "x2": {"field": "high"}}
     span["x"]["axis"]["grid"] = False
     colour = {
@@ -277,13 +286,13 @@ def _part(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, st
         "baseline": "top",
         "x": 0,
         "y": rule["y"],
-        "lineHeight": _LINE,
+        "lineHeight": _LINE_HEIGHT_PX,
     }
     layers = [
         layer(names, text | {"aria": False}, {"text": {"field": "lines"}}),
         layer(
             segments,
-            rule | {"strokeWidth": _BAR},
+            rule | {"strokeWidth": _BAR_HEIGHT_PX},
             span | {"color": colour, "description": {"field": "about"}},
         ),
         *span_layers(
@@ -293,14 +302,7 @@ def _part(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str, st
             1.5,
         ),
     ]
-    return {"width": _WIDTH, "height": y, "layer": layers}
-
-
-_COLOURS = [BLUE, VERMILION, GREEN]
-_PANELS_IN_A_PART = 6
-_NAME_CHARS = 48
-_SPLIT = "split(datum.{}, '\\n')"
-_DODGE = 0.03  # of the width, between setups at one load
+    return {"width": _BAR_PLOT_WIDTH_PX, "height": y, "layer": layers}
 
 
 class Dot(NamedTuple):
@@ -317,31 +319,31 @@ class Dot(NamedTuple):
 def series_parts(dots: Sequence[Dot], x_title: str, y_title: str) -> list[Spec]:
     """Return the specifications of a line chart through the points."""
     setups = list(dict.fromkeys(dot.setup for dot in dots))
-    are_few = len(setups) <= len(_COLOURS)
+    are_few = len(setups) <= len(_LINE_COLOURS)
     by_load = all(dot.x == dot.load for dot in dots)
     xs = [dot.x for dot in dots]
-    x = load_scale(xs, 8 if are_few else 4) if by_load else amount_scale(xs)
+    x = _load_scale(xs, 8 if are_few else 4) if by_load else amount_scale(xs)
     if not are_few and not by_load and x.ticks:
         x = replace(x, ticks=x.ticks[:: 1 + len(x.ticks) // 4])
     y = amount_scale([dot.y for dot in dots], (dot.interval[1] for dot in dots if dot.interval))
     position = {"x": x.channel("x", x_title), "y": y.channel("y", y_title)}
-    names = {setup: _wrapped(setup, _NAME_CHARS if are_few else 22) for setup in setups}
-    rows = [_row(dot, names[dot.setup], y) for dot in dots]
+    names = {setup: _wrapped(setup, _LEGEND_NAME_CHARS if are_few else 22) for setup in setups}
+    rows = [_dot_row(dot, names[dot.setup], y) for dot in dots]
     if are_few:
         for row, dot in zip(rows, dots, strict=True) if by_load else ():
             row["x"] *= (x.high / x.low) ** (
-                _DODGE * (setups.index(dot.setup) - (len(setups) - 1) / 2)
+                _DODGE_SHARE * (setups.index(dot.setup) - (len(setups) - 1) / 2)
             )
         return [_single_plot(rows, list(names.values()), position)]
-    groups = _split_by_setup(rows, list(names.values()), _PANELS_IN_A_PART)
+    groups = _split_by_setup(rows, list(names.values()), _MAX_PLOTS_PER_PART)
     return [_small_multiples(group_rows, group, position) for group_rows, group in groups]
 
 
 def single_plots(dots: Sequence[Dot], position: Spec, y: Scale) -> list[Spec]:
     """Return plots on the given axes, each with the lines of as many setups as have a colour."""
-    names = {dot.setup: _wrapped(dot.setup, _NAME_CHARS) for dot in dots}
-    rows = [_row(dot, names[dot.setup], y) for dot in dots]
-    groups = _split_by_setup(rows, list(names.values()), len(_COLOURS))
+    names = {dot.setup: _wrapped(dot.setup, _LEGEND_NAME_CHARS) for dot in dots}
+    rows = [_dot_row(dot, names[dot.setup], y) for dot in dots]
+    groups = _split_by_setup(rows, list(names.values()), len(_LINE_COLOURS))
     return [_single_plot(group_rows, group, position) for group_rows, group in groups]
 
 
@@ -358,12 +360,12 @@ def _wrapped(name: str, width: int) -> str:
     return "\n".join(textwrap.wrap(one_line(name), width))
 
 
-def _row(dot: Dot, name: str, y: Scale) -> Spec:
+def _dot_row(dot: Dot, name: str, y: Scale) -> Spec:
     """Return a dot as a row of chart data, with its interval clamped to the y axis."""
     return dot._asdict() | {"setup": name, "interval": None} | y.span(dot.interval)
 
 
-def _layers(position: Spec, colour: Spec, shape: Spec, size: int) -> list[Spec]:
+def _line_layers(position: Spec, colour: Spec, shape: Spec, size: int) -> list[Spec]:
     """Return the Vega-Lite layers for the lines, the interval bars and the points."""
     line = {"type": "line", "strokeWidth": 1.5, "aria": False}
     point = {"type": "point", "filled": True, "size": size, "opacity": 1}
@@ -379,22 +381,26 @@ def _layers(position: Spec, colour: Spec, shape: Spec, size: int) -> list[Spec]:
 
 def _single_plot(rows: list[Spec], names: list[str], position: Spec) -> Spec:
     """Return the Vega-Lite spec that draws every setup's line on one plot."""
-    legend = {"direction": "vertical", "labelExpr": _SPLIT.format("label")}
-    colour = {"field": "setup", "scale": {"domain": names, "range": _COLOURS}, "legend": legend}
+    legend = {"direction": "vertical", "labelExpr": _SPLIT_LINES_EXPR.format("label")}
+    colour = {
+        "field": "setup",
+        "scale": {"domain": names, "range": _LINE_COLOURS},
+        "legend": legend,
+    }
     shape = {"field": "setup", "scale": {"domain": names}, "legend": legend}
-    layers = _layers(position, {"color": colour}, {"shape": shape}, 60)
+    layers = _line_layers(position, {"color": colour}, {"shape": shape}, 60)
     return {"data": {"values": rows}, "width": 290, "height": 210, "layer": layers}
 
 
 def _small_multiples(rows: list[Spec], names: list[str], position: Spec) -> Spec:
     """Return the Vega-Lite spec that draws each setup's line on a small plot of its own."""
-    header = {"title": None, "labelExpr": _SPLIT.format("value"), "labelPadding": 4}
+    header = {"title": None, "labelExpr": _SPLIT_LINES_EXPR.format("value"), "labelPadding": 4}
     # The plots are too small for "(log scale)" beside a title.
     position = {
         axis: channel | {"title": channel["title"].replace(" (", "\n(").split("\n")}
         for axis, channel in position.items()
     }
-    layers = _layers(position, {"color": {"value": BLUE}}, {}, 30)
+    layers = _line_layers(position, {"color": {"value": BLUE}}, {}, 30)
     return {
         "data": {"values": rows},
         "facet": {"field": "setup", "sort": names, "header": header},

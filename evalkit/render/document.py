@@ -13,6 +13,11 @@ Tone = Literal["plain", "good", "bad", "unsure"]
 
 SIMULATED = "SIMULATED: these figures come from evalkit's simulator, not from a model."
 
+ABSENT = "-"
+GATE_TONES: dict[str, Tone] = {"pass": "good", "fail": "bad", "inconclusive": "unsure"}
+
+Column = tuple[str, Callable[[Any], str | None]]
+
 
 class Point(NamedTuple):
     """A text with a short label that names its topic, as in a definition list."""
@@ -129,12 +134,6 @@ def at_most(entries: Sequence[Entry], limit: int, *, brief: bool = False) -> lis
     where = "--full shows more" if brief else "the JSON has them all"
     rest = [Paragraph(f"And {more:,} more; {where}.", aside=True)] if more > 0 else []
     return [*entries[:limit], *rest]
-
-
-ABSENT = "-"
-GATE_TONES: dict[str, Tone] = {"pass": "good", "fail": "bad", "inconclusive": "unsure"}
-
-Column = tuple[str, Callable[[Any], str | None]]
 
 
 class TextColumn(NamedTuple):

@@ -31,10 +31,15 @@ from evalkit.render.document import (
 from evalkit.text import one_line, printable
 
 WIDTH = 100
-_STYLES = {"plain": "bold", "good": "bold green", "bad": "bold red", "unsure": "bold yellow"}
+_TONE_STYLES = {"plain": "bold", "good": "bold green", "bad": "bold red", "unsure": "bold yellow"}
+
+# An underscore inside a word is not emphasis. A web address would link itself.
+_MARKUP = re.compile(r"[\\`*\[\]|~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+_LIST_START = re.compile(r"^(\d*)([-+=.)])(?=[\s=-])")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
-def _text(content: str, style: str = "") -> Text:
+def _rich_line(content: str, style: str = "") -> Text:
     """Return content as one line of rich text, which folds if it is too wide."""
     return Text(one_line(content), style=style, overflow="fold")
 
@@ -50,17 +55,17 @@ def as_text(document: Document, *, width: int = WIDTH, colour: bool = False) -> 
         color_system="standard" if colour else None,
     )
     for banner in document.banners:
-        console.print(_text(banner, "bold yellow"))
-    console.print(_text(document.opening.headline, _STYLES[document.opening.tone]))
+        console.print(_rich_line(banner, "bold yellow"))
+    console.print(_rich_line(document.opening.headline, _TONE_STYLES[document.opening.tone]))
     _print_points(console, document.opening.points)
     for section in document.text_sections:
         console.print()
-        console.print(_text(section.title, "bold underline"))
+        console.print(_rich_line(section.title, "bold underline"))
         for block in section.blocks:
             _print_block(console, block)
     if document.last_line:
         console.print()
-        console.print(_text(document.last_line, "dim"))
+        console.print(_rich_line(document.last_line, "dim"))
     return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
 
 
@@ -77,16 +82,16 @@ def _print_points(console: Console, points: Sequence[Point], margin: int = 0) ->
             row = RichTable.grid(padding=(0, 2))
             row.add_column(width=width, overflow="fold")
             row.add_column(overflow="fold")
-            row.add_row(_text(topic, "bold"), _text(text))
+            row.add_row(_rich_line(topic, "bold"), _rich_line(text))
             console.print(Padding(row, (0, 0, 0, margin)))
         else:
-            console.print(_text(text))
+            console.print(_rich_line(text))
 
 
 def _print_block(console: Console, block: Block) -> None:
     match block:
         case Paragraph():
-            console.print(_text(block.text, "dim" if block.aside else ""))
+            console.print(_rich_line(block.text, "dim" if block.aside else ""))
         case Code():
             # Not folded, so that a command can be copied.
             console.print(
@@ -97,9 +102,9 @@ def _print_block(console: Console, block: Block) -> None:
         case Points():
             _print_points(console, block.points)
         case Entry():
-            console.print(_text(block.title, "bold"))
+            console.print(_rich_line(block.title, "bold"))
             for line in block.lines:
-                console.print(Padding(_text(line), (0, 0, 0, 2)))
+                console.print(Padding(_rich_line(line), (0, 0, 0, 2)))
             if block.quote:
                 console.print(
                     Padding(Text(printable(block.quote), "italic", overflow="fold"), (0, 0, 0, 2))
@@ -146,66 +151,65 @@ def _rich_table(table: Table) -> RichTable:
     grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading, numeric in zip(table.headings, table.numeric, strict=True):
         grid.add_column(
-            _text(heading), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold"
+            _rich_line(heading),
+            justify="right" if numeric else "left",
+            no_wrap=numeric,
+            overflow="fold",
         )
     for index, row in enumerate(table.rows):
-        grid.add_row(*map(_text, row), style="bold" if index == table.highlight else "")
+        grid.add_row(*map(_rich_line, row), style="bold" if index == table.highlight else "")
     return grid
 
 
-# An underscore inside a word is not emphasis. A web address would link itself.
-_MARKUP = re.compile(r"[\\`*\[\]|~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
-_LIST_START = re.compile(r"^(\d*)([-+=.)])(?=[\s=-])")
-_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
-
-
-def _escaped(text: str) -> str:
+def _escape_markdown(text: str) -> str:
     escaped = _MARKUP.sub(r"\\\g<0>", one_line(text)).translate(_ENTITIES)
     return _LIST_START.sub(r"\1\\\2", escaped)
 
 
 def as_markdown(document: Document) -> str:
     """Render a document as Markdown, with all markup in its texts escaped."""
-    parts = [f"# {_escaped(document.opening.headline)}"]
-    parts += [f"> **{_escaped(banner)}**" for banner in document.banners]
-    parts += map(_render_point, document.opening.points)
+    parts = [f"# {_escape_markdown(document.opening.headline)}"]
+    parts += [f"> **{_escape_markdown(banner)}**" for banner in document.banners]
+    parts += map(_markdown_point, document.opening.points)
     for section in document.text_sections:
-        parts += [f"## {_escaped(section.title)}", *map(_render_block, section.blocks)]
+        parts += [f"## {_escape_markdown(section.title)}", *map(_markdown_block, section.blocks)]
     return "\n\n".join(parts) + "\n"
 
 
-def _render_point(point: Point) -> str:
-    topic = f"**{_escaped(point.topic)}:** " if point.topic else ""
+def _markdown_point(point: Point) -> str:
+    topic = f"**{_escape_markdown(point.topic)}:** " if point.topic else ""
     return (
-        f"{topic}\n\n{_render_block(Code(point.text))}"
+        f"{topic}\n\n{_markdown_block(Code(point.text))}"
         if point.is_command
-        else topic + _escaped(point.text)
+        else topic + _escape_markdown(point.text)
     )
 
 
-def _render_block(block: Block) -> str:
+def _markdown_block(block: Block) -> str:
     match block:
         case Paragraph():
-            return _escaped(block.text)
+            return _escape_markdown(block.text)
         case Code():
             longest = max(map(len, re.findall("`+", block.text)), default=0)
             fence = "`" * max(longest + 1, 3)
             return f"{fence}\n{printable(block.text).rstrip()}\n{fence}"
         case Bullets():
-            return "\n".join(f"- {_escaped(text)}" for text in block.texts)
+            return "\n".join(f"- {_escape_markdown(text)}" for text in block.texts)
         case Points():
-            return "\n\n".join(map(_render_point, block.points))
+            return "\n\n".join(map(_markdown_point, block.points))
         case Entry():
-            quoted = [f"> {_escaped(line)}  " for line in (block.quote or "").splitlines()]
+            quoted = [f"> {_escape_markdown(line)}  " for line in (block.quote or "").splitlines()]
             if quoted:
                 quoted.append("")
-            lines = [f"- {_escaped(line)}" for line in block.lines if line.strip()]
-            lines += [f"- {_render_point(point)}" for point in block.points]
-            code = ["", _render_block(Code(block.code))] if block.code else []
-            return "\n".join([f"**{_escaped(block.title)}**", "", *quoted, *lines, *code])
+            lines = [f"- {_escape_markdown(line)}" for line in block.lines if line.strip()]
+            lines += [f"- {_markdown_point(point)}" for point in block.points]
+            code = ["", _markdown_block(Code(block.code))] if block.code else []
+            return "\n".join([f"**{_escape_markdown(block.title)}**", "", *quoted, *lines, *code])
         case Table():
             rule = ["---:" if numeric else "---" for numeric in block.numeric]
-            heading, *rows = ([*map(_escaped, row)] for row in [block.headings, *block.rows])
+            heading, *rows = (
+                [*map(_escape_markdown, row)] for row in [block.headings, *block.rows]
+            )
             return "\n".join(f"| {' | '.join(row)} |" for row in [heading, rule, *rows])
     return ""  # a chart
 

@@ -42,7 +42,7 @@ def summary_text(frozen: Frozen) -> str:
     ]
     task_file = panel.folder / TASK_FILE
     advice = [
-        _what_it_can_show(panel),
+        _describe_best_bound(panel),
         "Next, tune on your queue:"
         if frozen.has_a_given_task
         else f"Next, say what the labels mean in {task_file}, then tune on your queue:",
@@ -60,7 +60,7 @@ def summary_text(frozen: Frozen) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def _what_it_can_show(panel: LoadedPanel) -> str:
+def _describe_best_bound(panel: LoadedPanel) -> str:
     """Give the bound on changed labels that the panel reaches where no label changes."""
     items = len(panel.items)
     mix = source_mix(panel)

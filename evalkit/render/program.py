@@ -35,23 +35,23 @@ def launch_command(backend: Backend, load: Load) -> str:
     return " ".join([*(["env", *variables] if variables else []), *map(filled, backend.start)])
 
 
-class _Code(str):
+class _Expression(str):
     """Python source that `repr` leaves unquoted, so that a literal can hold an expression."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
-class _Variables:
+class _SecretVariables:
     """The environment variables from which the program reads the secrets that a run masks."""
 
     def __init__(self) -> None:
         self.names: list[str] = []
 
-    def named(self, name: str) -> _Code:
+    def named(self, name: str) -> _Expression:
         """Record a variable, and return the expression that reads it."""
         self.names.append(name)
-        return _Code(f"os.environ[{name!r}]")
+        return _Expression(f"os.environ[{name!r}]")
 
     def unmasked(self, value: Any, name: str) -> Any:
         """Replace each masked string in a value with a variable named after its path."""
@@ -82,7 +82,7 @@ def program(measured: MeasuredRequest) -> str:
     request = measured.sent
     backend = measured.backend
     variant = measured.variant
-    variables = _Variables()
+    variables = _SecretVariables()
     code = variant.shape.code()
     body = request.body | {
         key: variables.unmasked(request.body[key], key) for key in backend.extra_body
@@ -91,12 +91,12 @@ def program(measured: MeasuredRequest) -> str:
     item_at = item_position(messages) or 0
     content = messages[item_at]["content"]
     if isinstance(content, list):
-        content = [*content[:-1], content[-1] | {"text": _Code(code.message)}]
+        content = [*content[:-1], content[-1] | {"text": _Expression(code.message)}]
     item_message = messages[item_at] | {
-        "content": content if isinstance(content, list) else _Code(code.message)
+        "content": content if isinstance(content, list) else _Expression(code.message)
     }
-    body["messages"] = [_Code("*OPENING"), item_message, *messages[item_at + 1 :]]
-    schema = _extract_schema(body, _Code(code.schema))
+    body["messages"] = [_Expression("*OPENING"), item_message, *messages[item_at + 1 :]]
+    schema = _extract_schema(body, _Expression(code.schema))
     is_openai = request.api == "openai"
     client = _client_arguments(backend, URL(request.url), variables, is_openai=is_openai)
     source = files(__package__).joinpath("program.py.jinja").read_text(encoding="utf-8")
@@ -121,7 +121,7 @@ def program(measured: MeasuredRequest) -> str:
     )
 
 
-def _extract_schema(body: dict[str, Any], expression: _Code) -> Any:
+def _extract_schema(body: dict[str, Any], expression: _Expression) -> Any:
     """Replace the JSON schema in a request body with an expression, and return it."""
     if "format" in body:
         schema = body["format"]
@@ -135,7 +135,7 @@ def _extract_schema(body: dict[str, Any], expression: _Code) -> Any:
 
 
 def _client_arguments(
-    backend: Backend, url: URL, variables: _Variables, *, is_openai: bool
+    backend: Backend, url: URL, variables: _SecretVariables, *, is_openai: bool
 ) -> dict[str, Any]:
     """Return the arguments of the exported script's client, as values or as source code."""
     plain = str(url.with_query(None))
@@ -145,7 +145,7 @@ def _client_arguments(
     if key and "/openai/deployments/" in url.path:
         headers["api-key"] = key
     if key and not is_openai:
-        headers["Authorization"] = _Code(f"'Bearer ' + {key}")
+        headers["Authorization"] = _Expression(f"'Bearer ' + {key}")
     query = variables.unmasked(dict(url.query), "query")
     proxy = backend.proxy and variables.unmasked(
         re.sub(r"^(?!\w+://)", "http://", backend.proxy), "proxy_url"
@@ -157,7 +157,9 @@ def _client_arguments(
             "default_headers": headers,
             "default_query": query,
         }
-        arguments["http_client"] = proxy and _Code(f"openai.DefaultHttpxClient(proxy={proxy!r})")
+        arguments["http_client"] = proxy and _Expression(
+            f"openai.DefaultHttpxClient(proxy={proxy!r})"
+        )
     else:
         arguments |= {"headers": headers, "params": query, "proxy": proxy, "timeout": 600}
     return {name: value for name, value in arguments.items() if value}

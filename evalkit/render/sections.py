@@ -10,7 +10,7 @@ import msgspec
 
 from evalkit.analysis.answers import ChangedRow, Labels
 from evalkit.analysis.decision import Analysis, Decision
-from evalkit.analysis.findings.finding import Finding, by_urgency, explanation
+from evalkit.analysis.findings.finding import Finding, by_urgency, meaning_and_remedy
 from evalkit.analysis.metrics import NO_LABEL
 from evalkit.analysis.statistics import Row, group_by_key
 from evalkit.analysis.words import IN_YOUR_CURRENCY, no_longer_gives, short_name
@@ -19,12 +19,35 @@ from evalkit.store.costs import Spent
 from evalkit.store.race import Condition, Load, Setup
 from evalkit.text import counted, figure, listed, one_line, sentence
 
-_ABOUT_ALL = ("incomplete_run", "start_failed", "unusable", "variant_skipped", "failures")
-_IN_THE_OPENING = ("simulated", "labels_differ", "too_close", "panel_too_small")
-_BRIEF_KINDS = 4
-_BRIEF_CHARS = 240
+_ALWAYS_RELEVANT_CODES = (
+    "incomplete_run",
+    "start_failed",
+    "unusable",
+    "variant_skipped",
+    "failures",
+)
+_OPENING_CODES = ("simulated", "labels_differ", "too_close", "panel_too_small")
+_MAX_BRIEF_CODES = 4
+_BRIEF_MESSAGE_CHARS = 240
 _BRIEF_LOG_LINES = 6
-_MOST_OF_A_KIND = 12
+_MAX_FINDINGS_PER_CODE = 12
+
+_MAX_ITEMS_SHOWN = 100
+_MAX_BRIEF_ITEMS = 3
+_BRIEF_ITEM_CHARS = 180
+_PRIVATE_ROWS_NOTE = (
+    "Rows of your queue are named by their place in its file, and their text is left out. "
+    "`evalkit report RUN --responses` lists it."
+)
+_VARYING_ITEMS_NOTE = (
+    "These items get different labels from one pass to the next, even from the same setup."
+)
+
+_SHAPE_PHRASES = {
+    "label-only": "for the label alone",
+    "prefilled": "for the label alone, with the start of the JSON already written",
+    "letter": "for one letter that stands for the label",
+}
 
 
 def finding_sections(
@@ -39,13 +62,15 @@ def finding_sections(
     relevant = [finding for finding in shown if _is_relevant(finding, backends)]
     others = [finding for finding in shown if not _is_relevant(finding, backends)]
     if brief and relevant:
-        yield Section("Findings", list(_in_brief(_by_kind(relevant))))
+        yield Section("Findings", list(_brief_finding_blocks(_group_by_code(relevant))))
     if not brief and relevant:
-        yield Section("Findings", [_entry(kind) for kind in _by_kind(relevant)], folded=False)
+        yield Section(
+            "Findings", [_finding_entry(kind) for kind in _group_by_code(relevant)], folded=False
+        )
     if not brief and others:
         yield Section(
             "Other findings" if relevant else "Findings",
-            [_entry(kind) for kind in _by_kind(others)],
+            [_finding_entry(kind) for kind in _group_by_code(others)],
         )
 
 
@@ -55,27 +80,29 @@ def _is_relevant(finding: Finding, backends: Collection[str] | None) -> bool:
         return True
     named = {finding.backend, *(condition.backend for condition in finding.conditions)}
     is_about_them = finding.backend is None or not named.isdisjoint(backends)
-    return finding.code not in _IN_THE_OPENING and (is_about_them or finding.code in _ABOUT_ALL)
+    return finding.code not in _OPENING_CODES and (
+        is_about_them or finding.code in _ALWAYS_RELEVANT_CODES
+    )
 
 
-def _by_kind(findings: list[Finding]) -> list[list[Finding]]:
+def _group_by_code(findings: list[Finding]) -> list[list[Finding]]:
     """Group consecutive findings that have the same code."""
     return [list(group) for _, group in groupby(findings, lambda finding: finding.code)]
 
 
-def _message(finding: Finding) -> str:
+def _message_with_backend(finding: Finding) -> str:
     """Return a finding's message, prefixed with its backend unless it names it."""
     is_named = not finding.backend or finding.backend in finding.message.replace(",", "").split()
     return finding.message if is_named else f"{finding.backend}: {finding.message}"
 
 
-def _in_brief(kinds: list[list[Finding]]) -> Iterator[Block]:
+def _brief_finding_blocks(kinds: list[list[Finding]]) -> Iterator[Block]:
     """Yield a short bullet for each of the first kinds of finding, then the codes of the rest."""
-    for first, *others in kinds[:_BRIEF_KINDS]:
-        message = one_line(_message(first))
+    for first, *others in kinds[:_MAX_BRIEF_CODES]:
+        message = one_line(_message_with_backend(first))
         is_shown_whole = first.code in ("unusable", "start_failed", "no_recommendation")
         if not is_shown_whole:
-            message = textwrap.shorten(message, _BRIEF_CHARS, placeholder=" …")
+            message = textwrap.shorten(message, _BRIEF_MESSAGE_CHARS, placeholder=" …")
         names = [
             other.backend for other in others if other.backend and other.backend != first.backend
         ]
@@ -83,16 +110,16 @@ def _in_brief(kinds: list[list[Finding]]) -> Iterator[Block]:
         yield Bullets([f"{message}{also} {first.remedy} [{first.code}]"])
         if first.detail:
             yield Code("\n".join(first.detail.splitlines()[-_BRIEF_LOG_LINES:]))
-    if more := [kind[0].code for kind in kinds[_BRIEF_KINDS:]]:
+    if more := [kind[0].code for kind in kinds[_MAX_BRIEF_CODES:]]:
         yield Paragraph(f"And {counted(len(more), 'more kind')}: {', '.join(more)}.", aside=True)
 
 
-def _entry(kind: list[Finding]) -> Entry:
+def _finding_entry(kind: list[Finding]) -> Entry:
     """Return one entry for the findings of one code: its meaning, messages and remedy."""
     code = kind[0].code
-    shown = kind[:_MOST_OF_A_KIND]
-    meaning, _ = explanation(code)
-    lines = [_message(finding) for finding in shown]
+    shown = kind[:_MAX_FINDINGS_PER_CODE]
+    meaning, _ = meaning_and_remedy(code)
+    lines = [_message_with_backend(finding) for finding in shown]
     if more := len(kind) - len(shown):
         lines.append(f"And {more:,} more; the JSON has them all.")
     return Entry(
@@ -113,7 +140,7 @@ class GivenLabel(msgspec.Struct, kw_only=True):
     only_sometimes: list[Condition] = []  # those that also gave another label
 
 
-def given_labels(row: ChangedRow) -> list[GivenLabel]:
+def _given_labels(row: ChangedRow) -> list[GivenLabel]:
     """Group a row's sides by the valid labels that they gave."""
     by_label: dict[str, GivenLabel] = {}
     for column, labels in zip(row.columns, row.labels, strict=True):
@@ -130,7 +157,7 @@ def given_labels(row: ChangedRow) -> list[GivenLabel]:
     return list(by_label.values())
 
 
-def unanswered(row: ChangedRow) -> list[Condition]:
+def _unanswered_conditions(row: ChangedRow) -> list[Condition]:
     """Return the conditions that gave a row no valid answer."""
     sides = zip(row.columns, row.labels, strict=True)
     return [column.table.condition for column, labels in sides if set(labels) <= {None}]
@@ -154,9 +181,9 @@ def race_keys(row: ChangedRow) -> dict[str, Any]:
                 "conditions": list(map(short_name, given.conditions)),
                 "only_sometimes": list(map(short_name, given.only_sometimes)),
             }
-            for given in given_labels(row)
+            for given in _given_labels(row)
         ],
-        "unanswered": unanswered(row),
+        "unanswered": _unanswered_conditions(row),
     }
 
 
@@ -180,8 +207,8 @@ def tune_keys(row: ChangedRow) -> dict[str, Any]:
     (before, *again), (after,) = (column.table.answers[row.id] for column in row.columns)
     return _item_keys(row) | {
         "condition": row.candidate,
-        "before": _as_text(before),
-        "after": _as_text(after),
+        "before": _labels_as_text(before),
+        "after": _labels_as_text(after),
         "baseline_varies": any(labels and labels != before for labels in again),
     }
 
@@ -190,21 +217,11 @@ def _item_keys(row: ChangedRow) -> dict[str, Any]:
     return {"id": row.id, "text": row.text, "reference": row.reference_label}
 
 
-def _as_text(labels: Labels | None) -> str:
+def _labels_as_text(labels: Labels | None) -> str:
     """Return an answer's label, or its labels by field where it has several."""
     if not labels or len(labels) == 1:
         return next(iter((labels or {}).values()), None) or NO_LABEL
     return ", ".join(f"{field}: {label or NO_LABEL}" for field, label in labels.items())
-
-
-_MOST_SHOWN = 100
-_MOST_IN_BRIEF = 3
-_BRIEF_ITEM_CHARS = 180
-_PRIVATE = (
-    "Rows of your queue are named by their place in its file, and their text is left out. "
-    "`evalkit report RUN --responses` lists it."
-)
-_VARYING = "These items get different labels from one pass to the next, even from the same setup."
 
 
 def flip_sections(report: Analysis) -> Iterator[Section]:
@@ -213,7 +230,7 @@ def flip_sections(report: Analysis) -> Iterator[Section]:
     flips = report.flips
     has_fields = any(len(c.fields) > 1 for c in report.classified)
     chosen = {report.baseline, report.recommendation and report.recommendation.best.condition}
-    answers = {(flip.id, flip.field): given_labels(flip) for flip in flips}
+    answers = {(flip.id, flip.field): _given_labels(flip) for flip in flips}
 
     def entry(flip: ChangedRow) -> Entry:
         sides = sorted(answers[flip.id, flip.field], key=lambda given: -len(given.conditions))
@@ -222,7 +239,7 @@ def flip_sections(report: Analysis) -> Iterator[Section]:
             *_reference_label_points(flip.reference_label),
             *(_label_point(given, loads) for given in sides),
         ]
-        if without := unanswered(flip):
+        if without := _unanswered_conditions(flip):
             names = _condition_names(without, loads)
             points.append(Point("No valid answer", f"From {names}."))
         return Entry(title, quote=flip.text, points=points)
@@ -242,15 +259,15 @@ def flip_sections(report: Analysis) -> Iterator[Section]:
 
 def _listed(entries: Sequence[Entry], *, brief: bool = False) -> list[Block]:
     """Return the first entries, and a note if the text of any is left out."""
-    shown = at_most(entries, _MOST_IN_BRIEF if brief else _MOST_SHOWN, brief=brief)
+    shown = at_most(entries, _MAX_BRIEF_ITEMS if brief else _MAX_ITEMS_SHOWN, brief=brief)
     is_private = any(entry.quote is None for entry in entries)
-    return [Paragraph(_PRIVATE, aside=True), *shown] if is_private else shown
+    return [Paragraph(_PRIVATE_ROWS_NOTE, aside=True), *shown] if is_private else shown
 
 
 def _varying_section(entries: list[Entry]) -> Iterator[Section]:
     """Yield the section on items whose label varies between passes, if there are any."""
     if entries:
-        blocks = [Paragraph(_VARYING, aside=True), *_listed(entries)]
+        blocks = [Paragraph(_VARYING_ITEMS_NOTE, aside=True), *_listed(entries)]
         yield Section(f"Items that vary between passes ({len(entries):,})", blocks)
 
 
@@ -325,24 +342,17 @@ def spent_sentences(spent: Spent, subject: str = "It") -> Iterator[str]:
         yield f"The bill may be up to {figure(spent.cost_at_most)}."
 
 
-_SHAPES = {
-    "label-only": "for the label alone",
-    "prefilled": "for the label alone, with the start of the JSON already written",
-    "letter": "for one letter that stands for the label",
-}
-
-
-def _asks(shape: str) -> str | None:
+def _shape_phrase(shape: str) -> str | None:
     """Complete "asks ..." for a shape, or return None if it is the default or unknown."""
     size = shape.removeprefix("packed-")
-    return f"about {size} items in each request" if size.isdecimal() else _SHAPES.get(shape)
+    return f"about {size} items in each request" if size.isdecimal() else _SHAPE_PHRASES.get(shape)
 
 
 def in_plain_words(decision: Decision) -> list[str]:
     """Say what a chosen setup does, without its shape's name or the word concurrency."""
     load = decision.condition.load
     request = decision.request
-    asks = _asks(request.variant.task.shape) if request else None
+    asks = _shape_phrase(request.variant.task.shape) if request else None
     steps = [f"ask {asks}"] if asks else []
     if not load.rate:
         at_once = f"{counted(load.concurrency, 'request')} at a time"
@@ -354,7 +364,7 @@ def in_plain_words(decision: Decision) -> list[str]:
 def shapes_explained(conditions: Iterable[Condition]) -> str:
     """Explain each variant that is named after a shape."""
     variants = dict.fromkeys(condition.variant for condition in conditions)
-    return " ".join(f"{name} asks {asks}." for name in variants if (asks := _asks(name)))
+    return " ".join(f"{name} asks {asks}." for name in variants if (asks := _shape_phrase(name)))
 
 
 def baseline_explained(baseline: Condition, is_yours: bool = True) -> str:

@@ -15,57 +15,25 @@ from evalkit.analysis.words import items_needed, join_loads
 from evalkit.store.race import Condition, Setup
 from evalkit.text import counted, one_line, percent, sentence, shorten_middle
 
-_WHOLE_CHARS = 600
-_END_CHARS = 120
+_MAX_WHOLE_ANSWER_CHARS = 600
+_CONTEXT_CHARS = 120
 _POSITION = re.compile(r"\(char (\d+)\)")  # as the json module gives it
 _QUOTED = re.compile(r"""["']([^"']+)""")
 _BLANKS = re.compile(r"\s{12,}")
 _VISIBLE = str.maketrans({"\n": "↵", "\r": "␍", "\t": "⇥"})
 
-
-def excerpt_around_error(text: str, cause: str) -> str:
-    """Excerpt an answer: its start, its end and the place that `cause` names.
-
-    White space is made visible.
-    """
-    if len(_shortened(text)) <= _WHOLE_CHARS:
-        return _shortened(text).translate(_VISIBLE)
-    at = _error_position(text, cause)
-    spans = [[0, _END_CHARS]]
-    ending = len(text.rstrip()) - _END_CHARS
-    for start, end in sorted([(at - _END_CHARS, at + _END_CHARS), (ending, len(text))]):
-        if start <= spans[-1][1]:
-            spans[-1][1] = max(end, spans[-1][1])
-        else:
-            spans.append([start, end])
-    return " […] ".join(_shortened(text[start:end]) for start, end in spans).translate(_VISIBLE)
-
-
-def _error_position(text: str, cause: str) -> int:
-    """Return the index in an answer that an error message points to, or 0 if it names none."""
-    if position := _POSITION.search(cause):
-        return int(position[1])
-    return max(text.find(quoted[1]), 0) if (quoted := _QUOTED.search(cause)) else 0
-
-
-def _shortened(text: str) -> str:
-    """Replace each long run of white space with a note of its length."""
-    return _BLANKS.sub(lambda run: f"[{len(run[0]):,} blank characters]", text)
-
-
 _NOT_INVALID = ("valid", "answered", "not_sent")  # a backlog has a finding of its own
-_TOLERATED_SHARE = 0.01
+_MAX_INVALID_SHARE = 0.01
 _EXAMPLE_CHARS = 300
 _CAUSE_CHARS = 60
-_MOST_CAUSES = 5  # of one outcome
-_PARTICULARS = re.compile(r"""(?<!HTTP )\b\w*\d[\w.-]*|^"[^"]*"|^'[^']*'""")
+_MAX_CAUSES_PER_OUTCOME = 5  # of one outcome
+_NUMBERS_AND_IDS = re.compile(r"""(?<!HTTP )\b\w*\d[\w.-]*|^"[^"]*"|^'[^']*'""")
 
-
-_SERVER_LOG = "Read the server's log, and try a lower concurrency."
-_REMEDIES = {
+_DEFAULT_REMEDY = "Read the server's log, and try a lower concurrency."
+_REMEDY_BY_OUTCOME = {
     "timeout": "Lower the concurrency, or raise the race's timeout.",
     "connection_error": "Check that the server stays up, and accepts that many connections.",
-    "server_error": _SERVER_LOG,
+    "server_error": _DEFAULT_REMEDY,
     "incomplete_stream": "Find what ends the stream early: read the server's log, and check any "
     "proxy's timeout.",
     "refused": "Reword the rubric, or use a model that takes such texts.",
@@ -74,7 +42,7 @@ _REMEDIES = {
     "invalid_json": "Turn on structured output in the server, or upgrade it.",
     "schema_violation": "Simplify the schema to what this server enforces, or upgrade it.",
 }
-_BY_CAUSE = {
+_REMEDY_BY_CAUSE = {
     r"out of memory|\bOOM\b|failed to allocate": (
         "Lower the concurrency or the server's context length, or use smaller weights."
     ),
@@ -84,22 +52,58 @@ _BY_CAUSE = {
     r"^HTTP 40[13]": "Check the API key, and that it may use this model.",
 }
 
+_ONE_LABEL_SHARE = 0.9
+_DOMINANT_REFERENCE_SHARE = 0.75
+_MIN_ITEMS_FOR_ONE_LABEL = 20
+
+
+def _excerpt_around_error(text: str, cause: str) -> str:
+    """Excerpt an answer: its start, its end and the place that `cause` names.
+
+    White space is made visible.
+    """
+    if len(_collapse_blanks(text)) <= _MAX_WHOLE_ANSWER_CHARS:
+        return _collapse_blanks(text).translate(_VISIBLE)
+    at = _error_position(text, cause)
+    spans = [[0, _CONTEXT_CHARS]]
+    ending = len(text.rstrip()) - _CONTEXT_CHARS
+    for start, end in sorted([(at - _CONTEXT_CHARS, at + _CONTEXT_CHARS), (ending, len(text))]):
+        if start <= spans[-1][1]:
+            spans[-1][1] = max(end, spans[-1][1])
+        else:
+            spans.append([start, end])
+    return " […] ".join(_collapse_blanks(text[start:end]) for start, end in spans).translate(
+        _VISIBLE
+    )
+
+
+def _error_position(text: str, cause: str) -> int:
+    """Return the index in an answer that an error message points to, or 0 if it names none."""
+    if position := _POSITION.search(cause):
+        return int(position[1])
+    return max(text.find(quoted[1]), 0) if (quoted := _QUOTED.search(cause)) else 0
+
+
+def _collapse_blanks(text: str) -> str:
+    """Replace each long run of white space with a note of its length."""
+    return _BLANKS.sub(lambda run: f"[{len(run[0]):,} blank characters]", text)
+
 
 def remedy_of(example: InvalidAnswer) -> str | None:
     """Return the remedy for an invalid answer: by the server's own words, or by its outcome."""
-    for pattern, remedy in _BY_CAUSE.items() if example.outcome == "server_error" else ():
+    for pattern, remedy in _REMEDY_BY_CAUSE.items() if example.outcome == "server_error" else ():
         if re.search(pattern, example.cause, re.IGNORECASE):
             return remedy
-    return _REMEDIES.get(example.outcome)
+    return _REMEDY_BY_OUTCOME.get(example.outcome)
 
 
-def failures(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
+def failure_findings(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
     """Yield a finding if over 1% of a condition's answers are invalid, or a pass was unsteady."""
     failing = []
     invalid = Counter[str]()
     for figures in conditions:
         bad = Counter({k: n for k, n in (figures.outcomes or {}).items() if k not in _NOT_INVALID})
-        if bad.total() > _TOLERATED_SHARE * (figures.attempted or 0):
+        if bad.total() > _MAX_INVALID_SHARE * (figures.attempted or 0):
             failing.append(figures)
             invalid += bad
     sentences = []
@@ -120,18 +124,18 @@ def failures(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[
         in_order = [condition for condition in backend.conditions if condition in affected]
         remedy = " ".join(dict.fromkeys(filter(None, map(remedy_of, examples(backend)))))
         yield Finding(
-            "failures", " ".join(sentences), backend.name, in_order, remedy or _SERVER_LOG
+            "failures", " ".join(sentences), backend.name, in_order, remedy or _DEFAULT_REMEDY
         )
 
 
-def _unwanted_reasoning(scored: ScoredPass) -> int:
+def _count_unwanted_reasoning(scored: ScoredPass) -> int:
     """Count the answers with reasoning, in a variant that turns it off."""
     if scored.variant.thinks:
         return 0
     return sum(r.thought and not r.answered_in_reasoning for r in scored.answered)
 
 
-def _missing_reasoning(scored: ScoredPass) -> int:
+def _count_missing_reasoning(scored: ScoredPass) -> int:
     """Count a pass's answers if reasoning is on and none has any. An easy item may need none."""
     is_off = scored.variant.thinks and not any(response.thought for response in scored.answered)
     return len(scored.answered) if is_off else 0
@@ -151,8 +155,11 @@ def _count_valid_without_label(scored: ScoredPass) -> int:
 
 # By code: how to count a pass's answers with the fault, and the message for so many.
 _FAULTS: dict[str, tuple[Callable[[ScoredPass], int], str]] = {
-    "thinking_on": (_unwanted_reasoning, "The model thought in {}, without being asked to."),
-    "thinking_off": (_missing_reasoning, "The model thought in none of {}, although it should."),
+    "thinking_on": (_count_unwanted_reasoning, "The model thought in {}, without being asked to."),
+    "thinking_off": (
+        _count_missing_reasoning,
+        "The model thought in none of {}, although it should.",
+    ),
     "answer_in_reasoning": (
         _count_answered_in_reasoning,
         "{} came as reasoning, with empty content.",
@@ -181,20 +188,20 @@ def examples(backend: ScoredBackend) -> Iterator[InvalidAnswer]:
             if (outcome := result.parsed.outcome) in _NOT_INVALID:
                 continue
             cause = scored.variant.cause(result.response, outcome)
-            if known := found.get(key := (outcome, _without_particulars(cause))):
+            if known := found.get(key := (outcome, _cause_key(cause))):
                 known.count += 1
             else:
                 found[key] = _example(backend, scored, result, cause)
     shown: Counter[str] = Counter()
     for example in sorted(found.values(), key=lambda example: -example.count):
         shown[example.outcome] += 1
-        if shown[example.outcome] <= _MOST_CAUSES:
+        if shown[example.outcome] <= _MAX_CAUSES_PER_OUTCOME:
             yield example
 
 
-def _without_particulars(cause: str) -> str:
+def _cause_key(cause: str) -> str:
     """Return the start of a cause without its numbers and ids, so that like causes are equal."""
-    return _PARTICULARS.sub("", cause)[:_CAUSE_CHARS]
+    return _NUMBERS_AND_IDS.sub("", cause)[:_CAUSE_CHARS]
 
 
 def _example(
@@ -211,13 +218,8 @@ def _example(
         outcome=result.parsed.outcome,
         cause=shorten_middle(cause, _EXAMPLE_CHARS),
         text=text[:_EXAMPLE_CHARS],
-        excerpt=excerpt_around_error(text, cause),
+        excerpt=_excerpt_around_error(text, cause),
     )
-
-
-_NEARLY_ALL = 0.9
-_TRULY_COMMON = 0.75
-_FEWEST_ITEMS = 20
 
 
 def findings_on_choice(
@@ -261,18 +263,23 @@ def one_label(
 ) -> Finding | None:
     """Return a finding if nearly all the labels are alike, and the references are not."""
     given = Counter(label for label in labels if label is not None)
-    if given.total() < _FEWEST_ITEMS:
+    if given.total() < _MIN_ITEMS_FOR_ONE_LABEL:
         return None
     ((label, count),) = given.most_common(1)
     referenced = len(references) - references.count(None)
-    if count < _NEARLY_ALL * given.total() or references.count(label) > _TRULY_COMMON * referenced:
+    if (
+        count < _ONE_LABEL_SHARE * given.total()
+        or references.count(label) > _DOMINANT_REFERENCE_SHARE * referenced
+    ):
         return None
     share = percent(count / given.total())
     message = f"{condition.setup} gives {share} of items the label {one_line(label, 80)}."
     return Finding.on([condition], "one_label", message)
 
 
-def truncation(backend: ScoredBackend, others: Sequence[ScoredBackend]) -> Iterator[Finding]:
+def truncation_findings(
+    backend: ScoredBackend, others: Sequence[ScoredBackend]
+) -> Iterator[Finding]:
     """Yield a finding if token counts are too low for the prompts, or far below other backends'."""
     panel = backend.run.panel
     if panel is None or not (counts := backend.prompt_counts):
@@ -287,7 +294,7 @@ def truncation(backend: ScoredBackend, others: Sequence[ScoredBackend]) -> Itera
     for other in () if partial else others:
         same_prompts = other.run.manifest.requests_digest == backend.run.manifest.requests_digest
         if other is not backend and same_prompts:
-            cut |= _far_below(counts, other.prompt_counts)
+            cut |= _undercounted_items(counts, other.prompt_counts)
     if cut:
         message = (
             f"For {counted(len(cut), 'item')} the server counted far fewer tokens than the prompt "
@@ -296,7 +303,7 @@ def truncation(backend: ScoredBackend, others: Sequence[ScoredBackend]) -> Itera
         yield Finding("prompt_truncated", message, backend.name)
 
 
-def _far_below(counts: dict[str, int], other_counts: dict[str, int]) -> set[str]:
+def _undercounted_items(counts: dict[str, int], other_counts: dict[str, int]) -> set[str]:
     """Return the items whose token count is far below another backend's.
 
     Tokenizers and templates differ, so each ratio is compared with the median ratio.

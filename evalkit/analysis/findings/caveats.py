@@ -10,18 +10,18 @@ from evalkit.store.race import Condition
 from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import listed, percent, sentence
 
-WIDEST_INTERVAL = 2.0  # its top over its bottom
+_MAX_INTERVAL_RATIO = 2.0  # its top over its bottom
 _LOW_ACCURACY = 0.7
 
-_OF_A_BACKEND = (
+_BACKEND_RATE_CODES = (
     "client_bound",
     "cache_reuse",
     "rubric_dropped",
     "prompt_truncated",
     "incomplete_run",
 )
-_OF_A_CONDITION = ("unsteady_rate", "drift", "machine_busy", "model_reloaded", "rate_limited")
-_NOT_MEASURED = ("unusable", "start_failed", "incomplete_run")
+_CONDITION_RATE_CODES = ("unsteady_rate", "drift", "machine_busy", "model_reloaded", "rate_limited")
+_UNMEASURED_CODES = ("unusable", "start_failed", "incomplete_run")
 
 
 # Why a rate may not hold, by the caveat's code.
@@ -41,7 +41,7 @@ SPEED_DOUBTS = {
     "model_reloaded": "the server reloaded its model during the measurement",
     "rate_limited": "a rate limit applied",
 }
-_ON_LABELS = {
+_LABEL_WARNINGS = {
     "one_label": "Nearly every item gets the same label.",
     "rubric_dropped": "The server drops the rubric, so the model never sees it.",
     "prompt_truncated": "The server cut some prompts short.",
@@ -55,17 +55,19 @@ def caveat(code: str) -> Finding:
 
 def makes_rate_unreliable(finding: Finding, condition: Condition) -> bool:
     """Return whether a finding makes the condition's measured rate unreliable."""
-    if finding.code in _OF_A_CONDITION:
+    if finding.code in _CONDITION_RATE_CODES:
         return condition in finding.conditions
     of_its_task = finding.code == "shorter_answers" and condition.variant == DEFAULT_VARIANT
-    return (of_its_task or finding.code in _OF_A_BACKEND) and finding.backend == condition.backend
+    return (
+        of_its_task or finding.code in _BACKEND_RATE_CODES
+    ) and finding.backend == condition.backend
 
 
 def interval_caveats(interval: Interval | None) -> Iterator[Finding]:
     """Yield a caveat if a rate's interval is missing or too wide."""
     if interval is None:
         yield caveat("no_interval")
-    elif interval[1] > WIDEST_INTERVAL * interval[0]:
+    elif interval[1] > _MAX_INTERVAL_RATIO * interval[0]:
         yield caveat("wide_interval")
 
 
@@ -80,7 +82,9 @@ def finding_caveats(
     )
     yield from map(caveat, dict.fromkeys(codes))
     named = {None, *(condition.backend for condition in chosen)}
-    missing = (f.backend for f in findings if f.code in _NOT_MEASURED and f.backend not in named)
+    missing = (
+        f.backend for f in findings if f.code in _UNMEASURED_CODES and f.backend not in named
+    )
     if backends := tuple(dict.fromkeys(filter(None, missing))):
         yield Finding(
             "unmeasured", f"{listed(backends)} could not be measured in full, and may be faster."
@@ -140,8 +144,8 @@ def accuracy_caveats(accuracy: float | None) -> Iterator[Finding]:
 def label_warnings(caveats: Sequence[Finding]) -> Iterator[str]:
     """Yield a sentence for each caveat on the labels that their comparison does not give."""
     for found in caveats:
-        if found.code in ("inaccurate", *_ON_LABELS):
-            yield _ON_LABELS.get(found.code, found.message)
+        if found.code in ("inaccurate", *_LABEL_WARNINGS):
+            yield _LABEL_WARNINGS.get(found.code, found.message)
 
 
 def speed_doubts(caveats: Iterable[Finding]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from evalkit.analysis.words import loads
+from evalkit.analysis.words import list_loads
 from evalkit.store.race import Condition
 
 # By urgency. Each has what it means, and what to do.
@@ -225,7 +225,7 @@ class Finding(msgspec.Struct):
     detail: str | None = None  # the end of a server's log
 
     def __post_init__(self) -> None:
-        self.remedy = self.remedy or explanation(self.code)[1]
+        self.remedy = self.remedy or meaning_and_remedy(self.code)[1]
 
     @classmethod
     def on(cls, conditions: Iterable[Condition], code: str, message: str) -> "Finding":
@@ -237,11 +237,11 @@ class Finding(msgspec.Struct):
     def at(cls, conditions: Iterable[Condition], code: str, clause: str) -> "Finding":
         """Return a finding whose message begins with the loads of its conditions."""
         finding = cls.on(conditions, code, "")
-        finding.message = f"At {loads(finding.conditions)}, {clause}."
+        finding.message = f"At {list_loads(finding.conditions)}, {clause}."
         return finding
 
 
-def explanation(code: str) -> tuple[str, str]:
+def meaning_and_remedy(code: str) -> tuple[str, str]:
     """Return what a code means, and its remedy. An unknown code counts as `unusable`."""
     return CODES.get(code, CODES["unusable"])
 

@@ -14,6 +14,20 @@ from evalkit.analysis.words import load_of
 from evalkit.store.manifest import Identity, StoredFinding
 from evalkit.text import counted, figure, percent, sentence
 
+_DRIFT_FACTOR = 1.25
+_NOISE_FACTOR = 1.05
+_UNEVEN_VARIATION = 0.1
+_BUSY_CPU_SHARE = 0.2
+
+_SHORTER_ANSWER_SHARE = 0.10
+_RUN_ASPECTS: dict[str, Callable[[RunSummary], str]] = {
+    "task (rubric, template, schema or decoding)": lambda run: (run.requests_digest or "")[:12],
+    "property that is the label": lambda run: run.label_path,
+    "method": lambda run: run.method,
+    "cache mode": lambda run: run.cache,
+    "client machine": lambda run: ", ".join([run.host.system, *run.host.gpus]),
+}
+
 
 def skipped(reasons: Mapping[str, str]) -> Iterator[Finding]:
     """Yield a finding for each variant that was measured nowhere."""
@@ -40,7 +54,7 @@ def reported(backend: str, problems: Iterable[StoredFinding]) -> Iterator[Findin
         yield Finding(problem.code, message, backend, detail=problem.log_tail or None)
 
 
-def unfinished(backend: ScoredBackend) -> Iterator[Finding]:
+def incomplete_run_findings(backend: ScoredBackend) -> Iterator[Finding]:
     """Yield a finding if a backend lacks planned passes, or was never checked."""
     repeats = backend.run.manifest.race.repeats
     if short := [c for c in backend.planned if backend.finished(c) < repeats]:
@@ -49,12 +63,6 @@ def unfinished(backend: ScoredBackend) -> Iterator[Finding]:
         yield Finding.on(short, "incomplete_run", f"{finished} of its {planned} finished.")
     elif not backend.facts.ready and not backend.facts.problems:
         yield Finding("incomplete_run", "The run stopped before it was checked.", backend.name)
-
-
-_DRIFT = 1.25
-_NOISE_FACTOR = 1.05
-_UNEVEN = 0.1
-_BUSY_SHARE = 0.2
 
 
 def rate_findings(backend: ScoredBackend) -> Iterator[Finding]:
@@ -94,7 +102,7 @@ def rate_findings(backend: ScoredBackend) -> Iterator[Finding]:
     busy = [
         (scored.condition, cpu.other_work)
         for scored in backend.passes
-        if (cpu := scored.facts.end.cpu) and cpu.other_work > _BUSY_SHARE > cpu.idle
+        if (cpu := scored.facts.end.cpu) and cpu.other_work > _BUSY_CPU_SHARE > cpu.idle
     ]
     if busy:
         affected, shares = zip(*busy, strict=True)
@@ -125,7 +133,7 @@ def _too_short_to_settle(scored: ScoredPass) -> bool:
     if not scored.steady or len(scored.responses) >= scored.condition.concurrency:
         return False
     groups = ([r.slot_s for r in sent] for sent in slot_groups_of(scored.responses).values())
-    return any(pstdev(times) > _UNEVEN * fmean(times) for times in groups)
+    return any(pstdev(times) > _UNEVEN_VARIATION * fmean(times) for times in groups)
 
 
 def _drift(passes: list[ScoredPass]) -> tuple[float, float] | None:
@@ -140,17 +148,7 @@ def _drift(passes: list[ScoredPass]) -> tuple[float, float] | None:
     late = median(rates[-third:])
     low, high = sorted((early, late))
     in_order = low / _NOISE_FACTOR <= median(rates[third:-third] or rates) <= high * _NOISE_FACTOR
-    return (early, late) if in_order and high > _DRIFT * low else None
-
-
-_SHORTER_BY = 0.10
-_ASPECTS: dict[str, Callable[[RunSummary], str]] = {
-    "task (rubric, template, schema or decoding)": lambda run: (run.requests_digest or "")[:12],
-    "property that is the label": lambda run: run.label_path,
-    "method": lambda run: run.method,
-    "cache mode": lambda run: run.cache,
-    "client machine": lambda run: ", ".join([run.host.system, *run.host.gpus]),
-}
+    return (early, late) if in_order and high > _DRIFT_FACTOR * low else None
 
 
 def _same_weights(first: BackendSummary, second: BackendSummary) -> bool:
@@ -195,7 +193,7 @@ def comparability_findings(
         groups = group_by_key((describe_weights(backend), backend.name) for backend in known)
         details = "; ".join(f"{', '.join(names)}: {value}" for value, names in groups.items())
         yield Finding("not_like_for_like", f"The weights are not shown to be the same: {details}.")
-    for aspect, read in _ASPECTS.items():
+    for aspect, read in _RUN_ASPECTS.items():
         if len(set(map(read, runs))) > 1:
             values = "; ".join(f"{run.name}: {read(run)}" for run in runs)
             yield Finding("not_like_for_like", f"The {aspect} differs ({values}).")
@@ -225,7 +223,7 @@ def shorter_answer_findings(
     }
     for name, length in lengths.items():
         longest = max(lengths, key=lengths.__getitem__)
-        if (fewer := 1 - length / lengths[longest]) > _SHORTER_BY:
+        if (fewer := 1 - length / lengths[longest]) > _SHORTER_ANSWER_SHARE:
             message = (
                 f"Its typical answer has {length:.0f} tokens, {percent(fewer)} fewer than the "
                 f"{lengths[longest]:.0f} of {longest}."

@@ -6,21 +6,33 @@ from functools import partial
 
 from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.figures import ClassificationFigures, Figures
-from evalkit.analysis.findings.answers import failures, faulty_answers, truncation
+from evalkit.analysis.findings.answers import failure_findings, faulty_answers, truncation_findings
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.findings.measurement import rate_findings, reported, unfinished
+from evalkit.analysis.findings.measurement import incomplete_run_findings, rate_findings, reported
 from evalkit.analysis.metrics import cached_share, cached_share_or_counted, cost_findings, quantile
 from evalkit.analysis.scoring import generation_s, is_item_reuse, is_other_model, reused_answers
-from evalkit.analysis.words import loads
+from evalkit.analysis.words import list_loads
 from evalkit.store.facts import Response
 from evalkit.store.race import Condition
 from evalkit.task.task import count_words
 from evalkit.text import counted, duration, figure, percent
 
-_TOLERATED_SHARE = 0.05
-_SUSPICIOUS_SPEEDUP = 3
-_SMALLEST_PREFIX_GAIN_S = 0.02
-_WORTH_CACHING = 100  # words
+_MAX_CACHED_SHARE_WHEN_OFF = 0.05
+_PREFIX_CACHE_SPEEDUP = 3
+_MIN_PREFIX_GAIN_S = 0.02
+_MIN_CACHEABLE_RUBRIC_WORDS = 100  # words
+
+# Ollama counts a little loading for every request.
+_CERTAIN_RELOAD_S = 1.0
+_POSSIBLE_RELOAD_S = 0.25
+_RELOAD_FACTOR = 5
+
+_REPLAY_SPEED_EVIDENCE = (
+    "they came over three times as fast as copies of the same items that no cache had seen"
+)
+_REPLAY_SPEEDUP = 3
+_MIN_REPLAY_GAIN_S = 0.01
+_GENERATION_SLACK_S = 0.001
 
 
 def uncached_rubric(backend: ScoredBackend) -> Iterator[Finding]:
@@ -34,7 +46,7 @@ def uncached_rubric(backend: ScoredBackend) -> Iterator[Finding]:
     words = count_words(panel.variant.task.rubric)
     is_shared = backend.run.manifest.race.cache != "off"
     has_followed = any(len(scored.answered) > scored.condition.concurrency for scored in passes)
-    if share == 0 and is_shared and has_followed and words >= _WORTH_CACHING:
+    if share == 0 and is_shared and has_followed and words >= _MIN_CACHEABLE_RUBRIC_WORDS:
         message = f"No token of the rubric, of {words:,} words, came from the prefix cache."
         yield Finding("rubric_not_cached", message, backend.name)
 
@@ -53,7 +65,7 @@ def _cache_reuse(backend: ScoredBackend) -> Finding | None:
     share = cached_share(answers)
     if off:
         cached = cached_share_or_counted(answers, backend.plain_passes)
-        if cached and cached > _TOLERATED_SHARE:
+        if cached and cached > _MAX_CACHED_SHARE_WHEN_OFF:
             return found(
                 f"{percent(cached)} of prompt tokens came from cache, which is meant to be off."
             )
@@ -88,19 +100,13 @@ def _first_tokens_got_quicker(backend: ScoredBackend) -> Finding | None:
         after_s = quantile((response.first_token_s for response in again.answered), 0.5)
         if after_s is None or again.condition.load < first.condition.load:
             continue
-        if before_s > max(_SUSPICIOUS_SPEEDUP * after_s, after_s + _SMALLEST_PREFIX_GAIN_S):
+        if before_s > max(_PREFIX_CACHE_SPEEDUP * after_s, after_s + _MIN_PREFIX_GAIN_S):
             message = (
                 f"Time to first token fell from {figure(before_s)} s to {figure(after_s)} s when "
                 "the same prompts were sent again."
             )
             return Finding.on([again.condition], "cache_reuse", message)
     return None
-
-
-# Ollama counts a little loading for every request.
-_SURELY_A_LOAD_S = 1.0
-_MAYBE_A_LOAD_S = 0.25
-_TIMES_THE_LEAST = 5
 
 
 def stalls(backend: ScoredBackend) -> Iterator[Finding]:
@@ -154,17 +160,11 @@ def delivery_findings(backend: ScoredBackend) -> Iterator[Finding]:
         if response.server_load_s
     ]
     least_s = min((seconds for _, seconds in loadings), default=0)
-    bar_s = min(_SURELY_A_LOAD_S, max(_MAYBE_A_LOAD_S, _TIMES_THE_LEAST * least_s))
+    bar_s = min(_CERTAIN_RELOAD_S, max(_POSSIBLE_RELOAD_S, _RELOAD_FACTOR * least_s))
     if slow := [(condition, seconds) for condition, seconds in loadings if seconds > bar_s]:
         conditions, waits_s = zip(*slow, strict=True)
         waited = f"{counted(len(slow), 'request')} waited up to {figure(max(waits_s))} s"
         yield Finding.at(conditions, "model_reloaded", f"{waited} for the model to load")
-
-
-_TOO_QUICK = "they came over three times as fast as copies of the same items that no cache had seen"
-_QUICKER = 3
-_SMALLEST_GAIN_S = 0.01
-_AT_ONCE_S = 0.001
 
 
 def provenance_findings(backend: ScoredBackend) -> Iterator[Finding]:
@@ -182,7 +182,9 @@ def provenance_findings(backend: ScoredBackend) -> Iterator[Finding]:
         yield Finding.at(conditions, "other_model", clause)
     if backend.run.panel and (replays := list(_replayed_passes(backend))):
         conditions, signs = zip(*replays, strict=True)
-        message = f"Answers at {loads(dict.fromkeys(conditions))} came from a cache: {signs[0]}."
+        message = (
+            f"Answers at {list_loads(dict.fromkeys(conditions))} came from a cache: {signs[0]}."
+        )
         yield Finding.on(conditions, "replayed_answers", message)
 
 
@@ -205,12 +207,12 @@ def _replayed_passes(backend: ScoredBackend) -> Iterator[tuple[Condition, str]]:
             yield scored.condition, "their headers say so"
         elif len(ids & seen) > 1 and not restarts:
             yield scored.condition, "they have the ids of earlier replies"
-        elif _too_quick(answers, by_variant[scored.condition.variant]):
-            yield scored.condition, _TOO_QUICK
+        elif _seems_replayed(answers, by_variant[scored.condition.variant]):
+            yield scored.condition, _REPLAY_SPEED_EVIDENCE
         seen |= ids
 
 
-def _too_quick(answers: list[Response], marked: list[Response]) -> bool:
+def _seems_replayed(answers: list[Response], marked: list[Response]) -> bool:
     """Return whether most answers came far sooner than marked requests, which no cache has seen.
 
     A prefix cache shortens only the prompt's processing, so the generation must be quicker too.
@@ -223,8 +225,8 @@ def _too_quick(answers: list[Response], marked: list[Response]) -> bool:
     writing_s = min(map(generation_s, marked))
     least_read = min(marked, key=lambda response: response.uncached_tokens or 0)
     quick = sum(
-        response.latency_s < min(latency_s / _QUICKER, latency_s - _SMALLEST_GAIN_S)
-        and generation_s(response) < writing_s / _QUICKER + _AT_ONCE_S
+        response.latency_s < min(latency_s / _REPLAY_SPEEDUP, latency_s - _MIN_REPLAY_GAIN_S)
+        and generation_s(response) < writing_s / _REPLAY_SPEEDUP + _GENERATION_SLACK_S
         and not (response.cached_tokens and response.read_less_than(least_read))
         for response in pairs
     )
@@ -238,24 +240,24 @@ def health_findings(
     found = list(reported(backend.name, backend.problems))
     already_known = {problem.code for problem in backend.problems if not problem.variant}
     already_known |= {"prompt_truncated"} if "rubric_dropped" in already_known else set()
-    seen = [*faulty_answers(backend), *truncation(backend, others), _cache_reuse(backend)]
+    seen = [*faulty_answers(backend), *truncation_findings(backend, others), _cache_reuse(backend)]
     found += [finding for finding in seen if finding and finding.code not in already_known]
     conditions = [measured for measured in figures if measured.backend == backend.name]
     return [
         *found,
-        *failures(backend, conditions),
-        *_client(backend, conditions),
-        *_backlog(conditions),
+        *failure_findings(backend, conditions),
+        *_client_findings(backend, conditions),
+        *_backlog_findings(conditions),
         *rate_findings(backend),
         *uncached_rubric(backend),
         *cost_findings(backend),
         *delivery_findings(backend),
         *provenance_findings(backend),
-        *unfinished(backend),
+        *incomplete_run_findings(backend),
     ]
 
 
-def _client(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
+def _client_findings(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
     """Yield a finding if the client, not the server, limited any of a backend's conditions."""
     evidence = {
         figures.condition: f"{figures.level} ({percent(client.cpu_share)} of a core, events "
@@ -271,7 +273,7 @@ def _client(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[F
         yield Finding.on(evidence, "client_bound", message)
 
 
-def _backlog(conditions: Sequence[Figures]) -> Iterator[Finding]:
+def _backlog_findings(conditions: Sequence[Figures]) -> Iterator[Finding]:
     """Yield a finding if requests arrived faster than a backend answered, in any condition."""
     behind = {
         figures.condition: figures.requests_per_s

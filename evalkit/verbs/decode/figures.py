@@ -6,7 +6,7 @@ from evalkit.analysis.metrics import (
     cached_share,
     mean,
     quantile,
-    quantile_over,
+    quantile_over_passes,
     shared_figures,
     total,
 )
@@ -17,7 +17,7 @@ from evalkit.store.facts import Response
 from evalkit.task.decode import DecodeVariant
 
 # The end-of-text token, and the bytes of a rare character, make no chunk of their own.
-_TOKENS_WITHOUT_A_CHUNK = 0.03
+_MAX_CHUNKLESS_TOKEN_SHARE = 0.03
 
 
 def length_name(prompt_tokens: int) -> str:
@@ -45,7 +45,7 @@ def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFi
             if r.output_tokens and r.server_decode_s
         ),
     )
-    figures.ttft_p50_s, figures.ttft_p50_s_ci = quantile_over(fresh, "first_token_s", 0.5)
+    figures.ttft_p50_s, figures.ttft_p50_s_ci = quantile_over_passes(fresh, "first_token_s", 0.5)
     per_user = [mean(map(_decode_rate, group)) for group in cached]
     if all(per_user):
         rates = [rate or 0.0 for rate in per_user]
@@ -85,4 +85,4 @@ def _decode_rate(response: Response) -> float | None:
 
 def _has_one_token_per_chunk(response: Response) -> bool:
     tokens = response.output_tokens or 0
-    return abs(tokens - response.chunks) <= 1 + _TOKENS_WITHOUT_A_CHUNK * tokens
+    return abs(tokens - response.chunks) <= 1 + _MAX_CHUNKLESS_TOKEN_SHARE * tokens

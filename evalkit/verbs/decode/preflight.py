@@ -15,9 +15,9 @@ from evalkit.store.manifest import Dialect, SetupFacts, StoredFinding
 from evalkit.task.decode import DecodeVariant
 from evalkit.task.request import SMALL_CAP
 
-_AIM = 0.01
-_TOLERANCE = 0.03
-_TRIES = 6
+_TARGET_LENGTH_ERROR = 0.01
+_MAX_LENGTH_ERROR = 0.03
+_MAX_TRIES = 6
 _SAMPLE_WORDS = 50
 
 
@@ -61,13 +61,15 @@ async def _find_word_count(
     """Find how many words give a variant's prompt length in tokens, or raise Unusable."""
     length = variant.prompt_tokens
     tried = {}
-    for _ in range(_TRIES):
+    for _ in range(_MAX_TRIES):
         if per_word <= 0:
             break
         words = max(1, round((length - overhead) / per_word))
         tokens = await _count_tokens(requester, variant, words)
         tried[words] = abs(tokens / length - 1)
-        if tried[words] <= _AIM or (len(tried) > 1 and tried[words] <= _TOLERANCE):
+        if tried[words] <= _TARGET_LENGTH_ERROR or (
+            len(tried) > 1 and tried[words] <= _MAX_LENGTH_ERROR
+        ):
             return words
         per_word = min((tokens - overhead) / words, 10)
         if tokens < 0.7 * length:  # far more than a poor guess explains

@@ -13,10 +13,10 @@ from sklearn.preprocessing import MultiLabelBinarizer
 from evalkit.analysis.metrics import NO_LABEL, confusion_of
 from evalkit.analysis.statistics import (
     accuracy,
-    between,
-    by_label,
+    agreement_between,
     clopper_pearson_lower,
     clopper_pearson_upper,
+    label_scores,
     wilson,
 )
 from evalkit.task.answers import set_text
@@ -58,13 +58,17 @@ def test_kappa_matches_scikit_learn(generator):
     references, answers = draw_labels(generator)
     valid = [pair for pair in zip(references, answers, strict=True) if None not in pair]
     expected = metrics.cohen_kappa_score(*zip(*valid, strict=True))
-    assert between(references, answers).kappa == approx(None if math.isnan(expected) else expected)
+    assert agreement_between(references, answers).kappa == approx(
+        None if math.isnan(expected) else expected
+    )
 
 
 def test_accuracy_precision_recall_and_f1_match_scikit_learn(generator):
     references, answers = draw_labels(generator)
     table, named = Counter(zip(references, answers, strict=True)), with_invalid_named(answers)
-    assert_same_scores(by_label(table), references, named, sorted({*references, *answers} - {None}))
+    assert_same_scores(
+        label_scores(table), references, named, sorted({*references, *answers} - {None})
+    )
     macro_f1 = metrics.f1_score(references, named, labels=sorted(set(references)), average="macro")
     assert accuracy(table).macro_f1 == approx(macro_f1)
     assert accuracy(table).accuracy == approx(metrics.accuracy_score(references, named))
@@ -74,7 +78,7 @@ def test_scores_of_label_sets_match_scikit_learn(generator):
     sides = [[generator.sample(LABELS, generator.randint(0, 3)) for _ in range(30)] for _ in "ab"]
     table = Counter(zip(*(map(set_text, side) for side in sides), strict=True))
     binarizer = MultiLabelBinarizer().fit(sides[0] + sides[1])
-    assert_same_scores(by_label(table, sets=True), *map(binarizer.transform, sides), None)
+    assert_same_scores(label_scores(table, sets=True), *map(binarizer.transform, sides), None)
 
 
 def test_the_confusion_matrix_matches_scikit_learn(generator):

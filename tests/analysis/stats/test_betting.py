@@ -5,7 +5,12 @@ from statistics import median
 
 import pytest
 
-from evalkit.analysis.lost_labels import Observation, at_most, confirmed_after, still_needed
+from evalkit.analysis.lost_labels import (
+    Observation,
+    betting_upper_bound,
+    confirmed_after,
+    still_needed,
+)
 
 SAME, CHANGED = Observation(0.0), Observation(1.0)
 
@@ -29,7 +34,7 @@ def test_a_change_at_the_tolerance_is_seldom_confirmed():
 
 def test_the_bound_is_the_least_tolerance_that_is_confirmed():
     values = [SAME] * 99 + [CHANGED] + [SAME] * 100
-    bound = at_most(values, 0.05)
+    bound = betting_upper_bound(values, 0.05)
     assert confirmed_after(values, bound, 0.05)
     assert not confirmed_after(values, bound - 0.001, 0.05)
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from evalkit.analysis.statistics import tango, wilson
+from evalkit.analysis.statistics import tango_interval, wilson
 from tests.support.helpers import shared_data
 
 
@@ -26,5 +26,5 @@ def test_intervals_of_accuracy_cover_the_truth(items):
 @pytest.mark.parametrize(("gain", "loss"), [(0.01, 0.06), (0.1, 0.1), (0, 0.05), (0.2, 0.05)])
 def test_intervals_of_a_paired_difference_cover_the_truth(gain, loss):
     draws = np.random.default_rng(2).multinomial(100, [gain, loss, 1 - gain - loss], 1500)
-    intervals = (tango(int(gains), int(losses), 100) for gains, losses, _ in draws)
+    intervals = (tango_interval(int(gains), int(losses), 100) for gains, losses, _ in draws)
     assert 0.935 <= np.mean([low <= gain - loss <= high for low, high in intervals]) <= 0.985
