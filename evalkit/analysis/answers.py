@@ -1,4 +1,7 @@
-"""One condition's answers by row, field and repeat, and the rows on which answers differ."""
+"""Tables of one condition's answers by row, field and repeat, and rows whose labels differ.
+
+It also measures how much two sides' labels differ on one row, and how much one side's vary.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -33,8 +36,8 @@ class AnswerTable:
     answers: Mapping[str, Sequence[Labels | None]]  # by row id, then repeat; None is not valid
     # The panel's reference labels, by field and row id.
     truth: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    # If set, a row's answers after so many were asked for because it differed. They show noise,
-    # but are no random sample.
+    # If set, any answers beyond this many were requested because the row differed. They show noise,
+    # but are not a random sample.
     planned_repeats: int | None = None
     # Takes a row's id and the number of a repeat.
     rationale: Callable[[str, int], str | None] = lambda row, repeat: None
@@ -50,7 +53,7 @@ class AnswerTable:
         return max(map(len, self.answers.values()), default=0)
 
     def on(self, rows: Collection[str]) -> "AnswerTable":
-        """Return the table of only these rows."""
+        """Return a table that has only these rows."""
         return replace(self, answers={k: given for k, given in self.answers.items() if k in rows})
 
     def matched_with(self, candidate: "AnswerTable") -> list[tuple["Column", "Column"]]:
@@ -69,6 +72,7 @@ class AnswerTable:
         return [of_field.path for of_field in self.fields if of_field.path not in shared]
 
     def _labels_in(self, path: str) -> dict[str, Row]:
+        """Return each row's labels in one field, with None for an invalid answer."""
         return {
             row: tuple([labels.get(path) if labels else None for labels in given])
             for row, given in self.answers.items()
@@ -211,7 +215,7 @@ class ChangedRow:
 
     @property
     def is_steady(self) -> bool:
-        """Whether two sides never gave it the same label, so that repeats do not explain it."""
+        """Whether two sides have no label in common, so that noise does not explain the change."""
         valid = {frozenset(labels) - {None} for labels in self.labels}
         if len(frozenset().union(*valid)) < 2:  # it differs by invalid answers alone
             return frozenset() in valid

@@ -1,4 +1,4 @@
-"""Scored runs, grouped by backend and condition, and the weights of a panel's items."""
+"""Score runs by backend, check that runs are comparable, and weight a panel to its source."""
 
 import math
 import re
@@ -23,7 +23,7 @@ from evalkit.store.reader import StoredRun
 from evalkit.task.task import count_words, looks_truncated
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
-# Where a message goes on with the words of a server or a model.
+# The end of a message that quotes a server or a model.
 _QUOTED_TEXT = re.compile(
     r"(HTTP 4(?:00|13|22)):.*|(answer to item \S+ was \w+):.*|(?<=answered) with “.*", re.DOTALL
 )
@@ -56,7 +56,7 @@ class ScoredBackend:
 
     @property
     def problems(self) -> list[StoredFinding]:
-        """Its problems outside the passes, cut where they might quote a private row."""
+        """The problems recorded outside its passes, cut where they might quote a private row."""
         if not self.run.has_private_rows:
             return self.facts.problems
         return [
@@ -263,7 +263,7 @@ def source_mix(panel: LoadedPanel | None) -> Mix | None:
 
 
 def effective_rows(weights: Sequence[float], largest_absent: float = 0) -> float:
-    """Return how many random rows of the source some weighted items are worth.
+    """Return the effective sample size: how many random source rows the weighted items equal.
 
     With n_k items of a group that is a share w_k of the source, that is min(n_k / w_k). A group
     without an item counts as having one, so that a large one prevents a bound.

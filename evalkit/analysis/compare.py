@@ -1,10 +1,11 @@
-"""Compare a candidate's answers with a reference's.
+"""Compare a candidate's answers with a reference's, by labels or by accuracy.
 
-Allowing for a reference's noise can hide it. A candidate that always gives a noisy row's commoner
-label differs from the reference no more than the reference does from itself.
+Every verb decides here. They differ only in the sample that they pass: a `FixedSample` for a panel,
+or a `GrowingSample` for rows that are drawn until there is a verdict.
 
-Every verb decides here. They differ only in the sample that they pass: a `FixedSample` for a
-panel, or a `GrowingSample` for rows that are drawn until there is a verdict.
+Allowing for the reference's noise can hide a change: a candidate that always gives a noisy row's
+most frequent label differs from the reference no more than the reference does from itself. So the
+shift in each label's overall share is bounded too. It is summed from each row's `Moves`.
 """
 
 from collections import defaultdict
@@ -56,6 +57,7 @@ def _moves_by_row(pairs: Pairs, planned_repeats: int | None) -> dict[str, Moves]
 
 @lru_cache(maxsize=65_536)
 def _row_moves(reference: Row, candidate: Row) -> Moves:
+    """Return each label's share of the reference's answers, less its share of the candidate's."""
     before = valid_part(reference)
     after = valid_part(candidate)
     gaps = {
@@ -75,12 +77,12 @@ def sum_moves(weighted: Iterable[tuple[float, Moves]]) -> dict[str | None, float
 
 
 def total_variation(moves: Moves) -> float:
-    """Return how much the labels that became rarer have lost together."""
+    """Return the total variation distance: the summed loss of the labels that became rarer."""
     return sum(move for move in moves.values() if move > 0)
 
 
 def shift_by_row(moves: Mapping[str, Moves]) -> dict[str, float]:
-    """Return each row's part in an estimate of the shift that noise does not inflate.
+    """Return each row's term in a sequential estimate of the shift, which noise does not inflate.
 
     It is the row's move out of the labels that the rows before it had made rarer. The observed
     total variation would also count every label that became rarer by chance.
@@ -107,7 +109,7 @@ class Comparison:
     verdict: Verdict = "inconclusive"
     rows: int  # that were compared
     reference_failed: int  # rows that are left out, as the reference has no valid answer
-    mended: int = 0  # those of them to which the candidate has one
+    mended: int = 0  # those of them that the candidate answers validly
     repeats: int  # on the side that has fewer
     pairs: Pairs = field(default_factory=dict)  # the compared rows' labels, in all fields together
     differing: Sequence[str] = ()  # the ids of the rows whose labels differ at all
@@ -119,7 +121,7 @@ class Comparison:
     reference_noise: float | None = None  # None where no row was answered twice
     candidate_noise: float | None = None
 
-    # The sample adds the rest.
+    # `Sample.bound_change` or `Sample.bound_loss` fills in the rest.
     share: float | None = None  # in the source's mix. A gain in accuracy is negative
     unweighted_share: float | None = None  # of the sample's own rows
     shift: float | None = None  # in label shares, where noise was allowed for
@@ -156,12 +158,12 @@ class Comparison:
 
     @property
     def is_a_shift(self) -> bool:
-        """Whether its share is that of a shift in label shares, which noise would have hidden."""
+        """Whether `share` is the shift in label shares, which noise would have hidden."""
         return bool(self.shift and self.shift == self.share)
 
     @property
     def is_worth_fewer_rows(self) -> bool:
-        """Whether the panel's mix is far from the source's."""
+        """Whether weighting to the source's mix leaves under 90% of the rows as effective rows."""
         return bool(self.effective_rows and self.effective_rows < 0.9 * self.rows)
 
 
@@ -184,7 +186,7 @@ class Sample(Protocol):
         """
 
     def bound_loss(self, found: Comparison, losses: Mapping[str, float]) -> Comparison:
-        """Add those of a loss of accuracy, from each row's own loss between -1 and 1."""
+        """Add the estimate, bound and verdict of a loss of accuracy, from row losses in [-1, 1]."""
 
 
 def compare(
@@ -209,6 +211,7 @@ def compare(
 
 
 def _worst_field(by_field: Sequence[Comparison]) -> Comparison:
+    """Return the comparison of the field that did worst, with the largest bound of any field."""
     measured = [found for found in by_field if found.rows]
     if len(measured) < 2:
         return (measured or by_field)[0]
@@ -222,6 +225,7 @@ def worst_verdict(verdicts: Collection[Verdict]) -> Verdict:
 
 
 def _pair_rows(reference: Column, candidate: Column) -> dict[str, tuple[Row, Row]]:
+    """Return both sides' labels for each row that both have, in the candidate's order."""
     before = reference.rows
     return {row: (before[row], after) for row, after in candidate.rows.items() if row in before}
 
@@ -301,8 +305,8 @@ def _compare_accuracy(reference: Column, candidate: Column, sample: Sample) -> C
 def _start_comparison(
     measure: Measure, tallies: Sequence[LabelTally], sample: Sample, compared: int, rows: int
 ) -> Comparison:
-    """Begin a comparison of so many of the rows with what is known of each label."""
-    # Where every row is known, two that are lost are no chance, and may be all of a label's 1%.
+    """Return a comparison with its row counts and its lost and unchecked labels, but no bound."""
+    # In a census, two lost rows are not sampling error, and may be all the rows of a 1% label.
     fewest = 2 if sample.is_census and compared * RARE_SHARE < MIN_LOST_ROWS else MIN_LOST_ROWS
     return Comparison(
         measure=measure,
@@ -320,6 +324,7 @@ def _start_comparison(
 
 
 def _fail_if_label_lost(found: Comparison) -> Comparison:
+    """Return the comparison, changed to a failure if any label is lost."""
     return (
         replace(found, verdict="fail", find_rows_needed=lambda: None)
         if found.lost_labels
@@ -348,5 +353,6 @@ def _join_fields(by_field: Sequence[Pairs]) -> Pairs:
 
 
 def _join_labels(rows: Sequence[Row]) -> Row:
+    """Join one side's fields into one label for each repeat, or None if no field is valid."""
     answers = zip(*rows, strict=True)
     return tuple(repr(labels) if is_answered(labels) else None for labels in answers)

@@ -1,4 +1,8 @@
-"""The result of an analysis: the setup that was chosen, its request, and the report around it."""
+"""The records of an analysis: the user's limits, each setup's result and the decision.
+
+`Analysis` holds all that a race's report shows, including summaries of its runs, backends and
+panel.
+"""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -22,7 +26,7 @@ from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Positive = Annotated[float, Meta(gt=0)]
-# It is the reference itself, it keeps the reference's labels, or it is as accurate.
+# Why a setup is confirmed: it is the reference, it keeps its labels, or it is as accurate.
 ConfirmedBy = Literal["reference", "labels", "accuracy"]
 
 LACKS_A_FIELD = "lacks a field"
@@ -38,7 +42,7 @@ class MeasuredRequest(NamedTuple):
     concurrency: int
 
     def with_placeholder_items(self) -> "MeasuredRequest":
-        """Return it with a placeholder for each item, which may be a private row."""
+        """Return the request with a placeholder for each item, which may be a private row."""
         items = [{field: f"Your {field} goes here" for field in item} for item in self.items]
         render = renderer(self.variant.task.template)
         prompts = {str(number): render(str(number), item) for number, item in enumerate(items)}
@@ -116,7 +120,7 @@ class Decision(msgspec.Struct, kw_only=True):
     condition: Condition
     baseline: Condition | None = None
     reference: Condition | None = None  # the baseline, unless another is more accurate
-    stands_in: bool = False  # the reference does, for a baseline that gave no labels
+    stands_in: bool = False  # the reference replaces a baseline that gave no labels
     confirmed_by: ConfirmedBy | None = None
     labels: Comparison | None = None  # None for the reference itself
     accuracy: Comparison | None = None  # where there are reference labels
@@ -130,7 +134,7 @@ class Decision(msgspec.Struct, kw_only=True):
 
     @property
     def is_provisional(self) -> bool:
-        """Whether its labels look kept, but are not shown to be."""
+        """Whether it seems to keep the reference's labels, but that is not confirmed."""
         return self.reference is not None and self.confirmed_by is None
 
 
@@ -142,7 +146,7 @@ class RacedSetup(SetupResult, kw_only=True):
 
     @property
     def why_not(self) -> str:
-        """What rules it out, and how many items would decide where the panel cannot."""
+        """What rules it out and, if the panel is too small to decide, how many items would."""
         clauses = [violation.reason for violation in self.violations]
         is_whole = all(violation.verdict != LACKS_A_FIELD for violation in self.violations)
         if self.labels and self.labels.rows_needed and is_whole:
@@ -185,7 +189,7 @@ class Recommendation(msgspec.Struct, kw_only=True):
     doubts: list[str] = []  # the codes of findings that make its speed less than it seems
     about_labels: list[Finding] = []
     close_rivals: int = 0  # setups that are not shown to be slower
-    surely_holding: Figures | None = None  # the highest arrival rate that is shown to
+    surely_holding: Figures | None = None  # the highest arrival rate that is shown to hold
     still_growing: bool = False
     forecast: Forecast | None = None
     baseline_forecast: Forecast | None = None
@@ -235,7 +239,7 @@ class Scaling(msgspec.Struct, kw_only=True):
     workload: str | None = None
     knee: int | None  # None where the rate was still growing at the highest level
     steps: list[ScalingStep]
-    # Why the rate stopped growing, by what the server says of itself.
+    # Why the rate stopped growing, according to the server's own metrics.
     limited_by: Literal["kv_cache", "slots", "compute"] | None = None
 
     def stretches(self) -> Iterator[tuple[str, int, int]]:
@@ -290,7 +294,7 @@ class BackendSummary(msgspec.Struct, kw_only=True):
     price_per_hour: float | None = None
     price_per_million: Prices | None = None
     race_cost: float | None = None  # of the tokens of every request, filler and checks included
-    race_requests_uncounted: int | None = None  # which that leaves out
+    race_requests_uncounted: int | None = None  # the requests that `race_cost` leaves out
     prompt_tokens: PromptTokens | None = None
     mean_output_tokens: float | None = None
     level_agreement: Agreement | None = None
@@ -363,7 +367,7 @@ class Analysis(msgspec.Struct, kw_only=True):
     panel: PanelSummary | None = None
     study: StudySummary | None = None
     spent: Spent = Spent()
-    setups: list[RacedSetup] = []  # each at its best load; it is no JSON key
+    setups: list[RacedSetup] = []  # each at its best load; not printed as JSON
 
     @property
     def decision(self) -> Decision | None:

@@ -1,4 +1,7 @@
-"""The figures of one condition. Field names are JSON keys; None is "not measured"."""
+"""The records that hold one condition's figures.
+
+Field names are JSON keys, and None means "not measured".
+"""
 
 from typing import Literal
 

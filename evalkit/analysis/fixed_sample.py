@@ -43,7 +43,7 @@ _MAX_PANEL_ROWS = 100_000
 
 
 def validity_drop_p(baseline: Sequence[Row], candidate: Sequence[Row]) -> float:
-    """Return the one-sided p-value for the candidate giving fewer valid answers."""
+    """Return the p-value of a one-sided permutation test for fewer valid candidate answers."""
     counts: Counter[tuple[Counts, Counts]] = Counter()
     for a, b in zip(baseline, candidate, strict=True):
         invalid = a.count(None)
@@ -82,7 +82,11 @@ def _valid_in_baseline(baseline: Counts, pooled: Counts, passes: int) -> int:
 def _null_distribution(
     pooled: Counts, passes: int, statistic: Statistic
 ) -> tuple[list[int], list[float]]:
-    """Return the null distribution of an item's statistic: its values and their probabilities."""
+    """Return the values and probabilities of an item's statistic when its passes are permuted.
+
+    This is the multivariate hypergeometric distribution: exact, or sampled if there are many
+    splits.
+    """
     weights: Counter[int] = Counter()
     if math.prod(n + 1 for n in pooled) <= _MAX_EXACT_SPLITS:
         for split in product(*(range(n + 1) for n in pooled)):
@@ -99,7 +103,10 @@ def _null_distribution(
 
 
 def _permutation_p(counts: Counter[tuple[Counts, Counts]], statistic: Statistic) -> float:
-    """Return the Monte Carlo p-value of a statistic sum_moves over items, with a fixed seed."""
+    """Return the p-value of a Monte Carlo permutation test, with a fixed seed.
+
+    Passes are permuted within each item, and the statistic is summed over the items.
+    """
     observed = sum(
         n * statistic(baseline, pooled, sum(baseline)) for (baseline, pooled), n in counts.items()
     )
@@ -155,7 +162,7 @@ class FixedSample:
         }
         between = [disagreement(*pair) for pair in rows]
         over_reference = _minus_noise(between, [noises[0]] if 0 in noises else [])
-        # Less the mean of both sides' noise alone, a candidate that has become noisy would hide.
+        # Subtracting only the mean of both sides' noise would hide a candidate that became noisy.
         excesses = over_reference, _minus_noise(between, list(noises.values()))
         parts = map(shift_by_row, moves)
         shifts = [[of_field.get(row, 0.0) for row in found.pairs] for of_field in parts]
@@ -231,12 +238,13 @@ class FixedSample:
         return replace(found, verdict="inconclusive")
 
     def _verdict(self, at_least: float, at_most: float) -> Verdict:
+        """Pass if the whole interval is under the tolerance, and fail if it is all over it."""
         if at_most < self.tolerance or self.tolerance >= 1:
             return "pass"
         return "fail" if at_least > self.tolerance else "inconclusive"
 
     def _rows_needed(self, size: float, bounds: Callable[[float], Interval]) -> int | None:
-        """Find the size, in steps of a tenth, at which a result like this one would decide."""
+        """Return the size at which the same result would decide, trying steps of about 10%."""
         if self._verdict(*bounds(size)) != "inconclusive":
             return None
         needed = math.ceil(size)
@@ -247,7 +255,7 @@ class FixedSample:
 
 
 def fewest_rows(tolerance: float) -> int:
-    """Return the fewest rows with which no change at all is bounded under `tolerance`."""
+    """Return the fewest unchanged rows whose Clopper-Pearson upper bound is under `tolerance`."""
     return math.floor(math.log(ALPHA) / math.log1p(-tolerance)) + 1
 
 
@@ -259,18 +267,18 @@ def _minus_noise(values: list[float], noises: Sequence[list[float]]) -> list[flo
 
 
 def _t_bound(values: Sequence[float], weights: Sequence[float]) -> float:
-    """Bound a weighted mean from above."""
+    """Return the one-sided 95% Student's t upper bound of a weighted mean."""
     mean = fmean(values, weights)
     squares = math.fsum((w * (value - mean)) ** 2 for value, w in zip(values, weights, strict=True))
     return _add_t_margin(mean, squares, weights)
 
 
 def _shift_bound(moves: Mapping[str, Moves], weights: Mapping[str, float]) -> float:
-    """Bound the total variation between the two sides' label shares from above.
+    """Return a one-sided 95% t bound on the total variation between the sides' label shares.
 
-    That is the net move out of some set of labels. The observed one is at least that set's, and no
-    row moves further out of a set than its own total variation. As in a score interval, the
-    variance is that at the bound, which has more moves than were seen.
+    The total variation is the net move out of some set of labels. The observed one is at least that
+    set's, and no row moves further out of a set than its own total variation. As in a score
+    interval, the variance is that at the bound, which has more moves than were seen.
     """
     if not moves:
         return 0.0
@@ -283,7 +291,10 @@ def _shift_bound(moves: Mapping[str, Moves], weights: Mapping[str, float]) -> fl
 
 
 def _add_t_margin(mean: float, squares: float, weights: Collection[float]) -> float:
-    """Return a t bound, with degrees of freedom from Kish's (1965) sample size."""
+    """Add a one-sided Student's t margin to a mean, with Kish's (1965) effective sample size.
+
+    `squares` is the sum of the squared weighted deviations.
+    """
     total = math.fsum(weights)
     size = total**2 / math.fsum(weight**2 for weight in weights)
     if round(size, 6) < 2:

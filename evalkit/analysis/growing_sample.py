@@ -22,10 +22,10 @@ from evalkit.analysis.lost_labels import (
     still_needed,
 )
 
-# Of the tolerance. A smaller change is confirmed sooner by new rows than by second answers.
+# A fraction of the tolerance. New rows confirm a smaller change sooner than second answers do.
 _MIN_CHANGE_TO_REPEAT = 0.4
 _MIN_CHANGED_ROWS_TO_FAIL = 3
-_MAX_CONFIRMABLE_FRACTION = 0.9  # a share over this much of it would take too many rows to confirm
+_MAX_CONFIRMABLE_FRACTION = 0.9  # of the tolerance; more would take too many rows to confirm
 _SHIFT_MARGIN = 1.645  # standard errors: it is a second chance for noise to fail a sample
 _MAX_REQUESTS = 6000  # that any sample is grown to
 
@@ -72,7 +72,10 @@ class GrowingSample:
         )
 
     def bound_loss(self, found: Comparison, losses: Mapping[str, float]) -> Comparison:
-        """Estimate the mean of the rows' losses. Noise can make it negative."""
+        """Estimate the rows' mean loss, and bound it with the betting confidence sequence.
+
+        Noise can make the mean negative.
+        """
         observations = [
             Observation(sum(part * losses[row] for row, part in parts.items()), weight)
             for weight, parts in self._weighted_requests(losses)
@@ -102,7 +105,7 @@ class GrowingSample:
         )
 
     def _bound_shift(self, found: Comparison, moves: Mapping[str, Moves]) -> Comparison:
-        """Estimate the shift in one field's label shares, and bound their total variation."""
+        """Estimate the shift in one field's label shares, with a betting bound on its size."""
         by_row = shift_by_row(moves)
         strict = replace(self, margin=max(self.margin, _SHIFT_MARGIN))
         estimate = strict.bound_loss(found, {row: by_row.get(row, 0.0) for row in found.pairs})
@@ -122,7 +125,10 @@ class GrowingSample:
         return replace(estimate, find_bound=lambda: self._bound(observations, observed))
 
     def _weighted_requests(self, rows: Collection[str]) -> Iterator[tuple[float, dict[str, float]]]:
-        """Yield each request's weight, and each of its rows' part in it. A pack changes as one."""
+        """Yield each request's weight, and each of its rows' share of it.
+
+        A pack is one observation, because its rows change together.
+        """
         for pack in self.packs or ([row] for row in rows):
             weights = {
                 row: self.weights[row] if self.weights else 1.0 for row in pack if row in rows
@@ -131,17 +137,19 @@ class GrowingSample:
                 yield total / len(weights), {row: weight / total for row, weight in weights.items()}
 
     def _bound(self, observations: list[Observation], observed: float) -> float:
+        """Return the betting upper bound, or the observed share if that is exact or larger."""
         return max(
             0.0 if self.is_census else betting_upper_bound(observations, self.alpha), observed
         )
 
     def _is_confirmed(self, observations: list[Observation], observed: float) -> bool:
+        """Return whether the betting test, or a census, shows a share under the tolerance."""
         if round(observed, 9) >= max(self.tolerance, 1e-9):
             return False
         return self.is_census or bool(confirmed_after(observations, self.tolerance, self.alpha))
 
     def _is_too_high(self, observations: list[Observation], share: float, rows_lost: float) -> bool:
-        """Return whether the share is unlikely ever to be confirmed.
+        """Return whether a one-sided z-test finds the share too high ever to be confirmed.
 
         A wrong "fail" costs only speed, so it takes much less evidence than a pass.
         """
@@ -152,6 +160,7 @@ class GrowingSample:
 
 
 def _share_unlike(label: str | None, answers: Sequence[str | None]) -> float:
+    """Return the share of the answers that differ from `label`, or 0 if there are none."""
     return 1 - answers.count(label) / len(answers) if answers else 0.0
 
 

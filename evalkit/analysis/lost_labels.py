@@ -1,8 +1,10 @@
-"""Check each label separately, since a rare one can vanish while the overall change is small.
+"""A betting confidence sequence for a mean, and the checks for lost labels.
 
-See Waudby-Smith and Ramdas, "Estimating means of bounded random variables by betting" (2024).
-Each observation is a bet that the mean is under the tolerance. If it is not, the wealth reaches
-1/alpha with a chance of at most alpha (Ville's inequality).
+For the sequence, see Waudby-Smith and Ramdas, "Estimating means of bounded random variables by
+betting" (2024). Each observation is a bet that the mean is under the tolerance. If it is not, the
+wealth reaches 1/alpha with a chance of at most alpha (Ville's inequality).
+
+Each label is checked separately, since a rare one can vanish while the overall change is small.
 """
 
 import math
@@ -30,9 +32,8 @@ _MAJORITY = 0.5
 # it, and 321 rows without it. Simulated, the two together are wrong in under 10% of jobs.
 _KEPT_ALPHA = 0.1
 _RARE_ALPHA = 0.1
-_ROWS_FOR_LENIENT_CHECK = (
-    1200  # from then on, only a label that has lost a quarter of its rows is in doubt
-)
+# From this many rows on, only a label that has lost a quarter of its rows is in doubt.
+_ROWS_FOR_LENIENT_CHECK = 1200
 MOST_ROWS_FOR_RARE_LABELS = 3000  # that are drawn while a label is in doubt
 _UNSEEN_LABEL = "(any label not seen)"
 
@@ -83,13 +84,19 @@ def _wealth(observations: Sequence[Observation], tolerance: float) -> Iterator[f
 def confirmed_after(
     observations: Sequence[Observation], tolerance: float, alpha: float
 ) -> int | None:
-    """Return how many observations it took to show that the mean is under the tolerance."""
+    """Return how many observations the betting test took to show a mean under the tolerance.
+
+    Return None if it never did.
+    """
     wealth = enumerate(_wealth(observations, tolerance), 1)
     return next((count for count, amount in wealth if amount >= 1 / alpha), None)
 
 
 def _is_share_under(count: int, total: int, share: float, alpha: float) -> bool:
-    """Return whether `count` events in `total` observations show, now, a chance under `share`."""
+    """Return whether the betting test shows a chance under `share`, from `count` in `total`.
+
+    Only the final wealth counts, so the order of the events does not matter.
+    """
     logs = (
         count * math.log1p(-stake) + (total - count) * math.log1p(stake * share / (1 - share))
         for stake in _STAKES
@@ -98,7 +105,7 @@ def _is_share_under(count: int, total: int, share: float, alpha: float) -> bool:
 
 
 def betting_upper_bound(observations: Sequence[Observation], alpha: float) -> float:
-    """Return the least tolerance that the observations confirm."""
+    """Return the confidence sequence's upper bound: the least tolerance that it confirms."""
 
     def is_confirmed(tolerance: float) -> bool:
         return confirmed_after(observations, tolerance, alpha) is not None
@@ -109,7 +116,10 @@ def betting_upper_bound(observations: Sequence[Observation], alpha: float) -> fl
 def still_needed(
     observations: Sequence[Observation], tolerance: float, alpha: float, most: int = 20_000
 ) -> int | None:
-    """Return how many more observations like these would confirm it, if about `most` would."""
+    """Return how many more observations like these the betting test needs to confirm the mean.
+
+    Return None if about `most` observations would not be enough.
+    """
     sample = list(observations) or [Observation(0.0)]
     total = confirmed_after(sample * (most // len(sample) + 2), tolerance, alpha)
     return total and max(total - len(observations), 0)
@@ -138,7 +148,7 @@ class LabelTally:
     varying: set[str] = field(default_factory=set)  # see `_chance_losses`
 
     def lost(self, tolerance: float, min_lost: int) -> list[LostLabel]:
-        """Return the labels that lose the `min_lost` rows and over half of theirs, commonest first.
+        """Return the labels that lose at least `min_lost` rows and over half, commonest first.
 
         A tolerance of more than a half takes the place of the half.
         """
@@ -205,10 +215,10 @@ def _chance_losses(of_field: Field, pair_counts: Counter[tuple[Row, Row]]) -> Co
 def labels_in_doubt(
     of_field: Field, path: str, pairs: Collection[tuple[Row, Row]]
 ) -> list[LostLabel]:
-    """Return the labels that are not yet shown to keep half of their rows, nor to be under 1%.
+    """Return the labels that betting tests show neither to keep half their rows nor to be rare.
 
-    The rows are random ones. Where the reference varies on a row, its loss is offset by a row to
-    which only the candidate gave the label.
+    Rare is under 1% of the rows, which must be random ones. Where the reference varies on a row,
+    its loss is offset by a row to which only the candidate gave the label.
     """
     unlisted = [_UNSEEN_LABEL] if of_field.choices is None else []
     rows = Counter(dict.fromkeys(of_field.choices or unlisted, 0))

@@ -1,4 +1,4 @@
-"""Compute the figures of one condition: counts, tokens, rates, accuracy and costs."""
+"""Compute the figures of one condition: rates, latencies, resource use, accuracy and costs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -62,7 +62,7 @@ def quantile(values: Iterable[float | None], share: float) -> float | None:
 def quantile_over_passes(
     groups: Sequence[Sequence[Response]], field: str, share: float
 ) -> tuple[float | None, Interval | None]:
-    """Return a quantile over all passes, with an interval from how it varies between them."""
+    """Return a quantile pooled over all passes, with a t interval on the logs of each pass's."""
     values = [[getattr(response, field) for response in group] for group in groups]
     pooled = quantile((value for group in values for value in group), share)
     return pooled, log_t_interval(pooled, [quantile(group, share) for group in values])
@@ -220,7 +220,10 @@ def _is_client_bound(scored: ScoredPass) -> bool:
 
 
 def _field_figures(column: Column) -> FieldFigures:
-    """Compute a field's agreement between repeats and, where it has references, its accuracy."""
+    """Compute a field's agreement between repeats and its accuracy, with Wilson's interval.
+
+    There is an accuracy only where rows have reference labels.
+    """
     figures = FieldFigures(repeat_agreement=column.repeat_agreement)
     if column.referenced:
         sets = column.field.is_set
@@ -233,7 +236,7 @@ def _field_figures(column: Column) -> FieldFigures:
 
 
 def add_baseline_comparison(figures: FieldFigures, column: Column, baseline: Column) -> None:
-    """Add to `figures` the agreement with the baseline, and the change in accuracy from it."""
+    """Add the agreement with the baseline, and the change in accuracy with Tango's interval."""
     figures.agreement = baseline.agreement_with(column)
     truth = baseline.truth
     rows = [row for row in baseline.shared_rows(column) if row in truth]
@@ -369,6 +372,7 @@ def classification_figures(
     all_have_valid = all(scored.valid for scored in passes)
 
     def per_second(counts: Sequence[int | None]) -> tuple[float | None, Interval | None]:
+        """Return the mean rate of a count by pass, with a t interval on the rates' logs."""
         if None in counts:
             return None, None
         rates = [

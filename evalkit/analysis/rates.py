@@ -1,4 +1,9 @@
-"""The rate of a pass: the steady rate of a closed loop, and the timing of arrivals."""
+"""Estimate a pass's request rate, under a fixed concurrency or under an arrival rate.
+
+Under a fixed concurrency, the steady rate is the slots divided by the mean time of a request, and
+is checked against a count of completions. Under an arrival rate, the rate is the offered one unless
+the server fell behind.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -18,13 +23,13 @@ SlotGroups = dict[SlotGroup, list[Response]]
 INSTANT_S = 1e-6
 _FITTING_STEPS = 20
 
-_MIN_DISAGREEMENT_SHARE = 0.03
+_MIN_DISAGREEMENT_SHARE = 0.03  # between the rates by slot time and by count
 _MIN_COMPLETIONS = 3
-_STRAGGLER_FACTOR = 3
+_STRAGGLER_FACTOR = 3  # a request's latency over that of its slowest copy
 
-_MIN_SLOPE_STANDARD_ERRORS = 3  # standard errors
+_MIN_SLOPE_STANDARD_ERRORS = 3
 _BACKLOG_LATENCY_SLOPE = 0.1  # seconds of latency for each second
-_BACKLOG_LATENCY_FACTOR = 4
+_BACKLOG_LATENCY_FACTOR = 4  # the longest latency over the shortest
 
 
 def wall_s(responses: Sequence[Response]) -> float:
@@ -74,7 +79,8 @@ def _mean_slot_times(timed: SlotGroups, padding: SlotGroups) -> dict[SlotGroup, 
 def _log_lengths(groups: list[tuple[SlotGroup, list[Response]]]) -> dict[tuple[str, ...], float]:
     """Fit time = the group's pace times the request's length, and return the log lengths.
 
-    Padding supplies the requests that several groups have in common.
+    The fit is alternating least squares on log times. Padding supplies the requests that several
+    groups have in common.
     """
     times = [
         (group, r.items, _log_slot_time(r)) for group, sent in groups for r in sent if not r.failure
@@ -109,7 +115,7 @@ class SteadyRate(NamedTuple):
 
 
 class _CountedRate(NamedTuple):
-    """A rate from counting answers, and how far their uneven arrival may put it off."""
+    """A rate from counting completions, with the error that their uneven arrival may cause."""
 
     rate: float
     uncertainty: float
@@ -162,7 +168,11 @@ def _stragglers(timed: Sequence[Response], padding: Sequence[Response]) -> tuple
 
 
 def _rate_by_count(timed: list[Response], padding: list[Response]) -> _CountedRate | None:
-    """Fit the rate of completions while every slot was busy. Coarseness is their unevenness."""
+    """Fit the rate of completions by least squares, over the time when every slot was busy.
+
+    The uncertainty is the range of the residuals, plus one request, over that time. Return None if
+    there are too few completions.
+    """
     if not padding:
         return None
     every = [*timed, *padding]
@@ -219,7 +229,7 @@ def arrival_seconds(
 
 
 def _latency_slope(responses: Sequence[Response]) -> float:
-    """Return the slope of latency over time if it is clearly positive, and otherwise 0."""
+    """Return the least-squares slope of latency over time, or 0 if under three standard errors."""
     answered = [
         (response.sent_s, response.latency_s) for response in responses if not response.failure
     ]

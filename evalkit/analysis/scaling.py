@@ -13,16 +13,19 @@ from evalkit.store.race import FLAT_BELOW, HELD_SHARE, KNEE_SHARE, Condition, is
 from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import counted, figure, listed, percent
 
-CLOSE = 0.10
+CLOSE = 0.10  # the largest lead at which backends are too close to rank
 
 _MIN_SCALING_EFFICIENCY = 0.5
-_MIN_WAITING_SHARE = 0.7
+_MIN_WAITING_SHARE = 0.7  # of the added latency
 _MIN_QUEUED_SHARE = 0.15  # of the requests in flight
 _FULL_CACHE_SHARE = 0.9
 
 
 def ratio_between(a: Figures, b: Figures) -> Ratio:
-    """Return the ratio of two conditions' rates, paired by round if they are from one run."""
+    """Return the ratio of two conditions' rates, with a paired t interval if from one run.
+
+    Across runs, the interval is Welch's.
+    """
     if not a.pass_rates or not b.pass_rates:
         return Ratio(None)
     return ratio_of(a.pass_rates, b.pass_rates, interleaved=a.run == b.run)
@@ -51,6 +54,7 @@ def compare_speeds(conditions: Sequence[Figures]) -> list[SpeedComparison]:
 
 
 def _group_by_setup_pair(comparisons: Sequence[SpeedComparison]) -> list[list[SpeedComparison]]:
+    """Group comparisons by their two setups, so that each group has one for each load."""
     return list(group_by_key(((one.b.setup, one.a.setup), one) for one in comparisons).values())
 
 
@@ -212,6 +216,7 @@ def queueing_findings(
 
 
 def _full_cache_finding(top: ClassificationFigures) -> Finding:
+    """Return the finding on a full KV cache at the highest concurrency."""
     signs = []
     if top.kv_cache_peak:
         signs.append(f"was up to {percent(top.kv_cache_peak)} full")
@@ -222,6 +227,7 @@ def _full_cache_finding(top: ClassificationFigures) -> Finding:
 
 
 def _queueing_finding(low: ClassificationFigures, high: ClassificationFigures) -> Finding:
+    """Return the finding that requests only wait longer between two concurrency levels."""
     message = (
         f"Requests queue from concurrency {low.concurrency} to {high.concurrency}: the rate goes "
         f"from {figure(low.rate)} to {figure(high.rate)} items a second, while time to first token "

@@ -1,4 +1,7 @@
-"""Score a pass: each item's result, the time that it took, and the model that answered."""
+"""Score a stored pass: parse each item's answer, and compute the time that the pass took.
+
+It also checks responses for signs of another model, a buffered stream or a reused prompt.
+"""
 
 import re
 from collections import Counter
@@ -22,8 +25,8 @@ from evalkit.task.variant import Variant
 _DATE = re.compile(r"-\d{4}-?\d\d-?\d\d$")
 _PREFIX_OR_SUFFIX = re.compile(rf".*/|:latest$|{_DATE.pattern}")
 
-_MIN_SECONDS_PER_TOKEN = 0.00025  # for a token
-_MIN_GENERATION_SHARE = 0.05
+_MIN_SECONDS_PER_TOKEN = 0.00025  # no model is faster
+_MIN_GENERATION_SHARE = 0.05  # of the latency
 _MIN_CHUNKS = 4
 _MIN_TOKENS = 8
 MAX_TOKENS_PER_CHUNK = 32  # even under speculation
@@ -143,7 +146,8 @@ class ScoredPass:
     def scored(self) -> list[Response]:
         """The unmarked requests, which give the labels, in the order of `responses`.
 
-        Where more of the timed copies failed than of these, the further failures count as theirs.
+        If more timed copies than unmarked requests failed, the extra failed copies replace their
+        unmarked requests.
         """
         if not self.facts.copies:
             return self.responses

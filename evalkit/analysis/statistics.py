@@ -1,10 +1,10 @@
-"""Intervals, bounds and agreement on plain numbers and labels.
+"""Statistics on plain numbers and labels: rate ratios, intervals, agreement and accuracy.
 
-Requests within a pass are correlated, so intervals are computed over passes.
+Requests within a pass are correlated, so intervals of rates are computed over passes.
 
-These metrics are tested against `sklearn.metrics`, but do not use it. Importing it takes 1.5 s, and
-a large report takes 4 s in all. This module is also loaded while requests are timed, so it must not
-import numpy.
+The label metrics are tested against `sklearn.metrics`, but do not use it. Importing it takes 1.5 s,
+and a large report takes 4 s in all. This module is also loaded while requests are timed, so it
+imports scipy only inside the functions that need it, and never numpy.
 """
 
 import math
@@ -25,7 +25,7 @@ V = TypeVar("V")
 Interval = tuple[float, float]
 SpeedVerdict = Literal["faster", "slower", "tie", "inconclusive"]
 
-MARGIN = 0.05
+MARGIN = 0.05  # two rates within this share of each other are a tie
 _MAX_REPEATS = 50
 _MAX_LOG_HALF_WIDTH = 50.0
 
@@ -116,7 +116,8 @@ def ratio_of(
 ) -> Ratio:
     """Return the ratio of `a` to `b`, which are rates by round, with a t interval on their logs.
 
-    The interval is paired where the rounds were interleaved, and Welch's (1947) otherwise.
+    It is Student's paired t interval where the rounds were interleaved, and Welch's (1947)
+    otherwise.
     """
     below = mean_rate(list(b.values()))
     if not below:
@@ -179,15 +180,16 @@ def clopper_pearson_lower(count: float, items: float, alpha: float) -> float:
 
 
 def clopper_pearson_upper(count: float, items: float, alpha: float) -> float:
-    """Return the upper bound that corresponds to `clopper_pearson_lower`."""
+    """Return Clopper and Pearson's (1934) one-sided upper bound of a share."""
     return _beta_quantile(count + 1, items - count, 1 - alpha) if count < items else 1.0
 
 
 def share_over_passes(counts: Sequence[int], size: int) -> Interval:
-    """Return an interval for a share of requests, from its count in each pass of `size` requests.
+    """Return a Clopper-Pearson or t interval for a share, from its count in each pass.
 
-    Requests wait behind each other, so passes may differ by more than chance. Each end is therefore
-    the wider of two one-sided 95% bounds: Clopper-Pearson, and Student's t over passes.
+    A pass has `size` requests. They wait behind each other, so passes may differ by more than
+    chance. Each end is therefore the wider of two one-sided 95% bounds: Clopper-Pearson, and
+    Student's t over passes.
     """
     good = sum(counts)
     total = size * len(counts)
@@ -216,6 +218,7 @@ def _tango_upper(gains: float, losses: float, items: float, z: float) -> float:
 
 
 def _beta_quantile(a: float, b: float, share: float) -> float:
+    """Return a quantile of the beta distribution."""
     from scipy.special import betaincinv  # slow to load
 
     return float(betaincinv(a, b, share))
@@ -304,7 +307,10 @@ def among(repeats: Sequence[ItemLabels]) -> Agreement | None:
 def label_scores(
     table: Mapping[tuple[str, str | None], int], *, sets: bool = False
 ) -> dict[str, LabelScore]:
-    """Score each label from counts of (reference, answer). A set counts for each of its members."""
+    """Compute each label's precision, recall and F1 from counts of (reference, answer).
+
+    A set counts for each of its members.
+    """
     wanted = Counter[str]()
     given = Counter[str]()
     right = Counter[str]()

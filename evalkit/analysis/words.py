@@ -1,4 +1,4 @@
-"""Phrases for conditions, loads, weights, intervals and comparisons of labels."""
+"""Phrases that several reports share, for conditions, loads, intervals and comparisons."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -105,7 +105,7 @@ def items_needed(labels: Comparison) -> str:
 
 
 def not_checked(unchecked_labels: Sequence[str], failed: int, reference: str) -> Iterator[str]:
-    """Yield sentences on the labels and the items that a comparison says nothing of."""
+    """Yield sentences on the labels and the items that a comparison could not check."""
     if unchecked_labels:
         names = [one_line(label, _MAX_LABEL_CHARS) for label in unchecked_labels]
         yield (

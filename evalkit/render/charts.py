@@ -1,4 +1,4 @@
-"""Bar and line charts, their scales and theme, and rendering to SVG and PNG."""
+"""Bar and line charts as Vega-Lite specs, with their scales, theme and SVG or PNG output."""
 
 import math
 import re
@@ -317,7 +317,7 @@ class Dot(NamedTuple):
 
 
 def series_parts(dots: Sequence[Dot], x_title: str, y_title: str) -> list[Spec]:
-    """Return the specifications of a line chart through the points."""
+    """Return the specs of a line chart: one plot for a few setups, or else a small plot each."""
     setups = list(dict.fromkeys(dot.setup for dot in dots))
     are_few = len(setups) <= len(_LINE_COLOURS)
     by_load = all(dot.x == dot.load for dot in dots)

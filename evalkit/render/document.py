@@ -198,14 +198,14 @@ def verdict_table(
     columns: Iterable[Column],
     highlight: Any = None,
 ) -> Table:
-    """Build a table that decides something. Each row's verdict comes straight after its name."""
+    """Build a table in which each row has a verdict, straight after its name."""
     first = TextColumn("verdict", lambda item: verdict(item)[0] or ABSENT)
     shown = table(items, naming, [first, *columns], highlight)
     return replace(shown, tones=[verdict(item)[1] for item in items])
 
 
 def with_notes(shown: Table, notes: Mapping[str, str], *more: str) -> list[Block]:
-    """Return a table with the notes, given by heading, of the columns that it has, and `more`."""
+    """Return a table and a note: the `notes` of the columns that it has, and then `more`."""
     texts = [text for heading, text in notes.items() if heading in shown.headings]
     note = " ".join(filter(None, [*texts, *more]))
     return [shown, Paragraph(note, aside=True)] if note else [shown]

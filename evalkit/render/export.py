@@ -70,6 +70,7 @@ def as_text(document: Document, *, width: int = WIDTH, colour: bool = False) -> 
 
 
 def _print_points(console: Console, points: Sequence[Point], margin: int = 0) -> None:
+    """Print points as two columns, indented by `margin`."""
     width = min(
         max((cell_len(one_line(point.topic)) for point in points), default=0), console.width // 4
     )
@@ -89,6 +90,7 @@ def _print_points(console: Console, points: Sequence[Point], margin: int = 0) ->
 
 
 def _print_block(console: Console, block: Block) -> None:
+    """Print one block. Charts are left out."""
     match block:
         case Paragraph():
             console.print(_rich_line(block.text, "dim" if block.aside else ""))
@@ -162,6 +164,7 @@ def _rich_table(table: Table) -> RichTable:
 
 
 def _escape_markdown(text: str) -> str:
+    """Return the text as one line in which nothing is read as Markdown or HTML."""
     escaped = _MARKUP.sub(r"\\\g<0>", one_line(text)).translate(_ENTITIES)
     return _LIST_START.sub(r"\1\\\2", escaped)
 
@@ -186,6 +189,7 @@ def _markdown_point(point: Point) -> str:
 
 
 def _markdown_block(block: Block) -> str:
+    """Render one block as Markdown. A chart gives no text."""
     match block:
         case Paragraph():
             return _escape_markdown(block.text)
@@ -230,7 +234,7 @@ def as_html(document: Document) -> str:
 
 
 def render_document(document: Document, format: str) -> str:
-    """Render a document as `text`, `md` or `html`, importing only that exporter."""
+    """Render a document as `text`, `md` or `html`."""
     if format == "text":
         return as_text(document)
     if format == "md":

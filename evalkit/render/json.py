@@ -116,6 +116,7 @@ def comparison_keys(found: Comparison | None) -> Keys:
 
 
 def _evidence_keys(decision: Decision) -> Keys:
+    """Return the keys that say how a decision's labels compare with its reference's."""
     labels = decision.labels
     accuracy = decision.accuracy
     return {

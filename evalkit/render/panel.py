@@ -61,7 +61,7 @@ def summary_text(frozen: Frozen) -> str:
 
 
 def _describe_best_bound(panel: LoadedPanel) -> str:
-    """Give the bound on changed labels that the panel reaches where no label changes."""
+    """Describe the Clopper-Pearson bound on changed labels that the panel gives if none change."""
     items = len(panel.items)
     mix = source_mix(panel)
     rows = effective_rows(mix.weights, mix.largest_absent) if mix else items

@@ -1,4 +1,7 @@
-"""Sections that several reports share: findings, changed rows, costs and terms."""
+"""Report parts that several verbs share: findings, changed rows, costs and explanations.
+
+Changed rows are given both as sections and as JSON keys.
+"""
 
 import textwrap
 from collections import defaultdict
@@ -97,7 +100,7 @@ def _message_with_backend(finding: Finding) -> str:
 
 
 def _brief_finding_blocks(kinds: list[list[Finding]]) -> Iterator[Block]:
-    """Yield a short bullet for each of the first kinds of finding, then the codes of the rest."""
+    """Yield a short bullet for each of the first codes, and then a list of the other codes."""
     for first, *others in kinds[:_MAX_BRIEF_CODES]:
         message = one_line(_message_with_backend(first))
         is_shown_whole = first.code in ("unusable", "start_failed", "no_recommendation")
@@ -169,7 +172,7 @@ def spelled_out(labels: Row) -> list[str]:
 
 
 def race_keys(row: ChangedRow) -> dict[str, Any]:
-    """Return a row with the labels of all of a race's conditions."""
+    """Return the JSON keys of a row, with the labels that all of a race's conditions gave."""
     return _item_keys(row) | {
         "field": row.columns[0].field.path,
         "steady": row.is_steady,
@@ -188,7 +191,7 @@ def race_keys(row: ChangedRow) -> dict[str, Any]:
 
 
 def gate_keys(row: ChangedRow) -> dict[str, Any]:
-    """Return a row with one field's label in each pass, before and after."""
+    """Return the JSON keys of a row, with one field's label in each pass, before and after."""
     before, after = map(spelled_out, row.labels)
     rationales = list(map(row.rationale, row.columns, row.usual_labels))
     return _item_keys(row) | {
@@ -203,7 +206,7 @@ def gate_keys(row: ChangedRow) -> dict[str, Any]:
 
 
 def tune_keys(row: ChangedRow) -> dict[str, Any]:
-    """Return a row with each side's first answer, in all of its fields."""
+    """Return the JSON keys of a row, with each side's first answer in all of its fields."""
     (before, *again), (after,) = (column.table.answers[row.id] for column in row.columns)
     return _item_keys(row) | {
         "condition": row.candidate,

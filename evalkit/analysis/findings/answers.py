@@ -1,4 +1,7 @@
-"""Findings about a backend's answers and labels, and about truncated prompts."""
+"""Findings about a backend's answers: invalid ones, changed labels and truncated prompts.
+
+It also picks the examples of invalid answers, and their remedies.
+"""
 
 import re
 from collections import Counter
@@ -90,7 +93,7 @@ def _collapse_blanks(text: str) -> str:
 
 
 def remedy_of(example: InvalidAnswer) -> str | None:
-    """Return the remedy for an invalid answer: by the server's own words, or by its outcome."""
+    """Return the remedy for an invalid answer, by the server's message or else by its outcome."""
     for pattern, remedy in _REMEDY_BY_CAUSE.items() if example.outcome == "server_error" else ():
         if re.search(pattern, example.cause, re.IGNORECASE):
             return remedy
@@ -153,7 +156,7 @@ def _count_valid_without_label(scored: ScoredPass) -> int:
     return scored.valid - (len(scored.labels) - scored.labels.count(None))
 
 
-# By code: how to count a pass's answers with the fault, and the message for so many.
+# By code: how to count a pass's answers with the fault, and the message for that count.
 _FAULTS: dict[str, tuple[Callable[[ScoredPass], int], str]] = {
     "thinking_on": (_count_unwanted_reasoning, "The model thought in {}, without being asked to."),
     "thinking_off": (
@@ -207,6 +210,7 @@ def _cause_key(cause: str) -> str:
 def _example(
     backend: ScoredBackend, scored: ScoredPass, result: ItemResult, cause: str
 ) -> InvalidAnswer:
+    """Return an invalid answer as an example, without any text if its row is private."""
     response = result.response
     text = response.text or response.reasoning
     if result.id in backend.run.private_ids:  # which an answer or an error may repeat

@@ -1,4 +1,4 @@
-"""Collect the reasons to check a result before acting on it."""
+"""Collect a decision's caveats, which are reasons to check it, and word them for reports."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -10,7 +10,7 @@ from evalkit.store.race import Condition
 from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import listed, percent, sentence
 
-_MAX_INTERVAL_RATIO = 2.0  # its top over its bottom
+_MAX_INTERVAL_RATIO = 2.0  # an interval's upper end over its lower end
 _LOW_ACCURACY = 0.7
 
 _BACKEND_RATE_CODES = (
@@ -49,7 +49,7 @@ _LABEL_WARNINGS = {
 
 
 def caveat(code: str) -> Finding:
-    """Return a caveat that has no figure of its own."""
+    """Return the caveat for a code. Only a doubt about speed has a message."""
     return Finding(code, sentence(SPEED_DOUBTS[code]) if code in SPEED_DOUBTS else "")
 
 
@@ -142,7 +142,7 @@ def accuracy_caveats(accuracy: float | None) -> Iterator[Finding]:
 
 
 def label_warnings(caveats: Sequence[Finding]) -> Iterator[str]:
-    """Yield a sentence for each caveat on the labels that their comparison does not give."""
+    """Yield a sentence for each caveat on the labels that a comparison does not already state."""
     for found in caveats:
         if found.code in ("inaccurate", *_LABEL_WARNINGS):
             yield _LABEL_WARNINGS.get(found.code, found.message)

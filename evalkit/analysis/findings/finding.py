@@ -7,7 +7,7 @@ import msgspec
 from evalkit.analysis.words import list_loads
 from evalkit.store.race import Condition
 
-# By urgency. Each has what it means, and what to do.
+# Each code's meaning and remedy, with the most urgent code first.
 CODES = {
     "simulated": (
         "A backend is the simulator.",

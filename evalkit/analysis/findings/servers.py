@@ -1,4 +1,7 @@
-"""Findings about a server's behaviour: its cache, its delivery and the model that answered."""
+"""Findings about a server: its cache, its delivery and the model that answered.
+
+`health_findings` gathers these and every other finding about one backend.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -124,7 +127,7 @@ def stalls(backend: ScoredBackend) -> Iterator[Finding]:
 
 
 def never_accepted(backend: ScoredBackend) -> int:
-    """Count the timed or scored requests that a backend's rate limit never let in."""
+    """Count the timed or scored requests that a backend's rate limit refused for good."""
     sent = (r for scored in backend.passes for r in (*scored.facts.scored, *scored.facts.copies))
     return sum(response.is_rate_limited for response in sent)
 
@@ -189,7 +192,7 @@ def provenance_findings(backend: ScoredBackend) -> Iterator[Finding]:
 
 
 def _replayed_passes(backend: ScoredBackend) -> Iterator[tuple[Condition, str]]:
-    """Yield the condition of each pass that seems replayed, with the sign of that."""
+    """Yield the condition of each pass that seems replayed from a cache, with the evidence."""
     by_variant: defaultdict[str, list[Response]] = defaultdict(list)
     for scored in backend.passes:
         by_variant[scored.condition.variant] += [r for r in scored.facts.unscored if not r.failure]

@@ -26,7 +26,7 @@ def length_name(prompt_tokens: int) -> str:
 
 
 def decode_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> DecodeFigures:
-    """Compute the figures of one decode condition from its passes."""
+    """Compute one decode condition's figures, with t intervals on the logs of its pass rates."""
     fresh = [[r for r in scored.answered if r.phase == "fresh"] for scored in passes]
     cached = [[r for r in scored.answered if r.phase == "cached"] for scored in passes]
     decoded = [response for group in cached for response in group]
@@ -84,5 +84,6 @@ def _decode_rate(response: Response) -> float | None:
 
 
 def _has_one_token_per_chunk(response: Response) -> bool:
+    """Return whether the numbers of tokens and of chunks are about equal."""
     tokens = response.output_tokens or 0
     return abs(tokens - response.chunks) <= 1 + _MAX_CHUNKLESS_TOKEN_SHARE * tokens
