@@ -130,16 +130,22 @@ class Column:
 
     def shared_rows(self, other: "Column") -> list[str]:
         """Return the ids of the rows that both columns have."""
-        return self.ids if self.ids == other.ids else [row for row in self.ids if row in other.rows]
+        if self.ids == other.ids:
+            return self.ids
+        return [row for row in self.ids if row in other.rows]
 
     def agreement_with(self, other: "Column") -> Agreement | None:
         """Return the agreement with `other` on the rows that both have, if there are any."""
         rows = self.shared_rows(other)
-        return agreement_between(self.usual_on(rows), other.usual_on(rows)) if rows else None
+        if not rows:
+            return None
+        return agreement_between(self.usual_on(rows), other.usual_on(rows))
 
     def rationale(self, row: str, label: str | None) -> str | None:
         """Return the rationale of the first answer that gave a row this label."""
-        return None if label is None else self.table.rationale(row, self.rows[row].index(label))
+        if label is None:
+            return None
+        return self.table.rationale(row, self.rows[row].index(label))
 
 
 @lru_cache(maxsize=65_536)
@@ -174,7 +180,10 @@ def differs(reference: Row, candidate: Row) -> bool:
     Turning the reference's invalid answers into valid ones is not a difference.
     """
     valid = valid_part(reference)
-    return valid[0] is not None and all(
+    if valid[0] is None:
+        return False
+    # Repeating each side by the other's length gives counts that compare as shares.
+    return all(
         Counter(row * len(candidate)) != Counter(candidate * len(row)) for row in (reference, valid)
     )
 

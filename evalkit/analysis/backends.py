@@ -165,9 +165,10 @@ def require_distinct(runs: Sequence[StoredRun]) -> None:
 
 def require_same_items(runs: Sequence[StoredRun]) -> None:
     """Raise `InputError` unless the runs are races on the same items, or all decode runs."""
+    if len(runs) > 1:
+        for run in runs:
+            require_a_race(run)
     first = runs[0]
-    for run in runs if len(runs) > 1 else ():
-        require_a_race(run)
     for run in runs[1:]:
         if run.folder.samefile(first.folder):
             continue
@@ -187,10 +188,11 @@ def score(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
     backends = []
     for index, run in enumerate(runs):
         tag = run.name if distinct_names else f"run {index + 1}"
-        for name in run.manifest.backends:
-            backends.append(
-                _score_backend(run, index, name, f"{name} ({tag})" if uses[name] > 1 else name)
-            )
+        for stored_name in run.manifest.backends:
+            name = stored_name
+            if uses[stored_name] > 1:
+                name += f" ({tag})"
+            backends.append(_score_backend(run, index, stored_name, name))
     return backends
 
 
@@ -201,6 +203,8 @@ def _score_backend(run: StoredRun, run_index: int, stored_name: str, name: str) 
     replicas = len(manifest.race.backends[stored_name].urls)
     facts = manifest.backends[stored_name]
     setting = manifest.settings.get(stored_name)
+    if setting:
+        setting = Setting(setting.backend + name.removeprefix(stored_name), setting.values)
     passes = [stored for stored in run.passes if stored.start.condition.backend == stored_name]
     served = {stored.start.condition for stored in passes if not stored.end.server_away}
     # A pass that met no server is shown only where its condition has nothing better.
@@ -210,7 +214,8 @@ def _score_backend(run: StoredRun, run_index: int, stored_name: str, name: str) 
         if not stored.end.server_away or stored.start.condition not in served
     ]
     replies = (response for stored in passes for response in stored.in_order())
-    model = expected_model(facts.identity.model if facts.identity else None, replies)
+    asked_for = facts.identity.model if facts.identity else None
+    model = expected_model(asked_for, replies)
     variants = {
         key: run.variants[key].constrained(setup.form) for key, setup in facts.setups.items()
     }
@@ -227,8 +232,7 @@ def _score_backend(run: StoredRun, run_index: int, stored_name: str, name: str) 
         config=manifest.race.backends[stored_name],
         facts=facts,
         model=model,
-        setting=setting
-        and Setting(setting.backend + name.removeprefix(stored_name), setting.values),
+        setting=setting,
         planned=[condition.on(name) for condition in manifest.conditions_of(stored_name)],
         passes=[scored(stored) for stored in passes],
     )

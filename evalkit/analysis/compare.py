@@ -245,18 +245,20 @@ def _compare_labels(
         tally_changes(old.field, new.field.path, of_field.values())
         for (old, new), of_field in zip(matched, by_field, strict=True)
     ]
+
+    def find_labels_in_doubt() -> list[LostLabel]:
+        in_doubt = []
+        for (old, new), of_field in zip(matched, by_field, strict=True):
+            compared = [of_field[row] for row in pairs]
+            in_doubt += labels_in_doubt(old.field, new.field.path, compared)
+        return in_doubt
+
     found = replace(
         _start_comparison("labels", tallies, sample, len(pairs), len(every)),
         mended=sum(is_answered(after) for row, (_, after) in every.items() if row not in pairs),
         repeats=min((column.table.repeats for both in matched for column in both), default=0),
         pairs=pairs,
-        find_labels_in_doubt=lambda: [
-            label
-            for (old, new), of_field in zip(matched, by_field, strict=True)
-            for label in labels_in_doubt(
-                old.field, new.field.path, [of_field[row] for row in pairs]
-            )
-        ],
+        find_labels_in_doubt=find_labels_in_doubt,
         differing=[
             row
             for row, (before, after) in pairs.items()
@@ -299,43 +301,49 @@ def _compare_accuracy(reference: Column, candidate: Column, sample: Sample) -> C
     }
     tally = tally_errors(reference.field, candidate.field.path, compared.values())
     found = _start_comparison("accuracy", [tally], sample, len(compared), len(labelled))
-    return _fail_if_label_lost(sample.bound_loss(found, losses)) if losses else found
+    if not losses:
+        return found
+    return _fail_if_label_lost(sample.bound_loss(found, losses))
 
 
 def _start_comparison(
     measure: Measure, tallies: Sequence[LabelTally], sample: Sample, compared: int, rows: int
 ) -> Comparison:
     """Return a comparison with its row counts and its lost and unchecked labels, but no bound."""
+    min_lost = MIN_LOST_ROWS
     # In a census, two lost rows are not sampling error, and may be all the rows of a 1% label.
-    fewest = 2 if sample.is_census and compared * RARE_SHARE < MIN_LOST_ROWS else MIN_LOST_ROWS
+    if sample.is_census and compared * RARE_SHARE < MIN_LOST_ROWS:
+        min_lost = 2
+    lost = []
+    unchecked = []
+    for tally in tallies:
+        lost += tally.lost(sample.tolerance, min_lost)
+        prefix = f"{tally.path}: " if len(tallies) > 1 else ""
+        unchecked += [prefix + label for label in tally.unchecked()]
     return Comparison(
         measure=measure,
         tolerance=sample.tolerance,
         rows=compared,
         reference_failed=rows - compared,
         repeats=0,
-        lost_labels=[label for tally in tallies for label in tally.lost(sample.tolerance, fewest)],
-        unchecked_labels=[
-            f"{tally.path}: {label}" if len(tallies) > 1 else label
-            for tally in tallies
-            for label in tally.unchecked()
-        ],
+        lost_labels=lost,
+        unchecked_labels=unchecked,
     )
 
 
 def _fail_if_label_lost(found: Comparison) -> Comparison:
     """Return the comparison, changed to a failure if any label is lost."""
-    return (
-        replace(found, verdict="fail", find_rows_needed=lambda: None)
-        if found.lost_labels
-        else found
-    )
+    if found.lost_labels:
+        return replace(found, verdict="fail", find_rows_needed=lambda: None)
+    return found
 
 
 def _mean_noise(rows: Sequence[Row]) -> float | None:
     """Return how often one side's own answers differ, or None if it answered no row twice."""
     valid = [valid_part(row) for row in rows]
-    return fmean(map(noise, valid)) if any(len(row) > 1 for row in valid) else None
+    if any(len(row) > 1 for row in valid):
+        return fmean(map(noise, valid))
+    return None
 
 
 def _join_fields(by_field: Sequence[Pairs]) -> Pairs:
@@ -345,9 +353,8 @@ def _join_fields(by_field: Sequence[Pairs]) -> Pairs:
     joined = {}
     for row in next(iter(by_field), ()):
         pairs = [of_field[row] for of_field in by_field]
-        before, after = zip(
-            *([pair for pair in pairs if is_answered(pair[0])] or pairs), strict=True
-        )
+        answered = [pair for pair in pairs if is_answered(pair[0])] or pairs
+        before, after = zip(*answered, strict=True)
         joined[row] = _join_labels(before), _join_labels(after)
     return joined
 

@@ -65,7 +65,9 @@ def measured_request(backend: ScoredBackend, condition: Condition) -> MeasuredRe
         passes = backend.conditions[condition]
         at_once = max(sum(c.peak_in_flight for c in scored.facts.end.clients) for scored in passes)
     request = MeasuredRequest(setup.request, items, variant, backend.config, at_once)
-    return request.with_placeholder_items() if backend.run.has_private_rows else request
+    if backend.run.has_private_rows:
+        return request.with_placeholder_items()
+    return request
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -397,7 +399,9 @@ class Analysis(msgspec.Struct, kw_only=True):
         if first is None or first.backend != self.backends[0].name:
             return None
         is_chosen = bool(self.runs and self.runs[0].setup_from)
-        return first if is_chosen or first.condition.variant == DEFAULT_VARIANT else None
+        if is_chosen or first.condition.variant == DEFAULT_VARIANT:
+            return first
+        return None
 
     @property
     def decoded(self) -> list[DecodeFigures]:

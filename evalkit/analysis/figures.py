@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from evalkit.analysis.statistics import Accuracy, Agreement, Interval, LabelScore
+from evalkit.analysis.statistics import Accuracy, Agreement, Interval, LabelScore, quotient
 from evalkit.analysis.words import load_of
 from evalkit.store.race import Condition
 
@@ -170,7 +170,9 @@ class ClassificationFigures(Figures, kw_only=True):
     @property
     def valid_share(self) -> float | None:
         """The share of attempts that gave a valid answer."""
-        return self.valid / self.attempted if self.attempted and self.valid is not None else None
+        if self.valid is None:
+            return None
+        return quotient(self.valid, self.attempted)
 
 
 class DecodeFigures(Figures, kw_only=True):

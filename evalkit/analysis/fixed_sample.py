@@ -155,15 +155,15 @@ class FixedSample:
         """
         weights = self._weights_of(found.pairs)
         rows = [(valid_part(before), valid_part(after)) for before, after in found.pairs.values()]
-        noises = {
-            side: [noise(pair[side]) for pair in rows]
-            for side, mean in enumerate([found.reference_noise, found.candidate_noise])
-            if mean is not None
-        }
         between = [disagreement(*pair) for pair in rows]
-        over_reference = _minus_noise(between, [noises[0]] if 0 in noises else [])
+        noises = []  # by row, of each side that has repeats
+        if found.reference_noise is not None:
+            noises.append([noise(before) for before, _ in rows])
+        over_reference = _minus_noise(between, noises)
+        if found.candidate_noise is not None:
+            noises.append([noise(after) for _, after in rows])
         # Subtracting only the mean of both sides' noise would hide a candidate that became noisy.
-        excesses = over_reference, _minus_noise(between, list(noises.values()))
+        excesses = over_reference, _minus_noise(between, noises)
         parts = map(shift_by_row, moves)
         shifts = [[of_field.get(row, 0.0) for row in found.pairs] for of_field in parts]
         share = max(0.0, *(fmean(values, weights) for values in [*excesses, *shifts]))
@@ -184,10 +184,13 @@ class FixedSample:
             found,
             share=share,
             unweighted_share=max(0.0, *map(fmean, [*excesses, *shifts])),
-            shift=max(0.0, *(fmean(values, weights) for values in shifts)) if shifts else None,
         )
+        if shifts:
+            found = replace(found, shift=max(0.0, *(fmean(values, weights) for values in shifts)))
         found = self._with_bounds(found, size, bounds)
-        return self._with_tests(found, Counter(rows)) if noises else found
+        if not noises:
+            return found
+        return self._with_tests(found, Counter(rows))
 
     def bound_loss(self, found: Comparison, losses: Mapping[str, float]) -> Comparison:
         """Estimate the loss in accuracy, with Tango's (1998) interval for a paired difference."""
@@ -202,7 +205,9 @@ class FixedSample:
         )
 
     def _weights_of(self, rows: Collection[str]) -> list[float]:
-        return [self.weights[row] for row in rows] if self.weights else [1.0] * len(rows)
+        if not self.weights:
+            return [1.0] * len(rows)
+        return [self.weights[row] for row in rows]
 
     def _with_bounds(
         self, found: Comparison, size: float, bounds: Callable[[float], Interval]
@@ -241,7 +246,9 @@ class FixedSample:
         """Pass if the whole interval is under the tolerance, and fail if it is all over it."""
         if at_most < self.tolerance or self.tolerance >= 1:
             return "pass"
-        return "fail" if at_least > self.tolerance else "inconclusive"
+        if at_least > self.tolerance:
+            return "fail"
+        return "inconclusive"
 
     def _rows_needed(self, size: float, bounds: Callable[[float], Interval]) -> int | None:
         """Return the size at which the same result would decide, trying steps of about 10%."""

@@ -61,7 +61,9 @@ class GrowingSample:
 
         def rows_needed() -> int | None:
             needed = [each.rows_needed for each in every]
-            return None if None in needed else max(filter(None, needed))
+            if None in needed:
+                return None
+            return max(filter(None, needed))
 
         return replace(
             max(every, key=lambda each: each.share or 0),
@@ -112,14 +114,14 @@ class GrowingSample:
         observations = []
         for weight, parts in self._weighted_requests(found.pairs):
             net = sum_moves((part, moves[row]) for row, part in parts.items() if row in moves)
-            observations.append(Observation(0.0, weight, net if any(net.values()) else None))
+            net_moves = net if any(net.values()) else None
+            observations.append(Observation(0.0, weight, net_moves))
         overall = sum_moves((o.weight, o.moves or {}) for o in observations)
         observed = total_variation(overall) / sum(o.weight for o in observations)
         if self._is_confirmed(observations, observed):
             estimate = replace(estimate, verdict="pass", find_rows_needed=lambda: len(observations))
-        elif (
-            estimate.verdict == "pass"
-        ):  # the bound lags the estimate, by an unknown number of rows
+        elif estimate.verdict == "pass":
+            # The bound lags the estimate, by an unknown number of rows.
             longer = math.ceil(1.25 * len(observations))
             estimate = replace(estimate, verdict="inconclusive", find_rows_needed=lambda: longer)
         return replace(estimate, find_bound=lambda: self._bound(observations, observed))
@@ -130,17 +132,18 @@ class GrowingSample:
         A pack is one observation, because its rows change together.
         """
         for pack in self.packs or ([row] for row in rows):
-            weights = {
-                row: self.weights[row] if self.weights else 1.0 for row in pack if row in rows
-            }
+            if self.weights:
+                weights = {row: self.weights[row] for row in pack if row in rows}
+            else:
+                weights = {row: 1.0 for row in pack if row in rows}
             if total := sum(weights.values()):
                 yield total / len(weights), {row: weight / total for row, weight in weights.items()}
 
     def _bound(self, observations: list[Observation], observed: float) -> float:
         """Return the betting upper bound, or the observed share if that is exact or larger."""
-        return max(
-            0.0 if self.is_census else betting_upper_bound(observations, self.alpha), observed
-        )
+        if self.is_census:
+            return max(0.0, observed)
+        return max(betting_upper_bound(observations, self.alpha), observed)
 
     def _is_confirmed(self, observations: list[Observation], observed: float) -> bool:
         """Return whether the betting test, or a census, shows a share under the tolerance."""

@@ -53,9 +53,9 @@ def _log_wealth(
 ) -> Iterator[float]:
     """Yield the log of one stake's wealth after each observation.
 
-    With `moves`, the value lies within ±`reach`. The log of the bet's return is concave, so it is above
-    its chord over that range. The chord is linear, and so the worst set of categories is found by
-    looking at each category alone.
+    With `moves`, the value lies within ±`reach`. The log of the bet's return is concave, so it is
+    above its chord over that range. The chord is linear, and so the worst set of categories is
+    found by looking at each category alone.
     """
     log = 0.0
     losses: defaultdict[Any, float] = defaultdict(float)  # to the log, by category
@@ -186,7 +186,10 @@ def tally_changes(of_field: Field, path: str, pairs: Iterable[tuple[Row, Row]]) 
             if before > _MAJORITY:
                 tally.rows[label] += count
             if before - after > _MAJORITY:
-                (tally.losses if before == 1 else unsteady_losses)[label] += count
+                if before == 1:
+                    tally.losses[label] += count
+                else:
+                    unsteady_losses[label] += count
     tally.losses.update(
         {label: rows for label, rows in unsteady_losses.items() if drop_below_half[label] > 0}
     )
@@ -231,9 +234,13 @@ def labels_in_doubt(
         after = labels_in(candidate[0], is_set=of_field.is_set)
         rows.update(dict.fromkeys(before, count))
         gains.update({label: count for label in after if label not in before})
-        for label in (label for label in before if label not in after):
-            is_steady = _label_share(label, of_field, reference) == 1
-            (losses if is_steady else unsteady_losses)[label] += count
+        for label in before:
+            if label in after:
+                continue
+            if _label_share(label, of_field, reference) == 1:
+                losses[label] += count
+            else:
+                unsteady_losses[label] += count
     losses -= _chance_losses(of_field, pair_counts)
     losses += unsteady_losses - gains
     return [
@@ -252,8 +259,10 @@ def tally_errors(of_field: Field, path: str, triples: Iterable[tuple[str, Row, R
         for label in labels_in(truth, is_set=of_field.is_set):
             before, after = (_label_share(label, of_field, row) for row in (reference, candidate))
             tally.rows[label] += count if before > _MAJORITY else 0
-            if abs(before - after) > _MAJORITY:
-                tally.losses[label] += count if before > after else -count
+            if before - after > _MAJORITY:
+                tally.losses[label] += count
+            elif after - before > _MAJORITY:
+                tally.losses[label] -= count
     return tally
 
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from statistics import fmean, geometric_mean
+from statistics import fmean
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +20,8 @@ from evalkit.analysis.statistics import (
     accuracy,
     label_scores,
     log_t_interval,
+    mean_rate,
+    quotient,
     share_over_passes,
     tango_interval,
     wilson,
@@ -44,7 +46,9 @@ NO_LABEL = "(no valid answer)"
 def total(counts: Iterable[int | None]) -> int | None:
     """Sum the counts. Return None if there are none or one is unknown, as the sum would be low."""
     listed = list(counts)
-    return sum(filter(None, listed)) if listed and None not in listed else None
+    if not listed or None in listed:
+        return None
+    return sum(filter(None, listed))
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -71,40 +75,41 @@ def quantile_over_passes(
 def shared_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> dict[str, Any]:
     """Return the fields of `Figures` for one condition, as keyword arguments."""
     answers = [response for scored in passes for response in scored.answered]
-    attempted = sum(len(scored.results) for scored in passes)
+    failed = [response for scored in passes for response in scored.scored if response.failure]
     output_tokens = total(response.output_tokens for response in answers)
-    return (
-        {
-            "condition": passes[0].condition,
-            "run": backend.run_index,
-            "simulated": backend.simulated,
-            "passes": len(passes),
-            "attempted": attempted,
-            "unanswered": sum(
-                len(r.items) for scored in passes for r in scored.scored if r.failure
-            ),
-            "outcomes": dict(sum((scored.outcomes for scored in passes), Counter())),
-            "mean_output_tokens": None if output_tokens is None else output_tokens / len(answers),
-            "draft_acceptance": _draft_acceptance(passes, answers),
-            "held_share": _held_share(passes),
-            "client": _client_figures(passes),
-        }
-        | _machine_figures(passes)
-        | _server_figures(passes)
-    )
+    mean_output_tokens = None if output_tokens is None else output_tokens / len(answers)
+    return {
+        "condition": passes[0].condition,
+        "run": backend.run_index,
+        "simulated": backend.simulated,
+        "passes": len(passes),
+        "attempted": sum(len(scored.results) for scored in passes),
+        "unanswered": sum(len(response.items) for response in failed),
+        "outcomes": dict(sum((scored.outcomes for scored in passes), Counter())),
+        "mean_output_tokens": mean_output_tokens,
+        "draft_acceptance": _draft_acceptance(passes, answers),
+        "held_share": _held_share(passes),
+        "client": _client_figures(passes),
+        **_machine_figures(passes),
+        **_server_figures(passes),
+    }
 
 
 def cached_share(answers: Sequence[Response]) -> float | None:
     """Return the share of prompt tokens that the answers report as cached."""
     cached = total(response.cached_tokens for response in answers)
     prompt = total(response.prompt_tokens for response in answers)
-    return cached / prompt if cached is not None and prompt else None
+    if cached is None:
+        return None
+    return quotient(cached, prompt)
 
 
 def cached_share_or_counted(answers: Sequence[Response], passes: list[ScoredPass]) -> float | None:
     """Return the share of prompt tokens that were cached, by the answers or the counters."""
     share = cached_share(answers)
-    return _counter_share(passes, "cached", "prompt") if share is None else share
+    if share is None:
+        return _counter_share(passes, "cached", "prompt")
+    return share
 
 
 def _counter_share(passes: list[ScoredPass], part: str, whole: str) -> float | None:
@@ -113,7 +118,7 @@ def _counter_share(passes: list[ScoredPass], part: str, whole: str) -> float | N
     if not all(part in counter and whole in counter for counter in counters):
         return None
     whole_count = sum(counter[whole] for counter in counters)
-    return sum(counter[part] for counter in counters) / whole_count if whole_count else None
+    return quotient(sum(counter[part] for counter in counters), whole_count)
 
 
 def _draft_acceptance(passes: list[ScoredPass], answers: list[Response]) -> float | None:
@@ -125,8 +130,11 @@ def _draft_acceptance(passes: list[ScoredPass], answers: list[Response]) -> floa
 
 def _held_share(passes: list[ScoredPass]) -> float | None:
     """Return the time spent waiting for a rate limit as a share of slot time, or None if none."""
-    held_s = sum(response.held_s for scored in passes for response in scored.responses)
-    return held_s / sum(r.slot_s for scored in passes for r in scored.responses) if held_s else None
+    responses = [response for scored in passes for response in scored.responses]
+    held_s = sum(response.held_s for response in responses)
+    if not held_s:
+        return None
+    return held_s / sum(response.slot_s for response in responses)
 
 
 def _server_figures(passes: list[ScoredPass]) -> dict[str, Any]:
@@ -135,12 +143,12 @@ def _server_figures(passes: list[ScoredPass]) -> dict[str, Any]:
         gauge for scored in passes for gauge in _samples_under_load(scored, scored.facts.gauges)
     ]
     preempted = [scored.facts.end.counters.get("preempted") for scored in passes]
+    preemptions = [None if count is None else round(count) for count in preempted]
+    cache_use = [gauge.kv_cache for gauge in gauges if gauge.kv_cache is not None]
     return {
         "server_waiting": mean(gauge.waiting for gauge in gauges),
-        "kv_cache_peak": max(
-            (gauge.kv_cache for gauge in gauges if gauge.kv_cache is not None), default=None
-        ),
-        "preemptions": total(None if count is None else round(count) for count in preempted),
+        "kv_cache_peak": max(cache_use, default=None),
+        "preemptions": total(preemptions),
     }
 
 
@@ -161,25 +169,28 @@ def _machine_figures(passes: list[ScoredPass]) -> dict[str, Any]:
     def mean_of(field: str) -> float | None:
         return mean(getattr(sample, field) for samples in loaded for sample in samples)
 
-    cores = []
-    for samples in loaded:
-        used = [
-            (sample.at_s, sample.server_cpu_s)
-            for sample in samples
-            if sample.server_cpu_s is not None
-        ]
-        if len(used) > 1 and used[-1][1] >= used[0][1]:
-            cores.append((used[-1][1] - used[0][1]) / (used[-1][0] - used[0][0]))
     fullest = max(every, key=lambda sample: sample.gpu_bytes or 0, default=Sample(at_s=0))
     server_bytes = max((sample.server_bytes or 0 for sample in every), default=0)
     return {
-        "gpu_gib": fullest.gpu_bytes / 2**30 if fullest.gpu_bytes else None,
+        "gpu_gib": (fullest.gpu_bytes or 0) / 2**30 or None,
         "gpu_memory_of": fullest.gpu_memory_of,
         "gpu_busy": mean_of("gpu_busy"),
         "gpu_watts": mean_of("gpu_watts"),
         "server_gib": server_bytes / 2**30 or None,
-        "server_cpu_cores": mean(cores),
+        "server_cpu_cores": mean(map(_server_cpu_cores, loaded)),
     }
+
+
+def _server_cpu_cores(samples: list[Sample]) -> float | None:
+    """Return the mean number of cores that the server used from the first sample to the last."""
+    used = [(each.at_s, each.server_cpu_s) for each in samples if each.server_cpu_s is not None]
+    if len(used) < 2:
+        return None
+    first_s, first_cpu_s = used[0]
+    last_s, last_cpu_s = used[-1]
+    if last_cpu_s < first_cpu_s:
+        return None
+    return (last_cpu_s - first_cpu_s) / (last_s - first_s)
 
 
 def _client_figures(passes: list[ScoredPass]) -> ClientFigures:
@@ -255,8 +266,10 @@ def add_baseline_comparison(figures: FieldFigures, column: Column, baseline: Col
 
 def _accuracy_by_stratum(run: StoredRun, column: Column) -> dict[str, Accuracy]:
     """Return the accuracy within each stratum of the panel."""
+    if not run.panel:
+        return {}
     strata: defaultdict[str, Counter[tuple[str, str | None]]] = defaultdict(Counter)
-    for item in run.panel.items if run.panel else ():
+    for item in run.panel.items:
         if item.id in column.truth and item.stratum is not None:
             for label in column.rows.get(item.id, ()):
                 strata[item.stratum][column.truth[item.id], label] += 1
@@ -271,10 +284,10 @@ def confusion_of(column: Column) -> dict[str, dict[str, int]]:
     It only regroups the column's counts, which does not justify importing `sklearn.metrics`.
     """
     confusion: defaultdict[str, dict[str, int]] = defaultdict(dict)
-    named = (
-        (truth, NO_LABEL if label is None else label, n)
-        for (truth, label), n in column.confusion.items()
-    )
+    named = []
+    for (truth, label), count in column.confusion.items():
+        answer = NO_LABEL if label is None else label
+        named.append((truth, answer, count))
     for reference, answer, count in sorted(named):
         confusion[reference][answer] = count
     return dict(confusion)
@@ -310,8 +323,9 @@ def accounts_of(run: StoredRun) -> Accounts:
 
     A run of version 1 that sent padding has none, since it recorded only the scored requests.
     """
-    is_whole = not any(stored.unrecorded[0] for stored in run.passes)
-    return read_accounts(run.folder, run.manifest.race.backends) if is_whole else {}
+    if any(stored.unrecorded[0] for stored in run.passes):
+        return {}
+    return read_accounts(run.folder, run.manifest.race.backends)
 
 
 def cost_findings(backend: ScoredBackend) -> Iterator[Finding]:
@@ -356,9 +370,11 @@ def _add_arrival_figures(
         figures.on_time_target = race.on_time
         figures.on_time_share = sum(on_time) / (due * len(passes))
         low, high = figures.on_time_share_ci = share_over_passes(on_time, due)
+        if high < race.on_time:
+            figures.holds = False
         # One pass says nothing of how much the next would differ.
-        is_shown = low >= race.on_time and (len(passes) > 1 or figures.on_time_share == 1)
-        figures.holds = False if high < race.on_time else is_shown or None
+        elif low >= race.on_time and (len(passes) > 1 or figures.on_time_share == 1):
+            figures.holds = True
     if figures.backlog_grew:
         figures.holds = False
 
@@ -379,16 +395,15 @@ def classification_figures(
             (count or 0) / scored.seconds for count, scored in zip(counts, passes, strict=True)
         ]
         # One kind of mean for all of a condition's rates, so that valid never exceeds answered.
-        centre = geometric_mean(rates) if all_have_valid and min(rates) else fmean(rates)
+        centre = mean_rate(rates) if all_have_valid else fmean(rates)
         return centre, log_t_interval(centre, rates)
 
     def tokens(field: str) -> list[int | None]:
-        # A pass with no answers produced no tokens, provided that the others show it is counted.
-        counts = [
-            total(getattr(response, field) for response in group) if group else 0
-            for group in answered
-        ]
-        return counts if answers else [None]
+        """Return each pass's tokens. One with no answers has 0, unless no pass has any."""
+        if not answers:
+            return [None]
+        by_pass = ([getattr(response, field) for response in group] for group in answered)
+        return [total(counts or [0]) for counts in by_pass]
 
     valid_per_s, valid_per_s_ci = per_second([scored.valid for scored in passes])
     requests_per_s, requests_per_s_ci = per_second([len(group) for group in answered])
@@ -398,7 +413,6 @@ def classification_figures(
         valid=sum(scored.valid for scored in passes),
         valid_per_s=valid_per_s or 0.0,
         valid_per_s_ci=valid_per_s_ci,
-        rate_basis="steady" if all(scored.steady for scored in passes) else "wall",
         requests_per_s=requests_per_s or 0.0,
         requests_per_s_ci=requests_per_s_ci,
         first_answer_p50_s=quantile((response.first_answer_s for response in answers), 0.5),
@@ -406,12 +420,13 @@ def classification_figures(
         output_tokens=total(tokens("output_tokens")),
         cached_share=cached_share_or_counted(answers, passes),
     )
+    if all(scored.steady for scored in passes):
+        figures.rate_basis = "steady"
     if not backend.counts_only_fresh_tokens:
         prompt_rates = per_second(tokens("prompt_tokens"))
         figures.prompt_tokens_per_s, figures.prompt_tokens_per_s_ci = prompt_rates
-    figures.output_tokens_per_s, figures.output_tokens_per_s_ci = per_second(
-        tokens("output_tokens")
-    )
+    output_rates = per_second(tokens("output_tokens"))
+    figures.output_tokens_per_s, figures.output_tokens_per_s_ci = output_rates
     figures.latency_p50_s, figures.latency_p50_s_ci = quantile_over_passes(
         answered, "latency_s", 0.5
     )
@@ -425,6 +440,12 @@ def classification_figures(
     if figures.gpu_watts:
         figures.valid_per_wh = figures.valid_per_s * 3600 / figures.gpu_watts
     figures.cost_per_1000 = cost_per_1000(backend.config, passes, figures.valid_per_s)
+    _add_label_figures(figures, backend)
+    return figures
+
+
+def _add_label_figures(figures: ClassificationFigures, backend: ScoredBackend) -> None:
+    """Add each field's figures. Those of the first field also stand for the whole condition."""
     columns = backend.tables[figures.condition].columns
     figures.fields = {column.field.path: _field_figures(column) for column in columns}
     first = figures.fields[columns[0].field.path]
@@ -434,7 +455,6 @@ def classification_figures(
     figures.repeat_agreement = first.repeat_agreement
     figures.strata = _accuracy_by_stratum(backend.run, columns[0])
     figures.confusion = confusion_of(columns[0])
-    return figures
 
 
 def _answers_overlap(passes: list[list[Response]]) -> bool | None:

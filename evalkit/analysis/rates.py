@@ -62,8 +62,9 @@ def _mean_slot_times(timed: SlotGroups, padding: SlotGroups) -> dict[SlotGroup, 
 
     The mean is over all of its worker's requests, and not only the few that the group sent.
     """
-    several = len({replica for _, replica in timed}) > 1
-    lengths = _log_lengths([*timed.items(), *padding.items()]) if several else {}
+    lengths = {}
+    if len({replica for _, replica in timed}) > 1:
+        lengths = _log_lengths([*timed.items(), *padding.items()])
     sent = [(group, response) for group, responses in timed.items() for response in responses]
     paces = _mean_by_key(
         (group, _log_slot_time(response) - lengths.get(response.items, 0))
@@ -139,7 +140,8 @@ def steady_rate(
         if not (sent := timed_groups.get(group)):
             left_out += slots
             continue
-        timed += (rate := slots / slot_s[group])
+        rate = slots / slot_s[group]
+        timed += rate
         count = _rate_by_count(sent, padding_groups.get(group, [])) or _CountedRate(rate, 0)
         counted += count.rate
         uncertainty += count.uncertainty
@@ -147,7 +149,8 @@ def steady_rate(
     if is_cut_short and (stragglers := _stragglers(responses, padding)):
         return SteadyRate(counted, None, round(left_out), stragglers)
     disagrees = abs(timed - counted) > max(uncertainty, _MIN_DISAGREEMENT_SHARE * timed)
-    return SteadyRate(timed, counted if disagrees else None, round(left_out))
+    by_count = counted if disagrees else None
+    return SteadyRate(timed, by_count, round(left_out))
 
 
 def _stragglers(timed: Sequence[Response], padding: Sequence[Response]) -> tuple[Response, ...]:
@@ -238,4 +241,5 @@ def _latency_slope(responses: Sequence[Response]) -> float:
     due, latency = zip(*answered, strict=True)
     slope = linear_regression(due, latency).slope
     variance = max(pvariance(latency) / pvariance(due) - slope**2, 0) / (len(due) - 2)
-    return slope if slope > max(_MIN_SLOPE_STANDARD_ERRORS * variance**0.5, 1e-6) else 0.0
+    is_rising = slope > max(_MIN_SLOPE_STANDARD_ERRORS * variance**0.5, 1e-6)
+    return slope if is_rising else 0.0

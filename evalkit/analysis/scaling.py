@@ -90,8 +90,8 @@ def _crossovers(levels: Sequence[SpeedComparison]) -> Iterator[Finding]:
         if led != leader:
             untested = "" if after.ratio_ci else " (single figures, so not tested)"
             message = (
-                f"{_workload_prefix(before)}{led} leads at {before.a.load}, and {leader} overtakes it at "
-                f"{after.a.concurrency}{untested}."
+                f"{_workload_prefix(before)}{led} leads at {before.a.load}, and {leader} "
+                f"overtakes it at {after.a.concurrency}{untested}."
             )
             yield Finding("crossover", message, leader, [before.a.on(led), after.a.on(leader)])
 
@@ -115,7 +115,9 @@ def _leader(comparison: SpeedComparison) -> str | None:
         return None
     if ratio > 1 + MARGIN:
         return comparison.a.backend
-    return comparison.b.backend if ratio < 1 / (1 + MARGIN) else None
+    if ratio < 1 / (1 + MARGIN):
+        return comparison.b.backend
+    return None
 
 
 def sheds_load(condition: Figures) -> bool:
@@ -125,17 +127,15 @@ def sheds_load(condition: Figures) -> bool:
 
 def scaling_of(conditions: Sequence[Figures]) -> list[Scaling]:
     """Describe how each setup's rate changes with concurrency."""
-    series = group_by_key((figures.condition.setup, figures) for figures in conditions)
-    return [
-        Scaling(
-            setup=setup,
-            workload=levels[0].workload,
-            knee=_knee(levels),
-            steps=(steps := [scaling_step(low, high) for low, high in pairwise(levels)]),
-            limited_by=_limiting_resource(steps[-1], levels[-1]) if steps else None,
-        )
-        for setup, levels in series.items()
-    ]
+    by_setup = group_by_key((figures.condition.setup, figures) for figures in conditions)
+    scalings = []
+    for setup, levels in by_setup.items():
+        steps = [scaling_step(low, high) for low, high in pairwise(levels)]
+        scaling = Scaling(setup=setup, workload=levels[0].workload, knee=_knee(levels), steps=steps)
+        if steps:
+            scaling.limited_by = _limiting_resource(steps[-1], levels[-1])
+        scalings.append(scaling)
+    return scalings
 
 
 def _limiting_resource(
@@ -150,24 +150,23 @@ def _limiting_resource(
     if has_a_queue:
         return "slots"
     # Requests may also wait in front of the server, where it does not see them.
-    return "compute" if top.server_waiting is not None and last.kind != "queueing" else None
+    if top.server_waiting is None or last.kind == "queueing":
+        return None
+    return "compute"
 
 
 def _knee(levels: list[Figures]) -> int | None:
     """Return the lowest concurrency that comes near the best rate, unless it is the highest."""
     best = max(figures.rate or 0 for figures in levels)
     knee = next(figures for figures in levels if (figures.rate or 0) >= KNEE_SHARE * best)
-    return None if knee is levels[-1] or not best else knee.concurrency
+    if knee is levels[-1] or not best:
+        return None
+    return knee.concurrency
 
 
 def scaling_step(low: Figures, high: Figures) -> ScalingStep:
     """Classify the step between two concurrency levels by its gain, and by what limited that."""
-    step = ScalingStep(
-        low=low.concurrency,
-        high=high.concurrency,
-        efficiency=None,
-        kind="failing",
-    )
+    step = ScalingStep(low=low.concurrency, high=high.concurrency, efficiency=None, kind="failing")
     if not low.rate or not high.rate:
         return step
     step.efficiency = math.log(high.rate / low.rate) / math.log(step.high / step.low)
@@ -184,8 +183,10 @@ def scaling_step(low: Figures, high: Figures) -> ScalingStep:
         step.kind = "slows"
     elif waiting is None:
         step.kind = "flat"
+    elif waiting >= _MIN_WAITING_SHARE:
+        step.kind = "queueing"
     else:
-        step.kind = "queueing" if waiting >= _MIN_WAITING_SHARE else "saturation"
+        step.kind = "saturation"
     return step
 
 
@@ -196,7 +197,9 @@ def _share_spent_waiting(low: Figures, high: Figures) -> float | None:
     if not (low.ttft_p50_s and high.ttft_p50_s and low.latency_p50_s and high.latency_p50_s):
         return None
     added_s = high.latency_p50_s - low.latency_p50_s
-    return (high.ttft_p50_s - low.ttft_p50_s) / added_s if added_s > 0 else None
+    if added_s <= 0:
+        return None
+    return (high.ttft_p50_s - low.ttft_p50_s) / added_s
 
 
 def queueing_findings(

@@ -42,9 +42,10 @@ def _normalised(model: str) -> str:
 def expected_model(asked_for: str | None, replies: Iterable[Response]) -> str | None:
     """Return the model that replies should name: the one asked for or, for an alias, the first."""
     named = dict.fromkeys(reply.model for reply in replies if reply.model and not reply.failure)
-    return next(
-        (model for model in named if _normalised(model) == _normalised(asked_for or "")), None
-    ) or next(iter(named), None)
+    for model in named:
+        if _normalised(model) == _normalised(asked_for or ""):
+            return model
+    return next(iter(named), None)
 
 
 def is_other_model(response: Response, expected: str | None) -> bool:
@@ -112,8 +113,9 @@ class ItemResult(msgspec.Struct, frozen=True, gc=False):
     @property
     def confidence(self) -> float | None:
         """The confidence of its label, if it has one."""
-        given = self.response.confidences if self.parsed.outcome == "valid" else ()
-        return given[self.response.items.index(self.id)] if given else None
+        if self.parsed.outcome != "valid" or not self.response.confidences:
+            return None
+        return self.response.confidences[self.response.items.index(self.id)]
 
 
 @dataclass(frozen=True)
@@ -139,8 +141,11 @@ class ScoredPass:
             failed_if_other_model(response, self.model)
             for response in self.facts.copies or self.facts.scored
         ]
-        timed = [from_due(response) for response in timed] if self.condition.load.rate else timed
-        return [_without_token_times(response) for response in timed] if self.buffered else timed
+        if self.condition.load.rate:
+            timed = [from_due(response) for response in timed]
+        if self.buffered:
+            timed = [_without_token_times(response) for response in timed]
+        return timed
 
     @cached_property
     def scored(self) -> list[Response]:
@@ -207,7 +212,7 @@ class ScoredPass:
     def failing(self) -> bool:
         """Whether so many requests failed that the pass has no steady state."""
         sent = len(self.responses)
-        lost = len(self.responses) - len(self.answered)
+        lost = sent - len(self.answered)
         more_sent, more_lost = self.facts.unrecorded
         ended = [response.failure for response in self.padding if response.failure != "abandoned"]
         more_sent += len(ended)
@@ -246,9 +251,10 @@ class ScoredPass:
 
     def valid_rate_without(self, items: Collection[str]) -> float:
         """Return the valid answers a second, leaving out any of `items` if the pass was steady."""
-        left_out = {result.id for result in self.results}.intersection(items) if items else ()
-        if left_out and (steady := self.steady_rate_without(left_out)):
-            return steady.value * self.valid / len(self.responses)
+        if items:
+            left_out = {result.id for result in self.results}.intersection(items)
+            if left_out and (steady := self.steady_rate_without(left_out)):
+                return steady.value * self.valid / len(self.responses)
         return self.valid / self.seconds
 
     @cached_property
@@ -256,8 +262,9 @@ class ScoredPass:
         """The time that this pass's items took; every rate is a count over it."""
         if offered := self.condition.load.rate:
             return arrival_seconds(self.responses, self.padding, offered)
-        rate = self.steady_rate
-        return len(self.responses) / rate.value if rate else wall_s(self.responses)
+        if self.steady_rate:
+            return len(self.responses) / self.steady_rate.value
+        return wall_s(self.responses)
 
 
 def is_item_reuse(reused: int, answers: int) -> bool:

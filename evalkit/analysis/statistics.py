@@ -59,6 +59,11 @@ def bisect_upper(holds: Callable[[float], bool], low: float, high: float, steps:
     return high
 
 
+def quotient(part: float, whole: float | None) -> float | None:
+    """Return `part / whole`, or None if `whole` is zero or unknown."""
+    return part / whole if whole else None
+
+
 def _log_interval(centre: float, half_width: float) -> Interval:
     """Return the interval around `centre` that has this half-width on the log scale."""
     factor = math.exp(min(half_width, _MAX_LOG_HALF_WIDTH))
@@ -78,9 +83,8 @@ def log_t_interval(centre: float | None, per_pass: Sequence[float | None]) -> In
     logs = [math.log(value) for value in per_pass if value]
     if not centre or len(logs) < max(2, len(per_pass)):
         return None
-    return _log_interval(
-        centre, t_quantile(len(logs) - 1, 0.975) * math.sqrt(variance(logs) / len(logs))
-    )
+    error = math.sqrt(variance(logs) / len(logs))
+    return _log_interval(centre, t_quantile(len(logs) - 1, 0.975) * error)
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,9 @@ def _speed_verdict(interval: Interval | None) -> SpeedVerdict:
         return "faster"
     if high < 1 / (1 + MARGIN):
         return "slower"
-    return "tie" if low > 1 / (1 + MARGIN) and high < 1 + MARGIN else "inconclusive"
+    if low > 1 / (1 + MARGIN) and high < 1 + MARGIN:
+        return "tie"
+    return "inconclusive"
 
 
 def ratio_of(
@@ -176,12 +182,16 @@ def clopper_pearson_lower(count: float, items: float, alpha: float) -> float:
 
     The counts may be fractions, as in a weighted panel, which scipy's `binomtest` rejects.
     """
-    return _beta_quantile(count, items - count + 1, alpha) if count > 1e-9 else 0.0
+    if count > 1e-9:
+        return _beta_quantile(count, items - count + 1, alpha)
+    return 0.0
 
 
 def clopper_pearson_upper(count: float, items: float, alpha: float) -> float:
     """Return Clopper and Pearson's (1934) one-sided upper bound of a share."""
-    return _beta_quantile(count + 1, items - count, 1 - alpha) if count < items else 1.0
+    if count < items:
+        return _beta_quantile(count + 1, items - count, 1 - alpha)
+    return 1.0
 
 
 def share_over_passes(counts: Sequence[int], size: int) -> Interval:
@@ -196,8 +206,12 @@ def share_over_passes(counts: Sequence[int], size: int) -> Interval:
     passes = len(counts)
     low = clopper_pearson_lower(good, total, 0.05)
     high = clopper_pearson_upper(good, total, 0.05)
-    margin = t_quantile(passes - 1, 0.95) * stdev(counts) / size / passes**0.5 if passes > 1 else 0
-    return max(min(low, good / total - margin), 0.0), min(max(high, good / total + margin), 1.0)
+    margin = 0.0
+    if passes > 1:
+        margin = t_quantile(passes - 1, 0.95) * stdev(counts) / size / passes**0.5
+    low = min(low, good / total - margin)
+    high = max(high, good / total + margin)
+    return max(low, 0.0), min(high, 1.0)
 
 
 def tango_interval(gains: float, losses: float, items: float, z: float = Z_95) -> Interval:
@@ -206,7 +220,7 @@ def tango_interval(gains: float, losses: float, items: float, z: float = Z_95) -
 
 
 def _tango_upper(gains: float, losses: float, items: float, z: float) -> float:
-    """Find the upper end of Tango's interval by bisection."""
+    """Return the upper end of Tango's interval: the least difference that its test rejects."""
 
     def is_rejected(gap: float) -> bool:
         b = (2 * items - gains + losses) * gap - gains - losses
@@ -285,12 +299,11 @@ def agreement_between(first: ItemLabels, second: ItemLabels) -> Agreement:
     by_chance = sum(
         map(mul, first_counts.values(), map(second_counts.get, first_counts, repeat(0)))
     )
-    beyond_chance = compared**2 - by_chance
     return Agreement(
         same=same,
         different=compared - same,
         missing=items - compared,
-        kappa=(same * compared - by_chance) / beyond_chance if beyond_chance else None,
+        kappa=quotient(same * compared - by_chance, compared**2 - by_chance),
     )
 
 
@@ -320,8 +333,8 @@ def label_scores(
             tally.update(dict.fromkeys(labels, count))
     return {
         label: LabelScore(
-            precision=right[label] / given[label] if given[label] else None,
-            recall=right[label] / wanted[label] if wanted[label] else None,
+            precision=quotient(right[label], given[label]),
+            recall=quotient(right[label], wanted[label]),
             f1=2 * right[label] / (wanted[label] + given[label]),
             references=wanted[label],
             answers=given[label],
@@ -334,6 +347,5 @@ def accuracy(table: Mapping[tuple[str, str | None], int], *, sets: bool = False)
     """Compute accuracy and macro F1 from counts of (reference, answer). None counts as wrong."""
     right = sum(count for (reference, answer), count in table.items() if reference == answer)
     scores = [score.f1 for score in label_scores(table, sets=sets).values() if score.references]
-    return Accuracy(
-        accuracy=right / sum(table.values()), macro_f1=fmean(scores) if scores else None
-    )
+    macro_f1 = fmean(scores) if scores else None
+    return Accuracy(accuracy=right / sum(table.values()), macro_f1=macro_f1)

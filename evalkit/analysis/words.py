@@ -19,14 +19,17 @@ _MAX_UNCHECKED_LABELS_NAMED = 6
 
 def interval(bounds: Interval | None, shown: Callable[[float], str] = figure) -> str:
     """Return " (95% interval LOW to HIGH)", or nothing if there is no interval."""
-    return f" (95% interval {shown(bounds[0])} to {shown(bounds[1])})" if bounds else ""
+    if not bounds:
+        return ""
+    return f" (95% interval {shown(bounds[0])} to {shown(bounds[1])})"
 
 
 def time_against(seconds: float, baseline_s: float | None) -> str:
     """Format a duration, with the baseline's where that is known and reads differently."""
     now = duration(seconds)
-    before = baseline_s and duration(baseline_s)
-    return f"{now}, against {before} with the baseline" if before and before != now else now
+    if baseline_s and duration(baseline_s) != now:
+        return f"{now}, against {duration(baseline_s)} with the baseline"
+    return now
 
 
 def short_name(condition: Condition) -> str:
@@ -36,8 +39,9 @@ def short_name(condition: Condition) -> str:
 
 def distinct_name(condition: Condition, among: Iterable[Condition]) -> str:
     """Name a condition by its setup, and by its load too if another has the same setup."""
-    is_shared = any(other != condition and other.setup == condition.setup for other in among)
-    return f"{condition.setup} at {condition.load.size:g}" if is_shared else str(condition.setup)
+    if any(other != condition and other.setup == condition.setup for other in among):
+        return f"{condition.setup} at {condition.load.size:g}"
+    return str(condition.setup)
 
 
 def _variant_suffix(condition: Condition) -> str:
@@ -69,17 +73,20 @@ def from_to(low: str, high: str) -> str:
 
 def no_longer_gives(paths: Sequence[str]) -> list[str]:
     """Return a sentence on the parts of the answer that a setup omits, if any."""
-    return [f"Its answers have no {listed([f'`{path}`' for path in paths])}."] if paths else []
+    if not paths:
+        return []
+    quoted = [f"`{path}`" for path in paths]
+    return [f"Its answers have no {listed(quoted)}."]
 
 
 def lost_labels(labels: Sequence[LostLabel]) -> str:
     """Return a clause that names the lost labels, with their counts."""
-    named = [
-        f"{one_line(lost.label, _MAX_LABEL_CHARS)} ({lost.lost:,} of its {lost.items:,} items get "
-        "another)"
-        for lost in labels
-    ]
-    return f"it loses the label{'s' if len(labels) > 1 else ''} {listed(named, _MAX_LOST_LABELS_NAMED)}"
+    named = []
+    for lost in labels:
+        name = one_line(lost.label, _MAX_LABEL_CHARS)
+        named.append(f"{name} ({lost.lost:,} of its {lost.items:,} items get another)")
+    noun = "labels" if len(labels) > 1 else "label"
+    return f"it loses the {noun} {listed(named, _MAX_LOST_LABELS_NAMED)}"
 
 
 def noise_allowed_for(found: Comparison | None) -> Iterator[str]:
@@ -96,12 +103,10 @@ def noise_allowed_for(found: Comparison | None) -> Iterator[str]:
 
 def items_needed(labels: Comparison) -> str:
     """Return a noun phrase for the panel that would decide an undecided comparison."""
-    mix = (
-        " in your file's own mix of labels (freeze --sampling proportional)"
-        if labels.is_worth_fewer_rows
-        else ""
-    )
-    return f"about {counted(labels.rows_needed or 0, 'item')}{mix}"
+    phrase = f"about {counted(labels.rows_needed or 0, 'item')}"
+    if labels.is_worth_fewer_rows:
+        phrase += " in your file's own mix of labels (freeze --sampling proportional)"
+    return phrase
 
 
 def not_checked(unchecked_labels: Sequence[str], failed: int, reference: str) -> Iterator[str]:

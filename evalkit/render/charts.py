@@ -62,6 +62,7 @@ _MAX_BARS_PER_PART = 17
 _LINE_COLOURS = [BLUE, VERMILION, GREEN]
 _MAX_PLOTS_PER_PART = 6
 _LEGEND_NAME_CHARS = 48
+_HEADER_NAME_CHARS = 22
 _SPLIT_LINES_EXPR = "split(datum.{}, '\\n')"
 _DODGE_SHARE = 0.03  # of the width, between setups at one load
 
@@ -93,8 +94,9 @@ class Chart:
     def _standalone_spec(self) -> Spec:
         """Return the Vega-Lite spec of the whole chart as one image, with its title and notes."""
         below = [*filter(None, [self.origin]), *textwrap.wrap(self.note, 70), *self.key]
+        parts = [self.wide] if self.wide else self.parts
         return {
-            "concat": [self.wide] if self.wide else self.parts,
+            "concat": parts,
             "columns": 3,
             "resolve": {"legend": {"color": "shared"}},
             "title": {"text": self.title, "subtitle": below},
@@ -132,9 +134,8 @@ class Scale:
 
     def position(self, value: float) -> float:
         """Return a value's position along the axis, from 0 to 1."""
-        at, low, high = map(
-            math.log if self.is_log else float, (self.clamp(value), self.low, self.high)
-        )
+        transform = math.log if self.is_log else float
+        at, low, high = map(transform, (self.clamp(value), self.low, self.high))
         return (at - low) / (high - low)
 
     def span(self, interval: tuple[float, float] | None) -> Spec:
@@ -151,14 +152,15 @@ class Scale:
 
     def channel(self, field: str, title: str | None = None) -> Spec:
         """Return the Vega-Lite encoding that plots a field on this axis."""
-        kind = "log" if self.is_log else "linear"
-        title = f"{title} (log scale)" if title and self.is_log else title
-        title = title or ("log scale" if self.is_log else None)
+        kind = "linear"
+        if self.is_log:
+            kind = "log"
+            title = f"{title} (log scale)" if title else "log scale"
         ticks = {"values": list(self.ticks)} if self.ticks else {"tickCount": 4}
         return {
             "field": field,
             "type": "quantitative",
-            "title": title,
+            "title": title or None,
             "scale": {"type": kind, "domain": [self.low, self.high], "nice": False, "clamp": True},
             "axis": ticks | {"format": self.format, "labelFlush": False},
         }
@@ -223,7 +225,9 @@ def span_layers(rows: list[Spec] | None, axis: str, at: Spec, width: float) -> l
                 "encoding": at | {axis: at[axis] | {"field": end}},
             }
         )
-    return layers if rows is None else [part | {"data": {"values": rows}} for part in layers]
+    if rows is None:
+        return layers
+    return [part | {"data": {"values": rows}} for part in layers]
 
 
 class Segment(NamedTuple):
@@ -272,12 +276,13 @@ def _bar_plot(bars: Sequence[Bar], scale: Scale, unit: str, colours: Mapping[str
         y += _BAR_HEIGHT_PX / 2 + _BAR_GAP_PX
     span = {"x": scale.channel("low", unit), "x2": {"field": "high"}}
     span["x"]["axis"]["grid"] = False
+    legend = None
+    if len(colours) > 1:
+        legend = {"columns": 3, "symbolType": "square", "symbolStrokeWidth": 6}
     colour = {
         "field": "kind",
         "scale": {"domain": list(colours), "range": list(colours.values())},
-        "legend": {"columns": 3, "symbolType": "square", "symbolStrokeWidth": 6}
-        if len(colours) > 1
-        else None,
+        "legend": legend,
     }
     rule: Spec = {"type": "rule", "y": {"expr": "datum.y"}}
     text = {
@@ -322,21 +327,26 @@ def series_parts(dots: Sequence[Dot], x_title: str, y_title: str) -> list[Spec]:
     are_few = len(setups) <= len(_LINE_COLOURS)
     by_load = all(dot.x == dot.load for dot in dots)
     xs = [dot.x for dot in dots]
-    x = _load_scale(xs, 8 if are_few else 4) if by_load else amount_scale(xs)
-    if not are_few and not by_load and x.ticks:
-        x = replace(x, ticks=x.ticks[:: 1 + len(x.ticks) // 4])
+    if by_load:
+        max_ticks = 8 if are_few else 4
+        x = _load_scale(xs, max_ticks)
+    else:
+        x = amount_scale(xs)
+        if not are_few and x.ticks:
+            x = replace(x, ticks=x.ticks[:: 1 + len(x.ticks) // 4])
     y = amount_scale([dot.y for dot in dots], (dot.interval[1] for dot in dots if dot.interval))
     position = {"x": x.channel("x", x_title), "y": y.channel("y", y_title)}
-    names = {setup: _wrapped(setup, _LEGEND_NAME_CHARS if are_few else 22) for setup in setups}
+    name_chars = _LEGEND_NAME_CHARS if are_few else _HEADER_NAME_CHARS
+    names = {setup: _wrapped(setup, name_chars) for setup in setups}
     rows = [_dot_row(dot, names[dot.setup], y) for dot in dots]
-    if are_few:
-        for row, dot in zip(rows, dots, strict=True) if by_load else ():
-            row["x"] *= (x.high / x.low) ** (
-                _DODGE_SHARE * (setups.index(dot.setup) - (len(setups) - 1) / 2)
-            )
-        return [_single_plot(rows, list(names.values()), position)]
-    groups = _split_by_setup(rows, list(names.values()), _MAX_PLOTS_PER_PART)
-    return [_small_multiples(group_rows, group, position) for group_rows, group in groups]
+    if not are_few:
+        groups = _split_by_setup(rows, list(names.values()), _MAX_PLOTS_PER_PART)
+        return [_small_multiples(group_rows, group, position) for group_rows, group in groups]
+    if by_load:  # move the setups' points apart, so that they do not cover each other
+        for row, dot in zip(rows, dots, strict=True):
+            from_middle = setups.index(dot.setup) - (len(setups) - 1) / 2
+            row["x"] *= (x.high / x.low) ** (_DODGE_SHARE * from_middle)
+    return [_single_plot(rows, list(names.values()), position)]
 
 
 def single_plots(dots: Sequence[Dot], position: Spec, y: Scale) -> list[Spec]:

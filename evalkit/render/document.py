@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from evalkit.analysis.statistics import Interval
 from evalkit.render.charts import Chart
-from evalkit.store.race import Condition, Load
+from evalkit.store.race import Condition
 from evalkit.text import figure, percent
 
 Tone = Literal["plain", "good", "bad", "unsure"]
@@ -104,7 +104,9 @@ class Opening:
 
     def detail_sections(self) -> list[Section]:
         """Return the section of details, if there are any."""
-        return [Section("Details", [Points(self.details)], folded=False)] if self.details else []
+        if not self.details:
+            return []
+        return [Section("Details", [Points(self.details)], folded=False)]
 
 
 @dataclass(frozen=True)
@@ -131,9 +133,10 @@ def points(*topics: tuple[str, Sequence[str]]) -> list[Point]:
 def at_most(entries: Sequence[Entry], limit: int, *, brief: bool = False) -> list[Block]:
     """Return the first `limit` entries, and a note of how many are left out."""
     more = len(entries) - limit
+    if more <= 0:
+        return list(entries)
     where = "--full shows more" if brief else "the JSON has them all"
-    rest = [Paragraph(f"And {more:,} more; {where}.", aside=True)] if more > 0 else []
-    return [*entries[:limit], *rest]
+    return [*entries[:limit], Paragraph(f"And {more:,} more; {where}.", aside=True)]
 
 
 class TextColumn(NamedTuple):
@@ -153,16 +156,19 @@ def condition_columns(
 
     def setup(row: Any) -> str:
         name = str(condition_of(row).setup)
-        return f"{numbered.index(row) + 1}. {name}" if numbered else name
+        if numbered:
+            return f"{numbered.index(row) + 1}. {name}"
+        return name
 
-    def load(row: Any) -> Load:
-        return condition_of(row).load
+    def concurrency(row: Any) -> str | None:
+        load = condition_of(row).load
+        return None if load.rate else str(load.concurrency)
 
-    return [
-        TextColumn("setup", setup),
-        ("concurrency", lambda row: None if load(row).rate else str(load(row).concurrency)),
-        ("arrivals/s", lambda row: f"{load(row).rate:g}" if load(row).rate else None),
-    ]
+    def arrivals(row: Any) -> str | None:
+        rate = condition_of(row).load.rate
+        return f"{rate:g}" if rate else None
+
+    return [TextColumn("setup", setup), ("concurrency", concurrency), ("arrivals/s", arrivals)]
 
 
 WORKLOAD = TextColumn("workload", lambda row: row.workload)
@@ -181,7 +187,8 @@ def table(
         cells = ((column, [column[1](item) for item in items]) for column in candidates)
         return [(column, values) for column, values in cells if any(values)]
 
-    kept = [*(names := filled(naming)), *filled(columns)]
+    names = filled(naming)
+    kept = names + filled(columns)
     return Table(
         headings=[column[0] for column, _ in kept],
         rows=[[values[row] or ABSENT for _, values in kept] for row in range(len(items))],
@@ -208,7 +215,9 @@ def with_notes(shown: Table, notes: Mapping[str, str], *more: str) -> list[Block
     """Return a table and a note: the `notes` of the columns that it has, and then `more`."""
     texts = [text for heading, text in notes.items() if heading in shown.headings]
     note = " ".join(filter(None, [*texts, *more]))
-    return [shown, Paragraph(note, aside=True)] if note else [shown]
+    if not note:
+        return [shown]
+    return [shown, Paragraph(note, aside=True)]
 
 
 def number(value: float | None) -> str | None:

@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 from rich import box
 from rich.cells import cell_len
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.padding import Padding
 from rich.table import Table as RichTable
 from rich.text import Text
@@ -31,6 +31,7 @@ from evalkit.render.document import (
 from evalkit.text import one_line, printable
 
 WIDTH = 100
+_FOLDED_COLUMN_WIDTH = 16
 _TONE_STYLES = {"plain": "bold", "good": "bold green", "bad": "bold red", "unsure": "bold yellow"}
 
 # An underscore inside a word is not emphasis. A web address would link itself.
@@ -93,7 +94,8 @@ def _print_block(console: Console, block: Block) -> None:
     """Print one block. Charts are left out."""
     match block:
         case Paragraph():
-            console.print(_rich_line(block.text, "dim" if block.aside else ""))
+            style = "dim" if block.aside else ""
+            console.print(_rich_line(block.text, style))
         case Code():
             # Not folded, so that a command can be copied.
             console.print(
@@ -128,9 +130,11 @@ def _split_to_fit(table: Table, width: int) -> list[Table]:
         max(cell_len(one_line(cell)) for cell in column)
         for column in zip(table.headings, *table.rows, strict=True)
     ]
-    needs = [
-        2 + (w if numeric else min(w, 16)) for w, numeric in zip(widths, table.numeric, strict=True)
-    ]
+    needs = []
+    for cells, numeric in zip(widths, table.numeric, strict=True):
+        if not numeric:  # text can be folded
+            cells = min(cells, _FOLDED_COLUMN_WIDTH)
+        needs.append(cells + 2)
     naming = table.naming
     groups: list[list[int]] = [[*range(naming)]]
     for column in range(naming, len(needs)):
@@ -152,14 +156,11 @@ def _split_to_fit(table: Table, width: int) -> list[Table]:
 def _rich_table(table: Table) -> RichTable:
     grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading, numeric in zip(table.headings, table.numeric, strict=True):
-        grid.add_column(
-            _rich_line(heading),
-            justify="right" if numeric else "left",
-            no_wrap=numeric,
-            overflow="fold",
-        )
+        justify: JustifyMethod = "right" if numeric else "left"
+        grid.add_column(_rich_line(heading), justify=justify, no_wrap=numeric, overflow="fold")
     for index, row in enumerate(table.rows):
-        grid.add_row(*map(_rich_line, row), style="bold" if index == table.highlight else "")
+        style = "bold" if index == table.highlight else ""
+        grid.add_row(*map(_rich_line, row), style=style)
     return grid
 
 
@@ -181,11 +182,9 @@ def as_markdown(document: Document) -> str:
 
 def _markdown_point(point: Point) -> str:
     topic = f"**{_escape_markdown(point.topic)}:** " if point.topic else ""
-    return (
-        f"{topic}\n\n{_markdown_block(Code(point.text))}"
-        if point.is_command
-        else topic + _escape_markdown(point.text)
-    )
+    if point.is_command:
+        return f"{topic}\n\n{_markdown_block(Code(point.text))}"
+    return topic + _escape_markdown(point.text)
 
 
 def _markdown_block(block: Block) -> str:
@@ -207,8 +206,9 @@ def _markdown_block(block: Block) -> str:
                 quoted.append("")
             lines = [f"- {_escape_markdown(line)}" for line in block.lines if line.strip()]
             lines += [f"- {_markdown_point(point)}" for point in block.points]
-            code = ["", _markdown_block(Code(block.code))] if block.code else []
-            return "\n".join([f"**{_escape_markdown(block.title)}**", "", *quoted, *lines, *code])
+            if block.code:
+                lines += ["", _markdown_block(Code(block.code))]
+            return "\n".join([f"**{_escape_markdown(block.title)}**", "", *quoted, *lines])
         case Table():
             rule = ["---:" if numeric else "---" for numeric in block.numeric]
             heading, *rows = (
@@ -248,13 +248,11 @@ def save_charts(document: Document, folder: Path) -> list[Path]:
     """Write each of a document's charts as SVG and PNG, and return the paths."""
     folder.mkdir(parents=True, exist_ok=True)
     written = []
-    for chart in (
-        block
-        for section in document.sections
-        for block in section.blocks
-        if isinstance(block, Chart)
-    ):
+    blocks = [block for section in document.sections for block in section.blocks]
+    charts = [block for block in blocks if isinstance(block, Chart)]
+    for chart in charts:
         for suffix, content in ((".svg", chart.svg().encode()), (".png", chart.png())):
-            written.append(folder / f"{chart.name}{suffix}")
-            written[-1].write_bytes(content)
+            path = folder / f"{chart.name}{suffix}"
+            path.write_bytes(content)
+            written.append(path)
     return written

@@ -14,7 +14,6 @@ from evalkit.store.race import Condition, Setting, Setup
 
 Keys = dict[str, Any]
 
-
 Settings = Mapping[str, Setting]
 
 
@@ -24,10 +23,9 @@ def backend_keys(name: str, settings: Settings) -> Keys:
     Internally, each setting of a backend is raced as a backend of its own.
     """
     setting = settings.get(name)
-    return {
-        "backend": setting.backend if setting else name,
-        "setting": setting.values if setting else {},
-    }
+    if setting is None:
+        return {"backend": name, "setting": {}}
+    return {"backend": setting.backend, "setting": setting.values}
 
 
 def condition_keys(condition: Condition, settings: Settings) -> Keys:
@@ -37,16 +35,15 @@ def condition_keys(condition: Condition, settings: Settings) -> Keys:
         "backend": backend["backend"],
         **load_keys(condition),
         "variant": condition.variant,
-    } | backend
+        "setting": backend["setting"],
+    }
 
 
 def load_keys(condition: Condition, prefix: str = "") -> Keys:
     """Return a condition's load as the JSON keys for concurrency and arrival rate."""
     rate = condition.load.rate
-    return {
-        f"{prefix}concurrency": None if rate else condition.concurrency,
-        f"{prefix}arrival_rate": rate or None,
-    }
+    concurrency = None if rate else condition.concurrency
+    return {f"{prefix}concurrency": concurrency, f"{prefix}arrival_rate": rate or None}
 
 
 def view(value: Any, settings: Settings = MappingProxyType({})) -> Any:
@@ -103,12 +100,14 @@ def noise_keys(found: Comparison | None) -> Keys:
 
 def comparison_keys(found: Comparison | None) -> Keys:
     """Return the keys of a comparison that a recommendation and a job's check share."""
-    is_of_labels = found is not None and found.measure == "labels"
-    share = found.share if found and is_of_labels else None
+    changed = changed_at_most = None
+    if found and found.measure == "labels":
+        changed = found.share and max(found.share, 0.0)
+        changed_at_most = found.at_most
     return {
         "rows": found and found.rows,
-        "changed": share and max(share, 0.0),
-        "changed_at_most": found.at_most if found and is_of_labels else None,
+        "changed": changed,
+        "changed_at_most": changed_at_most,
         **noise_keys(found),
         "unchecked_labels": found.unchecked_labels if found else [],
         "reference_failed": found.reference_failed if found else 0,
@@ -119,6 +118,9 @@ def _evidence_keys(decision: Decision) -> Keys:
     """Return the keys that say how a decision's labels compare with its reference's."""
     labels = decision.labels
     accuracy = decision.accuracy
+    rows_needed = None
+    if labels and decision.is_provisional:
+        rows_needed = labels.rows_needed
     return {
         "reference": decision.reference,
         "stands_in": decision.stands_in,
@@ -127,5 +129,5 @@ def _evidence_keys(decision: Decision) -> Keys:
         "effective_rows": labels and labels.effective_rows,
         "accuracy_loss": accuracy and accuracy.share,
         "accuracy_loss_at_most": accuracy and accuracy.at_most,
-        "rows_needed": labels.rows_needed if labels and decision.is_provisional else None,
+        "rows_needed": rows_needed,
     }

@@ -18,6 +18,7 @@ from evalkit.text import counted, one_line, percent, printable
 WIDTH = 100
 MAX_TABLE_ROWS = 12
 MAX_PROMPT_LINES = 14
+_NAME_COLUMNS_CHARS = 72  # of the label and the stratum together
 
 
 def summary_json(frozen: Frozen) -> dict[str, Any]:
@@ -30,8 +31,10 @@ def summary_json(frozen: Frozen) -> dict[str, Any]:
 def summary_text(frozen: Frozen) -> str:
     """Return the summary as text: what was drawn, a sample prompt and the next step."""
     panel = frozen.panel
-    origin = frozen.panel.origin
-    how = "every row" if origin.sampling == "all" else f"{origin.sampling}, seed {origin.seed}"
+    origin = panel.origin
+    how = f"{origin.sampling}, seed {origin.seed}"
+    if origin.sampling == "all":
+        how = "every row"
     at = f" at {origin.revision}" if origin.revision else ""
     facts = [
         f"Froze {counted(origin.items, 'item')} into {panel.folder} ({how}; "
@@ -40,13 +43,12 @@ def summary_text(frozen: Frozen) -> str:
         *(f"Skipped {counted(count, 'row')}: {why}." for why, count in origin.skipped.items()),
         *frozen.notes,
     ]
-    task_file = panel.folder / TASK_FILE
-    advice = [
-        _describe_best_bound(panel),
-        "Next, tune on your queue:"
-        if frozen.has_a_given_task
-        else f"Next, say what the labels mean in {task_file}, then tune on your queue:",
-    ]
+    advice = [_describe_best_bound(panel)]
+    if frozen.has_a_given_task:
+        advice.append("Next, tune on your queue:")
+    else:
+        task_file = panel.folder / TASK_FILE
+        advice.append(f"Next, say what the labels mean in {task_file}, then tune on your queue:")
     folder = shlex.quote(str(panel.folder))
     command = f"  evalkit tune --panel {folder} --backend URL --rows FILE"
     first = panel.items[0].id
@@ -63,8 +65,9 @@ def summary_text(frozen: Frozen) -> str:
 def _describe_best_bound(panel: LoadedPanel) -> str:
     """Describe the Clopper-Pearson bound on changed labels that the panel gives if none change."""
     items = len(panel.items)
-    mix = source_mix(panel)
-    rows = effective_rows(mix.weights, mix.largest_absent) if mix else items
+    rows: float = items
+    if mix := source_mix(panel):
+        rows = effective_rows(mix.weights, mix.largest_absent)
     text = counted(items, "item")
     if int(rows) < items:
         text += f", worth {counted(int(rows), 'random row')} of your file,"
@@ -98,26 +101,28 @@ def _count_table(panel: LoadedPanel) -> list[str]:
     """Return the lines of a table of items and source rows, by label and stratum."""
     origin = panel.origin
     drawn = Counter(map(origin.cell_of, panel.items))
-    counts = {"label": None if origin.has_sets else origin.labels, "stratum": origin.strata}
-    shown = [heading for heading in counts if counts[heading]]
+    shown = []
+    if origin.labels and not origin.has_sets:
+        shown.append("label")
+    if origin.strata:
+        shown.append("stratum")
     if not shown:
         return []
     rows = [[*shown, "items", "source rows"]]
     cells = origin.source_cells
     if len(cells) > MAX_TABLE_ROWS:
         cells = sorted(cells, key=lambda cell: -cell.rows)
+    name_chars = _NAME_COLUMNS_CHARS // len(shown)
     for cell in cells[:MAX_TABLE_ROWS]:
         group = {"label": cell.label, "stratum": cell.stratum}
-        names = [one_line(group[key] or "(none)", 36 if len(shown) > 1 else 72) for key in shown]
+        names = [one_line(group[key] or "(none)", name_chars) for key in shown]
         rows.append([*names, f"{drawn[cell.label, cell.stratum]:,}", f"{cell.rows:,}"])
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "".join(
-            "  " + (set_cell_size(text, width) if at < len(shown) else text.rjust(width))
-            for at, (text, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    ]
+    lines = []
+    for *names, items, source_rows in rows:
+        padded = list(map(set_cell_size, names, widths))
+        padded += [items.rjust(widths[-2]), source_rows.rjust(widths[-1])]
+        lines.append("  " + "  ".join(padded))
     if rest := [drawn[cell.label, cell.stratum] for cell in cells[MAX_TABLE_ROWS:]]:
         span = from_to(f"{min(rest):,}", f"{max(rest):,}")
         lines.append(f"  ... and {len(rest):,} more, with {span} items each; --json lists them all")

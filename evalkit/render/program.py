@@ -25,14 +25,17 @@ def launch_command(backend: Backend, load: Load) -> str:
     def filled(value: object) -> str:
         return shlex.quote(str(value).replace(LEVEL_PLACEHOLDER, str(load.concurrency)))
 
-    names = [name for name in backend.env if name.isascii() and name.isidentifier()]
-    variables = [
-        f'{name}="${{{name}:?}}"'
-        if backend.env[name] == MASK
-        else f"{name}={filled(backend.env[name])}"
-        for name in names
-    ]
-    return " ".join([*(["env", *variables] if variables else []), *map(filled, backend.start)])
+    words = []
+    for name, value in backend.env.items():
+        if not (name.isascii() and name.isidentifier()):
+            continue
+        if value == MASK:
+            words.append(f'{name}="${{{name}:?}}"')
+        else:
+            words.append(f"{name}={filled(value)}")
+    if words:
+        words.insert(0, "env")
+    return " ".join([*words, *map(filled, backend.start)])
 
 
 class _Expression(str):
@@ -92,12 +95,16 @@ def program(measured: MeasuredRequest) -> str:
     content = messages[item_at]["content"]
     if isinstance(content, list):
         content = [*content[:-1], content[-1] | {"text": _Expression(code.message)}]
-    item_message = messages[item_at] | {
-        "content": content if isinstance(content, list) else _Expression(code.message)
-    }
+    else:
+        content = _Expression(code.message)
+    item_message = messages[item_at] | {"content": content}
     body["messages"] = [_Expression("*OPENING"), item_message, *messages[item_at + 1 :]]
     schema = _extract_schema(body, _Expression(code.schema))
     is_openai = request.api == "openai"
+    streams = body.get("stream")
+    if is_openai:
+        body = sdk_arguments(body)
+    id_key = "item_id" if "id" in variant.answer_paths else "id"
     client = _client_arguments(backend, URL(request.url), variables, is_openai=is_openai)
     source = files(__package__).joinpath("program.py.jinja").read_text(encoding="utf-8")
     templates = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
@@ -114,10 +121,10 @@ def program(measured: MeasuredRequest) -> str:
         opening=messages[:item_at],
         schema=schema,
         code=code,
-        body=sdk_arguments(body) if is_openai else body,
-        streams=body.get("stream"),
+        body=body,
+        streams=streams,
         items=measured.items,
-        id_key="item_id" if "id" in variant.answer_paths else "id",
+        id_key=id_key,
     )
 
 
@@ -141,11 +148,13 @@ def _client_arguments(
     plain = str(url.with_query(None))
     address = sdk_base_url(plain) if is_openai else plain.removesuffix("/api/chat")
     headers = variables.unmasked(backend.headers, "header")
-    key = variables.named(backend.api_key_env) if backend.api_key_env else None
-    if key and "/openai/deployments/" in url.path:
-        headers["api-key"] = key
-    if key and not is_openai:
-        headers["Authorization"] = _Expression(f"'Bearer ' + {key}")
+    key = None
+    if backend.api_key_env:
+        key = variables.named(backend.api_key_env)
+        if "/openai/deployments/" in url.path:
+            headers["api-key"] = key
+        if not is_openai:
+            headers["Authorization"] = _Expression(f"'Bearer ' + {key}")
     query = variables.unmasked(dict(url.query), "query")
     proxy = backend.proxy and variables.unmasked(
         re.sub(r"^(?!\w+://)", "http://", backend.proxy), "proxy_url"

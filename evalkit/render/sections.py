@@ -62,19 +62,18 @@ def finding_sections(
     """
     # The banner already says that a run is simulated.
     shown = [finding for finding in by_urgency(findings) if finding.code != "simulated"]
-    relevant = [finding for finding in shown if _is_relevant(finding, backends)]
-    others = [finding for finding in shown if not _is_relevant(finding, backends)]
-    if brief and relevant:
-        yield Section("Findings", list(_brief_finding_blocks(_group_by_code(relevant))))
-    if not brief and relevant:
-        yield Section(
-            "Findings", [_finding_entry(kind) for kind in _group_by_code(relevant)], folded=False
-        )
-    if not brief and others:
-        yield Section(
-            "Other findings" if relevant else "Findings",
-            [_finding_entry(kind) for kind in _group_by_code(others)],
-        )
+    relevant = _group_by_code([each for each in shown if _is_relevant(each, backends)])
+    others = _group_by_code([each for each in shown if not _is_relevant(each, backends)])
+    if brief:
+        if relevant:
+            yield Section("Findings", list(_brief_finding_blocks(relevant)))
+        return
+    title = "Findings"
+    if relevant:
+        yield Section(title, [_finding_entry(kind) for kind in relevant], folded=False)
+        title = "Other findings"
+    if others:
+        yield Section(title, [_finding_entry(kind) for kind in others])
 
 
 def _is_relevant(finding: Finding, backends: Collection[str] | None) -> bool:
@@ -95,8 +94,9 @@ def _group_by_code(findings: list[Finding]) -> list[list[Finding]]:
 
 def _message_with_backend(finding: Finding) -> str:
     """Return a finding's message, prefixed with its backend unless it names it."""
-    is_named = not finding.backend or finding.backend in finding.message.replace(",", "").split()
-    return finding.message if is_named else f"{finding.backend}: {finding.message}"
+    if not finding.backend or finding.backend in finding.message.replace(",", "").split():
+        return finding.message
+    return f"{finding.backend}: {finding.message}"
 
 
 def _brief_finding_blocks(kinds: list[list[Finding]]) -> Iterator[Block]:
@@ -109,8 +109,9 @@ def _brief_finding_blocks(kinds: list[list[Finding]]) -> Iterator[Block]:
         names = [
             other.backend for other in others if other.backend and other.backend != first.backend
         ]
-        also = f" Also for {listed(list(dict.fromkeys(names)))}." if names else ""
-        yield Bullets([f"{message}{also} {first.remedy} [{first.code}]"])
+        if names:
+            message += f" Also for {listed(list(dict.fromkeys(names)))}."
+        yield Bullets([f"{message} {first.remedy} [{first.code}]"])
         if first.detail:
             yield Code("\n".join(first.detail.splitlines()[-_BRIEF_LOG_LINES:]))
     if more := [kind[0].code for kind in kinds[_MAX_BRIEF_CODES:]]:
@@ -222,8 +223,10 @@ def _item_keys(row: ChangedRow) -> dict[str, Any]:
 
 def _labels_as_text(labels: Labels | None) -> str:
     """Return an answer's label, or its labels by field where it has several."""
-    if not labels or len(labels) == 1:
-        return next(iter((labels or {}).values()), None) or NO_LABEL
+    if not labels:
+        return NO_LABEL
+    if len(labels) == 1:
+        return next(iter(labels.values())) or NO_LABEL
     return ", ".join(f"{field}: {label or NO_LABEL}" for field, label in labels.items())
 
 
@@ -237,7 +240,9 @@ def flip_sections(report: Analysis) -> Iterator[Section]:
 
     def entry(flip: ChangedRow) -> Entry:
         sides = sorted(answers[flip.id, flip.field], key=lambda given: -len(given.conditions))
-        title = f"Item {flip.id}, {flip.columns[0].field.path}" if has_fields else f"Item {flip.id}"
+        title = f"Item {flip.id}"
+        if has_fields:
+            title += f", {flip.columns[0].field.path}"
         points = [
             *_reference_label_points(flip.reference_label),
             *(_label_point(given, loads) for given in sides),
@@ -262,9 +267,11 @@ def flip_sections(report: Analysis) -> Iterator[Section]:
 
 def _listed(entries: Sequence[Entry], *, brief: bool = False) -> list[Block]:
     """Return the first entries, and a note if the text of any is left out."""
-    shown = at_most(entries, _MAX_BRIEF_ITEMS if brief else _MAX_ITEMS_SHOWN, brief=brief)
-    is_private = any(entry.quote is None for entry in entries)
-    return [Paragraph(_PRIVATE_ROWS_NOTE, aside=True), *shown] if is_private else shown
+    limit = _MAX_BRIEF_ITEMS if brief else _MAX_ITEMS_SHOWN
+    shown = at_most(entries, limit, brief=brief)
+    if any(entry.quote is None for entry in entries):
+        shown.insert(0, Paragraph(_PRIVATE_ROWS_NOTE, aside=True))
+    return shown
 
 
 def _varying_section(entries: list[Entry]) -> Iterator[Section]:
@@ -286,8 +293,11 @@ def _condition_names(conditions: Sequence[Condition], all_loads: dict[Setup, lis
     """List conditions in words. A setup that is there at all its loads is named alone."""
     names = []
     for setup, (first, *others) in _loads_by_setup(conditions).items():
-        loads = "/".join([str(first), *(f"{load.size:g}" for load in others)])
-        names.append(str(setup) if [first, *others] == all_loads[setup] else f"{setup} at {loads}")
+        if [first, *others] == all_loads[setup]:
+            names.append(str(setup))
+        else:
+            loads = "/".join([str(first), *(f"{load.size:g}" for load in others)])
+            names.append(f"{setup} at {loads}")
     return listed(names, len(names))
 
 
@@ -295,7 +305,9 @@ def _label_point(given: GivenLabel, loads: dict[Setup, list[Load]]) -> Point:
     """Return a point that says which conditions gave a label, with one's rationale."""
     sometimes = set(given.only_sometimes)
     always = [condition for condition in given.conditions if condition not in sometimes]
-    sentences = [f"From {_condition_names(always, loads)}."] if always else []
+    sentences = []
+    if always:
+        sentences.append(f"From {_condition_names(always, loads)}.")
     if sometimes:
         sentences.append(f"In some passes from {_condition_names(given.only_sometimes, loads)}.")
     if author := given.rationale_from:
@@ -310,10 +322,12 @@ def tune_change_sections(
     by_setup: defaultdict[Condition, list[Entry]] = defaultdict(list)
     for change in sorted(changes, key=lambda c: (c.candidate != winner, c.text is None)):
         keys = tune_keys(change)
-        varies = " (another label when asked again)" if keys["baseline_varies"] else ""
+        before = keys["before"]
+        if keys["baseline_varies"]:
+            before += " (another label when asked again)"
         points = [
             *_reference_label_points(change.reference_label),
-            Point("Baseline", keys["before"] + varies),
+            Point("Baseline", before),
             Point("This setup", keys["after"]),
         ]
         by_setup[change.candidate].append(
@@ -348,20 +362,23 @@ def spent_sentences(spent: Spent, subject: str = "It") -> Iterator[str]:
 def _shape_phrase(shape: str) -> str | None:
     """Complete "asks ..." for a shape, or return None if it is the default or unknown."""
     size = shape.removeprefix("packed-")
-    return f"about {size} items in each request" if size.isdecimal() else _SHAPE_PHRASES.get(shape)
+    if size.isdecimal():
+        return f"about {size} items in each request"
+    return _SHAPE_PHRASES.get(shape)
 
 
 def in_plain_words(decision: Decision) -> list[str]:
     """Say what a chosen setup does, without its shape's name or the word concurrency."""
     load = decision.condition.load
-    request = decision.request
-    asks = _shape_phrase(request.variant.task.shape) if request else None
-    steps = [f"ask {asks}"] if asks else []
+    steps = []
+    if decision.request and (asks := _shape_phrase(decision.request.variant.task.shape)):
+        steps.append(f"ask {asks}")
     if not load.rate:
-        at_once = f"{counted(load.concurrency, 'request')} at a time"
-        steps.append(f"send {at_once}")
-    sentences = [sentence(f"that is: {', and '.join(steps)}")] if steps else []
-    return sentences + no_longer_gives(decision.no_longer_given)
+        steps.append(f"send {counted(load.concurrency, 'request')} at a time")
+    sentences = no_longer_gives(decision.no_longer_given)
+    if steps:
+        sentences.insert(0, sentence(f"that is: {', and '.join(steps)}"))
+    return sentences
 
 
 def shapes_explained(conditions: Iterable[Condition]) -> str:
@@ -372,4 +389,6 @@ def shapes_explained(conditions: Iterable[Condition]) -> str:
 
 def baseline_explained(baseline: Condition, is_yours: bool = True) -> str:
     """Name the baseline, and say what that means."""
-    return f"{baseline}, which stands for your present setup." if is_yours else f"{baseline}."
+    if is_yours:
+        return f"{baseline}, which stands for your present setup."
+    return f"{baseline}."

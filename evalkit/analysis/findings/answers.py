@@ -29,7 +29,7 @@ _NOT_INVALID = ("valid", "answered", "not_sent")  # a backlog has a finding of i
 _MAX_INVALID_SHARE = 0.01
 _EXAMPLE_CHARS = 300
 _CAUSE_CHARS = 60
-_MAX_CAUSES_PER_OUTCOME = 5  # of one outcome
+_MAX_CAUSES_PER_OUTCOME = 5
 _NUMBERS_AND_IDS = re.compile(r"""(?<!HTTP )\b\w*\d[\w.-]*|^"[^"]*"|^'[^']*'""")
 
 _DEFAULT_REMEDY = "Read the server's log, and try a lower concurrency."
@@ -84,7 +84,9 @@ def _error_position(text: str, cause: str) -> int:
     """Return the index in an answer that an error message points to, or 0 if it names none."""
     if position := _POSITION.search(cause):
         return int(position[1])
-    return max(text.find(quoted[1]), 0) if (quoted := _QUOTED.search(cause)) else 0
+    if quoted := _QUOTED.search(cause):
+        return max(text.find(quoted[1]), 0)
+    return 0
 
 
 def _collapse_blanks(text: str) -> str:
@@ -94,9 +96,10 @@ def _collapse_blanks(text: str) -> str:
 
 def remedy_of(example: InvalidAnswer) -> str | None:
     """Return the remedy for an invalid answer, by the server's message or else by its outcome."""
-    for pattern, remedy in _REMEDY_BY_CAUSE.items() if example.outcome == "server_error" else ():
-        if re.search(pattern, example.cause, re.IGNORECASE):
-            return remedy
+    if example.outcome == "server_error":
+        for pattern, remedy in _REMEDY_BY_CAUSE.items():
+            if re.search(pattern, example.cause, re.IGNORECASE):
+                return remedy
     return _REMEDY_BY_OUTCOME.get(example.outcome)
 
 
@@ -140,8 +143,9 @@ def _count_unwanted_reasoning(scored: ScoredPass) -> int:
 
 def _count_missing_reasoning(scored: ScoredPass) -> int:
     """Count a pass's answers if reasoning is on and none has any. An easy item may need none."""
-    is_off = scored.variant.thinks and not any(response.thought for response in scored.answered)
-    return len(scored.answered) if is_off else 0
+    if not scored.variant.thinks or any(response.thought for response in scored.answered):
+        return 0
+    return len(scored.answered)
 
 
 def _count_answered_in_reasoning(scored: ScoredPass) -> int:
@@ -186,13 +190,15 @@ def examples(backend: ScoredBackend) -> Iterator[InvalidAnswer]:
     """Yield a backend's first example of each outcome and cause, the most frequent first."""
     found: dict[tuple[str, str], InvalidAnswer] = {}
     for scored in backend.passes:
-        has_invalid = scored.outcomes.keys() - set(_NOT_INVALID)
-        for result in scored.results if has_invalid else ():
+        if scored.outcomes.keys() <= set(_NOT_INVALID):
+            continue
+        for result in scored.results:
             if (outcome := result.parsed.outcome) in _NOT_INVALID:
                 continue
             cause = scored.variant.cause(result.response, outcome)
-            if known := found.get(key := (outcome, _cause_key(cause))):
-                known.count += 1
+            key = outcome, _cause_key(cause)
+            if key in found:
+                found[key].count += 1
             else:
                 found[key] = _example(backend, scored, result, cause)
     shown: Counter[str] = Counter()
@@ -234,9 +240,12 @@ def findings_on_choice(
     labels = decision.labels
     if chosen not in tables:
         return
+    matched = []
+    if baseline:
+        matched = tables[baseline].matched_with(tables[chosen])
     counts = ", ".join(
         f"{column.field.path} for {agreement.different:,}"
-        for before, column in (tables[baseline].matched_with(tables[chosen]) if baseline else ())
+        for before, column in matched
         if (agreement := column.agreement_with(before)) and agreement.different
     )
     if counts:
@@ -254,10 +263,10 @@ def one_label_findings(tables: Mapping[Condition, AnswerTable]) -> Iterator[Find
     """Yield a finding for each setup that gives nearly every item the same label."""
     seen: set[Setup] = set()
     for condition, table in tables.items():
+        if condition.setup in seen:
+            continue
         column = table.columns[0]
-        if condition.setup not in seen and (
-            found := one_label(condition, column.usual, [*column.truth.values()])
-        ):
+        if found := one_label(condition, column.usual, [*column.truth.values()]):
             seen.add(condition.setup)
             yield found
 
@@ -288,17 +297,18 @@ def truncation_findings(
     panel = backend.run.panel
     if panel is None or not (counts := backend.prompt_counts):
         return
-    partial = backend.counts_only_fresh_tokens
+    omits_cached = backend.counts_only_fresh_tokens
     cut = {
         request.items[0]
         for request in panel.variant.shaped("default").requests(counts)
-        if request.was_cut(counts[request.items[0]], cached_left_out=partial)
+        if request.was_cut(counts[request.items[0]], cached_left_out=omits_cached)
         or (backend.engine == "ollama" and request.fills_the_context(counts[request.items[0]]))
     }
-    for other in () if partial else others:
-        same_prompts = other.run.manifest.requests_digest == backend.run.manifest.requests_digest
-        if other is not backend and same_prompts:
-            cut |= _undercounted_items(counts, other.prompt_counts)
+    if not omits_cached:
+        digest = backend.run.manifest.requests_digest
+        for other in others:
+            if other is not backend and other.run.manifest.requests_digest == digest:
+                cut |= _undercounted_items(counts, other.prompt_counts)
     if cut:
         message = (
             f"For {counted(len(cut), 'item')} the server counted far fewer tokens than the prompt "
@@ -313,5 +323,7 @@ def _undercounted_items(counts: dict[str, int], other_counts: dict[str, int]) ->
     Tokenizers and templates differ, so each ratio is compared with the median ratio.
     """
     ratios = {key: counts[key] / other_counts[key] for key in counts.keys() & other_counts.keys()}
-    usual = median(ratios.values()) if ratios else 1.0
+    if not ratios:
+        return set()
+    usual = median(ratios.values())
     return {key for key, ratio in ratios.items() if ratio < 0.7 * min(usual, 1.0) or ratio < 0.4}

@@ -50,7 +50,9 @@ _LABEL_WARNINGS = {
 
 def caveat(code: str) -> Finding:
     """Return the caveat for a code. Only a doubt about speed has a message."""
-    return Finding(code, sentence(SPEED_DOUBTS[code]) if code in SPEED_DOUBTS else "")
+    if code in SPEED_DOUBTS:
+        return Finding(code, sentence(SPEED_DOUBTS[code]))
+    return Finding(code, "")
 
 
 def makes_rate_unreliable(finding: Finding, condition: Condition) -> bool:
@@ -156,6 +158,9 @@ def speed_doubts(caveats: Iterable[Finding]) -> list[str]:
 def speed_verdict(speed: str, caveats: Sequence[Finding]) -> Iterator[str]:
     """Yield a speed, headed by whether it can be relied on, and the reasons if it cannot."""
     doubts = speed_doubts(caveats)
-    yield f"{'Uncertain' if doubts else 'Reliable'}: {speed}."
-    yield from doubts
+    if doubts:
+        yield f"Uncertain: {speed}."
+        yield from doubts
+    else:
+        yield f"Reliable: {speed}."
     yield from (found.message for found in caveats if found.code == "unmeasured")

@@ -67,6 +67,13 @@ def incomplete_run_findings(backend: ScoredBackend) -> Iterator[Finding]:
 
 def rate_findings(backend: ScoredBackend) -> Iterator[Finding]:
     """Yield findings on a backend's unsteady or drifting rates, and on a busy machine."""
+    yield from _unsteady_rate_findings(backend)
+    yield from _drift_findings(backend)
+    yield from _busy_machine_findings(backend)
+
+
+def _unsteady_rate_findings(backend: ScoredBackend) -> Iterator[Finding]:
+    """Yield findings on rates that disagree, omit a replica, or had too little time to settle."""
     conditions = backend.conditions.items()
     counts = {
         key: f"{figure(rates[0])} against {figure(rates[1])} requests/s at {load_of(key)}"
@@ -91,14 +98,22 @@ def rate_findings(backend: ScoredBackend) -> Iterator[Finding]:
             "may end before the server has settled"
         )
         yield Finding.at(brief, "unsteady_rate", clause)
+
+
+def _drift_findings(backend: ScoredBackend) -> Iterator[Finding]:
+    """Yield a finding if a rate rose or fell steadily from the first passes to the last."""
     drifts = {
         key: f"from {figure(rates[0])} to {figure(rates[1])} requests/s at {load_of(key)}"
-        for key, passes in conditions
+        for key, passes in backend.conditions.items()
         if (rates := _drift(passes))
     }
     if evidence := "; ".join(drifts.values()):
         message = f"The rate drifted between the first passes and the last: {evidence}."
         yield Finding.on(drifts, "drift", message)
+
+
+def _busy_machine_findings(backend: ScoredBackend) -> Iterator[Finding]:
+    """Yield a finding if other programs kept this machine's CPU busy during any pass."""
     busy = [
         (scored.condition, cpu.other_work)
         for scored in backend.passes
@@ -148,7 +163,9 @@ def _drift(passes: list[ScoredPass]) -> tuple[float, float] | None:
     late = median(rates[-third:])
     low, high = sorted((early, late))
     in_order = low / _NOISE_FACTOR <= median(rates[third:-third] or rates) <= high * _NOISE_FACTOR
-    return (early, late) if in_order and high > _DRIFT_FACTOR * low else None
+    if in_order and high > _DRIFT_FACTOR * low:
+        return early, late
+    return None
 
 
 def _same_weights(first: BackendSummary, second: BackendSummary) -> bool:
@@ -170,9 +187,9 @@ def _same_weights(first: BackendSummary, second: BackendSummary) -> bool:
     if a.engine != b.engine and a.parameters and b.parameters:  # they name one model differently
         if a.quantization and b.quantization:
             return True
-        stated, other = (a, b) if a.quantization else (b, a)
-        if stated.quantization:  # older builds of llama.cpp name it only in the file's name
-            return stated.quantization.lower() in (other.source or other.model).lower()
+        for stated, other in ((a, b), (b, a)):
+            if stated.quantization:  # older builds of llama.cpp name it only in the file's name
+                return stated.quantization.lower() in (other.source or other.model).lower()
     return (a.source or a.model) == (b.source or b.model)
 
 

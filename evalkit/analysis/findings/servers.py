@@ -23,7 +23,7 @@ from evalkit.text import counted, duration, figure, percent
 _MAX_CACHED_SHARE_WHEN_OFF = 0.05
 _PREFIX_CACHE_SPEEDUP = 3
 _MIN_PREFIX_GAIN_S = 0.02
-_MIN_CACHEABLE_RUBRIC_WORDS = 100  # words
+_MIN_CACHEABLE_RUBRIC_WORDS = 100
 
 # Ollama counts a little loading for every request.
 _CERTAIN_RELOAD_S = 1.0
@@ -156,6 +156,11 @@ def delivery_findings(backend: ScoredBackend) -> Iterator[Finding]:
         yield Finding.at(
             in_order, "buffered_stream", "something held each stream back until its end"
         )
+    yield from _reload_findings(backend)
+
+
+def _reload_findings(backend: ScoredBackend) -> Iterator[Finding]:
+    """Yield a finding if any timed request waited for the server to load its model."""
     loadings = [
         (scored.condition, response.server_load_s)
         for scored in backend.passes
@@ -242,7 +247,8 @@ def health_findings(
     """Return every finding about one backend. `others` are used to compare token counts."""
     found = list(reported(backend.name, backend.problems))
     already_known = {problem.code for problem in backend.problems if not problem.variant}
-    already_known |= {"prompt_truncated"} if "rubric_dropped" in already_known else set()
+    if "rubric_dropped" in already_known:
+        already_known.add("prompt_truncated")
     seen = [*faulty_answers(backend), *truncation_findings(backend, others), _cache_reuse(backend)]
     found += [finding for finding in seen if finding and finding.code not in already_known]
     conditions = [measured for measured in figures if measured.backend == backend.name]
@@ -269,9 +275,9 @@ def _client_findings(backend: ScoredBackend, conditions: Sequence[Figures]) -> I
         if (client := figures.client) and client.bound
     }
     if evidence:
-        who = (
-            "The openai SDK, in one process," if backend.config.client == "openai" else "The client"
-        )
+        who = "The client"
+        if backend.config.client == "openai":
+            who = "The openai SDK, in one process,"
         message = f"{who} may have limited the result at {'; '.join(evidence.values())}."
         yield Finding.on(evidence, "client_bound", message)
 

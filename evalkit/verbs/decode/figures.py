@@ -80,7 +80,9 @@ def _decode_rate(response: Response) -> float | None:
     # An answer that a proxy held back, and then delivered at once, times the proxy.
     few_chunks = tokens > MAX_TOKENS_PER_CHUNK * response.chunks
     few_reads = response.median_gap_s == 0 and span_s < 0.1 * response.latency_s
-    return None if few_chunks or few_reads else tokens / span_s
+    if few_chunks or few_reads:
+        return None
+    return tokens / span_s
 
 
 def _has_one_token_per_chunk(response: Response) -> bool:

@@ -34,15 +34,15 @@ async def learn_lengths(
     if check:
         short = variants[0].short_request()
         dialect = await cap_dialect(requester, short)
-        if is_rejected(reply := await requester.with_dialect(dialect).ask(short.capped(SMALL_CAP))):
+        reply = await requester.with_dialect(dialect).ask(short.capped(SMALL_CAP))
+        if is_rejected(reply):
             dialect = await adapted(requester, short, dialect)
             reply = await requester.with_dialect(dialect).ask(short.capped(SMALL_CAP))
         requester = requester.with_dialect(dialect)
         problems += [*dropped_fields(dialect), *thinking_problems(short, [reply])]
     overhead = await _count_tokens(requester, variants[0], 0)
-    per_word = (
-        await _count_tokens(requester, variants[0], _SAMPLE_WORDS) - overhead
-    ) / _SAMPLE_WORDS
+    with_words = await _count_tokens(requester, variants[0], _SAMPLE_WORDS)
+    per_word = (with_words - overhead) / _SAMPLE_WORDS
     for variant in variants:
         try:
             words = await _find_word_count(requester, variant, overhead, per_word)
