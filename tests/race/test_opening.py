@@ -55,7 +55,7 @@ def test_changed_labels_are_at_the_top_although_accuracy_is_no_worse(race, fake_
     top = opening_of(evalkit.make_report(run))
     assert (top["headline"], top["tone"]) == ("Use b at concurrency 1", "unsure")
     assert "Confirmed by accuracy: 180 of 600 items get a different label" in top["Labels"]
-    assert "It loses at most 4.4 points of accuracy" in top["Labels"]
+    assert "it loses at most 4.4 points of accuracy" in top["Labels"]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,24 @@
-"""The opening of a race's report: the recommendation in words."""
+"""The opening of a report: the chosen setup and the evidence for it, in words.
 
-from collections.abc import Iterator
+`decision_opening` writes what a race and a tune both say. `race_opening` adds the race's own
+sentences to it, and the tune adds its own in `tune/report.py`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from msgspec.structs import asdict
 
-from evalkit.analysis.compare import Comparison
-from evalkit.analysis.decision import Analysis, Decision, Leaders, Limits, Recommendation
+from evalkit.analysis.decision import (
+    Analysis,
+    Decision,
+    Forecast,
+    Leaders,
+    Limits,
+    Recommendation,
+    SetupResult,
+)
 from evalkit.analysis.figures import ClassificationFigures, FieldFigures, Figures
 from evalkit.analysis.findings.caveats import SPEED_DOUBTS, label_warnings, speed_verdict
 from evalkit.analysis.words import (
@@ -23,87 +36,488 @@ from evalkit.render.document import Opening, Tone, points
 from evalkit.render.sections import baseline_explained, in_plain_words, spent_sentences
 from evalkit.text import counted, duration_range, figure, listed, percent
 
-_MANY_RIVALS = 2
+Topic = Literal[
+    "",
+    "Time",
+    "Labels",
+    "Speed",
+    "To be sure",
+    "Baseline",
+    "Warning",
+    "Next",
+    "Rate",
+    "Accuracy",
+    "Answers",
+    "Tested on",
+    "Stored",
+    "Not chosen",
+    "Not tried",
+    "Notes",
+]
+
+_MIN_CLOSE_RIVALS = 2  # for a warning that the winner's rate is partly luck
+_MAX_REJECTED_SHOWN = 2
+_RUNNER_UP_VERDICTS = {  # by how the winner compares with it
+    "faster": "is slower",
+    "slower": "is faster",
+    "tie": "is as fast, to within 5%",
+    "inconclusive": "may be as fast",
+}
 
 
-def rate(figures: Figures) -> str:
+@dataclass(frozen=True, kw_only=True)
+class OpeningFacts:
+    """A decision, with the figures and the few words that its opening needs."""
+
+    decision: Decision
+    best: SetupResult | ClassificationFigures
+    baseline: SetupResult | ClassificationFigures | None
+    forecast: Forecast | None  # None where the user's queue is not known
+    baseline_forecast: Forecast | None
+    noun: Literal["item", "row"]  # as in the report's table
+    verb: Literal["Use", "Stay with", "Measured"]  # of the headline, if the choice is confirmed
+    changes: str  # a clause on how the winner's labels differed from the baseline's
+    why_not_compared: str | None = None  # a sentence that replaces the verdict on labels
+    has_several_fields: bool = False
+    is_present_setup: bool = True  # the baseline stands for what the user runs today
+    is_published: bool = False
+
+    @property
+    def nothing_confirmed(self) -> bool:
+        """Whether a tune ended without a verdict, so that `best` is only the baseline."""
+        return any(caveat.code == "nothing_confirmed" for caveat in self.decision.caveats)
+
+
+def decision_opening(facts: OpeningFacts, own: Mapping[Topic, Iterable[str]]) -> Opening:
+    """Build the opening of a race or a tune. `own` has the sentences that only that verb says."""
+    decision = facts.decision
+
+    def topic(
+        name: Topic, first: Iterable[str] = (), last: Iterable[str] = ()
+    ) -> tuple[str, list[str]]:
+        return name, [*first, *own.get(name, ()), *last]
+
+    setup = [] if facts.nothing_confirmed else in_plain_words(decision)
+    lead = points(
+        topic("", setup),
+        topic("Time", _time_and_cost(facts)),
+        topic("Labels", _label_evidence(facts), last=label_warnings(decision.caveats)),
+        topic("Speed", _speed_with_doubts(_speed(facts), decision, facts.is_published)),
+        topic("To be sure"),
+        topic("Baseline", _baseline(facts)),
+        topic("Warning"),
+        topic("Next"),
+    )
+    details = points(
+        topic("Rate", _rate_with_interval(facts)),
+        topic("Accuracy"),
+        topic("Answers", last=_unchecked(decision)),
+        topic("Tested on"),
+        topic("Stored"),
+        topic("Not chosen"),
+        topic("Not tried"),
+        topic("Notes"),
+    )
+    return Opening(_headline(facts), _tone(decision, facts.is_published), lead, details)
+
+
+def _headline(facts: OpeningFacts) -> str:
+    if facts.nothing_confirmed:
+        return "Unconfirmed: no faster setup is shown to give the same labels yet"
+    if facts.decision.is_provisional:
+        return f"Probably fastest, not yet confirmed: {facts.decision.condition}"
+    return f"{facts.verb} {facts.decision.condition}"
+
+
+def _tone(decision: Decision, is_published: bool) -> Tone:
+    if decision.caveats:
+        return "unsure"
+    return "plain" if is_published else "good"
+
+
+def _time_and_cost(facts: OpeningFacts) -> Iterator[str]:
+    """Yield how long the user's queue takes, or else one of 10,000 items, and what it costs."""
+    best = facts.best
+    forecast = facts.forecast
+    baseline_s = None
+    if forecast and forecast.hours is not None:
+        if facts.baseline_forecast and facts.baseline_forecast.hours:
+            baseline_s = 3600 * facts.baseline_forecast.hours
+        time = time_against(3600 * forecast.hours, baseline_s)
+        yield f"Your {counted(forecast.items, facts.noun)} take {time}."
+    elif forecast:
+        yield "There is no forecast for your queue: see the notes."
+    elif best.valid_per_s and not best.condition.load.rate:
+        if facts.baseline and facts.baseline.valid_per_s:
+            baseline_s = EXAMPLE_QUEUE / facts.baseline.valid_per_s
+        time = time_against(EXAMPLE_QUEUE / best.valid_per_s, baseline_s)
+        yield f"{EXAMPLE_QUEUE:,} such {facts.noun}s take {time}."
+    if forecast and forecast.cost is not None:
+        yield f"They cost {figure(forecast.cost)} {IN_YOUR_CURRENCY}."
+    elif best.cost_per_1000 is not None:
+        yield f"1,000 {facts.noun}s cost {figure(best.cost_per_1000)} {IN_YOUR_CURRENCY}."
+
+
+def _label_evidence(facts: OpeningFacts) -> Iterator[str]:
+    """Yield whether the winner gives the baseline's labels, and the bounds that show it."""
+    decision = facts.decision
+    yield _label_verdict(facts)
+    if (at_most := _bound_against_baseline(decision)) is not None:
+        any_field = " in any field" if facts.has_several_fields else ""
+        yield f"In a long queue, at most {percent(at_most)} would differ{any_field}."
+    yield from _other_confirmation(decision)
+    yield from noise_allowed_for(decision.labels or decision.accuracy)
+
+
+def _label_verdict(facts: OpeningFacts) -> str:
+    """Say whether the winner's labels are confirmed, unchanged or not compared."""
+    decision = facts.decision
+    if facts.why_not_compared:
+        return facts.why_not_compared
+    if facts.nothing_confirmed:
+        return "Unchanged, as long as you stay with the baseline."
+    if facts.best is facts.baseline:
+        return "Unchanged: this is the baseline, which stands for your present setup."
+    if decision.is_provisional:
+        return f"Not yet confirmed: {facts.changes}."
+    if decision.confirmed_by == "labels" and decision.reference == decision.baseline:
+        return f"Confirmed: {facts.changes}."
+    return f"Confirmed by accuracy: {facts.changes}."
+
+
+def _bound_against_baseline(decision: Decision) -> float | None:
+    """Return the bound on labels that differ from the baseline's, if there is one under 100%."""
+    if decision.labels and decision.reference == decision.baseline and decision.labels.at_most != 1:
+        return decision.labels.at_most
+    return None
+
+
+def _other_confirmation(decision: Decision) -> Iterator[str]:
+    """Yield what confirms the labels, unless it is that they are the baseline's."""
+    against_baseline = decision.reference == decision.baseline
+    if decision.confirmed_by == "accuracy" and decision.accuracy:
+        loss = percent(max(decision.accuracy.at_most or 0, 0))
+        yield f"In a long queue, it loses at most {loss.removesuffix('%')} points of accuracy."
+    elif decision.confirmed_by == "reference" and not against_baseline:
+        yield "It is more accurate than the baseline, so the others are compared with it."
+    elif decision.confirmed_by == "labels" and decision.labels and not against_baseline:
+        at_most = percent(decision.labels.at_most or 0)
+        yield f"At most {at_most} differ from those of the more accurate {decision.reference}."
+
+
+def _speed(facts: OpeningFacts) -> str:
+    """Return a clause with the winner's rate, and its speed-up over the baseline."""
+    best = facts.best
+    if best.condition.load.rate:
+        return f"it keeps up with {best.condition.load}"
+    speed = f"{figure(best.valid_per_s)} {facts.noun}s a second"
+    if facts.nothing_confirmed:
+        return f"the baseline labels {speed}"
+    if best.speedup and facts.baseline and best is not facts.baseline:
+        return f"{speed}, {figure(best.speedup)} times the baseline's rate"
+    return speed
+
+
+def _speed_with_doubts(speed: str, decision: Decision, is_published: bool) -> Iterator[str]:
+    """Yield a speed, and whether it can be relied on."""
+    if is_published:
+        yield f"As published: {speed}. These are single figures, with no intervals."
+    else:
+        yield from speed_verdict(speed, decision.caveats)
+
+
+def _baseline(facts: OpeningFacts) -> Iterator[str]:
+    """Name the baseline, unless the headline does."""
+    if facts.baseline and (facts.best is not facts.baseline or facts.nothing_confirmed):
+        yield baseline_explained(facts.baseline.condition, facts.is_present_setup)
+
+
+def _rate_with_interval(facts: OpeningFacts) -> Iterator[str]:
+    """Yield the winner's measured rate, unless the load was an arrival rate."""
+    best = facts.best
+    if not best.condition.load.rate:
+        yield f"{figure(best.valid_per_s)} {facts.noun}s a second{interval(best.valid_per_s_ci)}."
+
+
+def _unchecked(decision: Decision) -> Iterator[str]:
+    """Yield the labels and the items that the comparison says nothing of."""
+    if comparison := decision.labels or decision.accuracy:
+        reference = "the baseline"
+        if decision.reference != decision.baseline:
+            reference = str(decision.reference)
+        yield from not_checked(comparison.unchecked_labels, comparison.reference_failed, reference)
+
+
+def first_rejected(sentences: Sequence[str]) -> Iterator[str]:
+    """Yield the first few sentences on setups that were not chosen, and count the rest."""
+    yield from sentences[:_MAX_REJECTED_SHOWN]
+    if more := sentences[_MAX_REJECTED_SHOWN:]:
+        yield f"And {counted(len(more), 'more such setup')}, in the table."
+
+
+def race_opening(report: Analysis) -> Opening:
+    """Build the opening of a race's report: the recommendation and the evidence for it."""
+    tested = [*tested_on(report)]
+    if (choice := report.recommendation) is None:
+        why = "No setup meets the limits." if report.conditions else "Nothing was measured."
+        lead = points(("Why", [why, "The findings below give the causes."]))
+        return Opening("No recommendation", "unsure", lead, points(("Tested on", tested)))
+    best = choice.best
+    decision = choice.decision
+    if not isinstance(best, ClassificationFigures):
+        rate = f"{figure(best.rate or 0)} tokens a second"
+        speed = _speed_with_doubts(rate, decision, report.published)
+        return Opening(
+            f"Fastest decoding: {best.backend} at {counted(best.concurrency, 'user')}",
+            _tone(decision, report.published),
+            points(("Fastest", [why_recommended(choice)]), ("Speed", [*speed])),
+            points(("Tested on", tested), ("Notes", [*_notes(choice)])),
+        )
+    facts = OpeningFacts(
+        decision=decision,
+        best=best,
+        baseline=report.baseline_figures,
+        forecast=choice.forecast,
+        baseline_forecast=choice.baseline_forecast,
+        noun="item",
+        verb="Measured" if _races_an_earlier_choice(report) else "Use",
+        changes=_changed_items(best, decision),
+        why_not_compared=_why_not_compared(report),
+        has_several_fields=len(best.fields) > 1,
+        is_present_setup=not report.published,
+        is_published=report.published,
+    )
+    return decision_opening(
+        facts,
+        {
+            "To be sure": _how_to_confirm(choice),
+            "Rate": _latency_and_queue(choice, best),
+            "Answers": _accuracy_and_validity(decision, best, report),
+            "Tested on": tested,
+            "Not chosen": _ruled_out(choice),
+            "Notes": _notes(choice),
+        },
+    )
+
+
+def _races_an_earlier_choice(report: Analysis) -> bool:
+    """Return whether the report's only condition is an earlier run's choice, from `run --use`."""
+    return bool(report.runs and report.runs[0].setup_from and len(report.conditions) == 1)
+
+
+def _why_not_compared(report: Analysis) -> str | None:
+    """Say why a race has no labels to compare the winner's with, or return None if it has."""
+    if _races_an_earlier_choice(report):
+        return "Not compared yet: `evalkit gate` compares them with an earlier tune's or run's."
+    if len(report.conditions) == 1:
+        return "No other setup was measured, so there are no labels to compare."
+    if report.baseline_figures is None:
+        return "Unknown: the baseline was not measured, so there is nothing to compare with."
+    return None
+
+
+def _changed_items(best: ClassificationFigures, decision: Decision) -> str:
+    """Count the items whose label differs from the baseline's, in the field where most do."""
+    if not best.agreements:
+        return "it is unknown how many differ from the baseline's"
+    worst = max(best.agreements, key=lambda agreement: agreement.different)
+    items = counted(worst.same + worst.different, "item")
+    text = f"all {items} get the baseline's label"
+    if best.repeat_agreement and best.repeat_agreement.different:
+        text += " most of the time"
+    if worst.different:
+        label = "label"
+        if len(best.fields) > 1:
+            label = next(name for name, field in best.fields.items() if field.agreement is worst)
+        get = "gets" if worst.different == 1 else "get"
+        text = f"{worst.different:,} of {items} {get} a different {label} from the baseline's"
+    labels = decision.labels
+    if labels and labels.share and labels.is_worth_fewer_rows and _bound_against_baseline(decision):
+        text += f", or {percent(labels.share)} {IN_THE_SOURCES_MIX}"
+    return text
+
+
+def _how_to_confirm(choice: Recommendation) -> Iterator[str]:
+    """Yield why a provisional recommendation is not confirmed, and name the fastest that is."""
+    decision = choice.decision
+    if not decision.is_provisional:
+        return
+    if decision.stands_in:
+        yield "Nothing is confirmed, since the baseline gave too few labels to compare with."
+        return
+    if decision.labels and decision.labels.rows_needed:
+        yield f"Race again on {items_needed(decision.labels)}."
+    if (confirmed := choice.fastest_confirmed) is None:
+        yield "No setup within the limits is confirmed."
+        return
+    text = f"The fastest confirmed setup is {confirmed.condition}"
+    if not confirmed.condition.load.rate:
+        text += f", with {figure(confirmed.rate or 0)} items a second"
+    yield f"{text}."
+
+
+def _latency_and_queue(choice: Recommendation, best: ClassificationFigures) -> Iterator[str]:
+    """Yield the winner's latency, and the intervals of the queue's time and cost."""
+    if best.condition.load.rate:
+        yield _sustained_rate(best)
+        return
+    if best.latency_p95_s:
+        yield f"95% of answers come within {figure(best.latency_p95_s)} s."
+    if (forecast := choice.forecast) and forecast.hours_ci:
+        spread = duration_range(*(3600 * hours for hours in forecast.hours_ci))
+        mix = ", with the mix of labels in the panel's source file," if forecast.weighted else ""
+        yield f"The queue{mix} takes {spread}."
+    if forecast and forecast.cost_ci:
+        yield f"It costs {from_to(*map(figure, forecast.cost_ci))}."
+
+
+def _accuracy_and_validity(
+    decision: Decision, best: ClassificationFigures, report: Analysis
+) -> Iterator[str]:
+    """Yield the winner's accuracy and validity, and name the reference if it is a third setup."""
+    baseline = report.baseline_figures
+    baseline_fields = baseline.fields if baseline and baseline is not best else {}
+    for name, field in best.fields.items():
+        if field.accuracy is not None:
+            for_field = f" for {name}" if len(best.fields) > 1 else ""
+            yield _field_accuracy(field, baseline_fields.get(name), for_field)
+    if best.fields and all(field.accuracy is None for field in best.fields.values()):
+        yield "Accuracy is unknown, as the items came with no right answers."
+    if best.valid_share == 1:
+        yield "All answers were well-formed."
+    elif best.valid_share is not None:
+        yield f"{percent(best.valid_share)} of answers were well-formed."
+    if decision.reference not in (report.baseline, best.condition):
+        why = "stands in for" if decision.stands_in else "is more accurate than"
+        yield f"Labels were compared with those of {decision.reference}, which {why} the baseline."
+
+
+def _field_accuracy(figures: FieldFigures, baseline: FieldFigures | None, for_field: str) -> str:
+    """Return a sentence on one field's accuracy, compared with the baseline's if known."""
+    text = f"By the reference labels, {percent(figures.accuracy or 0)} are right{for_field}"
+    text += interval(figures.accuracy_ci, percent)
+    if baseline is None or baseline.accuracy is None:
+        return f"{text}."
+    if baseline.accuracy == figures.accuracy:
+        return f"{text}, as for the baseline."
+    return f"{text}, against the baseline's {percent(baseline.accuracy)}."
+
+
+def tested_on(report: Analysis) -> Iterator[str]:
+    """Yield sentences on what was measured: the items, setups, loads and baseline."""
+    if study := report.study:
+        yield f"The study's authors measured it on {study.hardware}."
+    if panel := report.panel:
+        passes = sorted({figures.passes for figures in report.conditions if figures.passes})
+        items = counted(panel.items, "item")
+        if passes:
+            times = "once" if passes == [1] else f"{from_to(str(passes[0]), str(passes[-1]))} times"
+            items += f", sent {times} to each setup. Each sending is one pass"
+        yield f"{items}."
+    if report.conditions:
+        setups = counted(len({figures.condition.setup for figures in report.conditions}), "setup")
+        loads = sorted({figures.condition.load for figures in report.conditions})
+        sizes = from_to(f"{loads[0].size:g}", f"{loads[-1].size:g}")
+        unit = "arrivals a second" if report.under_arrivals else "at a time (the concurrency)"
+        models = dict.fromkeys(
+            backend.identity.model for backend in report.backends if backend.identity
+        )
+        if models and not report.simulated:
+            setups += f" of {listed(list(models), 2)}"
+        yield f"{setups}, with {sizes} {unit}."
+    if report.baseline and len(report.conditions) > 1:
+        baseline = "the first backend"
+        if sum(f.condition.setup == report.baseline.setup for f in report.conditions) > 1:
+            load = "rate" if report.under_arrivals else "concurrency"
+            baseline += f" at its lowest {load},"
+        yield f"The baseline is {baseline} with the panel's task."
+    yield from spent_sentences(report.spent, "The race" if len(report.runs) == 1 else "The races")
+
+
+def _notes(choice: Recommendation) -> Iterator[str]:
+    """Yield sentences on the runner-up, and the recommendation's other remarks."""
+    second = choice.runner_up
+    if second and second.behind and second.condition.setup != choice.best.condition.setup:
+        verdict = _RUNNER_UP_VERDICTS[second.behind.verdict]
+        if (ratio := second.behind.value) and not second.behind.interval:
+            verdict = f"gives {percent(1 / ratio)} of the winner's rate"
+        yield f"The runner-up, {second.condition}, {verdict}."
+    yield from _remarks(choice)
+
+
+def _ruled_out(choice: Recommendation) -> Iterator[str]:
+    """Yield a sentence for each faster setup that the limits rule out, up to a few."""
+    fastest = {judged.condition.setup: judged for judged in reversed(choice.ruled_out)}
+    faster = [judged for judged in choice.ruled_out if judged is fastest[judged.condition.setup]]
+    yield from first_rejected(
+        [
+            f"{judged.condition} is faster, but not recommended: {judged.why_not}."
+            for judged in faster
+        ]
+    )
+
+
+def rate_with_unit(figures: Figures) -> str:
     """Return a condition's rate with its unit."""
     if isinstance(figures, ClassificationFigures):
         return f"{figure(figures.rate)} valid classifications/s"
     return f"{figure(figures.rate or 0)} tokens/s with {figures.workload}"
 
 
-def reason(choice: Recommendation) -> str:
+def why_recommended(choice: Recommendation) -> str:
     """Explain why the recommended condition was chosen."""
     best = choice.best
     if not isinstance(best, ClassificationFigures):
-        return " ".join(map(_leaders, choice.leaders))
+        return " ".join(map(_fastest_decoders, choice.leaders))
     if best.condition.load.rate:
-        return _holding(best)
-    text = rate(best) + interval(best.valid_per_s_ci)
+        return _sustained_rate(best)
+    text = rate_with_unit(best) + interval(best.valid_per_s_ci)
     if choice.baseline and best is not choice.baseline and best.speedup:
         text += f", {figure(best.speedup)} times {choice.baseline.condition}"
     if best.valid_share is not None:
         text += f", with {percent(best.valid_share)} of answers valid"
     if best.accuracy is not None:
         text += f" and {percent(best.accuracy)} right"
-    origin = "simulated " if best.simulated else "published " if best.published else ""
+    setup = "setup"
+    if best.simulated:
+        setup = "simulated setup"
+    elif best.published:
+        setup = "published setup"
     if choice.by_forecast and choice.forecast and choice.forecast.weighted:
-        return f"The fastest {origin}setup for your file's mix of labels. On the panel: {text}."
-    return f"The fastest {origin}setup within the limits: {text}."
+        return f"The fastest {setup} for your file's mix of labels. On the panel: {text}."
+    return f"The fastest {setup} within the limits: {text}."
 
 
-def _holding(best: ClassificationFigures) -> str:
+def _sustained_rate(best: ClassificationFigures) -> str:
     """Describe the highest arrival rate that a setup sustains."""
-    text = f"The highest {'simulated ' if best.simulated else ''}rate that it keeps up with"
+    rate = "simulated rate" if best.simulated else "rate"
+    text = f"The highest {rate} that it keeps up with"
     if best.on_time_share is not None:
         text += f": {percent(best.on_time_share)} of requests valid within {best.deadline_s:g} s"
     return f"{text}, and 95% answered within {figure(best.latency_p95_s or 0)} s."
 
 
-def not_confirmed(choice: Recommendation) -> Iterator[str]:
-    """Yield why a provisional recommendation is not confirmed, and name the fastest that is."""
-    decision = choice.decision
-    labels = choice.decision.labels
-    if not decision.is_provisional:
-        return
-    if decision.stands_in:
-        yield "Nothing is confirmed, since the baseline gave too few labels to compare with."
-        return
-    if labels and labels.rows_needed:
-        yield f"Race again on {items_needed(labels)}."
-    if (confirmed := choice.fastest_confirmed) is None:
-        yield "No setup within the limits is confirmed."
-        return
-    speed = (
-        ""
-        if confirmed.condition.load.rate
-        else f", with {figure(confirmed.rate or 0)} items a second"
-    )
-    yield f"The fastest confirmed setup is {confirmed.condition}{speed}."
-
-
-def caveats(choice: Recommendation) -> Iterator[str]:
+def caveat_sentences(choice: Recommendation) -> Iterator[str]:
     """Yield every caveat of a recommendation, for the JSON."""
     if choice.doubts:
         doubts = (f"{SPEED_DOUBTS[code]} ({code})" for code in choice.doubts)
         yield f"Its rate is in doubt: {'; '.join(doubts)}."
-    yield from not_confirmed(choice)
+    yield from _how_to_confirm(choice)
     if choice.about_labels:
         codes = ", ".join(finding.code for finding in choice.about_labels)
         yield f"Its labels need a look: see the findings {codes}."
     yield from (found.message for found in choice.decision.caveats if found.code == "undecided")
-    yield from remarks(choice)
+    yield from _remarks(choice)
 
 
-def remarks(choice: Recommendation) -> Iterator[str]:
+def _remarks(choice: Recommendation) -> Iterator[str]:
     """Yield notes on the forecast, the limits, close rivals and loads that were not tried."""
     if choice.forecast and (share := choice.forecast.unlike_the_panel):
         yield f"{percent(share)} of your file's rows are of a kind that the panel lacks."
     if choice.forecast and not choice.by_forecast:
-        lacking = (
-            "There is no forecast" if choice.forecast.withheld else "Some setups have no forecast"
-        )
+        lacking = "Some setups have no forecast"
+        if choice.forecast.withheld:
+            lacking = "There is no forecast"
         yield (
             f"{lacking}. The panel's mix of labels is not your file's, and requests waited too "
             "long to tell how much time each label takes. Race concurrency 1 too, or freeze "
@@ -111,20 +525,17 @@ def remarks(choice: Recommendation) -> Iterator[str]:
         )
     if flags := _limit_flags(choice.decision.limits):
         yield f"To make the same choice, label --use needs {flags} too."
-    if choice.close_rivals >= _MANY_RIVALS:
+    if choice.close_rivals >= _MIN_CLOSE_RIVALS:
         yield (
             f"The winner is the best of {choice.close_rivals + 1} setups that are too close to "
-            "rank, so "
-            "its rate is probably a little high."
+            "rank, so its rate is probably a little high."
         )
     best = choice.best
-    sure = choice.surely_holding
     if isinstance(best, ClassificationFigures) and best.on_time_share_ci and not best.holds:
-        yield (
-            f"{sure.condition} is shown to be on time."
-            if sure
-            else "More repeats would show whether it is on time."
-        )
+        if choice.surely_holding:
+            yield f"{choice.surely_holding.condition} is shown to be on time."
+        else:
+            yield "More repeats would show whether it is on time."
     if choice.still_growing and best.condition.load.rate:
         yield "No higher arrival rate was tried; --rate auto goes higher."
     elif choice.still_growing:
@@ -142,7 +553,7 @@ def _limit_flags(limits: Limits) -> str:
     )
 
 
-def _leaders(leaders: Leaders) -> str:
+def _fastest_decoders(leaders: Leaders) -> str:
     """Return a sentence that names a decode run's fastest backend, in total and for one user."""
     best = leaders.best
     alone = leaders.single_user
@@ -150,254 +561,6 @@ def _leaders(leaders: Leaders) -> str:
     text += f"at {counted(best.concurrency, 'user')}"
     if alone and alone is not best:
         text += f"; for one user {alone.backend} is fastest, at {figure(alone.rate or 0)}"
-    return f"With {best.workload}, {text}." if best.workload else f"{text}."
-
-
-_RULED_OUT_SHOWN = 2
-_RUNNER_UP = {
-    "faster": "is slower",
-    "slower": "is faster",
-    "tie": "is as fast, to within 5%",
-    "inconclusive": "may be as fast",
-}
-
-
-def race_opening(report: Analysis) -> Opening:
-    """Build the opening of a race's report: the recommendation and the evidence for it."""
-    tested = "Tested on", [*tested_on(report)]
-    if (choice := report.recommendation) is None:
-        why = "No setup meets the limits." if report.conditions else "Nothing was measured."
-        lead = points(("Why", [why, "The findings below give the causes."]))
-        return Opening("No recommendation", "unsure", lead, points(tested))
-    best = choice.best
-    decision = choice.decision
-    tone: Tone = "unsure" if decision.caveats else "plain" if report.published else "good"
-    if not isinstance(best, ClassificationFigures):
-        headline = f"Fastest decoding: {best.backend} at {counted(best.concurrency, 'user')}"
-        lead = points(("Fastest", [reason(choice)]), ("Speed", [*_speed(choice, report)]))
-        return Opening(headline, tone, lead, points(tested, ("Notes", [*_notes(choice)])))
-    if decision.is_provisional:
-        headline = f"Probably fastest, not yet confirmed: {best.condition}"
-    else:
-        headline = f"{'Measured' if _setup_from(report) else 'Use'} {best.condition}"
-    baseline = report.baseline if report.baseline != best.condition else None
-    return Opening(
-        headline,
-        tone,
-        points(
-            ("", in_plain_words(decision)),
-            ("Time", [*_time(choice, best, report)]),
-            ("Labels", [*_labels(choice, best, report), *label_warnings(decision.caveats)]),
-            ("Speed", [*_speed(choice, report)]),
-            ("To be sure", [*not_confirmed(choice)]),
-            ("Baseline", [baseline_explained(baseline, not report.published)] if baseline else []),
-        ),
-        points(
-            ("Rate", [*_rate(choice, best)]),
-            ("Answers", [*_answers(choice, best, report)]),
-            tested,
-            ("Not chosen", [*_ruled_out(choice)]),
-            ("Notes", [*_notes(choice)]),
-        ),
-    )
-
-
-def _setup_from(report: Analysis) -> str | None:
-    """Return the run whose choice was raced, if the report has that one condition alone."""
-    return report.runs[0].setup_from if report.runs and len(report.conditions) == 1 else None
-
-
-def _time(choice: Recommendation, best: ClassificationFigures, report: Analysis) -> Iterator[str]:
-    """Yield how long the user's queue takes, or else one of 10,000 items, and what it costs."""
-    forecast = choice.forecast
-    baseline = report.baseline_figures
-    if forecast and forecast.hours is not None:
-        before = choice.baseline_forecast.hours if choice.baseline_forecast else None
-        time = time_against(3600 * forecast.hours, before and 3600 * before)
-        yield f"Your {counted(forecast.items, 'item')} take {time}."
-        if forecast.cost is not None:
-            yield f"They cost {figure(forecast.cost)} {IN_YOUR_CURRENCY}."
-    elif forecast:
-        yield "There is no forecast for your queue: see the notes."
-    elif best.rate and not best.condition.load.rate:
-        before = EXAMPLE_QUEUE / baseline.rate if baseline and baseline.rate else None
-        time = time_against(EXAMPLE_QUEUE / best.rate, before)
-        yield f"{EXAMPLE_QUEUE:,} such items take {time}."
-    if best.cost_per_1000 is not None and not (forecast and forecast.cost is not None):
-        yield f"1,000 items cost {figure(best.cost_per_1000)} {IN_YOUR_CURRENCY}."
-
-
-def _speed(choice: Recommendation, report: Analysis) -> Iterator[str]:
-    """Yield the recommended condition's speed, and whether it can be relied on."""
-    best = choice.best
-    if not isinstance(best, ClassificationFigures):
-        speed = f"{figure(best.rate or 0)} tokens a second"
-    elif best.condition.load.rate:
-        speed = f"it keeps up with {best.condition.load}"
-    else:
-        speed = f"{figure(best.rate)} items a second"
-        if best.speedup and report.baseline not in (None, best.condition):
-            speed += f", {figure(best.speedup)} times the baseline's rate"
-    if report.published:
-        yield f"As published: {speed}. These are single figures, with no intervals."
-    else:
-        yield from speed_verdict(speed, choice.decision.caveats)
-
-
-def _rate(choice: Recommendation, best: ClassificationFigures) -> Iterator[str]:
-    """Yield the recommended condition's rate and forecast with their intervals, and its latency."""
-    if best.condition.load.rate:
-        yield reason(choice)
-        return
-    yield f"{figure(best.rate)} items a second{interval(best.valid_per_s_ci)}."
-    if best.latency_p95_s:
-        yield f"95% of answers come within {figure(best.latency_p95_s)} s."
-    if (forecast := choice.forecast) and forecast.hours_ci:
-        spread = duration_range(*(3600 * hours for hours in forecast.hours_ci))
-        mix = ", with the mix of labels in the panel's source file," if forecast.weighted else ""
-        yield f"The queue{mix} takes {spread}."
-    if forecast and forecast.cost_ci:
-        yield f"It costs {from_to(*map(figure, forecast.cost_ci))}."
-
-
-def _labels(choice: Recommendation, best: ClassificationFigures, report: Analysis) -> Iterator[str]:
-    """Yield whether the recommended condition gives the baseline's labels."""
-    decision = choice.decision
-    baseline = report.baseline_figures
-    if _setup_from(report):
-        yield "Not compared yet: `evalkit gate` compares them with an earlier tune's or run's."
-    elif len(report.conditions) == 1:
-        yield "No other setup was measured, so there are no labels to compare."
-    elif best is baseline:
-        yield "Unchanged: this is the baseline, which stands for your present setup."
-    elif baseline is None:
-        yield "Unknown: the baseline was not measured, so there is nothing to compare with."
-    else:
-        is_kept = decision.confirmed_by == "labels" and decision.reference == baseline.condition
-        verdict = "Confirmed" if is_kept else "Confirmed by accuracy"
-        verdict = "Not yet confirmed" if choice.decision.is_provisional else verdict
-        bounded = decision.labels if decision.reference == baseline.condition else None
-        yield f"{verdict}: {_changes(best, bounded)}."
-    yield from _confirmation(decision, report)
-    yield from noise_allowed_for(decision.labels)
-
-
-def _answers(
-    choice: Recommendation, best: ClassificationFigures, report: Analysis
-) -> Iterator[str]:
-    """Yield the recommended condition's accuracy and validity, and what was not checked."""
-    decision = choice.decision
-    baseline = report.baseline_figures
-    for name, field in best.fields.items():
-        baseline_field = baseline.fields.get(name) if baseline and baseline is not best else None
-        if field.accuracy is not None:
-            yield _accuracy(field, baseline_field, f" for {name}" if len(best.fields) > 1 else "")
-    if best.fields and all(field.accuracy is None for field in best.fields.values()):
-        yield "Accuracy is unknown, as the items came with no right answers."
-    if best.valid_share is not None:
-        share = "All" if best.valid_share == 1 else f"{percent(best.valid_share)} of"
-        yield f"{share} answers were well-formed."
-    if decision.reference not in (report.baseline, best.condition):
-        why = "stands in for" if decision.stands_in else "is more accurate than"
-        yield f"Labels were compared with those of {decision.reference}, which {why} the baseline."
-    if labels := decision.labels:
-        yield from not_checked(
-            labels.unchecked_labels, labels.reference_failed, str(decision.reference)
-        )
-
-
-def _changes(best: ClassificationFigures, labels: Comparison | None) -> str:
-    """Count the items that differ from the baseline's, with the bound if that is the reference."""
-    if not best.agreements:
-        return "it is unknown how many differ from the baseline's"
-    worst = max(best.agreements, key=lambda agreement: agreement.different)
-    items = counted(worst.same + worst.different, "item")
-    text = f"all {items} get the baseline's label"
-    if best.repeat_agreement and best.repeat_agreement.different:
-        text += " most of the time"
-    if worst.different:
-        named = (name for name, field in best.fields.items() if field.agreement is worst)
-        label = next(named) if len(best.fields) > 1 else "label"
-        get = "gets" if worst.different == 1 else "get"
-        text = f"{worst.different:,} of {items} {get} a different {label} from the baseline's"
-    if labels is None or (at_most := labels.at_most or 1) == 1:
-        return text
-    if labels.is_worth_fewer_rows and labels.share:
-        text += f", or {percent(labels.share)} {IN_THE_SOURCES_MIX}"
-    any_field = " in any field" if len(best.fields) > 1 else ""
-    return f"{text}. In a long queue, at most {percent(at_most)} would differ{any_field}"
-
-
-def _confirmation(decision: Decision, report: Analysis) -> Iterator[str]:
-    """Yield what confirms the labels, unless it is that they are the baseline's."""
-    against_baseline = decision.reference == report.baseline
-    if decision.confirmed_by == "accuracy" and decision.accuracy:
-        loss = percent(max(decision.accuracy.at_most or 0, 0))
-        yield f"It loses at most {loss.removesuffix('%')} points of accuracy."
-    elif decision.confirmed_by == "reference" and not against_baseline:
-        yield "It is more accurate than the baseline, so the others are compared with it."
-    elif decision.confirmed_by == "labels" and decision.labels and not against_baseline:
-        at_most = percent(decision.labels.at_most or 0)
-        yield f"At most {at_most} differ from those of the more accurate {decision.reference}."
-
-
-def _accuracy(figures: FieldFigures, baseline: FieldFigures | None, for_field: str) -> str:
-    """Return a sentence on one field's accuracy, compared with the baseline's if known."""
-    text = f"By the reference labels, {percent(figures.accuracy or 0)} are right{for_field}"
-    text += interval(figures.accuracy_ci, percent)
-    if baseline and baseline.accuracy is not None:
-        is_same = baseline.accuracy == figures.accuracy
-        comparison = f", against the baseline's {percent(baseline.accuracy)}"
-        text += ", as for the baseline" if is_same else comparison
+    if best.workload:
+        text = f"With {best.workload}, {text}"
     return f"{text}."
-
-
-def tested_on(report: Analysis) -> Iterator[str]:
-    """Yield sentences on what was measured: the items, setups, loads and baseline."""
-    if study := report.study:
-        yield f"The study's authors measured it on {study.hardware}."
-    if panel := report.panel:
-        passes = sorted({figures.passes for figures in report.conditions if figures.passes})
-        items = counted(panel.items, "item")
-        if passes:
-            times = "once" if passes == [1] else f"{from_to(str(passes[0]), str(passes[-1]))} times"
-            items += f", sent {times} to each setup. Each sending is one pass"
-        yield f"{items}."
-    if report.conditions:
-        count = len({figures.condition.setup for figures in report.conditions})
-        loads = sorted({figures.condition.load for figures in report.conditions})
-        sizes = from_to(f"{loads[0].size:g}", f"{loads[-1].size:g}")
-        unit = "arrivals a second" if report.under_arrivals else "at a time (the concurrency)"
-        models = dict.fromkeys(
-            backend.identity.model for backend in report.backends if backend.identity
-        )
-        of = f" of {listed(list(models), 2)}" if models and not report.simulated else ""
-        yield f"{counted(count, 'setup')}{of}, with {sizes} {unit}."
-    if report.baseline and len(report.conditions) > 1:
-        setups = [figures.condition.setup for figures in report.conditions]
-        load = "rate" if report.under_arrivals else "concurrency"
-        lowest = f" at its lowest {load}," if setups.count(report.baseline.setup) > 1 else ""
-        yield f"The baseline is the first backend{lowest} with the panel's task."
-    yield from spent_sentences(report.spent, "The race" if len(report.runs) == 1 else "The races")
-
-
-def _notes(choice: Recommendation) -> Iterator[str]:
-    """Yield sentences on the runner-up, and the recommendation's other remarks."""
-    second = choice.runner_up
-    if second and second.behind and second.condition.setup != choice.best.condition.setup:
-        verdict = _RUNNER_UP[second.behind.verdict]
-        if (ratio := second.behind.value) and not second.behind.interval:
-            verdict = f"gives {percent(1 / ratio)} of the winner's rate"
-        yield f"The runner-up, {second.condition}, {verdict}."
-    yield from remarks(choice)
-
-
-def _ruled_out(choice: Recommendation) -> Iterator[str]:
-    """Yield a sentence for each faster setup that the limits rule out, up to a few."""
-    fastest = {judged.condition.setup: judged for judged in reversed(choice.ruled_out)}
-    faster = [judged for judged in choice.ruled_out if judged is fastest[judged.condition.setup]]
-    for judged in faster[:_RULED_OUT_SHOWN]:
-        condition = judged.condition
-        yield f"{condition} is faster, but not recommended: {judged.why_not}."
-    if more := faster[_RULED_OUT_SHOWN:]:
-        yield f"The table has {counted(len(more), 'other faster setup')} that cannot be used."

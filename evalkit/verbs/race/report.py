@@ -53,7 +53,12 @@ from evalkit.store.secrets import MASK
 from evalkit.task.answers import OUTCOMES
 from evalkit.text import counted, figure, sentence
 from evalkit.verbs.race.charts import frontier_charts, further_charts
-from evalkit.verbs.race.opening import caveats, race_opening, rate, reason
+from evalkit.verbs.race.opening import (
+    caveat_sentences,
+    race_opening,
+    rate_with_unit,
+    why_recommended,
+)
 from evalkit.verbs.race.tables import (
     confidence_sections,
     decode_section,
@@ -366,7 +371,7 @@ def _recommendation_keys(choice: Recommendation) -> Keys:
     ]
     return {
         **decision_keys(choice.decision),
-        "reason": reason(choice),
+        "reason": why_recommended(choice),
         "ruled_out": [
             {
                 "condition": judged.condition,
@@ -383,7 +388,7 @@ def _recommendation_keys(choice: Recommendation) -> Keys:
             "ratio_ci": second.behind.interval,
             "verdict": second.behind.verdict,
         },
-        "single_user": alone and {"condition": alone.condition, "reason": rate(alone)},
-        "caveats": list(caveats(choice)),
+        "single_user": alone and {"condition": alone.condition, "reason": rate_with_unit(alone)},
+        "caveats": list(caveat_sentences(choice)),
         **{f"queue_{key}": getattr(choice.forecast, key, None) for key in queue},
     }
