@@ -1,4 +1,8 @@
-"""The charts of a race's report."""
+"""The charts of a race's report.
+
+The frontier chart, which a tune shows too, plots each setup's speed against the labels or the
+accuracy that it keeps, and places a label beside each point. The other charts are lines and bars.
+"""
 
 import math
 from collections import Counter
@@ -8,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from rich.cells import cell_len
 
-from evalkit.analysis.decision import Analysis, RacedSetup, SetupResult
+from evalkit.analysis.decision import Analysis, SetupResult
 from evalkit.analysis.figures import ClassificationFigures, Figures, Review
 from evalkit.analysis.words import distinct_name, interval
 from evalkit.render.charts import (
@@ -38,30 +42,36 @@ from evalkit.task.answers import OUTCOMES
 from evalkit.text import figure, one_line, percent
 from evalkit.verbs.race.tables import with_confidence
 
-_REVIEW_SHARES = Scale(0, 1, ticks=(0, 0.2, 0.4, 0.6, 0.8, 1), format=".0%")
+Role = Literal["chosen", "baseline", "ruled out", "other"]
+_Pixel = tuple[float, float]
 
+# In order of importance: the earlier roles are drawn on top, and labelled first.
+_ROLE_COLOURS = {"chosen": GREEN, "baseline": SOFT, "ruled out": VERMILION, "other": BLUE}
+_ROLE_SHAPES = {
+    "chosen": "diamond",
+    "baseline": "square",
+    "ruled out": "triangle-down",
+    "other": "circle",
+}
 
-def review_parts(curves: Mapping[str, Sequence[Review]]) -> list[Spec]:
-    """Return plots with a line for each setup, above the diagonal that chance would give."""
-    dots = [
-        Dot(setup, x, x, y, None, f"{percent(y)} of the errors in the least sure {percent(x)}")
-        for setup, reviews in curves.items()
-        for x, y in [(0, 0), *((r.reviewed, r.share_of_errors) for r in reviews), (1, 1)]
-    ]
-    position = {
-        "x": _REVIEW_SHARES.channel("x", "answers reviewed"),
-        "y": _REVIEW_SHARES.channel("y", "errors found"),
-    }
-    dashed = {"type": "line", "color": SOFT, "strokeDash": [4, 4], "strokeWidth": 1, "aria": False}
-    chance = layer([{"x": 0, "y": 0}, {"x": 1, "y": 1}], dashed, position)
-    plots = single_plots(dots, position, _REVIEW_SHARES)
-    return [plot | {"layer": [chance, *plot["layer"]]} for plot in plots]
+_MAX_NAMED_POINTS = 10  # more are numbered instead
+_MAX_LABEL_CHARS = 26
+_POINT_SIZE_PX = 14
+_LABEL_PADDING_PX = 2
+_SAME_SPOT_PX = 4  # points nearer than this hide each other
+_LABEL_DISTANCES_PX = (6, 16, 28, 44, 62, 82, 104, 130, 160)
+# The directions in which a label may lie from its point, as shares of a full turn: above first.
+_LABEL_TURNS = [n / 16 for n in (12, 0, 8, 4, 14, 10, 2, 6, 13, 11, 3, 5, 15, 9, 1, 7)]
 
-
-_POINT_SIZE = 14
-_GAP = 2
-_DISTANCES = (6, 16, 28, 44, 62, 82, 104, 130, 160)
-_TURNS = [n / 16 for n in (12, 0, 8, 4, 14, 10, 2, 6, 13, 11, 3, 5, 15, 9, 1, 7)]  # above first
+_SPEED_UNIT = "items a second"
+_GREY = "#999999"
+_BROWN = "#8c564b"
+_PURPLE = "#7b4fb0"
+_OLIVE = "#c9c144"
+_FAILURE_COLOURS = [_GREY, SOFT, _BROWN, VERMILION, PINK, _PURPLE, ORANGE, _OLIVE, SKY, BLUE]
+_OUTCOME_COLOURS = dict(zip(OUTCOMES, [*_FAILURE_COLOURS, GREEN], strict=True))
+_SHARE_SCALE = Scale(0, 1, format=".0%")
+_REVIEW_SCALE = Scale(0, 1, ticks=(0, 0.2, 0.4, 0.6, 0.8, 1), format=".0%")
 
 
 class Box(NamedTuple):
@@ -89,7 +99,7 @@ class Box(NamedTuple):
 
 def _place_labels(names: Sequence[str], at: Sequence[tuple[float, float]], plot: Box) -> list[Box]:
     """Place each point's label where it overlaps least. Earlier names get the nearer places."""
-    taken = [Box(x, y, _POINT_SIZE, _POINT_SIZE) for x, y in at]
+    taken = [Box(x, y, _POINT_SIZE_PX, _POINT_SIZE_PX) for x, y in at]
     for name, point in zip(names, at, strict=True):
         places = list(_candidate_boxes(name, *point, plot))
         free = (box for box in places if not any(map(box.overlaps, taken)))
@@ -99,30 +109,14 @@ def _place_labels(names: Sequence[str], at: Sequence[tuple[float, float]], plot:
 
 def _candidate_boxes(name: str, x: float, y: float, plot: Box) -> Iterator[Box]:
     """Yield the candidate boxes for a point's label, nearest first, all inside the plot."""
-    width = 0.58 * FONT_SIZE * cell_len(name) + 2 * _GAP
-    height = FONT_SIZE + _GAP
+    width = 0.58 * FONT_SIZE * cell_len(name) + 2 * _LABEL_PADDING_PX
+    height = FONT_SIZE + _LABEL_PADDING_PX
     room = Box(plot.x, plot.y, plot.width - width, plot.height - height)
-    for distance in _DISTANCES:
-        for turn in _TURNS:
-            across = math.cos(turn * math.tau) * (distance + (width + _POINT_SIZE) / 2)
-            down = math.sin(turn * math.tau) * (distance + (height + _POINT_SIZE) / 2)
+    for distance in _LABEL_DISTANCES_PX:
+        for turn in _LABEL_TURNS:
+            across = math.cos(turn * math.tau) * (distance + (width + _POINT_SIZE_PX) / 2)
+            down = math.sin(turn * math.tau) * (distance + (height + _POINT_SIZE_PX) / 2)
             yield Box(*room.nearest_to(x + across, y + down), width, height)
-
-
-Role = Literal["chosen", "baseline", "ruled out", "other"]
-
-# In order of importance: the earlier roles are drawn on top, and labelled first.
-ROLE_COLOURS = {"chosen": GREEN, "baseline": SOFT, "ruled out": VERMILION, "other": BLUE}
-_SHAPES = {
-    "chosen": "diamond",
-    "baseline": "square",
-    "ruled out": "triangle-down",
-    "other": "circle",
-}
-_MOST_NAMED = 10
-_LONGEST_NAME = 26
-_HIDDEN_WITHIN = 4
-_Pixel = tuple[float, float]
 
 
 class SetupPoint(NamedTuple):
@@ -145,7 +139,7 @@ class Axes(NamedTuple):
     floor: float | None = None  # the least that may be kept
 
 
-def role_of(setup: SetupResult, roles: Mapping[Condition | None, Role]) -> Role:
+def _role_of(setup: SetupResult, roles: Mapping[Condition | None, Role]) -> Role:
     """Return the role that sets a setup's colour. `roles` has the chosen one and the baseline."""
     return roles.get(setup.condition, "ruled out" if setup.violations else "other")
 
@@ -163,7 +157,7 @@ def setup_points(
             str(setup.condition),
             setup.valid_per_s,
             kept[setup.condition],
-            role_of(setup, roles),
+            _role_of(setup, roles),
             all(violation.is_about_labels for violation in setup.violations),
         )
         for number, setup in enumerate(setups, 1)
@@ -172,35 +166,37 @@ def setup_points(
 
 
 def frontier_chart(setups: Sequence[SetupPoint], axes: Axes, origin: str | None) -> Iterator[Chart]:
-    """Yield the chart of any points. They are numbered where names are too many or too long."""
+    """Yield the scatter plot, if it has points. Too many or too long names become numbers."""
     if not setups:
         return
-    are_named = len(setups) <= _MOST_NAMED and all(
-        len(setup.name) <= _LONGEST_NAME for setup in setups
+    are_named = len(setups) <= _MAX_NAMED_POINTS and all(
+        len(setup.name) <= _MAX_LABEL_CHARS for setup in setups
     )
     note = "Up and to the right is better. The solid line joins the best trade-offs."
     if axes.floor is not None:
         note += " Below the dashed line, too much changes."
+    key = []
     if not are_named:
         note += " Numbers are those of the table above."
+        key = [f"{setup.number}. {one_line(setup.name)}" for setup in setups]
     height = 260 + 4 * len(setups)
     yield Chart(
         "frontier",
         f"Speed against {axes.kept}",
-        [_plot(setups, axes, Box(145, height / 2, 290, height), are_named)],
+        [_scatter_plot(setups, axes, Box(145, height / 2, 290, height), are_named)],
         origin,
         note,
-        wide=_plot(setups, axes, Box(340, height / 2, 680, height), are_named),
-        key=[] if are_named else [f"{setup.number}. {one_line(setup.name)}" for setup in setups],
+        wide=_scatter_plot(setups, axes, Box(340, height / 2, 680, height), are_named),
+        key=key,
     )
 
 
-def _plot(setups: Sequence[SetupPoint], axes: Axes, plot: Box, are_named: bool) -> Spec:
+def _scatter_plot(setups: Sequence[SetupPoint], axes: Axes, plot: Box, are_named: bool) -> Spec:
     """Return the Vega-Lite spec of the scatter plot, with setups marked by name or by number."""
     x = amount_scale([setup.rate for setup in setups])
     y = share_scale([*(setup.kept for setup in setups), *filter(None, [axes.floor])])
     position = {"x": x.channel("rate", axes.speed), "y": y.channel("kept", axes.kept)}
-    by_role = sorted(setups, key=lambda setup: list(ROLE_COLOURS).index(setup.role))
+    by_role = sorted(setups, key=lambda setup: list(_ROLE_COLOURS).index(setup.role))
     names = [one_line(setup.name) if are_named else str(setup.number) for setup in by_role]
     at = [
         (x.position(setup.rate) * plot.width, (1 - y.position(setup.kept)) * plot.height)
@@ -208,8 +204,8 @@ def _plot(setups: Sequence[SetupPoint], axes: Axes, plot: Box, are_named: bool) 
     ]
     line = {"type": "line", "interpolate": "step-before", "color": SOFT, "strokeWidth": 1.5}
     layers = [
-        layer(_frontier(setups), line | {"aria": False}, position),
-        *_label_layers(_by_spot(names, at), plot),
+        layer(_pareto_frontier(setups), line | {"aria": False}, position),
+        *_label_layers(_group_by_spot(names, at), plot),
         _point_layer(by_role[::-1], axes, position),
     ]
     if axes.floor is not None:
@@ -218,18 +214,20 @@ def _plot(setups: Sequence[SetupPoint], axes: Axes, plot: Box, are_named: bool) 
     return {"width": plot.width, "height": plot.height, "layer": layers}
 
 
-def _frontier(setups: Sequence[SetupPoint]) -> list[Spec]:
+def _pareto_frontier(setups: Sequence[SetupPoint]) -> list[Spec]:
     """Return the corners of the Pareto frontier, from the slowest to the fastest."""
     best: list[Spec] = []
     for setup in sorted(setups, key=lambda setup: (-setup.rate, -setup.kept)):
         if setup.is_eligible and (not best or setup.kept > best[-1]["kept"]):
             best.append({"rate": setup.rate, "kept": setup.kept})
-    return [*best, best[-1] | {"rate": min(setup.rate for setup in setups)}][::-1] if best else []
+    if best:
+        best.append(best[-1] | {"rate": min(setup.rate for setup in setups)})
+    return best[::-1]
 
 
 def _point_layer(setups: Sequence[SetupPoint], axes: Axes, position: Spec) -> Spec:
     """Return the layer with a point for each setup, coloured and shaped by its role."""
-    roles = [role for role in ROLE_COLOURS if any(setup.role == role for setup in setups)]
+    roles = [role for role in _ROLE_COLOURS if any(setup.role == role for setup in setups)]
     rows = [
         {
             "rate": setup.rate,
@@ -242,19 +240,19 @@ def _point_layer(setups: Sequence[SetupPoint], axes: Axes, position: Spec) -> Sp
     ]
     by_role = {
         channel: {"field": "role", "scale": {"domain": roles, "range": [marks[r] for r in roles]}}
-        for channel, marks in (("color", ROLE_COLOURS), ("shape", _SHAPES))
+        for channel, marks in (("color", _ROLE_COLOURS), ("shape", _ROLE_SHAPES))
     }
     size = {"expr": "datum.role == 'chosen' ? 230 : 80"}
     mark = {"type": "point", "filled": True, "opacity": 0.9, "size": size}
     return layer(rows, mark, position | by_role | {"description": {"field": "about"}})
 
 
-def _by_spot(names: list[str], at: list[_Pixel]) -> list[tuple[_Pixel, list[str]]]:
+def _group_by_spot(names: list[str], at: list[_Pixel]) -> list[tuple[_Pixel, list[str]]]:
     """Group the names of points that hide each other, so that they share one label."""
     spots: list[tuple[_Pixel, list[str]]] = []
     for name, point in zip(names, at, strict=True):
-        near = (group for spot, group in spots if math.dist(spot, point) < _HIDDEN_WITHIN)
-        roomy = (group for group in near if len(", ".join([*group, name])) <= _LONGEST_NAME)
+        near = (group for spot, group in spots if math.dist(spot, point) < _SAME_SPOT_PX)
+        roomy = (group for group in near if len(", ".join([*group, name])) <= _MAX_LABEL_CHARS)
         if group := next(roomy, None):
             group.append(name)
         else:
@@ -280,19 +278,11 @@ def _label_layers(spots: list[tuple[_Pixel, list[str]]], plot: Box) -> list[Spec
     return [layer(leaders, rule, pixels), layer(texts, text, at_the_box)]
 
 
-_SPEED = "items a second"
-_GREY = "#999999"
-_BROWN = "#8c564b"
-_PURPLE = "#7b4fb0"
-_OLIVE = "#c9c144"
-_FAILURE_COLOURS = [_GREY, SOFT, _BROWN, VERMILION, PINK, _PURPLE, ORANGE, _OLIVE, SKY, BLUE]
-_OUTCOME_COLOURS = dict(zip(OUTCOMES, [*_FAILURE_COLOURS, GREEN], strict=True))
-_SHARES = Scale(0, 1, format=".0%")
-
-
 def _origin(report: Analysis) -> str | None:
     """Return the caption for figures that were not measured on a model, if these are such."""
-    return "SIMULATED" if report.simulated else "Published figures" if report.published else None
+    if report.simulated:
+        return "SIMULATED"
+    return "Published figures" if report.published else None
 
 
 def _roles(report: Analysis) -> dict[Condition | None, Role]:
@@ -302,11 +292,11 @@ def _roles(report: Analysis) -> dict[Condition | None, Role]:
 
 def frontier_charts(report: Analysis) -> Iterator[Chart]:
     """Yield the frontier chart: by accuracy if there are references, as the recommendation is."""
-    by_accuracy = any(figures.accuracy is not None for figures in report.classified)
-    kept = {f.condition: f.agreement.share for f in report.classified if f.agreement}
-    if by_accuracy:
-        kept = {f.condition: f.accuracy for f in report.classified if f.accuracy is not None}
-    axes = Axes(_SPEED, "accuracy" if by_accuracy else "same labels")
+    kept = {f.condition: f.accuracy for f in report.classified if f.accuracy is not None}
+    axes = Axes(_SPEED_UNIT, "accuracy")
+    if not kept:
+        kept = {f.condition: f.agreement.share for f in report.classified if f.agreement}
+        axes = Axes(_SPEED_UNIT, "same labels")
     yield from frontier_chart(
         setup_points(report.setups, kept, _roles(report)), axes, _origin(report)
     )
@@ -322,26 +312,27 @@ def further_charts(report: Analysis) -> Iterator[Chart]:
     yield from _best_rate_chart(report)
     for name, title, unit, field in (
         ("on-time", "Requests on time", "share", "on_time_share"),
-        ("throughput", "Speed", _SPEED, "valid_per_s"),
+        ("throughput", "Speed", _SPEED_UNIT, "valid_per_s"),
         ("latency", "Median time to a whole answer", "seconds", "latency_p50_s"),
         ("ttft", "Median time to the first token", "seconds", "ttft_p50_s"),
     ):
-        yield from _lines(
+        yield from _line_chart(
             report, conditions, (name, title), (load, "condition.load.size"), (unit, field)
         )
     names = ("trade-off", "Speed against waiting time")
     waiting = ("seconds for 95% of answers", "latency_p95_s")
-    yield from _lines(report, conditions, names, waiting, (_SPEED, "valid_per_s"))
+    yield from _line_chart(report, conditions, names, waiting, (_SPEED_UNIT, "valid_per_s"))
     yield from _outcome_chart(report)
     yield from _agreement_chart(report)
     curves = {str(f.condition.setup): c.reviews for f, c in with_confidence(report) if c.reviews}
     if curves:
         title = "Errors found by reviewing the least sure"
         note = "The dashed line is chance."
-        yield Chart("confidence", title, review_parts(curves), _origin(report), note)
+        yield Chart("confidence", title, _review_plots(curves), _origin(report), note)
 
 
 def _decode_charts(report: Analysis) -> Iterator[Chart]:
+    """Yield the line charts of each workload of a decode run."""
     workloads = dict.fromkeys(figures.workload for figures in report.conditions)
     for number, workload in enumerate(workloads, 1):
         conditions = [figures for figures in report.conditions if figures.workload == workload]
@@ -350,11 +341,15 @@ def _decode_charts(report: Analysis) -> Iterator[Chart]:
             ("ttft", "Median time to the first token", "seconds", "ttft_p50_s"),
             ("end-to-end", "End-to-end output", "tokens a second", "output_tokens_per_s"),
         ):
-            names = f"{name}-{number}", f"{title}: {one_line(workload)}" if workload else title
-            yield from _lines(report, conditions, names, ("users", "concurrency"), (unit, field))
+            if workload:
+                title += f": {one_line(workload)}"
+            names = f"{name}-{number}", title
+            yield from _line_chart(
+                report, conditions, names, ("users", "concurrency"), (unit, field)
+            )
 
 
-def _lines(
+def _line_chart(
     report: Analysis,
     conditions: Sequence[Figures],
     names: tuple[str, str],
@@ -383,34 +378,34 @@ def _lines(
         yield Chart(*names, series_parts(dots, x[0], y[0]), _origin(report), note)
 
 
-def _numbered(report: Analysis) -> Iterator[tuple[str, RacedSetup, ClassificationFigures]]:
-    """Yield each setup's numbered name, its judgement, and its figures at its best load."""
-    for number, judged in enumerate(report.setups, 1):
-        name = distinct_name(judged.condition, [other.condition for other in report.setups])
-        yield f"{number}. {name}", judged, judged.figures
+def _numbered_setups(report: Analysis) -> Iterator[tuple[str, Role, ClassificationFigures]]:
+    """Yield each setup's numbered name, its role, and its figures at its best load."""
+    for number, setup in enumerate(report.setups, 1):
+        name = distinct_name(setup.condition, [other.condition for other in report.setups])
+        yield f"{number}. {name}", _role_of(setup, _roles(report)), setup.figures
 
 
 def _best_rate_chart(report: Analysis) -> Iterator[Chart]:
+    """Yield a bar for each setup's best rate, if there are several setups."""
     bars = []
-    for name, judged, figures in _numbered(report):
-        rate = f"{figure(figures.rate)} {_SPEED}"
+    for name, role, figures in _numbered_setups(report):
+        rate = f"{figure(figures.rate)} {_SPEED_UNIT}"
         bounds = figures.valid_per_s_ci
         about = f"{one_line(str(figures.condition))}: {rate}{interval(bounds)}"
-        segment = Segment(role_of(judged, _roles(report)), 0, figures.rate, about)
+        segment = Segment(role, 0, figures.rate, about)
         bars.append(Bar(f"{name}: {figure(figures.rate)}", [segment], bounds))
     if len(bars) > 1:
         highest = max(bar.segments[0].high for bar in bars)
         scale = amount_scale([0, highest], (bar.interval[1] for bar in bars if bar.interval))
-        note = (
-            "Thin lines are 95% intervals; an arrowhead marks one that is cut off."
-            if any(bar.interval for bar in bars)
-            else ""
-        )
-        parts = bar_parts(bars, scale, _SPEED, ROLE_COLOURS)
+        note = ""
+        if any(bar.interval for bar in bars):
+            note = "Thin lines are 95% intervals; an arrowhead marks one that is cut off."
+        parts = bar_parts(bars, scale, _SPEED_UNIT, _ROLE_COLOURS)
         yield Chart("best", "Each setup's best speed", parts, _origin(report), note)
 
 
 def _outcome_chart(report: Analysis) -> Iterator[Chart]:
+    """Yield a stacked bar for each setup, with each outcome's share of its requests."""
     bars = []
     for name in dict.fromkeys(judged.condition.setup for judged in report.setups):
         conditions = [figures for figures in report.classified if figures.condition.setup == name]
@@ -420,26 +415,42 @@ def _outcome_chart(report: Analysis) -> Iterator[Chart]:
         )
         attempted = sum(figures.attempted or 0 for figures in conditions)
         segments = list[Segment]()
+        low: float = 0
         for outcome in (kind for kind in reversed(OUTCOMES) if counts[kind] and attempted):
-            low = segments[-1].high if segments else 0
             share = counts[outcome] / attempted
             segments.append(Segment(outcome, low, low + share, f"{percent(share)} {outcome}"))
+            low += share
         if segments:
             bars.append(Bar(f"{name}: {percent(counts['valid'] / attempted)} valid", segments))
     if bars:
-        parts = bar_parts(bars, _SHARES, "share of requests", _OUTCOME_COLOURS)
+        parts = bar_parts(bars, _SHARE_SCALE, "share of requests", _OUTCOME_COLOURS)
         yield Chart("outcomes", "Outcomes of all requests", parts, _origin(report))
 
 
 def _agreement_chart(report: Analysis) -> Iterator[Chart]:
+    """Yield a bar for each setup's share of items that get the baseline's label."""
     bars = [
-        Bar(
-            f"{name}: {percent(same.share)}",
-            [Segment(role_of(judged, _roles(report)), 0, same.share, percent(same.share))],
-        )
-        for name, judged, figures in _numbered(report)
+        Bar(f"{name}: {percent(same.share)}", [Segment(role, 0, same.share, percent(same.share))])
+        for name, role, figures in _numbered_setups(report)
         if (same := figures.agreement)
     ]
     if bars:
-        parts = bar_parts(bars, _SHARES, "share of items", ROLE_COLOURS)
+        parts = bar_parts(bars, _SHARE_SCALE, "share of items", _ROLE_COLOURS)
         yield Chart("agreement", "Items with the baseline's label", parts, _origin(report))
+
+
+def _review_plots(curves: Mapping[str, Sequence[Review]]) -> list[Spec]:
+    """Return plots with a line for each setup, above the diagonal that chance would give."""
+    dots = [
+        Dot(setup, x, x, y, None, f"{percent(y)} of the errors in the least sure {percent(x)}")
+        for setup, reviews in curves.items()
+        for x, y in [(0, 0), *((r.reviewed, r.share_of_errors) for r in reviews), (1, 1)]
+    ]
+    position = {
+        "x": _REVIEW_SCALE.channel("x", "answers reviewed"),
+        "y": _REVIEW_SCALE.channel("y", "errors found"),
+    }
+    dashed = {"type": "line", "color": SOFT, "strokeDash": [4, 4], "strokeWidth": 1, "aria": False}
+    chance = layer([{"x": 0, "y": 0}, {"x": 1, "y": 1}], dashed, position)
+    plots = single_plots(dots, position, _REVIEW_SCALE)
+    return [plot | {"layer": [chance, *plot["layer"]]} for plot in plots]

@@ -1,4 +1,4 @@
-"""The result of `evalkit check`, and its document."""
+"""The result of `evalkit check`, as a record, a document and JSON."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -75,15 +75,19 @@ def check_result_of(
         found for name, facts in backends.items() for found in reported(name, facts.problems)
     ]
     findings += skipped(manifest.skipped)
-    searched = any(map(manifest.race.is_searched, backends))
+    conditions = passes = None
+    if not any(map(manifest.race.is_searched, backends)):
+        conditions = len(manifest.conditions)
+        passes = conditions * manifest.race.repeats
+    total_cost = None
     known = [cost for cost in costs.values() if cost]
+    if known and len(known) == len(costs):
+        total_cost = sum(low for low, _ in known), sum(high for _, high in known)
     return CheckResult(
-        estimated_cost=(sum(cost[0] for cost in known), sum(cost[1] for cost in known))
-        if known and len(known) == len(costs)
-        else None,
+        estimated_cost=total_cost,
         ok=all(finding.code in HARMLESS_CODES for finding in findings),
-        conditions=None if searched else len(manifest.conditions),
-        passes=None if searched else len(manifest.conditions) * manifest.race.repeats,
+        conditions=conditions,
+        passes=passes,
         simulated=any(facts.identity and facts.identity.simulated for facts in backends.values()),
         estimated_s=estimate if any(facts.ready for facts in backends.values()) else None,
         backends=[
@@ -121,17 +125,19 @@ def readiness_document(result: CheckResult, *, brief: bool) -> Document:
     ]
     usable = sum(backend.usable for backend in result.backends)
     lead = points(
-        ("Time", [*_time(result)]),
-        ("Cost", [*_cost(result), *spent_sentences(result.spent, "This check")]),
+        ("Time", [*_estimated_time(result)]),
+        ("Cost", [*_estimated_cost(result), *spent_sentences(result.spent, "This check")]),
         *(("Warning", [sentence(warning)]) for warning in result.warnings),
     )
-    headline = f"{usable} of {len(result.backends)} backends can be raced; see the findings"
+    if result.ok:
+        opening = Opening("Ready to race", "good", lead)
+    else:
+        headline = f"{usable} of {len(result.backends)} backends can be raced; see the findings"
+        opening = Opening(headline, "unsure", lead)
     return Document(
         title="evalkit check",
         banners=[SIMULATED] if result.simulated else [],
-        opening=Opening("Ready to race", "good", lead)
-        if result.ok
-        else Opening(headline, "unsure", lead),
+        opening=opening,
         sections=[
             *finding_sections(result.findings, brief=False),
             Section("Backends", [table(result.backends, naming, columns)], folded=False),
@@ -139,7 +145,7 @@ def readiness_document(result: CheckResult, *, brief: bool) -> Document:
     )
 
 
-def _time(result: CheckResult) -> Iterator[str]:
+def _estimated_time(result: CheckResult) -> Iterator[str]:
     """Yield how long the race should take, or why that is unknown."""
     usable = [backend for backend in result.backends if backend.usable]
     if result.estimated_s:
@@ -153,15 +159,17 @@ def _time(result: CheckResult) -> Iterator[str]:
         yield "No estimate of the race's duration: it depends on what `auto` finds."
 
 
-def _cost(result: CheckResult) -> Iterator[str]:
+def _estimated_cost(result: CheckResult) -> Iterator[str]:
     """Yield what the race should cost, or why that is unknown for a priced backend."""
     if cost := result.estimated_cost:
         yield f"The race should cost {from_to(*map(figure, cost))} in all, {IN_YOUR_CURRENCY}."
     elif unknown := [
         b.name for b in result.backends if b.priced and b.usable and not b.estimated_cost
     ]:
-        cause = f"{unknown[0]} counted no tokens" if result.estimated_s else "it needs the duration"
-        yield f"No estimate of its cost: {cause}."
+        if result.estimated_s:
+            yield f"No estimate of its cost: {unknown[0]} counted no tokens."
+        else:
+            yield "No estimate of its cost: it needs the duration."
 
 
 def readiness_json(result: CheckResult) -> Any:

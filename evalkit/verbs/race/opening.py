@@ -365,8 +365,10 @@ def _latency_and_queue(choice: Recommendation, best: ClassificationFigures) -> I
         yield f"95% of answers come within {figure(best.latency_p95_s)} s."
     if (forecast := choice.forecast) and forecast.hours_ci:
         spread = duration_range(*(3600 * hours for hours in forecast.hours_ci))
-        mix = ", with the mix of labels in the panel's source file," if forecast.weighted else ""
-        yield f"The queue{mix} takes {spread}."
+        if forecast.weighted:
+            yield f"The queue, with the mix of labels in the panel's source file, takes {spread}."
+        else:
+            yield f"The queue takes {spread}."
     if forecast and forecast.cost_ci:
         yield f"It costs {from_to(*map(figure, forecast.cost_ci))}."
 
@@ -411,7 +413,9 @@ def tested_on(report: Analysis) -> Iterator[str]:
         passes = sorted({figures.passes for figures in report.conditions if figures.passes})
         items = counted(panel.items, "item")
         if passes:
-            times = "once" if passes == [1] else f"{from_to(str(passes[0]), str(passes[-1]))} times"
+            times = "once"
+            if passes != [1]:
+                times = f"{from_to(str(passes[0]), str(passes[-1]))} times"
             items += f", sent {times} to each setup. Each sending is one pass"
         yield f"{items}."
     if report.conditions:

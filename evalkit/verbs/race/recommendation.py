@@ -1,4 +1,9 @@
-"""A race's recommendation: the fastest condition that keeps the labels, within the limits."""
+"""A race's recommendation: the fastest condition that keeps the labels, within the limits.
+
+`violations_of` checks a condition against the user's limits. `RaceLabels` chooses the reference and
+compares each remaining condition's labels with it. `Ranking` orders the conditions by speed, and
+recommends the fastest that neither has ruled out. A decode run is ranked by speed alone.
+"""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -32,12 +37,13 @@ from evalkit.store.race import Condition, Load, is_failing
 from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import counted, figure, percent
 
+_MAX_RULED_OUT_NAMED = 4  # in the finding that no condition meets the limits
 _NOT_COMPARED = Violation("not compared", "its labels could not be compared with the baseline's")
 
 
 @dataclass(frozen=True)
 class RaceLabels:
-    """The answers of every condition in a race."""
+    """The answers of every condition in a race, and the means to compare them."""
 
     tables: Mapping[Condition, AnswerTable]
     baseline: Condition | None
@@ -68,6 +74,7 @@ class RaceLabels:
         return judgement
 
     def _never_asked(self, condition: Condition) -> int:
+        """Count the panel's items that reached no model under a condition."""
         return max(self.items - len(self.tables[condition].answers), 0)
 
     def _was_asked(self, condition: Condition | None) -> bool:
@@ -77,26 +84,33 @@ class RaceLabels:
         return not is_failing(self._never_asked(condition), self.items)
 
     def _has_labels(self, condition: Condition | None) -> bool:
-        columns = self.tables[condition].columns if condition else ()
+        if condition is None:
+            return False
+        columns = self.tables[condition].columns
         return any(label is not None for column in columns for label in column.usual)
 
     def _most_accurate(
         self, baseline: Condition | None, candidates: Collection[Condition]
     ) -> Condition | None:
-        """Find the best of those that beat the baseline by over the tolerance, beyond chance."""
+        """Return the most accurate candidate, if any is clearly more accurate than the baseline.
+
+        Its gain must exceed the tolerance, and be statistically significant.
+        """
         if baseline is None:
             return None
         rivals = [self.tables[c] for c in candidates if c in self.tables and c != baseline]
-        # The best of many is partly luck, so the chance of a false one is shared among them.
+        # The best of many is partly luck, so alpha is divided among the distinct sets of answers.
         tests = {
             (column.field.path, *column.usual)
             for rival in rivals
             for column in rival.columns
             if column.referenced
         }
+        if not tests:
+            return None
+        strict = replace(self.sample, alpha=ALPHA / len(tests))
         gains = {}
-        for rival in rivals if tests else ():
-            strict = replace(self.sample, alpha=ALPHA / len(tests))
+        for rival in rivals:
             losses = _accuracy_by_field(self.tables[baseline], rival, strict).values()
             shown = (-(loss.share or 0) for loss in losses if (loss.at_most or 0) < 0)
             gain = round(max(shown, default=0), 9)
@@ -132,8 +146,7 @@ class _Candidate:
 
     def judgement(self) -> SetupResult:
         """Return the violations, or else what confirms the candidate if anything does."""
-        tolerance = self._sample.tolerance
-        missing = self._labels.missing_fields if tolerance < 1 else []
+        missing = self._labels.missing_fields if self._sample.tolerance < 1 else []
         of_labels = list(self._violations())
         lacking = [Violation(LACKS_A_FIELD, f"it gives no {path}") for path in missing]
         result = SetupResult(
@@ -157,24 +170,25 @@ class _Candidate:
         return result
 
     def _violations(self) -> Iterator[Violation]:
-        """Yield what the labels and the accuracy rule the candidate out for."""
+        """Yield the violations that come from changed labels or from lost accuracy."""
         reference = self._reference.condition
         mix = f" {IN_THE_SOURCES_MIX}" if self._labels.is_worth_fewer_rows else ""
         # Labels that are mostly noise can hide a loss of accuracy from the comparison of labels.
-        less_accurate = [
-            f"{percent(loss.share or 0).removesuffix('%')} points less accurate{self._in(path)}"
-            for path, loss in self._accuracy.items()
-            if self._reaches_tolerance(loss.share or 0)
-        ]
-        for loss in less_accurate:
-            yield Violation("less accurate", f"{loss} than {reference}{mix}", is_about_labels=True)
+        is_less_accurate = False
+        for path, loss in self._accuracy.items():
+            if self._reaches_tolerance(loss.share or 0):
+                is_less_accurate = True
+                points = percent(loss.share or 0).removesuffix("%")
+                field = self._in_field(path)
+                reason = f"{points} points less accurate{field} than {reference}{mix}"
+                yield Violation("less accurate", reason, is_about_labels=True)
         if not self._must_keep or self._labels.verdict == "pass":
             return
         if (share := self._must_keep_labels.share) is None:
             yield _NOT_COMPARED
         elif self._reaches_tolerance(share):
-            if not less_accurate:
-                field = self._in(self._worst_field(share))
+            if not is_less_accurate:
+                field = self._in_field(self._worst_field(share))
                 allowed = percent(self._sample.tolerance)
                 reason = f"{percent(share)} of labels changed{field}{mix}, with {allowed} allowed"
                 if self._accuracy and not field:
@@ -197,16 +211,19 @@ class _Candidate:
         return not self._reaches_tolerance(excess / len(rows))
 
     def _reaches_tolerance(self, share: float) -> bool:
+        """Return whether a share is above 0 and at least the tolerance, unless that is 1."""
         tolerance = self._sample.tolerance
         return tolerance < 1 and round(share, 9) >= max(tolerance, 1e-9)
 
-    def _in(self, path: str | None) -> str:
+    def _in_field(self, path: str | None) -> str:
         """Return a phrase that names a field, if there are several."""
         return f" in {path}" if path and len(self._paths) > 1 else ""
 
     def _worst_field(self, whole: float) -> str | None:
         """Name the field that accounts for the whole change, if one of several does."""
-        for path in self._must_keep if len(self._paths) > 1 else ():
+        if len(self._paths) <= 1:
+            return None
+        for path in self._must_keep:
             part = compare(self._reference, self._table, self._sample, fields=[path]).share
             if part is not None and part >= whole - 1e-9:
                 return path
@@ -218,13 +235,12 @@ class _Candidate:
         if any(path not in self._accuracy for path in self._must_keep):
             return by_labels
         by_field = [self._accuracy[path].rows_needed for path in self._must_keep]
-        by_accuracy = None if None in by_field else max(filter(None, by_field), default=None)
+        by_accuracy = None
+        if None not in by_field:
+            by_accuracy = max(filter(None, by_field), default=None)
         if is_ruled_out:
             return by_accuracy
         return min(filter(None, [by_labels, by_accuracy]), default=None)
-
-
-_NAMED = 4  # of the conditions, where all are ruled out
 
 
 def violations_of(
@@ -236,7 +252,8 @@ def violations_of(
 ) -> Iterator[Violation]:
     """Yield each limit that the figures break. What was not measured cannot meet a limit.
 
-    Unless its rate `has_settled`, the latencies are those of favoured items only.
+    Unless the rate `has_settled`, the latencies cover only the items that the server favoured,
+    so they count as not measured.
     """
     if any(f.code == "replayed_answers" and figures.condition in f.conditions for f in findings):
         yield Violation("cached answers", "its answers came from a cache")
@@ -296,7 +313,7 @@ def _best_for_one_user(fastest_first: Sequence[Figures]) -> Figures | None:
     return next((figures for figures in fastest_first if figures.condition.load == Load(1)), None)
 
 
-def judged(figures: ClassificationFigures, result: SetupResult) -> RacedSetup:
+def _raced_setup(figures: ClassificationFigures, result: SetupResult) -> RacedSetup:
     """Join a condition's figures with what rules it out or confirms it."""
     shared = ("valid_per_s", "valid_per_s_ci", "speedup", "cost_per_1000")
     return RacedSetup(
@@ -325,16 +342,16 @@ class Ranking:
             result = SetupResult(condition=condition, violations=violations[condition])
             if not result.violations:
                 result = labels.judge(self._reference, condition)
-            if self._stands_in:  # it shows nothing of the labels that the user has today
+            if self._stands_in:  # agreement with a stand-in says nothing of the baseline's labels
                 result.confirmed_by = None
                 result.labels = result.labels and replace(
                     result.labels, find_rows_needed=lambda: None
                 )
-            setups.append(judged(figures, result))
+            setups.append(_raced_setup(figures, result))
         self._by_forecast = bool(forecasts) and not any(
             forecasts[setup.condition].withheld for setup in setups if not setup.violations
         )
-        self._ranked = sorted(setups, key=self._rank)
+        self._ranked = sorted(setups, key=self._sort_key)
         self._eligible = [setup for setup in self._ranked if not setup.violations]
         self._best = self._lowest_tied_load(self._eligible)
 
@@ -349,7 +366,7 @@ class Ranking:
             if best and name == best.condition.setup:
                 chosen = best
             elif best and eligible and not best.condition.load.rate:
-                chosen.behind = self._lead(best, eligible[0])
+                chosen.behind = self._speed_ratio(best, eligible[0])
             shown.add(chosen.condition)
         return [setup for setup in self._ranked if setup.condition in shown]
 
@@ -358,7 +375,7 @@ class Ranking:
         if (best := self._best) is None:
             return self._no_recommendation()
         others = [
-            msgspec.structs.replace(setup, behind=self._lead(best, setup))
+            msgspec.structs.replace(setup, behind=self._speed_ratio(best, setup))
             for setup in self._eligible
             if setup is not best and not setup.condition.load.rate
         ]
@@ -378,7 +395,7 @@ class Ranking:
         if not best.confirmed_by:
             confirmed = self._lowest_tied_load([one for one in self._eligible if one.confirmed_by])
         eligible = [setup.figures for setup in self._eligible]
-        return Recommendation(
+        choice = Recommendation(
             best=best.figures,
             decision=Decision(
                 condition=best.condition,
@@ -389,50 +406,58 @@ class Ranking:
                 labels=best.labels,
                 accuracy=best.accuracy_loss,
                 limits=limits,
-                fastest_confirmed=confirmed.condition if confirmed else None,
             ),
-            fastest_confirmed=confirmed.figures if confirmed else None,
             baseline=self._first,
             ruled_out=[one for one in self._ranked[: self._ranked.index(best)] if one.violations],
             runner_up=next(iter(others), None),
             single_user=_best_for_one_user(eligible),
             close_rivals=len(close - {best.condition.setup}),
             forecast=self._forecasts.get(best.condition),
-            baseline_forecast=self._forecasts.get(self._baseline) if self._baseline else None,
             by_forecast=self._by_forecast,
             surely_holding=next((figures for figures in eligible if figures.holds), None),
         )
+        if confirmed:
+            choice.fastest_confirmed = confirmed.figures
+            choice.decision.fastest_confirmed = confirmed.condition
+        if self._baseline:
+            choice.baseline_forecast = self._forecasts.get(self._baseline)
+        return choice
 
     def _no_recommendation(self) -> Finding:
         """Say why nothing is recommended, naming the limits that the fastest conditions miss."""
         ranked = self._ranked
         sentences = ["No setup meets the limits." if ranked else "Nothing was measured."]
-        sentences += [f"{setup.condition}: {setup.why_not}." for setup in ranked[:_NAMED]]
-        if more := ranked[_NAMED:]:
+        sentences += [
+            f"{setup.condition}: {setup.why_not}." for setup in ranked[:_MAX_RULED_OUT_NAMED]
+        ]
+        if more := ranked[_MAX_RULED_OUT_NAMED:]:
             sentences.append(f"{len(more)} slower ones miss them too.")
         conditions = [setup.condition for setup in ranked]
         return Finding("no_recommendation", " ".join(sentences), conditions=conditions)
 
-    def _rates(self, setup: RacedSetup) -> dict[int, float]:
+    def _pass_rates(self, setup: RacedSetup) -> dict[int, float]:
         """Return a condition's rate in each pass, in the source's mix where that is known."""
         in_the_mix = self._by_forecast and self._forecasts[setup.condition].pass_rates
         return in_the_mix or setup.figures.pass_rates
 
-    def _lead(self, a: RacedSetup, b: RacedSetup) -> Ratio:
-        return ratio_of(self._rates(a), self._rates(b), interleaved=a.figures.run == b.figures.run)
+    def _speed_ratio(self, a: RacedSetup, b: RacedSetup) -> Ratio:
+        """Return a's rate over b's, with its interval and verdict."""
+        return ratio_of(
+            self._pass_rates(a), self._pass_rates(b), interleaved=a.figures.run == b.figures.run
+        )
 
-    def _rank(self, setup: RacedSetup) -> tuple[float, ...]:
+    def _sort_key(self, setup: RacedSetup) -> tuple[float, ...]:
         """Return a sort key, fastest first. At equal arrival rates, the lower latency wins."""
         if offered := setup.condition.load.rate:
             return -offered, setup.figures.latency_p95_s or math.inf
-        return (-mean_rate(list(self._rates(setup).values())),)
+        return (-mean_rate(list(self._pass_rates(setup).values())),)
 
     def _lowest_tied_load(self, fastest_first: Sequence[RacedSetup]) -> RacedSetup | None:
         """Return the condition with the lowest load among those that tie with the first."""
-        behind = ((setup, self._lead(setup, fastest_first[0])) for setup in fastest_first)
+        ratios = ((setup, self._speed_ratio(setup, fastest_first[0])) for setup in fastest_first)
         tied = [
             setup
-            for setup, ratio in behind
+            for setup, ratio in ratios
             if not setup.condition.load.rate
             if ratio.verdict != "slower" and (ratio.value or 0) >= 1 - MARGIN
         ]

@@ -1,4 +1,8 @@
-"""A race's report as a document and as JSON."""
+"""A race's report as a document and as JSON.
+
+It puts the opening, the tables and the charts in order, and has the sections on setups, failures,
+resources and what was run.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -66,9 +70,11 @@ from evalkit.verbs.race.tables import (
     recommended,
     speed_section,
     speed_sections,
+    without,
 )
 
-_LEADS = {
+_MAX_EXAMPLES_SHOWN = 40
+_SPEED_VERDICTS = {  # by how the winner compares with the setup
     "faster": "slower",
     "slower": "faster",
     "tie": "as fast",
@@ -76,13 +82,57 @@ _LEADS = {
 }
 
 
-def setup_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
+def report_document(report: Analysis, *, brief: bool) -> Document:
+    """Build the document of a race or a study. `brief` keeps it to about one screen."""
+    banners = [SIMULATED] if report.simulated else []
+    subject = ", ".join(run.name for run in report.runs)
+    if report.study:
+        banners.append(f"PUBLISHED figures, not measured here. Credit: {report.study.credit}")
+        subject = report.study.name
+    last_line = None
+    if brief:
+        last_line = "evalkit report --full gives the rest, and -o report.html adds charts."
+    opening = race_opening(report)
+    return Document(
+        title=f"evalkit report: {subject}",
+        banners=banners,
+        opening=opening,
+        sections=list(_sections(report, opening, brief)),
+        last_line=last_line,
+    )
+
+
+def _sections(report: Analysis, opening: Opening, brief: bool) -> Iterator[Section]:
+    """Yield the sections under the opening. Findings on the recommended backend come first."""
+    yield from _setup_sections(report, brief=brief)
+    if not brief:
+        yield from chart_section("At a glance", frontier_charts(report), folded=False)
+    best = recommended(report)
+    yield from finding_sections(report.findings, [best.backend] if best else None, brief=brief)
+    yield from opening.detail_sections()
+    yield from confidence_sections(report, brief=brief)
+    yield from launch_sections(report.decision)
+    if brief:
+        return
+    yield from chart_section("Charts", further_charts(report), folded=len(report.setups) > 3)
+    yield from speed_sections(report)
+    yield from label_sections(report)
+    yield from flip_sections(report)
+    yield from _failure_sections(report)
+    yield from _resource_sections(report)
+    yield Section("What was run", list(_what_was_run(report)))
+    yield from program_sections(report.decision)
+
+
+def _setup_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
     """Yield the table of setups. In brief, a single setup is shown at all its loads."""
     if report.kind == "decode" and report.conditions and brief:
         fastest_last = sorted(report.decoded, key=lambda figures: figures.rate or 0)
         best = {figures.condition.setup: figures for figures in fastest_last}
-        kept = [figures for figures in report.decoded if figures is best[figures.condition.setup]]
-        yield decode_section(kept if len(best) > 1 else report.decoded, brief=True)
+        shown = report.decoded
+        if len(best) > 1:
+            shown = [figures for figures in shown if figures is best[figures.condition.setup]]
+        yield decode_section(shown, brief=True)
     elif len({judged.condition.setup for judged in report.setups}) > 1:
         yield _best_load_section(report, brief)
     elif report.setups and brief:
@@ -90,33 +140,42 @@ def setup_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
 
 
 def _best_load_section(report: Analysis, brief: bool) -> Section:
+    """Return the table of each setup at its best load, with a verdict on each."""
     best = recommended(report)
 
     def verdict(judged: RacedSetup) -> tuple[str, Tone]:
         is_baseline = judged.condition == report.baseline
+        if judged.violations and is_baseline:
+            return f"baseline; {judged.violations[0].verdict}", "bad"
         if judged.violations:
-            why = judged.violations[0].verdict
-            return f"baseline; {why}" if is_baseline else why, "bad"
-        if judged.figures is best and report.decision:
-            is_open = report.decision.is_provisional
-            return ("not yet confirmed", "unsure") if is_open else ("use this", "good")
+            return judged.violations[0].verdict, "bad"
+        if judged.figures is best and report.decision and report.decision.is_provisional:
+            return "not yet confirmed", "unsure"
+        if judged.figures is best:
+            return "use this", "good"
         if is_baseline:
             return "baseline", "plain"
-        lead = judged.behind
-        return _LEADS[lead.verdict] if lead and lead.interval else "", "plain"
+        if judged.behind and judged.behind.interval:
+            return _SPEED_VERDICTS[judged.behind.verdict], "plain"
+        return "", "plain"
 
-    live = report.under_arrivals
     columns: list[Column] = [
-        ("items/s", lambda s: None if live else number(s.valid_per_s)),
-        ("95% interval", lambda s: None if live or brief else span(s.valid_per_s_ci)),
+        ("items/s", lambda s: number(s.valid_per_s)),
+        ("95% interval", lambda s: span(s.valid_per_s_ci)),
         ("speed-up", lambda s: number(s.speedup)),
         ("on time", lambda s: share(s.figures.on_time_share)),
-        ("p95, s", lambda s: None if brief and not live else number(s.figures.latency_p95_s)),
+        ("p95, s", lambda s: number(s.figures.latency_p95_s)),
         ("same labels", lambda s: s.figures.agreement and share(s.figures.agreement.share)),
         ("accuracy", lambda s: share(s.figures.accuracy)),
-        ("valid", lambda s: None if brief else share(s.figures.valid_share)),
+        ("valid", lambda s: share(s.figures.valid_share)),
         ("cost/1,000", lambda s: number(s.cost_per_1000)),
     ]
+    if brief:
+        columns = without(columns, "95% interval", "valid")
+    if report.under_arrivals:
+        columns = without(columns, "items/s", "95% interval")
+    elif brief:
+        columns = without(columns, "p95, s")
     naming = condition_columns(lambda judged: judged.condition, () if brief else report.setups)
     chosen = next((judged for judged in report.setups if judged.figures is best), None)
     notes = {
@@ -130,14 +189,11 @@ def _best_load_section(report: Analysis, brief: bool) -> Section:
     blocks = with_notes(
         verdict_table(report.setups, naming, verdict, columns, chosen), notes, shapes
     )
-    title = f"Each setup at its best {'arrival rate' if live else 'concurrency'}"
-    return Section(title, blocks, folded=False)
+    load = "arrival rate" if report.under_arrivals else "concurrency"
+    return Section(f"Each setup at its best {load}", blocks, folded=False)
 
 
-_MOST_EXAMPLES = 40
-
-
-def outcome_sections(report: Analysis) -> Iterator[Section]:
+def _failure_sections(report: Analysis) -> Iterator[Section]:
     """Yield the section on failures, if there were any."""
     if report.examples:
         rows = table(
@@ -145,7 +201,9 @@ def outcome_sections(report: Analysis) -> Iterator[Section]:
             [WORKLOAD, *CONDITION],
             [TextColumn("outcomes", _describe_outcome_counts)],
         )
-        examples = at_most([_example_entry(example) for example in report.examples], _MOST_EXAMPLES)
+        examples = at_most(
+            [_example_entry(example) for example in report.examples], _MAX_EXAMPLES_SHOWN
+        )
         yield Section("Failures by cause", [*examples, rows])
 
 
@@ -165,7 +223,7 @@ def _example_entry(example: InvalidAnswer) -> Entry:
     )
 
 
-def resource_sections(report: Analysis) -> Iterator[Section]:
+def _resource_sections(report: Analysis) -> Iterator[Section]:
     """Yield the tables of tokens and resources, where anything was measured."""
     tokens: list[Column] = [
         ("prompt tokens/s", lambda c: number(c.prompt_tokens_per_s)),
@@ -200,56 +258,6 @@ def resource_sections(report: Analysis) -> Iterator[Section]:
             yield Section(title, [rows])
 
 
-def report_document(report: Analysis, *, brief: bool) -> Document:
-    """Build the document of a race or a study. `brief` keeps it to about one screen."""
-    banners = [SIMULATED] if report.simulated else []
-    if report.study:
-        banners.append(f"PUBLISHED figures, not measured here. Credit: {report.study.credit}")
-    subject = report.study.name if report.study else ", ".join(run.name for run in report.runs)
-    opening = race_opening(report)
-    sections = _brief_sections if brief else _full_sections
-    return Document(
-        title=f"evalkit report: {subject}",
-        banners=banners,
-        opening=opening,
-        sections=list(sections(report, opening)),
-        last_line="evalkit report --full gives the rest, and -o report.html adds charts."
-        if brief
-        else None,
-    )
-
-
-def _findings(report: Analysis, brief: bool) -> Iterator[Section]:
-    """Return the sections of findings, with those on the recommended backend first."""
-    choice = report.recommendation
-    return finding_sections(report.findings, [choice.best.backend] if choice else None, brief=brief)
-
-
-def _brief_sections(report: Analysis, opening: Opening) -> Iterator[Section]:
-    yield from setup_sections(report, brief=True)
-    yield from _findings(report, brief=True)
-    yield from opening.detail_sections()
-    yield from confidence_sections(report, brief=True)
-    yield from launch_sections(report.decision)
-
-
-def _full_sections(report: Analysis, opening: Opening) -> Iterator[Section]:
-    yield from setup_sections(report, brief=False)
-    yield from chart_section("At a glance", frontier_charts(report), folded=False)
-    yield from _findings(report, brief=False)
-    yield from opening.detail_sections()
-    yield from confidence_sections(report, brief=False)
-    yield from launch_sections(report.decision)
-    yield from chart_section("Charts", further_charts(report), folded=len(report.setups) > 3)
-    yield from speed_sections(report)
-    yield from label_sections(report)
-    yield from flip_sections(report)
-    yield from outcome_sections(report)
-    yield from resource_sections(report)
-    yield Section("What was run", list(_what_was_run(report)))
-    yield from program_sections(report.decision)
-
-
 def chart_section(title: str, charts: Iterable[Chart], *, folded: bool) -> Iterator[Section]:
     """Yield an HTML-only section of charts, if there are any."""
     if blocks := list(charts):
@@ -280,7 +288,9 @@ def _what_was_run(report: Analysis) -> Iterator[Block]:
         yield Entry("Study", [f"Hardware: {study.hardware}", " ".join(study.protocol.split())])
     if panel := report.panel:
         lines = [f"{counted(panel.items, 'item')}, digest {panel.digest[:12]}."]
-        yield Entry(f"Panel {panel.name}", lines + ([panel.credit] if panel.credit else []))
+        if panel.credit:
+            lines.append(panel.credit)
+        yield Entry(f"Panel {panel.name}", lines)
     for backend in report.backends:
         yield Entry(backend.name, list(_describe_backend(backend)))
     for run in report.runs:
@@ -288,6 +298,7 @@ def _what_was_run(report: Analysis) -> Iterator[Block]:
 
 
 def _describe_backend(backend: BackendSummary) -> Iterator[str]:
+    """Yield lines on a backend's engine and model, its prompts, its cost and its search."""
     if not (identity := backend.identity):
         yield "Never reached."
         return
@@ -313,10 +324,10 @@ def _describe_backend(backend: BackendSummary) -> Iterator[str]:
             f"range {tokens.min:,} to {tokens.max:,}."
         )
     if backend.race_cost is not None:
-        left_out = backend.race_requests_uncounted
-        yield f"This race's tokens cost {figure(backend.race_cost)} {IN_YOUR_CURRENCY}" + (
-            f", besides {counted(left_out, 'request')} that had no counts." if left_out else "."
-        )
+        cost = f"This race's tokens cost {figure(backend.race_cost)} {IN_YOUR_CURRENCY}"
+        if left_out := backend.race_requests_uncounted:
+            cost += f", besides {counted(left_out, 'request')} that had no counts"
+        yield f"{cost}."
     if backend.rate_search:
         tried = ", ".join(f"{step.arrival_rate:g}" for step in backend.rate_search)
         yield f"The search tried {tried} requests/s: {backend.search_stopped_by}."
@@ -326,6 +337,7 @@ def _describe_backend(backend: BackendSummary) -> Iterator[str]:
 
 
 def _describe_run(run: RunSummary) -> str:
+    """Say how, when and on which machine a run was measured."""
     host = run.host
     machine = [host.system, counted(host.cpus or 0, "CPU"), *host.gpus]
     if host.gpu_driver:
@@ -359,11 +371,13 @@ def report_json(report: Analysis) -> Any:
 
 
 def _pair_keys(pair: SpeedComparison | PairAgreement) -> Keys:
+    """Return the JSON keys of a pair of conditions, each named by its backend and variant."""
     names = {"a": pair.a.backend, "b": pair.b.backend}
     return fields_except(pair) | names | {"a_variant": pair.a.variant, "b_variant": pair.b.variant}
 
 
 def _recommendation_keys(choice: Recommendation) -> Keys:
+    """Return the JSON keys of a recommendation: its decision, its rivals and its forecast."""
     second = choice.runner_up
     alone = choice.single_user
     queue = [

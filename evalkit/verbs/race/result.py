@@ -1,4 +1,8 @@
-"""Analyse one run, or several runs of one panel: figures, findings and a recommendation."""
+"""Analyse one run, or several runs of one panel: figures, findings and a recommendation.
+
+`analyse_runs` computes the figures of stored runs. `assess` compares those figures and makes the
+recommendation, for a published study too. The last functions score a model's confidence.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -65,213 +69,7 @@ from evalkit.verbs.decode.figures import decode_figures
 from evalkit.verbs.race.forecast import forecast
 from evalkit.verbs.race.recommendation import RaceLabels, Ranking, recommend_decode, violations_of
 
-
-def assess(
-    report: Analysis,
-    limits: Limits,
-    scored: dict[str, ScoredBackend],
-    published_labels: Mapping[Condition, AnswerTable] | None = None,
-) -> Analysis:
-    """Complete a report that has its conditions and backends. A study has no `scored` backend."""
-    classified = report.classified
-    if report.under_arrivals and limits.queue:
-        raise InputError("--queue needs a race at a concurrency, and this one has an arrival rate")
-    # Under arrivals the rate is the one that was offered, so it says nothing of speed.
-    at_full_speed = [figures for figures in report.conditions if not figures.condition.load.rate]
-    if baseline := report.baseline_figures:
-        report.baseline = baseline.condition
-        for figures in () if report.under_arrivals else classified:
-            if figures.speedup is None:  # a published one stands: the rates were rounded
-                ratio = ratio_between(figures, baseline)
-                figures.speedup = ratio.value
-                figures.speedup_ci = None if figures is baseline else ratio.interval
-    report.comparisons = compare_speeds(at_full_speed)
-    report.scaling = scaling_of(at_full_speed)
-    measured = {figures.backend for figures in report.conditions}
-    backends = [backend for backend in report.backends if backend.name in measured]
-    family = {backend.name: backend.family for backend in backends}
-    # Each variant would only say the same of its backend again.
-    of_default_task = [
-        series
-        for series in report.scaling
-        if report.kind == "decode" or series.setup.variant == DEFAULT_VARIANT
-    ]
-    setups = {series.setup for series in of_default_task}
-    across_families = [
-        comparison
-        for comparison in report.comparisons
-        if comparison.a.setup in setups
-        and family[comparison.a.backend] != family[comparison.b.backend]
-    ]
-    report.findings += [
-        *ranking_findings(across_families),
-        *queueing_findings(of_default_task, classified),
-        *comparability_findings(backends, report.runs),
-        *shorter_answer_findings(backends, scored),
-    ]
-    if report.kind == "decode" and limits != Limits():
-        raise InputError("--queue and the limits are for classification runs, not decode ones")
-    if report.kind == "decode":
-        choice = recommend_decode(report.decoded)
-    else:
-        forecasts = {
-            figures.condition: forecast(figures, scored.get(figures.backend), limits.queue)
-            for figures in classified
-            if limits.queue
-        }
-        tables = tables_by_condition(scored.values())
-        panel = next((backend.run.panel for backend in scored.values()), None)
-        sample = FixedSample.of(panel, limits.tolerance)
-        labels = RaceLabels(
-            published_labels or tables, report.baseline, sample, len(panel.items) if panel else 0
-        )
-        report.findings += one_label_findings(tables)
-        unsettled = {
-            condition
-            for backend in scored.values()
-            for condition, passes in backend.conditions.items()
-            if limits.max_p95 and disagreeing_rates(passes)
-        }
-        violations = {
-            one.condition: list(
-                violations_of(
-                    one, limits, report.findings, has_settled=one.condition not in unsettled
-                )
-            )
-            for one in classified
-        }
-        ranking = Ranking(classified, violations, forecasts, labels)
-        choice = ranking.recommend(limits)
-        report.setups = ranking.at_best_loads()
-        if isinstance(choice, Recommendation):
-            doubts = (f for f in report.findings if makes_rate_unreliable(f, choice.best.condition))
-            choice.doubts = list(dict.fromkeys(finding.code for finding in doubts))
-            choice.about_labels = [*findings_on_choice(choice.decision, report.baseline, tables)]
-            report.findings += choice.about_labels
-    if isinstance(choice, Recommendation):
-        report.recommendation = choice
-        if report.kind == "classification":
-            _complete(choice, report, scored.get(choice.best.backend))
-        choice.decision.caveats = list(caveats_about(choice, report.findings))
-    else:
-        report.findings.append(choice)
-    return report
-
-
-def _complete(choice: Recommendation, report: Analysis, backend: ScoredBackend | None) -> None:
-    """Add what it takes to use the chosen setup, and whether a higher load might be faster."""
-    decision = choice.decision
-    best = choice.best.condition
-    if backend:
-        decision.request = measured_request(backend, best)
-        decision.launched = backend.config if backend.config.start else None
-        if decision.request and backend.run.panel:
-            decision.no_longer_given = decision.request.variant.paths_missing_from(
-                backend.run.panel.variant
-            )
-        queue = None if best.load.rate else choice.forecast or forecast(choice.best, backend, 1)
-        decision.valid_per_s = queue.items / queue.hours / 3600 if queue and queue.hours else None
-    if best.load.rate:
-        loads = (
-            figures.condition.load
-            for figures in report.conditions
-            if figures.condition.setup == best.setup
-        )
-        choice.still_growing = best.load == max(loads) and not (backend and backend.searched(best))
-        return
-    series = next(series for series in report.scaling if series.setup == best.setup)
-    at_the_top = bool(series.steps) and series.steps[-1].high == best.concurrency
-    choice.still_growing = at_the_top and not series.knee and series.steps[-1].grows
-
-
-def area_under_roc(right: Sequence[float], wrong: Sequence[float]) -> tuple[float, Interval]:
-    """Return the chance that a right answer scores above a wrong one, with a 95% interval.
-
-    Ties count half. The interval is method 5 of Newcombe, "Confidence intervals for an effect size
-    measure based on the Mann-Whitney statistic. Part 2" (2006), which holds up near 0 and 1.
-    """
-    from scipy.optimize import brentq
-
-    below = np.sort(wrong)
-    wins = np.searchsorted(below, right, "left") + np.searchsorted(below, right, "right")
-    pairs = len(right) * len(wrong)
-    others = (len(right) + len(wrong)) / 2 - 1
-    area = float(wins.sum()) / 2 / pairs
-
-    def beyond_the_margin(true: float) -> float:
-        spread = 1 + others * ((1 - true) / (2 - true) + true / (1 + true))
-        return abs(area - true) - Z_95 * math.sqrt(true * (1 - true) * spread / pairs)
-
-    inner = min(max(area, 1e-12), 1 - 1e-12)
-    low, high = (end if end == area else brentq(beyond_the_margin, end, inner) for end in (0, 1))
-    return area, (float(low), float(high))
-
-
-def errors_found(
-    right: Sequence[float], wrong: Sequence[float], shares: Sequence[float]
-) -> list[float]:
-    """Return how many wrong answers are among each share of all answers that scores lowest.
-
-    Equal scores are taken in a random order, so the count is an expected one.
-    """
-    scores, counts = np.unique([*right, *wrong], return_counts=True)
-    reviewed = np.cumsum(counts)
-    found = np.searchsorted(np.sort(wrong), scores, "right")
-    wanted = np.multiply(shares, reviewed[-1])
-    return [float(count) for count in np.interp(wanted, [0, *reviewed], [0, *found])]
-
-
-REVIEWED = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-
-
-def add_confidence(conditions: Sequence[ClassificationFigures], backend: ScoredBackend) -> None:
-    """Add the figures of their confidence to those of a backend's conditions that ask for one."""
-    variants = {
-        condition: passes[0].variant
-        for condition, passes in backend.conditions.items()
-        if isinstance(passes[0].variant, TaskVariant)
-    }
-    own = [figures for figures in conditions if figures.condition in variants]
-    for figures in (figures for figures in own if variants[figures.condition].gives_confidence):
-        condition = figures.condition
-        found = _ranking(backend.conditions[condition], backend.tables[condition].columns[0].truth)
-        without = variants[condition].with_confidence(False).requests_digest
-        for other in () if condition.load.rate else own:
-            is_twin = variants[other.condition].requests_digest == without
-            if is_twin and other.condition.load == condition.load:
-                ratio = ratio_between(figures, other)
-                found.speed_ratio = ratio.value
-                found.speed_ratio_ci = ratio.interval
-        figures.confidence = found
-
-
-def _ranking(passes: Sequence[ScoredPass], references: Mapping[str, str]) -> ConfidenceFigures:
-    """Score the confidence against the references. Each item counts once, by its first answer.
-
-    An answer without one counts as the least sure.
-    """
-    right = list[float]()
-    wrong = list[float]()
-    missing = 0
-    for results in zip(*(one.results for one in passes), strict=True):
-        if not (first := next((r for r in results if r.parsed.outcome == "valid"), None)):
-            continue
-        missing += 1 if first.confidence is None else 0
-        if (reference := references.get(first.id)) is not None:
-            score = -1 if first.confidence is None else first.confidence
-            (right if first.parsed.label == reference else wrong).append(score)
-    if max([*right, *wrong], default=-1) < 0:
-        return ConfidenceFigures(missing=missing, items=0)
-    figures = ConfidenceFigures(missing=missing, items=len(right) + len(wrong))
-    figures.errors = len(wrong)
-    if right and wrong:
-        figures.roc_auc, figures.roc_auc_ci = area_under_roc(right, wrong)
-        figures.better_than_chance = figures.roc_auc_ci[0] > 0.5
-        figures.reviews = [
-            Review(share, errors, errors / len(wrong))
-            for share, errors in zip(REVIEWED, errors_found(right, wrong, REVIEWED), strict=True)
-        ]
-    return figures
+_REVIEWED_SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
 def score_together(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
@@ -310,7 +108,7 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
     for backend in backends:
         report.findings += health_findings(backend, report.conditions, backends)
         report.examples += examples(backend)
-        add_confidence(report.classified, backend)
+        _add_confidence(report.classified, backend)
     report.findings += skipped(dict(pair for run in runs for pair in run.manifest.skipped.items()))
     report.findings += simulated(backends)
     if panel:
@@ -359,11 +157,9 @@ def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
 
 
 def _backend_summary(backend: ScoredBackend, account: Account | None) -> BackendSummary:
+    """Summarise a backend's identity, configuration, search, cost and prompt lengths."""
     facts = backend.facts
     config = backend.config
-    search = facts.setups.get(DEFAULT_VARIANT, SetupFacts()).search
-    lengths = [response.output_tokens for response in backend.answers()]
-    written = total(lengths)
     summary = BackendSummary(
         name=backend.name,
         run=backend.run_index,
@@ -375,14 +171,18 @@ def _backend_summary(backend: ScoredBackend, account: Account | None) -> Backend
         timed_on_copies=any(scored.facts.copies for scored in backend.passes),
         stream=config.stream,
         client=config.client,
-        startup_s=median(facts.startups_s) if facts.startups_s else None,
         price_per_hour=config.price_per_hour,
         price_per_million=config.price_per_million,
-        mean_output_tokens=None if written is None else written / len(lengths),
-        search=search.steps if search else [],
-        rate_search=search.rate_steps if search else [],
-        search_stopped_by=search.stopped_by if search else None,
     )
+    if facts.startups_s:
+        summary.startup_s = median(facts.startups_s)
+    lengths = [response.output_tokens for response in backend.answers()]
+    if (written := total(lengths)) is not None:
+        summary.mean_output_tokens = written / len(lengths)
+    if search := facts.setups.get(DEFAULT_VARIANT, SetupFacts()).search:
+        summary.search = search.steps
+        summary.rate_search = search.rate_steps
+        summary.search_stopped_by = search.stopped_by
     if account and (usage := account.usage).answers and config.price_per_million:
         summary.race_cost = usage.priced_at(config.price_per_million)
         summary.race_requests_uncounted = account.without_counts
@@ -396,7 +196,7 @@ def _backend_summary(backend: ScoredBackend, account: Account | None) -> Backend
 
 def _run_summary(run: StoredRun) -> RunSummary:
     manifest = run.manifest
-    race = run.manifest.race
+    race = manifest.race
     return RunSummary(
         name=run.name,
         created=manifest.created,
@@ -413,3 +213,253 @@ def _run_summary(run: StoredRun) -> RunSummary:
         resumed=manifest.resumed,
         setup_from=manifest.used.run if manifest.used else None,
     )
+
+
+def assess(
+    report: Analysis,
+    limits: Limits,
+    scored: dict[str, ScoredBackend],
+    published_labels: Mapping[Condition, AnswerTable] | None = None,
+) -> Analysis:
+    """Add the comparisons, findings and recommendation to a report that has its figures.
+
+    A published study has no `scored` backend.
+    """
+    if report.under_arrivals and limits.queue:
+        raise InputError("--queue needs a race at a concurrency, and this one has an arrival rate")
+    if report.kind == "decode" and limits != Limits():
+        raise InputError("--queue and the limits are for classification runs, not decode ones")
+    _add_speed_comparisons(report)
+    _add_comparison_findings(report, scored)
+    if report.kind == "decode":
+        choice = recommend_decode(report.decoded)
+    else:
+        choice = _recommend(report, limits, scored, published_labels)
+    if isinstance(choice, Recommendation):
+        report.recommendation = choice
+        choice.decision.caveats = list(caveats_about(choice, report.findings))
+    else:
+        report.findings.append(choice)
+    return report
+
+
+def _add_speed_comparisons(report: Analysis) -> None:
+    """Add the baseline, each speed-up over it, the pairwise ratios and each setup's scaling."""
+    # Under arrivals the rate is the one that was offered, so it says nothing of speed.
+    at_full_speed = [figures for figures in report.conditions if not figures.condition.load.rate]
+    if baseline := report.baseline_figures:
+        report.baseline = baseline.condition
+    if baseline and not report.under_arrivals:
+        for figures in report.classified:
+            if figures.speedup is None:  # a published one stands: the rates were rounded
+                ratio = ratio_between(figures, baseline)
+                figures.speedup = ratio.value
+                figures.speedup_ci = None if figures is baseline else ratio.interval
+    report.comparisons = compare_speeds(at_full_speed)
+    report.scaling = scaling_of(at_full_speed)
+
+
+def _add_comparison_findings(report: Analysis, scored: dict[str, ScoredBackend]) -> None:
+    """Add the findings that come from comparing backends or levels of concurrency."""
+    measured = {figures.backend for figures in report.conditions}
+    backends = [backend for backend in report.backends if backend.name in measured]
+    family = {backend.name: backend.family for backend in backends}
+    # Other variants would only repeat the findings on their backend.
+    of_default_task = [
+        series
+        for series in report.scaling
+        if report.kind == "decode" or series.setup.variant == DEFAULT_VARIANT
+    ]
+    setups = {series.setup for series in of_default_task}
+    across_families = [
+        comparison
+        for comparison in report.comparisons
+        if comparison.a.setup in setups
+        and family[comparison.a.backend] != family[comparison.b.backend]
+    ]
+    report.findings += [
+        *ranking_findings(across_families),
+        *queueing_findings(of_default_task, report.classified),
+        *comparability_findings(backends, report.runs),
+        *shorter_answer_findings(backends, scored),
+    ]
+
+
+def _recommend(
+    report: Analysis,
+    limits: Limits,
+    scored: dict[str, ScoredBackend],
+    published_labels: Mapping[Condition, AnswerTable] | None,
+) -> Recommendation | Finding:
+    """Choose a classification condition, adding the ranked setups and findings to the report."""
+    classified = report.classified
+    forecasts = {
+        figures.condition: forecast(figures, scored.get(figures.backend), limits.queue)
+        for figures in classified
+        if limits.queue
+    }
+    tables = tables_by_condition(scored.values())
+    panel = next((backend.run.panel for backend in scored.values()), None)
+    sample = FixedSample.of(panel, limits.tolerance)
+    items = len(panel.items) if panel else 0
+    labels = RaceLabels(published_labels or tables, report.baseline, sample, items)
+    report.findings += one_label_findings(tables)
+    unsettled = {
+        condition
+        for backend in scored.values()
+        for condition, passes in backend.conditions.items()
+        if limits.max_p95 and disagreeing_rates(passes)
+    }
+    violations = {
+        one.condition: list(
+            violations_of(one, limits, report.findings, has_settled=one.condition not in unsettled)
+        )
+        for one in classified
+    }
+    ranking = Ranking(classified, violations, forecasts, labels)
+    choice = ranking.recommend(limits)
+    report.setups = ranking.at_best_loads()
+    if isinstance(choice, Recommendation):
+        doubts = (f for f in report.findings if makes_rate_unreliable(f, choice.best.condition))
+        choice.doubts = list(dict.fromkeys(finding.code for finding in doubts))
+        choice.about_labels = [*findings_on_choice(choice.decision, report.baseline, tables)]
+        report.findings += choice.about_labels
+        backend = scored.get(choice.best.backend)
+        if backend:
+            _add_how_to_use(choice, backend)
+        choice.still_growing = _might_grow(report, choice.best.condition, backend)
+    return choice
+
+
+def _add_how_to_use(choice: Recommendation, backend: ScoredBackend) -> None:
+    """Add to the decision its request, its server's command and its rate on the user's file."""
+    decision = choice.decision
+    decision.request = measured_request(backend, decision.condition)
+    if backend.config.start:
+        decision.launched = backend.config
+    if decision.request and (panel := backend.run.panel):
+        decision.no_longer_given = decision.request.variant.paths_missing_from(panel.variant)
+    if not decision.condition.load.rate:
+        queue = choice.forecast or forecast(choice.best, backend, 1)
+        if queue.hours:
+            decision.valid_per_s = queue.items / queue.hours / 3600
+
+
+def _might_grow(report: Analysis, best: Condition, backend: ScoredBackend | None) -> bool:
+    """Return whether the winner has the highest load tried, and a higher one might be faster."""
+    if best.load.rate:
+        loads = (
+            figures.condition.load
+            for figures in report.conditions
+            if figures.condition.setup == best.setup
+        )
+        return best.load == max(loads) and not (backend and backend.searched(best))
+    series = next(series for series in report.scaling if series.setup == best.setup)
+    at_the_top = bool(series.steps) and series.steps[-1].high == best.concurrency
+    return at_the_top and not series.knee and series.steps[-1].grows
+
+
+def area_under_roc(right: Sequence[float], wrong: Sequence[float]) -> tuple[float, Interval]:
+    """Return the chance that a right answer scores above a wrong one, with a 95% interval.
+
+    Ties count half. The interval is method 5 of Newcombe, "Confidence intervals for an effect size
+    measure based on the Mann-Whitney statistic. Part 2" (2006), which holds up near 0 and 1.
+    """
+    from scipy.optimize import brentq
+
+    below = np.sort(wrong)
+    wins = np.searchsorted(below, right, "left") + np.searchsorted(below, right, "right")
+    pairs = len(right) * len(wrong)
+    others = (len(right) + len(wrong)) / 2 - 1
+    area = float(wins.sum()) / 2 / pairs
+
+    def beyond_the_margin(true: float) -> float:
+        spread = 1 + others * ((1 - true) / (2 - true) + true / (1 + true))
+        return abs(area - true) - Z_95 * math.sqrt(true * (1 - true) * spread / pairs)
+
+    def bound_towards(end: float) -> float:
+        if end == area:
+            return end
+        return float(brentq(beyond_the_margin, end, min(max(area, 1e-12), 1 - 1e-12)))
+
+    return area, (bound_towards(0.0), bound_towards(1.0))
+
+
+def errors_found(
+    right: Sequence[float], wrong: Sequence[float], shares: Sequence[float]
+) -> list[float]:
+    """Return how many wrong answers are among each share of all answers that scores lowest.
+
+    Equal scores are taken in a random order, so the count is an expected one.
+    """
+    scores, counts = np.unique([*right, *wrong], return_counts=True)
+    reviewed = np.cumsum(counts)
+    found = np.searchsorted(np.sort(wrong), scores, "right")
+    wanted = np.multiply(shares, reviewed[-1])
+    return [float(count) for count in np.interp(wanted, [0, *reviewed], [0, *found])]
+
+
+def _add_confidence(conditions: Sequence[ClassificationFigures], backend: ScoredBackend) -> None:
+    """Add confidence figures to each of a backend's conditions that asks for a confidence.
+
+    Its speed is compared with that of the same request without a confidence, if that was raced.
+    """
+    variants = {
+        condition: passes[0].variant
+        for condition, passes in backend.conditions.items()
+        if isinstance(passes[0].variant, TaskVariant)
+    }
+    own = [figures for figures in conditions if figures.condition in variants]
+    for figures in own:
+        condition = figures.condition
+        if not variants[condition].gives_confidence:
+            continue
+        references = backend.tables[condition].columns[0].truth
+        figures.confidence = _confidence_figures(backend.conditions[condition], references)
+        if condition.load.rate:
+            continue
+        without = variants[condition].with_confidence(False).requests_digest
+        for other in own:
+            is_twin = variants[other.condition].requests_digest == without
+            if is_twin and other.condition.load == condition.load:
+                ratio = ratio_between(figures, other)
+                figures.confidence.speed_ratio = ratio.value
+                figures.confidence.speed_ratio_ci = ratio.interval
+
+
+def _confidence_figures(
+    passes: Sequence[ScoredPass], references: Mapping[str, str]
+) -> ConfidenceFigures:
+    """Score the confidence against the references. Each item counts once, by its first answer.
+
+    An answer without one counts as the least sure.
+    """
+    right = list[float]()
+    wrong = list[float]()
+    missing = 0
+    for results in zip(*(one.results for one in passes), strict=True):
+        if not (first := next((r for r in results if r.parsed.outcome == "valid"), None)):
+            continue
+        confidence = first.confidence
+        if confidence is None:
+            missing += 1
+            confidence = -1
+        if (reference := references.get(first.id)) is None:
+            continue
+        if first.parsed.label == reference:
+            right.append(confidence)
+        else:
+            wrong.append(confidence)
+    if max([*right, *wrong], default=-1) < 0:
+        return ConfidenceFigures(missing=missing, items=0)
+    figures = ConfidenceFigures(missing=missing, items=len(right) + len(wrong), errors=len(wrong))
+    if right and wrong:
+        figures.roc_auc, figures.roc_auc_ci = area_under_roc(right, wrong)
+        figures.better_than_chance = figures.roc_auc_ci[0] > 0.5
+        figures.reviews = [
+            Review(share, errors, errors / len(wrong))
+            for share, errors in zip(
+                _REVIEWED_SHARES, errors_found(right, wrong, _REVIEWED_SHARES), strict=True
+            )
+        ]
+    return figures

@@ -1,4 +1,4 @@
-"""Results as flat rows, for CSV and DataFrames: conditions, labels and responses."""
+"""Results as flat rows, for CSV and DataFrames, and the listing of a run's responses."""
 
 import csv
 import io
@@ -18,7 +18,7 @@ from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import counted, for_a_spreadsheet, printable
 from evalkit.verbs.race.result import score_together
 
-_NOT_FLAT = ("confusion", "pass_rates")
+_KEYS_LEFT_OUT = ("confusion", "pass_rates")
 
 
 def condition_rows(report: Analysis) -> list[dict[str, Any]]:
@@ -30,7 +30,7 @@ def condition_rows(report: Analysis) -> list[dict[str, Any]]:
             figures.pop("fields", None)
         if figures["outcomes"] is not None and report.kind == "classification":
             figures["outcomes"] = {name: figures["outcomes"].get(name, 0) for name in OUTCOMES}
-        records.append({key: value for key, value in figures.items() if key not in _NOT_FLAT})
+        records.append({key: value for key, value in figures.items() if key not in _KEYS_LEFT_OUT})
     rows = flat_rows(records)
     columns = dict.fromkeys(key for row in rows for key in row)
     return [columns | row for row in rows]
@@ -39,7 +39,7 @@ def condition_rows(report: Analysis) -> list[dict[str, Any]]:
 def flat_rows(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Flatten JSON records into rows of scalars, with each setting as JSON text."""
     return [
-        dict(_flattened(record | {"setting": _as_text(record["setting"])})) for record in records
+        dict(_flattened(record | {"setting": _json_text(record["setting"])})) for record in records
     ]
 
 
@@ -48,7 +48,7 @@ def label_rows(report: Analysis) -> list[dict[str, Any]]:
     rows = []
     for figures in report.classified:
         where = condition_keys(figures.condition, report.settings)
-        where["setting"] = _as_text(where["setting"])
+        where["setting"] = _json_text(where["setting"])
         for field, field_figures in figures.fields.items():
             rows += [
                 where | {"field": field, "label": label} | view(score)
@@ -57,7 +57,7 @@ def label_rows(report: Analysis) -> list[dict[str, Any]]:
     return rows
 
 
-def _as_text(setting: dict[str, Any]) -> str:
+def _json_text(setting: dict[str, Any]) -> str:
     """Return a setting as JSON, or an empty string if it is empty."""
     return json.dumps(setting, ensure_ascii=False) if setting else ""
 
@@ -77,11 +77,13 @@ def _flattened(figures: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             yield prefix + key, value
 
 
-def _cell(value: object) -> object:
+def _csv_cell(value: object) -> object:
     """Return a value as a CSV cell: a dict as JSON, and text so that it is never a formula."""
     if isinstance(value, dict):
-        return printable(_as_text(value))
-    return for_a_spreadsheet(value) if isinstance(value, str) else value
+        return printable(_json_text(value))
+    if isinstance(value, str):
+        return for_a_spreadsheet(value)
+    return value
 
 
 def as_csv(rows: Iterable[Mapping[str, Any]]) -> str:
@@ -90,19 +92,19 @@ def as_csv(rows: Iterable[Mapping[str, Any]]) -> str:
     writer = csv.writer(output, lineterminator="\n")
     for index, row in enumerate(rows):
         if index == 0:
-            writer.writerow(map(_cell, row))
-        writer.writerow(map(_cell, row.values()))
+            writer.writerow(map(_csv_cell, row))
+        writer.writerow(map(_csv_cell, row.values()))
     return output.getvalue()
 
 
 def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
     """Yield a row for each scored answer to an item, with its condition and timings."""
     for backend in score_together(runs):
-        references = backend.run.panel.references if backend.run.panel else {}
-        texts = {
-            item.id: item.text or None
-            for item in (backend.run.panel.items if backend.run.panel else ())
-        }
+        references: Mapping[str, str] = {}
+        texts = {}
+        if panel := backend.run.panel:
+            references = panel.references
+            texts = {item.id: item.text or None for item in panel.items}
         settings = {backend.name: backend.setting} if backend.setting else {}
         for scored_pass in backend.passes:
             where = condition_keys(scored_pass.condition, settings) | {"pass": scored_pass.round}
@@ -111,8 +113,10 @@ def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
             for result in scored_pass.results:
                 response = result.response
                 timed = result.timed
-                yield where | {
-                    **({"phase": response.phase} if response.phase else {}),
+                phase = {"phase": response.phase} if response.phase else {}
+                yield {
+                    **where,
+                    **phase,
                     "id": result.id,
                     "outcome": result.parsed.outcome,
                     "label": result.parsed.label,
@@ -144,10 +148,10 @@ def render_responses(rows: Iterable[dict[str, Any]], format: str) -> str:
         return "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n"
     if format == "csv":
         return as_csv(rows)
-    return render_document(_document(rows), format)
+    return render_document(_responses_document(rows), format)
 
 
-def _document(rows: Iterable[dict[str, Any]]) -> Document:
+def _responses_document(rows: Iterable[dict[str, Any]]) -> Document:
     """Return a document with an entry for each scored request."""
     entries = []
     simulated = False

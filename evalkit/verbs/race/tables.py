@@ -1,4 +1,4 @@
-"""A race's tables of speed, labels and confidence."""
+"""A race's tables of speed, scaling, labels and confidence."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from evalkit.analysis.figures import (
     DecodeFigures,
     Figures,
 )
-from evalkit.analysis.statistics import Agreement
+from evalkit.analysis.statistics import Agreement, Interval
 from evalkit.render.document import (
     CONDITION,
     WORKLOAD,
@@ -31,12 +31,12 @@ from evalkit.render.document import (
 )
 from evalkit.text import counted, listed, percent
 
-_LIMITS = {
+_BOTTLENECKS = {
     "kv_cache": "its KV cache",
     "slots": "its slots",
     "compute": "compute, as no request waits",
 }
-_STEPS = {
+_SCALING_KINDS = {
     "scales": "grows",
     "slows": "grows a little",
     "flat": "stops growing",
@@ -46,7 +46,16 @@ _STEPS = {
     "rate_limited": "a rate limit caps it",
     "failing": "requests fail",
 }
-_MOST_COMPARISONS = 200
+_MAX_COMPARISONS_SHOWN = 200
+_MAX_CONFUSION_COLUMNS = 8
+_REVIEWED_SHARES_SHOWN = (0.05, 0.1, 0.2)
+_PROMISING_AUC = 0.75  # from here on, a result within chance is put down to too few errors
+_CONFIDENCE_NOTES = {
+    "speed": "Speed is a multiple of the same setup's without confidence.",
+    "AUC": "AUC is the area under the ROC curve: how often a right answer has a higher confidence "
+    "than a wrong one, where 0.5 is chance.",
+    "found in 5%": "The last columns are the errors among that share of the least sure answers.",
+}
 
 
 def recommended(report: Analysis) -> Figures | None:
@@ -54,66 +63,82 @@ def recommended(report: Analysis) -> Figures | None:
     return report.recommendation.best if report.recommendation else None
 
 
+def without(columns: list[Column], *headings: str) -> list[Column]:
+    """Return the columns, except those with the given headings."""
+    return [column for column in columns if column[0] not in headings]
+
+
 def speed_sections(report: Analysis) -> Iterator[Section]:
     """Yield the sections on speed, scaling and comparisons that have data."""
-    if report.conditions:
-        yield decode_section(report.decoded) if report.kind == "decode" else speed_section(report)
+    if report.conditions and report.kind == "decode":
+        yield decode_section(report.decoded)
+    elif report.conditions:
+        yield speed_section(report)
     if any(series.steps for series in report.scaling):
-        yield _scaling(report)
+        yield _scaling_section(report)
     if report.comparisons:
-        yield _comparisons(report)
+        yield _comparison_section(report)
 
 
 def speed_section(report: Analysis, *, brief: bool = False) -> Section:
     """Return the table of every classification condition's rate and latency."""
     if report.under_arrivals:
-        return _live_traffic(report, brief)
+        return _live_traffic_section(report, brief)
     columns: list[Column] = [
         ("items/s", lambda c: number(c.valid_per_s)),
         ("95% interval", lambda c: span(c.valid_per_s_ci)),
         ("speed-up", lambda c: number(c.speedup)),
-        ("requests/s", lambda c: None if brief else number(c.requests_per_s)),
+        ("requests/s", lambda c: number(c.requests_per_s)),
         ("valid", lambda c: f"{c.valid:,}/{c.attempted:,}"),
-        ("median, s", lambda c: None if brief else number(c.latency_p50_s)),
+        ("median, s", lambda c: number(c.latency_p50_s)),
         ("p95, s", lambda c: number(c.latency_p95_s)),
-        ("first token, s", lambda c: None if brief else number(c.ttft_p50_s)),
+        ("first token, s", lambda c: number(c.ttft_p50_s)),
         ("cost/1,000", lambda c: number(c.cost_per_1000)),
     ]
+    if brief:
+        columns = without(columns, "requests/s", "median, s", "first token, s")
     notes = {
         "items/s": "Items/s counts valid (well-formed) answers.",
         "speed-up": f"Speed-up is over the baseline, {report.baseline}.",
         "requests/s": "Requests/s and times cover completed answers, valid or not.",
         "p95, s": "95% of answers came within p95.",
     }
-    lacks_one = not report.published and not all(c.valid_per_s_ci for c in report.classified)
-    why = "An interval takes at least two passes with valid answers." if lacks_one else ""
+    why = ""
+    if not report.published and not all(c.valid_per_s_ci for c in report.classified):
+        why = "An interval takes at least two passes with valid answers."
     rows = table(report.conditions, CONDITION, columns, recommended(report))
-    return Section("Speed at every concurrency", with_notes(rows, notes, why), _has_rivals(report))
+    return Section(
+        "Speed at every concurrency", with_notes(rows, notes, why), _has_several_setups(report)
+    )
 
 
-def _has_rivals(report: Analysis) -> bool:
+def _has_several_setups(report: Analysis) -> bool:
     return len({figures.condition.setup for figures in report.conditions}) > 1
 
 
-def _live_traffic(report: Analysis, brief: bool) -> Section:
+def _live_traffic_section(report: Analysis, brief: bool) -> Section:
     """Return the table of latency and the share of requests on time, at each arrival rate."""
 
     def holds(c: ClassificationFigures) -> str | None:
         if c.backlog_grew:
             return "no: backlog"
-        return {True: "yes", False: "no", None: (c.deadline_s and "undecided") or None}[c.holds]
+        if c.holds is None:
+            return "undecided" if c.deadline_s else None
+        return "yes" if c.holds else "no"
 
     columns: list[Column] = [
         ("on time", lambda c: share(c.on_time_share)),
         ("bounds", lambda c: share_span(c.on_time_share_ci)),
         TextColumn("holds", holds),
-        ("items/s", lambda c: None if brief else number(c.valid_per_s)),
+        ("items/s", lambda c: number(c.valid_per_s)),
         ("valid", lambda c: f"{c.valid:,}/{c.attempted:,}"),
         ("median, s", lambda c: number(c.latency_p50_s)),
         ("p95, s", lambda c: number(c.latency_p95_s)),
-        ("sent late, ms", lambda c: None if brief else number(1000 * c.lateness_p95_s)),
+        ("sent late, ms", lambda c: number(1000 * c.lateness_p95_s)),
         ("cost/1,000", lambda c: number(c.cost_per_1000)),
     ]
+    if brief:
+        columns = without(columns, "items/s", "sent late, ms")
     notes = {
         "p95, s": "Times run from when a request was due; 95% of answers came within p95.",
         "sent late, ms": "Sent late is evalkit's own delay, for 95% of requests.",
@@ -124,7 +149,7 @@ def _live_traffic(report: Analysis, brief: bool) -> Section:
             f"holds if {percent(first.on_time_target)} or more are shown to be on time."
         )
     rows = table(report.conditions, CONDITION, columns, recommended(report))
-    return Section("Live traffic", with_notes(rows, notes), _has_rivals(report))
+    return Section("Live traffic", with_notes(rows, notes), _has_several_setups(report))
 
 
 def decode_section(conditions: Sequence[DecodeFigures], *, brief: bool = False) -> Section:
@@ -139,9 +164,11 @@ def decode_section(conditions: Sequence[DecodeFigures], *, brief: bool = False) 
         ("per user", lambda c: number(c.decode_tokens_per_s_per_user)),
         ("total", lambda c: number(c.decode_tokens_per_s_total)),
         ("95% interval", lambda c: span(c.decode_tokens_per_s_total_ci)),
-        ("by gap", lambda c: None if brief else number(c.median_gap_tokens_per_s)),
+        ("by gap", lambda c: number(c.median_gap_tokens_per_s)),
         ("end to end", lambda c: number(c.output_tokens_per_s)),
     ]
+    if brief:
+        columns = without(columns, "by gap")
     notes = {
         "first token, s": "The time to the first token is for fresh prompts.",
         "total": "The total is the rate per user times the users, which holds only while all "
@@ -153,12 +180,13 @@ def decode_section(conditions: Sequence[DecodeFigures], *, brief: bool = False) 
     return Section("Decode speed, in tokens a second", blocks, folded=False)
 
 
-def _comparisons(report: Analysis) -> Section:
+def _comparison_section(report: Analysis) -> Section:
     """Return the table of pairwise speed ratios, with their intervals and verdicts."""
 
     def verdict(comparison: SpeedComparison) -> str:
-        needed = comparison.repeats_needed
-        return f"{comparison.verdict}; needs {needed} repeats" if needed else comparison.verdict
+        if comparison.repeats_needed:
+            return f"{comparison.verdict}; needs {comparison.repeats_needed} repeats"
+        return comparison.verdict
 
     naming = [
         WORKLOAD,
@@ -174,9 +202,9 @@ def _comparisons(report: Analysis) -> Section:
     note = "Faster, slower and tie need the whole interval beyond, or inside, a margin of 5%."
     shown = report.comparisons
     if not any(comparison.ratio_ci for comparison in shown):
-        columns.pop()
+        columns = without(columns, "verdict")
         note = "Single figures have no interval, so every verdict is inconclusive."
-    if len(shown) > _MOST_COMPARISONS:
+    if len(shown) > _MAX_COMPARISONS_SHOWN:
         best = (recommended(report) or report.conditions[0]).backend
         shown = [
             comparison
@@ -191,7 +219,7 @@ def _comparisons(report: Analysis) -> Section:
     return Section("Comparisons", [table(shown, naming, columns), Paragraph(note, aside=True)])
 
 
-def _scaling(report: Analysis) -> Section:
+def _scaling_section(report: Analysis) -> Section:
     """Return the table of how each setup's rate changes as concurrency rises."""
     rates = {
         (figures.condition.setup, figures.concurrency): figures.rate
@@ -199,13 +227,14 @@ def _scaling(report: Analysis) -> Section:
     }
 
     def stretch(series: Scaling, kind: str, low: int, high: int) -> str:
+        """Describe how the rate changes from one concurrency to a higher one."""
         before = rates[series.setup, low]
         after = rates[series.setup, high]
         if not before or not after:
-            return f"{low} to {high}: {_STEPS[kind]}"
+            return f"{low} to {high}: {_SCALING_KINDS[kind]}"
         # The kind depends on this, and not on the ratio over the whole stretch.
         gain = (after / before) ** (1 / math.log2(high / low)) - 1
-        return f"{low} to {high}: {_STEPS[kind]} ({gain:+.1%} for each doubling)"
+        return f"{low} to {high}: {_SCALING_KINDS[kind]} ({gain:+.1%} for each doubling)"
 
     columns: list[Column] = [
         ("enough", lambda s: s.knee and str(s.knee)),
@@ -213,7 +242,7 @@ def _scaling(report: Analysis) -> Section:
             "its rate, as concurrency rises",
             lambda s: "; ".join(stretch(s, *steps) for steps in s.stretches()),
         ),
-        TextColumn("limited by", lambda s: _LIMITS.get(s.limited_by)),
+        TextColumn("limited by", lambda s: _BOTTLENECKS.get(s.limited_by)),
     ]
     naming = [WORKLOAD, TextColumn("setup", lambda s: str(s.setup))]
     rows = table([series for series in report.scaling if series.steps], naming, columns)
@@ -223,10 +252,7 @@ def _scaling(report: Analysis) -> Section:
     return Section("What more concurrency gains", with_notes(rows, {"enough": note}))
 
 
-_WIDEST_MATRIX = 8
-
-
-def _same(agreement: Agreement | None) -> str | None:
+def _same_of_all(agreement: Agreement | None) -> str | None:
     """Format agreement as "same/all", counting missing items among all."""
     if agreement is None:
         return None
@@ -238,13 +264,18 @@ def _score(value: float | None) -> str | None:
     return None if value is None else f"{value:.2f}"
 
 
-def _fields(conditions: list[ClassificationFigures]) -> Iterator[Section]:
+def _score_span(bounds: Interval | None) -> str | None:
+    """Format an interval of scores to two decimal places, if there is one."""
+    return bounds and f"{bounds[0]:.2f} to {bounds[1]:.2f}"
+
+
+def _field_sections(conditions: list[ClassificationFigures]) -> Iterator[Section]:
     """Yield the table of agreement and accuracy by field, if answers have several fields."""
     rows = [(c, name, field) for c in conditions for name, field in c.fields.items()]
     naming = condition_columns(lambda r: r[0].condition)
     columns: list[Column] = [
         TextColumn("field", lambda r: r[1]),
-        ("same", lambda r: _same(r[2].agreement)),
+        ("same", lambda r: _same_of_all(r[2].agreement)),
         ("accuracy", lambda r: share(r[2].accuracy)),
         ("95% interval", lambda r: share_span(r[2].accuracy_ci)),
     ]
@@ -252,17 +283,16 @@ def _fields(conditions: list[ClassificationFigures]) -> Iterator[Section]:
         yield Section("Fields", [table(rows, naming, columns)])
 
 
-def _each_label(figures: ClassificationFigures) -> Section:
+def _per_label_section(figures: ClassificationFigures) -> Section:
     """Return the section with each label's precision and recall, and the confusion matrix."""
     rows = [
         (name, label, score)
         for name, field in figures.fields.items()
         for label, score in field.per_label.items()
     ]
-    naming = [
-        TextColumn("field", lambda r: r[0] if len(figures.fields) > 1 else None),
-        TextColumn("label", lambda r: r[1]),
-    ]
+    naming = [TextColumn("label", lambda r: r[1])]
+    if len(figures.fields) > 1:
+        naming.insert(0, TextColumn("field", lambda r: r[0]))
     columns: list[Column] = [
         ("precision", lambda r: share(r[2].precision)),
         ("recall", lambda r: share(r[2].recall)),
@@ -273,7 +303,7 @@ def _each_label(figures: ClassificationFigures) -> Section:
     )
     blocks: list[Block] = [
         table(rows, naming, columns),
-        _confusion(figures),
+        _confusion_table(figures),
         Paragraph(note, aside=True),
     ]
     return Section(f"Each label, for {figures.condition}", blocks)
@@ -288,7 +318,7 @@ def label_sections(report: Analysis) -> Iterator[Section]:
         ("different", lambda c: c.agreement and count(c.agreement.different)),
         ("missing", lambda c: c.agreement and count(c.agreement.missing)),
         ("kappa", lambda c: c.agreement and _score(c.agreement.kappa)),
-        ("same in every pass", lambda c: _same(c.repeat_agreement)),
+        ("same in every pass", lambda c: _same_of_all(c.repeat_agreement)),
         ("accuracy", lambda c: share(c.accuracy)),
         ("95% interval", lambda c: share_span(c.accuracy_ci)),
         ("macro-F1", lambda c: _score(c.macro_f1)),
@@ -300,17 +330,21 @@ def label_sections(report: Analysis) -> Iterator[Section]:
         "kappa": "Kappa is agreement beyond chance, and 1 is perfect.",
         "macro-F1": "Macro-F1 weighs rare labels like common ones, and 1 is perfect.",
     }
-    levels = [f"{b.name} {_same(b.level_agreement)}" for b in report.backends if b.level_agreement]
-    alike = f"Items with one label at every concurrency: {listed(levels, 10)}." if levels else ""
+    levels = [
+        f"{b.name} {_same_of_all(b.level_agreement)}" for b in report.backends if b.level_agreement
+    ]
+    alike = ""
+    if levels:
+        alike = f"Items with one label at every concurrency: {listed(levels, 10)}."
     yield Section(
         "Labels in detail", with_notes(table(conditions, CONDITION, columns), notes, alike)
     )
-    yield from _fields(conditions)
+    yield from _field_sections(conditions)
     if strata := list(conditions[0].strata):
         yield Section("Accuracy (macro-F1) by stratum", _by_stratum(conditions, strata))
     shown = recommended(report) or conditions[0]
     if isinstance(shown, ClassificationFigures) and shown.confusion:
-        yield _each_label(shown)
+        yield _per_label_section(shown)
 
 
 def _by_stratum(conditions: list[ClassificationFigures], strata: list[str]) -> list[Block]:
@@ -328,27 +362,17 @@ def _by_stratum(conditions: list[ClassificationFigures], strata: list[str]) -> l
     return [table(conditions, CONDITION, map(column, group)) for group in groups]
 
 
-def _confusion(condition: ClassificationFigures) -> Table:
+def _confusion_table(condition: ClassificationFigures) -> Table:
     """Return the confusion matrix, or the commonest errors where it would be too wide."""
     confusion = condition.confusion
     given = {answer for row in confusion.values() for answer in row}
     answers = [*confusion, *sorted(given - confusion.keys())]
-    if len(answers) <= _WIDEST_MATRIX:
+    if len(answers) <= _MAX_CONFUSION_COLUMNS:
         rows = [[ref, *(f"{row.get(a, 0):,}" for a in answers)] for ref, row in confusion.items()]
         return Table(["reference", *answers], rows, [False] + [True] * len(answers))
     wrong = [(n, ref, a) for ref, row in confusion.items() for a, n in row.items() if a != ref]
     rows = [[ref, answer, f"{n:,}"] for n, ref, answer in sorted(wrong, reverse=True)[:20]]
     return Table(["reference", "commonest wrong answers", "times"], rows, [False, False, True])
-
-
-_REVIEWS_SHOWN = (0.05, 0.1, 0.2)
-_PROMISING = 0.75  # an area under the ROC curve
-_NOTES = {
-    "speed": "Speed is a multiple of the same setup's without confidence.",
-    "AUC": "AUC is the area under the ROC curve: how often a right answer has a higher confidence "
-    "than a wrong one, where 0.5 is chance.",
-    "found in 5%": "The last columns are the errors among that share of the least sure answers.",
-}
 
 
 def with_confidence(report: Analysis) -> list[tuple[ClassificationFigures, ConfidenceFigures]]:
@@ -364,39 +388,44 @@ def confidence_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
         return
     columns: list[Column] = [
         ("speed", lambda f: number(f.confidence.speed_ratio)),
-        ("speed's interval", lambda f: None if brief else span(f.confidence.speed_ratio_ci)),
-        ("AUC", lambda f: None if (area := f.confidence.roc_auc) is None else f"{area:.2f}"),
-        ("95% interval", lambda f: (ends := f.confidence.roc_auc_ci) and _two_places(*ends)),
+        ("speed's interval", lambda f: span(f.confidence.speed_ratio_ci)),
+        ("AUC", lambda f: _score(f.confidence.roc_auc)),
+        ("95% interval", lambda f: _score_span(f.confidence.roc_auc_ci)),
         ("errors", lambda f: count(f.confidence.errors)),
-        *map(_review_column, _REVIEWS_SHOWN),
+        *map(_review_column, _REVIEWED_SHARES_SHOWN),
     ]
-    blocks = with_notes(table([figures for figures, _ in setups], CONDITION, columns), _NOTES)
+    if brief:
+        columns = without(columns, "speed's interval")
+    blocks = with_notes(
+        table([figures for figures, _ in setups], CONDITION, columns), _CONFIDENCE_NOTES
+    )
     blocks += [
         Paragraph(f"{figures.condition.setup}: {remark}.")
         for figures, confidence in setups
-        for remark in _remarks(confidence)
+        for remark in _confidence_remarks(confidence)
     ]
     yield Section("Confidence", blocks, folded=False)
-
-
-def _two_places(low: float, high: float) -> str:
-    return f"{low:.2f} to {high:.2f}"
 
 
 def _review_column(reviewed: float) -> Column:
     """Return the column of the errors that are among one share of the least sure answers."""
 
     def found(figures: ClassificationFigures) -> str | None:
-        reviews = figures.confidence.reviews if figures.confidence else []
-        review = next((review for review in reviews if review.reviewed == reviewed), None)
-        return f"{round(review.errors, 1):g} ({review.share_of_errors:.0%})" if review else None
+        assert figures.confidence
+        for review in figures.confidence.reviews:
+            if review.reviewed == reviewed:
+                return f"{round(review.errors, 1):g} ({review.share_of_errors:.0%})"
+        return None
 
-    return f"{'found ' if reviewed == _REVIEWS_SHOWN[0] else ''}in {percent(reviewed)}", found
+    heading = f"in {percent(reviewed)}"
+    if reviewed == _REVIEWED_SHARES_SHOWN[0]:
+        heading = f"found {heading}"
+    return heading, found
 
 
-def _remarks(confidence: ConfidenceFigures) -> Iterator[str]:
-    """Yield what the table's figures leave unsaid, and why any is absent."""
-    if confidence.better_than_chance is False and (confidence.roc_auc or 0) >= _PROMISING:
+def _confidence_remarks(confidence: ConfidenceFigures) -> Iterator[str]:
+    """Yield remarks on a confidence that is no better than chance, unmeasured or missing."""
+    if confidence.better_than_chance is False and (confidence.roc_auc or 0) >= _PROMISING_AUC:
         yield "there are too few errors to tell whether its confidence is better than chance"
     elif confidence.better_than_chance is False:
         yield (
