@@ -17,7 +17,9 @@ from evalkit.render.document import (
     Section,
     Table,
     TextColumn,
+    Tone,
     points,
+    share_span,
     table,
 )
 from evalkit.render.json import comparison_keys, fields_except, view
@@ -25,65 +27,12 @@ from evalkit.render.sections import spent_sentences
 from evalkit.text import counted, duration, figure, listed, one_line, percent, sentence
 from evalkit.verbs.label.result import STUDENT, CascadeResult, JobResult
 
-_NEXT_TO_NONE = 0.0005
-
-
-def _name(cascade: CascadeResult) -> str:
-    return "the student" if cascade.first_stage == STUDENT else cascade.first_stage
-
-
-def saving_line(cascade: CascadeResult) -> str:
-    """Say how the rows were divided, and what that saved or cost."""
-    if rows := cascade.first_stage_rows:
-        line = (
-            f"The first stage, {_name(cascade)}, labelled {counted(rows, 'row')} "
-            f"({percent(rows / cascade.rows)}), which spared the model "
-            f"{counted(cascade.requests_saved, 'request')}."
-        )
-    elif cascade.sample:
-        line = f"The model labelled every row, as {_name(cascade)} differs from it too often."
-    else:
-        line = f"The model labelled every row, as {_name(cascade)} was of no use on these."
-    if cascade.saved_s is None or abs(cascade.saved_s) < 1:
-        return line
-    how = "less" if cascade.saved_s > 0 else "longer"
-    return (
-        f"{line} The job took about {duration(abs(cascade.saved_s))} {how} than without a cascade."
-    )
-
-
-def bound_lines(job: JobResult, cascade: CascadeResult) -> Iterator[str]:
-    """Yield how far the first stage's labels are from the model's, ending with the bound."""
-    sample = counted(cascade.sample, "random row")
-    own = f"the rows that {_name(cascade)} labelled"
-    if not cascade.first_stage_rows:
-        yield "The cascade changed no label."
-    elif cascade.first_stage_differs is None or cascade.changed is None:
-        yield f"A sample of {sample} does not show how many of {own} differ."
-    elif cascade.first_stage_differs < _NEXT_TO_NONE:
-        yield f"A sample of {sample} shows no sign that {own} differ from the model's labels."
-    else:
-        yield (
-            f"By a sample of {sample}, about {percent(cascade.first_stage_differs)} of {own} "
-            f"differ from the model's labels. That is {percent(cascade.changed)} of all rows."
-        )
-    bound = cascade.changed_at_most
-    against = job.condition
-    if job.changed_at_most is not None:
-        bound = job.changed_at_most
-        against = job.reference if job.check and job.reference else against
-    if bound:
-        yield (
-            f"At most {percent(bound)} of the file's labels differ from those of {against}, with "
-            "95% confidence."
-        )
-
-
+_NEGLIGIBLE_SHARE = 0.0005
 _JOB_VERDICTS = {"pass": "kept", "fail": "changed", "inconclusive": "undecided"}
-_LABELS_SHOWN = 12
-_NOTABLE_LOSS = 0.1  # a label that loses this much is always shown
-_SHORTEST_FORECAST_S = 10  # less is mostly the time to start
-_NO_BOUND = {
+_MAX_LABELS_SHOWN = 12
+_NOTABLE_LOSS_SHARE = 0.1  # a label that loses this much is always shown
+_MIN_FORECAST_SHOWN_S = 10  # less is mostly the time to start
+_WHY_NOT_CHECKED = {
     "no_run": "without --use, there is no baseline to compare with",
     "skipped": "the check was turned off",
     "is_reference": "this setup is the baseline itself",
@@ -98,76 +47,97 @@ def labelling_document(job: JobResult, *, brief: bool) -> Document:
     """Build the summary of a labelling job. It ends with the bound on changed labels."""
     banners = [SIMULATED] if job.simulated else []
     if job.check and job.is_stopped:
-        how = "changes" if job.check.verdict == "fail" else "is not shown to keep"
-        headline = f"Stopped, and wrote nothing: {job.condition} {how} the labels of this file"
-        lines = [
-            *_check_lines(job, job.check),
-            _remedy(job.check),
-            *spent_sentences(job.spent),
-            *_warning_lines(job),
-        ]
-        opening = Opening(headline, "bad", [Point("", line) for line in lines])
-        return Document(title="evalkit label", opening=opening, banners=banners, sections=[])
-    is_whole = job.valid == job.rows
-    which = "the first " if job.is_limited else "all " if is_whole else ""
-    rows = which + counted(job.rows, "row")
-    where = f" into {job.output}" if job.output else ""
-    bound: list[Block] = [Paragraph(line) for line in _bound_lines(job)]
-    return Document(
-        title="evalkit label",
-        opening=Opening(
-            f"Labelled {'' if is_whole else f'{job.valid:,} of '}{rows}{where}",
-            "bad" if job.exit_code else "good" if is_whole and not job.warnings else "unsure",
-            _summary(job),
-        ),
-        banners=banners,
-        sections=[
-            *([] if is_whole else [_left_empty(job)]),
-            *(_label_counts(job, field, brief) for field, counts in job.labels.items() if counts),
-            Section("Changed labels", bound, folded=False),
-        ],
-    )
+        return Document("evalkit label", banners, _stopped_opening(job, job.check))
+    sections = []
+    if job.valid != job.rows:
+        sections.append(_left_empty(job))
+    sections += [_label_counts(job, field, brief) for field, counts in job.labels.items() if counts]
+    bound = [Paragraph(line) for line in _bound_lines(job)]
+    sections.append(Section("Changed labels", bound, folded=False))
+    opening = Opening(_headline(job), _tone(job), _summary(job))
+    return Document("evalkit label", banners, opening, sections)
+
+
+def _stopped_opening(job: JobResult, check: Comparison) -> Opening:
+    """Build the opening of a job that its check stopped: what was found, and what to do."""
+    how = "changes" if check.verdict == "fail" else "is not shown to keep"
+    headline = f"Stopped, and wrote nothing: {job.condition} {how} the labels of this file"
+    lines = [
+        *_check_lines(job, check),
+        _remedy(check),
+        *spent_sentences(job.spent),
+        *(f"Warning: {sentence(warning)}" for warning in job.warnings),
+        *job.notes,
+    ]
+    return Opening(headline, "bad", [Point("", line) for line in lines])
+
+
+def _headline(job: JobResult) -> str:
+    """Say how many rows were labelled, and into which file."""
+    rows = counted(job.rows, "row")
+    if job.is_limited:
+        rows = f"the first {rows}"
+    elif job.valid == job.rows:
+        rows = f"all {rows}"
+    if job.valid != job.rows:
+        rows = f"{job.valid:,} of {rows}"
+    if job.output:
+        return f"Labelled {rows} into {job.output}"
+    return f"Labelled {rows}"
+
+
+def _tone(job: JobResult) -> Tone:
+    if job.exit_code:
+        return "bad"
+    return "good" if job.valid == job.rows and not job.warnings else "unsure"
 
 
 def _summary(job: JobResult) -> list[Point]:
     """Return the points under the headline: time, labels, requests and what to do next."""
-    reused = [f"Reused {counted(job.reused, 'answer')}."] if job.reused else []
-    both = " to both models" if job.cascade and job.cascade.first_stage != STUDENT else ""
-    requests = f"Sent {job.requests:,}{both} ({job.condition})."
-    if job.repeated_requests:
-        requests += f" Another {job.repeated_requests:,} checked that the model is the same."
+    added = (
+        f"Added {', '.join(job.added_columns)}. Valid means well-formed, and not that it is right."
+    )
     return points(
-        ("Time", [_time(job), *spent_sentences(job.spent)]),
-        ("Labels", [*_trust(job)]),
-        ("Requests", [requests, *reused, *([saving_line(job.cascade)] if job.cascade else [])]),
-        (
-            "Columns",
-            [
-                f"Added {', '.join(job.added_columns)}. Valid means well-formed, and not that it "
-                "is right.",
-                *no_longer_gives(job.no_longer_given),
-            ],
-        ),
+        ("Time", [_time_taken(job), *spent_sentences(job.spent)]),
+        ("Labels", [*_label_verdict(job)]),
+        ("Requests", [*_requests(job)]),
+        ("Columns", [added, *no_longer_gives(job.no_longer_given)]),
         *(("Warning", [sentence(warning)]) for warning in job.warnings),
         ("Notes", job.notes),
         ("Next", [_next_step(job)]),
     )
 
 
-def _time(job: JobResult) -> str:
+def _requests(job: JobResult) -> Iterator[str]:
+    """Yield how many requests were sent, and how many were saved by reuse or by a cascade."""
+    if job.cascade and job.cascade.first_stage != STUDENT:
+        yield f"Sent {job.requests:,} to both models ({job.condition})."
+    else:
+        yield f"Sent {job.requests:,} ({job.condition})."
+    if job.repeated_requests:
+        yield f"Another {job.repeated_requests:,} checked that the model is the same."
+    if job.reused:
+        yield f"Reused {counted(job.reused, 'answer')}."
+    if job.cascade:
+        yield _cascade_saving(job.cascade)
+
+
+def _time_taken(job: JobResult) -> str:
+    """Say how long the job took, at what rate, and what the forecast was."""
     took = f"It took {duration(job.spent_s)}"
     labelling_s = job.spent_s - job.checking_s
     if job.checking_s >= 1:
         took += f": {duration(job.checking_s)} for the check, and {duration(labelling_s)} to label"
     if labelling_s and job.valid:
         took += f", at {figure(job.valid / labelling_s)} rows a second"
-        took += " if the reused answers are counted" if job.reused else ""
-    if job.forecast_s and job.forecast_s >= _SHORTEST_FORECAST_S:
+        if job.reused:
+            took += " if the reused answers are counted"
+    if job.forecast_s and job.forecast_s >= _MIN_FORECAST_SHOWN_S:
         took += f". The forecast was {duration(job.forecast_s)}"
     return f"{took}."
 
 
-def _trust(job: JobResult) -> Iterator[str]:
+def _label_verdict(job: JobResult) -> Iterator[str]:
     """Yield in brief whether the labels can be trusted."""
     if job.exit_code:
         yield (
@@ -194,20 +164,17 @@ def _next_step(job: JobResult) -> str:
     return f"Keep {job.journal} if the file will grow: --resume then asks only for new rows."
 
 
-def _warning_lines(job: JobResult) -> list[str]:
-    return [*(f"Warning: {sentence(warning)}" for warning in job.warnings), *job.notes]
-
-
 def _bound_lines(job: JobResult) -> Iterator[str]:
     """Yield what is known of changed labels, ending with the bound; or say why there is none."""
     check = job.check
     if check:
         yield from _check_lines(job, check)
     elif job.changed_at_most is None:
-        reason = _NO_BOUND[job.basis].format(reference=job.reference)
-        yield f"{'The setup was not' if job.cascade else 'Not'} checked: {reason}."
+        reason = _WHY_NOT_CHECKED[job.basis].format(reference=job.reference)
+        not_checked = "The setup was not checked" if job.cascade else "Not checked"
+        yield f"{not_checked}: {reason}."
     if job.cascade:
-        yield from bound_lines(job, job.cascade)
+        yield from _cascade_bound_lines(job, job.cascade)
     elif job.changed_at_most is not None and check and not check.is_exact:
         bound = percent(job.changed_at_most)
         yield f"At most {bound} of the file's labels differ, with 95% confidence."
@@ -215,7 +182,6 @@ def _bound_lines(job: JobResult) -> Iterator[str]:
 
 def _check_lines(job: JobResult, check: Comparison) -> Iterator[str]:
     """Yield what the comparison with the reference found."""
-    reference = job.reference
     if job.stands_in:
         yield "The baseline's server was not given, so this one was asked the baseline's task."
     if check.reference_failed:
@@ -224,21 +190,24 @@ def _check_lines(job: JobResult, check: Comparison) -> Iterator[str]:
         yield f"These labels are too rare to check one by one: {listed(check.unchecked_labels)}."
     for lost in check.lost_labels:
         yield f"The label {lost.label} is lost: {lost.lost} of its {lost.items} rows got another."
-    for doubted in check.labels_in_doubt if check.verdict == "inconclusive" else ():
-        if doubted.lost > 1:
-            yield (
-                f"The label {doubted.label} may be lost: {doubted.lost} of its {doubted.items} "
-                "rows got another."
-            )
+    if check.verdict == "inconclusive":
+        for doubted in check.labels_in_doubt:
+            if doubted.lost > 1:
+                yield (
+                    f"The label {doubted.label} may be lost: {doubted.lost} of its {doubted.items} "
+                    "rows got another."
+                )
     if check.share is None:
         return
-    rows = (
-        f"all {counted(check.rows, 'row')}" if check.is_exact else counted(check.rows, "random row")
-    )
-    by = "In the tune on this file" if job.basis == "tune" else "In this file"
-    net = ", beyond those that vary by themselves" if check.reference_noise else ""
+    rows = counted(check.rows, "random row")
+    if check.is_exact:
+        rows = f"all {counted(check.rows, 'row')}"
+    where = "In the tune on this file" if job.basis == "tune" else "In this file"
     changed = percent(max(check.share, 0))
-    yield f"{by}, {changed} of {rows} got a different label from {reference}{net}."
+    text = f"{where}, {changed} of {rows} got a different label from {job.reference}"
+    if check.reference_noise:
+        text += ", beyond those that vary by themselves"
+    yield f"{text}."
     yield from noise_allowed_for(check)
 
 
@@ -252,7 +221,61 @@ def _remedy(check: Comparison) -> str:
     )
 
 
+def _first_stage_name(cascade: CascadeResult) -> str:
+    return "the student" if cascade.first_stage == STUDENT else cascade.first_stage
+
+
+def _cascade_saving(cascade: CascadeResult) -> str:
+    """Say how the rows were divided, and what that saved or cost."""
+    name = _first_stage_name(cascade)
+    if rows := cascade.first_stage_rows:
+        line = (
+            f"The first stage, {name}, labelled {counted(rows, 'row')} "
+            f"({percent(rows / cascade.rows)}), which spared the model "
+            f"{counted(cascade.requests_saved, 'request')}."
+        )
+    elif cascade.sample:
+        line = f"The model labelled every row, as {name} differs from it too often."
+    else:
+        line = f"The model labelled every row, as {name} was of no use on these."
+    if cascade.saved_s is None or abs(cascade.saved_s) < 1:
+        return line
+    how = "less" if cascade.saved_s > 0 else "longer"
+    return (
+        f"{line} The job took about {duration(abs(cascade.saved_s))} {how} than without a cascade."
+    )
+
+
+def _cascade_bound_lines(job: JobResult, cascade: CascadeResult) -> Iterator[str]:
+    """Yield how far the first stage's labels are from the model's, ending with the bound."""
+    sample = counted(cascade.sample, "random row")
+    own = f"the rows that {_first_stage_name(cascade)} labelled"
+    if not cascade.first_stage_rows:
+        yield "The cascade changed no label."
+    elif cascade.first_stage_differs is None or cascade.changed is None:
+        yield f"A sample of {sample} does not show how many of {own} differ."
+    elif cascade.first_stage_differs < _NEGLIGIBLE_SHARE:
+        yield f"A sample of {sample} shows no sign that {own} differ from the model's labels."
+    else:
+        yield (
+            f"By a sample of {sample}, about {percent(cascade.first_stage_differs)} of {own} "
+            f"differ from the model's labels. That is {percent(cascade.changed)} of all rows."
+        )
+    bound = cascade.changed_at_most
+    against = job.condition
+    if job.changed_at_most is not None:
+        bound = job.changed_at_most
+        if job.check and job.reference:
+            against = job.reference
+    if bound:
+        yield (
+            f"At most {percent(bound)} of the file's labels differ from those of {against}, with "
+            "95% confidence."
+        )
+
+
 def _left_empty(job: JobResult) -> Section:
+    """Return the table of the rows that have no label, by outcome, with the first of each."""
     rows = [
         [
             example.outcome,
@@ -270,17 +293,22 @@ def _left_empty(job: JobResult) -> Section:
 
 def _label_counts(job: JobResult, field: str, brief: bool) -> Section:
     """Return the table of a field's labels, with the share of each that a cascade lost."""
-    lost = job.cascade.label_loss.get(field, {}) if job.cascade else {}
-    spans = job.cascade.label_loss_ci.get(field, {}) if job.cascade else {}
+    lost = {}
+    intervals = {}
+    if job.cascade:
+        lost = job.cascade.label_loss.get(field, {})
+        intervals = job.cascade.label_loss_ci.get(field, {})
     counts = job.labels[field]
-    rows = list(islice(counts, _LABELS_SHOWN if brief else None))
+    rows = list(islice(counts, _MAX_LABELS_SHOWN if brief else None))
     rows += [
-        label for label in counts if label not in rows and (lost.get(label) or 0) >= _NOTABLE_LOSS
+        label
+        for label in counts
+        if label not in rows and (lost.get(label) or 0) >= _NOTABLE_LOSS_SHARE
     ]
     columns: list[Column] = [
         ("rows", lambda label: f"{counts[label]:,}"),
         ("share", lambda label: percent(counts[label] / job.valid)),
-        ("lost", lambda label: " to ".join(map(percent, spans[label])) if label in spans else None),
+        ("lost", lambda label: share_span(intervals.get(label))),
     ]
     blocks: list[Block] = [table(rows, [TextColumn(field, str)], columns)]
     if lost:

@@ -8,7 +8,8 @@ from evalkit.analysis.compare import Comparison
 from evalkit.store.costs import Spent
 from evalkit.store.race import Condition, Setting
 
-# What shows that a file's labels are kept: its own rows, or a tune on it. Or why nothing does.
+# The evidence that a file's labels are kept: a check on its "rows", or a "tune" on it. The other
+# values give the reason why there was no check.
 Basis = Literal[
     "rows",
     "tune",
@@ -20,14 +21,15 @@ Basis = Literal[
     "no_reference",
 ]
 STUDENT = "student"  # the name of the first stage that is trained during a job
-_IS_ITS_OWN_REFERENCE = ("no_run", "is_reference", "confirmed_concurrency", "chosen_for_accuracy")
+# With these, the model's own labels are the ones to keep, so a cascade's bound is the whole bound.
+_BASES_NEEDING_NO_CHECK = ("no_run", "is_reference", "confirmed_concurrency", "chosen_for_accuracy")
 
 
 class CascadeResult(msgspec.Struct, kw_only=True):
     """What a cascade's first stage saved, and how far its labels are from the model's."""
 
     first_stage: str
-    tolerance: float  # the part of the job's that is left for it
+    tolerance: float  # the part of the job's tolerance that is left for the cascade
     rows: int  # that could be sent
     first_stage_rows: int
     model_rows: int
@@ -60,7 +62,7 @@ class JobResult(msgspec.Struct, kw_only=True):
     condition: Condition
     settings: dict[str, Setting]
     rows: int
-    is_limited: bool  # they are only the first of the source's
+    is_limited: bool  # --limit left out the source's later rows
     outcomes: dict[str, int]
     labels: dict[str, dict[str, int]]  # by field, the commonest first
     added_columns: list[str]
@@ -69,7 +71,7 @@ class JobResult(msgspec.Struct, kw_only=True):
     min_valid: float
     basis: Basis
     reference: Condition | None  # whose labels are to be kept
-    stands_in: bool  # it is the backend's own default task, as the run's was not given
+    stands_in: bool  # the baseline's server was not given, so this backend was asked its task
     check: Comparison | None  # of the setup with that reference
     cascade: CascadeResult | None
     reused: int  # rows whose answer was in the journal, or is that of an equal row
@@ -90,11 +92,11 @@ class JobResult(msgspec.Struct, kw_only=True):
 
     @property
     def changed_at_most(self) -> float | None:
-        """The most labels that differ from the reference's, by the check and any cascade."""
+        """The bound on the share of changed labels: the check's, plus any cascade's."""
         if self.is_stopped:
             return None
         bound = self.check.at_most if self.check else None
-        if self.cascade is None or (bound is None and self.basis not in _IS_ITS_OWN_REFERENCE):
+        if self.cascade is None or (bound is None and self.basis not in _BASES_NEEDING_NO_CHECK):
             return bound
         return round((bound or 0.0) + self.cascade.changed_at_most, 12)
 

@@ -261,7 +261,9 @@ def _label_command(result: Tuning) -> str | None:
     flags += [("--use", result.run), ("-o", "labelled.csv")]
     words = ["evalkit", "label"]
     for path in paths:
-        words.append(f"./{path}" if path.startswith("-") else path)
+        if path.startswith("-"):  # it would be read as an option
+            path = f"./{path}"
+        words.append(path)
     if not queue.header:
         words.append("--no-header")
     for flag, value in flags:
@@ -315,17 +317,17 @@ def tuning_document(result: Tuning, *, brief: bool) -> Document:
 
 def _sections(result: Tuning, opening: Opening, brief: bool) -> Iterator[Section]:
     """Yield the sections under the opening. `brief` leaves out the chart and the changed rows."""
-    winner = result.outcome.winner
+    winner = result.decision.condition if result.decision else None
     tried = sorted(result.outcome.tried, key=lambda setup: -setup.valid_per_s)
     if tried:
         yield _every_setup(result, tried, brief)
     if not brief:
         yield from chart_section("At a glance", _charts(result, tried), folded=False)
-    backends = [winner.condition.backend] if winner else None
+    backends = [winner.backend] if winner else None
     yield from finding_sections(result.findings, backends, brief=brief)
     yield from opening.detail_sections()
     if not brief:
-        yield from tune_change_sections(result.changes, winner.condition if winner else None)
+        yield from tune_change_sections(result.changes, winner)
     yield from launch_sections(result.decision)
     yield from program_sections(result.decision)
 

@@ -1,4 +1,8 @@
-"""A tune's verdict and result, computed from its run folder."""
+"""A tune's verdict and result, computed from its run folder.
+
+`outcome_of` gives each setup that was tried a status, and finds the winner. `tuning_of` adds the
+findings, the costs and the `Decision`.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +13,7 @@ from typing import Literal
 import msgspec
 
 from evalkit.analysis.answers import ChangedRow, changed_rows
-from evalkit.analysis.backends import score
+from evalkit.analysis.backends import ScoredBackend, score
 from evalkit.analysis.compare import ALPHA, compare
 from evalkit.analysis.decision import (
     LACKS_A_FIELD,
@@ -68,11 +72,10 @@ from evalkit.verbs.tune.evidence import (
 
 SetupStatus = Status | Literal["baseline", "untried"]
 
-ON_THE_PANEL: tuple[Stage, ...] = ("panel", "confirm", "search", "timing")
-_MARGIN = 1.5  # on the time that would decide a finalist
-
-
-_VIOLATIONS = {
+_PANEL_STAGES: tuple[Stage, ...] = ("panel", "confirm", "search", "timing")
+_TIME_SAFETY_FACTOR = 1.5  # on the time that would decide a finalist
+_REQUESTS_FOR_TIMING = 32
+_VIOLATION_VERDICTS = {
     "labels": "changes labels",
     "invalid": "invalid answers",
     "p95": "answers too late",
@@ -110,7 +113,9 @@ class TriedSetup(SetupResult, kw_only=True):
         """The bound on that share. Only fresh rows give one, and not for a rejected setup."""
         if self.labels is None:
             return 0.0
-        return self.labels.at_most if self.status in ("confirmed", "undecided") else None
+        if self.status in ("confirmed", "undecided"):
+            return self.labels.at_most
+        return None
 
 
 class Shortfall(msgspec.Struct, kw_only=True):
@@ -138,13 +143,15 @@ def outcome_of(evidence: Evidence, facts: TuneFacts) -> TuneOutcome:
     if not (of_baseline := baseline_trials(evidence, facts)):
         return TuneOutcome(verdict="unconfirmed", winner=None, baseline=None, rejected=[], tried=[])
     baseline_rate = rate_of(evidence, facts, of_baseline)
-    baseline = _figures(evidence, "baseline", baseline_rate)
+    baseline = _tried_setup(evidence, "baseline", baseline_rate)
     baseline.speedup = 1.0
     others = list(_other_setups(evidence, facts, baseline_rate))
     for setup in others:
-        if setup.status in _VIOLATIONS:
+        if setup.status in _VIOLATION_VERDICTS:
             why = why_not_chosen(setup, facts.aim)
-            setup.violations = [Violation(_VIOLATIONS[setup.status], why, setup.status == "labels")]
+            setup.violations = [
+                Violation(_VIOLATION_VERDICTS[setup.status], why, setup.status == "labels")
+            ]
     confirmed = (setup for setup in others if setup.status == "confirmed")
     winner = max(confirmed, key=lambda setup: setup.valid_per_s, default=baseline)
     ahead = [
@@ -195,39 +202,40 @@ def _other_setups(evidence: Evidence, facts: TuneFacts, baseline: Rate) -> Itera
             facts.reference_load and violation and fastest.condition not in finalists
         ):
             rate = rate_of(evidence, facts, [fastest])
-            yield _compared(
-                evidence,
-                _figures(evidence, violation or "slower", rate),
-                for_labels,
-                rate,
-                baseline,
-            )
+            tried = _tried_setup(evidence, violation or "slower", rate)
+            _add_comparison(evidence, tried, for_labels, rate, baseline)
+            yield tried
 
 
 def _finalist(
     evidence: Evidence, facts: TuneFacts, finalist: Condition, baseline: Rate
 ) -> TriedSetup:
-    """Return a finalist's figures: from fresh rows where it has met any."""
+    """Return a finalist's figures: from fresh rows if it was tried on any."""
     fresh = evidence.of(finalist, "confirm")
     status = status_of(evidence, facts, finalist)
     rate = rate_of(
         evidence, facts, fresh_trials(evidence, finalist) or timed(evidence.of(finalist, "search"))
     )
-    tried = _figures(evidence, "untried" if status == "undecided" and not fresh else status, rate)
-    tried = _compared(evidence, tried, fresh or evidence.alike(finalist, "search"), rate, baseline)
+    tried = _tried_setup(evidence, status, rate)
+    if status == "undecided" and not fresh:
+        tried.status = "untried"
+    _add_comparison(evidence, tried, fresh or evidence.alike(finalist, "search"), rate, baseline)
     assert tried.labels
     by_label = evidence.compare(checked_for_lost_labels(evidence, finalist))
+    labels = tried.labels
+    if fresh:
+        labels = on_fresh_rows(evidence, facts, finalist)
     tried.labels = replace(
-        on_fresh_rows(evidence, facts, finalist) if fresh else tried.labels,
+        labels,
         lost_labels=by_label.lost_labels or tried.labels.lost_labels,
         unchecked_labels=by_label.unchecked_labels,
     )
     return tried
 
 
-def _compared(
+def _add_comparison(
     evidence: Evidence, tried: TriedSetup, for_labels: list[Trial], rate: Rate, baseline: Rate
-) -> TriedSetup:
+) -> None:
     """Add a setup's changed labels and its speed-up, which is the ratio of the two rates shown."""
     tried.rows = evidence.rows_compared(for_labels)
     tried.labels = evidence.compare(for_labels)
@@ -242,13 +250,12 @@ def _compared(
         if (ratio := ratio_of(*by_rows, interleaved=True)).interval and ratio.value:
             low, high = (end * tried.speedup / ratio.value for end in ratio.interval)
             tried.speedup_ci = low, high
-    return tried
 
 
-def _figures(evidence: Evidence, status: SetupStatus, rate: Rate) -> TriedSetup:
+def _tried_setup(evidence: Evidence, status: SetupStatus, rate: Rate) -> TriedSetup:
     """Return a condition's own figures: its rate, validity, latency and accuracy."""
     trials = rate.trials
-    condition = rate.trials[0].condition
+    condition = trials[0].condition
     tried = TriedSetup(
         condition=condition,
         status=status,
@@ -259,7 +266,7 @@ def _figures(evidence: Evidence, status: SetupStatus, rate: Rate) -> TriedSetup:
         invalid=invalid_share(trials),
         latency_p95_s=p95_s(trials),
     )
-    if answers := evidence.accuracy(evidence.alike(condition, *ON_THE_PANEL)):
+    if answers := evidence.accuracy(evidence.alike(condition, *_PANEL_STAGES)):
         tried.accuracy = sum(label == truth for label, truth in answers) / len(answers)
         tried.accuracy_ci = wilson(tried.accuracy, len(answers))
         tried.accuracy_items = len(answers)
@@ -275,15 +282,19 @@ def _shortfall(
     searched = timed(evidence.of(finalist, "search"))[0]
     # With a queue, the baseline answers only one row of each pack.
     rows_each = 1 if facts.keeps_rows_apart else max(map(len, searched.packs), default=1)
-    answers_each = rows_each * (2 if evidence.baseline_is_noisy else 1)
+    answers_each = rows_each
+    if evidence.baseline_is_noisy:  # it answers each row twice
+        answers_each *= 2
     if requests == 0:  # its labels are confirmed, and only its timing is missing
-        requests = 32
+        requests = _REQUESTS_FOR_TIMING
     is_out_of_rows = evidence.rows_compared(trials) >= facts.drawn_rows - facts.search_rows
     return Shortfall(
         of="rows" if is_out_of_rows else "time",
         more_rows=requests and requests * rows_each,
         more_s=requests
-        and _MARGIN * requests * (request_s(searched) + answers_each * request_s(baseline)),
+        and _TIME_SAFETY_FACTOR
+        * requests
+        * (request_s(searched) + answers_each * request_s(baseline)),
     )
 
 
@@ -320,8 +331,11 @@ def why_not_chosen(setup: TriedSetup, aim: TuneGoal) -> str:
 
 
 def loss_in_words(setup: TriedSetup, aim: TuneGoal) -> str:
+    """Return a clause such as "changed 3% of labels" or "lost 3% in accuracy"."""
     share = "an unknown share" if setup.changed is None else percent(setup.changed)
-    text = f"changed {share} of labels" if aim.keep == "labels" else f"lost {share} in accuracy"
+    text = f"changed {share} of labels"
+    if aim.keep == "accuracy":
+        text = f"lost {share} in accuracy"
     if setup.changed_in_source and percent(setup.changed_in_source) != share:
         text += f" ({percent(setup.changed_in_source)} {IN_THE_SOURCES_MIX})"
     return text
@@ -360,15 +374,10 @@ def tuning_of(run: StoredRun) -> Tuning:
     assert manifest.tune and panel
     evidence = evidence_in(manifest, panel, run.variants, run.passes)
     outcome = outcome_of(evidence, manifest.tune)
-    findings = [*skipped(manifest.skipped), *simulated(backends)]
     chosen = {setup.condition for setup in (outcome.winner, outcome.baseline) if setup}
+    findings = [*skipped(manifest.skipped), *simulated(backends)]
     for scored in backends:
-        findings += [*reported(scored.name, scored.problems), *provenance_findings(scored)]
-        findings += [*throttling(scored), *stalls(scored)]
-        findings += [*faulty_answers(scored), *uncached_rubric(scored)]
-        # Each pass has other rows, so that its rate may differ for their sake.
-        about_rates = (found for found in rate_findings(scored) if found.code != "drift")
-        findings += [found for found in about_rates if chosen.intersection(found.conditions)]
+        findings += _backend_findings(scored, chosen)
     if any(
         found.code == "replayed_answers" and chosen.intersection(found.conditions)
         for found in findings
@@ -376,7 +385,7 @@ def tuning_of(run: StoredRun) -> Tuning:
         outcome.verdict = "unconfirmed"
         outcome.winner = outcome.baseline
     shown = [setup for setup in (outcome.baseline, outcome.winner) if setup]
-    findings += islice(filter(None, (_one_label(evidence, setup) for setup in shown)), 1)
+    findings += islice(filter(None, (_one_label_finding(evidence, setup) for setup in shown)), 1)
     by_name = {scored.name: scored for scored in backends}
     for tried in outcome.tried:
         backend = by_name[tried.condition.backend]
@@ -392,7 +401,7 @@ def tuning_of(run: StoredRun) -> Tuning:
         simulated=any(scored.simulated for scored in backends),
         findings=findings,
         settings=manifest.settings,
-        not_tried=[] if manifest.tune.searched_all else _not_tried(run, outcome),
+        not_tried=_not_tried(run, outcome),
         changes=[row for tried in outcome.tried[1:] for row in _changed_rows(run, evidence, tried)],
         stored_rows=run.rows_with_text,
         has_references=bool(panel.references),
@@ -402,39 +411,66 @@ def tuning_of(run: StoredRun) -> Tuning:
             if scored.facts.problems and not scored.passes and not scored.facts.ready
         ],
     )
-    if (winner := outcome.winner) and outcome.baseline:
-        condition = winner.condition
-        aim = manifest.tune.aim
-        variant = run.variants[condition.variant]
-        assert isinstance(variant, TaskVariant)
-        has_long_rows = manifest.tune.long_rows and not winner.valid_per_s_ci
-        result.backend = manifest.race.backends[condition.backend]
-        result.decision = Decision(
-            condition=condition,
-            baseline=outcome.baseline.condition,
-            reference=outcome.baseline.condition,
-            confirmed_by=aim.keep if winner.labels else "reference",
-            labels=winner.labels if aim.keep == "labels" else None,
-            accuracy=winner.labels if aim.keep == "accuracy" else None,
-            limits=Limits(tolerance=aim.tolerance, max_p95=aim.max_p95),
-            fastest_confirmed=condition,
-            valid_per_s=winner.valid_per_s if winner.confirming else None,
-            caveats=[
-                *([caveat("nothing_confirmed")] if outcome.verdict == "unconfirmed" else []),
-                *accuracy_caveats(winner.accuracy),
-                *(found for found in findings if found.code == "one_label"),
-                *(
-                    [caveat("long_rows")]
-                    if has_long_rows
-                    else interval_caveats(winner.valid_per_s_ci)
-                ),
-                *finding_caveats(findings, chosen),
-            ],
-            no_longer_given=variant.paths_missing_from(panel.variant),
-            request=measured_request(by_name[condition.backend], condition),
-            launched=result.backend if result.backend.start else None,
-        )
+    if winner := outcome.winner:
+        result.backend = manifest.race.backends[winner.condition.backend]
+        result.decision = _decision(result, by_name[winner.condition.backend], chosen)
     return result
+
+
+def _backend_findings(backend: ScoredBackend, chosen: set[Condition]) -> Iterator[Finding]:
+    """Yield a backend's findings. Those on rates are only for the `chosen` conditions."""
+    yield from reported(backend.name, backend.problems)
+    yield from provenance_findings(backend)
+    yield from throttling(backend)
+    yield from stalls(backend)
+    yield from faulty_answers(backend)
+    yield from uncached_rubric(backend)
+    for found in rate_findings(backend):
+        # Each pass has different rows, so a change in its rate need not be drift.
+        if found.code != "drift" and chosen.intersection(found.conditions):
+            yield found
+
+
+def _decision(result: Tuning, backend: ScoredBackend, chosen: set[Condition]) -> Decision:
+    """Return the decision to use the tune's winner, which ran on `backend`."""
+    winner = result.outcome.winner
+    baseline = result.outcome.baseline
+    panel = backend.run.panel
+    assert winner and baseline and panel and result.backend
+    aim = result.facts.aim
+    variant = backend.run.variants[winner.condition.variant]
+    assert isinstance(variant, TaskVariant)
+    decision = Decision(
+        condition=winner.condition,
+        baseline=baseline.condition,
+        reference=baseline.condition,
+        confirmed_by=aim.keep if winner.labels else "reference",
+        limits=Limits(tolerance=aim.tolerance, max_p95=aim.max_p95),
+        fastest_confirmed=winner.condition,
+        valid_per_s=winner.valid_per_s if winner.confirming else None,
+        caveats=list(_caveats(result, winner, chosen)),
+        no_longer_given=variant.paths_missing_from(panel.variant),
+        request=measured_request(backend, winner.condition),
+        launched=result.backend if result.backend.start else None,
+    )
+    if aim.keep == "labels":
+        decision.labels = winner.labels
+    else:
+        decision.accuracy = winner.labels
+    return decision
+
+
+def _caveats(result: Tuning, winner: TriedSetup, chosen: set[Condition]) -> Iterator[Finding]:
+    """Yield the reasons to check the winner's labels or its rate before acting on them."""
+    if result.verdict == "unconfirmed":
+        yield caveat("nothing_confirmed")
+    yield from accuracy_caveats(winner.accuracy)
+    yield from (found for found in result.findings if found.code == "one_label")
+    if result.facts.long_rows and not winner.valid_per_s_ci:
+        yield caveat("long_rows")
+    else:
+        yield from interval_caveats(winner.valid_per_s_ci)
+    yield from finding_caveats(result.findings, chosen)
 
 
 def _changed_rows(run: StoredRun, evidence: Evidence, setup: TriedSetup) -> list[ChangedRow]:
@@ -449,9 +485,9 @@ def _changed_rows(run: StoredRun, evidence: Evidence, setup: TriedSetup) -> list
     return changed_rows(run, (reference.columns[0], candidate.columns[0]), differing)
 
 
-def _one_label(evidence: Evidence, setup: TriedSetup) -> Finding | None:
+def _one_label_finding(evidence: Evidence, setup: TriedSetup) -> Finding | None:
     """Look for a setup that gives one label only: on the panel, or else on the queue's rows."""
-    trials = evidence.alike(setup.condition, *ON_THE_PANEL)
+    trials = evidence.alike(setup.condition, *_PANEL_STAGES)
     if on_the_panel := evidence.accuracy(trials):
         given, truths = zip(*on_the_panel, strict=True)
         if found := one_label(setup.condition, given, truths):
@@ -464,6 +500,9 @@ def _one_label(evidence: Evidence, setup: TriedSetup) -> Finding | None:
 
 def _not_tried(run: StoredRun, outcome: TuneOutcome) -> list[Setup]:
     """List each shape of the first backend, and each other backend, that has no trial."""
+    assert run.manifest.tune
+    if run.manifest.tune.searched_all:
+        return []
     tried = {setup.condition.setup for setup in outcome.tried}
     backends = run.manifest.backends
     usable = [
@@ -472,10 +511,10 @@ def _not_tried(run: StoredRun, outcome: TuneOutcome) -> list[Setup]:
         if facts.ready or not any(problem.code == "start_failed" for problem in facts.problems)
     ]
     first = next(iter(backends))
-    lead = outcome.winner.condition.variant if outcome.winner else DEFAULT_VARIANT
+    best_variant = outcome.winner.condition.variant if outcome.winner else DEFAULT_VARIANT
     shapes = [Setup(first, variant) for variant in backends[first].setups or run.variants]
     others = [
-        Setup(name, lead)
+        Setup(name, best_variant)
         for name in usable
         if name != first and all(s.backend != name for s in tried)
     ]
