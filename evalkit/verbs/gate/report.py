@@ -61,6 +61,18 @@ from evalkit.verbs.gate.result import (
 WITHOUT_LONG_ROWS = "These rates leave out your longest rows, which a tune times apart."
 
 
+class _LabelCheck(NamedTuple):
+    """The check of one field's labels in one pair of conditions."""
+
+    pair: Pair
+    field: str
+    check: Comparison
+
+
+def _label_checks(gate: Gate) -> list[_LabelCheck]:
+    return [_LabelCheck(pair, *field) for pair in gate.pairs for field in pair.label_checks.items()]
+
+
 def gate_reason(gate: Gate) -> str:
     """Explain a gate's verdict, by the first condition that has that verdict."""
     verdict = gate.verdict
@@ -70,10 +82,9 @@ def gate_reason(gate: Gate) -> str:
     if verdict == "pass" and len(pairs) > 1:
         return f"Every check passes in all {len(pairs)} setups."
     first, *others = (pair for pair in pairs if any(c.verdict == verdict for c in pair.checks))
-    named = first.label_checks.items() if len(first.fields) > 1 else ()
-    names = {id(check): f"in {name}, " for name, check in named}
+    prefixes = {id(c): _field_prefix(first, field) for field, c in first.label_checks.items()}
     reasons = (
-        names.get(id(check), "") + check_reason(check, gate.rules)
+        prefixes.get(id(check), "") + check_reason(check, gate.rules)
         for check in first.checks
         if check.verdict == verdict
     )
@@ -250,17 +261,22 @@ def gate_opening(gate: Gate) -> Opening:
     )
 
 
-def _worst_label_check(gate: Gate) -> tuple[Pair, str, Comparison]:
-    """Return the label check with the worst verdict and largest change, with its pair and field."""
-    rows = ((pair, *field) for pair in gate.pairs for field in pair.label_checks.items())
+def _worst_label_check(gate: Gate) -> _LabelCheck:
+    """Return the label check with the worst verdict and, among those, the largest change."""
     return min(
-        rows, key=lambda row: (WORST_FIRST.index(row[2].verdict), -(row[2].unweighted_share or 0))
+        _label_checks(gate),
+        key=lambda row: (WORST_FIRST.index(row.check.verdict), -(row.check.unweighted_share or 0)),
     )
 
 
 def _where(gate: Gate, pair: Pair) -> str:
     """Return a prefix that names the pair's condition, if the gate has several."""
     return f"for {pair.candidate}, " if len(gate.pairs) > 1 else ""
+
+
+def _field_prefix(pair: Pair, field: str) -> str:
+    """Return a prefix that names a field, if the pair has several."""
+    return f"in {field}, " if len(pair.fields) > 1 else ""
 
 
 def labels(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
@@ -302,7 +318,7 @@ def accuracy(gate: Gate) -> Iterator[str]:
     pair, field, change = min(rows, key=lambda row: row[2].candidate - row[2].baseline)
     was = percent(change.baseline)
     now = percent(change.candidate)
-    where = _where(gate, pair) + (f"in {field}, " if len(pair.fields) > 1 else "")
+    where = _where(gate, pair) + _field_prefix(pair, field)
     if was == now:
         yield sentence(f"{where}{now} are right, as before")
     else:
@@ -316,7 +332,7 @@ def why_undecided(gate: Gate) -> Iterator[str]:
     if doubt := _doubt(gate):
         yield doubt
     elif gate.verdict == "inconclusive":
-        check = _worst_label_check(gate)[2]
+        check = _worst_label_check(gate).check
         if check.verdict == "inconclusive" and gate.candidate_items > gate.items:
             yield (
                 f"The tune has this setup's labels for only {gate.items:,} of the run's "
@@ -336,9 +352,8 @@ def statistics(gate: Gate) -> Iterator[str]:
     if not gate.pairs:
         return
     pair, field, check = _worst_label_check(gate)
-    field = f"in {field}, " if len(pair.fields) > 1 else ""
     if check.unweighted_share is not None and not gate.rules.exact:
-        yield sentence(f"{_where(gate, pair)}{field}{_change_size(check)}")
+        yield sentence(_where(gate, pair) + _field_prefix(pair, field) + _change_size(check))
     if check.verdict != "inconclusive":
         yield sentence(_label_verdict_reason(check, gate.rules))
     steady = len({change.id for change in gate.changes if change.is_steady})
@@ -442,14 +457,6 @@ def _change_entry(changes: list[ChangedRow], gate: Gate, brief: bool) -> Entry:
     return Entry(title, quote=text, points=points)
 
 
-class _Row(NamedTuple):
-    """A row of the table of conditions: the check of one field in one pair."""
-
-    pair: Pair
-    field: str
-    check: Comparison
-
-
 def gate_document(gate: Gate, *, brief: bool) -> Document:
     """Build the report of a gate's result; with `brief`, one that fits a screen."""
     opening = gate_opening(gate)
@@ -484,7 +491,7 @@ def _before_and_after(before: float | None, after: float | None) -> str | None:
 
 def _conditions(gate: Gate) -> Section:
     """Return the table of label, validity and speed checks for each pair of conditions."""
-    rows = [_Row(pair, *field) for pair in gate.pairs for field in pair.label_checks.items()]
+    rows = _label_checks(gate)
     is_weighted = any(
         share(r.check.share) not in (None, share(r.check.unweighted_share)) for r in rows
     )
@@ -511,7 +518,7 @@ def _conditions(gate: Gate) -> Section:
     return Section("Checks", with_notes(shown, notes), folded=False)
 
 
-def _verdict(row: _Row) -> tuple[str, Tone]:
+def _verdict(row: _LabelCheck) -> tuple[str, Tone]:
     """Return a row's worst verdict, naming the check if it is not that of the labels."""
     checks: dict[str, Check | None] = {
         "": row.check,

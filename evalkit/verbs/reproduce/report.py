@@ -176,11 +176,6 @@ def part_reason(part: Part) -> str:
     return text + "."
 
 
-def notes(result: Reproduction) -> Iterator[str]:
-    """Yield sentences on how the rerun differs from the original, and what was verified."""
-    yield from (*_deviations(result), *_other_notes(result))
-
-
 def _deviations(result: Reproduction) -> Iterator[str]:
     if result.stand_in_panel:
         yield (
@@ -287,7 +282,7 @@ def reproduction_json(result: Reproduction) -> Any:
             {"kind": claim.kind, "subject": subject(claim)} | fields_except(claim, "about")
             for claim in result.claims
         ],
-        "notes": list(notes(result)),
+        "notes": [*_deviations(result), *_other_notes(result)],
         "findings": by_urgency(result.measured.findings),
         "labels": part_keys(result.labels),
         "speed": part_keys(result.speed),

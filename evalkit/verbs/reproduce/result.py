@@ -31,6 +31,7 @@ VERDICTS: dict[Verdict, ReproductionVerdict] = {
 }
 _WORST_FIRST: list[ReproductionVerdict] = ["not_reproduced", "inconclusive", "reproduced"]
 _LABEL_KINDS = ("validity", "agreement")
+_TUNE_PROTOCOL_KEYS = ("method", "cache")  # the only ones that a tune shares with its rerun
 
 
 class Part(msgspec.Struct, kw_only=True):
@@ -59,12 +60,12 @@ class Reproduction(msgspec.Struct, kw_only=True):
     labels: Part | None
     speed: Part | None
     measured: Analysis
-    study: StudySummary | None
+    study: StudySummary | None = None
     same_hardware: bool
     sealed: bool  # the original is a run whose passes have digests
     deviations: list[Deviation]
-    stand_in_panel: str | None  # a shipped one, where a study's items are not public
-    models_not_rerun: list[str]
+    stand_in_panel: str | None = None  # a shipped one, where a study's items are not public
+    models_not_rerun: list[str] = []
     since_the_tune: Gate | None = None  # a tune's winner, against the labels that it gave then
 
     @property
@@ -81,42 +82,53 @@ class Reproduction(msgspec.Struct, kw_only=True):
 def reproduction_of(
     original: Study | StoredRun, rerun: StoredRun, *, tolerance: float, same_hardware: bool
 ) -> Reproduction:
-    """Judge whether `rerun` reproduces the labels and relative speeds of `original`."""
+    """Judge whether `rerun` reproduces the labels and relative speeds of a study or a race."""
     measured = analyse_runs([rerun], Limits())
     stated = _analyse_original(original)
     claims = Claims(stated, measured, tolerance).all(same_hardware=same_hardware)
     labels = judge([claim for claim in claims if claim.kind in _LABEL_KINDS])
     speed = judge([claim for claim in claims if claim.kind not in _LABEL_KINDS])
     if isinstance(original, StoredRun) and original.panel:
-        result = Baseline(original, rerun.manifest.backends).gate(rerun, Rules())
-        partial = result.verdict == "pass" and len(result.pairs) < len(stated.conditions)
-        labels = Part(verdict="inconclusive" if partial else VERDICTS[result.verdict], gate=result)
-    study = original if isinstance(original, Study) else None
-    panel = rerun.manifest.race.panel
-    not_rerun = (
-        {str(row.model) for row in study.rows if row not in study.rerun_rows} if study else ()
-    )
+        gate = Baseline(original, rerun.manifest.backends).gate(rerun, Rules())
+        labels = Part(verdict=VERDICTS[gate.verdict], gate=gate)
+        if gate.verdict == "pass" and len(gate.pairs) < len(stated.conditions):
+            labels.verdict = "inconclusive"
+    result = _build_reproduction(original, rerun, measured, labels, speed, same_hardware)
+    result.simulated |= stated.simulated
+    if isinstance(original, Study):
+        result.study = stated.study
+        not_rerun = {str(row.model) for row in original.rows if row not in original.rerun_rows}
+        result.models_not_rerun = sorted(not_rerun)
+        if rerun.manifest.race.panel in shipped_panels():
+            result.stand_in_panel = rerun.manifest.race.panel
+    return result
+
+
+def _build_reproduction(
+    original: Study | StoredRun,
+    rerun: StoredRun,
+    measured: Analysis,
+    labels: Part | None,
+    speed: Part | None,
+    same_hardware: bool,
+) -> Reproduction:
+    """Combine the parts into a result, for any kind of original.
+
+    Its verdict is the worse of the parts' verdicts, or "inconclusive" if there is no part.
+    """
+    verdicts = [part.verdict for part in (labels, speed) if part]
     return Reproduction(
-        verdict=overall_verdict(labels, speed),
-        simulated=measured.simulated or stated.simulated,
+        verdict=min(verdicts, key=_WORST_FIRST.index, default="inconclusive"),
+        simulated=measured.simulated,
         original=original.name,
         run=str(rerun.folder),
         labels=labels,
         speed=speed,
         measured=measured,
-        study=stated.study,
         same_hardware=same_hardware,
         sealed=isinstance(original, StoredRun) and original.manifest.sealed,
         deviations=_deviations(original, rerun),
-        stand_in_panel=panel if study and panel in shipped_panels() else None,
-        models_not_rerun=sorted(not_rerun),
     )
-
-
-def overall_verdict(*parts: Part | None) -> ReproductionVerdict:
-    """Return the worst of the parts' verdicts, or "inconclusive" if there is no part."""
-    verdicts = {part.verdict for part in parts if part}
-    return next((verdict for verdict in _WORST_FIRST if verdict in verdicts), "inconclusive")
 
 
 def _analyse_original(original: Study | StoredRun) -> Analysis:
@@ -142,8 +154,8 @@ def _deviations(original: Study | StoredRun, rerun: StoredRun) -> list[Deviation
         if "panel" in protocol:
             protocol["panel"] = Path(protocol["panel"]).name
     else:
-        protocol = {key: getattr(original.manifest.race, key) for key in PROTOCOL_KEYS}
-        del protocol["panel"]
+        keys = _TUNE_PROTOCOL_KEYS if original.manifest.tune else PROTOCOL_KEYS
+        protocol = {key: getattr(original.manifest.race, key) for key in keys if key != "panel"}
     every = (
         Deviation(key, was, getattr(rerun.manifest.race, key)) for key, was in protocol.items()
     )
@@ -179,27 +191,10 @@ def confirmation_of(
     if since and since.verdict == "fail":
         labels.verdict = "not_reproduced"
     speed = judge(_speed_claims(original, backends, pair, gate, tolerance, same_hardware))
-    return Reproduction(
-        verdict=overall_verdict(labels, speed),
-        simulated=measured.simulated or original.simulated,
-        original=tune.name,
-        run=str(rerun.folder),
-        labels=labels,
-        speed=speed,
-        measured=measured,
-        study=None,
-        same_hardware=same_hardware,
-        sealed=tune.manifest.sealed,
-        deviations=[
-            Deviation(key, was, now)
-            for key in ("method", "cache")
-            if (was := getattr(tune.manifest.race, key))
-            != (now := getattr(rerun.manifest.race, key))
-        ],
-        stand_in_panel=None,
-        models_not_rerun=[],
-        since_the_tune=since,
-    )
+    result = _build_reproduction(tune, rerun, measured, labels, speed, same_hardware)
+    result.simulated |= original.simulated
+    result.since_the_tune = since
+    return result
 
 
 def _gate_within(

@@ -1,6 +1,6 @@
 """A tune's trials, and what they show of each setup's labels and rate."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, quantiles
 from typing import Literal, NamedTuple
@@ -39,34 +39,6 @@ class Trial:
     latencies_s: list[float]
     refused: frozenset[str] = frozenset()  # rows that the server turned away, as for their length
 
-    @classmethod
-    def of(cls, scored: ScoredPass, long_rows: Collection[str]) -> "Trial":
-        """Build a trial from a scored pass. Long rows count only in the rate of their own stage."""
-        start = scored.facts.start
-        assert start.stage
-        rate = None if start.timing == "none" else scored.valid_rate_without(long_rows)
-        if start.stage == "long":
-            rate = _rate_of_long_rows(scored)
-        return cls(
-            condition=scored.condition,
-            stage=start.stage,
-            round=scored.round,
-            rate=rate,
-            answers={
-                record.id: record.parsed.labels if record.parsed.outcome == "valid" else None
-                for record in scored.results
-            },
-            packs=[
-                record.items
-                for record in sorted(scored.scored, key=lambda response: response.sent_s)
-                if not record.reached_no_model
-            ],
-            latencies_s=[response.latency_s for response in scored.answered],
-            refused=frozenset(
-                r.items[0] for r in scored.scored if r.is_refused and not r.items[1:]
-            ),
-        )
-
 
 def _rate_of_long_rows(scored: ScoredPass) -> float:
     """Return how many long rows a second a full server would finish, from a few sent together.
@@ -102,6 +74,10 @@ def p95_s(trials: Iterable[Trial]) -> float | None:
         if len(times) > 1
         else max(times, default=None)
     )
+
+
+def _exceeds_max_p95(aim: TuneGoal, trials: Iterable[Trial]) -> bool:
+    return bool(aim.max_p95 and (p95_s(trials) or 0) > aim.max_p95)
 
 
 def invalid_share(trials: Sequence[Trial]) -> float:
@@ -151,18 +127,20 @@ class Evidence:
         """Return whether a condition's answers are the labels to keep."""
         return condition.setup == self.baseline and self.reference_load in (None, condition.load)
 
-    def labels_alike(self, first: Condition, second: Condition) -> bool:
-        """Return whether what is seen of one condition's labels also holds for the other."""
-        return first == second if self.reference_load else first.setup == second.setup
-
     def of(self, condition: Condition, *stages: Stage) -> list[Trial]:
         """Return a condition's trials in some stages."""
         return [t for t in self.trials if t.stage in stages and t.condition == condition]
 
     def alike(self, condition: Condition, *stages: Stage) -> list[Trial]:
-        """Return the trials in some stages that bear on a condition's labels."""
-        in_stages = (trial for trial in self.trials if trial.stage in stages)
-        return [trial for trial in in_stages if self.labels_alike(trial.condition, condition)]
+        """Return the trials in some stages whose labels stand for a condition's.
+
+        Those are its setup's at any load, unless the load is known to change labels.
+        """
+        if self.reference_load:
+            return self.of(condition, *stages)
+        return [
+            t for t in self.trials if t.stage in stages and t.condition.setup == condition.setup
+        ]
 
     def has_reference(self, row: str) -> bool:
         """Return whether the reference was asked about a row."""
@@ -244,7 +222,7 @@ class Evidence:
         is_often = invalid.count(True) > max(1.5, 2 * (1 - _MIN_VALID) * len(invalid))
         if is_often or invalid_share(trials) == 1:
             return "invalid"
-        if self.aim.max_p95 and (p95_s(trials) or 0) > self.aim.max_p95:
+        if _exceeds_max_p95(self.aim, trials):
             return "p95"
         if self.compare(trials, alpha).missing_fields:
             return "fields"
@@ -302,6 +280,10 @@ def next_alpha(alphas: Sequence[float]) -> float | None:
     """
     alpha = (ALPHA - sum(alphas)) * (1 / (len(alphas) + 1) if alphas else _FIRST_SHARE_OF_THE_RISK)
     return alpha if alpha > _SMALLEST_ALPHA else None
+
+
+def _alpha_of(facts: TuneFacts, finalist: Condition) -> float:
+    return facts.alphas[facts.finalists.index(finalist)]
 
 
 def fresh_trials(evidence: Evidence, condition: Condition) -> list[Trial]:
@@ -364,19 +346,17 @@ def lost_labels(evidence: Evidence, finalist: Condition) -> list[LostLabel]:
 
 def on_fresh_rows(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Comparison:
     """Compare a finalist with the baseline on its fresh rows, at its share of the risk."""
-    alpha = facts.alphas[facts.finalists.index(finalist)]
-    return evidence.compare(evidence.of(finalist, "confirm"), alpha)
+    return evidence.compare(evidence.of(finalist, "confirm"), _alpha_of(facts, finalist))
 
 
 def label_status(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Status:
     """Return whether fresh rows confirm a finalist's labels, or show it to break a limit."""
     trials = evidence.of(finalist, "confirm")
-    alpha = facts.alphas[facts.finalists.index(finalist)]
     if lost_labels(evidence, finalist):
         return "labels"
     if not evidence.rows_compared(trials):
         return "undecided"
-    if violation := evidence.violation(trials, alpha):
+    if violation := evidence.violation(trials, _alpha_of(facts, finalist)):
         return violation
     is_kept = on_fresh_rows(evidence, facts, finalist).verdict == "pass"
     return "confirmed" if is_kept and evidence.is_valid_enough(trials) else "undecided"
@@ -391,7 +371,7 @@ def status_of(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Stat
     of_baseline = baseline_trials(evidence, facts)
     if not trials or not of_baseline or of_baseline[0].stage == "search":
         return "undecided"
-    if evidence.aim.max_p95 and (p95_s(trials) or 0) > evidence.aim.max_p95:
+    if _exceeds_max_p95(evidence.aim, trials):
         return "p95"
     rate, baseline_rate = (rate_of(evidence, facts, side).value for side in (trials, of_baseline))
     if not all(evidence.of(side[0].condition, "long") for side in (trials, of_baseline)):
@@ -407,8 +387,7 @@ def requests_to_decide(evidence: Evidence, facts: TuneFacts, finalist: Condition
     """Return how many more requests like its last would confirm a finalist, if any number would."""
     found = on_fresh_rows(evidence, facts, finalist)
     if not found.rows:
-        alpha = facts.alphas[facts.finalists.index(finalist)]
-        return still_needed([], facts.aim.tolerance, alpha)
+        return still_needed([], facts.aim.tolerance, _alpha_of(facts, finalist))
     return found.rows_needed and found.rows_needed - found.requests
 
 
@@ -418,15 +397,34 @@ def request_s(trial: Trial) -> float:
     return rows / trial.rate if trial.rate else 0.0
 
 
-def trial_of(facts: Pass, manifest: Manifest, variants: Mapping[str, Variant]) -> Trial:
-    """Score a stored pass, and return it as a trial."""
-    condition = facts.start.condition
+def trial_of(stored: Pass, manifest: Manifest, variants: Mapping[str, Variant]) -> Trial:
+    """Score a stored pass as a trial. Long rows count only in the rate of their own stage."""
+    condition = stored.start.condition
     backend = manifest.backends[condition.backend]
     variant = variants[condition.variant].constrained(backend.setups[condition.variant].form)
-    model = expected_model(backend.identity.model if backend.identity else None, facts.in_order())
+    model = expected_model(backend.identity.model if backend.identity else None, stored.in_order())
     replicas = len(manifest.race.backends[condition.backend].urls)
-    scored = ScoredPass(condition, variant, facts, True, replicas, model)
-    return Trial.of(scored, manifest.tune.long_rows if manifest.tune else ())
+    scored = ScoredPass(condition, variant, stored, True, replicas, model)
+    assert stored.start.stage and manifest.tune
+    rate = None
+    if stored.start.stage == "long":
+        rate = _rate_of_long_rows(scored)
+    elif stored.start.timing != "none":
+        rate = scored.valid_rate_without(manifest.tune.long_rows)
+    in_sent_order = sorted(scored.scored, key=lambda response: response.sent_s)
+    return Trial(
+        condition=condition,
+        stage=stored.start.stage,
+        round=scored.round,
+        rate=rate,
+        answers={
+            result.id: result.parsed.labels if result.parsed.outcome == "valid" else None
+            for result in scored.results
+        },
+        packs=[response.items for response in in_sent_order if not response.reached_no_model],
+        latencies_s=[response.latency_s for response in scored.answered],
+        refused=frozenset(r.items[0] for r in scored.scored if r.is_refused and not r.items[1:]),
+    )
 
 
 def evidence_in(

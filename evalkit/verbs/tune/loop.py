@@ -14,6 +14,7 @@ from evalkit.analysis.answers import Labels
 from evalkit.analysis.compare import Comparison
 from evalkit.analysis.growing_sample import measure_noise, sample_until_decided
 from evalkit.analysis.lost_labels import MOST_ROWS_FOR_RARE_LABELS
+from evalkit.store.manifest import TuneFacts
 from evalkit.store.race import Condition, Load
 from evalkit.verbs.tune.evidence import (
     MIN_SPEEDUP,
@@ -47,11 +48,16 @@ _STILL_RUNNING = ("undecided", "confirmed")
 _MARGIN = 1.25  # for the ends of passes, the panel and the check of the load
 
 
+def rows_to_confirm(facts: TuneFacts, rows_per_request: int = 1) -> float:
+    """Estimate the fresh rows that confirm the first finalist, if none of their labels change."""
+    return rows_per_request * _ROWS_A_TOLERANCE / facts.aim.tolerance
+
+
 def confirming_s(runner: TrialRunner, baseline: Trial, best: Trial) -> float:
     """Estimate the seconds that confirming `best` against `baseline` takes, if nothing differs."""
     facts = runner.facts
     each = runner.rows_per_request(best.condition.setup)
-    rows = max(each * _ROWS_A_TOLERANCE / facts.aim.tolerance, rows_to_time(runner, best.condition))
+    rows = max(rows_to_confirm(facts, each), rows_to_time(runner, best.condition))
     rows = min(rows, facts.drawn_rows - facts.search_rows)
     starts_s = sum(runner.start_s(trial.condition) for trial in (baseline, best))
     known = len(rows_of(runner.evidence.alike(baseline.condition, "confirm")))

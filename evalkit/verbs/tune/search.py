@@ -48,7 +48,7 @@ class Space:
 MODERATE_LOAD = 4  # at which the shapes are compared
 _FEWEST_ROWS = 8
 _FEWEST_FOR_LABELS = 16
-_ROWS_FOR_LABELS = 24
+ROWS_FOR_LABELS = 24
 _CHEAP_SHARE = 0.03  # of the time left
 _CLEARLY_SLOWER = 0.4
 _NEARLY_AS_FAST = 0.8
@@ -267,7 +267,7 @@ class Search:
         if evidence.is_reference(condition):
             return [row for row in self.rows[: self._first_rows] if not evidence.has_reference(row)]
         shared = list(filter(evidence.has_reference, self.rows))[
-            : self._first_rows or _ROWS_FOR_LABELS
+            : self._first_rows or ROWS_FOR_LABELS
         ]
         answered = rows_of(evidence.alike(condition, "search"))
         return [row for row in shared if row not in answered]
@@ -281,7 +281,7 @@ class Search:
         row_s = (min(known, default=0) or runner.latency_s(condition.setup)) / each
         is_cheap = self._is_cheap(row_s)
         count = max(
-            count, _ROWS_FOR_LABELS if is_cheap else _FEWEST_ROWS if known else _FEWEST_FOR_LABELS
+            count, ROWS_FOR_LABELS if is_cheap else _FEWEST_ROWS if known else _FEWEST_FOR_LABELS
         )
         cost_s = runner.start_s(condition) + count * row_s
         if not is_a_shape or cost_s > 3 * _CHEAP_SHARE * runner.left_s:
@@ -290,7 +290,7 @@ class Search:
 
     def _is_cheap(self, row_s: float) -> bool:
         """Return whether a whole trial of such rows takes only a little of the time left."""
-        return _ROWS_FOR_LABELS * row_s < _CHEAP_SHARE * self.runner.left_s
+        return ROWS_FOR_LABELS * row_s < _CHEAP_SHARE * self.runner.left_s
 
     async def _measure_noise(self, condition: Condition) -> None:
         """Have the baseline answer again where a condition's labels differ, if that is cheap."""
@@ -306,7 +306,7 @@ class Search:
             if base and rows:
                 cost_s = runner.start_s(base.condition) + len(rows) * request_s(base)
                 if cost_s < 3 * _CHEAP_SHARE * runner.left_s:
-                    await runner.run(base.condition, "repeat", rows[:_ROWS_FOR_LABELS], timed=False)
+                    await runner.run(base.condition, "repeat", rows[:ROWS_FOR_LABELS], timed=False)
 
         await measure_noise(compare, repeat)
 

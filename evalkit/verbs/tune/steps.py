@@ -23,15 +23,11 @@ from evalkit.verbs.race.preparation import DOUBLING
 from evalkit.verbs.race.race_file import RaceInput
 from evalkit.verbs.race.runner import RaceRunner
 from evalkit.verbs.race.steps import RunOptions, open_race
-from evalkit.verbs.tune.loop import TuningLoop
-from evalkit.verbs.tune.search import Space
-from evalkit.verbs.tune.trials import DrawnRows, LiveTrialRunner, panel_items
+from evalkit.verbs.tune.loop import TuningLoop, rows_to_confirm
+from evalkit.verbs.tune.search import ROWS_FOR_LABELS, Space
+from evalkit.verbs.tune.trials import MIN_PANEL_ITEMS, DrawnRows, LiveTrialRunner, panel_items
 
-# About how many requests each part takes, where nothing goes wrong.
-_FOR_A_SHAPE = 24
-_FOR_THE_PANEL = 24
 _FOR_THE_LOAD = 100
-_ROWS_A_TOLERANCE = 5
 
 
 def outlook(
@@ -40,7 +36,7 @@ def outlook(
     """Yield the estimate, from each shape's time for one row alone. The baseline's comes first."""
     baseline_s = next(iter(latencies_s.values()))
     quickest_s = min(latencies_s.values())
-    shapes_s = _FOR_A_SHAPE * sum(latencies_s.values())
+    shapes_s = ROWS_FOR_LABELS * sum(latencies_s.values())
     search_s = _FOR_THE_LOAD * quickest_s
     confirming_s = _rows_compared(facts) * (baseline_s + quickest_s)
     whole_s = shapes_s + search_s + confirming_s
@@ -64,7 +60,7 @@ def outlook(
 
 def outlook_by_the_baseline(baseline_s: float, left_s: float, facts: TuneFacts) -> Iterator[str]:
     """Yield the estimate while only the baseline's time for one row is known."""
-    own_s = (_FOR_A_SHAPE + _rows_compared(facts)) * baseline_s
+    own_s = (ROWS_FOR_LABELS + _rows_compared(facts)) * baseline_s
     yield (
         f"By the first few answers, the baseline alone needs {duration(own_s)} for a tune, and "
         f"the budget has {duration(max(left_s, 0))} left. The other shapes are not timed yet."
@@ -74,7 +70,7 @@ def outlook_by_the_baseline(baseline_s: float, left_s: float, facts: TuneFacts) 
 
 def _rows_compared(facts: TuneFacts) -> float:
     """Return about how many rows each side answers in a confirmation."""
-    return _FOR_THE_PANEL + _ROWS_A_TOLERANCE / facts.aim.tolerance
+    return MIN_PANEL_ITEMS + rows_to_confirm(facts)
 
 
 def _if_too_short(

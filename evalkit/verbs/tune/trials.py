@@ -39,7 +39,7 @@ _FEWEST_ROWS = 12
 _LONGEST_SHARE = 0.01
 _TIMES_THE_MEDIAN = 3
 _FURTHER_CHARS = 200
-_FEWEST_PANEL_ITEMS = 24
+MIN_PANEL_ITEMS = 24
 _PREFIX = "queue-"  # keeps the rows' ids apart from those of a panel's items
 
 
@@ -99,7 +99,7 @@ def draw_rows(
     """Sample the queue, or shuffle the panel if there is none."""
     prefix = _PREFIX if beside_the_panel else ""
     if source is None:
-        drawn = DrawnRows(sorted(panel.items, key=lambda item: _rank(item, seed)))
+        drawn = DrawnRows(_shuffled(panel.items, seed))
     else:
         drawn = _sample(Queue(source, list(panel.items[0].fields)), seed, prefix)
     if len(drawn.items) < _FEWEST_ROWS:
@@ -114,14 +114,15 @@ def panel_items(panel: LoadedPanel | None, seed: int, each: int) -> list[str]:
     if panel is None:
         return []
     by_label = defaultdict(list)
-    for item in sorted(panel.items, key=lambda item: _rank(item, seed)):
+    for item in _shuffled(panel.items, seed):
         by_label[item.label].append(item.id)
-    each = max(each, math.ceil(_FEWEST_PANEL_ITEMS / len(by_label)))
+    each = max(each, math.ceil(MIN_PANEL_ITEMS / len(by_label)))
     return [row for rows in by_label.values() for row in rows[:each]]
 
 
-def _rank(item: Item, seed: int) -> bytes:
-    return hashlib.sha256(f"{seed}:{item.id}".encode()).digest()
+def _shuffled(items: Sequence[Item], seed: int) -> list[Item]:
+    """Return the items in an order that depends only on their ids and the seed."""
+    return sorted(items, key=lambda item: hashlib.sha256(f"{seed}:{item.id}".encode()).digest())
 
 
 def _sendable(batch: Batch) -> list[tuple[int, list[str]]]:
