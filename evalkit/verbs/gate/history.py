@@ -28,7 +28,7 @@ Move = Literal["labels", "validity", "slower", "faster", "server", "task"]
 
 # Rates vary more from week to week than from pass to pass, so a smaller change is not reported.
 SPEED_MARGIN = 0.1
-_FAR_NOISIER = 10  # times the median variance
+_MAX_POOLED_VARIANCE_RATIO = 10  # times the median variance
 
 
 class HistoryEntry(msgspec.Struct, kw_only=True):
@@ -93,49 +93,49 @@ def in_order_of_time(runs: Sequence[StoredRun]) -> list[StoredRun]:
 def history_of(runs: Sequence[StoredRun], rules: Rules) -> History:
     """Gate each of the runs, which are in order of time, against the first."""
     baseline = Baseline(runs[0])
-    names = _names(runs)
+    names = _run_names(runs)
     gates = []
     for run in runs[1:]:
         try:
             gates.append(baseline.gate(run, rules))
         except InputError as error:
             raise InputError(f"{run.folder} does not fit this history: {error}") from None
-    followed = _followed(gates)
-    entries = [_first_entry(names[0], baseline, gates, followed)]
+    reported = _reported_condition(gates)
+    entries = [_first_entry(names[0], baseline, gates, reported)]
     known = {backend.name: backend for backend in baseline.backends}
     sent_as: dict[Condition, Condition] = {}
     for before, run, name, gate in zip(runs, runs[1:], names[1:], gates, strict=False):
         gate.baseline_name = names[0]
         gate.candidate_name = name
-        entry = _entry(name, run, gate, followed)
-        in_the_server = list(_server_changes(known, run, gate))
-        in_the_task = [*task_differences(before, run), *_load_changes(sent_as, gate)]
-        entry.differences = in_the_server + in_the_task
-        entry.moved += ["server"] if in_the_server else []
-        entry.moved += ["task"] if in_the_task else []
+        entry = _later_entry(name, run, gate, reported)
+        server_changes = list(_server_changes(known, run, gate))
+        task_changes = [*task_differences(before, run), *_load_changes(sent_as, gate)]
+        entry.differences = server_changes + task_changes
+        entry.moved += ["server"] if server_changes else []
+        entry.moved += ["task"] if task_changes else []
         entries.append(entry)
     for condition in dict.fromkeys(pair.baseline for gate in gates for pair in gate.pairs):
-        _mark_changes_of_speed(entries[1:], condition)
+        _mark_speed_changes(entries[1:], condition)
     for entry in entries:
         entry.moved = [move for move in get_args(Move) if move in entry.moved]
     settings = {name: value for run in runs for name, value in run.manifest.settings.items()}
     return History(entries=entries, rules=rules, settings=settings)
 
 
-def _names(runs: Sequence[StoredRun]) -> list[str]:
+def _run_names(runs: Sequence[StoredRun]) -> list[str]:
     """Name the runs after their folders, or by their paths where two folders have one name."""
     names = [run.name for run in runs]
     return names if len(set(names)) == len(names) else [str(run.folder) for run in runs]
 
 
-def _followed(gates: Sequence[Gate]) -> Condition | None:
+def _reported_condition(gates: Sequence[Gate]) -> Condition | None:
     """Choose the first run's condition whose speed is shown: the fastest that was compared."""
     timed = {pair.baseline: pair.rates[0] for gate in gates for pair in gate.pairs if pair.rates}
     return max(timed, key=timed.__getitem__, default=None)
 
 
 def _first_entry(
-    name: str, baseline: Baseline, gates: Sequence[Gate], followed: Condition | None
+    name: str, baseline: Baseline, gates: Sequence[Gate], reported: Condition | None
 ) -> HistoryEntry:
     """Describe the first run by the figures that the others are compared with."""
     pairs = [pair for gate in gates for pair in gate.pairs]
@@ -143,15 +143,15 @@ def _first_entry(
         run=name,
         created=baseline.run.manifest.created,
         simulated=any(backend.simulated for backend in baseline.backends),
-        condition=followed,
+        condition=reported,
         valid_share=min((pair.validity.baseline for pair in pairs), default=None),
     )
-    if rates := next((p.pass_rates for p in pairs if p.baseline == followed and p.rates), None):
+    if rates := next((p.pass_rates for p in pairs if p.baseline == reported and p.rates), None):
         _set_rate(entry, list(rates[0].values()))
     return entry
 
 
-def _entry(name: str, run: StoredRun, gate: Gate, followed: Condition | None) -> HistoryEntry:
+def _later_entry(name: str, run: StoredRun, gate: Gate, reported: Condition | None) -> HistoryEntry:
     """Describe a later run by its gate."""
     entry = HistoryEntry(
         run=name, created=run.manifest.created, simulated=gate.simulated, gate=gate, moved=[]
@@ -165,7 +165,7 @@ def _entry(name: str, run: StoredRun, gate: Gate, followed: Condition | None) ->
         entry.moved.append("labels")
     if any(pair.validity.verdict == "fail" for pair in gate.pairs):
         entry.moved.append("validity")
-    pair = next((pair for pair in gate.pairs if pair.baseline == followed), None)
+    pair = next((pair for pair in gate.pairs if pair.baseline == reported), None)
     if pair and pair.pass_rates:
         before, after = pair.pass_rates
         ratio = ratio_of(after, before, interleaved=False)
@@ -176,7 +176,7 @@ def _entry(name: str, run: StoredRun, gate: Gate, followed: Condition | None) ->
     return entry
 
 
-def _mark_changes_of_speed(later: Sequence[HistoryEntry], condition: Condition) -> None:
+def _mark_speed_changes(later: Sequence[HistoryEntry], condition: Condition) -> None:
     """Mark the runs in which a condition's rate differs from the first's by over the margin.
 
     It is a t test on the logs, with the 5% risk shared among the runs. A few passes say little of
@@ -191,14 +191,14 @@ def _mark_changes_of_speed(later: Sequence[HistoryEntry], condition: Condition) 
                 pairs[number] = pair
                 (rates[0], rates[number]) = pair.pass_rates
     logs = {
-        number: [math.log(rate) for rate in of_a_run.values()]
-        for number, of_a_run in rates.items()
-        if len(of_a_run) > 1 and min(of_a_run.values()) > 0
+        number: [math.log(rate) for rate in by_pass.values()]
+        for number, by_pass in rates.items()
+        if len(by_pass) > 1 and min(by_pass.values()) > 0
     }
     if 0 not in logs or len(logs) < 2:
         return
     spreads = {number: variance(values) for number, values in logs.items()}
-    most = _FAR_NOISIER * median_low(spreads.values())
+    most = _MAX_POOLED_VARIANCE_RATIO * median_low(spreads.values())
     usual = {number: len(logs[number]) - 1 for number in logs if spreads[number] <= most}
     pooled = fmean([spreads[number] for number in usual], list(usual.values()))
     for number in list(logs)[1:]:

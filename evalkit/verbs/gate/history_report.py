@@ -48,11 +48,11 @@ from evalkit.verbs.gate.report import (
     change_sections,
     differences_in_brief,
     gate_reason,
-    labels,
+    label_sentences,
 )
 from evalkit.verbs.race.report import chart_section
 
-MOVES: dict[Move, str] = {
+_MOVE_WORDS: dict[Move, str] = {
     "labels": "labels changed",
     "validity": "fewer answers were valid",
     "slower": "it became slower",
@@ -60,20 +60,22 @@ MOVES: dict[Move, str] = {
     "server": "the server changed",
     "task": "the requests changed",
 }
-_VERDICTS: dict[Verdict, str] = {
+_VERDICT_WORDS: dict[Verdict, str] = {
     "pass": "passed",
     "fail": "failed",
     "inconclusive": "undecided",
 }
-_MOST_CHANGES = 3
+_MAX_CHANGES_SHOWN = 3
 
 
-def history_opening(history: History) -> Opening:
+def _opening(history: History) -> Opening:
     """Build the opening of a history: the first run at which something moved, and the latest."""
     first, *later = history.entries
     tally = Counter(entry.gate.verdict for entry in later if entry.gate)
     if moved := history.first_moved:
-        headline = f"First change at {moved.run}: {listed([MOVES[move] for move in moved.moved])}"
+        headline = (
+            f"First change at {moved.run}: {listed([_MOVE_WORDS[move] for move in moved.moved])}"
+        )
         if (changed := history.first_with("labels")) and changed is not moved:
             headline += f". Labels changed at {changed.run}"
     elif tally["inconclusive"]:
@@ -85,32 +87,34 @@ def history_opening(history: History) -> Opening:
     is_clean = tally["pass"] == len(later) and not history.first_with("slower")
     is_clean &= history.has_steady_speed or bool(history.first_with("faster"))
     tone: Tone = "bad" if tally["fail"] else "good" if is_clean else "unsure"
-    verdicts = listed([f"{tally[key]} {word}" for key, word in _VERDICTS.items() if tally[key]])
+    verdicts = listed(
+        [f"{tally[key]} {word}" for key, word in _VERDICT_WORDS.items() if tally[key]]
+    )
     dates = " to ".join(dict.fromkeys(entry.created[:10] for entry in (first, later[-1])))
     compared = f"{counted(len(later), 'run')} compared with {first.run}: {verdicts} ({dates})."
     return Opening(
         headline,
         tone,
         points(
-            ("Runs", [compared, *_latest(later[-1])]),
-            ("Labels", [*_labels(history)]),
-            ("Speed", [*_speed(history)]),
-            ("Server", [*_server(history)]),
+            ("Runs", [compared, *_latest_sentence(later[-1])]),
+            ("Labels", [*_label_sentences(history)]),
+            ("Speed", [*_speed_sentences(history)]),
+            ("Server", [*_server_sentences(history)]),
         ),
     )
 
 
-def _latest(entry: HistoryEntry) -> Iterator[str]:
+def _latest_sentence(entry: HistoryEntry) -> Iterator[str]:
     assert entry.gate
-    verb = _VERDICTS[entry.gate.verdict].replace("undecided", "is undecided")
+    verb = _VERDICT_WORDS[entry.gate.verdict].replace("undecided", "is undecided")
     yield f"The latest, {entry.run}, {verb}."
 
 
-def _labels(history: History) -> Iterator[str]:
+def _label_sentences(history: History) -> Iterator[str]:
     """Yield sentences on the first run whose labels or validity failed, or on the worst bound."""
     if (failed := history.first_with("labels", "validity")) and failed.gate:
         yield f"The first to fail is {failed.run}."
-        yield from labels(failed.gate)
+        yield from label_sentences(failed.gate)
         return
     gates = (entry.gate for entry in history.entries if entry.gate)
     if undecided := next((found for found in gates if found.verdict != "pass"), None):
@@ -121,7 +125,7 @@ def _labels(history: History) -> Iterator[str]:
         yield f"In every run, at most {percent(bound)} of labels changed (95% confidence)."
 
 
-def _speed(history: History) -> Iterator[str]:
+def _speed_sentences(history: History) -> Iterator[str]:
     """Yield sentences on the latest rate against the first, and on when the speed first moved."""
     first, *later = history.entries
     timed = [entry for entry in later if entry.valid_per_s is not None]
@@ -143,12 +147,12 @@ def _speed(history: History) -> Iterator[str]:
         yield "The rates are too uncertain to tell a change from chance."
 
 
-def _server(history: History) -> Iterator[str]:
+def _server_sentences(history: History) -> Iterator[str]:
     """Yield a sentence for each of the first runs at which a server or the task changed."""
     changed = [entry for entry in history.entries if entry.differences]
-    for entry in changed[:_MOST_CHANGES]:
+    for entry in changed[:_MAX_CHANGES_SHOWN]:
         yield f"At {entry.run}, {differences_in_brief(entry.differences)}."
-    if more := changed[_MOST_CHANGES:]:
+    if more := changed[_MAX_CHANGES_SHOWN:]:
         yield f"It changed again at {counted(len(more), 'later run')}."
     if not changed:
         yield "It reported the same software, weights and settings in every run."
@@ -160,14 +164,14 @@ _MARKS = {
     "inconclusive": (ORANGE, "diamond"),
     "fail": (VERMILION, "triangle-down"),
 }
-_WIDE = 680
-_NARROW = 290
-_HEIGHT = 130
-_NAME_CHARS = 14
-_PIXELS_A_NAME = 96
+_WIDE_PX = 680
+_NARROW_PX = 290
+_HEIGHT_PX = 130
+_MAX_NAME_CHARS = 14
+_MAX_NAME_PX = 96
 
 
-class _Value(NamedTuple):
+class _ChartValue(NamedTuple):
     """A run's value on one chart. `text` describes it in the tooltip."""
 
     y: float
@@ -175,49 +179,53 @@ class _Value(NamedTuple):
     text: str
 
 
-def history_charts(history: History) -> Iterator[Chart]:
+def _charts(history: History) -> Iterator[Chart]:
     """Yield a chart for each figure that the runs have. All share the runs as their x axis."""
     entries = history.entries
     tolerance = history.rules.tolerance
-    changed = [_changed(entry) for entry in entries]
+    changed = [_changed_value(entry) for entry in entries]
     top = max([tolerance, *(value.span[1] for value in changed if value and value.span)])
     note = "Each bar reaches the 95% upper bound. A run passes if that is under the dashed line."
-    note += " Dotted lines mark a change in the server or the task." if _events(entries) else ""
+    note += (
+        " Dotted lines mark a change in the server or the task."
+        if _difference_marks(entries)
+        else ""
+    )
     scale = Scale(0, 1.08 * top, format=".0%" if top > 0.04 else ".1%")
     yield from _chart(history, "changed", "Labels changed", changed, scale, note, tolerance)
-    rates = [_rate(entry) for entry in entries]
+    rates = [_rate_value(entry) for entry in entries]
     if known := [value for value in rates if value]:
         scale = amount_scale([v.y for v in known], (v.span[1] for v in known if v.span))
         note = "Bars are 95% intervals; an arrowhead marks one that is cut off."
         yield from _chart(history, "speed", "Items a second", rates, scale, note)
-    valid = [_validity(entry) for entry in entries]
+    valid = [_validity_value(entry) for entry in entries]
     lowest = min((value.y for value in valid if value), default=1)
     scale = Scale(max(min(lowest - 0.02, 0.9), 0), 1, format=".0%")
     yield from _chart(history, "validity", "Valid answers", valid, scale, "")
 
 
-def _changed(entry: HistoryEntry) -> _Value | None:
+def _changed_value(entry: HistoryEntry) -> _ChartValue | None:
     found = entry.labels
     if found is None or found.share is None or found.at_most is None:
         return None
     text = f"{percent(found.share)} changed, at most {percent(found.at_most)}"
-    return _Value(found.share, (found.share, found.at_most), text)
+    return _ChartValue(found.share, (found.share, found.at_most), text)
 
 
-def _rate(entry: HistoryEntry) -> _Value | None:
+def _rate_value(entry: HistoryEntry) -> _ChartValue | None:
     if entry.valid_per_s is None:
         return None
     text = f"{figure(entry.valid_per_s)} items a second"
-    return _Value(entry.valid_per_s, entry.valid_per_s_ci, text)
+    return _ChartValue(entry.valid_per_s, entry.valid_per_s_ci, text)
 
 
-def _validity(entry: HistoryEntry) -> _Value | None:
+def _validity_value(entry: HistoryEntry) -> _ChartValue | None:
     if entry.valid_share is None:
         return None
-    return _Value(entry.valid_share, None, f"{percent(entry.valid_share)} valid")
+    return _ChartValue(entry.valid_share, None, f"{percent(entry.valid_share)} valid")
 
 
-def _events(entries: Sequence[HistoryEntry]) -> list[Spec]:
+def _difference_marks(entries: Sequence[HistoryEntry]) -> list[Spec]:
     return [{"x": number} for number, entry in enumerate(entries) if entry.differences]
 
 
@@ -225,20 +233,20 @@ def _chart(
     history: History,
     name: str,
     title: str,
-    values: list[_Value | None],
+    values: list[_ChartValue | None],
     y: Scale,
     note: str,
     limit: float | None = None,
 ) -> Iterator[Chart]:
     """Yield the chart of one figure, if any run has it."""
     if any(values):
-        narrow, wide = (_plot(history, values, y, limit, width) for width in (_NARROW, _WIDE))
+        narrow, wide = (_plot(history, values, y, limit, width) for width in (_NARROW_PX, _WIDE_PX))
         origin = "SIMULATED" if history.simulated else None
         yield Chart(f"history-{name}", title, [narrow], origin, note, wide=wide)
 
 
 def _plot(
-    history: History, values: list[_Value | None], y: Scale, limit: float | None, width: int
+    history: History, values: list[_ChartValue | None], y: Scale, limit: float | None, width: int
 ) -> Spec:
     """Return the Vega-Lite spec of one figure over the runs."""
     entries = history.entries
@@ -266,23 +274,25 @@ def _plot(
     rule: Spec = {"type": "rule", "aria": False}
     point = {"type": "point", "filled": True, "opacity": 1, "size": min(max(room, 4), 9) ** 2}
     layers = [
-        layer(_events(entries), rule | {"color": SOFT, "strokeDash": [2, 3]}, {"x": at["x"]}),
+        layer(
+            _difference_marks(entries), rule | {"color": SOFT, "strokeDash": [2, 3]}, {"x": at["x"]}
+        ),
         *span_layers(rows, "y", at | {"color": colour}, min(room / 2, 3)),
         layer(
             rows, point, at | {"color": colour, "shape": shape, "description": {"field": "about"}}
         ),
-        *_first_move(history, at["x"]),
+        *_first_move_layers(history, at["x"]),
     ]
     if limit is not None:
         dashed = rule | {"color": VERMILION, "strokeDash": [5, 4]}
         layers.insert(0, layer([{"y": limit}], dashed, {"y": at["y"]}))
-    return {"width": width, "height": _HEIGHT, "layer": layers}
+    return {"width": width, "height": _HEIGHT_PX, "layer": layers}
 
 
 def _runs_axis(entries: Sequence[HistoryEntry], width: int) -> Spec:
     """Return the x encoding: the runs in order, with as many of their names as fit."""
-    names = [shorten_middle(entry.run, _NAME_CHARS) for entry in entries]
-    room = min(_PIXELS_A_NAME, 7 * max(map(len, names)) + 14)
+    names = [shorten_middle(entry.run, _MAX_NAME_CHARS) for entry in entries]
+    room = min(_MAX_NAME_PX, 7 * max(map(len, names)) + 14)
     step = math.ceil(len(entries) / (width // room))
     return {
         "field": "x",
@@ -299,19 +309,19 @@ def _runs_axis(entries: Sequence[HistoryEntry], width: int) -> Spec:
     }
 
 
-def _first_move(history: History, x: Spec) -> list[Spec]:
+def _first_move_layers(history: History, x: Spec) -> list[Spec]:
     """Return the layers that mark and name the first run at which something moved."""
     if not (moved := history.first_moved):
         return []
     number = history.entries.index(moved)
-    rows = [{"x": number, "name": f"first change: {shorten_middle(moved.run, _NAME_CHARS)}"}]
+    rows = [{"x": number, "name": f"first change: {shorten_middle(moved.run, _MAX_NAME_CHARS)}"}]
     third = 3 * number // len(history.entries)
     text = {"type": "text", "align": ("left", "center", "right")[third], "y": -10, "aria": False}
-    rule = {"type": "rule", "color": INK, "y": -3, "y2": _HEIGHT, "opacity": 0.6, "aria": False}
+    rule = {"type": "rule", "color": INK, "y": -3, "y2": _HEIGHT_PX, "opacity": 0.6, "aria": False}
     return [layer(rows, rule, {"x": x}), layer(rows, text, {"x": x, "text": {"field": "name"}})]
 
 
-_ROWS_IN_BRIEF = 12
+_MAX_ROWS_IN_BRIEF = 12
 
 
 def history_document(history: History, *, brief: bool) -> Document:
@@ -319,15 +329,15 @@ def history_document(history: History, *, brief: bool) -> Document:
     return Document(
         title=f"evalkit history: {history.entries[0].run} to {history.entries[-1].run}",
         banners=[SIMULATED] if history.simulated else [],
-        opening=history_opening(history),
+        opening=_opening(history),
         sections=list(_sections(history, brief)),
     )
 
 
 def _sections(history: History, brief: bool) -> Iterator[Section]:
     if not brief:
-        yield from chart_section("Run by run", history_charts(history), folded=False)
-    yield _runs(history, brief)
+        yield from chart_section("Run by run", _charts(history), folded=False)
+    yield _runs_section(history, brief)
     changes = [
         Entry(entry.run, [str(change) for change in entry.differences])
         for entry in history.entries
@@ -340,22 +350,22 @@ def _sections(history: History, brief: bool) -> Iterator[Section]:
             yield Section(f"{section.title} in {failed.run}", section.blocks)
 
 
-def _runs(history: History, brief: bool) -> Section:
+def _runs_section(history: History, brief: bool) -> Section:
     """Return the table of runs. In brief, a long one keeps its ends and where things changed."""
     entries = history.entries
-    if brief and len(entries) > _ROWS_IN_BRIEF:
+    if brief and len(entries) > _MAX_ROWS_IN_BRIEF:
         turns = [
             now
             for before, now in pairwise(entries[1:])
             if now.differences
             or (_verdict(now), _measured_moves(now)) != (_verdict(before), _measured_moves(before))
         ]
-        kept = [*entries[:2], *turns[: _ROWS_IN_BRIEF - 3], entries[-1]]
+        kept = [*entries[:2], *turns[: _MAX_ROWS_IN_BRIEF - 3], entries[-1]]
         entries = list({id(entry): entry for entry in kept}.values())
     columns: list[Column] = [
         ("changed", lambda entry: entry.labels and share(entry.labels.share)),
         ("at most", lambda entry: entry.labels and share(entry.labels.at_most)),
-        ("raw", lambda entry: _raw(entry.labels)),
+        ("raw", lambda entry: _raw_share(entry.labels)),
         ("varying", lambda entry: entry.labels and share(entry.labels.reference_noise or None)),
         ("valid", lambda entry: share(entry.valid_share)),
         ("items/s", lambda entry: number(entry.valid_per_s)),
@@ -377,10 +387,10 @@ def _runs(history: History, brief: bool) -> Section:
     blocks = with_notes(shown, notes)
     if left_out := len(history.entries) - len(entries):
         blocks.append(Paragraph(f"{left_out:,} runs are left out; --full shows them.", aside=True))
-    return Section("Runs", blocks, folded=len(entries) > 2 * _ROWS_IN_BRIEF)
+    return Section("Runs", blocks, folded=len(entries) > 2 * _MAX_ROWS_IN_BRIEF)
 
 
-def _raw(found: Comparison | None) -> str | None:
+def _raw_share(found: Comparison | None) -> str | None:
     return share(found.disagreement) if found and found.reference_noise else None
 
 

@@ -13,9 +13,9 @@ from evalkit.verbs.gate.report import check_reason
 from evalkit.verbs.gate.result import Gate, Pair
 
 # CI systems show a skipped case as green, so an undecided check is an error.
-_ELEMENTS = {"fail": "failure", "inconclusive": "error"}
-_MOST_ITEMS = 20
-_ITEM_CHARS = 200
+_OUTCOME_TAGS = {"fail": "failure", "inconclusive": "error"}
+_MAX_ITEMS_SHOWN = 20
+_MAX_ITEM_CHARS = 200
 
 
 class _Case(NamedTuple):
@@ -43,9 +43,9 @@ def as_junit(gate: Gate) -> str:
         _element(properties, "property", name="difference", value=str(change))
     for case in cases:
         element = _element(suite, "testcase", classname=prefix + case.group, name=case.name)
-        if case.verdict in _ELEMENTS:
+        if case.verdict in _OUTCOME_TAGS:
             outcome = _element(
-                element, _ELEMENTS[case.verdict], message=case.reason, type=case.verdict
+                element, _OUTCOME_TAGS[case.verdict], message=case.reason, type=case.verdict
             )
             banners = [SIMULATED] if gate.simulated else []
             outcome.text = printable("\n".join([*banners, case.reason, *case.details]))
@@ -99,9 +99,9 @@ def _changed_items(gate: Gate, pair: Pair, field: str) -> Iterator[str]:
         if change.candidate == pair.candidate
         and (change.field == field or field not in pair.fields)
     ]
-    for change in changes[:_MOST_ITEMS]:
+    for change in changes[:_MAX_ITEMS_SHOWN]:
         before, after = ("/".join(dict.fromkeys(spelled_out(side))) for side in change.labels)
-        text = f": {one_line(change.text, _ITEM_CHARS)}" if change.text else ""
+        text = f": {one_line(change.text, _MAX_ITEM_CHARS)}" if change.text else ""
         yield one_line(f"Item {change.id}, {before} → {after}{text}")
-    if more := changes[_MOST_ITEMS:]:
+    if more := changes[_MAX_ITEMS_SHOWN:]:
         yield f"And {len(more):,} more."

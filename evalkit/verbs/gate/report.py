@@ -77,7 +77,7 @@ def gate_reason(gate: Gate) -> str:
     """Explain a gate's verdict, by the first condition that has that verdict."""
     verdict = gate.verdict
     pairs = gate.pairs
-    if verdict != "fail" and (doubt := _doubt(gate)):
+    if verdict != "fail" and (doubt := _incomplete_reason(gate)):
         return doubt
     if verdict == "pass" and len(pairs) > 1:
         return f"Every check passes in all {len(pairs)} setups."
@@ -92,7 +92,7 @@ def gate_reason(gate: Gate) -> str:
     return sentence(f"for {first.candidate}, {'; '.join(reasons)}") + more
 
 
-def _doubt(gate: Gate) -> str | None:
+def _incomplete_reason(gate: Gate) -> str | None:
     """Return a sentence on why the runs cannot be fully compared, if they cannot."""
     is_throttled = bool(gate.doubts) and gate.doubts[0].finding.code == "rate_limited"
     if gate.unmeasured and not is_throttled:
@@ -137,15 +137,15 @@ def gate_notes(gate: Gate) -> Iterator[str]:
 def check_reason(check: Check, rules: Rules) -> str:
     """Return a clause that explains the verdict of a label, speed or validity check."""
     if isinstance(check, Comparison):
-        return _describe_label_check(check, rules)
+        return _label_check_reason(check, rules)
     if isinstance(check, SpeedCheck):
-        return _describe_speed_check(check, rules)
+        return _speed_check_reason(check, rules)
     assert isinstance(check, ValidityCheck)
     moved = "fell" if check.verdict == "fail" else "went"
     return f"valid answers {moved} from {percent(check.baseline)} to {percent(check.candidate)}"
 
 
-def _describe_label_check(check: Comparison, rules: Rules) -> str:
+def _label_check_reason(check: Comparison, rules: Rules) -> str:
     if check.unweighted_share is None or rules.exact:
         return _label_verdict_reason(check, rules)
     return f"{_change_size(check)}; {_label_verdict_reason(check, rules)}"
@@ -207,7 +207,7 @@ def _what_would_settle(check: Comparison, rules: Rules) -> str:
     return f"a larger panel ({max(2 * check.rows, 200):,} items) or more repeats would settle it"
 
 
-def _describe_speed_check(check: SpeedCheck, rules: Rules) -> str:
+def _speed_check_reason(check: SpeedCheck, rules: Rules) -> str:
     if not check.comparable:
         return (
             "the rates cannot be compared: they are for different rows, or one is over wall time "
@@ -236,7 +236,7 @@ _HEADLINES = {
 }
 
 
-def gate_opening(gate: Gate) -> Opening:
+def _opening(gate: Gate) -> Opening:
     """Build the opening of a gate's report."""
     old = gate.baseline_name if gate.against == "panel" else f"`{gate.baseline_name}`"
     advice = _HEADLINES[gate.verdict].format(old=old, new=gate.candidate_name)
@@ -247,14 +247,14 @@ def gate_opening(gate: Gate) -> Opening:
         f"Gate: {gate.verdict}. {advice}",
         tone,
         points(
-            ("Labels", [*labels(gate)]),
-            ("Accuracy", [*accuracy(gate)]),
-            ("Speed", [*_speed_points(gate)]),
+            ("Labels", [*label_sentences(gate)]),
+            ("Accuracy", [*_accuracy_sentences(gate)]),
+            ("Speed", [*_speed_sentences(gate)]),
             ("What differs", differs),
             ("Incomplete" if gate.doubts or gate.unmeasured else "Next", [*why_undecided(gate)]),
         ),
         points(
-            ("Statistics", [*statistics(gate)]),
+            ("Statistics", [*statistics_sentences(gate)]),
             ("Tested on", [*_tested_on(gate)]),
             ("Notes", [*gate_notes(gate)]),
         ),
@@ -269,7 +269,7 @@ def _worst_label_check(gate: Gate) -> _LabelCheck:
     )
 
 
-def _where(gate: Gate, pair: Pair) -> str:
+def _condition_prefix(gate: Gate, pair: Pair) -> str:
     """Return a prefix that names the pair's condition, if the gate has several."""
     return f"for {pair.candidate}, " if len(gate.pairs) > 1 else ""
 
@@ -279,7 +279,7 @@ def _field_prefix(pair: Pair, field: str) -> str:
     return f"in {field}, " if len(pair.fields) > 1 else ""
 
 
-def labels(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
+def label_sentences(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
     """Yield whether the labels changed, on how many items, and any fall in validity."""
     if not gate.pairs:
         return
@@ -298,7 +298,7 @@ def labels(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
         yield f"{verdict}: {how_many} of {items} got {other_label}{anywhere}."
     widest = max((pair.all_fields for pair in gate.pairs), key=lambda c: c.at_most or 0)
     if check.lost_labels:
-        yield sentence(_where(gate, pair) + lost_labels(check.lost_labels))
+        yield sentence(_condition_prefix(gate, pair) + lost_labels(check.lost_labels))
     elif widest.at_most is not None and not gate.rules.exact:
         bound = percent(widest.at_most)
         limit = percent(gate.rules.tolerance)
@@ -307,10 +307,10 @@ def labels(gate: Gate, other_label: str = "a different label") -> Iterator[str]:
         yield f"In a long queue, {how_many} differ{net}, and the tolerance is {limit}."
         yield from noise_allowed_for(widest)
     if fallen := next((pair for pair in gate.pairs if pair.validity.verdict == "fail"), None):
-        yield sentence(_where(gate, fallen) + check_reason(fallen.validity, gate.rules))
+        yield sentence(_condition_prefix(gate, fallen) + check_reason(fallen.validity, gate.rules))
 
 
-def accuracy(gate: Gate) -> Iterator[str]:
+def _accuracy_sentences(gate: Gate) -> Iterator[str]:
     """Yield the largest fall in accuracy, or else the smallest rise, if it was measured."""
     rows = [(pair, *field) for pair in gate.pairs for field in pair.accuracy.items()]
     if not rows:
@@ -318,7 +318,7 @@ def accuracy(gate: Gate) -> Iterator[str]:
     pair, field, change = min(rows, key=lambda row: row[2].candidate - row[2].baseline)
     was = percent(change.baseline)
     now = percent(change.candidate)
-    where = _where(gate, pair) + _field_prefix(pair, field)
+    where = _condition_prefix(gate, pair) + _field_prefix(pair, field)
     if was == now:
         yield sentence(f"{where}{now} are right, as before")
     else:
@@ -329,7 +329,7 @@ def accuracy(gate: Gate) -> Iterator[str]:
 
 def why_undecided(gate: Gate) -> Iterator[str]:
     """Yield what keeps an inconclusive gate from a verdict, and what would settle it."""
-    if doubt := _doubt(gate):
+    if doubt := _incomplete_reason(gate):
         yield doubt
     elif gate.verdict == "inconclusive":
         check = _worst_label_check(gate).check
@@ -347,13 +347,15 @@ def why_undecided(gate: Gate) -> Iterator[str]:
             yield "The labels pass, but the speed is not shown to be within --max-slowdown."
 
 
-def statistics(gate: Gate) -> Iterator[str]:
+def statistics_sentences(gate: Gate) -> Iterator[str]:
     """Yield the estimate, the bound and the test behind the worst check of labels."""
     if not gate.pairs:
         return
     pair, field, check = _worst_label_check(gate)
     if check.unweighted_share is not None and not gate.rules.exact:
-        yield sentence(_where(gate, pair) + _field_prefix(pair, field) + _change_size(check))
+        yield sentence(
+            _condition_prefix(gate, pair) + _field_prefix(pair, field) + _change_size(check)
+        )
     if check.verdict != "inconclusive":
         yield sentence(_label_verdict_reason(check, gate.rules))
     steady = len({change.id for change in gate.changes if change.is_steady})
@@ -364,13 +366,14 @@ def statistics(gate: Gate) -> Iterator[str]:
         )
 
 
-def _speed_points(gate: Gate) -> Iterator[str]:
+def _speed_sentences(gate: Gate) -> Iterator[str]:
     """Yield the time of a queue before and after, and the worst speed check if there is one."""
     if timed := [(pair, pair.rates) for pair in gate.pairs if pair.rates and min(pair.rates)]:
         pair, (before, after) = max(timed, key=lambda row: row[1][0])
         now, was = (duration(EXAMPLE_QUEUE / rate) for rate in (after, before))
+        where = _condition_prefix(gate, pair)
         yield sentence(
-            f"{_where(gate, pair)}{EXAMPLE_QUEUE:,} such items take {now}, against {was} before "
+            f"{where}{EXAMPLE_QUEUE:,} such items take {now}, against {was} before "
             f"({figure(after)} and {figure(before)} a second)"
         )
         yield from [WITHOUT_LONG_ROWS] if gate.without_long_rows else []
@@ -378,7 +381,7 @@ def _speed_points(gate: Gate) -> Iterator[str]:
         pair, check = min(
             judged, key=lambda row: (WORST_FIRST.index(row[1].verdict), row[1].ratio or 0)
         )
-        gate_reason = _where(gate, pair) + check_reason(check, gate.rules)
+        gate_reason = _condition_prefix(gate, pair) + check_reason(check, gate.rules)
         yield "That is within --max-slowdown." if check.verdict == "pass" else sentence(gate_reason)
     elif timed:
         yield "Speed is checked only with --max-slowdown."
@@ -459,7 +462,7 @@ def _change_entry(changes: list[ChangedRow], gate: Gate, brief: bool) -> Entry:
 
 def gate_document(gate: Gate, *, brief: bool) -> Document:
     """Build the report of a gate's result; with `brief`, one that fits a screen."""
-    opening = gate_opening(gate)
+    opening = _opening(gate)
     return Document(
         title=f"evalkit gate: {gate.candidate_name} against {gate.baseline_name}",
         banners=[SIMULATED] if gate.simulated else [],
@@ -475,7 +478,7 @@ def gate_document(gate: Gate, *, brief: bool) -> Document:
 def gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
     """Yield a gate's table of conditions, its changed items and how the runs differ."""
     if gate.pairs:
-        yield _conditions(gate)
+        yield _checks_section(gate)
     yield from change_sections(gate, brief=brief)
     if gate.against in ("race", "tune") and not brief:
         differences = list(map(str, gate.differences))
@@ -489,7 +492,7 @@ def _before_and_after(before: float | None, after: float | None) -> str | None:
     return " → ".join(side or "unknown" for side in sides) if any(sides) else None
 
 
-def _conditions(gate: Gate) -> Section:
+def _checks_section(gate: Gate) -> Section:
     """Return the table of label, validity and speed checks for each pair of conditions."""
     rows = _label_checks(gate)
     is_weighted = any(
@@ -506,7 +509,7 @@ def _conditions(gate: Gate) -> Section:
         ("valid", lambda r: _before_and_after(r.pair.validity.baseline, r.pair.validity.candidate)),
         ("speed ratio", lambda r: r.pair.speed and number(r.pair.speed.ratio)),
     ]
-    shown = verdict_table(rows, naming, _verdict, columns)
+    shown = verdict_table(rows, naming, _row_verdict, columns)
     notes = {
         "valid": "Arrows go from before to after.",
         "at most": "At most is the 95% upper bound on changed labels.",
@@ -518,7 +521,7 @@ def _conditions(gate: Gate) -> Section:
     return Section("Checks", with_notes(shown, notes), folded=False)
 
 
-def _verdict(row: _LabelCheck) -> tuple[str, Tone]:
+def _row_verdict(row: _LabelCheck) -> tuple[str, Tone]:
     """Return a row's worst verdict, naming the check if it is not that of the labels."""
     checks: dict[str, Check | None] = {
         "": row.check,

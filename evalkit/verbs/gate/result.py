@@ -22,7 +22,7 @@ from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 from evalkit.text import figure
 
 _VALIDITY_ALPHA = 0.025  # one side of a 5% test
-_VALIDITY_DROP = 0.01
+_MAX_VALIDITY_DROP = 0.01
 
 
 class Rules(msgspec.Struct, frozen=True, kw_only=True):
@@ -86,7 +86,7 @@ def check_validity(baseline: Sequence[Row], candidate: Sequence[Row], pairs: int
         for side in (baseline, candidate)
     )
     p_value = validity_drop_p(baseline, candidate)
-    dropped = round(before - after, 9) > _VALIDITY_DROP and p_value <= _VALIDITY_ALPHA / pairs
+    dropped = round(before - after, 9) > _MAX_VALIDITY_DROP and p_value <= _VALIDITY_ALPHA / pairs
     return ValidityCheck(
         verdict="fail" if dropped else "pass",
         baseline=before,
@@ -116,7 +116,7 @@ def check_speed(
     return check
 
 
-_TOO_LONG_TO_SHOW = ("rubric", "template", "examples", "request")
+_KEYS_TOO_LONG_TO_SHOW = ("rubric", "template", "examples", "request")
 
 
 class Difference(NamedTuple):
@@ -140,12 +140,14 @@ class Difference(NamedTuple):
         return f"{self.of}: {self.key} {was} → {now}"
 
 
-def _differing(of: str, old: object, new: object, keys: Iterable[str]) -> Iterator[Difference]:
+def _attribute_differences(
+    of: str, old: object, new: object, keys: Iterable[str]
+) -> Iterator[Difference]:
     """Yield a difference for each attribute in `keys` that changed from `old` to `new`."""
     for key in keys:
         if (was := getattr(old, key)) != (now := getattr(new, key)):
             was, now = (None if value is UNSET else value for value in (was, now))
-            yield Difference(of, key, None if key in _TOO_LONG_TO_SHOW else (was, now))
+            yield Difference(of, key, None if key in _KEYS_TOO_LONG_TO_SHOW else (was, now))
 
 
 def server_differences(a: ScoredBackend, b: ScoredBackend) -> Iterator[Difference]:
@@ -157,7 +159,7 @@ def server_differences(a: ScoredBackend, b: ScoredBackend) -> Iterator[Differenc
             Difference(b.name, key, (was, now)) for key, was, now in new.differences_from(old)
         )
     keys = ("start", "env", "extra_body", "omit", "stream", "client", "weights")
-    yield from _differing(b.name, a.config, b.config, keys)
+    yield from _attribute_differences(b.name, a.config, b.config, keys)
     if a.model and b.model and a.model != b.model and old and new and old.model == new.model:
         yield Difference(b.name, "model in replies", (a.model, b.model))
     runs = a.run.manifest, b.run.manifest
@@ -180,7 +182,7 @@ def task_differences(baseline: StoredRun, candidate: StoredRun) -> Iterator[Diff
         new = candidate.variants.get(name)
         of = "task" if name == DEFAULT_VARIANT else name
         if isinstance(old, TaskVariant) and isinstance(new, TaskVariant):
-            yield from _differing(of, old.task, new.task, old.task.__struct_fields__)
+            yield from _attribute_differences(of, old.task, new.task, old.task.__struct_fields__)
             if not old.schema.is_same(new.schema):
                 yield Difference(of, "schema")
             shared = old.prompts.keys() & new.prompts.keys()
@@ -188,10 +190,10 @@ def task_differences(baseline: StoredRun, candidate: StoredRun) -> Iterator[Diff
             if old.task.template == new.task.template and not is_rendered_alike:
                 yield Difference(of, "prompts")
     races = baseline.manifest.race, candidate.manifest.race
-    yield from _differing("race", *races, ("method", "cache"))
+    yield from _attribute_differences("race", *races, ("method", "cache"))
 
 
-_DOUBTS = {
+_DOUBT_WORDS = {
     "replayed_answers": "gave stored answers from a cache, which say nothing of today's model",
     "other_model": "had another model answer for it",
     "missing_backend": "is missing; --backend compares the others alone",
@@ -208,7 +210,7 @@ class Doubt(NamedTuple):
     finding: Finding
 
     def __str__(self) -> str:
-        what = _DOUBTS.get(self.finding.code, _DOUBTS["unusable"])
+        what = _DOUBT_WORDS.get(self.finding.code, _DOUBT_WORDS["unusable"])
         return f"In the {self.side}, {self.finding.backend} {what}."
 
 

@@ -18,7 +18,7 @@ from evalkit.task.variant import TaskVariant
 from evalkit.verbs.tune.evidence import FRESH_STAGES
 
 # Of the fewest rows that can pass a gate. With so many, one changed label still passes.
-_ROOM_FOR_ONE_CHANGE = 1.6
+_MIN_ROWS_FACTOR = 1.6
 
 
 def first_answers(backend: ScoredBackend, condition: Condition) -> dict[str, ItemResult]:
@@ -41,9 +41,11 @@ def confirming_rows(backend: ScoredBackend, condition: Condition) -> LoadedPanel
     passes = _confirming_first(backend.conditions[condition])
     assert run.manifest.tune
     tune = run.manifest.tune
-    confirming = _packed(scored for scored in passes if scored.facts.start.stage == "confirm")
-    enough = _ROOM_FOR_ONE_CHANGE * fewest_rows(tune.aim.tolerance)
-    if confirming and _worth(panel := _as_panel(run, confirming)) >= enough:
+    confirming = _rows_of_full_packs(
+        scored for scored in passes if scored.facts.start.stage == "confirm"
+    )
+    enough = _MIN_ROWS_FACTOR * fewest_rows(tune.aim.tolerance)
+    if confirming and _effective_rows(panel := _as_panel(run, confirming)) >= enough:
         return panel
     random = (
         scored
@@ -52,7 +54,7 @@ def confirming_rows(backend: ScoredBackend, condition: Condition) -> LoadedPanel
         and (not tune.queue_rows or run.private_ids.issuperset(r.id for r in scored.results))
     )
     # A tune that stopped early may have asked only about its panel's items.
-    rows = dict.fromkeys(_packed(random) or _packed(passes))
+    rows = dict.fromkeys(_rows_of_full_packs(random) or _rows_of_full_packs(passes))
     assert run.panel
     for item in run.panel.items:
         if (
@@ -68,13 +70,13 @@ def _confirming_first(passes: Iterable[ScoredPass]) -> list[ScoredPass]:
     return sorted(passes, key=lambda scored: scored.facts.start.stage != "confirm")
 
 
-def _packed(passes: Iterable[ScoredPass]) -> list[str]:
+def _rows_of_full_packs(passes: Iterable[ScoredPass]) -> list[str]:
     """List the rows of the full packs that reached a model, leaving out packs that repeat a row."""
     packs = [
         response.items
         for scored in passes
         for response in sorted(scored.scored, key=lambda response: response.sent_s)
-        if not response.reached_no_model and _has_the_text_of(scored, response.items)
+        if not response.reached_no_model and _has_text_for(scored, response.items)
     ]
     size = max(map(len, packs), default=0)
     rows = dict[str, None]()
@@ -84,11 +86,11 @@ def _packed(passes: Iterable[ScoredPass]) -> list[str]:
     return list(rows)
 
 
-def _has_the_text_of(scored: ScoredPass, rows: Iterable[str]) -> bool:
+def _has_text_for(scored: ScoredPass, rows: Iterable[str]) -> bool:
     return isinstance(scored.variant, TaskVariant) and scored.variant.prompts.keys() >= set(rows)
 
 
-def _worth(panel: LoadedPanel) -> float:
+def _effective_rows(panel: LoadedPanel) -> float:
     """Return how many random rows of its source a panel is worth."""
     mix = source_mix(panel)
     return effective_rows(mix.weights, mix.largest_absent) if mix else len(panel.items)
@@ -121,7 +123,7 @@ class Side:
     passes: Sequence[ScoredPass] = ()  # a panel's references have none
     rates: Mapping[int, float] = field(default_factory=dict)  # of those that can be compared
     # A tune has one pass. By row, a further answer that shows the server's noise, if any.
-    others: Mapping[str, Labels | None] = field(default_factory=dict)
+    second_answers: Mapping[str, Labels | None] = field(default_factory=dict)
     has_unasked_items: bool = False  # some request reached no model
 
     @classmethod
@@ -131,16 +133,16 @@ class Side:
         """Return the side for one of a race's conditions. Its rates leave out any `long_rows`."""
         passes = backend.conditions[condition]
         is_partial = any(reply.reached_no_model for scored in passes for reply in scored.scored)
-        rates = _rates(passes, long_rows)
+        rates = _pass_rates(passes, long_rows)
         return cls(backend.tables[condition], passes, rates, has_unasked_items=is_partial)
 
     @classmethod
-    def of_a_tune(
+    def of_tune(
         cls,
         backend: ScoredBackend,
         condition: Condition,
         panel: LoadedPanel,
-        others: Mapping[str, Labels | None],
+        second_answers: Mapping[str, Labels | None],
     ) -> "Side":
         """Return a tune's first answers to a panel's items as one pass, with its trials' rates."""
         assert backend.run.manifest.tune
@@ -152,8 +154,8 @@ class Side:
             if scored.facts.start.stage in FRESH_STAGES and scored.facts.start.timing != "none"
         ]
         table = backend.table_of(condition, [answers[item.id] for item in panel.items])
-        rates = _rates(fresh, backend.run.manifest.tune.long_rows)
-        return cls(table, fresh or trials, rates, others)
+        rates = _pass_rates(fresh, backend.run.manifest.tune.long_rows)
+        return cls(table, fresh or trials, rates, second_answers)
 
     @classmethod
     def of_references(cls, panel: LoadedPanel, condition: Condition) -> "Side":
@@ -177,20 +179,24 @@ class Side:
             return self
         return replace(self, table=self.table.on({item.id for item in panel.items}), rates={})
 
-    def with_others_on(self, rows: Collection[str]) -> AnswerTable:
+    def with_second_answers(self, rows: Collection[str]) -> AnswerTable:
         """Return the table, with the further answer to each of the rows that differ.
 
         On other rows, a steady difference between the tune's two setups would offset real change.
         """
         answers = self.table.answers
-        longer = {row: [*answers[row], self.others[row]] for row in rows if self.others.get(row)}
+        longer = {
+            row: [*answers[row], self.second_answers[row]]
+            for row in rows
+            if self.second_answers.get(row)
+        }
         return replace(self.table, answers={**answers, **longer}, planned_repeats=1)
 
-    def validity(self) -> list[Row]:
+    def validity_rows(self) -> list[Row]:
         """Return each item's answers, with None for invalid ones. References are all valid."""
         rows = self.table.columns[0].rows
         return [rows[row] if self.passes else ("given",) for row in sorted(rows)]
 
 
-def _rates(passes: Sequence[ScoredPass], long_rows: Collection[str]) -> dict[int, float]:
+def _pass_rates(passes: Sequence[ScoredPass], long_rows: Collection[str]) -> dict[int, float]:
     return dict(enumerate(scored.valid_rate_without(long_rows) for scored in passes))

@@ -35,7 +35,7 @@ from evalkit.verbs.gate.sides import Side, first_answers
 from evalkit.verbs.tune.result import Tuning, tuning_of
 
 
-def check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pairs: int) -> Pair:
+def _check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pairs: int) -> Pair:
     """Check the labels, validity and speed of one of the gate's `pairs` of conditions."""
     speed = None
     are_comparable = _have_comparable_rates(before, after)
@@ -56,11 +56,11 @@ def check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pair
         found = check_labels(before.table, after.table, sample, fields, checks, exact=rules.exact)
         if not before.passes:  # an item without a reference label was not invalid
             return replace(found, mended=0, reference_failed=0)
-        if not before.others or rules.exact or found.lost_labels:
+        if not before.second_answers or rules.exact or found.lost_labels:
             return found
         # A tune's further answers are another setup's, so they can excuse noise but show no change.
-        with_others = before.with_others_on(found.differing)
-        beyond_noise = check_labels(with_others, after.table, sample, fields, checks)
+        extended = before.with_second_answers(found.differing)
+        beyond_noise = check_labels(extended, after.table, sample, fields, checks)
         return beyond_noise if beyond_noise.verdict == "pass" else found
 
     pair = Pair(
@@ -68,7 +68,7 @@ def check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pair
         candidate=after.condition,
         fields={path: check([path]) for path in paths},
         any_field=check(paths) if is_joint else None,
-        validity=check_validity(before.validity(), after.validity(), pairs),
+        validity=check_validity(before.validity_rows(), after.validity_rows(), pairs),
         speed=speed,
         accuracy=dict(_accuracy_changes(before, after)),
         passes=(before.table.repeats, after.table.repeats),
@@ -101,7 +101,7 @@ def _have_comparable_rates(before: Side, after: Side) -> bool:
     return bool(before.rates and after.rates) and (is_alone or len(bases) == 1)
 
 
-def changes_in(
+def _changed_items(
     run: StoredRun, before: Side, after: Side, pair: Pair, *, exact: bool
 ) -> Iterator[ChangedRow]:
     """Yield the items whose most frequent label changed or, if `exact`, whose labels differ."""
@@ -112,7 +112,7 @@ def changes_in(
                 yield row
 
 
-def lost_label_findings(pairs: Sequence[Pair]) -> Iterator[Finding]:
+def _lost_label_findings(pairs: Sequence[Pair]) -> Iterator[Finding]:
     """Yield a finding for each pair in which the candidate loses a label."""
     for pair in pairs:
         lost = "; ".join(
@@ -124,7 +124,7 @@ def lost_label_findings(pairs: Sequence[Pair]) -> Iterator[Finding]:
             yield Finding.at([pair.candidate], "label_lost", one_line(lost, 600))
 
 
-REFERENCES = "the panel"
+_PANEL_NAME = "the panel"
 
 
 def gate_on_references(
@@ -138,13 +138,13 @@ def gate_on_references(
         raise InputError("a panel has no speed to compare: leave out --max-slowdown")
     if not panel.references:
         raise InputError(f"{panel.folder} has no reference labels: freeze it with --label")
-    after = select_backends(score([candidate]), only)
+    after = _select_backends(score([candidate]), only)
     sides = [
-        (Side.of_references(panel, condition.on(REFERENCES)), Side.of(backend, condition))
+        (Side.of_references(panel, condition.on(_PANEL_NAME)), Side.of(backend, condition))
         for backend in after
         for condition in backend.conditions
     ]
-    sides, unmeasured = without_unasked_items(sides)
+    sides, unmeasured = split_off_unasked(sides)
     unmeasured += [
         condition
         for backend in after
@@ -155,21 +155,23 @@ def gate_on_references(
     if not (sides or unmeasured or doubts):
         raise InputError(f"{candidate.folder} has no finished pass")
     result = build_gate(candidate, panel, sides, rules, unmeasured, doubts)
-    result.baseline_name = REFERENCES
+    result.baseline_name = _PANEL_NAME
     result.simulated = any(backend.simulated for backend in after)
     result.against = "panel"
     return result
 
 
-def without_unasked_items(
+def split_off_unasked(
     sides: list[tuple[Side, Side]],
 ) -> tuple[list[tuple[Side, Side]], list[Condition]]:
     """Return the pairs whose requests all reached a model, and the conditions of the rest.
 
     An item that reached no model must not count as a changed label.
     """
-    partly = [new.condition for old, new in sides if old.has_unasked_items or new.has_unasked_items]
-    return [(old, new) for old, new in sides if new.condition not in partly], partly
+    unasked = [
+        new.condition for old, new in sides if old.has_unasked_items or new.has_unasked_items
+    ]
+    return [(old, new) for old, new in sides if new.condition not in unasked], unasked
 
 
 def build_gate(
@@ -181,11 +183,11 @@ def build_gate(
     doubts: list[Doubt],
 ) -> Gate:
     """Check every pair, and give the verdict. Missing fields are added to `doubts`."""
-    pairs = [check_pair(panel, *both, rules, len(sides)) for both in sides]
+    pairs = [_check_pair(panel, *both, rules, len(sides)) for both in sides]
     changes = [
         change
         for both, pair in zip(sides, pairs, strict=True)
-        for change in changes_in(run, *both, pair, exact=rules.exact)
+        for change in _changed_items(run, *both, pair, exact=rules.exact)
     ]
     for old, new in sides:
         if gone := old.table.missing_from(new.table):
@@ -204,13 +206,13 @@ def build_gate(
         unmeasured=unmeasured,
         doubts=doubts,
         noise_known=all(max(pair.passes) > 1 for pair in pairs),
-        findings=[*(doubt.finding for doubt in doubts), *lost_label_findings(pairs)],
+        findings=[*(doubt.finding for doubt in doubts), *_lost_label_findings(pairs)],
         rules=rules,
         settings=run.manifest.settings,
     )
 
 
-def select_backends(backends: list[ScoredBackend], only: Collection[str]) -> list[ScoredBackend]:
+def _select_backends(backends: list[ScoredBackend], only: Collection[str]) -> list[ScoredBackend]:
     """Select the backends named in `only`, or all. A name selects all of its settings."""
     names = {
         backend.name: {backend.name, backend.setting.backend if backend.setting else backend.name}
@@ -237,7 +239,7 @@ class Baseline:
     @cached_property
     def backends(self) -> list[ScoredBackend]:
         """The run's backends that are to be compared."""
-        return select_backends(score([self.run]), self.only)
+        return _select_backends(score([self.run]), self.only)
 
     @cached_property
     def _tuning(self) -> Tuning:
@@ -258,7 +260,7 @@ class Baseline:
         `rerun_as` is the candidate's condition for a tune's choice, where its name does not tell.
         """
         panel = self._shared_items(candidate)
-        after = select_backends(score([candidate]), [rerun_as.backend] if rerun_as else ())
+        after = _select_backends(score([candidate]), [rerun_as.backend] if rerun_as else ())
         if rules.max_slowdown is not None and candidate.manifest.race.rate:
             raise InputError(
                 "these runs have a fixed arrival rate, so --max-slowdown has no speed to compare"
@@ -271,9 +273,11 @@ class Baseline:
             for b in after
             if a.name == b.name or len(before) == len(after) == 1
         ]
-        matches = [(a, b, *both) for a, b in backends for both in self._matches(a, b, chosen)]
+        matches = [
+            (a, b, *both) for a, b in backends for both in self._pair_conditions(a, b, chosen)
+        ]
         matches = [match for match in matches if rerun_as in (None, match[-1])]
-        sides, unasked = without_unasked_items(
+        sides, unasked = split_off_unasked(
             [
                 self._sides(a, old, b, new, panel)
                 for a, b, old, new in matches
@@ -292,7 +296,7 @@ class Baseline:
         if not chosen:
             compared = {old.condition for old, _ in sides}
             result.not_compared = [c for old in before for c in old.conditions if c not in compared]
-        self._describe_the_runs(result, candidate, backends)
+        self._add_run_details(result, candidate, backends)
         return result
 
     def _shared_items(self, candidate: StoredRun) -> LoadedPanel:
@@ -331,7 +335,7 @@ class Baseline:
         is_of_this_run = used and any(used.condition in old.conditions for old in self.backends)
         return self.tuned or (used.condition if used and is_of_this_run else None)
 
-    def _matches(
+    def _pair_conditions(
         self, old: ScoredBackend, new: ScoredBackend, chosen: Condition | None
     ) -> list[tuple[Condition, Condition]]:
         """Pair two backends' conditions. A chosen one is also paired with other loads."""
@@ -360,9 +364,9 @@ class Baseline:
         others = self._tuning.evidence.other_answers(before)
         # A tune times its long rows apart.
         candidate = Side.of(new, after, tune.long_rows).on(panel)
-        return Side.of_a_tune(old, before, panel, others), candidate
+        return Side.of_tune(old, before, panel, others), candidate
 
-    def _describe_the_runs(
+    def _add_run_details(
         self,
         result: Gate,
         candidate: StoredRun,

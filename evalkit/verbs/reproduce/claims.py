@@ -21,7 +21,7 @@ from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.verbs.decode.figures import length_name
 from evalkit.verbs.race.result import assess
 
-_SHARE_POINTS = 0.05
+_MAX_SHARE_DROP = 0.05
 
 
 class Subject(NamedTuple):
@@ -59,7 +59,7 @@ def _subjects(*about: Figures) -> list[Subject]:
     return [Subject(f.condition, f.workload if _prompt_length(f) else None) for f in about]
 
 
-def _near(
+def _tolerance_claim(
     kind: str, about: list[Figures], published: float, got: float | None, tolerance: float
 ) -> Claim:
     """Return a claim that holds if the measured value is within a relative tolerance."""
@@ -91,7 +91,7 @@ class Claims:
         for figures in self._published.conditions:
             if same_hardware and figures.rate:
                 claims.append(
-                    _near(
+                    _tolerance_claim(
                         "rate",
                         [figures],
                         figures.rate,
@@ -144,7 +144,7 @@ class Claims:
                 stated = figures.speedup if isinstance(figures, ClassificationFigures) else None
                 speedup = stated or figures.rate / baseline.rate
                 got = self._measured_ratio(figures, baseline)
-                yield _near("speedup", [figures], speedup, got, self._tolerance)
+                yield _tolerance_claim("speedup", [figures], speedup, got, self._tolerance)
 
     def _scaling_claims(self) -> Iterator[Claim]:
         """Yield a claim for each range of concurrency over which a setup scaled or queued."""
@@ -186,7 +186,7 @@ class Claims:
                 shares.append(("agreement", figures.agreement.share, agreed))
             for kind, stated, share in shares:
                 if stated is not None:
-                    holds = round(stated - (share or 0), 9) <= _SHARE_POINTS
+                    holds = round(stated - (share or 0), 9) <= _MAX_SHARE_DROP
                     yield claim_of(kind, _subjects(figures), stated, share, holds)
 
 
@@ -232,10 +232,10 @@ def analyse_study(
             name=study.name, credit=about.credit, hardware=about.hardware, protocol=about.protocol
         ),
     )
-    return assess(report, limits, {}, _labels_from_counts(report.classified))
+    return assess(report, limits, {}, _tables_from_counts(report.classified))
 
 
-def _labels_from_counts(
+def _tables_from_counts(
     conditions: Sequence[ClassificationFigures],
 ) -> dict[Condition, AnswerTable]:
     """Make up tables with the published counts of same and changed labels, for comparing."""

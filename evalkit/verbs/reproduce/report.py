@@ -28,8 +28,8 @@ from evalkit.verbs.gate.report import (
     gate_notes,
     gate_reason,
     gate_sections,
-    labels,
-    statistics,
+    label_sentences,
+    statistics_sentences,
     why_undecided,
 )
 from evalkit.verbs.race.opening import tested_on
@@ -42,11 +42,11 @@ _HEADLINES = {
     "inconclusive": ("Inconclusive: {}", "The simulation may match {}"),
 }
 _TONES: dict[str, Tone] = {"reproduced": "good", "not_reproduced": "bad", "inconclusive": "unsure"}
-_TUNED_ACCURACY = {"holds": "is within", "fails": "is over", "undecided": "may be over"}
-CLAIMS = {"speedup": "speed-up", "accuracy_loss": "loss of accuracy"}
+_ACCURACY_WORDS = {"holds": "is within", "fails": "is over", "undecided": "may be over"}
+_CLAIM_WORDS = {"speedup": "speed-up", "accuracy_loss": "loss of accuracy"}
 
 
-def reproduction_opening(result: Reproduction) -> Opening:
+def _opening(result: Reproduction) -> Opening:
     """Build the opening of a reproduction's report."""
     tone = _TONES[result.verdict]
     conditions = [figures.condition for figures in result.measured.conditions]
@@ -64,51 +64,52 @@ def reproduction_opening(result: Reproduction) -> Opening:
         (if_simulated if result.simulated else if_real).format(result.original),
         tone,
         points(
-            ("Labels", [*_labels(result)]),
-            ("Speed", [*_speed(result), *doubts]),
-            ("Time", [*_time(result)]),
+            ("Labels", [*_label_sentences(result)]),
+            ("Speed", [*_speed_sentences(result), *doubts]),
+            ("Time", [*_queue_time_sentence(result)]),
             ("Undecided", [*_why_undecided(result)]),
-            ("Differences", [*_deviations(result)]),
+            ("Differences", [*_deviation_sentences(result)]),
         ),
         points(
-            ("Statistics", [*statistics(result.gate)] if result.gate else []),
+            ("Statistics", [*statistics_sentences(result.gate)] if result.gate else []),
             ("Tested on", [*tested_on(result.measured), f"The new run is in {result.run}."]),
             ("Notes", [*(gate_notes(result.gate) if result.gate else ()), *_other_notes(result)]),
         ),
     )
 
 
-def _speed(result: Reproduction) -> Iterator[str]:
+def _speed_sentences(result: Reproduction) -> Iterator[str]:
     """Yield sentences on the claims about speed; for a tune, on its one speed-up."""
     if not result.since_the_tune or not result.speed:
-        yield from _about(result.speed)
+        yield from _part_sentences(result.speed)
         return
     speedup, *rates = result.speed.claims
     if speedup.measured is None:
         yield "The speed-up could not be measured."
     else:
         holds = "holds" if speedup.verdict == "holds" else "does not hold"
-        now = shown(speedup, speedup.measured)
-        was = shown(speedup, speedup.published)
+        now = _format_value(speedup, speedup.measured)
+        was = _format_value(speedup, speedup.published)
         yield (
-            f"The speed-up {holds}: {subject(speedup)} is {now} times as fast as the baseline, "
+            f"The speed-up {holds}: {_subject(speedup)} is {now} times as fast as the baseline, "
             f"against {was} in the tune."
         )
-    yield from _failed(rates)
+    yield from _failed_claim_sentences(rates)
     yield from [WITHOUT_LONG_ROWS] if result.since_the_tune.without_long_rows else []
 
 
-def _labels(result: Reproduction) -> Iterator[str]:
+def _label_sentences(result: Reproduction) -> Iterator[str]:
     """Yield sentences on the labels; for a tune, against the baseline and against the tune's."""
     if not (since := result.since_the_tune):
-        yield from labels(result.gate) if result.gate else _about(result.labels)
+        yield from label_sentences(result.gate) if result.gate else _part_sentences(result.labels)
         return
     if result.gate:
-        yield from labels(result.gate, "a different label from the baseline's")
+        yield from label_sentences(result.gate, "a different label from the baseline's")
     for claim in result.labels.claims if result.labels else ():
+        loss = _format_value(claim, claim.measured)
         yield (
-            f"The winner loses {shown(claim, claim.measured)} in accuracy against the baseline, "
-            f"which {_TUNED_ACCURACY[claim.verdict]} the tune's tolerance."
+            f"The winner loses {loss} in accuracy against the baseline, "
+            f"which {_ACCURACY_WORDS[claim.verdict]} the tune's tolerance."
         )
     changed = f"{len(since.changed):,} of {counted(since.items, 'row')}"
     if since.verdict == "fail":
@@ -117,21 +118,21 @@ def _labels(result: Reproduction) -> Iterator[str]:
         yield f"Since the tune, the winner's own label has changed on {changed}."
 
 
-def _about(part: Part | None) -> Iterator[str]:
+def _part_sentences(part: Part | None) -> Iterator[str]:
     """Yield the reason for a part's verdict, and its first two failed claims."""
     if part:
-        yield part_reason(part)
-        yield from _failed(part.claims)
+        yield _part_reason(part)
+        yield from _failed_claim_sentences(part.claims)
 
 
-def _failed(claims: list[Claim]) -> Iterator[str]:
+def _failed_claim_sentences(claims: list[Claim]) -> Iterator[str]:
     for claim in [claim for claim in claims if claim.verdict == "fails"][:2]:
-        was = shown(claim, claim.published)
-        now = shown(claim, claim.measured)
-        yield f"The {CLAIMS.get(claim.kind, claim.kind)} of {subject(claim)} is {now}, not {was}."
+        was = _format_value(claim, claim.published)
+        now = _format_value(claim, claim.measured)
+        yield f"The {_kind_in_words(claim)} of {_subject(claim)} is {now}, not {was}."
 
 
-def _time(result: Reproduction) -> Iterator[str]:
+def _queue_time_sentence(result: Reproduction) -> Iterator[str]:
     """Yield how long a queue takes with the fastest classification condition measured, if any."""
     best = max(result.measured.classified, key=lambda figures: figures.rate, default=None)
     if best and best.rate:
@@ -142,9 +143,9 @@ def _time(result: Reproduction) -> Iterator[str]:
 def _why_undecided(result: Reproduction) -> Iterator[str]:
     """Yield why the labels have no verdict, or that there was nothing to check."""
     if not _parts(result):
-        yield reason(result)
+        yield _reason(result)
     elif result.labels and result.gate and result.labels.verdict == "inconclusive":
-        yield from [*why_undecided(result.gate)] or [part_reason(result.labels)]
+        yield from [*why_undecided(result.gate)] or [_part_reason(result.labels)]
 
 
 def _parts(result: Reproduction) -> dict[str, Part]:
@@ -154,15 +155,15 @@ def _parts(result: Reproduction) -> dict[str, Part]:
     }
 
 
-def reason(result: Reproduction) -> str:
+def _reason(result: Reproduction) -> str:
     """Explain a reproduction's verdict, part by part."""
     if result.since_the_tune:
-        return " ".join([*_labels(result), *_speed(result)])
-    reasons = (f"{name}: {part_reason(part)}" for name, part in _parts(result).items())
+        return " ".join([*_label_sentences(result), *_speed_sentences(result)])
+    reasons = (f"{name}: {_part_reason(part)}" for name, part in _parts(result).items())
     return " ".join(reasons) or "There is no claim to check."
 
 
-def part_reason(part: Part) -> str:
+def _part_reason(part: Part) -> str:
     """Explain a part's verdict, by its gate or by a count of the claims that held."""
     if part.gate and (part.gate.verdict, part.verdict) == ("pass", "inconclusive"):
         return "Labels hold where measured, but some setups were not measured."
@@ -176,7 +177,7 @@ def part_reason(part: Part) -> str:
     return text + "."
 
 
-def _deviations(result: Reproduction) -> Iterator[str]:
+def _deviation_sentences(result: Reproduction) -> Iterator[str]:
     if result.stand_in_panel:
         yield (
             f"The study's items are not public: the shipped panel {result.stand_in_panel} stands "
@@ -199,7 +200,11 @@ def _other_notes(result: Reproduction) -> Iterator[str]:
         yield f"{compared} compared; --same-hardware also compares absolute rates."
 
 
-def subject(claim: Claim) -> str:
+def _kind_in_words(claim: Claim) -> str:
+    return _CLAIM_WORDS.get(claim.kind, claim.kind)
+
+
+def _subject(claim: Claim) -> str:
     """Name the condition or the comparison that a claim is about."""
     (first, workload) = claim.about[0]
     (last, _) = claim.about[-1]
@@ -209,7 +214,7 @@ def subject(claim: Claim) -> str:
     return f"{text} to {last.concurrency}" if claim.kind == "scaling" else text
 
 
-def shown(claim: Claim, value: float | str | None) -> str:
+def _format_value(claim: Claim, value: float | str | None) -> str:
     """Format a claim's published or measured value."""
     if value is None or isinstance(value, str):
         return value or ""
@@ -227,7 +232,7 @@ def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
         banners.append(f"{SIMULATED} This tests the instrument and reproduces nothing.")
     if result.study:
         banners.append(f"Published figures: {result.study.credit}")
-    opening = reproduction_opening(result)
+    opening = _opening(result)
     return Document(
         title=f"evalkit reproduce: {result.original}",
         banners=banners,
@@ -241,12 +246,12 @@ def _sections(result: Reproduction, brief: bool) -> Iterator[Section]:
     """Yield the findings, the table of claims, and the gate's sections if there is a gate."""
     yield from finding_sections(result.measured.findings, (), brief=brief)
     columns: list[Column] = [
-        TextColumn("claim", lambda c: CLAIMS.get(c.kind, c.kind)),
-        ("published" if result.study else "original", lambda c: shown(c, c.published)),
-        ("measured", lambda c: shown(c, c.measured)),
+        TextColumn("claim", _kind_in_words),
+        ("published" if result.study else "original", lambda c: _format_value(c, c.published)),
+        ("measured", lambda c: _format_value(c, c.measured)),
     ]
     if claims := [claim for claim in result.claims if not brief or claim.verdict != "holds"]:
-        rows = verdict_table(claims, [TextColumn("about", subject)], _verdict, columns)
+        rows = verdict_table(claims, [TextColumn("about", _subject)], _claim_verdict, columns)
         title = "Claims that failed or were not measured" if brief else "Claims"
         yield Section(title, [rows], folded=False)
     if result.gate:
@@ -255,7 +260,7 @@ def _sections(result: Reproduction, brief: bool) -> Iterator[Section]:
         yield Section("What differs from the tune", [Bullets([*map(str, changes)])], folded=False)
 
 
-def _verdict(claim: Claim) -> tuple[str, Tone]:
+def _claim_verdict(claim: Claim) -> tuple[str, Tone]:
     tones: dict[str, Tone] = {"holds": "good", "fails": "bad"}
     return claim.verdict.replace("_", " "), tones.get(claim.verdict, "unsure")
 
@@ -264,11 +269,11 @@ def reproduction_json(result: Reproduction) -> Any:
     """Return a reproduction as the data that `--json` prints."""
 
     def part_keys(part: Part | None) -> Keys | None:
-        return {"verdict": part.verdict, "reason": part_reason(part)} if part else None
+        return {"verdict": part.verdict, "reason": _part_reason(part)} if part else None
 
     keys = {
         "verdict": result.verdict,
-        "reason": reason(result),
+        "reason": _reason(result),
         **fields_except(
             result,
             "measured",
@@ -279,10 +284,10 @@ def reproduction_json(result: Reproduction) -> Any:
             "models_not_rerun",
         ),
         "claims": [
-            {"kind": claim.kind, "subject": subject(claim)} | fields_except(claim, "about")
+            {"kind": claim.kind, "subject": _subject(claim)} | fields_except(claim, "about")
             for claim in result.claims
         ],
-        "notes": [*_deviations(result), *_other_notes(result)],
+        "notes": [*_deviation_sentences(result), *_other_notes(result)],
         "findings": by_urgency(result.measured.findings),
         "labels": part_keys(result.labels),
         "speed": part_keys(result.speed),

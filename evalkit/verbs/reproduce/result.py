@@ -16,7 +16,7 @@ from evalkit.store.reader import StoredRun
 from evalkit.store.study import PROTOCOL_KEYS, Study
 from evalkit.verbs.gate.result import Gate, Rules, doubts_on_backend
 from evalkit.verbs.gate.sides import Side
-from evalkit.verbs.gate.steps import Baseline, build_gate, is_unfinished, without_unasked_items
+from evalkit.verbs.gate.steps import Baseline, build_gate, is_unfinished, split_off_unasked
 from evalkit.verbs.race.result import analyse_runs
 from evalkit.verbs.reproduce.claims import Claim, Claims, Subject, analyse_study, claim_of
 from evalkit.verbs.tune.evidence import baseline_trials, fresh_trials
@@ -24,7 +24,7 @@ from evalkit.verbs.tune.result import TriedSetup, Tuning, tuning_of
 
 ReproductionVerdict = Literal["reproduced", "not_reproduced", "inconclusive"]
 
-VERDICTS: dict[Verdict, ReproductionVerdict] = {
+_GATE_VERDICTS: dict[Verdict, ReproductionVerdict] = {
     "pass": "reproduced",
     "fail": "not_reproduced",
     "inconclusive": "inconclusive",
@@ -86,11 +86,11 @@ def reproduction_of(
     measured = analyse_runs([rerun], Limits())
     stated = _analyse_original(original)
     claims = Claims(stated, measured, tolerance).all(same_hardware=same_hardware)
-    labels = judge([claim for claim in claims if claim.kind in _LABEL_KINDS])
-    speed = judge([claim for claim in claims if claim.kind not in _LABEL_KINDS])
+    labels = _judge_claims([claim for claim in claims if claim.kind in _LABEL_KINDS])
+    speed = _judge_claims([claim for claim in claims if claim.kind not in _LABEL_KINDS])
     if isinstance(original, StoredRun) and original.panel:
         gate = Baseline(original, rerun.manifest.backends).gate(rerun, Rules())
-        labels = Part(verdict=VERDICTS[gate.verdict], gate=gate)
+        labels = Part(verdict=_GATE_VERDICTS[gate.verdict], gate=gate)
         if gate.verdict == "pass" and len(gate.pairs) < len(stated.conditions):
             labels.verdict = "inconclusive"
     result = _build_reproduction(original, rerun, measured, labels, speed, same_hardware)
@@ -137,7 +137,7 @@ def _analyse_original(original: Study | StoredRun) -> Analysis:
     return analyse_runs([original], Limits())
 
 
-def judge(claims: list[Claim]) -> Part | None:
+def _judge_claims(claims: list[Claim]) -> Part | None:
     """Return the verdict on a group of claims, which is that of its worst, or None if empty."""
     verdicts = {claim.verdict for claim in claims}
     if "fails" in verdicts:
@@ -183,21 +183,25 @@ def confirmation_of(
     assert winner
     backends = {backend.name: backend for backend in score([rerun])}
     rules = Rules(tolerance=aim.tolerance)
-    gate = _gate_within(rerun, backends, pair, rules)
-    labels = Part(verdict=VERDICTS[gate.verdict], gate=gate)
+    gate = _gate_within_run(rerun, backends, pair, rules)
+    labels = Part(verdict=_GATE_VERDICTS[gate.verdict], gate=gate)
     if aim.keep == "accuracy" and gate.pairs and not (gate.unmeasured or gate.doubts):
-        labels = judge([_accuracy_claim(rerun, backends, pair, winner, aim.tolerance)]) or labels
+        labels = (
+            _judge_claims([_accuracy_claim(rerun, backends, pair, winner, aim.tolerance)]) or labels
+        )
     since = Baseline(tune).gate(rerun, rules, pair.winner) if gate.pairs else None
     if since and since.verdict == "fail":
         labels.verdict = "not_reproduced"
-    speed = judge(_speed_claims(original, backends, pair, gate, tolerance, same_hardware))
+    speed = _judge_claims(
+        _tune_speed_claims(original, backends, pair, gate, tolerance, same_hardware)
+    )
     result = _build_reproduction(tune, rerun, measured, labels, speed, same_hardware)
     result.simulated |= original.simulated
     result.since_the_tune = since
     return result
 
 
-def _gate_within(
+def _gate_within_run(
     run: StoredRun, backends: dict[str, ScoredBackend], pair: TunedPair, rules: Rules
 ) -> Gate:
     """Gate one condition of a run against another."""
@@ -208,7 +212,7 @@ def _gate_within(
         if is_unfinished(backends[c.backend], c) or c not in backends[c.backend].conditions
     ]
     sides = [] if unmeasured else [Side.of(backends[c.backend], c) for c in pair]
-    both, unasked = without_unasked_items([(sides[0], sides[1])] if sides else [])
+    both, unasked = split_off_unasked([(sides[0], sides[1])] if sides else [])
     doubts = [d for backend in backends.values() for d in doubts_on_backend(backend)]
     gate = build_gate(run, run.panel, both, rules, unmeasured + unasked, doubts)
     gate.baseline_name, gate.candidate_name = map(str, pair)
@@ -216,7 +220,7 @@ def _gate_within(
     return gate
 
 
-def _speed_claims(
+def _tune_speed_claims(
     tune: Tuning,
     backends: dict[str, ScoredBackend],
     pair: TunedPair,
@@ -240,17 +244,17 @@ def _speed_claims(
         for c in pair
     ]
     speedup = rates[1] / rates[0] if rates[0] and rates[1] is not None else None
-    claims = [_at_least("speedup", pair.winner, stated[1] / stated[0], speedup, tolerance)]
+    claims = [_minimum_claim("speedup", pair.winner, stated[1] / stated[0], speedup, tolerance)]
     if speedup is not None and speedup <= 1:
         claims[0].verdict = "fails"
     return claims + [
-        _at_least("rate", condition, was, now, tolerance)
+        _minimum_claim("rate", condition, was, now, tolerance)
         for condition, was, now in zip(pair, stated, rates, strict=True)
         if same_hardware
     ]
 
 
-def _at_least(
+def _minimum_claim(
     kind: str, about: Condition, stated: float, measured: float | None, tolerance: float
 ) -> Claim:
     """Return a claim that holds unless the measured value is lower by over the tolerance."""

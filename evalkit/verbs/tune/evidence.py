@@ -22,7 +22,7 @@ from evalkit.task.variant import DEFAULT_VARIANT, Variant
 
 ViolationKind = Literal["invalid", "p95", "fields", "labels"]
 
-_MIN_VALID = 0.99
+_MIN_VALID_SHARE = 0.99
 _SEARCH_MARGIN = 1.3  # standard errors; the search never looks again at what it rejects
 
 
@@ -96,8 +96,8 @@ class Evidence:
     weights: Mapping[str, float] = field(default_factory=dict)  # by row, the heaviest being 1
     trials: list[Trial] = field(default_factory=list)
     reference_load: Load | None = None  # where the load changes labels, only its answers count
-    _first: dict[str, Labels | None] = field(default_factory=dict)
-    _second: dict[str, Labels | None] = field(default_factory=dict)
+    _first_answers: dict[str, Labels | None] = field(default_factory=dict)
+    _second_answers: dict[str, Labels | None] = field(default_factory=dict)
     _comparisons: dict[tuple[float, ...], tuple[set[str], Comparison]] = field(default_factory=dict)
 
     def add(self, trial: Trial) -> None:
@@ -109,16 +109,16 @@ class Evidence:
                 for key, (rows, found) in self._comparisons.items()
                 if rows.isdisjoint(trial.answers)
             }
-            known = self._second if trial.stage == "repeat" else self._first
+            known = self._second_answers if trial.stage == "repeat" else self._first_answers
             known |= {row: labels for row, labels in trial.answers.items() if not known.get(row)}
 
-    def trust_only(self, load: Load) -> None:
+    def restrict_reference_to(self, load: Load) -> None:
         """Take the reference labels from the baseline at this load alone."""
         trials = self.trials
         self.trials = []
         self.reference_load = load
-        self._first = {}
-        self._second = {}
+        self._first_answers = {}
+        self._second_answers = {}
         self._comparisons = {}
         for trial in trials:
             self.add(trial)
@@ -144,7 +144,7 @@ class Evidence:
 
     def has_reference(self, row: str) -> bool:
         """Return whether the reference was asked about a row."""
-        return row in self._first
+        return row in self._first_answers
 
     def other_answers(self, condition: Condition) -> Mapping[str, Labels | None]:
         """Return further answers by row that show how much a confirmed condition's labels vary.
@@ -153,7 +153,7 @@ class Evidence:
         """
         if self.aim.keep != "labels" or not self.baseline_is_noisy:
             return {}
-        return self._second if self.is_reference(condition) else self._first
+        return self._second_answers if self.is_reference(condition) else self._first_answers
 
     def accuracy(self, trials: Iterable[Trial]) -> list[tuple[str | None, str]]:
         """Return the label that the trials first gave each panel item, with its reference label."""
@@ -168,17 +168,19 @@ class Evidence:
     @property
     def repeated_rows(self) -> int:
         """How many rows the baseline has answered twice."""
-        return len(self._second)
+        return len(self._second_answers)
 
     @property
     def baseline_is_noisy(self) -> bool:
         """Whether the baseline has given any row two different valid answers."""
-        pairs = ((again, self._first.get(row)) for row, again in self._second.items())
+        pairs = (
+            (again, self._first_answers.get(row)) for row, again in self._second_answers.items()
+        )
         return any(first and again and again != first for again, first in pairs)
 
     def rows_compared(self, trials: Iterable[Trial]) -> int:
         """Count the rows of `trials` that were also sent to the baseline."""
-        return len({row for trial in trials for row in trial.answers} & self._first.keys())
+        return len({row for trial in trials for row in trial.answers} & self._first_answers.keys())
 
     def compare(self, trials: Sequence[Trial], alpha: float = ALPHA) -> Comparison:
         """Compare the trials' labels with the baseline's, or their accuracy in the worst field."""
@@ -188,9 +190,11 @@ class Evidence:
 
     def tables(self, trials: Sequence[Trial]) -> tuple[AnswerTable, AnswerTable]:
         """Return the reference's answers and the trials' first, on the rows that both have."""
-        first = {row: [labels] for row, labels in self._first_answers(trials).items()}
+        first = {row: [labels] for row, labels in self._answers_to_compare(trials).items()}
         reference = {
-            row: [known[row] for known in (self._first, self._second) if row in known]
+            row: [
+                known[row] for known in (self._first_answers, self._second_answers) if row in known
+            ]
             for row in first
         }
         baseline = self.baseline.under(self.reference_load or Load(0))
@@ -219,7 +223,7 @@ class Evidence:
     def violation(self, trials: Sequence[Trial], alpha: float = ALPHA) -> ViolationKind | None:
         """Return what is clearly wrong. Rejecting early risks only speed, so the bar is low."""
         invalid = self._invalid_answers(trials)
-        is_often = invalid.count(True) > max(1.5, 2 * (1 - _MIN_VALID) * len(invalid))
+        is_often = invalid.count(True) > max(1.5, 2 * (1 - _MIN_VALID_SHARE) * len(invalid))
         if is_often or invalid_share(trials) == 1:
             return "invalid"
         if _exceeds_max_p95(self.aim, trials):
@@ -231,7 +235,7 @@ class Evidence:
     def is_valid_enough(self, trials: Sequence[Trial]) -> bool:
         """Return whether 99% of the answers are valid, apart from rows that the baseline fails."""
         invalid = self._invalid_answers(trials)
-        return invalid.count(True) <= (1 - _MIN_VALID + 1e-9) * len(invalid)
+        return invalid.count(True) <= (1 - _MIN_VALID_SHARE + 1e-9) * len(invalid)
 
     def _invalid_answers(self, trials: Sequence[Trial]) -> list[bool]:
         """Say of each answer whether it is invalid, leaving out rows that the baseline may fail."""
@@ -239,18 +243,18 @@ class Evidence:
             (row, labels)
             for trial in trials
             for row, labels in trial.answers.items()
-            if row not in trial.refused or self._first.get(row)
+            if row not in trial.refused or self._first_answers.get(row)
         ]
-        if not self.is_reference(trials[0].condition) and None in self._first.values():
-            answers = [(row, labels) for row, labels in answers if self._first.get(row)]
+        if not self.is_reference(trials[0].condition) and None in self._first_answers.values():
+            answers = [(row, labels) for row, labels in answers if self._first_answers.get(row)]
         return [labels is None for _, labels in answers]
 
-    def _first_answers(self, trials: Sequence[Trial]) -> dict[str, Labels | None]:
+    def _answers_to_compare(self, trials: Sequence[Trial]) -> dict[str, Labels | None]:
         """Return the trials' first answer to each row that the reference has, as they were sent."""
         answers: dict[str, Labels | None] = {}
         for trial in trials:
             for row in rows_of([trial]):
-                if row in self._first:
+                if row in self._first_answers:
                     answers.setdefault(row, trial.answers[row])
         return answers
 
@@ -260,9 +264,9 @@ Status = ViolationKind | Literal["confirmed", "slower", "undecided"]
 FRESH_STAGES: tuple[Stage, ...] = ("confirm", "timing")  # whose rows did not choose the setup
 MIN_SPEEDUP = 1.05
 MIN_TIMED_BLOCKS = 3
-_FIRST_SHARE_OF_THE_RISK = 0.7
-_SMALLEST_ALPHA = 1e-9
-_LONG_ROWS_MATTER = 0.1  # of the queue's time
+_FIRST_ALPHA_SHARE = 0.7
+_MIN_ALPHA = 1e-9
+_MAX_LONG_TIME_SHARE = 0.1  # of the queue's time
 
 
 class Rate(NamedTuple):
@@ -278,8 +282,8 @@ def next_alpha(alphas: Sequence[float]) -> float | None:
 
     The first gets 70%, and the kth a kth of what is left, so any number of them stay under ALPHA.
     """
-    alpha = (ALPHA - sum(alphas)) * (1 / (len(alphas) + 1) if alphas else _FIRST_SHARE_OF_THE_RISK)
-    return alpha if alpha > _SMALLEST_ALPHA else None
+    alpha = (ALPHA - sum(alphas)) * (1 / (len(alphas) + 1) if alphas else _FIRST_ALPHA_SHARE)
+    return alpha if alpha > _MIN_ALPHA else None
 
 
 def _alpha_of(facts: TuneFacts, finalist: Condition) -> float:
@@ -325,7 +329,7 @@ def rate_of(evidence: Evidence, facts: TuneFacts, trials: list[Trial]) -> Rate:
     def mixed(rate: float) -> float:
         return 1 / ((1 - share) / rate + long_s)
 
-    if not interval or long_s * mixed(usual) > _LONG_ROWS_MATTER:
+    if not interval or long_s * mixed(usual) > _MAX_LONG_TIME_SHARE:
         return Rate(mixed(usual), None, trials)
     return Rate(mixed(usual), (mixed(interval[0]), mixed(interval[1])), trials)
 
@@ -368,15 +372,15 @@ def status_of(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Stat
     if status not in ("confirmed", "undecided"):
         return status
     trials = fresh_trials(evidence, finalist)
-    of_baseline = baseline_trials(evidence, facts)
-    if not trials or not of_baseline or of_baseline[0].stage == "search":
+    base_trials = baseline_trials(evidence, facts)
+    if not trials or not base_trials or base_trials[0].stage == "search":
         return "undecided"
     if _exceeds_max_p95(evidence.aim, trials):
         return "p95"
-    rate, baseline_rate = (rate_of(evidence, facts, side).value for side in (trials, of_baseline))
-    if not all(evidence.of(side[0].condition, "long") for side in (trials, of_baseline)):
+    rate, baseline_rate = (rate_of(evidence, facts, side).value for side in (trials, base_trials))
+    if not all(evidence.of(side[0].condition, "long") for side in (trials, base_trials)):
         rate, baseline_rate = (
-            mean_rate([t.rate or 0 for t in side]) for side in (trials, of_baseline)
+            mean_rate([t.rate or 0 for t in side]) for side in (trials, base_trials)
         )
     if rate < MIN_SPEEDUP * baseline_rate:
         return "slower" if len(trials) >= MIN_TIMED_BLOCKS else "undecided"

@@ -45,20 +45,20 @@ class Space:
         ]
 
 
-MODERATE_LOAD = 4  # at which the shapes are compared
-_FEWEST_ROWS = 8
-_FEWEST_FOR_LABELS = 16
+_SHAPE_CONCURRENCY = 4  # at which the shapes are compared
+_MIN_ROWS_TO_TIME = 8
+_MIN_ROWS_FOR_LABELS = 16
 ROWS_FOR_LABELS = 24
-_CHEAP_SHARE = 0.03  # of the time left
-_CLEARLY_SLOWER = 0.4
-_NEARLY_AS_FAST = 0.8
-_SWEEPS = 2
-_LARGE_CHANGE = 0.25  # share of labels
-_FEWEST_REPEATS = 4  # noise that explains a large change shows in so many
+_CHEAP_TIME_SHARE = 0.03  # of the time left
+_MIN_BACKEND_RATE_RATIO = 0.4
+_MIN_VARIANT_RATE_RATIO = 0.8
+_MAX_SWEEPS = 2
+_LARGE_CHANGE_SHARE = 0.25  # share of labels
+_REPEATS_FOR_LARGE_CHANGE = 4  # noise that explains a large change shows in so many
 _INVALID_SHARE_MARGIN = 0.2  # between the invalid shares of two short trials
 
 
-class Stop(Exception):
+class StopSearch(Exception):
     """The search ends here: the time is needed for confirming, or no gain could repay it."""
 
 
@@ -71,10 +71,10 @@ class Search:
     rows: Sequence[str]
     spare_rows: Sequence[str]  # to time a server that has cached the others
     is_set_aside: Callable[[Condition], bool]  # by the confirmation
-    # Given the baseline's trial, the best one and the seconds of the next step. It may raise Stop.
+    # Takes the baseline's trial, the best trial and the next step's seconds. May raise StopSearch.
     require_time: Callable[[Trial, Trial, float], None]
-    _first_rows: int = 0  # where the rows begin with the panel's items
-    _missing: set[Condition] = field(default_factory=set)  # they could not be measured
+    _panel_rows: int = 0  # where the rows begin with the panel's items
+    _unmeasurable: set[Condition] = field(default_factory=set)  # they could not be measured
 
     async def try_shapes(self, panel_items: list[str]) -> Trial | None:
         """Try the baseline and then every variant, on the same rows and at one moderate load.
@@ -87,60 +87,66 @@ class Search:
         if not variants:
             return None
         if first := next(iter(rows_of(self.runner.evidence.trials)), None):
-            begins_with_the_panel = first in panel_items
+            begins_with_panel = first in panel_items
         else:
-            begins_with_the_panel = not self._is_cheap(self.runner.latency_s(setup))
-        if begins_with_the_panel and panel_items and not self._first_rows:
+            begins_with_panel = not self._is_cheap(self.runner.latency_s(setup))
+        if begins_with_panel and panel_items and not self._panel_rows:
             self.rows = [*panel_items, *self.rows]
-            self._first_rows = len(panel_items)
-        base = await self._first_trial(setup)
+            self._panel_rows = len(panel_items)
+        base = await self._time_baseline(setup)
         for variant in variants if base and base.rate else ():
             assert base
-            await self._try(Condition(setup.backend, variant, base.condition.load), is_a_shape=True)
+            await self._measure(
+                Condition(setup.backend, variant, base.condition.load), compares_shapes=True
+            )
         return base
 
     async def improve(self, base: Trial) -> None:
         """Search the load and the settings with the cheapest shape, and then the other backends."""
-        await self._improve(base)
+        await self._coordinate_search(base)
         if self.runner.evidence.aim.max_p95:  # the best load of another shape may break the limit
-            await self._climb(base.condition.setup, base.condition.concurrency)
+            await self._search_concurrency(base.condition.setup, base.condition.concurrency)
         for family in self.space.families()[1:]:
             await self._search_family(family, self.leader() or base)
         while (leader := self.leader()) is not None:
-            await self._climb(leader.condition.setup, leader.condition.concurrency)
+            await self._search_concurrency(leader.condition.setup, leader.condition.concurrency)
             if self.leader() is leader:
                 return
 
     def leader(self) -> Trial | None:
         """Return the fastest trial that may keep the labels, if it beats the baseline."""
         evidence = self.runner.evidence
-        base = self.best_of_the_baseline()
-        rivals = [t for t in self._trials() if not evidence.is_reference(t.condition)]
-        faster = (t for t in rivals if base and self._gain(t, base) > MIN_SPEEDUP)
-        return self._lightest_of_the_fastest([t for t in faster if self._is_acceptable(t)])
+        base = self.baseline_trial()
+        rivals = [t for t in self._timed_trials() if not evidence.is_reference(t.condition)]
+        faster = (t for t in rivals if base and self._speedup(t, base) > MIN_SPEEDUP)
+        return self._best_trial([t for t in faster if self._is_acceptable(t)])
 
-    def baseline(self) -> Condition | None:
+    def baseline_condition(self) -> Condition | None:
         """Return the baseline at the load that was best for its backend."""
         evidence = self.runner.evidence
-        own = self.best_of_the_baseline()
+        own = self.baseline_trial()
         if own is None or evidence.reference_load or evidence.aim.max_p95:
             return own.condition if own else None
         backend = evidence.baseline.backend
         there = [
-            t for t in self._trials() if t.condition.backend == backend and self._is_acceptable(t)
+            t
+            for t in self._timed_trials()
+            if t.condition.backend == backend and self._is_acceptable(t)
         ]
-        best = self._lightest_of_the_fastest(there)
-        if best is None or self._gain(best, own) <= MIN_SPEEDUP:
+        best = self._best_trial(there)
+        if best is None or self._speedup(best, own) <= MIN_SPEEDUP:
             return own.condition
         return evidence.baseline.under(best.condition.load)
 
-    async def _first_trial(self, setup: Setup) -> Trial | None:
+    async def _time_baseline(self, setup: Setup) -> Trial | None:
         """Time the baseline at a moderate load, or at a lower one if that breaks a limit."""
         evidence = self.runner.evidence
         best = None
-        highest = self._level_near(setup.backend, 1 if evidence.reference_load else MODERATE_LOAD)
+        highest = self._level_up_to(
+            setup.backend, 1 if evidence.reference_load else _SHAPE_CONCURRENCY
+        )
         for level in reversed([n for n in self.space.levels[setup.backend] if n <= highest]):
-            if (trial := await self._try(setup.under(Load(level)))) is None:
+            if (trial := await self._measure(setup.under(Load(level)))) is None:
                 continue
             violation = evidence.violation([trial])
             if best and violation == "invalid" and self._is_as_valid(best, trial):
@@ -153,91 +159,98 @@ class Search:
     async def _search_family(self, family: list[str], lead: Trial) -> None:
         """Search another backend from its first working setting, at the best variant and load."""
         for backend in family:
-            if not any(trial.condition.backend == backend for trial in self._trials()):
+            if not any(trial.condition.backend == backend for trial in self._timed_trials()):
                 self._require_time(self.runner.start_s(lead.condition.on(backend)))
             if variants := await self.runner.variants_of(backend):
                 break
         for variant in dict.fromkeys([lead.condition.variant, DEFAULT_VARIANT]):
             if variant in variants and (
-                trial := await self._climb(Setup(backend, variant), lead.condition.concurrency)
+                trial := await self._search_concurrency(
+                    Setup(backend, variant), lead.condition.concurrency
+                )
             ):
                 if (
-                    _rate(trial) > _CLEARLY_SLOWER * _rate(lead)
+                    _rate(trial) > _MIN_BACKEND_RATE_RATIO * _rate(lead)
                     or variant != lead.condition.variant
                 ):
-                    await self._improve(trial)
+                    await self._coordinate_search(trial)
                 return
 
-    async def _improve(self, best: Trial) -> None:
+    async def _coordinate_search(self, best: Trial) -> None:
         """Vary the variant, the concurrency and each setting in turn, keeping what is faster."""
         varied_at = best.condition.load  # variants are compared at one load on each backend
-        for sweep in range(_SWEEPS):
+        for sweep in range(_MAX_SWEEPS):
             before = best
             backend = best.condition.backend
             for variant in await self.runner.variants_of(backend):
                 load = best.condition.load if sweep else varied_at
-                if variant != best.condition.variant and not self._is_far_behind(
+                if variant != best.condition.variant and not self._is_much_slower(
                     Setup(backend, variant), best
                 ):
-                    best = self._better(best, await self._try(Condition(backend, variant, load)))
-            best = self._better(
-                best, await self._climb(best.condition.setup, best.condition.concurrency)
+                    best = self._pick_better(
+                        best, await self._measure(Condition(backend, variant, load))
+                    )
+            best = self._pick_better(
+                best,
+                await self._search_concurrency(best.condition.setup, best.condition.concurrency),
             )
             for key in self.space.keys_of(backend):
                 for neighbour in self.space.neighbours(best.condition.backend, key):
-                    if not self._trial(other := best.condition.on(neighbour)):
+                    if not self._trial_for(other := best.condition.on(neighbour)):
                         self._require_time(self.runner.start_s(other))
                     if other.variant in await self.runner.variants_of(neighbour):
-                        best = self._better(best, await self._try(other))
+                        best = self._pick_better(best, await self._measure(other))
             if best is before:
                 return
 
-    async def _climb(self, setup: Setup, start: int) -> Trial | None:
+    async def _search_concurrency(self, setup: Setup, start: int) -> Trial | None:
         """Raise the concurrency while the rate grows, or else lower it while the rate holds."""
         levels = self.space.levels[setup.backend]
-        at = levels.index(self._level_near(setup.backend, start))
-        began_s = 0.0
-        good = list[Trial]()
+        at = levels.index(self._level_up_to(setup.backend, start))
+        last_step_s = 0.0
+        usable = list[Trial]()
 
         async def rate_at(level: int) -> float | None:
-            nonlocal began_s
-            trial = await self._try(setup.under(Load(level)))
+            nonlocal last_step_s
+            trial = await self._measure(setup.under(Load(level)))
             if trial is None or not self._is_usable(trial):
                 return None
-            began_s = request_s(trial) * len(trial.packs) + self.runner.start_s(trial.condition)
-            good.append(trial)
+            last_step_s = request_s(trial) * len(trial.packs) + self.runner.start_s(trial.condition)
+            usable.append(trial)
             return trial.rate
 
-        def flat_steps() -> int:
+        def max_flat_steps() -> int:
             """Allow a second step without a gain only where steps are cheap."""
-            return 2 if 2 * began_s < _CHEAP_SHARE * self.runner.left_s else 1
+            return 2 if 2 * last_step_s < _CHEAP_TIME_SHARE * self.runner.left_s else 1
 
-        await climb(levels[at:], rate_at, flat_steps)
+        await climb(levels[at:], rate_at, max_flat_steps)
         for level in reversed(levels[:at]):
-            best = self._lightest_of_the_fastest(good)
+            best = self._best_trial(usable)
             if best and best.condition.concurrency > levels[levels.index(level) + 1]:
                 break
-            if best and not self._trial(setup.under(Load(level))) and flat_steps() < 2:
+            if best and not self._trial_for(setup.under(Load(level))) and max_flat_steps() < 2:
                 break  # a lighter load that is as fast is only a convenience
             await rate_at(level)
-        return self._lightest_of_the_fastest(good)
+        return self._best_trial(usable)
 
-    async def _try(self, condition: Condition, *, is_a_shape: bool = False) -> Trial | None:
+    async def _measure(
+        self, condition: Condition, *, compares_shapes: bool = False
+    ) -> Trial | None:
         """Return a condition's timed trial, measuring it unless its labels are known to change."""
         runner = self.runner
         evidence = self.runner.evidence
         if (
-            (trial := self._trial(condition))
-            or condition in self._missing
+            (trial := self._trial_for(condition))
+            or condition in self._unmeasurable
             or self._is_ruled_out(condition)
         ):
             if not trial or not evidence.reference_load or evidence.is_reference(condition):
                 return trial
             # Its labels were compared with a reference that has since been replaced.
-            await self._ask(condition, self._rows_to_compare(condition))
+            await self._label_untimed(condition, self._rows_to_compare(condition))
             return trial
         compared = self._rows_to_compare(condition)
-        count = self._size(condition, is_a_shape)
+        count = self._trial_size(condition, compares_shapes)
         answered = rows_of(evidence.alike(condition, "search"))
         others = [row for row in self.rows if row not in answered and row not in compared]
         rows = list(dict.fromkeys([*compared, *others, *self.rows]))[: max(count, len(compared))]
@@ -247,15 +260,15 @@ class Search:
                 [row for row in [*self.rows, *self.spare_rows] if row not in compared],
             )
             if len(fresh) >= count:
-                await self._ask(condition, compared)
+                await self._label_untimed(condition, compared)
                 rows = fresh[:count]
         if (trial := await runner.run(condition, "search", rows)) is None:
-            self._missing.add(condition)
+            self._unmeasurable.add(condition)
         elif not evidence.is_reference(condition):
             await self._measure_noise(condition)
         return trial
 
-    async def _ask(self, condition: Condition, rows: list[str]) -> None:
+    async def _label_untimed(self, condition: Condition, rows: list[str]) -> None:
         """Get labels for rows that cannot be timed."""
         if rows:
             await self.runner.run(condition, "search", rows, timed=False)
@@ -265,96 +278,98 @@ class Search:
         """Return the rows that every setup answers, as far as this one has yet to."""
         evidence = self.runner.evidence
         if evidence.is_reference(condition):
-            return [row for row in self.rows[: self._first_rows] if not evidence.has_reference(row)]
+            return [row for row in self.rows[: self._panel_rows] if not evidence.has_reference(row)]
         shared = list(filter(evidence.has_reference, self.rows))[
-            : self._first_rows or ROWS_FOR_LABELS
+            : self._panel_rows or ROWS_FOR_LABELS
         ]
         answered = rows_of(evidence.alike(condition, "search"))
         return [row for row in shared if row not in answered]
 
-    def _size(self, condition: Condition, is_a_shape: bool) -> int:
-        """Return how many rows to time. Raises Stop if there is no time for them."""
+    def _trial_size(self, condition: Condition, compares_shapes: bool) -> int:
+        """Return how many rows to time. Raises StopSearch if there is no time for them."""
         runner = self.runner
         count = rows_to_time(runner, condition)
-        each = runner.rows_per_request(condition.setup)
-        known = [request_s(t) for t in self._trials() if t.condition.setup == condition.setup]
-        row_s = (min(known, default=0) or runner.latency_s(condition.setup)) / each
+        per_request = runner.rows_per_request(condition.setup)
+        known = [request_s(t) for t in self._timed_trials() if t.condition.setup == condition.setup]
+        row_s = (min(known, default=0) or runner.latency_s(condition.setup)) / per_request
         is_cheap = self._is_cheap(row_s)
         count = max(
-            count, ROWS_FOR_LABELS if is_cheap else _FEWEST_ROWS if known else _FEWEST_FOR_LABELS
+            count,
+            ROWS_FOR_LABELS if is_cheap else _MIN_ROWS_TO_TIME if known else _MIN_ROWS_FOR_LABELS,
         )
         cost_s = runner.start_s(condition) + count * row_s
-        if not is_a_shape or cost_s > 3 * _CHEAP_SHARE * runner.left_s:
+        if not compares_shapes or cost_s > 3 * _CHEAP_TIME_SHARE * runner.left_s:
             self._require_time(cost_s)
-        return min(count + -count % each, len(self.rows))
+        return min(count + -count % per_request, len(self.rows))
 
     def _is_cheap(self, row_s: float) -> bool:
         """Return whether a whole trial of such rows takes only a little of the time left."""
-        return ROWS_FOR_LABELS * row_s < _CHEAP_SHARE * self.runner.left_s
+        return ROWS_FOR_LABELS * row_s < _CHEAP_TIME_SHARE * self.runner.left_s
 
     async def _measure_noise(self, condition: Condition) -> None:
         """Have the baseline answer again where a condition's labels differ, if that is cheap."""
         runner = self.runner
         evidence = self.runner.evidence
-        base = self.best_of_the_baseline()
+        base = self.baseline_trial()
         trials = evidence.alike(condition, "search")
         compare = partial(evidence.compare, trials)
 
         async def repeat(rows: list[str]) -> None:
-            if not evidence.baseline_is_noisy and (compare().share or 0) > _LARGE_CHANGE:
-                rows = rows[: max(_FEWEST_REPEATS - evidence.repeated_rows, 0)]
+            if not evidence.baseline_is_noisy and (compare().share or 0) > _LARGE_CHANGE_SHARE:
+                rows = rows[: max(_REPEATS_FOR_LARGE_CHANGE - evidence.repeated_rows, 0)]
             if base and rows:
                 cost_s = runner.start_s(base.condition) + len(rows) * request_s(base)
-                if cost_s < 3 * _CHEAP_SHARE * runner.left_s:
+                if cost_s < 3 * _CHEAP_TIME_SHARE * runner.left_s:
                     await runner.run(base.condition, "repeat", rows[:ROWS_FOR_LABELS], timed=False)
 
         await measure_noise(compare, repeat)
 
     def _require_time(self, next_s: float) -> None:
-        if (base := self.best_of_the_baseline()) and base.rate:
+        if (base := self.baseline_trial()) and base.rate:
             self.require_time(base, self.leader() or base, next_s)
 
-    def _trials(self) -> list[Trial]:
+    def _timed_trials(self) -> list[Trial]:
         return [trial for trial in timed(self.runner.evidence.trials) if trial.stage == "search"]
 
-    def _trial(self, condition: Condition) -> Trial | None:
+    def _trial_for(self, condition: Condition) -> Trial | None:
         return next(iter(timed(self.runner.evidence.of(condition, "search"))), None)
 
-    def _level_near(self, backend: str, wanted: int) -> int:
+    def _level_up_to(self, backend: str, wanted: int) -> int:
         """Return a backend's highest level up to `wanted`, or else its lowest."""
         levels = self.space.levels[backend]
         return max((level for level in levels if level <= wanted), default=levels[0])
 
-    def best_of_the_baseline(self) -> Trial | None:
+    def baseline_trial(self) -> Trial | None:
         """Return the reference's fastest trial: within the limits, if it has one that is."""
         evidence = self.runner.evidence
-        own = [trial for trial in self._trials() if evidence.is_reference(trial.condition)]
-        best = self._lightest_of_the_fastest([trial for trial in own if self._is_usable(trial)])
+        own = [trial for trial in self._timed_trials() if evidence.is_reference(trial.condition)]
+        best = self._best_trial([trial for trial in own if self._is_usable(trial)])
         return best or min(own, key=lambda trial: trial.condition.load, default=None)
 
-    def _gain(self, trial: Trial, base: Trial) -> float:
+    def _speedup(self, trial: Trial, base: Trial) -> float:
         """Return how many times as fast as the baseline a setup is, at a load that both had."""
         evidence = self.runner.evidence
-        alike = self._trial(trial.condition.setup.under(base.condition.load))
+        alike = self._trial_for(trial.condition.setup.under(base.condition.load))
         # The baseline gains from the same load, unless a limit or its labels keep it from that.
         is_held_back = evidence.reference_load or evidence.aim.max_p95
         if alike and trial.condition.backend == base.condition.backend and not is_held_back:
             trial = alike if trial.condition.load > alike.condition.load else trial
         return _rate(trial) / base.rate if base.rate else 0.0
 
-    def _is_far_behind(self, setup: Setup, best: Trial) -> bool:
+    def _is_much_slower(self, setup: Setup, best: Trial) -> bool:
         """Return whether a setup was much slower than the best one's, at a load that both had."""
         pairs = (
-            (trial, self._trial(best.condition.setup.under(trial.condition.load)))
-            for trial in self._trials()
+            (trial, self._trial_for(best.condition.setup.under(trial.condition.load)))
+            for trial in self._timed_trials()
             if trial.condition.setup == setup
         )
         return any(
-            other and _rate(trial) < _NEARLY_AS_FAST * _rate(other) for trial, other in pairs
+            other and _rate(trial) < _MIN_VARIANT_RATE_RATIO * _rate(other)
+            for trial, other in pairs
         )
 
     @staticmethod
-    def _lightest_of_the_fastest(trials: list[Trial]) -> Trial | None:
+    def _best_trial(trials: list[Trial]) -> Trial | None:
         """Return the fastest trial, or one of its setup that is nearly as fast at a lower load."""
         if (best := max(trials, key=_rate, default=None)) is None:
             return None
@@ -386,22 +401,22 @@ class Search:
         evidence = self.runner.evidence
         if not evidence.is_reference(trial.condition) or evidence.violation([trial]) != "invalid":
             return self._is_acceptable(trial)
-        own = [other for other in self._trials() if evidence.is_reference(other.condition)]
+        own = [other for other in self._timed_trials() if evidence.is_reference(other.condition)]
         return all(evidence.violation([other]) and self._is_as_valid(trial, other) for other in own)
 
     @staticmethod
     def _is_as_valid(trial: Trial, other: Trial) -> bool:
         return invalid_share([trial]) < invalid_share([other]) + _INVALID_SHARE_MARGIN
 
-    def _better(self, best: Trial, other: Trial | None) -> Trial:
+    def _pick_better(self, best: Trial, other: Trial | None) -> Trial:
         """Return `other` if it is faster and looks likely to be confirmed, or else `best`."""
         evidence = self.runner.evidence
         if other is None or not self._is_acceptable(other):
             return best
-        leaves_the_baseline = (
+        leaves_baseline = (
             evidence.is_reference(best.condition) and other.condition.setup != best.condition.setup
         )
-        to_beat = _rate(best) * (MIN_SPEEDUP if leaves_the_baseline else 1)
+        to_beat = _rate(best) * (MIN_SPEEDUP if leaves_baseline else 1)
         if _rate(other) <= to_beat and self._is_usable(best):
             return best
         if evidence.is_reference(other.condition):

@@ -27,45 +27,45 @@ from evalkit.verbs.tune.loop import TuningLoop, rows_to_confirm
 from evalkit.verbs.tune.search import ROWS_FOR_LABELS, Space
 from evalkit.verbs.tune.trials import MIN_PANEL_ITEMS, DrawnRows, LiveTrialRunner, panel_items
 
-_FOR_THE_LOAD = 100
+_CONCURRENCY_SEARCH_REQUESTS = 100
 
 
-def outlook(
+def _budget_estimate(
     latencies_s: Mapping[str, float], other_backends: int, left_s: float, facts: TuneFacts
 ) -> Iterator[str]:
     """Yield the estimate, from each shape's time for one row alone. The baseline's comes first."""
     baseline_s = next(iter(latencies_s.values()))
     quickest_s = min(latencies_s.values())
     shapes_s = ROWS_FOR_LABELS * sum(latencies_s.values())
-    search_s = _FOR_THE_LOAD * quickest_s
+    search_s = _CONCURRENCY_SEARCH_REQUESTS * quickest_s
     confirming_s = _rows_compared(facts) * (baseline_s + quickest_s)
-    whole_s = shapes_s + search_s + confirming_s
+    total_s = shapes_s + search_s + confirming_s
     parts = (
         f"the shorter answers ({duration(shapes_s)}), the search for a concurrency "
         f"({duration(search_s)}) "
         "and a "
         f"confirmation ({duration(confirming_s)})"
     )
-    if whole_s <= left_s:
+    if total_s <= left_s:
         more = "; other backends and settings get the rest" if other_backends else ""
         yield f"By the first few answers, the budget should cover {parts}{more}."
     else:
         yield (
             f"By the first few answers, the budget may not cover {parts}. It does if the server "
-            f"is {whole_s / max(left_s, 1):.1f} times as fast with many requests; if not, add "
+            f"is {total_s / max(left_s, 1):.1f} times as fast with many requests; if not, add "
             "--resume later."
         )
-    yield from _if_too_short(facts, baseline_s, whole_s, 0 if other_backends else quickest_s)
+    yield from _short_queue_warning(facts, baseline_s, total_s, 0 if other_backends else quickest_s)
 
 
-def outlook_by_the_baseline(baseline_s: float, left_s: float, facts: TuneFacts) -> Iterator[str]:
+def _baseline_estimate(baseline_s: float, left_s: float, facts: TuneFacts) -> Iterator[str]:
     """Yield the estimate while only the baseline's time for one row is known."""
     own_s = (ROWS_FOR_LABELS + _rows_compared(facts)) * baseline_s
     yield (
         f"By the first few answers, the baseline alone needs {duration(own_s)} for a tune, and "
         f"the budget has {duration(max(left_s, 0))} left. The other shapes are not timed yet."
     )
-    yield from _if_too_short(facts, baseline_s, own_s, 0)
+    yield from _short_queue_warning(facts, baseline_s, own_s, 0)
 
 
 def _rows_compared(facts: TuneFacts) -> float:
@@ -73,7 +73,7 @@ def _rows_compared(facts: TuneFacts) -> float:
     return MIN_PANEL_ITEMS + rows_to_confirm(facts)
 
 
-def _if_too_short(
+def _short_queue_warning(
     facts: TuneFacts, baseline_s: float, tuning_s: float, tuned_s: float
 ) -> Iterator[str]:
     """Yield a warning if the baseline would finish the queue before a tune and its winner."""
@@ -85,11 +85,16 @@ def _if_too_short(
         )
 
 
-_EVERY_SHAPE = ("label-only", "prefilled", "letter", "packed-4")
-_EXPLANATIONS = ("rationale", "reasoning", "explanation", "justification")  # which may be dropped
-_FOR_A_START = 0.25  # of the budget
-_TO_STOP_A_SERVER = 0.01  # of the budget
-_OUTLOOK_BY_S = 50
+_SHAPES = ("label-only", "prefilled", "letter", "packed-4")
+_EXPLANATION_KEYS = (
+    "rationale",
+    "reasoning",
+    "explanation",
+    "justification",
+)  # which may be dropped
+_MAX_START_SHARE = 0.25  # of the budget
+_SHUTDOWN_SHARE = 0.01  # of the budget
+_MAX_ESTIMATE_DELAY_S = 50
 
 
 def run_tune(
@@ -112,7 +117,7 @@ def run_tune(
         # A panel that was made from the queue's first rows has no items of its own to ask about.
         joined = with_rows(panel, {DEFAULT_VARIANT: panel.variant}, drawn.items)[0]
         plan = plan_on(given, drawn.as_panel(panel, race.seed) if panel.drawn else joined)
-        panel = _with_a_placeholder(panel) if panel.drawn else panel
+        panel = _placeholder_panel(panel) if panel.drawn else panel
     else:
         plan = plan_on(given, drawn.as_panel(panel, race.seed))
     plan = replace(
@@ -120,9 +125,9 @@ def run_tune(
         skipped={**plan.skipped, **skipped},
         search_rows=drawn.for_the_search,
         has_fresh_rows=wanted.keeps_rows_apart,
-        longest_start_s=_FOR_A_START * budget_s,
+        longest_start_s=_MAX_START_SHARE * budget_s,
     )
-    stored = _without_the_rows(plan, panel) if wanted.keeps_rows_apart else None
+    stored = _plan_to_store(plan, panel) if wanted.keeps_rows_apart else None
     with open_race(plan, options, wanted, stored) as runner:
         before = runner.manifest.tune
         assert before
@@ -140,7 +145,7 @@ def run_tune(
         loop = TuningLoop(
             trials, Space(levels, plan.settings), rows, items, budget_s <= before.budget_s
         )
-        clock.run(runner.context.ledger.within_the_cap(_tune(loop, trials, runner)))
+        clock.run(runner.context.ledger.within_the_cap(_run_within_budget(loop, trials, runner)))
 
 
 def _shapes_to_try(default: TaskVariant, options: RunOptions) -> tuple[list[str], dict[str, str]]:
@@ -151,16 +156,18 @@ def _shapes_to_try(default: TaskVariant, options: RunOptions) -> tuple[list[str]
     if options.resume and (options.output / MANIFEST_FILE).is_file():
         begun = read_manifest(options.output)
         if "label-only" in begun.race.variants:
-            return list(_EVERY_SHAPE), {}
+            return list(_SHAPES), {}
     labels = [field.path for field in default.fields]
     dropped = [path for path in default.answer_paths if path not in labels]
-    if needed := [path for path in dropped if path.rpartition(".")[2].lower() not in _EXPLANATIONS]:
+    if needed := [
+        path for path in dropped if path.rpartition(".")[2].lower() not in _EXPLANATION_KEYS
+    ]:
         why = f"its answers would have no {listed(needed)}. To accept that, name it with --variant"
-        return [], dict.fromkeys(_EVERY_SHAPE, why)
-    return [name for name in _EVERY_SHAPE if dropped or name != "label-only"], {}
+        return [], dict.fromkeys(_SHAPES, why)
+    return [name for name in _SHAPES if dropped or name != "label-only"], {}
 
 
-def _with_a_placeholder(panel: LoadedPanel) -> LoadedPanel:
+def _placeholder_panel(panel: LoadedPanel) -> LoadedPanel:
     """Return a panel with the same task, and one item that is no row of the queue's."""
     item = Item(
         "placeholder", {field: f"Your {field} goes here" for field in panel.items[0].fields}
@@ -168,7 +175,7 @@ def _with_a_placeholder(panel: LoadedPanel) -> LoadedPanel:
     return GivenTask(panel.variant.task, panel.variant.schema).panel_of([item])
 
 
-def _without_the_rows(plan: Plan, panel: LoadedPanel) -> Plan:
+def _plan_to_store(plan: Plan, panel: LoadedPanel) -> Plan:
     """Return the plan as it is stored: with the panel's prompts, and none of the queue's."""
     variants = {DEFAULT_VARIANT: panel.variant}
     for name, variant in plan.variants.items():
@@ -178,7 +185,7 @@ def _without_the_rows(plan: Plan, panel: LoadedPanel) -> Plan:
     return replace(plan, panel=panel, variants=variants)
 
 
-async def _tune(loop: TuningLoop, trials: LiveTrialRunner, race: RaceRunner) -> None:
+async def _run_within_budget(loop: TuningLoop, trials: LiveTrialRunner, race: RaceRunner) -> None:
     """Run the loop until it ends or the budget does, and say early what the budget will cover."""
     progress = race.context.progress
     folder = race.context.writer.folder
@@ -189,20 +196,18 @@ async def _tune(loop: TuningLoop, trials: LiveTrialRunner, race: RaceRunner) -> 
         progress.say(progress.plan)
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(
-                    trials.left_s - _TO_STOP_A_SERVER * trials.facts.budget_s
-                ):
-                    await _prepare_the_baseline(trials, race)
+                async with asyncio.timeout(trials.left_s - _SHUTDOWN_SHARE * trials.facts.budget_s):
+                    await _prepare_baseline(trials, race)
                     await loop.run()
         finally:
             trials.save()
 
 
-async def _prepare_the_baseline(trials: LiveTrialRunner, race: RaceRunner) -> None:
+async def _prepare_baseline(trials: LiveTrialRunner, race: RaceRunner) -> None:
     """Check the first backend, and give the outlook: from its first answers, if that takes long."""
     name, session = next(iter(race.sessions.items()))
 
-    def say_the_outlook() -> None:
+    def show_estimate() -> None:
         by_shape = {
             key: (setup.latency_s or 0) / trials.pack_size(Setup(name, key))
             for key, setup in session.facts.setups.items()
@@ -210,18 +215,18 @@ async def _prepare_the_baseline(trials: LiveTrialRunner, race: RaceRunner) -> No
         if trials.evidence.trials or not (any(by_shape.values()) or session.slowest_s):
             return
         for line in (
-            outlook(by_shape, len(race.sessions) - 1, trials.left_s, trials.facts)
+            _budget_estimate(by_shape, len(race.sessions) - 1, trials.left_s, trials.facts)
             if any(by_shape.values())
-            else outlook_by_the_baseline(session.slowest_s, trials.left_s, trials.facts)
+            else _baseline_estimate(session.slowest_s, trials.left_s, trials.facts)
         ):
             race.context.progress.say(line)
 
-    early = asyncio.get_running_loop().call_later(_OUTLOOK_BY_S, say_the_outlook)
+    early = asyncio.get_running_loop().call_later(_MAX_ESTIMATE_DELAY_S, show_estimate)
     try:
         await trials.variants_of(name)
     finally:
         early.cancel()
-    say_the_outlook()
+    show_estimate()
 
 
 def _reachable_levels(queue_rows: int | None) -> list[int]:

@@ -32,15 +32,15 @@ from evalkit.verbs.race.runner import RaceRunner
 from evalkit.verbs.race.schedule import PlannedPass
 from evalkit.verbs.tune.evidence import FRESH_STAGES, Evidence, Trial, evidence_in, trial_of
 
-_MOST_ROWS = 6000
-_MOST_CHARS = 30_000_000
-_MOST_FOR_THE_SEARCH = 1000
-_FEWEST_ROWS = 12
-_LONGEST_SHARE = 0.01
-_TIMES_THE_MEDIAN = 3
-_FURTHER_CHARS = 200
+_MAX_DRAWN_ROWS = 6000
+_MAX_DRAWN_CHARS = 30_000_000
+_MAX_SEARCH_ROWS = 1000
+_MIN_DRAWN_ROWS = 12
+_MAX_LONG_ROW_SHARE = 0.01
+_LONG_ROW_MEDIAN_RATIO = 3
+_LONG_ROW_EXTRA_CHARS = 200
 MIN_PANEL_ITEMS = 24
-_PREFIX = "queue-"  # keeps the rows' ids apart from those of a panel's items
+_QUEUE_ID_PREFIX = "queue-"  # keeps the rows' ids apart from those of a panel's items
 
 
 @dataclass(frozen=True)
@@ -57,17 +57,17 @@ class DrawnRows:
     @property
     def for_the_search(self) -> int:
         """How many of the rows the search gets."""
-        return min(len(self.items) // 4, _MOST_FOR_THE_SEARCH)
+        return min(len(self.items) // 4, _MAX_SEARCH_ROWS)
 
     @property
     def long(self) -> list[str]:
         """The longest 1% of a queue's rows, as far as they are much longer than most."""
         lengths = {item.id: len(item.text) for item in self.items}
         longest = heapq.nlargest(
-            math.ceil(_LONGEST_SHARE * len(lengths)), lengths, key=lengths.__getitem__
+            math.ceil(_MAX_LONG_ROW_SHARE * len(lengths)), lengths, key=lengths.__getitem__
         )
         middle = median(lengths.values())
-        usual = max(_TIMES_THE_MEDIAN * middle, middle + _FURTHER_CHARS)
+        usual = max(_LONG_ROW_MEDIAN_RATIO * middle, middle + _LONG_ROW_EXTRA_CHARS)
         return [row for row in longest if self.queue and lengths[row] > usual]
 
     def as_panel(self, panel: LoadedPanel, seed: int) -> LoadedPanel:
@@ -85,10 +85,12 @@ class DrawnRows:
         """Read the packs in which `label` would send these rows, in the order of the rows."""
         assert self.queue
         packs: dict[int, list[Item]] = {self.ordinals[row] // size: [] for row in rows}
-        read = (row for batch in self.queue.batches() for row in _sendable(batch))
+        read = (row for batch in self.queue.batches() for row in _sendable_rows(batch))
         for ordinal, (number, texts) in enumerate(islice(read, size * (max(packs) + 1))):
             if ordinal // size in packs:
-                packs[ordinal // size].append(_item(self.queue, _PREFIX, number, texts))
+                packs[ordinal // size].append(
+                    _queue_item(self.queue, _QUEUE_ID_PREFIX, number, texts)
+                )
         in_order = sorted(packs.values(), key=lambda pack: len(pack) < size)  # a short one ends it
         return [item for pack in in_order for item in pack]
 
@@ -97,14 +99,14 @@ def draw_rows(
     panel: LoadedPanel, source: QueueSource | None, seed: int, beside_the_panel: bool
 ) -> DrawnRows:
     """Sample the queue, or shuffle the panel if there is none."""
-    prefix = _PREFIX if beside_the_panel else ""
+    prefix = _QUEUE_ID_PREFIX if beside_the_panel else ""
     if source is None:
         drawn = DrawnRows(_shuffled(panel.items, seed))
     else:
-        drawn = _sample(Queue(source, list(panel.items[0].fields)), seed, prefix)
-    if len(drawn.items) < _FEWEST_ROWS:
+        drawn = _sample_queue(Queue(source, list(panel.items[0].fields)), seed, prefix)
+    if len(drawn.items) < _MIN_DRAWN_ROWS:
         raise InputError(
-            f"a tune needs at least {_FEWEST_ROWS} rows with text, and has {len(drawn.items)}"
+            f"a tune needs at least {_MIN_DRAWN_ROWS} rows with text, and has {len(drawn.items)}"
         )
     return drawn
 
@@ -125,50 +127,54 @@ def _shuffled(items: Sequence[Item], seed: int) -> list[Item]:
     return sorted(items, key=lambda item: hashlib.sha256(f"{seed}:{item.id}".encode()).digest())
 
 
-def _sendable(batch: Batch) -> list[tuple[int, list[str]]]:
+def _sendable_rows(batch: Batch) -> list[tuple[int, list[str]]]:
     rows = zip(batch.numbers, batch.texts, strict=True)
     return [(number, texts) for number, texts in rows if 0 < sum(map(len, texts)) <= MAX_ITEM_CHARS]
 
 
-def _item(queue: Queue, prefix: str, number: int, texts: list[str]) -> Item:
+def _queue_item(queue: Queue, prefix: str, number: int, texts: list[str]) -> Item:
     return Item(f"{prefix}{queue.table.unit}-{number}", dict(zip(queue.fields, texts, strict=True)))
 
 
-def _sample(queue: Queue, seed: int, prefix: str) -> DrawnRows:
+def _sample_queue(queue: Queue, seed: int, prefix: str) -> DrawnRows:
     """Draw a random sample of the queue, holding only the sample in memory."""
     draw = random.Random(seed).random
     total = 0
     held_chars = 0
-    cut = 1.0
+    max_rank = 1.0
     held: list[tuple[float, int, Item]] = []  # a heap whose top is the first to be dropped
 
     def chars(item: Item) -> int:
         return sum(map(len, item.fields.values()))
 
-    def look_at(batch: Batch) -> None:
-        nonlocal total, held_chars, cut
-        for number, texts in _sendable(batch):
-            if (rank := draw()) < cut:
-                heapq.heappush(held, (-rank, total, item := _item(queue, prefix, number, texts)))
+    def add_batch(batch: Batch) -> None:
+        nonlocal total, held_chars, max_rank
+        for number, texts in _sendable_rows(batch):
+            if (rank := draw()) < max_rank:
+                heapq.heappush(
+                    held, (-rank, total, item := _queue_item(queue, prefix, number, texts))
+                )
                 held_chars += chars(item)
-                while len(held) > _MOST_ROWS or held_chars - chars(held[0][2]) > _MOST_CHARS:
+                while (
+                    len(held) > _MAX_DRAWN_ROWS or held_chars - chars(held[0][2]) > _MAX_DRAWN_CHARS
+                ):
                     dropped, _, item = heapq.heappop(held)
                     held_chars = held_chars - chars(item)
-                    cut = -dropped
+                    max_rank = -dropped
             total += 1
 
-    queue.read_through(look_at)
+    queue.read_through(add_batch)
     held.sort(reverse=True)
     ordinals = {item.id: ordinal for _, ordinal, item in held}
     return DrawnRows([item for *_, item in held], queue, ordinals, total)
 
 
 # A timed pass needs so many requests a slot: one to fill it, one to time, one to keep it full.
-REQUESTS_A_SLOT = 3
-_SEARCHED_WITH_TEXT = 300
+_REQUESTS_PER_SLOT = 3
+_MAX_SEARCH_ROWS_WITH_TEXT = 300
 
 _STEPS = ("shorter answers", "panel", "concurrency and settings", "repeatability", "confirming")
-_TITLES: dict[Stage, str] = {
+_STAGE_TITLES: dict[Stage, str] = {
     "search": "Trying",
     "confirm": "Confirming",
     "repeat": "Checking whether the baseline varies",
@@ -219,7 +225,7 @@ class TrialRunner(Protocol):
 
 def rows_to_time(runner: TrialRunner, condition: Condition) -> int:
     """Return the fewest rows with which a trial can be timed without marked padding."""
-    return REQUESTS_A_SLOT * condition.concurrency * runner.rows_per_request(condition.setup)
+    return _REQUESTS_PER_SLOT * condition.concurrency * runner.rows_per_request(condition.setup)
 
 
 class LiveTrialRunner:
@@ -232,21 +238,21 @@ class LiveTrialRunner:
         self._drawn = drawn
         self._folder = race.context.writer.folder
         self._running: Condition | None = None  # the last whose server was used
-        self._in_hand: Condition | None = None  # the last that was not the reference
+        self._candidate: Condition | None = None  # the last that was not the reference
         self._prepared: set[str] = set()
-        self._lost: set[str] = set()  # backends that stayed away, or refused the account
+        self._lost_backends: set[str] = set()  # backends that stayed away, or refused the account
         assert self._plan.panel
         assert race.manifest.tune
         self.facts = race.manifest.tune
         self.missed_any = False
         self._items = {item.id: item for item in drawn.items} if self.facts.keeps_rows_apart else {}
         stored = read_rows(self._folder)
-        self._stored = {row.id for row in stored}
-        self._with_text = sum(bool(row.fields) for row in stored)
+        self._stored_rows = {row.id for row in stored}
+        self._rows_with_text = sum(bool(row.fields) for row in stored)
         passes = (finished for _, finished in finished_passes(self._folder))
         self.evidence = evidence_in(race.manifest, self._plan.panel, self._plan.variants, passes)
         # A pass that was cut short has shown its rows to the server, and left no trial.
-        self._cut_short = self._stored.difference(
+        self._interrupted_rows = self._stored_rows.difference(
             *(trial.answers for trial in self.evidence.trials)
         )
 
@@ -286,19 +292,21 @@ class LiveTrialRunner:
         race = self._race
         writer = self._race.context.writer
         name = condition.backend
-        if not await self.variants_of(name) or name in self._lost:
+        if not await self.variants_of(name) or name in self._lost_backends:
             return None
         if self._running and self._running.backend != name:
             await self.aclose()
         self._running = condition
         race.save(conditions=list(dict.fromkeys([*race.manifest.conditions, condition])))
-        self._show_the_comparison(condition, stage)
+        self._show_comparison(condition, stage)
         try:
-            error = await race.measure(self._planned(condition, stage, rows, timed), _TITLES[stage])
+            error = await race.measure(
+                self._plan_pass(condition, stage, rows, timed), _STAGE_TITLES[stage]
+            )
         finally:
             self.save()
         if error and error.code != "start_failed":
-            self._lost.add(name)
+            self._lost_backends.add(name)
             self.missed_any = True
             if name == self.evidence.baseline.backend:  # nothing can be compared without it
                 raise WorkStopped(f"{name}: {self._plan.secrets.scrub(str(error))}")
@@ -335,7 +343,7 @@ class LiveTrialRunner:
             return list(rows)
         backends = self._plan.race.backends
         size = self.pack_size(setup)
-        seen = self._cut_short.union(
+        seen = self._interrupted_rows.union(
             *(
                 trial.answers
                 for trial in self.evidence.trials
@@ -355,7 +363,7 @@ class LiveTrialRunner:
         assert isinstance(variant, TaskVariant)
         return variant
 
-    def _planned(
+    def _plan_pass(
         self, condition: Condition, stage: Stage, rows: Sequence[str], timed: bool
     ) -> PlannedPass:
         """Plan a trial's pass, and store any of the queue's rows that it is the first to send."""
@@ -368,34 +376,34 @@ class LiveTrialRunner:
             and stage != "long"
         ):
             packs = self._drawn.packs_with(rows, variant.pack_size)
-            self._add_to_the_plan([item for item in packs if item.id not in self._items])
+            self._add_pack_neighbours([item for item in packs if item.id not in self._items])
             rows = [item.id for item in packs]
-        if new := [row for row in rows if row in self._items and row not in self._stored]:
-            self._store(new, stage)
+        if new := [row for row in rows if row in self._items and row not in self._stored_rows]:
+            self._store_rows(new, stage)
         requests = -(-len(rows) // variant.pack_size)
         timing: Timing = "padded" if timed else "none"
-        if timed and requests >= REQUESTS_A_SLOT * condition.concurrency and stage != "long":
+        if timed and requests >= _REQUESTS_PER_SLOT * condition.concurrency and stage != "long":
             timing = "own_rows"
         elif timed and (stage == "long" or (self._items and rows[0] not in self._items)):
             timing = "burst"  # the panel's few items are not worth any padding
         number = max((trial.round for trial in self.evidence.of(condition, stage)), default=0) + 1
         return PlannedPass(condition, number, stage, tuple(rows), timing, is_fresh)
 
-    def _store(self, rows: list[str], stage: Stage) -> None:
+    def _store_rows(self, rows: list[str], stage: Stage) -> None:
         """Store rows that are about to be sent, with their text while there is room for it.
 
         Most of the room is kept for the rows that `run --use` sends again.
         """
-        most = MOST_WITH_TEXT if stage in FRESH_STAGES else _SEARCHED_WITH_TEXT
-        room = max(most - self._with_text, 0)
+        most = MOST_WITH_TEXT if stage in FRESH_STAGES else _MAX_SEARCH_ROWS_WITH_TEXT
+        room = max(most - self._rows_with_text, 0)
         prompts = self._variant(self.evidence.baseline).prompts
         whole = [StoredRow(row, self._items[row].fields) for row in rows[:room]]
         keyed = [StoredRow(row, {}, key=key_of(prompts[row]).hex()) for row in rows[room:]]
         add_rows(self._folder, whole + keyed)
-        self._stored.update(rows)
-        self._with_text += len(whole)
+        self._stored_rows.update(rows)
+        self._rows_with_text += len(whole)
 
-    def _add_to_the_plan(self, neighbours: list[Item]) -> None:
+    def _add_pack_neighbours(self, neighbours: list[Item]) -> None:
         """Render rows that were not drawn, and are needed only to fill packs."""
         self._items |= {item.id: item for item in neighbours}
         for variant in self._plan.variants.values() if neighbours else ():
@@ -403,22 +411,24 @@ class LiveTrialRunner:
             fields = fields_by_id(neighbours)
             variant.prompts.update(render_prompts(variant.task.template, fields, "the queue"))
 
-    def _show_the_comparison(self, condition: Condition, stage: Stage) -> None:
+    def _show_comparison(self, condition: Condition, stage: Stage) -> None:
         """Show how many rows have been compared for the setup in hand, and how many changed."""
         evidence = self.evidence
         progress = self._race.context.progress
         if not evidence.is_reference(condition):
-            self._in_hand = condition
-        trials = evidence.alike(self._in_hand, "search") if self._in_hand else []
-        if self._in_hand and stage in ("confirm", "repeat"):
-            trials = evidence.of(self._in_hand, "confirm") or (trials if stage == "repeat" else [])
+            self._candidate = condition
+        trials = evidence.alike(self._candidate, "search") if self._candidate else []
+        if self._candidate and stage in ("confirm", "repeat"):
+            trials = evidence.of(self._candidate, "confirm") or (
+                trials if stage == "repeat" else []
+            )
         elif evidence.is_reference(condition):
             trials = []
         elif stage in ("timing", "long"):
             trials = evidence.of(condition, "confirm")
         found = evidence.compare(trials)
         changed = max(round((found.unweighted_share or 0) * found.rows), 0)
-        variant = self._in_hand.variant if self._in_hand else condition.variant
+        variant = self._candidate.variant if self._candidate else condition.variant
         compared = f"{variant}: {counted(found.rows, 'row')} compared, {changed:,} changed"
         compared += " beyond the baseline's own variation" if evidence.baseline_is_noisy else ""
         progress.detail = compared if found.rows else ""
