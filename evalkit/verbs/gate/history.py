@@ -1,4 +1,4 @@
-"""A series of runs in order of time, each gated against the first."""
+"""Compute a history: gate each of a series of runs against the first, and mark what changed."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ Move = Literal["labels", "validity", "slower", "faster", "server", "task"]
 
 # Rates vary more from week to week than from pass to pass, so a smaller change is not reported.
 SPEED_MARGIN = 0.1
-_MAX_POOLED_VARIANCE_RATIO = 10  # times the median variance
+_MAX_POOLED_VARIANCE_RATIO = 10  # to the median of the runs' variances
 
 
 class HistoryEntry(msgspec.Struct, kw_only=True):
@@ -54,7 +54,7 @@ class HistoryEntry(msgspec.Struct, kw_only=True):
 
 
 class History(msgspec.Struct, kw_only=True):
-    """Runs in order of time."""
+    """The entries of a series of runs, oldest first, and the rules that they were gated by."""
 
     entries: list[HistoryEntry]
     rules: Rules
@@ -111,8 +111,10 @@ def history_of(runs: Sequence[StoredRun], rules: Rules) -> History:
         server_changes = list(_server_changes(known, run, gate))
         task_changes = [*task_differences(before, run), *_load_changes(sent_as, gate)]
         entry.differences = server_changes + task_changes
-        entry.moved += ["server"] if server_changes else []
-        entry.moved += ["task"] if task_changes else []
+        if server_changes:
+            entry.moved.append("server")
+        if task_changes:
+            entry.moved.append("task")
         entries.append(entry)
     for condition in dict.fromkeys(pair.baseline for gate in gates for pair in gate.pairs):
         _mark_speed_changes(entries[1:], condition)
@@ -125,7 +127,9 @@ def history_of(runs: Sequence[StoredRun], rules: Rules) -> History:
 def _run_names(runs: Sequence[StoredRun]) -> list[str]:
     """Name the runs after their folders, or by their paths where two folders have one name."""
     names = [run.name for run in runs]
-    return names if len(set(names)) == len(names) else [str(run.folder) for run in runs]
+    if len(set(names)) < len(names):
+        return [str(run.folder) for run in runs]
+    return names
 
 
 def _reported_condition(gates: Sequence[Gate]) -> Condition | None:
@@ -146,7 +150,8 @@ def _first_entry(
         condition=reported,
         valid_share=min((pair.validity.baseline for pair in pairs), default=None),
     )
-    if rates := next((p.pass_rates for p in pairs if p.baseline == reported and p.rates), None):
+    timed = (pair.pass_rates for pair in pairs if pair.baseline == reported and pair.rates)
+    if rates := next(timed, None):
         _set_rate(entry, list(rates[0].values()))
     return entry
 
@@ -154,7 +159,7 @@ def _first_entry(
 def _later_entry(name: str, run: StoredRun, gate: Gate, reported: Condition | None) -> HistoryEntry:
     """Describe a later run by its gate."""
     entry = HistoryEntry(
-        run=name, created=run.manifest.created, simulated=gate.simulated, gate=gate, moved=[]
+        run=name, created=run.manifest.created, simulated=gate.simulated, gate=gate
     )
     if not gate.pairs:
         return entry
@@ -179,17 +184,19 @@ def _later_entry(name: str, run: StoredRun, gate: Gate, reported: Condition | No
 def _mark_speed_changes(later: Sequence[HistoryEntry], condition: Condition) -> None:
     """Mark the runs in which a condition's rate differs from the first's by over the margin.
 
-    It is a t test on the logs, with the 5% risk shared among the runs. A few passes say little of
-    their own spread, so the variance is pooled over the runs. One that is far noisier than most
-    keeps its own.
+    It is a t test on the logs of the rates, with the 5% risk shared among the runs. A few passes
+    estimate their own variance poorly, so it is pooled over the runs. A run that is far noisier
+    than most keeps its own variance.
     """
+    # Each dict is keyed by the run's position in the history, where the first run is 0.
     pairs: dict[int, Pair] = {}
     rates: dict[int, Mapping[int, float]] = {}
     for number, entry in enumerate(later, 1):
-        for pair in reversed(entry.gate.pairs if entry.gate else []):
+        assert entry.gate
+        for pair in reversed(entry.gate.pairs):
             if pair.baseline == condition and pair.pass_rates:
                 pairs[number] = pair
-                (rates[0], rates[number]) = pair.pass_rates
+                rates[0], rates[number] = pair.pass_rates
     logs = {
         number: [math.log(rate) for rate in by_pass.values()]
         for number, by_pass in rates.items()
@@ -197,15 +204,17 @@ def _mark_speed_changes(later: Sequence[HistoryEntry], condition: Condition) -> 
     }
     if 0 not in logs or len(logs) < 2:
         return
-    spreads = {number: variance(values) for number, values in logs.items()}
-    most = _MAX_POOLED_VARIANCE_RATIO * median_low(spreads.values())
-    usual = {number: len(logs[number]) - 1 for number in logs if spreads[number] <= most}
-    pooled = fmean([spreads[number] for number in usual], list(usual.values()))
+    variances = {number: variance(values) for number, values in logs.items()}
+    degrees = {number: len(values) - 1 for number, values in logs.items()}
+    limit = _MAX_POOLED_VARIANCE_RATIO * median_low(variances.values())
+    pooled = [number for number in logs if variances[number] <= limit]
+    weights = [degrees[number] for number in pooled]
+    variances |= dict.fromkeys(pooled, fmean([variances[number] for number in pooled], weights))
+    degrees |= dict.fromkeys(pooled, sum(weights))
+    level = 1 - ALPHA / 2 / (len(logs) - 1)
     for number in list(logs)[1:]:
-        sides = 0, number
-        error = math.sqrt(sum((pooled if n in usual else spreads[n]) / len(logs[n]) for n in sides))
-        degrees = min(sum(usual.values()) if n in usual else len(logs[n]) - 1 for n in sides)
-        margin = t_quantile(degrees, 1 - ALPHA / 2 / (len(logs) - 1)) * error
+        error = math.sqrt(sum(variances[side] / len(logs[side]) for side in (0, number)))
+        margin = t_quantile(min(degrees[0], degrees[number]), level) * error
         change = fmean(logs[number]) - fmean(logs[0])
         if abs(change) - margin > math.log1p(SPEED_MARGIN):
             entry = later[number - 1]
@@ -228,11 +237,13 @@ def _server_changes(
     backends = {backend.name: backend for backend in score([run])}
     for first, now in gate.backends:
         yield from server_differences(known[first], backends[now])
-        known[first] = backends[now] if backends[now].facts.identity else known[first]
+        if backends[now].facts.identity:
+            known[first] = backends[now]
 
 
 def _load_changes(sent_as: dict[Condition, Condition], gate: Gate) -> Iterator[Difference]:
     """Yield each condition's change of load since it was last sent, and update `sent_as`."""
-    for first, now in {pair.baseline: pair.candidate for pair in reversed(gate.pairs)}.items():
+    candidates = {pair.baseline: pair.candidate for pair in reversed(gate.pairs)}
+    for first, now in candidates.items():
         yield from load_differences(sent_as.get(first, first), now)
         sent_as[first] = now

@@ -1,4 +1,4 @@
-"""A history of runs as a document, with its charts, and as JSON."""
+"""Render a history of runs as a document with charts, and as JSON."""
 
 import json
 import math
@@ -66,6 +66,19 @@ _VERDICT_WORDS: dict[Verdict, str] = {
     "inconclusive": "undecided",
 }
 _MAX_CHANGES_SHOWN = 3
+# The colour and the shape of a run's point, by its verdict.
+_MARKS = {
+    "first run": (SOFT, "square"),
+    "pass": (BLUE, "circle"),
+    "inconclusive": (ORANGE, "diamond"),
+    "fail": (VERMILION, "triangle-down"),
+}
+_WIDE_PX = 680
+_NARROW_PX = 290
+_HEIGHT_PX = 130
+_MAX_NAME_CHARS = 14
+_MAX_NAME_PX = 96
+_MAX_ROWS_IN_BRIEF = 12
 
 
 def _opening(history: History) -> Opening:
@@ -73,9 +86,8 @@ def _opening(history: History) -> Opening:
     first, *later = history.entries
     tally = Counter(entry.gate.verdict for entry in later if entry.gate)
     if moved := history.first_moved:
-        headline = (
-            f"First change at {moved.run}: {listed([_MOVE_WORDS[move] for move in moved.moved])}"
-        )
+        moves = listed([_MOVE_WORDS[move] for move in moved.moved])
+        headline = f"First change at {moved.run}: {moves}"
         if (changed := history.first_with("labels")) and changed is not moved:
             headline += f". Labels changed at {changed.run}"
     elif tally["inconclusive"]:
@@ -84,30 +96,29 @@ def _opening(history: History) -> Opening:
         headline = f"The labels have not changed since {first.run}, but the speed may have"
     else:
         headline = f"Nothing has changed since {first.run}"
-    is_clean = tally["pass"] == len(later) and not history.first_with("slower")
-    is_clean &= history.has_steady_speed or bool(history.first_with("faster"))
-    tone: Tone = "bad" if tally["fail"] else "good" if is_clean else "unsure"
-    verdicts = listed(
-        [f"{tally[key]} {word}" for key, word in _VERDICT_WORDS.items() if tally[key]]
-    )
-    dates = " to ".join(dict.fromkeys(entry.created[:10] for entry in (first, later[-1])))
-    compared = f"{counted(len(later), 'run')} compared with {first.run}: {verdicts} ({dates})."
+    is_steady_or_faster = history.has_steady_speed or history.first_with("faster")
+    tone: Tone = "unsure"
+    if tally["fail"]:
+        tone = "bad"
+    elif tally["pass"] == len(later) and is_steady_or_faster and not history.first_with("slower"):
+        tone = "good"
+    counts = [f"{tally[key]} {word}" for key, word in _VERDICT_WORDS.items() if tally[key]]
+    latest = later[-1]
+    dates = " to ".join(dict.fromkeys(entry.created[:10] for entry in (first, latest)))
+    runs = counted(len(later), "run")
+    compared = f"{runs} compared with {first.run}: {listed(counts)} ({dates})."
+    assert latest.gate
+    outcome = _VERDICT_WORDS[latest.gate.verdict].replace("undecided", "is undecided")
     return Opening(
         headline,
         tone,
         points(
-            ("Runs", [compared, *_latest_sentence(later[-1])]),
+            ("Runs", [compared, f"The latest, {latest.run}, {outcome}."]),
             ("Labels", [*_label_sentences(history)]),
             ("Speed", [*_speed_sentences(history)]),
             ("Server", [*_server_sentences(history)]),
         ),
     )
-
-
-def _latest_sentence(entry: HistoryEntry) -> Iterator[str]:
-    assert entry.gate
-    verb = _VERDICT_WORDS[entry.gate.verdict].replace("undecided", "is undecided")
-    yield f"The latest, {entry.run}, {verb}."
 
 
 def _label_sentences(history: History) -> Iterator[str]:
@@ -132,11 +143,13 @@ def _speed_sentences(history: History) -> Iterator[str]:
     if not timed or first.valid_per_s is None or not first.condition:
         yield "The runs have no rates that can be compared."
         return
+    latest = timed[-1]
     yield (
-        f"{figure(timed[-1].valid_per_s or 0)} items a second in {timed[-1].run}, against "
+        f"{figure(latest.valid_per_s or 0)} items a second in {latest.run}, against "
         f"{figure(first.valid_per_s)} in {first.run}, for {first.condition.setup}."
     )
-    yield from ([WITHOUT_LONG_ROWS] if timed[-1].gate and timed[-1].gate.without_long_rows else [])
+    if latest.gate and latest.gate.without_long_rows:
+        yield WITHOUT_LONG_ROWS
     moved = history.first_with("slower", "faster")
     if moved and (pair := moved.speed_change) and pair.rates:
         ratio = figure(pair.rates[1] / pair.rates[0])
@@ -158,19 +171,6 @@ def _server_sentences(history: History) -> Iterator[str]:
         yield "It reported the same software, weights and settings in every run."
 
 
-_MARKS = {
-    "first run": (SOFT, "square"),
-    "pass": (BLUE, "circle"),
-    "inconclusive": (ORANGE, "diamond"),
-    "fail": (VERMILION, "triangle-down"),
-}
-_WIDE_PX = 680
-_NARROW_PX = 290
-_HEIGHT_PX = 130
-_MAX_NAME_CHARS = 14
-_MAX_NAME_PX = 96
-
-
 class _ChartValue(NamedTuple):
     """A run's value on one chart. `text` describes it in the tooltip."""
 
@@ -186,11 +186,8 @@ def _charts(history: History) -> Iterator[Chart]:
     changed = [_changed_value(entry) for entry in entries]
     top = max([tolerance, *(value.span[1] for value in changed if value and value.span)])
     note = "Each bar reaches the 95% upper bound. A run passes if that is under the dashed line."
-    note += (
-        " Dotted lines mark a change in the server or the task."
-        if _difference_marks(entries)
-        else ""
-    )
+    if _difference_marks(entries):
+        note += " Dotted lines mark a change in the server or the task."
     scale = Scale(0, 1.08 * top, format=".0%" if top > 0.04 else ".1%")
     yield from _chart(history, "changed", "Labels changed", changed, scale, note, tolerance)
     rates = [_rate_value(entry) for entry in entries]
@@ -205,6 +202,7 @@ def _charts(history: History) -> Iterator[Chart]:
 
 
 def _changed_value(entry: HistoryEntry) -> _ChartValue | None:
+    """Return a run's share of changed labels, with a bar up to its upper bound."""
     found = entry.labels
     if found is None or found.share is None or found.at_most is None:
         return None
@@ -226,6 +224,7 @@ def _validity_value(entry: HistoryEntry) -> _ChartValue | None:
 
 
 def _difference_marks(entries: Sequence[HistoryEntry]) -> list[Spec]:
+    """Return the x positions of the runs at which a server or the task changed."""
     return [{"x": number} for number, entry in enumerate(entries) if entry.differences]
 
 
@@ -255,7 +254,7 @@ def _plot(
             "x": number,
             "y": value.y,
             **y.span(value.span),
-            "verdict": entry.gate.verdict if entry.gate else "first run",
+            "verdict": _verdict(entry) or "first run",
             "about": f"{one_line(entry.run)}, {entry.created[:10]}: {value.text}",
         }
         for number, (entry, value) in enumerate(zip(entries, values, strict=True))
@@ -264,11 +263,8 @@ def _plot(
     at = {"x": _runs_axis(entries, width), "y": y.channel("y")}
     verdicts = [key for key in _MARKS if any(row["verdict"] == key for row in rows)]
     colour, shape = (
-        {
-            "field": "verdict",
-            "scale": {"domain": verdicts, "range": [_MARKS[v][n] for v in verdicts]},
-        }
-        for n in (0, 1)
+        {"field": "verdict", "scale": {"domain": verdicts, "range": list(styles)}}
+        for styles in zip(*(_MARKS[verdict] for verdict in verdicts), strict=True)
     )
     room = width / len(entries)
     rule: Spec = {"type": "rule", "aria": False}
@@ -321,9 +317,6 @@ def _first_move_layers(history: History, x: Spec) -> list[Spec]:
     return [layer(rows, rule, {"x": x}), layer(rows, text, {"x": x, "text": {"field": "name"}})]
 
 
-_MAX_ROWS_IN_BRIEF = 12
-
-
 def history_document(history: History, *, brief: bool) -> Document:
     """Build the report of a history; with `brief`, one that fits a screen."""
     return Document(
@@ -335,17 +328,20 @@ def history_document(history: History, *, brief: bool) -> Document:
 
 
 def _sections(history: History, brief: bool) -> Iterator[Section]:
-    if not brief:
-        yield from chart_section("Run by run", _charts(history), folded=False)
+    """Yield the table of runs and, unless `brief`, the charts and what changed."""
+    if brief:
+        yield _runs_section(history, brief)
+        return
+    yield from chart_section("Run by run", _charts(history), folded=False)
     yield _runs_section(history, brief)
     changes = [
         Entry(entry.run, [str(change) for change in entry.differences])
         for entry in history.entries
         if entry.differences
     ]
-    if changes and not brief:
+    if changes:
         yield Section("What changed in the server or the task", changes, folded=False)
-    if not brief and (failed := history.first_with("labels")) and failed.gate:
+    if (failed := history.first_with("labels")) and failed.gate:
         for section in change_sections(failed.gate, brief=False):
             yield Section(f"{section.title} in {failed.run}", section.blocks)
 
@@ -372,14 +368,7 @@ def _runs_section(history: History, brief: bool) -> Section:
         TextColumn("moved", lambda entry: ", ".join(entry.moved)),
     ]
     naming = [TextColumn("run", lambda e: e.run), TextColumn("date", lambda e: e.created[:10])]
-    shown = verdict_table(
-        entries,
-        naming,
-        lambda e: (
-            (e.gate.verdict, GATE_TONES[e.gate.verdict]) if e.gate else ("first run", "plain")
-        ),
-        columns,
-    )
+    shown = verdict_table(entries, naming, _verdict_cell, columns)
     notes = {
         "changed": "Changed is the share of labels that differ from the first run's.",
         "raw": "Raw is that share before allowing for the labels that vary in the first run.",
@@ -391,11 +380,18 @@ def _runs_section(history: History, brief: bool) -> Section:
 
 
 def _raw_share(found: Comparison | None) -> str | None:
+    """Format the share of differing labels before the allowance for noise, if there is one."""
     return share(found.disagreement) if found and found.reference_noise else None
 
 
 def _verdict(entry: HistoryEntry) -> str | None:
     return entry.gate.verdict if entry.gate else None
+
+
+def _verdict_cell(entry: HistoryEntry) -> tuple[str, Tone]:
+    if entry.gate is None:
+        return "first run", "plain"
+    return entry.gate.verdict, GATE_TONES[entry.gate.verdict]
 
 
 def _measured_moves(entry: HistoryEntry) -> set[Move]:
@@ -415,8 +411,9 @@ def history_json(history: History) -> Any:
 
 
 def _entry_keys(entry: HistoryEntry) -> dict[str, Any]:
+    """Return one run's JSON keys. Without a condition, the keys that name it are null."""
     keys = msgspec.structs.asdict(entry)
-    found = keys.pop("gate")
+    gate = keys.pop("gate")
     del keys["speed_change"], keys["labels"]
     if entry.condition is None:
         names = ("backend", "concurrency", "arrival_rate", "variant")
@@ -425,11 +422,11 @@ def _entry_keys(entry: HistoryEntry) -> dict[str, Any]:
     return {
         "run": entry.run,
         "verdict": _verdict(entry),
-        "reason": found and gate_reason(found),
+        "reason": gate and gate_reason(gate),
         **keys,
         "changed": entry.labels and entry.labels.share,
         "changed_at_most": entry.labels and entry.labels.at_most,
         **noise_keys(entry.labels),
-        "changed_items": len(found.changed) if entry.labels else None,
+        "changed_items": len(gate.changed) if entry.labels else None,
         "differences": [str(change) for change in entry.differences],
     }

@@ -1,7 +1,7 @@
-"""A gate's result as JUnit XML, with a test case for each check of each condition."""
+"""Render a gate's result as JUnit XML, with a test case for each check of each condition."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -10,7 +10,7 @@ from evalkit.render.document import SIMULATED
 from evalkit.render.sections import spelled_out
 from evalkit.text import one_line, printable, sentence
 from evalkit.verbs.gate.report import check_reason
-from evalkit.verbs.gate.result import Gate, Pair
+from evalkit.verbs.gate.result import Check, Gate, Pair
 
 # CI systems show a skipped case as green, so an undecided check is an error.
 _OUTCOME_TAGS = {"fail": "failure", "inconclusive": "error"}
@@ -31,7 +31,11 @@ class _Case(NamedTuple):
 def as_junit(gate: Gate) -> str:
     """Render a gate as JUnit XML. Every case passes only if the gate does."""
     cases = list(_cases(gate))
-    prefix = "SIMULATED " if gate.simulated else ""
+    prefix = ""
+    banners = []
+    if gate.simulated:
+        prefix = "SIMULATED "
+        banners = [SIMULATED]
     tally = Counter(case.verdict for case in cases)
     counts = {"tests": len(cases), "failures": tally["fail"], "errors": tally["inconclusive"]}
     root = _element(None, "testsuites", name="evalkit gate", **counts)
@@ -47,7 +51,6 @@ def as_junit(gate: Gate) -> str:
             outcome = _element(
                 element, _OUTCOME_TAGS[case.verdict], message=case.reason, type=case.verdict
             )
-            banners = [SIMULATED] if gate.simulated else []
             outcome.text = printable("\n".join([*banners, case.reason, *case.details]))
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
@@ -63,20 +66,19 @@ def _element(parent: ElementTree.Element | None, tag: str, **values: object) -> 
 
 def _cases(gate: Gate) -> Iterator[_Case]:
     """Yield a case for each check, and for each thing that kept the gate from deciding."""
-    differences = tuple(f"What differs: {change!s}" for change in gate.differences)
+    differences = [f"What differs: {change!s}" for change in gate.differences]
+
+    def case(pair: Pair, name: str, check: Check, items: Iterable[str] = ()) -> _Case:
+        reason = sentence(check_reason(check, gate.rules))
+        return _Case(str(pair.candidate), name, check.verdict, reason, (*differences, *items))
+
     for pair in gate.pairs:
-        names = {
-            "labels" if len(pair.fields) == 1 else f"labels of {field}": check
-            for field, check in pair.label_checks.items()
-        }
-        fields = dict(zip(names, pair.label_checks, strict=True))
-        for name, check in {**names, "validity": pair.validity, "speed": pair.speed}.items():
-            if check:
-                items = _changed_items(gate, pair, fields[name]) if name in fields else ()
-                reason = sentence(check_reason(check, gate.rules))
-                yield _Case(
-                    str(pair.candidate), name, check.verdict, reason, (*differences, *items)
-                )
+        for field, check in pair.label_checks.items():
+            name = "labels" if len(pair.fields) == 1 else f"labels of {field}"
+            yield case(pair, name, check, _changed_items(gate, pair, field))
+        yield case(pair, "validity", pair.validity)
+        if pair.speed:
+            yield case(pair, "speed", pair.speed)
     for condition in gate.unmeasured:
         reason = f"The candidate did not finish {condition}."
         yield _Case(str(condition), "finished", "inconclusive", reason)
@@ -101,7 +103,9 @@ def _changed_items(gate: Gate, pair: Pair, field: str) -> Iterator[str]:
     ]
     for change in changes[:_MAX_ITEMS_SHOWN]:
         before, after = ("/".join(dict.fromkeys(spelled_out(side))) for side in change.labels)
-        text = f": {one_line(change.text, _MAX_ITEM_CHARS)}" if change.text else ""
-        yield one_line(f"Item {change.id}, {before} → {after}{text}")
+        line = f"Item {change.id}, {before} → {after}"
+        if change.text:
+            line += f": {one_line(change.text, _MAX_ITEM_CHARS)}"
+        yield one_line(line)
     if more := changes[_MAX_ITEMS_SHOWN:]:
         yield f"And {len(more):,} more."

@@ -1,9 +1,9 @@
-"""A gate's result as a document and as JSON."""
+"""Render a gate's result as a document and as JSON, with the sentences that explain its checks."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from evalkit.analysis.answers import ChangedRow
@@ -59,6 +59,17 @@ from evalkit.verbs.gate.result import (
 )
 
 WITHOUT_LONG_ROWS = "These rates leave out your longest rows, which a tune times apart."
+_REST_OF_A_DIGEST = re.compile(r"(?<=\b[0-9a-f]{12})[0-9a-f]{28,}")
+_LABEL_VERDICTS = {
+    "pass": "The same",
+    "fail": "Changed",
+    "inconclusive": "Undecided",
+}
+_HEADLINES = {
+    "pass": "`{new}` gives the same labels as {old}",
+    "fail": "Do not switch from {old} to `{new}`",
+    "inconclusive": "It cannot tell whether `{new}` can replace {old}",
+}
 
 
 class _LabelCheck(NamedTuple):
@@ -76,20 +87,21 @@ def _label_checks(gate: Gate) -> list[_LabelCheck]:
 def gate_reason(gate: Gate) -> str:
     """Explain a gate's verdict, by the first condition that has that verdict."""
     verdict = gate.verdict
-    pairs = gate.pairs
     if verdict != "fail" and (doubt := _incomplete_reason(gate)):
         return doubt
-    if verdict == "pass" and len(pairs) > 1:
-        return f"Every check passes in all {len(pairs)} setups."
-    first, *others = (pair for pair in pairs if any(c.verdict == verdict for c in pair.checks))
+    if verdict == "pass" and len(gate.pairs) > 1:
+        return f"Every check passes in all {len(gate.pairs)} setups."
+    first, *others = (pair for pair in gate.pairs if any(c.verdict == verdict for c in pair.checks))
     prefixes = {id(c): _field_prefix(first, field) for field, c in first.label_checks.items()}
     reasons = (
         prefixes.get(id(check), "") + check_reason(check, gate.rules)
         for check in first.checks
         if check.verdict == verdict
     )
-    more = f" The same goes for {counted(len(others), 'other setup')}." if others else ""
-    return sentence(f"for {first.candidate}, {'; '.join(reasons)}") + more
+    text = sentence(f"for {first.candidate}, {'; '.join(reasons)}")
+    if others:
+        text += f" The same goes for {counted(len(others), 'other setup')}."
+    return text
 
 
 def _incomplete_reason(gate: Gate) -> str | None:
@@ -118,9 +130,8 @@ def gate_notes(gate: Gate) -> Iterator[str]:
         return
     if mended := max((pair.all_fields.mended for pair in gate.pairs), default=0):
         yield f"Not counted as changed: {counted(mended, 'item')} that had no valid answer before."
-    if gate.against == "tune" and any(
-        c.candidate_noise and c.reference_noise is None for c in checks
-    ):
+    has_unmatched_noise = any(c.candidate_noise and c.reference_noise is None for c in checks)
+    if gate.against == "tune" and has_unmatched_noise:
         yield (
             "The tune answered each row once, so labels that vary by themselves count as change. "
             "With a run as the baseline, they would not."
@@ -146,6 +157,7 @@ def check_reason(check: Check, rules: Rules) -> str:
 
 
 def _label_check_reason(check: Comparison, rules: Rules) -> str:
+    """Return clauses on the size of a change, where it is estimated, and on its verdict."""
     if check.unweighted_share is None or rules.exact:
         return _label_verdict_reason(check, rules)
     return f"{_change_size(check)}; {_label_verdict_reason(check, rules)}"
@@ -188,7 +200,9 @@ def _label_verdict_reason(check: Comparison, rules: Rules) -> str:
 def _odds(p_value: float) -> str:
     """Express a p-value as "1 time in N", with N at most 1,000."""
     times = min(int(1 / p_value), 1000) if p_value else 1000
-    return f"chance alone would give it {'under ' if times == 1000 else ''}1 time in {times:,}"
+    if times == 1000:
+        return "chance alone would give it under 1 time in 1,000"
+    return f"chance alone would give it 1 time in {times}"
 
 
 def _what_would_settle(check: Comparison, rules: Rules) -> str:
@@ -208,6 +222,7 @@ def _what_would_settle(check: Comparison, rules: Rules) -> str:
 
 
 def _speed_check_reason(check: SpeedCheck, rules: Rules) -> str:
+    """Return a clause on the ratio of the rates and its limit, or on why there is none."""
     if not check.comparable:
         return (
             "the rates cannot be compared: they are for different rows, or one is over wall time "
@@ -216,32 +231,23 @@ def _speed_check_reason(check: SpeedCheck, rules: Rules) -> str:
     if check.ratio is None:
         return "the baseline has no valid answers to compare the speed with"
     spread = " to ".join(map(figure, check.ratio_ci)) if check.ratio_ci else "no interval"
-    more = "; more repeats would settle it" if check.verdict == "inconclusive" else ""
-    return (
+    clause = (
         f"the rate is {figure(check.ratio)} times the baseline's ({spread}), "
-        f"and the limit is {figure(1 - (rules.max_slowdown or 0))}{more}"
+        f"and the limit is {figure(1 - (rules.max_slowdown or 0))}"
     )
-
-
-_REST_OF_A_DIGEST = re.compile(r"(?<=\b[0-9a-f]{12})[0-9a-f]{28,}")
-_LABEL_VERDICTS = {
-    "pass": "The same",
-    "fail": "Changed",
-    "inconclusive": "Undecided",
-}
-_HEADLINES = {
-    "pass": "`{new}` gives the same labels as {old}",
-    "fail": "Do not switch from {old} to `{new}`",
-    "inconclusive": "It cannot tell whether `{new}` can replace {old}",
-}
+    if check.verdict == "inconclusive":
+        clause += "; more repeats would settle it"
+    return clause
 
 
 def _opening(gate: Gate) -> Opening:
     """Build the opening of a gate's report."""
     old = gate.baseline_name if gate.against == "panel" else f"`{gate.baseline_name}`"
     advice = _HEADLINES[gate.verdict].format(old=old, new=gate.candidate_name)
-    is_clean = gate.verdict == "pass" and not gate.findings and not gate.not_compared
-    tone: Tone = "good" if is_clean else "bad" if gate.verdict == "fail" else "unsure"
+    tone = GATE_TONES[gate.verdict]
+    if gate.verdict == "pass" and (gate.findings or gate.not_compared):
+        tone = "unsure"
+    next_topic = "Incomplete" if gate.doubts or gate.unmeasured else "Next"
     differs = [f"{differences_in_brief(gate.differences)}."] if gate.differences else []
     return Opening(
         f"Gate: {gate.verdict}. {advice}",
@@ -251,7 +257,7 @@ def _opening(gate: Gate) -> Opening:
             ("Accuracy", [*_accuracy_sentences(gate)]),
             ("Speed", [*_speed_sentences(gate)]),
             ("What differs", differs),
-            ("Incomplete" if gate.doubts or gate.unmeasured else "Next", [*why_undecided(gate)]),
+            (next_topic, [*why_undecided(gate)]),
         ),
         points(
             ("Statistics", [*statistics_sentences(gate)]),
@@ -284,30 +290,38 @@ def label_sentences(gate: Gate, other_label: str = "a different label") -> Itera
     if not gate.pairs:
         return
     pair, _, check = _worst_label_check(gate)
-    is_doubted = check.verdict == "pass" and (gate.doubts or gate.unmeasured)
-    verdict = _LABEL_VERDICTS["inconclusive" if is_doubted else check.verdict]
-    items = counted(gate.items, "item")
-    changed = len(gate.changed)
-    anywhere = " in at least one setup" if len(gate.pairs) > 1 and changed else ""
-    if check.verdict == "fail" and not changed:
-        yield f"{verdict}: the labels of some of the {items} now vary from one pass to the next."
-    elif check.verdict == "inconclusive" and not changed and check.unweighted_share == 0:
-        yield f"Undecided: all {items} got the same label, but that is too few to be sure."
-    else:
-        how_many = f"{changed:,}" if changed else "none"
-        yield f"{verdict}: {how_many} of {items} got {other_label}{anywhere}."
+    yield _changed_items_sentence(gate, check, other_label)
     widest = max((pair.all_fields for pair in gate.pairs), key=lambda c: c.at_most or 0)
     if check.lost_labels:
         yield sentence(_condition_prefix(gate, pair) + lost_labels(check.lost_labels))
     elif widest.at_most is not None and not gate.rules.exact:
         bound = percent(widest.at_most)
-        limit = percent(gate.rules.tolerance)
-        how_many = f"at most {bound} would" if check.verdict == "pass" else f"up to {bound} could"
-        net = " beyond those that vary by themselves" if widest.reference_noise else ""
-        yield f"In a long queue, {how_many} differ{net}, and the tolerance is {limit}."
+        if check.verdict == "pass":
+            estimate = f"at most {bound} would differ"
+        else:
+            estimate = f"up to {bound} could differ"
+        if widest.reference_noise:
+            estimate += " beyond those that vary by themselves"
+        yield f"In a long queue, {estimate}, and the tolerance is {percent(gate.rules.tolerance)}."
         yield from noise_allowed_for(widest)
     if fallen := next((pair for pair in gate.pairs if pair.validity.verdict == "fail"), None):
         yield sentence(_condition_prefix(gate, fallen) + check_reason(fallen.validity, gate.rules))
+
+
+def _changed_items_sentence(gate: Gate, worst: Comparison, other_label: str) -> str:
+    """Give the verdict of the worst label check, and the number of items that changed."""
+    verdict = _LABEL_VERDICTS[worst.verdict]
+    if worst.verdict == "pass" and (gate.doubts or gate.unmeasured):
+        verdict = _LABEL_VERDICTS["inconclusive"]
+    items = counted(gate.items, "item")
+    if gate.changed:
+        anywhere = " in at least one setup" if len(gate.pairs) > 1 else ""
+        return f"{verdict}: {len(gate.changed):,} of {items} got {other_label}{anywhere}."
+    if worst.verdict == "fail":
+        return f"{verdict}: the labels of some of the {items} now vary from one pass to the next."
+    if worst.verdict == "inconclusive" and worst.unweighted_share == 0:
+        return f"Undecided: all {items} got the same label, but that is too few to be sure."
+    return f"{verdict}: none of {items} got {other_label}."
 
 
 def _accuracy_sentences(gate: Gate) -> Iterator[str]:
@@ -321,10 +335,12 @@ def _accuracy_sentences(gate: Gate) -> Iterator[str]:
     where = _condition_prefix(gate, pair) + _field_prefix(pair, field)
     if was == now:
         yield sentence(f"{where}{now} are right, as before")
-    else:
-        moved = "fell" if change.candidate < change.baseline else "rose"
-        chance = "" if change.beyond_chance else ", which could be chance"
-        yield sentence(f"{where}it {moved} from {was} to {now}{chance}")
+        return
+    moved = "fell" if change.candidate < change.baseline else "rose"
+    clause = f"{where}it {moved} from {was} to {now}"
+    if not change.beyond_chance:
+        clause += ", which could be chance"
+    yield sentence(clause)
 
 
 def why_undecided(gate: Gate) -> Iterator[str]:
@@ -333,18 +349,18 @@ def why_undecided(gate: Gate) -> Iterator[str]:
         yield doubt
     elif gate.verdict == "inconclusive":
         check = _worst_label_check(gate).check
-        if check.verdict == "inconclusive" and gate.candidate_items > gate.items:
+        if check.verdict != "inconclusive":
+            yield "The labels pass, but the speed is not shown to be within --max-slowdown."
+        elif gate.candidate_items > gate.items:
             yield (
                 f"The tune has this setup's labels for only {gate.items:,} of the run's "
                 f"{gate.candidate_items:,} items. Take `{gate.candidate_name}` as your baseline "
                 "from now on: give its folder to `run --use` and to `gate`, in place of the tune's."
             )
-        elif check.verdict == "inconclusive" and check.unweighted_share is not None:
+        elif check.unweighted_share is not None:
             yield sentence(_what_would_settle(check, gate.rules))
-        elif check.verdict == "inconclusive":
-            yield sentence(_label_verdict_reason(check, gate.rules))
         else:
-            yield "The labels pass, but the speed is not shown to be within --max-slowdown."
+            yield sentence(_label_verdict_reason(check, gate.rules))
 
 
 def statistics_sentences(gate: Gate) -> Iterator[str]:
@@ -376,13 +392,16 @@ def _speed_sentences(gate: Gate) -> Iterator[str]:
             f"{where}{EXAMPLE_QUEUE:,} such items take {now}, against {was} before "
             f"({figure(after)} and {figure(before)} a second)"
         )
-        yield from [WITHOUT_LONG_ROWS] if gate.without_long_rows else []
+        if gate.without_long_rows:
+            yield WITHOUT_LONG_ROWS
     if judged := [(pair, pair.speed) for pair in gate.pairs if pair.speed]:
         pair, check = min(
             judged, key=lambda row: (WORST_FIRST.index(row[1].verdict), row[1].ratio or 0)
         )
-        gate_reason = _condition_prefix(gate, pair) + check_reason(check, gate.rules)
-        yield "That is within --max-slowdown." if check.verdict == "pass" else sentence(gate_reason)
+        if check.verdict == "pass":
+            yield "That is within --max-slowdown."
+        else:
+            yield sentence(_condition_prefix(gate, pair) + check_reason(check, gate.rules))
     elif timed:
         yield "Speed is checked only with --max-slowdown."
 
@@ -407,10 +426,8 @@ def differences_in_brief(changes: Sequence[Difference]) -> str:
     # A llama.cpp server names its model after its file.
     files = {(change.of, change.values) for change in changes if change.key == "model"}
     shown = [c for c in changes if c.key != "source" or (c.of, c.values) not in files]
-    texts = [
-        str(change).removeprefix(f"{before.of}: " if before else "")
-        for before, change in zip([None, *shown], shown, strict=False)
-    ]
+    texts = [str(change) for change in shown[:1]]
+    texts += [str(change).removeprefix(f"{before.of}: ") for before, change in pairwise(shown)]
     return _REST_OF_A_DIGEST.sub("", listed(texts))
 
 
@@ -422,22 +439,18 @@ def change_sections(gate: Gate, *, brief: bool) -> Iterator[Section]:
     entries = [
         (changes[0].is_steady, _change_entry(changes, gate, brief)) for changes in by_item.values()
     ]
-    if brief and entries:
-        shown = _listed([entry for _, entry in entries], brief=True)
-        yield Section(f"Changed items ({len(entries):,})", shown)
-    if not brief and (real := [entry for steady, entry in entries if steady]):
-        yield Section(f"Changed items ({len(real):,})", _listed(real), folded=False)
-    if not brief:
-        yield from _varying_section([entry for steady, entry in entries if not steady])
+    if brief:
+        if entries:
+            shown = _listed([entry for _, entry in entries], brief=True)
+            yield Section(f"Changed items ({len(entries):,})", shown)
+        return
+    if steady := [entry for is_steady, entry in entries if is_steady]:
+        yield Section(f"Changed items ({len(steady):,})", _listed(steady), folded=False)
+    yield from _varying_section([entry for is_steady, entry in entries if not is_steady])
 
 
 def _change_entry(changes: list[ChangedRow], gate: Gate, brief: bool) -> Entry:
     """Return one item's entry, with each field as in the first condition that changed it."""
-
-    def side(topic: str, labels: list[str], rationale: str | None) -> Point:
-        text = labels[0] if len(set(labels)) == 1 else f"{', '.join(labels)} (pass by pass)"
-        return Point(topic, text + (f": “{rationale}”" if rationale and not brief else ""))
-
     fields = {change.field: change for change in reversed(changes)}
     has_fields = any(len(pair.fields) > 1 for pair in gate.pairs)
     points = list[Point]()
@@ -448,7 +461,12 @@ def _change_entry(changes: list[ChangedRow], gate: Gate, brief: bool) -> Entry:
         sides = zip(("Before", "After"), change.columns, change.usual_labels, strict=True)
         for topic, column, usual in sides:
             labels = spelled_out(column.rows[change.id])
-            points.append(side(topic, labels, change.rationale(column, usual)))
+            text = labels[0]
+            if len(set(labels)) > 1:
+                text = f"{', '.join(labels)} (pass by pass)"
+            if not brief and (rationale := change.rationale(column, usual)):
+                text += f": “{rationale}”"
+            points.append(Point(topic, text))
     first = changes[0]
     conditions = len({change.candidate for change in changes})
     title = f"Item {first.id}"
@@ -456,8 +474,10 @@ def _change_entry(changes: list[ChangedRow], gate: Gate, brief: bool) -> Entry:
         title += f", in {first.candidate}"
         if conditions > 1:
             title += f" and {counted(conditions - 1, 'other setup')}"
-    text = one_line(first.text, _BRIEF_ITEM_CHARS) if brief and first.text else first.text
-    return Entry(title, quote=text, points=points)
+    quote = first.text
+    if brief and quote:
+        quote = one_line(quote, _BRIEF_ITEM_CHARS)
+    return Entry(title, quote=quote, points=points)
 
 
 def gate_document(gate: Gate, *, brief: bool) -> Document:
@@ -489,7 +509,9 @@ def gate_sections(gate: Gate, brief: bool) -> Iterator[Section]:
 def _before_and_after(before: float | None, after: float | None) -> str | None:
     """Format two shares with an arrow between them, or return None if both are unknown."""
     sides = [share(before), share(after)]
-    return " → ".join(side or "unknown" for side in sides) if any(sides) else None
+    if not any(sides):
+        return None
+    return " → ".join(side or "unknown" for side in sides)
 
 
 def _checks_section(gate: Gate) -> Section:
@@ -561,11 +583,13 @@ def gate_json(result: Gate) -> Any:
 
 
 def _pair_keys(pair: Pair, rules: Rules) -> Keys:
-    def checked(check: Check) -> Keys:
-        opening = {"verdict": check.verdict, "reason": check_reason(check, rules)}
+    """Return the JSON keys of one pair of conditions, with each of its checks."""
+
+    def check_keys(check: Check) -> Keys:
+        keys = {"verdict": check.verdict, "reason": check_reason(check, rules)}
         if not isinstance(check, Comparison):
-            return opening | fields_except(check, "comparable")
-        return opening | {
+            return keys | fields_except(check, "comparable")
+        return keys | {
             "items": check.rows,
             "effect": check.unweighted_share,
             "upper_bound": check.at_most,
@@ -586,9 +610,9 @@ def _pair_keys(pair: Pair, rules: Rules) -> Keys:
         "candidate": pair.candidate.backend,
         **load_keys(pair.candidate),
         "variant": pair.candidate.variant,
-        "fields": {name: checked(check) for name, check in pair.fields.items()},
-        "any_field": pair.any_field and checked(pair.any_field),
-        "validity": checked(pair.validity),
-        "speed": pair.speed and checked(pair.speed),
+        "fields": {name: check_keys(check) for name, check in pair.fields.items()},
+        "any_field": pair.any_field and check_keys(pair.any_field),
+        "validity": check_keys(pair.validity),
+        "speed": pair.speed and check_keys(pair.speed),
         "accuracy": pair.accuracy,
     }

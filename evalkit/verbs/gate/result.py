@@ -1,4 +1,8 @@
-"""The result of a gate: its checks, its findings, and what differs between the two runs."""
+"""A gate's result and its parts.
+
+These are the checks of labels, validity and speed, the differences between the two runs, and the
+doubts that keep a gate from passing.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,6 +27,15 @@ from evalkit.text import figure
 
 _VALIDITY_ALPHA = 0.025  # one side of a 5% test
 _MAX_VALIDITY_DROP = 0.01
+_KEYS_TOO_LONG_TO_SHOW = ("rubric", "template", "examples", "request")
+_DOUBT_WORDS = {
+    "replayed_answers": "gave stored answers from a cache, which say nothing of today's model",
+    "other_model": "had another model answer for it",
+    "missing_backend": "is missing; --backend compares the others alone",
+    "missing_field": "no longer gives every field",
+    "rate_limited": "met a rate limit that kept some items from the model",
+    "unusable": "could not be measured throughout",
+}
 
 
 class Rules(msgspec.Struct, frozen=True, kw_only=True):
@@ -98,9 +111,10 @@ def check_validity(baseline: Sequence[Row], candidate: Sequence[Row], pairs: int
 def check_speed(
     baseline: Mapping[int, float], candidate: Mapping[int, float], max_slowdown: float, pairs: int
 ) -> SpeedCheck:
-    """Pass or fail the candidate's rates if their interval shows which side of the limit they are.
+    """Check that the candidate's rates are at most `max_slowdown` below the baseline's.
 
-    To fail, the interval is widened for the number of `pairs` of conditions (Bonferroni).
+    It is inconclusive while the ratio's interval includes that limit. To fail, the interval is
+    widened for the number of `pairs` of conditions (Bonferroni).
     """
     ratio = ratio_of(candidate, baseline, interleaved=False)
     widened = ratio_of(candidate, baseline, interleaved=False, confidence=1 - ALPHA / pairs)
@@ -108,15 +122,14 @@ def check_speed(
     if ratio.value is None:
         return check
     low, high = ratio.interval or (ratio.value, ratio.value)
+    if widened.interval:
+        high = widened.interval[1]
     floor = 1 - max_slowdown
-    if (widened.interval or (low, high))[1] < floor:
+    if high < floor:
         check.verdict = "fail"
     elif low >= floor:
         check.verdict = "pass"
     return check
-
-
-_KEYS_TOO_LONG_TO_SHOW = ("rubric", "template", "examples", "request")
 
 
 class Difference(NamedTuple):
@@ -131,13 +144,13 @@ class Difference(NamedTuple):
         if self.values is None:
             return f"{self.of}: {self.key} changed"
         if self.key == "weight_bytes":
-            sizes = (
-                f"{figure(size / 1e6)} MB" if isinstance(size, int) else "unknown"
-                for size in self.values
-            )
-            return f"{self.of}: weights of {' → '.join(sizes)}"
+            return f"{self.of}: weights of {' → '.join(map(_megabytes, self.values))}"
         was, now = ("none" if value is None else value for value in self.values)
         return f"{self.of}: {self.key} {was} → {now}"
+
+
+def _megabytes(size: object) -> str:
+    return f"{figure(size / 1e6)} MB" if isinstance(size, int) else "unknown"
 
 
 def _attribute_differences(
@@ -145,9 +158,15 @@ def _attribute_differences(
 ) -> Iterator[Difference]:
     """Yield a difference for each attribute in `keys` that changed from `old` to `new`."""
     for key in keys:
-        if (was := getattr(old, key)) != (now := getattr(new, key)):
+        was = getattr(old, key)
+        now = getattr(new, key)
+        if was == now:
+            continue
+        if key in _KEYS_TOO_LONG_TO_SHOW:
+            yield Difference(of, key)
+        else:
             was, now = (None if value is UNSET else value for value in (was, now))
-            yield Difference(of, key, None if key in _KEYS_TOO_LONG_TO_SHOW else (was, now))
+            yield Difference(of, key, (was, now))
 
 
 def server_differences(a: ScoredBackend, b: ScoredBackend) -> Iterator[Difference]:
@@ -162,11 +181,8 @@ def server_differences(a: ScoredBackend, b: ScoredBackend) -> Iterator[Differenc
     yield from _attribute_differences(b.name, a.config, b.config, keys)
     if a.model and b.model and a.model != b.model and old and new and old.model == new.model:
         yield Difference(b.name, "model in replies", (a.model, b.model))
-    runs = a.run.manifest, b.run.manifest
-    masked = [
-        run.withheld_digests.get(backend.name) for run, backend in zip(runs, (a, b), strict=True)
-    ]
-    if masked[0] != masked[1] and not any(run.race_fingerprint for run in runs):
+    was, now = (side.run.manifest.withheld_digests.get(side.name) for side in (a, b))
+    if was != now and not any(side.run.manifest.race_fingerprint for side in (a, b)):
         yield Difference(b.name, "a masked header or variable")
 
 
@@ -191,16 +207,6 @@ def task_differences(baseline: StoredRun, candidate: StoredRun) -> Iterator[Diff
                 yield Difference(of, "prompts")
     races = baseline.manifest.race, candidate.manifest.race
     yield from _attribute_differences("race", *races, ("method", "cache"))
-
-
-_DOUBT_WORDS = {
-    "replayed_answers": "gave stored answers from a cache, which say nothing of today's model",
-    "other_model": "had another model answer for it",
-    "missing_backend": "is missing; --backend compares the others alone",
-    "missing_field": "no longer gives every field",
-    "rate_limited": "met a rate limit that kept some items from the model",
-    "unusable": "could not be measured throughout",
-}
 
 
 class Doubt(NamedTuple):
@@ -245,7 +251,7 @@ def doubts_on_pairs(
 
 
 class AccuracyChange(msgspec.Struct, kw_only=True):
-    """Both sides' accuracy in one field, by the reference labels. It is no check of the gate's."""
+    """Both sides' accuracy in one field, by the reference labels. The verdict ignores it."""
 
     baseline: float
     candidate: float

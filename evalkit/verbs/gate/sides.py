@@ -1,4 +1,8 @@
-"""The two sides of a gate's comparison: their answers and rates."""
+"""The two sides of a gate's comparison, each with its answers and rates.
+
+A side comes from a race, a tune or a panel's reference labels. This module also chooses the rows of
+a tune that a rerun sends again.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -17,7 +21,7 @@ from evalkit.store.reader import StoredRun
 from evalkit.task.variant import TaskVariant
 from evalkit.verbs.tune.evidence import FRESH_STAGES
 
-# Of the fewest rows that can pass a gate. With so many, one changed label still passes.
+# A rerun sends this multiple of the fewest rows that can pass, so one changed label still passes.
 _MIN_ROWS_FACTOR = 1.6
 
 
@@ -57,11 +61,8 @@ def confirming_rows(backend: ScoredBackend, condition: Condition) -> LoadedPanel
     rows = dict.fromkeys(_rows_of_full_packs(random) or _rows_of_full_packs(passes))
     assert run.panel
     for item in run.panel.items:
-        if (
-            len(rows) < enough
-            and item.fields
-            and (item.id in run.private_ids or not tune.queue_rows)
-        ):
+        is_random = item.id in run.private_ids or not tune.queue_rows
+        if len(rows) < enough and item.fields and is_random:
             rows[item.id] = None
     return _as_panel(run, list(rows))
 
@@ -87,6 +88,7 @@ def _rows_of_full_packs(passes: Iterable[ScoredPass]) -> list[str]:
 
 
 def _has_text_for(scored: ScoredPass, rows: Iterable[str]) -> bool:
+    """Return whether the run stored the prompt of each of these rows."""
     return isinstance(scored.variant, TaskVariant) and scored.variant.prompts.keys() >= set(rows)
 
 
@@ -97,6 +99,7 @@ def _effective_rows(panel: LoadedPanel) -> float:
 
 
 def _as_panel(run: StoredRun, rows: list[str]) -> LoadedPanel:
+    """Return some of a tune's rows as a panel, with an origin that describes only them."""
     assert run.panel and run.manifest.tune
     by_id = {item.id: item for item in run.panel.items}
     tune = run.manifest.tune
@@ -122,7 +125,7 @@ class Side:
     table: AnswerTable
     passes: Sequence[ScoredPass] = ()  # a panel's references have none
     rates: Mapping[int, float] = field(default_factory=dict)  # of those that can be compared
-    # A tune has one pass. By row, a further answer that shows the server's noise, if any.
+    # A tune has one pass, so these further answers, by row, are what shows its server's noise.
     second_answers: Mapping[str, Labels | None] = field(default_factory=dict)
     has_unasked_items: bool = False  # some request reached no model
 
@@ -174,28 +177,27 @@ class Side:
         return self.table.condition
 
     def on(self, panel: LoadedPanel) -> "Side":
-        """Return the side for a part of its items. Its rates are for all, so they are dropped."""
+        """Restrict the side to a panel's items. If that drops any, its rates no longer apply."""
         if len(panel.items) == len(self.table.answers):
             return self
         return replace(self, table=self.table.on({item.id for item in panel.items}), rates={})
 
     def with_second_answers(self, rows: Collection[str]) -> AnswerTable:
-        """Return the table, with the further answer to each of the rows that differ.
+        """Return the table, with the second answer added to each of `rows`: those that differ.
 
         On other rows, a steady difference between the tune's two setups would offset real change.
         """
         answers = self.table.answers
-        longer = {
-            row: [*answers[row], self.second_answers[row]]
-            for row in rows
-            if self.second_answers.get(row)
-        }
+        second = self.second_answers
+        longer = {row: [*answers[row], second[row]] for row in rows if second.get(row)}
         return replace(self.table, answers={**answers, **longer}, planned_repeats=1)
 
     def validity_rows(self) -> list[Row]:
         """Return each item's answers, with None for invalid ones. References are all valid."""
         rows = self.table.columns[0].rows
-        return [rows[row] if self.passes else ("given",) for row in sorted(rows)]
+        if not self.passes:
+            return [("given",)] * len(rows)
+        return [rows[row] for row in sorted(rows)]
 
 
 def _pass_rates(passes: Sequence[ScoredPass], long_rows: Collection[str]) -> dict[int, float]:

@@ -34,6 +34,8 @@ from evalkit.verbs.gate.result import (
 from evalkit.verbs.gate.sides import Side, first_answers
 from evalkit.verbs.tune.result import Tuning, tuning_of
 
+_PANEL_NAME = "the panel"
+
 
 def _check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pairs: int) -> Pair:
     """Check the labels, validity and speed of one of the gate's `pairs` of conditions."""
@@ -49,7 +51,9 @@ def _check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pai
     paths = [new.field.path for _, new in before.table.matched_with(after.table)]
     # Fields that each change few rows can together change many.
     is_joint = len(paths) > 1 and not rules.exact
-    checks = pairs * (len(paths) + 1 if is_joint else len(paths))
+    checks = pairs * len(paths)
+    if is_joint:
+        checks += pairs
     sample = FixedSample.of(panel, rules.tolerance)
 
     def check(fields: list[str]) -> Comparison:
@@ -58,7 +62,7 @@ def _check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pai
             return replace(found, mended=0, reference_failed=0)
         if not before.second_answers or rules.exact or found.lost_labels:
             return found
-        # A tune's further answers are another setup's, so they can excuse noise but show no change.
+        # A tune's second answers come from another setup, so they may only turn a check to a pass.
         extended = before.with_second_answers(found.differing)
         beyond_noise = check_labels(extended, after.table, sample, fields, checks)
         return beyond_noise if beyond_noise.verdict == "pass" else found
@@ -67,12 +71,13 @@ def _check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pai
         baseline=before.condition,
         candidate=after.condition,
         fields={path: check([path]) for path in paths},
-        any_field=check(paths) if is_joint else None,
         validity=check_validity(before.validity_rows(), after.validity_rows(), pairs),
         speed=speed,
         accuracy=dict(_accuracy_changes(before, after)),
         passes=(before.table.repeats, after.table.repeats),
     )
+    if is_joint:
+        pair.any_field = check(paths)
     if are_comparable and not after.condition.load.rate:
         pair.pass_rates = before.rates, after.rates
     return pair
@@ -80,7 +85,9 @@ def _check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pai
 
 def _accuracy_changes(before: Side, after: Side) -> Iterator[tuple[str, AccuracyChange]]:
     """Yield both sides' accuracy on the panel's items, for each field with reference labels."""
-    for old, new in before.table.matched_with(after.table) if before.passes else ():
+    if not before.passes:  # the baseline is the reference labels themselves
+        return
+    for old, new in before.table.matched_with(after.table):
         path = new.field.path
         loss = compare(before.table, after.table, FixedSample(tolerance=1), "accuracy", [path])
         if loss.rows:
@@ -90,6 +97,7 @@ def _accuracy_changes(before: Side, after: Side) -> Iterator[tuple[str, Accuracy
 
 
 def _accuracy(column: Column, truth: Mapping[str, str]) -> float:
+    """Return the share of a column's answers, over all passes, that match `truth`."""
     rows = ((truth[row], labels) for row, labels in column.rows.items() if row in truth)
     return fmean(label == right for right, labels in rows for label in labels)
 
@@ -122,9 +130,6 @@ def _lost_label_findings(pairs: Sequence[Pair]) -> Iterator[Finding]:
         )
         if lost:
             yield Finding.at([pair.candidate], "label_lost", one_line(lost, 600))
-
-
-_PANEL_NAME = "the panel"
 
 
 def gate_on_references(
@@ -195,8 +200,10 @@ def build_gate(
             missing = Finding.at([new.condition], "missing_field", clause)
             doubts.append(Doubt("candidate", missing))
     verdict = worst_verdict([check.verdict for pair in pairs for check in pair.checks])
+    if verdict == "pass" and (unmeasured or doubts):
+        verdict = "inconclusive"
     return Gate(
-        verdict="inconclusive" if (unmeasured or doubts) and verdict != "fail" else verdict,
+        verdict=verdict,
         candidate_name=run.name,
         items=len(panel.items),
         candidate_items=len(run.panel.items) if run.panel else 0,
@@ -214,10 +221,10 @@ def build_gate(
 
 def _select_backends(backends: list[ScoredBackend], only: Collection[str]) -> list[ScoredBackend]:
     """Select the backends named in `only`, or all. A name selects all of its settings."""
-    names = {
-        backend.name: {backend.name, backend.setting.backend if backend.setting else backend.name}
-        for backend in backends
-    }
+    names = {backend.name: {backend.name} for backend in backends}
+    for backend in backends:
+        if backend.setting:
+            names[backend.name].add(backend.setting.backend)
     for name in set(only).difference(*names.values()):
         raise InputError(f"there is no backend {name!r} to compare; {suggest(name, names)}")
     return [backend for backend in backends if not only or names[backend.name].intersection(only)]
@@ -260,7 +267,9 @@ class Baseline:
         `rerun_as` is the candidate's condition for a tune's choice, where its name does not tell.
         """
         panel = self._shared_items(candidate)
-        after = _select_backends(score([candidate]), [rerun_as.backend] if rerun_as else ())
+        after = score([candidate])
+        if rerun_as:
+            after = _select_backends(after, [rerun_as.backend])
         if rules.max_slowdown is not None and candidate.manifest.race.rate:
             raise InputError(
                 "these runs have a fixed arrival rate, so --max-slowdown has no speed to compare"
@@ -331,24 +340,34 @@ class Baseline:
 
     def _chosen_for(self, candidate: StoredRun) -> Condition | None:
         """Return the only condition to compare: a tune's, or the one that `run --use` took."""
+        if self.tuned:
+            return self.tuned
         used = candidate.manifest.used
-        is_of_this_run = used and any(used.condition in old.conditions for old in self.backends)
-        return self.tuned or (used.condition if used and is_of_this_run else None)
+        if used and any(used.condition in old.conditions for old in self.backends):
+            return used.condition
+        return None
 
     def _pair_conditions(
         self, old: ScoredBackend, new: ScoredBackend, chosen: Condition | None
     ) -> list[tuple[Condition, Condition]]:
-        """Pair two backends' conditions. A chosen one is also paired with other loads."""
+        """Return the (baseline, candidate) pairs of two backends' conditions.
+
+        With a `chosen` condition, only its setup is paired. It stands in for any load at which
+        the baseline was not raced.
+        """
         if not chosen:
             return [(condition, condition.on(new.name)) for condition in old.conditions]
         same = chosen.on(new.name)
         rerun = [condition for condition in new.planned if condition.setup == same.setup]
         if not new.run.manifest.used and same in rerun:
             rerun = [same]
-        return [
-            (own if not self.tuned and (own := c.on(old.name)) in old.conditions else chosen, c)
-            for c in rerun or [same]
-        ]
+        pairs = []
+        for condition in rerun or [same]:
+            baseline = condition.on(old.name)
+            if self.tuned or baseline not in old.conditions:
+                baseline = chosen
+            pairs.append((baseline, condition))
+        return pairs
 
     def _sides(
         self,
@@ -361,10 +380,10 @@ class Baseline:
         """Return the baseline's side, and the candidate's as it can be compared with that."""
         if not (tune := self.run.manifest.tune):
             return Side.of(old, before), Side.of(new, after)
-        others = self._tuning.evidence.other_answers(before)
+        second_answers = self._tuning.evidence.other_answers(before)
         # A tune times its long rows apart.
         candidate = Side.of(new, after, tune.long_rows).on(panel)
-        return Side.of_tune(old, before, panel, others), candidate
+        return Side.of_tune(old, before, panel, second_answers), candidate
 
     def _add_run_details(
         self,
@@ -396,6 +415,7 @@ class Baseline:
 
 
 def _describe_loads(backends: list[ScoredBackend], chosen: Condition | None = None) -> str:
+    """Name the `chosen` condition, or else each backend with its loads."""
     if chosen:
         return str(chosen)
     levels = {
