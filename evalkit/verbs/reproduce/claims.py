@@ -1,4 +1,8 @@
-"""Check a study's published claims against measured figures."""
+"""Check an original's claims on speed and labels against the figures of a rerun.
+
+The claims are derived from the original's `Analysis`. `analyse_study` builds one from a study's
+published rows.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -21,7 +25,7 @@ from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.verbs.decode.figures import length_name
 from evalkit.verbs.race.result import assess
 
-_MAX_SHARE_DROP = 0.05
+_MAX_SHARE_DROP = 0.05  # in the share of valid answers, or of agreeing labels
 
 
 class Subject(NamedTuple):
@@ -50,8 +54,10 @@ def claim_of(
 ) -> Claim:
     """Return a claim with its verdict: not measured if `measured` is None, else by `holds`."""
     claim = Claim(kind=kind, about=about, published=published, measured=measured, verdict="fails")
-    if measured is None or holds:
-        claim.verdict = "not_measured" if measured is None else "holds"
+    if measured is None:
+        claim.verdict = "not_measured"
+    elif holds:
+        claim.verdict = "holds"
     return claim
 
 
@@ -63,9 +69,8 @@ def _tolerance_claim(
     kind: str, about: list[Figures], published: float, got: float | None, tolerance: float
 ) -> Claim:
     """Return a claim that holds if the measured value is within a relative tolerance."""
-    return claim_of(
-        kind, _subjects(*about), published, got, abs((got or 0) / published - 1) <= tolerance
-    )
+    holds = abs((got or 0) / published - 1) <= tolerance
+    return claim_of(kind, _subjects(*about), published, got, holds)
 
 
 def _prompt_length(figures: Figures) -> int | None:
@@ -90,14 +95,9 @@ class Claims:
         ]
         for figures in self._published.conditions:
             if same_hardware and figures.rate:
+                got = self._measured_rate(figures)
                 claims.append(
-                    _tolerance_claim(
-                        "rate",
-                        [figures],
-                        figures.rate,
-                        self._measured_rate(figures),
-                        self._tolerance,
-                    )
+                    _tolerance_claim("rate", [figures], figures.rate, got, self._tolerance)
                 )
         return claims
 
@@ -122,7 +122,9 @@ class Claims:
     def _measured_ratio(self, a: Figures, b: Figures) -> float | None:
         above = self._measured_rate(a)
         below = self._measured_rate(b)
-        return above / below if above is not None and below else None
+        if above is None or not below:
+            return None
+        return above / below
 
     def _ranking_claims(self) -> Iterator[Claim]:
         """Yield a claim for each clear lead of one backend over another at the same load."""
@@ -141,8 +143,9 @@ class Claims:
             variant = figures.condition.variant if isinstance(figures, DecodeFigures) else ""
             baseline = baselines.setdefault(variant, figures)
             if figures is not baseline and figures.rate and baseline.rate:
-                stated = figures.speedup if isinstance(figures, ClassificationFigures) else None
-                speedup = stated or figures.rate / baseline.rate
+                speedup = figures.rate / baseline.rate
+                if isinstance(figures, ClassificationFigures) and figures.speedup:
+                    speedup = figures.speedup
                 got = self._measured_ratio(figures, baseline)
                 yield _tolerance_claim("speedup", [figures], speedup, got, self._tolerance)
 
@@ -162,7 +165,9 @@ class Claims:
         """Return the claim that going from `low` to `high` concurrency behaves as `kind` says."""
         first = self._counterpart(low)
         second = self._counterpart(high)
-        got = scaling_step(first, second).kind if first and second else None
+        got = None
+        if first and second:
+            got = scaling_step(first, second).kind
         # A gain that was only just enough to count as scaling may now fall just short.
         gain = self._measured_ratio(high, low) or 0
         stated = (high.rate or 0) / (low.rate or 1)
@@ -178,11 +183,14 @@ class Claims:
             bool(published and measured) and self._counterpart(published[0]) is measured[0]
         )
         for figures in published:
-            counterpart = self._counterpart(figures)
-            got = counterpart if isinstance(counterpart, ClassificationFigures) else None
-            shares = [("validity", figures.valid_share, got.valid_share if got else None)]
+            valid = agreed = None
+            got = self._counterpart(figures)
+            if isinstance(got, ClassificationFigures):
+                valid = got.valid_share
+                if got.agreement and same_baseline:
+                    agreed = got.agreement.share
+            shares = [("validity", figures.valid_share, valid)]
             if figures.agreement and figures is not published[0]:
-                agreed = got.agreement.share if got and got.agreement and same_baseline else None
                 shares.append(("agreement", figures.agreement.share, agreed))
             for kind, stated, share in shares:
                 if stated is not None:
@@ -209,12 +217,11 @@ def analyse_study(
     )
     conditions: list[Figures] = []
     for row in ordered:
-        decode = about.kind == "decode"
-        figures = (
-            _decode_figures(row)
-            if decode
-            else _classification_figures(row, about.items, ordered[0])
-        )
+        figures: Figures
+        if about.kind == "decode":
+            figures = _decode_figures(row)
+        else:
+            figures = _classification_figures(row, about.items, ordered[0])
         figures.published = True
         figures.pass_rates = {1: figures.rate or 0.0}
         figures.ttft_p50_s = row.ttft_p50_s
@@ -238,25 +245,17 @@ def analyse_study(
 def _tables_from_counts(
     conditions: Sequence[ClassificationFigures],
 ) -> dict[Condition, AnswerTable]:
-    """Make up tables with the published counts of same and changed labels, for comparing."""
+    """Build synthetic answer tables that have the published counts of same and changed labels."""
     tables = {}
     for figures in conditions:
+        counts = figures.agreement
         if figures is conditions[0]:
-            counts: Agreement | None = Agreement(
-                same=figures.attempted or 1, different=0, missing=0
-            )
-        else:
-            counts = figures.agreement
+            counts = Agreement(same=figures.attempted or 1, different=0, missing=0)
         if counts:
             labels = [*["same"] * counts.same, *["other"] * counts.different]
             answers = {str(row): [{"label": label}] for row, label in enumerate(labels)}
             tables[figures.condition] = AnswerTable(figures.condition, [Field("label")], answers)
     return tables
-
-
-def _decode_condition(row: PublishedRow) -> Condition:
-    variant = decode_name(row.prompt_tokens or 0) + (f"/{row.model}" if row.model else "")
-    return Condition(row.backend, variant, Load(row.concurrency))
 
 
 def _classification_figures(
@@ -284,10 +283,17 @@ def _classification_figures(
 
 
 def _decode_figures(row: PublishedRow) -> DecodeFigures:
-    parts = [row.model, length_name(row.prompt_tokens) if row.prompt_tokens else None]
+    """Convert a published row of a decode study to figures."""
+    variant = decode_name(row.prompt_tokens or 0)
+    workload = []
+    if row.model:
+        variant += f"/{row.model}"
+        workload.append(row.model)
+    if row.prompt_tokens:
+        workload.append(length_name(row.prompt_tokens))
     return DecodeFigures(
-        condition=_decode_condition(row),
-        workload=", ".join(filter(None, parts)) or None,
+        condition=Condition(row.backend, variant, Load(row.concurrency)),
+        workload=", ".join(workload) or None,
         prompt_tokens=row.prompt_tokens,
         decode_tokens_per_s_per_user=row.decode_tokens_per_s_per_user,
         decode_tokens_per_s_total=row.decode_tokens_per_s_total,
@@ -296,10 +302,12 @@ def _decode_figures(row: PublishedRow) -> DecodeFigures:
 
 
 def _backend_summary(study: Study, name: str, conditions: list[Figures]) -> BackendSummary:
+    """Describe one of a study's backends, from its description and its published figures."""
     about = study.description.backends.get(name, StudyBackend())
     lengths = [
         c.mean_output_tokens for c in conditions if c.backend == name and c.mean_output_tokens
     ]
+    measured_tokens = fmean(lengths) if lengths else None
     return BackendSummary(
         name=name,
         identity=Identity(
@@ -308,5 +316,5 @@ def _backend_summary(study: Study, name: str, conditions: list[Figures]) -> Back
             version=about.version,
         ),
         weights=about.weights,
-        mean_output_tokens=about.mean_output_tokens or (fmean(lengths) if lengths else None),
+        mean_output_tokens=about.mean_output_tokens or measured_tokens,
     )

@@ -1,4 +1,4 @@
-"""A reproduction as a document and as JSON."""
+"""Render a reproduction as a document and as JSON."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -36,6 +36,7 @@ from evalkit.verbs.race.opening import tested_on
 from evalkit.verbs.reproduce.claims import Claim
 from evalkit.verbs.reproduce.result import Part, Reproduction
 
+# By verdict: the headline for real servers, and that for the simulator.
 _HEADLINES = {
     "reproduced": ("Reproduced: {}", "The simulation matches {}"),
     "not_reproduced": ("Not reproduced: {}", "The simulation does not match {}"),
@@ -43,25 +44,33 @@ _HEADLINES = {
 }
 _TONES: dict[str, Tone] = {"reproduced": "good", "not_reproduced": "bad", "inconclusive": "unsure"}
 _ACCURACY_WORDS = {"holds": "is within", "fails": "is over", "undecided": "may be over"}
+_OTHER_OUTCOMES = {
+    "fails": "failed",
+    "not_measured": "could not be measured",
+    "undecided": "undecided",
+}
 _CLAIM_WORDS = {"speedup": "speed-up", "accuracy_loss": "loss of accuracy"}
 
 
 def _opening(result: Reproduction) -> Opening:
     """Build the opening of a reproduction's report."""
+    doubts = []
+    if result.speed:
+        conditions = [figures.condition for figures in result.measured.conditions]
+        doubts = speed_doubts([*finding_caveats(result.measured.findings, conditions)])
     tone = _TONES[result.verdict]
-    conditions = [figures.condition for figures in result.measured.conditions]
-    doubts = (
-        speed_doubts([*finding_caveats(result.measured.findings, conditions)])
-        if result.speed
-        else []
-    )
-    if tone == "good" and (
-        result.simulated or result.deviations or result.stand_in_panel or doubts
-    ):
+    has_caveats = result.simulated or result.deviations or result.stand_in_panel or doubts
+    if tone == "good" and has_caveats:
         tone = "unsure"
+    statistics: list[str] = []
+    notes: list[str] = []
+    if result.gate:
+        statistics += statistics_sentences(result.gate)
+        notes += gate_notes(result.gate)
     if_real, if_simulated = _HEADLINES[result.verdict]
+    headline = if_simulated if result.simulated else if_real
     return Opening(
-        (if_simulated if result.simulated else if_real).format(result.original),
+        headline.format(result.original),
         tone,
         points(
             ("Labels", [*_label_sentences(result)]),
@@ -71,9 +80,9 @@ def _opening(result: Reproduction) -> Opening:
             ("Differences", [*_deviation_sentences(result)]),
         ),
         points(
-            ("Statistics", [*statistics_sentences(result.gate)] if result.gate else []),
+            ("Statistics", statistics),
             ("Tested on", [*tested_on(result.measured), f"The new run is in {result.run}."]),
-            ("Notes", [*(gate_notes(result.gate) if result.gate else ()), *_other_notes(result)]),
+            ("Notes", [*notes, *_other_notes(result)]),
         ),
     )
 
@@ -95,17 +104,22 @@ def _speed_sentences(result: Reproduction) -> Iterator[str]:
             f"against {was} in the tune."
         )
     yield from _failed_claim_sentences(rates)
-    yield from [WITHOUT_LONG_ROWS] if result.since_the_tune.without_long_rows else []
+    if result.since_the_tune.without_long_rows:
+        yield WITHOUT_LONG_ROWS
 
 
 def _label_sentences(result: Reproduction) -> Iterator[str]:
     """Yield sentences on the labels; for a tune, against the baseline and against the tune's."""
     if not (since := result.since_the_tune):
-        yield from label_sentences(result.gate) if result.gate else _part_sentences(result.labels)
+        if result.gate:
+            yield from label_sentences(result.gate)
+        else:
+            yield from _part_sentences(result.labels)
         return
+    assert result.labels
     if result.gate:
         yield from label_sentences(result.gate, "a different label from the baseline's")
-    for claim in result.labels.claims if result.labels else ():
+    for claim in result.labels.claims:
         loss = _format_value(claim, claim.measured)
         yield (
             f"The winner loses {loss} in accuracy against the baseline, "
@@ -126,6 +140,7 @@ def _part_sentences(part: Part | None) -> Iterator[str]:
 
 
 def _failed_claim_sentences(claims: list[Claim]) -> Iterator[str]:
+    """Yield a sentence for each of the first two claims that failed."""
     for claim in [claim for claim in claims if claim.verdict == "fails"][:2]:
         was = _format_value(claim, claim.published)
         now = _format_value(claim, claim.measured)
@@ -169,27 +184,27 @@ def _part_reason(part: Part) -> str:
         return "Labels hold where measured, but some setups were not measured."
     if part.gate:
         return gate_reason(part.gate)
-    tally = Counter(claim.verdict for claim in part.claims)
+    tally = Counter[str](claim.verdict for claim in part.claims)
     text = f"{tally['holds']} of {counted(tally.total(), 'claim')} held"
-    text += f", {tally['fails']} failed" if tally["fails"] else ""
-    text += f", {tally['not_measured']} could not be measured" if tally["not_measured"] else ""
-    text += f", {tally['undecided']} undecided" if tally["undecided"] else ""
+    for verdict, words in _OTHER_OUTCOMES.items():
+        if tally[verdict]:
+            text += f", {tally[verdict]} {words}"
     return text + "."
 
 
 def _deviation_sentences(result: Reproduction) -> Iterator[str]:
+    """Yield a sentence for each way in which the rerun's protocol differs from the original's."""
     if result.stand_in_panel:
         yield (
             f"The study's items are not public: the shipped panel {result.stand_in_panel} stands "
             "in for the original."
         )
-    for deviation in result.deviations:
-        was = deviation.original
-        now = deviation.rerun
-        yield f"Unlike the original, {deviation.key} was {now}, not {was}."
+    for key, was, now in result.deviations:
+        yield f"Unlike the original, {key} was {now}, not {was}."
 
 
 def _other_notes(result: Reproduction) -> Iterator[str]:
+    """Yield sentences on what was verified, and on what was not rerun or compared."""
     if result.models_not_rerun:
         yield f"Figures for {', '.join(result.models_not_rerun)} are not rerun."
     if not result.study:
@@ -206,23 +221,25 @@ def _kind_in_words(claim: Claim) -> str:
 
 def _subject(claim: Claim) -> str:
     """Name the condition or the comparison that a claim is about."""
-    (first, workload) = claim.about[0]
-    (last, _) = claim.about[-1]
-    text = f"{first}, {workload}" if workload else str(first)
+    first = claim.about[0]
+    last = claim.about[-1].condition
+    text = str(first.condition)
+    if first.workload:
+        text += f", {first.workload}"
     if claim.kind == "ranking":
         return f"{text} leads {last.backend}"
-    return f"{text} to {last.concurrency}" if claim.kind == "scaling" else text
+    if claim.kind == "scaling":
+        return f"{text} to {last.concurrency}"
+    return text
 
 
 def _format_value(claim: Claim, value: float | str | None) -> str:
     """Format a claim's published or measured value."""
     if value is None or isinstance(value, str):
         return value or ""
-    return (
-        percent(value)
-        if claim.kind in ("validity", "agreement", "accuracy_loss")
-        else figure(value)
-    )
+    if claim.kind in ("validity", "agreement", "accuracy_loss"):
+        return percent(value)
+    return figure(value)
 
 
 def reproduction_document(result: Reproduction, *, brief: bool) -> Document:

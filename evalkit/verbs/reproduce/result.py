@@ -1,4 +1,8 @@
-"""The verdict of a reproduction: of a study, of somebody's race, or of a tune."""
+"""Judge whether a rerun reproduces a study, a race or a tune.
+
+Each kind of original has its own evidence on labels and on speed. `_build_reproduction` turns those
+two parts into the verdict.
+"""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -139,12 +143,14 @@ def _analyse_original(original: Study | StoredRun) -> Analysis:
 
 def _judge_claims(claims: list[Claim]) -> Part | None:
     """Return the verdict on a group of claims, which is that of its worst, or None if empty."""
+    if not claims:
+        return None
     verdicts = {claim.verdict for claim in claims}
     if "fails" in verdicts:
         return Part(verdict="not_reproduced", claims=claims)
-    if verdicts - {"holds"}:
-        return Part(verdict="inconclusive", claims=claims)
-    return Part(verdict="reproduced", claims=claims) if claims else None
+    if verdicts == {"holds"}:
+        return Part(verdict="reproduced", claims=claims)
+    return Part(verdict="inconclusive", claims=claims)
 
 
 def _deviations(original: Study | StoredRun, rerun: StoredRun) -> list[Deviation]:
@@ -189,9 +195,11 @@ def confirmation_of(
         labels = (
             _judge_claims([_accuracy_claim(rerun, backends, pair, winner, aim.tolerance)]) or labels
         )
-    since = Baseline(tune).gate(rerun, rules, pair.winner) if gate.pairs else None
-    if since and since.verdict == "fail":
-        labels.verdict = "not_reproduced"
+    since = None
+    if gate.pairs:
+        since = Baseline(tune).gate(rerun, rules, pair.winner)
+        if since.verdict == "fail":
+            labels.verdict = "not_reproduced"
     speed = _judge_claims(
         _tune_speed_claims(original, backends, pair, gate, tolerance, same_hardware)
     )
@@ -211,10 +219,12 @@ def _gate_within_run(
         for c in pair
         if is_unfinished(backends[c.backend], c) or c not in backends[c.backend].conditions
     ]
-    sides = [] if unmeasured else [Side.of(backends[c.backend], c) for c in pair]
-    both, unasked = split_off_unasked([(sides[0], sides[1])] if sides else [])
+    sides: list[tuple[Side, Side]] = []
+    if not unmeasured:
+        before, after = (Side.of(backends[c.backend], c) for c in pair)
+        sides, unmeasured = split_off_unasked([(before, after)])
     doubts = [d for backend in backends.values() for d in doubts_on_backend(backend)]
-    gate = build_gate(run, run.panel, both, rules, unmeasured + unasked, doubts)
+    gate = build_gate(run, run.panel, sides, rules, unmeasured, doubts)
     gate.baseline_name, gate.candidate_name = map(str, pair)
     gate.against = "condition"
     return gate
@@ -230,20 +240,19 @@ def _tune_speed_claims(
 ) -> list[Claim]:
     """Return the claims on the speed-up and the rates. Neither side counts the tune's long rows."""
     assert tune.outcome.winner
-    evidence = tune.evidence
-    long_rows = tune.facts.long_rows
     trials = (
-        baseline_trials(evidence, tune.facts),
-        fresh_trials(evidence, tune.outcome.winner.condition),
+        baseline_trials(tune.evidence, tune.facts),
+        fresh_trials(tune.evidence, tune.outcome.winner.condition),
     )
+    # Both lists hold the baseline's rate, and then the winner's.
     stated = [mean_rate([trial.rate or 0 for trial in side]) for side in trials]
-    rates = [
-        None
-        if gate.unmeasured or gate.doubts
-        else mean_rate([*Side.of(backends[c.backend], c, long_rows).rates.values()])
-        for c in pair
-    ]
-    speedup = rates[1] / rates[0] if rates[0] and rates[1] is not None else None
+    rates: list[float | None] = [None, None]
+    if not (gate.unmeasured or gate.doubts):
+        sides = (Side.of(backends[c.backend], c, tune.facts.long_rows) for c in pair)
+        rates = [mean_rate(list(side.rates.values())) for side in sides]
+    speedup = None
+    if rates[0] and rates[1] is not None:
+        speedup = rates[1] / rates[0]
     claims = [_minimum_claim("speedup", pair.winner, stated[1] / stated[0], speedup, tolerance)]
     if speedup is not None and speedup <= 1:
         claims[0].verdict = "fails"
@@ -258,9 +267,8 @@ def _minimum_claim(
     kind: str, about: Condition, stated: float, measured: float | None, tolerance: float
 ) -> Claim:
     """Return a claim that holds unless the measured value is lower by over the tolerance."""
-    return claim_of(
-        kind, [Subject(about)], stated, measured, (measured or 0) >= (1 - tolerance) * stated
-    )
+    holds = (measured or 0) >= (1 - tolerance) * stated
+    return claim_of(kind, [Subject(about)], stated, measured, holds)
 
 
 def _accuracy_claim(

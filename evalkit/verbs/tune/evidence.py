@@ -1,4 +1,8 @@
-"""A tune's trials, and what they show of each setup's labels and rate."""
+"""A tune's trials, and what they show of each setup's labels and rate.
+
+`Evidence` holds the trials and compares their labels with the baseline's. The functions after it
+give a finalist's share of the risk (its alpha), its rate and its status.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,9 +25,16 @@ from evalkit.task.answers import Field
 from evalkit.task.variant import DEFAULT_VARIANT, Variant
 
 ViolationKind = Literal["invalid", "p95", "fields", "labels"]
+Status = ViolationKind | Literal["confirmed", "slower", "undecided"]
 
 _MIN_VALID_SHARE = 0.99
 _SEARCH_MARGIN = 1.3  # standard errors; the search never looks again at what it rejects
+FRESH_STAGES: tuple[Stage, ...] = ("confirm", "timing")  # whose rows did not choose the setup
+MIN_SPEEDUP = 1.05
+MIN_TIMED_BLOCKS = 3
+_FIRST_ALPHA_SHARE = 0.7
+_MIN_ALPHA = 1e-9
+_MAX_LONG_TIME_SHARE = 0.1  # if long rows take more of the time, a rate has no interval
 
 
 @dataclass(frozen=True)
@@ -48,9 +59,8 @@ def _rate_of_long_rows(scored: ScoredPass) -> float:
     responses = scored.responses
     in_slots_s = fmean(response.slot_s for response in responses) / scored.condition.concurrency
     # Those that are sent together start together, so their ends show any waiting.
-    together = sorted(responses, key=lambda response: response.sent_s)[
-        : scored.condition.concurrency
-    ]
+    in_sent_order = sorted(responses, key=lambda response: response.sent_s)
+    together = in_sent_order[: scored.condition.concurrency]
     ends = [response.sent_s + response.latency_s for response in together]
     in_turn_s = (max(ends) - min(ends)) / len(ends)
     return len(scored.results) / len(responses) / max(in_slots_s, in_turn_s, INSTANT_S)
@@ -69,11 +79,9 @@ def rows_of(trials: Iterable[Trial]) -> dict[str, None]:
 def p95_s(trials: Iterable[Trial]) -> float | None:
     """Return the 95th percentile of the trials' latencies, or None if there are none."""
     times = [seconds for trial in trials for seconds in trial.latencies_s]
-    return (
-        quantiles(times, n=20, method="inclusive")[-1]
-        if len(times) > 1
-        else max(times, default=None)
-    )
+    if len(times) < 2:
+        return max(times, default=None)
+    return quantiles(times, n=20, method="inclusive")[-1]
 
 
 def _exceeds_max_p95(aim: TuneGoal, trials: Iterable[Trial]) -> bool:
@@ -96,8 +104,10 @@ class Evidence:
     weights: Mapping[str, float] = field(default_factory=dict)  # by row, the heaviest being 1
     trials: list[Trial] = field(default_factory=list)
     reference_load: Load | None = None  # where the load changes labels, only its answers count
+    # By row: the reference's first answer, and its answer when it was asked again.
     _first_answers: dict[str, Labels | None] = field(default_factory=dict)
     _second_answers: dict[str, Labels | None] = field(default_factory=dict)
+    # A cache by alpha and the trials' ids, with the rows that each comparison depends on.
     _comparisons: dict[tuple[float, ...], tuple[set[str], Comparison]] = field(default_factory=dict)
 
     def add(self, trial: Trial) -> None:
@@ -153,7 +163,9 @@ class Evidence:
         """
         if self.aim.keep != "labels" or not self.baseline_is_noisy:
             return {}
-        return self._second_answers if self.is_reference(condition) else self._first_answers
+        if self.is_reference(condition):
+            return self._second_answers
+        return self._first_answers
 
     def accuracy(self, trials: Iterable[Trial]) -> list[tuple[str | None, str]]:
         """Return the label that the trials first gave each panel item, with its reference label."""
@@ -199,16 +211,15 @@ class Evidence:
         }
         baseline = self.baseline.under(self.reference_load or Load(0))
         paths = next((labels for (labels,) in first.values() if labels), None)
+        fields = [Field(path) for path in paths or ()] or self.fields
+        condition = trials[0].condition if trials else baseline
         return (
             AnswerTable(baseline, self.fields, reference, self.references, planned_repeats=1),
-            AnswerTable(
-                trials[0].condition if trials else baseline,
-                [Field(path) for path in paths] if paths else self.fields,
-                first,
-            ),
+            AnswerTable(condition, fields, first),
         )
 
     def _compare(self, trials: Sequence[Trial], alpha: float) -> Comparison:
+        """Compare without the cache. Each row is counted in the first pack that held it."""
         reference, candidate = self.tables(trials)
         left = set(candidate.answers)
         packs = []
@@ -221,16 +232,22 @@ class Evidence:
         return compare(reference, candidate, sample, self.aim.keep)
 
     def violation(self, trials: Sequence[Trial], alpha: float = ALPHA) -> ViolationKind | None:
-        """Return what is clearly wrong. Rejecting early risks only speed, so the bar is low."""
+        """Return the limit that the trials clearly break, if any.
+
+        A wrong rejection costs only speed, so it needs little evidence.
+        """
         invalid = self._invalid_answers(trials)
         is_often = invalid.count(True) > max(1.5, 2 * (1 - _MIN_VALID_SHARE) * len(invalid))
         if is_often or invalid_share(trials) == 1:
             return "invalid"
         if _exceeds_max_p95(self.aim, trials):
             return "p95"
-        if self.compare(trials, alpha).missing_fields:
+        comparison = self.compare(trials, alpha)
+        if comparison.missing_fields:
             return "fields"
-        return "labels" if self.compare(trials, alpha).verdict == "fail" else None
+        if comparison.verdict == "fail":
+            return "labels"
+        return None
 
     def is_valid_enough(self, trials: Sequence[Trial]) -> bool:
         """Return whether 99% of the answers are valid, apart from rows that the baseline fails."""
@@ -259,16 +276,6 @@ class Evidence:
         return answers
 
 
-Status = ViolationKind | Literal["confirmed", "slower", "undecided"]
-
-FRESH_STAGES: tuple[Stage, ...] = ("confirm", "timing")  # whose rows did not choose the setup
-MIN_SPEEDUP = 1.05
-MIN_TIMED_BLOCKS = 3
-_FIRST_ALPHA_SHARE = 0.7
-_MIN_ALPHA = 1e-9
-_MAX_LONG_TIME_SHARE = 0.1  # of the queue's time
-
-
 class Rate(NamedTuple):
     """Valid rows a second in the queue's mix, and the trials that give it."""
 
@@ -282,8 +289,11 @@ def next_alpha(alphas: Sequence[float]) -> float | None:
 
     The first gets 70%, and the kth a kth of what is left, so any number of them stay under ALPHA.
     """
-    alpha = (ALPHA - sum(alphas)) * (1 / (len(alphas) + 1) if alphas else _FIRST_ALPHA_SHARE)
-    return alpha if alpha > _MIN_ALPHA else None
+    share = 1 / (len(alphas) + 1) if alphas else _FIRST_ALPHA_SHARE
+    alpha = (ALPHA - sum(alphas)) * share
+    if alpha <= _MIN_ALPHA:
+        return None
+    return alpha
 
 
 def _alpha_of(facts: TuneFacts, finalist: Condition) -> float:
@@ -291,12 +301,15 @@ def _alpha_of(facts: TuneFacts, finalist: Condition) -> float:
 
 
 def fresh_trials(evidence: Evidence, condition: Condition) -> list[Trial]:
-    """Return a condition's timed trials outside the search, whose choice would flatter them."""
+    """Return a condition's timed trials outside the search, which favours lucky rates."""
     return timed(evidence.of(condition, *FRESH_STAGES))
 
 
 def baseline_trials(evidence: Evidence, facts: TuneFacts) -> list[Trial]:
-    """Return the trials of one load that give the baseline's rate: the planned one, if timed."""
+    """Return the trials that give the baseline's rate, all at one load.
+
+    Fresh trials are preferred to the search's, and the planned load to the fastest.
+    """
     conditions = dict.fromkeys(
         t.condition for t in evidence.trials if evidence.is_reference(t.condition)
     )
@@ -336,10 +349,12 @@ def rate_of(evidence: Evidence, facts: TuneFacts, trials: list[Trial]) -> Rate:
 
 def checked_for_lost_labels(evidence: Evidence, finalist: Condition) -> list[Trial]:
     """Return a finalist's trials on fresh rows and on the panel, which a search may have used."""
-    searched = evidence.alike(finalist, "search") if not evidence.weights else []
+    trials = evidence.of(finalist, "panel", "confirm")
+    if evidence.weights:
+        return trials
     labelled = evidence.references.get(evidence.fields[0].path, {})
-    on_the_panel = [t for t in searched if not labelled.keys().isdisjoint(t.answers)]
-    return on_the_panel + evidence.of(finalist, "panel", "confirm")
+    searched = evidence.alike(finalist, "search")
+    return [trial for trial in searched if not labelled.keys().isdisjoint(trial.answers)] + trials
 
 
 def lost_labels(evidence: Evidence, finalist: Condition) -> list[LostLabel]:
@@ -363,7 +378,9 @@ def label_status(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> S
     if violation := evidence.violation(trials, _alpha_of(facts, finalist)):
         return violation
     is_kept = on_fresh_rows(evidence, facts, finalist).verdict == "pass"
-    return "confirmed" if is_kept and evidence.is_valid_enough(trials) else "undecided"
+    if is_kept and evidence.is_valid_enough(trials):
+        return "confirmed"
+    return "undecided"
 
 
 def status_of(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Status:
@@ -377,11 +394,12 @@ def status_of(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Stat
         return "undecided"
     if _exceeds_max_p95(evidence.aim, trials):
         return "p95"
-    rate, baseline_rate = (rate_of(evidence, facts, side).value for side in (trials, base_trials))
-    if not all(evidence.of(side[0].condition, "long") for side in (trials, base_trials)):
-        rate, baseline_rate = (
-            mean_rate([t.rate or 0 for t in side]) for side in (trials, base_trials)
-        )
+    sides = trials, base_trials
+    # Long rows count only once both sides have been timed on them.
+    if all(evidence.of(side[0].condition, "long") for side in sides):
+        rate, baseline_rate = (rate_of(evidence, facts, side).value for side in sides)
+    else:
+        rate, baseline_rate = (mean_rate([t.rate or 0 for t in side]) for side in sides)
     if rate < MIN_SPEEDUP * baseline_rate:
         return "slower" if len(trials) >= MIN_TIMED_BLOCKS else "undecided"
     return status
@@ -406,7 +424,8 @@ def trial_of(stored: Pass, manifest: Manifest, variants: Mapping[str, Variant]) 
     condition = stored.start.condition
     backend = manifest.backends[condition.backend]
     variant = variants[condition.variant].constrained(backend.setups[condition.variant].form)
-    model = expected_model(backend.identity.model if backend.identity else None, stored.in_order())
+    reported_model = backend.identity.model if backend.identity else None
+    model = expected_model(reported_model, stored.in_order())
     replicas = len(manifest.race.backends[condition.backend].urls)
     scored = ScoredPass(condition, variant, stored, True, replicas, model)
     assert stored.start.stage and manifest.tune

@@ -1,6 +1,7 @@
-"""The search: short trials, one change at a time from the best so far. It only ever rejects.
+"""A tune's search: short trials that change one thing at a time from the best setup so far.
 
-It keeps no state but the trials, so running it again costs only the trials that are new.
+The search can reject a setup, but only a confirmation can accept one. Its state is the stored
+trials, so running it again costs only the trials that are new.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +12,34 @@ from evalkit.analysis.growing_sample import measure_noise
 from evalkit.store.race import Condition, Load, Setting, Setup
 from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.verbs.race.preparation import climb
-from evalkit.verbs.tune.evidence import MIN_SPEEDUP, Trial, invalid_share, request_s, rows_of, timed
+from evalkit.verbs.tune.evidence import (
+    MIN_SPEEDUP,
+    Evidence,
+    Trial,
+    invalid_share,
+    request_s,
+    rows_of,
+    timed,
+)
 from evalkit.verbs.tune.trials import TrialRunner, rows_to_time
+
+_SHAPE_CONCURRENCY = 4  # at which the shapes are compared
+_MAX_SWEEPS = 2
+
+ROWS_FOR_LABELS = 24  # on which a setup's labels are compared with the baseline's
+_MIN_ROWS_FOR_LABELS = 16  # in a slow setup's first trial
+_MIN_ROWS_TO_TIME = 8  # in its later trials
+
+_CHEAP_TIME_SHARE = 0.03  # of the time left
+_AFFORDABLE_TIME_SHARE = 3 * _CHEAP_TIME_SHARE
+
+# A backend or a variant is searched no further if it has less than this share of the best rate.
+_MIN_BACKEND_RATE_RATIO = 0.4
+_MIN_VARIANT_RATE_RATIO = 0.8
+
+_LARGE_CHANGE_SHARE = 0.25  # of labels
+_REPEATS_FOR_LARGE_CHANGE = 4  # rows; noise that explains a large change shows in this many
+_INVALID_SHARE_MARGIN = 0.2  # between the invalid shares of two short trials
 
 
 @dataclass(frozen=True)
@@ -23,7 +50,7 @@ class Space:
     settings: Mapping[str, Setting]
 
     def families(self) -> list[list[str]]:
-        """Return the names of the settings of each backend that the user named."""
+        """Group the backends' names into families: each holds all the settings of one backend."""
         families: dict[str, list[str]] = {}
         for name in self.levels:
             setting = self.settings.get(name)
@@ -45,21 +72,8 @@ class Space:
         ]
 
 
-_SHAPE_CONCURRENCY = 4  # at which the shapes are compared
-_MIN_ROWS_TO_TIME = 8
-_MIN_ROWS_FOR_LABELS = 16
-ROWS_FOR_LABELS = 24
-_CHEAP_TIME_SHARE = 0.03  # of the time left
-_MIN_BACKEND_RATE_RATIO = 0.4
-_MIN_VARIANT_RATE_RATIO = 0.8
-_MAX_SWEEPS = 2
-_LARGE_CHANGE_SHARE = 0.25  # share of labels
-_REPEATS_FOR_LARGE_CHANGE = 4  # noise that explains a large change shows in so many
-_INVALID_SHARE_MARGIN = 0.2  # between the invalid shares of two short trials
-
-
 class StopSearch(Exception):
-    """The search ends here: the time is needed for confirming, or no gain could repay it."""
+    """Ends the search, to leave time for confirming or because it can no longer save time."""
 
 
 @dataclass
@@ -70,11 +84,16 @@ class Search:
     space: Space
     rows: Sequence[str]
     spare_rows: Sequence[str]  # to time a server that has cached the others
-    is_set_aside: Callable[[Condition], bool]  # by the confirmation
+    is_set_aside: Callable[[Condition], bool]  # by the outcome of a confirmation
     # Takes the baseline's trial, the best trial and the next step's seconds. May raise StopSearch.
     require_time: Callable[[Trial, Trial, float], None]
-    _panel_rows: int = 0  # where the rows begin with the panel's items
-    _unmeasurable: set[Condition] = field(default_factory=set)  # they could not be measured
+    _panel_rows: int = 0  # how many of `rows`, from the start, are the panel's items
+    _unmeasurable: set[Condition] = field(default_factory=set)
+
+    @property
+    def evidence(self) -> Evidence:
+        """The tune's trials so far."""
+        return self.runner.evidence
 
     async def try_shapes(self, panel_items: list[str]) -> Trial | None:
         """Try the baseline and then every variant, on the same rows and at one moderate load.
@@ -82,11 +101,11 @@ class Search:
         Return the baseline's trial, if it could be measured. A slow baseline is tried on the
         panel's items, which it must answer anyway.
         """
-        setup = self.runner.evidence.baseline
+        setup = self.evidence.baseline
         variants = await self.runner.variants_of(setup.backend)
         if not variants:
             return None
-        if first := next(iter(rows_of(self.runner.evidence.trials)), None):
+        if first := next(iter(rows_of(self.evidence.trials)), None):
             begins_with_panel = first in panel_items
         else:
             begins_with_panel = not self._is_cheap(self.runner.latency_s(setup))
@@ -94,17 +113,16 @@ class Search:
             self.rows = [*panel_items, *self.rows]
             self._panel_rows = len(panel_items)
         base = await self._time_baseline(setup)
-        for variant in variants if base and base.rate else ():
-            assert base
-            await self._measure(
-                Condition(setup.backend, variant, base.condition.load), compares_shapes=True
-            )
+        if base and base.rate:
+            for variant in variants:
+                condition = Condition(setup.backend, variant, base.condition.load)
+                await self._measure(condition, compares_shapes=True)
         return base
 
     async def improve(self, base: Trial) -> None:
         """Search the load and the settings with the cheapest shape, and then the other backends."""
         await self._coordinate_search(base)
-        if self.runner.evidence.aim.max_p95:  # the best load of another shape may break the limit
+        if self.evidence.aim.max_p95:  # the best load of another shape may break the limit
             await self._search_concurrency(base.condition.setup, base.condition.concurrency)
         for family in self.space.families()[1:]:
             await self._search_family(family, self.leader() or base)
@@ -115,41 +133,40 @@ class Search:
 
     def leader(self) -> Trial | None:
         """Return the fastest trial that may keep the labels, if it beats the baseline."""
-        evidence = self.runner.evidence
         base = self.baseline_trial()
-        rivals = [t for t in self._timed_trials() if not evidence.is_reference(t.condition)]
+        rivals = [t for t in self._timed_trials() if not self.evidence.is_reference(t.condition)]
         faster = (t for t in rivals if base and self._speedup(t, base) > MIN_SPEEDUP)
-        return self._best_trial([t for t in faster if self._is_acceptable(t)])
+        return _best_trial([t for t in faster if self._is_acceptable(t)])
 
     def baseline_condition(self) -> Condition | None:
         """Return the baseline at the load that was best for its backend."""
-        evidence = self.runner.evidence
-        own = self.baseline_trial()
-        if own is None or evidence.reference_load or evidence.aim.max_p95:
-            return own.condition if own else None
-        backend = evidence.baseline.backend
-        there = [
-            t
-            for t in self._timed_trials()
-            if t.condition.backend == backend and self._is_acceptable(t)
-        ]
-        best = self._best_trial(there)
-        if best is None or self._speedup(best, own) <= MIN_SPEEDUP:
-            return own.condition
-        return evidence.baseline.under(best.condition.load)
+        if (base := self.baseline_trial()) is None:
+            return None
+        if self._is_baseline_load_fixed():
+            return base.condition
+        backend = self.evidence.baseline.backend
+        on_backend = [trial for trial in self._timed_trials() if trial.condition.backend == backend]
+        best = _best_trial([trial for trial in on_backend if self._is_acceptable(trial)])
+        if best is None or self._speedup(best, base) <= MIN_SPEEDUP:
+            return base.condition
+        return self.evidence.baseline.under(best.condition.load)
+
+    def baseline_trial(self) -> Trial | None:
+        """Return the baseline's best usable trial, or else its trial at the lowest load."""
+        trials = self._baseline_trials()
+        best = _best_trial([trial for trial in trials if self._is_usable(trial)])
+        return best or min(trials, key=lambda trial: trial.condition.load, default=None)
 
     async def _time_baseline(self, setup: Setup) -> Trial | None:
         """Time the baseline at a moderate load, or at a lower one if that breaks a limit."""
-        evidence = self.runner.evidence
         best = None
-        highest = self._level_up_to(
-            setup.backend, 1 if evidence.reference_load else _SHAPE_CONCURRENCY
-        )
+        wanted = 1 if self.evidence.reference_load else _SHAPE_CONCURRENCY
+        highest = self._level_up_to(setup.backend, wanted)
         for level in reversed([n for n in self.space.levels[setup.backend] if n <= highest]):
             if (trial := await self._measure(setup.under(Load(level)))) is None:
                 continue
-            violation = evidence.violation([trial])
-            if best and violation == "invalid" and self._is_as_valid(best, trial):
+            violation = self.evidence.violation([trial])
+            if best and violation == "invalid" and _is_as_valid(best, trial):
                 break
             best = trial
             if not violation:
@@ -164,39 +181,33 @@ class Search:
             if variants := await self.runner.variants_of(backend):
                 break
         for variant in dict.fromkeys([lead.condition.variant, DEFAULT_VARIANT]):
-            if variant in variants and (
-                trial := await self._search_concurrency(
-                    Setup(backend, variant), lead.condition.concurrency
-                )
-            ):
-                if (
-                    _rate(trial) > _MIN_BACKEND_RATE_RATIO * _rate(lead)
-                    or variant != lead.condition.variant
-                ):
+            if variant not in variants:
+                continue
+            setup = Setup(backend, variant)
+            if trial := await self._search_concurrency(setup, lead.condition.concurrency):
+                is_competitive = _rate(trial) > _MIN_BACKEND_RATE_RATIO * _rate(lead)
+                if is_competitive or variant != lead.condition.variant:
                     await self._coordinate_search(trial)
                 return
 
     async def _coordinate_search(self, best: Trial) -> None:
         """Vary the variant, the concurrency and each setting in turn, keeping what is faster."""
-        varied_at = best.condition.load  # variants are compared at one load on each backend
+        first_load = best.condition.load  # the first sweep compares all variants at this load
         for sweep in range(_MAX_SWEEPS):
             before = best
             backend = best.condition.backend
             for variant in await self.runner.variants_of(backend):
-                load = best.condition.load if sweep else varied_at
-                if variant != best.condition.variant and not self._is_much_slower(
-                    Setup(backend, variant), best
-                ):
-                    best = self._pick_better(
-                        best, await self._measure(Condition(backend, variant, load))
-                    )
-            best = self._pick_better(
-                best,
-                await self._search_concurrency(best.condition.setup, best.condition.concurrency),
-            )
+                setup = Setup(backend, variant)
+                if variant == best.condition.variant or self._is_much_slower(setup, best):
+                    continue
+                load = best.condition.load if sweep else first_load
+                best = self._pick_better(best, await self._measure(setup.under(load)))
+            trial = await self._search_concurrency(best.condition.setup, best.condition.concurrency)
+            best = self._pick_better(best, trial)
             for key in self.space.keys_of(backend):
                 for neighbour in self.space.neighbours(best.condition.backend, key):
-                    if not self._trial_for(other := best.condition.on(neighbour)):
+                    other = best.condition.on(neighbour)
+                    if not self._trial_for(other):
                         self._require_time(self.runner.start_s(other))
                     if other.variant in await self.runner.variants_of(neighbour):
                         best = self._pick_better(best, await self._measure(other))
@@ -225,46 +236,41 @@ class Search:
 
         await climb(levels[at:], rate_at, max_flat_steps)
         for level in reversed(levels[:at]):
-            best = self._best_trial(usable)
+            best = _best_trial(usable)
             if best and best.condition.concurrency > levels[levels.index(level) + 1]:
                 break
             if best and not self._trial_for(setup.under(Load(level))) and max_flat_steps() < 2:
-                break  # a lighter load that is as fast is only a convenience
+                break  # a lower load that is no faster is not worth a costly trial
             await rate_at(level)
-        return self._best_trial(usable)
+        return _best_trial(usable)
 
     async def _measure(
         self, condition: Condition, *, compares_shapes: bool = False
     ) -> Trial | None:
-        """Return a condition's timed trial, measuring it unless its labels are known to change."""
-        runner = self.runner
-        evidence = self.runner.evidence
-        if (
-            (trial := self._trial_for(condition))
-            or condition in self._unmeasurable
-            or self._is_ruled_out(condition)
-        ):
-            if not trial or not evidence.reference_load or evidence.is_reference(condition):
-                return trial
-            # Its labels were compared with a reference that has since been replaced.
-            await self._label_untimed(condition, self._rows_to_compare(condition))
+        """Return a condition's timed trial, running one if it has none and is not ruled out."""
+        is_reference = self.evidence.is_reference(condition)
+        if trial := self._trial_for(condition):
+            if self.evidence.reference_load and not is_reference:
+                # Its labels were compared with a reference that has since been replaced.
+                await self._label_untimed(condition, self._rows_to_compare(condition))
             return trial
+        if condition in self._unmeasurable or self._is_ruled_out(condition):
+            return None
         compared = self._rows_to_compare(condition)
         count = self._trial_size(condition, compares_shapes)
-        answered = rows_of(evidence.alike(condition, "search"))
+        answered = rows_of(self.evidence.alike(condition, "search"))
         others = [row for row in self.rows if row not in answered and row not in compared]
         rows = list(dict.fromkeys([*compared, *others, *self.rows]))[: max(count, len(compared))]
-        if len(runner.unseen(condition.setup, rows)) < len(rows):
-            fresh = runner.unseen(
-                condition.setup,
-                [row for row in [*self.rows, *self.spare_rows] if row not in compared],
-            )
-            if len(fresh) >= count:
+        # Cached rows would inflate the rate, so time others if there are enough.
+        if len(self.runner.unseen(condition.setup, rows)) < len(rows):
+            candidates = [row for row in [*self.rows, *self.spare_rows] if row not in compared]
+            unseen = self.runner.unseen(condition.setup, candidates)
+            if len(unseen) >= count:
                 await self._label_untimed(condition, compared)
-                rows = fresh[:count]
-        if (trial := await runner.run(condition, "search", rows)) is None:
+                rows = unseen[:count]
+        if (trial := await self.runner.run(condition, "search", rows)) is None:
             self._unmeasurable.add(condition)
-        elif not evidence.is_reference(condition):
+        elif not is_reference:
             await self._measure_noise(condition)
         return trial
 
@@ -275,32 +281,34 @@ class Search:
             await self._measure_noise(condition)
 
     def _rows_to_compare(self, condition: Condition) -> list[str]:
-        """Return the rows that every setup answers, as far as this one has yet to."""
-        evidence = self.runner.evidence
-        if evidence.is_reference(condition):
-            return [row for row in self.rows[: self._panel_rows] if not evidence.has_reference(row)]
-        shared = list(filter(evidence.has_reference, self.rows))[
-            : self._panel_rows or ROWS_FOR_LABELS
-        ]
-        answered = rows_of(evidence.alike(condition, "search"))
+        """Return the rows on which all setups are compared, less those that this one answered."""
+        if self.evidence.is_reference(condition):
+            return [
+                row for row in self.rows[: self._panel_rows] if not self.evidence.has_reference(row)
+            ]
+        count = self._panel_rows or ROWS_FOR_LABELS
+        shared = [row for row in self.rows if self.evidence.has_reference(row)][:count]
+        answered = rows_of(self.evidence.alike(condition, "search"))
         return [row for row in shared if row not in answered]
 
     def _trial_size(self, condition: Condition, compares_shapes: bool) -> int:
         """Return how many rows to time. Raises StopSearch if there is no time for them."""
         runner = self.runner
-        count = rows_to_time(runner, condition)
         per_request = runner.rows_per_request(condition.setup)
         known = [request_s(t) for t in self._timed_trials() if t.condition.setup == condition.setup]
         row_s = (min(known, default=0) or runner.latency_s(condition.setup)) / per_request
-        is_cheap = self._is_cheap(row_s)
-        count = max(
-            count,
-            ROWS_FOR_LABELS if is_cheap else _MIN_ROWS_TO_TIME if known else _MIN_ROWS_FOR_LABELS,
-        )
+        if self._is_cheap(row_s):
+            min_rows = ROWS_FOR_LABELS
+        elif known:
+            min_rows = _MIN_ROWS_TO_TIME
+        else:
+            min_rows = _MIN_ROWS_FOR_LABELS
+        count = max(rows_to_time(runner, condition), min_rows)
         cost_s = runner.start_s(condition) + count * row_s
-        if not compares_shapes or cost_s > 3 * _CHEAP_TIME_SHARE * runner.left_s:
+        if not compares_shapes or cost_s > _AFFORDABLE_TIME_SHARE * runner.left_s:
             self._require_time(cost_s)
-        return min(count + -count % per_request, len(self.rows))
+        count += -count % per_request  # round up to whole requests
+        return min(count, len(self.rows))
 
     def _is_cheap(self, row_s: float) -> bool:
         """Return whether a whole trial of such rows takes only a little of the time left."""
@@ -309,17 +317,16 @@ class Search:
     async def _measure_noise(self, condition: Condition) -> None:
         """Have the baseline answer again where a condition's labels differ, if that is cheap."""
         runner = self.runner
-        evidence = self.runner.evidence
         base = self.baseline_trial()
-        trials = evidence.alike(condition, "search")
-        compare = partial(evidence.compare, trials)
+        trials = self.evidence.alike(condition, "search")
+        compare = partial(self.evidence.compare, trials)
 
         async def repeat(rows: list[str]) -> None:
-            if not evidence.baseline_is_noisy and (compare().share or 0) > _LARGE_CHANGE_SHARE:
-                rows = rows[: max(_REPEATS_FOR_LARGE_CHANGE - evidence.repeated_rows, 0)]
+            if not self.evidence.baseline_is_noisy and (compare().share or 0) > _LARGE_CHANGE_SHARE:
+                rows = rows[: max(_REPEATS_FOR_LARGE_CHANGE - self.evidence.repeated_rows, 0)]
             if base and rows:
                 cost_s = runner.start_s(base.condition) + len(rows) * request_s(base)
-                if cost_s < 3 * _CHEAP_TIME_SHARE * runner.left_s:
+                if cost_s < _AFFORDABLE_TIME_SHARE * runner.left_s:
                     await runner.run(base.condition, "repeat", rows[:ROWS_FOR_LABELS], timed=False)
 
         await measure_noise(compare, repeat)
@@ -329,32 +336,36 @@ class Search:
             self.require_time(base, self.leader() or base, next_s)
 
     def _timed_trials(self) -> list[Trial]:
-        return [trial for trial in timed(self.runner.evidence.trials) if trial.stage == "search"]
+        return [trial for trial in timed(self.evidence.trials) if trial.stage == "search"]
+
+    def _baseline_trials(self) -> list[Trial]:
+        return [t for t in self._timed_trials() if self.evidence.is_reference(t.condition)]
 
     def _trial_for(self, condition: Condition) -> Trial | None:
-        return next(iter(timed(self.runner.evidence.of(condition, "search"))), None)
+        return next(iter(timed(self.evidence.of(condition, "search"))), None)
 
     def _level_up_to(self, backend: str, wanted: int) -> int:
         """Return a backend's highest level up to `wanted`, or else its lowest."""
         levels = self.space.levels[backend]
         return max((level for level in levels if level <= wanted), default=levels[0])
 
-    def baseline_trial(self) -> Trial | None:
-        """Return the reference's fastest trial: within the limits, if it has one that is."""
-        evidence = self.runner.evidence
-        own = [trial for trial in self._timed_trials() if evidence.is_reference(trial.condition)]
-        best = self._best_trial([trial for trial in own if self._is_usable(trial)])
-        return best or min(own, key=lambda trial: trial.condition.load, default=None)
+    def _is_baseline_load_fixed(self) -> bool:
+        """Return whether a latency limit or its labels restrict the baseline's load."""
+        return bool(self.evidence.reference_load or self.evidence.aim.max_p95)
 
     def _speedup(self, trial: Trial, base: Trial) -> float:
-        """Return how many times as fast as the baseline a setup is, at a load that both had."""
-        evidence = self.runner.evidence
-        alike = self._trial_for(trial.condition.setup.under(base.condition.load))
-        # The baseline gains from the same load, unless a limit or its labels keep it from that.
-        is_held_back = evidence.reference_load or evidence.aim.max_p95
-        if alike and trial.condition.backend == base.condition.backend and not is_held_back:
-            trial = alike if trial.condition.load > alike.condition.load else trial
-        return _rate(trial) / base.rate if base.rate else 0.0
+        """Return how many times as fast as the baseline a setup is.
+
+        A higher load on the same backend would speed up the baseline too. So, unless its load is
+        fixed, the setup's trial at the baseline's load is used where there is one.
+        """
+        if not base.rate:
+            return 0.0
+        is_same_backend = trial.condition.backend == base.condition.backend
+        is_higher = trial.condition.load > base.condition.load
+        if is_same_backend and is_higher and not self._is_baseline_load_fixed():
+            trial = self._trial_for(trial.condition.setup.under(base.condition.load)) or trial
+        return _rate(trial) / base.rate
 
     def _is_much_slower(self, setup: Setup, best: Trial) -> bool:
         """Return whether a setup was much slower than the best one's, at a load that both had."""
@@ -368,29 +379,19 @@ class Search:
             for trial, other in pairs
         )
 
-    @staticmethod
-    def _best_trial(trials: list[Trial]) -> Trial | None:
-        """Return the fastest trial, or one of its setup that is nearly as fast at a lower load."""
-        if (best := max(trials, key=_rate, default=None)) is None:
-            return None
-        own = (trial for trial in trials if trial.condition.setup == best.condition.setup)
-        ties = (trial for trial in own if _rate(trial) * MIN_SPEEDUP >= _rate(best))
-        return min(ties, key=lambda trial: trial.condition.load)
-
     def _is_ruled_out(self, condition: Condition) -> bool:
-        """Return whether a condition is set aside, or its sound trials change too many labels."""
-        evidence = self.runner.evidence
-        if evidence.is_reference(condition):
+        """Return whether a condition is set aside, or changes labels in otherwise sound trials."""
+        if self.evidence.is_reference(condition):
             return False
-        trials = evidence.alike(condition, "search")
-        sound = [trial for trial in trials if evidence.violation([trial]) in (None, "labels")]
-        return self.is_set_aside(condition) or (
-            bool(sound) and evidence.violation(sound) == "labels"
-        )
+        if self.is_set_aside(condition):
+            return True
+        trials = self.evidence.alike(condition, "search")
+        sound = [trial for trial in trials if self.evidence.violation([trial]) in (None, "labels")]
+        return bool(sound) and self.evidence.violation(sound) == "labels"
 
     def _is_acceptable(self, trial: Trial) -> bool:
         """Return whether a trial meets the limits, and its setup is not seen to change labels."""
-        violation = self.runner.evidence.violation([trial])
+        violation = self.evidence.violation([trial])
         return violation in (None, "labels") and not self._is_ruled_out(trial.condition)
 
     def _is_usable(self, trial: Trial) -> bool:
@@ -398,32 +399,46 @@ class Search:
 
         A baseline that gives invalid answers still gives the labels to keep, and the rate to beat.
         """
-        evidence = self.runner.evidence
-        if not evidence.is_reference(trial.condition) or evidence.violation([trial]) != "invalid":
+        is_reference = self.evidence.is_reference(trial.condition)
+        if not is_reference or self.evidence.violation([trial]) != "invalid":
             return self._is_acceptable(trial)
-        own = [other for other in self._timed_trials() if evidence.is_reference(other.condition)]
-        return all(evidence.violation([other]) and self._is_as_valid(trial, other) for other in own)
-
-    @staticmethod
-    def _is_as_valid(trial: Trial, other: Trial) -> bool:
-        return invalid_share([trial]) < invalid_share([other]) + _INVALID_SHARE_MARGIN
+        return all(
+            self.evidence.violation([other]) and _is_as_valid(trial, other)
+            for other in self._baseline_trials()
+        )
 
     def _pick_better(self, best: Trial, other: Trial | None) -> Trial:
         """Return `other` if it is faster and looks likely to be confirmed, or else `best`."""
-        evidence = self.runner.evidence
         if other is None or not self._is_acceptable(other):
             return best
-        leaves_baseline = (
-            evidence.is_reference(best.condition) and other.condition.setup != best.condition.setup
-        )
-        to_beat = _rate(best) * (MIN_SPEEDUP if leaves_baseline else 1)
+        to_beat = _rate(best)
+        is_other_setup = other.condition.setup != best.condition.setup
+        if is_other_setup and self.evidence.is_reference(best.condition):
+            to_beat *= MIN_SPEEDUP
         if _rate(other) <= to_beat and self._is_usable(best):
             return best
-        if evidence.is_reference(other.condition):
+        if self.evidence.is_reference(other.condition):
             return other
-        comparison = evidence.compare(evidence.alike(other.condition, "search"))
-        return other if (comparison.share or 0) <= evidence.aim.tolerance else best
+        comparison = self.evidence.compare(self.evidence.alike(other.condition, "search"))
+        if (comparison.share or 0) <= self.evidence.aim.tolerance:
+            return other
+        return best
 
 
 def _rate(trial: Trial) -> float:
     return trial.rate or 0.0
+
+
+def _best_trial(trials: list[Trial]) -> Trial | None:
+    """Return the fastest trial, or one of its setup that is nearly as fast at a lower load."""
+    if not trials:
+        return None
+    fastest = max(trials, key=_rate)
+    same_setup = (trial for trial in trials if trial.condition.setup == fastest.condition.setup)
+    ties = (trial for trial in same_setup if _rate(trial) * MIN_SPEEDUP >= _rate(fastest))
+    return min(ties, key=lambda trial: trial.condition.load)
+
+
+def _is_as_valid(trial: Trial, other: Trial) -> bool:
+    """Return whether a trial's share of invalid answers is not clearly above another's."""
+    return invalid_share([trial]) < invalid_share([other]) + _INVALID_SHARE_MARGIN

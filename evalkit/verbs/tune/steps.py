@@ -1,4 +1,7 @@
-"""The steps of `tune`: from a race to a run folder with a verdict, within a budget."""
+"""The steps of `tune`: plan the race, open its run folder, and run the loop within the budget.
+
+It also estimates, from the first few answers, whether the budget will be enough.
+"""
 
 import asyncio
 from collections.abc import Iterator, Mapping
@@ -27,13 +30,22 @@ from evalkit.verbs.tune.loop import TuningLoop, rows_to_confirm
 from evalkit.verbs.tune.search import ROWS_FOR_LABELS, Space
 from evalkit.verbs.tune.trials import MIN_PANEL_ITEMS, DrawnRows, LiveTrialRunner, panel_items
 
-_CONCURRENCY_SEARCH_REQUESTS = 100
+_SHAPES = ("label-only", "prefilled", "letter", "packed-4")
+# Properties of an answer that a shape may drop without the user's consent.
+_EXPLANATION_KEYS = ("rationale", "reasoning", "explanation", "justification")
+_MAX_START_SHARE = 0.25  # of the budget, for one start of a server
+_SHUTDOWN_SHARE = 0.01  # of the budget, kept for stopping a server
+_MAX_ESTIMATE_DELAY_S = 50
+_CONCURRENCY_SEARCH_REQUESTS = 100  # about, where nothing goes wrong
 
 
 def _budget_estimate(
     latencies_s: Mapping[str, float], other_backends: int, left_s: float, facts: TuneFacts
 ) -> Iterator[str]:
-    """Yield the estimate, from each shape's time for one row alone. The baseline's comes first."""
+    """Yield sentences on whether the budget will cover the tune.
+
+    `latencies_s` has each shape's time for one row with no other load, the baseline's first.
+    """
     baseline_s = next(iter(latencies_s.values()))
     quickest_s = min(latencies_s.values())
     shapes_s = ROWS_FOR_LABELS * sum(latencies_s.values())
@@ -42,9 +54,7 @@ def _budget_estimate(
     total_s = shapes_s + search_s + confirming_s
     parts = (
         f"the shorter answers ({duration(shapes_s)}), the search for a concurrency "
-        f"({duration(search_s)}) "
-        "and a "
-        f"confirmation ({duration(confirming_s)})"
+        f"({duration(search_s)}) and a confirmation ({duration(confirming_s)})"
     )
     if total_s <= left_s:
         more = "; other backends and settings get the rest" if other_backends else ""
@@ -55,11 +65,12 @@ def _budget_estimate(
             f"is {total_s / max(left_s, 1):.1f} times as fast with many requests; if not, add "
             "--resume later."
         )
-    yield from _short_queue_warning(facts, baseline_s, total_s, 0 if other_backends else quickest_s)
+    tuned_s = 0 if other_backends else quickest_s  # another backend may be any amount faster
+    yield from _short_queue_warning(facts, baseline_s, total_s, tuned_s)
 
 
 def _baseline_estimate(baseline_s: float, left_s: float, facts: TuneFacts) -> Iterator[str]:
-    """Yield the estimate while only the baseline's time for one row is known."""
+    """Yield sentences on the time needed, while only the baseline's time for a row is known."""
     own_s = (ROWS_FOR_LABELS + _rows_compared(facts)) * baseline_s
     yield (
         f"By the first few answers, the baseline alone needs {duration(own_s)} for a tune, and "
@@ -76,25 +87,16 @@ def _rows_compared(facts: TuneFacts) -> float:
 def _short_queue_warning(
     facts: TuneFacts, baseline_s: float, tuning_s: float, tuned_s: float
 ) -> Iterator[str]:
-    """Yield a warning if the baseline would finish the queue before a tune and its winner."""
+    """Yield a warning if the baseline would finish the queue before a tune and its winner.
+
+    `baseline_s` and `tuned_s` are the times for one row, and `tuning_s` is that of the whole tune.
+    """
     rows = facts.queue_rows or 0
     if rows and rows * baseline_s < tuning_s + rows * tuned_s:
         yield (
             f"Tuning is unlikely to save time: the baseline would label your {rows:,} rows in "
             f"{duration(rows * baseline_s)} or less. To do that, run `evalkit label` instead."
         )
-
-
-_SHAPES = ("label-only", "prefilled", "letter", "packed-4")
-_EXPLANATION_KEYS = (
-    "rationale",
-    "reasoning",
-    "explanation",
-    "justification",
-)  # which may be dropped
-_MAX_START_SHARE = 0.25  # of the budget
-_SHUTDOWN_SHARE = 0.01  # of the budget
-_MAX_ESTIMATE_DELAY_S = 50
 
 
 def run_tune(
@@ -105,7 +107,10 @@ def run_tune(
     wanted: TuneFacts,
     began: float,
 ) -> None:
-    """Open the run folder, and search and confirm until the budget that `began` is spent."""
+    """Open the run folder, then search and confirm until there is a verdict or the budget is spent.
+
+    The budget counts from the clock time `began`.
+    """
     race = msgspec.structs.replace(given.race, method="steady")  # it is a long queue's rate
     skipped: dict[str, str] = {}
     if not race.variants and "variants" not in given.stated:
@@ -113,13 +118,14 @@ def run_tune(
         race = msgspec.structs.replace(race, variants={name: {"shape": name} for name in shapes})
     given = given._replace(race=race)
     budget_s = wanted.budget_s
-    if wanted.keeps_rows_apart:
-        # A panel that was made from the queue's first rows has no items of its own to ask about.
-        joined = with_rows(panel, {DEFAULT_VARIANT: panel.variant}, drawn.items)[0]
-        plan = plan_on(given, drawn.as_panel(panel, race.seed) if panel.drawn else joined)
-        panel = _placeholder_panel(panel) if panel.drawn else panel
+    own_panel = None  # the panel, if it has items to ask about besides the drawn rows
+    # A panel that was made from the queue's first rows has no items of its own.
+    if wanted.keeps_rows_apart and not panel.drawn:
+        own_panel = panel
+        raced = with_rows(panel, {DEFAULT_VARIANT: panel.variant}, drawn.items)[0]
     else:
-        plan = plan_on(given, drawn.as_panel(panel, race.seed))
+        raced = drawn.as_panel(panel, race.seed)
+    plan = plan_on(given, raced)
     plan = replace(
         plan,
         skipped={**plan.skipped, **skipped},
@@ -127,24 +133,23 @@ def run_tune(
         has_fresh_rows=wanted.keeps_rows_apart,
         longest_start_s=_MAX_START_SHARE * budget_s,
     )
-    stored = _plan_to_store(plan, panel) if wanted.keeps_rows_apart else None
+    stored = None
+    if wanted.keeps_rows_apart:
+        stored = _plan_to_store(plan, own_panel or _placeholder_panel(panel))
     with open_race(plan, options, wanted, stored) as runner:
         before = runner.manifest.tune
         assert before
         runner.save(tune=msgspec.structs.replace(before, budget_s=budget_s))
-        items = partial(
-            panel_items, panel if wanted.keeps_rows_apart and not panel.drawn else None, race.seed
-        )
+        items = partial(panel_items, own_panel, race.seed)
         trials = LiveTrialRunner(runner, drawn, began + budget_s - before.spent_s)
         levels = {
             name: race.levels_of(name) or _reachable_levels(wanted.queue_rows)
             for name in race.backends
         }
         rows = [item.id for item in drawn.items]
-        # Whoever comes back with a larger budget wants more tried, whatever it saves.
-        loop = TuningLoop(
-            trials, Space(levels, plan.settings), rows, items, budget_s <= before.budget_s
-        )
+        # A user who resumes with a larger budget wants more tried, even if it saves no time.
+        stops_for_no_gain = budget_s <= before.budget_s
+        loop = TuningLoop(trials, Space(levels, plan.settings), rows, items, stops_for_no_gain)
         clock.run(runner.context.ledger.within_the_cap(_run_within_budget(loop, trials, runner)))
 
 
@@ -168,7 +173,7 @@ def _shapes_to_try(default: TaskVariant, options: RunOptions) -> tuple[list[str]
 
 
 def _placeholder_panel(panel: LoadedPanel) -> LoadedPanel:
-    """Return a panel with the same task, and one item that is no row of the queue's."""
+    """Return a panel with the same task and one made-up item, so that it holds no private row."""
     item = Item(
         "placeholder", {field: f"Your {field} goes here" for field in panel.items[0].fields}
     )
@@ -194,9 +199,10 @@ async def _run_within_budget(loop: TuningLoop, trials: LiveTrialRunner, race: Ra
         progress.say(f"Tuning for up to {duration(max(trials.left_s, 0))}; writing to {folder}")
         trials.begin("")
         progress.say(progress.plan)
+        timeout_s = trials.left_s - _SHUTDOWN_SHARE * trials.facts.budget_s
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(trials.left_s - _SHUTDOWN_SHARE * trials.facts.budget_s):
+                async with asyncio.timeout(timeout_s):
                     await _prepare_baseline(trials, race)
                     await loop.run()
         finally:
@@ -204,7 +210,10 @@ async def _run_within_budget(loop: TuningLoop, trials: LiveTrialRunner, race: Ra
 
 
 async def _prepare_baseline(trials: LiveTrialRunner, race: RaceRunner) -> None:
-    """Check the first backend, and give the outlook: from its first answers, if that takes long."""
+    """Run the first backend's preflight, and show the estimate of the tune's time.
+
+    If the preflight takes long, an estimate from the answers so far is shown first.
+    """
     name, session = next(iter(race.sessions.items()))
 
     def show_estimate() -> None:
@@ -212,13 +221,15 @@ async def _prepare_baseline(trials: LiveTrialRunner, race: RaceRunner) -> None:
             key: (setup.latency_s or 0) / trials.pack_size(Setup(name, key))
             for key, setup in session.facts.setups.items()
         }
-        if trials.evidence.trials or not (any(by_shape.values()) or session.slowest_s):
+        if trials.evidence.trials:
             return
-        for line in (
-            _budget_estimate(by_shape, len(race.sessions) - 1, trials.left_s, trials.facts)
-            if any(by_shape.values())
-            else _baseline_estimate(session.slowest_s, trials.left_s, trials.facts)
-        ):
+        if any(by_shape.values()):
+            lines = _budget_estimate(by_shape, len(race.sessions) - 1, trials.left_s, trials.facts)
+        elif session.slowest_s:
+            lines = _baseline_estimate(session.slowest_s, trials.left_s, trials.facts)
+        else:
+            return
+        for line in lines:
             race.context.progress.say(line)
 
     early = asyncio.get_running_loop().call_later(_MAX_ESTIMATE_DELAY_S, show_estimate)
@@ -233,7 +244,9 @@ def _reachable_levels(queue_rows: int | None) -> list[int]:
     """Return the levels that the queue can fill, and that this process has connections for."""
     levels = []
     with suppress(InputError):
-        for level in (level for level in DOUBLING if level <= (queue_rows or level)):
+        for level in DOUBLING:
+            if queue_rows and level > queue_rows:
+                break
             allow_connections(level)
             levels.append(level)
     return levels

@@ -1,4 +1,7 @@
-"""Draw a tune's rows from the queue, and run its trials on real servers."""
+"""Draw a tune's rows from the queue or the panel, and run its trials on real servers.
+
+The search and the confirmation reach the servers only through the `TrialRunner` protocol.
+"""
 
 import hashlib
 import heapq
@@ -36,11 +39,25 @@ _MAX_DRAWN_ROWS = 6000
 _MAX_DRAWN_CHARS = 30_000_000
 _MAX_SEARCH_ROWS = 1000
 _MIN_DRAWN_ROWS = 12
+# A long row is among the longest, and exceeds the median both by the ratio and by the characters.
 _MAX_LONG_ROW_SHARE = 0.01
 _LONG_ROW_MEDIAN_RATIO = 3
 _LONG_ROW_EXTRA_CHARS = 200
 MIN_PANEL_ITEMS = 24
 _QUEUE_ID_PREFIX = "queue-"  # keeps the rows' ids apart from those of a panel's items
+# A timed pass needs so many requests a slot: one to fill it, one to time, one to keep it full.
+_REQUESTS_PER_SLOT = 3
+_MAX_SEARCH_ROWS_WITH_TEXT = 300
+_STEPS = ("shorter answers", "panel", "concurrency and settings", "repeatability", "confirming")
+_STAGE_TITLES: dict[Stage, str] = {
+    "search": "Trying",
+    "confirm": "Confirming",
+    "repeat": "Checking whether the baseline varies",
+    "load": "Checking repeatability",
+    "panel": "Asking about the panel",
+    "timing": "Timing",
+    "long": "Timing long rows",
+}
 
 
 @dataclass(frozen=True)
@@ -49,10 +66,9 @@ class DrawnRows:
 
     items: list[Item]
     queue: Queue | None = None
-    ordinals: dict[str, int] = field(
-        default_factory=dict
-    )  # among the queue's rows that can be sent
-    sendable: int | None = None  # how many of those there are
+    # Each row's position among the queue's rows that can be sent, and how many of those there are.
+    ordinals: dict[str, int] = field(default_factory=dict)
+    sendable: int | None = None
 
     @property
     def for_the_search(self) -> int:
@@ -63,12 +79,11 @@ class DrawnRows:
     def long(self) -> list[str]:
         """The longest 1% of a queue's rows, as far as they are much longer than most."""
         lengths = {item.id: len(item.text) for item in self.items}
-        longest = heapq.nlargest(
-            math.ceil(_MAX_LONG_ROW_SHARE * len(lengths)), lengths, key=lengths.__getitem__
-        )
+        count = math.ceil(_MAX_LONG_ROW_SHARE * len(lengths))
+        longest = heapq.nlargest(count, lengths, key=lengths.__getitem__)
         middle = median(lengths.values())
-        usual = max(_LONG_ROW_MEDIAN_RATIO * middle, middle + _LONG_ROW_EXTRA_CHARS)
-        return [row for row in longest if self.queue and lengths[row] > usual]
+        threshold = max(_LONG_ROW_MEDIAN_RATIO * middle, middle + _LONG_ROW_EXTRA_CHARS)
+        return [row for row in longest if self.queue and lengths[row] > threshold]
 
     def as_panel(self, panel: LoadedPanel, seed: int) -> LoadedPanel:
         """Return a panel of these rows alone, with the task of `panel`."""
@@ -91,7 +106,8 @@ class DrawnRows:
                 packs[ordinal // size].append(
                     _queue_item(self.queue, _QUEUE_ID_PREFIX, number, texts)
                 )
-        in_order = sorted(packs.values(), key=lambda pack: len(pack) < size)  # a short one ends it
+        # A short pack goes last, or it would shift the rows of the packs after it.
+        in_order = sorted(packs.values(), key=lambda pack: len(pack) < size)
         return [item for pack in in_order for item in pack]
 
 
@@ -99,10 +115,10 @@ def draw_rows(
     panel: LoadedPanel, source: QueueSource | None, seed: int, beside_the_panel: bool
 ) -> DrawnRows:
     """Sample the queue, or shuffle the panel if there is none."""
-    prefix = _QUEUE_ID_PREFIX if beside_the_panel else ""
     if source is None:
         drawn = DrawnRows(_shuffled(panel.items, seed))
     else:
+        prefix = _QUEUE_ID_PREFIX if beside_the_panel else ""
         drawn = _sample_queue(Queue(source, list(panel.items[0].fields)), seed, prefix)
     if len(drawn.items) < _MIN_DRAWN_ROWS:
         raise InputError(
@@ -111,15 +127,15 @@ def draw_rows(
     return drawn
 
 
-def panel_items(panel: LoadedPanel | None, seed: int, each: int) -> list[str]:
-    """Choose so many of a panel's items for each reference label, and about 24 at the least."""
+def panel_items(panel: LoadedPanel | None, seed: int, per_label: int) -> list[str]:
+    """Choose `per_label` items for each reference label, or more to reach about 24 in all."""
     if panel is None:
         return []
     by_label = defaultdict(list)
     for item in _shuffled(panel.items, seed):
         by_label[item.label].append(item.id)
-    each = max(each, math.ceil(MIN_PANEL_ITEMS / len(by_label)))
-    return [row for rows in by_label.values() for row in rows[:each]]
+    per_label = max(per_label, math.ceil(MIN_PANEL_ITEMS / len(by_label)))
+    return [row for rows in by_label.values() for row in rows[:per_label]]
 
 
 def _shuffled(items: Sequence[Item], seed: int) -> list[Item]:
@@ -128,6 +144,7 @@ def _shuffled(items: Sequence[Item], seed: int) -> list[Item]:
 
 
 def _sendable_rows(batch: Batch) -> list[tuple[int, list[str]]]:
+    """Return the number and the texts of each row that is neither empty nor too long."""
     rows = zip(batch.numbers, batch.texts, strict=True)
     return [(number, texts) for number, texts in rows if 0 < sum(map(len, texts)) <= MAX_ITEM_CHARS]
 
@@ -137,7 +154,10 @@ def _queue_item(queue: Queue, prefix: str, number: int, texts: list[str]) -> Ite
 
 
 def _sample_queue(queue: Queue, seed: int, prefix: str) -> DrawnRows:
-    """Draw a random sample of the queue, holding only the sample in memory."""
+    """Draw a random sample of the queue, holding only the sample in memory.
+
+    Each row gets a random rank, and the rows of lowest rank are kept.
+    """
     draw = random.Random(seed).random
     total = 0
     held_chars = 0
@@ -151,15 +171,14 @@ def _sample_queue(queue: Queue, seed: int, prefix: str) -> DrawnRows:
         nonlocal total, held_chars, max_rank
         for number, texts in _sendable_rows(batch):
             if (rank := draw()) < max_rank:
-                heapq.heappush(
-                    held, (-rank, total, item := _queue_item(queue, prefix, number, texts))
-                )
+                item = _queue_item(queue, prefix, number, texts)
+                heapq.heappush(held, (-rank, total, item))
                 held_chars += chars(item)
                 while (
                     len(held) > _MAX_DRAWN_ROWS or held_chars - chars(held[0][2]) > _MAX_DRAWN_CHARS
                 ):
                     dropped, _, item = heapq.heappop(held)
-                    held_chars = held_chars - chars(item)
+                    held_chars -= chars(item)
                     max_rank = -dropped
             total += 1
 
@@ -167,22 +186,6 @@ def _sample_queue(queue: Queue, seed: int, prefix: str) -> DrawnRows:
     held.sort(reverse=True)
     ordinals = {item.id: ordinal for _, ordinal, item in held}
     return DrawnRows([item for *_, item in held], queue, ordinals, total)
-
-
-# A timed pass needs so many requests a slot: one to fill it, one to time, one to keep it full.
-_REQUESTS_PER_SLOT = 3
-_MAX_SEARCH_ROWS_WITH_TEXT = 300
-
-_STEPS = ("shorter answers", "panel", "concurrency and settings", "repeatability", "confirming")
-_STAGE_TITLES: dict[Stage, str] = {
-    "search": "Trying",
-    "confirm": "Confirming",
-    "repeat": "Checking whether the baseline varies",
-    "load": "Checking repeatability",
-    "panel": "Asking about the panel",
-    "timing": "Timing",
-    "long": "Timing long rows",
-}
 
 
 class TrialRunner(Protocol):
@@ -200,7 +203,7 @@ class TrialRunner(Protocol):
         """Change some of the facts, and store them."""
 
     def begin(self, step: str, needs_s: float | None = None) -> None:
-        """Show that one of the plan's steps is in hand, and say how long it should take."""
+        """Show which of the plan's steps is running, and say how long it should take."""
 
     async def variants_of(self, backend: str) -> list[str]:
         """Return the variants that a backend can take, starting it if need be; none if it fails."""
@@ -238,7 +241,7 @@ class LiveTrialRunner:
         self._drawn = drawn
         self._folder = race.context.writer.folder
         self._running: Condition | None = None  # the last whose server was used
-        self._candidate: Condition | None = None  # the last that was not the reference
+        self._candidate: Condition | None = None  # the last condition that was not the reference
         self._prepared: set[str] = set()
         self._lost_backends: set[str] = set()  # backends that stayed away, or refused the account
         assert self._plan.panel
@@ -284,13 +287,15 @@ class LiveTrialRunner:
             self._race.save()
             if not session.facts.ready and session.facts.problems[-1].code != "start_failed":
                 self.missed_any = True
-        return list(session.facts.setups) if session.facts.ready else []
+        if not session.facts.ready:
+            return []
+        return list(session.facts.setups)
 
     async def run(
         self, condition: Condition, stage: Stage, rows: Sequence[str], *, timed: bool = True
     ) -> Trial | None:
         race = self._race
-        writer = self._race.context.writer
+        writer = race.context.writer
         name = condition.backend
         if not await self.variants_of(name) or name in self._lost_backends:
             return None
@@ -300,9 +305,8 @@ class LiveTrialRunner:
         race.save(conditions=list(dict.fromkeys([*race.manifest.conditions, condition])))
         self._show_comparison(condition, stage)
         try:
-            error = await race.measure(
-                self._plan_pass(condition, stage, rows, timed), _STAGE_TITLES[stage]
-            )
+            planned = self._plan_pass(condition, stage, rows, timed)
+            error = await race.measure(planned, _STAGE_TITLES[stage])
         finally:
             self.save()
         if error and error.code != "start_failed":
@@ -313,7 +317,8 @@ class LiveTrialRunner:
         if error or (finished := writer.last_pass()).end.server_away:
             writer.set_aside_last_pass()
             return None
-        self.evidence.add(trial := trial_of(finished, race.manifest, self._plan.variants))
+        trial = trial_of(finished, race.manifest, self._plan.variants)
+        self.evidence.add(trial)
         return trial
 
     def start_s(self, condition: Condition) -> float:
@@ -369,22 +374,22 @@ class LiveTrialRunner:
         """Plan a trial's pass, and store any of the queue's rows that it is the first to send."""
         is_fresh = len(self.unseen(condition.setup, rows)) == len(rows)
         variant = self._variant(condition.setup)
-        if (
-            variant.pack_size > 1
-            and self._drawn.ordinals.keys() >= set(rows)
-            and self._items
-            and stage != "long"
-        ):
+        are_queue_rows = self._items and self._drawn.ordinals.keys() >= set(rows)
+        if variant.pack_size > 1 and are_queue_rows and stage != "long":
             packs = self._drawn.packs_with(rows, variant.pack_size)
             self._add_pack_neighbours([item for item in packs if item.id not in self._items])
             rows = [item.id for item in packs]
         if new := [row for row in rows if row in self._items and row not in self._stored_rows]:
             self._store_rows(new, stage)
-        requests = -(-len(rows) // variant.pack_size)
-        timing: Timing = "padded" if timed else "none"
-        if timed and requests >= _REQUESTS_PER_SLOT * condition.concurrency and stage != "long":
+        requests = math.ceil(len(rows) / variant.pack_size)
+        timing: Timing = "padded"
+        if not timed:
+            timing = "none"
+        elif stage == "long":
+            timing = "burst"
+        elif requests >= _REQUESTS_PER_SLOT * condition.concurrency:
             timing = "own_rows"
-        elif timed and (stage == "long" or (self._items and rows[0] not in self._items)):
+        elif self._items and rows[0] not in self._items:
             timing = "burst"  # the panel's few items are not worth any padding
         number = max((trial.round for trial in self.evidence.of(condition, stage)), default=0) + 1
         return PlannedPass(condition, number, stage, tuple(rows), timing, is_fresh)
@@ -394,8 +399,8 @@ class LiveTrialRunner:
 
         Most of the room is kept for the rows that `run --use` sends again.
         """
-        most = MOST_WITH_TEXT if stage in FRESH_STAGES else _MAX_SEARCH_ROWS_WITH_TEXT
-        room = max(most - self._rows_with_text, 0)
+        limit = MOST_WITH_TEXT if stage in FRESH_STAGES else _MAX_SEARCH_ROWS_WITH_TEXT
+        room = max(limit - self._rows_with_text, 0)
         prompts = self._variant(self.evidence.baseline).prompts
         whole = [StoredRow(row, self._items[row].fields) for row in rows[:room]]
         keyed = [StoredRow(row, {}, key=key_of(prompts[row]).hex()) for row in rows[room:]]
@@ -405,30 +410,39 @@ class LiveTrialRunner:
 
     def _add_pack_neighbours(self, neighbours: list[Item]) -> None:
         """Render rows that were not drawn, and are needed only to fill packs."""
+        if not neighbours:
+            return
         self._items |= {item.id: item for item in neighbours}
-        for variant in self._plan.variants.values() if neighbours else ():
+        fields = fields_by_id(neighbours)
+        for variant in self._plan.variants.values():
             assert isinstance(variant, TaskVariant)
-            fields = fields_by_id(neighbours)
             variant.prompts.update(render_prompts(variant.task.template, fields, "the queue"))
 
     def _show_comparison(self, condition: Condition, stage: Stage) -> None:
-        """Show how many rows have been compared for the setup in hand, and how many changed."""
-        evidence = self.evidence
-        progress = self._race.context.progress
-        if not evidence.is_reference(condition):
+        """Show how many rows have been compared for the current candidate, and how many changed."""
+        if not self.evidence.is_reference(condition):
             self._candidate = condition
-        trials = evidence.alike(self._candidate, "search") if self._candidate else []
-        if self._candidate and stage in ("confirm", "repeat"):
-            trials = evidence.of(self._candidate, "confirm") or (
-                trials if stage == "repeat" else []
+        found = self.evidence.compare(self._trials_to_show(condition, stage))
+        detail = ""
+        if found.rows:
+            changed = max(round((found.unweighted_share or 0) * found.rows), 0)
+            variant = (self._candidate or condition).variant
+            detail = f"{variant}: {counted(found.rows, 'row')} compared, {changed:,} changed"
+            if self.evidence.baseline_is_noisy:
+                detail += " beyond the baseline's own variation"
+        self._race.context.progress.detail = detail
+
+    def _trials_to_show(self, condition: Condition, stage: Stage) -> list[Trial]:
+        """Return the candidate's trials whose comparison is shown while this trial runs."""
+        evidence = self.evidence
+        if self._candidate and stage == "confirm":
+            return evidence.of(self._candidate, "confirm")
+        if self._candidate and stage == "repeat":
+            return evidence.of(self._candidate, "confirm") or evidence.alike(
+                self._candidate, "search"
             )
-        elif evidence.is_reference(condition):
-            trials = []
-        elif stage in ("timing", "long"):
-            trials = evidence.of(condition, "confirm")
-        found = evidence.compare(trials)
-        changed = max(round((found.unweighted_share or 0) * found.rows), 0)
-        variant = self._candidate.variant if self._candidate else condition.variant
-        compared = f"{variant}: {counted(found.rows, 'row')} compared, {changed:,} changed"
-        compared += " beyond the baseline's own variation" if evidence.baseline_is_noisy else ""
-        progress.detail = compared if found.rows else ""
+        if evidence.is_reference(condition):
+            return []
+        if stage in ("timing", "long"):
+            return evidence.of(condition, "confirm")
+        return evidence.alike(condition, "search")
