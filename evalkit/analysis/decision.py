@@ -14,7 +14,7 @@ from msgspec import Meta
 from evalkit.analysis.answers import ChangedRow
 from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.compare import Comparison
-from evalkit.analysis.figures import ClassificationFigures, DecodeFigures, Figures
+from evalkit.analysis.figures import ClassificationFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.statistics import Agreement, Interval, Ratio, SpeedVerdict
 from evalkit.analysis.words import items_needed
@@ -156,13 +156,6 @@ class RacedSetup(SetupResult, kw_only=True):
         return "; ".join(clauses)
 
 
-class Leaders(msgspec.Struct, frozen=True):
-    """The fastest conditions of one decode variant, overall and for a single user."""
-
-    best: Figures
-    single_user: Figures | None
-
-
 class Forecast(msgspec.Struct, kw_only=True):
     """The estimated time and cost of labelling a queue of `items` rows."""
 
@@ -187,7 +180,7 @@ class Recommendation(msgspec.Struct, kw_only=True):
     ruled_out: list[RacedSetup] = []  # those that are faster
     runner_up: RacedSetup | None = None
     single_user: Figures | None = None
-    leaders: list[Leaders] = []
+    reason: str = ""  # where it is not that `best` is the fastest within the limits
     doubts: list[str] = []  # the codes of findings that make its speed less than it seems
     about_labels: list[Finding] = []
     close_rivals: int = 0  # setups that are not shown to be slower
@@ -402,11 +395,6 @@ class Analysis(msgspec.Struct, kw_only=True):
         if is_chosen or first.condition.variant == DEFAULT_VARIANT:
             return first
         return None
-
-    @property
-    def decoded(self) -> list[DecodeFigures]:
-        """The figures of the decode conditions."""
-        return [figures for figures in self.conditions if isinstance(figures, DecodeFigures)]
 
     @property
     def settings(self) -> dict[str, Setting]:

@@ -10,6 +10,7 @@ import msgspec
 from evalkit.analysis.statistics import Accuracy, Agreement, Interval, LabelScore, quotient
 from evalkit.analysis.words import load_of
 from evalkit.store.race import Condition
+from evalkit.text import figure
 
 
 class ClientFigures(msgspec.Struct, kw_only=True):
@@ -58,6 +59,11 @@ class Figures(msgspec.Struct, kw_only=True):
     @property
     def rate(self) -> float | None:
         """The figure that conditions are ranked by."""
+        raise NotImplementedError
+
+    @property
+    def rate_with_unit(self) -> str:
+        """That figure as text, with its unit."""
         raise NotImplementedError
 
     @property
@@ -160,6 +166,10 @@ class ClassificationFigures(Figures, kw_only=True):
         return self.valid_per_s
 
     @property
+    def rate_with_unit(self) -> str:
+        return f"{figure(self.rate)} valid classifications/s"
+
+    @property
     def agreements(self) -> list[Agreement]:
         """The agreement with the baseline, in each field where an item has both labels."""
         every = [field.agreement for field in self.fields.values()] or [self.agreement]
@@ -189,3 +199,7 @@ class DecodeFigures(Figures, kw_only=True):
     @property
     def rate(self) -> float | None:
         return self.decode_tokens_per_s_total
+
+    @property
+    def rate_with_unit(self) -> str:
+        return f"{figure(self.rate or 0)} tokens/s with {self.workload}"

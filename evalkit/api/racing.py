@@ -11,7 +11,8 @@ from evalkit.errors import EvalkitError, InputError
 from evalkit.files import StrPath
 from evalkit.store.reader import StoredRun
 from evalkit.store.study import RACE_FILE, read_study
-from evalkit.verbs.race.plan import Plan, plan_classification, plan_decode
+from evalkit.verbs.decode.steps import plan_decode
+from evalkit.verbs.race.plan import Plan, plan_classification
 from evalkit.verbs.race.race_file import read_race, refuse_unused
 from evalkit.verbs.race.steps import RunOptions, check_race, nothing_measured, run_race
 

@@ -19,6 +19,7 @@ from evalkit.files import StrPath
 from evalkit.render.document import Document
 from evalkit.render.export import render_document, save_charts
 from evalkit.render.program import program
+from evalkit.verbs.decode.result import decode_document
 from evalkit.verbs.gate.history import History
 from evalkit.verbs.gate.history_report import history_document, history_json
 from evalkit.verbs.gate.junit import as_junit
@@ -126,6 +127,8 @@ class Report(Result):
             super().__init__("tune", analysis, tuning_document, tuning_json, exit_code)
         elif isinstance(analysis, History):
             super().__init__("history", analysis, history_document, history_json, 0)
+        elif analysis.kind == "decode":
+            super().__init__("report", analysis, decode_document, report_json, 0)
         else:
             super().__init__("report", analysis, report_document, report_json, 0)
         self._analysis = analysis

@@ -15,11 +15,11 @@ from evalkit.files import StrPath, shipped_panels, shipped_studies
 from evalkit.store.manifest import MANIFEST_FILE
 from evalkit.store.reader import StoredRun, read_run
 from evalkit.store.study import STUDY_FILE, Study, read_study
+from evalkit.verbs.decode.result import analyse_any
 from evalkit.verbs.gate.history import history_of, in_order_of_time
 from evalkit.verbs.gate.report import gate_document, gate_json
 from evalkit.verbs.gate.result import Rules
 from evalkit.verbs.gate.steps import Baseline, gate_on_references
-from evalkit.verbs.race.result import analyse_runs
 from evalkit.verbs.race.rows import render_responses, response_rows
 from evalkit.verbs.reproduce.claims import analyse_study
 from evalkit.verbs.tune.result import Tuning, tuning_of
@@ -126,7 +126,7 @@ def analyse(runs: Sequence[StoredRun], limits: LimitOptions) -> Analysis | Tunin
     """Analyse races of one panel under the limits, or one tune."""
     checked = _parse_limits(limits)
     if len(runs) > 1 or not runs[0].manifest.tune:
-        return analyse_runs(runs, checked)
+        return analyse_any(runs, checked)
     if any(value is not None for value in limits.values()):
         raise InputError("a tune's limits are fixed before it runs, so it takes none now")
     return tuning_of(runs[0])

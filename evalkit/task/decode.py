@@ -33,6 +33,7 @@ class DecodeVariant:
     seed: int
     context: int
     thinks: bool = False
+    items_per_request = 1
 
     @property
     def name(self) -> str:
@@ -56,6 +57,14 @@ class DecodeVariant:
     def short_request(self) -> Request:
         """Return a short request for warming up a server."""
         return self.request("warm-up", _WARM_UP_WORDS)
+
+    def items_in_pass(self, concurrency: int) -> int:
+        """Return how many requests a pass scores: two for each user."""
+        return 2 * concurrency
+
+    def unscored_requests(self, seed: int, first_items: int | None) -> list[Request]:
+        """Return the one short request to warm up and check a server with."""
+        return [self.short_request()]
 
     def waves(self, words: int, users: int, round_number: int) -> list[list[Request]]:
         """Return two waves of one request per user: fresh prompts, then the same ones again.

@@ -266,6 +266,16 @@ class TaskVariant:
         """Return the request for the panel's first item, or its first pack of items."""
         return self.requests(islice(self.prompts, self.pack_size))[0]
 
+    def items_in_pass(self, concurrency: int) -> int:
+        """Return how many items a pass scores: all of them, at any concurrency."""
+        return len(self.prompts)
+
+    def unscored_requests(self, seed: int, first_items: int | None) -> list[Request]:
+        """Return requests to warm up and check a server with: of the first items, or of all."""
+        if first_items:
+            return self.requests(islice(self.prompts, first_items))
+        return self.shuffled(seed, 0)
+
     def shuffled(self, seed: int, round_number: int, *, same_packs: bool = False) -> list[Request]:
         """Return requests for all items, in an order that depends only on the seed and round.
 

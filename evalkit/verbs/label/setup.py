@@ -104,8 +104,7 @@ class JobSetup:
     @cached_property
     def variant(self) -> TaskVariant:
         """The variant of the task that is sent."""
-        variant = self.plan.variants[self.condition.variant]
-        assert isinstance(variant, TaskVariant)
+        variant = self.plan.task_variant(self.condition.variant)
         if self.adds_confidence:
             return variant.with_confidence(True)
         return variant

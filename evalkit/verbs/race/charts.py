@@ -304,9 +304,6 @@ def frontier_charts(report: Analysis) -> Iterator[Chart]:
 
 def further_charts(report: Analysis) -> Iterator[Chart]:
     """Yield every chart but the frontier: speed, latency, outcomes, agreement and confidence."""
-    if report.kind == "decode":
-        yield from _decode_charts(report)
-        return
     conditions = report.conditions
     load = "arrivals a second" if report.under_arrivals else "concurrency"
     yield from _best_rate_chart(report)
@@ -316,12 +313,12 @@ def further_charts(report: Analysis) -> Iterator[Chart]:
         ("latency", "Median time to a whole answer", "seconds", "latency_p50_s"),
         ("ttft", "Median time to the first token", "seconds", "ttft_p50_s"),
     ):
-        yield from _line_chart(
+        yield from line_chart(
             report, conditions, (name, title), (load, "condition.load.size"), (unit, field)
         )
     names = ("trade-off", "Speed against waiting time")
     waiting = ("seconds for 95% of answers", "latency_p95_s")
-    yield from _line_chart(report, conditions, names, waiting, (_SPEED_UNIT, "valid_per_s"))
+    yield from line_chart(report, conditions, names, waiting, (_SPEED_UNIT, "valid_per_s"))
     yield from _outcome_chart(report)
     yield from _agreement_chart(report)
     curves = {str(f.condition.setup): c.reviews for f, c in with_confidence(report) if c.reviews}
@@ -331,25 +328,7 @@ def further_charts(report: Analysis) -> Iterator[Chart]:
         yield Chart("confidence", title, _review_plots(curves), _origin(report), note)
 
 
-def _decode_charts(report: Analysis) -> Iterator[Chart]:
-    """Yield the line charts of each workload of a decode run."""
-    workloads = dict.fromkeys(figures.workload for figures in report.conditions)
-    for number, workload in enumerate(workloads, 1):
-        conditions = [figures for figures in report.conditions if figures.workload == workload]
-        for name, title, unit, field in (
-            ("decode", "Total decode rate", "tokens a second", "decode_tokens_per_s_total"),
-            ("ttft", "Median time to the first token", "seconds", "ttft_p50_s"),
-            ("end-to-end", "End-to-end output", "tokens a second", "output_tokens_per_s"),
-        ):
-            if workload:
-                title += f": {one_line(workload)}"
-            names = f"{name}-{number}", title
-            yield from _line_chart(
-                report, conditions, names, ("users", "concurrency"), (unit, field)
-            )
-
-
-def _line_chart(
+def line_chart(
     report: Analysis,
     conditions: Sequence[Figures],
     names: tuple[str, str],

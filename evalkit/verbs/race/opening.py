@@ -14,12 +14,11 @@ from evalkit.analysis.decision import (
     Analysis,
     Decision,
     Forecast,
-    Leaders,
     Limits,
     Recommendation,
     SetupResult,
 )
-from evalkit.analysis.figures import ClassificationFigures, FieldFigures, Figures
+from evalkit.analysis.figures import ClassificationFigures, FieldFigures
 from evalkit.analysis.findings.caveats import SPEED_DOUBTS, label_warnings, speed_verdict
 from evalkit.analysis.words import (
     EXAMPLE_QUEUE,
@@ -102,7 +101,7 @@ def decision_opening(facts: OpeningFacts, own: Mapping[Topic, Iterable[str]]) ->
         topic("", setup),
         topic("Time", _time_and_cost(facts)),
         topic("Labels", _label_evidence(facts), last=label_warnings(decision.caveats)),
-        topic("Speed", _speed_with_doubts(_speed(facts), decision, facts.is_published)),
+        topic("Speed", speed_with_doubts(_speed(facts), decision, facts.is_published)),
         topic("To be sure"),
         topic("Baseline", _baseline(facts)),
         topic("Warning"),
@@ -118,7 +117,7 @@ def decision_opening(facts: OpeningFacts, own: Mapping[Topic, Iterable[str]]) ->
         topic("Not tried"),
         topic("Notes"),
     )
-    return Opening(_headline(facts), _tone(decision, facts.is_published), lead, details)
+    return Opening(_headline(facts), tone_of(decision, facts.is_published), lead, details)
 
 
 def _headline(facts: OpeningFacts) -> str:
@@ -129,7 +128,8 @@ def _headline(facts: OpeningFacts) -> str:
     return f"{facts.verb} {facts.decision.condition}"
 
 
-def _tone(decision: Decision, is_published: bool) -> Tone:
+def tone_of(decision: Decision, is_published: bool) -> Tone:
+    """Return the headline's tone: good only for a measured result without a caveat."""
     if decision.caveats:
         return "unsure"
     return "plain" if is_published else "good"
@@ -218,7 +218,7 @@ def _speed(facts: OpeningFacts) -> str:
     return speed
 
 
-def _speed_with_doubts(speed: str, decision: Decision, is_published: bool) -> Iterator[str]:
+def speed_with_doubts(speed: str, decision: Decision, is_published: bool) -> Iterator[str]:
     """Yield a speed, and whether it can be relied on."""
     if is_published:
         yield f"As published: {speed}. These are single figures, with no intervals."
@@ -264,15 +264,7 @@ def race_opening(report: Analysis) -> Opening:
         return Opening("No recommendation", "unsure", lead, points(("Tested on", tested)))
     best = choice.best
     decision = choice.decision
-    if not isinstance(best, ClassificationFigures):
-        rate = f"{figure(best.rate or 0)} tokens a second"
-        speed = _speed_with_doubts(rate, decision, report.published)
-        return Opening(
-            f"Fastest decoding: {best.backend} at {counted(best.concurrency, 'user')}",
-            _tone(decision, report.published),
-            points(("Fastest", [why_recommended(choice)]), ("Speed", [*speed])),
-            points(("Tested on", tested), ("Notes", [*_notes(choice)])),
-        )
+    assert isinstance(best, ClassificationFigures)
     facts = OpeningFacts(
         decision=decision,
         best=best,
@@ -295,7 +287,7 @@ def race_opening(report: Analysis) -> Opening:
             "Answers": _accuracy_and_validity(decision, best, report),
             "Tested on": tested,
             "Not chosen": _ruled_out(choice),
-            "Notes": _notes(choice),
+            "Notes": notes_on(choice),
         },
     )
 
@@ -438,7 +430,7 @@ def tested_on(report: Analysis) -> Iterator[str]:
     yield from spent_sentences(report.spent, "The race" if len(report.runs) == 1 else "The races")
 
 
-def _notes(choice: Recommendation) -> Iterator[str]:
+def notes_on(choice: Recommendation) -> Iterator[str]:
     """Yield sentences on the runner-up, and the recommendation's other remarks."""
     second = choice.runner_up
     if second and second.behind and second.condition.setup != choice.best.condition.setup:
@@ -461,21 +453,14 @@ def _ruled_out(choice: Recommendation) -> Iterator[str]:
     )
 
 
-def rate_with_unit(figures: Figures) -> str:
-    """Return a condition's rate with its unit."""
-    if isinstance(figures, ClassificationFigures):
-        return f"{figure(figures.rate)} valid classifications/s"
-    return f"{figure(figures.rate or 0)} tokens/s with {figures.workload}"
-
-
 def why_recommended(choice: Recommendation) -> str:
     """Explain why the recommended condition was chosen."""
     best = choice.best
     if not isinstance(best, ClassificationFigures):
-        return " ".join(map(_fastest_decoders, choice.leaders))
+        return choice.reason
     if best.condition.load.rate:
         return _sustained_rate(best)
-    text = rate_with_unit(best) + interval(best.valid_per_s_ci)
+    text = best.rate_with_unit + interval(best.valid_per_s_ci)
     if choice.baseline and best is not choice.baseline and best.speedup:
         text += f", {figure(best.speedup)} times {choice.baseline.condition}"
     if best.valid_share is not None:
@@ -555,16 +540,3 @@ def _limit_flags(limits: Limits) -> str:
         for name, value in given.items()
         if value != defaults[name]
     )
-
-
-def _fastest_decoders(leaders: Leaders) -> str:
-    """Return a sentence that names a decode run's fastest backend, in total and for one user."""
-    best = leaders.best
-    alone = leaders.single_user
-    text = f"{best.backend} has the highest decode total, {figure(best.rate or 0)} tokens/s "
-    text += f"at {counted(best.concurrency, 'user')}"
-    if alone and alone is not best:
-        text += f"; for one user {alone.backend} is fastest, at {figure(alone.rate or 0)}"
-    if best.workload:
-        text = f"With {best.workload}, {text}"
-    return f"{text}."

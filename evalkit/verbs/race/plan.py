@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,9 @@ from evalkit.execution.scheduler import LoadPattern, allow_connections
 from evalkit.execution.sender import RateLimiter
 from evalkit.execution.spending import Meter
 from evalkit.files import StrPath
+from evalkit.servers.dialect import PreflightResult
 from evalkit.servers.embedded import MODELS
+from evalkit.servers.preflight import learn_tasks
 from evalkit.servers.process import KeptServer, Launcher
 from evalkit.servers.server import ServerSettings
 from evalkit.servers.session import ServerSession
@@ -26,7 +28,6 @@ from evalkit.store.manifest import BackendFacts, UsedSetup
 from evalkit.store.race import EMBEDDED, Backend, Condition, Load, Race, Setting
 from evalkit.store.reader import StoredRun
 from evalkit.store.secrets import MASK, Secrets, without_query_values
-from evalkit.task.decode import DecodeVariant, decode_variants
 from evalkit.task.request import Request
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, Variant
 from evalkit.task.written import written_body
@@ -62,6 +63,7 @@ class Plan:
     measures_confidence: bool = False  # so a backend that gives none is of no use
     only: tuple[Condition, ...] = ()  # in place of every variant at every load of every backend
     used: UsedSetup | None = None  # then only its variant is asked
+    preflight: Callable[..., Awaitable[PreflightResult]] = learn_tasks
 
     def variants_for(self, backend: str) -> list[Variant]:
         """Return the variants that a backend is to be asked."""
@@ -89,17 +91,20 @@ class Plan:
             return OpenLoop(load.rate, latency_s, self.race.deadline, f"{self.race.seed}/{draw}")
         return ClosedLoop(load.concurrency, latency_s)
 
+    def task_variant(self, name: str) -> TaskVariant:
+        """Return one of the variants of a plan that has a panel."""
+        variant = self.variants[name]
+        assert isinstance(variant, TaskVariant)
+        return variant
+
     def variant_on(self, facts: BackendFacts, name: str) -> Variant:
         """Return a variant as one backend is asked it."""
         return self.variants[name].constrained(facts.setups[name].form)
 
     def unscored_requests(self, variant: Variant) -> list[Request]:
         """Return the requests for warm-ups, checks and searches. Each is marked when it is sent."""
-        if isinstance(variant, DecodeVariant):
-            return [variant.short_request()]
-        if self.search_rows:  # a tune's other rows must meet no server before they confirm
-            return variant.requests(islice(variant.prompts, self.search_rows))
-        return variant.shuffled(self.race.seed, 0)
+        # A tune's other rows must meet no server before they confirm.
+        return variant.unscored_requests(self.race.seed, self.search_rows)
 
     def session(
         self, name: str, facts: BackendFacts, kept: KeptServer, meter: Meter, **options: Any
@@ -142,7 +147,7 @@ class Plan:
 def plan_classification(given: RaceInput, original: StoredRun | None = None) -> Plan:
     """Plan a race on a panel. An `original` run gives the panel and the variants instead."""
     if original and original.panel:
-        plan = _build_plan(given, original.panel, original.variants.values())
+        plan = build_plan(given, original.panel, original.variants.values())
         return dataclasses.replace(plan, used=original.manifest.used)
     return plan_on(given, panel_of(given.race))
 
@@ -162,7 +167,7 @@ def plan_from(given: RaceInput, run: StoredRun, panel: LoadedPanel, names: Seque
             variant = variant.on(items, f"the task of {run.folder}, on the items of {panel.folder}")
         variants.append(variant)
     panel = dataclasses.replace(panel, variant=variants[0])
-    plan = _build_plan(given, panel, variants)
+    plan = build_plan(given, panel, variants)
     settings = {name: value for name, value in plan.settings.items() if name in plan.race.backends}
     return dataclasses.replace(plan, settings=settings)
 
@@ -170,7 +175,7 @@ def plan_from(given: RaceInput, run: StoredRun, panel: LoadedPanel, names: Seque
 def plan_like(given: RaceInput, other: Plan) -> Plan:
     """Plan a race of other backends on a plan's panel and variants."""
     given = given.with_race(cache=other.race.cache)
-    return _build_plan(given, other.panel, other.variants.values())
+    return build_plan(given, other.panel, other.variants.values())
 
 
 def panel_of(race: Race) -> LoadedPanel:
@@ -189,28 +194,12 @@ def plan_on(given: RaceInput, panel: LoadedPanel) -> Plan:
         variants = with_confidence_twins(variants)
     if race.rate:
         skipped |= {v.name: NO_PACKS for v in variants[1:] if v.items_per_request > 1}
-    plan = _build_plan(given, panel, [v for v in variants if v.name not in skipped])
+    plan = build_plan(given, panel, [v for v in variants if v.name not in skipped])
     check_arrivals(race, given.stated, panel.variant, plan.launchers)
     return dataclasses.replace(plan, skipped=skipped)
 
 
-def plan_decode(given: RaceInput) -> Plan:
-    """Plan a race of token speed on seeded prompts."""
-    steady = "method" in given.stated and given.race.method == "steady"
-    if given.race.panel is None and (steady or given.race.cache == "off"):
-        raise InputError("decode's protocol fixes the method (batch) and the cache (shared)")
-    given = given.with_race(panel=None, method="batch", cache="shared")  # its protocol
-    race = given.race
-    if not race.prompt_tokens:
-        raise InputError("no prompt lengths: give --prompt-tokens, such as 4000,16000")
-    if not all(backend.stream for backend in race.backends.values()):
-        raise InputError("decode times the tokens of a stream, so it takes no stream = false")
-    if any(race.levels_of(name) is None for name in race.backends):
-        raise InputError("decode cannot search for a concurrency: list the users, such as -c 1,4,8")
-    return _build_plan(given, None, decode_variants(race.prompt_tokens, race.seed))
-
-
-def _build_plan(given: RaceInput, panel: LoadedPanel | None, variants: Collection[Variant]) -> Plan:
+def build_plan(given: RaceInput, panel: LoadedPanel | None, variants: Collection[Variant]) -> Plan:
     """Assemble a race's plan, after making sure that enough connections can be opened."""
     race = given.race
     if panel:

@@ -23,14 +23,12 @@ from evalkit.execution.failures import SHORTEST_PATIENCE_S
 from evalkit.execution.recovery import CountFailures
 from evalkit.execution.scheduler import Executor, Workload, no_more_work
 from evalkit.execution.sender import Sink
-from evalkit.servers.preflight import learn_tasks, require_a_variant_with_confidence, reuses_items
+from evalkit.servers.preflight import require_a_variant_with_confidence, reuses_items
 from evalkit.servers.session import ServerSession
 from evalkit.store.facts import PADDING, ClientFacts, Response, SearchStart
 from evalkit.store.manifest import BackendFacts, RateStep, SearchFacts, SearchStep
 from evalkit.store.race import FAILING_SHARE, FLAT_BELOW, KNEE_SHARE, Condition, Load, Race, Setup
-from evalkit.task.decode import DecodeVariant
 from evalkit.task.variant import TaskVariant, Variant
-from evalkit.verbs.decode.preflight import learn_lengths
 from evalkit.verbs.race.plan import Plan
 
 # The search for a concurrency.
@@ -316,13 +314,10 @@ class Preparation:
         server = await session.server_for(load)
         check = session.settings.strict
         async with session.requester(load, "check", session.watching(self._sink)) as requester:
-            if tasks := [variant for variant in variants if isinstance(variant, TaskVariant)]:
-                learned = await learn_tasks(requester, tasks, server, check=check)
-                if self.plan.measures_confidence:
-                    require_a_variant_with_confidence(tasks, learned)
-            else:
-                lengths = [variant for variant in variants if isinstance(variant, DecodeVariant)]
-                learned = await learn_lengths(requester, lengths, check=check)
+            learned = await self.plan.preflight(requester, variants, server, check=check)
+            tasks = [variant for variant in variants if isinstance(variant, TaskVariant)]
+            if self.plan.measures_confidence:
+                require_a_variant_with_confidence(tasks, learned)
             requester = requester.with_dialect(learned.dialect)
             # The embedded server is started with no cache beyond each slot's last prompt.
             is_embedded = session.settings.launcher.gguf is not None

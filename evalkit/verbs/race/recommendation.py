@@ -2,7 +2,7 @@
 
 `violations_of` checks a condition against the user's limits. `RaceLabels` chooses the reference and
 compares each remaining condition's labels with it. `Ranking` orders the conditions by speed, and
-recommends the fastest that neither has ruled out. A decode run is ranked by speed alone.
+recommends the fastest that neither has ruled out.
 """
 
 import math
@@ -20,14 +20,13 @@ from evalkit.analysis.decision import (
     LACKS_A_FIELD,
     Decision,
     Forecast,
-    Leaders,
     Limits,
     RacedSetup,
     Recommendation,
     SetupResult,
     Violation,
 )
-from evalkit.analysis.figures import ClassificationFigures, DecodeFigures, Figures
+from evalkit.analysis.figures import ClassificationFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.fixed_sample import FixedSample
 from evalkit.analysis.scaling import sheds_load
@@ -309,7 +308,8 @@ def _label_violations(figures: ClassificationFigures, limits: Limits) -> Iterato
                 yield violation("not accurate", reason)
 
 
-def _best_for_one_user(fastest_first: Sequence[Figures]) -> Figures | None:
+def best_for_one_user(fastest_first: Sequence[Figures]) -> Figures | None:
+    """Return the fastest of the conditions at concurrency 1, if there is one."""
     return next((figures for figures in fastest_first if figures.condition.load == Load(1)), None)
 
 
@@ -410,7 +410,7 @@ class Ranking:
             baseline=self._first,
             ruled_out=[one for one in self._ranked[: self._ranked.index(best)] if one.violations],
             runner_up=next(iter(others), None),
-            single_user=_best_for_one_user(eligible),
+            single_user=best_for_one_user(eligible),
             close_rivals=len(close - {best.condition.setup}),
             forecast=self._forecasts.get(best.condition),
             by_forecast=self._by_forecast,
@@ -466,27 +466,3 @@ class Ranking:
             key=lambda s: (s.condition.load, not s.confirmed_by, -(s.figures.accuracy or 0)),
             default=None,
         )
-
-
-def recommend_decode(conditions: Sequence[DecodeFigures]) -> Recommendation | Finding:
-    """Recommend the fastest condition of the first variant that has more than one backend.
-
-    If none has, the first variant with a rate decides.
-    """
-    by_variant: dict[str, list[Figures]] = {figures.condition.variant: [] for figures in conditions}
-    for figures in sorted(conditions, key=lambda figures: -(figures.rate or 0)):
-        if figures.rate and not sheds_load(figures):
-            by_variant[figures.condition.variant].append(figures)
-    if not (rankings := [ranked for ranked in by_variant.values() if ranked]):
-        message = "No setup has a decode rate with over 95% of its requests answered."
-        return Finding("no_recommendation", message)
-    with_rivals = (
-        ranked for ranked in rankings if len({figures.backend for figures in ranked}) > 1
-    )
-    deciding = next(with_rivals, rankings[0])
-    return Recommendation(
-        best=deciding[0],
-        decision=Decision(condition=deciding[0].condition),
-        single_user=_best_for_one_user(deciding),
-        leaders=[Leaders(ranked[0], _best_for_one_user(ranked)) for ranked in rankings],
-    )

@@ -57,19 +57,13 @@ from evalkit.store.secrets import MASK
 from evalkit.task.answers import OUTCOMES
 from evalkit.text import counted, figure, sentence
 from evalkit.verbs.race.charts import frontier_charts, further_charts
-from evalkit.verbs.race.opening import (
-    caveat_sentences,
-    race_opening,
-    rate_with_unit,
-    why_recommended,
-)
+from evalkit.verbs.race.opening import caveat_sentences, race_opening, why_recommended
 from evalkit.verbs.race.tables import (
     confidence_sections,
-    decode_section,
     label_sections,
     recommended,
+    speed_comparison_sections,
     speed_section,
-    speed_sections,
     without,
 )
 
@@ -82,8 +76,23 @@ _SPEED_VERDICTS = {  # by how the winner compares with the setup
 }
 
 
+_TOKEN_COLUMNS: list[Column] = [
+    ("prompt tokens/s", lambda c: number(c.prompt_tokens_per_s)),
+    ("output tokens/s", lambda c: number(c.output_tokens_per_s)),
+    ("output tokens", lambda c: count(c.output_tokens)),
+]
+
+
 def report_document(report: Analysis, *, brief: bool) -> Document:
     """Build the document of a race or a study. `brief` keeps it to about one screen."""
+    opening = race_opening(report)
+    return titled_document(report, opening, _sections(report, opening, brief), brief=brief)
+
+
+def titled_document(
+    report: Analysis, opening: Opening, sections: Iterable[Section], *, brief: bool
+) -> Document:
+    """Put an opening and its sections under a report's title and banners."""
     banners = [SIMULATED] if report.simulated else []
     subject = ", ".join(run.name for run in report.runs)
     if report.study:
@@ -92,12 +101,11 @@ def report_document(report: Analysis, *, brief: bool) -> Document:
     last_line = None
     if brief:
         last_line = "evalkit report --full gives the rest, and -o report.html adds charts."
-    opening = race_opening(report)
     return Document(
         title=f"evalkit report: {subject}",
         banners=banners,
         opening=opening,
-        sections=list(_sections(report, opening, brief)),
+        sections=list(sections),
         last_line=last_line,
     )
 
@@ -115,25 +123,25 @@ def _sections(report: Analysis, opening: Opening, brief: bool) -> Iterator[Secti
     if brief:
         return
     yield from chart_section("Charts", further_charts(report), folded=len(report.setups) > 3)
-    yield from speed_sections(report)
+    if report.conditions:
+        yield speed_section(report)
+    yield from speed_comparison_sections(report)
     yield from label_sections(report)
     yield from flip_sections(report)
-    yield from _failure_sections(report)
-    yield from _resource_sections(report)
-    yield Section("What was run", list(_what_was_run(report)))
+    yield from closing_sections(report, _TOKEN_COLUMNS)
     yield from program_sections(report.decision)
+
+
+def closing_sections(report: Analysis, token_columns: list[Column]) -> Iterator[Section]:
+    """Yield the sections on failures, tokens, resources and what was run."""
+    yield from _failure_sections(report)
+    yield from _resource_sections(report, token_columns)
+    yield Section("What was run", list(_what_was_run(report)))
 
 
 def _setup_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
     """Yield the table of setups. In brief, a single setup is shown at all its loads."""
-    if report.kind == "decode" and report.conditions and brief:
-        fastest_last = sorted(report.decoded, key=lambda figures: figures.rate or 0)
-        best = {figures.condition.setup: figures for figures in fastest_last}
-        shown = report.decoded
-        if len(best) > 1:
-            shown = [figures for figures in shown if figures is best[figures.condition.setup]]
-        yield decode_section(shown, brief=True)
-    elif len({judged.condition.setup for judged in report.setups}) > 1:
+    if len({judged.condition.setup for judged in report.setups}) > 1:
         yield _best_load_section(report, brief)
     elif report.setups and brief:
         yield speed_section(report, brief=True)
@@ -223,19 +231,10 @@ def _example_entry(example: InvalidAnswer) -> Entry:
     )
 
 
-def _resource_sections(report: Analysis) -> Iterator[Section]:
+def _resource_sections(report: Analysis, token_columns: list[Column]) -> Iterator[Section]:
     """Yield the tables of tokens and resources, where anything was measured."""
     tokens: list[Column] = [
-        ("prompt tokens/s", lambda c: number(c.prompt_tokens_per_s)),
-        ("output tokens/s", lambda c: number(c.output_tokens_per_s)),
-        ("output tokens", lambda c: count(c.output_tokens)),
-    ]
-    if report.kind == "decode":
-        tokens = [
-            ("prompt", lambda c: number(c.measured_prompt_tokens)),
-            ("server's tokens/s", lambda c: number(c.server_tokens_per_s_per_user)),
-        ]
-    tokens += [
+        *token_columns,
         ("per answer", lambda c: number(c.mean_output_tokens)),
         ("cached", lambda c: share(c.cached_share)),
         ("drafts accepted", lambda c: share(c.draft_acceptance)),
@@ -402,7 +401,7 @@ def _recommendation_keys(choice: Recommendation) -> Keys:
             "ratio_ci": second.behind.interval,
             "verdict": second.behind.verdict,
         },
-        "single_user": alone and {"condition": alone.condition, "reason": rate_with_unit(alone)},
+        "single_user": alone and {"condition": alone.condition, "reason": alone.rate_with_unit},
         "caveats": list(caveat_sentences(choice)),
         **{f"queue_{key}": getattr(choice.forecast, key, None) for key in queue},
     }

@@ -1,11 +1,11 @@
 """Analyse one run, or several runs of one panel: figures, findings and a recommendation.
 
-`analyse_runs` computes the figures of stored runs. `assess` compares those figures and makes the
+`measure_runs` computes the figures of stored runs. `assess` compares those figures and makes the
 recommendation, for a published study too. The last functions score a model's confidence.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 from statistics import fmean, median
 
@@ -31,7 +31,7 @@ from evalkit.analysis.decision import (
     RunSummary,
     measured_request,
 )
-from evalkit.analysis.figures import ClassificationFigures, ConfidenceFigures, Review
+from evalkit.analysis.figures import ClassificationFigures, ConfidenceFigures, Figures, Review
 from evalkit.analysis.findings.answers import examples, findings_on_choice, one_label_findings
 from evalkit.analysis.findings.caveats import caveats_about, makes_rate_unreliable
 from evalkit.analysis.findings.finding import Finding
@@ -65,9 +65,8 @@ from evalkit.store.manifest import SetupFacts
 from evalkit.store.race import Condition, Setup
 from evalkit.store.reader import StoredRun
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
-from evalkit.verbs.decode.figures import decode_figures
 from evalkit.verbs.race.forecast import forecast
-from evalkit.verbs.race.recommendation import RaceLabels, Ranking, recommend_decode, violations_of
+from evalkit.verbs.race.recommendation import RaceLabels, Ranking, violations_of
 
 _REVIEWED_SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
@@ -80,7 +79,15 @@ def score_together(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
 
 
 def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
-    """Compute the figures, findings and recommendation of one or more runs."""
+    """Compute the figures, findings and recommendation of one or more races on a panel."""
+    report, scored = measure_runs(runs, classification_figures)
+    return assess(report, limits, scored)
+
+
+def measure_runs(
+    runs: Sequence[StoredRun], measure: Callable[[ScoredBackend, list[ScoredPass]], Figures]
+) -> tuple[Analysis, dict[str, ScoredBackend]]:
+    """Return a report with each condition's figures and findings, and the backends by name."""
     backends = score_together(runs)
     if len({(bool(race.rate), race.deadline) for race in (run.manifest.race for run in runs)}) > 1:
         raise InputError(
@@ -88,7 +95,6 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
             "alone"
         )
     panel = runs[0].panel
-    measure = classification_figures if panel else decode_figures
     accounts = [accounts_of(run) for run in runs]
     report = Analysis(
         spent=Spent.of(account for of_a_run in accounts for account in of_a_run.values()),
@@ -125,7 +131,7 @@ def analyse_runs(runs: Sequence[StoredRun], limits: Limits) -> Analysis:
         if unreachable := panel.unreachable_labels:
             message = f"No valid answer can be {', '.join(unreachable[:10])}."
             report.findings.append(Finding("unreachable_labels", message))
-    return assess(report, limits, {backend.name: backend for backend in backends})
+    return report, {backend.name: backend for backend in backends}
 
 
 def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
@@ -227,14 +233,18 @@ def assess(
     """
     if report.under_arrivals and limits.queue:
         raise InputError("--queue needs a race at a concurrency, and this one has an arrival rate")
-    if report.kind == "decode" and limits != Limits():
-        raise InputError("--queue and the limits are for classification runs, not decode ones")
+    compare_conditions(report, scored)
+    return with_recommendation(report, _recommend(report, limits, scored, published_labels))
+
+
+def compare_conditions(report: Analysis, scored: dict[str, ScoredBackend]) -> None:
+    """Add the comparisons of speed to a report, and the findings that come from them."""
     _add_speed_comparisons(report)
     _add_comparison_findings(report, scored)
-    if report.kind == "decode":
-        choice = recommend_decode(report.decoded)
-    else:
-        choice = _recommend(report, limits, scored, published_labels)
+
+
+def with_recommendation(report: Analysis, choice: Recommendation | Finding) -> Analysis:
+    """Add to a report its recommendation and caveats, or the finding that says why it has none."""
     if isinstance(choice, Recommendation):
         report.recommendation = choice
         choice.decision.caveats = list(caveats_about(choice, report.findings))
@@ -268,7 +278,7 @@ def _add_comparison_findings(report: Analysis, scored: dict[str, ScoredBackend])
     of_default_task = [
         series
         for series in report.scaling
-        if report.kind == "decode" or series.setup.variant == DEFAULT_VARIANT
+        if not report.classified or series.setup.variant == DEFAULT_VARIANT
     ]
     setups = {series.setup for series in of_default_task}
     across_families = [

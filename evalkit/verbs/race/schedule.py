@@ -11,7 +11,6 @@ from evalkit.execution.loads import OpenLoop
 from evalkit.store.facts import Response, Timing
 from evalkit.store.manifest import BackendFacts, Manifest, SetupFacts, Stage
 from evalkit.store.race import Condition, Prices
-from evalkit.task.decode import DecodeVariant
 from evalkit.task.variant import TaskVariant, Variant
 from evalkit.verbs.race.plan import Plan
 
@@ -52,19 +51,13 @@ def schedule(manifest: Manifest) -> list[PlannedPass]:
 
 def scored_items(plan: Plan, condition: Condition) -> int:
     """Return the number of items that a pass of the condition scores."""
-    variant = plan.variants[condition.variant]
-    if isinstance(variant, DecodeVariant):
-        return 2 * condition.concurrency
-    return len(variant.prompts)
+    return plan.variants[condition.variant].items_in_pass(condition.concurrency)
 
 
 def scored_requests(plan: Plan, condition: Condition) -> int:
     """Return the number of requests that carry a pass's scored items."""
-    variant = plan.variants[condition.variant]
-    items = scored_items(plan, condition)
-    if isinstance(variant, TaskVariant):
-        return math.ceil(items / variant.items_per_request)
-    return items
+    size = plan.variants[condition.variant].items_per_request
+    return math.ceil(scored_items(plan, condition) / size)
 
 
 def checked_latency_s(manifest: Manifest, condition: Condition) -> float | None:

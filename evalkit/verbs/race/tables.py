@@ -1,13 +1,12 @@
 """A race's tables of speed, scaling, labels and confidence."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from evalkit.analysis.decision import Analysis, Scaling, SpeedComparison
 from evalkit.analysis.figures import (
     ClassificationFigures,
     ConfidenceFigures,
-    DecodeFigures,
     Figures,
 )
 from evalkit.analysis.statistics import Agreement, Interval
@@ -68,12 +67,8 @@ def without(columns: list[Column], *headings: str) -> list[Column]:
     return [column for column in columns if column[0] not in headings]
 
 
-def speed_sections(report: Analysis) -> Iterator[Section]:
-    """Yield the sections on speed, scaling and comparisons that have data."""
-    if report.conditions and report.kind == "decode":
-        yield decode_section(report.decoded)
-    elif report.conditions:
-        yield speed_section(report)
+def speed_comparison_sections(report: Analysis) -> Iterator[Section]:
+    """Yield the sections on scaling and on pairs of backends, where they have data."""
     if any(series.steps for series in report.scaling):
         yield _scaling_section(report)
     if report.comparisons:
@@ -150,34 +145,6 @@ def _live_traffic_section(report: Analysis, brief: bool) -> Section:
         )
     rows = table(report.conditions, CONDITION, columns, recommended(report))
     return Section("Live traffic", with_notes(rows, notes), _has_several_setups(report))
-
-
-def decode_section(conditions: Sequence[DecodeFigures], *, brief: bool = False) -> Section:
-    """Return the table of token rates for decode conditions."""
-    naming = [
-        WORKLOAD,
-        TextColumn("backend", lambda c: c.backend),
-        ("users", lambda c: str(c.concurrency)),
-    ]
-    columns: list[Column] = [
-        ("first token, s", lambda c: number(c.ttft_p50_s)),
-        ("per user", lambda c: number(c.decode_tokens_per_s_per_user)),
-        ("total", lambda c: number(c.decode_tokens_per_s_total)),
-        ("95% interval", lambda c: span(c.decode_tokens_per_s_total_ci)),
-        ("by gap", lambda c: number(c.median_gap_tokens_per_s)),
-        ("end to end", lambda c: number(c.output_tokens_per_s)),
-    ]
-    if brief:
-        columns = without(columns, "by gap")
-    notes = {
-        "first token, s": "The time to the first token is for fresh prompts.",
-        "total": "The total is the rate per user times the users, which holds only while all "
-        "decode at once.",
-        "end to end": "End to end is output over wall time, on fresh prompts.",
-        "by gap": "By gap is one over the median gap between tokens.",
-    }
-    blocks = with_notes(table(conditions, naming, columns), notes)
-    return Section("Decode speed, in tokens a second", blocks, folded=False)
 
 
 def _comparison_section(report: Analysis) -> Section:

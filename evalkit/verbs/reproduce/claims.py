@@ -22,7 +22,7 @@ from evalkit.store.study import PublishedRow, Study, StudyBackend
 from evalkit.task.answers import Field
 from evalkit.task.decode import decode_name
 from evalkit.task.variant import DEFAULT_VARIANT
-from evalkit.verbs.decode.figures import length_name
+from evalkit.verbs.decode.result import assess_decode, length_name
 from evalkit.verbs.race.result import assess
 
 _MAX_SHARE_DROP = 0.05  # in the share of valid answers, or of agreeing labels
@@ -239,6 +239,8 @@ def analyse_study(
             name=study.name, credit=about.credit, hardware=about.hardware, protocol=about.protocol
         ),
     )
+    if about.kind == "decode":
+        return assess_decode(report, limits, {})
     return assess(report, limits, {}, _tables_from_counts(report.classified))
 
 

@@ -18,10 +18,10 @@ from evalkit.files import shipped_panels
 from evalkit.store.race import Condition
 from evalkit.store.reader import StoredRun
 from evalkit.store.study import PROTOCOL_KEYS, Study
+from evalkit.verbs.decode.result import analyse_any
 from evalkit.verbs.gate.result import Gate, Rules, doubts_on_backend
 from evalkit.verbs.gate.sides import Side
 from evalkit.verbs.gate.steps import Baseline, build_gate, is_unfinished, split_off_unasked
-from evalkit.verbs.race.result import analyse_runs
 from evalkit.verbs.reproduce.claims import Claim, Claims, Subject, analyse_study, claim_of
 from evalkit.verbs.tune.evidence import baseline_trials, fresh_trials
 from evalkit.verbs.tune.result import TriedSetup, Tuning, tuning_of
@@ -87,7 +87,7 @@ def reproduction_of(
     original: Study | StoredRun, rerun: StoredRun, *, tolerance: float, same_hardware: bool
 ) -> Reproduction:
     """Judge whether `rerun` reproduces the labels and relative speeds of a study or a race."""
-    measured = analyse_runs([rerun], Limits())
+    measured = analyse_any([rerun], Limits())
     stated = _analyse_original(original)
     claims = Claims(stated, measured, tolerance).all(same_hardware=same_hardware)
     labels = _judge_claims([claim for claim in claims if claim.kind in _LABEL_KINDS])
@@ -138,7 +138,7 @@ def _build_reproduction(
 def _analyse_original(original: Study | StoredRun) -> Analysis:
     if isinstance(original, Study):
         return analyse_study(original, Limits(), original.rerun_rows)
-    return analyse_runs([original], Limits())
+    return analyse_any([original], Limits())
 
 
 def _judge_claims(claims: list[Claim]) -> Part | None:
@@ -183,7 +183,7 @@ def confirmation_of(
     It also fails where the winner's labels are clearly not those that it gave in the tune.
     """
     original = tuning_of(tune)
-    measured = analyse_runs([rerun], Limits())
+    measured = analyse_any([rerun], Limits())
     winner = original.outcome.winner
     aim = original.facts.aim
     assert winner

@@ -15,14 +15,13 @@ from evalkit.store.manifest import UsedSetup
 from evalkit.store.race import Condition
 from evalkit.store.reader import StoredRun
 from evalkit.store.study import PROTOCOL_KEYS, Study
-from evalkit.task.variant import TaskVariant
 from evalkit.text import one_line
+from evalkit.verbs.decode.steps import plan_decode
 from evalkit.verbs.gate.sides import confirming_rows
 from evalkit.verbs.race.plan import (
     Plan,
     apply_choice,
     plan_classification,
-    plan_decode,
     plan_from,
     require_servers,
 )
@@ -64,8 +63,7 @@ def plan_rerun(
         raise InputError("--use does not search: give -c or --rate as numbers, or leave them out")
     panel = read_panel(settings["panel"]) if settings.get("panel") else items_of(run, chosen)
     plan = plan_from(given, run, panel, [chosen.variant])
-    variant = plan.variants[chosen.variant]
-    assert isinstance(variant, TaskVariant)
+    variant = plan.task_variant(chosen.variant)
     check_arrivals(given.race, [key for key in settings if settings[key]], variant, plan.launchers)
     used = UsedSetup(run.name, chosen, run.manifest.tuned_tolerance, run.manifest.tuned_columns)
     return dataclasses.replace(plan, used=used)

@@ -364,9 +364,7 @@ class LiveTrialRunner:
             await self._race.sessions[self._running.backend].aclose()
 
     def _variant(self, setup: Setup) -> TaskVariant:
-        variant = self._plan.variants[setup.variant]
-        assert isinstance(variant, TaskVariant)
-        return variant
+        return self._plan.task_variant(setup.variant)
 
     def _plan_pass(
         self, condition: Condition, stage: Stage, rows: Sequence[str], timed: bool

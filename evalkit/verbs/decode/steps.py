@@ -1,6 +1,9 @@
-"""Find how many words give each of a decode run's prompt lengths on a backend."""
+"""Plan a decode run, and find how many words give each of its prompt lengths on a backend."""
+
+import dataclasses
 
 from evalkit.client.probe import Unusable
+from evalkit.errors import InputError
 from evalkit.execution.sender import Requester
 from evalkit.servers.dialect import (
     PreflightResult,
@@ -11,9 +14,12 @@ from evalkit.servers.dialect import (
     is_rejected,
     thinking_problems,
 )
+from evalkit.servers.server import Server
 from evalkit.store.manifest import Dialect, SetupFacts, StoredFinding
-from evalkit.task.decode import DecodeVariant
+from evalkit.task.decode import DecodeVariant, decode_variants
 from evalkit.task.request import SMALL_CAP
+from evalkit.verbs.race.plan import Plan, build_plan
+from evalkit.verbs.race.race_file import RaceInput
 
 _TARGET_LENGTH_ERROR = 0.01
 _MAX_LENGTH_ERROR = 0.03
@@ -21,8 +27,25 @@ _MAX_TRIES = 6
 _SAMPLE_WORDS = 50
 
 
+def plan_decode(given: RaceInput) -> Plan:
+    """Plan a race of token speed on seeded prompts."""
+    steady = "method" in given.stated and given.race.method == "steady"
+    if given.race.panel is None and (steady or given.race.cache == "off"):
+        raise InputError("decode's protocol fixes the method (batch) and the cache (shared)")
+    given = given.with_race(panel=None, method="batch", cache="shared")  # its protocol
+    race = given.race
+    if not race.prompt_tokens:
+        raise InputError("no prompt lengths: give --prompt-tokens, such as 4000,16000")
+    if not all(backend.stream for backend in race.backends.values()):
+        raise InputError("decode times the tokens of a stream, so it takes no stream = false")
+    if any(race.levels_of(name) is None for name in race.backends):
+        raise InputError("decode cannot search for a concurrency: list the users, such as -c 1,4,8")
+    plan = build_plan(given, None, decode_variants(race.prompt_tokens, race.seed))
+    return dataclasses.replace(plan, preflight=learn_lengths)
+
+
 async def learn_lengths(
-    requester: Requester, variants: list[DecodeVariant], *, check: bool
+    requester: Requester, variants: list[DecodeVariant], server: Server, *, check: bool
 ) -> PreflightResult:
     """Find a backend's dialect, and the number of words for each variant's prompt length.
 
