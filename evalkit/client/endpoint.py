@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -43,7 +44,7 @@ class Endpoint:
     dropped: tuple[str, ...] = ()
     reply_model: str | None = None  # as its replies must name it, where that is known
 
-    @property
+    @cached_property
     def streams(self) -> bool:
         """Whether answers are asked for as streams."""
         return self.engine.streams and self.extra_body.get("stream") is not False

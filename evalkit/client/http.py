@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from itertools import pairwise
 from statistics import median
 from types import SimpleNamespace
-from typing import cast
+from typing import Protocol, cast
 
 import aiohttp
 import httptools
@@ -44,6 +44,8 @@ class Reply:
         self.is_on_a_kept_connection = False
         self._endpoint = endpoint
         self._reader = endpoint.engine.reader(response)
+        if endpoint.engine.omits_zero_cached_tokens:
+            response.cached_tokens = 0
         self._room = endpoint.max_reply_bytes
         self._error_body: bytes | None = None
         self._reason = ""
@@ -141,6 +143,24 @@ class Reply:
             response.error_code = secrets.scrub(response.error_code)[:_NAME_CHARS]
             error = secrets.scrub(response.error)[:_ERROR_CHARS]
             response.error = error.encode(errors="backslashreplace").decode()
+
+
+class HttpClient(Protocol):
+    """Carries a request's bytes to one of an endpoint's replicas."""
+
+    async def exchange(self, body: bytes, reply: Reply) -> None:
+        """Send the body, and pass the reply all that comes back."""
+
+    async def aclose(self) -> None:
+        """Close every connection."""
+
+
+def client_for(endpoint: Endpoint) -> HttpClient:
+    if endpoint.transport == "openai":
+        from evalkit.client.sdk import SdkClient  # slow to load
+
+        return SdkClient(endpoint)
+    return LeanClient(endpoint) if endpoint.transport == "lean" else AiohttpClient(endpoint)
 
 
 _MOST_FRAMING_BYTES = 2**17  # in a row, with none of the body: headers, trailers and chunk lines

@@ -175,6 +175,10 @@ class Probe:
     simulated: bool = False
     _seen: dict[str, dict[str, Any]] = field(default_factory=dict)
 
+    def fresh(self) -> "Probe":
+        """Return a probe of the same server that has cached no replies."""
+        return Probe(self.session, self.address)
+
     async def fetch(self, route: str, body: object = None) -> tuple[int, bytes]:
         """GET a route, or POST `body` to it, and return the status and content. Retry on 429."""
         for tries in range(1, _THROTTLED_TRIES + 1):

@@ -199,7 +199,7 @@ def _leave_unsent(scheduler: Scheduler, work: Work) -> None:
             role=scheduler.workload.role,
             items=work.request.items,
             worker=scheduler.workload.worker,
-            sent_s=clock.now() - scheduler.sender.began,
+            sent_s=scheduler.sender.elapsed_s,
             failure="unsent",
             error="the backlog kept growing, so the pass was ended",
         )

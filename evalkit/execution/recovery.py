@@ -157,15 +157,12 @@ class RetryFailures:
         workload = scheduler.workload
         sink = scheduler.sink
         assert workload.variant and sink.store and sink.reconnect
-        self._workload = workload
+        self._scheduler = scheduler
         self._variant = workload.variant
         self._longest_wait_s = longest_wait_s
         self._sender = scheduler.sender
         self._backlog = scheduler.backlog
         self._health = HealthCheck(workload.probes, workload.known_good)
-        self._start = scheduler.start
-        self._settle = scheduler.settle
-        self._say = sink.say
         self._store = sink.store
         self._reconnect = sink.reconnect
         self._replicas = [_Replica(number) for number in range(scheduler.replicas)]
@@ -177,12 +174,12 @@ class RetryFailures:
         The slot waits for the store, so that a kill loses only what is in flight.
         """
         request = work.request
-        response = await self._sender.send(request, self._workload.role, replica, due)
+        workload = self._scheduler.workload
+        response = await self._sender.send(request, workload.role, replica, due)
         state = self._replicas[replica]
         predictions = self._sender.labeller.predictions(response)
-        endpoint = self._workload.endpoint
-        context = endpoint.context or request.decoding.context
-        is_ollama = endpoint.engine.api == "ollama"
+        context = workload.endpoint.context or request.decoding.context
+        is_ollama = workload.endpoint.engine.api == "ollama"
         if cause := failures.too_long(request, response, context, sets_context=is_ollama):
             predictions = [Prediction(row, "too_long", cause=cause) for row in request.items]
         failed = [prediction for prediction in predictions if prediction.outcome != "valid"]
@@ -195,10 +192,10 @@ class RetryFailures:
             if state.failed_rows:
                 await self._give_up(state, failed_before_s=response.sent_s)
         if not failed:
-            self._settle(1)
+            self._scheduler.settle(1)
         elif cause and len(predictions) == 1:
             await self._store(failed)
-            self._settle(1)
+            self._scheduler.settle(1)
         else:
             self._after_a_failure(work, failed, response, state)
         if self._failed_rows:
@@ -226,12 +223,10 @@ class RetryFailures:
         elif is_pack:
             self._split(work, [prediction.row for prediction in failed])
         else:
-            replica.failed_rows.append(
-                _FailedRow(work, failed[0], clock.now() - self._sender.began)
-            )
+            replica.failed_rows.append(_FailedRow(work, failed[0], self._sender.elapsed_s))
             self._failed_rows += 1
             if replica.diagnosis:
-                self._start(self._send_elsewhere(replica))
+                self._scheduler.start(self._send_elsewhere(replica))
         replica.failures += 1
         # After a possible crash, the next rows would spend their attempts on a server that is down.
         is_suspect = response.unreachable or response.stalled or work.may_crash_a_server
@@ -253,7 +248,7 @@ class RetryFailures:
         self._failed_rows -= len(final)
         if final:
             await self._store(final)
-            self._settle(len(final))
+            self._scheduler.settle(len(final))
             self._check_if_idle()
 
     async def _send_elsewhere(self, replica: _Replica) -> None:
@@ -267,7 +262,7 @@ class RetryFailures:
                 self._backlog.retry(row.work)
             else:
                 replica.failed_rows.append(row)
-        await self._give_up(replica, clock.now() - self._sender.began)
+        await self._give_up(replica, self._sender.elapsed_s)
 
     def _check_if_idle(self) -> None:
         """Check the replicas on which rows wait, if no other answer will show them to be well."""
@@ -280,11 +275,11 @@ class RetryFailures:
         if self._backlog.in_use[replica.number]:
             self._backlog.in_use[replica.number] = False
             self._backlog.wake()
-            self._start(self._check(replica))
+            self._scheduler.start(self._check(replica))
 
     async def _check(self, replica: _Replica) -> None:
         """Check a replica that is out of use meanwhile, and wait for it if it is not well."""
-        began_s = clock.now() - self._sender.began
+        began_s = self._sender.elapsed_s
         if diagnosis := await self._health.diagnose(self._sender, replica.number):
             replica.diagnosis = diagnosis
             replica.out_since = clock.now()
@@ -304,7 +299,9 @@ class RetryFailures:
         if all(_is_refused(other) for other in self._replicas):
             raise stop_error(diagnosis)
         name = "The server" if len(self._replicas) == 1 else f"Replica {replica.number + 1}"
-        self._say(f"{name} is out of use until it answers validly again: {cause_of(diagnosis)}")
+        self._scheduler.sink.say(
+            f"{name} is out of use until it answers validly again: {cause_of(diagnosis)}"
+        )
         await self._send_elsewhere(replica)
 
         async def diagnose() -> Response | None:
@@ -316,7 +313,7 @@ class RetryFailures:
         await await_recovery(
             diagnose, lambda: all(map(self._is_overdue, self._replicas)), self._patience_s(replica)
         )
-        self._say(f"{name} is back.")
+        self._scheduler.sink.say(f"{name} is back.")
 
     def _patience_s(self, replica: _Replica) -> float:
         """The longer a job has run, the longer it waits: it is less likely to be watched."""
@@ -329,4 +326,4 @@ class RetryFailures:
 
 
 def _is_refused(replica: _Replica) -> bool:
-    return bool(replica.diagnosis and failures.kind_of(replica.diagnosis) is FailureKind.ACCOUNT)
+    return bool(replica.diagnosis and kind_of(replica.diagnosis) is FailureKind.ACCOUNT)

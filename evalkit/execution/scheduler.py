@@ -17,11 +17,10 @@ import msgspec
 
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
-from evalkit.client.labeller import Labeller
 from evalkit.errors import InputError
 from evalkit.execution.failures import filler_limit
-from evalkit.execution.sender import RateLimiter, Sender, Sink
-from evalkit.execution.spending import Metering
+from evalkit.execution.sender import Labeller, RateLimiter, Sender, Sink
+from evalkit.execution.spending import Meter, RemoteMeter
 from evalkit.store.facts import ClientFacts, Response, Role
 from evalkit.task.request import Request, unique_mark
 from evalkit.task.variant import TaskVariant
@@ -110,14 +109,12 @@ class Backlog:
         await self._changed.wait()
 
     def _replica_for(self, home: int, avoided: int | None) -> int | None:
-        in_flight = self._in_flight
-        most = self._most_in_flight
-        if self.in_use[home] and home != avoided and in_flight[home] < most:
+        if self.in_use[home] and home != avoided and self._in_flight[home] < self._most_in_flight:
             return home
         usable = [replica for replica, is_used in enumerate(self.in_use) if is_used]
         wanted = [replica for replica in usable if replica != avoided] or usable
-        free = (replica for replica in wanted if in_flight[replica] < most)
-        return min(free, key=in_flight.__getitem__, default=None)
+        free = (replica for replica in wanted if self._in_flight[replica] < self._most_in_flight)
+        return min(free, key=self._in_flight.__getitem__, default=None)
 
 
 _SPARE_FILES = 128
@@ -192,7 +189,7 @@ class Workload:
 
     endpoint: Endpoint
     limiter: RateLimiter
-    meter: Metering | None
+    meter: Meter | RemoteMeter | None
     load: LoadPattern
     policy: PolicyFactory
     probes: Sequence[Request]  # any of the task's requests, to check the server with
@@ -342,11 +339,11 @@ class Scheduler:
 
     def settle(self, count: int) -> None:
         """Note that so many requests need no further attempt."""
-        self.backlog.unsettled = unsettled = self.backlog.unsettled - count
+        self.backlog.unsettled -= count
         if not self._has_all_work:
-            if unsettled <= self._room // 2:
+            if self.backlog.unsettled <= self._room // 2:
                 self._has_room.set()
-        elif not unsettled and not self._finished.is_set():
+        elif not self.backlog.unsettled and not self._finished.is_set():
             load = self.workload.load
             self._facts = self.sender.monitor.facts(load.most_in_flight if load.has_slots else 1)
             self._finished.set()

@@ -2,21 +2,29 @@
 
 import asyncio
 import math
+import secrets
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 from typing import NamedTuple
 from weakref import WeakSet
 
+from msgspec.json import encode
+
 from evalkit import clock
+from evalkit.analysis.scoring import expected_model, failed_if_other_model
 from evalkit.client.endpoint import Endpoint
-from evalkit.client.http import Reply
-from evalkit.client.labeller import Labeller, Prediction
+from evalkit.client.http import Reply, client_for
+from evalkit.client.labeller import Prediction, predictions_in
 from evalkit.client.probe import Unusable
 from evalkit.execution.failures import SHORTEST_PATIENCE_S, FailureKind, kind_of, stall_limit_s
-from evalkit.execution.spending import Hold, Metering, Size
+from evalkit.execution.spending import Hold, Meter, RemoteMeter, Size
+from evalkit.store.costs import Usage
 from evalkit.store.facts import ClientFacts, Response, Role
 from evalkit.store.manifest import Dialect
+from evalkit.task.confidence import ConfidenceReader
 from evalkit.task.request import Request, unique_mark
+from evalkit.task.variant import TaskVariant
 from evalkit.text import duration, listed
 
 _MARGIN = 1.01  # or jitter would put one request too many into the server's window
@@ -181,19 +189,125 @@ class ClientMonitor:
             self._worst_lag_s = max(self._worst_lag_s, lag_s)
 
 
-Record = Callable[[Response], None]
-
 _NOTICE_EVERY_S = 60
 
 
 class Sink(NamedTuple):
     """Where the results go: a pass file, or a job's journal. Only a job has the last two."""
 
-    record: Record  # takes every response
+    record: Callable[[Response], None]  # takes every response
     say: Callable[[str], None]  # takes messages for the user
     store: Callable[[list[Prediction]], Awaitable[None]] | None = None  # takes final outcomes
     # Starts or identifies a replica again. It returns its endpoint, or why it cannot be used.
     reconnect: Callable[[int], Awaitable[Endpoint | str]] | None = None
+
+
+_TIMER_RESOLUTION_S = 0.001
+# Any other field of a request may shape its body, so a change in one makes a new template.
+_NOT_IN_THE_TEMPLATE = ("prompt", "items")
+_template_key = attrgetter(*(f.name for f in fields(Request) if f.name not in _NOT_IN_THE_TEMPLATE))
+
+
+class Labeller:
+    """Sends requests to one backend and reads the answers. The scheduler decides when.
+
+    Reading is a step of its own, since a race leaves it until after the timing.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, variant: TaskVariant | None = None, cache_salt: str = ""
+    ) -> None:
+        self.endpoint = endpoint
+        self.in_flight: dict[Reply, asyncio.Task[object]] = {}  # the oldest first
+        self._variant = variant
+        self._cache_salt = cache_salt
+        self._clients = [client_for(endpoint)]
+        self._timer: asyncio.TimerHandle | None = None  # for the oldest request's time limit
+        self._is_salted_afresh = endpoint.salts_each_request
+        self._template: tuple[object, list[bytes]] = None, []
+        self._model = endpoint.reply_model
+
+    def body(self, request: Request) -> bytes:
+        """Encode a request. All but its prompt is encoded once for the requests that share it."""
+        if self._is_salted_afresh:
+            return self.endpoint.encode(request, self._cache_salt)
+        if (key := _template_key(request)) != self._template[0]:
+            placeholder = secrets.token_hex(16)
+            body = self.endpoint.encode(replace(request, prompt=placeholder), self._cache_salt)
+            self._template = key, body.split(placeholder.encode())
+        return encode(request.prompt)[1:-1].join(self._template[1])
+
+    async def send(
+        self,
+        body: bytes,
+        response: Response,
+        confidence: ConfidenceReader | None = None,
+        before_resending: Callable[[Response], Awaitable[None]] | None = None,
+    ) -> None:
+        """Send a body and fill in the response, also when the task is cancelled.
+
+        It is sent again only if it met a kept connection that the server had already closed.
+        """
+        task = asyncio.current_task()
+        assert task
+        while True:
+            self.in_flight[reply := Reply(self.endpoint, response, confidence)] = task
+            if not self._timer:
+                self._end_overdue_requests()
+            try:
+                await self._clients[-1].exchange(body, reply)
+            except asyncio.CancelledError:
+                if reply in self.in_flight or task.uncancel():
+                    response.failure = "abandoned"
+                    raise
+                reply.time_out()
+            finally:
+                self.in_flight.pop(reply, None)
+                reply.close()
+            if response.failure != "connection" or not reply.met_a_closed_connection:
+                return
+            if before_resending:
+                await before_resending(response)
+            response.failure = None
+            response.error = ""
+
+    def time_out(self, reply: Reply) -> None:
+        """End a request that is in flight, as a timeout."""
+        self.in_flight.pop(reply).cancel()
+
+    def predictions(self, response: Response) -> list[Prediction]:
+        """Read a response into a prediction for each row. Another model's answer is a failure."""
+        assert self._variant
+        self._model = self._model or expected_model(self.endpoint.engine.model, [response])
+        if (checked := failed_if_other_model(response, self._model)) is not response:
+            response.failure = checked.failure
+            response.error = checked.error
+        return predictions_in(response, self._variant)
+
+    def move_to(self, endpoint: Endpoint) -> None:
+        """Send further requests to a server that was started again, perhaps on another port."""
+        if endpoint.urls != self.endpoint.urls:
+            self.endpoint = endpoint
+            self._clients.append(client_for(endpoint))
+
+    async def aclose(self) -> None:
+        """Close every connection."""
+        if self._timer:
+            self._timer.cancel()
+        for client in self._clients:
+            await client.aclose()
+
+    def _end_overdue_requests(self) -> None:
+        """Time out what is overdue, and set one timer for the oldest request that is not."""
+        is_on_a_timer = self._timer is not None
+        self._timer = None
+        for reply in list(self.in_flight):
+            left_s = reply.sent + self.endpoint.timeout_s - clock.now()
+            if left_s > _TIMER_RESOLUTION_S or not is_on_a_timer:
+                loop = asyncio.get_running_loop()
+                self._timer = loop.call_later(left_s, self._end_overdue_requests)
+                return
+            self.time_out(reply)
 
 
 class Sender:
@@ -208,9 +322,15 @@ class Sender:
         *,
         worker: int = 0,
         records_lateness: bool = False,
-        meter: Metering | None = None,
+        meter: Meter | RemoteMeter | None = None,
     ) -> None:
-        self._meter = meter
+        # A priced request is reserved and then settled. Any other is only added to the usage.
+        self._meter: Meter | RemoteMeter | None = None
+        self._unpriced_usage: Usage | None = None
+        if isinstance(meter, Meter) and not meter.is_priced:
+            self._unpriced_usage = meter.usage
+        else:
+            self._meter = meter
         self.waits_for_room = True  # under the cap on spending
         self.labeller = labeller
         self.slowest_s = slowest_s  # of the requests that were answered
@@ -221,6 +341,11 @@ class Sender:
         self._limiter = limiter
         self._sink = sink
         self._noticed_at = -math.inf
+
+    @property
+    def elapsed_s(self) -> float:
+        """The time since this sender was made, on the same scale as a response's `sent_s`."""
+        return clock.now() - self.began
 
     async def send(
         self,
@@ -238,7 +363,7 @@ class Sender:
         body = body or self.labeller.body(request)
         limiter = self._limiter
         meter = self._meter
-        size = Size.of(body, is_trial=is_trial) if meter and meter.is_priced else None
+        size = Size.of(body, is_trial=is_trial) if meter else None
         due = clock.now() if due is None else due
         attempts = 0
         held_s = 0.0
@@ -247,7 +372,7 @@ class Sender:
         async def reserve_again(broken: Response) -> None:
             """Count a request whose kept connection broke, since the server may have read it."""
             nonlocal hold
-            assert meter and size
+            assert meter and size and hold
             settled = hold
             hold = None
             meter.settle(settled, broken)
@@ -283,7 +408,9 @@ class Sender:
                 response.slot_s = now - due
                 if response.failure == "abandoned" and role == "lead-in":
                     self.monitor.stalled_slots += 1
-                if meter and (hold or not size):
+                if self._unpriced_usage:
+                    self._unpriced_usage.add(response)
+                elif meter and hold:
                     meter.settle(hold, response)
                 if response.error:
                     response.error = request.masked_in(response.error)

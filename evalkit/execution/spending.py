@@ -6,8 +6,8 @@ the requests in flight, and for those that a kill cuts off.
 
 import asyncio
 import math
-from collections.abc import Callable, Coroutine, Mapping
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -66,18 +66,11 @@ class Hold(NamedTuple):
     test_cap: int  # unless 0, a copy with this cap is to be sent first, under this hold
 
 
-class Metering(Protocol):
-    """A `Meter`, or a worker's link to one."""
+class RemoteMeter(NamedTuple):
+    """A worker's link to the `Meter` of a priced backend."""
 
-    @property
-    def is_priced(self) -> bool:
-        """Whether a request must be reserved before it is sent."""
-
-    async def reserve(self, size: Size, may_wait: bool) -> Hold:
-        """Set aside the most that a request can cost."""
-
-    def settle(self, hold: Hold | None, response: Response) -> None:
-        """Count a response, in place of what was set aside for it."""
+    reserve: Callable[[Size, bool], Awaitable[Hold]]
+    settle: Callable[[Hold, Response], None]
 
 
 def require_prices(cap: float | None, backends: Mapping[str, Backend]) -> None:
@@ -199,6 +192,7 @@ class Meter:
         self._cap_test: Literal["due", "sent", "done"] = "due"  # whether a cap limits reasoning
         self._overrun = ""  # describes an answer that was billed for more than its cap
         self.is_priced = account.priced
+        self.usage = account.usage
         self._uncounted_before = account.usage.uncounted
 
     def begin_turn(self) -> None:
@@ -221,18 +215,16 @@ class Meter:
         if test_cap:
             self._cap_test = "sent"
         account.held = account.held.plus(hold.tokens)
-        account.in_flight = account.in_flight + 1
+        account.in_flight += 1
         ledger.save()
         return hold
 
-    def settle(self, hold: Hold | None, response: Response) -> None:
+    def settle(self, hold: Hold, response: Response) -> None:
         """Count a response, in place of what was set aside for it."""
         account = self._account
-        is_known = self._account.usage.add(response)
-        if hold is None:
-            return
+        is_known = self.usage.add(response)
         account.held = account.held.plus(hold.tokens, -1)
-        account.in_flight = account.in_flight - 1
+        account.in_flight -= 1
         if not is_known:
             account.unknown = account.unknown.plus(hold.tokens)
         self._note_the_output(hold, response)
@@ -272,7 +264,6 @@ class Meter:
         account = self._account
         while True:
             prices = account.price_per_million
-            usage = account.usage
             if prices and not (self._overrun and ledger.in_flight):
                 self._require_bounds(size)
             needed = prices.at_most(*self._most_tokens(size)) if prices else 0.0
@@ -281,7 +272,7 @@ class Meter:
                 not (ledger.is_used_up or (prices and self._overrun)) and needed <= ledger.left()
             )
             # A job's first goes alone, to show that tokens are counted, and how.
-            awaits_the_first = may_wait and prices and not usage.answers
+            awaits_the_first = may_wait and prices and not self.usage.answers
             if has_room and not (
                 account.in_flight and (awaits_the_first or self._cap_test == "sent")
             ):
@@ -294,8 +285,7 @@ class Meter:
 
     def _require_bounds(self, size: Size) -> None:
         """Raise InputError if nothing bounds a request's cost, or nothing will tell it."""
-        usage = self._account.usage
-        if usage.uncounted > self._uncounted_before and not usage.answers:
+        if self.usage.uncounted > self._uncounted_before and not self.usage.answers:
             raise InputError(
                 "--max-cost needs a server that counts tokens, and this one's answer had no "
                 "counts; some give them only with stream = false"

@@ -12,7 +12,7 @@ import site
 import socket
 import tempfile
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -27,7 +27,7 @@ from evalkit.errors import EvalkitError, InputError
 from evalkit.execution.failures import WorkStopped
 from evalkit.execution.scheduler import Executor, Source, Workload, schedule
 from evalkit.execution.sender import Sink
-from evalkit.execution.spending import Hold, Meter, Size
+from evalkit.execution.spending import Meter, RemoteMeter
 from evalkit.store.facts import ClientFacts, Response
 
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -106,14 +106,6 @@ class _Call(NamedTuple):
     number: int | None = None  # where the worker awaits the result
 
 
-class _RemoteMeter(NamedTuple):
-    """A worker's link to the meter of a priced backend."""
-
-    reserve: Callable[[Size, bool], Awaitable[Hold]]
-    settle: Callable[[Hold | None, Response], None]
-    is_priced: bool = True
-
-
 class RayWorker:
     """The class of each actor. The scheduler has a thread of its own, so no call waits on it."""
 
@@ -144,7 +136,7 @@ class RayWorker:
         notifiers = partial(notify, "record"), partial(notify, "say")
         sink = Sink(*notifiers, partial(ask, "store"), partial(ask, "reconnect"))
         if is_priced:
-            meter: Any = _RemoteMeter(partial(ask, "reserve"), partial(notify, "settle"))
+            meter = RemoteMeter(partial(ask, "reserve"), partial(notify, "settle"))
             workload = replace(workload, meter=meter)
         source = partial(ask, "source")
         self._calls = calls
@@ -187,7 +179,7 @@ async def _execute(
     handlers |= {"reserve": meter.reserve, "settle": meter.settle}
 
     def count_and_record(response: Response) -> None:
-        meter.settle(None, response)
+        meter.usage.add(response)
         sink.record(response)
 
     if not meter.is_priced:  # which spares the workers two calls a request

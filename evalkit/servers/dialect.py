@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from evalkit.analysis.scoring import is_other_model
-from evalkit.client.engines.generic import Engine
 from evalkit.client.probe import Unusable
 from evalkit.execution.sender import Requester
 from evalkit.servers.server import Server
@@ -106,7 +105,7 @@ def can_switch_reasoning_off(requester: Requester, request: Request) -> bool:
     is_users = request.is_as_written or re.search(
         "reason|think", f"{endpoint.extra_body} {endpoint.omit}"
     )
-    return endpoint.engine.name == Engine.name and not (is_users or request.decoding.thinking)
+    return endpoint.engine.is_generic and not (is_users or request.decoding.thinking)
 
 
 def _failed(reply: Response) -> bool:

@@ -1,6 +1,5 @@
 """Check with a few unscored requests that a backend does what the task asks."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, cycle, islice, starmap
@@ -9,7 +8,6 @@ from typing import NamedTuple, get_args
 
 import msgspec
 
-from evalkit.client.engines.generic import Engine
 from evalkit.client.probe import Unusable
 from evalkit.execution.sender import Requester
 from evalkit.servers.dialect import (
@@ -83,7 +81,7 @@ async def with_a_cached_rubric(
     endpoint = requester.endpoint
     is_long = (reply.prompt_tokens or 0) >= _FEWEST_CACHED or reply.cache_write_tokens
     is_ours = not request.is_as_written and "prompt_cache_options" not in endpoint.extra_body
-    is_hosted = endpoint.engine.name == Engine.name and endpoint.engine.shared_cache
+    is_hosted = endpoint.engine.is_generic and endpoint.engine.shared_cache
     if not (is_long and is_ours and is_hosted and (request.rubric or request.earlier)):
         return dialect
 
@@ -240,7 +238,7 @@ async def _check_variant(
         )
     replies = [typical, long_reply]
     # A rubric that never reaches the model is not counted, which is no sign of a cut prompt.
-    counted_request = dataclasses.replace(longest, rubric="") if drops_rubric else longest
+    counted_request = replace(longest, rubric="") if drops_rubric else longest
     problems = [
         *thinking_problems(longest, replies),
         *_length_problems(counted_request, long_reply, server.identity),
@@ -341,9 +339,7 @@ async def reuses_items(requester: Requester, variant: TaskVariant) -> bool | Non
             break
     if not pairs or _share_reused(pairs, _NOTICEABLE) >= 2 / 3:
         return True if pairs else None
-    if requester.endpoint.engine.name != Engine.name or any(
-        pair.again.cached_tokens for pair in pairs
-    ):
+    if not requester.endpoint.engine.is_generic or any(pair.again.cached_tokens for pair in pairs):
         return False
     # One address may be a load balancer, whose replicas each have a cache that nothing counts.
     for _ in range(2):

@@ -56,7 +56,7 @@ async def locate(probe: Probe) -> None:
 
 
 async def detect(
-    probe: Probe, name: str | None, model: str | None, usual_model: str | None = None
+    probe: Probe, name: str | None, model: str | None, usual_model: str | None
 ) -> tuple[Engine, str | None]:
     """Return the engine at an address and, if a gateway does not list the model, some advice.
 
@@ -125,19 +125,14 @@ class ServerChanged(Unusable):
 
 
 async def engine_at(
-    probe: Probe,
-    backend: Backend,
-    model: str | None,
-    known: Identity | None,
-    *,
-    strict: bool,
-    usual_model: str | None = None,
+    settings: "ServerSettings", probe: Probe, model: str | None, known: Identity | None
 ) -> tuple[Engine, str | None]:
     """Detect the engine. Unless `strict`, accept a server that does not say what it serves."""
+    backend = settings.launcher.backend
     try:
-        engine, doubt = await _once_loaded(probe, backend, model, usual_model)
+        engine, doubt = await _once_loaded(probe, backend, model, settings.usual_model)
     except Unusable:
-        if strict:
+        if settings.strict:
             raise
         kind = await kind_of(probe, known.engine if known else backend.engine)
         engine = await kind.serving(probe, known.model if known else model or "default")
@@ -183,19 +178,6 @@ def combined_identity(replicas: list[Identity], known: Identity | None) -> Ident
     return msgspec.structs.replace(
         first, slots=first.slots and sum(found.slots or 0 for found in replicas)
     )
-
-
-async def require_unchanged(
-    earlier: Probe, engine: Engine, known: Identity, secrets: Secrets
-) -> bool:
-    """Raise ServerChanged if a server has changed. Return false if it no longer answers."""
-    probe = Probe(earlier.session, earlier.address)
-    if not (served := await engine.models(probe)):
-        return not await engine.models(earlier)
-    if await engine.is_served(earlier) and not await engine.is_served(probe):
-        _require_no([f"model {engine.model} → {', '.join(served[:3])}"])
-    _require_no((await identity_at(probe, engine, secrets)).changes_from(known))
-    return True
 
 
 def _require_no(changes: list[str]) -> None:
@@ -280,7 +262,7 @@ class Server:
 
     async def identify_again(self, replica: int) -> None:
         """Raise Unusable unless a replica that was away answers, and as the same model."""
-        probe = Probe(self.probes[replica].session, self.probes[replica].address)
+        probe = self.probes[replica].fresh()
         *_, identity = await _identify(
             self.settings, probe, self.endpoint.engine.model, self.identity
         )
@@ -288,10 +270,23 @@ class Server:
 
     async def require_unchanged(self) -> bool:
         """Raise ServerChanged if a replica has other software or weights. Say if all answered."""
-        engine = self.endpoint.engine
-        secrets = self.endpoint.secrets
-        answered = [await require_unchanged(p, engine, self.identity, secrets) for p in self.probes]
+        answered = [await self._require_unchanged_replica(probe) for probe in self.probes]
         return all(answered)
+
+    async def _require_unchanged_replica(self, earlier: Probe) -> bool:
+        """Raise ServerChanged if a replica has changed. Return False if it no longer answers.
+
+        `earlier` still holds the replies from when the server was opened.
+        """
+        engine = self.endpoint.engine
+        probe = earlier.fresh()
+        if not (served := await engine.models(probe)):
+            return not await engine.models(earlier)
+        if await engine.is_served(earlier) and not await engine.is_served(probe):
+            _require_no([f"model {engine.model} → {', '.join(served[:3])}"])
+        identity = await identity_at(probe, engine, self.endpoint.secrets)
+        _require_no(identity.changes_from(self.identity))
+        return True
 
     async def unload(self) -> None:
         """Unload the model from every replica."""
@@ -324,14 +319,12 @@ async def open_server(
 
     Raises Unusable if it cannot be had, or is not the server that is `known`.
     """
-    launcher = settings.launcher
     backend = settings.launcher.backend
-    launch = launcher.launch(load)
-    kept = settings.kept
+    launch = settings.launcher.launch(load)
     async with AsyncExitStack() as stack:
         session = await stack.enter_async_context(open_session(settings.headers, backend.proxy))
         probes = [Probe(session, Address.parse(url)) for url in launch.urls]
-        process = kept.take(launch)
+        process = settings.kept.take(launch)
         startup_s = None
         is_new = launch.command and not process
         if is_new:
@@ -341,7 +334,7 @@ async def open_server(
                 launch.command, launch.env, settings.base, settings.log, settings.secrets
             )
         if process:
-            stack.enter_context(kept.holding(launch, process, keep=settings.keeps_running))
+            stack.enter_context(settings.kept.holding(launch, process, keep=settings.keeps_running))
         if process and is_new:
             startup_s = await process.await_ready(probes, settings.start_timeout_s)
         found = {}
@@ -380,15 +373,7 @@ async def _identify(
     settings: ServerSettings, probe: Probe, model: str | None, known: Identity | None
 ) -> tuple[Engine, str | None, Identity]:
     """Return a replica's engine, what it lists if not our model, and its identity."""
-    launcher = settings.launcher
-    engine, unlisted = await engine_at(
-        probe,
-        launcher.backend,
-        model,
-        known,
-        strict=settings.strict,
-        usual_model=settings.usual_model,
-    )
+    engine, unlisted = await engine_at(settings, probe, model, known)
     identity = await identity_at(probe, engine, settings.secrets)
-    digest = launcher.gguf_digest or identity.digest
+    digest = settings.launcher.gguf_digest or identity.digest
     return engine, unlisted, msgspec.structs.replace(identity, digest=digest)

@@ -12,13 +12,12 @@ import msgspec
 
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
-from evalkit.client.labeller import Labeller
 from evalkit.client.probe import Unreachable, Unusable
 from evalkit.execution.failures import FailureKind, kind_of, points_to_an_outage
 from evalkit.execution.loads import ClosedLoop
 from evalkit.execution.recovery import HealthCheck, await_recovery, stop_error
 from evalkit.execution.scheduler import PolicyFactory, Workload
-from evalkit.execution.sender import Requester, Sender, Sink
+from evalkit.execution.sender import Labeller, Requester, Sender, Sink
 from evalkit.servers.server import Server, ServerChanged, ServerSettings, open_server
 from evalkit.store.facts import Response, Role
 from evalkit.store.manifest import BackendFacts, StoredFinding
@@ -103,11 +102,7 @@ class ServerSession:
         server = await self.server_for(load)
         async with aclosing(Labeller(server.endpoint, cache_salt=unique_mark())) as labeller:
             sender = Sender(
-                labeller,
-                self.settings.limiter,
-                sink,
-                slowest_s,
-                meter=self.settings.meter,
+                labeller, self.settings.limiter, sink, slowest_s, meter=self.settings.meter
             )
             stalls = asyncio.create_task(sender.watch_for_stalls(lambda _: bool(slowest_s)))
             try:
@@ -140,8 +135,7 @@ class ServerSession:
     def watching(self, sink: Sink) -> Sink:
         """Return a sink that also shows its responses, and no earlier ones, to `was_away`."""
         self._met_a_closed_port = False
-        last_sent = self._last_sent
-        last_sent.clear()
+        self._last_sent.clear()
 
         def record(response: Response) -> None:
             sink.record(response)
@@ -150,10 +144,10 @@ class ServerSession:
                 self.slowest_s = max(self.slowest_s, response.latency_s)
             elif response.unreachable:
                 self._met_a_closed_port = True
-            if response.role != "warm-up" and (
-                response.sent_s >= last_sent.get(response.replica, response).sent_s
-            ):
-                last_sent[response.replica] = response
+            if response.role != "warm-up":
+                latest = self._last_sent.get(response.replica, response)
+                if response.sent_s >= latest.sent_s:
+                    self._last_sent[response.replica] = response
 
         return sink._replace(record=record)
 

@@ -13,7 +13,7 @@ from yarl import URL
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.engines.compatible import Vllm
-from evalkit.client.labeller import Labeller
+from evalkit.execution.sender import Labeller
 from evalkit.store.facts import Response
 from evalkit.store.race import Race
 from evalkit.store.secrets import Secrets

@@ -13,7 +13,7 @@ from pytest import approx
 
 import evalkit
 from evalkit import clock
-from evalkit.client.labeller import Labeller
+from evalkit.execution.sender import Labeller
 from evalkit.store.passes import add_checksums, digest_of
 from tests.support.faults import (
     VERBS,

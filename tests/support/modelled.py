@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from evalkit import clock
-from evalkit.client.labeller import Labeller
+from evalkit.execution.sender import Labeller
 from evalkit.servers.simulator import Slots
 from tests.support.mock import GOOD
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 from urllib.parse import quote
 
-from evalkit.client.engines.generic import Engine, SelfHostedEngine, last_part
+from evalkit.client.engines.generic import Engine, SelfHostedEngine, last_part, model_entries
 from evalkit.client.probe import Probe
-from evalkit.client.stream import StreamReader, entries, number_at, text_at
-from evalkit.store.facts import Response
+from evalkit.client.stream import number_at, text_at
 from evalkit.store.manifest import Identity
 from evalkit.task.request import Request
 from evalkit.task.shapes.config import as_json
@@ -32,6 +31,7 @@ class LlamaCpp(SelfHostedEngine):
         props = await probe.json("/props")
         if not number_at(props, "total_slots"):  # a router, which starts a server for each model
             props = await probe.json(f"/props{self._model_query}")
+        listing = await self._listing(probe)
         return Identity(
             engine=self.name,
             model=self.model,
@@ -39,8 +39,8 @@ class LlamaCpp(SelfHostedEngine):
             source=last_part(text_at(props, "model_path")),
             weight_format="gguf",
             quantization=text_at(props, "model_ftype"),
-            parameters=number_at(await self._listing(probe), "meta", "n_params"),
-            weight_bytes=number_at(await self._listing(probe), "meta", "size"),
+            parameters=number_at(listing, "meta", "n_params"),
+            weight_bytes=number_at(listing, "meta", "size"),
             slots=number_at(props, "total_slots"),
             context=number_at(props, "default_generation_settings", "n_ctx"),
         )
@@ -101,10 +101,9 @@ async def _adapters(probe: Probe) -> dict[str, str]:
 
     A request with the listed name is answered by the base model.
     """
-    listed = entries(await probe.json("models"), "data")
     return {
         str(entry.get("id")): f"{entry['parent']}:{entry.get('id')}"
-        for entry in listed
+        for entry in await model_entries(probe)
         if entry.get("parent")
     }
 
@@ -123,7 +122,6 @@ class Sglang(SelfHostedEngine):
         "sglang:num_retracted_requests_total": "preempted",
     }
     gauge_names: ClassVar = {"sglang:num_queue_reqs": "waiting", "sglang:token_usage": "kv_cache"}
-    reports_cache: bool = False
     speculates: bool = False
 
     @classmethod
@@ -131,7 +129,7 @@ class Sglang(SelfHostedEngine):
         info = await _fetch_server_info(probe)
         return cls(
             (await _adapters(probe)).get(model, model),
-            reports_cache=info.get("enable_cache_report") is True,
+            omits_zero_cached_tokens=info.get("enable_cache_report") is True,
             speculates=bool(text_at(info, "speculative_algorithm")),
         )
 
@@ -165,8 +163,3 @@ class Sglang(SelfHostedEngine):
     def choice_fields(self, choices: tuple[str, ...]) -> dict[str, Any]:
         escaped = (re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", choice) for choice in choices)
         return {"regex": f"({'|'.join(escaped)})"}
-
-    def reader(self, response: Response) -> StreamReader:
-        if self.reports_cache:
-            response.cached_tokens = 0  # it leaves the count out when it is zero
-        return super().reader(response)

@@ -5,12 +5,16 @@ from typing import Any, ClassVar, Literal
 
 from evalkit.client.probe import Probe
 from evalkit.client.stream import ChatStream, StreamReader, entries, logprob_fields, text_at
-from evalkit.store.facts import Response
 from evalkit.store.manifest import CacheControl, CacheMarker, Identity
 from evalkit.task.request import Request
 from evalkit.task.shapes.config import ConstraintKind
 from evalkit.task.task import Decoding
 from evalkit.task.written import filled, item_position
+
+
+async def model_entries(probe: Probe) -> list[dict[str, Any]]:
+    """Return the entries of the server's OpenAI-style list of models."""
+    return entries(await probe.json("models"), "data")
 
 
 def neutral_sampling(decoding: Decoding, repeat_field: str, no_top_k: int) -> dict[str, Any]:
@@ -48,6 +52,7 @@ class Engine:
     name: ClassVar[str] = "openai"
     api: ClassVar[Literal["openai", "ollama"]] = "openai"
     chat_route: ClassVar[str] = "chat/completions"
+    reader: ClassVar[type[StreamReader]] = ChatStream  # parses a reply into its response
     cache_control: ClassVar[CacheControl] = "none"
     constraint: ClassVar[ConstraintKind] = "object"
     keeps_connections: ClassVar[bool] = True
@@ -67,6 +72,12 @@ class Engine:
     shared_cache: bool = True
     streams: bool = True
     may_think: bool = True  # false where the server says that its model cannot
+    omits_zero_cached_tokens: bool = False  # so a missing count means 0, and not unknown
+
+    @property
+    def is_generic(self) -> bool:
+        """Whether the server is none of the known engines, such as a hosted API or a gateway."""
+        return self.name == Engine.name
 
     @classmethod
     async def serving(cls, probe: Probe, model: str) -> "Engine":
@@ -76,14 +87,12 @@ class Engine:
     @classmethod
     async def recognises(cls, probe: Probe) -> bool:
         """Return whether the server runs this engine."""
-        listed = entries(await probe.json("models"), "data")
-        return any(entry.get("owned_by") == cls.name for entry in listed)
+        return any(entry.get("owned_by") == cls.name for entry in await model_entries(probe))
 
     @classmethod
     async def models(cls, probe: Probe) -> list[str]:
         """Return the names of the models that the server lists."""
-        listed = entries(await probe.json("models"), "data")
-        return [name for entry in listed if (name := text_at(entry, "id"))]
+        return [name for entry in await model_entries(probe) if (name := text_at(entry, "id"))]
 
     async def is_served(self, probe: Probe) -> bool:
         """Return False if the server lists its models and this one is not among them."""
@@ -99,11 +108,12 @@ class Engine:
     def body(self, request: Request) -> dict[str, Any]:
         """Return the JSON body of a chat request."""
         decoding = request.decoding
+        cap_field = self.cap_field or self.cap_fields[0]
         body = {
             "model": self.model,
             "messages": request.messages(),
             "temperature": decoding.temperature,
-            self.cap_field or self.cap_fields[0]: decoding.max_tokens,
+            cap_field: decoding.max_tokens,
             "stream": self.streams,
         }
         if decoding.temperature:  # at 0 it changes nothing, and keeps mlx_lm from batching
@@ -118,14 +128,10 @@ class Engine:
             schema = {"name": "answer", "strict": True, "schema": request.schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         if request.is_as_written:
-            body = filled(decoding, body, self.cap_field or self.cap_fields[0])
+            body = filled(decoding, body, cap_field)
         elif self.cache_marker:
             body |= _with_the_rubric_marked(request.messages(), self.cache_marker)
         return body | decoding.sampler | logprob_fields(request)
-
-    def reader(self, response: Response) -> StreamReader:
-        """Return a parser that records a streamed reply in `response`."""
-        return ChatStream(response)
 
     async def counters(self, probe: Probe) -> dict[str, float]:
         """Return the server's running totals, each summed over its Prometheus labels."""
@@ -154,7 +160,7 @@ class Engine:
 
     async def _listing(self, probe: Probe) -> dict[str, Any]:
         """Return the model's entry in the server's list of models, or an empty one."""
-        for entry in entries(await probe.json("models"), "data"):
+        for entry in await model_entries(probe):
             aliases = entry.get("aliases")
             names = [entry.get("id"), *(aliases if isinstance(aliases, list) else ())]
             if self.model in names or f"models/{self.model}" in names:  # as Gemini lists them

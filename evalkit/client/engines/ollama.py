@@ -19,7 +19,6 @@ from evalkit.client.stream import (
     seconds_at,
     text_at,
 )
-from evalkit.store.facts import Response
 from evalkit.store.manifest import CacheControl, Identity
 from evalkit.task.request import Request
 from evalkit.task.task import SAMPLER_FIELDS, Decoding, count_words, looks_truncated
@@ -145,6 +144,7 @@ class Ollama(Engine):
     name = "ollama"
     api = "ollama"
     chat_route = "/api/chat"
+    reader = _OllamaStream
     cache_control: ClassVar[CacheControl] = "unload"
     constraint = "value"
     cap_fields = ("num_predict",)
@@ -195,7 +195,7 @@ class Ollama(Engine):
 
     def body(self, request: Request) -> dict[str, Any]:
         decoding = request.decoding
-        written = written_body(request.decoding)
+        written = written_body(decoding)
         if untranslated := written.keys() - _TRANSLATED - _OF_NO_EFFECT:
             raise Unusable(
                 f"Ollama's own API has no {', '.join(sorted(untranslated))}: to send the request "
@@ -230,9 +230,6 @@ class Ollama(Engine):
             return body | {"format": "json"} if "response_format" in written else body
         return body | {"format": request.schema}
 
-    def reader(self, response: Response) -> StreamReader:
-        return _OllamaStream(response)
-
     async def rendered_prompt(self, probe: Probe, request: Request) -> str | None:
         body = self.body(request.capped(1)) | {"stream": False, "_debug_render_only": True}
         with suppress(Unusable, *UNREADABLE):
@@ -245,7 +242,7 @@ class Ollama(Engine):
             await probe.fetch("/api/chat", {"model": self.model, "messages": [], "keep_alive": 0})
             # The reply comes before the memory is free.
             for _ in range(_UNLOAD_POLLS):
-                loaded = await Probe(probe.session, probe.address).json("/api/ps")
+                loaded = await probe.fresh().json("/api/ps")
                 if not self._entry_in(loaded):
                     return
                 await asyncio.sleep(0.1)
