@@ -13,7 +13,7 @@ from evalkit.cli.main import exit_code_of
 from evalkit.client.endpoint import Endpoint
 from evalkit.servers import machine
 from evalkit.servers import machine as gpu
-from evalkit.servers.model_check import Tally
+from evalkit.servers.model_check import RecheckCounts
 from evalkit.servers.simulator import Behaviour, Simulator
 from tests.support.helpers import write_panel
 from tests.support.mock import Mock
@@ -91,7 +91,7 @@ def trusted_model(monkeypatch):
     """The model is not asked again about its old answers, so that a test can count the others."""
 
     async def agree(requester, variant, known, *_):
-        return Tally(len(known))
+        return RecheckCounts(len(known))
 
     for module in ("label.model_watch", "race.runner"):
         monkeypatch.setattr(f"evalkit.verbs.{module}.ask_again", agree)

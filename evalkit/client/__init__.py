@@ -1,1 +1,1 @@
-"""Send a request to a server and read its reply. Start at `labeller.py`."""
+"""Encode a request, send it over HTTP and parse its reply. Start at `http.py`."""

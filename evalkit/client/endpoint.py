@@ -1,4 +1,4 @@
-"""Where a backend's requests go, and the bytes that they are sent as."""
+"""A backend's endpoint: its URLs, headers and limits, and the body that a request is sent as."""
 
 import secrets
 from dataclasses import dataclass, replace
@@ -15,10 +15,10 @@ from evalkit.store.secrets import Secrets, without_query_values
 from evalkit.task.request import Request
 
 
-def _merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+def _deep_merge(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
     """Return `body` with `extra` merged into it recursively. `extra` wins any conflict."""
     return body | {
-        key: _merged(body[key], value)
+        key: _deep_merge(body[key], value)
         if isinstance(value, dict) and isinstance(body.get(key), dict)
         else value
         for key, value in extra.items()
@@ -27,7 +27,7 @@ def _merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """All that it takes to send a request to a backend, here or in a worker."""
+    """The settings needed to send requests to one backend. It can be pickled for a worker."""
 
     engine: Engine
     urls: list[URL]  # one for each replica
@@ -41,8 +41,8 @@ class Endpoint:
     context: int | None = None  # in tokens, where the server says
     through_sdk: bool = False
     started_here: bool = False  # evalkit started the server, so it has no other users
-    dropped: tuple[str, ...] = ()
-    reply_model: str | None = None  # as its replies must name it, where that is known
+    dropped: tuple[str, ...] = ()  # body fields that the server rejects
+    reply_model: str | None = None  # the model name that replies must carry, if known
 
     @cached_property
     def streams(self) -> bool:
@@ -64,14 +64,16 @@ class Endpoint:
 
     @property
     def cache_control(self) -> CacheControl:
-        """What evalkit can do about this server's prefix cache."""
-        is_lost = "cache_salt" in self.omit or {"cache_salt", "cache_prompt"} & {*self.dropped}
-        would_disturb = self.engine.cache_control == "unload" and not self.started_here
-        return "none" if is_lost or would_disturb else self.engine.cache_control
+        """How evalkit can control this server's prefix cache, if at all."""
+        is_field_dropped = "cache_salt" in self.omit or {"cache_salt", "cache_prompt"} & {
+            *self.dropped
+        }
+        would_disturb_others = self.engine.cache_control == "unload" and not self.started_here
+        return "none" if is_field_dropped or would_disturb_others else self.engine.cache_control
 
     @property
     def may_reuse_items(self) -> bool:
-        """Whether nothing that evalkit does keeps the server from caching an item's own text."""
+        """Whether the server may cache an item's own text, since evalkit cannot prevent it."""
         control = self.cache_control
         return control == "none" or (control == "switch" and self.engine.shared_cache)
 
@@ -90,7 +92,7 @@ class Endpoint:
         body = self.engine.body(request)
         for key in (*self.omit, *self.dropped):
             body.pop(key, None)
-        return _merged(body, self.extra_body) if self.extra_body else body
+        return _deep_merge(body, self.extra_body) if self.extra_body else body
 
     def encode(self, request: Request, pass_salt: str) -> bytes:
         """Encode a request's body, with a cache salt where the engine takes one."""

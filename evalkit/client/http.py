@@ -1,4 +1,9 @@
-"""Carry a request over HTTP, on bare connections or with aiohttp, and time its reply."""
+"""Send a request's bytes over HTTP, and time its reply.
+
+A `Reply` collects what comes back into a `Response`. An `HttpClient` feeds it: `LeanClient` by
+default, which speaks HTTP/1.1 on asyncio connections to keep the client's CPU time low, or else
+`AiohttpClient`, or the openai SDK in `sdk.py`.
+"""
 
 import asyncio
 import zlib
@@ -16,49 +21,72 @@ from yarl import URL
 
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
-from evalkit.client.probe import KEPT_IDLE_S, PLAIN_HEADERS, describe, open_session, tls_context
-from evalkit.client.stream import error_code, error_message, is_cache_hit, retry_after_s, tokens_in
+from evalkit.client.probe import (
+    KEEP_ALIVE_S,
+    PLAIN_HEADERS,
+    describe_error,
+    open_aiohttp_session,
+    tls_context,
+)
+from evalkit.client.stream import (
+    error_code,
+    error_message,
+    is_cache_hit,
+    parse_logprobs,
+    retry_after_s,
+)
 from evalkit.store.facts import Failure, Response
 from evalkit.task.confidence import ConfidenceReader
 
-# After the protocol's last line, reading the body's end keeps the connection.
-LAST_BYTES_S = 0.01
+# How long to wait for the end of the body after the last event, so the connection can be reused.
+_BODY_END_WAIT_S = 0.01
 
-_ERROR_BODY_BYTES = 65_536
-_ERROR_CHARS = 1000
-_NAME_CHARS = 200
-_OVERSIZED_CHARS = 10_000
+_MAX_ERROR_BODY_BYTES = 65_536
+_MAX_ERROR_CHARS = 1000
+_MAX_NAME_CHARS = 200
+_MAX_OVERSIZED_TEXT_CHARS = 10_000
 # OpenAI's reasoning models refuse an answer whose cap left no room for text. The error has no code.
-_AT_THE_CAP = "max_tokens or model output limit was reached"
-_FROM_THE_SERVER = ("text", "reasoning", "refusal", "finish_reason", "model", "reply_id")
+_OUTPUT_CAP_ERROR = "max_tokens or model output limit was reached"
+_SERVER_TEXT_FIELDS = ("text", "reasoning", "refusal", "finish_reason", "model", "reply_id")
+
+_MAX_FRAMING_BYTES = 2**17  # of headers, trailers and chunk lines, with no body in between
+_INFLATE_STEP_BYTES = 2**16  # small steps let the size limit stop a decompression bomb
+_INFORMATIONAL_STATUSES = range(100, 200)
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+_DNS_CACHE_S = 10
 
 
 class Reply:
-    """Collects what comes back for one request into its response. Its clock starts when made."""
+    """Collects one request's status, headers and body into its response.
+
+    Its clock starts when it is created. An HTTP client calls `begin` and then `feed`, or
+    `record_break` on an error. The sender always calls `close`.
+    """
 
     def __init__(
         self, endpoint: Endpoint, response: Response, confidence: ConfidenceReader | None = None
     ) -> None:
         self.response = response
         self._confidence = confidence
-        self.is_on_a_kept_connection = False
+        self.reused_connection = False
         self._endpoint = endpoint
         self._reader = endpoint.engine.reader(response)
         if endpoint.engine.omits_zero_cached_tokens:
             response.cached_tokens = 0
-        self._room = endpoint.max_reply_bytes
+        self._bytes_left = endpoint.max_reply_bytes
         self._error_body: bytes | None = None
         self._reason = ""
         self._ended: float | None = None
         self.sent = clock.now()
 
     @property
-    def met_a_closed_connection(self) -> bool:
-        """Whether a connection from an earlier request broke before any reply began."""
-        return self.is_on_a_kept_connection and not self.response.unreachable
+    def hit_stale_connection(self) -> bool:
+        """Whether a connection failure may only mean that a reused connection had been closed."""
+        return self.reused_connection and not self.response.unreachable
 
     def begin(self, status: int, reason: str, headers: Mapping[str, str]) -> None:
-        """Take the status line and the headers, whose names must match in lower case."""
+        """Record the status line and the headers, which must be found by lower-case names."""
         response = self.response
         response.status = status
         response.cache_hit = is_cache_hit(headers)
@@ -69,14 +97,14 @@ class Reply:
             self._reason = reason
 
     def feed(self, data: bytes) -> bool:
-        """Take a part of the body, and return whether more is wanted."""
+        """Parse a part of the body, and return whether more is wanted."""
         if self._error_body is not None:
-            self._error_body = (self._error_body + data)[:_ERROR_BODY_BYTES]
-            return len(self._error_body) < _ERROR_BODY_BYTES
+            self._error_body = (self._error_body + data)[:_MAX_ERROR_BODY_BYTES]
+            return len(self._error_body) < _MAX_ERROR_BODY_BYTES
         arrived = clock.now()
         self._reader.feed(data, arrived - self.sent)
-        self._room -= len(data)
-        if self._room < 0:
+        self._bytes_left -= len(data)
+        if self._bytes_left < 0:
             self.response.failure = "size"
             limit = self._endpoint.max_reply_bytes
             self.response.error = f"the reply is over {limit / 2**20:.4g} MiB"
@@ -85,8 +113,8 @@ class Reply:
         self._ended = arrived
         return False
 
-    def break_off(self, failure: Failure, cause: str, *, unreachable: bool = False) -> None:
-        """Record that the exchange broke: as `failure`, or as a cut stream if a reply had begun."""
+    def record_break(self, failure: Failure, cause: str, *, unreachable: bool = False) -> None:
+        """Record a broken exchange: as `failure`, or as "cut" if the reply had begun."""
         response = self.response
         if not response.failure and self._ended is None:
             response.failure = "cut" if response.status else failure
@@ -114,48 +142,49 @@ class Reply:
             cause = error_message(self._error_body).strip() or self._reason
             response.error = f"HTTP {response.status}: {cause}"
             response.error_code = error_code(self._error_body)
-            if response.status == 400 and _AT_THE_CAP in cause:
+            if response.status == 400 and _OUTPUT_CAP_ERROR in cause:
                 response.failure = "size"
         reader.close(response.latency_s, streamed=self._endpoint.streams)
         if response.phase == "cached" and len(reader.token_times) > 1:
             response.median_gap_s = median(b - a for a, b in pairwise(reader.token_times))
         if self._confidence and not response.failure:
-            found = self._confidence.read(response.text, tokens_in(reader.logprobs))
+            found = self._confidence.read(response.text, parse_logprobs(reader.logprobs))
             response.confidences, response.confidence_problem = found
-        self._make_storable()
+        self._mask_and_truncate()
 
-    def _make_storable(self) -> None:
+    def _mask_and_truncate(self) -> None:
         """Mask the secrets in the response, and shorten its over-long texts."""
         # Masked before they are shortened, so that no part of a key is left at the cut.
         response = self.response
         secrets = self._endpoint.secrets
         if secrets.can_be_in_answers:
-            for name in _FROM_THE_SERVER:
+            for name in _SERVER_TEXT_FIELDS:
                 if text := getattr(response, name):
                     setattr(response, name, secrets.scrub_answer(text))
         if response.failure == "size":
-            response.text = response.text[:_OVERSIZED_CHARS]
-            response.reasoning = response.reasoning[:_OVERSIZED_CHARS]
-            response.refusal = response.refusal[:_OVERSIZED_CHARS]
-        response.model = response.model[:_NAME_CHARS]
-        response.reply_id = response.reply_id[:_NAME_CHARS]
+            response.text = response.text[:_MAX_OVERSIZED_TEXT_CHARS]
+            response.reasoning = response.reasoning[:_MAX_OVERSIZED_TEXT_CHARS]
+            response.refusal = response.refusal[:_MAX_OVERSIZED_TEXT_CHARS]
+        response.model = response.model[:_MAX_NAME_CHARS]
+        response.reply_id = response.reply_id[:_MAX_NAME_CHARS]
         if response.error:
-            response.error_code = secrets.scrub(response.error_code)[:_NAME_CHARS]
-            error = secrets.scrub(response.error)[:_ERROR_CHARS]
+            response.error_code = secrets.scrub(response.error_code)[:_MAX_NAME_CHARS]
+            error = secrets.scrub(response.error)[:_MAX_ERROR_CHARS]
             response.error = error.encode(errors="backslashreplace").decode()
 
 
 class HttpClient(Protocol):
-    """Carries a request's bytes to one of an endpoint's replicas."""
+    """Sends a request's bytes to one of an endpoint's replicas."""
 
     async def exchange(self, body: bytes, reply: Reply) -> None:
-        """Send the body, and pass the reply all that comes back."""
+        """POST the body, and feed the reply everything that comes back, including any error."""
 
     async def aclose(self) -> None:
         """Close every connection."""
 
 
 def client_for(endpoint: Endpoint) -> HttpClient:
+    """Create the HTTP client that an endpoint needs."""
     if endpoint.transport == "openai":
         from evalkit.client.sdk import SdkClient  # slow to load
 
@@ -163,14 +192,8 @@ def client_for(endpoint: Endpoint) -> HttpClient:
     return LeanClient(endpoint) if endpoint.transport == "lean" else AiohttpClient(endpoint)
 
 
-_MOST_FRAMING_BYTES = 2**17  # in a row, with none of the body: headers, trailers and chunk lines
-_INFLATED_BYTES = 2**16  # at a time, so that the size limit stops a bomb
-_INFORMATIONAL = range(100, 200)
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-
-
 class Connection(asyncio.Protocol):
-    """One connection. It hands a reply its bytes in the very callback that reads them.
+    """One HTTP/1.1 connection. It feeds the reply inside the read callback, with no task switch.
 
     The `on_` methods are the callbacks of the httptools parser.
     """
@@ -185,7 +208,7 @@ class Connection(asyncio.Protocol):
         self._parts: list[bytes] = []
         self._headers: dict[str, str] = {}
         self._head: tuple[int, dict[str, str]] | None = None  # read, and not yet passed on
-        self._is_whole = self._ends_with_the_connection = False
+        self._is_complete = self._body_ends_at_close = False
         self._framing_bytes = 0
         self._inflater: zlib._Decompress | None = None
         self.on_status = self._reason.append
@@ -202,9 +225,9 @@ class Connection(asyncio.Protocol):
         """Write a request, and return a future that is done when the reply wants no more."""
         self._reply = reply
         self._ended = self._loop.create_future()
-        self.is_reusable = self._is_whole = self._ends_with_the_connection = False
+        self.is_reusable = self._is_complete = self._body_ends_at_close = False
         self._reason.clear()
-        if self._transport.is_closing():  # as soon as it was opened
+        if self._transport.is_closing():  # the server closed it as soon as it was opened
             self.connection_lost(None)
         else:
             self._transport.write(request)
@@ -221,27 +244,33 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, error: Exception | None) -> None:
-        if self._reply and (error or not self._ends_with_the_connection):
-            cause = describe(error) if error else "the server closed the connection"
-            self._reply.break_off("connection", cause)
+        """Fail the current reply, unless a clean close is how its body ends."""
+        if self._reply and (error or not self._body_ends_at_close):
+            cause = describe_error(error) if error else "the server closed the connection"
+            self._reply.record_break("connection", cause)
         self.close()
 
     def data_received(self, data: bytes) -> None:
-        if self._ended.done():  # nothing was asked
+        """Parse bytes from the socket, and deliver them to the current reply."""
+        if self._ended.done():  # no request is in flight
             return self.close()
         try:
             self._parser.feed_data(data)
             self._framing_bytes = 0 if self._parts else self._framing_bytes + len(data)
-            if self._framing_bytes > _MOST_FRAMING_BYTES:
+            if self._framing_bytes > _MAX_FRAMING_BYTES:
                 raise httptools.HttpParserError("its headers are too long")
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             if self._reply and not self._head:  # what came before the fault still counts
-                self._pass_on(self._reply)
-            return self._give_up(error) if not self._is_whole or self._head else self.close()
+                self._deliver(self._reply)
+            return (
+                self._fail_as_malformed(error)
+                if not self._is_complete or self._head
+                else self.close()
+            )
         if self._reply:
-            self._pass_on(self._reply)
+            self._deliver(self._reply)
         self._parts.clear()
-        if self._is_whole:
+        if self._is_complete:
             self._reply = None
             self._end()
         return None
@@ -252,59 +281,60 @@ class Connection(asyncio.Protocol):
         self._headers.setdefault(name.decode("latin-1").lower(), value.decode("latin-1").strip())
 
     def on_headers_complete(self) -> None:
+        """Keep the status and headers for delivery, skipping informational (1xx) replies."""
         headers = self._headers
         self._headers = {}
-        if self._is_whole:
+        if self._is_complete:
             raise httptools.HttpParserError("a second reply")
-        if (status := self._parser.get_status_code()) not in _INFORMATIONAL:
+        if (status := self._parser.get_status_code()) not in _INFORMATIONAL_STATUSES:
             self._head = status, headers
         else:
             self._reason.clear()
 
     def on_message_complete(self) -> None:
-        if self._parser.get_status_code() not in _INFORMATIONAL:
-            self._is_whole = True
+        if self._parser.get_status_code() not in _INFORMATIONAL_STATUSES:
+            self._is_complete = True
             self._headers = {}
             self._framing_bytes = 0
             self.is_reusable = self._parser.should_keep_alive()
 
-    def _pass_on(self, reply: Reply) -> None:
+    def _deliver(self, reply: Reply) -> None:
         """Give the reply the headers and body parsed so far, decompressing the body if needed."""
         if self._head:
-            (status, headers) = self._head
+            status, headers = self._head
             self._head = None
             reply.begin(status, b"".join(self._reason).decode("latin-1"), headers)
             is_chunked = "chunked" in headers.get("transfer-encoding", "").lower()
-            self._ends_with_the_connection = not is_chunked and "content-length" not in headers
-            # Unasked: a gateway may compress its longer replies alone, which nothing foretells.
-            is_packed = headers.get("content-encoding", "").lower() in ("gzip", "deflate")
-            self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if is_packed else None
+            self._body_ends_at_close = not is_chunked and "content-length" not in headers
+            # A gateway may compress its longer replies although the request did not ask for it.
+            is_compressed = headers.get("content-encoding", "").lower() in ("gzip", "deflate")
+            self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if is_compressed else None
         if not self._parts:
             return
         data = b"".join(self._parts)
         if not (self._inflate(self._inflater, data, reply) if self._inflater else reply.feed(data)):
             self._reply = None
-            if not self._is_whole:
-                self._loop.call_later(LAST_BYTES_S, self._stop_waiting, self._ended)
+            if not self._is_complete:
+                self._loop.call_later(_BODY_END_WAIT_S, self._close_if_unfinished, self._ended)
 
     def _inflate(self, inflater: "zlib._Decompress", data: bytes, reply: Reply) -> bool:
         """Decompress data into the reply, and return False if the reply wants no more."""
         try:
-            while plain := inflater.decompress(data, _INFLATED_BYTES):
+            while plain := inflater.decompress(data, _INFLATE_STEP_BYTES):
                 if not reply.feed(plain):
                     return False
                 data = inflater.unconsumed_tail
         except zlib.error as error:
-            self._give_up(error)
+            self._fail_as_malformed(error)
         return True
 
-    def _give_up(self, error: Exception) -> None:
+    def _fail_as_malformed(self, error: Exception) -> None:
         """Fail the reply as malformed HTTP, and close the connection."""
         if self._reply:
-            self._reply.break_off("server", f"not an HTTP reply: {error}")
+            self._reply.record_break("server", f"not an HTTP reply: {error}")
         self.close()
 
-    def _stop_waiting(self, ended: asyncio.Future[None]) -> None:
+    def _close_if_unfinished(self, ended: asyncio.Future[None]) -> None:
         """Close the connection if the reply's last bytes have still not come."""
         if not ended.done():
             self.close()
@@ -315,32 +345,29 @@ class Connection(asyncio.Protocol):
             self._ended.set_result(None)
 
 
-_ADDRESS_KEPT_S = 10
-
-
 class _Pool:
-    """The connections to one replica."""
+    """The idle connections to one replica, and the encoded head of its requests."""
 
     def __init__(self, url: URL, endpoint: Endpoint) -> None:
-        self.head = _head_of(url, endpoint)
+        self.head = _encode_request_head(url, endpoint)
         self.idle: list[Connection] = []
         self._url = url
-        self._found = ("", -float("inf"))  # the address that its name gave, and when
+        self._resolved = ("", -float("inf"))  # the host's IP address, and when it was looked up
 
     def take(self) -> Connection | None:
         """Return an idle connection that is recent enough to use again."""
         while self.idle:
             connection = self.idle.pop()
-            if connection.is_reusable and clock.now() - connection.idle_since < KEPT_IDLE_S:
+            if connection.is_reusable and clock.now() - connection.idle_since < KEEP_ALIVE_S:
                 return connection
             connection.close()
         return None
 
     async def connect(self) -> Connection:
-        """Open a connection. The host's address is remembered, to spare a look-up for each."""
+        """Open a connection. The resolved address is cached briefly, to save DNS look-ups."""
         url = self._url
-        (address, found_at) = self._found
-        is_known = clock.now() - found_at < _ADDRESS_KEPT_S
+        address, resolved_at = self._resolved
+        is_known = clock.now() - resolved_at < _DNS_CACHE_S
         is_secure = url.scheme == "https"
         transport, connection = await asyncio.get_running_loop().create_connection(
             Connection,
@@ -350,7 +377,7 @@ class _Pool:
             server_hostname=(url.raw_host or "").rstrip(".") if is_secure else None,
         )
         if not is_known and (peer := transport.get_extra_info("peername")):
-            self._found = peer[0], clock.now()
+            self._resolved = peer[0], clock.now()
         return connection
 
 
@@ -359,7 +386,7 @@ class LeanClient:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._pools = [_Pool(url, endpoint) for url in endpoint.urls]
-        self._keeps_connections = endpoint.engine.keeps_connections
+        self._keeps_alive = endpoint.engine.keeps_alive
 
     async def aclose(self) -> None:
         for pool in self._pools:
@@ -368,31 +395,32 @@ class LeanClient:
         await asyncio.sleep(0)  # sockets are closed on the loop's next turn
 
     async def exchange(self, body: bytes, reply: Reply) -> None:
+        """POST the body on an idle or new connection, and pool it afterwards if it is reusable."""
         pool = self._pools[reply.response.replica]
         try:
             kept = pool.take()
             connection = kept or await pool.connect()
-            reply.is_on_a_kept_connection = bool(kept)
+            reply.reused_connection = bool(kept)
         except OSError as error:
-            reply.break_off("connection", describe(error), unreachable=True)
+            reply.record_break("connection", describe_error(error), unreachable=True)
             return
         try:
             await connection.send(b"%b%d\r\n\r\n%b" % (pool.head, len(body), body), reply)
         finally:
-            if connection.is_reusable and self._keeps_connections:
+            if connection.is_reusable and self._keeps_alive:
                 connection.idle_since = clock.now()
                 pool.idle.append(connection)
             else:
                 connection.close()
 
 
-def _head_of(url: URL, endpoint: Endpoint) -> bytes:
+def _encode_request_head(url: URL, endpoint: Endpoint) -> bytes:
     """Encode the request line and the headers, up to the value of Content-Length."""
     defaults = {"Host": url.host_port_subcomponent, "Accept": "*/*"} | PLAIN_HEADERS
     if url.user is not None or url.password is not None:
         credentials = f"{url.user or ''}:{url.password or ''}".encode("latin-1", "replace")
         defaults["Authorization"] = f"Basic {b64encode(credentials).decode()}"
-    if not endpoint.engine.keeps_connections:
+    if not endpoint.engine.keeps_alive:
         defaults["Connection"] = "close"
     lines = {
         name.lower(): f"{name}: {value}\r\n"
@@ -407,8 +435,8 @@ class AiohttpClient:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._urls = endpoint.urls
-        self._headers = None if endpoint.engine.keeps_connections else {"Connection": "close"}
-        self._session = open_session(endpoint.headers, endpoint.proxy)
+        self._headers = None if endpoint.engine.keeps_alive else {"Connection": "close"}
+        self._session = open_aiohttp_session(endpoint.headers, endpoint.proxy)
         tracing = aiohttp.TraceConfig()
         tracing.on_connection_reuseconn.append(_note_reuse)
         tracing.freeze()
@@ -430,49 +458,49 @@ class AiohttpClient:
             ) as incoming:
                 reply.begin(incoming.status, incoming.reason or "", incoming.headers)
                 content = incoming.content
-                with _ending_with_its_connection(incoming):
+                with _failing_on_close(incoming):
                     while (data := await content.readany()) and reply.feed(data):
                         pass
                 if not content.is_eof():
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(content.wait_eof(), LAST_BYTES_S)
+                        await asyncio.wait_for(content.wait_eof(), _BODY_END_WAIT_S)
         except (aiohttp.ClientError, OSError) as error:
             was_not_http = isinstance(error, aiohttp.ClientResponseError)
-            reply.break_off(
+            reply.record_break(
                 "server" if was_not_http else "connection",
-                describe(error),
+                describe_error(error),
                 unreachable=isinstance(error, aiohttp.ClientConnectorError),
             )
 
 
 async def _note_reuse(session: object, context: SimpleNamespace, params: object) -> None:
     """Mark the reply as using a kept-alive connection. aiohttp calls this as a trace hook."""
-    context.trace_request_ctx["reply"].is_on_a_kept_connection = True
+    context.trace_request_ctx["reply"].reused_connection = True
 
 
 @contextmanager
-def _ending_with_its_connection(incoming: aiohttp.ClientResponse) -> Iterator[None]:
-    """Fail the body's reader when its connection closes; at a bad chunk aiohttp would not."""
+def _failing_on_close(incoming: aiohttp.ClientResponse) -> Iterator[None]:
+    """Fail the body's reader when its connection closes. After a bad chunk, aiohttp does not."""
 
-    def break_off(_: object = None) -> None:
+    def record_break(_: object = None) -> None:
         if not incoming.content.is_eof() and not incoming.content.exception():
             incoming.content.set_exception(aiohttp.ClientPayloadError("the body is malformed"))
 
     protocol = incoming.connection and incoming.connection.protocol
     if closed := protocol.closed if protocol is not None else None:
-        closed.remove_done_callback(_take_note)  # of an earlier reply
-        closed.add_done_callback(_take_note)
-        closed.add_done_callback(break_off)
+        closed.remove_done_callback(_retrieve_error)  # of an earlier reply
+        closed.add_done_callback(_retrieve_error)
+        closed.add_done_callback(record_break)
     else:
-        asyncio.get_running_loop().call_soon(break_off)
+        asyncio.get_running_loop().call_soon(record_break)
     try:
         yield
     finally:
         if closed:
-            closed.remove_done_callback(break_off)
+            closed.remove_done_callback(record_break)
 
 
-def _take_note(closed: asyncio.Future[None]) -> None:
+def _retrieve_error(closed: asyncio.Future[None]) -> None:
     """Retrieve a connection's error, or asyncio would log the reset of an idle one."""
     if not closed.cancelled():
         closed.exception()

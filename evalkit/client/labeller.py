@@ -7,7 +7,7 @@ from evalkit.task.variant import TaskVariant
 
 
 class Prediction(NamedTuple):
-    """What became of one row in one request."""
+    """The outcome of one row in one request."""
 
     row: str
     outcome: str

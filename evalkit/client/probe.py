@@ -1,4 +1,8 @@
-"""Parse a server's address, and send it untimed requests for its identity and its models."""
+"""Parse a server's address, and send it untimed requests for its identity, models and metrics.
+
+This module also holds what the HTTP clients share: the default headers, the TLS context, the
+wording of connection errors, and the errors for a backend that cannot be used.
+"""
 
 import asyncio
 import ipaddress
@@ -17,11 +21,23 @@ from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
 from evalkit import __version__
-from evalkit.client.stream import UNREADABLE, retry_after_s
+from evalkit.client.stream import DECODE_ERRORS, retry_after_s
 from evalkit.errors import EvalkitError, InputError
 
-_VERSIONED = re.compile(r"/v\d+[a-z\d]*(/|$)")
+_VERSIONED_PATH = re.compile(r"/v\d+[a-z\d]*(/|$)")
 _AZURE_DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)$")
+
+SIMULATED_HEADER = "X-Evalkit-Simulated"
+PLAIN_HEADERS = {
+    "User-Agent": f"evalkit/{__version__}",
+    "Content-Type": "application/json",
+    "Accept-Encoding": "identity",
+}
+KEEP_ALIVE_S = 2  # servers close idle connections after 5 s; dropping ours sooner avoids a race
+_TIMEOUT_S = 30
+_MAX_REPLY_BYTES = 16 * 2**20
+_MAX_THROTTLED_TRIES = 3
+_MAX_RETRY_AFTER_S = 60
 
 
 @dataclass(frozen=True)
@@ -30,7 +46,7 @@ class Address:
 
     root: URL
     api_prefix: str  # from the root to the OpenAI-style routes
-    is_a_guess: bool = False  # the prefix was neither typed nor ruled out
+    prefix_is_guessed: bool = False  # the typed URL does not settle the prefix
 
     @classmethod
     def parse(cls, text: str) -> "Address":
@@ -53,12 +69,12 @@ class Address:
             return cls(url.with_path(root, keep_query=True), "/v1")
         if api != path or _AZURE_DEPLOYMENT.search(api):
             return cls(url.with_path(api, keep_query=True), "")
-        if _VERSIONED.search(api):
-            return cls(url.with_path(api, keep_query=True), "", is_a_guess=True)
-        return cls(url.with_path(root, keep_query=True), "/v1", is_a_guess=True)
+        if _VERSIONED_PATH.search(api):
+            return cls(url.with_path(api, keep_query=True), "", prefix_is_guessed=True)
+        return cls(url.with_path(root, keep_query=True), "/v1", prefix_is_guessed=True)
 
     @property
-    def otherwise(self) -> "Address":
+    def with_other_prefix(self) -> "Address":
         """The same address with the other possible prefix: /v1, or none."""
         return Address(self.root, "" if self.api_prefix else "/v1")
 
@@ -87,7 +103,7 @@ class Address:
         return self.root.port or 80
 
     @property
-    def on_this_machine(self) -> bool:
+    def is_local(self) -> bool:
         """Whether the host is localhost, a loopback address or the unspecified address."""
         try:
             number = ipaddress.ip_address(self.host)
@@ -97,19 +113,6 @@ class Address:
 
     def __str__(self) -> str:
         return str(self.root.with_user(None).with_query(None))
-
-
-SIMULATED_HEADER = "X-Evalkit-Simulated"
-PLAIN_HEADERS = {
-    "User-Agent": f"evalkit/{__version__}",
-    "Content-Type": "application/json",
-    "Accept-Encoding": "identity",
-}
-KEPT_IDLE_S = 2  # servers close idle connections after 5 s; dropping ours sooner avoids a race
-_TIMEOUT_S = 30
-_MAX_BYTES = 16 * 2**20
-_THROTTLED_TRIES = 3
-_LONGEST_WAIT_S = 60
 
 
 class Unusable(EvalkitError):
@@ -140,10 +143,10 @@ def _tls_context(*settings: str | None) -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-def open_session(headers: dict[str, str], proxy: str | None) -> aiohttp.ClientSession:
-    """Open an HTTP client with no pool limit, no timeout, and no proxy from the environment."""
+def open_aiohttp_session(headers: dict[str, str], proxy: str | None) -> aiohttp.ClientSession:
+    """Open a session with no pool limit, no timeout, and no proxy from the environment."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEPT_IDLE_S, ssl=tls_context()),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S, ssl=tls_context()),
         timeout=aiohttp.ClientTimeout(total=None),
         headers=PLAIN_HEADERS | headers,
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -151,7 +154,7 @@ def open_session(headers: dict[str, str], proxy: str | None) -> aiohttp.ClientSe
     )
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Return the cause of a connection error, worded for the user."""
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         cause = getattr(error, "certificate_error", error)
@@ -173,7 +176,7 @@ class Probe:
     session: aiohttp.ClientSession
     address: Address
     simulated: bool = False
-    _seen: dict[str, dict[str, Any]] = field(default_factory=dict)
+    _json_by_route: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def fresh(self) -> "Probe":
         """Return a probe of the same server that has cached no replies."""
@@ -181,9 +184,9 @@ class Probe:
 
     async def fetch(self, route: str, body: object = None) -> tuple[int, bytes]:
         """GET a route, or POST `body` to it, and return the status and content. Retry on 429."""
-        for tries in range(1, _THROTTLED_TRIES + 1):
+        for tries in range(1, _MAX_THROTTLED_TRIES + 1):
             status, content, wait_s = await self._fetch_once(route, body)
-            if status != 429 or tries == _THROTTLED_TRIES or (wait_s or 0) > _LONGEST_WAIT_S:
+            if status != 429 or tries == _MAX_THROTTLED_TRIES or (wait_s or 0) > _MAX_RETRY_AFTER_S:
                 break
             await asyncio.sleep(wait_s or tries)
         return status, content
@@ -203,27 +206,29 @@ class Probe:
                 self.simulated |= SIMULATED_HEADER in reply.headers
                 content = bytearray()
                 async for data in reply.content.iter_any():
-                    if len(content) > _MAX_BYTES:
+                    if len(content) > _MAX_REPLY_BYTES:
                         break
                     content += data
                 return reply.status, bytes(content), retry_after_s(reply.headers)
         except (aiohttp.ClientError, OSError) as error:
             cause = f"no reply in {_TIMEOUT_S} s" if isinstance(error, TimeoutError) else None
-            raise Unreachable(f"cannot reach {self.address}: {cause or describe(error)}") from None
+            raise Unreachable(
+                f"cannot reach {self.address}: {cause or describe_error(error)}"
+            ) from None
 
     async def json(self, route: str, body: object = None) -> dict[str, Any]:
         """Return the JSON object at a route, or an empty one. Each route is fetched only once."""
-        if route not in self._seen:
+        if route not in self._json_by_route:
             try:
                 status, content = await self.fetch(route, body)
                 found = msgspec.json.decode(content) if status == 200 else {}
-            except (Unusable, *UNREADABLE):
+            except (Unusable, *DECODE_ERRORS):
                 found = {}
-            self._seen[route] = found if isinstance(found, dict) else {}
-        return self._seen[route]
+            self._json_by_route[route] = found if isinstance(found, dict) else {}
+        return self._json_by_route[route]
 
     async def metrics(self, names: dict[str, str], query: str = "") -> dict[str, list[float]]:
-        """Return Prometheus values, one for each set of labels, renamed by `names`."""
+        """Fetch the Prometheus metrics in `names`, renamed by it, with a value per label set."""
         values = defaultdict(list)
         try:
             status, content = await self.fetch(f"/metrics{query}")

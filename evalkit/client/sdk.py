@@ -1,7 +1,7 @@
-"""Send requests with the openai SDK, as a user's own queue might.
+"""Send requests with the openai SDK, as a user's own code might.
 
-The SDK does all its usual work, so that its cost is measured. The reply is judged by its bytes, as
-with any other client.
+The SDK does all its usual work, so that its cost is measured. The response is still parsed from
+the raw bytes, as with the other clients.
 """
 
 from collections.abc import AsyncIterator
@@ -14,15 +14,22 @@ from yarl import URL
 
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.http import Reply
-from evalkit.client.probe import KEPT_IDLE_S, describe, tls_context
+from evalkit.client.probe import KEEP_ALIVE_S, describe_error, tls_context
 from evalkit.task.request import sdk_arguments, sdk_base_url
 
-_REPLY: ContextVar[Reply] = ContextVar("reply")
-_OF_THE_PROTOCOL = ("host", "accept", "connection", "user-agent", "content-", "x-stainless-")
+_CURRENT_REPLY: ContextVar[Reply] = ContextVar("reply")
+_PROTOCOL_HEADER_PREFIXES = (
+    "host",
+    "accept",
+    "connection",
+    "user-agent",
+    "content-",
+    "x-stainless-",
+)
 
 
-class _Tapped(httpx2.AsyncByteStream):
-    """A response body that also passes its bytes to our reply."""
+class _TeeStream(httpx2.AsyncByteStream):
+    """A response body that also feeds its bytes to a `Reply`."""
 
     def __init__(self, incoming: httpx2.Response, reply: Reply) -> None:
         self._incoming = incoming
@@ -36,57 +43,63 @@ class _Tapped(httpx2.AsyncByteStream):
                 if not wants_more:
                     return
         except httpx2.HTTPError as error:
-            self._reply.break_off("connection", describe(error))
+            self._reply.record_break("connection", describe_error(error))
 
     async def aclose(self) -> None:
         await self._incoming.aclose()
 
 
-class _Tap(httpx2.AsyncHTTPTransport):
-    """The SDK's transport: it sees each reply's bytes, and drops the environment's headers."""
+class _TeeTransport(httpx2.AsyncHTTPTransport):
+    """The SDK's transport. It tees each reply, and drops headers from the environment."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        kept = None if endpoint.engine.keeps_connections else 0
+        kept = None if endpoint.engine.keeps_alive else 0
         limits = httpx2.Limits(
-            max_connections=None, max_keepalive_connections=kept, keepalive_expiry=KEPT_IDLE_S
+            max_connections=None, max_keepalive_connections=kept, keepalive_expiry=KEEP_ALIVE_S
         )
         proxy = endpoint.proxy and _with_scheme(endpoint.proxy)
         super().__init__(verify=tls_context(), trust_env=False, limits=limits, proxy=proxy)
         self._headers = {"Accept-Encoding": "identity"} | endpoint.headers
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        """Send a request with the endpoint's headers, and tee its response to the current reply."""
         for name in list(request.headers):
             is_from_the_url = name == "authorization" and request.url.userinfo
-            if not name.startswith(_OF_THE_PROTOCOL) and not is_from_the_url:
+            if not name.startswith(_PROTOCOL_HEADER_PREFIXES) and not is_from_the_url:
                 del request.headers[name]
         request.headers.update(self._headers)
-        reply = _REPLY.get()
-        reply.is_on_a_kept_connection = True
+        reply = _CURRENT_REPLY.get()
+        reply.reused_connection = True
 
         async def trace(event: str, info: object) -> None:
             if event == "connection.connect_tcp.started":
-                reply.is_on_a_kept_connection = False
+                reply.reused_connection = False
 
         request.extensions["trace"] = trace
         incoming = await super().handle_async_request(request)
         incoming.request = request
         reply.begin(incoming.status_code, incoming.reason_phrase, incoming.headers)
         kind = {"content-type": incoming.headers.get("content-type", "")}
-        return httpx2.Response(incoming.status_code, headers=kind, stream=_Tapped(incoming, reply))
+        return httpx2.Response(
+            incoming.status_code, headers=kind, stream=_TeeStream(incoming, reply)
+        )
 
 
 class SdkClient:
     """The HTTP client for a backend with `client = "openai"`."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._http = httpx2.AsyncClient(transport=_Tap(endpoint), trust_env=False, timeout=None)
+        self._http = httpx2.AsyncClient(
+            transport=_TeeTransport(endpoint), trust_env=False, timeout=None
+        )
         self._replicas = [self._sdk_for(url).chat.completions for url in endpoint.urls]
 
     async def aclose(self) -> None:
         await self._http.aclose()
 
     async def exchange(self, body: bytes, reply: Reply) -> None:
-        _REPLY.set(reply)
+        """Send the body as an SDK call, and consume the result as a user's code would."""
+        _CURRENT_REPLY.set(reply)
         arguments = sdk_arguments(msgspec.json.decode(body))
         arguments.setdefault("model", openai.omit)
         try:
@@ -98,7 +111,7 @@ class SdkClient:
         except (openai.APIError, ValueError) as error:  # it raises what its JSON parser raises
             cause = error.__cause__ or error
             unreachable = isinstance(cause, httpx2.ConnectError)
-            reply.break_off("connection", describe(cause), unreachable=unreachable)
+            reply.record_break("connection", describe_error(cause), unreachable=unreachable)
 
     def _sdk_for(self, url: URL) -> openai.AsyncOpenAI:
         return openai.AsyncOpenAI(

@@ -1,4 +1,9 @@
-"""Parse a streamed reply: its lines, its chat events, its log-probabilities and its headers."""
+"""Parse what a server sends back: streamed or whole chat replies, error bodies and headers.
+
+`StreamReader` splits a body into lines and records text and timings. `ChatStream` reads OpenAI's
+server-sent events with it. Servers are loose about types, so the helpers that read JSON return
+nothing where a value has the wrong type.
+"""
 
 import html
 import json
@@ -16,6 +21,31 @@ from evalkit.store.facts import Response
 from evalkit.task.confidence import ALTERNATIVES, Token
 from evalkit.task.request import Request
 
+_ABORTED_FINISH_REASONS = {"abort", "error", "repetition", "load", "unload", "cancelled"}
+_ERROR_KEYS = ("message", "error", "detail")
+_HTML_TITLE = re.compile(r"<(title|h1)[^<>]*>\s*([^<\s][^<]*)<", re.IGNORECASE)
+DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+_IGNORED_LINE_PREFIXES = (b":", b"id:", b"retry:")
+# As OpenAI and OpenRouter count them, and as LiteLLM does for Anthropic's models.
+_CACHE_WRITE_PATHS = (
+    ("prompt_tokens_details", "cache_write_tokens"),
+    ("cache_creation_input_tokens",),
+)
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+LOGPROB_FIELDS = {"logprobs": True, "top_logprobs": ALTERNATIVES}
+
+_CACHE_STATUS_HEADERS = (
+    "x-cache",
+    "x-cache-status",
+    "cf-cache-status",
+    "cf-aig-cache-status",
+    "helicone-cache",
+    "x-openrouter-cache-status",
+    "x-portkey-cache-status",
+)
+
 
 def entries(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
     """Return the objects in the list at `key`."""
@@ -25,24 +55,24 @@ def entries(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
 
 def text_at(document: object, *path: str) -> str | None:
     """Return the non-empty string at a path of keys, or None."""
-    value = _at(document, path)
+    value = _value_at(document, path)
     return value if isinstance(value, str) and value else None
 
 
 def number_at(document: object, *path: str) -> int | None:
     """Return the whole number at a path of keys, or None."""
-    if type(value := _at(document, path)) is int:
+    if type(value := _value_at(document, path)) is int:
         return value
     return int(value) if type(value) is float and value.is_integer() else None
 
 
 def seconds_at(document: object, key: str, unit_s: float) -> float | None:
     """Return the positive duration at `key`, converted from units of `unit_s`; or None."""
-    value = _at(document, (key,))
+    value = _value_at(document, (key,))
     return value * unit_s if isinstance(value, int | float) and 0 < value < 1e18 else None
 
 
-def _at(document: object, path: tuple[str, ...]) -> object:
+def _value_at(document: object, path: tuple[str, ...]) -> object:
     """Return the value at a path of keys in nested dicts, or None if there is none."""
     for key in path:
         if not isinstance(document, dict):
@@ -51,17 +81,11 @@ def _at(document: object, path: tuple[str, ...]) -> object:
     return document
 
 
-_NOT_FINISHED = {"abort", "error", "repetition", "load", "unload", "cancelled"}
-_ERROR_KEYS = ("message", "error", "detail")
-_HTML_TITLE = re.compile(r"<(title|h1)[^<>]*>\s*([^<\s][^<]*)<", re.IGNORECASE)
-UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-
-
 def _error_layers(content: bytes) -> list[object]:
     """Return an error body and each error that is nested in it, the innermost last."""
     try:
         layers = [msgspec.json.decode(content)]
-    except UNREADABLE:
+    except DECODE_ERRORS:
         return []
     while True:
         body = layers[-1]
@@ -76,7 +100,7 @@ def _error_layers(content: bytes) -> list[object]:
 def error_message(content: bytes) -> str:
     """Return the message in an error body, in any of the shapes that servers use.
 
-    That of an HTML page is its title.
+    For an HTML page, that is its title.
     """
     if layers := _error_layers(content):
         return str(layers[-1])
@@ -93,7 +117,7 @@ def error_code(content: bytes) -> str:
 
 
 class StreamReader:
-    """Collects one reply. A protocol's subclass says what a line means."""
+    """Parses one reply's body into a response. Each protocol's subclass parses the lines."""
 
     def __init__(self, response: Response) -> None:
         self.response = response
@@ -129,7 +153,7 @@ class StreamReader:
             response.first_token_s = self.token_times[0]
             response.last_token_s = self.token_times[-1]
         response.drop_impossible_counts()
-        if not response.failure and response.finish_reason in (None, *_NOT_FINISHED):
+        if not response.failure and response.finish_reason in (None, *_ABORTED_FINISH_REASONS):
             response.failure = "cut"
             response.error = (
                 f"the server gave up: {response.finish_reason}"
@@ -142,7 +166,7 @@ class StreamReader:
         raise NotImplementedError
 
     def _read_rest(self, line: bytes, at_s: float) -> None:
-        """Read what follows the last line end. If it does not parse, it was cut off."""
+        """Read the bytes after the last line end. If they do not parse, they were cut off."""
         raise NotImplementedError
 
     def _add_text(self, answer: str | None, reasoning: str | None, at_s: float | None) -> None:
@@ -162,17 +186,17 @@ class StreamReader:
         self.response.error = message
         self.done = True
 
-    def _fail_with(self, error_body: bytes) -> None:
+    def _fail_with_body(self, error_body: bytes) -> None:
         """End the reply as a server failure, with the message and code in an error body."""
         self._fail(error_message(error_body))
         self.response.error_code = error_code(error_body)
 
-    def _not_the_protocol(self, content: bytes) -> None:
+    def _fail_as_malformed(self, content: bytes) -> None:
         """End the reply as a server failure, because its content is not a chat reply."""
         self._fail(f"not a chat reply: {content.decode(errors='replace')}")
 
 
-# What is optional is `Any`, so that its type never makes a good answer unreadable.
+# Optional fields are `Any`, so that an unexpected type never makes a good answer unreadable.
 class _Delta(msgspec.Struct, gc=False):
     """The text that one event adds."""
 
@@ -204,11 +228,7 @@ class _Chunk(msgspec.Struct, gc=False):
     id: Any = None
 
 
-_decode = msgspec.json.Decoder(_Chunk).decode
-_IGNORED_LINES = (b":", b"id:", b"retry:")
-# As OpenAI and OpenRouter count them, and as LiteLLM does for Anthropic's models.
-_CACHE_WRITES = (("prompt_tokens_details", "cache_write_tokens"), ("cache_creation_input_tokens",))
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 class ChatStream(StreamReader):
@@ -221,7 +241,7 @@ class ChatStream(StreamReader):
         self._other_lines: list[bytes] = []  # a body that is not events at all
 
     def feed(self, data: bytes, at_s: float) -> None:
-        """Read bytes, by a quick path where they are whole events of one line each, as is usual."""
+        """Read bytes, with a fast path for the usual case of whole, single-line events."""
         events = data.split(b"\n\n")
         if events.pop() or self._partial_line or 13 in data:
             return super().feed(data, at_s)
@@ -239,36 +259,37 @@ class ChatStream(StreamReader):
         return None
 
     def _read_line(self, line: bytes, at_s: float) -> None:
+        """Read one line of server-sent events. Other lines are kept, in case it is plain JSON."""
         if line.startswith(b"data:"):
             self._read_data(self._event + line[5:], at_s)
         elif line.isspace():
             self._event_name = b""
             if self._event.strip():
-                self._not_the_protocol(self._event)
+                self._fail_as_malformed(self._event)
         elif line.startswith(b"event:"):
             self._event_name = line[6:].strip()
         elif line.startswith(b"error:"):
-            self._fail_with(line[6:])
+            self._fail_with_body(line[6:])
         elif line.startswith(_BYTE_ORDER_MARK):
             self._read_line(line.removeprefix(_BYTE_ORDER_MARK), at_s)
-        elif not line.startswith(_IGNORED_LINES):
+        elif not line.startswith(_IGNORED_LINE_PREFIXES):
             self._other_lines.append(line)
 
     def _read_data(self, data: bytes, at_s: float) -> None:
         """Decode an event's data and read it, or keep it in case the next line completes it."""
         if self._event_name:
             if self._event_name == b"error":
-                self._fail_with(data)
+                self._fail_with_body(data)
             if self._event_name in (b"error", b"ping"):
                 return
         try:
-            chunk = _decode(data)
-        except UNREADABLE:
+            chunk = _decode_chunk(data)
+        except DECODE_ERRORS:
             self.done = data.strip() == b"[DONE]"
-            if not (mended := _with_odd_numbers(data)):
+            if not (lenient := _decode_non_finite(data)):
                 self._event = b"" if self.response.finish_reason else data
                 return
-            chunk = mended
+            chunk = lenient
         self._event = b""
         self._read_chunk(chunk, data, at_s)
 
@@ -281,12 +302,12 @@ class ChatStream(StreamReader):
     def _read_whole_reply(self, body: bytes) -> None:
         """Read an answer that was not streamed, and so has no first-token time."""
         try:
-            chunk = _decode(body)
-        except UNREADABLE:
-            chunk = _with_odd_numbers(body) or _Chunk()
+            chunk = _decode_chunk(body)
+        except DECODE_ERRORS:
+            chunk = _decode_non_finite(body) or _Chunk()
         self._read_chunk(chunk, body, None)
         if not chunk.choices and not self.response.failure:
-            self._not_the_protocol(body)
+            self._fail_as_malformed(body)
 
     def _read_chunk(self, chunk: _Chunk, data: bytes, at_s: float | None) -> None:
         """Record a decoded chunk's text, finish reason, token counts, timings and any error."""
@@ -318,7 +339,7 @@ class ChatStream(StreamReader):
             response.drafted_tokens = number_at(drafts, "spec_num_proposed_drafts")
             response.accepted_tokens = number_at(drafts, "spec_num_correct_drafts")
         if chunk.error or chunk.object == "error":
-            self._fail_with(data)
+            self._fail_with_body(data)
 
     def _read_delta(self, delta: _Delta, at_s: float | None) -> None:
         """Record the answer, reasoning and refusal text that a chunk adds."""
@@ -330,16 +351,18 @@ class ChatStream(StreamReader):
             self.token_times.append(at_s)
             return
         if isinstance(answer, list):
-            reasoning = reasoning or _joined(answer, "thinking") or _joined(answer, "reasoning")
-            refusal = refusal or _joined(answer, "refusal")
-            answer = _joined(answer, "text")
-        self._add_text(answer, reasoning and _joined(reasoning, "text"), at_s)
+            reasoning = (
+                reasoning or _join_parts(answer, "thinking") or _join_parts(answer, "reasoning")
+            )
+            refusal = refusal or _join_parts(answer, "refusal")
+            answer = _join_parts(answer, "text")
+        self._add_text(answer, reasoning and _join_parts(reasoning, "text"), at_s)
         if refusal and isinstance(refusal, str):
             self.response.refusal += refusal
 
 
-def _joined(content: object, kind: str) -> str:
-    """Return a text, or join those parts of a list that are of one kind. Parts may nest."""
+def _join_parts(content: object, kind: str) -> str:
+    """Return a string as it is, or join a list's content parts of one kind. Parts may nest."""
     if isinstance(content, str):
         return content
     texts = []
@@ -347,7 +370,7 @@ def _joined(content: object, kind: str) -> str:
         if isinstance(part, str) and kind == "text":
             texts.append(part)
         elif isinstance(part, dict) and (text_at(part, "type") or "text").endswith(kind):
-            texts.append(_joined(part.get(kind) or part.get("text"), "text"))
+            texts.append(_join_parts(part.get(kind) or part.get("text"), "text"))
     return "".join(texts)
 
 
@@ -357,12 +380,12 @@ def _read_usage(usage: object, response: Response) -> None:
     output = number_at(usage, "completion_tokens")
     reasoning = number_at(usage, "completion_tokens_details", "reasoning_tokens")
     cached = number_at(usage, "prompt_tokens_details", "cached_tokens")
-    written = next(filter(None, (number_at(usage, *path) for path in _CACHE_WRITES)), None)
+    written = next(filter(None, (number_at(usage, *path) for path in _CACHE_WRITE_PATHS)), None)
     if prompt and output is not None:
         total = number_at(usage, "total_tokens") or 0
-        in_the_cache = (cached or 0) + (written or 0)
-        if in_the_cache > prompt and total == prompt + in_the_cache + output:  # it left them out
-            prompt += in_the_cache
+        cache_tokens = (cached or 0) + (written or 0)
+        if cache_tokens > prompt and total == prompt + cache_tokens + output:  # it left them out
+            prompt += cache_tokens
         # Some APIs leave reasoning out of the completion's tokens, and bill it all the same.
         billed = max(output, total - prompt)
         billed = output + reasoning if reasoning and reasoning > billed else billed
@@ -377,24 +400,21 @@ def _read_usage(usage: object, response: Response) -> None:
     response.cache_write_tokens = written or response.cache_write_tokens
 
 
-def _with_odd_numbers(data: bytes) -> _Chunk | None:
+def _decode_non_finite(data: bytes) -> _Chunk | None:
     """Decode a chunk with NaN or Infinity, which Python servers write and JSON does not allow."""
     if b"NaN" in data or b"Infinity" in data:
-        with suppress(ValueError, *UNREADABLE):
-            return _decode(msgspec.json.encode(json.loads(data)))
+        with suppress(ValueError, *DECODE_ERRORS):
+            return _decode_chunk(msgspec.json.encode(json.loads(data)))
     return None
 
 
-LOGPROB_FIELDS = {"logprobs": True, "top_logprobs": ALTERNATIVES}
-
-
-class _Entry(msgspec.Struct, gc=False):
-    """A token, or one of its alternatives."""
+class _Logprob(msgspec.Struct, gc=False):
+    """A token and its log-probability, with any alternatives."""
 
     token: str = ""
     logprob: float | None = None  # JSON has no number for minus infinity
     raw: list[int] | None = msgspec.field(default=None, name="bytes")
-    top_logprobs: list["_Entry"] | None = None
+    top_logprobs: list["_Logprob"] | None = None
 
     def pair(self) -> tuple[bytes, float]:
         """Return its bytes, which may be part of a character, and its probability."""
@@ -407,35 +427,24 @@ def logprob_fields(request: Request) -> dict[str, Any]:
     return LOGPROB_FIELDS if request.confidence else {}
 
 
-def tokens_in(parts: Iterable[Any]) -> list[Token]:
+def parse_logprobs(parts: Iterable[Any]) -> list[Token]:
     """Return the tokens in the `logprobs` of a reply's chunks, or none if any is malformed."""
     lists = (part.get("content") if isinstance(part, dict) else part for part in parts)
     try:
         return [
             Token(*entry.pair(), [other.pair() for other in entry.top_logprobs or ()])
             for entries in lists
-            for entry in msgspec.convert(entries or [], list[_Entry])
+            for entry in msgspec.convert(entries or [], list[_Logprob])
         ]
     except (msgspec.ValidationError, ValueError, OverflowError):
         return []
-
-
-_CACHE_STATUS = (
-    "x-cache",
-    "x-cache-status",
-    "cf-cache-status",
-    "cf-aig-cache-status",
-    "helicone-cache",
-    "x-openrouter-cache-status",
-    "x-portkey-cache-status",
-)
 
 
 def is_cache_hit(headers: Mapping[str, str]) -> bool:
     """Return whether a gateway answered from its cache. `headers` must be case-insensitive."""
     if "x-litellm-cache-key" in headers:
         return True
-    for name in _CACHE_STATUS:  # noqa: SIM110 (a generator costs more than all the look-ups)
+    for name in _CACHE_STATUS_HEADERS:  # noqa: SIM110 (a generator costs more than all the look-ups)
         if name in headers and "hit" in headers[name].lower():
             return True
     return False

@@ -4,9 +4,9 @@
 | --- | --- |
 | the row's own | It is that row's outcome, and counts against no server. |
 | transient | A job retries, on another replica if there is one. |
-| rate limit | The request waits as asked, and is sent again (`rate_limit.py`). |
+| rate limit | The request waits as asked, and is sent again (`sender.py`). |
 | account | If a request that should succeed fails alike, the backend is stopped. |
-| a sick server | It is out of use until a request that it answered before succeeds (`health.py`). |
+| an unhealthy server | It is out of use until a known good request succeeds (`recovery.py`). |
 | a stall | It is reported. A job sends the row again, and a pass sends no more filler. |
 """
 
@@ -20,21 +20,27 @@ from evalkit.store.facts import Response
 from evalkit.task.request import Request
 from evalkit.task.task import tokens_needed, was_cut_to_fit
 
-SPARE_ATTEMPTS = 3  # for a row that failed on a sick server, which it may have brought down
+MAX_SPARE_ATTEMPTS = 3  # for a row that failed on an unhealthy server, which it may have crashed
 SHORTEST_PATIENCE_S = 30
-_USUAL_ATTEMPTS = 6
-_FEWER_ATTEMPTS = {"timeout": 2, "truncated": 2, "refused": 2}  # slow, and likely to fail alike
+_MAX_ATTEMPTS = 6
+_MAX_ATTEMPTS_BY_OUTCOME = {
+    "timeout": 2,
+    "truncated": 2,
+    "refused": 2,
+}  # slow, and likely to fail alike
 _FIRST_BACKOFF_S = 0.25
-_LONGEST_BACKOFF_S = 30
+_MAX_BACKOFF_S = 30
 _STALL_FACTOR = 10
-_SHORTEST_STALL_S = 30
-_FILLER_FOR_EACH_REQUEST = 2
-_FILLER_FOR_EACH_SLOT = 4
+_MIN_STALL_S = 30
+_FILLER_PER_REQUEST = 2
+_FILLER_PER_SLOT = 4
 
 _QUOTA_CODES = {"insufficient_quota", "billing_hard_limit_reached", "insufficient_credits"}
 _ACCOUNT_CODES = {"401", "402", "403", *_QUOTA_CODES}
 _LENGTH_CODES = {"context_length_exceeded", "exceed_context_size_error", "string_above_max_length"}
-_ABOUT_LENGTH = re.compile(r"context|too (long|large)|maximum.{0,30}(length|tokens)", re.IGNORECASE)
+_LENGTH_MESSAGE = re.compile(
+    r"context|too (long|large)|maximum.{0,30}(length|tokens)", re.IGNORECASE
+)
 
 
 class WorkStopped(EvalkitError):
@@ -42,7 +48,7 @@ class WorkStopped(EvalkitError):
 
 
 class FailureKind(Enum):
-    """What a failed request points to, judged by that request alone."""
+    """The likely cause of a failed request, judged by that request alone."""
 
     ROW = auto()
     TRANSIENT = auto()
@@ -50,7 +56,7 @@ class FailureKind(Enum):
     ACCOUNT = auto()
 
 
-def kind_of(response: Response) -> FailureKind | None:
+def failure_kind(response: Response) -> FailureKind | None:
     """Classify a request that got no whole answer. Return None for one that did."""
     if not response.failure:
         return None
@@ -61,57 +67,57 @@ def kind_of(response: Response) -> FailureKind | None:
     return FailureKind.ROW if response.is_refused else FailureKind.TRANSIENT
 
 
-def points_to_an_outage(response: Response) -> bool:
+def suggests_outage(response: Response) -> bool:
     """Return whether a request failed as every one would if the server or the account were down."""
     is_broken = response.failure == "cut" and not response.finish_reason
     is_silent = response.failure == "connection" or (response.stalled and bool(response.failure))
-    is_refused = (response.status or 0) >= 500 or kind_of(response) is FailureKind.ACCOUNT
+    is_refused = (response.status or 0) >= 500 or failure_kind(response) is FailureKind.ACCOUNT
     return is_broken or is_silent or is_refused
 
 
 def attempts_allowed(outcome: str, response: Response) -> int:
-    """Return how often a job asks for a row whose last attempt ended like this."""
-    if kind_of(response) in (None, FailureKind.TRANSIENT):
-        return _FEWER_ATTEMPTS.get(outcome, _USUAL_ATTEMPTS)
+    """Return how many attempts a job gives a row whose last attempt ended like this."""
+    if failure_kind(response) in (None, FailureKind.TRANSIENT):
+        return _MAX_ATTEMPTS_BY_OUTCOME.get(outcome, _MAX_ATTEMPTS)
     return 1  # a rate limit has had its own retries by now
 
 
 def backoff_s(failures: int) -> float:
     """Return the wait after so many failures. It doubles, with jitter to spread the retries."""
     doubled_s = _FIRST_BACKOFF_S * 2.0 ** (max(failures, 1) - 1)
-    return min(doubled_s, _LONGEST_BACKOFF_S) * random.uniform(1, 1.5)
+    return min(doubled_s, _MAX_BACKOFF_S) * random.uniform(1, 1.5)
 
 
 def patience_s(at_stake_s: float, longest_s: float) -> float:
-    """Return how long to wait for a server that is away: longer where more work is at stake."""
+    """Return how long to wait out an outage: longer where more work is at stake."""
     return min(max(at_stake_s, SHORTEST_PATIENCE_S), longest_s)
 
 
 def stall_limit_s(slowest_s: float) -> float:
-    """Return how long a request may be out before it has stalled; for ever, until one returns."""
-    return max(_STALL_FACTOR * slowest_s, _SHORTEST_STALL_S) if slowest_s else math.inf
+    """Return the time after which a request has stalled. It is infinite until one returns."""
+    return max(_STALL_FACTOR * slowest_s, _MIN_STALL_S) if slowest_s else math.inf
 
 
 def filler_limit(requests: int, slots: int) -> int:
     """Return the most filler that a pass may send while it waits for its last requests."""
-    return max(_FILLER_FOR_EACH_REQUEST * requests, _FILLER_FOR_EACH_SLOT * slots)
+    return max(_FILLER_PER_REQUEST * requests, _FILLER_PER_SLOT * slots)
 
 
-def too_long(
+def too_long_cause(
     request: Request, response: Response, context: int, *, sets_context: bool
 ) -> str | None:
-    """Say why a prompt did not fit, or return None if it did.
+    """Return why a prompt did not fit the context, or None if it did.
 
-    A message about length is not enough: a server whose cache is full says the same of a short
-    prompt. The answer to a prompt that was silently cut is no answer.
+    An error about length is not enough: a server whose cache is full says the same of a short
+    prompt. A prompt that the server silently truncated also counts as too long.
     `sets_context` says that the server takes its context from the request, as Ollama does.
     """
     if response.status == 413 or not _LENGTH_CODES.isdisjoint(response.error_code.split()):
         return response.error
     if response.failure:
-        is_refused = response.status in (200, 400, 422) and _ABOUT_LENGTH.search(response.error)
+        is_refused = response.status in (200, 400, 422) and _LENGTH_MESSAGE.search(response.error)
         needed = tokens_needed(request.rubric, [request.prompt], request.decoding.max_tokens)
-        # Within a stream the cause may be passing, so there it must surely be too long.
+        # An error within a stream may be transient, so there the prompt must exceed the context.
         is_long = needed > (context if response.status == 200 else context / 2)
         return response.error if is_refused and is_long else None
     tokens = response.prompt_tokens

@@ -14,24 +14,24 @@ from itertools import count, cycle, islice, pairwise
 from typing import ClassVar
 
 from evalkit import clock
-from evalkit.execution.scheduler import Pacer, Scheduler, Work
+from evalkit.execution.scheduler import Pacer, PendingRequest, Scheduler
 from evalkit.store.facts import Response, Role
 from evalkit.store.race import MAX_CONCURRENCY, replica_of
 from evalkit.task.request import Request
 
-_SHORTEST_WAIT_S = 0.05  # after padding that failed
+_MIN_PADDING_RETRY_S = 0.05  # the pause after a lead-in or filler request that failed
 _LEAD_IN_SHARE = 0.25
 _LEAD_IN_LATENCIES = 5
-# Beyond this many in flight nothing is on time any more, and the backlog is no passing burst.
-_BACKLOG_SPARE = 20
+# These set the dispatcher at which no request can be on time, and which is too long for a burst.
+_BACKLOG_SPARE_REQUESTS = 20
 _BACKLOG_DEADLINES = 3
 _BACKLOG_LATENCIES = 10
-_FEWEST_SENT = 20  # of a pass's requests, so that an overloaded server still has figures
+_MIN_REQUESTS_SENT = 20  # of a pass's requests, so that an overloaded server still has figures
 
 
 @dataclass(frozen=True)
 class ClosedLoop:
-    """A concurrency: each slot sends its next request when its last one ends."""
+    """A fixed concurrency: each slot sends its next request when its last one ends."""
 
     concurrency: int
     lead_in_s: float | None = None  # over which lead-ins are spread; without it, no padding
@@ -48,13 +48,13 @@ class ClosedLoop:
 
     @property
     def most_in_flight(self) -> int:
-        """How many connections it needs."""
+        """The number of connections that this worker needs."""
         return len(self.slots)
 
     def split(self, requests: int, workers: int) -> list[tuple["ClosedLoop", slice]]:
         """Divide the slots among workers, and the requests in proportion to their slots."""
         busy = min(workers, requests or workers, self.concurrency)
-        parts = _slices(requests, busy, self.concurrency)
+        parts = _split_requests(requests, busy, self.concurrency)
         return [(replace(self, worker=n, workers=busy), part) for n, part in enumerate(parts)]
 
     def pacers(self, scheduler: Scheduler) -> list[Pacer]:
@@ -62,18 +62,18 @@ class ClosedLoop:
         replicas = {slot: replica_of(slot, scheduler.replicas) for slot in self.slots}
         if self.lead_in_s is None:
             return [scheduler.run_slot(replica) for replica in replicas.values()]
-        scheduler.backlog.reserve(list(replicas.values()))
-        # As if the requests went round in a circle, so that each waits behind a fair sample.
+        scheduler.dispatcher.reserve(list(replicas.values()))
+        # Padding continues the requests as a cycle, so that each waits behind a fair sample.
         slots = Counter(replicas.values())
-        lead_ins = {replica: _circling(scheduler.requests, -slots[replica]) for replica in slots}
-        filler = {replica: _circling(scheduler.requests, 0) for replica in slots}
+        lead_ins = {replica: _cycle_from(scheduler.requests, -slots[replica]) for replica in slots}
+        filler = {replica: _cycle_from(scheduler.requests, 0) for replica in slots}
         spacing_s = self.lead_in_s / self.concurrency
         all_started = scheduler.sender.began + (self.concurrency - 1) * spacing_s
 
         async def pad(request: Request, role: Role, replica: int) -> None:
             response = await scheduler.sender.send(request.marked(), role, replica)
             if response.failure and not scheduler.stop.is_set():
-                await asyncio.sleep(max(self.lead_in_s or 0, _SHORTEST_WAIT_S))
+                await asyncio.sleep(max(self.lead_in_s or 0, _MIN_PADDING_RETRY_S))
 
         async def padded_slot(slot: int, replica: int) -> None:
             await asyncio.sleep(slot * spacing_s)
@@ -84,26 +84,27 @@ class ClosedLoop:
             while clock.now() < all_started:
                 await pad(next(lead_ins[replica]), "lead-in", replica)
             await scheduler.run_slot(replica)
-            while scheduler.takes_filler():
+            while scheduler.claim_filler():
                 await pad(next(filler[replica]), "filler", replica)
 
         return [padded_slot(slot, replica) for slot, replica in replicas.items()]
 
 
-def _slices(requests: int, workers: int, slots: int) -> list[slice]:
+def _split_requests(requests: int, workers: int, slots: int) -> list[slice]:
     """Give each worker one request, and the rest in proportion to its share of the slots."""
     spare = requests - workers
     edges = [n + spare * (slots * n // workers) // slots for n in range(workers + 1)]
     return [slice(first, end) for first, end in pairwise(edges)]
 
 
-def _circling(requests: Sequence[Request], start: int) -> Iterator[Request]:
+def _cycle_from(requests: Sequence[Request], start: int) -> Iterator[Request]:
+    """Cycle through the requests forever, from index `start`."""
     return islice(cycle(requests), start % len(requests), None)
 
 
 @dataclass(frozen=True)
 class OpenLoop:
-    """A rate of Poisson arrivals: each request is sent when it is due, whatever is still out."""
+    """Poisson arrivals at a fixed rate: each request is sent when due, whatever is in flight."""
 
     rate: float
     latency_s: float  # of one request alone
@@ -116,18 +117,18 @@ class OpenLoop:
         """The backlog at which a pass is ended."""
         usual_s = _BACKLOG_LATENCIES * self.latency_s
         longest_s = max(_BACKLOG_DEADLINES * (self.deadline_s or usual_s), usual_s)
-        return min(_BACKLOG_SPARE + math.ceil(self.rate * longest_s), MAX_CONCURRENCY)
+        return min(_BACKLOG_SPARE_REQUESTS + math.ceil(self.rate * longest_s), MAX_CONCURRENCY)
 
     def lead_ins(self, requests: int) -> int:
-        """Return how many lead-ins let the server's queue fill as it would have by then."""
-        for_the_server = min(_LEAD_IN_LATENCIES * self.latency_s * self.rate, self.most_in_flight)
-        return math.ceil(max(_LEAD_IN_SHARE * requests, for_the_server))
+        """Return how many lead-ins it takes to bring the server's queue to its steady state."""
+        to_fill_queue = min(_LEAD_IN_LATENCIES * self.latency_s * self.rate, self.most_in_flight)
+        return math.ceil(max(_LEAD_IN_SHARE * requests, to_fill_queue))
 
     def split(self, requests: int, workers: int) -> list[tuple["OpenLoop", slice]]:
         """Divide the arrivals among workers. Poisson streams add up to one Poisson stream."""
         busy = min(workers, requests)
         shares = []
-        for worker, part in enumerate(_slices(requests, busy, busy)):
+        for worker, part in enumerate(_split_requests(requests, busy, busy)):
             rate = self.rate * ((part.stop - part.start) / requests)
             shares.append((replace(self, rate=rate, seed=f"{self.seed}/{worker}"), part))
         return shares
@@ -145,7 +146,8 @@ class OpenLoop:
         return [self._arrive(scheduler)]
 
     async def _arrive(self, scheduler: Scheduler) -> None:
-        unsent = scheduler.backlog.ready
+        """Send the lead-ins, requests and filler when each is due. Stop early on overload."""
+        unsent = scheduler.dispatcher.ready
         padding = cycle(scheduler.requests[::-1])
         in_flight = [0] * scheduler.replicas
         turns = deque(range(scheduler.replicas))
@@ -168,7 +170,9 @@ class OpenLoop:
                     if (early_s := due - clock.now()) > 0:
                         await asyncio.wait([stopped], timeout=early_s)
                     is_overrun |= sum(in_flight) >= self.most_in_flight
-                    has_enough = not unsent or len(scheduler.requests) - len(unsent) >= _FEWEST_SENT
+                    has_enough = (
+                        not unsent or len(scheduler.requests) - len(unsent) >= _MIN_REQUESTS_SENT
+                    )
                     if scheduler.stop.is_set() or (is_overrun and has_enough):
                         break
                     lead_ins = -1 if is_overrun else lead_ins - 1
@@ -177,7 +181,7 @@ class OpenLoop:
                     since = min(due, clock.now())  # a timer may fire a little early
                     if lead_ins < 0 and unsent:
                         sending = scheduler.policy.attempt(unsent.popleft(), replica, since)
-                    elif lead_ins >= 0 or scheduler.takes_filler():
+                    elif lead_ins >= 0 or scheduler.claim_filler():
                         role: Role = "lead-in" if lead_ins >= 0 else "filler"
                         sending = scheduler.sender.send(
                             next(padding).marked(), role, replica, since
@@ -187,17 +191,17 @@ class OpenLoop:
                     in_flight[replica] += 1
                     tasks.create_task(counting(sending, replica))
                 while unsent:
-                    _leave_unsent(scheduler, unsent.popleft())
+                    _record_unsent(scheduler, unsent.popleft())
         finally:
             stopped.cancel()
 
 
-def _leave_unsent(scheduler: Scheduler, work: Work) -> None:
+def _record_unsent(scheduler: Scheduler, pending: PendingRequest) -> None:
     """Record that a growing backlog ended the pass before this request's turn."""
     scheduler.sink.record(
         Response(
             role=scheduler.workload.role,
-            items=work.request.items,
+            items=pending.request.items,
             worker=scheduler.workload.worker,
             sent_s=scheduler.sender.elapsed_s,
             failure="unsent",

@@ -25,63 +25,78 @@ from evalkit.store.facts import ClientFacts, Response, Role
 from evalkit.task.request import Request, unique_mark
 from evalkit.task.variant import TaskVariant
 
+_SPARE_FILE_DESCRIPTORS = 128
+
+# These limit how far the source is read ahead of the answers.
+_UNSETTLED_PER_SLOT = 4
+_UNSETTLED_SPARE = 256
+
 
 @dataclass(slots=True, eq=False)
-class Work:
-    """One request, with the history of its attempts."""
+class PendingRequest:
+    """A request that is not yet settled, with the history of its attempts."""
 
     request: Request
     prompts: Mapping[str, str] | None = None  # of a pack's rows, to ask for them one by one
     attempts: int = 0
-    spare_attempts: int = 0  # that it got after failing on a sick server
+    spare_attempts: int = 0  # extra ones, after it failed on an unhealthy server
     failed_on: int | None = None  # the replica of its last attempt
     invalid_text: str | None = None  # the answer to its last attempt
-    may_crash_a_server: bool = False  # no two such requests are in flight together
+    may_crash_server: bool = False  # no two such requests are in flight together
 
 
-class Backlog:
-    """Hands out work to slots. A slot sends to its own replica, unless that is out of use."""
+Work = PendingRequest  # its former name
+
+
+class Dispatcher:
+    """Hands pending requests to slots, retries first, and picks the replica for each.
+
+    Each slot has a home replica. It sends there unless that one is out of use or full, or the
+    request last failed there.
+    """
 
     def __init__(self, replicas: int, slots: int) -> None:
-        self.ready: deque[Work] = deque()
+        self.ready: deque[PendingRequest] = deque()
         self.unsettled = 0  # in flight, waiting, or waiting to be sent again
         self.in_use = [True] * replicas
-        self._retries: list[Work] = []
+        self._retries: list[PendingRequest] = []
         self._in_flight = [0] * replicas
-        self._most_in_flight = -(-slots // replicas)  # on one replica, whatever the others do
+        self._max_per_replica = -(-slots // replicas)  # on one replica, whatever the others do
         self._reserved: Counter[int] = Counter()
-        self._isolated: Work | None = None
+        self._isolated: PendingRequest | None = (
+            None  # the one request in flight that may crash a server
+        )
         self._changed = asyncio.Event()
 
-    def add(self, works: Iterable[Work]) -> None:
-        """Add new work."""
+    def add(self, requests: Iterable[PendingRequest]) -> None:
+        """Queue new requests."""
         before = len(self.ready)
-        self.ready.extend(works)
+        self.ready.extend(requests)
         self.unsettled += len(self.ready) - before
         self.wake()
 
-    def retry(self, work: Work, after_s: float = 0) -> None:
-        """Hand out unsettled work again, before any that is new."""
+    def retry(self, pending: PendingRequest, after_s: float = 0) -> None:
+        """Queue a request again after a delay, ahead of all new ones."""
         if after_s:
-            asyncio.get_running_loop().call_later(after_s, self.retry, work)
+            asyncio.get_running_loop().call_later(after_s, self.retry, pending)
         else:
-            self._retries.append(work)
+            self._retries.append(pending)
             self.wake()
 
     def reserve(self, replicas: list[int]) -> None:
-        """Keep one request for each of `replicas`, or quick ones would leave slow ones none."""
+        """Reserve a request for each entry of `replicas`, so that fast ones cannot take all."""
         self._reserved = Counter(replicas[: len(self.ready)])
 
-    def take(self, home: int) -> tuple[Work, int] | None:
-        """Return the next work for a slot of replica `home`, and the replica to send it to."""
-        for work in self._retries:
-            if work.may_crash_a_server and self._isolated:
+    def take(self, home: int) -> tuple[PendingRequest, int] | None:
+        """Return the next request for a slot of replica `home`, and the replica to send it to."""
+        for pending in self._retries:
+            if pending.may_crash_server and self._isolated:
                 continue
-            if (replica := self._replica_for(home, work.failed_on)) is not None:
-                self._retries.remove(work)
-                self._isolated = work if work.may_crash_a_server else self._isolated
+            if (replica := self._replica_for(home, pending.failed_on)) is not None:
+                self._retries.remove(pending)
+                self._isolated = pending if pending.may_crash_server else self._isolated
                 self._in_flight[replica] += 1
-                return work, replica
+                return pending, replica
         if home in self._reserved:
             self._reserved -= Counter([home])
         elif not self.ready or (self._reserved and len(self.ready) <= self._reserved.total()):
@@ -91,33 +106,31 @@ class Backlog:
         self._in_flight[replica] += 1
         return self.ready.popleft(), replica
 
-    def release(self, work: Work, replica: int, home: int) -> None:
-        """Note that the work which a slot of replica `home` took is back."""
-        if work is self._isolated:
+    def release(self, pending: PendingRequest, replica: int, home: int) -> None:
+        """Note that a request taken by a slot of replica `home` has returned."""
+        if pending is self._isolated:
             self._isolated = None
         self._in_flight[replica] -= 1
         if replica != home or self._retries:
             self.wake()
 
     def wake(self) -> None:
-        """Let the slots that have nothing to send look again."""
+        """Wake the idle slots, so that they look for a request again."""
         self._changed.set()
         self._changed.clear()
 
     async def changed(self) -> None:
-        """Wait until there may be work to take."""
+        """Wait until there may be a request to take."""
         await self._changed.wait()
 
     def _replica_for(self, home: int, avoided: int | None) -> int | None:
-        if self.in_use[home] and home != avoided and self._in_flight[home] < self._most_in_flight:
+        """Return `home` if possible, or else the least busy usable replica, or None."""
+        if self.in_use[home] and home != avoided and self._in_flight[home] < self._max_per_replica:
             return home
         usable = [replica for replica, is_used in enumerate(self.in_use) if is_used]
         wanted = [replica for replica in usable if replica != avoided] or usable
-        free = (replica for replica in wanted if self._in_flight[replica] < self._most_in_flight)
+        free = (replica for replica in wanted if self._in_flight[replica] < self._max_per_replica)
         return min(free, key=self._in_flight.__getitem__, default=None)
-
-
-_SPARE_FILES = 128
 
 
 def allow_connections(count: int) -> None:
@@ -127,7 +140,7 @@ def allow_connections(count: int) -> None:
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = count + _SPARE_FILES
+    needed = count + _SPARE_FILE_DESCRIPTORS
     if soft == resource.RLIM_INFINITY or soft >= needed:
         return
     try:
@@ -139,18 +152,16 @@ def allow_connections(count: int) -> None:
         ) from None
 
 
-# Returns the next requests, beyond those that the workload began with, and none at the end.
-Source = Callable[[], Awaitable[list[Work]]]
-
-_ROOM_FOR_EACH_SLOT = 4  # for work that waits for a slot or for its next attempt
-_SPARE_ROOM = 256
+# Returns the next requests after the workload's own, or an empty list at the end.
+Source = Callable[[], Awaitable[list[PendingRequest]]]
 
 
-async def no_more_work() -> list[Work]:
-    """The source of a pass, all of whose requests are in its workload."""
+async def no_more_work() -> list[PendingRequest]:
+    """Return no requests. It is the source of a pass, whose workload holds them all."""
     return []
 
 
+# A coroutine that sends requests at the times that a load pattern sets.
 Pacer = Coroutine[None, None, None]
 
 
@@ -161,7 +172,7 @@ class LoadPattern(Protocol):
 
     @property
     def most_in_flight(self) -> int:
-        """How many connections it needs."""
+        """The number of connections that it needs."""
 
     def pacers(self, scheduler: "Scheduler") -> list[Pacer]:
         """Return the coroutines that send the requests."""
@@ -174,10 +185,10 @@ class Policy(Protocol):
     """How a verb treats its responses. See `recovery.py`."""
 
     ends_stalls: bool  # a stalled request is given up, not awaited until its timeout
-    is_timed: bool  # so no slot may wait: for a request to send again, or for room under a cap
+    is_timed: bool  # if so, no slot waits for a retry or for room under the spending cap
 
-    async def attempt(self, work: Work, replica: int, due: float) -> Response:
-        """Send a request, and settle it or hand it back to the backlog."""
+    async def attempt(self, pending: PendingRequest, replica: int, due: float) -> Response:
+        """Send a request, and settle it or hand it back to the dispatcher."""
 
 
 PolicyFactory = Callable[["Scheduler"], Policy]
@@ -212,7 +223,7 @@ async def schedule(
     source: Source,
     keep_loaded: Callable[[], Awaitable[None]] | None = None,
 ) -> list[ClientFacts]:
-    """Send a workload's requests and all that the source has. Return the client's own figures.
+    """Send a workload's requests and then the source's. Return the client's own load figures.
 
     A worker passes `keep_loaded`, which is awaited once its own requests are back: padding goes on
     until it returns.
@@ -233,7 +244,11 @@ async def schedule(
 
 
 class Scheduler:
-    """The state of one workload while it runs. Its load pattern and its policy call it."""
+    """Runs one workload.
+
+    `run` starts the load pattern's pacers. They pass each request to the policy, which sends it
+    and calls `settle` once it needs no further attempt. The run ends when all are settled.
+    """
 
     def __init__(
         self, workload: Workload, sink: Sink, labeller: Labeller, tasks: asyncio.TaskGroup
@@ -242,8 +257,8 @@ class Scheduler:
         self.sink = sink
         self.requests = workload.requests
         self.replicas = len(workload.endpoint.urls)
-        self.backlog = Backlog(self.replicas, workload.load.most_in_flight)
-        self.backlog.add(map(Work, self.requests))
+        self.dispatcher = Dispatcher(self.replicas, workload.load.most_in_flight)
+        self.dispatcher.add(map(PendingRequest, self.requests))
         self.stop = asyncio.Event()  # ends the padding
         self.sender = Sender(
             labeller,
@@ -255,23 +270,23 @@ class Scheduler:
             meter=workload.meter,
         )
         self.policy = workload.policy(self)
-        self.sender.waits_for_room = not self.policy.is_timed
+        self.sender.may_wait_for_budget = not self.policy.is_timed
         self._tasks = tasks
-        self._helpers: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
         self._finished = asyncio.Event()
         self._has_room = asyncio.Event()
-        self._room = _ROOM_FOR_EACH_SLOT * workload.load.most_in_flight + _SPARE_ROOM
-        self._has_all_work = False
+        self._max_unsettled = _UNSETTLED_PER_SLOT * workload.load.most_in_flight + _UNSETTLED_SPARE
+        self._is_source_exhausted = False
         self._filler_left = filler_limit(len(self.requests), workload.load.most_in_flight)
         self._is_filler_stopped = False
-        self._is_alone = True  # no other worker needs its load kept up
-        self._stalled: set[tuple[str, ...]] = set()
+        self._is_only_worker = True  # no other worker needs its load kept up
+        self._stalled_items: set[tuple[str, ...]] = set()
 
     async def run(
         self, source: Source, keep_loaded: Callable[[], Awaitable[None]] | None
     ) -> list[ClientFacts]:
         """Keep the load on until every request is settled."""
-        self._is_alone = keep_loaded is None
+        self._is_only_worker = keep_loaded is None
         load = self.workload.load
         pacers = [self._tasks.create_task(pacer) for pacer in load.pacers(self)]
         self.start(self.sender.watch_for_stalls(self._on_stall))
@@ -285,7 +300,7 @@ class Scheduler:
             await asyncio.wait(pacers, timeout=2 * self.sender.slowest_s + 1)
         finally:
             self.sender.monitor.stop()
-            for task in (*pacers, *self._helpers):
+            for task in (*pacers, *self._background):
                 task.cancel()
         await asyncio.wait(pacers)
         return [
@@ -299,56 +314,56 @@ class Scheduler:
         ]
 
     async def run_slot(self, home: int) -> None:
-        """Send work, one request after another, until none is left for a slot of replica `home`."""
-        backlog = self.backlog
+        """Send requests one after another, until none is left for a slot of replica `home`."""
+        dispatcher = self.dispatcher
         due = clock.now()
         while not self._finished.is_set():
-            if taken := backlog.take(home):
+            if taken := dispatcher.take(home):
                 due += (await self.policy.attempt(*taken, due)).slot_s
-                backlog.release(*taken, home)
+                dispatcher.release(*taken, home)
             elif self.policy.is_timed:
                 return
             else:
-                await backlog.changed()
+                await dispatcher.changed()
                 due = clock.now()
 
-    def takes_filler(self) -> bool:
-        """Count one more filler request, unless the pass is over, stalled or has had enough."""
+    def claim_filler(self) -> bool:
+        """Return whether one more filler may be sent: not after the end, a stall or the limit."""
         if self.stop.is_set():
             return False
         self._filler_left -= 1
         self._is_filler_stopped |= self._filler_left < 0
         return not self._is_filler_stopped
 
-    def start(self, helper: Coroutine[None, None, None]) -> None:
-        """Run a task that ends with the workload."""
-        self._helpers.add(task := self._tasks.create_task(helper))
-        task.add_done_callback(self._helpers.discard)
+    def start(self, coroutine: Coroutine[None, None, None]) -> None:
+        """Run a background task, which is cancelled when the workload ends."""
+        self._background.add(task := self._tasks.create_task(coroutine))
+        task.add_done_callback(self._background.discard)
 
     async def _feed(self, source: Source) -> None:
-        """Take work from the source, only as fast as it is settled."""
-        while works := await source():
-            self.backlog.add(works)
-            if self.backlog.unsettled >= self._room:
+        """Read requests from the source, only as fast as they are settled."""
+        while batch := await source():
+            self.dispatcher.add(batch)
+            if self.dispatcher.unsettled >= self._max_unsettled:
                 self._has_room.clear()
                 await self._has_room.wait()
             else:
                 await asyncio.sleep(0)  # replies come first
-        self._has_all_work = True
+        self._is_source_exhausted = True
         self.settle(0)
 
     def settle(self, count: int) -> None:
-        """Note that so many requests need no further attempt."""
-        self.backlog.unsettled -= count
-        if not self._has_all_work:
-            if self.backlog.unsettled <= self._room // 2:
+        """Note that `count` requests need no further attempt, and finish if none is left."""
+        self.dispatcher.unsettled -= count
+        if not self._is_source_exhausted:
+            if self.dispatcher.unsettled <= self._max_unsettled // 2:
                 self._has_room.set()
-        elif not self.backlog.unsettled and not self._finished.is_set():
+        elif not self.dispatcher.unsettled and not self._finished.is_set():
             load = self.workload.load
             self._facts = self.sender.monitor.facts(load.most_in_flight if load.has_slots else 1)
             self._finished.set()
-            self.backlog.wake()
-            if self._is_alone:
+            self.dispatcher.wake()
+            if self._is_only_worker:
                 self.stop.set()
 
     def _on_stall(self, response: Response) -> bool:
@@ -356,6 +371,6 @@ class Scheduler:
         if response.role != self.workload.role:
             return response.role == "check" or self.policy.ends_stalls
         self._is_filler_stopped = True
-        is_first_time = response.items not in self._stalled
-        self._stalled.add(response.items)
+        is_first_time = response.items not in self._stalled_items
+        self._stalled_items.add(response.items)
         return is_first_time and self.policy.ends_stalls

@@ -1,4 +1,9 @@
-"""Send one request and record it, within the rate limit, while watching the client's own load."""
+"""Send one request and record its response.
+
+`Sender.send` waits for the `RateLimiter`, reserves the cost, and has the `Labeller` encode the
+request and exchange it over HTTP. It then gives the response to the `Sink`. `ClientMonitor`
+measures the client's own load meanwhile. `Requester` sends single requests outside any load.
+"""
 
 import asyncio
 import math
@@ -17,8 +22,8 @@ from evalkit.client.endpoint import Endpoint
 from evalkit.client.http import Reply, client_for
 from evalkit.client.labeller import Prediction, predictions_in
 from evalkit.client.probe import Unusable
-from evalkit.execution.failures import SHORTEST_PATIENCE_S, FailureKind, kind_of, stall_limit_s
-from evalkit.execution.spending import Hold, Meter, RemoteMeter, Size
+from evalkit.execution.failures import SHORTEST_PATIENCE_S, FailureKind, failure_kind, stall_limit_s
+from evalkit.execution.spending import Hold, Meter, RemoteMeter, RequestSize
 from evalkit.store.costs import Usage
 from evalkit.store.facts import ClientFacts, Response, Role
 from evalkit.store.manifest import Dialect
@@ -27,15 +32,24 @@ from evalkit.task.request import Request, unique_mark
 from evalkit.task.variant import TaskVariant
 from evalkit.text import duration, listed
 
-_MARGIN = 1.01  # or jitter would put one request too many into the server's window
-_FIRST_WAIT_S = 0.25
-_LONGEST_OWN_WAIT_S = 16
-_LONGEST_ASKED_WAIT_S = 900
+_PACE_MARGIN = 1.01  # without it, jitter would put one request too many into the server's window
+_FIRST_BACKOFF_S = 0.25
+_MAX_BACKOFF_S = 16
+_MAX_RETRY_AFTER_S = 900
 # Limits are counted by the minute, so one that outlasts a minute is a spent quota.
-_PATIENCE_S = 65
-_FEWEST_WAITS = 3
-_TRIES = 12
-_PLACE_IN_LINE_S = 0.002
+_MAX_THROTTLED_S = 65
+_MIN_WAITS = 3
+_MAX_TRIES = 12
+_PRIORITY_STEP_S = 0.002
+
+_TICK_S = 0.02
+
+_REPORT_EVERY_S = 60
+
+_TIMER_RESOLUTION_S = 0.001
+# Any other field of a request may shape its body, so a change in one makes a new template.
+_PER_REQUEST_FIELDS = ("prompt", "items")
+_template_key = attrgetter(*(f.name for f in fields(Request) if f.name not in _PER_REQUEST_FIELDS))
 
 
 @dataclass
@@ -45,11 +59,11 @@ class RateLimiter:
     per_minute: float | None = None
     _next_at: float = 0.0
     _held_until: float = 0.0
-    _refused_since: float = 0.0
-    _first_refused: tuple[str, ...] = ()  # the items of the request that began these waits
-    _waits: int = 0  # since a request was last let in
+    _throttled_since: float = 0.0
+    _first_throttled: tuple[str, ...] = ()  # the items of the request that began these waits
+    _waits: int = 0  # since the server last accepted a request
     _waiting: int = 0
-    _most_waiting: int = 0
+    _peak_waiting: int = 0
 
     def share(self, parts: int) -> "RateLimiter":
         """Return the limiter of one of several workers, each of which has its own clock."""
@@ -66,82 +80,82 @@ class RateLimiter:
         return max(self._held_until - clock.now(), 0.0)
 
     async def admit(self, tries: int = 0) -> float:
-        """Wait for a request's turn, and return how long it took. The most refused go first."""
+        """Wait for a request's turn, and return the wait. Those with more `tries` go first."""
         began = now = clock.now()
         while True:
             held_until = self._held_until
-            place_s = _PLACE_IN_LINE_S * max(_TRIES - tries, 1)
-            at = max(now, self._next_at, held_until + place_s if held_until > now else 0)
+            stagger_s = _PRIORITY_STEP_S * max(_MAX_TRIES - tries, 1)
+            at = max(now, self._next_at, held_until + stagger_s if held_until > now else 0)
             if self.per_minute:
-                self._next_at = at + _MARGIN * 60 / self.per_minute
+                self._next_at = at + _PACE_MARGIN * 60 / self.per_minute
             if at > now:
                 await self._wait(at - now)
                 now = clock.now()
             if held_until == self._held_until:
                 return now - began
 
-    def sends_again(self, response: Response, tries: int) -> bool:
-        """Take note of a reply, and return whether it met the rate limit and is to be sent again.
+    def should_resend(self, response: Response, tries: int) -> bool:
+        """Note a response, and return whether it met the rate limit and should be sent again.
 
-        Raises Unusable once waiting has proved to be of no use.
+        Raises Unusable once waiting has proved useless.
         """
-        if not response.failure or kind_of(response) is not FailureKind.RATE_LIMIT:
+        if not response.failure or failure_kind(response) is not FailureKind.RATE_LIMIT:
             self._waits = 0
             return False
         now = clock.now()
         asked_s = response.retry_after_s
-        if (asked_s or 0) > _LONGEST_ASKED_WAIT_S:
-            raise _gave_up(f"it asks for a wait of {duration(asked_s or 0)}", response)
-        if now - response.latency_s >= self._held_until:  # or it was out before the last wait
+        if (asked_s or 0) > _MAX_RETRY_AFTER_S:
+            raise _rate_limit_error(f"it asks for a wait of {duration(asked_s or 0)}", response)
+        if now - response.latency_s >= self._held_until:  # it was sent after the last wait
             if not self._waits:
-                self._refused_since = now
-                self._first_refused = response.items
-            if self._waits >= _FEWEST_WAITS and now - self._refused_since > _PATIENCE_S:
-                if response.items == self._first_refused and tries > _FEWEST_WAITS:
+                self._throttled_since = now
+                self._first_throttled = response.items
+            if self._waits >= _MIN_WAITS and now - self._throttled_since > _MAX_THROTTLED_S:
+                if response.items == self._first_throttled and tries > _MIN_WAITS:
                     return False  # it alone may be over the limit; the next request will tell
-                raise _gave_up(
-                    f"it accepted no request for {duration(now - self._refused_since)}", response
+                raise _rate_limit_error(
+                    f"it accepted no request for {duration(now - self._throttled_since)}", response
                 )
             self._waits += 1
-        backoff_s = min(_FIRST_WAIT_S * 2.0 ** (min(self._waits, _TRIES) - 1), _LONGEST_OWN_WAIT_S)
+        backoff_s = min(
+            _FIRST_BACKOFF_S * 2.0 ** (min(self._waits, _MAX_TRIES) - 1), _MAX_BACKOFF_S
+        )
         self._held_until = max(self._held_until, now + (backoff_s if asked_s is None else asked_s))
-        return tries < _TRIES + self._most_waiting
+        return tries < _MAX_TRIES + self._peak_waiting
 
     async def _wait(self, seconds: float) -> None:
+        """Sleep, and count the requests that are waiting at once."""
         self._waiting += 1
-        self._most_waiting = max(self._most_waiting, self._waiting)
+        self._peak_waiting = max(self._peak_waiting, self._waiting)
         try:
             await asyncio.sleep(seconds)
         finally:
             self._waiting -= 1
 
 
-def _gave_up(cause: str, response: Response) -> Unusable:
+def _rate_limit_error(cause: str, response: Response) -> Unusable:
     return Unusable(f"{cause} ({response.error})", "rate_limited")
 
 
-_TICK_S = 0.02
-
-
 class ClientMonitor:
-    """Requests in flight, CPU and loop lag, from the first scored send to the last return."""
+    """Measures requests in flight, CPU time and event-loop lag during the scored requests."""
 
     def __init__(self) -> None:
         self._in_flight = self._peak = self._returned = self._ticks = 0
         self._in_flight_s = self._lag_s = self._lag_squares = self._worst_lag_s = 0.0
-        self._changed_at = self._opened_at = self._cpu_at_opening = 0.0
+        self._changed_at = self._started_at = self._cpu_at_start = 0.0
         self.stalled_slots = 0  # whose lead-in request never returned
         self._ticker: asyncio.Task[None] | None = None
 
     def start(self) -> None:
         """Begin to measure, unless it has begun."""
         if self._ticker is None:
-            self._opened_at = self._changed_at = clock.now()
-            self._cpu_at_opening = clock.cpu_time()
+            self._started_at = self._changed_at = clock.now()
+            self._cpu_at_start = clock.cpu_time()
             self._in_flight_s = 0.0
             self._returned = 0
             self._peak = self._in_flight
-            self._ticker = asyncio.create_task(self._tick())
+            self._ticker = asyncio.create_task(self._measure_lag())
 
     def count(self, change: int, now: float) -> None:
         """Note that a request was sent (+1) or came back (-1)."""
@@ -161,8 +175,8 @@ class ClientMonitor:
     def facts(self, slots: int) -> ClientFacts:
         """Return the figures so far."""
         self.count(0, clock.now())
-        span_s = max(clock.now() - self._opened_at, 1e-9)
-        cpu_s = clock.cpu_time() - self._cpu_at_opening
+        span_s = max(clock.now() - self._started_at, 1e-9)
+        cpu_s = clock.cpu_time() - self._cpu_at_start
         # A stall of length L holds up events for L / 2 on average, for a share L / span of the
         # time. The plain mean over ticks would count it once, however long it was.
         stalls_s = self._lag_squares / (2 * span_s)
@@ -176,8 +190,9 @@ class ClientMonitor:
             loop_lag_max_s=self._worst_lag_s,
         )
 
-    async def _tick(self) -> None:
-        before = self._opened_at
+    async def _measure_lag(self) -> None:
+        """Sleep in short ticks, and record how late each one ends."""
+        before = self._started_at
         while True:
             await asyncio.sleep(_TICK_S)
             now = clock.now()
@@ -187,9 +202,6 @@ class ClientMonitor:
             self._lag_s += lag_s
             self._lag_squares += lag_s**2
             self._worst_lag_s = max(self._worst_lag_s, lag_s)
-
-
-_NOTICE_EVERY_S = 60
 
 
 class Sink(NamedTuple):
@@ -202,16 +214,10 @@ class Sink(NamedTuple):
     reconnect: Callable[[int], Awaitable[Endpoint | str]] | None = None
 
 
-_TIMER_RESOLUTION_S = 0.001
-# Any other field of a request may shape its body, so a change in one makes a new template.
-_NOT_IN_THE_TEMPLATE = ("prompt", "items")
-_template_key = attrgetter(*(f.name for f in fields(Request) if f.name not in _NOT_IN_THE_TEMPLATE))
-
-
 class Labeller:
-    """Sends requests to one backend and reads the answers. The scheduler decides when.
+    """Encodes requests for one backend, sends them within the timeout, and reads the answers.
 
-    Reading is a step of its own, since a race leaves it until after the timing.
+    Reading is a separate step, because a race leaves it until after the timing.
     """
 
     def __init__(
@@ -223,13 +229,13 @@ class Labeller:
         self._cache_salt = cache_salt
         self._clients = [client_for(endpoint)]
         self._timer: asyncio.TimerHandle | None = None  # for the oldest request's time limit
-        self._is_salted_afresh = endpoint.salts_each_request
+        self._salts_each_request = endpoint.salts_each_request
         self._template: tuple[object, list[bytes]] = None, []
         self._model = endpoint.reply_model
 
     def body(self, request: Request) -> bytes:
-        """Encode a request. All but its prompt is encoded once for the requests that share it."""
-        if self._is_salted_afresh:
+        """Encode a request, by inserting its prompt into a cached encoding of the rest."""
+        if self._salts_each_request:
             return self.endpoint.encode(request, self._cache_salt)
         if (key := _template_key(request)) != self._template[0]:
             placeholder = secrets.token_hex(16)
@@ -244,9 +250,9 @@ class Labeller:
         confidence: ConfidenceReader | None = None,
         before_resending: Callable[[Response], Awaitable[None]] | None = None,
     ) -> None:
-        """Send a body and fill in the response, also when the task is cancelled.
+        """Send a body and fill in the response, even if the task is cancelled.
 
-        It is sent again only if it met a kept connection that the server had already closed.
+        It is sent again only if it hit a reused connection that the server had already closed.
         """
         task = asyncio.current_task()
         assert task
@@ -264,7 +270,7 @@ class Labeller:
             finally:
                 self.in_flight.pop(reply, None)
                 reply.close()
-            if response.failure != "connection" or not reply.met_a_closed_connection:
+            if response.failure != "connection" or not reply.hit_stale_connection:
                 return
             if before_resending:
                 await before_resending(response)
@@ -285,7 +291,7 @@ class Labeller:
         return predictions_in(response, self._variant)
 
     def move_to(self, endpoint: Endpoint) -> None:
-        """Send further requests to a server that was started again, perhaps on another port."""
+        """Send further requests to a restarted server, which may be on another port."""
         if endpoint.urls != self.endpoint.urls:
             self.endpoint = endpoint
             self._clients.append(client_for(endpoint))
@@ -298,12 +304,12 @@ class Labeller:
             await client.aclose()
 
     def _end_overdue_requests(self) -> None:
-        """Time out what is overdue, and set one timer for the oldest request that is not."""
-        is_on_a_timer = self._timer is not None
+        """Time out the overdue requests, and set one timer for the oldest of the rest."""
+        is_timer_callback = self._timer is not None
         self._timer = None
         for reply in list(self.in_flight):
             left_s = reply.sent + self.endpoint.timeout_s - clock.now()
-            if left_s > _TIMER_RESOLUTION_S or not is_on_a_timer:
+            if left_s > _TIMER_RESOLUTION_S or not is_timer_callback:
                 loop = asyncio.get_running_loop()
                 self._timer = loop.call_later(left_s, self._end_overdue_requests)
                 return
@@ -311,7 +317,7 @@ class Labeller:
 
 
 class Sender:
-    """Every request of every verb goes through one of these."""
+    """Sends requests within the rate limit and the spending cap, and records every response."""
 
     def __init__(
         self,
@@ -331,7 +337,7 @@ class Sender:
             self._unpriced_usage = meter.usage
         else:
             self._meter = meter
-        self.waits_for_room = True  # under the cap on spending
+        self.may_wait_for_budget = True
         self.labeller = labeller
         self.slowest_s = slowest_s  # of the requests that were answered
         self.began = clock.now()
@@ -340,7 +346,7 @@ class Sender:
         self._records_lateness = records_lateness
         self._limiter = limiter
         self._sink = sink
-        self._noticed_at = -math.inf
+        self._reported_at = -math.inf
 
     @property
     def elapsed_s(self) -> float:
@@ -355,15 +361,16 @@ class Sender:
         due: float | None = None,
         body: bytes | None = None,
     ) -> Response:
-        """Send a request, again while it meets a rate limit, and return the last response.
+        """Send a request, repeat it while it is rate-limited, and return the last response.
 
         `due` is when its turn began, so that the client's own work counts towards its slot time.
+        A `body` replaces the usual encoding, and marks the request as a trial of a dialect.
         """
-        is_trial = body is not None
+        is_dialect_trial = body is not None
         body = body or self.labeller.body(request)
         limiter = self._limiter
         meter = self._meter
-        size = Size.of(body, is_trial=is_trial) if meter else None
+        size = RequestSize.of(body, is_dialect_trial=is_dialect_trial) if meter else None
         due = clock.now() if due is None else due
         attempts = 0
         held_s = 0.0
@@ -400,7 +407,7 @@ class Sender:
                 await self.labeller.send(
                     body, response, request.confidence, reserve_again if size else None
                 )
-                if limiter.sends_again(response, attempts):
+                if limiter.should_resend(response, attempts):
                     response.role = "throttled"
             finally:
                 now = clock.now()
@@ -420,12 +427,12 @@ class Sender:
                     self.slowest_s = response.latency_s
                 return response
             held_s += response.latency_s
-            self._notice_the_rate_limit(response)
+            self._report_rate_limit(response)
 
-    async def _reserve(self, size: Size, request: Request, replica: int) -> Hold:
-        """Set a request's cost aside. If asked to, first test whether a cap limits reasoning."""
+    async def _reserve(self, size: RequestSize, request: Request, replica: int) -> Hold:
+        """Reserve a request's cost. If the meter asks, first test that a cap limits reasoning."""
         assert self._meter
-        while (hold := await self._meter.reserve(size, self.waits_for_room)).test_cap:
+        while (hold := await self._meter.reserve(size, self.may_wait_for_budget)).test_cap:
             response = Response(role="check", worker=self._worker, replica=replica)
             try:
                 body = self.labeller.body(request.marked().capped(hold.test_cap))
@@ -456,9 +463,10 @@ class Sender:
             wait_s = oldest + limit_s - now
             await asyncio.sleep(SHORTEST_PATIENCE_S if math.isinf(wait_s) else max(wait_s, 1))
 
-    def _notice_the_rate_limit(self, response: Response) -> None:
-        if clock.now() - self._noticed_at > _NOTICE_EVERY_S:
-            self._noticed_at = clock.now()
+    def _report_rate_limit(self, response: Response) -> None:
+        """Tell the user about the rate limit, at most once a minute."""
+        if clock.now() - self._reported_at > _REPORT_EVERY_S:
+            self._reported_at = clock.now()
             wait = duration(self._limiter.wait_left_s)
             self._sink.say(f"Waiting {wait} for the server's rate limit: {response.error}")
 

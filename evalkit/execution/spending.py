@@ -1,7 +1,8 @@
-"""Count what requests cost, and keep that under `--max-cost`.
+"""Count what requests cost, and keep the total under `--max-cost`.
 
-Before a request goes out, the most that it can cost is set aside and stored. So the cap holds for
-the requests in flight, and for those that a kill cuts off.
+A `Ledger` holds the accounts of a run, and a `Meter` counts one backend's requests. Before a
+request is sent, its maximum cost is reserved and saved. So the cap also covers the requests in
+flight, and those that a kill cuts off.
 """
 
 import asyncio
@@ -21,11 +22,11 @@ from evalkit.task.request import SMALL_CAP
 from evalkit.task.task import CHAT_TEMPLATE_TOKENS
 from evalkit.text import figure
 
-_OVER_THE_LARGEST = 2  # seen so far, where a server bills more than a request should allow
-_USUAL_OUTPUT = 2048  # for a request that has no cap on its answer
-_MISCOUNTED = 64  # tokens over an answer's cap that a server may add of its own
-_LOOK_EVERY_S = 1
-_TO_STOP_S = 4
+_HEADROOM_FACTOR = 2  # times the largest count so far, since a server may bill over a limit
+_UNCAPPED_OUTPUT_TOKENS = 2048  # for a request that has no cap on its answer
+_OVERRUN_ALLOWANCE_TOKENS = 64  # tokens over an answer's cap that a server may add of its own
+_TIME_CHECK_EVERY_S = 1
+_STOP_MARGIN_S = 4
 T = TypeVar("T")
 
 
@@ -41,27 +42,29 @@ class _Caps(msgspec.Struct):
 _decode_caps = msgspec.json.Decoder(_Caps).decode
 
 
-class Size(NamedTuple):
-    """What bounds a request's tokens."""
+class RequestSize(NamedTuple):
+    """The figures that bound a request's tokens."""
 
     body_bytes: int  # a token is at least a byte
     output_cap: int | None
-    is_trial: bool  # of a form of request, whose cap the server may ignore
+    is_dialect_trial: bool  # so the server may ignore its cap
 
     @classmethod
-    def of(cls, body: bytes, *, is_trial: bool) -> "Size":
-        """Read it from the very body that is sent, since a backend's settings may change that."""
+    def of(cls, body: bytes, *, is_dialect_trial: bool) -> "RequestSize":
+        """Read them from the encoded body, since a backend's settings may change the caps."""
         caps = _decode_caps(body)
-        ollamas = caps.options.get("num_predict") if isinstance(caps.options, dict) else None
-        given = caps.max_completion_tokens, caps.max_tokens, ollamas
+        ollama_cap = caps.options.get("num_predict") if isinstance(caps.options, dict) else None
+        given = caps.max_completion_tokens, caps.max_tokens, ollama_cap
         cap = max((cap for cap in given if isinstance(cap, int) and cap > 0), default=None)
-        return cls(len(body), cap and cap * (caps.n if isinstance(caps.n, int) else 1), is_trial)
+        return cls(
+            len(body), cap and cap * (caps.n if isinstance(caps.n, int) else 1), is_dialect_trial
+        )
 
 
 class Hold(NamedTuple):
-    """What is set aside for one request."""
+    """The tokens that are reserved for one request."""
 
-    size: Size
+    size: RequestSize
     tokens: Tokens
     test_cap: int  # unless 0, a copy with this cap is to be sent first, under this hold
 
@@ -69,12 +72,12 @@ class Hold(NamedTuple):
 class RemoteMeter(NamedTuple):
     """A worker's link to the `Meter` of a priced backend."""
 
-    reserve: Callable[[Size, bool], Awaitable[Hold]]
+    reserve: Callable[[RequestSize, bool], Awaitable[Hold]]
     settle: Callable[[Hold, Response], None]
 
 
 def require_prices(cap: float | None, backends: Mapping[str, Backend]) -> None:
-    """Raise InputError unless a cap, if one is given, is an amount that every backend can count."""
+    """Raise InputError if a cap is not a positive amount, or a backend under it has no price."""
     if cap is None:
         return
     if isinstance(cap, bool) or not isinstance(cap, int | float) or not 0 < cap < math.inf:
@@ -87,7 +90,7 @@ def require_prices(cap: float | None, backends: Mapping[str, Backend]) -> None:
 
 
 class Ledger:
-    """The accounts of one run or job, and their cap. Time counts for the backend last used."""
+    """The accounts of one run or job, and their cap. Time is charged to the backend last used."""
 
     def __init__(
         self,
@@ -100,9 +103,9 @@ class Ledger:
         self.cap = cap
         self._store = store
         self._counted_until = clock.now() if since is None else since
-        self._in_use: Account | None = None
+        self._charged: Account | None = None
         self._waiting: list[asyncio.Future[None]] = []
-        self.is_used_up = False
+        self.is_exhausted = False
         for account in accounts.values():
             account.write_off()
 
@@ -123,22 +126,22 @@ class Ledger:
         """The requests that are reserved and not yet settled."""
         return sum(account.in_flight for account in self.accounts.values())
 
-    def turn_to(self, account: Account | None) -> None:
-        """Count the time so far, and from now on count it for this account."""
-        if self._in_use:
+    def charge_time_to(self, account: Account | None) -> None:
+        """Charge the time so far to the current account, and from now on to `account`."""
+        if self._charged:
             now = clock.now()
-            self._in_use.seconds += now - self._counted_until
+            self._charged.seconds += now - self._counted_until
             self._counted_until = now
-        self._in_use = account
+        self._charged = account
 
     def left(self) -> float:
-        """Return how much of the cap is neither spent nor set aside."""
-        self.turn_to(self._in_use)
+        """Return how much of the cap is neither spent nor reserved."""
+        self.charge_time_to(self._charged)
         return (self.cap or math.inf) - sum(account.at_most for account in self.accounts.values())
 
     def save(self) -> None:
-        """Store the accounts, and let the requests that wait for room look again."""
-        self.turn_to(self._in_use)
+        """Store the accounts, and wake the requests that wait for room under the cap."""
+        self.charge_time_to(self._charged)
         waiting = self._waiting
         self._waiting = []
         for future in waiting:
@@ -147,23 +150,24 @@ class Ledger:
         self._store(self.accounts)
 
     def within_the_cap(self, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
-        """Return the work, which is now stopped before a price by the hour passes the cap."""
-        return work if self.cap is None else self._watching_the_time(work)
+        """Wrap a coroutine so that it is stopped before an hourly price passes the cap."""
+        return work if self.cap is None else self._run_within_cap(work)
 
-    async def _watching_the_time(self, work: Coroutine[Any, Any, T]) -> T:
+    async def _run_within_cap(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await the work, and raise WorkStopped when its time is about to pass the cap."""
         task = asyncio.ensure_future(work)
         try:
-            while not (await asyncio.wait([task], timeout=_LOOK_EVERY_S))[0]:
-                price = self._in_use.price_per_hour if self._in_use else None
-                if price and self.left() < price * _TO_STOP_S / 3600:
-                    raise WorkStopped(self.why_it_stopped("its time, which is priced by the hour,"))
+            while not (await asyncio.wait([task], timeout=_TIME_CHECK_EVERY_S))[0]:
+                price = self._charged.price_per_hour if self._charged else None
+                if price and self.left() < price * _STOP_MARGIN_S / 3600:
+                    raise WorkStopped(self.stop_message("its time, which is priced by the hour,"))
             return task.result()
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
-            self.turn_to(None)
+            self.charge_time_to(None)
 
-    def why_it_stopped(self, what_follows: str) -> str:
+    def stop_message(self, what_follows: str) -> str:
         """Say what has been spent, and that `what_follows` could pass the cap."""
         cap = self.cap or 0.0
         most = cap - self.left()
@@ -175,7 +179,7 @@ class Ledger:
             "be raised to go on"
         )
 
-    async def next_settlement(self) -> None:
+    async def wait_for_change(self) -> None:
         """Wait until the accounts have changed."""
         self._waiting.append(future := asyncio.get_running_loop().create_future())
         await future
@@ -184,23 +188,23 @@ class Ledger:
 class Meter:
     """Counts the requests to one backend in its account."""
 
-    def __init__(self, ledger: Ledger, account: Account, most_billed: int | None) -> None:
+    def __init__(self, ledger: Ledger, account: Account, max_billed_tokens: int | None) -> None:
         self._ledger = ledger
         self._account = account
         self._slowest_s = 1.0
-        self._most_billed = most_billed  # tokens of one answer, where the user says
+        self._max_billed_tokens = max_billed_tokens  # tokens of one answer, where the user says
         self._cap_test: Literal["due", "sent", "done"] = "due"  # whether a cap limits reasoning
         self._overrun = ""  # describes an answer that was billed for more than its cap
         self.is_priced = account.priced
         self.usage = account.usage
         self._uncounted_before = account.usage.uncounted
 
-    def begin_turn(self) -> None:
-        """Count the time from now on for this backend."""
-        self._ledger.turn_to(self._account)
+    def start_charging_time(self) -> None:
+        """Charge the time from now on to this backend."""
+        self._ledger.charge_time_to(self._account)
 
-    async def reserve(self, size: Size, may_wait: bool) -> Hold:
-        """Set aside the most that a request can cost, or raise WorkStopped at the cap.
+    async def reserve(self, size: RequestSize, may_wait: bool) -> Hold:
+        """Reserve the most that a request can cost, or raise WorkStopped at the cap.
 
         A job `may_wait` for room. A timed pass may not, since that would lower its load.
         """
@@ -208,10 +212,10 @@ class Meter:
         account = self._account
         if ledger.cap is not None:
             await self._wait_for_room(size, may_wait)
-        is_unbounded = ledger.cap and account.price_per_million and not self._most_billed
-        tests = is_unbounded and self._cap_test == "due" and not size.is_trial
+        is_unbounded = ledger.cap and account.price_per_million and not self._max_billed_tokens
+        tests = is_unbounded and self._cap_test == "due" and not size.is_dialect_trial
         test_cap = min(SMALL_CAP, math.ceil(account.longest_reasoning / 2)) if tests else 0
-        hold = Hold(size, self._most_tokens(size), test_cap)
+        hold = Hold(size, self._max_tokens(size), test_cap)
         if test_cap:
             self._cap_test = "sent"
         account.held = account.held.plus(hold.tokens)
@@ -220,17 +224,17 @@ class Meter:
         return hold
 
     def settle(self, hold: Hold, response: Response) -> None:
-        """Count a response, in place of what was set aside for it."""
+        """Release a request's hold, and count its response instead."""
         account = self._account
         is_known = self.usage.add(response)
         account.held = account.held.plus(hold.tokens, -1)
         account.in_flight -= 1
         if not is_known:
             account.unknown = account.unknown.plus(hold.tokens)
-        self._note_the_output(hold, response)
+        self._note_output(hold, response)
         account.longest_output = max(account.longest_output, response.output_tokens or 0)
-        a_byte = (response.prompt_tokens or 0) / hold.size.body_bytes
-        account.tokens_a_byte = max(account.tokens_a_byte, a_byte)
+        tokens_per_byte = (response.prompt_tokens or 0) / hold.size.body_bytes
+        account.tokens_a_byte = max(account.tokens_a_byte, tokens_per_byte)
         self._slowest_s = max(self._slowest_s, 0 if response.failure else response.latency_s)
         self._ledger.save()
 
@@ -239,58 +243,68 @@ class Meter:
         self._account.write_off()
         self._cap_test = "due" if self._cap_test == "sent" else self._cap_test
 
-    def _note_the_output(self, hold: Hold, response: Response) -> None:
+    def _note_output(self, hold: Hold, response: Response) -> None:
         """Note whether an answer was billed for reasoning, and for more than its cap."""
         billed = response.output_tokens or 0
         cap = hold.test_cap or hold.size.output_cap
         account = self._account
         account.longest_reasoning = max(account.longest_reasoning, response.reasoning_tokens or 0)
         self._cap_test = "done" if hold.test_cap else self._cap_test
-        allowance = 1 if response.reasoning_tokens else _MISCOUNTED
-        if cap and billed > cap + allowance and not (hold.size.is_trial or self._most_billed):
+        allowance = 1 if response.reasoning_tokens else _OVERRUN_ALLOWANCE_TOKENS
+        if (
+            cap
+            and billed > cap + allowance
+            and not (hold.size.is_dialect_trial or self._max_billed_tokens)
+        ):
             self._overrun = f"{billed:,} tokens under a cap of {cap:,}"
 
-    def _most_tokens(self, size: Size) -> Tokens:
+    def _max_tokens(self, size: RequestSize) -> Tokens:
+        """Return the most tokens that a request of this size is expected to be billed for."""
         account = self._account
-        a_byte = max(_OVER_THE_LARGEST * account.tokens_a_byte, 1)
-        output = max(size.output_cap or _USUAL_OUTPUT, _OVER_THE_LARGEST * account.longest_output)
-        if self._most_billed:
-            output = max(self._most_billed, size.output_cap or 0, account.longest_output)
-        return Tokens(math.ceil(a_byte * size.body_bytes) + CHAT_TEMPLATE_TOKENS, output)
+        tokens_per_byte = max(_HEADROOM_FACTOR * account.tokens_a_byte, 1)
+        output = max(
+            size.output_cap or _UNCAPPED_OUTPUT_TOKENS, _HEADROOM_FACTOR * account.longest_output
+        )
+        if self._max_billed_tokens:
+            output = max(self._max_billed_tokens, size.output_cap or 0, account.longest_output)
+        return Tokens(math.ceil(tokens_per_byte * size.body_bytes) + CHAT_TEMPLATE_TOKENS, output)
 
-    async def _wait_for_room(self, size: Size, may_wait: bool) -> None:
-        """Return once a request fits under the cap. To stop, first let those in flight end."""
+    async def _wait_for_room(self, size: RequestSize, may_wait: bool) -> None:
+        """Return once a request fits under the cap.
+
+        Raises WorkStopped if it does not fit and no request is in flight any more.
+        """
         ledger = self._ledger
         account = self._account
         while True:
             prices = account.price_per_million
             if prices and not (self._overrun and ledger.in_flight):
                 self._require_bounds(size)
-            needed = prices.at_most(*self._most_tokens(size)) if prices else 0.0
+            needed = prices.at_most(*self._max_tokens(size)) if prices else 0.0
             needed += (account.price_per_hour or 0) * stall_limit_s(self._slowest_s) / 3600
             has_room = (
-                not (ledger.is_used_up or (prices and self._overrun)) and needed <= ledger.left()
+                not (ledger.is_exhausted or (prices and self._overrun)) and needed <= ledger.left()
             )
-            # A job's first goes alone, to show that tokens are counted, and how.
-            awaits_the_first = may_wait and prices and not self.usage.answers
+            # A job's first request goes alone, to show whether and how tokens are counted.
+            awaits_first_answer = may_wait and prices and not self.usage.answers
             if has_room and not (
-                account.in_flight and (awaits_the_first or self._cap_test == "sent")
+                account.in_flight and (awaits_first_answer or self._cap_test == "sent")
             ):
                 return
-            ledger.is_used_up |= not has_room and not may_wait
+            ledger.is_exhausted |= not has_room and not may_wait
             if not ledger.in_flight:
                 further = f"further requests, at up to {figure(needed)} each,"
-                raise WorkStopped(ledger.why_it_stopped(further))
-            await ledger.next_settlement()
+                raise WorkStopped(ledger.stop_message(further))
+            await ledger.wait_for_change()
 
-    def _require_bounds(self, size: Size) -> None:
-        """Raise InputError if nothing bounds a request's cost, or nothing will tell it."""
+    def _require_bounds(self, size: RequestSize) -> None:
+        """Raise InputError if a request's cost has no bound, or the server counts no tokens."""
         if self.usage.uncounted > self._uncounted_before and not self.usage.answers:
             raise InputError(
                 "--max-cost needs a server that counts tokens, and this one's answer had no "
                 "counts; some give them only with stream = false"
             )
-        if self._most_billed:
+        if self._max_billed_tokens:
             return
         if self._overrun:
             raise InputError(

@@ -30,12 +30,17 @@ from evalkit.execution.sender import Sink
 from evalkit.execution.spending import Meter, RemoteMeter
 from evalkit.store.facts import ClientFacts, Response
 
-_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+_QUIET_LOGGING = {"logging_level": logging.ERROR, "log_to_driver": False}
 SMALL_NODE = {"num_cpus": 0, "num_gpus": 0, "object_store_memory": 100 * 2**20}
+
+_MAX_WORKERS = 256
+_START_TIMEOUT_S = 120
+_POLL_S = 0.1
 
 
 @contextmanager
 def _environment(**settings: str) -> Iterator[None]:
+    """Set environment variables, and restore them afterwards."""
     before = {name: os.environ.get(name) for name in settings}
     os.environ.update(settings)
     try:
@@ -50,7 +55,7 @@ def _environment(**settings: str) -> Iterator[None]:
 
 @contextmanager
 def starting_locally(stack: ExitStack) -> Iterator[None]:
-    """Keep the nodes that are started in here to loopback. `stack` must outlive them."""
+    """Bind the Ray nodes that start in this block to loopback. `stack` must outlive them."""
     # Even with usage statistics off, Ray asks the clouds' metadata addresses where it is, unless
     # it finds this file in its home.
     home = stack.enter_context(tempfile.TemporaryDirectory())
@@ -67,7 +72,7 @@ def starting_locally(stack: ExitStack) -> Iterator[None]:
 
 @contextmanager
 def connected_ray(address: str | None) -> Iterator[Any]:
-    """Give the ray module: as the caller set it up, joined to `address`, or started here."""
+    """Yield the ray module: as the caller set it up, joined to `address`, or started here."""
     with ExitStack() as stack:
         with _environment(RAY_USAGE_STATS_ENABLED="0") if address else starting_locally(stack):
             try:
@@ -83,19 +88,15 @@ def connected_ray(address: str | None) -> Iterator[Any]:
 
 
 def _connect(ray: Any, address: str | None) -> None:
+    """Start a local Ray node, or join the cluster at `address`."""
     if address is None:
         local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-        ray.init("local", **local, **SMALL_NODE, **_QUIET)
+        ray.init("local", **local, **SMALL_NODE, **_QUIET_LOGGING)
         return
     try:
-        ray.init(address, **_QUIET)
+        ray.init(address, **_QUIET_LOGGING)
     except (ConnectionError, ValueError) as error:
         raise EvalkitError(f"cannot join the Ray cluster at {address}: {error}") from None
-
-
-_MOST_WORKERS = 256
-_START_TIMEOUT_S = 120
-_POLL_S = 0.1
 
 
 class _Call(NamedTuple):
@@ -107,7 +108,7 @@ class _Call(NamedTuple):
 
 
 class RayWorker:
-    """The class of each actor. The scheduler has a thread of its own, so no call waits on it."""
+    """The Ray actor. It runs the scheduler in its own thread, so that no call blocks on it."""
 
     def __init__(self) -> None:
         self._loop = clock.new_loop()
@@ -117,7 +118,7 @@ class RayWorker:
         """Return once the actor has started."""
 
     def prepare(self, workload: Workload, is_priced: bool) -> None:
-        """Take a workload."""
+        """Take a workload, and give it a source, sink and meter that queue their calls."""
         # These are new each time, so that an abandoned workload leaves nothing to the next.
         calls: queue.SimpleQueue[_Call] = queue.SimpleQueue()
         awaited: dict[int, Future[Any]] = {}
@@ -164,7 +165,7 @@ class RayWorker:
         self._result.cancel()
 
 
-async def _execute(
+async def _run_in_actors(
     actors: list[Any], workload: Workload, sink: Sink, source: Source
 ) -> list[ClientFacts]:
     """Run a workload in the actors, and serve their calls until each has finished."""
@@ -236,22 +237,22 @@ async def _execute(
 
 @contextmanager
 def open_executor(workers: int | None, address: str | None) -> Iterator[tuple[Executor, int]]:
-    """Give an executor and the number of its processes: this one, unless workers are asked for.
+    """Yield an executor and its number of processes. Without workers, it runs in this process.
 
     With the `address` of a Ray cluster and no number, each of its nodes gets one worker.
     """
     if workers is None and address is None:
         yield schedule, 1
         return
-    if workers is not None and not 1 <= workers <= _MOST_WORKERS:
-        raise InputError(f"workers must be from 1 to {_MOST_WORKERS}")
+    if workers is not None and not 1 <= workers <= _MAX_WORKERS:
+        raise InputError(f"workers must be from 1 to {_MAX_WORKERS}")
 
     async def execute(workload: Workload, sink: Sink, source: Source) -> list[ClientFacts]:
         is_elsewhere = {node["NodeManagerHostname"] for node in nodes} != {socket.gethostname()}
-        if is_elsewhere and any(Address(url, "").on_this_machine for url in workload.endpoint.urls):
+        if is_elsewhere and any(Address(url, "").is_local for url in workload.endpoint.urls):
             raise Unusable("workers on other machines cannot reach a loopback address")
         try:
-            return await _execute(actors, workload, sink, source)
+            return await _run_in_actors(actors, workload, sink, source)
         except Unusable as error:  # Ray wraps a worker's error in a class that is both
             raise getattr(error, "cause", error) from None
         except ray.exceptions.RayError as error:

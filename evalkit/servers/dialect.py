@@ -1,4 +1,9 @@
-"""Find by trial what a server accepts: its key, request fields, thinking and constraints."""
+"""Find by trial requests what a server accepts and enforces.
+
+That is its dialect (the name of its output cap, and the fields that it rejects), whether it
+thinks as asked, and which output constraints it enforces. A canary is a request whose constraint
+allows only one answer. `preflight.py` runs these checks in order.
+"""
 
 import re
 from collections import Counter
@@ -20,6 +25,20 @@ from evalkit.task.shapes.config import OutputConstraint, UnsupportedShape, as_js
 from evalkit.task.variant import TaskVariant
 from evalkit.task.written import written_body
 from evalkit.text import one_line
+
+_LONG_ANSWER_SCHEMA = closed_object({"zq": {"type": "string", "enum": [" ".join(["xyzzy"] * 24)]}})
+_NEUTRAL_SAMPLER_FIELDS = ("top_p", "min_p", "top_k", "frequency_penalty", "presence_penalty")
+_BOOKKEEPING_FIELDS = ("stream_options", "cache_salt", "cache_prompt", "return_spec_tokens_details")
+
+# No prompt mentions these, so only a server that enforces the constraint can answer with them.
+_CANARY_KEY = "zq"
+_CANARY_VALUE = "xyzzy"
+_CANARY_SCHEMA = {"type": "string", "enum": [_CANARY_VALUE]}
+_MIN_CAP_TOKENS = 64
+
+_MAX_OPENING_SAMPLES = 11
+_DECISIVE_LEAD = 3
+_OPENING_CAP_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -59,16 +78,11 @@ async def listing_problems(server: Server, reply: Response) -> list[StoredFindin
     return [StoredFinding(code="unlisted_model", message=message)]
 
 
-_LONG_ANSWER = closed_object({"zq": {"type": "string", "enum": [" ".join(["xyzzy"] * 24)]}})
-_NEUTRAL = ("top_p", "min_p", "top_k", "frequency_penalty", "presence_penalty")
-_BOOKKEEPING = ("stream_options", "cache_salt", "cache_prompt", "return_spec_tokens_details")
-
-
 async def cap_dialect(requester: Requester, request: Request) -> Dialect:
     """Find the name of the output cap that works, where the engine has several."""
     if len(requester.endpoint.engine.cap_fields) == 1:
         return Dialect()
-    return (await _with_a_working_cap(requester, request, Dialect()))[0]
+    return (await _try_cap_fields(requester, request, Dialect()))[0]
 
 
 def is_rejected(reply: Response) -> bool:
@@ -79,18 +93,19 @@ def is_rejected(reply: Response) -> bool:
 async def adapted(requester: Requester, request: Request, usual: Dialect) -> Dialect:
     """Return the dialect that the server accepts with the fewest fields dropped.
 
-    Raises Unusable if it needs a change that could alter answers.
+    Falls back to `usual` if the trial fails for another reason. Raises Unusable if the server needs
+    a change that could alter answers.
     """
     harmless = _harmless_fields(requester, request)
-    dialect, reply = await _with_a_working_cap(requester, request, Dialect(dropped=harmless))
-    if is_rejected(reply) and can_switch_reasoning_off(requester, request):
+    dialect, reply = await _try_cap_fields(requester, request, Dialect(dropped=harmless))
+    if is_rejected(reply) and can_disable_reasoning(requester, request):
         # OpenAI's reasoning models take a temperature only with reasoning off.
         switched = Dialect(dropped=harmless, asks_for_no_reasoning=True)
-        if not is_rejected((tried := await _with_a_working_cap(requester, request, switched))[1]):
+        if not is_rejected((tried := await _try_cap_fields(requester, request, switched))[1]):
             dialect, reply = tried
     if is_rejected(reply):
         await _raise_with_remedy(requester, request, harmless, reply)
-    if _failed(reply):
+    if _failed_apart_from_cap(reply):
         return usual
     for name in harmless:
         fewer = dialect._replace(dropped=tuple(field for field in dialect.dropped if field != name))
@@ -99,21 +114,21 @@ async def adapted(requester: Requester, request: Request, usual: Dialect) -> Dia
     return dialect
 
 
-def can_switch_reasoning_off(requester: Requester, request: Request) -> bool:
-    """Return whether `reasoning_effort = "none"` is evalkit's to send: no other switch is known."""
+def can_disable_reasoning(requester: Requester, request: Request) -> bool:
+    """Return whether evalkit may send `reasoning_effort = "none"`: no other switch is set."""
     endpoint = requester.endpoint
-    is_users = request.is_as_written or re.search(
+    is_set_by_user = request.is_as_written or re.search(
         "reason|think", f"{endpoint.extra_body} {endpoint.omit}"
     )
-    return endpoint.engine.is_generic and not (is_users or request.decoding.thinking)
+    return endpoint.engine.is_generic and not (is_set_by_user or request.decoding.thinking)
 
 
-def _failed(reply: Response) -> bool:
-    """Return whether a request failed for another cause than its cap."""
+def _failed_apart_from_cap(reply: Response) -> bool:
+    """Return whether a request failed for a reason other than its output cap."""
     return reply.failure not in (None, "size")
 
 
-def _is_within_the_cap(reply: Response) -> bool:
+def _is_within_cap(reply: Response) -> bool:
     return (reply.output_tokens or reply.chunks) <= SMALL_CAP + 1
 
 
@@ -133,7 +148,12 @@ def _harmless_fields(requester: Requester, request: Request) -> tuple[str, ...]:
     """
     endpoint = requester.endpoint
     decoding = request.decoding
-    fields = [*_BOOKKEEPING, *_NEUTRAL, "repeat_penalty", "repetition_penalty"]
+    fields = [
+        *_BOOKKEEPING_FIELDS,
+        *_NEUTRAL_SAMPLER_FIELDS,
+        "repeat_penalty",
+        "repetition_penalty",
+    ]
     fields += [] if decoding.temperature else ["seed"]
     fields += [] if decoding.thinking else ["chat_template_kwargs", "think"]
     sent = set(endpoint.body(request))
@@ -144,7 +164,7 @@ def _harmless_fields(requester: Requester, request: Request) -> tuple[str, ...]:
     return tuple(field for field in fields if field in sent and field not in chosen)
 
 
-async def _with_a_working_cap(
+async def _try_cap_fields(
     requester: Requester, request: Request, base: Dialect
 ) -> tuple[Dialect, Response]:
     """Try each name for the output cap, and return the best dialect with its reply.
@@ -158,15 +178,15 @@ async def _with_a_working_cap(
         ask = requester.with_dialect(dialect).ask
         capped = request.capped(SMALL_CAP)
         tried.append((dialect, reply := await ask(capped)))
-        is_kept = not _failed(reply) and _is_within_the_cap(reply)
-        if is_kept and len(names) > 1 and request.schema and reply.finish_reason == "stop":
+        obeys_cap = not _failed_apart_from_cap(reply) and _is_within_cap(reply)
+        if obeys_cap and len(names) > 1 and request.schema and reply.finish_reason == "stop":
             # The answer was too short to tell.
-            is_kept = _is_within_the_cap(await ask(replace(capped, schema=_LONG_ANSWER)))
-        if is_kept:
+            obeys_cap = _is_within_cap(await ask(replace(capped, schema=_LONG_ANSWER_SCHEMA)))
+        if obeys_cap:
             return dialect, reply
         if reply.failure in ("timeout", "connection"):
             break
-    return next((attempt for attempt in tried if not _failed(attempt[1])), tried[0])
+    return next((attempt for attempt in tried if not _failed_apart_from_cap(attempt[1])), tried[0])
 
 
 async def _raise_with_remedy(
@@ -174,11 +194,11 @@ async def _raise_with_remedy(
 ) -> None:
     """Raise Unusable with the fewest changes that get the request accepted, if any do.
 
-    It starts from all of them together, since a server may need several.
+    It tries all changes together and then removes them one by one, since several may be needed.
     """
     remedies = _remedies(requester, request)
 
-    async def is_taken(changes: list[str]) -> bool:
+    async def is_accepted(changes: list[str]) -> bool:
         endpoint = requester.endpoint
         asked = request
         if "stream" in changes:
@@ -188,16 +208,16 @@ async def _raise_with_remedy(
         if "response_format" in changes:
             asked = replace(asked, schema=None)
         left_out = (*harmless, *(change for change in changes if change != "stream"))
-        _, reply = await _with_a_working_cap(
+        _, reply = await _try_cap_fields(
             replace(requester, endpoint=endpoint), asked, Dialect(dropped=left_out)
         )
-        return not _failed(reply)
+        return not _failed_apart_from_cap(reply)
 
     needed = list(remedies)
-    if not await is_taken(needed):
+    if not await is_accepted(needed):
         return
     for name in remedies:
-        if await is_taken(fewer := [change for change in needed if change != name]):
+        if await is_accepted(fewer := [change for change in needed if change != name]):
             needed = fewer
     if needed:
         advice = "; and ".join(remedies[change] for change in needed)
@@ -237,33 +257,26 @@ def thinking_problems(request: Request, replies: list[Response]) -> Iterator[Sto
         yield StoredFinding(code="thinking_off", message=message)
 
 
-def empty_answers(replies: list[Response]) -> Iterator[StoredFinding]:
+def empty_answer_problems(replies: list[Response]) -> Iterator[StoredFinding]:
     """Yield a finding if every answer was empty."""
     answers = [reply for reply in replies if not reply.failure]
     if answers and not any(reply.text.strip() or reply.refusal for reply in answers):
         yield StoredFinding(code="empty_answers", message="when checked, every answer was empty")
 
 
-# No prompt mentions these, so only a server that enforces the constraint can answer with them.
-_KEY = "zq"
-_VALUE = "xyzzy"
-_ONE_VALUE = {"type": "string", "enum": [_VALUE]}
-_MIN_CAP = 64
-
-
 def _with_min_cap(request: Request) -> Request:
     """Return a request with its output cap raised, if needed, to the least that a check needs."""
-    return request.capped(max(request.decoding.max_tokens, _MIN_CAP))
+    return request.capped(max(request.decoding.max_tokens, _MIN_CAP_TOKENS))
 
 
-async def schema_canaries(requester: Requester, request: Request) -> list[Response]:
+async def send_schema_canaries(requester: Requester, request: Request) -> list[Response]:
     """Send each replica a request whose schema allows only one answer, which no prompt mentions."""
-    forcing = replace(_with_min_cap(request), schema=closed_object({_KEY: _ONE_VALUE}))
+    forcing = replace(_with_min_cap(request), schema=closed_object({_CANARY_KEY: _CANARY_SCHEMA}))
     return [await _ask_and_mask(requester, forcing, replica) for replica in requester.replicas]
 
 
 async def _ask_and_mask(requester: Requester, request: Request, replica: int) -> Response:
-    """Ask, and mask the item in the answer, which a message will quote if it is the wrong one."""
+    """Send a request, and mask the item's text in the answer, which a finding may quote."""
     reply = await requester.ask(request, replica)
     return msgspec.structs.replace(reply, text=request.masked_in(reply.text))
 
@@ -274,10 +287,12 @@ def schema_enforcement_problems(canaries: list[Response]) -> Iterator[StoredFind
         answer = one_line(unforced.text, 80)
         message = f"a schema that allows one answer only was answered with “{answer}”"
         yield StoredFinding(code="schema_not_enforced", message=message)
-    yield from (unchecked("schema enforcement", reply) for reply in canaries if reply.failure)
+    yield from (
+        unchecked_finding("schema enforcement", reply) for reply in canaries if reply.failure
+    )
 
 
-def unchecked(subject: str, reply: Response) -> StoredFinding:
+def unchecked_finding(subject: str, reply: Response) -> StoredFinding:
     """Return the finding that `subject` could not be checked because its request failed."""
     return StoredFinding(code="failures", message=f"{subject} could not be checked: {reply.error}")
 
@@ -287,21 +302,21 @@ def _ignored_schema(reply: Response) -> bool:
     if reply.failure or not reply.text.strip():
         return False
     if reply.finish_reason == "length":
-        return _KEY not in reply.text and not reply.thought and len(reply.text.strip()) > 4
+        return _CANARY_KEY not in reply.text and not reply.thought and len(reply.text.strip()) > 4
     try:
-        return bool(parse_answer(reply.text) != {_KEY: _VALUE})
+        return bool(parse_answer(reply.text) != {_CANARY_KEY: _CANARY_VALUE})
     except ValueError:
         return True
 
 
-async def unenforced(requester: Requester, request: Request) -> str | None:
+async def _constraint_problem(requester: Requester, request: Request) -> str | None:
     """Describe how any replica failed to enforce a bare answer's constraint, or return None."""
     if request.choices:
-        forcing = replace(_with_min_cap(request), choices=(_VALUE,))
-        expected = _VALUE
+        forcing = replace(_with_min_cap(request), choices=(_CANARY_VALUE,))
+        expected = _CANARY_VALUE
     else:
-        forcing = replace(_with_min_cap(request), schema=_ONE_VALUE)
-        expected = as_json(_VALUE)
+        forcing = replace(_with_min_cap(request), schema=_CANARY_SCHEMA)
+        expected = as_json(_CANARY_VALUE)
     for replica in requester.replicas:
         reply = await _ask_and_mask(requester, forcing, replica)
         if reply.failure:
@@ -312,12 +327,7 @@ async def unenforced(requester: Requester, request: Request) -> str | None:
     return None
 
 
-_MOST_SAMPLES = 11
-_CLEAR_LEAD = 3
-_OPENING_TOKENS = 32
-
-
-async def constrained_for(
+async def constrain_variant(
     requester: Requester, variant: TaskVariant, server: Server, *, check: bool
 ) -> TaskVariant:
     """Return the variant with an output constraint that the backend enforces.
@@ -339,26 +349,26 @@ async def constrained_for(
     if (
         request.prefill
         and constraint == "value"
-        and await _changes_the_prompt(requester, request, server)
+        and await _prefill_changes_prompt(requester, request, server)
     ):
         raise UnsupportedShape(
             "the model's chat template changes the prompt when it is given a partial answer"
         )
-    escape = await unenforced(requester, request)
-    if not escape and request.decoding.max_tokens == 1:
+    problem = await _constraint_problem(requester, request)
+    if not problem and request.decoding.max_tokens == 1:
         # Some models, such as gpt-oss, write tokens of their own before any answer.
         outcome = constrained.read(await requester.ask(request))[0].outcome
-        escape = "it returned only one token" if outcome in ("truncated", "empty") else None
-    if escape:
+        problem = "it returned only one token" if outcome in ("truncated", "empty") else None
+    if problem:
         try:
             return variant.constrained(OutputConstraint("object"))
         except UnsupportedShape:
-            raise UnsupportedShape(escape) from None
+            raise UnsupportedShape(problem) from None
     return constrained
 
 
-async def _changes_the_prompt(requester: Requester, request: Request, server: Server) -> bool:
-    """Return whether a prefill does more than add itself to the prompt.
+async def _prefill_changes_prompt(requester: Requester, request: Request, server: Server) -> bool:
+    """Return whether a prefill changes the prompt, apart from being appended to it.
 
     Ollama has no switch for continuing a message. A template may close the turn, or leave out the
     empty thinking that it otherwise puts before an answer.
@@ -381,12 +391,12 @@ async def _usual_opening(requester: Requester, variant: TaskVariant) -> str:
     """
     for shape in ("default", "label-only"):
         openings: Counter[str | None] = Counter()
-        for request in variant.shaped(shape).requests(list(variant.prompts)[:_MOST_SAMPLES]):
-            reply = await requester.ask(request.capped(_OPENING_TOKENS))
+        for request in variant.shaped(shape).requests(list(variant.prompts)[:_MAX_OPENING_SAMPLES]):
+            reply = await requester.ask(request.capped(_OPENING_CAP_TOKENS))
             openings[opening_in(reply.text, variant.task.label)] += 1
             # A small model opens in several ways, and each leads it to other labels.
             first, second, *_ = [*sorted(openings.values(), reverse=True), 0]
-            if first - second >= _CLEAR_LEAD:
+            if first - second >= _DECISIVE_LEAD:
                 break
         if usual := openings.most_common(1)[0][0]:
             return usual

@@ -1,4 +1,4 @@
-"""The built-in llama.cpp server, which runs as a child process, and its model."""
+"""The built-in llama.cpp server, which runs as a child process, and its models' download."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ _HUB_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_c
 
 
 def model_file(model: str, base: Path) -> Path:
-    """Return a GGUF: a known model's, downloaded and converted on first use, or one at a path."""
+    """Return the path of a GGUF. A built-in model is downloaded and converted on first use."""
     if model.lower() not in MODELS:
         path = base / Path(model).expanduser()
         if not path.is_file():

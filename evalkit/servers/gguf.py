@@ -1,4 +1,4 @@
-"""Turning SmolLM2's files from the hub into one Q8_0 GGUF."""
+"""Convert SmolLM2's files from the Hugging Face hub into one Q8_0 GGUF."""
 
 import json
 from collections.abc import Callable
@@ -51,6 +51,7 @@ def _interleave_rotary_pairs(weight: NDArray[np.float32], heads: int) -> NDArray
 
 
 def _add_architecture(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    """Write the model's dimensions and the file's type."""
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(config["vocab_size"])
@@ -66,6 +67,7 @@ def _add_architecture(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any]) -> None:
+    """Write the vocabulary, the merges, the special tokens and the chat template."""
     tokenizer = _read_json(source / "tokenizer.json")
     vocabulary = tokenizer["model"]["vocab"]
     tokens = sorted(vocabulary, key=vocabulary.get)

@@ -1,4 +1,4 @@
-"""This machine: its description, and samples of its CPU, memory and GPUs during a pass."""
+"""Describe this machine, and sample its CPU, memory and GPUs during a pass."""
 
 import asyncio
 import os
@@ -16,8 +16,34 @@ from evalkit.client.probe import Address
 from evalkit.store.facts import CpuUse, Sample
 from evalkit.store.manifest import Host
 
+_MIN_CPU_INTERVAL_S = 0.5  # the system counts in hundredths of a second
+# The server behind one of these would look like other work.
+_PROXY_PROCESSES = (
+    "docker",
+    "com.docker",
+    "rootless",
+    "podman",
+    "conmon",
+    "pasta",
+    "slirp",
+    "nginx",
+)
 
-def _query(call: Callable[..., Any], *arguments: object) -> Any:
+_SAMPLE_EVERY_S = 0.5
+# A port that one of these listens on leads to another machine.
+_TUNNEL_PROCESSES = (
+    "ssh",
+    "autossh",
+    "kubectl",
+    "socat",
+    "cloudflared",
+    "gcloud",
+    "code",
+    "session-manager",
+)
+
+
+def _nvml(call: Callable[..., Any], *arguments: object) -> Any:
     """Return an NVML call's result, or None if it fails."""
     try:
         return call(*arguments)
@@ -26,7 +52,7 @@ def _query(call: Callable[..., Any], *arguments: object) -> Any:
 
 
 @cache
-def devices() -> list[Any]:
+def gpu_devices() -> list[Any]:
     """Return the handles of the GPUs that this process may use."""
     try:
         pynvml.nvmlInit()
@@ -34,24 +60,24 @@ def devices() -> list[Any]:
     except pynvml.NVMLError:
         return []
     # In a container or a cluster's job, some may be denied to us.
-    handles = (_query(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count))
+    handles = (_nvml(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count))
     return [handle for handle in handles if handle is not None]
 
 
-def description() -> dict[str, Any]:
+def describe_gpus() -> dict[str, Any]:
     """Return the GPU fields of a `Host`: the names, and the driver's and CUDA's versions."""
-    if not devices():
+    if not gpu_devices():
         return {}
-    cuda = _query(pynvml.nvmlSystemGetCudaDriverVersion)
+    cuda = _nvml(pynvml.nvmlSystemGetCudaDriverVersion)
     return {
-        "gpus": [_query(pynvml.nvmlDeviceGetName, device) or "unnamed" for device in devices()],
-        "gpu_driver": _query(pynvml.nvmlSystemGetDriverVersion),
+        "gpus": [_nvml(pynvml.nvmlDeviceGetName, device) or "unnamed" for device in gpu_devices()],
+        "gpu_driver": _nvml(pynvml.nvmlSystemGetDriverVersion),
         "cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
     }
 
 
 def _total(readings: list[Any]) -> Any:
-    """Return the sum of the readings, or None if any is missing."""
+    """Return the sum of the readings, or None if there are none or any is missing."""
     return sum(readings) if readings and None not in readings else None
 
 
@@ -64,11 +90,11 @@ def _is_readable(device: Any) -> bool:
     return True
 
 
-def read_into(sample: Sample, server_pids: set[int]) -> None:
-    """Add the readings of the server's GPUs to a sample; of all GPUs if those are unknown."""
+def add_gpu_readings(sample: Sample, server_pids: set[int]) -> None:
+    """Add GPU memory, use and power to a sample: of the server's GPUs, or else of all."""
     listed = [
-        (device, _query(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or [])
-        for device in devices()
+        (device, _nvml(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or [])
+        for device in gpu_devices()
         if _is_readable(device)
     ]
     of_server = [
@@ -80,7 +106,7 @@ def read_into(sample: Sample, server_pids: set[int]) -> None:
     by_process = _total(
         [process.usedGpuMemory for _, processes in of_server or listed for process in processes]
     )
-    memories = [_query(pynvml.nvmlDeviceGetMemoryInfo, device) for device in used]
+    memories = [_nvml(pynvml.nvmlDeviceGetMemoryInfo, device) for device in used]
     by_device = _total([memory and memory.used for memory in memories])
     if of_server and by_process is not None:
         sample.gpu_bytes = by_process
@@ -91,20 +117,15 @@ def read_into(sample: Sample, server_pids: set[int]) -> None:
     elif by_process is not None:  # unified memory has no figure for the device
         sample.gpu_bytes = by_process
         sample.gpu_memory_of = "all processes"
-    rates = [_query(pynvml.nvmlDeviceGetUtilizationRates, device) for device in used]
+    rates = [_nvml(pynvml.nvmlDeviceGetUtilizationRates, device) for device in used]
     if (busy := _total([rate and rate.gpu for rate in rates])) is not None:
         sample.gpu_busy = busy / 100 / len(used)
-    milliwatts = _total([_query(pynvml.nvmlDeviceGetPowerUsage, device) for device in used])
+    milliwatts = _total([_nvml(pynvml.nvmlDeviceGetPowerUsage, device) for device in used])
     sample.gpu_watts = milliwatts / 1000 if milliwatts else None
 
 
-_SHORTEST_S = 0.5  # the system counts in hundredths of a second
-# The server behind one of these would look like other work.
-_PROXIES = ("docker", "com.docker", "rootless", "podman", "conmon", "pasta", "slirp", "nginx")
-
-
 class CpuTimes(NamedTuple):
-    """Running totals of seconds, over the cores that evalkit may use."""
+    """Cumulative CPU seconds, over the cores that evalkit may use."""
 
     cores: int
     total_s: float
@@ -115,7 +136,9 @@ class CpuTimes(NamedTuple):
 def read(serving: list[psutil.Process]) -> CpuTimes | None:
     """Return the CPU times so far, or None if the server's work cannot be told from the rest."""
     with suppress(psutil.Error, IndexError):
-        if not serving or any(process.name().lower().startswith(_PROXIES) for process in serving):
+        if not serving or any(
+            process.name().lower().startswith(_PROXY_PROCESSES) for process in serving
+        ):
             return None
         client = psutil.Process()
         times = psutil.cpu_times(percpu=True)
@@ -141,26 +164,12 @@ def use_between(before: CpuTimes | None, after: CpuTimes | None) -> CpuUse | Non
     if (
         not before
         or not after
-        or (total_s := after.total_s - before.total_s) < _SHORTEST_S * after.cores
+        or (total_s := after.total_s - before.total_s) < _MIN_CPU_INTERVAL_S * after.cores
     ):
         return None
     ours_s = sum(spent - before.ours_s.get(pid, 0) for pid, spent in after.ours_s.items())
     idle = (after.idle_s - before.idle_s) / total_s
     return CpuUse(idle=idle, other_work=max(1 - idle - ours_s / total_s, 0))
-
-
-_SAMPLE_EVERY_S = 0.5
-# A port that one of these listens on leads to another machine.
-_TUNNELS = (
-    "ssh",
-    "autossh",
-    "kubectl",
-    "socat",
-    "cloudflared",
-    "gcloud",
-    "code",
-    "session-manager",
-)
 
 
 def describe_host() -> Host:
@@ -170,7 +179,7 @@ def describe_host() -> Host:
         python=platform.python_version(),
         cpus=os.cpu_count(),
         memory_gib=round(psutil.virtual_memory().total / 2**30, 1),
-        **description(),
+        **describe_gpus(),
     )
 
 
@@ -190,7 +199,7 @@ def listeners(addresses: list[Address]) -> list[psutil.Process]:
 def is_tunnel(process: psutil.Process) -> bool:
     """Return whether a listening process is a tunnel to another machine."""
     with suppress(psutil.Error):
-        return process.name().lower().startswith(_TUNNELS)
+        return process.name().lower().startswith(_TUNNEL_PROCESSES)
     return False
 
 
@@ -202,16 +211,16 @@ class Sampler:
     ) -> None:
         self._supervisor_pid = supervisor_pid
         self.serving = serving
-        self._on_gpu = on_gpu and bool(devices())
+        self._on_gpu = on_gpu and bool(gpu_devices())
 
     async def run(self, emit: Callable[[Sample], None]) -> None:
         """Emit samples until cancelled. Return at once if there is nothing to sample."""
         began = clock.now()
         while self._on_gpu or self._supervisor_pid:
-            emit(await asyncio.to_thread(self._read, clock.now() - began))
+            emit(await asyncio.to_thread(self._take_sample, clock.now() - began))
             await asyncio.sleep(_SAMPLE_EVERY_S)
 
-    def _read(self, at_s: float) -> Sample:
+    def _take_sample(self, at_s: float) -> Sample:
         """Return a sample of the server's memory and CPU time, and of the GPU if it uses one."""
         sample = Sample(at_s=at_s)
         tree: set[psutil.Process] = set()
@@ -226,5 +235,5 @@ class Sampler:
             for process in set(self.serving) - tree:
                 tree.update([process, *process.children(recursive=True)])
         if self._on_gpu:
-            read_into(sample, {process.pid for process in tree})
+            add_gpu_readings(sample, {process.pid for process in tree})
         return sample

@@ -25,16 +25,16 @@ from evalkit.task.variant import TaskVariant
 from evalkit.text import counted
 
 ROWS = 20
-MOST_REQUESTS = 25
-_FIRST_ROWS = 12
-_KEPT_FOR_EACH_LABEL = 40
-_MOST_CHARS = 8_000_000  # of the rows that are kept
-_FEWEST_CHANGES = 3
-_RISK = 0.013  # of a false alarm at the first check; the kth has 1/k² of it
-_DOUBT = 0.2
+_MAX_REQUESTS = 25
+_FIRST_BATCH_ROWS = 12
+_MAX_KEPT_PER_LABEL = 40
+_MAX_KEPT_CHARS = 8_000_000
+_MIN_CHANGES = 3
+_FALSE_ALARM_RISK = 0.013  # of a false alarm at the first check; the kth has 1/k² of it
+_DOUBTFUL_CHANCE = 0.2  # changes that noise explains with less chance than this are carried over
 # Before any noise is seen, it is taken to change one row in so many.
-_NOISE_AT_TEMPERATURE_0 = 20
-_NOISE_WHEN_SAMPLING = 4
+_ROWS_PER_FLIP_GREEDY = 20
+_ROWS_PER_FLIP_SAMPLING = 4
 
 
 class KnownAnswer(NamedTuple):
@@ -45,16 +45,16 @@ class KnownAnswer(NamedTuple):
     pack: Mapping[str, str]  # the prompt of each row of the request, by its id
 
 
-class Tally(NamedTuple):
+class RecheckCounts(NamedTuple):
     """How many rows were asked again, and on how many of them the labels changed or varied."""
 
     rows: int = 0
     changed: int = 0
     varied: int = 0
 
-    def plus(self, other: "Tally") -> "Tally":
-        """Return the sum of two tallies."""
-        return Tally(*map(sum, zip(self, other, strict=True)))
+    def plus(self, other: "RecheckCounts") -> "RecheckCounts":
+        """Return the sum of both counts."""
+        return RecheckCounts(*map(sum, zip(self, other, strict=True)))
 
     def __str__(self) -> str:
         return (
@@ -62,10 +62,13 @@ class Tally(NamedTuple):
         )
 
 
-class OtherAnswers(ServerChanged):
-    """A model gives other labels than it did, though its server says that it is the same."""
+Tally = RecheckCounts  # its former name
 
-    def __init__(self, found: Tally) -> None:
+
+class OtherAnswers(ServerChanged):
+    """A model's labels have changed, although its server reports the same identity."""
+
+    def __init__(self, found: RecheckCounts) -> None:
         super().__init__(f"the model has changed: {found}")
         self.found = found
 
@@ -73,8 +76,10 @@ class OtherAnswers(ServerChanged):
 class KnownAnswers:
     """The first few answers with each label, from which a check draws its rows."""
 
-    def __init__(self, answers: Iterable[KnownAnswer] = (), noise: Tally | None = None) -> None:
-        self.noise = noise or Tally()  # that was seen among them
+    def __init__(
+        self, answers: Iterable[KnownAnswer] = (), noise: RecheckCounts | None = None
+    ) -> None:
+        self.noise = noise or RecheckCounts()  # that was seen among them
         self._by_label: defaultdict[str | None, deque[KnownAnswer]] = defaultdict(deque)
         self._counts = Counter[str | None]()
         self._chars = 0
@@ -87,20 +92,20 @@ class KnownAnswers:
 
     def has_room_for(self, label: str | None) -> bool:
         """Count an answer's label, and return whether to keep the answer."""
-        if self._chars > _MOST_CHARS:
+        if self._chars > _MAX_KEPT_CHARS:
             return False
         self._counts[label] += 1
-        return self._counts[label] <= _KEPT_FOR_EACH_LABEL
+        return self._counts[label] <= _MAX_KEPT_PER_LABEL
 
     def keep(self, answer: KnownAnswer) -> None:
         """Keep an answer for which there is room."""
         self._by_label[next(iter(answer.labels.values()))].append(answer)
-        self._chars += sum(map(len, answer.pack.values())) + _MOST_CHARS // 10_000
+        self._chars += sum(map(len, answer.pack.values())) + _MAX_KEPT_CHARS // 10_000
 
     def draw(self) -> list[KnownAnswer]:
-        """Take each label's next answers, in proportion to how often it was given.
+        """Return the next sample of answers, stratified by how often each label was given.
 
-        More of a rare label would hold more noise, since noise is what gives many such labels.
+        Oversampling a rare label would add noise, since many such labels come from noise.
         """
         size = min(ROWS, len(self))
         offset = random.random()
@@ -125,7 +130,7 @@ def answers_in(
 ) -> KnownAnswers:
     """Collect a condition's answers in a run, leaving out rows whose labels were seen to vary.
 
-    Its other loads, and the setups that are `alike`, show which those are.
+    Variation is judged across its setup's loads, and across the setups that are `alike`.
     """
     own: dict[str, KnownAnswer] = {}
     given = []
@@ -143,7 +148,9 @@ def answers_in(
                     own.setdefault(row, KnownAnswer(row, parsed.labels, pack))
     answers = by_row(given)
     repeated = [labels for labels in answers.values() if len(labels) > 1]
-    noise = Tally(2 * len(repeated), varied=sum(labels[0] != labels[1] for labels in repeated))
+    noise = RecheckCounts(
+        2 * len(repeated), varied=sum(labels[0] != labels[1] for labels in repeated)
+    )
     steady = [row for row in own if answers[row].count(answers[row][0]) == len(answers[row])]
     random.shuffle(steady)
     steady.sort(key=lambda row: len(answers[row]) == 1)
@@ -155,20 +162,22 @@ async def ask_again(
     variant: TaskVariant,
     known: Sequence[KnownAnswer],
     concurrency: int,
-    is_alarming: Callable[[Tally], bool] = lambda _: False,
-) -> Tally:
-    """Ask about some known rows within 25 requests. A row without a valid answer is not counted.
+    is_alarming: Callable[[RecheckCounts], bool] = lambda _: False,
+) -> RecheckCounts:
+    """Ask about known rows again, in up to 25 requests, and count changed and varied labels.
 
-    Nothing is asked where the rows are too few to show a change. So few requests are a lighter load
-    than `concurrency`. If the result `is_alarming`, the changed rows are asked again under that.
+    A row without a valid answer is not counted. Nothing is asked if the rows are too few to show a
+    change. These few requests are a lighter load than `concurrency`, so if the result
+    `is_alarming`, the changed rows are asked again under the full load.
     """
-    if len(known) < _FEWEST_CHANGES:
-        return Tally()
+    if len(known) < _MIN_CHANGES:
+        return RecheckCounts()
     slots = asyncio.Semaphore(concurrency)
     replicas = cycle(requester.replicas)
     changed: list[KnownAnswer] = []
 
     async def labels_now(answer: KnownAnswer, *, is_reversed: bool = False) -> Labels:
+        """Send a known answer's request again, and return its row's labels."""
         # A label that depends on its place in the pack then varies, and has not changed.
         rows = list(answer.pack)[:: -1 if is_reversed else 1]
         (request,) = variant.shape.requests({row: answer.pack[row] for row in rows}, 0)
@@ -176,33 +185,38 @@ async def ask_again(
             response = await requester.sender.send(request, "check", next(replicas))
         return variant.read(response)[rows.index(answer.row)].labels
 
-    async def tally_of(some: Sequence[KnownAnswer], requests: int) -> Tally:
-        first = await _together(map(labels_now, some))
+    async def recheck(some: Sequence[KnownAnswer], requests: int) -> RecheckCounts:
+        """Ask about each row, and once more where it differs, in up to `requests` requests."""
+        first = await _gather_or_cancel(map(labels_now, some))
         differing = [n for n, labels in enumerate(first) if labels and labels != some[n].labels]
         # Rows after the last that can be asked once more are left out.
         spare = requests - len(some)
         counted_rows = first[: differing[spare]] if len(differing) > spare else first
-        second = await _together(labels_now(some[n], is_reversed=True) for n in differing[:spare])
+        second = await _gather_or_cancel(
+            labels_now(some[n], is_reversed=True) for n in differing[:spare]
+        )
         repeated = [n for n, labels in zip(differing, second, strict=False) if labels == first[n]]
         changed.extend(some[n] for n in repeated)
-        return Tally(sum(map(bool, counted_rows)), len(repeated), len(second) - len(repeated))
+        return RecheckCounts(
+            sum(map(bool, counted_rows)), len(repeated), len(second) - len(repeated)
+        )
 
-    found = await tally_of(known[:_FIRST_ROWS], MOST_REQUESTS)
-    left = MOST_REQUESTS - len(known[:_FIRST_ROWS]) - found.changed - found.varied
-    found = found.plus(await tally_of(known[_FIRST_ROWS:][: max(left - 2, 0)], left))
-    if concurrency <= _FIRST_ROWS or not changed or not is_alarming(found):
+    found = await recheck(known[:_FIRST_BATCH_ROWS], _MAX_REQUESTS)
+    left = _MAX_REQUESTS - len(known[:_FIRST_BATCH_ROWS]) - found.changed - found.varied
+    found = found.plus(await recheck(known[_FIRST_BATCH_ROWS:][: max(left - 2, 0)], left))
+    if concurrency <= _FIRST_BATCH_ROWS or not changed or not is_alarming(found):
         return found
     before = list(islice(cycle(known), max(concurrency - len(changed), 0)))
-    loaded = await _together(map(labels_now, [*before, *changed, *before]))
-    as_they_were = sum(
+    loaded = await _gather_or_cancel(map(labels_now, [*before, *changed, *before]))
+    reverted = sum(
         labels == answer.labels
         for answer, labels in zip(changed, loaded[len(before) :], strict=False)
     )
-    return found.plus(Tally(0, -as_they_were, as_they_were))
+    return found.plus(RecheckCounts(0, -reverted, reverted))
 
 
-async def _together(requests: Iterable[Coroutine[None, None, Labels]]) -> list[Labels]:
-    """Await some requests together. If one raises, end the others and raise its error."""
+async def _gather_or_cancel(requests: Iterable[Coroutine[None, None, Labels]]) -> list[Labels]:
+    """Await requests together. If one raises, cancel the others and raise its error."""
     tasks = list(map(asyncio.ensure_future, requests))
     try:
         return await asyncio.gather(*tasks)
@@ -214,17 +228,19 @@ async def _together(requests: Iterable[Coroutine[None, None, Labels]]) -> list[L
 
 @dataclass
 class ModelEvidence:
-    """What the checks of one server have shown. Changes that leave a doubt are carried over."""
+    """The combined result of one server's checks. Doubtful changes carry over to the next."""
 
-    noise: Tally
-    doubted: Tally = field(default_factory=Tally)
+    noise: RecheckCounts
+    doubted: RecheckCounts = field(default_factory=RecheckCounts)
     checks: int = 0
 
     @classmethod
-    def before_any_check(cls, variant: TaskVariant, seen: Tally | None = None) -> "ModelEvidence":
+    def before_any_check(
+        cls, variant: TaskVariant, seen: RecheckCounts | None = None
+    ) -> "ModelEvidence":
         """Begin with the noise that the task's temperature suggests, and any that was `seen`."""
-        rows = _NOISE_WHEN_SAMPLING if variant.task.temperature else _NOISE_AT_TEMPERATURE_0
-        return cls(Tally(rows, varied=1).plus(seen or Tally()))
+        rows = _ROWS_PER_FLIP_SAMPLING if variant.task.temperature else _ROWS_PER_FLIP_GREEDY
+        return cls(RecheckCounts(rows, varied=1).plus(seen or RecheckCounts()))
 
     @property
     def chance(self) -> float:
@@ -244,10 +260,10 @@ class ModelEvidence:
     @property
     def has_changed(self) -> bool:
         """Whether more rows have changed than noise explains."""
-        is_enough = self.doubted.changed >= _FEWEST_CHANGES
-        return is_enough and self.chance <= _RISK / self.checks**2
+        is_enough = self.doubted.changed >= _MIN_CHANGES
+        return is_enough and self.chance <= _FALSE_ALARM_RISK / self.checks**2
 
-    def is_alarming(self, found: Tally) -> bool:
+    def is_alarming(self, found: RecheckCounts) -> bool:
         """Return whether a further check with this result would show a change."""
         return ModelEvidence(self.noise, self.doubted.plus(found), self.checks + 1).has_changed
 
@@ -256,25 +272,25 @@ class ModelEvidence:
         if self.has_changed:
             raise OtherAnswers(self.doubted)
 
-    def add(self, found: Tally) -> bool:
+    def add(self, found: RecheckCounts) -> bool:
         """Count a check, and return whether it leaves no doubt that the model is the same."""
         if not found.rows:
             return False
         self.checks += 1
         self.doubted = self.doubted.plus(found)
-        if self.chance < _DOUBT:
+        if self.chance < _DOUBTFUL_CHANCE:
             return False
-        self._take_for_noise()
+        self._count_doubted_as_noise()
         return True
 
-    def allow_for(self, control: Tally) -> None:
-        """Count as noise what was found in answers that the present model has given itself."""
+    def allow_for(self, control: RecheckCounts) -> None:
+        """Add to the noise a control: a recheck of answers that the current model gave."""
         if 2 * control.changed >= control.rows:
             return  # they are another model's too
         self.noise = self.noise.plus(control)
-        if control.changed - control.varied >= _FEWEST_CHANGES:
-            self._take_for_noise()
+        if control.changed - control.varied >= _MIN_CHANGES:
+            self._count_doubted_as_noise()
 
-    def _take_for_noise(self) -> None:
+    def _count_doubted_as_noise(self) -> None:
         self.noise = self.noise.plus(self.doubted)
-        self.doubted = Tally()
+        self.doubted = RecheckCounts()

@@ -1,4 +1,8 @@
-"""Check with a few unscored requests that a backend does what the task asks."""
+"""Check with a few unscored requests that a backend does what the task asks.
+
+`learn_tasks` finds the backend's dialect, and checks each variant: its constraint, confidence,
+context and answers. `reuses_items` tests whether the server caches whole prompts.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -14,17 +18,17 @@ from evalkit.servers.dialect import (
     PreflightResult,
     adapted,
     advice_on,
-    can_switch_reasoning_off,
+    can_disable_reasoning,
     cap_dialect,
-    constrained_for,
+    constrain_variant,
     dropped_fields,
-    empty_answers,
+    empty_answer_problems,
     is_rejected,
     listing_problems,
-    schema_canaries,
     schema_enforcement_problems,
+    send_schema_canaries,
     thinking_problems,
-    unchecked,
+    unchecked_finding,
 )
 from evalkit.servers.server import Server
 from evalkit.store.facts import Response
@@ -42,22 +46,35 @@ from evalkit.task.task import count_words
 from evalkit.task.variant import TaskVariant
 from evalkit.text import one_line
 
-_FEWEST_CACHED = 512  # tokens: no hosted API caches less
-_MOST_BYTES_A_TOKEN = 6
+_MIN_CACHEABLE_TOKENS = 512  # tokens: no hosted API caches less
+_MAX_BYTES_PER_TOKEN = 6
+
+_MAX_CONFIDENCE_REQUESTS = 8
+_DECISIVE_ANSWERS = 3
+
+_MAX_TYPICAL_TRIES = 3
+
+_PAIRS_PER_ROUND = 4
+_MAX_ROUNDS = 3
+_SMALL_GAIN_SHARE = 0.05  # of a request's time
+_LARGE_GAIN_SHARE = 0.25  # of a request's time
+_ASSUMED_HIDDEN_REPLICAS = 4
 
 
-def _fewest_tokens(text: str) -> float:
-    return max(count_words(text), len(text.encode()) / _MOST_BYTES_A_TOKEN)
+def _min_tokens(text: str) -> float:
+    """Return a lower bound on a text's tokens."""
+    return max(count_words(text), len(text.encode()) / _MAX_BYTES_PER_TOKEN)
 
 
-async def lost_rubric(
+async def _dropped_rubric_problems(
     requester: Requester, request: Request, reply: Response
 ) -> list[StoredFinding]:
     """Report a chat template that drops the system message, if `reply` counted few tokens.
 
-    The rubric then adds its tokens to a prompt only when it is moved into the user's message.
+    The test compares the prompt's tokens with the rubric as the system message, and with the
+    rubric moved into the user's message.
     """
-    expected = _fewest_tokens(f"{request.rubric} {request.prompt}")
+    expected = _min_tokens(f"{request.rubric} {request.prompt}")
     if not request.rubric or not 0 < (reply.prompt_tokens or 0) < 1.1 * expected:
         return []
     mark = unique_mark()
@@ -65,7 +82,7 @@ async def lost_rubric(
     as_usual = replace(request.capped(SMALL_CAP), rubric=rubric)
     moved = replace(as_usual, rubric="", prompt=f"{rubric} {request.prompt}", opening=0)
     few, many = [(await requester.ask(one, mark=mark)).prompt_tokens for one in (as_usual, moved)]
-    if not few or not many or many - few < 0.8 * _fewest_tokens(rubric):
+    if not few or not many or many - few < 0.8 * _min_tokens(rubric):
         return []
     message = (
         f"its chat template drops the system message, so the model never sees the rubric: a prompt "
@@ -74,19 +91,19 @@ async def lost_rubric(
     return [StoredFinding(code="rubric_dropped", message=message)]
 
 
-async def with_a_cached_rubric(
+async def _find_cache_marker(
     requester: Requester, request: Request, dialect: Dialect, reply: Response
 ) -> Dialect:
-    """Return the dialect with a marker after the rubric, if that is seen to get it cached."""
+    """Return the dialect with a cache marker, if a hosted API needs one to cache the rubric."""
     endpoint = requester.endpoint
-    is_long = (reply.prompt_tokens or 0) >= _FEWEST_CACHED or reply.cache_write_tokens
+    is_long = (reply.prompt_tokens or 0) >= _MIN_CACHEABLE_TOKENS or reply.cache_write_tokens
     is_ours = not request.is_as_written and "prompt_cache_options" not in endpoint.extra_body
     is_hosted = endpoint.engine.is_generic and endpoint.engine.shared_cache
     if not (is_long and is_ours and is_hosted and (request.rubric or request.earlier)):
         return dialect
 
     async def is_cached(tried: Dialect) -> bool:
-        """Send two items. The second must read the rubric, and pay for no write of its own text."""
+        """Send two requests. The second must read from the cache, and write nothing to it."""
         for _ in range(2):
             if (last := await requester.with_dialect(tried).ask(request)).failure:
                 return False
@@ -98,27 +115,25 @@ async def with_a_cached_rubric(
     return dialect
 
 
-_MOST_REQUESTS = 8
-_ENOUGH = 3
-
-
 async def confidence_problem(requester: Requester, variant: TaskVariant) -> str | None:
     """Return why a backend gives no confidence, or None if most of a few answers have one."""
-    requests = variant.requests(islice(variant.prompts, _MOST_REQUESTS * variant.pack_size))
-    real = 0
+    requests = variant.requests(
+        islice(variant.prompts, _MAX_CONFIDENCE_REQUESTS * variant.pack_size)
+    )
+    with_confidence = 0
     problems = list[str]()
     failure = "none of its answers is valid"
-    for request in islice(requests * _ENOUGH, _MOST_REQUESTS):
+    for request in islice(requests * _DECISIVE_ANSWERS, _MAX_CONFIDENCE_REQUESTS):
         reply = await requester.ask(request)
         if reply.failure:
             failure = f"a request for log-probabilities fails ({one_line(reply.error, 200)})"
         elif all(parsed.outcome == "valid" for parsed in variant.read(reply)):
             problems += filter(None, [reply.confidence_problem])
-            real += 0 if reply.confidence_problem else 1
-        if max(real, len(problems)) == _ENOUGH:
+            with_confidence += 0 if reply.confidence_problem else 1
+        if max(with_confidence, len(problems)) == _DECISIVE_ANSWERS:
             break
     cause = max(problems, key=problems.count, default=failure)
-    return None if real > len(problems) else f"it cannot give a confidence: {cause}"
+    return None if with_confidence > len(problems) else f"it cannot give a confidence: {cause}"
 
 
 def require_a_variant_with_confidence(
@@ -130,15 +145,12 @@ def require_a_variant_with_confidence(
         raise Unusable(next(found.message for found in learned.problems if found.variant in asking))
 
 
-_TYPICAL_TRIES = 3
-
-
 async def learn_tasks(
     requester: Requester, variants: list[TaskVariant], server: Server, *, check: bool
 ) -> PreflightResult:
     """Find a backend's dialect and each variant's constraint, and check them if `check` is set.
 
-    Raises Unusable if the backend cannot answer the first variant. Any other is skipped.
+    Raises Unusable if the backend cannot answer the first variant. Any other such is skipped.
     """
     dialect = Dialect()
     canaries = list[Response]()
@@ -148,17 +160,17 @@ async def learn_tasks(
         plain = variants[0].for_probes()
         shortest = _requests_shortest_first(plain)[0]
         dialect, canaries = await _find_dialect(requester, shortest)
-        dialect = await with_a_cached_rubric(requester, shortest, dialect, canaries[0])
+        dialect = await _find_cache_marker(requester, shortest, dialect, canaries[0])
         requester = requester.with_dialect(dialect)
-        problems += await lost_rubric(requester, shortest, canaries[0])
+        problems += await _dropped_rubric_problems(requester, shortest, canaries[0])
         problems += [*dropped_fields(dialect), *thinking_problems(shortest, canaries)]
         problems += schema_enforcement_problems(canaries)
         problems += await listing_problems(server, canaries[0])
     drops_rubric = any(problem.code == "rubric_dropped" for problem in problems)
     for variant in variants:
         try:
-            _require_a_body(requester, variant)
-            plain = await constrained_for(
+            _require_sendable(requester, variant)
+            plain = await constrain_variant(
                 requester, variant.with_confidence(False), server, check=check
             )
             constrained = variant.constrained(plain.form)
@@ -188,7 +200,7 @@ async def learn_tasks(
     return PreflightResult(setups, dialect, problems)
 
 
-def _require_a_body(requester: Requester, variant: TaskVariant) -> None:
+def _require_sendable(requester: Requester, variant: TaskVariant) -> None:
     """Raise UnsupportedShape if the engine has no way to send a variant's settings."""
     try:
         requester.endpoint.body(variant.first_request)
@@ -199,21 +211,17 @@ def _require_a_body(requester: Requester, variant: TaskVariant) -> None:
 async def _find_dialect(requester: Requester, request: Request) -> tuple[Dialect, list[Response]]:
     """Find a dialect that the server accepts, and return it with the schema checks' replies."""
     dialect = await cap_dialect(requester, request)
-    canaries = await schema_canaries(requester.with_dialect(dialect), request)
+    canaries = await send_schema_canaries(requester.with_dialect(dialect), request)
     if (
         any(map(is_rejected, canaries))
         and (other := await adapted(requester, request, dialect)) != dialect
     ):
         dialect = other
-        canaries = await schema_canaries(requester.with_dialect(other), request)
+        canaries = await send_schema_canaries(requester.with_dialect(other), request)
     thinks = any(reply.thought or reply.failure == "size" for reply in canaries)
-    if (
-        thinks
-        and not dialect.asks_for_no_reasoning
-        and can_switch_reasoning_off(requester, request)
-    ):
+    if thinks and not dialect.asks_for_no_reasoning and can_disable_reasoning(requester, request):
         switched = dialect._replace(asks_for_no_reasoning=True)
-        quiet = await schema_canaries(requester.with_dialect(switched), request)
+        quiet = await send_schema_canaries(requester.with_dialect(switched), request)
         if not any(reply.failure or reply.thought for reply in quiet):
             return switched, quiet
     return dialect, canaries
@@ -232,7 +240,11 @@ async def _check_variant(
     by_length = _requests_shortest_first(variant)
     long_reply = await requester.ask(longest := by_length[-1])
     typical = await _typical_reply(requester, by_length)
-    if _refused(typical) and _refused(long_reply) and _always_fails(typical, canary):
+    if (
+        _failed_before_output(typical)
+        and _failed_before_output(long_reply)
+        and _always_fails(typical, canary)
+    ):
         raise UnsupportedShape(
             f"it cannot answer the task: {typical.error}{advice_on(typical, server.unlisted)}"
         )
@@ -244,8 +256,8 @@ async def _check_variant(
         *_length_problems(counted_request, long_reply, server.identity),
     ]
     if typical.failure:
-        problems.append(unchecked("an item of median length", typical))
-    problems += islice(chain(empty_answers(replies), _invalid_answers(variant, replies)), 1)
+        problems.append(unchecked_finding("an item of median length", typical))
+    problems += islice(chain(empty_answer_problems(replies), _invalid_answers(variant, replies)), 1)
     sizes = {request.items: request.size for request in by_length[len(by_length) // 2 :]}
     counted = [
         Counted(
@@ -254,7 +266,9 @@ async def _check_variant(
         for reply in replies
         if reply.prompt_tokens and reply.output_tokens
     ]
-    latency_s = next((reply.latency_s for reply in replies if not _refused(reply)), None)
+    latency_s = next(
+        (reply.latency_s for reply in replies if not _failed_before_output(reply)), None
+    )
     return SetupFacts(latency_s=latency_s, counted=counted), problems
 
 
@@ -272,14 +286,14 @@ def _invalid_answers(variant: TaskVariant, replies: list[Response]) -> Iterator[
 
 async def _typical_reply(requester: Requester, by_length: list[Request]) -> Response:
     """Send a request of median length, and try its neighbours if it fails."""
-    for request in islice(cycle(by_length[len(by_length) // 2 :]), _TYPICAL_TRIES):
+    for request in islice(cycle(by_length[len(by_length) // 2 :]), _MAX_TYPICAL_TRIES):
         reply = await requester.ask(request)
         if reply.failure not in ("cut", "server"):
             break
     return reply
 
 
-def _refused(reply: Response) -> bool:
+def _failed_before_output(reply: Response) -> bool:
     """Return whether a request failed before any output, and so was never accepted."""
     return bool(reply.failure) and not reply.chunks
 
@@ -288,11 +302,11 @@ def _length_problems(
     longest: Request, reply: Response, identity: Identity
 ) -> Iterator[StoredFinding]:
     """Yield a finding if the longest item does not fit the context, or could not be checked."""
-    if trouble := _length_trouble(longest, reply, identity):
-        message = f"the longest item ({', '.join(longest.items)}) does not fit: {trouble}"
+    if cause := _why_too_long(longest, reply, identity):
+        message = f"the longest item ({', '.join(longest.items)}) does not fit: {cause}"
         yield StoredFinding(code="prompt_truncated", message=message)
     elif reply.failure:
-        yield unchecked("the longest item", reply)
+        yield unchecked_finding("the longest item", reply)
 
 
 def _always_fails(typical: Response, canary: Response) -> bool:
@@ -300,7 +314,7 @@ def _always_fails(typical: Response, canary: Response) -> bool:
     return bool(canary.failure) or typical.status not in (429, 503)
 
 
-def _length_trouble(request: Request, reply: Response, identity: Identity) -> str | None:
+def _why_too_long(request: Request, reply: Response, identity: Identity) -> str | None:
     """Return the reason why a request did not fit the context, or None if there is none."""
     if reply.is_refused and reply.failure != "size":
         return reply.error
@@ -317,34 +331,28 @@ def _length_trouble(request: Request, reply: Response, identity: Identity) -> st
     return None
 
 
-_PAIRS_A_ROUND = 4
-_MOST_ROUNDS = 3
-_NOTICEABLE = 0.05  # of a request's time
-_STRIKING = 0.25  # of a request's time
-_HIDDEN_REPLICAS = 4
-
-
 async def reuses_items(requester: Requester, variant: TaskVariant) -> bool | None:
-    """Send a few marked items, and then the same again. Return None if none was answered twice.
+    """Return whether the server answers a repeated item from its cache, or None if unknown.
 
-    Others come between an item and its repeat, as in a pass, so that a server which keeps only its
-    last prompt does not count. Noisy timings get further rounds.
+    It sends a few marked items, and then the same again. Others come between an item and its
+    repeat, as in a pass, so that a server which keeps only its last prompt does not count. Noisy
+    timings get further rounds.
     """
     by_length = sorted(variant.requests(variant.prompts), key=lambda request: request.size)
     longer = cycle(by_length[len(by_length) * 2 // 3 :])  # a cache saves more on these
     pairs: list[_Pair] = []
-    for _ in range(_MOST_ROUNDS):
-        pairs += await _send_twice(requester, islice(longer, _PAIRS_A_ROUND))
-        if not 1 / 4 < _share_reused(pairs, _NOTICEABLE) < 1:
+    for _ in range(_MAX_ROUNDS):
+        pairs += await _send_twice(requester, islice(longer, _PAIRS_PER_ROUND))
+        if not 1 / 4 < _share_reused(pairs, _SMALL_GAIN_SHARE) < 1:
             break
-    if not pairs or _share_reused(pairs, _NOTICEABLE) >= 2 / 3:
+    if not pairs or _share_reused(pairs, _SMALL_GAIN_SHARE) >= 2 / 3:
         return True if pairs else None
     if not requester.endpoint.engine.is_generic or any(pair.again.cached_tokens for pair in pairs):
         return False
-    # One address may be a load balancer, whose replicas each have a cache that nothing counts.
+    # The address may be a load balancer, whose replicas each cache without reporting it.
     for _ in range(2):
-        pairs = await _send_twice(requester, islice(longer, 2), _HIDDEN_REPLICAS)
-        if _share_reused(pairs, _STRIKING) < 1:
+        pairs = await _send_twice(requester, islice(longer, 2), _ASSUMED_HIDDEN_REPLICAS)
+        if _share_reused(pairs, _LARGE_GAIN_SHARE) < 1:
             return False
     return True
 
@@ -373,7 +381,7 @@ async def _send_twice(
 
 
 def _share_reused(pairs: list[_Pair], gain: float) -> float:
-    """Return the share of repeats that were cached, or sooner by `gain` of a request's time."""
+    """Return the share of repeats that were cached, or faster by `gain` of a request's time."""
 
     def came_from_cache(first: Response, again: Response) -> bool:
         if again.read_less_than(first):

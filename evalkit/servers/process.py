@@ -1,4 +1,8 @@
-"""Start, log and stop a server's process, and keep it for the next pass."""
+"""Start, log and stop a server's process.
+
+A `Launcher` turns a backend and a load into a `Launch`. A `ServerProcess` runs it, and
+`KeptServer` keeps it running for the next pass or backend.
+"""
 
 import asyncio
 import hashlib
@@ -19,6 +23,9 @@ from evalkit.servers import supervisor
 from evalkit.servers.embedded import DEFAULT_MODEL, embedded_command, model_file
 from evalkit.store.race import EMBEDDED, LEVEL_PLACEHOLDER, Backend, Load
 from evalkit.store.secrets import Secrets
+
+_LOG_TAIL_LINES = 20
+_READY_POLL_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -81,11 +88,7 @@ def _free_port() -> int:
         return int(reserved.getsockname()[1])
 
 
-_TAIL_LINES = 20
-_POLL_S = 0.05
-
-
-async def require_free(address: Address, patience_s: float) -> None:
+async def require_free_port(address: Address, patience_s: float) -> None:
     """Raise Unusable if something already listens at an address where a server is to start."""
     deadline = clock.now() + patience_s
     while True:
@@ -111,7 +114,7 @@ class ServerProcess:
     def __init__(
         self, command: list[str], env: dict[str, str], cwd: Path, log: Path | None, secrets: Secrets
     ) -> None:
-        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._tail: deque[str] = deque(maxlen=_LOG_TAIL_LINES)
         self._began = clock.now()
         self._supervisor = subprocess.Popen(
             [sys.executable, "-P", supervisor.__file__, *command],
@@ -124,7 +127,7 @@ class ServerProcess:
             encoding="utf-8",
             errors="replace",
         )
-        self._logger = threading.Thread(target=self._keep_log, args=(log, secrets), daemon=True)
+        self._logger = threading.Thread(target=self._copy_log, args=(log, secrets), daemon=True)
         self._logger.start()
 
     @property
@@ -146,7 +149,7 @@ class ServerProcess:
                     raise self.failure(f"the server exited with code {code} before it was ready")
                 if clock.now() - self._began > timeout_s:
                     raise self.failure(f"the server was not ready in {timeout_s:g} s")
-                await asyncio.sleep(_POLL_S)
+                await asyncio.sleep(_READY_POLL_S)
         if not self.running:
             raise self.failure("the server exited, and another one answers on its port")
         return clock.now() - self._began
@@ -166,7 +169,7 @@ class ServerProcess:
         self._supervisor.wait()
         self._logger.join(timeout=5)
 
-    def _keep_log(self, log: Path | None, secrets: Secrets) -> None:
+    def _copy_log(self, log: Path | None, secrets: Secrets) -> None:
         """Read the server's output to its end, masking secrets, into the tail and the log."""
         assert self._supervisor.stdout
         with self._supervisor.stdout as output:
@@ -193,13 +196,13 @@ async def _is_ready(probe: Probe) -> bool:
 
 
 class KeptServer:
-    """The one server that evalkit has running, which the next backend may need as it is."""
+    """Holds the one server that evalkit has running, so that the next backend can reuse it."""
 
     def __init__(self) -> None:
         self._running: tuple[Launch, ServerProcess] | None = None
 
     def take(self, launch: Launch) -> ServerProcess | None:
-        """Return the kept server if it is this one. Stop any other, to leave the machine free."""
+        """Return the kept server if it matches `launch`. Stop any other, to free the machine."""
         if self._running:
             launched, process = self._running
             if (launched.command, launched.env) == (launch.command, launch.env) and process.running:

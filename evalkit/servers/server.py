@@ -1,4 +1,8 @@
-"""A backend's running server: reach it, identify its engine and model, and read its gauges."""
+"""Open a backend's server: start or reach it, and identify its engine and model.
+
+`open_server` yields a `Server`, which holds the endpoint for requests, reads the server's own
+metrics, and checks that its software and model have not changed.
+"""
 
 import asyncio
 from collections import Counter
@@ -15,13 +19,13 @@ from evalkit.client.endpoint import Endpoint
 from evalkit.client.engines.compatible import LlamaCpp, Sglang, Vllm
 from evalkit.client.engines.generic import Engine
 from evalkit.client.engines.ollama import Ollama
-from evalkit.client.probe import Address, Probe, Unreachable, Unusable, open_session
+from evalkit.client.probe import Address, Probe, Unreachable, Unusable, open_aiohttp_session
 from evalkit.client.stream import error_message
 from evalkit.errors import suggest
 from evalkit.execution.sender import RateLimiter
 from evalkit.execution.spending import Meter
 from evalkit.servers import machine, supervisor
-from evalkit.servers.process import KeptServer, Launcher, ServerProcess, require_free
+from evalkit.servers.process import KeptServer, Launcher, ServerProcess, require_free_port
 from evalkit.store.facts import Gauges
 from evalkit.store.manifest import Identity
 from evalkit.store.race import Backend, Load, Race
@@ -32,17 +36,22 @@ ENGINES: dict[str, type[Engine]] = {
     engine.name: engine for engine in (Vllm, Sglang, LlamaCpp, Ollama, Engine)
 }
 
+_LOADING_POLL_S = 0.5
 
-class Loading(Unreachable):
+_GAUGES_EVERY_S = 0.5
+_PORT_RELEASE_WAIT_S = supervisor.GRACE_S + 5
+
+
+class _StillLoading(Unreachable):
     """The server answers, but is still loading its model."""
 
 
-async def locate(probe: Probe) -> None:
+async def _correct_api_prefix(probe: Probe) -> None:
     """Find whether the API's routes lie under /v1, and correct the probe's address if need be."""
     address = probe.address
-    if not address.is_a_guess or (await probe.fetch("models"))[0] not in (404, 405):
+    if not address.prefix_is_guessed or (await probe.fetch("models"))[0] not in (404, 405):
         return
-    other = Probe(probe.session, address.otherwise)
+    other = Probe(probe.session, address.with_other_prefix)
     if await Engine.models(other):
         probe.address = other.address
     elif address.api_prefix and address.root.path.strip("/") and not await Ollama.recognises(probe):
@@ -55,18 +64,18 @@ async def locate(probe: Probe) -> None:
             probe.address = other.address
 
 
-async def detect(
+async def _detect_engine(
     probe: Probe, name: str | None, model: str | None, usual_model: str | None
 ) -> tuple[Engine, str | None]:
     """Return the engine at an address and, if a gateway does not list the model, some advice.
 
-    Without a `model`, it is the server's only one, or else `usual_model`.
+    If `model` is None, it uses the server's only model, or else `usual_model`.
     """
     status, content = await probe.fetch("models")
     reason = f"HTTP {status}: {error_message(content)}"
     if status == 503 and "loading" in reason.lower():
-        raise Loading(f"{probe.address} is not ready ({reason})")
-    kind = await kind_of(probe, name)
+        raise _StillLoading(f"{probe.address} is not ready ({reason})")
+    kind = await _engine_class(probe, name)
     served = await kind.models(probe)
     model = model or probe.address.deployment
     if model is None and len(served) != 1 and status < 500:
@@ -76,8 +85,8 @@ async def detect(
     engine = await kind.serving(probe, model or served[0])
     if await engine.is_served(probe):
         return engine, None
-    advice = suggest(engine.model, served) if served else f"it has none{kind.without_models}"
-    # A gateway may serve aliases that it does not list. An engine's own list is whole.
+    advice = suggest(engine.model, served) if served else f"it has none{kind.no_models_hint}"
+    # A gateway may serve aliases that it does not list. An engine's own list is complete.
     if kind is not Engine and await kind.recognises(probe):
         raise Unusable(f"{probe.address} has no model {engine.model!r}; {advice}")
     return engine, advice
@@ -103,11 +112,11 @@ def _no_model_error(
             f"{probe.address} does not look like a model server (HTTP {status} for its list "
             f"of models): check the URL, or name the model with --model{hint}"
         )
-    advice = kind.without_models or ": name one with --model"
+    advice = kind.no_models_hint or ": name one with --model"
     return Unusable(f"{probe.address} lists no models{advice}")
 
 
-async def kind_of(probe: Probe, name: str | None) -> type[Engine]:
+async def _engine_class(probe: Probe, name: str | None) -> type[Engine]:
     """Return the engine class that is named, or else the first that recognises the server."""
     if name:
         return ENGINES[name]
@@ -117,46 +126,44 @@ async def kind_of(probe: Probe, name: str | None) -> type[Engine]:
     return Engine
 
 
-_POLL_S = 0.5
-
-
 class ServerChanged(Unusable):
     """A server now has other software or weights than when its work began."""
 
 
-async def engine_at(
+async def _choose_engine(
     settings: "ServerSettings", probe: Probe, model: str | None, known: Identity | None
 ) -> tuple[Engine, str | None]:
-    """Detect the engine. Unless `strict`, accept a server that does not say what it serves."""
+    """Detect the engine. Unless the settings are strict, fall back to a default on failure."""
     backend = settings.launcher.backend
     try:
-        engine, doubt = await _once_loaded(probe, backend, model, settings.usual_model)
+        engine, unlisted = await _detect_once_loaded(probe, backend, model, settings.usual_model)
     except Unusable:
         if settings.strict:
             raise
-        kind = await kind_of(probe, known.engine if known else backend.engine)
+        kind = await _engine_class(probe, known.engine if known else backend.engine)
         engine = await kind.serving(probe, known.model if known else model or "default")
-        doubt = None
+        unlisted = None
     if backend.client == "openai" and engine.api != "openai":
         return await Engine.serving(probe, engine.model), None  # as the SDK meets it
-    return engine, doubt
+    return engine, unlisted
 
 
-async def _once_loaded(
+async def _detect_once_loaded(
     probe: Probe, backend: Backend, model: str | None, usual_model: str | None
 ) -> tuple[Engine, str | None]:
+    """Detect the engine, waiting up to the start timeout while the server loads its model."""
     deadline = clock.now() + backend.start_timeout
     while True:
         try:
-            await locate(probe)
-            return await detect(probe, backend.engine, model, usual_model)
-        except Loading:
+            await _correct_api_prefix(probe)
+            return await _detect_engine(probe, backend.engine, model, usual_model)
+        except _StillLoading:
             if clock.now() > deadline:
                 raise
-            await asyncio.sleep(_POLL_S)
+            await asyncio.sleep(_LOADING_POLL_S)
 
 
-async def identity_at(probe: Probe, engine: Engine, secrets: Secrets) -> Identity:
+async def _fetch_identity(probe: Probe, engine: Engine, secrets: Secrets) -> Identity:
     """Ask a server for its software and model, and mask any secret in the answer."""
     identity = await engine.identity(probe)
     masked = {
@@ -167,26 +174,22 @@ async def identity_at(probe: Probe, engine: Engine, secrets: Secrets) -> Identit
     return msgspec.structs.replace(identity, **masked, simulated=probe.simulated)
 
 
-def combined_identity(replicas: list[Identity], known: Identity | None) -> Identity:
+def _combine_identities(replicas: list[Identity], known: Identity | None) -> Identity:
     """Join the replicas' identities, adding their slots. Raises Unusable if any differ."""
     simulated = any(found.simulated for found in [*replicas, known] if found)
     first, *others = (msgspec.structs.replace(found, simulated=simulated) for found in replicas)
     for other in others:
         if changes := other.changes_from(first):
             raise Unusable(f"its replicas differ: {', '.join(changes)}")
-    _require_no(first.changes_from(known) if known else [])
+    _require_no_changes(first.changes_from(known) if known else [])
     return msgspec.structs.replace(
         first, slots=first.slots and sum(found.slots or 0 for found in replicas)
     )
 
 
-def _require_no(changes: list[str]) -> None:
+def _require_no_changes(changes: list[str]) -> None:
     if changes:
         raise ServerChanged(f"the server changed during the run: {', '.join(changes)}")
-
-
-_GAUGES_EVERY_S = 0.5
-_LINGERING_S = supervisor.GRACE_S + 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,7 +210,7 @@ class ServerSettings:
     usual_model: str | None = None  # as the user's own requests name it
     log: Path | None = None
     strict: bool = True  # False races a server that does not say what it serves
-    may_linger: bool = False  # the server of a killed run may still be on its way out
+    may_linger: bool = False  # the server of a killed run may still hold the port
     needs_every_replica: bool = True
 
 
@@ -260,16 +263,16 @@ class Server:
                 return
             await asyncio.sleep(_GAUGES_EVERY_S)
 
-    async def identify_again(self, replica: int) -> None:
-        """Raise Unusable unless a replica that was away answers, and as the same model."""
+    async def reidentify(self, replica: int) -> None:
+        """Raise Unusable unless a replica answers after an outage, and with the same model."""
         probe = self.probes[replica].fresh()
         *_, identity = await _identify(
             self.settings, probe, self.endpoint.engine.model, self.identity
         )
-        combined_identity([identity], self.identity)
+        _combine_identities([identity], self.identity)
 
     async def require_unchanged(self) -> bool:
-        """Raise ServerChanged if a replica has other software or weights. Say if all answered."""
+        """Raise ServerChanged if any replica has changed. Return whether all answered."""
         answered = [await self._require_unchanged_replica(probe) for probe in self.probes]
         return all(answered)
 
@@ -283,9 +286,9 @@ class Server:
         if not (served := await engine.models(probe)):
             return not await engine.models(earlier)
         if await engine.is_served(earlier) and not await engine.is_served(probe):
-            _require_no([f"model {engine.model} → {', '.join(served[:3])}"])
-        identity = await identity_at(probe, engine, self.endpoint.secrets)
-        _require_no(identity.changes_from(self.identity))
+            _require_no_changes([f"model {engine.model} → {', '.join(served[:3])}"])
+        identity = await _fetch_identity(probe, engine, self.endpoint.secrets)
+        _require_no_changes(identity.changes_from(self.identity))
         return True
 
     async def unload(self) -> None:
@@ -294,7 +297,7 @@ class Server:
             await self.endpoint.engine.unload(probe)
 
     def sampler(self) -> machine.Sampler:
-        """Return a sampler of this machine, which credits only a backend that runs on it."""
+        """Return a sampler of this machine. It samples nothing if the backend runs elsewhere."""
         launcher = self.settings.launcher
         backend = launcher.backend
         addresses = [probe.address for probe in self.probes]
@@ -302,7 +305,7 @@ class Server:
         serving = []
         if local is None:
             elsewhere = backend.proxy or self.endpoint.engine.runs_elsewhere
-            local = not elsewhere and all(address.on_this_machine for address in addresses)
+            local = not elsewhere and all(address.is_local for address in addresses)
         if local:
             serving = machine.listeners(addresses)
         if not local or (not backend.local and any(map(machine.is_tunnel, serving))):
@@ -315,21 +318,25 @@ class Server:
 async def open_server(
     settings: ServerSettings, load: Load, known: Identity | None
 ) -> AsyncIterator[Server]:
-    """Start a backend's server if need be, and identify it.
+    """Start a backend's server if necessary, and identify it.
 
-    Raises Unusable if it cannot be had, or is not the server that is `known`.
+    Raises Unusable if it cannot be started or reached, or differs from the `known` identity.
     """
     backend = settings.launcher.backend
     launch = settings.launcher.launch(load)
     async with AsyncExitStack() as stack:
-        session = await stack.enter_async_context(open_session(settings.headers, backend.proxy))
+        session = await stack.enter_async_context(
+            open_aiohttp_session(settings.headers, backend.proxy)
+        )
         probes = [Probe(session, Address.parse(url)) for url in launch.urls]
         process = settings.kept.take(launch)
         startup_s = None
         is_new = launch.command and not process
         if is_new:
             for probe in probes:
-                await require_free(probe.address, _LINGERING_S if settings.may_linger else 0)
+                await require_free_port(
+                    probe.address, _PORT_RELEASE_WAIT_S if settings.may_linger else 0
+                )
             process = ServerProcess(
                 launch.command, launch.env, settings.base, settings.log, settings.secrets
             )
@@ -347,7 +354,7 @@ async def open_server(
         if errors and (settings.needs_every_replica or not found):
             raise errors[0]
         engine, unlisted, _ = found[max(found)]
-        identity = combined_identity([identity for _, _, identity in found.values()], known)
+        identity = _combine_identities([identity for _, _, identity in found.values()], known)
         endpoint = Endpoint(
             engine=replace(
                 engine, shared_cache=settings.race.cache == "shared", streams=backend.stream
@@ -373,7 +380,7 @@ async def _identify(
     settings: ServerSettings, probe: Probe, model: str | None, known: Identity | None
 ) -> tuple[Engine, str | None, Identity]:
     """Return a replica's engine, what it lists if not our model, and its identity."""
-    engine, unlisted = await engine_at(settings, probe, model, known)
-    identity = await identity_at(probe, engine, settings.secrets)
+    engine, unlisted = await _choose_engine(settings, probe, model, known)
+    identity = await _fetch_identity(probe, engine, settings.secrets)
     digest = settings.launcher.gguf_digest or identity.digest
     return engine, unlisted, msgspec.structs.replace(identity, digest=digest)

@@ -1,4 +1,4 @@
-"""The one way in which every verb gets a backend's server: started, warmed up, and waited for."""
+"""The session through which every verb starts, warms up and waits for a backend's server."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -13,7 +13,7 @@ import msgspec
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.probe import Unreachable, Unusable
-from evalkit.execution.failures import FailureKind, kind_of, points_to_an_outage
+from evalkit.execution.failures import FailureKind, failure_kind, suggests_outage
 from evalkit.execution.loads import ClosedLoop
 from evalkit.execution.recovery import HealthCheck, await_recovery, stop_error
 from evalkit.execution.scheduler import PolicyFactory, Workload
@@ -25,13 +25,13 @@ from evalkit.store.race import Condition, Load
 from evalkit.task.request import Request, unique_mark
 from evalkit.text import duration
 
-_MESSAGE_CHARS = 1000
+_MAX_MESSAGE_CHARS = 1000
 
 
 class ServerSession:
-    """One backend's use of the machine. Its server starts when needed, and stops at `aclose`.
+    """Manages one backend's server, which starts when it is needed and stops at `aclose`.
 
-    `facts` is all that is known of the backend by now. Saving it is the caller's job.
+    `facts` holds all that is known of the backend so far. The caller saves it.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class ServerSession:
         self.settings = settings
         self.facts = facts
         self.probes = probes
-        self.has_answered = facts.ready  # a server that never answered is not away
+        self.has_answered = facts.ready  # until it has, a failure is no outage
         self.is_worth_waiting_for = False  # it has answered since it was last given up
         self.slowest_s = 0.0  # of the answers that were watched
         self._health = HealthCheck(probes)
@@ -51,15 +51,15 @@ class ServerSession:
         self._started_for: Load | None = None
         self._warm_latency_s: dict[str, float] = {}  # by variant
         self._last_sent: dict[int, Response] = {}  # by replica
-        self._met_a_closed_port = False
+        self._was_unreachable = False
 
     def learn(self, **facts: Any) -> None:
-        """Replace some of the facts."""
+        """Update fields of `facts`."""
         self.facts = msgspec.structs.replace(self.facts, **facts)
 
     def note(self, error: Unusable, load: Load | None = None) -> StoredFinding:
-        """Add an error to the facts as a finding, and return that."""
-        message = self.settings.secrets.scrub(str(error))[:_MESSAGE_CHARS]
+        """Add an error to `facts` as a finding, and return the finding."""
+        message = self.settings.secrets.scrub(str(error))[:_MAX_MESSAGE_CHARS]
         found = StoredFinding(code=error.code, message=message, load=load, log_tail=error.log_tail)
         if found not in self.facts.problems:
             self.learn(problems=[*self.facts.problems, found])
@@ -71,7 +71,7 @@ class ServerSession:
 
     async def server_for(self, load: Load) -> Server:
         """Return the server, started anew if it has died or was started for another load."""
-        self.settings.meter.begin_turn()
+        self.settings.meter.start_charging_time()
         server = self._server
         if server is None or not server.alive or self.start_for(load) != self._started_for:
             await self.aclose()
@@ -98,7 +98,7 @@ class ServerSession:
     async def requester(
         self, load: Load, role: Role, sink: Sink, slowest_s: float = 0.0
     ) -> AsyncIterator[Requester]:
-        """Give the means to send single requests. With `slowest_s`, any that stall are ended."""
+        """Yield a requester for single requests. If `slowest_s` is set, stalled ones are ended."""
         server = await self.server_for(load)
         async with aclosing(Labeller(server.endpoint, cache_salt=unique_mark())) as labeller:
             sender = Sender(
@@ -133,8 +133,8 @@ class ServerSession:
             await self._server.unload()
 
     def watching(self, sink: Sink) -> Sink:
-        """Return a sink that also shows its responses, and no earlier ones, to `was_away`."""
-        self._met_a_closed_port = False
+        """Wrap a sink so that `was_away` judges by its responses, and by no earlier ones."""
+        self._was_unreachable = False
         self._last_sent.clear()
 
         def record(response: Response) -> None:
@@ -143,7 +143,7 @@ class ServerSession:
                 self.has_answered = self.is_worth_waiting_for = True
                 self.slowest_s = max(self.slowest_s, response.latency_s)
             elif response.unreachable:
-                self._met_a_closed_port = True
+                self._was_unreachable = True
             if response.role != "warm-up":
                 latest = self._last_sent.get(response.replica, response)
                 if response.sent_s >= latest.sent_s:
@@ -152,23 +152,24 @@ class ServerSession:
         return sink._replace(record=record)
 
     async def was_away(self, load: Load, sink: Sink) -> bool:
-        """Return whether its port was closed, or its last request failed and so does a check.
+        """Return whether the server had an outage during the watched requests.
 
-        Raises Unusable if it refuses the account.
+        It had one if it was unreachable, or if its last request failed and a health check fails
+        too. Raises Unusable if it refuses the account.
         """
         last = self._last_sent.values()
-        is_refused = any(kind_of(response) is FailureKind.ACCOUNT for response in last)
-        if not is_refused and (not self.has_answered or self._met_a_closed_port):
+        is_refused = any(failure_kind(response) is FailureKind.ACCOUNT for response in last)
+        if not is_refused and (not self.has_answered or self._was_unreachable):
             return self.has_answered
-        if not any(map(points_to_an_outage, last)):
+        if not any(map(suggests_outage, last)):
             return False
         is_alive = self._server is not None and self._server.alive
         return not is_alive or await self._diagnose(load, sink) is not None
 
     async def await_return(self, load: Load, sink: Sink, patience_s: float) -> None:
-        """Wait for a server that is away and note the outage, or raise Unreachable.
+        """Wait for an outage to end and note it as a finding, or raise Unreachable.
 
-        One that evalkit started is started again.
+        A server that evalkit started is restarted.
         """
         began = clock.now()
         diagnose = partial(self._diagnose, load, sink)
@@ -189,7 +190,7 @@ class ServerSession:
         try:
             async with self._reconnecting:
                 server = await self.server_for(load)
-            await server.identify_again(replica)
+            await server.reidentify(replica)
         except ServerChanged:
             raise
         except Unusable as error:
@@ -201,19 +202,19 @@ class ServerSession:
         return self._server is not None and await self._server.require_unchanged()
 
     async def aclose(self) -> None:
-        """Let go of the server. The session can be used again."""
+        """Release the server. The session can be used again."""
         self._server = None
         self._warm_latency_s.clear()
         await self._running.aclose()
 
     async def _diagnose(self, load: Load, sink: Sink) -> Response | None:
-        """Return what shows some replica to be away. Raises Unusable if the account is refused."""
+        """Return a failed health check of any replica. Raise Unusable on an account error."""
         slowest_s = max((setup.latency_s or 0 for setup in self.facts.setups.values()), default=0)
         try:
             async with self.requester(load, "check", sink, slowest_s) as requester:
                 for replica in requester.replicas:
                     if diagnosis := await self._health.diagnose(requester.sender, replica):
-                        if kind_of(diagnosis) is FailureKind.ACCOUNT:
+                        if failure_kind(diagnosis) is FailureKind.ACCOUNT:
                             raise stop_error(diagnosis)
                         return diagnosis
         except Unreachable as error:
@@ -221,6 +222,7 @@ class ServerSession:
         return None
 
     def _learn_from(self, server: Server) -> None:
+        """Add a newly opened server's identity, cache control and start-up time to `facts`."""
         found = server.identity
         known = self.facts.identity
         # Slots that follow the load describe a pass, not the backend.

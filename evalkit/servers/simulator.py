@@ -17,6 +17,15 @@ from aiohttp import web
 from evalkit import clock
 from evalkit.client.probe import SIMULATED_HEADER
 
+_FILLER_TEXT = "simulated answer "
+
+_MAX_PREFIXES = 1_000_000
+
+_HEADERS = {SIMULATED_HEADER: "true"}
+_MAX_TIMINGS = 200_000
+_CHARS_PER_TOKEN = 3
+_TEMPLATE_TOKENS = 8
+
 
 @dataclass(frozen=True)
 class Behaviour:
@@ -37,15 +46,12 @@ class Behaviour:
     model: str = "simulated"
 
 
-_FILLER = "simulated answer "
-
-
-def chance(*parts: object) -> float:
+def _hashed_uniform(*parts: object) -> float:
     """Return a pseudo-random number in [0, 1) that depends only on the arguments."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest()) / 2**56
 
 
-def answer(schema: Any, pick: float, shift: int, length: int) -> str:
+def _answer_text(schema: Any, pick: float, shift: int, length: int) -> str:
     """Return JSON that satisfies a schema, or filler text if there is no schema.
 
     `pick`, in [0, 1), chooses among an enum's values, and `shift` moves on by that many. Free text
@@ -53,14 +59,14 @@ def answer(schema: Any, pick: float, shift: int, length: int) -> str:
     """
     if schema is None:
         return _filler_text(length)
-    return json.dumps(_value(schema, schema, pick, shift, length), ensure_ascii=False)
+    return json.dumps(_schema_value(schema, schema, pick, shift, length), ensure_ascii=False)
 
 
 def _filler_text(length: int) -> str:
-    return (_FILLER * (length // len(_FILLER) + 1))[:length]
+    return (_FILLER_TEXT * (length // len(_FILLER_TEXT) + 1))[:length]
 
 
-def _value(part: Any, root: Any, pick: float, shift: int, length: int) -> Any:
+def _schema_value(part: Any, root: Any, pick: float, shift: int, length: int) -> Any:
     """Return a value that satisfies `part` of the schema `root`. See `answer` for the rest."""
     if not isinstance(part, dict):
         return None
@@ -68,25 +74,24 @@ def _value(part: Any, root: Any, pick: float, shift: int, length: int) -> Any:
         target = root
         for name in part["$ref"].split("/")[1:]:
             target = target[name]
-        return _value(target, root, pick, shift, length)
+        return _schema_value(target, root, pick, shift, length)
     if "const" in part:
         return part["const"]
     kind = part.get("type")
     if choices := part.get("enum") or (kind == "boolean" and [False, True]):
         return choices[(int(pick * len(choices)) + shift) % len(choices)]
     if branches := part.get("anyOf") or part.get("oneOf"):
-        return _value(branches[0], root, pick, shift, length)
+        return _schema_value(branches[0], root, pick, shift, length)
     if kind == "object" or "properties" in part:
         members = part.get("properties", {}).items()
-        return {name: _value(inner, root, pick, shift, length) for name, inner in members}
+        return {name: _schema_value(inner, root, pick, shift, length) for name, inner in members}
     if kind == "array":
-        return [_value(part.get("items"), root, pick, shift, length)] * part.get("minItems", 0)
+        return [_schema_value(part.get("items"), root, pick, shift, length)] * part.get(
+            "minItems", 0
+        )
     if kind in ("integer", "number"):
         return part.get("minimum", 0)
     return _filler_text(min(length, part.get("maxLength", length)))
-
-
-_PREFIXES_KEPT = 1_000_000
 
 
 class Slots:
@@ -123,7 +128,7 @@ class Slots:
         try:
             await granted
         except asyncio.CancelledError:
-            if not granted.cancelled():  # the slot was already its own
+            if not granted.cancelled():  # the slot had already been granted
                 self._release()
             raise
 
@@ -138,18 +143,12 @@ class Slots:
 
     def _cached_words(self, prompt: str) -> int:
         """Count a prompt's leading words that an earlier prompt shared, and remember it."""
-        if len(self._seen) > _PREFIXES_KEPT:
+        if len(self._seen) > _MAX_PREFIXES:
             self._seen.clear()
         prefixes = list(accumulate(prompt.split(), lambda a, word: hash((a, word)), initial=0))
         cached = sum(prefix in self._seen for prefix in prefixes[1:])
         self._seen.update(prefixes)
         return cached
-
-
-_HEADERS = {SIMULATED_HEADER: "true"}
-_TIMINGS_KEPT = 200_000
-_CHARS_PER_TOKEN = 3
-_TEMPLATE_TOKENS = 8
 
 
 def _event(**fields: object) -> bytes:
@@ -167,7 +166,7 @@ class Simulator:
 
     def __init__(self, behaviour: Behaviour) -> None:
         self.behaviour = behaviour
-        self.timings: deque[dict[str, float]] = deque(maxlen=_TIMINGS_KEPT)
+        self.timings: deque[dict[str, float]] = deque(maxlen=_MAX_TIMINGS)
         self._slots = Slots(behaviour.slots, prefix_first=behaviour.prefix_first)
         self._requests = 0
         self._first_request = asyncio.Event()
@@ -180,7 +179,7 @@ class Simulator:
         app.router.add_post("/v1/chat/completions", self._handle_chat)
         app.router.add_get("/v1/models", self._handle_models)
         app.router.add_get("/health", self._handle_models)
-        app.router.add_get("/timings", self._timings)
+        app.router.add_get("/timings", self._handle_timings)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
         await runner.setup()
         async with AsyncExitStack() as stack:
@@ -207,13 +206,14 @@ class Simulator:
         model = {"id": self.behaviour.model, "object": "model", "created": 0, "owned_by": "evalkit"}
         return web.json_response({"object": "list", "data": [model]}, headers=_HEADERS)
 
-    async def _timings(self, request: web.Request) -> web.Response:
+    async def _handle_timings(self, request: web.Request) -> web.Response:
         """Answer with the timings of the replies since the last such request."""
         timings = list(self.timings)
         self.timings.clear()
         return web.json_response(timings, headers=_HEADERS)
 
     async def _handle_chat(self, request: web.Request) -> web.StreamResponse:
+        """Answer a chat request, as a stream or whole."""
         arrived = clock.now()
         self._first_request.set()
         try:
@@ -247,13 +247,13 @@ class Simulator:
         behaviour = self.behaviour
         self._requests += 1
         texts = [str(message["content"]) for message in body["messages"]]
-        text = answer(
+        text = _answer_text(
             (body.get("response_format") or {}).get("json_schema", {}).get("schema"),
-            pick=chance(behaviour.label_seed, texts[-1]),
-            shift=1 if chance("flip", self._requests) < behaviour.flip_share else 0,
+            pick=_hashed_uniform(behaviour.label_seed, texts[-1]),
+            shift=1 if _hashed_uniform("flip", self._requests) < behaviour.flip_share else 0,
             length=behaviour.tokens * _CHARS_PER_TOKEN,
         )
-        if chance("invalid", self._requests) < behaviour.invalid_share:
+        if _hashed_uniform("invalid", self._requests) < behaviour.invalid_share:
             text = text[:-1]
         count = min(behaviour.tokens, len(text))
         pieces = [text[len(text) * n // count : len(text) * (n + 1) // count] for n in range(count)]

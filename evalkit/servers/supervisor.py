@@ -17,7 +17,7 @@ GRACE_S = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def keep(command: list[str]) -> int:
+def supervise(command: list[str]) -> int:
     """Run a command until it exits, stdin closes or SIGTERM arrives, and return its exit code."""
     if sys.platform == "linux":  # adopt descendants that detach from their parents
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -57,4 +57,4 @@ def _end_descendants() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(sys.argv[1:]))
+    sys.exit(supervise(sys.argv[1:]))

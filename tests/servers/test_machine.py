@@ -9,7 +9,6 @@ from pytest import approx
 
 import evalkit
 from evalkit.servers import machine
-from evalkit.servers import machine as gpu
 from evalkit.store.facts import Sample
 from tests.support.helpers import simulator_process
 
@@ -36,11 +35,11 @@ def two_gpus(monkeypatch):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, name, answer)
-    monkeypatch.setattr(gpu, "devices", lambda: [1, 2])
+    monkeypatch.setattr(machine, "gpu_devices", lambda: [1, 2])
 
 
 def reading(*pids):
-    gpu.read_into(sample := Sample(at_s=0), set(pids))
+    machine.add_gpu_readings(sample := Sample(at_s=0), set(pids))
     return sample.gpu_bytes and sample.gpu_bytes / GIB, sample.gpu_memory_of, sample.gpu_watts
 
 
@@ -100,6 +99,6 @@ def test_a_gpu_that_denies_access_hides_no_other(monkeypatch, denied):
 
     for name, answer in (answers | {denied: denying}).items():
         monkeypatch.setattr(pynvml, name, answer)
-    monkeypatch.setattr(gpu, "devices", gpu.devices.__wrapped__)
-    gpu.read_into(sample := Sample(at_s=0), set())
+    monkeypatch.setattr(machine, "gpu_devices", machine.gpu_devices.__wrapped__)
+    machine.add_gpu_readings(sample := Sample(at_s=0), set())
     assert (sample.gpu_bytes, sample.gpu_watts) == (10 * GIB, 100)

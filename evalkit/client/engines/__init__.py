@@ -1,1 +1,1 @@
-"""Each engine's request, stream and identity."""
+"""What differs between inference servers: request bodies, stream formats and identity routes."""

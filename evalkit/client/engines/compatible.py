@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 from urllib.parse import quote
 
-from evalkit.client.engines.generic import Engine, SelfHostedEngine, last_part, model_entries
+from evalkit.client.engines.generic import (
+    Engine,
+    SelfHostedEngine,
+    model_entries,
+    public_model_name,
+)
 from evalkit.client.probe import Probe
 from evalkit.client.stream import number_at, text_at
 from evalkit.store.manifest import Identity
 from evalkit.task.request import Request
 from evalkit.task.shapes.config import as_json
 
-# It lists tokens that the grammar forbids too, and a bare label is often not among the first 20.
+# llama.cpp also lists tokens that the grammar forbids, so a bare label is often not in the top 20.
 _MORE_ALTERNATIVES = {"top_logprobs": 200}
 
 
@@ -22,21 +27,21 @@ class LlamaCpp(SelfHostedEngine):
     name = "llamacpp"
     cache_control = "switch"
     repeat_field = "repeat_penalty"
-    no_top_k = 0
+    top_k_off = 0
     # It closes the connection after a stream without saying so, and evalkit never retries.
-    keeps_connections = False
+    keeps_alive = False
     gauge_names: ClassVar = {"llamacpp:requests_deferred": "waiting"}
 
     async def identity(self, probe: Probe) -> Identity:
         props = await probe.json("/props")
         if not number_at(props, "total_slots"):  # a router, which starts a server for each model
             props = await probe.json(f"/props{self._model_query}")
-        listing = await self._listing(probe)
+        listing = await self._model_entry(probe)
         return Identity(
             engine=self.name,
             model=self.model,
             version=text_at(props, "build_info"),
-            source=last_part(text_at(props, "model_path")),
+            source=public_model_name(text_at(props, "model_path")),
             weight_format="gguf",
             quantization=text_at(props, "model_ftype"),
             parameters=number_at(listing, "meta", "n_params"),
@@ -46,8 +51,8 @@ class LlamaCpp(SelfHostedEngine):
         )
 
     def body(self, request: Request) -> dict[str, Any]:
-        is_left_to_the_server = request.is_as_written and self.shared_cache
-        caching = {} if is_left_to_the_server else {"cache_prompt": self.shared_cache}
+        uses_server_default = request.is_as_written and self.shared_cache
+        caching = {} if uses_server_default else {"cache_prompt": self.shared_cache}
         is_bare = request.confidence and request.choices
         return super().body(request) | caching | (_MORE_ALTERNATIVES if is_bare else {})
 
@@ -78,12 +83,12 @@ class Vllm(SelfHostedEngine):
     }
 
     async def identity(self, probe: Probe) -> Identity:
-        listing = await self._listing(probe)
+        listing = await self._model_entry(probe)
         return Identity(
             engine=self.name,
             model=self.model,
             version=text_at(await probe.json("/version"), "version"),
-            source=last_part(text_at(listing, "root")),
+            source=public_model_name(text_at(listing, "root")),
             speculation="on" if "drafted" in await self.counters(probe) else None,
             context=number_at(listing, "max_model_len"),
         )
@@ -93,10 +98,11 @@ class Vllm(SelfHostedEngine):
 
 
 async def _fetch_server_info(probe: Probe) -> dict[str, Any]:
+    """Fetch SGLang's settings, from either name of the route."""
     return await probe.json("/server_info") or await probe.json("/get_server_info")
 
 
-async def _adapters(probe: Probe) -> dict[str, str]:
+async def _lora_adapters(probe: Probe) -> dict[str, str]:
     """Map the name that each LoRA adapter is listed under to the name that applies it.
 
     A request with the listed name is answered by the base model.
@@ -128,7 +134,7 @@ class Sglang(SelfHostedEngine):
     async def serving(cls, probe: Probe, model: str) -> Self:
         info = await _fetch_server_info(probe)
         return cls(
-            (await _adapters(probe)).get(model, model),
+            (await _lora_adapters(probe)).get(model, model),
             omits_zero_cached_tokens=info.get("enable_cache_report") is True,
             speculates=bool(text_at(info, "speculative_algorithm")),
         )
@@ -140,13 +146,13 @@ class Sglang(SelfHostedEngine):
             engine=self.name,
             model=self.model,
             version=text_at(info, "version"),
-            source=last_part(text_at(info, "model_path")),
+            source=public_model_name(text_at(info, "model_path")),
             revision=text_at(info, "revision"),
             weight_format=load_format if load_format in ("gguf", "safetensors") else None,
             quantization=text_at(info, "quantization"),
             speculation=text_at(info, "speculative_algorithm"),
             slots=number_at(info, "max_running_requests"),
-            context=number_at(await self._listing(probe), "max_model_len")
+            context=number_at(await self._model_entry(probe), "max_model_len")
             or number_at(info, "context_length"),
         )
 
@@ -154,11 +160,11 @@ class Sglang(SelfHostedEngine):
         drafts = {"return_spec_tokens_details": True} if self.speculates else {}
         return super().body(request) | drafts
 
-    async def _listing(self, probe: Probe) -> dict[str, Any]:
+    async def _model_entry(self, probe: Probe) -> dict[str, Any]:
         """Return the model's entry, which for an adapter is that of its base model."""
-        if self.model in (await _adapters(probe)).values():
-            return await Engine(self.model.partition(":")[0])._listing(probe)
-        return await super()._listing(probe)
+        if self.model in (await _lora_adapters(probe)).values():
+            return await Engine(self.model.partition(":")[0])._model_entry(probe)
+        return await super()._model_entry(probe)
 
     def choice_fields(self, choices: tuple[str, ...]) -> dict[str, Any]:
         escaped = (re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", choice) for choice in choices)

@@ -1,4 +1,4 @@
-"""The base engine, for any OpenAI-compatible server, and the base of self-hosted ones."""
+"""The base `Engine`, for any OpenAI-compatible server, and the base of the self-hosted ones."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -17,22 +17,22 @@ async def model_entries(probe: Probe) -> list[dict[str, Any]]:
     return entries(await probe.json("models"), "data")
 
 
-def neutral_sampling(decoding: Decoding, repeat_field: str, no_top_k: int) -> dict[str, Any]:
-    """Return the task's sampler fields, and turn off the rest, whose defaults vary."""
+def neutral_sampling(decoding: Decoding, repeat_field: str, top_k_off: int) -> dict[str, Any]:
+    """Return the task's sampler fields, and neutral values for the rest, whose defaults vary."""
     neutral = {"top_p": 1.0, "min_p": 0.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
     # At temperature 0, lifting top_k changes no token and slows llama.cpp's sampler.
-    neutral |= {repeat_field: 1.0} | ({"top_k": no_top_k} if decoding.temperature else {})
-    return neutral | own_sampling(decoding, repeat_field)
+    neutral |= {repeat_field: 1.0} | ({"top_k": top_k_off} if decoding.temperature else {})
+    return neutral | task_sampling(decoding, repeat_field)
 
 
-def own_sampling(decoding: Decoding, repeat_field: str) -> dict[str, Any]:
+def task_sampling(decoding: Decoding, repeat_field: str) -> dict[str, Any]:
     """Return the task's sampler fields, with the engine's name for the repetition penalty."""
     renamed = {"repetition_penalty": repeat_field}
     return {renamed.get(key, key): value for key, value in decoding.sampler.items()}
 
 
-def _with_the_rubric_marked(messages: list[dict[str, Any]], marker: CacheMarker) -> dict[str, Any]:
-    """Return the fields that get all messages before the item's cached, and nothing else."""
+def _cache_marker_fields(messages: list[dict[str, Any]], marker: CacheMarker) -> dict[str, Any]:
+    """Return the body fields that ask a hosted API to cache only the messages before the item."""
     if not (at := item_position(messages)):
         return {}
     is_openais = marker == "prompt_cache_breakpoint"
@@ -44,7 +44,7 @@ def _with_the_rubric_marked(messages: list[dict[str, Any]], marker: CacheMarker)
 
 @dataclass(frozen=True)
 class Engine:
-    """How to ask an OpenAI-compatible server for one model's answers.
+    """Builds requests for one model on an OpenAI-compatible server, and reads its metadata.
 
     It sends only what a hosted API accepts. Subclasses add each engine's own fields and routes.
     """
@@ -55,9 +55,9 @@ class Engine:
     reader: ClassVar[type[StreamReader]] = ChatStream  # parses a reply into its response
     cache_control: ClassVar[CacheControl] = "none"
     constraint: ClassVar[ConstraintKind] = "object"
-    keeps_connections: ClassVar[bool] = True
-    runs_elsewhere: ClassVar[bool] = False  # whatever its address
-    without_models: ClassVar[str] = ""  # the likely cause, where it lists none
+    keeps_alive: ClassVar[bool] = True
+    runs_elsewhere: ClassVar[bool] = False  # the model is remote even if the address is local
+    no_models_hint: ClassVar[str] = ""  # advice for when the server lists no models
     # Names for the output cap. Where there are several, the preflight finds the one that works.
     cap_fields: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
     # Its running totals, as any of: drafted, accepted, cached and prompt tokens, and preempted.
@@ -98,11 +98,11 @@ class Engine:
         """Return False if the server lists its models and this one is not among them."""
         if probe.address.deployment or not await self.models(probe):
             return True
-        return bool(await self._listing(probe))
+        return bool(await self._model_entry(probe))
 
     async def identity(self, probe: Probe) -> Identity:
         """Return what the server reports of its software and its model."""
-        source = last_part(text_at(await self._listing(probe), "root"))
+        source = public_model_name(text_at(await self._model_entry(probe), "root"))
         return Identity(engine=self.name, model=self.model, source=source)
 
     def body(self, request: Request) -> dict[str, Any]:
@@ -130,7 +130,7 @@ class Engine:
         if request.is_as_written:
             body = filled(decoding, body, cap_field)
         elif self.cache_marker:
-            body |= _with_the_rubric_marked(request.messages(), self.cache_marker)
+            body |= _cache_marker_fields(request.messages(), self.cache_marker)
         return body | decoding.sampler | logprob_fields(request)
 
     async def counters(self, probe: Probe) -> dict[str, float]:
@@ -143,7 +143,7 @@ class Engine:
         return await self._metrics(probe, self.gauge_names)
 
     async def rendered_prompt(self, probe: Probe, request: Request) -> str | None:
-        """Return a request's messages as the chat template joins them, if the server shows that."""
+        """Return the prompt as the chat template renders it, if the server can show that."""
         return None
 
     async def unload(self, probe: Probe) -> None:
@@ -158,7 +158,7 @@ class Engine:
         """Fetch the named metrics from the server, making no request if none are named."""
         return await probe.metrics(names, self._model_query) if names else {}
 
-    async def _listing(self, probe: Probe) -> dict[str, Any]:
+    async def _model_entry(self, probe: Probe) -> dict[str, Any]:
         """Return the model's entry in the server's list of models, or an empty one."""
         for entry in await model_entries(probe):
             aliases = entry.get("aliases")
@@ -173,13 +173,13 @@ class SelfHostedEngine(Engine):
 
     cap_fields = ("max_tokens",)
     constraint = "choice"
-    prefill_fields: ClassVar[
-        dict[str, bool]
-    ] = {}  # the fields that make it continue a partial answer
+    # The fields that make it continue a partial answer.
+    prefill_fields: ClassVar[dict[str, bool]] = {}
     repeat_field: ClassVar[str] = "repetition_penalty"
-    no_top_k: ClassVar[int] = -1
+    top_k_off: ClassVar[int] = -1
 
     def body(self, request: Request) -> dict[str, Any]:
+        """Add neutral sampling, the thinking switches, and any choice constraint or prefill."""
         decoding = request.decoding
         # Each family of models reads its own switch.
         switches: dict[str, Any] = dict.fromkeys(
@@ -190,7 +190,7 @@ class SelfHostedEngine(Engine):
         body = super().body(request)
         if not request.is_as_written:
             body.pop("repetition_penalty", None)
-            body |= neutral_sampling(decoding, self.repeat_field, self.no_top_k)
+            body |= neutral_sampling(decoding, self.repeat_field, self.top_k_off)
             body |= {"seed": decoding.seed, "chat_template_kwargs": switches}
         if request.choices:
             body |= self.choice_fields(request.choices)
@@ -201,7 +201,7 @@ class SelfHostedEngine(Engine):
         raise NotImplementedError
 
 
-def last_part(path: str | None) -> str | None:
+def public_model_name(path: str | None) -> str | None:
     """Return a model's repository name, or its file name without the server's private folders."""
     if path is None or (path.count("/") == 1 and path[0] not in "/.~"):
         return path

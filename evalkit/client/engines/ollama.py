@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from evalkit.client.engines.generic import Engine, neutral_sampling, own_sampling
+from evalkit.client.engines.generic import Engine, neutral_sampling, task_sampling
 from evalkit.client.probe import Probe, Unusable
 from evalkit.client.stream import (
-    UNREADABLE,
+    DECODE_ERRORS,
     StreamReader,
     entries,
     logprob_fields,
@@ -30,12 +30,19 @@ from evalkit.task.written import (
     written_body,
 )
 
-_UNLOAD_POLLS = 50
+_MAX_UNLOAD_POLLS = 50
 _ANY_SEED = -1
 # The fields of a user's own request that have a counterpart here, and those that change no answer.
-_TRANSLATED = {"model", "messages", "response_format", "temperature", "seed", "reasoning_effort"}
-_TRANSLATED |= {*CAP_FIELDS, *SAMPLER_FIELDS}
-_OF_NO_EFFECT = {"n", "user", "metadata", "store", "service_tier", "logprobs", "top_logprobs"}
+_TRANSLATED_FIELDS = {
+    "model",
+    "messages",
+    "response_format",
+    "temperature",
+    "seed",
+    "reasoning_effort",
+}
+_TRANSLATED_FIELDS |= {*CAP_FIELDS, *SAMPLER_FIELDS}
+_IGNORED_FIELDS = {"n", "user", "metadata", "store", "service_tier", "logprobs", "top_logprobs"}
 
 
 class _Message(msgspec.Struct, gc=False):
@@ -56,8 +63,8 @@ class _Line(msgspec.Struct, gc=False):
     logprobs: Any = None
 
 
-_decode = msgspec.json.Decoder(_Line).decode
-_decode_whole = msgspec.json.Decoder(float_hook=float).decode
+_decode_line = msgspec.json.Decoder(_Line).decode
+_decode_any = msgspec.json.Decoder(float_hook=float).decode
 
 
 class _OllamaStream(StreamReader):
@@ -67,13 +74,13 @@ class _OllamaStream(StreamReader):
         if line.isspace():
             return
         try:
-            event = _decode(line)
-        except UNREADABLE:
+            event = _decode_line(line)
+        except DECODE_ERRORS:
             event = _Line()
         if event.error:
-            self._fail_with(line)
+            self._fail_with_body(line)
         elif event.message is None and event.done is None:
-            self._not_the_protocol(line)
+            self._fail_as_malformed(line)
         elif event.message:
             thinking = event.message.thinking
             self._add_text(event.message.content, thinking if type(thinking) is str else "", at_s)
@@ -82,7 +89,7 @@ class _OllamaStream(StreamReader):
         if event.done:
             self.done = True
             response = self.response
-            counts = _decode_whole(line)
+            counts = _decode_any(line)
             response.model = str(event.model or "")
             response.finish_reason = str(event.done_reason or "stop")
             response.prompt_tokens = number_at(counts, "prompt_eval_count")
@@ -92,9 +99,9 @@ class _OllamaStream(StreamReader):
             response.server_load_s = seconds_at(counts, "load_duration", 1e-9)
 
     def close(self, at_s: float, *, streamed: bool = True) -> None:
-        """Fill in the response, without counts that have its thinking as part of the prompt.
+        """Fill in the response, and drop token counts that count the thinking as prompt.
 
-        Before 0.34, Ollama counts so where an answer has both thinking and a format.
+        Before 0.34, Ollama reports such counts when an answer has both thinking and a format.
         """
         super().close(at_s, streamed=streamed)
         response = self.response
@@ -106,17 +113,17 @@ class _OllamaStream(StreamReader):
 
     def _read_rest(self, line: bytes, at_s: float) -> None:
         try:
-            _decode(line)
-        except UNREADABLE:
+            _decode_line(line)
+        except DECODE_ERRORS:
             if not line or line.startswith(b"{"):
                 return
         self._read_line(line, at_s)
 
 
-def _options(decoding: Decoding) -> dict[str, Any]:
-    """Return a request's options. The user's own request gets those that /v1 would give it."""
+def _request_options(decoding: Decoding) -> dict[str, Any]:
+    """Return a request's `options`. A user's own request gets those that /v1 would give it."""
     is_written = bool(written_body(decoding))
-    options = own_sampling(decoding, "repeat_penalty")
+    options = task_sampling(decoding, "repeat_penalty")
     if not is_written:
         options = neutral_sampling(decoding, "repeat_penalty", 0)
     options |= {
@@ -148,16 +155,16 @@ class Ollama(Engine):
     cache_control: ClassVar[CacheControl] = "unload"
     constraint = "value"
     cap_fields = ("num_predict",)
-    without_models = (
+    no_models_hint = (
         ": pull one, or set OLLAMA_MODELS to the folder that holds them (Ollama's Linux service "
         "keeps its own in /usr/share/ollama/.ollama/models)"
     )
 
-    thinking_levels: tuple[object, ...] = ()  # that the model takes, where the server says
+    thinking_levels: tuple[object, ...] = ()  # those the model accepts, if the server lists them
 
     @classmethod
     async def serving(cls, probe: Probe, model: str) -> Engine:
-        listing = await cls(model)._listing(probe)
+        listing = await cls(model)._model_entry(probe)
         shown = await probe.json("/api/show", {"model": model})
         is_remote = listing.get("remote_host") or shown.get("remote_host")
         levels = shown["thinking"].get("values") if isinstance(shown.get("thinking"), dict) else ()
@@ -178,10 +185,10 @@ class Ollama(Engine):
         return [name for entry in listed if (name := text_at(entry, "name"))]
 
     async def is_served(self, probe: Probe) -> bool:
-        return bool(await self._listing(probe))
+        return bool(await self._model_entry(probe))
 
     async def identity(self, probe: Probe) -> Identity:
-        listing = await self._listing(probe)
+        listing = await self._model_entry(probe)
         shown = await probe.json("/api/show", {"model": self.model})
         return Identity(
             engine=self.name,
@@ -194,9 +201,10 @@ class Ollama(Engine):
         )
 
     def body(self, request: Request) -> dict[str, Any]:
+        """Return the body for /api/chat. Raise Unusable for a setting that it cannot express."""
         decoding = request.decoding
         written = written_body(decoding)
-        if untranslated := written.keys() - _TRANSLATED - _OF_NO_EFFECT:
+        if untranslated := written.keys() - _TRANSLATED_FIELDS - _IGNORED_FIELDS:
             raise Unusable(
                 f"Ollama's own API has no {', '.join(sorted(untranslated))}: to send the request "
                 'as it is, set client = "openai" for the backend'
@@ -207,7 +215,7 @@ class Ollama(Engine):
             raise Unusable(
                 f"its model takes thinking = {', '.join(levels)}, not {decoding.thinking}"
             )
-        options = _options(decoding)
+        options = _request_options(decoding)
         body = {
             "model": self.model,
             "messages": [
@@ -232,22 +240,23 @@ class Ollama(Engine):
 
     async def rendered_prompt(self, probe: Probe, request: Request) -> str | None:
         body = self.body(request.capped(1)) | {"stream": False, "_debug_render_only": True}
-        with suppress(Unusable, *UNREADABLE):
+        with suppress(Unusable, *DECODE_ERRORS):
             _, content = await probe.fetch(self.chat_route, body)
             return text_at(msgspec.json.decode(content), "_debug_info", "rendered_template")
         return None
 
     async def unload(self, probe: Probe) -> None:
+        """Unload the model, and wait until Ollama no longer lists it as loaded."""
         with suppress(Unusable):
             await probe.fetch("/api/chat", {"model": self.model, "messages": [], "keep_alive": 0})
             # The reply comes before the memory is free.
-            for _ in range(_UNLOAD_POLLS):
+            for _ in range(_MAX_UNLOAD_POLLS):
                 loaded = await probe.fresh().json("/api/ps")
                 if not self._entry_in(loaded):
                     return
                 await asyncio.sleep(0.1)
 
-    async def _listing(self, probe: Probe) -> dict[str, Any]:
+    async def _model_entry(self, probe: Probe) -> dict[str, Any]:
         return self._entry_in(await probe.json("/api/tags"))
 
     def _entry_in(self, listing: dict[str, Any]) -> dict[str, Any]:

@@ -116,9 +116,9 @@ def test_an_ollama_cloud_model_gets_no_gpu_credit_and_is_never_unloaded(harness,
     def read_into(sample, _):
         sample.gpu_bytes = 2**30
 
-    monkeypatch.setattr(gpu, "devices", lambda: ["one"])
-    monkeypatch.setattr(gpu, "description", dict)
-    monkeypatch.setattr(gpu, "read_into", read_into)
+    monkeypatch.setattr(gpu, "gpu_devices", lambda: ["one"])
+    monkeypatch.setattr(gpu, "describe_gpus", dict)
+    monkeypatch.setattr(gpu, "add_gpu_readings", read_into)
     tags = {"models": [{"name": "smol135", "remote_host": "https://ollama.com:443"}]}
     server = harness.mock(engine="ollama", routes={"/api/tags": tags})
     assert harness.condition(server)["gpu_gib"] is None
