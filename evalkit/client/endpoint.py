@@ -17,12 +17,11 @@ from evalkit.task.request import Request
 
 def _deep_merge(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
     """Return `body` with `extra` merged into it recursively. `extra` wins any conflict."""
-    return body | {
-        key: _deep_merge(body[key], value)
-        if isinstance(value, dict) and isinstance(body.get(key), dict)
-        else value
-        for key, value in extra.items()
-    }
+    merged = body | extra
+    for key, value in extra.items():
+        if isinstance(value, dict) and isinstance(body.get(key), dict):
+            merged[key] = _deep_merge(body[key], value)
+    return merged
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,9 @@ class Endpoint:
         if self.through_sdk:
             return "openai"
         asks_for_compression = any(name.lower() == "accept-encoding" for name in self.headers)
-        return "aiohttp" if self.proxy or asks_for_compression else "lean"
+        if self.proxy or asks_for_compression:
+            return "aiohttp"
+        return "lean"
 
     @property
     def salts_each_request(self) -> bool:
@@ -69,7 +70,9 @@ class Endpoint:
             *self.dropped
         }
         would_disturb_others = self.engine.cache_control == "unload" and not self.started_here
-        return "none" if is_field_dropped or would_disturb_others else self.engine.cache_control
+        if is_field_dropped or would_disturb_others:
+            return "none"
+        return self.engine.cache_control
 
     @property
     def may_reuse_items(self) -> bool:
@@ -92,7 +95,9 @@ class Endpoint:
         body = self.engine.body(request)
         for key in (*self.omit, *self.dropped):
             body.pop(key, None)
-        return _deep_merge(body, self.extra_body) if self.extra_body else body
+        if self.extra_body:
+            return _deep_merge(body, self.extra_body)
+        return body
 
     def encode(self, request: Request, pass_salt: str) -> bytes:
         """Encode a request's body, with a cache salt where the engine takes one."""

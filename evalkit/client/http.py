@@ -124,11 +124,9 @@ class Reply:
     def time_out(self) -> None:
         """Record that the client gave up waiting."""
         if self._ended is None:
-            limit_s = (
-                round(clock.now() - self.sent)
-                if self.response.stalled
-                else self._endpoint.timeout_s
-            )
+            limit_s = self._endpoint.timeout_s
+            if self.response.stalled:
+                limit_s = round(clock.now() - self.sent)
             self.response.failure = "timeout"
             self._error_body = None
             self.response.error = f"client timeout: no complete reply in {limit_s:g} s"
@@ -189,7 +187,9 @@ def client_for(endpoint: Endpoint) -> HttpClient:
         from evalkit.client.sdk import SdkClient  # slow to load
 
         return SdkClient(endpoint)
-    return LeanClient(endpoint) if endpoint.transport == "lean" else AiohttpClient(endpoint)
+    if endpoint.transport == "lean":
+        return LeanClient(endpoint)
+    return AiohttpClient(endpoint)
 
 
 class Connection(asyncio.Protocol):
@@ -253,27 +253,30 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         """Parse bytes from the socket, and deliver them to the current reply."""
         if self._ended.done():  # no request is in flight
-            return self.close()
+            self.close()
+            return
         try:
             self._parser.feed_data(data)
-            self._framing_bytes = 0 if self._parts else self._framing_bytes + len(data)
+            if self._parts:
+                self._framing_bytes = 0
+            else:
+                self._framing_bytes += len(data)
             if self._framing_bytes > _MAX_FRAMING_BYTES:
                 raise httptools.HttpParserError("its headers are too long")
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             if self._reply and not self._head:  # what came before the fault still counts
                 self._deliver(self._reply)
-            return (
+            if self._is_complete and not self._head:  # the fault lies after a complete reply
+                self.close()
+            else:
                 self._fail_as_malformed(error)
-                if not self._is_complete or self._head
-                else self.close()
-            )
+            return
         if self._reply:
             self._deliver(self._reply)
         self._parts.clear()
         if self._is_complete:
             self._reply = None
             self._end()
-        return None
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if 0 in value:
@@ -312,7 +315,11 @@ class Connection(asyncio.Protocol):
         if not self._parts:
             return
         data = b"".join(self._parts)
-        if not (self._inflate(self._inflater, data, reply) if self._inflater else reply.feed(data)):
+        if self._inflater:
+            wants_more = self._inflate(self._inflater, data, reply)
+        else:
+            wants_more = reply.feed(data)
+        if not wants_more:
             self._reply = None
             if not self._is_complete:
                 self._loop.call_later(_BODY_END_WAIT_S, self._close_if_unfinished, self._ended)
@@ -365,16 +372,17 @@ class _Pool:
 
     async def connect(self) -> Connection:
         """Open a connection. The resolved address is cached briefly, to save DNS look-ups."""
-        url = self._url
+        host = self._url.raw_host or ""
         address, resolved_at = self._resolved
         is_known = clock.now() - resolved_at < _DNS_CACHE_S
-        is_secure = url.scheme == "https"
+        if not is_known:
+            address = host
+        tls = server_name = None
+        if self._url.scheme == "https":
+            tls = tls_context()
+            server_name = host.rstrip(".")
         transport, connection = await asyncio.get_running_loop().create_connection(
-            Connection,
-            address if is_known else url.raw_host or "",
-            url.port or 80,
-            ssl=tls_context() if is_secure else None,
-            server_hostname=(url.raw_host or "").rstrip(".") if is_secure else None,
+            Connection, address, self._url.port or 80, ssl=tls, server_hostname=server_name
         )
         if not is_known and (peer := transport.get_extra_info("peername")):
             self._resolved = peer[0], clock.now()
@@ -464,13 +472,11 @@ class AiohttpClient:
                 if not content.is_eof():
                     with suppress(TimeoutError):
                         await asyncio.wait_for(content.wait_eof(), _BODY_END_WAIT_S)
+        except aiohttp.ClientResponseError as error:  # the reply was not HTTP
+            reply.record_break("server", describe_error(error))
         except (aiohttp.ClientError, OSError) as error:
-            was_not_http = isinstance(error, aiohttp.ClientResponseError)
-            reply.record_break(
-                "server" if was_not_http else "connection",
-                describe_error(error),
-                unreachable=isinstance(error, aiohttp.ClientConnectorError),
-            )
+            unreachable = isinstance(error, aiohttp.ClientConnectorError)
+            reply.record_break("connection", describe_error(error), unreachable=unreachable)
 
 
 async def _note_reuse(session: object, context: SimpleNamespace, params: object) -> None:
@@ -487,7 +493,8 @@ def _failing_on_close(incoming: aiohttp.ClientResponse) -> Iterator[None]:
             incoming.content.set_exception(aiohttp.ClientPayloadError("the body is malformed"))
 
     protocol = incoming.connection and incoming.connection.protocol
-    if closed := protocol.closed if protocol is not None else None:
+    closed = None if protocol is None else protocol.closed
+    if closed:
         closed.remove_done_callback(_retrieve_error)  # of an earlier reply
         closed.add_done_callback(_retrieve_error)
         closed.add_done_callback(record_break)

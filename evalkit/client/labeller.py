@@ -21,11 +21,11 @@ def predictions_in(response: Response, variant: TaskVariant) -> list[Prediction]
     outcomes = [parsed.outcome for parsed in variant.read(response)]
     answers = variant.shape.values(response) if "valid" in outcomes else [None] * len(outcomes)
     confidences = response.confidences or [None] * len(outcomes)
-    return [
-        Prediction(row, outcome, answer, confidence=confidence)
-        if outcome == "valid"
-        else Prediction(row, outcome, cause=variant.cause(response, outcome))
-        for row, outcome, answer, confidence in zip(
-            response.items, outcomes, answers, confidences, strict=True
-        )
-    ]
+    rows = zip(response.items, outcomes, answers, confidences, strict=True)
+    predictions = []
+    for row, outcome, answer, confidence in rows:
+        if outcome == "valid":
+            predictions.append(Prediction(row, outcome, answer, confidence=confidence))
+        else:
+            predictions.append(Prediction(row, outcome, cause=variant.cause(response, outcome)))
+    return predictions

@@ -11,6 +11,7 @@ import os
 import re
 import ssl
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -40,6 +41,11 @@ _MAX_THROTTLED_TRIES = 3
 _MAX_RETRY_AFTER_S = 60
 
 
+def with_scheme(address: str) -> str:
+    """Return an address with http:// in front, unless it has a scheme."""
+    return address if "://" in address else f"http://{address}"
+
+
 @dataclass(frozen=True)
 class Address:
     """A server's root URL, and the prefix of its OpenAI-style routes."""
@@ -53,7 +59,7 @@ class Address:
         """Parse a URL or HOST:PORT, or raise `InputError`."""
         text = text.strip()
         try:
-            url = URL(text if "://" in text else f"http://{text}")
+            url = URL(with_scheme(text))
         except ValueError:
             url = URL()
         # Without a scheme only HOST:PORT is taken for an address; a bare word is a typo.
@@ -90,7 +96,9 @@ class Address:
         if not route.startswith("/"):
             route = f"{self.api_prefix}/{route}"
         url = self.root.with_path(self.root.path.rstrip("/") + route, keep_query=True)
-        return url.extend_query(URL(f"?{query}").query) if query else url
+        if query:
+            url = url.extend_query(URL(f"?{query}").query)
+        return url
 
     @property
     def host(self) -> str:
@@ -193,11 +201,16 @@ class Probe:
 
     async def _fetch_once(self, route: str, body: object) -> tuple[int, bytes, float | None]:
         """GET a route, or POST a body to it. Return the status, content and Retry-After."""
+        method = "GET"
+        payload = None
+        if body is not None:
+            method = "POST"
+            payload = msgspec.json.encode(body)
         try:
             async with self.session.request(
-                "GET" if body is None else "POST",
+                method,
                 self.address.at(route),
-                data=None if body is None else msgspec.json.encode(body),
+                data=payload,
                 allow_redirects=False,
                 # llama.cpp closes some connections without saying so.
                 headers={"Connection": "close"},
@@ -211,19 +224,20 @@ class Probe:
                     content += data
                 return reply.status, bytes(content), retry_after_s(reply.headers)
         except (aiohttp.ClientError, OSError) as error:
-            cause = f"no reply in {_TIMEOUT_S} s" if isinstance(error, TimeoutError) else None
-            raise Unreachable(
-                f"cannot reach {self.address}: {cause or describe_error(error)}"
-            ) from None
+            if isinstance(error, TimeoutError):
+                cause = f"no reply in {_TIMEOUT_S} s"
+            else:
+                cause = describe_error(error)
+            raise Unreachable(f"cannot reach {self.address}: {cause}") from None
 
     async def json(self, route: str, body: object = None) -> dict[str, Any]:
         """Return the JSON object at a route, or an empty one. Each route is fetched only once."""
         if route not in self._json_by_route:
-            try:
+            found = None
+            with suppress(Unusable, *DECODE_ERRORS):
                 status, content = await self.fetch(route, body)
-                found = msgspec.json.decode(content) if status == 200 else {}
-            except (Unusable, *DECODE_ERRORS):
-                found = {}
+                if status == 200:
+                    found = msgspec.json.decode(content)
             self._json_by_route[route] = found if isinstance(found, dict) else {}
         return self._json_by_route[route]
 
@@ -232,7 +246,9 @@ class Probe:
         values = defaultdict(list)
         try:
             status, content = await self.fetch(f"/metrics{query}")
-            lines = content.decode(errors="replace").splitlines() if status == 200 else []
+            if status != 200:
+                return {}
+            lines = content.decode(errors="replace").splitlines()
             # Parsing all of them would stall the streams that are being timed.
             wanted = "\n".join(line for line in lines if line.startswith(tuple(names)))
             for family in text_string_to_metric_families(wanted):

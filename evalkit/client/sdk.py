@@ -14,7 +14,7 @@ from yarl import URL
 
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.http import Reply
-from evalkit.client.probe import KEEP_ALIVE_S, describe_error, tls_context
+from evalkit.client.probe import KEEP_ALIVE_S, describe_error, tls_context, with_scheme
 from evalkit.task.request import sdk_arguments, sdk_base_url
 
 _CURRENT_REPLY: ContextVar[Reply] = ContextVar("reply")
@@ -57,7 +57,7 @@ class _TeeTransport(httpx2.AsyncHTTPTransport):
         limits = httpx2.Limits(
             max_connections=None, max_keepalive_connections=kept, keepalive_expiry=KEEP_ALIVE_S
         )
-        proxy = endpoint.proxy and _with_scheme(endpoint.proxy)
+        proxy = endpoint.proxy and with_scheme(endpoint.proxy)
         super().__init__(verify=tls_context(), trust_env=False, limits=limits, proxy=proxy)
         self._headers = {"Accept-Encoding": "identity"} | endpoint.headers
 
@@ -122,7 +122,3 @@ class SdkClient:
             timeout=None,
             http_client=self._http,
         )
-
-
-def _with_scheme(address: str) -> str:
-    return address if "://" in address else f"http://{address}"

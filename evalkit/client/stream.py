@@ -33,6 +33,8 @@ _CACHE_WRITE_PATHS = (
     ("cache_creation_input_tokens",),
 )
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_LINE_FEED = ord("\n")
+_CARRIAGE_RETURN = ord("\r")
 
 LOGPROB_FIELDS = {"logprobs": True, "top_logprobs": ALTERNATIVES}
 
@@ -49,8 +51,13 @@ _CACHE_STATUS_HEADERS = (
 
 def entries(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
     """Return the objects in the list at `key`."""
-    found = document.get(key)
-    return [entry for entry in found if isinstance(entry, dict)] if isinstance(found, list) else []
+    return [entry for entry in list_at(document, key) if isinstance(entry, dict)]
+
+
+def list_at(document: object, *path: str) -> list[Any]:
+    """Return the list at a path of keys, or an empty one."""
+    value = _value_at(document, path)
+    return value if isinstance(value, list) else []
 
 
 def text_at(document: object, *path: str) -> str | None:
@@ -63,13 +70,17 @@ def number_at(document: object, *path: str) -> int | None:
     """Return the whole number at a path of keys, or None."""
     if type(value := _value_at(document, path)) is int:
         return value
-    return int(value) if type(value) is float and value.is_integer() else None
+    if type(value) is float and value.is_integer():
+        return int(value)
+    return None
 
 
 def seconds_at(document: object, key: str, unit_s: float) -> float | None:
     """Return the positive duration at `key`, converted from units of `unit_s`; or None."""
     value = _value_at(document, (key,))
-    return value * unit_s if isinstance(value, int | float) and 0 < value < 1e18 else None
+    if isinstance(value, int | float) and 0 < value < 1e18:
+        return value * unit_s
+    return None
 
 
 def _value_at(document: object, path: tuple[str, ...]) -> object:
@@ -105,8 +116,9 @@ def error_message(content: bytes) -> str:
     if layers := _error_layers(content):
         return str(layers[-1])
     text = content.decode(errors="replace")
-    title = text.lstrip().startswith("<") and _HTML_TITLE.search(text)
-    return " ".join(html.unescape(title[2]).split()) if title else text
+    if text.lstrip().startswith("<") and (title := _HTML_TITLE.search(text)):
+        return " ".join(html.unescape(title[2]).split())
+    return text
 
 
 def error_code(content: bytes) -> str:
@@ -132,7 +144,7 @@ class StreamReader:
         """Read the bytes that arrived `at_s` after the request was sent."""
         lines = (self._partial_line + data).splitlines(keepends=True)
         # A closing "\r" may be half of "\r\n", so it waits like any unfinished line.
-        self._partial_line = b"" if data[-1] == 10 else lines.pop()
+        self._partial_line = b"" if data[-1] == _LINE_FEED else lines.pop()
         for line in lines:
             if self.done:
                 return
@@ -155,11 +167,10 @@ class StreamReader:
         response.drop_impossible_counts()
         if not response.failure and response.finish_reason in (None, *_ABORTED_FINISH_REASONS):
             response.failure = "cut"
-            response.error = (
-                f"the server gave up: {response.finish_reason}"
-                if response.finish_reason
-                else "the stream ended without a finish reason"
-            )
+            if response.finish_reason:
+                response.error = f"the server gave up: {response.finish_reason}"
+            else:
+                response.error = "the stream ended without a finish reason"
 
     def _read_line(self, line: bytes, at_s: float) -> None:
         """Read one line of the reply, which arrived at `at_s`."""
@@ -243,12 +254,13 @@ class ChatStream(StreamReader):
     def feed(self, data: bytes, at_s: float) -> None:
         """Read bytes, with a fast path for the usual case of whole, single-line events."""
         events = data.split(b"\n\n")
-        if events.pop() or self._partial_line or 13 in data:
-            return super().feed(data, at_s)
+        if events.pop() or self._partial_line or _CARRIAGE_RETURN in data:
+            super().feed(data, at_s)
+            return
         for event in events:
             if self.done:
                 break
-            if self._event or self._event_name or 10 in event or event[:5] != b"data:":
+            if self._event or self._event_name or _LINE_FEED in event or event[:5] != b"data:":
                 super().feed(event + b"\n\n", at_s)
             elif event == b"data: [DONE]":
                 self.done = True
@@ -256,7 +268,6 @@ class ChatStream(StreamReader):
                 self._read_data(event[5:], at_s)
                 if self._event and not self.done:
                     self._read_line(b"\n", at_s)
-        return None
 
     def _read_line(self, line: bytes, at_s: float) -> None:
         """Read one line of server-sent events. Other lines are kept, in case it is plain JSON."""
@@ -366,7 +377,7 @@ def _join_parts(content: object, kind: str) -> str:
     if isinstance(content, str):
         return content
     texts = []
-    for part in content if isinstance(content, list) else ():
+    for part in list_at(content):
         if isinstance(part, str) and kind == "text":
             texts.append(part)
         elif isinstance(part, dict) and (text_at(part, "type") or "text").endswith(kind):
@@ -388,7 +399,8 @@ def _read_usage(usage: object, response: Response) -> None:
             prompt += cache_tokens
         # Some APIs leave reasoning out of the completion's tokens, and bill it all the same.
         billed = max(output, total - prompt)
-        billed = output + reasoning if reasoning and reasoning > billed else billed
+        if reasoning and reasoning > billed:
+            billed = output + reasoning
         reasoning = reasoning or billed - output or reasoning
         output = billed
     if prompt is not None or output is not None:
@@ -419,7 +431,9 @@ class _Logprob(msgspec.Struct, gc=False):
     def pair(self) -> tuple[bytes, float]:
         """Return its bytes, which may be part of a character, and its probability."""
         text = bytes(self.raw) if self.raw else self.token.encode(errors="replace")
-        return text, 0.0 if self.logprob is None else math.exp(self.logprob)
+        if self.logprob is None:
+            return text, 0.0
+        return text, math.exp(self.logprob)
 
 
 def logprob_fields(request: Request) -> dict[str, Any]:

@@ -64,7 +64,9 @@ def failure_kind(response: Response) -> FailureKind | None:
         return FailureKind.ACCOUNT
     if response.is_rate_limited:
         return FailureKind.RATE_LIMIT
-    return FailureKind.ROW if response.is_refused else FailureKind.TRANSIENT
+    if response.is_refused:
+        return FailureKind.ROW
+    return FailureKind.TRANSIENT
 
 
 def suggests_outage(response: Response) -> bool:
@@ -95,7 +97,9 @@ def patience_s(at_stake_s: float, longest_s: float) -> float:
 
 def stall_limit_s(slowest_s: float) -> float:
     """Return the time after which a request has stalled. It is infinite until one returns."""
-    return max(_STALL_FACTOR * slowest_s, _MIN_STALL_S) if slowest_s else math.inf
+    if not slowest_s:
+        return math.inf
+    return max(_STALL_FACTOR * slowest_s, _MIN_STALL_S)
 
 
 def filler_limit(requests: int, slots: int) -> int:
@@ -118,8 +122,10 @@ def too_long_cause(
         is_refused = response.status in (200, 400, 422) and _LENGTH_MESSAGE.search(response.error)
         needed = tokens_needed(request.rubric, [request.prompt], request.decoding.max_tokens)
         # An error within a stream may be transient, so there the prompt must exceed the context.
-        is_long = needed > (context if response.status == 200 else context / 2)
-        return response.error if is_refused and is_long else None
+        threshold = context if response.status == 200 else context / 2
+        if is_refused and needed > threshold:
+            return response.error
+        return None
     tokens = response.prompt_tokens
     if not tokens or len(request.prompt) + len(request.rubric) < context / 4:
         return None

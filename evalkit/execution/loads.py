@@ -148,6 +148,7 @@ class OpenLoop:
     async def _arrive(self, scheduler: Scheduler) -> None:
         """Send the lead-ins, requests and filler when each is due. Stop early on overload."""
         unsent = scheduler.dispatcher.ready
+        send = scheduler.sender.send
         padding = cycle(scheduler.requests[::-1])
         in_flight = [0] * scheduler.replicas
         turns = deque(range(scheduler.replicas))
@@ -175,17 +176,16 @@ class OpenLoop:
                     )
                     if scheduler.stop.is_set() or (is_overrun and has_enough):
                         break
-                    lead_ins = -1 if is_overrun else lead_ins - 1
                     turns.rotate(-1)  # to the replica with the fewest out; among equals, in turn
                     replica = min(turns, key=in_flight.__getitem__)
                     since = min(due, clock.now())  # a timer may fire a little early
-                    if lead_ins < 0 and unsent:
+                    if lead_ins > 0 and not is_overrun:
+                        lead_ins -= 1
+                        sending = send(next(padding).marked(), "lead-in", replica, since)
+                    elif unsent:
                         sending = scheduler.policy.attempt(unsent.popleft(), replica, since)
-                    elif lead_ins >= 0 or scheduler.claim_filler():
-                        role: Role = "lead-in" if lead_ins >= 0 else "filler"
-                        sending = scheduler.sender.send(
-                            next(padding).marked(), role, replica, since
-                        )
+                    elif scheduler.claim_filler():
+                        sending = send(next(padding).marked(), "filler", replica, since)
                     else:
                         break
                     in_flight[replica] += 1

@@ -81,8 +81,9 @@ def stop_error(diagnosis: Response, waited_s: float | None = None) -> Unusable:
     if failure_kind(diagnosis) is FailureKind.ACCOUNT:
         return Unusable(f"the server refuses the account on every request ({cause})")
     how = "went away" if diagnosis.failure else "stopped giving valid answers"
-    wait = "" if waited_s is None else f", and was not back in {duration(waited_s)}"
-    return Unreachable(f"the server {how}{wait} ({cause})")
+    if waited_s is not None:
+        how += f", and was not back in {duration(waited_s)}"
+    return Unreachable(f"the server {how} ({cause})")
 
 
 def describe_diagnosis(diagnosis: Response) -> str:
@@ -191,9 +192,10 @@ class RetryFailures:
         if len(failed) < len(predictions):
             state.failures = 0
             self._health.known_good.append(request)
-            await self._store(
-                [p for p in predictions if p not in failed] if failed else predictions
-            )
+            valid = predictions
+            if failed:
+                valid = [prediction for prediction in predictions if prediction.outcome == "valid"]
+            await self._store(valid)
             if state.failed_rows:
                 await self._store_failed_rows(state, failed_before_s=response.sent_s)
         if not failed:
@@ -220,10 +222,8 @@ class RetryFailures:
         if not response.unreachable:
             pending.attempts += 1
             # A crash breaks every request in flight, so those that break again are sent apart.
-            pending.may_crash_server = pending.attempts > 1 and response.failure in (
-                "connection",
-                "cut",
-            )
+            is_broken = response.failure in ("connection", "cut")
+            pending.may_crash_server = pending.attempts > 1 and is_broken
         is_repeated = (
             response.text == pending.invalid_text and not pending.request.decoding.temperature
         )
@@ -231,9 +231,8 @@ class RetryFailures:
         pending.failed_on = replica.number
         pending.invalid_text = None if response.failure else response.text
         if not is_final and pending.attempts < failures.attempts_allowed(outcome, response):
-            self._dispatcher.retry(
-                pending, failures.backoff_s(pending.attempts) if response.failure else 0
-            )
+            delay_s = failures.backoff_s(pending.attempts) if response.failure else 0
+            self._dispatcher.retry(pending, delay_s)
         elif is_pack:
             self._split_pack(pending, [prediction.row for prediction in failed])
         else:

@@ -13,8 +13,6 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
-import msgspec
-
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
 from evalkit.errors import InputError
@@ -94,7 +92,8 @@ class Dispatcher:
                 continue
             if (replica := self._replica_for(home, pending.failed_on)) is not None:
                 self._retries.remove(pending)
-                self._isolated = pending if pending.may_crash_server else self._isolated
+                if pending.may_crash_server:
+                    self._isolated = pending
                 self._in_flight[replica] += 1
                 return pending, replica
         if home in self._reserved:
@@ -278,6 +277,7 @@ class Scheduler:
         self._max_unsettled = _UNSETTLED_PER_SLOT * workload.load.most_in_flight + _UNSETTLED_SPARE
         self._is_source_exhausted = False
         self._filler_left = filler_limit(len(self.requests), workload.load.most_in_flight)
+        self._facts: ClientFacts  # taken when the last request is settled
         self._is_filler_stopped = False
         self._is_only_worker = True  # no other worker needs its load kept up
         self._stalled_items: set[tuple[str, ...]] = set()
@@ -303,15 +303,12 @@ class Scheduler:
             for task in (*pacers, *self._background):
                 task.cancel()
         await asyncio.wait(pacers)
-        return [
-            msgspec.structs.replace(
-                self._facts,
-                worker=self.workload.worker,
-                transport=self.workload.endpoint.transport,
-                stalled_slots=self.sender.monitor.stalled_slots if load.has_slots else 0,
-                filler_stopped=self._is_filler_stopped,
-            )
-        ]
+        self._facts.worker = self.workload.worker
+        self._facts.transport = self.workload.endpoint.transport
+        self._facts.filler_stopped = self._is_filler_stopped
+        if load.has_slots:
+            self._facts.stalled_slots = self.sender.monitor.stalled_slots
+        return [self._facts]
 
     async def run_slot(self, home: int) -> None:
         """Send requests one after another, until none is left for a slot of replica `home`."""
@@ -360,7 +357,8 @@ class Scheduler:
                 self._has_room.set()
         elif not self.dispatcher.unsettled and not self._finished.is_set():
             load = self.workload.load
-            self._facts = self.sender.monitor.facts(load.most_in_flight if load.has_slots else 1)
+            slots = load.most_in_flight if load.has_slots else 1
+            self._facts = self.sender.monitor.facts(slots)
             self._finished.set()
             self.dispatcher.wake()
             if self._is_only_worker:

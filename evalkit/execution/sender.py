@@ -84,8 +84,9 @@ class RateLimiter:
         began = now = clock.now()
         while True:
             held_until = self._held_until
-            stagger_s = _PRIORITY_STEP_S * max(_MAX_TRIES - tries, 1)
-            at = max(now, self._next_at, held_until + stagger_s if held_until > now else 0)
+            at = max(now, self._next_at)
+            if held_until > now:
+                at = max(at, held_until + _PRIORITY_STEP_S * max(_MAX_TRIES - tries, 1))
             if self.per_minute:
                 self._next_at = at + _PACE_MARGIN * 60 / self.per_minute
             if at > now:
@@ -103,9 +104,9 @@ class RateLimiter:
             self._waits = 0
             return False
         now = clock.now()
-        asked_s = response.retry_after_s
-        if (asked_s or 0) > _MAX_RETRY_AFTER_S:
-            raise _rate_limit_error(f"it asks for a wait of {duration(asked_s or 0)}", response)
+        wait_s = response.retry_after_s
+        if wait_s and wait_s > _MAX_RETRY_AFTER_S:
+            raise _rate_limit_error(f"it asks for a wait of {duration(wait_s)}", response)
         if now - response.latency_s >= self._held_until:  # it was sent after the last wait
             if not self._waits:
                 self._throttled_since = now
@@ -117,10 +118,10 @@ class RateLimiter:
                     f"it accepted no request for {duration(now - self._throttled_since)}", response
                 )
             self._waits += 1
-        backoff_s = min(
-            _FIRST_BACKOFF_S * 2.0 ** (min(self._waits, _MAX_TRIES) - 1), _MAX_BACKOFF_S
-        )
-        self._held_until = max(self._held_until, now + (backoff_s if asked_s is None else asked_s))
+        if wait_s is None:
+            doublings = min(self._waits, _MAX_TRIES) - 1
+            wait_s = min(_FIRST_BACKOFF_S * 2.0**doublings, _MAX_BACKOFF_S)
+        self._held_until = max(self._held_until, now + wait_s)
         return tries < _MAX_TRIES + self._peak_waiting
 
     async def _wait(self, seconds: float) -> None:
@@ -371,7 +372,8 @@ class Sender:
         limiter = self._limiter
         meter = self._meter
         size = RequestSize.of(body, is_dialect_trial=is_dialect_trial) if meter else None
-        due = clock.now() if due is None else due
+        if due is None:
+            due = clock.now()
         attempts = 0
         held_s = 0.0
         hold: Hold | None = None
@@ -385,6 +387,7 @@ class Sender:
             meter.settle(settled, broken)
             hold = await self._reserve(size, request, replica)
 
+        before_resending = reserve_again if size else None
         while True:
             if limiter.is_active:
                 held_s += await limiter.admit(attempts)
@@ -400,13 +403,12 @@ class Sender:
                 replica=replica,
                 held_s=held_s,
                 sent_s=now - self.began,
-                late_s=max(now - due - held_s, 0) if self._records_lateness else 0.0,
             )
+            if self._records_lateness:
+                response.late_s = max(now - due - held_s, 0)
             self.monitor.count(+1, now)
             try:
-                await self.labeller.send(
-                    body, response, request.confidence, reserve_again if size else None
-                )
+                await self.labeller.send(body, response, request.confidence, before_resending)
                 if limiter.should_resend(response, attempts):
                     response.role = "throttled"
             finally:
@@ -461,7 +463,9 @@ class Sender:
                     self.labeller.time_out(reply)
             oldest = min((reply.sent for reply in waiting[len(stalled) :]), default=now)
             wait_s = oldest + limit_s - now
-            await asyncio.sleep(SHORTEST_PATIENCE_S if math.isinf(wait_s) else max(wait_s, 1))
+            if math.isinf(wait_s):
+                wait_s = SHORTEST_PATIENCE_S
+            await asyncio.sleep(max(wait_s, 1))
 
     def _report_rate_limit(self, response: Response) -> None:
         """Tell the user about the rate limit, at most once a minute."""
@@ -488,6 +492,7 @@ class Requester:
         self, request: Request, replica: int | None = None, mark: str | None = None
     ) -> Response:
         """Send one request, by default to the first replica. It is marked, so it warms no cache."""
-        replica = self.replicas[0] if replica is None else replica
+        if replica is None:
+            replica = self.replicas[0]
         body = self.endpoint.encode(request.marked(mark), unique_mark())
         return await self.sender.send(request, self.role, replica, body=body)

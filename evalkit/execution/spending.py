@@ -53,12 +53,13 @@ class RequestSize(NamedTuple):
     def of(cls, body: bytes, *, is_dialect_trial: bool) -> "RequestSize":
         """Read them from the encoded body, since a backend's settings may change the caps."""
         caps = _decode_caps(body)
-        ollama_cap = caps.options.get("num_predict") if isinstance(caps.options, dict) else None
-        given = caps.max_completion_tokens, caps.max_tokens, ollama_cap
+        given = [caps.max_completion_tokens, caps.max_tokens]
+        if isinstance(caps.options, dict):  # Ollama's
+            given.append(caps.options.get("num_predict"))
         cap = max((cap for cap in given if isinstance(cap, int) and cap > 0), default=None)
-        return cls(
-            len(body), cap and cap * (caps.n if isinstance(caps.n, int) else 1), is_dialect_trial
-        )
+        if cap and isinstance(caps.n, int):
+            cap *= caps.n
+        return cls(len(body), cap, is_dialect_trial)
 
 
 class Hold(NamedTuple):
@@ -82,11 +83,12 @@ def require_prices(cap: float | None, backends: Mapping[str, Backend]) -> None:
         return
     if isinstance(cap, bool) or not isinstance(cap, int | float) or not 0 < cap < math.inf:
         raise InputError(f"--max-cost is an amount above 0, such as 20, and not {cap!r}")
-    for name in (name for name, backend in backends.items() if not backend.priced):
-        raise InputError(
-            f"--max-cost needs prices, and {name} has none: give it price_per_million in the race "
-            "file, or price_per_hour = 0 if it is free"
-        )
+    for name, backend in backends.items():
+        if not backend.priced:
+            raise InputError(
+                f"--max-cost needs prices, and {name} has none: give it price_per_million in the "
+                "race file, or price_per_hour = 0 if it is free"
+            )
 
 
 class Ledger:
@@ -151,7 +153,9 @@ class Ledger:
 
     def within_the_cap(self, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         """Wrap a coroutine so that it is stopped before an hourly price passes the cap."""
-        return work if self.cap is None else self._run_within_cap(work)
+        if self.cap is None:
+            return work
+        return self._run_within_cap(work)
 
     async def _run_within_cap(self, work: Coroutine[Any, Any, T]) -> T:
         """Await the work, and raise WorkStopped when its time is about to pass the cap."""
@@ -171,7 +175,10 @@ class Ledger:
         """Say what has been spent, and that `what_follows` could pass the cap."""
         cap = self.cap or 0.0
         most = cap - self.left()
-        so_far = figure(cost if (cost := self.spent.cost) is not None else most)
+        cost = self.spent.cost
+        if cost is None:
+            cost = most
+        so_far = figure(cost)
         if figure(most) != so_far:
             so_far += f" (up to {figure(most)}, with what was not counted)"
         return (
@@ -213,8 +220,9 @@ class Meter:
         if ledger.cap is not None:
             await self._wait_for_room(size, may_wait)
         is_unbounded = ledger.cap and account.price_per_million and not self._max_billed_tokens
-        tests = is_unbounded and self._cap_test == "due" and not size.is_dialect_trial
-        test_cap = min(SMALL_CAP, math.ceil(account.longest_reasoning / 2)) if tests else 0
+        test_cap = 0
+        if is_unbounded and self._cap_test == "due" and not size.is_dialect_trial:
+            test_cap = min(SMALL_CAP, math.ceil(account.longest_reasoning / 2))
         hold = Hold(size, self._max_tokens(size), test_cap)
         if test_cap:
             self._cap_test = "sent"
@@ -235,13 +243,15 @@ class Meter:
         account.longest_output = max(account.longest_output, response.output_tokens or 0)
         tokens_per_byte = (response.prompt_tokens or 0) / hold.size.body_bytes
         account.tokens_a_byte = max(account.tokens_a_byte, tokens_per_byte)
-        self._slowest_s = max(self._slowest_s, 0 if response.failure else response.latency_s)
+        if not response.failure:
+            self._slowest_s = max(self._slowest_s, response.latency_s)
         self._ledger.save()
 
     def write_off(self) -> None:
         """Give up on the requests in flight, whose worker has gone."""
         self._account.write_off()
-        self._cap_test = "due" if self._cap_test == "sent" else self._cap_test
+        if self._cap_test == "sent":
+            self._cap_test = "due"
 
     def _note_output(self, hold: Hold, response: Response) -> None:
         """Note whether an answer was billed for reasoning, and for more than its cap."""
@@ -249,7 +259,8 @@ class Meter:
         cap = hold.test_cap or hold.size.output_cap
         account = self._account
         account.longest_reasoning = max(account.longest_reasoning, response.reasoning_tokens or 0)
-        self._cap_test = "done" if hold.test_cap else self._cap_test
+        if hold.test_cap:
+            self._cap_test = "done"
         allowance = 1 if response.reasoning_tokens else _OVERRUN_ALLOWANCE_TOKENS
         if (
             cap
@@ -282,14 +293,12 @@ class Meter:
                 self._require_bounds(size)
             needed = prices.at_most(*self._max_tokens(size)) if prices else 0.0
             needed += (account.price_per_hour or 0) * stall_limit_s(self._slowest_s) / 3600
-            has_room = (
-                not (ledger.is_exhausted or (prices and self._overrun)) and needed <= ledger.left()
-            )
+            is_blocked = ledger.is_exhausted or (prices and self._overrun)
+            has_room = not is_blocked and needed <= ledger.left()
             # A job's first request goes alone, to show whether and how tokens are counted.
             awaits_first_answer = may_wait and prices and not self.usage.answers
-            if has_room and not (
-                account.in_flight and (awaits_first_answer or self._cap_test == "sent")
-            ):
+            must_go_alone = awaits_first_answer or self._cap_test == "sent"
+            if has_room and not (must_go_alone and account.in_flight):
                 return
             ledger.is_exhausted |= not has_room and not may_wait
             if not ledger.in_flight:

@@ -74,7 +74,11 @@ def starting_locally(stack: ExitStack) -> Iterator[None]:
 def connected_ray(address: str | None) -> Iterator[Any]:
     """Yield the ray module: as the caller set it up, joined to `address`, or started here."""
     with ExitStack() as stack:
-        with _environment(RAY_USAGE_STATS_ENABLED="0") if address else starting_locally(stack):
+        if address:
+            environment = _environment(RAY_USAGE_STATS_ENABLED="0")
+        else:
+            environment = starting_locally(stack)
+        with environment:
             try:
                 import ray
             except ImportError:
@@ -260,9 +264,8 @@ def open_executor(workers: int | None, address: str | None) -> Iterator[tuple[Ex
 
     with connected_ray(address) as ray:
         nodes = [node for node in ray.nodes() if node["Alive"]]
-        with _actors_on(
-            ray, [nodes[n % len(nodes)] for n in range(workers or len(nodes))]
-        ) as actors:
+        hosts = [nodes[n % len(nodes)] for n in range(workers or len(nodes))]
+        with _actors_on(ray, hosts) as actors:
             yield execute, len(actors)
 
 

@@ -73,9 +73,10 @@ async def listing_problems(server: Server, reply: Response) -> list[StoredFindin
     if is_other_model(reply, model) and await server.endpoint.engine.models(probe) == [reply.model]:
         # It has one model, and answers to any name.
         raise Unusable(f"{probe.address} has no model {model!r}; {server.unlisted}")
-    named = f" as {reply.model}" if is_other_model(reply, model) else ""
-    message = f"it does not list {model!r}, but answers{named}; {server.unlisted}"
-    return [StoredFinding(code="unlisted_model", message=message)]
+    message = f"it does not list {model!r}, but answers"
+    if is_other_model(reply, model):
+        message += f" as {reply.model}"
+    return [StoredFinding(code="unlisted_model", message=f"{message}; {server.unlisted}")]
 
 
 async def cap_dialect(requester: Requester, request: Request) -> Dialect:
@@ -101,8 +102,10 @@ async def adapted(requester: Requester, request: Request, usual: Dialect) -> Dia
     if is_rejected(reply) and can_disable_reasoning(requester, request):
         # OpenAI's reasoning models take a temperature only with reasoning off.
         switched = Dialect(dropped=harmless, asks_for_no_reasoning=True)
-        if not is_rejected((tried := await _try_cap_fields(requester, request, switched))[1]):
-            dialect, reply = tried
+        switched, switched_reply = await _try_cap_fields(requester, request, switched)
+        if not is_rejected(switched_reply):
+            dialect = switched
+            reply = switched_reply
     if is_rejected(reply):
         await _raise_with_remedy(requester, request, harmless, reply)
     if _failed_apart_from_cap(reply):
@@ -154,13 +157,16 @@ def _harmless_fields(requester: Requester, request: Request) -> tuple[str, ...]:
         "repeat_penalty",
         "repetition_penalty",
     ]
-    fields += [] if decoding.temperature else ["seed"]
-    fields += [] if decoding.thinking else ["chat_template_kwargs", "think"]
+    if not decoding.temperature:
+        fields.append("seed")
+    if not decoding.thinking:
+        fields += ["chat_template_kwargs", "think"]
     sent = set(endpoint.body(request))
     if endpoint.cache_control == "salt":
         sent.add("cache_salt")
     chosen = {*endpoint.extra_body, *decoding.sampler, *written_body(decoding)}
-    chosen |= {"repeat_penalty"} if "repetition_penalty" in chosen else set()
+    if "repetition_penalty" in chosen:
+        chosen.add("repeat_penalty")
     return tuple(field for field in fields if field in sent and field not in chosen)
 
 
@@ -174,10 +180,13 @@ async def _try_cap_fields(
     names = requester.endpoint.engine.cap_fields
     tried = []
     for name in names:
-        dialect = base._replace(cap_field=name if len(names) > 1 else None)
+        dialect = base
+        if len(names) > 1:
+            dialect = base._replace(cap_field=name)
         ask = requester.with_dialect(dialect).ask
         capped = request.capped(SMALL_CAP)
-        tried.append((dialect, reply := await ask(capped)))
+        reply = await ask(capped)
+        tried.append((dialect, reply))
         obeys_cap = not _failed_apart_from_cap(reply) and _is_within_cap(reply)
         if obeys_cap and len(names) > 1 and request.schema and reply.finish_reason == "stop":
             # The answer was too short to tell.
@@ -358,7 +367,8 @@ async def constrain_variant(
     if not problem and request.decoding.max_tokens == 1:
         # Some models, such as gpt-oss, write tokens of their own before any answer.
         outcome = constrained.read(await requester.ask(request))[0].outcome
-        problem = "it returned only one token" if outcome in ("truncated", "empty") else None
+        if outcome in ("truncated", "empty"):
+            problem = "it returned only one token"
     if problem:
         try:
             return variant.constrained(OutputConstraint("object"))

@@ -78,7 +78,9 @@ def describe_gpus() -> dict[str, Any]:
 
 def _total(readings: list[Any]) -> Any:
     """Return the sum of the readings, or None if there are none or any is missing."""
-    return sum(readings) if readings and None not in readings else None
+    if not readings or None in readings:
+        return None
+    return sum(readings)
 
 
 def _is_readable(device: Any) -> bool:
@@ -141,10 +143,9 @@ def read(serving: list[psutil.Process]) -> CpuTimes | None:
         ):
             return None
         client = psutil.Process()
-        times = psutil.cpu_times(percpu=True)
-        cores = (
-            [times[n] for n in client.cpu_affinity()] if hasattr(client, "cpu_affinity") else times
-        )
+        cores = psutil.cpu_times(percpu=True)
+        if hasattr(client, "cpu_affinity"):
+            cores = [cores[n] for n in client.cpu_affinity()]
         processes = {
             process
             for root in (client, *serving)
@@ -161,11 +162,10 @@ def read(serving: list[psutil.Process]) -> CpuTimes | None:
 
 def use_between(before: CpuTimes | None, after: CpuTimes | None) -> CpuUse | None:
     """Return the shares of idle time and other work between two readings, if far enough apart."""
-    if (
-        not before
-        or not after
-        or (total_s := after.total_s - before.total_s) < _MIN_CPU_INTERVAL_S * after.cores
-    ):
+    if not before or not after:
+        return None
+    total_s = after.total_s - before.total_s
+    if total_s < _MIN_CPU_INTERVAL_S * after.cores:
         return None
     ours_s = sum(spent - before.ours_s.get(pid, 0) for pid, spent in after.ours_s.items())
     idle = (after.idle_s - before.idle_s) / total_s

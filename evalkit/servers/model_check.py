@@ -179,7 +179,9 @@ async def ask_again(
     async def labels_now(answer: KnownAnswer, *, is_reversed: bool = False) -> Labels:
         """Send a known answer's request again, and return its row's labels."""
         # A label that depends on its place in the pack then varies, and has not changed.
-        rows = list(answer.pack)[:: -1 if is_reversed else 1]
+        rows = list(answer.pack)
+        if is_reversed:
+            rows.reverse()
         (request,) = variant.shape.requests({row: answer.pack[row] for row in rows}, 0)
         async with slots:
             response = await requester.sender.send(request, "check", next(replicas))
@@ -191,7 +193,9 @@ async def ask_again(
         differing = [n for n, labels in enumerate(first) if labels and labels != some[n].labels]
         # Rows after the last that can be asked once more are left out.
         spare = requests - len(some)
-        counted_rows = first[: differing[spare]] if len(differing) > spare else first
+        counted_rows = first
+        if len(differing) > spare:
+            counted_rows = first[: differing[spare]]
         second = await _gather_or_cancel(
             labels_now(some[n], is_reversed=True) for n in differing[:spare]
         )

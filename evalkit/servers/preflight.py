@@ -128,12 +128,16 @@ async def confidence_problem(requester: Requester, variant: TaskVariant) -> str 
         if reply.failure:
             failure = f"a request for log-probabilities fails ({one_line(reply.error, 200)})"
         elif all(parsed.outcome == "valid" for parsed in variant.read(reply)):
-            problems += filter(None, [reply.confidence_problem])
-            with_confidence += 0 if reply.confidence_problem else 1
+            if reply.confidence_problem:
+                problems.append(reply.confidence_problem)
+            else:
+                with_confidence += 1
         if max(with_confidence, len(problems)) == _DECISIVE_ANSWERS:
             break
+    if with_confidence > len(problems):
+        return None
     cause = max(problems, key=problems.count, default=failure)
-    return None if with_confidence > len(problems) else f"it cannot give a confidence: {cause}"
+    return f"it cannot give a confidence: {cause}"
 
 
 def require_a_variant_with_confidence(
@@ -177,11 +181,12 @@ async def learn_tasks(
             needs_proof = check and variant.gives_confidence
             if needs_proof and (reason := await confidence_problem(requester, constrained)):
                 raise UnsupportedShape(reason)
-            seen, found = (
-                await _check_variant(requester, constrained, server, canaries[0], drops_rubric)
-                if check
-                else (SetupFacts(), [])
-            )
+            seen = SetupFacts()
+            found: list[StoredFinding] = []
+            if check:
+                seen, found = await _check_variant(
+                    requester, constrained, server, canaries[0], drops_rubric
+                )
         except UnsupportedShape as error:
             if variant is variants[0]:
                 raise Unusable(str(error)) from None
@@ -212,12 +217,11 @@ async def _find_dialect(requester: Requester, request: Request) -> tuple[Dialect
     """Find a dialect that the server accepts, and return it with the schema checks' replies."""
     dialect = await cap_dialect(requester, request)
     canaries = await send_schema_canaries(requester.with_dialect(dialect), request)
-    if (
-        any(map(is_rejected, canaries))
-        and (other := await adapted(requester, request, dialect)) != dialect
-    ):
-        dialect = other
-        canaries = await send_schema_canaries(requester.with_dialect(other), request)
+    if any(map(is_rejected, canaries)):
+        other = await adapted(requester, request, dialect)
+        if other != dialect:
+            dialect = other
+            canaries = await send_schema_canaries(requester.with_dialect(other), request)
     thinks = any(reply.thought or reply.failure == "size" for reply in canaries)
     if thinks and not dialect.asks_for_no_reasoning and can_disable_reasoning(requester, request):
         switched = dialect._replace(asks_for_no_reasoning=True)
@@ -345,8 +349,10 @@ async def reuses_items(requester: Requester, variant: TaskVariant) -> bool | Non
         pairs += await _send_twice(requester, islice(longer, _PAIRS_PER_ROUND))
         if not 1 / 4 < _share_reused(pairs, _SMALL_GAIN_SHARE) < 1:
             break
-    if not pairs or _share_reused(pairs, _SMALL_GAIN_SHARE) >= 2 / 3:
-        return True if pairs else None
+    if not pairs:
+        return None
+    if _share_reused(pairs, _SMALL_GAIN_SHARE) >= 2 / 3:
+        return True
     if not requester.endpoint.engine.is_generic or any(pair.again.cached_tokens for pair in pairs):
         return False
     # The address may be a load balancer, whose replicas each cache without reporting it.
@@ -390,4 +396,6 @@ def _share_reused(pairs: list[_Pair], gain: float) -> float:
         before_s, after_s = (reply.first_token_s or reply.latency_s for reply in (first, again))
         return not again.cached_tokens and before_s - after_s > gain * first.latency_s
 
-    return fmean(starmap(came_from_cache, pairs)) if pairs else 0.0
+    if not pairs:
+        return 0.0
+    return fmean(starmap(came_from_cache, pairs))

@@ -85,7 +85,10 @@ async def _detect_engine(
     engine = await kind.serving(probe, model or served[0])
     if await engine.is_served(probe):
         return engine, None
-    advice = suggest(engine.model, served) if served else f"it has none{kind.no_models_hint}"
+    if served:
+        advice = suggest(engine.model, served)
+    else:
+        advice = f"it has none{kind.no_models_hint}"
     # A gateway may serve aliases that it does not list. An engine's own list is complete.
     if kind is not Engine and await kind.recognises(probe):
         raise Unusable(f"{probe.address} has no model {engine.model!r}; {advice}")
@@ -140,8 +143,13 @@ async def _choose_engine(
     except Unusable:
         if settings.strict:
             raise
-        kind = await _engine_class(probe, known.engine if known else backend.engine)
-        engine = await kind.serving(probe, known.model if known else model or "default")
+        name = backend.engine
+        model = model or "default"
+        if known:
+            name = known.engine
+            model = known.model
+        kind = await _engine_class(probe, name)
+        engine = await kind.serving(probe, model)
         unlisted = None
     if backend.client == "openai" and engine.api != "openai":
         return await Engine.serving(probe, engine.model), None  # as the SDK meets it
@@ -181,7 +189,8 @@ def _combine_identities(replicas: list[Identity], known: Identity | None) -> Ide
     for other in others:
         if changes := other.changes_from(first):
             raise Unusable(f"its replicas differ: {', '.join(changes)}")
-    _require_no_changes(first.changes_from(known) if known else [])
+    if known:
+        _require_no_changes(first.changes_from(known))
     return msgspec.structs.replace(
         first, slots=first.slots and sum(found.slots or 0 for found in replicas)
     )
@@ -247,17 +256,12 @@ class Server:
             at_s = clock.now() - began
             read = [await self.endpoint.engine.gauges(probe) for probe in self.probes]
             if all(read):
-                waiting, used = (
-                    [v for gauges in read for v in gauges.get(key, ())]
-                    for key in ("waiting", "kv_cache")
-                )
-                emit(
-                    Gauges(
-                        at_s=at_s,
-                        waiting=sum(waiting) if waiting else None,
-                        kv_cache=max(used, default=None),
-                    )
-                )
+                waiting = [value for gauges in read for value in gauges.get("waiting", ())]
+                used = [value for gauges in read for value in gauges.get("kv_cache", ())]
+                sample = Gauges(at_s=at_s, kv_cache=max(used, default=None))
+                if waiting:
+                    sample.waiting = sum(waiting)
+                emit(sample)
                 has_any = True
             elif not has_any:
                 return
@@ -333,10 +337,9 @@ async def open_server(
         startup_s = None
         is_new = launch.command and not process
         if is_new:
+            patience_s = _PORT_RELEASE_WAIT_S if settings.may_linger else 0
             for probe in probes:
-                await require_free_port(
-                    probe.address, _PORT_RELEASE_WAIT_S if settings.may_linger else 0
-                )
+                await require_free_port(probe.address, patience_s)
             process = ServerProcess(
                 launch.command, launch.env, settings.base, settings.log, settings.secrets
             )

@@ -67,7 +67,9 @@ class ServerSession:
 
     def start_for(self, load: Load) -> Load | None:
         """Return the load that a server is started for, or None if one start serves them all."""
-        return Load(load.concurrency) if self.settings.launcher.starts_for_each_load else None
+        if self.settings.launcher.starts_for_each_load:
+            return Load(load.concurrency)
+        return None
 
     async def server_for(self, load: Load) -> Server:
         """Return the server, started anew if it has died or was started for another load."""
@@ -224,12 +226,13 @@ class ServerSession:
     def _learn_from(self, server: Server) -> None:
         """Add a newly opened server's identity, cache control and start-up time to `facts`."""
         found = server.identity
-        known = self.facts.identity
-        # Slots that follow the load describe a pass, not the backend.
-        first = msgspec.structs.replace(found, slots=None) if self._started_for else found
-        startup = [] if server.startup_s is None else [server.startup_s]
+        if self._started_for:  # slots that follow the load describe a pass, not the backend
+            found = msgspec.structs.replace(found, slots=None)
         self.learn(
-            identity=msgspec.structs.replace(known or first, simulated=found.simulated),
+            identity=msgspec.structs.replace(
+                self.facts.identity or found, simulated=found.simulated
+            ),
             cache_control=server.endpoint.with_dialect(self.facts.dialect).cache_control,
-            startups_s=self.facts.startups_s + startup,
         )
+        if server.startup_s is not None:
+            self.learn(startups_s=[*self.facts.startups_s, server.startup_s])

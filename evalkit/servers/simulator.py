@@ -196,9 +196,10 @@ class Simulator:
         await asyncio.sleep(after_s)
         for site in runner.sites:
             await site.stop()
-        for connection in runner.server.connections if runner.server else ():
-            if connection.transport:
-                connection.transport.abort()
+        if runner.server:
+            for connection in runner.server.connections:
+                if connection.transport:
+                    connection.transport.abort()
         await asyncio.sleep(away_s)
         await _listen(runner, port)
 
@@ -250,7 +251,7 @@ class Simulator:
         text = _answer_text(
             (body.get("response_format") or {}).get("json_schema", {}).get("schema"),
             pick=_hashed_uniform(behaviour.label_seed, texts[-1]),
-            shift=1 if _hashed_uniform("flip", self._requests) < behaviour.flip_share else 0,
+            shift=int(_hashed_uniform("flip", self._requests) < behaviour.flip_share),
             length=behaviour.tokens * _CHARS_PER_TOKEN,
         )
         if _hashed_uniform("invalid", self._requests) < behaviour.invalid_share:
@@ -267,7 +268,8 @@ class Simulator:
             "total_tokens": prompt_tokens + min(count, cap),
             "prompt_tokens_details": {"cached_tokens": 0},
         }
-        return pieces[:cap], "length" if cap < count else "stop", usage
+        finish = "length" if cap < count else "stop"
+        return pieces[:cap], finish, usage
 
     async def _generate(
         self, transport: asyncio.Transport | None, prompt: str, pieces: list[str], arrived: float
@@ -281,7 +283,8 @@ class Simulator:
         async with self._slots.taken(prompt) as queued:
             steps = [load for load in behaviour.slowdown if load <= self._slots.serving]
             stretch = behaviour.slowdown[max(steps)] if steps else 1.0
-            first_due = (clock.now() if queued else arrived) + reading_s * stretch
+            began = clock.now() if queued else arrived
+            first_due = began + reading_s * stretch
             sent_at: list[float] = []
             finished = loop.create_future()
 

@@ -18,7 +18,7 @@ from evalkit.task.request import Request
 from evalkit.task.shapes.config import as_json
 
 # llama.cpp also lists tokens that the grammar forbids, so a bare label is often not in the top 20.
-_MORE_ALTERNATIVES = {"top_logprobs": 200}
+_BARE_LABEL_TOP_LOGPROBS = 200
 
 
 class LlamaCpp(SelfHostedEngine):
@@ -51,10 +51,13 @@ class LlamaCpp(SelfHostedEngine):
         )
 
     def body(self, request: Request) -> dict[str, Any]:
+        body = super().body(request)
         uses_server_default = request.is_as_written and self.shared_cache
-        caching = {} if uses_server_default else {"cache_prompt": self.shared_cache}
-        is_bare = request.confidence and request.choices
-        return super().body(request) | caching | (_MORE_ALTERNATIVES if is_bare else {})
+        if not uses_server_default:
+            body["cache_prompt"] = self.shared_cache
+        if request.confidence and request.choices:
+            body["top_logprobs"] = _BARE_LABEL_TOP_LOGPROBS
+        return body
 
     def choice_fields(self, choices: tuple[str, ...]) -> dict[str, Any]:
         return {"grammar": f"root ::= {' | '.join(map(as_json, choices))}"}
@@ -142,13 +145,15 @@ class Sglang(SelfHostedEngine):
     async def identity(self, probe: Probe) -> Identity:
         info = await _fetch_server_info(probe)
         load_format = text_at(info, "load_format")
+        if load_format not in ("gguf", "safetensors"):
+            load_format = None
         return Identity(
             engine=self.name,
             model=self.model,
             version=text_at(info, "version"),
             source=public_model_name(text_at(info, "model_path")),
             revision=text_at(info, "revision"),
-            weight_format=load_format if load_format in ("gguf", "safetensors") else None,
+            weight_format=load_format,
             quantization=text_at(info, "quantization"),
             speculation=text_at(info, "speculative_algorithm"),
             slots=number_at(info, "max_running_requests"),
@@ -157,8 +162,10 @@ class Sglang(SelfHostedEngine):
         )
 
     def body(self, request: Request) -> dict[str, Any]:
-        drafts = {"return_spec_tokens_details": True} if self.speculates else {}
-        return super().body(request) | drafts
+        body = super().body(request)
+        if self.speculates:
+            body["return_spec_tokens_details"] = True
+        return body
 
     async def _model_entry(self, probe: Probe) -> dict[str, Any]:
         """Return the model's entry, which for an adapter is that of its base model."""

@@ -4,7 +4,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from evalkit.client.probe import Probe
-from evalkit.client.stream import ChatStream, StreamReader, entries, logprob_fields, text_at
+from evalkit.client.stream import (
+    ChatStream,
+    StreamReader,
+    entries,
+    list_at,
+    logprob_fields,
+    text_at,
+)
 from evalkit.store.manifest import CacheControl, CacheMarker, Identity
 from evalkit.task.request import Request
 from evalkit.task.shapes.config import ConstraintKind
@@ -20,8 +27,10 @@ async def model_entries(probe: Probe) -> list[dict[str, Any]]:
 def neutral_sampling(decoding: Decoding, repeat_field: str, top_k_off: int) -> dict[str, Any]:
     """Return the task's sampler fields, and neutral values for the rest, whose defaults vary."""
     neutral = {"top_p": 1.0, "min_p": 0.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+    neutral[repeat_field] = 1.0
     # At temperature 0, lifting top_k changes no token and slows llama.cpp's sampler.
-    neutral |= {repeat_field: 1.0} | ({"top_k": top_k_off} if decoding.temperature else {})
+    if decoding.temperature:
+        neutral["top_k"] = top_k_off
     return neutral | task_sampling(decoding, repeat_field)
 
 
@@ -35,11 +44,15 @@ def _cache_marker_fields(messages: list[dict[str, Any]], marker: CacheMarker) ->
     """Return the body fields that ask a hosted API to cache only the messages before the item."""
     if not (at := item_position(messages)):
         return {}
-    is_openais = marker == "prompt_cache_breakpoint"
+    fields: dict[str, Any] = {"messages": messages}
+    if marker == "prompt_cache_breakpoint":  # OpenAI's
+        mark = {"mode": "explicit"}
+        fields["prompt_cache_options"] = mark
+    else:
+        mark = {"type": "ephemeral"}
     last = messages[at - 1]
-    mark = {"mode": "explicit"} if is_openais else {"type": "ephemeral"}
     last["content"] = [{"type": "text", "text": last["content"], marker: mark}]
-    return {"messages": messages} | ({"prompt_cache_options": mark} if is_openais else {})
+    return fields
 
 
 @dataclass(frozen=True)
@@ -156,13 +169,14 @@ class Engine:
 
     async def _metrics(self, probe: Probe, names: dict[str, str]) -> dict[str, list[float]]:
         """Fetch the named metrics from the server, making no request if none are named."""
-        return await probe.metrics(names, self._model_query) if names else {}
+        if not names:
+            return {}
+        return await probe.metrics(names, self._model_query)
 
     async def _model_entry(self, probe: Probe) -> dict[str, Any]:
         """Return the model's entry in the server's list of models, or an empty one."""
         for entry in await model_entries(probe):
-            aliases = entry.get("aliases")
-            names = [entry.get("id"), *(aliases if isinstance(aliases, list) else ())]
+            names = [entry.get("id"), *list_at(entry, "aliases")]
             if self.model in names or f"models/{self.model}" in names:  # as Gemini lists them
                 return entry
         return {}
@@ -194,7 +208,9 @@ class SelfHostedEngine(Engine):
             body |= {"seed": decoding.seed, "chat_template_kwargs": switches}
         if request.choices:
             body |= self.choice_fields(request.choices)
-        return body | self.prefill_fields if request.prefill else body
+        if request.prefill:
+            body |= self.prefill_fields
+        return body
 
     def choice_fields(self, choices: tuple[str, ...]) -> dict[str, Any]:
         """Return the request fields that constrain the answer to one of `choices`."""

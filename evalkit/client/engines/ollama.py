@@ -14,6 +14,7 @@ from evalkit.client.stream import (
     DECODE_ERRORS,
     StreamReader,
     entries,
+    list_at,
     logprob_fields,
     number_at,
     seconds_at,
@@ -83,7 +84,9 @@ class _OllamaStream(StreamReader):
             self._fail_as_malformed(line)
         elif event.message:
             thinking = event.message.thinking
-            self._add_text(event.message.content, thinking if type(thinking) is str else "", at_s)
+            if type(thinking) is not str:
+                thinking = ""
+            self._add_text(event.message.content, thinking, at_s)
         if event.logprobs:
             self.logprobs.append(event.logprobs)
         if event.done:
@@ -123,8 +126,9 @@ class _OllamaStream(StreamReader):
 def _request_options(decoding: Decoding) -> dict[str, Any]:
     """Return a request's `options`. A user's own request gets those that /v1 would give it."""
     is_written = bool(written_body(decoding))
-    options = task_sampling(decoding, "repeat_penalty")
-    if not is_written:
+    if is_written:
+        options = task_sampling(decoding, "repeat_penalty")
+    else:
         options = neutral_sampling(decoding, "repeat_penalty", 0)
     options |= {
         "temperature": decoding.temperature,
@@ -167,8 +171,7 @@ class Ollama(Engine):
         listing = await cls(model)._model_entry(probe)
         shown = await probe.json("/api/show", {"model": model})
         is_remote = listing.get("remote_host") or shown.get("remote_host")
-        levels = shown["thinking"].get("values") if isinstance(shown.get("thinking"), dict) else ()
-        levels = tuple(levels) if isinstance(levels, list) else ()
+        levels = tuple(list_at(shown, "thinking", "values"))
         may_think = "thinking" in str(shown.get("capabilities", "thinking"))
         kind = _CloudOllama if is_remote else cls
         return kind(model, thinking_levels=levels, may_think=may_think)
@@ -234,9 +237,11 @@ class Ollama(Engine):
         }
         if leaves_thinking_to_the_model(decoding):
             del body["think"]
-        if request.schema is None:
-            return body | {"format": "json"} if "response_format" in written else body
-        return body | {"format": request.schema}
+        if request.schema is not None:
+            body["format"] = request.schema
+        elif "response_format" in written:
+            body["format"] = "json"
+        return body
 
     async def rendered_prompt(self, probe: Probe, request: Request) -> str | None:
         body = self.body(request.capped(1)) | {"stream": False, "_debug_render_only": True}
