@@ -12,7 +12,6 @@ from evalkit import clock
 from evalkit.cli.main import exit_code_of
 from evalkit.client.endpoint import Endpoint
 from evalkit.servers import machine
-from evalkit.servers import machine as gpu
 from evalkit.servers.model_check import RecheckCounts
 from evalkit.servers.simulator import Behaviour, Simulator
 from tests.support.helpers import write_panel
@@ -72,7 +71,7 @@ def harness(tmp_path, monkeypatch):
     monkeypatch.setattr(clock, "now", loop.time)
     monkeypatch.setattr(clock, "cpu_time", lambda: 0.0)
     monkeypatch.setattr(clock, "run", loop.run_until_complete)
-    monkeypatch.setattr(gpu, "devices", list)
+    monkeypatch.setattr(machine, "gpu_devices", list)
     monkeypatch.setattr(machine, "listeners", lambda _: [])
     yield Harness(tmp_path, loop, servers)
     loop.run_until_complete(servers.aclose())

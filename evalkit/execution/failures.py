@@ -69,11 +69,16 @@ def failure_kind(response: Response) -> FailureKind | None:
     return FailureKind.TRANSIENT
 
 
+def is_account_error(response: Response) -> bool:
+    """Return whether a request failed because of its key, its permissions or a spent quota."""
+    return failure_kind(response) is FailureKind.ACCOUNT
+
+
 def suggests_outage(response: Response) -> bool:
     """Return whether a request failed as every one would if the server or the account were down."""
     is_broken = response.failure == "cut" and not response.finish_reason
     is_silent = response.failure == "connection" or (response.stalled and bool(response.failure))
-    is_refused = (response.status or 0) >= 500 or failure_kind(response) is FailureKind.ACCOUNT
+    is_refused = (response.status or 0) >= 500 or is_account_error(response)
     return is_broken or is_silent or is_refused
 
 

@@ -22,7 +22,7 @@ from evalkit.task.request import Request
 _MIN_PADDING_RETRY_S = 0.05  # the pause after a lead-in or filler request that failed
 _LEAD_IN_SHARE = 0.25
 _LEAD_IN_LATENCIES = 5
-# These set the dispatcher at which no request can be on time, and which is too long for a burst.
+# These set the backlog at which no request can be on time, and which is too long for a burst.
 _BACKLOG_SPARE_REQUESTS = 20
 _BACKLOG_DEADLINES = 3
 _BACKLOG_LATENCIES = 10

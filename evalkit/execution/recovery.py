@@ -15,7 +15,7 @@ from evalkit import clock
 from evalkit.client.labeller import Prediction
 from evalkit.client.probe import Unreachable, Unusable
 from evalkit.execution import failures
-from evalkit.execution.failures import FailureKind, failure_kind, suggests_outage
+from evalkit.execution.failures import is_account_error, suggests_outage
 from evalkit.execution.scheduler import PendingRequest, Scheduler
 from evalkit.execution.sender import Sender
 from evalkit.store.facts import Response
@@ -78,7 +78,7 @@ async def await_recovery(
 def stop_error(diagnosis: Response, waited_s: float | None = None) -> Unusable:
     """Return the error that stops the use of a backend, given the check that it failed."""
     cause = describe_diagnosis(diagnosis)
-    if failure_kind(diagnosis) is FailureKind.ACCOUNT:
+    if is_account_error(diagnosis):
         return Unusable(f"the server refuses the account on every request ({cause})")
     how = "went away" if diagnosis.failure else "stopped giving valid answers"
     if waited_s is not None:
@@ -118,12 +118,12 @@ class CountFailures:
 
     async def _stop_if_unusable(self, response: Response) -> None:
         """Raise Unusable if repeated stalls or account errors are confirmed by a health check."""
-        if not response.stalled and failure_kind(response) is not FailureKind.ACCOUNT:
+        if not response.stalled and not is_account_error(response):
             return
         self._severe_failures += 1
         if self._severe_failures == _FAILURES_BEFORE_DIAGNOSIS:
             diagnosis = await self._health.diagnose(self._scheduler.sender, response.replica)
-            if diagnosis and (diagnosis.stalled or failure_kind(diagnosis) is FailureKind.ACCOUNT):
+            if diagnosis and (diagnosis.stalled or is_account_error(diagnosis)):
                 raise stop_error(diagnosis)
             self._severe_failures = 0
 
@@ -312,7 +312,7 @@ class RetryFailures:
 
     async def _wait_until_healthy(self, replica: _ReplicaHealth, diagnosis: Response) -> None:
         """Wait until a replica is healthy. Raise Unusable once none is worth waiting for."""
-        if all(_refuses_account(other) for other in self._replicas):
+        if all(other.diagnosis and is_account_error(other.diagnosis) for other in self._replicas):
             raise stop_error(diagnosis)
         name = "The server" if len(self._replicas) == 1 else f"Replica {replica.number + 1}"
         self._scheduler.sink.say(
@@ -340,7 +340,3 @@ class RetryFailures:
         """Return whether a replica has been unhealthy for longer than the job waits."""
         out_s = clock.now() - replica.out_since
         return replica.diagnosis is not None and out_s > self._patience_s(replica)
-
-
-def _refuses_account(replica: _ReplicaHealth) -> bool:
-    return bool(replica.diagnosis and failure_kind(replica.diagnosis) is FailureKind.ACCOUNT)

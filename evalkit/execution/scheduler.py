@@ -59,11 +59,9 @@ class Dispatcher:
         self.in_use = [True] * replicas
         self._retries: list[PendingRequest] = []
         self._in_flight = [0] * replicas
-        self._max_per_replica = -(-slots // replicas)  # on one replica, whatever the others do
+        self._max_per_replica = -(-slots // replicas)  # even while others are out of use
         self._reserved: Counter[int] = Counter()
-        self._isolated: PendingRequest | None = (
-            None  # the one request in flight that may crash a server
-        )
+        self._isolated: PendingRequest | None = None  # in flight, and may crash a server
         self._changed = asyncio.Event()
 
     def add(self, requests: Iterable[PendingRequest]) -> None:

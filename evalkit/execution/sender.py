@@ -32,6 +32,7 @@ from evalkit.task.request import Request, unique_mark
 from evalkit.task.variant import TaskVariant
 from evalkit.text import duration, listed
 
+# The rate limiter's settings.
 _PACE_MARGIN = 1.01  # without it, jitter would put one request too many into the server's window
 _FIRST_BACKOFF_S = 0.25
 _MAX_BACKOFF_S = 16
@@ -40,12 +41,10 @@ _MAX_RETRY_AFTER_S = 900
 _MAX_THROTTLED_S = 65
 _MIN_WAITS = 3
 _MAX_TRIES = 12
-_PRIORITY_STEP_S = 0.002
-
-_TICK_S = 0.02
-
+_PRIORITY_STEP_S = 0.002  # after a wait, each earlier try moves a request this far ahead
 _REPORT_EVERY_S = 60
 
+_TICK_S = 0.02  # between measurements of the event loop's lag
 _TIMER_RESOLUTION_S = 0.001
 # Any other field of a request may shape its body, so a change in one makes a new template.
 _PER_REQUEST_FIELDS = ("prompt", "items")

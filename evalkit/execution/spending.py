@@ -262,11 +262,8 @@ class Meter:
         if hold.test_cap:
             self._cap_test = "done"
         allowance = 1 if response.reasoning_tokens else _OVERRUN_ALLOWANCE_TOKENS
-        if (
-            cap
-            and billed > cap + allowance
-            and not (hold.size.is_dialect_trial or self._max_billed_tokens)
-        ):
+        may_exceed_cap = hold.size.is_dialect_trial or self._max_billed_tokens
+        if cap and billed > cap + allowance and not may_exceed_cap:
             self._overrun = f"{billed:,} tokens under a cap of {cap:,}"
 
     def _max_tokens(self, size: RequestSize) -> Tokens:

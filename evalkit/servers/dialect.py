@@ -37,7 +37,7 @@ _CANARY_SCHEMA = {"type": "string", "enum": [_CANARY_VALUE]}
 _MIN_CAP_TOKENS = 64
 
 _MAX_OPENING_SAMPLES = 11
-_DECISIVE_LEAD = 3
+_DECISIVE_LEAD = 3  # samples by which the commonest opening leads the next
 _OPENING_CAP_TOKENS = 32
 
 

@@ -46,14 +46,14 @@ from evalkit.task.task import count_words
 from evalkit.task.variant import TaskVariant
 from evalkit.text import one_line
 
-_MIN_CACHEABLE_TOKENS = 512  # tokens: no hosted API caches less
+_MIN_CACHEABLE_TOKENS = 512  # no hosted API caches less
 _MAX_BYTES_PER_TOKEN = 6
 
 _MAX_CONFIDENCE_REQUESTS = 8
-_DECISIVE_ANSWERS = 3
-
+_DECISIVE_ANSWERS = 3  # with a confidence, or without one
 _MAX_TYPICAL_TRIES = 3
 
+# The settings of `reuses_items`.
 _PAIRS_PER_ROUND = 4
 _MAX_ROUNDS = 3
 _SMALL_GAIN_SHARE = 0.05  # of a request's time

@@ -37,7 +37,6 @@ ENGINES: dict[str, type[Engine]] = {
 }
 
 _LOADING_POLL_S = 0.5
-
 _GAUGES_EVERY_S = 0.5
 _PORT_RELEASE_WAIT_S = supervisor.GRACE_S + 5
 

@@ -13,7 +13,7 @@ import msgspec
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.probe import Unreachable, Unusable
-from evalkit.execution.failures import FailureKind, failure_kind, suggests_outage
+from evalkit.execution.failures import is_account_error, suggests_outage
 from evalkit.execution.loads import ClosedLoop
 from evalkit.execution.recovery import HealthCheck, await_recovery, stop_error
 from evalkit.execution.scheduler import PolicyFactory, Workload
@@ -160,7 +160,7 @@ class ServerSession:
         too. Raises Unusable if it refuses the account.
         """
         last = self._last_sent.values()
-        is_refused = any(failure_kind(response) is FailureKind.ACCOUNT for response in last)
+        is_refused = any(map(is_account_error, last))
         if not is_refused and (not self.has_answered or self._was_unreachable):
             return self.has_answered
         if not any(map(suggests_outage, last)):
@@ -216,7 +216,7 @@ class ServerSession:
             async with self.requester(load, "check", sink, slowest_s) as requester:
                 for replica in requester.replicas:
                     if diagnosis := await self._health.diagnose(requester.sender, replica):
-                        if failure_kind(diagnosis) is FailureKind.ACCOUNT:
+                        if is_account_error(diagnosis):
                             raise stop_error(diagnosis)
                         return diagnosis
         except Unreachable as error:
