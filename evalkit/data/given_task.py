@@ -94,8 +94,8 @@ class GivenTask:
         """Return it with a context that holds the longest of these texts, within a limit."""
         task = self.task
         rubric = task.rubric + (task.request or "")
-        needed = math.ceil(tokens_needed(rubric, texts, task.max_tokens) / 1024) * 1024
-        for_any_row = math.ceil(tokens_needed(rubric, [""], task.max_tokens + 1024) / 1024) * 1024
+        needed = context_for(rubric, texts, task.max_tokens)
+        for_any_row = context_for(rubric, [""], task.max_tokens + 1024)
         context = max(task.context, for_any_row, min(needed, _LARGEST_CONTEXT))
         return replace(self, task=msgspec.structs.replace(task, context=context))
 
@@ -114,6 +114,11 @@ class GivenTask:
         )
         variant = TaskVariant.rendered(self.task, self.schema, fields_by_id(items), "the task")
         return LoadedPanel(Path("panel"), items, origin, variant, drawn=True)
+
+
+def context_for(rubric: str, texts: Iterable[str], max_tokens: int) -> int:
+    """Return the tokens that the longest text's request needs, rounded up to a multiple of 1024."""
+    return math.ceil(tokens_needed(rubric, texts, max_tokens) / 1024) * 1024
 
 
 def label_schema(labels: Mapping[str, LabelList]) -> Schema:

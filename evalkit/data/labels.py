@@ -44,6 +44,11 @@ def category(text: str) -> str:
     return whole[1] if whole else " ".join(text.split())
 
 
+def single_spaced(value: object) -> str:
+    """Return a cell's text with each run of whitespace replaced by one space."""
+    return " ".join(cell_text(value).split())
+
+
 def listed(text: str) -> list[object] | None:
     """Parse a list as JSON, Python or NumPy prints it. Return None if the text is not a list."""
     if _NUMPY_ARRAY.fullmatch(text):  # Python would join the neighbouring strings
@@ -132,7 +137,7 @@ def read_options(options: Sequence[str]) -> dict[str, LabelList]:
 def _by_name(lists: Iterable[tuple[Any, Labels]]) -> dict[str, LabelList]:
     fields: dict[str, LabelList] = {}
     for given_name, labels in lists:
-        name = " ".join(cell_text(given_name).split()).replace(".", "_")  # a dot makes a path
+        name = single_spaced(given_name).replace(".", "_")  # a dot makes a path
         if not name or name.casefold() in map(str.casefold, fields):
             raise InputError(f"each list of --labels needs a name of its own, unlike {name!r}")
         fields[name] = read_labels(labels)
@@ -199,7 +204,7 @@ def _checked(rows: Iterable[tuple[str, Any, Any]]) -> LabelList:
     by_key: dict[str, tuple[str, str]] = {}
     values: dict[str, Any] = {}
     for place, *cells in rows:
-        label, description = (" ".join(cell_text(cell).split()) for cell in cells)
+        label, description = map(single_spaced, cells)
         if not label and description:
             raise InputError(f"{place} has a description, but no label")
         if label and (first := by_key.setdefault(label_key(label), (label, description))) != (

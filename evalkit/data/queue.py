@@ -45,9 +45,8 @@ class QueueSource:
         if self.columns and len(self.columns) != len(fields):
             raise InputError(f"give --text once for each of the panel's {', '.join(fields)}")
         wanted = Wanted(self.columns or fields, header=self.header, whole=True)
-        sheet = None if self.sheet is None else str(self.sheet)
         return open_table(
-            self.source, wanted, encoding=self.encoding, sheet=sheet, split=self.split
+            self.source, wanted, encoding=self.encoding, sheet=self.sheet, split=self.split
         )
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from typing import Any
 import tomli_w
 
 from evalkit import files
-from evalkit.data.given_task import USUAL_INSTRUCTION, GivenTask, template_for
+from evalkit.data.given_task import USUAL_INSTRUCTION, GivenTask, context_for, template_for
 from evalkit.data.panel import (
     ITEMS_FILE,
     ORIGIN_FILE,
@@ -100,42 +99,33 @@ def starter_task(items: Sequence[Item], schema: Schema, label_path: str) -> str:
     rubric = _rubric(schema, label_path)
     template = template_for(list(items[0].fields))
     texts = (template + "".join(item.fields.values()) for item in items)
-    needed = tokens_needed(rubric, texts, decoding.max_tokens)
     body = _TASK.format(
         stamp=tomli_w.dumps(files.stamp("task")),
         rubric=tomli_w.dumps({"rubric": rubric}, multiline_strings=True),
         template=tomli_w.dumps({"template": template}, multiline_strings=True),
         answer=tomli_w.dumps({"schema": SCHEMA_FILE, "label": label_path}),
         decoding=decoding,
-        context=max(decoding.context, math.ceil(needed / 1024) * 1024),
+        context=max(decoding.context, context_for(rubric, texts, decoding.max_tokens)),
     )
-    return _with_fingerprint(body)
+    return _with_fingerprint(body, _FINGERPRINT)
 
 
 def given_task_text(given: GivenTask) -> str:
     """Return the task.toml of a given task. Its last line reveals an edit of it or its schema."""
-    return _with_given_fingerprint(task_text(given.task) + "\n", given.schema.document)
-
-
-def is_as_given(text: str, schema: Any) -> bool:
-    """Return whether a task and its schema were given by options, and not edited since."""
-    return text == _with_given_fingerprint(text.rpartition(_GIVEN)[0], schema)
-
-
-def _with_given_fingerprint(body: str, schema: Any) -> str:
-    return (
-        f"{body}{_GIVEN}{hashlib.sha256((body + json.dumps(schema)).encode()).hexdigest()[:12]}\n"
+    return _with_fingerprint(
+        task_text(given.task) + "\n", _GIVEN, json.dumps(given.schema.document)
     )
 
 
-def is_unedited(text: str) -> bool:
-    """Return whether a task's text still matches its fingerprint."""
-    return text == _with_fingerprint(text.rpartition(_FINGERPRINT)[0])
+def _is_unedited(text: str, comment: str, schema_text: str = "") -> bool:
+    """Return whether a task's text, with its schema's if given, still matches its fingerprint."""
+    return text == _with_fingerprint(text.rpartition(comment)[0], comment, schema_text)
 
 
-def _with_fingerprint(body: str) -> str:
-    """Append a hash of the starter task's text, so that a later edit can be detected."""
-    return f"{body}{_FINGERPRINT}{hashlib.sha256(body.encode()).hexdigest()[:12]}\n"
+def _with_fingerprint(body: str, comment: str, schema_text: str = "") -> str:
+    """End a task's text with the comment and a hash, so that a later edit can be detected."""
+    digest = hashlib.sha256((body + schema_text).encode()).hexdigest()
+    return f"{body}{comment}{digest[:12]}\n"
 
 
 def _rubric(schema: Schema, label_path: str) -> str:
@@ -284,7 +274,9 @@ def inspect_folder(
     """Read what a folder holds, and raise if freezing would lose or contradict any of it."""
     previous = _previous_origin(path)
     task = read_task(path) if (path / TASK_FILE).exists() else None
-    edited = task if task and not is_unedited(files.read_text(path / TASK_FILE)) else None
+    edited = (
+        task if task and not _is_unedited(files.read_text(path / TASK_FILE), _FINGERPRINT) else None
+    )
     if edited and label_path not in (None, edited.label):
         raise InputError(
             f"your edited {path / TASK_FILE} has the label {edited.label!r}, not {label_path!r}: "
@@ -325,7 +317,9 @@ def inspect_for_a_given_task(path: Path, columns: list[str]) -> PanelFolder:
     if (
         task_path.is_file()
         and schema_path.is_file()
-        and is_as_given(files.read_text(task_path), files.read_json(schema_path))
+        and _is_unedited(
+            files.read_text(task_path), _GIVEN, json.dumps(files.read_json(schema_path))
+        )
     ):
         return PanelFolder(path, _previous_origin(path), None, schema_path, None, None)
     folder = inspect_folder(path, None, None, columns)

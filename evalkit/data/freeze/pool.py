@@ -3,8 +3,9 @@
 import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import msgspec
 
@@ -15,11 +16,12 @@ from evalkit.data.labels import (
     lookalikes,
     merged_spellings,
     natural_order,
+    single_spaced,
 )
 from evalkit.data.panel import LabelColumn
 from evalkit.data.sources.table import MAX_ITEM_CHARS, MAX_LABELS, MAX_PANEL_ITEMS, Table, cell_text
 from evalkit.errors import InputError
-from evalkit.task.answers import label_key, set_text
+from evalkit.task.answers import label_key, members_of, set_text
 from evalkit.text import counted, one_line
 
 _COMMON_SEPARATORS = ",;|"
@@ -91,7 +93,7 @@ def _members(cell: str, separator: str | None) -> list[str]:
     if parts is None:
         parts = [*cell.split(separator)] if separator else [cell]
     # A member that is itself a list is kept as its text.
-    texts = (" ".join(cell_text(part).split()) for part in parts)
+    texts = map(single_spaced, parts)
     return [text.strip("[]") if len(listed(text) or ()) > 1 else text for text in texts if text]
 
 
@@ -177,10 +179,22 @@ class Pool:
         """
         return "" if self.has_sets else row.label, row.stratum
 
+    def label_cells(self, position: int) -> Iterable[str]:
+        """Return every row's cell in one of the label columns."""
+        if position == 0:
+            return (row.label for row in self.rows)
+        return (row.more[position - 1] for row in self.rows)
+
+    def single_labels(self, labels: Iterable[str]) -> Iterable[str]:
+        """Return labels of the first label column, with each set replaced by its members."""
+        if self.has_sets:
+            return chain.from_iterable(map(members_of, labels))
+        return labels
+
     def require_no_blank_label(self) -> None:
         """Raise InputError if a column has one label and blank cells, which may be another."""
         for at, column in enumerate(self.columns):
-            cells = (row.more[at - 1] if at else row.label for row in self.rows)
+            cells = self.label_cells(at)
             if len(column.labels) == 1 and (blank := sum(not cell for cell in cells)):
                 label = one_line(column.labels[0], 60)
                 raise InputError(
@@ -282,7 +296,7 @@ def _normalize_columns(pool: Pool, roles: Roles, names: list[str]) -> None:
     """Normalize every row's labels and stratum in place, adding the notes and warnings."""
     results = []
     for at, name in enumerate(names):
-        cells = Counter(row.more[at - 1] if at else row.label for row in pool.rows)
+        cells = Counter(pool.label_cells(at))
         results.append(normalize_column(cells, "label", name, roles.separator))
     pool.columns = [result.column for result in results]
     if results:

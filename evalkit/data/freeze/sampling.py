@@ -15,7 +15,6 @@ from evalkit.data.labels import natural_order
 from evalkit.data.panel import Cell, Item
 from evalkit.data.sources.table import MAX_PANEL_BYTES
 from evalkit.errors import InputError
-from evalkit.task.answers import members_of
 from evalkit.text import counted, one_line
 
 Group = tuple[str, str]  # a label and a stratum; either may be empty
@@ -33,10 +32,10 @@ def balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group
 
     quotas: dict[Group, int] = {}
     limits = {label: most_it_can_give(label) for label in labels}
-    for label, share in _evenly(size, limits, lambda name: (0, _tie_breaker(name, seed))).items():
+    for label, share in _evenly(size, limits, seed, {}).items():
         limits = {stratum: available.get((label, stratum), 0) for stratum in strata}
         # An odd item goes to the stratum that is behind, so that the strata come out even too.
-        shares = _evenly(share, limits, lambda name: (given[name], _tie_breaker(name, seed)))
+        shares = _evenly(share, limits, seed, given)
         given.update(shares)
         quotas |= {(label, stratum): count for stratum, count in shares.items()}
     return quotas
@@ -44,16 +43,12 @@ def balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group
 
 def nearly_balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
     """Split `size` as equally as the rows allow, with large groups making up for small ones."""
-    return _in_two_steps(
-        available, size, lambda total, limits: _evenly_within_limits(total, limits, seed)
-    )
+    return _in_two_steps(_evenly_within_limits, available, size, seed)
 
 
 def proportional(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
     """Split `size` in proportion to the rows of each label, then of each stratum within it."""
-    return _in_two_steps(
-        available, size, lambda total, limits: _proportionally(total, limits, seed)
-    )
+    return _in_two_steps(_proportionally, available, size, seed)
 
 
 def topped_up(
@@ -75,9 +70,10 @@ def topped_up(
 
 
 def _in_two_steps(
+    divide: Callable[[int, dict[str, int], int], dict[str, int]],
     available: Mapping[Group, int],
     size: int,
-    divide: Callable[[int, dict[str, int]], dict[str, int]],
+    seed: int,
 ) -> dict[Group, int]:
     """Apply `divide` across labels, then across the strata within each label."""
     by_label: dict[str, dict[str, int]] = {label: {} for label in _sorted_labels(available)}
@@ -86,20 +82,27 @@ def _in_two_steps(
     totals = {label: sum(strata.values()) for label, strata in by_label.items()}
     return {
         (label, stratum): count
-        for label, share in divide(size, totals).items()
-        for stratum, count in divide(share, by_label[label]).items()
+        for label, share in divide(size, totals, seed).items()
+        for stratum, count in divide(share, by_label[label], seed).items()
     }
 
 
 def _evenly(
-    total: int, limits: dict[str, int], priority: Callable[[str], tuple[int, bytes]]
+    total: int, limits: dict[str, int], seed: int, given: Mapping[str, int]
 ) -> dict[str, int]:
-    """Split a total equally. The remainder goes first to names with room, then by priority."""
+    """Split a total equally.
+
+    The remainder goes first to names below their limit, then to those `given` least so far.
+    """
     share, remainder = divmod(total, len(limits))
-    rounded_up = set(
-        sorted(limits, key=lambda name: (limits[name] <= share, priority(name)))[:remainder]
-    )
-    return {name: share + 1 if name in rounded_up else share for name in limits}
+
+    def priority(name: str) -> tuple[bool, int, bytes]:
+        return limits[name] <= share, given.get(name, 0), _tie_breaker(name, seed)
+
+    shares = dict.fromkeys(limits, share)
+    for name in sorted(limits, key=priority)[:remainder]:
+        shares[name] += 1
+    return shares
 
 
 def _evenly_within_limits(total: int, limits: dict[str, int], seed: int) -> dict[str, int]:
@@ -108,7 +111,7 @@ def _evenly_within_limits(total: int, limits: dict[str, int], seed: int) -> dict
     for name in sorted(limits, key=limits.__getitem__):
         if limits[name] > total // (len(limits) - len(shares)):
             rest = {other: limit for other, limit in limits.items() if other not in shares}
-            return shares | _evenly(total, rest, lambda name: (0, _tie_breaker(name, seed)))
+            return shares | _evenly(total, rest, seed, {})
         shares[name] = limits[name]
         total -= limits[name]
     return shares
@@ -138,6 +141,7 @@ def _tie_breaker(name: str, seed: int) -> bytes:
 DEFAULT_SIZE = 200
 DEFAULT_WORTH = 150  # the random rows of its source that a default panel is worth
 SAMPLINGS = ("balanced", "proportional")
+_MAX_PHRASES_SHOWN = 10
 
 Size = int | Literal["all"] | None
 
@@ -271,10 +275,7 @@ def _with_common_labels(
 
 def _warn_of_absent_labels(usable: list[Row], chosen: list[Row], pool: Pool) -> None:
     def labels(rows: list[Row]) -> set[str]:
-        found = {row.label for row in rows}
-        return (
-            {member for label in found for member in members_of(label)} if pool.has_sets else found
-        )
+        return set(pool.single_labels({row.label for row in rows}))
 
     if absent := labels(usable) - labels(chosen):
         names = [repr(one_line(label, 60)) for label in sorted(absent, key=natural_order)]
@@ -288,10 +289,12 @@ def _group_name(group: Group) -> str:
     return " in ".join(f"{part} {one_line(name, 60)!r}" for part, name in parts if name)
 
 
-def _first_few(phrases: list[str], most: int = 10) -> str:
-    """Join the first `most` phrases with commas, and say how many more there are."""
-    more = len(phrases) - most
-    return ", ".join(phrases[:most]) + (f", and {more:,} more" if more > 0 else "")
+def _first_few(phrases: list[str]) -> str:
+    """Join the first phrases with commas, and say how many more there are."""
+    shown = ", ".join(phrases[:_MAX_PHRASES_SHOWN])
+    if (more := len(phrases) - _MAX_PHRASES_SHOWN) > 0:
+        return f"{shown}, and {more:,} more"
+    return shown
 
 
 def _items(rows: list[Row], pool: Pool) -> list[Item]:

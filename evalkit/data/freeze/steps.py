@@ -17,7 +17,7 @@ from evalkit.data.panel import ITEMS_FILE, LoadedPanel, Origin, field_for, items
 from evalkit.data.sources.opening import BODY, CUSTOM_ID, as_items, first_request, open_table
 from evalkit.data.sources.table import MAX_PANEL_ITEMS, Wanted
 from evalkit.errors import InputError, suggest
-from evalkit.task.answers import Field, members_of
+from evalkit.task.answers import Field
 from evalkit.task.schema import Schema
 from evalkit.text import one_line, printable
 
@@ -92,7 +92,7 @@ def freeze_panel(
         source,
         Wanted(roles.columns, next(iter(roles.labels), None), header),
         encoding=encoding,
-        sheet=None if sheet is None else str(sheet),
+        sheet=sheet,
         split=split,
         revision=revision,
     )
@@ -117,12 +117,7 @@ def freeze_panel(
         seed=seed,
         sampling="all" if size == "all" else sampling or "balanced",
         items=len(items),
-        labels=_counts(
-            member
-            for item in items
-            if item.label
-            for member in (members_of(item.label) if pool.has_sets else [item.label])
-        ),
+        labels=_counts(pool.single_labels(item.label for item in items if item.label)),
         strata=_counts(item.stratum for item in items),
         skipped=dict(sorted((+pool.skipped).items())),
         source_cells=source_cells,

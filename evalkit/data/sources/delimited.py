@@ -252,8 +252,7 @@ def _parses(reader: _Reader, layout: Layout) -> bool:
 
 def _is_padded(reader: _Reader, layout: Layout) -> bool:
     """Return whether a space follows each separator of the header."""
-    number = layout.head[layout.start][0]
-    line = next(islice(read_lines(reader.file, reader.encoding), number - 1, None))
+    line = next(islice(read_lines(reader.file, reader.encoding), layout.first_number - 1, None))
     return 0 < line.count(reader.separator) == line.count(reader.separator + " ")
 
 
@@ -275,7 +274,7 @@ def _has_bare_quotes(lines: Iterable[str]) -> bool:
 
 def _checked_rows(reader: _Reader, layout: Layout, table: Table) -> Iterator[TextRow]:
     """Yield the rows fitted to the header, and warn of any that a stray quote may have merged."""
-    start = layout.head[layout.start][0]
+    start = layout.first_number
     suspects = []
 
     def watched_rows() -> Iterator[TextRow]:

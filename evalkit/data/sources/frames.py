@@ -16,6 +16,7 @@ from evalkit.data.sources.table import (
     Wanted,
     cell_text,
     choose_split,
+    ignore_notice,
     text_cells,
     unique_keys,
 )
@@ -62,7 +63,7 @@ def _as_arrow(frame: pandas.DataFrame, table: Table) -> Any:
         dtype = column.dtype.subtype if isinstance(column.dtype, pandas.SparseDtype) else None
         carried[name] = (column if dtype is None else column.astype(dtype)).reset_index(drop=True)
         if not _fits_arrow(carried[name]):
-            texts = text_cells(column.tolist(), lambda _: None)
+            texts = text_cells(column.tolist(), ignore_notice)
             present = (
                 None if gone else text for text, gone in zip(texts, column.isna(), strict=True)
             )

@@ -21,6 +21,7 @@ from typing import IO, Any
 
 from evalkit.data.sources.delimited import read_delimited
 from evalkit.data.sources.records import read_records
+from evalkit.data.sources.spreadsheet import read_spreadsheet
 from evalkit.data.sources.table import (
     FILE_KINDS,
     NumberedRow,
@@ -162,16 +163,15 @@ def open_table(
     wanted: Wanted,
     *,
     encoding: str | None = None,
-    sheet: str | None = None,
+    sheet: str | int | None = None,
     split: str | None = None,
     revision: str | None = None,
 ) -> Table:
     """Open a file, folder, hub name, DataFrame or data set as a table of the wanted columns."""
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
-    if path is None:
-        kind = _kind_of_object(source)
-        _check_options(kind, wanted, sheet, split)
-        return _read_object(source, kind, split, wanted)
+    sheet = None if sheet is None else str(sheet)
+    if not isinstance(source, str | os.PathLike):
+        return _read_object(source, wanted, sheet, split)
+    path = Path(source).expanduser()
     if (kind := _kind_of_path(path, source)) == "file":
         return _read_file(source_file(path), wanted, encoding, sheet, split)
     _check_options(kind, wanted, sheet, split)
@@ -209,29 +209,24 @@ def _read_file(
             from evalkit.data.sources.parquet import read_parquet
 
             return read_parquet(unpacked(file), wanted)
-    from evalkit.data.sources.spreadsheet import read_spreadsheet
-
     return read_spreadsheet(unpacked(file), sheet, wanted)
 
 
-def _read_object(source: Any, kind: str, split: str | None, wanted: Wanted) -> Table:
-    if kind == "DataFrame":
-        from evalkit.data.sources.frames import read_frame
-
-        return read_frame(source, wanted)
-    from evalkit.data.sources.frames import read_dataset
-
-    return read_dataset(source, kind, split, wanted)
-
-
-def _kind_of_object(source: object) -> str:
+def _read_object(source: Any, wanted: Wanted, sheet: str | None, split: str | None) -> Table:
+    """Read a DataFrame or a data set that is already in memory."""
     # Whoever made the object has loaded its library.
     pandas = sys.modules.get("pandas")
     datasets = sys.modules.get("datasets")
     if pandas and isinstance(source, pandas.DataFrame):
-        return "DataFrame"
+        from evalkit.data.sources.frames import read_frame
+
+        _check_options("DataFrame", wanted, sheet, split)
+        return read_frame(source, wanted)
     if datasets and isinstance(source, datasets.Dataset | datasets.DatasetDict):
-        return "Dataset"
+        from evalkit.data.sources.frames import read_dataset
+
+        _check_options("Dataset", wanted, sheet, split)
+        return read_dataset(source, "Dataset", split, wanted)
     raise InputError(
         "the source must be a path, a hub name, a pandas DataFrame or a datasets.Dataset, "
         f"not {type(source).__name__}"

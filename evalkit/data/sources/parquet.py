@@ -26,6 +26,7 @@ from evalkit.data.sources.table import (
     Table,
     Wanted,
     choose_split,
+    ignore_notice,
     plain_file,
     refuse_split,
     text_cells,
@@ -139,7 +140,8 @@ def read_parts(folder: Path, paths: list[Path], split: str | None, wanted: Wante
             "export it as Parquet"
         )
     by_split: dict[str | None, list[Path]] = {}
-    for path in sorted(paths, key=_natural_order):
+    paths = sorted(paths, key=_natural_order)
+    for path in paths:
         by_split.setdefault(_split_of(path.relative_to(folder)), []).append(path)
     if None in by_split:
         refuse_split(split, name)
@@ -149,7 +151,7 @@ def read_parts(folder: Path, paths: list[Path], split: str | None, wanted: Wante
         paths = by_split[split]
     parts = [
         _Part(plain_file(path, f"{name}, {path.name}"), _partition_of(path.relative_to(folder)))
-        for path in sorted(paths, key=_natural_order)
+        for path in paths
     ]
     return _read(Table(name, "row"), parts, wanted)
 
@@ -451,7 +453,7 @@ def _arrow_type(kind: Any) -> Any:
 def arrow_array(values: Sequence[Any], kind: Any) -> Any:
     """Return values as an array of the type that a `TypeFinder` found for their column."""
     if kind == pyarrow.string():
-        texts = zip(values, text_cells(values, lambda _: None), strict=True)
+        texts = zip(values, text_cells(values, ignore_notice), strict=True)
         values = [None if value is None else text for value, text in texts]
     elif kind == _SCALARS[datetime]:  # a workbook gives a midnight as its date
         values = [datetime.combine(v, time()) if type(v) is date else v for v in values]

@@ -53,6 +53,11 @@ class Layout:
         return self.head[self.start][1]
 
     @property
+    def first_number(self) -> int:
+        """Return the line or row number of the table's first row."""
+        return self.head[self.start][0]
+
+    @property
     def header_rows(self) -> int:
         """Return how many rows the header has.
 
@@ -171,7 +176,7 @@ def _body(
     table: Table, layout: Layout, rows: Iterable[NumberedRow], wanted: Wanted
 ) -> Iterator[NumberedRow]:
     """Yield the data rows, leaving out titles, the header, its repeats and blank rows."""
-    start = layout.head[layout.start][0]
+    start = layout.first_number
     header_rows = table.header_rows
     in_the_header = {n for n, _ in layout.head[layout.start : layout.start + layout.header_rows]}
     # In a table of one column, an empty cell is a row with no text.

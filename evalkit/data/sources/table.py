@@ -302,7 +302,6 @@ AS_JSON = "lists and objects are written as JSON text"
 _AS_BASE64 = "bytes are written as base64 text"
 _AS_ESCAPES = "broken Unicode is written as escapes"
 _NOT_FINITE = "NaN and infinities are written as text"
-_BOTH_EMPTY = "missing values and empty texts are written alike"
 _PLAIN_TYPES = {type(None), bool, int, str}
 
 
@@ -310,6 +309,10 @@ class DateText(str):
     """A date or a time in ISO 8601, from a column whose values Python's types may not hold."""
 
     __slots__ = ()
+
+
+def ignore_notice(notice: str) -> None:
+    """Discard a notice, where it has already been given or is of no use to the user."""
 
 
 def unique_keys(columns: Sequence[str], warn: Notice) -> list[str]:
@@ -374,7 +377,7 @@ def json_text(value: Any) -> str:
         case dict():
             pairs = (f"{json_text(str(key))}: {json_text(inner)}" for key, inner in value.items())
             return f"{{{', '.join(pairs)}}}"
-    return json_text(_json_value(value, lambda _: None))
+    return json_text(_json_value(value, ignore_notice))
 
 
 def text_cells(values: Sequence[Any], notice: Notice) -> Sequence[str]:
@@ -402,16 +405,3 @@ def _as_text(value: Any, notice: Notice) -> str:
             return json_text(value)
     plain = _json_value(value, notice)
     return plain if isinstance(plain, str) else _as_text(plain, notice)
-
-
-class EmptyCells:
-    """Finds the columns that hold both missing values and empty texts, which CSV writes alike."""
-
-    def __init__(self) -> None:
-        self._seen: set[tuple[int, str | None]] = set()
-
-    def look_at(self, position: int, values: Sequence[Any], notice: Notice) -> None:
-        """Take some of a column's values, and give a notice once it has shown both kinds."""
-        self._seen.update((position, empty) for empty in (None, "") if empty in values)
-        if {(position, None), (position, "")} <= self._seen:
-            notice(_BOTH_EMPTY)

@@ -11,8 +11,15 @@ import pyarrow
 import pyarrow.parquet
 
 from evalkit.data.sources.parquet import SPARK_SCHEMA, TypeFinder, arrow_array, python_values
-from evalkit.data.sources.table import AS_TEXT, BATCH_BYTES, Table, text_cells, unique_keys
-from evalkit.data.writers.text import AddedColumns, TableWriter
+from evalkit.data.sources.table import (
+    AS_TEXT,
+    BATCH_BYTES,
+    Table,
+    ignore_notice,
+    text_cells,
+    unique_keys,
+)
+from evalkit.data.writers.text import AddedColumns, TableWriter, index_range
 
 _GROUP_BYTES = 4 * BATCH_BYTES
 _OVERHEAD_BYTES = 500  # of an array, however short
@@ -29,7 +36,6 @@ class ParquetWriter(TableWriter):
     def __init__(self, table: Table) -> None:
         super().__init__(table)
         self._finders: list[TypeFinder] = []  # by column, of a source without types
-        self._rows_seen = 0
         self._unwritable: set[int] = set()  # the columns of an Arrow source that become text
 
     def look_at(self, batch: Any) -> None:
@@ -63,7 +69,7 @@ class ParquetWriter(TableWriter):
             for finder, cells in zip(finders, zip(*some, strict=True), strict=True):
                 finder.add(cells)
         for name, finder in zip(added.names, finders, strict=True):
-            schema = schema.append(pyarrow.field(name, finder.arrow_type(lambda _: None)))
+            schema = schema.append(pyarrow.field(name, finder.arrow_type(ignore_notice)))
         schema = _with_added_columns_listed(schema, len(added.names))
         with pyarrow.parquet.ParquetWriter(
             file, schema, write_batch_size=_VALUES_AT_A_TIME
@@ -95,9 +101,7 @@ class ParquetWriter(TableWriter):
                 columns: list[Any] = [values for values, _ in self._columns(batch, 0)]
             else:
                 columns = [
-                    python_values(column, lambda _: None)
-                    if position in self._unwritable
-                    else column
+                    python_values(column, ignore_notice) if position in self._unwritable else column
                     for position, column in enumerate(batch.columns)
                 ]
             arrays = [
@@ -160,10 +164,7 @@ def _described_for_pandas(schema: Any, stored_rows: int | None, rows: int) -> An
     if kinds not in ([], ["unicode"], ["object"], ["string"]):
         described["column_indexes"] = []
     for index in described.get("index_columns", ()):
-        if (
-            isinstance(index, dict)
-            and len(range(index["start"], index["stop"], index["step"])) == stored_rows != rows
-        ):
+        if isinstance(index, dict) and len(index_range(index)) == stored_rows != rows:
             index["stop"] = index["start"] + rows * index["step"]
     is_changed = described != schema.pandas_metadata
     return (

@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 
 from evalkit.data.sources.table import (
     DelimitedRow,
-    EmptyCells,
     JsonLine,
     Notice,
     Table,
     cell_text,
+    ignore_notice,
     json_cells,
     json_text,
     text_cells,
@@ -47,6 +47,11 @@ def for_each_answer(convert: Callable[[Answer], str], answers: list[Answer]) -> 
     return [converted[id(answer)] for answer in answers]
 
 
+def index_range(index: dict[str, Any]) -> range:
+    """Return the values of an index that pandas' metadata describes as a range."""
+    return range(index["start"], index["stop"], index["step"])
+
+
 class TableWriter:
     """Writes one table. It must first be shown every batch, with `look_at`."""
 
@@ -54,6 +59,7 @@ class TableWriter:
         self.table = table
         self._keys: dict[str, None] = {}  # of JSON records, in order of appearance
         self._widest = 0
+        self._rows_seen = 0
         self._notices: dict[str, dict[str, None]] = {}  # the columns that each is about
         self._other_warnings: dict[str, None] = {}
 
@@ -104,7 +110,7 @@ class TableWriter:
             for column, notice in zip(batch.columns, notices, strict=False):
                 yield python_values(column, notice), notice
             for index in self._range_indexes:
-                rows = range(index["start"], index["stop"], index["step"])
+                rows = index_range(index)
                 yield list(rows[first_row : first_row + len(batch)]), next(notices)
         elif table.header is None:
             for key, notice in zip(self._keys, notices, strict=True):
@@ -134,7 +140,7 @@ class TableWriter:
             index
             for index in ranges
             if (index["name"], index["start"], index["step"]) != (None, 0, 1)
-            and len(range(index["start"], index["stop"], index["step"])) == self.table.stored_rows
+            and len(index_range(index)) == self.table.stored_rows
         ]
 
     @cached_property
@@ -147,6 +153,7 @@ class TableWriter:
 
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_BOTH_EMPTY = "missing values and empty texts are written alike"
 
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")  # as a label, it is no formula
 # What makes a label more than a word with a sign: a formula, a function, or another program's data.
@@ -160,8 +167,7 @@ class DelimitedWriter(TableWriter):
     def __init__(self, table: Table, suffix: str) -> None:
         super().__init__(table)
         self._separator = SEPARATORS[suffix]
-        self._empty_cells = EmptyCells()
-        self._rows_seen = 0
+        self._empties_seen: set[tuple[int, str | None]] = set()  # by column: None, "" or both
         dialect = table.dialect
         if dialect and len(table.header or ()) > 1:
             is_csv = suffix == ".csv" and (dialect.suffix == ".csv" or dialect.separator == ";")
@@ -173,8 +179,14 @@ class DelimitedWriter(TableWriter):
         if not self.table.dialect:
             for position, (values, notice) in enumerate(self._columns(batch, self._rows_seen)):
                 text_cells(values, notice)
-                self._empty_cells.look_at(position, values, notice)
+                self._check_empty_cells(position, values, notice)
             self._rows_seen += len(batch)
+
+    def _check_empty_cells(self, position: int, values: Sequence[Any], notice: Notice) -> None:
+        """Give a notice once a column has had both missing values and empty texts."""
+        self._empties_seen.update((position, empty) for empty in (None, "") if empty in values)
+        if {(position, None), (position, "")} <= self._empties_seen:
+            notice(_BOTH_EMPTY)
 
     def write(self, file: BinaryIO, added: AddedColumns) -> None:
         dialect = self.table.dialect
@@ -232,7 +244,7 @@ class DelimitedWriter(TableWriter):
             else cell
             for cell in answer
         ]
-        return self._separator + self._joined(text_cells(shown, lambda _: None)) + self._line_end
+        return self._separator + self._joined(text_cells(shown, ignore_notice)) + self._line_end
 
     def _joined(self, cells: Sequence[str]) -> str:
         return self._separator.join(map(self._quoted, cells))
@@ -254,7 +266,6 @@ class JsonLinesWriter(TableWriter):
     def __init__(self, table: Table) -> None:
         super().__init__(table)
         self._has_records = table.header is None
-        self._rows_seen = 0
 
     def look_at(self, batch: Any) -> None:
         if self._has_records:
@@ -274,7 +285,7 @@ class JsonLinesWriter(TableWriter):
         first_row = 0
 
         def members(answer: Answer) -> str:
-            cells = json_cells(answer, lambda _: None)
+            cells = json_cells(answer, ignore_notice)
             return json_text(dict(zip(added.names, cells, strict=True)))[1:]
 
         for batch, answers in added.batches:
