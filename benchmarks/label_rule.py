@@ -11,8 +11,12 @@ import numpy as np
 
 from evalkit.analysis.answers import AnswerTable
 from evalkit.analysis.fixed_sample import FixedSample
-from evalkit.data.freeze import sampling as quotas
-from evalkit.data.freeze.sampling import DEFAULT_WORTH
+from evalkit.data.freeze.sampling import (
+    DEFAULT_EFFECTIVE_SIZE,
+    balanced_quotas,
+    proportional_quotas,
+    topped_up_quotas,
+)
 from evalkit.store.race import Condition, Load
 from evalkit.verbs.gate.result import check_labels
 from evalkit.verbs.race.recommendation import RaceLabels
@@ -78,10 +82,10 @@ def _tables(world: World, truth: np.ndarray, draw: np.random.Generator) -> list[
 def _panel(world: World) -> np.ndarray:
     """Return the true label of each item, drawn as `freeze` draws them."""
     rows = {(str(label), ""): round(share * 10**6) for label, share in enumerate(world.source)}
-    divide = quotas.proportional if world.sampling == "proportional" else quotas.balanced
+    divide = proportional_quotas if world.sampling == "proportional" else balanced_quotas
     counts = divide(rows, world.items, 0)
     if world.sampling == "default":
-        counts = quotas.topped_up(counts, rows, rows, DEFAULT_WORTH)
+        counts = topped_up_quotas(counts, rows, rows, DEFAULT_EFFECTIVE_SIZE)
     return np.repeat([int(label) for label, _ in counts], list(counts.values()))
 
 

@@ -1,4 +1,8 @@
-"""Make a task and a small panel for a queue, from `--labels` or a batch file's requests."""
+"""Build a task from `--labels` or from a batch file's requests, rather than from a task.toml.
+
+Such a task is called a given task. This module also wraps any source as a queue, and makes the
+small panel of its first rows that the preflight needs.
+"""
 
 import heapq
 import math
@@ -28,15 +32,21 @@ from evalkit.task.variant import TaskVariant
 from evalkit.task.written import Body, task_of
 from evalkit.text import one_line, printable
 
-USUAL_INSTRUCTION = "Classify the user's text."
+DEFAULT_INSTRUCTION = "Classify the user's text."
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
-_LARGEST_CONTEXT = 8192  # a server may reserve it for each slot, so one huge row does not set it
-_A_SLOT_FOR_THE_TEXT = re.compile(r"\{\{.*\}\}|\{\s*(text|input|row|item)?\s*\}")
+# A server may reserve the context for each slot, so one huge row must not set it.
+_MAX_CONTEXT_TOKENS = 8192
+_TEXT_PLACEHOLDER = re.compile(r"\{\{.*\}\}|\{\s*(text|input|row|item)?\s*\}")
+
+_MAX_ITEMS = 12  # of the queue's first rows, for the preflight
+_MAX_FIELD_CHARS = 2000
+_LONGEST_TEXTS_KEPT = 4
+_MAX_RUBRIC_LINES_SHOWN = 30
 
 
 @dataclass(frozen=True)
 class GivenTask:
-    """A task with its schema, as yet without items."""
+    """A task and its schema, built from options or a request. It has no items yet."""
 
     task: Task
     schema: Schema
@@ -50,18 +60,18 @@ class GivenTask:
         label_path: str | None = None,
     ) -> "GivenTask":
         """Make the task that asks for one label of each list. `prompt` opens its rubric."""
-        if prompt and (slot := _A_SLOT_FOR_THE_TEXT.search(prompt)):
+        if prompt and (slot := _TEXT_PLACEHOLDER.search(prompt)):
             raise InputError(
                 f"--prompt is the instruction, and each row follows it as a message of its own: "
                 f"leave out {slot[0]}"
             )
-        demands = [
+        clauses = [
             f'whose "{name}" is exactly one of these:\n'
             + "".join(f"- {label_text(one)}{text and ': '}{text}\n" for one, text in listed.items())
             for name, listed in labels.items()
         ]
-        instruction = (prompt or "").strip() or USUAL_INSTRUCTION
-        rubric = f"{instruction}\n\nAnswer with one JSON object {'and '.join(demands)}"
+        instruction = (prompt or "").strip() or DEFAULT_INSTRUCTION
+        rubric = f"{instruction}\n\nAnswer with one JSON object {'and '.join(clauses)}"
         task = Task(
             rubric=rubric, template=template_for(fields), label=label_path or next(iter(labels))
         )
@@ -71,7 +81,11 @@ class GivenTask:
     def of_request(
         cls, body: Body, where: str, schema: Schema | None = None, label_path: str | None = None
     ) -> "GivenTask":
-        """Make the task that sends a request as it is written. `schema` is for one without."""
+        """Make the task that sends a request as it is written.
+
+        `schema` is for a request that has none of its own. By default the label is the property
+        `label`, or else the first whose type suits a label.
+        """
         task, document = task_of(body, where)
         if document is not None and schema:
             raise InputError(f"{where} has a schema of its own: leave out --labels and --schema")
@@ -90,13 +104,13 @@ class GivenTask:
             msgspec.structs.replace(task, label=label_path or next(iter(paths), "label")), schema
         )
 
-    def with_room_for(self, texts: Iterable[str]) -> "GivenTask":
-        """Return it with a context that holds the longest of these texts, within a limit."""
+    def with_context_for(self, texts: Iterable[str]) -> "GivenTask":
+        """Return a copy whose context holds the longest of these texts, within a limit."""
         task = self.task
         rubric = task.rubric + (task.request or "")
         needed = context_for(rubric, texts, task.max_tokens)
         for_any_row = context_for(rubric, [""], task.max_tokens + 1024)
-        context = max(task.context, for_any_row, min(needed, _LARGEST_CONTEXT))
+        context = max(task.context, for_any_row, min(needed, _MAX_CONTEXT_TOKENS))
         return replace(self, task=msgspec.structs.replace(task, context=context))
 
     def panel_of(self, items: list[Item]) -> LoadedPanel:
@@ -138,14 +152,8 @@ def template_for(fields: list[str]) -> str:
     return "\n".join(f"{re.sub('[{}]', '', name)}:\n{placeholder(name)}\n" for name in fields)
 
 
-_ITEMS = 12  # of the queue's first rows, for the preflight
-_LONGEST_ITEM = 2000  # characters
-_LONGEST_OF_A_BATCH = 4
-_RUBRIC_LINES = 30
-
-
 def queue_of(source: Any, **reading: Any) -> QueueSource:
-    """Return the queue of any source. A Series or a list becomes a DataFrame."""
+    """Wrap any source as a QueueSource. A Series or a list becomes a DataFrame."""
     queue = QueueSource(source=source, **reading)
     if isinstance(source, str | os.PathLike):
         is_batch = not queue.columns and first_request(source, queue.encoding) is not None
@@ -165,31 +173,38 @@ def queue_of(source: Any, **reading: Any) -> QueueSource:
 def given_panel(
     queue: QueueSource, labels: Labels | None, prompt: str | None, *, quiet: bool
 ) -> LoadedPanel | None:
-    """Make a panel of the queue's first rows, whose task comes from the labels or its requests.
+    """Make a panel of the queue's first rows, with a task from `labels` or the queue's requests.
 
-    The task is shown. Return None if neither gives one.
+    A rubric built from the labels is printed unless `quiet`. Return None if there are neither
+    labels nor requests.
     """
     if prompt is not None and (labels is None or queue.has_requests):
         raise InputError("--prompt goes with --labels, and a panel or a batch file has its own")
     lists = None if labels is None else read_fields(labels)
-    fields = _fields_of(queue)
+    fields = _field_names(queue)
     if queue.has_requests and (request := first_request(queue.source, queue.encoding)):
         given = GivenTask.of_request(*request, label_schema(lists) if lists else None)
     elif lists:
         given = GivenTask.of_labels(lists, prompt, fields)
     else:
         return None
-    items, longest = _first_and_longest(Queue(queue, fields))
+    items, longest = _first_items_and_longest_texts(Queue(queue, fields))
     if not quiet and not queue.has_requests:
         lines = given.task.rubric.splitlines()
-        more = [f"… and {len(lines) - _RUBRIC_LINES:,} more lines"] if lines[_RUBRIC_LINES:] else []
-        shown = "\n".join(f"  {line}".rstrip() for line in [*lines[:_RUBRIC_LINES], *more])
+        more = (
+            [f"… and {len(lines) - _MAX_RUBRIC_LINES_SHOWN:,} more lines"]
+            if lines[_MAX_RUBRIC_LINES_SHOWN:]
+            else []
+        )
+        shown = "\n".join(
+            f"  {line}".rstrip() for line in [*lines[:_MAX_RUBRIC_LINES_SHOWN], *more]
+        )
         tell(printable(f"Each row is sent after this system message:\n{shown}"))
-    return given.with_room_for(longest).panel_of(items)
+    return given.with_context_for(longest).panel_of(items)
 
 
 def require_the_same_requests(queue: QueueSource, panel: LoadedPanel) -> None:
-    """Raise InputError if a batch file's requests are not those of the panel that is to be sent."""
+    """Raise InputError if a batch file's requests differ from those that the panel would send."""
     if queue.has_requests and (request := first_request(queue.source, queue.encoding)):
         own = panel.variant
         (task, schema) = task_of(*request)
@@ -201,30 +216,30 @@ def require_the_same_requests(queue: QueueSource, panel: LoadedPanel) -> None:
             )
 
 
-def _fields_of(queue: QueueSource) -> list[str]:
+def _field_names(queue: QueueSource) -> list[str]:
     """Name a task's fields after the queue's text columns."""
     if len(queue.columns) < 2:
         return ["text"]
     return [f"column_{name}" if is_position(name) else one_line(name) for name in queue.columns]
 
 
-def _first_and_longest(queue: Queue) -> tuple[list[Item], list[str]]:
-    """Return some of the first rows with text as items, and the longest texts of all."""
+def _first_items_and_longest_texts(queue: Queue) -> tuple[list[Item], list[str]]:
+    """Read the whole queue, and return its first rows with text as items, and its longest texts."""
     items: list[Item] = []
     longest: list[str] = []
 
-    def look_at(batch: Batch) -> None:
+    def collect(batch: Batch) -> None:
         rows = (row for row in zip(batch.numbers, batch.texts, strict=True) if any(row[1]))
-        for number, texts in islice(rows, _ITEMS - len(items)):
-            cut = (text[:_LONGEST_ITEM] for text in texts)
+        for number, texts in islice(rows, _MAX_ITEMS - len(items)):
+            cut = (text[:_MAX_FIELD_CHARS] for text in texts)
             items.append(
                 Item(f"{queue.table.unit}-{number}", dict(zip(queue.fields, cut, strict=True)))
             )
         longest[:] = heapq.nlargest(
-            _LONGEST_OF_A_BATCH, [*longest, *map("".join, batch.texts)], key=len
+            _LONGEST_TEXTS_KEPT, [*longest, *map("".join, batch.texts)], key=len
         )
 
-    queue.read_through(look_at)
+    queue.read_through(collect)
     if not items:
         raise InputError(
             f"{queue.table.name} has no row with text in {', '.join(queue.table.columns)}"

@@ -1,4 +1,4 @@
-"""Read the list that `--labels` gives, and merge the spellings of a label."""
+"""Normalize the labels in a source's cells, and parse the lists that `--labels` gives."""
 
 import ast
 import csv
@@ -29,18 +29,24 @@ from evalkit.task.answers import label_key
 from evalkit.text import one_line
 
 # What an integer becomes when a program exports it from a column that also has gaps.
-WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0+")
+INTEGER_AS_FLOAT = re.compile(r"(-?[0-9]+)\.0+")
 _NUMPY_ARRAY = re.compile(r"\[ *('[^']*'|-?\d+)(\s+('[^']*'|-?\d+))+\]")
+
+Labels = str | os.PathLike[str] | Iterable[Any] | Mapping[Any, Any]
+LabelList = dict[Any, str]  # each label, as the answer has it, with a description that may be empty
+
+_COMMA_LIST = re.compile(r"\w[\w-]*(,[\w-]+)+")
+_NAMED_LIST = re.compile(r"\s*([^\W\d][\w .-]*?)\s*=(.*)", re.DOTALL)
 
 
 @lru_cache(maxsize=4096)
-def category(text: str) -> str:
+def normalize_label(text: str) -> str:
     """Normalize a cell to one label: unwrap a one-item list, collapse spaces, read 1.0 as 1."""
-    if (members := listed(text)) is not None:
+    if (members := parse_list(text)) is not None:
         if len(members) > 1:
             raise ValueError(f"holds {len(members)} values where an item can have only one")
         text = cell_text(members[0]) if members else ""
-    whole = WHOLE_NUMBER.fullmatch(text)
+    whole = INTEGER_AS_FLOAT.fullmatch(text)
     return whole[1] if whole else " ".join(text.split())
 
 
@@ -49,7 +55,7 @@ def single_spaced(value: object) -> str:
     return " ".join(cell_text(value).split())
 
 
-def listed(text: str) -> list[object] | None:
+def parse_list(text: str) -> list[object] | None:
     """Parse a list as JSON, Python or NumPy prints it. Return None if the text is not a list."""
     if _NUMPY_ARRAY.fullmatch(text):  # Python would join the neighbouring strings
         return [quoted or number for quoted, number in re.findall(r"'([^']*)'|(-?\d+)", text)]
@@ -62,18 +68,18 @@ def listed(text: str) -> list[object] | None:
     return None
 
 
-def merged_spellings(counts: Mapping[str, int]) -> dict[str, str]:
-    """Map each spelling to the commonest of its label. Ties go by code-point order."""
+def canonical_spellings(counts: Mapping[str, int]) -> dict[str, str]:
+    """Map each spelling of a label to its commonest spelling. Ties go by code-point order."""
     groups: dict[str, Counter[str]] = defaultdict(Counter)
     for text, count in counts.items():
-        groups[label_key(category(text))][category(text)] += count
+        groups[label_key(normalize_label(text))][normalize_label(text)] += count
     winners = {
         key: min(group, key=lambda spelling: (-group[spelling], spelling))
         for key, group in groups.items()
     }
     if winners.keys() <= {"true", "false"}:  # each format has its own case for booleans
         winners = {key: key for key in winners}
-    return {text: winners[label_key(category(text))] for text in counts}
+    return {text: winners[label_key(normalize_label(text))] for text in counts}
 
 
 def lookalikes(labels: Iterable[str]) -> list[list[str]]:
@@ -87,15 +93,8 @@ def lookalikes(labels: Iterable[str]) -> list[list[str]]:
 
 def natural_order(name: str | None) -> tuple[float, str]:
     """Return a sort key that puts numbers first, by value."""
-    is_number = re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name or "")
-    return float(is_number[0] if is_number else "inf"), name or ""
-
-
-Labels = str | os.PathLike[str] | Iterable[Any] | Mapping[Any, Any]
-LabelList = dict[Any, str]  # each label, as the answer has it, with a description that may be empty
-
-_COMMA_LIST = re.compile(r"\w[\w-]*(,[\w-]+)+")
-_NAMED = re.compile(r"\s*([^\W\d][\w .-]*?)\s*=(.*)", re.DOTALL)
+    number = re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name or "")
+    return float(number[0] if number else "inf"), name or ""
 
 
 def read_fields(given: Labels) -> dict[str, LabelList]:
@@ -103,38 +102,39 @@ def read_fields(given: Labels) -> dict[str, LabelList]:
     if isinstance(given, str):
         return read_options([given])
     values = list(given.values()) if isinstance(given, Mapping) else []
-    is_a_list = [
+    is_list = [
         isinstance(value, Iterable | os.PathLike) and not isinstance(value, str) for value in values
     ]
     if values and all(_COMMA_LIST.fullmatch(str(value)) for value in values):
         message = "labels maps each label to its description; for several fields, give lists"
         warnings.warn(message, stacklevel=5)
-    if not isinstance(given, Mapping) or not any(is_a_list):
+    if not isinstance(given, Mapping) or not any(is_list):
         return {"label": read_labels(given)}
-    if not all(is_a_list):
+    if not all(is_list):
         raise InputError(
             "labels maps some names to lists, which are fields, and others to descriptions: "
             "give a list for each, or a description for each"
         )
-    return _by_name(given.items())
+    return _read_named_lists(given.items())
 
 
 def read_options(options: Sequence[str]) -> dict[str, LabelList]:
     """Read the values of a repeated `--labels`, each of which may begin with `NAME=`."""
-    named = [_NAMED.fullmatch(option) for option in options]
+    named = [_NAMED_LIST.fullmatch(option) for option in options]
     if len(options) == 1:
-        # Labels may have such a sign of their own, as in score=0,score=1.
-        if not named[0] or "=" in named[0][2] or _is_a_file(options[0]):
+        # The labels themselves may contain =, as in score=0,score=1.
+        if not named[0] or "=" in named[0][2] or _is_file(options[0]):
             return {"label": read_labels(options[0])}
     elif not all(named):
         raise InputError(
             f"--labels is given {len(options)} times, so each needs a name, as in "
             "--labels topic=billing,other --labels urgency=low,high"
         )
-    return _by_name((found[1], found[2]) for found in named if found)
+    return _read_named_lists((found[1], found[2]) for found in named if found)
 
 
-def _by_name(lists: Iterable[tuple[Any, Labels]]) -> dict[str, LabelList]:
+def _read_named_lists(lists: Iterable[tuple[Any, Labels]]) -> dict[str, LabelList]:
+    """Read each list of labels as a field, and require the fields' names to be distinct."""
     fields: dict[str, LabelList] = {}
     for given_name, labels in lists:
         name = single_spaced(given_name).replace(".", "_")  # a dot makes a path
@@ -145,37 +145,41 @@ def _by_name(lists: Iterable[tuple[Any, Labels]]) -> dict[str, LabelList]:
 
 
 def read_labels(given: Labels) -> LabelList:
-    """Return one field's labels, in the order given."""
-    if isinstance(given, str) and not _names_a_file(given):
-        if (members := listed(given.strip())) is not None:  # as Python or JSON writes a list
+    """Read one field's labels, in order, from a text, file, DataFrame, mapping or iterable."""
+    if isinstance(given, str) and not _looks_like_path(given):
+        if (members := parse_list(given.strip())) is not None:  # as Python or JSON writes a list
             return read_labels(members)
         (cells,) = csv.reader([" ".join(given.replace("\n", ",").split())], skipinitialspace=True)
-        return _checked(("--labels", cell, "") for cell in cells)
+        return _validated_labels(("--labels", cell, "") for cell in cells)
     if isinstance(given, str | os.PathLike):  # a file's labels are text in every format
-        return _checked((place, cell_text(label), text) for place, label, text in _rows_of(given))
+        return _validated_labels(
+            (place, cell_text(label), text) for place, label, text in _label_rows(given)
+        )
     if hasattr(given, "columns"):
-        return _checked(_rows_of(given))
+        return _validated_labels(_label_rows(given))
     if isinstance(given, set | frozenset):  # whose order, and so the prompt, differs between runs
         given = sorted(given, key=cell_text)
     pairs = given.items() if isinstance(given, Mapping) else ((label, "") for label in given)
-    return _checked(("labels", getattr(label, "value", label), text) for label, text in pairs)
+    return _validated_labels(
+        ("labels", getattr(label, "value", label), text) for label, text in pairs
+    )
 
 
-def _names_a_file(text: str) -> bool:
+def _looks_like_path(text: str) -> bool:
     """Return whether a text is a path that exists, or looks like one that was mistyped."""
-    is_like_one = "," not in text and any(map(kind_of_suffix, Path(text).suffixes[-2:]))
-    return is_like_one or _is_a_file(text)
+    has_table_suffix = "," not in text and any(map(kind_of_suffix, Path(text).suffixes[-2:]))
+    return has_table_suffix or _is_file(text)
 
 
-def _is_a_file(text: str) -> bool:
+def _is_file(text: str) -> bool:
     return os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113
 
 
-def _rows_of(source: object) -> Iterator[tuple[str, Any, Any]]:
+def _label_rows(source: object) -> Iterator[tuple[str, Any, Any]]:
     """Yield the place, label and description of each row of a table."""
     try:
         table = open_table(source, Wanted(["label"], whole=True))
-        for number, label, row in _named_cells(table):
+        for number, label, row in _rows_with_named_cells(table):
             descriptions = (cell for name, cell in row if name_key(name) == "description")
             yield table.place(number), label, next(descriptions, "")
     except InputError as error:
@@ -185,7 +189,7 @@ def _rows_of(source: object) -> Iterator[tuple[str, Any, Any]]:
         raise InputError(f"--labels: {cause}{advice}") from None
 
 
-def _named_cells(table: Table) -> Iterator[tuple[int, Any, Iterable[tuple[str, Any]]]]:
+def _rows_with_named_cells(table: Table) -> Iterator[tuple[int, Any, Iterable[tuple[str, Any]]]]:
     """Yield each row's number, its label, and all its cells with their columns' names."""
     for number, values in table.rows:
         row: Any = values[-1]
@@ -199,8 +203,12 @@ def _named_cells(table: Table) -> Iterator[tuple[int, Any, Iterable[tuple[str, A
             yield number, values[0], record.items()
 
 
-def _checked(rows: Iterable[tuple[str, Any, Any]]) -> LabelList:
-    """Drop empty labels and exact repeats. Raises InputError for a list that is ambiguous."""
+def _validated_labels(rows: Iterable[tuple[str, Any, Any]]) -> LabelList:
+    """Build a label list from each row's place, label and description.
+
+    Empty labels and exact repeats are dropped. Raises InputError if the list is ambiguous, too
+    short or too long.
+    """
     by_key: dict[str, tuple[str, str]] = {}
     values: dict[str, Any] = {}
     for place, *cells in rows:
@@ -219,7 +227,7 @@ def _checked(rows: Iterable[tuple[str, Any, Any]]) -> LabelList:
             raise InputError(
                 f"{place} gives the label {one_line(label, 60)!r} twice, {how}: keep one"
             )
-        values.setdefault(label, _typed(cells[0], label))
+        values.setdefault(label, _typed_label(cells[0], label))
         if len(by_key) > MAX_LABELS:
             raise InputError(f"{place}: there are over {MAX_LABELS:,} labels")
     if len(by_key) < 2:
@@ -232,8 +240,8 @@ def _checked(rows: Iterable[tuple[str, Any, Any]]) -> LabelList:
     return typed if len(typed) == len(by_key) else dict(by_key.values())  # True equals 1
 
 
-def _typed(value: Any, text: str) -> Any:
-    """Return a label that was given as a number or a boolean as one, and any other as its text."""
+def _typed_label(value: Any, text: str) -> Any:
+    """Return a label as a number or boolean if it was given as one, and otherwise as its text."""
     value = value.item() if hasattr(value, "item") else value  # NumPy's scalars
     if isinstance(value, int | float) and math.isfinite(value):
         return json.loads(text)

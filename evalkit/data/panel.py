@@ -1,4 +1,7 @@
-"""Load and check a panel: its frozen items, how they were drawn, and its task."""
+"""Read and write a panel: its frozen items, the record of how they were drawn, and its task.
+
+This module also warns of schemas that engines mishandle, or that cannot produce a reference label.
+"""
 
 import hashlib
 import re
@@ -22,6 +25,24 @@ from evalkit.text import one_line
 
 ITEMS_FILE = "items.jsonl"
 ORIGIN_FILE = "panel.json"
+
+_IGNORED = "llama.cpp and Ollama ignore it"
+_NOT_IN_XGRAMMAR = "vLLM switches to another grammar engine for it"
+_NOT_STRICT = "OpenAI's strict mode refuses it"
+_PROBLEM_KEYWORDS = {
+    "uniqueItems": f"{_IGNORED}, and {_NOT_IN_XGRAMMAR}",
+    "contains": f"{_IGNORED}, and {_NOT_IN_XGRAMMAR}",
+    "patternProperties": _IGNORED,
+    "not": f"{_IGNORED}, and {_NOT_STRICT}",
+    "if": f"{_IGNORED}, and {_NOT_STRICT}",
+    "multipleOf": _NOT_IN_XGRAMMAR,
+    "allOf": _NOT_STRICT,
+    "dependentRequired": _NOT_STRICT,
+    "dependentSchemas": _NOT_STRICT,
+}
+_BOUND_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+# A bound of 3 is known to work and one of 5,000 to crash; where it starts is not known.
+_MAX_SAFE_LENGTH_BOUND = 1000
 
 
 class Item(msgspec.Struct, frozen=True, gc=False):
@@ -54,7 +75,7 @@ class LabelColumn(msgspec.Struct, frozen=True):
     """A label column of the source, with the labels that occur in it."""
 
     name: str
-    labels: list[str]  # all that the source has; of a set, its members
+    labels: list[str]  # every label in the source; for a column of sets, their members
     is_set: bool = False
 
 
@@ -72,8 +93,8 @@ class Origin(msgspec.Struct, kw_only=True):
     strata: dict[str, int]
     skipped: dict[str, int]
     source_cells: list[Cell]  # the source's mix of labels, used to weight a queue's forecast
-    columns: list[LabelColumn] = []  # where there are several, or a set
-    # Where the items are rows of a tune, in the order of its packs: what they were drawn from.
+    columns: list[LabelColumn] = []  # empty unless there are several, or one holds sets
+    # Set only if the items are a tune's rows, in the order of its packs: what they were drawn from.
     tuned_on: Literal["queue", "panel"] | msgspec.UnsetType = msgspec.UNSET
 
     @property
@@ -109,11 +130,11 @@ def copy_items(source: Path, folder: Path, origin: Origin) -> None:
     The items are not encoded again, which could change their bytes and break their digest.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    files.write_atomically(folder / ITEMS_FILE, _verified(source / ITEMS_FILE, origin))
+    files.write_atomically(folder / ITEMS_FILE, _read_verified(source / ITEMS_FILE, origin))
     files.write_atomically(folder / ORIGIN_FILE, (source / ORIGIN_FILE).read_bytes())
 
 
-def _verified(path: Path, origin: Origin) -> bytes:
+def _read_verified(path: Path, origin: Origin) -> bytes:
     """Return the content of an items file, after checking it against the origin's digest."""
     # Read as text, so that a checkout with Windows line ends keeps its digest.
     content = files.read_text(path).encode()
@@ -130,7 +151,7 @@ def read_items(folder: Path) -> tuple[list[Item], Origin]:
     path = folder / ORIGIN_FILE
     origin = files.read_stamped(path, "panel", Origin)
     path = folder / ITEMS_FILE
-    content = _verified(path, origin)
+    content = _read_verified(path, origin)
     try:
         items = msgspec.json.Decoder(Item).decode_lines(content)
     except msgspec.DecodeError as error:
@@ -138,25 +159,6 @@ def read_items(folder: Path) -> tuple[list[Item], Origin]:
     if not items or len({item.id for item in items}) != len(items):
         raise InputError(f"{path} must hold at least one item, each with an id of its own")
     return items, origin
-
-
-_SKIPPED = "llama.cpp and Ollama ignore it"
-_NOT_IN_XGRAMMAR = "vLLM switches to another grammar engine for it"
-_NOT_STRICT = "OpenAI's strict mode refuses it"
-TROUBLESOME_KEYWORDS = {
-    "uniqueItems": f"{_SKIPPED}, and {_NOT_IN_XGRAMMAR}",
-    "contains": f"{_SKIPPED}, and {_NOT_IN_XGRAMMAR}",
-    "patternProperties": _SKIPPED,
-    "not": f"{_SKIPPED}, and {_NOT_STRICT}",
-    "if": f"{_SKIPPED}, and {_NOT_STRICT}",
-    "multipleOf": _NOT_IN_XGRAMMAR,
-    "allOf": _NOT_STRICT,
-    "dependentRequired": _NOT_STRICT,
-    "dependentSchemas": _NOT_STRICT,
-}
-BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-# A bound of 3 is known to work and one of 5,000 to crash; where it starts is not known.
-LARGE_LENGTH = 1000
 
 
 def task_warnings(variant: TaskVariant, references: Collection[str]) -> list[str]:
@@ -189,16 +191,16 @@ def _strict_mode_warnings(variant: TaskVariant) -> Iterator[str]:
 
 def _keyword_warnings(part: dict[str, Any]) -> Iterator[str]:
     """Yield a warning for each keyword in a part of a schema that some engine mishandles."""
-    for keyword in TROUBLESOME_KEYWORDS.keys() & part.keys():
-        yield f"the schema uses {keyword}: {TROUBLESOME_KEYWORDS[keyword]}"
+    for keyword in _PROBLEM_KEYWORDS.keys() & part.keys():
+        yield f"the schema uses {keyword}: {_PROBLEM_KEYWORDS[keyword]}"
     kinds = part.get("type", [])
-    if (bounds := [bound for bound in BOUNDS if bound in part]) and "integer" not in kinds:
+    if (bounds := [bound for bound in _BOUND_KEYWORDS if bound in part]) and "integer" not in kinds:
         yield (
             f"the schema uses {' and '.join(bounds)} on a number: llama.cpp and Ollama ignore "
             "that, and vLLM may write blank lines up to the output cap; use an integer or an enum"
         )
     for keyword in ("minLength", "maxLength"):
-        if part.get(keyword, 0) > LARGE_LENGTH:
+        if part.get(keyword, 0) > _MAX_SAFE_LENGTH_BOUND:
             yield (
                 f"the schema uses {keyword} {part[keyword]}: a bound this large can crash Ollama "
                 "and fail on llama.cpp; limit the answer with max_tokens"
@@ -225,26 +227,28 @@ def _label_warnings(variant: TaskVariant, references: Collection[str]) -> Iterat
         return
     if not found.required:
         yield f"the schema does not require the label {path!r}: a valid answer may lack it"
-    if labels := _unreachable(sorted(set(references)), variant, found):
+    if labels := _unreachable_labels(sorted(set(references)), variant, found):
         yield (
             f"the schema cannot produce the reference labels "
             f"{one_line(', '.join(map(repr, labels)), 300)}: their items will always count as wrong"
         )
 
 
-def _unreachable(labels: list[str], variant: TaskVariant, holder: Property) -> list[str]:
+def _unreachable_labels(
+    labels: list[str], variant: TaskVariant, label_property: Property
+) -> list[str]:
     """Return the reference labels that the schema does not allow as an answer."""
     field = variant.fields[0]
     if field.choices is not None or field.is_set:
         return field.unreachable(labels)
     try:
-        accepts = variant.schema.subschema(holder.part).accepts
+        accepts = variant.schema.subschema(label_property.part).accepts
     except InputError:  # it refers to some other part
         return []
-    return [label for label in labels if not any(map(accepts, _values_spelled(label)))]
+    return [label for label in labels if not any(map(accepts, _possible_values(label)))]
 
 
-def _values_spelled(label: str) -> Iterator[Any]:
+def _possible_values(label: str) -> Iterator[Any]:
     """Yield the JSON values that a label's text could stand for."""
     yield from (label, label.lower(), label.upper())
     with suppress(ValueError):

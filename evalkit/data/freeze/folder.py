@@ -1,4 +1,7 @@
-"""Write a panel's folder, with a starter task and schema. Edits are never overwritten."""
+"""Inspect and write a panel's folder, with a starter or given task and its schema.
+
+A generated task.toml ends in a fingerprint, so the user's edits are detected and never overwritten.
+"""
 
 import hashlib
 import json
@@ -12,7 +15,7 @@ from typing import Any
 import tomli_w
 
 from evalkit import files
-from evalkit.data.given_task import USUAL_INSTRUCTION, GivenTask, context_for, template_for
+from evalkit.data.given_task import DEFAULT_INSTRUCTION, GivenTask, context_for, template_for
 from evalkit.data.panel import (
     ITEMS_FILE,
     ORIGIN_FILE,
@@ -40,14 +43,16 @@ from evalkit.task.task import (
 from evalkit.task.variant import TaskVariant
 from evalkit.text import one_line
 
-_FINGERPRINT = "# While this file is unedited, freezing again refreshes it. Fingerprint: "
-_GIVEN = "# While this file is unedited, other --labels or requests replace it. Fingerprint: "
-_RATIONALE_CHARS = 200
-_MAX_MEMBERS = 20
-_MAX_DEPTH = 5  # a type may refer to itself
-_BRANCHES = ("allOf", "anyOf", "oneOf")
+_STARTER_COMMENT = "# While this file is unedited, freezing again refreshes it. Fingerprint: "
+_GIVEN_TASK_COMMENT = (
+    "# While this file is unedited, other --labels or requests replace it. Fingerprint: "
+)
+_MAX_RATIONALE_CHARS = 200
+_MAX_SET_MEMBERS = 20
+_MAX_SCHEMA_DEPTH = 5  # a type may refer to itself
+_BRANCH_KEYWORDS = ("allOf", "anyOf", "oneOf")
 
-_TASK = """\
+_STARTER_TASK = """\
 # What each item is asked. Edit freely: `evalkit freeze` never overwrites an edited task.
 {stamp}
 # The system message. Say here what each label means, as your own pipeline does. Most servers do
@@ -87,19 +92,23 @@ def starter_schema(columns: Sequence[LabelColumn], *, bounded: bool = True) -> d
         # A list of one label would make every answer right.
         label = {"type": "string"} | ({"enum": column.labels} if column.labels[1:] else {})
         # uniqueItems troubles every engine, so the length is what ends a loop.
-        many = {"type": "array", "items": label, "maxItems": min(len(column.labels), _MAX_MEMBERS)}
+        many = {
+            "type": "array",
+            "items": label,
+            "maxItems": min(len(column.labels), _MAX_SET_MEMBERS),
+        }
         properties[name] = many if column.is_set else label
-    bound = {"maxLength": _RATIONALE_CHARS} if bounded else {}
+    bound = {"maxLength": _MAX_RATIONALE_CHARS} if bounded else {}
     return closed_object(properties | {"rationale": {"type": "string"} | bound})
 
 
 def starter_task(items: Sequence[Item], schema: Schema, label_path: str) -> str:
     """Return the text of a starter task.toml, ending in a fingerprint that reveals edits."""
     decoding = Decoding()
-    rubric = _rubric(schema, label_path)
+    rubric = _starter_rubric(schema, label_path)
     template = template_for(list(items[0].fields))
     texts = (template + "".join(item.fields.values()) for item in items)
-    body = _TASK.format(
+    body = _STARTER_TASK.format(
         stamp=tomli_w.dumps(files.stamp("task")),
         rubric=tomli_w.dumps({"rubric": rubric}, multiline_strings=True),
         template=tomli_w.dumps({"template": template}, multiline_strings=True),
@@ -107,13 +116,13 @@ def starter_task(items: Sequence[Item], schema: Schema, label_path: str) -> str:
         decoding=decoding,
         context=max(decoding.context, context_for(rubric, texts, decoding.max_tokens)),
     )
-    return _with_fingerprint(body, _FINGERPRINT)
+    return _with_fingerprint(body, _STARTER_COMMENT)
 
 
 def given_task_text(given: GivenTask) -> str:
-    """Return the task.toml of a given task. Its last line reveals an edit of it or its schema."""
+    """Return a given task's task.toml, whose fingerprint covers the task and its schema."""
     return _with_fingerprint(
-        task_text(given.task) + "\n", _GIVEN, json.dumps(given.schema.document)
+        task_text(given.task) + "\n", _GIVEN_TASK_COMMENT, json.dumps(given.schema.document)
     )
 
 
@@ -128,17 +137,17 @@ def _with_fingerprint(body: str, comment: str, schema_text: str = "") -> str:
     return f"{body}{comment}{digest[:12]}\n"
 
 
-def _rubric(schema: Schema, label_path: str) -> str:
+def _starter_rubric(schema: Schema, label_path: str) -> str:
     """Return a starter rubric that describes each property of the schema and lists the labels."""
     root = schema.resolved(schema.document)
-    instruction = cleandoc(str(root.get("description", ""))) or USUAL_INSTRUCTION
+    instruction = cleandoc(str(root.get("description", ""))) or DEFAULT_INSTRUCTION
     lines = [instruction, "", "Answer with one JSON object that has these fields:"]
     for found in properties_of(schema, label_path):
         field, _ = field_of(schema, found)
         indent = "  " * found.path.count(".")
         name = found.path.rpartition(".")[2]
-        said = dict.fromkeys(_descriptions(schema, found.declared))
-        description = "".join(f"{text.rstrip('.')}; " for text in said)
+        descriptions = dict.fromkeys(_descriptions(schema, found.declared))
+        description = "".join(f"{text.rstrip('.')}; " for text in descriptions)
         description = description.replace("\n", f"\n{indent}  ")
         is_label = found.path == label_path
         lines.append(f"{indent}- {name}: {description}{_value_description(found, field, is_label)}")
@@ -147,7 +156,7 @@ def _rubric(schema: Schema, label_path: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _descriptions(schema: Schema, part: Any, depth: int = _MAX_DEPTH) -> Iterator[str]:
+def _descriptions(schema: Schema, part: Any, depth: int = _MAX_SCHEMA_DEPTH) -> Iterator[str]:
     """Yield a part's description, and those of its type, its alternatives and its members.
 
     Pydantic puts the docstring of an Enum or of a nested model in the type's own definition.
@@ -156,7 +165,7 @@ def _descriptions(schema: Schema, part: Any, depth: int = _MAX_DEPTH) -> Iterato
         return
     if description := cleandoc(str(part.get("description", ""))):
         yield f"{_format_choice(part['const'])}: {description}" if "const" in part else description
-    inner = [part.get("items"), *(one for key in _BRANCHES for one in part.get(key, ()))]
+    inner = [part.get("items"), *(one for key in _BRANCH_KEYWORDS for one in part.get(key, ()))]
     if "$ref" in part:
         inner.append(schema.resolved({"$ref": part["$ref"]}))
     # The openai SDK copies a type into a field that has a description, which replaces the type's.
@@ -208,14 +217,16 @@ class PanelFolder:
     def write(self, items: list[Item], origin: Origin, given: GivenTask | None) -> LoadedPanel:
         """Check the items against the task and schema, then write the panel and return it.
 
-        A `given` task takes the place of the starter.
+        A `given` task is written instead of the starter task.
         """
         if given:
-            given = given.with_room_for(item.text for item in items)
+            given = given.with_context_for(item.text for item in items)
             self.user_schema = given.schema
             self.label_path = given.task.label
-        schema = self.user_schema or Schema(starter_schema(_columns(origin)), self.schema_path)
-        label_path = self.label_path or property_names(_columns(origin))[0]
+        schema = self.user_schema or Schema(
+            starter_schema(_label_columns(origin)), self.schema_path
+        )
+        label_path = self.label_path or property_names(_label_columns(origin))[0]
         if not self.edited_task:
             _check_label_path(schema, label_path)
         starter = "" if self.edited_task else starter_task(items, schema, label_path)
@@ -230,7 +241,7 @@ class PanelFolder:
                     f"{schema.where} has no field for the --label column {column.name}, only "
                     f"{one_line(fields, 300)}: add one, or start afresh in another folder"
                 )
-        self._review(panel)
+        self._add_notes_and_warnings(panel)
 
         write_items(self.path, items, origin)
         if not (self.schema_path.exists() and _holds_document(self.schema_path, schema.document)):
@@ -239,8 +250,8 @@ class PanelFolder:
             files.write_atomically(self.path / TASK_FILE, starter.encode())
         return panel
 
-    def _review(self, panel: LoadedPanel) -> None:
-        """Add notes and warnings about replaced items, and a task that may not fit the new ones."""
+    def _add_notes_and_warnings(self, panel: LoadedPanel) -> None:
+        """Report replaced items, and a task that may not fit the new ones."""
         task = panel.variant.task
         where = self.path / TASK_FILE
         if self.previous and self.previous.digest != panel.origin.digest:
@@ -253,7 +264,9 @@ class PanelFolder:
         if not self.edited_task:
             return
         self.notes.append(f"Kept your edited {where}.")
-        if unused := [name for name in panel.items[0].fields if not _may_use(task.template, name)]:
+        if unused := [
+            name for name in panel.items[0].fields if not _may_use_field(task.template, name)
+        ]:
             self.warnings.append(f"the template in {where} does not use {', '.join(unused)}")
         prompts = list(panel.variant.prompts.values())
         if (needed := tokens_needed(task.rubric, prompts, task.max_tokens)) > task.context:
@@ -261,8 +274,8 @@ class PanelFolder:
                 f"the longest item may need {needed:,} tokens: raise the context of "
                 f"{task.context:,} in {where}"
             )
-        known = set(_labels(self.previous or panel.origin))
-        new = [label for label in _labels(panel.origin) if label not in known]
+        known = set(_source_labels(self.previous or panel.origin))
+        new = [label for label in _source_labels(panel.origin) if label not in known]
         if unnamed := [label for label in new if label not in task.rubric]:
             listing = one_line(", ".join(unnamed), 200)
             self.warnings.append(f"the rubric in {where} does not name the new labels {listing}")
@@ -275,7 +288,9 @@ def inspect_folder(
     previous = _previous_origin(path)
     task = read_task(path) if (path / TASK_FILE).exists() else None
     edited = (
-        task if task and not _is_unedited(files.read_text(path / TASK_FILE), _FINGERPRINT) else None
+        task
+        if task and not _is_unedited(files.read_text(path / TASK_FILE), _STARTER_COMMENT)
+        else None
     )
     if edited and label_path not in (None, edited.label):
         raise InputError(
@@ -288,7 +303,9 @@ def inspect_folder(
         or (
             previous is not None
             and any(
-                _holds_document(schema_path, starter_schema(_columns(previous), bounded=bounded))
+                _holds_document(
+                    schema_path, starter_schema(_label_columns(previous), bounded=bounded)
+                )
                 for bounded in (True, False)
             )
         )
@@ -304,13 +321,15 @@ def inspect_folder(
         notes.append(f"Kept your {schema_path}.")
     # An unedited task remembers the label of the schema that it was written for.
     remembered = task.label if task and (edited or not is_starter) else None
-    label_path = label_path or remembered or (_likely_label(schema, columns) if schema else None)
+    label_path = (
+        label_path or remembered or (_guess_label_path(schema, columns) if schema else None)
+    )
     if schema and label_path and not edited:
         _check_label_path(schema, label_path)
     return PanelFolder(path, previous, edited, schema_path, schema, label_path, notes)
 
 
-def inspect_for_a_given_task(path: Path, columns: list[str]) -> PanelFolder:
+def inspect_folder_for_given_task(path: Path, columns: list[str]) -> PanelFolder:
     """Read what a folder holds, and raise if a given task would overwrite the user's own."""
     task_path = path / TASK_FILE
     schema_path = path / SCHEMA_FILE
@@ -318,7 +337,9 @@ def inspect_for_a_given_task(path: Path, columns: list[str]) -> PanelFolder:
         task_path.is_file()
         and schema_path.is_file()
         and _is_unedited(
-            files.read_text(task_path), _GIVEN, json.dumps(files.read_json(schema_path))
+            files.read_text(task_path),
+            _GIVEN_TASK_COMMENT,
+            json.dumps(files.read_json(schema_path)),
         )
     ):
         return PanelFolder(path, _previous_origin(path), None, schema_path, None, None)
@@ -344,7 +365,7 @@ def _previous_origin(folder: Path) -> Origin | None:
     return None
 
 
-def _likely_label(schema: Schema, columns: list[str]) -> str:
+def _guess_label_path(schema: Schema, columns: list[str]) -> str:
     """Guess the label's path: the property `label`, or the one named like the first column."""
     paths = [Field(found.path) for found in properties_of(schema, "label")]
     named = field_for(columns[0], paths) if columns else None
@@ -365,12 +386,12 @@ def _check_label_path(schema: Schema, label_path: str) -> None:
         raise InputError(f"the schema has no property {label_path!r} to hold the label: {remedy}")
 
 
-def _labels(origin: Origin) -> list[str]:
+def _source_labels(origin: Origin) -> list[str]:
     """Return all the source's labels, since a model may give one that the draw missed."""
-    return [label for column in _columns(origin) for label in column.labels]
+    return [label for column in _label_columns(origin) for label in column.labels]
 
 
-def _columns(origin: Origin) -> list[LabelColumn]:
+def _label_columns(origin: Origin) -> list[LabelColumn]:
     """Return the source's label columns, or one named `label` if the origin lists none."""
     labels = dict.fromkeys(cell.label for cell in origin.source_cells if cell.label)
     return origin.columns or [LabelColumn("label", list(labels))]
@@ -381,11 +402,12 @@ def _holds_document(path: Path, document: Any) -> bool:
     return json.dumps(files.read_json(path)) == json.dumps(document)  # property order counts
 
 
-def _may_use(template: str, name: str) -> bool:
+def _may_use_field(template: str, name: str) -> bool:
     """Return whether a template may use a field: it names it, or reads `fields` indirectly."""
     return name in template or "fields." in template or "in fields" in template
 
 
 def _parse_task(starter: str) -> Task:
+    """Parse the text of a task.toml that has not been written yet."""
     content = files.without_stamp(tomllib.loads(starter), "task", TASK_FILE)
     return files.parse_strict(content, Task, TASK_FILE)

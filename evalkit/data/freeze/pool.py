@@ -10,12 +10,12 @@ from itertools import chain
 import msgspec
 
 from evalkit.data.labels import (
-    WHOLE_NUMBER,
-    category,
-    listed,
+    INTEGER_AS_FLOAT,
+    canonical_spellings,
     lookalikes,
-    merged_spellings,
     natural_order,
+    normalize_label,
+    parse_list,
     single_spaced,
 )
 from evalkit.data.panel import LabelColumn
@@ -26,6 +26,8 @@ from evalkit.text import counted, one_line
 
 _COMMON_SEPARATORS = ",;|"
 _RARE_SEPARATORS = "+/& "
+
+_TOTAL_ROW = re.compile(rb'^\["(grand )?(total|sum)s?:?"', re.IGNORECASE)
 
 
 @dataclass
@@ -38,21 +40,23 @@ class NormalizedColumn:
     warnings: list[str] = field(default_factory=list)
 
 
-def normalize_column(
+def _normalize_column(
     cells: Counter[str], part: str, column: str, separator: str | None = None
 ) -> NormalizedColumn:
     """Map each distinct cell of a column to its label, given how many rows have each cell.
 
     `part` is "label" or "stratum". Only labels can be sets.
     """
-    members = {cell: _members(cell, separator) for cell in cells} if part == "label" else {}
+    members = {cell: _split_cell(cell, separator) for cell in cells} if part == "label" else {}
     is_set = any(len(parts) > 1 for parts in members.values())
     counts: Counter[str] = Counter()
     for cell, rows in cells.items():
-        counts.update(dict.fromkeys(filter(category, members[cell] if is_set else [cell]), rows))
+        counts.update(
+            dict.fromkeys(filter(normalize_label, members[cell] if is_set else [cell]), rows)
+        )
     if not counts:
         raise InputError(f"the --{part} column {column} is empty in every row that has text")
-    spellings = merged_spellings(counts)
+    spellings = canonical_spellings(counts)
     if len(names := set(spellings.values())) > MAX_LABELS:
         raise InputError(
             f"the --{part} column {column} has {len(names):,} different values, over the limit "
@@ -87,14 +91,14 @@ def normalize_column(
     return normalized
 
 
-def _members(cell: str, separator: str | None) -> list[str]:
+def _split_cell(cell: str, separator: str | None) -> list[str]:
     """Split a cell into the labels that it holds, as a list or between separators."""
-    parts = listed(cell)
+    parts = parse_list(cell)
     if parts is None:
         parts = [*cell.split(separator)] if separator else [cell]
     # A member that is itself a list is kept as its text.
     texts = map(single_spaced, parts)
-    return [text.strip("[]") if len(listed(text) or ()) > 1 else text for text in texts if text]
+    return [text.strip("[]") if len(parse_list(text) or ()) > 1 else text for text in texts if text]
 
 
 def _compound_label_warnings(labels: set[str], column: str) -> list[str]:
@@ -124,9 +128,6 @@ def _compound_label_warnings(labels: set[str], column: str) -> list[str]:
     return []
 
 
-_TOTAL = re.compile(rb'^\["(grand )?(total|sum)s?:?"', re.IGNORECASE)
-
-
 @dataclass(frozen=True)
 class Roles:
     """The source columns to use as text, labels, id, stratum and raters."""
@@ -152,7 +153,7 @@ class Row(msgspec.Struct, gc=False):
     id: str
     label: str
     stratum: str
-    more: tuple[str, ...] = ()  # the labels in the further label columns
+    further_labels: tuple[str, ...] = ()  # the labels in the further label columns
 
 
 @dataclass
@@ -183,7 +184,7 @@ class Pool:
         """Return every row's cell in one of the label columns."""
         if position == 0:
             return (row.label for row in self.rows)
-        return (row.more[position - 1] for row in self.rows)
+        return (row.further_labels[position - 1] for row in self.rows)
 
     def single_labels(self, labels: Iterable[str]) -> Iterable[str]:
         """Return labels of the first label column, with each set replaced by its members."""
@@ -214,7 +215,7 @@ def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
     for number, values in table.rows:
         pool.rows_read += 1
         try:
-            row, ratings = _row([cell_text(value) for value in values], roles)
+            row, ratings = _parse_row([cell_text(value) for value in values], roles)
         except UnicodeError:
             raise InputError(
                 f"{table.place(number)} holds text that is not valid Unicode"
@@ -238,13 +239,13 @@ def read_pool(table: Table, roles: Roles, *, keep_all: bool) -> Pool:
         raise InputError(f"{table.name} has no row with text in {', '.join(pool.fields)}")
     pool.notes = table.notes
     pool.warnings = table.warnings
-    if _TOTAL.search(pool.rows[-1].content):
+    if _TOTAL_ROW.search(pool.rows[-1].content):
         pool.warnings.append("the last row was read as an item; if it is a total, delete it")
     if roles.raters and with_few_ratings:
         pool.warnings.append(
             f"{counted(with_few_ratings, 'row')} with fewer than two ratings counted as clear"
         )
-    if all(WHOLE_NUMBER.fullmatch(row.id) and row.id.endswith(".0") for row in pool.rows):
+    if all(INTEGER_AS_FLOAT.fullmatch(row.id) and row.id.endswith(".0") for row in pool.rows):
         for row in pool.rows:
             row.id = row.id.removesuffix(".0")
     _normalize_columns(pool, roles, table.columns[len(roles.text) :][: len(roles.labels)])
@@ -270,7 +271,7 @@ def _check_columns(table: Table, roles: Roles) -> None:
         raise InputError("--raters names one column twice")
 
 
-def _row(cells: Sequence[str], roles: Roles) -> tuple[Row | None, int]:
+def _parse_row(cells: Sequence[str], roles: Roles) -> tuple[Row | None, int]:
     """Parse cells into a row (None if it has no text) and its number of ratings."""
     texts = cells[: len(roles.text)]
     rest = iter(cells[len(roles.text) :])
@@ -278,18 +279,18 @@ def _row(cells: Sequence[str], roles: Roles) -> tuple[Row | None, int]:
         return None, 0
     if size > MAX_ITEM_CHARS:
         raise ValueError(f"the text has {size:,} characters, over the limit of {MAX_ITEM_CHARS:,}")
-    label, *more = [sys.intern(next(rest)) for _ in roles.labels] or [""]
+    label, *further_labels = [sys.intern(next(rest)) for _ in roles.labels] or [""]
     id = "" if roles.id is None else next(rest)
     stratum = "" if roles.stratum is None else next(rest)
     if roles.id is not None and not id:
         raise ValueError("the id is empty: fill it in, or leave out --id")
     # Half a surrogate pair fails here, where the row is known.
-    "".join([label, *more, id, stratum]).encode()
-    ratings = [label_key(rating) for rating in map(category, rest) if rating]
+    "".join([label, *further_labels, id, stratum]).encode()
+    ratings = [label_key(rating) for rating in map(normalize_label, rest) if rating]
     if roles.raters:
         stratum = "contested" if len(set(ratings)) > 1 else "clear"
-    stratum = sys.intern(stratum) if category(stratum) else ""
-    return Row(msgspec.json.encode(texts), id, label, stratum, tuple(more)), len(ratings)
+    stratum = sys.intern(stratum) if normalize_label(stratum) else ""
+    return Row(msgspec.json.encode(texts), id, label, stratum, tuple(further_labels)), len(ratings)
 
 
 def _normalize_columns(pool: Pool, roles: Roles, names: list[str]) -> None:
@@ -297,18 +298,19 @@ def _normalize_columns(pool: Pool, roles: Roles, names: list[str]) -> None:
     results = []
     for at, name in enumerate(names):
         cells = Counter(pool.label_cells(at))
-        results.append(normalize_column(cells, "label", name, roles.separator))
+        results.append(_normalize_column(cells, "label", name, roles.separator))
     pool.columns = [result.column for result in results]
     if results:
         first, *others = (result.labels for result in results)
         for row in pool.rows:
             row.label = first.get(row.label, "")
             if others:
-                row.more = tuple(
-                    labels.get(cell, "") for labels, cell in zip(others, row.more, strict=True)
+                row.further_labels = tuple(
+                    labels.get(cell, "")
+                    for labels, cell in zip(others, row.further_labels, strict=True)
                 )
     if roles.stratum is not None:
-        strata = normalize_column(
+        strata = _normalize_column(
             Counter(row.stratum for row in pool.rows), "stratum", roles.stratum
         )
         results.append(strata)

@@ -1,4 +1,7 @@
-"""Draw items from a pool by quotas. The draw depends only on the seed and the rows."""
+"""Set a quota for each label and stratum, and draw that many items from a pool.
+
+The draw depends only on the seed and the rows.
+"""
 
 import hashlib
 import math
@@ -19,39 +22,49 @@ from evalkit.text import counted, one_line
 
 Group = tuple[str, str]  # a label and a stratum; either may be empty
 
+DEFAULT_SIZE = 200
+# A default panel is as informative as up to this many random rows of its source.
+DEFAULT_EFFECTIVE_SIZE = 150
+SAMPLINGS = ("balanced", "proportional")
+_MAX_PHRASES_SHOWN = 10
 
-def balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
+Size = int | Literal["all"] | None
+
+
+def balanced_quotas(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
     """Split `size` equally across labels, then across strata. A quota may exceed its rows."""
     labels = _sorted_labels(available)
     strata = sorted({stratum for _, stratum in available})
     given: Counter[str] = Counter()
 
-    def most_it_can_give(label: str) -> int:
+    def balanced_capacity(label: str) -> int:
         counts = [available.get((label, stratum), 0) for stratum in strata]
         return sum(min(count, min(counts) + 1) for count in counts)
 
     quotas: dict[Group, int] = {}
-    limits = {label: most_it_can_give(label) for label in labels}
-    for label, share in _evenly(size, limits, seed, {}).items():
+    limits = {label: balanced_capacity(label) for label in labels}
+    for label, share in _divide_evenly(size, limits, seed, {}).items():
         limits = {stratum: available.get((label, stratum), 0) for stratum in strata}
         # An odd item goes to the stratum that is behind, so that the strata come out even too.
-        shares = _evenly(share, limits, seed, given)
+        shares = _divide_evenly(share, limits, seed, given)
         given.update(shares)
         quotas |= {(label, stratum): count for stratum, count in shares.items()}
     return quotas
 
 
-def nearly_balanced(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
+def nearly_balanced_quotas(
+    available: Mapping[Group, int], size: int, seed: int
+) -> dict[Group, int]:
     """Split `size` as equally as the rows allow, with large groups making up for small ones."""
-    return _in_two_steps(_evenly_within_limits, available, size, seed)
+    return _divide_by_label_then_stratum(_divide_evenly_within_limits, available, size, seed)
 
 
-def proportional(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
+def proportional_quotas(available: Mapping[Group, int], size: int, seed: int) -> dict[Group, int]:
     """Split `size` in proportion to the rows of each label, then of each stratum within it."""
-    return _in_two_steps(_proportionally, available, size, seed)
+    return _divide_by_label_then_stratum(_divide_proportionally, available, size, seed)
 
 
-def topped_up(
+def topped_up_quotas(
     quotas: Mapping[Group, int],
     available: Mapping[Group, int],
     source_rows: Mapping[Group, int],
@@ -69,7 +82,7 @@ def topped_up(
     return raised
 
 
-def _in_two_steps(
+def _divide_by_label_then_stratum(
     divide: Callable[[int, dict[str, int], int], dict[str, int]],
     available: Mapping[Group, int],
     size: int,
@@ -87,7 +100,7 @@ def _in_two_steps(
     }
 
 
-def _evenly(
+def _divide_evenly(
     total: int, limits: dict[str, int], seed: int, given: Mapping[str, int]
 ) -> dict[str, int]:
     """Split a total equally.
@@ -105,19 +118,19 @@ def _evenly(
     return shares
 
 
-def _evenly_within_limits(total: int, limits: dict[str, int], seed: int) -> dict[str, int]:
+def _divide_evenly_within_limits(total: int, limits: dict[str, int], seed: int) -> dict[str, int]:
     """Split a total equally, giving no name more than its limit and the rest to the others."""
     shares: dict[str, int] = {}
     for name in sorted(limits, key=limits.__getitem__):
         if limits[name] > total // (len(limits) - len(shares)):
             rest = {other: limit for other, limit in limits.items() if other not in shares}
-            return shares | _evenly(total, rest, seed, {})
+            return shares | _divide_evenly(total, rest, seed, {})
         shares[name] = limits[name]
         total -= limits[name]
     return shares
 
 
-def _proportionally(total: int, limits: dict[str, int], seed: int) -> dict[str, int]:
+def _divide_proportionally(total: int, limits: dict[str, int], seed: int) -> dict[str, int]:
     """Split a total in proportion to the limits, by the largest-remainder method."""
     whole = sum(limits.values())
     shares = {name: total * limit // whole for name, limit in limits.items()}
@@ -138,21 +151,13 @@ def _tie_breaker(name: str, seed: int) -> bytes:
     return hashlib.sha256(f"{seed}:{name}".encode()).digest()
 
 
-DEFAULT_SIZE = 200
-DEFAULT_WORTH = 150  # the random rows of its source that a default panel is worth
-SAMPLINGS = ("balanced", "proportional")
-_MAX_PHRASES_SHOWN = 10
-
-Size = int | Literal["all"] | None
-
-
 def draw(pool: Pool, size: Size, sampling: str | None, seed: int) -> tuple[list[Item], list[Cell]]:
     """Draw the items, and count the source's rows by label and stratum.
 
     Skipped rows, notes and warnings are recorded on the pool. With neither a size nor a sampling,
     common labels get further items after the balanced draw.
     """
-    rank: Callable[[Row], bytes] = partial(_rank, b"%d:" % seed)
+    rank: Callable[[Row], bytes] = partial(_random_rank, b"%d:" % seed)
     if size == "all":
         usable = chosen = pool.rows
         _warn_of_repeated_texts(pool)
@@ -162,25 +167,28 @@ def draw(pool: Pool, size: Size, sampling: str | None, seed: int) -> tuple[list[
         for row in _distinct_rows(usable, pool):
             groups[pool.group_of(row)].append(row)
         available = {group: len(rows) for group, rows in groups.items()}
-        wanted = _quotas(available, size, sampling or "balanced", seed, pool)
+        wanted = _choose_quotas(available, size, sampling or "balanced", seed, pool)
         if size is None and sampling is None:
-            wanted = _with_common_labels(wanted, available, usable, pool)
+            wanted = _top_up_common_labels(wanted, available, usable, pool)
         chosen = [row for group in wanted for row in nsmallest(wanted[group], groups[group], rank)]
         _warn_of_absent_labels(usable, chosen, pool)
     if sum(len(row.content) for row in chosen) > MAX_PANEL_BYTES:
         raise InputError(
             f"a panel holds at most {MAX_PANEL_BYTES // 10**6} MB of text: give a smaller --size"
         )
-    ordered = sorted(chosen, key=lambda row: (rank(row), row.id, row.label, row.stratum, row.more))
-    return _items(ordered, pool), _cells(usable, pool)
+    ordered = sorted(
+        chosen, key=lambda row: (rank(row), row.id, row.label, row.stratum, row.further_labels)
+    )
+    return _to_items(ordered, pool), _source_cells(usable, pool)
 
 
-def _rank(salt: bytes, row: Row) -> bytes:
+def _random_rank(salt: bytes, row: Row) -> bytes:
     """Return a row's pseudo-random sort key, which depends only on the salt and its content."""
     return hashlib.sha256(salt + row.content).digest()
 
 
 def _warn_of_repeated_texts(pool: Pool) -> None:
+    """Warn if several rows have the same text, and count the texts whose labels conflict."""
     labels = defaultdict(set)
     for row in pool.rows:
         labels[row.content].add(row.label)
@@ -220,11 +228,11 @@ def _distinct_rows(rows: list[Row], pool: Pool) -> Iterable[Row]:
         pool.skipped["conflicting labels"] += len(same) - votes
         pool.skipped["duplicate text"] += votes - 1
         agreeing = (row for row in same if row.label == label)
-        distinct[content] = min(agreeing, key=lambda row: (row.id, row.stratum, row.more))
+        distinct[content] = min(agreeing, key=lambda row: (row.id, row.stratum, row.further_labels))
     return distinct.values()
 
 
-def _quotas(
+def _choose_quotas(
     available: dict[Group, int], size: int | None, sampling: str, seed: int, pool: Pool
 ) -> dict[Group, int]:
     """Return how many items to draw from each group, or raise if the rows are too few."""
@@ -242,8 +250,8 @@ def _quotas(
             raise InputError(
                 f"--size {count} is {count - total:,} too many: the source has {supply}"
             )
-        return proportional(available, count, seed)
-    wanted = balanced(available, count, seed)
+        return proportional_quotas(available, count, seed)
+    wanted = balanced_quotas(available, count, seed)
     short = [
         f"{_group_name(group)} is short by {quota - has:,} (has {has:,} of {quota:,})"
         for group, quota in wanted.items()
@@ -253,43 +261,48 @@ def _quotas(
         return wanted
     if size is not None:
         raise InputError(
-            f"cannot draw {size:,} balanced items from {supply}: {_first_few(short)}. Give a "
+            f"cannot draw {size:,} balanced items from {supply}: {_join_first_few(short)}. Give a "
             "smaller --size, no --size (as even as the rows allow), or --sampling proportional"
         )
-    pool.notes.append(f"The draw is as even as the rows allow: {_first_few(short)}.")
-    return nearly_balanced(available, count, seed)
+    pool.notes.append(f"The draw is as even as the rows allow: {_join_first_few(short)}.")
+    return nearly_balanced_quotas(available, count, seed)
 
 
-def _with_common_labels(
+def _top_up_common_labels(
     wanted: dict[Group, int], available: dict[Group, int], usable: list[Row], pool: Pool
 ) -> dict[Group, int]:
     """Add items of the common labels, so that the panel gives useful bounds on a skewed source."""
-    raised = topped_up(wanted, available, Counter(map(pool.group_of, usable)), DEFAULT_WORTH)
+    raised = topped_up_quotas(
+        wanted, available, Counter(map(pool.group_of, usable)), DEFAULT_EFFECTIVE_SIZE
+    )
     if added := sum(raised.values()) - sum(wanted.values()):
         pool.notes.append(
             f"Added {counted(added, 'item')} of the commonest labels, so that the panel is worth "
-            f"up to {DEFAULT_WORTH} random rows of the source."
+            f"up to {DEFAULT_EFFECTIVE_SIZE} random rows of the source."
         )
     return raised
 
 
 def _warn_of_absent_labels(usable: list[Row], chosen: list[Row], pool: Pool) -> None:
+    """Warn of the source's labels that no chosen row has."""
+
     def labels(rows: list[Row]) -> set[str]:
         return set(pool.single_labels({row.label for row in rows}))
 
     if absent := labels(usable) - labels(chosen):
         names = [repr(one_line(label, 60)) for label in sorted(absent, key=natural_order)]
         pool.warnings.append(
-            f"the panel has no item of {counted(len(names), 'label')}: {_first_few(names)}"
+            f"the panel has no item of {counted(len(names), 'label')}: {_join_first_few(names)}"
         )
 
 
 def _group_name(group: Group) -> str:
+    """Name a group for a message, as in "label 'spam' in stratum 'clear'"."""
     parts = zip(("label", "stratum"), group, strict=True)
     return " in ".join(f"{part} {one_line(name, 60)!r}" for part, name in parts if name)
 
 
-def _first_few(phrases: list[str]) -> str:
+def _join_first_few(phrases: list[str]) -> str:
     """Join the first phrases with commas, and say how many more there are."""
     shown = ", ".join(phrases[:_MAX_PHRASES_SHOWN])
     if (more := len(phrases) - _MAX_PHRASES_SHOWN) > 0:
@@ -297,7 +310,7 @@ def _first_few(phrases: list[str]) -> str:
     return shown
 
 
-def _items(rows: list[Row], pool: Pool) -> list[Item]:
+def _to_items(rows: list[Row], pool: Pool) -> list[Item]:
     """Convert rows to panel items, adding a numeric suffix to an id that is repeated."""
     items = []
     seen: Counter[str] = Counter()
@@ -308,7 +321,7 @@ def _items(rows: list[Row], pool: Pool) -> list[Item]:
         unique = id if seen[id] == 1 else f"{id}-{seen[id]}"
         more = {
             column.name: label
-            for column, label in zip(pool.columns[1:], row.more, strict=True)
+            for column, label in zip(pool.columns[1:], row.further_labels, strict=True)
             if label
         }
         items.append(
@@ -317,7 +330,7 @@ def _items(rows: list[Row], pool: Pool) -> list[Item]:
     return items
 
 
-def _cells(rows: list[Row], pool: Pool) -> list[Cell]:
+def _source_cells(rows: list[Row], pool: Pool) -> list[Cell]:
     """Count the rows in each combination of label and stratum, in natural order."""
     counts = Counter(map(pool.group_of, rows))
     groups = sorted(counts, key=lambda group: tuple(map(natural_order, group)))

@@ -1,4 +1,4 @@
-"""Freezing a panel: read a source, draw items from it, and write them beside a task."""
+"""Freeze a panel: read a source, draw items from it, and write them beside a task."""
 
 import os
 from collections import Counter
@@ -8,13 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from evalkit import files
-from evalkit.data.freeze.folder import inspect_folder, inspect_for_a_given_task
+from evalkit.data.freeze.folder import inspect_folder, inspect_folder_for_given_task
 from evalkit.data.freeze.pool import Pool, Roles, read_pool
 from evalkit.data.freeze.sampling import SAMPLINGS, Size, draw
 from evalkit.data.given_task import GivenTask, label_schema
 from evalkit.data.labels import LabelList, Labels, natural_order, read_fields
 from evalkit.data.panel import ITEMS_FILE, LoadedPanel, Origin, field_for, items_digest
-from evalkit.data.sources.opening import BODY, CUSTOM_ID, as_items, first_request, open_table
+from evalkit.data.sources.opening import (
+    BODY,
+    CUSTOM_ID,
+    first_request,
+    open_table,
+    with_request_texts,
+)
 from evalkit.data.sources.table import MAX_PANEL_ITEMS, Wanted
 from evalkit.errors import InputError, suggest
 from evalkit.task.answers import Field
@@ -70,7 +76,7 @@ def freeze_panel(
         raise InputError(
             "--labels and --prompt make a task, so they take no --schema or batch file"
         )
-    listed = None if labels is None else read_fields(labels)
+    label_lists = None if labels is None else read_fields(labels)
     rater_columns = raters.split(",") if isinstance(raters, str) else raters or ()
     roles = Roles(
         text=_column_names(() if text is None else text),
@@ -84,10 +90,10 @@ def freeze_panel(
     path = Path(output).expanduser()
     if isinstance(source, str | os.PathLike) and _resolved(source) == _resolved(path / ITEMS_FILE):
         raise InputError(f"freezing into {path} would overwrite the source: choose another folder")
-    if request or listed or prompt is not None:
-        folder = inspect_for_a_given_task(path, roles.labels)
+    if request or label_lists or prompt is not None:
+        folder = inspect_folder_for_given_task(path, roles.labels)
     else:
-        folder = inspect_folder(path, _given_schema(schema), label_path, roles.labels)
+        folder = inspect_folder(path, _load_schema(schema), label_path, roles.labels)
     table = open_table(
         source,
         Wanted(roles.columns, next(iter(roles.labels), None), header),
@@ -96,18 +102,20 @@ def freeze_panel(
         split=split,
         revision=revision,
     )
-    pool = read_pool(as_items(table) if request else table, roles, keep_all=size == "all")
-    if not (request or listed or folder.user_schema):
+    pool = read_pool(with_request_texts(table) if request else table, roles, keep_all=size == "all")
+    if not (request or label_lists or folder.user_schema):
         pool.require_no_blank_label()
     given = None
     if request:
-        own_schema = label_schema(listed) if listed else _given_schema(schema)
+        own_schema = label_schema(label_lists) if label_lists else _load_schema(schema)
         given = GivenTask.of_request(*request, own_schema, label_path)
-    elif listed or prompt is not None:
-        listed = listed or _labels_in(pool)
-        named = field_for(pool.columns[0].name, list(map(Field, listed))) if pool.columns else None
+    elif label_lists or prompt is not None:
+        label_lists = label_lists or _source_labels(pool)
+        named = (
+            field_for(pool.columns[0].name, list(map(Field, label_lists))) if pool.columns else None
+        )
         label_path = label_path or (named.path if named else None)
-        given = GivenTask.of_labels(listed, prompt, pool.fields, label_path)
+        given = GivenTask.of_labels(label_lists, prompt, pool.fields, label_path)
     items, source_cells = draw(pool, size, sampling, seed)
     origin = Origin(
         digest=items_digest(items),
@@ -117,8 +125,8 @@ def freeze_panel(
         seed=seed,
         sampling="all" if size == "all" else sampling or "balanced",
         items=len(items),
-        labels=_counts(pool.single_labels(item.label for item in items if item.label)),
-        strata=_counts(item.stratum for item in items),
+        labels=_count_names(pool.single_labels(item.label for item in items if item.label)),
+        strata=_count_names(item.stratum for item in items),
         skipped=dict(sorted((+pool.skipped).items())),
         source_cells=source_cells,
         columns=pool.columns if len(pool.columns) > 1 or pool.has_sets else [],
@@ -129,7 +137,7 @@ def freeze_panel(
     return Frozen(panel, pool.rows_read, notes, warnings + panel.warnings, given is not None)
 
 
-def _labels_in(pool: Pool) -> dict[str, LabelList]:
+def _source_labels(pool: Pool) -> dict[str, LabelList]:
     """Return the source's own labels, for a --prompt that comes without a list."""
     if len(pool.columns) != 1 or pool.has_sets or len(pool.columns[0].labels) < 2:
         raise InputError(
@@ -175,14 +183,14 @@ def _check_options(roles: Roles, size: Size, seed: int, sampling: str | None) ->
         raise InputError(f"unknown sampling {sampling!r}; {suggest(sampling, SAMPLINGS)}")
 
 
-def _given_schema(schema: object) -> Schema | None:
+def _load_schema(schema: object) -> Schema | None:
     """Return the user's schema, read from a file or built from an object, or None if absent."""
     if isinstance(schema, str | os.PathLike):
         return Schema(files.read_json(Path(schema).expanduser()), schema)
     return None if schema is None else Schema.of(schema)
 
 
-def _counts(names: Iterable[str | None]) -> dict[str, int]:
+def _count_names(names: Iterable[str | None]) -> dict[str, int]:
     """Count each name other than None, in natural order."""
     counts = Counter(name for name in names if name is not None)
     return {name: counts[name] for name in sorted(counts, key=natural_order)}

@@ -1,4 +1,7 @@
-"""Reading CSV and other delimited text. A row that does not fit the table is an error."""
+"""Read CSV and other delimited text, detecting its separator and quoting.
+
+A row that does not fit the table is an error.
+"""
 
 import codecs
 import csv
@@ -9,7 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from evalkit.data.sources.spreadsheet import Layout, TextRow, extent, fill, find_layout, is_blank
+from evalkit.data.sources.spreadsheet import (
+    Layout,
+    TextRow,
+    fill_from_grid,
+    find_layout,
+    is_blank,
+    used_width,
+)
 from evalkit.data.sources.table import (
     MAX_ITEM_CHARS,
     DelimitedRow,
@@ -24,93 +34,97 @@ from evalkit.data.sources.table import (
 from evalkit.errors import InputError
 from evalkit.text import counted, one_line
 
-QUOTING = 'put text that holds a separator, a line break or a " in quotes, and double each " in it'
+_QUOTING_ADVICE = (
+    'put text that holds a separator, a line break or a " in quotes, and double each " in it'
+)
 # Mechanical Turk ends its header with these, for the requester to fill in.
-REVIEW_COLUMNS = ["approve", "reject"]
+_MTURK_REVIEW_COLUMNS = ["approve", "reject"]
 # A shorter width that fewer rows share is likelier to come from a stray quote or line break.
-COMMON_WIDTH_SHARE = 0.2
+_MIN_SHORT_ROW_SHARE = 0.2
+
+# If two fit equally well the earlier wins. The comma is last, as prose is likeliest to contain it.
+_SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
 
 
-def fitted_rows(
+def _padded_rows(
     rows: Iterable[TextRow], layout: Layout, table: Table, separator: str
 ) -> Iterator[TextRow]:
     """Yield the rows padded to the width of the first, and raise at one that does not fit."""
     start, header = layout.head[layout.start]
-    named = len(header)
-    titled = extent(header)
-    full = _full_width(layout)
-    least = _least_width(layout)
-    unreviewed = _unreviewed_width(header)
+    header_width = len(header)
+    named_width = used_width(header)
+    full_width = _full_width(layout)
+    min_width = _min_width(layout)
+    unreviewed_width = _width_without_review_columns(header)
     first_with_width: dict[int, int] = {}
     for number, cells in rows:
         width = len(cells)
-        is_usual = width == named == full == titled and width in first_with_width
+        is_usual = width == header_width == full_width == named_width and width in first_with_width
         if not is_usual and number > start and not is_blank(cells):
-            if least < titled:
-                fits = least <= width <= named and is_blank(cells[titled:])
+            if min_width < named_width:
+                fits = min_width <= width <= header_width and is_blank(cells[named_width:])
             else:
-                fits = width == full and is_blank(cells[named:])
+                fits = width == full_width and is_blank(cells[header_width:])
             if not fits:
                 raise InputError(
                     f"{table.place(number)} has {counted(width, 'cell')} "
                     f"({one_line(separator.join(cells), 30)!r}) "
-                    f"where line {start} has {named}; {_remedy(cells)}"
+                    f"where line {start} has {header_width}; {_width_remedy(cells)}"
                 )
-            if lacking := [at for at in table.positions if width <= at < titled]:
+            if missing := [at for at in table.positions if width <= at < named_width]:
                 raise InputError(
                     f"{table.place(number)} has {counted(width, 'cell')} and ends before the "
-                    f"column {one_line(header[lacking[0]], 40)!r}: give each row that cell"
+                    f"column {one_line(header[missing[0]], 40)!r}: give each row that cell"
                 )
             if width not in first_with_width and list(map(cell_text, cells)) != header:
                 first_with_width[width] = number
-            cells += [""] * (named - width)
+            cells += [""] * (header_width - width)
         yield number, cells
-    if (shortest := min(first_with_width, default=titled)) < titled:
-        left_out = one_line(", ".join(header[shortest:titled]), 60)
+    if (shortest := min(first_with_width, default=named_width)) < named_width:
+        left_out = one_line(", ".join(header[shortest:named_width]), 60)
         table.notes.append(f"Took the cells that rows leave out at their end as empty: {left_out}.")
-        if shortest < min(unreviewed, longest := max(first_with_width)):
+        if shortest < min(unreviewed_width, longest := max(first_with_width)):
             table.warnings.append(
                 f"{table.place(first_with_width[longest])} has {longest} cells and line "
-                f"{first_with_width[shortest]} has {shortest}; if a text was cut in two, {QUOTING}"
+                f"{first_with_width[shortest]} has {shortest}; if a text was cut in two, "
+                f"{_QUOTING_ADVICE}"
             )
 
 
-def _remedy(cells: list[str]) -> str:
-    """Say how to mend a row that does not fit the table."""
+def _width_remedy(cells: list[str]) -> str:
+    """Return advice on how to fix a row that has the wrong number of cells."""
     opens = next((at for at, cell in enumerate(cells) if cell.startswith("'")), len(cells))
     if any(cell.endswith("'") for cell in cells[opens + 1 :]):
         return "it has text in single quotes ('): save the file with double quotes (\")"
-    return QUOTING
+    return _QUOTING_ADVICE
 
 
 def _full_width(layout: Layout) -> int:
     """Return a full row's width, allowing a trailing separator on only the rows or the header."""
     widths = {len(cells) for cells in layout.body}
-    if len(widths) == 1 and len(layout.body) > 1 and min(widths) >= extent(layout.first_row):
+    if len(widths) == 1 and len(layout.body) > 1 and min(widths) >= used_width(layout.first_row):
         return min(widths)
     return len(layout.first_row)
 
 
-def _least_width(layout: Layout) -> int:
+def _min_width(layout: Layout) -> int:
     """Return the smallest width to accept, where rows commonly omit their last cells."""
     rows = len(layout.body)
     widths = Counter(map(len, layout.body))
     if not layout.has_header or min(widths, default=0) > len(layout.first_row):
         return len(layout.first_row)
-    enough = min(rows, max(2, COMMON_WIDTH_SHARE * rows))
+    enough = min(rows, max(2, _MIN_SHORT_ROW_SHARE * rows))
     common = [width for width, count in widths.items() if width > 1 and count >= enough]
-    return min([_unreviewed_width(layout.first_row), *common])
+    return min([_width_without_review_columns(layout.first_row), *common])
 
 
-def _unreviewed_width(header: list[str]) -> int:
+def _width_without_review_columns(header: list[str]) -> int:
     """Return the header's width without Mechanical Turk's review columns, if it has them."""
-    rest = extent(header) - len(REVIEW_COLUMNS)
-    is_batch = rest > 1 and list(map(name_key, header[rest : extent(header)])) == REVIEW_COLUMNS
-    return rest if is_batch else len(header)
-
-
-# Where two fit equally well the earlier wins: prose is likeliest to hold the comma.
-SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
+    rest = used_width(header) - len(_MTURK_REVIEW_COLUMNS)
+    has_review_columns = (
+        rest > 1 and list(map(name_key, header[rest : used_width(header)])) == _MTURK_REVIEW_COLUMNS
+    )
+    return rest if has_review_columns else len(header)
 
 
 @dataclass(frozen=True)
@@ -152,7 +166,7 @@ class _Reader:
                 yield number, row
                 number = first + reader.line_num
         except csv.Error as error:
-            cause = f"a quote is not closed where its cell ends; {QUOTING}"
+            cause = f"a quote is not closed where its cell ends; {_QUOTING_ADVICE}"
             if "field limit" in str(error):
                 cause = f"a cell is far over {MAX_ITEM_CHARS:,} characters, or a quote is open"
             raise _QuotingError(f"{self.file.name}, line {number}: {cause}") from None
@@ -179,19 +193,19 @@ def read_delimited(file: SourceFile, encoding: str | None, wanted: Wanted) -> Ta
     reader, layout = _best_reader(file, encoding, wanted)
     table = Table(file.name, "line")
     if len(layout.first_row) > 1 and reader.separator != ",":
-        name = SEPARATORS.get(reader.separator, repr(reader.separator))
+        name = _SEPARATOR_NAMES.get(reader.separator, repr(reader.separator))
         table.notes.append(f"Cells are separated by {name}.")
     if not reader.quote:
         table.notes.append("Quotes are kept as text: each line is a row, and they do not pair up.")
     elif reader.quote == "'":
         table.notes.append("Text is in single quotes.")
     with file.open() as stream:
-        has_a_mark = stream.read(3) == codecs.BOM_UTF8
+        has_bom = stream.read(3) == codecs.BOM_UTF8
     is_utf8 = codecs.lookup(encoding or "utf-8").name in ("utf-8", "utf-8-sig", "ascii")
     table.dialect = TextDialect(
-        file.suffix, reader.separator, reader.quote, reader.first_line, has_a_mark or not is_utf8
+        file.suffix, reader.separator, reader.quote, reader.first_line, has_bom or not is_utf8
     )
-    return fill(table, layout, _checked_rows(reader, layout, table), wanted)
+    return fill_from_grid(table, layout, _checked_rows(reader, layout, table), wanted)
 
 
 def _best_reader(file: SourceFile, encoding: str | None, wanted: Wanted) -> tuple[_Reader, Layout]:
@@ -199,7 +213,7 @@ def _best_reader(file: SourceFile, encoding: str | None, wanted: Wanted) -> tupl
     first_line = next(read_lines(file, encoding, ""))
     declared = re.fullmatch(r'"?sep=([^"\r\n])"?\s*', first_line, re.IGNORECASE)
     trials = []
-    for separator in declared[1] if declared else SEPARATORS:
+    for separator in declared[1] if declared else _SEPARATOR_NAMES:
         reader = _Reader(file, encoding, separator, first_line if declared else "")
         if separator == "\t" and _has_bare_quotes(read_lines(file, encoding)):
             reader = replace(reader, quote=None)
@@ -208,38 +222,40 @@ def _best_reader(file: SourceFile, encoding: str | None, wanted: Wanted) -> tupl
             layout = reader.layout(wanted)
         if layout:
             trials.append((reader, layout))
-        if layout and not _is_regular(layout) and _opens_a_cell("'", layout):
+        if layout and not _is_regular(layout) and _any_cell_starts_with("'", layout):
             single = replace(reader, quote="'")
             if (
                 (layout := single.layout(wanted))
                 and _is_regular(layout)
-                and _parses(single, layout)
+                and _head_parses_cleanly(single, layout)
             ):
                 trials.append((single, layout))
     if not trials:
         list(reader.rows())  # raises, if a broken quote is what hid the first row
         raise InputError(f"{file.name} is empty")
-    return max(trials, key=lambda trial: _fit(trial[1]))
+    return max(trials, key=lambda trial: _fit_score(trial[1]))
 
 
-def _fit(layout: Layout) -> tuple[bool, bool, int]:
+def _fit_score(layout: Layout) -> tuple[bool, bool, int]:
     """Return a sort key for how well a separator's layout fits the file."""
     width = len(layout.first_row)
-    return layout.found, width > 1, sum(len(cells) == width for cells in layout.body)
+    return layout.has_wanted_names, width > 1, sum(len(cells) == width for cells in layout.body)
 
 
 def _is_regular(layout: Layout) -> bool:
-    """Return whether the header has the wanted columns, and every first row has its width."""
-    return layout.found and all(len(cells) == len(layout.first_row) for cells in layout.body)
+    """Return whether the header has the wanted columns, and the first rows all have its width."""
+    return layout.has_wanted_names and all(
+        len(cells) == len(layout.first_row) for cells in layout.body
+    )
 
 
-def _opens_a_cell(quote: str, layout: Layout) -> bool:
+def _any_cell_starts_with(quote: str, layout: Layout) -> bool:
     return any(cell.startswith(quote) for _, cells in layout.head for cell in cells)
 
 
-def _parses(reader: _Reader, layout: Layout) -> bool:
+def _head_parses_cleanly(reader: _Reader, layout: Layout) -> bool:
     """Return whether the first rows have no quoting error, and no cell in other quotes."""
-    if _opens_a_cell('"', layout):
+    if _any_cell_starts_with('"', layout):
         return False
     try:
         next(row for row in reader.rows() if row[0] > layout.head[-1][0])
@@ -281,7 +297,7 @@ def _checked_rows(reader: _Reader, layout: Layout, table: Table) -> Iterator[Tex
         last = 0
         before = list[str]()
         for number, cells in reader.rows():
-            # Only a row that took several lines is looked at, once the next shows that it did.
+            # Check only rows that span several lines, which the next row's number reveals.
             if number > last + 1 > start + 1 and _looks_like_several_rows(before, reader.separator):
                 suspects.append(last)
             last = number
@@ -290,7 +306,7 @@ def _checked_rows(reader: _Reader, layout: Layout, table: Table) -> Iterator[Tex
         if last > start and _looks_like_several_rows(before, reader.separator):
             suspects.append(last)
 
-    yield from fitted_rows(watched_rows(), layout, table, reader.separator)
+    yield from _padded_rows(watched_rows(), layout, table, reader.separator)
     if suspects:
         table.warnings.append(
             f"{table.place(suspects[0])}: a quoted cell runs over lines that each look like a row "

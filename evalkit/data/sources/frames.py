@@ -8,7 +8,7 @@ from typing import Any
 import pandas
 import pyarrow
 
-from evalkit.data.sources.parquet import BATCH_ROWS, WHOLE_BATCH_ROWS, fill_from_arrow
+from evalkit.data.sources.parquet import MAX_BATCH_ROWS, MAX_WHOLE_BATCH_ROWS, fill_from_arrow
 from evalkit.data.sources.table import (
     BATCH_BYTES,
     NumberedRow,
@@ -35,13 +35,13 @@ def read_frame(frame: pandas.DataFrame, wanted: Wanted) -> Table:
         return table
     whole = _as_arrow(frame, table)
 
-    def with_their_rows() -> Iterator[tuple[list[NumberedRow], Any]]:
+    def batches_with_rows() -> Iterator[tuple[list[NumberedRow], Any]]:
         fitting = BATCH_BYTES * whole.num_rows // (whole.nbytes or 1)
-        for batch in whole.to_batches(max(min(fitting, BATCH_ROWS), 1)):
+        for batch in whole.to_batches(max(min(fitting, MAX_BATCH_ROWS), 1)):
             yield list(islice(rows, batch.num_rows)), batch
 
     table.arrow_schema = whole.schema
-    table.arrow_batches = with_their_rows()
+    table.arrow_batches = batches_with_rows()
     return table
 
 
@@ -57,23 +57,23 @@ def _as_arrow(frame: pandas.DataFrame, table: Table) -> Any:
     names = unique_keys(given, table.warnings.append)
     columns = [frame.iloc[:, position] for position in range(frame.shape[1])]
     columns += [index.get_level_values(n).to_series() for n in levels]
-    carried = {}
+    converted = {}
     as_text = []
     for name, column in zip(names, columns, strict=True):
         dtype = column.dtype.subtype if isinstance(column.dtype, pandas.SparseDtype) else None
-        carried[name] = (column if dtype is None else column.astype(dtype)).reset_index(drop=True)
-        if not _fits_arrow(carried[name]):
+        converted[name] = (column if dtype is None else column.astype(dtype)).reset_index(drop=True)
+        if not _fits_arrow(converted[name]):
             texts = text_cells(column.tolist(), ignore_notice)
             present = (
                 None if gone else text for text, gone in zip(texts, column.isna(), strict=True)
             )
-            carried[name] = pandas.Series(list(present), dtype=object)
+            converted[name] = pandas.Series(list(present), dtype=object)
             as_text.append(name)
     if as_text:
         named = listed(as_text, len(as_text))
         table.warnings.append(f"the values of {named} have no single type, and are written as text")
     index_names = names[frame.shape[1] :]
-    plain = pandas.DataFrame(carried)
+    plain = pandas.DataFrame(converted)
     if has_index:
         plain = plain.set_index(index_names)
         plain.index.names = [
@@ -85,28 +85,30 @@ def _as_arrow(frame: pandas.DataFrame, table: Table) -> Any:
 
 
 def _fits_arrow(column: pandas.Series) -> bool:
-    """Return whether Arrow holds each of a column's values as it is."""
+    """Return whether every value of a column converts to Arrow unchanged."""
     try:
         array = pyarrow.array(column, from_pandas=True)
         if column.dtype != object or array.type == pyarrow.string():
             return True
         pairs = zip(column, column.isna(), array.to_pylist(), strict=True)
-        return all(is_missing or _is_same(old, new) for old, is_missing, new in pairs)
+        return all(is_missing or _survives_arrow(old, new) for old, is_missing, new in pairs)
     except (pyarrow.ArrowException, ValueError, TypeError, OverflowError):
         return False
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def _survives_arrow(old: Any, new: Any) -> bool:
     """Return whether a value came back from Arrow equal. An array or tuple may be a list."""
     old = old.tolist() if hasattr(old, "tolist") else old
     if isinstance(old, list | tuple):
-        return isinstance(new, list) and len(old) == len(new) and all(map(_is_same, old, new))
+        return (
+            isinstance(new, list) and len(old) == len(new) and all(map(_survives_arrow, old, new))
+        )
     if isinstance(old, dict):
-        return old.keys() == new.keys() and all(_is_same(old[key], new[key]) for key in old)
+        return old.keys() == new.keys() and all(_survives_arrow(old[key], new[key]) for key in old)
     return isinstance(old, bool) == isinstance(new, bool) and bool(old == new)
 
 
-def read_hub(source: str, split: str | None, revision: str | None, wanted: Wanted) -> Table:
+def read_hub_dataset(source: str, split: str | None, revision: str | None, wanted: Wanted) -> Table:
     """Read `owner/name` or `owner/name:config` at one commit, which the table records."""
     import datasets
     import huggingface_hub.constants
@@ -117,7 +119,7 @@ def read_hub(source: str, split: str | None, revision: str | None, wanted: Wante
     try:
         # Asked first, because `datasets` falls back on any cached revision when it gets no answer.
         commit = huggingface_hub.dataset_info(name, revision=revision, timeout=30).sha
-        splits = _fetched(name, config or None, commit, split)
+        splits = _download_split(name, config or None, commit, split)
     except InputError:
         raise
     except Exception as error:  # these libraries share no base error
@@ -131,7 +133,7 @@ def read_hub(source: str, split: str | None, revision: str | None, wanted: Wante
     return table
 
 
-def _fetched(name: str, config: str | None, commit: str | None, split: str | None) -> Any:
+def _download_split(name: str, config: str | None, commit: str | None, split: str | None) -> Any:
     """Download only the chosen split's files. Given `split=`, `datasets` would fetch them all."""
     import datasets
 
@@ -149,7 +151,7 @@ def _fetched(name: str, config: str | None, commit: str | None, split: str | Non
     )
 
 
-def read_saved(folder: Path, split: str | None, wanted: Wanted) -> Table:
+def read_saved_dataset(folder: Path, split: str | None, wanted: Wanted) -> Table:
     """Read a folder that `save_to_disk` wrote as a table."""
     import datasets
 
@@ -173,6 +175,8 @@ def read_dataset(dataset: Any, name: str, split: str | None, wanted: Wanted) -> 
     table = Table(name, "row")
     names = [dataset.column_names[at] for at in table.choose(dataset.column_names, wanted)]
     chosen = dataset if wanted.whole else dataset.select_columns(list(dict.fromkeys(names)))
-    pieces = chosen.with_format("arrow").iter(WHOLE_BATCH_ROWS if wanted.whole else BATCH_ROWS)
+    pieces = chosen.with_format("arrow").iter(
+        MAX_WHOLE_BATCH_ROWS if wanted.whole else MAX_BATCH_ROWS
+    )
     batches = (batch for piece in pieces for batch in piece.to_batches())
     return fill_from_arrow(table, dataset.features.arrow_schema, batches, chosen.features.to_dict())

@@ -1,4 +1,7 @@
-"""Choose the reader for a source, which may be compressed or an OpenAI batch file."""
+"""Open any source as a table: unpack it if it is compressed, and choose its reader.
+
+This module also recognizes OpenAI batch files, and extracts the text of their requests.
+"""
 
 import bz2
 import gzip
@@ -45,8 +48,8 @@ COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
     ".xz": lzma.open,
 }
 # Any file may unpack to this size, and a larger one to this many times its own.
-UNPACKED_BYTES = 100_000_000
-UNPACKED_RATIO = 100
+MAX_UNPACKED_BYTES = 100_000_000
+MAX_UNPACKED_RATIO = 100
 
 _DOCUMENTATION = re.compile(r"read_?me|licen[cs]e|copying|notice|citation|changelog", re.IGNORECASE)
 # zipfile raises RuntimeError for a method that it lacks, and ValueError for a damaged offset.
@@ -60,9 +63,15 @@ _DAMAGE_ERRORS = (
     zipfile.BadZipFile,
 )
 
+BODY = "body"
+CUSTOM_ID = "custom_id"
 
-def source_file(path: Path) -> SourceFile:
-    """Return the file at the path, or the one packed in it after checking that it unpacks."""
+_BODY_KEY = re.compile(r'"body"\s*:\s*\{')
+_BATCH_FILE_PEEK_LINES = 10
+
+
+def _source_file(path: Path) -> SourceFile:
+    """Return the file at the path, or the file packed in it, after checking that it unpacks."""
     suffix = path.suffix.lower()
     inner = Path(path.stem).suffix.lower()
     if {suffix, inner} & {".tar", ".tgz"}:
@@ -74,7 +83,7 @@ def source_file(path: Path) -> SourceFile:
             file = _zipped_table(path, inner)
         else:
             file = SourceFile(path, path.name, inner, partial(COMPRESSIONS[suffix], path))
-        _verify(file)
+        _check_unpacks(file)
     except PermissionError as error:
         raise InputError(f"{path.name} cannot be read: {error.strerror}") from None
     except _DAMAGE_ERRORS as error:
@@ -85,7 +94,7 @@ def source_file(path: Path) -> SourceFile:
     return file
 
 
-def unpacked(file: SourceFile) -> SourceFile:
+def _as_plain_file(file: SourceFile) -> SourceFile:
     """Return a plain file for formats that need random access, unpacking it if necessary.
 
     The temporary copy is deleted once the returned object is garbage-collected.
@@ -103,19 +112,19 @@ def unpacked(file: SourceFile) -> SourceFile:
     return copy
 
 
-def _verify(file: SourceFile) -> None:
+def _check_unpacks(file: SourceFile) -> None:
     """Read a packed file to its end, to check its size and its checksum.
 
     The checksum comes last, so without this pass damage would show as a fault in some row.
     """
-    limit = max(UNPACKED_BYTES, UNPACKED_RATIO * file.path.stat().st_size)
+    limit = max(MAX_UNPACKED_BYTES, MAX_UNPACKED_RATIO * file.path.stat().st_size)
     size = 0
     with file.open() as stream:
         while chunk := stream.read(1 << 20):
             size += len(chunk)
             if size > limit:
                 raise InputError(
-                    f"{file.name} unpacks to over {UNPACKED_RATIO} times its size: "
+                    f"{file.name} unpacks to over {MAX_UNPACKED_RATIO} times its size: "
                     "if you trust it, unpack it yourself"
                 )
     if not size:
@@ -123,12 +132,13 @@ def _verify(file: SourceFile) -> None:
 
 
 def _zipped_table(path: Path, inner_suffix: str) -> SourceFile:
+    """Return the one table in a zip archive, ignoring hidden files and documentation."""
     with zipfile.ZipFile(path) as archive:
         entries = [entry for entry in archive.infolist() if _is_visible_file(entry)]
     data = [
-        entry for entry in entries if not _DOCUMENTATION.fullmatch(_name(entry).stem)
+        entry for entry in entries if not _DOCUMENTATION.fullmatch(_entry_path(entry).stem)
     ] or entries
-    tables = [entry for entry in data if kind_of_suffix(_name(entry).suffix)]
+    tables = [entry for entry in data if kind_of_suffix(_entry_path(entry).suffix)]
     if not data:
         raise InputError(f"{path.name} is empty")
     if len(candidates := tables or data) > 1:
@@ -141,16 +151,18 @@ def _zipped_table(path: Path, inner_suffix: str) -> SourceFile:
     if entry.flag_bits & 1:
         raise InputError(f"{path.name} has a password: unpack it, and name the file in it")
     name = f"{path.name} ({one_line(entry.filename, 80)})"
-    suffix = _name(entry).suffix.lower() or inner_suffix
+    suffix = _entry_path(entry).suffix.lower() or inner_suffix
     return SourceFile(path, name, suffix, partial(_open_entry, path, entry))
 
 
-def _name(entry: zipfile.ZipInfo) -> PurePosixPath:
+def _entry_path(entry: zipfile.ZipInfo) -> PurePosixPath:
     return PurePosixPath(entry.filename.replace("\\", "/"))  # as some Windows programs write it
 
 
 def _is_visible_file(entry: zipfile.ZipInfo) -> bool:
-    return not entry.filename.endswith(("/", "\\")) and not any(map(is_hidden, _name(entry).parts))
+    return not entry.filename.endswith(("/", "\\")) and not any(
+        map(is_hidden, _entry_path(entry).parts)
+    )
 
 
 def _open_entry(path: Path, entry: zipfile.ZipInfo) -> IO[bytes]:
@@ -173,18 +185,19 @@ def open_table(
         return _read_object(source, wanted, sheet, split)
     path = Path(source).expanduser()
     if (kind := _kind_of_path(path, source)) == "file":
-        return _read_file(source_file(path), wanted, encoding, sheet, split)
+        return _read_file(_source_file(path), wanted, encoding, sheet, split)
     _check_options(kind, wanted, sheet, split)
     if kind == "folder":
         return read_folder(path, encoding, split, wanted)
-    from evalkit.data.sources.frames import read_hub, read_saved
+    from evalkit.data.sources.frames import read_hub_dataset, read_saved_dataset
 
     if kind == "saved":
-        return read_saved(path, split, wanted)
-    return read_hub(str(source), split, revision, wanted)
+        return read_saved_dataset(path, split, wanted)
+    return read_hub_dataset(str(source), split, revision, wanted)
 
 
 def _check_options(kind: str, wanted: Wanted, sheet: str | None, split: str | None) -> None:
+    """Raise InputError for an option that does not apply to this kind of source."""
     if sheet is not None and kind != "workbook":
         raise InputError("--sheet applies only to a workbook")
     if split is not None and kind not in ("hub", "saved", "Dataset", "folder", "json"):
@@ -196,6 +209,7 @@ def _check_options(kind: str, wanted: Wanted, sheet: str | None, split: str | No
 def _read_file(
     file: SourceFile, wanted: Wanted, encoding: str | None, sheet: str | None, split: str | None
 ) -> Table:
+    """Read a file with the reader for its format."""
     kind = _kind_of_file(file, encoding, wanted)
     _check_options(kind, wanted, sheet, split)
     match kind:
@@ -208,8 +222,8 @@ def _read_file(
         case "parquet":
             from evalkit.data.sources.parquet import read_parquet
 
-            return read_parquet(unpacked(file), wanted)
-    return read_spreadsheet(unpacked(file), sheet, wanted)
+            return read_parquet(_as_plain_file(file), wanted)
+    return read_spreadsheet(_as_plain_file(file), sheet, wanted)
 
 
 def _read_object(source: Any, wanted: Wanted, sheet: str | None, split: str | None) -> Table:
@@ -233,13 +247,14 @@ def _read_object(source: Any, wanted: Wanted, sheet: str | None, split: str | No
     )
 
 
-def _kind_of_path(path: Path, typed: object) -> str:
+def _kind_of_path(path: Path, given: object) -> str:
+    """Return "saved", "folder", "hub" or "file". `given` is the path as the user passed it."""
     if path.is_dir():
         if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
             return "saved"
         return "folder"
     if not path.exists():
-        if isinstance(typed, str) and _is_hub_name(typed):
+        if isinstance(given, str) and _is_hub_name(given):
             return "hub"
         raise InputError(f"{path} does not exist{_missing_file_hint(path)}")
     if not path.is_file():
@@ -253,6 +268,7 @@ def _kind_of_path(path: Path, typed: object) -> str:
 
 
 def _kind_of_file(file: SourceFile, encoding: str | None, wanted: Wanted) -> str:
+    """Return a key of FILE_KINDS by the file's suffix, or "fasttext" by its content."""
     if kind := kind_of_suffix(file.suffix):
         return "fasttext" if kind == "delimited" and is_fasttext(file, encoding, wanted) else kind
     with suppress(InputError):  # under an unknown ending it may not be text at all
@@ -274,30 +290,24 @@ def _is_hub_name(name: str) -> bool:
 
 
 def _missing_file_hint(path: Path) -> str:
+    """Return the end of the message for a missing file, such as a similar name beside it."""
     neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
     if nearest := get_close_matches(path.name, neighbours, n=1, cutoff=0.7):
         return f"; did you mean {path.with_name(nearest[0])}?"
     return "" if path.suffix else "; a hub data set is named owner/name"
 
 
-BODY = "body"
-CUSTOM_ID = "custom_id"
-
-_A_REQUESTS_KEY = re.compile(r'"body"\s*:\s*\{')
-_LINES = 10
-
-
 def first_request(source: object, encoding: str | None) -> tuple[Body, str] | None:
-    """Return a batch file's first body and its place, or None if the source is no batch file."""
+    """Return a batch file's first request body and its place, or None for any other source."""
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     if (
         not path
         or not path.is_file()
-        or kind_of_suffix((file := source_file(path)).suffix) != "json"
+        or kind_of_suffix((file := _source_file(path)).suffix) != "json"
     ):
         return None
     # Any other JSON is left unparsed, since reading it may need the user's columns or split.
-    if not any(map(_A_REQUESTS_KEY.search, islice(read_lines(file, encoding), _LINES))):
+    if not any(map(_BODY_KEY.search, islice(read_lines(file, encoding), _BATCH_FILE_PEEK_LINES))):
         return None
     table = open_table(source, Wanted(["0"], whole=True), encoding=encoding)
     for number, values in table.rows:
@@ -306,25 +316,28 @@ def first_request(source: object, encoding: str | None) -> tuple[Body, str] | No
             return None
         if "messages" not in record[BODY] and not record.keys() >= {CUSTOM_ID, "url"}:
             return None
-        _split(record[BODY], table, number)
+        _split_request(record[BODY], table, number)
         return record[BODY], table.place(number)
     return None
 
 
-def as_items(table: Table) -> Table:
+def with_request_texts(table: Table) -> Table:
     """Replace a table's first column, of bodies, with the text of each one's last user message."""
     table.columns[0] = "text"
-    table.rows = _items(table.rows, table)
+    table.rows = _request_rows(table.rows, table)
     return table
 
 
-def _items(rows: Iterable[NumberedRow], table: Table) -> Iterator[NumberedRow]:
-    """Yield the rows with their items' text. Raises InputError at a request unlike the first."""
+def _request_rows(rows: Iterable[NumberedRow], table: Table) -> Iterator[NumberedRow]:
+    """Yield the rows with each body replaced by its text.
+
+    Raises InputError at a request that differs from the first in more than that text.
+    """
     first: tuple[int, Body] | None = None
     for number, (body, *others) in rows:
-        rest, text = _split(body, table, number)
+        rest, text = _split_request(body, table, number)
         first = first or (number, rest)
-        if key := _difference(first[1], rest):
+        if key := _first_difference(first[1], rest):
             raise InputError(
                 f"{table.place(number)} differs from {table.unit} {first[0]} in "
                 f"{one_line(key, 80)}, and only the last user message may differ: give each kind "
@@ -333,14 +346,15 @@ def _items(rows: Iterable[NumberedRow], table: Table) -> Iterator[NumberedRow]:
         yield number, [Verbatim(text), *others]
 
 
-def _split(body: Any, table: Table, number: int) -> tuple[Body, str]:
+def _split_request(body: Any, table: Table, number: int) -> tuple[Body, str]:
+    """Return a request body without its last user message's text, and that text."""
     try:
         return without_the_item(body)
     except ValueError as error:
         raise InputError(f"{table.place(number)}: {error}") from None
 
 
-def _difference(first: Body, other: Body) -> str | None:
+def _first_difference(first: Body, other: Body) -> str | None:
     """Name the first part in which two bodies differ. The order of a schema's properties counts."""
     for key in first | other:
         old = first.get(key)
@@ -351,12 +365,14 @@ def _difference(first: Body, other: Body) -> str | None:
                 for at in range(len(old or ()))
                 if first[key][at] != other[key][at]
             )
-        if old != new or (key == "response_format" and _properties(old) != _properties(new)):
+        if old != new or (
+            key == "response_format" and _schema_property_names(old) != _schema_property_names(new)
+        ):
             return key
     return None
 
 
-def _properties(response_format: Any) -> list[str]:
+def _schema_property_names(response_format: Any) -> list[str]:
     with suppress(LookupError, TypeError):
         return list(response_format["json_schema"]["schema"]["properties"])
     return []

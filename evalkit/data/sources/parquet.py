@@ -1,4 +1,7 @@
-"""Read Parquet files and Arrow batches, and convert between Arrow's columns and Python's values."""
+"""Read Parquet files, folders of them, and Arrow batches.
+
+This module also converts Arrow arrays to Python values and back, for the writers.
+"""
 
 import json
 import re
@@ -28,14 +31,32 @@ from evalkit.data.sources.table import (
     choose_split,
     ignore_notice,
     plain_file,
-    refuse_split,
+    require_no_split,
     text_cells,
 )
 from evalkit.errors import InputError
 
 # A batch's size in bytes is known only once it is read, so a whole source is read in small ones.
-WHOLE_BATCH_ROWS = 64
-BATCH_ROWS = 1024
+MAX_WHOLE_BATCH_ROWS = 64
+MAX_BATCH_ROWS = 1024
+
+_MISSING_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+SPARK_SCHEMA_KEY = b"org.apache.spark.sql.parquet.row.metadata"  # a key of the footer
+
+_MIXED = "values that have no single Parquet type are written as text"
+_OUT_OF_RANGE = "times beyond any calendar are written as text, with their stored number"
+_MAX_NESTING_DEPTH = 30
+_SCALAR_TYPES = {
+    bool: pyarrow.bool_(),
+    float: pyarrow.float64(),
+    str: pyarrow.string(),
+    date: pyarrow.date32(),
+    datetime: pyarrow.timestamp("us"),
+    time: pyarrow.time64("us"),
+    timedelta: pyarrow.duration("us"),
+}
+_INTEGER_TYPES = {"small": pyarrow.int64(), "large": pyarrow.int64(), "unsigned": pyarrow.uint64()}
 
 
 def fill_from_arrow(
@@ -50,22 +71,22 @@ def fill_from_arrow(
     if named := [name for name in classes if classes[name]]:
         table.notes.append(f"Replaced the class numbers in {', '.join(named)} with their names.")
 
-    def with_their_rows() -> Iterator[tuple[list[NumberedRow], Any]]:
+    def batches_with_rows() -> Iterator[tuple[list[NumberedRow], Any]]:
         first = 0
         for batch in batches:
-            columns = [_values(batch, name, classes[name], table) for name in names]
+            columns = [_column_values(batch, name, classes[name], table) for name in names]
             yield list(enumerate(zip(*columns, strict=True), first)), batch
             first += batch.num_rows
 
     if table.header is None:
-        table.rows = chain.from_iterable(rows for rows, _ in with_their_rows())
+        table.rows = chain.from_iterable(rows for rows, _ in batches_with_rows())
     else:
         table.arrow_schema = schema
-        table.arrow_batches = with_their_rows()
+        table.arrow_batches = batches_with_rows()
     return table
 
 
-def _values(batch: Any, name: str, class_names: list[str], table: Table) -> list[Any]:
+def _column_values(batch: Any, name: str, class_names: list[str], table: Table) -> list[Any]:
     """Return a column's values, with each `ClassLabel` integer replaced by its name."""
     try:
         values: list[Any] = batch.column(name).to_pylist()
@@ -86,6 +107,7 @@ def _class_names(feature: Any) -> list[str]:
 
 
 def _class_name(value: Any, names: list[str]) -> Any:
+    """Replace a class number, or each in a list, with its name."""
     if isinstance(value, list):
         return [_class_name(member, names) for member in value]
     if not isinstance(value, int):
@@ -93,11 +115,6 @@ def _class_name(value: Any, names: list[str]) -> Any:
     if value >= len(names):
         raise InputError(f"the class number {value} has no name: the source names {len(names)}")
     return names[value] if value >= 0 else None  # -1 marks a row whose label is withheld
-
-
-_MISSING_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-
-SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"  # a key of the footer
 
 
 @dataclass(frozen=True)
@@ -128,10 +145,12 @@ def read_parquet(file: SourceFile, wanted: Wanted) -> Table:
     """Read a Parquet file as a table, a batch at a time."""
     with (part := _Part(file)).open() as opened:
         table = Table(file.name, "row", stored_rows=opened.metadata.num_rows)
-    return _read(table, [part], wanted)
+    return _fill_from_parts(table, [part], wanted)
 
 
-def read_parts(folder: Path, paths: list[Path], split: str | None, wanted: Wanted) -> Table:
+def read_parquet_folder(
+    folder: Path, paths: list[Path], split: str | None, wanted: Wanted
+) -> Table:
     """Read the Parquet files below a folder as one table, in the order of their numbers."""
     name = folder.resolve().name
     if (folder / "_delta_log").is_dir() or any(folder.glob("metadata/*.metadata.json")):
@@ -140,11 +159,11 @@ def read_parts(folder: Path, paths: list[Path], split: str | None, wanted: Wante
             "export it as Parquet"
         )
     by_split: dict[str | None, list[Path]] = {}
-    paths = sorted(paths, key=_natural_order)
+    paths = sorted(paths, key=_part_order)
     for path in paths:
         by_split.setdefault(_split_of(path.relative_to(folder)), []).append(path)
     if None in by_split:
-        refuse_split(split, name)
+        require_no_split(split, name)
     else:
         split = choose_split(list(map(str, by_split)), split, name)
         name = f"{name} (split {split})"
@@ -153,10 +172,11 @@ def read_parts(folder: Path, paths: list[Path], split: str | None, wanted: Wante
         _Part(plain_file(path, f"{name}, {path.name}"), _partition_of(path.relative_to(folder)))
         for path in paths
     ]
-    return _read(Table(name, "row"), parts, wanted)
+    return _fill_from_parts(Table(name, "row"), parts, wanted)
 
 
-def _natural_order(path: Path) -> list[str]:
+def _part_order(path: Path) -> list[str]:
+    """Return a sort key that compares the numbers in a path by value."""
     return [
         piece.zfill(30) if piece.isdigit() else piece for piece in re.split(r"(\d+)", str(path))
     ]
@@ -169,44 +189,45 @@ def _split_of(path: Path) -> str | None:
 
 
 def _partition_of(path: Path) -> dict[str, str | None]:
+    """Return the column values that the path's folders named key=value give."""
     pairs = (name.split("=", 1) for name in path.parts[:-1] if "=" in name)
     return {
         unquote(key): None if text == _MISSING_PARTITION else unquote(text) for key, text in pairs
     }
 
 
-def _read(table: Table, parts: list[_Part], wanted: Wanted) -> Table:
+def _fill_from_parts(table: Table, parts: list[_Part], wanted: Wanted) -> Table:
     """Fill a table from the parts, reading only the wanted columns unless rows are wanted whole."""
     unit = _int96_unit(parts, table)
     schema = _joined_schema(parts, unit, table.name)
     chosen = dict.fromkeys(table.choose(schema.names, wanted))
-    read = schema if wanted.whole else pyarrow.schema([schema.field(at) for at in chosen])
+    read_schema = schema if wanted.whole else pyarrow.schema([schema.field(at) for at in chosen])
 
     def batches() -> Iterator[Any]:
         for part in parts:
             with part.open(unit) as opened:
-                for batch in _batches(opened, None if wanted.whole else read.names):
+                for batch in _read_batches(opened, None if wanted.whole else read_schema.names):
                     yield (
                         batch
                         if len(parts) == 1 and not part.partition
-                        else _fitted(batch, part, read)
+                        else _conform_to_schema(batch, part, read_schema)
                     )
 
     # Files from the hub carry the names of their classes here.
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    return fill_from_arrow(table, schema, batches(), described.get("info", {}).get("features", {}))
+    metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    return fill_from_arrow(table, schema, batches(), metadata.get("info", {}).get("features", {}))
 
 
-def _batches(opened: Any, columns: list[str] | None) -> Iterator[Any]:
-    """Yield a file's batches. Each has as many rows as the size of the one before allows."""
-    most_rows = BATCH_ROWS if columns else WHOLE_BATCH_ROWS
+def _read_batches(opened: Any, columns: list[str] | None) -> Iterator[Any]:
+    """Yield a file's batches, sizing each from the last so that it stays near BATCH_BYTES."""
+    max_rows = MAX_BATCH_ROWS if columns else MAX_WHOLE_BATCH_ROWS
     rows = 1
     for group in range(opened.num_row_groups):
         for batch in opened.iter_batches(rows, [group], columns, use_threads=False):
             # Every batch has a whole dictionary, however few its rows.
             plain = (c for c in batch.columns if not isinstance(c, pyarrow.DictionaryArray))
             row_bytes = sum(column.get_total_buffer_size() for column in plain) / batch.num_rows
-            rows = max(min(int(BATCH_BYTES / (row_bytes or 1)), 4 * rows, most_rows), 1)
+            rows = max(min(int(BATCH_BYTES / (row_bytes or 1)), 4 * rows, max_rows), 1)
             opened.reader.set_batch_size(rows)
             yield batch
 
@@ -231,13 +252,13 @@ def _joined_schema(parts: list[_Part], int96_unit: str, name: str) -> Any:
         schema = (
             schema if key in schema.names else schema.append(pyarrow.field(key, pyarrow.string()))
         )
-    if parts[1:] and (described := schema.pandas_metadata):  # a range describes only its own part
-        described["index_columns"] = [c for c in described["index_columns"] if isinstance(c, str)]
-        schema = schema.with_metadata(schema.metadata | {b"pandas": json.dumps(described)})
+    if parts[1:] and (metadata := schema.pandas_metadata):  # a range describes only its own part
+        metadata["index_columns"] = [c for c in metadata["index_columns"] if isinstance(c, str)]
+        schema = schema.with_metadata(schema.metadata | {b"pandas": json.dumps(metadata)})
     return schema
 
 
-def _fitted(batch: Any, part: _Part, schema: Any) -> Any:
+def _conform_to_schema(batch: Any, part: _Part, schema: Any) -> Any:
     """Return a part's batch with the joined schema's columns and types."""
     columns = [
         batch.column(name).cast(kind)
@@ -258,10 +279,10 @@ def _int96_unit(parts: list[_Part], table: Table) -> str:
     """
     overflows = False
     with_nanoseconds = dict[str, None]()
-    is_sparks = False
+    is_from_spark = False
     for part in parts:
         with part.open("us") as coarse, part.open("ns") as fine:
-            is_sparks |= SPARK_SCHEMA in (coarse.metadata.metadata or {})
+            is_from_spark |= SPARK_SCHEMA_KEY in (coarse.metadata.metadata or {})
             leaves = (coarse.schema.column(n) for n in range(len(coarse.schema)))
             paths = [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
             names = [
@@ -271,7 +292,7 @@ def _int96_unit(parts: list[_Part], table: Table) -> str:
             ]
             for group in range(coarse.num_row_groups if names else 0):
                 both = (
-                    opened.iter_batches(BATCH_ROWS, [group], names) for opened in (coarse, fine)
+                    opened.iter_batches(MAX_BATCH_ROWS, [group], names) for opened in (coarse, fine)
                 )
                 for in_us, in_ns in zip(*both, strict=True):
                     for name, us, ns in zip(
@@ -285,7 +306,7 @@ def _int96_unit(parts: list[_Part], table: Table) -> str:
             f"times in {', '.join(with_nanoseconds)} are cut to microseconds, since the file also "
             "has dates that nanoseconds cannot hold"
         )
-    return "us" if overflows or (is_sparks and not with_nanoseconds) else "ns"
+    return "us" if overflows or (is_from_spark and not with_nanoseconds) else "ns"
 
 
 def _can_cast(array: Any, kind: Any) -> bool:
@@ -294,21 +315,6 @@ def _can_cast(array: Any, kind: Any) -> bool:
     except pyarrow.ArrowInvalid:
         return False
     return True
-
-
-_MIXED = "values that have no single Parquet type are written as text"
-_OUT_OF_RANGE = "times beyond any calendar are written as text, with their stored number"
-_DEEPEST = 30
-_SCALARS = {
-    bool: pyarrow.bool_(),
-    float: pyarrow.float64(),
-    str: pyarrow.string(),
-    date: pyarrow.date32(),
-    datetime: pyarrow.timestamp("us"),
-    time: pyarrow.time64("us"),
-    timedelta: pyarrow.duration("us"),
-}
-_INTEGERS = {"small": pyarrow.int64(), "large": pyarrow.int64(), "unsigned": pyarrow.uint64()}
 
 
 def python_values(array: Any, notice: Notice) -> list[Any]:
@@ -384,10 +390,10 @@ class TypeFinder:
         self._kind: Any = None
 
     def add(self, values: Iterable[Any]) -> None:
-        """Take more of the column's values."""
+        """Widen the type, if necessary, to hold these values too."""
         for value in values:
-            if (kind := _kind_of(value, _DEEPEST)) != self._kind:
-                self._kind = _merged(self._kind, kind)
+            if (kind := _kind_of(value, _MAX_NESTING_DEPTH)) != self._kind:
+                self._kind = _merge_kinds(self._kind, kind)
 
     def arrow_type(self, notice: Notice) -> Any:
         """Return the type. It is text, with a notice, if no other holds every value."""
@@ -405,7 +411,7 @@ def _kind_of(value: Any, depth: int) -> Any:
         case None:
             return None
         case str():
-            return str if value.isascii() or not _is_broken(value) else object
+            return str if value.isascii() or not _has_surrogates(value) else object
         case bool():
             return bool
         case int():
@@ -415,26 +421,30 @@ def _kind_of(value: Any, depth: int) -> Any:
         case list() if depth:
             kind = None
             for member in value:
-                kind = _merged(kind, _kind_of(member, depth - 1))
+                kind = _merge_kinds(kind, _kind_of(member, depth - 1))
             return object if kind is object else [kind]
-        case dict() if depth and value and not any(map(_is_broken, value)):
+        case dict() if depth and value and not any(map(_has_surrogates, value)):
             kinds = {key: _kind_of(member, depth - 1) for key, member in value.items()}
             return object if object in kinds.values() else kinds
-    return type(value) if type(value) in _SCALARS and not getattr(value, "tzinfo", None) else object
+    return (
+        type(value)
+        if type(value) in _SCALAR_TYPES and not getattr(value, "tzinfo", None)
+        else object
+    )
 
 
-def _is_broken(text: str) -> bool:
+def _has_surrogates(text: str) -> bool:
     return len(text.encode(errors="ignore").decode()) != len(text)
 
 
-def _merged(first: Any, second: Any) -> Any:
+def _merge_kinds(first: Any, second: Any) -> Any:
     """Return the kind that holds the values of both kinds exactly."""
     if first is None or second is None or first == second:
         return first or second
     if isinstance(first, list) and isinstance(second, list):
-        return object if (kind := _merged(first[0], second[0])) is object else [kind]
+        return object if (kind := _merge_kinds(first[0], second[0])) is object else [kind]
     if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
-        kinds = {key: _merged(first[key], second[key]) for key in first}
+        kinds = {key: _merge_kinds(first[key], second[key]) for key in first}
         return object if object in kinds.values() else kinds
     for narrow, wide in (("small", "large"), ("small", float), (date, datetime)):
         if (first, second) in ((narrow, wide), (wide, narrow)):
@@ -443,11 +453,12 @@ def _merged(first: Any, second: Any) -> Any:
 
 
 def _arrow_type(kind: Any) -> Any:
+    """Return the Arrow type for a kind, as `_kind_of` describes it."""
     if isinstance(kind, list):
         return pyarrow.list_(_arrow_type(kind[0]))
     if isinstance(kind, dict):
         return pyarrow.struct([(key, _arrow_type(inner)) for key, inner in kind.items()])
-    return pyarrow.string() if kind is None else (_SCALARS | _INTEGERS)[kind]
+    return pyarrow.string() if kind is None else (_SCALAR_TYPES | _INTEGER_TYPES)[kind]
 
 
 def arrow_array(values: Sequence[Any], kind: Any) -> Any:
@@ -455,6 +466,6 @@ def arrow_array(values: Sequence[Any], kind: Any) -> Any:
     if kind == pyarrow.string():
         texts = zip(values, text_cells(values, ignore_notice), strict=True)
         values = [None if value is None else text for value, text in texts]
-    elif kind == _SCALARS[datetime]:  # a workbook gives a midnight as its date
+    elif kind == _SCALAR_TYPES[datetime]:  # a workbook gives a midnight as its date
         values = [datetime.combine(v, time()) if type(v) is date else v for v in values]
     return pyarrow.array(values, kind)

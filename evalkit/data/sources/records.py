@@ -1,4 +1,8 @@
-"""Reading JSON and JSON Lines. A nested value is a column with a dotted name, as `data.text`."""
+"""Read JSON and JSON Lines, whose rows may be objects or lists.
+
+A JSON document may hold several splits, or have one of the layouts that pandas writes. A nested
+value is a column with a dotted name, such as `data.text`.
+"""
 
 import json
 import math
@@ -19,29 +23,34 @@ from evalkit.data.sources.table import (
     choose_split,
     name_key,
     read_lines,
-    refuse_split,
+    require_no_split,
 )
 from evalkit.errors import InputError
 from evalkit.text import one_line, unique_name
 
-PAIR = ["text", "label"]
+_PAIR_COLUMNS = ["text", "label"]
+
+Record = dict[str, Any]
+NumberedValues = Iterable[tuple[int, Any]]
+
+_FLOAT_DIGITS = 17
 
 
-def is_pair(value: object) -> bool:
-    """Return whether a value is a list with a text in it, and so not a span or a vector."""
+def _is_list_row(value: object) -> bool:
+    """Return whether a value is a list that contains a string, unlike a span or a vector."""
     return isinstance(value, list) and any(isinstance(cell, str) for cell in value)
 
 
-def fill_pairs(table: Table, values: Iterable[tuple[int, Any]], wanted: Wanted) -> Table:
+def _fill_from_lists(table: Table, values: Iterable[tuple[int, Any]], wanted: Wanted) -> Table:
     """Fill the table from rows that are lists. The first is a header if it has the wanted names."""
     rest = iter(values)
     number, first = next(rest)
     names = [cell_text(cell) if isinstance(cell, str) else "" for cell in first]
-    if wanted.header and (wanted.names or set(PAIR)) <= set(map(name_key, names)):
+    if wanted.header and (wanted.names or set(_PAIR_COLUMNS)) <= set(map(name_key, names)):
         table.notes.append(f"Took {table.unit} {number} as the header.")
     else:
         rest = chain([(number, first)], rest)
-        names = PAIR if len(first) == len(PAIR) else [""] * len(first)
+        names = _PAIR_COLUMNS if len(first) == len(_PAIR_COLUMNS) else [""] * len(first)
         if wanted.names - set(names):
             raise InputError(
                 f"{table.name} holds lists of {len(first)} values without names: "
@@ -57,6 +66,7 @@ def fill_pairs(table: Table, values: Iterable[tuple[int, Any]], wanted: Wanted) 
 def _list_rows(
     values: Iterable[tuple[int, Any]], width: int, table: Table
 ) -> Iterator[NumberedRow]:
+    """Yield the wanted cells of each row, which must be a list of `width` values."""
     for number, value in values:
         if not isinstance(value, list) or len(value) != width:
             raise InputError(
@@ -65,18 +75,14 @@ def _list_rows(
         yield number, table.picked(value)
 
 
-Record = dict[str, Any]
-Numbered = Iterable[tuple[int, Any]]
-
-_DIGITS_OF_A_FLOAT = 17
-
-
-def find_rows(document: Any, name: str, split: str | None, wanted: Wanted) -> tuple[str, list[Any]]:
+def _find_rows(
+    document: Any, name: str, split: str | None, wanted: Wanted
+) -> tuple[str, list[Any]]:
     """Return a JSON document's table name, which includes any chosen split, and its rows."""
-    splits = _splits(document, wanted) if isinstance(document, dict) else []
+    splits = _possible_splits(document, wanted) if isinstance(document, dict) else []
     if split is None and splits:
-        wrapped = [key for key in splits if _holds_objects(document[key])]
-        if _is_table(document, wanted):
+        wrapped = [key for key in splits if _is_list_of_objects(document[key])]
+        if _has_wanted_key(document, wanted):
             splits = []
         elif len(wrapped) == 1 and (
             splits == wrapped or _may_have_columns(document[wrapped[0]][0], wanted)
@@ -85,30 +91,34 @@ def find_rows(document: Any, name: str, split: str | None, wanted: Wanted) -> tu
         elif any("." in column for column in wanted.names) and not wrapped:
             splits = []  # one record, whose dotted columns no pair can have
     if not splits:
-        refuse_split(split, name)
-        return name, _listed(document, wanted)
+        require_no_split(split, name)
+        return name, _document_rows(document, wanted)
     split = choose_split(splits, split, name)
-    return f"{name} (split {split})", _listed(document[split], wanted)
+    return f"{name} (split {split})", _document_rows(document[split], wanted)
 
 
-def _splits(document: dict[str, Any], wanted: Wanted) -> list[str]:
+def _possible_splits(document: dict[str, Any], wanted: Wanted) -> list[str]:
     """Return the keys of the document whose values could each be a table."""
     if _is_pandas_split(document):
         return []
     return [
         key
         for key, part in document.items()
-        if (isinstance(part, list) and part and is_pair(part[0]))
-        or _holds_objects(part)
-        or (_is_table(part, wanted) and all(isinstance(column, list) for column in part.values()))
+        if (isinstance(part, list) and part and _is_list_row(part[0]))
+        or _is_list_of_objects(part)
+        or (
+            _has_wanted_key(part, wanted)
+            and all(isinstance(column, list) for column in part.values())
+        )
     ]
 
 
-def _holds_objects(part: Any) -> bool:
+def _is_list_of_objects(part: Any) -> bool:
     return isinstance(part, list) and bool(part) and isinstance(part[0], dict)
 
 
-def _is_table(part: Any, wanted: Wanted) -> bool:
+def _has_wanted_key(part: Any, wanted: Wanted) -> bool:
+    """Return whether a value is an object with a key named like one of the wanted columns."""
     return isinstance(part, dict) and bool(wanted.names & set(map(name_key, part)))
 
 
@@ -145,7 +155,7 @@ def _with_index(records: list[Record], index: Sequence[Any]) -> list[Any]:
     return rows
 
 
-def _listed(document: Any, wanted: Wanted) -> list[Any]:
+def _document_rows(document: Any, wanted: Wanted) -> list[Any]:
     """Return a document's rows, whether it is stored by row, by column or as one record."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
@@ -157,9 +167,15 @@ def _listed(document: Any, wanted: Wanted) -> list[Any]:
         index = document.get("index")
         return _with_index(records, index) if isinstance(index, list) else records
     parts = list(document.values())
-    if parts and not _is_table(document, wanted) and all(_is_table(p, wanted) for p in parts):
+    if (
+        parts
+        and not _has_wanted_key(document, wanted)
+        and all(_has_wanted_key(p, wanted) for p in parts)
+    ):
         return _with_index(parts, list(document))  # as pandas writes for orient="index"
-    if not _is_table(document, wanted) or not all(isinstance(part, list | dict) for part in parts):
+    if not _has_wanted_key(document, wanted) or not all(
+        isinstance(part, list | dict) for part in parts
+    ):
         return [document]
     columns = [dict(enumerate(part)) if isinstance(part, list) else part for part in parts]
     if any(column.keys() != columns[0].keys() for column in columns):
@@ -175,36 +191,36 @@ def read_records(
     file: SourceFile, encoding: str | None, split: str | None, wanted: Wanted
 ) -> Table:
     """Read a JSON or JSON Lines file as a table."""
-    values: Callable[[], Numbered]
-    if _is_one_record_a_line(file, encoding):
-        refuse_split(split, file.name)
+    values: Callable[[], NumberedValues]
+    if _is_json_lines(file, encoding):
+        require_no_split(split, file.name)
         table = Table(file.name, "line")
-        values = partial(_lines, file, encoding)
+        values = partial(_decode_lines, file, encoding)
     else:
         text = "".join(read_lines(file, encoding))
         document = _decode(text, file, 1)
-        if file.suffix != ".json" and is_pair(document):  # JSON Lines with only one line
+        if file.suffix != ".json" and _is_list_row(document):  # JSON Lines with only one line
             document = [document]
-        name, listed = find_rows(document, file.name, split, wanted)
-        if listed and listed[0] is document and "\n" not in text.strip():
-            listed = [_with_its_text(document, text)]
+        name, rows = _find_rows(document, file.name, split, wanted)
+        if rows and rows[0] is document and "\n" not in text.strip():
+            rows = [_with_source_text(document, text)]
         table = Table(name, "record")
-        values = partial(enumerate, listed, 1)
-        table.index_key = listed.key if isinstance(listed, _IndexedRows) else None
-    if any(is_pair(first) for _, first in islice(values(), 1)):
-        return fill_pairs(table, values(), wanted)
+        values = partial(enumerate, rows, 1)
+        table.index_key = rows.key if isinstance(rows, _IndexedRows) else None
+    if any(_is_list_row(first) for _, first in islice(values(), 1)):
+        return _fill_from_lists(table, values(), wanted)
     if not wanted.header:
         raise InputError(f"{table.name} names its columns: leave out --no-header")
-    names = _column_names(_objects(values(), table), wanted)
+    names = _column_names(_require_objects(values(), table), wanted)
     if not names:
         raise InputError(f"{file.name} is empty")
     keys = [names[position] for position in table.choose(names, wanted)]
     table.header = None  # each record names its own columns
-    table.rows = _rows(_objects(values(), table), keys, wanted)
+    table.rows = _record_rows(_require_objects(values(), table), keys, wanted)
     return table
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> Record:
+def _record_without_repeated_keys(pairs: list[tuple[str, Any]]) -> Record:
     record = dict(pairs)
     if len(record) != len(pairs):
         keys = [key for key, _ in pairs]
@@ -215,20 +231,21 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> Record:
 def _exact_number(text: str) -> float | Decimal:
     """Parse a JSON fraction as a float, or as a Decimal if a float would lose part of it."""
     number = float(text)
-    if len(text) <= _DIGITS_OF_A_FLOAT and number and math.isfinite(number):
+    if len(text) <= _FLOAT_DIGITS and number and math.isfinite(number):
         return number
     exact = Decimal(text)
     digits = "".join(map(str, exact.as_tuple().digits)).rstrip("0")
-    fits = (
-        len(digits) <= _DIGITS_OF_A_FLOAT and math.isfinite(number) and bool(number) == bool(exact)
-    )
+    fits = len(digits) <= _FLOAT_DIGITS and math.isfinite(number) and bool(number) == bool(exact)
     return number if fits else exact
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=_exact_number)
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_record_without_repeated_keys, parse_float=_exact_number
+)
 
 
-def _with_its_text(value: Any, line: str) -> Any:
+def _with_source_text(value: Any, line: str) -> Any:
+    """Return an object as a JsonLine that keeps its line. Other values are unchanged."""
     if isinstance(value, dict):
         value = JsonLine(value)
         value.text = line
@@ -236,6 +253,7 @@ def _with_its_text(value: Any, line: str) -> Any:
 
 
 def _decode(text: str, file: SourceFile, first_line: int) -> Any:
+    """Parse JSON that starts at `first_line` of a file. Raises InputError with a fault's place."""
     try:
         return _DECODER.decode(text.rstrip())
     except json.JSONDecodeError as error:
@@ -248,23 +266,23 @@ def _decode(text: str, file: SourceFile, first_line: int) -> Any:
         raise InputError(f"{file.name}, from line {first_line}: {error}") from None
 
 
-def _is_one_record_a_line(file: SourceFile, encoding: str | None) -> bool:
+def _is_json_lines(file: SourceFile, encoding: str | None) -> bool:
     """Detect JSON Lines by content, because both forms are saved under either extension."""
     lines = list(islice(filter(str.strip, read_lines(file, encoding)), 2))
     first = "".join(lines[:1]).strip()
     if len(lines) > 1 and first.startswith("["):
         with suppress(ValueError, RecursionError):  # else it only opens a longer list
-            return is_pair(json.loads(first))
+            return _is_list_row(json.loads(first))
     return not lines or (len(lines) > 1 and first.startswith("{") and first.endswith("}"))
 
 
-def _lines(file: SourceFile, encoding: str | None) -> Numbered:
+def _decode_lines(file: SourceFile, encoding: str | None) -> NumberedValues:
     for number, line in enumerate(read_lines(file, encoding), 1):
         if line.strip():
-            yield number, _with_its_text(_decode(line, file, number), line)
+            yield number, _with_source_text(_decode(line, file, number), line)
 
 
-def _objects(values: Numbered, table: Table) -> Iterator[tuple[int, Record]]:
+def _require_objects(values: NumberedValues, table: Table) -> Iterator[tuple[int, Record]]:
     for number, value in values:
         if not isinstance(value, dict):
             raise InputError(f'{table.place(number)} is not a JSON object such as {{"text": "…"}}')
@@ -285,6 +303,7 @@ def _column_names(records: Iterable[tuple[int, Record]], wanted: Wanted) -> list
 
 
 def _flattened(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield a record's keys and values, and then its nested ones under dotted names."""
     yield from ((f"{prefix}{key}", value) for key, value in record.items())
     for key, value in record.items():
         if isinstance(value, dict):
@@ -295,14 +314,16 @@ def _flattened(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
                     yield from _flattened(member, f"{prefix}{key}.{index}.")
 
 
-def _rows(
+def _record_rows(
     records: Iterable[tuple[int, Record]], keys: list[str], wanted: Wanted
 ) -> Iterator[NumberedRow]:
+    """Yield each record's values for `keys`, followed by the record if it is wanted whole."""
     for number, record in records:
-        values = [record[key] if key in record else _search(record, key) for key in keys]
+        values = [record[key] if key in record else _find_value(record, key) for key in keys]
         yield number, [*values, record] if wanted.whole else values
 
 
-def _search(record: Record, key: str) -> Any:
+def _find_value(record: Record, key: str) -> Any:
+    """Return the value for a key that is dotted or spelled differently, or None if it is absent."""
     folded = name_key(key)
     return next((value for name, value in _flattened(record) if name_key(name) == folded), None)

@@ -1,4 +1,4 @@
-"""Read workbooks, and find the table in any grid of cells."""
+"""Find the table in a grid of cells, for workbooks and delimited text, and read workbooks."""
 
 import re
 from collections import defaultdict
@@ -29,11 +29,11 @@ from evalkit.errors import InputError
 from evalkit.task.answers import label_key
 from evalkit.text import counted, one_line
 
-HEAD_ROWS = 500
-MAX_TITLE_ROWS = 30
-_FEWEST_HEAD_ROWS = 5
+_MAX_HEAD_ROWS = 500
+_MAX_TITLE_ROWS = 30
+_MIN_HEAD_ROWS = 5
 _IMPORT_ID = re.compile(r"""\{\s*["']ImportId["']\s*:""")
-_RESPONDENT = {(name, "") for name in ("respondent id", "respondent_id", "respondentid")}
+_RESPONDENT_ID_HEADERS = {(name, "") for name in ("respondent id", "respondent_id", "respondentid")}
 
 TextRow = tuple[int, list[str]]  # a row's number and its cells
 
@@ -45,7 +45,7 @@ class Layout:
     head: list[TextRow]  # the first rows that are not blank
     start: int  # the index in `head` of the table's first row
     has_header: bool
-    found: bool  # whether the header has every wanted name
+    has_wanted_names: bool  # whether the header has every wanted name
 
     @property
     def first_row(self) -> list[str]:
@@ -58,7 +58,7 @@ class Layout:
         return self.head[self.start][0]
 
     @property
-    def header_rows(self) -> int:
+    def header_height(self) -> int:
         """Return how many rows the header has.
 
         Qualtrics adds one of questions, and one of ids. SurveyMonkey adds one of answer types.
@@ -71,16 +71,16 @@ class Layout:
                 return count
         second = [label_key(cell) for cell in below[0]] if below else []
         pairs = set(zip(map(label_key, self.first_row), [*second, ""], strict=False))
-        is_of_surveymonkey = "open-ended response" in second or (
-            "response" in second and not _RESPONDENT.isdisjoint(pairs)
+        is_surveymonkey = "open-ended response" in second or (
+            "response" in second and not _RESPONDENT_ID_HEADERS.isdisjoint(pairs)
         )
         # Qualtrics' workbooks have the questions alone.
-        return 2 if is_of_surveymonkey or ("responseid", "response id") in pairs else 1
+        return 2 if is_surveymonkey or ("responseid", "response id") in pairs else 1
 
     @property
     def body(self) -> list[list[str]]:
         """Return the data rows that are in `head`."""
-        return [cells for _, cells in self.head[self.start + self.header_rows :]]
+        return [cells for _, cells in self.head[self.start + self.header_height :]]
 
 
 def is_blank(cells: Sequence[object]) -> bool:
@@ -91,60 +91,67 @@ def is_blank(cells: Sequence[object]) -> bool:
     return True
 
 
-def extent(cells: Sequence[str]) -> int:
+def used_width(cells: Sequence[str]) -> int:
     """Return the number of cells up to the last that is not blank."""
     return max((position + 1 for position, cell in enumerate(cells) if cell.strip()), default=0)
 
 
 def find_layout(rows: Iterable[NumberedRow], wanted: Wanted) -> Layout | None:
     """Find where the table starts and whether it has a header. Return None for an empty grid."""
-    if not (head := _head(rows)):
+    if not (head := _read_head(rows)):
         return None
     if not wanted.header:
-        return Layout(head, 0, has_header=False, found=True)
-    top = [cells for _, cells in head[: MAX_TITLE_ROWS + 1]]
-    half_width = median(extent(cells) for _, cells in head) / 2
-    is_title = [extent(cells) <= half_width for cells in top]
+        return Layout(head, 0, has_header=False, has_wanted_names=True)
+    top = [cells for _, cells in head[: _MAX_TITLE_ROWS + 1]]
+    half_width = median(used_width(cells) for _, cells in head) / 2
+    is_title = [used_width(cells) <= half_width for cells in top]
     if names := wanted.names:
         matched = [len(names & set(map(label_key, cells))) for cells in top]
         start = min(range(len(top)), key=lambda row: (-matched[row], is_title[row]))
-        return Layout(head, start, has_header=True, found=matched[start] == len(names))
+        return Layout(head, start, has_header=True, has_wanted_names=matched[start] == len(names))
     start = 0 if all(is_title) else is_title.index(False)
     return _layout_by_position(head, start, wanted)
 
 
-def _head(rows: Iterable[NumberedRow]) -> list[TextRow]:
+def _read_head(rows: Iterable[NumberedRow]) -> list[TextRow]:
     """Return the first rows that are not blank, as text: fewer of them if they are large."""
     head = list[TextRow]()
     size = 0
-    for number, cells in islice((row for row in rows if not is_blank(row[1])), HEAD_ROWS):
+    for number, cells in islice((row for row in rows if not is_blank(row[1])), _MAX_HEAD_ROWS):
         head.append((number, texts := list(map(cell_text, cells))))
         size += sum(map(len, texts))
-        if size > BATCH_BYTES and len(head) >= _FEWEST_HEAD_ROWS:
+        if size > BATCH_BYTES and len(head) >= _MIN_HEAD_ROWS:
             break
     return head
 
 
 def _layout_by_position(head: list[TextRow], start: int, wanted: Wanted) -> Layout:
+    """Decide whether a table has a header, when its columns are all given by position.
+
+    The first row counts as data if its label recurs in a later row.
+    """
+
     def cell(row: int, column: str) -> str:
         return "".join(head[row][1][int(column) : int(column) + 1])
 
     first = head[start][1]
     text = wanted.columns[0]
     if set(wanted.columns) <= set(first):
-        return Layout(head, start, has_header=True, found=True)
+        return Layout(head, start, has_header=True, has_wanted_names=True)
     if not cell(start, text):  # an unnamed text column: the header ends where the texts begin
         texts = (row for row in range(start, len(head)) if cell(row, text))
-        return Layout(head, next(texts, start + 1) - 1, has_header=True, found=True)
+        return Layout(head, next(texts, start + 1) - 1, has_header=True, has_wanted_names=True)
     label = wanted.label
     is_data = label is not None and any(
         label_key(cell(row, label)) == label_key(cell(start, label)) != "" and head[row][1] != first
         for row in range(start + 1, len(head))
     )
-    return Layout(head, start, has_header=not is_data, found=True)
+    return Layout(head, start, has_header=not is_data, has_wanted_names=True)
 
 
-def fill(table: Table, layout: Layout, rows: Iterable[NumberedRow], wanted: Wanted) -> Table:
+def fill_from_grid(
+    table: Table, layout: Layout, rows: Iterable[NumberedRow], wanted: Wanted
+) -> Table:
     """Give the table the wanted columns of the grid's rows, and note what was left out."""
     number, first = layout.head[layout.start]
     if not wanted.header and not all(map(is_position, wanted.columns)):
@@ -164,28 +171,28 @@ def fill(table: Table, layout: Layout, rows: Iterable[NumberedRow], wanted: Want
             f"Took {table.unit} {number} as the header "
             f"({one_line(', '.join(table.columns), 60)}); if it is data, add --no-header."
         )
-    if (further := layout.header_rows - 1) > 0:
+    if (further := layout.header_height - 1) > 0:
         table.notes.append(
             f"Took {counted(further, 'more row')} as the header, as survey tools export it."
         )
-    table.rows = _body(table, layout, rows, wanted)
+    table.rows = _data_rows(table, layout, rows, wanted)
     return table
 
 
-def _body(
+def _data_rows(
     table: Table, layout: Layout, rows: Iterable[NumberedRow], wanted: Wanted
 ) -> Iterator[NumberedRow]:
     """Yield the data rows, leaving out titles, the header, its repeats and blank rows."""
     start = layout.first_number
     header_rows = table.header_rows
-    in_the_header = {n for n, _ in layout.head[layout.start : layout.start + layout.header_rows]}
+    header_numbers = {n for n, _ in layout.head[layout.start : layout.start + layout.header_height]}
     # In a table of one column, an empty cell is a row with no text.
     keeps_blanks = wanted.whole and len(layout.first_row) == 1
     blank = repeated = 0
     for number, cells in rows:
         if number < start:
             continue
-        if number in in_the_header:
+        if number in header_numbers:
             header_rows.append(cells)
         elif is_blank(cells) and not (cells and keeps_blanks):
             blank += 1
@@ -209,11 +216,11 @@ def read_spreadsheet(file: SourceFile, sheet: str | None, wanted: Wanted) -> Tab
     tables: list[tuple[CalamineSheet, Layout]] = [
         (candidate, layout)
         for candidate in sheets
-        if (layout := find_layout(_rows(candidate), wanted))
+        if (layout := find_layout(_sheet_rows(candidate), wanted))
     ]
     if not tables:
         raise InputError(f"{file.name} is empty" + (f" in sheet {sheet!r}" if sheet else ""))
-    fitting = [(candidate, layout) for candidate, layout in tables if layout.found]
+    fitting = [(candidate, layout) for candidate, layout in tables if layout.has_wanted_names]
     chosen, layout = fitting[0] if fitting else max(tables, key=lambda pair: pair[0].height)
     several = len(workbook.sheet_names) > 1
     table = Table(f"{file.name} (sheet {chosen.name})" if several else file.name, "row")
@@ -222,7 +229,7 @@ def read_spreadsheet(file: SourceFile, sheet: str | None, wanted: Wanted) -> Tab
         table.warnings.append(
             f"read only the sheet {chosen.name}, not {', '.join(others)}; --sheet chooses another"
         )
-    return fill(table, layout, _rows(chosen), wanted)
+    return fill_from_grid(table, layout, _sheet_rows(chosen), wanted)
 
 
 def _sheets_to_read(workbook: CalamineWorkbook, sheet: str | None, file: SourceFile) -> list[str]:
@@ -236,7 +243,7 @@ def _sheets_to_read(workbook: CalamineWorkbook, sheet: str | None, file: SourceF
     ]
 
 
-def _rows(sheet: CalamineSheet) -> Iterator[NumberedRow]:
+def _sheet_rows(sheet: CalamineSheet) -> Iterator[NumberedRow]:
     """Yield rows from column A on, repeating a vertically merged cell in each row that it spans."""
     if sheet.start is None:
         return
@@ -246,7 +253,7 @@ def _rows(sheet: CalamineSheet) -> Iterator[NumberedRow]:
     margin: list[object] = [""] * sheet.start[1]
     spanning: list[tuple[int, int, object]] = []
     for index, values in enumerate(sheet.iter_rows()):
-        cells = [*margin, *map(_as_shown, values)]
+        cells = [*margin, *map(_int_if_whole, values)]
         spanning = [span for span in spanning if index <= span[1]]
         for column, _, value in spanning:
             cells[column] = value
@@ -256,6 +263,6 @@ def _rows(sheet: CalamineSheet) -> Iterator[NumberedRow]:
         yield index + 1, cells
 
 
-def _as_shown(value: object) -> object:
+def _int_if_whole(value: object) -> object:
     """Convert a whole float to an integer, since a workbook stores every number as a float."""
     return int(value) if isinstance(value, float) and value.is_integer() else value

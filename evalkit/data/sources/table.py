@@ -1,7 +1,9 @@
-"""What all readers share: formats, columns, limits, and the text of a cell.
+"""The `Table` that every reader returns, and what readers and writers share.
 
-The same functions run over the input before a job and when its output is written, so the notices
-come before the first request, and nothing can fail later that did not fail then.
+This covers file formats, limits, the choice of columns and splits, and the conversion of cells to
+text or JSON. Writers run the same conversions over the input before a job as when they write its
+output, so the notices come before the first request, and nothing can fail later that did not fail
+then.
 """
 
 import base64
@@ -34,6 +36,19 @@ FILE_KINDS = {
     "json": (".json", ".jsonl", ".ndjson"),
     "parquet": (".parquet", ".pq"),
 }
+
+NumberedRow = tuple[int, Sequence[object]]
+
+SPLIT_NAME = re.compile(r"(.*[-_ ])?(train(ing)?|test(ing)?|dev|eval|val(id(ation)?)?)", re.I)
+
+Notice = Callable[[str], None]  # receives a message on how a column's values are changed
+
+AS_TEXT = "values of a type that the format lacks are written as text"
+AS_JSON = "lists and objects are written as JSON text"
+_AS_BASE64 = "bytes are written as base64 text"
+_AS_ESCAPES = "broken Unicode is written as escapes"
+_NOT_FINITE = "NaN and infinities are written as text"
+_PLAIN_TYPES = {type(None), bool, int, str}
 
 
 @dataclass(frozen=True)
@@ -104,7 +119,7 @@ class Verbatim(str):
 def cell_text(value: object) -> str:
     """Return the value as normalized text, or "" if it is missing. Text is never parsed."""
     if not isinstance(value, str):
-        value = _spelled(value)
+        value = _value_text(value)
     elif isinstance(value, Verbatim):
         return str(value)
     if "\r" in value:
@@ -112,7 +127,8 @@ def cell_text(value: object) -> str:
     return unicodedata.normalize("NFC", value.strip())
 
 
-def _spelled(value: object) -> str:
+def _value_text(value: object) -> str:
+    """Return the text of a value that is not a string. Raises NotText for binary data."""
     if hasattr(value, "tolist"):  # NumPy's arrays and scalars
         value = value.tolist()
     match value:
@@ -127,24 +143,21 @@ def _spelled(value: object) -> str:
         case Decimal():
             return format(value.normalize(), "f") if abs(value.adjusted()) < 100 else str(value)
         case bytes():
-            return _decoded(value)
+            return _decode_bytes(value)
         case {"bytes": _, "path": _}:
             raise NotText
         case datetime() if value.time() == time() and value.tzinfo is None:
             return str(value.date())  # spreadsheets and pandas store a date as its midnight
         case list() | tuple() | dict():
-            return json.dumps(value, ensure_ascii=False, default=_spelled) if value else ""
+            return json.dumps(value, ensure_ascii=False, default=_value_text) if value else ""
     return str(value)
 
 
-def _decoded(value: bytes) -> str:
+def _decode_bytes(value: bytes) -> str:
     try:
         return value.decode()
     except UnicodeDecodeError:
         raise NotText from None
-
-
-NumberedRow = tuple[int, Sequence[object]]
 
 
 class DelimitedRow(list[str]):
@@ -170,7 +183,7 @@ class TextDialect:
     separator: str
     quote: str | None  # None where quotes are ordinary text
     first_line: str = ""  # such as "sep=;", which Excel reads and hides
-    needs_a_mark: bool = False  # it has a byte-order mark, or is not UTF-8
+    needs_bom: bool = False  # it has a byte-order mark, or is not UTF-8
 
 
 @dataclass(frozen=True)
@@ -200,13 +213,14 @@ class Table:
     revision: str | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # Where rows are wanted whole: the names of their cells, unless each is a mapping.
+    # The names of all the columns. None unless rows are wanted whole, and None for JSON records.
     header: list[str] | None = None
     header_rows: list[Sequence[object]] = field(default_factory=list)  # of a grid, as stored
     dialect: TextDialect | None = None
     index_key: str | None = None  # added to each JSON record, for the index that pandas saved
     blanks_are_missing: bool = False  # as in a workbook, whose empty cells are read as ""
-    # A whole typed source has these in place of `rows`: each Arrow batch, with its wanted values.
+    # An Arrow source that is wanted whole has these in place of `rows`. Each batch comes with the
+    # wanted values of its rows.
     arrow_schema: Any = None
     stored_rows: int | None = None  # as a Parquet file's footer says
     arrow_batches: Iterable[tuple[list[NumberedRow], Any]] = ()
@@ -278,9 +292,6 @@ def position_of(wanted: str, names: Sequence[str], where: str, kind: str = "colu
     )
 
 
-SPLIT_NAME = re.compile(r"(.*[-_ ])?(train(ing)?|test(ing)?|dev|eval|val(id(ation)?)?)", re.I)
-
-
 def choose_split(splits: Sequence[str], split: str | None, where: str) -> str:
     """Return the split that was asked for, or the only one. Raise if the choice is unclear."""
     if split is None and len(splits) != 1:
@@ -289,24 +300,14 @@ def choose_split(splits: Sequence[str], split: str | None, where: str) -> str:
     return splits[0 if split is None else position_of(split, splits, where, "split")]
 
 
-def refuse_split(split: str | None, where: str) -> None:
-    """Raise if a split was asked for, on behalf of a source that has none."""
+def require_no_split(split: str | None, where: str) -> None:
+    """Raise InputError if a split was asked for. Call it for a source that has none."""
     if split is not None:
         raise InputError(f"{where} has no splits: leave out --split")
 
 
-Notice = Callable[[str], None]  # takes what happens to some of a column's values
-
-AS_TEXT = "values of a type that the format lacks are written as text"
-AS_JSON = "lists and objects are written as JSON text"
-_AS_BASE64 = "bytes are written as base64 text"
-_AS_ESCAPES = "broken Unicode is written as escapes"
-_NOT_FINITE = "NaN and infinities are written as text"
-_PLAIN_TYPES = {type(None), bool, int, str}
-
-
 class DateText(str):
-    """A date or a time in ISO 8601, from a column whose values Python's types may not hold."""
+    """A date or time as ISO 8601 text, from a column whose values may not fit Python's types."""
 
     __slots__ = ()
 
@@ -332,13 +333,14 @@ def unique_keys(columns: Sequence[str], warn: Notice) -> list[str]:
 
 
 def json_cells(values: Sequence[Any], notice: Notice) -> Sequence[Any]:
-    """Return a column's values as ones that strict JSON holds."""
+    """Convert a column's values to ones that strict JSON can hold, with a notice of each change."""
     if set(map(type, values)) <= _PLAIN_TYPES:
         return values
     return [_json_value(value, notice) for value in values]
 
 
 def _json_value(value: Any, notice: Notice) -> Any:
+    """Convert one value to what strict JSON can hold, with a notice if that changes its type."""
     match value:
         case DateText() | date() | time():
             notice(AS_TEXT)
@@ -381,9 +383,9 @@ def json_text(value: Any) -> str:
 
 
 def text_cells(values: Sequence[Any], notice: Notice) -> Sequence[str]:
-    """Return a column's values as text that UTF-8 holds. A missing value is empty."""
+    """Convert a column's values to text that can be encoded as UTF-8. None becomes empty."""
     if set(map(type, values)) != {str}:
-        values = [value if type(value) is str else _as_text(value, notice) for value in values]
+        values = [value if type(value) is str else _output_text(value, notice) for value in values]
     if all(map(str.isascii, values)):
         return values
     escaped = [value.encode(errors="backslashreplace").decode() for value in values]
@@ -392,7 +394,8 @@ def text_cells(values: Sequence[Any], notice: Notice) -> Sequence[str]:
     return escaped
 
 
-def _as_text(value: Any, notice: Notice) -> str:
+def _output_text(value: Any, notice: Notice) -> str:
+    """Return a value as the text of an output cell. Unlike `cell_text`, it is not normalized."""
     match value:
         case None:
             return ""
@@ -404,4 +407,4 @@ def _as_text(value: Any, notice: Notice) -> str:
             notice(AS_JSON)
             return json_text(value)
     plain = _json_value(value, notice)
-    return plain if isinstance(plain, str) else _as_text(plain, notice)
+    return plain if isinstance(plain, str) else _output_text(plain, notice)

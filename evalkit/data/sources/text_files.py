@@ -20,19 +20,26 @@ from evalkit.data.sources.table import (
     name_key,
     plain_file,
     read_lines,
-    refuse_split,
+    require_no_split,
 )
 from evalkit.errors import InputError
 from evalkit.text import counted, one_line
 
-PREFIX = "__label__"
-HEAD_LINES = 100
-SEPARATORS = "\t,;|"
-_LONG_LINE = 20_000
+_LABEL_PREFIX = "__label__"
+_MAX_HEAD_LINES = 100
+_CELL_SEPARATORS = "\t,;|"
+_MAX_LINE_CHARS = 20_000
 
 # A byte-order mark is left before a line's first label where files were joined end to end.
-_LABEL = re.compile(rf"(?<!\S)\ufeff?{PREFIX}(\S*)\s*")
-_LABEL_THEN_CELL = re.compile(rf"{PREFIX}[^\s,;|]+[,;|]\S")
+_LABEL = re.compile(rf"(?<!\S)\ufeff?{_LABEL_PREFIX}(\S*)\s*")
+_LABEL_THEN_CELL = re.compile(rf"{_LABEL_PREFIX}[^\s,;|]+[,;|]\S")
+
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".eml", ".html", ".htm")
+
+# Mail and news corpora number their files, so what follows a dot need not name a format.
+_FORMAT_SUFFIX = re.compile(r"\.[a-z][a-z0-9]{0,7}")
+
+Entry = tuple[str, ...]  # a file's path below the folder
 
 
 def is_fasttext(file: SourceFile, encoding: str | None, wanted: Wanted) -> bool:
@@ -41,23 +48,23 @@ def is_fasttext(file: SourceFile, encoding: str | None, wanted: Wanted) -> bool:
     A delimited file with such labels in a separate column is read as a table, if the wanted columns
     fit that reading.
     """
-    head = islice(filter(str.strip, read_lines(file, encoding)), HEAD_LINES)
-    lines = [line if len(line) < _LONG_LINE else _ends_of(line) for line in head]
+    head = islice(filter(str.strip, read_lines(file, encoding)), _MAX_HEAD_LINES)
+    lines = [line if len(line) < _MAX_LINE_CHARS else _without_middle(line) for line in head]
     labelled = [line for line in map(_unquoted, lines) if _LABEL.search(line)]
     if not labelled or (2 * len(labelled) <= len(lines) and not _LABEL.match(lines[0])):
         return False
     if all(map(_LABEL_THEN_CELL.search, labelled)):
         return False
     text = wanted.columns[0]
-    for separator in SEPARATORS:
+    for separator in _CELL_SEPARATORS:
         top = lines[0].split(separator)
-        if PREFIX not in lines[0] and top[1:] and wanted.names & set(map(name_key, top)):
+        if _LABEL_PREFIX not in lines[0] and top[1:] and wanted.names & set(map(name_key, top)):
             return False
         rows = [line.split(separator) for line in labelled]
-        if all(map(_keeps_labels_apart, rows)):
+        if all(map(_has_labels_in_own_cells, rows)):
             if is_position(text):
-                return PREFIX in "".join(rows[0][int(text) : int(text) + 1])
-            return PREFIX in lines[0] or text.lower() == "text"
+                return _LABEL_PREFIX in "".join(rows[0][int(text) : int(text) + 1])
+            return _LABEL_PREFIX in lines[0] or text.lower() == "text"
     return True
 
 
@@ -67,41 +74,45 @@ def read_fasttext(file: SourceFile, encoding: str | None, wanted: Wanted) -> Tab
     positions = table.choose(["text", "label"], wanted)
     if positions[0] != 0:
         raise InputError(f"{file.name} holds fastText lines: give --text text --label label")
-    table.notes.append(f"Read as fastText lines: the words that start with {PREFIX} are labels.")
+    table.notes.append(
+        f"Read as fastText lines: the words that start with {_LABEL_PREFIX} are labels."
+    )
     table.rows = _fasttext_rows(read_lines(file, encoding), table)
     return table
 
 
-def _ends_of(line: str) -> str:
+def _without_middle(line: str) -> str:
     """Return a long line without its middle. Labels are at the start or the end."""
-    return f"{line[: _LONG_LINE // 2]} {line[-_LONG_LINE // 2 :]}"
+    return f"{line[: _MAX_LINE_CHARS // 2]} {line[-_MAX_LINE_CHARS // 2 :]}"
 
 
-def _keeps_labels_apart(cells: list[str]) -> bool:
+def _has_labels_in_own_cells(cells: list[str]) -> bool:
+    """Return whether a row has several cells, none of which mixes labels with other text."""
     return len(cells) > 1 and not any(
-        _LABEL.sub("", cell).strip() for cell in cells if PREFIX in cell
+        _LABEL.sub("", cell).strip() for cell in cells if _LABEL_PREFIX in cell
     )
 
 
 def _unquoted(line: str) -> str:
     """Remove the quotes that a CSV writer puts around a line that holds a comma."""
     line = line.strip()
-    if line.startswith(f'"{PREFIX}') and line.endswith('"'):
+    if line.startswith(f'"{_LABEL_PREFIX}') and line.endswith('"'):
         return line[1:-1].replace('""', '"')
     return line
 
 
 def _fasttext_rows(lines: Iterator[str], table: Table) -> Iterator[NumberedRow]:
+    """Yield each line's text and labels, and warn of lines that have no label."""
     unlabelled = first_unlabelled = 0
     for number, line in enumerate(map(_unquoted, lines), 1):
         if not line:
             continue
         text = _LABEL.sub("", line).strip()
         labels = list(dict.fromkeys(label.rstrip(",") for label in _LABEL.findall(line)))
-        if "" in labels or any(PREFIX in part for part in (text, *labels)):
+        if "" in labels or any(_LABEL_PREFIX in part for part in (text, *labels)):
             raise InputError(
-                f"{table.place(number)}: each {PREFIX} must start a word, "
-                f"and the label must follow it at once, as in {PREFIX}spam"
+                f"{table.place(number)}: each {_LABEL_PREFIX} must start a word, "
+                f"and the label must follow it at once, as in {_LABEL_PREFIX}spam"
             )
         if not labels:
             unlabelled = unlabelled + 1
@@ -113,14 +124,6 @@ def _fasttext_rows(lines: Iterator[str], table: Table) -> Iterator[NumberedRow]:
             f"{table.place(first_unlabelled)} has no label ({counted(unlabelled, 'such line')}); "
             "if it is a title or the rest of a text, fix the source"
         )
-
-
-TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".eml", ".html", ".htm")
-
-# Mail and news corpora number their files, so what follows a dot need not name a format.
-_FORMAT_SUFFIX = re.compile(r"\.[a-z][a-z0-9]{0,7}")
-
-Entry = tuple[str, ...]  # a file's path below the folder
 
 
 @dataclass
@@ -137,7 +140,7 @@ def read_folder(folder: Path, encoding: str | None, split: str | None, wanted: W
     """Read a folder of Parquet parts, or of texts with the columns text, label and file."""
     name = folder.resolve().name
     try:
-        entries = list(_entries(folder, frozenset()))
+        entries = list(_walk(folder, frozenset()))
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
     texts = [entry for entry in entries if _is_text(entry) and entry[1:]]
@@ -148,9 +151,9 @@ def read_folder(folder: Path, encoding: str | None, split: str | None, wanted: W
         and not any(name.startswith("_") and "=" not in name for name in entry)
     ]
     if len(parts) > sum(not entry[-1].startswith("_") for entry in texts):
-        from evalkit.data.sources.parquet import read_parts
+        from evalkit.data.sources.parquet import read_parquet_folder
 
-        return read_parts(folder, parts, split, wanted)
+        return read_parquet_folder(folder, parts, split, wanted)
     if not texts:
         raise InputError(
             f"{folder} has no Parquet files and no subfolders of text files, and `datasets` did "
@@ -168,7 +171,7 @@ def read_folder(folder: Path, encoding: str | None, split: str | None, wanted: W
             if _are_named_as_splits(texts):
                 raise InputError(f"{folder} holds splits, not classes: name it as the source")
     else:
-        refuse_split(split, name)
+        require_no_split(split, name)
     table = _FolderTable(name, "file", entries=texts)
     table.choose(["text", "label", "file"], wanted)
     if others := sorted(set(entries) - set(texts)):
@@ -180,26 +183,29 @@ def read_folder(folder: Path, encoding: str | None, split: str | None, wanted: W
         table.warnings.append(
             f"{'/'.join(deeper)} and any other nested file take the label of their top folder"
         )
-    table.rows = _rows(folder, encoding, table)
+    table.rows = _file_rows(folder, encoding, table)
     return table
 
 
-def _entries(folder: Path, above: frozenset[Path]) -> Iterator[Entry]:
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Entry]:
+    """Yield the visible files below a folder, in order. `above` holds its resolved ancestors."""
     if (resolved := folder.resolve()) in above:  # a link that leads back up
         return
     for path in sorted(path for path in folder.iterdir() if not is_hidden(path.name)):
         if path.is_dir():
-            yield from ((path.name, *entry) for entry in _entries(path, above | {resolved}))
+            yield from ((path.name, *entry) for entry in _walk(path, above | {resolved}))
         elif path.is_file() or not path.exists():  # a broken link is reported once it is read
             yield (path.name,)
 
 
 def _is_text(entry: Entry) -> bool:
+    """Return whether a file's suffix is that of a text format, or names no format at all."""
     suffix = Path(entry[-1]).suffix.lower()
-    return suffix in TEXT_SUFFIXES or not _FORMAT_SUFFIX.fullmatch(suffix)
+    return suffix in _TEXT_SUFFIXES or not _FORMAT_SUFFIX.fullmatch(suffix)
 
 
 def _are_in_splits(texts: list[Entry]) -> bool:
+    """Return whether the top folders are splits: all have subfolders, or they are so named."""
     nested = {entry[0] for entry in texts if entry[2:]}
     return nested == {entry[0] for entry in texts} or _are_named_as_splits(texts)
 
@@ -214,7 +220,8 @@ def _are_named_as_splits(texts: list[Entry]) -> bool:
     return all(map(SPLIT_NAME.fullmatch, tops)) or any(map(SPLIT_NAME.fullmatch, nested))
 
 
-def _rows(folder: Path, encoding: str | None, table: _FolderTable) -> Iterator[NumberedRow]:
+def _file_rows(folder: Path, encoding: str | None, table: _FolderTable) -> Iterator[NumberedRow]:
+    """Yield a row for each file, from its text, its top folder and its path."""
     for number, entry in enumerate(table.entries, 1):
         file = plain_file(folder.joinpath(*entry), table.place(number))
         # No encoding spends more than four bytes on a character.

@@ -1,4 +1,4 @@
-"""Writing Parquet. An Arrow source keeps its arrays, types and metadata."""
+"""Write a queue's rows as Parquet. An Arrow source keeps its arrays, types and metadata."""
 
 import io
 import json
@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import pyarrow
 import pyarrow.parquet
 
-from evalkit.data.sources.parquet import SPARK_SCHEMA, TypeFinder, arrow_array, python_values
+from evalkit.data.sources.parquet import SPARK_SCHEMA_KEY, TypeFinder, arrow_array, python_values
 from evalkit.data.sources.table import (
     AS_TEXT,
     BATCH_BYTES,
@@ -21,13 +21,12 @@ from evalkit.data.sources.table import (
 )
 from evalkit.data.writers.text import AddedColumns, TableWriter, index_range
 
-_GROUP_BYTES = 4 * BATCH_BYTES
-_OVERHEAD_BYTES = 500  # of an array, however short
-_VALUES_AT_A_TIME = (
-    16  # the writer checks a page's size only between these, and a cell may be large
-)
+_ROW_GROUP_BYTES = 4 * BATCH_BYTES
+_ARRAY_OVERHEAD_BYTES = 500  # of an array, however short
+# The writer checks a page's size only after this many values, and one cell may be large.
+_WRITE_BATCH_VALUES = 16
 _SPARK_TYPES = {"string": "string", "int64": "long", "double": "double", "bool": "boolean"}
-_OTHER_SCHEMAS = (b"parquet.avro.schema", b"avro.schema", b"iceberg.schema")
+_OTHER_SCHEMA_KEYS = (b"parquet.avro.schema", b"avro.schema", b"iceberg.schema")
 
 
 class ParquetWriter(TableWriter):
@@ -47,7 +46,7 @@ class ParquetWriter(TableWriter):
                         self._unwritable.add(position)
                         self._notice_for(batch.schema.names[position])(AS_TEXT)
         elif not self.table.dialect:
-            for position, (values, _) in enumerate(self._columns(batch, 0)):
+            for position, (values, _) in enumerate(self._python_columns(batch, 0)):
                 if position == len(self._finders):
                     self._finders.append(TypeFinder())
                 self._finders[position].add(values)
@@ -65,14 +64,14 @@ class ParquetWriter(TableWriter):
         schema = self._source_schema
         finders = [TypeFinder() for _ in added.names]
         answers = iter(added.every_answer)
-        while some := list(islice(answers, 1000)):
-            for finder, cells in zip(finders, zip(*some, strict=True), strict=True):
+        while chunk := list(islice(answers, 1000)):
+            for finder, cells in zip(finders, zip(*chunk, strict=True), strict=True):
                 finder.add(cells)
         for name, finder in zip(added.names, finders, strict=True):
             schema = schema.append(pyarrow.field(name, finder.arrow_type(ignore_notice)))
         schema = _with_added_columns_listed(schema, len(added.names))
         with pyarrow.parquet.ParquetWriter(
-            file, schema, write_batch_size=_VALUES_AT_A_TIME
+            file, schema, write_batch_size=_WRITE_BATCH_VALUES
         ) as writer:
             for group in self._row_groups(added, schema):
                 writer.write_table(pyarrow.Table.from_batches(group, schema))
@@ -83,7 +82,7 @@ class ParquetWriter(TableWriter):
         if (schema := self.table.arrow_schema) is not None:
             for position in self._unwritable:
                 schema = schema.set(position, schema.field(position).with_type(pyarrow.string()))
-            return _described_for_pandas(schema, self.table.stored_rows, self._rows_seen)
+            return _with_pandas_metadata_updated(schema, self.table.stored_rows, self._rows_seen)
         keys = list(text_cells(unique_keys(self.names, self._warn), self._warn))
         finders = self._finders or [TypeFinder() for _ in keys]
         kinds = (
@@ -98,7 +97,7 @@ class ParquetWriter(TableWriter):
         size = 0
         for batch, answers in added.batches:
             if self.table.arrow_schema is None:
-                columns: list[Any] = [values for values, _ in self._columns(batch, 0)]
+                columns: list[Any] = [values for values, _ in self._python_columns(batch, 0)]
             else:
                 columns = [
                     python_values(column, ignore_notice) if position in self._unwritable else column
@@ -111,8 +110,8 @@ class ParquetWriter(TableWriter):
                 )
             ]
             group.append(pyarrow.record_batch(arrays, schema=schema))
-            size += group[-1].nbytes + _OVERHEAD_BYTES * len(arrays)
-            if size > _GROUP_BYTES:
+            size += group[-1].nbytes + _ARRAY_OVERHEAD_BYTES * len(arrays)
+            if size > _ROW_GROUP_BYTES:
                 yield group
                 group = []
                 size = 0
@@ -130,17 +129,18 @@ def _is_writable(batch: Any) -> bool:
 
 
 def _with_added_columns_listed(schema: Any, added: int) -> Any:
-    """Update the footer's lists of columns, since their readers see no other columns.
+    """Update the lists of columns in the footer, since their readers ignore unlisted columns.
 
-    Spark's is extended, as it holds types that Parquet lacks. The others are dropped.
+    Spark's list gets the last `added` columns, as it holds types that Parquet lacks. The other
+    lists are dropped.
     """
     footer = {
-        key: text for key, text in (schema.metadata or {}).items() if key not in _OTHER_SCHEMAS
+        key: text for key, text in (schema.metadata or {}).items() if key not in _OTHER_SCHEMA_KEYS
     }
     try:
-        listed = json.loads(footer.pop(SPARK_SCHEMA))
-        listed["fields"] += map(_spark_field, list(schema)[len(schema) - added :])
-        footer[SPARK_SCHEMA] = json.dumps(listed)
+        spark_schema = json.loads(footer.pop(SPARK_SCHEMA_KEY))
+        spark_schema["fields"] += map(_spark_field, list(schema)[len(schema) - added :])
+        footer[SPARK_SCHEMA_KEY] = json.dumps(spark_schema)
     except (KeyError, TypeError, ValueError):
         pass  # Spark then takes the columns from the file itself
     return schema.with_metadata(footer) if schema.metadata else schema
@@ -156,19 +156,19 @@ def _spark_field(field: Any) -> dict[str, Any]:
     return {"name": field.name, "type": kind, "nullable": True, "metadata": {}}
 
 
-def _described_for_pandas(schema: Any, stored_rows: int | None, rows: int) -> Any:
-    """Fit pandas' metadata to the output: ours are names of text, and it may have fewer rows."""
-    if not (described := schema.pandas_metadata):
+def _with_pandas_metadata_updated(schema: Any, stored_rows: int | None, rows: int) -> Any:
+    """Adjust pandas' metadata to the output, which has text column names and may be shorter."""
+    if not (metadata := schema.pandas_metadata):
         return schema
-    kinds = [level.get("pandas_type") for level in described.get("column_indexes", ())]
+    kinds = [level.get("pandas_type") for level in metadata.get("column_indexes", ())]
     if kinds not in ([], ["unicode"], ["object"], ["string"]):
-        described["column_indexes"] = []
-    for index in described.get("index_columns", ()):
+        metadata["column_indexes"] = []
+    for index in metadata.get("index_columns", ()):
         if isinstance(index, dict) and len(index_range(index)) == stored_rows != rows:
             index["stop"] = index["start"] + rows * index["step"]
-    is_changed = described != schema.pandas_metadata
+    is_changed = metadata != schema.pandas_metadata
     return (
-        schema.with_metadata(schema.metadata | {b"pandas": json.dumps(described)})
+        schema.with_metadata(schema.metadata | {b"pandas": json.dumps(metadata)})
         if is_changed
         else schema
     )

@@ -1,4 +1,7 @@
-"""Write a queue's rows unchanged, with further columns, as CSV, TSV or JSON Lines."""
+"""The base class of all writers, and the writers of CSV, TSV and JSON Lines.
+
+Each writes a queue's rows unchanged, followed by the columns that a job adds.
+"""
 
 import codecs
 import json
@@ -25,9 +28,20 @@ from evalkit.text import for_a_spreadsheet, one_line, unique_name
 
 Answer = tuple[Any, ...]  # a row's added cells. Equal ones are usually the same object
 
-_MOST_SPARSE_COLUMNS = 1000
-_SPARSE_FACTOR = 10
+_MAX_SPARSE_COLUMNS = 1000
+_MAX_COLUMNS_PER_RECORD_KEY = 10
 _UNNAMED_INDEX = re.compile(r"__index_level_(\d+)__")
+
+SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_BOTH_EMPTY = "missing values and empty texts are written alike"
+
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")  # a signed number is not a formula
+# Labels that a spreadsheet would evaluate: a formula, a function call or a link to another program.
+# A word with a sign, such as +ve, does not match.
+_ACTIVE_FORMULA = re.compile(r"^\s*=.|\w\(|[|\]].*!")
+_ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
+
+_ADDED_COLUMN_PREFIXES = ("predicted_", "outcome", "confidence", "labelled_by")
 
 
 @dataclass(frozen=True)
@@ -36,12 +50,12 @@ class AddedColumns:
 
     names: list[str]
     every_answer: Iterable[Answer]  # for a format that must know their types beforehand
-    batches: Iterable[tuple[Any, list[Answer]]]  # each of the source's, with its rows' answers
-    own_labels: Collection[str] = ()  # that the user chose, and the model did not write
+    batches: Iterable[tuple[Any, list[Answer]]]  # the source's batches, with their answers
+    own_labels: Collection[str] = ()  # labels that the user chose, as opposed to a model's text
 
 
-def for_each_answer(convert: Callable[[Answer], str], answers: list[Answer]) -> list[str]:
-    """Convert a batch's answers, and each only once where many rows share it."""
+def _convert_answers(convert: Callable[[Answer], str], answers: list[Answer]) -> list[str]:
+    """Convert a batch's answers to text, calling `convert` once for each distinct object."""
     distinct = dict(zip(map(id, answers), answers, strict=True))
     converted = {key: convert(answer) for key, answer in distinct.items()}
     return [converted[id(answer)] for answer in answers]
@@ -53,18 +67,22 @@ def index_range(index: dict[str, Any]) -> range:
 
 
 class TableWriter:
-    """Writes one table. It must first be shown every batch, with `look_at`."""
+    """Writes one table with added columns.
+
+    First call `look_at` with every batch, which completes `names` and `warnings`. Then call
+    `write`.
+    """
 
     def __init__(self, table: Table) -> None:
         self.table = table
         self._keys: dict[str, None] = {}  # of JSON records, in order of appearance
-        self._widest = 0
+        self._max_record_keys = 0
         self._rows_seen = 0
-        self._notices: dict[str, dict[str, None]] = {}  # the columns that each is about
+        self._notices: dict[str, dict[str, None]] = {}  # each notice's column names
         self._other_warnings: dict[str, None] = {}
 
     def look_at(self, batch: Any) -> None:
-        """Try a batch's values in this format, and note those that it cannot hold as they are."""
+        """Check a batch, and record warnings of values that this format cannot hold unchanged."""
         raise NotImplementedError
 
     def write(self, file: BinaryIO, added: AddedColumns) -> None:
@@ -73,7 +91,7 @@ class TableWriter:
 
     @property
     def warnings(self) -> list[str]:
-        """Name each column whose values or name will not be written as they are."""
+        """The warnings about columns whose values or name will not be written unchanged."""
         about_values = [
             f"in the column{'s' if len(names) > 1 else ''} "
             f"{', '.join(one_line(name) or repr(name) for name in names)}, {notice}"
@@ -96,10 +114,11 @@ class TableWriter:
         self._other_warnings[warning] = None
 
     def _notice_for(self, name: str) -> Notice:
+        """Return a callback that records notices about the named column."""
         return lambda notice: self._notices.setdefault(notice, {}).setdefault(name)
 
-    def _columns(self, batch: Any, first_row: int) -> Iterator[tuple[Sequence[Any], Notice]]:
-        """Yield each of a batch's columns as Python values, with where to send notices about it."""
+    def _python_columns(self, batch: Any, first_row: int) -> Iterator[tuple[Sequence[Any], Notice]]:
+        """Yield each of a batch's columns as Python values, with the callback for its notices."""
         table = self.table
         if table.header is None:
             self._add_keys(batch)
@@ -124,18 +143,20 @@ class TableWriter:
         """Give each key of the records a column. Refuse records that hardly share their keys."""
         for record in records:
             self._keys |= dict.fromkeys(record)
-        self._widest = max(self._widest, *map(len, records))
-        if len(self._keys) > max(_MOST_SPARSE_COLUMNS, _SPARSE_FACTOR * self._widest):
+        self._max_record_keys = max(self._max_record_keys, *map(len, records))
+        if len(self._keys) > max(
+            _MAX_SPARSE_COLUMNS, _MAX_COLUMNS_PER_RECORD_KEY * self._max_record_keys
+        ):
             raise InputError(
-                f"the records of {self.table.name} have over {_MOST_SPARSE_COLUMNS:,} different "
+                f"the records of {self.table.name} have over {_MAX_SPARSE_COLUMNS:,} different "
                 "keys, and nearly every cell of a table would be empty: write .jsonl instead"
             )
 
     @cached_property
     def _range_indexes(self) -> list[dict[str, Any]]:
         """The index that pandas stored only as a range, unless it just counts rows from 0."""
-        described = self.table.arrow_schema.pandas_metadata or {}
-        ranges = [index for index in described.get("index_columns", ()) if isinstance(index, dict)]
+        metadata = self.table.arrow_schema.pandas_metadata or {}
+        ranges = [index for index in metadata.get("index_columns", ()) if isinstance(index, dict)]
         return [
             index
             for index in ranges
@@ -150,15 +171,6 @@ class TableWriter:
         names += [str(index["name"] or "__index_level_0__") for index in self._range_indexes]
         taken = {name.casefold() for name in names}
         return [unique_name("index", taken) if _UNNAMED_INDEX.fullmatch(n) else n for n in names]
-
-
-SEPARATORS = {".csv": ",", ".tsv": "\t"}
-_BOTH_EMPTY = "missing values and empty texts are written alike"
-
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")  # as a label, it is no formula
-# What makes a label more than a word with a sign: a formula, a function, or another program's data.
-_COMPUTES = re.compile(r"^\s*=.|\w\(|[|\]].*!")
-_ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
 
 
 class DelimitedWriter(TableWriter):
@@ -177,7 +189,9 @@ class DelimitedWriter(TableWriter):
 
     def look_at(self, batch: Any) -> None:
         if not self.table.dialect:
-            for position, (values, notice) in enumerate(self._columns(batch, self._rows_seen)):
+            for position, (values, notice) in enumerate(
+                self._python_columns(batch, self._rows_seen)
+            ):
                 text_cells(values, notice)
                 self._check_empty_cells(position, values, notice)
             self._rows_seen += len(batch)
@@ -191,38 +205,38 @@ class DelimitedWriter(TableWriter):
     def write(self, file: BinaryIO, added: AddedColumns) -> None:
         dialect = self.table.dialect
         first_row = 0
-        if dialect and dialect.needs_a_mark:
+        if dialect and dialect.needs_bom:
             file.write(codecs.BOM_UTF8)
         if dialect and self._keeps_text:
             file.write(dialect.first_line.encode())
-        file.write("".join(self._header(added.names)).encode(errors="backslashreplace"))
-        as_given = {label for label in added.own_labels if not _COMPUTES.search(label)}
+        file.write("".join(self._header_lines(added.names)).encode(errors="backslashreplace"))
+        safe_labels = {label for label in added.own_labels if not _ACTIVE_FORMULA.search(label)}
         for batch, answers in added.batches:
             if self._keeps_text:
                 rows: Iterable[str] = map(self._stored_text, batch)
             else:
-                columns = [text_cells(*column) for column in self._columns(batch, first_row)]
-                rows = map(self._joined, zip(*columns, strict=True))
-            endings = for_each_answer(partial(self._ending, as_given), answers)
+                columns = [text_cells(*column) for column in self._python_columns(batch, first_row)]
+                rows = map(self._join_cells, zip(*columns, strict=True))
+            endings = _convert_answers(partial(self._added_text, safe_labels), answers)
             file.write("".join(map(str.__add__, rows, endings)).encode())
             first_row += len(answers)
 
-    def _header(self, added: list[str]) -> Iterator[str]:
+    def _header_lines(self, added: list[str]) -> Iterator[str]:
         """Yield the header's lines. In a Qualtrics export, our columns get a question and an id."""
         for position, row in enumerate(self.table.header_rows or [self.names]):
-            is_of_ids = position and "ImportId" in str(row[0])
-            names = [json.dumps({"ImportId": name}) for name in added] if is_of_ids else added
+            is_id_row = position and "ImportId" in str(row[0])
+            names = [json.dumps({"ImportId": name}) for name in added] if is_id_row else added
             if self._keeps_text and isinstance(row, DelimitedRow):
                 text = self._stored_text(row)
             else:
-                text = self._joined(text_cells(row if position else self.names, self._warn))
-            yield f"{text}{self._separator}{self._joined(names)}{self._line_end}"
+                text = self._join_cells(text_cells(row if position else self.names, self._warn))
+            yield f"{text}{self._separator}{self._join_cells(names)}{self._line_end}"
 
     @cached_property
     def _line_end(self) -> str:
         header = next(iter(self.table.header_rows), None)
-        is_bare = isinstance(header, DelimitedRow) and not header.text.endswith("\r\n")
-        return "\n" if is_bare else "\r\n"
+        ends_in_lf = isinstance(header, DelimitedRow) and not header.text.endswith("\r\n")
+        return "\n" if ends_in_lf else "\r\n"
 
     @cached_property
     def _width(self) -> int:
@@ -236,28 +250,26 @@ class DelimitedWriter(TableWriter):
             return text.rsplit(self._separator, -missing)[0]
         return text + self._separator * missing
 
-    def _ending(self, as_given: set[str], answer: Answer) -> str:
-        """Return what follows a row's own cells. A model's text is never left as a formula."""
+    def _added_text(self, safe_labels: set[str], answer: Answer) -> str:
+        """Return the text that follows a row's own cells, with any formula escaped."""
         shown = [
             for_a_spreadsheet(cell)
-            if isinstance(cell, str) and cell not in as_given and not _NUMBER.fullmatch(cell)
+            if isinstance(cell, str) and cell not in safe_labels and not _NUMBER.fullmatch(cell)
             else cell
             for cell in answer
         ]
-        return self._separator + self._joined(text_cells(shown, ignore_notice)) + self._line_end
+        return self._separator + self._join_cells(text_cells(shown, ignore_notice)) + self._line_end
 
-    def _joined(self, cells: Sequence[str]) -> str:
+    def _join_cells(self, cells: Sequence[str]) -> str:
         return self._separator.join(map(self._quoted, cells))
 
     def _quoted(self, cell: str) -> str:
+        """Quote a cell if it needs it. In a file without quoting, escape tabs and line breaks."""
         if not (quote := self._quote):
             return cell.translate(_ESCAPES)
         if quote in cell or self._separator in cell or "\n" in cell or "\r" in cell:
             return quote + cell.replace(quote, 2 * quote) + quote
         return cell
-
-
-_LIKE_OURS = ("predicted_", "outcome", "confidence", "labelled_by")
 
 
 class JsonLinesWriter(TableWriter):
@@ -269,14 +281,16 @@ class JsonLinesWriter(TableWriter):
 
     def look_at(self, batch: Any) -> None:
         if self._has_records:
-            # Records may have any number of keys, and only those that ours could repeat matter.
+            # Records may have any number of keys, so keep only those that added columns may repeat.
             keys = set().union(*batch)
-            self._keys |= dict.fromkeys(k for k in keys if k.strip().lower().startswith(_LIKE_OURS))
+            self._keys |= dict.fromkeys(
+                k for k in keys if k.strip().lower().startswith(_ADDED_COLUMN_PREFIXES)
+            )
             return
         if not self._rows_seen:
             unique_keys(self.names, self._warn)
         if not self.table.dialect:
-            for values, notice in self._columns(batch, self._rows_seen):
+            for values, notice in self._python_columns(batch, self._rows_seen):
                 json_cells(values, notice)
         self._rows_seen += len(batch)
 
@@ -291,15 +305,15 @@ class JsonLinesWriter(TableWriter):
         for batch, answers in added.batches:
             records: Iterable[dict[str, Any]] = batch
             if not self._has_records:
-                columns = [json_cells(*column) for column in self._columns(batch, first_row)]
+                columns = [json_cells(*column) for column in self._python_columns(batch, first_row)]
                 records = (dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True))
-            lines = map(_line, records, for_each_answer(members, answers))
+            lines = map(_json_line, records, _convert_answers(members, answers))
             # Half a surrogate pair can only be written as an escape, which JSON reads back.
             file.write("".join(lines).encode(errors="backslashreplace"))
             first_row += len(answers)
 
 
-def _line(record: dict[str, Any], members: str) -> str:
+def _json_line(record: dict[str, Any], members: str) -> str:
     """Return a record's line, with `members` in place of its closing brace."""
     text = record.text.rstrip() if isinstance(record, JsonLine) else json_text(record)
     return f"{text[:-1]}{', ' if record else ''}{members}\n"

@@ -107,6 +107,6 @@ def test_a_download_that_broke_off_is_refused(write, packing):
 
 @pytest.mark.parametrize("packing", PACKERS)
 def test_unpacking_is_bounded(write, monkeypatch, packing):
-    monkeypatch.setattr(archives, "UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 1000)
     with pytest.raises(InputError, match="unpacks to over 100 times its size"):
         table_of(write(f"in.csv.{packing}", PACKERS[packing](CSV + b"a" * 500_000)))
