@@ -66,8 +66,7 @@ class GivenTask:
                 f"leave out {slot[0]}"
             )
         clauses = [
-            f'whose "{name}" is exactly one of these:\n'
-            + "".join(f"- {label_text(one)}{text and ': '}{text}\n" for one, text in listed.items())
+            f'whose "{name}" is exactly one of these:\n{_bullet_list(listed)}'
             for name, listed in labels.items()
         ]
         instruction = (prompt or "").strip() or DEFAULT_INSTRUCTION
@@ -87,9 +86,13 @@ class GivenTask:
         `label`, or else the first whose type suits a label.
         """
         task, document = task_of(body, where)
-        if document is not None and schema:
-            raise InputError(f"{where} has a schema of its own: leave out --labels and --schema")
-        if (schema := schema if document is None else Schema(document, where)) is None:
+        if document is not None:
+            if schema:
+                raise InputError(
+                    f"{where} has a schema of its own: leave out --labels and --schema"
+                )
+            schema = Schema(document, where)
+        if schema is None:
             raise InputError(
                 f"{where} has no JSON schema in its response_format, so its answers cannot be "
                 'read: if they are like {"label": "spam"}, give --labels; or else freeze it with '
@@ -130,6 +133,17 @@ class GivenTask:
         return LoadedPanel(Path("panel"), items, origin, variant, drawn=True)
 
 
+def _bullet_list(labels: LabelList) -> str:
+    """Return a line of the rubric for each label, with its description if it has one."""
+    lines = []
+    for label, description in labels.items():
+        line = f"- {label_text(label)}"
+        if description:
+            line += f": {description}"
+        lines.append(f"{line}\n")
+    return "".join(lines)
+
+
 def context_for(rubric: str, texts: Iterable[str], max_tokens: int) -> int:
     """Return the tokens that the longest text's request needs, rounded up to a multiple of 1024."""
     return math.ceil(tokens_needed(rubric, texts, max_tokens) / 1024) * 1024
@@ -162,12 +176,14 @@ def queue_of(source: Any, **reading: Any) -> QueueSource:
         return queue
     import pandas
 
-    if isinstance(source, list | tuple) and source and all(isinstance(row, dict) for row in source):
+    if not isinstance(source, list | tuple):
+        series = pandas.Series(source)
+    elif source and all(isinstance(row, dict) for row in source):
         return replace(queue, source=pandas.DataFrame(source, dtype=object))
-    series = pandas.Series(source, dtype=object if isinstance(source, list | tuple) else None)
-    return replace(
-        queue, source=series.to_frame("text" if series.name is None else series.name), text=0
-    )
+    else:
+        series = pandas.Series(source, dtype=object)
+    name = "text" if series.name is None else series.name
+    return replace(queue, source=series.to_frame(name), text=0)
 
 
 def given_panel(
@@ -183,31 +199,32 @@ def given_panel(
     lists = None if labels is None else read_fields(labels)
     fields = _field_names(queue)
     if queue.has_requests and (request := first_request(queue.source, queue.encoding)):
-        given = GivenTask.of_request(*request, label_schema(lists) if lists else None)
+        schema = label_schema(lists) if lists else None
+        given = GivenTask.of_request(*request, schema)
     elif lists:
         given = GivenTask.of_labels(lists, prompt, fields)
     else:
         return None
     items, longest = _first_items_and_longest_texts(Queue(queue, fields))
     if not quiet and not queue.has_requests:
-        lines = given.task.rubric.splitlines()
-        more = (
-            [f"… and {len(lines) - _MAX_RUBRIC_LINES_SHOWN:,} more lines"]
-            if lines[_MAX_RUBRIC_LINES_SHOWN:]
-            else []
-        )
-        shown = "\n".join(
-            f"  {line}".rstrip() for line in [*lines[:_MAX_RUBRIC_LINES_SHOWN], *more]
-        )
-        tell(printable(f"Each row is sent after this system message:\n{shown}"))
+        _show_rubric(given.task.rubric)
     return given.with_context_for(longest).panel_of(items)
+
+
+def _show_rubric(rubric: str) -> None:
+    """Print the rubric's first lines to standard error."""
+    lines = rubric.splitlines()
+    if (more := len(lines) - _MAX_RUBRIC_LINES_SHOWN) > 0:
+        lines[_MAX_RUBRIC_LINES_SHOWN:] = [f"… and {more:,} more lines"]
+    shown = "\n".join(f"  {line}".rstrip() for line in lines)
+    tell(printable(f"Each row is sent after this system message:\n{shown}"))
 
 
 def require_the_same_requests(queue: QueueSource, panel: LoadedPanel) -> None:
     """Raise InputError if a batch file's requests differ from those that the panel would send."""
     if queue.has_requests and (request := first_request(queue.source, queue.encoding)):
         own = panel.variant
-        (task, schema) = task_of(*request)
+        task, schema = task_of(*request)
         task = msgspec.structs.replace(task, context=own.task.context, label=own.task.label)
         if task != own.task or schema not in (None, own.schema.document):
             raise InputError(

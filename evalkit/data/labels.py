@@ -93,22 +93,26 @@ def lookalikes(labels: Iterable[str]) -> list[list[str]]:
 
 def natural_order(name: str | None) -> tuple[float, str]:
     """Return a sort key that puts numbers first, by value."""
-    number = re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name or "")
-    return float(number[0] if number else "inf"), name or ""
+    name = name or ""
+    if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name):
+        return float(name), name
+    return math.inf, name
 
 
 def read_fields(given: Labels) -> dict[str, LabelList]:
     """Return each field's labels by its name. A list without a name is the field `label`."""
     if isinstance(given, str):
         return read_options([given])
-    values = list(given.values()) if isinstance(given, Mapping) else []
+    if not isinstance(given, Mapping):
+        return {"label": read_labels(given)}
+    values = list(given.values())
     is_list = [
         isinstance(value, Iterable | os.PathLike) and not isinstance(value, str) for value in values
     ]
     if values and all(_COMMA_LIST.fullmatch(str(value)) for value in values):
         message = "labels maps each label to its description; for several fields, give lists"
         warnings.warn(message, stacklevel=5)
-    if not isinstance(given, Mapping) or not any(is_list):
+    if not any(is_list):
         return {"label": read_labels(given)}
     if not all(is_list):
         raise InputError(
@@ -184,20 +188,21 @@ def _label_rows(source: object) -> Iterator[tuple[str, Any, Any]]:
             yield table.place(number), label, next(descriptions, "")
     except InputError as error:
         cause, _, remedy = str(error).partition(": name its encoding")
-        advice = "; it needs a header, with the column label and perhaps description"
-        advice = ": save it as UTF-8" if remedy else advice if "has no column" in cause else ""
-        raise InputError(f"--labels: {cause}{advice}") from None
+        if remedy:
+            cause += ": save it as UTF-8"
+        elif "has no column" in cause:
+            cause += "; it needs a header, with the column label and perhaps description"
+        raise InputError(f"--labels: {cause}") from None
 
 
 def _rows_with_named_cells(table: Table) -> Iterator[tuple[int, Any, Iterable[tuple[str, Any]]]]:
     """Yield each row's number, its label, and all its cells with their columns' names."""
     for number, values in table.rows:
         row: Any = values[-1]
-        yield (
-            number,
-            values[0],
-            zip(table.header, row, strict=True) if table.header else row.items(),
-        )
+        if table.header:
+            yield number, values[0], zip(table.header, row, strict=True)
+        else:
+            yield number, values[0], row.items()
     for rows, batch in table.arrow_batches:
         for (number, values), record in zip(rows, batch.to_pylist(), strict=True):
             yield number, values[0], record.items()
@@ -215,15 +220,13 @@ def _validated_labels(rows: Iterable[tuple[str, Any, Any]]) -> LabelList:
         label, description = map(single_spaced, cells)
         if not label and description:
             raise InputError(f"{place} has a description, but no label")
-        if label and (first := by_key.setdefault(label_key(label), (label, description))) != (
-            label,
-            description,
-        ):
-            how = (
-                "with two descriptions"
-                if first[0] == label
-                else f"also as {one_line(first[0], 60)!r}"
-            )
+        if not label:
+            continue
+        first_label, first_description = by_key.setdefault(label_key(label), (label, description))
+        if (first_label, first_description) != (label, description):
+            how = "with two descriptions"
+            if first_label != label:
+                how = f"also as {one_line(first_label, 60)!r}"
             raise InputError(
                 f"{place} gives the label {one_line(label, 60)!r} twice, {how}: keep one"
             )
@@ -231,18 +234,23 @@ def _validated_labels(rows: Iterable[tuple[str, Any, Any]]) -> LabelList:
         if len(by_key) > MAX_LABELS:
             raise InputError(f"{place}: there are over {MAX_LABELS:,} labels")
     if len(by_key) < 2:
-        found = f"only {one_line(next(iter(by_key.values()))[0], 80)!r}" if by_key else "none"
+        found = "none"
+        if values:
+            found = f"only {one_line(next(iter(values)), 80)!r}"
         raise InputError(
             f"--labels needs at least two labels, and has {found}: separate them with commas, "
             "as in spam,ok, or name a file"
         )
     typed = {values[label]: description for label, description in by_key.values()}
-    return typed if len(typed) == len(by_key) else dict(by_key.values())  # True equals 1
+    if len(typed) < len(by_key):  # True and 1 are the same key, so keep the labels as text
+        return dict(by_key.values())
+    return typed
 
 
 def _typed_label(value: Any, text: str) -> Any:
     """Return a label as a number or boolean if it was given as one, and otherwise as its text."""
-    value = value.item() if hasattr(value, "item") else value  # NumPy's scalars
+    if hasattr(value, "item"):  # NumPy's scalars
+        value = value.item()
     if isinstance(value, int | float) and math.isfinite(value):
         return json.loads(text)
     return text

@@ -104,7 +104,9 @@ class Origin(msgspec.Struct, kw_only=True):
 
     def cell_of(self, item: Item) -> tuple[str | None, str | None]:
         """Return the label and stratum of the source cell that the item was drawn from."""
-        return None if self.has_sets else item.label, item.stratum
+        if self.has_sets:
+            return None, item.stratum
+        return item.label, item.stratum
 
 
 def encode_items(items: Sequence[Item]) -> bytes:
@@ -178,12 +180,13 @@ def _strict_mode_warnings(variant: TaskVariant) -> Iterator[str]:
     faults = []
     if any(part.get("additionalProperties") is not False for part in objects):
         faults.append('an object lacks "additionalProperties": false')
-    if optional := [
+    optional = [
         name
         for part in objects
         for name in part["properties"]
         if name not in part.get("required", ())
-    ]:
+    ]
+    if optional:
         faults.append(f"{one_line(', '.join(optional), 100)} may be left out")
     if faults:
         yield f"{' and '.join(faults)}: the strict mode of hosted APIs refuses such a schema"

@@ -35,8 +35,9 @@ class QueueSource:
     @property
     def columns(self) -> list[str]:
         """Return the text columns that the user named, or an empty list if none."""
-        given = [self.text] if isinstance(self.text, str | int) else self.text
-        return list(map(str, given or ()))
+        if isinstance(self.text, str | int):
+            return [str(self.text)]
+        return list(map(str, self.text or ()))
 
     def open(self, fields: list[str]) -> Table:
         """Open the source with one column for each field, and with each whole row."""
@@ -71,7 +72,8 @@ class Queue:
         self.fields = fields
         self.source = source
         self.table = source.open(fields)
-        self.rows = self.rows_with_text = 0
+        self.rows = 0
+        self.rows_with_text = 0
         self.is_cut = False  # the source has more rows than its limit
         self.digest = ""  # of the texts in their order, however the file is saved
 
@@ -97,7 +99,8 @@ class Queue:
         rows = 0
         for batch in self._batches_within_limit(self.source.open(self.fields)):
             digest.update(_digest_input(batch))
-            if (rows := rows + len(batch.texts)) > self.rows:
+            rows += len(batch.texts)
+            if rows > self.rows:
                 break
             yield batch
         if digest.hexdigest() != self.digest:
@@ -112,7 +115,8 @@ class Queue:
                 if left:
                     yield Batch(batch.numbers[:left], batch.texts[:left], batch.whole[:left])
                 return
-            left = None if left is None else left - len(batch.texts)
+            if left is not None:
+                left -= len(batch.texts)
             yield batch
 
 
@@ -124,7 +128,8 @@ def _table_batches(table: Table, fields: int) -> Iterator[Batch]:
     size = 0
     for row in table.rows:
         rows.append(row)
-        size += len(getattr(whole := row[1][-1], "text", None) or str(whole))
+        whole = row[1][-1]
+        size += len(getattr(whole, "text", None) or str(whole))
         if len(rows) == _MAX_BATCH_ROWS or size > BATCH_BYTES:
             yield _make_batch(table, rows, fields, [values[-1] for _, values in rows])
             rows = []
@@ -142,9 +147,9 @@ def _make_batch(table: Table, rows: list[NumberedRow], fields: int, whole: Any) 
             texts += map(cell_text, (values[field] for _, values in rows))
         except NotText as error:
             raise InputError(f"{table.place(rows[len(texts)][0])}: {error}") from None
-        columns.append(
-            texts if all(map(str.isascii, texts)) else list(map(_replace_surrogates, texts))
-        )
+        if not all(map(str.isascii, texts)):
+            texts = list(map(_replace_surrogates, texts))
+        columns.append(texts)
     return Batch([number for number, _ in rows], list(map(list, zip(*columns, strict=True))), whole)
 
 

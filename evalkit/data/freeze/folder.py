@@ -89,8 +89,9 @@ def starter_schema(columns: Sequence[LabelColumn], *, bounded: bool = True) -> d
     """
     properties: dict[str, Any] = {}
     for name, column in zip(property_names(columns), columns, strict=True):
-        # A list of one label would make every answer right.
-        label = {"type": "string"} | ({"enum": column.labels} if column.labels[1:] else {})
+        label: dict[str, Any] = {"type": "string"}
+        if len(column.labels) > 1:  # an enum of one label would make every answer right
+            label["enum"] = column.labels
         # uniqueItems troubles every engine, so the length is what ends a loop.
         many = {
             "type": "array",
@@ -98,8 +99,10 @@ def starter_schema(columns: Sequence[LabelColumn], *, bounded: bool = True) -> d
             "maxItems": min(len(column.labels), _MAX_SET_MEMBERS),
         }
         properties[name] = many if column.is_set else label
-    bound = {"maxLength": _MAX_RATIONALE_CHARS} if bounded else {}
-    return closed_object(properties | {"rationale": {"type": "string"} | bound})
+    rationale: dict[str, Any] = {"type": "string"}
+    if bounded:
+        rationale["maxLength"] = _MAX_RATIONALE_CHARS
+    return closed_object(properties | {"rationale": rationale})
 
 
 def starter_task(items: Sequence[Item], schema: Schema, label_path: str) -> str:
@@ -164,7 +167,9 @@ def _descriptions(schema: Schema, part: Any, depth: int = _MAX_SCHEMA_DEPTH) -> 
     if not isinstance(part, dict) or not depth:
         return
     if description := cleandoc(str(part.get("description", ""))):
-        yield f"{_format_choice(part['const'])}: {description}" if "const" in part else description
+        if "const" in part:
+            description = f"{_format_choice(part['const'])}: {description}"
+        yield description
     inner = [part.get("items"), *(one for key in _BRANCH_KEYWORDS for one in part.get(key, ()))]
     if "$ref" in part:
         inner.append(schema.resolved({"$ref": part["$ref"]}))
@@ -181,20 +186,18 @@ def _value_description(found: Property, field: Field, is_label: bool) -> str:
     part = found.part
     if field.values and part.get("type") != "boolean":
         choices = "these labels" if is_label else ", ".join(map(_format_choice, field.values))
-        return (
-            f"a list of all that apply, of {choices}"
-            if field.is_set
-            else f"exactly one of {choices}"
-        )
+        if field.is_set:
+            return f"a list of all that apply, of {choices}"
+        return f"exactly one of {choices}"
     if part == {"type": "string"} and is_label:
         return "the category that fits best, in one or two words"
     if part.get("type") == "string" and found.path == "rationale" and "description" not in part:
         return "one sentence that says why"
     kind = part.get("type", "any value")
-    words = [" or ".join(kind) if isinstance(kind, list) else kind]
-    return ", ".join(
-        words + [f"{bound} {part[bound]}" for bound in ("minimum", "maximum") if bound in part]
-    )
+    if isinstance(kind, list):
+        kind = " or ".join(kind)
+    bounds = [f"{bound} {part[bound]}" for bound in ("minimum", "maximum") if bound in part]
+    return ", ".join([kind, *bounds])
 
 
 def _format_choice(choice: object) -> str:
@@ -227,10 +230,12 @@ class PanelFolder:
             starter_schema(_label_columns(origin)), self.schema_path
         )
         label_path = self.label_path or property_names(_label_columns(origin))[0]
+        starter = ""
         if not self.edited_task:
             _check_label_path(schema, label_path)
-        starter = "" if self.edited_task else starter_task(items, schema, label_path)
-        starter = given_task_text(given) if given else starter
+            starter = starter_task(items, schema, label_path)
+        if given:
+            starter = given_task_text(given)
         task = self.edited_task or _parse_task(starter)
         variant = TaskVariant.rendered(task, schema, fields_by_id(items), self.path / TASK_FILE)
         panel = LoadedPanel(self.path, items, origin, variant)
@@ -286,30 +291,20 @@ def inspect_folder(
 ) -> PanelFolder:
     """Read what a folder holds, and raise if freezing would lose or contradict any of it."""
     previous = _previous_origin(path)
-    task = read_task(path) if (path / TASK_FILE).exists() else None
-    edited = (
-        task
-        if task and not _is_unedited(files.read_text(path / TASK_FILE), _STARTER_COMMENT)
-        else None
-    )
+    task_path = path / TASK_FILE
+    task = None
+    edited = None
+    if task_path.exists():
+        task = read_task(path)
+        if not _is_unedited(files.read_text(task_path), _STARTER_COMMENT):
+            edited = task
     if edited and label_path not in (None, edited.label):
         raise InputError(
-            f"your edited {path / TASK_FILE} has the label {edited.label!r}, not {label_path!r}: "
+            f"your edited {task_path} has the label {edited.label!r}, not {label_path!r}: "
             "change it there"
         )
     schema_path = path / (edited.schema if edited else SCHEMA_FILE)
-    is_starter = schema_path == path / SCHEMA_FILE and (
-        not schema_path.exists()
-        or (
-            previous is not None
-            and any(
-                _holds_document(
-                    schema_path, starter_schema(_label_columns(previous), bounded=bounded)
-                )
-                for bounded in (True, False)
-            )
-        )
-    )
+    is_starter = schema_path == path / SCHEMA_FILE and _is_starter_or_absent(schema_path, previous)
     notes = []
     if not is_starter:
         if schema and not _holds_document(schema_path, schema.document):
@@ -320,10 +315,10 @@ def inspect_folder(
         schema = Schema(files.read_json(schema_path), schema_path)
         notes.append(f"Kept your {schema_path}.")
     # An unedited task remembers the label of the schema that it was written for.
-    remembered = task.label if task and (edited or not is_starter) else None
-    label_path = (
-        label_path or remembered or (_guess_label_path(schema, columns) if schema else None)
-    )
+    if task and (edited or not is_starter):
+        label_path = label_path or task.label
+    if schema and not label_path:
+        label_path = _guess_label_path(schema, columns)
     if schema and label_path and not edited:
         _check_label_path(schema, label_path)
     return PanelFolder(path, previous, edited, schema_path, schema, label_path, notes)
@@ -345,11 +340,22 @@ def inspect_folder_for_given_task(path: Path, columns: list[str]) -> PanelFolder
         return PanelFolder(path, _previous_origin(path), None, schema_path, None, None)
     folder = inspect_folder(path, None, None, columns)
     if folder.edited_task or folder.user_schema:
+        own = task_path if folder.edited_task else schema_path
         raise InputError(
-            f"{task_path if folder.edited_task else schema_path} is your own, and is never "
-            "overwritten: delete it, or name another folder"
+            f"{own} is your own, and is never overwritten: delete it, or name another folder"
         )
     return folder
+
+
+def _is_starter_or_absent(schema_path: Path, previous: Origin | None) -> bool:
+    """Return whether a schema file is missing, or is the starter that the previous freeze wrote."""
+    if not schema_path.exists():
+        return True
+    if previous is None:
+        return False
+    columns = _label_columns(previous)
+    starters = (starter_schema(columns, bounded=bounded) for bounded in (True, False))
+    return any(_holds_document(schema_path, starter) for starter in starters)
 
 
 def _previous_origin(folder: Path) -> Origin | None:
@@ -368,8 +374,10 @@ def _previous_origin(folder: Path) -> Origin | None:
 def _guess_label_path(schema: Schema, columns: list[str]) -> str:
     """Guess the label's path: the property `label`, or the one named like the first column."""
     paths = [Field(found.path) for found in properties_of(schema, "label")]
-    named = field_for(columns[0], paths) if columns else None
-    return named.path if named and (len(columns) > 1 or Field("label") not in paths) else "label"
+    if not columns or (len(columns) == 1 and Field("label") in paths):
+        return "label"
+    named = field_for(columns[0], paths)
+    return named.path if named else "label"
 
 
 def _check_label_path(schema: Schema, label_path: str) -> None:
@@ -377,13 +385,13 @@ def _check_label_path(schema: Schema, label_path: str) -> None:
     paths = [
         found.path for found in properties_of(schema, label_path) if "properties" not in found.part
     ]
-    if label_path not in paths:
-        remedy = (
-            f"give --label-path one of {one_line(', '.join(paths), 300)}"
-            if paths
-            else 'it needs "properties" at its top level'
-        )
-        raise InputError(f"the schema has no property {label_path!r} to hold the label: {remedy}")
+    if label_path in paths:
+        return
+    if paths:
+        remedy = f"give --label-path one of {one_line(', '.join(paths), 300)}"
+    else:
+        remedy = 'it needs "properties" at its top level'
+    raise InputError(f"the schema has no property {label_path!r} to hold the label: {remedy}")
 
 
 def _source_labels(origin: Origin) -> list[str]:

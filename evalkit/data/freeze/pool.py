@@ -47,13 +47,14 @@ def _normalize_column(
 
     `part` is "label" or "stratum". Only labels can be sets.
     """
-    members = {cell: _split_cell(cell, separator) for cell in cells} if part == "label" else {}
+    members = {}
+    if part == "label":
+        members = {cell: _split_cell(cell, separator) for cell in cells}
     is_set = any(len(parts) > 1 for parts in members.values())
     counts: Counter[str] = Counter()
     for cell, rows in cells.items():
-        counts.update(
-            dict.fromkeys(filter(normalize_label, members[cell] if is_set else [cell]), rows)
-        )
+        spelled = members[cell] if is_set else [cell]
+        counts.update(dict.fromkeys(filter(normalize_label, spelled), rows))
     if not counts:
         raise InputError(f"the --{part} column {column} is empty in every row that has text")
     spellings = canonical_spellings(counts)
@@ -69,11 +70,10 @@ def _normalize_column(
         normalized.labels = {
             cell: set_text(spellings[member] for member in parts) for cell, parts in members.items()
         }
-        empty = sum(rows for cell, rows in cells.items() if not members[cell])
-        normalized.notes.append(
-            f"Read {column} as sets of {counted(len(names), 'label')}"
-            + (f", which are empty in {counted(empty, 'row')}." if empty else ".")
-        )
+        note = f"Read {column} as sets of {counted(len(names), 'label')}"
+        if empty := sum(rows for cell, rows in cells.items() if not members[cell]):
+            note += f", which are empty in {counted(empty, 'row')}"
+        normalized.notes.append(f"{note}.")
     elif part == "label":
         normalized.warnings += _compound_label_warnings(names, column)
     changes = [
@@ -96,18 +96,20 @@ def _split_cell(cell: str, separator: str | None) -> list[str]:
     parts = parse_list(cell)
     if parts is None:
         parts = [*cell.split(separator)] if separator else [cell]
-    # A member that is itself a list is kept as its text.
-    texts = map(single_spaced, parts)
-    return [text.strip("[]") if len(parse_list(text) or ()) > 1 else text for text in texts if text]
+    members = []
+    for text in filter(None, map(single_spaced, parts)):
+        if len(parse_list(text) or ()) > 1:  # a member that is itself a list is kept as its text
+            text = text.strip("[]")
+        members.append(text)
+    return members
 
 
 def _compound_label_warnings(labels: set[str], column: str) -> list[str]:
     """Warn of labels that look like a record, or like several labels joined."""
-    if record := next(
-        (label for label in sorted(labels) if label.startswith("{") and ":" in label), None
-    ):
+    records = [label for label in labels if label.startswith("{") and ":" in label]
+    if records:
         return [
-            f"{column} holds records such as {one_line(record, 60)!r}, and each is one "
+            f"{column} holds records such as {one_line(min(records), 60)!r}, and each is one "
             "label: name its part with the label, or join them and give --label-separator"
         ]
     known = set(map(label_key, labels))
@@ -178,7 +180,9 @@ class Pool:
 
         Sets of labels are left out, because they have too many combinations to draw from each.
         """
-        return "" if self.has_sets else row.label, row.stratum
+        if self.has_sets:
+            return "", row.stratum
+        return row.label, row.stratum
 
     def label_cells(self, position: int) -> Iterable[str]:
         """Return every row's cell in one of the label columns."""

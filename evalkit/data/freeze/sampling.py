@@ -238,7 +238,9 @@ def _choose_quotas(
     """Return how many items to draw from each group, or raise if the rows are too few."""
     total = sum(available.values())
     skipped = ", ".join(f"{reason}: {count:,}" for reason, count in sorted((+pool.skipped).items()))
-    supply = counted(total, "usable text") + (f" (rows skipped for {skipped})" if skipped else "")
+    supply = counted(total, "usable text")
+    if skipped:
+        supply += f" (rows skipped for {skipped})"
     if not total:
         raise InputError(f"the source has {supply}; --size all keeps every row")
     if size is None and total <= DEFAULT_SIZE:

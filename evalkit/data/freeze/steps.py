@@ -66,25 +66,28 @@ def freeze_panel(
     label_separator: str | None = None,
 ) -> Frozen:
     """Freeze a path, a hub name, a DataFrame or a `datasets.Dataset` into the folder `output`."""
-    request = first_request(source, encoding) if text is None or text == () else None
+    request = None
+    if text is None or text == ():
+        request = first_request(source, encoding)
     if request:
         text = BODY
-        id = CUSTOM_ID if id is None else id
-    if (prompt is not None and request) or (
-        schema is not None and (labels, prompt) != (None, None)
-    ):
+        if id is None:
+            id = CUSTOM_ID
+    makes_task = labels is not None or prompt is not None
+    if (request and prompt is not None) or (makes_task and schema is not None):
         raise InputError(
             "--labels and --prompt make a task, so they take no --schema or batch file"
         )
     label_lists = None if labels is None else read_fields(labels)
-    rater_columns = raters.split(",") if isinstance(raters, str) else raters or ()
+    if isinstance(raters, str):
+        raters = raters.split(",")
     roles = Roles(
-        text=_column_names(() if text is None else text),
-        labels=[] if label is None else _column_names(label),
+        text=_column_names(text),
+        labels=_column_names(label),
         separator=label_separator,
         id=None if id is None else _column_name(id),
         stratum=None if stratum is None else _column_name(stratum),
-        raters=[_column_name(column) for column in rater_columns],
+        raters=[_column_name(column) for column in raters or ()],
     )
     _check_options(roles, size, seed, sampling)
     path = Path(output).expanduser()
@@ -102,7 +105,9 @@ def freeze_panel(
         split=split,
         revision=revision,
     )
-    pool = read_pool(with_request_texts(table) if request else table, roles, keep_all=size == "all")
+    if request:
+        table = with_request_texts(table)
+    pool = read_pool(table, roles, keep_all=size == "all")
     if not (request or label_lists or folder.user_schema):
         pool.require_no_blank_label()
     given = None
@@ -111,26 +116,28 @@ def freeze_panel(
         given = GivenTask.of_request(*request, own_schema, label_path)
     elif label_lists or prompt is not None:
         label_lists = label_lists or _source_labels(pool)
-        named = (
-            field_for(pool.columns[0].name, list(map(Field, label_lists))) if pool.columns else None
-        )
-        label_path = label_path or (named.path if named else None)
+        fields = list(map(Field, label_lists))
+        if pool.columns and (named := field_for(pool.columns[0].name, fields)):
+            label_path = label_path or named.path
         given = GivenTask.of_labels(label_lists, prompt, pool.fields, label_path)
     items, source_cells = draw(pool, size, sampling, seed)
+    if size == "all":
+        sampling = "all"
     origin = Origin(
         digest=items_digest(items),
         source=one_line(table.name),
         revision=table.revision or (revision and printable(revision)),
         credit=credit and printable(credit),
         seed=seed,
-        sampling="all" if size == "all" else sampling or "balanced",
+        sampling=sampling or "balanced",
         items=len(items),
         labels=_count_names(pool.single_labels(item.label for item in items if item.label)),
         strata=_count_names(item.stratum for item in items),
         skipped=dict(sorted((+pool.skipped).items())),
         source_cells=source_cells,
-        columns=pool.columns if len(pool.columns) > 1 or pool.has_sets else [],
     )
+    if len(pool.columns) > 1 or pool.has_sets:
+        origin.columns = pool.columns
     panel = folder.write(items, origin, given)
     notes = [one_line(note, 2000) for note in pool.notes + folder.notes]
     warnings = [one_line(warning) for warning in pool.warnings + folder.warnings]
@@ -153,9 +160,13 @@ def _column_name(column: ColumnName) -> str:
     return name
 
 
-def _column_names(given: ColumnName | Sequence[ColumnName]) -> list[str]:
-    columns = [given] if isinstance(given, str | int) else given
-    return [_column_name(column) for column in columns]
+def _column_names(given: ColumnName | Sequence[ColumnName] | None) -> list[str]:
+    """Return the names of an option's columns, of which there may be none, one or several."""
+    if given is None:
+        return []
+    if isinstance(given, str | int):
+        return [_column_name(given)]
+    return [_column_name(column) for column in given]
 
 
 def _resolved(path: str | os.PathLike[str]) -> Path:
@@ -185,9 +196,11 @@ def _check_options(roles: Roles, size: Size, seed: int, sampling: str | None) ->
 
 def _load_schema(schema: object) -> Schema | None:
     """Return the user's schema, read from a file or built from an object, or None if absent."""
+    if schema is None:
+        return None
     if isinstance(schema, str | os.PathLike):
         return Schema(files.read_json(Path(schema).expanduser()), schema)
-    return None if schema is None else Schema.of(schema)
+    return Schema.of(schema)
 
 
 def _count_names(names: Iterable[str | None]) -> dict[str, int]:

@@ -211,11 +211,13 @@ def read_delimited(file: SourceFile, encoding: str | None, wanted: Wanted) -> Ta
 def _best_reader(file: SourceFile, encoding: str | None, wanted: Wanted) -> tuple[_Reader, Layout]:
     """Try each separator and kind of quote, and return the reader whose rows fit best."""
     first_line = next(read_lines(file, encoding, ""))
-    declared = re.fullmatch(r'"?sep=([^"\r\n])"?\s*', first_line, re.IGNORECASE)
+    if declared := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', first_line, re.IGNORECASE):
+        readers = [_Reader(file, encoding, declared[1], first_line)]
+    else:
+        readers = [_Reader(file, encoding, separator, "") for separator in _SEPARATOR_NAMES]
     trials = []
-    for separator in declared[1] if declared else _SEPARATOR_NAMES:
-        reader = _Reader(file, encoding, separator, first_line if declared else "")
-        if separator == "\t" and _has_bare_quotes(read_lines(file, encoding)):
+    for reader in readers:
+        if reader.separator == "\t" and _has_bare_quotes(read_lines(file, encoding)):
             reader = replace(reader, quote=None)
         if (layout := reader.layout(wanted)) and _is_padded(reader, layout):
             reader = replace(reader, padded=True)
@@ -224,11 +226,8 @@ def _best_reader(file: SourceFile, encoding: str | None, wanted: Wanted) -> tupl
             trials.append((reader, layout))
         if layout and not _is_regular(layout) and _any_cell_starts_with("'", layout):
             single = replace(reader, quote="'")
-            if (
-                (layout := single.layout(wanted))
-                and _is_regular(layout)
-                and _head_parses_cleanly(single, layout)
-            ):
+            layout = single.layout(wanted)
+            if layout and _is_regular(layout) and _head_parses_cleanly(single, layout):
                 trials.append((single, layout))
     if not trials:
         list(reader.rows())  # raises, if a broken quote is what hid the first row

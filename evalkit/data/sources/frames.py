@@ -48,31 +48,29 @@ def read_frame(frame: pandas.DataFrame, wanted: Wanted) -> Table:
 def _as_arrow(frame: pandas.DataFrame, table: Table) -> Any:
     """Convert a frame, with its index first. A column that Arrow cannot hold becomes text."""
     index = frame.index
+    width = frame.shape[1]
     has_index = index.names != [None] or not index.equals(pandas.RangeIndex(len(frame)))
-    levels = range(index.nlevels if has_index else 0)
     given = [name if isinstance(name, str) else cell_text(name) for name in frame.columns]
-    given += [
-        f"__index_level_{n}__" if index.names[n] is None else str(index.names[n]) for n in levels
-    ]
+    columns = [frame.iloc[:, position] for position in range(width)]
+    if has_index:
+        for level, name in enumerate(index.names):
+            given.append(f"__index_level_{level}__" if name is None else str(name))
+            columns.append(index.get_level_values(level).to_series())
     names = unique_keys(given, table.warnings.append)
-    columns = [frame.iloc[:, position] for position in range(frame.shape[1])]
-    columns += [index.get_level_values(n).to_series() for n in levels]
     converted = {}
     as_text = []
     for name, column in zip(names, columns, strict=True):
-        dtype = column.dtype.subtype if isinstance(column.dtype, pandas.SparseDtype) else None
-        converted[name] = (column if dtype is None else column.astype(dtype)).reset_index(drop=True)
+        dense = column
+        if isinstance(column.dtype, pandas.SparseDtype):
+            dense = column.astype(column.dtype.subtype)
+        converted[name] = dense.reset_index(drop=True)
         if not _fits_arrow(converted[name]):
-            texts = text_cells(column.tolist(), ignore_notice)
-            present = (
-                None if gone else text for text, gone in zip(texts, column.isna(), strict=True)
-            )
-            converted[name] = pandas.Series(list(present), dtype=object)
+            converted[name] = _as_text_column(column)
             as_text.append(name)
     if as_text:
         named = listed(as_text, len(as_text))
         table.warnings.append(f"the values of {named} have no single type, and are written as text")
-    index_names = names[frame.shape[1] :]
+    index_names = names[width:]
     plain = pandas.DataFrame(converted)
     if has_index:
         plain = plain.set_index(index_names)
@@ -80,8 +78,13 @@ def _as_arrow(frame: pandas.DataFrame, table: Table) -> Any:
             None if old is None else new for old, new in zip(index.names, index_names, strict=True)
         ]
     whole = pyarrow.Table.from_pandas(plain, preserve_index=has_index, nthreads=1)
-    width = frame.shape[1]
     return whole.select([*range(width, whole.num_columns), *range(width)])
+
+
+def _as_text_column(column: pandas.Series) -> pandas.Series:
+    """Return a column's values as text, with None for those that are missing."""
+    pairs = zip(text_cells(column.tolist(), ignore_notice), column.isna(), strict=True)
+    return pandas.Series([None if is_missing else text for text, is_missing in pairs], dtype=object)
 
 
 def _fits_arrow(column: pandas.Series) -> bool:
@@ -98,7 +101,8 @@ def _fits_arrow(column: pandas.Series) -> bool:
 
 def _survives_arrow(old: Any, new: Any) -> bool:
     """Return whether a value came back from Arrow equal. An array or tuple may be a list."""
-    old = old.tolist() if hasattr(old, "tolist") else old
+    if hasattr(old, "tolist"):
+        old = old.tolist()
     if isinstance(old, list | tuple):
         return (
             isinstance(new, list) and len(old) == len(new) and all(map(_survives_arrow, old, new))
@@ -174,9 +178,12 @@ def read_dataset(dataset: Any, name: str, split: str | None, wanted: Wanted) -> 
         raise InputError(f"{name} is a single split: leave out --split")
     table = Table(name, "row")
     names = [dataset.column_names[at] for at in table.choose(dataset.column_names, wanted)]
-    chosen = dataset if wanted.whole else dataset.select_columns(list(dict.fromkeys(names)))
-    pieces = chosen.with_format("arrow").iter(
-        MAX_WHOLE_BATCH_ROWS if wanted.whole else MAX_BATCH_ROWS
-    )
+    if wanted.whole:
+        chosen = dataset
+        batch_rows = MAX_WHOLE_BATCH_ROWS
+    else:
+        chosen = dataset.select_columns(list(dict.fromkeys(names)))
+        batch_rows = MAX_BATCH_ROWS
+    pieces = chosen.with_format("arrow").iter(batch_rows)
     batches = (batch for piece in pieces for batch in piece.to_batches())
     return fill_from_arrow(table, dataset.features.arrow_schema, batches, chosen.features.to_dict())

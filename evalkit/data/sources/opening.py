@@ -135,16 +135,16 @@ def _zipped_table(path: Path, inner_suffix: str) -> SourceFile:
     """Return the one table in a zip archive, ignoring hidden files and documentation."""
     with zipfile.ZipFile(path) as archive:
         entries = [entry for entry in archive.infolist() if _is_visible_file(entry)]
-    data = [
-        entry for entry in entries if not _DOCUMENTATION.fullmatch(_entry_path(entry).stem)
-    ] or entries
+    data = [entry for entry in entries if not _DOCUMENTATION.fullmatch(_entry_path(entry).stem)]
+    data = data or entries
     tables = [entry for entry in data if kind_of_suffix(_entry_path(entry).suffix)]
     if not data:
         raise InputError(f"{path.name} is empty")
     if len(candidates := tables or data) > 1:
+        noun = "table" if tables else "file"
         listing = one_line(", ".join(sorted(entry.filename for entry in candidates)), 300)
         raise InputError(
-            f"{path.name} holds {counted(len(candidates), 'table' if tables else 'file')} "
+            f"{path.name} holds {counted(len(candidates), noun)} "
             f"({listing}): unpack it, and name one of them or their folder"
         )
     entry = candidates[0]
@@ -270,7 +270,9 @@ def _kind_of_path(path: Path, given: object) -> str:
 def _kind_of_file(file: SourceFile, encoding: str | None, wanted: Wanted) -> str:
     """Return a key of FILE_KINDS by the file's suffix, or "fasttext" by its content."""
     if kind := kind_of_suffix(file.suffix):
-        return "fasttext" if kind == "delimited" and is_fasttext(file, encoding, wanted) else kind
+        if kind == "delimited" and is_fasttext(file, encoding, wanted):
+            return "fasttext"
+        return kind
     with suppress(InputError):  # under an unknown ending it may not be text at all
         if is_fasttext(file, encoding, wanted):
             return "fasttext"
@@ -291,20 +293,24 @@ def _is_hub_name(name: str) -> bool:
 
 def _missing_file_hint(path: Path) -> str:
     """Return the end of the message for a missing file, such as a similar name beside it."""
-    neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-    if nearest := get_close_matches(path.name, neighbours, n=1, cutoff=0.7):
-        return f"; did you mean {path.with_name(nearest[0])}?"
-    return "" if path.suffix else "; a hub data set is named owner/name"
+    if path.parent.is_dir():
+        neighbours = [entry.name for entry in path.parent.iterdir()]
+        if nearest := get_close_matches(path.name, neighbours, n=1, cutoff=0.7):
+            return f"; did you mean {path.with_name(nearest[0])}?"
+    if path.suffix:
+        return ""
+    return "; a hub data set is named owner/name"
 
 
 def first_request(source: object, encoding: str | None) -> tuple[Body, str] | None:
     """Return a batch file's first request body and its place, or None for any other source."""
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
-    if (
-        not path
-        or not path.is_file()
-        or kind_of_suffix((file := _source_file(path)).suffix) != "json"
-    ):
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = Path(source).expanduser()
+    if not path.is_file():
+        return None
+    file = _source_file(path)
+    if kind_of_suffix(file.suffix) != "json":
         return None
     # Any other JSON is left unparsed, since reading it may need the user's columns or split.
     if not any(map(_BODY_KEY.search, islice(read_lines(file, encoding), _BATCH_FILE_PEEK_LINES))):

@@ -92,7 +92,9 @@ def _column_values(batch: Any, name: str, class_names: list[str], table: Table) 
         values: list[Any] = batch.column(name).to_pylist()
     except (ValueError, OverflowError) as error:
         raise InputError(f"{table.name}: the column {name!r} cannot be read: {error}") from None
-    return [_class_name(value, class_names) for value in values] if class_names else values
+    if not class_names:
+        return values
+    return [_class_name(value, class_names) for value in values]
 
 
 def _class_names(feature: Any) -> list[str]:
@@ -201,17 +203,19 @@ def _fill_from_parts(table: Table, parts: list[_Part], wanted: Wanted) -> Table:
     unit = _int96_unit(parts, table)
     schema = _joined_schema(parts, unit, table.name)
     chosen = dict.fromkeys(table.choose(schema.names, wanted))
-    read_schema = schema if wanted.whole else pyarrow.schema([schema.field(at) for at in chosen])
+    read_schema = schema
+    read_names = None  # all of them
+    if not wanted.whole:
+        read_schema = pyarrow.schema([schema.field(at) for at in chosen])
+        read_names = read_schema.names
 
     def batches() -> Iterator[Any]:
         for part in parts:
             with part.open(unit) as opened:
-                for batch in _read_batches(opened, None if wanted.whole else read_schema.names):
-                    yield (
-                        batch
-                        if len(parts) == 1 and not part.partition
-                        else _conform_to_schema(batch, part, read_schema)
-                    )
+                for batch in _read_batches(opened, read_names):
+                    if len(parts) > 1 or part.partition:
+                        batch = _conform_to_schema(batch, part, read_schema)
+                    yield batch
 
     # Files from the hub carry the names of their classes here.
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
@@ -238,21 +242,19 @@ def _joined_schema(parts: list[_Part], int96_unit: str, name: str) -> Any:
     for part in parts:
         with part.open(int96_unit) as opened:
             schemas.append(opened.schema_arrow)
-    try:
-        schema = (
-            pyarrow.unify_schemas(schemas, promote_options="permissive")
-            if parts[1:]
-            else schemas[0]
-        )
-    except pyarrow.ArrowException as error:
-        raise InputError(
-            f"the Parquet files in {name} are not parts of one table: {error}"
-        ) from None
+    schema = schemas[0]
+    if len(parts) > 1:
+        try:
+            schema = pyarrow.unify_schemas(schemas, promote_options="permissive")
+        except pyarrow.ArrowException as error:
+            raise InputError(
+                f"the Parquet files in {name} are not parts of one table: {error}"
+            ) from None
     for key in dict.fromkeys(key for part in parts for key in part.partition):
-        schema = (
-            schema if key in schema.names else schema.append(pyarrow.field(key, pyarrow.string()))
-        )
-    if parts[1:] and (metadata := schema.pandas_metadata):  # a range describes only its own part
+        if key not in schema.names:
+            schema = schema.append(pyarrow.field(key, pyarrow.string()))
+    if len(parts) > 1 and (metadata := schema.pandas_metadata):
+        # Drop any range index, which describes only its own part.
         metadata["index_columns"] = [c for c in metadata["index_columns"] if isinstance(c, str)]
         schema = schema.with_metadata(schema.metadata | {b"pandas": json.dumps(metadata)})
     return schema
@@ -260,14 +262,14 @@ def _joined_schema(parts: list[_Part], int96_unit: str, name: str) -> Any:
 
 def _conform_to_schema(batch: Any, part: _Part, schema: Any) -> Any:
     """Return a part's batch with the joined schema's columns and types."""
-    columns = [
-        batch.column(name).cast(kind)
-        if name in batch.schema.names
-        else pyarrow.repeat(part.partition[name], batch.num_rows).cast(kind)
-        if name in part.partition
-        else pyarrow.nulls(batch.num_rows, kind)
-        for name, kind in zip(schema.names, schema.types, strict=True)
-    ]
+    columns = []
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        if name in batch.schema.names:
+            columns.append(batch.column(name).cast(kind))
+        elif name in part.partition:
+            columns.append(pyarrow.repeat(part.partition[name], batch.num_rows).cast(kind))
+        else:
+            columns.append(pyarrow.nulls(batch.num_rows, kind))
     return pyarrow.record_batch(columns, schema=schema)
 
 
@@ -283,30 +285,38 @@ def _int96_unit(parts: list[_Part], table: Table) -> str:
     for part in parts:
         with part.open("us") as coarse, part.open("ns") as fine:
             is_from_spark |= SPARK_SCHEMA_KEY in (coarse.metadata.metadata or {})
-            leaves = (coarse.schema.column(n) for n in range(len(coarse.schema)))
-            paths = [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
-            names = [
-                n
-                for n in coarse.schema_arrow.names
-                if any(f"{p}.".startswith(f"{n}.") for p in paths)
-            ]
-            for group in range(coarse.num_row_groups if names else 0):
-                both = (
-                    opened.iter_batches(MAX_BATCH_ROWS, [group], names) for opened in (coarse, fine)
-                )
-                for in_us, in_ns in zip(*both, strict=True):
-                    for name, us, ns in zip(
-                        in_us.schema.names, in_us.columns, in_ns.columns, strict=True
-                    ):
-                        overflows |= not _can_cast(us, ns.type)
-                        if not us.cast(ns.type, safe=False).equals(ns):
-                            with_nanoseconds[name] = None
+            for name, us, ns in _int96_arrays(coarse, fine):
+                overflows |= not _can_cast(us, ns.type)
+                if not us.cast(ns.type, safe=False).equals(ns):
+                    with_nanoseconds[name] = None
     if overflows and with_nanoseconds:
         table.warnings.append(
             f"times in {', '.join(with_nanoseconds)} are cut to microseconds, since the file also "
             "has dates that nanoseconds cannot hold"
         )
-    return "us" if overflows or (is_from_spark and not with_nanoseconds) else "ns"
+    if overflows or (is_from_spark and not with_nanoseconds):
+        return "us"
+    return "ns"
+
+
+def _int96_arrays(coarse: Any, fine: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield each batch of each column with INT96 times: its name, and its array from each reader.
+
+    `coarse` and `fine` are the same file, opened in microseconds and in nanoseconds.
+    """
+    leaves = map(coarse.schema.column, range(len(coarse.schema)))
+    paths = [f"{leaf.path}." for leaf in leaves if leaf.physical_type == "INT96"]
+    names = [
+        name
+        for name in coarse.schema_arrow.names
+        if any(path.startswith(f"{name}.") for path in paths)
+    ]
+    if not names:
+        return
+    for group in range(coarse.num_row_groups):
+        both = (opened.iter_batches(MAX_BATCH_ROWS, [group], names) for opened in (coarse, fine))
+        for in_us, in_ns in zip(*both, strict=True):
+            yield from zip(in_us.schema.names, in_us.columns, in_ns.columns, strict=True)
 
 
 def _can_cast(array: Any, kind: Any) -> bool:
@@ -334,23 +344,32 @@ def python_values(array: Any, notice: Notice) -> list[Any]:
             notice(_OUT_OF_RANGE)
         return [text and DateText(text) for text in texts]
     if types.is_struct(kind):
-        columns = [python_values(child, notice) for child in map(array.field, range(len(kind)))]
-        names = [field.name for field in kind]
-        pairs = (
-            [(n, column[row]) for n, column in zip(names, columns, strict=True)]
-            for row in range(len(array))
-        )
-        rows = map(dict, pairs) if len(set(names)) == len(names) else pairs
-        return [
-            row if is_valid else None
-            for row, is_valid in zip(rows, array.is_valid().to_pylist(), strict=True)
-        ]
+        return _struct_values(array, notice)
     if types.is_map(kind):
         maps = _list_values(array, notice)
         return [row and [list(entry.values()) for entry in row] for row in maps]
     if hasattr(array, "value_lengths"):  # every kind of list
         return _list_values(array, notice)
     return list(array.to_pylist())
+
+
+def _with_nulls(values: Iterable[Any], array: Any) -> list[Any]:
+    """Return the values, one for each of an array's rows, with None where the array is null."""
+    pairs = zip(values, array.is_valid().to_pylist(), strict=True)
+    return [value if is_valid else None for value, is_valid in pairs]
+
+
+def _struct_values(array: Any, notice: Notice) -> list[Any]:
+    """Return an array's structs as dicts, or as lists of pairs if a field's name repeats."""
+    names = [field.name for field in array.type]
+    columns = [python_values(array.field(at), notice) for at in range(len(names))]
+    rows = (
+        [(name, column[row]) for name, column in zip(names, columns, strict=True)]
+        for row in range(len(array))
+    )
+    if len(set(names)) < len(names):
+        return _with_nulls(rows, array)
+    return _with_nulls(map(dict, rows), array)
 
 
 def _list_values(array: Any, notice: Notice) -> list[Any]:
@@ -365,10 +384,7 @@ def _list_values(array: Any, notice: Notice) -> list[Any]:
     first = min(spans, default=(0, 0))[0]
     last = max((end for _, end in spans), default=0)
     members = python_values(array.values[first:last], notice)
-    return [
-        members[start - first : end - first] if is_valid else None
-        for (start, end), is_valid in zip(spans, array.is_valid().to_pylist(), strict=True)
-    ]
+    return _with_nulls([members[start - first : end - first] for start, end in spans], array)
 
 
 def _extension_values(array: Any, notice: Notice) -> list[Any]:
@@ -376,8 +392,7 @@ def _extension_values(array: Any, notice: Notice) -> list[Any]:
     name = array.type.extension_name
     if name.startswith("pandas."):
         notice(AS_TEXT)
-        pairs = zip(array.to_pandas(), array.is_valid().to_pylist(), strict=True)
-        return [str(value) if is_valid else None for value, is_valid in pairs]
+        return _with_nulls(map(str, array.to_pandas()), array)
     if name in ("arrow.uuid", "arrow.bool8"):
         return list(array.to_pylist())
     return python_values(array.storage, notice)
@@ -399,7 +414,8 @@ class TypeFinder:
         """Return the type. It is text, with a notice, if no other holds every value."""
         if self._kind is object:
             notice(_MIXED)
-        return pyarrow.string() if self._kind in (None, object) else _arrow_type(self._kind)
+            return pyarrow.string()
+        return _arrow_type(self._kind)
 
 
 def _kind_of(value: Any, depth: int) -> Any:
@@ -411,26 +427,38 @@ def _kind_of(value: Any, depth: int) -> Any:
         case None:
             return None
         case str():
-            return str if value.isascii() or not _has_surrogates(value) else object
+            if value.isascii() or not _has_surrogates(value):
+                return str
         case bool():
             return bool
         case int():
+            if abs(value) <= 2**53:  # a float holds it exactly
+                return "small"
             if -(2**63) <= value < 2**63:
-                return "small" if abs(value) <= 2**53 else "large"
-            return "unsigned" if 0 < value < 2**64 else object
+                return "large"
+            if 0 < value < 2**64:
+                return "unsigned"
         case list() if depth:
             kind = None
             for member in value:
                 kind = _merge_kinds(kind, _kind_of(member, depth - 1))
-            return object if kind is object else [kind]
+            return _list_kind(kind)
         case dict() if depth and value and not any(map(_has_surrogates, value)):
             kinds = {key: _kind_of(member, depth - 1) for key, member in value.items()}
-            return object if object in kinds.values() else kinds
-    return (
-        type(value)
-        if type(value) in _SCALAR_TYPES and not getattr(value, "tzinfo", None)
-        else object
-    )
+            return _struct_kind(kinds)
+        case _ if type(value) in _SCALAR_TYPES and not getattr(value, "tzinfo", None):
+            return type(value)
+    return object
+
+
+def _list_kind(member_kind: Any) -> Any:
+    """Return the kind of a list. Arrow has no type for it if it has none for its members."""
+    return object if member_kind is object else [member_kind]
+
+
+def _struct_kind(kinds: dict[str, Any]) -> Any:
+    """Return the kind of an object. Arrow has no type for it if it has none for some value."""
+    return object if object in kinds.values() else kinds
 
 
 def _has_surrogates(text: str) -> bool:
@@ -442,10 +470,10 @@ def _merge_kinds(first: Any, second: Any) -> Any:
     if first is None or second is None or first == second:
         return first or second
     if isinstance(first, list) and isinstance(second, list):
-        return object if (kind := _merge_kinds(first[0], second[0])) is object else [kind]
+        return _list_kind(_merge_kinds(first[0], second[0]))
     if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
         kinds = {key: _merge_kinds(first[key], second[key]) for key in first}
-        return object if object in kinds.values() else kinds
+        return _struct_kind(kinds)
     for narrow, wide in (("small", "large"), ("small", float), (date, datetime)):
         if (first, second) in ((narrow, wide), (wide, narrow)):
             return wide
@@ -458,7 +486,9 @@ def _arrow_type(kind: Any) -> Any:
         return pyarrow.list_(_arrow_type(kind[0]))
     if isinstance(kind, dict):
         return pyarrow.struct([(key, _arrow_type(inner)) for key, inner in kind.items()])
-    return pyarrow.string() if kind is None else (_SCALAR_TYPES | _INTEGER_TYPES)[kind]
+    if kind is None:
+        return pyarrow.string()
+    return (_SCALAR_TYPES | _INTEGER_TYPES)[kind]
 
 
 def arrow_array(values: Sequence[Any], kind: Any) -> Any:

@@ -79,7 +79,7 @@ def _find_rows(
     document: Any, name: str, split: str | None, wanted: Wanted
 ) -> tuple[str, list[Any]]:
     """Return a JSON document's table name, which includes any chosen split, and its rows."""
-    splits = _possible_splits(document, wanted) if isinstance(document, dict) else []
+    splits = _possible_splits(document, wanted)
     if split is None and splits:
         wrapped = [key for key in splits if _is_list_of_objects(document[key])]
         if _has_wanted_key(document, wanted):
@@ -97,9 +97,9 @@ def _find_rows(
     return f"{name} (split {split})", _document_rows(document[split], wanted)
 
 
-def _possible_splits(document: dict[str, Any], wanted: Wanted) -> list[str]:
+def _possible_splits(document: Any, wanted: Wanted) -> list[str]:
     """Return the keys of the document whose values could each be a table."""
-    if _is_pandas_split(document):
+    if not isinstance(document, dict) or _is_pandas_split(document):
         return []
     return [
         key
@@ -157,15 +157,18 @@ def _with_index(records: list[Record], index: Sequence[Any]) -> list[Any]:
 
 def _document_rows(document: Any, wanted: Wanted) -> list[Any]:
     """Return a document's rows, whether it is stored by row, by column or as one record."""
+    if isinstance(document, list):
+        return document
     if not isinstance(document, dict):
-        return document if isinstance(document, list) else [document]
+        return [document]
     if _is_pandas_split(document):
         names = list(map(str, document["columns"]))
         if len(set(names)) < len(names):
             raise InputError("the JSON document has several columns of one name: rename them")
         records = [dict(zip(names, row, strict=True)) for row in document["data"]]
-        index = document.get("index")
-        return _with_index(records, index) if isinstance(index, list) else records
+        if isinstance(index := document.get("index"), list):
+            return _with_index(records, index)
+        return records
     parts = list(document.values())
     if (
         parts
@@ -206,7 +209,8 @@ def read_records(
             rows = [_with_source_text(document, text)]
         table = Table(name, "record")
         values = partial(enumerate, rows, 1)
-        table.index_key = rows.key if isinstance(rows, _IndexedRows) else None
+        if isinstance(rows, _IndexedRows):
+            table.index_key = rows.key
     if any(_is_list_row(first) for _, first in islice(values(), 1)):
         return _fill_from_lists(table, values(), wanted)
     if not wanted.header:
@@ -235,8 +239,9 @@ def _exact_number(text: str) -> float | Decimal:
         return number
     exact = Decimal(text)
     digits = "".join(map(str, exact.as_tuple().digits)).rstrip("0")
-    fits = len(digits) <= _FLOAT_DIGITS and math.isfinite(number) and bool(number) == bool(exact)
-    return number if fits else exact
+    if len(digits) <= _FLOAT_DIGITS and math.isfinite(number) and bool(number) == bool(exact):
+        return number
+    return exact
 
 
 _DECODER = json.JSONDecoder(
@@ -320,7 +325,9 @@ def _record_rows(
     """Yield each record's values for `keys`, followed by the record if it is wanted whole."""
     for number, record in records:
         values = [record[key] if key in record else _find_value(record, key) for key in keys]
-        yield number, [*values, record] if wanted.whole else values
+        if wanted.whole:
+            values.append(record)
+        yield number, values
 
 
 def _find_value(record: Record, key: str) -> Any:

@@ -74,8 +74,8 @@ class Layout:
         is_surveymonkey = "open-ended response" in second or (
             "response" in second and not _RESPONDENT_ID_HEADERS.isdisjoint(pairs)
         )
-        # Qualtrics' workbooks have the questions alone.
-        return 2 if is_surveymonkey or ("responseid", "response id") in pairs else 1
+        is_qualtrics_workbook = ("responseid", "response id") in pairs  # it has no row of ids
+        return 2 if is_surveymonkey or is_qualtrics_workbook else 1
 
     @property
     def body(self) -> list[list[str]]:
@@ -118,7 +118,8 @@ def _read_head(rows: Iterable[NumberedRow]) -> list[TextRow]:
     head = list[TextRow]()
     size = 0
     for number, cells in islice((row for row in rows if not is_blank(row[1])), _MAX_HEAD_ROWS):
-        head.append((number, texts := list(map(cell_text, cells))))
+        texts = list(map(cell_text, cells))
+        head.append((number, texts))
         size += sum(map(len, texts))
         if size > BATCH_BYTES and len(head) >= _MIN_HEAD_ROWS:
             break
@@ -156,14 +157,19 @@ def fill_from_grid(
     number, first = layout.head[layout.start]
     if not wanted.header and not all(map(is_position, wanted.columns)):
         raise InputError("with --no-header, give each column by its position, counted from 0")
-    table.choose(first if layout.has_header else [""] * len(first), wanted)
+    names = first if layout.has_header else [""] * len(first)
+    table.choose(names, wanted)
     if above := [cells for _, cells in layout.head[: layout.start]]:
         may_be_data = any(sum(map(bool, cells)) >= sum(map(bool, first)) for cells in above)
         shown = one_line(" / ".join(" ".join(cells) for cells in above), 60)
-        (table.warnings if may_be_data else table.notes).append(
+        message = (
             f"Left out {counted(len(above), 'row')} above the table, which starts at "
             f"{table.unit} {number}: {shown}"
         )
+        if may_be_data:
+            table.warnings.append(message)
+        else:
+            table.notes.append(message)
     if wanted.header and not layout.has_header:
         table.notes.append(f"Took {table.unit} {number} as data, not a header: its label recurs.")
     elif wanted.header and not wanted.names:
@@ -188,7 +194,8 @@ def _data_rows(
     header_numbers = {n for n, _ in layout.head[layout.start : layout.start + layout.header_height]}
     # In a table of one column, an empty cell is a row with no text.
     keeps_blanks = wanted.whole and len(layout.first_row) == 1
-    blank = repeated = 0
+    blank = 0
+    repeated = 0
     for number, cells in rows:
         if number < start:
             continue
@@ -219,12 +226,17 @@ def read_spreadsheet(file: SourceFile, sheet: str | None, wanted: Wanted) -> Tab
         if (layout := find_layout(_sheet_rows(candidate), wanted))
     ]
     if not tables:
-        raise InputError(f"{file.name} is empty" + (f" in sheet {sheet!r}" if sheet else ""))
+        if sheet:
+            raise InputError(f"{file.name} is empty in sheet {sheet!r}")
+        raise InputError(f"{file.name} is empty")
     fitting = [(candidate, layout) for candidate, layout in tables if layout.has_wanted_names]
-    chosen, layout = fitting[0] if fitting else max(tables, key=lambda pair: pair[0].height)
-    several = len(workbook.sheet_names) > 1
-    table = Table(f"{file.name} (sheet {chosen.name})" if several else file.name, "row")
-    table.blanks_are_missing = True
+    if fitting:
+        chosen, layout = fitting[0]
+    else:
+        chosen, layout = max(tables, key=lambda pair: pair[0].height)
+    table = Table(file.name, "row", blanks_are_missing=True)
+    if len(workbook.sheet_names) > 1:
+        table.name += f" (sheet {chosen.name})"
     if others := [candidate.name for candidate, _ in fitting[1:]]:
         table.warnings.append(
             f"read only the sheet {chosen.name}, not {', '.join(others)}; --sheet chooses another"

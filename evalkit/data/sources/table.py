@@ -62,7 +62,9 @@ class SourceFile:
 
     def open(self) -> IO[bytes]:
         """Open the unpacked content as a binary stream."""
-        return self.unpack() if self.unpack else self.path.open("rb")
+        if self.unpack:
+            return self.unpack()
+        return self.path.open("rb")
 
 
 def plain_file(path: Path, name: str | None = None) -> SourceFile:
@@ -140,8 +142,8 @@ def _value_text(value: object) -> str:
             return ""
         case bool() | int() | float():
             return label_text(value)
-        case Decimal():
-            return format(value.normalize(), "f") if abs(value.adjusted()) < 100 else str(value)
+        case Decimal() if abs(value.adjusted()) < 100:  # any other keeps its exponent
+            return format(value.normalize(), "f")
         case bytes():
             return _decode_bytes(value)
         case {"bytes": _, "path": _}:
@@ -149,7 +151,9 @@ def _value_text(value: object) -> str:
         case datetime() if value.time() == time() and value.tzinfo is None:
             return str(value.date())  # spreadsheets and pandas store a date as its midnight
         case list() | tuple() | dict():
-            return json.dumps(value, ensure_ascii=False, default=_value_text) if value else ""
+            if not value:
+                return ""
+            return json.dumps(value, ensure_ascii=False, default=_value_text)
     return str(value)
 
 
@@ -271,9 +275,9 @@ def position_of(wanted: str, names: Sequence[str], where: str, kind: str = "colu
     An exact name wins over one in another case, and a name wins over a position.
     """
     key = name_key(wanted)
-    matches = [position for position, name in enumerate(names) if name == wanted] or [
-        position for position, name in enumerate(names) if name_key(name) == key
-    ]
+    matches = [position for position, name in enumerate(names) if name == wanted]
+    if not matches:
+        matches = [position for position, name in enumerate(names) if name_key(name) == key]
     if len(matches) > 1:
         raise InputError(
             f"{where} has {len(matches)} {kind}s named {wanted!r}, at positions "
@@ -285,19 +289,21 @@ def position_of(wanted: str, names: Sequence[str], where: str, kind: str = "colu
         return int(wanted)
     known = [one_line(name, 40) or f"{position} (unnamed)" for position, name in enumerate(names)]
     listing = one_line(", ".join(known), 1000) or "none"
+    message = f"{where} has no {kind} {wanted!r}; its {kind}s are {listing}"
     hint = suggest(wanted, known)
-    raise InputError(
-        f"{where} has no {kind} {wanted!r}; its {kind}s are {listing}"
-        + (f"; {hint}" if hint.endswith("?") else "")
-    )
+    if hint.endswith("?"):
+        message += f"; {hint}"
+    raise InputError(message)
 
 
 def choose_split(splits: Sequence[str], split: str | None, where: str) -> str:
     """Return the split that was asked for, or the only one. Raise if the choice is unclear."""
-    if split is None and len(splits) != 1:
+    if split is not None:
+        return splits[position_of(split, splits, where, "split")]
+    if len(splits) != 1:
         listing = one_line(", ".join(splits), 1000)
         raise InputError(f"{where} has the splits {listing}: choose one with --split")
-    return splits[0 if split is None else position_of(split, splits, where, "split")]
+    return splits[0]
 
 
 def require_no_split(split: str | None, where: str) -> None:
@@ -322,9 +328,9 @@ def unique_keys(columns: Sequence[str], warn: Notice) -> list[str]:
     seen = set()
     keys = []
     for position, name in enumerate(columns):
-        key = (
-            name if name and name not in seen else unique_name(name or f"column_{position}", taken)
-        )
+        key = name
+        if not name or name in seen:
+            key = unique_name(name or f"column_{position}", taken)
         if key != name and any(columns):
             warn(f"the column {name!r} at position {position} is written as {key}")
         keys.append(key)
@@ -407,4 +413,6 @@ def _output_text(value: Any, notice: Notice) -> str:
             notice(AS_JSON)
             return json_text(value)
     plain = _json_value(value, notice)
-    return plain if isinstance(plain, str) else _output_text(plain, notice)
+    if isinstance(plain, str):
+        return plain
+    return _output_text(plain, notice)

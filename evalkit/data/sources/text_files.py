@@ -49,7 +49,7 @@ def is_fasttext(file: SourceFile, encoding: str | None, wanted: Wanted) -> bool:
     fit that reading.
     """
     head = islice(filter(str.strip, read_lines(file, encoding)), _MAX_HEAD_LINES)
-    lines = [line if len(line) < _MAX_LINE_CHARS else _without_middle(line) for line in head]
+    lines = list(map(_shortened, head))
     labelled = [line for line in map(_unquoted, lines) if _LABEL.search(line)]
     if not labelled or (2 * len(labelled) <= len(lines) and not _LABEL.match(lines[0])):
         return False
@@ -81,8 +81,10 @@ def read_fasttext(file: SourceFile, encoding: str | None, wanted: Wanted) -> Tab
     return table
 
 
-def _without_middle(line: str) -> str:
-    """Return a long line without its middle. Labels are at the start or the end."""
+def _shortened(line: str) -> str:
+    """Return the line, without its middle if it is long. Labels are at the start or the end."""
+    if len(line) < _MAX_LINE_CHARS:
+        return line
     return f"{line[: _MAX_LINE_CHARS // 2]} {line[-_MAX_LINE_CHARS // 2 :]}"
 
 
@@ -103,7 +105,8 @@ def _unquoted(line: str) -> str:
 
 def _fasttext_rows(lines: Iterator[str], table: Table) -> Iterator[NumberedRow]:
     """Yield each line's text and labels, and warn of lines that have no label."""
-    unlabelled = first_unlabelled = 0
+    unlabelled = 0
+    first_unlabelled = 0
     for number, line in enumerate(map(_unquoted, lines), 1):
         if not line:
             continue
@@ -115,10 +118,10 @@ def _fasttext_rows(lines: Iterator[str], table: Table) -> Iterator[NumberedRow]:
                 f"and the label must follow it at once, as in {_LABEL_PREFIX}spam"
             )
         if not labels:
-            unlabelled = unlabelled + 1
+            unlabelled += 1
             first_unlabelled = first_unlabelled or number
-        cells = (text, labels if len(labels) > 1 else "".join(labels))
-        yield number, table.picked(cells)
+        label = labels if len(labels) > 1 else "".join(labels)
+        yield number, table.picked((text, label))
     if unlabelled:
         table.warnings.append(
             f"{table.place(first_unlabelled)} has no label ({counted(unlabelled, 'such line')}); "

@@ -53,11 +53,13 @@ class ParquetWriter(TableWriter):
 
     @property
     def names(self) -> list[str]:
-        return super().names if self.table.arrow_schema is None else self.table.arrow_schema.names
+        if self.table.arrow_schema is None:
+            return super().names
+        return list(self.table.arrow_schema.names)
 
     @property
     def warnings(self) -> list[str]:
-        _ = self._source_schema
+        _ = self._source_schema  # computing it records the warnings about types
         return super().warnings
 
     def write(self, file: BinaryIO, added: AddedColumns) -> None:
@@ -99,10 +101,9 @@ class ParquetWriter(TableWriter):
             if self.table.arrow_schema is None:
                 columns: list[Any] = [values for values, _ in self._python_columns(batch, 0)]
             else:
-                columns = [
-                    python_values(column, ignore_notice) if position in self._unwritable else column
-                    for position, column in enumerate(batch.columns)
-                ]
+                columns = list(batch.columns)
+                for position in self._unwritable:
+                    columns[position] = python_values(columns[position], ignore_notice)
             arrays = [
                 column if isinstance(column, pyarrow.Array) else arrow_array(column, kind)
                 for column, kind in zip(
@@ -134,16 +135,16 @@ def _with_added_columns_listed(schema: Any, added: int) -> Any:
     Spark's list gets the last `added` columns, as it holds types that Parquet lacks. The other
     lists are dropped.
     """
-    footer = {
-        key: text for key, text in (schema.metadata or {}).items() if key not in _OTHER_SCHEMA_KEYS
-    }
+    if not schema.metadata:
+        return schema
+    footer = {key: text for key, text in schema.metadata.items() if key not in _OTHER_SCHEMA_KEYS}
     try:
         spark_schema = json.loads(footer.pop(SPARK_SCHEMA_KEY))
         spark_schema["fields"] += map(_spark_field, list(schema)[len(schema) - added :])
         footer[SPARK_SCHEMA_KEY] = json.dumps(spark_schema)
     except (KeyError, TypeError, ValueError):
         pass  # Spark then takes the columns from the file itself
-    return schema.with_metadata(footer) if schema.metadata else schema
+    return schema.with_metadata(footer)
 
 
 def _spark_field(field: Any) -> dict[str, Any]:
@@ -166,9 +167,6 @@ def _with_pandas_metadata_updated(schema: Any, stored_rows: int | None, rows: in
     for index in metadata.get("index_columns", ()):
         if isinstance(index, dict) and len(index_range(index)) == stored_rows != rows:
             index["stop"] = index["start"] + rows * index["step"]
-    is_changed = metadata != schema.pandas_metadata
-    return (
-        schema.with_metadata(schema.metadata | {b"pandas": json.dumps(metadata)})
-        if is_changed
-        else schema
-    )
+    if metadata == schema.pandas_metadata:
+        return schema
+    return schema.with_metadata(schema.metadata | {b"pandas": json.dumps(metadata)})

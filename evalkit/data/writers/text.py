@@ -92,12 +92,12 @@ class TableWriter:
     @property
     def warnings(self) -> list[str]:
         """The warnings about columns whose values or name will not be written unchanged."""
-        about_values = [
-            f"in the column{'s' if len(names) > 1 else ''} "
-            f"{', '.join(one_line(name) or repr(name) for name in names)}, {notice}"
-            for notice, names in self._notices.items()
-        ]
-        return [*self._other_warnings, *about_values]
+        warnings = list(self._other_warnings)
+        for notice, names in self._notices.items():
+            noun = "columns" if len(names) > 1 else "column"
+            listing = ", ".join(one_line(name) or repr(name) for name in names)
+            warnings.append(f"in the {noun} {listing}, {notice}")
+        return warnings
 
     @property
     def names(self) -> list[str]:
@@ -136,8 +136,10 @@ class TableWriter:
                 yield [record.get(key) for record in batch], notice
         else:
             for cells, notice in zip(zip(*batch, strict=True), notices, strict=True):
-                blanked = (None if cell == "" else cell for cell in cells)
-                yield list(blanked) if table.blanks_are_missing else cells, notice
+                if table.blanks_are_missing:
+                    yield [None if cell == "" else cell for cell in cells], notice
+                else:
+                    yield cells, notice
 
     def _add_keys(self, records: list[dict[str, Any]]) -> None:
         """Give each key of the records a column. Refuse records that hardly share their keys."""
@@ -183,7 +185,8 @@ class DelimitedWriter(TableWriter):
         dialect = table.dialect
         if dialect and len(table.header or ()) > 1:
             is_csv = suffix == ".csv" and (dialect.suffix == ".csv" or dialect.separator == ";")
-            self._separator = dialect.separator if is_csv else self._separator
+            if is_csv:
+                self._separator = dialect.separator
         self._keeps_text = bool(dialect and dialect.separator == self._separator)
         self._quote = dialect.quote if dialect and self._keeps_text else '"'
 
@@ -224,12 +227,14 @@ class DelimitedWriter(TableWriter):
     def _header_lines(self, added: list[str]) -> Iterator[str]:
         """Yield the header's lines. In a Qualtrics export, our columns get a question and an id."""
         for position, row in enumerate(self.table.header_rows or [self.names]):
-            is_id_row = position and "ImportId" in str(row[0])
-            names = [json.dumps({"ImportId": name}) for name in added] if is_id_row else added
+            names = added
+            if position > 0 and "ImportId" in str(row[0]):
+                names = [json.dumps({"ImportId": name}) for name in added]
             if self._keeps_text and isinstance(row, DelimitedRow):
                 text = self._stored_text(row)
             else:
-                text = self._join_cells(text_cells(row if position else self.names, self._warn))
+                cells = self.names if position == 0 else row
+                text = self._join_cells(text_cells(cells, self._warn))
             yield f"{text}{self._separator}{self._join_cells(names)}{self._line_end}"
 
     @cached_property
@@ -252,12 +257,11 @@ class DelimitedWriter(TableWriter):
 
     def _added_text(self, safe_labels: set[str], answer: Answer) -> str:
         """Return the text that follows a row's own cells, with any formula escaped."""
-        shown = [
-            for_a_spreadsheet(cell)
-            if isinstance(cell, str) and cell not in safe_labels and not _NUMBER.fullmatch(cell)
-            else cell
-            for cell in answer
-        ]
+        shown = []
+        for cell in answer:
+            if isinstance(cell, str) and cell not in safe_labels and not _NUMBER.fullmatch(cell):
+                cell = for_a_spreadsheet(cell)
+            shown.append(cell)
         return self._separator + self._join_cells(text_cells(shown, ignore_notice)) + self._line_end
 
     def _join_cells(self, cells: Sequence[str]) -> str:
@@ -316,4 +320,6 @@ class JsonLinesWriter(TableWriter):
 def _json_line(record: dict[str, Any], members: str) -> str:
     """Return a record's line, with `members` in place of its closing brace."""
     text = record.text.rstrip() if isinstance(record, JsonLine) else json_text(record)
-    return f"{text[:-1]}{', ' if record else ''}{members}\n"
+    if not record:
+        return f"{text[:-1]}{members}\n"
+    return f"{text[:-1]}, {members}\n"
