@@ -30,106 +30,6 @@ _RARE_SEPARATORS = "+/& "
 _TOTAL_ROW = re.compile(rb'^\["(grand )?(total|sum)s?:?"', re.IGNORECASE)
 
 
-@dataclass
-class NormalizedColumn:
-    """A normalized column: the label for each distinct cell, with notes and warnings."""
-
-    column: LabelColumn
-    labels: dict[str, str]  # what each cell becomes; one that is left out has no label
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-
-def _normalize_column(
-    cells: Counter[str], part: str, column: str, separator: str | None = None
-) -> NormalizedColumn:
-    """Map each distinct cell of a column to its label, given how many rows have each cell.
-
-    `part` is "label" or "stratum". Only labels can be sets.
-    """
-    members = {}
-    if part == "label":
-        members = {cell: _split_cell(cell, separator) for cell in cells}
-    is_set = any(len(parts) > 1 for parts in members.values())
-    counts: Counter[str] = Counter()
-    for cell, rows in cells.items():
-        spelled = members[cell] if is_set else [cell]
-        counts.update(dict.fromkeys(filter(normalize_label, spelled), rows))
-    if not counts:
-        raise InputError(f"the --{part} column {column} is empty in every row that has text")
-    spellings = canonical_spellings(counts)
-    if len(names := set(spellings.values())) > MAX_LABELS:
-        raise InputError(
-            f"the --{part} column {column} has {len(names):,} different values, over the limit "
-            f"of {MAX_LABELS:,}: is it the right column?"
-        )
-    normalized = NormalizedColumn(
-        LabelColumn(column, sorted(names, key=natural_order), is_set), spellings
-    )
-    if is_set:
-        normalized.labels = {
-            cell: set_text(spellings[member] for member in parts) for cell, parts in members.items()
-        }
-        note = f"Read {column} as sets of {counted(len(names), 'label')}"
-        if empty := sum(rows for cell, rows in cells.items() if not members[cell]):
-            note += f", which are empty in {counted(empty, 'row')}"
-        normalized.notes.append(f"{note}.")
-    elif part == "label":
-        normalized.warnings += _compound_label_warnings(names, column)
-    changes = [
-        f"{text!r} as {spellings[text]!r} ({counted(count, 'row')})"
-        for text, count in sorted(counts.items())
-        if text != spellings[text]
-    ]
-    if changes:
-        normalized.notes.append(f"Merged {part} spellings: read {', '.join(changes)}.")
-    normalized.warnings += [
-        f"{' and '.join(map(repr, group))} each count as a {part} of their own; "
-        "if they are one, fix the source"
-        for group in lookalikes(names)
-    ]
-    return normalized
-
-
-def _split_cell(cell: str, separator: str | None) -> list[str]:
-    """Split a cell into the labels that it holds, as a list or between separators."""
-    parts = parse_list(cell)
-    if parts is None:
-        parts = [*cell.split(separator)] if separator else [cell]
-    members = []
-    for text in filter(None, map(single_spaced, parts)):
-        if len(parse_list(text) or ()) > 1:  # a member that is itself a list is kept as its text
-            text = text.strip("[]")
-        members.append(text)
-    return members
-
-
-def _compound_label_warnings(labels: set[str], column: str) -> list[str]:
-    """Warn of labels that look like a record, or like several labels joined."""
-    records = [label for label in labels if label.startswith("{") and ":" in label]
-    if records:
-        return [
-            f"{column} holds records such as {one_line(min(records), 60)!r}, and each is one "
-            "label: name its part with the label, or join them and give --label-separator"
-        ]
-    known = set(map(label_key, labels))
-    for separator in _COMMON_SEPARATORS + _RARE_SEPARATORS:
-        split = {
-            label: {*filter(None, map(label_key, label.split(separator)))}
-            for label in sorted(labels)
-        }
-        uses = Counter(part for parts in split.values() for part in parts)
-        recurring = {part for part, n in uses.items() if n > 1 and separator in _COMMON_SEPARATORS}
-        plain = known | recurring
-        if joined := [label for label, parts in split.items() if len(parts) > 1 and parts <= plain]:
-            example = one_line(joined[0], 60)
-            return [
-                f"{counted(len(joined), 'label')} in {column}, such as {example!r}, "
-                f"may be several joined: if so, add --label-separator {separator!r}"
-            ]
-    return []
-
-
 @dataclass(frozen=True)
 class Roles:
     """The source columns to use as text, labels, id, stratum and raters."""
@@ -298,28 +198,109 @@ def _parse_row(cells: Sequence[str], roles: Roles) -> tuple[Row | None, int]:
 
 
 def _normalize_columns(pool: Pool, roles: Roles, names: list[str]) -> None:
-    """Normalize every row's labels and stratum in place, adding the notes and warnings."""
-    results = []
-    for at, name in enumerate(names):
-        cells = Counter(pool.label_cells(at))
-        results.append(_normalize_column(cells, "label", name, roles.separator))
-    pool.columns = [result.column for result in results]
-    if results:
-        first, *others = (result.labels for result in results)
+    """Normalize every row's labels and stratum in place."""
+    mappings = [
+        _normalize_column(pool, Counter(pool.label_cells(at)), "label", name, roles.separator)
+        for at, name in enumerate(names)
+    ]
+    if mappings:
+        first, *others = mappings
         for row in pool.rows:
             row.label = first.get(row.label, "")
             if others:
-                row.further_labels = tuple(
-                    labels.get(cell, "")
-                    for labels, cell in zip(others, row.further_labels, strict=True)
-                )
+                pairs = zip(others, row.further_labels, strict=True)
+                row.further_labels = tuple(labels.get(cell, "") for labels, cell in pairs)
     if roles.stratum is not None:
-        strata = _normalize_column(
-            Counter(row.stratum for row in pool.rows), "stratum", roles.stratum
-        )
-        results.append(strata)
+        cells = Counter(row.stratum for row in pool.rows)
+        strata = _normalize_column(pool, cells, "stratum", roles.stratum)
         for row in pool.rows:
-            row.stratum = strata.labels.get(row.stratum, "")
-    for result in results:
-        pool.notes += result.notes
-        pool.warnings += result.warnings
+            row.stratum = strata.get(row.stratum, "")
+
+
+def _normalize_column(
+    pool: Pool, cells: Counter[str], part: str, column: str, separator: str | None = None
+) -> dict[str, str]:
+    """Map each distinct cell of a column to its label. A cell that has no label is left out.
+
+    `cells` counts the rows that have each. `part` is "label" or "stratum", and only labels can be
+    sets. The pool gets the notes and warnings, and the LabelColumn of a label column.
+    """
+    members = {}
+    if part == "label":
+        members = {cell: _split_cell(cell, separator) for cell in cells}
+    is_set = any(len(parts) > 1 for parts in members.values())
+    counts: Counter[str] = Counter()
+    for cell, rows in cells.items():
+        texts = members[cell] if is_set else [cell]
+        counts.update(dict.fromkeys(filter(normalize_label, texts), rows))
+    if not counts:
+        raise InputError(f"the --{part} column {column} is empty in every row that has text")
+    spellings = canonical_spellings(counts)
+    if len(names := set(spellings.values())) > MAX_LABELS:
+        raise InputError(
+            f"the --{part} column {column} has {len(names):,} different values, over the limit "
+            f"of {MAX_LABELS:,}: is it the right column?"
+        )
+    if part == "label":
+        pool.columns.append(LabelColumn(column, sorted(names, key=natural_order), is_set))
+    if is_set:
+        note = f"Read {column} as sets of {counted(len(names), 'label')}"
+        if empty := sum(rows for cell, rows in cells.items() if not members[cell]):
+            note += f", which are empty in {counted(empty, 'row')}"
+        pool.notes.append(f"{note}.")
+    elif part == "label":
+        pool.warnings += _compound_label_warnings(names, column)
+    changes = [
+        f"{text!r} as {spellings[text]!r} ({counted(count, 'row')})"
+        for text, count in sorted(counts.items())
+        if text != spellings[text]
+    ]
+    if changes:
+        pool.notes.append(f"Merged {part} spellings: read {', '.join(changes)}.")
+    pool.warnings += [
+        f"{' and '.join(map(repr, group))} each count as a {part} of their own; "
+        "if they are one, fix the source"
+        for group in lookalikes(names)
+    ]
+    if not is_set:
+        return spellings
+    return {cell: set_text(spellings[text] for text in parts) for cell, parts in members.items()}
+
+
+def _split_cell(cell: str, separator: str | None) -> list[str]:
+    """Split a cell into the labels that it holds, as a list or between separators."""
+    parts = parse_list(cell)
+    if parts is None:
+        parts = [*cell.split(separator)] if separator else [cell]
+    members = []
+    for text in filter(None, map(single_spaced, parts)):
+        if len(parse_list(text) or ()) > 1:  # a member that is itself a list is kept as its text
+            text = text.strip("[]")
+        members.append(text)
+    return members
+
+
+def _compound_label_warnings(labels: set[str], column: str) -> list[str]:
+    """Warn of labels that look like a record, or like several labels joined."""
+    records = [label for label in labels if label.startswith("{") and ":" in label]
+    if records:
+        return [
+            f"{column} holds records such as {one_line(min(records), 60)!r}, and each is one "
+            "label: name its part with the label, or join them and give --label-separator"
+        ]
+    known = set(map(label_key, labels))
+    for separator in _COMMON_SEPARATORS + _RARE_SEPARATORS:
+        split = {
+            label: {*filter(None, map(label_key, label.split(separator)))}
+            for label in sorted(labels)
+        }
+        uses = Counter(part for parts in split.values() for part in parts)
+        recurring = {part for part, n in uses.items() if n > 1 and separator in _COMMON_SEPARATORS}
+        plain = known | recurring
+        if joined := [label for label, parts in split.items() if len(parts) > 1 and parts <= plain]:
+            example = one_line(joined[0], 60)
+            return [
+                f"{counted(len(joined), 'label')} in {column}, such as {example!r}, "
+                f"may be several joined: if so, add --label-separator {separator!r}"
+            ]
+    return []
