@@ -442,23 +442,13 @@ def _kind_of(value: Any, depth: int) -> Any:
             kind = None
             for member in value:
                 kind = _merge_kinds(kind, _kind_of(member, depth - 1))
-            return _list_kind(kind)
+            return object if kind is object else [kind]
         case dict() if depth and value and not any(map(_has_surrogates, value)):
             kinds = {key: _kind_of(member, depth - 1) for key, member in value.items()}
-            return _struct_kind(kinds)
+            return object if object in kinds.values() else kinds
         case _ if type(value) in _SCALAR_TYPES and not getattr(value, "tzinfo", None):
             return type(value)
     return object
-
-
-def _list_kind(member_kind: Any) -> Any:
-    """Return the kind of a list. Arrow has no type for it if it has none for its members."""
-    return object if member_kind is object else [member_kind]
-
-
-def _struct_kind(kinds: dict[str, Any]) -> Any:
-    """Return the kind of an object. Arrow has no type for it if it has none for some value."""
-    return object if object in kinds.values() else kinds
 
 
 def _has_surrogates(text: str) -> bool:
@@ -470,10 +460,11 @@ def _merge_kinds(first: Any, second: Any) -> Any:
     if first is None or second is None or first == second:
         return first or second
     if isinstance(first, list) and isinstance(second, list):
-        return _list_kind(_merge_kinds(first[0], second[0]))
+        kind = _merge_kinds(first[0], second[0])
+        return object if kind is object else [kind]
     if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
         kinds = {key: _merge_kinds(first[key], second[key]) for key in first}
-        return _struct_kind(kinds)
+        return object if object in kinds.values() else kinds
     for narrow, wide in (("small", "large"), ("small", float), (date, datetime)):
         if (first, second) in ((narrow, wide), (wide, narrow)):
             return wide

@@ -28,8 +28,9 @@ from evalkit.text import for_a_spreadsheet, one_line, unique_name
 
 Answer = tuple[Any, ...]  # a row's added cells. Equal ones are usually the same object
 
+# JSON records are too sparse for a table if their distinct keys exceed both of these limits.
 _MAX_SPARSE_COLUMNS = 1000
-_MAX_COLUMNS_PER_RECORD_KEY = 10
+_MAX_COLUMNS_PER_RECORD_KEY = 10  # times the keys of the widest record
 _UNNAMED_INDEX = re.compile(r"__index_level_(\d+)__")
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
