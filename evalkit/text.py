@@ -15,7 +15,7 @@ def printable(text: str) -> str:
     return _UNSAFE_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def for_a_spreadsheet(text: str) -> str:
+def escape_formula(text: str) -> str:
     """Return the text escaped so that a spreadsheet never evaluates it as a formula."""
     if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith("\t"):
         return "'" + printable(text)

@@ -12,9 +12,8 @@ from itertools import combinations
 from evalkit.analysis.statistics import (
     Agreement,
     Row,
+    agreement_among,
     agreement_between,
-    among,
-    group_by_key,
     most_frequent,
 )
 from evalkit.store.race import Condition
@@ -22,7 +21,6 @@ from evalkit.store.reader import StoredRun
 from evalkit.task.answers import Field
 
 Labels = Mapping[str, str | None]  # one valid answer's labels, by field
-by_row = group_by_key
 
 Pairs = Mapping[str, tuple[Row, Row]]  # by row id: the reference's labels, and the candidate's
 
@@ -119,7 +117,7 @@ class Column:
     def repeat_agreement(self) -> Agreement | None:
         """The agreement between repeats, on the rows that have all of them."""
         whole = [labels for labels in self.rows.values() if len(labels) == self.table.repeats]
-        return among(list(zip(*whole, strict=True)))
+        return agreement_among(list(zip(*whole, strict=True)))
 
     def usual_on(self, rows: Sequence[str]) -> list[str | None]:
         """Return the most frequent valid label of each of these rows."""

@@ -19,7 +19,7 @@ from evalkit.analysis.lost_labels import (
     Observation,
     betting_upper_bound,
     confirmed_after,
-    still_needed,
+    observations_needed,
 )
 
 # A fraction of the tolerance. New rows confirm a smaller change sooner than second answers do.
@@ -85,7 +85,7 @@ class GrowingSample:
         share = fmean([o.value for o in observations], [o.weight for o in observations])
 
         def rows_needed() -> int | None:
-            more = still_needed(observations, self.tolerance, self.alpha, _MAX_REQUESTS)
+            more = observations_needed(observations, self.tolerance, self.alpha, _MAX_REQUESTS)
             return None if more is None else len(observations) + more
 
         is_exact = self.is_census and not found.reference_noise

@@ -34,7 +34,7 @@ _KEPT_ALPHA = 0.1
 _RARE_ALPHA = 0.1
 # From this many rows on, only a label that has lost a quarter of its rows is in doubt.
 _ROWS_FOR_LENIENT_CHECK = 1200
-MOST_ROWS_FOR_RARE_LABELS = 3000  # that are drawn while a label is in doubt
+MAX_ROWS_FOR_RARE_LABELS = 3000  # that are drawn while a label is in doubt
 _UNSEEN_LABEL = "(any label not seen)"
 
 
@@ -113,7 +113,7 @@ def betting_upper_bound(observations: Sequence[Observation], alpha: float) -> fl
     return bisect_upper(is_confirmed, 0.0, 1.0, _BISECTION_STEPS)
 
 
-def still_needed(
+def observations_needed(
     observations: Sequence[Observation], tolerance: float, alpha: float, most: int = 20_000
 ) -> int | None:
     """Return how many more observations like these the betting test needs to confirm the mean.
@@ -125,7 +125,7 @@ def still_needed(
     return total and max(total - len(observations), 0)
 
 
-ROWS_TO_SHOW_RARE = still_needed([], RARE_SHARE, _RARE_ALPHA) or 0
+ROWS_TO_SHOW_RARE = observations_needed([], RARE_SHARE, _RARE_ALPHA) or 0
 
 
 class LostLabel(msgspec.Struct, frozen=True, kw_only=True):

@@ -9,11 +9,11 @@ from evalkit.analysis.decision import Scaling, ScalingStep, SpeedComparison
 from evalkit.analysis.figures import ClassificationFigures, Figures
 from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.statistics import MARGIN, Ratio, group_by_key, ratio_of
-from evalkit.store.race import FLAT_BELOW, HELD_SHARE, KNEE_SHARE, Condition, is_failing
+from evalkit.store.race import HELD_SHARE, KNEE_SHARE, MAX_FLAT_SLOPE, Condition, is_failing
 from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import counted, figure, listed, percent
 
-CLOSE = 0.10  # the largest lead at which backends are too close to rank
+TOO_CLOSE_SHARE = 0.10  # the largest lead at which backends are too close to rank
 
 _MIN_SCALING_EFFICIENCY = 0.5
 _MIN_WAITING_SHARE = 0.7  # of the added latency
@@ -62,7 +62,10 @@ def ranking_findings(comparisons: Sequence[SpeedComparison]) -> Iterator[Finding
     """Yield the crossovers between backends, and the groups that are too close to rank."""
     groups: list[list[SpeedComparison]] = []
     for levels in _group_by_setup_pair(comparisons):
-        if any(_lead_share(one) > CLOSE or one.verdict in ("faster", "slower") for one in levels):
+        if any(
+            _lead_share(one) > TOO_CLOSE_SHARE or one.verdict in ("faster", "slower")
+            for one in levels
+        ):
             yield from _crossovers(levels)
             continue
         pair = {levels[0].a.setup, levels[0].b.setup}
@@ -179,7 +182,7 @@ def scaling_step(low: Figures, high: Figures) -> ScalingStep:
         step.kind = "rate_limited"
     elif high.client and high.client.bound:
         step.kind = "client_bound"
-    elif step.efficiency >= FLAT_BELOW:
+    elif step.efficiency >= MAX_FLAT_SLOPE:
         step.kind = "slows"
     elif waiting is None:
         step.kind = "flat"

@@ -1,4 +1,4 @@
-"""Score a stored pass: parse each item's answer, and compute the time that the pass took.
+"""Score responses and passes: each item's result, its time, and the model that answered.
 
 It also checks responses for signs of another model, a buffered stream or a reused prompt.
 """
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
 from os.path import commonprefix
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -20,7 +21,7 @@ from evalkit.store.passes import Pass
 from evalkit.store.race import Condition, is_failing
 from evalkit.task.answers import ParsedAnswer
 from evalkit.task.request import Request
-from evalkit.task.variant import Variant
+from evalkit.task.variant import TaskVariant, Variant
 
 _DATE = re.compile(r"-\d{4}-?\d\d-?\d\d$")
 _PREFIX_OR_SUFFIX = re.compile(rf".*/|:latest$|{_DATE.pattern}")
@@ -298,3 +299,28 @@ def _unique_shares(requests: Iterable[Request]) -> dict[tuple[str, ...], float]:
         unshared = request.prompt[max(map(len, prefixes), default=0) :]
         shares[request.items] = len(unshared.encode()) / max(request.size, 1)
     return shares
+
+
+class Prediction(NamedTuple):
+    """The outcome of one row in one request."""
+
+    row: str
+    outcome: str
+    answer: Any = None  # if it is valid, laid out as in the task's schema
+    cause: str = ""  # if it is not
+    confidence: float | None = None
+
+
+def predictions_in(response: Response, variant: TaskVariant) -> list[Prediction]:
+    """Read a response into a prediction for each of its rows."""
+    outcomes = [parsed.outcome for parsed in variant.read(response)]
+    answers = variant.shape.values(response) if "valid" in outcomes else [None] * len(outcomes)
+    confidences = response.confidences or [None] * len(outcomes)
+    rows = zip(response.items, outcomes, answers, confidences, strict=True)
+    predictions = []
+    for row, outcome, answer, confidence in rows:
+        if outcome == "valid":
+            predictions.append(Prediction(row, outcome, answer, confidence=confidence))
+        else:
+            predictions.append(Prediction(row, outcome, cause=variant.cause(response, outcome)))
+    return predictions

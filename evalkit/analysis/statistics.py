@@ -307,7 +307,7 @@ def agreement_between(first: ItemLabels, second: ItemLabels) -> Agreement:
     )
 
 
-def among(repeats: Sequence[ItemLabels]) -> Agreement | None:
+def agreement_among(repeats: Sequence[ItemLabels]) -> Agreement | None:
     """Count the items that got the same label in every repeat. An invalid answer never agrees."""
     if len(repeats) < 2:
         return None

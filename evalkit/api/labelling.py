@@ -16,13 +16,12 @@ from uuid import uuid4
 from evalkit import clock, files
 from evalkit.analysis.decision import LimitOptions, Limits
 from evalkit.api.racing import RaceSettings, run_folder
-from evalkit.data.given_task import given_panel, queue_of, require_the_same_requests
 from evalkit.data.labels import Labels
-from evalkit.data.queue import QueueSource
+from evalkit.data.queue import QueueSource, as_queue_source, given_panel, require_matching_requests
 from evalkit.errors import InputError
 from evalkit.files import StrPath
 from evalkit.store.manifest import QueueFacts, TuneFacts, TuneGoal
-from evalkit.store.migrations import holds_its_queue_as_a_panel
+from evalkit.store.migrations import is_v2_queue_tune
 from evalkit.store.reader import StoredRun
 from evalkit.text import one_line
 from evalkit.verbs.label.output import JobOptions
@@ -99,7 +98,7 @@ def label(
     unused = ["prompt_tokens", "repeats", "warmup", "method", "auto_seconds", "seed"]
     refuse_unused(given, unused, "labelling")
     reading = {"text": text, "header": header, "encoding": encoding, "sheet": sheet, "split": split}
-    queue = queue_of(source, limit=limit, **reading)
+    queue = as_queue_source(source, limit=limit, **reading)
     if (use is not None or "panel" in given) and (labels, prompt) != (None, None):
         raise InputError(
             "--use and --panel bring their own task, so they take no --labels or --prompt"
@@ -132,7 +131,7 @@ def label(
 
         cascade_plan = plan_cascade(choice, first, tolerance)
     assert choice.plan.panel
-    require_the_same_requests(queue, choice.plan.panel)
+    require_matching_requests(queue, choice.plan.panel)
     if output is None:
         output_path = _scratch_folder() / f"{uuid4()}.parquet"
         if journal is None:
@@ -244,7 +243,7 @@ def tune(
         raise InputError("a tune measures the rate of a long queue, so its method is steady")
     given = read_race(race, settings, {"concurrency": "auto", "warmup": 1})
     reading = {"text": text, "header": header, "encoding": encoding, "sheet": sheet, "split": split}
-    queue = queue_of(rows, **reading)
+    queue = as_queue_source(rows, **reading)
     has_labels = (labels, prompt) != (None, None)
     if has_labels and (rows is None or settings.get("panel")):
         raise InputError("--labels and --prompt take the place of --panel, and need --rows FILE")
@@ -252,7 +251,7 @@ def tune(
     if has_labels or not given.race.panel:
         own = given_panel(queue, labels, prompt, quiet=quiet)
     panel = own or panel_of(given.race)
-    require_the_same_requests(queue, panel)
+    require_matching_requests(queue, panel)
     if keep == "accuracy" and (rows is not None or not panel.references):
         raise InputError(
             "--keep accuracy needs reference labels: give a labelled panel, and no --rows"
@@ -260,7 +259,7 @@ def tune(
     options = RunOptions(
         output=run_folder(output, resume), resume=resume, max_cost=max_cost, quiet=quiet
     )
-    is_apart = rows is not None and not (resume and holds_its_queue_as_a_panel(options.output))
+    is_apart = rows is not None and not (resume and is_v2_queue_tune(options.output))
     drawn = draw_rows(panel, None if rows is None else queue, given.race.seed, is_apart)
     facts = TuneFacts(
         aim=aim,

@@ -49,7 +49,7 @@ def check(
 ) -> "Result":
     """Try each backend with a few requests, and estimate the race's duration and cost."""
     from evalkit.api.results import Result
-    from evalkit.verbs.race.check import check_result_of, readiness_document, readiness_json
+    from evalkit.verbs.race.check import check_document, check_json, check_result_of
 
     given = read_race(race, settings, arrivals=True)
     if given.race.panel is None and given.race.prompt_tokens:
@@ -61,7 +61,7 @@ def check(
     warnings = plan.panel.warnings if plan.panel else []
     result = check_result_of(manifest, seconds, costs, warnings, spent)
     usable = any(backend.usable for backend in result.backends)
-    return Result("check", result, readiness_document, readiness_json, 0 if usable else 4)
+    return Result("check", result, check_document, check_json, 0 if usable else 4)
 
 
 def run(

@@ -224,7 +224,7 @@ def _read_back(path: Path) -> "pd.DataFrame":
     queue = Queue(QueueSource(source=path, text="outcome"), ["text"])
     content = io.BytesIO()
     writer = ParquetWriter(queue.table)
-    queue.read_through(lambda batch: writer.look_at(batch.whole))
+    queue.scan(lambda batch: writer.inspect_batch(batch.whole))
     writer.write(content, AddedColumns([], [], ((batch.whole, []) for batch in queue.batches())))
     return _as_frame(content)
 

@@ -22,7 +22,7 @@ from evalkit.verbs.gate.result import Rules
 from evalkit.verbs.gate.steps import Baseline, gate_on_references
 from evalkit.verbs.race.rows import render_responses, response_rows
 from evalkit.verbs.reproduce.claims import analyse_study
-from evalkit.verbs.tune.result import Tuning, tuning_of
+from evalkit.verbs.tune.result import Tuning, analyse_tune
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -129,7 +129,7 @@ def analyse(runs: Sequence[StoredRun], limits: LimitOptions) -> Analysis | Tunin
         return analyse_any(runs, checked)
     if any(value is not None for value in limits.values()):
         raise InputError("a tune's limits are fixed before it runs, so it takes none now")
-    return tuning_of(runs[0])
+    return analyse_tune(runs[0])
 
 
 def decision_of(run: StoredRun, limits: LimitOptions) -> Decision:

@@ -165,7 +165,7 @@ panel_options = combine_options(
 def _read_labels(context: click.Context, _: click.Parameter, options: tuple[str, ...]) -> object:
     if context.resilient_parsing or not options:
         return None
-    from evalkit.data.given_task import read_options
+    from evalkit.data.labels import read_options
 
     return read_options(options)
 

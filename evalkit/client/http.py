@@ -181,17 +181,6 @@ class HttpClient(Protocol):
         """Close every connection."""
 
 
-def client_for(endpoint: Endpoint) -> HttpClient:
-    """Create the HTTP client that an endpoint needs."""
-    if endpoint.transport == "openai":
-        from evalkit.client.sdk import SdkClient  # slow to load
-
-        return SdkClient(endpoint)
-    if endpoint.transport == "lean":
-        return LeanClient(endpoint)
-    return AiohttpClient(endpoint)
-
-
 class Connection(asyncio.Protocol):
     """One HTTP/1.1 connection. It feeds the reply inside the read callback, with no task switch.
 

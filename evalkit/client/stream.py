@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 
 from evalkit.store.facts import Response
-from evalkit.task.confidence import ALTERNATIVES, Token
+from evalkit.task.confidence import TOP_LOGPROBS, Token
 from evalkit.task.request import Request
 
 _ABORTED_FINISH_REASONS = {"abort", "error", "repetition", "load", "unload", "cancelled"}
@@ -36,7 +36,7 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _LINE_FEED = ord("\n")
 _CARRIAGE_RETURN = ord("\r")
 
-LOGPROB_FIELDS = {"logprobs": True, "top_logprobs": ALTERNATIVES}
+LOGPROB_FIELDS = {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
 
 _CACHE_STATUS_HEADERS = (
     "x-cache",

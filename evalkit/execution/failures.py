@@ -21,7 +21,7 @@ from evalkit.task.request import Request
 from evalkit.task.task import tokens_needed, was_cut_to_fit
 
 MAX_SPARE_ATTEMPTS = 3  # for a row that failed on an unhealthy server, which it may have crashed
-SHORTEST_PATIENCE_S = 30
+MIN_PATIENCE_S = 30
 _MAX_ATTEMPTS = 6
 _MAX_ATTEMPTS_BY_OUTCOME = {
     "timeout": 2,
@@ -64,7 +64,7 @@ def failure_kind(response: Response) -> FailureKind | None:
         return FailureKind.ACCOUNT
     if response.is_rate_limited:
         return FailureKind.RATE_LIMIT
-    if response.is_refused:
+    if response.is_bad_request:
         return FailureKind.ROW
     return FailureKind.TRANSIENT
 
@@ -97,7 +97,7 @@ def backoff_s(failures: int) -> float:
 
 def patience_s(at_stake_s: float, longest_s: float) -> float:
     """Return how long to wait out an outage: longer where more work is at stake."""
-    return min(max(at_stake_s, SHORTEST_PATIENCE_S), longest_s)
+    return min(max(at_stake_s, MIN_PATIENCE_S), longest_s)
 
 
 def stall_limit_s(slowest_s: float) -> float:

@@ -47,7 +47,7 @@ class ClosedLoop:
         return range(first, end)
 
     @property
-    def most_in_flight(self) -> int:
+    def max_in_flight(self) -> int:
         """The number of connections that this worker needs."""
         return len(self.slots)
 
@@ -113,7 +113,7 @@ class OpenLoop:
     has_slots: ClassVar[bool] = False
 
     @property
-    def most_in_flight(self) -> int:
+    def max_in_flight(self) -> int:
         """The backlog at which a pass is ended."""
         usual_s = _BACKLOG_LATENCIES * self.latency_s
         longest_s = max(_BACKLOG_DEADLINES * (self.deadline_s or usual_s), usual_s)
@@ -121,7 +121,7 @@ class OpenLoop:
 
     def lead_ins(self, requests: int) -> int:
         """Return how many lead-ins it takes to bring the server's queue to its steady state."""
-        to_fill_queue = min(_LEAD_IN_LATENCIES * self.latency_s * self.rate, self.most_in_flight)
+        to_fill_queue = min(_LEAD_IN_LATENCIES * self.latency_s * self.rate, self.max_in_flight)
         return math.ceil(max(_LEAD_IN_SHARE * requests, to_fill_queue))
 
     def split(self, requests: int, workers: int) -> list[tuple["OpenLoop", slice]]:
@@ -170,7 +170,7 @@ class OpenLoop:
                     due += next(gaps_s)
                     if (early_s := due - clock.now()) > 0:
                         await asyncio.wait([stopped], timeout=early_s)
-                    is_overrun |= sum(in_flight) >= self.most_in_flight
+                    is_overrun |= sum(in_flight) >= self.max_in_flight
                     has_enough = (
                         not unsent or len(scheduler.requests) - len(unsent) >= _MIN_REQUESTS_SENT
                     )

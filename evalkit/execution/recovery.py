@@ -12,7 +12,7 @@ from itertools import cycle, islice
 from typing import NamedTuple
 
 from evalkit import clock
-from evalkit.client.labeller import Prediction
+from evalkit.analysis.scoring import Prediction
 from evalkit.client.probe import Unreachable, Unusable
 from evalkit.execution import failures
 from evalkit.execution.failures import is_account_error, suggests_outage

@@ -43,9 +43,6 @@ class PendingRequest:
     may_crash_server: bool = False  # no two such requests are in flight together
 
 
-Work = PendingRequest  # its former name
-
-
 class Dispatcher:
     """Hands pending requests to slots, retries first, and picks the replica for each.
 
@@ -168,7 +165,7 @@ class LoadPattern(Protocol):
     has_slots: ClassVar[bool]
 
     @property
-    def most_in_flight(self) -> int:
+    def max_in_flight(self) -> int:
         """The number of connections that it needs."""
 
     def pacers(self, scheduler: "Scheduler") -> list[Pacer]:
@@ -225,7 +222,7 @@ async def schedule(
     A worker passes `keep_loaded`, which is awaited once its own requests are back: padding goes on
     until it returns.
     """
-    allow_connections(workload.load.most_in_flight)
+    allow_connections(workload.load.max_in_flight)
     gc.freeze()  # a full collection over a large panel would stall every stream
     labeller = Labeller(workload.endpoint, workload.variant, workload.cache_salt)
     try:
@@ -254,7 +251,7 @@ class Scheduler:
         self.sink = sink
         self.requests = workload.requests
         self.replicas = len(workload.endpoint.urls)
-        self.dispatcher = Dispatcher(self.replicas, workload.load.most_in_flight)
+        self.dispatcher = Dispatcher(self.replicas, workload.load.max_in_flight)
         self.dispatcher.add(map(PendingRequest, self.requests))
         self.stop = asyncio.Event()  # ends the padding
         self.sender = Sender(
@@ -272,9 +269,9 @@ class Scheduler:
         self._background: set[asyncio.Task[None]] = set()
         self._finished = asyncio.Event()
         self._has_room = asyncio.Event()
-        self._max_unsettled = _UNSETTLED_PER_SLOT * workload.load.most_in_flight + _UNSETTLED_SPARE
+        self._max_unsettled = _UNSETTLED_PER_SLOT * workload.load.max_in_flight + _UNSETTLED_SPARE
         self._is_source_exhausted = False
-        self._filler_left = filler_limit(len(self.requests), workload.load.most_in_flight)
+        self._filler_left = filler_limit(len(self.requests), workload.load.max_in_flight)
         self._facts: ClientFacts  # taken when the last request is settled
         self._is_filler_stopped = False
         self._is_only_worker = True  # no other worker needs its load kept up
@@ -355,7 +352,7 @@ class Scheduler:
                 self._has_room.set()
         elif not self.dispatcher.unsettled and not self._finished.is_set():
             load = self.workload.load
-            slots = load.most_in_flight if load.has_slots else 1
+            slots = load.max_in_flight if load.has_slots else 1
             self._facts = self.sender.monitor.facts(slots)
             self._finished.set()
             self.dispatcher.wake()

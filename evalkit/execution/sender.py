@@ -17,12 +17,16 @@ from weakref import WeakSet
 from msgspec.json import encode
 
 from evalkit import clock
-from evalkit.analysis.scoring import expected_model, failed_if_other_model
+from evalkit.analysis.scoring import (
+    Prediction,
+    expected_model,
+    failed_if_other_model,
+    predictions_in,
+)
 from evalkit.client.endpoint import Endpoint
-from evalkit.client.http import Reply, client_for
-from evalkit.client.labeller import Prediction, predictions_in
+from evalkit.client.http import AiohttpClient, HttpClient, LeanClient, Reply
 from evalkit.client.probe import Unusable
-from evalkit.execution.failures import SHORTEST_PATIENCE_S, FailureKind, failure_kind, stall_limit_s
+from evalkit.execution.failures import MIN_PATIENCE_S, FailureKind, failure_kind, stall_limit_s
 from evalkit.execution.spending import Hold, Meter, RemoteMeter, RequestSize
 from evalkit.store.costs import Usage
 from evalkit.store.facts import ClientFacts, Response, Role
@@ -212,6 +216,17 @@ class Sink(NamedTuple):
     store: Callable[[list[Prediction]], Awaitable[None]] | None = None  # takes final outcomes
     # Starts or identifies a replica again. It returns its endpoint, or why it cannot be used.
     reconnect: Callable[[int], Awaitable[Endpoint | str]] | None = None
+
+
+def client_for(endpoint: Endpoint) -> HttpClient:
+    """Create the HTTP client that an endpoint needs."""
+    if endpoint.transport == "openai":
+        from evalkit.client.sdk import SdkClient  # slow to load
+
+        return SdkClient(endpoint)
+    if endpoint.transport == "lean":
+        return LeanClient(endpoint)
+    return AiohttpClient(endpoint)
 
 
 class Labeller:
@@ -463,7 +478,7 @@ class Sender:
             oldest = min((reply.sent for reply in waiting[len(stalled) :]), default=now)
             wait_s = oldest + limit_s - now
             if math.isinf(wait_s):
-                wait_s = SHORTEST_PATIENCE_S
+                wait_s = MIN_PATIENCE_S
             await asyncio.sleep(max(wait_s, 1))
 
     def _report_rate_limit(self, response: Response) -> None:

@@ -18,7 +18,7 @@ from evalkit.execution.failures import WorkStopped, stall_limit_s
 from evalkit.store.costs import Account, Spent, Tokens
 from evalkit.store.facts import Response
 from evalkit.store.race import Backend
-from evalkit.task.request import SMALL_CAP
+from evalkit.task.request import PROBE_MAX_TOKENS
 from evalkit.task.task import CHAT_TEMPLATE_TOKENS
 from evalkit.text import figure
 
@@ -222,7 +222,7 @@ class Meter:
         is_unbounded = ledger.cap and account.price_per_million and not self._max_billed_tokens
         test_cap = 0
         if is_unbounded and self._cap_test == "due" and not size.is_dialect_trial:
-            test_cap = min(SMALL_CAP, math.ceil(account.longest_reasoning / 2))
+            test_cap = min(PROBE_MAX_TOKENS, math.ceil(account.longest_reasoning / 2))
         hold = Hold(size, self._max_tokens(size), test_cap)
         if test_cap:
             self._cap_test = "sent"

@@ -16,7 +16,7 @@ SIMULATED = "SIMULATED: these figures come from evalkit's simulator, not from a 
 ABSENT = "-"
 GATE_TONES: dict[str, Tone] = {"pass": "good", "fail": "bad", "inconclusive": "unsure"}
 
-Column = tuple[str, Callable[[Any], str | None]]
+TableColumn = tuple[str, Callable[[Any], str | None]]
 
 
 class Point(NamedTuple):
@@ -130,7 +130,7 @@ def points(*topics: tuple[str, Sequence[str]]) -> list[Point]:
     return [Point(topic, " ".join(sentences)) for topic, sentences in topics if sentences]
 
 
-def at_most(entries: Sequence[Entry], limit: int, *, brief: bool = False) -> list[Block]:
+def first_entries(entries: Sequence[Entry], limit: int, *, brief: bool = False) -> list[Block]:
     """Return the first `limit` entries, and a note of how many are left out."""
     more = len(entries) - limit
     if more <= 0:
@@ -148,7 +148,7 @@ class TextColumn(NamedTuple):
 
 def condition_columns(
     condition_of: Callable[[Any], Condition], numbered: Sequence[Any] = ()
-) -> list[Column]:
+) -> list[TableColumn]:
     """Return the columns that identify a row's condition: its setup and its load.
 
     If `numbered` lists the rows, each setup is prefixed with its position, as in the charts.
@@ -176,14 +176,17 @@ CONDITION = condition_columns(lambda row: row.condition)
 
 
 def table(
-    items: Sequence[Any], naming: Iterable[Column], columns: Iterable[Column], highlight: Any = None
+    items: Sequence[Any],
+    naming: Iterable[TableColumn],
+    columns: Iterable[TableColumn],
+    highlight: Any = None,
 ) -> Table:
     """Build a table with a row for each item, leaving out the columns that are empty.
 
     The `naming` columns come first and identify the row. `highlight` is the item to emphasise.
     """
 
-    def filled(candidates: Iterable[Column]) -> list[tuple[Column, list[str | None]]]:
+    def filled(candidates: Iterable[TableColumn]) -> list[tuple[TableColumn, list[str | None]]]:
         cells = ((column, [column[1](item) for item in items]) for column in candidates)
         return [(column, values) for column, values in cells if any(values)]
 
@@ -200,9 +203,9 @@ def table(
 
 def verdict_table(
     items: Sequence[Any],
-    naming: Iterable[Column],
+    naming: Iterable[TableColumn],
     verdict: Callable[[Any], tuple[str, Tone]],
-    columns: Iterable[Column],
+    columns: Iterable[TableColumn],
     highlight: Any = None,
 ) -> Table:
     """Build a table in which each row has a verdict, straight after its name."""

@@ -17,7 +17,16 @@ from evalkit.analysis.findings.finding import Finding, by_urgency, meaning_and_r
 from evalkit.analysis.metrics import NO_LABEL
 from evalkit.analysis.statistics import Row, group_by_key
 from evalkit.analysis.words import IN_YOUR_CURRENCY, no_longer_gives, short_name
-from evalkit.render.document import Block, Bullets, Code, Entry, Paragraph, Point, Section, at_most
+from evalkit.render.document import (
+    Block,
+    Bullets,
+    Code,
+    Entry,
+    Paragraph,
+    Point,
+    Section,
+    first_entries,
+)
 from evalkit.store.costs import Spent
 from evalkit.store.race import Condition, Load, Setup
 from evalkit.text import counted, figure, listed, one_line, sentence
@@ -37,7 +46,7 @@ _MAX_FINDINGS_PER_CODE = 12
 
 _MAX_ITEMS_SHOWN = 100
 _MAX_BRIEF_ITEMS = 3
-_BRIEF_ITEM_CHARS = 180
+BRIEF_ITEM_CHARS = 180
 _PRIVATE_ROWS_NOTE = (
     "Rows of your queue are named by their place in its file, and their text is left out. "
     "`evalkit report RUN --responses` lists it."
@@ -244,7 +253,7 @@ def flip_sections(report: Analysis) -> Iterator[Section]:
         if has_fields:
             title += f", {flip.columns[0].field.path}"
         points = [
-            *_reference_label_points(flip.reference_label),
+            *reference_label_points(flip.reference_label),
             *(_label_point(given, loads) for given in sides),
         ]
         if without := _unanswered_conditions(flip):
@@ -261,27 +270,27 @@ def flip_sections(report: Analysis) -> Iterator[Section]:
 
     ordered = sorted(flips, key=priority)
     if steady := [entry(flip) for flip in ordered if flip.is_steady]:
-        yield Section(f"Items whose labels differ ({len(steady):,})", _listed(steady))
-    yield from _varying_section([entry(flip) for flip in ordered if not flip.is_steady])
+        yield Section(f"Items whose labels differ ({len(steady):,})", item_blocks(steady))
+    yield from varying_section([entry(flip) for flip in ordered if not flip.is_steady])
 
 
-def _listed(entries: Sequence[Entry], *, brief: bool = False) -> list[Block]:
+def item_blocks(entries: Sequence[Entry], *, brief: bool = False) -> list[Block]:
     """Return the first entries, and a note if the text of any is left out."""
     limit = _MAX_BRIEF_ITEMS if brief else _MAX_ITEMS_SHOWN
-    shown = at_most(entries, limit, brief=brief)
+    shown = first_entries(entries, limit, brief=brief)
     if any(entry.quote is None for entry in entries):
         shown.insert(0, Paragraph(_PRIVATE_ROWS_NOTE, aside=True))
     return shown
 
 
-def _varying_section(entries: list[Entry]) -> Iterator[Section]:
+def varying_section(entries: list[Entry]) -> Iterator[Section]:
     """Yield the section on items whose label varies between passes, if there are any."""
     if entries:
-        blocks = [Paragraph(_VARYING_ITEMS_NOTE, aside=True), *_listed(entries)]
+        blocks = [Paragraph(_VARYING_ITEMS_NOTE, aside=True), *item_blocks(entries)]
         yield Section(f"Items that vary between passes ({len(entries):,})", blocks)
 
 
-def _reference_label_points(label: str | None) -> list[Point]:
+def reference_label_points(label: str | None) -> list[Point]:
     return [] if label is None else [Point("Reference label", label)]
 
 
@@ -326,7 +335,7 @@ def tune_change_sections(
         if keys["baseline_varies"]:
             before += " (another label when asked again)"
         points = [
-            *_reference_label_points(change.reference_label),
+            *reference_label_points(change.reference_label),
             Point("Baseline", before),
             Point("This setup", keys["after"]),
         ]
@@ -335,7 +344,7 @@ def tune_change_sections(
         )
     for condition, entries in by_setup.items():
         title = f"Rows changed by {condition} ({len(entries):,})"
-        yield Section(title, _listed(entries), folded=condition != winner)
+        yield Section(title, item_blocks(entries), folded=condition != winner)
 
 
 def spent_sentences(spent: Spent, subject: str = "It") -> Iterator[str]:

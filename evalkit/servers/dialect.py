@@ -18,7 +18,7 @@ from evalkit.execution.sender import Requester
 from evalkit.servers.server import Server
 from evalkit.store.facts import Response
 from evalkit.store.manifest import Dialect, SetupFacts, StoredFinding
-from evalkit.task.request import SMALL_CAP, Request, unique_mark
+from evalkit.task.request import PROBE_MAX_TOKENS, Request, unique_mark
 from evalkit.task.schema import parse_answer
 from evalkit.task.shapes.bare import opening_in
 from evalkit.task.shapes.config import OutputConstraint, UnsupportedShape, as_json, closed_object
@@ -79,7 +79,7 @@ async def listing_problems(server: Server, reply: Response) -> list[StoredFindin
     return [StoredFinding(code="unlisted_model", message=f"{message}; {server.unlisted}")]
 
 
-async def cap_dialect(requester: Requester, request: Request) -> Dialect:
+async def find_cap_field(requester: Requester, request: Request) -> Dialect:
     """Find the name of the output cap that works, where the engine has several."""
     if len(requester.endpoint.engine.cap_fields) == 1:
         return Dialect()
@@ -91,7 +91,7 @@ def is_rejected(reply: Response) -> bool:
     return reply.failure == "server" and not reply.chunks and reply.status in (200, 400, 422, 500)
 
 
-async def adapted(requester: Requester, request: Request, usual: Dialect) -> Dialect:
+async def find_accepted_dialect(requester: Requester, request: Request, usual: Dialect) -> Dialect:
     """Return the dialect that the server accepts with the fewest fields dropped.
 
     Falls back to `usual` if the trial fails for another reason. Raises Unusable if the server needs
@@ -112,7 +112,9 @@ async def adapted(requester: Requester, request: Request, usual: Dialect) -> Dia
         return usual
     for name in harmless:
         fewer = dialect._replace(dropped=tuple(field for field in dialect.dropped if field != name))
-        if not is_rejected(await requester.with_dialect(fewer).ask(request.capped(SMALL_CAP))):
+        if not is_rejected(
+            await requester.with_dialect(fewer).ask(request.capped(PROBE_MAX_TOKENS))
+        ):
             dialect = fewer
     return dialect
 
@@ -132,7 +134,7 @@ def _failed_apart_from_cap(reply: Response) -> bool:
 
 
 def _is_within_cap(reply: Response) -> bool:
-    return (reply.output_tokens or reply.chunks) <= SMALL_CAP + 1
+    return (reply.output_tokens or reply.chunks) <= PROBE_MAX_TOKENS + 1
 
 
 def dropped_fields(dialect: Dialect) -> Iterator[StoredFinding]:
@@ -184,7 +186,7 @@ async def _try_cap_fields(
         if len(names) > 1:
             dialect = base._replace(cap_field=name)
         ask = requester.with_dialect(dialect).ask
-        capped = request.capped(SMALL_CAP)
+        capped = request.capped(PROBE_MAX_TOKENS)
         reply = await ask(capped)
         tried.append((dialect, reply))
         obeys_cap = not _failed_apart_from_cap(reply) and _is_within_cap(reply)
@@ -383,7 +385,7 @@ async def _prefill_changes_prompt(requester: Requester, request: Request, server
     Ollama has no switch for continuing a message. A template may close the turn, or leave out the
     empty thinking that it otherwise puts before an answer.
     """
-    pair = [one.capped(SMALL_CAP) for one in (request, replace(request, prefill=""))]
+    pair = [one.capped(PROBE_MAX_TOKENS) for one in (request, replace(request, prefill=""))]
     engine = requester.endpoint.engine
     probe = server.probes[requester.replicas[0]]
     if prefilled := await engine.rendered_prompt(probe, pair[0]):

@@ -135,7 +135,7 @@ class CpuTimes(NamedTuple):
     ours_s: dict[int, float]  # evalkit's and the server's, by process
 
 
-def read(serving: list[psutil.Process]) -> CpuTimes | None:
+def read_cpu_times(serving: list[psutil.Process]) -> CpuTimes | None:
     """Return the CPU times so far, or None if the server's work cannot be told from the rest."""
     with suppress(psutil.Error, IndexError):
         if not serving or any(
@@ -160,7 +160,7 @@ def read(serving: list[psutil.Process]) -> CpuTimes | None:
     return None
 
 
-def use_between(before: CpuTimes | None, after: CpuTimes | None) -> CpuUse | None:
+def cpu_use_between(before: CpuTimes | None, after: CpuTimes | None) -> CpuUse | None:
     """Return the shares of idle time and other work between two readings, if far enough apart."""
     if not before or not after:
         return None

@@ -16,7 +16,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, cycle, islice
 from typing import NamedTuple
 
-from evalkit.analysis.answers import Labels, by_row
+from evalkit.analysis.answers import Labels
+from evalkit.analysis.statistics import group_by_key
 from evalkit.execution.sender import Requester
 from evalkit.servers.server import ServerChanged
 from evalkit.store.passes import Pass
@@ -24,7 +25,7 @@ from evalkit.store.race import Condition, Setup
 from evalkit.task.variant import TaskVariant
 from evalkit.text import counted
 
-ROWS = 20
+CHECK_ROWS = 20
 _MAX_REQUESTS = 25
 _FIRST_BATCH_ROWS = 12
 _MAX_KEPT_PER_LABEL = 40
@@ -62,10 +63,7 @@ class RecheckCounts(NamedTuple):
         )
 
 
-Tally = RecheckCounts  # its former name
-
-
-class OtherAnswers(ServerChanged):
+class ModelChanged(ServerChanged):
     """A model's labels have changed, although its server reports the same identity."""
 
     def __init__(self, found: RecheckCounts) -> None:
@@ -107,7 +105,7 @@ class KnownAnswers:
 
         Oversampling a rare label would add noise, since many such labels come from noise.
         """
-        size = min(ROWS, len(self))
+        size = min(CHECK_ROWS, len(self))
         offset = random.random()
         total = self._counts.total()
         drawn = []
@@ -146,7 +144,7 @@ def answers_in(
                     given.append((row, sorted(map(str, parsed.labels.values()))))
                 if parsed.labels and sent == condition and all(pack.values()):
                     own.setdefault(row, KnownAnswer(row, parsed.labels, pack))
-    answers = by_row(given)
+    answers = group_by_key(given)
     repeated = [labels for labels in answers.values() if len(labels) > 1]
     noise = RecheckCounts(
         2 * len(repeated), varied=sum(labels[0] != labels[1] for labels in repeated)
@@ -274,7 +272,7 @@ class ModelEvidence:
     def require_no_change(self) -> None:
         """Raise OtherAnswers if the model has changed."""
         if self.has_changed:
-            raise OtherAnswers(self.doubted)
+            raise ModelChanged(self.doubted)
 
     def add(self, found: RecheckCounts) -> bool:
         """Count a check, and return whether it leaves no doubt that the model is the same."""

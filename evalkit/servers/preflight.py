@@ -16,13 +16,13 @@ from evalkit.client.probe import Unusable
 from evalkit.execution.sender import Requester
 from evalkit.servers.dialect import (
     PreflightResult,
-    adapted,
     advice_on,
     can_disable_reasoning,
-    cap_dialect,
     constrain_variant,
     dropped_fields,
     empty_answer_problems,
+    find_accepted_dialect,
+    find_cap_field,
     is_rejected,
     listing_problems,
     schema_enforcement_problems,
@@ -40,7 +40,7 @@ from evalkit.store.manifest import (
     SetupFacts,
     StoredFinding,
 )
-from evalkit.task.request import SMALL_CAP, Request, unique_mark
+from evalkit.task.request import PROBE_MAX_TOKENS, Request, unique_mark
 from evalkit.task.shapes.config import UnsupportedShape
 from evalkit.task.task import count_words
 from evalkit.task.variant import TaskVariant
@@ -79,7 +79,7 @@ async def _dropped_rubric_problems(
         return []
     mark = unique_mark()
     rubric = f"{unique_mark()} {request.rubric}"  # which no cache has seen
-    as_usual = replace(request.capped(SMALL_CAP), rubric=rubric)
+    as_usual = replace(request.capped(PROBE_MAX_TOKENS), rubric=rubric)
     moved = replace(as_usual, rubric="", prompt=f"{rubric} {request.prompt}", opening=0)
     few, many = [(await requester.ask(one, mark=mark)).prompt_tokens for one in (as_usual, moved)]
     if not few or not many or many - few < 0.8 * _min_tokens(rubric):
@@ -149,7 +149,7 @@ def require_a_variant_with_confidence(
         raise Unusable(next(found.message for found in learned.problems if found.variant in asking))
 
 
-async def learn_tasks(
+async def run_preflight(
     requester: Requester, variants: list[TaskVariant], server: Server, *, check: bool
 ) -> PreflightResult:
     """Find a backend's dialect and each variant's constraint, and check them if `check` is set.
@@ -215,10 +215,10 @@ def _require_sendable(requester: Requester, variant: TaskVariant) -> None:
 
 async def _find_dialect(requester: Requester, request: Request) -> tuple[Dialect, list[Response]]:
     """Find a dialect that the server accepts, and return it with the schema checks' replies."""
-    dialect = await cap_dialect(requester, request)
+    dialect = await find_cap_field(requester, request)
     canaries = await send_schema_canaries(requester.with_dialect(dialect), request)
     if any(map(is_rejected, canaries)):
-        other = await adapted(requester, request, dialect)
+        other = await find_accepted_dialect(requester, request, dialect)
         if other != dialect:
             dialect = other
             canaries = await send_schema_canaries(requester.with_dialect(other), request)
@@ -320,7 +320,7 @@ def _always_fails(typical: Response, canary: Response) -> bool:
 
 def _why_too_long(request: Request, reply: Response, identity: Identity) -> str | None:
     """Return the reason why a request did not fit the context, or None if there is none."""
-    if reply.is_refused and reply.failure != "size":
+    if reply.is_bad_request and reply.failure != "size":
         return reply.error
     if reply.failure or not reply.prompt_tokens:
         return None

@@ -65,7 +65,7 @@ class ServerSession:
             self.learn(problems=[*self.facts.problems, found])
         return found
 
-    def start_for(self, load: Load) -> Load | None:
+    def launch_load(self, load: Load) -> Load | None:
         """Return the load that a server is started for, or None if one start serves them all."""
         if self.settings.launcher.starts_for_each_load:
             return Load(load.concurrency)
@@ -75,11 +75,11 @@ class ServerSession:
         """Return the server, started anew if it has died or was started for another load."""
         self.settings.meter.start_charging_time()
         server = self._server
-        if server is None or not server.alive or self.start_for(load) != self._started_for:
+        if server is None or not server.alive or self.launch_load(load) != self._started_for:
             await self.aclose()
             opening = open_server(self.settings, load, self.facts.identity)
             server = self._server = await self._running.enter_async_context(opening)
-            self._started_for = self.start_for(load)
+            self._started_for = self.launch_load(load)
             self.settings = replace(self.settings, may_linger=False)
             self._learn_from(server)
         return replace(server, endpoint=server.endpoint.with_dialect(self.facts.dialect))
@@ -135,7 +135,7 @@ class ServerSession:
             await self._server.unload()
 
     def watching(self, sink: Sink) -> Sink:
-        """Wrap a sink so that `was_away` judges by its responses, and by no earlier ones."""
+        """Wrap a sink so that `had_outage` judges by its responses, and by no earlier ones."""
         self._was_unreachable = False
         self._last_sent.clear()
 
@@ -153,7 +153,7 @@ class ServerSession:
 
         return sink._replace(record=record)
 
-    async def was_away(self, load: Load, sink: Sink) -> bool:
+    async def had_outage(self, load: Load, sink: Sink) -> bool:
         """Return whether the server had an outage during the watched requests.
 
         It had one if it was unreachable, or if its last request failed and a health check fails

@@ -126,7 +126,7 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
         return self.is_rate_limited or self.failure == "unsent"
 
     @property
-    def is_refused(self) -> bool:
+    def is_bad_request(self) -> bool:
         """Whether the server rejected the request because of its content."""
         return self.status in (400, 413, 422)
 

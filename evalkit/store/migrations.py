@@ -194,7 +194,7 @@ def migrate_v2_tune(manifest: Manifest, panel: LoadedPanel) -> Manifest:
     return msgspec.structs.replace(manifest, tune=completed)
 
 
-def holds_its_queue_as_a_panel(run: Path) -> bool:
+def is_v2_queue_tune(run: Path) -> bool:
     """Return whether a folder holds a version 2 tune on a queue, which must be resumed as such."""
     if not (run / MANIFEST_FILE).is_file():
         return False
@@ -284,7 +284,7 @@ def _v1_input_digest(queue: Queue, first_rows: int | None) -> tuple[str, int]:
     keys = dict[str, object]()
     rows = _v1_rows(table, queue.source.source)
     first = list(islice(rows, 1))  # reading a row makes the table read its header
-    in_the_header = [table.picked(row) for row in table.header_rows[1:]]
+    in_the_header = [table.wanted_cells(row) for row in table.header_rows[1:]]
     rows = islice(chain(in_the_header, first, rows), first_rows)
     while batch := list(islice(rows, 256)):
         digests += hashlib.blake2b(ascii(batch).encode(), digest_size=8).digest()

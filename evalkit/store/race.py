@@ -12,7 +12,7 @@ from evalkit.task.variant import DEFAULT_VARIANT
 # Above this share of requests without an answer there is no steady state to measure.
 FAILING_SHARE = 0.05
 # A step in concurrency is flat where log(rate ratio) / log(concurrency ratio) is under this.
-FLAT_BELOW = 0.15
+MAX_FLAT_SLOPE = 0.15
 # The knee is the lowest concurrency with this share of the best rate.
 KNEE_SHARE = 0.9
 # A rate limit sets the rate where requests are held for this share of their time.

@@ -46,7 +46,7 @@ from evalkit.task.schema import Schema
 from evalkit.task.task import Example, Task, render_prompts
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, Variant
 
-MOST_WITH_TEXT = 1000  # rows of a queue whose text a run stores
+MAX_ROWS_WITH_TEXT = 1000  # rows of a queue whose text a run stores
 
 
 class StoredRow(Item, frozen=True, gc=False):

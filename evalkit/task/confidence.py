@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from evalkit.task.answers import Field
 
-ALTERNATIVES = 20  # asked for at each token: the most that every engine gives
+TOP_LOGPROBS = 20  # asked for at each token: the most that every engine gives
 _MAX_SHARE_UNCERTAINTY = 0.25  # how far unlisted alternatives could lower a token's share
 _MAX_ROUNDING_ERROR = 0.05  # by how much probabilities may add up to more than 1
 _LABEL_END = b"\0"  # closes a label that has no closing quote

@@ -25,7 +25,7 @@ _NUMBER_OR_ADDRESS = re.compile(r"(?<![\w@.+/-])(?=[\w.+/-]{0,64}[\d@])[\w@.+/-]
 _QUOTE_WINDOW_CHARS = 12  # a message quotes an item if it shares a run of this length
 _MIN_QUOTE_CHARS = 4
 _MIN_TRUNCATED_TOKENS = 32  # a lower count is the uncached rest of a cached prompt
-SMALL_CAP = 16  # output tokens, to test a server; some hosted models refuse fewer
+PROBE_MAX_TOKENS = 16  # output tokens, to test a server; some hosted models refuse fewer
 
 _SDK_KEYWORDS = {
     "model",

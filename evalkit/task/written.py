@@ -97,7 +97,7 @@ def without_the_item(body: Any) -> tuple[Body, str]:
     return body | {"messages": messages}, text
 
 
-def task_of(body: Body, where: str) -> tuple[Task, Any]:
+def task_from_body(body: Body, where: str) -> tuple[Task, Any]:
     """Return the task that would send this body, and the body's JSON schema or None."""
     written = deepcopy(without_the_item(body)[0])
     written = {
@@ -166,7 +166,7 @@ def written_messages(decoding: Decoding, rubric: str, prompt: str) -> tuple[list
     return messages, at
 
 
-def filled(decoding: Decoding, usual: Body, cap_field: str) -> Body:
+def fill_written_body(decoding: Decoding, usual: Body, cap_field: str) -> Body:
     """Return the user's body, completed from `usual`, which is evalkit's own for the same request.
 
     A setting that the user left out is sent only if a variant or a check has changed it.

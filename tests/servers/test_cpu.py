@@ -14,7 +14,7 @@ def race_with(harness, monkeypatch, idle_s, server_s):
         cpu.CpuTimes(2, 100, 50, {1: 5}),
         cpu.CpuTimes(2, 120, 50 + idle_s, {1: 5 + server_s}),
     ]
-    monkeypatch.setattr(cpu, "read", lambda _: readings.pop(0))
+    monkeypatch.setattr("evalkit.verbs.race.runner.read_cpu_times", lambda _: readings.pop(0))
     return harness.report(harness.mock())
 
 
@@ -33,7 +33,7 @@ def test_the_servers_own_work_and_work_beside_idle_cores_are_not(
 
 def test_the_machine_is_read_only_where_the_servers_own_work_can_be_seen(monkeypatch):
     here = psutil.Process()
-    assert cpu.read([here]).ours_s[here.pid] == approx(sum(here.cpu_times()[:4]), rel=0.5)
-    assert cpu.read([]) is None
+    assert cpu.read_cpu_times([here]).ours_s[here.pid] == approx(sum(here.cpu_times()[:4]), rel=0.5)
+    assert cpu.read_cpu_times([]) is None
     monkeypatch.setattr(psutil.Process, "name", lambda _: "docker-proxy")
-    assert cpu.read([here]) is None
+    assert cpu.read_cpu_times([here]) is None

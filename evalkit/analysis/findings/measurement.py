@@ -29,20 +29,20 @@ _RUN_ASPECTS: dict[str, Callable[[RunSummary], str]] = {
 }
 
 
-def skipped(reasons: Mapping[str, str]) -> Iterator[Finding]:
+def skipped_findings(reasons: Mapping[str, str]) -> Iterator[Finding]:
     """Yield a finding for each variant that was measured nowhere."""
     for variant, reason in reasons.items():
         yield Finding("variant_skipped", f"`{variant}` was skipped: {reason}.")
 
 
-def simulated(backends: Iterable[ScoredBackend]) -> Iterator[Finding]:
+def simulated_findings(backends: Iterable[ScoredBackend]) -> Iterator[Finding]:
     """Yield a finding if any backend is the simulator."""
     if names := ", ".join(backend.name for backend in backends if backend.simulated):
         message = f"No model ran behind {names}: its timings and labels are made up."
         yield Finding("simulated", message)
 
 
-def reported(backend: str, problems: Iterable[StoredFinding]) -> Iterator[Finding]:
+def reported_findings(backend: str, problems: Iterable[StoredFinding]) -> Iterator[Finding]:
     """Yield a finding for each problem that a run recorded outside a backend's passes."""
     for problem in problems:
         where = f"at {problem.load}, " if problem.load else ""

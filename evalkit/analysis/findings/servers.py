@@ -11,7 +11,11 @@ from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.figures import ClassificationFigures, Figures
 from evalkit.analysis.findings.answers import failure_findings, faulty_answers, truncation_findings
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.findings.measurement import incomplete_run_findings, rate_findings, reported
+from evalkit.analysis.findings.measurement import (
+    incomplete_run_findings,
+    rate_findings,
+    reported_findings,
+)
 from evalkit.analysis.metrics import cached_share, cached_share_or_counted, cost_findings, quantile
 from evalkit.analysis.scoring import generation_s, is_item_reuse, is_other_model, reused_answers
 from evalkit.analysis.words import list_loads
@@ -112,7 +116,7 @@ def _first_tokens_got_quicker(backend: ScoredBackend) -> Finding | None:
     return None
 
 
-def stalls(backend: ScoredBackend) -> Iterator[Finding]:
+def stall_findings(backend: ScoredBackend) -> Iterator[Finding]:
     """Yield a finding if any of a backend's timed requests stalled."""
     stalled = [
         (scored.condition, response.latency_s)
@@ -132,7 +136,7 @@ def never_accepted(backend: ScoredBackend) -> int:
     return sum(response.is_rate_limited for response in sent)
 
 
-def throttling(backend: ScoredBackend) -> Iterator[Finding]:
+def rate_limit_findings(backend: ScoredBackend) -> Iterator[Finding]:
     """Yield a finding if a backend refused any request because of its rate limit."""
     refused = [
         scored.condition
@@ -149,8 +153,8 @@ def throttling(backend: ScoredBackend) -> Iterator[Finding]:
 
 def delivery_findings(backend: ScoredBackend) -> Iterator[Finding]:
     """Yield a backend's findings about rate limits, stalls, buffering and model reloads."""
-    yield from throttling(backend)
-    yield from stalls(backend)
+    yield from rate_limit_findings(backend)
+    yield from stall_findings(backend)
     if held := [scored.condition for scored in backend.passes if scored.buffered]:
         in_order = (condition for condition in backend.conditions if condition in held)
         yield Finding.at(
@@ -245,7 +249,7 @@ def health_findings(
     backend: ScoredBackend, figures: Sequence[Figures], others: Sequence[ScoredBackend]
 ) -> list[Finding]:
     """Return every finding about one backend. `others` are used to compare token counts."""
-    found = list(reported(backend.name, backend.problems))
+    found = list(reported_findings(backend.name, backend.problems))
     already_known = {problem.code for problem in backend.problems if not problem.variant}
     if "rubric_dropped" in already_known:
         already_known.add("prompt_truncated")

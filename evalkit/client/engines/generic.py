@@ -16,7 +16,7 @@ from evalkit.store.manifest import CacheControl, CacheMarker, Identity
 from evalkit.task.request import Request
 from evalkit.task.shapes.config import ConstraintKind
 from evalkit.task.task import Decoding
-from evalkit.task.written import filled, item_position
+from evalkit.task.written import fill_written_body, item_position
 
 
 async def model_entries(probe: Probe) -> list[dict[str, Any]]:
@@ -141,7 +141,7 @@ class Engine:
             schema = {"name": "answer", "strict": True, "schema": request.schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         if request.is_as_written:
-            body = filled(decoding, body, cap_field)
+            body = fill_written_body(decoding, body, cap_field)
         elif self.cache_marker:
             body |= _cache_marker_fields(request.messages(), self.cache_marker)
         return body | decoding.sampler | logprob_fields(request)

@@ -25,7 +25,7 @@ from evalkit.task.request import Request
 from evalkit.task.task import SAMPLER_FIELDS, Decoding, count_words, looks_truncated
 from evalkit.task.written import (
     CAP_FIELDS,
-    filled,
+    fill_written_body,
     leaves_thinking_to_the_model,
     text_of,
     written_body,
@@ -139,7 +139,7 @@ def _request_options(decoding: Decoding) -> dict[str, Any]:
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]
     if is_written:
-        sent = filled(decoding, {}, "max_tokens")
+        sent = fill_written_body(decoding, {}, "max_tokens")
         if sent.keys().isdisjoint(CAP_FIELDS):
             del options["num_predict"]
         if decoding.temperature:  # at 0, neither of these changes a token

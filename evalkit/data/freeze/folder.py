@@ -15,7 +15,6 @@ from typing import Any
 import tomli_w
 
 from evalkit import files
-from evalkit.data.given_task import DEFAULT_INSTRUCTION, GivenTask, context_for, template_for
 from evalkit.data.panel import (
     ITEMS_FILE,
     ORIGIN_FILE,
@@ -27,6 +26,7 @@ from evalkit.data.panel import (
     fields_by_id,
     write_items,
 )
+from evalkit.data.queue import DEFAULT_INSTRUCTION, GivenTask, context_for, template_for
 from evalkit.errors import InputError
 from evalkit.task.answers import Field, field_of
 from evalkit.task.schema import Property, Schema, properties_of

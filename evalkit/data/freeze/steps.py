@@ -11,9 +11,9 @@ from evalkit import files
 from evalkit.data.freeze.folder import inspect_folder, inspect_folder_for_given_task
 from evalkit.data.freeze.pool import Pool, Roles, read_pool
 from evalkit.data.freeze.sampling import SAMPLINGS, Size, draw
-from evalkit.data.given_task import GivenTask, label_schema
 from evalkit.data.labels import LabelList, Labels, natural_order, read_fields
 from evalkit.data.panel import ITEMS_FILE, LoadedPanel, Origin, field_for, items_digest
+from evalkit.data.queue import GivenTask, label_schema
 from evalkit.data.sources.opening import (
     BODY,
     CUSTOM_ID,

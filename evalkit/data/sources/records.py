@@ -72,7 +72,7 @@ def _list_rows(
             raise InputError(
                 f"{table.place(number)} is not a list of {width} values like the first"
             )
-        yield number, table.picked(value)
+        yield number, table.wanted_cells(value)
 
 
 def _find_rows(

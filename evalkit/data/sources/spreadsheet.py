@@ -206,7 +206,7 @@ def _data_rows(
         elif cells in header_rows and len(cells) > 1:  # as in files joined end to end
             repeated += 1
         else:
-            yield number, table.picked(cells)
+            yield number, table.wanted_cells(cells)
     for count, kind in ((blank, "blank row"), (repeated, "repeated header")):
         if count:
             table.notes.append(f"Left out {counted(count, kind)}.")

@@ -249,7 +249,7 @@ class Table:
                 )
         return positions
 
-    def picked(self, cells: Sequence[object]) -> list[object]:
+    def wanted_cells(self, cells: Sequence[object]) -> list[object]:
         """Return a row's wanted cells, followed by the whole row if that is wanted too."""
         values = [cells[position] for position in self.positions]
         if self.header is not None:

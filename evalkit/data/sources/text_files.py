@@ -121,7 +121,7 @@ def _fasttext_rows(lines: Iterator[str], table: Table) -> Iterator[NumberedRow]:
             unlabelled += 1
             first_unlabelled = first_unlabelled or number
         label = labels if len(labels) > 1 else "".join(labels)
-        yield number, table.picked((text, label))
+        yield number, table.wanted_cells((text, label))
     if unlabelled:
         table.warnings.append(
             f"{table.place(first_unlabelled)} has no label ({counted(unlabelled, 'such line')}); "
@@ -232,4 +232,4 @@ def _file_rows(folder: Path, encoding: str | None, table: _FolderTable) -> Itera
             raise InputError(f"{file.name} is over the limit of {MAX_ITEM_CHARS:,} characters")
         label = entry[0] if entry[1:] else ""
         cells = ("".join(read_lines(file, encoding)), label, "/".join(entry))
-        yield number, table.picked(cells)
+        yield number, table.wanted_cells(cells)

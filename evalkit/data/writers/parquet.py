@@ -37,7 +37,7 @@ class ParquetWriter(TableWriter):
         self._finders: list[TypeFinder] = []  # by column, of a source without types
         self._unwritable: set[int] = set()  # the columns of an Arrow source that become text
 
-    def look_at(self, batch: Any) -> None:
+    def inspect_batch(self, batch: Any) -> None:
         self._rows_seen += len(batch)
         if self.table.arrow_schema is not None:
             if self.table.stored_rows is None and not _is_writable(batch):

@@ -24,7 +24,7 @@ from evalkit.data.sources.table import (
     unique_keys,
 )
 from evalkit.errors import InputError
-from evalkit.text import for_a_spreadsheet, one_line, unique_name
+from evalkit.text import escape_formula, one_line, unique_name
 
 Answer = tuple[Any, ...]  # a row's added cells. Equal ones are usually the same object
 
@@ -82,7 +82,7 @@ class TableWriter:
         self._notices: dict[str, dict[str, None]] = {}  # each notice's column names
         self._other_warnings: dict[str, None] = {}
 
-    def look_at(self, batch: Any) -> None:
+    def inspect_batch(self, batch: Any) -> None:
         """Check a batch, and record warnings of values that this format cannot hold unchanged."""
         raise NotImplementedError
 
@@ -191,7 +191,7 @@ class DelimitedWriter(TableWriter):
         self._keeps_text = bool(dialect and dialect.separator == self._separator)
         self._quote = dialect.quote if dialect and self._keeps_text else '"'
 
-    def look_at(self, batch: Any) -> None:
+    def inspect_batch(self, batch: Any) -> None:
         if not self.table.dialect:
             for position, (values, notice) in enumerate(
                 self._python_columns(batch, self._rows_seen)
@@ -261,7 +261,7 @@ class DelimitedWriter(TableWriter):
         shown = []
         for cell in answer:
             if isinstance(cell, str) and cell not in safe_labels and not _NUMBER.fullmatch(cell):
-                cell = for_a_spreadsheet(cell)
+                cell = escape_formula(cell)
             shown.append(cell)
         return self._separator + self._join_cells(text_cells(shown, ignore_notice)) + self._line_end
 
@@ -284,7 +284,7 @@ class JsonLinesWriter(TableWriter):
         super().__init__(table)
         self._has_records = table.header is None
 
-    def look_at(self, batch: Any) -> None:
+    def inspect_batch(self, batch: Any) -> None:
         if self._has_records:
             # Records may have any number of keys, so keep only those that added columns may repeat.
             keys = set().union(*batch)

@@ -22,10 +22,10 @@ from evalkit.errors import InputError
 from evalkit.render.charts import Chart
 from evalkit.render.document import (
     WORKLOAD,
-    Column,
     Document,
     Opening,
     Section,
+    TableColumn,
     TextColumn,
     number,
     points,
@@ -54,7 +54,7 @@ from evalkit.verbs.race.tables import recommended, speed_comparison_sections, wi
 _MAX_CHUNKLESS_TOKEN_SHARE = 0.03
 
 
-_TOKEN_COLUMNS: list[Column] = [
+_TOKEN_COLUMNS: list[TableColumn] = [
     ("prompt", lambda c: number(c.measured_prompt_tokens)),
     ("server's tokens/s", lambda c: number(c.server_tokens_per_s_per_user)),
 ]
@@ -232,7 +232,7 @@ def _speed_section(conditions: Sequence[Figures], *, brief: bool = False) -> Sec
         TextColumn("backend", lambda c: c.backend),
         ("users", lambda c: str(c.concurrency)),
     ]
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         ("first token, s", lambda c: number(c.ttft_p50_s)),
         ("per user", lambda c: number(c.decode_tokens_per_s_per_user)),
         ("total", lambda c: number(c.decode_tokens_per_s_total)),

@@ -7,17 +7,17 @@ from evalkit.errors import InputError
 from evalkit.execution.sender import Requester
 from evalkit.servers.dialect import (
     PreflightResult,
-    adapted,
     advice_on,
-    cap_dialect,
     dropped_fields,
+    find_accepted_dialect,
+    find_cap_field,
     is_rejected,
     thinking_problems,
 )
 from evalkit.servers.server import Server
 from evalkit.store.manifest import Dialect, SetupFacts, StoredFinding
 from evalkit.task.decode import DecodeVariant, decode_variants
-from evalkit.task.request import SMALL_CAP
+from evalkit.task.request import PROBE_MAX_TOKENS
 from evalkit.verbs.race.plan import Plan, build_plan
 from evalkit.verbs.race.race_file import RaceInput
 
@@ -41,10 +41,10 @@ def plan_decode(given: RaceInput) -> Plan:
     if any(race.levels_of(name) is None for name in race.backends):
         raise InputError("decode cannot search for a concurrency: list the users, such as -c 1,4,8")
     plan = build_plan(given, None, decode_variants(race.prompt_tokens, race.seed))
-    return dataclasses.replace(plan, preflight=learn_lengths)
+    return dataclasses.replace(plan, preflight=run_decode_preflight)
 
 
-async def learn_lengths(
+async def run_decode_preflight(
     requester: Requester, variants: list[DecodeVariant], server: Server, *, check: bool
 ) -> PreflightResult:
     """Find a backend's dialect, and the number of words for each variant's prompt length.
@@ -56,11 +56,11 @@ async def learn_lengths(
     setups = dict[str, SetupFacts]()
     if check:
         short = variants[0].short_request()
-        dialect = await cap_dialect(requester, short)
-        reply = await requester.with_dialect(dialect).ask(short.capped(SMALL_CAP))
+        dialect = await find_cap_field(requester, short)
+        reply = await requester.with_dialect(dialect).ask(short.capped(PROBE_MAX_TOKENS))
         if is_rejected(reply):
-            dialect = await adapted(requester, short, dialect)
-            reply = await requester.with_dialect(dialect).ask(short.capped(SMALL_CAP))
+            dialect = await find_accepted_dialect(requester, short, dialect)
+            reply = await requester.with_dialect(dialect).ask(short.capped(PROBE_MAX_TOKENS))
         requester = requester.with_dialect(dialect)
         problems += [*dropped_fields(dialect), *thinking_problems(short, [reply])]
     overhead = await _count_tokens(requester, variants[0], 0)
@@ -105,7 +105,7 @@ async def _find_word_count(
 
 async def _count_tokens(requester: Requester, variant: DecodeVariant, words: int) -> int:
     """Send a prompt of this many words, and return the server's count of its tokens."""
-    reply = await requester.ask(variant.request("count", words).capped(SMALL_CAP))
+    reply = await requester.ask(variant.request("count", words).capped(PROBE_MAX_TOKENS))
     if reply.failure:
         raise Unusable(
             f"it cannot answer a prompt of {words:,} words: {reply.error}{advice_on(reply, None)}"

@@ -26,12 +26,12 @@ from evalkit.render.charts import (
 from evalkit.render.document import (
     GATE_TONES,
     SIMULATED,
-    Column,
     Document,
     Entry,
     Opening,
     Paragraph,
     Section,
+    TableColumn,
     TextColumn,
     Tone,
     number,
@@ -358,7 +358,7 @@ def _runs_section(history: History, brief: bool) -> Section:
         ]
         kept = [*entries[:2], *turns[: _MAX_ROWS_IN_BRIEF - 3], entries[-1]]
         entries = list({id(entry): entry for entry in kept}.values())
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         ("changed", lambda entry: entry.labels and share(entry.labels.share)),
         ("at most", lambda entry: entry.labels and share(entry.labels.at_most)),
         ("raw", lambda entry: _raw_share(entry.labels)),

@@ -22,12 +22,12 @@ from evalkit.render.document import (
     GATE_TONES,
     SIMULATED,
     Bullets,
-    Column,
     Document,
     Entry,
     Opening,
     Point,
     Section,
+    TableColumn,
     TextColumn,
     Tone,
     condition_columns,
@@ -39,13 +39,13 @@ from evalkit.render.document import (
 )
 from evalkit.render.json import Keys, fields_except, load_keys, noise_keys, view
 from evalkit.render.sections import (
-    _BRIEF_ITEM_CHARS,
-    _listed,
-    _reference_label_points,
-    _varying_section,
+    BRIEF_ITEM_CHARS,
     finding_sections,
     gate_keys,
+    item_blocks,
+    reference_label_points,
     spelled_out,
+    varying_section,
 )
 from evalkit.text import counted, duration, figure, listed, one_line, percent, sentence
 from evalkit.verbs.gate.result import (
@@ -441,12 +441,12 @@ def change_sections(gate: Gate, *, brief: bool) -> Iterator[Section]:
     ]
     if brief:
         if entries:
-            shown = _listed([entry for _, entry in entries], brief=True)
+            shown = item_blocks([entry for _, entry in entries], brief=True)
             yield Section(f"Changed items ({len(entries):,})", shown)
         return
     if steady := [entry for is_steady, entry in entries if is_steady]:
-        yield Section(f"Changed items ({len(steady):,})", _listed(steady), folded=False)
-    yield from _varying_section([entry for is_steady, entry in entries if not is_steady])
+        yield Section(f"Changed items ({len(steady):,})", item_blocks(steady), folded=False)
+    yield from varying_section([entry for is_steady, entry in entries if not is_steady])
 
 
 def _change_entry(changes: list[ChangedRow], gate: Gate, brief: bool) -> Entry:
@@ -457,7 +457,7 @@ def _change_entry(changes: list[ChangedRow], gate: Gate, brief: bool) -> Entry:
     for change in reversed(fields.values()):
         if has_fields:
             points.append(Point("Field", change.field))
-        points += _reference_label_points(change.reference_label)
+        points += reference_label_points(change.reference_label)
         sides = zip(("Before", "After"), change.columns, change.usual_labels, strict=True)
         for topic, column, usual in sides:
             labels = spelled_out(column.rows[change.id])
@@ -476,7 +476,7 @@ def _change_entry(changes: list[ChangedRow], gate: Gate, brief: bool) -> Entry:
             title += f" and {counted(conditions - 1, 'other setup')}"
     quote = first.text
     if brief and quote:
-        quote = one_line(quote, _BRIEF_ITEM_CHARS)
+        quote = one_line(quote, BRIEF_ITEM_CHARS)
     return Entry(title, quote=quote, points=points)
 
 
@@ -521,7 +521,7 @@ def _checks_section(gate: Gate) -> Section:
         share(r.check.share) not in (None, share(r.check.unweighted_share)) for r in rows
     )
     naming = condition_columns(lambda r: r.pair.candidate)
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         TextColumn("field", lambda r: r.field if len(rows) > len(gate.pairs) else None),
         ("changed", lambda r: share(r.check.unweighted_share)),
         ("at most", lambda r: share(r.check.at_most)),

@@ -15,8 +15,12 @@ from evalkit.analysis.answers import AnswerTable, ChangedRow
 from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.compare import ALPHA, Comparison, Verdict, compare, worst_verdict
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.findings.measurement import reported
-from evalkit.analysis.findings.servers import never_accepted, provenance_findings, throttling
+from evalkit.analysis.findings.measurement import reported_findings
+from evalkit.analysis.findings.servers import (
+    never_accepted,
+    provenance_findings,
+    rate_limit_findings,
+)
 from evalkit.analysis.fixed_sample import FixedSample, validity_drop_p
 from evalkit.analysis.statistics import Interval, Row, mean_rate, ratio_of
 from evalkit.store.manifest import UNUSABLE_CODES
@@ -223,9 +227,9 @@ class Doubt(NamedTuple):
 def doubts_on_backend(backend: ScoredBackend, side: str = "candidate") -> list[Doubt]:
     """Return the findings that make one backend's answers unreliable as evidence."""
     problems = [problem for problem in backend.problems if problem.code in UNUSABLE_CODES]
-    found = [*provenance_findings(backend), *reported(backend.name, problems)]
+    found = [*provenance_findings(backend), *reported_findings(backend.name, problems)]
     if never_accepted(backend):
-        found += throttling(backend)
+        found += rate_limit_findings(backend)
     return [Doubt(side, finding) for finding in found]
 
 

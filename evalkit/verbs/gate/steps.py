@@ -32,7 +32,7 @@ from evalkit.verbs.gate.result import (
     task_differences,
 )
 from evalkit.verbs.gate.sides import Side, first_answers
-from evalkit.verbs.tune.result import Tuning, tuning_of
+from evalkit.verbs.tune.result import Tuning, analyse_tune
 
 _PANEL_NAME = "the panel"
 
@@ -250,7 +250,7 @@ class Baseline:
 
     @cached_property
     def _tuning(self) -> Tuning:
-        return tuning_of(self.run)
+        return analyse_tune(self.run)
 
     @cached_property
     def tuned(self) -> Condition | None:

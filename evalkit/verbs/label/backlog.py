@@ -12,9 +12,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from evalkit.analysis.answers import Labels
-from evalkit.client.labeller import Prediction
+from evalkit.analysis.scoring import Prediction
 from evalkit.data.sources.table import BATCH_BYTES, MAX_ITEM_CHARS
-from evalkit.execution.scheduler import Work
+from evalkit.execution.scheduler import PendingRequest
 from evalkit.stderr import Progress
 from evalkit.store.journal import Answers, Entry, key_of
 from evalkit.task.answers import Field
@@ -73,7 +73,7 @@ def render_rows(
 class Step(NamedTuple):
     """The requests for a small batch of rows, and the entries of those that cannot be sent."""
 
-    works: list[Work]
+    works: list[PendingRequest]
     unsendable: list[Entry]
     passed_over: int  # rows that need no request of their own
 
@@ -118,11 +118,11 @@ class PendingRows:
                     pack[row_id] = row.prompt
                     asked += 1
                     if len(pack) == size:
-                        works.append(Work(shape.requests(pack, 0)[0], pack))
+                        works.append(PendingRequest(shape.requests(pack, 0)[0], pack))
                         pack = {}
                 yield Step(works, unsendable, len(rows) - asked)
             if pack:
-                yield Step([Work(shape.requests(pack, 0)[0], pack)], [], 0)
+                yield Step([PendingRequest(shape.requests(pack, 0)[0], pack)], [], 0)
 
     def key_of(self, row_id: str) -> bytes:
         """Return the key of a row that awaits an answer."""

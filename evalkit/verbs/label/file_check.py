@@ -15,7 +15,7 @@ from evalkit import clock
 from evalkit.analysis.answers import AnswerTable, Labels
 from evalkit.analysis.compare import ALPHA, Comparison, compare
 from evalkit.analysis.growing_sample import GrowingSample, sample_until_decided
-from evalkit.analysis.lost_labels import MOST_ROWS_FOR_RARE_LABELS, ROWS_TO_SHOW_RARE
+from evalkit.analysis.lost_labels import MAX_ROWS_FOR_RARE_LABELS, ROWS_TO_SHOW_RARE
 from evalkit.data.queue import Queue
 from evalkit.store.journal import key_of
 from evalkit.verbs.label.backlog import Row, SpillFile
@@ -42,7 +42,7 @@ def most_rows(tolerance: float, *, has_passed: bool = True) -> int:
     """Return the number of rows after which a check gives up, which is more for a rare label."""
     for_the_bound = math.ceil(_MAX_ROWS_FACTOR / max(tolerance, _SMALLEST_TOLERANCE))
     if has_passed:
-        return max(for_the_bound, MOST_ROWS_FOR_RARE_LABELS)
+        return max(for_the_bound, MAX_ROWS_FOR_RARE_LABELS)
     return for_the_bound
 
 

@@ -10,11 +10,10 @@ from itertools import islice
 
 from evalkit import clock
 from evalkit.analysis.answers import Labels
-from evalkit.analysis.scoring import expected_model, is_other_model, is_other_snapshot
-from evalkit.client.labeller import Prediction
+from evalkit.analysis.scoring import Prediction, expected_model, is_other_model, is_other_snapshot
 from evalkit.execution.failures import WorkStopped
 from evalkit.execution.recovery import RetryFailures
-from evalkit.execution.scheduler import Executor, Work
+from evalkit.execution.scheduler import Executor, PendingRequest
 from evalkit.execution.sender import Sink
 from evalkit.servers.model_check import KnownAnswer
 from evalkit.servers.server import ServerChanged
@@ -177,7 +176,7 @@ class ModelLabeller:
         writer = JournalWriter(self.answers, pending, variant, context.progress)
         steps = pending.steps(runs)
 
-        async def source() -> list[Work]:
+        async def source() -> list[PendingRequest]:
             while pending.is_full:
                 writer.has_written.clear()
                 await writer.has_written.wait()

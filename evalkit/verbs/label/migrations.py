@@ -54,7 +54,7 @@ class JournalMigration:
         header.scope = server.scope(sent=header.backend.setups[variant.name].request)
         header.model_digest = server.model_digest
         whole = Queue(replace(self._queue.source, limit=None), self._queue.fields)
-        whole.read_through(lambda _: None)
+        whole.scan(lambda _: None)
         rows = render_rows(variant, whole.fields, whole.texts())
         keys = ((self._first_row + row.position, row.key) for row in rows)
         self._record.save()

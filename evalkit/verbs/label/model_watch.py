@@ -14,12 +14,12 @@ from typing import NamedTuple
 from evalkit import clock
 from evalkit.execution.sender import Sink
 from evalkit.servers.model_check import (
-    ROWS,
+    CHECK_ROWS,
     KnownAnswer,
     KnownAnswers,
+    ModelChanged,
     ModelEvidence,
-    OtherAnswers,
-    Tally,
+    RecheckCounts,
     ask_again,
 )
 from evalkit.servers.server import ServerChanged
@@ -39,7 +39,7 @@ _MIN_ANSWERS_TO_CHECK = (
 _MAX_SAMPLED_ROWS = 5000  # of a queue's rows, at most, for stored answers
 _MAX_SAMPLED_CHARS = 30_000_000  # of those rows
 _CHECKS_WHEN_SAMPLING = 3
-_LATEST_ANSWERS = 10 * ROWS
+_LATEST_ANSWERS = 10 * CHECK_ROWS
 _SUSPECT_P_VALUE = 0.04  # at which the latest answers are compared with the earliest
 
 
@@ -69,7 +69,9 @@ class ModelWatch:
         self._collects_answers = not self._has_digest  # new answers, for want of older ones
         self._evidence = ModelEvidence.before_any_check(server.variant)
         # The earliest of these came before the load fell, at the job's end.
-        self._recent: deque[KnownAnswer] = deque(maxlen=ROWS + server.condition.load.concurrency)
+        self._recent: deque[KnownAnswer] = deque(
+            maxlen=CHECK_ROWS + server.condition.load.concurrency
+        )
         self._unverified = 0  # answers since the last good check
         self._asked_at = clock.now()
         self._away: set[int] = set()  # replicas, until they answer again
@@ -94,13 +96,13 @@ class ModelWatch:
             self._use_known_answers(KnownAnswers(stored.verified + stored.later))
         noise = ModelEvidence.before_any_check(self._server.variant).noise
 
-        def is_suspect(found: Tally) -> bool:
+        def is_suspect(found: RecheckCounts) -> bool:
             if self._has_digest:  # they are at most 30 s of work
                 return bool(found.changed)
             return ModelEvidence(noise, found).chance <= _SUSPECT_P_VALUE
 
         newest = await self._ask(
-            stored.later[: -ROWS - 1 : -1], concurrency, is_alarming=is_suspect
+            stored.later[: -CHECK_ROWS - 1 : -1], concurrency, is_alarming=is_suspect
         )
         if stored.later and not is_suspect(newest):
             # They are of this model. Whether the earlier ones are is asked before writing.
@@ -114,7 +116,7 @@ class ModelWatch:
         if not is_verified:
             self._collects_answers = True
             self._use_known_answers(KnownAnswers(stored.verified))
-        return self.forget(OtherAnswers(newest))
+        return self.forget(ModelChanged(newest))
 
     def sees_a_return(self, response: Response) -> bool:
         """Note when a replica goes away, and return whether this check shows it to be back."""
@@ -156,17 +158,17 @@ class ModelWatch:
         position = self._journal.last_id
         replicas = sorted(self._returned)
         self._returned = set()
-        recent = list(self._recent)[:ROWS]
+        recent = list(self._recent)[:CHECK_ROWS]
         found = await self._check(replicas=replicas)
         self._asked_at = clock.now()
         if found.rows and not self._evidence.doubted.rows:
             self._unverified = 0
             self._journal.mark(self.scopes, position, is_verified=True)
-        elif self._evidence.has_changed and len(recent) == ROWS:
+        elif self._evidence.has_changed and len(recent) == CHECK_ROWS:
             # A cache can change a few labels for good. That also shows in the
             # latest answers, which another model would have given itself.
             self._evidence.allow_for(await self._ask(recent, replicas=replicas))
-        self.is_checked &= bool(found.rows) or len(self._known) < ROWS
+        self.is_checked &= bool(found.rows) or len(self._known) < CHECK_ROWS
         self._evidence.require_no_change()
 
     async def check_before_writing(self) -> None:
@@ -184,11 +186,11 @@ class ModelWatch:
     def requests_after(self, answers: int) -> int:
         """Return the requests of the check before writing, once so many more answers have come."""
         is_due = self._unverified + answers >= _MIN_ANSWERS_TO_CHECK
-        return ROWS if is_due and not self._has_digest else 0
+        return CHECK_ROWS if is_due and not self._has_digest else 0
 
     def forget(self, error: ServerChanged) -> int:
         """Delete the answers since the last check that would have seen this change. Count them."""
-        since_verified = isinstance(error, OtherAnswers)
+        since_verified = isinstance(error, ModelChanged)
         return sum(
             self._journal.forget(scope, since_verified=since_verified) for scope in self.scopes
         )
@@ -196,16 +198,18 @@ class ModelWatch:
     def _use_known_answers(self, known: KnownAnswers) -> None:
         """Check the model against these answers from now on, starting with no evidence."""
         self._known = known
-        self._collects_answers &= len(known) < ROWS
+        self._collects_answers &= len(known) < CHECK_ROWS
         self._evidence = ModelEvidence.before_any_check(self._server.variant, known.noise)
 
-    async def _check(self, concurrency: int | None = None, replicas: Sequence[int] = ()) -> Tally:
+    async def _check(
+        self, concurrency: int | None = None, replicas: Sequence[int] = ()
+    ) -> RecheckCounts:
         """Ask the model about the next known rows, and add the result to the evidence.
 
         A task that samples may be so noisy that one check shows little, so a doubt gets more.
         """
         evidence = self._evidence
-        total = Tally()
+        total = RecheckCounts()
         checks = _CHECKS_WHEN_SAMPLING if self._server.variant.task.temperature else 1
         for _ in range(checks):
             found = await self._ask(self._known.draw(), concurrency, replicas, evidence.is_alarming)
@@ -219,11 +223,11 @@ class ModelWatch:
         known: Sequence[KnownAnswer],
         concurrency: int | None = None,
         replicas: Sequence[int] = (),
-        is_alarming: Callable[[Tally], bool] = lambda _: False,
-    ) -> Tally:
+        is_alarming: Callable[[RecheckCounts], bool] = lambda _: False,
+    ) -> RecheckCounts:
         """Send rows with known answers again, and count how many answers differ."""
         if not known:
-            return Tally()
+            return RecheckCounts()
         server = self._server
         load = server.condition.load
         slowest_s = server.facts.setups[server.variant.name].latency_s or 1.0

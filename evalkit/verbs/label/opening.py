@@ -16,7 +16,7 @@ from evalkit.client.probe import Unusable
 from evalkit.data.queue import Queue
 from evalkit.errors import EvalkitError, InputError
 from evalkit.execution.failures import WorkStopped
-from evalkit.servers.model_check import OtherAnswers
+from evalkit.servers.model_check import ModelChanged
 from evalkit.servers.process import KeptServer
 from evalkit.servers.session import ServerSession
 from evalkit.stderr import Progress
@@ -232,7 +232,7 @@ class Opener:
         try:
             if setup.known and server.needs_model_check:
                 await labeller.watch.require_the_runs_model(setup.known, setup.known_at)
-        except OtherAnswers as error:
+        except ModelChanged as error:
             raise InputError(
                 f"{name} does not have the model that the run measured ({error.found}), so its "
                 "labels may differ: restore that model, or tune again"
@@ -241,7 +241,7 @@ class Opener:
         began_at = None if purpose else self._header.concurrency
         try:
             count = await labeller.watch.require_the_journals_model(stored, began_at)
-        except OtherAnswers as error:
+        except ModelChanged as error:
             if not may_be_new:
                 raise InputError(
                     f"cannot resume: the model has changed ({error.found}), and the labels would "

@@ -9,13 +9,13 @@ from evalkit.analysis.words import no_longer_gives, noise_allowed_for
 from evalkit.render.document import (
     SIMULATED,
     Block,
-    Column,
     Document,
     Opening,
     Paragraph,
     Point,
     Section,
     Table,
+    TableColumn,
     TextColumn,
     Tone,
     points,
@@ -305,7 +305,7 @@ def _label_counts(job: JobResult, field: str, brief: bool) -> Section:
         for label in counts
         if label not in rows and (lost.get(label) or 0) >= _NOTABLE_LOSS_SHARE
     ]
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         ("rows", lambda label: f"{counts[label]:,}"),
         ("share", lambda label: percent(counts[label] / job.valid)),
         ("lost", lambda label: share_span(intervals.get(label))),

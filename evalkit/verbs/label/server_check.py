@@ -14,7 +14,7 @@ from evalkit.client.probe import Unusable
 from evalkit.client.stream import LOGPROB_FIELDS
 from evalkit.errors import InputError
 from evalkit.execution.sender import Requester, Sink
-from evalkit.servers.preflight import confidence_problem, learn_tasks
+from evalkit.servers.preflight import confidence_problem, run_preflight
 from evalkit.servers.session import ServerSession
 from evalkit.store.facts import Response
 from evalkit.store.journal import JobHeader
@@ -246,7 +246,7 @@ async def _request_facts(
                     raise Unusable(reason)
     else:
         async with checking() as requester:
-            learned = await learn_tasks(requester, [variant], server, check=True)
+            learned = await run_preflight(requester, [variant], server, check=True)
         setup = learned.setups[variant.name]
         dialect = learned.dialect
         problems = [finding for finding in learned.problems if finding.code != "failures"]

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from evalkit.analysis.scoring import expected_model, failed_if_other_model
-from evalkit.client.labeller import predictions_in
-from evalkit.data.labels import read_options as read_options
+from evalkit.analysis.scoring import expected_model, failed_if_other_model, predictions_in
 from evalkit.data.panel import LoadedPanel
 from evalkit.data.queue import Queue, QueueSource
 from evalkit.data.sources.table import is_position
@@ -315,7 +313,7 @@ def with_tuned_columns(queue: QueueSource, run: StoredRun) -> tuple[QueueSource,
         return queue, [warning]
     tuned = replace(queue, text=columns)
     try:
-        Queue(replace(tuned, limit=1), list(run.panel.items[0].fields)).read_through(lambda _: None)
+        Queue(replace(tuned, limit=1), list(run.panel.items[0].fields)).scan(lambda _: None)
     except InputError:
         return queue, [warning]
     return tuned, []

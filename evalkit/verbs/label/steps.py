@@ -70,7 +70,7 @@ def label_queue(
         queue = Queue(source, list(choice.plan.panel.items[0].fields))
         output = Output(path, queue, choice.variant, options.answers, is_cascade=bool(cascade))
         stack.enter_context(closing(output))
-        queue.read_through(lambda batch: output.writer.look_at(batch.whole))
+        queue.scan(lambda batch: output.writer.inspect_batch(batch.whole))
         if options.is_temporary:  # with no output to go by, the same rows and setup are one job
             rows = sum(hash(tuple(texts)) for _, texts in queue.texts())  # in any order
             place = address_digest(choice.plan, choice.condition.backend)

@@ -6,15 +6,15 @@ from typing import Any
 import msgspec
 
 from evalkit.analysis.findings.finding import Finding, by_urgency
-from evalkit.analysis.findings.measurement import reported, skipped
+from evalkit.analysis.findings.measurement import reported_findings, skipped_findings
 from evalkit.analysis.statistics import Interval
 from evalkit.analysis.words import IN_YOUR_CURRENCY, from_to
 from evalkit.render.document import (
     SIMULATED,
-    Column,
     Document,
     Opening,
     Section,
+    TableColumn,
     TextColumn,
     number,
     points,
@@ -72,9 +72,11 @@ def check_result_of(
     """Build the result of a check from the manifest that its preflight wrote."""
     backends = manifest.backends
     findings = [
-        found for name, facts in backends.items() for found in reported(name, facts.problems)
+        found
+        for name, facts in backends.items()
+        for found in reported_findings(name, facts.problems)
     ]
-    findings += skipped(manifest.skipped)
+    findings += skipped_findings(manifest.skipped)
     conditions = passes = None
     if not any(map(manifest.race.is_searched, backends)):
         conditions = len(manifest.conditions)
@@ -109,14 +111,14 @@ def check_result_of(
     )
 
 
-def readiness_document(result: CheckResult, *, brief: bool) -> Document:
+def check_document(result: CheckResult, *, brief: bool) -> Document:
     """Build the document of a check: the estimates, the findings and the backends."""
 
     def identity_field(field: str) -> Any:
         return lambda backend: backend.identity and str(getattr(backend.identity, field) or "")
 
     naming = [TextColumn("backend", lambda backend: backend.name)]
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         TextColumn("usable", lambda backend: "yes" if backend.usable else "no"),
         *(TextColumn(field, identity_field(field)) for field in ("engine", "version", "model")),
         *((field, identity_field(field)) for field in ("slots", "context")),
@@ -172,7 +174,7 @@ def _estimated_cost(result: CheckResult) -> Iterator[str]:
             yield "No estimate of its cost: it needs the duration."
 
 
-def readiness_json(result: CheckResult) -> Any:
+def check_json(result: CheckResult) -> Any:
     """Return a check as the data that `--json` prints."""
     keys = fields_except(result, "spent") | fields_except(result.spent)
     settings = {backend.name: backend.setting for backend in result.backends if backend.setting}

@@ -20,7 +20,7 @@ from evalkit.execution.spending import Meter
 from evalkit.files import StrPath
 from evalkit.servers.dialect import PreflightResult
 from evalkit.servers.embedded import MODELS
-from evalkit.servers.preflight import learn_tasks
+from evalkit.servers.preflight import run_preflight
 from evalkit.servers.process import KeptServer, Launcher
 from evalkit.servers.server import ServerSettings
 from evalkit.servers.session import ServerSession
@@ -63,7 +63,7 @@ class Plan:
     measures_confidence: bool = False  # so a backend that gives none is of no use
     only: tuple[Condition, ...] = ()  # in place of every variant at every load of every backend
     used: UsedSetup | None = None  # then only its variant is asked
-    preflight: Callable[..., Awaitable[PreflightResult]] = learn_tasks
+    preflight: Callable[..., Awaitable[PreflightResult]] = run_preflight
 
     def variants_for(self, backend: str) -> list[Variant]:
         """Return the variants that a backend is to be asked."""

@@ -19,7 +19,7 @@ from evalkit.analysis.scoring import (
 from evalkit.client.engines.generic import Engine
 from evalkit.client.probe import Unusable
 from evalkit.errors import InputError
-from evalkit.execution.failures import SHORTEST_PATIENCE_S
+from evalkit.execution.failures import MIN_PATIENCE_S
 from evalkit.execution.recovery import CountFailures
 from evalkit.execution.scheduler import Executor, Workload, no_more_work
 from evalkit.execution.sender import Sink
@@ -27,7 +27,15 @@ from evalkit.servers.preflight import require_a_variant_with_confidence, reuses_
 from evalkit.servers.session import ServerSession
 from evalkit.store.facts import PADDING, ClientFacts, Response, SearchStart
 from evalkit.store.manifest import BackendFacts, RateStep, SearchFacts, SearchStep
-from evalkit.store.race import FAILING_SHARE, FLAT_BELOW, KNEE_SHARE, Condition, Load, Race, Setup
+from evalkit.store.race import (
+    FAILING_SHARE,
+    KNEE_SHARE,
+    MAX_FLAT_SLOPE,
+    Condition,
+    Load,
+    Race,
+    Setup,
+)
 from evalkit.task.variant import TaskVariant, Variant
 from evalkit.verbs.race.plan import Plan
 
@@ -103,7 +111,7 @@ async def climb(
     for level in levels:
         if (rate := await rate_at(level)) is None:
             return ClimbEnd.FAILED
-        if rate >= to_beat * 2**FLAT_BELOW:
+        if rate >= to_beat * 2**MAX_FLAT_SLOPE:
             to_beat = rate
             flat = 0
         else:
@@ -302,9 +310,9 @@ class Preparation:
 
     async def _wait_if_away(self, load: Load) -> bool:
         """Wait for the server if it was away, and return whether it was."""
-        if not await self.session.was_away(load, self._sink):
+        if not await self.session.had_outage(load, self._sink):
             return False
-        await self.session.await_return(load, self._sink, SHORTEST_PATIENCE_S)
+        await self.session.await_return(load, self._sink, MIN_PATIENCE_S)
         return True
 
     async def _preflight(self, load: Load) -> None:

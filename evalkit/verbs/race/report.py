@@ -31,18 +31,18 @@ from evalkit.render.document import (
     WORKLOAD,
     Block,
     Code,
-    Column,
     Document,
     Entry,
     Opening,
     Paragraph,
     Point,
     Section,
+    TableColumn,
     TextColumn,
     Tone,
-    at_most,
     condition_columns,
     count,
+    first_entries,
     number,
     share,
     span,
@@ -76,7 +76,7 @@ _SPEED_VERDICTS = {  # by how the winner compares with the setup
 }
 
 
-_TOKEN_COLUMNS: list[Column] = [
+_TOKEN_COLUMNS: list[TableColumn] = [
     ("prompt tokens/s", lambda c: number(c.prompt_tokens_per_s)),
     ("output tokens/s", lambda c: number(c.output_tokens_per_s)),
     ("output tokens", lambda c: count(c.output_tokens)),
@@ -132,7 +132,7 @@ def _sections(report: Analysis, opening: Opening, brief: bool) -> Iterator[Secti
     yield from program_sections(report.decision)
 
 
-def closing_sections(report: Analysis, token_columns: list[Column]) -> Iterator[Section]:
+def closing_sections(report: Analysis, token_columns: list[TableColumn]) -> Iterator[Section]:
     """Yield the sections on failures, tokens, resources and what was run."""
     yield from _failure_sections(report)
     yield from _resource_sections(report, token_columns)
@@ -167,7 +167,7 @@ def _best_load_section(report: Analysis, brief: bool) -> Section:
             return _SPEED_VERDICTS[judged.behind.verdict], "plain"
         return "", "plain"
 
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         ("items/s", lambda s: number(s.valid_per_s)),
         ("95% interval", lambda s: span(s.valid_per_s_ci)),
         ("speed-up", lambda s: number(s.speedup)),
@@ -209,7 +209,7 @@ def _failure_sections(report: Analysis) -> Iterator[Section]:
             [WORKLOAD, *CONDITION],
             [TextColumn("outcomes", _describe_outcome_counts)],
         )
-        examples = at_most(
+        examples = first_entries(
             [_example_entry(example) for example in report.examples], _MAX_EXAMPLES_SHOWN
         )
         yield Section("Failures by cause", [*examples, rows])
@@ -231,15 +231,15 @@ def _example_entry(example: InvalidAnswer) -> Entry:
     )
 
 
-def _resource_sections(report: Analysis, token_columns: list[Column]) -> Iterator[Section]:
+def _resource_sections(report: Analysis, token_columns: list[TableColumn]) -> Iterator[Section]:
     """Yield the tables of tokens and resources, where anything was measured."""
-    tokens: list[Column] = [
+    tokens: list[TableColumn] = [
         *token_columns,
         ("per answer", lambda c: number(c.mean_output_tokens)),
         ("cached", lambda c: share(c.cached_share)),
         ("drafts accepted", lambda c: share(c.draft_acceptance)),
     ]
-    resources: list[Column] = [
+    resources: list[TableColumn] = [
         ("GPU GiB", lambda c: number(c.gpu_gib)),
         TextColumn("used by", lambda c: c.gpu_memory_of),
         ("GPU busy", lambda c: share(c.gpu_busy)),

@@ -39,8 +39,8 @@ from evalkit.analysis.findings.measurement import (
     comparability_findings,
     disagreeing_rates,
     shorter_answer_findings,
-    simulated,
-    skipped,
+    simulated_findings,
+    skipped_findings,
 )
 from evalkit.analysis.findings.servers import health_findings
 from evalkit.analysis.fixed_sample import FixedSample
@@ -58,7 +58,7 @@ from evalkit.analysis.scaling import (
     scaling_of,
 )
 from evalkit.analysis.scoring import ScoredPass
-from evalkit.analysis.statistics import Z_95, Interval, among
+from evalkit.analysis.statistics import Z_95, Interval, agreement_among
 from evalkit.errors import InputError
 from evalkit.store.costs import Account, Spent
 from evalkit.store.manifest import SetupFacts
@@ -115,8 +115,10 @@ def measure_runs(
         report.findings += health_findings(backend, report.conditions, backends)
         report.examples += examples(backend)
         _add_confidence(report.classified, backend)
-    report.findings += skipped(dict(pair for run in runs for pair in run.manifest.skipped.items()))
-    report.findings += simulated(backends)
+    report.findings += skipped_findings(
+        dict(pair for run in runs for pair in run.manifest.skipped.items())
+    )
+    report.findings += simulated_findings(backends)
     if panel:
         origin = panel.origin
         report.panel = PanelSummary(
@@ -158,7 +160,7 @@ def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
             if figures.condition.setup == Setup(summary.name, DEFAULT_VARIANT)
             if len(column.ids) == len(ids)
         ]
-        summary.level_agreement = among(levels)
+        summary.level_agreement = agreement_among(levels)
     report.flips = list(rows_with_several_labels(backends[0].run, list(tables.values())))
 
 

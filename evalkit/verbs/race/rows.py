@@ -15,7 +15,7 @@ from evalkit.store.reader import StoredRun
 from evalkit.task.answers import OUTCOMES
 from evalkit.task.decode import DecodeVariant
 from evalkit.task.variant import DEFAULT_VARIANT
-from evalkit.text import counted, for_a_spreadsheet, printable
+from evalkit.text import counted, escape_formula, printable
 from evalkit.verbs.race.result import score_together
 
 _KEYS_LEFT_OUT = ("confusion", "pass_rates")
@@ -82,7 +82,7 @@ def _csv_cell(value: object) -> object:
     if isinstance(value, dict):
         return printable(_json_text(value))
     if isinstance(value, str):
-        return for_a_spreadsheet(value)
+        return escape_formula(value)
     return value
 
 

@@ -20,7 +20,7 @@ from evalkit.execution.loads import ClosedLoop
 from evalkit.execution.scheduler import Executor, Workload, no_more_work
 from evalkit.execution.sender import Sink
 from evalkit.execution.spending import Ledger
-from evalkit.servers.machine import read, use_between
+from evalkit.servers.machine import cpu_use_between, read_cpu_times
 from evalkit.servers.model_check import KnownAnswers, ModelEvidence, answers_in, ask_again
 from evalkit.servers.process import KeptServer
 from evalkit.servers.server import Server
@@ -114,7 +114,7 @@ async def measure_pass(
             await context.execute(workload, sink, no_more_work)
         else:
             end = await _send_and_sample(context, server, workload, waves, sink, output)
-        end.server_away = await session.was_away(condition.load, Sink(output.add_response, say))
+        end.server_away = await session.had_outage(condition.load, Sink(output.add_response, say))
         await server.require_unchanged()
         is_from_cache = False
         if plan.panel and planned.timing != "none" and not times_copies:
@@ -146,7 +146,7 @@ def _request_waves(plan: Plan, session: ServerSession, planned: PlannedPass) -> 
 def _unpadded_load(workload: Workload, timed: PassEnd) -> ClosedLoop:
     """Return a load that keeps as many requests in flight as the timed one did."""
     if workload.load.has_slots:
-        return ClosedLoop(workload.load.most_in_flight)
+        return ClosedLoop(workload.load.max_in_flight)
     return ClosedLoop(max(math.ceil(sum(c.mean_in_flight for c in timed.clients)), 1))
 
 
@@ -185,7 +185,7 @@ async def _send_and_sample(
     """Send the waves while the machine and the server's own counters are sampled."""
     before = await server.counters()
     sampler = server.sampler()
-    cpu_before = read(sampler.serving)
+    cpu_before = read_cpu_times(sampler.serving)
     sampling = asyncio.gather(
         sampler.run(output.add_sample), server.watch_gauges(output.add_sample)
     )
@@ -197,7 +197,7 @@ async def _send_and_sample(
         sampling.cancel()
         with suppress(asyncio.CancelledError):
             await sampling
-    cpu_use = use_between(cpu_before, read(sampler.serving))
+    cpu_use = cpu_use_between(cpu_before, read_cpu_times(sampler.serving))
     after = await server.counters()
     growth = {name: after[name] - before[name] for name in before.keys() & after.keys()}
     if any(value < 0 for value in growth.values()):  # the server was restarted
@@ -279,7 +279,7 @@ class RaceRunner:
                     waiting.remove(planned)
                     condition = planned.condition
                     began = clock.now()
-                    if (start := session.start_for(condition.load)) in given_up:
+                    if (start := session.launch_load(condition.load)) in given_up:
                         continue
                     title = f"Pass {len(everything) - len(waiting)}/{len(everything)}"
                     if await self.measure(
@@ -317,7 +317,7 @@ class RaceRunner:
                 self._writer.set_aside_last_pass()
                 planned = planned._replace(is_fresh=False)
         except Unusable as error:
-            finding = session.note(error, session.start_for(condition.load))
+            finding = session.note(error, session.launch_load(condition.load))
             self._say(f"Cannot use {condition.backend}: {finding.message}")
             self.save()
             return error

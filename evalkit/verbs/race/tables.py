@@ -14,10 +14,10 @@ from evalkit.render.document import (
     CONDITION,
     WORKLOAD,
     Block,
-    Column,
     Paragraph,
     Section,
     Table,
+    TableColumn,
     TextColumn,
     condition_columns,
     count,
@@ -62,7 +62,7 @@ def recommended(report: Analysis) -> Figures | None:
     return report.recommendation.best if report.recommendation else None
 
 
-def without(columns: list[Column], *headings: str) -> list[Column]:
+def without(columns: list[TableColumn], *headings: str) -> list[TableColumn]:
     """Return the columns, except those with the given headings."""
     return [column for column in columns if column[0] not in headings]
 
@@ -79,7 +79,7 @@ def speed_section(report: Analysis, *, brief: bool = False) -> Section:
     """Return the table of every classification condition's rate and latency."""
     if report.under_arrivals:
         return _live_traffic_section(report, brief)
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         ("items/s", lambda c: number(c.valid_per_s)),
         ("95% interval", lambda c: span(c.valid_per_s_ci)),
         ("speed-up", lambda c: number(c.speedup)),
@@ -121,7 +121,7 @@ def _live_traffic_section(report: Analysis, brief: bool) -> Section:
             return "undecided" if c.deadline_s else None
         return "yes" if c.holds else "no"
 
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         ("on time", lambda c: share(c.on_time_share)),
         ("bounds", lambda c: share_span(c.on_time_share_ci)),
         TextColumn("holds", holds),
@@ -160,7 +160,7 @@ def _comparison_section(report: Analysis) -> Section:
         TextColumn("setup", lambda c: str(c.a.setup)),
         ("concurrency", lambda c: str(c.a.concurrency)),
     ]
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         TextColumn("against", lambda c: str(c.b.setup)),
         ("times its rate", lambda c: number(c.ratio)),
         ("95% interval", lambda c: span(c.ratio_ci)),
@@ -203,7 +203,7 @@ def _scaling_section(report: Analysis) -> Section:
         gain = (after / before) ** (1 / math.log2(high / low)) - 1
         return f"{low} to {high}: {_SCALING_KINDS[kind]} ({gain:+.1%} for each doubling)"
 
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         ("enough", lambda s: s.knee and str(s.knee)),
         TextColumn(
             "its rate, as concurrency rises",
@@ -240,7 +240,7 @@ def _field_sections(conditions: list[ClassificationFigures]) -> Iterator[Section
     """Yield the table of agreement and accuracy by field, if answers have several fields."""
     rows = [(c, name, field) for c in conditions for name, field in c.fields.items()]
     naming = condition_columns(lambda r: r[0].condition)
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         TextColumn("field", lambda r: r[1]),
         ("same", lambda r: _same_of_all(r[2].agreement)),
         ("accuracy", lambda r: share(r[2].accuracy)),
@@ -260,7 +260,7 @@ def _per_label_section(figures: ClassificationFigures) -> Section:
     naming = [TextColumn("label", lambda r: r[1])]
     if len(figures.fields) > 1:
         naming.insert(0, TextColumn("field", lambda r: r[0]))
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         ("precision", lambda r: share(r[2].precision)),
         ("recall", lambda r: share(r[2].recall)),
     ]
@@ -280,7 +280,7 @@ def label_sections(report: Analysis) -> Iterator[Section]:
     """Yield the tables of agreement and accuracy: overall, by field, stratum and label."""
     if not (conditions := report.classified):
         return
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         ("same", lambda c: c.agreement and count(c.agreement.same)),
         ("different", lambda c: c.agreement and count(c.agreement.different)),
         ("missing", lambda c: c.agreement and count(c.agreement.missing)),
@@ -317,7 +317,7 @@ def label_sections(report: Analysis) -> Iterator[Section]:
 def _by_stratum(conditions: list[ClassificationFigures], strata: list[str]) -> list[Block]:
     """Return tables of accuracy and macro F1 by stratum, with four strata in each."""
 
-    def column(name: str) -> Column:
+    def column(name: str) -> TableColumn:
         return (
             name,
             lambda c: (
@@ -353,7 +353,7 @@ def confidence_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
     """Yield the section on confidence, if any setup gives one."""
     if not (setups := with_confidence(report)):
         return
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         ("speed", lambda f: number(f.confidence.speed_ratio)),
         ("speed's interval", lambda f: span(f.confidence.speed_ratio_ci)),
         ("AUC", lambda f: _score(f.confidence.roc_auc)),
@@ -374,7 +374,7 @@ def confidence_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
     yield Section("Confidence", blocks, folded=False)
 
 
-def _review_column(reviewed: float) -> Column:
+def _review_column(reviewed: float) -> TableColumn:
     """Return the column of the errors that are among one share of the least sure answers."""
 
     def found(figures: ClassificationFigures) -> str | None:

@@ -14,7 +14,7 @@ import msgspec
 from evalkit.analysis.answers import AnswerTable
 from evalkit.analysis.decision import Analysis, BackendSummary, Limits, StudySummary
 from evalkit.analysis.figures import ClassificationFigures, DecodeFigures, Figures
-from evalkit.analysis.scaling import CLOSE, scaling_step
+from evalkit.analysis.scaling import TOO_CLOSE_SHARE, scaling_step
 from evalkit.analysis.statistics import Agreement
 from evalkit.store.manifest import Identity
 from evalkit.store.race import Condition, Load
@@ -131,7 +131,11 @@ class Claims:
         for pair in combinations(self._published.conditions, 2):
             fast, slow = sorted(pair, key=lambda figures: -(figures.rate or 0))
             same_load = fast.condition.on(slow.backend) == slow.condition
-            if same_load and slow.rate and (lead := (fast.rate or 0) / slow.rate) > 1 + CLOSE:
+            if (
+                same_load
+                and slow.rate
+                and (lead := (fast.rate or 0) / slow.rate) > 1 + TOO_CLOSE_SHARE
+            ):
                 ratio = self._measured_ratio(fast, slow)
                 yield claim_of("ranking", _subjects(fast, slow), lead, ratio, (ratio or 0) > 1)
 

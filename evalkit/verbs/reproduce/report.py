@@ -10,10 +10,10 @@ from evalkit.analysis.words import EXAMPLE_QUEUE
 from evalkit.render.document import (
     SIMULATED,
     Bullets,
-    Column,
     Document,
     Opening,
     Section,
+    TableColumn,
     TextColumn,
     Tone,
     points,
@@ -262,7 +262,7 @@ def reproduction_document(result: Reproduction, *, brief: bool) -> Document:
 def _sections(result: Reproduction, brief: bool) -> Iterator[Section]:
     """Yield the findings, the table of claims, and the gate's sections if there is a gate."""
     yield from finding_sections(result.measured.findings, (), brief=brief)
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         TextColumn("claim", _kind_in_words),
         ("published" if result.study else "original", lambda c: _format_value(c, c.published)),
         ("measured", lambda c: _format_value(c, c.measured)),

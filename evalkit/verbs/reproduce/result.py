@@ -24,7 +24,7 @@ from evalkit.verbs.gate.sides import Side
 from evalkit.verbs.gate.steps import Baseline, build_gate, is_unfinished, split_off_unasked
 from evalkit.verbs.reproduce.claims import Claim, Claims, Subject, analyse_study, claim_of
 from evalkit.verbs.tune.evidence import baseline_trials, fresh_trials
-from evalkit.verbs.tune.result import TriedSetup, Tuning, tuning_of
+from evalkit.verbs.tune.result import TriedSetup, Tuning, analyse_tune
 
 ReproductionVerdict = Literal["reproduced", "not_reproduced", "inconclusive"]
 
@@ -182,7 +182,7 @@ def confirmation_of(
 
     It also fails where the winner's labels are clearly not those that it gave in the tune.
     """
-    original = tuning_of(tune)
+    original = analyse_tune(tune)
     measured = analyse_any([rerun], Limits())
     winner = original.outcome.winner
     aim = original.facts.aim

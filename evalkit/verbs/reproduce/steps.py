@@ -27,7 +27,7 @@ from evalkit.verbs.race.plan import (
 )
 from evalkit.verbs.race.race_file import RaceInput, check_arrivals, read_race, refuse_unused
 from evalkit.verbs.reproduce.result import TunedPair
-from evalkit.verbs.tune.result import tuning_of
+from evalkit.verbs.tune.result import analyse_tune
 
 
 def plan_rerun(
@@ -111,7 +111,7 @@ def plan_confirmation(
     tune: StoredRun, race: StrPath | None, settings: Mapping[str, Any]
 ) -> tuple[Plan, TunedPair]:
     """Plan a race of a tune's baseline and winner alone, on the rows that confirmed the winner."""
-    outcome = tuning_of(tune).outcome
+    outcome = analyse_tune(tune).outcome
     if outcome.verdict != "confirmed" or not outcome.baseline or not outcome.winner:
         raise InputError(
             f"{tune.folder} confirmed nothing faster than its baseline, so it has no speed-up to "

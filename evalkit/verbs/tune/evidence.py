@@ -13,7 +13,7 @@ from evalkit.analysis.answers import AnswerTable, Labels
 from evalkit.analysis.backends import source_mix
 from evalkit.analysis.compare import ALPHA, Comparison, compare
 from evalkit.analysis.growing_sample import GrowingSample
-from evalkit.analysis.lost_labels import LostLabel, still_needed
+from evalkit.analysis.lost_labels import LostLabel, observations_needed
 from evalkit.analysis.rates import INSTANT_S
 from evalkit.analysis.scoring import ScoredPass, expected_model
 from evalkit.analysis.statistics import Interval, log_t_interval, mean_rate
@@ -141,7 +141,7 @@ class Evidence:
         """Return a condition's trials in some stages."""
         return [t for t in self.trials if t.stage in stages and t.condition == condition]
 
-    def alike(self, condition: Condition, *stages: Stage) -> list[Trial]:
+    def trials_for_labels(self, condition: Condition, *stages: Stage) -> list[Trial]:
         """Return the trials in some stages whose labels stand for a condition's.
 
         Those are its setup's at any load, unless the load is known to change labels.
@@ -347,23 +347,23 @@ def rate_of(evidence: Evidence, facts: TuneFacts, trials: list[Trial]) -> Rate:
     return Rate(mixed(usual), (mixed(interval[0]), mixed(interval[1])), trials)
 
 
-def checked_for_lost_labels(evidence: Evidence, finalist: Condition) -> list[Trial]:
+def trials_for_lost_labels(evidence: Evidence, finalist: Condition) -> list[Trial]:
     """Return a finalist's trials on fresh rows and on the panel, which a search may have used."""
     trials = evidence.of(finalist, "panel", "confirm")
     if evidence.weights:
         return trials
     labelled = evidence.references.get(evidence.fields[0].path, {})
-    searched = evidence.alike(finalist, "search")
+    searched = evidence.trials_for_labels(finalist, "search")
     return [trial for trial in searched if not labelled.keys().isdisjoint(trial.answers)] + trials
 
 
 def lost_labels(evidence: Evidence, finalist: Condition) -> list[LostLabel]:
     """Return the labels that a finalist loses, on the panel's items and its fresh rows together."""
-    trials = checked_for_lost_labels(evidence, finalist)
+    trials = trials_for_lost_labels(evidence, finalist)
     return evidence.compare(trials).lost_labels if trials else []
 
 
-def on_fresh_rows(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Comparison:
+def compare_on_fresh_rows(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Comparison:
     """Compare a finalist with the baseline on its fresh rows, at its share of the risk."""
     return evidence.compare(evidence.of(finalist, "confirm"), _alpha_of(facts, finalist))
 
@@ -377,7 +377,7 @@ def label_status(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> S
         return "undecided"
     if violation := evidence.violation(trials, _alpha_of(facts, finalist)):
         return violation
-    is_kept = on_fresh_rows(evidence, facts, finalist).verdict == "pass"
+    is_kept = compare_on_fresh_rows(evidence, facts, finalist).verdict == "pass"
     if is_kept and evidence.is_valid_enough(trials):
         return "confirmed"
     return "undecided"
@@ -407,9 +407,9 @@ def status_of(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Stat
 
 def requests_to_decide(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> int | None:
     """Return how many more requests like its last would confirm a finalist, if any number would."""
-    found = on_fresh_rows(evidence, facts, finalist)
+    found = compare_on_fresh_rows(evidence, facts, finalist)
     if not found.rows:
-        return still_needed([], facts.aim.tolerance, _alpha_of(facts, finalist))
+        return observations_needed([], facts.aim.tolerance, _alpha_of(facts, finalist))
     return found.rows_needed and found.rows_needed - found.requests
 
 
@@ -446,7 +446,9 @@ def trial_of(stored: Pass, manifest: Manifest, variants: Mapping[str, Variant]) 
         },
         packs=[response.items for response in in_sent_order if not response.reached_no_model],
         latencies_s=[response.latency_s for response in scored.answered],
-        refused=frozenset(r.items[0] for r in scored.scored if r.is_refused and not r.items[1:]),
+        refused=frozenset(
+            r.items[0] for r in scored.scored if r.is_bad_request and not r.items[1:]
+        ),
     )
 
 

@@ -14,7 +14,7 @@ from functools import partial
 from evalkit.analysis.answers import Labels
 from evalkit.analysis.compare import Comparison
 from evalkit.analysis.growing_sample import measure_noise, sample_until_decided
-from evalkit.analysis.lost_labels import MOST_ROWS_FOR_RARE_LABELS
+from evalkit.analysis.lost_labels import MAX_ROWS_FOR_RARE_LABELS
 from evalkit.store.manifest import TuneFacts
 from evalkit.store.race import Condition, Load
 from evalkit.verbs.tune.evidence import (
@@ -23,17 +23,17 @@ from evalkit.verbs.tune.evidence import (
     Status,
     Trial,
     baseline_trials,
-    checked_for_lost_labels,
+    compare_on_fresh_rows,
     fresh_trials,
     label_status,
     lost_labels,
     next_alpha,
-    on_fresh_rows,
     request_s,
     requests_to_decide,
     rows_of,
     status_of,
     timed,
+    trials_for_lost_labels,
 )
 from evalkit.verbs.tune.search import Search, Space, StopSearch
 from evalkit.verbs.tune.trials import TrialRunner, rows_to_time
@@ -69,7 +69,7 @@ def _confirmation_seconds(runner: TrialRunner, baseline: Trial, best: Trial) -> 
     rows = max(rows_to_confirm(facts, per_request), rows_to_time(runner, best.condition))
     rows = min(rows, facts.drawn_rows - facts.search_rows)
     starts_s = sum(runner.start_s(trial.condition) for trial in (baseline, best))
-    answered = len(rows_of(runner.evidence.alike(baseline.condition, "confirm")))
+    answered = len(rows_of(runner.evidence.trials_for_labels(baseline.condition, "confirm")))
     finalist_s = rows * request_s(best) / per_request
     baseline_s = max(rows - answered, 0) * request_s(baseline)
     return _TIME_MARGIN * (finalist_s + baseline_s) + 2 * starts_s
@@ -149,14 +149,14 @@ class Confirmation:
                 return False
             # Only a queue's random rows show that a label is rare.
             is_confirmed = label_status(evidence, runner.facts, finalist) == "confirmed"
-            seeks_rare_labels = runner.facts.queue_rows and found.rows < MOST_ROWS_FOR_RARE_LABELS
+            seeks_rare_labels = runner.facts.queue_rows and found.rows < MAX_ROWS_FOR_RARE_LABELS
             if is_confirmed and not seeks_rare_labels:
                 return False
             blocks = self._next_blocks(finalist)
             return bool(blocks) and await self._run_blocks(finalist, blocks)
 
         await sample_until_decided(
-            lambda: on_fresh_rows(evidence, runner.facts, finalist),
+            lambda: compare_on_fresh_rows(evidence, runner.facts, finalist),
             add_rows,
             self._repeat_baseline,
             lambda _: label_status(evidence, runner.facts, finalist) != "undecided",
@@ -190,11 +190,13 @@ class Confirmation:
         If it seems to lose a label, the baseline answers again, to tell a loss from noise.
         """
         evidence = self.runner.evidence
-        answered = rows_of([*evidence.alike(finalist, "search"), *evidence.of(finalist, "panel")])
+        answered = rows_of(
+            [*evidence.trials_for_labels(finalist, "search"), *evidence.of(finalist, "panel")]
+        )
         if rows := [r for r in self.panel_items if evidence.has_reference(r) and r not in answered]:
             await self.runner.run(finalist, "panel", rows, timed=False)
         if lost_labels(evidence, finalist):
-            trials = checked_for_lost_labels(evidence, finalist)
+            trials = trials_for_lost_labels(evidence, finalist)
             await measure_noise(partial(evidence.compare, trials), self._repeat_baseline)
 
     def _block_size(self, *conditions: Condition) -> int:

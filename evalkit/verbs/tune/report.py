@@ -18,11 +18,11 @@ from evalkit.analysis.words import interval
 from evalkit.render.charts import Chart
 from evalkit.render.document import (
     SIMULATED,
-    Column,
     Document,
     Opening,
     Point,
     Section,
+    TableColumn,
     Tone,
     condition_columns,
     number,
@@ -349,7 +349,7 @@ def _every_setup(result: Tuning, tried: list[TriedSetup], brief: bool) -> Sectio
         return f"{setup.rows:,}" if setup.confirming else f"{setup.rows:,}*"
 
     loss_heading = "changed" if result.facts.aim.keep == "labels" else "lost"
-    columns: list[Column] = [
+    columns: list[TableColumn] = [
         ("rows/s", lambda t: number(t.valid_per_s)),
         ("speed-up", lambda t: number(t.speedup)),
         (loss_heading, lambda t: share(t.changed)),

@@ -31,11 +31,16 @@ from evalkit.analysis.findings.caveats import (
     interval_caveats,
 )
 from evalkit.analysis.findings.finding import Finding
-from evalkit.analysis.findings.measurement import rate_findings, reported, simulated, skipped
+from evalkit.analysis.findings.measurement import (
+    rate_findings,
+    reported_findings,
+    simulated_findings,
+    skipped_findings,
+)
 from evalkit.analysis.findings.servers import (
     provenance_findings,
-    stalls,
-    throttling,
+    rate_limit_findings,
+    stall_findings,
     uncached_rubric,
 )
 from evalkit.analysis.growing_sample import GrowingSample
@@ -57,17 +62,17 @@ from evalkit.verbs.tune.evidence import (
     Trial,
     ViolationKind,
     baseline_trials,
-    checked_for_lost_labels,
+    compare_on_fresh_rows,
     evidence_in,
     fresh_trials,
     invalid_share,
-    on_fresh_rows,
     p95_s,
     rate_of,
     request_s,
     requests_to_decide,
     status_of,
     timed,
+    trials_for_lost_labels,
 )
 
 SetupStatus = Status | Literal["baseline", "untried"]
@@ -195,7 +200,7 @@ def _other_setups(evidence: Evidence, facts: TuneFacts, baseline: Rate) -> Itera
         for finalist in finalists:
             yield _finalist(evidence, facts, finalist, baseline)
         fastest = max(trials, key=lambda trial: trial.rate or 0)
-        for_labels = evidence.alike(fastest.condition, "search")
+        for_labels = evidence.trials_for_labels(fastest.condition, "search")
         violation = evidence.violation([fastest]) or evidence.violation(for_labels)
         # Where the load changes labels, a higher one that does so is worth showing too.
         if not finalists or (
@@ -219,12 +224,14 @@ def _finalist(
     tried = _tried_setup(evidence, status, rate)
     if status == "undecided" and not fresh:
         tried.status = "untried"
-    _add_comparison(evidence, tried, fresh or evidence.alike(finalist, "search"), rate, baseline)
+    _add_comparison(
+        evidence, tried, fresh or evidence.trials_for_labels(finalist, "search"), rate, baseline
+    )
     assert tried.labels
-    by_label = evidence.compare(checked_for_lost_labels(evidence, finalist))
+    by_label = evidence.compare(trials_for_lost_labels(evidence, finalist))
     labels = tried.labels
     if fresh:
-        labels = on_fresh_rows(evidence, facts, finalist)
+        labels = compare_on_fresh_rows(evidence, facts, finalist)
     tried.labels = replace(
         labels,
         lost_labels=by_label.lost_labels or tried.labels.lost_labels,
@@ -266,7 +273,7 @@ def _tried_setup(evidence: Evidence, status: SetupStatus, rate: Rate) -> TriedSe
         invalid=invalid_share(trials),
         latency_p95_s=p95_s(trials),
     )
-    if answers := evidence.accuracy(evidence.alike(condition, *_PANEL_STAGES)):
+    if answers := evidence.accuracy(evidence.trials_for_labels(condition, *_PANEL_STAGES)):
         tried.accuracy = sum(label == truth for label, truth in answers) / len(answers)
         tried.accuracy_ci = wilson(tried.accuracy, len(answers))
         tried.accuracy_items = len(answers)
@@ -366,7 +373,7 @@ class Tuning(msgspec.Struct, kw_only=True):
         return self.outcome.verdict
 
 
-def tuning_of(run: StoredRun) -> Tuning:
+def analyse_tune(run: StoredRun) -> Tuning:
     """Analyse a stored tune: its outcome, findings, costs and recommendation."""
     manifest = run.manifest
     panel = run.panel
@@ -375,7 +382,7 @@ def tuning_of(run: StoredRun) -> Tuning:
     evidence = evidence_in(manifest, panel, run.variants, run.passes)
     outcome = outcome_of(evidence, manifest.tune)
     chosen = {setup.condition for setup in (outcome.winner, outcome.baseline) if setup}
-    findings = [*skipped(manifest.skipped), *simulated(backends)]
+    findings = [*skipped_findings(manifest.skipped), *simulated_findings(backends)]
     for scored in backends:
         findings += _backend_findings(scored, chosen)
     if any(
@@ -419,10 +426,10 @@ def tuning_of(run: StoredRun) -> Tuning:
 
 def _backend_findings(backend: ScoredBackend, chosen: set[Condition]) -> Iterator[Finding]:
     """Yield a backend's findings. Those on rates are only for the `chosen` conditions."""
-    yield from reported(backend.name, backend.problems)
+    yield from reported_findings(backend.name, backend.problems)
     yield from provenance_findings(backend)
-    yield from throttling(backend)
-    yield from stalls(backend)
+    yield from rate_limit_findings(backend)
+    yield from stall_findings(backend)
     yield from faulty_answers(backend)
     yield from uncached_rubric(backend)
     for found in rate_findings(backend):
@@ -476,7 +483,7 @@ def _caveats(result: Tuning, winner: TriedSetup, chosen: set[Condition]) -> Iter
 def _changed_rows(run: StoredRun, evidence: Evidence, setup: TriedSetup) -> list[ChangedRow]:
     """List the rows that differ in the trials behind a setup's share of changed labels."""
     condition = setup.condition
-    trials = evidence.of(condition, "confirm") or evidence.alike(condition, "search")
+    trials = evidence.of(condition, "confirm") or evidence.trials_for_labels(condition, "search")
     reference, candidate = evidence.tables([*trials, *evidence.of(condition, "panel")])
     candidate = replace(candidate, condition=condition)
     differing = compare(
@@ -487,7 +494,7 @@ def _changed_rows(run: StoredRun, evidence: Evidence, setup: TriedSetup) -> list
 
 def _one_label_finding(evidence: Evidence, setup: TriedSetup) -> Finding | None:
     """Look for a setup that gives one label only: on the panel, or else on the queue's rows."""
-    trials = evidence.alike(setup.condition, *_PANEL_STAGES)
+    trials = evidence.trials_for_labels(setup.condition, *_PANEL_STAGES)
     if on_the_panel := evidence.accuracy(trials):
         given, truths = zip(*on_the_panel, strict=True)
         if found := one_label(setup.condition, given, truths):

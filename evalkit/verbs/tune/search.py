@@ -258,7 +258,7 @@ class Search:
             return None
         compared = self._rows_to_compare(condition)
         count = self._trial_size(condition, compares_shapes)
-        answered = rows_of(self.evidence.alike(condition, "search"))
+        answered = rows_of(self.evidence.trials_for_labels(condition, "search"))
         others = [row for row in self.rows if row not in answered and row not in compared]
         rows = list(dict.fromkeys([*compared, *others, *self.rows]))[: max(count, len(compared))]
         # Cached rows would inflate the rate, so time others if there are enough.
@@ -288,7 +288,7 @@ class Search:
             ]
         count = self._panel_rows or ROWS_FOR_LABELS
         shared = [row for row in self.rows if self.evidence.has_reference(row)][:count]
-        answered = rows_of(self.evidence.alike(condition, "search"))
+        answered = rows_of(self.evidence.trials_for_labels(condition, "search"))
         return [row for row in shared if row not in answered]
 
     def _trial_size(self, condition: Condition, compares_shapes: bool) -> int:
@@ -318,7 +318,7 @@ class Search:
         """Have the baseline answer again where a condition's labels differ, if that is cheap."""
         runner = self.runner
         base = self.baseline_trial()
-        trials = self.evidence.alike(condition, "search")
+        trials = self.evidence.trials_for_labels(condition, "search")
         compare = partial(self.evidence.compare, trials)
 
         async def repeat(rows: list[str]) -> None:
@@ -385,7 +385,7 @@ class Search:
             return False
         if self.is_set_aside(condition):
             return True
-        trials = self.evidence.alike(condition, "search")
+        trials = self.evidence.trials_for_labels(condition, "search")
         sound = [trial for trial in trials if self.evidence.violation([trial]) in (None, "labels")]
         return bool(sound) and self.evidence.violation(sound) == "labels"
 
@@ -419,7 +419,9 @@ class Search:
             return best
         if self.evidence.is_reference(other.condition):
             return other
-        comparison = self.evidence.compare(self.evidence.alike(other.condition, "search"))
+        comparison = self.evidence.compare(
+            self.evidence.trials_for_labels(other.condition, "search")
+        )
         if (comparison.share or 0) <= self.evidence.aim.tolerance:
             return other
         return best

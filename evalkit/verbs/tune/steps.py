@@ -12,8 +12,8 @@ from functools import partial
 import msgspec
 
 from evalkit import clock
-from evalkit.data.given_task import GivenTask
 from evalkit.data.panel import Item, LoadedPanel, fields_by_id
+from evalkit.data.queue import GivenTask
 from evalkit.errors import InputError
 from evalkit.execution.scheduler import allow_connections
 from evalkit.store.manifest import MANIFEST_FILE, TuneFacts

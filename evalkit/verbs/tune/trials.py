@@ -27,7 +27,7 @@ from evalkit.store.journal import key_of
 from evalkit.store.manifest import Stage, TuneFacts
 from evalkit.store.passes import finished_passes
 from evalkit.store.race import Condition, Setup
-from evalkit.store.reader import MOST_WITH_TEXT, StoredRow, add_rows, read_rows
+from evalkit.store.reader import MAX_ROWS_WITH_TEXT, StoredRow, add_rows, read_rows
 from evalkit.task.task import render_prompts
 from evalkit.task.variant import TaskVariant
 from evalkit.text import counted, duration
@@ -182,7 +182,7 @@ def _sample_queue(queue: Queue, seed: int, prefix: str) -> DrawnRows:
                     max_rank = -dropped
             total += 1
 
-    queue.read_through(add_batch)
+    queue.scan(add_batch)
     held.sort(reverse=True)
     ordinals = {item.id: ordinal for _, ordinal, item in held}
     return DrawnRows([item for *_, item in held], queue, ordinals, total)
@@ -397,7 +397,7 @@ class LiveTrialRunner:
 
         Most of the room is kept for the rows that `run --use` sends again.
         """
-        limit = MOST_WITH_TEXT if stage in FRESH_STAGES else _MAX_SEARCH_ROWS_WITH_TEXT
+        limit = MAX_ROWS_WITH_TEXT if stage in FRESH_STAGES else _MAX_SEARCH_ROWS_WITH_TEXT
         room = max(limit - self._rows_with_text, 0)
         prompts = self._variant(self.evidence.baseline).prompts
         whole = [StoredRow(row, self._items[row].fields) for row in rows[:room]]
@@ -436,11 +436,11 @@ class LiveTrialRunner:
         if self._candidate and stage == "confirm":
             return evidence.of(self._candidate, "confirm")
         if self._candidate and stage == "repeat":
-            return evidence.of(self._candidate, "confirm") or evidence.alike(
+            return evidence.of(self._candidate, "confirm") or evidence.trials_for_labels(
                 self._candidate, "search"
             )
         if evidence.is_reference(condition):
             return []
         if stage in ("timing", "long"):
             return evidence.of(condition, "confirm")
-        return evidence.alike(condition, "search")
+        return evidence.trials_for_labels(condition, "search")

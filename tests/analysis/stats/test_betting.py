@@ -9,7 +9,7 @@ from evalkit.analysis.lost_labels import (
     Observation,
     betting_upper_bound,
     confirmed_after,
-    still_needed,
+    observations_needed,
 )
 
 SAME, CHANGED = Observation(0.0), Observation(1.0)
@@ -40,5 +40,5 @@ def test_the_bound_is_the_least_tolerance_that_is_confirmed():
 
 
 def test_it_says_how_many_more_rows_would_do():
-    assert still_needed([SAME] * 30, 0.05, 0.05) == 50
-    assert still_needed([CHANGED] + [SAME] * 9, 0.05, 0.05) is None
+    assert observations_needed([SAME] * 30, 0.05, 0.05) == 50
+    assert observations_needed([CHANGED] + [SAME] * 9, 0.05, 0.05) is None

@@ -19,7 +19,7 @@ def carry(tmp_path):
             tmp_path / f"o.{suffix}",
         )
         writer = writer_for(path, queue.table)
-        queue.read_through(lambda batch: writer.look_at(batch.whole))
+        queue.scan(lambda batch: writer.inspect_batch(batch.whole))
         warnings = queue.table.warnings + writer.warnings
         batches = ((batch.whole, [(answer,)] * len(batch.texts)) for batch in queue.batches())
         with path.open("wb") as file:

@@ -145,7 +145,7 @@ def test_large_rows_are_read_a_few_at_a_time(tmp_path, suffix):
             getattr(frame, f"to_{suffix}")(tmp_path / f"q.{suffix}", index=False)
     sizes = []
     queue = Queue(QueueSource(source=tmp_path / f"q.{suffix}"), ["text"])
-    queue.read_through(lambda batch: sizes.append(len(batch.texts)))
+    queue.scan(lambda batch: sizes.append(len(batch.texts)))
     assert sum(sizes) == 24
     assert max(sizes) <= BATCH_BYTES / 1_000_000 + 1
 
