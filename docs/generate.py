@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 import evalkit
-from evalkit.analysis.findings.finding import CODES
+from evalkit.analysis.finding import CODES
 from evalkit.cli.main import cli
 
 _NOTICE = "<!-- Written by `make docs`. Edit the code, not this page. -->"

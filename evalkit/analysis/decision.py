@@ -15,7 +15,7 @@ from evalkit.analysis.answers import ChangedRow
 from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.compare import Comparison
 from evalkit.analysis.figures import ClassificationFigures, Figures
-from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.finding import Finding
 from evalkit.analysis.statistics import Agreement, Interval, Ratio, SpeedVerdict
 from evalkit.analysis.words import items_needed
 from evalkit.store.costs import Spent

@@ -6,6 +6,12 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from evalkit.analysis.answers import is_answered, valid_part
+from evalkit.analysis.betting import (
+    Observation,
+    betting_upper_bound,
+    confirmed_after,
+    observations_needed,
+)
 from evalkit.analysis.compare import (
     Comparison,
     Moves,
@@ -14,12 +20,6 @@ from evalkit.analysis.compare import (
     sum_moves,
     total_variation,
     worst_verdict,
-)
-from evalkit.analysis.lost_labels import (
-    Observation,
-    betting_upper_bound,
-    confirmed_after,
-    observations_needed,
 )
 
 # A fraction of the tolerance. New rows confirm a smaller change sooner than second answers do.

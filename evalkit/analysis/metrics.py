@@ -11,7 +11,7 @@ import numpy as np
 from evalkit.analysis.answers import Column
 from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.figures import ClassificationFigures, ClientFigures, FieldFigures
-from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.finding import Finding
 from evalkit.analysis.rates import backlog_grew, was_cut
 from evalkit.analysis.scoring import ScoredPass
 from evalkit.analysis.statistics import (

@@ -7,7 +7,7 @@ from typing import Literal
 
 from evalkit.analysis.decision import Scaling, ScalingStep, SpeedComparison
 from evalkit.analysis.figures import ClassificationFigures, Figures
-from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.finding import Finding
 from evalkit.analysis.statistics import MARGIN, Ratio, group_by_key, ratio_of
 from evalkit.store.race import HELD_SHARE, KNEE_SHARE, MAX_FLAT_SLOPE, Condition, is_failing
 from evalkit.task.variant import DEFAULT_VARIANT

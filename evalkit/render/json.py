@@ -8,7 +8,7 @@ import msgspec
 
 from evalkit.analysis.compare import Comparison
 from evalkit.analysis.decision import Decision
-from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.finding import Finding
 from evalkit.render.program import launch_command, request_view
 from evalkit.store.race import Condition, Setting, Setup
 

@@ -13,7 +13,7 @@ import msgspec
 
 from evalkit.analysis.answers import ChangedRow, Labels
 from evalkit.analysis.decision import Analysis, Decision
-from evalkit.analysis.findings.finding import Finding, by_urgency, meaning_and_remedy
+from evalkit.analysis.finding import Finding, by_urgency, meaning_and_remedy
 from evalkit.analysis.metrics import NO_LABEL
 from evalkit.analysis.statistics import Row, group_by_key
 from evalkit.analysis.words import IN_YOUR_CURRENCY, no_longer_gives, short_name

@@ -1,5 +1,6 @@
 """Find the label fields in a schema, and parse a response into an outcome and its labels."""
 
+import datetime
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -50,7 +51,9 @@ def label_text(value: object) -> str:
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    return json.dumps(value, sort_keys=True)
+    if isinstance(value, datetime.date | datetime.time):  # which TOML gives for an unquoted one
+        return str(value)
+    return json.dumps(value, sort_keys=True, default=str)
 
 
 def label_key(label: str) -> str:

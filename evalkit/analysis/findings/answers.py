@@ -12,7 +12,7 @@ from evalkit.analysis.answers import AnswerTable
 from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.decision import Decision, InvalidAnswer
 from evalkit.analysis.figures import Figures
-from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.finding import Finding
 from evalkit.analysis.scoring import ItemResult, ScoredPass
 from evalkit.analysis.words import items_needed, join_loads
 from evalkit.store.race import Condition, Setup

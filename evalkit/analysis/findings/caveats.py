@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from evalkit.analysis.decision import Recommendation
 from evalkit.analysis.figures import ClassificationFigures, DecodeFigures
-from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.finding import Finding
 from evalkit.analysis.statistics import Interval
 from evalkit.store.race import Condition
 from evalkit.task.variant import DEFAULT_VARIANT

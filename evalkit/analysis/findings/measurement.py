@@ -6,7 +6,7 @@ from statistics import fmean, geometric_mean, median, pstdev
 
 from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.decision import BackendSummary, RunSummary, describe_weights
-from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.finding import Finding
 from evalkit.analysis.rates import slot_groups_of
 from evalkit.analysis.scoring import ScoredPass
 from evalkit.analysis.statistics import group_by_key

@@ -9,8 +9,8 @@ from functools import partial
 
 from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.figures import ClassificationFigures, Figures
+from evalkit.analysis.finding import Finding
 from evalkit.analysis.findings.answers import failure_findings, faulty_answers, truncation_findings
-from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.measurement import (
     incomplete_run_findings,
     rate_findings,

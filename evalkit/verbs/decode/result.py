@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.decision import Analysis, Decision, Limits, Recommendation
 from evalkit.analysis.figures import DecodeFigures, Figures
-from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.finding import Finding
 from evalkit.analysis.metrics import (
     cached_share,
     mean,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from evalkit.analysis.answers import ChangedRow
 from evalkit.analysis.compare import WORST_FIRST, Comparison, worst_verdict
-from evalkit.analysis.findings.finding import by_urgency
+from evalkit.analysis.finding import by_urgency
 from evalkit.analysis.fixed_sample import fewest_rows
 from evalkit.analysis.words import (
     EXAMPLE_QUEUE,

@@ -14,7 +14,7 @@ from msgspec import UNSET, Meta
 from evalkit.analysis.answers import AnswerTable, ChangedRow
 from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.compare import ALPHA, Comparison, Verdict, compare, worst_verdict
-from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.finding import Finding
 from evalkit.analysis.findings.measurement import reported_findings
 from evalkit.analysis.findings.servers import (
     never_accepted,

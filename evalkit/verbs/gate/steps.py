@@ -8,7 +8,7 @@ from statistics import fmean
 from evalkit.analysis.answers import ChangedRow, Column, changed_rows
 from evalkit.analysis.backends import ScoredBackend, require_a_race, require_same_items, score
 from evalkit.analysis.compare import Comparison, compare, worst_verdict
-from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.finding import Finding
 from evalkit.analysis.fixed_sample import FixedSample
 from evalkit.data.panel import LoadedPanel, fields_by_id
 from evalkit.errors import InputError, suggest

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from evalkit.analysis.findings.finding import Finding, by_urgency
+from evalkit.analysis.finding import Finding, by_urgency
 from evalkit.analysis.findings.measurement import reported_findings, skipped_findings
 from evalkit.analysis.statistics import Interval
 from evalkit.analysis.words import IN_YOUR_CURRENCY, from_to

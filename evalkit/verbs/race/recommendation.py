@@ -27,7 +27,7 @@ from evalkit.analysis.decision import (
     Violation,
 )
 from evalkit.analysis.figures import ClassificationFigures, Figures
-from evalkit.analysis.findings.finding import Finding
+from evalkit.analysis.finding import Finding
 from evalkit.analysis.fixed_sample import FixedSample
 from evalkit.analysis.scaling import sheds_load
 from evalkit.analysis.statistics import MARGIN, Ratio, mean_rate, ratio_of

@@ -21,8 +21,8 @@ from evalkit.analysis.decision import (
     describe_weights,
 )
 from evalkit.analysis.figures import Figures
+from evalkit.analysis.finding import by_urgency
 from evalkit.analysis.findings.answers import remedy_of
-from evalkit.analysis.findings.finding import by_urgency
 from evalkit.analysis.words import IN_YOUR_CURRENCY
 from evalkit.render.charts import Chart
 from evalkit.render.document import (

@@ -32,9 +32,9 @@ from evalkit.analysis.decision import (
     measured_request,
 )
 from evalkit.analysis.figures import ClassificationFigures, ConfidenceFigures, Figures, Review
+from evalkit.analysis.finding import Finding
 from evalkit.analysis.findings.answers import examples, findings_on_choice, one_label_findings
 from evalkit.analysis.findings.caveats import caveats_about, makes_rate_unreliable
-from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.measurement import (
     comparability_findings,
     disagreeing_rates,

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from evalkit.analysis.finding import by_urgency
 from evalkit.analysis.findings.caveats import finding_caveats, speed_doubts
-from evalkit.analysis.findings.finding import by_urgency
 from evalkit.analysis.words import EXAMPLE_QUEUE
 from evalkit.render.document import (
     SIMULATED,

@@ -11,9 +11,10 @@ from typing import Literal, NamedTuple
 
 from evalkit.analysis.answers import AnswerTable, Labels
 from evalkit.analysis.backends import source_mix
+from evalkit.analysis.betting import observations_needed
 from evalkit.analysis.compare import ALPHA, Comparison, compare
 from evalkit.analysis.growing_sample import GrowingSample
-from evalkit.analysis.lost_labels import LostLabel, observations_needed
+from evalkit.analysis.lost_labels import LostLabel
 from evalkit.analysis.rates import INSTANT_S
 from evalkit.analysis.scoring import ScoredPass, expected_model
 from evalkit.analysis.statistics import Interval, log_t_interval, mean_rate

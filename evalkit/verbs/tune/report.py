@@ -13,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalkit.analysis.decision import Forecast
-from evalkit.analysis.findings.finding import Finding, by_urgency
+from evalkit.analysis.finding import Finding, by_urgency
 from evalkit.analysis.words import interval
 from evalkit.render.charts import Chart
 from evalkit.render.document import (

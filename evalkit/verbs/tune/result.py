@@ -23,6 +23,7 @@ from evalkit.analysis.decision import (
     Violation,
     measured_request,
 )
+from evalkit.analysis.finding import Finding
 from evalkit.analysis.findings.answers import faulty_answers, one_label
 from evalkit.analysis.findings.caveats import (
     accuracy_caveats,
@@ -30,7 +31,6 @@ from evalkit.analysis.findings.caveats import (
     finding_caveats,
     interval_caveats,
 )
-from evalkit.analysis.findings.finding import Finding
 from evalkit.analysis.findings.measurement import (
     rate_findings,
     reported_findings,

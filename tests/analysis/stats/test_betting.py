@@ -5,7 +5,7 @@ from statistics import median
 
 import pytest
 
-from evalkit.analysis.lost_labels import (
+from evalkit.analysis.betting import (
     Observation,
     betting_upper_bound,
     confirmed_after,
