@@ -52,9 +52,9 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Return a TOML file's content, or raise `InputError`."""
+    """Return a TOML file's content, with any date or time as text, or raise `InputError`."""
     try:
-        return tomllib.loads(read_text(path))
+        return dict(msgspec.to_builtins(tomllib.loads(read_text(path))))
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text needs straight quotes, "

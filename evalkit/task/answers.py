@@ -1,6 +1,5 @@
 """Find the label fields in a schema, and parse a response into an outcome and its labels."""
 
-import datetime
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -51,8 +50,6 @@ def label_text(value: object) -> str:
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    if isinstance(value, datetime.date | datetime.time):  # which TOML gives for an unquoted one
-        return str(value)
     return json.dumps(value, sort_keys=True, default=str)
 
 
