@@ -53,7 +53,10 @@ def validity_drop_p(baseline: Sequence[Row], candidate: Sequence[Row]) -> float:
 
 
 def _count_patterns(rows: Counter[tuple[Row, Row]]) -> Counter[tuple[Counts, Counts]]:
-    """Count items by their label counts in the baseline and in all, whichever the labels are."""
+    """Group items by their label counts, in the baseline and in both sides together.
+
+    The labels' names are ignored, so that the permutation test handles each pattern once.
+    """
     counts: Counter[tuple[Counts, Counts]] = Counter()
     for (a, b), items in rows.items():
         pooled = Counter(a + b).most_common()

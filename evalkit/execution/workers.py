@@ -25,7 +25,7 @@ from evalkit import clock
 from evalkit.client.probe import Address, Unusable
 from evalkit.errors import EvalkitError, InputError
 from evalkit.execution.failures import WorkStopped
-from evalkit.execution.scheduler import Executor, Source, Workload, schedule
+from evalkit.execution.scheduler import Executor, Source, Workload, no_more_work, schedule
 from evalkit.execution.sender import Sink
 from evalkit.execution.spending import Meter, RemoteMeter
 from evalkit.store.facts import ClientFacts, Response
@@ -143,7 +143,8 @@ class RayWorker:
         if is_priced:
             meter = RemoteMeter(partial(ask, "reserve"), partial(notify, "settle"))
             workload = replace(workload, meter=meter)
-        source = partial(ask, "source")
+        # A pass has all of its requests, and its timing must not wait for a remote call.
+        source: Source = no_more_work if workload.requests else partial(ask, "source")
         self._calls = calls
         self._awaited = awaited
         self._urgent = urgent

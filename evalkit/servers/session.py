@@ -23,7 +23,6 @@ from evalkit.store.facts import Response, Role
 from evalkit.store.manifest import BackendFacts, StoredFinding
 from evalkit.store.race import Condition, Load
 from evalkit.task.request import Request, unique_mark
-from evalkit.text import duration
 
 _MAX_MESSAGE_CHARS = 1000
 
@@ -168,8 +167,8 @@ class ServerSession:
         is_alive = self._server is not None and self._server.alive
         return not is_alive or await self._diagnose(load, sink) is not None
 
-    async def await_return(self, load: Load, sink: Sink, patience_s: float) -> None:
-        """Wait for an outage to end and note it as a finding, or raise Unreachable.
+    async def await_return(self, load: Load, sink: Sink, patience_s: float) -> float:
+        """Wait for an outage to end and return how long that took, or raise Unreachable.
 
         A server that evalkit started is restarted.
         """
@@ -181,8 +180,7 @@ class ServerSession:
             self.is_worth_waiting_for = False
             raise
         self._warm_latency_s.clear()
-        message = f"it stopped answering, and was back after {duration(clock.now() - began)}"
-        self.note(Unusable(message, "outage"), load)
+        return clock.now() - began
 
     async def reconnect(self, load: Load, replica: int) -> Endpoint | str:
         """Start or identify a replica again. Return its endpoint, or why it cannot be used.

@@ -39,7 +39,10 @@ class Pattern:
     """
 
     def __init__(self, parent: object, pattern: str, path: object = None) -> None:
-        """Raise regex.error for a pattern that is valid in neither."""
+        """Compile a pattern as ECMA-262, or else as Python. Raise regex.error if both fail.
+
+        jsonschema_rs passes `parent` and `path` to every custom keyword.
+        """
         self._pattern = pattern
         self._search: Callable[[str], object]
         try:

@@ -108,7 +108,7 @@ def test_a_shared_journal_keeps_the_answers_of_each_model_apart(harness, label_j
 
 def cancel_the_job():
     for task in asyncio.all_tasks():
-        if task.get_coro().__qualname__ in ("_Job.run", "_tune"):
+        if task.get_coro().__qualname__ in ("_Job.run", "_run_within_budget"):
             task.cancel()
 
 

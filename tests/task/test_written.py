@@ -3,9 +3,9 @@
 import copy
 import gzip
 import json
-from functools import partialmethod
 from typing import Literal
 
+import msgspec
 import openai
 import pytest
 from pydantic import BaseModel
@@ -32,6 +32,13 @@ BODY = {
     "logit_bias": {"7": -100},
     "max_completion_tokens": 77,
 }
+
+
+def release_3_scope(server, purpose="", sent=None, scope=CheckedServer.scope):
+    """Release 3's scope, which noted only that a request had a `response_format`."""
+    sent = sent or server.facts.setups[server.variant.name].request
+    body = {key: True if key == "response_format" else value for key, value in sent.body.items()}
+    return scope(server, purpose, msgspec.structs.replace(sent, body=body))
 
 
 def bodies(rows=12, as_parts=False, **changes):
@@ -264,7 +271,7 @@ def test_release_3s_answers_are_reused_unless_its_request_changed_them(
     shown = {"capabilities": ["completion", *["thinking"] * thinks]}
     server = harness.mock(answer_correctly, engine=engine, routes={"/api/show": shown})
     with monkeypatch.context() as then:
-        then.setattr(CheckedServer, "scope", partialmethod(CheckedServer.scope, as_release_3=True))
+        then.setattr(CheckedServer, "scope", release_3_scope)
         then.setattr(ollama, "leaves_thinking_to_the_model", lambda _: False)
         on_ollama(harness, server)
     assert on_ollama(harness, server)["reused"] == reused

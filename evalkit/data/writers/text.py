@@ -292,9 +292,11 @@ class JsonLinesWriter(TableWriter):
                 k for k in keys if k.strip().lower().startswith(_ADDED_COLUMN_PREFIXES)
             )
             return
+        # These conversions are made now only for their warnings.
         if not self._rows_seen:
             unique_keys(self.names, self._warn)
-        if not self.table.dialect:
+        has_typed_cells = not self.table.dialect
+        if has_typed_cells:
             for values, notice in self._python_columns(batch, self._rows_seen):
                 json_cells(values, notice)
         self._rows_seen += len(batch)

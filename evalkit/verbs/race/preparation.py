@@ -313,6 +313,8 @@ class Preparation:
         if not await self.session.had_outage(load, self._sink):
             return False
         await self.session.await_return(load, self._sink, MIN_PATIENCE_S)
+        message = "it stopped answering for a while before its first pass"
+        self.session.note(Unusable(message, "outage"))
         return True
 
     async def _preflight(self, load: Load) -> None:

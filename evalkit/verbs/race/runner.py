@@ -406,6 +406,8 @@ class RaceRunner:
         longest_s = patience_s(race_s, session.settings.start_timeout_s)
         self._say(f"{name} is not answering; waiting for up to {duration(longest_s)}")
         with self._writer.preparation(name) as lines:
-            await session.await_return(load, Sink(lines.add, self._say), longest_s)
+            away_s = await session.await_return(load, Sink(lines.add, self._say), longest_s)
+        message = f"it stopped answering, and was back after {duration(away_s)}"
+        session.note(Unusable(message, "outage"), load)
         self._to_verify.add(name)
         self.save()
