@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, cast
 
-from evalkit import clock
 from evalkit.text import duration, one_line
 
 _MAX_SILENCE_S = 40.0
@@ -84,6 +83,12 @@ def heartbeat() -> AbstractContextManager[None]:
     return _repeating(report_if_quiet, _MAX_SILENCE_S / 8)
 
 
+def _now() -> float:
+    from evalkit import clock  # not at the top, where its asyncio would slow `--help` by a third
+
+    return clock.now()
+
+
 class Progress:
     """Progress on stderr: a live bar on a terminal, and a line at intervals anywhere else."""
 
@@ -106,13 +111,13 @@ class Progress:
     ) -> Iterator[None]:
         """Show a pass's progress. `pass_s` and `after_s` estimate it and all that follows it."""
         self.returned = 0
-        began = clock.now()
+        began = _now()
 
         def time_left() -> str:
             if self.deadline is not None:
-                left = f"{duration(max(self.deadline - clock.now(), 0))} left"
+                left = f"{duration(max(self.deadline - _now(), 0))} left"
                 return "; ".join(filter(None, [left, one_line(self.detail)]))
-            spent_s = clock.now() - began
+            spent_s = _now() - began
             if after_s is None or not (pass_s or self.returned):
                 return ""
             done = self.returned / requests
@@ -127,7 +132,7 @@ class Progress:
         with self.showing(title, requests, time_left):
             yield
         if self._shows_bar:
-            self.say(f"{title}: {duration(clock.now() - began)}")
+            self.say(f"{title}: {duration(_now() - began)}")
 
     def showing(
         self, title: str, total: int, status: Callable[[], str]

@@ -1,6 +1,7 @@
 """`label` and `tune`, which work on a queue."""
 
 import atexit
+import io
 import os
 import re
 import shutil
@@ -8,7 +9,7 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from uuid import uuid4
@@ -17,7 +18,14 @@ from evalkit import clock, files
 from evalkit.analysis.decision import LimitOptions, Limits
 from evalkit.api.racing import RaceSettings, run_folder
 from evalkit.data.labels import Labels
-from evalkit.data.queue import QueueSource, as_queue_source, given_panel, require_matching_requests
+from evalkit.data.queue import (
+    Queue,
+    QueueSource,
+    as_queue_source,
+    given_panel,
+    require_matching_requests,
+)
+from evalkit.data.writers.text import AddedColumns
 from evalkit.errors import InputError
 from evalkit.files import StrPath
 from evalkit.store.manifest import QueueFacts, TuneFacts, TuneGoal
@@ -25,6 +33,7 @@ from evalkit.store.migrations import is_v2_queue_tune
 from evalkit.store.reader import StoredRun
 from evalkit.text import one_line
 from evalkit.verbs.label.output import JobOptions
+from evalkit.verbs.label.result import JobResult
 from evalkit.verbs.label.setup import (
     CheckPlan,
     JobSetup,
@@ -41,6 +50,8 @@ from evalkit.verbs.tune.steps import run_tune
 from evalkit.verbs.tune.trials import draw_rows
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from evalkit.api.results import Labelled, Report
 
 
@@ -152,9 +163,7 @@ def label(
         quiet=quiet,
     )
     job = label_queue(choice, check, cascade_plan, queue, options)
-    from evalkit.api.results import labelled
-
-    return labelled(job, queue.source, options)
+    return _job_result(job, queue.source, options)
 
 
 @cache
@@ -323,3 +332,44 @@ def _parse_budget(budget: float | str) -> float:
     if not 0 < seconds <= _MAX_BUDGET_S:
         raise InputError(f"write the budget like 45m, 2h or 1h30m, up to a week; not {budget!r}")
     return seconds
+
+
+def _job_result(job: JobResult, source: Any, options: JobOptions) -> "Labelled":
+    """Return a job's result. An output that was only temporary is taken into memory."""
+    from evalkit.api.results import Labelled  # after the job, as it loads numpy
+
+    if job.is_stopped:
+        return Labelled(job, None)
+    if options.answers is not None:
+        frame = source.iloc[: job.rows].copy()
+        for name, cells in zip(job.added_columns, zip(*options.answers, strict=True), strict=True):
+            frame.insert(frame.shape[1], name, list(cells))
+    elif options.is_temporary:
+        frame = _read_back(options.output)
+    else:
+        return Labelled(job, partial(_read_back, options.output.resolve()))
+    if options.is_temporary:
+        options.output.unlink()
+    return Labelled(job, frame.copy)
+
+
+def _read_back(path: Path) -> "pd.DataFrame":
+    """Read an output as evalkit reads any table, so that no text is taken for a number."""
+    from evalkit.data.writers.parquet import ParquetWriter
+
+    if path.suffix.lower() == ".parquet":
+        return _as_frame(path)
+    queue = Queue(QueueSource(source=path, text="outcome"), ["text"])
+    content = io.BytesIO()
+    writer = ParquetWriter(queue.table)
+    queue.scan(lambda batch: writer.inspect_batch(batch.whole))
+    writer.write(content, AddedColumns([], [], ((batch.whole, []) for batch in queue.batches())))
+    return _as_frame(content)
+
+
+def _as_frame(parquet: Path | io.BytesIO) -> "pd.DataFrame":
+    """Read Parquet without turning whole numbers into floats where some are missing."""
+    import pyarrow.parquet
+
+    frame: pd.DataFrame = pyarrow.parquet.read_table(parquet).to_pandas(integer_object_nulls=True)
+    return frame

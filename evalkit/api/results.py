@@ -1,9 +1,7 @@
 """The result objects that the API's functions return."""
 
-import io
 import json
 from collections.abc import Callable
-from functools import partial
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,8 +10,6 @@ import msgspec
 
 from evalkit import files
 from evalkit.analysis.decision import Analysis
-from evalkit.data.queue import Queue, QueueSource
-from evalkit.data.writers.text import AddedColumns
 from evalkit.errors import EvalkitError, InputError
 from evalkit.files import StrPath
 from evalkit.render.document import Document
@@ -24,7 +20,6 @@ from evalkit.verbs.gate.history import History
 from evalkit.verbs.gate.history_report import history_document, history_json
 from evalkit.verbs.gate.junit import as_junit
 from evalkit.verbs.gate.result import Gate
-from evalkit.verbs.label.output import JobOptions
 from evalkit.verbs.label.report import labelling_document, labelling_json
 from evalkit.verbs.label.result import JobResult
 from evalkit.verbs.race.report import report_document, report_json
@@ -196,42 +191,3 @@ class Labelled(Result):
         if self._rows is None:
             raise EvalkitError(self._document(brief=True).opening.headline)
         return self._rows()
-
-
-def labelled(job: JobResult, source: Any, options: JobOptions) -> Labelled:
-    """Return a job's result. An output that was only temporary is taken into memory."""
-    if job.is_stopped:
-        return Labelled(job, None)
-    if options.answers is not None:
-        frame = source.iloc[: job.rows].copy()
-        for name, cells in zip(job.added_columns, zip(*options.answers, strict=True), strict=True):
-            frame.insert(frame.shape[1], name, list(cells))
-    elif options.is_temporary:
-        frame = _read_back(options.output)
-    else:
-        return Labelled(job, partial(_read_back, options.output.resolve()))
-    if options.is_temporary:
-        options.output.unlink()
-    return Labelled(job, frame.copy)
-
-
-def _read_back(path: Path) -> "pd.DataFrame":
-    """Read an output as evalkit reads any table, so that no text is taken for a number."""
-    from evalkit.data.writers.parquet import ParquetWriter
-
-    if path.suffix.lower() == ".parquet":
-        return _as_frame(path)
-    queue = Queue(QueueSource(source=path, text="outcome"), ["text"])
-    content = io.BytesIO()
-    writer = ParquetWriter(queue.table)
-    queue.scan(lambda batch: writer.inspect_batch(batch.whole))
-    writer.write(content, AddedColumns([], [], ((batch.whole, []) for batch in queue.batches())))
-    return _as_frame(content)
-
-
-def _as_frame(parquet: Path | io.BytesIO) -> "pd.DataFrame":
-    """Read Parquet without turning whole numbers into floats where some are missing."""
-    import pyarrow.parquet
-
-    frame: pd.DataFrame = pyarrow.parquet.read_table(parquet).to_pandas(integer_object_nulls=True)
-    return frame

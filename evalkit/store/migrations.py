@@ -21,13 +21,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from evalkit import files
 from evalkit.data.panel import LoadedPanel, read_panel
-from evalkit.data.queue import Queue
 from evalkit.data.sources.table import Table
 from evalkit.errors import InputError
 from evalkit.store.facts import Line, PassEnd, PassStart, Response
@@ -36,6 +35,9 @@ from evalkit.store.race import Race
 from evalkit.store.secrets import CredentialFinder, Secrets, slow_digest, without_query_values
 from evalkit.task.decode import decode_name
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
+
+if TYPE_CHECKING:  # a report needs none of the readers
+    from evalkit.data.queue import Queue
 
 Data = dict[str, Any]
 
@@ -240,7 +242,7 @@ def has_numbered_rows(database: sqlite3.Connection) -> bool:
     return bool(is_there and database.execute("SELECT 1 FROM numbered_answers").fetchone())
 
 
-def first_numbered_row(database: sqlite3.Connection, queue: Queue, variant: TaskVariant) -> int:
+def first_numbered_row(database: sqlite3.Connection, queue: "Queue", variant: TaskVariant) -> int:
     """Return the row number under which a version 1 journal stored the queue's first row.
 
     Raises InputError if the task has changed, or the input has other than by added rows at its end.
@@ -277,7 +279,7 @@ def key_numbered_rows(
         database.execute("DROP TABLE numbered_job")
 
 
-def _v1_input_digest(queue: Queue, first_rows: int | None) -> tuple[str, int]:
+def _v1_input_digest(queue: "Queue", first_rows: int | None) -> tuple[str, int]:
     """Return version 1's digest of a queue, and how many header rows it took as data."""
     table = queue.source.open(queue.fields)
     digests = bytearray()

@@ -53,4 +53,10 @@ def test_no_heavy_library_is_loaded_while_requests_are_timed(tmp_path):
 def test_help_loads_nothing_but_the_command_line():
     show_help = "from evalkit.cli.main import exit_code_of; exit_code_of(['--help'])"
     loaded = set(output_of(f"{show_help}; import sys; print(*sys.modules)").split())
-    assert loaded & {*HEAVY, "aiohttp", "rich", "msgspec"} == set()
+    assert loaded & {*HEAVY, "aiohttp", "asyncio", "rich", "msgspec"} == set()
+
+
+def test_a_report_loads_no_client_and_no_reader():
+    report = "import evalkit; str(evalkit.make_report('dgx-spark-classification'))"
+    loaded = set(output_of(f"{report}; import sys; print(*sys.modules)").split())
+    assert loaded & {"aiohttp", "psutil", "python_calamine"} == set()
