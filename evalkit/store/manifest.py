@@ -40,7 +40,7 @@ class TuneGoal(msgspec.Struct, frozen=True, kw_only=True):
     """A tune's goal: what to keep, the share of it that may be lost, and a latency limit."""
 
     keep: Literal["labels", "accuracy"] = "labels"
-    tolerance: Annotated[float, Meta(ge=0.001, le=0.9)] = 0.05
+    tolerance: Annotated[float, Meta(ge=0, le=0.9)] = 0.05
     max_p95: Annotated[float, Meta(gt=0)] | None = None
 
 
