@@ -42,6 +42,8 @@ class RaceSettings(TypedDict, total=False):
     max_reply_mib: float | None
     auto_seconds: float | None
     seed: int | None
+    max_tokens: int | None
+    context: int | None
 
 
 def check(
@@ -138,7 +140,11 @@ def decode(
     """Measure token speed on seeded prompts of the lengths in `prompt_tokens`."""
     if settings.get("method") == "steady" or settings.get("cache") == "off":
         raise InputError("decode's protocol fixes the method (batch) and the cache (shared)")
-    refuse_unused(settings, ["panel", "variants"], "decode, which makes its own prompts,")
+    refuse_unused(
+        settings,
+        ["panel", "variants", "max_tokens", "context"],
+        "decode, which makes its own prompts,",
+    )
     given = read_race(race, settings)
     folder = run_folder(output, resume)
     options = RunOptions(

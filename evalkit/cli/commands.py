@@ -431,6 +431,8 @@ def gate(format: str | None, output: str | None, as_json: bool, full: bool, **ru
 @options.with_help(
     panel=None,
     variants=None,
+    max_tokens=None,
+    context=None,
     method="Always batch here.",
     cache="Always shared here.",
     concurrency="Users that send at once; each number is measured.  [default: 1,2,4,8]",

@@ -149,6 +149,18 @@ panel_options = combine_options(
         "task of your own; repeat for several.",
     ),
     click.option(
+        "--max-tokens",
+        type=click.IntRange(1),
+        metavar="N",
+        help="The cap on an answer, with any thinking.  [default: the task's]",
+    ),
+    click.option(
+        "--context",
+        type=click.IntRange(1),
+        metavar="N",
+        help="The context for Ollama or the embedded server, in tokens.  [default: the task's]",
+    ),
+    click.option(
         "--method",
         type=click.Choice(["steady", "batch"]),
         help="steady measures a long queue's rate. batch times the panel alone, with fewer "

@@ -29,10 +29,10 @@ from evalkit.client.probe import (
     tls_context,
 )
 from evalkit.client.stream import (
-    error_code,
     error_message,
     is_cache_hit,
     parse_logprobs,
+    record_error_body,
     retry_after_s,
 )
 from evalkit.store.facts import Failure, Response
@@ -139,7 +139,7 @@ class Reply:
         if self._error_body is not None:
             cause = error_message(self._error_body).strip() or self._reason
             response.error = f"HTTP {response.status}: {cause}"
-            response.error_code = error_code(self._error_body)
+            record_error_body(response, self._error_body)
             if response.status == 400 and _OUTPUT_CAP_ERROR in cause:
                 response.failure = "size"
         reader.close(response.latency_s, streamed=self._endpoint.streams)

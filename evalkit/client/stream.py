@@ -9,7 +9,7 @@ import html
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -22,7 +22,15 @@ from evalkit.task.confidence import TOP_LOGPROBS, Token
 from evalkit.task.request import Request
 
 _ABORTED_FINISH_REASONS = {"abort", "error", "repetition", "load", "unload", "cancelled"}
-_ERROR_KEYS = ("message", "error", "detail")
+# Where an error has its message, or a further error, such as that of a gateway's provider.
+_ERROR_KEYS = ("message", "error", "errors", "detail", "details", "metadata", "raw", "innererror")
+_UNIT_S = {"ms": 0.001, "milli": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION = r"(\d+(?:\.\d+)?) ?(ms|milli|s|m|h)[a-z]*,? ?"
+# As in "try again in 1m30s", "retry after 6 seconds", "retryDelay": "57s" and "retry_after": 5.
+_WAIT = re.compile(
+    rf"(?:retry|try again)[^\d.]{{0,12}}((?:{_DURATION})+)|retry_?after(?:_seconds)?\W+([\d.]*\d)",
+    re.IGNORECASE,
+)
 _HTML_TITLE = re.compile(r"<(title|h1)[^<>]*>\s*([^<\s][^<]*)<", re.IGNORECASE)
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -92,40 +100,47 @@ def _value_at(document: object, path: tuple[str, ...]) -> object:
     return document
 
 
-def _error_layers(content: bytes) -> list[object]:
-    """Return an error body and each error that is nested in it, the innermost last."""
-    try:
-        layers = [msgspec.json.decode(content)]
-    except DECODE_ERRORS:
-        return []
-    while True:
-        body = layers[-1]
-        if isinstance(body, list) and len(body) == 1:
-            layers.append(body[0])
-        elif isinstance(body, Mapping) and (keys := [key for key in _ERROR_KEYS if key in body]):
-            layers.append(body[keys[0]])
-        else:
-            return layers
+def _error_parts(value: object) -> Iterator[object]:
+    """Yield each table and each message in an error, the outermost first."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        with suppress(*DECODE_ERRORS):
+            value = msgspec.json.decode(value)
+    if isinstance(value, list):
+        for inner in value:
+            yield from _error_parts(inner)
+    elif isinstance(value, dict):
+        yield value
+        yield from _error_parts([value[key] for key in _ERROR_KEYS if key in value])
+    elif isinstance(value, str) and value.strip():
+        yield value.strip()
 
 
 def error_message(content: bytes) -> str:
-    """Return the message in an error body, in any of the shapes that servers use.
+    """Return every message in an error body, in any of the shapes that servers use.
 
     For an HTML page, that is its title.
     """
-    if layers := _error_layers(content):
-        return str(layers[-1])
     text = content.decode(errors="replace")
     if text.lstrip().startswith("<") and (title := _HTML_TITLE.search(text)):
         return " ".join(html.unescape(title[2]).split())
-    return text
+    messages: list[str] = []
+    with suppress(RecursionError):
+        for part in _error_parts(text):
+            if isinstance(part, str) and not any(part in known for known in messages):
+                messages.append(part)
+    return ": ".join(messages) or text
 
 
-def error_code(content: bytes) -> str:
-    """Return the codes and types that an error body gives, separated by spaces."""
-    tables = (layer for layer in _error_layers(content) if isinstance(layer, Mapping))
-    codes = (table.get(key) for table in tables for key in ("code", "type"))
-    return " ".join(str(code) for code in codes if isinstance(code, str | int))
+def record_error_body(response: Response, content: bytes) -> None:
+    """Record an error body's codes and types, and any wait that a rate limit asks for in it."""
+    text = content.decode(errors="replace")
+    with suppress(RecursionError):
+        tables = [part for part in _error_parts(text) if isinstance(part, dict)]
+        codes = (table.get(key) for table in tables for key in ("code", "type"))
+        response.error_code = " ".join(str(code) for code in codes if isinstance(code, str | int))
+    if response.is_rate_limited and response.retry_after_s is None and (wait := _WAIT.search(text)):
+        parts = re.findall(_DURATION, (wait[1] or f"{wait[4]}s").lower())
+        response.retry_after_s = sum(float(number) * _UNIT_S[unit] for number, unit in parts)
 
 
 class StreamReader:
@@ -200,7 +215,7 @@ class StreamReader:
     def _fail_with_body(self, error_body: bytes) -> None:
         """End the reply as a server failure, with the message and code in an error body."""
         self._fail(error_message(error_body))
-        self.response.error_code = error_code(error_body)
+        record_error_body(self.response, error_body)
 
     def _fail_as_malformed(self, content: bytes) -> None:
         """End the reply as a server failure, because its content is not a chat reply."""

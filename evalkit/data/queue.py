@@ -1,7 +1,7 @@
 """A queue of the user's unlabelled rows, and the task and small panel that are made for it.
 
 Such a task is called a given task. This module also wraps any source as a queue, and makes the
-small panel of its first rows that the preflight needs.
+small panel of its rows that the preflight needs.
 """
 
 import hashlib
@@ -11,9 +11,9 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -40,6 +40,7 @@ from evalkit.task.written import Body, task_from_body
 from evalkit.text import one_line, printable
 
 _MAX_BATCH_ROWS = 256
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,12 +109,17 @@ class Queue:
 
     def scan(self, look_at: Callable[[Batch], None]) -> None:
         """Make the first pass, calling `look_at` on each batch. Raises InputError for a bad row."""
+        for batch in self.first_pass():
+            look_at(batch)
+
+    def first_pass(self) -> Iterator[Batch]:
+        """Yield each batch for the first time, while counting the rows and taking their digest."""
         digest = hashlib.sha256()
         for batch in self._batches_within_limit(self.table):
             self.rows += len(batch.texts)
             self.rows_with_text += sum(map(any, batch.texts))
             digest.update(_digest_input(batch))
-            look_at(batch)
+            yield batch
         if not self.rows:
             raise InputError(f"{self.table.name} has no rows")
         self.digest = digest.hexdigest()
@@ -198,7 +204,7 @@ _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _MAX_CONTEXT_TOKENS = 8192
 _TEXT_PLACEHOLDER = re.compile(r"\{\{.*\}\}|\{\s*(text|input|row|item)?\s*\}")
 
-_MAX_ITEMS = 12  # of the queue's first rows, for the preflight
+_MAX_ITEMS = 12  # for the preflight
 _MAX_FIELD_CHARS = 2000
 _LONGEST_TEXTS_KEPT = 4
 _MAX_RUBRIC_LINES_SHOWN = 30
@@ -234,6 +240,9 @@ class GivenTask:
         task = Task(
             rubric=rubric, template=template_for(fields), label=label_path or next(iter(labels))
         )
+        longest = {name: max(map(label_text, listed), key=len) for name, listed in labels.items()}
+        if (needed := tokens_needed("", [str(longest)], 0)) > task.max_tokens:
+            task = msgspec.structs.replace(task, max_tokens=needed)
         return cls(task, label_schema(labels))
 
     @classmethod
@@ -349,7 +358,7 @@ def as_queue_source(source: Any, **reading: Any) -> QueueSource:
 def given_panel(
     queue: QueueSource, labels: Labels | None, prompt: str | None, *, quiet: bool
 ) -> LoadedPanel | None:
-    """Make a panel of the queue's first rows, with a task from `labels` or the queue's requests.
+    """Make a panel of a few of the queue's rows, with a task from `labels` or the queue's requests.
 
     A rubric built from the labels is printed unless `quiet`. Return None if there are neither
     labels nor requests.
@@ -365,7 +374,7 @@ def given_panel(
         given = GivenTask.of_labels(lists, prompt, fields)
     else:
         return None
-    items, longest = _first_items_and_longest_texts(Queue(queue, fields))
+    items, longest = _sample_items_and_longest_texts(Queue(queue, fields))
     if not quiet and not queue.has_requests:
         _show_rubric(given.task.rubric)
     return given.with_context_for(longest).panel_of(items)
@@ -400,23 +409,39 @@ def _field_names(queue: QueueSource) -> list[str]:
     return [f"column_{name}" if is_position(name) else one_line(name) for name in queue.columns]
 
 
-def _first_items_and_longest_texts(queue: Queue) -> tuple[list[Item], list[str]]:
-    """Read the whole queue, and return its first rows with text as items, and its longest texts."""
-    items: list[Item] = []
+def spread_rows(rows: Iterable[T]) -> list[T]:
+    """Return up to 12 rows, evenly spaced from first to last, holding few at a time."""
+    kept: list[T] = []
+    stride = 1
+    for position, row in enumerate(rows):
+        if position % stride == 0:
+            kept.append(row)
+            if len(kept) == 2 * _MAX_ITEMS:
+                del kept[1::2]
+                stride *= 2
+    count = min(len(kept), _MAX_ITEMS)
+    return [kept[place * len(kept) // count] for place in range(count)]
+
+
+def _sample_items_and_longest_texts(queue: Queue) -> tuple[list[Item], list[str]]:
+    """Read the whole queue, and return a few rows from all over it as items, and its longest texts.
+
+    The first rows alone might all be of a kind that a server refuses.
+    """
     longest: list[str] = []
 
-    def collect(batch: Batch) -> None:
-        rows = (row for row in zip(batch.numbers, batch.texts, strict=True) if any(row[1]))
-        for number, texts in islice(rows, _MAX_ITEMS - len(items)):
-            cut = (text[:_MAX_FIELD_CHARS] for text in texts)
-            items.append(
-                Item(f"{queue.table.unit}-{number}", dict(zip(queue.fields, cut, strict=True)))
-            )
-        longest[:] = heapq.nlargest(
-            _LONGEST_TEXTS_KEPT, [*longest, *map("".join, batch.texts)], key=len
-        )
+    def rows_with_text() -> Iterator[tuple[int, list[str]]]:
+        for batch in queue.first_pass():
+            candidates = [*longest, *map("".join, batch.texts)]
+            longest[:] = heapq.nlargest(_LONGEST_TEXTS_KEPT, candidates, key=len)
+            yield from (row for row in zip(batch.numbers, batch.texts, strict=True) if any(row[1]))
 
-    queue.scan(collect)
+    items = []
+    for number, texts in spread_rows(rows_with_text()):
+        cut = (text[:_MAX_FIELD_CHARS] for text in texts)
+        items.append(
+            Item(f"{queue.table.unit}-{number}", dict(zip(queue.fields, cut, strict=True)))
+        )
     if not items:
         raise InputError(
             f"{queue.table.name} has no row with text in {', '.join(queue.table.columns)}"

@@ -15,17 +15,19 @@ from evalkit import clock
 from evalkit.analysis.scoring import Prediction
 from evalkit.client.probe import Unreachable, Unusable
 from evalkit.execution import failures
-from evalkit.execution.failures import is_account_error, suggests_outage
+from evalkit.execution.failures import is_refused, is_throttled, suggests_outage
 from evalkit.execution.scheduler import PendingRequest, Scheduler
 from evalkit.execution.sender import Sender
+from evalkit.execution.token_limits import too_long_cause
 from evalkit.store.facts import Response
 from evalkit.task.request import Request
 from evalkit.text import duration
 
 _RECOVERY_POLL_S = 1
+_MAX_DEFERRED = 64  # rows; many more would fill the room for pending requests
+_TURN_WAIT_S = 20  # for a throttled row that is told no wait
 _HEALTH_CHECK_ATTEMPTS = 3  # one request may fail by luck, or for reasons of its own
 
-_FAILURES_BEFORE_DIAGNOSIS = 3  # failures in a row
 _MIN_FAILURES_BEFORE_CHECK = 3  # failures in a row; it doubles while checks pass
 _MAX_FAILURES_BEFORE_CHECK = 48
 
@@ -33,32 +35,39 @@ _MAX_FAILURES_BEFORE_CHECK = 48
 class HealthCheck:
     """Checks a backend's replicas with requests that a healthy server answers."""
 
-    def __init__(self, probes: Iterable[Request], known_good: Iterable[Request] = ()) -> None:
-        """`probes` are any of the task's requests. The `known_good` ones got a valid answer."""
+    def __init__(self, known_good: Iterable[Request] = ()) -> None:
+        """The `known_good` requests got a valid answer."""
         self.known_good = deque(known_good, maxlen=_HEALTH_CHECK_ATTEMPTS)
-        self._probes = cycle(list(islice(probes, 8)))
 
     async def diagnose(self, sender: Sender, replica: int) -> Response | None:
         """Return the response that shows a replica to be unhealthy, or None if it is healthy.
 
         A request that got a valid answer must get one again. Where none is known, as in a race,
-        any answer or refusal shows that a server is there.
+        one that was answered must be answered again. Before any was, one of several others must be.
         """
-        known_good = cycle(list(reversed(self.known_good)))
-        for _ in range(_HEALTH_CHECK_ATTEMPTS):
-            if request := next(known_good, None):
-                # A gateway may have stored the answer to the request itself, so a copy goes first.
-                for version in (request.marked(), request):
-                    response = await sender.send(version, "check", replica)
-                    if any(p.outcome == "valid" for p in sender.labeller.predictions(response)):
-                        return None
-                    if response.failure:
-                        break
-            else:
-                response = await sender.send(next(self._probes).marked(), "check", replica)
-                if not suggests_outage(response) and response.failure != "timeout":
-                    return None
+        requests = list(reversed(self.known_good or sender.known.answered))
+        attempts = _HEALTH_CHECK_ATTEMPTS
+        if not requests:
+            requests = list(sender.known.probes)
+            attempts = max(len(requests), attempts)
+        for request in islice(cycle(requests), attempts):
+            if (response := await self._failure_of(request, sender, replica)) is None:
+                return None
             if response.unreachable or response.failure == "timeout":
+                break
+        return response
+
+    async def _failure_of(self, request: Request, sender: Sender, replica: int) -> Response | None:
+        """Send a request, and return its response unless that shows a healthy server."""
+        # A gateway may have stored the answer to the request itself, so a copy goes first.
+        for version in (request.marked(), request):
+            response, _ = await sender.send_within_limits(version, "check", replica)
+            if not self.known_good:
+                is_bad = suggests_outage(response) or is_refused(response)
+                return response if is_bad or response.failure == "timeout" else None
+            if any(found.outcome == "valid" for found in sender.client.predictions(response)):
+                return None
+            if response.failure:
                 break
         return response
 
@@ -78,8 +87,8 @@ async def await_recovery(
 def stop_error(diagnosis: Response, waited_s: float | None = None) -> Unusable:
     """Return the error that stops the use of a backend, given the check that it failed."""
     cause = describe_diagnosis(diagnosis)
-    if is_account_error(diagnosis):
-        return Unusable(f"the server refuses the account on every request ({cause})")
+    if is_refused(diagnosis):
+        return Unusable(f"the server refuses the account or the model on every request ({cause})")
     how = "went away" if diagnosis.failure else "stopped giving valid answers"
     if waited_s is not None:
         how += f", and was not back in {duration(waited_s)}"
@@ -91,6 +100,11 @@ def describe_diagnosis(diagnosis: Response) -> str:
     return diagnosis.error or "a request that it had answered validly now gets an invalid answer"
 
 
+def _doubled(failures_before_check: int) -> int:
+    """Return how many failures call for the next check, after one that passed."""
+    return min(2 * failures_before_check, _MAX_FAILURES_BEFORE_CHECK)
+
+
 class CountFailures:
     """The policy of a race or a tune: send each request once, and record any failure."""
 
@@ -99,8 +113,9 @@ class CountFailures:
     def __init__(self, scheduler: Scheduler, *, ends_stalls: bool) -> None:
         self.ends_stalls = ends_stalls
         self._scheduler = scheduler
-        self._health = HealthCheck(scheduler.workload.probes, scheduler.workload.known_good)
+        self._health = HealthCheck()
         self._severe_failures = 0  # in a row
+        self._failures_before_check = _MIN_FAILURES_BEFORE_CHECK
 
     async def attempt(self, pending: PendingRequest, replica: int, due: float) -> Response:
         """Send a request once."""
@@ -117,15 +132,16 @@ class CountFailures:
         return response
 
     async def _stop_if_unusable(self, response: Response) -> None:
-        """Raise Unusable if repeated stalls or account errors are confirmed by a health check."""
-        if not response.stalled and not is_account_error(response):
+        """Raise Unusable if repeated stalls or refusals are confirmed by a health check."""
+        if not response.stalled and not is_refused(response):
             return
         self._severe_failures += 1
-        if self._severe_failures == _FAILURES_BEFORE_DIAGNOSIS:
+        if self._severe_failures == self._failures_before_check:
             diagnosis = await self._health.diagnose(self._scheduler.sender, response.replica)
-            if diagnosis and (diagnosis.stalled or is_account_error(diagnosis)):
+            if diagnosis and (diagnosis.stalled or is_refused(diagnosis)):
                 raise stop_error(diagnosis)
             self._severe_failures = 0
+            self._failures_before_check = _doubled(self._failures_before_check)
 
 
 class _FailedRow(NamedTuple):
@@ -167,12 +183,14 @@ class RetryFailures:
         self._variant = workload.variant
         self._longest_wait_s = longest_wait_s
         self._sender = scheduler.sender
+        self._sender.requeues = True
         self._dispatcher = scheduler.dispatcher
-        self._health = HealthCheck(workload.probes, workload.known_good)
+        self._health = HealthCheck(workload.known_good)
         self._store = sink.store
         self._reconnect = sink.reconnect
         self._replicas = [_ReplicaHealth(number) for number in range(scheduler.replicas)]
         self._failed_row_count = 0
+        self._deferred: list[PendingRequest] = []  # throttled while others got in
 
     async def attempt(self, pending: PendingRequest, replica: int, due: float) -> Response:
         """Send a request, store its valid answers, and handle the rows that have none.
@@ -181,12 +199,10 @@ class RetryFailures:
         """
         request = pending.request
         workload = self._scheduler.workload
-        response = await self._sender.send(request, workload.role, replica, due)
+        response, sent = await self._sender.send_within_limits(request, workload.role, replica, due)
         state = self._replicas[replica]
-        predictions = self._sender.labeller.predictions(response)
-        context = workload.endpoint.context or request.decoding.context
-        is_ollama = workload.endpoint.engine.api == "ollama"
-        if cause := failures.too_long_cause(request, response, context, sets_context=is_ollama):
+        predictions = self._sender.client.predictions(response)
+        if cause := too_long_cause(sent, response, workload.endpoint):
             predictions = [Prediction(row, "too_long", cause=cause) for row in request.items]
         failed = [prediction for prediction in predictions if prediction.outcome != "valid"]
         if len(failed) < len(predictions):
@@ -203,10 +219,16 @@ class RetryFailures:
         elif cause and len(predictions) == 1:
             await self._store(failed)
             self._scheduler.settle(1)
+        elif (
+            is_throttled(response) and not pending.attempts and len(self._deferred) < _MAX_DEFERRED
+        ):
+            # A large row may get in once the others have stopped using up the limit.
+            pending.attempts = 1
+            self._deferred.append(pending)
         else:
             self._handle_failure(pending, failed, response, state)
-        if self._failed_row_count:
-            self._check_if_idle()
+        if self._failed_row_count or self._deferred:
+            self._act_if_idle()
         return response
 
     def _handle_failure(
@@ -219,7 +241,9 @@ class RetryFailures:
         """Retry a request, split its pack, or set its row aside. Check a suspect replica."""
         is_pack = len(pending.request.items) > 1
         outcome = failed[0].outcome
-        if not response.unreachable:
+        # The limit takes a minute to recover from the other rows.
+        awaits_its_turn = is_throttled(response) and self._scheduler.workload.limiter.waiting_helps
+        if not response.unreachable and not awaits_its_turn:
             pending.attempts += 1
             # A crash breaks every request in flight, so those that break again are sent apart.
             is_broken = response.failure in ("connection", "cut")
@@ -232,6 +256,9 @@ class RetryFailures:
         pending.invalid_text = None if response.failure else response.text
         if not is_final and pending.attempts < failures.attempts_allowed(outcome, response):
             delay_s = failures.backoff_s(pending.attempts) if response.failure else 0
+            if is_throttled(response):
+                delay_s = response.retry_after_s or (_TURN_WAIT_S if awaits_its_turn else delay_s)
+                delay_s = min(delay_s, failures.RATE_WINDOW_S)
             self._dispatcher.retry(pending, delay_s)
         elif is_pack:
             self._split_pack(pending, [prediction.row for prediction in failed])
@@ -262,7 +289,7 @@ class RetryFailures:
         if final:
             await self._store(final)
             self._scheduler.settle(len(final))
-            self._check_if_idle()
+            self._act_if_idle()
 
     async def _retry_elsewhere(self, replica: _ReplicaHealth) -> None:
         """Give the rows that failed on an unhealthy replica another attempt, up to a limit."""
@@ -277,9 +304,14 @@ class RetryFailures:
                 replica.failed_rows.append(row)
         await self._store_failed_rows(replica, self._sender.elapsed_s)
 
-    def _check_if_idle(self) -> None:
-        """Check the replicas with failed rows, if no request is left to prove them healthy."""
-        if self._failed_row_count == self._dispatcher.unsettled:
+    def _act_if_idle(self) -> None:
+        """Once no other request is left, send deferred rows, or else check suspect replicas."""
+        if self._failed_row_count + len(self._deferred) < self._dispatcher.unsettled:
+            return
+        if self._deferred:
+            while self._deferred:
+                self._dispatcher.retry(self._deferred.pop())
+        else:
             for replica in self._replicas:
                 if replica.failed_rows:
                     self._begin_check(replica)
@@ -301,18 +333,16 @@ class RetryFailures:
             replica.diagnosis = None
             replica.failures_before_check = _MIN_FAILURES_BEFORE_CHECK
         else:
-            replica.failures_before_check = min(
-                2 * replica.failures_before_check, _MAX_FAILURES_BEFORE_CHECK
-            )
+            replica.failures_before_check = _doubled(replica.failures_before_check)
             await self._store_failed_rows(replica, began_s)
         replica.failures = 0
         self._dispatcher.in_use[replica.number] = True
         self._dispatcher.wake()
-        self._check_if_idle()
+        self._act_if_idle()
 
     async def _wait_until_healthy(self, replica: _ReplicaHealth, diagnosis: Response) -> None:
         """Wait until a replica is healthy. Raise Unusable once none is worth waiting for."""
-        if all(other.diagnosis and is_account_error(other.diagnosis) for other in self._replicas):
+        if all(other.diagnosis and is_refused(other.diagnosis) for other in self._replicas):
             raise stop_error(diagnosis)
         name = "The server" if len(self._replicas) == 1 else f"Replica {replica.number + 1}"
         self._scheduler.sink.say(
@@ -323,7 +353,7 @@ class RetryFailures:
         async def diagnose() -> Response | None:
             if isinstance(found := await self._reconnect(replica.number), str):
                 return Response(role="check", failure="connection", error=found)
-            self._sender.labeller.move_to(found)
+            self._sender.client.move_to(found)
             return await self._health.diagnose(self._sender, replica.number)
 
         await await_recovery(

@@ -17,7 +17,8 @@ from evalkit import clock
 from evalkit.client.endpoint import Endpoint
 from evalkit.errors import InputError
 from evalkit.execution.failures import filler_limit
-from evalkit.execution.sender import Labeller, RateLimiter, Sender, Sink
+from evalkit.execution.rate_limit import RateLimiter
+from evalkit.execution.sender import BackendClient, KnownRequests, Sender, Sink
 from evalkit.execution.spending import Meter, RemoteMeter
 from evalkit.store.facts import ClientFacts, Response, Role
 from evalkit.task.request import Request, unique_mark
@@ -197,7 +198,7 @@ class Workload:
     meter: Meter | RemoteMeter | None
     load: LoadPattern
     policy: PolicyFactory
-    probes: Sequence[Request]  # any of the task's requests, to check the server with
+    known: KnownRequests
     requests: Sequence[Request] = ()  # that are known at the start, and may pad the load
     role: Role = "scored"
     cache_salt: str = field(default_factory=unique_mark)
@@ -224,10 +225,10 @@ async def schedule(
     """
     allow_connections(workload.load.max_in_flight)
     gc.freeze()  # a full collection over a large panel would stall every stream
-    labeller = Labeller(workload.endpoint, workload.variant, workload.cache_salt)
+    client = BackendClient(workload.endpoint, workload.variant, workload.cache_salt)
     try:
-        async with aclosing(labeller), asyncio.TaskGroup() as tasks:
-            return await Scheduler(workload, sink, labeller, tasks).run(source, keep_loaded)
+        async with aclosing(client), asyncio.TaskGroup() as tasks:
+            return await Scheduler(workload, sink, client, tasks).run(source, keep_loaded)
     except ExceptionGroup as errors:
         first: BaseException = errors
         while isinstance(first, ExceptionGroup):
@@ -245,7 +246,7 @@ class Scheduler:
     """
 
     def __init__(
-        self, workload: Workload, sink: Sink, labeller: Labeller, tasks: asyncio.TaskGroup
+        self, workload: Workload, sink: Sink, client: BackendClient, tasks: asyncio.TaskGroup
     ) -> None:
         self.workload = workload
         self.sink = sink
@@ -255,16 +256,17 @@ class Scheduler:
         self.dispatcher.add(map(PendingRequest, self.requests))
         self.stop = asyncio.Event()  # ends the padding
         self.sender = Sender(
-            labeller,
+            client,
             workload.limiter,
             sink,
             workload.slowest_s,
             worker=workload.worker,
             records_lateness=not workload.load.has_slots,
             meter=workload.meter,
+            known=workload.known,
         )
         self.policy = workload.policy(self)
-        self.sender.may_wait_for_budget = not self.policy.is_timed
+        self.sender.is_timed = self.policy.is_timed
         self._tasks = tasks
         self._background: set[asyncio.Task[None]] = set()
         self._finished = asyncio.Event()

@@ -1,14 +1,15 @@
 """Send one request and record its response.
 
-`Sender.send` waits for the `RateLimiter`, reserves the cost, and has the `Labeller` encode the
-request and exchange it over HTTP. It then gives the response to the `Sink`. `ClientMonitor`
+`Sender.send` waits for the `RateLimiter`, reserves the cost, and has the `BackendClient` encode
+the request and exchange it over HTTP. It then gives the response to the `Sink`. `ClientMonitor`
 measures the client's own load meanwhile. `Requester` sends single requests outside any load.
 """
 
 import asyncio
 import math
 import secrets
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from typing import NamedTuple
@@ -25,9 +26,10 @@ from evalkit.analysis.scoring import (
 )
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.http import AiohttpClient, HttpClient, LeanClient, Reply
-from evalkit.client.probe import Unusable
-from evalkit.execution.failures import MIN_PATIENCE_S, FailureKind, failure_kind, stall_limit_s
+from evalkit.execution.failures import MIN_PATIENCE_S, is_throttled, stall_limit_s
+from evalkit.execution.rate_limit import RateLimiter
 from evalkit.execution.spending import Hold, Meter, RemoteMeter, RequestSize
+from evalkit.execution.token_limits import TokenLimits
 from evalkit.store.costs import Usage
 from evalkit.store.facts import ClientFacts, Response, Role
 from evalkit.store.manifest import Dialect
@@ -36,109 +38,15 @@ from evalkit.task.request import Request, unique_mark
 from evalkit.task.variant import TaskVariant
 from evalkit.text import duration, listed
 
-# The rate limiter's settings.
-_PACE_MARGIN = 1.01  # without it, jitter would put one request too many into the server's window
-_FIRST_BACKOFF_S = 0.25
-_MAX_BACKOFF_S = 16
-_MAX_RETRY_AFTER_S = 900
-# Limits are counted by the minute, so one that outlasts a minute is a spent quota.
-_MAX_THROTTLED_S = 65
-_MIN_WAITS = 3
-_MAX_TRIES = 12
-_PRIORITY_STEP_S = 0.002  # after a wait, each earlier try moves a request this far ahead
 _REPORT_EVERY_S = 60
+_ANSWERED_KEPT = 3
+_PROOFS_OF_OWN_LIMIT = 2  # a timed request is given up after so many; one may be luck
 
 _TICK_S = 0.02  # between measurements of the event loop's lag
 _TIMER_RESOLUTION_S = 0.001
 # Any other field of a request may shape its body, so a change in one makes a new template.
 _PER_REQUEST_FIELDS = ("prompt", "items")
 _template_key = attrgetter(*(f.name for f in fields(Request) if f.name not in _PER_REQUEST_FIELDS))
-
-
-@dataclass
-class RateLimiter:
-    """Holds back all of a backend's requests, to keep a pace or to wait after HTTP 429."""
-
-    per_minute: float | None = None
-    _next_at: float = 0.0
-    _held_until: float = 0.0
-    _throttled_since: float = 0.0
-    _first_throttled: tuple[str, ...] = ()  # the items of the request that began these waits
-    _waits: int = 0  # since the server last accepted a request
-    _waiting: int = 0
-    _peak_waiting: int = 0
-
-    def share(self, parts: int) -> "RateLimiter":
-        """Return the limiter of one of several workers, each of which has its own clock."""
-        return RateLimiter(self.per_minute and self.per_minute / parts)
-
-    @property
-    def is_active(self) -> bool:
-        """Whether it may hold a request back."""
-        return bool(self.per_minute or self._held_until)
-
-    @property
-    def wait_left_s(self) -> float:
-        """How much longer requests are held after the last HTTP 429."""
-        return max(self._held_until - clock.now(), 0.0)
-
-    async def admit(self, tries: int = 0) -> float:
-        """Wait for a request's turn, and return the wait. Those with more `tries` go first."""
-        began = now = clock.now()
-        while True:
-            held_until = self._held_until
-            at = max(now, self._next_at)
-            if held_until > now:
-                at = max(at, held_until + _PRIORITY_STEP_S * max(_MAX_TRIES - tries, 1))
-            if self.per_minute:
-                self._next_at = at + _PACE_MARGIN * 60 / self.per_minute
-            if at > now:
-                await self._wait(at - now)
-                now = clock.now()
-            if held_until == self._held_until:
-                return now - began
-
-    def should_resend(self, response: Response, tries: int) -> bool:
-        """Note a response, and return whether it met the rate limit and should be sent again.
-
-        Raises Unusable once waiting has proved useless.
-        """
-        if not response.failure or failure_kind(response) is not FailureKind.RATE_LIMIT:
-            self._waits = 0
-            return False
-        now = clock.now()
-        wait_s = response.retry_after_s
-        if wait_s and wait_s > _MAX_RETRY_AFTER_S:
-            raise _rate_limit_error(f"it asks for a wait of {duration(wait_s)}", response)
-        if now - response.latency_s >= self._held_until:  # it was sent after the last wait
-            if not self._waits:
-                self._throttled_since = now
-                self._first_throttled = response.items
-            if self._waits >= _MIN_WAITS and now - self._throttled_since > _MAX_THROTTLED_S:
-                if response.items == self._first_throttled and tries > _MIN_WAITS:
-                    return False  # it alone may be over the limit; the next request will tell
-                raise _rate_limit_error(
-                    f"it accepted no request for {duration(now - self._throttled_since)}", response
-                )
-            self._waits += 1
-        if wait_s is None:
-            doublings = min(self._waits, _MAX_TRIES) - 1
-            wait_s = min(_FIRST_BACKOFF_S * 2.0**doublings, _MAX_BACKOFF_S)
-        self._held_until = max(self._held_until, now + wait_s)
-        return tries < _MAX_TRIES + self._peak_waiting
-
-    async def _wait(self, seconds: float) -> None:
-        """Sleep, and count the requests that are waiting at once."""
-        self._waiting += 1
-        self._peak_waiting = max(self._peak_waiting, self._waiting)
-        try:
-            await asyncio.sleep(seconds)
-        finally:
-            self._waiting -= 1
-
-
-def _rate_limit_error(cause: str, response: Response) -> Unusable:
-    return Unusable(f"{cause} ({response.error})", "rate_limited")
 
 
 class ClientMonitor:
@@ -229,7 +137,7 @@ def client_for(endpoint: Endpoint) -> HttpClient:
     return AiohttpClient(endpoint)
 
 
-class Labeller:
+class BackendClient:
     """Encodes requests for one backend, sends them within the timeout, and reads the answers.
 
     Reading is a separate step, because a race leaves it until after the timing.
@@ -315,8 +223,8 @@ class Labeller:
         """Close every connection."""
         if self._timer:
             self._timer.cancel()
-        for client in self._clients:
-            await client.aclose()
+        for http in self._clients:
+            await http.aclose()
 
     def _end_overdue_requests(self) -> None:
         """Time out the overdue requests, and set one timer for the oldest of the rest."""
@@ -331,12 +239,21 @@ class Labeller:
             self.time_out(reply)
 
 
+class KnownRequests:
+    """What is known of a backend's requests. It outlasts each sender, and can go to a worker."""
+
+    def __init__(self, probes: Sequence[Request]) -> None:
+        self.probes = probes  # any of the task's requests, drawn from all of its rows
+        self.answered: deque[Request] = deque(maxlen=_ANSWERED_KEPT)  # the latest
+        self.token_limits: TokenLimits | None = None  # in a job whose task evalkit wrote
+
+
 class Sender:
     """Sends requests within the rate limit and the spending cap, and records every response."""
 
     def __init__(
         self,
-        labeller: Labeller,
+        client: BackendClient,
         limiter: RateLimiter,
         sink: Sink,
         slowest_s: float = 0.0,
@@ -344,7 +261,9 @@ class Sender:
         worker: int = 0,
         records_lateness: bool = False,
         meter: Meter | RemoteMeter | None = None,
+        known: KnownRequests,
     ) -> None:
+        self.known = known
         # A priced request is reserved and then settled. Any other is only added to the usage.
         self._meter: Meter | RemoteMeter | None = None
         self._unpriced_usage: Usage | None = None
@@ -352,8 +271,10 @@ class Sender:
             self._unpriced_usage = meter.usage
         else:
             self._meter = meter
-        self.may_wait_for_budget = True
-        self.labeller = labeller
+        self.is_timed = False  # then a request waits for no budget, and keeps its slot if throttled
+        self.requeues = False  # then a request that alone is throttled is returned at once
+        self._probing = asyncio.Lock()
+        self.client = client
         self.slowest_s = slowest_s  # of the requests that were answered
         self.began = clock.now()
         self.monitor = ClientMonitor()
@@ -375,20 +296,22 @@ class Sender:
         replica: int,
         due: float | None = None,
         body: bytes | None = None,
+        *,
+        waits: bool = True,
     ) -> Response:
-        """Send a request, repeat it while it is rate-limited, and return the last response.
+        """Send a request, and again while it is throttled if it `waits`. Return the last response.
 
         `due` is when its turn began, so that the client's own work counts towards its slot time.
         A `body` replaces the usual encoding, and marks the request as a trial of a dialect.
         """
         is_dialect_trial = body is not None
-        body = body or self.labeller.body(request)
+        body = body or self.client.body(request)
         limiter = self._limiter
         meter = self._meter
         size = RequestSize.of(body, is_dialect_trial=is_dialect_trial) if meter else None
         if due is None:
             due = clock.now()
-        attempts = 0
+        attempts = own_limit_proofs = 0
         held_s = 0.0
         hold: Hold | None = None
 
@@ -422,9 +345,12 @@ class Sender:
                 response.late_s = max(now - due - held_s, 0)
             self.monitor.count(+1, now)
             try:
-                await self.labeller.send(body, response, request.confidence, before_resending)
-                if limiter.should_resend(response, attempts):
-                    response.role = "throttled"
+                await self.client.send(body, response, request.confidence, before_resending)
+                if response.failure and is_throttled(response):
+                    is_last = (
+                        own_limit_proofs == _PROOFS_OF_OWN_LIMIT or attempts >= limiter.max_tries
+                    )
+                    response.role = role if is_last else "throttled"
             finally:
                 now = clock.now()
                 self.monitor.count(-1, now)
@@ -438,21 +364,68 @@ class Sender:
                 if response.error:
                     response.error = request.masked_in(response.error)
                 self._sink.record(response)
-            if response.role != "throttled":
-                if response.latency_s > self.slowest_s and not response.failure:
+            if not response.failure:
+                self.known.answered.append(request)
+                if response.latency_s > self.slowest_s:
                     self.slowest_s = response.latency_s
+            if response.role != "throttled" or not waits:
+                if limiter.is_active and not is_throttled(response):
+                    limiter.note_accepted(had_waited=attempts > 1)
                 return response
             held_s += response.latency_s
-            self._report_rate_limit(response)
+            if await self._is_throttled_alone(response, attempts, held_s):
+                own_limit_proofs += 1
+                if self.requeues and role != "check":
+                    return response
+
+    async def send_within_limits(
+        self, request: Request, role: Role, replica: int, due: float | None = None
+    ) -> tuple[Response, Request]:
+        """Send a request, and again with higher token limits while evalkit's own are too low.
+
+        Return the last response, and the request as it was last sent.
+        """
+        if (limits := self.known.token_limits) is None:
+            return await self.send(request, role, replica, due), request
+        sent = limits.applied_to(request)
+        response = await self.send(sent, role, replica, due)
+        is_raised = False
+        while raised := limits.raised(sent, response, self.client.endpoint):
+            is_raised = True
+            sent = raised
+            response = await self.send(sent, role, replica)
+        if is_raised and response.finish_reason == "stop":
+            limits.keep(request, sent)
+        return response, sent
+
+    async def _is_throttled_alone(self, response: Response, tries: int, held_s: float) -> bool:
+        """Return whether another request gets in where this one is throttled.
+
+        If that is not shown, all of the backend's requests are held back.
+        """
+        limiter = self._limiter
+        others = self.known.answered or self.known.probes
+        async with self._probing:
+            if others and limiter.is_worth_probing(response, tries, held_s, requeues=self.requeues):
+                probe = min(others, key=lambda request: len(request.prompt)).marked()
+                reply = await self.send(probe, "check", response.replica, waits=False)
+                limiter.note_probe(got_in=not reply.failure)
+                if not reply.failure:
+                    return True
+                if is_throttled(reply):
+                    response = reply
+            limiter.hold(response)
+        self._report_rate_limit(response)
+        return False
 
     async def _reserve(self, size: RequestSize, request: Request, replica: int) -> Hold:
         """Reserve a request's cost. If the meter asks, first test that a cap limits reasoning."""
         assert self._meter
-        while (hold := await self._meter.reserve(size, self.may_wait_for_budget)).test_cap:
+        while (hold := await self._meter.reserve(size, not self.is_timed)).test_cap:
             response = Response(role="check", worker=self._worker, replica=replica)
             try:
-                body = self.labeller.body(request.marked().capped(hold.test_cap))
-                await self.labeller.send(body, response)
+                body = self.client.body(request.marked().capped(hold.test_cap))
+                await self.client.send(body, response)
             finally:
                 self._meter.settle(hold, response)
         return hold
@@ -463,7 +436,7 @@ class Sender:
         while True:
             limit_s = stall_limit_s(self.slowest_s)
             now = clock.now()
-            waiting = [reply for reply in self.labeller.in_flight if reply not in seen]
+            waiting = [reply for reply in self.client.in_flight if reply not in seen]
             stalled = [reply for reply in waiting if now - reply.sent >= limit_s]
             if items := [item for reply in stalled for item in reply.response.items]:
                 self._sink.say(
@@ -474,7 +447,7 @@ class Sender:
                 seen.add(reply)
                 reply.response.stalled = True
                 if on_stall(reply.response):
-                    self.labeller.time_out(reply)
+                    self.client.time_out(reply)
             oldest = min((reply.sent for reply in waiting[len(stalled) :]), default=now)
             wait_s = oldest + limit_s - now
             if math.isinf(wait_s):

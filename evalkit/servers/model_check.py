@@ -182,7 +182,9 @@ async def ask_again(
             rows.reverse()
         (request,) = variant.shape.requests({row: answer.pack[row] for row in rows}, 0)
         async with slots:
-            response = await requester.sender.send(request, "check", next(replicas))
+            response, _ = await requester.sender.send_within_limits(
+                request, "check", next(replicas)
+            )
         return variant.read(response)[rows.index(answer.row)].labels
 
     async def recheck(some: Sequence[KnownAnswer], requests: int) -> RecheckCounts:
@@ -270,7 +272,7 @@ class ModelEvidence:
         return ModelEvidence(self.noise, self.doubted.plus(found), self.checks + 1).has_changed
 
     def require_no_change(self) -> None:
-        """Raise OtherAnswers if the model has changed."""
+        """Raise ModelChanged if the model has changed."""
         if self.has_changed:
             raise ModelChanged(self.doubted)
 

@@ -22,7 +22,7 @@ from evalkit.client.engines.ollama import Ollama
 from evalkit.client.probe import Address, Probe, Unreachable, Unusable, open_aiohttp_session
 from evalkit.client.stream import error_message
 from evalkit.errors import suggest
-from evalkit.execution.sender import RateLimiter
+from evalkit.execution.rate_limit import RateLimiter
 from evalkit.execution.spending import Meter
 from evalkit.servers import machine, supervisor
 from evalkit.servers.process import KeptServer, Launcher, ServerProcess, require_free_port

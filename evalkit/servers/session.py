@@ -13,11 +13,11 @@ import msgspec
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.probe import Unreachable, Unusable
-from evalkit.execution.failures import is_account_error, suggests_outage
+from evalkit.execution.failures import is_refused, suggests_outage
 from evalkit.execution.loads import ClosedLoop
 from evalkit.execution.recovery import HealthCheck, await_recovery, stop_error
 from evalkit.execution.scheduler import PolicyFactory, Workload
-from evalkit.execution.sender import Labeller, Requester, Sender, Sink
+from evalkit.execution.sender import BackendClient, KnownRequests, Requester, Sender, Sink
 from evalkit.servers.server import Server, ServerChanged, ServerSettings, open_server
 from evalkit.store.facts import Response, Role
 from evalkit.store.manifest import BackendFacts, StoredFinding
@@ -39,11 +39,11 @@ class ServerSession:
         """`probes` are any of the task's requests, to check the server with."""
         self.settings = settings
         self.facts = facts
-        self.probes = probes
+        self.known = KnownRequests(probes)
         self.has_answered = facts.ready  # until it has, a failure is no outage
         self.is_worth_waiting_for = False  # it has answered since it was last given up
         self.slowest_s = 0.0  # of the answers that were watched
-        self._health = HealthCheck(probes)
+        self._health = HealthCheck()
         self._running = AsyncExitStack()
         self._reconnecting = asyncio.Lock()
         self._server: Server | None = None
@@ -91,7 +91,7 @@ class ServerSession:
             meter=self.settings.meter,
             load=ClosedLoop(load.concurrency),
             policy=policy,
-            probes=self.probes,
+            known=self.known,
             slowest_s=slowest_s,
         )
 
@@ -101,9 +101,14 @@ class ServerSession:
     ) -> AsyncIterator[Requester]:
         """Yield a requester for single requests. If `slowest_s` is set, stalled ones are ended."""
         server = await self.server_for(load)
-        async with aclosing(Labeller(server.endpoint, cache_salt=unique_mark())) as labeller:
+        async with aclosing(BackendClient(server.endpoint, cache_salt=unique_mark())) as client:
             sender = Sender(
-                labeller, self.settings.limiter, sink, slowest_s, meter=self.settings.meter
+                client,
+                self.settings.limiter,
+                sink,
+                slowest_s,
+                meter=self.settings.meter,
+                known=self.known,
             )
             stalls = asyncio.create_task(sender.watch_for_stalls(lambda _: bool(slowest_s)))
             try:
@@ -156,13 +161,13 @@ class ServerSession:
         """Return whether the server had an outage during the watched requests.
 
         It had one if it was unreachable, or if its last request failed and a health check fails
-        too. Raises Unusable if it refuses the account.
+        too. Raises Unusable if it refuses every request.
         """
         last = self._last_sent.values()
-        is_refused = any(map(is_account_error, last))
-        if not is_refused and (not self.has_answered or self._was_unreachable):
+        was_refused = any(map(is_refused, last))
+        if not was_refused and (not self.has_answered or self._was_unreachable):
             return self.has_answered
-        if not any(map(suggests_outage, last)):
+        if not was_refused and not any(map(suggests_outage, last)):
             return False
         is_alive = self._server is not None and self._server.alive
         return not is_alive or await self._diagnose(load, sink) is not None
@@ -208,13 +213,13 @@ class ServerSession:
         await self._running.aclose()
 
     async def _diagnose(self, load: Load, sink: Sink) -> Response | None:
-        """Return a failed health check of any replica. Raise Unusable on an account error."""
+        """Return a failed health check of any replica. Raise Unusable if it is refused."""
         slowest_s = max((setup.latency_s or 0 for setup in self.facts.setups.values()), default=0)
         try:
             async with self.requester(load, "check", sink, slowest_s) as requester:
                 for replica in requester.replicas:
                     if diagnosis := await self._health.diagnose(requester.sender, replica):
-                        if is_account_error(diagnosis):
+                        if is_refused(diagnosis):
                             raise stop_error(diagnosis)
                         return diagnosis
         except Unreachable as error:

@@ -13,7 +13,7 @@ from yarl import URL
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.engines.compatible import Vllm
-from evalkit.execution.sender import Labeller
+from evalkit.execution.sender import BackendClient
 from evalkit.store.facts import Response
 from evalkit.store.race import Race
 from evalkit.store.secrets import Secrets
@@ -85,7 +85,7 @@ async def replies_to(parts, *, closes, headers=None, times=1):
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
         endpoint = endpoint_at(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", headers)
         responses = [Response(role="scored") for _ in range(times)]
-        async with aclosing(Labeller(endpoint)) as transport:
+        async with aclosing(BackendClient(endpoint)) as transport:
             for response in responses:
                 await transport.send(b"{}", response)
                 await asyncio.sleep(0.05)
@@ -182,7 +182,7 @@ def test_both_send_the_same_request_and_the_run_says_which_it_was(harness):
 
 def test_a_body_encoded_in_parts_is_the_body_encoded_whole():
     endpoint = endpoint_at("http://127.0.0.1:9")
-    bodies = Labeller(endpoint, cache_salt="salt")
+    bodies = BackendClient(endpoint, cache_salt="salt")
     first = Request(("a",), "Label it.", "", {"type": "object"}, Decoding())
     changes = [{"rubric": "Other."}, {"schema": None}, {"prefill": "{"}, {"choices": ("A",)}]
     changes += [{"earlier": (("q", "a"),)}, {"decoding": Decoding(max_tokens=3)}]

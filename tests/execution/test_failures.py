@@ -13,7 +13,7 @@ from pytest import approx
 
 import evalkit
 from evalkit import clock
-from evalkit.execution.sender import Labeller
+from evalkit.execution.sender import BackendClient
 from evalkit.store.passes import add_checksums, digest_of
 from tests.support.faults import (
     VERBS,
@@ -36,7 +36,6 @@ ACCOUNT_FAULTS = {
     "key": refusing(401, "Incorrect API key"),
     "credit": refusing(402, "Insufficient credits"),
     "forbidden": refusing(403, "Key disabled"),
-    "quota": refusing(429, "You exceeded your current quota", code="insufficient_quota"),
 }
 
 
@@ -350,7 +349,7 @@ def random_faults(draw):
 @every_verb
 @pytest.mark.parametrize("seed", range(12))
 def test_random_faults_kills_and_resumes_lose_nothing(harness, monkeypatch, verb, seed):
-    draw, send, sends_left = random.Random(seed), Labeller.send, 0
+    draw, send, sends_left = random.Random(seed), BackendClient.send, 0
 
     async def mortal_send(*arguments):
         nonlocal sends_left
@@ -358,7 +357,7 @@ def test_random_faults_kills_and_resumes_lose_nothing(harness, monkeypatch, verb
             raise Killed
         await send(*arguments)
 
-    monkeypatch.setattr(Labeller, "send", mortal_send)
+    monkeypatch.setattr(BackendClient, "send", mortal_send)
     servers = [random_faults(draw) for _ in range(draw.choice([1, 2]))]
     work = Workflow(verb, harness, *servers, concurrency=draw.choice([2, 4]), timeout=60, rows=90)
     began = clock.now()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from evalkit import clock
-from evalkit.execution.sender import Labeller
+from evalkit.execution.sender import BackendClient
 from evalkit.servers.simulator import Slots
 from tests.support.mock import GOOD
 
@@ -67,7 +67,7 @@ def race(harness, monkeypatch, model, seed=0, **settings):
     """A run by evalkit's own pacer and records. Only the transport is replaced."""
     running = Running(model, seed)
     monkeypatch.setattr(
-        Labeller, "send", lambda _, body, response, *_more: running.send(body, response)
+        BackendClient, "send", lambda _, body, response, *_more: running.send(body, response)
     )
     monkeypatch.setattr("evalkit.execution.sender._TICK_S", 1e6)
     monkeypatch.setattr("tests.support.virtual._DELIVERY_S", 0)

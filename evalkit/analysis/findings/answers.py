@@ -1,6 +1,6 @@
 """Findings about a backend's answers: invalid ones, changed labels and truncated prompts.
 
-It also picks the examples of invalid answers, and their remedies.
+It also picks the examples of invalid answers.
 """
 
 import re
@@ -13,6 +13,7 @@ from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.decision import Decision, InvalidAnswer
 from evalkit.analysis.figures import Figures
 from evalkit.analysis.finding import Finding
+from evalkit.analysis.remedies import DEFAULT_REMEDY, remedy_of
 from evalkit.analysis.scoring import ItemResult, ScoredPass
 from evalkit.analysis.words import items_needed, join_loads
 from evalkit.store.race import Condition, Setup
@@ -32,28 +33,6 @@ _CAUSE_CHARS = 60
 _MAX_CAUSES_PER_OUTCOME = 5
 _NUMBERS_AND_IDS = re.compile(r"""(?<!HTTP )\b\w*\d[\w.-]*|^"[^"]*"|^'[^']*'""")
 
-_DEFAULT_REMEDY = "Read the server's log, and try a lower concurrency."
-_REMEDY_BY_OUTCOME = {
-    "timeout": "Lower the concurrency, or raise the race's timeout.",
-    "connection_error": "Check that the server stays up, and accepts that many connections.",
-    "server_error": _DEFAULT_REMEDY,
-    "incomplete_stream": "Find what ends the stream early: read the server's log, and check any "
-    "proxy's timeout.",
-    "refused": "Reword the rubric, or use a model that takes such texts.",
-    "truncated": "Raise max_tokens, ask for a shorter answer, or limit the grammar's whitespace.",
-    "empty": "Check the model's chat template, and that it is not thinking instead.",
-    "invalid_json": "Turn on structured output in the server, or upgrade it.",
-    "schema_violation": "Simplify the schema to what this server enforces, or upgrade it.",
-}
-_REMEDY_BY_CAUSE = {
-    r"out of memory|\bOOM\b|failed to allocate": (
-        "Lower the concurrency or the server's context length, or use smaller weights."
-    ),
-    r"context.(length|size|window)|maximum.{0,30}(length|tokens)|too (long|large)": (
-        "Raise the server's context length and the task's context, or shorten the longest items."
-    ),
-    r"^HTTP 40[13]": "Check the API key, and that it may use this model.",
-}
 
 _ONE_LABEL_SHARE = 0.9
 _DOMINANT_REFERENCE_SHARE = 0.75
@@ -94,15 +73,6 @@ def _collapse_blanks(text: str) -> str:
     return _BLANKS.sub(lambda run: f"[{len(run[0]):,} blank characters]", text)
 
 
-def remedy_of(example: InvalidAnswer) -> str | None:
-    """Return the remedy for an invalid answer, by the server's message or else by its outcome."""
-    if example.outcome == "server_error":
-        for pattern, remedy in _REMEDY_BY_CAUSE.items():
-            if re.search(pattern, example.cause, re.IGNORECASE):
-                return remedy
-    return _REMEDY_BY_OUTCOME.get(example.outcome)
-
-
 def failure_findings(backend: ScoredBackend, conditions: Sequence[Figures]) -> Iterator[Finding]:
     """Yield a finding if over 1% of a condition's answers are invalid, or a pass was unsteady."""
     failing = []
@@ -128,9 +98,11 @@ def failure_findings(backend: ScoredBackend, conditions: Sequence[Figures]) -> I
         )
     if affected := {*unsteady, *(figures.condition for figures in failing)}:
         in_order = [condition for condition in backend.conditions if condition in affected]
-        remedy = " ".join(dict.fromkeys(filter(None, map(remedy_of, examples(backend)))))
+        remedy = " ".join(
+            dict.fromkeys(remedy_of(one.outcome, one.cause) for one in examples(backend))
+        )
         yield Finding(
-            "failures", " ".join(sentences), backend.name, in_order, remedy or _DEFAULT_REMEDY
+            "failures", " ".join(sentences), backend.name, in_order, remedy or DEFAULT_REMEDY
         )
 
 

@@ -84,6 +84,7 @@ class Engine:
     cache_marker: CacheMarker | None = None
     shared_cache: bool = True
     streams: bool = True
+    max_context: int = 0  # the most tokens that a request may ask for, where requests set it
     may_think: bool = True  # false where the server says that its model cannot
     omits_zero_cached_tokens: bool = False  # so a missing count means 0, and not unknown
 

@@ -174,7 +174,9 @@ class Ollama(Engine):
         levels = tuple(list_at(shown, "thinking", "values"))
         may_think = "thinking" in str(shown.get("capabilities", "thinking"))
         kind = _CloudOllama if is_remote else cls
-        return kind(model, thinking_levels=levels, may_think=may_think)
+        architecture = text_at(shown, "model_info", "general.architecture")
+        max_context = number_at(shown, "model_info", f"{architecture}.context_length") or 0
+        return kind(model, thinking_levels=levels, may_think=may_think, max_context=max_context)
 
     @classmethod
     async def recognises(cls, probe: Probe) -> bool:

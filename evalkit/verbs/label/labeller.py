@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +10,10 @@ from itertools import islice
 
 from evalkit import clock
 from evalkit.analysis.answers import Labels
+from evalkit.analysis.remedies import remedy_of
 from evalkit.analysis.scoring import Prediction, expected_model, is_other_model, is_other_snapshot
+from evalkit.data.queue import spread_rows
+from evalkit.errors import EvalkitError
 from evalkit.execution.failures import WorkStopped
 from evalkit.execution.recovery import RetryFailures
 from evalkit.execution.scheduler import Executor, PendingRequest
@@ -42,6 +45,7 @@ class JobContext:
     header: JobHeader
     execute: Executor
     progress: Progress
+    texts: Callable[[], Iterable[tuple[int, list[str]]]]  # reads the queue's rows
 
 
 class ModelLabeller:
@@ -70,7 +74,10 @@ class ModelLabeller:
         self._not_checking = asyncio.Event()  # while the model is asked again, the slots wait
         self._context = context
         self._known_good: list[Request] = []
-        self._given_up = self._own_replies = self._other_model_replies = 0
+        self._first_failure: tuple[str, str] | None = (
+            None  # set once the first rows have all failed
+        )
+        self._given_up = self._expected_model_replies = self._other_model_replies = 0
 
     @property
     def asking_s(self) -> float:
@@ -161,6 +168,9 @@ class ModelLabeller:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._check_is_due.wait(), _CHECK_INTERVAL_S)
             self._check_is_due.clear()
+            if failure := self._first_failure:
+                self._first_failure = None
+                await self._require_any_valid_answer(*failure)
             await self.watch.check_the_server()
             if self.watch.is_due:
                 self._not_checking.clear()
@@ -233,18 +243,19 @@ class ModelLabeller:
             return
         expected = self.reply_model = self.reply_model or expected_model(None, [response])
         if response.model == expected or not expected:
-            self._own_replies += 1
+            self._expected_model_replies += 1
             return
         if is_other_model(response, expected):
             self._other_model_replies += 1
         is_replaced = (
-            not self._own_replies and self._other_model_replies >= _MAX_OTHER_MODEL_REPLIES
+            not self._expected_model_replies
+            and self._other_model_replies >= _MAX_OTHER_MODEL_REPLIES
         )
         if is_replaced or is_other_snapshot(response.model, expected):
             raise ServerChanged(f"the model has changed: {response.model} answers, not {expected}")
 
     def _count(self, predictions: list[Prediction], pending: PendingRows) -> None:
-        """Count final outcomes. Raises WorkStopped if many rows have failed and none is valid."""
+        """Count final outcomes. Call for a check once many rows have failed and none is valid."""
         self.asked += len(predictions)
         fields = self.variant.fields
         counts = self.counts
@@ -261,11 +272,29 @@ class ModelLabeller:
                     counts[label or ""] += 1
             elif outcome != "too_long":
                 self._given_up += 1
-                if (
-                    not (self.answers.valid or self.newly_valid)
-                    and self._given_up >= _MAX_FIRST_FAILURES
-                ):
-                    raise WorkStopped(
-                        f"none of the first {_MAX_FIRST_FAILURES} rows got a valid answer "
-                        f"({outcome}: {cause})"
-                    )
+                if self._given_up == _MAX_FIRST_FAILURES and not self._has_valid_answer:
+                    self._first_failure = outcome, cause
+                    self._not_checking.clear()
+                    self._check_is_due.set()
+
+    @property
+    def _has_valid_answer(self) -> bool:
+        return bool(self.answers.valid or self.newly_valid)
+
+    async def _require_any_valid_answer(self, outcome: str, cause: str) -> None:
+        """Try rows from all over the queue, as the first ones failed. Stop the job if all fail."""
+        texts = spread_rows(row for row in self._context.texts() if any(row[1]))
+        rows = [row for row in self.rows(reversed(texts)) if not row.outcome]
+        sink = Sink(self._count_reply, self._context.progress.say)
+        async with self.session.requester(self.server.condition.load, "check", sink) as requester:
+            for row in rows:
+                (request,) = self.variant.shape.requests({str(row.position + 1): row.prompt}, 0)
+                replica = requester.replicas[0]
+                response, _ = await requester.sender.send_within_limits(request, "check", replica)
+                if self.variant.read(response)[0].outcome == "valid":
+                    return
+        raise EvalkitError(
+            f"none of the first {_MAX_FIRST_FAILURES} rows got a valid answer, nor did {len(rows)} "
+            f"from all over the file ({outcome}: {cause}). {remedy_of(outcome, cause)} "
+            "With that changed, add --resume"
+        )

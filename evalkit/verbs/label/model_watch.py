@@ -78,7 +78,7 @@ class ModelWatch:
         self._returned: set[int] = set()
 
     async def require_the_runs_model(self, known: KnownAnswers, concurrency: int | None) -> None:
-        """Raise OtherAnswers unless the model gives the labels that it gave in a run."""
+        """Raise ModelChanged unless the model gives the labels that it gave in a run."""
         self._use_known_answers(known)
         await self._check(concurrency)
         self._evidence.require_no_change()
@@ -86,7 +86,7 @@ class ModelWatch:
     async def require_the_journals_model(
         self, stored: JournalSample, concurrency: int | None
     ) -> int:
-        """Raise OtherAnswers unless the model gives the labels that the journal has.
+        """Raise ModelChanged unless the model gives the labels that the journal has.
 
         Answers that came after the last good check are deleted if they alone differ. Return how
         many were. `concurrency` is that at which the answers were given, if that is known.
@@ -154,7 +154,7 @@ class ModelWatch:
             self._journal.mark(self.scopes, position, is_verified=self._has_digest)
 
     async def check_the_model(self) -> None:
-        """Ask the model again, and mark the answers. Raises OtherAnswers if it has changed."""
+        """Ask the model again, and mark the answers. Raises ModelChanged if it has changed."""
         position = self._journal.last_id
         replicas = sorted(self._returned)
         self._returned = set()

@@ -16,6 +16,7 @@ from evalkit.client.probe import Unusable
 from evalkit.data.queue import Queue
 from evalkit.errors import EvalkitError, InputError
 from evalkit.execution.failures import WorkStopped
+from evalkit.execution.token_limits import TokenLimits
 from evalkit.servers.model_check import ModelChanged
 from evalkit.servers.process import KeptServer
 from evalkit.servers.session import ServerSession
@@ -226,6 +227,7 @@ class Opener:
         Stored answers of another model are an error, or are left unused if the job `may_be_new`.
         """
         name = setup.condition.backend
+        await self._allow_raising_limits(setup)
         labeller = ModelLabeller(
             self._context, self._sessions[name], server, self.answers_of(server, purpose)
         )
@@ -257,6 +259,20 @@ class Opener:
             self.display.note(f"{deletion_note(count)}, as the model does not give them now.")
             labeller.answers.valid = max(labeller.answers.valid - count, 0)
         return labeller
+
+    async def _allow_raising_limits(self, setup: JobSetup) -> None:
+        """Let a session raise the token limits of a task that evalkit wrote, but not the user's."""
+        plan = setup.plan
+        task = setup.variant.task
+        if not plan.panel or not plan.panel.drawn or setup.variant.first_request.is_as_written:
+            return
+        session = self._sessions[setup.condition.backend]
+        limits = session.known.token_limits = TokenLimits(task.max_tokens, 0)
+        if "max_tokens" in plan.given_limits:
+            limits.own_cap = None
+        if "context" not in plan.given_limits:
+            server = await session.server_for(setup.condition.load)
+            limits.max_context = server.endpoint.engine.max_context
 
     def _import_tuned_answers(
         self, tuned: TunedAnswers, server: CheckedServer, answers: Answers

@@ -12,12 +12,14 @@ from contextlib import (
     contextmanager,
     suppress,
 )
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from evalkit import clock, files
+from evalkit.analysis.remedies import is_passing, remedy_of
 from evalkit.data.queue import Queue
 from evalkit.data.sources.table import MAX_LABELS, Table
 from evalkit.data.writers.text import (
@@ -78,6 +80,7 @@ class OutputCounts:
     outcomes: Counter[str] = field(default_factory=Counter)
     labels: dict[str, Counter[str]] = field(default_factory=dict)
     examples: dict[str, FirstFailure] = field(default_factory=dict)
+    worth_retrying: int = 0  # failed rows that the same request might yet label
     without_confidence: int = 0  # valid answers, where one was asked for
 
 
@@ -162,14 +165,23 @@ class Output:
             for entry, rows in Counter(entries).items():
                 answers[entry] = self._answer(*entry)
                 self._count(answers[entry], rows)
-                if (outcome := entry[0]) != "valid" and outcome not in self.counts.examples:
-                    row = first + entries.index(entry) + 1
-                    self.counts.examples[outcome] = FirstFailure(row, outcome, json.loads(entry[1]))
+                if entry[0] != "valid":
+                    self._count_failure(entry, rows, first + entries.index(entry) + 1)
             by_row = [answers[entry] for entry in entries]
             if self._answers is not None:
                 self._answers += by_row
             yield batch.whole, by_row
             first += len(entries)
+
+    def _count_failure(self, entry: tuple[str, str], rows: int, first_row: int) -> None:
+        """Count so many rows that failed alike, and keep the first example of each outcome."""
+        outcome = entry[0]
+        cause = json.loads(entry[1])
+        if is_passing(outcome, cause):
+            self.counts.worth_retrying += rows
+        if outcome not in self.counts.examples:
+            remedy = remedy_of(outcome, cause)
+            self.counts.examples[outcome] = FirstFailure(first_row, outcome, cause, remedy)
 
     def _count(self, answer: Answer, rows: int) -> None:
         """Count the outcome and the labels of an answer that so many rows have."""
@@ -227,6 +239,7 @@ class JobRecord:
         self._counted_until = began
         self.header = before or JobHeader()
         self.is_resumed = before is not None
+        self.earlier_calls = copy(self.header)
         self._is_waiting = False
         self._max_cost = max_cost
         self.identify_as(name)

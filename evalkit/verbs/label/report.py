@@ -10,11 +10,11 @@ from evalkit.render.document import (
     SIMULATED,
     Block,
     Document,
+    Entry,
     Opening,
     Paragraph,
     Point,
     Section,
-    Table,
     TableColumn,
     TextColumn,
     Tone,
@@ -29,6 +29,7 @@ from evalkit.verbs.label.result import STUDENT, CascadeResult, JobResult
 
 _NEGLIGIBLE_SHARE = 0.0005
 _JOB_VERDICTS = {"pass": "kept", "fail": "changed", "inconclusive": "undecided"}
+_MAX_CAUSE_CHARS = 2000  # more than is kept of a server's message
 _MAX_LABELS_SHOWN = 12
 _NOTABLE_LOSS_SHARE = 0.1  # a label that loses this much is always shown
 _MIN_FORECAST_SHOWN_S = 10  # less is mostly the time to start
@@ -110,10 +111,13 @@ def _summary(job: JobResult) -> list[Point]:
 
 def _requests(job: JobResult) -> Iterator[str]:
     """Yield how many requests were sent, and how many were saved by reuse or by a cascade."""
+    sent = job.this_call.requests
     if job.cascade and job.cascade.first_stage != STUDENT:
-        yield f"Sent {job.requests:,} to both models ({job.condition})."
+        yield f"Sent {sent:,} to both models ({job.condition})."
     else:
-        yield f"Sent {job.requests:,} ({job.condition})."
+        yield f"Sent {sent:,} ({job.condition})."
+    if job.requests > sent:
+        yield f"With earlier calls, that is {job.requests:,}."
     if job.repeated_requests:
         yield f"Another {job.repeated_requests:,} checked that the model is the same."
     if job.reused:
@@ -123,15 +127,20 @@ def _requests(job: JobResult) -> Iterator[str]:
 
 
 def _time_taken(job: JobResult) -> str:
-    """Say how long the job took, at what rate, and what the forecast was."""
-    took = f"It took {duration(job.spent_s)}"
-    labelling_s = job.spent_s - job.checking_s
-    if job.checking_s >= 1:
-        took += f": {duration(job.checking_s)} for the check, and {duration(labelling_s)} to label"
-    if labelling_s and job.valid:
-        took += f", at {figure(job.valid / labelling_s)} rows a second"
-        if job.reused:
+    """Say how long this call took and at what rate, then the whole job's time and its forecast."""
+    call = job.this_call
+    took = f"It took {duration(call.spent_s)}"
+    labelling_s = call.spent_s - call.checking_s
+    if call.checking_s >= 1:
+        took += f": {duration(call.checking_s)} for the check, and {duration(labelling_s)} to label"
+    is_resumed = job.spent_s > call.spent_s
+    rows = job.valid - job.reused if is_resumed else job.valid
+    if labelling_s and rows:
+        took += f", at {figure(rows / labelling_s)} rows a second"
+        if job.reused and not is_resumed:
             took += " if the reused answers are counted"
+    if is_resumed:
+        took += f". With earlier calls, it took {duration(job.spent_s)}"
     if job.forecast_s and job.forecast_s >= _MIN_FORECAST_SHOWN_S:
         took += f". The forecast was {duration(job.forecast_s)}"
     return f"{took}."
@@ -159,8 +168,11 @@ def _next_step(job: JobResult) -> str:
             "If many are wrong, try a --prompt of your own. If not, the same command with "
             "--resume, and without --limit, labels the rest."
         )
+    if job.worth_retrying:
+        rows = counted(job.worth_retrying, "row")
+        return f"The same command with --resume tries again for the {rows} whose failure may pass."
     if job.outcomes.keys() - {"valid", "no_text"}:
-        return "The same command with --resume tries the failed rows again."
+        return "The same request would fail again. Follow a remedy below, and add --resume."
     return f"Keep {job.journal} if the file will grow: --resume then asks only for new rows."
 
 
@@ -275,20 +287,15 @@ def _cascade_bound_lines(job: JobResult, cascade: CascadeResult) -> Iterator[str
 
 
 def _left_empty(job: JobResult) -> Section:
-    """Return the table of the rows that have no label, by outcome, with the first of each."""
-    rows = [
-        [
-            example.outcome,
-            f"{job.outcomes[example.outcome]:,}",
-            f"row {example.row:,}: {one_line(example.cause, 200)}",
-        ]
-        for example in job.examples
-    ]
-    return Section(
-        "Left empty",
-        [Table(["outcome", "rows", "first"], rows, [False, True, False])],
-        folded=False,
-    )
+    """Return the rows that have no label, by outcome, with the first cause and its remedy."""
+    entries: list[Block] = []
+    for example in job.examples:
+        found = [Point("Cause", one_line(example.cause, _MAX_CAUSE_CHARS))]
+        if example.remedy:
+            found.append(Point("Remedy", example.remedy))
+        title = f"{example.outcome}: {counted(job.outcomes[example.outcome], 'row')}"
+        entries.append(Entry(title, [f"The first is row {example.row:,}."], points=found))
+    return Section("Left empty", entries, folded=False)
 
 
 def _label_counts(job: JobResult, field: str, brief: bool) -> Section:

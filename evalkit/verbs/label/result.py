@@ -51,6 +51,15 @@ class FirstFailure(msgspec.Struct):
     row: int  # from 1
     outcome: str
     cause: str
+    remedy: str
+
+
+class CallTotals(msgspec.Struct):
+    """The requests and the time of one call, without those of the calls that it resumes."""
+
+    requests: int
+    spent_s: float
+    checking_s: float
 
 
 class JobResult(msgspec.Struct, kw_only=True):
@@ -75,6 +84,8 @@ class JobResult(msgspec.Struct, kw_only=True):
     check: Comparison | None  # of the setup with that reference
     cascade: CascadeResult | None
     reused: int  # rows whose answer was in the journal, or is that of an equal row
+    worth_retrying: int  # failed rows that the same request might yet label
+    this_call: CallTotals
     requests: int
     repeated_requests: int  # besides those, to check the model
     spent_s: float  # including the time before each --resume

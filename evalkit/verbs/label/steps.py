@@ -33,7 +33,7 @@ from evalkit.verbs.label.output import (
     open_record,
     require_a_format,
 )
-from evalkit.verbs.label.result import STUDENT, JobResult
+from evalkit.verbs.label.result import STUDENT, CallTotals, JobResult
 from evalkit.verbs.label.server_check import address_digest, task_digest
 from evalkit.verbs.label.setup import CheckPlan, JobSetup
 from evalkit.verbs.race.schedule import request_costs
@@ -116,7 +116,7 @@ class _Job:
         self._output = output
         self._record = record
         self._header = record.header
-        self._context = JobContext(queue.fields, record.header, execute, progress)
+        self._context = JobContext(queue.fields, record.header, execute, progress, queue.texts)
         self._cascade_plan = cascade
         self._cascade: CascadeJob | None = None
         self.resources = ExitStack()  # that the output is written from
@@ -218,6 +218,7 @@ class _Job:
         header = self._header
         rate = self.display.measured_rate(labeller)
         counts = output.counts
+        before = self._record.earlier_calls
         is_written = not self.is_stopped
         renamed = [
             f"The input has a column {old}, so ours is {new}."
@@ -259,6 +260,12 @@ class _Job:
             check=self._comparison,
             cascade=cascade,
             reused=max(counts.outcomes["valid"] - labeller.newly_valid - first_stage_rows, 0),
+            this_call=CallTotals(
+                header.requests - before.requests,
+                header.spent_s - before.spent_s,
+                header.checking_s - before.checking_s,
+            ),
+            worth_retrying=counts.worth_retrying,
             requests=header.requests,
             repeated_requests=header.repeated_requests,
             spent_s=header.spent_s,

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from evalkit.data.panel import LoadedPanel, fields_by_id, read_panel
 from evalkit.errors import InputError
 from evalkit.execution.loads import ClosedLoop, OpenLoop
+from evalkit.execution.rate_limit import RateLimiter
 from evalkit.execution.scheduler import LoadPattern, allow_connections
-from evalkit.execution.sender import RateLimiter
 from evalkit.execution.spending import Meter
 from evalkit.files import StrPath
 from evalkit.servers.dialect import PreflightResult
@@ -62,6 +62,7 @@ class Plan:
     longest_start_s: float = math.inf  # in a tune, of any server but the baseline's
     measures_confidence: bool = False  # so a backend that gives none is of no use
     only: tuple[Condition, ...] = ()  # in place of every variant at every load of every backend
+    given_limits: frozenset[str] = frozenset()  # of max_tokens and context, those the user set
     used: UsedSetup | None = None  # then only its variant is asked
     preflight: Callable[..., Awaitable[PreflightResult]] = run_preflight
 
@@ -204,6 +205,10 @@ def build_plan(given: RaceInput, panel: LoadedPanel | None, variants: Collection
     race = given.race
     if panel:
         race = replace(race, prompt_tokens=[])
+        panel = dataclasses.replace(panel, variant=_with_token_limits(panel.variant, given))
+        variants = [
+            _with_token_limits(one, given) for one in variants if isinstance(one, TaskVariant)
+        ]
     allow_connections(max(level for name in race.backends for level in race.levels_of(name) or [1]))
     tasks = [variant for variant in variants if isinstance(variant, TaskVariant)]
     # Their tasks are stored whole, and the paths that they came from are the user's own business.
@@ -223,7 +228,15 @@ def build_plan(given: RaceInput, panel: LoadedPanel | None, variants: Collection
         limiters=_limiters(race),
         settings=given.settings,
         measures_confidence=given.measures_confidence,
+        given_limits=frozenset(given.token_limits),
     )
+
+
+def _with_token_limits(variant: TaskVariant, given: RaceInput) -> TaskVariant:
+    """Return a variant with the output cap and the context that the user gave, if any."""
+    if not given.token_limits:
+        return variant
+    return dataclasses.replace(variant, task=replace(variant.task, **given.token_limits))
 
 
 def _limiters(race: Race) -> dict[str, RateLimiter]:

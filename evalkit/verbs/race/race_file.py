@@ -25,11 +25,12 @@ from evalkit.task.answers import fields_of
 from evalkit.task.decode import DECODE_PREFIX
 from evalkit.task.schema import Schema
 from evalkit.task.shapes.config import UnsupportedShape
-from evalkit.task.task import Task
+from evalkit.task.task import Decoding, Task
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 from evalkit.text import unique_name
 
 MAX_COMBINATIONS = 1000
+TOKEN_LIMIT_KEYS = ("max_tokens", "context")
 ARRIVAL_KEYS = ("rate", "deadline", "on_time")
 NO_PACKS = "arrivals come one at a time, so there is nothing to pack"
 _VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
@@ -45,6 +46,7 @@ class RaceInput(NamedTuple):
     stated: frozenset[str] = frozenset()  # the keys that the file or the settings gave
     settings: Mapping[str, Setting] = {}  # by the name that each is raced under
     measures_confidence: bool = False  # each variant is raced with a confidence and without
+    token_limits: Mapping[str, int] = {}  # max_tokens and context, in place of every task's own
 
     def with_race(self, **changes: Any) -> "RaceInput":
         """Return this input with some of the race's keys changed."""
@@ -84,6 +86,8 @@ def read_race(
             data["panel"] = str(beside if is_local else shipped_panels().get(panel, beside))
     given = {key: value for key, value in settings.items() if value is not None and value != ()}
     for_each = {key: given.pop(key) for key in ("model", "api_key_env") if key in given}
+    token_limits = {key: given.pop(key) for key in TOKEN_LIMIT_KEYS if key in given}
+    files.parse_strict(token_limits, Decoding, "the limits")
     listed = data.pop("backends", {})
     if not isinstance(listed, dict) or not all(
         isinstance(table, dict) for table in listed.values()
@@ -117,7 +121,7 @@ def read_race(
             raise InputError(Secrets(race).scrub(f"backend {name!r}: {error}")) from None
     if "rate" in given and "concurrency" not in given:  # it replaces the file's
         stated -= {"concurrency"}
-    return RaceInput(race, base, stated, combinations)
+    return RaceInput(race, base, stated, combinations, token_limits=token_limits)
 
 
 def refuse_unused(settings: Mapping[str, object], keys: list[str], what: str) -> None:

@@ -22,7 +22,7 @@ from evalkit.analysis.decision import (
 )
 from evalkit.analysis.figures import Figures
 from evalkit.analysis.finding import by_urgency
-from evalkit.analysis.findings.answers import remedy_of
+from evalkit.analysis.remedies import remedy_of
 from evalkit.analysis.words import IN_YOUR_CURRENCY
 from evalkit.render.charts import Chart
 from evalkit.render.document import (
@@ -222,7 +222,10 @@ def _describe_outcome_counts(condition: Figures) -> str:
 
 
 def _example_entry(example: InvalidAnswer) -> Entry:
-    points = [Point("Cause", example.cause), Point("Remedy", remedy_of(example) or "")]
+    points = [
+        Point("Cause", example.cause),
+        Point("Remedy", remedy_of(example.outcome, example.cause)),
+    ]
     return Entry(
         f"{example.outcome} from {example.condition.backend}, {counted(example.count, 'time')}",
         [f"For example, item {example.id} with {example.condition}."],

@@ -350,7 +350,7 @@ class RaceRunner:
     async def _is_the_same_model(self, session: ServerSession, load: Load) -> bool:
         """Ask again about rows of the finished passes, unless a digest shows the same weights.
 
-        Raises OtherAnswers if the model has changed. Returns false if the next pass must ask again.
+        Raises ModelChanged if the model has changed. Returns false if the next pass must ask again.
         """
         name = session.settings.name
         variants = session.facts.as_asked(self._plan.variants)
