@@ -42,6 +42,8 @@ _MTURK_REVIEW_COLUMNS = ["approve", "reject"]
 # A shorter width that fewer rows share is likelier to come from a stray quote or line break.
 _MIN_SHORT_ROW_SHARE = 0.2
 
+_DOUBLE_QUOTED = re.compile(r'"([^"]|"")*"?')  # a separator or a line break may have cut it short
+
 # If two fit equally well the earlier wins. The comma is last, as prose is likeliest to contain it.
 _SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
 
@@ -69,7 +71,8 @@ def _padded_rows(
                 raise InputError(
                     f"{table.place(number)} has {counted(width, 'cell')} "
                     f"({one_line(separator.join(cells), 30)!r}) "
-                    f"where line {start} has {header_width}; {_width_remedy(cells)}"
+                    f"where line {start} has {header_width}; "
+                    f"{_separator_hidden_by_quotes(layout, separator) or _width_remedy(cells)}"
                 )
             if missing := [at for at in table.positions if width <= at < named_width]:
                 raise InputError(
@@ -89,6 +92,21 @@ def _padded_rows(
                 f"{first_with_width[shortest]} has {shortest}; if a text was cut in two, "
                 f"{_QUOTING_ADVICE}"
             )
+
+
+def _separator_hidden_by_quotes(layout: Layout, separator: str) -> str | None:
+    """Return advice if most first rows have another separator, and a quote opens a cell of it."""
+    lines = {number: separator.join(cells) for number, cells in layout.head[layout.start :]}
+    for other, name in _SEPARATOR_NAMES.items():
+        if other == separator or 2 * sum(other in line for line in lines.values()) <= len(lines):
+            continue
+        for number, line in lines.items():
+            if any(cell.startswith(("'", '"')) for cell in line.split(other)):
+                return (
+                    f"if its cells are separated by {name}, the quotes from line {number} on "
+                    f"cannot be read: {_QUOTING_ADVICE}"
+                )
+    return None
 
 
 def _width_remedy(cells: list[str]) -> str:
@@ -224,10 +242,10 @@ def _best_reader(file: SourceFile, encoding: str | None, wanted: Wanted) -> tupl
             layout = reader.layout(wanted)
         if layout:
             trials.append((reader, layout))
-        if layout and not _is_regular(layout) and _any_cell_starts_with("'", layout):
+        if layout and _any_cell_starts_with("'", layout) and not _reads_well(reader, layout):
             single = replace(reader, quote="'")
             layout = single.layout(wanted)
-            if layout and _is_regular(layout) and _head_parses_cleanly(single, layout):
+            if layout and _reads_well(single, layout) and not _has_double_quoted_cell(layout):
                 trials.append((single, layout))
     if not trials:
         list(reader.rows())  # raises, if a broken quote is what hid the first row
@@ -252,9 +270,14 @@ def _any_cell_starts_with(quote: str, layout: Layout) -> bool:
     return any(cell.startswith(quote) for _, cells in layout.head for cell in cells)
 
 
-def _head_parses_cleanly(reader: _Reader, layout: Layout) -> bool:
-    """Return whether the first rows have no quoting error, and no cell in other quotes."""
-    if _any_cell_starts_with('"', layout):
+def _has_double_quoted_cell(layout: Layout) -> bool:
+    """Return whether a cell is wholly in double quotes. One that only opens with them is prose."""
+    return any(_DOUBLE_QUOTED.fullmatch(cell) for _, cells in layout.head for cell in cells)
+
+
+def _reads_well(reader: _Reader, layout: Layout) -> bool:
+    """Return whether the first rows are regular, and have no quoting error."""
+    if not _is_regular(layout):
         return False
     try:
         next(row for row in reader.rows() if row[0] > layout.head[-1][0])
