@@ -241,10 +241,27 @@ def _read_object(source: Any, wanted: Wanted, sheet: str | None, split: str | No
 
         _check_options("Dataset", wanted, sheet, split)
         return read_dataset(source, "Dataset", split, wanted)
+    if is_arrow_stream(source):
+        from evalkit.data.sources.parquet import read_arrow_stream
+
+        _check_options("DataFrame", wanted, sheet, split)
+        return read_arrow_stream(source, wanted)
+    kind = type(source)
+    name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}".removeprefix("builtins.")
+    if kind.__name__ == "LazyFrame":
+        raise InputError(f"a {name} has no rows yet: give the result of its collect()")
     raise InputError(
-        "the source must be a path, a hub name, a pandas DataFrame or a datasets.Dataset, "
-        f"not {type(source).__name__}"
+        "the source must be a path, a hub name, a datasets.Dataset, or a frame of pandas, Polars "
+        f"or another library that exports Arrow (__arrow_c_stream__), not {name}"
     )
+
+
+def is_arrow_stream(source: object) -> bool:
+    """Return whether a source is read through Arrow. Those of pandas have their own reader."""
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(source, pandas.DataFrame | pandas.Series):
+        return False
+    return hasattr(type(source), "__arrow_c_stream__")
 
 
 def _kind_of_path(path: Path, given: object) -> str:

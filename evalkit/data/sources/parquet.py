@@ -1,4 +1,4 @@
-"""Read Parquet files, folders of them, and Arrow batches.
+"""Read Parquet files, folders of them, and Arrow streams and batches.
 
 This module also converts Arrow arrays to Python values and back, for the writers.
 """
@@ -35,6 +35,7 @@ from evalkit.data.sources.table import (
     text_cells,
 )
 from evalkit.errors import InputError
+from evalkit.text import one_line
 
 # A batch's size in bytes is known only once it is read, so a whole source is read in small ones.
 MAX_WHOLE_BATCH_ROWS = 64
@@ -84,6 +85,62 @@ def fill_from_arrow(
         table.arrow_schema = schema
         table.arrow_batches = batches_with_rows()
     return table
+
+
+def as_arrow_table(source: Any) -> Any:
+    """Take an Arrow stream into memory, since it may be readable only once.
+
+    A stream of single values, such as a Polars Series, becomes a table of one column.
+    """
+    try:
+        try:
+            reader = pyarrow.RecordBatchReader.from_stream(source)
+        except pyarrow.ArrowInvalid:
+            return pyarrow.table(
+                {getattr(source, "name", "") or "text": pyarrow.chunked_array(source)}
+            )
+        return reader.read_all()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"the Arrow stream cannot be read: {one_line(str(error), 300)}") from None
+
+
+def read_arrow_stream(source: Any, wanted: Wanted) -> Table:
+    """Read an object that has `__arrow_c_stream__` as a table."""
+    whole = as_arrow_table(source)
+    table = Table("Arrow table", "row")
+    table.choose(whole.schema.names, wanted)
+    schema = pyarrow.schema(map(_without_views, whole.schema), whole.schema.metadata)
+    fitting = BATCH_BYTES * whole.num_rows // (whole.get_total_buffer_size() or 1)
+    batches = whole.to_batches(max(min(fitting, MAX_BATCH_ROWS), 1))
+    plain = (batch.cast(schema) for batch in batches if batch.num_rows)
+    return fill_from_arrow(table, schema, plain, _hub_features(schema))
+
+
+def _without_views(field: Any) -> Any:
+    """Replace the view types that Polars uses for text and bytes, at any depth.
+
+    Parquet's writer fails on nested ones, and each slice of one counts the bytes of the whole.
+    """
+    kind = field.type
+    if types.is_string_view(kind):
+        kind = pyarrow.large_string()
+    elif types.is_binary_view(kind):
+        kind = pyarrow.large_binary()
+    elif types.is_dictionary(kind) and types.is_string_view(kind.value_type):
+        kind = pyarrow.dictionary(kind.index_type, pyarrow.large_string(), kind.ordered)
+    elif types.is_struct(kind):
+        kind = pyarrow.struct(map(_without_views, kind))
+    elif types.is_large_list(kind):
+        kind = pyarrow.large_list(_without_views(kind.value_field))
+    elif types.is_list(kind) or types.is_fixed_size_list(kind):
+        kind = pyarrow.list_(_without_views(kind.value_field), getattr(kind, "list_size", -1))
+    return field.with_type(kind)
+
+
+def _hub_features(schema: Any) -> dict[str, Any]:
+    """Return the features that a table from the hub carries, which name its classes."""
+    metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    return dict(metadata.get("info", {}).get("features", {}))
 
 
 def _column_values(batch: Any, name: str, class_names: list[str], table: Table) -> list[Any]:
@@ -217,9 +274,7 @@ def _fill_from_parts(table: Table, parts: list[_Part], wanted: Wanted) -> Table:
                         batch = _conform_to_schema(batch, part, read_schema)
                     yield batch
 
-    # Files from the hub carry the names of their classes here.
-    metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    return fill_from_arrow(table, schema, batches(), metadata.get("info", {}).get("features", {}))
+    return fill_from_arrow(table, schema, batches(), _hub_features(schema))
 
 
 def _read_batches(opened: Any, columns: list[str] | None) -> Iterator[Any]:
