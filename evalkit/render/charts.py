@@ -1,12 +1,17 @@
 """Bar and line charts as Vega-Lite specs, with their scales, theme and SVG or PNG output."""
 
+import json
 import math
+import pickle
 import re
+import subprocess
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from evalkit.errors import EvalkitError
 from evalkit.text import one_line
 
 Spec = dict[str, Any]
@@ -48,6 +53,16 @@ _CONFIG = {
 }
 _DESCRIBED_MARK = re.compile(r'<(path|line) (aria-label="([^"]*)"[^>]*)/>')
 
+_DRAWING_PROGRAM = """
+import json, pickle, resource, sys
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+import vl_convert
+function, specs, options = pickle.load(sys.stdin.buffer)
+images = [getattr(vl_convert, function)(spec, **options) for spec in json.loads(specs)]
+pickle.dump(images, sys.stdout.buffer)
+"""
+_MAX_DRAWING_S = 300
+
 _MIN_LOG_SCALE_RATIO = 10  # the highest value over the lowest
 _MAX_TICKS = 6
 _ARROW_DIRECTIONS = {"x": ("left", "right"), "y": ("down", "up")}
@@ -79,19 +94,7 @@ class Chart:
     wide: Spec | None = None  # shown in place of the parts on a wide screen
     key: list[str] = field(default_factory=list)  # for standalone images; a page has a table
 
-    def svg(self) -> str:
-        """Render the whole chart as a standalone SVG image."""
-        import vl_convert
-
-        return vl_convert.vegalite_to_svg(self._standalone_spec(), allowed_base_urls=[])
-
-    def png(self) -> bytes:
-        """Render the whole chart as a standalone PNG image."""
-        import vl_convert
-
-        return vl_convert.vegalite_to_png(self._standalone_spec(), scale=3, allowed_base_urls=[])
-
-    def _standalone_spec(self) -> Spec:
+    def standalone_spec(self) -> Spec:
         """Return the Vega-Lite spec of the whole chart as one image, with its title and notes."""
         below = [*filter(None, [self.origin]), *textwrap.wrap(self.note, 70), *self.key]
         parts = [self.wide] if self.wide else self.parts
@@ -109,13 +112,54 @@ def layer(rows: list[Spec], mark: Spec, encoding: Spec) -> Spec:
     return {"data": {"values": rows}, "mark": mark, "encoding": encoding}
 
 
-def inline_svg(part: Spec) -> str:
-    """Render a chart's part as SVG for a page, with a tooltip on each described mark."""
-    import vl_convert
+class CannotDraw(EvalkitError):
+    """The chart library cannot run within this process's limit on memory."""
 
-    spec = part | {"config": _CONFIG, "background": None}
-    svg = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
-    return _DESCRIBED_MARK.sub(r"<\1 \2><title>\3</title></\1>", svg)  # Vega has escaped the text
+
+def draw(kind: Literal["svg", "png"], specs: list[Spec], **options: Any) -> list[Any]:
+    """Render each spec as SVG text or PNG bytes. Raises CannotDraw.
+
+    The library reserves about 64 GB of address space, and aborts its process if it cannot. So under
+    a limit on memory it gets a process of its own.
+    """
+    if not specs:
+        return []
+    function = f"vegalite_to_{kind}"
+    options["allowed_base_urls"] = []
+    if not (limit := _memory_limit()):
+        import vl_convert
+
+        return [getattr(vl_convert, function)(spec, **options) for spec in specs]
+    job = pickle.dumps((function, json.dumps(specs), options))
+    command = [sys.executable, "-P", "-c", _DRAWING_PROGRAM]
+    try:
+        done = subprocess.run(
+            command, input=job, capture_output=True, check=True, timeout=_MAX_DRAWING_S
+        )
+    except (OSError, subprocess.SubprocessError):
+        raise CannotDraw(
+            f"the chart library cannot run under this limit on memory ({limit}): "
+            "lift it, or make the report on another machine"
+        ) from None
+    return list(pickle.loads(done.stdout))
+
+
+def _memory_limit() -> str | None:
+    """Return any limit on this process's memory, as the command that sets it."""
+    if sys.platform != "win32":
+        import resource
+
+        for flag, kind in (("-v", resource.RLIMIT_AS), ("-d", resource.RLIMIT_DATA)):
+            if (size := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                return f"ulimit {flag} {size // 1024}"
+    return None
+
+
+def inline_svgs(parts: list[Spec]) -> list[str]:
+    """Render charts' parts as SVG for a page, with a tooltip on each described mark."""
+    svgs = draw("svg", [part | {"config": _CONFIG, "background": None} for part in parts])
+    # Vega has escaped the text.
+    return [_DESCRIBED_MARK.sub(r"<\1 \2><title>\3</title></\1>", svg) for svg in svgs]
 
 
 @dataclass(frozen=True)

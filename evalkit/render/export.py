@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from textwrap import indent
 
@@ -16,7 +17,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from evalkit.errors import InputError
-from evalkit.render.charts import Chart, inline_svg
+from evalkit.render.charts import CannotDraw, Chart, draw, inline_svgs
 from evalkit.render.document import (
     Block,
     Bullets,
@@ -28,6 +29,7 @@ from evalkit.render.document import (
     Points,
     Table,
 )
+from evalkit.stderr import tell
 from evalkit.text import one_line, printable
 
 WIDTH = 100
@@ -228,9 +230,31 @@ def as_html(document: Document) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters["kind"] = lambda block: type(block).__name__
+    parts = [part for chart in _charts(document) for part in (chart.wide, *chart.parts) if part]
+    no_charts = None
+    try:
+        svgs = dict(zip(map(id, parts), inline_svgs(parts), strict=True))
+    except CannotDraw as error:
+        no_charts = f"This page has no charts, because {error}."
+        tell(no_charts)
+        document = _without_charts(document)
     # Vega escapes every text that it draws.
-    environment.filters["inline_svg"] = lambda part: Markup(inline_svg(part))
-    return environment.get_template("page.html").render(document=document)
+    environment.filters["inline_svg"] = lambda part: Markup(svgs[id(part)])
+    return environment.get_template("page.html").render(document=document, no_charts=no_charts)
+
+
+def _charts(document: Document) -> list[Chart]:
+    blocks = (block for section in document.sections for block in section.blocks)
+    return [block for block in blocks if isinstance(block, Chart)]
+
+
+def _without_charts(document: Document) -> Document:
+    """Return a document without its charts, and without the sections that held nothing else."""
+    sections = []
+    for section in document.sections:
+        if blocks := [block for block in section.blocks if not isinstance(block, Chart)]:
+            sections.append(replace(section, blocks=blocks))
+    return replace(document, sections=sections)
 
 
 def render_document(document: Document, format: str) -> str:
@@ -246,12 +270,13 @@ def render_document(document: Document, format: str) -> str:
 
 def save_charts(document: Document, folder: Path) -> list[Path]:
     """Write each of a document's charts as SVG and PNG, and return the paths."""
+    charts = _charts(document)
+    specs = [chart.standalone_spec() for chart in charts]
+    images = list(zip(charts, draw("svg", specs), draw("png", specs, scale=3), strict=True))
     folder.mkdir(parents=True, exist_ok=True)
     written = []
-    blocks = [block for section in document.sections for block in section.blocks]
-    charts = [block for block in blocks if isinstance(block, Chart)]
-    for chart in charts:
-        for suffix, content in ((".svg", chart.svg().encode()), (".png", chart.png())):
+    for chart, svg, png in images:
+        for suffix, content in ((".svg", svg.encode()), (".png", png)):
             path = folder / f"{chart.name}{suffix}"
             path.write_bytes(content)
             written.append(path)
