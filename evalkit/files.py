@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -36,6 +37,17 @@ VERSIONS = {
 StrPath = str | os.PathLike[str]
 T = TypeVar("T", bound=msgspec.Struct)
 
+_EXAMPLES_HEADER = re.compile(r"\s*\[\[\s*examples\s*\]\]\s*(#.*)?")
+# The openings of tomllib's messages.
+_ESCAPE_PROBLEM = re.compile("Unescaped|Invalid hex|Escaped")
+_QUOTE_PROBLEM = re.compile(
+    "Invalid (value|statement|initial)|Illegal|Found|Expected newline|Unclosed"
+)
+# A quote of any kind; or a value that is an address, or has a word that is no truth value.
+_MAY_HAVE_TEXT = re.compile(
+    r"""["'\u2018-\u201e]|=[^#]*([:/]|\d\.\d+\.|\b(?!(?i:true|false|none)\b)\d*[^\W\d])"""
+)
+
 _PACKAGE = Path(__file__).parent
 # A wheel carries the data inside the package; a checkout keeps it beside the package.
 _DATA_ROOT = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
@@ -54,14 +66,39 @@ def read_text(path: Path) -> str:
 def read_toml(path: Path) -> dict[str, Any]:
     """Return a TOML file's content, with any date or time as text, or raise `InputError`."""
     try:
-        return dict(msgspec.to_builtins(tomllib.loads(read_text(path))))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}. Text needs straight quotes, "
-            "and a path with backslashes needs 'single' ones"
-        ) from None
+        return dict(msgspec.to_builtins(_parse_toml(read_text(path).split("\n"), path)))
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
+
+
+def _parse_toml(lines: list[str], path: Path) -> dict[str, Any]:
+    """Parse TOML in which `[[examples]]` may continue a list that was written `examples = [...]`.
+
+    TOML forbids that, but it is what pasting examples at the end of a written task gives.
+    """
+    try:
+        return tomllib.loads("\n".join(lines))
+    except tomllib.TOMLDecodeError as error:
+        problem = str(error)
+    at = len(lines) - 1
+    if place := re.search(r"\(at line (\d+), column \d+\)$", problem):
+        at = int(place[1]) - 1
+    if _EXAMPLES_HEADER.fullmatch(lines[at]) and any(lines[:at]):
+        before = _parse_toml(lines[:at], path)
+        after = _parse_toml([""] * at + lines[at:], path)
+        if isinstance(before.get("examples"), list) and before.keys() & after == {"examples"}:
+            return before | after | {"examples": before["examples"] + after["examples"]}
+    raise InputError(f"{path} is not valid TOML: {problem}{_toml_advice(problem, lines[at])}")
+
+
+def _toml_advice(problem: str, line: str) -> str:
+    """Return advice on quotes, if they can be the cause of the parser's problem with a line."""
+    if "\\" in line and _ESCAPE_PROBLEM.match(problem):
+        return ". A path with backslashes needs 'single' quotes"
+    is_open = problem.startswith(("Unterminated", 'Expected "'))  # its place is the file's end
+    if is_open or (_QUOTE_PROBLEM.match(problem) and _MAY_HAVE_TEXT.search(line)):
+        return ". Text needs straight quotes around it"
+    return ""
 
 
 def read_json(path: Path) -> Any:

@@ -87,8 +87,11 @@ def read_task(folder: Path) -> Task:
 
 def task_text(task: Task) -> str:
     """Return a task as the content of a task.toml."""
+    content = files.stamp("task") | msgspec.to_builtins(task)
+    if not task.examples:  # TOML allows no [[examples]] after `examples = []`
+        del content["examples"]
     # Single-line strings keep every character, carriage returns too, so the digest survives.
-    return tomli_w.dumps(files.stamp("task") | msgspec.to_builtins(task))
+    return tomli_w.dumps(content)
 
 
 def write_task(folder: Path, task: Task) -> None:
