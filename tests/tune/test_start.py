@@ -146,7 +146,7 @@ def test_too_few_rows_are_named(harness, tune):
     [
         ({"budget": "soon"}, "like 45m"),
         ({"budget": 0}, "like 45m"),
-        ({"tolerance": 0}, "tolerance"),
+        ({"tolerance": -0.1}, "tolerance"),
         ({"keep": "accuracy", "rows": "x.csv"}, "no --rows"),
         ({"repeats": 2}, "takes no repeats"),
     ],

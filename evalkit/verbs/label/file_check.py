@@ -94,6 +94,8 @@ async def check_in_blocks(
     async def add_rows(found: Comparison) -> bool:
         nonlocal rows
         most = min(queue_rows, most_rows(tolerance, has_passed=found.verdict == "pass"))
+        if not tolerance and most < queue_rows:  # only the whole queue could pass
+            most = first
         if rows >= most or (rows and not found.rows):
             return False
         block = range(rows, min(rows + next_block(found), most))

@@ -85,6 +85,14 @@ def p95_s(trials: Iterable[Trial]) -> float | None:
     return quantiles(times, n=20, method="inclusive")[-1]
 
 
+def can_sample_confirm(aim: TuneGoal) -> bool:
+    """Return whether a sample of rows can show that a setup meets the goal.
+
+    None shows that no label changes. One can show that no accuracy is lost, if some is gained.
+    """
+    return aim.tolerance > 0 or aim.keep == "accuracy"
+
+
 def _exceeds_max_p95(aim: TuneGoal, trials: Iterable[Trial]) -> bool:
     return bool(aim.max_p95 and (p95_s(trials) or 0) > aim.max_p95)
 
@@ -137,6 +145,10 @@ class Evidence:
     def is_reference(self, condition: Condition) -> bool:
         """Return whether a condition's answers are the labels to keep."""
         return condition.setup == self.baseline and self.reference_load in (None, condition.load)
+
+    def can_be_chosen(self, condition: Condition) -> bool:
+        """Return whether a condition needs no test of its labels, or has one that it could pass."""
+        return self.is_reference(condition) or can_sample_confirm(self.aim)
 
     def of(self, condition: Condition, *stages: Stage) -> list[Trial]:
         """Return a condition's trials in some stages."""

@@ -52,6 +52,7 @@ _MAX_ITEMS_PER_LABEL = 8
 _MAX_PANEL_S = 20  # if the baseline needs longer for the panel's items, it gets the minimum
 
 _ROWS_TIMES_TOLERANCE = 5  # at a tolerance of 5%, about 100 rows confirm the first finalist
+_SMALLEST_TOLERANCE = 0.001  # for that estimate
 _TIME_MARGIN = 1.25  # for the ends of passes, the panel and the check of the load
 _MAX_RESERVED_SHARE = 0.6  # of the budget, for confirming
 _MIN_SAVING_S = 30  # a search or a confirmation may take this long, however short the queue
@@ -59,7 +60,7 @@ _MIN_SAVING_S = 30  # a search or a confirmation may take this long, however sho
 
 def rows_to_confirm(facts: TuneFacts, rows_per_request: int = 1) -> float:
     """Estimate the fresh rows that confirm the first finalist, if none of their labels change."""
-    return rows_per_request * _ROWS_TIMES_TOLERANCE / facts.aim.tolerance
+    return rows_per_request * _ROWS_TIMES_TOLERANCE / max(facts.aim.tolerance, _SMALLEST_TOLERANCE)
 
 
 def _confirmation_seconds(runner: TrialRunner, baseline: Trial, best: Trial) -> float:

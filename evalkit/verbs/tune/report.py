@@ -43,6 +43,7 @@ from evalkit.text import counted, duration, figure, listed, percent
 from evalkit.verbs.race.charts import Axes, frontier_chart, setup_points
 from evalkit.verbs.race.opening import OpeningFacts, decision_opening, first_rejected
 from evalkit.verbs.race.report import chart_section, launch_sections, program_sections
+from evalkit.verbs.tune.evidence import can_sample_confirm
 from evalkit.verbs.tune.result import TriedSetup, Tuning, loss_in_words, why_not_chosen
 
 _EARLY_STOP_BUDGET_SHARE = 0.5  # a tune that spent less than this did not run out of time
@@ -138,7 +139,12 @@ def _changed_test_rows(result: Tuning, winner: TriedSetup) -> str:
 
 
 def _nothing_faster(result: Tuning) -> Iterator[str]:
-    if result.verdict == "baseline":
+    if not can_sample_confirm(result.facts.aim):
+        yield (
+            "No sample of rows can show that no label changes, so at a --tolerance of 0 it tried "
+            "no setup that would need one. To try those, give a tolerance such as 1%."
+        )
+    elif result.verdict == "baseline":
         tolerance = percent(result.facts.aim.tolerance)
         yield f"It found nothing faster within the --tolerance of {tolerance}."
 

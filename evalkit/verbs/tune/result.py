@@ -49,7 +49,7 @@ from evalkit.analysis.statistics import Interval, ratio_of, wilson
 from evalkit.analysis.words import IN_THE_SOURCES_MIX, lost_labels
 from evalkit.store.costs import Spent
 from evalkit.store.manifest import Stage, TuneFacts, TuneGoal
-from evalkit.store.race import Backend, Condition, Setting, Setup
+from evalkit.store.race import Backend, Condition, Load, Setting, Setup
 from evalkit.store.reader import StoredRun
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 from evalkit.text import counted, figure, percent
@@ -408,7 +408,11 @@ def analyse_tune(run: StoredRun) -> Tuning:
         simulated=any(scored.simulated for scored in backends),
         findings=findings,
         settings=manifest.settings,
-        not_tried=_not_tried(run, outcome),
+        not_tried=[
+            setup
+            for setup in _not_tried(run, outcome)
+            if evidence.can_be_chosen(setup.under(manifest.tune.reference_load or Load(1)))
+        ],
         changes=[row for tried in outcome.tried[1:] for row in _changed_rows(run, evidence, tried)],
         stored_rows=run.rows_with_text,
         has_references=bool(panel.references),

@@ -175,6 +175,8 @@ class Search:
 
     async def _search_family(self, family: list[str], lead: Trial) -> None:
         """Search another backend from its first working setting, at the best variant and load."""
+        if not self.evidence.can_be_chosen(lead.condition.on(family[0])):
+            return
         for backend in family:
             if not any(trial.condition.backend == backend for trial in self._timed_trials()):
                 self._require_time(self.runner.start_s(lead.condition.on(backend)))
@@ -207,6 +209,8 @@ class Search:
             for key in self.space.keys_of(backend):
                 for neighbour in self.space.neighbours(best.condition.backend, key):
                     other = best.condition.on(neighbour)
+                    if not self.evidence.can_be_chosen(other):
+                        continue  # before its server is started
                     if not self._trial_for(other):
                         self._require_time(self.runner.start_s(other))
                     if other.variant in await self.runner.variants_of(neighbour):
@@ -380,10 +384,10 @@ class Search:
         )
 
     def _is_ruled_out(self, condition: Condition) -> bool:
-        """Return whether a condition is set aside, or changes labels in otherwise sound trials."""
+        """Return whether a condition cannot be chosen, or changes labels in sound trials."""
         if self.evidence.is_reference(condition):
             return False
-        if self.is_set_aside(condition):
+        if self.is_set_aside(condition) or not self.evidence.can_be_chosen(condition):
             return True
         trials = self.evidence.trials_for_labels(condition, "search")
         sound = [trial for trial in trials if self.evidence.violation([trial]) in (None, "labels")]

@@ -26,6 +26,7 @@ from evalkit.verbs.race.preparation import DOUBLING
 from evalkit.verbs.race.race_file import RaceInput
 from evalkit.verbs.race.runner import RaceRunner
 from evalkit.verbs.race.steps import RunOptions, open_race
+from evalkit.verbs.tune.evidence import can_sample_confirm
 from evalkit.verbs.tune.loop import TuningLoop, rows_to_confirm
 from evalkit.verbs.tune.search import ROWS_FOR_LABELS, Space
 from evalkit.verbs.tune.trials import MIN_PANEL_ITEMS, DrawnRows, LiveTrialRunner, panel_items
@@ -221,7 +222,7 @@ async def _prepare_baseline(trials: LiveTrialRunner, race: RaceRunner) -> None:
             key: (setup.latency_s or 0) / trials.pack_size(Setup(name, key))
             for key, setup in session.facts.setups.items()
         }
-        if trials.evidence.trials:
+        if trials.evidence.trials or not can_sample_confirm(trials.facts.aim):
             return
         if any(by_shape.values()):
             lines = _budget_estimate(by_shape, len(race.sessions) - 1, trials.left_s, trials.facts)
