@@ -266,7 +266,7 @@ class FixedSample:
 
 def fewest_rows(tolerance: float) -> int:
     """Return the fewest unchanged rows whose Clopper-Pearson upper bound is under `tolerance`."""
-    return math.floor(math.log(ALPHA) / math.log1p(-tolerance)) + 1
+    return math.floor(math.log(ALPHA) / math.log1p(-max(tolerance, 1e-12))) + 1
 
 
 def _minus_noise(values: list[float], noises: Sequence[list[float]]) -> list[float]:

@@ -188,6 +188,6 @@ def gate(
 def _gate_rules(baseline: StoredRun | None, **options: float | None) -> Rules:
     """Return a gate's limits: those that are given, and otherwise a tune's own tolerance."""
     given = {key: value for key, value in options.items() if value is not None}
-    if baseline and baseline.manifest.tuned_tolerance:
+    if baseline and baseline.manifest.tuned_tolerance is not None:
         given.setdefault("tolerance", baseline.manifest.tuned_tolerance)
     return files.parse(given, Rules, "the gate's limits")

@@ -19,7 +19,13 @@ import msgspec
 
 from evalkit.data.labels import LabelList, Labels, read_fields
 from evalkit.data.panel import Item, LoadedPanel, Origin, fields_by_id, items_digest
-from evalkit.data.sources.opening import BODY, first_request, open_table, with_request_texts
+from evalkit.data.sources.opening import (
+    BODY,
+    first_request,
+    is_arrow_stream,
+    open_table,
+    with_request_texts,
+)
 from evalkit.data.sources.table import (
     BATCH_BYTES,
     NotText,
@@ -341,6 +347,13 @@ def as_queue_source(source: Any, **reading: Any) -> QueueSource:
     if isinstance(source, str | os.PathLike):
         is_batch = not queue.columns and first_request(source, queue.encoding) is not None
         return replace(queue, has_requests=is_batch)
+    if is_arrow_stream(source):
+        from evalkit.data.sources.parquet import as_arrow_table
+
+        table = as_arrow_table(source)
+        if table.num_columns == 1 and not queue.columns:
+            return replace(queue, source=table, text=0)
+        return replace(queue, source=table)
     if not isinstance(source, list | tuple) and getattr(source, "ndim", None) != 1:
         return queue
     import pandas

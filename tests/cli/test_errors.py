@@ -121,8 +121,7 @@ def test_a_crash_never_reads_as_a_regression(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("gate RUN RUN --tolerance 1e-20", "tolerance"),
-        ("gate RUN RUN --tolerance 0", "tolerance"),
+        ("gate RUN RUN --tolerance 100%", "tolerance"),
         ("report RUN --queue 1" + "0" * 400, "queue"),
         ("report RUN --max-p95 nan", "max_p95"),
         ("report RUN --responses --queue 5", "takes no --queue"),

@@ -181,7 +181,8 @@ def _label_verdict_reason(check: Comparison, rules: Rules) -> str:
     if check.unweighted_share is None:
         return "no item has a valid answer in the baseline"
     if rules.exact:
-        return f"{counted(len(check.differing), 'item')} flipped, and --exact allows none"
+        rule = "--exact" if rules.tolerance else "a tolerance of 0"
+        return f"{counted(len(check.differing), 'item')} flipped, and {rule} allows none"
     if check.lost_labels:
         return lost_labels(check.lost_labels)
     tolerance = f"the tolerance of {percent(rules.tolerance)}"

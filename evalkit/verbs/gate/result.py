@@ -45,9 +45,13 @@ _DOUBT_WORDS = {
 class Rules(msgspec.Struct, frozen=True, kw_only=True):
     """The limits that a candidate must stay within to pass the gate."""
 
-    tolerance: Annotated[float, Meta(ge=1e-12, lt=1)] = 0.05
+    tolerance: Annotated[float, Meta(ge=0, lt=1)] = 0.05
     exact: bool = False
     max_slowdown: Annotated[float, Meta(ge=0, lt=1)] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.tolerance:  # no bound is under 0, so the labels themselves are compared
+            msgspec.structs.force_setattr(self, "exact", True)
 
 
 class ValidityCheck(msgspec.Struct, kw_only=True):

@@ -16,6 +16,7 @@ from evalkit.analysis.fixed_sample import fewest_rows
 from evalkit.analysis.scoring import ItemResult, ScoredPass
 from evalkit.analysis.statistics import Row
 from evalkit.data.panel import LoadedPanel, items_digest
+from evalkit.store.manifest import TuneGoal
 from evalkit.store.race import Condition
 from evalkit.store.reader import StoredRun
 from evalkit.task.variant import TaskVariant
@@ -48,7 +49,8 @@ def confirming_rows(backend: ScoredBackend, condition: Condition) -> LoadedPanel
     confirming = _rows_of_full_packs(
         scored for scored in passes if scored.facts.start.stage == "confirm"
     )
-    enough = _MIN_ROWS_FACTOR * fewest_rows(tune.aim.tolerance)
+    # At a tolerance of 0 the gate is exact, and needs no more rows than a usual one.
+    enough = _MIN_ROWS_FACTOR * fewest_rows(tune.aim.tolerance or TuneGoal().tolerance)
     if confirming and _effective_rows(panel := _as_panel(run, confirming)) >= enough:
         return panel
     random = (

@@ -226,7 +226,9 @@ def _check_lines(job: JobResult, check: Comparison) -> Iterator[str]:
 def _remedy(check: Comparison) -> str:
     """Say what to do about a check that stopped the job."""
     limit = f"The tolerance is {percent(check.tolerance)}. "
-    if check.verdict == "inconclusive" and (check.at_most or 0) >= check.tolerance:
+    if check.verdict == "inconclusive" and not check.tolerance:
+        limit += "No sample of rows can show that no label changes. "
+    elif check.verdict == "inconclusive" and (check.at_most or 0) >= check.tolerance:
         limit += "The change is too near it to tell. "
     return (
         f"{limit}Tune on this file with --rows, raise --tolerance, or accept it with --no-verify."
