@@ -70,8 +70,10 @@ CODES = {
         "The report lists each cause, with an example and its remedy.",
     ),
     "schema_not_enforced": (
-        "The server returned text that the schema does not allow.",
-        "Turn on structured output in the server, upgrade it, or simplify the schema.",
+        "The server refuses the schema, or returned text that the schema does not allow.",
+        "Every answer is still validated, so none is needed if enough are valid. Otherwise use a "
+        "server and a model with structured output, or simplify the schema. JSON in a Markdown "
+        "fence is invalid in a race, but `evalkit label` with --panel or --labels reads it.",
     ),
     "thinking_on": (
         "The model reasoned although the task does not ask it to.",

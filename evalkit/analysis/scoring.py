@@ -314,7 +314,7 @@ class Prediction(NamedTuple):
 def predictions_in(response: Response, variant: TaskVariant) -> list[Prediction]:
     """Read a response into a prediction for each of its rows."""
     outcomes = [parsed.outcome for parsed in variant.read(response)]
-    answers = variant.shape.values(response) if "valid" in outcomes else [None] * len(outcomes)
+    answers = variant.values(response) if "valid" in outcomes else [None] * len(outcomes)
     confidences = response.confidences or [None] * len(outcomes)
     rows = zip(response.items, outcomes, answers, confidences, strict=True)
     predictions = []

@@ -10,7 +10,7 @@ from yarl import URL
 
 from evalkit.client.engines.generic import Engine
 from evalkit.store.facts import TransportName
-from evalkit.store.manifest import CacheControl, Dialect, ExampleRequest
+from evalkit.store.manifest import CacheControl, Dialect, ExampleRequest, SchemaFallback
 from evalkit.store.secrets import Secrets, without_query_values
 from evalkit.task.request import Request
 
@@ -41,6 +41,8 @@ class Endpoint:
     through_sdk: bool = False
     started_here: bool = False  # evalkit started the server, so it has no other users
     dropped: tuple[str, ...] = ()  # body fields that the server rejects
+    schema_fallback: SchemaFallback | None = None
+    max_top_logprobs: int | None = None
     reply_model: str | None = None  # the model name that replies must carry, if known
 
     @cached_property
@@ -88,11 +90,28 @@ class Endpoint:
             asks_for_no_reasoning=dialect.asks_for_no_reasoning,
             cache_marker=dialect.cache_marker,
         )
-        return replace(self, engine=engine, dropped=dialect.dropped)
+        return replace(
+            self,
+            engine=engine,
+            dropped=dialect.dropped,
+            schema_fallback=dialect.schema_fallback,
+            max_top_logprobs=dialect.max_top_logprobs,
+        )
+
+    def tells_schema(self, request: Request) -> bool:
+        """Return whether a request's schema goes into its messages. A user's own never does."""
+        return bool(self.schema_fallback and request.schema) and not request.is_as_written
 
     def body(self, request: Request) -> dict[str, Any]:
         """Return a request's JSON body, without a cache salt."""
-        body = self.engine.body(request)
+        if self.tells_schema(request):
+            body = self.engine.body(request.with_schema_told())
+            if self.schema_fallback == "json_object":
+                body |= self.engine.json_mode
+        else:
+            body = self.engine.body(request)
+        if request.confidence and self.max_top_logprobs:
+            body["top_logprobs"] = min(body["top_logprobs"], self.max_top_logprobs)
         for key in (*self.omit, *self.dropped):
             body.pop(key, None)
         if self.extra_body:
@@ -112,4 +131,6 @@ class Endpoint:
         scrub = self.secrets.scrub_settings
         extra = {key: body[key] for key in self.extra_body}
         url, extra = without_query_values(scrub([str(self.urls[0]), extra]))
-        return ExampleRequest(api=self.engine.api, url=url, body=body | extra)
+        return ExampleRequest(
+            api=self.engine.api, url=url, body=body | extra, tells_schema=self.tells_schema(request)
+        )

@@ -13,6 +13,7 @@ from evalkit.analysis.decision import MeasuredRequest
 from evalkit.store.race import EMBEDDED, LEVEL_PLACEHOLDER, Backend, Load
 from evalkit.store.secrets import MASK
 from evalkit.task.request import sdk_arguments, sdk_base_url
+from evalkit.task.schema import FENCED
 from evalkit.task.written import item_position
 
 
@@ -95,6 +96,8 @@ def program(measured: MeasuredRequest) -> str:
     content = messages[item_at]["content"]
     if isinstance(content, list):
         content = [*content[:-1], content[-1] | {"text": _Expression(code.message)}]
+    elif request.tells_schema and not variant.first_request.rubric:
+        content = _Expression(f"{variant.first_request.schema_note!r} + {code.message}")
     else:
         content = _Expression(code.message)
     item_message = messages[item_at] | {"content": content}
@@ -120,6 +123,7 @@ def program(measured: MeasuredRequest) -> str:
         template=variant.task.template,
         opening=messages[:item_at],
         schema=schema,
+        fence=request.tells_schema and FENCED.pattern,
         code=code,
         body=body,
         streams=streams,
@@ -130,7 +134,7 @@ def program(measured: MeasuredRequest) -> str:
 
 def _extract_schema(body: dict[str, Any], expression: _Expression) -> Any:
     """Replace the JSON schema in a request body with an expression, and return it."""
-    if "format" in body:
+    if isinstance(body.get("format"), dict):
         schema = body["format"]
         body["format"] = expression
         return schema

@@ -1,14 +1,17 @@
 """Find by trial requests what a server accepts and enforces.
 
-That is its dialect (the name of its output cap, and the fields that it rejects), whether it
-thinks as asked, and which output constraints it enforces. A canary is a request whose constraint
-allows only one answer. `preflight.py` runs these checks in order.
+That is its dialect (the name of its output cap, the fields that it rejects, and the strongest form
+of the schema that it takes), whether it thinks as asked, and which output constraints it enforces.
+A canary is a request whose constraint allows only one answer. `preflight.py` runs these checks in
+order.
 """
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import NamedTuple
 
 import msgspec
 
@@ -17,7 +20,8 @@ from evalkit.client.probe import Unusable
 from evalkit.execution.sender import Requester
 from evalkit.servers.server import Server
 from evalkit.store.facts import Response
-from evalkit.store.manifest import Dialect, SetupFacts, StoredFinding
+from evalkit.store.manifest import Dialect, SchemaFallback, SetupFacts, StoredFinding
+from evalkit.task.answers import failure_or_refusal
 from evalkit.task.request import PROBE_MAX_TOKENS, Request, unique_mark
 from evalkit.task.schema import parse_answer
 from evalkit.task.shapes.bare import opening_in
@@ -36,6 +40,10 @@ _CANARY_VALUE = "xyzzy"
 _CANARY_SCHEMA = {"type": "string", "enum": [_CANARY_VALUE]}
 _MIN_CAP_TOKENS = 64
 
+_MAX_TRIED_ROWS = 16
+_DECISIVE_ROWS = 3  # that are answered only with parts left out, before the request is blamed
+_SAME_ERROR_CHARS = 60  # the rest of a message may be a request's id
+
 _MAX_OPENING_SAMPLES = 11
 _DECISIVE_LEAD = 3  # samples by which the commonest opening leads the next
 _OPENING_CAP_TOKENS = 32
@@ -50,11 +58,20 @@ class PreflightResult:
     problems: list[StoredFinding] = field(default_factory=list)
 
 
-def advice_on(reply: Response, unlisted: str | None) -> str:
+class Accepted(NamedTuple):
+    """A dialect, and a request that the server does not reject in it."""
+
+    dialect: Dialect
+    request: Request
+    schema_error: str = ""  # with which it refused the schema, if the dialect falls back
+
+
+def advice_on(reply: Response, requester: Requester, unlisted: str | None) -> str:
     """Return the advice to append to the error of a refused request, if there is any."""
-    if reply.status in (401, 403):
+    has_key = "authorization" in map(str.lower, requester.endpoint.headers)
+    if reply.status == 401 or (reply.status == 403 and not has_key):
         return "; name the variable that holds its key with --api-key-env"
-    if unlisted:
+    if unlisted and reply.status not in (402, 403):
         return f"; it does not list that model: {unlisted}"
     if reply.status == 404:
         return "; check the model, or give the whole URL of its chat route"
@@ -87,36 +104,97 @@ async def find_cap_field(requester: Requester, request: Request) -> Dialect:
 
 
 def is_rejected(reply: Response) -> bool:
-    """Return whether the server rejected the request, which some do with HTTP 200 or 500."""
-    return reply.failure == "server" and not reply.chunks and reply.status in (200, 400, 422, 500)
+    """Return whether the server rejected a request or its row, as some do with HTTP 200 or 500."""
+    status = reply.status or 0
+    is_about_the_request = 200 <= status <= 501 and status not in (401, 408, 429)
+    return reply.failure == "server" and not reply.chunks and is_about_the_request
 
 
-async def find_accepted_dialect(requester: Requester, request: Request, usual: Dialect) -> Dialect:
-    """Return the dialect that the server accepts with the fewest fields dropped.
+def spread(requests: Sequence[Request]) -> list[Request]:
+    """Return a few requests from the first to the last, in an order that soon covers them all."""
+    count = min(len(requests), _MAX_TRIED_ROWS)
+    order = sorted(range(count), key=lambda number: f"{number:08b}"[::-1])
+    return [requests[number * (len(requests) - 1) // max(count - 1, 1)] for number in order]
+
+
+async def find_accepted_dialect(
+    requester: Requester, requests: Sequence[Request], usual: Dialect, server: Server
+) -> Accepted:
+    """Find the dialect with the fewest parts left out, on a row that the server does not refuse.
 
     Falls back to `usual` if the trial fails for another reason. Raises Unusable if the server needs
-    a change that could alter answers.
+    a change that could alter answers, or refuses every request.
     """
+    request = await _answered_request(requester, requests)
     harmless = _harmless_fields(requester, request)
-    dialect, reply = await _try_cap_fields(requester, request, Dialect(dropped=harmless))
-    if is_rejected(reply) and can_disable_reasoning(requester, request):
-        # OpenAI's reasoning models take a temperature only with reasoning off.
-        switched = Dialect(dropped=harmless, asks_for_no_reasoning=True)
-        switched, switched_reply = await _try_cap_fields(requester, request, switched)
-        if not is_rejected(switched_reply):
-            dialect = switched
-            reply = switched_reply
-    if is_rejected(reply):
-        await _raise_with_remedy(requester, request, harmless, reply)
-    if _failed_apart_from_cap(reply):
-        return usual
+    # OpenAI's reasoning models take a temperature only with reasoning off.
+    switches = dict.fromkeys([False, can_disable_reasoning(requester, request)])
+    for fallback, switch in product(
+        dict.fromkeys([None, _weakest_form(requester, request)]), switches
+    ):
+        base = Dialect(dropped=harmless, asks_for_no_reasoning=switch, schema_fallback=fallback)
+        dialect, replies = await _send_until_accepted(requester, request, base)
+        if not is_rejected(replies[-1]):
+            break
+    else:
+        raise await _rejection_error(requester, request, server)
+    if _failed_apart_from_cap(replies[-1]):
+        return Accepted(usual, request)
+    dialect, schema_error = await _strongest_form(requester, request, dialect)
+    probe = request
+    capped, reply = await _try_cap_fields(requester, request, dialect)
+    if not _failed_apart_from_cap(reply):  # some servers refuse JSON that the cap has cut
+        dialect = capped
+        probe = request.capped(PROBE_MAX_TOKENS)
     for name in harmless:
         fewer = dialect._replace(dropped=tuple(field for field in dialect.dropped if field != name))
-        if not is_rejected(
-            await requester.with_dialect(fewer).ask(request.capped(PROBE_MAX_TOKENS))
-        ):
+        if not is_rejected(await requester.with_dialect(fewer).ask(probe)):
             dialect = fewer
-    return dialect
+    return Accepted(dialect, request, schema_error)
+
+
+async def _answered_request(requester: Requester, requests: Sequence[Request]) -> Request:
+    """Return the first request that is accepted, or else one whose row is, in the barest form."""
+    answered = []
+    for request in requests:
+        base = Dialect(dropped=_harmless_fields(requester, request))
+        _, replies = await _send_until_accepted(requester, request, base)
+        if not is_rejected(replies[-1]):
+            return request
+        replies = await _send_with_changes(requester, request, _remedies(requester, request))
+        if not is_rejected(replies[-1]):
+            answered.append(request)
+        if len(answered) == _DECISIVE_ROWS:
+            break
+    return [*answered, *requests][0]
+
+
+def _weakest_form(requester: Requester, request: Request) -> SchemaFallback | None:
+    """Return "prompt" if evalkit is free to send a request's schema in another form."""
+    endpoint = requester.endpoint
+    (key,) = endpoint.engine.json_mode
+    if request.is_as_written or key in endpoint.extra_body or key not in endpoint.body(request):
+        return None
+    return "prompt"
+
+
+async def _strongest_form(
+    requester: Requester, request: Request, accepted: Dialect
+) -> tuple[Dialect, str]:
+    """Return the dialect with the strongest form of the schema, and any error for the schema.
+
+    The schema is tried again after the prompt alone has worked, so that an outage costs nothing.
+    """
+    if not accepted.schema_fallback:
+        return accepted, ""
+    enforced = accepted._replace(schema_fallback=None)
+    refusal = await requester.with_dialect(enforced).ask(request)
+    if not is_rejected(refusal):
+        return enforced, ""
+    json_mode = accepted._replace(schema_fallback="json_object")
+    if is_rejected(await requester.with_dialect(json_mode).ask(request)):
+        return accepted, refusal.error
+    return json_mode, refusal.error
 
 
 def can_disable_reasoning(requester: Requester, request: Request) -> bool:
@@ -172,6 +250,26 @@ def _harmless_fields(requester: Requester, request: Request) -> tuple[str, ...]:
     return tuple(field for field in fields if field in sent and field not in chosen)
 
 
+def _with_each_cap_field(requester: Requester, base: Dialect) -> list[Dialect]:
+    """Return a dialect with each name for the output cap, or as it is if there is only one."""
+    names = requester.endpoint.engine.cap_fields
+    if len(names) == 1:
+        return [base]
+    return [base._replace(cap_field=name) for name in names]
+
+
+async def _send_until_accepted(
+    requester: Requester, request: Request, base: Dialect
+) -> tuple[Dialect, list[Response]]:
+    """Send a request with each name for the output cap. Return the last dialect and all replies."""
+    replies = []
+    for dialect in _with_each_cap_field(requester, base):
+        replies.append(await requester.with_dialect(dialect).ask(request))
+        if not is_rejected(replies[-1]):
+            break
+    return dialect, replies
+
+
 async def _try_cap_fields(
     requester: Requester, request: Request, base: Dialect
 ) -> tuple[Dialect, Response]:
@@ -179,18 +277,15 @@ async def _try_cap_fields(
 
     Some servers reject one name for the output cap, and others silently ignore the other.
     """
-    names = requester.endpoint.engine.cap_fields
+    dialects = _with_each_cap_field(requester, base)
     tried = []
-    for name in names:
-        dialect = base
-        if len(names) > 1:
-            dialect = base._replace(cap_field=name)
+    for dialect in dialects:
         ask = requester.with_dialect(dialect).ask
         capped = request.capped(PROBE_MAX_TOKENS)
         reply = await ask(capped)
         tried.append((dialect, reply))
         obeys_cap = not _failed_apart_from_cap(reply) and _is_within_cap(reply)
-        if obeys_cap and len(names) > 1 and request.schema and reply.finish_reason == "stop":
+        if obeys_cap and len(dialects) > 1 and request.schema and reply.finish_reason == "stop":
             # The answer was too short to tell.
             obeys_cap = _is_within_cap(await ask(replace(capped, schema=_LONG_ANSWER_SCHEMA)))
         if obeys_cap:
@@ -200,39 +295,55 @@ async def _try_cap_fields(
     return next((attempt for attempt in tried if not _failed_apart_from_cap(attempt[1])), tried[0])
 
 
-async def _raise_with_remedy(
-    requester: Requester, request: Request, harmless: tuple[str, ...], rejection: Response
-) -> None:
-    """Raise Unusable with the fewest changes that get the request accepted, if any do.
+async def _send_with_changes(
+    requester: Requester, request: Request, changes: Collection[str]
+) -> list[Response]:
+    """Send a request as it would be after these remedies, and in the weakest dialect."""
+    endpoint = requester.endpoint
+    left_out = (*_harmless_fields(requester, request), *(set(changes) - {"stream", "max_tokens"}))
+    base = Dialect(dropped=left_out, schema_fallback=_weakest_form(requester, request))
+    if "stream" in changes:
+        endpoint = replace(endpoint, engine=replace(endpoint.engine, streams=False))
+    if "the system role" in changes:
+        request = request.with_rubric_in_prompt()
+    if "max_tokens" in changes:
+        request = request.capped(PROBE_MAX_TOKENS)
+    return (await _send_until_accepted(replace(requester, endpoint=endpoint), request, base))[1]
+
+
+async def _rejection_error(requester: Requester, request: Request, server: Server) -> Unusable:
+    """Return the error that names the fewest changes that get a request accepted, if any do.
 
     It tries all changes together and then removes them one by one, since several may be needed.
     """
     remedies = _remedies(requester, request)
-
-    async def is_accepted(changes: list[str]) -> bool:
-        endpoint = requester.endpoint
-        asked = request
-        if "stream" in changes:
-            endpoint = replace(endpoint, engine=replace(endpoint.engine, streams=False))
-        if "the system role" in changes:
-            asked = replace(asked, rubric="")
-        if "response_format" in changes:
-            asked = replace(asked, schema=None)
-        left_out = (*harmless, *(change for change in changes if change != "stream"))
-        _, reply = await _try_cap_fields(
-            replace(requester, endpoint=endpoint), asked, Dialect(dropped=left_out)
-        )
-        return not _failed_apart_from_cap(reply)
-
     needed = list(remedies)
-    if not await is_accepted(needed):
-        return
-    for name in remedies:
-        if await is_accepted(fewer := [change for change in needed if change != name]):
-            needed = fewer
-    if needed:
-        advice = "; and ".join(remedies[change] for change in needed)
-        raise Unusable(f"it rejects {' and '.join(needed)} ({rejection.error}): {advice}")
+    replies = await _send_with_changes(requester, request, needed)
+    if not _failed_apart_from_cap(replies[-1]):
+        rejections = []
+        for name in remedies:
+            fewer = [change for change in needed if change != name]
+            replies = await _send_with_changes(requester, request, fewer)
+            if _failed_apart_from_cap(replies[-1]):
+                rejections += replies
+            else:
+                needed = fewer
+        # The account may have run out meanwhile.
+        replies = await _send_with_changes(requester, request, needed)
+        if not _failed_apart_from_cap(replies[-1]):
+            if not needed:
+                return Unusable("it rejected the same request that it now answers: try again")
+            advice = "; and ".join(remedies[change] for change in needed)
+            return Unusable(f"it rejects {' and '.join(needed)} ({_errors(rejections)}): {advice}")
+    return Unusable(
+        f"it refuses every request, even the barest: {_errors(replies)}"
+        f"{advice_on(replies[-1], requester, server.unlisted)}"
+    )
+
+
+def _errors(replies: list[Response]) -> str:
+    """Return the different errors of some replies, each in full."""
+    return "; ".join({reply.error[:_SAME_ERROR_CHARS]: reply.error for reply in replies}.values())
 
 
 def _remedies(requester: Requester, request: Request) -> dict[str, str]:
@@ -245,11 +356,16 @@ def _remedies(requester: Requester, request: Request) -> dict[str, str]:
     }
     if request.rubric:
         remedies["the system role"] = 'move the rubric to the top of the template, with rubric = ""'
+    if request.rubric and request.is_as_written:
+        remedies["the system role"] = "move your requests' system message into the user's"
     if body.get("stream"):
         remedies["stream"] = "set stream = false for the backend"
-    if "response_format" in body:
+    if request.decoding.max_tokens > _MIN_CAP_TOKENS:
+        remedies["max_tokens"] = "lower max_tokens"
+    if request.is_as_written and "response_format" in body:
         remedies["response_format"] = (
-            'simplify the schema, or set omit = ["response_format"] to ask by the prompt alone'
+            "your requests are sent as written, so label their texts with --labels or --panel, "
+            "which fall back to a form that it takes"
         )
     return remedies
 
@@ -270,8 +386,8 @@ def thinking_problems(request: Request, replies: list[Response]) -> Iterator[Sto
 
 def empty_answer_problems(replies: list[Response]) -> Iterator[StoredFinding]:
     """Yield a finding if every answer was empty."""
-    answers = [reply for reply in replies if not reply.failure]
-    if answers and not any(reply.text.strip() or reply.refusal for reply in answers):
+    answers = [reply for reply in replies if not failure_or_refusal(reply)]
+    if answers and not any(reply.text.strip() for reply in answers):
         yield StoredFinding(code="empty_answers", message="when checked, every answer was empty")
 
 
@@ -281,8 +397,13 @@ def _with_min_cap(request: Request) -> Request:
 
 
 async def send_schema_canaries(requester: Requester, request: Request) -> list[Response]:
-    """Send each replica a request whose schema allows only one answer, which no prompt mentions."""
-    forcing = replace(_with_min_cap(request), schema=closed_object({_CANARY_KEY: _CANARY_SCHEMA}))
+    """Send each replica a request whose schema allows only one answer, which no prompt mentions.
+
+    A server that takes no schema gets the request as it is.
+    """
+    forcing = _with_min_cap(request)
+    if not requester.endpoint.schema_fallback:
+        forcing = replace(forcing, schema=closed_object({_CANARY_KEY: _CANARY_SCHEMA}))
     return [await _ask_and_mask(requester, forcing, replica) for replica in requester.replicas]
 
 
@@ -290,6 +411,18 @@ async def _ask_and_mask(requester: Requester, request: Request, replica: int) ->
     """Send a request, and mask the item's text in the answer, which a finding may quote."""
     reply = await requester.ask(request, replica)
     return msgspec.structs.replace(reply, text=request.masked_in(reply.text))
+
+
+def fallback_finding(accepted: Accepted) -> StoredFinding:
+    """Return the finding that says what a server which refuses the schema is sent."""
+    form = "by the prompt alone"
+    if accepted.dialect.schema_fallback == "json_object":
+        form = "in JSON mode, with the schema in the prompt"
+    message = (
+        f"the schema is not enforced: the model is asked {form}, as the server refuses the schema "
+        f"({accepted.schema_error})"
+    )
+    return StoredFinding(code="schema_not_enforced", message=message)
 
 
 def schema_enforcement_problems(canaries: list[Response]) -> Iterator[StoredFinding]:
@@ -310,7 +443,7 @@ def unchecked_finding(subject: str, reply: Response) -> StoredFinding:
 
 def _ignored_schema(reply: Response) -> bool:
     """Return whether a reply shows that the server did not enforce the check's schema."""
-    if reply.failure or not reply.text.strip():
+    if failure_or_refusal(reply) or not reply.text.strip():
         return False
     if reply.finish_reason == "length":
         return _CANARY_KEY not in reply.text and not reply.thought and len(reply.text.strip()) > 4
@@ -339,24 +472,25 @@ async def _constraint_problem(requester: Requester, request: Request) -> str | N
 
 
 async def constrain_variant(
-    requester: Requester, variant: TaskVariant, server: Server, *, check: bool
+    requester: Requester, variant: TaskVariant, server: Server, item: str, *, check: bool
 ) -> TaskVariant:
     """Return the variant with an output constraint that the backend enforces.
 
-    Raises UnsupportedShape if the backend cannot take the variant's shape.
+    `item` is one that it answers. Raises UnsupportedShape if it cannot take the variant's shape.
     """
     if not variant.shape.needs_a_constraint:
         return variant
     constraint = requester.endpoint.engine.constraint
-    one_item = list(variant.prompts)[:1]
+    if constraint == "value" and requester.endpoint.schema_fallback:
+        constraint = "object"
     constrained = variant.constrained(OutputConstraint(constraint))
-    if constrained.requests(one_item)[0].prefill:
+    if constrained.requests([item])[0].prefill:
         constrained = variant.constrained(
-            OutputConstraint(constraint, await _usual_opening(requester, variant))
+            OutputConstraint(constraint, await _usual_opening(requester, variant, item))
         )
     if not check or constraint == "object" or variant.thinks:
         return constrained
-    (request,) = constrained.requests(one_item)
+    (request,) = constrained.requests([item])
     if (
         request.prefill
         and constraint == "value"
@@ -396,20 +530,23 @@ async def _prefill_changes_prompt(requester: Requester, request: Request, server
     return bool(with_it and without and with_it < without)
 
 
-async def _usual_opening(requester: Requester, variant: TaskVariant) -> str:
+async def _usual_opening(requester: Requester, variant: TaskVariant, item: str) -> str:
     """Return the text that most often precedes the label in the model's answers.
 
     If the label does not come first in its default answers, label-only answers are sampled.
     """
     for shape in ("default", "label-only"):
         openings: Counter[str | None] = Counter()
-        for request in variant.shaped(shape).requests(list(variant.prompts)[:_MAX_OPENING_SAMPLES]):
+        items = [*list(variant.prompts)[:_MAX_OPENING_SAMPLES], item]
+        for request in variant.shaped(shape).requests(items):
             reply = await requester.ask(request.capped(_OPENING_CAP_TOKENS))
+            if is_rejected(reply):
+                continue
             openings[opening_in(reply.text, variant.task.label)] += 1
             # A small model opens in several ways, and each leads it to other labels.
             first, second, *_ = [*sorted(openings.values(), reverse=True), 0]
             if first - second >= _DECISIVE_LEAD:
                 break
-        if usual := openings.most_common(1)[0][0]:
+        if usual := max(openings, key=openings.__getitem__, default=None):
             return usual
     return ""

@@ -1,9 +1,11 @@
 """Check with a few unscored requests that a backend does what the task asks.
 
-`learn_tasks` finds the backend's dialect, and checks each variant: its constraint, confidence,
+`run_preflight` finds the backend's dialect, and checks each variant: its constraint, confidence,
 context and answers. `reuses_items` tests whether the server caches whole prompts.
 """
 
+import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, cycle, islice, starmap
@@ -12,21 +14,25 @@ from typing import NamedTuple, get_args
 
 import msgspec
 
+from evalkit.client.engines.generic import Engine
 from evalkit.client.probe import Unusable
 from evalkit.execution.sender import Requester
 from evalkit.servers.dialect import (
+    Accepted,
     PreflightResult,
     advice_on,
     can_disable_reasoning,
     constrain_variant,
     dropped_fields,
     empty_answer_problems,
+    fallback_finding,
     find_accepted_dialect,
     find_cap_field,
     is_rejected,
     listing_problems,
     schema_enforcement_problems,
     send_schema_canaries,
+    spread,
     thinking_problems,
     unchecked_finding,
 )
@@ -40,6 +46,7 @@ from evalkit.store.manifest import (
     SetupFacts,
     StoredFinding,
 )
+from evalkit.task.confidence import SPECULATION_PROBLEMS
 from evalkit.task.request import PROBE_MAX_TOKENS, Request, unique_mark
 from evalkit.task.shapes.config import UnsupportedShape
 from evalkit.task.task import count_words
@@ -52,6 +59,8 @@ _MAX_BYTES_PER_TOKEN = 6
 _MAX_CONFIDENCE_REQUESTS = 8
 _DECISIVE_ANSWERS = 3  # with a confidence, or without one
 _MAX_TYPICAL_TRIES = 3
+_SPECULATION_HINT = ", as happens in llama.cpp and Ollama under speculative decoding"
+_ABOUT_LENGTH = re.compile(r"HTTP 413|context|length|too (long|large)", re.IGNORECASE)
 
 # The settings of `reuses_items`.
 _PAIRS_PER_ROUND = 4
@@ -59,6 +68,14 @@ _MAX_ROUNDS = 3
 _SMALL_GAIN_SHARE = 0.05  # of a request's time
 _LARGE_GAIN_SHARE = 0.25  # of a request's time
 _ASSUMED_HIDDEN_REPLICAS = 4
+
+
+class TaskRefused(UnsupportedShape):
+    """The server answers none of a variant's requests."""
+
+    def __init__(self, reply: Response, advice: str = "") -> None:
+        super().__init__(f"it cannot answer the task: {reply.error}{advice}")
+        self.is_rejection = is_rejected(reply)
 
 
 def _min_tokens(text: str) -> float:
@@ -80,7 +97,7 @@ async def _dropped_rubric_problems(
     mark = unique_mark()
     rubric = f"{unique_mark()} {request.rubric}"  # which no cache has seen
     as_usual = replace(request.capped(PROBE_MAX_TOKENS), rubric=rubric)
-    moved = replace(as_usual, rubric="", prompt=f"{rubric} {request.prompt}", opening=0)
+    moved = as_usual.with_rubric_in_prompt()
     few, many = [(await requester.ask(one, mark=mark)).prompt_tokens for one in (as_usual, moved)]
     if not few or not many or many - few < 0.8 * _min_tokens(rubric):
         return []
@@ -115,29 +132,73 @@ async def _find_cache_marker(
     return dialect
 
 
-async def confidence_problem(requester: Requester, variant: TaskVariant) -> str | None:
-    """Return why a backend gives no confidence, or None if most of a few answers have one."""
-    requests = variant.requests(
-        islice(variant.prompts, _MAX_CONFIDENCE_REQUESTS * variant.pack_size)
-    )
-    with_confidence = 0
-    problems = list[str]()
+async def dialect_for_confidence(
+    requester: Requester, variant: TaskVariant, dialect: Dialect
+) -> Dialect:
+    """Return the dialect, with any limit that the server has on a token's alternatives.
+
+    Raises UnsupportedShape unless most of a few answers have a confidence.
+    """
+    waiting = deque(spread(variant.requests(variant.prompts)))
+    if variant.pack_size > 1:  # one refused row spoils its pack
+        waiting += spread([variant.requests([item])[0] for item in variant.prompts])
+    answers = list[Response]()
     failure = "none of its answers is valid"
-    for request in islice(requests * _DECISIVE_ANSWERS, _MAX_CONFIDENCE_REQUESTS):
-        reply = await requester.ask(request)
+    asked = 0
+    while asked < _MAX_CONFIDENCE_REQUESTS:
+        request = waiting.popleft()
+        ask = requester.with_dialect(dialect).ask
+        reply = await ask(request)
+        if is_rejected(reply):
+            if is_rejected(plain := await ask(replace(request, confidence=None))):
+                if waiting:
+                    continue
+                raise TaskRefused(plain)
+            if limited := await _find_logprob_limit(requester, request, dialect):
+                dialect = limited
+                reply = await requester.with_dialect(dialect).ask(request)
+        asked += 1
+        waiting.append(request)
         if reply.failure:
-            failure = f"a request for log-probabilities fails ({one_line(reply.error, 200)})"
+            failure = f"a request for log-probabilities fails ({reply.error})"
         elif all(parsed.outcome == "valid" for parsed in variant.read(reply)):
-            if reply.confidence_problem:
-                problems.append(reply.confidence_problem)
-            else:
-                with_confidence += 1
-        if max(with_confidence, len(problems)) == _DECISIVE_ANSWERS:
+            answers.append(reply)
+        lacking = [answer for answer in answers if answer.confidence_problem]
+        is_decided = max(len(lacking), len(answers) - len(lacking)) == _DECISIVE_ANSWERS
+        if is_decided or (is_rejected(reply) and not answers and asked == _DECISIVE_ANSWERS):
             break
-    if with_confidence > len(problems):
-        return None
-    cause = max(problems, key=problems.count, default=failure)
-    return f"it cannot give a confidence: {cause}"
+    if len(answers) > 2 * len(lacking):
+        return dialect
+    causes = [_confidence_cause(answer, requester.endpoint.engine) for answer in lacking]
+    cause = max(causes, key=causes.count, default=failure)
+    raise UnsupportedShape(f"it cannot give a confidence: {cause}")
+
+
+async def _find_logprob_limit(
+    requester: Requester, request: Request, dialect: Dialect
+) -> Dialect | None:
+    """Find by bisection the most alternatives that a server accepts. None if it accepts none."""
+    usual = requester.endpoint.engine.body(request)["top_logprobs"]
+    accepted = 0
+    rejected = usual + 1
+    while rejected - accepted > 1:
+        middle = (accepted + rejected) // 2
+        trying = requester.with_dialect(dialect._replace(max_top_logprobs=middle))
+        if is_rejected(await trying.ask(request)):
+            rejected = middle
+        else:
+            accepted = middle
+    if accepted == usual:
+        return dialect
+    return dialect._replace(max_top_logprobs=accepted) if accepted else None
+
+
+def _confidence_cause(reply: Response, engine: Engine) -> str:
+    """Say why an answer has no confidence, and name speculation where that can be the cause."""
+    may_be_drafted = engine.drafts_lack_logprobs or (engine.is_generic and reply.drafted_tokens)
+    if may_be_drafted and reply.confidence_problem in SPECULATION_PROBLEMS:
+        return reply.confidence_problem + _SPECULATION_HINT
+    return reply.confidence_problem
 
 
 def require_a_variant_with_confidence(
@@ -156,40 +217,67 @@ async def run_preflight(
 
     Raises Unusable if the backend cannot answer the first variant. Any other such is skipped.
     """
+    try:
+        try:
+            return await _check_backend(requester, variants, server, check=check)
+        except TaskRefused as error:
+            if not error.is_rejection:
+                raise
+        # It took the canary, so the task's own schema may be what it refuses.
+        return await _check_backend(requester, variants, server, check=check, is_refused=True)
+    except UnsupportedShape as error:
+        raise Unusable(str(error)) from None
+
+
+async def _check_backend(
+    requester: Requester,
+    variants: list[TaskVariant],
+    server: Server,
+    *,
+    check: bool,
+    is_refused: bool = False,
+) -> PreflightResult:
+    """Run the preflight once. Raises UnsupportedShape for the first variant."""
     dialect = Dialect()
     canaries = list[Response]()
     problems = list[StoredFinding]()
     setups = {}
+    item = next(iter(variants[0].prompts))
     if check:
-        plain = variants[0].for_probes()
-        shortest = _requests_shortest_first(plain)[0]
-        dialect, canaries = await _find_dialect(requester, shortest)
-        dialect = await _find_cache_marker(requester, shortest, dialect, canaries[0])
+        accepted, canaries = await _find_dialect(
+            requester, variants[0].for_probes(), server, is_refused=is_refused
+        )
+        probe = accepted.request
+        (item,) = probe.items
+        dialect = await _find_cache_marker(requester, probe, accepted.dialect, canaries[0])
         requester = requester.with_dialect(dialect)
-        problems += await _dropped_rubric_problems(requester, shortest, canaries[0])
-        problems += [*dropped_fields(dialect), *thinking_problems(shortest, canaries)]
-        problems += schema_enforcement_problems(canaries)
+        problems += await _dropped_rubric_problems(requester, probe, canaries[0])
+        problems += [*dropped_fields(dialect), *thinking_problems(probe, canaries)]
+        if dialect.schema_fallback:
+            problems.append(fallback_finding(accepted))
+        else:
+            problems += schema_enforcement_problems(canaries)
         problems += await listing_problems(server, canaries[0])
     drops_rubric = any(problem.code == "rubric_dropped" for problem in problems)
     for variant in variants:
         try:
             _require_sendable(requester, variant)
             plain = await constrain_variant(
-                requester, variant.with_confidence(False), server, check=check
+                requester, variant.with_confidence(False), server, item, check=check
             )
             constrained = variant.constrained(plain.form)
-            needs_proof = check and variant.gives_confidence
-            if needs_proof and (reason := await confidence_problem(requester, constrained)):
-                raise UnsupportedShape(reason)
+            if check and variant.gives_confidence:
+                dialect = await dialect_for_confidence(requester, constrained, dialect)
+                requester = requester.with_dialect(dialect)
             seen = SetupFacts()
             found: list[StoredFinding] = []
             if check:
                 seen, found = await _check_variant(
-                    requester, constrained, server, canaries[0], drops_rubric
+                    requester, constrained, server, item, canaries[0], drops_rubric
                 )
         except UnsupportedShape as error:
             if variant is variants[0]:
-                raise Unusable(str(error)) from None
+                raise
             problems.append(
                 StoredFinding(code="variant_skipped", message=str(error), variant=variant.name)
             )
@@ -213,22 +301,30 @@ def _require_sendable(requester: Requester, variant: TaskVariant) -> None:
         raise UnsupportedShape(str(error)) from None
 
 
-async def _find_dialect(requester: Requester, request: Request) -> tuple[Dialect, list[Response]]:
-    """Find a dialect that the server accepts, and return it with the schema checks' replies."""
-    dialect = await find_cap_field(requester, request)
-    canaries = await send_schema_canaries(requester.with_dialect(dialect), request)
-    if any(map(is_rejected, canaries)):
-        other = await find_accepted_dialect(requester, request, dialect)
-        if other != dialect:
-            dialect = other
-            canaries = await send_schema_canaries(requester.with_dialect(other), request)
+async def _find_dialect(
+    requester: Requester, variant: TaskVariant, server: Server, *, is_refused: bool
+) -> tuple[Accepted, list[Response]]:
+    """Find a dialect and a row that the server accepts, and return the schema checks' replies."""
+    shortest = _requests_shortest_first(variant)[0]
+    accepted = Accepted(await find_cap_field(requester, shortest), shortest)
+    canaries = await send_schema_canaries(requester.with_dialect(accepted.dialect), shortest)
+    if is_refused or any(map(is_rejected, canaries)):
+        others = spread(variant.requests(variant.prompts))
+        requests = [shortest, *(other for other in others if other.items != shortest.items)]
+        found = await find_accepted_dialect(requester, requests, accepted.dialect, server)
+        if found != accepted:
+            accepted = found
+            canaries = await send_schema_canaries(
+                requester.with_dialect(found.dialect), found.request
+            )
+    dialect, request, _ = accepted
     thinks = any(reply.thought or reply.failure == "size" for reply in canaries)
     if thinks and not dialect.asks_for_no_reasoning and can_disable_reasoning(requester, request):
         switched = dialect._replace(asks_for_no_reasoning=True)
         quiet = await send_schema_canaries(requester.with_dialect(switched), request)
         if not any(reply.failure or reply.thought for reply in quiet):
-            return switched, quiet
-    return dialect, canaries
+            return accepted._replace(dialect=switched), quiet
+    return accepted, canaries
 
 
 def _requests_shortest_first(variant: TaskVariant) -> list[Request]:
@@ -238,31 +334,46 @@ def _requests_shortest_first(variant: TaskVariant) -> list[Request]:
 
 
 async def _check_variant(
-    requester: Requester, variant: TaskVariant, server: Server, canary: Response, drops_rubric: bool
+    requester: Requester,
+    variant: TaskVariant,
+    server: Server,
+    item: str,
+    canary: Response,
+    drops_rubric: bool,
 ) -> tuple[SetupFacts, list[StoredFinding]]:
-    """Send a typical request and the longest. Return their latency and tokens, and any problems."""
+    """Send a typical request and the longest. Return their latency and tokens, and any problems.
+
+    `item` is one that the server answers. It stands in for others that are refused.
+    """
     by_length = _requests_shortest_first(variant)
+    sizes = {request.items: request.size for request in by_length[len(by_length) // 2 :]}
     long_reply = await requester.ask(longest := by_length[-1])
     typical = await _typical_reply(requester, by_length)
+    copies = dict.fromkeys([item, *longest.items], variant.prompts[item])
+    stand_in = variant.shape.requests(copies, 0)[0]
+    are_packs_too_long = variant.pack_size > 1 and _ABOUT_LENGTH.search(typical.error)
+    if is_rejected(typical) and not are_packs_too_long:
+        typical = await requester.ask(stand_in)
+        sizes[stand_in.items] = stand_in.size
     if (
         _failed_before_output(typical)
         and _failed_before_output(long_reply)
         and _always_fails(typical, canary)
     ):
-        raise UnsupportedShape(
-            f"it cannot answer the task: {typical.error}{advice_on(typical, server.unlisted)}"
-        )
+        raise TaskRefused(typical, advice_on(typical, requester, server.unlisted))
     replies = [typical, long_reply]
     # A rubric that never reaches the model is not counted, which is no sign of a cut prompt.
     counted_request = replace(longest, rubric="") if drops_rubric else longest
     problems = [
         *thinking_problems(longest, replies),
-        *_length_problems(counted_request, long_reply, server.identity),
     ]
+    if await _is_refused_for_its_text(requester, longest, long_reply, stand_in):
+        problems.append(unchecked_finding("the longest item", long_reply))
+    else:
+        problems += _length_problems(counted_request, long_reply, server.identity)
     if typical.failure:
         problems.append(unchecked_finding("an item of median length", typical))
     problems += islice(chain(empty_answer_problems(replies), _invalid_answers(variant, replies)), 1)
-    sizes = {request.items: request.size for request in by_length[len(by_length) // 2 :]}
     counted = [
         Counted(
             sizes[reply.items], reply.prompt_tokens, reply.output_tokens, reply.cached_tokens or 0
@@ -300,6 +411,18 @@ async def _typical_reply(requester: Requester, by_length: list[Request]) -> Resp
 def _failed_before_output(reply: Response) -> bool:
     """Return whether a request failed before any output, and so was never accepted."""
     return bool(reply.failure) and not reply.chunks
+
+
+async def _is_refused_for_its_text(
+    requester: Requester, longest: Request, reply: Response, stand_in: Request
+) -> bool:
+    """Return whether the longest request was rejected, although other text of its size is not."""
+    if not is_rejected(reply) or _ABOUT_LENGTH.search(reply.error):
+        return False
+    text = f"{stand_in.prompt} ".encode()
+    size = max(len(longest.prompt.encode()), len(text))
+    padded = (text * (size // len(text) + 1))[:size].decode(errors="ignore")
+    return not is_rejected(await requester.ask(replace(stand_in, prompt=padded)))
 
 
 def _length_problems(
@@ -347,7 +470,7 @@ async def reuses_items(requester: Requester, variant: TaskVariant) -> bool | Non
     pairs: list[_Pair] = []
     for _ in range(_MAX_ROUNDS):
         pairs += await _send_twice(requester, islice(longer, _PAIRS_PER_ROUND))
-        if not 1 / 4 < _share_reused(pairs, _SMALL_GAIN_SHARE) < 1:
+        if pairs and not 1 / 4 < _share_reused(pairs, _SMALL_GAIN_SHARE) < 1:
             break
     if not pairs:
         return None

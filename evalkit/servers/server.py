@@ -234,6 +234,8 @@ class Server:
     process: ServerProcess | None
     startup_s: float | None
     unlisted: str | None  # what it lists instead, where our model is not among them
+    # Its identity, and then each fuller one, since a server may give some facts only at times.
+    described: list[Identity]
 
     @property
     def alive(self) -> bool:
@@ -272,7 +274,17 @@ class Server:
         *_, identity = await _identify(
             self.settings, probe, self.endpoint.engine.model, self.identity
         )
-        _combine_identities([identity], self.identity)
+        self._require_the_same(_combine_identities([identity], self.identity))
+
+    def remember(self, facts: Identity) -> None:
+        """Add the facts that the server has not given so far, to compare later ones with."""
+        if (fuller := self.described[-1].filled_from(facts)) != self.described[-1]:
+            self.described.append(fuller)
+
+    def _require_the_same(self, identity: Identity) -> None:
+        """Raise ServerChanged if a fact differs from when it was last given."""
+        _require_no_changes(identity.changes_from(self.described[-1]))
+        self.remember(identity)
 
     async def require_unchanged(self) -> bool:
         """Raise ServerChanged if any replica has changed. Return whether all answered."""
@@ -290,8 +302,7 @@ class Server:
             return not await engine.models(earlier)
         if await engine.is_served(earlier) and not await engine.is_served(probe):
             _require_no_changes([f"model {engine.model} → {', '.join(served[:3])}"])
-        identity = await _fetch_identity(probe, engine, self.endpoint.secrets)
-        _require_no_changes(identity.changes_from(self.identity))
+        self._require_the_same(await _fetch_identity(probe, engine, self.endpoint.secrets))
         return True
 
     async def unload(self) -> None:
@@ -373,8 +384,17 @@ async def open_server(
             through_sdk=backend.client == "openai",
             started_here=process is not None,
         )
+        described = [identity.filled_from(known or identity)]
         yield Server(
-            settings, endpoint, identity, probes, list(found), process, startup_s, unlisted
+            settings,
+            endpoint,
+            identity,
+            probes,
+            list(found),
+            process,
+            startup_s,
+            unlisted,
+            described,
         )
 
 

@@ -30,6 +30,8 @@ _TYPICAL_TOKENS_PER_BYTE = 0.3  # short prompts have more, because of their chat
 CacheControl = Literal["salt", "switch", "unload", "none"]
 # The field that marks the end of what a hosted API is to cache: OpenAI's, or Anthropic's.
 CacheMarker = Literal["prompt_cache_breakpoint", "cache_control"]
+# What a server that refuses the schema gets: JSON mode, or nothing. The prompt then has the schema.
+SchemaFallback = Literal["json_object", "prompt"]
 # The problems that keep a backend from being measured.
 UNUSABLE_CODES = ("unusable", "start_failed", "rate_limited")
 # Those that need no remedy.
@@ -122,12 +124,24 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
         switches = ["speculation"]
         if self.engine == "sglang":
             switches.append("quantization")
+            if not (self.version and before.version):  # it did not give its settings at all
+                switches.clear()
         pairs = ((key, getattr(before, key), getattr(self, key)) for key in self.__struct_fields__)
         return [
             (key, old, new)
             for key, old, new in pairs
             if old != new and (key in switches or None not in (old, new))
         ]
+
+    def filled_from(self, earlier: "Identity") -> "Identity":
+        """Add the facts that the same server gave only earlier. A digest must be given anew."""
+        if (self.engine, self.model) != (earlier.engine, earlier.model):
+            return self
+        left_out = {"digest", "slots", "context"}
+        left_out.update(key for key, _, _ in self.differences_from(earlier))
+        missing = (key for key in self.__struct_fields__ if getattr(self, key) is None)
+        facts = {key: getattr(earlier, key) for key in missing if key not in left_out}
+        return msgspec.structs.replace(self, **facts)
 
 
 class StoredFinding(msgspec.Struct, frozen=True, kw_only=True):
@@ -140,12 +154,13 @@ class StoredFinding(msgspec.Struct, frozen=True, kw_only=True):
     log_tail: str = ""
 
 
-class ExampleRequest(msgspec.Struct, frozen=True, kw_only=True):
+class ExampleRequest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One item's request as it was sent, less the cache salt."""
 
     api: Literal["openai", "ollama"]
     url: str
     body: dict[str, Any]
+    tells_schema: bool = False  # in its messages, since the server refuses to enforce it
 
 
 class SearchStep(msgspec.Struct, frozen=True, kw_only=True):
@@ -209,6 +224,8 @@ class Dialect(NamedTuple):
     dropped: tuple[str, ...] = ()
     asks_for_no_reasoning: bool = False
     cache_marker: CacheMarker | None = None
+    schema_fallback: SchemaFallback | None = None
+    max_top_logprobs: int | None = None
 
 
 class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
@@ -221,6 +238,8 @@ class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
     dropped: tuple[str, ...] = ()  # fields that it rejects, and that change no answer
     asks_for_no_reasoning: bool = False  # as its model thinks unless it is told not to
     cache_marker: CacheMarker | None = None  # that gets its rubric cached
+    schema_fallback: SchemaFallback | None = None  # where it refuses the schema
+    max_top_logprobs: int | None = None  # where it refuses the usual number
     ready: bool = False  # checked, with its conditions listed
     setups: dict[str, SetupFacts] = {}  # by variant; one that it cannot take is left out
     startups_s: list[float] = []
@@ -243,7 +262,7 @@ class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def dialect(self) -> Dialect:
         """The adjustments that requests to this server need."""
-        return Dialect(self.cap_field, self.dropped, self.asks_for_no_reasoning, self.cache_marker)
+        return Dialect(*(getattr(self, key) for key in Dialect._fields))
 
 
 class Host(msgspec.Struct, frozen=True, kw_only=True):

@@ -63,6 +63,7 @@ class Request:
     prefill: str = ""  # the opening of the answer, for the model to go on from
     choices: tuple[str, ...] = ()  # the only texts that it may write, in place of a schema
     confidence: ConfidenceReader | None = None  # with one, it asks for log-probabilities
+    told_schema: Any = None  # for the prompt, where `schema` depends on the size of a pack
 
     def messages(self) -> list[dict[str, Any]]:
         """Return the chat messages: the rubric, the examples, the prompt and any prefill."""
@@ -99,6 +100,26 @@ class Request:
         opening = self.prompt[: self.opening]
         text = self.prompt[self.opening :]
         return replace(self, prompt=f"{opening}{mark or unique_mark()} {text}")
+
+    @property
+    def schema_note(self) -> str:
+        """The words that tell a model the schema. Some servers' JSON mode needs "json" in them."""
+        schema = json.dumps(self.told_schema or self.schema, ensure_ascii=False)
+        return (
+            "Answer with one JSON object alone, as raw json without a Markdown code fence. "
+            f"It must be valid under this JSON Schema:\n{schema}\n\n"
+        )
+
+    def with_schema_told(self) -> "Request":
+        """Return a copy that has its schema after the rubric, or else before the prompt."""
+        note = self.schema_note
+        if self.rubric:
+            return replace(self, schema=None, rubric=f"{self.rubric.rstrip()}\n\n{note}")
+        return replace(self, schema=None, prompt=note + self.prompt)
+
+    def with_rubric_in_prompt(self) -> "Request":
+        """Return a copy that has its rubric at the top of the user's message."""
+        return replace(self, rubric="", prompt=f"{self.rubric} {self.prompt}", opening=0)
 
     def fills_the_context(self, prompt_tokens: int) -> bool:
         """Return whether a prompt's token count leaves no room in the context for an answer."""

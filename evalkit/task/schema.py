@@ -1,6 +1,7 @@
 """The answer schema: check it, list its properties, and parse and validate answers."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +26,8 @@ _DIALECTS = {
     "draft-07": jsonschema_rs.Draft7Validator,
     "2019-09": jsonschema_rs.Draft201909Validator,
 }
+
+FENCED = re.compile(r"(?s)\s*+`{3,}+[ \t]*+\w*+(.*[^`])`{3,}+\s*+")
 
 _MAX_NESTING_DEPTH = 100  # of JSON: a property inside an object is two levels down
 
@@ -107,6 +110,12 @@ def parse_answer(text: str) -> Any:
         return _STRICT_DECODER.decode(text)
     except RecursionError:
         raise ValueError("nested too deeply") from None
+
+
+def unfenced(text: str) -> str:
+    """Return what is inside a Markdown code fence, if that is the whole text; or else the text."""
+    found = FENCED.fullmatch(text)
+    return found[1] if found else text
 
 
 def _nesting_depth(document: Any) -> int:

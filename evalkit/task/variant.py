@@ -1,5 +1,6 @@
 """A variant: a named task. Its shape turns items into requests, and responses into labels."""
 
+import copy
 import dataclasses
 import hashlib
 import json
@@ -24,7 +25,7 @@ from evalkit.task.answers import (
 from evalkit.task.confidence import why_no_confidence
 from evalkit.task.decode import DecodeVariant
 from evalkit.task.request import Request
-from evalkit.task.schema import Schema, parse_answer, properties_of
+from evalkit.task.schema import Schema, parse_answer, properties_of, unfenced
 from evalkit.task.shapes.bare import Letter, Prefilled
 from evalkit.task.shapes.config import OutputConstraint, ShapeCode, ShapeConfig, UnsupportedShape
 from evalkit.task.shapes.json import Default, Packed, label_only
@@ -100,6 +101,7 @@ class TaskVariant:
     prompts: dict[str, str]  # each item's user message by its id, in the panel's order
     examples: list[Example]
     form: OutputConstraint | None = None  # set once the variant is prepared for one backend
+    reads_fences: bool = False  # a job takes the JSON out of a code fence, and a race does not
 
     def __post_init__(self) -> None:
         _ = self.shape  # building it checks that the task can take it
@@ -293,7 +295,18 @@ class TaskVariant:
         """Parse a response into one result for each of its items."""
         if parsed := failure_or_refusal(answer):
             return [parsed] * len(answer.items)
-        return self.shape.read(answer)
+        return self.shape.read(self._unwrapped(answer))
+
+    def values(self, answer: Answer) -> Sequence[Any]:
+        """Return each item's answer, laid out as in the task's schema. Some item must be valid."""
+        return self.shape.values(self._unwrapped(answer))
+
+    def _unwrapped(self, answer: Answer) -> Answer:
+        """Return the answer without its code fence, if it has one and this variant reads those."""
+        if self.reads_fences and "```" in answer.text:
+            answer = copy.copy(answer)
+            answer.text = unfenced(answer.text)
+        return answer
 
     def rationale(self, valid: Answer) -> str | None:
         """Return a valid answer's rationale, or None if it has none.
@@ -313,7 +326,7 @@ class TaskVariant:
             return answer.error
         if outcome == "refused":
             return answer.refusal or "a content filter stopped it"
-        return self.shape.cause(answer, outcome)
+        return self.shape.cause(self._unwrapped(answer), outcome)
 
 
 Variant = TaskVariant | DecodeVariant

@@ -115,12 +115,12 @@ FILLERS = [(b"x%d" % n, 0.04) for n in range(20)]
 @pytest.mark.parametrize(
     ("token", "cause"),
     [
-        (Token(b"cash", 1.0, []), "speculative decoding"),
+        (Token(b"cash", 1.0, []), "have no alternatives"),
         (Token(b"cash", 1.0, [(b"cash", 1.0), (b"loan", 1.0)]), "more than 1"),
         (Token(b"cash", 0.0, [(b"cash", 0.0), (b"loan", 0.5)]), "no probability"),
         (Token(b"cash", 0.01, FILLERS), "not among the alternatives"),
         (Token(b"cash", 0.02, [(b"cash", 0.02), *FILLERS[:4]]), "not among the alternatives"),
-        (Token(b"loan", 0.5, [(b"loan", 0.5), (b"cash", 0.5)]), "no log-probabilities, as happens"),
+        (Token(b"loan", 0.5, [(b"loan", 0.5), (b"cash", 0.5)]), "have no log-probabilities"),
     ],
 )
 def test_it_is_absent_where_it_cannot_be_trusted(token, cause):

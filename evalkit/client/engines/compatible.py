@@ -28,6 +28,7 @@ class LlamaCpp(SelfHostedEngine):
     cache_control = "switch"
     repeat_field = "repeat_penalty"
     top_k_off = 0
+    drafts_lack_logprobs = True
     # It closes the connection after a stream without saying so, and evalkit never retries.
     keeps_alive = False
     gauge_names: ClassVar = {"llamacpp:requests_deferred": "waiting"}
@@ -36,16 +37,20 @@ class LlamaCpp(SelfHostedEngine):
         props = await probe.json("/props")
         if not number_at(props, "total_slots"):  # a router, which starts a server for each model
             props = await probe.json(f"/props{self._model_query}")
+            probe = probe.fresh()  # that may have loaded the model, whose size it lists only then
         listing = await self._model_entry(probe)
+        path = text_at(props, "model_path")
+        if path == "none":  # the router's own
+            path = None
         return Identity(
             engine=self.name,
             model=self.model,
             version=text_at(props, "build_info"),
-            source=public_model_name(text_at(props, "model_path")),
+            source=public_model_name(path),
             weight_format="gguf",
             quantization=text_at(props, "model_ftype"),
-            parameters=number_at(listing, "meta", "n_params"),
-            weight_bytes=number_at(listing, "meta", "size"),
+            parameters=number_at(listing, "meta", "n_params") or None,
+            weight_bytes=number_at(listing, "meta", "size") or None,
             slots=number_at(props, "total_slots"),
             context=number_at(props, "default_generation_settings", "n_ctx"),
         )

@@ -68,6 +68,8 @@ class Engine:
     reader: ClassVar[type[StreamReader]] = ChatStream  # parses a reply into its response
     cache_control: ClassVar[CacheControl] = "none"
     constraint: ClassVar[ConstraintKind] = "object"
+    json_mode: ClassVar[dict[str, Any]] = {"response_format": {"type": "json_object"}}
+    drafts_lack_logprobs: ClassVar[bool] = False  # under speculative decoding
     keeps_alive: ClassVar[bool] = True
     runs_elsewhere: ClassVar[bool] = False  # the model is remote even if the address is local
     no_models_hint: ClassVar[str] = ""  # advice for when the server lists no models

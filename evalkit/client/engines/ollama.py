@@ -158,6 +158,8 @@ class Ollama(Engine):
     reader = _OllamaStream
     cache_control: ClassVar[CacheControl] = "unload"
     constraint = "value"
+    json_mode: ClassVar = {"format": "json"}
+    drafts_lack_logprobs = True
     cap_fields = ("num_predict",)
     no_models_hint = (
         ": pull one, or set OLLAMA_MODELS to the folder that holds them (Ollama's Linux service "
@@ -242,7 +244,7 @@ class Ollama(Engine):
         if request.schema is not None:
             body["format"] = request.schema
         elif "response_format" in written:
-            body["format"] = "json"
+            body |= self.json_mode
         return body
 
     async def rendered_prompt(self, probe: Probe, request: Request) -> str | None:

@@ -91,6 +91,8 @@ class Packed:
         self.decoding: Decoding = msgspec.structs.replace(
             task, max_tokens=cap, context=max(task.context, needed)
         )
+        any_size = {"type": "object", "additionalProperties": self._item_schema}
+        self._told_schema = config.schema.subschema(any_size).document
         self._pack_reader = JsonReader(Schema({"type": "object"}), [], cap)
         self._labels_schema = config.schema.subschema(whole)
         self._item_reader = JsonReader(self._labels_schema, config.fields, cap)
@@ -120,6 +122,7 @@ class Packed:
                     opening=len(_FIRST_TAG) + opening,
                     earlier=earlier,
                     confidence=readers[len(ids)],
+                    told_schema=self._told_schema,
                 )
             )
         return requests

@@ -59,7 +59,8 @@ async def run_decode_preflight(
         dialect = await find_cap_field(requester, short)
         reply = await requester.with_dialect(dialect).ask(short.capped(PROBE_MAX_TOKENS))
         if is_rejected(reply):
-            dialect = await find_accepted_dialect(requester, short, dialect)
+            probe = short.capped(PROBE_MAX_TOKENS)
+            dialect = (await find_accepted_dialect(requester, [probe], dialect, server)).dialect
             reply = await requester.with_dialect(dialect).ask(short.capped(PROBE_MAX_TOKENS))
         requester = requester.with_dialect(dialect)
         problems += [*dropped_fields(dialect), *thinking_problems(short, [reply])]
@@ -108,7 +109,8 @@ async def _count_tokens(requester: Requester, variant: DecodeVariant, words: int
     reply = await requester.ask(variant.request("count", words).capped(PROBE_MAX_TOKENS))
     if reply.failure:
         raise Unusable(
-            f"it cannot answer a prompt of {words:,} words: {reply.error}{advice_on(reply, None)}"
+            f"it cannot answer a prompt of {words:,} words: {reply.error}"
+            f"{advice_on(reply, requester, None)}"
         )
     if not reply.prompt_tokens:
         raise Unusable("it reports no token counts, and decode has no other measure of length")

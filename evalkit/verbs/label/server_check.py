@@ -14,12 +14,13 @@ from evalkit.client.probe import Unusable
 from evalkit.client.stream import LOGPROB_FIELDS
 from evalkit.errors import InputError
 from evalkit.execution.sender import Requester, Sink
-from evalkit.servers.preflight import confidence_problem, run_preflight
+from evalkit.servers.preflight import dialect_for_confidence, run_preflight
 from evalkit.servers.session import ServerSession
 from evalkit.store.facts import Response
 from evalkit.store.journal import JobHeader
 from evalkit.store.manifest import BackendFacts, ExampleRequest, Identity, SetupFacts
 from evalkit.store.race import Condition
+from evalkit.task.shapes.config import UnsupportedShape
 from evalkit.task.variant import TaskVariant
 from evalkit.verbs.label.setup import JobSetup
 from evalkit.verbs.race.plan import Plan
@@ -78,6 +79,8 @@ class CheckedServer:
         decoding = request.decoding
         asked = [request.messages(), request.schema, request.choices, variant.answer_paths]
         asked += [decoding.temperature, decoding.seed, decoding.thinking]
+        if sent and sent.tells_schema:
+            asked.append(request.schema_note)
         settings = json.loads(msgspec.json.encode(_scope_settings(sent.body if sent else {})))
         digest = _digest([self.model_digest, purpose, asked, json.dumps(settings, sort_keys=True)])
         return int(digest[:15], 16)
@@ -140,6 +143,12 @@ async def check_server(
         known = before.backend
     facts, replies = await _request_facts(choice, session, known, say)
     session.learn(**facts.dialect._asdict())
+    if replies and identity.weight_format and not identity.parameters:
+        await server.require_unchanged()  # a router describes a model once a request has loaded it
+    for earlier in (began, choice.measured and choice.measured.identity):
+        if earlier:
+            server.remember(msgspec.structs.replace(earlier, version=identity.version))
+    facts = msgspec.structs.replace(facts, identity=server.described[-1])
     reply_model = (
         (before and before.reply_model) or reply_model or expected_model(identity.model, replies)
     )
@@ -148,7 +157,7 @@ async def check_server(
         upgrades = identity.changes_from(began)
         since = [f"the server has changed since the job began: {change}" for change in upgrades]
     place = address_digest(choice.plan, choice.condition.backend)
-    described = [getattr(identity, key) for key in _MODEL_KEYS]
+    described = [getattr(facts.identity, key) for key in _MODEL_KEYS]
     # Without a digest of its weights, a model's name counts only at one address.
     model_digest = _digest([described, reply_model, None if identity.digest else place])
     if before and before.model_digest:
@@ -165,7 +174,7 @@ async def check_server(
     return CheckedServer(
         condition=choice.condition,
         facts=facts,
-        variant=choice.variant.constrained(facts.setups[name].form),
+        variant=replace(choice.variant.constrained(facts.setups[name].form), reads_fences=True),
         reply_model=reply_model,
         model_digest=model_digest,
         unlike_the_run=_differences_from_run(choice.measured, facts, name),
@@ -218,7 +227,7 @@ async def _request_facts(
     choice: JobSetup, session: ServerSession, known: BackendFacts | None, say: Callable[[str], None]
 ) -> tuple[BackendFacts, list[Response]]:
     """Take the request's form from `known`, or else from a preflight, whose replies it returns."""
-    variant = choice.variant
+    variant = replace(choice.variant, reads_fences=True)
     load = choice.condition.load
     problems = []
     replies = list[Response]()
@@ -239,11 +248,15 @@ async def _request_facts(
     ):
         setup = known.setups[variant.name]
         dialect = known.dialect
+        if dialect.schema_fallback:
+            problems = [found for found in known.problems if found.code == "schema_not_enforced"]
         if variant.gives_confidence:  # which a restart with other flags can make fake
             async with checking() as requester:
                 asked = variant.constrained(setup.form)
-                if reason := await confidence_problem(requester.with_dialect(dialect), asked):
-                    raise Unusable(reason)
+                try:
+                    dialect = await dialect_for_confidence(requester, asked, dialect)
+                except UnsupportedShape as error:
+                    raise Unusable(str(error)) from None
     else:
         async with checking() as requester:
             learned = await run_preflight(requester, [variant], server, check=True)

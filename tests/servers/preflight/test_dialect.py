@@ -51,7 +51,6 @@ def test_the_caps_name_is_still_found_behind_a_rejected_field(harness):
         (["seed"], "temperature = 0.7", ['add "seed" to the backend\'s omit']),
         (["system"], "", ['rubric = ""']),
         (["stream", "system"], "", ["stream = false", 'rubric = ""']),
-        (["response_format"], "", ['omit = ["response_format"]']),
     ],
 )
 def test_a_field_that_matters_is_named_with_its_remedy(harness, fields, task, remedies):
