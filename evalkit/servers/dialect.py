@@ -106,7 +106,7 @@ async def find_cap_field(requester: Requester, request: Request) -> Dialect:
 def is_rejected(reply: Response) -> bool:
     """Return whether the server rejected a request or its row, as some do with HTTP 200 or 500."""
     status = reply.status or 0
-    is_about_the_request = 200 <= status <= 501 and status not in (401, 408, 429)
+    is_about_the_request = 200 <= status <= 501 and status not in (401, 402, 408, 429)
     return reply.failure == "server" and not reply.chunks and is_about_the_request
 
 
@@ -191,10 +191,19 @@ async def _strongest_form(
     refusal = await requester.with_dialect(enforced).ask(request)
     if not is_rejected(refusal):
         return enforced, ""
+    error = refusal.error
+    if not (await _without_streams(requester).with_dialect(enforced).ask(request)).failure:
+        error += "; with stream = false for the backend, it takes the schema"
     json_mode = accepted._replace(schema_fallback="json_object")
     if is_rejected(await requester.with_dialect(json_mode).ask(request)):
-        return accepted, refusal.error
-    return json_mode, refusal.error
+        return accepted, error
+    return json_mode, error
+
+
+def _without_streams(requester: Requester) -> Requester:
+    endpoint = requester.endpoint
+    engine = replace(endpoint.engine, streams=False)
+    return replace(requester, endpoint=replace(endpoint, engine=engine))
 
 
 def can_disable_reasoning(requester: Requester, request: Request) -> bool:
@@ -299,16 +308,15 @@ async def _send_with_changes(
     requester: Requester, request: Request, changes: Collection[str]
 ) -> list[Response]:
     """Send a request as it would be after these remedies, and in the weakest dialect."""
-    endpoint = requester.endpoint
     left_out = (*_harmless_fields(requester, request), *(set(changes) - {"stream", "max_tokens"}))
     base = Dialect(dropped=left_out, schema_fallback=_weakest_form(requester, request))
     if "stream" in changes:
-        endpoint = replace(endpoint, engine=replace(endpoint.engine, streams=False))
+        requester = _without_streams(requester)
     if "the system role" in changes:
         request = request.with_rubric_in_prompt()
     if "max_tokens" in changes:
-        request = request.capped(PROBE_MAX_TOKENS)
-    return (await _send_until_accepted(replace(requester, endpoint=endpoint), request, base))[1]
+        request = request.capped(_MIN_CAP_TOKENS)
+    return (await _send_until_accepted(requester, request, base))[1]
 
 
 async def _rejection_error(requester: Requester, request: Request, server: Server) -> Unusable:
@@ -361,11 +369,11 @@ def _remedies(requester: Requester, request: Request) -> dict[str, str]:
     if body.get("stream"):
         remedies["stream"] = "set stream = false for the backend"
     if request.decoding.max_tokens > _MIN_CAP_TOKENS:
-        remedies["max_tokens"] = "lower max_tokens"
+        remedies["max_tokens"] = f"lower max_tokens; it takes {_MIN_CAP_TOKENS}"
     if request.is_as_written and "response_format" in body:
         remedies["response_format"] = (
-            "your requests are sent as written, so label their texts with --labels or --panel, "
-            "which fall back to a form that it takes"
+            "your requests are sent as written, so take it out of them, have their messages ask "
+            'for JSON like {"label": "spam"}, and give --labels'
         )
     return remedies
 
@@ -419,8 +427,8 @@ def fallback_finding(accepted: Accepted) -> StoredFinding:
     if accepted.dialect.schema_fallback == "json_object":
         form = "in JSON mode, with the schema in the prompt"
     message = (
-        f"the schema is not enforced: the model is asked {form}, as the server refuses the schema "
-        f"({accepted.schema_error})"
+        f"the schema is not enforced, and the model is asked {form}. The server refuses the "
+        f"schema: {accepted.schema_error}"
     )
     return StoredFinding(code="schema_not_enforced", message=message)
 

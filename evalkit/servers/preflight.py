@@ -73,7 +73,7 @@ _ASSUMED_HIDDEN_REPLICAS = 4
 class TaskRefused(UnsupportedShape):
     """The server answers none of a variant's requests."""
 
-    def __init__(self, reply: Response, advice: str = "") -> None:
+    def __init__(self, reply: Response, advice: str) -> None:
         super().__init__(f"it cannot answer the task: {reply.error}{advice}")
         self.is_rejection = is_rejected(reply)
 
@@ -153,7 +153,7 @@ async def dialect_for_confidence(
             if is_rejected(plain := await ask(replace(request, confidence=None))):
                 if waiting:
                     continue
-                raise TaskRefused(plain)
+                raise TaskRefused(plain, "")
             if limited := await _find_logprob_limit(requester, request, dialect):
                 dialect = limited
                 reply = await requester.with_dialect(dialect).ask(request)
@@ -276,6 +276,9 @@ async def _check_backend(
                     requester, constrained, server, item, canaries[0], drops_rubric
                 )
         except UnsupportedShape as error:
+            if check and (control := await requester.ask(probe)).status in range(400, 429):
+                # So the variant is not to blame.
+                raise TaskRefused(control, advice_on(control, requester, server.unlisted)) from None
             if variant is variants[0]:
                 raise
             problems.append(

@@ -267,7 +267,7 @@ def _token_share(
     listed = token.alternatives
     counted, was_replaced = _with_own_entry(token)
     unlisted = 1 - sum(probability for _, probability in counted)
-    if listed and unlisted < -_MAX_ROUNDING_ERROR:
+    if len(labels) > 1 and unlisted < -_MAX_ROUNDING_ERROR:
         raise NoConfidence("the probabilities of a token's alternatives add up to more than 1")
     spaced = [label for label in labels if may_drop_spaces and label.startswith(before + b" ")]
     pattern = _lead_pattern(lead)

@@ -198,7 +198,7 @@ def test_the_remedy_for_a_refused_system_role_works_without_a_schema(harness, jo
     assert jobs.is_right()
 
 
-def test_a_users_own_request_is_never_rewritten(harness):
+def test_a_users_own_request_is_never_rewritten_and_its_remedy_works(harness):
     asked = {"type": "json_schema", "json_schema": {"name": "mine", "schema": SCHEMA}}
     lines = [
         {
@@ -219,6 +219,32 @@ def test_a_users_own_request_is_never_rewritten(harness):
     with pytest.raises(evalkit.EvalkitError, match=r"rejects response_format.*sent as written"):
         evalkit.label(batch, **settings)
     assert not any("JSON Schema" in str(call.body["messages"]) for call in server.calls)
+    for line in lines:
+        del line["body"]["response_format"]
+        line["body"]["messages"].insert(0, {"role": "system", "content": f"One of {LABELS}"})
+    batch.write_text("\n".join(map(json.dumps, lines)))
+    server.script = lambda call: call.answer('```json\n{"label": "neutral"}\n```')
+    rows = evalkit.label(batch, labels=LABELS, **settings).to_pandas()
+    assert list(rows["predicted_label"]) == ["neutral"] * 6
+
+
+def test_a_schema_that_is_refused_only_in_a_stream_has_that_remedy(harness, jobs):
+    async def script(call):
+        await taking(*[] if call.body["stream"] else ["json_schema"])(call)
+
+    (warning,) = jobs.label(harness.mock(script), 2).to_dict()["warnings"]
+    assert "with stream = false" in warning
+
+
+def test_credit_that_runs_out_in_the_preflight_costs_no_variant(harness):
+    async def script(call):
+        if any("<item key" in earlier.prompt for earlier in server.calls):
+            return call.refuse(400, NO_CREDIT)
+        return await answer_correctly(call)
+
+    server = harness.mock(script)
+    with pytest.raises(evalkit.EvalkitError, match="Top it up"):
+        harness.run(server, variants=["packed-3"], preflight=True)
 
 
 class JsonOnly(BaseHTTPRequestHandler):
