@@ -46,7 +46,10 @@ class MeasuredRequest(NamedTuple):
         items = [{field: f"Your {field} goes here" for field in item} for item in self.items]
         render = renderer(self.variant.task.template)
         prompts = {str(number): render(str(number), item) for number, item in enumerate(items)}
-        messages = self.variant.shape.requests(prompts, 0)[0].messages()
+        request = self.variant.shape.requests(prompts, 0)[0]
+        if self.sent.tells_schema:
+            request = request.with_schema_told()
+        messages = request.messages()
         sent = msgspec.structs.replace(self.sent, body=self.sent.body | {"messages": messages})
         return self._replace(sent=sent, items=items)
 

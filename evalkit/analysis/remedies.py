@@ -2,6 +2,8 @@
 
 import re
 
+from evalkit.task.answers import IN_A_FENCE
+
 DEFAULT_REMEDY = "Read the server's log, and try a lower concurrency."
 _RAISE_CONTEXT = "Raise the server's context length and --context, or shorten the longest items."
 _BY_OUTCOME = {
@@ -28,11 +30,17 @@ _BY_CAUSE = {
     r"^HTTP 4(?!08)": "The server refuses these rows, and answers others. If that is a content "
     "filter, have it relaxed, or send them to another backend.",
 }
+_FENCE_REMEDY = (
+    "Run `evalkit label` with --panel or --labels, which reads fenced JSON. A race needs a server "
+    "with structured output or JSON mode."
+)
 _PASSING_OUTCOMES = ("timeout", "connection_error", "incomplete_stream")
 
 
 def remedy_of(outcome: str, cause: str) -> str:
     """Return the remedy for a failed row, by the server's message or else by its outcome."""
+    if cause == IN_A_FENCE:
+        return _FENCE_REMEDY
     if outcome == "server_error":
         for pattern, remedy in _BY_CAUSE.items():
             if re.search(pattern, cause, re.IGNORECASE):

@@ -8,6 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from itertools import cycle, islice
 from typing import NamedTuple
 
@@ -90,6 +91,8 @@ def stop_error(diagnosis: Response, waited_s: float | None = None) -> Unusable:
     if is_refused(diagnosis):
         return Unusable(f"the server refuses the account or the model on every request ({cause})")
     how = "went away" if diagnosis.failure else "stopped giving valid answers"
+    if diagnosis.status == HTTPStatus.INTERNAL_SERVER_ERROR:  # its message may name the account
+        how = "began to answer every request with an error"
     if waited_s is not None:
         how += f", and was not back in {duration(waited_s)}"
     return Unreachable(f"the server {how} ({cause})")
