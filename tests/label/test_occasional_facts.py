@@ -70,3 +70,12 @@ def test_sglang_that_gives_no_settings_has_not_turned_them_off():
     given = Identity(engine="sglang", model="m", version="1", quantization="fp8")
     assert Identity(engine="sglang", model="m").differences_from(given) == []
     assert Identity(engine="sglang", model="m", version="1").differences_from(given)
+
+
+def test_a_race_remembers_a_fact_that_came_after_its_start(harness, label_jobs):
+    router = Router(harness)
+    router.size_at = lambda row: 135
+    run = harness.run(router, repeats=2)
+    router.size = 360
+    with pytest.raises(evalkit.InputError, match="parameters 135 → 360"):
+        label_jobs.label(router, use=run.path)

@@ -116,6 +116,8 @@ async def measure_pass(
             end = await _send_and_sample(context, server, workload, waves, sink, output)
         end.server_away = await session.had_outage(condition.load, Sink(output.add_response, say))
         await server.require_unchanged()
+        if known := session.facts.identity:
+            session.learn(identity=known.filled_from(server.described[-1]))
         is_from_cache = False
         if plan.panel and planned.timing != "none" and not times_copies:
             is_from_cache = is_item_reuse(reused_answers(waves[0], cached), len(waves[0]))

@@ -354,3 +354,10 @@ def test_spent_credit_is_quoted_whole_without_advice(harness, jobs, answers, for
     assert str(raised.value).endswith(NO_CREDIT)
     assert not re.search("rejects|confidence|omit", str(raised.value))
     assert len(server.calls) < 100
+
+
+def test_a_tune_of_private_rows_exports_the_schema_in_the_prompt(harness, jobs):
+    backends = {"a": harness.mock(taking("json_object")).backend}
+    settings = {"concurrency": 2, "output": harness.folder / "tune", "quiet": True}
+    evalkit.tune(rows=jobs.queue(80), text="text", labels=LABELS, backends=backends, **settings)
+    assert "JSON Schema" in evalkit.make_report(settings["output"]).render("python")
