@@ -265,6 +265,7 @@ class ChatStream(StreamReader):
         self._event = b""  # data that has not parsed yet: an event may span lines
         self._event_name = b""
         self._other_lines: list[bytes] = []  # a body that is not events at all
+        self._has_deltas = False  # with text of the answer
 
     def feed(self, data: bytes, at_s: float) -> None:
         """Read bytes, with a fast path for the usual case of whole, single-line events."""
@@ -342,9 +343,13 @@ class ChatStream(StreamReader):
             choice = chunk.choices[0]
             if delta := choice.delta:
                 self._read_delta(delta, at_s)
-            elif choice.message:
+            if delta and delta.content:
+                self._has_deltas = True
+            elif choice.message and (choice.finish_reason or not delta):
                 with suppress(msgspec.ValidationError):
-                    self._read_delta(msgspec.convert(choice.message, _Delta), at_s)
+                    self._read_message(msgspec.convert(choice.message, _Delta), at_s)
+                if self._has_deltas and self.logprobs:
+                    choice.logprobs = None  # they are repeated too
             if choice.logprobs:
                 self.logprobs.append(choice.logprobs)
             if choice.finish_reason:
@@ -366,6 +371,21 @@ class ChatStream(StreamReader):
             response.accepted_tokens = number_at(drafts, "spec_num_correct_drafts")
         if chunk.error or chunk.object == "error":
             self._fail_with_body(data)
+
+    def _read_message(self, message: _Delta, at_s: float | None) -> None:
+        """Record what a message adds. Some servers end a stream with one that repeats it all."""
+        if self._has_deltas:
+            whole = _join_parts(message.content, "text")
+            so_far = "".join(self._answer)
+            if whole.startswith(so_far):
+                self._add_text(whole.removeprefix(so_far), None, at_s)
+            return
+        if (message.reasoning or message.reasoning_content) == "".join(self._reasoning):
+            message.reasoning = None
+            message.reasoning_content = None
+        if message.refusal == self.response.refusal:
+            message.refusal = None
+        self._read_delta(message, at_s)
 
     def _read_delta(self, delta: _Delta, at_s: float | None) -> None:
         """Record the answer, reasoning and refusal text that a chunk adds."""
