@@ -43,12 +43,18 @@ class Endpoint:
     dropped: tuple[str, ...] = ()  # body fields that the server rejects
     schema_fallback: SchemaFallback | None = None
     max_top_logprobs: int | None = None
+    avoids_streams: bool = False
     reply_model: str | None = None  # the model name that replies must carry, if known
 
     @cached_property
     def streams(self) -> bool:
         """Whether answers are asked for as streams."""
-        return self.engine.streams and self.extra_body.get("stream") is not False
+        return self._writer.streams and self.extra_body.get("stream") is not False
+
+    @cached_property
+    def _writer(self) -> Engine:
+        """The engine that writes bodies. `engine` keeps the user's choice for another dialect."""
+        return replace(self.engine, streams=self.engine.streams and not self.avoids_streams)
 
     @property
     def transport(self) -> TransportName:
@@ -96,6 +102,7 @@ class Endpoint:
             dropped=dialect.dropped,
             schema_fallback=dialect.schema_fallback,
             max_top_logprobs=dialect.max_top_logprobs,
+            avoids_streams=dialect.avoids_streams,
         )
 
     def tells_schema(self, request: Request) -> bool:
@@ -105,11 +112,11 @@ class Endpoint:
     def body(self, request: Request) -> dict[str, Any]:
         """Return a request's JSON body, without a cache salt."""
         if self.tells_schema(request):
-            body = self.engine.body(request.with_schema_told())
+            body = self._writer.body(request.with_schema_told())
             if self.schema_fallback == "json_object":
                 body |= self.engine.json_mode
         else:
-            body = self.engine.body(request)
+            body = self._writer.body(request)
         if request.confidence and self.max_top_logprobs:
             body["top_logprobs"] = min(body["top_logprobs"], self.max_top_logprobs)
         for key in (*self.omit, *self.dropped):

@@ -1,9 +1,9 @@
 """Find by trial requests what a server accepts and enforces.
 
-That is its dialect (the name of its output cap, the fields that it rejects, and the strongest form
-of the schema that it takes), whether it thinks as asked, and which output constraints it enforces.
-A canary is a request whose constraint allows only one answer. `preflight.py` runs these checks in
-order.
+That is its dialect (the name of its output cap, the fields that it rejects, the strongest form
+of the schema that it takes, and whether it streams), whether it thinks as asked, and which output
+constraints it enforces. A canary is a request whose constraint allows only one answer.
+`preflight.py` runs these checks in order.
 """
 
 import re
@@ -64,6 +64,7 @@ class Accepted(NamedTuple):
     dialect: Dialect
     request: Request
     schema_error: str = ""  # with which it refused the schema, if the dialect falls back
+    stream_fault: str = ""  # why the dialect avoids streams, if it does
 
 
 def advice_on(reply: Response, requester: Requester, unlisted: str | None) -> str:
@@ -129,10 +130,15 @@ async def find_accepted_dialect(
     harmless = _harmless_fields(requester, request)
     # OpenAI's reasoning models take a temperature only with reasoning off.
     switches = dict.fromkeys([False, can_disable_reasoning(requester, request)])
-    for fallback, switch in product(
-        dict.fromkeys([None, _weakest_form(requester, request)]), switches
-    ):
-        base = Dialect(dropped=harmless, asks_for_no_reasoning=switch, schema_fallback=fallback)
+    forms = dict.fromkeys([None, _weakest_form(requester, request)])
+    deliveries = dict.fromkeys([False, _can_avoid_streams(requester, request)])
+    for fallback, is_whole, switch in product(forms, deliveries, switches):
+        base = Dialect(
+            dropped=harmless,
+            asks_for_no_reasoning=switch,
+            schema_fallback=fallback,
+            avoids_streams=is_whole,
+        )
         dialect, replies = await _send_until_accepted(requester, request, base)
         if not is_rejected(replies[-1]):
             break
@@ -141,6 +147,13 @@ async def find_accepted_dialect(
     if _failed_apart_from_cap(replies[-1]):
         return Accepted(usual, request)
     dialect, schema_error = await _strongest_form(requester, request, dialect)
+    stream_fault = ""
+    if dialect.avoids_streams:
+        streaming = dialect._replace(avoids_streams=False)
+        if error := await _error_in(streaming, requester, request):
+            stream_fault = f"it refuses to stream this request ({error})"
+        else:
+            dialect = streaming
     probe = request
     capped, reply = await _try_cap_fields(requester, request, dialect)
     if not _failed_apart_from_cap(reply):  # some servers refuse JSON that the cap has cut
@@ -150,7 +163,13 @@ async def find_accepted_dialect(
         fewer = dialect._replace(dropped=tuple(field for field in dialect.dropped if field != name))
         if not is_rejected(await requester.with_dialect(fewer).ask(probe)):
             dialect = fewer
-    return Accepted(dialect, request, schema_error)
+    return Accepted(dialect, request, schema_error, stream_fault)
+
+
+async def _error_in(dialect: Dialect, requester: Requester, request: Request) -> str:
+    """Return any error that a request gets in a dialect. One that failed in an outage gets none."""
+    reply = await requester.with_dialect(dialect).ask(request)
+    return reply.error if _failed_apart_from_cap(reply) else ""
 
 
 async def _answered_request(requester: Requester, requests: Sequence[Request]) -> Request:
@@ -191,19 +210,20 @@ async def _strongest_form(
     refusal = await requester.with_dialect(enforced).ask(request)
     if not is_rejected(refusal):
         return enforced, ""
-    error = refusal.error
-    if not (await _without_streams(requester).with_dialect(enforced).ask(request)).failure:
-        error += "; with stream = false for the backend, it takes the schema"
     json_mode = accepted._replace(schema_fallback="json_object")
-    if is_rejected(await requester.with_dialect(json_mode).ask(request)):
-        return accepted, error
-    return json_mode, error
+    if not is_rejected(await requester.with_dialect(json_mode).ask(request)):
+        return json_mode, refusal.error
+    whole = json_mode._replace(avoids_streams=True)
+    if _can_avoid_streams(requester, request) and not await _error_in(whole, requester, request):
+        return whole, refusal.error
+    return accepted, refusal.error
 
 
-def _without_streams(requester: Requester) -> Requester:
+def _can_avoid_streams(requester: Requester, request: Request) -> bool:
+    """Return whether evalkit is free to stop streaming. A race of token speed needs streams."""
     endpoint = requester.endpoint
-    engine = replace(endpoint.engine, streams=False)
-    return replace(requester, endpoint=replace(endpoint, engine=engine))
+    is_for_labels = request.schema is not None or request.is_as_written
+    return is_for_labels and endpoint.engine.streams and "stream" not in endpoint.extra_body
 
 
 def can_disable_reasoning(requester: Requester, request: Request) -> bool:
@@ -309,9 +329,11 @@ async def _send_with_changes(
 ) -> list[Response]:
     """Send a request as it would be after these remedies, and in the weakest dialect."""
     left_out = (*_harmless_fields(requester, request), *(set(changes) - {"stream", "max_tokens"}))
-    base = Dialect(dropped=left_out, schema_fallback=_weakest_form(requester, request))
-    if "stream" in changes:
-        requester = _without_streams(requester)
+    base = Dialect(
+        dropped=left_out,
+        schema_fallback=_weakest_form(requester, request),
+        avoids_streams="stream" in changes,
+    )
     if "the system role" in changes:
         request = request.with_rubric_in_prompt()
     if "max_tokens" in changes:
@@ -419,6 +441,16 @@ async def _ask_and_mask(requester: Requester, request: Request, replica: int) ->
     """Send a request, and mask the item's text in the answer, which a finding may quote."""
     reply = await requester.ask(request, replica)
     return msgspec.structs.replace(reply, text=request.masked_in(reply.text))
+
+
+def adaptation_findings(accepted: Accepted) -> Iterator[StoredFinding]:
+    """Yield a finding for each change that lets a server take the task, apart from the schema."""
+    if accepted.stream_fault:
+        message = (
+            "requests go without streaming, so there is no time to a first token: "
+            f"{accepted.stream_fault}"
+        )
+        yield StoredFinding(code="field_dropped", message=message)
 
 
 def fallback_finding(accepted: Accepted) -> StoredFinding:

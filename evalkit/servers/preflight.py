@@ -20,6 +20,7 @@ from evalkit.execution.sender import Requester
 from evalkit.servers.dialect import (
     Accepted,
     PreflightResult,
+    adaptation_findings,
     advice_on,
     can_disable_reasoning,
     constrain_variant,
@@ -252,7 +253,8 @@ async def _check_backend(
         dialect = await _find_cache_marker(requester, probe, accepted.dialect, canaries[0])
         requester = requester.with_dialect(dialect)
         problems += await _dropped_rubric_problems(requester, probe, canaries[0])
-        problems += [*dropped_fields(dialect), *thinking_problems(probe, canaries)]
+        problems += [*dropped_fields(dialect), *adaptation_findings(accepted)]
+        problems += thinking_problems(probe, canaries)
         if dialect.schema_fallback:
             problems.append(fallback_finding(accepted))
         else:
@@ -320,7 +322,8 @@ async def _find_dialect(
             canaries = await send_schema_canaries(
                 requester.with_dialect(found.dialect), found.request
             )
-    dialect, request, _ = accepted
+    dialect = accepted.dialect
+    request = accepted.request
     thinks = any(reply.thought or reply.failure == "size" for reply in canaries)
     if thinks and not dialect.asks_for_no_reasoning and can_disable_reasoning(requester, request):
         switched = dialect._replace(asks_for_no_reasoning=True)

@@ -226,6 +226,7 @@ class Dialect(NamedTuple):
     cache_marker: CacheMarker | None = None
     schema_fallback: SchemaFallback | None = None
     max_top_logprobs: int | None = None
+    avoids_streams: bool = False
 
 
 class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
@@ -240,6 +241,7 @@ class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
     cache_marker: CacheMarker | None = None  # that gets its rubric cached
     schema_fallback: SchemaFallback | None = None  # where it refuses the schema
     max_top_logprobs: int | None = None  # where it refuses the usual number
+    avoids_streams: bool = False  # as it refuses or garbles them
     ready: bool = False  # checked, with its conditions listed
     setups: dict[str, SetupFacts] = {}  # by variant; one that it cannot take is left out
     startups_s: list[float] = []

@@ -248,8 +248,11 @@ async def _request_facts(
     ):
         setup = known.setups[variant.name]
         dialect = known.dialect
-        if dialect.schema_fallback:
-            problems = [found for found in known.problems if found.code == "schema_not_enforced"]
+        still_holds = {
+            "schema_not_enforced": bool(dialect.schema_fallback),
+            "field_dropped": dialect.avoids_streams,
+        }
+        problems = [found for found in known.problems if still_holds.get(found.code)]
         if variant.gives_confidence:  # which a restart with other flags can make fake
             async with checking() as requester:
                 asked = variant.constrained(setup.form)

@@ -50,7 +50,7 @@ def test_the_caps_name_is_still_found_behind_a_rejected_field(harness):
         (["temperature"], "", ['add "temperature" to the backend\'s omit']),
         (["seed"], "temperature = 0.7", ['add "seed" to the backend\'s omit']),
         (["system"], "", ['rubric = ""']),
-        (["stream", "system"], "", ["stream = false", 'rubric = ""']),
+        (["stream", "temperature"], "", ["stream = false", 'add "temperature"']),
     ],
 )
 def test_a_field_that_matters_is_named_with_its_remedy(harness, fields, task, remedies):

@@ -228,14 +228,6 @@ def test_a_users_own_request_is_never_rewritten_and_its_remedy_works(harness):
     assert list(rows["predicted_label"]) == ["neutral"] * 6
 
 
-def test_a_schema_that_is_refused_only_in_a_stream_has_that_remedy(harness, jobs):
-    async def script(call):
-        await taking(*[] if call.body["stream"] else ["json_schema"])(call)
-
-    (warning,) = jobs.label(harness.mock(script), 2).to_dict()["warnings"]
-    assert "with stream = false" in warning
-
-
 def test_credit_that_runs_out_in_the_preflight_costs_no_variant(harness):
     async def script(call):
         if any("<item key" in earlier.prompt for earlier in server.calls):
