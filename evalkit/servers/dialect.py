@@ -23,7 +23,7 @@ from evalkit.store.facts import Response
 from evalkit.store.manifest import Dialect, SchemaFallback, SetupFacts, StoredFinding
 from evalkit.task.answers import failure_or_refusal
 from evalkit.task.request import PROBE_MAX_TOKENS, Request, unique_mark
-from evalkit.task.schema import parse_answer
+from evalkit.task.schema import parse_answer, unfenced
 from evalkit.task.shapes.bare import opening_in
 from evalkit.task.shapes.config import OutputConstraint, UnsupportedShape, as_json, closed_object
 from evalkit.task.variant import TaskVariant
@@ -431,10 +431,59 @@ async def send_schema_canaries(requester: Requester, request: Request) -> list[R
 
     A server that takes no schema gets the request as it is.
     """
-    forcing = _with_min_cap(request)
-    if not requester.endpoint.schema_fallback:
-        forcing = replace(forcing, schema=closed_object({_CANARY_KEY: _CANARY_SCHEMA}))
+    forcing = _schema_canary(requester, request)
     return [await _ask_and_mask(requester, forcing, replica) for replica in requester.replicas]
+
+
+def _schema_canary(requester: Requester, request: Request) -> Request:
+    forcing = _with_min_cap(request)
+    if requester.endpoint.schema_fallback:
+        return forcing
+    return replace(forcing, schema=closed_object({_CANARY_KEY: _CANARY_SCHEMA}))
+
+
+async def avoid_garbled_streams(
+    requester: Requester, accepted: Accepted, canaries: list[Response]
+) -> Accepted:
+    """Stop streaming if only whole replies can be read, as when each delta repeats the last.
+
+    Both ways are tried again, since a model that nothing constrains may break its JSON by chance.
+    """
+    streaming = requester.with_dialect(accepted.dialect)
+    if not (streaming.endpoint.streams and _can_avoid_streams(requester, accepted.request)):
+        return accepted
+    dialect = accepted.dialect._replace(avoids_streams=True)
+    whole = requester.with_dialect(dialect)
+    for canary in canaries:
+        request = _schema_canary(streaming, accepted.request)
+        sample = canary
+        if canary.chunks == 1 and _is_json(canary):  # too short to show how deltas join
+            request = accepted.request
+            sample = await streaming.ask(request, canary.replica)
+        if (
+            _is_garbled(sample)
+            and _is_json(await whole.ask(request, canary.replica))
+            and _is_garbled(await streaming.ask(request, canary.replica))
+            and _is_json(await whole.ask(request, canary.replica))
+        ):
+            fault = sample.error or "its streamed text is not JSON, although its whole replies are"
+            return accepted._replace(dialect=dialect, stream_fault=fault)
+    return accepted
+
+
+def _is_garbled(reply: Response) -> bool:
+    """Return whether a stream was cut, or ended normally with text that is not JSON."""
+    if failure_or_refusal(reply):
+        return reply.failure == "cut"
+    return reply.finish_reason != "length" and not _is_json(reply)
+
+
+def _is_json(reply: Response) -> bool:
+    try:
+        parse_answer(unfenced(reply.text))
+    except ValueError:
+        return False
+    return not reply.failure
 
 
 async def _ask_and_mask(requester: Requester, request: Request, replica: int) -> Response:

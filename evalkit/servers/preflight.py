@@ -22,6 +22,7 @@ from evalkit.servers.dialect import (
     PreflightResult,
     adaptation_findings,
     advice_on,
+    avoid_garbled_streams,
     can_disable_reasoning,
     constrain_variant,
     dropped_fields,
@@ -322,6 +323,12 @@ async def _find_dialect(
             canaries = await send_schema_canaries(
                 requester.with_dialect(found.dialect), found.request
             )
+    readable = await avoid_garbled_streams(requester, accepted, canaries)
+    if readable != accepted:
+        accepted = readable
+        canaries = await send_schema_canaries(
+            requester.with_dialect(readable.dialect), readable.request
+        )
     dialect = accepted.dialect
     request = accepted.request
     thinks = any(reply.thought or reply.failure == "size" for reply in canaries)
