@@ -23,7 +23,7 @@ from evalkit.store.facts import Response
 from evalkit.store.manifest import Dialect, SchemaFallback, SetupFacts, StoredFinding
 from evalkit.task.answers import failure_or_refusal
 from evalkit.task.request import PROBE_MAX_TOKENS, Request, unique_mark
-from evalkit.task.schema import parse_answer, unfenced
+from evalkit.task.schema import after_thinking, parse_answer, unfenced
 from evalkit.task.shapes.bare import opening_in
 from evalkit.task.shapes.config import OutputConstraint, UnsupportedShape, as_json, closed_object
 from evalkit.task.variant import TaskVariant
@@ -408,10 +408,16 @@ def thinking_problems(request: Request, replies: list[Response]) -> Iterator[Sto
         yield StoredFinding(code="answer_in_reasoning", message=message)
     elif not request.decoding.thinking and any(reply.thought for reply in answers):
         message = "the model thought before answering, although the task does not ask for that"
+        if all(_has_only_empty_thinking(reply) for reply in answers if reply.thought):
+            message = "its answers open with an empty <think> block"
         yield StoredFinding(code="thinking_on", message=message)
     elif request.decoding.thinking and answers and not any(reply.thought for reply in answers):
         message = "the model answered at once, although thinking is meant to be on"
         yield StoredFinding(code="thinking_off", message=message)
+
+
+def _has_only_empty_thinking(reply: Response) -> bool:
+    return not reply.reasoning.strip() and bool(re.match(r"\s*<think>\s*</think>", reply.text))
 
 
 def empty_answer_problems(replies: list[Response]) -> Iterator[StoredFinding]:
@@ -537,7 +543,7 @@ def _ignored_schema(reply: Response) -> bool:
     if reply.finish_reason == "length":
         return _CANARY_KEY not in reply.text and not reply.thought and len(reply.text.strip()) > 4
     try:
-        return bool(parse_answer(reply.text) != {_CANARY_KEY: _CANARY_VALUE})
+        return bool(parse_answer(after_thinking(reply.text)) != {_CANARY_KEY: _CANARY_VALUE})
     except ValueError:
         return True
 

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache, reduce
 from json import JSONDecodeError
 from typing import Any, NamedTuple, Protocol
 
-from evalkit.task.schema import Property, Schema, parse_answer, properties_of
+from evalkit.task.schema import Property, Schema, after_thinking, parse_answer, properties_of
 
 _MAX_BRANCH_DEPTH = 8  # of anyOf, oneOf and allOf, which may refer to themselves
 
@@ -41,6 +41,7 @@ _MIN_RUNAWAY_WHITESPACE_CHARS = 32
 WAS_THINKING = "the model was thinking instead of answering"
 HIT_THE_CAP = "it hit the output cap"
 HAS_NO_TEXT = "it has no text"
+AFTER_THINKING = "its text opens with a thinking block, such as <think>…</think>"
 IN_A_FENCE = "its JSON is inside a Markdown code fence (```)"
 
 
@@ -287,6 +288,8 @@ class JsonReader:
         """Say in a few words why an answer is not valid."""
         if outcome == "schema_violation":
             return self._schema.violation(parse_answer(answer.text))
+        if outcome == "invalid_json" and after_thinking(answer.text) != answer.text:
+            return AFTER_THINKING
         if answer.thought:
             return WAS_THINKING
         if outcome == "truncated":

@@ -28,6 +28,11 @@ _DIALECTS = {
 }
 
 FENCED = re.compile(r"(?s)\s*+`{3,}+[ \t]*+\w*+(.*[^`])`{3,}+\s*+")
+# Thinking that some text follows. A chat template may have written the opening tag itself.
+_THINKING = re.compile(
+    r"(?s)\s*+(?:<(think|thinking|thought|reasoning)>.*?</\1>|\[THINK\].*?\[/THINK\]"
+    r'|(?![{\["`]).*?</think>)\s*+(?=\S)'
+)
 
 _MAX_NESTING_DEPTH = 100  # of JSON: a property inside an object is two levels down
 
@@ -112,8 +117,15 @@ def parse_answer(text: str) -> Any:
         raise ValueError("nested too deeply") from None
 
 
+def after_thinking(text: str) -> str:
+    """Return what follows a leading block such as `<think>…</think>`, or else the text."""
+    found = _THINKING.match(text)
+    return text[found.end() :] if found else text
+
+
 def unfenced(text: str) -> str:
-    """Return what is inside a Markdown code fence, if that is the whole text; or else the text."""
+    """Return an answer without any leading thinking, or a Markdown code fence around the rest."""
+    text = after_thinking(text)
     found = FENCED.fullmatch(text)
     return found[1] if found else text
 

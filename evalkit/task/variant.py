@@ -101,7 +101,7 @@ class TaskVariant:
     prompts: dict[str, str]  # each item's user message by its id, in the panel's order
     examples: list[Example]
     form: OutputConstraint | None = None  # set once the variant is prepared for one backend
-    reads_fences: bool = False  # a job takes the JSON out of a code fence, and a race does not
+    reads_fences: bool = False  # a job reads JSON in a fence or after thinking; a race does not
 
     def __post_init__(self) -> None:
         _ = self.shape  # building it checks that the task can take it
@@ -302,10 +302,10 @@ class TaskVariant:
         return self.shape.values(self._unwrapped(answer))
 
     def _unwrapped(self, answer: Answer) -> Answer:
-        """Return the answer without its code fence, if it has one and this variant reads those."""
-        if self.reads_fences and "```" in answer.text:
+        """Return the answer without its thinking and code fence, if this variant reads those."""
+        if self.reads_fences and (text := unfenced(answer.text)) != answer.text:
             answer = copy.copy(answer)
-            answer.text = unfenced(answer.text)
+            answer.text = text
         return answer
 
     def rationale(self, valid: Answer) -> str | None:
