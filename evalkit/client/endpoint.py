@@ -44,6 +44,7 @@ class Endpoint:
     schema_fallback: SchemaFallback | None = None
     max_top_logprobs: int | None = None
     avoids_streams: bool = False
+    moves_rubric: bool = False
     reply_model: str | None = None  # the model name that replies must carry, if known
 
     @cached_property
@@ -103,20 +104,27 @@ class Endpoint:
             schema_fallback=dialect.schema_fallback,
             max_top_logprobs=dialect.max_top_logprobs,
             avoids_streams=dialect.avoids_streams,
+            moves_rubric=dialect.moves_rubric,
         )
 
     def tells_schema(self, request: Request) -> bool:
         """Return whether a request's schema goes into its messages. A user's own never does."""
         return bool(self.schema_fallback and request.schema) and not request.is_as_written
 
+    def _moves_rubric_of(self, request: Request) -> bool:
+        """Return whether a request's rubric goes into the user's message. A user's own stays."""
+        return self.moves_rubric and bool(request.rubric) and not request.is_as_written
+
     def body(self, request: Request) -> dict[str, Any]:
         """Return a request's JSON body, without a cache salt."""
-        if self.tells_schema(request):
-            body = self._writer.body(request.with_schema_told())
-            if self.schema_fallback == "json_object":
-                body |= self.engine.json_mode
-        else:
-            body = self._writer.body(request)
+        tells_schema = self.tells_schema(request)
+        if tells_schema:
+            request = request.with_schema_told()
+        if self._moves_rubric_of(request):
+            request = request.with_rubric_in_prompt()
+        body = self._writer.body(request)
+        if tells_schema and self.schema_fallback == "json_object":
+            body |= self.engine.json_mode
         if request.confidence and self.max_top_logprobs:
             body["top_logprobs"] = min(body["top_logprobs"], self.max_top_logprobs)
         for key in (*self.omit, *self.dropped):
@@ -139,5 +147,9 @@ class Endpoint:
         extra = {key: body[key] for key in self.extra_body}
         url, extra = without_query_values(scrub([str(self.urls[0]), extra]))
         return ExampleRequest(
-            api=self.engine.api, url=url, body=body | extra, tells_schema=self.tells_schema(request)
+            api=self.engine.api,
+            url=url,
+            body=body | extra,
+            tells_schema=self.tells_schema(request),
+            moves_rubric=self._moves_rubric_of(request),
         )

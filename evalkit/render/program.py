@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from dataclasses import replace
 from importlib.resources import files
 from pprint import pformat
 from typing import Any
@@ -96,8 +97,8 @@ def program(measured: MeasuredRequest) -> str:
     content = messages[item_at]["content"]
     if isinstance(content, list):
         content = [*content[:-1], content[-1] | {"text": _Expression(code.message)}]
-    elif request.tells_schema and not variant.first_request.rubric:
-        content = _Expression(f"{variant.first_request.schema_note!r} + {code.message}")
+    elif top := request.adapted(replace(variant.first_request, prompt="")).prompt:
+        content = _Expression(f"{top!r} + {code.message}")
     else:
         content = _Expression(code.message)
     item_message = messages[item_at] | {"content": content}

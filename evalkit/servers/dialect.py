@@ -65,6 +65,7 @@ class Accepted(NamedTuple):
     request: Request
     schema_error: str = ""  # with which it refused the schema, if the dialect falls back
     stream_fault: str = ""  # why the dialect avoids streams, if it does
+    system_error: str = ""  # with which it refused the system role, if the dialect moves the rubric
 
 
 def advice_on(reply: Response, requester: Requester, unlisted: str | None) -> str:
@@ -132,12 +133,14 @@ async def find_accepted_dialect(
     switches = dict.fromkeys([False, can_disable_reasoning(requester, request)])
     forms = dict.fromkeys([None, _weakest_form(requester, request)])
     deliveries = dict.fromkeys([False, _can_avoid_streams(requester, request)])
-    for fallback, is_whole, switch in product(forms, deliveries, switches):
+    moves = dict.fromkeys([False, _can_move_rubric(request)])
+    for fallback, is_moved, is_whole, switch in product(forms, moves, deliveries, switches):
         base = Dialect(
             dropped=harmless,
             asks_for_no_reasoning=switch,
             schema_fallback=fallback,
             avoids_streams=is_whole,
+            moves_rubric=is_moved,
         )
         dialect, replies = await _send_until_accepted(requester, request, base)
         if not is_rejected(replies[-1]):
@@ -154,6 +157,10 @@ async def find_accepted_dialect(
             stream_fault = f"it refuses to stream this request ({error})"
         else:
             dialect = streaming
+    system_error = ""
+    if dialect.moves_rubric:
+        system_error = await _error_in(dialect._replace(moves_rubric=False), requester, request)
+        dialect = dialect._replace(moves_rubric=bool(system_error))
     probe = request
     capped, reply = await _try_cap_fields(requester, request, dialect)
     if not _failed_apart_from_cap(reply):  # some servers refuse JSON that the cap has cut
@@ -163,7 +170,7 @@ async def find_accepted_dialect(
         fewer = dialect._replace(dropped=tuple(field for field in dialect.dropped if field != name))
         if not is_rejected(await requester.with_dialect(fewer).ask(probe)):
             dialect = fewer
-    return Accepted(dialect, request, schema_error, stream_fault)
+    return Accepted(dialect, request, schema_error, stream_fault, system_error)
 
 
 async def _error_in(dialect: Dialect, requester: Requester, request: Request) -> str:
@@ -217,6 +224,11 @@ async def _strongest_form(
     if _can_avoid_streams(requester, request) and not await _error_in(whole, requester, request):
         return whole, refusal.error
     return accepted, refusal.error
+
+
+def _can_move_rubric(request: Request) -> bool:
+    """Return whether a request has a system message that evalkit wrote."""
+    return bool(request.rubric) and not request.is_as_written
 
 
 def _can_avoid_streams(requester: Requester, request: Request) -> bool:
@@ -333,6 +345,7 @@ async def _send_with_changes(
         dropped=left_out,
         schema_fallback=_weakest_form(requester, request),
         avoids_streams="stream" in changes,
+        moves_rubric=_can_move_rubric(request),
     )
     if "the system role" in changes:
         request = request.with_rubric_in_prompt()
@@ -384,8 +397,6 @@ def _remedies(requester: Requester, request: Request) -> dict[str, str]:
         for name in ("temperature", "seed", "reasoning_effort", "chat_template_kwargs")
         if name in body and name not in _harmless_fields(requester, request)
     }
-    if request.rubric:
-        remedies["the system role"] = 'move the rubric to the top of the template, with rubric = ""'
     if request.rubric and request.is_as_written:
         remedies["the system role"] = "move your requests' system message into the user's"
     if body.get("stream"):
@@ -504,6 +515,12 @@ def adaptation_findings(accepted: Accepted) -> Iterator[StoredFinding]:
         message = (
             "requests go without streaming, so there is no time to a first token: "
             f"{accepted.stream_fault}"
+        )
+        yield StoredFinding(code="field_dropped", message=message)
+    if accepted.system_error:
+        message = (
+            "the rubric goes at the top of the user's message, since the server refuses the "
+            f"system role: {accepted.system_error}"
         )
         yield StoredFinding(code="field_dropped", message=message)
 

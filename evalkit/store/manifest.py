@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from evalkit.store.race import Condition, Load, Race, Setting
+from evalkit.task.request import Request
 from evalkit.task.shapes.config import OutputConstraint
 from evalkit.task.variant import TaskVariant, Variant
 
@@ -161,6 +162,15 @@ class ExampleRequest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     url: str
     body: dict[str, Any]
     tells_schema: bool = False  # in its messages, since the server refuses to enforce it
+    moves_rubric: bool = False  # into the user's message, since it refuses the system role
+
+    def adapted(self, request: Request) -> Request:
+        """Return a request with its schema and rubric where this one has them."""
+        if self.tells_schema:
+            request = request.with_schema_told()
+        if self.moves_rubric:
+            request = request.with_rubric_in_prompt()
+        return request
 
 
 class SearchStep(msgspec.Struct, frozen=True, kw_only=True):
@@ -227,6 +237,7 @@ class Dialect(NamedTuple):
     schema_fallback: SchemaFallback | None = None
     max_top_logprobs: int | None = None
     avoids_streams: bool = False
+    moves_rubric: bool = False
 
 
 class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
@@ -242,6 +253,7 @@ class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
     schema_fallback: SchemaFallback | None = None  # where it refuses the schema
     max_top_logprobs: int | None = None  # where it refuses the usual number
     avoids_streams: bool = False  # as it refuses or garbles them
+    moves_rubric: bool = False  # into the user's message, as it refuses the system role
     ready: bool = False  # checked, with its conditions listed
     setups: dict[str, SetupFacts] = {}  # by variant; one that it cannot take is left out
     startups_s: list[float] = []

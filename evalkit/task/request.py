@@ -118,8 +118,14 @@ class Request:
         return replace(self, schema=None, prompt=note + self.prompt)
 
     def with_rubric_in_prompt(self) -> "Request":
-        """Return a copy that has its rubric at the top of the user's message."""
-        return replace(self, rubric="", prompt=f"{self.rubric} {self.prompt}", opening=0)
+        """Return a copy that has its rubric at the top of the user's first message."""
+        if not self.rubric:
+            return self
+        top = f"{self.rubric.rstrip()}\n\n"
+        if self.earlier:
+            (question, answer), *others = self.earlier
+            return replace(self, rubric="", earlier=((top + question, answer), *others))
+        return replace(self, rubric="", prompt=top + self.prompt, opening=0)
 
     def fills_the_context(self, prompt_tokens: int) -> bool:
         """Return whether a prompt's token count leaves no room in the context for an answer."""

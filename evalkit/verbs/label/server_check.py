@@ -81,6 +81,8 @@ class CheckedServer:
         asked += [decoding.temperature, decoding.seed, decoding.thinking]
         if sent and sent.tells_schema:
             asked.append(request.schema_note)
+        if sent and sent.moves_rubric:
+            asked.append("rubric in the user's message")
         settings = json.loads(msgspec.json.encode(_scope_settings(sent.body if sent else {})))
         digest = _digest([self.model_digest, purpose, asked, json.dumps(settings, sort_keys=True)])
         return int(digest[:15], 16)
@@ -250,7 +252,7 @@ async def _request_facts(
         dialect = known.dialect
         still_holds = {
             "schema_not_enforced": bool(dialect.schema_fallback),
-            "field_dropped": dialect.avoids_streams,
+            "field_dropped": dialect.avoids_streams or dialect.moves_rubric,
         }
         problems = [found for found in known.problems if still_holds.get(found.code)]
         if variant.gives_confidence:  # which a restart with other flags can make fake

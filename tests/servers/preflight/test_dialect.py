@@ -49,7 +49,6 @@ def test_the_caps_name_is_still_found_behind_a_rejected_field(harness):
     [
         (["temperature"], "", ['add "temperature" to the backend\'s omit']),
         (["seed"], "temperature = 0.7", ['add "seed" to the backend\'s omit']),
-        (["system"], "", ['rubric = ""']),
         (["stream", "temperature"], "", ["stream = false", 'add "temperature"']),
     ],
 )

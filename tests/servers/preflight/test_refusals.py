@@ -185,19 +185,6 @@ def without_a_rubric(panel):
     return panel
 
 
-def test_the_remedy_for_a_refused_system_role_works_without_a_schema(harness, jobs):
-    async def script(call):
-        if call.body["messages"][0]["role"] == "system":
-            return call.refuse(400, "Developer instruction is not enabled")
-        return await taking()(call)
-
-    server = harness.mock(script)
-    with pytest.raises(evalkit.EvalkitError, match=r"rejects the system role \(.*Developer"):
-        jobs.label(server)
-    jobs.label(server, panel=without_a_rubric(harness.panel()))
-    assert jobs.is_right()
-
-
 def test_a_users_own_request_is_never_rewritten_and_its_remedy_works(harness):
     asked = {"type": "json_schema", "json_schema": {"name": "mine", "schema": SCHEMA}}
     lines = [
