@@ -127,13 +127,19 @@ async def find_accepted_dialect(
     Falls back to `usual` if the trial fails for another reason. Raises Unusable if the server needs
     a change that could alter answers, or refuses every request.
     """
-    request = await _answered_request(requester, requests)
+    answered = await _answered_request(requester, requests)
+    request = answered or requests[0]
     harmless = _harmless_fields(requester, request)
     # OpenAI's reasoning models take a temperature only with reasoning off.
     switches = dict.fromkeys([False, can_disable_reasoning(requester, request)])
     forms = dict.fromkeys([None, _weakest_form(requester, request)])
-    deliveries = dict.fromkeys([False, _can_avoid_streams(requester, request)])
-    moves = dict.fromkeys([False, _can_move_rubric(request)])
+    deliveries = [False]
+    moves = [False]
+    if answered:  # or else both have failed already, as parts of the barest form
+        if _can_avoid_streams(requester, request):
+            deliveries.append(True)
+        if _can_move_rubric(request):
+            moves.append(True)
     for fallback, is_moved, is_whole, switch in product(forms, moves, deliveries, switches):
         base = Dialect(
             dropped=harmless,
@@ -179,8 +185,8 @@ async def _error_in(dialect: Dialect, requester: Requester, request: Request) ->
     return reply.error if _failed_apart_from_cap(reply) else ""
 
 
-async def _answered_request(requester: Requester, requests: Sequence[Request]) -> Request:
-    """Return the first request that is accepted, or else one whose row is, in the barest form."""
+async def _answered_request(requester: Requester, requests: Sequence[Request]) -> Request | None:
+    """Return the first request that is accepted, or else any whose row is, in the barest form."""
     answered = []
     for request in requests:
         base = Dialect(dropped=_harmless_fields(requester, request))
@@ -192,7 +198,7 @@ async def _answered_request(requester: Requester, requests: Sequence[Request]) -
             answered.append(request)
         if len(answered) == _DECISIVE_ROWS:
             break
-    return [*answered, *requests][0]
+    return next(iter(answered), None)
 
 
 def _weakest_form(requester: Requester, request: Request) -> SchemaFallback | None:

@@ -18,7 +18,7 @@ from evalkit.task.task import (
     tokens_needed,
     was_cut_to_fit,
 )
-from evalkit.task.written import text_of, written_messages
+from evalkit.task.written import text_of, written_body, written_messages
 
 Phase = Literal["fresh", "cached"]
 _NUMBER_OR_ADDRESS = re.compile(r"(?<![\w@.+/-])(?=[\w.+/-]{0,64}[\d@])[\w@.+/-]{5,}\w")
@@ -122,10 +122,17 @@ class Request:
         if not self.rubric:
             return self
         top = f"{self.rubric.rstrip()}\n\n"
+        moved = replace(self, rubric="")
+        if body := written_body(self.decoding):  # only in a trial: it has a system message too
+            kept = [
+                one for one in body["messages"] if one.get("role") not in ("system", "developer")
+            ]
+            written = json.dumps(body | {"messages": kept})
+            moved = replace(moved, decoding=msgspec.structs.replace(self.decoding, request=written))
         if self.earlier:
             (question, answer), *others = self.earlier
-            return replace(self, rubric="", earlier=((top + question, answer), *others))
-        return replace(self, rubric="", prompt=top + self.prompt, opening=0)
+            return replace(moved, earlier=((top + question, answer), *others))
+        return replace(moved, prompt=top + self.prompt, opening=0)
 
     def fills_the_context(self, prompt_tokens: int) -> bool:
         """Return whether a prompt's token count leaves no room in the context for an answer."""

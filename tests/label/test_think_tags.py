@@ -31,12 +31,12 @@ def wrapping(form):
 def test_a_job_reads_the_json_after_it(harness, label_jobs, form, shape):
     result = label_jobs.label(harness.mock(wrapping(form)), variants=[shape])
     assert label_jobs.is_right()
-    assert not any("one answer only" in warning for warning in result.to_dict()["warnings"])
+    assert ("one answer only" in str(result.to_dict()["warnings"])) == ("```" in form)
 
 
 def test_the_schema_is_still_validated(harness, label_jobs):
     server = harness.mock(lambda call: call.answer(EMPTY.format(labelled("unheard of"))))
-    assert set(label_jobs.label(server, 2).to_pandas()["label_outcome"]) == {"schema_violation"}
+    assert set(label_jobs.label(server, 2).to_pandas()["outcome"]) == {"schema_violation"}
 
 
 @pytest.mark.parametrize(
