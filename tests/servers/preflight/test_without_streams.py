@@ -52,7 +52,7 @@ def test_a_race_has_no_first_token_and_its_setup_is_followed(harness, jobs):
     assert "does not support streaming" in findings(report, "field_dropped")[0]["message"]
     assert not {"schema_not_enforced", "buffered_stream"} & set(codes(report))
     assert "stream=False" in report["recommendation"]["request"]["python"]
-    assert run.responses["first_token_s"].isna().all()
+    assert run.responses["ttft_s"].isna().all()
     assert says_so(jobs.label(server, use=run.path))
     assert jobs.is_right()
 
@@ -69,7 +69,7 @@ def test_a_short_outage_costs_no_streams(harness, jobs):
 
 
 def test_a_race_of_token_speed_needs_streams(harness):
-    server = harness.mock(refusing_streams("prompt"))
+    server = harness.mock(refusing_streams("prompt", then=lambda call: call.answer()))
     with pytest.raises(evalkit.EvalkitError, match="rejects stream"):
         evalkit.decode(
             prompt_tokens=[100],
