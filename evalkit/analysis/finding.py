@@ -67,7 +67,7 @@ CODES = {
     ),
     "failures": (
         "Over 1% of a backend's requests gave no valid answer.",
-        "The report lists each cause, with an example and its remedy.",
+        "Follow the remedy that the finding gives for each cause.",
     ),
     "schema_not_enforced": (
         "The server refuses the schema, or returned text that the schema does not allow.",
@@ -78,8 +78,8 @@ CODES = {
     "thinking_on": (
         "The model reasoned although the task does not ask it to.",
         "Set the backend's engine, or send the switch that this server reads, in extra_body or in "
-        'your own requests. For a model that cannot stop, such as gpt-oss, set thinking = "low" '
-        "and raise max_tokens.",
+        "your own requests. For a model that cannot stop, such as gpt-oss, raise --max-tokens, and "
+        'set thinking = "low" if you have a task.toml.',
     ),
     "thinking_off": (
         "The task turns thinking on, and no answer shows any.",
@@ -93,16 +93,18 @@ CODES = {
     ),
     "empty_answers": (
         "The server answers without an error, and without any text.",
-        'A model that cannot stop thinking, such as gpt-oss, needs thinking = "low" in task.toml, '
-        "and a higher max_tokens.",
+        "A model that cannot stop thinking, such as gpt-oss, needs a higher --max-tokens, and "
+        'thinking = "low" in task.toml. With --labels, put think = "low" (Ollama) or '
+        'reasoning_effort = "low" in the backend\'s extra_body, in a race file.',
     ),
     "rubric_dropped": (
         "The server's chat template leaves the system message out, so the model lacks the rubric.",
-        'Fix the chat template, or move the rubric into the task\'s template, with rubric = "".',
+        "Fix the chat template, or use another model. If you have a task.toml, you can move the "
+        'rubric into its template instead, with rubric = "".',
     ),
     "prompt_truncated": (
         "A prompt does not fit, or the server counted too few tokens for it.",
-        "Raise the task's context and the server's context length.",
+        "Raise --context and the server's context length.",
     ),
     "no_label": (
         "Valid answers lack the task's label.",
@@ -125,10 +127,10 @@ CODES = {
         "make the rubric fill a block.",
     ),
     "rate_limited": (
-        "The server answered HTTP 429. Requests waited as it asked and were sent again, so the "
-        "rate shows the limit, and not the model's speed.",
-        "Set max_per_minute to your limit, or have the limit raised. Where the run stopped, go on "
-        "with --resume.",
+        "The server answered HTTP 429, or asked for a wait with Retry-After. Requests waited and "
+        "were sent again, so the rate shows the limit, and not the model's speed.",
+        "Have the limit raised, or start a new run with the backend's max_per_minute set to it, in "
+        "a race file. A run that stopped goes on with --resume, once the limit allows.",
     ),
     "stalled_request": (
         "A request took far longer than the others, and than copies of the same item.",
@@ -214,6 +216,7 @@ CODES = {
         "Choose between them on other grounds, or run more repeats.",
     ),
 }
+_UNKNOWN = ("This release of evalkit does not know the code.", "Read the finding's message.")
 
 
 class Finding(msgspec.Struct):
@@ -244,8 +247,8 @@ class Finding(msgspec.Struct):
 
 
 def meaning_and_remedy(code: str) -> tuple[str, str]:
-    """Return what a code means, and its remedy. An unknown code counts as `unusable`."""
-    return CODES.get(code, CODES["unusable"])
+    """Return what a code means, and its remedy. A later release's run may have an unknown code."""
+    return CODES.get(code, _UNKNOWN)
 
 
 def by_urgency(findings: Iterable[Finding]) -> list[Finding]:

@@ -12,7 +12,7 @@ _BY_OUTCOME = {
     "server_error": DEFAULT_REMEDY,
     "incomplete_stream": "Find what ends the stream early: read the server's log, and check any "
     "proxy's timeout.",
-    "refused": "Reword the rubric, or use a model that takes such texts.",
+    "refused": "Reword the rubric (--prompt, with --labels), or use a model that takes such texts.",
     "truncated": "Raise --max-tokens, ask for a shorter answer, or limit the grammar's whitespace.",
     "empty": "Check the model's chat template, and that it is not thinking instead.",
     "invalid_json": "Turn on structured output in the server, or upgrade it.",

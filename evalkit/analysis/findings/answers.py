@@ -6,6 +6,7 @@ It also picks the examples of invalid answers.
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from statistics import median
 
 from evalkit.analysis.answers import AnswerTable
@@ -98,12 +99,13 @@ def failure_findings(backend: ScoredBackend, conditions: Sequence[Figures]) -> I
         )
     if affected := {*unsteady, *(figures.condition for figures in failing)}:
         in_order = [condition for condition in backend.conditions if condition in affected]
-        remedy = " ".join(
-            dict.fromkeys(remedy_of(one.outcome, one.cause) for one in examples(backend))
-        )
-        yield Finding(
-            "failures", " ".join(sentences), backend.name, in_order, remedy or DEFAULT_REMEDY
-        )
+        yield Finding("failures", " ".join(sentences), backend.name, in_order, _remedies(backend))
+
+
+def _remedies(backend: ScoredBackend) -> str:
+    """Return the remedies for a backend's invalid answers, that of the commonest cause first."""
+    remedies = dict.fromkeys(remedy_of(one.outcome, one.cause) for one in examples(backend))
+    return " ".join(remedies) or DEFAULT_REMEDY
 
 
 def _count_unwanted_reasoning(scored: ScoredPass) -> int:
@@ -156,6 +158,12 @@ def faulty_answers(backend: ScoredBackend) -> Iterator[Finding]:
             affected = (condition for condition, faulty in counts.items() if faulty)
             noun = "valid answer" if code == "no_label" else "answer"
             yield Finding.on(affected, code, message.format(counted(answers, noun)))
+    # A race has `failure_findings` for this.
+    if backend.run.manifest.tune and not any(scored.valid for scored in backend.passes):
+        for first in islice(examples(backend), 1):
+            message = sentence(f"no answer was valid ({first.outcome}: {first.cause})")
+            conditions = list(backend.conditions)
+            yield Finding("failures", message, backend.name, conditions, _remedies(backend))
 
 
 def examples(backend: ScoredBackend) -> Iterator[InvalidAnswer]:

@@ -1,5 +1,6 @@
 """Findings about the measurement: what is missing, unreliable or not comparable."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import combinations, groupby, product, starmap
 from statistics import fmean, geometric_mean, median, pstdev
@@ -8,6 +9,7 @@ from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.decision import BackendSummary, RunSummary, describe_weights
 from evalkit.analysis.finding import Finding
 from evalkit.analysis.rates import slot_groups_of
+from evalkit.analysis.remedies import DEFAULT_REMEDY, remedy_of
 from evalkit.analysis.scoring import ScoredPass
 from evalkit.analysis.statistics import group_by_key
 from evalkit.analysis.words import load_of
@@ -18,6 +20,7 @@ _DRIFT_FACTOR = 1.25
 _NOISE_FACTOR = 1.05
 _UNEVEN_VARIATION = 0.1
 _BUSY_CPU_SHARE = 0.2
+_FAILED_CHECK = re.compile(r"(?: was (\w+)|could not be checked): (.*)", re.DOTALL)
 
 _SHORTER_ANSWER_SHARE = 0.10
 _RUN_ASPECTS: dict[str, Callable[[RunSummary], str]] = {
@@ -51,7 +54,17 @@ def reported_findings(backend: str, problems: Iterable[StoredFinding]) -> Iterat
         message = sentence(where + problem.message)
         if problem.code == "variant_skipped":
             message = f"`{problem.variant}` was skipped on {backend}: {problem.message}."
-        yield Finding(problem.code, message, backend, detail=problem.log_tail or None)
+        finding = Finding(problem.code, message, backend, detail=problem.log_tail or None)
+        if problem.code == "failures":
+            finding.remedy = _remedy_of_check(problem.message) or DEFAULT_REMEDY
+        yield finding
+
+
+def _remedy_of_check(message: str) -> str:
+    """Return the remedy for the outcome or the error that a failed check's message names."""
+    if failed := _FAILED_CHECK.search(message):
+        return remedy_of(failed[1] or "server_error", failed[2])
+    return ""
 
 
 def incomplete_run_findings(backend: ScoredBackend) -> Iterator[Finding]:

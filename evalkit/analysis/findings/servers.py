@@ -142,7 +142,7 @@ def rate_limit_findings(backend: ScoredBackend) -> Iterator[Finding]:
         scored.condition
         for scored in backend.passes
         for response in (*scored.facts.scored, *scored.facts.unscored)
-        if response.is_rate_limited
+        if response.is_rate_limited or response.role == "throttled"
     ]
     clause = f"it refused {counted(len(refused), 'request')} for its rate limit"
     if lost := never_accepted(backend):

@@ -65,7 +65,7 @@ def _opening(result: Tuning) -> Opening:
     tested = [*_tested_on(result)]
     if not winner or not baseline or not decision:
         headline = "Unconfirmed: the baseline was not measured"
-        lead = points(("Next", ["Add --resume and a larger --budget."]))
+        lead = points(("Next", _how_to_mend(result) or ["Add --resume and a larger --budget."]))
         return Opening(headline, "unsure", lead, points(("Tested on", tested)))
     is_settled = result.verdict != "unconfirmed"
     not_chosen = [*_not_chosen(result)]
@@ -74,7 +74,7 @@ def _opening(result: Tuning) -> Opening:
     if is_settled:
         not_chosen += _what_ran_out(result)
     else:
-        next_step = [*_what_ran_out(result)] or not_tried[-1:]
+        next_step = _how_to_mend(result) or [*_what_ran_out(result)] or not_tried[-1:]
     facts = OpeningFacts(
         decision=decision,
         best=winner,
@@ -106,6 +106,16 @@ def _opening(result: Tuning) -> Opening:
         topic = "Next" if is_settled else "Label now"
         opening.points.append(Point(topic, command, is_command=True))
     return opening
+
+
+def _how_to_mend(result: Tuning) -> list[str]:
+    """Say what to do if the baseline gave no valid answer, which more time would not change."""
+    for finding in result.findings:
+        if finding.code != "failures":
+            continue
+        if any(map(result.evidence.is_reference, finding.conditions)):
+            return [finding.message, finding.remedy, "Then tune again, into a new folder."]
+    return []
 
 
 def _forecast(result: Tuning, setup: TriedSetup) -> Forecast | None:
@@ -224,7 +234,7 @@ def _not_chosen(result: Tuning) -> Iterator[str]:
 def _not_tried(result: Tuning) -> Iterator[str]:
     """Yield the setups that the search did not reach, and how to have them tried."""
     facts = result.facts
-    if facts.searched_all or not result.outcome.winner:
+    if facts.searched_all or not result.outcome.winner or _how_to_mend(result):
         return
     if any(finding.code in ("unusable", "rate_limited") for finding in result.findings):
         yield "A backend could not be measured, so the search is not complete: add --resume."
