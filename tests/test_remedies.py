@@ -7,7 +7,6 @@ The rest of the case follows those words, and the same command must succeed with
 import asyncio
 import json
 import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,7 +14,6 @@ import psutil
 import pytest
 import tomli_w
 
-import evalkit
 from evalkit import clock
 from evalkit.analysis import remedies
 from evalkit.analysis.finding import CODES, Finding
@@ -35,7 +33,6 @@ NO_ACTION = {
     "simulated",
     "variant_skipped",
     "field_dropped",
-    "failures",  # each such finding has the remedies of its causes instead
     "one_label",
     "label_lost",
     "not_like_for_like",
@@ -63,7 +60,8 @@ class User:
             self.flags |= {"--labels": ",".join(LABELS), "--resume": True, "--min-valid": 0.5}
         if verb == "tune":
             self.flags |= {"--labels": ",".join(LABELS), "--rows": "queue.csv"}
-            self.write_queue(rows=120)
+            self.flags |= {"--tolerance": 0.3, "--variant": "label-only"}
+            self.write_queue(rows=60)
         if verb == "run":
             self.flags |= {"--repeats": 1, "--warmup": 1}
 
@@ -103,7 +101,13 @@ class User:
         schema = {"type": "object", "properties": properties, "required": list(properties)}
         (self.panel / "schema.json").write_text(json.dumps(schema))
 
+    def report_with(self, *limits):
+        self.verb = "report"
+        self.limits = limits
+
     def __call__(self, *more):
+        if self.verb == "report":
+            return self.cli("report", self.output, *self.limits, *more)
         (self.harness.folder / "race.toml").write_text(tomli_w.dumps({"backends": self.backends}))
         if "--resume" not in self.flags:
             self.runs += 1
@@ -166,8 +170,8 @@ def advice(words, verbs=BOTH):
     return case(words, words, verbs)
 
 
-def answer(call, **options):
-    return call.answer(text_for(call.body), **options)
+def answer(call, wait=0.02, write=0.02, **options):
+    return call.answer(text_for(call.body), wait=wait, write=write, **options)
 
 
 def number(call):
@@ -201,27 +205,27 @@ async def thinking(call):
 
 @row("timeout", "raise --timeout")
 def a_slow_row(user):
-    user.fail(lambda call: answer(call, wait=8), lambda call: number(call) == 4)
-    user.flags["--timeout"] = 2
+    user.fail(lambda call: answer(call, wait=1), lambda call: number(call) == 4)
+    user.flags["--timeout"] = 0.5
     yield
     user.flags["--timeout"] = 20
 
 
 @row("timeout", "Lower the concurrency")
 def a_row_that_is_slow_in_a_crowd(user):
-    yield from crowded(user, lambda call: answer(call, wait=8), {"--timeout": 2})
+    yield from crowded(user, lambda call: answer(call, wait=1), {"--timeout": 0.5})
 
 
 def crowded(user, fault, flags=()):
-    """One row fails on a server that has lately had more than two requests at once."""
-    peaks = []
+    """One row fails where it comes with over two others, and its retries fail for a while."""
+    failing_until = 0
 
     async def script(call):
+        nonlocal failing_until
         await asyncio.sleep(0.01)
-        if user.in_flight > 2:
-            peaks.append(clock.now())
-        is_strained = peaks and clock.now() - peaks[-1] < 100
-        await (fault if is_strained and number(call) == 4 else answer)(call)
+        if number(call) == 4 and user.in_flight > 2:
+            failing_until = clock.now() + 100
+        await (fault if number(call) == 4 and clock.now() < failing_until else answer)(call)
 
     user.serve(script)
     user.flags |= {"-c": 4, **dict(flags)}
@@ -322,11 +326,12 @@ def fenced_json(user):
 @row("too_long", "--context")
 @finding("prompt_truncated", "Raise --context")
 def a_row_over_the_context_that_ollama_is_asked_for(user):
-    def is_too_long(call):
-        return len(call.prompt.split()) > call.body["options"]["num_ctx"]
+    def script(call):
+        if len(call.prompt.split()) > call.body["options"]["num_ctx"]:
+            return refusing(400, "the input length exceeds the context length")(call)
+        return answer(call, prompt=100 + len(call.prompt.split()))
 
-    too_long = refusing(400, "the input length exceeds the context length")
-    user.fail(too_long, is_too_long, engine="ollama")
+    user.serve(script, engine="ollama")
     user.write_queue(lambda n: f"item {n}" + " word" * 700 * (n == 4))
     user.edit_task("{{ text }}", "{{ text }}{% if ' 4 ' in text %}" + " word" * 700 + "{% endif %}")
     user.flags["--context"] = 512
@@ -421,7 +426,10 @@ def a_response_format_in_written_requests(user):
     def write_requests(**more):
         with (user.harness.folder / "batch.jsonl").open("w") as batch:
             for n in range(ROWS):
-                asking = {"role": "user", "content": f'Answer like {{"label": "neutral"}}: item {n}'}
+                asking = {
+                    "role": "user",
+                    "content": f'Answer like {{"label": "neutral"}}: item {n}',
+                }
                 body = {"model": "m", "messages": [asking], **more}
                 line = {"custom_id": str(n), "url": "/v1/chat/completions", "body": body}
                 print(json.dumps(line), file=batch)
@@ -490,6 +498,14 @@ def a_rate_limit_with_another_status(user):
     yield from paced(user, 503)
 
 
+@finding("failures", "raise --timeout", ["check"])
+def a_check_that_times_out(user):
+    user.fail(lambda call: answer(call, wait=2), lambda call: number(call) == 11)
+    user.flags["--timeout"] = 1
+    yield
+    user.flags["--timeout"] = 10
+
+
 @finding("unlisted_model", "Check that the name is the one you meant")
 def a_misspelt_model(user):
     user.serve()
@@ -500,18 +516,20 @@ def a_misspelt_model(user):
 
 @finding("outage", "Find out why")
 def a_server_that_restarts(user):
-    mend = user.fail_until_mended(refusing(502), lambda call: 8 < len(user.server.scored) < 24)
-    user.flags["--repeats"] = 2
+    began = clock.now()
+    mend = user.fail_until_mended(refusing(502), lambda call: 0.2 < clock.now() - began < 4)
+    user.flags["--no-preflight"] = True
     yield
     mend()
 
 
-@finding("no_recommendation", "loosen the limit")
+@finding("no_recommendation", "loosen the limit (such as `evalkit report")
 def a_limit_that_nothing_meets(user):
     user.serve()
-    user.flags["--max-p95"] = 0.1
+    user()
+    user.report_with("--max-p95", 0.01)
     yield
-    user.flags["--max-p95"] = 1
+    user.report_with("--max-p95", 1)
 
 
 @finding("replayed_answers", "bypass it with headers")
@@ -540,31 +558,31 @@ def a_fallback_under_load(user):
 
 @finding("client_bound", "lower the concurrency")
 def a_client_on_a_full_core(user):
-    user.serve()
-    user.monkeypatch.setattr(clock, "cpu_time", lambda: 0.025 * len(user.server.calls))
-    user.flags["-c"] = 8
+    with_slots(user, 12)
+    user.monkeypatch.setattr(clock, "cpu_time", lambda: 0.018 * len(user.server.calls))
+    user.flags["-c"] = 12
     yield
     user.flags["-c"] = 1
 
 
-def with_slots(user, count, **options):
+def with_slots(user, count, seconds=0.2, **options):
     seats = asyncio.Semaphore(count)
 
     async def script(call):
         async with seats:
-            await answer(call)
+            await answer(call, wait=seconds / 2, write=seconds / 2)
 
     user.serve(script, **options)
 
 
 @finding("backlog", "Stay below that rate")
 def arrivals_that_outrun_the_server(user):
-    with_slots(user, 1)
+    with_slots(user, 1, seconds=0.02)
     user.panel = user.harness.panel(60)
     del user.flags["-c"]
-    user.flags |= {"--rate": 20, "--deadline": 3, "--on-time": 0.5}
+    user.flags |= {"--rate": 200, "--deadline": 0.3, "--on-time": 0.5}
     yield
-    user.flags["--rate"] = 1
+    user.flags["--rate"] = 20
 
 
 @finding("queueing", "Give the server more slots")
@@ -675,7 +693,10 @@ def a_stream_without_counts(user):
 @finding("buffered_stream", "set stream = false")
 def a_proxy_that_buffers(user):
     def at_once(text):
-        return [0.5, b"".join([*(delta(content=one) for one in text), delta("stop"), usage(), DONE])]
+        return [
+            0.5,
+            b"".join([*(delta(content=one) for one in text), delta("stop"), usage(), DONE]),
+        ]
 
     streaming(user, at_once)
     yield
@@ -693,7 +714,7 @@ def a_panel_smaller_than_the_concurrency(user):
 @finding("drift", "Look for heat, throttling")
 def a_server_that_heats_up(user):
     cool = user.fail_until_mended(
-        lambda call: answer(call, wait=0.5), lambda call: len(user.server.scored) > ROWS
+        lambda call: answer(call, wait=0.1), lambda call: len(user.server.scored) > ROWS
     )
     user.flags["--repeats"] = 2
     yield
@@ -702,7 +723,7 @@ def a_server_that_heats_up(user):
 
 @finding("too_close", "run more repeats")
 def a_small_lead(user):
-    for name, wait in {"a": 0.1, "b": 0.11}.items():
+    for name, wait in {"a": 0.02, "b": 0.0236}.items():
         user.serve(lambda call, wait=wait: answer(call, wait=wait), name, engine="vllm")
     yield
     user.flags["--repeats"] = 4
@@ -820,19 +841,20 @@ def an_enum_that_lacks_a_label(user):
 def with_a_faster_backend_that_changes_a_label(user):
     def script(call):
         if number(call) == 1 and not call.canary:
-            return call.answer(labelled("neutral"), wait=0.01)
-        return answer(call, wait=0.01)
+            return call.answer(labelled("neutral"), wait=0.002, write=0.02)
+        return answer(call, wait=0.002)
 
     user.serve(engine="vllm")
     user.serve(script, "b", engine="vllm")
     user.panel = user.harness.panel(60)
+    user.flags["-c"] = 8
 
 
-@finding("labels_differ", "--min-agreement limits how many may")
+@finding("labels_differ", "`evalkit report --min-agreement` limits how many may")
 def a_changed_label(user):
     with_a_faster_backend_that_changes_a_label(user)
     yield
-    user.flags["--min-agreement"] = "100%"
+    user.report_with("--min-agreement", "100%")
 
 
 @finding("panel_too_small", "Freeze a larger panel")
@@ -903,19 +925,42 @@ def test_every_remedy_has_a_case_or_asks_for_no_action():
     assert not wanted - {case.remedy for case in CASES}
 
 
-@pytest.mark.parametrize("fault", [cut_off, writing_junk, refusing(500, "CUDA out of memory")])
-@pytest.mark.parametrize("passes_the_checks", [True, False])
+@pytest.mark.parametrize(
+    ("fault", "words", "passes_the_checks"),
+    [
+        (cut_off, "Raise --max-tokens", False),
+        (cut_off, "Raise --max-tokens", True),
+        (writing_junk, "Turn on structured output", False),
+        (saying('```\n{"label": "neutral"}\n```'), "which reads fenced JSON", False),
+        (refusing(500, "CUDA out of memory"), "smaller weights", True),
+    ],
+)
 def test_a_tune_without_a_valid_answer_gives_the_remedy_and_no_resume(
-    harness, cli, monkeypatch, fault, passes_the_checks
+    harness, cli, monkeypatch, fault, words, passes_the_checks
 ):
     user = User("tune", harness, cli, monkeypatch)
     user.fail(fault, lambda call: not call.canary and (call.scored or not passes_the_checks))
     ended = user()
     text = " ".join((ended.out + ended.err).split())
-    print(text)
-    assert re.search("Raise --max-tokens|Turn on structured output|smaller weights", text)
+    assert words in text, text
     assert "--resume" not in text
+    assert "Label now" not in text
+
+
+def test_a_tune_that_only_waited_for_a_rate_limit_asks_for_a_larger_budget(
+    harness, cli, monkeypatch
+):
+    user = User("tune", harness, cli, monkeypatch)
+    next(steps := paced(user, 503))
+    user.flags |= {"--budget": 60, "--variant": "letter", "-c": "1,2,4,8"}
+    ended = user()
+    assert "[rate_limited]" in ended.out
+    assert "could not be measured" not in ended.out
+    assert "--resume --budget" in " ".join(ended.out.split()), ended.out
+    steps.close()
 
 
 def test_an_unknown_code_does_not_get_the_remedy_of_another():
-    assert Finding("from_a_later_release", "").remedy not in {remedy for _, remedy in CODES.values()}
+    assert Finding("from_a_later_release", "").remedy not in {
+        remedy for _, remedy in CODES.values()
+    }

@@ -44,7 +44,7 @@ CODES = {
     ),
     "no_recommendation": (
         "No setup meets the limits.",
-        "Fix what rules them out, or loosen the limit (such as --min-valid).",
+        "Fix what rules them out, or loosen the limit (such as `evalkit report --min-valid`).",
     ),
     "replayed_answers": (
         "A cache in front of the model gave stored answers, so the model's own speed and labels "
@@ -67,7 +67,8 @@ CODES = {
     ),
     "failures": (
         "Over 1% of a backend's requests gave no valid answer.",
-        "Follow the remedy that the finding gives for each cause.",
+        "Read the server's log, or raise --timeout if the answer came too late. Where the cause is "
+        "known, its own remedy is given instead.",
     ),
     "schema_not_enforced": (
         "The server refuses the schema, or returned text that the schema does not allow.",
@@ -171,7 +172,7 @@ CODES = {
     ),
     "labels_differ": (
         "The recommended setup and the baseline give some items different labels.",
-        "Read the items whose labels differ. --min-agreement limits how many may.",
+        "Read the items whose labels differ. `evalkit report --min-agreement` limits how many may.",
     ),
     "panel_too_small": (
         "The panel is too small to show that the recommended setup is within the tolerance.",

@@ -104,8 +104,9 @@ def failure_findings(backend: ScoredBackend, conditions: Sequence[Figures]) -> I
 
 def _remedies(backend: ScoredBackend) -> str:
     """Return the remedies for a backend's invalid answers, that of the commonest cause first."""
-    remedies = dict.fromkeys(remedy_of(one.outcome, one.cause) for one in examples(backend))
-    return " ".join(remedies) or DEFAULT_REMEDY
+    invalid = _invalid_results(backend)
+    remedies = Counter(remedy_of(result.parsed.outcome, cause) for _, result, cause in invalid)
+    return " ".join(remedy for remedy, _ in remedies.most_common()) or DEFAULT_REMEDY
 
 
 def _count_unwanted_reasoning(scored: ScoredPass) -> int:
@@ -161,26 +162,31 @@ def faulty_answers(backend: ScoredBackend) -> Iterator[Finding]:
     # A race has `failure_findings` for this.
     if backend.run.manifest.tune and not any(scored.valid for scored in backend.passes):
         for first in islice(examples(backend), 1):
-            message = sentence(f"no answer was valid ({first.outcome}: {first.cause})")
+            why = ": ".join(filter(None, [first.outcome, first.cause]))
+            message = f"No answer was valid ({why})."
             conditions = list(backend.conditions)
             yield Finding("failures", message, backend.name, conditions, _remedies(backend))
+
+
+def _invalid_results(backend: ScoredBackend) -> Iterator[tuple[ScoredPass, ItemResult, str]]:
+    """Yield each invalid answer of a backend, with its pass and its cause."""
+    for scored in backend.passes:
+        if scored.outcomes.keys() <= set(_NOT_INVALID):
+            continue
+        for result in scored.results:
+            if (outcome := result.parsed.outcome) not in _NOT_INVALID:
+                yield scored, result, scored.variant.cause(result.response, outcome)
 
 
 def examples(backend: ScoredBackend) -> Iterator[InvalidAnswer]:
     """Yield a backend's first example of each outcome and cause, the most frequent first."""
     found: dict[tuple[str, str], InvalidAnswer] = {}
-    for scored in backend.passes:
-        if scored.outcomes.keys() <= set(_NOT_INVALID):
-            continue
-        for result in scored.results:
-            if (outcome := result.parsed.outcome) in _NOT_INVALID:
-                continue
-            cause = scored.variant.cause(result.response, outcome)
-            key = outcome, _cause_key(cause)
-            if key in found:
-                found[key].count += 1
-            else:
-                found[key] = _example(backend, scored, result, cause)
+    for scored, result, cause in _invalid_results(backend):
+        key = result.parsed.outcome, _cause_key(cause)
+        if key in found:
+            found[key].count += 1
+        else:
+            found[key] = _example(backend, scored, result, cause)
     shown: Counter[str] = Counter()
     for example in sorted(found.values(), key=lambda example: -example.count):
         shown[example.outcome] += 1

@@ -20,7 +20,7 @@ _DRIFT_FACTOR = 1.25
 _NOISE_FACTOR = 1.05
 _UNEVEN_VARIATION = 0.1
 _BUSY_CPU_SHARE = 0.2
-_FAILED_CHECK = re.compile(r"(?: was (\w+)|could not be checked): (.*)", re.DOTALL)
+_FAILED_CHECK = re.compile(r"(?: was (\w+)|could not be checked)(?:: (.*)|$)", re.DOTALL)
 
 _SHORTER_ANSWER_SHARE = 0.10
 _RUN_ASPECTS: dict[str, Callable[[RunSummary], str]] = {
@@ -54,17 +54,19 @@ def reported_findings(backend: str, problems: Iterable[StoredFinding]) -> Iterat
         message = sentence(where + problem.message)
         if problem.code == "variant_skipped":
             message = f"`{problem.variant}` was skipped on {backend}: {problem.message}."
-        finding = Finding(problem.code, message, backend, detail=problem.log_tail or None)
-        if problem.code == "failures":
-            finding.remedy = _remedy_of_check(problem.message) or DEFAULT_REMEDY
-        yield finding
+        remedy = _remedy_of_check(problem)
+        yield Finding(problem.code, message, backend, [], remedy, problem.log_tail or None)
 
 
-def _remedy_of_check(message: str) -> str:
-    """Return the remedy for the outcome or the error that a failed check's message names."""
-    if failed := _FAILED_CHECK.search(message):
-        return remedy_of(failed[1] or "server_error", failed[2])
-    return ""
+def _remedy_of_check(problem: StoredFinding) -> str:
+    """Return the remedy for the outcome or the error that a failed check names, if it has one."""
+    failed = _FAILED_CHECK.search(problem.message)
+    if problem.code != "failures" or not failed:
+        return ""
+    remedy = remedy_of(failed[1] or "server_error", failed[2] or "")
+    if remedy == DEFAULT_REMEDY:  # a check has no concurrency to lower
+        return ""
+    return remedy
 
 
 def incomplete_run_findings(backend: ScoredBackend) -> Iterator[Finding]:

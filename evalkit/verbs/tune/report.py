@@ -236,7 +236,9 @@ def _not_tried(result: Tuning) -> Iterator[str]:
     facts = result.facts
     if facts.searched_all or not result.outcome.winner or _how_to_mend(result):
         return
-    if any(finding.code in ("unusable", "rate_limited") for finding in result.findings):
+    # A rate limit that only made requests wait has conditions, and stopped no backend.
+    of_backends = {finding.code for finding in result.findings if not finding.conditions}
+    if of_backends & {"unusable", "rate_limited"}:
         yield "A backend could not be measured, so the search is not complete: add --resume."
         return
     if names := list(map(str, result.not_tried)):
@@ -257,7 +259,7 @@ def _label_command(result: Tuning) -> str | None:
     """Return the `evalkit label` command for the winner, with the user's files where known."""
     winner = result.outcome.winner
     backend = result.backend
-    if not winner or not backend:
+    if not winner or not backend or (winner is result.outcome.baseline and _how_to_mend(result)):
         return None
     queue = result.facts.queue
     race_file = result.facts.race_file
