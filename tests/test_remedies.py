@@ -656,7 +656,7 @@ def a_model_behind_a_proxy_on_this_machine(user):
     def cpu_times(serving):
         return CpuTimes(2, 2 * clock.now(), 0, {1: 0}) if serving else None
 
-    user.serve()
+    user.serve(lambda call: answer(call, wait=0.2))
     user.monkeypatch.setattr("evalkit.servers.machine.listeners", lambda _: [psutil.Process()])
     user.monkeypatch.setattr("evalkit.verbs.race.runner.read_cpu_times", cpu_times)
     yield
@@ -952,7 +952,7 @@ def test_a_tune_that_only_waited_for_a_rate_limit_asks_for_a_larger_budget(
 ):
     user = User("tune", harness, cli, monkeypatch)
     next(steps := paced(user, 503))
-    user.flags |= {"--budget": 60, "--variant": "letter", "-c": "1,2,4,8"}
+    user.flags |= {"--budget": "60s", "--variant": "letter", "-c": "1,2,4,8"}
     ended = user()
     assert "[rate_limited]" in ended.out
     assert "could not be measured" not in ended.out
