@@ -62,7 +62,7 @@ def test_a_rationale_is_credited_only_to_a_condition_that_gave_it(fake_runs):
             '"meh"',
             "Simplify",
         ),
-        (failure("timeout"), "timeout", "raise the race's timeout"),
+        (failure("timeout"), "timeout", "raise --timeout"),
     ],
 )
 def test_an_example_shows_its_fault_with_its_own_remedy(fake_runs, facts, shown, remedy):
