@@ -55,7 +55,7 @@ def test_a_rationale_is_credited_only_to_a_condition_that_gave_it(fake_runs):
         (
             answer(text='{"label":' + "\n " * 400, finish_reason="length"),
             "[800 blank characters]",
-            "max_tokens",
+            "--max-tokens",
         ),
         (
             answer(text=json.dumps({"rationale": "a" * 900, "label": "meh", "x": "b" * 900})),
