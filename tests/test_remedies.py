@@ -323,6 +323,14 @@ def fenced_json(user):
     user.flags = {}
 
 
+@row("invalid_json", "reads the JSON after a thinking block", ["run"], remedies.AFTER_THINKING)
+def json_after_a_thinking_block(user):
+    user.serve(lambda call: call.answer(f"<think>Hm.</think>{text_for(call.body)}"))
+    yield
+    user.verb = "label"
+    user.flags = {}
+
+
 @row("too_long", "--context")
 @finding("prompt_truncated", "Raise --context")
 def a_row_over_the_context_that_ollama_is_asked_for(user):

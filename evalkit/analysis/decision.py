@@ -47,9 +47,7 @@ class MeasuredRequest(NamedTuple):
         render = renderer(self.variant.task.template)
         prompts = {str(number): render(str(number), item) for number, item in enumerate(items)}
         request = self.variant.shape.requests(prompts, 0)[0]
-        if self.sent.tells_schema:
-            request = request.with_schema_told()
-        messages = request.messages()
+        messages = self.sent.adapted(request).messages()
         sent = msgspec.structs.replace(self.sent, body=self.sent.body | {"messages": messages})
         return self._replace(sent=sent, items=items)
 

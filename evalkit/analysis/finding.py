@@ -31,8 +31,8 @@ CODES = {
         "None is needed: it does not affect the other setups.",
     ),
     "field_dropped": (
-        "A server rejects a request parameter that changes no answer, so it was left out.",
-        "None is needed: the exported program and `label` leave it out too.",
+        "A server cannot take a parameter, a stream or the system role, so requests go without.",
+        "None is needed: the exported program and `label` send the same request.",
     ),
     "unlisted_model": (
         "A server answers for a model that it does not list, as gateways do for an alias.",

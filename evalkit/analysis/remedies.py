@@ -2,7 +2,7 @@
 
 import re
 
-from evalkit.task.answers import IN_A_FENCE
+from evalkit.task.answers import AFTER_THINKING, IN_A_FENCE
 
 DEFAULT_REMEDY = "Read the server's log, and try a lower concurrency."
 _RAISE_CONTEXT = "Raise the server's context length and --context, or shorten the longest items."
@@ -34,6 +34,10 @@ _FENCE_REMEDY = (
     "Run `evalkit label` with --panel or --labels, which reads fenced JSON. A race needs a server "
     "with structured output or JSON mode."
 )
+_THINKING_REMEDY = (
+    "Run `evalkit label` with --panel or --labels, which reads the JSON after a thinking block. A "
+    "race needs a server that keeps thinking out of the answer, as with a reasoning parser."
+)
 _PASSING_OUTCOMES = ("timeout", "connection_error", "incomplete_stream")
 
 
@@ -41,6 +45,8 @@ def remedy_of(outcome: str, cause: str) -> str:
     """Return the remedy for a failed row, by the server's message or else by its outcome."""
     if cause == IN_A_FENCE:
         return _FENCE_REMEDY
+    if cause == AFTER_THINKING:
+        return _THINKING_REMEDY
     if outcome == "server_error":
         for pattern, remedy in _BY_CAUSE.items():
             if re.search(pattern, cause, re.IGNORECASE):

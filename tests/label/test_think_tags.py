@@ -58,4 +58,5 @@ def test_a_race_repairs_nothing_and_names_the_block(harness):
     report = harness.report(harness.mock(wrapping(EMPTY)), preflight=True)
     assert report["conditions"][0]["valid"] == 0
     assert AFTER_THINKING in str(report)
+    assert "reads the JSON after a thinking block" in str(report)
     assert "an empty <think> block" in str(report)
