@@ -27,9 +27,9 @@ class _Server:
         step = self._draw.choice((1, 2)) if self._draw.random() < self._noise else 0
         return {"label": "abc"[(int(1e6 * float(row)) + step + (float(row) < self.changed)) % 3]}
 
-    async def send(self, request: str, role: str, replica: int) -> str:
+    async def send_within_limits(self, request: str, role: str, replica: int) -> tuple[str, str]:
         self.requests += 1
-        return request
+        return request, request
 
     def read(self, row: str) -> list[SimpleNamespace]:
         return [SimpleNamespace(labels=self.labels(row))]

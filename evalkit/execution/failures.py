@@ -43,7 +43,9 @@ class WorkStopped(EvalkitError):
 def is_throttled(response: Response) -> bool:
     """Return whether the server asked for a wait: with HTTP 429, or with Retry-After."""
     is_too_large = response.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE  # no wait mends that
-    return response.is_rate_limited or (response.retry_after_s is not None and not is_too_large)
+    is_error = (response.status or 0) >= HTTPStatus.BAD_REQUEST
+    asks_to_wait = is_error and response.retry_after_s is not None
+    return response.is_rate_limited or (asks_to_wait and not is_too_large)
 
 
 def is_refused(response: Response) -> bool:

@@ -28,6 +28,7 @@ _RECOVERY_POLL_S = 1
 _MAX_DEFERRED = 64  # rows; many more would fill the room for pending requests
 _TURN_WAIT_S = 20  # for a throttled row that is told no wait
 _HEALTH_CHECK_ATTEMPTS = 3  # one request may fail by luck, or for reasons of its own
+_ACCOUNT_STATUSES = (HTTPStatus.UNAUTHORIZED, HTTPStatus.PAYMENT_REQUIRED, HTTPStatus.FORBIDDEN)
 
 _MIN_FAILURES_BEFORE_CHECK = 3  # failures in a row; it doubles while checks pass
 _MAX_FAILURES_BEFORE_CHECK = 48
@@ -61,16 +62,26 @@ class HealthCheck:
     async def _failure_of(self, request: Request, sender: Sender, replica: int) -> Response | None:
         """Send a request, and return its response unless that shows a healthy server."""
         # A gateway may have stored the answer to the request itself, so a copy goes first.
-        for version in (request.marked(), request):
-            response, _ = await sender.send_within_limits(version, "check", replica)
-            if not self.known_good:
-                is_bad = suggests_outage(response) or is_refused(response)
-                return response if is_bad or response.failure == "timeout" else None
-            if any(found.outcome == "valid" for found in sender.client.predictions(response)):
-                return None
-            if response.failure:
-                break
-        return response
+        response, _ = await sender.send_within_limits(request.marked(), "check", replica)
+        if self._passes(response, sender):
+            return None
+        may_be_the_mark = is_refused(response) and response.status not in _ACCOUNT_STATUSES
+        if response.failure and (self.known_good or not may_be_the_mark):
+            return response
+        original, _ = await sender.send_within_limits(request, "check", replica)
+        if not self._passes(original, sender):
+            return original
+        return response if response.failure and original.cache_hit else None
+
+    def _passes(self, response: Response, sender: Sender) -> bool:
+        """Return whether a response is one that a healthy server gives."""
+        if self.known_good:
+            return any(found.outcome == "valid" for found in sender.client.predictions(response))
+        if is_refused(response):
+            # A race's request that was refused from the start is a result of that race.
+            has_worked = sender.known.answered or sender.known.is_resumed
+            return not (has_worked or sender.requeues or response.status in _ACCOUNT_STATUSES)
+        return not suggests_outage(response) and response.failure != "timeout"
 
 
 async def await_recovery(

@@ -242,7 +242,8 @@ class BackendClient:
 class KnownRequests:
     """What is known of a backend's requests. It outlasts each sender, and can go to a worker."""
 
-    def __init__(self, probes: Sequence[Request]) -> None:
+    def __init__(self, probes: Sequence[Request], *, is_resumed: bool = False) -> None:
+        self.is_resumed = is_resumed  # an earlier call has sent them
         self.probes = probes  # any of the task's requests, drawn from all of its rows
         self.answered: deque[Request] = deque(maxlen=_ANSWERED_KEPT)  # the latest
         self.token_limits: TokenLimits | None = None  # in a job whose task evalkit wrote

@@ -408,7 +408,7 @@ def _remedies(requester: Requester, request: Request) -> dict[str, str]:
     if body.get("stream"):
         remedies["stream"] = "set stream = false for the backend"
     if request.decoding.max_tokens > _MIN_CAP_TOKENS:
-        remedies["max_tokens"] = f"lower max_tokens; it takes {_MIN_CAP_TOKENS}"
+        remedies["max_tokens"] = f"lower --max-tokens; it takes {_MIN_CAP_TOKENS}"
     if request.is_as_written and "response_format" in body:
         remedies["response_format"] = (
             "your requests are sent as written, so take it out of them, have their messages ask "

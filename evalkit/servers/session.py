@@ -39,7 +39,7 @@ class ServerSession:
         """`probes` are any of the task's requests, to check the server with."""
         self.settings = settings
         self.facts = facts
-        self.known = KnownRequests(probes)
+        self.known = KnownRequests(probes, is_resumed=settings.may_linger)
         self.has_answered = facts.ready  # until it has, a failure is no outage
         self.is_worth_waiting_for = False  # it has answered since it was last given up
         self.slowest_s = 0.0  # of the answers that were watched

@@ -10,11 +10,11 @@ from tests.support.helpers import number_of
 pytestmark = pytest.mark.usefixtures("each_transport")
 
 
-@pytest.mark.parametrize("status", [503, 307])
-def test_nothing_is_retried_or_redirected(harness, status):
+@pytest.mark.parametrize(("status", "headers"), [(503, {}), (307, {"Retry-After": "0"})])
+def test_nothing_is_retried_or_redirected(harness, status, headers):
     async def script(call):
         await asyncio.sleep(0.01)
-        call.refuse(status, **{"Retry-After": "0", "Location": "/v1/chat/completions"})
+        call.refuse(status, Location="/v1/chat/completions", **headers)
 
     server = harness.mock(script)
     assert harness.condition(server)["outcomes"] == {"server_error": 12}

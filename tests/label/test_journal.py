@@ -38,7 +38,7 @@ def test_equal_rows_are_sent_once_and_a_changed_file_costs_only_its_new_rows(
     draw.shuffle(numbers)
     result = label_jobs.label(server, texts(numbers), variants=[shape], resume=True)
     assert (len(server.calls), sorted(times_sent(server))) == (100 / size, [*range(600, 700)])
-    assert "Reused 950 answers" in str(result)
+    assert "Reused 950 answers" in " ".join(str(result).split())
     assert label_jobs.column("predicted_label") == [LABELS[(100 + n) % 3] for n in numbers]
 
 

@@ -24,7 +24,7 @@ def test_resuming_asks_only_for_the_failed_rows(harness, label_jobs):
         await (call.answer("{") if broken & {*rows_in(call)} else answer_correctly(call))
 
     server, queue = harness.mock(script), label_jobs.queue()
-    assert "--resume tries the failed rows again" in str(label_jobs.label(server, queue))
+    assert label_jobs.label(server, queue).to_dict()["outcomes"]["valid"] == 18
     broken.clear()
     server.calls.clear()
     label_jobs.label(server, queue, resume=True)

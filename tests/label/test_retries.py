@@ -83,9 +83,9 @@ def test_a_row_that_always_breaks_the_server_is_not_taken_for_an_outage(harness,
         return rows_in(call) == [3] and not call.refuse(500, "bad row")
 
     result = label_jobs.label(server := harness.mock(unless(trouble))).to_dict()
-    assert result["examples"] == [
-        {"row": 4, "outcome": "server_error", "cause": "HTTP 500: bad row"}
-    ]
+    (example,) = result["examples"]
+    assert example.pop("remedy")
+    assert example == {"row": 4, "outcome": "server_error", "cause": "HTTP 500: bad row"}
     assert times_sent(server)[3] == 6
 
 

@@ -26,6 +26,7 @@ def test_separate_runs_join_unpaired_and_a_different_task_is_a_finding(harness):
 def test_a_setting_that_was_turned_on_is_a_difference(harness):
     def sglang(**info):
         listing = {"data": [{"id": "q", "owned_by": "sglang"}]}
+        info["version"] = "0.5.0"
         return harness.mock(routes={"/v1/models": listing, "/server_info": info})
 
     plain, tuned = sglang(), sglang(quantization="fp8", speculative_algorithm="NEXTN")

@@ -20,7 +20,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from evalkit.client.probe import Unusable
+from evalkit.errors import EvalkitError, InputError
 from evalkit.execution.failures import WorkStopped
 from evalkit.text import one_line
 from evalkit.verbs.label.cascade import classifier
@@ -118,7 +118,9 @@ class CheaperBackend:
             own = ModelStage(self._labeller, model.prompts, model.classes, context.showing)
             try:
                 await own.ask(model.unasked(model.prompts.shuffled), f"First stage: {self.name}")
-            except (WorkStopped, Unusable) as error:
+            except InputError:
+                raise
+            except EvalkitError as error:
                 cause = self._labeller.session.settings.secrets.scrub(str(error))
                 raise WorkStopped(f"{self.name}: {cause}") from None
             await self._labeller.session.aclose()
