@@ -7,7 +7,6 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import openai
 import pandas as pd
 import psutil
@@ -17,8 +16,7 @@ from gguf import GGUFReader
 
 import evalkit
 from evalkit import files as shipped
-from evalkit.servers import embedded as server
-from evalkit.servers.embedded import DEFAULT_MODEL, model_file
+from evalkit.servers.embedded import DEFAULT_MODEL, embedded_command, model_file
 from tests.support.helpers import (
     ROOT,
     codes,
@@ -110,7 +108,7 @@ def our_text_and_the_sdks(folder, panel, backend):
 
 def test_our_reader_gets_the_sdks_text_from_the_embedded_server(tmp_path, gguf, panel):
     port = free_port()
-    with serving(server.command(gguf, "smol", port, "1", 512), port) as url:
+    with serving(embedded_command(gguf, "smol", port, "1", 512), port) as url:
         wait_until(
             lambda: evalkit.check(panel=panel, backends={"a": url}, quiet=True).exit_code == 0
         )
@@ -167,10 +165,12 @@ def test_other_weights_under_the_same_name_are_noticed_and_a_restart_is_not(tmp_
             return evalkit.label(reviews, backends=url, **task, **job).to_dict()["reused"]
 
     assert [reused_after_a_start(), reused_after_a_start()] == [0, 20]
-    weights, draw = GGUFReader(model, "r+"), np.random.default_rng(0)
-    for tensor in weights.tensors:
-        if tensor.name.endswith("norm.weight"):
-            tensor.data[:] *= draw.normal(1, 0.5, tensor.data.shape)
+    # The output layer shares these embeddings, so the model now gives the opposite labels.
+    weights = GGUFReader(model, "r+")
+    tokens = weights.get_field("tokenizer.ggml.tokens").contents()
+    pair = [tokens.index("positive"), tokens.index("negative")]
+    (embeddings,) = (tensor for tensor in weights.tensors if tensor.name == "token_embd.weight")
+    embeddings.data[pair] = embeddings.data[pair[::-1]]
     weights.data.flush()
     with pytest.raises(evalkit.InputError, match="labels would be of two models"):
         reused_after_a_start()
@@ -216,7 +216,7 @@ def test_confidence_is_that_of_the_raw_replies(tmp_path, real_server):
 
 def test_confidence_is_that_of_the_embedded_servers_raw_replies(tmp_path, gguf):
     port = free_port()
-    with serving(server.command(gguf, "smol", port, "1", 1024), port, ready="/health") as url:
+    with serving(embedded_command(gguf, "smol", port, "1", 1024), port, ready="/health") as url:
         for shape in ("default", "letter"):
             ours, raw = ours_and_raw(tmp_path, url, shape)
             assert ours == pytest.approx(raw, abs=0.001)
