@@ -112,8 +112,8 @@ class Endpoint:
         return bool(self.schema_fallback and request.schema) and not request.is_as_written
 
     def _moves_rubric_of(self, request: Request) -> bool:
-        """Return whether a request's rubric goes into the user's message. A user's own stays."""
-        return self.moves_rubric and bool(request.rubric) and not request.is_as_written
+        """Return whether a request's rubric goes into the user's message."""
+        return self.moves_rubric and request.has_movable_rubric
 
     def body(self, request: Request) -> dict[str, Any]:
         """Return a request's JSON body, without a cache salt."""

@@ -138,7 +138,7 @@ async def find_accepted_dialect(
     if answered:  # or else both have failed already, as parts of the barest form
         if _can_avoid_streams(requester, request):
             deliveries.append(True)
-        if _can_move_rubric(request):
+        if request.has_movable_rubric:
             moves.append(True)
     for fallback, is_moved, is_whole, switch in product(forms, moves, deliveries, switches):
         base = Dialect(
@@ -230,11 +230,6 @@ async def _strongest_form(
     if _can_avoid_streams(requester, request) and not await _error_in(whole, requester, request):
         return whole, refusal.error
     return accepted, refusal.error
-
-
-def _can_move_rubric(request: Request) -> bool:
-    """Return whether a request has a system message that evalkit wrote."""
-    return bool(request.rubric) and not request.is_as_written
 
 
 def _can_avoid_streams(requester: Requester, request: Request) -> bool:
@@ -351,7 +346,7 @@ async def _send_with_changes(
         dropped=left_out,
         schema_fallback=_weakest_form(requester, request),
         avoids_streams="stream" in changes,
-        moves_rubric=_can_move_rubric(request),
+        moves_rubric=request.has_movable_rubric,
     )
     if "the system role" in changes:
         request = request.with_rubric_in_prompt()
@@ -398,10 +393,11 @@ def _errors(replies: list[Response]) -> str:
 def _remedies(requester: Requester, request: Request) -> dict[str, str]:
     """Return advice for each part of the request whose removal would change answers or timings."""
     body = requester.endpoint.body(request)
+    harmless = _harmless_fields(requester, request)
     remedies: dict[str, str] = {
         name: f'add "{name}" to the backend\'s omit list, which leaves that choice to the server'
         for name in ("temperature", "seed", "reasoning_effort", "chat_template_kwargs")
-        if name in body and name not in _harmless_fields(requester, request)
+        if name in body and name not in harmless
     }
     if request.rubric and request.is_as_written:
         remedies["the system role"] = "move your requests' system message into the user's"
@@ -449,12 +445,13 @@ def _with_min_cap(request: Request) -> Request:
     return request.capped(max(request.decoding.max_tokens, _MIN_CAP_TOKENS))
 
 
-async def send_schema_canaries(requester: Requester, request: Request) -> list[Response]:
+async def send_schema_canaries(requester: Requester, accepted: Accepted) -> list[Response]:
     """Send each replica a request whose schema allows only one answer, which no prompt mentions.
 
     A server that takes no schema gets the request as it is.
     """
-    forcing = _schema_canary(requester, request)
+    requester = requester.with_dialect(accepted.dialect)
+    forcing = _schema_canary(requester, accepted.request)
     return [await _ask_and_mask(requester, forcing, replica) for replica in requester.replicas]
 
 

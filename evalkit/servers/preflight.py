@@ -313,30 +313,26 @@ async def _find_dialect(
     """Find a dialect and a row that the server accepts, and return the schema checks' replies."""
     shortest = _requests_shortest_first(variant)[0]
     accepted = Accepted(await find_cap_field(requester, shortest), shortest)
-    canaries = await send_schema_canaries(requester.with_dialect(accepted.dialect), shortest)
+    canaries = await send_schema_canaries(requester, accepted)
     if is_refused or any(map(is_rejected, canaries)):
         others = spread(variant.requests(variant.prompts))
         requests = [shortest, *(other for other in others if other.items != shortest.items)]
         found = await find_accepted_dialect(requester, requests, accepted.dialect, server)
         if found != accepted:
             accepted = found
-            canaries = await send_schema_canaries(
-                requester.with_dialect(found.dialect), found.request
-            )
+            canaries = await send_schema_canaries(requester, accepted)
     readable = await avoid_garbled_streams(requester, accepted, canaries)
     if readable != accepted:
         accepted = readable
-        canaries = await send_schema_canaries(
-            requester.with_dialect(readable.dialect), readable.request
-        )
+        canaries = await send_schema_canaries(requester, accepted)
     dialect = accepted.dialect
     request = accepted.request
     thinks = any(reply.thought or reply.failure == "size" for reply in canaries)
     if thinks and not dialect.asks_for_no_reasoning and can_disable_reasoning(requester, request):
-        switched = dialect._replace(asks_for_no_reasoning=True)
-        quiet = await send_schema_canaries(requester.with_dialect(switched), request)
+        switched = accepted._replace(dialect=dialect._replace(asks_for_no_reasoning=True))
+        quiet = await send_schema_canaries(requester, switched)
         if not any(reply.failure or reply.thought for reply in quiet):
-            return accepted._replace(dialect=switched), quiet
+            return switched, quiet
     return accepted, canaries
 
 

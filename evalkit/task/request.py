@@ -88,6 +88,11 @@ class Request:
         return self.decoding.request is not msgspec.UNSET
 
     @property
+    def has_movable_rubric(self) -> bool:
+        """Whether it has a system message that evalkit wrote. A user's own stays where it is."""
+        return bool(self.rubric) and not self.is_as_written
+
+    @property
     def size(self) -> int:
         """Return the total size of the messages in bytes."""
         return sum(len(text_of(message).encode()) for message in self.messages())

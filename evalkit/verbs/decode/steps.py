@@ -57,11 +57,11 @@ async def run_decode_preflight(
     if check:
         short = variants[0].short_request()
         dialect = await find_cap_field(requester, short)
-        reply = await requester.with_dialect(dialect).ask(short.capped(PROBE_MAX_TOKENS))
+        probe = short.capped(PROBE_MAX_TOKENS)
+        reply = await requester.with_dialect(dialect).ask(probe)
         if is_rejected(reply):
-            probe = short.capped(PROBE_MAX_TOKENS)
             dialect = (await find_accepted_dialect(requester, [probe], dialect, server)).dialect
-            reply = await requester.with_dialect(dialect).ask(short.capped(PROBE_MAX_TOKENS))
+            reply = await requester.with_dialect(dialect).ask(probe)
         requester = requester.with_dialect(dialect)
         problems += [*dropped_fields(dialect), *thinking_problems(short, [reply])]
     overhead = await _count_tokens(requester, variants[0], 0)

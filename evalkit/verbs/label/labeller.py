@@ -74,9 +74,8 @@ class ModelLabeller:
         self._not_checking = asyncio.Event()  # while the model is asked again, the slots wait
         self._context = context
         self._known_good: list[Request] = []
-        self._first_failure: tuple[str, str] | None = (
-            None  # set once the first rows have all failed
-        )
+        # The outcome and cause, once the first rows have all failed.
+        self._first_failure: tuple[str, str] | None = None
         self._given_up = self._expected_model_replies = self._other_model_replies = 0
 
     @property
