@@ -1,18 +1,20 @@
 """An event loop with real sockets and virtual time: when nothing is ready, the clock jumps."""
 
 import asyncio
+import select
 import selectors
 
 _DELIVERY_S = 0.0003  # real time for loopback to deliver what was just written
 
 
-class _JumpingSelector(selectors.SelectSelector):
+class _JumpingSelector(selectors.DefaultSelector):
     now = 0.0
 
     def select(self, timeout=None):
         if timeout is None or timeout <= 0:
             return super().select(timeout)
-        if not (ready := super().select(_DELIVERY_S)):
+        select.select([self], [], [], _DELIVERY_S)  # epoll itself waits in whole milliseconds
+        if not (ready := super().select(0)):
             self.now += timeout
         return ready
 
