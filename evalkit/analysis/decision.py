@@ -26,8 +26,9 @@ from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
 Share = Annotated[float, Meta(ge=0, le=1)]
 Positive = Annotated[float, Meta(gt=0)]
-# Why a setup is confirmed: it is the reference, it keeps its labels, or it is as accurate.
-ConfirmedBy = Literal["reference", "labels", "accuracy"]
+# Why a setup is confirmed: it is the reference, it is the reference stopped early, it keeps its
+# labels, or it is as accurate.
+ConfirmedBy = Literal["reference", "construction", "labels", "accuracy"]
 
 LACKS_A_FIELD = "lacks a field"
 

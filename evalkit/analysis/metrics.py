@@ -314,6 +314,9 @@ def cost_per_1000(
             usage.add(result.timed, weight / len(result.timed.items))
             if result.parsed.outcome == "valid":
                 valid += weight
+        cut_short = {r.items: r for r in scored.facts.unscored if r.role == "cut-short"}
+        for response in cut_short.values():
+            usage.add(response, fmean(weights or [1]))
     cost = usage.cost(backend, valid / valid_per_s)
     return None if cost is None else 1000 * cost / valid
 

@@ -200,9 +200,9 @@ def from_due(response: Response) -> Response:
     """Return the response with its times counted from when the request was due, not sent."""
     if not (wait_s := response.late_s + response.held_s):
         return response
-    times = ("latency_s", "first_token_s", "first_answer_s", "last_token_s")
-    known = {name: value + wait_s for name in times if (value := getattr(response, name))}
-    return replace(response, sent_s=response.sent_s - wait_s, **known)
+    response = replace(response)
+    response.start_earlier(wait_s)
+    return response
 
 
 def was_cut(responses: Sequence[Response]) -> bool:

@@ -38,6 +38,7 @@ from evalkit.verbs.label.setup import (
     CheckPlan,
     JobSetup,
     plan_file_check,
+    plan_search,
     setup_from_run,
     setup_from_settings,
     with_tuned_columns,
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
 
 
 _DURATION_PART = r"\s*(\d+(?:\.\d+)?)\s*(h|m|s)(?:ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?)?\s*"
+_AUTO: dict[str, Any] = {"concurrency": "auto"}
 _MAX_BUDGET_S = 7 * 86_400
 
 
@@ -96,6 +98,9 @@ def label(
     nothing is labelled, and the result's `exit_code` is 1 or 3. Servers come from `race` or from
     `backends`, never from a run.
 
+    Without `use`, the concurrency adapts unless it is given. With a `tolerance`, the job also finds
+    and uses the fastest way to ask that changes at most that share of the labels.
+
     `confidence` adds each label's probability. `cascade` is "student", or the name of a cheaper
     backend, which then labels the rows that it is sure of, within the `tolerance`. The job stops
     before it could cost over `max_cost`, and can be resumed with a higher one.
@@ -124,16 +129,19 @@ def label(
         )
         queue, warnings = with_tuned_columns(queue, run)
         choice = replace(choice, warnings=[*choice.warnings, *warnings])
-    elif limits.keys() - {"min_valid", "tolerance"} or ("tolerance" in limits and not cascade):
+    elif limits.keys() - {"min_valid", "tolerance"}:
         raise InputError("limits choose among the setups of a run, so they need --use RUN")
     else:
-        race_input, first = _without_first_stage(read_race(race, given), cascade)
+        race_input, first = _without_first_stage(read_race(race, given, _AUTO), cascade)
         panel = None
         if race_input.race.panel is None or (labels, prompt) != (None, None):
             panel = given_panel(queue, labels, prompt, quiet=quiet)
         choice = setup_from_settings(race_input, panel)
         check = CheckPlan("no_run")
         tolerance = own_limits.tolerance
+        if "tolerance" in limits and cascade is None:
+            choice, search = plan_search(choice, tolerance)
+            check = CheckPlan("construction", search=search)
     if confidence:
         choice = choice.with_confidence()
     cascade_plan = None
@@ -203,7 +211,7 @@ def _setup_chosen_by(
     decision = decision_of(run, limits)
     require_servers([decision.condition.backend], race, settings)
     is_load_given = bool(settings.get("concurrency"))
-    given, first = _without_first_stage(read_race(race, settings), cascade)
+    given, first = _without_first_stage(read_race(race, settings, _AUTO), cascade)
     choice = setup_from_run(given, run, decision, is_load_given=is_load_given)
     if tolerance is None:
         tolerance = decision.limits.tolerance
@@ -250,7 +258,7 @@ def tune(
     refuse_unused(settings, ["prompt_tokens", "repeats", "auto_seconds"], "a tune")
     if settings.get("method") == "batch":
         raise InputError("a tune measures the rate of a long queue, so its method is steady")
-    given = read_race(race, settings, {"concurrency": "auto", "warmup": 1})
+    given = read_race(race, settings, _AUTO | {"warmup": 1})
     reading = {"text": text, "header": header, "encoding": encoding, "sheet": sheet, "split": split}
     queue = as_queue_source(rows, **reading)
     has_labels = (labels, prompt) != (None, None)

@@ -200,7 +200,8 @@ def run(as_json: bool, **settings: Any) -> None:
 
 
 @options.with_help(
-    variants="Try this shape (label-only, prefilled, letter, packed-N) or task; repeat for "
+    variants="Try this shape (stop-early, label-only, prefilled, letter, packed-N) or task; "
+    "repeat for "
     "several.  [default: every shape that fits]",
     concurrency="The numbers of requests at once to try.  [default: a search from 4]",
     warmup="Requests to warm the server up.  [default: 1]",
@@ -263,12 +264,13 @@ def tune(as_json: bool, **settings: Any) -> int:
 
 @options.with_help(
     panel="Without --use: the panel whose task labels the queue.",
-    variants="Without --use: a shape (label-only, prefilled, letter, packed-N) or a task.",
+    variants="Without --use: a shape, as for `run`, or a task. With --tolerance: the shape to try.",
     backends="The server, or `embedded` for the built-in one. Write replicas as URL,URL.",
-    concurrency="Requests to send at once.  [default: the run's, or else 8]",
+    concurrency="Requests to send at once.  [default: the run's, or else auto, which adjusts it]",
     resume="Keep the answers so far, and ask only for what is new or has failed.",
     min_valid="Exit 1 if fewer of the rows with text get a valid answer.  [default: 0.99]",
-    tolerance="The share of labels that may change.  [default: the run's, or else 0.05]",
+    tolerance="The share of labels that may change. Without --use or --cascade, the job finds and "
+    "uses the fastest way within it.  [default: the run's; 0.05 for a cascade; or else no search]",
     queue="With --use: choose the setup as `report --queue N` does.",
     method=None,
     repeats=None,
@@ -328,6 +330,7 @@ def label(as_json: bool, **settings: Any) -> int:
     \b
     Examples:
       evalkit label queue.csv --text body --labels spam,ok --backend embedded -o labelled.csv
+      evalkit label queue.csv --panel panel --backend embedded --tolerance 5% -o labelled.csv
       evalkit label queue.csv race.toml --use runs/tune -o labelled.csv
       evalkit label queue.csv --panel panel --backend embedded -c 4 -o labelled.jsonl
     """

@@ -145,7 +145,7 @@ panel_options = combine_options(
         "variants",
         multiple=True,
         metavar="SHAPE|NAME=TASK.toml",
-        help="Also race a shape (label-only, prefilled, letter, packed-N) or a "
+        help="Also race a shape (stop-early, label-only, prefilled, letter, packed-N) or a "
         "task of your own; repeat for several.",
     ),
     click.option(

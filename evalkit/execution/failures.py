@@ -9,6 +9,9 @@ When a request fails, one that succeeded before is sent again:
 | is refused | the account's | The backend is stopped. |
 | fails otherwise | an outage | The server is out of use until it succeeds (`recovery.py`). |
 
+In a job that adapts its concurrency, a request that meets a busy server first waits alone, for as
+long as others are answered. That lowers the load at once, and leaves none of a rate limit unused.
+
 A stall is reported. A job then sends the row again, and a pass sends no more filler.
 """
 
@@ -30,6 +33,8 @@ _FINAL_STATUSES = (400, 401, 402, 403, 413, 422)
 _MAX_ATTEMPTS_BY_OUTCOME = {"timeout": 2, "truncated": 2, "refused": 2}
 _FIRST_BACKOFF_S = 0.25
 _MAX_BACKOFF_S = 30
+_MAX_OWN_WAITS = 6
+_MAX_OWN_WAIT_S = 2  # a server that asks for more gets no request at all meanwhile
 _STALL_FACTOR = 10
 _MIN_STALL_S = 30
 _FILLER_PER_REQUEST = 2
@@ -46,6 +51,12 @@ def is_throttled(response: Response) -> bool:
     is_error = (response.status or 0) >= HTTPStatus.BAD_REQUEST
     asks_to_wait = is_error and response.retry_after_s is not None
     return response.is_rate_limited or (asks_to_wait and not is_too_large)
+
+
+def is_overload(response: Response) -> bool:
+    """Return whether a request failed as one does when too many are sent: 429, 503 or a timeout."""
+    is_busy = _error_status(response) == HTTPStatus.SERVICE_UNAVAILABLE
+    return is_busy or is_throttled(response) or response.failure == "timeout"
 
 
 def is_refused(response: Response) -> bool:
@@ -88,6 +99,14 @@ def backoff_s(failures: int) -> float:
     """Return the wait after so many failures. It doubles, with jitter to spread the retries."""
     doubled_s = _FIRST_BACKOFF_S * 2.0 ** (max(failures, 1) - 1)
     return min(doubled_s, _MAX_BACKOFF_S) * random.uniform(1, 1.5)
+
+
+def own_wait_s(response: Response, tries: int) -> float:
+    """Return how long a request that met a busy server waits alone, or 0 if it does not."""
+    is_busy = is_overload(response) and response.failure != "timeout"
+    if not is_busy or tries > _MAX_OWN_WAITS or (response.retry_after_s or 0) > _MAX_OWN_WAIT_S:
+        return 0.0
+    return (response.retry_after_s or 0) + random.uniform(0, backoff_s(min(tries + 1, 3)))
 
 
 def patience_s(at_stake_s: float, longest_s: float) -> float:

@@ -90,6 +90,38 @@ class ClosedLoop:
         return [padded_slot(slot, replica) for slot, replica in replicas.items()]
 
 
+@dataclass(frozen=True)
+class AdaptiveLoop(ClosedLoop):
+    """A closed loop of up to `concurrency` slots, whose number the sink sets while it runs."""
+
+    def pacers(self, scheduler: Scheduler) -> list[Pacer]:
+        """Return the one coroutine that starts and ends the slots."""
+        return [self._follow(scheduler)]
+
+    async def _follow(self, scheduler: Scheduler) -> None:
+        """Keep this worker's share of the sink's level, until the work is done."""
+        running = set[int]()
+
+        async def run_slot(number: int) -> None:
+            home = replica_of(number + self.worker, scheduler.replicas)
+            await scheduler.run_slot(home, number)
+            running.remove(number)
+
+        async def resize() -> None:
+            assert scheduler.sink.next_level
+            level = 0
+            while True:
+                level = await scheduler.sink.next_level(level)
+                slots = max(len(replace(self, concurrency=level).slots), 1)
+                scheduler.dispatcher.resize(slots)
+                for number in sorted(set(range(slots)) - running):
+                    running.add(number)
+                    scheduler.start(run_slot(number))
+
+        scheduler.start(resize())
+        await scheduler.stop.wait()
+
+
 def _split_requests(requests: int, workers: int, slots: int) -> list[slice]:
     """Give each worker one request, and the rest in proportion to its share of the slots."""
     spare = requests - workers

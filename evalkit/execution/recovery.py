@@ -17,6 +17,7 @@ from evalkit.analysis.scoring import Prediction
 from evalkit.client.probe import Unreachable, Unusable
 from evalkit.execution import failures
 from evalkit.execution.failures import is_refused, is_throttled, suggests_outage
+from evalkit.execution.loads import AdaptiveLoop
 from evalkit.execution.scheduler import PendingRequest, Scheduler
 from evalkit.execution.sender import Sender
 from evalkit.execution.token_limits import too_long_cause
@@ -198,6 +199,7 @@ class RetryFailures:
         self._longest_wait_s = longest_wait_s
         self._sender = scheduler.sender
         self._sender.requeues = True
+        self._sender.waits_alone = isinstance(workload.load, AdaptiveLoop)
         self._dispatcher = scheduler.dispatcher
         self._health = HealthCheck(workload.known_good)
         self._store = sink.store

@@ -9,7 +9,7 @@ import gc
 import sys
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
@@ -26,7 +26,9 @@ from evalkit.task.variant import TaskVariant
 
 _SPARE_FILE_DESCRIPTORS = 128
 
-# These limit how far the source is read ahead of the answers.
+# These limit how far the source is read ahead of the slots, and of the answers.
+_READY_PER_SLOT = 2
+_READY_SPARE = 8
 _UNSETTLED_PER_SLOT = 4
 _UNSETTLED_SPARE = 256
 
@@ -57,10 +59,23 @@ class Dispatcher:
         self.in_use = [True] * replicas
         self._retries: list[PendingRequest] = []
         self._in_flight = [0] * replicas
-        self._max_per_replica = -(-slots // replicas)  # even while others are out of use
         self._reserved: Counter[int] = Counter()
         self._isolated: PendingRequest | None = None  # in flight, and may crash a server
         self._changed = asyncio.Event()
+        self.resize(slots)
+
+    def resize(self, slots: int) -> None:
+        """Set the number of slots, and with it the limits that follow from it."""
+        self.slots = slots
+        self._max_per_replica = -(-slots // len(self.in_use))  # even while others are out of use
+        self._max_ready = _READY_PER_SLOT * slots + _READY_SPARE
+        self._max_unsettled = _UNSETTLED_PER_SLOT * slots + _UNSETTLED_SPARE
+        self.wake()
+
+    @property
+    def has_room(self) -> bool:
+        """Whether more requests are to be read from the source."""
+        return len(self.ready) < self._max_ready and self.unsettled < self._max_unsettled
 
     def add(self, requests: Iterable[PendingRequest]) -> None:
         """Queue new requests."""
@@ -130,21 +145,31 @@ class Dispatcher:
 
 def allow_connections(count: int) -> None:
     """Raise the open-file limit to fit `count` connections, or raise `InputError`."""
+    if (allowed := connections_allowed(count)) < count:
+        needed = count + _SPARE_FILE_DESCRIPTORS
+        raise InputError(
+            f"{count} requests at once need {needed} open files, and the open-file limit is "
+            f"{allowed + _SPARE_FILE_DESCRIPTORS}: raise it (ulimit -n {needed}), or lower the "
+            "concurrency"
+        )
+
+
+def connections_allowed(wanted: int) -> int:
+    """Raise the open-file limit as far as `wanted` connections need. Return how many it allows."""
     if sys.platform == "win32":
-        return
+        return wanted
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = count + _SPARE_FILE_DESCRIPTORS
+    needed = wanted + _SPARE_FILE_DESCRIPTORS
     if soft == resource.RLIM_INFINITY or soft >= needed:
-        return
-    try:
+        return wanted
+    if hard != resource.RLIM_INFINITY:
+        needed = min(needed, hard)
+    with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
-    except (ValueError, OSError):
-        raise InputError(
-            f"{count} requests at once need {needed} open files, and the open-file limit is "
-            f"{hard}: raise it (ulimit -n {needed}), or lower the concurrency"
-        ) from None
+        soft = needed
+    return soft - _SPARE_FILE_DESCRIPTORS
 
 
 # Returns the next requests after the workload's own, or an empty list at the end.
@@ -271,7 +296,6 @@ class Scheduler:
         self._background: set[asyncio.Task[None]] = set()
         self._finished = asyncio.Event()
         self._has_room = asyncio.Event()
-        self._max_unsettled = _UNSETTLED_PER_SLOT * workload.load.max_in_flight + _UNSETTLED_SPARE
         self._is_source_exhausted = False
         self._filler_left = filler_limit(len(self.requests), workload.load.max_in_flight)
         self._facts: ClientFacts  # taken when the last request is settled
@@ -307,12 +331,20 @@ class Scheduler:
             self._facts.stalled_slots = self.sender.monitor.stalled_slots
         return [self._facts]
 
-    async def run_slot(self, home: int) -> None:
-        """Send requests one after another, until none is left for a slot of replica `home`."""
+    async def run_slot(self, home: int, number: int = 0) -> None:
+        """Send requests one after another, until none is left for a slot of replica `home`.
+
+        The slot also ends when there are no longer enough slots to include its `number`.
+        """
         dispatcher = self.dispatcher
         due = clock.now()
         while not self._finished.is_set():
+            if number >= dispatcher.slots:
+                dispatcher.wake()  # another may have waited for its place
+                return
             if taken := dispatcher.take(home):
+                if not self._is_source_exhausted and dispatcher.has_room:
+                    self._has_room.set()
                 due += (await self.policy.attempt(*taken, due)).slot_s
                 dispatcher.release(*taken, home)
             elif self.policy.is_timed:
@@ -338,7 +370,7 @@ class Scheduler:
         """Read requests from the source, only as fast as they are settled."""
         while batch := await source():
             self.dispatcher.add(batch)
-            if self.dispatcher.unsettled >= self._max_unsettled:
+            if not self.dispatcher.has_room:
                 self._has_room.clear()
                 await self._has_room.wait()
             else:
@@ -350,7 +382,7 @@ class Scheduler:
         """Note that `count` requests need no further attempt, and finish if none is left."""
         self.dispatcher.unsettled -= count
         if not self._is_source_exhausted:
-            if self.dispatcher.unsettled <= self._max_unsettled // 2:
+            if self.dispatcher.has_room:
                 self._has_room.set()
         elif not self.dispatcher.unsettled and not self._finished.is_set():
             load = self.workload.load

@@ -26,7 +26,7 @@ from evalkit.analysis.scoring import (
 )
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.http import AiohttpClient, HttpClient, LeanClient, Reply
-from evalkit.execution.failures import MIN_PATIENCE_S, is_throttled, stall_limit_s
+from evalkit.execution.failures import MIN_PATIENCE_S, is_throttled, own_wait_s, stall_limit_s
 from evalkit.execution.rate_limit import RateLimiter
 from evalkit.execution.spending import Hold, Meter, RemoteMeter, RequestSize
 from evalkit.execution.token_limits import TokenLimits
@@ -40,6 +40,7 @@ from evalkit.text import duration, listed
 
 _REPORT_EVERY_S = 60
 _ANSWERED_KEPT = 3
+_SERVING_GAP_S = 3  # between two answers, beyond the slowest, of a server that is only busy
 _PROOFS_OF_OWN_LIMIT = 2  # a timed request is given up after so many; one may be luck
 
 _TICK_S = 0.02  # between measurements of the event loop's lag
@@ -117,13 +118,14 @@ class ClientMonitor:
 
 
 class Sink(NamedTuple):
-    """Where the results go: a pass file, or a job's journal. Only a job has the last two."""
+    """Where the results go: a pass file, or a job's journal. Only a job has the last three."""
 
     record: Callable[[Response], None]  # takes every response
     say: Callable[[str], None]  # takes messages for the user
     store: Callable[[list[Prediction]], Awaitable[None]] | None = None  # takes final outcomes
     # Starts or identifies a replica again. It returns its endpoint, or why it cannot be used.
     reconnect: Callable[[int], Awaitable[Endpoint | str]] | None = None
+    next_level: Callable[[int], Awaitable[int]] | None = None  # waits for another concurrency
 
 
 def client_for(endpoint: Endpoint) -> HttpClient:
@@ -274,10 +276,11 @@ class Sender:
             self._meter = meter
         self.is_timed = False  # then a request waits for no budget, and keeps its slot if throttled
         self.requeues = False  # then a request that alone is throttled is returned at once
+        self.waits_alone = False  # then a busy server holds up only the request that meets it
         self._probing = asyncio.Lock()
         self.client = client
         self.slowest_s = slowest_s  # of the requests that were answered
-        self.began = clock.now()
+        self.began = self._answered_at = clock.now()
         self.monitor = ClientMonitor()
         self._worker = worker
         self._records_lateness = records_lateness
@@ -299,13 +302,16 @@ class Sender:
         body: bytes | None = None,
         *,
         waits: bool = True,
+        earlier_s: float = 0.0,
     ) -> Response:
         """Send a request, and again while it is throttled if it `waits`. Return the last response.
 
         `due` is when its turn began, so that the client's own work counts towards its slot time.
         A `body` replaces the usual encoding, and marks the request as a trial of a dialect.
+        An answer that was ended too early is asked for in full, with the time `earlier_s` added.
         """
         is_dialect_trial = body is not None
+        early_end = None if is_dialect_trial else request.early_end
         body = body or self.client.body(request)
         limiter = self._limiter
         meter = self._meter
@@ -343,15 +349,22 @@ class Sender:
                 sent_s=now - self.began,
             )
             if self._records_lateness:
-                response.late_s = max(now - due - held_s, 0)
+                response.late_s = max(now - due - held_s - earlier_s, 0)
             self.monitor.count(+1, now)
+            wait_s = 0.0
             try:
                 await self.client.send(body, response, request.confidence, before_resending)
-                if response.failure and is_throttled(response):
+                if response.failure and (wait_s := self._own_wait_s(response, attempts)):
+                    response.role = "throttled"
+                elif response.failure and is_throttled(response):
                     is_last = (
                         own_limit_proofs == _PROOFS_OF_OWN_LIMIT or attempts >= limiter.max_tries
                     )
                     response.role = role if is_last else "throttled"
+                elif early_end and not response.failure and not early_end.is_enough(response):
+                    response.role = "cut-short"
+                elif earlier_s:
+                    response.start_earlier(earlier_s)
             finally:
                 now = clock.now()
                 self.monitor.count(-1, now)
@@ -367,14 +380,22 @@ class Sender:
                 self._sink.record(response)
             if not response.failure:
                 self.known.answered.append(request)
+                self._answered_at = now
                 if response.latency_s > self.slowest_s:
                     self.slowest_s = response.latency_s
+            if response.role == "cut-short":
+                earlier_s = response.latency_s
+                return await self.send(request.in_full(), role, replica, due, earlier_s=earlier_s)
             if response.role != "throttled" or not waits:
                 if limiter.is_active and not is_throttled(response):
                     limiter.note_accepted(had_waited=attempts > 1)
                 return response
             held_s += response.latency_s
-            if await self._is_throttled_alone(response, attempts, held_s):
+            if wait_s:
+                held_s += wait_s
+                self._report_rate_limit(response, wait_s)
+                await asyncio.sleep(wait_s)
+            elif await self._is_throttled_alone(response, attempts, held_s):
                 own_limit_proofs += 1
                 if self.requeues and role != "check":
                     return response
@@ -399,6 +420,13 @@ class Sender:
             limits.keep(request, sent)
         return response, sent
 
+    def _own_wait_s(self, response: Response, tries: int) -> float:
+        """Return how long a failed request waits alone: 0 unless others are being answered."""
+        is_serving = clock.now() - self._answered_at < self.slowest_s + _SERVING_GAP_S
+        if self.waits_alone and is_serving and response.role == "scored":
+            return own_wait_s(response, tries)
+        return 0.0
+
     async def _is_throttled_alone(self, response: Response, tries: int, held_s: float) -> bool:
         """Return whether another request gets in where this one is throttled.
 
@@ -416,7 +444,7 @@ class Sender:
                 if is_throttled(reply):
                     response = reply
             limiter.hold(response)
-        self._report_rate_limit(response)
+        self._report_rate_limit(response, limiter.wait_left_s)
         return False
 
     async def _reserve(self, size: RequestSize, request: Request, replica: int) -> Hold:
@@ -455,11 +483,11 @@ class Sender:
                 wait_s = MIN_PATIENCE_S
             await asyncio.sleep(max(wait_s, 1))
 
-    def _report_rate_limit(self, response: Response) -> None:
-        """Tell the user about the rate limit, at most once a minute."""
-        if clock.now() - self._reported_at > _REPORT_EVERY_S:
+    def _report_rate_limit(self, response: Response, wait_s: float) -> None:
+        """Tell the user about a rate limit, at most once a minute."""
+        if is_throttled(response) and clock.now() - self._reported_at > _REPORT_EVERY_S:
             self._reported_at = clock.now()
-            wait = duration(self._limiter.wait_left_s)
+            wait = duration(wait_s)
             self._sink.say(f"Waiting {wait} for the server's rate limit: {response.error}")
 
 

@@ -139,7 +139,9 @@ class RayWorker:
             return await asyncio.wrap_future(result)
 
         notifiers = partial(notify, "record"), partial(notify, "say")
-        sink = Sink(*notifiers, partial(ask, "store"), partial(ask, "reconnect"))
+        sink = Sink(
+            *notifiers, *(partial(ask, name) for name in ("store", "reconnect", "next_level"))
+        )
         if is_priced:
             meter = RemoteMeter(partial(ask, "reserve"), partial(notify, "settle"))
             workload = replace(workload, meter=meter)

@@ -12,6 +12,7 @@ from evalkit.analysis.finding import Finding
 from evalkit.render.program import launch_command, request_view
 from evalkit.store.race import Condition, Setting, Setup
 
+_NO_CHANGE = {"changed": 0.0, "changed_at_most": 0.0}
 Keys = dict[str, Any]
 
 Settings = Mapping[str, Setting]
@@ -126,6 +127,7 @@ def _evidence_keys(decision: Decision) -> Keys:
         "stands_in": decision.stands_in,
         "confirmed_by": decision.confirmed_by,
         **comparison_keys(labels or accuracy),
+        **(_NO_CHANGE if decision.confirmed_by == "construction" else {}),
         "effective_rows": labels and labels.effective_rows,
         "accuracy_loss": accuracy and accuracy.share,
         "accuracy_loss_at_most": accuracy and accuracy.at_most,

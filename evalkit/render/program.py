@@ -13,9 +13,9 @@ from yarl import URL
 from evalkit.analysis.decision import MeasuredRequest
 from evalkit.store.race import EMBEDDED, LEVEL_PLACEHOLDER, Backend, Load
 from evalkit.store.secrets import MASK
-from evalkit.task.request import sdk_arguments, sdk_base_url
+from evalkit.task.request import EarlyEnd, sdk_arguments, sdk_base_url
 from evalkit.task.schema import FENCED
-from evalkit.task.written import item_position
+from evalkit.task.written import CAP_FIELDS, item_position
 
 
 def launch_command(backend: Backend, load: Load) -> str:
@@ -104,6 +104,8 @@ def program(measured: MeasuredRequest) -> str:
     item_message = messages[item_at] | {"content": content}
     body["messages"] = [_Expression("*OPENING"), item_message, *messages[item_at + 1 :]]
     schema = _extract_schema(body, _Expression(code.schema))
+    if early_end := variant.first_request.early_end:
+        _make_early_end_optional(body, early_end)
     is_openai = request.api == "openai"
     streams = body.get("stream")
     if is_openai:
@@ -126,11 +128,23 @@ def program(measured: MeasuredRequest) -> str:
         schema=schema,
         fence=request.tells_schema and FENCED.pattern,
         code=code,
+        ends_early=bool(early_end),
         body=body,
         streams=streams,
         items=measured.items,
         id_key=id_key,
     )
+
+
+def _make_early_end_optional(body: dict[str, Any], early_end: EarlyEnd) -> None:
+    """Make the fields that end an answer early depend on the program's variable `in_full`."""
+    if "options" in body:  # Ollama's
+        body["options"] = dict(body["options"])
+        body = body["options"]
+    for setting, value in early_end.full_settings.items():
+        names = ("num_predict", *CAP_FIELDS) if setting == "max_tokens" else (setting,)
+        for name in body.keys() & names:
+            body[name] = _Expression(f"{value or None} if in_full else {body[name]!r}")
 
 
 def _extract_schema(body: dict[str, Any], expression: _Expression) -> Any:

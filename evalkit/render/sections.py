@@ -56,6 +56,7 @@ _VARYING_ITEMS_NOTE = (
 )
 
 _SHAPE_PHRASES = {
+    "stop-early": "as usual, with each answer stopped after its label",
     "label-only": "for the label alone",
     "prefilled": "for the label alone, with the start of the JSON already written",
     "letter": "for one letter that stands for the label",

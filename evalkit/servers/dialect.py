@@ -1,13 +1,12 @@
 """Find by trial requests what a server accepts and enforces.
 
 That is its dialect (the name of its output cap, the fields that it rejects, the strongest form
-of the schema that it takes, and whether it streams), whether it thinks as asked, and which output
-constraints it enforces. A canary is a request whose constraint allows only one answer.
-`preflight.py` runs these checks in order.
+of the schema that it takes, and whether it streams), and whether it thinks as asked.
+A canary is a request whose constraint allows only one answer. `preflight.py` runs these checks in
+order, and then those of `shape_checks.py`.
 """
 
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -22,11 +21,9 @@ from evalkit.servers.server import Server
 from evalkit.store.facts import Response
 from evalkit.store.manifest import Dialect, SchemaFallback, SetupFacts, StoredFinding
 from evalkit.task.answers import failure_or_refusal
-from evalkit.task.request import PROBE_MAX_TOKENS, Request, unique_mark
+from evalkit.task.request import PROBE_MAX_TOKENS, Request
 from evalkit.task.schema import after_thinking, parse_answer, unfenced
-from evalkit.task.shapes.bare import opening_in
-from evalkit.task.shapes.config import OutputConstraint, UnsupportedShape, as_json, closed_object
-from evalkit.task.variant import TaskVariant
+from evalkit.task.shapes.config import closed_object
 from evalkit.task.written import written_body
 from evalkit.text import one_line
 
@@ -36,17 +33,13 @@ _BOOKKEEPING_FIELDS = ("stream_options", "cache_salt", "cache_prompt", "return_s
 
 # No prompt mentions these, so only a server that enforces the constraint can answer with them.
 _CANARY_KEY = "zq"
-_CANARY_VALUE = "xyzzy"
-_CANARY_SCHEMA = {"type": "string", "enum": [_CANARY_VALUE]}
+CANARY_VALUE = "xyzzy"
+CANARY_SCHEMA = {"type": "string", "enum": [CANARY_VALUE]}
 _MIN_CAP_TOKENS = 64
 
 _MAX_TRIED_ROWS = 16
 _DECISIVE_ROWS = 3  # that are answered only with parts left out, before the request is blamed
 _SAME_ERROR_CHARS = 60  # the rest of a message may be a request's id
-
-_MAX_OPENING_SAMPLES = 11
-_DECISIVE_LEAD = 3  # samples by which the commonest opening leads the next
-_OPENING_CAP_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -440,7 +433,7 @@ def empty_answer_problems(replies: list[Response]) -> Iterator[StoredFinding]:
         yield StoredFinding(code="empty_answers", message="when checked, every answer was empty")
 
 
-def _with_min_cap(request: Request) -> Request:
+def with_min_cap(request: Request) -> Request:
     """Return a request with its output cap raised, if needed, to the least that a check needs."""
     return request.capped(max(request.decoding.max_tokens, _MIN_CAP_TOKENS))
 
@@ -452,14 +445,14 @@ async def send_schema_canaries(requester: Requester, accepted: Accepted) -> list
     """
     requester = requester.with_dialect(accepted.dialect)
     forcing = _schema_canary(requester, accepted.request)
-    return [await _ask_and_mask(requester, forcing, replica) for replica in requester.replicas]
+    return [await ask_and_mask(requester, forcing, replica) for replica in requester.replicas]
 
 
 def _schema_canary(requester: Requester, request: Request) -> Request:
-    forcing = _with_min_cap(request)
+    forcing = with_min_cap(request)
     if requester.endpoint.schema_fallback:
         return forcing
-    return replace(forcing, schema=closed_object({_CANARY_KEY: _CANARY_SCHEMA}))
+    return replace(forcing, schema=closed_object({_CANARY_KEY: CANARY_SCHEMA}))
 
 
 async def avoid_garbled_streams(
@@ -506,7 +499,7 @@ def _is_json(reply: Response) -> bool:
     return not reply.failure
 
 
-async def _ask_and_mask(requester: Requester, request: Request, replica: int) -> Response:
+async def ask_and_mask(requester: Requester, request: Request, replica: int) -> Response:
     """Send a request, and mask the item's text in the answer, which a finding may quote."""
     reply = await requester.ask(request, replica)
     return msgspec.structs.replace(reply, text=request.masked_in(reply.text))
@@ -563,105 +556,6 @@ def _ignored_schema(reply: Response) -> bool:
     if reply.finish_reason == "length":
         return _CANARY_KEY not in reply.text and not reply.thought and len(reply.text.strip()) > 4
     try:
-        return bool(parse_answer(after_thinking(reply.text)) != {_CANARY_KEY: _CANARY_VALUE})
+        return bool(parse_answer(after_thinking(reply.text)) != {_CANARY_KEY: CANARY_VALUE})
     except ValueError:
         return True
-
-
-async def _constraint_problem(requester: Requester, request: Request) -> str | None:
-    """Describe how any replica failed to enforce a bare answer's constraint, or return None."""
-    if request.choices:
-        forcing = replace(_with_min_cap(request), choices=(_CANARY_VALUE,))
-        expected = _CANARY_VALUE
-    else:
-        forcing = replace(_with_min_cap(request), schema=_CANARY_SCHEMA)
-        expected = as_json(_CANARY_VALUE)
-    for replica in requester.replicas:
-        reply = await _ask_and_mask(requester, forcing, replica)
-        if reply.failure:
-            return f"the server refused its constraint: {reply.error}"
-        if reply.text.strip().removeprefix(request.prefill.strip()).strip() != expected:
-            answer = one_line(reply.text, 80)
-            return f"a constraint that allows one answer only was answered with “{answer}”"
-    return None
-
-
-async def constrain_variant(
-    requester: Requester, variant: TaskVariant, server: Server, item: str, *, check: bool
-) -> TaskVariant:
-    """Return the variant with an output constraint that the backend enforces.
-
-    `item` is one that it answers. Raises UnsupportedShape if it cannot take the variant's shape.
-    """
-    if not variant.shape.needs_a_constraint:
-        return variant
-    constraint = requester.endpoint.engine.constraint
-    if constraint == "value" and requester.endpoint.schema_fallback:
-        constraint = "object"
-    constrained = variant.constrained(OutputConstraint(constraint))
-    if constrained.requests([item])[0].prefill:
-        constrained = variant.constrained(
-            OutputConstraint(constraint, await _usual_opening(requester, variant, item))
-        )
-    if not check or constraint == "object" or variant.thinks:
-        return constrained
-    (request,) = constrained.requests([item])
-    if (
-        request.prefill
-        and constraint == "value"
-        and await _prefill_changes_prompt(requester, request, server)
-    ):
-        raise UnsupportedShape(
-            "the model's chat template changes the prompt when it is given a partial answer"
-        )
-    problem = await _constraint_problem(requester, request)
-    if not problem and request.decoding.max_tokens == 1:
-        # Some models, such as gpt-oss, write tokens of their own before any answer.
-        outcome = constrained.read(await requester.ask(request))[0].outcome
-        if outcome in ("truncated", "empty"):
-            problem = "it returned only one token"
-    if problem:
-        try:
-            return variant.constrained(OutputConstraint("object"))
-        except UnsupportedShape:
-            raise UnsupportedShape(problem) from None
-    return constrained
-
-
-async def _prefill_changes_prompt(requester: Requester, request: Request, server: Server) -> bool:
-    """Return whether a prefill changes the prompt, apart from being appended to it.
-
-    Ollama has no switch for continuing a message. A template may close the turn, or leave out the
-    empty thinking that it otherwise puts before an answer.
-    """
-    pair = [one.capped(PROBE_MAX_TOKENS) for one in (request, replace(request, prefill=""))]
-    engine = requester.endpoint.engine
-    probe = server.probes[requester.replicas[0]]
-    if prefilled := await engine.rendered_prompt(probe, pair[0]):
-        usual = await engine.rendered_prompt(probe, pair[1]) or ""
-        return prefilled.split() != (usual + request.prefill).split()
-    mark = unique_mark()
-    with_it, without = [(await requester.ask(one, mark=mark)).prompt_tokens for one in pair]
-    return bool(with_it and without and with_it < without)
-
-
-async def _usual_opening(requester: Requester, variant: TaskVariant, item: str) -> str:
-    """Return the text that most often precedes the label in the model's answers.
-
-    If the label does not come first in its default answers, label-only answers are sampled.
-    """
-    for shape in ("default", "label-only"):
-        openings: Counter[str | None] = Counter()
-        items = [*list(variant.prompts)[:_MAX_OPENING_SAMPLES], item]
-        for request in variant.shaped(shape).requests(items):
-            reply = await requester.ask(request.capped(_OPENING_CAP_TOKENS))
-            if is_rejected(reply):
-                continue
-            openings[opening_in(reply.text, variant.task.label)] += 1
-            # A small model opens in several ways, and each leads it to other labels.
-            first, second, *_ = [*sorted(openings.values(), reverse=True), 0]
-            if first - second >= _DECISIVE_LEAD:
-                break
-        if usual := max(openings, key=openings.__getitem__, default=None):
-            return usual
-    return ""

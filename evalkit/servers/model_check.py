@@ -5,6 +5,7 @@ this check.
 
 A row whose label differs is asked once more. It has *changed* if it repeats the new label, and
 *varies* if it does not. Noise gives both about equally often, and another model gives changes.
+Another model may be so noisy that it gives both, so a jump in their sum counts as a change too.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ import math
 import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, cycle, islice
 from typing import NamedTuple
 
@@ -33,6 +34,8 @@ _MAX_KEPT_CHARS = 8_000_000
 _MIN_CHANGES = 3
 _FALSE_ALARM_RISK = 0.013  # of a false alarm at the first check; the kth has 1/k² of it
 _DOUBTFUL_CHANCE = 0.2  # changes that noise explains with less chance than this are carried over
+_MIN_JUMP_SHARE = 0.4  # of the rows, that differ in a jump
+_JUMP_RISK = 0.004
 # Before any noise is seen, it is taken to change one row in so many.
 _ROWS_PER_FLIP_GREEDY = 20
 _ROWS_PER_FLIP_SAMPLING = 4
@@ -58,9 +61,8 @@ class RecheckCounts(NamedTuple):
         return RecheckCounts(*map(sum, zip(self, other, strict=True)))
 
     def __str__(self) -> str:
-        return (
-            f"{self.changed} of {counted(self.rows, 'row')} that it had answered get another label"
-        )
+        rows = counted(self.rows, "row")
+        return f"{self.changed + self.varied} of {rows} that it had answered get another label"
 
 
 class ModelChanged(ServerChanged):
@@ -237,6 +239,7 @@ class ModelEvidence:
     noise: RecheckCounts
     doubted: RecheckCounts = field(default_factory=RecheckCounts)
     checks: int = 0
+    expects_no_jump: bool = False  # false in a first look at a server's noise
 
     @classmethod
     def before_any_check(
@@ -244,7 +247,8 @@ class ModelEvidence:
     ) -> "ModelEvidence":
         """Begin with the noise that the task's temperature suggests, and any that was `seen`."""
         rows = _ROWS_PER_FLIP_SAMPLING if variant.task.temperature else _ROWS_PER_FLIP_GREEDY
-        return cls(RecheckCounts(rows, varied=1).plus(seen or RecheckCounts()))
+        noise = RecheckCounts(rows, varied=1).plus(seen or RecheckCounts())
+        return cls(noise, expects_no_jump=seen is not None)
 
     @property
     def chance(self) -> float:
@@ -262,14 +266,30 @@ class ModelEvidence:
         )
 
     @property
+    def has_jumped(self) -> bool:
+        """Whether far more rows differ than the noise so far explains, by Fisher's exact test."""
+        rows, changed, varied = self.doubted
+        differing = changed + varied
+        if not self.expects_no_jump or differing < max(_MIN_JUMP_SHARE * rows, _MIN_CHANGES):
+            return False
+        events = differing + self.noise.changed + self.noise.varied
+        ways = sum(
+            math.comb(rows, count) * math.comb(self.noise.rows, events - count)
+            for count in range(differing, events + 1)
+        )
+        return ways <= _JUMP_RISK * math.comb(rows + self.noise.rows, events)
+
+    @property
     def has_changed(self) -> bool:
         """Whether more rows have changed than noise explains."""
+        if self.has_jumped:
+            return True
         is_enough = self.doubted.changed >= _MIN_CHANGES
         return is_enough and self.chance <= _FALSE_ALARM_RISK / self.checks**2
 
     def is_alarming(self, found: RecheckCounts) -> bool:
         """Return whether a further check with this result would show a change."""
-        return ModelEvidence(self.noise, self.doubted.plus(found), self.checks + 1).has_changed
+        return replace(self, doubted=self.doubted.plus(found), checks=self.checks + 1).has_changed
 
     def require_no_change(self) -> None:
         """Raise ModelChanged if the model has changed."""
@@ -282,14 +302,14 @@ class ModelEvidence:
             return False
         self.checks += 1
         self.doubted = self.doubted.plus(found)
-        if self.chance < _DOUBTFUL_CHANCE:
+        if self.chance < _DOUBTFUL_CHANCE or self.has_jumped:
             return False
         self._count_doubted_as_noise()
         return True
 
     def allow_for(self, control: RecheckCounts) -> None:
         """Add to the noise a control: a recheck of answers that the current model gave."""
-        if 2 * control.changed >= control.rows:
+        if 2 * control.changed >= control.rows or self.has_jumped:
             return  # they are another model's too
         self.noise = self.noise.plus(control)
         if control.changed - control.varied >= _MIN_CHANGES:
@@ -298,3 +318,4 @@ class ModelEvidence:
     def _count_doubted_as_noise(self) -> None:
         self.noise = self.noise.plus(self.doubted)
         self.doubted = RecheckCounts()
+        self.expects_no_jump = True

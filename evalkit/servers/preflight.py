@@ -24,7 +24,6 @@ from evalkit.servers.dialect import (
     advice_on,
     avoid_garbled_streams,
     can_disable_reasoning,
-    constrain_variant,
     dropped_fields,
     empty_answer_problems,
     fallback_finding,
@@ -39,6 +38,7 @@ from evalkit.servers.dialect import (
     unchecked_finding,
 )
 from evalkit.servers.server import Server
+from evalkit.servers.shape_checks import constrain_variant
 from evalkit.store.facts import Response
 from evalkit.store.manifest import (
     CacheMarker,
@@ -390,10 +390,12 @@ async def _check_variant(
         for reply in replies
         if reply.prompt_tokens and reply.output_tokens
     ]
-    latency_s = next(
-        (reply.latency_s for reply in replies if not _failed_before_output(reply)), None
-    )
-    return SetupFacts(latency_s=latency_s, counted=counted), problems
+    facts = SetupFacts(counted=counted)
+    if timed := next((reply for reply in replies if not _failed_before_output(reply)), None):
+        facts = SetupFacts(
+            latency_s=timed.latency_s, first_token_s=timed.first_token_s, counted=counted
+        )
+    return facts, problems
 
 
 def _invalid_answers(variant: TaskVariant, replies: list[Response]) -> Iterator[StoredFinding]:

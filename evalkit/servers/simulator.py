@@ -62,6 +62,19 @@ def _answer_text(schema: Any, pick: float, shift: int, length: int) -> str:
     return json.dumps(_schema_value(schema, schema, pick, shift, length), ensure_ascii=False)
 
 
+def _until_stop(pieces: list[str], stop: str | list[str]) -> list[str]:
+    """Return an answer's tokens up to the first of its stop sequences."""
+    text = "".join(pieces)
+    stops = [stop] if isinstance(stop, str) else stop
+    if not (ends := [text.find(one) for one in stops if one in text]):
+        return pieces
+    starts = accumulate(map(len, pieces), initial=0)
+    kept = (
+        piece[: max(min(ends) - start, 0)] for piece, start in zip(pieces, starts, strict=False)
+    )
+    return list(filter(None, kept)) or [""]
+
+
 def _filler_text(length: int) -> str:
     return (_FILLER_TEXT * (length // len(_FILLER_TEXT) + 1))[:length]
 
@@ -258,6 +271,8 @@ class Simulator:
             text = text[:-1]
         count = min(behaviour.tokens, len(text))
         pieces = [text[len(text) * n // count : len(text) * (n + 1) // count] for n in range(count)]
+        pieces = _until_stop(pieces, body.get("stop") or [])
+        count = len(pieces)
         cap = body.get("max_completion_tokens") or body.get("max_tokens") or count
         prompt_tokens = _TEMPLATE_TOKENS + math.ceil(
             1.3 * sum(len(message.split()) for message in texts)

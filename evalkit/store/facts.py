@@ -12,9 +12,12 @@ from evalkit.task.request import Phase
 # "unsent" if a growing backlog ended its pass.
 Failure = Literal["timeout", "connection", "server", "cut", "size", "abandoned", "unsent"]
 # Why a request was sent. Lead-ins and filler keep a server full around the scored requests.
-# A "throttled" request met a rate limit, and was sent again. A "copy" has a unique prefix, and is
-# timed in place of a scored request whose text the server may have cached.
-Role = Literal["scored", "copy", "lead-in", "filler", "warm-up", "check", "search", "throttled"]
+# A "throttled" request met a rate limit, and was sent again. A "cut-short" one was ended before its
+# label was certain, and was sent again in full. A "copy" has a unique prefix, and is timed in place
+# of a scored request whose text the server may have cached.
+Role = Literal[
+    "scored", "copy", "lead-in", "filler", "warm-up", "check", "search", "throttled", "cut-short"
+]
 # How a pass keeps its server full while it is timed: with lead-ins and filler ("padded"), with its
 # own first and last rows ("own_rows"), or not at all ("burst"). With "none" it gives labels only.
 Timing = Literal["padded", "own_rows", "burst", "none"]
@@ -108,6 +111,13 @@ class Response(msgspec.Struct, tag="response", kw_only=True, omit_defaults=True,
             or not 0 <= (self.accepted_tokens or 0) <= self.drafted_tokens
         ):
             self.drafted_tokens = self.accepted_tokens = None
+
+    def start_earlier(self, wait_s: float) -> None:
+        """Count its times from so many seconds before it was sent."""
+        self.sent_s -= wait_s
+        for name in ("latency_s", "first_token_s", "first_answer_s", "last_token_s"):
+            if seconds := getattr(self, name):
+                setattr(self, name, seconds + wait_s)
 
     def read_less_than(self, other: "Response") -> bool:
         """Return whether it had under half as many uncached prompt tokens as `other`."""

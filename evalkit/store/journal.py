@@ -1,12 +1,14 @@
 """A journal: an SQLite file of answers, keyed by request and model, and of the jobs that use it."""
 
 import hashlib
+import operator
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import starmap
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -15,6 +17,7 @@ from evalkit.errors import EvalkitError, InputError
 from evalkit.store.costs import Account
 from evalkit.store.manifest import BackendFacts
 from evalkit.store.migrations import has_numbered_rows, migrating_journal
+from evalkit.task.shapes.config import OutputConstraint
 
 KEY_BYTES = 16
 
@@ -35,11 +38,41 @@ _TABLES = (
     "checked (scope INTEGER PRIMARY KEY, id INTEGER)",
     # The same, for when the model was verified: by a digest of its weights, or by asking again.
     "verified (scope INTEGER PRIMARY KEY, id INTEGER)",
+    # What the checks of each scope's model have seen of its noise.
+    "noise (scope INTEGER PRIMARY KEY, rows INTEGER, changed INTEGER, varied INTEGER)",
     "spending (output TEXT PRIMARY KEY, accounts TEXT)",
     "cascades (identity TEXT PRIMARY KEY, state BLOB, digest TEXT)",
     # The file is only appended to. A stored index would have a page forced to disk for each row.
     "temp.by_key (scope INTEGER, key BLOB, id INTEGER, PRIMARY KEY (scope, key)) WITHOUT ROWID",
 )
+
+
+TrialStatus = Literal[
+    "unsupported", "untried", "slower", "changes labels", "undecided", "promising", "confirmed"
+]
+
+
+class ShapeTrial(msgspec.Struct, kw_only=True):
+    """What a job's search has found of one shape."""
+
+    status: TrialStatus
+    reason: str = ""  # why it is unsupported
+    form: OutputConstraint | None = None
+    speedup: float | None = None  # over the baseline, in a short trial
+    rows: int = 0  # that were compared last
+    changed: float | None = None  # the share of those rows
+    alpha: float = 0.0  # its share of the risk, once it is tested on fresh rows
+
+
+class SearchState(msgspec.Struct, kw_only=True):
+    """The progress of `label --tolerance`. It holds for one tolerance, model and request."""
+
+    tolerance: float
+    scope: int
+    trials: dict[str, ShapeTrial] = {}  # by the variant's name
+    screened_rows: int = 0  # of the sample, from its end
+    overhead_s: float = 0.0  # the time that the trials have added to the job
+    has_student: bool = False
 
 
 class JobHeader(msgspec.Struct, kw_only=True):
@@ -52,7 +85,8 @@ class JobHeader(msgspec.Struct, kw_only=True):
     place: str = ""  # a digest of the server's address
     reply_model: str | None = None  # as the server's replies name it
     scope: int | None = None  # of its latest answers
-    concurrency: int | None = None  # at which it began
+    concurrency: int | None = None  # at which it began, or that it has settled on
+    search: SearchState | None = None
     spent_s: float = 0.0
     checking_s: float = 0.0  # the part of it in which the reference answered
     asking_s: float = 0.0  # the part in which the model answered
@@ -162,6 +196,17 @@ class Journal:
         query = "SELECT coalesce(max(id), 0) FROM verified WHERE scope = ?"
         return int(self.database.execute(query, (scope,)).fetchone()[0])
 
+    def noise(self, scope: int) -> tuple[int, int, int]:
+        """Return the rows of a scope that were checked, and how many changed or varied."""
+        query = "SELECT rows, changed, varied FROM noise WHERE scope = ?"
+        return self.database.execute(query, (scope,)).fetchone() or (0, 0, 0)
+
+    def add_noise(self, scope: int, counts: Sequence[int]) -> None:
+        """Add a good check's counts to those that `noise` returns."""
+        totals = map(operator.add, self.noise(scope), counts)
+        with self.database as database:
+            database.execute("REPLACE INTO noise VALUES (?, ?, ?, ?)", (scope, *totals))
+
     def forget(self, scope: int, *, since_verified: bool = False) -> int:
         """Delete a scope's answers since its last check or verification. Return how many."""
         table = "verified" if since_verified else "checked"
@@ -243,6 +288,18 @@ class Answers:
             (self.scope, key),
         ).fetchone()
         return found
+
+    def valid_entries(self) -> Iterator[list[Entry]]:
+        """Yield the rows' valid entries in batches. Others can be added meanwhile."""
+        query = (
+            "SELECT by_key.key, outcome, content FROM by_key CROSS JOIN answers USING (id)"
+            f" WHERE by_key.scope = ? AND by_key.key > ? AND length(by_key.key) = {KEY_BYTES}"
+            " AND outcome = 'valid' ORDER BY by_key.key LIMIT 2000"
+        )
+        last = b""
+        while found := self.journal.database.execute(query, (self.scope, last)).fetchall():
+            yield list(starmap(Entry, found))
+            last = found[-1][0]
 
     def latest_keys(self, count: int) -> set[bytes]:
         """Return the keys of the last entries that came after the model was last verified."""

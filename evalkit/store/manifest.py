@@ -211,6 +211,7 @@ class SetupFacts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     request: ExampleRequest | None = None
     latency_s: float | None = None  # of one request alone, in the preflight
+    first_token_s: float | None = None  # of that request
     counted: list[Counted] = []
     prompt_words: int | None = None  # that make a decode variant's length there
     search: SearchFacts | None = None

@@ -3,13 +3,15 @@
 import json
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from evalkit.task.answers import Answer
 from evalkit.task.confidence import ConfidenceReader
 from evalkit.task.task import (
     Decoding,
@@ -48,6 +50,13 @@ def unique_mark() -> str:
     return secrets.token_hex(4)
 
 
+class EarlyEnd(NamedTuple):
+    """How a request that ends its answer after the label is repeated, if it ends too soon."""
+
+    is_enough: Callable[[Answer], bool]  # the text gives every label
+    full_settings: dict[str, Any]  # of `Decoding`, for the repeat
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """A request about one or more items, before an engine turns it into an HTTP body."""
@@ -64,6 +73,7 @@ class Request:
     choices: tuple[str, ...] = ()  # the only texts that it may write, in place of a schema
     confidence: ConfidenceReader | None = None  # with one, it asks for log-probabilities
     told_schema: Any = None  # for the prompt, where `schema` depends on the size of a pack
+    early_end: EarlyEnd | None = None
 
     def messages(self) -> list[dict[str, Any]]:
         """Return the chat messages: the rubric, the examples, the prompt and any prefill."""
@@ -179,6 +189,12 @@ class Request:
             else:
                 masked += [char for char, _ in run]
         return "".join(masked)
+
+    def in_full(self) -> "Request":
+        """Return a copy whose answer is not ended early."""
+        assert self.early_end
+        decoding = msgspec.structs.replace(self.decoding, **self.early_end.full_settings)
+        return replace(self, decoding=decoding, early_end=None)
 
     def capped(self, max_tokens: int) -> "Request":
         """Return a copy with another limit on output tokens."""

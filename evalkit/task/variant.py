@@ -28,7 +28,7 @@ from evalkit.task.request import Request
 from evalkit.task.schema import Schema, parse_answer, properties_of, unfenced
 from evalkit.task.shapes.bare import Letter, Prefilled
 from evalkit.task.shapes.config import OutputConstraint, ShapeCode, ShapeConfig, UnsupportedShape
-from evalkit.task.shapes.json import Default, Packed, label_only
+from evalkit.task.shapes.json import Default, Packed, StopEarly, label_only
 from evalkit.task.task import (
     SCHEMA_FILE,
     Decoding,
@@ -38,10 +38,15 @@ from evalkit.task.task import (
     rendered_examples,
     shared_prefix_length,
 )
+from evalkit.text import listed
 
 MAX_PACK_SIZE = 100
 
 DEFAULT_VARIANT = "default"
+STOP_EARLY = "stop-early"
+SHORTER_SHAPES = (STOP_EARLY, "label-only", "prefilled", "letter", "packed-4")
+# Properties of an answer that a shape may drop without the user's consent.
+_EXPLANATION_KEYS = ("rationale", "reasoning", "explanation", "justification")
 
 
 class Shape(Protocol):
@@ -71,6 +76,7 @@ class Shape(Protocol):
 
 SHAPES: dict[str, Callable[[ShapeConfig], Shape]] = {
     "default": Default,
+    STOP_EARLY: StopEarly,
     "label-only": label_only,
     "prefilled": Prefilled,
     "letter": Letter,
@@ -246,6 +252,11 @@ class TaskVariant:
         same_prompts = other.task.template == template or other.prompts == self.prompts
         return same_prompts and self.has_task_and_schema(respelled, other.schema)
 
+    def has_labels_of(self, other: "TaskVariant") -> bool:
+        """Return whether it is the other variant stopped early, and so gives the same labels."""
+        is_stopped = self.task.shape == STOP_EARLY and other.task.shape == "default"
+        return is_stopped and self.shaped("default").has_same_requests(other)
+
     def texts(self) -> Iterator[str]:
         """Yield the texts that a model is given: the rubric, the schema and each prompt."""
         yield self.task.rubric
@@ -330,3 +341,29 @@ class TaskVariant:
 
 
 Variant = TaskVariant | DecodeVariant
+
+
+def exact_variants(variants: Mapping[str, Variant]) -> list[str]:
+    """Name the variants that give the default one's labels by construction."""
+    default = variants.get(DEFAULT_VARIANT)
+    return [
+        name
+        for name, variant in variants.items()
+        if isinstance(variant, TaskVariant) and isinstance(default, TaskVariant)
+        if variant.has_labels_of(default)
+    ]
+
+
+def shapes_to_try(default: TaskVariant) -> tuple[list[str], dict[str, str]]:
+    """Return the shapes that a search tries where none is named, and why any is left out.
+
+    A shape gives only the labels, so none is tried where the user needs another property.
+    """
+    labels = [field.path for field in default.fields]
+    dropped = [path for path in default.answer_paths if path not in labels]
+    if needed := [
+        path for path in dropped if path.rpartition(".")[2].lower() not in _EXPLANATION_KEYS
+    ]:
+        why = f"its answers would have no {listed(needed)}. To accept that, name it with --variant"
+        return [], dict.fromkeys(SHORTER_SHAPES, why)
+    return [s for s in SHORTER_SHAPES if dropped or s not in (STOP_EARLY, "label-only")], {}

@@ -224,3 +224,19 @@ def test_it_seldom_stops_a_noisy_server_and_mostly_a_retrained_one():
     assert (stops < 0.015, most_requests <= 25) == (True, True)
     assert alarms(noise=0, changed=0.335, jobs=100)[0] > 0.9
     assert alarms(noise=0, changed=0, jobs=10) == (0, 20)
+
+
+@pytest.mark.parametrize("rows", [20, 80])  # without an earlier check of its noise, and with one
+def test_a_new_model_that_is_itself_noisy_is_not_taken_for_the_old_one(harness, label_jobs, rows):
+    model, draw = Model(harness), random.Random(1)
+    label_jobs.label(model, queue := label_jobs.queue(rows))
+    model.label_of = lambda _: draw.choice(LABELS)
+    with pytest.raises(evalkit.InputError, match="the model has changed"):
+        label_jobs.label(model, queue, resume=True)
+
+
+def test_a_model_that_was_noisy_all_along_is_the_same_one(harness, label_jobs):
+    draw = random.Random(1)
+    model = Model(harness, lambda _: draw.choice(LABELS))
+    label_jobs.label(model, queue := label_jobs.queue(80))
+    assert label_jobs.label(model, queue, resume=True).to_dict()["reused"] == 80

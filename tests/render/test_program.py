@@ -114,3 +114,33 @@ def test_it_is_the_measured_request_with_its_secrets_as_variables(
         sent, misnamed = len(guarded.bodies), with_items([{"text": "item 1"}, {"txt": "item 2"}])
         assert "Item 1 does not fit the template" in misnamed.stderr
         assert (misnamed.returncode, len(guarded.bodies)) == (1, sent)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "ollama"])
+@pytest.mark.parametrize("is_too_early", [False, True])
+def test_it_asks_again_in_full_where_an_answer_ended_too_early(
+    guarded, tmp_path, monkeypatch, capsys, engine, is_too_early
+):
+    def stopped(body):
+        text = whole_text(body)
+        if body.get("options", body).get("stop"):
+            return text[:5] if is_too_early else text.partition(",")[0]
+        return text
+
+    whole_text = text_for
+    monkeypatch.setitem(globals(), "text_for", stopped)
+    for name, value in SECRETS.items():
+        monkeypatch.setenv(name, value)
+    guarded.routes = {"/api/tags": captures("ollama")["get_api_tags"]["body"]}
+    backend = {
+        "url": f"http://127.0.0.1:{guarded.server_port}/v1?version=2&sig={SECRETS['QUERY_SIG']}",
+        "headers": {"X-Team": SECRETS["HEADER_X_TEAM"]},
+        "api_key_env": "API_KEY",
+    } | {"engine": engine, "model": "smol135"}
+    panel = write_panel(tmp_path / "panel", 3, task='shape = "stop-early"')
+    settings = {"concurrency": 1, "repeats": 1, "warmup": 0, "preflight": False, "quiet": True}
+    run = evalkit.run(panel=panel, backends={"a": backend}, output=tmp_path / "run", **settings)
+    guarded.bodies.clear()
+    exec(run.report().render("python"), {})
+    assert json.loads(capsys.readouterr().out) == {"id": 0, "label": "positive"}
+    assert len(guarded.bodies) == 1 + is_too_early

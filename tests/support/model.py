@@ -22,7 +22,8 @@ def by_number(asked):
 class Model:
     """`label_of` takes an `Asked`. It can be replaced, as when the model is retrained."""
 
-    def __init__(self, harness, label_of=by_number, *, seconds=0.01, **options):
+    def __init__(self, harness, label_of=by_number, *, seconds=0.01, honours_stop=False, **options):
+        self._honours_stop = honours_stop
         self.label_of, self._seconds, self._in_flight = label_of, seconds, 0
         self.before_answering = lambda call: False  # true if it has dealt with the call itself
         self.mock = harness.mock(self._answer, **options)
@@ -40,6 +41,8 @@ class Model:
         try:
             await call.send(0.02)
             text = None if call.canary else self._text(call)
+            for stop in call.body.get("stop", []) if self._honours_stop and text else []:
+                text = text.partition(stop)[0]
             await call.answer(text, wait=0, write=self._seconds * len(text or "x"))
         finally:
             self._in_flight -= 1

@@ -29,6 +29,7 @@ class LlamaCpp(SelfHostedEngine):
     repeat_field = "repeat_penalty"
     top_k_off = 0
     drafts_lack_logprobs = True
+    hides_fences = True
     # It closes the connection after a stream without saying so, and evalkit never retries.
     keeps_alive = False
     gauge_names: ClassVar = {"llamacpp:requests_deferred": "waiting"}

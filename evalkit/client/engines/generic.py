@@ -70,6 +70,7 @@ class Engine:
     constraint: ClassVar[ConstraintKind] = "object"
     json_mode: ClassVar[dict[str, Any]] = {"response_format": {"type": "json_object"}}
     drafts_lack_logprobs: ClassVar[bool] = False  # under speculative decoding
+    hides_fences: ClassVar[bool] = False  # it allows a code fence around JSON, and removes it
     keeps_alive: ClassVar[bool] = True
     runs_elsewhere: ClassVar[bool] = False  # the model is remote even if the address is local
     no_models_hint: ClassVar[str] = ""  # advice for when the server lists no models

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from evalkit.task.answers import Answer, Field, JsonReader, ParsedAnswer, label_text
 from evalkit.task.confidence import ConfidenceReader
+from evalkit.task.request import EarlyEnd
 from evalkit.task.schema import Schema
 from evalkit.task.shapes.config import (
     ChoiceReader,
@@ -106,7 +107,7 @@ class Letter(SingleItemShape):
 def opening_in(text: str, label_path: str) -> str | None:
     """Return an answer's text up to the label's value, or None if the label is not first."""
     steps = (rf"\s*\{{\s*{re.escape(as_json(name))}\s*:" for name in label_path.split("."))
-    found = re.match(rf"{''.join(steps)}\s*(?=\S)", text)
+    found = re.match(rf"(?:```\w*)?{''.join(steps)}\s*(?=\S)", text)
     return found[0] if found else None
 
 
@@ -138,7 +139,14 @@ class Prefilled(SingleItemShape):
         else:
             self._prefill, completions = _split_prefill(opening, values)
             self._choices = tuple(completions)
-        self._reader = ChoiceReader(field, completions, self._prefill)
+        # A confidence needs every token of the label.
+        is_prefix_free = not any(b.startswith(a) for a, b in permutations(completions, 2))
+        cap = config.form.label_tokens if is_prefix_free and not config.task.confidence else 0
+        self._reader = ChoiceReader(field, completions, self._prefill, reads_prefixes=bool(cap))
+        if cap:
+            self._early_decoding = replace(config.task, max_tokens=cap)
+            full_settings = {"max_tokens": config.task.max_tokens}
+            self._early_end = EarlyEnd(self._reader.is_valid, full_settings)
         if config.task.confidence:
             texts = tuple(map(str.strip, completions))
             self._confidence = ConfidenceReader(texts, prefill=self._prefill)

@@ -18,7 +18,7 @@ from evalkit.task.answers import (
     ParsedAnswer,
 )
 from evalkit.task.confidence import ConfidenceReader
-from evalkit.task.request import Request
+from evalkit.task.request import EarlyEnd, Request
 from evalkit.task.schema import Schema
 from evalkit.task.task import Decoding, Example, Task
 
@@ -35,6 +35,7 @@ class OutputConstraint(msgspec.Struct, frozen=True):
 
     constraint: ConstraintKind = "choice"
     opening: str = ""  # of its answers, up to the label's value
+    label_tokens: int = 0  # after the opening, that usually decide the label; 0 if not known
 
 
 class ShapeCode(NamedTuple):
@@ -133,8 +134,19 @@ def as_json(value: Any) -> str:
 class ChoiceReader:
     """A parser for answers that must be exactly one of a few texts."""
 
-    def __init__(self, field: Field, values: Mapping[str, object], opening: str = "") -> None:
-        """Take each text's value, and a prefilled `opening` that some servers repeat."""
+    def __init__(
+        self,
+        field: Field,
+        values: Mapping[str, object],
+        opening: str = "",
+        *,
+        reads_prefixes: bool = False,
+    ) -> None:
+        """Take each text's value, and a prefilled `opening` that some servers repeat.
+
+        If it `reads_prefixes`, an answer that the cap has cut stands for the one text it begins.
+        """
+        self._reads_prefixes = reads_prefixes
         self._field = field
         self._opening = opening.strip()
         self._parsed_by_text = {
@@ -146,15 +158,19 @@ class ChoiceReader:
         """Return the label that the answer's text stands for, or why it is not valid."""
         text = answer.text.strip().removeprefix(self._opening).strip()
         parsed = self._parsed_by_text.get(text)
-        # A whole choice may use up the cap. One that is the start of another may have been cut.
-        if answer.finish_reason == "length" and (
-            not parsed
-            or any(other != text and other.startswith(text) for other in self._parsed_by_text)
-        ):
-            return ParsedAnswer("truncated")
+        if answer.finish_reason == "length":
+            # A whole choice may use up the cap. One that is the start of another may have been cut.
+            begun = [other for other in self._parsed_by_text if other.startswith(text)]
+            if len(begun) != 1 or not (parsed or (text and self._reads_prefixes)):
+                return ParsedAnswer("truncated")
+            return self._parsed_by_text[begun[0]]
         if parsed:
             return parsed
         return ParsedAnswer("schema_violation" if text else "empty")
+
+    def is_valid(self, answer: Answer) -> bool:
+        """Return whether the answer's text stands for a label."""
+        return self.read(answer).outcome == "valid"
 
     def cause(self, answer: Answer, outcome: str) -> str:
         """Say in a few words why an answer is not valid."""
@@ -172,6 +188,9 @@ class ChoiceReader:
             text: self._field.answer_with(parsed.label)
             for text, parsed in self._parsed_by_text.items()
         }
+        if self._reads_prefixes:
+            begun = f"[key for key in CHOICES if key.startswith({text})]"
+            return ShapeCode(f"[CHOICES[only] for (only,) in [{begun}]]", choices)
         return ShapeCode(f"[CHOICES[{text}]]", choices)
 
 
@@ -189,6 +208,8 @@ class SingleItemShape:
     _choices: tuple[str, ...] = ()
     _confidence: ConfidenceReader | None = None
     _reader: JsonReader | ChoiceReader
+    _early_end: EarlyEnd | None = None
+    _early_decoding: Decoding | None = None  # in place of `decoding`, with an early end
 
     def requests(self, prompts: Mapping[str, str], opening: int) -> list[Request]:
         return [
@@ -197,12 +218,13 @@ class SingleItemShape:
                 self._rubric,
                 text,
                 self._schema,
-                self.decoding,
+                self._early_decoding or self.decoding,
                 opening=opening,
                 earlier=self._earlier,
                 prefill=self._prefill,
                 choices=self._choices,
                 confidence=self._confidence,
+                early_end=self._early_end,
             )
             for key, text in prompts.items()
         ]

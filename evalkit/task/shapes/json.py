@@ -1,20 +1,22 @@
-"""The shapes that ask for JSON: `default`, `label-only` and `packed-N`."""
+"""The shapes that ask for JSON: `default`, `stop-early`, `label-only` and `packed-N`."""
 
 import heapq
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import msgspec
 
 from evalkit.task.answers import Answer, JsonReader, ParsedAnswer, nested_under
-from evalkit.task.request import Request
+from evalkit.task.request import EarlyEnd, Request
 from evalkit.task.schema import Schema, parse_answer
 from evalkit.task.shapes.config import (
     ShapeCode,
     ShapeConfig,
     SingleItemShape,
+    UnsupportedShape,
     as_json,
     closed_object,
 )
@@ -23,6 +25,7 @@ from evalkit.task.written import sends_its_schema
 
 _MAX_TOKENS_PER_FIELD = 48
 _ITEM_FORMAT = '<item key="{}">\n{}\n</item>'
+_MAX_STOP_SEQUENCES = 4  # at OpenAI
 _FIRST_TAG = '<item key="1">\n'
 
 
@@ -46,6 +49,85 @@ class Default(SingleItemShape):
 
     def code(self) -> ShapeCode:
         return ShapeCode("[json.loads(answer)]")
+
+
+class StopEarly(Default):
+    """The default shape's own request, with stop sequences that end it after its last label.
+
+    The server writes the same tokens up to there, so the labels are the default shape's.
+    """
+
+    def __init__(self, config: ShapeConfig) -> None:
+        task = msgspec.structs.replace(config.task, shape="default")
+        if task.thinking:
+            raise UnsupportedShape("a stop sequence would also end the model's thinking")
+        if task.stop:
+            raise UnsupportedShape("the task has stop sequences of its own")
+        if task.confidence:
+            raise UnsupportedShape(
+                "a server may withhold the last tokens, which a confidence needs"
+            )
+        super().__init__(replace(config, task=task))
+        self._config = config
+        self._labels_schema = config.schema.subschema(config.labels_schema())
+        self._labels_reader = JsonReader(self._labels_schema, config.fields, task.max_tokens)
+        first = self._label_names = list(self._labels_schema.document["properties"])
+        self._early_decoding = msgspec.structs.replace(task, stop=_stop_sequences(config, first))
+        self._early_end = EarlyEnd(partial(_has_members, first), {"stop": task.stop})
+        self._labels_in = lru_cache(maxsize=50_000)(self._parse_labels)
+
+    def read(self, answer: Answer) -> Sequence[ParsedAnswer]:
+        if answer.finish_reason == "length" or (labels := self._labels_in(answer.text)) is None:
+            return (self._reader.read(answer),)
+        return (self._labels_reader.read_value(labels),)
+
+    def values(self, answer: Answer) -> Sequence[Any]:
+        return (self._labels_in(answer.text) or parse_answer(answer.text),)
+
+    def cause(self, answer: Answer, outcome: str) -> str:
+        if outcome == "schema_violation" and (labels := self._labels_in(answer.text)):
+            return self._labels_schema.violation(labels)
+        return super().cause(answer, outcome)
+
+    def code(self) -> ShapeCode:
+        closed = """answer if in_full else answer.rstrip().removesuffix(",") + "}\""""
+        names = self._label_names
+        return ShapeCode(f"[{{name: json.loads({closed})[name] for name in {names}}}]")
+
+    def _parse_labels(self, text: str) -> Any:
+        """Return the label fields of a stopped or whole answer, or None if it lacks any."""
+        if members := _members_including(self._label_names, text):
+            with suppress(AttributeError):  # where an object around a label is of another type
+                return self._config.labels_of(members)
+        return None
+
+
+def _stop_sequences(config: ShapeConfig, label_names: Sequence[str]) -> list[str]:
+    """Return the texts that follow the last label. Raises UnsupportedShape if there are none."""
+    names = list(config.schema.resolved(config.schema.document)["properties"])
+    if names[: len(label_names)] != list(label_names):
+        raise UnsupportedShape("it needs the labels to come first in the schema")
+    if not (later := names[len(label_names) :]):
+        raise UnsupportedShape("the answers hold nothing after their labels")
+    field, *others = config.fields
+    is_one_value = field.path in names and not others and not field.is_set
+    if is_one_value and field.choices and "," not in "".join(field.choices):
+        return [","]  # which comes several tokens before the next key ends
+    return list(map(as_json, later[:_MAX_STOP_SEQUENCES]))
+
+
+def _members_including(names: Sequence[str], text: str) -> dict[str, Any] | None:
+    """Parse an object that may have been stopped. Return None unless it has all the names."""
+    for closed in (text.rstrip().removesuffix(",") + "}", text):
+        with suppress(ValueError):
+            members = parse_answer(closed)
+            if isinstance(members, dict) and members.keys() >= set(names):
+                return members
+    return None
+
+
+def _has_members(names: Sequence[str], answer: Answer) -> bool:
+    return _members_including(names, answer.text) is not None
 
 
 def label_only(config: ShapeConfig) -> Default:

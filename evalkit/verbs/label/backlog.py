@@ -81,18 +81,20 @@ class Step(NamedTuple):
 class PendingRows:
     """Turns rows into requests, and keeps track of those that await an answer."""
 
-    def __init__(self, variant: TaskVariant, answers: Answers, concurrency: int) -> None:
+    def __init__(self, variant: TaskVariant, answers: Answers) -> None:
         self._variant = variant
         self._answers = answers
-        self._min_held_rows = 2 * concurrency * variant.pack_size
         self._awaited: dict[str, Row] = {}  # by the id under which each is sent
         self._awaited_keys: set[bytes] = set()
         self._held_chars = 0
 
-    @property
-    def is_full(self) -> bool:
-        """Whether the rows that await an answer fill both the slots and their share of memory."""
-        return self._held_chars > _MAX_HELD_CHARS and len(self._awaited) >= self._min_held_rows
+    def is_full(self, concurrency: int) -> bool:
+        """Return whether the rows that await an answer fill the slots and their share of memory."""
+        return self._held_chars > _MAX_HELD_CHARS and self.can_fill(2 * concurrency)
+
+    def can_fill(self, slots: int) -> bool:
+        """Return whether enough rows await an answer to keep so many slots busy."""
+        return len(self._awaited) >= slots * self._variant.pack_size
 
     def steps(self, runs: Iterable[Iterable[Row]]) -> Iterator[Step]:
         """Yield the requests for the rows that have no entry, each prompt once.

@@ -1,6 +1,7 @@
 """Confirm a setup on random rows of the file that it is about to label."""
 
 import dataclasses
+import heapq
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -30,6 +31,7 @@ _MAX_ROWS_FACTOR = 60
 _MAX_BLOCKS_FOR_HALF_TOLERANCE = 3  # first blocks
 SHARED_RISK = ALPHA / 2
 _SMALLEST_TOLERANCE = 0.01  # for those sizes
+_MAX_COUNTED_KEYS = 50_000
 _FAIL_MARGIN = 1.645  # standard errors; a wrong "changed" stops a job, so it takes some evidence
 
 
@@ -60,14 +62,19 @@ class SampledAnswers(Protocol):
 
 
 async def check_in_blocks(
-    answers: SampledAnswers, queue_rows: int, tolerance: float, *, is_shared: bool = False
+    answers: SampledAnswers,
+    queue_rows: int,
+    tolerance: float,
+    *,
+    is_shared: bool = False,
+    alpha: float = ALPHA,
+    resize_block: Callable[[Comparison, int], int] = lambda _, rows: rows,
 ) -> Comparison:
     """Compare more and more random rows until there is a verdict, or the rows run out.
 
-    If the tolerance `is_shared` with a cascade, the check takes half of the risk, and goes on a
-    little for a bound that leaves half of the tolerance.
+    If the tolerance `is_shared` with a cascade, the check goes on a little for a bound that leaves
+    half of it. `resize_block` may change the size of the next block, and 0 ends the check.
     """
-    alpha = SHARED_RISK if is_shared else ALPHA
     first = first_block(tolerance)
     rows = 0
 
@@ -98,7 +105,8 @@ async def check_in_blocks(
             most = first
         if rows >= most or (rows and not found.rows):
             return False
-        block = range(rows, min(rows + next_block(found), most))
+        if not (block := range(rows, min(rows + resize_block(found, next_block(found)), most))):
+            return False
         rows = block.stop
         await answers.ask(block)
         return True
@@ -120,8 +128,11 @@ class _SampledRow(msgspec.Struct, array_like=True):
     pack: list[Row] = []
 
 
-class _Sample:
-    """Random rows of a queue in a random order. They wait in a temporary file."""
+class QueueSample:
+    """Random rows of a queue in a random order. They wait in a temporary file.
+
+    Rows that are added at the queue's end leave the order of the others as it is.
+    """
 
     def __init__(
         self, queue: Queue, candidate: ModelLabeller, size: int, pack_around: PackAround | None
@@ -129,7 +140,8 @@ class _Sample:
         self._pack_around = pack_around
         self._spilled = SpillFile(_SampledRow)
         self._indexes = dict[int, int]()  # in that file, by a row's place in the sample
-        ordinals = random.Random(queue.digest).sample(range(queue.rows_with_text), size)
+        draw = random.Random(repr(next(queue.texts()))).random
+        ordinals = heapq.nsmallest(size, range(queue.rows_with_text), key=lambda _: draw())
         turns = {ordinal: turn for turn, ordinal in enumerate(ordinals)}
         texts: list[str] = []
 
@@ -141,13 +153,19 @@ class _Sample:
 
         pack = dict[bytes, Row]()
         waiting = dict[int, _SampledRow]()
+        counted_keys = set[bytes]()
+        first_bytes = min(256 * _MAX_COUNTED_KEYS // queue.rows_with_text + 1, 256)  # of those keys
         for ordinal, row in enumerate(candidate.rows(rows_with_text())):
             if len(pack) == candidate.variant.pack_size and row.key not in pack:
                 self._store(waiting, pack)
             pack.setdefault(row.key, row)
+            if row.key[0] < first_bytes:
+                counted_keys.add(row.key)
             if ordinal in turns:
                 waiting[turns[ordinal]] = _SampledRow(row.position, texts, row.key)
         self._store(waiting, pack)
+        self.size = len(turns)
+        self.distinct_rows = len(counted_keys) * 256 // first_bytes  # estimated, in a long queue
 
     def rows(self, turns: Iterable[int]) -> Iterator[_SampledRow]:
         """Yield the rows at these places in the sample's order."""
@@ -167,23 +185,26 @@ class _Sample:
         pack.clear()
 
 
-class _JobAnswers:
+class JobAnswers:
     """Both sides' answers to a sample of the queue. The candidate's count towards the job."""
 
     def __init__(
         self,
-        sample: _Sample,
+        sample: QueueSample,
         candidate: ModelLabeller,
         reference: ModelLabeller,
         context: JobContext,
         other_rows: Iterator[Row],
         *,
-        is_at_another_load: bool,
+        is_at_another_load: bool = False,
+        keeps_reference: bool = False,
     ) -> None:
         """`other_rows` keep the candidate's server under its whole load around each block.
 
         If it `is_at_another_load` than the run chose, stored answers say nothing of that load.
+        If it `keeps_reference`, the reference's first answers are stored as the job's own.
         """
+        self._keeps_reference = keeps_reference
         self._is_at_another_load = is_at_another_load
         self._sample = sample
         self._other_rows = other_rows
@@ -229,7 +250,9 @@ class _JobAnswers:
             await self._ask_the_reference(block, repeat=0)
 
     async def repeat(self, rows: list[str]) -> None:
+        before = self._reference.newly_valid
         await self._ask_the_reference(list(map(int, rows)), repeat=1)
+        self._reference.newly_valid = before  # these label no row
 
     async def aclose(self) -> None:
         """Let go of the reference's server, if it is not the candidate's."""
@@ -271,14 +294,18 @@ class _JobAnswers:
 
         def rows() -> Iterator[Row]:
             texts = ((drawn.position, drawn.texts) for drawn in self._sample.rows(turns))
-            for row in reference.rows(texts):
-                keys.append(key_of(row.prompt, (2 * row.position if is_random else 0) + repeat))
-                yield row._replace(key=keys[-1])
+            for drawn, row in zip(self._sample.rows(turns), reference.rows(texts), strict=True):
+                key = key_of(row.prompt, (2 * row.position if is_random else 0) + repeat)
+                if self._keeps_reference:
+                    key = drawn.key + repeat * b"again"  # no row has a key of that length
+                keys.append(key)
+                yield row._replace(key=key)
 
         await reference.label([rows()])
         for turn, key in zip(turns, keys, strict=True):
             self._expected.setdefault(str(turn), []).extend(reference.labels_of([key]))
-        self._context.header.checking_s += clock.now() - began
+        if repeat or not self._keeps_reference:
+            self._context.header.checking_s += clock.now() - began
 
 
 async def verify(
@@ -294,9 +321,9 @@ async def verify(
     A cascade gives `pack_around`, as it does not pack rows with their neighbours.
     """
     size = min(queue.rows_with_text, most_rows(plan.tolerance))
-    with closing(_Sample(queue, candidate, size, pack_around)) as sample:
+    with closing(QueueSample(queue, candidate, size, pack_around)) as sample:
         other_rows = candidate.rows(queue.texts())
-        answers = _JobAnswers(
+        answers = JobAnswers(
             sample,
             candidate,
             reference,
@@ -306,7 +333,11 @@ async def verify(
         )
         async with aclosing(answers):
             found = await check_in_blocks(
-                answers, queue.rows_with_text, plan.tolerance, is_shared=bool(pack_around)
+                answers,
+                queue.rows_with_text,
+                plan.tolerance,
+                is_shared=bool(pack_around),
+                alpha=SHARED_RISK if pack_around else ALPHA,
             )
     if found.verdict == "fail":
         candidate.answers.delete(answers.new_keys)

@@ -1,11 +1,13 @@
 """Label rows with one setup: ask for those that the journal lacks, and watch its model."""
 
 import asyncio
+import json
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 
 from evalkit import clock
@@ -14,17 +16,24 @@ from evalkit.analysis.remedies import remedy_of
 from evalkit.analysis.scoring import Prediction, expected_model, is_other_model, is_other_snapshot
 from evalkit.data.queue import spread_rows
 from evalkit.errors import EvalkitError
+from evalkit.execution.concurrency import MAX_PER_REPLICA, ConcurrencyController
 from evalkit.execution.failures import WorkStopped
+from evalkit.execution.loads import AdaptiveLoop
 from evalkit.execution.recovery import RetryFailures
-from evalkit.execution.scheduler import Executor, PendingRequest
+from evalkit.execution.scheduler import Executor, PendingRequest, connections_allowed
 from evalkit.execution.sender import Sink
 from evalkit.servers.model_check import KnownAnswer
+from evalkit.servers.preflight import dialect_for_confidence
 from evalkit.servers.server import ServerChanged
 from evalkit.servers.session import ServerSession
+from evalkit.servers.shape_checks import constrain_variant
 from evalkit.stderr import Progress
 from evalkit.store.facts import Response
 from evalkit.store.journal import Answers, JobHeader
+from evalkit.store.race import Condition, Load
 from evalkit.task.request import Request
+from evalkit.task.shapes.config import OutputConstraint
+from evalkit.task.variant import TaskVariant
 from evalkit.verbs.label.backlog import EntryFormat, JournalWriter, PendingRows, Row, render_rows
 from evalkit.verbs.label.model_watch import JournalSample, ModelWatch, deletion_note, stored_answers
 from evalkit.verbs.label.server_check import CheckedServer
@@ -46,6 +55,7 @@ class JobContext:
     execute: Executor
     progress: Progress
     texts: Callable[[], Iterable[tuple[int, list[str]]]]  # reads the queue's rows
+    workers: int = 1
 
 
 class ModelLabeller:
@@ -64,11 +74,16 @@ class ModelLabeller:
         self.variant = server.variant
         self.reply_model = server.reply_model
         self.asked = self.newly_valid = 0  # rows, since it was made
+        self.controller: ConcurrencyController | None = None  # unless the concurrency is fixed
         self._asking_s = 0.0
         self._asking_since: float | None = None
         self.counts: Counter[str] = Counter()  # of their labels
         self.watch = ModelWatch(
-            session, server, answers, Sink(self._count_a_check, context.progress.say)
+            session,
+            server,
+            answers,
+            Sink(self._count_a_check, context.progress.say),
+            lambda: self.condition.concurrency,
         )
         self._check_is_due = asyncio.Event()
         self._not_checking = asyncio.Event()  # while the model is asked again, the slots wait
@@ -77,6 +92,33 @@ class ModelLabeller:
         # The outcome and cause, once the first rows have all failed.
         self._first_failure: tuple[str, str] | None = None
         self._given_up = self._expected_model_replies = self._other_model_replies = 0
+
+    def adapt_concurrency(self, start: int) -> None:
+        """Find the concurrency while rows are sent, beginning at `start`."""
+        settings = self.session.settings
+        replicas = len(settings.launcher.backend.urls)
+        least = max(replicas, self._context.workers)
+        most = max(connections_allowed(MAX_PER_REPLICA * replicas), least)
+        self.controller = ConcurrencyController(
+            start, range(least, most + 1), self.alone_s or math.inf, settings.race.timeout
+        )
+
+    @property
+    def alone_s(self) -> float:
+        """The latency of one request on an idle server, or 0 if that is not known."""
+        return self.server.facts.setups[self.variant.name].latency_s or 0.0
+
+    @property
+    def condition(self) -> Condition:
+        """Its setup, at the concurrency that it has settled on."""
+        if self.controller:
+            return self.server.condition.setup.under(Load(self.controller.settled))
+        return self.server.condition
+
+    @property
+    def concurrency(self) -> int:
+        """The number of requests that it keeps in flight now."""
+        return self.controller.level if self.controller else self.server.condition.concurrency
 
     @property
     def asking_s(self) -> float:
@@ -102,6 +144,39 @@ class ModelLabeller:
         found = self.answers.get(keys)
         entries = (found.get(key, ("", "")) for key in keys)
         return [labels_in(content) if outcome == "valid" else None for outcome, content in entries]
+
+    async def find_form(self, variant: TaskVariant) -> OutputConstraint | None:
+        """Return the output constraint with which its server takes another variant.
+
+        Raises UnsupportedShape if there is none.
+        """
+        load = self.server.condition.load
+        sink = Sink(self._count_reply, self._context.progress.say)
+        server = await self.session.server_for(load)
+        async with self.session.requester(load, "check", sink, self.alone_s) as requester:
+            requester = replace(requester, replicas=server.reached[:1])
+            item = next(iter(variant.prompts))
+            plain = variant.with_confidence(False)
+            form = (await constrain_variant(requester, plain, server, item, check=True)).form
+            if variant.gives_confidence:
+                dialect = self.server.facts.dialect
+                await dialect_for_confidence(requester, variant.constrained(form), dialect)
+        return form
+
+    def adopt_answers(self, other: "ModelLabeller") -> None:
+        """Take another labeller's valid answers as its own, for the rows that it has none for."""
+        theirs = EntryFormat(other.variant).columns
+        places = [theirs.index(column) for column in EntryFormat(self.variant).columns]
+
+        @lru_cache(maxsize=10_000)
+        def converted(content: str) -> str:
+            values = json.loads(content)
+            return json.dumps([values[place] for place in places])
+
+        for entries in other.answers.valid_entries():
+            known = self.answers.get([entry.key for entry in entries])
+            new = (entry for entry in entries if entry.key not in known)
+            self.answers.add([entry._replace(content=converted(entry.content)) for entry in new])
 
     async def label(self, runs: Iterable[Iterable[Row]]) -> None:
         """Send rows until each has an outcome in the journal. A pack holds rows of one of `runs`.
@@ -174,6 +249,8 @@ class ModelLabeller:
             if self.watch.is_due:
                 self._not_checking.clear()
                 await self.watch.check_the_model()
+                if self.controller:
+                    self.controller.restart_window()
             self._not_checking.set()
 
     async def _send(self, runs: Iterable[Iterable[Row]]) -> None:
@@ -181,12 +258,15 @@ class ModelLabeller:
         context = self._context
         variant = self.variant
         load = self.server.condition.load
-        pending = PendingRows(variant, self.answers, load.concurrency)
+        pending = PendingRows(variant, self.answers)
         writer = JournalWriter(self.answers, pending, variant, context.progress)
         steps = pending.steps(runs)
+        controller = self.controller
+        has_more_rows = True
 
         async def source() -> list[PendingRequest]:
-            while pending.is_full:
+            nonlocal has_more_rows
+            while pending.is_full(self.concurrency):
                 writer.has_written.clear()
                 await writer.has_written.wait()
             while step := next(steps, None):
@@ -196,7 +276,17 @@ class ModelLabeller:
                 if step.works:
                     return step.works
                 await asyncio.sleep(0)
+            has_more_rows = False
             return []
+
+        def record(response: Response) -> None:
+            self._record(response)
+            if not controller or response.role == "check":
+                return
+            if response.unreachable:
+                controller.restart_window()
+            elif has_more_rows or pending.can_fill(controller.level):
+                controller.note(response)
 
         def store(predictions: list[Prediction]) -> Awaitable[None]:
             self._count(predictions, pending)
@@ -209,19 +299,20 @@ class ModelLabeller:
             await written
             await self._not_checking.wait()
 
-        checked_s = self.server.facts.setups[variant.name].latency_s or 0.0
         policy = partial(RetryFailures, longest_wait_s=self.session.settings.start_timeout_s)
-        workload = await self.session.workload(load, policy, checked_s)
+        workload = await self.session.workload(load, policy, self.alone_s)
         workload = replace(
             workload,
             endpoint=replace(workload.endpoint, reply_model=self.reply_model),
             variant=variant,
             known_good=self._known_good,
         )
-        reconnect = partial(self.session.reconnect, load)
-        await context.execute(
-            workload, Sink(self._record, context.progress.say, store, reconnect), source
-        )
+        sink = Sink(record, context.progress.say, store, partial(self.session.reconnect, load))
+        if controller:
+            controller.restart_window()
+            workload = replace(workload, load=AdaptiveLoop(controller.levels[-1]))
+            sink = sink._replace(next_level=controller.next_level)
+        await context.execute(workload, sink, source)
 
     def _record(self, response: Response) -> None:
         """Count a response, and have the model checked once a server is back from an outage."""

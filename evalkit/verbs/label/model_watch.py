@@ -12,6 +12,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from evalkit import clock
+from evalkit.execution.concurrency import MAX_PER_REPLICA
 from evalkit.execution.sender import Sink
 from evalkit.servers.model_check import (
     CHECK_ROWS,
@@ -54,8 +55,15 @@ class ModelWatch:
     """The checks of one labeller's model, and the marks that they leave in the journal."""
 
     def __init__(
-        self, session: ServerSession, server: CheckedServer, answers: Answers, sink: Sink
+        self,
+        session: ServerSession,
+        server: CheckedServer,
+        answers: Answers,
+        sink: Sink,
+        concurrency: Callable[[], int],
     ) -> None:
+        """`concurrency` returns that at which the job sends its rows."""
+        self._concurrency = concurrency
         self.scopes = [answers.scope]  # of all the answers from this server
         self.is_checked = True  # its server could be asked after the last answer
         self.asked = 0  # rows, in all of its checks
@@ -68,9 +76,8 @@ class ModelWatch:
         self._known = KnownAnswers()
         self._collects_answers = not self._has_digest  # new answers, for want of older ones
         self._evidence = ModelEvidence.before_any_check(server.variant)
-        # The earliest of these came before the load fell, at the job's end.
         self._recent: deque[KnownAnswer] = deque(
-            maxlen=CHECK_ROWS + server.condition.load.concurrency
+            maxlen=CHECK_ROWS + max(server.condition.concurrency, MAX_PER_REPLICA)
         )
         self._unverified = 0  # answers since the last good check
         self._asked_at = clock.now()
@@ -92,14 +99,17 @@ class ModelWatch:
         many were. `concurrency` is that at which the answers were given, if that is known.
         """
         is_verified = bool(self._evidence.checks or self._has_digest)
+        seen = RecheckCounts(*self._journal.noise(self._answers.scope))
         if not is_verified:
-            self._use_known_answers(KnownAnswers(stored.verified + stored.later))
+            self._use_known_answers(KnownAnswers(stored.verified + stored.later, seen))
         noise = ModelEvidence.before_any_check(self._server.variant).noise
 
         def is_suspect(found: RecheckCounts) -> bool:
             if self._has_digest:  # they are at most 30 s of work
                 return bool(found.changed)
-            return ModelEvidence(noise, found).chance <= _SUSPECT_P_VALUE
+            evidence = ModelEvidence(noise, found)
+            has_jumped = ModelEvidence(noise.plus(seen), found, expects_no_jump=True).has_jumped
+            return has_jumped or evidence.chance <= _SUSPECT_P_VALUE
 
         newest = await self._ask(
             stored.later[: -CHECK_ROWS - 1 : -1], concurrency, is_alarming=is_suspect
@@ -115,7 +125,7 @@ class ModelWatch:
             return 0
         if not is_verified:
             self._collects_answers = True
-            self._use_known_answers(KnownAnswers(stored.verified))
+            self._use_known_answers(KnownAnswers(stored.verified, seen))
         return self.forget(ModelChanged(newest))
 
     def sees_a_return(self, response: Response) -> bool:
@@ -158,7 +168,8 @@ class ModelWatch:
         position = self._journal.last_id
         replicas = sorted(self._returned)
         self._returned = set()
-        recent = list(self._recent)[:CHECK_ROWS]
+        # These came before the load fell, at the job's end.
+        recent = list(self._recent)[-CHECK_ROWS - self._concurrency() :][:CHECK_ROWS]
         found = await self._check(replicas=replicas)
         self._asked_at = clock.now()
         if found.rows and not self._evidence.doubted.rows:
@@ -200,6 +211,7 @@ class ModelWatch:
         self._known = known
         self._collects_answers &= len(known) < CHECK_ROWS
         self._evidence = ModelEvidence.before_any_check(self._server.variant, known.noise)
+        self._evidence.expects_no_jump = bool(len(known))
 
     async def _check(
         self, concurrency: int | None = None, replicas: Sequence[int] = ()
@@ -214,7 +226,10 @@ class ModelWatch:
         for _ in range(checks):
             found = await self._ask(self._known.draw(), concurrency, replicas, evidence.is_alarming)
             total = total.plus(found)
-            if evidence.add(found) or evidence.has_changed:
+            if evidence.add(found):
+                self._journal.add_noise(self._answers.scope, found)
+                break
+            if evidence.has_changed:
                 break
         return total
 
@@ -236,7 +251,7 @@ class ModelWatch:
             in_use = [replica for replica in requester.replicas if replica not in self._away]
             requester = replace(requester, replicas=list(replicas) or in_use or requester.replicas)
             return await ask_again(
-                requester, server.variant, known, concurrency or load.concurrency, is_alarming
+                requester, server.variant, known, concurrency or self._concurrency(), is_alarming
             )
 
 

@@ -15,6 +15,7 @@ from evalkit import clock
 from evalkit.client.probe import Unusable
 from evalkit.data.queue import Queue
 from evalkit.errors import EvalkitError, InputError
+from evalkit.execution.concurrency import START_CONCURRENCY
 from evalkit.execution.failures import WorkStopped
 from evalkit.execution.token_limits import TokenLimits
 from evalkit.servers.model_check import ModelChanged
@@ -23,6 +24,7 @@ from evalkit.servers.session import ServerSession
 from evalkit.stderr import Progress
 from evalkit.store.journal import Answers
 from evalkit.store.manifest import BackendFacts
+from evalkit.task.variant import TaskVariant
 from evalkit.text import counted, duration, figure, one_line
 from evalkit.verbs.label.backlog import EntryFormat
 from evalkit.verbs.label.labeller import JobContext, ModelLabeller
@@ -102,6 +104,8 @@ class JobDisplay:
         speed = f"{figure(rate)} rows/s"
         if forecast := self.measured_rate(labeller):
             speed += f" against a forecast of {figure(forecast)}"
+        if labeller.controller:
+            speed += f" at concurrency {labeller.concurrency}"
         rows_left = rows - self._progress.returned
         if not is_step and 0 < self._to_send - asked < rows_left:  # saved answers lie among them
             rows_left = self._to_send - asked
@@ -231,6 +235,9 @@ class Opener:
         labeller = ModelLabeller(
             self._context, self._sessions[name], server, self.answers_of(server, purpose)
         )
+        if setup.adapts:
+            is_own = setup.condition.backend == self._choice.condition.backend
+            labeller.adapt_concurrency((is_own and self._header.concurrency) or START_CONCURRENCY)
         try:
             if setup.known and server.needs_model_check:
                 await labeller.watch.require_the_runs_model(setup.known, setup.known_at)
@@ -267,6 +274,8 @@ class Opener:
         if not plan.panel or not plan.panel.drawn or setup.variant.first_request.is_as_written:
             return
         session = self._sessions[setup.condition.backend]
+        if session.known.token_limits:
+            return
         limits = session.known.token_limits = TokenLimits(task.max_tokens, 0)
         if "max_tokens" in plan.given_limits:
             limits.own_cap = None
@@ -297,6 +306,19 @@ class Opener:
             cap,
             len(EntryFormat(server.variant).columns) + more_values,
         )
+
+    async def open_variant(
+        self, main: ModelLabeller, variant: TaskVariant, purpose: str
+    ) -> ModelLabeller:
+        """Return a labeller that asks another's server a variant, which has been checked there."""
+        endpoint = (await main.session.server_for(main.server.condition.load)).endpoint
+        server = main.server.with_variant(variant, endpoint)
+        labeller = await self._verified_labeller(
+            self._choice, server, purpose, may_be_new=not self.record.is_resumed
+        )
+        if main.controller:
+            labeller.adapt_concurrency(main.controller.settled)
+        return labeller
 
     async def open_other(self, setup: JobSetup, main: ModelLabeller, purpose: str) -> ModelLabeller:
         """Check the server of a reference or a first stage, and find its answers in the journal."""

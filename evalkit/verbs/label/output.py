@@ -87,28 +87,23 @@ class OutputCounts:
 class Output:
     """The writer of the labelled file, which joins the queue's rows with the journal's answers."""
 
-    def __init__(
-        self,
-        path: Path,
-        queue: Queue,
-        variant: TaskVariant,
-        answers: list[Answer] | None,
-        *,
-        is_cascade: bool,
-    ) -> None:
+    def __init__(self, path: Path, queue: Queue, answers: list[Answer] | None) -> None:
         """`answers`, if given, also takes each row's added cells."""
         self._answers = answers
         self.path = path
         self.writer = writer_for(path, queue.table)
-        self.counts = OutputCounts(labels={of_field.path: Counter() for of_field in variant.fields})
         self._queue = queue
+        self._keys = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def set_columns(self, variant: TaskVariant, *, is_cascade: bool) -> None:
+        """Say which variant's answers are to be written, once the job has settled that."""
+        self.counts = OutputCounts(labels={of_field.path: Counter() for of_field in variant.fields})
         self._paths = variant.answer_paths
         self._has_confidence = variant.gives_confidence
         self._fields = [of_field for of_field in variant.fields if of_field.path in self._paths]
         self._columns = EntryFormat(variant).columns
         if is_cascade:
             self._columns.append("labelled_by")
-        self._keys = tempfile.TemporaryFile()  # noqa: SIM115
 
     def noting_keys(self, rows: Iterable[Row]) -> Iterator[Row]:
         """Yield the rows unchanged, and record each one's key for `write` to look its answer up."""
@@ -281,8 +276,13 @@ class JobRecord:
             self.header.first_stage_s += passed_s
 
     @asynccontextmanager
-    async def saving(self, labeller: ModelLabeller) -> AsyncIterator[None]:
-        """Save the header at first, every second, and at the end."""
+    async def saving(
+        self, labeller: ModelLabeller, *, is_searching: bool = False
+    ) -> AsyncIterator[None]:
+        """Save the header at first, every second, and at the end.
+
+        While the job `is_searching`, the labeller's rate is not yet the job's.
+        """
         header = self.header
         asked_before = self.header.rows_asked
         job = asyncio.current_task()
@@ -290,9 +290,12 @@ class JobRecord:
         asking_before_s = header.asking_s
 
         def save() -> None:
-            header.rows_asked = asked_before + labeller.asked
-            header.asking_s = asking_before_s + labeller.asking_s
+            if not is_searching:
+                header.rows_asked = asked_before + labeller.asked
+                header.asking_s = asking_before_s + labeller.asking_s
             header.reply_model = labeller.reply_model
+            if labeller.controller:
+                header.concurrency = labeller.controller.settled
             self.save()
 
         async def keep_saving() -> None:

@@ -18,12 +18,15 @@ from evalkit.render.document import (
     TableColumn,
     TextColumn,
     Tone,
+    number,
     points,
+    share,
     share_span,
     table,
 )
 from evalkit.render.json import comparison_keys, fields_except, view
 from evalkit.render.sections import spent_sentences
+from evalkit.store.journal import ShapeTrial
 from evalkit.text import counted, duration, figure, listed, one_line, percent, sentence
 from evalkit.verbs.label.result import STUDENT, CascadeResult, JobResult
 
@@ -32,6 +35,7 @@ _JOB_VERDICTS = {"pass": "kept", "fail": "changed", "inconclusive": "undecided"}
 _MAX_CAUSE_CHARS = 2000  # more than is kept of a server's message
 _MAX_LABELS_SHOWN = 12
 _NOTABLE_LOSS_SHARE = 0.1  # a label that loses this much is always shown
+_LONG_JOB_S = 60
 _MIN_FORECAST_SHOWN_S = 10  # less is mostly the time to start
 _WHY_NOT_CHECKED = {
     "no_run": "without --use, there is no baseline to compare with",
@@ -53,6 +57,8 @@ def labelling_document(job: JobResult, *, brief: bool) -> Document:
     if job.valid != job.rows:
         sections.append(_left_empty(job))
     sections += [_label_counts(job, field, brief) for field, counts in job.labels.items() if counts]
+    if job.tried:
+        sections.append(_shapes_tried(job.tried))
     bound = [Paragraph(line) for line in _bound_lines(job)]
     sections.append(Section("Changed labels", bound, folded=False))
     opening = Opening(_headline(job), _tone(job), _summary(job))
@@ -99,7 +105,7 @@ def _summary(job: JobResult) -> list[Point]:
         f"Added {', '.join(job.added_columns)}. Valid means well-formed, and not that it is right."
     )
     return points(
-        ("Time", [_time_taken(job), *spent_sentences(job.spent)]),
+        ("Time", [_time_taken(job), *spent_sentences(job.spent), *_what_tolerance_might_save(job)]),
         ("Labels", [*_label_verdict(job)]),
         ("Requests", [*_requests(job)]),
         ("Columns", [added, *no_longer_gives(job.no_longer_given)]),
@@ -146,6 +152,31 @@ def _time_taken(job: JobResult) -> str:
     return f"{took}."
 
 
+def _what_tolerance_might_save(job: JobResult) -> Iterator[str]:
+    """Yield for a long job how much of its time went to tokens that a label does not need."""
+    if job.writing_share is None or job.spent_s < _LONG_JOB_S:
+        return
+    saving = duration(job.writing_share * job.spent_s)
+    yield (
+        f"With --tolerance 5%, shorter answers might save up to {saving}, and a student more. "
+        f"That is a guess: one request spent {job.writing_share:.0%} of its time writing."
+    )
+
+
+def _shapes_tried(tried: dict[str, ShapeTrial]) -> Section:
+    """Return the table of the shapes that `--tolerance` tried."""
+    naming = [TextColumn("shape", str), TextColumn("result", lambda name: tried[name].status)]
+    columns: list[TableColumn] = [
+        ("speed-up", lambda name: number(tried[name].speedup)),
+        ("changed", lambda name: share(tried[name].changed)),
+        ("rows", lambda name: number(tried[name].rows or None)),
+    ]
+    notes = [f"{name}: {sentence(trial.reason)}" for name, trial in tried.items() if trial.reason]
+    blocks: list[Block] = [table(list(tried), naming, columns)]
+    blocks += [Paragraph(note, aside=True) for note in notes]
+    return Section("Shapes tried", blocks, folded=False)
+
+
 def _label_verdict(job: JobResult) -> Iterator[str]:
     """Yield in brief whether the labels can be trusted."""
     if job.exit_code:
@@ -153,7 +184,9 @@ def _label_verdict(job: JobResult) -> Iterator[str]:
             f"Only {percent(job.valid_share)} of the rows with text have a valid answer, and "
             f"--min-valid asks for {percent(job.min_valid)}."
         )
-    if job.changed_at_most is None:
+    if job.basis == "construction" and not job.changed_at_most:
+        yield "They are the baseline's. Nothing here shows that they are right, so read a sample."
+    elif job.changed_at_most is None:
         yield "Nothing here shows that they are right, so read a sample."
     else:
         against = f"those of {job.reference}" if job.check else "the model's own"
@@ -181,6 +214,9 @@ def _bound_lines(job: JobResult) -> Iterator[str]:
     check = job.check
     if check:
         yield from _check_lines(job, check)
+    elif job.basis == "construction" and job.reference:
+        how = ", ended after the label" if job.condition.variant != job.reference.variant else ""
+        yield f"The request changes none, as it is the baseline's own{how}."
     elif job.changed_at_most is None:
         reason = _WHY_NOT_CHECKED[job.basis].format(reference=job.reference)
         not_checked = "The setup was not checked" if job.cascade else "Not checked"
@@ -346,6 +382,9 @@ def labelling_json(job: JobResult) -> Any:
         **fields_except(job, "settings", "spent", "basis", "reference", "stands_in"),
         **fields_except(job.spent),
         "check": check,
+        "tried": [
+            {"variant": name, **fields_except(trial, "form")} for name, trial in job.tried.items()
+        ],
         "changed_at_most": job.changed_at_most,
     }
     return view(keys, job.settings)

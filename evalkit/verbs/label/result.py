@@ -6,13 +6,15 @@ import msgspec
 
 from evalkit.analysis.compare import Comparison
 from evalkit.store.costs import Spent
+from evalkit.store.journal import ShapeTrial
 from evalkit.store.race import Condition, Setting
 
-# The evidence that a file's labels are kept: a check on its "rows", or a "tune" on it. The other
-# values give the reason why there was no check.
+# The evidence that a file's labels are kept: a check on its "rows", a "tune" on it, or the
+# "construction" of its request. The other values give the reason why there was no check.
 Basis = Literal[
     "rows",
     "tune",
+    "construction",
     "no_run",
     "skipped",
     "is_reference",
@@ -83,6 +85,9 @@ class JobResult(msgspec.Struct, kw_only=True):
     stands_in: bool  # the baseline's server was not given, so this backend was asked its task
     check: Comparison | None  # of the setup with that reference
     cascade: CascadeResult | None
+    tried: dict[str, ShapeTrial]  # by `--tolerance`, by the variant's name
+    # The share of a request's time that went to its answer, where `--tolerance` might save much.
+    writing_share: float | None
     reused: int  # rows whose answer was in the journal, or is that of an equal row
     worth_retrying: int  # failed rows that the same request might yet label
     this_call: CallTotals
@@ -107,6 +112,8 @@ class JobResult(msgspec.Struct, kw_only=True):
         if self.is_stopped:
             return None
         bound = self.check.at_most if self.check else None
+        if self.basis == "construction":
+            bound = 0.0
         if self.cascade is None or (bound is None and self.basis not in _BASES_NEEDING_NO_CHECK):
             return bound
         return round((bound or 0.0) + self.cascade.changed_at_most, 12)

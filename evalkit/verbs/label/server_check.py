@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from evalkit.analysis.scoring import expected_model
+from evalkit.client.endpoint import Endpoint
 from evalkit.client.probe import Unusable
 from evalkit.client.stream import LOGPROB_FIELDS
 from evalkit.errors import InputError
@@ -63,6 +64,20 @@ class CheckedServer:
     def is_simulated(self) -> bool:
         """Whether it is the simulator."""
         return bool(self.facts.identity and self.facts.identity.simulated)
+
+    def with_variant(self, variant: TaskVariant, endpoint: Endpoint) -> "CheckedServer":
+        """Return this server as it is asked another variant, which has its output constraint."""
+        setup = SetupFacts(
+            request=endpoint.example(variant.first_request),
+            latency_s=self.facts.setups[self.variant.name].latency_s,
+            form=variant.form,
+        )
+        return replace(
+            self,
+            condition=Condition(self.condition.backend, variant.name, self.condition.load),
+            facts=msgspec.structs.replace(self.facts, setups={variant.name: setup}),
+            variant=variant,
+        )
 
     def retrained(self) -> "CheckedServer":
         """Return this server under a new model digest, for other weights with the same identity."""

@@ -15,6 +15,7 @@ from evalkit.data.panel import LoadedPanel
 from evalkit.data.queue import Queue, QueueSource
 from evalkit.data.sources.table import is_position
 from evalkit.errors import InputError
+from evalkit.execution.concurrency import START_CONCURRENCY
 from evalkit.servers.model_check import KnownAnswers, answers_in
 from evalkit.store.journal import Entry, key_of
 from evalkit.store.manifest import BackendFacts
@@ -92,6 +93,7 @@ class JobSetup:
     tuned: TunedAnswers | None = None
     known: KnownAnswers | None = None  # the run's answers, to tell whether the model is the same
     known_at: int | None = None  # the concurrency that gave them
+    adapts: bool = False  # its concurrency is only the one to start at
     adds_confidence: bool = False  # to a variant that lacks it
 
     @property
@@ -107,11 +109,10 @@ class JobSetup:
             return variant.with_confidence(True)
         return variant
 
-    @property
-    def no_longer_given(self) -> list[str]:
-        """The parts of the task's answer that its variant leaves out."""
+    def paths_missing_in(self, variant: TaskVariant) -> list[str]:
+        """Return the parts of the task's answer that a variant leaves out."""
         assert self.plan.panel
-        return self.variant.paths_missing_from(self.plan.panel.variant)
+        return variant.paths_missing_from(self.plan.panel.variant)
 
     def with_confidence(self) -> "JobSetup":
         """Return this setup with a confidence for each label.
@@ -134,7 +135,32 @@ class CheckPlan:
     stands_in: bool = False  # it is the backend's own default task, as the run's was not given
     tolerance: float = 0.0
     is_at_another_load: bool = False  # than the run chose
+    search: "SearchPlan | None" = None  # with --tolerance, which then settles the setup
     by_the_tune: dict[str, "Comparison"] = field(default_factory=dict)  # by its queue's digest
+
+
+@dataclass(frozen=True)
+class SearchPlan:
+    """What `label --tolerance` may try in place of the user's own task."""
+
+    tolerance: float
+    named: TaskVariant | None = None  # the only shape to test, if the user named one
+
+
+def plan_search(choice: JobSetup, tolerance: float) -> tuple[JobSetup, SearchPlan]:
+    """Return the baseline and the plan of a search. A named shape is tested against the default."""
+    if tolerance >= 1:
+        raise InputError("a --tolerance of 100% would keep no label: give a lower one, such as 5%")
+    named = choice.variant
+    if named.task.shape == "default":
+        return choice, SearchPlan(tolerance)
+    baseline = setup_on(choice.plan, Setup(choice.condition.backend, DEFAULT_VARIANT))
+    if not named.shaped("default").has_same_requests(baseline.variant):
+        raise InputError(
+            f"--tolerance compares a shape with the panel's own task, and {named.name} changes "
+            "more than the shape: leave out one of the two"
+        )
+    return baseline, SearchPlan(tolerance, named)
 
 
 def setup_from_settings(given: RaceInput, panel: LoadedPanel | None) -> JobSetup:
@@ -152,7 +178,14 @@ def setup_from_settings(given: RaceInput, panel: LoadedPanel | None) -> JobSetup
     name = next(iter(race.backends))
     for variant, reason in plan.skipped.items():
         raise InputError(f"the task cannot take {variant}: {reason}")
-    return JobSetup(plan, Condition(name, list(plan.variants)[-1], highest_load(given, name)))
+    return setup_on(plan, Setup(name, list(plan.variants)[-1]))
+
+
+def setup_on(plan: Plan, setup: Setup) -> JobSetup:
+    """Return a setup at its backend's highest concurrency, or at one that adapts for `auto`."""
+    levels = plan.race.levels_of(setup.backend)
+    load = Load(levels[-1] if levels else START_CONCURRENCY)
+    return JobSetup(plan, setup.under(load), adapts=not levels)
 
 
 def setup_from_run(
@@ -165,7 +198,12 @@ def setup_from_run(
     name = condition.backend
     load = best.load
     if is_load_given:
-        load = highest_load(given, name)
+        if not (levels := given.race.levels_of(name)):
+            raise InputError(
+                "with --use, the labels are checked at one concurrency: give a number with -c, or "
+                "leave -c out for the run's"
+            )
+        load = Load(levels[-1])
     elif load.rate:
         raise InputError("the run measured arrivals, and a queue needs a concurrency: give -c N")
     backend = msgspec.structs.replace(applied.race.backends[name], concurrency=[load.concurrency])
@@ -224,6 +262,8 @@ def plan_file_check(
         if sent == best:
             return CheckPlan("chosen_for_accuracy", measured)
         measured = best  # it has labels of its own, which another concurrency must keep
+    if sent == best and decision.confirmed_by == "construction":
+        return CheckPlan("chosen_for_accuracy" if is_more_accurate else "construction", measured)
     if sent == measured or (
         sent == best and best.setup == measured.setup and not decision.is_provisional
     ):
@@ -282,15 +322,6 @@ def _reply_model(run: StoredRun, backend: str) -> str | None:
     passes = (stored for stored in run.passes if stored.start.condition.backend == backend)
     replies = (response for stored in passes for response in stored.scored)
     return expected_model(identity.model if identity else None, replies)
-
-
-def highest_load(given: RaceInput, name: str) -> Load:
-    """Return the highest concurrency that a backend is given."""
-    if not (levels := given.race.levels_of(name)):
-        raise InputError(
-            "labelling does not search for a concurrency: give one with -c, or --use RUN"
-        )
-    return Load(levels[-1])
 
 
 def with_tuned_columns(queue: QueueSource, run: StoredRun) -> tuple[QueueSource, list[str]]:

@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evalkit import clock
-from evalkit.analysis.compare import Comparison
+from evalkit.analysis.compare import ALPHA, Comparison
 from evalkit.data.queue import Queue, QueueSource
 from evalkit.errors import InputError
-from evalkit.execution.scheduler import Executor
 from evalkit.execution.spending import require_prices
 from evalkit.execution.workers import open_executor
 from evalkit.stderr import Progress
 from evalkit.store.race import Prices
+from evalkit.task.variant import shapes_to_try
 from evalkit.text import counted, figure
 from evalkit.verbs.label.backlog import Row, in_small_batches
-from evalkit.verbs.label.file_check import verify
+from evalkit.verbs.label.file_check import SHARED_RISK, verify
 from evalkit.verbs.label.labeller import JobContext, ModelLabeller
 from evalkit.verbs.label.opening import JobDisplay, Opener
 from evalkit.verbs.label.output import (
@@ -35,7 +35,7 @@ from evalkit.verbs.label.output import (
 )
 from evalkit.verbs.label.result import STUDENT, CallTotals, JobResult
 from evalkit.verbs.label.server_check import address_digest, task_digest
-from evalkit.verbs.label.setup import CheckPlan, JobSetup
+from evalkit.verbs.label.setup import CheckPlan, JobSetup, SearchPlan
 from evalkit.verbs.race.schedule import request_costs
 from evalkit.verbs.race.steps import resumable
 
@@ -68,7 +68,7 @@ def label_queue(
         record = stack.enter_context(open_record(options, began))
         assert choice.plan.panel
         queue = Queue(source, list(choice.plan.panel.items[0].fields))
-        output = Output(path, queue, choice.variant, options.answers, is_cascade=bool(cascade))
+        output = Output(path, queue, options.answers)
         stack.enter_context(closing(output))
         queue.scan(lambda batch: output.writer.inspect_batch(batch.whole))
         if options.is_temporary:  # with no output to go by, the same rows and setup are one job
@@ -77,8 +77,9 @@ def label_queue(
             record.identify_as(
                 f"{rows} {task_digest(choice.variant)} {place} {choice.backend.model}"
             )
-        execute, _ = stack.enter_context(open_executor(options.workers, options.ray))
-        job = _Job(choice, check, cascade, queue, record, output, execute, progress)
+        execute, workers = stack.enter_context(open_executor(options.workers, options.ray))
+        context = JobContext(queue.fields, record.header, execute, progress, queue.texts, workers)
+        job = _Job(choice, check, cascade, queue, record, output, context)
         stack.callback(job.resources.close)
         if options.resume and not record.is_resumed:
             job.display.note(
@@ -107,8 +108,7 @@ class _Job:
         queue: Queue,
         record: JobRecord,
         output: Output,
-        execute: Executor,
-        progress: Progress,
+        context: JobContext,
     ) -> None:
         self._choice = choice
         self._check = check
@@ -116,14 +116,16 @@ class _Job:
         self._output = output
         self._record = record
         self._header = record.header
-        self._context = JobContext(queue.fields, record.header, execute, progress, queue.texts)
+        self._context = context
         self._cascade_plan = cascade
         self._cascade: CascadeJob | None = None
         self.resources = ExitStack()  # that the output is written from
-        self.display = JobDisplay(choice, progress)
+        self.display = JobDisplay(choice, context.progress)
         self._opener = Opener(choice, queue, record, self._context, self.display)
         self._estimate: float | None = None
         self._comparison: Comparison | None = None  # of the setup with the reference
+        self._cascade_risk = ALPHA
+        self._baseline_answers = 0  # new ones, that another labeller took over
 
     @property
     def is_stopped(self) -> bool:
@@ -137,11 +139,14 @@ class _Job:
         async with self._opener.sessions(plan.backend if plan else None):
             labeller = await self._opener.open_chosen()
             self._say_the_estimate(labeller)
+            if self._check.search:
+                labeller, plan = await self._search(labeller, self._check.search)
+            self._output.set_columns(labeller.variant, is_cascade=bool(plan))
             if plan:
                 self._cascade = await plan.open(self._opener, labeller, self._output)
                 self.resources.enter_context(closing(self._cascade))
             async with self._record.saving(labeller):
-                self._comparison = await self._check_on_the_file(labeller)
+                self._comparison = self._comparison or await self._check_on_the_file(labeller)
                 if not self.is_stopped:
                     await self._label_every_row(labeller)
                     await labeller.check_before_writing()
@@ -158,6 +163,26 @@ class _Job:
         self._record.journal.drop_cascade(self._record.written_key)
         return labeller.answers
 
+    async def _search(
+        self, main: ModelLabeller, plan: SearchPlan
+    ) -> "tuple[ModelLabeller, CascadePlan | None]":
+        """Find the fastest way within the tolerance: a labeller, and perhaps a student."""
+        from evalkit.verbs.label.trials import search_in_job
+
+        found = await search_in_job(self._opener, self._context, main, plan)
+        reference = main.condition.setup.under(found.baseline.condition.load)
+        self._check = replace(self._check, reference=reference)
+        if found.comparison:
+            self._check = replace(self._check, basis="rows")
+            self._comparison = found.comparison
+            self._baseline_answers = found.baseline.newly_valid
+        if found.student_risk is None:
+            return found.labeller, None
+        from evalkit.verbs.label.cascade.steps import CascadePlan
+
+        self._cascade_risk = found.student_risk
+        return found.labeller, CascadePlan(None, plan.tolerance)
+
     def _say_the_estimate(self, labeller: ModelLabeller) -> None:
         """Say what the rows that are left should cost, if their tokens have a price."""
         if not (prices := self._choice.backend.price_per_million):
@@ -169,6 +194,8 @@ class _Job:
             line = f"The rows' tokens should cost about {figure(cost)}"
             if self._cascade_plan:
                 line += " without the cascade"
+            elif self._check.search:
+                line += " with no shorter answer"
             if (share := max(self._record.ledger.left(), 0) / cost) < 1:
                 line += f"; --max-cost covers about {share:.0%} of that"
             self.display.say(line)
@@ -192,17 +219,19 @@ class _Job:
         reference = await self._opener.open_other(
             plan.setup, labeller, f"reference {plan.reference}"
         )
+        self._cascade_risk = ALPHA - SHARED_RISK
         pack_around = self._cascade.cascade.pack_around if self._cascade else None
         return await verify(self._queue, labeller, reference, self._context, plan, pack_around)
 
     async def _label_every_row(self, labeller: ModelLabeller) -> None:
         queue = self._queue
-        title = f"Labelling {counted(queue.rows, 'row')}: {self._choice.condition}"
+        setup = labeller.condition.setup if labeller.controller else labeller.condition
+        title = f"Labelling {counted(queue.rows, 'row')}: {setup}"
         if self._is_simulated(labeller):
             title += ", SIMULATED"
         if self._cascade:
             self.display.say(title)
-            await self._cascade.label(self._comparison)
+            await self._cascade.label(self._comparison, self._cascade_risk)
             return
         answers = max(labeller.answers.valid - self._opener.answers_to_other_files, 0)
         self.display.say(title + self.display.forecast(labeller, queue.rows_with_text, answers))
@@ -211,6 +240,19 @@ class _Job:
 
     def _is_simulated(self, labeller: ModelLabeller) -> bool:
         return labeller.server.is_simulated or bool(self._cascade and self._cascade.is_simulated)
+
+    def _writing_share(self, labeller: ModelLabeller) -> float | None:
+        """Return the share of the preflight's request that went to writing the answer.
+
+        It is None unless the job sent the user's own task, and a search could have shortened that.
+        """
+        setup = labeller.server.facts.setups[labeller.variant.name]
+        is_plain = self._check.basis == "no_run" and labeller.variant.task.shape == "default"
+        if not is_plain or self._cascade or not shapes_to_try(labeller.variant)[0]:
+            return None
+        if setup.first_token_s and setup.latency_s:
+            return 1 - setup.first_token_s / setup.latency_s
+        return None
 
     def summary(self, labeller: ModelLabeller, options: JobOptions) -> JobResult:
         """Sum up the job, once its output is written or its check has stopped it."""
@@ -232,6 +274,7 @@ class _Job:
             first_stage_rows = cascade.first_stage_rows
             if cascade.first_stage == STUDENT:
                 student_rows = first_stage_rows
+        new_rows = labeller.newly_valid + self._baseline_answers + first_stage_rows
         forecast_s = None
         if rate and is_written:
             forecast_s = (header.rows_asked + labeller.watch.asked) / rate
@@ -244,14 +287,14 @@ class _Job:
             output=str(output.path) if is_written and not options.is_temporary else None,
             journal=str(self._record.journal.path),
             simulated=self._is_simulated(labeller),
-            condition=self._choice.condition,
+            condition=labeller.condition,
             settings=dict(self._choice.plan.settings),
             rows=self._queue.rows,
             is_limited=self._queue.is_cut,
             outcomes=dict(counts.outcomes.most_common()),
             labels={field: dict(rows.most_common()) for field, rows in counts.labels.items()},
             added_columns=list(output.added.values()) if is_written else [],
-            no_longer_given=self._choice.no_longer_given,
+            no_longer_given=self._choice.paths_missing_in(labeller.variant),
             examples=list(counts.examples.values()),
             min_valid=options.min_valid,
             basis=self._check.basis,
@@ -259,7 +302,9 @@ class _Job:
             stands_in=self._check.stands_in,
             check=self._comparison,
             cascade=cascade,
-            reused=max(counts.outcomes["valid"] - labeller.newly_valid - first_stage_rows, 0),
+            tried=header.search.trials if header.search and self._check.search else {},
+            writing_share=self._writing_share(labeller),
+            reused=max(counts.outcomes["valid"] - new_rows, 0),
             this_call=CallTotals(
                 header.requests - before.requests,
                 header.spent_s - before.spent_s,

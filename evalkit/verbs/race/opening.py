@@ -180,6 +180,11 @@ def _label_verdict(facts: OpeningFacts) -> str:
         return "Unchanged: this is the baseline, which stands for your present setup."
     if decision.is_provisional:
         return f"Not yet confirmed: {facts.changes}."
+    if decision.confirmed_by == "construction":
+        whose = "the baseline"
+        if decision.reference != decision.baseline:
+            whose = f"the more accurate {decision.reference}"
+        return f"The same by construction: it is the request of {whose}, ended after the label."
     if decision.confirmed_by == "labels" and decision.reference == decision.baseline:
         return f"Confirmed: {facts.changes}."
     return f"Confirmed by accuracy: {facts.changes}."
@@ -195,7 +200,9 @@ def _bound_against_baseline(decision: Decision) -> float | None:
 def _other_confirmation(decision: Decision) -> Iterator[str]:
     """Yield what confirms the labels, unless it is that they are the baseline's."""
     against_baseline = decision.reference == decision.baseline
-    if decision.confirmed_by == "accuracy" and decision.accuracy:
+    if decision.confirmed_by == "construction":
+        yield "A label can then differ only as the server's own vary from one request to the next."
+    elif decision.confirmed_by == "accuracy" and decision.accuracy:
         loss = percent(max(decision.accuracy.at_most or 0, 0))
         yield f"In a long queue, it loses at most {loss.removesuffix('%')} points of accuracy."
     elif decision.confirmed_by == "reference" and not against_baseline:

@@ -48,6 +48,7 @@ class RaceLabels:
     baseline: Condition | None
     sample: FixedSample
     items: int = 0  # of the panel, where some may have reached no model
+    exact_variants: Collection[str] = ()  # that give the default one's labels by construction
 
     def reference_among(self, candidates: Collection[Condition]) -> tuple[Condition | None, bool]:
         """Return the reference, and whether it stands in for a baseline without labels."""
@@ -65,6 +66,11 @@ class RaceLabels:
             return SetupResult(condition=candidate, confirmed_by="reference")
         if reference is None or candidate not in self.tables:
             return SetupResult(condition=candidate, violations=[_NOT_COMPARED])
+        if candidate.variant in self.exact_variants:
+            # It has the labels of the whole request at its load.
+            in_full = Condition(candidate.backend, DEFAULT_VARIANT, candidate.load)
+            if in_full == reference:
+                return SetupResult(condition=candidate, confirmed_by="construction")
         before = self.tables[reference]
         judgement = _Candidate(before, self.tables[candidate], self.sample).judgement()
         assert judgement.labels
@@ -459,7 +465,9 @@ class Ranking:
             setup
             for setup, ratio in ratios
             if not setup.condition.load.rate
-            if ratio.verdict != "slower" and (ratio.value or 0) >= 1 - MARGIN
+            if (ratio.value or 0) >= 1 - MARGIN
+            if ratio.verdict != "slower"
+            or setup.condition.setup == fastest_first[0].condition.setup
         ]
         return min(
             tied or fastest_first[:1],

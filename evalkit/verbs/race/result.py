@@ -64,7 +64,7 @@ from evalkit.store.costs import Account, Spent
 from evalkit.store.manifest import SetupFacts
 from evalkit.store.race import Condition, Setup
 from evalkit.store.reader import StoredRun
-from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
+from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, exact_variants
 from evalkit.verbs.race.forecast import forecast
 from evalkit.verbs.race.recommendation import RaceLabels, Ranking, violations_of
 
@@ -314,7 +314,13 @@ def _recommend(
     panel = next((backend.run.panel for backend in scored.values()), None)
     sample = FixedSample.of(panel, limits.tolerance)
     items = len(panel.items) if panel else 0
-    labels = RaceLabels(published_labels or tables, report.baseline, sample, items)
+    runs = [backend.run for backend in scored.values()]
+    exact = [
+        name
+        for name in dict.fromkeys(name for run in runs for name in run.variants)
+        if all(name in exact_variants(run.variants) for run in runs if name in run.variants)
+    ]
+    labels = RaceLabels(published_labels or tables, report.baseline, sample, items, exact)
     report.findings += one_label_findings(tables)
     unsettled = {
         condition

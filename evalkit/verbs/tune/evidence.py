@@ -4,7 +4,7 @@
 give a finalist's share of the risk (its alpha), its rate and its status.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, quantiles
 from typing import Literal, NamedTuple
@@ -23,13 +23,13 @@ from evalkit.store.manifest import Manifest, Stage, TuneFacts, TuneGoal
 from evalkit.store.passes import Pass
 from evalkit.store.race import Condition, Load, Setup
 from evalkit.task.answers import Field
-from evalkit.task.variant import DEFAULT_VARIANT, Variant
+from evalkit.task.variant import DEFAULT_VARIANT, Variant, exact_variants
 
 ViolationKind = Literal["invalid", "p95", "fields", "labels"]
 Status = ViolationKind | Literal["confirmed", "slower", "undecided"]
 
 _MIN_VALID_SHARE = 0.99
-_SEARCH_MARGIN = 1.3  # standard errors; the search never looks again at what it rejects
+SEARCH_MARGIN = 1.3  # standard errors; the search never looks again at what it rejects
 FRESH_STAGES: tuple[Stage, ...] = ("confirm", "timing")  # whose rows did not choose the setup
 MIN_SPEEDUP = 1.05
 MIN_TIMED_BLOCKS = 3
@@ -113,6 +113,7 @@ class Evidence:
     weights: Mapping[str, float] = field(default_factory=dict)  # by row, the heaviest being 1
     trials: list[Trial] = field(default_factory=list)
     reference_load: Load | None = None  # where the load changes labels, only its answers count
+    exact_variants: Collection[str] = ()  # that give the baseline's labels by construction
     # By row: the reference's first answer, and its answer when it was asked again.
     _first_answers: dict[str, Labels | None] = field(default_factory=dict)
     _second_answers: dict[str, Labels | None] = field(default_factory=dict)
@@ -122,7 +123,7 @@ class Evidence:
     def add(self, trial: Trial) -> None:
         """Record a trial, and its answers if they are the reference's."""
         self.trials.append(trial)
-        if self.is_reference(trial.condition):
+        if self.has_reference_labels(trial.condition):
             self._comparisons = {
                 key: (rows, found)
                 for key, (rows, found) in self._comparisons.items()
@@ -143,12 +144,21 @@ class Evidence:
             self.add(trial)
 
     def is_reference(self, condition: Condition) -> bool:
-        """Return whether a condition's answers are the labels to keep."""
+        """Return whether a condition is the baseline, at a load that gives the labels to keep."""
         return condition.setup == self.baseline and self.reference_load in (None, condition.load)
+
+    def is_exact(self, condition: Condition) -> bool:
+        """Return whether a condition is a reference stopped early, and so needs no sample."""
+        in_full = Condition(condition.backend, self.baseline.variant, condition.load)
+        return condition.variant in self.exact_variants and self.is_reference(in_full)
+
+    def has_reference_labels(self, condition: Condition) -> bool:
+        """Return whether a condition's answers are the labels to keep."""
+        return self.is_reference(condition) or self.is_exact(condition)
 
     def can_be_chosen(self, condition: Condition) -> bool:
         """Return whether a condition needs no test of its labels, or has one that it could pass."""
-        return self.is_reference(condition) or can_sample_confirm(self.aim)
+        return self.has_reference_labels(condition) or can_sample_confirm(self.aim)
 
     def of(self, condition: Condition, *stages: Stage) -> list[Trial]:
         """Return a condition's trials in some stages."""
@@ -176,7 +186,7 @@ class Evidence:
         """
         if self.aim.keep != "labels" or not self.baseline_is_noisy:
             return {}
-        if self.is_reference(condition):
+        if self.has_reference_labels(condition):
             return self._second_answers
         return self._first_answers
 
@@ -241,7 +251,7 @@ class Evidence:
             left.difference_update(pack)
         sample = GrowingSample(self.aim.tolerance, alpha, packs, self.weights)
         if trials and trials[0].stage == "search":
-            sample = replace(sample, margin=_SEARCH_MARGIN)
+            sample = replace(sample, margin=SEARCH_MARGIN)
         return compare(reference, candidate, sample, self.aim.keep)
 
     def violation(self, trials: Sequence[Trial], alpha: float = ALPHA) -> ViolationKind | None:
@@ -255,6 +265,8 @@ class Evidence:
             return "invalid"
         if _exceeds_max_p95(self.aim, trials):
             return "p95"
+        if self.is_exact(trials[0].condition):
+            return None
         comparison = self.compare(trials, alpha)
         if comparison.missing_fields:
             return "fields"
@@ -302,7 +314,8 @@ def next_alpha(alphas: Sequence[float]) -> float | None:
 
     The first gets 70%, and the kth a kth of what is left, so any number of them stay under ALPHA.
     """
-    share = 1 / (len(alphas) + 1) if alphas else _FIRST_ALPHA_SHARE
+    tested = sum(map(bool, alphas))  # one that needs no sample takes no share
+    share = 1 / (tested + 1) if tested else _FIRST_ALPHA_SHARE
     alpha = (ALPHA - sum(alphas)) * share
     if alpha <= _MIN_ALPHA:
         return None
@@ -310,7 +323,7 @@ def next_alpha(alphas: Sequence[float]) -> float | None:
 
 
 def _alpha_of(facts: TuneFacts, finalist: Condition) -> float:
-    return facts.alphas[facts.finalists.index(finalist)]
+    return facts.alphas[facts.finalists.index(finalist)] or _MIN_ALPHA
 
 
 def fresh_trials(evidence: Evidence, condition: Condition) -> list[Trial]:
@@ -383,6 +396,9 @@ def compare_on_fresh_rows(evidence: Evidence, facts: TuneFacts, finalist: Condit
 
 def label_status(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Status:
     """Return whether fresh rows confirm a finalist's labels, or show it to break a limit."""
+    if evidence.is_exact(finalist):
+        trials = evidence.of(finalist, "search", *FRESH_STAGES)
+        return "confirmed" if evidence.is_valid_enough(trials) else "invalid"
     trials = evidence.of(finalist, "confirm")
     if lost_labels(evidence, finalist):
         return "labels"
@@ -420,6 +436,8 @@ def status_of(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> Stat
 
 def requests_to_decide(evidence: Evidence, facts: TuneFacts, finalist: Condition) -> int | None:
     """Return how many more requests like its last would confirm a finalist, if any number would."""
+    if evidence.is_exact(finalist):
+        return 0
     found = compare_on_fresh_rows(evidence, facts, finalist)
     if not found.rows:
         return observations_needed([], facts.aim.tolerance, _alpha_of(facts, finalist))
@@ -474,6 +492,7 @@ def evidence_in(
     baseline = Setup(next(iter(manifest.backends)), DEFAULT_VARIANT)
     evidence = Evidence(manifest.tune.aim, baseline, panel.variant.fields, references)
     evidence.reference_load = manifest.tune.reference_load
+    evidence.exact_variants = exact_variants(variants)
     if not manifest.tune.queue_rows and (mix := source_mix(panel)):
         rows = sorted(item.id for item in panel.items)
         heaviest = max(mix.weights)

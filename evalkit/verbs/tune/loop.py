@@ -1,8 +1,9 @@
 """The tuning loop: search for the fastest setup that may keep the labels, and confirm it.
 
 The search's best candidate becomes a finalist, and is tested on fresh rows, which the search has
-not used. A finalist that fails is set aside, and the search goes on without it. Each step looks
-first at the stored trials, so a resumed tune takes the same path.
+not used. A variant that keeps the labels by construction goes first, and is only timed. A finalist
+that fails is set aside, and the search goes on without it. Each step looks first at the stored
+trials, so a resumed tune takes the same path.
 """
 
 import math
@@ -18,6 +19,7 @@ from evalkit.analysis.lost_labels import MAX_ROWS_FOR_RARE_LABELS
 from evalkit.store.manifest import TuneFacts
 from evalkit.store.race import Condition, Load
 from evalkit.verbs.tune.evidence import (
+    FRESH_STAGES,
     MIN_SPEEDUP,
     MIN_TIMED_BLOCKS,
     Status,
@@ -68,6 +70,8 @@ def _confirmation_seconds(runner: TrialRunner, baseline: Trial, best: Trial) -> 
     facts = runner.facts
     per_request = runner.rows_per_request(best.condition.setup)
     rows = max(rows_to_confirm(facts, per_request), rows_to_time(runner, best.condition))
+    if runner.evidence.is_exact(best.condition):
+        rows = max(rows_to_time(runner, best.condition), _MIN_BLOCK_ROWS)
     rows = min(rows, facts.drawn_rows - facts.search_rows)
     starts_s = sum(runner.start_s(trial.condition) for trial in (baseline, best))
     answered = len(rows_of(runner.evidence.trials_for_labels(baseline.condition, "confirm")))
@@ -131,6 +135,16 @@ class Confirmation:
     rows: Sequence[str]
     panel_items: Sequence[str]
 
+    @property
+    def _reference(self) -> Condition:
+        """The condition that gives the labels to keep: the baseline, or a faster exact one."""
+        evidence = self.runner.evidence
+        facts = self.runner.facts
+        for finalist in filter(evidence.is_exact, facts.finalists):
+            if status_of(evidence, facts, finalist) == "confirmed":
+                return finalist.setup.under(self.baseline.load)
+        return self.baseline
+
     async def test(self, finalist: Condition, max_seconds: float) -> None:
         """Compare a finalist with the baseline until it has a verdict, and time both if it passes.
 
@@ -141,11 +155,10 @@ class Confirmation:
         evidence = runner.evidence
         stop_at_s = runner.left_s - max_seconds
         expected = requests_to_decide(evidence, runner.facts, finalist) or 0
-        await self._label_panel_items(finalist)
 
         async def add_rows(found: Comparison) -> bool:
             """Compare the next blocks of rows. Return False if the test is to stop instead."""
-            is_overdue = runner.left_s < stop_at_s and found.rows >= expected
+            is_overdue = runner.left_s < stop_at_s and found.requests >= expected
             if is_overdue or status_of(evidence, runner.facts, finalist) not in _NOT_REJECTED:
                 return False
             # Only a queue's random rows show that a label is rare.
@@ -156,12 +169,14 @@ class Confirmation:
             blocks = self._next_blocks(finalist)
             return bool(blocks) and await self._run_blocks(finalist, blocks)
 
-        await sample_until_decided(
-            lambda: compare_on_fresh_rows(evidence, runner.facts, finalist),
-            add_rows,
-            self._repeat_baseline,
-            lambda _: label_status(evidence, runner.facts, finalist) != "undecided",
-        )
+        if not evidence.is_exact(finalist):
+            await self._label_panel_items(finalist)
+            await sample_until_decided(
+                lambda: compare_on_fresh_rows(evidence, runner.facts, finalist),
+                add_rows,
+                self._repeat_baseline,
+                lambda _: label_status(evidence, runner.facts, finalist) != "undecided",
+            )
         if label_status(evidence, runner.facts, finalist) == "confirmed":
             min_trials = {self.baseline: 1, finalist: MIN_TIMED_BLOCKS}
             for condition in sorted(min_trials, key=runner.start_s):
@@ -238,7 +253,7 @@ class Confirmation:
         evidence = runner.evidence
         answered = rows_of(evidence.of(finalist, "confirm"))
         sides = sorted(
-            [finalist, self.baseline],
+            [finalist, self._reference],
             key=lambda side: (runner.start_s(side), len(fresh_trials(evidence, side))),
         )
         for side in sides:
@@ -252,7 +267,7 @@ class Confirmation:
         return True
 
     async def _repeat_baseline(self, rows: list[str]) -> None:
-        await self.runner.run(self.baseline, "repeat", rows, timed=False)
+        await self.runner.run(self._reference, "repeat", rows, timed=False)
 
 
 @dataclass
@@ -282,8 +297,17 @@ class TuningLoop:
         self._deferred = [
             c for c in facts.finalists if requests_to_decide(runner.evidence, facts, c) is None
         ]
-        while baseline := await self._search(search):
+        if runner.evidence.exact_variants:
+            await self._find_winner(search, only_exact=True)
+        await self._find_winner(search, only_exact=False)
+
+    async def _find_winner(self, search: Search, *, only_exact: bool) -> None:
+        """Test the search's leaders in turn. With `only_exact`, stop at any that needs a sample."""
+        runner = self.runner
+        while baseline := await self._search(search, only_exact=only_exact):
             leader = search.leader()
+            if only_exact and not (leader and runner.evidence.is_exact(leader.condition)):
+                return
             finalist = None
             if leader and self._can_be_finalist(leader):
                 finalist = leader.condition
@@ -301,7 +325,7 @@ class TuningLoop:
             confirmation = Confirmation(
                 runner,
                 baseline,
-                self.rows[facts.search_rows :],
+                self.rows[runner.facts.search_rows :],
                 self.panel_items(_MAX_ITEMS_PER_LABEL),
             )
             if leader is None or finalist is None:
@@ -335,24 +359,25 @@ class TuningLoop:
         self._deferred.clear()
         return True
 
-    async def _search(self, search: Search) -> Condition | None:
+    async def _search(self, search: Search, *, only_exact: bool) -> Condition | None:
         """Search as far as there is time for. Return the baseline, if it gives any labels."""
         runner = self.runner
         self._searched_all = False
         # A finalist that has no trial on fresh rows or on the panel gives its alpha back.
         pairs = zip(runner.facts.finalists, runner.facts.alphas, strict=True)
-        tested = {c: alpha for c, alpha in pairs if runner.evidence.of(c, "confirm", "panel")}
+        tested = {c: alpha for c, alpha in pairs if runner.evidence.of(c, *FRESH_STAGES, "panel")}
         runner.save(finalists=list(tested), alphas=list(tested.values()), searched_all=False)
         self._statuses = {c: status_of(runner.evidence, runner.facts, c) for c in tested}
         runner.begin("shorter answers")
         try:
             with suppress(StopSearch):
-                base = await search.try_shapes(self.panel_items(_MIN_ITEMS_PER_LABEL))
-                if base and base.rate:
+                items = self.panel_items(_MIN_ITEMS_PER_LABEL)
+                base = await search.try_shapes(items, only_exact=only_exact)
+                if base and base.rate and not only_exact:
                     await self._label_panel_items(base)
                     runner.begin("concurrency and settings")
                     await search.improve(base)
-                self._searched_all = not runner.missed_any
+                self._searched_all = not (runner.missed_any or only_exact)
         finally:
             runner.save(baseline=search.baseline_condition())
         base = search.baseline_trial()
@@ -402,7 +427,8 @@ class TuningLoop:
         """Store a new finalist with its alpha, which must be fixed before it answers fresh rows."""
         facts = self.runner.facts
         if finalist not in facts.finalists:
-            alphas = [*facts.alphas, next_alpha(facts.alphas)]
+            is_exact = self.runner.evidence.is_exact(finalist)
+            alphas = [*facts.alphas, 0.0 if is_exact else next_alpha(facts.alphas)]
             self.runner.save(finalists=[*facts.finalists, finalist], alphas=alphas)
 
     def _is_set_aside(self, condition: Condition) -> bool:

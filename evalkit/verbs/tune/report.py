@@ -196,7 +196,8 @@ def _tested_on(result: Tuning) -> Iterator[str]:
     if (winner := outcome.winner) and winner.confirming:
         source = facts.queue.name or "the panel"
         yield f"{counted(winner.rows, 'row')} of {source} that were not used to choose the setup."
-        yield "Bounds hold with 95% confidence."
+        if winner.labels:
+            yield "Bounds hold with 95% confidence."
     spent = f"{duration(facts.spent_s)}, of a budget of {duration(facts.budget_s)}"
     yield f"The tune tried {counted(len(outcome.tried), 'setup')} in {spent}."
     if outcome.baseline:

@@ -45,7 +45,7 @@ from evalkit.analysis.findings.servers import (
 )
 from evalkit.analysis.growing_sample import GrowingSample
 from evalkit.analysis.metrics import accounts_of, cost_per_1000
-from evalkit.analysis.statistics import Interval, ratio_of, wilson
+from evalkit.analysis.statistics import MARGIN, Interval, ratio_of, wilson
 from evalkit.analysis.words import IN_THE_SOURCES_MIX, lost_labels
 from evalkit.store.costs import Spent
 from evalkit.store.manifest import Stage, TuneFacts, TuneGoal
@@ -157,8 +157,15 @@ def outcome_of(evidence: Evidence, facts: TuneFacts) -> TuneOutcome:
             setup.violations = [
                 Violation(_VIOLATION_VERDICTS[setup.status], why, setup.status == "labels")
             ]
-    confirmed = (setup for setup in others if setup.status == "confirmed")
-    winner = max(confirmed, key=lambda setup: setup.valid_per_s, default=baseline)
+    confirmed = [setup for setup in others if setup.status == "confirmed"]
+    fastest = max(confirmed, key=lambda setup: setup.valid_per_s, default=baseline)
+    ties = (
+        setup
+        for setup in confirmed
+        if setup.condition.setup == fastest.condition.setup
+        if setup.valid_per_s >= (1 - MARGIN) * fastest.valid_per_s
+    )
+    winner = min(ties, key=lambda setup: setup.condition.load, default=baseline)
     ahead = [
         setup
         for setup in sorted(others, key=lambda setup: -setup.valid_per_s)
@@ -222,6 +229,9 @@ def _finalist(
         evidence, facts, fresh_trials(evidence, finalist) or timed(evidence.of(finalist, "search"))
     )
     tried = _tried_setup(evidence, status, rate)
+    if evidence.is_exact(finalist):
+        _add_comparison(evidence, tried, [], rate, baseline)
+        return tried
     if status == "undecided" and not fresh:
         tried.status = "untried"
     _add_comparison(
@@ -244,8 +254,9 @@ def _add_comparison(
     evidence: Evidence, tried: TriedSetup, for_labels: list[Trial], rate: Rate, baseline: Rate
 ) -> None:
     """Add a setup's changed labels and its speed-up, which is the ratio of the two rates shown."""
-    tried.rows = evidence.rows_compared(for_labels)
-    tried.labels = evidence.compare(for_labels)
+    if not evidence.is_exact(tried.condition):
+        tried.rows = evidence.rows_compared(for_labels)
+        tried.labels = evidence.compare(for_labels)
     if baseline.value:
         tried.speedup = rate.value / baseline.value
     if tried.speedup and rate.interval and baseline.interval:
@@ -325,6 +336,8 @@ def why_not_chosen(setup: TriedSetup, aim: TuneGoal) -> str:
             return "it does not give every field"
         case "slower":
             return "it was no faster"
+        case "undecided" if setup.labels is None:
+            return "its speed was not measured on fresh rows"
         case "undecided" if setup.changed is None:
             return "the baseline has not answered its test rows yet"
         case "undecided" if not setup.changed:
@@ -464,7 +477,9 @@ def _decision(result: Tuning, backend: ScoredBackend, chosen: set[Condition]) ->
         request=measured_request(backend, winner.condition),
         launched=result.backend if result.backend.start else None,
     )
-    if aim.keep == "labels":
+    if result.evidence.is_exact(winner.condition):
+        decision.confirmed_by = "construction"
+    elif aim.keep == "labels":
         decision.labels = winner.labels
     else:
         decision.accuracy = winner.labels
@@ -487,6 +502,8 @@ def _caveats(result: Tuning, winner: TriedSetup, chosen: set[Condition]) -> Iter
 def _changed_rows(run: StoredRun, evidence: Evidence, setup: TriedSetup) -> list[ChangedRow]:
     """List the rows that differ in the trials behind a setup's share of changed labels."""
     condition = setup.condition
+    if evidence.is_exact(condition):
+        return []
     trials = evidence.of(condition, "confirm") or evidence.trials_for_labels(condition, "search")
     reference, candidate = evidence.tables([*trials, *evidence.of(condition, "panel")])
     candidate = replace(candidate, condition=condition)

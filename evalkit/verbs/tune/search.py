@@ -95,11 +95,12 @@ class Search:
         """The tune's trials so far."""
         return self.runner.evidence
 
-    async def try_shapes(self, panel_items: list[str]) -> Trial | None:
+    async def try_shapes(self, panel_items: list[str], *, only_exact: bool) -> Trial | None:
         """Try the baseline and then every variant, on the same rows and at one moderate load.
 
         Return the baseline's trial, if it could be measured. A slow baseline is tried on the
-        panel's items, which it must answer anyway.
+        panel's items, which it must answer anyway. With `only_exact`, only the variants that give
+        its labels by construction are tried.
         """
         setup = self.evidence.baseline
         variants = await self.runner.variants_of(setup.backend)
@@ -116,7 +117,8 @@ class Search:
         if base and base.rate:
             for variant in variants:
                 condition = Condition(setup.backend, variant, base.condition.load)
-                await self._measure(condition, compares_shapes=True)
+                if self.evidence.is_exact(condition) or not only_exact:
+                    await self._measure(condition, compares_shapes=True)
         return base
 
     async def improve(self, base: Trial) -> None:
@@ -274,7 +276,7 @@ class Search:
                 rows = unseen[:count]
         if (trial := await self.runner.run(condition, "search", rows)) is None:
             self._unmeasurable.add(condition)
-        elif not is_reference:
+        elif not self.evidence.has_reference_labels(condition):
             await self._measure_noise(condition)
         return trial
 
@@ -290,6 +292,8 @@ class Search:
             return [
                 row for row in self.rows[: self._panel_rows] if not self.evidence.has_reference(row)
             ]
+        if self.evidence.is_exact(condition):
+            return []
         count = self._panel_rows or ROWS_FOR_LABELS
         shared = [row for row in self.rows if self.evidence.has_reference(row)][:count]
         answered = rows_of(self.evidence.trials_for_labels(condition, "search"))

@@ -19,8 +19,14 @@ from evalkit.execution.scheduler import allow_connections
 from evalkit.store.manifest import MANIFEST_FILE, TuneFacts
 from evalkit.store.race import Setup
 from evalkit.store.reader import read_manifest, with_rows
-from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
-from evalkit.text import duration, listed
+from evalkit.task.variant import (
+    DEFAULT_VARIANT,
+    SHORTER_SHAPES,
+    STOP_EARLY,
+    TaskVariant,
+    shapes_to_try,
+)
+from evalkit.text import duration
 from evalkit.verbs.race.plan import Plan, plan_on
 from evalkit.verbs.race.preparation import DOUBLING
 from evalkit.verbs.race.race_file import RaceInput
@@ -31,9 +37,6 @@ from evalkit.verbs.tune.loop import TuningLoop, rows_to_confirm
 from evalkit.verbs.tune.search import ROWS_FOR_LABELS, Space
 from evalkit.verbs.tune.trials import MIN_PANEL_ITEMS, DrawnRows, LiveTrialRunner, panel_items
 
-_SHAPES = ("label-only", "prefilled", "letter", "packed-4")
-# Properties of an answer that a shape may drop without the user's consent.
-_EXPLANATION_KEYS = ("rationale", "reasoning", "explanation", "justification")
 _MAX_START_SHARE = 0.25  # of the budget, for one start of a server
 _SHUTDOWN_SHARE = 0.01  # of the budget, kept for stopping a server
 _MAX_ESTIMATE_DELAY_S = 50
@@ -157,20 +160,18 @@ def run_tune(
 def _shapes_to_try(default: TaskVariant, options: RunOptions) -> tuple[list[str], dict[str, str]]:
     """Return the shapes to try where none is named, and why any is left out.
 
-    A shape gives only the labels, so none is tried where the user needs another property.
+    A resumed tune keeps those that it began with.
     """
+    shapes, skipped = shapes_to_try(default)
     if options.resume and (options.output / MANIFEST_FILE).is_file():
         begun = read_manifest(options.output)
         if "label-only" in begun.race.variants:
-            return list(_SHAPES), {}
-    labels = [field.path for field in default.fields]
-    dropped = [path for path in default.answer_paths if path not in labels]
-    if needed := [
-        path for path in dropped if path.rpartition(".")[2].lower() not in _EXPLANATION_KEYS
-    ]:
-        why = f"its answers would have no {listed(needed)}. To accept that, name it with --variant"
-        return [], dict.fromkeys(_SHAPES, why)
-    return [name for name in _SHAPES if dropped or name != "label-only"], {}
+            shapes = list(SHORTER_SHAPES)
+            skipped = {}
+        if STOP_EARLY not in (*begun.race.variants, *begun.skipped):
+            shapes = [shape for shape in shapes if shape != STOP_EARLY]
+            skipped.pop(STOP_EARLY, None)
+    return shapes, skipped
 
 
 def _placeholder_panel(panel: LoadedPanel) -> LoadedPanel:

@@ -11,10 +11,10 @@ from itertools import tee
 
 import numpy as np
 
-from evalkit.analysis.compare import ALPHA, Comparison
+from evalkit.analysis.compare import Comparison
 from evalkit.errors import InputError, suggest
 from evalkit.store.journal import Entry, JobHeader
-from evalkit.store.race import Condition
+from evalkit.store.race import Setup
 from evalkit.task.answers import field_of
 from evalkit.task.schema import properties_of
 from evalkit.task.variant import TaskVariant
@@ -44,12 +44,12 @@ from evalkit.verbs.label.cascade.stage import (
     load_cascade,
     save_cascade,
 )
-from evalkit.verbs.label.file_check import SHARED_RISK, first_block
+from evalkit.verbs.label.file_check import first_block
 from evalkit.verbs.label.labeller import ModelLabeller
 from evalkit.verbs.label.opening import Opener
 from evalkit.verbs.label.output import Output
 from evalkit.verbs.label.result import STUDENT, CascadeResult
-from evalkit.verbs.label.setup import JobSetup, highest_load
+from evalkit.verbs.label.setup import JobSetup, setup_on
 from evalkit.verbs.race.plan import plan_like
 from evalkit.verbs.race.race_file import RaceInput
 
@@ -90,19 +90,17 @@ def split_backends(given: RaceInput, first_stage: str) -> tuple[RaceInput, RaceI
 
 def plan_cascade(choice: JobSetup, first: RaceInput | None, tolerance: float) -> CascadePlan:
     """Plan a cascade before a setup. Raises InputError if the task cannot take one."""
-    _require_single_labels(choice.variant)
+    require_single_labels(choice.variant)
     if not 0 < tolerance < 1:
         raise InputError("a cascade changes some labels, so it needs a tolerance between 0 and 1")
     if first is None:
         return CascadePlan(None, tolerance)
     (name,) = first.race.backends
-    condition = Condition(name, choice.condition.variant, highest_load(first, name))
-    return CascadePlan(
-        JobSetup(plan_like(first, choice.plan), condition).with_confidence(), tolerance
-    )
+    setup = setup_on(plan_like(first, choice.plan), Setup(name, choice.condition.variant))
+    return CascadePlan(setup.with_confidence(), tolerance)
 
 
-def _require_single_labels(variant: TaskVariant) -> None:
+def require_single_labels(variant: TaskVariant) -> None:
     """Raise InputError if a field is a set, or the label is free text."""
     for field in variant.fields:
         if field.is_set:
@@ -139,13 +137,11 @@ class CascadeJob:
         written = WrittenRows(answers, key, self._prompts, tolerance)
         self.cascade = Cascade(first, model, self._prompts, written, as_begun.scope())
 
-    async def label(self, check: Comparison | None) -> None:
-        """Label every row, with the tolerance and the risk that the setup's `check` has left."""
+    async def label(self, check: Comparison | None, risk: float) -> None:
+        """Label every row, with the tolerance that the setup's `check` has left."""
         tolerance = self._tolerance
-        risk = ALPHA
         if check:
             tolerance = max(tolerance - (check.at_most or 0), 0)
-            risk = ALPHA - SHARED_RISK
         await self.cascade.label(
             tolerance,
             risk,
