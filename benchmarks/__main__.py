@@ -1,6 +1,7 @@
 """Every figure of docs/performance.md, in one run. Peers are included where they are on PATH."""
 
 from benchmarks import (
+    adaptive,
     cached_items,
     capacity,
     cascade,
@@ -8,6 +9,7 @@ from benchmarks import (
     cluster,
     file_check,
     history,
+    job_bound,
     label,
     label_rule,
     label_shift,
@@ -37,6 +39,8 @@ for benchmark in (
     label,
     cascade_bound,
     cascade,
+    adaptive,
+    job_bound,
     whole_job,
 ):
     print(f"\n## {benchmark.__doc__.splitlines()[0]}\n", flush=True)

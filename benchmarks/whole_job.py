@@ -1,82 +1,127 @@
-"""One queue on real llama-server: a plain script, `tune` and `label`, and the same with a student.
+"""Whole jobs on a real server: a plain script against `label --tolerance`, and a short tune.
 
-It takes well over an hour on a CPU. Given a folder, it keeps each step's result there, and runs
-only the steps that are missing: all of them, or the first few.
+Usage: python -m benchmarks.whole_job [FOLDER [ROWS [URL]]]. It takes an hour on a CPU. It keeps
+each step's result in FOLDER, and runs only the steps that are missing. Given a URL, it runs the
+task with a rationale on that server, and otherwise both tasks on llama-server.
 """
 
 import json
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
 
 import evalkit
 from benchmarks.process import watch
+from evalkit.data.queue import GivenTask
 from evalkit.servers.embedded import DEFAULT_MODEL, model_file
+from evalkit.task.task import write_task
 from tests.support.helpers import DATA, EVALKIT, free_port, serving, tool
 
-TOPICS = {"top": "top-up"} | {word: word for word in ("transfer", "cash", "exchange", "card")}
-RATIONALE_CHARS, BUDGET = 60, "15m"
+LABELS = "positive,negative"
+TOLERANCES = {"rationale": ("0", "5%", "10%"), "labels": ("5%", "10%")}
+SCRIPT_ROWS = {"rationale": 200, "labels": 500}
+SCRIPT_LEVELS, LEVEL_ROWS = (4, 8), 32
 
 
-def prepare(folder: Path) -> None:
-    """Write banking77's test questions as the queue, and freeze a panel of six topics."""
-    rows = pd.read_csv(DATA / "banking77" / "test.csv")
-    rows["label"] = [
-        next((topic for word, topic in TOPICS.items() if word in intent), "other")
-        for intent in rows["category"]
-    ]
-    rows[["text"]].to_csv(folder / "queue.csv", index=False)
-    evalkit.freeze(rows, folder / "panel", text="text", label="label", size=60)
-    schema = json.loads((path := folder / "panel" / "schema.json").read_text())
-    schema["properties"]["rationale"]["maxLength"] = RATIONALE_CHARS
-    path.write_text(json.dumps(schema))
+def prepare(folder: Path, rows: int | None) -> None:
+    """Write the queue, and each task as a folder that the script can read."""
+    sentences = pd.read_csv(DATA / "sentiment" / "sentences.csv")
+    queue = sentences.sample(rows, random_state=1) if rows else sentences
+    queue[["text"]].to_csv(folder / "queue.csv", index=False)
+    evalkit.freeze(sentences, folder / "rationale", text="text", label="human", size=60)
+    given = GivenTask.of_labels({"label": dict.fromkeys(LABELS.split(","), "")}, None, ["text"])
+    (folder / "labels").mkdir()
+    write_task(folder / "labels", given.task)
+    (folder / "labels" / "schema.json").write_text(json.dumps(given.schema.document))
 
 
-def commands(folder: Path, url: str) -> dict[str, list[object]]:
-    queue, panel, tune = folder / "queue.csv", folder / "panel", folder / "tune"
-    backend = f"--backend=llama={url}"
-    label = [*EVALKIT, "label", queue, "--use", tune, backend, "-o"]
-    script = Path(__file__).with_name("plain_script.py")
-    tuning = ["--panel", panel, "--rows", queue, backend, "--budget", BUDGET, "-o", tune]
-    return {
-        "script": [sys.executable, script, url, panel, queue, folder / "script.json"],
-        "tune": [*EVALKIT, "tune", *tuning],
-        "label": [*label, folder / "label.csv"],
-        "student": [*label, folder / "student.csv", "--cascade", "student"],
-    }
-
-
-def run_step(folder: Path, step: str) -> None:
-    """Run one step against a server that has just started, and keep its time and its output."""
+@contextmanager
+def server(url: str | None) -> Iterator[str]:
+    """Yield the given server, or else a llama-server that has just started, with its defaults."""
+    if url:
+        yield url
+        return
     port, threads = free_port(), str(len(os.sched_getaffinity(0)))
     llama = [tool("llama-server"), "-m", model_file(DEFAULT_MODEL, Path()), "--offline"]
     with serving([*llama, "--port", str(port), "-t", threads], port, ready="/health") as url:
-        usage = watch(commands(folder, url)[step], folder, limit_s=4 * 3600, exit_codes=(0, 3))
-    (folder / f"{step}.txt").write_text(usage.output)
-    (folder / f"{step}.seconds").write_text(str(usage.wall_s))
+        yield url
 
 
-def main(folder: str | None = None, steps: str = "4") -> None:
+def step(folder: Path, name: str, url: str | None, command: list[object]) -> dict:
+    """Run a command once, with {url} filled in. Return its seconds and its output."""
+    if not (kept := folder / f"{name}.result").exists():
+        with server(url) as address:
+            filled = [str(word).replace("{url}", address) for word in command]
+            usage = watch(filled, folder, limit_s=3600, exit_codes=(0, 1, 3))
+        progress = (folder / "stderr").read_text()
+        kept.write_text(json.dumps({"s": usage.wall_s, "out": usage.output, "err": progress}))
+    return json.loads(kept.read_text())
+
+
+def script(folder: Path, task: str, url: str | None, rows: pd.DataFrame, level: int) -> pd.Series:
+    """Return the script's labels for some rows, with the seconds for a row as their name."""
+    name = f"{task}-script-{len(rows)}-c{level}"
+    rows.to_csv(queue := folder / f"{name}.csv", index=False)
+    program = [sys.executable, Path(__file__).with_name("plain_script.py"), "{url}"]
+    result = step(folder, name, url, [*program, folder / task, queue, folder / name, level])
+    labels = json.loads((folder / name).read_text())
+    return pd.Series(labels, rows.index, name=result["s"] / len(rows))
+
+
+def compare(folder: Path, task: str, url: str | None) -> None:
+    queue = pd.read_csv(folder / "queue.csv")
+    rows = queue.sample(min(SCRIPT_ROWS[task], len(queue) // 5), random_state=0)
+    others = queue.drop(rows.index).sample(LEVEL_ROWS, random_state=0)
+    level = min(SCRIPT_LEVELS, key=lambda n: script(folder, task, url, others, n).name)
+    theirs = script(folder, task, url, rows, level).dropna()
+    script_s = theirs.name * len(queue)
+    print(f"| {task} | script at {level}, by {len(rows)} rows | {script_s / 60:.1f} | 1 | | | |")
+    for tolerance in TOLERANCES[task]:
+        name = f"{task}-{tolerance}"
+        asking = ["--panel", folder / task] if task == "rationale" else ["--labels", LABELS]
+        flags = [
+            "--backend={url}",
+            "--tolerance",
+            tolerance,
+            "--json",
+            "-o",
+            folder / f"{name}.csv",
+        ]
+        result = step(folder, name, url, [*EVALKIT, "label", folder / "queue.csv", *asking, *flags])
+        summary = json.loads(result["out"])
+        ours = pd.read_csv(folder / f"{name}.csv")["predicted_label"]
+        differ = f"{(ours[theirs.index] != theirs).mean():.1%}"
+        if task == "rationale" and tolerance != "0":
+            exact = pd.read_csv(folder / "rationale-0.csv")["predicted_label"]
+            differ += f" ({(ours != exact).mean():.1%} of all)"
+        way = summary["variant"] + (" and a student" if summary["cascade"] else "")
+        cells = [task, tolerance, f"{result['s'] / 60:.1f}", f"{script_s / result['s']:.1f}", way]
+        print(f"| {' | '.join(cells)} | {summary['changed_at_most']:.1%} | {differ} |", flush=True)
+
+
+def main(folder: str | None = None, rows: str = "0", url: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        home, minutes = Path(folder or scratch), {}
-        if not (home / "panel").exists():
+        home = Path(folder or scratch)
+        if not (home / "queue.csv").exists():
             home.mkdir(exist_ok=True)
-            prepare(home)
-        for step in list(commands(home, ""))[: int(steps)]:
-            if not (home / f"{step}.seconds").exists():
-                run_step(home, step)
-            minutes[step] = float((home / f"{step}.seconds").read_text()) / 60
-        theirs = pd.Series(json.loads((home / "script.json").read_text()))
-        print("| way | tuning, min | labelling, min | in all | labels unlike the script's |")
-        print(f"| script | | {minutes['script']:.1f} | {minutes['script']:.1f} | |")
-        for step in minutes.keys() & {"label", "student"}:
-            ours = pd.read_csv(home / f"{step}.csv")["predicted_label"]
-            times = (minutes["tune"], minutes[step], minutes["tune"] + minutes[step])
-            cells = [step, *(f"{time:.1f}" for time in times), f"{(ours != theirs).mean():.1%}"]
-            print(f"| {' | '.join(cells)} |")
+            prepare(home, int(rows))
+        print(
+            "| task | tolerance | minutes | times the script | way | bound | labels that differ |"
+        )
+        for task in ["rationale"] if url else reversed(TOLERANCES):
+            compare(home, task, url)
+        if not url:
+            flags = ["--rows", home / "queue.csv", "--budget", "3m", "--json", "-o", home / "tune"]
+            tune = [*EVALKIT, "tune", "--panel", home / "rationale", "--backend={url}", *flags]
+            result = step(home, "tune", url, tune)
+            summary = json.loads(result["out"])
+            winner = f"{summary['winner']['variant']}, {summary['winner']['speedup']:.1f} times"
+            print(f"\nA tune of {result['s']:.0f} s: {summary['verdict']}, {winner}")
 
 
 if __name__ == "__main__":
