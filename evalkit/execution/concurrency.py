@@ -219,7 +219,8 @@ class ConcurrencyController:
     def _ascend(self, here: _Window) -> _Steps:
         """Raise the level while that adds to the rate, in finer steps once it meets overload."""
         gains = 0
-        while (level := self._higher_level(here, self._step)) > here.level:
+        step = self._step
+        while (level := self._higher_level(here, step)) > here.level:
             higher = yield from self._measure(level)
             ratio = level / here.level
             if higher.overload_share > here.overload_share + MARGIN:
@@ -232,8 +233,13 @@ class ConcurrencyController:
             elif higher.overloads and self._step > _MIN_STEP and level > here.level + 1:
                 self._step = math.sqrt(self._step)
                 gains = 0
+            elif not higher.overloads and step == _DOUBLING and level < START_CONCURRENCY:
+                # On a CPU, a batch of two may be no faster than one, where a larger one is.
+                step = START_CONCURRENCY / here.level
+                continue
             else:
                 break
+            step = self._step
         return here
 
     def _rest(self, here: _Window, windows: int) -> _Steps:

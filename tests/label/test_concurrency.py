@@ -42,6 +42,16 @@ def test_it_follows_a_capacity_that_grows(harness, label_jobs):
     assert labelled(harness, label_jobs, script, 2000)[0]["concurrency"] == 16
 
 
+def test_it_leaves_one_request_at_a_time_where_two_gain_nothing_and_eight_do(harness, label_jobs):
+    script = Limited(1, 0.25)
+
+    def batch_from_four():
+        script.slots = 8 if script.answered > 400 and script.loads[-1] >= 4 else 1
+
+    script.after_each = batch_from_four
+    assert labelled(harness, label_jobs, script, 3000)[0]["concurrency"] == 8
+
+
 def test_it_uses_up_a_rate_limit_and_falls_back_to_it(harness, label_jobs):
     script = Limited(64, 0.5, limit=TokenBucket(12, 12))
     summary, rate = labelled(harness, label_jobs, script, 1440)

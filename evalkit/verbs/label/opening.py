@@ -317,7 +317,7 @@ class Opener:
             self._choice, server, purpose, may_be_new=not self.record.is_resumed
         )
         if main.controller:
-            labeller.adapt_concurrency(main.controller.settled)
+            labeller.adapt_concurrency(max(main.controller.settled, START_CONCURRENCY))
         return labeller
 
     async def open_other(self, setup: JobSetup, main: ModelLabeller, purpose: str) -> ModelLabeller:
