@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from evalkit.api.labelling import label, tune
     from evalkit.api.panels import Panel, freeze, load_panel
     from evalkit.api.racing import check, decode, reproduce, run
-    from evalkit.api.results import Labelled, Report, Result
+    from evalkit.api.results import Labelled, Report, Result, Reviewed
+    from evalkit.api.reviewing import review
     from evalkit.api.runs import Run, gate, load_run, make_report
 
 __version__ = "3.0.0"
@@ -24,6 +25,7 @@ __all__ = [
     "Panel",
     "Report",
     "Result",
+    "Reviewed",
     "Run",
     "__version__",
     "check",
@@ -35,6 +37,7 @@ __all__ = [
     "load_run",
     "make_report",
     "reproduce",
+    "review",
     "run",
     "tune",
 ]
@@ -44,7 +47,8 @@ _NAMES_BY_MODULE = {
     "labelling": ("label", "tune"),
     "panels": ("Panel", "freeze", "load_panel"),
     "racing": ("check", "decode", "reproduce", "run"),
-    "results": ("Labelled", "Report", "Result"),
+    "results": ("Labelled", "Report", "Result", "Reviewed"),
+    "reviewing": ("review",),
     "runs": ("Run", "gate", "load_run", "make_report"),
 }
 

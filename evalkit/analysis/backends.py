@@ -100,7 +100,7 @@ class ScoredBackend:
             condition,
             variant.fields,
             group_by_key((result.id, result.parsed.labels or None) for result in asked),
-            self.run.panel.references_for(variant.fields),
+            self.run.panel.references_for(variant.fields, self.run.variants.values()),
             rationale=lambda row, repeat: variant.rationale(responses()[row][repeat]),
         )
 

@@ -14,6 +14,7 @@ from msgspec import Meta
 from evalkit.analysis.answers import ChangedRow
 from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.compare import Comparison
+from evalkit.analysis.errors import WrongRow
 from evalkit.analysis.figures import ClassificationFigures, Figures
 from evalkit.analysis.finding import Finding
 from evalkit.analysis.statistics import Agreement, Interval, Ratio, SpeedVerdict
@@ -253,6 +254,13 @@ class PairAgreement(Agreement, kw_only=True):
     b: Condition
 
 
+class WrongItems(msgspec.Struct):
+    """The items that one condition gets wrong, by the commonest confusions."""
+
+    condition: Condition
+    items: list[WrongRow]
+
+
 class InvalidAnswer(msgspec.Struct, kw_only=True):
     """An example of the invalid answers that a backend gave for one cause."""
 
@@ -358,6 +366,7 @@ class Analysis(msgspec.Struct, kw_only=True):
     scaling: list[Scaling] = []
     agreement: list[PairAgreement] = []
     flips: list[ChangedRow] = []
+    wrong: list[WrongItems] = []  # of the first few setups, each at its first load
     examples: list[InvalidAnswer] = []
     backends: list[BackendSummary]
     runs: list[RunSummary] = []

@@ -26,6 +26,10 @@ CODES = {
         "Fix the server or its entry in the race, confirm it with `evalkit check`, and run again "
         "with --resume. To change a backend that has results, race it alone and report both runs.",
     ),
+    "example_in_panel": (
+        "An example in a prompt is also an item of the panel, so its answer is given away.",
+        "None is needed: it is left out of every accuracy. Take examples from other rows to keep it.",
+    ),
     "variant_skipped": (
         "The task or a backend cannot take a variant's shape, so it was not raced there.",
         "None is needed: it does not affect the other setups.",

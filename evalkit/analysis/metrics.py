@@ -258,8 +258,8 @@ def add_baseline_comparison(figures: FieldFigures, column: Column, baseline: Col
         )
     )
     if rows and column is not baseline:
-        gains = verdicts[True, False]
-        losses = verdicts[False, True]
+        gains = figures.fixed = verdicts[True, False]
+        losses = figures.broke = verdicts[False, True]
         figures.accuracy_change = (gains - losses) / len(rows)
         figures.accuracy_change_ci = tango_interval(gains, losses, len(rows))
 

@@ -353,15 +353,15 @@ def _job_result(job: JobResult, source: Any, options: JobOptions) -> "Labelled":
         for name, cells in zip(job.added_columns, zip(*options.answers, strict=True), strict=True):
             frame.insert(frame.shape[1], name, list(cells))
     elif options.is_temporary:
-        frame = _read_back(options.output)
+        frame = read_back(options.output)
     else:
-        return Labelled(job, partial(_read_back, options.output.resolve()))
+        return Labelled(job, partial(read_back, options.output.resolve()))
     if options.is_temporary:
         options.output.unlink()
     return Labelled(job, frame.copy)
 
 
-def _read_back(path: Path) -> "pd.DataFrame":
+def read_back(path: Path) -> "pd.DataFrame":
     """Read an output as evalkit reads any table, so that no text is taken for a number."""
     from evalkit.data.writers.parquet import ParquetWriter
 

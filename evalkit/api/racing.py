@@ -11,6 +11,7 @@ from evalkit.errors import EvalkitError, InputError
 from evalkit.files import StrPath
 from evalkit.store.reader import StoredRun
 from evalkit.store.study import RACE_FILE, read_study
+from evalkit.text import unique_name
 from evalkit.verbs.decode.steps import plan_decode
 from evalkit.verbs.race.plan import Plan, plan_classification
 from evalkit.verbs.race.race_file import read_race, refuse_unused
@@ -73,6 +74,7 @@ def run(
     output: StrPath | None = None,
     resume: bool = False,
     preflight: bool = True,
+    prompt: str | Sequence[str] = (),
     confidence: bool = False,
     max_cost: float | None = None,
     workers: int | None = None,
@@ -85,17 +87,22 @@ def run(
     Settings are the keys of a race file, and override it. It works inside a running event loop.
     `use` names a tune or a race. Only the setup that it chose is then raced, on the rows that
     confirmed it or on `panel`, for `gate` to compare.
+    Each `prompt` is raced as a variant, in place of the instruction that opens the panel's rubric.
     With `confidence`, each variant is raced both with a confidence for each label and without.
     It stops before it could cost over `max_cost`, and can be resumed with a higher one.
     """
     refuse_unused(settings, ["prompt_tokens"], "a race on a panel")
     if use is None:
         given = read_race(race, settings, arrivals=True)
+        variants = dict(given.race.variants)
+        for text in [prompt] if isinstance(prompt, str) else prompt or ():
+            variants[unique_name("prompt", set(variants))] = {"prompt": text}
+        given = given.with_race(variants=variants)
         plan = plan_classification(given._replace(measures_confidence=confidence))
     else:
         refuse_unused(
-            {**settings, "confidence": confidence},
-            ["variants", "confidence"],
+            {**settings, "confidence": confidence, "prompt": prompt},
+            ["variants", "confidence", "prompt"],
             "--use, which brings the run's own task,",
         )
         plan = _plan_chosen_setup(use, race, settings, quiet=quiet)

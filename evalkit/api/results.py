@@ -14,6 +14,7 @@ from evalkit.errors import EvalkitError, InputError
 from evalkit.files import StrPath
 from evalkit.render.document import Document
 from evalkit.render.export import render_document, save_charts
+from evalkit.render.json import fields_except
 from evalkit.render.program import program
 from evalkit.verbs.decode.result import decode_document
 from evalkit.verbs.gate.history import History
@@ -24,6 +25,8 @@ from evalkit.verbs.label.report import labelling_document, labelling_json
 from evalkit.verbs.label.result import JobResult
 from evalkit.verbs.race.report import report_document, report_json
 from evalkit.verbs.race.rows import as_csv, condition_rows, flat_rows, label_rows
+from evalkit.verbs.review.report import review_document, review_json, sheet_document
+from evalkit.verbs.review.result import DrawnSheet, ReviewResult
 from evalkit.verbs.tune.report import tuning_document, tuning_json
 from evalkit.verbs.tune.result import Tuning
 
@@ -44,7 +47,7 @@ def format_of(path: Path) -> str:
 
 
 class Result:
-    """The result of `check`, `gate`, `reproduce` or `label`. A notebook shows it as HTML."""
+    """The result of `check`, `gate`, `reproduce`, `label` or `review`. A notebook shows it as HTML."""
 
     def __init__(
         self,
@@ -181,6 +184,7 @@ class Labelled(Result):
 
     def __init__(self, job: JobResult, rows: Callable[[], "pd.DataFrame"] | None) -> None:
         super().__init__("labelling", job, labelling_document, labelling_json, job.exit_code)
+        self._job = job
         self._rows = rows
 
     def to_pandas(self) -> "pd.DataFrame":
@@ -191,3 +195,44 @@ class Labelled(Result):
         if self._rows is None:
             raise EvalkitError(self._document(brief=True).opening.headline)
         return self._rows()
+
+
+class Reviewed(Result):
+    """The summary of a sheet that was drawn, or the report on one that was checked."""
+
+    def __init__(
+        self, result: DrawnSheet | ReviewResult, rows: Callable[[], "pd.DataFrame"]
+    ) -> None:
+        if isinstance(result, DrawnSheet):
+            super().__init__("review", result, sheet_document, fields_except, 0)
+        else:
+            super().__init__("review", result, review_document, review_json, 0)
+        self._rows = rows
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """Return the sheet to fill in or, once it is checked, the labelled rows as corrected."""
+        return self._rows()
+
+    @property
+    def shares(self) -> "pd.DataFrame":
+        """A row for each field and label: its share by the model and corrected, and its scores."""
+        import pandas as pd
+
+        rows = [
+            {
+                "field": name,
+                "label": label,
+                "model": found["model"],
+                "corrected": found["corrected"],
+            }
+            | dict(zip(("ci_low", "ci_high"), found["ci"], strict=True))
+            | field["per_label"].get(label, {})
+            for name, field in self.to_dict().get("fields", {}).items()
+            for label, found in field["shares"].items()
+        ]
+        return pd.DataFrame(rows)
+
+
+def job_of(labelled: Labelled) -> JobResult:
+    """Return the job behind a result."""
+    return labelled._job

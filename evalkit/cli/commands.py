@@ -172,6 +172,12 @@ def check(as_json: bool, **settings: Any) -> int:
 )
 @options.panel_options
 @click.option(
+    "--prompt",
+    multiple=True,
+    metavar="TEXT",
+    help="Also race the panel's task with this instruction; repeat it for several.",
+)
+@click.option(
     "--confidence",
     is_flag=True,
     help="Also ask for each label's confidence, to measure what that costs and how useful it is.",
@@ -283,7 +289,11 @@ def tune(as_json: bool, **settings: Any) -> int:
 @click.option("--limit", type=int, metavar="N", help="Only the first N rows, for a first look.")
 @click.option("--use", metavar="RUN", help="Label with the setup that this tune or run chose.")
 @click.option(
-    "-o", "--output", required=True, metavar="OUT", help="A .csv, .tsv, .jsonl or .parquet file."
+    "-o",
+    "--output",
+    required=True,
+    metavar="OUT",
+    help="A .csv, .tsv, .jsonl, .parquet or .xlsx file.",
 )
 @click.option(
     "--no-verify",
@@ -336,6 +346,48 @@ def label(as_json: bool, **settings: Any) -> int:
     """
     with ignoring_hangup():
         return show_after_a_run(evalkit.label(**settings), as_json)
+
+
+@options.with_help(labels="Without a journal: the labels, if the model did not give them all.")
+@click.command()
+@click.argument("labelled", metavar="LABELLED")
+@click.option("-o", "--output", metavar="SHEET", help="Draw rows into this .xlsx or .csv file.")
+@click.option("--random", default=200, show_default=True, metavar="N", help="Random rows to draw.")
+@click.option(
+    "--unsure",
+    default=0,
+    metavar="N",
+    help="Also draw the N least sure rows. They are corrected, but are in no estimate.",
+)
+@click.option("--seed", default=0, help="Another number draws other rows.")
+@click.option("--checked", metavar="SHEET", help="Read this sheet back, and keep its labels.")
+@click.option("--panel", metavar="NEW", help="With --checked: make a panel of the random rows.")
+@click.option("--report", metavar="FILE", help="Also write the result as .html, .md or .json.")
+@click.option("--encoding", metavar="NAME", help="Of a checked CSV that is not UTF-8.")
+@click.option("--journal", metavar="PATH", help="The job's journal.  [default: LABELLED.journal]")
+@click.option("--text", multiple=True, metavar="COL", help="Without a journal: a text column.")
+@options.labels_option
+@click.option("--full", is_flag=True, help="Print every label and wrong row.")
+@options.json_option
+def review(as_json: bool, full: bool, report: str | None, **settings: Any) -> int:
+    """Measure how right a labelled file is, by a sample that a person checks.
+
+    First draw a sheet with -o. Once its column checked_label is filled in, give it as --checked.
+    That gives the accuracy, each label's corrected share, and the wrong rows. The reviewer's labels
+    go into LABELLED, and are kept by `label --resume`.
+
+    \b
+    Examples:
+      evalkit review labelled.csv -o sheet.xlsx
+      evalkit review labelled.csv --checked sheet.xlsx --panel gold --report review.html
+    """
+    if not settings["output"] and not settings["checked"]:
+        raise InputError("give -o SHEET to draw rows, or --checked SHEET to read them back")
+    format = chosen_format(None, report, False)
+    result = evalkit.review(**settings)
+    if report:
+        show(result, format, report, full=True)
+    return show_after_a_run(result, as_json, full=full)
 
 
 @click.command()
@@ -593,7 +645,7 @@ def simulate(port: int, lifetime: float, **behaviour: Any) -> None:
 
 
 _PATHS = {"source", "sources", "race", "output", "panel", "rows", "labels", "use", "journal"}
-_PATHS |= {"schema", "baseline", "candidate", "original"}
+_PATHS |= {"schema", "baseline", "candidate", "original", "labelled", "checked", "report"}
 
 
 def _with_file_completion(command: click.Command) -> click.Command:
@@ -604,5 +656,19 @@ def _with_file_completion(command: click.Command) -> click.Command:
     return command
 
 
-_IN_ORDER = (demo, freeze, init, check, run, tune, label, report, gate, decode, reproduce, simulate)
+_IN_ORDER = (
+    demo,
+    freeze,
+    init,
+    check,
+    run,
+    tune,
+    label,
+    review,
+    report,
+    gate,
+    decode,
+    reproduce,
+    simulate,
+)
 COMMANDS = [_with_file_completion(command) for command in _IN_ORDER]

@@ -182,15 +182,16 @@ def _read_labels(context: click.Context, _: click.Parameter, options: tuple[str,
     return read_options(options)
 
 
+labels_option = click.option(
+    "--labels",
+    metavar="A,B,C|FILE",
+    multiple=True,
+    callback=_read_labels,
+    help="Ask for one of these labels. A file has the column label, and perhaps description. "
+    "For several fields, repeat it as NAME=A,B,C.",
+)
 task_options = combine_options(
-    click.option(
-        "--labels",
-        metavar="A,B,C|FILE",
-        multiple=True,
-        callback=_read_labels,
-        help="Ask for one of these labels. A file has the column label, and perhaps description. "
-        "For several fields, repeat it as NAME=A,B,C.",
-    ),
+    labels_option,
     click.option(
         "--prompt",
         metavar="TEXT",

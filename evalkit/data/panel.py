@@ -20,7 +20,7 @@ from evalkit.files import locate, shipped_panels
 from evalkit.task.answers import Field
 from evalkit.task.schema import Property, Schema, parse_answer, properties_of
 from evalkit.task.task import SCHEMA_FILE, TASK_FILE, Task, read_task, write_task
-from evalkit.task.variant import TaskVariant
+from evalkit.task.variant import TaskVariant, Variant, example_items
 from evalkit.text import one_line
 
 ITEMS_FILE = "items.jsonl"
@@ -273,8 +273,14 @@ class LoadedPanel:
         """Return the reference labels of the task's label field, by item id."""
         return self.references_for(self.variant.fields).get(self.variant.task.label, {})
 
-    def references_for(self, fields: list[Field]) -> dict[str, dict[str, str]]:
-        """Return the reference labels by field path and item id, in the schema's spelling."""
+    def references_for(
+        self, fields: list[Field], variants: Iterable[Variant] = ()
+    ) -> dict[str, dict[str, str]]:
+        """Return the reference labels by field path and item id, in the schema's spelling.
+
+        Those of items that any of the `variants` shows as an example are left out.
+        """
+        shown = set(example_items(variants))
         first = next(
             (field for field in fields if field.path == self.variant.task.label), fields[0]
         )
@@ -293,7 +299,7 @@ class LoadedPanel:
                 found[field.path] = {
                     item_id: spelled[label]
                     for item_id, label in labels.items()
-                    if label is not None
+                    if label is not None and item_id not in shown
                 }
         return found
 

@@ -40,7 +40,7 @@ from evalkit.stderr import tell
 from evalkit.task.answers import field_of, label_text
 from evalkit.task.schema import Schema, properties_of
 from evalkit.task.shapes.config import closed_object
-from evalkit.task.task import Task, placeholder, tokens_needed
+from evalkit.task.task import ANSWER_FORMAT_OPENING, Task, placeholder, tokens_needed
 from evalkit.task.variant import TaskVariant
 from evalkit.task.written import Body, task_from_body
 from evalkit.text import one_line, printable
@@ -79,7 +79,11 @@ class QueueSource:
         """Open the source with one column for each field, and with each whole row."""
         if self.has_requests:
             return with_request_texts(
-                open_table(self.source, Wanted([BODY], whole=True), encoding=self.encoding)
+                open_table(
+                    self.source,
+                    Wanted([BODY, *self.columns[1:]], whole=True),
+                    encoding=self.encoding,
+                )
             )
         if self.columns and len(self.columns) != len(fields):
             raise InputError(f"give --text once for each of the panel's {', '.join(fields)}")
@@ -232,17 +236,12 @@ class GivenTask:
         label_path: str | None = None,
     ) -> "GivenTask":
         """Make the task that asks for one label of each list. `prompt` opens its rubric."""
-        if prompt and (slot := _TEXT_PLACEHOLDER.search(prompt)):
-            raise InputError(
-                f"--prompt is the instruction, and each row follows it as a message of its own: "
-                f"leave out {slot[0]}"
-            )
         clauses = [
             f'whose "{name}" is exactly one of these:\n{_bullet_list(listed)}'
             for name, listed in labels.items()
         ]
-        instruction = (prompt or "").strip() or DEFAULT_INSTRUCTION
-        rubric = f"{instruction}\n\nAnswer with one JSON object {'and '.join(clauses)}"
+        instruction = as_instruction(prompt or "")
+        rubric = f"{instruction}{ANSWER_FORMAT_OPENING} {'and '.join(clauses)}"
         task = Task(
             rubric=rubric, template=template_for(fields), label=label_path or next(iter(labels))
         )
@@ -306,6 +305,16 @@ class GivenTask:
         )
         variant = TaskVariant.rendered(self.task, self.schema, fields_by_id(items), "the task")
         return LoadedPanel(Path("panel"), items, origin, variant, drawn=True)
+
+
+def as_instruction(prompt: str) -> str:
+    """Return a `--prompt` as the opening of a rubric. Raises InputError if it is a template."""
+    if slot := _TEXT_PLACEHOLDER.search(prompt):
+        raise InputError(
+            f"--prompt is the instruction, and each row follows it as a message of its own: "
+            f"leave out {slot[0]}"
+        )
+    return prompt.strip() or DEFAULT_INSTRUCTION
 
 
 def _bullet_list(labels: LabelList) -> str:

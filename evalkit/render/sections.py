@@ -4,7 +4,7 @@ Changed rows are given both as sections and as JSON keys.
 """
 
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
@@ -13,6 +13,7 @@ import msgspec
 
 from evalkit.analysis.answers import ChangedRow, Labels
 from evalkit.analysis.decision import Analysis, Decision
+from evalkit.analysis.errors import WrongRow
 from evalkit.analysis.finding import Finding, by_urgency, meaning_and_remedy
 from evalkit.analysis.metrics import NO_LABEL
 from evalkit.analysis.statistics import Row, group_by_key
@@ -25,7 +26,9 @@ from evalkit.render.document import (
     Paragraph,
     Point,
     Section,
+    TextColumn,
     first_entries,
+    table,
 )
 from evalkit.store.costs import Spent
 from evalkit.store.race import Condition, Load, Setup
@@ -55,6 +58,7 @@ _VARYING_ITEMS_NOTE = (
     "These items get different labels from one pass to the next, even from the same setup."
 )
 
+_MAX_BRIEF_CHARS = 200
 _SHAPE_PHRASES = {
     "stop-early": "as usual, with each answer stopped after its label",
     "label-only": "for the label alone",
@@ -282,6 +286,26 @@ def item_blocks(entries: Sequence[Entry], *, brief: bool = False) -> list[Block]
     if any(entry.quote is None for entry in entries):
         shown.insert(0, Paragraph(_PRIVATE_ROWS_NOTE, aside=True))
     return shown
+
+
+def wrong_sections(
+    title: str, noun: str, rows: Sequence[WrongRow], *, brief: bool
+) -> Iterator[Section]:
+    """Yield the section on wrong rows, if there are any: their confusions, and then their texts."""
+    if not rows:
+        return
+    confusions = Counter((row.reference, row.label or "no valid answer") for row in rows)
+    commonest = confusions.most_common(_MAX_BRIEF_ITEMS if brief else _MAX_ITEMS_SHOWN)
+    naming = [TextColumn("right label", lambda c: c[0][0]), TextColumn("given", lambda c: c[0][1])]
+    entries = [
+        Entry(
+            f"{noun} {row.id}: {row.reference}, but given {row.label or 'no valid answer'}",
+            quote=row.text and (one_line(row.text, _MAX_BRIEF_CHARS) if brief else row.text),
+        )
+        for row in rows
+    ]
+    counts = table(commonest, naming, [(f"{noun.lower()}s", lambda c: f"{c[1]:,}")])
+    yield Section(f"{title} ({len(rows):,})", [counts, *item_blocks(entries, brief=brief)])
 
 
 def varying_section(entries: list[Entry]) -> Iterator[Section]:

@@ -42,6 +42,7 @@ _TABLES = (
     "noise (scope INTEGER PRIMARY KEY, rows INTEGER, changed INTEGER, varied INTEGER)",
     "spending (output TEXT PRIMARY KEY, accounts TEXT)",
     "cascades (identity TEXT PRIMARY KEY, state BLOB, digest TEXT)",
+    "reviews (job TEXT, kind TEXT, state BLOB, PRIMARY KEY (job, kind))",
     # The file is only appended to. A stored index would have a page forced to disk for each row.
     "temp.by_key (scope INTEGER, key BLOB, id INTEGER, PRIMARY KEY (scope, key)) WITHOUT ROWID",
 )

@@ -105,6 +105,12 @@ class Field:
         value = next(choice for choice in self.values or () if self.label_of(choice) == label)
         return nested_under(self.path.split("."), value)
 
+    def value_of(self, label: str) -> Any:
+        """Return the value that has this label text. It is the inverse of `label_of`."""
+        listed = {label_text(value): value for value in self.values or ()}
+        members = [listed.get(member, member) for member in self._members(label)]
+        return members if self.is_set else members[0]
+
     def label_of(self, value: Any) -> str:
         """Return a value of this field as label text. A list is treated as a set."""
         if isinstance(value, list):

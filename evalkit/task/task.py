@@ -6,6 +6,7 @@ token counts to tell whether a server truncated a prompt.
 
 import re
 import string
+import tomllib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from os.path import commonprefix
@@ -34,6 +35,7 @@ SAMPLER_FIELDS = (
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 MAX_PROMPT_CHARS = 4_000_000
+ANSWER_FORMAT_OPENING = "\n\nAnswer with one JSON object"
 _SPECIAL_NAMES = ("fields", "self")  # in a template, these are never an item's field
 _MIN_SHARED_PREFIX_CHARS = 20
 _CONTEXT_STEP_TOKENS = 512  # likely context sizes, and their halves, are multiples of this
@@ -86,12 +88,18 @@ def read_task(folder: Path) -> Task:
 
 
 def task_text(task: Task) -> str:
-    """Return a task as the content of a task.toml."""
+    """Return a task as the content of a task.toml, with its texts on several lines."""
     content = files.stamp("task") | msgspec.to_builtins(task)
     if not task.examples:  # TOML allows no [[examples]] after `examples = []`
         del content["examples"]
-    # Single-line strings keep every character, carriage returns too, so the digest survives.
-    return tomli_w.dumps(content)
+    text = tomli_w.dumps(content, multiline_strings=True)
+    # Only single-line strings keep a carriage return, and the digest must survive.
+    return text if tomllib.loads(text) == content else tomli_w.dumps(content)
+
+
+def instruction_in(rubric: str) -> str:
+    """Return the part of a rubric that comes before the format of the answer, or else all of it."""
+    return rubric.partition(ANSWER_FORMAT_OPENING)[0]
 
 
 def write_task(folder: Path, task: Task) -> None:

@@ -20,6 +20,7 @@ from evalkit.task.answers import (
     ParsedAnswer,
     failure_or_refusal,
     fields_of,
+    label_key,
     label_text,
 )
 from evalkit.task.confidence import why_no_confidence
@@ -46,7 +47,7 @@ DEFAULT_VARIANT = "default"
 STOP_EARLY = "stop-early"
 SHORTER_SHAPES = (STOP_EARLY, "label-only", "prefilled", "letter", "packed-4")
 # Properties of an answer that a shape may drop without the user's consent.
-_EXPLANATION_KEYS = ("rationale", "reasoning", "explanation", "justification")
+EXPLANATION_KEYS = ("rationale", "reasoning", "explanation", "justification")
 
 
 class Shape(Protocol):
@@ -362,8 +363,20 @@ def shapes_to_try(default: TaskVariant) -> tuple[list[str], dict[str, str]]:
     labels = [field.path for field in default.fields]
     dropped = [path for path in default.answer_paths if path not in labels]
     if needed := [
-        path for path in dropped if path.rpartition(".")[2].lower() not in _EXPLANATION_KEYS
+        path for path in dropped if path.rpartition(".")[2].lower() not in EXPLANATION_KEYS
     ]:
         why = f"its answers would have no {listed(needed)}. To accept that, name it with --variant"
         return [], dict.fromkeys(SHORTER_SHAPES, why)
     return [s for s in SHORTER_SHAPES if dropped or s not in (STOP_EARLY, "label-only")], {}
+
+
+def example_items(variants: Iterable[Variant]) -> list[str]:
+    """Return the ids of the items that any variant also shows as an example, with its answer."""
+    found = {}
+    for variant in variants:
+        if isinstance(variant, TaskVariant) and variant.examples:
+            shown = {label_key(example.prompt) for example in variant.examples}
+            found |= {
+                key: None for key, text in variant.prompts.items() if label_key(text) in shown
+            }
+    return list(found)

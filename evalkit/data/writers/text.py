@@ -6,7 +6,7 @@ Each writes a queue's rows unchanged, followed by the columns that a job adds.
 import codecs
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, BinaryIO
@@ -62,6 +62,15 @@ def _convert_answers(convert: Callable[[Answer], str], answers: list[Answer]) ->
     return [converted[id(answer)] for answer in answers]
 
 
+def without_formula(cell: Any, own_labels: Collection[str]) -> Any:
+    """Return a cell for a delimited file, escaped if it is text that could be a formula."""
+    if not isinstance(cell, str) or _NUMBER.fullmatch(cell):
+        return cell
+    if cell in own_labels and not _ACTIVE_FORMULA.search(cell):
+        return cell
+    return escape_formula(cell)
+
+
 def index_range(index: dict[str, Any]) -> range:
     """Return the values of an index that pandas' metadata describes as a range."""
     return range(index["start"], index["stop"], index["step"])
@@ -70,7 +79,7 @@ def index_range(index: dict[str, Any]) -> range:
 class TableWriter:
     """Writes one table with added columns.
 
-    First call `look_at` with every batch, which completes `names` and `warnings`. Then call
+    First call `inspect_batch` with every batch, which completes `names` and `warnings`. Then call
     `write`.
     """
 
@@ -89,6 +98,31 @@ class TableWriter:
     def write(self, file: BinaryIO, added: AddedColumns) -> None:
         """Write every row with its added cells."""
         raise NotImplementedError
+
+    def with_cells(self, batch: Any, changes: Mapping[int, Mapping[str, Any]]) -> Any:
+        """Return a batch with some cells replaced, which are given by row and by column name."""
+        if self.table.arrow_schema is not None:
+            import pyarrow
+
+            for name in {name for cells in changes.values() for name in cells}:
+                position = batch.schema.get_field_index(name)
+                values = enumerate(batch.column(position).to_pylist())
+                new = [changes.get(row, {}).get(name, value) for row, value in values]
+                field = batch.schema.field(position)
+                batch = batch.set_column(position, field, pyarrow.array(new, field.type))
+            return batch
+        batch = list(batch)
+        for row, cells in changes.items():
+            if self.table.header is None:
+                batch[row] = {**batch[row], **cells}
+            else:
+                named = zip(self.table.header, batch[row], strict=True)
+                batch[row] = self._row_of([cells.get(name, cell) for name, cell in named])
+        return batch
+
+    def _row_of(self, cells: list[Any]) -> Sequence[Any]:
+        """Return cells as a row of the source would hold them."""
+        return cells
 
     @property
     def warnings(self) -> list[str]:
@@ -214,14 +248,13 @@ class DelimitedWriter(TableWriter):
         if dialect and self._keeps_text:
             file.write(dialect.first_line.encode())
         file.write("".join(self._header_lines(added.names)).encode(errors="backslashreplace"))
-        safe_labels = {label for label in added.own_labels if not _ACTIVE_FORMULA.search(label)}
         for batch, answers in added.batches:
             if self._keeps_text:
                 rows: Iterable[str] = map(self._stored_text, batch)
             else:
                 columns = [text_cells(*column) for column in self._python_columns(batch, first_row)]
                 rows = map(self._join_cells, zip(*columns, strict=True))
-            endings = _convert_answers(partial(self._added_text, safe_labels), answers)
+            endings = _convert_answers(partial(self._added_text, added.own_labels), answers)
             file.write("".join(map(str.__add__, rows, endings)).encode())
             first_row += len(answers)
 
@@ -236,7 +269,7 @@ class DelimitedWriter(TableWriter):
             else:
                 cells = self.names if position == 0 else row
                 text = self._join_cells(text_cells(cells, self._warn))
-            yield f"{text}{self._separator}{self._join_cells(names)}{self._line_end}"
+            yield text + self._row_ending(names)
 
     @cached_property
     def _line_end(self) -> str:
@@ -256,14 +289,19 @@ class DelimitedWriter(TableWriter):
             return text.rsplit(self._separator, -missing)[0]
         return text + self._separator * missing
 
-    def _added_text(self, safe_labels: set[str], answer: Answer) -> str:
+    def _added_text(self, own_labels: Collection[str], answer: Answer) -> str:
         """Return the text that follows a row's own cells, with any formula escaped."""
-        shown = []
-        for cell in answer:
-            if isinstance(cell, str) and cell not in safe_labels and not _NUMBER.fullmatch(cell):
-                cell = escape_formula(cell)
-            shown.append(cell)
-        return self._separator + self._join_cells(text_cells(shown, ignore_notice)) + self._line_end
+        shown = [without_formula(cell, own_labels) for cell in answer]
+        return self._row_ending(text_cells(shown, ignore_notice))
+
+    def _row_ending(self, cells: Sequence[str]) -> str:
+        return self._join_cells(["", *cells]) + self._line_end
+
+    def _row_of(self, cells: list[Any]) -> Sequence[Any]:
+        row = DelimitedRow(text_cells(cells, ignore_notice))
+        row.text = self._join_cells(row)
+        row.width = len(row)
+        return row
 
     def _join_cells(self, cells: Sequence[str]) -> str:
         return self._separator.join(map(self._quoted, cells))
@@ -323,6 +361,6 @@ class JsonLinesWriter(TableWriter):
 def _json_line(record: dict[str, Any], members: str) -> str:
     """Return a record's line, with `members` in place of its closing brace."""
     text = record.text.rstrip() if isinstance(record, JsonLine) else json_text(record)
-    if not record:
+    if not record or members == "}":
         return f"{text[:-1]}{members}\n"
     return f"{text[:-1]}, {members}\n"

@@ -15,8 +15,11 @@ from contextlib import (
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
+
+from msgspec.structs import replace
 
 from evalkit import clock, files
 from evalkit.analysis.remedies import is_passing, remedy_of
@@ -32,15 +35,32 @@ from evalkit.data.writers.text import (
 )
 from evalkit.errors import InputError
 from evalkit.execution.spending import Ledger
+from evalkit.files import locate
+from evalkit.store.corrections import (
+    Correction,
+    Reviews,
+    RowLabels,
+    WrittenOutput,
+    load_stored,
+    save_stored,
+)
 from evalkit.store.journal import KEY_BYTES, JobHeader, Journal, open_journal
+from evalkit.task.answers import Field, members_of
 from evalkit.task.variant import TaskVariant
-from evalkit.text import unique_name
+from evalkit.text import counted, unique_name
 from evalkit.verbs.label.backlog import EntryFormat, Row
+from evalkit.verbs.label.corrections import (
+    LabelledFile,
+    WrittenLabels,
+    corrected_cells,
+    keep_a_copy,
+    take_hand_edits,
+)
 from evalkit.verbs.label.labeller import ModelLabeller
 from evalkit.verbs.label.result import FirstFailure
 from evalkit.verbs.race.steps import RunOptions
 
-_SUFFIXES = (*SEPARATORS, ".jsonl", ".ndjson", ".parquet")
+_SUFFIXES = (*SEPARATORS, ".jsonl", ".ndjson", ".parquet", ".xlsx")
 
 
 _SAVE_INTERVAL_S = 1
@@ -60,6 +80,10 @@ def writer_for(path: Path, table: Table) -> TableWriter:
         from evalkit.data.writers.parquet import ParquetWriter
 
         return ParquetWriter(table)
+    if suffix == ".xlsx":
+        from evalkit.data.writers.workbook import WorkbookWriter
+
+        return WorkbookWriter(table)
     return JsonLinesWriter(table)
 
 
@@ -82,6 +106,7 @@ class OutputCounts:
     examples: dict[str, FirstFailure] = field(default_factory=dict)
     worth_retrying: int = 0  # failed rows that the same request might yet label
     without_confidence: int = 0  # valid answers, where one was asked for
+    tags: dict[str, Counter[str]] = field(default_factory=dict)  # of each field that is a set
 
 
 class Output:
@@ -92,18 +117,59 @@ class Output:
         self._answers = answers
         self.path = path
         self.writer = writer_for(path, queue.table)
+        self.corrections: dict[int, Correction] = {}  # by the position of their rows
+        self._written = WrittenLabels()
         self._queue = queue
         self._keys = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def set_columns(self, variant: TaskVariant, *, is_cascade: bool) -> None:
+    def set_columns(self, variant: TaskVariant, backend: str, *, is_cascade: bool) -> None:
         """Say which variant's answers are to be written, once the job has settled that."""
         self.counts = OutputCounts(labels={of_field.path: Counter() for of_field in variant.fields})
+        self._variant = variant
+        self._backend = backend
         self._paths = variant.answer_paths
         self._has_confidence = variant.gives_confidence
         self._fields = [of_field for of_field in variant.fields if of_field.path in self._paths]
         self._columns = EntryFormat(variant).columns
+        self._added_names: tuple[str, ...] = ()  # for `labelled_by`, where the journal has none
         if is_cascade:
             self._columns.append("labelled_by")
+
+    def use_corrections(self, corrections: Sequence[Correction]) -> int:
+        """Have corrections replace the model's labels. Return how many no longer fit the task."""
+        fields = {of_field.path: of_field for of_field in self._fields}
+        located = locate(corrections, self._queue.table, self._queue.batches())
+        self.corrections = {
+            position: correction
+            for position, correction in located.items()
+            if correction.labels.keys() <= fields.keys()
+            if not any(
+                fields[path].unreachable([label]) for path, label in correction.labels.items()
+            )
+        }
+        if self.corrections and "labelled_by" not in self._columns:
+            self._columns.append("labelled_by")
+            self._added_names = (self._backend,)
+        return len(located) - len(self.corrections)
+
+    def record(self, *, is_simulated: bool) -> WrittenOutput:
+        """Return what a review needs to know of the file that was written."""
+        table = self._queue.table
+        names = self.writer.names
+        columns = table.columns
+        if table.header is not None and any(names.count(column) != 1 for column in columns):
+            columns = list(map(str, table.positions))
+        written = WrittenOutput(
+            task=self._variant.for_probes().task,
+            schema=self._variant.schema.document,
+            text_columns=dict(zip(self._queue.fields, columns, strict=True)),
+            has_requests=self._queue.source.has_requests,
+            added=self.added,
+            backend=self._backend,
+            simulated=is_simulated,
+        )
+        self._written.store_in(written)
+        return written
 
     def noting_keys(self, rows: Iterable[Row]) -> Iterator[Row]:
         """Yield the rows unchanged, and record each one's key for `write` to look its answer up."""
@@ -129,25 +195,42 @@ class Output:
         before_rename: Callable[[], None],
     ) -> None:
         """Write the file atomically, and append its digest to `written_digests`."""
-        every_answer = (self._answer(*entry) for entry in journal.distinct())
-        labels = {label for of_field in self._fields for label in of_field.choices or ()}
-        added = AddedColumns(
-            list(self.added.values()), every_answer, self._batches(journal), labels
+        every_answer = chain(
+            (self._answer(*entry) for entry in journal.distinct()),
+            (
+                self._corrected(self._answer("", ""), replace(one))
+                for one in self.corrections.values()
+            ),
         )
-        with files.writing_atomically(self.path) as file:
-            if isinstance(source := self._queue.source.source, str | os.PathLike):
-                _restrict_permissions_to_source(Path(file.name), Path(source).expanduser())
+        added = AddedColumns(
+            list(self.added.values()),
+            every_answer,
+            self._batches(journal),
+            own_labels(self._fields),
+        )
+        source = self._queue.source.source
+        with replacing_output(self.path, source, written_digests, before_rename) as file:
             self.writer.write(file, added)
-            file.flush()
-            require_replaceable(self.path, written_digests)
-            written_digests.append(_digest(Path(file.name)))
-            before_rename()
 
     def _answer(self, outcome: str, content: str) -> Answer:
         """Return the added cells of a row that has this entry in the journal."""
         if outcome == "valid":
-            return (*json.loads(content), outcome)
+            return (*json.loads(content), *self._added_names, outcome)
         return (*[None] * len(self._columns), outcome)
+
+    def _labels_of(self, answer: Answer) -> RowLabels:
+        """Return the labels in a row's added cells."""
+        values = ((of_field, answer[self._paths.index(of_field.path)]) for of_field in self._fields)
+        return tuple(
+            None if value is None else of_field.label_of(value) for of_field, value in values
+        )
+
+    def _corrected(self, answer: Answer, correction: Correction) -> Answer:
+        """Return a row's added cells with a correction, which is told the labels that it replaces."""
+        paths = (of_field.path for of_field in self._fields)
+        correction.model = dict(zip(paths, self._labels_of(answer), strict=True))
+        cells = dict(zip(self.added, answer, strict=True))
+        return tuple((cells | corrected_cells(self._fields, cells, correction)).values())
 
     def _batches(self, journal: AnswerSource) -> Iterator[tuple[Any, list[Answer]]]:
         """Yield each batch of the queue with its rows' answers, and count them."""
@@ -155,14 +238,23 @@ class Output:
         for batch in self._queue.batches():
             joined = self._keys.read(KEY_BYTES * len(batch.texts))
             keys = [joined[at : at + KEY_BYTES] for at in range(0, len(joined), KEY_BYTES)]
-            entries = list(map(journal.get(keys).__getitem__, keys))
+            entries: list[tuple[Any, ...]] = list(map(journal.get(keys).__getitem__, keys))
+            for position in self.corrections.keys() & range(first, first + len(keys)):
+                entries[position - first] += (position,)
             answers = {}
+            classes = {}
             for entry, rows in Counter(entries).items():
-                answers[entry] = self._answer(*entry)
-                self._count(answers[entry], rows)
-                if entry[0] != "valid":
-                    self._count_failure(entry, rows, first + entries.index(entry) + 1)
+                outcome, content, *corrected = entry
+                answer = self._answer(outcome, content)
+                if corrected:
+                    answer = self._corrected(answer, self.corrections[corrected[0]])
+                answers[entry] = answer
+                classes[entry] = self._written.number_of(self._labels_of(answer))
+                self._count(answer, rows, is_corrected=bool(corrected))
+                if answer[-1] != "valid":
+                    self._count_failure((outcome, content), rows, first + entries.index(entry) + 1)
             by_row = [answers[entry] for entry in entries]
+            self._written.add(batch.texts, map(classes.__getitem__, entries))
             if self._answers is not None:
                 self._answers += by_row
             yield batch.whole, by_row
@@ -178,19 +270,49 @@ class Output:
             remedy = remedy_of(outcome, cause)
             self.counts.examples[outcome] = FirstFailure(first_row, outcome, cause, remedy)
 
-    def _count(self, answer: Answer, rows: int) -> None:
+    def _count(self, answer: Answer, rows: int, *, is_corrected: bool) -> None:
         """Count the outcome and the labels of an answer that so many rows have."""
         outcome = answer[-1]
         self.counts.outcomes[outcome] += rows
         if outcome != "valid":
             return
-        if self._has_confidence and answer[len(self._paths)] is None:
+        if self._has_confidence and answer[len(self._paths)] is None and not is_corrected:
             self.counts.without_confidence += rows
         for of_field in self._fields:
             label = of_field.label_of(answer[self._paths.index(of_field.path)])
             seen = self.counts.labels[of_field.path]
             if len(seen) < MAX_LABELS or label in seen:
                 seen[label] += rows
+            if of_field.is_set:
+                tags = self.counts.tags.setdefault(of_field.path, Counter())
+                tags.update(dict.fromkeys(members_of(label), rows))
+
+
+def own_labels(fields: Iterable[Field]) -> set[str]:
+    """Return the labels that the user listed, as opposed to a model's free text."""
+    return {label for of_field in fields for label in of_field.choices or ()}
+
+
+@contextmanager
+def replacing_output(
+    path: Path, source: object, written_digests: list[str], before_rename: Callable[[], None]
+) -> Iterator[BinaryIO]:
+    """Yield the file that replaces an output atomically, and then add its digest to the others."""
+    with writing_like(path, source) as file:
+        yield file
+        file.flush()
+        require_replaceable(path, written_digests)
+        written_digests.append(file_digest(Path(file.name)))
+        before_rename()
+
+
+@contextmanager
+def writing_like(path: Path, source: object) -> Iterator[BinaryIO]:
+    """Yield a file that is written atomically, and is no more readable than its source."""
+    with files.writing_atomically(path) as file:
+        if isinstance(source, str | os.PathLike):
+            _restrict_permissions_to_source(Path(file.name), Path(source).expanduser())
+        yield file
 
 
 def _restrict_permissions_to_source(output: Path, source: Path) -> None:
@@ -203,13 +325,14 @@ def _restrict_permissions_to_source(output: Path, source: Path) -> None:
 def require_replaceable(path: Path, written_digests: list[str]) -> None:
     """Raise InputError if `path` exists, unless this job wrote it and it is unchanged."""
     if path.exists() and not (
-        written_digests and path.is_file() and _digest(path) in written_digests
+        written_digests and path.is_file() and file_digest(path) in written_digests
     ):
         cause = "was edited after it was written" if written_digests else "already exists"
         raise InputError(f"{path} {cause}, and is left as it is: move it, or name another with -o")
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -237,6 +360,8 @@ class JobRecord:
         self.earlier_calls = copy(self.header)
         self._is_waiting = False
         self._max_cost = max_cost
+        self.reviewed_as = name  # the job whose corrections it has
+        self.notes = list[str]()
         self.identify_as(name)
 
     def identify_as(self, key: str) -> None:
@@ -249,6 +374,34 @@ class JobRecord:
     def written_key(self) -> str:
         """The key under which the journal records a cascade's written labels."""
         return f"written to {self.key}"
+
+    @cached_property
+    def reviews(self) -> Reviews:
+        """The job's sheets and corrections."""
+        return load_stored(self.journal, self.reviewed_as, Reviews) or Reviews()
+
+    def take_edits(self, output: Path, *, is_always_copied: bool = False) -> None:
+        """Keep the labels that were edited in the output as corrections, so that it can be replaced.
+
+        An output with no such edit may not be replaced, unless it `is_always_copied`.
+        """
+        digests = self.header.output_digests
+        written = load_stored(self.journal, self.reviewed_as, WrittenOutput)
+        if not written or not output.is_file() or file_digest(output) in digests:
+            return
+        try:
+            labelled = LabelledFile(output, written)
+        except InputError:  # it no longer has the job's columns
+            return
+        if (edits := take_hand_edits(labelled, self.reviews)) or is_always_copied:
+            save_stored(self.journal, self.reviewed_as, self.reviews)
+            copy = keep_a_copy(output)
+            digests.append(file_digest(copy))
+            self.journal.save(self.name, self.header)
+            self.notes.append(
+                f"Took {counted(edits, 'edited label')} from {output.name} as corrections. Your "
+                f"file, with any other edit, is kept as {copy.name}."
+            )
 
     def save(self) -> None:
         """Write the header with the time spent so far, and force the journal onto the disk."""
@@ -319,23 +472,29 @@ class JobRecord:
             save()
 
 
+def journal_of(output: Path, shared: Path | None) -> tuple[Path, str]:
+    """Return the path of an output's journal, and the name of its job there."""
+    own = output.with_name(f"{output.name}.journal")
+    if shared is None or shared.resolve() == own.resolve():
+        return shared or own, ""
+    return shared, os.path.relpath(output, shared.parent)
+
+
 @contextmanager
 def open_record(options: JobOptions, began: float) -> Iterator[JobRecord]:
     """Open the journal. Raises InputError if the output or an earlier job would be overwritten."""
     output = options.output
-    own = output.with_name(f"{output.name}.journal")
-    path = options.journal or own
+    path, name = journal_of(output, options.journal)
     for folder in (output.parent, path.parent):
         folder.mkdir(parents=True, exist_ok=True)
     if not os.access(output.parent, os.W_OK):
         raise InputError(
             f"cannot write to {output.parent}: it is read-only, or permission is denied"
         )
-    name = ""  # of the job whose own journal it is
-    if path.resolve() != own.resolve():
-        name = os.path.relpath(output, path.parent)
     with open_journal(path) as journal:
         record = JobRecord(journal, name, began, options.max_cost)
+        if options.resume:
+            record.take_edits(output)
         written = record.header.output_digests if options.resume else []
         require_replaceable(output, written)
         if record.is_resumed and not options.resume:

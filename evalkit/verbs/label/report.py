@@ -35,6 +35,7 @@ _JOB_VERDICTS = {"pass": "kept", "fail": "changed", "inconclusive": "undecided"}
 _MAX_CAUSE_CHARS = 2000  # more than is kept of a server's message
 _MAX_LABELS_SHOWN = 12
 _NOTABLE_LOSS_SHARE = 0.1  # a label that loses this much is always shown
+_HOW_RIGHT = "Nothing here shows that they are right: `evalkit review` measures that."
 _LONG_JOB_S = 60
 _MIN_FORECAST_SHOWN_S = 10  # less is mostly the time to start
 _WHY_NOT_CHECKED = {
@@ -184,10 +185,12 @@ def _label_verdict(job: JobResult) -> Iterator[str]:
             f"Only {percent(job.valid_share)} of the rows with text have a valid answer, and "
             f"--min-valid asks for {percent(job.min_valid)}."
         )
+    if job.reviewed:
+        yield f"A reviewer's labels are kept on {counted(job.reviewed, 'row')}."
     if job.basis == "construction" and not job.changed_at_most:
-        yield "They are the baseline's. Nothing here shows that they are right, so read a sample."
+        yield f"They are the baseline's. {_HOW_RIGHT}"
     elif job.changed_at_most is None:
-        yield "Nothing here shows that they are right, so read a sample."
+        yield _HOW_RIGHT
     else:
         against = f"those of {job.reference}" if job.check else "the model's own"
         yield f"Checked: at most {percent(job.changed_at_most)} differ from {against}."
@@ -343,7 +346,7 @@ def _label_counts(job: JobResult, field: str, brief: bool) -> Section:
     if job.cascade:
         lost = job.cascade.label_loss.get(field, {})
         intervals = job.cascade.label_loss_ci.get(field, {})
-    counts = job.labels[field]
+    counts = job.tags.get(field) or job.labels[field]
     rows = list(islice(counts, _MAX_LABELS_SHOWN if brief else None))
     rows += [
         label
@@ -361,7 +364,7 @@ def _label_counts(job: JobResult, field: str, brief: bool) -> Section:
         blocks.append(Paragraph(f"{note} It is a 95% interval.", aside=True))
     if more := len(counts) - len(rows):
         blocks.append(Paragraph(f"And {more:,} more; --json has them all.", aside=True))
-    return Section("Label counts", blocks, folded=False)
+    return Section("Tag counts" if field in job.tags else "Label counts", blocks, folded=False)
 
 
 def labelling_json(job: JobResult) -> Any:
@@ -379,7 +382,7 @@ def labelling_json(job: JobResult) -> Any:
         **comparison_keys(found),
     }
     keys = {
-        **fields_except(job, "settings", "spent", "basis", "reference", "stands_in"),
+        **fields_except(job, "reviewed_as", "settings", "spent", "basis", "reference", "stands_in"),
         **fields_except(job.spent),
         "check": check,
         "tried": [

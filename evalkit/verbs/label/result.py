@@ -76,6 +76,9 @@ class JobResult(msgspec.Struct, kw_only=True):
     is_limited: bool  # --limit left out the source's later rows
     outcomes: dict[str, int]
     labels: dict[str, dict[str, int]]  # by field, the commonest first
+    tags: dict[str, dict[str, int]]  # the rows that have each member, by field that is a set
+    reviewed: int  # rows that have a person's labels
+    reviewed_as: str  # the name of its corrections in the journal
     added_columns: list[str]
     no_longer_given: list[str]  # parts of the task's answer that the setup leaves out
     examples: list[FirstFailure]

@@ -18,6 +18,7 @@ from evalkit.errors import InputError
 from evalkit.execution.spending import require_prices
 from evalkit.execution.workers import open_executor
 from evalkit.stderr import Progress
+from evalkit.store.corrections import save_stored
 from evalkit.store.race import Prices
 from evalkit.task.variant import shapes_to_try
 from evalkit.text import counted, figure
@@ -77,6 +78,7 @@ def label_queue(
             record.identify_as(
                 f"{rows} {task_digest(choice.variant)} {place} {choice.backend.model}"
             )
+            record.reviewed_as = task_digest(choice.variant)
         execute, workers = stack.enter_context(open_executor(options.workers, options.ray))
         context = JobContext(queue.fields, record.header, execute, progress, queue.texts, workers)
         job = _Job(choice, check, cascade, queue, record, output, context)
@@ -85,20 +87,22 @@ def label_queue(
             job.display.note(
                 f"There was no job to resume in {record.journal.path}, so this one is new."
             )
+        for note in record.notes:
+            job.display.note(note)
         if not options.is_temporary or options.answers is None:  # a frame is not converted at all
             job.display.warn([*queue.table.warnings, *output.writer.warnings])
         advice = "call it again to go on" if options.is_temporary else _RESUME_ADVICE
         with resumable(path, advice, progress):
             labeller = clock.run(record.ledger.within_the_cap(job.run()))
             if not job.is_stopped:
-                output.write(job.final_answers(labeller), record.header.output_digests, record.save)
+                job.write(labeller)
             if options.is_temporary or (job.is_stopped and not record.is_resumed):
                 record.journal.drop_job(record.name)
         return job.summary(labeller, options)
 
 
 class _Job:
-    """One labelling job: `run` it, write its `final_answers`, and then take its `summary`."""
+    """One labelling job: `run` it, `write` its output, and then take its `summary`."""
 
     def __init__(
         self,
@@ -141,7 +145,9 @@ class _Job:
             self._say_the_estimate(labeller)
             if self._check.search:
                 labeller, plan = await self._search(labeller, self._check.search)
-            self._output.set_columns(labeller.variant, is_cascade=bool(plan))
+            self._output.set_columns(
+                labeller.variant, labeller.condition.backend, is_cascade=bool(plan)
+            )
             if plan:
                 self._cascade = await plan.open(self._opener, labeller, self._output)
                 self.resources.enter_context(closing(self._cascade))
@@ -156,12 +162,26 @@ class _Job:
             )
         return labeller
 
-    def final_answers(self, labeller: ModelLabeller) -> AnswerSource:
-        """Return the answers to write, and record which of them are a first stage's."""
+    def write(self, labeller: ModelLabeller) -> None:
+        """Write the output, with any first stage's answers and any corrections."""
+        record = self._record
+        output = self._output
+        answers: AnswerSource = labeller.answers
         if self._cascade:
-            return self._cascade.commit()
-        self._record.journal.drop_cascade(self._record.written_key)
-        return labeller.answers
+            answers = self._cascade.commit()
+        else:
+            record.journal.drop_cascade(record.written_key)
+        if unfit := output.use_corrections(record.reviews.corrections):
+            left_out = counted(unfit, "correction")
+            self.display.warn([f"{left_out} went unused, as the task no longer has those labels"])
+
+        def save() -> None:
+            written = output.record(is_simulated=self._is_simulated(labeller))
+            save_stored(record.journal, record.reviewed_as, written)
+            save_stored(record.journal, record.reviewed_as, record.reviews)
+            record.save()
+
+        output.write(answers, record.header.output_digests, save)
 
     async def _search(
         self, main: ModelLabeller, plan: SearchPlan
@@ -293,6 +313,9 @@ class _Job:
             is_limited=self._queue.is_cut,
             outcomes=dict(counts.outcomes.most_common()),
             labels={field: dict(rows.most_common()) for field, rows in counts.labels.items()},
+            tags={field: dict(rows.most_common()) for field, rows in counts.tags.items()},
+            reviewed=len(output.corrections),
+            reviewed_as=self._record.reviewed_as,
             added_columns=list(output.added.values()) if is_written else [],
             no_longer_given=self._choice.paths_missing_in(labeller.variant),
             examples=list(counts.examples.values()),

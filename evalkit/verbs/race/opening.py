@@ -20,6 +20,7 @@ from evalkit.analysis.decision import (
 )
 from evalkit.analysis.figures import ClassificationFigures, FieldFigures
 from evalkit.analysis.findings.caveats import SPEED_DOUBTS, label_warnings, speed_verdict
+from evalkit.analysis.statistics import group_by_key
 from evalkit.analysis.words import (
     EXAMPLE_QUEUE,
     IN_THE_SOURCES_MIX,
@@ -32,13 +33,20 @@ from evalkit.analysis.words import (
     time_against,
 )
 from evalkit.render.document import Opening, Tone, points
-from evalkit.render.sections import baseline_explained, in_plain_words, spent_sentences
+from evalkit.render.sections import (
+    baseline_explained,
+    in_plain_words,
+    shapes_explained,
+    spent_sentences,
+)
+from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import counted, duration_range, figure, listed, percent
 
 Topic = Literal[
     "",
     "Time",
     "Labels",
+    "Prompts",
     "Speed",
     "To be sure",
     "Baseline",
@@ -56,6 +64,7 @@ Topic = Literal[
 
 _MIN_CLOSE_RIVALS = 2  # for a warning that the winner's rate is partly luck
 _MAX_REJECTED_SHOWN = 2
+_MAX_PROMPTS_SHOWN = 4
 _RUNNER_UP_VERDICTS = {  # by how the winner compares with it
     "faster": "is slower",
     "slower": "is faster",
@@ -101,6 +110,7 @@ def decision_opening(facts: OpeningFacts, own: Mapping[Topic, Iterable[str]]) ->
         topic("", setup),
         topic("Time", _time_and_cost(facts)),
         topic("Labels", _label_evidence(facts), last=label_warnings(decision.caveats)),
+        topic("Prompts"),
         topic("Speed", speed_with_doubts(_speed(facts), decision, facts.is_published)),
         topic("To be sure"),
         topic("Baseline", _baseline(facts)),
@@ -289,6 +299,7 @@ def race_opening(report: Analysis) -> Opening:
     return decision_opening(
         facts,
         {
+            "Prompts": _variants_against_baseline(report),
             "To be sure": _how_to_confirm(choice),
             "Rate": _latency_and_queue(choice, best),
             "Answers": _accuracy_and_validity(decision, best, report),
@@ -297,6 +308,27 @@ def race_opening(report: Analysis) -> Opening:
             "Notes": notes_on(choice),
         },
     )
+
+
+def _variants_against_baseline(report: Analysis) -> Iterator[str]:
+    """Yield what the user's own variants fixed and broke, the most accurate few first."""
+    if not (baseline := report.baseline_figures):
+        return
+    by_variant = group_by_key(
+        (figures.condition.variant, figures)
+        for figures in report.classified
+        if figures.backend == baseline.backend and figures.accuracy_change_ci
+        if figures.condition.variant != DEFAULT_VARIANT
+        and not shapes_explained([figures.condition])
+        if not figures.condition.variant.endswith("confidence")
+    )
+    firsts = sorted((first for first, *_ in by_variant.values()), key=lambda f: -(f.accuracy or 0))
+    for figures in firsts[:_MAX_PROMPTS_SHOWN]:
+        low, high = (100 * end for end in figures.accuracy_change_ci or ())
+        change = f"{100 * (figures.accuracy_change or 0):+.1f} points ({low:.1f} to {high:.1f})"
+        yield f"{figures.condition.variant} fixed {figures.fixed}, broke {figures.broke}: {change}."
+    if firsts:
+        yield "That is against the baseline, with a 95% interval."
 
 
 def _races_an_earlier_choice(report: Analysis) -> bool:

@@ -14,6 +14,7 @@ import msgspec
 from evalkit import files
 from evalkit.client.probe import Address
 from evalkit.data.panel import ORIGIN_FILE, LoadedPanel, fields_by_id
+from evalkit.data.queue import as_instruction
 from evalkit.data.sources.table import kind_of_suffix
 from evalkit.errors import InputError, suggest
 from evalkit.files import shipped_panels
@@ -25,7 +26,7 @@ from evalkit.task.answers import fields_of
 from evalkit.task.decode import DECODE_PREFIX
 from evalkit.task.schema import Schema
 from evalkit.task.shapes.config import UnsupportedShape
-from evalkit.task.task import Decoding, Task
+from evalkit.task.task import Decoding, Task, instruction_in
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 from evalkit.text import unique_name
 
@@ -341,6 +342,10 @@ def _build_variant(name: str, table: Table, panel: LoadedPanel) -> TaskVariant:
         schema = Schema(files.read_json(Path(given)), given)
     elif given is not None:
         schema = Schema.of(given, where)
+    if "prompt" in table:
+        rubric = str(table.get("rubric", panel_variant.task.rubric))
+        answer_format = rubric.removeprefix(instruction_in(rubric))
+        table["rubric"] = as_instruction(str(table.pop("prompt"))) + answer_format
     task = files.parse_strict(msgspec.to_builtins(panel_variant.task) | table, Task, where)
     # Every field is scored anyway, and the panel's label must stay the first wherever it is given.
     if panel_variant.task.label in (field.path for field in fields_of(schema, task.label)):

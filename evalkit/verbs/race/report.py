@@ -52,7 +52,13 @@ from evalkit.render.document import (
 )
 from evalkit.render.json import Keys, decision_keys, fields_except, load_keys, view
 from evalkit.render.program import launch_command, program
-from evalkit.render.sections import finding_sections, flip_sections, race_keys, shapes_explained
+from evalkit.render.sections import (
+    finding_sections,
+    flip_sections,
+    race_keys,
+    shapes_explained,
+    wrong_sections,
+)
 from evalkit.store.secrets import MASK
 from evalkit.task.answers import OUTCOMES
 from evalkit.text import counted, figure, sentence
@@ -127,6 +133,9 @@ def _sections(report: Analysis, opening: Opening, brief: bool) -> Iterator[Secti
         yield speed_section(report)
     yield from speed_comparison_sections(report)
     yield from label_sections(report)
+    for wrong in report.wrong:
+        title = f"Wrong items of {wrong.condition.setup}"
+        yield from wrong_sections(title, "Item", wrong.items, brief=False)
     yield from flip_sections(report)
     yield from closing_sections(report, _TOKEN_COLUMNS)
     yield from program_sections(report.decision)

@@ -6,7 +6,7 @@ recommendation, for a published study too. The last functions score a model's co
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import combinations
+from itertools import combinations, islice
 from statistics import fmean, median
 
 import msgspec
@@ -29,8 +29,10 @@ from evalkit.analysis.decision import (
     PromptTokens,
     Recommendation,
     RunSummary,
+    WrongItems,
     measured_request,
 )
+from evalkit.analysis.errors import WrongRow, by_commonest_confusion
 from evalkit.analysis.figures import ClassificationFigures, ConfidenceFigures, Figures, Review
 from evalkit.analysis.finding import Finding
 from evalkit.analysis.findings.answers import examples, findings_on_choice, one_label_findings
@@ -58,17 +60,20 @@ from evalkit.analysis.scaling import (
     scaling_of,
 )
 from evalkit.analysis.scoring import ScoredPass
-from evalkit.analysis.statistics import Z_95, Interval, agreement_among
+from evalkit.analysis.statistics import Z_95, Interval, agreement_among, group_by_key
 from evalkit.errors import InputError
 from evalkit.store.costs import Account, Spent
 from evalkit.store.manifest import SetupFacts
 from evalkit.store.race import Condition, Setup
 from evalkit.store.reader import StoredRun
-from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, exact_variants
+from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, exact_variants, example_items
+from evalkit.text import listed
 from evalkit.verbs.race.forecast import forecast
 from evalkit.verbs.race.recommendation import RaceLabels, Ranking, violations_of
 
 _REVIEWED_SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+
+_MAX_SETUPS_WITH_WRONG_ITEMS = 6
 
 
 def score_together(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
@@ -133,6 +138,9 @@ def measure_runs(
         if unreachable := panel.unreachable_labels:
             message = f"No valid answer can be {', '.join(unreachable[:10])}."
             report.findings.append(Finding("unreachable_labels", message))
+        if shown := example_items(v for run in runs for v in run.variants.values()):
+            message = f"Left out of the accuracy, as a prompt shows it: item {listed(shown, 10)}."
+            report.findings.append(Finding("example_in_panel", message))
     return report, {backend.name: backend for backend in backends}
 
 
@@ -146,7 +154,9 @@ def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
                 tables[figures.condition]
             ):
                 add_baseline_comparison(figures.fields[column.field.path], column, before)
-            figures.agreement = next(iter(figures.fields.values())).agreement
+            first = next(iter(figures.fields.values()))
+            for key in ("agreement", "accuracy_change", "accuracy_change_ci", "fixed", "broke"):
+                setattr(figures, key, getattr(first, key))
     report.agreement = [
         PairAgreement(a=a.condition, b=b.condition, **msgspec.structs.asdict(agreement))
         for (a, column_a), (b, column_b) in combinations(labelled, 2)
@@ -162,6 +172,16 @@ def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
         ]
         summary.level_agreement = agreement_among(levels)
     report.flips = list(rows_with_several_labels(backends[0].run, list(tables.values())))
+    texts = backends[0].run.public_texts
+    by_setup = group_by_key((figures.condition.setup, column) for figures, column in labelled)
+    for column, *_ in islice(by_setup.values(), _MAX_SETUPS_WITH_WRONG_ITEMS):
+        wrong = (
+            WrongRow(row, texts.get(row), column.truth[row], label)
+            for row, label in zip(column.ids, column.usual, strict=True)
+            if column.truth.get(row, label) != label
+        )
+        if column.referenced:
+            report.wrong.append(WrongItems(column.table.condition, by_commonest_confusion(wrong)))
 
 
 def _backend_summary(backend: ScoredBackend, account: Account | None) -> BackendSummary:

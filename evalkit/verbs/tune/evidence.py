@@ -488,7 +488,7 @@ def evidence_in(
 ) -> Evidence:
     """Rebuild a tune's evidence from its passes, except those during a server outage."""
     assert manifest.tune
-    references = panel.references_for(panel.variant.fields)
+    references = panel.references_for(panel.variant.fields, variants.values())
     baseline = Setup(next(iter(manifest.backends)), DEFAULT_VARIANT)
     evidence = Evidence(manifest.tune.aim, baseline, panel.variant.fields, references)
     evidence.reference_load = manifest.tune.reference_load

@@ -1,0 +1,278 @@
+"""Read a labelled file back, find the rows that corrections belong to, and take hand edits.
+
+A correction belongs to a row's text. Where texts are equal, the row's other cells tell them apart.
+"""
+
+import hashlib
+import re
+import shutil
+import zlib
+from array import array
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from evalkit.data.labels import INTEGER_AS_FLOAT, parse_list
+from evalkit.data.queue import Batch, Queue, QueueSource
+from evalkit.data.sources.table import NotText, Table, cell_text, ignore_notice
+from evalkit.errors import InputError, suggest
+from evalkit.store.corrections import REVIEWER, Correction, Reviews, RowId, RowLabels, WrittenOutput
+from evalkit.task.answers import Field, fields_of, label_key, set_text
+from evalkit.task.schema import Schema
+from evalkit.task.variant import EXPLANATION_KEYS
+from evalkit.text import one_line
+
+_NO_TAGS = ("none", "-", "[]")
+_CLASS_BITS = 32
+
+
+def text_digest(texts: Sequence[str]) -> bytes:
+    """Return the digest of a row's text columns."""
+    return hashlib.blake2b("\x1f".join(texts).encode(), digest_size=12).digest()
+
+
+def named_cells(table: Table, batch: Batch, index: int) -> Iterable[tuple[str, Any]]:
+    """Return all the cells of a batch's row, each with its column's name."""
+    if table.arrow_schema is not None:
+        from evalkit.data.sources.parquet import python_values
+
+        row = batch.whole.slice(index, 1)
+        values = (python_values(column, ignore_notice)[0] for column in row.columns)
+        return zip(row.schema.names, values, strict=True)
+    if table.header is None:
+        return list(batch.whole[index].items())
+    return zip(table.header, batch.whole[index], strict=False)
+
+
+def row_id(table: Table, batch: Batch, index: int, position: int, ours: Collection[str]) -> RowId:
+    """Identify a batch's row. The columns that a job added are `ours`, and are left out."""
+    cells = set()
+    for name, value in named_cells(table, batch, index):
+        with suppress(NotText):
+            if name not in ours and (text := cell_text(value)):
+                cells.add(ascii(text.casefold()))
+    return RowId(text_digest(batch.texts[index]), text_digest(sorted(cells)), position)
+
+
+def same_row(wanted: RowId, candidates: Sequence[RowId]) -> RowId | None:
+    """Return which of the rows with a text is the wanted one, or None if that is in doubt."""
+    if len(candidates) == 1:
+        return candidates[0]
+    alike = [row for row in candidates if row.cells == wanted.cells]
+    at_its_place = (row for row in alike or candidates if row.position == wanted.position)
+    return next(at_its_place, None) or next(iter(alike), None)
+
+
+def locate(
+    corrections: Sequence[Correction],
+    table: Table,
+    batches: Iterable[Batch],
+    ours: Collection[str] = (),
+) -> dict[int, Correction]:
+    """Return each correction by the position of its row. Of two for one row, the later counts."""
+    candidates: dict[bytes, list[RowId]] = {one.row.text: [] for one in corrections}
+    positions = count()
+    for batch in batches if corrections else ():
+        for index, (texts, position) in enumerate(zip(batch.texts, positions, strict=False)):
+            if (found := candidates.get(text_digest(texts))) is not None:
+                found.append(row_id(table, batch, index, position, ours))
+    located = {}
+    for correction in corrections:
+        if row := same_row(correction.row, candidates[correction.row.text]):
+            correction.row = row
+            located[row.position] = correction
+    return located
+
+
+def typed_label(field: Field, cell: str) -> str:
+    """Return a label as a person typed it, in the schema's spelling. Raises ValueError if it is none."""
+    members = [cell]
+    if field.is_set and (parsed := parse_list(cell)) is not None:
+        members = list(map(cell_text, parsed))
+    elif field.is_set and label_key(cell) not in map(label_key, field.choices or ()):
+        members = [] if label_key(cell) in _NO_TAGS else re.split(r"[,;|\n]", cell)
+    one = Field(field.path, field.values)
+    spelled = []
+    for member in filter(None, map(str.strip, members)):
+        forms = (member, member.removeprefix("'"), INTEGER_AS_FLOAT.sub(r"\1", member))
+        allowed = (label for label in map(one.spelled, forms) if label in (one.choices or [label]))
+        if (label := next(allowed, None)) is None:
+            raise ValueError(
+                f"{one_line(member, 60)!r} is no label; {suggest(member, one.choices or [])}"
+            )
+        spelled.append(label)
+    return set_text(spelled) if field.is_set else spelled[0]
+
+
+class WrittenLabels:
+    """Records each row's labels as an output is written, so that later edits can be found."""
+
+    def __init__(self) -> None:
+        self._classes: dict[RowLabels, int] = {}
+        self._rows = array("Q")
+
+    def number_of(self, labels: RowLabels) -> int:
+        """Return the class of a row's labels."""
+        return self._classes.setdefault(labels, len(self._classes))
+
+    def add(self, texts: Iterable[Sequence[str]], classes: Iterable[int]) -> None:
+        """Record some rows, by their text columns and their classes."""
+        pairs = zip(map(_checksum, texts), classes, strict=True)
+        self._rows.extend([checksum << _CLASS_BITS | number for checksum, number in pairs])
+
+    def store_in(self, written: WrittenOutput) -> None:
+        """Put what was recorded into an output's record."""
+        written.classes = list(self._classes)
+        written.rows = self._rows.tobytes()
+
+
+def _checksum(texts: Sequence[str]) -> int:
+    return zlib.crc32("\x1f".join(texts).encode())
+
+
+class LabelledRow(NamedTuple):
+    """A row of a labelled file."""
+
+    position: int  # from 0
+    texts: list[str]
+    labels: RowLabels
+    confidence: float | None
+    batch: Batch
+    place: int  # in the batch
+
+
+class LabelledFile:
+    """A job's output, read back as often as needed."""
+
+    def __init__(self, source: object, written: WrittenOutput) -> None:
+        self.written = written
+        schema = Schema(written.schema)
+        self.fields = [
+            field
+            for field in fields_of(schema, written.task.label)
+            if f"predicted_{field.path}" in written.added
+        ]
+        self.label_columns = [written.added[f"predicted_{field.path}"] for field in self.fields]
+        self._others = [name for name in ("outcome", "confidence") if name in written.added]
+        columns = [*written.text_columns.values(), *self.label_columns]
+        columns += map(written.added.__getitem__, self._others)
+        self.queue = Queue(
+            QueueSource(source=source, text=columns, has_requests=written.has_requests), columns
+        )
+        self.table = self.queue.table
+        self._typed = lru_cache(maxsize=10_000)(self._typed_labels)
+
+    def batches(self) -> Iterator[tuple[Batch, list[list[str]]]]:
+        """Yield each batch with its text columns alone, and each row's added cells."""
+        width = len(self.written.text_columns)
+        for batch in self.queue.batches() if self.queue.digest else self.queue.first_pass():
+            own = batch._replace(texts=[cells[:width] for cells in batch.texts])
+            yield own, [cells[width:] for cells in batch.texts]
+
+    def rows(self) -> Iterator[LabelledRow]:
+        """Yield every row. Raises InputError for a label that the task does not have."""
+        positions = count()
+        width = len(self.fields)
+        for batch, added in self.batches():
+            for place, (cells, position) in enumerate(zip(added, positions, strict=False)):
+                others = dict(zip(self._others, cells[width:], strict=True))
+                try:
+                    labels = self._typed(tuple(cells[:width]), others.get("outcome") == "valid")
+                except ValueError as error:
+                    raise InputError(f"{self.table.place(batch.numbers[place])}: {error}") from None
+                confidence = None
+                with suppress(ValueError):
+                    confidence = float(others.get("confidence", "").replace(",", "."))
+                yield LabelledRow(position, batch.texts[place], labels, confidence, batch, place)
+
+    def id_of(self, row: LabelledRow) -> RowId:
+        """Identify one of its rows."""
+        return row_id(self.table, row.batch, row.place, row.position, self.written.added.values())
+
+    def locate(self, corrections: Sequence[Correction]) -> dict[int, Correction]:
+        """Return each correction by the position of its row."""
+        batches = (batch for batch, _ in self.batches())
+        return locate(corrections, self.table, batches, self.written.added.values())
+
+    def hand_edits(self) -> list[Correction]:
+        """Return a correction for each row whose labels are not those that it was written with."""
+        import numpy as np
+
+        written = np.sort(np.frombuffer(self.written.rows, np.uint64))
+        edits = []
+        for row in self.rows():
+            ends = np.array([0, 1], np.uint64) + np.uint64(_checksum(row.texts))
+            first, end = written.searchsorted(ends << np.uint64(_CLASS_BITS))
+            before = [
+                self.written.classes[int(one) % 2**_CLASS_BITS]
+                for one in np.unique(written[first:end])
+            ]
+            if before and row.labels not in before:
+                labels = {
+                    path: label
+                    for path, label in self.named(row.labels).items()
+                    if label is not None
+                }
+                if not labels.items() <= self.named(before[0]).items():  # not only emptied
+                    edits.append(Correction(self.id_of(row), labels, self.named(before[0])))
+        return edits
+
+    def named(self, labels: RowLabels) -> dict[str, str | None]:
+        """Return a row's labels by field."""
+        return {field.path: label for field, label in zip(self.fields, labels, strict=True)}
+
+    def _typed_labels(self, cells: tuple[str, ...], is_valid: bool) -> RowLabels:
+        """Read a row's label cells. An empty set is an empty cell in some formats."""
+        return tuple(
+            typed_label(field, cell) if cell or (field.is_set and is_valid) else None
+            for field, cell in zip(self.fields, cells, strict=True)
+        )
+
+
+def add_corrections(
+    reviews: Reviews, earlier: Mapping[int, Correction], new: Iterable[Correction]
+) -> None:
+    """Add corrections to a job's. `earlier` has the present ones by the positions of their rows."""
+    for correction in new:
+        if old := earlier.get(correction.row.position):
+            old.labels |= correction.labels
+        else:
+            reviews.corrections.append(correction)
+
+
+def take_hand_edits(labelled: LabelledFile, reviews: Reviews) -> int:
+    """Add the labels that were edited in an output to its job's corrections, and count them."""
+    edits = labelled.hand_edits()
+    add_corrections(reviews, labelled.locate(reviews.corrections), edits)
+    return len(edits)
+
+
+def keep_a_copy(edited: Path) -> Path:
+    """Copy an edited output to a free name beside it, as it may hold more than corrections."""
+    names = (edited.with_stem(f"{edited.stem}.edited-{number}") for number in count(1))
+    copy = next(path for path in names if not path.exists())
+    shutil.copy2(edited, copy)
+    return copy
+
+
+def corrected_cells(
+    fields: Sequence[Field], columns: Iterable[str], correction: Correction
+) -> dict[str, Any]:
+    """Return the added cells that a correction changes, by the usual names of their `columns`.
+
+    A rationale or a confidence is emptied where it was for another label.
+    """
+    labels = correction.model | correction.labels
+    cells: dict[str, Any] = {"labelled_by": REVIEWER}
+    if labels != correction.model:
+        stale = ("confidence", *(f"predicted_{key}" for key in EXPLANATION_KEYS))
+        cells |= {name: None for name in columns if name.lower() in stale}
+    for field in fields:
+        if field.path in correction.labels:
+            cells[f"predicted_{field.path}"] = field.value_of(correction.labels[field.path])
+    if None not in labels.values():
+        cells["outcome"] = "valid"
+    return cells

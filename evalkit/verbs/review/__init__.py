@@ -1,0 +1,1 @@
+"""`review`: have a person check a sample of a labelled file. Start at `steps.py`."""
