@@ -17,6 +17,7 @@ from benchmarks import (
     model_check,
     offline,
     search,
+    shares,
     short,
     study,
     whole_job,
@@ -41,6 +42,7 @@ for benchmark in (
     cascade,
     adaptive,
     job_bound,
+    shares,
     whole_job,
 ):
     print(f"\n## {benchmark.__doc__.splitlines()[0]}\n", flush=True)

@@ -32,6 +32,7 @@ ROWS = 12
 NO_ACTION = {
     "simulated",
     "variant_skipped",
+    "example_in_panel",
     "field_dropped",
     "one_label",
     "label_lost",

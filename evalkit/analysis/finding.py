@@ -28,7 +28,7 @@ CODES = {
     ),
     "example_in_panel": (
         "An example in a prompt is also an item of the panel, so its answer is given away.",
-        "None is needed: it is left out of every accuracy. Take examples from other rows to keep it.",
+        "None is needed: it is left out of every accuracy.",
     ),
     "variant_skipped": (
         "The task or a backend cannot take a variant's shape, so it was not raced there.",

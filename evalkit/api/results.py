@@ -47,7 +47,7 @@ def format_of(path: Path) -> str:
 
 
 class Result:
-    """The result of `check`, `gate`, `reproduce`, `label` or `review`. A notebook shows it as HTML."""
+    """A command's result, with its summary and its data. A notebook shows it as HTML."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What a journal keeps for reviews: a job's output as it was written, its sheets and corrections."""
+"""What a journal keeps for reviews: how an output was written, its sheets and corrections."""
 
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +19,7 @@ class RowId(NamedTuple):
     text: bytes  # a digest of its text columns
     cells: bytes  # a digest of all its own cells, which tells equal texts apart
     position: int  # from 0, where it was last seen
+    copies: int | None = None  # of its text in that file, once they are counted
 
 
 class Correction(msgspec.Struct):

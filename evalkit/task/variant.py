@@ -372,7 +372,7 @@ def shapes_to_try(default: TaskVariant) -> tuple[list[str], dict[str, str]]:
 
 def example_items(variants: Iterable[Variant]) -> list[str]:
     """Return the ids of the items that any variant also shows as an example, with its answer."""
-    found = {}
+    found: dict[str, None] = {}
     for variant in variants:
         if isinstance(variant, TaskVariant) and variant.examples:
             shown = {label_key(example.prompt) for example in variant.examples}

@@ -8,10 +8,10 @@ import re
 import shutil
 import zlib
 from array import array
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,8 +25,8 @@ from evalkit.task.schema import Schema
 from evalkit.task.variant import EXPLANATION_KEYS
 from evalkit.text import one_line
 
+OTHER_COLUMNS = ("outcome", "confidence", "labelled_by")
 _NO_TAGS = ("none", "-", "[]")
-_CLASS_BITS = 32
 
 
 def text_digest(texts: Sequence[str]) -> bytes:
@@ -59,36 +59,42 @@ def row_id(table: Table, batch: Batch, index: int, position: int, ours: Collecti
 
 def same_row(wanted: RowId, candidates: Sequence[RowId]) -> RowId | None:
     """Return which of the rows with a text is the wanted one, or None if that is in doubt."""
-    if len(candidates) == 1:
-        return candidates[0]
     alike = [row for row in candidates if row.cells == wanted.cells]
-    at_its_place = (row for row in alike or candidates if row.position == wanted.position)
-    return next(at_its_place, None) or next(iter(alike), None)
+    if not alike and wanted.copies not in (None, len(candidates)):
+        return None
+    rows = alike or candidates
+    if len(rows) > 1:
+        rows = [row for row in rows if row.position == wanted.position] or alike
+    return rows[0]._replace(copies=len(candidates)) if rows else None
 
 
-def locate(
-    corrections: Sequence[Correction],
-    table: Table,
-    batches: Iterable[Batch],
-    ours: Collection[str] = (),
-) -> dict[int, Correction]:
-    """Return each correction by the position of its row. Of two for one row, the later counts."""
-    candidates: dict[bytes, list[RowId]] = {one.row.text: [] for one in corrections}
+def find_rows(
+    wanted: Sequence[RowId], table: Table, batches: Iterable[Batch], ours: Collection[str] = ()
+) -> list[RowId | None]:
+    """Find rows in a table. The columns that a job added to it are `ours`."""
+    candidates: dict[bytes, list[RowId]] = {row.text: [] for row in wanted}
     positions = count()
-    for batch in batches if corrections else ():
+    for batch in batches if wanted else ():
         for index, (texts, position) in enumerate(zip(batch.texts, positions, strict=False)):
             if (found := candidates.get(text_digest(texts))) is not None:
                 found.append(row_id(table, batch, index, position, ours))
+    return [same_row(row, candidates[row.text]) for row in wanted]
+
+
+def locate(
+    corrections: Sequence[Correction], find: Callable[[list[RowId]], list[RowId | None]]
+) -> dict[int, Correction]:
+    """Return each correction by the position of its row. Of two for one row, the later counts."""
     located = {}
-    for correction in corrections:
-        if row := same_row(correction.row, candidates[correction.row.text]):
+    for correction, row in zip(corrections, find([one.row for one in corrections]), strict=True):
+        if row:
             correction.row = row
             located[row.position] = correction
     return located
 
 
 def typed_label(field: Field, cell: str) -> str:
-    """Return a label as a person typed it, in the schema's spelling. Raises ValueError if it is none."""
+    """Return a typed label in the schema's spelling. Raises ValueError if it is no label."""
     members = [cell]
     if field.is_set and (parsed := parse_list(cell)) is not None:
         members = list(map(cell_text, parsed))
@@ -108,11 +114,11 @@ def typed_label(field: Field, cell: str) -> str:
 
 
 class WrittenLabels:
-    """Records each row's labels as an output is written, so that later edits can be found."""
+    """Records the model's labels as an output is written, so that later edits can be found."""
 
     def __init__(self) -> None:
         self._classes: dict[RowLabels, int] = {}
-        self._rows = array("Q")
+        self._rows = array("I")
 
     def number_of(self, labels: RowLabels) -> int:
         """Return the class of a row's labels."""
@@ -121,7 +127,7 @@ class WrittenLabels:
     def add(self, texts: Iterable[Sequence[str]], classes: Iterable[int]) -> None:
         """Record some rows, by their text columns and their classes."""
         pairs = zip(map(_checksum, texts), classes, strict=True)
-        self._rows.extend([checksum << _CLASS_BITS | number for checksum, number in pairs])
+        self._rows.extend(chain.from_iterable(pairs))
 
     def store_in(self, written: WrittenOutput) -> None:
         """Put what was recorded into an output's record."""
@@ -140,6 +146,7 @@ class LabelledRow(NamedTuple):
     texts: list[str]
     labels: RowLabels
     confidence: float | None
+    is_reviewed: bool
     batch: Batch
     place: int  # in the batch
 
@@ -156,7 +163,7 @@ class LabelledFile:
             if f"predicted_{field.path}" in written.added
         ]
         self.label_columns = [written.added[f"predicted_{field.path}"] for field in self.fields]
-        self._others = [name for name in ("outcome", "confidence") if name in written.added]
+        self._others = [name for name in OTHER_COLUMNS if name in written.added]
         columns = [*written.text_columns.values(), *self.label_columns]
         columns += map(written.added.__getitem__, self._others)
         self.queue = Queue(
@@ -186,39 +193,40 @@ class LabelledFile:
                 confidence = None
                 with suppress(ValueError):
                     confidence = float(others.get("confidence", "").replace(",", "."))
-                yield LabelledRow(position, batch.texts[place], labels, confidence, batch, place)
+                is_reviewed = others.get("labelled_by") == REVIEWER
+                texts = batch.texts[place]
+                yield LabelledRow(position, texts, labels, confidence, is_reviewed, batch, place)
 
     def id_of(self, row: LabelledRow) -> RowId:
         """Identify one of its rows."""
         return row_id(self.table, row.batch, row.place, row.position, self.written.added.values())
 
-    def locate(self, corrections: Sequence[Correction]) -> dict[int, Correction]:
-        """Return each correction by the position of its row."""
+    def find(self, wanted: list[RowId]) -> list[RowId | None]:
+        """Find rows in it."""
         batches = (batch for batch, _ in self.batches())
-        return locate(corrections, self.table, batches, self.written.added.values())
+        return find_rows(wanted, self.table, batches, self.written.added.values())
 
-    def hand_edits(self) -> list[Correction]:
-        """Return a correction for each row whose labels are not those that it was written with."""
+    def hand_edits(self, earlier: Mapping[int, Correction]) -> Iterator[Correction]:
+        """Yield a correction for each row whose labels are not those that it was written with."""
         import numpy as np
 
-        written = np.sort(np.frombuffer(self.written.rows, np.uint64))
-        edits = []
-        for row in self.rows():
-            ends = np.array([0, 1], np.uint64) + np.uint64(_checksum(row.texts))
-            first, end = written.searchsorted(ends << np.uint64(_CLASS_BITS))
-            before = [
-                self.written.classes[int(one) % 2**_CLASS_BITS]
-                for one in np.unique(written[first:end])
-            ]
-            if before and row.labels not in before:
-                labels = {
-                    path: label
-                    for path, label in self.named(row.labels).items()
-                    if label is not None
-                }
-                if not labels.items() <= self.named(before[0]).items():  # not only emptied
-                    edits.append(Correction(self.id_of(row), labels, self.named(before[0])))
-        return edits
+        written = np.frombuffer(self.written.rows, np.uint32).reshape(-1, 2)
+        texts = (texts for batch, _ in self.batches() for texts in batch.texts)
+        checksums = np.fromiter(map(_checksum, texts), np.uint32)
+        if np.array_equal(checksums, written[:, 0]):
+            firsts = np.arange(len(written))
+            ends = firsts + 1
+        else:  # rows have moved, so a row may be any of those that had its text
+            written = np.unique(written, axis=0)
+            firsts = written[:, 0].searchsorted(checksums)
+            ends = written[:, 0].searchsorted(checksums, "right")
+        for row, first, end in zip(self.rows(), firsts, ends, strict=True):
+            before = [self.named(self.written.classes[number]) for number in written[first:end, 1]]
+            if correction := earlier.get(row.position):
+                before = [correction.model | correction.labels]
+            filled = {path: label for path, label in self.named(row.labels).items() if label}
+            if before and not any(filled.items() <= labels.items() for labels in before):
+                yield Correction(self.id_of(row), filled, before[0])
 
     def named(self, labels: RowLabels) -> dict[str, str | None]:
         """Return a row's labels by field."""
@@ -245,8 +253,9 @@ def add_corrections(
 
 def take_hand_edits(labelled: LabelledFile, reviews: Reviews) -> int:
     """Add the labels that were edited in an output to its job's corrections, and count them."""
-    edits = labelled.hand_edits()
-    add_corrections(reviews, labelled.locate(reviews.corrections), edits)
+    earlier = locate(reviews.corrections, labelled.find)
+    edits = list(labelled.hand_edits(earlier))
+    add_corrections(reviews, earlier, locate(edits, labelled.find).values())
     return len(edits)
 
 

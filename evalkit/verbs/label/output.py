@@ -35,7 +35,6 @@ from evalkit.data.writers.text import (
 )
 from evalkit.errors import InputError
 from evalkit.execution.spending import Ledger
-from evalkit.files import locate
 from evalkit.store.corrections import (
     Correction,
     Reviews,
@@ -53,7 +52,9 @@ from evalkit.verbs.label.corrections import (
     LabelledFile,
     WrittenLabels,
     corrected_cells,
+    find_rows,
     keep_a_copy,
+    locate,
     take_hand_edits,
 )
 from evalkit.verbs.label.labeller import ModelLabeller
@@ -138,7 +139,8 @@ class Output:
     def use_corrections(self, corrections: Sequence[Correction]) -> int:
         """Have corrections replace the model's labels. Return how many no longer fit the task."""
         fields = {of_field.path: of_field for of_field in self._fields}
-        located = locate(corrections, self._queue.table, self._queue.batches())
+        queue = self._queue
+        located = locate(corrections, partial(find_rows, table=queue.table, batches=queue.batches()))
         self.corrections = {
             position: correction
             for position, correction in located.items()
@@ -226,7 +228,7 @@ class Output:
         )
 
     def _corrected(self, answer: Answer, correction: Correction) -> Answer:
-        """Return a row's added cells with a correction, which is told the labels that it replaces."""
+        """Return a row's corrected cells, and record the replaced labels in the correction."""
         paths = (of_field.path for of_field in self._fields)
         correction.model = dict(zip(paths, self._labels_of(answer), strict=True))
         cells = dict(zip(self.added, answer, strict=True))
@@ -246,10 +248,10 @@ class Output:
             for entry, rows in Counter(entries).items():
                 outcome, content, *corrected = entry
                 answer = self._answer(outcome, content)
+                classes[entry] = self._written.number_of(self._labels_of(answer))
                 if corrected:
                     answer = self._corrected(answer, self.corrections[corrected[0]])
                 answers[entry] = answer
-                classes[entry] = self._written.number_of(self._labels_of(answer))
                 self._count(answer, rows, is_corrected=bool(corrected))
                 if answer[-1] != "valid":
                     self._count_failure((outcome, content), rows, first + entries.index(entry) + 1)
@@ -381,7 +383,7 @@ class JobRecord:
         return load_stored(self.journal, self.reviewed_as, Reviews) or Reviews()
 
     def take_edits(self, output: Path, *, is_always_copied: bool = False) -> None:
-        """Keep the labels that were edited in the output as corrections, so that it can be replaced.
+        """Keep the labels that were edited in the output as corrections, so it can be replaced.
 
         An output with no such edit may not be replaced, unless it `is_always_copied`.
         """

@@ -15,14 +15,15 @@ from evalkit.task.task import SCHEMA_FILE, write_task
 from evalkit.text import counted, listed, unique_name
 from evalkit.verbs.label.corrections import (
     LabelledFile,
-    WrittenLabels,
     add_corrections,
     corrected_cells,
+    locate,
     same_row,
+    text_digest,
 )
 from evalkit.verbs.label.output import own_labels, replacing_output, writer_for
 from evalkit.verbs.review.result import ReviewResult, SampledLabel, review_field
-from evalkit.verbs.review.sheet import CheckedRow, Sheet, loose_key
+from evalkit.verbs.review.sheet import CheckedRow, Sheet, lossy_key, text_key
 from evalkit.verbs.review.steps import ReviewedJob, add_to_digest
 
 _MIN_DRAWN_SHARE = 0.8  # of a sheet's rows, for it to be a draw's; a person may add a few
@@ -34,6 +35,7 @@ class _FileRow(NamedTuple):
     id: RowId
     texts: list[str]
     model: dict[str, str | None]  # its labels before any correction
+    is_counted: bool  # false if a reviewer's labels have replaced the model's without a record
 
 
 class _Match(NamedTuple):
@@ -54,7 +56,7 @@ def read_checked(
     sheet = list(Sheet.of(labelled).read(source, encoding))
     if job.record and job.path:
         job.record.take_edits(job.path, is_always_copied=True)
-    earlier = labelled.locate(job.reviews.corrections)
+    earlier = locate(job.reviews.corrections, labelled.find)
     draw = _draw_of(sheet, job.reviews.draws)
     given, candidates = _scan(job, earlier, {row.key for row in sheet}, draw)
     matches = _match(job, sheet, candidates, draw)
@@ -80,17 +82,18 @@ def read_checked(
     if job.record and job.path and corrections:
         _rewrite(job, corrections)
     job.save()
+    drawn = len(draw.random if draw else sample)
     result = ReviewResult(
-        labelled=job.path and str(job.path),
+        labelled=job.file_name,
         simulated=labelled.written.simulated,
         rows=given.total(),
-        random=len(sample),
-        unchecked=sum(not match.checked.labels for match in sample),
+        random=drawn,
+        unchecked=drawn - sum(bool(match.checked.labels) for match in sample),
         others_checked=sum(not match.is_random for match in checked),
         corrected=sum(one.model != one.model | one.labels for one in new),
         is_kept=job.record is not None,
         fields=fields,
-        panel=panel and str(panel),
+        panel=None if panel is None else str(panel),
         warnings=job.warnings,
         notes=job.record.notes if job.record else [],
     )
@@ -117,17 +120,29 @@ def _scan(
     given = Counter[RowLabels]()
     when_drawn = None
     candidates = defaultdict(list)
-    digest = 0
+    digest = replaced = 0
+    drawn = {row.text for row in (*draw.random, *draw.unsure)} if draw else set()
     for row in labelled.rows():
         labels = row.labels
         if correction := earlier.get(row.position):
             labels = tuple(correction.model.get(field.path) for field in labelled.fields)
-        given[labels] += any(row.texts)
-        if (key := loose_key(row.texts)) in keys:
-            candidates[key].append(_FileRow(labelled.id_of(row), row.texts, labelled.named(labels)))
+        is_counted = bool(correction) or not row.is_reviewed
+        replaced += not is_counted
+        given[labels] += is_counted and any(row.texts)
+        own_keys = {text_key(row.texts)}
+        if text_digest(row.texts) in drawn:
+            own_keys.add(lossy_key(row.texts))
+        for key in own_keys & keys:
+            found = _FileRow(labelled.id_of(row), row.texts, labelled.named(labels), is_counted)
+            candidates[key].append(found)
         digest = add_to_digest(digest, row)
         if draw and (row.position + 1, digest) == (draw.rows, draw.digest):
             when_drawn = given.copy()
+    if replaced:
+        job.warnings.append(
+            f"the estimates leave out {counted(replaced, 'row')} on which a reviewer's labels have "
+            "already replaced the model's"
+        )
     if draw and when_drawn is None:
         job.warnings.append(
             "the file's rows are no longer those that the sheet was drawn from, so the estimates "
@@ -153,18 +168,18 @@ def _match(
     matches: dict[int, _Match] = {}
     unmatched = []
     for checked in sheet:
-        rows = {row.id: row for row in candidates.get(checked.key, ())}
+        rows = {row.id.position: row for row in candidates.get(checked.key, ())}
+        ids = [row.id for row in rows.values()]
         wanted = drawn.get(checked.position, RowId(b"", b"", checked.position))
-        exact = [row for row in rows if row.text == wanted.text]
-        if not (found := same_row(wanted, exact or list(rows))):
+        if not (found := same_row(wanted, [one for one in ids if one.text == wanted.text] or ids)):
             unmatched.append(checked)
             continue
-        is_random = not checked.is_marked_unsure and (
-            at_random is None or checked.position in at_random
-        )
-        first = matches.setdefault(found.position, _Match(checked, rows[found], is_random)).checked
+        row = rows[found.position]._replace(id=found)
+        was_drawn = at_random is None or checked.position in at_random
+        match = _Match(checked, row, was_drawn and row.is_counted and not checked.is_marked_unsure)
+        first = matches.setdefault(found.position, match).checked
         if not first.labels:
-            matches[found.position] = _Match(checked, rows[found], is_random)
+            matches[found.position] = match
         elif checked.labels not in ({}, first.labels):
             raise InputError(f"{first.place} and {checked.place} give one row different labels")
     name = job.labelled.table.name
@@ -205,7 +220,6 @@ def _rewrite(job: ReviewedJob, corrections: Mapping[int, Correction]) -> None:
     if "labelled_by" not in written.added:
         names = [unique_name("labelled_by", {name.casefold() for name in writer.names})]
     listed_labels = own_labels(labelled.fields)
-    labels_written = WrittenLabels()
 
     def batches() -> Iterator[tuple[Any, list[Answer]]]:
         for _, of_batch in groupby(labelled.rows(), lambda row: row.position - row.place):
@@ -213,11 +227,9 @@ def _rewrite(job: ReviewedJob, corrections: Mapping[int, Correction]) -> None:
             changes = {}
             answers = list[Answer]()
             for row in rows:
-                labels = labelled.named(row.labels)
                 who = written.backend if any(row.labels) else None
                 if correction := corrections.get(row.position):
                     who = REVIEWER
-                    labels |= correction.labels
                     changes[row.place] = {
                         name: without_formula(cell, listed_labels)
                         if labelled.table.dialect
@@ -226,11 +238,9 @@ def _rewrite(job: ReviewedJob, corrections: Mapping[int, Correction]) -> None:
                         if name in written.added.values()
                     }
                 answers.append((who,) * len(names))
-                labels_written.add([row.texts], [labels_written.number_of(tuple(labels.values()))])
             yield writer.with_cells(rows[0].batch.whole, changes), answers
 
     def save() -> None:
-        labels_written.store_in(written)
         written.added = written.added | dict(zip(["labelled_by"], names, strict=False))
         job.save()
         record.journal.save(record.name, record.header)

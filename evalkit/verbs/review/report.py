@@ -102,7 +102,7 @@ def _sample(result: ReviewResult, first: FieldReview) -> Iterator[str]:
     if result.unchecked:
         yield (
             f"The sheet is not finished: {result.unchecked:,} of its {result.random:,} random rows "
-            "are empty. If those are the hard ones, the estimates are too good."
+            "are empty or missing. If those are the hard ones, the estimates are too good."
         )
     if result.others_checked:
         others = counted(result.others_checked, "further row")
@@ -143,8 +143,8 @@ def _shares(title: str, field: FieldReview, is_simulated: bool, brief: bool) -> 
         ("recall", recall),
     ]
     note = (
-        "Corrected is the label's likely true share of the file. Precision is how often that answer "
-        "is right, and recall how many of the label's rows get it."
+        "Corrected is the label's likely true share of the file. Precision is how often that "
+        "answer is right, and recall how many of the label's rows get it."
     )
     shown = table(labels, [TextColumn("label", str)], columns)
     if any(cell.endswith("*") for row in shown.rows for cell in row[1:]):

@@ -19,19 +19,21 @@ SHEET_SUFFIXES = (".xlsx", ".csv")
 _ROW = "row"
 _SHOWN = "model_label"  # filled only on rows that were drawn for being unsure
 _MAX_SHOWN_CHARS = 30_000
-_MATCHED_CHARS = 500
 _TEXT_WIDTH = 110  # characters, for all text columns together
 _LABEL_WIDTH = 26
 _LINE_POINTS = 15
 _MAX_ROW_POINTS = 405
 
 
-def loose_key(texts: Sequence[str]) -> str:
-    """Return what is left of a row's text after a spreadsheet has saved it: letters and digits."""
-    starts = (printable(text[: 2 * _MATCHED_CHARS]) for text in texts)
-    return "|".join(
-        re.sub(r"\W|_", "", start).casefold()[: _MATCHED_CHARS // 2] for start in starts
-    )
+def text_key(texts: Sequence[str]) -> str:
+    """Return the part of a row's text that survives in a spreadsheet."""
+    shown = ("".join(printable(text[:_MAX_SHOWN_CHARS]).split()) for text in texts)
+    return re.sub(r"\?+", "?", "\n".join(text.lstrip("'") for text in shown))
+
+
+def lossy_key(texts: Sequence[str]) -> str:
+    """Return `text_key` for a sheet that Excel saved as plain CSV, which lacks most characters."""
+    return text_key([text.encode("cp1252", "replace").decode("cp1252") for text in texts])
 
 
 class CheckedRow(NamedTuple):
@@ -115,7 +117,7 @@ class Sheet:
                 is_unsure = any(
                     name_key(name) == _SHOWN and cell_text(cell) for name, cell in named
                 )
-                yield CheckedRow(place, position, loose_key(texts), labels, is_unsure)
+                yield CheckedRow(place, position, text_key(texts), labels, is_unsure)
 
     def _write_workbook(self, file: BinaryIO, rows: list[list[Any]]) -> None:
         """Write the rows with a drop-down of the labels, which a second sheet describes."""

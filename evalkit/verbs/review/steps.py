@@ -15,14 +15,13 @@ from evalkit.data.queue import Batch, GivenTask, Queue, QueueSource
 from evalkit.errors import InputError
 from evalkit.store.corrections import Draw, Reviews, WrittenOutput, load_stored, save_stored
 from evalkit.store.journal import open_journal
-from evalkit.verbs.label.corrections import LabelledFile, LabelledRow, named_cells, text_digest
+from evalkit.verbs.label.corrections import OTHER_COLUMNS, LabelledFile, LabelledRow, locate, named_cells, text_digest
 from evalkit.verbs.label.output import JobRecord, writing_like
 from evalkit.verbs.review.result import DrawnSheet
 from evalkit.verbs.review.sheet import SHEET_SUFFIXES, Sheet
 
 _MAX_SHEET_ROWS = 100_000
 _DIGEST_MASK = 2**63 - 1
-_OUR_COLUMNS = ("outcome", "confidence", "labelled_by")
 
 
 @dataclass
@@ -39,6 +38,11 @@ class ReviewedJob:
     def path(self) -> Path | None:
         """The labelled file, unless the rows are in memory."""
         return Path(self.source) if isinstance(self.source, str | os.PathLike) else None
+
+    @property
+    def file_name(self) -> str | None:
+        """Its path as text, for a result."""
+        return None if self.path is None else str(self.path)
 
     def save(self) -> None:
         """Store the sheets and the corrections, if there is a journal."""
@@ -73,10 +77,10 @@ def _described_output(source: object, text: list[str], labels: Labels | None) ->
             f"{error}. Without its job's journal, name its text column with --text, and its labels "
             "with --labels"
         ) from None
-    seen = {}
+    seen: set[str] = set()
     for batch in queue.first_pass():
         columns = {name for name, _ in named_cells(queue.table, batch, 0)}
-        seen |= {normalize_label(cells[-1]): "" for cells in batch.texts if labels is None}
+        seen |= {normalize_label(cells[-1]) for cells in batch.texts if labels is None}
     if labels is None:
         lists = {"label": read_labels(sorted(seen, key=natural_order))}
     fields = ["text"] if len(text) == 1 else text
@@ -85,7 +89,7 @@ def _described_output(source: object, text: list[str], labels: Labels | None) ->
         task=given.task,
         schema=given.schema.document,
         text_columns=dict(zip(fields, text, strict=True)),
-        added={name: name for name in (*names, *_OUR_COLUMNS) if name in (*names, *columns)},
+        added={name: name for name in (*names, *OTHER_COLUMNS) if name in (*names, *columns)},
     )
 
 
@@ -111,7 +115,7 @@ def draw_sheet(
             if unsure_rows and row.confidence is not None:
                 confidences.append((row.confidence, row.position))
     drawn = dict.fromkeys(position for _, position in heapq.nsmallest(random_rows, ranks))
-    taken = drawn.keys() | labelled.locate(job.reviews.corrections)
+    taken = drawn.keys() | locate(job.reviews.corrections, labelled.find)
     others = (pair for pair in confidences if pair[1] not in taken)
     unsure = dict.fromkeys(position for _, position in heapq.nsmallest(unsure_rows, others))
     rows = {}
@@ -120,6 +124,7 @@ def draw_sheet(
         if row.position in drawn or row.position in unsure:
             ids[row.position] = labelled.id_of(row)
             rows[row.position] = row._replace(batch=Batch([], [], None))
+    ids = {row.position: row for row in labelled.find(list(ids.values())) if row}
     sheet = Sheet.of(labelled)
     cells = sheet.cells([rows[n] for n in drawn], [rows[n] for n in unsure])
     draw = Draw(
@@ -135,8 +140,8 @@ def draw_sheet(
         with writing_like(output, job.source) as file:
             sheet.write(file, output.suffix.lower(), cells)
     result = DrawnSheet(
-        labelled=job.path and str(job.path),
-        sheet=output and str(output),
+        labelled=job.file_name,
+        sheet=None if output is None else str(output),
         simulated=labelled.written.simulated,
         rows=len(ranks),
         random=len(drawn),

@@ -1,0 +1,175 @@
+"""Corrections stay with their rows, in the output and in every later call of the job."""
+
+import random
+
+import pandas as pd
+import pytest
+
+import evalkit
+from evalkit.errors import InputError
+from tests.review.conftest import read, truth, write
+from tests.support.helpers import LABELS
+
+
+def queue_of(jobs, rows):
+    return write(jobs.folder / "queue.csv", [{"n": n, "text": text} for n, text in rows])
+
+
+def by_n(sheet):
+    return {str(int(row["row"]) - 1): row["checked_label"] for row in sheet}
+
+
+def test_checked_rows_get_the_reviewers_label_and_no_other_row_changes(jobs):
+    jobs.run()
+    before = jobs.rows()
+    sheet = jobs.filled()
+    jobs.check(sheet)
+    assert jobs.reviewed() == by_n(sheet)
+    for old, new in zip(before, jobs.rows(), strict=True):
+        if new["labelled_by"] != "reviewer":
+            assert new == old | {"labelled_by": "a"}
+        else:
+            is_same = old["predicted_label"] == new["predicted_label"]
+            assert bool(new["predicted_rationale"]) == is_same
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "parquet", "xlsx"])
+def test_a_resumed_job_keeps_them_in_every_format(jobs, suffix):
+    jobs.output = jobs.folder / f"out.{suffix}"
+    jobs.run()
+    sheet = jobs.filled()
+    reviewed = jobs.check(sheet).to_pandas()
+    resumed = jobs.run(80, resume=True)
+    frame = resumed.to_pandas()
+    assert resumed.to_dict()["reviewed"] == 20
+    pd.testing.assert_frame_equal(frame[:60], reviewed, check_like=True)
+    kept = frame[frame["labelled_by"] == "reviewer"]
+    assert dict(zip(map(str, kept["n"]), kept["predicted_label"], strict=True)) == by_n(sheet)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("is_read_first", [True, False])
+def test_they_follow_their_rows_through_a_shuffled_and_grown_file(jobs, seed, is_read_first):
+    seeded = random.Random(seed)
+    rows = [(n, f"item {100 + seeded.randrange(25)}") for n in range(90)]  # with many equal texts
+    jobs.run(queue_of(jobs, rows[:60]))
+    sheet = [row | {"checked_label": seeded.choice(LABELS)} for row in jobs.draw()]
+    if is_read_first:
+        jobs.check(sheet)
+    seeded.shuffle(rows)
+    jobs.run(queue_of(jobs, rows), resume=True)
+    if not is_read_first:
+        assert "no longer those that the sheet" in jobs.check(sheet).to_dict()["warnings"][0]
+    assert jobs.reviewed() == by_n(sheet)
+
+
+def test_a_correction_does_not_move_to_an_equal_text_when_its_row_is_gone(jobs):
+    rows = [(0, "item 100"), (1, "item 100"), (2, "item 101")]
+    jobs.run(queue_of(jobs, rows))
+    jobs.check([row for row in jobs.filled() if row["row"] == "1"])
+    jobs.run(queue_of(jobs, rows[1:]), resume=True)
+    assert jobs.reviewed() == {}
+    jobs.run(queue_of(jobs, rows[::-1]), resume=True)
+    assert jobs.reviewed() == {"0": "negative"}
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ("item {} :)", "item {} :("),
+        ("item {} 好?", "item {} 坏?"),
+        ("item {} " + "the same opening " * 200 + "yes", "item {} " + "the same opening " * 200),
+    ],
+)
+def test_a_sheet_from_another_job_is_refused_however_alike_its_texts(jobs, texts):
+    jobs.run([texts[0].format(n) for n in range(100, 130)])
+    sheet = jobs.filled()
+    jobs.output = jobs.folder / "other.csv"
+    jobs.run([texts[1].format(n) for n in range(100, 130)])
+    jobs.draw()  # the same row numbers
+    with pytest.raises(InputError, match="the sheet is not of"):
+        jobs.check(sheet)
+    assert jobs.reviewed() == {}
+
+
+def test_a_row_whose_number_and_text_disagree_corrects_no_other_row(jobs):
+    jobs.run()
+    sheet = jobs.filled()
+    sheet[0]["text"] += " and more"
+    assert f"({sheet[0]['row']})" in jobs.check(sheet).to_dict()["warnings"][0]
+    assert jobs.reviewed() == by_n(sheet[1:])
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_labels_edited_in_the_output_become_corrections(jobs, is_sorted):
+    jobs.run()
+    rows = jobs.rows()
+    rows[3]["predicted_label"] = "Neutral "
+    rows[4]["predicted_label"] = ""
+    rows[5]["predicted_rationale"] = "my note"
+    edited = write(jobs.output, rows[::-1] if is_sorted else rows, delimiter=";").read_bytes()
+    jobs.run(70, resume=True)
+    assert jobs.reviewed() == {"3": "neutral"}
+    assert (jobs.folder / "out.edited-1.csv").read_bytes() == edited
+    jobs.run(80, resume=True)
+    assert jobs.reviewed() == {"3": "neutral"} and not (jobs.folder / "out.edited-2.csv").exists()
+
+
+def test_an_edit_may_follow_or_undo_the_correction_of_an_equal_text(jobs):
+    texts = ["item 100"] * 3
+    jobs.run(texts)
+    jobs.check([row for row in jobs.filled() if row["row"] == "1"])
+    rows = jobs.rows()
+    rows[0]["predicted_label"], rows[1]["predicted_label"] = "neutral", "negative"
+    write(jobs.output, rows)
+    jobs.run(texts, resume=True)
+    assert jobs.reviewed() == {"0": "neutral", "1": "negative"}
+
+
+def test_a_misspelt_edit_names_its_line_and_the_file_stays(jobs):
+    jobs.run()
+    rows = jobs.rows()
+    rows[3]["predicted_label"] = "nuetral"
+    edited = write(jobs.output, rows).read_bytes()
+    with pytest.raises(InputError, match="line 5: 'nuetral' is no label"):
+        jobs.run(resume=True)
+    assert jobs.output.read_bytes() == edited
+
+
+def test_an_edited_output_is_reviewed_against_the_models_own_labels(jobs):
+    jobs.run(30)
+    write(jobs.output, [row | {"predicted_label": truth(row["text"])} for row in jobs.rows()])
+    assert jobs.check(jobs.filled(30)).to_dict()["accuracy"] == 0.8
+
+
+def test_they_outlast_a_new_prompt_but_not_the_loss_of_their_label(jobs):
+    jobs.run(panel=None, labels=LABELS)
+    sheet = jobs.filled()
+    jobs.check(sheet)
+    jobs.run(panel=None, labels=LABELS, prompt="Look again.", resume=True)
+    assert jobs.reviewed() == by_n(sheet)
+    jobs.run(panel=None, labels=LABELS[:2], resume=True)
+    assert jobs.reviewed() == {n: label for n, label in by_n(sheet).items() if label != "neutral"}
+
+
+def test_a_frame_keeps_its_index_and_its_corrections_for_the_next_call(jobs):
+    frame = pd.DataFrame({"body": [f"item {n}" for n in range(100, 160)]}, index=range(60, 0, -1))
+    labelled = jobs.run(frame[:40], text="body", output=None)
+    sheet = evalkit.review(labelled, random=20).to_pandas()
+    sheet["checked_label"] = sheet["body"].map(truth)
+    reviewed = evalkit.review(labelled, checked=sheet)
+    corrected = reviewed.to_pandas()
+    assert list(corrected.index) == list(frame.index[:40])
+    assert list(corrected["predicted_label"].iloc[sheet["row"] - 1]) == list(sheet["checked_label"])
+    assert set(reviewed.shares["label"]) == set(LABELS)
+    later = jobs.run(frame, text="body", output=None).to_pandas()
+    pd.testing.assert_frame_equal(later[:40], corrected, check_like=True, check_dtype=False)
+
+
+def test_a_file_without_its_journal_is_measured_and_left_as_it_is(jobs):
+    jobs.run()
+    sheet = jobs.filled()
+    copy = write(jobs.folder / "copy.csv", jobs.rows())
+    found = evalkit.review(copy, checked=pd.DataFrame(sheet)).to_dict()
+    assert read(copy) == jobs.rows() and not found["is_kept"]
+    assert found["shares"] == jobs.check(sheet).to_dict()["shares"]
