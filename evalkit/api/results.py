@@ -101,6 +101,10 @@ class Result:
         """Write a file, in the format that its ending names."""
         Path(path).write_text(self.render(format_of(Path(path))), encoding="utf-8")
 
+    def save_charts(self, folder: StrPath) -> list[Path]:
+        """Write each chart as PNG and SVG, and return the files."""
+        return save_charts(self._document(brief=False), Path(folder))
+
     def __str__(self) -> str:
         return self.render()
 
@@ -156,10 +160,6 @@ class Report(Result):
                 raise InputError("this report has no recommended request to export as a program")
             return program(decision.request)
         return super().render(format, full=full)
-
-    def save_charts(self, folder: StrPath) -> list[Path]:
-        """Write each chart as PNG and SVG, and return the files."""
-        return save_charts(self._document(brief=False), Path(folder))
 
     def _rows(self) -> list[dict[str, Any]]:
         if isinstance(self._analysis, Tuning):

@@ -26,8 +26,9 @@ OPAQUE = {
     "skipped",
     "label_loss",
     "label_loss_ci",
+    "tags",
 }
-BY_NAME = {"fields", "per_label", "strata", "accuracy"}
+BY_NAME = {"fields", "per_label", "strata", "accuracy", "shares"}
 
 
 def documented(*sections):
@@ -99,3 +100,12 @@ def test_a_job(harness, cli, tmp_path):
     options = ["--panel", harness.panel(), "--backend", harness.mock(script).url, "-o", "out.csv"]
     job = cli("label", "queue.csv", *options, "--cascade", "student", "--json").json()
     assert_documented(job, "label")
+
+
+def test_a_review(cli, tmp_path):
+    (tmp_path / "out.csv").write_text("text,predicted_label\na,x\nb,y\n")
+    (tmp_path / "checked.csv").write_text("row,text,checked_label\n1,a,y\n")
+    steps = [["-o", "sheet.csv"], ["--checked", "checked.csv"]]
+    assert_documented(
+        [cli("review", "out.csv", *step, "--json").json() for step in steps], "review"
+    )

@@ -12,8 +12,20 @@ from evalkit.errors import InputError
 from tests.review.conftest import read, truth, write
 from tests.support.helpers import LABELS, tool
 
-AWKWARD = ["=1+1 item 100", "+item 101", "@item 102", "-item 103 ;", "'item 104 \"x\"", "item 105 \n2"]
-AWKWARD += ["item 106 é 好 🙂", "http://127.0.0.1/ item 107", "item 108 \x07 _x0041_", "{=A1 item 109 }"]
+AWKWARD = [
+    "=1+1 item 100",
+    "+item 101",
+    "@item 102",
+    "-item 103 ;",
+    '\'item 104 "x"',
+    "item 105 \n2",
+]
+AWKWARD += [
+    "item 106 é 好 🙂",
+    "http://127.0.0.1/ item 107",
+    "item 108 \x07 _x0041_",
+    "{=A1 item 109 }",
+]
 
 
 def test_the_sheet_has_seeded_random_rows_and_hides_the_models_label(jobs):

@@ -140,7 +140,9 @@ class Output:
         """Have corrections replace the model's labels. Return how many no longer fit the task."""
         fields = {of_field.path: of_field for of_field in self._fields}
         queue = self._queue
-        located = locate(corrections, partial(find_rows, table=queue.table, batches=queue.batches()))
+        located = locate(
+            corrections, partial(find_rows, table=queue.table, batches=queue.batches())
+        )
         self.corrections = {
             position: correction
             for position, correction in located.items()

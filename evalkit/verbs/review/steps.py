@@ -15,7 +15,14 @@ from evalkit.data.queue import Batch, GivenTask, Queue, QueueSource
 from evalkit.errors import InputError
 from evalkit.store.corrections import Draw, Reviews, WrittenOutput, load_stored, save_stored
 from evalkit.store.journal import open_journal
-from evalkit.verbs.label.corrections import OTHER_COLUMNS, LabelledFile, LabelledRow, locate, named_cells, text_digest
+from evalkit.verbs.label.corrections import (
+    OTHER_COLUMNS,
+    LabelledFile,
+    LabelledRow,
+    locate,
+    named_cells,
+    text_digest,
+)
 from evalkit.verbs.label.output import JobRecord, writing_like
 from evalkit.verbs.review.result import DrawnSheet
 from evalkit.verbs.review.sheet import SHEET_SUFFIXES, Sheet
