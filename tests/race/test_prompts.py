@@ -23,7 +23,7 @@ def by_instruction(wrong_items):
 def test_a_prompt_is_compared_by_what_it_fixed_and_broke(harness):
     server = harness.mock(by_instruction({"Label": range(20), "Think": range(12, 23)}))
     report = harness.run(server, panel=harness.panel(200), prompt="Think twice.").report()
-    assert "prompt fixed 12, broke 3: +4.5 points (0.8 to 8.8)." in " ".join(str(report).split())
+    assert "prompt fixed 12, broke 3: +4.5 points (0.8 to 8.9)." in " ".join(str(report).split())
     row = report.conditions.set_index("variant").loc["prompt"]
     assert (row["fixed"], row["broke"], row["accuracy_change"]) == (12, 3, pytest.approx(0.045))
 

@@ -1,4 +1,5 @@
 import csv
+from pathlib import Path
 
 import pytest
 
@@ -17,12 +18,12 @@ def every_fifth_is_wrong(asked):
 
 
 def read(path):
-    with open(path, newline="", encoding="utf-8-sig") as file:
+    with Path(path).open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 
 def write(path, rows, encoding="utf-8", **dialect):
-    with open(path, "w", newline="", encoding=encoding, errors="replace") as file:
+    with Path(path).open("w", newline="", encoding=encoding, errors="replace") as file:
         writer = csv.DictWriter(file, list(rows[0]), **dialect)
         writer.writeheader()
         writer.writerows(rows)

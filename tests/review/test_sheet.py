@@ -70,6 +70,7 @@ def test_a_round_trip_through_libreoffice_keeps_every_row(jobs, drawn, saved):
         workbook.save(path)
     profile = f"-env:UserInstallation={(jobs.folder / 'profile').as_uri()}"
     command = [tool("soffice"), profile, "--headless", "--convert-to", saved, "--outdir", "saved"]
+    command += ["--infilter=CSV:44,34,76"] * (drawn == "csv")  # UTF-8, as its dialog would offer
     subprocess.run([*command, path], cwd=jobs.folder, check=True, timeout=120)
     found = evalkit.review(jobs.output, checked=jobs.folder / "saved" / f"sheet.{saved}").to_dict()
     assert (found["checked"], found["warnings"]) == (len(AWKWARD), [])

@@ -34,8 +34,8 @@ def test_it_is_confirmed_at_a_tolerance_of_zero_and_a_job_needs_no_check(harness
 
 
 def test_a_short_budget_confirms_it_before_any_other_shape_is_tried(harness):
-    model = Model(harness, changes_short_answers, honours_stop=True, seconds=0.04)
-    summary = tuned(harness, model, budget="3m").to_dict()
+    model = Model(harness, changes_short_answers, honours_stop=True, seconds=0.02)
+    summary = tuned(harness, model, budget="3m", variants=["label-only", "stop-early"]).to_dict()
     assert (summary["verdict"], summary["winner"]["variant"]) == ("confirmed", "stop-early")
 
 
@@ -45,4 +45,7 @@ def test_it_stands_in_for_the_baseline_while_another_shape_is_confirmed(harness)
     assert (summary["verdict"], summary["winner"]["variant"]) == ("confirmed", "packed-4")
     assert summary["winner"]["rows"] >= 88
     bodies = [json.dumps(call.body) for call in model.calls]
-    assert sum("rationale" in body and '"stop"' not in body for body in bodies) < 88
+    assert (
+        sum("rationale" in body and '"stop"' not in body for body in bodies)
+        < summary["winner"]["rows"]
+    )

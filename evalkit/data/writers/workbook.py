@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import date, datetime
 from typing import Any, BinaryIO
 
 import xlsxwriter
 
-from evalkit.data.sources.table import AS_TEXT, Notice, ignore_notice, text_cells
+from evalkit.data.sources.table import AS_TEXT, DateText, Notice, ignore_notice, text_cells
 from evalkit.data.writers.text import AddedColumns, TableWriter
 from evalkit.errors import InputError
 
@@ -27,10 +27,19 @@ def new_workbook(file: BinaryIO) -> Iterator[Any]:
         yield workbook
 
 
+def _as_date_if_one(value: Any) -> Any:
+    """Return a date or a timestamp that Arrow gave as text as Python's type, if it has one."""
+    if isinstance(value, DateText):
+        for kind in (date, datetime):
+            with suppress(ValueError):
+                return kind.fromisoformat(value)
+    return value
+
+
 def _workbook_cells(values: Sequence[Any], notice: Notice) -> list[Any]:
     """Convert a column's values to those that a workbook can hold, with a notice of each change."""
     cells = []
-    for value in values:
+    for value in map(_as_date_if_one, values):
         if isinstance(value, int | float):
             is_kept = abs(value) < (math.inf if isinstance(value, float) else _MAX_EXACT_NUMBER)
         else:

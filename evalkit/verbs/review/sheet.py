@@ -27,7 +27,7 @@ _MAX_ROW_POINTS = 405
 
 def text_key(texts: Sequence[str]) -> str:
     """Return the part of a row's text that survives in a spreadsheet."""
-    shown = ("".join(printable(text[:_MAX_SHOWN_CHARS]).split()) for text in texts)
+    shown = ("".join(printable(text)[:_MAX_SHOWN_CHARS].split()) for text in texts)
     return re.sub(r"\?+", "?", "\n".join(text.lstrip("'") for text in shown))
 
 
@@ -78,7 +78,7 @@ class Sheet:
         header = [_ROW, *self.text_names, *self.checked_names, _SHOWN]
         rows: list[list[Any]] = [header]
         for number, row in enumerate([*random, *unsure]):
-            texts = (text[:_MAX_SHOWN_CHARS] for text in row.texts)
+            texts = (printable(text)[:_MAX_SHOWN_CHARS] for text in row.texts)
             shown = "" if number < len(random) else ", ".join(filter(None, row.labels))
             rows.append([row.position + 1, *texts, *blanks, shown])
         return rows if unsure else [row[:-1] for row in rows]

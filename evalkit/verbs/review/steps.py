@@ -111,7 +111,7 @@ def draw_sheet(
     """Draw random rows and the least sure others, and write any `output`. Return its cells too."""
     _check_sheet_options(job, output, random_rows, unsure_rows)
     labelled = job.labelled
-    rank = random.Random(seed).random
+    rank = random.Random(f"review {seed}").random  # unlike any order that the seed gave the file
     ranks = []
     confidences = []
     digest = 0
