@@ -19,6 +19,7 @@ from benchmarks import (
     search,
     shares,
     short,
+    sources,
     study,
     whole_job,
 )
@@ -38,6 +39,7 @@ for benchmark in (
     model_check,
     cached_items,
     label,
+    sources,
     cascade_bound,
     cascade,
     adaptive,

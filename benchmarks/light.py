@@ -1,6 +1,6 @@
-"""A server so light that the client is the limit. Its answers are canned, and it reads no request.
+"""A server so light that the client is the limit. Its answers are canned, and it parses no request.
 
-Usage: python -m benchmarks.light short|stream. It stops when its standard input closes.
+Usage: python -m benchmarks.light short|delayed|stream. It stops when its standard input closes.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ import httptools
 import uvloop
 
 FIRST_TOKEN_S, GAP_S, CHUNKS = 0.2, 0.02, 88
+DELAY_S = 0.05
 _HEAD = "HTTP/1.1 200 OK\r\nX-Evalkit-Simulated: true\r\nContent-Type: {}\r\n{}\r\n\r\n"
 
 
@@ -38,11 +39,10 @@ def ending(tokens: int) -> bytes:
     return event({}, "stop", usage=usage) + chunk("[DONE]") + b"0\r\n\r\n"
 
 
-def whole(value: object) -> bytes:
+def whole(value: object, connection: str = "close") -> bytes:
     body = json.dumps(value)
-    return (
-        _HEAD.format("application/json", f"Content-Length: {len(body)}\r\nConnection: close") + body
-    ).encode()
+    headers = f"Content-Length: {len(body)}\r\nConnection: {connection}"
+    return (_HEAD.format("application/json", headers) + body).encode()
 
 
 OPENING = _HEAD.format("text/event-stream", "Transfer-Encoding: chunked").encode()
@@ -50,6 +50,7 @@ SHORT = b"".join([OPENING, *texts({"label": "a"}, 3), ending(3)])
 STREAM = texts({"label": "a", "rationale": "so " * 64}, CHUNKS)
 STREAM[-1] += ending(CHUNKS)
 MODELS = whole({"object": "list", "data": [{"id": "simulated", "object": "model"}]})
+UNSTREAMED = whole({"choices": [{"message": {"content": '{"label": "a"}'}}]}, "keep-alive")
 timings: list[dict[str, float]] = []
 # Each waits equally long in its line, so both lines are in the order of what is due.
 reading: deque["Peer"] = deque()
@@ -57,7 +58,7 @@ writing: deque["Peer"] = deque()
 
 
 class Peer(asyncio.Protocol):
-    streams = False
+    kind = "short"
 
     def connection_made(self, transport) -> None:
         self.transport, self.parser = transport, httptools.HttpRequestParser(self)
@@ -66,7 +67,11 @@ class Peer(asyncio.Protocol):
         self.parser.feed_data(data)
 
     def on_url(self, url: bytes) -> None:
-        self.url = url
+        self.url, self.body = url, b""
+
+    def on_body(self, body: bytes) -> None:
+        if self.kind == "delayed":
+            self.body += body
 
     def on_message_complete(self) -> None:
         if self.url == b"/timings":
@@ -74,7 +79,10 @@ class Peer(asyncio.Protocol):
             timings.clear()
         elif not self.url.endswith(b"/chat/completions"):
             self.transport.write(MODELS if self.url.endswith(b"/models") else whole({}))
-        elif self.streams:
+        elif self.kind == "delayed":
+            reply = SHORT if b'"stream"' in self.body else UNSTREAMED
+            asyncio.get_running_loop().call_later(DELAY_S, self.transport.write, reply)
+        elif self.kind == "stream":
             self.arrived, self.sent = perf_counter(), 0
             self.due = self.arrived + FIRST_TOKEN_S
             self.transport.write(OPENING + event({"role": "assistant"}))
@@ -99,7 +107,7 @@ class Peer(asyncio.Protocol):
 
 async def serve(kind: str) -> None:
     loop, closed = asyncio.get_running_loop(), asyncio.Event()
-    Peer.streams = kind == "stream"
+    Peer.kind = kind
     server = await loop.create_server(Peer, "127.0.0.1", 0, backlog=4096)
     print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
     loop.add_reader(sys.stdin, closed.set)
