@@ -32,6 +32,7 @@ ROWS = 12
 NO_ACTION = {
     "simulated",
     "variant_skipped",
+    "only_decides",
     "example_in_panel",
     "field_dropped",
     "one_label",

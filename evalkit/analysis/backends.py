@@ -71,6 +71,14 @@ class ScoredBackend:
         order = sorted(grouped, key=lambda key: (variants.index(key.variant), key.load))
         return {condition: grouped[condition] for condition in order}
 
+    @property
+    def ways_to_label(self) -> list[Condition]:
+        """The measured conditions, without those that are only a test."""
+        variants = ((key, passes[0].variant) for key, passes in self.conditions.items())
+        return [
+            key for key, one in variants if not (isinstance(one, TaskVariant) and one.is_a_test)
+        ]
+
     def searched(self, condition: Condition) -> bool:
         """Return whether the load levels of the condition's setup were found by a search."""
         return self.facts.setups[condition.variant].search is not None

@@ -49,9 +49,7 @@ class MeasuredRequest(NamedTuple):
         render = renderer(self.variant.task.template)
         prompts = {str(number): render(str(number), item) for number, item in enumerate(items)}
         request = self.variant.shape.requests(prompts, 0)[0]
-        messages = self.sent.adapted(request).messages()
-        sent = msgspec.structs.replace(self.sent, body=self.sent.body | {"messages": messages})
-        return self._replace(sent=sent, items=items)
+        return self._replace(sent=self.sent.about(request), items=items)
 
 
 def measured_request(backend: ScoredBackend, condition: Condition) -> MeasuredRequest | None:
@@ -261,6 +259,17 @@ class WrongItems(msgspec.Struct):
     items: list[WrongRow]
 
 
+class CascadeSaving(msgspec.Struct, kw_only=True):
+    """An estimate for a long queue on which a cheap setup labels the rows that it is sure of."""
+
+    first_stage: Condition
+    model: Condition
+    tolerance: float
+    first_stage_share: float  # of the rows
+    time_saved: float  # as a share of the model's alone; under 0 if the cascade takes longer
+    cost_saved: float | None
+
+
 class InvalidAnswer(msgspec.Struct, kw_only=True):
     """An example of the invalid answers that a backend gave for one cause."""
 
@@ -367,6 +376,7 @@ class Analysis(msgspec.Struct, kw_only=True):
     agreement: list[PairAgreement] = []
     flips: list[ChangedRow] = []
     wrong: list[WrongItems] = []  # of the first few setups, each at its first load
+    cascade: CascadeSaving | None = None
     examples: list[InvalidAnswer] = []
     backends: list[BackendSummary]
     runs: list[RunSummary] = []

@@ -107,6 +107,24 @@ class Review(msgspec.Struct):
     share_of_errors: float
 
 
+class ReliabilityBin(msgspec.Struct):
+    """The answers whose confidence is within one tenth of its range."""
+
+    confidence: float  # their mean
+    accuracy: float
+    items: int
+
+
+class OrderEffect(msgspec.Struct, kw_only=True):
+    """How many labels flip when they are listed in another order."""
+
+    changed: float  # beyond the server's own noise, where that was measured
+    changed_at_most: float | None
+    disagreement: float | None  # before any allowance for noise
+    baseline_noise: float | None  # of the task's own order, between its passes
+    is_in_the_rubric: bool  # or else only the schema has the order, which a model may not see
+
+
 class ConfidenceFigures(msgspec.Struct, kw_only=True):
     """What a condition's confidence costs, and how well it tells wrong labels from right ones."""
 
@@ -119,6 +137,9 @@ class ConfidenceFigures(msgspec.Struct, kw_only=True):
     roc_auc_ci: Interval | None = None
     better_than_chance: bool | None = None
     reviews: list[Review] = []
+    ece: float | None = None  # the expected calibration error
+    brier: float | None = None
+    reliability: list[ReliabilityBin] = []
 
 
 class ClassificationFigures(Figures, kw_only=True):
@@ -166,6 +187,7 @@ class ClassificationFigures(Figures, kw_only=True):
     strata: dict[str, Accuracy] = {}
     confusion: dict[str, dict[str, int]] = {}  # reference, then answer
     confidence: ConfidenceFigures | None = None
+    order: OrderEffect | None = None  # of the variant `shuffled`
 
     @property
     def rate(self) -> float:

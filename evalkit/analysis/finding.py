@@ -34,6 +34,10 @@ CODES = {
         "The task or a backend cannot take a variant's shape, so it was not raced there.",
         "None is needed: it does not affect the other setups.",
     ),
+    "only_decides": (
+        "A backend takes no chat request, so it is asked in the shape `decision`.",
+        "None is needed: it gives labels and their probabilities, and no other part of an answer.",
+    ),
     "field_dropped": (
         "A server cannot take a parameter, a stream or the system role, so requests go without.",
         "None is needed: the exported program and `label` send the same request.",

@@ -307,7 +307,7 @@ def tune(as_json: bool, **settings: Any) -> int:
 )
 @click.option(
     "--cascade",
-    metavar="student|BACKEND",
+    metavar="student|BACKEND[:decision]",
     help="Let a classifier trained on the job, or a cheaper backend, label the rows it is sure of.",
 )
 @options.max_cost_option

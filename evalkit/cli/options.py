@@ -145,8 +145,8 @@ panel_options = combine_options(
         "variants",
         multiple=True,
         metavar="SHAPE|NAME=TASK.toml",
-        help="Also race a shape (stop-early, label-only, prefilled, letter, packed-N) or a "
-        "task of your own; repeat for several.",
+        help="Also race a shape (stop-early, label-only, prefilled, letter, packed-N, decision), "
+        "the test shuffled, or a task of your own; repeat for several.",
     ),
     click.option(
         "--max-tokens",

@@ -8,11 +8,12 @@ from typing import Any
 import msgspec
 from yarl import URL
 
+from evalkit.client.engines.decisions import decision_body
 from evalkit.client.engines.generic import Engine
 from evalkit.store.facts import TransportName
 from evalkit.store.manifest import CacheControl, Dialect, ExampleRequest, SchemaFallback
 from evalkit.store.secrets import Secrets, without_query_values
-from evalkit.task.request import Request
+from evalkit.task.request import Questions, Request
 
 
 def _deep_merge(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
@@ -89,6 +90,21 @@ class Endpoint:
         control = self.cache_control
         return control == "none" or (control == "switch" and self.engine.shared_cache)
 
+    @property
+    def salts_decisions(self) -> bool:
+        """Whether evalkit can keep a decision out of the server's cache, as only vLLM lets it."""
+        return self.cache_control == "salt" and self.engine.name == "vllm"
+
+    def url_of(self, replica: int, questions: Questions | None) -> URL:
+        """Return the URL of a replica's chat route, or of the decision route for the questions."""
+        url = self.urls[replica]
+        if not questions:
+            return url
+        base = url.path.removesuffix(self.engine.chat_route)
+        if self.engine.api == "ollama":
+            base += "/v1/"
+        return url.with_path(base + questions.route, keep_query=True)
+
     def with_dialect(self, dialect: Dialect) -> "Endpoint":
         """Return the endpoint with the field names and omissions that its server needs."""
         engine = replace(
@@ -113,10 +129,13 @@ class Endpoint:
 
     def _moves_rubric_of(self, request: Request) -> bool:
         """Return whether a request's rubric goes into the user's message."""
-        return self.moves_rubric and request.has_movable_rubric
+        return self.moves_rubric and request.has_movable_rubric and not request.questions
 
     def body(self, request: Request) -> dict[str, Any]:
         """Return a request's JSON body, without a cache salt."""
+        if request.questions:
+            body = decision_body(request, self.engine.model, is_vllm=self.engine.name == "vllm")
+            return _deep_merge(body, self.extra_body)
         tells_schema = self.tells_schema(request)
         if tells_schema:
             request = request.with_schema_told()
@@ -136,7 +155,7 @@ class Endpoint:
     def encode(self, request: Request, pass_salt: str) -> bytes:
         """Encode a request's body, with a cache salt where the engine takes one."""
         body = self.body(request)
-        if self.cache_control == "salt":
+        if self.cache_control == "salt" and (not request.questions or self.salts_decisions):
             body["cache_salt"] = secrets.token_hex(8) if self.salts_each_request else pass_salt
         return msgspec.json.encode(body)
 
@@ -145,9 +164,9 @@ class Endpoint:
         body = self.body(request)
         scrub = self.secrets.scrub_settings
         extra = {key: body[key] for key in self.extra_body}
-        url, extra = without_query_values(scrub([str(self.urls[0]), extra]))
+        url, extra = without_query_values(scrub([str(self.url_of(0, request.questions)), extra]))
         return ExampleRequest(
-            api=self.engine.api,
+            api="decision" if request.questions else self.engine.api,
             url=url,
             body=body | extra,
             tells_schema=self.tells_schema(request),

@@ -10,6 +10,7 @@ import zlib
 from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import pairwise
 from statistics import median
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from yarl import URL
 
 from evalkit import clock
 from evalkit.client.endpoint import Endpoint
+from evalkit.client.engines.decisions import DecisionReader
 from evalkit.client.probe import (
     KEEP_ALIVE_S,
     PLAIN_HEADERS,
@@ -29,6 +31,7 @@ from evalkit.client.probe import (
     tls_context,
 )
 from evalkit.client.stream import (
+    StreamReader,
     error_message,
     is_cache_hit,
     parse_logprobs,
@@ -36,7 +39,7 @@ from evalkit.client.stream import (
     retry_after_s,
 )
 from evalkit.store.facts import Failure, Response
-from evalkit.task.confidence import ConfidenceReader
+from evalkit.task.request import Request
 
 # How long to wait for the end of the body after the last event, so the connection can be reused.
 _BODY_END_WAIT_S = 0.01
@@ -64,16 +67,19 @@ class Reply:
     `record_break` on an error. The sender always calls `close`.
     """
 
-    def __init__(
-        self, endpoint: Endpoint, response: Response, confidence: ConfidenceReader | None = None
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, response: Response, request: Request) -> None:
         self.response = response
-        self._confidence = confidence
+        self.questions = request.questions
+        self._confidence = request.confidence
         self.reused_connection = False
         self._endpoint = endpoint
-        self._reader = endpoint.engine.reader(response)
-        if endpoint.engine.omits_zero_cached_tokens:
-            response.cached_tokens = 0
+        self._reader: StreamReader
+        if self.questions:
+            self._reader = DecisionReader(response, self.questions)
+        else:
+            self._reader = endpoint.engine.reader(response)
+            if endpoint.engine.omits_zero_cached_tokens:
+                response.cached_tokens = 0
         self._bytes_left = endpoint.max_reply_bytes
         self._error_body: bytes | None = None
         self._reason = ""
@@ -344,10 +350,12 @@ class Connection(asyncio.Protocol):
 class _Pool:
     """The idle connections to one replica, and the encoded head of its requests."""
 
-    def __init__(self, url: URL, endpoint: Endpoint) -> None:
-        self.head = _encode_request_head(url, endpoint)
+    def __init__(self, replica: int, endpoint: Endpoint) -> None:
+        self.head_for = cache(
+            lambda questions: _encode_request_head(endpoint.url_of(replica, questions), endpoint)
+        )
         self.idle: list[Connection] = []
-        self._url = url
+        self._url = endpoint.urls[replica]
         self._resolved = ("", -float("inf"))  # the host's IP address, and when it was looked up
 
     def take(self) -> Connection | None:
@@ -382,7 +390,7 @@ class LeanClient:
     """The default HTTP client, with a pool of connections for each replica."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._pools = [_Pool(url, endpoint) for url in endpoint.urls]
+        self._pools = [_Pool(replica, endpoint) for replica in range(len(endpoint.urls))]
         self._keeps_alive = endpoint.engine.keeps_alive
 
     async def aclose(self) -> None:
@@ -402,7 +410,8 @@ class LeanClient:
             reply.record_break("connection", describe_error(error), unreachable=True)
             return
         try:
-            await connection.send(b"%b%d\r\n\r\n%b" % (pool.head, len(body), body), reply)
+            head = pool.head_for(reply.questions)
+            await connection.send(b"%b%d\r\n\r\n%b" % (head, len(body), body), reply)
         finally:
             if connection.is_reusable and self._keeps_alive:
                 connection.idle_since = clock.now()
@@ -431,7 +440,7 @@ class AiohttpClient:
     """The HTTP client for requests that need a proxy or ask for compression."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._urls = endpoint.urls
+        self._url_of = endpoint.url_of
         self._headers = None if endpoint.engine.keeps_alive else {"Connection": "close"}
         self._session = open_aiohttp_session(endpoint.headers, endpoint.proxy)
         tracing = aiohttp.TraceConfig()
@@ -444,7 +453,7 @@ class AiohttpClient:
 
     async def exchange(self, body: bytes, reply: Reply) -> None:
         """POST the body and stream the response into `reply`, which also takes any error."""
-        url = self._urls[reply.response.replica]
+        url = self._url_of(reply.response.replica, reply.questions)
         try:
             async with self._session.post(
                 url,

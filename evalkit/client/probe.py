@@ -67,7 +67,7 @@ class Address:
         if url.scheme not in ("http", "https") or not url.host or not typed_in_full:
             raise InputError(f"{text!r} is not an address like http://127.0.0.1:8000, or embedded")
         path = url.path.rstrip("/")
-        api = path.removesuffix("/chat/completions")
+        api = re.sub(r"/chat/completions$|(?<=/v1)/(systemone|decisions)$", "", path)
         root = api.removesuffix("/v1").removesuffix("/api/chat").removesuffix("/api")
         if api.endswith("/api/v1"):
             root = api.removesuffix("/v1")

@@ -92,7 +92,7 @@ class SdkClient:
         self._http = httpx2.AsyncClient(
             transport=_TeeTransport(endpoint), trust_env=False, timeout=None
         )
-        self._replicas = [self._sdk_for(url).chat.completions for url in endpoint.urls]
+        self._replicas = [self._sdk_for(url) for url in endpoint.urls]
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -100,10 +100,14 @@ class SdkClient:
     async def exchange(self, body: bytes, reply: Reply) -> None:
         """Send the body as an SDK call, and consume the result as a user's code would."""
         _CURRENT_REPLY.set(reply)
-        arguments = sdk_arguments(msgspec.json.decode(body))
-        arguments.setdefault("model", openai.omit)
+        sdk = self._replicas[reply.response.replica]
+        fields = msgspec.json.decode(body)
         try:
-            answer = await self._replicas[reply.response.replica].create(**arguments)
+            if reply.questions:
+                await sdk.post(f"/{reply.questions.route}", body=fields, cast_to=object)
+                return
+            arguments = {"model": openai.omit} | sdk_arguments(fields)
+            answer = await sdk.chat.completions.create(**arguments)
             if isinstance(answer, openai.AsyncStream):
                 async with answer:
                     async for _ in answer:

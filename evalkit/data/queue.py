@@ -38,9 +38,10 @@ from evalkit.data.sources.table import (
 from evalkit.errors import InputError
 from evalkit.stderr import tell
 from evalkit.task.answers import field_of, label_text
+from evalkit.task.rubric import ANSWER_FORMAT_OPENING
 from evalkit.task.schema import Schema, properties_of
 from evalkit.task.shapes.config import closed_object
-from evalkit.task.task import ANSWER_FORMAT_OPENING, Task, placeholder, tokens_needed
+from evalkit.task.task import Task, placeholder, tokens_needed
 from evalkit.task.variant import TaskVariant
 from evalkit.task.written import Body, task_from_body
 from evalkit.text import one_line, printable

@@ -33,7 +33,6 @@ from evalkit.execution.token_limits import TokenLimits
 from evalkit.store.costs import Usage
 from evalkit.store.facts import ClientFacts, Response, Role
 from evalkit.store.manifest import Dialect
-from evalkit.task.confidence import ConfidenceReader
 from evalkit.task.request import Request, unique_mark
 from evalkit.task.variant import TaskVariant
 from evalkit.text import duration, listed
@@ -172,7 +171,7 @@ class BackendClient:
         self,
         body: bytes,
         response: Response,
-        confidence: ConfidenceReader | None = None,
+        request: Request,
         before_resending: Callable[[Response], Awaitable[None]] | None = None,
     ) -> None:
         """Send a body and fill in the response, even if the task is cancelled.
@@ -182,7 +181,7 @@ class BackendClient:
         task = asyncio.current_task()
         assert task
         while True:
-            self.in_flight[reply := Reply(self.endpoint, response, confidence)] = task
+            self.in_flight[reply := Reply(self.endpoint, response, request)] = task
             if not self._timer:
                 self._end_overdue_requests()
             try:
@@ -353,7 +352,7 @@ class Sender:
             self.monitor.count(+1, now)
             wait_s = 0.0
             try:
-                await self.client.send(body, response, request.confidence, before_resending)
+                await self.client.send(body, response, request, before_resending)
                 if response.failure and (wait_s := self._own_wait_s(response, attempts)):
                     response.role = "throttled"
                 elif response.failure and is_throttled(response):
@@ -454,7 +453,7 @@ class Sender:
             response = Response(role="check", worker=self._worker, replica=replica)
             try:
                 body = self.client.body(request.marked().capped(hold.test_cap))
-                await self.client.send(body, response)
+                await self.client.send(body, response, request)
             finally:
                 self._meter.settle(hold, response)
         return hold

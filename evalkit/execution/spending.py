@@ -24,6 +24,7 @@ from evalkit.text import figure
 
 _HEADROOM_FACTOR = 2  # times the largest count so far, since a server may bill over a limit
 _UNCAPPED_OUTPUT_TOKENS = 2048  # for a request that has no cap on its answer
+_DECISION_OUTPUT_TOKENS = 256  # for one question, which has no cap and needs no more
 _OVERRUN_ALLOWANCE_TOKENS = 64  # tokens over an answer's cap that a server may add of its own
 _TIME_CHECK_EVERY_S = 1
 _STOP_MARGIN_S = 4
@@ -37,6 +38,7 @@ class _Caps(msgspec.Struct):
     max_tokens: Any = None
     options: Any = None
     n: Any = None
+    questions: list[Any] | dict[str, Any] | None = None
 
 
 _decode_caps = msgspec.json.Decoder(_Caps).decode
@@ -53,6 +55,9 @@ class RequestSize(NamedTuple):
     def of(cls, body: bytes, *, is_dialect_trial: bool) -> "RequestSize":
         """Read them from the encoded body, since a backend's settings may change the caps."""
         caps = _decode_caps(body)
+        if caps.questions:  # a server may read the item once for each
+            count = len(caps.questions)
+            return cls(count * len(body), count * _DECISION_OUTPUT_TOKENS, is_dialect_trial)
         given = [caps.max_completion_tokens, caps.max_tokens]
         if isinstance(caps.options, dict):  # Ollama's
             given.append(caps.options.get("num_predict"))

@@ -15,6 +15,7 @@ from evalkit.store.race import EMBEDDED, LEVEL_PLACEHOLDER, Backend, Load
 from evalkit.store.secrets import MASK
 from evalkit.task.request import EarlyEnd, sdk_arguments, sdk_base_url
 from evalkit.task.schema import FENCED
+from evalkit.task.shapes.config import Expression
 from evalkit.task.written import CAP_FIELDS, item_position
 
 
@@ -40,23 +41,16 @@ def launch_command(backend: Backend, load: Load) -> str:
     return " ".join([*words, *map(filled, backend.start)])
 
 
-class _Expression(str):
-    """Python source that `repr` leaves unquoted, so that a literal can hold an expression."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
 class _SecretVariables:
     """The environment variables from which the program reads the secrets that a run masks."""
 
     def __init__(self) -> None:
         self.names: list[str] = []
 
-    def named(self, name: str) -> _Expression:
+    def named(self, name: str) -> Expression:
         """Record a variable, and return the expression that reads it."""
         self.names.append(name)
-        return _Expression(f"os.environ[{name!r}]")
+        return Expression(f"os.environ[{name!r}]")
 
     def unmasked(self, value: Any, name: str) -> Any:
         """Replace each masked string in a value with a variable named after its path."""
@@ -92,18 +86,12 @@ def program(measured: MeasuredRequest) -> str:
     body = request.body | {
         key: variables.unmasked(request.body[key], key) for key in backend.extra_body
     }
-    messages = body["messages"]
-    item_at = item_position(messages) or 0
-    content = messages[item_at]["content"]
-    if isinstance(content, list):
-        content = [*content[:-1], content[-1] | {"text": _Expression(code.message)}]
-    elif top := request.adapted(replace(variant.first_request, prompt="")).prompt:
-        content = _Expression(f"{top!r} + {code.message}")
+    opening = None
+    if request.api == "decision":
+        body[request.item_key] = Expression(code.message)
     else:
-        content = _Expression(code.message)
-    item_message = messages[item_at] | {"content": content}
-    body["messages"] = [_Expression("*OPENING"), item_message, *messages[item_at + 1 :]]
-    schema = _extract_schema(body, _Expression(code.schema))
+        opening = _extract_opening(body, measured)
+    schema = _extract_schema(body, Expression(code.schema))
     if early_end := variant.first_request.early_end:
         _make_early_end_optional(body, early_end)
     is_openai = request.api == "openai"
@@ -124,7 +112,8 @@ def program(measured: MeasuredRequest) -> str:
         per_minute=backend.max_per_minute,
         pack_size=variant.pack_size,
         template=variant.task.template,
-        opening=messages[:item_at],
+        opening=opening,
+        route=URL(request.url).name,
         schema=schema,
         fence=request.tells_schema and FENCED.pattern,
         code=code,
@@ -136,6 +125,24 @@ def program(measured: MeasuredRequest) -> str:
     )
 
 
+def _extract_opening(body: dict[str, Any], measured: MeasuredRequest) -> list[Any]:
+    """Put expressions for the item and the messages before it into a body, and return those."""
+    variant = measured.variant
+    message = variant.shape.code().message
+    messages: list[Any] = body["messages"]
+    item_at = item_position(messages) or 0
+    content = messages[item_at]["content"]
+    if isinstance(content, list):
+        content = [*content[:-1], content[-1] | {"text": Expression(message)}]
+    elif top := measured.sent.adapted(replace(variant.first_request, prompt="")).prompt:
+        content = Expression(f"{top!r} + {message}")
+    else:
+        content = Expression(message)
+    item_message = messages[item_at] | {"content": content}
+    body["messages"] = [Expression("*OPENING"), item_message, *messages[item_at + 1 :]]
+    return messages[:item_at]
+
+
 def _make_early_end_optional(body: dict[str, Any], early_end: EarlyEnd) -> None:
     """Make the fields that end an answer early depend on the program's variable `in_full`."""
     if "options" in body:  # Ollama's
@@ -144,10 +151,10 @@ def _make_early_end_optional(body: dict[str, Any], early_end: EarlyEnd) -> None:
     for setting, value in early_end.full_settings.items():
         names = ("num_predict", *CAP_FIELDS) if setting == "max_tokens" else (setting,)
         for name in body.keys() & names:
-            body[name] = _Expression(f"{value or None} if in_full else {body[name]!r}")
+            body[name] = Expression(f"{value or None} if in_full else {body[name]!r}")
 
 
-def _extract_schema(body: dict[str, Any], expression: _Expression) -> Any:
+def _extract_schema(body: dict[str, Any], expression: Expression) -> Any:
     """Replace the JSON schema in a request body with an expression, and return it."""
     if isinstance(body.get("format"), dict):
         schema = body["format"]
@@ -165,7 +172,7 @@ def _client_arguments(
 ) -> dict[str, Any]:
     """Return the arguments of the exported script's client, as values or as source code."""
     plain = str(url.with_query(None))
-    address = sdk_base_url(plain) if is_openai else plain.removesuffix("/api/chat")
+    address = sdk_base_url(plain) if is_openai else re.sub(r"/(api/chat|\w+)$", "", plain)
     headers = variables.unmasked(backend.headers, "header")
     key = None
     if backend.api_key_env:
@@ -173,7 +180,7 @@ def _client_arguments(
         if "/openai/deployments/" in url.path:
             headers["api-key"] = key
         if not is_openai:
-            headers["Authorization"] = _Expression(f"'Bearer ' + {key}")
+            headers["Authorization"] = Expression(f"'Bearer ' + {key}")
     query = variables.unmasked(dict(url.query), "query")
     proxy = backend.proxy and variables.unmasked(
         re.sub(r"^(?!\w+://)", "http://", backend.proxy), "proxy_url"
@@ -185,7 +192,7 @@ def _client_arguments(
             "default_headers": headers,
             "default_query": query,
         }
-        arguments["http_client"] = proxy and _Expression(
+        arguments["http_client"] = proxy and Expression(
             f"openai.DefaultHttpxClient(proxy={proxy!r})"
         )
     else:

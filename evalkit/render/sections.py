@@ -64,6 +64,8 @@ _SHAPE_PHRASES = {
     "label-only": "for the label alone",
     "prefilled": "for the label alone, with the start of the JSON already written",
     "letter": "for one letter that stands for the label",
+    "decision": "the server's decision route for each label's probability",
+    "shuffled": "as usual, with the labels in another order in each pass",
 }
 
 
@@ -405,7 +407,7 @@ def in_plain_words(decision: Decision) -> list[str]:
     """Say what a chosen setup does, without its shape's name or the word concurrency."""
     load = decision.condition.load
     steps = []
-    if decision.request and (asks := _shape_phrase(decision.request.variant.task.shape)):
+    if decision.request and (asks := _shape_phrase(decision.request.variant.shape_name)):
         steps.append(f"ask {asks}")
     if not load.rate:
         steps.append(f"send {counted(load.concurrency, 'request')} at a time")

@@ -61,6 +61,10 @@ class Accepted(NamedTuple):
     system_error: str = ""  # with which it refused the system role, if the dialect moves the rubric
 
 
+class RefusesChat(Unusable):
+    """A server rejects even the barest chat request."""
+
+
 def advice_on(reply: Response, requester: Requester, unlisted: str | None) -> str:
     """Return the advice to append to the error of a refused request, if there is any."""
     has_key = "authorization" in map(str.lower, requester.endpoint.headers)
@@ -372,7 +376,7 @@ async def _rejection_error(requester: Requester, request: Request, server: Serve
                 return Unusable("it rejected the same request that it now answers: try again")
             advice = "; and ".join(remedies[change] for change in needed)
             return Unusable(f"it rejects {' and '.join(needed)} ({_errors(rejections)}): {advice}")
-    return Unusable(
+    return RefusesChat(
         f"it refuses every request, even the barest: {_errors(replies)}"
         f"{advice_on(replies[-1], requester, server.unlisted)}"
     )

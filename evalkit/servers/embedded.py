@@ -18,8 +18,11 @@ MODELS = {
 _HUB_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 
 
-def model_file(model: str, base: Path) -> Path:
-    """Return the path of a GGUF. A built-in model is downloaded and converted on first use."""
+def model_file(model: str, base: Path, *, decides: bool = False) -> Path:
+    """Return the path of a GGUF. A built-in model is downloaded and converted on first use.
+
+    If it `decides`, the file is a copy with the keys that llama.cpp's decision route needs.
+    """
     if model.lower() not in MODELS:
         path = base / Path(model).expanduser()
         if not path.is_file():
@@ -30,15 +33,17 @@ def model_file(model: str, base: Path) -> Path:
         return path.resolve()
     name, revision = MODELS[model.lower()]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "evalkit"
+    if decides:
+        cache /= "deciding"
     path = cache / f"{model.lower()}-{revision[:8]}-q8_0.gguf"
     cache.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            _download_and_convert(name, revision, path)
+            _download_and_convert(name, revision, path, decides=decides)
     return path
 
 
-def _download_and_convert(name: str, revision: str, path: Path) -> None:
+def _download_and_convert(name: str, revision: str, path: Path, *, decides: bool) -> None:
     """Download a built-in model and convert it to the GGUF at `path`."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import snapshot_download
@@ -63,6 +68,7 @@ def _download_and_convert(name: str, revision: str, path: Path) -> None:
             partial,
             name,
             lambda done, total: bar.update(task, completed=done, total=total),
+            decides=decides,
         )
     partial.replace(path)
 

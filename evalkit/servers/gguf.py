@@ -12,15 +12,32 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
+# The item comes last, so that all before it is cached. The answer's letter follows directly.
+_DECISION_TEMPLATE = (
+    "<|im_start|>user\n{{ instructions }}\n"
+    "{% for option in options %}{{ option.label }}: {{ option.key }}"
+    "{% if option.description %} ({{ option.description }}){% endif %}{{ '\\n' }}{% endfor %}"
+    "Answer with the letter alone.\n\n{{ state }}<|im_end|>\n<|im_start|>assistant\n"
+)
 
 
-def convert(source: Path, target: Path, name: str, advance: Callable[[int, int], None]) -> None:
+def convert(
+    source: Path,
+    target: Path,
+    name: str,
+    advance: Callable[[int, int], None],
+    *,
+    decides: bool = False,
+) -> None:
     """Write the model in `source` as a GGUF, calling `advance(done, total)` after each tensor."""
     config = _read_json(source / "config.json")
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_name(name)
     _add_architecture(writer, config)
     _add_tokenizer(writer, source, config)
+    if decides:
+        writer.add_string("llama.decision.type", "pplx-decider")  # which reads a letter's logit
+        writer.add_string("tokenizer.chat_template.systemone", _DECISION_TEMPLATE)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     tensors = sorted(load_file(source / "model.safetensors").items())

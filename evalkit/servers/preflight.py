@@ -20,6 +20,7 @@ from evalkit.execution.sender import Requester
 from evalkit.servers.dialect import (
     Accepted,
     PreflightResult,
+    RefusesChat,
     adaptation_findings,
     advice_on,
     avoid_garbled_streams,
@@ -38,7 +39,7 @@ from evalkit.servers.dialect import (
     unchecked_finding,
 )
 from evalkit.servers.server import Server
-from evalkit.servers.shape_checks import constrain_variant
+from evalkit.servers.shape_checks import NoDecisionRoute, constrain_variant
 from evalkit.store.facts import Response
 from evalkit.store.manifest import (
     CacheMarker,
@@ -50,7 +51,7 @@ from evalkit.store.manifest import (
 )
 from evalkit.task.confidence import SPECULATION_PROBLEMS
 from evalkit.task.request import PROBE_MAX_TOKENS, Request, unique_mark
-from evalkit.task.shapes.config import UnsupportedShape
+from evalkit.task.shapes.config import OutputConstraint, UnsupportedShape
 from evalkit.task.task import count_words
 from evalkit.task.variant import TaskVariant
 from evalkit.text import one_line
@@ -223,12 +224,42 @@ async def run_preflight(
         try:
             return await _check_backend(requester, variants, server, check=check)
         except TaskRefused as error:
-            if not error.is_rejection:
+            if not error.is_rejection or variants[0].decides:
                 raise
         # It took the canary, so the task's own schema may be what it refuses.
         return await _check_backend(requester, variants, server, check=check, is_refused=True)
     except UnsupportedShape as error:
         raise Unusable(str(error)) from None
+    except RefusesChat as refusal:
+        return await _check_for_decisions_only(requester, variants, server, refusal)
+
+
+async def _check_for_decisions_only(
+    requester: Requester, variants: list[TaskVariant], server: Server, refusal: RefusesChat
+) -> PreflightResult:
+    """Check a backend that refuses to chat by its decision route. Without one, raise `refusal`."""
+    problems = []
+    deciding = []
+    for variant in variants:
+        try:
+            if not (variant.gives_whole_answers or variant.decides):
+                raise UnsupportedShape("it only decides, and writes no answer")
+            deciding.append(variant.constrained(OutputConstraint(route="systemone")))
+        except UnsupportedShape as error:
+            if not deciding:
+                raise Unusable(f"{refusal}. If it only decides: {error}") from None
+            problems.append(
+                StoredFinding(code="variant_skipped", message=str(error), variant=variant.name)
+            )
+    try:
+        learned = await _check_backend(requester, deciding, server, check=True)
+    except NoDecisionRoute:
+        raise refusal from None
+    except UnsupportedShape as error:
+        raise Unusable(f"{error}. As for chat, {refusal}") from None
+    message = "it takes no chat request, so it is asked for decisions"
+    learned.problems.extend([*problems, StoredFinding(code="only_decides", message=message)])
+    return learned
 
 
 async def _check_backend(
@@ -245,7 +276,8 @@ async def _check_backend(
     problems = list[StoredFinding]()
     setups = {}
     item = next(iter(variants[0].prompts))
-    if check:
+    probe = None
+    if check and not variants[0].decides:
         accepted, canaries = await _find_dialect(
             requester, variants[0].for_probes(), server, is_refused=is_refused
         )
@@ -262,6 +294,7 @@ async def _check_backend(
             problems += schema_enforcement_problems(canaries)
         problems += await listing_problems(server, canaries[0])
     drops_rubric = any(problem.code == "rubric_dropped" for problem in problems)
+    canary_failed = bool(canaries and canaries[0].failure)
     for variant in variants:
         try:
             _require_sendable(requester, variant)
@@ -276,10 +309,10 @@ async def _check_backend(
             found: list[StoredFinding] = []
             if check:
                 seen, found = await _check_variant(
-                    requester, constrained, server, item, canaries[0], drops_rubric
+                    requester, constrained, server, item, canary_failed, drops_rubric
                 )
         except UnsupportedShape as error:
-            if check and (control := await requester.ask(probe)).status in range(400, 429):
+            if probe and (control := await requester.ask(probe)).status in range(400, 429):
                 # So the variant is not to blame.
                 raise TaskRefused(control, advice_on(control, requester, server.unlisted)) from None
             if variant is variants[0]:
@@ -347,7 +380,7 @@ async def _check_variant(
     variant: TaskVariant,
     server: Server,
     item: str,
-    canary: Response,
+    canary_failed: bool,
     drops_rubric: bool,
 ) -> tuple[SetupFacts, list[StoredFinding]]:
     """Send a typical request and the longest. Return their latency and tokens, and any problems.
@@ -367,7 +400,7 @@ async def _check_variant(
     if (
         _failed_before_output(typical)
         and _failed_before_output(long_reply)
-        and _always_fails(typical, canary)
+        and (canary_failed or typical.status not in (429, 503))  # or it is only busy
     ):
         raise TaskRefused(typical, advice_on(typical, requester, server.unlisted))
     replies = [typical, long_reply]
@@ -388,7 +421,7 @@ async def _check_variant(
             sizes[reply.items], reply.prompt_tokens, reply.output_tokens, reply.cached_tokens or 0
         )
         for reply in replies
-        if reply.prompt_tokens and reply.output_tokens
+        if reply.prompt_tokens and reply.output_tokens is not None
     ]
     facts = SetupFacts(counted=counted)
     if timed := next((reply for reply in replies if not _failed_before_output(reply)), None):
@@ -447,16 +480,13 @@ def _length_problems(
         yield unchecked_finding("the longest item", reply)
 
 
-def _always_fails(typical: Response, canary: Response) -> bool:
-    """Return whether the server rejects the task itself, rather than being busy."""
-    return bool(canary.failure) or typical.status not in (429, 503)
-
-
 def _why_too_long(request: Request, reply: Response, identity: Identity) -> str | None:
     """Return the reason why a request did not fit the context, or None if there is none."""
     if reply.is_bad_request and reply.failure != "size":
         return reply.error
     if reply.failure or not reply.prompt_tokens:
+        return None
+    if request.questions:  # whose tokens are counted once for each question, or not at all
         return None
     cap = request.decoding.max_tokens
     is_ollama = identity.engine == "ollama"

@@ -48,13 +48,15 @@ class Launcher:
     gguf_digest: str | None = None
 
     @classmethod
-    def of(cls, backend: Backend, base: Path, context: int) -> "Launcher":
+    def of(cls, backend: Backend, base: Path, context: int, *, decides: bool = False) -> "Launcher":
         """Return a backend's launcher. An embedded model is fetched now, before any timing."""
         if backend.url != EMBEDDED:
             return cls(backend, context)
-        gguf = model_file(backend.model or DEFAULT_MODEL, base)
-        with gguf.open("rb") as file:
-            return cls(backend, context, gguf, hashlib.file_digest(file, "sha256").hexdigest())
+        model = backend.model or DEFAULT_MODEL
+        # The copy that can decide has the same weights, and so goes by the same digest.
+        with model_file(model, base).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return cls(backend, context, model_file(model, base, decides=decides), digest)
 
     @property
     def starts_for_each_load(self) -> bool:

@@ -1,13 +1,14 @@
 """Find by trial requests whether a server can take a shape, and in which form.
 
 That is the output constraint that it enforces, how its answers open, how many tokens decide a
-label, and whether it honours stop sequences.
+label, whether it honours stop sequences, and which decision route it has.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import get_args
 
 import msgspec
 
@@ -20,8 +21,9 @@ from evalkit.servers.dialect import (
     with_min_cap,
 )
 from evalkit.servers.server import Server
+from evalkit.store.facts import Response
 from evalkit.task.confidence import ConfidenceReader, Confidences, Token
-from evalkit.task.request import PROBE_MAX_TOKENS, Request, unique_mark
+from evalkit.task.request import PROBE_MAX_TOKENS, DecisionRoute, Questions, Request, unique_mark
 from evalkit.task.shapes.bare import opening_in
 from evalkit.task.shapes.config import OutputConstraint, UnsupportedShape, as_json
 from evalkit.task.variant import STOP_EARLY, TaskVariant
@@ -33,6 +35,8 @@ _OPENING_CAP_TOKENS = 32
 _CAP_SAMPLES = 4
 _MAX_LABEL_TOKENS = 8
 _MAX_STOP_SAMPLES = 6
+_MAX_DECISION_SAMPLES = 3
+_NO_ROUTE_STATUSES = (404, 405)
 _DECISIVE_STOP_SAMPLES = 2
 
 
@@ -61,6 +65,8 @@ async def constrain_variant(
 
     `item` is one that it answers. Raises UnsupportedShape if it cannot take the variant's shape.
     """
+    if variant.decides:
+        return await with_decision_route(requester, variant, item)
     if check and variant.task.shape == STOP_EARLY:
         await _require_the_same_text_until_stop(requester, variant, item)
     if not variant.shape.needs_a_constraint:
@@ -98,6 +104,46 @@ async def constrain_variant(
     if request.prefill:
         return await _with_label_cap(requester, constrained, item)
     return constrained
+
+
+class NoDecisionRoute(UnsupportedShape):
+    """A server has neither decision route."""
+
+
+async def with_decision_route(requester: Requester, variant: TaskVariant, item: str) -> TaskVariant:
+    """Return the variant with the decision route that answers it, or raise UnsupportedShape."""
+    errors = []
+    for route in get_args(DecisionRoute):
+        routed = variant.constrained(OutputConstraint(route=route))
+        for request in routed.requests(_sample_items(variant, item, _MAX_DECISION_SAMPLES)):
+            if not (reply := await requester.ask(request)).failure:
+                return routed
+            if reply.status in (*_NO_ROUTE_STATUSES, 501):
+                break
+        if _has_the_route(reply):
+            errors.append(await _why_no_decision(requester, request, reply))
+    if errors:
+        raise UnsupportedShape(errors[0])
+    raise NoDecisionRoute("the server has neither /v1/systemone nor /v1/decisions")
+
+
+def _has_the_route(reply: Response) -> bool:
+    """Return whether a failed request reached a decision route. A 404 may be about the model."""
+    return reply.status not in (*_NO_ROUTE_STATUSES, 200) or "model" in reply.error_code
+
+
+async def _why_no_decision(requester: Requester, request: Request, reply: Response) -> str:
+    """Say whether a decision fails for its many options, or for its model."""
+    assert request.questions
+    if not is_rejected(reply):
+        return f"its decision route could not be checked: {reply.error}"
+    route, questions = request.questions
+    most = max(len(question.options) for question in questions)
+    fewer = tuple(question._replace(options=question.options[:2]) for question in questions)
+    simpler = replace(request, questions=Questions(route, fewer))
+    if most > 2 and not (await requester.ask(simpler)).failure:
+        return f"{most} labels are too many options for its decision route: {reply.error}"
+    return f"its model cannot decide: {reply.error}"
 
 
 def _sample_items(variant: TaskVariant, item: str, count: int) -> list[str]:

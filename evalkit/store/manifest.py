@@ -36,7 +36,7 @@ SchemaFallback = Literal["json_object", "prompt"]
 # The problems that keep a backend from being measured.
 UNUSABLE_CODES = ("unusable", "start_failed", "rate_limited")
 # Those that need no remedy.
-HARMLESS_CODES = ("variant_skipped", "unlisted_model", "field_dropped")
+HARMLESS_CODES = ("variant_skipped", "unlisted_model", "field_dropped", "only_decides")
 
 
 class TuneGoal(msgspec.Struct, frozen=True, kw_only=True):
@@ -158,11 +158,23 @@ class StoredFinding(msgspec.Struct, frozen=True, kw_only=True):
 class ExampleRequest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One item's request as it was sent, less the cache salt."""
 
-    api: Literal["openai", "ollama"]
+    api: Literal["openai", "ollama", "decision"]
     url: str
     body: dict[str, Any]
     tells_schema: bool = False  # in its messages, since the server refuses to enforce it
     moves_rubric: bool = False  # into the user's message, since it refuses the system role
+
+    @property
+    def item_key(self) -> str:
+        """The key of the body that holds the item."""
+        if self.api != "decision":
+            return "messages"
+        return "state" if "state" in self.body else "input"
+
+    def about(self, request: Request) -> "ExampleRequest":
+        """Return this request with the item of another."""
+        item = request.prompt if request.questions else self.adapted(request).messages()
+        return msgspec.structs.replace(self, body=self.body | {self.item_key: item})
 
     def adapted(self, request: Request) -> Request:
         """Return a request with its schema and rubric where this one has them."""

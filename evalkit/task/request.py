@@ -23,6 +23,7 @@ from evalkit.task.task import (
 from evalkit.task.written import text_of, written_body, written_messages
 
 Phase = Literal["fresh", "cached"]
+DecisionRoute = Literal["systemone", "decisions"]
 _NUMBER_OR_ADDRESS = re.compile(r"(?<![\w@.+/-])(?=[\w.+/-]{0,64}[\d@])[\w@.+/-]{5,}\w")
 _QUOTE_WINDOW_CHARS = 12  # a message quotes an item if it shares a run of this length
 _MIN_QUOTE_CHARS = 4
@@ -57,6 +58,22 @@ class EarlyEnd(NamedTuple):
     full_settings: dict[str, Any]  # of `Decoding`, for the repeat
 
 
+class Question(NamedTuple):
+    """One field of an answer, as a decision route is asked for it."""
+
+    name: str
+    text: str  # which tells it from the request's other questions; empty if it has none
+    options: tuple[tuple[str, str], ...]  # each label, with any description
+    is_yes_or_no: bool
+
+
+class Questions(NamedTuple):
+    """What a request asks of a decision route, in place of a chat."""
+
+    route: DecisionRoute
+    asked: tuple[Question, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """A request about one or more items, before an engine turns it into an HTTP body."""
@@ -74,6 +91,7 @@ class Request:
     confidence: ConfidenceReader | None = None  # with one, it asks for log-probabilities
     told_schema: Any = None  # for the prompt, where `schema` depends on the size of a pack
     early_end: EarlyEnd | None = None
+    questions: Questions | None = None
 
     def messages(self) -> list[dict[str, Any]]:
         """Return the chat messages: the rubric, the examples, the prompt and any prefill."""

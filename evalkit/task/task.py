@@ -35,7 +35,6 @@ SAMPLER_FIELDS = (
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 MAX_PROMPT_CHARS = 4_000_000
-ANSWER_FORMAT_OPENING = "\n\nAnswer with one JSON object"
 _SPECIAL_NAMES = ("fields", "self")  # in a template, these are never an item's field
 _MIN_SHARED_PREFIX_CHARS = 20
 _CONTEXT_STEP_TOKENS = 512  # likely context sizes, and their halves, are multiples of this
@@ -95,11 +94,6 @@ def task_text(task: Task) -> str:
     text = tomli_w.dumps(content, multiline_strings=True)
     # Only single-line strings keep a carriage return, and the digest must survive.
     return text if tomllib.loads(text) == content else tomli_w.dumps(content)
-
-
-def instruction_in(rubric: str) -> str:
-    """Return the part of a rubric that comes before the format of the answer, or else all of it."""
-    return rubric.partition(ANSWER_FORMAT_OPENING)[0]
 
 
 def write_task(folder: Path, task: Task) -> None:

@@ -29,7 +29,9 @@ from evalkit.task.request import Request
 from evalkit.task.schema import Schema, parse_answer, properties_of, unfenced
 from evalkit.task.shapes.bare import Letter, Prefilled
 from evalkit.task.shapes.config import OutputConstraint, ShapeCode, ShapeConfig, UnsupportedShape
+from evalkit.task.shapes.decision import Decision
 from evalkit.task.shapes.json import Default, Packed, StopEarly, label_only
+from evalkit.task.shuffling import in_another_order, shuffled_fields
 from evalkit.task.task import (
     SCHEMA_FILE,
     Decoding,
@@ -45,7 +47,9 @@ MAX_PACK_SIZE = 100
 
 DEFAULT_VARIANT = "default"
 STOP_EARLY = "stop-early"
-SHORTER_SHAPES = (STOP_EARLY, "label-only", "prefilled", "letter", "packed-4")
+DECISION = "decision"
+SHUFFLED = "shuffled"
+SHORTER_SHAPES = (STOP_EARLY, "label-only", "prefilled", "letter", "packed-4", DECISION)
 # Properties of an answer that a shape may drop without the user's consent.
 EXPLANATION_KEYS = ("rationale", "reasoning", "explanation", "justification")
 
@@ -81,6 +85,8 @@ SHAPES: dict[str, Callable[[ShapeConfig], Shape]] = {
     "label-only": label_only,
     "prefilled": Prefilled,
     "letter": Letter,
+    DECISION: Decision,
+    SHUFFLED: Default,  # each pass has a copy of the task, from `in_another_order`
 }
 
 
@@ -112,6 +118,8 @@ class TaskVariant:
 
     def __post_init__(self) -> None:
         _ = self.shape  # building it checks that the task can take it
+        if self.is_a_test and not shuffled_fields(self.fields):
+            raise UnsupportedShape("the schema lists no labels to put in another order")
         if self.gives_confidence and (reason := why_no_confidence(self.fields[0])):
             raise UnsupportedShape(reason)
 
@@ -139,11 +147,31 @@ class TaskVariant:
         """Return the label fields of an answer, with the task's label first."""
         return fields_of(self.schema, self.task.label)
 
+    @property
+    def shape_name(self) -> str:
+        """The task's shape, unless its backend only decides."""
+        return DECISION if self.form and self.form.route else self.task.shape
+
+    @property
+    def decides(self) -> bool:
+        """Whether it is asked of a decision route."""
+        return self.shape_name == DECISION
+
+    @property
+    def gives_whole_answers(self) -> bool:
+        """Whether its answers have all of the schema's properties."""
+        return self.shape_name in ("default", SHUFFLED)
+
+    @property
+    def is_a_test(self) -> bool:
+        """Whether it only shows how labels depend on their order, and so labels no queue."""
+        return self.task.shape == SHUFFLED
+
     @cached_property
     def answer_paths(self) -> list[str]:
         """Return the dotted path of each value that an answer holds."""
         fields = [field.path for field in self.fields]
-        if self.task.shape != "default":
+        if not self.gives_whole_answers:
             return fields
         paths = [found.path for found in properties_of(self.schema, self.task.label)]
         paths += [path for path in fields if path not in paths]
@@ -164,7 +192,7 @@ class TaskVariant:
             self.prompts,
             self.form or OutputConstraint(),
         )
-        return shape_factory(self.task.shape)(config)
+        return shape_factory(self.shape_name)(config)
 
     def on(self, items: Mapping[str, dict[str, str]], where: object) -> "TaskVariant":
         """Return this variant with the prompts of other items, given as fields by item id."""
@@ -209,8 +237,9 @@ class TaskVariant:
         return self.shape.requests(dict.fromkeys(map(str, range(items)), ""), 0)
 
     def for_probes(self) -> "TaskVariant":
-        """Return the variant in the default shape and without confidence."""
-        return self.shaped("default").with_confidence(False)
+        """Return the variant without confidence, and in the default shape unless it decides."""
+        probing = self if self.decides else self.shaped("default")
+        return probing.with_confidence(False)
 
     @property
     def items_per_request(self) -> int:
@@ -299,6 +328,10 @@ class TaskVariant:
         def rank(key: str) -> bytes:
             return hashlib.sha256(f"{seed}:{round_number}:{key}".encode()).digest()
 
+        if self.is_a_test and round_number:
+            rubric, schema = in_another_order(self.task, self.schema, seed, round_number)
+            task = msgspec.structs.replace(self.task, rubric=rubric, shape="default")
+            return replace(self, task=task, schema=schema).shuffled(seed, round_number)
         if same_packs:
             return sorted(self.requests(self.prompts), key=lambda request: rank(request.items[0]))
         return self.requests(sorted(self.prompts, key=rank))
@@ -325,7 +358,7 @@ class TaskVariant:
 
         An answer that holds more than labels, but has no `rationale`, is returned whole.
         """
-        if self.task.shape != "default" or not isinstance(value := parse_answer(valid.text), dict):
+        if not self.gives_whole_answers or not isinstance(value := parse_answer(valid.text), dict):
             return None
         if isinstance(rationale := value.get("rationale"), str):
             return label_text(rationale) or None
@@ -360,6 +393,8 @@ def shapes_to_try(default: TaskVariant) -> tuple[list[str], dict[str, str]]:
 
     A shape gives only the labels, so none is tried where the user needs another property.
     """
+    if default.decides:
+        return [], {}
     labels = [field.path for field in default.fields]
     dropped = [path for path in default.answer_paths if path not in labels]
     if needed := [

@@ -108,6 +108,7 @@ class Mock:
                 self.routes[case["request"]["path"]] = case["body"]
         self.routes |= {"/api/ps": {"models": []}} if engine == "ollama" else {}
         self.routes |= routes or {}
+        self.handlers = {}  # by path: a coroutine that takes the request
         self.backend = {"model": MODELS[engine]} if engine in MODELS else {}
 
     @property
@@ -127,6 +128,8 @@ class Mock:
 
     async def _handle(self, request):
         self.hits.append(request.path)
+        if handler := self.handlers.get(request.path):
+            return await handler(request)
         if request.path not in self.chat_paths:
             found = self.routes.get(request.path_qs) or self.routes.get(request.path)
             found = found() if callable(found) else found

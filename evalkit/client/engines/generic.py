@@ -21,7 +21,10 @@ from evalkit.task.written import fill_written_body, item_position
 
 async def model_entries(probe: Probe) -> list[dict[str, Any]]:
     """Return the entries of the server's OpenAI-style list of models."""
-    return entries(await probe.json("models"), "data")
+    listing = await probe.json("models")
+    if "data" in listing:
+        return entries(listing, "data")
+    return [{"id": entry.get("name")} for entry in entries(listing, "models")]  # as TypeSafe has it
 
 
 def neutral_sampling(decoding: Decoding, repeat_field: str, top_k_off: int) -> dict[str, Any]:

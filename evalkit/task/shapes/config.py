@@ -18,7 +18,7 @@ from evalkit.task.answers import (
     ParsedAnswer,
 )
 from evalkit.task.confidence import ConfidenceReader
-from evalkit.task.request import EarlyEnd, Request
+from evalkit.task.request import DecisionRoute, EarlyEnd, Questions, Request
 from evalkit.task.schema import Schema
 from evalkit.task.task import Decoding, Example, Task
 
@@ -36,6 +36,14 @@ class OutputConstraint(msgspec.Struct, frozen=True):
     constraint: ConstraintKind = "choice"
     opening: str = ""  # of its answers, up to the label's value
     label_tokens: int = 0  # after the opening, that usually decide the label; 0 if not known
+    route: DecisionRoute | None = None  # with one, the variant is asked in the shape `decision`
+
+
+class Expression(str):
+    """Python source that `repr` leaves unquoted, so that a literal can hold an expression."""
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 class ShapeCode(NamedTuple):
@@ -208,6 +216,7 @@ class SingleItemShape:
     _choices: tuple[str, ...] = ()
     _confidence: ConfidenceReader | None = None
     _reader: JsonReader | ChoiceReader
+    _questions: Questions | None = None
     _early_end: EarlyEnd | None = None
     _early_decoding: Decoding | None = None  # in place of `decoding`, with an early end
 
@@ -225,6 +234,7 @@ class SingleItemShape:
                 choices=self._choices,
                 confidence=self._confidence,
                 early_end=self._early_end,
+                questions=self._questions,
             )
             for key, text in prompts.items()
         ]

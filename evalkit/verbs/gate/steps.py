@@ -147,7 +147,7 @@ def gate_on_references(
     sides = [
         (Side.of_references(panel, condition.on(_PANEL_NAME)), Side.of(backend, condition))
         for backend in after
-        for condition in backend.conditions
+        for condition in backend.ways_to_label
     ]
     sides, unmeasured = split_off_unasked(sides)
     unmeasured += [
@@ -356,7 +356,7 @@ class Baseline:
         the baseline was not raced.
         """
         if not chosen:
-            return [(condition, condition.on(new.name)) for condition in old.conditions]
+            return [(condition, condition.on(new.name)) for condition in old.ways_to_label]
         same = chosen.on(new.name)
         rerun = [condition for condition in new.planned if condition.setup == same.setup]
         if not new.run.manifest.used and same in rerun:

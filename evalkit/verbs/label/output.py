@@ -164,7 +164,7 @@ class Output:
         if table.header is not None and any(names.count(column) != 1 for column in columns):
             columns = list(map(str, table.positions))
         written = WrittenOutput(
-            task=self._variant.for_probes().task,
+            task=self._variant.shaped("default").with_confidence(False).task,
             schema=self._variant.schema.document,
             text_columns=dict(zip(self._queue.fields, columns, strict=True)),
             has_requests=self._queue.source.has_requests,

@@ -30,7 +30,7 @@ _WEIGHT_KEYS = ("source", "digest", "revision", "quantization", "parameters", "w
 _MODEL_KEYS = ("engine", "model", *_WEIGHT_KEYS, "simulated")
 # They change no valid answer, or else they are part of the request in its own terms.
 _KEYS_OUTSIDE_SCOPE = {
-    *("model", "messages", "stream", "stream_options", "cache_prompt"),
+    *("model", "messages", "state", "input", "stream", "stream_options", "cache_prompt"),
     *("max_tokens", "max_completion_tokens", "num_predict", "num_ctx"),
     *("return_spec_tokens_details", "prompt_cache_options"),
 }
@@ -94,6 +94,8 @@ class CheckedServer:
         decoding = request.decoding
         asked = [request.messages(), request.schema, request.choices, variant.answer_paths]
         asked += [decoding.temperature, decoding.seed, decoding.thinking]
+        if request.questions:
+            asked.append(request.questions)
         if sent and sent.tells_schema:
             asked.append(request.schema_note)
         if sent and sent.moves_rubric:
@@ -267,6 +269,7 @@ async def _request_facts(
         dialect = known.dialect
         still_holds = {
             "schema_not_enforced": bool(dialect.schema_fallback),
+            "only_decides": True,
             "field_dropped": dialect.avoids_streams or dialect.moves_rubric,
         }
         problems = [found for found in known.problems if still_holds.get(found.code)]
@@ -284,6 +287,8 @@ async def _request_facts(
         dialect = learned.dialect
         problems = [finding for finding in learned.problems if finding.code != "failures"]
     constrained = variant.constrained(setup.form)
+    if constrained.decides:
+        session.known.probes = choice.plan.probe_requests(constrained)
     example = server.endpoint.with_dialect(dialect).example(constrained.first_request)
     setups = {variant.name: msgspec.structs.replace(setup, request=example, search=None)}
     facts = BackendFacts(identity=identity, setups=setups, problems=problems, **dialect._asdict())
@@ -310,5 +315,5 @@ def _keys_that_differ(then: ExampleRequest | None, now: ExampleRequest | None) -
     if not now or not then:
         return ""
     ours = msgspec.json.decode(msgspec.json.encode(now.body))
-    keys = (ours.keys() | then.body.keys()) - {"model", "messages", *LOGPROB_FIELDS}
+    keys = (ours.keys() | then.body.keys()) - {"model", now.item_key, *LOGPROB_FIELDS}
     return ", ".join(sorted(key for key in keys if ours.get(key) != then.body.get(key)))

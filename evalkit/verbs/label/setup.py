@@ -31,6 +31,7 @@ from evalkit.verbs.race.plan import (
     panel_of,
     plan_classification,
     plan_on,
+    refuse_tests,
     with_measured_settings,
 )
 from evalkit.verbs.race.race_file import RaceInput
@@ -175,6 +176,7 @@ def setup_from_settings(given: RaceInput, panel: LoadedPanel | None) -> JobSetup
                 "or let --use RUN choose"
             )
     plan = plan_on(given, panel or panel_of(race))
+    refuse_tests(plan, "label")
     name = next(iter(race.backends))
     for variant, reason in plan.skipped.items():
         raise InputError(f"the task cannot take {variant}: {reason}")

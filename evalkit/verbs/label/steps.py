@@ -267,7 +267,7 @@ class _Job:
         It is None unless the job sent the user's own task, and a search could have shortened that.
         """
         setup = labeller.server.facts.setups[labeller.variant.name]
-        is_plain = self._check.basis == "no_run" and labeller.variant.task.shape == "default"
+        is_plain = self._check.basis == "no_run" and labeller.variant.shape_name == "default"
         if not is_plain or self._cascade or not shapes_to_try(labeller.variant)[0]:
             return None
         if setup.first_token_s and setup.latency_s:

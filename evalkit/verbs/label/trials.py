@@ -23,7 +23,7 @@ from evalkit.verbs.tune.search import ROWS_FOR_LABELS
 _CHECK_REQUESTS = 6  # about, in the baseline's time, to find a shape's output constraint
 _SPARE_SAMPLE_ROWS = 4096  # for the short trials
 # The likeliest to be both fast and confirmed go first, as the time for trials may run out.
-_TRIAL_ORDER = ("prefilled", "label-only", "packed-4", "letter")
+_TRIAL_ORDER = ("prefilled", "decision", "label-only", "packed-4", "letter")
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
+from msgspec.structs import astuple
 from rich.cells import cell_len
 
 from evalkit.analysis.decision import Analysis, SetupResult
 from evalkit.analysis.figures import ClassificationFigures, Figures, Review
+from evalkit.analysis.statistics import wilson
 from evalkit.analysis.words import distinct_name, interval
 from evalkit.render.charts import (
     BLUE,
@@ -326,6 +328,22 @@ def further_charts(report: Analysis) -> Iterator[Chart]:
         title = "Errors found by reviewing the least sure"
         note = "The dashed line is chance."
         yield Chart("confidence", title, _review_plots(curves), _origin(report), note)
+    dots = [
+        Dot(
+            str(figures.condition.setup),
+            x,
+            x,
+            y,
+            wilson(y, items),
+            f"{percent(y)} right of {items:,} with a confidence near {percent(x)}",
+        )
+        for figures, confidence in with_confidence(report)
+        for x, y, items in map(astuple, confidence.reliability)
+    ]
+    if dots:
+        plots = _plots_with_diagonal(dots, "confidence", "share that is right")
+        note = "On the dashed line, the confidence is the true chance. Pale bars are 95% intervals."
+        yield Chart("reliability", "Confidence against accuracy", plots, _origin(report), note)
 
 
 def line_chart(
@@ -425,11 +443,13 @@ def _review_plots(curves: Mapping[str, Sequence[Review]]) -> list[Spec]:
         for setup, reviews in curves.items()
         for x, y in [(0, 0), *((r.reviewed, r.share_of_errors) for r in reviews), (1, 1)]
     ]
-    position = {
-        "x": _REVIEW_SCALE.channel("x", "answers reviewed"),
-        "y": _REVIEW_SCALE.channel("y", "errors found"),
-    }
+    return _plots_with_diagonal(dots, "answers reviewed", "errors found")
+
+
+def _plots_with_diagonal(dots: Sequence[Dot], x_title: str, y_title: str) -> list[Spec]:
+    """Return plots of one share against another, with a dashed line where the two are equal."""
+    position = {"x": _REVIEW_SCALE.channel("x", x_title), "y": _REVIEW_SCALE.channel("y", y_title)}
     dashed = {"type": "line", "color": SOFT, "strokeDash": [4, 4], "strokeWidth": 1, "aria": False}
-    chance = layer([{"x": 0, "y": 0}, {"x": 1, "y": 1}], dashed, position)
+    diagonal = layer([{"x": 0, "y": 0}, {"x": 1, "y": 1}], dashed, position)
     plots = single_plots(dots, position, _REVIEW_SCALE)
-    return [plot | {"layer": [chance, *plot["layer"]]} for plot in plots]
+    return [plot | {"layer": [diagonal, *plot["layer"]]} for plot in plots]

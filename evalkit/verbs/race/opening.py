@@ -4,6 +4,7 @@
 sentences to it, and the tune adds its own in `tune/report.py`.
 """
 
+import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +13,7 @@ from msgspec.structs import asdict
 
 from evalkit.analysis.decision import (
     Analysis,
+    CascadeSaving,
     Decision,
     Forecast,
     Limits,
@@ -39,7 +41,7 @@ from evalkit.render.sections import (
     shapes_explained,
     spent_sentences,
 )
-from evalkit.task.variant import DEFAULT_VARIANT
+from evalkit.task.variant import DECISION, DEFAULT_VARIANT
 from evalkit.text import counted, duration_range, figure, listed, percent
 
 Topic = Literal[
@@ -47,6 +49,8 @@ Topic = Literal[
     "Time",
     "Labels",
     "Prompts",
+    "Order",
+    "Cascade",
     "Speed",
     "To be sure",
     "Baseline",
@@ -65,6 +69,7 @@ Topic = Literal[
 _MIN_CLOSE_RIVALS = 2  # for a warning that the winner's rate is partly luck
 _MAX_REJECTED_SHOWN = 2
 _MAX_PROMPTS_SHOWN = 4
+_MIN_SAVING_SHARE = 0.01
 _RUNNER_UP_VERDICTS = {  # by how the winner compares with it
     "faster": "is slower",
     "slower": "is faster",
@@ -111,7 +116,9 @@ def decision_opening(facts: OpeningFacts, own: Mapping[Topic, Iterable[str]]) ->
         topic("Time", _time_and_cost(facts)),
         topic("Labels", _label_evidence(facts), last=label_warnings(decision.caveats)),
         topic("Prompts"),
+        topic("Order"),
         topic("Speed", speed_with_doubts(_speed(facts), decision, facts.is_published)),
+        topic("Cascade"),
         topic("To be sure"),
         topic("Baseline", _baseline(facts)),
         topic("Warning"),
@@ -277,7 +284,10 @@ def race_opening(report: Analysis) -> Opening:
     tested = [*tested_on(report)]
     if (choice := report.recommendation) is None:
         why = "No setup meets the limits." if report.conditions else "Nothing was measured."
-        lead = points(("Why", [why, "The findings below give the causes."]))
+        lead = points(
+            ("Why", [why, "The findings below give the causes."]),
+            ("Order", [*_order_effects(report)]),
+        )
         return Opening("No recommendation", "unsure", lead, points(("Tested on", tested)))
     best = choice.best
     decision = choice.decision
@@ -300,6 +310,8 @@ def race_opening(report: Analysis) -> Opening:
         facts,
         {
             "Prompts": _variants_against_baseline(report),
+            "Order": _order_effects(report),
+            "Cascade": _cascade(report.cascade),
             "To be sure": _how_to_confirm(choice),
             "Rate": _latency_and_queue(choice, best),
             "Answers": _accuracy_and_validity(decision, best, report),
@@ -329,6 +341,46 @@ def _variants_against_baseline(report: Analysis) -> Iterator[str]:
         yield f"{figures.condition.variant} fixed {figures.fixed}, broke {figures.broke}: {change}."
     if firsts:
         yield "That is against the baseline, with a 95% interval."
+
+
+def _order_effects(report: Analysis) -> Iterator[str]:
+    """Yield how many labels each backend flips when they are listed in another order."""
+    tested = group_by_key((f.backend, f.order) for f in report.classified if f.order)
+    for backend, (effect, *_) in tested.items():
+        flips = f"On {backend}, {percent(effect.changed)} of labels flip in another order"
+        if effect.baseline_noise is None:
+            yield f"{flips}. That includes any noise, which takes --repeats 2 to measure."
+        else:
+            yield f"{flips}, beyond the server's own noise of {percent(effect.baseline_noise)}."
+    if not all(effect.is_in_the_rubric for effect, *_ in tested.values()):
+        yield (
+            "The rubric has no list of the labels, so only the schema's changed, which many "
+            "servers do not show the model."
+        )
+
+
+def _cascade(saving: CascadeSaving | None) -> Iterator[str]:
+    """Yield what a cascade of a cheap backend and a dear one would save."""
+    if not saving:
+        return
+    first = saving.first_stage
+    shares = {"cost": saving.cost_saved, "time": saving.time_saved}
+    gains = [
+        f"{share:.0%} of the {what}"
+        for what, share in shares.items()
+        if share and share >= _MIN_SAVING_SHARE
+    ]
+    yield (
+        f"{first.setup} could label about {saving.first_stage_share:.0%} of a long queue in place "
+        f"of {saving.model.setup}, with at most {percent(saving.tolerance)} of labels changed."
+    )
+    if not gains:
+        yield "That would save nothing."
+        return
+    name = shlex.quote(first.backend + f":{DECISION}" * first.variant.startswith(DECISION))
+    yield f"That would save about {listed(gains)}: give label --cascade {name}."
+    if saving.time_saved < 0:
+        yield f"It would take {-saving.time_saved:.0%} longer."
 
 
 def _races_an_earlier_choice(report: Analysis) -> bool:

@@ -24,7 +24,7 @@ from evalkit.servers.preflight import run_preflight
 from evalkit.servers.process import KeptServer, Launcher
 from evalkit.servers.server import ServerSettings
 from evalkit.servers.session import ServerSession
-from evalkit.store.manifest import BackendFacts, UsedSetup
+from evalkit.store.manifest import BackendFacts, SetupFacts, UsedSetup
 from evalkit.store.race import EMBEDDED, Backend, Condition, Load, Race, Setting
 from evalkit.store.reader import StoredRun
 from evalkit.store.secrets import MASK, Secrets, without_query_values
@@ -107,6 +107,11 @@ class Plan:
         # A tune's other rows must meet no server before they confirm.
         return variant.unscored_requests(self.race.seed, self.search_rows)
 
+    def probe_requests(self, variant: Variant) -> list[Request]:
+        """Return a few plain requests, by which a server's health is checked."""
+        plain = variant.for_probes() if isinstance(variant, TaskVariant) else variant
+        return self.unscored_requests(plain)[:_MAX_PROBE_REQUESTS]
+
     def session(
         self, name: str, facts: BackendFacts, kept: KeptServer, meter: Meter, **options: Any
     ) -> ServerSession:
@@ -119,7 +124,7 @@ class Plan:
         usual_model = None
         if isinstance(first, TaskVariant):
             usual_model = written_body(first.task).get("model")
-            first = first.for_probes()
+            first = first.constrained(facts.setups.get(first.name, SetupFacts()).form)
         settings = ServerSettings(
             name=name,
             race=self.race,
@@ -135,7 +140,7 @@ class Plan:
             usual_model=usual_model,
             **options,
         )
-        return ServerSession(settings, facts, self.unscored_requests(first)[:_MAX_PROBE_REQUESTS])
+        return ServerSession(settings, facts, self.probe_requests(first))
 
     def arrivals_on(self, backend: str, rate: float) -> Load:
         """Return the load of an arrival rate, with the slots that its server is started with."""
@@ -173,10 +178,10 @@ def plan_from(given: RaceInput, run: StoredRun, panel: LoadedPanel, names: Seque
     return dataclasses.replace(plan, settings=settings)
 
 
-def plan_like(given: RaceInput, other: Plan) -> Plan:
-    """Plan a race of other backends on a plan's panel and variants."""
+def plan_like(given: RaceInput, other: Plan, variant: Variant) -> Plan:
+    """Plan a race of other backends on a plan's panel and variants, and on one more."""
     given = given.with_race(cache=other.race.cache)
-    return build_plan(given, other.panel, other.variants.values())
+    return build_plan(given, other.panel, {**other.variants, variant.name: variant}.values())
 
 
 def panel_of(race: Race) -> LoadedPanel:
@@ -222,7 +227,7 @@ def build_plan(given: RaceInput, panel: LoadedPanel | None, variants: Collection
         panel=panel,
         variants={variant.name: variant for variant in variants},
         launchers={
-            name: Launcher.of(backend, given.base, context)
+            name: Launcher.of(backend, given.base, context, decides=any(t.decides for t in tasks))
             for name, backend in race.backends.items()
         },
         limiters=_limiters(race),
@@ -323,3 +328,11 @@ def with_measured_settings(then: Backend, now: Backend) -> Backend:
     if then.client == "openai":
         now = replace(now, client="openai")
     return replace(now, stream=now.stream and then.stream)
+
+
+def refuse_tests(plan: Plan, verb: str) -> None:
+    """Raise InputError if a plan has a variant that is only a test."""
+    if any(isinstance(one, TaskVariant) and one.is_a_test for one in plan.variants.values()):
+        raise InputError(
+            f"shuffled is a test for `run`, and no way to label, so `{verb}` does not take it"
+        )

@@ -331,11 +331,21 @@ class Preparation:
             requester = requester.with_dialect(learned.dialect)
             # The embedded server is started with no cache beyond each slot's last prompt.
             is_embedded = session.settings.launcher.gguf is not None
-            if tasks and check and requester.endpoint.may_reuse_items and not is_embedded:
+            endpoint = requester.endpoint
+            asked = BackendFacts(setups=learned.setups).as_asked(self.plan.variants).values()
+            probes = [
+                variant for variant in asked if variant.decides and not endpoint.salts_decisions
+            ]
+            if endpoint.may_reuse_items:
+                probes = [*islice(asked, 1), *probes]
+            if probes and check and not is_embedded:
                 # An engine's own cache may miss a test's few repeats, and fresh rows cost little.
-                is_assumed = self.plan.has_fresh_rows and server.identity.engine != Engine.name
-                probe = tasks[0].for_probes()
-                session.learn(reuses_items=is_assumed or await reuses_items(requester, probe))
+                reuses: bool | None = (
+                    self.plan.has_fresh_rows and server.identity.engine != Engine.name
+                )
+                for probe in {variant.decides: variant for variant in probes}.values():
+                    reuses = reuses or await reuses_items(requester, probe.for_probes())
+                session.learn(reuses_items=reuses)
         session.learn(
             setups=learned.setups,
             problems=session.facts.problems + learned.problems,

@@ -24,9 +24,10 @@ from evalkit.store.race import EMBEDDED, Backend, Race, Setting, map_values, set
 from evalkit.store.secrets import CredentialFinder, Secrets
 from evalkit.task.answers import fields_of
 from evalkit.task.decode import DECODE_PREFIX
+from evalkit.task.rubric import instruction_in
 from evalkit.task.schema import Schema
 from evalkit.task.shapes.config import UnsupportedShape
-from evalkit.task.task import Decoding, Task, instruction_in
+from evalkit.task.task import Decoding, Task
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 from evalkit.text import unique_name
 

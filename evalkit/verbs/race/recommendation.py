@@ -37,6 +37,7 @@ from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import counted, figure, percent
 
 _MAX_RULED_OUT_NAMED = 4  # in the finding that no condition meets the limits
+A_TEST = Violation("a test", "it only tests whether the order of the labels matters")
 _NOT_COMPARED = Violation("not compared", "its labels could not be compared with the baseline's")
 
 
@@ -414,7 +415,11 @@ class Ranking:
                 limits=limits,
             ),
             baseline=self._first,
-            ruled_out=[one for one in self._ranked[: self._ranked.index(best)] if one.violations],
+            ruled_out=[
+                one
+                for one in self._ranked[: self._ranked.index(best)]
+                if one.violations not in ([], [A_TEST])
+            ],
             runner_up=next(iter(others), None),
             single_user=best_for_one_user(eligible),
             close_rivals=len(close - {best.condition.setup}),

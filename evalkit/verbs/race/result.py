@@ -1,16 +1,14 @@
 """Analyse one run, or several runs of one panel: figures, findings and a recommendation.
 
 `measure_runs` computes the figures of stored runs. `assess` compares those figures and makes the
-recommendation, for a published study too. The last functions score a model's confidence.
+recommendation, for a published study too.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations, islice
 from statistics import fmean, median
 
 import msgspec
-import numpy as np
 
 from evalkit.analysis.answers import AnswerTable, rows_with_several_labels
 from evalkit.analysis.backends import (
@@ -20,6 +18,7 @@ from evalkit.analysis.backends import (
     score,
     tables_by_condition,
 )
+from evalkit.analysis.compare import compare
 from evalkit.analysis.decision import (
     Analysis,
     BackendSummary,
@@ -33,7 +32,11 @@ from evalkit.analysis.decision import (
     measured_request,
 )
 from evalkit.analysis.errors import WrongRow, by_commonest_confusion
-from evalkit.analysis.figures import ClassificationFigures, ConfidenceFigures, Figures, Review
+from evalkit.analysis.figures import (
+    ClassificationFigures,
+    Figures,
+    OrderEffect,
+)
 from evalkit.analysis.finding import Finding
 from evalkit.analysis.findings.answers import examples, findings_on_choice, one_label_findings
 from evalkit.analysis.findings.caveats import caveats_about, makes_rate_unreliable
@@ -60,18 +63,18 @@ from evalkit.analysis.scaling import (
     scaling_of,
 )
 from evalkit.analysis.scoring import ScoredPass
-from evalkit.analysis.statistics import Z_95, Interval, agreement_among, group_by_key
+from evalkit.analysis.statistics import agreement_among, group_by_key
 from evalkit.errors import InputError
 from evalkit.store.costs import Account, Spent
 from evalkit.store.manifest import SetupFacts
 from evalkit.store.race import Condition, Setup
 from evalkit.store.reader import StoredRun
+from evalkit.task.shuffling import in_another_order
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, exact_variants, example_items
 from evalkit.text import listed
+from evalkit.verbs.race.confidence import add_confidence, best_cascade
 from evalkit.verbs.race.forecast import forecast
-from evalkit.verbs.race.recommendation import RaceLabels, Ranking, violations_of
-
-_REVIEWED_SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+from evalkit.verbs.race.recommendation import A_TEST, RaceLabels, Ranking, violations_of
 
 _MAX_SETUPS_WITH_WRONG_ITEMS = 6
 
@@ -119,7 +122,8 @@ def measure_runs(
     for backend in backends:
         report.findings += health_findings(backend, report.conditions, backends)
         report.examples += examples(backend)
-        _add_confidence(report.classified, backend)
+        _add_order_effects(report.classified, backend)
+        add_confidence(report.classified, backend)
     report.findings += skipped_findings(
         dict(pair for run in runs for pair in run.manifest.skipped.items())
     )
@@ -182,6 +186,29 @@ def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
         )
         if column.referenced:
             report.wrong.append(WrongItems(column.table.condition, by_commonest_confusion(wrong)))
+
+
+def _add_order_effects(conditions: Sequence[ClassificationFigures], backend: ScoredBackend) -> None:
+    """Compare each of a backend's shuffled conditions with the panel's own task at that load."""
+    for figures in conditions:
+        condition = figures.condition
+        usual = Condition(backend.name, DEFAULT_VARIANT, condition.load)
+        if not {condition, usual} <= backend.tables.keys():
+            continue
+        variant = backend.conditions[condition][0].variant
+        if not isinstance(variant, TaskVariant) or not variant.is_a_test:
+            continue
+        sample = FixedSample.of(backend.run.panel, Limits().tolerance)
+        found = compare(backend.tables[usual], backend.tables[condition], sample)
+        if found.share is not None:
+            rubric, _ = in_another_order(variant.task, variant.schema, 0, 1)
+            figures.order = OrderEffect(
+                changed=found.share,
+                changed_at_most=found.at_most,
+                disagreement=found.disagreement,
+                baseline_noise=found.reference_noise,
+                is_in_the_rubric=variant.decides or rubric != variant.task.rubric,
+            )
 
 
 def _backend_summary(backend: ScoredBackend, account: Account | None) -> BackendSummary:
@@ -256,7 +283,9 @@ def assess(
     if report.under_arrivals and limits.queue:
         raise InputError("--queue needs a race at a concurrency, and this one has an arrival rate")
     compare_conditions(report, scored)
-    return with_recommendation(report, _recommend(report, limits, scored, published_labels))
+    with_recommendation(report, _recommend(report, limits, scored, published_labels))
+    report.cascade = best_cascade(report, scored, limits.tolerance)
+    return report
 
 
 def compare_conditions(report: Analysis, scored: dict[str, ScoredBackend]) -> None:
@@ -354,6 +383,9 @@ def _recommend(
         )
         for one in classified
     }
+    for backend in scored.values():
+        for condition in backend.conditions.keys() - backend.ways_to_label:
+            violations[condition] = [A_TEST]
     ranking = Ranking(classified, violations, forecasts, labels)
     choice = ranking.recommend(limits)
     report.setups = ranking.at_best_loads()
@@ -395,109 +427,3 @@ def _might_grow(report: Analysis, best: Condition, backend: ScoredBackend | None
     series = next(series for series in report.scaling if series.setup == best.setup)
     at_the_top = bool(series.steps) and series.steps[-1].high == best.concurrency
     return at_the_top and not series.knee and series.steps[-1].grows
-
-
-def area_under_roc(right: Sequence[float], wrong: Sequence[float]) -> tuple[float, Interval]:
-    """Return the chance that a right answer scores above a wrong one, with a 95% interval.
-
-    Ties count half. The interval is method 5 of Newcombe, "Confidence intervals for an effect size
-    measure based on the Mann-Whitney statistic. Part 2" (2006), which holds up near 0 and 1.
-    """
-    from scipy.optimize import brentq
-
-    below = np.sort(wrong)
-    wins = np.searchsorted(below, right, "left") + np.searchsorted(below, right, "right")
-    pairs = len(right) * len(wrong)
-    others = (len(right) + len(wrong)) / 2 - 1
-    area = float(wins.sum()) / 2 / pairs
-
-    def beyond_the_margin(true: float) -> float:
-        spread = 1 + others * ((1 - true) / (2 - true) + true / (1 + true))
-        return abs(area - true) - Z_95 * math.sqrt(true * (1 - true) * spread / pairs)
-
-    def bound_towards(end: float) -> float:
-        if end == area:
-            return end
-        return float(brentq(beyond_the_margin, end, min(max(area, 1e-12), 1 - 1e-12)))
-
-    return area, (bound_towards(0.0), bound_towards(1.0))
-
-
-def errors_found(
-    right: Sequence[float], wrong: Sequence[float], shares: Sequence[float]
-) -> list[float]:
-    """Return how many wrong answers are among each share of all answers that scores lowest.
-
-    Equal scores are taken in a random order, so the count is an expected one.
-    """
-    scores, counts = np.unique([*right, *wrong], return_counts=True)
-    reviewed = np.cumsum(counts)
-    found = np.searchsorted(np.sort(wrong), scores, "right")
-    wanted = np.multiply(shares, reviewed[-1])
-    return [float(count) for count in np.interp(wanted, [0, *reviewed], [0, *found])]
-
-
-def _add_confidence(conditions: Sequence[ClassificationFigures], backend: ScoredBackend) -> None:
-    """Add confidence figures to each of a backend's conditions that asks for a confidence.
-
-    Its speed is compared with that of the same request without a confidence, if that was raced.
-    """
-    variants = {
-        condition: passes[0].variant
-        for condition, passes in backend.conditions.items()
-        if isinstance(passes[0].variant, TaskVariant)
-    }
-    own = [figures for figures in conditions if figures.condition in variants]
-    for figures in own:
-        condition = figures.condition
-        if not variants[condition].gives_confidence:
-            continue
-        references = backend.tables[condition].columns[0].truth
-        figures.confidence = _confidence_figures(backend.conditions[condition], references)
-        if condition.load.rate:
-            continue
-        without = variants[condition].with_confidence(False).requests_digest
-        for other in own:
-            is_twin = variants[other.condition].requests_digest == without
-            if is_twin and other.condition.load == condition.load:
-                ratio = ratio_between(figures, other)
-                figures.confidence.speed_ratio = ratio.value
-                figures.confidence.speed_ratio_ci = ratio.interval
-
-
-def _confidence_figures(
-    passes: Sequence[ScoredPass], references: Mapping[str, str]
-) -> ConfidenceFigures:
-    """Score the confidence against the references. Each item counts once, by its first answer.
-
-    An answer without one counts as the least sure.
-    """
-    right = list[float]()
-    wrong = list[float]()
-    missing = 0
-    for results in zip(*(one.results for one in passes), strict=True):
-        if not (first := next((r for r in results if r.parsed.outcome == "valid"), None)):
-            continue
-        confidence = first.confidence
-        if confidence is None:
-            missing += 1
-            confidence = -1
-        if (reference := references.get(first.id)) is None:
-            continue
-        if first.parsed.label == reference:
-            right.append(confidence)
-        else:
-            wrong.append(confidence)
-    if max([*right, *wrong], default=-1) < 0:
-        return ConfidenceFigures(missing=missing, items=0)
-    figures = ConfidenceFigures(missing=missing, items=len(right) + len(wrong), errors=len(wrong))
-    if right and wrong:
-        figures.roc_auc, figures.roc_auc_ci = area_under_roc(right, wrong)
-        figures.better_than_chance = figures.roc_auc_ci[0] > 0.5
-        figures.reviews = [
-            Review(share, errors, errors / len(wrong))
-            for share, errors in zip(
-                _REVIEWED_SHARES, errors_found(right, wrong, _REVIEWED_SHARES), strict=True
-            )
-        ]
-    return figures

@@ -53,6 +53,8 @@ _CONFIDENCE_NOTES = {
     "speed": "Speed is a multiple of the same setup's without confidence.",
     "AUC": "AUC is the area under the ROC curve: how often a right answer has a higher confidence "
     "than a wrong one, where 0.5 is chance.",
+    "ECE": "ECE is the mean gap between the confidence and the share that is right, and Brier the "
+    "mean squared error of the confidence. For both, 0 is perfect.",
     "found in 5%": "The last columns are the errors among that share of the least sure answers.",
 }
 
@@ -358,11 +360,13 @@ def confidence_sections(report: Analysis, *, brief: bool) -> Iterator[Section]:
         ("speed's interval", lambda f: span(f.confidence.speed_ratio_ci)),
         ("AUC", lambda f: _score(f.confidence.roc_auc)),
         ("95% interval", lambda f: _score_span(f.confidence.roc_auc_ci)),
+        ("ECE", lambda f: _score(f.confidence.ece)),
+        ("Brier", lambda f: _score(f.confidence.brier)),
         ("errors", lambda f: count(f.confidence.errors)),
         *map(_review_column, _REVIEWED_SHARES_SHOWN),
     ]
     if brief:
-        columns = without(columns, "speed's interval")
+        columns = without(columns, "speed's interval", f"in {percent(_REVIEWED_SHARES_SHOWN[-1])}")
     blocks = with_notes(
         table([figures for figures, _ in setups], CONDITION, columns), _CONFIDENCE_NOTES
     )

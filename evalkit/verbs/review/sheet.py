@@ -11,7 +11,7 @@ from evalkit.data.queue import Queue, QueueSource
 from evalkit.data.sources.table import cell_text, is_position, name_key
 from evalkit.errors import InputError
 from evalkit.task.answers import Field
-from evalkit.task.task import instruction_in
+from evalkit.task.rubric import instruction_in, listed_labels
 from evalkit.text import escape_formula, one_line, printable, unique_name
 from evalkit.verbs.label.corrections import LabelledFile, LabelledRow, named_cells, typed_label
 
@@ -151,6 +151,8 @@ class Sheet:
             guide.set_column(0, 0, _LABEL_WIDTH, text_format)
             guide.set_column(1, 1, _TEXT_WIDTH, text_format)
             lines_of_guide = [("instruction", instruction_in(self.rubric))]
+            entries = listed_labels(self.rubric, self.fields)
+            described = {(entry.field, entry.label): entry.description for entry in entries}
             for column, field in enumerate(self.fields, first_checked):
                 how = "several, with commas between them, or none" if field.is_set else "one"
                 lines_of_guide += [
@@ -159,7 +161,7 @@ class Sheet:
                 ]
                 first = len(lines_of_guide) + 1
                 lines_of_guide += [
-                    (label, self._description(label)) for label in field.choices or ()
+                    (label, described.get((field.path, label), "")) for label in field.choices or ()
                 ]
                 if field.choices:
                     source = f"=labels!$A${first}:$A${len(lines_of_guide)}"
@@ -168,8 +170,3 @@ class Sheet:
             for number, cells in enumerate(lines_of_guide):
                 for column, cell in enumerate(cells):
                     guide.write_string(number, column, cell[:_MAX_SHOWN_CHARS], text_format)
-
-    def _description(self, label: str) -> str:
-        """Return what the rubric says of a label in its list of labels."""
-        found = re.search(rf"(?m)^\s*[-*] \"?{re.escape(label)}\"?\s*[:-] (.*)", self.rubric)
-        return found[1] if found else ""

@@ -20,6 +20,7 @@ from evalkit.store.manifest import MANIFEST_FILE, TuneFacts
 from evalkit.store.race import Setup
 from evalkit.store.reader import read_manifest, with_rows
 from evalkit.task.variant import (
+    DECISION,
     DEFAULT_VARIANT,
     SHORTER_SHAPES,
     STOP_EARLY,
@@ -27,7 +28,7 @@ from evalkit.task.variant import (
     shapes_to_try,
 )
 from evalkit.text import duration
-from evalkit.verbs.race.plan import Plan, plan_on
+from evalkit.verbs.race.plan import Plan, plan_on, refuse_tests
 from evalkit.verbs.race.preparation import DOUBLING
 from evalkit.verbs.race.race_file import RaceInput
 from evalkit.verbs.race.runner import RaceRunner
@@ -130,6 +131,7 @@ def run_tune(
     else:
         raced = drawn.as_panel(panel, race.seed)
     plan = plan_on(given, raced)
+    refuse_tests(plan, "tune")
     plan = replace(
         plan,
         skipped={**plan.skipped, **skipped},
@@ -168,9 +170,9 @@ def _shapes_to_try(default: TaskVariant, options: RunOptions) -> tuple[list[str]
         if "label-only" in begun.race.variants:
             shapes = list(SHORTER_SHAPES)
             skipped = {}
-        if STOP_EARLY not in (*begun.race.variants, *begun.skipped):
-            shapes = [shape for shape in shapes if shape != STOP_EARLY]
-            skipped.pop(STOP_EARLY, None)
+        for added in {STOP_EARLY, DECISION} - {*begun.race.variants, *begun.skipped}:
+            shapes = [shape for shape in shapes if shape != added]
+            skipped.pop(added, None)
     return shapes, skipped
 
 

@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import evalkit
-from evalkit.verbs.race.result import area_under_roc, errors_found
+from evalkit.verbs.race.confidence import area_under_roc, errors_found
 from tests.support.helpers import LABELS, findings, labelled, number_of
 from tests.support.logprobs import answer_with, entries_of
 from tests.support.shaped import answer_correctly

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import tee
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from evalkit.store.journal import Entry, JobHeader
 from evalkit.store.race import Setup
 from evalkit.task.answers import field_of
 from evalkit.task.schema import properties_of
-from evalkit.task.variant import TaskVariant
+from evalkit.task.variant import DECISION, TaskVariant
 from evalkit.verbs.label.backlog import Row
 from evalkit.verbs.label.cascade.certification import Certifier, RareLabelGuard, SampledRow
 from evalkit.verbs.label.cascade.first_stage import (
@@ -73,6 +74,10 @@ class CascadePlan:
 def split_backends(given: RaceInput, first_stage: str) -> tuple[RaceInput, RaceInput | None]:
     """Return the race without the first stage's backend, and one of that backend alone, if any."""
     backends = given.race.backends
+    variants: dict[str, dict[str, Any]] = {}
+    if first_stage not in backends and first_stage.endswith(f":{DECISION}"):
+        first_stage = first_stage.removesuffix(f":{DECISION}")
+        variants[DECISION] = {}
     if STUDENT in backends:
         raise InputError(f"with --cascade, no backend can be named {STUDENT}: rename it")
     if first_stage not in backends and first_stage.lower() == STUDENT:
@@ -85,7 +90,7 @@ def split_backends(given: RaceInput, first_stage: str) -> tuple[RaceInput, RaceI
     if not (others := {name: backends[name] for name in backends if name != first_stage}):
         raise InputError(f"{first_stage} is the first stage, so give the model as another backend")
     first = {first_stage: backends[first_stage]}
-    return given.with_race(backends=others), given.with_race(backends=first)
+    return given.with_race(backends=others), given.with_race(backends=first, variants=variants)
 
 
 def plan_cascade(choice: JobSetup, first: RaceInput | None, tolerance: float) -> CascadePlan:
@@ -96,7 +101,10 @@ def plan_cascade(choice: JobSetup, first: RaceInput | None, tolerance: float) ->
     if first is None:
         return CascadePlan(None, tolerance)
     (name,) = first.race.backends
-    setup = setup_on(plan_like(first, choice.plan), Setup(name, choice.condition.variant))
+    variant = choice.plan.task_variant(choice.condition.variant)
+    if first.race.variants:
+        variant = replace(variant.shaped(DECISION), name=DECISION)
+    setup = setup_on(plan_like(first, choice.plan, variant), Setup(name, variant.name))
     return CascadePlan(setup.with_confidence(), tolerance)
 
 
