@@ -1,5 +1,6 @@
 """docs/json.md has every key that is printed, and no other."""
 
+from tests.support.deciding import Decider
 import re
 
 import pytest
@@ -60,10 +61,12 @@ def report_of(*sources, **options):
     return evalkit.make_report(*sources, **options).to_dict()
 
 
-def test_reports():
+def test_reports(harness):
     runs = [V1 / "several-run", V1 / "auto-run", "dgx-spark-classification"]
     runs += [V2 / f"{name}-run" for name in ("variants", "priced", "arrivals", "decode", "fields")]
     reports = [report_of(run) for run in [*runs, FIXTURES / "v3" / "confidence-run"]]
+    servers = harness.mock(answer_correctly), Decider(harness)
+    reports.append(harness.report(*servers, preflight=True, variants=["shuffled"]))
     assert_documented(reports, "report", not_seen=["requests"])
 
 

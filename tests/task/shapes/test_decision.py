@@ -1,5 +1,7 @@
 """The shape `decision`, over both routes, in every verb."""
 
+import asyncio
+from evalkit import clock
 import json
 import random
 import subprocess
@@ -255,6 +257,6 @@ def test_the_exported_program_sends_the_same_request(harness, route, client):
     sent = next(body for body in server.bodies if "item 0 is here" in body.values())
     server.bodies.clear()
     command = [sys.executable, "-c", report.render("python")]
-    printed = harness.in_thread(lambda: subprocess.run(command, capture_output=True, text=True))
+    printed = clock.run(asyncio.to_thread(subprocess.run, command, capture_output=True, text=True))
     assert json.loads(printed.stdout) == {"id": 0, "label": "positive", "urgent": False}
     assert server.bodies == [sent]
