@@ -2,6 +2,7 @@
 
 from benchmarks import (
     adaptive,
+    batches,
     cached_items,
     capacity,
     cascade,
@@ -40,6 +41,7 @@ for benchmark in (
     cached_items,
     label,
     sources,
+    batches,
     cascade_bound,
     cascade,
     adaptive,

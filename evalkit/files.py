@@ -32,6 +32,7 @@ VERSIONS = {
     "reproduction": 1,
     "journal": 2,
     "labelling": 1,
+    "estimate": 1,
     "review": 1,
 }
 

@@ -60,7 +60,7 @@ def unique_name(name: str, taken: set[str]) -> str:
 def counted(number: int, noun: str) -> str:
     """Return a number and its noun, such as "1 pass" or "2 passes"."""
     if number != 1:
-        noun += "es" if noun.endswith("s") else "s"
+        noun += "es" if noun.endswith(("s", "ch")) else "s"
     return f"{number:,} {noun}"
 
 

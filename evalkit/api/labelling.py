@@ -33,7 +33,7 @@ from evalkit.store.migrations import is_v2_queue_tune
 from evalkit.store.reader import StoredRun
 from evalkit.text import one_line
 from evalkit.verbs.label.output import JobOptions
-from evalkit.verbs.label.result import JobResult
+from evalkit.verbs.label.result import DryRun, JobResult
 from evalkit.verbs.label.setup import (
     CheckPlan,
     JobSetup,
@@ -83,6 +83,9 @@ def label(
     confidence: bool = False,
     cascade: str | None = None,
     max_cost: float | None = None,
+    dry_run: bool = False,
+    batch: bool = False,
+    cancel: bool = False,
     journal: StrPath | None = None,
     resume: bool = False,
     workers: int | None = None,
@@ -105,6 +108,9 @@ def label(
     backend, which then labels the rows that it is sure of, within the `tolerance`. The job stops
     before it could cost over `max_cost`, and can be resumed with a higher one.
 
+    `dry_run` only estimates the requests, the tokens and the cost. `batch` sends the rows through
+    the provider's batch route, and waits. With `cancel`, it cancels the job's open batches.
+
     Without `output`, no file is left behind, and answers are reused until Python exits.
     `max_cost` then covers every call with the same rows, task and backend.
     """
@@ -113,6 +119,14 @@ def label(
     own_limits = files.parse(limits, Limits, "the limits")
     unused = ["prompt_tokens", "repeats", "warmup", "method", "auto_seconds", "seed"]
     refuse_unused(given, unused, "labelling")
+    if batch:
+        searches = use is None and "tolerance" in limits
+        others = {"--cascade": cascade, "--tolerance": searches, "--workers": workers, "--ray": ray}
+        refuse_unused(others, list(others), "--batch, whose answers may take a day,")
+        if output is None and not dry_run:
+            raise InputError("a batch may outlast this process, so it needs an output to resume")
+    elif cancel:
+        raise InputError("--cancel is for the batches of a job: add --batch")
     reading = {"text": text, "header": header, "encoding": encoding, "sheet": sheet, "split": split}
     queue = as_queue_source(source, limit=limit, **reading)
     if (use is not None or "panel" in given) and (labels, prompt) != (None, None):
@@ -164,7 +178,10 @@ def label(
         answers=[] if is_frame else None,
         journal=None if journal is None else Path(journal).expanduser(),
         min_valid=own_limits.min_valid,
-        resume=resume and output is not None,
+        resume=(resume or cancel) and output is not None,
+        is_batch=batch,
+        cancels=cancel,
+        is_dry_run=dry_run,
         max_cost=max_cost,
         workers=workers,
         ray=ray,
@@ -342,11 +359,11 @@ def _parse_budget(budget: float | str) -> float:
     return seconds
 
 
-def _job_result(job: JobResult, source: Any, options: JobOptions) -> "Labelled":
+def _job_result(job: JobResult | DryRun, source: Any, options: JobOptions) -> "Labelled":
     """Return a job's result. An output that was only temporary is taken into memory."""
     from evalkit.api.results import Labelled  # after the job, as it loads numpy
 
-    if job.is_stopped:
+    if isinstance(job, DryRun) or job.is_stopped:
         return Labelled(job, None)
     if options.answers is not None:
         frame = source.iloc[: job.rows].copy()

@@ -31,6 +31,7 @@ class RaceSettings(TypedDict, total=False):
     variants: Sequence[str] | Mapping[str, StrPath | Mapping[str, Any]] | None
     model: str | Mapping[Any, str] | None
     api_key_env: str | Mapping[Any, str] | None
+    price: str | Sequence[float] | Mapping[Any, str | Sequence[float]] | None
     concurrency: int | Sequence[int] | Literal["auto"] | None
     rate: float | Sequence[float] | Literal["auto"] | None
     deadline: float | None

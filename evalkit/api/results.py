@@ -21,8 +21,13 @@ from evalkit.verbs.gate.history import History
 from evalkit.verbs.gate.history_report import history_document, history_json
 from evalkit.verbs.gate.junit import as_junit
 from evalkit.verbs.gate.result import Gate
-from evalkit.verbs.label.report import labelling_document, labelling_json
-from evalkit.verbs.label.result import JobResult
+from evalkit.verbs.label.report import (
+    dry_run_document,
+    dry_run_json,
+    labelling_document,
+    labelling_json,
+)
+from evalkit.verbs.label.result import DryRun, JobResult
 from evalkit.verbs.race.report import report_document, report_json
 from evalkit.verbs.race.rows import as_csv, condition_rows, flat_rows, label_rows
 from evalkit.verbs.review.report import review_document, review_json, sheet_document
@@ -77,7 +82,7 @@ class Result:
         """Return the document that `--json` prints."""
         plain = self._as_json(self._data)
         data: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(plain))
-        if self._kind not in ("check", "labelling"):
+        if self._kind not in ("check", "labelling", "estimate"):
             opening = self._document(brief=True).opening
             data["opening"] = {"headline": opening.headline, "tone": opening.tone} | {
                 key: [{"topic": point.topic, "text": point.text} for point in listed]
@@ -182,8 +187,11 @@ def for_terminal(result: Result, *, width: int, colour: bool, full: bool) -> str
 class Labelled(Result):
     """The summary of a labelling job, and its rows."""
 
-    def __init__(self, job: JobResult, rows: Callable[[], "pd.DataFrame"] | None) -> None:
-        super().__init__("labelling", job, labelling_document, labelling_json, job.exit_code)
+    def __init__(self, job: JobResult | DryRun, rows: Callable[[], "pd.DataFrame"] | None) -> None:
+        if isinstance(job, DryRun):
+            super().__init__("estimate", job, dry_run_document, dry_run_json, 0)
+        else:
+            super().__init__("labelling", job, labelling_document, labelling_json, job.exit_code)
         self._job = job
         self._rows = rows
 
@@ -235,4 +243,6 @@ class Reviewed(Result):
 
 def job_of(labelled: Labelled) -> JobResult:
     """Return the job behind a result."""
+    if isinstance(labelled._job, DryRun):
+        raise InputError("a dry run has no labels")
     return labelled._job

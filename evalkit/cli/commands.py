@@ -291,7 +291,6 @@ def tune(as_json: bool, **settings: Any) -> int:
 @click.option(
     "-o",
     "--output",
-    required=True,
     metavar="OUT",
     help="A .csv, .tsv, .jsonl, .parquet or .xlsx file.",
 )
@@ -311,6 +310,11 @@ def tune(as_json: bool, **settings: Any) -> int:
     help="Let a classifier trained on the job, or a cheaper backend, label the rows it is sure of.",
 )
 @options.max_cost_option
+@click.option("--dry-run", is_flag=True, help="Only estimate the requests, tokens and cost.")
+@click.option(
+    "--batch", is_flag=True, help="Use the provider's batch route, at about half the price."
+)
+@click.option("--cancel", is_flag=True, help="With --batch: cancel the job's open batches.")
 @options.limit_options
 @click.option(
     "--journal",
@@ -344,6 +348,8 @@ def label(as_json: bool, **settings: Any) -> int:
       evalkit label queue.csv race.toml --use runs/tune -o labelled.csv
       evalkit label queue.csv --panel panel --backend embedded -c 4 -o labelled.jsonl
     """
+    if not settings["output"] and not settings["dry_run"]:
+        raise click.UsageError("Missing option '-o' / '--output'.")
     with ignoring_hangup():
         return show_after_a_run(evalkit.label(**settings), as_json)
 

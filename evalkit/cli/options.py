@@ -84,8 +84,8 @@ max_cost_option = click.option(
     "--max-cost",
     type=float,
     metavar="AMOUNT",
-    help="Stop before it could cost more, by the race file's prices. It counts what was spent "
-    "before a --resume.",
+    help="Stop before it could cost more, by --price or the race file's prices. It counts what "
+    "was spent before a --resume.",
 )
 backend_options = combine_options(
     click.option(
@@ -109,6 +109,13 @@ backend_options = combine_options(
         metavar="[NAME=]VARIABLE",
         callback=_parse_by_backend,
         help="The environment variable that holds the API key.",
+    ),
+    click.option(
+        "--price",
+        multiple=True,
+        metavar="[NAME=]IN,OUT",
+        callback=_parse_by_backend,
+        help="The price of a million input tokens and of a million output tokens.",
     ),
     click.option(
         "-c",

@@ -49,8 +49,8 @@ class _TeeStream(httpx2.AsyncByteStream):
         await self._incoming.aclose()
 
 
-class _TeeTransport(httpx2.AsyncHTTPTransport):
-    """The SDK's transport. It tees each reply, and drops headers from the environment."""
+class EndpointTransport(httpx2.AsyncHTTPTransport):
+    """A transport for the SDK that has an endpoint's headers, and none from the environment."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         kept = None if endpoint.engine.keeps_alive else 0
@@ -62,12 +62,18 @@ class _TeeTransport(httpx2.AsyncHTTPTransport):
         self._headers = {"Accept-Encoding": "identity"} | endpoint.headers
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        """Send a request with the endpoint's headers, and tee its response to the current reply."""
         for name in list(request.headers):
             is_from_the_url = name == "authorization" and request.url.userinfo
             if not name.startswith(_PROTOCOL_HEADER_PREFIXES) and not is_from_the_url:
                 del request.headers[name]
         request.headers.update(self._headers)
+        return await super().handle_async_request(request)
+
+
+class _TeeTransport(EndpointTransport):
+    """A transport that also gives each response to the current reply."""
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         reply = _CURRENT_REPLY.get()
         reply.reused_connection = True
 
@@ -92,7 +98,7 @@ class SdkClient:
         self._http = httpx2.AsyncClient(
             transport=_TeeTransport(endpoint), trust_env=False, timeout=None
         )
-        self._replicas = [self._sdk_for(url) for url in endpoint.urls]
+        self._replicas = [sdk_for(url, self._http) for url in endpoint.urls]
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -117,12 +123,14 @@ class SdkClient:
             unreachable = isinstance(cause, httpx2.ConnectError)
             reply.record_break("connection", describe_error(cause), unreachable=unreachable)
 
-    def _sdk_for(self, url: URL) -> openai.AsyncOpenAI:
-        return openai.AsyncOpenAI(
-            base_url=sdk_base_url(str(url)),
-            default_query=dict(url.query),
-            api_key="unused",
-            max_retries=0,
-            timeout=None,
-            http_client=self._http,
-        )
+
+def sdk_for(chat_url: URL, http: httpx2.AsyncClient) -> openai.AsyncOpenAI:
+    """Return the SDK's client for a server. It never sends a request again by itself."""
+    return openai.AsyncOpenAI(
+        base_url=sdk_base_url(str(chat_url)),
+        default_query=dict(chat_url.query),
+        api_key="unused",
+        max_retries=0,
+        timeout=http.timeout,
+        http_client=http,
+    )

@@ -45,6 +45,10 @@ class WorkStopped(EvalkitError):
     """The work cannot go on for now. What is finished is kept, and `--resume` does the rest."""
 
 
+class CapReached(WorkStopped):
+    """Any further work could cost more than `--max-cost`."""
+
+
 def is_throttled(response: Response) -> bool:
     """Return whether the server asked for a wait: with HTTP 429, or with Retry-After."""
     is_too_large = response.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE  # no wait mends that

@@ -14,7 +14,7 @@ import msgspec
 
 from evalkit import clock
 from evalkit.errors import InputError
-from evalkit.execution.failures import WorkStopped, stall_limit_s
+from evalkit.execution.failures import CapReached, stall_limit_s
 from evalkit.store.costs import Account, Spent, Tokens
 from evalkit.store.facts import Response
 from evalkit.store.race import Backend
@@ -91,8 +91,8 @@ def require_prices(cap: float | None, backends: Mapping[str, Backend]) -> None:
     for name, backend in backends.items():
         if not backend.priced:
             raise InputError(
-                f"--max-cost needs prices, and {name} has none: give it price_per_million in the "
-                "race file, or price_per_hour = 0 if it is free"
+                f"--max-cost needs prices, and {name} has none: give --price IN,OUT, which is "
+                "0,0 if it is free"
             )
 
 
@@ -163,13 +163,13 @@ class Ledger:
         return self._run_within_cap(work)
 
     async def _run_within_cap(self, work: Coroutine[Any, Any, T]) -> T:
-        """Await the work, and raise WorkStopped when its time is about to pass the cap."""
+        """Await the work, and raise CapReached when its time is about to pass the cap."""
         task = asyncio.ensure_future(work)
         try:
             while not (await asyncio.wait([task], timeout=_TIME_CHECK_EVERY_S))[0]:
                 price = self._charged.price_per_hour if self._charged else None
                 if price and self.left() < price * _STOP_MARGIN_S / 3600:
-                    raise WorkStopped(self.stop_message("its time, which is priced by the hour,"))
+                    raise CapReached(self.stop_message("its time, which is priced by the hour,"))
             return task.result()
         finally:
             task.cancel()
@@ -216,7 +216,7 @@ class Meter:
         self._ledger.charge_time_to(self._account)
 
     async def reserve(self, size: RequestSize, may_wait: bool) -> Hold:
-        """Reserve the most that a request can cost, or raise WorkStopped at the cap.
+        """Reserve the most that a request can cost, or raise CapReached at the cap.
 
         A job `may_wait` for room. A timed pass may not, since that would lower its load.
         """
@@ -239,10 +239,26 @@ class Meter:
     def settle(self, hold: Hold, response: Response) -> None:
         """Release a request's hold, and count its response instead."""
         account = self._account
-        is_known = self.usage.add(response)
         account.held = account.held.plus(hold.tokens, -1)
         account.in_flight -= 1
-        if not is_known:
+        self._count(hold, response)
+        self._ledger.save()
+
+    def most_cost(self, size: RequestSize) -> float:
+        """Return the most that a request's tokens can cost. Raises InputError if unknown."""
+        if not (prices := self._account.price_per_million):
+            return 0.0
+        self._require_bounds(size)
+        return prices.at_most(*self._max_tokens(size))
+
+    def count_unreserved(self, size: RequestSize, response: Response) -> None:
+        """Count a response that came in a batch. The caller saves the ledger."""
+        self._count(Hold(size, self._max_tokens(size), 0), response)
+
+    def _count(self, hold: Hold, response: Response) -> None:
+        """Add a response's tokens to the account, or the most that they can be if it has none."""
+        account = self._account
+        if not self.usage.add(response):
             account.unknown = account.unknown.plus(hold.tokens)
         self._note_output(hold, response)
         account.longest_output = max(account.longest_output, response.output_tokens or 0)
@@ -250,7 +266,6 @@ class Meter:
         account.tokens_a_byte = max(account.tokens_a_byte, tokens_per_byte)
         if not response.failure:
             self._slowest_s = max(self._slowest_s, response.latency_s)
-        self._ledger.save()
 
     def write_off(self) -> None:
         """Give up on the requests in flight, whose worker has gone."""
@@ -285,7 +300,7 @@ class Meter:
     async def _wait_for_room(self, size: RequestSize, may_wait: bool) -> None:
         """Return once a request fits under the cap.
 
-        Raises WorkStopped if it does not fit and no request is in flight any more.
+        Raises CapReached if it does not fit and no request is in flight any more.
         """
         ledger = self._ledger
         account = self._account
@@ -305,7 +320,7 @@ class Meter:
             ledger.is_exhausted |= not has_room and not may_wait
             if not ledger.in_flight:
                 further = f"further requests, at up to {figure(needed)} each,"
-                raise WorkStopped(ledger.stop_message(further))
+                raise CapReached(ledger.stop_message(further))
             await ledger.wait_for_change()
 
     def _require_bounds(self, size: RequestSize) -> None:

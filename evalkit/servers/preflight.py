@@ -418,7 +418,10 @@ async def _check_variant(
     problems += islice(chain(empty_answer_problems(replies), _invalid_answers(variant, replies)), 1)
     counted = [
         Counted(
-            sizes[reply.items], reply.prompt_tokens, reply.output_tokens, reply.cached_tokens or 0
+            sizes[reply.items] + len(f"{unique_mark()} "),
+            reply.prompt_tokens,
+            reply.output_tokens,
+            reply.cached_tokens or 0,
         )
         for reply in replies
         if reply.prompt_tokens and reply.output_tokens is not None

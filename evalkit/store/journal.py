@@ -4,6 +4,7 @@ import hashlib
 import operator
 import os
 import sqlite3
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import starmap
@@ -42,6 +43,9 @@ _TABLES = (
     "noise (scope INTEGER PRIMARY KEY, rows INTEGER, changed INTEGER, varied INTEGER)",
     "spending (output TEXT PRIMARY KEY, accounts TEXT)",
     "cascades (identity TEXT PRIMARY KEY, state BLOB, digest TEXT)",
+    "batches (name TEXT PRIMARY KEY, job TEXT, state BLOB, lines BLOB)",
+    "batch_failures (scope INTEGER, key BLOB, attempts INTEGER, answer BLOB,"
+    " PRIMARY KEY (scope, key)) WITHOUT ROWID",
     "reviews (job TEXT, kind TEXT, state BLOB, PRIMARY KEY (job, kind))",
     # The file is only appended to. A stored index would have a page forced to disk for each row.
     "temp.by_key (scope INTEGER, key BLOB, id INTEGER, PRIMARY KEY (scope, key)) WITHOUT ROWID",
@@ -95,6 +99,8 @@ class JobHeader(msgspec.Struct, kw_only=True):
     requests: int = 0
     repeated_requests: int = 0  # besides those, to check the model
     rows_asked: int = 0
+    is_batching: bool = False  # it has sent batches since it last wrote its output
+    partial_digests: list[str] = []  # of the files that it wrote at its cap
     output_digests: list[str] = []  # of the files that it wrote, and may so replace
 
 
@@ -161,6 +167,10 @@ class Journal:
             row = output, msgspec.json.encode(accounts).decode()
             database.execute("REPLACE INTO spending VALUES (?, ?)", row)
 
+    def open_batches(self) -> dict[str, int]:
+        """Count the batches that each job has not finished with."""
+        return dict(self.database.execute("SELECT job, count(*) FROM batches GROUP BY job"))
+
     def drop_job(self, output: str) -> None:
         """Remove a job's header. Keep its answers for other jobs, and its cost for its limit."""
         with self.database:
@@ -220,8 +230,9 @@ class Journal:
 
     @property
     def has_answers(self) -> bool:
-        """Whether any row has an outcome."""
-        has_any = self.database.execute("SELECT 1 FROM answers").fetchone()
+        """Whether any row has an outcome, or awaits one in a batch."""
+        query = "SELECT 1 FROM answers UNION ALL SELECT 1 FROM batches LIMIT 1"
+        has_any = self.database.execute(query).fetchone()
         return bool(has_any) or has_numbered_rows(self.database)
 
 
@@ -342,6 +353,19 @@ def open_journal(path: Path) -> Iterator[Journal]:
                     path.unlink()
     except sqlite3.Error as error:
         raise _user_error(error, path) from None
+
+
+@contextmanager
+def copy_of_journal(path: Path) -> Iterator[Journal]:
+    """Open a temporary copy of a journal, or an empty one if there is none."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, path.name)
+        if path.is_file():
+            with open_journal(path) as journal, closing(sqlite3.connect(copy)) as target:
+                journal.is_worth_keeping = True
+                journal.database.backup(target)
+        with open_journal(copy) as journal:
+            yield journal
 
 
 def _lock_and_create_tables(database: sqlite3.Connection, path: Path) -> None:

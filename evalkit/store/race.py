@@ -162,6 +162,7 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_per_minute: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
     price_per_hour: Price | None = None
     price_per_million: Prices | None = None
+    batch_discount: Annotated[float, Meta(ge=0, le=1)] = 0.5  # off the price of tokens
     max_billed_tokens: Annotated[int, Meta(ge=1)] | None = None  # of an answer, with its reasoning
     settings: dict[str, Any] = {}  # once the race is read, the values that it was given
 
@@ -174,6 +175,14 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def priced(self) -> bool:
         """Whether it has a price, by the hour or by the token."""
         return self.price_per_hour is not None or self.price_per_million is not None
+
+    def at_batch_prices(self) -> "Backend":
+        """Return the backend with the prices of its batch route, which is never by the hour."""
+        prices = self.price_per_million
+        if prices:
+            given = msgspec.to_builtins(prices).items()
+            prices = Prices(**{key: price * (1 - self.batch_discount) for key, price in given})
+        return msgspec.structs.replace(self, price_per_million=prices, price_per_hour=None)
 
     @property
     def managed(self) -> bool:

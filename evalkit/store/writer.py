@@ -53,6 +53,7 @@ _CHANGEABLE_KEYS = (
     "price_per_hour",
     "price_per_million",
     "max_billed_tokens",
+    "batch_discount",
 )
 
 _LOCK_FILE = ".lock"

@@ -1,12 +1,12 @@
 """docs/json.md has every key that is printed, and no other."""
 
-from tests.support.deciding import Decider
 import re
 
 import pytest
 
 import evalkit
 from tests.promises.pinned import FIXTURES
+from tests.support.deciding import Decider
 from tests.support.helpers import ROOT
 from tests.support.shaped import answer_correctly
 
@@ -103,6 +103,7 @@ def test_a_job(harness, cli, tmp_path):
     options = ["--panel", harness.panel(), "--backend", harness.mock(script).url, "-o", "out.csv"]
     job = cli("label", "queue.csv", *options, "--cascade", "student", "--json").json()
     assert_documented(job, "label")
+    assert_documented(cli("label", "queue.csv", *options, "--dry-run", "--json").json(), "estimate")
 
 
 def test_a_review(cli, tmp_path):

@@ -94,7 +94,9 @@ def test_it_counts_the_flips_and_is_never_recommended(harness, panel):
     report = harness.run(server, panel=panel, variants=["shuffled"], repeats=5).report()
     effect = report.to_dict()["conditions"][1]["order"]
     assert (effect["changed"], effect["baseline_noise"]) == (pytest.approx(0.08, abs=0.005), 0)
-    assert "of labels flip in another order, beyond the server's own" in " ".join(str(report).split())
+    assert "of labels flip in another order, beyond the server's own" in " ".join(
+        str(report).split()
+    )
     assert report.to_dict()["recommendation"]["variant"] == "default"
 
 

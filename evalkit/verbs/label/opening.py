@@ -1,6 +1,6 @@
 """Open a job's labellers: reach and check each server, and show the job's progress."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import (
     AbstractContextManager,
     AsyncExitStack,
@@ -48,7 +48,7 @@ class JobDisplay:
 
     def __init__(self, choice: JobSetup, progress: Progress) -> None:
         self._choice = choice
-        self._progress = progress
+        self.progress = progress
         self.say = progress.say
         self.warnings = list[str]()
         self.notes = list[str]()
@@ -57,13 +57,13 @@ class JobDisplay:
     def note(self, note: str) -> None:
         """Say something now, and again in the summary."""
         self.notes.append(note)
-        self._progress.say(note)
+        self.progress.say(note)
 
     def warn(self, warnings: list[str]) -> None:
         """Give warnings now, and again in the summary."""
         self.warnings += warnings
         for warning in warnings:
-            self._progress.say(f"Warning: {warning}")
+            self.progress.say(f"Warning: {warning}")
 
     def measured_rate(self, labeller: ModelLabeller) -> float | None:
         """Return the rate that the run measured, unless the server or the request is another."""
@@ -90,9 +90,9 @@ class JobDisplay:
 
         A cascade shows each of its steps, whose end is not the job's.
         """
-        self._progress.returned = 0
+        self.progress.returned = 0
         status = partial(self._status, labeller, rows, is_step, clock.now(), labeller.asked)
-        return self._progress.showing(title, rows, status)
+        return self.progress.showing(title, rows, status)
 
     def _status(
         self, labeller: ModelLabeller, rows: int, is_step: bool, began: float, asked_before: int
@@ -106,7 +106,7 @@ class JobDisplay:
             speed += f" against a forecast of {figure(forecast)}"
         if labeller.controller:
             speed += f" at concurrency {labeller.concurrency}"
-        rows_left = rows - self._progress.returned
+        rows_left = rows - self.progress.returned
         if not is_step and 0 < self._to_send - asked < rows_left:  # saved answers lie among them
             rows_left = self._to_send - asked
         left_s = rows_left / rate
@@ -139,6 +139,8 @@ class Opener:
         self.display = display
         self._kept = KeptServer()
         self._sessions = dict[str, ServerSession]()
+        self.asks_the_model_again = True  # before it trusts stored answers
+        self.prompts_to_count: Callable[[], dict[str, str]] = dict  # in place of the panel's
         self.answers_to_other_files = 0  # that a tune has added to the journal
 
     @asynccontextmanager
@@ -181,7 +183,9 @@ class Opener:
         address = address_digest(choice.plan, choice.condition.backend)
         before = header if self.record.is_resumed else None
         try:
-            server = await check_server(choice, session, before, self.display.say)
+            server = await check_server(
+                choice, session, before, self.display.say, self.prompts_to_count
+            )
         except OtherWeights as error:
             # They may have changed before the job was stopped.
             scope = header.scope
@@ -238,6 +242,8 @@ class Opener:
         if setup.adapts:
             is_own = setup.condition.backend == self._choice.condition.backend
             labeller.adapt_concurrency((is_own and self._header.concurrency) or START_CONCURRENCY)
+        if not self.asks_the_model_again:
+            return labeller
         try:
             if setup.known and server.needs_model_check:
                 await labeller.watch.require_the_runs_model(setup.known, setup.known_at)

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -43,7 +43,7 @@ from evalkit.store.corrections import (
     load_stored,
     save_stored,
 )
-from evalkit.store.journal import KEY_BYTES, JobHeader, Journal, open_journal
+from evalkit.store.journal import KEY_BYTES, JobHeader, Journal, copy_of_journal, open_journal
 from evalkit.task.answers import Field, members_of
 from evalkit.task.variant import TaskVariant
 from evalkit.text import counted, unique_name
@@ -65,6 +65,7 @@ _SUFFIXES = (*SEPARATORS, ".jsonl", ".ndjson", ".parquet", ".xlsx")
 
 
 _SAVE_INTERVAL_S = 1
+_NOT_SENT = "not_sent", json.dumps("the job stopped at its cap")
 
 
 def require_a_format(path: Path) -> None:
@@ -349,6 +350,9 @@ class JobOptions(RunOptions):
     min_valid: float
     is_temporary: bool = False  # the output is only read back, and the job is never resumed
     answers: list[Answer] | None = None  # takes each row's added cells
+    is_batch: bool = False
+    cancels: bool = False  # its open batches
+    is_dry_run: bool = False
 
 
 class JobRecord:
@@ -484,11 +488,42 @@ def journal_of(output: Path, shared: Path | None) -> tuple[Path, str]:
     return shared, os.path.relpath(output, shared.parent)
 
 
+def _require_no_forgotten_batches(record: JobRecord, options: JobOptions) -> None:
+    """Raise InputError if this call could pay again for rows that await a batch."""
+    for job, count in record.journal.open_batches().items():
+        waiting = f"{record.journal.path} awaits {counted(count, 'batch')}"
+        if job != record.name:
+            raise InputError(f"{waiting} for {job or 'its own output'}: resume that job first")
+        if not options.is_batch:
+            raise InputError(f"{waiting}: add --batch to collect them, or --batch --cancel")
+
+
+def partial_path(output: Path) -> Path:
+    """Return where a job that stops at its cap writes the rows that it has."""
+    return output.with_suffix(f".partial{output.suffix}")
+
+
+class PartialAnswers(NamedTuple):
+    """A journal's answers, with the outcome `not_sent` for every other row."""
+
+    answers: AnswerSource
+
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, tuple[str, str]]:
+        return dict.fromkeys(keys, _NOT_SENT) | self.answers.get(keys)
+
+    def distinct(self) -> Iterator[tuple[str, str]]:
+        return chain(self.answers.distinct(), [_NOT_SENT])
+
+
 @contextmanager
 def open_record(options: JobOptions, began: float) -> Iterator[JobRecord]:
     """Open the journal. Raises InputError if the output or an earlier job would be overwritten."""
     output = options.output
     path, name = journal_of(output, options.journal)
+    if options.is_dry_run:
+        with copy_of_journal(path) as journal:
+            yield JobRecord(journal, name, began, None)
+        return
     for folder in (output.parent, path.parent):
         folder.mkdir(parents=True, exist_ok=True)
     if not os.access(output.parent, os.W_OK):
@@ -504,6 +539,7 @@ def open_record(options: JobOptions, began: float) -> Iterator[JobRecord]:
         if record.is_resumed and not options.resume:
             anew = "name another -o" if options.journal else "delete it to start anew"
             raise InputError(f"{path} holds a job for {output.name}: add --resume, or {anew}")
+        _require_no_forgotten_batches(record, options)
         try:
             yield record
         finally:

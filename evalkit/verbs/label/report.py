@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from evalkit.analysis.compare import Comparison
-from evalkit.analysis.words import no_longer_gives, noise_allowed_for
+from evalkit.analysis.words import IN_YOUR_CURRENCY, no_longer_gives, noise_allowed_for
 from evalkit.render.document import (
     SIMULATED,
     Block,
@@ -28,7 +28,7 @@ from evalkit.render.json import comparison_keys, fields_except, view
 from evalkit.render.sections import spent_sentences
 from evalkit.store.journal import ShapeTrial
 from evalkit.text import counted, duration, figure, listed, one_line, percent, sentence
-from evalkit.verbs.label.result import STUDENT, CascadeResult, JobResult
+from evalkit.verbs.label.result import STUDENT, CascadeResult, DryRun, JobResult
 
 _NEGLIGIBLE_SHARE = 0.0005
 _JOB_VERDICTS = {"pass": "kept", "fail": "changed", "inconclusive": "undecided"}
@@ -391,3 +391,52 @@ def labelling_json(job: JobResult) -> Any:
         "changed_at_most": job.changed_at_most,
     }
     return view(keys, job.settings)
+
+
+def dry_run_document(run: DryRun, *, brief: bool) -> Document:
+    """Build the summary of what a job would send and cost."""
+    found = run.estimate
+    headline = f"Dry run: {counted(run.rows, 'row')} need {counted(found.requests, 'request')}"
+    if run.estimated_cost is not None:
+        headline += f", for about {figure(run.estimated_cost)} {IN_YOUR_CURRENCY}"
+    prompts = counted(found.distinct, "distinct prompt")
+    rows = f"They have {prompts}, of which {found.answered:,} are answered already."
+    tokens = "Unknown, as no preflight has counted any."
+    if found.prompt_tokens is not None:
+        tokens = (
+            f"About {found.prompt_tokens:,} in and {found.output_tokens:,} out. The second figure "
+            "is from two answers, so it is rough if their length varies."
+        )
+    lead = points(
+        ("Rows", [rows]),
+        ("Tokens", [tokens]),
+        ("Cost", [*_estimated_costs(run)]),
+        *(("Warning", [sentence(warning)]) for warning in run.warnings),
+        (
+            "Sent",
+            ["No more than the preflight, and nothing is written.", *spent_sentences(run.spent)],
+        ),
+    )
+    return Document(
+        "evalkit label", [SIMULATED] if run.simulated else [], Opening(headline, "plain", lead)
+    )
+
+
+def _estimated_costs(run: DryRun) -> Iterator[str]:
+    """Yield a dry run's cost with and without batches, and what it leaves out."""
+    found = run.estimate
+    if found.cost_without_batch is None or found.cost_with_batch is None:
+        yield "Unknown." if run.is_priced else "Give --price IN,OUT for an estimate."
+        return
+    usual, in_batches = map(figure, (found.cost_without_batch, found.cost_with_batch))
+    yield f"About {usual}, or {in_batches} with --batch."
+    if run.may_cost_less:
+        yield "That is before any saving by a search or a cascade."
+    if run.may_cost_more:
+        yield "The check of the setup adds 120 requests or more."
+
+
+def dry_run_json(run: DryRun) -> Any:
+    """Return a dry run as the data that `--json` prints."""
+    own = {"simulated": run.simulated, "rows": run.rows, "estimated_cost": run.estimated_cost}
+    return own | fields_except(run.estimate) | {"cost": run.spent.cost, "warnings": run.warnings}

@@ -64,6 +64,38 @@ class CallTotals(msgspec.Struct):
     checking_s: float
 
 
+class Estimate(msgspec.Struct, kw_only=True):
+    """What is left of a job. Tokens and costs are None where the server counts none."""
+
+    distinct: int  # prompts
+    answered: int  # of those, in the journal
+    requests: int  # for the others
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    cost_without_batch: float | None = None
+    cost_with_batch: float | None = None
+
+
+class DryRun(msgspec.Struct, kw_only=True):
+    """What a job would send and cost."""
+
+    simulated: bool
+    rows: int
+    estimate: Estimate  # its costs include the preflight's, which the job repeats
+    is_batch: bool
+    is_priced: bool
+    may_cost_less: bool  # with a cascade or a search
+    may_cost_more: bool  # with a check of the setup
+    spent: Spent  # on the preflight
+    warnings: list[str]
+
+    @property
+    def estimated_cost(self) -> float | None:
+        """The cost of the job as it was given."""
+        found = self.estimate
+        return found.cost_with_batch if self.is_batch else found.cost_without_batch
+
+
 class JobResult(msgspec.Struct, kw_only=True):
     """The counts, time, cost and warnings of a labelling job."""
 

@@ -140,10 +140,15 @@ def task_digest(variant: TaskVariant) -> str:
 
 
 async def check_server(
-    choice: JobSetup, session: ServerSession, before: JobHeader | None, say: Callable[[str], None]
+    choice: JobSetup,
+    session: ServerSession,
+    before: JobHeader | None,
+    say: Callable[[str], None],
+    prompts: Callable[[], dict[str, str]] = dict,
 ) -> CheckedServer:
     """Reach the server and settle the request. `before` is the header of a resumed job.
 
+    A preflight sends `prompts`, if there are any, in place of the panel's.
     Raises InputError if the model is not the run's, or not the one that the job began with.
     """
     server = await session.server_for(choice.condition.load)
@@ -160,7 +165,7 @@ async def check_server(
             reply_model = choice.reply_model
     if before and before.task_digest == task_digest(choice.variant):
         known = before.backend
-    facts, replies = await _request_facts(choice, session, known, say)
+    facts, replies = await _request_facts(choice, session, known, say, prompts)
     session.learn(**facts.dialect._asdict())
     if replies and identity.weight_format and not identity.parameters:
         await server.require_unchanged()  # a router describes a model once a request has loaded it
@@ -243,7 +248,11 @@ def _require_the_runs_weights(backend: str, measured: Identity, now: Identity) -
 
 
 async def _request_facts(
-    choice: JobSetup, session: ServerSession, known: BackendFacts | None, say: Callable[[str], None]
+    choice: JobSetup,
+    session: ServerSession,
+    known: BackendFacts | None,
+    say: Callable[[str], None],
+    prompts: Callable[[], dict[str, str]],
 ) -> tuple[BackendFacts, list[Response]]:
     """Take the request's form from `known`, or else from a preflight, whose replies it returns."""
     variant = replace(choice.variant, reads_fences=True)
@@ -282,7 +291,8 @@ async def _request_facts(
                     raise Unusable(str(error)) from None
     else:
         async with checking() as requester:
-            learned = await run_preflight(requester, [variant], server, check=True)
+            checked = replace(variant, prompts=prompts() or variant.prompts)
+            learned = await run_preflight(requester, [checked], server, check=True)
         setup = learned.setups[variant.name]
         dialect = learned.dialect
         problems = [finding for finding in learned.problems if finding.code != "failures"]

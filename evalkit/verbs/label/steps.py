@@ -1,13 +1,14 @@
 """The steps of `label`: read the queue, check the server and the setup, label, and write."""
 
 import os
-from array import array
+from collections import deque
 from collections.abc import Iterable
 from contextlib import (
     ExitStack,
     closing,
 )
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,14 +16,16 @@ from evalkit import clock
 from evalkit.analysis.compare import ALPHA, Comparison
 from evalkit.data.queue import Queue, QueueSource
 from evalkit.errors import InputError
+from evalkit.execution.failures import CapReached
 from evalkit.execution.spending import require_prices
 from evalkit.execution.workers import open_executor
 from evalkit.stderr import Progress
 from evalkit.store.corrections import save_stored
-from evalkit.store.race import Prices
+from evalkit.store.costs import Spent
 from evalkit.task.variant import shapes_to_try
 from evalkit.text import counted, figure
-from evalkit.verbs.label.backlog import Row, in_small_batches
+from evalkit.verbs.label.backlog import Row
+from evalkit.verbs.label.estimate import estimate, prompts_to_count
 from evalkit.verbs.label.file_check import SHARED_RISK, verify
 from evalkit.verbs.label.labeller import JobContext, ModelLabeller
 from evalkit.verbs.label.opening import JobDisplay, Opener
@@ -31,13 +34,15 @@ from evalkit.verbs.label.output import (
     JobOptions,
     JobRecord,
     Output,
+    PartialAnswers,
+    file_digest,
     open_record,
+    partial_path,
     require_a_format,
 )
-from evalkit.verbs.label.result import STUDENT, CallTotals, JobResult
+from evalkit.verbs.label.result import STUDENT, CallTotals, DryRun, JobResult
 from evalkit.verbs.label.server_check import address_digest, task_digest
 from evalkit.verbs.label.setup import CheckPlan, JobSetup, SearchPlan
-from evalkit.verbs.race.schedule import request_costs
 from evalkit.verbs.race.steps import resumable
 
 if TYPE_CHECKING:
@@ -53,7 +58,7 @@ def label_queue(
     cascade: "CascadePlan | None",
     source: QueueSource,
     options: JobOptions,
-) -> JobResult:
+) -> JobResult | DryRun:
     """Label every row of a queue into the file `options.output`, keeping a journal."""
     path = options.output
     began = clock.now()
@@ -81,8 +86,10 @@ def label_queue(
             record.reviewed_as = task_digest(choice.variant)
         execute, workers = stack.enter_context(open_executor(options.workers, options.ray))
         context = JobContext(queue.fields, record.header, execute, progress, queue.texts, workers)
-        job = _Job(choice, check, cascade, queue, record, output, context)
+        job = _Job(choice, check, cascade, queue, record, output, context, options)
         stack.callback(job.resources.close)
+        if options.is_dry_run:
+            return clock.run(job.dry_run())
         if options.resume and not record.is_resumed:
             job.display.note(
                 f"There was no job to resume in {record.journal.path}, so this one is new."
@@ -93,12 +100,15 @@ def label_queue(
             job.display.warn([*queue.table.warnings, *output.writer.warnings])
         advice = "call it again to go on" if options.is_temporary else _RESUME_ADVICE
         with resumable(path, advice, progress):
-            labeller = clock.run(record.ledger.within_the_cap(job.run()))
+            try:
+                labeller = clock.run(record.ledger.within_the_cap(job.run()))
+            except CapReached as error:
+                raise CapReached(f"{error}{job.write_partial()}") from None
             if not job.is_stopped:
                 job.write(labeller)
             if options.is_temporary or (job.is_stopped and not record.is_resumed):
                 record.journal.drop_job(record.name)
-        return job.summary(labeller, options)
+        return job.summary(labeller)
 
 
 class _Job:
@@ -113,7 +123,9 @@ class _Job:
         record: JobRecord,
         output: Output,
         context: JobContext,
+        options: JobOptions,
     ) -> None:
+        self._options = options
         self._choice = choice
         self._check = check
         self._queue = queue
@@ -126,6 +138,13 @@ class _Job:
         self.resources = ExitStack()  # that the output is written from
         self.display = JobDisplay(choice, context.progress)
         self._opener = Opener(choice, queue, record, self._context, self.display)
+        # The batches of one job are paid for once, and their replies name the model.
+        self._opener.asks_the_model_again = not (
+            options.is_dry_run or (options.is_batch and record.header.is_batching)
+        )
+        if options.is_dry_run or choice.backend.price_per_million:
+            self._opener.prompts_to_count = partial(prompts_to_count, choice.variant, queue)
+        self._confirmed: ModelLabeller | None = None  # whose answers may be written
         self._estimate: float | None = None
         self._comparison: Comparison | None = None  # of the setup with the reference
         self._cascade_risk = ALPHA
@@ -143,6 +162,8 @@ class _Job:
         async with self._opener.sessions(plan.backend if plan else None):
             labeller = await self._opener.open_chosen()
             self._say_the_estimate(labeller)
+            if not self._check.setup:
+                self._confirmed = labeller
             if self._check.search:
                 labeller, plan = await self._search(labeller, self._check.search)
             self._output.set_columns(
@@ -154,6 +175,7 @@ class _Job:
             async with self._record.saving(labeller):
                 self._comparison = self._comparison or await self._check_on_the_file(labeller)
                 if not self.is_stopped:
+                    self._confirmed = labeller
                     await self._label_every_row(labeller)
                     await labeller.check_before_writing()
         if not labeller.watch.is_checked:
@@ -161,6 +183,52 @@ class _Job:
                 ["the server could not be asked at the end whether its model is the same"]
             )
         return labeller
+
+    async def dry_run(self) -> DryRun:
+        """Check the server, and estimate what is left to do."""
+        backend = self._choice.backend
+        earlier = self._record.ledger.spent.cost or 0.0
+        async with self._opener.sessions(None):
+            labeller = await self._opener.open_chosen()
+        found = estimate(labeller, labeller.rows(self._queue.texts()), backend)
+        cost = self._record.ledger.spent.cost
+        preflight = None if cost is None else cost - earlier
+        if found.cost_with_batch is not None and found.cost_without_batch is not None:
+            found.cost_with_batch += preflight or 0
+            found.cost_without_batch += preflight or 0
+        return DryRun(
+            simulated=self._is_simulated(labeller),
+            rows=self._queue.rows,
+            estimate=found,
+            is_batch=self._options.is_batch,
+            is_priced=backend.price_per_million is not None,
+            may_cost_less=bool(self._cascade_plan or self._check.search),
+            may_cost_more=self._check.setup is not None,
+            spent=Spent(cost=preflight),
+            warnings=self.display.warnings,
+        )
+
+    def write_partial(self) -> str:
+        """Write the rows of a job that its cap has stopped. Return any clause that says so."""
+        labeller = self._confirmed
+        if not labeller or not labeller.answers.valid or self._options.is_temporary:
+            return ""
+        path = partial_path(self._options.output)
+        with closing(Output(path, self._queue, None)) as output:
+            output.writer = self._output.writer
+            output.set_columns(labeller.variant, labeller.condition.backend, is_cascade=False)
+            output.use_corrections(self._record.reviews.corrections)
+            deque(output.noting_keys(labeller.rows(self._queue.texts())), 0)
+            try:
+                output.write(
+                    PartialAnswers(labeller.answers),
+                    self._header.partial_digests,
+                    self._record.save,
+                )
+            except InputError as error:
+                return f"; {error}"
+        done = output.counts.outcomes["valid"]
+        return f"; {path} has the labels of {done:,} of {counted(self._queue.rows, 'row')}"
 
     def write(self, labeller: ModelLabeller) -> None:
         """Write the output, with any first stage's answers and any corrections."""
@@ -176,12 +244,16 @@ class _Job:
             self.display.warn([f"{left_out} went unused, as the task no longer has those labels"])
 
         def save() -> None:
+            record.header.is_batching = False
             written = output.record(is_simulated=self._is_simulated(labeller))
             save_stored(record.journal, record.reviewed_as, written)
             save_stored(record.journal, record.reviewed_as, record.reviews)
             record.save()
 
         output.write(answers, record.header.output_digests, save)
+        outdated = partial_path(output.path)
+        if outdated.is_file() and file_digest(outdated) in record.header.partial_digests:
+            outdated.unlink()
 
     async def _search(
         self, main: ModelLabeller, plan: SearchPlan
@@ -205,9 +277,12 @@ class _Job:
 
     def _say_the_estimate(self, labeller: ModelLabeller) -> None:
         """Say what the rows that are left should cost, if their tokens have a price."""
-        if not (prices := self._choice.backend.price_per_million):
+        if not self._choice.backend.price_per_million:
             return
-        cost = self._estimate = _estimate_cost(labeller, labeller.rows(self._queue.texts()), prices)
+        found = estimate(labeller, labeller.rows(self._queue.texts()), self._choice.backend)
+        cost = self._estimate = (
+            found.cost_with_batch if self._options.is_batch else found.cost_without_batch
+        )
         if cost is None:
             self.display.say("There is no estimate of the cost, as no preflight has counted tokens")
         elif cost:
@@ -255,6 +330,20 @@ class _Job:
             return
         answers = max(labeller.answers.valid - self._opener.answers_to_other_files, 0)
         self.display.say(title + self.display.forecast(labeller, queue.rows_with_text, answers))
+        if self._options.is_batch:
+            from evalkit.verbs.label.batching import label_in_batches  # the SDK is slow to load
+
+            def rows() -> Iterable[Row]:
+                return labeller.rows(queue.texts())
+
+            await label_in_batches(
+                labeller,
+                self._record,
+                self.display,
+                rows,
+                queue.rows,
+                cancels=self._options.cancels,
+            )
         with self.display.showing(labeller, title, queue.rows):
             await labeller.label([self._output.noting_keys(labeller.rows(queue.texts()))])
 
@@ -268,14 +357,20 @@ class _Job:
         """
         setup = labeller.server.facts.setups[labeller.variant.name]
         is_plain = self._check.basis == "no_run" and labeller.variant.shape_name == "default"
-        if not is_plain or self._cascade or not shapes_to_try(labeller.variant)[0]:
+        if (
+            not is_plain
+            or self._cascade
+            or self._options.is_batch
+            or not shapes_to_try(labeller.variant)[0]
+        ):
             return None
         if setup.first_token_s and setup.latency_s:
             return 1 - setup.first_token_s / setup.latency_s
         return None
 
-    def summary(self, labeller: ModelLabeller, options: JobOptions) -> JobResult:
+    def summary(self, labeller: ModelLabeller) -> JobResult:
         """Sum up the job, once its output is written or its check has stopped it."""
+        options = self._options
         output = self._output
         header = self._header
         rate = self.display.measured_rate(labeller)
@@ -296,7 +391,7 @@ class _Job:
                 student_rows = first_stage_rows
         new_rows = labeller.newly_valid + self._baseline_answers + first_stage_rows
         forecast_s = None
-        if rate and is_written:
+        if rate and is_written and not options.is_batch:
             forecast_s = (header.rows_asked + labeller.watch.asked) / rate
         if (missing := counts.without_confidence - student_rows) > 0:
             self.display.warnings.append(
@@ -344,30 +439,3 @@ class _Job:
             warnings=self.display.warnings,
             notes=self.display.notes + renamed + self._queue.table.notes,
         )
-
-
-def _estimate_cost(labeller: ModelLabeller, rows: Iterable[Row], prices: Prices) -> float | None:
-    """Price each distinct prompt that has no answer, by the tokens that the preflight counted.
-
-    Return None if it counted none.
-    """
-    import numpy as np
-
-    variant = labeller.variant
-    if not (setup := labeller.server.facts.setups[variant.name]).counted:
-        return None
-    keys = bytearray()
-    sizes = array("q")
-    sendable = (row for row in rows if not row.outcome)
-    for some in in_small_batches(sendable):
-        known = labeller.answers.get([row.key for row in some])
-        for row in (row for row in some if row.key not in known):
-            keys += row.key[:8]
-            sizes.append(len(row.prompt.encode()))
-    if not sizes:
-        return 0.0
-    distinct = np.unique(np.frombuffer(keys, np.int64), return_index=True)[1]
-    size = variant.empty_request().size + variant.pack_size * np.take(sizes, distinct).mean()
-    requests = len(distinct) / variant.pack_size + labeller.watch.requests_after(len(distinct))
-    _, likely, _ = request_costs(setup, float(size), prices)
-    return requests * likely

@@ -87,7 +87,7 @@ def read_race(
             is_local = (beside / ORIGIN_FILE).exists()
             data["panel"] = str(beside if is_local else shipped_panels().get(panel, beside))
     given = {key: value for key, value in settings.items() if value is not None and value != ()}
-    for_each = {key: given.pop(key) for key in ("model", "api_key_env") if key in given}
+    for_each = {key: given.pop(key) for key in ("model", "api_key_env", "price") if key in given}
     token_limits = {key: given.pop(key) for key in TOKEN_LIMIT_KEYS if key in given}
     files.parse_strict(token_limits, Decoding, "the limits")
     listed = data.pop("backends", {})
@@ -460,8 +460,25 @@ def _set_on_backends(tables: dict[str, Table], key: str, value: Any) -> None:
             f"{key} is given for a backend that is not raced; {suggest(str(name), tables)}"
         )
     for name, table in tables.items():
-        if (chosen := values.get(name, values.get(None))) is not None:
+        if (chosen := values.get(name, values.get(None))) is None:
+            continue
+        if key == "price":
+            table["price_per_million"] = _prices_in(chosen)
+        else:
             table[key] = str(chosen)
+
+
+def _prices_in(given: object) -> Table:
+    """Return the prices of a million tokens, from a text such as "0.15,0.60" or from a pair."""
+    parts = given.split(",") if isinstance(given, str) else _as_list(given)
+    try:
+        prices = (float(str(part).strip().strip("$€£")) for part in parts)
+        return dict(zip(("input", "output"), prices, strict=True))
+    except ValueError:
+        raise InputError(
+            "--price is that of a million input tokens, a comma, and that of a million output "
+            f"tokens, like 0.15,0.60; not {given!r}"
+        ) from None
 
 
 def _normalised(table: dict[str, Any]) -> dict[str, Any]:

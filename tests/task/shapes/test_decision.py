@@ -1,7 +1,6 @@
 """The shape `decision`, over both routes, in every verb."""
 
 import asyncio
-from evalkit import clock
 import json
 import random
 import subprocess
@@ -13,7 +12,7 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import evalkit
-from evalkit import EvalkitError
+from evalkit import EvalkitError, clock
 from tests.support.deciding import Decider, right_and_sure
 from tests.support.helpers import LABELS, codes, findings
 from tests.support.model import Model
@@ -178,7 +177,10 @@ def test_a_tune_tries_it_and_a_gate_and_a_job_use_its_choice(harness):
     assert (report.verdict, report.to_dict()["winner"]["variant"]) == ("confirmed", "decision")
     assert "waits" not in report.render("python")
     assert evalkit.label(ROWS, use=tune, **usual).to_dict()["variant"] == "decision"
-    assert evalkit.gate(tune, evalkit.run(use=tune, output=tune.with_name("same"), **usual)).verdict == "pass"
+    assert (
+        evalkit.gate(tune, evalkit.run(use=tune, output=tune.with_name("same"), **usual)).verdict
+        == "pass"
+    )
     server.choose = lambda number, options: right_and_sure(number + (number % 4 == 0), options)
     changed = evalkit.run(use=tune, output=tune.with_name("changed"), **usual)
     assert evalkit.gate(tune, changed).verdict == "fail"
