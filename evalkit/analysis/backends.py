@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from evalkit.analysis.statistics import group_by_key
 from evalkit.data.panel import LoadedPanel
 from evalkit.errors import InputError
 from evalkit.store.facts import Response
-from evalkit.store.manifest import BackendFacts, StoredFinding
+from evalkit.store.manifest import BackendFacts, Identity, Recording, SetupFacts, StoredFinding
 from evalkit.store.passes import Pass
 from evalkit.store.race import Backend, Condition, Setting
 from evalkit.store.reader import StoredRun
@@ -27,6 +28,9 @@ from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 _QUOTED_TEXT = re.compile(
     r"(HTTP 4(?:00|13|22)):.*|(answer to item \S+ was \w+):.*|(?<=answered) with “.*", re.DOTALL
 )
+
+
+_RECORDED = BackendFacts(ready=True, setups={DEFAULT_VARIANT: SetupFacts()})
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,16 @@ class ScoredBackend:
     def simulated(self) -> bool:
         """Whether the backend is a simulator."""
         return bool(self.facts.identity and self.facts.identity.simulated)
+
+    @property
+    def recording(self) -> Recording | None:
+        """The file that its answers came from, if they were made elsewhere."""
+        return self.run.manifest.recordings.get(self.stored_name)
+
+    @property
+    def repeats(self) -> int:
+        """How many passes each of its conditions is to have."""
+        return self.run.manifest.repeats_of(self.stored_name)
 
     @property
     def engine(self) -> str | None:
@@ -191,12 +205,13 @@ def require_same_items(runs: Sequence[StoredRun]) -> None:
 
 def score(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
     """Score every backend of the runs. A name that recurs gets its run's name as a suffix."""
-    uses = Counter(name for run in runs for name in run.manifest.backends)
+    stored_names = [[*run.manifest.recordings, *run.manifest.backends] for run in runs]
+    uses = Counter(chain(*stored_names))
     distinct_names = len({run.name for run in runs}) == len(runs)
     backends = []
     for index, run in enumerate(runs):
         tag = run.name if distinct_names else f"run {index + 1}"
-        for stored_name in run.manifest.backends:
+        for stored_name in stored_names[index]:
             name = stored_name
             if uses[stored_name] > 1:
                 name += f" ({tag})"
@@ -207,9 +222,11 @@ def score(runs: Sequence[StoredRun]) -> list[ScoredBackend]:
 def _score_backend(run: StoredRun, run_index: int, stored_name: str, name: str) -> ScoredBackend:
     """Score the passes of the backend stored as `stored_name`, and report it as `name`."""
     manifest = run.manifest
-    padded = manifest.race.method == "steady" and not manifest.race.rate
-    replicas = len(manifest.race.backends[stored_name].urls)
-    facts = manifest.backends[stored_name]
+    recording = manifest.recordings.get(stored_name)
+    padded = manifest.race.method == "steady" and not manifest.race.rate and not recording
+    config = manifest.race.backends.get(stored_name, Backend(url=""))
+    facts = manifest.backends.get(stored_name, _RECORDED)
+    planned = manifest.conditions_of(stored_name)
     setting = manifest.settings.get(stored_name)
     if setting:
         setting = Setting(setting.backend + name.removeprefix(stored_name), setting.values)
@@ -228,20 +245,32 @@ def _score_backend(run: StoredRun, run_index: int, stored_name: str, name: str) 
         key: run.variants[key].constrained(setup.form) for key, setup in facts.setups.items()
     }
 
+    if recording:
+        assert run.panel
+        planned = [Condition.recorded(name)]
+        variants[DEFAULT_VARIANT] = run.panel.variant.for_recorded(
+            has_replies=recording.has_replies
+        )
+        facts = replace(
+            facts, identity=Identity(engine="recorded", model=model or recording.source)
+        )
+
     def scored(stored: Pass) -> ScoredPass:
         condition = stored.start.condition.on(name)
-        return ScoredPass(condition, variants[condition.variant], stored, padded, replicas, model)
+        return ScoredPass(
+            condition, variants[condition.variant], stored, padded, len(config.urls), model
+        )
 
     return ScoredBackend(
         name=name,
         stored_name=stored_name,
         run=run,
         run_index=run_index,
-        config=manifest.race.backends[stored_name],
+        config=config,
         facts=facts,
         model=model,
         setting=setting,
-        planned=[condition.on(name) for condition in manifest.conditions_of(stored_name)],
+        planned=[condition.on(name) for condition in planned],
         passes=[scored(stored) for stored in passes],
     )
 

@@ -20,7 +20,7 @@ from evalkit.analysis.finding import Finding
 from evalkit.analysis.statistics import Agreement, Interval, Ratio, SpeedVerdict
 from evalkit.analysis.words import items_needed
 from evalkit.store.costs import Spent
-from evalkit.store.manifest import ExampleRequest, Host, Identity, RateStep, SearchStep
+from evalkit.store.manifest import ExampleRequest, Host, Identity, RateStep, Recording, SearchStep
 from evalkit.store.race import Backend, Condition, Prices, Setting, Setup
 from evalkit.task.task import renderer
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
@@ -297,6 +297,7 @@ class BackendSummary(msgspec.Struct, kw_only=True):
     name: str
     run: int = 0
     identity: Identity | None
+    recording: Recording | None = None
     setting: Setting | None = None
     weights: str | None = None
     replicas: int = 1
@@ -359,6 +360,7 @@ class StudySummary(msgspec.Struct, kw_only=True):
     credit: str
     hardware: str
     protocol: str
+    data: str | None = None  # where its items and answers are published
 
 
 class Analysis(msgspec.Struct, kw_only=True):
@@ -367,6 +369,7 @@ class Analysis(msgspec.Struct, kw_only=True):
     kind: Literal["classification", "decode"]
     simulated: bool = False
     published: bool = False
+    recorded: bool = False  # some answers were made elsewhere
     recommendation: Recommendation | None = None
     findings: list[Finding] = []
     baseline: Condition | None = None  # None where the first backend was not measured
@@ -396,6 +399,11 @@ class Analysis(msgspec.Struct, kw_only=True):
         return [
             figures for figures in self.conditions if isinstance(figures, ClassificationFigures)
         ]
+
+    @property
+    def timed(self) -> list[Figures]:
+        """The figures of the conditions that have a speed."""
+        return [figures for figures in self.conditions if not figures.recorded]
 
     @property
     def under_arrivals(self) -> bool:

@@ -32,6 +32,7 @@ class Figures(msgspec.Struct, kw_only=True):
     run: int = 0  # an index into the report's runs
     simulated: bool = False
     published: bool = False
+    recorded: bool = False  # its answers were made elsewhere, so it has no speed
     passes: int | None = None
     pass_rates: dict[int, float] = {}  # by round
     attempted: int | None = None
@@ -142,14 +143,25 @@ class ConfidenceFigures(msgspec.Struct, kw_only=True):
     reliability: list[ReliabilityBin] = []
 
 
+class PassCounts(msgspec.Struct, kw_only=True):
+    """Counts of items, pass by pass and over all passes, in the task's label."""
+
+    items: int  # that have an answer in every pass, valid or not
+    identical_replies: int | None  # with the same text in every pass; None for labels alone
+    identical_labels: int | None  # with the same valid label in every pass
+    ever_invalid: int | None = None
+    right: list[int] = []  # by pass, where there are reference labels
+    invalid: list[int] = []  # by pass
+
+
 class ClassificationFigures(Figures, kw_only=True):
     """The speed, latency, cost and label quality of one condition on a panel."""
 
     valid: int | None = None
-    valid_per_s: float
+    valid_per_s: float | None = None
     valid_per_s_ci: Interval | None = None
-    rate_basis: Literal["steady", "wall", "arrivals"] = "wall"
-    requests_per_s: float
+    rate_basis: Literal["steady", "wall", "arrivals"] | None = "wall"
+    requests_per_s: float | None = None
     requests_per_s_ci: Interval | None = None
     speedup: float | None = None
     speedup_ci: Interval | None = None
@@ -185,13 +197,15 @@ class ClassificationFigures(Figures, kw_only=True):
     macro_f1: float | None = None
     fields: dict[str, FieldFigures] = {}  # the figures above are the first one's
     strata: dict[str, Accuracy] = {}
+    by_pass: PassCounts | None = None  # where there are several passes
+    by_pass_and_stratum: dict[str, PassCounts] = {}
     confusion: dict[str, dict[str, int]] = {}  # reference, then answer
     confidence: ConfidenceFigures | None = None
     order: OrderEffect | None = None  # of the variant `shuffled`
 
     @property
     def rate(self) -> float:
-        return self.valid_per_s
+        return self.valid_per_s or 0.0
 
     @property
     def rate_with_unit(self) -> str:

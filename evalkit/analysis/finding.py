@@ -26,6 +26,15 @@ CODES = {
         "Fix the server or its entry in the race, confirm it with `evalkit check`, and run again "
         "with --resume. To change a backend that has results, race it alone and report both runs.",
     ),
+    "missing_answers": (
+        "A file of answers has none for some items, or several that differ. Those are left out.",
+        "Give each id of the panel one answer in each run. If the rest failed, the figures of "
+        "those that remain may be too good.",
+    ),
+    "unused_answers": (
+        "A file of answers has ids that the panel lacks, or repeats an answer.",
+        "None is needed where the panel is a sample of the file's rows.",
+    ),
     "example_in_panel": (
         "An example in a prompt is also an item of the panel, so its answer is given away.",
         "None is needed: it is left out of every accuracy.",

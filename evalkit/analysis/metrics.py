@@ -14,6 +14,7 @@ from evalkit.analysis.figures import ClassificationFigures, ClientFigures, Field
 from evalkit.analysis.finding import Finding
 from evalkit.analysis.rates import backlog_grew, was_cut
 from evalkit.analysis.scoring import ScoredPass
+from evalkit.analysis.stability import pass_counts
 from evalkit.analysis.statistics import (
     Accuracy,
     Interval,
@@ -82,6 +83,7 @@ def shared_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> dict[str
         "condition": passes[0].condition,
         "run": backend.run_index,
         "simulated": backend.simulated,
+        "recorded": bool(backend.recording),
         "passes": len(passes),
         "attempted": sum(len(scored.results) for scored in passes),
         "unanswered": sum(len(response.items) for response in failed),
@@ -89,7 +91,7 @@ def shared_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> dict[str
         "mean_output_tokens": mean_output_tokens,
         "draft_acceptance": _draft_acceptance(passes, answers),
         "held_share": _held_share(passes),
-        "client": _client_figures(passes),
+        "client": None if backend.recording else _client_figures(passes),
         **_machine_figures(passes),
         **_server_figures(passes),
     }
@@ -386,6 +388,19 @@ def classification_figures(
     backend: ScoredBackend, passes: list[ScoredPass]
 ) -> ClassificationFigures:
     """Compute the figures of one condition from its passes."""
+    if backend.recording:
+        figures = ClassificationFigures(**shared_figures(backend, passes), rate_basis=None)
+    else:
+        figures = _speed_figures(backend, passes)
+    figures.valid = sum(scored.valid for scored in passes)
+    _add_label_figures(figures, backend)
+    if len(passes) > 1 or backend.recording:
+        figures.by_pass, figures.by_pass_and_stratum = pass_counts(backend, figures.condition)
+    return figures
+
+
+def _speed_figures(backend: ScoredBackend, passes: list[ScoredPass]) -> ClassificationFigures:
+    """Compute a condition's rates, latencies and cost."""
     answered = [scored.answered for scored in passes]
     answers = [response for group in answered for response in group]
     all_have_valid = all(scored.valid for scored in passes)
@@ -413,7 +428,6 @@ def classification_figures(
     figures = ClassificationFigures(
         **shared_figures(backend, passes),
         pass_rates={scored.round: scored.valid / scored.seconds for scored in passes},
-        valid=sum(scored.valid for scored in passes),
         valid_per_s=valid_per_s or 0.0,
         valid_per_s_ci=valid_per_s_ci,
         requests_per_s=requests_per_s or 0.0,
@@ -441,9 +455,8 @@ def classification_figures(
         _add_arrival_figures(figures, passes, backend.run.manifest.race)
     figures.ttft_p50_s, figures.ttft_p50_s_ci = quantile_over_passes(answered, "first_token_s", 0.5)
     if figures.gpu_watts:
-        figures.valid_per_wh = figures.valid_per_s * 3600 / figures.gpu_watts
-    figures.cost_per_1000 = cost_per_1000(backend.config, passes, figures.valid_per_s)
-    _add_label_figures(figures, backend)
+        figures.valid_per_wh = figures.rate * 3600 / figures.gpu_watts
+    figures.cost_per_1000 = cost_per_1000(backend.config, passes, figures.rate)
     return figures
 
 

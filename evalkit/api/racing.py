@@ -10,11 +10,12 @@ from evalkit import files
 from evalkit.errors import EvalkitError, InputError
 from evalkit.files import StrPath
 from evalkit.store.reader import StoredRun
-from evalkit.store.study import RACE_FILE, read_study
+from evalkit.store.study import RACE_FILE, Study, read_study
 from evalkit.text import unique_name
 from evalkit.verbs.decode.steps import plan_decode
 from evalkit.verbs.race.plan import Plan, plan_classification
 from evalkit.verbs.race.race_file import read_race, refuse_unused
+from evalkit.verbs.race.recorded import AnswerSources
 from evalkit.verbs.race.steps import RunOptions, check_race, nothing_measured, run_race
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ def run(
     output: StrPath | None = None,
     resume: bool = False,
     preflight: bool = True,
+    answers: AnswerSources | None = None,
     prompt: str | Sequence[str] = (),
     confidence: bool = False,
     max_cost: float | None = None,
@@ -88,22 +90,27 @@ def run(
     Settings are the keys of a race file, and override it. It works inside a running event loop.
     `use` names a tune or a race. Only the setup that it chose is then raced, on the rows that
     confirmed it or on `panel`, for `gate` to compare.
+    `answers` has, by name, a file, "FILE:COLUMN", a DataFrame or a (DataFrame, column) pair with
+    answers that were made elsewhere. They are scored as backends, and the first is the baseline.
     Each `prompt` is raced as a variant, in place of the instruction that opens the panel's rubric.
     With `confidence`, each variant is raced both with a confidence for each label and without.
     It stops before it could cost over `max_cost`, and can be resumed with a higher one.
     """
     refuse_unused(settings, ["prompt_tokens"], "a race on a panel")
+    if hasattr(answers, "columns"):
+        raise InputError('give a frame of answers a name, as in answers={"mine": frame}')
     if use is None:
-        given = read_race(race, settings, arrivals=True)
+        given = read_race(race, settings, arrivals=True, needs_a_backend=not answers)
         variants = dict(given.race.variants)
         for text in [prompt] if isinstance(prompt, str) else prompt or ():
             variants[unique_name("prompt", set(variants))] = {"prompt": text}
         given = given.with_race(variants=variants)
         plan = plan_classification(given._replace(measures_confidence=confidence))
+        plan = plan.with_answers(answers)
     else:
         refuse_unused(
-            {**settings, "confidence": confidence, "prompt": prompt},
-            ["variants", "confidence", "prompt"],
+            {**settings, "confidence": confidence, "prompt": prompt, "answers": answers},
+            ["variants", "confidence", "prompt", "answers"],
             "--use, which brings the run's own task,",
         )
         plan = _plan_chosen_setup(use, race, settings, quiet=quiet)
@@ -165,6 +172,7 @@ def reproduce(
     original: StrPath,
     *,
     race: StrPath | None = None,
+    data: StrPath | None = None,
     output: StrPath | None = None,
     resume: bool = False,
     tolerance: float = 0.15,
@@ -175,26 +183,43 @@ def reproduce(
     """Rerun a study's or a run's protocol on your backends, named as in the original.
 
     Of a tune, it races the winner against the baseline again, on the rows that confirmed it.
+    For a study that published each answer, `data` is the folder with its items and answers. Its
+    table is checked against those, and then against your backends, if you give any.
     The verdict is `reproduced`, `not_reproduced` or `inconclusive`. `tolerance` is how far a
     speed-up may be from the original's.
     """
     from evalkit.api.results import Result
     from evalkit.api.runs import EXIT_CODES, run_or_study, stored_run
     from evalkit.verbs.reproduce.report import reproduction_document, reproduction_json
-    from evalkit.verbs.reproduce.result import confirmation_of, reproduction_of
-    from evalkit.verbs.reproduce.steps import plan_confirmation, plan_reproduction
+    from evalkit.verbs.reproduce.result import (
+        check_published_answers,
+        confirmation_of,
+        reproduction_of,
+    )
+    from evalkit.verbs.reproduce.steps import (
+        plan_confirmation,
+        plan_on_published_answers,
+        plan_reproduction,
+    )
 
     if not 0 < tolerance < 1:
         raise InputError("the tolerance is a share between 0 and 1, such as 0.15")
     source = run_or_study(original)
     options = RunOptions(output=run_folder(output, resume), resume=resume, quiet=quiet)
     judging: dict[str, Any] = {"tolerance": tolerance, "same_hardware": same_hardware}
-    if isinstance(source, StoredRun) and source.manifest.tune:
+    if isinstance(source, Study) and source.description.kind == "answers":
+        with plan_on_published_answers(source, data, race, settings) as plan:
+            found = check_published_answers(source, stored_run(measure(plan, options)))
+    elif data is not None:
+        raise InputError("--data is for a study that published its items and answers")
+    elif isinstance(source, StoredRun) and source.manifest.tune:
         unused = ["prompt_tokens", "panel", "variants", "concurrency"]
         refuse_unused(settings, unused, "a reproduction of a tune")
         plan, pair = plan_confirmation(source, race, settings)
         found = confirmation_of(source, stored_run(measure(plan, options)), pair, **judging)
     else:
+        if isinstance(source, StoredRun):
+            source = source.without_recordings()
         rerun = measure(plan_reproduction(source, race, settings, quiet=quiet), options)
         found = reproduction_of(source, stored_run(rerun), **judging)
     return Result(
@@ -217,8 +242,9 @@ def measure(plan: Plan, options: RunOptions) -> "Run":
     from evalkit.api.runs import Run, stored_run
 
     stored = stored_run(folder)
-    responses = (response for finished in stored.passes for response in finished.scored)
-    if all(response.failure == "connection" for response in responses):
+    live = stored.without_recordings().passes
+    responses = (response for finished in live for response in finished.scored)
+    if stored.manifest.backends and all(response.failure == "connection" for response in responses):
         raise NothingMeasured(f"{nothing_measured(stored.manifest)}; see {folder}", Run(stored))
     return Run(stored)
 

@@ -22,6 +22,7 @@ from evalkit.verbs.gate.result import Rules
 from evalkit.verbs.gate.steps import Baseline, gate_on_references
 from evalkit.verbs.race.rows import render_responses, response_rows
 from evalkit.verbs.reproduce.claims import analyse_study
+from evalkit.verbs.reproduce.counts import analyse_counts
 from evalkit.verbs.tune.result import Tuning, analyse_tune
 
 if TYPE_CHECKING:
@@ -115,6 +116,8 @@ def make_report(
         )
     sources = [run_or_study(path) for path in (source, *more)]
     if isinstance(sources[0], Study) and not more:
+        if sources[0].counts:
+            return Report(analyse_counts(sources[0]))
         return Report(analyse_study(sources[0], _parse_limits(limits)))
     runs = [run for run in sources if isinstance(run, StoredRun)]
     if len(runs) < len(sources):

@@ -172,6 +172,13 @@ def check(as_json: bool, **settings: Any) -> int:
 )
 @options.panel_options
 @click.option(
+    "--answers",
+    multiple=True,
+    metavar="NAME=FILE[:COLUMN]",
+    help="Score answers that were made elsewhere, as a backend that comes before the live ones. "
+    "FILE has `id`, `reply` or `label`, and perhaps `run`; or it is an OpenAI batch's output.",
+)
+@click.option(
     "--prompt",
     multiple=True,
     metavar="TEXT",
@@ -197,6 +204,7 @@ def run(as_json: bool, **settings: Any) -> None:
       evalkit run --panel panel --backend ollama=http://127.0.0.1:11434 -c 1,4
       evalkit run --panel demo --backend local=embedded -c auto
       evalkit run --panel demo --backend local=embedded --variant label-only
+      evalkit run --panel panel --answers old=labels.csv:topic --backend new=embedded
       evalkit run race.toml --rate auto --deadline 2
       evalkit run race.toml -o runs/night --resume
       evalkit run --use runs/tune --backend http://127.0.0.1:8080 -o runs/after
@@ -527,6 +535,9 @@ def decode(as_json: bool, **settings: Any) -> None:
 @click.command()
 @click.argument("original", metavar="STUDY|RUN|TUNE")
 @click.option("--race", metavar="RACE.toml", help="A race file of your own, with the backends.")
+@click.option(
+    "--data", metavar="DIR", help="The folder with a study's published items and answers."
+)
 @options.backend_options
 @options.output_option
 @options.resume_option
@@ -547,12 +558,14 @@ def reproduce(format: str | None, as_json: bool, full: bool, **settings: Any) ->
     Name your backends as in the original. Its method and concurrencies are used unless you give
     others. None of its commands is run, and none of its addresses is contacted.
 
+    A study that published each answer is checked against those first, and needs no backend.
     A tune's winner is raced against its baseline again. It exits 0 if every claim holds, 1 if any
     fails, and 3 if some could not be decided.
 
     \b
     Examples, of which the first needs a GPU:
       evalkit reproduce dgx-spark-classification --race race.toml
+      evalkit reproduce gpt-4o-stability --data stability
       evalkit reproduce runs/tune --backend http://127.0.0.1:8080
       evalkit reproduce their-run --backend vllm=http://127.0.0.1:8000
     """

@@ -6,7 +6,11 @@ from typing import Any
 
 import msgspec
 
+from evalkit.client.endpoint import Endpoint
+from evalkit.client.http import Reply
 from evalkit.client.stream import DECODE_ERRORS, text_at
+from evalkit.store.facts import Response
+from evalkit.task.request import Request
 
 _NOT_RUN_CODES = ("batch_expired", "batch_cancelled")
 
@@ -28,13 +32,19 @@ class ResultLine(msgspec.Struct):
         """False if the batch ended before it came to this request."""
         return text_at(self.error, "code") not in _NOT_RUN_CODES
 
-    @property
-    def reply(self) -> tuple[int, bytes]:
-        """The status and the body that the chat route would have given."""
-        reply = self.response or _Reply(500)
-        if self.error and (reply.status_code != 200 or bytes(reply.body) == b"null"):
-            return reply.status_code, msgspec.json.encode({"error": self.error})
-        return reply.status_code, bytes(reply.body)
+    def response_to(self, request: Request, endpoint: Endpoint) -> Response:
+        """Read the line as the chat route's reply to that request is read."""
+        given = self.response or _Reply(500)
+        body = bytes(given.body)
+        if self.error and (given.status_code != 200 or body == b"null"):
+            body = msgspec.json.encode({"error": self.error})
+        response = Response(role="scored", items=request.items)
+        reply = Reply(endpoint, response, request)
+        reply.begin(given.status_code, "", {})
+        reply.feed(body)
+        reply.close()
+        response.latency_s = 0.0  # it was not timed
+        return response
 
 
 def result_lines(lines: Iterable[bytes]) -> Iterator[ResultLine]:

@@ -24,11 +24,12 @@ from evalkit.data.sources.table import (
     kind_of_suffix,
     name_key,
 )
-from evalkit.errors import InputError
-from evalkit.task.answers import label_key
+from evalkit.errors import InputError, suggest
+from evalkit.task.answers import Field, label_key, set_text
 from evalkit.text import one_line
 
 # What an integer becomes when a program exports it from a column that also has gaps.
+_NO_TAGS = ("none", "-", "[]")
 INTEGER_AS_FLOAT = re.compile(r"(-?[0-9]+)\.0+")
 _NUMPY_ARRAY = re.compile(r"\[ *('[^']*'|-?\d+)(\s+('[^']*'|-?\d+))+\]")
 
@@ -66,6 +67,26 @@ def parse_list(text: str) -> list[object] | None:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError):
                 return list(parse(text))
     return None
+
+
+def typed_label(field: Field, cell: str) -> str:
+    """Return a typed label in the schema's spelling. Raises ValueError if it is no label."""
+    members = [cell]
+    if field.is_set and (parsed := parse_list(cell)) is not None:
+        members = list(map(cell_text, parsed))
+    elif field.is_set and label_key(cell) not in map(label_key, field.choices or ()):
+        members = [] if label_key(cell) in _NO_TAGS else re.split(r"[,;|\n]", cell)
+    one = Field(field.path, field.values)
+    spelled = []
+    for member in filter(None, map(str.strip, members)):
+        forms = (member, member.removeprefix("'"), INTEGER_AS_FLOAT.sub(r"\1", member))
+        allowed = (label for label in map(one.spelled, forms) if label in (one.choices or [label]))
+        if (label := next(allowed, None)) is None:
+            raise ValueError(
+                f"{one_line(member, 60)!r} is no label; {suggest(member, one.choices or [])}"
+            )
+        spelled.append(label)
+    return set_text(spelled) if field.is_set else spelled[0]
 
 
 def canonical_spellings(counts: Mapping[str, int]) -> dict[str, str]:

@@ -33,6 +33,7 @@ from evalkit.data.sources.table import (
     Table,
     Wanted,
     cell_text,
+    ignore_notice,
     is_position,
 )
 from evalkit.errors import InputError
@@ -164,6 +165,19 @@ class Queue:
             if left is not None:
                 left -= len(batch.texts)
             yield batch
+
+
+def named_cells(table: Table, batch: Batch, index: int) -> Iterable[tuple[str, Any]]:
+    """Return all the cells of a batch's row, each with its column's name."""
+    if table.arrow_schema is not None:
+        from evalkit.data.sources.parquet import python_values
+
+        row = batch.whole.slice(index, 1)
+        values = (python_values(column, ignore_notice)[0] for column in row.columns)
+        return zip(row.schema.names, values, strict=True)
+    if table.header is None:
+        return list(batch.whole[index].items())
+    return zip(table.header, batch.whole[index], strict=False)
 
 
 def _table_batches(table: Table, fields: int) -> Iterator[Batch]:

@@ -12,6 +12,7 @@ from evalkit.text import figure, percent
 Tone = Literal["plain", "good", "bad", "unsure"]
 
 SIMULATED = "SIMULATED: these figures come from evalkit's simulator, not from a model."
+RECORDED = "RECORDED: the answers of {} were made elsewhere, and have no speed."
 
 ABSENT = "-"
 GATE_TONES: dict[str, Tone] = {"pass": "good", "fail": "bad", "inconclusive": "unsure"}
@@ -162,7 +163,7 @@ def condition_columns(
 
     def concurrency(row: Any) -> str | None:
         load = condition_of(row).load
-        return None if load.rate else str(load.concurrency)
+        return None if load.rate else str(load.concurrency or load.short)
 
     def arrivals(row: Any) -> str | None:
         rate = condition_of(row).load.rate

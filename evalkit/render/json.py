@@ -43,7 +43,7 @@ def condition_keys(condition: Condition, settings: Settings) -> Keys:
 def load_keys(condition: Condition, prefix: str = "") -> Keys:
     """Return a condition's load as the JSON keys for concurrency and arrival rate."""
     rate = condition.load.rate
-    concurrency = None if rate else condition.concurrency
+    concurrency = None if rate else condition.concurrency or None
     return {f"{prefix}concurrency": concurrency, f"{prefix}arrival_rate": rate or None}
 
 

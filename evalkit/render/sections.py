@@ -40,6 +40,8 @@ _ALWAYS_RELEVANT_CODES = (
     "unusable",
     "variant_skipped",
     "failures",
+    "missing_answers",
+    "unused_answers",
 )
 _OPENING_CODES = ("simulated", "labels_differ", "too_close", "panel_too_small")
 _MAX_BRIEF_CODES = 4

@@ -292,6 +292,25 @@ class BackendFacts(msgspec.Struct, frozen=True, kw_only=True):
         return Dialect(*(getattr(self, key) for key in Dialect._fields))
 
 
+class LeftOut(msgspec.Struct, frozen=True):
+    """A count of ids, and the first few of them."""
+
+    count: int
+    first: list[str]
+
+
+class Recording(msgspec.Struct, frozen=True, kw_only=True):
+    """A file of answers that were made elsewhere. Each of its runs is stored as a pass."""
+
+    source: str  # the file's name, and the column's if one was named
+    digest: str  # of the answers that were kept
+    runs: list[str]  # as the file names them, in the order of the passes
+    has_replies: bool  # or else only each item's label
+    # The ids that are missing from a run, unknown to the panel, repeated with one answer, or
+    # repeated with different ones. An item of the last kind is left out of that run.
+    ids: dict[Literal["missing", "unknown", "repeated", "conflicting"], LeftOut] = {}
+
+
 class Host(msgspec.Struct, frozen=True, kw_only=True):
     """The machine that sent the requests."""
 
@@ -336,6 +355,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     settings: dict[str, Setting] = {}  # by the name that each is raced under
     conditions: list[Condition] = []  # all that are to be measured; a search adds to them
     backends: dict[str, BackendFacts]
+    recordings: dict[str, Recording] = {}  # reported as backends, before the live ones
 
     @property
     def tuned_tolerance(self) -> float | None:
@@ -350,6 +370,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         if self.tune:
             return self.tune.queue.text
         return self.used.text if self.used else []
+
+    def repeats_of(self, backend: str) -> int:
+        """Return how many passes each condition of a backend or a recording is to have."""
+        recording = self.recordings.get(backend)
+        return len(recording.runs) if recording else self.race.repeats
 
     def conditions_of(self, backend: str) -> list[Condition]:
         """Return the conditions of one backend."""

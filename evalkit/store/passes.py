@@ -183,7 +183,7 @@ def read_pass(content: bytes, path: Path) -> Pass:
     if not isinstance(start, PassStart) or not isinstance(end, PassEnd):
         raise ValueError("it has no start")
     responses = [line for line in lines if isinstance(line, Response)]
-    _check_pass(responses, end)
+    _check_pass(start, responses, end)
     return Pass(
         start=start,
         scored=[response for response in responses if response.role == "scored"],
@@ -195,7 +195,7 @@ def read_pass(content: bytes, path: Path) -> Pass:
     )
 
 
-def _check_pass(responses: list[Response], end: PassEnd) -> None:
+def _check_pass(start: PassStart, responses: list[Response], end: PassEnd) -> None:
     """Raise ValueError if a pass's responses or its end line are incomplete or inconsistent."""
     if len(responses) != end.responses:
         raise ValueError(f"it has {len(responses)} of {end.responses} responses")
@@ -205,5 +205,6 @@ def _check_pass(responses: list[Response], end: PassEnd) -> None:
     copied_items = sorted(response.items for response in responses if response.role == "copy")
     if copied_items and copied_items != sorted(response.items for response in scored):
         raise ValueError("its timed copies are not those of its scored requests")
-    if not end.clients or min(client.slots - client.stalled_slots for client in end.clients) < 1:
+    working = min((client.slots - client.stalled_slots for client in end.clients), default=0)
+    if working < 1 and not start.condition.is_recorded:
         raise ValueError("it has no working slot")

@@ -33,7 +33,7 @@ Scalar = str | int | float | bool
 
 
 class Load(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
-    """A concurrency, or arrivals at a rate."""
+    """A concurrency, or arrivals at a rate. Recorded answers have neither."""
 
     concurrency: int  # under arrivals: the slots that its server is started with, or else 0
     rate: float = 0.0  # requests a second
@@ -48,12 +48,12 @@ class Load(msgspec.Struct, frozen=True, order=True, omit_defaults=True):
         """A short name, such as `c4` or `2/s`."""
         if self.rate:
             return f"{self.rate:g}/s"
-        return f"c{self.concurrency}"
+        return f"c{self.concurrency}" if self.concurrency else "recorded"
 
     def __str__(self) -> str:
         if self.rate:
             return f"{self.rate:g} requests/s"
-        return f"concurrency {self.concurrency}"
+        return f"concurrency {self.concurrency}" if self.concurrency else "an unknown load"
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -90,12 +90,22 @@ class Condition(msgspec.Struct, frozen=True):
         """The backend and the variant, without the load."""
         return Setup(self.backend, self.variant)
 
+    @classmethod
+    def recorded(cls, name: str) -> "Condition":
+        """Return the condition of answers that were made elsewhere."""
+        return cls(name, DEFAULT_VARIANT, Load(0))
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether its answers were made elsewhere, so that it has no load and no speed."""
+        return not self.load.size
+
     def on(self, backend: str) -> "Condition":
         """Return the same variant and load on another backend."""
         return msgspec.structs.replace(self, backend=backend)
 
     def __str__(self) -> str:
-        return f"{self.setup} at {self.load}"
+        return f"{self.setup} (recorded)" if self.is_recorded else f"{self.setup} at {self.load}"
 
 
 def replica_of(slot: int, replicas: int) -> int:

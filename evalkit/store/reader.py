@@ -41,6 +41,7 @@ from evalkit.store.passes import (
     finished_passes,
     read_checksums,
 )
+from evalkit.store.race import Condition
 from evalkit.task.decode import decode_variants
 from evalkit.task.schema import Schema
 from evalkit.task.task import Example, Task, render_prompts
@@ -169,6 +170,12 @@ class StoredRun:
         """The name of the run's folder."""
         return self.folder.resolve().name
 
+    def without_recordings(self) -> "StoredRun":
+        """Return the run with only what it measured itself."""
+        live = [stored for stored in self.passes if not stored.start.condition.is_recorded]
+        manifest = msgspec.structs.replace(self.manifest, recordings={})
+        return replace(self, manifest=manifest, passes=live)
+
     @property
     def _items(self) -> Sequence[Item]:
         return self.panel.items if self.panel else []
@@ -256,7 +263,7 @@ def _read_panel_and_variants(
 def _read_passes(folder: Path, manifest: Manifest, panel: LoadedPanel | None) -> list[Pass]:
     """Read a run's finished passes. Raise InputError if one is foreign, damaged or edited."""
     ids = {item.id for item in panel.items} if panel else set()
-    conditions = set(manifest.conditions)
+    conditions = {*manifest.conditions, *map(Condition.recorded, manifest.recordings)}
     seen = set()
     passes = []
     checksums = read_checksums(folder)
@@ -266,12 +273,13 @@ def _read_passes(folder: Path, manifest: Manifest, panel: LoadedPanel | None) ->
         if manifest.tune:
             is_planned = bool(start.stage)
         else:
-            is_planned = 1 <= start.round <= manifest.race.repeats
+            is_planned = 1 <= start.round <= manifest.repeats_of(start.condition.backend)
         is_copy = key in seen and not finished.end.server_away
         if start.condition not in conditions or not is_planned or is_copy:
             raise InputError(f"{path} does not belong to this run, or is a copy of another pass")
         held = [item for response in finished.scored for item in response.items]
-        wanted = ids.intersection(held) if manifest.tune else ids  # a tune's pass has only some
+        may_have_some = manifest.tune or start.condition.is_recorded
+        wanted = ids.intersection(held) if may_have_some else ids
         if ids and (not held or len(held) != len(wanted) or wanted != set(held)):
             raise InputError(f"{path} is damaged: it does not hold each item once")
         if manifest.sealed and checksums.get(checksum_name(path)) != digest_of(path):

@@ -2,10 +2,12 @@
 
 import csv
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -23,6 +25,7 @@ PROTOCOL_KEYS = ("panel", "prompt_tokens", "repeats", "warmup", "method", "cache
 
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Count = Annotated[int, Meta(ge=0)]
+Row = TypeVar("Row", bound=msgspec.Struct)
 
 
 class StudyBackend(msgspec.Struct, kw_only=True):
@@ -39,12 +42,14 @@ class StudyBackend(msgspec.Struct, kw_only=True):
 class Description(msgspec.Struct, kw_only=True):
     """The content of study.toml."""
 
-    kind: Literal["classification", "decode"]
+    kind: Literal["classification", "decode", "answers"]
     credit: str
     hardware: str
     protocol: str
     items: Annotated[int, Meta(ge=1)] | None = None
     model: str | None = None  # of several in the figures, the one that the race file reruns
+    data: str | None = None  # where its items and each item's answers are published
+    stratum: str = "stratum"  # the column of those items that the figures are counted by
     backends: dict[str, StudyBackend] = {}
 
 
@@ -70,6 +75,22 @@ class PublishedRow(msgspec.Struct, kw_only=True):
     cached_share: Annotated[float, Meta(ge=0, le=1)] | None = None
 
 
+class CountedRow(msgspec.Struct, kw_only=True):
+    """One row of figures.csv in a study that published each answer: the counts of one stratum."""
+
+    backend: str
+    stratum: str
+    items: Annotated[int, Meta(ge=1)]
+    identical_replies: Count | None = None
+    identical_labels: Count | None = None
+    right: Annotated[str, Meta(pattern=r"^[0-9]{1,9}( +[0-9]{1,9})*$|^$")] = ""  # by run
+
+    @property
+    def right_by_run(self) -> list[int]:
+        """The count of right answers in each run."""
+        return [int(count) for count in self.right.split()]
+
+
 @dataclass(frozen=True)
 class Study:
     """A study's folder, description and published figures."""
@@ -77,6 +98,7 @@ class Study:
     folder: Path
     description: Description
     rows: list[PublishedRow]
+    counts: list[CountedRow]  # in place of the rows, if it published each answer
 
     @property
     def name(self) -> str:
@@ -113,11 +135,18 @@ def read_study(name: str | Path) -> Study:
     description = files.parse_strict(data, Description, path)
     for backend, table in data.get("backends", {}).items():
         files.parse_strict(table, StudyBackend, f"{path}, backend {backend!r}")
-    return Study(folder, description, _read_figures(folder / _FIGURES_FILE, description))
+    path = folder / _FIGURES_FILE
+    if description.kind == "answers":
+        return Study(folder, description, [], _read_figures(path, CountedRow, _check_counts))
+    check = partial(_check_row, description)
+    return Study(folder, description, _read_figures(path, PublishedRow, check), [])
 
 
-def _read_figures(path: Path, description: Description) -> list[PublishedRow]:
-    """Read a study's CSV of published figures. Raise InputError if a row or column is wrong."""
+def _read_figures(path: Path, kind: type[Row], check: Callable[[Row, str], object]) -> list[Row]:
+    """Read a study's CSV of published figures. Raise InputError if a row or column is wrong.
+
+    `check` is given each row and its place, and returns what must tell it from the others.
+    """
     text = files.read_text(path).split("\n")
     header_line = next((n for n, line in enumerate(text) if _HEADER_LINE.search(line)), None)
     if header_line is None:
@@ -125,9 +154,9 @@ def _read_figures(path: Path, description: Description) -> list[PublishedRow]:
     lines = csv.reader(text, delimiter=max(",;\t", key=text[header_line].count))
     header = ["_".join(name.lower().split()) for name in next(islice(lines, header_line, None))]
     for name in filter(None, header):
-        if name not in (known := PublishedRow.__struct_fields__):
+        if name not in (known := kind.__struct_fields__):
             raise InputError(f"{path}: unknown column {name!r}; {suggest(name, known)}")
-    rows: dict[tuple[object, ...], PublishedRow] = {}
+    rows: dict[object, Row] = {}
     for cells in lines:
         where = f"{path}, line {lines.line_num}"
         if any(cell.strip() for cell in cells[len(header) :]):
@@ -138,19 +167,17 @@ def _read_figures(path: Path, description: Description) -> list[PublishedRow]:
         if not filled:
             continue
         try:
-            row = msgspec.convert(filled, PublishedRow, strict=False)
+            row = msgspec.convert(filled, kind, strict=False)
         except msgspec.ValidationError as error:
             raise InputError(f"{where}: {error}; write numbers like 1234.5") from None
-        _check_row(row, description, where)
-        key = (row.backend, row.model, row.prompt_tokens, row.concurrency)
-        if rows.setdefault(key, row) is not row:
-            raise InputError(f"{where} repeats an earlier row's backend and concurrency")
+        if rows.setdefault(check(row, where), row) is not row:
+            raise InputError(f"{where} repeats an earlier row's backend and concurrency or stratum")
     if not rows:
         raise InputError(f"{path} has no figures")
     return list(rows.values())
 
 
-def _check_row(row: PublishedRow, description: Description, where: str) -> None:
+def _check_row(description: Description, row: PublishedRow, where: str) -> object:
     """Raise InputError if a row lacks a figure that its study needs, or counts too many items."""
     is_classification = description.kind == "classification"
     rate = "requests_per_s" if is_classification else "decode_tokens_per_s_total"
@@ -160,3 +187,11 @@ def _check_row(row: PublishedRow, description: Description, where: str) -> None:
         raise InputError(f"{where} counts more items than `items` in {STUDY_FILE}")
     if is_classification and row.valid is None:
         raise InputError(f"{where} has no count of valid answers, so no valid rate")
+    return row.backend, row.model, row.prompt_tokens, row.concurrency
+
+
+def _check_counts(row: CountedRow, where: str) -> object:
+    """Raise InputError if a row counts more than its items."""
+    if max([row.identical_replies or 0, row.identical_labels or 0, *row.right_by_run]) > row.items:
+        raise InputError(f"{where} has a count over its {row.items:,} items")
+    return row.backend, row.stratum

@@ -87,6 +87,8 @@ def resumed_manifest(
         cause = "it was begun with another --use"
     elif stored.items_digest != wanted.items_digest:
         cause = "the panel's items have changed"
+    elif stored.recordings != wanted.recordings:
+        cause = "the --answers have changed"
     elif variant := _changed_variant(run.variants, variants):
         whose = "the panel" if variant == DEFAULT_VARIANT else f"the variant {variant}"
         cause = f"{whose}'s task or schema has changed"

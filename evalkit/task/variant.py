@@ -28,7 +28,13 @@ from evalkit.task.decode import DecodeVariant
 from evalkit.task.request import Request
 from evalkit.task.schema import Schema, parse_answer, properties_of, unfenced
 from evalkit.task.shapes.bare import Letter, Prefilled
-from evalkit.task.shapes.config import OutputConstraint, ShapeCode, ShapeConfig, UnsupportedShape
+from evalkit.task.shapes.config import (
+    OutputConstraint,
+    ShapeCode,
+    ShapeConfig,
+    UnsupportedShape,
+    closed_object,
+)
 from evalkit.task.shapes.decision import Decision
 from evalkit.task.shapes.json import Default, Packed, StopEarly, label_only
 from evalkit.task.shuffling import in_another_order, shuffled_fields
@@ -205,6 +211,19 @@ class TaskVariant:
     def shaped(self, shape: str) -> "TaskVariant":
         """Return a copy with another shape and no output constraint."""
         return replace(self, task=msgspec.structs.replace(self.task, shape=shape), form=None)
+
+    def for_recorded(self, *, has_replies: bool) -> "TaskVariant":
+        """Return the variant that reads answers made elsewhere: whole ones, or the label alone."""
+        plain = self.with_confidence(False).shaped("default")
+        if has_replies:
+            return plain
+        label = self.fields[0]
+        part: dict[str, Any] = {} if label.values is None else {"enum": list(label.values)}
+        if label.is_set:
+            part = {"type": "array", "items": part}
+        for name in reversed(label.path.split(".")):
+            part = closed_object({name: part})
+        return replace(plain, schema=Schema(part, "the label's schema"), examples=[])
 
     @property
     def gives_confidence(self) -> bool:

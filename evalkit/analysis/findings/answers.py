@@ -86,10 +86,10 @@ def failure_findings(backend: ScoredBackend, conditions: Sequence[Figures]) -> I
     sentences = []
     if failing:
         attempted = sum(figures.attempted or 0 for figures in failing)
-        where = join_loads(figures.level for figures in failing)
+        where = f", at {join_loads(figures.level for figures in failing)}" * (not backend.recording)
         kinds = ", ".join(f"{count:,} {outcome}" for outcome, count in invalid.most_common())
         sentences.append(
-            f"No valid answer to {invalid.total():,} of {attempted:,} ({kinds}), at {where}."
+            f"No valid answer to {invalid.total():,} of {attempted:,} ({kinds}){where}."
         )
     unsteady = [scored.condition for scored in backend.passes if scored.failing and scored.padded]
     if unsteady:

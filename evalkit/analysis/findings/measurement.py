@@ -23,6 +23,12 @@ _BUSY_CPU_SHARE = 0.2
 _FAILED_CHECK = re.compile(r"(?: was (\w+)|could not be checked)(?:: (.*)|$)", re.DOTALL)
 
 _SHORTER_ANSWER_SHARE = 0.10
+_ID_FINDINGS = {
+    "missing": ("missing_answers", "No answer, in at least one run, for"),
+    "conflicting": ("missing_answers", "Different answers in one run, so none is used there, for"),
+    "unknown": ("unused_answers", "The panel has no item for"),
+    "repeated": ("unused_answers", "The same answer more than once, counted once, for"),
+}
 _RUN_ASPECTS: dict[str, Callable[[RunSummary], str]] = {
     "task (rubric, template, schema or decoding)": lambda run: (run.requests_digest or "")[:12],
     "property that is the label": lambda run: run.label_path,
@@ -69,9 +75,17 @@ def _remedy_of_check(problem: StoredFinding) -> str:
     return remedy
 
 
+def id_findings(backend: ScoredBackend) -> Iterator[Finding]:
+    """Yield a finding for each kind of id that a file of answers lacks, adds or repeats."""
+    for kind, ids in backend.recording.ids.items() if backend.recording else ():
+        code, words = _ID_FINDINGS[kind]
+        named = ", ".join(ids.first) + (", …" if ids.count > len(ids.first) else "")
+        yield Finding(code, f"{words} {counted(ids.count, 'id')}: {named}.", backend.name)
+
+
 def incomplete_run_findings(backend: ScoredBackend) -> Iterator[Finding]:
     """Yield a finding if a backend lacks planned passes, or was never checked."""
-    repeats = backend.run.manifest.race.repeats
+    repeats = backend.repeats
     if short := [c for c in backend.planned if backend.finished(c) < repeats]:
         finished = sum(map(backend.finished, backend.planned))
         planned = counted(len(backend.planned) * repeats, "pass")

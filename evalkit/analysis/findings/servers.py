@@ -12,6 +12,7 @@ from evalkit.analysis.figures import ClassificationFigures, Figures
 from evalkit.analysis.finding import Finding
 from evalkit.analysis.findings.answers import failure_findings, faulty_answers, truncation_findings
 from evalkit.analysis.findings.measurement import (
+    id_findings,
     incomplete_run_findings,
     rate_findings,
     reported_findings,
@@ -249,13 +250,20 @@ def health_findings(
     backend: ScoredBackend, figures: Sequence[Figures], others: Sequence[ScoredBackend]
 ) -> list[Finding]:
     """Return every finding about one backend. `others` are used to compare token counts."""
+    conditions = [measured for measured in figures if measured.backend == backend.name]
+    if backend.recording:
+        return [
+            *id_findings(backend),
+            *failure_findings(backend, conditions),
+            *provenance_findings(backend),
+            *incomplete_run_findings(backend),
+        ]
     found = list(reported_findings(backend.name, backend.problems))
     already_known = {problem.code for problem in backend.problems if not problem.variant}
     if "rubric_dropped" in already_known:
         already_known.add("prompt_truncated")
     seen = [*faulty_answers(backend), *truncation_findings(backend, others), _cache_reuse(backend)]
     found += [finding for finding in seen if finding and finding.code not in already_known]
-    conditions = [measured for measured in figures if measured.backend == backend.name]
     return [
         *found,
         *failure_findings(backend, conditions),
@@ -289,7 +297,7 @@ def _client_findings(backend: ScoredBackend, conditions: Sequence[Figures]) -> I
 def _backlog_findings(conditions: Sequence[Figures]) -> Iterator[Finding]:
     """Yield a finding if requests arrived faster than a backend answered, in any condition."""
     behind = {
-        figures.condition: figures.requests_per_s
+        figures.condition: figures.requests_per_s or 0
         for figures in conditions
         if isinstance(figures, ClassificationFigures) and figures.backlog_grew
     }

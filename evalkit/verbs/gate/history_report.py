@@ -25,7 +25,6 @@ from evalkit.render.charts import (
 )
 from evalkit.render.document import (
     GATE_TONES,
-    SIMULATED,
     Document,
     Entry,
     Opening,
@@ -45,6 +44,7 @@ from evalkit.text import counted, figure, listed, one_line, percent, shorten_mid
 from evalkit.verbs.gate.history import SPEED_MARGIN, History, HistoryEntry, Move
 from evalkit.verbs.gate.report import (
     WITHOUT_LONG_ROWS,
+    banners_of,
     change_sections,
     differences_in_brief,
     gate_reason,
@@ -321,7 +321,7 @@ def history_document(history: History, *, brief: bool) -> Document:
     """Build the report of a history; with `brief`, one that fits a screen."""
     return Document(
         title=f"evalkit history: {history.entries[0].run} to {history.entries[-1].run}",
-        banners=[SIMULATED] if history.simulated else [],
+        banners=banners_of([entry.gate for entry in history.entries if entry.gate]),
         opening=_opening(history),
         sections=list(_sections(history, brief)),
     )

@@ -20,6 +20,7 @@ from evalkit.analysis.words import (
 )
 from evalkit.render.document import (
     GATE_TONES,
+    RECORDED,
     SIMULATED,
     Bullets,
     Document,
@@ -352,7 +353,7 @@ def why_undecided(gate: Gate) -> Iterator[str]:
         check = _worst_label_check(gate).check
         if check.verdict != "inconclusive":
             yield "The labels pass, but the speed is not shown to be within --max-slowdown."
-        elif gate.candidate_items > gate.items:
+        elif gate.against == "tune" and gate.candidate_items > gate.items:
             yield (
                 f"The tune has this setup's labels for only {gate.items:,} of the run's "
                 f"{gate.candidate_items:,} items. Take `{gate.candidate_name}` as your baseline "
@@ -481,12 +482,20 @@ def _change_entry(changes: list[ChangedRow], gate: Gate, brief: bool) -> Entry:
     return Entry(title, quote=quote, points=points)
 
 
+def banners_of(gates: Sequence[Gate]) -> list[str]:
+    """Return the banners that say which of some gates' answers are simulated or recorded."""
+    banners = [SIMULATED] if any(gate.simulated for gate in gates) else []
+    if names := list(dict.fromkeys(name for gate in gates for name in gate.recorded)):
+        banners.append(RECORDED.format(listed(names)))
+    return banners
+
+
 def gate_document(gate: Gate, *, brief: bool) -> Document:
     """Build the report of a gate's result; with `brief`, one that fits a screen."""
     opening = _opening(gate)
     return Document(
         title=f"evalkit gate: {gate.candidate_name} against {gate.baseline_name}",
-        banners=[SIMULATED] if gate.simulated else [],
+        banners=banners_of([gate]),
         opening=opening,
         sections=[
             *finding_sections(gate.findings, brief=brief),

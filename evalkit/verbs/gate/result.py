@@ -15,7 +15,7 @@ from evalkit.analysis.answers import AnswerTable, ChangedRow
 from evalkit.analysis.backends import ScoredBackend
 from evalkit.analysis.compare import ALPHA, Comparison, Verdict, compare, worst_verdict
 from evalkit.analysis.finding import Finding
-from evalkit.analysis.findings.measurement import reported_findings
+from evalkit.analysis.findings.measurement import id_findings, reported_findings
 from evalkit.analysis.findings.servers import (
     never_accepted,
     provenance_findings,
@@ -36,6 +36,7 @@ _DOUBT_WORDS = {
     "replayed_answers": "gave stored answers from a cache, which say nothing of today's model",
     "other_model": "had another model answer for it",
     "missing_backend": "is missing; --backend compares the others alone",
+    "missing_answers": "has no answer for some items",
     "missing_field": "no longer gives every field",
     "rate_limited": "met a rate limit that kept some items from the model",
     "unusable": "could not be measured throughout",
@@ -196,6 +197,8 @@ def server_differences(a: ScoredBackend, b: ScoredBackend) -> Iterator[Differenc
 
 def load_differences(before: Condition, after: Condition) -> Iterator[Difference]:
     """Yield a difference if a setup was sent at another concurrency or arrival rate."""
+    if before.is_recorded or after.is_recorded:
+        return
     if before.load.size != after.load.size or bool(before.load.rate) != bool(after.load.rate):
         yield Difference(after.backend, "sent at", (str(before.load), str(after.load)))
 
@@ -232,6 +235,8 @@ def doubts_on_backend(backend: ScoredBackend, side: str = "candidate") -> list[D
     """Return the findings that make one backend's answers unreliable as evidence."""
     problems = [problem for problem in backend.problems if problem.code in UNUSABLE_CODES]
     found = [*provenance_findings(backend), *reported_findings(backend.name, problems)]
+    if side == "candidate":  # what the baseline lacks is only left unchecked
+        found += [finding for finding in id_findings(backend) if finding.code == "missing_answers"]
     if never_accepted(backend):
         found += rate_limit_findings(backend)
     return [Doubt(side, finding) for finding in found]
@@ -311,6 +316,7 @@ class Gate(msgspec.Struct, kw_only=True):
 
     verdict: Verdict
     simulated: bool = False
+    recorded: list[str] = []  # the backends whose answers were made elsewhere
     baseline_name: str = ""
     candidate_name: str
     items: int

@@ -138,7 +138,7 @@ class Side:
         """Return the side for one of a race's conditions. Its rates leave out any `long_rows`."""
         passes = backend.conditions[condition]
         is_partial = any(reply.reached_no_model for scored in passes for reply in scored.scored)
-        rates = _pass_rates(passes, long_rows)
+        rates = {} if backend.recording else _pass_rates(passes, long_rows)
         return cls(backend.tables[condition], passes, rates, has_unasked_items=is_partial)
 
     @classmethod
@@ -177,6 +177,11 @@ class Side:
     def condition(self) -> Condition:
         """The condition that gave the answers."""
         return self.table.condition
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether its answers are from a file that `run --answers` read."""
+        return bool(self.passes) and self.condition.is_recorded
 
     def on(self, panel: LoadedPanel) -> "Side":
         """Restrict the side to a panel's items. If that drops any, its rates no longer apply."""

@@ -1,19 +1,22 @@
 """The steps of `gate`: pair a run's conditions with a baseline's, compare them, give a verdict."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, product
 from statistics import fmean
 
 from evalkit.analysis.answers import ChangedRow, Column, changed_rows
 from evalkit.analysis.backends import ScoredBackend, require_a_race, require_same_items, score
 from evalkit.analysis.compare import Comparison, compare, worst_verdict
 from evalkit.analysis.finding import Finding
+from evalkit.analysis.findings.measurement import id_findings
 from evalkit.analysis.fixed_sample import FixedSample
 from evalkit.data.panel import LoadedPanel, fields_by_id
 from evalkit.errors import InputError, suggest
 from evalkit.store.race import Condition
 from evalkit.store.reader import StoredRun
+from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import counted, one_line
 from evalkit.verbs.gate.result import (
     AccuracyChange,
@@ -41,7 +44,7 @@ def _check_pair(panel: LoadedPanel, before: Side, after: Side, rules: Rules, pai
     """Check the labels, validity and speed of one of the gate's `pairs` of conditions."""
     speed = None
     are_comparable = _have_comparable_rates(before, after)
-    if rules.max_slowdown is not None:
+    if rules.max_slowdown is not None and not (before.is_recorded or after.is_recorded):
         speed = SpeedCheck(verdict="inconclusive", ratio=None, ratio_ci=None)
         if before.rates and after.rates:
             speed = check_speed(before.rates, after.rates, rules.max_slowdown, pairs)
@@ -144,8 +147,12 @@ def gate_on_references(
     if not panel.references:
         raise InputError(f"{panel.folder} has no reference labels: freeze it with --label")
     after = _select_backends(score([candidate]), only)
+    panel = _answered_by(after, panel)
     sides = [
-        (Side.of_references(panel, condition.on(_PANEL_NAME)), Side.of(backend, condition))
+        (
+            Side.of_references(panel, condition.on(_PANEL_NAME)),
+            Side.of(backend, condition).on(panel),
+        )
         for backend in after
         for condition in backend.ways_to_label
     ]
@@ -164,6 +171,16 @@ def gate_on_references(
     result.simulated = any(backend.simulated for backend in after)
     result.against = "panel"
     return result
+
+
+def _answered_by(backends: Iterable[ScoredBackend], panel: LoadedPanel) -> LoadedPanel:
+    """Return a panel with only the items that every recorded pass of these backends has."""
+    passes = (scored for backend in backends if backend.recording for scored in backend.passes)
+    answered = [{result.id for result in scored.results} for scored in passes]
+    items = [item for item in panel.items if all(item.id in ids for ids in answered)]
+    if not items:
+        raise InputError("no item has a recorded answer in every run, so none can be compared")
+    return replace(panel, items=items)
 
 
 def split_off_unasked(
@@ -209,6 +226,7 @@ def build_gate(
         candidate_items=len(run.panel.items) if run.panel else 0,
         changed=sorted({change.id for change in changes}),
         changes=changes,
+        recorded=[*{s.condition.backend: 0 for both in sides for s in both if s.is_recorded}],
         pairs=pairs,
         unmeasured=unmeasured,
         doubts=doubts,
@@ -233,7 +251,7 @@ def _select_backends(backends: list[ScoredBackend], only: Collection[str]) -> li
 def is_unfinished(backend: ScoredBackend, condition: Condition) -> bool:
     """Return whether a backend was due to measure a condition and lacks some of its passes."""
     planned = condition in backend.planned or not backend.facts.ready
-    return planned and backend.finished(condition) < backend.run.manifest.race.repeats
+    return planned and backend.finished(condition) < backend.repeats
 
 
 @dataclass(frozen=True)
@@ -282,6 +300,14 @@ class Baseline:
             for b in after
             if a.name == b.name or len(before) == len(after) == 1
         ]
+        paired = list(chain(*backends))
+        if (
+            rules.max_slowdown is not None
+            and paired
+            and all(a.recording or b.recording for a, b in backends)
+        ):
+            raise InputError("recorded answers have no speed to compare: leave out --max-slowdown")
+        panel = _answered_by(paired, panel)
         matches = [
             (a, b, *both) for a, b in backends for both in self._pair_conditions(a, b, chosen)
         ]
@@ -305,6 +331,12 @@ class Baseline:
         if not chosen:
             compared = {old.condition for old, _ in sides}
             result.not_compared = [c for old in before for c in old.conditions if c not in compared]
+        result.findings += [
+            finding
+            for old, _ in backends
+            for finding in id_findings(old)
+            if finding.code == "missing_answers"
+        ]
         self._add_run_details(result, candidate, backends)
         return result
 
@@ -355,6 +387,9 @@ class Baseline:
         With a `chosen` condition, only its setup is paired. It stands in for any load at which
         the baseline was not raced.
         """
+        if old.recording or new.recording:
+            own = [c for c in new.planned if c.variant == DEFAULT_VARIANT or new.run.manifest.used]
+            return list(product([chosen] if chosen else old.ways_to_label[:1], own))
         if not chosen:
             return [(condition, condition.on(new.name)) for condition in old.ways_to_label]
         same = chosen.on(new.name)
@@ -379,7 +414,7 @@ class Baseline:
     ) -> tuple[Side, Side]:
         """Return the baseline's side, and the candidate's as it can be compared with that."""
         if not (tune := self.run.manifest.tune):
-            return Side.of(old, before), Side.of(new, after)
+            return Side.of(old, before).on(panel), Side.of(new, after).on(panel)
         second_answers = self._tuning.evidence.other_answers(before)
         # A tune times its long rows apart.
         candidate = Side.of(new, after, tune.long_rows).on(panel)

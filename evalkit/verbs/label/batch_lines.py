@@ -15,7 +15,6 @@ from evalkit.analysis.scoring import (
 )
 from evalkit.client.batch_results import ResultLine
 from evalkit.client.endpoint import Endpoint
-from evalkit.client.http import Reply
 from evalkit.execution.failures import attempts_allowed
 from evalkit.execution.spending import Meter, RequestSize
 from evalkit.execution.token_limits import too_long_cause
@@ -168,14 +167,8 @@ class BatchLines:
             self._count(batch, lines[number], failed[number])
 
     def _response(self, result: ResultLine, rows: int) -> Response:
-        """Read a result as the chat route's reply is read. Another model's answer is a failure."""
-        request = self._empty_request(rows)
-        response = Response(role="scored", items=request.items)
-        reply = Reply(self._endpoint, response, request)
-        status, body = result.reply
-        reply.begin(status, "", {})
-        reply.feed(body)
-        reply.close()
+        """Read a result as a response. Another model's answer is a failure."""
+        response = result.response_to(self._empty_request(rows), self._endpoint)
         labeller = self._labeller
         expected = labeller.reply_model = labeller.reply_model or response.model or None
         if expected and is_other_snapshot(response.model, expected):

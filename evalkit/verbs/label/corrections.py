@@ -4,7 +4,6 @@ A correction belongs to a row's text. Where texts are equal, the row's other cel
 """
 
 import hashlib
-import re
 import shutil
 import zlib
 from array import array
@@ -15,36 +14,21 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from evalkit.data.labels import INTEGER_AS_FLOAT, parse_list
-from evalkit.data.queue import Batch, Queue, QueueSource
-from evalkit.data.sources.table import NotText, Table, cell_text, ignore_notice
-from evalkit.errors import InputError, suggest
+from evalkit.data.labels import typed_label
+from evalkit.data.queue import Batch, Queue, QueueSource, named_cells
+from evalkit.data.sources.table import NotText, Table, cell_text
+from evalkit.errors import InputError
 from evalkit.store.corrections import REVIEWER, Correction, Reviews, RowId, RowLabels, WrittenOutput
-from evalkit.task.answers import Field, fields_of, label_key, set_text
+from evalkit.task.answers import Field, fields_of
 from evalkit.task.schema import Schema
 from evalkit.task.variant import EXPLANATION_KEYS
-from evalkit.text import one_line
 
 OTHER_COLUMNS = ("outcome", "confidence", "labelled_by")
-_NO_TAGS = ("none", "-", "[]")
 
 
 def text_digest(texts: Sequence[str]) -> bytes:
     """Return the digest of a row's text columns."""
     return hashlib.blake2b("\x1f".join(texts).encode(), digest_size=12).digest()
-
-
-def named_cells(table: Table, batch: Batch, index: int) -> Iterable[tuple[str, Any]]:
-    """Return all the cells of a batch's row, each with its column's name."""
-    if table.arrow_schema is not None:
-        from evalkit.data.sources.parquet import python_values
-
-        row = batch.whole.slice(index, 1)
-        values = (python_values(column, ignore_notice)[0] for column in row.columns)
-        return zip(row.schema.names, values, strict=True)
-    if table.header is None:
-        return list(batch.whole[index].items())
-    return zip(table.header, batch.whole[index], strict=False)
 
 
 def row_id(table: Table, batch: Batch, index: int, position: int, ours: Collection[str]) -> RowId:
@@ -91,26 +75,6 @@ def locate(
             correction.row = row
             located[row.position] = correction
     return located
-
-
-def typed_label(field: Field, cell: str) -> str:
-    """Return a typed label in the schema's spelling. Raises ValueError if it is no label."""
-    members = [cell]
-    if field.is_set and (parsed := parse_list(cell)) is not None:
-        members = list(map(cell_text, parsed))
-    elif field.is_set and label_key(cell) not in map(label_key, field.choices or ()):
-        members = [] if label_key(cell) in _NO_TAGS else re.split(r"[,;|\n]", cell)
-    one = Field(field.path, field.values)
-    spelled = []
-    for member in filter(None, map(str.strip, members)):
-        forms = (member, member.removeprefix("'"), INTEGER_AS_FLOAT.sub(r"\1", member))
-        allowed = (label for label in map(one.spelled, forms) if label in (one.choices or [label]))
-        if (label := next(allowed, None)) is None:
-            raise ValueError(
-                f"{one_line(member, 60)!r} is no label; {suggest(member, one.choices or [])}"
-            )
-        spelled.append(label)
-    return set_text(spelled) if field.is_set else spelled[0]
 
 
 class WrittenLabels:

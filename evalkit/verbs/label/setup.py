@@ -211,7 +211,7 @@ def setup_from_run(
     backend = msgspec.structs.replace(applied.race.backends[name], concurrency=[load.concurrency])
     backends = {name: backend}
     reference = (decision.reference or best).backend
-    if reference in given.race.backends.keys() - {best.backend, name}:
+    if reference in (given.race.backends.keys() & manifest.backends) - {best.backend, name}:
         measured = manifest.race.backends[reference]
         backends[reference] = with_measured_settings(measured, given.race.backends[reference])
     given = given.with_race(backends=backends)
@@ -281,6 +281,11 @@ def plan_file_check(
     if reference.backend == best.backend:
         reference = reference.on(choice.condition.backend)
     elif reference.backend not in choice.plan.race.backends.keys() - {choice.condition.backend}:
+        if decision.is_provisional and reference.is_recorded:
+            raise InputError(
+                f"{best} is not yet shown to keep the labels of {reference}: race them on a larger "
+                "panel, or add --no-verify"
+            )
         if decision.is_provisional:
             raise InputError(
                 f"{best} is not yet shown to keep the labels of {reference.backend}, which is not "

@@ -181,7 +181,7 @@ def _cost_ratio(cheap: ClassificationFigures, dear: ClassificationFigures) -> fl
     """Return the ratio of two conditions' costs for an item, or else that of their times."""
     if cheap.cost_per_1000 is not None and dear.cost_per_1000:
         return cheap.cost_per_1000 / dear.cost_per_1000
-    return dear.valid_per_s / cheap.valid_per_s
+    return dear.rate / cheap.rate
 
 
 def _cascade_saving(
@@ -218,6 +218,6 @@ def _cascade_saving(
         model=dear.condition,
         tolerance=tolerance,
         first_stage_share=kept,
-        time_saved=kept - dear.valid_per_s / cheap.valid_per_s,
+        time_saved=kept - dear.rate / cheap.rate,
         cost_saved=kept - _cost_ratio(cheap, dear) if is_priced else None,
     )

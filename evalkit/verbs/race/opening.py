@@ -234,7 +234,7 @@ def _speed(facts: OpeningFacts) -> str:
     best = facts.best
     if best.condition.load.rate:
         return f"it keeps up with {best.condition.load}"
-    speed = f"{figure(best.valid_per_s)} {facts.noun}s a second"
+    speed = f"{figure(best.valid_per_s or 0)} {facts.noun}s a second"
     if facts.nothing_confirmed:
         return f"the baseline labels {speed}"
     if best.speedup and facts.baseline and best is not facts.baseline:
@@ -260,7 +260,7 @@ def _rate_with_interval(facts: OpeningFacts) -> Iterator[str]:
     """Yield the winner's measured rate, unless the load was an arrival rate."""
     best = facts.best
     if not best.condition.load.rate:
-        yield f"{figure(best.valid_per_s)} {facts.noun}s a second{interval(best.valid_per_s_ci)}."
+        yield f"{figure(best.valid_per_s or 0)} {facts.noun}s a second{interval(best.valid_per_s_ci)}."
 
 
 def _unchecked(decision: Decision) -> Iterator[str]:
@@ -282,6 +282,8 @@ def first_rejected(sentences: Sequence[str]) -> Iterator[str]:
 def race_opening(report: Analysis) -> Opening:
     """Build the opening of a race's report: the recommendation and the evidence for it."""
     tested = [*tested_on(report)]
+    if report.recorded and all(backend.recording for backend in report.backends):
+        return _recorded_opening(report, tested)
     if (choice := report.recommendation) is None:
         why = "No setup meets the limits." if report.conditions else "Nothing was measured."
         lead = points(
@@ -320,6 +322,36 @@ def race_opening(report: Analysis) -> Opening:
             "Notes": notes_on(choice),
         },
     )
+
+
+def _recorded_opening(report: Analysis, tested: list[str]) -> Opening:
+    """Build the opening of a report that has only recorded answers, and so recommends nothing."""
+    ranked = sorted(report.classified, key=lambda figures: -(figures.accuracy or 0))
+    accuracy = []
+    same = []
+    stability = []
+    for figures in ranked[:_MAX_PROMPTS_SHOWN]:
+        name = figures.backend
+        if figures.accuracy is not None:
+            right = f"{percent(figures.accuracy)} right{interval(figures.accuracy_ci, percent)}"
+            accuracy.append(f"{name} gets {right}.")
+        if figures.agreements and figures is not report.baseline_figures:
+            same.append(f"With {name}, {_changed_items(figures, None)}.")
+        if (counts := figures.by_pass) and counts.identical_labels is not None:
+            stability.append(
+                f"{name} gives {counts.identical_labels:,} of {counted(counts.items, 'item')} the "
+                f"same label in all {figures.passes} passes."
+            )
+    if report.baseline and same:
+        same.append(f"The baseline is {report.baseline.backend}.")
+    lead = points(
+        ("Accuracy", accuracy or ["Unknown, as the items came with no right answers."]),
+        ("Labels", same),
+        ("Stability", stability),
+        ("Speed", ["Not measured. To compare a server with these answers, add --backend."]),
+    )
+    names = listed([backend.name for backend in report.backends])
+    return Opening(f"Recorded answers of {names}", "plain", lead, points(("Tested on", tested)))
 
 
 def _variants_against_baseline(report: Analysis) -> Iterator[str]:
@@ -399,7 +431,7 @@ def _why_not_compared(report: Analysis) -> str | None:
     return None
 
 
-def _changed_items(best: ClassificationFigures, decision: Decision) -> str:
+def _changed_items(best: ClassificationFigures, decision: Decision | None) -> str:
     """Count the items whose label differs from the baseline's, in the field where most do."""
     if not best.agreements:
         return "it is unknown how many differ from the baseline's"
@@ -414,8 +446,8 @@ def _changed_items(best: ClassificationFigures, decision: Decision) -> str:
             label = next(name for name, field in best.fields.items() if field.agreement is worst)
         get = "gets" if worst.different == 1 else "get"
         text = f"{worst.different:,} of {items} {get} a different {label} from the baseline's"
-    labels = decision.labels
-    if labels and labels.share and labels.is_worth_fewer_rows and _bound_against_baseline(decision):
+    labels = decision.labels if decision and _bound_against_baseline(decision) else None
+    if labels and labels.share and labels.is_worth_fewer_rows:
         text += f", or {percent(labels.share)} {IN_THE_SOURCES_MIX}"
     return text
 
@@ -493,7 +525,7 @@ def tested_on(report: Analysis) -> Iterator[str]:
     if study := report.study:
         yield f"The study's authors measured it on {study.hardware}."
     if panel := report.panel:
-        passes = sorted({figures.passes for figures in report.conditions if figures.passes})
+        passes = sorted({figures.passes for figures in report.timed if figures.passes})
         items = counted(panel.items, "item")
         if passes:
             times = "once"
@@ -501,18 +533,20 @@ def tested_on(report: Analysis) -> Iterator[str]:
                 times = f"{from_to(str(passes[0]), str(passes[-1]))} times"
             items += f", sent {times} to each setup. Each sending is one pass"
         yield f"{items}."
-    if report.conditions:
-        setups = counted(len({figures.condition.setup for figures in report.conditions}), "setup")
-        loads = sorted({figures.condition.load for figures in report.conditions})
+    if report.timed:
+        setups = counted(len({figures.condition.setup for figures in report.timed}), "setup")
+        loads = sorted({figures.condition.load for figures in report.timed})
         sizes = from_to(f"{loads[0].size:g}", f"{loads[-1].size:g}")
         unit = "arrivals a second" if report.under_arrivals else "at a time (the concurrency)"
         models = dict.fromkeys(
-            backend.identity.model for backend in report.backends if backend.identity
+            backend.identity.model
+            for backend in report.backends
+            if backend.identity and not backend.recording
         )
         if models and not report.simulated:
             setups += f" of {listed(list(models), 2)}"
         yield f"{setups}, with {sizes} {unit}."
-    if report.baseline and len(report.conditions) > 1:
+    if report.baseline and len(report.conditions) > 1 and not report.baseline.is_recorded:
         baseline = "the first backend"
         if sum(f.condition.setup == report.baseline.setup for f in report.conditions) > 1:
             load = "rate" if report.under_arrivals else "concurrency"

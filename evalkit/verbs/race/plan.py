@@ -39,6 +39,7 @@ from evalkit.verbs.race.race_file import (
     variants_of,
     with_confidence_twins,
 )
+from evalkit.verbs.race.recorded import AnswerSources, RecordedAnswers, read_answers
 
 _MAX_PROBE_REQUESTS = 8
 
@@ -64,7 +65,20 @@ class Plan:
     only: tuple[Condition, ...] = ()  # in place of every variant at every load of every backend
     given_limits: frozenset[str] = frozenset()  # of max_tokens and context, those the user set
     used: UsedSetup | None = None  # then only its variant is asked
+    recorded: Mapping[str, RecordedAnswers] = dataclasses.field(default_factory=dict)
     preflight: Callable[..., Awaitable[PreflightResult]] = run_preflight
+
+    def with_answers(self, given: AnswerSources | None) -> "Plan":
+        """Return the plan with files of answers to its panel's items, which were made elsewhere."""
+        assert self.panel
+        if given and not self.race.backends and len(self.variants) > 1:
+            raise InputError("recorded answers have no variants: those need a --backend")
+        recorded = read_answers(given, self.panel.variant)
+        taken = {*self.race.backends, *(setting.backend for setting in self.settings.values())}
+        for name in recorded:
+            if name in taken or not name.strip():
+                raise InputError(f"--answers needs a name of its own, and not {name!r}")
+        return dataclasses.replace(self, recorded=recorded)
 
     def variants_for(self, backend: str) -> list[Variant]:
         """Return the variants that a backend is to be asked."""
@@ -214,7 +228,9 @@ def build_plan(given: RaceInput, panel: LoadedPanel | None, variants: Collection
         variants = [
             _with_token_limits(one, given) for one in variants if isinstance(one, TaskVariant)
         ]
-    allow_connections(max(level for name in race.backends for level in race.levels_of(name) or [1]))
+    allow_connections(
+        max((n for name in race.backends for n in race.levels_of(name) or [1]), default=1)
+    )
     tasks = [variant for variant in variants if isinstance(variant, TaskVariant)]
     # Their tasks are stored whole, and the paths that they came from are the user's own business.
     race = replace(race, variants={task.name: {} for task in tasks[1:]})

@@ -61,6 +61,7 @@ def read_race(
     defaults: Mapping[str, Any] | None = None,
     *,
     arrivals: bool = False,
+    needs_a_backend: bool = True,
 ) -> RaceInput:
     """Build and check a race. Settings override the race file, which overrides the defaults.
 
@@ -114,7 +115,7 @@ def read_race(
         for name, table in tables.items()
     }
     race = msgspec.structs.replace(race, backends=backends, variants=variants)
-    if not race.backends:
+    if needs_a_backend and not race.backends:
         raise InputError("no backend to race: give --backend URL, or a race file")
     for name, backend in race.backends.items():
         try:

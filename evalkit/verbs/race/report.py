@@ -27,6 +27,7 @@ from evalkit.analysis.words import IN_YOUR_CURRENCY
 from evalkit.render.charts import Chart
 from evalkit.render.document import (
     CONDITION,
+    RECORDED,
     SIMULATED,
     WORKLOAD,
     Block,
@@ -61,12 +62,14 @@ from evalkit.render.sections import (
 )
 from evalkit.store.secrets import MASK
 from evalkit.task.answers import OUTCOMES
-from evalkit.text import counted, figure, sentence
+from evalkit.text import counted, figure, listed, sentence
 from evalkit.verbs.race.charts import frontier_charts, further_charts
 from evalkit.verbs.race.opening import caveat_sentences, race_opening, why_recommended
 from evalkit.verbs.race.tables import (
     confidence_sections,
     label_sections,
+    labels_section,
+    pass_count_sections,
     recommended,
     speed_comparison_sections,
     speed_section,
@@ -104,6 +107,8 @@ def titled_document(
     if report.study:
         banners.append(f"PUBLISHED figures, not measured here. Credit: {report.study.credit}")
         subject = report.study.name
+    elif names := [backend.name for backend in report.backends if backend.recording]:
+        banners.append(RECORDED.format(listed(names)))
     last_line = None
     if brief:
         last_line = "evalkit report --full gives the rest, and -o report.html adds charts."
@@ -119,6 +124,9 @@ def titled_document(
 def _sections(report: Analysis, opening: Opening, brief: bool) -> Iterator[Section]:
     """Yield the sections under the opening. Findings on the recommended backend come first."""
     yield from _setup_sections(report, brief=brief)
+    if brief and report.recorded:
+        yield labels_section(report, brief=True)
+        yield from pass_count_sections(report)
     if not brief:
         yield from chart_section("At a glance", frontier_charts(report), folded=False)
     best = recommended(report)
@@ -129,7 +137,7 @@ def _sections(report: Analysis, opening: Opening, brief: bool) -> Iterator[Secti
     if brief:
         return
     yield from chart_section("Charts", further_charts(report), folded=len(report.setups) > 3)
-    if report.conditions:
+    if report.timed:
         yield speed_section(report)
     yield from speed_comparison_sections(report)
     yield from label_sections(report)
@@ -143,7 +151,7 @@ def _sections(report: Analysis, opening: Opening, brief: bool) -> Iterator[Secti
 
 def closing_sections(report: Analysis, token_columns: list[TableColumn]) -> Iterator[Section]:
     """Yield the sections on failures, tokens, resources and what was run."""
-    yield from _failure_sections(report)
+    yield from failure_sections(report)
     yield from _resource_sections(report, token_columns)
     yield Section("What was run", list(_what_was_run(report)))
 
@@ -210,7 +218,7 @@ def _best_load_section(report: Analysis, brief: bool) -> Section:
     return Section(f"Each setup at its best {load}", blocks, folded=False)
 
 
-def _failure_sections(report: Analysis) -> Iterator[Section]:
+def failure_sections(report: Analysis) -> Iterator[Section]:
     """Yield the section on failures, if there were any."""
     if report.examples:
         rows = table(
@@ -297,6 +305,8 @@ def _what_was_run(report: Analysis) -> Iterator[Block]:
     """Yield entries that describe the study, the panel, each backend and each run."""
     if study := report.study:
         yield Entry("Study", [f"Hardware: {study.hardware}", " ".join(study.protocol.split())])
+        if study.data:
+            yield Entry("Its items and answers", [study.data])
     if panel := report.panel:
         lines = [f"{counted(panel.items, 'item')}, digest {panel.digest[:12]}."]
         if panel.credit:
@@ -304,12 +314,16 @@ def _what_was_run(report: Analysis) -> Iterator[Block]:
         yield Entry(f"Panel {panel.name}", lines)
     for backend in report.backends:
         yield Entry(backend.name, list(_describe_backend(backend)))
-    for run in report.runs:
+    for run in report.runs if report.timed else ():
         yield Entry(f"Run {run.name}", [_describe_run(run)])
 
 
 def _describe_backend(backend: BackendSummary) -> Iterator[str]:
     """Yield lines on a backend's engine and model, its prompts, its cost and its search."""
+    if recording := backend.recording:
+        kind = "Replies" if recording.has_replies else "Labels"
+        yield f"{kind} from {recording.source}, in {counted(len(recording.runs), 'run')}."
+        return
     if not (identity := backend.identity):
         yield "Never reached."
         return

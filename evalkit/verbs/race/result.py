@@ -97,7 +97,8 @@ def measure_runs(
 ) -> tuple[Analysis, dict[str, ScoredBackend]]:
     """Return a report with each condition's figures and findings, and the backends by name."""
     backends = score_together(runs)
-    if len({(bool(race.rate), race.deadline) for race in (run.manifest.race for run in runs)}) > 1:
+    races = (run.manifest.race for run in runs if run.manifest.backends)
+    if len({(bool(race.rate), race.deadline) for race in races}) > 1:
         raise InputError(
             "the runs differ in their deadline, or only some have an arrival rate: report each "
             "alone"
@@ -108,6 +109,7 @@ def measure_runs(
         spent=Spent.of(account for of_a_run in accounts for account in of_a_run.values()),
         kind="classification" if panel else "decode",
         simulated=any(backend.simulated for backend in backends),
+        recorded=any(backend.recording for backend in backends),
         conditions=[
             measure(backend, passes)
             for backend in backends
@@ -219,6 +221,7 @@ def _backend_summary(backend: ScoredBackend, account: Account | None) -> Backend
         name=backend.name,
         run=backend.run_index,
         identity=facts.identity,
+        recording=backend.recording,
         setting=backend.setting,
         weights=config.weights,
         replicas=len(config.urls),
@@ -283,6 +286,9 @@ def assess(
     if report.under_arrivals and limits.queue:
         raise InputError("--queue needs a race at a concurrency, and this one has an arrival rate")
     compare_conditions(report, scored)
+    if report.recorded and all(backend.recording for backend in report.backends):
+        report.findings += one_label_findings(tables_by_condition(scored.values()))
+        return report
     with_recommendation(report, _recommend(report, limits, scored, published_labels))
     report.cascade = best_cascade(report, scored, limits.tolerance)
     return report
@@ -307,12 +313,13 @@ def with_recommendation(report: Analysis, choice: Recommendation | Finding) -> A
 def _add_speed_comparisons(report: Analysis) -> None:
     """Add the baseline, each speed-up over it, the pairwise ratios and each setup's scaling."""
     # Under arrivals the rate is the one that was offered, so it says nothing of speed.
-    at_full_speed = [figures for figures in report.conditions if not figures.condition.load.rate]
+    at_full_speed = [figures for figures in report.timed if not figures.condition.load.rate]
     if baseline := report.baseline_figures:
         report.baseline = baseline.condition
-    if baseline and not report.under_arrivals:
+    if baseline and not baseline.recorded and not report.under_arrivals:
         for figures in report.classified:
-            if figures.speedup is None:  # a published one stands: the rates were rounded
+            # A published speed-up stands, as the rates were rounded.
+            if figures.speedup is None and not figures.recorded:
                 ratio = ratio_between(figures, baseline)
                 figures.speedup = ratio.value
                 figures.speedup_ci = None if figures is baseline else ratio.interval
@@ -322,7 +329,7 @@ def _add_speed_comparisons(report: Analysis) -> None:
 
 def _add_comparison_findings(report: Analysis, scored: dict[str, ScoredBackend]) -> None:
     """Add the findings that come from comparing backends or levels of concurrency."""
-    measured = {figures.backend for figures in report.conditions}
+    measured = {figures.backend for figures in report.timed}
     backends = [backend for backend in report.backends if backend.name in measured]
     family = {backend.name: backend.family for backend in backends}
     # Other variants would only repeat the findings on their backend.
@@ -353,7 +360,7 @@ def _recommend(
     published_labels: Mapping[Condition, AnswerTable] | None,
 ) -> Recommendation | Finding:
     """Choose a classification condition, adding the ranked setups and findings to the report."""
-    classified = report.classified
+    classified = [figures for figures in report.classified if not figures.recorded]
     forecasts = {
         figures.condition: forecast(figures, scored.get(figures.backend), limits.queue)
         for figures in classified

@@ -18,7 +18,7 @@ from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import counted, escape_formula, printable
 from evalkit.verbs.race.result import score_together
 
-_KEYS_LEFT_OUT = ("confusion", "pass_rates")
+_KEYS_LEFT_OUT = ("confusion", "pass_rates", "by_pass", "by_pass_and_stratum")
 
 
 def condition_rows(report: Analysis) -> list[dict[str, Any]]:
@@ -28,6 +28,8 @@ def condition_rows(report: Analysis) -> list[dict[str, Any]]:
         figures = view(condition, report.settings)
         if len(figures.get("fields", ())) < 2:  # the first one's figures stand beside it
             figures.pop("fields", None)
+        if report.kind == "classification":
+            figures["identical_replies"] = (figures["by_pass"] or {}).get("identical_replies")
         if figures["outcomes"] is not None and report.kind == "classification":
             figures["outcomes"] = {name: figures["outcomes"].get(name, 0) for name in OUTCOMES}
         records.append({key: value for key, value in figures.items() if key not in _KEYS_LEFT_OUT})
@@ -127,16 +129,17 @@ def response_rows(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
                     "error": response.error,
                     "status": response.status,
                     "finish_reason": response.finish_reason,
-                    "sent_s": timed.sent_s,
+                    "sent_s": None if backend.recording else timed.sent_s,
                     "late_s": timed.late_s if scored_pass.condition.load.rate else None,
                     "ttft_s": timed.first_token_s,
                     "first_answer_s": timed.first_answer_s,
-                    "latency_s": timed.latency_s,
+                    "latency_s": None if backend.recording else timed.latency_s,
                     "prompt_tokens": timed.prompt_tokens,
                     "output_tokens": timed.output_tokens,
                     "cached_tokens": timed.cached_tokens,
                     "timed_on_a_copy": timed.role == "copy",
                     "simulated": backend.simulated,
+                    "recorded": bool(backend.recording),
                     "labels": dict(result.parsed.labels),
                     "item_text": texts.get(result.id),
                 }

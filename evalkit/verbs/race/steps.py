@@ -23,6 +23,7 @@ from evalkit.store.writer import open_run
 from evalkit.text import figure
 from evalkit.verbs.race.plan import Plan
 from evalkit.verbs.race.preparation import Preparation
+from evalkit.verbs.race.recorded import store_answers
 from evalkit.verbs.race.runner import RaceRunner, RunContext, timestamp
 from evalkit.verbs.race.schedule import Estimate, estimate
 
@@ -60,6 +61,7 @@ def new_manifest(plan: Plan, workers: int = 1) -> Manifest:
         skipped=dict(plan.skipped),
         settings=dict(plan.settings),
         backends=dict.fromkeys(plan.race.backends, BackendFacts()),
+        recordings={name: answers.recording for name, answers in plan.recorded.items()},
     )
 
 
@@ -88,14 +90,16 @@ def run_race(plan: Plan, options: RunOptions) -> None:
         within_the_cap = runner.context.ledger.within_the_cap
         clock.run(within_the_cap(runner.prepare_backends()))
         is_managed = any(backend.managed for backend in plan.race.backends.values())
-        if runner.manifest.conditions:
-            clock.run(within_the_cap(runner.run_rounds()))
-        elif not runner.manifest.resumed and not is_managed:  # whose log would be a result
+        is_empty = plan.race.backends and not runner.manifest.conditions
+        if is_empty and not runner.manifest.resumed and not is_managed:  # whose log is a result
             runner.context.writer.discard()
             message = str(nothing_measured(runner.manifest))
             if cost := runner.context.ledger.spent.cost:
                 message += f"; the checks cost {figure(cost)}"
             raise EvalkitError(message)
+        store_answers(runner.context.writer, plan.recorded, timestamp())
+        if runner.manifest.conditions:
+            clock.run(within_the_cap(runner.run_rounds()))
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from evalkit.analysis.figures import (
     Figures,
 )
 from evalkit.analysis.statistics import Agreement, Interval
+from evalkit.analysis.words import distinct_name
 from evalkit.render.document import (
     CONDITION,
     WORKLOAD,
@@ -101,9 +102,9 @@ def speed_section(report: Analysis, *, brief: bool = False) -> Section:
         "p95, s": "95% of answers came within p95.",
     }
     why = ""
-    if not report.published and not all(c.valid_per_s_ci for c in report.classified):
+    if not report.published and not all(c.valid_per_s_ci for c in report.classified if c.rate):
         why = "An interval takes at least two passes with valid answers."
-    rows = table(report.conditions, CONDITION, columns, recommended(report))
+    rows = table(report.timed, CONDITION, columns, recommended(report))
     return Section(
         "Speed at every concurrency", with_notes(rows, notes, why), _has_several_setups(report)
     )
@@ -140,12 +141,14 @@ def _live_traffic_section(report: Analysis, brief: bool) -> Section:
         "p95, s": "Times run from when a request was due; 95% of answers came within p95.",
         "sent late, ms": "Sent late is evalkit's own delay, for 95% of requests.",
     }
-    if (first := report.classified[0]).deadline_s and first.on_time_target:
+    if (
+        first := next(c for c in report.classified if not c.recorded)
+    ).deadline_s and first.on_time_target:
         notes["on time"] = (
             f"A request is on time if it has a valid answer within {first.deadline_s:g} s. A rate "
             f"holds if {percent(first.on_time_target)} or more are shown to be on time."
         )
-    rows = table(report.conditions, CONDITION, columns, recommended(report))
+    rows = table(report.timed, CONDITION, columns, recommended(report))
     return Section("Live traffic", with_notes(rows, notes), _has_several_setups(report))
 
 
@@ -278,10 +281,8 @@ def _per_label_section(figures: ClassificationFigures) -> Section:
     return Section(f"Each label, for {figures.condition}", blocks)
 
 
-def label_sections(report: Analysis) -> Iterator[Section]:
-    """Yield the tables of agreement and accuracy: overall, by field, stratum and label."""
-    if not (conditions := report.classified):
-        return
+def labels_section(report: Analysis, *, brief: bool = False) -> Section:
+    """Return the table of every condition's agreement and accuracy."""
     columns: list[TableColumn] = [
         ("same", lambda c: c.agreement and count(c.agreement.same)),
         ("different", lambda c: c.agreement and count(c.agreement.different)),
@@ -305,9 +306,45 @@ def label_sections(report: Analysis) -> Iterator[Section]:
     alike = ""
     if levels:
         alike = f"Items with one label at every concurrency: {listed(levels, 10)}."
-    yield Section(
-        "Labels in detail", with_notes(table(conditions, CONDITION, columns), notes, alike)
-    )
+    if brief:
+        columns = without(columns, "missing", "same in every pass", "macro-F1")
+    blocks = with_notes(table(report.classified, CONDITION, columns), notes, alike)
+    return Section("Labels in detail", blocks, folded=not report.recorded)
+
+
+def pass_count_sections(report: Analysis) -> Iterator[Section]:
+    """Yield the counts of stable and of right answers, for a report with recorded answers."""
+    rows = [
+        (figures.condition, name, counts)
+        for figures in report.classified
+        if figures.by_pass and (figures.passes or 0) > 1
+        for name, counts in (*figures.by_pass_and_stratum.items(), ("all", figures.by_pass))
+    ]
+    naming = [
+        TextColumn("setup", lambda r: distinct_name(r[0], (row[0] for row in rows))),
+        TextColumn("stratum", lambda r: r[1]),
+    ]
+    columns: list[TableColumn] = [
+        ("items", lambda r: count(r[2].items)),
+        ("same reply", lambda r: count(r[2].identical_replies)),
+        ("same label", lambda r: count(r[2].identical_labels)),
+        ("right, by pass", lambda r: " ".join(map(str, r[2].right)) or None),
+        ("invalid", lambda r: count(sum(r[2].invalid) or None)),
+    ]
+    notes = {
+        "same label": "Same counts the items that are answered alike in every pass.",
+        "invalid": "An invalid reply has no label, so it is neither the same label nor right.",
+    }
+    if rows and report.recorded:
+        yield Section("Pass by pass", with_notes(table(rows, naming, columns), notes), folded=False)
+
+
+def label_sections(report: Analysis) -> Iterator[Section]:
+    """Yield the tables of agreement and accuracy: overall, by field, stratum and label."""
+    if not (conditions := report.classified):
+        return
+    yield labels_section(report)
+    yield from pass_count_sections(report)
     yield from _field_sections(conditions)
     if strata := list(conditions[0].strata):
         yield Section("Accuracy (macro-F1) by stratum", _by_stratum(conditions, strata))
@@ -323,7 +360,8 @@ def _by_stratum(conditions: list[ClassificationFigures], strata: list[str]) -> l
         return (
             name,
             lambda c: (
-                f"{share(c.strata[name].accuracy)} ({_score(c.strata[name].macro_f1) or '-'})"
+                (found := c.strata.get(name))
+                and f"{share(found.accuracy)} ({_score(found.macro_f1) or '-'})"
             ),
         )
 

@@ -25,11 +25,11 @@ from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.verbs.decode.result import assess_decode, length_name
 from evalkit.verbs.race.result import assess
 
-_MAX_SHARE_DROP = 0.05  # in the share of valid answers, or of agreeing labels
+MAX_SHARE_DROP = 0.05  # in the share of valid answers, or of agreeing labels
 
 
 class Subject(NamedTuple):
-    """A condition that a claim is about, with a decode condition's prompt length in words."""
+    """A condition that a claim is about, with its prompt length in words, or its stratum."""
 
     condition: Condition
     workload: str | None = None
@@ -42,7 +42,8 @@ class Claim(msgspec.Struct, kw_only=True):
     about: list[Subject]  # the original's; a ranking and a stretch of scaling have two
     published: float | str | None
     measured: float | str | None
-    verdict: Literal["holds", "fails", "undecided", "not_measured"]
+    verdict: Literal["holds", "explained", "fails", "undecided", "not_measured"]
+    invalid: int | None = None  # the replies, or the items with any, that explain a difference
 
 
 def claim_of(
@@ -198,7 +199,7 @@ class Claims:
                 shares.append(("agreement", figures.agreement.share, agreed))
             for kind, stated, share in shares:
                 if stated is not None:
-                    holds = round(stated - (share or 0), 9) <= _MAX_SHARE_DROP
+                    holds = round(stated - (share or 0), 9) <= MAX_SHARE_DROP
                     yield claim_of(kind, _subjects(figures), stated, share, holds)
 
 
@@ -235,17 +236,27 @@ def analyse_study(
         figures.draft_acceptance = about.backends.get(row.backend, StudyBackend()).draft_acceptance
         conditions.append(figures)
     report = Analysis(
-        kind=about.kind,
+        kind="decode" if about.kind == "decode" else "classification",
         published=True,
         conditions=conditions,
         backends=[_backend_summary(study, name, conditions) for name in names],
-        study=StudySummary(
-            name=study.name, credit=about.credit, hardware=about.hardware, protocol=about.protocol
-        ),
+        study=study_summary(study),
     )
     if about.kind == "decode":
         return assess_decode(report, limits, {})
     return assess(report, limits, {}, _tables_from_counts(report.classified))
+
+
+def study_summary(study: Study) -> StudySummary:
+    """Describe a study for a report."""
+    about = study.description
+    return StudySummary(
+        name=study.name,
+        credit=about.credit,
+        hardware=about.hardware,
+        protocol=about.protocol,
+        data=about.data,
+    )
 
 
 def _tables_from_counts(

@@ -33,6 +33,8 @@ from evalkit.verbs.gate.report import (
     why_undecided,
 )
 from evalkit.verbs.race.opening import tested_on
+from evalkit.verbs.race.report import failure_sections
+from evalkit.verbs.race.tables import pass_count_sections
 from evalkit.verbs.reproduce.claims import Claim
 from evalkit.verbs.reproduce.result import Part, Reproduction
 
@@ -45,11 +47,20 @@ _HEADLINES = {
 _TONES: dict[str, Tone] = {"reproduced": "good", "not_reproduced": "bad", "inconclusive": "unsure"}
 _ACCURACY_WORDS = {"holds": "is within", "fails": "is over", "undecided": "may be over"}
 _OTHER_OUTCOMES = {
+    "explained": "differ only by invalid replies",
     "fails": "failed",
     "not_measured": "could not be measured",
     "undecided": "undecided",
 }
-_CLAIM_WORDS = {"speedup": "speed-up", "accuracy_loss": "loss of accuracy"}
+_CLAIM_WORDS = {
+    "speedup": "speed-up",
+    "accuracy_loss": "loss of accuracy",
+    "items": "count of items",
+    "identical_replies": "count of identical replies",
+    "identical_labels": "count of identical labels",
+    "right": "count of right answers",
+}
+_SHARE_KINDS = ("validity", "agreement", "accuracy_loss", "accuracy", "stability")
 
 
 def _opening(result: Reproduction) -> Opening:
@@ -73,7 +84,8 @@ def _opening(result: Reproduction) -> Opening:
         headline.format(result.original),
         tone,
         points(
-            ("Labels", [*_label_sentences(result)]),
+            ("Its table", [*_table_sentences(result)]),
+            ("Labels", [*_label_sentences(result), *_item_by_item_sentences(result)]),
             ("Speed", [*_speed_sentences(result), *doubts]),
             ("Time", [*_queue_time_sentence(result)]),
             ("Undecided", [*_why_undecided(result)]),
@@ -85,6 +97,33 @@ def _opening(result: Reproduction) -> Opening:
             ("Notes", [*notes, *_other_notes(result)]),
         ),
     )
+
+
+def _table_sentences(result: Reproduction) -> Iterator[str]:
+    """Yield sentences on whether a study's own answers give its published counts."""
+    if not result.table:
+        return
+    first, *failed = _part_sentences(result.table)
+    yield f"Against the study's own answers, {first}"
+    yield from failed
+    if any(claim.invalid for claim in result.table.claims):
+        invalid = sum(
+            (f.attempted or 0) - (f.valid or 0) for f in result.measured.classified if f.recorded
+        )
+        yield (
+            f"Of its replies, {invalid:,} are not valid under the schema. They get no label here, "
+            "and each of those counts is higher in the study by no more than such replies."
+        )
+
+
+def _item_by_item_sentences(result: Reproduction) -> Iterator[str]:
+    """Yield how often each live backend gives a study's own answer to an item."""
+    for figures in result.measured.classified if result.table else ():
+        if not figures.recorded and (same := figures.agreement):
+            items = counted(same.same + same.different + same.missing, "item")
+            yield f"{figures.backend} gives the study's usual answer to {same.same:,} of {items}."
+    if result.table and not result.labels:
+        yield "No backend was given. Add --backend to compare yours with the study, item by item."
 
 
 def _speed_sentences(result: Reproduction) -> Iterator[str]:
@@ -166,7 +205,13 @@ def _why_undecided(result: Reproduction) -> Iterator[str]:
 def _parts(result: Reproduction) -> dict[str, Part]:
     """Return the parts that were checked, labels and speed, by their titles."""
     return {
-        name: part for name, part in (("Labels", result.labels), ("Speed", result.speed)) if part
+        name: part
+        for name, part in (
+            ("Its table", result.table),
+            ("Labels", result.labels),
+            ("Speed", result.speed),
+        )
+        if part
     }
 
 
@@ -210,7 +255,7 @@ def _other_notes(result: Reproduction) -> Iterator[str]:
     if not result.study:
         covered = "its panel and its answers" if result.sealed else "its panel, and cover no answer"
         yield f"The original's digests match {covered}. Its answers were scored again."
-    if not result.same_hardware:
+    if not result.same_hardware and not result.table:
         compared = "Only ratios were" if result.speed else "With one setup, speed was not"
         yield f"{compared} compared; --same-hardware also compares absolute rates."
 
@@ -223,7 +268,7 @@ def _subject(claim: Claim) -> str:
     """Name the condition or the comparison that a claim is about."""
     first = claim.about[0]
     last = claim.about[-1].condition
-    text = str(first.condition)
+    text = first.condition.backend if first.condition.is_recorded else str(first.condition)
     if first.workload:
         text += f", {first.workload}"
     if claim.kind == "ranking":
@@ -237,8 +282,10 @@ def _format_value(claim: Claim, value: float | str | None) -> str:
     """Format a claim's published or measured value."""
     if value is None or isinstance(value, str):
         return value or ""
-    if claim.kind in ("validity", "agreement", "accuracy_loss"):
+    if claim.kind in _SHARE_KINDS:
         return percent(value)
+    if isinstance(value, int):
+        return f"{value:,}"
     return figure(value)
 
 
@@ -266,11 +313,17 @@ def _sections(result: Reproduction, brief: bool) -> Iterator[Section]:
         TextColumn("claim", _kind_in_words),
         ("published" if result.study else "original", lambda c: _format_value(c, c.published)),
         ("measured", lambda c: _format_value(c, c.measured)),
+        ("invalid", lambda c: c.invalid and f"{c.invalid:,}"),
     ]
     if claims := [claim for claim in result.claims if not brief or claim.verdict != "holds"]:
         rows = verdict_table(claims, [TextColumn("about", _subject)], _claim_verdict, columns)
-        title = "Claims that failed or were not measured" if brief else "Claims"
+        title = "Claims"
+        if brief:
+            title += " that differ" if result.table else " that failed or were not measured"
         yield Section(title, [rows], folded=False)
+    if result.table and not brief:
+        yield from pass_count_sections(result.measured)
+        yield from failure_sections(result.measured)
     if result.gate:
         yield from gate_sections(result.gate, brief)
     if result.since_the_tune and (changes := result.since_the_tune.differences):
@@ -278,7 +331,7 @@ def _sections(result: Reproduction, brief: bool) -> Iterator[Section]:
 
 
 def _claim_verdict(claim: Claim) -> tuple[str, Tone]:
-    tones: dict[str, Tone] = {"holds": "good", "fails": "bad"}
+    tones: dict[str, Tone] = {"holds": "good", "explained": "plain", "fails": "bad"}
     return claim.verdict.replace("_", " "), tones.get(claim.verdict, "unsure")
 
 
@@ -308,6 +361,7 @@ def reproduction_json(result: Reproduction) -> Any:
         "findings": by_urgency(result.measured.findings),
         "labels": part_keys(result.labels),
         "speed": part_keys(result.speed),
+        "table": part_keys(result.table),
         "gate": result.gate and gate_json(result.gate),
         "since_the_tune": result.since_the_tune and gate_json(result.since_the_tune),
     }

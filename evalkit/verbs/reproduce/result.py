@@ -4,6 +4,7 @@ Each kind of original has its own evidence on labels and on speed. `_build_repro
 two parts into the verdict.
 """
 
+from itertools import product
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -22,7 +23,15 @@ from evalkit.verbs.decode.result import analyse_any
 from evalkit.verbs.gate.result import Gate, Rules, doubts_on_backend
 from evalkit.verbs.gate.sides import Side
 from evalkit.verbs.gate.steps import Baseline, build_gate, is_unfinished, split_off_unasked
-from evalkit.verbs.reproduce.claims import Claim, Claims, Subject, analyse_study, claim_of
+from evalkit.verbs.reproduce.claims import (
+    Claim,
+    Claims,
+    Subject,
+    analyse_study,
+    claim_of,
+    study_summary,
+)
+from evalkit.verbs.reproduce.counts import exact_claims, share_claims
 from evalkit.verbs.tune.evidence import baseline_trials, fresh_trials
 from evalkit.verbs.tune.result import TriedSetup, Tuning, analyse_tune
 
@@ -63,6 +72,7 @@ class Reproduction(msgspec.Struct, kw_only=True):
     run: str
     labels: Part | None
     speed: Part | None
+    table: Part | None = None  # a study's counts, against the answers that it published
     measured: Analysis
     study: StudySummary | None = None
     same_hardware: bool
@@ -74,8 +84,9 @@ class Reproduction(msgspec.Struct, kw_only=True):
 
     @property
     def claims(self) -> list[Claim]:
-        """The claims on speed, followed by those on labels."""
-        return [claim for part in (self.speed, self.labels) if part for claim in part.claims]
+        """The claims on a study's table, on speed, and on labels."""
+        parts = (self.table, self.speed, self.labels)
+        return [claim for part in parts if part for claim in part.claims]
 
     @property
     def gate(self) -> Gate | None:
@@ -108,6 +119,30 @@ def reproduction_of(
     return result
 
 
+def check_published_answers(study: Study, rerun: StoredRun) -> Reproduction:
+    """Judge a study's table by its own answers, and then by those of the rerun's live backends.
+
+    The latter are compared with the first backend of the table.
+    """
+    measured = analyse_any([rerun], Limits())
+    exact = []
+    shares = []
+    for row, figures in product(study.counts, measured.classified):
+        if figures.recorded and figures.backend == row.backend:
+            exact += exact_claims(row, figures)
+        elif not figures.recorded and row.backend == study.counts[0].backend:
+            shares += share_claims(row, figures)
+    labels = _judge_claims(shares)
+    is_partial = {figures.backend for figures in measured.timed} < rerun.manifest.backends.keys()
+    if is_partial and not (labels and labels.verdict == "not_reproduced"):
+        labels = Part(verdict="inconclusive", claims=shares)
+    result = _build_reproduction(study, rerun, measured, labels, None, False, _judge_claims(exact))
+    result.study = study_summary(study)
+    if not measured.timed:
+        result.deviations = []
+    return result
+
+
 def _build_reproduction(
     original: Study | StoredRun,
     rerun: StoredRun,
@@ -115,12 +150,13 @@ def _build_reproduction(
     labels: Part | None,
     speed: Part | None,
     same_hardware: bool,
+    table: Part | None = None,
 ) -> Reproduction:
     """Combine the parts into a result, for any kind of original.
 
     Its verdict is the worse of the parts' verdicts, or "inconclusive" if there is no part.
     """
-    verdicts = [part.verdict for part in (labels, speed) if part]
+    verdicts = [part.verdict for part in (labels, speed, table) if part]
     return Reproduction(
         verdict=min(verdicts, key=_WORST_FIRST.index, default="inconclusive"),
         simulated=measured.simulated,
@@ -128,6 +164,7 @@ def _build_reproduction(
         run=str(rerun.folder),
         labels=labels,
         speed=speed,
+        table=table,
         measured=measured,
         same_hardware=same_hardware,
         sealed=isinstance(original, StoredRun) and original.manifest.sealed,
@@ -148,7 +185,7 @@ def _judge_claims(claims: list[Claim]) -> Part | None:
     verdicts = {claim.verdict for claim in claims}
     if "fails" in verdicts:
         return Part(verdict="not_reproduced", claims=claims)
-    if verdicts == {"holds"}:
+    if verdicts <= {"holds", "explained"}:
         return Part(verdict="reproduced", claims=claims)
     return Part(verdict="inconclusive", claims=claims)
 

@@ -1,12 +1,17 @@
 """Plan the rerun of a study, a race or a tune. No command or address is taken from it."""
 
 import dataclasses
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from evalkit import files
 from evalkit.analysis.backends import score
+from evalkit.data.freeze.steps import freeze_panel
 from evalkit.data.panel import LoadedPanel, read_panel
 from evalkit.errors import InputError, suggest
 from evalkit.files import StrPath
@@ -15,6 +20,7 @@ from evalkit.store.manifest import UsedSetup
 from evalkit.store.race import Condition
 from evalkit.store.reader import StoredRun
 from evalkit.store.study import PROTOCOL_KEYS, Study
+from evalkit.task.task import SCHEMA_FILE, TASK_FILE
 from evalkit.text import one_line
 from evalkit.verbs.decode.steps import plan_decode
 from evalkit.verbs.gate.sides import confirming_rows
@@ -23,11 +29,16 @@ from evalkit.verbs.race.plan import (
     apply_choice,
     plan_classification,
     plan_from,
+    plan_on,
     require_servers,
 )
 from evalkit.verbs.race.race_file import RaceInput, check_arrivals, read_race, refuse_unused
 from evalkit.verbs.reproduce.result import TunedPair
 from evalkit.verbs.tune.result import analyse_tune
+
+_ITEMS_FILE = "items.csv"
+_ANSWERS_FILE = "answers.csv"
+_CONCURRENCY = 4  # where speed is no part of the study
 
 
 def plan_rerun(
@@ -105,6 +116,49 @@ def plan_reproduction(
         return plan_classification(given)
     refuse_unused(settings, ["panel", "variants"], verb)
     return plan_decode(given)
+
+
+@contextmanager
+def plan_on_published_answers(
+    study: Study, data: StrPath | None, race: StrPath | None, settings: Mapping[str, Any]
+) -> Iterator[Plan]:
+    """Plan a run of a study's own answers and of any backends, on a panel of its items.
+
+    The panel is frozen in a temporary folder, and the run keeps a copy.
+    """
+    refuse_unused(
+        settings, ["prompt_tokens", "panel", "variants"], f"a reproduction of {study.name}"
+    )
+    folder = study.folder if data is None else Path(data).expanduser()
+    names = list(dict.fromkeys(row.backend for row in study.counts))
+    for name in (_ITEMS_FILE, _ANSWERS_FILE):
+        if not (folder / name).is_file():
+            steps = study.folder / "README.md"
+            how = f"{steps} says how to make them" if steps.exists() else study.description.data
+            raise InputError(
+                f"give --data a folder with the study's {_ITEMS_FILE} and {_ANSWERS_FILE}: {how}"
+            )
+    given = read_race(race, settings, study.protocol(), needs_a_backend=False)
+    if "concurrency" not in given.stated:
+        given = given.with_race(concurrency=[_CONCURRENCY])
+    # One file has the answers of all its backends, in a column each if there are several.
+    answers = {name: (folder / _ANSWERS_FILE, name if names[1:] else None) for name in names}
+    with tempfile.TemporaryDirectory(prefix="evalkit-") as temporary:
+        panel = Path(temporary, study.name)
+        panel.mkdir()
+        for name in (TASK_FILE, SCHEMA_FILE):
+            (panel / name).write_text(files.read_text(study.folder / name), encoding="utf-8")
+        frozen = freeze_panel(
+            folder / _ITEMS_FILE,
+            panel,
+            text="text",
+            label="label",
+            id="id",
+            stratum=study.description.stratum,
+            size="all",
+            credit=study.description.credit,
+        )
+        yield plan_on(given, frozen.panel).with_answers(answers)
 
 
 def plan_confirmation(

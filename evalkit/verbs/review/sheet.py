@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
-from evalkit.data.queue import Queue, QueueSource
+from evalkit.data.labels import typed_label
+from evalkit.data.queue import Queue, QueueSource, named_cells
 from evalkit.data.sources.table import cell_text, is_position, name_key
 from evalkit.errors import InputError
 from evalkit.task.answers import Field
 from evalkit.task.rubric import instruction_in, listed_labels
 from evalkit.text import escape_formula, one_line, printable, unique_name
-from evalkit.verbs.label.corrections import LabelledFile, LabelledRow, named_cells, typed_label
+from evalkit.verbs.label.corrections import LabelledFile, LabelledRow
 
 SHEET_SUFFIXES = (".xlsx", ".csv")
 _ROW = "row"

@@ -11,7 +11,7 @@ from typing import Any
 
 from evalkit import clock
 from evalkit.data.labels import Labels, natural_order, normalize_label, read_fields, read_labels
-from evalkit.data.queue import Batch, GivenTask, Queue, QueueSource
+from evalkit.data.queue import Batch, GivenTask, Queue, QueueSource, named_cells
 from evalkit.errors import InputError
 from evalkit.store.corrections import Draw, Reviews, WrittenOutput, load_stored, save_stored
 from evalkit.store.journal import open_journal
@@ -20,7 +20,6 @@ from evalkit.verbs.label.corrections import (
     LabelledFile,
     LabelledRow,
     locate,
-    named_cells,
     text_digest,
 )
 from evalkit.verbs.label.output import JobRecord, writing_like
