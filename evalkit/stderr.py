@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, cast
 
-from evalkit.text import duration, one_line
+from evalkit.text import duration, one_line, roughly
 
 _MAX_SILENCE_S = 40.0
 
@@ -125,7 +125,7 @@ class Progress:
                 whole_s = pass_s
             else:
                 whole_s = spent_s / done
-            return f"about {duration(max(whole_s - spent_s, 0) + after_s)} left"
+            return f"{roughly(max(whole_s - spent_s, 0) + after_s)} left"
 
         if not self._shows_bar:
             self.say(", ".join(filter(None, [title, time_left()])))

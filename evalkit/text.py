@@ -95,6 +95,11 @@ def duration(seconds: float) -> str:
     return f"{figure(hours / 24)} days"
 
 
+def roughly(seconds: float) -> str:
+    """Format an estimated duration: "about 3 min", or "under 1 s"."""
+    return f"about {duration(seconds)}" if seconds > 0.5 else "under 1 s"
+
+
 def sentence(text: str) -> str:
     """Capitalise the text, unless it starts with a URL, and end it with a full stop."""
     if not text.startswith("http"):

@@ -16,6 +16,7 @@ from evalkit.analysis.statistics import (
     agreement_between,
     most_frequent,
 )
+from evalkit.data.labels import natural_order
 from evalkit.store.race import Condition
 from evalkit.store.reader import StoredRun
 from evalkit.task.answers import Field
@@ -234,8 +235,9 @@ class ChangedRow:
 
 
 def changed_rows(run: StoredRun, columns: Sequence[Column], ids: Iterable[str]) -> list[ChangedRow]:
-    """Return these rows of a run, with their labels in one column of each side."""
-    return [ChangedRow(row, run.public_texts.get(row), columns) for row in ids]
+    """Return these rows of a run in order, with their labels in one column of each side."""
+    ordered = sorted(ids, key=natural_order)
+    return [ChangedRow(row, run.public_texts.get(row), columns) for row in ordered]
 
 
 def rows_with_several_labels(run: StoredRun, tables: Sequence[AnswerTable]) -> Iterator[ChangedRow]:
@@ -248,4 +250,4 @@ def rows_with_several_labels(run: StoredRun, tables: Sequence[AnswerTable]) -> I
         distinct = {labelled for column in columns for labelled in column.rows.items()}
         given = {(row, label) for row, labels in distinct for label in labels}
         counts = Counter(row for row, label in given if label is not None)
-        yield from changed_rows(run, columns, sorted(row for row in counts if counts[row] > 1))
+        yield from changed_rows(run, columns, (row for row in counts if counts[row] > 1))

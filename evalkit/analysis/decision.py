@@ -186,6 +186,7 @@ class Recommendation(msgspec.Struct, kw_only=True):
     about_labels: list[Finding] = []
     close_rivals: int = 0  # setups that are not shown to be slower
     surely_holding: Figures | None = None  # the highest arrival rate that is shown to hold
+    with_confidence: Condition | None = None  # the same request with a confidence, if it was raced
     still_growing: bool = False
     forecast: Forecast | None = None
     baseline_forecast: Forecast | None = None

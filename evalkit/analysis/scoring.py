@@ -35,7 +35,7 @@ MAX_TOKENS_PER_CHUNK = 32  # even under speculation
 _MAX_REUSED_SHARE = 0.05
 
 
-def _normalised(model: str) -> str:
+def normalised_model(model: str) -> str:
     """Normalise a model's name, dropping a provider's prefix, `:latest` and a date."""
     return _PREFIX_OR_SUFFIX.sub("", model.lower())
 
@@ -44,7 +44,7 @@ def expected_model(asked_for: str | None, replies: Iterable[Response]) -> str | 
     """Return the model that replies should name: the one asked for or, for an alias, the first."""
     named = dict.fromkeys(reply.model for reply in replies if reply.model and not reply.failure)
     for model in named:
-        if _normalised(model) == _normalised(asked_for or ""):
+        if normalised_model(model) == normalised_model(asked_for or ""):
             return model
     return next(iter(named), None)
 
@@ -54,7 +54,7 @@ def is_other_model(response: Response, expected: str | None) -> bool:
     return bool(
         expected
         and response.model not in ("", expected)
-        and _normalised(response.model) != _normalised(expected)
+        and normalised_model(response.model) != normalised_model(expected)
     )
 
 
@@ -62,7 +62,7 @@ def is_other_snapshot(model: str, expected: str) -> bool:
     """Return whether two names are of one model, but end in different dates."""
     dates = [_DATE.search(name) for name in (model, expected)]
     is_dated_apart = len({date[0].replace("-", "") for date in dates if date}) == 2
-    return is_dated_apart and _normalised(model) == _normalised(expected)
+    return is_dated_apart and normalised_model(model) == normalised_model(expected)
 
 
 def failed_if_other_model(response: Response, expected: str | None) -> Response:

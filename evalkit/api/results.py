@@ -1,7 +1,8 @@
 """The result objects that the API's functions return."""
 
 import json
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Sequence
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from evalkit.render.document import Document
 from evalkit.render.export import render_document, save_charts
 from evalkit.render.json import fields_except
 from evalkit.render.program import program
+from evalkit.render.sections import with_command_for_texts
 from evalkit.verbs.decode.result import decode_document
 from evalkit.verbs.gate.history import History
 from evalkit.verbs.gate.history_report import history_document, history_json
@@ -61,7 +63,9 @@ class Result:
         document: Callable[..., Document],
         as_json: Callable[[Any], Any],
         exit_code: int,
+        command: Sequence[object] = (),
     ) -> None:
+        self._command = command  # the words after `evalkit` that give this result
         self._kind = kind
         self._data = data
         self._build = document
@@ -122,22 +126,28 @@ class Result:
         return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:720px;border:0"></iframe>'
 
     def _document(self, *, brief: bool) -> Document:
-        return self._build(self._data, brief=brief)
+        document = self._build(self._data, brief=brief)
+        if not self._command:
+            return document
+        words = ["evalkit", *map(str, self._command), "--with-text", "-o", f"{self._kind}.html"]
+        return with_command_for_texts(document, shlex.join(words))
 
 
 class Report(Result):
     """The analysis of runs, of their history, of a study, or of a tune."""
 
-    def __init__(self, analysis: Analysis | History | Tuning) -> None:
+    def __init__(
+        self, analysis: Analysis | History | Tuning, command: Sequence[object] = ()
+    ) -> None:
         if isinstance(analysis, Tuning):
             exit_code = 3 if analysis.verdict == "unconfirmed" else 0
-            super().__init__("tune", analysis, tuning_document, tuning_json, exit_code)
+            super().__init__("tune", analysis, tuning_document, tuning_json, exit_code, command)
         elif isinstance(analysis, History):
-            super().__init__("history", analysis, history_document, history_json, 0)
+            super().__init__("history", analysis, history_document, history_json, 0, command)
         elif analysis.kind == "decode":
             super().__init__("report", analysis, decode_document, report_json, 0)
         else:
-            super().__init__("report", analysis, report_document, report_json, 0)
+            super().__init__("report", analysis, report_document, report_json, 0, command)
         self._analysis = analysis
 
     @property

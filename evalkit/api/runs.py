@@ -1,7 +1,8 @@
 """Opening, reporting on and gating stored runs. None of it needs a server."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -97,7 +98,12 @@ def run_or_study(source: StrPath) -> StoredRun | Study:
 
 
 def make_report(
-    source: StrPath, /, *more: StrPath, history: bool = False, **limits: Unpack[LimitOptions]
+    source: StrPath,
+    /,
+    *more: StrPath,
+    history: bool = False,
+    with_text: bool = False,
+    **limits: Unpack[LimitOptions],
 ) -> Report:
     """Analyse a study, a run, or several runs of one panel.
 
@@ -106,23 +112,37 @@ def make_report(
 
     With `history`, the runs are put in order of time, and each is gated against the first, which
     may be a tune. The only limit is then the tolerance.
+    The rows of a queue are private, and a report quotes them only `with_text`.
     """
+    command = ["report", *map(os.fspath, (source, *more)), *_flags(limits, history=history)]
     if history:
         if any(value is not None for key, value in limits.items() if key != "tolerance"):
             raise InputError("a history chooses no setup, so its only limit is --tolerance")
-        ordered = in_order_of_time([stored_run(path) for path in (source, *more)])
-        return Report(
-            history_of(ordered, _gate_rules(ordered[0], tolerance=limits.get("tolerance")))
-        )
+        ordered = in_order_of_time([_opened(path, with_text) for path in (source, *more)])
+        rules = _gate_rules(ordered[0], tolerance=limits.get("tolerance"))
+        return Report(history_of(ordered, rules), command)
     sources = [run_or_study(path) for path in (source, *more)]
     if isinstance(sources[0], Study) and not more:
         if sources[0].counts:
             return Report(analyse_counts(sources[0]))
         return Report(analyse_study(sources[0], _parse_limits(limits)))
-    runs = [run for run in sources if isinstance(run, StoredRun)]
+    runs = [replace(run, shows_text=with_text) for run in sources if isinstance(run, StoredRun)]
     if len(runs) < len(sources):
         raise InputError("a study is reported alone; `evalkit reproduce` compares one with a run")
-    return Report(analyse(runs, limits))
+    return Report(analyse(runs, limits), command)
+
+
+def _opened(source: StrPath, with_text: bool) -> StoredRun:
+    return replace(stored_run(source), shows_text=with_text)
+
+
+def _flags(options: Mapping[str, object], **more: object) -> Iterator[object]:
+    """Yield the options that are set, as the command line takes them."""
+    for key, value in {**options, **more}.items():
+        if value is not None and value is not False:
+            yield "--" + key.replace("_", "-")
+            if value is not True:
+                yield value
 
 
 def analyse(runs: Sequence[StoredRun], limits: LimitOptions) -> Analysis | Tuning:
@@ -162,6 +182,7 @@ def gate(
     exact: bool = False,
     max_slowdown: float | None = None,
     backends: Sequence[str] = (),
+    with_text: bool = False,
 ) -> Result:
     """Test whether the candidate run changed the baseline run's labels, validity or speed.
 
@@ -169,6 +190,7 @@ def gate(
     The verdict is `pass`, `fail` or `inconclusive`. Unless it is given, the tolerance is a tune's
     own, or else 0.05.
     `backends` names those of the baseline to compare, where not all are wanted.
+    The rows of a queue are private, and it quotes them only `with_text`.
     """
     if exact and tolerance is not None:
         raise InputError("give a tolerance or ask for exact labels, not both")
@@ -180,12 +202,14 @@ def gate(
     ):
         panel = read_panel(os.fspath(baseline))
         rules = _gate_rules(None, **given)
-        result = gate_on_references(panel, stored_run(candidate), rules, only)
+        result = gate_on_references(panel, _opened(candidate, with_text), rules, only)
     else:
         before = stored_run(baseline)
         rules = _gate_rules(before, **given)
-        result = Baseline(before, only).gate(stored_run(candidate), rules)
-    return Result("gate", result, gate_document, gate_json, EXIT_CODES[result.verdict])
+        result = Baseline(before, only).gate(_opened(candidate, with_text), rules)
+    command = ["gate", os.fspath(baseline), os.fspath(candidate), *_flags(given)]
+    command += [f"--backend={name}" for name in only]
+    return Result("gate", result, gate_document, gate_json, EXIT_CODES[result.verdict], command)
 
 
 def _gate_rules(baseline: StoredRun | None, **options: float | None) -> Rules:

@@ -418,6 +418,7 @@ def review(as_json: bool, full: bool, report: str | None, **settings: Any) -> in
     help="List every answer, with its item's text, in place of the report.",
 )
 @click.option("--charts", metavar="FOLDER", help="Also write each chart as PNG and SVG.")
+@options.with_text_option
 @options.limit_options
 def report(
     sources: tuple[str, ...],
@@ -428,6 +429,7 @@ def report(
     history: bool,
     responses: bool,
     charts: str | None,
+    with_text: bool,
     **limits: Any,
 ) -> None:
     """Report on stored runs. It needs no server.
@@ -453,7 +455,7 @@ def report(
 
         write_output(list_responses(sources, format), output)
     if charts or not responses:
-        report = evalkit.make_report(*sources, history=history, **limits)
+        report = evalkit.make_report(*sources, history=history, with_text=with_text, **limits)
         if charts:
             tell(f"Wrote {len(report.save_charts(charts))} chart files")
         if not responses:
@@ -480,6 +482,7 @@ def report(
     help="Compare only this backend of the baseline; repeat for several.",
 )
 @options.destination(["text", "json", "md", "html", "junit"])
+@options.with_text_option
 def gate(format: str | None, output: str | None, as_json: bool, full: bool, **rules: Any) -> int:
     """Check that an upgrade did not change your labels.
 

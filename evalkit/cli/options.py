@@ -79,6 +79,9 @@ race_file = click.argument("race", required=False, metavar="[RACE.toml]")
 output_option = click.option(
     "-o", "--output", metavar="RUN", help="The folder to write.  [default: runs/DATE-TIME]"
 )
+with_text_option = click.option(
+    "--with-text", is_flag=True, help="Quote the rows of your queue, which are otherwise left out."
+)
 resume_option = click.option("--resume", is_flag=True, help="Continue the run in the -o folder.")
 max_cost_option = click.option(
     "--max-cost",

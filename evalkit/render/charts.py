@@ -8,7 +8,7 @@ import subprocess
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from evalkit.errors import EvalkitError
@@ -74,12 +74,10 @@ _BAR_HEIGHT_PX = 9
 _BAR_GAP_PX = 9
 _MAX_BARS_PER_PART = 17
 
-_LINE_COLOURS = [BLUE, VERMILION, GREEN]
-_MAX_PLOTS_PER_PART = 6
+LINE_COLOURS = [BLUE, VERMILION, GREEN, PINK, ORANGE, SKY, SOFT, "#7b4fb0"]
 _LEGEND_NAME_CHARS = 48
-_HEADER_NAME_CHARS = 22
 _SPLIT_LINES_EXPR = "split(datum.{}, '\\n')"
-_DODGE_SHARE = 0.03  # of the width, between setups at one load
+_DODGE_SHARE = 0.06  # of the width, over which the setups at one load are spread
 
 
 @dataclass(frozen=True)
@@ -365,39 +363,25 @@ class Dot(NamedTuple):
     about: str
 
 
-def series_parts(dots: Sequence[Dot], x_title: str, y_title: str) -> list[Spec]:
-    """Return the specs of a line chart: one plot for a few setups, or else a small plot each."""
+def line_plots(dots: Sequence[Dot], x_title: str, y_title: str) -> tuple[Spec, Spec]:
+    """Return a narrow and a wide plot of a line for each setup, against the load."""
     setups = list(dict.fromkeys(dot.setup for dot in dots))
-    are_few = len(setups) <= len(_LINE_COLOURS)
-    by_load = all(dot.x == dot.load for dot in dots)
-    xs = [dot.x for dot in dots]
-    if by_load:
-        max_ticks = 8 if are_few else 4
-        x = _load_scale(xs, max_ticks)
-    else:
-        x = amount_scale(xs)
-        if not are_few and x.ticks:
-            x = replace(x, ticks=x.ticks[:: 1 + len(x.ticks) // 4])
+    x = _load_scale([dot.x for dot in dots], 8)
     y = amount_scale([dot.y for dot in dots], (dot.interval[1] for dot in dots if dot.interval))
     position = {"x": x.channel("x", x_title), "y": y.channel("y", y_title)}
-    name_chars = _LEGEND_NAME_CHARS if are_few else _HEADER_NAME_CHARS
-    names = {setup: _wrapped(setup, name_chars) for setup in setups}
-    rows = [_dot_row(dot, names[dot.setup], y) for dot in dots]
-    if not are_few:
-        groups = _split_by_setup(rows, list(names.values()), _MAX_PLOTS_PER_PART)
-        return [_small_multiples(group_rows, group, position) for group_rows, group in groups]
-    if by_load:  # move the setups' points apart, so that they do not cover each other
-        for row, dot in zip(rows, dots, strict=True):
-            from_middle = setups.index(dot.setup) - (len(setups) - 1) / 2
-            row["x"] *= (x.high / x.low) ** (_DODGE_SHARE * from_middle)
-    return [_single_plot(rows, list(names.values()), position)]
+    apart = []
+    for dot in dots:  # so that the setups' points do not cover each other
+        from_middle = (setups.index(dot.setup) + 0.5) / len(setups) - 0.5
+        apart.append(dot._replace(x=dot.x * (x.high / x.low) ** (_DODGE_SHARE * from_middle)))
+    narrow = single_plots(apart, position, y)[0]
+    return narrow, narrow | {"width": 680, "height": 300}
 
 
 def single_plots(dots: Sequence[Dot], position: Spec, y: Scale) -> list[Spec]:
     """Return plots on the given axes, each with the lines of as many setups as have a colour."""
     names = {dot.setup: _wrapped(dot.setup, _LEGEND_NAME_CHARS) for dot in dots}
     rows = [_dot_row(dot, names[dot.setup], y) for dot in dots]
-    groups = _split_by_setup(rows, list(names.values()), len(_LINE_COLOURS))
+    groups = _split_by_setup(rows, list(names.values()), len(LINE_COLOURS))
     return [_single_plot(group_rows, group, position) for group_rows, group in groups]
 
 
@@ -419,46 +403,21 @@ def _dot_row(dot: Dot, name: str, y: Scale) -> Spec:
     return dot._asdict() | {"setup": name, "interval": None} | y.span(dot.interval)
 
 
-def _line_layers(position: Spec, colour: Spec, shape: Spec, size: int) -> list[Spec]:
-    """Return the Vega-Lite layers for the lines, the interval bars and the points."""
-    line = {"type": "line", "strokeWidth": 1.5, "aria": False}
-    point = {"type": "point", "filled": True, "size": size, "opacity": 1}
-    return [
-        {"mark": line, "encoding": position | colour | {"order": {"field": "load"}}},
-        *span_layers(None, "y", position | colour, 3),
-        {
-            "mark": point,
-            "encoding": position | colour | shape | {"description": {"field": "about"}},
-        },
-    ]
-
-
 def _single_plot(rows: list[Spec], names: list[str], position: Spec) -> Spec:
     """Return the Vega-Lite spec that draws every setup's line on one plot."""
     legend = {"direction": "vertical", "labelExpr": _SPLIT_LINES_EXPR.format("label")}
     colour = {
         "field": "setup",
-        "scale": {"domain": names, "range": _LINE_COLOURS},
+        "scale": {"domain": names, "range": LINE_COLOURS},
         "legend": legend,
     }
     shape = {"field": "setup", "scale": {"domain": names}, "legend": legend}
-    layers = _line_layers(position, {"color": colour}, {"shape": shape}, 60)
+    at = position | {"color": colour}
+    line = {"type": "line", "strokeWidth": 1.5, "aria": False}
+    point = {"type": "point", "filled": True, "size": 60, "opacity": 1}
+    layers = [
+        {"mark": line, "encoding": at | {"order": {"field": "load"}}},
+        *span_layers(None, "y", at, 3),
+        {"mark": point, "encoding": at | {"shape": shape, "description": {"field": "about"}}},
+    ]
     return {"data": {"values": rows}, "width": 290, "height": 210, "layer": layers}
-
-
-def _small_multiples(rows: list[Spec], names: list[str], position: Spec) -> Spec:
-    """Return the Vega-Lite spec that draws each setup's line on a small plot of its own."""
-    header = {"title": None, "labelExpr": _SPLIT_LINES_EXPR.format("value"), "labelPadding": 4}
-    # The plots are too small for "(log scale)" beside a title.
-    position = {
-        axis: channel | {"title": channel["title"].replace(" (", "\n(").split("\n")}
-        for axis, channel in position.items()
-    }
-    layers = _line_layers(position, {"color": {"value": BLUE}}, {}, 30)
-    return {
-        "data": {"values": rows},
-        "facet": {"field": "setup", "sort": names, "header": header},
-        "columns": 2,
-        "spacing": 14,
-        "spec": {"width": 138, "height": 90, "layer": layers},
-    }

@@ -3,9 +3,11 @@
 Changed rows are given both as sections and as JSON keys.
 """
 
+import re
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -22,6 +24,7 @@ from evalkit.render.document import (
     Block,
     Bullets,
     Code,
+    Document,
     Entry,
     Paragraph,
     Point,
@@ -32,6 +35,7 @@ from evalkit.render.document import (
 )
 from evalkit.store.costs import Spent
 from evalkit.store.race import Condition, Load, Setup
+from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.text import counted, figure, listed, one_line, sentence
 
 _ALWAYS_RELEVANT_CODES = (
@@ -52,9 +56,10 @@ _MAX_FINDINGS_PER_CODE = 12
 _MAX_ITEMS_SHOWN = 100
 _MAX_BRIEF_ITEMS = 3
 BRIEF_ITEM_CHARS = 180
-_PRIVATE_ROWS_NOTE = (
-    "Rows of your queue are named by their place in its file, and their text is left out. "
-    "`evalkit report RUN --responses` lists it."
+_PRIVATE_ROWS_NOTE = Paragraph(
+    "Rows of your queue are named by their place in its file. Their text is private, and is left "
+    "out unless `report` or `gate` is given --with-text.",
+    aside=True,
 )
 _VARYING_ITEMS_NOTE = (
     "These items get different labels from one pass to the next, even from the same setup."
@@ -288,8 +293,20 @@ def item_blocks(entries: Sequence[Entry], *, brief: bool = False) -> list[Block]
     limit = _MAX_BRIEF_ITEMS if brief else _MAX_ITEMS_SHOWN
     shown = first_entries(entries, limit, brief=brief)
     if any(entry.quote is None for entry in entries):
-        shown.insert(0, Paragraph(_PRIVATE_ROWS_NOTE, aside=True))
+        shown.insert(0, _PRIVATE_ROWS_NOTE)
     return shown
+
+
+def with_command_for_texts(document: Document, command: str) -> Document:
+    """Follow the first note on texts that are left out with the command that includes them."""
+    sections = list(document.sections)
+    for number, section in enumerate(sections):
+        if _PRIVATE_ROWS_NOTE in section.blocks:
+            blocks = list(section.blocks)
+            blocks.insert(blocks.index(_PRIVATE_ROWS_NOTE) + 1, Code(command))
+            sections[number] = replace(section, blocks=blocks)
+            break
+    return replace(document, sections=sections)
 
 
 def wrong_sections(
@@ -300,7 +317,7 @@ def wrong_sections(
         return
     confusions = Counter((row.reference, row.label or "no valid answer") for row in rows)
     commonest = confusions.most_common(_MAX_BRIEF_ITEMS if brief else _MAX_ITEMS_SHOWN)
-    naming = [TextColumn("right label", lambda c: c[0][0]), TextColumn("given", lambda c: c[0][1])]
+    naming = [TextColumn("right label → given", lambda c: " → ".join(c[0]))]
     entries = [
         Entry(
             f"{noun} {row.id}: {row.reference}, but given {row.label or 'no valid answer'}",
@@ -399,10 +416,15 @@ def spent_sentences(spent: Spent, subject: str = "It") -> Iterator[str]:
 
 def _shape_phrase(shape: str) -> str | None:
     """Complete "asks ..." for a shape, or return None if it is the default or unknown."""
-    size = shape.removeprefix("packed-")
-    if size.isdecimal():
-        return f"about {size} items in each request"
+    if packed := re.fullmatch(r"packed-([0-9]+)", shape):
+        return f"about {packed[1]} items in each request"
     return _SHAPE_PHRASES.get(shape)
+
+
+def _is_own_variant(decision: Decision) -> bool:
+    """Return whether the chosen variant is the user's, and not the panel's task in some shape."""
+    name = decision.condition.variant.removesuffix("confidence").removesuffix("no-").rstrip("+")
+    return name not in ("", DEFAULT_VARIANT) and not _shape_phrase(name)
 
 
 def in_plain_words(decision: Decision) -> list[str]:
@@ -411,6 +433,8 @@ def in_plain_words(decision: Decision) -> list[str]:
     steps = []
     if decision.request and (asks := _shape_phrase(decision.request.variant.shape_name)):
         steps.append(f"ask {asks}")
+    if _is_own_variant(decision):
+        steps.insert(0, f"use the task of your variant {decision.condition.variant}")
     if not load.rate:
         steps.append(f"send {counted(load.concurrency, 'request')} at a time")
     sentences = no_longer_gives(decision.no_longer_given)

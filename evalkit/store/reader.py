@@ -164,6 +164,7 @@ class StoredRun:
     panel: LoadedPanel | None  # a decode run has none
     variants: Mapping[str, Variant]
     passes: list[Pass]  # the finished ones, in the order they were measured
+    shows_text: bool = False  # the user has asked for a report that quotes the queue's rows
 
     @property
     def name(self) -> str:
@@ -206,7 +207,8 @@ class StoredRun:
     @cached_property
     def public_texts(self) -> dict[str, str]:
         """The text of each item that a report may quote, by its id."""
-        return {item.id: item.text for item in self._items if item.id not in self.private_ids}
+        hidden = () if self.shows_text else self.private_ids
+        return {item.id: item.text for item in self._items if item.fields and item.id not in hidden}
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -28,6 +28,14 @@ Move = Literal["labels", "validity", "slower", "faster", "server", "task"]
 
 # Rates vary more from week to week than from pass to pass, so a smaller change is not reported.
 SPEED_MARGIN = 0.1
+_SPEED_KEYS = (
+    "condition",
+    "valid_per_s",
+    "valid_per_s_ci",
+    "speed_ratio",
+    "speed_ratio_ci",
+    "speed_change",
+)
 _MAX_POOLED_VARIANCE_RATIO = 10  # to the median of the runs' variances
 
 
@@ -47,6 +55,7 @@ class HistoryEntry(msgspec.Struct, kw_only=True):
     valid_per_s_ci: Interval | None = None
     speed_ratio: float | None = None
     speed_ratio_ci: Interval | None = None
+    speed_since: str | None = None  # the first run that was timed like this one
     labels: Comparison | None = None
     valid_share: float | None = None
     differences: list[Difference] = []  # from the run before
@@ -113,15 +122,46 @@ def history_of(runs: Sequence[StoredRun], rules: Rules) -> History:
         entry.differences = server_changes + task_changes
         if server_changes:
             entry.moved.append("server")
-        if task_changes:
+        if any(change.kind == "task" for change in task_changes):
             entry.moved.append("task")
         entries.append(entry)
     for condition in dict.fromkeys(pair.baseline for gate in gates for pair in gate.pairs):
         _mark_speed_changes(entries[1:], condition)
+    rates = filter(None, (pair.rates for gate in gates for pair in gate.pairs))
+    is_steady = all(abs(after - before) <= SPEED_MARGIN * before for before, after in rates)
+    is_steady &= _add_speeds_by_another_method(entries, runs, rules)
     for entry in entries:
+        if entry.valid_per_s is not None:
+            entry.speed_since = entry.speed_since or names[0]
         entry.moved = [move for move in get_args(Move) if move in entry.moved]
     settings = {name: value for run in runs for name, value in run.manifest.settings.items()}
-    return History(entries=entries, rules=rules, settings=settings)
+    return History(entries=entries, rules=rules, settings=settings, has_steady_speed=is_steady)
+
+
+def _add_speeds_by_another_method(
+    entries: Sequence[HistoryEntry], runs: Sequence[StoredRun], rules: Rules
+) -> bool:
+    """Compare the speed among the runs that were not timed like the first.
+
+    Returns whether it is steady among them.
+    """
+    others = [
+        (entry, run)
+        for entry, run in zip(entries, runs, strict=True)
+        if run.manifest.race.method != runs[0].manifest.race.method and entry.valid_per_s is None
+    ]
+    if len(others) < 2:
+        return True
+    try:
+        among_them = history_of([run for _, run in others], rules)
+    except InputError:  # each shares something with the first run, but not with each other
+        return True
+    for (entry, _), timed in zip(others, among_them.entries, strict=True):
+        for key in _SPEED_KEYS:
+            setattr(entry, key, getattr(timed, key))
+        entry.moved += [move for move in timed.moved if move in ("slower", "faster")]
+        entry.speed_since = timed.speed_since and others[0][0].run
+    return among_them.has_steady_speed
 
 
 def _run_names(runs: Sequence[StoredRun]) -> list[str]:

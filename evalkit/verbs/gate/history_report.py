@@ -4,12 +4,13 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import msgspec
 
 from evalkit.analysis.compare import Comparison, Verdict
+from evalkit.analysis.statistics import group_by_key
 from evalkit.render.charts import (
     BLUE,
     INK,
@@ -65,6 +66,7 @@ _VERDICT_WORDS: dict[Verdict, str] = {
     "fail": "failed",
     "inconclusive": "undecided",
 }
+_SAME_SERVER = "It reported the same software, weights and settings in every run."
 _MAX_CHANGES_SHOWN = 3
 # The colour and the shape of a run's point, by its verdict.
 _MARKS = {
@@ -72,6 +74,11 @@ _MARKS = {
     "pass": (BLUE, "circle"),
     "inconclusive": (ORANGE, "diamond"),
     "fail": (VERMILION, "triangle-down"),
+}
+_MOVES_BY_CHART: dict[str, list[Move]] = {
+    "changed": ["labels"],
+    "speed": ["slower", "faster"],
+    "validity": ["validity"],
 }
 _WIDE_PX = 680
 _NARROW_PX = 290
@@ -116,7 +123,8 @@ def _opening(history: History) -> Opening:
             ("Runs", [compared, f"The latest, {latest.run}, {outcome}."]),
             ("Labels", [*_label_sentences(history)]),
             ("Speed", [*_speed_sentences(history)]),
-            ("Server", [*_server_sentences(history)]),
+            ("Server", [*_difference_sentences(history, "server")] or [_SAME_SERVER]),
+            ("Requests", [*_difference_sentences(history, "task")]),
         ),
     )
 
@@ -138,9 +146,10 @@ def _label_sentences(history: History) -> Iterator[str]:
 
 def _speed_sentences(history: History) -> Iterator[str]:
     """Yield sentences on the latest rate against the first, and on when the speed first moved."""
-    first, *later = history.entries
-    timed = [entry for entry in later if entry.valid_per_s is not None]
-    if not timed or first.valid_per_s is None or not first.condition:
+    by_name = {entry.run: entry for entry in history.entries}
+    timed = [entry for entry in history.entries if entry.speed_since not in (None, entry.run)]
+    first = by_name[timed[-1].speed_since or ""] if timed else None
+    if not first or first.valid_per_s is None or not first.condition:
         yield "The runs have no rates that can be compared."
         return
     latest = timed[-1]
@@ -148,6 +157,8 @@ def _speed_sentences(history: History) -> Iterator[str]:
         f"{figure(latest.valid_per_s or 0)} items a second in {latest.run}, against "
         f"{figure(first.valid_per_s)} in {first.run}, for {first.condition.setup}."
     )
+    if first is not history.entries[0]:
+        yield f"The rate of {history.entries[0].run} cannot be compared: it has another --method."
     if latest.gate and latest.gate.without_long_rows:
         yield WITHOUT_LONG_ROWS
     moved = history.first_with("slower", "faster")
@@ -155,20 +166,23 @@ def _speed_sentences(history: History) -> Iterator[str]:
         ratio = figure(pair.rates[1] / pair.rates[0])
         yield f"The first change is at {moved.run}: {pair.candidate} has {ratio} times its rate."
     elif history.has_steady_speed:
-        yield f"Every run is within {percent(SPEED_MARGIN)} of the first."
+        yield f"Every run is within {percent(SPEED_MARGIN)} of {first.run}."
     else:
         yield "The rates are too uncertain to tell a change from chance."
 
 
-def _server_sentences(history: History) -> Iterator[str]:
-    """Yield a sentence for each of the first runs at which a server or the task changed."""
-    changed = [entry for entry in history.entries if entry.differences]
-    for entry in changed[:_MAX_CHANGES_SHOWN]:
-        yield f"At {entry.run}, {differences_in_brief(entry.differences)}."
-    if more := changed[_MAX_CHANGES_SHOWN:]:
-        yield f"It changed again at {counted(len(more), 'later run')}."
-    if not changed:
-        yield "It reported the same software, weights and settings in every run."
+def _difference_sentences(history: History, kind: str) -> Iterator[str]:
+    """Yield a sentence for each of the first runs at which the server or the task changed."""
+    changed = group_by_key(
+        (entry.run, change)
+        for entry in history.entries
+        for change in entry.differences
+        if change.kind == kind
+    )
+    for run, changes in islice(changed.items(), _MAX_CHANGES_SHOWN):
+        yield f"At {run}, {differences_in_brief(changes)}."
+    if (more := len(changed) - _MAX_CHANGES_SHOWN) > 0:
+        yield f"It changed again at {counted(more, 'later run')}."
 
 
 class _ChartValue(NamedTuple):
@@ -187,18 +201,20 @@ def _charts(history: History) -> Iterator[Chart]:
     top = max([tolerance, *(value.span[1] for value in changed if value and value.span)])
     note = "Each bar reaches the 95% upper bound. A run passes if that is under the dashed line."
     if _difference_marks(entries):
-        note += " Dotted lines mark a change in the server or the task."
+        note += " Dotted lines mark a change in the server or the requests."
     scale = Scale(0, 1.08 * top, format=".0%" if top > 0.04 else ".1%")
     yield from _chart(history, "changed", "Labels changed", changed, scale, note, tolerance)
-    rates = [_rate_value(entry) for entry in entries]
+    # Rates by different methods do not belong on one chart, so it has those of the latest.
+    since = next((entry.speed_since for entry in reversed(entries) if entry.speed_since), None)
+    rates = [_rate_value(entry) if entry.speed_since == since else None for entry in entries]
     if known := [value for value in rates if value]:
         scale = amount_scale([v.y for v in known], (v.span[1] for v in known if v.span))
         note = "Bars are 95% intervals; an arrowhead marks one that is cut off."
         yield from _chart(history, "speed", "Items a second", rates, scale, note)
     valid = [_validity_value(entry) for entry in entries]
-    lowest = min((value.y for value in valid if value), default=1)
-    scale = Scale(max(min(lowest - 0.02, 0.9), 0), 1, format=".0%")
-    yield from _chart(history, "validity", "Valid answers", valid, scale, "")
+    if (lowest := min((value.y for value in valid if value), default=1)) < 1:
+        scale = Scale(max(min(lowest - 0.02, 0.9), 0), 1, format=".0%")
+        yield from _chart(history, "validity", "Valid answers", valid, scale, "")
 
 
 def _changed_value(entry: HistoryEntry) -> _ChartValue | None:
@@ -225,7 +241,9 @@ def _validity_value(entry: HistoryEntry) -> _ChartValue | None:
 
 def _difference_marks(entries: Sequence[HistoryEntry]) -> list[Spec]:
     """Return the x positions of the runs at which a server or the task changed."""
-    return [{"x": number} for number, entry in enumerate(entries) if entry.differences]
+    return [
+        {"x": number} for number, entry in enumerate(entries) if {"server", "task"} & {*entry.moved}
+    ]
 
 
 def _chart(
@@ -239,15 +257,23 @@ def _chart(
 ) -> Iterator[Chart]:
     """Yield the chart of one figure, if any run has it."""
     if any(values):
-        narrow, wide = (_plot(history, values, y, limit, width) for width in (_NARROW_PX, _WIDE_PX))
+        first = history.first_with(*_MOVES_BY_CHART[name])
+        narrow, wide = (
+            _plot(history, values, y, limit, width, first) for width in (_NARROW_PX, _WIDE_PX)
+        )
         origin = "SIMULATED" if history.simulated else None
         yield Chart(f"history-{name}", title, [narrow], origin, note, wide=wide)
 
 
 def _plot(
-    history: History, values: list[_ChartValue | None], y: Scale, limit: float | None, width: int
+    history: History,
+    values: list[_ChartValue | None],
+    y: Scale,
+    limit: float | None,
+    width: int,
+    first: HistoryEntry | None,
 ) -> Spec:
-    """Return the Vega-Lite spec of one figure over the runs."""
+    """Return the Vega-Lite spec of one figure over the runs. It moved `first` at that run."""
     entries = history.entries
     rows = [
         {
@@ -277,7 +303,7 @@ def _plot(
         layer(
             rows, point, at | {"color": colour, "shape": shape, "description": {"field": "about"}}
         ),
-        *_first_move_layers(history, at["x"]),
+        *_first_move_layers(history, first, at["x"]),
     ]
     if limit is not None:
         dashed = rule | {"color": VERMILION, "strokeDash": [5, 4]}
@@ -305,9 +331,9 @@ def _runs_axis(entries: Sequence[HistoryEntry], width: int) -> Spec:
     }
 
 
-def _first_move_layers(history: History, x: Spec) -> list[Spec]:
-    """Return the layers that mark and name the first run at which something moved."""
-    if not (moved := history.first_moved):
+def _first_move_layers(history: History, moved: HistoryEntry | None, x: Spec) -> list[Spec]:
+    """Return the layers that mark and name the first run at which a figure moved."""
+    if not moved:
         return []
     number = history.entries.index(moved)
     rows = [{"x": number, "name": f"first change: {shorten_middle(moved.run, _MAX_NAME_CHARS)}"}]
@@ -340,7 +366,9 @@ def _sections(history: History, brief: bool) -> Iterator[Section]:
         if entry.differences
     ]
     if changes:
-        yield Section("What changed in the server or the task", changes, folded=False)
+        yield Section(
+            "What changed in the server, the requests or the timing", changes, folded=False
+        )
     if (failed := history.first_with("labels")) and failed.gate:
         for section in change_sections(failed.gate, brief=False):
             yield Section(f"{section.title} in {failed.run}", section.blocks)

@@ -67,9 +67,9 @@ _LABEL_VERDICTS = {
     "inconclusive": "Undecided",
 }
 _HEADLINES = {
-    "pass": "`{new}` gives the same labels as {old}",
-    "fail": "Do not switch from {old} to `{new}`",
-    "inconclusive": "It cannot tell whether `{new}` can replace {old}",
+    "pass": "{new} gives the same labels as {old}",
+    "fail": "Do not switch from {old} to {new}",
+    "inconclusive": "It cannot tell whether {new} can replace {old}",
 }
 
 
@@ -244,9 +244,20 @@ def _speed_check_reason(check: SpeedCheck, rules: Rules) -> str:
 
 def _opening(gate: Gate) -> Opening:
     """Build the opening of a gate's report."""
-    old = gate.baseline_name if gate.against == "panel" else f"`{gate.baseline_name}`"
-    advice = _HEADLINES[gate.verdict].format(old=old, new=gate.candidate_name)
+    advice = _HEADLINES[gate.verdict].format(old=gate.baseline_name, new=gate.candidate_name)
     tone = GATE_TONES[gate.verdict]
+    next_step = [*why_undecided(gate)]
+    if gains := gate.accuracy_gains:
+        how = (
+            "for the better"
+            if all(gain.beyond_chance for gain in gains)
+            else "maybe for the better"
+        )
+        advice = f"The labels of {gate.candidate_name} have changed, {how}"
+        tone = "unsure"
+        next_step.append(
+            f"To accept them, take {gate.candidate_name} as your baseline from now on."
+        )
     if gate.verdict == "pass" and (gate.findings or gate.not_compared):
         tone = "unsure"
     next_topic = "Incomplete" if gate.doubts or gate.unmeasured else "Next"
@@ -259,7 +270,7 @@ def _opening(gate: Gate) -> Opening:
             ("Accuracy", [*_accuracy_sentences(gate)]),
             ("Speed", [*_speed_sentences(gate)]),
             ("What differs", differs),
-            (next_topic, [*why_undecided(gate)]),
+            (next_topic, next_step),
         ),
         points(
             ("Statistics", [*statistics_sentences(gate)]),
@@ -356,7 +367,7 @@ def why_undecided(gate: Gate) -> Iterator[str]:
         elif gate.against == "tune" and gate.candidate_items > gate.items:
             yield (
                 f"The tune has this setup's labels for only {gate.items:,} of the run's "
-                f"{gate.candidate_items:,} items. Take `{gate.candidate_name}` as your baseline "
+                f"{gate.candidate_items:,} items. Take {gate.candidate_name} as your baseline "
                 "from now on: give its folder to `run --use` and to `gate`, in place of the tune's."
             )
         elif check.unweighted_share is not None:
@@ -413,9 +424,9 @@ def _tested_on(gate: Gate) -> Iterator[str]:
     yield f"{counted(gate.items, 'item')}, in {counted(len(gate.pairs), 'setup')}."
     if gate.pairs:
         before, after = (_times(passes) for passes in gate.pairs[0].passes)
-        sent = f"`{gate.candidate_name}` sent each item {after}"
+        sent = f"{gate.candidate_name} sent each item {after}"
         if gate.against != "panel":
-            sent += f", and `{gate.baseline_name}` {before}"
+            sent += f", and {gate.baseline_name} {before}"
         yield f"{sent}. Each sending is one pass."
 
 

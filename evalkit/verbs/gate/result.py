@@ -147,6 +147,7 @@ class Difference(NamedTuple):
     of: str  # a backend's name, "task" or "race"
     key: str
     values: tuple[object, object] | None = None  # before and after, where they are short
+    kind: Literal["server", "task", "timing"] = "server"  # a task's changes the requests
 
     def __str__(self) -> str:
         """Describe one difference between the runs, with both values where they are known."""
@@ -200,11 +201,20 @@ def load_differences(before: Condition, after: Condition) -> Iterator[Difference
     if before.is_recorded or after.is_recorded:
         return
     if before.load.size != after.load.size or bool(before.load.rate) != bool(after.load.rate):
-        yield Difference(after.backend, "sent at", (str(before.load), str(after.load)))
+        yield Difference(after.backend, "sent at", (str(before.load), str(after.load)), "task")
 
 
 def task_differences(baseline: StoredRun, candidate: StoredRun) -> Iterator[Difference]:
-    """Yield the differences in two runs' tasks, schemas, prompts, method and cache mode."""
+    """Yield the differences in what two runs asked, and in how they were timed."""
+    for found in _request_differences(baseline, candidate):
+        yield found._replace(kind="task")
+    was, now = (run.manifest.race.method for run in (baseline, candidate))
+    if was != now and baseline.manifest.backends and candidate.manifest.backends:
+        yield Difference("timing", "method", (was, now), "timing")
+
+
+def _request_differences(baseline: StoredRun, candidate: StoredRun) -> Iterator[Difference]:
+    """Yield the differences in two runs' tasks, schemas, prompts and cache mode."""
     for name, old in baseline.variants.items():
         new = candidate.variants.get(name)
         of = "task" if name == DEFAULT_VARIANT else name
@@ -217,7 +227,7 @@ def task_differences(baseline: StoredRun, candidate: StoredRun) -> Iterator[Diff
             if old.task.template == new.task.template and not is_rendered_alike:
                 yield Difference(of, "prompts")
     races = baseline.manifest.race, candidate.manifest.race
-    yield from _attribute_differences("race", *races, ("method", "cache"))
+    yield from _attribute_differences("race", *races, ["cache"])
 
 
 class Doubt(NamedTuple):
@@ -337,3 +347,19 @@ class Gate(msgspec.Struct, kw_only=True):
     without_long_rows: bool = False  # the rates leave out those that a tune times apart
     # What the baseline is. "condition" is another condition of the candidate's own run.
     against: Literal["race", "tune", "panel", "condition"] = "race"
+
+    @property
+    def accuracy_gains(self) -> list[AccuracyChange]:
+        """The changes in accuracy, if only labels fail and every field that fails got better."""
+        gains = []
+        for pair in self.pairs:
+            if any(check and check.verdict == "fail" for check in (pair.validity, pair.speed)):
+                return []
+            for field, check in pair.label_checks.items():
+                change = pair.accuracy.get(field)
+                if check.verdict != "fail":
+                    continue
+                if check.lost_labels or not change or change.candidate <= change.baseline:
+                    return []
+                gains.append(change)
+        return gains

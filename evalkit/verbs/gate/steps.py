@@ -117,7 +117,7 @@ def _changed_items(
 ) -> Iterator[ChangedRow]:
     """Yield the items whose most frequent label changed or, if `exact`, whose labels differ."""
     for old, new in before.table.matched_with(after.table):
-        for row in changed_rows(run, (old, new), sorted(pair.fields[new.field.path].differing)):
+        for row in changed_rows(run, (old, new), pair.fields[new.field.path].differing):
             was, now = row.usual_labels
             if exact or was != now:
                 yield row
@@ -444,7 +444,7 @@ class Baseline:
         result.servers_restarted = all(
             backend.config.managed and not backend.setting for pair in backends for backend in pair
         )
-        if details := "; ".join(map(str, task_changes)):
+        if details := "; ".join(str(found) for found in task_changes if found.kind == "task"):
             message = f"The runs did not send the same requests ({details})."
             result.findings.append(Finding("not_like_for_like", message))
 

@@ -25,7 +25,7 @@ from evalkit.stderr import Progress
 from evalkit.store.journal import Answers
 from evalkit.store.manifest import BackendFacts
 from evalkit.task.variant import TaskVariant
-from evalkit.text import counted, duration, figure, one_line
+from evalkit.text import counted, duration, figure, one_line, roughly
 from evalkit.verbs.label.backlog import EntryFormat
 from evalkit.verbs.label.labeller import JobContext, ModelLabeller
 from evalkit.verbs.label.migrations import JournalMigration, name_old_account
@@ -114,7 +114,7 @@ class JobDisplay:
             f"{one_line(label, 24)} {n:,}"
             for label, n in labeller.counts.most_common(_MAX_LABELS_SHOWN)
         )
-        left = f"about {duration(left_s)} left"
+        left = f"{roughly(left_s)} left"
         if is_step:
             left += " of this step"
         return f"{speed}; {left}; commonest new labels: {counts}"

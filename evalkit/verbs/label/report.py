@@ -27,7 +27,7 @@ from evalkit.render.document import (
 from evalkit.render.json import comparison_keys, fields_except, view
 from evalkit.render.sections import spent_sentences
 from evalkit.store.journal import ShapeTrial
-from evalkit.text import counted, duration, figure, listed, one_line, percent, sentence
+from evalkit.text import counted, duration, figure, listed, one_line, percent, roughly, sentence
 from evalkit.verbs.label.result import STUDENT, CascadeResult, DryRun, JobResult
 
 _NEGLIGIBLE_SHARE = 0.0005
@@ -294,9 +294,7 @@ def _cascade_saving(cascade: CascadeResult) -> str:
     if cascade.saved_s is None or abs(cascade.saved_s) < 1:
         return line
     how = "less" if cascade.saved_s > 0 else "longer"
-    return (
-        f"{line} The job took about {duration(abs(cascade.saved_s))} {how} than without a cascade."
-    )
+    return f"{line} The job took {roughly(abs(cascade.saved_s))} {how} than without a cascade."
 
 
 def _cascade_bound_lines(job: JobResult, cascade: CascadeResult) -> Iterator[str]:

@@ -15,12 +15,13 @@ from rich.cells import cell_len
 
 from evalkit.analysis.decision import Analysis, SetupResult
 from evalkit.analysis.figures import ClassificationFigures, Figures, Review
-from evalkit.analysis.statistics import wilson
+from evalkit.analysis.statistics import group_by_key, wilson
 from evalkit.analysis.words import distinct_name, interval
 from evalkit.render.charts import (
     BLUE,
     FONT_SIZE,
     GREEN,
+    LINE_COLOURS,
     ORANGE,
     PINK,
     SKY,
@@ -35,7 +36,7 @@ from evalkit.render.charts import (
     amount_scale,
     bar_parts,
     layer,
-    series_parts,
+    line_plots,
     share_scale,
     single_plots,
 )
@@ -57,6 +58,7 @@ _ROLE_SHAPES = {
 }
 
 _MAX_NAMED_POINTS = 10  # more are numbered instead
+_MAX_LINES_IN_A_SMALL_CHART = 3
 _MAX_LABEL_CHARS = 26
 _POINT_SIZE_PX = 14
 _LABEL_PADDING_PX = 2
@@ -179,7 +181,7 @@ def frontier_chart(setups: Sequence[SetupPoint], axes: Axes, origin: str | None)
         note += " Below the dashed line, too much changes."
     key = []
     if not are_named:
-        note += " Numbers are those of the table above."
+        note += " Numbers are those of the table of setups."
         key = [f"{setup.number}. {one_line(setup.name)}" for setup in setups]
     height = 260 + 4 * len(setups)
     yield Chart(
@@ -305,7 +307,7 @@ def frontier_charts(report: Analysis) -> Iterator[Chart]:
 
 
 def further_charts(report: Analysis) -> Iterator[Chart]:
-    """Yield every chart but the frontier: speed, latency, outcomes, agreement and confidence."""
+    """Yield every chart but the frontier: speed, latency, outcomes and confidence."""
     conditions = report.conditions
     load = "arrivals a second" if report.under_arrivals else "concurrency"
     yield from _best_rate_chart(report)
@@ -318,11 +320,7 @@ def further_charts(report: Analysis) -> Iterator[Chart]:
         yield from line_chart(
             report, conditions, (name, title), (load, "condition.load.size"), (unit, field)
         )
-    names = ("trade-off", "Speed against waiting time")
-    waiting = ("seconds for 95% of answers", "latency_p95_s")
-    yield from line_chart(report, conditions, names, waiting, (_SPEED_UNIT, "valid_per_s"))
     yield from _outcome_chart(report)
-    yield from _agreement_chart(report)
     curves = {str(f.condition.setup): c.reviews for f, c in with_confidence(report) if c.reviews}
     if curves:
         title = "Errors found by reviewing the least sure"
@@ -353,7 +351,7 @@ def line_chart(
     x: tuple[str, str],
     y: tuple[str, str],
 ) -> Iterator[Chart]:
-    """Yield a line chart, if any condition has both figures.
+    """Yield a line chart, if any setup has both figures at two loads.
 
     `names` is the chart's file name and title. `x` and `y` are each an axis title and the attribute
     of a condition's figures to plot.
@@ -365,14 +363,21 @@ def line_chart(
             bounds = getattr(figures, f"{y[1]}_ci")
             condition = figures.condition
             about = f"{one_line(str(condition))}: {figure(up)} {y[0]}{interval(bounds)}"
-            if across != condition.load.size:
-                about += f"; {figure(across)} {x[0]}"
-            dots.append(Dot(str(condition.setup), condition.load.size, across, up, bounds, about))
-    if dots:
-        note = ""
-        if any(dot.interval for dot in dots):
-            note = "Pale bars are 95% intervals; an arrowhead marks one that is cut off."
-        yield Chart(*names, series_parts(dots, x[0], y[0]), _origin(report), note)
+            dots.append(Dot(str(condition.setup), across, across, up, bounds, about))
+    lines = group_by_key((dot.setup, dot) for dot in dots)
+    if all(len(line) < 2 for line in lines.values()):
+        return
+    notes = []
+    if any(dot.interval for dot in dots):
+        notes.append("Pale bars are 95% intervals; an arrowhead marks one that is cut off.")
+    if len(lines) > len(LINE_COLOURS):
+        by_rate = sorted(conditions, key=lambda figures: -(figures.rate or 0))
+        fastest = [*dict.fromkeys(str(figures.condition.setup) for figures in by_rate)]
+        dots = [dot for dot in dots if dot.setup in fastest[: len(LINE_COLOURS)]] or dots
+        notes.append(f"These are the {len(LINE_COLOURS)} fastest setups.")
+    narrow, wide = line_plots(dots, x[0], y[0])
+    is_wide = len(lines) > _MAX_LINES_IN_A_SMALL_CHART
+    yield Chart(*names, [narrow], _origin(report), " ".join(notes), wide=wide if is_wide else None)
 
 
 def _numbered_setups(report: Analysis) -> Iterator[tuple[str, Role, ClassificationFigures]]:
@@ -402,7 +407,7 @@ def _best_rate_chart(report: Analysis) -> Iterator[Chart]:
 
 
 def _outcome_chart(report: Analysis) -> Iterator[Chart]:
-    """Yield a stacked bar for each setup, with each outcome's share of its requests."""
+    """Yield a stacked bar for each setup, with each outcome's share, if any answer is invalid."""
     bars = []
     for name in dict.fromkeys(judged.condition.setup for judged in report.setups):
         conditions = [figures for figures in report.classified if figures.condition.setup == name]
@@ -419,21 +424,9 @@ def _outcome_chart(report: Analysis) -> Iterator[Chart]:
             low += share
         if segments:
             bars.append(Bar(f"{name}: {percent(counts['valid'] / attempted)} valid", segments))
-    if bars:
+    if any(segment.kind != "valid" or segment.high < 1 for bar in bars for segment in bar.segments):
         parts = bar_parts(bars, _SHARE_SCALE, "share of requests", _OUTCOME_COLOURS)
         yield Chart("outcomes", "Outcomes of all requests", parts, _origin(report))
-
-
-def _agreement_chart(report: Analysis) -> Iterator[Chart]:
-    """Yield a bar for each setup's share of items that get the baseline's label."""
-    bars = [
-        Bar(f"{name}: {percent(same.share)}", [Segment(role, 0, same.share, percent(same.share))])
-        for name, role, figures in _numbered_setups(report)
-        if (same := figures.agreement)
-    ]
-    if bars:
-        parts = bar_parts(bars, _SHARE_SCALE, "share of items", _ROLE_COLOURS)
-        yield Chart("agreement", "Items with the baseline's label", parts, _origin(report))
 
 
 def _review_plots(curves: Mapping[str, Sequence[Review]]) -> list[Spec]:

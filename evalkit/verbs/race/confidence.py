@@ -17,6 +17,7 @@ from evalkit.analysis.figures import (
 from evalkit.analysis.scaling import ratio_between
 from evalkit.analysis.scoring import ItemResult, ScoredPass
 from evalkit.analysis.statistics import Z_95, Interval
+from evalkit.store.race import Condition
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant
 
 _REVIEWED_SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
@@ -81,15 +82,27 @@ def add_confidence(conditions: Sequence[ClassificationFigures], backend: ScoredB
             continue
         references = backend.tables[condition].columns[0].truth
         figures.confidence = _confidence_figures(backend.conditions[condition], references)
-        if condition.load.rate or not variants[condition].gives_confidence:
+    by_condition = {figures.condition: figures for figures in own}
+    for plain in own:
+        twin = confidence_twin(backend, plain.condition)
+        if twin and not twin.load.rate and (found := by_condition[twin].confidence):
+            ratio = ratio_between(by_condition[twin], plain)
+            found.speed_ratio = ratio.value
+            found.speed_ratio_ci = ratio.interval
+
+
+def confidence_twin(backend: ScoredBackend, plain: Condition) -> Condition | None:
+    """Return the condition that differs from another only in asking for a confidence, if any."""
+    variant = backend.conditions[plain][0].variant
+    for condition, (first, *_) in backend.conditions.items():
+        other = first.variant
+        if not isinstance(variant, TaskVariant) or not isinstance(other, TaskVariant):
             continue
-        without = variants[condition].with_confidence(False).requests_digest
-        for other in own:
-            is_twin = variants[other.condition].requests_digest == without
-            if is_twin and other.condition.load == condition.load:
-                ratio = ratio_between(figures, other)
-                figures.confidence.speed_ratio = ratio.value
-                figures.confidence.speed_ratio_ci = ratio.interval
+        if condition.load != plain.load or not other.gives_confidence:
+            continue
+        if other.with_confidence(False).requests_digest == variant.requests_digest:
+            return condition
+    return None
 
 
 def _confidence_figures(

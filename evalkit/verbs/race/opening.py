@@ -41,6 +41,7 @@ from evalkit.render.sections import (
     shapes_explained,
     spent_sentences,
 )
+from evalkit.store.race import Condition
 from evalkit.task.variant import DECISION, DEFAULT_VARIANT
 from evalkit.text import counted, duration_range, figure, listed, percent
 
@@ -50,6 +51,7 @@ Topic = Literal[
     "Labels",
     "Prompts",
     "Order",
+    "Review",
     "Cascade",
     "Speed",
     "To be sure",
@@ -70,6 +72,7 @@ _MIN_CLOSE_RIVALS = 2  # for a warning that the winner's rate is partly luck
 _MAX_REJECTED_SHOWN = 2
 _MAX_PROMPTS_SHOWN = 4
 _MIN_SAVING_SHARE = 0.01
+_REVIEWED_SHARE = 0.1
 _RUNNER_UP_VERDICTS = {  # by how the winner compares with it
     "faster": "is slower",
     "slower": "is faster",
@@ -118,6 +121,7 @@ def decision_opening(facts: OpeningFacts, own: Mapping[Topic, Iterable[str]]) ->
         topic("Prompts"),
         topic("Order"),
         topic("Speed", speed_with_doubts(_speed(facts), decision, facts.is_published)),
+        topic("Review"),
         topic("Cascade"),
         topic("To be sure"),
         topic("Baseline", _baseline(facts)),
@@ -260,7 +264,8 @@ def _rate_with_interval(facts: OpeningFacts) -> Iterator[str]:
     """Yield the winner's measured rate, unless the load was an arrival rate."""
     best = facts.best
     if not best.condition.load.rate:
-        yield f"{figure(best.valid_per_s or 0)} {facts.noun}s a second{interval(best.valid_per_s_ci)}."
+        rate = figure(best.valid_per_s or 0)
+        yield f"{rate} {facts.noun}s a second{interval(best.valid_per_s_ci)}."
 
 
 def _unchecked(decision: Decision) -> Iterator[str]:
@@ -313,6 +318,7 @@ def race_opening(report: Analysis) -> Opening:
         {
             "Prompts": _variants_against_baseline(report),
             "Order": _order_effects(report),
+            "Review": _worth_of_a_review(report, choice.with_confidence or best.condition),
             "Cascade": _cascade(report.cascade),
             "To be sure": _how_to_confirm(choice),
             "Rate": _latency_and_queue(choice, best),
@@ -389,6 +395,28 @@ def _order_effects(report: Analysis) -> Iterator[str]:
             "The rubric has no list of the labels, so only the schema's changed, which many "
             "servers do not show the model."
         )
+
+
+def _worth_of_a_review(report: Analysis, condition: Condition) -> Iterator[str]:
+    """Yield how many errors a review of a condition's least sure labels finds, if it has any."""
+    found = next(
+        figures.confidence for figures in report.classified if figures.condition == condition
+    )
+    if not found:
+        return
+    review = next((one for one in found.reviews if one.reviewed == _REVIEWED_SHARE), None)
+    if review is None:
+        yield "What a review of the least sure labels would find is not measured."
+    else:
+        yield (
+            f"The least sure {percent(review.reviewed)} of labels, or "
+            f"{round(review.reviewed * EXAMPLE_QUEUE):,} rows in {EXAMPLE_QUEUE:,}, hold "
+            f"{review.share_of_errors:.0%} of the errors ({round(review.errors, 1):g} of {found.errors:,} here)."
+        )
+        if not found.better_than_chance:
+            yield "That is not shown to be better than reviewing at random."
+    if found.speed_ratio:
+        yield f"With label --confidence, it runs at {figure(found.speed_ratio)} times the speed."
 
 
 def _cascade(saving: CascadeSaving | None) -> Iterator[str]:

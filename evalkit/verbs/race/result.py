@@ -72,7 +72,7 @@ from evalkit.store.reader import StoredRun
 from evalkit.task.shuffling import in_another_order
 from evalkit.task.variant import DEFAULT_VARIANT, TaskVariant, exact_variants, example_items
 from evalkit.text import listed
-from evalkit.verbs.race.confidence import add_confidence, best_cascade
+from evalkit.verbs.race.confidence import add_confidence, best_cascade, confidence_twin
 from evalkit.verbs.race.forecast import forecast
 from evalkit.verbs.race.recommendation import A_TEST, RaceLabels, Ranking, violations_of
 
@@ -411,7 +411,10 @@ def _recommend(
 def _add_how_to_use(choice: Recommendation, backend: ScoredBackend) -> None:
     """Add to the decision its request, its server's command and its rate on the user's file."""
     decision = choice.decision
-    decision.request = measured_request(backend, decision.condition)
+    # A user who raced with a confidence wants one from the program too.
+    twin = confidence_twin(backend, decision.condition)
+    decision.request = measured_request(backend, twin or decision.condition)
+    choice.with_confidence = twin
     if backend.config.start:
         decision.launched = backend.config
     if decision.request and (panel := backend.run.panel):

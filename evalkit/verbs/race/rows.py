@@ -178,7 +178,7 @@ def _responses_document(rows: Iterable[dict[str, Any]]) -> Document:
         load = Load(row["concurrency"] or 0, row["arrival_rate"] or 0)
         where = f"{setup} {load.short}, pass {row['pass']}"
         lines = [line for line in (known, row["error"], row["text"]) if line.strip()]
-        entries.append(Entry(f"{row['id']}, {where}: {row['outcome']}", lines))
+        entries.append(Entry(f"{row['id']}, {where}: {row['outcome']}", lines, row["item_text"]))
     return Document(
         title="evalkit responses",
         opening=Opening(counted(len(entries), "scored request"), "plain", []),

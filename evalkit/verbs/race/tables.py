@@ -17,7 +17,6 @@ from evalkit.render.document import (
     Block,
     Paragraph,
     Section,
-    Table,
     TableColumn,
     TextColumn,
     condition_columns,
@@ -46,8 +45,6 @@ _SCALING_KINDS = {
     "rate_limited": "a rate limit caps it",
     "failing": "requests fail",
 }
-_MAX_COMPARISONS_SHOWN = 200
-_MAX_CONFUSION_COLUMNS = 8
 _REVIEWED_SHARES_SHOWN = (0.05, 0.1, 0.2)
 _PROMISING_AUC = 0.75  # from here on, a result within chance is put down to too few errors
 _CONFIDENCE_NOTES = {
@@ -74,8 +71,10 @@ def speed_comparison_sections(report: Analysis) -> Iterator[Section]:
     """Yield the sections on scaling and on pairs of backends, where they have data."""
     if any(series.steps for series in report.scaling):
         yield _scaling_section(report)
-    if report.comparisons:
-        yield _comparison_section(report)
+    best = recommended(report) or next(reversed(report.timed), None)
+    # The JSON has every pair, at every concurrency.
+    if shown := [one for one in report.comparisons if best and best.condition in (one.a, one.b)]:
+        yield _comparison_section(report, shown)
 
 
 def speed_section(report: Analysis, *, brief: bool = False) -> Section:
@@ -152,8 +151,8 @@ def _live_traffic_section(report: Analysis, brief: bool) -> Section:
     return Section("Live traffic", with_notes(rows, notes), _has_several_setups(report))
 
 
-def _comparison_section(report: Analysis) -> Section:
-    """Return the table of pairwise speed ratios, with their intervals and verdicts."""
+def _comparison_section(report: Analysis, shown: list[SpeedComparison]) -> Section:
+    """Return a table of pairwise speed ratios, with their intervals and verdicts."""
 
     def verdict(comparison: SpeedComparison) -> str:
         if comparison.repeats_needed:
@@ -172,23 +171,17 @@ def _comparison_section(report: Analysis) -> Section:
         TextColumn("verdict", verdict),
     ]
     note = "Faster, slower and tie need the whole interval beyond, or inside, a margin of 5%."
-    shown = report.comparisons
     if not any(comparison.ratio_ci for comparison in shown):
         columns = without(columns, "verdict")
         note = "Single figures have no interval, so every verdict is inconclusive."
-    if len(shown) > _MAX_COMPARISONS_SHOWN:
-        best = (recommended(report) or report.conditions[0]).backend
-        shown = [
-            comparison
-            for comparison in shown
-            if best in (comparison.a.backend, comparison.b.backend)
-        ] or shown
-        note += f" These are the comparisons with {best}; the JSON has every pair."
     if len(report.runs) > 1:
         note += " Separate runs were not interleaved: drift between them counts as a difference."
     if any(run.resumed for run in report.runs):
         note += " A run was resumed, so its passes may lie far apart in time."
-    return Section("Comparisons", [table(shown, naming, columns), Paragraph(note, aside=True)])
+    return Section(
+        f"Comparisons at {shown[0].a.load}",
+        [table(shown, naming, columns), Paragraph(note, aside=True)],
+    )
 
 
 def _scaling_section(report: Analysis) -> Section:
@@ -256,7 +249,7 @@ def _field_sections(conditions: list[ClassificationFigures]) -> Iterator[Section
 
 
 def _per_label_section(figures: ClassificationFigures) -> Section:
-    """Return the section with each label's precision and recall, and the confusion matrix."""
+    """Return the section with each label's precision and recall."""
     rows = [
         (name, label, score)
         for name, field in figures.fields.items()
@@ -271,13 +264,9 @@ def _per_label_section(figures: ClassificationFigures) -> Section:
     ]
     note = (
         "Precision is how often that answer is right, and recall how many of the label's items "
-        "get it. The second table counts answers against the reference labels."
+        "get it."
     )
-    blocks: list[Block] = [
-        table(rows, naming, columns),
-        _confusion_table(figures),
-        Paragraph(note, aside=True),
-    ]
+    blocks = with_notes(table(rows, naming, columns), {}, note)
     return Section(f"Each label, for {figures.condition}", blocks)
 
 
@@ -367,19 +356,6 @@ def _by_stratum(conditions: list[ClassificationFigures], strata: list[str]) -> l
 
     groups = (strata[start : start + 4] for start in range(0, len(strata), 4))
     return [table(conditions, CONDITION, map(column, group)) for group in groups]
-
-
-def _confusion_table(condition: ClassificationFigures) -> Table:
-    """Return the confusion matrix, or the commonest errors where it would be too wide."""
-    confusion = condition.confusion
-    given = {answer for row in confusion.values() for answer in row}
-    answers = [*confusion, *sorted(given - confusion.keys())]
-    if len(answers) <= _MAX_CONFUSION_COLUMNS:
-        rows = [[ref, *(f"{row.get(a, 0):,}" for a in answers)] for ref, row in confusion.items()]
-        return Table(["reference", *answers], rows, [False] + [True] * len(answers))
-    wrong = [(n, ref, a) for ref, row in confusion.items() for a, n in row.items() if a != ref]
-    rows = [[ref, answer, f"{n:,}"] for n, ref, answer in sorted(wrong, reverse=True)[:20]]
-    return Table(["reference", "commonest wrong answers", "times"], rows, [False, False, True])
 
 
 def with_confidence(report: Analysis) -> list[tuple[ClassificationFigures, ConfidenceFigures]]:

@@ -25,6 +25,7 @@ from evalkit.task.variant import DEFAULT_VARIANT
 from evalkit.verbs.decode.result import assess_decode, length_name
 from evalkit.verbs.race.result import assess
 
+UNNAMED_MODEL = "model not named"
 MAX_SHARE_DROP = 0.05  # in the share of valid answers, or of agreeing labels
 
 
@@ -329,7 +330,7 @@ def _backend_summary(study: Study, name: str, conditions: list[Figures]) -> Back
         name=name,
         identity=Identity(
             engine=about.engine or name,
-            model=about.model or "model not named",
+            model=about.model or UNNAMED_MODEL,
             version=about.version,
         ),
         weights=about.weights,

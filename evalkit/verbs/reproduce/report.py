@@ -21,7 +21,7 @@ from evalkit.render.document import (
 )
 from evalkit.render.json import Keys, fields_except, view
 from evalkit.render.sections import finding_sections
-from evalkit.text import counted, duration, figure, percent
+from evalkit.text import counted, duration, figure, percent, sentence
 from evalkit.verbs.gate.report import (
     WITHOUT_LONG_ROWS,
     gate_json,
@@ -70,7 +70,8 @@ def _opening(result: Reproduction) -> Opening:
         conditions = [figures.condition for figures in result.measured.conditions]
         doubts = speed_doubts([*finding_caveats(result.measured.findings, conditions)])
     tone = _TONES[result.verdict]
-    has_caveats = result.simulated or result.deviations or result.stand_in_panel or doubts
+    differences = [*_deviation_sentences(result)]
+    has_caveats = result.simulated or differences or doubts
     if tone == "good" and has_caveats:
         tone = "unsure"
     statistics: list[str] = []
@@ -80,16 +81,20 @@ def _opening(result: Reproduction) -> Opening:
         notes += gate_notes(result.gate)
     if_real, if_simulated = _HEADLINES[result.verdict]
     headline = if_simulated if result.simulated else if_real
+    headline = headline.format(result.original)
+    if result.verdict != "reproduced" and (limits := _limits_of_the_test(result)):
+        headline = f"{sentence(limits)} {headline}"
+        tone = "unsure"
     return Opening(
-        headline.format(result.original),
+        headline,
         tone,
         points(
+            ("Not the same", differences),
             ("Its table", [*_table_sentences(result)]),
             ("Labels", [*_label_sentences(result), *_item_by_item_sentences(result)]),
             ("Speed", [*_speed_sentences(result), *doubts]),
             ("Time", [*_queue_time_sentence(result)]),
             ("Undecided", [*_why_undecided(result)]),
-            ("Differences", [*_deviation_sentences(result)]),
         ),
         points(
             ("Statistics", statistics),
@@ -97,6 +102,16 @@ def _opening(result: Reproduction) -> Opening:
             ("Notes", [*notes, *_other_notes(result)]),
         ),
     )
+
+
+def _limits_of_the_test(result: Reproduction) -> str:
+    """Return a clause that says so if the model is another, or most claims were not measured."""
+    clauses = ["this ran on another model"] if result.other_models else []
+    claims = result.claims
+    measured = sum(claim.verdict != "not_measured" for claim in claims)
+    if 2 * measured < len(claims):
+        clauses.append(f"{measured:,} of {counted(len(claims), 'claim')} could be measured")
+    return ", and ".join(clauses)
 
 
 def _table_sentences(result: Reproduction) -> Iterator[str]:
@@ -244,7 +259,7 @@ def _deviation_sentences(result: Reproduction) -> Iterator[str]:
             f"The study's items are not public: the shipped panel {result.stand_in_panel} stands "
             "in for the original."
         )
-    for key, was, now in result.deviations:
+    for key, was, now in [*result.other_models, *result.deviations]:
         yield f"Unlike the original, {key} was {now}, not {was}."
 
 
@@ -350,6 +365,7 @@ def reproduction_json(result: Reproduction) -> Any:
             "same_hardware",
             "sealed",
             "deviations",
+            "other_models",
             "stand_in_panel",
             "models_not_rerun",
         ),

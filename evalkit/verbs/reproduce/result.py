@@ -4,6 +4,7 @@ Each kind of original has its own evidence on labels and on speed. `_build_repro
 two parts into the verdict.
 """
 
+from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -14,6 +15,7 @@ from evalkit.analysis.backends import ScoredBackend, score
 from evalkit.analysis.compare import Verdict, compare
 from evalkit.analysis.decision import Analysis, Limits, StudySummary
 from evalkit.analysis.fixed_sample import FixedSample
+from evalkit.analysis.scoring import normalised_model
 from evalkit.analysis.statistics import mean_rate
 from evalkit.files import shipped_panels
 from evalkit.store.race import Condition
@@ -24,6 +26,7 @@ from evalkit.verbs.gate.result import Gate, Rules, doubts_on_backend
 from evalkit.verbs.gate.sides import Side
 from evalkit.verbs.gate.steps import Baseline, build_gate, is_unfinished, split_off_unasked
 from evalkit.verbs.reproduce.claims import (
+    UNNAMED_MODEL,
     Claim,
     Claims,
     Subject,
@@ -79,6 +82,7 @@ class Reproduction(msgspec.Struct, kw_only=True):
     sealed: bool  # the original is a run whose passes have digests
     deviations: list[Deviation]
     stand_in_panel: str | None = None  # a shipped one, where a study's items are not public
+    other_models: list[Deviation] = []  # by backend, where the names are not the original's
     models_not_rerun: list[str] = []
     since_the_tune: Gate | None = None  # a tune's winner, against the labels that it gave then
 
@@ -110,6 +114,7 @@ def reproduction_of(
             labels.verdict = "inconclusive"
     result = _build_reproduction(original, rerun, measured, labels, speed, same_hardware)
     result.simulated |= stated.simulated
+    result.other_models = list(_other_models(stated, measured))
     if isinstance(original, Study):
         result.study = stated.study
         not_rerun = {str(row.model) for row in original.rows if row not in original.rerun_rows}
@@ -170,6 +175,18 @@ def _build_reproduction(
         sealed=isinstance(original, StoredRun) and original.manifest.sealed,
         deviations=_deviations(original, rerun),
     )
+
+
+def _other_models(stated: Analysis, measured: Analysis) -> Iterator[Deviation]:
+    """Yield each real backend whose model has another name than in the original."""
+    models = {one.name: one.identity.model for one in stated.backends if one.identity}
+    for backend in measured.backends:
+        was = models.get(backend.name, UNNAMED_MODEL)
+        now = backend.identity
+        if not now or now.simulated or was == UNNAMED_MODEL:
+            continue
+        if normalised_model(was) != normalised_model(now.model):
+            yield Deviation(f"the model of {backend.name}", was, now.model)
 
 
 def _analyse_original(original: Study | StoredRun) -> Analysis:

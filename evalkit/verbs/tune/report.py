@@ -39,7 +39,7 @@ from evalkit.render.sections import (
     tune_change_sections,
     tune_keys,
 )
-from evalkit.text import counted, duration, figure, listed, percent
+from evalkit.text import counted, duration, figure, listed, percent, roughly
 from evalkit.verbs.race.charts import Axes, frontier_chart, setup_points
 from evalkit.verbs.race.opening import OpeningFacts, decision_opening, first_rejected
 from evalkit.verbs.race.report import chart_section, launch_sections, program_sections
@@ -313,7 +313,7 @@ def _what_ran_out(result: Tuning) -> Iterator[str]:
     elif facts.spent_s < _EARLY_STOP_BUDGET_SHARE * facts.budget_s and result.spent.cost:
         yield "It was stopped before its time was up. Add --resume, and raise any --max-cost."
     elif short.more_s:
-        more = f"about {duration(short.more_s)} more could confirm {faster}"
+        more = f"{roughly(short.more_s)} more could confirm {faster}"
         yield f"The time ran out: {more}. {_how_to_resume(facts.spent_s + short.more_s)}"
     else:
         yield f"The time ran out, and more is unlikely to confirm {faster}: {looser}."
