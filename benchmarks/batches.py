@@ -27,9 +27,8 @@ def main(rows: int = 1_000_000) -> None:
     assert summary["outcomes"] == {"valid": rows} and set(provider.paid.values()) == {1}
     print("| rows | batches | CPU seconds | peak MB | estimate, against the bill |")
     share = summary["estimated_cost"] / provider.bill
-    print(
-        f"| {rows:,} | {len(provider.sizes)} | {usage.cpu_s:.0f} | {usage.peak_mb:.0f} | {share:.1%} |"
-    )
+    used = f"{usage.cpu_s:.0f} | {usage.peak_mb:.0f}"
+    print(f"| {rows:,} | {len(provider.sizes)} | {used} | {share:.1%} |")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Writes the pages that come from the code: reference.md and findings.md."""
 
+from collections import defaultdict
 import inspect
 from collections.abc import Iterator
 from functools import cached_property
@@ -21,21 +22,36 @@ _EXIT_CODES = """| exit code | meaning |
 | 4 | nothing could be measured, the work stopped or could not be written, or an internal error |
 | 130 | interrupted |"""
 
-_COMPLETION = """Add the line for your shell to its start-up file.
+_COMPLETION = """For completion in bash, add `eval "$(_EVALKIT_COMPLETE=bash_source evalkit)"` to its start-up
+file. zsh and fish have `zsh_source` and `fish_source`."""
 
-| shell | line |
-| --- | --- |
-| bash | `eval "$(_EVALKIT_COMPLETE=bash_source evalkit)"` |
-| zsh | `eval "$(_EVALKIT_COMPLETE=zsh_source evalkit)"` |
-| fish | `_EVALKIT_COMPLETE=fish_source evalkit \\| source` |"""
+
+def _options(command: click.Command, context: click.Context) -> list[str]:
+    """Return a line for each option, with its help."""
+    records = (param.get_help_record(context) for param in command.params)
+    return [f"- `{flags}`: {' '.join(text.split())}" for flags, text in filter(None, records)]
 
 
 def _commands() -> Iterator[str]:
-    root = click.Context(cli, info_name="evalkit", terminal_width=96, **cli.context_settings)
-    for verb in cli.commands:
-        command = cli.get_command(root, verb)
-        yield f"### evalkit {verb}"
-        yield f"```text\n{command.get_help(click.Context(command, root, verb))}\n```"
+    """Yield each command with its own options, and then the options that several share."""
+    root = click.Context(cli, info_name="evalkit", **cli.context_settings)
+    commands = {verb: cli.get_command(root, verb) for verb in cli.commands}
+    verbs_of = defaultdict(list)
+    for verb, command in commands.items():
+        for line in _options(command, click.Context(command, root, verb)):
+            verbs_of[line].append(verb)
+    lines_of = defaultdict(list)
+    for line, verbs in verbs_of.items():
+        lines_of[tuple(verbs)].append(line)
+    for verb, command in commands.items():
+        arguments = command.collect_usage_pieces(click.Context(command, root, verb))[1:]
+        yield f"### evalkit {verb} {' '.join(arguments)}".strip()
+        yield command.get_short_help_str(200)
+        yield from filter(None, ["\n".join(lines_of.pop((verb,), []))])
+    yield "### Shared options"
+    for verbs, lines in lines_of.items():
+        yield f"For {', '.join(verbs)}:"
+        yield "\n".join(lines)
 
 
 def _signature(function: object) -> str:
@@ -81,9 +97,9 @@ def pages() -> dict[str, str]:
         "secrets.",
         "[The JSON reference](json.md) has its keys.",
         _EXIT_CODES,
-        "## Shell completion",
         _COMPLETION,
         "## Commands",
+        "`evalkit VERB --help` says more about each, with examples.",
         *_commands(),
         "## Python",
         "These names of `evalkit`, and `__version__`, are public. Every submodule is private, and\n"

@@ -4,6 +4,7 @@ A case sets up a fault and yields. The command must then print the remedy, with 
 The rest of the case follows those words, and the same command must succeed without that remedy.
 """
 
+import pandas as pd
 import asyncio
 import json
 import re
@@ -34,6 +35,7 @@ NO_ACTION = {
     "variant_skipped",
     "only_decides",
     "example_in_panel",
+    "unused_answers",
     "field_dropped",
     "one_label",
     "label_lost",
@@ -924,8 +926,16 @@ def test_the_gate_passes_once_the_candidate_has_the_baselines_schema(harness, cl
     assert cli("gate", baseline, run(label=label, tone=label)).code == 0
 
 
+def test_missing_answers_end_once_each_id_has_one(harness):
+    panel = harness.panel(3)
+    answers = pd.DataFrame({"id": ["i000", "i001", "i002"], "label": LABELS})
+    (missing,) = findings(harness.report(panel=panel, answers={"a": answers[:2]}), "missing_answers")
+    assert "each id of the panel one answer" in missing["remedy"]
+    assert not codes(harness.report(panel=panel, answers={"a": answers}))
+
+
 def test_every_remedy_has_a_case_or_asks_for_no_action():
-    tested_above = {"start_failed", "missing_backend", "missing_field"}
+    tested_above = {"start_failed", "missing_backend", "missing_field", "missing_answers"}
     wanted = {CODES[code][1] for code in CODES.keys() - NO_ACTION - tested_above}
     for name, value in vars(remedies).items():
         if name.startswith("_BY_"):

@@ -1,5 +1,6 @@
 """docs/json.md has every key that is printed, and no other."""
 
+import pandas as pd
 import re
 
 import pytest
@@ -28,8 +29,9 @@ OPAQUE = {
     "label_loss",
     "label_loss_ci",
     "tags",
+    "ids",
 }
-BY_NAME = {"fields", "per_label", "strata", "accuracy", "shares"}
+BY_NAME = {"fields", "per_label", "strata", "accuracy", "shares", "by_pass_and_stratum"}
 
 
 def documented(*sections):
@@ -67,6 +69,8 @@ def test_reports(harness):
     reports = [report_of(run) for run in [*runs, FIXTURES / "v3" / "confidence-run"]]
     servers = harness.mock(answer_correctly), Decider(harness)
     reports.append(harness.report(*servers, preflight=True, variants=["shuffled"]))
+    answers = {"old": pd.DataFrame({"id": ["i000"], "label": "neutral"})}
+    reports.append(harness.report(servers[0], answers=answers))
     assert_documented(reports, "report", not_seen=["requests"])
 
 

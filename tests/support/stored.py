@@ -117,13 +117,13 @@ def _write_pass(output, start, panel, script):
     output.finish(PassEnd(clients=[client]))
 
 
-def weekly(fake_runs, scripts, items=90, repeats=3, name="week-{}"):
+def weekly(fake_runs, scripts, items=90, repeats=3, name="week-{}", **race):
     """A run of each script on one panel, a week apart."""
     panel, runs = fake_runs.panel(items), []
     for number, script in enumerate(scripts, 1):
         folder = panel.with_name(f"{panel.name}-runs") / name.format(number)
         folder.parent.mkdir(exist_ok=True)
-        run = fake_runs.run(script, panel=panel, repeats=repeats).rename(folder)
+        run = fake_runs.run(script, panel=panel, repeats=repeats, **race).rename(folder)
         manifest = json.loads((run / "manifest.json").read_text())
         manifest["created"] = (
             datetime(2024, 1, 1, tzinfo=UTC) + timedelta(weeks=number)

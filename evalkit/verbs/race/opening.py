@@ -411,7 +411,8 @@ def _worth_of_a_review(report: Analysis, condition: Condition) -> Iterator[str]:
         yield (
             f"The least sure {percent(review.reviewed)} of labels, or "
             f"{round(review.reviewed * EXAMPLE_QUEUE):,} rows in {EXAMPLE_QUEUE:,}, hold "
-            f"{review.share_of_errors:.0%} of the errors ({round(review.errors, 1):g} of {found.errors:,} here)."
+            f"{review.share_of_errors:.0%} of the errors "
+            f"({round(review.errors, 1):g} of {found.errors:,} here)."
         )
         if not found.better_than_chance:
             yield "That is not shown to be better than reviewing at random."

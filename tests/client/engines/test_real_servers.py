@@ -260,3 +260,17 @@ def test_a_short_tune_on_the_embedded_server_tries_its_shapes_and_reports_offlin
     assert [setup["variant"] for setup in found["tried"]] == ["default", "prefilled"]
     assert all(setup["invalid"] == 0 for setup in found["tried"])
     assert evalkit.make_report(tmp_path / "run").to_dict() == found
+
+
+def test_the_embedded_server_decides_beside_chat_and_labels_with_that(gguf, panel, tmp_path):
+    backends = {"local": {"url": "embedded", "model": str(gguf)}}
+    settings = {"backends": backends, "variants": ["decision"], "concurrency": 1, "quiet": True}
+    run = evalkit.run(panel=panel, repeats=1, warmup=1, output=tmp_path / "run", **settings)
+    chat, decision = run.report().to_dict()["conditions"]
+    assert (decision["variant"], decision["valid"], decision["ttft_p50_s"]) == ("decision", 3, None)
+    assert chat["valid"] == 3 and 0 <= decision["confidence"]["brier"] <= 1
+    texts = ["I love it.", "It broke."]
+    job = evalkit.label(texts, panel=panel, confidence=True, **settings).to_pandas()
+    raced = run.responses.query("variant == 'decision'").set_index("item_text")
+    assert job.predicted_label.tolist() == raced.label[texts].tolist()
+    assert job.confidence.tolist() == pytest.approx(raced.confidence[texts].tolist(), abs=0.02)

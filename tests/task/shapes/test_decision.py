@@ -1,5 +1,6 @@
 """The shape `decision`, over both routes, in every verb."""
 
+from concurrent.futures import ThreadPoolExecutor
 import asyncio
 import json
 import random
@@ -259,6 +260,10 @@ def test_the_exported_program_sends_the_same_request(harness, route, client):
     sent = next(body for body in server.bodies if "item 0 is here" in body.values())
     server.bodies.clear()
     command = [sys.executable, "-c", report.render("python")]
-    printed = clock.run(asyncio.to_thread(subprocess.run, command, capture_output=True, text=True))
+    with ThreadPoolExecutor() as pool:  # the server runs on this thread's loop
+        running = pool.submit(subprocess.run, command, capture_output=True, text=True, timeout=60)
+        while not running.done():
+            clock.run(asyncio.sleep(0.01))
+    printed = running.result()
     assert json.loads(printed.stdout) == {"id": 0, "label": "positive", "urgent": False}
     assert server.bodies == [sent]
