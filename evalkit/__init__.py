@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from evalkit.api.reviewing import review
     from evalkit.api.runs import Run, gate, load_run, make_report
 
-__version__ = "3.0.0"
+__version__ = "4.0.0"
 
 __all__ = [
     "EvalkitError",
