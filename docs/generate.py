@@ -1,7 +1,7 @@
 """Writes the pages that come from the code: reference.md and findings.md."""
 
-from collections import defaultdict
 import inspect
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path

@@ -1,12 +1,10 @@
 """The docs keep up with the code, and their commands run."""
 
-from itertools import repeat
-from tests.support.logprobs import answer_with, entries_of
-from tests.support.shaped import text_for
 import json
 import re
 import shlex
 import shutil
+from itertools import repeat
 from pathlib import Path
 
 import pandas as pd
@@ -15,7 +13,9 @@ import pytest
 from docs.generate import pages
 from evalkit.files import shipped_studies
 from tests.support.helpers import ROOT, shared_data
+from tests.support.logprobs import answer_with, entries_of
 from tests.support.provider import Provider
+from tests.support.shaped import text_for
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 INTENTS = ["billing", "delivery", "other"]

@@ -4,13 +4,13 @@ A case sets up a fault and yields. The command must then print the remedy, with 
 The rest of the case follows those words, and the same command must succeed without that remedy.
 """
 
-import pandas as pd
 import asyncio
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import pandas as pd
 import psutil
 import pytest
 import tomli_w
@@ -929,7 +929,9 @@ def test_the_gate_passes_once_the_candidate_has_the_baselines_schema(harness, cl
 def test_missing_answers_end_once_each_id_has_one(harness):
     panel = harness.panel(3)
     answers = pd.DataFrame({"id": ["i000", "i001", "i002"], "label": LABELS})
-    (missing,) = findings(harness.report(panel=panel, answers={"a": answers[:2]}), "missing_answers")
+    (missing,) = findings(
+        harness.report(panel=panel, answers={"a": answers[:2]}), "missing_answers"
+    )
     assert "each id of the panel one answer" in missing["remedy"]
     assert not codes(harness.report(panel=panel, answers={"a": answers}))
 

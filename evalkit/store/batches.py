@@ -19,6 +19,7 @@ class Batch(msgspec.Struct, kw_only=True):
     file_id: str | None = None
     batch_id: str | None = None
     files_to_delete: list[str] | None = None  # set once its answers are stored and counted
+    other_model: str = ""  # says which answered. Such a batch's files are kept, and stop the job
 
 
 class Line(NamedTuple):

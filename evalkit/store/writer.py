@@ -76,7 +76,7 @@ def resumed_manifest(
     stored = run.manifest
     measured = {
         finished_pass.start.condition.backend
-        for finished_pass in run.passes
+        for finished_pass in run.without_recordings().passes
         if not finished_pass.end.server_away
     }
     if (stored.tune and stored.tune.aim) != (wanted.tune and wanted.tune.aim):

@@ -7,6 +7,7 @@ import subprocess
 
 import pandas as pd
 import pytest
+from aiohttp import web
 
 import evalkit
 from evalkit import EvalkitError, InputError
@@ -273,8 +274,44 @@ def test_another_models_answers_stop_the_job(provider, job):
 
     provider.process = process
     provider.at_first(provider.half_done("expired"))
-    with pytest.raises(EvalkitError, match="other answered, not m"):
+    for resume in (False, True):
+        with pytest.raises(EvalkitError, match="other answered, not m"):
+            job(resume=resume)
+        assert max(provider.paid.values()) == 1 and provider.files
+    with pytest.raises(EvalkitError, match="cancelled 0"):
+        job(resume=True, cancel=True)
+    provider.process = lambda lines: ("completed", [*map(provider.answer, lines)])
+    assert job(resume=True).to_dict()["outcomes"] == {"valid": ROWS}
+    assert not provider.files
+
+
+def test_results_that_cannot_be_read_are_kept_and_not_bought_again(provider, job, each_once):
+    def broken(name):
+        for batch in provider.batches.values():
+            batch["request_counts"] = {"completed": ROWS, "failed": 0, "total": ROWS}
+        return web.Response(text="<html>") if name == "content_files" else None
+
+    provider.before = broken
+    with pytest.raises(EvalkitError, match="cannot be read"):
         job()
+    with pytest.raises(InputError, match="still at the provider"):
+        job()
+    moved = {"a": provider.backend["url"].replace("127.0.0.1", "localhost")}
+    with pytest.raises(InputError, match="another address"):
+        job(resume=True, backends=moved)
+    provider.before = lambda name: None
+    job(resume=True)
+    each_once()
+
+
+def test_a_batch_that_the_provider_has_lost_can_be_given_up(provider, job):
+    provider.before = lambda name: refusal(404, "gone") if name == "get_batches" else None
+    with pytest.raises(EvalkitError, match="gone"):
+        job()
+    with pytest.raises(EvalkitError, match="cancelled"):
+        job(resume=True, cancel=True)
+    provider.before = lambda name: None
+    assert job(resume=True).to_dict()["outcomes"] == {"valid": ROWS}
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """docs/json.md has every key that is printed, and no other."""
 
-import pandas as pd
 import re
 
+import pandas as pd
 import pytest
 
 import evalkit

@@ -68,7 +68,9 @@ def test_it_is_marked_as_recorded_and_has_no_speed_in_any_format(record):
 def test_replies_are_validated_and_each_run_is_a_pass(record):
     first = [*map(labelled, RIGHT)]
     second = [labelled("(positive)"), "no JSON", labelled("neutral", "other words"), *first[3:]]
-    frame = pd.DataFrame({"id": IDS * 2, "Run": [10] * ITEMS + [9] * ITEMS, "reply": second + first})
+    frame = pd.DataFrame(
+        {"id": IDS * 2, "Run": [10] * ITEMS + [9] * ITEMS, "reply": second + first}
+    )
     found = figures(record(frame))
     assert found["outcomes"] == {"valid": 118, "schema_violation": 1, "invalid_json": 1}
     assert found["by_pass"] == {
@@ -115,7 +117,9 @@ def test_ids_that_are_missing_unknown_or_repeated_are_named_and_not_guessed(reco
         ({"id": IDS, "label": RIGHT, "run": ["a"] * 59 + [""]}, "on some rows only"),
     ],
 )
-def test_a_file_that_cannot_be_matched_is_refused_and_leaves_no_run(record, tmp_path, columns, cause):
+def test_a_file_that_cannot_be_matched_is_refused_and_leaves_no_run(
+    record, tmp_path, columns, cause
+):
     with pytest.raises(InputError, match=cause):
         record(pd.DataFrame(columns), output=tmp_path / "run")
     assert not (tmp_path / "run").exists()
@@ -208,3 +212,34 @@ def test_three_published_columns_agree_with_scikit_learn(cli):
     assert len(report["agreement"]) == 3
     for pair in report["agreement"]:
         assert pair["kappa"] == pytest.approx(cohen_kappa_score(frame[pair["a"]], frame[pair["b"]]))
+
+
+def test_a_file_that_both_runs_have_is_not_gated_against_itself(harness, record):
+    wrong = harness.mock(lambda call: call.answer(labelled("neutral")))
+    live = {"concurrency": 1, "repeats": 1, "preflight": False}
+    some = pd.DataFrame({"id": IDS[:10], "label": RIGHT[:10]})
+    after = record({"label": RIGHT}, backends={"new": wrong.url}, **live)
+    assert evalkit.gate(record({"label": RIGHT}), after).verdict == "fail"
+    right = {"new": harness.mock(answer_correctly).url}
+    runs = [record(some, backends=right, **live) for _ in range(2)]
+    gate = evalkit.gate(*runs, max_slowdown=0.1).to_dict()
+    assert (gate["verdict"], gate["items"]) == ("pass", ITEMS)
+
+
+def test_a_partial_file_stays_the_baseline(harness, record):
+    most = pd.DataFrame({"id": IDS[:50], "label": "neutral"})
+    server = {"backends": {"new": harness.mock(answer_correctly).url}, "concurrency": 1}
+    report = record(most, **server).report().to_dict()
+    assert report["conditions"][1]["agreement"]["different"] == 34
+    assert not report["recommendation"]["labels"]["stands_in"]
+
+
+def test_two_partial_files_are_compared_on_what_they_share(panel, tmp_path):
+    frame = pd.DataFrame({"id": IDS, "label": RIGHT})
+    run = evalkit.run(panel=panel, answers={"a": frame[1:], "b": frame[:-1]}, output=tmp_path / "r")
+    assert run.report().to_dict()["agreement"][0]["same"] == ITEMS - 2
+
+
+def test_a_labelled_files_answers_are_its_predictions_and_not_its_own_labels(record):
+    found = figures(record({"label": RIGHT, "predicted_label": ['{"a": 1}', *["neutral"] * 59]}))
+    assert (found["valid"], found["accuracy"]) == (59, pytest.approx(1 / 3))

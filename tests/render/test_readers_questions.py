@@ -65,7 +65,9 @@ def test_a_history_compares_speed_among_the_runs_that_were_timed_alike(fake_runs
         return lambda asked: answer(script(asked), seconds=0.6 if number >= 3 else 0.2)
 
     runs = weekly(fake_runs, map(week, range(6)), name="week-{}", concurrency=4)
-    history = evalkit.make_report(runs[0], *(with_method(r, "batch") for r in runs[1:]), history=True)
+    history = evalkit.make_report(
+        runs[0], *(with_method(r, "batch") for r in runs[1:]), history=True
+    )
     entries = history.to_dict()["history"]
     assert [entry["moved"] for entry in entries][:4] == [[], [], [], ["slower"]]
     assert (entries[3]["speed_since"], entries[5]["moved"]) == ("week-2", ["labels", "slower"])
@@ -111,7 +113,9 @@ def test_six_backends_share_one_chart_and_are_compared_with_the_winner_alone(fak
     levels = [2**n for n in range(7)]
     run = fake_runs.run(*scripts, panel=fake_runs.panel(64), concurrency=levels, repeats=2)
     report = evalkit.make_report(run)
-    section = report.render("md").partition("## Comparisons at concurrency 64")[2].partition("##")[0]
+    section = (
+        report.render("md").partition("## Comparisons at concurrency 64")[2].partition("##")[0]
+    )
     assert section.count("\n| ") == 2 + 5
     speed = report.render("html").partition("<b>Speed</b>")[2].partition("</div>")[0]
     assert speed.count("<svg") == 1

@@ -68,18 +68,12 @@ class History(msgspec.Struct, kw_only=True):
     entries: list[HistoryEntry]
     rules: Rules
     settings: dict[str, Setting]
+    has_steady_speed: bool  # every rate that was compared is within the margin
 
     @property
     def simulated(self) -> bool:
         """Whether any run is of the simulator."""
         return any(entry.simulated for entry in self.entries)
-
-    @property
-    def has_steady_speed(self) -> bool:
-        """Whether every rate that was compared is within the margin of the first run's."""
-        pairs = (pair for entry in self.entries if entry.gate for pair in entry.gate.pairs)
-        rates = filter(None, (pair.rates for pair in pairs))
-        return all(abs(after - before) <= SPEED_MARGIN * before for before, after in rates)
 
     @property
     def first_moved(self) -> HistoryEntry | None:

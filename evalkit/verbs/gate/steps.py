@@ -147,12 +147,8 @@ def gate_on_references(
     if not panel.references:
         raise InputError(f"{panel.folder} has no reference labels: freeze it with --label")
     after = _select_backends(score([candidate]), only)
-    panel = _answered_by(after, panel)
     sides = [
-        (
-            Side.of_references(panel, condition.on(_PANEL_NAME)),
-            Side.of(backend, condition).on(panel),
-        )
+        (Side.of_references(panel, condition.on(_PANEL_NAME)), Side.of(backend, condition))
         for backend in after
         for condition in backend.ways_to_label
     ]
@@ -173,14 +169,27 @@ def gate_on_references(
     return result
 
 
-def _answered_by(backends: Iterable[ScoredBackend], panel: LoadedPanel) -> LoadedPanel:
-    """Return a panel with only the items that every recorded pass of these backends has."""
-    passes = (scored for backend in backends if backend.recording for scored in backend.passes)
+def _answered_by(sides: Iterable[Side], panel: LoadedPanel) -> LoadedPanel:
+    """Return a panel with only the items that every recorded pass of these sides has."""
+    passes = (scored for side in sides if side.is_recorded for scored in side.passes)
     answered = [{result.id for result in scored.results} for scored in passes]
     items = [item for item in panel.items if all(item.id in ids for ids in answered)]
     if not items:
         raise InputError("no item has a recorded answer in every run, so none can be compared")
     return replace(panel, items=items)
+
+
+def _without_shared_recordings(
+    before: list[ScoredBackend], after: list[ScoredBackend]
+) -> tuple[list[ScoredBackend], list[ScoredBackend]]:
+    """Leave out of each run the recorded answers that both have, unless it has nothing else."""
+    digests = [{one.recording.digest for one in run if one.recording} for run in (before, after)]
+    shared = digests[0] & digests[1]
+
+    def others(run: list[ScoredBackend]) -> list[ScoredBackend]:
+        return [one for one in run if not (one.recording and one.recording.digest in shared)] or run
+
+    return others(before), others(after)
 
 
 def split_off_unasked(
@@ -205,7 +214,11 @@ def build_gate(
     doubts: list[Doubt],
 ) -> Gate:
     """Check every pair, and give the verdict. Missing fields are added to `doubts`."""
-    pairs = [_check_pair(panel, *both, rules, len(sides)) for both in sides]
+    panels = [_answered_by(both, panel) for both in sides]
+    sides = [(old.on(own), new.on(own)) for (old, new), own in zip(sides, panels, strict=True)]
+    pairs = [
+        _check_pair(own, *both, rules, len(sides)) for both, own in zip(sides, panels, strict=True)
+    ]
     changes = [
         change
         for both, pair in zip(sides, pairs, strict=True)
@@ -222,11 +235,11 @@ def build_gate(
     return Gate(
         verdict=verdict,
         candidate_name=run.name,
-        items=len(panel.items),
+        items=max(len(own.items) for own in panels or [panel]),
         candidate_items=len(run.panel.items) if run.panel else 0,
         changed=sorted({change.id for change in changes}),
         changes=changes,
-        recorded=[*{s.condition.backend: 0 for both in sides for s in both if s.is_recorded}],
+        recorded=sorted({side.condition.backend for side in chain(*sides) if side.is_recorded}),
         pairs=pairs,
         unmeasured=unmeasured,
         doubts=doubts,
@@ -294,20 +307,16 @@ class Baseline:
             )
         chosen = self._chosen_for(candidate)
         before = [old for old in self.backends if not chosen or old.name == chosen.backend]
+        before, after = _without_shared_recordings(before, after)
         backends = [
             (a, b)
             for a in before
             for b in after
             if a.name == b.name or len(before) == len(after) == 1
         ]
-        paired = list(chain(*backends))
-        if (
-            rules.max_slowdown is not None
-            and paired
-            and all(a.recording or b.recording for a, b in backends)
-        ):
+        has_speeds = [not (a.recording or b.recording) for a, b in backends] or [True]
+        if rules.max_slowdown is not None and not any(has_speeds):
             raise InputError("recorded answers have no speed to compare: leave out --max-slowdown")
-        panel = _answered_by(paired, panel)
         matches = [
             (a, b, *both) for a, b in backends for both in self._pair_conditions(a, b, chosen)
         ]
@@ -414,7 +423,7 @@ class Baseline:
     ) -> tuple[Side, Side]:
         """Return the baseline's side, and the candidate's as it can be compared with that."""
         if not (tune := self.run.manifest.tune):
-            return Side.of(old, before).on(panel), Side.of(new, after).on(panel)
+            return Side.of(old, before), Side.of(new, after)
         second_answers = self._tuning.evidence.other_answers(before)
         # A tune times its long rows apart.
         candidate = Side.of(new, after, tune.long_rows).on(panel)

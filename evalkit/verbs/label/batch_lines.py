@@ -9,7 +9,7 @@ from typing import IO
 
 from evalkit.analysis.scoring import (
     Prediction,
-    failed_if_other_model,
+    is_other_model,
     is_other_snapshot,
     predictions_in,
 )
@@ -152,6 +152,11 @@ class BatchLines:
             if response.failure and number in failed:
                 continue
             self._count(batch, lines[number], response)
+            if self._is_of_another_model(response):
+                expected = self._labeller.reply_model
+                batch.other_model = f"{response.model} answered, not {expected}"
+                del numbers[result.custom_id]
+                continue
             predictions = predictions_in(response, self._variant)
             valid = [(k, p) for k, p in zip(keys, predictions, strict=True) if p.outcome == "valid"]
             yield from (self._format.entry(key, prediction) for key, prediction in valid)
@@ -167,14 +172,15 @@ class BatchLines:
             self._count(batch, lines[number], failed[number])
 
     def _response(self, result: ResultLine, rows: int) -> Response:
-        """Read a result as a response. Another model's answer is a failure."""
-        response = result.response_to(self._empty_request(rows), self._endpoint)
+        return result.response_to(self._empty_request(rows), self._endpoint)
+
+    def _is_of_another_model(self, response: Response) -> bool:
+        """Return whether a response names another model or snapshot than the job's first did."""
         labeller = self._labeller
         expected = labeller.reply_model = labeller.reply_model or response.model or None
-        if expected and is_other_snapshot(response.model, expected):
-            response.failure = "server"
-            response.error = f"the model has changed: {response.model} answered, not {expected}"
-        return failed_if_other_model(response, expected)
+        return is_other_model(response, expected) or is_other_snapshot(
+            response.model, expected or ""
+        )
 
     def _count(self, batch: Batch, line: Line, response: Response) -> None:
         size = RequestSize(line.body_bytes, batch.output_cap, is_dialect_trial=False)
@@ -238,4 +244,4 @@ class BatchLines:
         raised = self._limits.raised(request.capped(batch.output_cap), response, self._endpoint)
         if raised:
             self._limits.keep(request, raised)
-        return bool(raised)
+        return self._limits.applied_to(request).decoding.max_tokens > batch.output_cap

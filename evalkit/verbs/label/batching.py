@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import TypeVar
 
 from evalkit import clock
@@ -41,7 +41,7 @@ _POLL_GROWTH = 1.3
 _MAX_FRUITLESS_ROUNDS = 2
 _MAX_REFUSALS = 20  # in a row, for the quota; halving 50,000 lines to one takes 16
 _OVER_A_LIMIT = re.compile(
-    r"token_limit_exceeded|enqueued|too (large|many)|HTTP 413|maximum.{0,40}(size|requests|lines)",
+    r"token_limit_exceeded|enqueued|too large|too many (?!requests)|HTTP 413|maximum.{0,40}(size|requests|lines)",
     re.IGNORECASE,
 )
 _T = TypeVar("_T")
@@ -65,11 +65,11 @@ async def label_in_batches(
         aclosing(BatchApi(endpoint)) as api,
         aclosing(BackendClient(endpoint, cache_salt=unique_mark())) as client,
     ):
-        job = _BatchJob(labeller, record, display, api, client)
+        job = _BatchJob(labeller, record, display, api, client, cancels=cancels)
         try:
             await job.require_routes(endpoint)
             with display.progress.showing("Waiting for batches", total, job.status):
-                await job.recover(cancels=cancels)
+                await job.recover()
                 await (job.cancel() if cancels else job.run(rows))
         except ProviderError as error:
             raise WorkStopped(
@@ -91,6 +91,8 @@ class _BatchJob:
         display: JobDisplay,
         api: BatchApi,
         client: BackendClient,
+        *,
+        cancels: bool,
     ) -> None:
         settings = labeller.session.settings
         self._labeller = labeller
@@ -106,7 +108,9 @@ class _BatchJob:
         self._statuses: dict[str, BatchStatus] = {}  # of the open batches, by name
         self._max_lines = MAX_LINES
         self._max_open = math.inf
-        self._refusals = self._fruitless_rounds = 0
+        self._refusals = 0
+        self._fruitless_rounds = 0
+        self._cancels = cancels
         self._has_progressed = False  # in this round
         self._fault = ""  # why a batch of this round gave nothing
         self._stop = ""  # why no more is to be sent
@@ -139,23 +143,42 @@ class _BatchJob:
                 f"the server has no batch route ({error}): leave out --batch"
             ) from None
 
-    async def recover(self, *, cancels: bool) -> None:
+    async def recover(self) -> None:
         """Finish the step at which an earlier call left each batch, and collect ended ones."""
-        if not cancels and any(
+        if not self._cancels and any(
             batch.scope != self._labeller.answers.scope for batch in self._book.open
         ):
             raise InputError(
-                "the request or the address has changed, and this job's batches are of the earlier "
-                "one: collect them with the earlier command, or add --cancel"
+                "the request has changed, and this job's batches are of the earlier "
+                "one: collect them with the earlier command, or add --cancel to discard them"
             )
         for batch in list(self._book.batches):
             if batch.files_to_delete is not None:
                 await self._delete_files(batch)
             elif not batch.batch_id:
                 await self._find(batch)
+        for batch in self._book.open:  # the cap or the prices may be new
+            sizes = (line.body_bytes for line in self._book.lines_of(batch))
+            batch.most_cost = sum(
+                self._most_cost(RequestSize(size, batch.output_cap, is_dialect_trial=False))
+                for size in sizes
+            )
         await self._poll()
         # What went wrong before this call is no reason to stop it.
-        self._stop = self._fault = ""
+        self._stop = ""
+        self._fault = ""
+
+    @property
+    def _why_stopped(self) -> str:
+        """Why no more is to be sent, or nothing if more is."""
+        for batch in self._book.batches:
+            if batch.other_model:
+                return (
+                    f"the model has changed: in {batch.batch_id}, {batch.other_model}. Those "
+                    "answers are not used, and stay at the provider. Once the model is restored, "
+                    "add --cancel to discard them, and then resume without it"
+                )
+        return self._stop
 
     async def _find(self, batch: Batch) -> None:
         """Find out whether a batch was created. If not, give it up."""
@@ -194,8 +217,8 @@ class _BatchJob:
             )
             if self._fruitless_rounds == _MAX_FRUITLESS_ROUNDS:
                 self._stop = self._fault
-            if self._stop:
-                raise WorkStopped(self._stop)
+            if self._why_stopped:
+                raise WorkStopped(self._why_stopped)
             if not has_sent:
                 return
             if self._refusals:
@@ -215,7 +238,7 @@ class _BatchJob:
                     file = None
                 if not file:
                     await self._wait_for_room(size)
-                    if self._stop:
+                    if self._why_stopped:
                         return True
                     name = secrets.token_hex(8)
                     file = BatchFile(
@@ -265,7 +288,7 @@ class _BatchJob:
         await self._wait_until(
             lambda: not self._book.open or (len(self._book.open) < self._max_open and can_afford())
         )
-        if not can_afford() and not self._stop:
+        if not can_afford() and not self._why_stopped:
             further = f"further requests, at up to {figure(self._most_cost(size))} each,"
             raise CapReached(self._record.ledger.stop_message(further))
 
@@ -322,10 +345,16 @@ class _BatchJob:
         """Ask about each open batch, and collect those that have ended."""
         for batch in self._book.open:
             assert batch.batch_id
-            status = await self._patiently(partial(self._api.status, batch.batch_id))
-            self._statuses[batch.name] = status
-            if status.has_ended:
-                await self._collect(batch, status)
+            try:
+                status = await self._patiently(partial(self._api.status, batch.batch_id))
+                self._statuses[batch.name] = status
+                if status.has_ended:
+                    await self._collect(batch, status)
+            except ProviderError as error:
+                if not self._cancels or error.status not in (200, 404):
+                    raise
+                self._display.warn([f"{batch.batch_id} is given up: {error}"])
+                await self._close(batch, [*filter(None, [batch.file_id])])
         finished = sum(status.finished for status in self._statuses.values())
         self._display.progress.returned = (
             self._labeller.answers.valid + finished * self._labeller.variant.pack_size
@@ -339,11 +368,17 @@ class _BatchJob:
             for file_id, file in zip(status.result_files, files, strict=True):
                 await self._patiently(partial(self._api.download, file_id, file))
             results = result_lines(chain(*files))
+            first = list(islice(results, 1))
+            if status.finished and not first:  # sending them again would pay twice
+                raise ProviderError(f"the results of {status.id} cannot be read", 200)
+            results = chain(first, results)
             collected = self._lines.store(batch, results, is_complete=status.state == "completed")
         await self._close(batch, [*filter(None, [batch.file_id]), *status.result_files])
         if collected.answered:
             self._has_progressed = True
             self._refusals = 0
+            self._max_open += 1  # the quota may have been another job's
+            self._max_lines = min(self._max_lines * 5 // 4 + 1, MAX_LINES)
         if status.state == "cancelled":
             self._stop = f"{status.id} was cancelled at the provider"
         elif status.state == "failed" and _OVER_A_LIMIT.search(status.error):
@@ -352,7 +387,7 @@ class _BatchJob:
             self._stop = f"the provider refused {status.id}: {status.error or 'it gave no reason'}"
         elif fault := collected.fault:
             self._fault = f"every request of {status.id} failed: {fault.error}"
-            if is_refused(fault) or fault.model:
+            if is_refused(fault):
                 self._stop = self._fault
         elif status.state == "expired":
             self._fault = f"{status.id} expired with no answer"
@@ -367,6 +402,8 @@ class _BatchJob:
         await self._delete_files(batch)
 
     async def _delete_files(self, batch: Batch) -> None:
+        if batch.other_model and not self._cancels:
+            return
         for file_id in batch.files_to_delete or ():
             try:
                 await self._patiently(partial(self._api.delete, file_id))

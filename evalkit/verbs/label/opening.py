@@ -181,6 +181,8 @@ class Opener:
         session = self._sessions[choice.condition.backend]
         migration = JournalMigration(self.record, self.queue, choice.variant)
         address = address_digest(choice.plan, choice.condition.backend)
+        if header.place != address and self.record.name in journal.open_batches():
+            raise InputError("this job's batches are at another address: resume it with that one")
         before = header if self.record.is_resumed else None
         try:
             server = await check_server(

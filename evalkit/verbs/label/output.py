@@ -538,6 +538,8 @@ def open_record(options: JobOptions, began: float) -> Iterator[JobRecord]:
         require_replaceable(output, written)
         if record.is_resumed and not options.resume:
             anew = "name another -o" if options.journal else "delete it to start anew"
+            if name in journal.open_batches():
+                anew = "--resume --cancel: its batches are still at the provider"
             raise InputError(f"{path} holds a job for {output.name}: add --resume, or {anew}")
         _require_no_forgotten_batches(record, options)
         try:

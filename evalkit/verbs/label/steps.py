@@ -187,8 +187,8 @@ class _Job:
     async def dry_run(self) -> DryRun:
         """Check the server, and estimate what is left to do."""
         backend = self._choice.backend
-        earlier = self._record.ledger.spent.cost or 0.0
         async with self._opener.sessions(None):
+            earlier = self._record.ledger.spent.cost or 0.0  # now at this call's prices
             labeller = await self._opener.open_chosen()
         found = estimate(labeller, labeller.rows(self._queue.texts()), backend)
         cost = self._record.ledger.spent.cost

@@ -87,7 +87,7 @@ class RaceLabels:
         """Return whether nearly all of its items reached a model, despite any rate limit."""
         if condition is None or condition not in self.tables:
             return False
-        return not is_failing(self._never_asked(condition), self.items)
+        return condition.is_recorded or not is_failing(self._never_asked(condition), self.items)
 
     def _has_labels(self, condition: Condition | None) -> bool:
         if condition is None:

@@ -86,13 +86,10 @@ def _source_and_column(given: Any) -> tuple[Any, str | None]:
 
 
 def _open(source: Any) -> Queue:
-    """Open a table by its column of ids, which a batch's results name otherwise."""
-    try:
-        return Queue(QueueSource(source=source, text="id"), ["id"])
-    except InputError:
-        with suppress(InputError):
-            return Queue(QueueSource(source=source, text=CUSTOM_ID), ["id"])
-        raise
+    """Open a table by its ids. In a batch's results, those are `custom_id` and not `id`."""
+    with suppress(InputError):
+        return Queue(QueueSource(source=source, text=CUSTOM_ID), ["id"])
+    return Queue(QueueSource(source=source, text="id"), ["id"])
 
 
 def _read(source: Any, column: str | None, variant: TaskVariant) -> RecordedAnswers:
@@ -116,8 +113,9 @@ def _read(source: Any, column: str | None, variant: TaskVariant) -> RecordedAnsw
     ids: dict[Any, Any] = {"missing": {}, "unknown": unknown, "repeated": {}, "conflicting": {}}
     for (run, item), responses in given.items():
         answers = [response for response in responses if response]
+        answers = [response for response in answers if not response.failure] or answers[:1]
         is_clear = len({(response.text, response.failure) for response in answers}) == 1
-        if len(answers) > 1:
+        if len(responses) > 1 and answers:
             ids["repeated" if is_clear else "conflicting"][item] = None
         runs[run] += answers[:1] if is_clear else []
     _check_runs(runs, where)
@@ -184,7 +182,9 @@ def _reader(
     if not column and CUSTOM_ID in keys and not keys.isdisjoint(["response", "error"]):
         return _batch_reader(variant), True
     label = variant.fields[0]
-    column = column or next((key for key in ("reply", "label", label.path) if key in keys), None)
+    # In a file that evalkit labelled, a column `label` is the input's own.
+    usual = ("reply", f"predicted_{label.path}", "predicted_label", "label", label.path)
+    column = column or next((key for key in usual if name_key(key) in keys), None)
     if column is None:
         raise InputError(
             f"{where} has no column `reply` or `label`: name the one with the answers, as "
@@ -206,7 +206,8 @@ def _reader(
         text = label_text(json_text(nested_under(label.path.split("."), value)))
         return Response(role="scored", items=(row.item,), text=text)
 
-    if name_key(name) == "reply" or any('{"' in "".join(read_reply(r).text.split()) for r in rows):
+    objects = sum("{" in read_reply(row).text for row in rows)
+    if name_key(name) == "reply" or 2 * objects > len(rows):
         return read_reply, True
     return read_label, False
 

@@ -174,7 +174,7 @@ def _compare_labels(report: Analysis, backends: list[ScoredBackend]) -> None:
             column.usual_on(ids)
             for figures, column in labelled
             if figures.condition.setup == Setup(summary.name, DEFAULT_VARIANT)
-            if len(column.ids) == len(ids)
+            if column.ids == ids
         ]
         summary.level_agreement = agreement_among(levels)
     report.flips = list(rows_with_several_labels(backends[0].run, list(tables.values())))

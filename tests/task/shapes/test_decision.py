@@ -1,11 +1,11 @@
 """The shape `decision`, over both routes, in every verb."""
 
-from concurrent.futures import ThreadPoolExecutor
 import asyncio
 import json
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from aiohttp import web
