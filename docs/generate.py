@@ -22,8 +22,9 @@ _EXIT_CODES = """| exit code | meaning |
 | 4 | nothing could be measured, the work stopped or could not be written, or an internal error |
 | 130 | interrupted |"""
 
-_COMPLETION = """For completion in bash, add `eval "$(_EVALKIT_COMPLETE=bash_source evalkit)"` to its start-up
-file. zsh and fish have `zsh_source` and `fish_source`."""
+_COMPLETION = """For completion in bash, add
+`eval "$(_EVALKIT_COMPLETE=bash_source evalkit)"` to its start-up file.
+zsh and fish have `zsh_source` and `fish_source`."""
 
 
 def _options(command: click.Command, context: click.Context) -> list[str]:

@@ -378,13 +378,16 @@ def _job_result(job: JobResult | DryRun, source: Any, options: JobOptions) -> "L
     return Labelled(job, frame.copy)
 
 
-def read_back(path: Path) -> "pd.DataFrame":
-    """Read an output as evalkit reads any table, so that no text is taken for a number."""
+def read_back(path: Path, column: str = "outcome") -> "pd.DataFrame":
+    """Read an output as evalkit reads any table, so that no text is taken for a number.
+
+    Its header is the row that has `column`.
+    """
     from evalkit.data.writers.parquet import ParquetWriter
 
     if path.suffix.lower() == ".parquet":
         return _as_frame(path)
-    queue = Queue(QueueSource(source=path, text="outcome"), ["text"])
+    queue = Queue(QueueSource(source=path, text=column), ["text"])
     content = io.BytesIO()
     writer = ParquetWriter(queue.table)
     queue.scan(lambda batch: writer.inspect_batch(batch.whole))

@@ -52,7 +52,8 @@ def review(
     shared = None if journal is None else Path(journal).expanduser()
     source, job_in = _source_and_journal(labelled, shared)
     columns = QueueSource(source=source, text=text).columns
-    with open_job(source, job_in, columns, labels) as job:
+    own = job_of(labelled).written if isinstance(labelled, Labelled) else None
+    with open_job(source, job_in, columns, labels, own) as job:
         if shared and not job.record:
             raise InputError(f"{shared} holds no job that wrote {job.labelled.table.name}")
         if checked is None:
@@ -85,7 +86,7 @@ def _corrected_frame(job: ReviewedJob, corrections: Mapping[int, Correction]) ->
     """Return the labelled rows with their corrections. A DataFrame keeps its index."""
     source: Any = job.source
     if job.path:
-        frame = read_back(job.path)
+        frame = read_back(job.path, job.labelled.label_columns[0])
         if job.record:
             return frame
     else:

@@ -40,7 +40,6 @@ class BatchStatus(NamedTuple):
 
     id: str
     state: str
-    input_file: str | None
     result_files: list[str]
     finished: int  # lines
     error: str  # of the batch as a whole
@@ -57,7 +56,6 @@ class BatchStatus(NamedTuple):
         return cls(
             batch["id"],
             str(batch["status"]).lower(),
-            text_at(batch, "input_file_id"),
             [name for name in files if name],
             sum(counts),
             next(errors, ""),

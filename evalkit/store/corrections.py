@@ -1,11 +1,13 @@
 """What a journal keeps for reviews: how an output was written, its sheets and corrections."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from evalkit.errors import InputError
 from evalkit.store.journal import Journal
+from evalkit.task.answers import Field
 from evalkit.task.task import Task
 
 REVIEWER = "reviewer"  # in the column `labelled_by`
@@ -28,6 +30,15 @@ class Correction(msgspec.Struct):
     row: RowId
     labels: dict[str, str]  # by field
     model: dict[str, str | None]  # those that they replace
+    from_a_sheet: dict[str, str] = {}  # as it last gave them; a hand edit may have come since
+
+    def fits(self, fields: Sequence[Field]) -> bool:
+        """Return whether a task with these fields still allows its labels."""
+        allowed = {field.path: field for field in fields}
+        return all(
+            path in allowed and not allowed[path].unreachable([label])
+            for path, label in self.labels.items()
+        )
 
 
 class Draw(msgspec.Struct, kw_only=True):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from evalkit.analysis.statistics import group_by_key
 from evalkit.task.answers import Field
 
 ANSWER_FORMAT_OPENING = "\n\nAnswer with one JSON object"
@@ -65,6 +66,13 @@ def listed_labels(rubric: str, fields: Sequence[Field]) -> Iterator[ListedLabel]
             listed.sort(key=lambda field: not _names(line, field.path))
 
 
+def descriptions_in(rubric: str, fields: Sequence[Field]) -> dict[tuple[str, str], str]:
+    """Return what a rubric's lists say of each label, by its field and its name."""
+    entries = (entry for entry in listed_labels(rubric, fields) if entry.description)
+    said = group_by_key(((entry.field, entry.label), entry.description) for entry in entries)
+    return {key: " ".join(dict.fromkeys(texts)) for key, texts in said.items()}
+
+
 def _names(line: str, path: str) -> bool:
     """Return whether a line begins what a rubric says of one of the answer's properties."""
     name = re.escape(path.rpartition(".")[2])
@@ -91,7 +99,13 @@ def reordered(rubric: str, fields: Sequence[Field], orders: Mapping[str, Sequenc
     entries = list(listed_labels(rubric, fields))
     for path, order in orders.items():
         own = [entry for entry in entries if entry.field == path]
-        moved = sorted(own, key=lambda entry: order.index(entry.label))
+        # A rubric may list the labels more than once, and each list is put in order by itself.
+        lists: list[dict[str, ListedLabel]] = [{}]
+        for entry in own:
+            if entry.label in lists[-1]:
+                lists.append({})
+            lists[-1][entry.label] = entry
+        moved = [one[label] for one in lists for label in order if label in one]
         for place, entry in zip(own, moved, strict=True):
             block = lines[entry.lines.start : entry.lines.stop]
             bullet = re.findall(_BULLET, lines[place.lines.start])[0]  # which may be a number

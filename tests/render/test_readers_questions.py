@@ -138,7 +138,7 @@ def test_a_winning_prompt_is_named_and_a_number_is_no_pack(harness):
     async def script(call):
         if "Be right" in json.dumps(call.body):
             return await answer_correctly(call)
-        await call.answer('{"label": "neutral", "rationale": "why"}')
+        return await call.answer('{"label": "neutral", "rationale": "why"}')
 
     variants = {"2": {"prompt": "Be right."}}
     report = harness.run(harness.mock(script), panel=harness.panel(60), variants=variants).report()

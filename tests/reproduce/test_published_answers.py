@@ -80,7 +80,7 @@ def test_a_backend_reproduces_it_only_if_it_is_as_accurate_and_as_unstable(harne
             if call.canary or not call.scored:
                 return await call.answer('{"zq": "xyzzy"}' if call.canary else reply(99, 0))
             asked.append(number_of(call))
-            await call.answer(reply(asked[-1], run_of(asked.count(asked[-1]))))
+            return await call.answer(reply(asked[-1], run_of(asked.count(asked[-1]))))
 
         return harness.mock(script, engine="vllm").url
 

@@ -7,8 +7,13 @@ import pytest
 
 import evalkit
 from evalkit.errors import InputError
+from evalkit.store.corrections import Reviews
+from evalkit.verbs.label.corrections import LabelledFile
+from evalkit.verbs.review.checked import read_checked
+from evalkit.verbs.review.steps import ReviewedJob, _described_output
 from tests.review.conftest import read, truth, write
 from tests.support.helpers import LABELS
+from tests.support.model import Model
 
 
 def queue_of(jobs, rows):
@@ -173,3 +178,64 @@ def test_a_file_without_its_journal_is_measured_and_left_as_it_is(jobs):
     found = evalkit.review(copy, checked=pd.DataFrame(sheet)).to_dict()
     assert read(copy) == jobs.rows() and not found["is_kept"]
     assert found["shares"] == jobs.check(sheet).to_dict()["shares"]
+
+
+def test_two_models_frames_share_corrections_but_each_has_its_own_accuracy(harness, jobs):
+    frame = pd.DataFrame({"text": [f"item {100 + n}" for n in range(60)]})
+    models = jobs.model, Model(harness, lambda asked: LABELS[asked.number % 3], seconds=0.001)
+    task = {"panel": harness.panel(task="seed = 71"), "quiet": True}
+    results = [evalkit.label(frame, backends=model.url, **task) for model in models]
+    sheet = evalkit.review(results[0], random=60).to_pandas()
+    sheet["checked_label"] = sheet.text.map(truth)
+
+    def accuracies():
+        return [evalkit.review(one, checked=sheet).to_dict()["accuracy"] for one in results]
+
+    assert accuracies() == [0.8, 1]
+    results += [evalkit.label(frame, backends=model.url, **task) for model in models]
+    assert accuracies() == [0.8, 1, 0.8, 1]
+
+
+def edit_label(jobs, n, label):
+    column = list(jobs.rows()[0]).index("predicted_label")
+    lines = jobs.output.read_bytes().decode().splitlines(keepends=True)
+    cells = lines[n + 1].split(",")
+    lines[n + 1] = ",".join([*cells[:column], label, *cells[column + 1 :]])
+    jobs.output.write_bytes("".join(lines).encode())
+
+
+def test_a_later_hand_edit_outlasts_the_sheet_and_can_itself_be_undone(jobs):
+    jobs.run()
+    sheet = jobs.filled(60)
+    jobs.check(sheet)
+    jobs.run(resume=True)
+    first = jobs.reviewed()["1"]
+    other = LABELS[LABELS.index(first) - 1]
+    edit_label(jobs, 1, other)
+    jobs.check(sheet)
+    assert jobs.reviewed()["1"] == other
+    edit_label(jobs, 1, first)
+    jobs.run(resume=True)
+    assert jobs.reviewed()["1"] == first
+
+
+def test_a_correction_whose_row_is_in_doubt_is_counted_in_a_warning(jobs):
+    jobs.run(queue_of(jobs, [(1, "item 100")]))
+    jobs.check(jobs.filled(1))
+    job = jobs.run(queue_of(jobs, [(7, "item 100"), (8, "item 100")]), resume=True)
+    assert "1 correction went unused, as their rows cannot be told" in job.to_dict()["warnings"][0]
+
+
+def test_a_valid_null_is_a_label(tmp_path):
+    (file := tmp_path / "out.csv").write_text("text,predicted_label,outcome\na,,valid\nb,x,valid\n")
+    sheet = pd.DataFrame({"row": [1, 2], "text": ["a", "b"], "checked_label": ["null", "x"]})
+    written = _described_output(file, ["text"], ["x", "y"])
+    written.schema["properties"]["label"] = {"enum": ["x", None]}
+    job = ReviewedJob(file, LabelledFile(file, written), None, Reviews())
+    assert read_checked(job, sheet, None, None)[0].fields["label"].accuracy == 1
+
+
+def test_any_table_of_predictions_comes_back_corrected(tmp_path):
+    (file := tmp_path / "theirs.csv").write_text("text,predicted_label\na,x\nb,y\n")
+    sheet = pd.DataFrame({"row": [1], "text": ["a"], "checked_label": ["y"]})
+    assert evalkit.review(file, checked=sheet).to_pandas().predicted_label.tolist() == ["y", "y"]

@@ -8,7 +8,7 @@ import pytest
 import evalkit
 from evalkit import InputError
 from evalkit.task.answers import Field
-from evalkit.task.rubric import listed_labels, reordered, without_format
+from evalkit.task.rubric import descriptions_in, listed_labels, reordered, without_format
 from tests.support.helpers import LABELS, labelled, number_of
 
 FIELDS = [Field("topic", ("tax", "tax return", "other")), Field("tone", ("calm", "other"))]
@@ -125,3 +125,12 @@ def test_a_gate_leaves_it_out_and_no_queue_is_labelled_with_it(harness, panel):
     for verb in (lambda: evalkit.label(["item 1"], **job), lambda: evalkit.tune(**job)):
         with pytest.raises(InputError, match="shuffled is a test"):
             verb()
+
+
+def test_a_rubric_that_lists_the_labels_twice_keeps_both_lists_and_their_descriptions():
+    fields = [Field("label", ("billing", "other"))]
+    rubric = "Pick.\n- billing: refunds\n- other: the rest\nOne of:\n- billing\n- other"
+    assert reordered(rubric, fields, {"label": ["other", "billing"]}) == (
+        "Pick.\n- other: the rest\n- billing: refunds\nOne of:\n- other\n- billing"
+    )
+    assert descriptions_in(rubric, fields)["label", "billing"] == "refunds"

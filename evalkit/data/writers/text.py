@@ -109,7 +109,13 @@ class TableWriter:
                 values = enumerate(batch.column(position).to_pylist())
                 new = [changes.get(row, {}).get(name, value) for row, value in values]
                 field = batch.schema.field(position)
-                batch = batch.set_column(position, field, pyarrow.array(new, field.type))
+                try:
+                    batch = batch.set_column(position, field, pyarrow.array(new, field.type))
+                except (pyarrow.ArrowException, TypeError):
+                    raise InputError(
+                        f"the column {name} is of the type {field.type}, which cannot hold every "
+                        "label: label into a CSV with the same --journal, and review that"
+                    ) from None
             return batch
         batch = list(batch)
         for row, cells in changes.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 from evalkit.task.answers import Answer, Field, JsonReader, ParsedAnswer
 from evalkit.task.request import Question, Questions, Request
-from evalkit.task.rubric import listed_labels, without_format
+from evalkit.task.rubric import descriptions_in, without_format
 from evalkit.task.schema import Schema, parse_answer, properties_of
 from evalkit.task.shapes.config import (
     Expression,
@@ -36,11 +36,12 @@ class Decision(SingleItemShape):
         task = self.decoding = config.task
         fields = self._fields = config.fields
         _require_a_fit(config)
-        described = {(e.field, e.label): e.description for e in listed_labels(task.rubric, fields)}
+        described = descriptions_in(task.rubric, fields)
         questions = tuple(
             Question(
                 field.path,
-                f"The question is about: {field.path}." * (len(fields) > 1),
+                f"The question is about: {field.path}."
+                * (len(fields) > 1 or field.path != "label"),
                 tuple(
                     (label, described.get((field.path, label), "")) for label in field.choices or ()
                 ),

@@ -41,7 +41,8 @@ _POLL_GROWTH = 1.3
 _MAX_FRUITLESS_ROUNDS = 2
 _MAX_REFUSALS = 20  # in a row, for the quota; halving 50,000 lines to one takes 16
 _OVER_A_LIMIT = re.compile(
-    r"token_limit_exceeded|enqueued|too large|too many (?!requests)|HTTP 413|maximum.{0,40}(size|requests|lines)",
+    r"token_limit_exceeded|enqueued|too large|too many (?!requests)|"
+    r"HTTP 413|maximum.{0,40}(size|requests|lines)",
     re.IGNORECASE,
 )
 _T = TypeVar("_T")

@@ -53,16 +53,28 @@ def same_row(wanted: RowId, candidates: Sequence[RowId]) -> RowId | None:
 
 
 def find_rows(
-    wanted: Sequence[RowId], table: Table, batches: Iterable[Batch], ours: Collection[str] = ()
+    wanted: Sequence[RowId],
+    table: Table,
+    batches: Iterable[Batch],
+    ours: Collection[str] = (),
+    in_doubt: list[RowId] | None = None,
 ) -> list[RowId | None]:
-    """Find rows in a table. The columns that a job added to it are `ours`."""
+    """Find rows in a table. The columns that a job added to it are `ours`.
+
+    Rows whose text is there, but which cannot be told from others, are added to `in_doubt`.
+    """
     candidates: dict[bytes, list[RowId]] = {row.text: [] for row in wanted}
     positions = count()
     for batch in batches if wanted else ():
         for index, (texts, position) in enumerate(zip(batch.texts, positions, strict=False)):
             if (found := candidates.get(text_digest(texts))) is not None:
                 found.append(row_id(table, batch, index, position, ours))
-    return [same_row(row, candidates[row.text]) for row in wanted]
+    rows = [same_row(row, candidates[row.text]) for row in wanted]
+    if in_doubt is not None:
+        in_doubt += [
+            one for one, row in zip(wanted, rows, strict=True) if candidates[one.text] and not row
+        ]
+    return rows
 
 
 def locate(
@@ -170,6 +182,18 @@ class LabelledFile:
         batches = (batch for batch, _ in self.batches())
         return find_rows(wanted, self.table, batches, self.written.added.values())
 
+    def corrected_rows(self, reviews: Reviews) -> dict[int, Correction]:
+        """Return the corrections that its task allows, by the positions of their rows."""
+        return locate([one for one in reviews.corrections if one.fits(self.fields)], self.find)
+
+    def labels_by_the_model(self, row: LabelledRow) -> RowLabels | None:
+        """Return the labels that the model gave a row, if it is still where it was written."""
+        checksum, number = memoryview(self.written.rows).cast("I")[2 * row.position :][:2] or (
+            -1,
+            0,
+        )
+        return self.written.classes[number] if checksum == _checksum(row.texts) else None
+
     def hand_edits(self, earlier: Mapping[int, Correction]) -> Iterator[Correction]:
         """Yield a correction for each row whose labels are not those that it was written with."""
         import numpy as np
@@ -197,11 +221,18 @@ class LabelledFile:
         return {field.path: label for field, label in zip(self.fields, labels, strict=True)}
 
     def _typed_labels(self, cells: tuple[str, ...], is_valid: bool) -> RowLabels:
-        """Read a row's label cells. An empty set is an empty cell in some formats."""
+        """Read a row's label cells. A null is an empty cell, and in some formats so is no tag."""
         return tuple(
-            typed_label(field, cell) if cell or (field.is_set and is_valid) else None
+            typed_label(field, cell)
+            if cell or (field.is_set and is_valid)
+            else label_of_nothing(field, is_valid)
             for field, cell in zip(self.fields, cells, strict=True)
         )
+
+
+def label_of_nothing(field: Field, is_valid: bool) -> str | None:
+    """Return the label of a field without a value: "null" if that is a valid answer's own."""
+    return "null" if is_valid and None in (field.values or ()) else None
 
 
 def add_corrections(
@@ -209,15 +240,16 @@ def add_corrections(
 ) -> None:
     """Add corrections to a job's. `earlier` has the present ones by the positions of their rows."""
     for correction in new:
-        if old := earlier.get(correction.row.position):
-            old.labels |= correction.labels
-        else:
+        if not (old := earlier.get(correction.row.position)):
             reviews.corrections.append(correction)
+        elif correction.labels != old.from_a_sheet or not correction.from_a_sheet:
+            old.labels = old.labels | correction.labels
+            old.from_a_sheet = correction.from_a_sheet or old.from_a_sheet
 
 
 def take_hand_edits(labelled: LabelledFile, reviews: Reviews) -> int:
     """Add the labels that were edited in an output to its job's corrections, and count them."""
-    earlier = locate(reviews.corrections, labelled.find)
+    earlier = labelled.corrected_rows(reviews)
     edits = list(labelled.hand_edits(earlier))
     add_corrections(reviews, earlier, locate(edits, labelled.find).values())
     return len(edits)

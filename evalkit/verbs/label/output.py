@@ -38,6 +38,7 @@ from evalkit.execution.spending import Ledger
 from evalkit.store.corrections import (
     Correction,
     Reviews,
+    RowId,
     RowLabels,
     WrittenOutput,
     load_stored,
@@ -54,6 +55,7 @@ from evalkit.verbs.label.corrections import (
     corrected_cells,
     find_rows,
     keep_a_copy,
+    label_of_nothing,
     locate,
     take_hand_edits,
 )
@@ -137,25 +139,26 @@ class Output:
         if is_cascade:
             self._columns.append("labelled_by")
 
-    def use_corrections(self, corrections: Sequence[Correction]) -> int:
-        """Have corrections replace the model's labels. Return how many no longer fit the task."""
-        fields = {of_field.path: of_field for of_field in self._fields}
+    def use_corrections(self, corrections: Sequence[Correction]) -> list[str]:
+        """Have corrections replace the model's labels. Return warnings on any that cannot."""
         queue = self._queue
-        located = locate(
-            corrections, partial(find_rows, table=queue.table, batches=queue.batches())
-        )
-        self.corrections = {
-            position: correction
-            for position, correction in located.items()
-            if correction.labels.keys() <= fields.keys()
-            if not any(
-                fields[path].unreachable([label]) for path, label in correction.labels.items()
-            )
-        }
+        in_doubt = list[RowId]()
+        find = partial(find_rows, table=queue.table, batches=queue.batches(), in_doubt=in_doubt)
+        self.corrections = locate([one for one in corrections if one.fits(self._fields)], find)
         if self.corrections and "labelled_by" not in self._columns:
             self._columns.append("labelled_by")
             self._added_names = (self._backend,)
-        return len(located) - len(self.corrections)
+        unused = {
+            "the task no longer has those labels": sum(
+                not c.fits(self._fields) for c in corrections
+            ),
+            "their rows cannot be told from others with the same text": len(in_doubt),
+        }
+        return [
+            f"{counted(count, 'correction')} went unused, as {why}"
+            for why, count in unused.items()
+            if count
+        ]
 
     def record(self, *, is_simulated: bool) -> WrittenOutput:
         """Return what a review needs to know of the file that was written."""
@@ -197,7 +200,7 @@ class Output:
         self,
         journal: AnswerSource,
         written_digests: list[str],
-        before_rename: Callable[[], None],
+        save: Callable[[], None],
     ) -> None:
         """Write the file atomically, and append its digest to `written_digests`."""
         every_answer = chain(
@@ -214,7 +217,7 @@ class Output:
             own_labels(self._fields),
         )
         source = self._queue.source.source
-        with replacing_output(self.path, source, written_digests, before_rename) as file:
+        with replacing_output(self.path, source, written_digests, save) as file:
             self.writer.write(file, added)
 
     def _answer(self, outcome: str, content: str) -> Answer:
@@ -227,7 +230,10 @@ class Output:
         """Return the labels in a row's added cells."""
         values = ((of_field, answer[self._paths.index(of_field.path)]) for of_field in self._fields)
         return tuple(
-            None if value is None else of_field.label_of(value) for of_field, value in values
+            label_of_nothing(of_field, answer[-1] == "valid")
+            if value is None
+            else of_field.label_of(value)
+            for of_field, value in values
         )
 
     def _corrected(self, answer: Answer, correction: Correction) -> Answer:
@@ -300,15 +306,21 @@ def own_labels(fields: Iterable[Field]) -> set[str]:
 
 @contextmanager
 def replacing_output(
-    path: Path, source: object, written_digests: list[str], before_rename: Callable[[], None]
+    path: Path, source: object, written_digests: list[str], save: Callable[[], None]
 ) -> Iterator[BinaryIO]:
-    """Yield the file that replaces an output atomically, and then add its digest to the others."""
+    """Yield the file that replaces an output atomically, and record its digest.
+
+    `save` is called before the rename, so that a crash leaves either file known, and again after.
+    """
     with writing_like(path, source) as file:
         yield file
         file.flush()
         require_replaceable(path, written_digests)
         written_digests.append(file_digest(Path(file.name)))
-        before_rename()
+        save()
+    if written_digests[:-1]:  # an edit that restores an earlier output is an edit too
+        del written_digests[:-1]
+        save()
 
 
 @contextmanager

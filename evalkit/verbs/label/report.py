@@ -380,7 +380,9 @@ def labelling_json(job: JobResult) -> Any:
         **comparison_keys(found),
     }
     keys = {
-        **fields_except(job, "reviewed_as", "settings", "spent", "basis", "reference", "stands_in"),
+        **fields_except(
+            job, "reviewed_as", "written", "settings", "spent", "basis", "reference", "stands_in"
+        ),
         **fields_except(job.spent),
         "check": check,
         "tried": [

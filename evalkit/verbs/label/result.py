@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from evalkit.analysis.compare import Comparison
+from evalkit.store.corrections import WrittenOutput
 from evalkit.store.costs import Spent
 from evalkit.store.journal import ShapeTrial
 from evalkit.store.race import Condition, Setting
@@ -111,6 +112,7 @@ class JobResult(msgspec.Struct, kw_only=True):
     tags: dict[str, dict[str, int]]  # the rows that have each member, by field that is a set
     reviewed: int  # rows that have a person's labels
     reviewed_as: str  # the name of its corrections in the journal
+    written: WrittenOutput | None = None  # where the rows are returned, and no file is kept
     added_columns: list[str]
     no_longer_given: list[str]  # parts of the task's answer that the setup leaves out
     examples: list[FirstFailure]

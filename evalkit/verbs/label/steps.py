@@ -20,7 +20,7 @@ from evalkit.execution.failures import CapReached
 from evalkit.execution.spending import require_prices
 from evalkit.execution.workers import open_executor
 from evalkit.stderr import Progress
-from evalkit.store.corrections import save_stored
+from evalkit.store.corrections import WrittenOutput, save_stored
 from evalkit.store.costs import Spent
 from evalkit.task.variant import shapes_to_try
 from evalkit.text import counted, figure
@@ -148,6 +148,7 @@ class _Job:
         self._estimate: float | None = None
         self._comparison: Comparison | None = None  # of the setup with the reference
         self._cascade_risk = ALPHA
+        self._written: WrittenOutput | None = None
         self._baseline_answers = 0  # new ones, that another labeller took over
 
     @property
@@ -239,13 +240,11 @@ class _Job:
             answers = self._cascade.commit()
         else:
             record.journal.drop_cascade(record.written_key)
-        if unfit := output.use_corrections(record.reviews.corrections):
-            left_out = counted(unfit, "correction")
-            self.display.warn([f"{left_out} went unused, as the task no longer has those labels"])
+        self.display.warn(output.use_corrections(record.reviews.corrections))
 
         def save() -> None:
             record.header.is_batching = False
-            written = output.record(is_simulated=self._is_simulated(labeller))
+            written = self._written = output.record(is_simulated=self._is_simulated(labeller))
             save_stored(record.journal, record.reviewed_as, written)
             save_stored(record.journal, record.reviewed_as, record.reviews)
             record.save()
@@ -411,6 +410,7 @@ class _Job:
             tags={field: dict(rows.most_common()) for field, rows in counts.tags.items()},
             reviewed=len(output.corrections),
             reviewed_as=self._record.reviewed_as,
+            written=self._written if self._options.is_temporary else None,
             added_columns=list(output.added.values()) if is_written else [],
             no_longer_given=self._choice.paths_missing_in(labeller.variant),
             examples=list(counts.examples.values()),

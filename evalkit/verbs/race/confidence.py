@@ -182,11 +182,23 @@ def best_cascade(
         _cascade_saving(cheap, dear, scored, tolerance)
         for cheap, dear in product(fastest, models.values())
         if cheap.confidence and cheap.backend != dear.backend and _cost_ratio(cheap, dear) < 1
+        if _is_asked_in_a_cascade(cheap.condition, dear.condition, scored)
     ]
     return max(
         savings,
         key=lambda one: one.time_saved if one.cost_saved is None else one.cost_saved,
         default=None,
+    )
+
+
+def _is_asked_in_a_cascade(
+    cheap: Condition, dear: Condition, scored: Mapping[str, ScoredBackend]
+) -> bool:
+    """Return whether a job can ask its first stage so: for decisions, or as it asks its model."""
+    first, model = (scored[one.backend].conditions[one][0].variant for one in (cheap, dear))
+    assert isinstance(first, TaskVariant) and isinstance(model, TaskVariant)
+    return first.decides or first.with_confidence(False).has_same_requests(
+        model.with_confidence(False)
     )
 
 

@@ -17,7 +17,6 @@ from evalkit.verbs.label.corrections import (
     LabelledFile,
     add_corrections,
     corrected_cells,
-    locate,
     same_row,
     text_digest,
 )
@@ -56,7 +55,7 @@ def read_checked(
     sheet = list(Sheet.of(labelled).read(source, encoding))
     if job.record and job.path:
         job.record.take_edits(job.path, is_always_copied=True)
-    earlier = locate(job.reviews.corrections, labelled.find)
+    earlier = labelled.corrected_rows(job.reviews)
     draw = _draw_of(sheet, job.reviews.draws)
     given, candidates = _scan(job, earlier, {row.key for row in sheet}, draw)
     matches = _match(job, sheet, candidates, draw)
@@ -76,7 +75,7 @@ def read_checked(
         fields[path] = review_field(field, counts, labels_checked)
     if panel:
         _write_panel(labelled, sample, panel)
-    new = [Correction(match.row.id, match.checked.labels, match.row.model) for match in checked]
+    new = [Correction(row.id, typed.labels, row.model, typed.labels) for typed, row, _ in checked]
     add_corrections(job.reviews, earlier, new)
     corrections = {one.row.position: one for one in new} | earlier
     if job.record and job.path and corrections:
@@ -126,6 +125,9 @@ def _scan(
         labels = row.labels
         if correction := earlier.get(row.position):
             labels = tuple(correction.model.get(field.path) for field in labelled.fields)
+            if not job.path:  # another model's frame may have the same corrections
+                labels = labelled.labels_by_the_model(row) or labels
+                correction.model = labelled.named(labels)
         is_counted = bool(correction) or not row.is_reviewed
         replaced += not is_counted
         given[labels] += is_counted and any(row.texts)

@@ -12,7 +12,7 @@ from evalkit.data.queue import Queue, QueueSource, named_cells
 from evalkit.data.sources.table import cell_text, is_position, name_key
 from evalkit.errors import InputError
 from evalkit.task.answers import Field
-from evalkit.task.rubric import instruction_in, listed_labels
+from evalkit.task.rubric import descriptions_in, instruction_in
 from evalkit.text import escape_formula, one_line, printable, unique_name
 from evalkit.verbs.label.corrections import LabelledFile, LabelledRow
 
@@ -152,8 +152,7 @@ class Sheet:
             guide.set_column(0, 0, _LABEL_WIDTH, text_format)
             guide.set_column(1, 1, _TEXT_WIDTH, text_format)
             lines_of_guide = [("instruction", instruction_in(self.rubric))]
-            entries = listed_labels(self.rubric, self.fields)
-            described = {(entry.field, entry.label): entry.description for entry in entries}
+            described = descriptions_in(self.rubric, self.fields)
             for column, field in enumerate(self.fields, first_checked):
                 how = "several, with commas between them, or none" if field.is_set else "one"
                 lines_of_guide += [

@@ -19,7 +19,6 @@ from evalkit.verbs.label.corrections import (
     OTHER_COLUMNS,
     LabelledFile,
     LabelledRow,
-    locate,
     text_digest,
 )
 from evalkit.verbs.label.output import JobRecord, writing_like
@@ -59,13 +58,20 @@ class ReviewedJob:
 
 @contextmanager
 def open_job(
-    source: object, journal: tuple[Path, str] | None, text: Sequence[str], labels: Labels | None
+    source: object,
+    journal: tuple[Path, str] | None,
+    text: Sequence[str],
+    labels: Labels | None,
+    own: WrittenOutput | None,
 ) -> Iterator[ReviewedJob]:
-    """Open a labelled source with its journal. Without one, `text` and `labels` describe it."""
+    """Open a labelled source with its journal. Without one, `text` and `labels` describe it.
+
+    Jobs without an output share their record in the journal, so a frame brings its `own`.
+    """
     if journal and journal[0].is_file():
         with open_journal(journal[0]) as opened:
             record = JobRecord(opened, journal[1], clock.now(), None)
-            if written := load_stored(opened, journal[1], WrittenOutput):
+            if written := own or load_stored(opened, journal[1], WrittenOutput):
                 yield ReviewedJob(source, LabelledFile(source, written), record, record.reviews)
                 return
     written = _described_output(source, list(text) or ["text"], labels)
@@ -121,7 +127,7 @@ def draw_sheet(
             if unsure_rows and row.confidence is not None:
                 confidences.append((row.confidence, row.position))
     drawn = dict.fromkeys(position for _, position in heapq.nsmallest(random_rows, ranks))
-    taken = drawn.keys() | locate(job.reviews.corrections, labelled.find)
+    taken = drawn.keys() | labelled.corrected_rows(job.reviews)
     others = (pair for pair in confidences if pair[1] not in taken)
     unsure = dict.fromkeys(position for _, position in heapq.nsmallest(unsure_rows, others))
     rows = {}
