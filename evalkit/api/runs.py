@@ -114,7 +114,8 @@ def make_report(
     may be a tune. The only limit is then the tolerance.
     The rows of a queue are private, and a report quotes them only `with_text`.
     """
-    command = ["report", *map(os.fspath, (source, *more)), *_flags(limits, history=history)]
+    paths = [os.fspath(path) for path in (source, *more)]
+    command = ["report", *paths, *_flags(limits, history=history)]
     if history:
         if any(value is not None for key, value in limits.items() if key != "tolerance"):
             raise InputError("a history chooses no setup, so its only limit is --tolerance")

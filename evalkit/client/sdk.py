@@ -6,6 +6,7 @@ the raw bytes, as with the other clients.
 
 from collections.abc import AsyncIterator
 from contextvars import ContextVar
+from typing import Any
 
 import httpx2
 import msgspec
@@ -112,7 +113,7 @@ class SdkClient:
             if reply.questions:
                 await sdk.post(f"/{reply.questions.route}", body=fields, cast_to=object)
                 return
-            arguments = {"model": openai.omit} | sdk_arguments(fields)
+            arguments: dict[str, Any] = {"model": openai.omit} | sdk_arguments(fields)
             answer = await sdk.chat.completions.create(**arguments)
             if isinstance(answer, openai.AsyncStream):
                 async with answer:

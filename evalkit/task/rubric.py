@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from evalkit.analysis.statistics import group_by_key
 from evalkit.task.answers import Field
 
 ANSWER_FORMAT_OPENING = "\n\nAnswer with one JSON object"
@@ -68,9 +67,8 @@ def listed_labels(rubric: str, fields: Sequence[Field]) -> Iterator[ListedLabel]
 
 def descriptions_in(rubric: str, fields: Sequence[Field]) -> dict[tuple[str, str], str]:
     """Return what a rubric's lists say of each label, by its field and its name."""
-    entries = (entry for entry in listed_labels(rubric, fields) if entry.description)
-    said = group_by_key(((entry.field, entry.label), entry.description) for entry in entries)
-    return {key: " ".join(dict.fromkeys(texts)) for key, texts in said.items()}
+    entries = reversed([*listed_labels(rubric, fields)])  # so that the first description counts
+    return {(one.field, one.label): one.description for one in entries if one.description}
 
 
 def _names(line: str, path: str) -> bool:

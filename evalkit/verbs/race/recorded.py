@@ -62,7 +62,8 @@ def read_answers(given: AnswerSources | None, variant: TaskVariant) -> dict[str,
 def _by_name(texts: Sequence[str | os.PathLike[str]]) -> dict[str, str]:
     """Parse [NAME=]FILE[:COLUMN] options. The default name is the column's or the file's."""
     named: dict[str, str] = {}
-    for text in map(os.fspath, texts):
+    for given in texts:
+        text = os.fspath(given)
         name, _, source = text.partition("=")
         if not source or Path(_source_and_column(text)[0]).exists():
             path, column = _source_and_column(source := text)
@@ -119,8 +120,8 @@ def _read(source: Any, column: str | None, variant: TaskVariant) -> RecordedAnsw
             ids["repeated" if is_clear else "conflicting"][item] = None
         runs[run] += answers[:1] if is_clear else []
     _check_runs(runs, where)
-    for responses in runs.values():
-        answered = {response.items[0] for response in responses} | ids["conflicting"].keys()
+    for answers in runs.values():
+        answered = {response.items[0] for response in answers} | ids["conflicting"].keys()
         ids["missing"] |= dict.fromkeys(item for item in variant.prompts if item not in answered)
 
     names = sorted(runs, key=natural_order)
@@ -216,7 +217,7 @@ def _batch_reader(variant: TaskVariant) -> Callable[[_Row], Response | None]:
     """Return a function that reads a line of a batch's results, unless no model saw its request."""
     request = variant.for_recorded(has_replies=True).empty_request()
     endpoint = Endpoint(
-        engine=Engine(),
+        engine=Engine(""),
         urls=[],
         headers={},
         proxy=None,

@@ -390,8 +390,8 @@ def _recommend(
         )
         for one in classified
     }
-    for backend in scored.values():
-        for condition in backend.conditions.keys() - backend.ways_to_label:
+    for one in scored.values():
+        for condition in one.conditions.keys() - one.ways_to_label:
             violations[condition] = [A_TEST]
     ranking = Ranking(classified, violations, forecasts, labels)
     choice = ranking.recommend(limits)

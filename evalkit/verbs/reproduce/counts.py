@@ -102,9 +102,8 @@ def share_claims(row: CountedRow, figures: ClassificationFigures) -> Iterator[Cl
     accuracy = figures.strata.get(row.stratum)
     shares = []
     if row.right:
-        shares.append(
-            ("accuracy", fmean(row.right_by_run) / row.items, accuracy and accuracy.accuracy)
-        )
+        right = accuracy.accuracy if accuracy else None
+        shares.append(("accuracy", fmean(row.right_by_run) / row.items, right))
     if row.identical_labels is not None:
         stable = None
         # With fewer passes, more items would be stable by chance.

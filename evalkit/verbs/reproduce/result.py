@@ -130,8 +130,8 @@ def check_published_answers(study: Study, rerun: StoredRun) -> Reproduction:
     The latter are compared with the first backend of the table.
     """
     measured = analyse_any([rerun], Limits())
-    exact = []
-    shares = []
+    exact: list[Claim] = []
+    shares: list[Claim] = []
     for row, figures in product(study.counts, measured.classified):
         if figures.recorded and figures.backend == row.backend:
             exact += exact_claims(row, figures)
