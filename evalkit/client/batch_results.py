@@ -19,6 +19,12 @@ class _Reply(msgspec.Struct):
     status_code: int = 200
     body: msgspec.Raw = msgspec.Raw(b"null")
 
+    @property
+    def content(self) -> bytes:
+        """The body's JSON, which OGX writes inside a string."""
+        body = bytes(self.body)
+        return msgspec.json.decode(body, type=str).encode() if body.startswith(b'"') else body
+
 
 class ResultLine(msgspec.Struct):
     """One request's line in a batch's file of results, or in its file of errors."""
@@ -32,10 +38,18 @@ class ResultLine(msgspec.Struct):
         """False if the batch ended before it came to this request."""
         return text_at(self.error, "code") not in _NOT_RUN_CODES
 
+    @property
+    def is_understood(self) -> bool:
+        """Whether it is an error or a chat reply. Anything else may have been paid for."""
+        if self.error or not self.response or self.response.status_code != 200:
+            return True
+        content = self.response.content
+        return b'"choices"' in content or b'"error"' in content
+
     def response_to(self, request: Request, endpoint: Endpoint) -> Response:
         """Read the line as the chat route's reply to that request is read."""
         given = self.response or _Reply(500)
-        body = bytes(given.body)
+        body = given.content
         if self.error and (given.status_code != 200 or body == b"null"):
             body = msgspec.json.encode({"error": self.error})
         response = Response(role="scored", items=request.items)
@@ -52,4 +66,5 @@ def result_lines(lines: Iterable[bytes]) -> Iterator[ResultLine]:
     decode = msgspec.json.Decoder(ResultLine).decode
     for line in lines:
         with suppress(*DECODE_ERRORS):
-            yield decode(line)
+            if (result := decode(line)).is_understood:
+                yield result

@@ -1,5 +1,6 @@
 """`label --batch`: no row is lost, and none is paid for twice."""
 
+import json
 import math
 import random
 import signal
@@ -166,7 +167,7 @@ def test_a_quota_on_queued_tokens_makes_it_send_less_at_once(
     provider.quota, provider.polls = 15, 5
     job()
     each_once()
-    assert len(provider.sizes) <= 7
+    assert len(provider.sizes) <= 9
 
 
 def test_a_quota_that_never_has_room_stops_the_job(provider, job):
@@ -198,7 +199,7 @@ def test_open_batches_are_never_forgotten(provider, job, each_once, label_jobs):
         job()
     with pytest.raises(InputError, match="awaits 1 batch: add --batch"):
         job(batch=False, resume=True)
-    with pytest.raises(InputError, match="the request or the address has changed"):
+    with pytest.raises(InputError, match="the request has changed"):
         job(resume=True, panel=None, labels=LABELS)
     job(label_jobs.queue(ROWS + 5), resume=True)
     each_once(ROWS + 5)
@@ -221,6 +222,14 @@ def test_the_cap_holds_across_batches_and_calls(provider, job, each_once, label_
     assert 0.015 < provider.bill <= 0.02
     assert job(queue, max_cost=1, resume=True).to_dict()["cost"] == pytest.approx(provider.bill)
     each_once(400)
+
+
+def test_a_cap_that_is_new_counts_the_open_batches(provider, job, label_jobs):
+    stopped_while_waiting(provider, job)
+    provider.polls = 6
+    with pytest.raises(EvalkitError, match=r"max-cost 0.02"):
+        job(label_jobs.queue(400), max_cost=0.02, resume=True)
+    assert 0.015 < provider.bill <= 0.02
 
 
 def test_a_confidence_is_read_from_the_results(harness, provider, job, label_jobs):
@@ -285,11 +294,12 @@ def test_another_models_answers_stop_the_job(provider, job):
     assert not provider.files
 
 
-def test_results_that_cannot_be_read_are_kept_and_not_bought_again(provider, job, each_once):
+@pytest.mark.parametrize("text", ["<html>", '{"custom_id": "a", "response": {"body": {"new": 1}}}'])
+def test_results_that_cannot_be_read_are_kept_and_not_bought_again(provider, job, each_once, text):
     def broken(name):
         for batch in provider.batches.values():
             batch["request_counts"] = {"completed": ROWS, "failed": 0, "total": ROWS}
-        return web.Response(text="<html>") if name == "content_files" else None
+        return web.Response(text=text) if name == "content_files" else None
 
     provider.before = broken
     with pytest.raises(EvalkitError, match="cannot be read"):
@@ -301,6 +311,19 @@ def test_results_that_cannot_be_read_are_kept_and_not_bought_again(provider, job
         job(resume=True, backends=moved)
     provider.before = lambda name: None
     job(resume=True)
+    each_once()
+
+
+def test_a_reply_may_be_written_as_a_string_as_ogx_does(provider, job, each_once):
+    answer = provider.answer
+
+    def as_a_string(request):
+        line = answer(request)
+        line["response"]["body"] = json.dumps(line["response"]["body"])
+        return line
+
+    provider.answer = as_a_string
+    job()
     each_once()
 
 

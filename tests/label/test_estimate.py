@@ -43,6 +43,12 @@ def test_it_counts_distinct_and_answered_rows_and_leaves_the_journal_as_it_is(pr
     assert (journal.read_bytes(), len(provider.mock.calls)) == before
 
 
+def test_what_earlier_calls_spent_is_not_the_dry_runs_cost(provider, label_jobs):
+    label_jobs.label(provider, 60)
+    found = label_jobs.label(provider, 100, dry_run=True, price=PRICE).to_dict()
+    assert found["estimated_cost"] > 0 and not found["cost"]
+
+
 def test_the_command_needs_no_output_and_gives_both_costs(provider, label_jobs, cli):
     command = ["label", label_jobs.queue(500), "--labels", "a,b", "--backend", provider.mock.url]
     found = cli(*command, "--price", "$2, 8", "--dry-run", "--json").json()

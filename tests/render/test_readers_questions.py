@@ -47,7 +47,7 @@ def test_a_page_without_private_rows_gives_the_command_that_includes_them(cli, t
 
 def test_changed_rows_are_in_the_order_of_the_file():
     gate = evalkit.gate(V3 / "tune-run", V3 / "upgraded-run", with_text=True).to_dict()
-    places = [int(change["id"].removeprefix("row-")) for change in gate["changes"]]
+    places = [int(change["id"].rpartition("-")[2]) for change in gate["changes"]]
     assert places == sorted(places) and len(places) > 10
     assert all(change["text"] for change in gate["changes"])
 
@@ -122,16 +122,15 @@ def test_six_backends_share_one_chart_and_are_compared_with_the_winner_alone(fak
     assert all(f"{name} at concurrency 64" in speed for name in "abcdef")
 
 
-def test_a_race_with_a_confidence_says_what_a_review_finds_and_exports_one():
+def test_a_race_with_a_confidence_says_what_a_review_finds():
     report = evalkit.make_report(V3 / "confidence-run")
     assert "1,000 rows in 10,000" in opening(report)["Review"]
-    assert report.to_dict()["recommendation"]["request"]["body"]["logprobs"]
-    assert "confidence" in report.render("python")
+    assert "label --confidence" in opening(report)["Review"]
 
 
 def test_one_concurrency_gets_no_line_chart(fake_runs):
     one, two = (evalkit.make_report(fake_runs.run(right, concurrency=c)) for c in ([1], [1, 2]))
-    assert charts(two) - charts(one) == 3
+    assert (charts(one), charts(two)) == (1, 5)
 
 
 def test_a_winning_prompt_is_named_and_a_number_is_no_pack(harness):
@@ -151,8 +150,11 @@ def test_an_estimate_under_a_second_is_not_about_anything():
 
 
 def test_a_reproduction_says_first_what_differed_and_how_little_it_measured(harness, cli):
-    backend = f"ollama={harness.mock(answer_correctly, engine='vllm').url}"
-    found = cli("reproduce", "dgx-spark-classification", "--backend", backend, "--json").json()
+    url = harness.simulator().backend["url"]
+    backend = f"ollama={url}"
+    ran = cli("reproduce", "dgx-spark-classification", "--backend", backend, "--json")
+    assert ran.out, ran.err
+    found = ran.json()
     assert found["opening"]["headline"].startswith("This ran on another model, and ")
     assert "of 60 claims could be measured" in found["opening"]["headline"]
     first = found["opening"]["points"][0]

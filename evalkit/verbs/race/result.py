@@ -411,10 +411,8 @@ def _recommend(
 def _add_how_to_use(choice: Recommendation, backend: ScoredBackend) -> None:
     """Add to the decision its request, its server's command and its rate on the user's file."""
     decision = choice.decision
-    # A user who raced with a confidence wants one from the program too.
-    twin = confidence_twin(backend, decision.condition)
-    decision.request = measured_request(backend, twin or decision.condition)
-    choice.with_confidence = twin
+    decision.request = measured_request(backend, decision.condition)
+    choice.with_confidence = confidence_twin(backend, decision.condition)
     if backend.config.start:
         decision.launched = backend.config
     if decision.request and (panel := backend.run.panel):

@@ -1,5 +1,6 @@
 """The shape `decision`, over both routes, in every verb."""
 
+from tests.support.mock import captures
 import asyncio
 import json
 import random
@@ -187,10 +188,36 @@ def test_a_tune_tries_it_and_a_gate_and_a_job_use_its_choice(harness):
     assert evalkit.gate(tune, changed).verdict == "fail"
 
 
+@pytest.mark.parametrize("engine", ["xllamacpp", "transformers-serve"])
+@pytest.mark.parametrize("case", ["choice", "yes_or_no"])
+def test_a_real_servers_reply_gives_its_label_and_that_labels_probability(harness, engine, case):
+    captured = captures("decisions")[f"{engine}_{case}"]
+    ((name, answer),) = json.loads(captured["body"])["answers"].items()
+    server = Decider(harness)
+    server.reply_with = lambda _: web.json_response(text=captured["body"])
+    field = {"enum": LABELS} if case == "choice" else {"type": "boolean"}
+    job = {"labels": None, "panel": harness.panel(schema=schema_of(**{name: field}))}
+    (row,) = labelled(server, ROWS[:1], confidence=True, **job).to_pandas().to_dict("records")
+    chances = answer.get("probabilities") or {True: answer["noul"], False: 1 - answer["noul"]}
+    assert chances[row[f"predicted_{name}"]] == max(chances.values())
+    assert row["confidence"] == pytest.approx(max(chances.values()))
+
+
+@pytest.mark.parametrize("engine", ["xllamacpp", "transformers-serve"])
+def test_a_real_servers_refusal_of_too_many_options_is_quoted(harness, engine):
+    captured = captures("decisions")[f"{engine}_too_many_options"]
+    server = Decider(harness)
+    server.reply_with = lambda _: web.json_response(
+        text=captured["body"], status=captured["status"]
+    )
+    with pytest.raises(EvalkitError, match="options"):
+        labelled(server, variant="decision")
+
+
 def test_a_job_with_a_tolerance_switches_to_it(harness):
-    rows = [f"item {n} waits" for n in range(100, 1000)]
+    rows = [f"item {n} waits" for n in range(100, 2500)]
     summary = labelled(Decider(harness, chats=True), rows, tolerance=0.05, concurrency=4).to_dict()
-    assert summary["variant"] == "decision" and summary["changed_at_most"] <= 0.05
+    assert summary["variant"] == "decision" and summary["changed_at_most"] <= 0.05, summary["tried"]
 
 
 def test_a_cap_on_the_cost_holds_and_the_bill_is_counted(harness):
