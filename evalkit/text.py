@@ -1,5 +1,6 @@
 """Make text from users, servers and models safe to show, and format numbers for messages."""
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -112,3 +113,11 @@ def sentence(text: str) -> str:
 def duration_range(shortest_s: float, longest_s: float) -> str:
     """Format a range of durations, or one duration if both ends read the same."""
     return " to ".join(dict.fromkeys([duration(shortest_s), duration(longest_s)]))
+
+
+def natural_order(name: str | None) -> tuple[float, str]:
+    """Return a sort key that puts numbers first, by value."""
+    name = name or ""
+    if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name):
+        return float(name), name
+    return math.inf, name

@@ -1,5 +1,6 @@
 """The docs keep up with the code, and their commands run."""
 
+import asyncio
 import json
 import re
 import shlex
@@ -49,13 +50,18 @@ def commands_in(page):
 
 
 async def answer_with_logprobs(call):
-    text = text_for(call.body)
-    await answer_with(call, entries_of(text, repeat(0.9), INTENTS), 0.05 + 0.005 * len(text))
+    body = call.body
+    if not re.search(r"item \d", call.prompt):  # one of a study
+        body = body | {"messages": [{"role": "user", "content": "item 0"}]}
+    text = text_for(body)
+    if not call.body.get("logprobs"):
+        return await call.answer(text, wait=0.02, write=0.001 * len(text))
+    return await answer_with(call, entries_of(text, repeat(0.9), INTENTS), 0.02 + 0.001 * len(text))
 
 
 def write_the_readers_files():
     """Write, in the working folder, the files that the docs suppose their reader to have."""
-    rows = range(300)
+    rows = range(120)
     intents = [INTENTS[n % 3] for n in rows]
     tickets = pd.DataFrame({"id": rows, "message": [f"item {n} waits" for n in rows]})
     tickets.assign(intent=intents).to_csv("tickets.csv", index=False)
@@ -84,7 +90,14 @@ def test_every_command_of_a_page_runs_in_its_order(harness, cli, monkeypatch, pa
     """Each address stands for a mock that answers rightly, and each race file names such mocks."""
     write_the_readers_files()
     harness.serve(provider := Provider())
-    local = harness.mock(answer_with_logprobs, engine="vllm").url
+    slots = asyncio.Semaphore(2)
+
+    async def script(call):
+        async with slots:
+            await asyncio.sleep(0.2 * (page.name == "hosted-and-live.md"))  # for a short search
+            await answer_with_logprobs(call)
+
+    local = harness.mock(script, engine="vllm").url
     monkeypatch.setenv("EXAMPLE_API_KEY", "not-a-real-key")
     if "evalkit freeze tickets.csv --text message --label intent -o panel" not in page.read_text():
         cli("freeze", "tickets.csv", "--text", "message", "--label", "intent", "-o", "panel")
@@ -99,7 +112,8 @@ def test_every_command_of_a_page_runs_in_its_order(harness, cli, monkeypatch, pa
             sheet.to_excel("sheet.xlsx", index=False)
         if "stability" in words and not Path("stability").exists():
             shutil.copytree(shared_data("llm-stability"), "stability")
-        text = re.sub(r"http://127\.0\.0\.1:\d+", local, shlex.join(words[1:]))
+        url = harness.simulator().backend["url"] if words[1] == "decode" else local
+        text = re.sub(r"http://127\.0\.0\.1:\d+", url, shlex.join(words[1:]))
         text = text.replace("https://api.example.com/v1 --model small", provider.backend["url"])
         arguments = [found for word in shlex.split(text) for found in expanded(word)]
         ended = cli(*arguments)
@@ -116,5 +130,6 @@ def expanded(word):
 
 def name_a_mock(race_file, url):
     """Edit a race file as its reader is told to."""
-    protocol, _, rest = race_file.read_text().partition("\n[backends.")
+    text = race_file.read_text().replace('panel = "demo"', 'panel = "panel"')
+    protocol, _, rest = text.partition("\n[backends.")
     race_file.write_text(f'{protocol}\n[backends.{rest.partition("]")[0]}]\nurl = "{url}"\n')

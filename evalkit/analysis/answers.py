@@ -3,6 +3,7 @@
 It also measures how much two sides' labels differ on one row, and how much one side's vary.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,6 @@ from evalkit.analysis.statistics import (
     agreement_between,
     most_frequent,
 )
-from evalkit.data.labels import natural_order
 from evalkit.store.race import Condition
 from evalkit.store.reader import StoredRun
 from evalkit.task.answers import Field
@@ -236,7 +236,7 @@ class ChangedRow:
 
 def changed_rows(run: StoredRun, columns: Sequence[Column], ids: Iterable[str]) -> list[ChangedRow]:
     """Return these rows of a run in order, with their labels in one column of each side."""
-    ordered = sorted(ids, key=natural_order)
+    ordered = sorted(ids, key=lambda row: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), row))
     return [ChangedRow(row, run.public_texts.get(row), columns) for row in ordered]
 
 

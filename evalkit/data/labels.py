@@ -112,14 +112,6 @@ def lookalikes(labels: Iterable[str]) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def natural_order(name: str | None) -> tuple[float, str]:
-    """Return a sort key that puts numbers first, by value."""
-    name = name or ""
-    if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name):
-        return float(name), name
-    return math.inf, name
-
-
 def read_fields(given: Labels) -> dict[str, LabelList]:
     """Return each field's labels by its name. A list without a name is the field `label`."""
     if isinstance(given, str):

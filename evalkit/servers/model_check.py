@@ -218,7 +218,8 @@ async def ask_again(
         labels == answer.labels
         for answer, labels in zip(changed, loaded[len(before) :], strict=False)
     )
-    return found.plus(RecheckCounts(0, -reverted, reverted))
+    # The load explains those. They count as noise only as far as they offset the other changes.
+    return found.plus(RecheckCounts(0, -reverted, min(reverted, len(changed) - reverted)))
 
 
 async def _gather_or_cancel(requests: Iterable[Coroutine[None, None, Labels]]) -> list[Labels]:

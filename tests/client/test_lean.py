@@ -87,7 +87,7 @@ async def replies_to(parts, *, closes, headers=None, times=1):
         responses = [Response(role="scored") for _ in range(times)]
         async with aclosing(BackendClient(endpoint)) as transport:
             for response in responses:
-                await transport.send(b"{}", response)
+                await transport.send(b"{}", response, Request(("a",), "", "", None, Decoding()))
                 await asyncio.sleep(0.05)
         for writer in connections:
             writer.close()

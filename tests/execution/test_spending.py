@@ -72,7 +72,8 @@ def test_a_job_uses_its_cap_to_the_last_request_and_pays_for_no_row_twice(harnes
     with pytest.raises(evalkit.EvalkitError):
         go(max_cost=0.03, resume=True)
     assert go(resume=True).to_dict()["cost"] == approx(api.bill)
-    assert len([call for call in server.calls if "waits" in call.prompt]) == 150
+    # Each call's preflight asks about two rows, to count their tokens.
+    assert len([call for call in server.calls if "waits" in call.prompt]) == 150 + 3 * 2
 
 
 def test_a_cap_that_the_preflight_reaches_is_not_spent_again_by_each_attempt(harness):

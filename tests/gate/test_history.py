@@ -97,7 +97,7 @@ def test_a_long_history_fits_a_screen_and_shows_where_it_turned(fake_runs):
 def test_a_simulated_run_is_named_in_every_chart(fake_runs, tmp_path):
     report = evalkit.make_report(*weekly(fake_runs, [at(), at(simulated=True)]), history=True)
     charts = [path for path in report.save_charts(tmp_path / "charts") if path.suffix == ".svg"]
-    assert len(charts) == 3 and all("SIMULATED" in path.read_text() for path in charts)
+    assert len(charts) == 2 and all("SIMULATED" in path.read_text() for path in charts)
 
 
 def test_what_is_no_history_is_refused(fake_runs, cli):

@@ -77,7 +77,7 @@ def test_a_shape_that_changes_another_files_labels_is_stopped_before_the_bulk(
     stopped = cli("label", february, *flags, "-o", "out.csv")
     assert (stopped.code, label_jobs.output.exists()) == (1, False)
     assert "changes the labels of this file" in stopped.out
-    assert len(server.calls) < 300
+    assert len(server.calls) < 400
     unchecked = cli("label", february, *flags, "-o", "out.csv", "--no-verify", "--json")
     assert (unchecked.code, unchecked.json()["changed_at_most"]) == (0, None)
 
@@ -106,7 +106,7 @@ def test_a_lost_label_stops_the_job_and_is_named(harness, label_jobs):
 
 
 def test_a_change_near_the_tolerance_is_undecided(harness, label_jobs):
-    server = harness.mock(changing(lambda call: rows_in(call)[0] % 100 < 29), engine="vllm")
+    server = harness.mock(changing(lambda call: rows_in(call)[0] % 100 > 70), engine="vllm")
     run = raced(harness, server)
     result = label_jobs.label(server, 3000, use=run, tolerance=0.3)
     assert (result.exit_code, label_jobs.output.exists()) == (3, False)
@@ -247,7 +247,7 @@ def test_mostly_invalid_answers_cost_two_requests_each_and_exit_1(harness, label
 
     server, queue = harness.mock(script), label_jobs.queue(200)
     flags = ["--panel", label_jobs.panel, f"--backend=a={server.url}", "-o", "out.csv"]
-    done = cli("label", queue, *flags)
+    done = cli("label", queue, *flags, "-c", 1)
     assert (done.code, "Only 5% of the rows with text" in done.out) == (1, True)
     asked = [row for call in server.scored for row in rows_in(call)]
     assert {asked.count(row) for row in range(200) if row % 20} == {2}

@@ -106,7 +106,9 @@ def test_a_job(harness, cli, tmp_path):
     (tmp_path / "queue.csv").write_text("\n".join(["text", *rows]))
     options = ["--panel", harness.panel(), "--backend", harness.mock(script).url, "-o", "out.csv"]
     job = cli("label", "queue.csv", *options, "--cascade", "student", "--json").json()
-    assert_documented(job, "label")
+    options[-1] = "searched.csv"
+    searched = cli("label", "queue.csv", *options, "--tolerance", "10%", "--json").json()
+    assert_documented([job, searched], "label")
     assert_documented(cli("label", "queue.csv", *options, "--dry-run", "--json").json(), "estimate")
 
 

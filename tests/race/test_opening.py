@@ -164,7 +164,7 @@ def test_a_gate_names_its_runs_and_its_figures_reconcile(race, fake_runs):
     result = evalkit.gate(before, after)
     top, changes = opening_of(result), result.to_dict()["changes"]
     steady = sum(change["steady"] for change in changes)
-    assert top["headline"] == f"Gate: fail. Do not switch from `{before.name}` to `{after.name}`"
+    assert top["headline"] == f"Gate: fail. Do not switch from {before.name} to {after.name}"
     assert 0 < steady < len(changes)
     assert [point["topic"] for point in top["points"]] == ["Labels", "Accuracy", "Speed"]
     assert top["Labels"].startswith(f"Changed: {len(changes)} of 60 items got a different label")

@@ -74,7 +74,7 @@ def test_the_page_draws_its_charts_offline_and_fits_a_phone(markup_runs, tmp_pat
         page.goto(path.as_uri())
         page.locator("details").evaluate_all("all => all.forEach(node => node.open = true)")
         charts = page.locator("figure svg:visible").all()
-        assert len(charts) == 8
+        assert len(charts) == 6
         for chart in charts:
             assert chart.bounding_box()["width"] > 250
             assert chart.locator(".role-mark :is(path, line)").count() > 0
@@ -86,7 +86,7 @@ def test_the_page_draws_its_charts_offline_and_fits_a_phone(markup_runs, tmp_pat
 
 
 def test_simulated_figures_say_so_wherever_they_show(harness, cli, tmp_path):
-    run = harness.run(harness.simulator(), panel=harness.panel(2)).path
+    run = harness.run(harness.simulator(), panel=harness.panel(2), concurrency=[1, 2]).path
     for command in (["report", run], ["report", run, "--responses"], ["gate", run, run]):
         for format in ("text", "md", "html"):
             assert "SIMULATED" in cli(*command, "--format", format).out
@@ -99,7 +99,7 @@ def test_simulated_figures_say_so_wherever_they_show(harness, cli, tmp_path):
     for svg in (tmp_path / "charts").glob("*.svg"):
         assert "SIMULATED" in "".join(ET.parse(svg).getroot().itertext())
         assert svg.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
-    assert len(list((tmp_path / "charts").iterdir())) == 14
+    assert len(list((tmp_path / "charts").iterdir())) == 10
 
 
 def test_a_copied_run_gives_the_same_report_with_no_server_or_panel(harness, cli, tmp_path):

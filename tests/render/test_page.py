@@ -90,15 +90,15 @@ def test_it_prints_whole(page):
     assert max(box[2] for box in tables.evaluate_all(BOXES)) <= 688
 
 
-def test_a_table_of_eight_long_labels_prints_whole(page, fake_runs, tmp_path):
+def test_the_confusions_of_eight_long_labels_print_whole(page, fake_runs, tmp_path):
     labels = [f"card_payment_not_recognised_{n}" for n in range(8)]
     rows = pd.DataFrame({"text": [f"item {n}" for n in range(8)], "label": labels})
     panel = evalkit.freeze(rows, tmp_path / "eight", text="text", label="label", size="all")
-    run = fake_runs.run(lambda asked: asked.reference, panel=panel)
+    run = fake_runs.run(lambda asked: labels[labels.index(asked.reference) - 1], panel=panel)
     other = opened(page, evalkit.make_report(run).render("html"), 688, media="print")
-    headings = other.locator("th[scope=col]", has_text="card_payment").evaluate_all(BOXES)
-    assert len(headings) == 8
-    assert max(box[2] for box in headings) <= 688
+    cells = other.locator("th, td", has_text="card_payment").evaluate_all(BOXES)
+    assert len(cells) >= 16
+    assert max(box[2] for box in cells) <= 688
 
 
 def opened(page, html, width, **media):
@@ -111,10 +111,11 @@ def opened(page, html, width, **media):
 
 def test_a_line_leads_from_each_name_to_its_point(page):
     shown_at(page, 1280)
-    lines = page.locator(".wide .mark-rule.role-mark line").evaluate_all(BOXES)
-    points = page.locator(".wide .mark-symbol.role-mark path").evaluate_all(BOXES)
+    chart = page.locator(".wide").first
+    lines = chart.locator(".mark-rule.role-mark line").evaluate_all(BOXES)
+    points = chart.locator(".mark-symbol.role-mark path").evaluate_all(BOXES)
     centres = [((box[0] + box[2]) / 2, (box[1] + box[3]) / 2) for box in points]
-    assert len(lines) == page.locator(".wide .mark-text.role-mark text").count()
+    assert len(lines) == chart.locator(".mark-text.role-mark text").count()
     for left, top, right, bottom in lines:
         assert dist((left, top), (right, bottom)) > 5
         corners = product((left, right), (top, bottom))

@@ -9,7 +9,7 @@ import evalkit
 from evalkit.text import roughly
 from tests.promises.pinned import FIXTURES
 from tests.support.helpers import LABELS, codes
-from tests.support.shaped import answer_correctly
+from tests.support.shaped import answer_correctly, text_for
 from tests.support.stored import answer, right, weekly
 
 V3 = FIXTURES / "v3"
@@ -150,8 +150,11 @@ def test_an_estimate_under_a_second_is_not_about_anything():
 
 
 def test_a_reproduction_says_first_what_differed_and_how_little_it_measured(harness, cli):
-    url = harness.simulator().backend["url"]
-    backend = f"ollama={url}"
+    async def script(call):
+        item = {"role": "user", "content": "item 0"}
+        await call.answer(text_for(call.body | {"messages": [item]}))
+
+    backend = f"ollama={harness.mock(script, engine='vllm').url}"
     ran = cli("reproduce", "dgx-spark-classification", "--backend", backend, "--json")
     assert ran.out, ran.err
     found = ran.json()

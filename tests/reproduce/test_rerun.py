@@ -139,7 +139,7 @@ def test_a_tune_that_ran_out_of_time_leads_to_a_run_that_can_be_the_baseline(har
     tune = tune_on_a_queue(harness, server, budget=100)
     first = rerun(tune, server, "first")
     gate = evalkit.gate(tune, first)
-    assert gate.verdict == "inconclusive" and "Take `first` as your baseline" in gate.render("json")
+    assert gate.verdict == "inconclusive" and "Take first as your baseline" in gate.render("json")
     assert evalkit.gate(first, rerun(first.path, server)).verdict == "pass"
 
 

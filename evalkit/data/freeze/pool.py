@@ -13,7 +13,6 @@ from evalkit.data.labels import (
     INTEGER_AS_FLOAT,
     canonical_spellings,
     lookalikes,
-    natural_order,
     normalize_label,
     parse_list,
     single_spaced,
@@ -22,7 +21,7 @@ from evalkit.data.panel import LabelColumn
 from evalkit.data.sources.table import MAX_ITEM_CHARS, MAX_LABELS, MAX_PANEL_ITEMS, Table, cell_text
 from evalkit.errors import InputError
 from evalkit.task.answers import label_key, members_of, set_text
-from evalkit.text import counted, one_line
+from evalkit.text import counted, natural_order, one_line
 
 _COMMON_SEPARATORS = ",;|"
 _RARE_SEPARATORS = "+/& "

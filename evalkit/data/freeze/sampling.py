@@ -14,11 +14,10 @@ from typing import Literal
 import msgspec
 
 from evalkit.data.freeze.pool import Pool, Row
-from evalkit.data.labels import natural_order
 from evalkit.data.panel import Cell, Item
 from evalkit.data.sources.table import MAX_PANEL_BYTES
 from evalkit.errors import InputError
-from evalkit.text import counted, one_line
+from evalkit.text import counted, natural_order, one_line
 
 Group = tuple[str, str]  # a label and a stratum; either may be empty
 

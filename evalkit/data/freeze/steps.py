@@ -11,7 +11,7 @@ from evalkit import files
 from evalkit.data.freeze.folder import inspect_folder, inspect_folder_for_given_task
 from evalkit.data.freeze.pool import Pool, Roles, read_pool
 from evalkit.data.freeze.sampling import SAMPLINGS, Size, draw
-from evalkit.data.labels import LabelList, Labels, natural_order, read_fields
+from evalkit.data.labels import LabelList, Labels, read_fields
 from evalkit.data.panel import ITEMS_FILE, LoadedPanel, Origin, field_for, items_digest
 from evalkit.data.queue import GivenTask, label_schema
 from evalkit.data.sources.opening import (
@@ -25,7 +25,7 @@ from evalkit.data.sources.table import MAX_PANEL_ITEMS, Wanted
 from evalkit.errors import InputError, suggest
 from evalkit.task.answers import Field
 from evalkit.task.schema import Schema
-from evalkit.text import one_line, printable
+from evalkit.text import natural_order, one_line, printable
 
 ColumnName = str | int  # a name, or a position counted from 0
 

@@ -121,6 +121,8 @@ def _requests(job: JobResult) -> Iterator[str]:
     sent = job.this_call.requests
     if job.cascade and job.cascade.first_stage != STUDENT:
         yield f"Sent {sent:,} to both models ({job.condition})."
+    elif job.is_batch:
+        yield f"Sent {sent:,} in batches ({job.condition.setup})."
     else:
         yield f"Sent {sent:,} ({job.condition})."
     if job.requests > sent:

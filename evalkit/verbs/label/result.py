@@ -106,6 +106,7 @@ class JobResult(msgspec.Struct, kw_only=True):
     condition: Condition
     settings: dict[str, Setting]
     rows: int
+    is_batch: bool
     is_limited: bool  # --limit left out the source's later rows
     outcomes: dict[str, int]
     labels: dict[str, dict[str, int]]  # by field, the commonest first

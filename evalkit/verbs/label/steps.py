@@ -404,6 +404,7 @@ class _Job:
             condition=labeller.condition,
             settings=dict(self._choice.plan.settings),
             rows=self._queue.rows,
+            is_batch=self._options.is_batch,
             is_limited=self._queue.is_cut,
             outcomes=dict(counts.outcomes.most_common()),
             labels={field: dict(rows.most_common()) for field, rows in counts.labels.items()},

@@ -178,6 +178,15 @@ def plan_from(given: RaceInput, run: StoredRun, panel: LoadedPanel, names: Seque
     variants = []
     # A run's own items keep their stored prompts, as a template may render differently now.
     is_own = run.panel and items.items() <= fields_by_id(run.panel.items).items()
+    if (
+        run.panel
+        and len(own_fields := run.panel.items[0].fields) == len(panel.items[0].fields) == 1
+    ):
+        # A single text field is the item's text, whatever either panel calls it.
+        items = {
+            key: dict(zip(own_fields, one.values(), strict=True)) | one
+            for key, one in items.items()
+        }
     for name in dict.fromkeys([DEFAULT_VARIANT, *names]):
         variant = run.variants[name]
         assert isinstance(variant, TaskVariant)

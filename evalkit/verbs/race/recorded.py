@@ -16,7 +16,7 @@ from evalkit.analysis.statistics import group_by_key
 from evalkit.client.batch_results import result_lines
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.engines.generic import Engine
-from evalkit.data.labels import INTEGER_AS_FLOAT, natural_order, typed_label
+from evalkit.data.labels import INTEGER_AS_FLOAT, typed_label
 from evalkit.data.queue import Queue, QueueSource, named_cells
 from evalkit.data.sources.opening import CUSTOM_ID
 from evalkit.data.sources.table import NotText, cell_text, json_text, name_key, position_of
@@ -28,7 +28,7 @@ from evalkit.store.secrets import Secrets
 from evalkit.store.writer import RunWriter
 from evalkit.task.answers import label_text, nested_under
 from evalkit.task.variant import TaskVariant
-from evalkit.text import listed, one_line
+from evalkit.text import listed, natural_order, one_line
 
 # By name: a table, "FILE:COLUMN", or a table and a column. Or else the values of --answers.
 AnswerSources = str | os.PathLike[str] | Sequence[str] | Mapping[str, Any]

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from evalkit import clock
-from evalkit.data.labels import Labels, natural_order, normalize_label, read_fields, read_labels
+from evalkit.data.labels import Labels, normalize_label, read_fields, read_labels
 from evalkit.data.queue import Batch, GivenTask, Queue, QueueSource, named_cells
 from evalkit.errors import InputError
 from evalkit.store.corrections import Draw, Reviews, WrittenOutput, load_stored, save_stored
 from evalkit.store.journal import open_journal
+from evalkit.text import natural_order
 from evalkit.verbs.label.corrections import (
     OTHER_COLUMNS,
     LabelledFile,

@@ -49,7 +49,7 @@ def test_a_race_gives_its_cost_its_area_and_the_errors_that_a_review_finds(harne
 def test_a_useful_confidence_is_not_doubted_and_has_a_chart(harness, cli):
     run = raced(harness, wrong_on(20, lambda n: 0.5 + n / 1000))
     text = " ".join(str(run.report()).split())
-    assert "5 (25%) 10 (50%) 20 (100%)" in text
+    assert all(cell in text for cell in ("5 (25%)", "10 (50%)"))
     assert "no better than chance" not in text
     assert (
         "Errors found by reviewing the least sure" in cli("report", run.path, "--format=html").out

@@ -1,6 +1,5 @@
 """The shape `decision`, over both routes, in every verb."""
 
-from tests.support.mock import captures
 import asyncio
 import json
 import random
@@ -17,6 +16,7 @@ import evalkit
 from evalkit import EvalkitError, clock
 from tests.support.deciding import Decider, right_and_sure
 from tests.support.helpers import LABELS, codes, findings
+from tests.support.mock import captures
 from tests.support.model import Model
 from tests.support.shaped import answer_correctly
 
