@@ -47,6 +47,7 @@ def whole(value: object, connection: str = "close") -> bytes:
 
 OPENING = _HEAD.format("text/event-stream", "Transfer-Encoding: chunked").encode()
 SHORT = b"".join([OPENING, *texts({"label": "a"}, 3), ending(3)])
+CANARY = b"".join([OPENING, *texts({"zq": "xyzzy"}, 3), ending(3)])  # the preflight's schema
 STREAM = texts({"label": "a", "rationale": "so " * 64}, CHUNKS)
 STREAM[-1] += ending(CHUNKS)
 MODELS = whole({"object": "list", "data": [{"id": "simulated", "object": "model"}]})
@@ -81,6 +82,8 @@ class Peer(asyncio.Protocol):
             self.transport.write(MODELS if self.url.endswith(b"/models") else whole({}))
         elif self.kind == "delayed":
             reply = SHORT if b'"stream"' in self.body else UNSTREAMED
+            if b'"xyzzy"' in self.body:
+                reply = CANARY
             asyncio.get_running_loop().call_later(DELAY_S, self.transport.write, reply)
         elif self.kind == "stream":
             self.arrived, self.sent = perf_counter(), 0

@@ -43,7 +43,7 @@ def watch(
             if time.perf_counter() - began > limit_s:
                 for member in tree:
                     member.kill()
-        time.sleep(0.25)
+        time.sleep(min(0.005 + (time.perf_counter() - began) / 100, 0.25))
     _, status, usage = ended
     child.returncode = os.waitstatus_to_exitcode(status)
     if child.returncode not in exit_codes:

@@ -1,13 +1,11 @@
 """`label` from a CSV, a Parquet file and a DataFrame, against a race and a plain script.
 
-Usage: python -m benchmarks.sources [ROWS...]. The three jobs of over a million rows run at once.
+Usage: python -m benchmarks.sources [ROWS...]. Two million rows take a quarter of an hour each.
 """
 
 import json
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import evalkit
@@ -62,16 +60,16 @@ def main(*sizes: int) -> None:
         raced = report["conditions"][0]["valid_per_s"]
         print(f"The race measures {raced:,.0f} rows a second.\n")
         print("| rows | from | seconds | script | of the raced rate | peak MB |")
-        for rows in sizes or (20, 10_000, 2_000_000):
+        for rows in sizes or (20, 10_000, 200_000, 2_000_000):
             for suffix in ("csv", "parquet"):
                 write_queue(folder / f"{rows}.{suffix}", short_rows(rows, with_a_slow_row=False))
             theirs = f"{script_s(folder, rows):.2f}" if rows <= MAX_SCRIPT_ROWS else ""
-            with ThreadPoolExecutor(len(SOURCES) if rows > 10**6 else 1) as pool:
-                usages = pool.map(partial(label, folder, rows), SOURCES)
-                for source, usage in zip(SOURCES, usages, strict=True):
-                    share = f"{rows / usage.wall_s / raced:.1%}"
-                    cells = [f"{rows:,}", source, f"{usage.wall_s:.2f}", theirs, share]
-                    print(f"| {' | '.join(cells)} | {usage.peak_mb:.0f} |", flush=True)
+            for source in SOURCES:
+                usage = label(folder, rows, source)
+                share = f"{rows / usage.wall_s / raced:.1%}"
+                cells = [f"{rows:,}", source, f"{usage.wall_s:.2f}", theirs, share]
+                peak_mb = max(mb for _, mb in usage.tree_mb)
+                print(f"| {' | '.join(cells)} | {peak_mb:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -352,6 +352,7 @@ class PanelSummary(msgspec.Struct, kw_only=True):
     labels: dict[str, int]
     strata: dict[str, int]
     credit: str | None
+    has_another_mix: bool  # of labels and strata than its source
 
 
 class StudySummary(msgspec.Struct, kw_only=True):

@@ -33,23 +33,23 @@ CODES = {
     ),
     "unused_answers": (
         "A file of answers has ids that the panel lacks, or repeats an answer.",
-        "None is needed where the panel is a sample of the file's rows.",
+        "No action is needed where the panel is a sample of the file's rows.",
     ),
     "example_in_panel": (
         "An example in a prompt is also an item of the panel, so its answer is given away.",
-        "None is needed: it is left out of every accuracy.",
+        "No action is needed: it is left out of every accuracy.",
     ),
     "variant_skipped": (
         "The task or a backend cannot take a variant's shape, so it was not raced there.",
-        "None is needed: it does not affect the other setups.",
+        "No action is needed: it does not affect the other setups.",
     ),
     "only_decides": (
         "A backend takes no chat request, so it is asked in the shape `decision`.",
-        "None is needed: it gives labels and their probabilities, and no other part of an answer.",
+        "No action is needed: it gives only labels and their probabilities.",
     ),
     "field_dropped": (
         "A server cannot take a parameter, a stream or the system role, so requests go without.",
-        "None is needed: the exported program and `label` send the same request.",
+        "No action is needed: the exported program and `label` send the same request.",
     ),
     "unlisted_model": (
         "A server answers for a model that it does not list, as gateways do for an alias.",

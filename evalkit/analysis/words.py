@@ -75,8 +75,7 @@ def no_longer_gives(paths: Sequence[str]) -> list[str]:
     """Return a sentence on the parts of the answer that a setup omits, if any."""
     if not paths:
         return []
-    quoted = [f"`{path}`" for path in paths]
-    return [f"Its answers have no {listed(quoted)}."]
+    return [f"Its answers have no {listed(list(paths))}."]
 
 
 def lost_labels(labels: Sequence[LostLabel]) -> str:

@@ -156,14 +156,14 @@ def condition_columns(
     """
 
     def setup(row: Any) -> str:
-        name = str(condition_of(row).setup)
+        name = str(condition_of(row).setup) + " (recorded)" * condition_of(row).is_recorded
         if numbered:
             return f"{numbered.index(row) + 1}. {name}"
         return name
 
     def concurrency(row: Any) -> str | None:
         load = condition_of(row).load
-        return None if load.rate else str(load.concurrency or load.short)
+        return str(load.concurrency) if load.concurrency and not load.rate else None
 
     def arrivals(row: Any) -> str | None:
         rate = condition_of(row).load.rate

@@ -1,5 +1,6 @@
 """The summary of a new panel that `evalkit freeze` prints."""
 
+import math
 import shlex
 import textwrap
 from collections import Counter
@@ -72,8 +73,9 @@ def _describe_best_bound(panel: LoadedPanel) -> str:
     if int(rows) < items:
         text += f", worth {counted(int(rows), 'random row')} of your file,"
     more = "--sampling proportional" if rows < items / 3 else "more items"
+    bound = math.ceil(1000 * (1 - ALPHA ** (1 / rows))) / 1000
     return (
-        f"{text} can show that fewer than {percent(1 - ALPHA ** (1 / rows))} of labels change "
+        f"{text} can show that fewer than {percent(bound)} of labels change "
         f"(95% confidence). A smaller limit needs {more}."
     )
 

@@ -55,7 +55,7 @@ def test_an_existing_file_is_never_overwritten(harness, label_jobs):
         with pytest.raises(evalkit.InputError, match="already exists"):
             label_jobs.label(server, queue, output=queue, resume=resume)
     label_jobs.label(server, queue)
-    with pytest.raises(evalkit.InputError, match="already exists"):
+    with pytest.raises(evalkit.InputError, match="add --resume, or name another -o"):
         label_jobs.label(server, queue)
     label_jobs.output.write_text("my corrections")
     with pytest.raises(evalkit.InputError, match="was edited"):

@@ -91,7 +91,7 @@ def test_a_race_says_what_its_winner_no_longer_gives(harness):
     run = harness.run(harness.mock(answer_correctly, engine="vllm"), variants=["label-only"])
     top = opening_of(run.report())
     assert top["headline"].endswith(": a with label-only at concurrency 1")
-    assert "Its answers have no `rationale`." in top[""]
+    assert "Its answers have no rationale." in top[""]
 
 
 def test_a_small_panel_cannot_show_that_labels_are_kept(fake_runs):

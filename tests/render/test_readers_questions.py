@@ -3,6 +3,7 @@
 import json
 import shlex
 
+import pandas as pd
 import pytest
 
 import evalkit
@@ -162,3 +163,18 @@ def test_a_reproduction_says_first_what_differed_and_how_little_it_measured(harn
     assert "of 60 claims could be measured" in found["opening"]["headline"]
     first = found["opening"]["points"][0]
     assert first["topic"] == "Not the same" and "not qwen3.6:27b-bf16" in first["text"]
+
+
+@pytest.mark.parametrize("size", [40, "all"])
+def test_an_accuracy_on_a_balanced_panel_says_that_it_is_not_the_files(fake_runs, tmp_path, size):
+    labels = [LABELS[n % 5 == 0] for n in range(200)]
+    rows = pd.DataFrame({"text": [f"item {n}" for n in range(200)], "label": labels})
+    panel = evalkit.freeze(rows, tmp_path / "panel", text="text", label="label", size=size)
+    text = " ".join(str(evalkit.make_report(fake_runs.run(right, panel=panel))).split())
+    assert ("another mix of labels than its file" in text) == (size == 40)
+
+
+def test_the_least_change_that_a_panel_can_show_is_rounded_up(cli, tmp_path):
+    (tmp_path / "rows.csv").write_text("text\n" + "".join(f"item {n}\n" for n in range(550)))
+    frozen = cli("freeze", "rows.csv", "--labels", "a,b", "--size", "all", "-o", "panel")
+    assert "fewer than 0.6%" in " ".join(frozen.out.split())  # the bound is 0.543%

@@ -7,6 +7,11 @@ from pytest import approx
 
 import evalkit
 from benchmarks.study import fitted_behaviours
+from evalkit.analysis.decision import Limits
+from evalkit.store.reader import read_run
+from evalkit.verbs.decode.result import analyse_any
+from evalkit.verbs.reproduce.claims import Claims
+from tests.support.stored import answer
 
 FIRST = "dgx-spark-classification"
 
@@ -87,3 +92,19 @@ def test_the_levels_in_a_race_file_are_obeyed(harness, tmp_path, where):
     assert evalkit.load_run(tmp_path / "again").conditions["concurrency"].tolist() == [2]
     with pytest.raises(evalkit.InputError, match="takes no panel"):
         evalkit.reproduce(original, race=race, panel="demo")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "verdict"), [((0.39, 0.4, 0.41), "fails"), ((0.2, 0.4, 0.7), "undecided")]
+)
+def test_a_speed_up_fails_only_beyond_the_noise_of_both_runs(fake_runs, seconds, verdict):
+    def analysed(baseline_s):
+        run = fake_runs.run(
+            lambda asked: answer(asked.reference, seconds=baseline_s[asked.round - 1]),
+            lambda asked: answer(asked.reference, seconds=0.1),
+            repeats=3,
+        )
+        return analyse_any([read_run(run)], Limits())
+
+    claims = Claims(analysed(seconds), analysed((0.25,) * 3), 0.15).all(same_hardware=False)
+    assert [claim.verdict for claim in claims if claim.kind == "speedup"] == [verdict]

@@ -196,7 +196,7 @@ def _label_verdict_reason(check: Comparison, rules: Rules) -> str:
         return f"with 95% confidence, the change is over {tolerance}"
     if check.beyond_chance == "noise":
         return "the candidate disagrees with itself more often, and not by chance"
-    return f"the change may be over {tolerance}, and is real: {_odds(check.p_value)}"
+    return f"the change is real, and is not shown to be under {tolerance}: {_odds(check.p_value)}"
 
 
 def _odds(p_value: float) -> str:
@@ -424,9 +424,9 @@ def _tested_on(gate: Gate) -> Iterator[str]:
     yield f"{counted(gate.items, 'item')}, in {counted(len(gate.pairs), 'setup')}."
     if gate.pairs:
         before, after = (_times(passes) for passes in gate.pairs[0].passes)
-        sent = f"{gate.candidate_name} sent each item {after}"
+        sent = f"Each item was sent {after} in {gate.candidate_name}"
         if gate.against != "panel":
-            sent += f", and {gate.baseline_name} {before}"
+            sent += f", and {before} in {gate.baseline_name}"
         yield f"{sent}. Each sending is one pass."
 
 
@@ -554,11 +554,11 @@ def _checks_section(gate: Gate) -> Section:
     ]
     shown = verdict_table(rows, naming, _row_verdict, columns)
     notes = {
-        "valid": "Arrows go from before to after.",
+        "valid": "Arrows go from the earlier run to the later.",
         "at most": "At most is the 95% upper bound on changed labels.",
         "raw": "Raw is the share that differs before any allowance for varying labels.",
-        "varying": "Varying labels differ when a run repeats itself. As many as vary in the "
-        "earlier run are not counted as changed, unless the labels' shares move.",
+        "varying": "Varying labels differ when a run repeats itself. The earlier run's own "
+        "variation is subtracted from the change, unless the labels' shares shift.",
         "weighted": "Weighted is the change in your file's own mix of labels.",
     }
     return Section("Checks", with_notes(shown, notes), folded=False)

@@ -546,13 +546,13 @@ def open_record(options: JobOptions, began: float) -> Iterator[JobRecord]:
         record = JobRecord(journal, name, began, options.max_cost)
         if options.resume:
             record.take_edits(output)
-        written = record.header.output_digests if options.resume else []
-        require_replaceable(output, written)
         if record.is_resumed and not options.resume:
-            anew = "name another -o" if options.journal else "delete it to start anew"
+            is_in_use = options.journal or output.exists()
+            anew = "name another -o" if is_in_use else "delete it to start anew"
             if name in journal.open_batches():
                 anew = "--resume --cancel: its batches are still at the provider"
             raise InputError(f"{path} holds a job for {output.name}: add --resume, or {anew}")
+        require_replaceable(output, record.header.output_digests if options.resume else [])
         _require_no_forgotten_batches(record, options)
         try:
             yield record

@@ -35,11 +35,11 @@ _JOB_VERDICTS = {"pass": "kept", "fail": "changed", "inconclusive": "undecided"}
 _MAX_CAUSE_CHARS = 2000  # more than is kept of a server's message
 _MAX_LABELS_SHOWN = 12
 _NOTABLE_LOSS_SHARE = 0.1  # a label that loses this much is always shown
-_HOW_RIGHT = "Nothing here shows that they are right: `evalkit review` measures that."
+_HOW_RIGHT = "To learn how right the model is, run evalkit review."
 _LONG_JOB_S = 60
 _MIN_FORECAST_SHOWN_S = 10  # less is mostly the time to start
 _WHY_NOT_CHECKED = {
-    "no_run": "without --use, there is no baseline to compare with",
+    "no_run": "only --use and --tolerance compare labels",
     "skipped": "the check was turned off",
     "is_reference": "this setup is the baseline itself",
     "confirmed_concurrency": "the run confirmed that this concurrency gives the baseline's labels",
@@ -103,7 +103,7 @@ def _tone(job: JobResult) -> Tone:
 def _summary(job: JobResult) -> list[Point]:
     """Return the points under the headline: time, labels, requests and what to do next."""
     added = (
-        f"Added {', '.join(job.added_columns)}. Valid means well-formed, and not that it is right."
+        f"Added {', '.join(job.added_columns)}. A valid answer is well-formed, but may be wrong."
     )
     return points(
         ("Time", [_time_taken(job), *spent_sentences(job.spent), *_what_tolerance_might_save(job)]),
@@ -147,7 +147,7 @@ def _time_taken(job: JobResult) -> str:
     if labelling_s and rows:
         took += f", at {figure(rows / labelling_s)} rows a second"
         if job.reused and not is_resumed:
-            took += " if the reused answers are counted"
+            took += ", with the reused answers"
     if is_resumed:
         took += f". With earlier calls, it took {duration(job.spent_s)}"
     if job.forecast_s and job.forecast_s >= _MIN_FORECAST_SHOWN_S:
@@ -172,7 +172,7 @@ def _shapes_tried(tried: dict[str, ShapeTrial]) -> Section:
     columns: list[TableColumn] = [
         ("speed-up", lambda name: number(tried[name].speedup)),
         ("changed", lambda name: share(tried[name].changed)),
-        ("rows", lambda name: number(tried[name].rows or None)),
+        ("rows", lambda name: f"{tried[name].rows:,}" if tried[name].rows else None),
     ]
     notes = [f"{name}: {sentence(trial.reason)}" for name, trial in tried.items() if trial.reason]
     blocks: list[Block] = [table(list(tried), naming, columns)]
@@ -190,7 +190,7 @@ def _label_verdict(job: JobResult) -> Iterator[str]:
     if job.reviewed:
         yield f"A reviewer's labels are kept on {counted(job.reviewed, 'row')}."
     if job.basis == "construction" and not job.changed_at_most:
-        yield f"They are the baseline's. {_HOW_RIGHT}"
+        yield f"No shortcut that could change them was taken. {_HOW_RIGHT}"
     elif job.changed_at_most is None:
         yield _HOW_RIGHT
     else:
@@ -220,8 +220,8 @@ def _bound_lines(job: JobResult) -> Iterator[str]:
     if check:
         yield from _check_lines(job, check)
     elif job.basis == "construction" and job.reference:
-        how = ", ended after the label" if job.condition.variant != job.reference.variant else ""
-        yield f"The request changes none, as it is the baseline's own{how}."
+        how = ", and stopped after its label" * (job.condition.variant != job.reference.variant)
+        yield f"None: each row was sent your own request{how}."
     elif job.changed_at_most is None:
         reason = _WHY_NOT_CHECKED[job.basis].format(reference=job.reference)
         not_checked = "The setup was not checked" if job.cascade else "Not checked"
@@ -416,7 +416,7 @@ def dry_run_document(run: DryRun, *, brief: bool) -> Document:
         *(("Warning", [sentence(warning)]) for warning in run.warnings),
         (
             "Sent",
-            ["No more than the preflight, and nothing is written.", *spent_sentences(run.spent)],
+            ["Only a few test requests. Nothing is written.", *spent_sentences(run.spent)],
         ),
     )
     return Document(
@@ -432,6 +432,7 @@ def _estimated_costs(run: DryRun) -> Iterator[str]:
         return
     usual, in_batches = map(figure, (found.cost_without_batch, found.cost_with_batch))
     yield f"About {usual}, or {in_batches} with --batch."
+    yield "That includes the requests that test the server and the model."
     if run.may_cost_less:
         yield "That is before any saving by a search or a cascade."
     if run.may_cost_more:

@@ -227,7 +227,7 @@ def _other_confirmation(decision: Decision) -> Iterator[str]:
         loss = percent(max(decision.accuracy.at_most or 0, 0))
         yield f"In a long queue, it loses at most {loss.removesuffix('%')} points of accuracy."
     elif decision.confirmed_by == "reference" and not against_baseline:
-        yield "It is more accurate than the baseline, so the others are compared with it."
+        yield "It is chosen for being more accurate than the baseline."
     elif decision.confirmed_by == "labels" and decision.labels and not against_baseline:
         at_most = percent(decision.labels.at_most or 0)
         yield f"At most {at_most} differ from those of the more accurate {decision.reference}."
@@ -348,6 +348,8 @@ def _recorded_opening(report: Analysis, tested: list[str]) -> Opening:
                 f"{name} gives {counts.identical_labels:,} of {counted(counts.items, 'item')} the "
                 f"same label in all {figures.passes} passes."
             )
+    if accuracy:
+        accuracy += _mix_caveat(report)
     if report.baseline and same:
         same.append(f"The baseline is {report.baseline.backend}.")
     lead = points(
@@ -529,6 +531,8 @@ def _accuracy_and_validity(
             yield _field_accuracy(field, baseline_fields.get(name), for_field)
     if best.fields and all(field.accuracy is None for field in best.fields.values()):
         yield "Accuracy is unknown, as the items came with no right answers."
+    else:
+        yield from _mix_caveat(report)
     if best.valid_share == 1:
         yield "All answers were well-formed."
     elif best.valid_share is not None:
@@ -536,6 +540,12 @@ def _accuracy_and_validity(
     if decision.reference not in (report.baseline, best.condition):
         why = "stands in for" if decision.stands_in else "is more accurate than"
         yield f"Labels were compared with those of {decision.reference}, which {why} the baseline."
+
+
+def _mix_caveat(report: Analysis) -> Iterator[str]:
+    """Yield a warning if an accuracy on the panel is not that on its source."""
+    if report.panel and report.panel.has_another_mix:
+        yield "The panel has another mix of labels than its file, where the accuracy may differ."
 
 
 def _field_accuracy(figures: FieldFigures, baseline: FieldFigures | None, for_field: str) -> str:
@@ -573,7 +583,7 @@ def tested_on(report: Analysis) -> Iterator[str]:
             if backend.identity and not backend.recording
         )
         if models and not report.simulated:
-            setups += f" of {listed(list(models), 2)}"
+            setups += f" of the model{'s' * (len(models) > 1)} {listed(list(models), 2)}"
         yield f"{setups}, with {sizes} {unit}."
     if report.baseline and len(report.conditions) > 1 and not report.baseline.is_recorded:
         baseline = "the first backend"

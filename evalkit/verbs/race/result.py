@@ -16,6 +16,7 @@ from evalkit.analysis.backends import (
     require_distinct,
     require_same_items,
     score,
+    source_mix,
     tables_by_condition,
 )
 from evalkit.analysis.compare import compare
@@ -76,6 +77,7 @@ from evalkit.verbs.race.confidence import add_confidence, best_cascade, confiden
 from evalkit.verbs.race.forecast import forecast
 from evalkit.verbs.race.recommendation import A_TEST, RaceLabels, Ranking, violations_of
 
+_MAX_WEIGHT_RATIO = 1.25  # to the mean, of an item of a panel that has its source's mix
 _MAX_SETUPS_WITH_WRONG_ITEMS = 6
 
 
@@ -132,6 +134,7 @@ def measure_runs(
     report.findings += simulated_findings(backends)
     if panel:
         origin = panel.origin
+        mix = source_mix(panel)
         report.panel = PanelSummary(
             name=runs[0].manifest.race.panel or origin.source,
             digest=origin.digest,
@@ -139,10 +142,11 @@ def measure_runs(
             labels=origin.labels,
             strata=origin.strata,
             credit=origin.credit,
+            has_another_mix=bool(mix and max(mix.weights) > _MAX_WEIGHT_RATIO * fmean(mix.weights)),
         )
         _compare_labels(report, backends)
         if unreachable := panel.unreachable_labels:
-            message = f"No valid answer can be {', '.join(unreachable[:10])}."
+            message = f"No valid answer can be {listed([*map(repr, unreachable)], 10)}."
             report.findings.append(Finding("unreachable_labels", message))
         if shown := example_items(v for run in runs for v in run.variants.values()):
             message = f"Left out of the accuracy, as a prompt shows it: item {listed(shown, 10)}."

@@ -321,7 +321,7 @@ def pass_count_sections(report: Analysis) -> Iterator[Section]:
         ("invalid", lambda r: count(sum(r[2].invalid) or None)),
     ]
     notes = {
-        "same label": "Same counts the items that are answered alike in every pass.",
+        "same label": "Same reply and same label count the items that never vary.",
         "invalid": "An invalid reply has no label, so it is neither the same label nor right.",
     }
     if rows and report.recorded:

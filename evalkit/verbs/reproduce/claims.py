@@ -14,7 +14,7 @@ import msgspec
 from evalkit.analysis.answers import AnswerTable
 from evalkit.analysis.decision import Analysis, BackendSummary, Limits, StudySummary
 from evalkit.analysis.figures import ClassificationFigures, DecodeFigures, Figures
-from evalkit.analysis.scaling import TOO_CLOSE_SHARE, scaling_step
+from evalkit.analysis.scaling import TOO_CLOSE_SHARE, ratio_between, scaling_step
 from evalkit.analysis.statistics import Agreement
 from evalkit.store.manifest import Identity
 from evalkit.store.race import Condition, Load
@@ -128,6 +128,17 @@ class Claims:
             return None
         return above / below
 
+    def _allowing_for_noise(self, claim: Claim, a: Figures, b: Figures) -> Claim:
+        """Leave a failed claim on a ratio of rates undecided if its two intervals overlap."""
+        first = self._counterpart(a)
+        second = self._counterpart(b)
+        if claim.verdict == "fails" and first and second:
+            ratios = ratio_between(a, b), ratio_between(first, second)
+            spans = [ratio.interval or (ratio.value or 0, ratio.value or 0) for ratio in ratios]
+            if 0 < max(low for low, _ in spans) <= min(high for _, high in spans):
+                claim.verdict = "undecided"
+        return claim
+
     def _ranking_claims(self) -> Iterator[Claim]:
         """Yield a claim for each clear lead of one backend over another at the same load."""
         for pair in combinations(self._published.conditions, 2):
@@ -139,7 +150,8 @@ class Claims:
                 and (lead := (fast.rate or 0) / slow.rate) > 1 + TOO_CLOSE_SHARE
             ):
                 ratio = self._measured_ratio(fast, slow)
-                yield claim_of("ranking", _subjects(fast, slow), lead, ratio, (ratio or 0) > 1)
+                claim = claim_of("ranking", _subjects(fast, slow), lead, ratio, (ratio or 0) > 1)
+                yield self._allowing_for_noise(claim, fast, slow)
 
     def _speedup_claims(self) -> Iterator[Claim]:
         """Yield a claim for each published condition's speedup over its baseline."""
@@ -153,7 +165,8 @@ class Claims:
                 if isinstance(figures, ClassificationFigures) and figures.speedup:
                     speedup = figures.speedup
                 got = self._measured_ratio(figures, baseline)
-                yield _tolerance_claim("speedup", [figures], speedup, got, self._tolerance)
+                claim = _tolerance_claim("speedup", [figures], speedup, got, self._tolerance)
+                yield self._allowing_for_noise(claim, figures, baseline)
 
     def _scaling_claims(self) -> Iterator[Claim]:
         """Yield a claim for each range of concurrency over which a setup scaled or queued."""
@@ -179,7 +192,8 @@ class Claims:
         stated = (high.rate or 0) / (low.rate or 1)
         nearly = kind == "scales" and got == "slows" and gain >= stated * (1 - self._tolerance)
         measured = None if got == "client_bound" else got
-        return claim_of("scaling", _subjects(low, high), kind, measured, got == kind or nearly)
+        claim = claim_of("scaling", _subjects(low, high), kind, measured, got == kind or nearly)
+        return self._allowing_for_noise(claim, high, low)
 
     def _label_claims(self) -> Iterator[Claim]:
         """Yield claims for each condition's share of valid answers and of agreeing labels."""

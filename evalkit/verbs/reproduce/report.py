@@ -90,7 +90,7 @@ def _opening(result: Reproduction) -> Opening:
         tone,
         points(
             ("Not the same", differences),
-            ("Its table", [*_table_sentences(result)]),
+            ("Study", [*_table_sentences(result)]),
             ("Labels", [*_label_sentences(result), *_item_by_item_sentences(result)]),
             ("Speed", [*_speed_sentences(result), *doubts]),
             ("Time", [*_queue_time_sentence(result)]),
@@ -126,8 +126,8 @@ def _table_sentences(result: Reproduction) -> Iterator[str]:
             (f.attempted or 0) - (f.valid or 0) for f in result.measured.classified if f.recorded
         )
         yield (
-            f"Of its replies, {invalid:,} are not valid under the schema. They get no label here, "
-            "and each of those counts is higher in the study by no more than such replies."
+            f"Of its replies, {invalid:,} do not fit the schema, so they get no label here. "
+            "The study may have counted them, which would explain those differences."
         )
 
 
@@ -222,7 +222,7 @@ def _parts(result: Reproduction) -> dict[str, Part]:
     return {
         name: part
         for name, part in (
-            ("Its table", result.table),
+            ("Study", result.table),
             ("Labels", result.labels),
             ("Speed", result.speed),
         )

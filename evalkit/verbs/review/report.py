@@ -92,7 +92,9 @@ def review_document(result: ReviewResult, *, brief: bool) -> Document:
         [SIMULATED] if result.simulated else [],
         Opening(headline, "plain" if is_whole else "unsure", lead),
         sections,
-        "--report review.html adds a chart and every wrong row." if brief and sections else None,
+        "The page that --report writes has a chart and every wrong row."
+        if brief and sections
+        else None,
     )
 
 
@@ -111,7 +113,7 @@ def _sample(result: ReviewResult, first: FieldReview) -> Iterator[str]:
 
 def _corrections(result: ReviewResult) -> Iterator[str]:
     """Yield what became of the reviewer's labels."""
-    yield f"The reviewer changed {counted(result.corrected, 'row')}."
+    yield f"The reviewer's label differs from the model's on {counted(result.corrected, 'row')}."
     if not result.labelled:
         yield "`.to_pandas()` gives the corrected rows."
     elif result.is_kept:

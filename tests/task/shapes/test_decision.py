@@ -194,12 +194,12 @@ def test_a_real_servers_reply_gives_its_label_and_that_labels_probability(harnes
     captured = captures("decisions")[f"{engine}_{case}"]
     ((name, answer),) = json.loads(captured["body"])["answers"].items()
     server = Decider(harness)
-    server.reply_with = lambda _: web.json_response(text=captured["body"])
+    server.reply_with = lambda _: web.json_response(text=captured["body"].replace(name, "label"))
     field = {"enum": LABELS} if case == "choice" else {"type": "boolean"}
-    job = {"labels": None, "panel": harness.panel(schema=schema_of(**{name: field}))}
+    job = {"labels": None, "panel": harness.panel(schema=schema_of(label=field))}
     (row,) = labelled(server, ROWS[:1], confidence=True, **job).to_pandas().to_dict("records")
     chances = answer.get("probabilities") or {True: answer["noul"], False: 1 - answer["noul"]}
-    assert chances[row[f"predicted_{name}"]] == max(chances.values())
+    assert chances[row["predicted_label"]] == max(chances.values())
     assert row["confidence"] == pytest.approx(max(chances.values()))
 
 
@@ -211,7 +211,7 @@ def test_a_real_servers_refusal_of_too_many_options_is_quoted(harness, engine):
         text=captured["body"], status=captured["status"]
     )
     with pytest.raises(EvalkitError, match="options"):
-        labelled(server, variant="decision")
+        labelled(server, variants=["decision"])
 
 
 def test_a_job_with_a_tolerance_switches_to_it(harness):
