@@ -93,7 +93,8 @@ def _corrected_frame(job: ReviewedJob, corrections: Mapping[int, Correction]) ->
         frame = source.copy() if hasattr(source, "iloc") else source.to_pandas()
     written = job.labelled.written
     if "labelled_by" not in written.added:
-        frame["labelled_by"] = written.backend
+        labels = frame[job.labelled.label_columns].astype("string").fillna("")
+        frame["labelled_by"] = (labels != "").any(axis=1).map({True: written.backend, False: None})
     columns: dict[str, list[Any]] = {}
     for position, correction in corrections.items():
         for name, cell in changed_cells(job.labelled, correction).items():

@@ -398,6 +398,8 @@ def review(as_json: bool, full: bool, report: str | None, **settings: Any) -> in
     if not settings["output"] and not settings["checked"]:
         raise InputError("give -o SHEET to draw rows, or --checked SHEET to read them back")
     format = chosen_format(None, report, False)
+    if format not in ("text", "json", "md", "html"):
+        raise InputError("end the name of --report in .html, .md, .json or .txt")
     result = evalkit.review(**settings)
     if report:
         show(result, format, report, full=True)

@@ -28,8 +28,8 @@ from evalkit.errors import InputError, suggest
 from evalkit.task.answers import Field, label_key, set_text
 from evalkit.text import one_line
 
-# What an integer becomes when a program exports it from a column that also has gaps.
 _NO_TAGS = ("none", "-", "[]")
+# What an integer becomes when a program exports it from a column that also has gaps.
 INTEGER_AS_FLOAT = re.compile(r"(-?[0-9]+)\.0+")
 _NUMPY_ARRAY = re.compile(r"\[ *('[^']*'|-?\d+)(\s+('[^']*'|-?\d+))+\]")
 
@@ -47,8 +47,13 @@ def normalize_label(text: str) -> str:
         if len(members) > 1:
             raise ValueError(f"holds {len(members)} values where an item can have only one")
         text = cell_text(members[0]) if members else ""
+    return " ".join(without_point_zero(text).split())
+
+
+def without_point_zero(text: str) -> str:
+    """Return "1" for "1.0", and any text that is no whole number as it is."""
     whole = INTEGER_AS_FLOAT.fullmatch(text)
-    return whole[1] if whole else " ".join(text.split())
+    return whole[1] if whole else text
 
 
 def single_spaced(value: object) -> str:
@@ -79,7 +84,7 @@ def typed_label(field: Field, cell: str) -> str:
     one = Field(field.path, field.values)
     spelled = []
     for member in filter(None, map(str.strip, members)):
-        forms = (member, member.removeprefix("'"), INTEGER_AS_FLOAT.sub(r"\1", member))
+        forms = (member, member.removeprefix("'"), without_point_zero(member))
         allowed = (label for label in map(one.spelled, forms) if label in (one.choices or [label]))
         if (label := next(allowed, None)) is None:
             raise ValueError(

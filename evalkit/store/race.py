@@ -20,6 +20,7 @@ HELD_SHARE = 0.1
 
 MAX_CONCURRENCY = 16_384
 EMBEDDED = "embedded"
+BATCH_DISCOUNT = 0.5  # off the price of tokens, as most providers give
 LEVEL_PLACEHOLDER = "{concurrency}"  # in `start` and `env`
 _CACHE_WRITE_PRICE_FACTOR = 1.25  # times the input price, at OpenAI and Anthropic
 
@@ -172,7 +173,7 @@ class Backend(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_per_minute: Annotated[float, Meta(ge=0.01, le=1e9)] | None = None
     price_per_hour: Price | None = None
     price_per_million: Prices | None = None
-    batch_discount: Annotated[float, Meta(ge=0, le=1)] = 0.5  # off the price of tokens
+    batch_discount: Annotated[float, Meta(ge=0, le=1)] = BATCH_DISCOUNT
     max_billed_tokens: Annotated[int, Meta(ge=1)] | None = None  # of an answer, with its reasoning
     settings: dict[str, Any] = {}  # once the race is read, the values that it was given
 

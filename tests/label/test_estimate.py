@@ -1,12 +1,18 @@
 """`--price`, `label --dry-run`, and the partial output of a job that stops at its cap."""
 
 import csv
+import os
+import subprocess
+import sys
 
 import pytest
+from msgspec.structs import replace
 
 from evalkit import EvalkitError, InputError
+from evalkit.store.race import Backend, Prices
+from evalkit.verbs.race.plan import with_measured_settings
 from tests.support.helpers import LABELS
-from tests.support.provider import PRICE, Provider
+from tests.support.provider import PRICE, Provider, in_a_thread
 
 
 @pytest.fixture
@@ -89,3 +95,24 @@ def test_a_file_of_the_users_is_not_replaced_by_a_partial_one(provider, label_jo
         label_jobs.label(provider, 400, price=PRICE, max_cost=0.03)
     label_jobs.label(provider, 400, resume=True)
     assert partial.read_text() == "mine"
+
+
+def test_a_run_gives_its_batch_discount_with_its_prices():
+    then = Backend(url="http://127.0.0.1:1", price_per_million=Prices(input=2, output=8))
+    for measured, given, kept in [(0, {}, 0), (0.5, {"batch_discount": 0}, 0), (0.6, {}, 0.6)]:
+        now = Backend(url=then.url, **given)
+        filled = with_measured_settings(replace(then, batch_discount=measured), now)
+        assert (filled.price_per_million, filled.batch_discount) == (then.price_per_million, kept)
+
+
+def test_a_frames_cap_holds_across_processes_that_share_a_journal(tmp_path):
+    program = """
+import sys, evalkit
+job = dict(labels=["positive", "negative"], price=(2, 8), journal=sys.argv[2], quiet=True)
+print(evalkit.label(["item 1", "item 2"], backends=sys.argv[1], **job).to_dict()["cost"])
+"""
+    with in_a_thread(provider := Provider(), 60) as url:
+        for seed in "12":
+            command = [sys.executable, "-c", program, url, tmp_path / "shared.journal"]
+            cost = subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed})
+    assert float(cost) == pytest.approx(provider.bill)

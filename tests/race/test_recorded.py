@@ -8,6 +8,8 @@ from sklearn.metrics import accuracy_score, cohen_kappa_score
 
 import evalkit
 from evalkit import InputError
+from evalkit.data.labels import typed_label
+from evalkit.task.answers import Field
 from tests.support.helpers import LABELS, findings, labelled, shared_data, write_panel
 from tests.support.shaped import answer_correctly
 
@@ -243,3 +245,13 @@ def test_two_partial_files_are_compared_on_what_they_share(panel, tmp_path):
 def test_a_labelled_files_answers_are_its_predictions_and_not_its_own_labels(record):
     found = figures(record({"label": RIGHT, "predicted_label": ['{"a": 1}', *["neutral"] * 59]}))
     assert (found["valid"], found["accuracy"]) == (59, pytest.approx(1 / 3))
+
+
+def test_only_a_whole_number_loses_its_point_zero(record):
+    runs = ["v1.0.2", "v1.2", "3.0"]
+    frame = pd.DataFrame({"id": IDS * 3, "run": sorted(runs * ITEMS), "label": RIGHT * 3})
+    assert figures(record(frame))["by_pass"]["right"] == [ITEMS] * 3
+    field = Field(("label",), (1, 11, 15))
+    assert typed_label(field, "11.0") == "11"
+    with pytest.raises(ValueError, match="is no label"):
+        typed_label(field, "1.05")

@@ -5,6 +5,8 @@ import pytest
 import evalkit
 from evalkit import InputError
 from tests.promises.pinned import FIXTURES
+from tests.support.helpers import LABELS
+from tests.support.model import Model
 from tests.support.shaped import answer_correctly
 from tests.support.tuned import Upgradable, tune_on_a_queue
 
@@ -65,6 +67,25 @@ def test_a_tune_that_kept_accuracy_is_held_to_accuracy(harness, server):
     server.short_changes = lambda number: number % 2 == 0
     found = reproduced(tune, harness.folder / "worse", backends=server.url)
     assert found["claims"][1]["verdict"] == "fails"
+
+
+def test_an_exact_winner_of_a_tune_that_kept_accuracy_is_reproduced(harness):
+    backends = {
+        "a": Model(harness, lambda asked: LABELS[asked.number % 3], honours_stop=True).backend
+    }
+    tune, settings = harness.folder / "tune", {"variants": ["stop-early"], "concurrency": 4}
+    settings |= {"panel": harness.panel(300), "keep": "accuracy", "tolerance": 0.1}
+    evalkit.tune(backends=backends, output=tune, quiet=True, **settings)
+    claim = reproduced(tune, harness.folder / "again", backends=backends)["claims"][1]
+    assert (claim["kind"], claim["published"], claim["verdict"]) == ("accuracy_loss", 0, "holds")
+
+
+def test_a_race_with_a_test_of_the_labels_order_is_reproduced(harness, server):
+    race = {"panel": harness.panel(90), "variants": ["shuffled"], "concurrency": 4}
+    run = evalkit.run(backends=server.url, output=harness.folder / "race", quiet=True, **race)
+    assert "shuffled" in list(run.conditions["variant"])
+    found = reproduced(run.path, harness.folder / "again", backends=server.url)
+    assert found["labels"]["verdict"] == "reproduced"
 
 
 def test_a_tune_without_a_winner_has_nothing_to_reproduce(harness, server):

@@ -1,5 +1,6 @@
 """Corrections stay with their rows, in the output and in every later call of the job."""
 
+import json
 import random
 
 import pandas as pd
@@ -239,3 +240,46 @@ def test_any_table_of_predictions_comes_back_corrected(tmp_path):
     (file := tmp_path / "theirs.csv").write_text("text,predicted_label\na,x\nb,y\n")
     sheet = pd.DataFrame({"row": [1], "text": ["a"], "checked_label": ["y"]})
     assert evalkit.review(file, checked=sheet).to_pandas().predicted_label.tolist() == ["y", "y"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx", "parquet", "jsonl"])
+def test_the_output_of_a_file_of_requests_is_reviewed_and_resumed(jobs, suffix):
+    def line(n):
+        messages = [{"role": "system", "content": "Answer in JSON."}]
+        messages.append({"role": "user", "content": f"item {n}"})
+        schema = {"type": "object", "properties": {"label": {"enum": list(LABELS)}}}
+        form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        body = {"model": "m", "messages": messages, "response_format": form}
+        return json.dumps({"custom_id": f"r{n}", "body": body}) + "\n"
+
+    (queue := jobs.folder / "requests.jsonl").write_text("".join(map(line, range(100, 130))))
+    output = jobs.folder / f"answers.{suffix}"
+    job = {"backends": jobs.model.url, "output": output, "quiet": True}
+    evalkit.label(queue, **job)
+    sheet = evalkit.review(output, random=30).to_pandas()
+    sheet["checked_label"] = sheet.iloc[:, 1].map(truth)
+    assert evalkit.review(output, checked=sheet).to_dict()["accuracy"] == 0.8
+    labels = evalkit.label(queue, resume=True, **job).to_pandas()["predicted_label"]
+    assert list(labels) == [LABELS[n % 3] for n in range(100, 130)]
+
+
+def test_sets_of_tags_without_a_journal_ask_for_it():
+    frame = pd.DataFrame({"text": ["one", "two"], "predicted_label": ['["x", "y"]', '["x"]']})
+    with pytest.raises(InputError, match="only with the job's journal"):
+        evalkit.review(frame, random=2)
+
+
+def test_a_row_without_a_label_is_labelled_by_nobody_in_a_frame(jobs):
+    frame = pd.DataFrame({"text": ["", *(f"item {100 + n}" for n in range(20))]})
+    job = evalkit.label(frame, backends={"a": jobs.model.url}, panel=jobs.panel, quiet=True)
+    sheet = evalkit.review(job, random=1).to_pandas()
+    sheet["checked_label"] = sheet.text.map(truth)
+    by = evalkit.review(job, checked=sheet).to_pandas()["labelled_by"]
+    assert pd.isna(by[0]) and by.value_counts().to_dict() == {"a": 19, "reviewer": 1}
+
+
+def test_a_report_in_a_format_that_a_review_lacks_is_refused_before_any_change(jobs, cli):
+    jobs.run()
+    sheet, before = write(jobs.folder / "sheet.csv", jobs.filled()), jobs.rows()
+    done = cli("review", jobs.output, "--checked", sheet, "--report", "report.csv")
+    assert (done.code, ".html, .md" in done.err, jobs.rows()) == (2, True, before)

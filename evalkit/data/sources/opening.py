@@ -5,6 +5,7 @@ This module also recognizes OpenAI batch files, and extracts the text of their r
 
 import bz2
 import gzip
+import json
 import lzma
 import os
 import re
@@ -348,6 +349,9 @@ def with_request_texts(table: Table) -> Table:
     """Replace a table's first column, of bodies, with the text of each one's last user message."""
     table.columns[0] = "text"
     table.rows = _request_rows(table.rows, table)
+    table.arrow_batches = (
+        (list(_request_rows(rows, table)), arrow) for rows, arrow in table.arrow_batches
+    )
     return table
 
 
@@ -372,7 +376,8 @@ def _request_rows(rows: Iterable[NumberedRow], table: Table) -> Iterator[Numbere
 def _split_request(body: Any, table: Table, number: int) -> tuple[Body, str]:
     """Return a request body without its last user message's text, and that text."""
     try:
-        return without_the_item(body)
+        # In a CSV file or a workbook that a job wrote, the body is JSON text.
+        return without_the_item(json.loads(body) if isinstance(body, str) else body)
     except ValueError as error:
         raise InputError(f"{table.place(number)}: {error}") from None
 

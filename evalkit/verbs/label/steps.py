@@ -25,6 +25,7 @@ from evalkit.store.costs import Spent
 from evalkit.task.variant import shapes_to_try
 from evalkit.text import counted, figure
 from evalkit.verbs.label.backlog import Row
+from evalkit.verbs.label.corrections import text_digest
 from evalkit.verbs.label.estimate import estimate, prompts_to_count
 from evalkit.verbs.label.file_check import SHARED_RISK, verify
 from evalkit.verbs.label.labeller import JobContext, ModelLabeller
@@ -78,7 +79,7 @@ def label_queue(
         stack.enter_context(closing(output))
         queue.scan(lambda batch: output.writer.inspect_batch(batch.whole))
         if options.is_temporary:  # with no output to go by, the same rows and setup are one job
-            rows = sum(hash(tuple(texts)) for _, texts in queue.texts())  # in any order
+            rows = sum(int.from_bytes(text_digest(t)) for _, t in queue.texts())  # in any order
             place = address_digest(choice.plan, choice.condition.backend)
             record.identify_as(
                 f"{rows} {task_digest(choice.variant)} {place} {choice.backend.model}"

@@ -25,7 +25,7 @@ from evalkit.servers.process import KeptServer, Launcher
 from evalkit.servers.server import ServerSettings
 from evalkit.servers.session import ServerSession
 from evalkit.store.manifest import BackendFacts, SetupFacts, UsedSetup
-from evalkit.store.race import EMBEDDED, Backend, Condition, Load, Race, Setting
+from evalkit.store.race import BATCH_DISCOUNT, EMBEDDED, Backend, Condition, Load, Race, Setting
 from evalkit.store.reader import StoredRun
 from evalkit.store.secrets import MASK, Secrets, without_query_values
 from evalkit.task.request import Request
@@ -341,6 +341,8 @@ def with_measured_settings(then: Backend, now: Backend) -> Backend:
     kept |= {"max_per_minute": then.max_per_minute, "max_billed_tokens": then.max_billed_tokens}
     if without_query_values(now.urls) == then.urls and not now.priced:
         kept |= {"price_per_hour": then.price_per_hour, "price_per_million": then.price_per_million}
+        if now.batch_discount == BATCH_DISCOUNT:
+            now = replace(now, batch_discount=then.batch_discount)
     if MASK.encode() not in msgspec.json.encode(then.extra_body):
         kept["extra_body"] = then.extra_body
     if now.url == then.url == EMBEDDED:

@@ -16,7 +16,7 @@ from evalkit.analysis.statistics import group_by_key
 from evalkit.client.batch_results import result_lines
 from evalkit.client.endpoint import Endpoint
 from evalkit.client.engines.generic import Engine
-from evalkit.data.labels import INTEGER_AS_FLOAT, typed_label
+from evalkit.data.labels import typed_label, without_point_zero
 from evalkit.data.queue import Queue, QueueSource, named_cells
 from evalkit.data.sources.opening import CUSTOM_ID
 from evalkit.data.sources.table import NotText, cell_text, json_text, name_key, position_of
@@ -164,14 +164,14 @@ def _rows_of_items(
     """Yield the rows whose ids are among `items`, and add the others' ids to `unknown`."""
     for batch in queue.first_pass():
         for index, (item,) in enumerate(batch.texts):
-            if item not in items and (whole := INTEGER_AS_FLOAT.fullmatch(item)):
-                item = whole[1]  # as pandas writes a column of numbers that has a gap
+            if item not in items:
+                item = without_point_zero(item)
             if item not in items:
                 unknown[item] = None
                 continue
             cells = dict(named_cells(queue.table, batch, index))
             run = next((cell for name, cell in cells.items() if name_key(name) == "run"), None)
-            yield _Row(item, INTEGER_AS_FLOAT.sub(r"\1", cell_text(run)), cells)
+            yield _Row(item, without_point_zero(cell_text(run)), cells)
 
 
 def _reader(

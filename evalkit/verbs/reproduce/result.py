@@ -110,7 +110,8 @@ def reproduction_of(
     if isinstance(original, StoredRun) and original.panel:
         gate = Baseline(original, rerun.manifest.backends).gate(rerun, Rules())
         labels = Part(verdict=_GATE_VERDICTS[gate.verdict], gate=gate)
-        if gate.verdict == "pass" and len(gate.pairs) < len(stated.conditions):
+        to_compare = sum(len(backend.ways_to_label) for backend in score([original]))
+        if gate.verdict == "pass" and len(gate.pairs) < to_compare:
             labels.verdict = "inconclusive"
     result = _build_reproduction(original, rerun, measured, labels, speed, same_hardware)
     result.simulated |= stated.simulated
@@ -333,10 +334,10 @@ def _accuracy_claim(
     tolerance: float,
 ) -> Claim:
     """Return the claim that the winner loses less than the tolerance in accuracy, in any field."""
-    assert winner.labels
     before, after = (backends[condition.backend].tables[condition] for condition in pair)
     loss = compare(before, after, FixedSample.of(run.panel, tolerance), "accuracy")
-    stated, measured = (max(found.share or 0, 0) for found in (winner.labels, loss))
+    stated = max(winner.labels.share or 0, 0) if winner.labels else 0.0  # none for an exact shape
+    measured = max(loss.share or 0, 0)
     claim = claim_of(
         "accuracy_loss", [Subject(pair.winner)], stated, measured, loss.verdict == "pass"
     )

@@ -93,7 +93,13 @@ def _described_output(source: object, text: list[str], labels: Labels | None) ->
     seen: set[str] = set()
     for batch in queue.first_pass():
         columns = {name for name, _ in named_cells(queue.table, batch, 0)}
-        seen |= {normalize_label(cells[-1]) for cells in batch.texts if labels is None}
+        try:
+            seen |= {normalize_label(cells[-1]) for cells in batch.texts if labels is None}
+        except ValueError:
+            raise InputError(
+                "its labels are sets of tags, which can be reviewed only with the job's journal: "
+                "put that beside it, or name it with --journal"
+            ) from None
     if labels is None:
         lists = {"label": read_labels(sorted(seen, key=natural_order))}
     fields = ["text"] if len(text) == 1 else text
