@@ -1,5 +1,6 @@
 """The `evalkit` command: finds the verb, and turns errors into messages and exit codes."""
 
+import gc
 import os
 import sys
 
@@ -84,4 +85,6 @@ def _report_error(message: str, code: int) -> int:
 
 def main() -> None:
     """Run the command line and exit."""
-    sys.exit(exit_code_of())
+    code = exit_code_of()
+    gc.freeze()  # or the collections at exit take a tenth of a second
+    sys.exit(code)
