@@ -85,7 +85,7 @@ def write_the_readers_files():
         Path(f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
-@pytest.mark.parametrize("page", filter(commands_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(commands_in, PAGES)], ids=lambda page: page.name)
 def test_every_command_of_a_page_runs_in_its_order(harness, cli, monkeypatch, page):
     """Each address stands for a mock that answers rightly, and each race file names such mocks."""
     write_the_readers_files()
@@ -107,7 +107,7 @@ def test_every_command_of_a_page_runs_in_its_order(harness, cli, monkeypatch, pa
             assert shlex.join(words) in RUN_ELSEWHERE
             continue
         if "--checked" in words:
-            sheet = pd.read_excel("sheet.xlsx")
+            sheet = pd.read_excel("sheet.xlsx", engine="openpyxl")
             sheet["checked_label"] = [INTENTS[(row - 1) % 3] for row in sheet.row]
             sheet.to_excel("sheet.xlsx", index=False)
         if "stability" in words and not Path("stability").exists():

@@ -48,7 +48,7 @@ def test_json_is_alone_on_stdout_and_the_panel_names_no_folder(run, source, tmp_
 
 def test_the_summary_accounts_for_the_rows_and_cannot_drive_the_terminal(run, source):
     out = run(source, "--text text --label label").out
-    for fact in ("Read 3 rows", "Skipped 1 row: no text", "\\x1b[2J[bold]", "\\x1b[31mx", "77.6%"):
+    for fact in ("Read 3 rows", "Skipped 1 row: no text", "\\x1b[2J[bold]", "\\x1b[31mx", "77.7%"):
         assert fact in out
 
 

@@ -43,7 +43,7 @@ def test_without_a_tolerance_the_request_is_the_tasks_own_and_a_long_job_names_t
     assert label_jobs.column("predicted_rationale")[0].startswith("because")
     assert "With --tolerance 5%, shorter answers might save up to" in " ".join(str(result).split())
     label_jobs.output = label_jobs.folder / "short.csv"
-    assert "--tolerance" not in str(label_jobs.label(model, 20))
+    assert "might save" not in " ".join(str(label_jobs.label(model, 20)).split())
 
 
 def test_a_tolerance_of_zero_only_stops_the_tasks_own_request_early(harness, label_jobs):

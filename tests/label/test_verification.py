@@ -168,7 +168,7 @@ def test_the_summary_says_why_there_is_no_bound(harness, label_jobs):
     poor = harness.mock(often_wrong, engine="vllm")
     for number, (settings, reason) in enumerate(
         [
-            ({}, "without --use"),
+            ({}, "only --use and --tolerance"),
             ({"use": harness.run(server).path}, "the baseline itself"),
             ({"use": raced(harness, server), "verify": False}, "turned off"),
             (

@@ -176,5 +176,5 @@ def test_an_accuracy_on_a_balanced_panel_says_that_it_is_not_the_files(fake_runs
 
 def test_the_least_change_that_a_panel_can_show_is_rounded_up(cli, tmp_path):
     (tmp_path / "rows.csv").write_text("text\n" + "".join(f"item {n}\n" for n in range(550)))
-    frozen = cli("freeze", "rows.csv", "--labels", "a,b", "--size", "all", "-o", "panel")
+    frozen = cli("freeze", "rows.csv", "--text=text", "--labels=a,b", "--size=all", "-o", "panel")
     assert "fewer than 0.6%" in " ".join(frozen.out.split())  # the bound is 0.543%
